@@ -1,0 +1,163 @@
+//! The `tailrace` command.
+
+mod status;
+
+use std::io::{self, IsTerminal, Read};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tailrace::{Engine, ErrorKind, Format};
+
+use crate::status::Status;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Streaming SQL, compiled to machine code.
+#[derive(Parser)]
+#[command(name = "tailrace", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Worker threads [default: the cores that the process may use]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// How results are printed [default: table on a terminal, else csv]
+    #[arg(long, global = true, value_name = "F")]
+    format: Option<OutputFormat>,
+    /// The same as SQL's SET; may repeat
+    #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run statements; exit when the inputs end, or on Ctrl-C
+    #[command(
+        after_help = "Example:\n  tailrace run -c \"SELECT window_start, count(*) FROM TUMBLE('log.csv', ts, INTERVAL '1 minute') GROUP BY window_start\""
+    )]
+    Run(Source),
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+struct Source {
+    /// A file of SQL statements
+    #[arg(value_name = "SCRIPT.sql")]
+    script: Option<PathBuf>,
+    /// The statements themselves
+    #[arg(short = 'c', value_name = "SQL", allow_hyphen_values = true)]
+    sql: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum OutputFormat {
+    Table,
+    Csv,
+    Json,
+}
+
+fn setting(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    let value = value.trim();
+    Ok((
+        name.trim().into(),
+        value.strip_prefix('\'').and_then(|value| value.strip_suffix('\'')).unwrap_or(value).into(),
+    ))
+}
+
+/// Why the command fails, and with which status.
+struct Failure(u8, String);
+
+impl From<tailrace::Error> for Failure {
+    fn from(error: tailrace::Error) -> Self {
+        Failure(1, error.to_string())
+    }
+}
+
+fn main() -> ExitCode {
+    // A panic in a worker comes back as the query's error, which says all that a user can act on.
+    if std::env::var_os("TAILRACE_BACKTRACE").is_none() {
+        std::panic::set_hook(Box::new(|_| {}));
+    }
+    let outcome = std::panic::catch_unwind(|| run(Cli::parse()));
+    match outcome
+        .unwrap_or_else(|_| Err(Failure(1, "internal error; please report it, with TAILRACE_BACKTRACE=1 set".into())))
+    {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure(status, message)) => {
+            status::say(&format!("error: {message}"));
+            status.into()
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<(), Failure> {
+    let Command::Run(source) = cli.command;
+    let (name, sql) = source.read()?;
+    let engine = cli.threads.map_or_else(Engine::new, |threads| Engine::with_threads(threads.into()))?;
+    let status = Status::show(&engine);
+    for (name, value) in &cli.set {
+        engine.set(name, value).map_err(|error| Failure(2, error.to_string()))?;
+    }
+    let format = match cli.format {
+        Some(OutputFormat::Table) => Format::Table,
+        None if io::stdout().is_terminal() => Format::Table,
+        Some(OutputFormat::Json) => Format::Json,
+        Some(OutputFormat::Csv) | None => Format::Csv,
+    };
+    let mut script = engine.script(&name, &sql)?;
+    stop_on_signal(engine.clone(), status.clone())
+        .map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))?;
+    let closed = script.find_map(|rows| {
+        rows.and_then(|rows| rows.print(format, status.stdout())).map(|whole| (!whole).then_some(())).transpose()
+    });
+    status.clear();
+    match closed {
+        // A closed pipe ends the run quietly.
+        Some(Ok(())) => Ok(()),
+        Some(Err(error)) if error.kind() != ErrorKind::Interrupted => Err(error.into()),
+        _ => {
+            status.summarise();
+            Ok(())
+        }
+    }
+}
+
+impl Source {
+    /// The script's name in messages, and its text.
+    fn read(self) -> Result<(String, String), Failure> {
+        /// Past the engine's own limit, so that the engine is the one to refuse a longer script.
+        const MOST_BYTES: u64 = 16 << 20;
+        let Some(path) = self.script else { return Ok(("-c".into(), self.sql.unwrap_or_default())) };
+        let (name, mut text) = (path.display().to_string(), String::new());
+        match std::fs::File::open(&path).and_then(|file| file.take(MOST_BYTES).read_to_string(&mut text)) {
+            Ok(_) => Ok((name, text)),
+            Err(error) if name.contains(' ') => {
+                Err(Failure(1, format!("cannot read {name:?}: {error}\n  hint: to run SQL itself, put -c before it")))
+            }
+            Err(error) => Err(Failure(1, format!("cannot read {name:?}: {error}"))),
+        }
+    }
+}
+
+/// The first signal stops the run cleanly. If that hangs, as on a full pipe, the process still ends.
+fn stop_on_signal(engine: Engine, status: Status) -> io::Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(10);
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    std::thread::Builder::new().spawn(move || {
+        let Some(signal) = signals.forever().next() else { return };
+        status.note_stop();
+        engine.interrupt();
+        let began = std::time::Instant::now();
+        while began.elapsed() < PATIENCE && signals.pending().next().is_none() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        std::process::exit(128 + signal);
+    })?;
+    Ok(())
+}

@@ -1,0 +1,232 @@
+//! Streams of bytes. One that has nothing for now says `WouldBlock`; none waits.
+
+use std::fs::File;
+use std::io::{self, Cursor, ErrorKind, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
+
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use parking_lot::Mutex;
+
+pub type Stream = Box<dyn Read + Send>;
+
+/// The bytes that compression and encoding are told from.
+pub const HEAD_BYTES: usize = 256 << 10;
+
+/// A file that is open only during a read, so that ten thousand can be under way at once.
+pub struct Reopening {
+    path: PathBuf,
+    position: u64,
+}
+
+impl Reopening {
+    pub fn new(path: &Path) -> Reopening {
+        Reopening { path: path.into(), position: 0 }
+    }
+}
+
+impl Read for Reopening {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut file = File::open(&self.path)?;
+        file.seek(SeekFrom::Start(self.position))?;
+        file.read(buffer).inspect(|count| self.position += *count as u64)
+    }
+}
+
+impl Seek for Reopening {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let mut file = File::open(&self.path)?;
+        file.seek(SeekFrom::Start(self.position))?;
+        file.seek(to).inspect(|position| self.position = *position)
+    }
+}
+
+/// Appends up to `count` bytes of a file, from `start`.
+pub fn read_range(path: &Path, start: u64, count: u64, bytes: &mut Vec<u8>) -> io::Result<usize> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(start))?;
+    bytes.reserve(count as usize);
+    file.take(count).read_to_end(bytes)
+}
+
+/// A file that may grow.
+pub struct Following {
+    path: PathBuf,
+    file: File,
+    position: u64,
+}
+
+impl Following {
+    pub fn open(path: &Path) -> io::Result<Following> {
+        Ok(Following { path: path.into(), file: File::open(path)?, position: 0 })
+    }
+}
+
+impl Read for Following {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read(buffer)?;
+        self.position += count as u64;
+        if count > 0 {
+            return Ok(count);
+        }
+        let own = self.file.metadata()?;
+        #[cfg(unix)]
+        let identity = std::os::unix::fs::MetadataExt::ino;
+        #[cfg(not(unix))]
+        let identity = |metadata: &std::fs::Metadata| metadata.created().ok();
+        let replaced = std::fs::metadata(&self.path).is_ok_and(|named| identity(&named) != identity(&own));
+        match own.len() < self.position || (replaced && own.len() == self.position) {
+            true => Err(io::Error::other("it was truncated or replaced while it was followed")),
+            false => Err(ErrorKind::WouldBlock.into()),
+        }
+    }
+}
+
+/// What to call when a pipe has more.
+pub type Waker = Arc<Mutex<Option<Arc<dyn Fn() + Send + Sync>>>>;
+
+/// A pipe, read by a thread of its own so that no worker waits on it.
+pub struct Pipe {
+    blocks: Receiver<io::Result<Vec<u8>>>,
+    current: Cursor<Vec<u8>>,
+}
+
+impl Pipe {
+    pub fn spawn(mut source: Stream, waker: Waker) -> io::Result<Pipe> {
+        const BLOCK_BYTES: usize = 256 << 10;
+        const MOST_BLOCKS: usize = 32;
+        let (sender, blocks) = sync_channel(MOST_BLOCKS);
+        let wake = move || waker.lock().clone().into_iter().for_each(|wake| wake());
+        std::thread::Builder::new().name("tailrace-pipe".into()).spawn(move || {
+            let mut buffer = vec![0; BLOCK_BYTES];
+            loop {
+                let block = match source.read(&mut buffer) {
+                    Ok(0) => break,
+                    Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                    result => result.map(|count| buffer[..count].to_vec()),
+                };
+                if (block.is_err(), sender.send(block).is_err()) != (false, false) {
+                    break;
+                }
+                wake();
+            }
+            drop(sender);
+            wake();
+        })?;
+        Ok(Pipe { blocks, current: Cursor::default() })
+    }
+}
+
+impl Read for Pipe {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.position() == self.current.get_ref().len() as u64 {
+            self.current = Cursor::new(match self.blocks.try_recv() {
+                Ok(block) => block?,
+                Err(TryRecvError::Empty) => return Err(ErrorKind::WouldBlock.into()),
+                Err(TryRecvError::Disconnected) => return Ok(0),
+            });
+        }
+        self.current.read(buffer)
+    }
+}
+
+/// What a stream turned out to be.
+#[derive(Clone, Copy, Default)]
+pub struct Coding {
+    pub compressed: bool,
+    /// Its encoding, if not UTF-8.
+    pub encoding: Option<&'static Encoding>,
+    /// Whether that encoding is a guess.
+    pub guessed: bool,
+}
+
+/// A stream as UTF-8 text, whatever its compression and encoding. Its first bytes settle those.
+pub struct Text {
+    stream: Stream,
+    asked: Option<&'static Encoding>,
+    /// Whether to guess a legacy encoding for text that is not UTF-8.
+    may_guess: bool,
+    coding: Arc<Mutex<Option<Coding>>>,
+    settled: bool,
+}
+
+impl Text {
+    /// Also returns where the coding will be noted.
+    pub fn new(
+        stream: Stream,
+        asked: Option<&'static Encoding>,
+        may_guess: bool,
+    ) -> (Text, Arc<Mutex<Option<Coding>>>) {
+        let coding = Arc::<Mutex<_>>::default();
+        (Text { stream, asked, may_guess, coding: coding.clone(), settled: false }, coding)
+    }
+
+    fn wrap(&mut self, wrap: impl FnOnce(Stream) -> io::Result<Stream>) -> io::Result<()> {
+        self.stream = wrap(std::mem::replace(&mut self.stream, Box::new(io::empty())))?;
+        Ok(())
+    }
+
+    /// What one read gives, which is then read again.
+    fn peek(&mut self) -> io::Result<Vec<u8>> {
+        let mut head = vec![0; HEAD_BYTES];
+        let count = self.stream.read(&mut head)?;
+        head.truncate(count);
+        self.wrap(|rest| Ok(Box::new(Cursor::new(head.clone()).chain(rest))))?;
+        Ok(head)
+    }
+
+    fn settle(&mut self) -> io::Result<()> {
+        let (mut head, mut coding) = (self.peek()?, Coding::default());
+        let buffered = |stream| io::BufReader::with_capacity(64 << 10, stream);
+        if head.starts_with(&[0x1f, 0x8b]) || head.starts_with(&[0x28, 0xb5, 0x2f, 0xfd]) {
+            self.wrap(|stream| match head[0] {
+                0x1f => Ok(Box::new(flate2::bufread::MultiGzDecoder::new(buffered(stream)))),
+                _ => Ok(Box::new(zstd::Decoder::with_buffer(buffered(stream))?)),
+            })?;
+            (head, coding.compressed) = (self.peek()?, true);
+        }
+        let marked = Encoding::for_bom(&head).map(|(encoding, _)| encoding);
+        let encoding = marked.or(self.asked).or_else(|| wide_encoding(&head)).or_else(|| {
+            let guess = legacy_encoding(&head).filter(|_| self.may_guess);
+            coding.guessed = guess.is_some();
+            guess
+        });
+        coding.encoding = encoding.filter(|encoding| *encoding != UTF_8);
+        if coding.encoding.is_some() {
+            self.wrap(|stream| Ok(Box::new(DecodeReaderBytesBuilder::new().encoding(encoding).build(stream))))?;
+        }
+        (*self.coding.lock(), self.settled) = (Some(coding), true);
+        Ok(())
+    }
+}
+
+impl Read for Text {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if !self.settled {
+            self.settle()?;
+        }
+        self.stream.read(buffer)
+    }
+}
+
+/// UTF-16 with no byte-order mark: mostly ASCII, so that every second byte is zero.
+fn wide_encoding(head: &[u8]) -> Option<&'static Encoding> {
+    let pairs = head[..head.len().min(1024)].as_chunks::<2>().0;
+    let mostly_zero =
+        |half: usize| 2 * pairs.iter().filter(|pair| pair[half] == 0 && pair[1 - half] != 0).count() > pairs.len();
+    [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|(half, _)| mostly_zero(*half)).map(|(_, encoding)| encoding)
+}
+
+/// A guess, if the text has more flaws as UTF-8 than it has characters that only UTF-8 explains.
+fn legacy_encoding(head: &[u8]) -> Option<&'static Encoding> {
+    simdutf8::compat::from_utf8(head).err()?.error_len()?;
+    let count = |(flaws, fine), chunk: std::str::Utf8Chunk| {
+        (flaws + chunk.invalid().len(), fine + chunk.valid().chars().filter(|c| !c.is_ascii()).count())
+    };
+    let (flaws, fine) = head.utf8_chunks().fold((0, 0), count);
+    let mut detector = chardetng::EncodingDetector::new(chardetng::Iso2022JpDetection::Deny);
+    detector.feed(head, false);
+    (flaws > fine).then(|| detector.guess(None, chardetng::Utf8Detection::Deny))
+}

@@ -1,0 +1,95 @@
+//! Parquet: each piece is part of a row group, which a worker reads and decodes by itself.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use tailrace_plan::{Error, Result, types};
+
+use super::{Piece, Reader};
+
+/// The most rows in a piece, so that a huge row group is shared out and never whole in memory.
+const PIECE_ROWS: usize = 1 << 18;
+/// A dictionary page past this size has many values, or overflowed into plain pages.
+const MOST_DICTIONARY_BYTES: i64 = 64 << 10;
+
+struct Parquet {
+    path: PathBuf,
+    metadata: ArrowReaderMetadata,
+    group: usize,
+    row: usize,
+}
+
+fn failure(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::io(format!("read {} as Parquet", path.display()), cause)
+}
+
+pub(super) fn open(path: &Path) -> Result<Box<dyn Reader>> {
+    let file = File::open(path).map_err(|error| failure(path, error))?;
+    let metadata = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()).map_err(|error| failure(path, error))?;
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(with_dictionaries(&metadata)));
+    let metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).unwrap_or(metadata);
+    Ok(Box::new(Parquet { path: path.into(), metadata, group: 0, row: 0 }))
+}
+
+/// The file's schema, with text that has few values left as codes.
+fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
+    let chunks = metadata.metadata().row_groups().first().map(|group| group.columns()).unwrap_or_default();
+    let small = |chunk: &&parquet::file::metadata::ColumnChunkMetaData| {
+        chunk
+            .dictionary_page_offset()
+            .is_some_and(|offset| chunk.data_page_offset().saturating_sub(offset) < MOST_DICTIONARY_BYTES)
+    };
+    let coded: std::collections::HashSet<String> =
+        chunks.iter().filter(small).map(|chunk| chunk.column_path().string()).collect();
+    let field = |field: &Arc<Field>| match field.data_type() {
+        DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => field
+            .as_ref()
+            .clone()
+            .with_data_type(if coded.contains(field.name()) { types::coded_text() } else { DataType::Utf8 }),
+        _ => field.as_ref().clone(),
+    };
+    Schema::new(metadata.schema().fields().iter().map(field).collect::<Vec<_>>())
+}
+
+impl Reader for Parquet {
+    fn schema(&self) -> &Schema {
+        self.metadata.schema()
+    }
+
+    fn rows(&self) -> Option<u64> {
+        self.metadata.metadata().file_metadata().num_rows().try_into().ok()
+    }
+
+    fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>> {
+        let group_rows = loop {
+            match self.metadata.metadata().row_groups().get(self.group).map(|group| group.num_rows().max(0) as usize) {
+                None => return Ok(None),
+                Some(rows) if self.row < rows => break rows,
+                Some(_) => (self.group, self.row) = (self.group + 1, 0),
+            }
+        };
+        let (group, offset, rows) = (self.group, self.row, PIECE_ROWS.min(group_rows - self.row));
+        let (path, metadata) = (self.path.clone(), self.metadata.clone());
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
+        self.row += rows;
+        let decode = move || {
+            let file = File::open(&path).map_err(|error| failure(&path, error))?;
+            let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
+            if rows < group_rows {
+                builder = builder.with_offset(offset).with_limit(rows);
+            }
+            let reader = builder.with_row_groups(vec![group]).with_projection(mask).with_batch_size(rows).build();
+            let batch = reader
+                .map_err(|error| failure(&path, error))?
+                .next()
+                .transpose()
+                .map_err(|error| failure(&path, error))?;
+            batch.filter(|batch| batch.num_rows() == rows).ok_or_else(|| failure(&path, "a row group lacks rows"))
+        };
+        Ok(Some(Piece { rows, decode: Box::new(decode) }))
+    }
+}

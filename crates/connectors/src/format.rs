@@ -1,0 +1,77 @@
+//! The formats of files, and how one is told from an option, a name or the first bytes.
+
+use std::path::Path;
+
+use tailrace_plan::{Error, Result};
+
+use crate::Options;
+use crate::bytes::read_range;
+use crate::listing::{File, extensions};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileFormat {
+    Csv,
+    Json,
+    Raw,
+    Parquet,
+    Arrow,
+}
+
+/// Each format's name in the option `format`, then its other extensions.
+const NAMES: [(FileFormat, &[&str]); 5] = [
+    (FileFormat::Csv, &["csv", "tsv"]),
+    (FileFormat::Json, &["json", "jsonl", "ndjson", "geojson"]),
+    (FileFormat::Raw, &["raw"]),
+    (FileFormat::Parquet, &["parquet", "pq"]),
+    (FileFormat::Arrow, &["arrow", "arrows", "ipc", "feather"]),
+];
+
+impl FileFormat {
+    fn named(name: &str) -> Option<FileFormat> {
+        NAMES.iter().find(|(_, names)| names.contains(&name)).map(|(format, _)| *format)
+    }
+
+    pub fn extension(self) -> &'static str {
+        NAMES[self as usize].1[0]
+    }
+
+    /// The format that the options name.
+    pub fn asked(options: &Options) -> Result<Option<FileFormat>> {
+        let unknown = |name: &str| {
+            Error::unsupported(format!("the format '{name}'"))
+                .suggest(name, NAMES.map(|(_, names)| names[0]))
+                .near(name)
+        };
+        options
+            .get("format")
+            .map(|name| FileFormat::named(&name.to_lowercase()).ok_or_else(|| unknown(name)))
+            .transpose()
+    }
+
+    /// The format that the options name, or else the path's extension.
+    pub fn of_path(options: &Options, path: &Path) -> Result<Option<FileFormat>> {
+        Ok(FileFormat::asked(options)?.or_else(|| FileFormat::named(&extensions(path).0)))
+    }
+
+    /// The format of a table's files; `None` for text whose first line must tell.
+    pub fn of_input(options: &Options, files: &[File]) -> Result<Option<FileFormat>> {
+        let (None, Some(first)) = (FileFormat::asked(options)?, files.first()) else {
+            return FileFormat::asked(options);
+        };
+        let named = |file: &File| FileFormat::named(&extensions(&file.path).0);
+        if let Some(other) = files.iter().find(|file| named(file) != named(first)) {
+            return Err(Error::data(format!("{} and {} are not of one format", first.name(), other.name()))
+                .hint("narrow the path, as in 'folder/**/*.csv', or set the option format"));
+        }
+        if let Some(format) = named(first) {
+            return Ok(Some(format));
+        }
+        let mut head = vec![];
+        read_range(&first.path, 0, 8, &mut head).map_err(|error| Error::io(format!("read {}", first.name()), error))?;
+        Ok(match &head[..] {
+            [b'P', b'A', b'R', b'1', ..] => Some(FileFormat::Parquet),
+            [b'A', b'R', b'R', b'O', b'W', b'1', ..] | [0xff, 0xff, 0xff, 0xff, ..] => Some(FileFormat::Arrow),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! Where rows come from and where they go: files, standard input and the generator.
+
+mod bytes;
+mod columnar;
+mod files;
+mod format;
+mod generator;
+mod infer;
+mod listing;
+mod options;
+mod sink;
+mod text;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use arrow::datatypes::Fields;
+use chrono_tz::Tz;
+use tailrace_plan::source::{Policy, Source};
+use tailrace_plan::{Error, Result};
+
+pub use self::options::Options;
+pub use self::sink::{FileSink, Format, Printer, WriteMode};
+
+/// What a connector is told of a table.
+#[derive(Clone)]
+pub struct Declaration {
+    /// The columns that it stores, unless they are to be inferred.
+    pub fields: Option<Fields>,
+    /// Its `WITH` clause.
+    pub options: Options,
+    /// The zone of TIMESTAMPTZ columns.
+    pub zone: Tz,
+    /// Ends a wait for the first rows of a live input.
+    pub interrupt: Arc<AtomicBool>,
+}
+
+/// A table, ready to be read.
+pub struct Connection {
+    /// Its columns.
+    pub fields: Fields,
+    /// Its rows.
+    pub source: Arc<dyn Source>,
+    /// What becomes of rows that cannot be used.
+    pub policy: Policy,
+}
+
+/// Checks a table's options, and infers its columns if it declares none. A table that declares them
+/// is not touched until it is read, since it may be a sink.
+pub fn connect(declaration: Declaration) -> Result<Connection> {
+    let policy = declaration.options.policy()?;
+    let (fields, source) = match declaration.options.get("connector").unwrap_or("filesystem") {
+        "filesystem" => files::connect(declaration)?,
+        "generator" => generator::connect(declaration)?,
+        other => {
+            return Err(Error::unsupported(format!("the connector '{other}'"))
+                .suggest(other, ["filesystem", "generator"])
+                .near(other));
+        }
+    };
+    Ok(Connection { fields, source, policy })
+}
+
+/// Whether two names are the same but for letter case and padding.
+fn same_name(a: &str, b: &str) -> bool {
+    a.trim().chars().flat_map(char::to_lowercase).eq(b.trim().chars().flat_map(char::to_lowercase))
+}
+
+/// The position of a name: of the same spelling if that is there, or else of the same but for case.
+fn find_name<'a>(names: impl Iterator<Item = &'a str> + Clone, wanted: &str) -> Option<usize> {
+    names.clone().position(|name| name == wanted).or_else(|| names.clone().position(|name| same_name(name, wanted)))
+}

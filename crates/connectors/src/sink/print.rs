@@ -1,0 +1,147 @@
+//! Results as text.
+
+use std::io::{self, Write};
+
+use arrow::array::{Array, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef};
+use tailrace_plan::text::{show, show_json, write_json_string};
+
+use super::table::Table;
+
+/// How results are printed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// Aligned columns, for a terminal.
+    Table,
+    /// A header, then a line for each row. NULL is an empty cell, and the empty string is `""`.
+    Csv,
+    /// An object on each line.
+    Json,
+}
+
+/// Prints batches as they come.
+pub struct Printer<W> {
+    out: W,
+    format: Format,
+    schema: SchemaRef,
+    pub(crate) delimiter: u8,
+    pub(crate) owes_header: bool,
+    table: Table,
+    buffer: Vec<u8>,
+}
+
+impl<W: Write> Printer<W> {
+    /// Prints nothing yet.
+    pub fn new(format: Format, schema: SchemaRef, out: W) -> Printer<W> {
+        Printer {
+            out,
+            format,
+            table: Table::new(&schema),
+            schema,
+            delimiter: b',',
+            owes_header: format == Format::Csv,
+            buffer: vec![],
+        }
+    }
+
+    /// Takes rows, which may be held back until [`Printer::flush`].
+    pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
+        const MOST_HELD_BYTES: usize = 64 << 10;
+        self.header();
+        match self.format {
+            Format::Table => self.table.add(batch, &mut self.buffer),
+            Format::Csv => self.csv(batch),
+            Format::Json => self.json(batch),
+        }
+        if self.buffer.len() > MOST_HELD_BYTES { self.drain() } else { Ok(()) }
+    }
+
+    /// Prints all that is held back.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.table.draw(&mut self.buffer);
+        self.drain().and_then(|()| self.out.flush())
+    }
+
+    /// Ends the output.
+    pub fn finish(mut self) -> io::Result<W> {
+        self.header();
+        if self.format == Format::Table {
+            self.table.close(&mut self.buffer);
+        }
+        self.flush().map(|()| self.out)
+    }
+
+    fn drain(&mut self) -> io::Result<()> {
+        let written = self.out.write_all(&self.buffer);
+        self.buffer.clear();
+        written
+    }
+
+    fn header(&mut self) {
+        if std::mem::take(&mut self.owes_header) {
+            for field in self.schema.fields() {
+                let start = self.buffer.len();
+                self.buffer.extend(field.name().bytes());
+                quote(&mut self.buffer, start, self.delimiter);
+                self.buffer.push(self.delimiter);
+            }
+            self.buffer.pop();
+            self.buffer.push(b'\n');
+        }
+    }
+
+    fn csv(&mut self, batch: &RecordBatch) {
+        let plain = |ty: &DataType| self.delimiter == b',' && (ty.is_numeric() || ty.is_temporal());
+        let columns: Vec<_> = batch
+            .columns()
+            .iter()
+            .map(|column| (show(column), column.logical_nulls(), plain(column.data_type())))
+            .collect();
+        for row in 0..batch.num_rows() {
+            for (show, nulls, plain) in &columns {
+                if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
+                    let start = self.buffer.len();
+                    show(row, &mut self.buffer);
+                    if !plain {
+                        quote(&mut self.buffer, start, self.delimiter);
+                    }
+                }
+                self.buffer.push(self.delimiter);
+            }
+            self.buffer.pop();
+            self.buffer.push(b'\n');
+        }
+    }
+
+    fn json(&mut self, batch: &RecordBatch) {
+        let column = |(index, values): (usize, _)| {
+            let mut key = vec![if index == 0 { b'{' } else { b',' }];
+            write_json_string(self.schema.field(index).name().as_bytes(), &mut key);
+            key.push(b':');
+            (key, show_json(values))
+        };
+        let columns: Vec<_> = batch.columns().iter().map(AsRef::as_ref).enumerate().map(column).collect();
+        for row in 0..batch.num_rows() {
+            for (key, show) in &columns {
+                self.buffer.extend(key);
+                show(row, &mut self.buffer);
+            }
+            self.buffer.extend(b"}\n");
+        }
+    }
+}
+
+/// Puts the cell at `buffer[start..]` in quotes, if it would not read back the same without.
+fn quote(buffer: &mut Vec<u8>, start: usize, delimiter: u8) {
+    let cell = &buffer[start..];
+    if cell.is_empty()
+        || cell.trim_ascii().len() < cell.len()
+        || cell.iter().any(|byte| [delimiter, b'"', b'\n', b'\r'].contains(byte))
+    {
+        let cell = buffer.split_off(start);
+        buffer.push(b'"');
+        cell.into_iter().for_each(|byte| buffer.extend(&[byte, b'"'][..1 + usize::from(byte == b'"')]));
+        buffer.push(b'"');
+    }
+}

@@ -1,0 +1,324 @@
+//! Tables of text: CSV, JSON and raw lines.
+//!
+//! A sample from across the files settles the columns' types and spelling. Each file's own first
+//! lines settle its layout: the separator and the header, or how its JSON values are set out.
+
+mod csv;
+mod json;
+mod partition;
+mod raw;
+mod rows;
+mod sample;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use arrow::datatypes::{Field, Fields};
+use encoding_rs::Encoding;
+use parking_lot::Mutex;
+use tailrace_plan::source::{Notify, Partition, Request, Sampled};
+use tailrace_plan::{Error, Result};
+
+use self::partition::{Input, TextPartition};
+use self::rows::Rows;
+use self::sample::Sample;
+use crate::Declaration;
+use crate::files::{Survey, spread};
+use crate::format::FileFormat;
+use crate::infer::{Hints, Reading, SAMPLE_ROWS};
+use crate::listing::File;
+
+/// The longest line, CSV row or JSON value.
+const MAX_RECORD_BYTES: usize = 64 << 20;
+
+/// What a table's options say of its text.
+#[derive(Clone)]
+pub struct Settings {
+    hints: Hints,
+    encoding: Option<&'static Encoding>,
+    delimiter: Option<u8>,
+    header: Option<bool>,
+    skip_lines: Option<u64>,
+    follows: bool,
+    starts_at_end: bool,
+}
+
+impl Settings {
+    pub fn new(Declaration { options, zone, .. }: &Declaration) -> Result<Settings> {
+        let settings = Settings {
+            hints: Hints::new(options, *zone)?,
+            encoding: options.parsed(
+                "encoding",
+                "give a name such as 'utf-8', 'utf-16' or 'windows-1252'",
+                |label| Encoding::for_label_no_replacement(label.replace("latin-", "latin").as_bytes()),
+            )?,
+            delimiter: options.delimiter()?,
+            header: options.flag("header")?,
+            skip_lines: options.count("skip_lines")?,
+            follows: options.flag("follow")?.unwrap_or(false),
+            starts_at_end: options.choice("scan.startup.mode", &["earliest-offset", "latest-offset"])?
+                == Some("latest-offset"),
+        };
+        if settings.starts_at_end && !settings.follows {
+            return Err(Error::query("a file that is read from its end must be followed")
+                .hint("add follow = true")
+                .near("latest-offset"));
+        }
+        Ok(settings)
+    }
+}
+
+/// How one file sets out its records.
+trait Layout: Send + Sync {
+    /// Where the first record is.
+    fn start(&self) -> usize;
+
+    /// The byte that ends a line.
+    fn newline(&self) -> u8;
+
+    /// Whether records mostly start where lines do, so that a reader may begin anywhere on a guess.
+    fn is_splittable(&self) -> bool {
+        true
+    }
+
+    /// Of bytes that start with a record: the first end of a record at or after `target`, or
+    /// else the last that there is, or zero.
+    fn cut(&self, bytes: &[u8], target: usize) -> usize {
+        cut_lines(bytes, target, self.newline())
+    }
+
+    /// Checks the end of the input, whose last byte other than white space is given.
+    fn check_end(&self, _last: Option<u8>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds whole records to a sample. `line` is the number of their first line, if known.
+    fn sample(&self, bytes: &[u8], line: Option<u64>, sample: &mut Sample);
+
+    /// Makes ready to decode the given columns.
+    fn decoder(&self, columns: Arc<Columns>, notify: &dyn Fn(String)) -> Result<Box<Decoder>>;
+}
+
+/// Decodes whole records from a position in some bytes.
+type Decoder = dyn Fn(&[u8], usize, &mut Rows) -> Result<Vec<arrow::array::ArrayRef>> + Send + Sync;
+
+fn cut_lines(bytes: &[u8], target: usize, newline: u8) -> usize {
+    let from = target.saturating_sub(1).min(bytes.len());
+    let after = memchr::memchr(newline, &bytes[from..]).map(|at| from + at);
+    after.or_else(|| memchr::memrchr(newline, &bytes[..from])).map_or(0, |at| at + 1)
+}
+
+/// `\n`, unless the text has only the `\r` of old Macs.
+fn newline_of(head: &[u8]) -> u8 {
+    if memchr::memchr(b'\n', head).is_none() && memchr::memchr(b'\r', head.trim_ascii_end()).is_some() {
+        b'\r'
+    } else {
+        b'\n'
+    }
+}
+
+/// The columns that a query reads.
+struct Columns {
+    fields: Vec<(Arc<Field>, Reading)>,
+    /// The names of the table's other columns.
+    unwanted: Vec<String>,
+    hints: Hints,
+}
+
+/// What is known of a table's text.
+struct Table {
+    settings: Settings,
+    format: OnceLock<FileFormat>,
+    /// The columns; none while they are being inferred.
+    fields: Fields,
+    inferred: bool,
+    /// How each is read. For a live input that has had no rows, its first rows settle it.
+    readings: OnceLock<Vec<Reading>>,
+}
+
+impl Table {
+    /// The layout of a file that starts with `head`, which is all of it if `ended`.
+    fn layout(&self, head: &[u8], ended: bool) -> Result<Box<dyn Layout>> {
+        let mut start = if head.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 };
+        let newline = newline_of(head);
+        for _ in 0..self.settings.skip_lines.unwrap_or(0).min(head.len() as u64) {
+            start = memchr::memchr(newline, &head[start..]).map_or(head.len(), |at| start + at + 1);
+        }
+        if let Some(kind) = [
+            (&b"PK\x03\x04"[..], "a ZIP or Excel file"),
+            (b"PAR1", "Parquet"),
+            (b"ARROW1", "Arrow"),
+            (b"BZh9", "bzip2"),
+            (b"\xfd7zXZ", "xz"),
+        ]
+        .iter()
+        .find_map(|(magic, kind)| head.starts_with(magic).then_some(kind))
+        {
+            return Err(
+                Error::data(format!("this is {kind}, not text")).hint("set the option format, or save it as CSV")
+            );
+        }
+        Ok(
+            match self
+                .format
+                .get_or_init(|| if json::is_json(&head[start..]) { FileFormat::Json } else { FileFormat::Csv })
+            {
+                FileFormat::Json => Box::new(json::Json::sniff(head, start, newline)),
+                FileFormat::Raw => Box::new(raw::Raw { start, newline }),
+                _ => Box::new(csv::sniff(head, start, newline, ended, self)?),
+            },
+        )
+    }
+
+    /// The columns of a request. Fails if one of them is in doubt.
+    fn columns(&self, readings: &[Reading], request: &Request) -> Result<Arc<Columns>> {
+        let column = |index: &usize| {
+            let reading = &readings[*index];
+            reading.notice.iter().for_each(|notice| (request.notify)(notice.clone()));
+            reading.doubt.clone().map_or_else(|| Ok((self.fields[*index].clone(), reading.clone())), Err)
+        };
+        let fields = request.columns.iter().map(column).collect::<Result<_>>()?;
+        let unwanted = (0..self.fields.len()).filter(|index| request.columns.binary_search(index).is_err());
+        let unwanted = unwanted.map(|index| self.fields[index].name().clone()).collect();
+        Ok(Arc::new(Columns { fields, unwanted, hints: self.settings.hints.clone() }))
+    }
+}
+
+struct TextSurvey {
+    name: String,
+    table: Arc<Table>,
+    files: Vec<File>,
+    /// A pipe, with what has been read of it, until a query takes it.
+    pipe: Option<Mutex<Option<Input>>>,
+    warnings: Vec<String>,
+}
+
+/// Samples the files, or the pipe at `path` if there are none. Inferred columns leave out `folders`.
+pub fn survey(
+    path: &str,
+    files: &[File],
+    format: Option<FileFormat>,
+    declaration: &Declaration,
+    folders: &Fields,
+    inferred: bool,
+) -> Result<Box<dyn Survey>> {
+    let (settings, fields) = (Settings::new(declaration)?, declaration.fields.clone().unwrap_or_default());
+    let mut table = Table {
+        settings,
+        format: format.map(OnceLock::from).unwrap_or_default(),
+        fields,
+        inferred,
+        readings: OnceLock::new(),
+    };
+    if format == Some(FileFormat::Raw) {
+        table.fields = raw::fields(&table.fields)?;
+    }
+    let needs_rows = table.fields.is_empty();
+    let mut pipe = crate::listing::is_pipe(path).then(|| Input::pipe(path, &table)).transpose()?;
+    let name = pipe.as_ref().map_or(path.into(), |pipe| pipe.name.clone());
+    let mut sample = Sample::new(&table);
+    if let Some(pipe) = pipe.as_mut().filter(|_| needs_rows) {
+        await_rows(pipe, declaration)?;
+        sample.add_head(pipe, &table, SAMPLE_ROWS).map_err(|error| error.at(&name))?;
+    }
+    let rows = SAMPLE_ROWS / spread(files).count().max(1);
+    for file in spread(files) {
+        let mut input = Input::file(file, &table, table.settings.follows)?;
+        if needs_rows && table.settings.follows && files.len() == 1 {
+            await_rows(&mut input, declaration)?;
+        }
+        sample.add_file(&mut input, &table, rows).map_err(|error| error.at(file.name()))?;
+    }
+    let is_live = pipe.is_some() || table.settings.follows;
+    if needs_rows {
+        table.fields = sample.fields(folders, table.settings.follows);
+    }
+    if needs_rows || sample.rows > 0 || !is_live {
+        table.readings = sample.readings(&table).into();
+    }
+    let (files, warnings) = (files.to_vec(), sample.warnings);
+    Ok(Box::new(TextSurvey {
+        name,
+        table: Arc::new(table),
+        files,
+        pipe: pipe.map(|pipe| Mutex::new(Some(pipe))),
+        warnings,
+    }))
+}
+
+/// Waits until a live input has a row, and then for a moment's silence.
+fn await_rows(input: &mut Input, declaration: &Declaration) -> Result<()> {
+    const SILENCE: Duration = Duration::from_millis(50);
+    const PATIENCE: Duration = Duration::from_millis(500);
+    let (mut first_row, mut last_byte) = (None, Instant::now());
+    while !declaration.interrupt.load(Relaxed) {
+        let had = input.unread().len();
+        input.fill(MAX_RECORD_BYTES.min(had + (1 << 20)))?;
+        let head = input.unread();
+        let lines = memchr::memchr_iter(newline_of(head), head.trim_ascii_start()).count();
+        if lines >= 2 || (lines == 1 && head.trim_ascii_end().ends_with(b"}")) {
+            first_row.get_or_insert_with(Instant::now);
+        }
+        let settled = first_row.is_some_and(|at| last_byte.elapsed() > SILENCE || at.elapsed() > PATIENCE);
+        if input.ended || lines > SAMPLE_ROWS || head.len() >= MAX_RECORD_BYTES || settled {
+            return Ok(());
+        }
+        if head.len() > had {
+            last_byte = Instant::now()
+        } else {
+            std::thread::sleep(Duration::from_millis(if first_row.is_some() { 1 } else { 10 }))
+        }
+    }
+    Err(Error::interrupted())
+}
+
+impl Survey for TextSurvey {
+    fn fields(&self) -> &Fields {
+        &self.table.fields
+    }
+
+    fn sampled(&self, column: usize) -> Sampled {
+        self.table
+            .readings
+            .get()
+            .map_or_else(|| self.table.settings.hints.unit_of(None), |readings| readings[column].sampled.clone())
+    }
+
+    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+        self.warnings.iter().for_each(|warning| (request.notify)(warning.clone()));
+        let request = Request { notify: first_few(request.notify.clone()), ..request.clone() };
+        let columns = self.table.readings.get().map(|readings| self.table.columns(readings, &request));
+        let columns = columns.transpose().map_err(|error| error.at(&self.name))?;
+        let mut inputs = self
+            .files
+            .iter()
+            .map(|file| Input::file(file, &self.table, self.table.settings.follows))
+            .collect::<Result<Vec<_>>>()?;
+        if let Some(pipe) = &self.pipe {
+            let taken = || {
+                Error::query(format!("{} can be read only once", self.name))
+                    .hint("put the statements that read it next to each other, as INSERT INTO")
+            };
+            let input = pipe.lock().take().ok_or_else(taken)?;
+            *input.waker.lock() = Some(request.wake.clone());
+            inputs.push(input);
+        }
+        let request = Arc::new(request);
+        Ok(inputs
+            .into_iter()
+            .map(|input| Box::new(TextPartition::new(input, self.table.clone(), columns.clone(), request.clone())) as _)
+            .collect())
+    }
+}
+
+/// Passes on only the first few notices, since each of ten thousand files may have one.
+fn first_few(notify: Notify) -> Notify {
+    const MOST: usize = 12;
+    let count = std::sync::atomic::AtomicUsize::new(0);
+    Arc::new(move |notice| match count.fetch_add(1, Relaxed) {
+        ..MOST => notify(notice),
+        MOST => notify("further warnings about this table's files are left out".into()),
+        _ => {}
+    })
+}

@@ -1,0 +1,185 @@
+//! The rows that a table's types and spelling are inferred from.
+
+use std::collections::HashMap;
+
+use arrow::datatypes::{DataType, Field, Fields};
+use tailrace_plan::text::number::Point;
+use tailrace_plan::{Error, Result, types};
+
+use super::partition::Input;
+use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};
+use crate::bytes::{HEAD_BYTES, read_range};
+use crate::infer::{Evidence, Hints, Reading};
+use crate::same_name;
+
+/// The places in a file that are sampled.
+const BLOCKS: u64 = 20;
+/// The most bytes sampled from a file, unless its first record is longer.
+const MOST_BYTES: usize = 16 << 20;
+
+/// What has been seen of a column, or of a place within JSON values.
+#[derive(Default)]
+pub struct Shape {
+    pub scalars: Evidence,
+    pub elements: Option<Box<Shape>>,
+    pub members: Option<Members>,
+}
+
+/// Named shapes, in the order that they were first seen.
+#[derive(Default)]
+pub struct Members {
+    shapes: Vec<(String, Shape)>,
+    positions: HashMap<String, usize>,
+}
+
+impl Members {
+    /// The position of a member, which is added unless there are too many.
+    pub fn position(&mut self, name: &str) -> Option<usize> {
+        if !self.positions.contains_key(name) && self.shapes.len() <= types::MAX_COLUMNS {
+            self.positions.insert(name.into(), self.shapes.len());
+            self.shapes.push((name.into(), Shape::default()));
+        }
+        self.positions.get(name).copied()
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        self.positions.get(name).copied().or_else(|| self.shapes.iter().position(|(known, _)| same_name(known, name)))
+    }
+
+    pub fn shape(&mut self, position: usize) -> &mut Shape {
+        &mut self.shapes[position].1
+    }
+
+    fn fields(&self, hints: &Hints) -> impl Iterator<Item = Field> {
+        self.shapes.iter().map(|(name, shape)| Field::new(name, shape.data_type(hints), true))
+    }
+}
+
+impl Shape {
+    /// A place that holds values of several shapes is text, and keeps them as JSON.
+    fn data_type(&self, hints: &Hints) -> DataType {
+        /// An object with more members than this is a map, not a record.
+        const MOST_MEMBERS: usize = 1000;
+        match (&self.elements, &self.members) {
+            (None, None) => self.scalars.data_type(hints.zone),
+            _ if !self.scalars.is_empty() => DataType::Utf8,
+            (Some(elements), None) => types::array_of(elements.data_type(hints)),
+            (None, Some(members)) if (1..=MOST_MEMBERS).contains(&members.shapes.len()) => {
+                DataType::Struct(members.fields(hints).collect())
+            }
+            _ => DataType::Utf8,
+        }
+    }
+}
+
+pub struct Sample {
+    pub hints: Hints,
+    pub columns: Members,
+    pub rows: usize,
+    /// The count of rows at which a layout stops adding.
+    pub most_rows: usize,
+    /// Whether the separator is one that goes with decimal commas.
+    pub comma_likely: bool,
+    /// The first record that could not be read, which explains a sample with no rows.
+    pub flaw: Option<Error>,
+    pub warnings: Vec<String>,
+}
+
+impl Sample {
+    pub fn new(table: &Table) -> Sample {
+        let hints = table.settings.hints.clone();
+        Sample {
+            hints,
+            columns: Members::default(),
+            rows: 0,
+            most_rows: 0,
+            comma_likely: false,
+            flaw: None,
+            warnings: vec![],
+        }
+    }
+
+    /// Adds about `rows` rows from across a file, or from its start if it must be read in order.
+    pub fn add_file(&mut self, input: &mut Input, table: &Table, rows: usize) -> Result<()> {
+        input.fill_head()?;
+        let layout = table.layout(input.unread(), input.ended)?;
+        let line_bytes = input.line_bytes(layout.as_ref());
+        let wanted = (rows * line_bytes).min(MOST_BYTES);
+        let Some((path, size)) = input
+            .plain_file()
+            .filter(|(_, size)| layout.is_splittable() && *size > (wanted + wanted / 4).max(HEAD_BYTES) as u64)
+        else {
+            input.fill(wanted + wanted / 2)?;
+            return self.add_head(input, table, rows + rows / 2);
+        };
+        let block = (wanted as u64 / BLOCKS).max(2 * line_bytes as u64);
+        self.add_records(layout.as_ref(), input, rows / BLOCKS as usize);
+        for index in 1..BLOCKS {
+            let (start, mut bytes) = (size.saturating_sub(block) * index / (BLOCKS - 1), vec![]);
+            read_range(&path, start, block, &mut bytes)
+                .map_err(|error| Error::io(format!("read {}", input.name), error))?;
+            let bytes = &bytes[cut_lines(&bytes, 1, layout.newline())..];
+            let end = if index + 1 == BLOCKS && !table.settings.follows {
+                bytes.len()
+            } else {
+                layout.cut(bytes, usize::MAX)
+            };
+            self.most_rows = usize::MAX;
+            layout.sample(&bytes[..end], None, self);
+        }
+        Ok(())
+    }
+
+    /// Adds up to `rows` of the rows that have been read of an input.
+    pub fn add_head(&mut self, input: &mut Input, table: &Table, rows: usize) -> Result<()> {
+        let layout = table.layout(input.unread(), input.ended)?;
+        while !input.ended && layout.cut(&input.unread()[layout.start()..], 1) == 0 {
+            let had = input.unread().len();
+            if had > MAX_RECORD_BYTES {
+                return Err(super::partition::too_long());
+            }
+            input.fill(2 * had)?;
+            if input.unread().len() == had {
+                break;
+            }
+        }
+        self.add_records(layout.as_ref(), input, rows);
+        self.flaw.take().filter(|_| self.rows == 0 && table.fields.is_empty()).map_or(Ok(()), Err)
+    }
+
+    fn add_records(&mut self, layout: &dyn Layout, input: &Input, rows: usize) {
+        let (before, bytes) = input.unread().split_at(layout.start());
+        let end = if input.ended { bytes.len() } else { layout.cut(bytes, usize::MAX) };
+        self.most_rows = self.rows.saturating_add(rows);
+        layout.sample(&bytes[..end], Some(memchr::memchr_iter(layout.newline(), before).count() as u64 + 1), self);
+    }
+
+    /// The inferred columns. With no rows at all and none to come, they have no type, and fit any use.
+    pub fn fields(&self, folders: &Fields, follows: bool) -> Fields {
+        let fields = self
+            .columns
+            .fields(&self.hints)
+            .filter(|field| !folders.iter().any(|folder| same_name(folder.name(), field.name())));
+        fields
+            .map(|field| if self.rows == 0 && !follows { field.with_data_type(DataType::Null) } else { field })
+            .collect()
+    }
+
+    /// How to read each of a table's columns.
+    pub fn readings(&self, table: &Table) -> Vec<Reading> {
+        let nothing = Evidence::default();
+        let evidence =
+            |field: &Field| self.columns.find(field.name()).map_or(&nothing, |at| &self.columns.shapes[at].1.scalars);
+        let signs: Vec<Point> = self.columns.shapes.iter().filter_map(|(_, shape)| shape.scalars.point()).collect();
+        let usual = signs.first().copied().filter(|first| signs.iter().all(|sign| sign == first));
+        let reading = |field: &std::sync::Arc<Field>| {
+            let mut reading = evidence(field).reading(field, &self.hints, usual, self.comma_likely, table.inferred);
+            if self.rows > 0 && !self.columns.shapes.is_empty() && self.columns.find(field.name()).is_none() {
+                reading.notice =
+                    Some(format!("no sampled row has a field \"{}\"; where it is missing it is NULL", field.name()));
+            }
+            reading
+        };
+        table.fields.iter().map(reading).collect()
+    }
+}

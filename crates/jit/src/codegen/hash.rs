@@ -1,0 +1,135 @@
+//! Hashing a key and searching a [`HashTable`](tailrace_kernels::HashTable) for it, inline.
+
+use std::hash::{BuildHasher, RandomState};
+use std::mem::offset_of;
+use std::sync::LazyLock;
+
+use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::{Block, InstBuilder, Value};
+
+use super::value::Val;
+use super::{Generator, MEMORY};
+use crate::runtime::{self, Context};
+use crate::words::{Shape, is_text};
+
+/// Differs from run to run, so that no input collides every time.
+static SEED: LazyLock<i64> = LazyLock::new(|| RandomState::new().hash_one(0) as i64);
+
+/// A key's words and their hash.
+pub(super) struct Key {
+    words: Vec<Value>,
+    /// Where each text's length is; its address and head follow.
+    texts: Vec<usize>,
+    hash: Value,
+}
+
+/// A table's index, the mask of a position in it, and its entries.
+pub(super) struct Table {
+    pub index: Value,
+    pub mask: Value,
+    pub entries: Value,
+    pub width: usize,
+}
+
+impl Generator<'_> {
+    pub(super) fn key(&mut self, values: &[Val], shape: &Shape) -> Key {
+        let values: Vec<Val> = values.iter().map(|value| self.normalised(value)).collect();
+        let words = self.row_words(&values);
+        let texts: Vec<usize> = shape.values.iter().filter(|(ty, _)| is_text(ty)).map(|(_, at)| *at).collect();
+        let mut hash = self.int(*SEED);
+        // NULL hashes as zero does, so that code for a column with no NULLs hashes alike.
+        for at in (values.len().div_ceil(64)..words.len()).filter(|at| !texts.contains(&(at - 1))) {
+            hash = self.mix(hash, words[at]);
+        }
+        for at in &texts {
+            let running = self.variable(hash);
+            self.each_tail_word(words[*at], |this, offset| {
+                let (hash, word) = (this.b.use_var(running), this.word_at(words[at + 1], offset));
+                let hash = this.mix(hash, word);
+                this.b.def_var(running, hash);
+            });
+            hash = self.b.use_var(running);
+        }
+        Key { words, texts, hash }
+    }
+
+    /// Folds the 128-bit product with a constant.
+    fn mix(&mut self, hash: Value, word: Value) -> Value {
+        let (mixed, factor) = (self.b.ins().bxor(hash, word), self.int(0x9e37_79b9_7f4a_7c15_u64 as i64));
+        let (lower, upper) = (self.b.ins().imul(mixed, factor), self.b.ins().umulhi(mixed, factor));
+        self.b.ins().bxor(lower, upper)
+    }
+
+    /// Goes on with the number of the key's entry, or goes to `absent`.
+    pub(super) fn find(&mut self, key: &Key, table: &Table, absent: Block) -> Value {
+        let tag = self.b.ins().ushr_imm_u(key.hash, 32);
+        let (cursor, top, other) = (self.variable(tag), self.b.create_block(), self.b.create_block());
+        self.b.ins().jump(top, &[]);
+
+        self.b.switch_to_block(other);
+        self.b.set_cold_block(other);
+        let position = self.b.use_var(cursor);
+        let position = self.b.ins().iadd_imm_s(position, 1);
+        self.b.def_var(cursor, position);
+        self.continue_at(top);
+
+        let position = self.b.use_var(cursor);
+        let position = self.b.ins().band(position, table.mask);
+        let at = self.element(table.index, position, 8);
+        let word = self.b.ins().load(I64, MEMORY, at, 0);
+        self.unless(word, absent);
+        let found_tag = self.b.ins().ushr_imm_u(word, 32);
+        self.require_equal(found_tag, tag, other);
+        let id = self.b.ins().band_imm_u(word, i64::from(u32::MAX));
+        let id = self.b.ins().iadd_imm_s(id, -1);
+        let entry = self.element(table.entries, id, 8 * table.width);
+        let mut difference = self.int(0);
+        for at in (0..key.words.len()).filter(|at| !key.texts.contains(&at.wrapping_sub(1))) {
+            let stored = self.b.ins().load(I64, MEMORY, entry, 8 * at as i32);
+            let differing = self.b.ins().bxor(stored, key.words[at]);
+            difference = self.b.ins().bor(difference, differing);
+        }
+        let same = self.b.ins().icmp_imm_s(IntCC::Equal, difference, 0);
+        self.unless(same, other);
+        for at in &key.texts {
+            let stored = self.b.ins().load(I64, MEMORY, entry, 8 * (*at as i32 + 1));
+            self.require_equal_tails(stored, key.words[at + 1], key.words[*at], other);
+        }
+        id
+    }
+
+    /// The number of the entry for `values` in the context's table, which gets one if it has none.
+    pub(super) fn find_or_insert(&mut self, values: &[Val]) -> Value {
+        let shape = &self.program.shape;
+        let key = self.key(values, shape);
+        let [index, mask, entries] =
+            [offset_of!(Context, index), offset_of!(Context, index_mask), offset_of!(Context, entries)]
+                .map(|offset| self.field(offset));
+        let (absent, done) = (self.b.create_block(), self.b.create_block());
+        let found = self.find(&key, &Table { index, mask, entries, width: shape.width() }, absent);
+        let id = self.variable(found);
+        self.b.ins().jump(done, &[]);
+
+        self.b.switch_to_block(absent);
+        self.b.set_cold_block(absent);
+        let mut words = key.words.clone();
+        for at in key.texts {
+            words[at + 1] = self.call(runtime::keep as *const (), &[self.context, words[at + 1], words[at]]);
+        }
+        let added = self.call(runtime::insert as *const (), &[self.context, key.hash]);
+        let entry = self.entry(added);
+        for (word, offset) in words.into_iter().zip((0..).step_by(8)) {
+            self.b.ins().store(MEMORY, word, entry, offset);
+        }
+        self.b.def_var(id, added);
+        self.continue_at(done);
+        self.b.use_var(id)
+    }
+
+    /// The address of an entry of the context's table.
+    pub(super) fn entry(&mut self, id: Value) -> Value {
+        let entries = self.field(offset_of!(Context, entries));
+        self.element(entries, id, 8 * self.program.shape.width())
+    }
+}

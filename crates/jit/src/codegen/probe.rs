@@ -1,0 +1,115 @@
+//! Probing a [`LookupTable`], whose addresses are constants in the code.
+
+use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::{Block, InstBuilder, Value};
+use tailrace_plan::expr::Expr;
+
+use super::hash::Table;
+use super::value::Val;
+use super::{Generator, MEMORY, Source};
+use crate::column::Layout;
+use crate::lookup::{Index, LookupTable};
+
+impl Generator<'_> {
+    /// Does `rest` for each match. For a left join, `outer` is the rest of the condition.
+    pub(super) fn probe(
+        &mut self,
+        lookup: usize,
+        keys: &[Expr],
+        outer: Option<&Expr>,
+        rest: &mut dyn FnMut(&mut Self),
+    ) {
+        let table = &self.program.scope.lookups[lookup];
+        let keys: Vec<Val> = keys.iter().map(|key| self.expr(key)).collect();
+        let after = self.next;
+        if table.starts.is_none() && outer.is_none() {
+            let row = self.number(table, &keys, after);
+            self.enter_row(lookup, row, false);
+            return rest(self);
+        }
+
+        // The matches are the rows from `cursor` to `end`, which is none until the key is found.
+        let zero = self.int(0);
+        let (cursor, end, unmatched) = (self.variable(zero), self.variable(zero), self.variable(self.context));
+        let (top, exhausted, joined) = (self.b.create_block(), self.b.create_block(), self.b.create_block());
+        let number = self.number(table, &keys, top);
+        let range = match &table.starts {
+            Some(starts) => {
+                let starts = self.int(starts.as_ptr() as i64);
+                let at = self.element(starts, number, 4);
+                (self.b.ins().uload32(MEMORY, at, 0), self.b.ins().uload32(MEMORY, at, 4))
+            }
+            None => (number, self.b.ins().iadd_imm_s(number, 1)),
+        };
+        self.b.def_var(cursor, range.0);
+        self.b.def_var(end, range.1);
+        self.continue_at(top);
+
+        let (candidate, last) = (self.b.use_var(cursor), self.b.use_var(end));
+        let more = self.b.ins().icmp(IntCC::UnsignedLessThan, candidate, last);
+        self.unless(more, exhausted);
+        let following = self.b.ins().iadd_imm_s(candidate, 1);
+        self.b.def_var(cursor, following);
+        self.next = top;
+        if let Some(condition) = outer {
+            self.enter_row(lookup, candidate, false);
+            let holds = self.holds(condition);
+            self.unless(holds, top);
+            self.b.def_var(unmatched, zero);
+        }
+        let row = self.variable(candidate);
+        self.b.ins().jump(joined, &[]);
+
+        self.b.switch_to_block(exhausted);
+        if outer.is_some() {
+            let (pad, null_row) = (self.b.use_var(unmatched), self.int(table.null_row.into()));
+            self.b.def_var(unmatched, zero);
+            self.b.def_var(row, null_row);
+            self.b.ins().brif(pad, joined, &[], after, &[]);
+        } else {
+            self.b.ins().jump(after, &[]);
+        }
+
+        self.b.switch_to_block(joined);
+        let row = self.b.use_var(row);
+        self.enter_row(lookup, row, outer.is_some());
+        rest(self);
+    }
+
+    /// Goes on with the number of a key, or goes to `absent`.
+    fn number(&mut self, table: &LookupTable, keys: &[Val], absent: Block) -> Value {
+        if let Some(null) = keys.iter().fold(None, |null, key| self.either(null, key.null)) {
+            self.leave_if(null, absent);
+        }
+        let keys: Vec<Val> = keys.iter().map(|key| Val { null: None, ..*key }).collect();
+        match &table.index {
+            Index::Dense(axis) => {
+                let number = self.b.ins().iadd_imm_s(keys[0].scalar(), axis.base.wrapping_neg());
+                let within = self.b.ins().icmp_imm_u(IntCC::UnsignedLessThan, number, axis.extent as i64);
+                self.unless(within, absent);
+                number
+            }
+            Index::Hashed(_) if keys.is_empty() => self.int(0),
+            Index::Hashed(known) => {
+                let (hashed, shape) = (&known.store.table, &known.program.shape);
+                let key = self.key(&keys, shape);
+                let [index, mask, entries] =
+                    [hashed.index().as_ptr() as usize, hashed.index().len() - 1, hashed.entries().as_ptr() as usize]
+                        .map(|word| self.int(word as i64));
+                self.find(&key, &Table { index, mask, entries, width: shape.width() }, absent)
+            }
+        }
+    }
+
+    /// Makes a table's slots stand for one of its rows.
+    fn enter_row(&mut self, lookup: usize, row: Value, may_be_null_row: bool) {
+        let table = &self.program.scope.lookups[lookup];
+        self.matches.insert(lookup, row);
+        for (slot, column) in table.slots.iter().zip(&table.columns) {
+            let nullable = may_be_null_row || column.array.logical_null_count() > 1;
+            let layout = Layout { stored: column.array.data_type().clone(), nullable };
+            let source = Source::Column(self.constant_buffers(&column.addresses), layout, row);
+            self.slots.insert(*slot, source);
+        }
+    }
+}

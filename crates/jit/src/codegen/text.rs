@@ -1,0 +1,90 @@
+//! Text a word at a time, without reading past its end.
+
+use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::{I8, I64};
+use cranelift_codegen::ir::{Block, InstBuilder, Value};
+
+use super::{Generator, MEMORY};
+
+impl Generator<'_> {
+    /// A word that, with the length, settles the first eight bytes. Short loads may overlap.
+    pub(super) fn head(&mut self, address: Value, length: Value) -> Value {
+        let zero = self.int(0);
+        let (head, done) = (self.variable(zero), self.b.create_block());
+        let end = self.b.ins().iadd(address, length);
+        for least in [8, 4, 1] {
+            let (enough, shorter) =
+                (self.b.ins().icmp_imm_u(IntCC::UnsignedGreaterThanOrEqual, length, least), self.b.create_block());
+            self.unless(enough, shorter);
+            let parts = match least {
+                8 => vec![self.b.ins().load(I64, MEMORY, address, 0)],
+                4 => vec![self.b.ins().uload32(MEMORY, address, 0), self.b.ins().uload32(MEMORY, end, -4)],
+                _ => {
+                    let half = self.b.ins().ushr_imm_u(length, 1);
+                    let middle = self.b.ins().iadd(address, half);
+                    [(address, 0), (middle, 0), (end, -1)]
+                        .map(|(at, offset)| self.b.ins().uload8(I64, MEMORY, at, offset))
+                        .into()
+                }
+            };
+            let word = parts.into_iter().reduce(|word, part| {
+                let shifted = self.b.ins().ishl_imm_u(word, 8 * least);
+                self.b.ins().bor(shifted, part)
+            });
+            self.b.def_var(head, word.unwrap_or(zero));
+            self.b.ins().jump(done, &[]);
+            self.b.switch_to_block(shorter);
+        }
+        self.continue_at(done);
+        self.b.use_var(head)
+    }
+
+    /// Calls `body` with the offset of each word after the head. The last may overlap the one before.
+    pub(super) fn each_tail_word(&mut self, length: Value, body: impl FnOnce(&mut Self, Value)) {
+        let first = self.int(8);
+        let (cursor, top, done) = (self.variable(first), self.b.create_block(), self.b.create_block());
+        self.continue_at(top);
+        let offset = self.b.use_var(cursor);
+        let more = self.b.ins().icmp(IntCC::UnsignedLessThan, offset, length);
+        self.unless(more, done);
+        let last = self.b.ins().iadd_imm_s(length, -8);
+        let within = self.b.ins().umin(offset, last);
+        body(self, within);
+        let offset = self.b.ins().iadd_imm_s(offset, 8);
+        self.b.def_var(cursor, offset);
+        self.b.ins().jump(top, &[]);
+        self.b.switch_to_block(done);
+    }
+
+    pub(super) fn word_at(&mut self, address: Value, offset: Value) -> Value {
+        let at = self.b.ins().iadd(address, offset);
+        self.b.ins().load(I64, MEMORY, at, 0)
+    }
+
+    /// Goes to `differ` unless two words are equal.
+    pub(super) fn require_equal(&mut self, a: Value, b: Value, differ: Block) {
+        let same = self.b.ins().icmp(IntCC::Equal, a, b);
+        self.unless(same, differ);
+    }
+
+    /// Goes to `differ` unless two texts of one length are equal after their heads.
+    pub(super) fn require_equal_tails(&mut self, a: Value, b: Value, length: Value, differ: Block) {
+        self.each_tail_word(length, |this, offset| {
+            let (a, b) = (this.word_at(a, offset), this.word_at(b, offset));
+            this.require_equal(a, b, differ);
+        });
+    }
+
+    pub(super) fn texts_equal(&mut self, (a, length): (Value, Value), (b, other_length): (Value, Value)) -> Value {
+        let no = self.b.ins().iconst(I8, 0);
+        let (equal, done) = (self.variable(no), self.b.create_block());
+        self.require_equal(length, other_length, done);
+        let heads = (self.head(a, other_length), self.head(b, other_length));
+        self.require_equal(heads.0, heads.1, done);
+        self.require_equal_tails(a, b, other_length, done);
+        let yes = self.b.ins().iconst(I8, 1);
+        self.b.def_var(equal, yes);
+        self.continue_at(done);
+        self.b.use_var(equal)
+    }
+}

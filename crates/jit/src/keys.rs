@@ -1,0 +1,91 @@
+//! Numbers for keys: the same compiled hash table as for groups, with no cells.
+
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use tailrace_kernels::{CHUNK_ROWS, Selection};
+use tailrace_plan::Result;
+use tailrace_plan::expr::Expr;
+use tailrace_plan::source::Column;
+
+use crate::program::{Ending, Program, Scope};
+use crate::runtime::{Context, Store};
+use crate::words::Shape;
+
+/// The loop that numbers keys of some types. Tables on every worker share it.
+#[derive(Clone)]
+pub struct KeyCode(Arc<Program>);
+
+impl KeyCode {
+    /// For keys of these scalar types.
+    pub fn new(types: Vec<DataType>) -> KeyCode {
+        let values = types.iter().enumerate().map(|(slot, ty)| Expr::column(slot, ty.clone())).collect();
+        let shape = Shape::new(types.iter().cloned(), &[]);
+        let slots = types.into_iter().map(|ty| Column { name: "key".into(), ty }).collect();
+        KeyCode(Program::new(Arc::new(Scope { slots, lookups: vec![] }), vec![], values, shape, Ending::Identify))
+    }
+}
+
+/// Distinct keys, numbered from zero as they are first seen. With no key columns there is one key.
+pub struct KeyTable {
+    pub(crate) program: Arc<Program>,
+    pub(crate) store: Store,
+    selection: Selection,
+}
+
+impl KeyTable {
+    /// An empty table.
+    pub fn new(code: &KeyCode) -> KeyTable {
+        KeyTable { program: code.0.clone(), store: Store::with_capacity(0, 0), selection: Selection::default() }
+    }
+
+    /// A number greater than that of every key.
+    pub fn bound(&self) -> usize {
+        if self.program.values.is_empty() { 1 } else { self.store.table.len() }
+    }
+
+    /// The number of each row's key. New keys are added.
+    pub fn identify(&mut self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+        if keys.is_empty() {
+            return Ok(vec![0; rows]);
+        }
+        let mut bound = self.program.bind(&keys.iter().cloned().enumerate().collect(), rows)?;
+        let (mut ids, mut words) = (Vec::with_capacity(rows), Vec::with_capacity(rows.min(CHUNK_ROWS)));
+        for base in (0..rows).step_by(CHUNK_ROWS) {
+            self.selection.set_all(CHUNK_ROWS.min(rows - base));
+            let mut context = Context::new();
+            context.point_at_store(&mut self.store);
+            context.point_at_buffer(&mut words);
+            context.blank = &self.program.shape.blank[..];
+            // SAFETY: the program identifies, in a store that only it has filled, and writes a word for each row.
+            unsafe {
+                bound.run(&mut context, &self.selection, base);
+                context.commit_buffer();
+            }
+            ids.extend(words.drain(..).map(|id| id as u32));
+        }
+        Ok(ids)
+    }
+
+    /// The keys with these numbers.
+    pub fn keys(&self, ids: &[u32]) -> Result<Vec<ArrayRef>> {
+        // SAFETY: the entries have the program's shape, and their text is in the table.
+        unsafe { self.program.shape.values(ids.iter().map(|id| self.entry(*id))) }
+    }
+
+    /// Which of `workers` owns a key: the one that [`Grouper::export`](crate::Grouper::export) sends it to.
+    pub fn owner(&self, id: u32, workers: usize) -> usize {
+        // SAFETY: the entry's text is in the table.
+        owner(unsafe { self.program.shape.route(self.entry(id)) }, workers)
+    }
+
+    fn entry(&self, id: u32) -> &[u64] {
+        let width = self.program.shape.width();
+        &self.store.table.entries()[id as usize * width..][..width]
+    }
+}
+
+pub(crate) fn owner(route: u64, workers: usize) -> usize {
+    (((route >> 32) * workers as u64) >> 32) as usize
+}

@@ -1,0 +1,218 @@
+//! What a compiled loop is called with, and the Rust functions that it calls.
+//!
+//! Every function here is called only by code from `codegen`, with a [`Context`] that
+//! `Bound::run` filled, and with pointers and lengths that the code read from live arrays.
+
+use std::ptr::{null, null_mut};
+
+use arrow::datatypes::i256;
+use tailrace_kernels::HashTable;
+use tailrace_plan::text::number;
+
+use crate::column::Addresses;
+
+/// The most keys of a dense array of groups.
+pub const MAX_AXES: usize = 4;
+
+/// One key's range in a dense array.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Axis {
+    pub base: i64,
+    pub extent: u64,
+}
+
+/// A hash table, and what its entries own.
+pub struct Store {
+    pub table: HashTable,
+    /// The values of `MIN` and `MAX` over text. Cells point to the boxes.
+    #[allow(clippy::vec_box)]
+    pub extremes: Vec<Box<Vec<u8>>>,
+}
+
+impl Store {
+    pub fn with_capacity(keys: usize, width: usize) -> Store {
+        Store { table: HashTable::with_capacity(keys, width), extremes: vec![] }
+    }
+}
+
+/// The one argument of a compiled loop.
+#[repr(C)]
+pub struct Context {
+    pub columns: *const Addresses,
+    /// The loop takes the rows `base + selection[i]`, for `i` below `count`.
+    pub selection: *const u32,
+    pub count: usize,
+    pub base: usize,
+    /// For each row of the chunk, zero or the number of its failure, from 1.
+    pub failures: *mut u32,
+    pub failed: usize,
+    /// Where the next output row goes, and the end of the room for it in `buffer`.
+    pub out: *mut u64,
+    pub out_end: *mut u64,
+    pub buffer: *mut Vec<u64>,
+    /// Copies of what `store` holds, kept up to date by [`insert`].
+    pub index: *const u64,
+    pub index_mask: usize,
+    pub entries: *mut u64,
+    pub store: *mut Store,
+    /// A new entry.
+    pub blank: *const [u64],
+    /// The rows that took the hash table.
+    pub hashed_rows: usize,
+    pub dense: *mut u64,
+    pub axes: [Axis; MAX_AXES],
+    /// For a coded key, the position on its axis of each dictionary code.
+    pub positions: [*const u32; MAX_AXES],
+}
+
+impl Context {
+    pub fn new() -> Context {
+        Context {
+            columns: null(),
+            selection: null(),
+            count: 0,
+            base: 0,
+            failures: null_mut(),
+            failed: 0,
+            out: null_mut(),
+            out_end: null_mut(),
+            buffer: null_mut(),
+            index: null(),
+            index_mask: 0,
+            entries: null_mut(),
+            store: null_mut(),
+            blank: &[],
+            hashed_rows: 0,
+            dense: null_mut(),
+            axes: Default::default(),
+            positions: [null(); MAX_AXES],
+        }
+    }
+
+    pub fn point_at_store(&mut self, store: &mut Store) {
+        (self.index, self.index_mask) = (store.table.index().as_ptr(), store.table.index().len() - 1);
+        (self.entries, self.store) = (store.table.entries_mut().as_mut_ptr(), store);
+    }
+
+    pub fn point_at_buffer(&mut self, buffer: &mut Vec<u64>) {
+        let room = buffer.spare_capacity_mut().as_mut_ptr_range();
+        (self.out, self.out_end, self.buffer) = (room.start.cast(), room.end.cast(), buffer);
+    }
+
+    /// Makes the words that were written part of the buffer.
+    ///
+    /// # Safety
+    /// The context points at a live buffer, and every word before `out` is written.
+    pub unsafe fn commit_buffer(&mut self) {
+        // SAFETY: `out` is within the buffer's capacity, by the conditions above.
+        unsafe { (*self.buffer).set_len(self.out.offset_from_unsigned((*self.buffer).as_ptr())) }
+    }
+}
+
+/// The text at an address.
+///
+/// # Safety
+/// `length` bytes at `address` are live for `'a`. If there are none, the address may be anything.
+pub unsafe fn text<'a>(address: u64, length: u64) -> &'a [u8] {
+    // SAFETY: by the conditions above.
+    if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const u8, length as usize) } }
+}
+
+/// Makes room for `words` more words of output.
+pub unsafe extern "C" fn grow(context: &mut Context, words: usize) -> u64 {
+    // SAFETY: a loop that writes rows has a buffer, and writes whole rows.
+    let buffer = unsafe {
+        context.commit_buffer();
+        &mut *context.buffer
+    };
+    buffer.reserve(words);
+    context.point_at_buffer(buffer);
+    0
+}
+
+/// Adds a blank entry, and returns its number.
+pub unsafe extern "C" fn insert(context: &mut Context, hash: u64) -> usize {
+    // SAFETY: a loop that groups has a store and a blank entry.
+    let (store, blank) = unsafe { (&mut *context.store, &*context.blank) };
+    let entry = store.table.insert(hash, blank);
+    context.point_at_store(store);
+    entry
+}
+
+/// Copies a key's text into the table.
+pub unsafe extern "C" fn keep(context: &mut Context, address: u64, length: u64) -> *const u8 {
+    // SAFETY: a loop that groups has a store, and the text is a live value.
+    unsafe { (*context.store).table.keep(text(address, length)).as_ptr() }
+}
+
+/// Replaces the text in `cell` if there is none, or if the new one compares with it as `wanted`.
+pub unsafe extern "C" fn extreme(
+    context: &mut Context,
+    cell: *mut Vec<u8>,
+    address: u64,
+    length: u64,
+    wanted: i64,
+) -> *mut Vec<u8> {
+    // SAFETY: a loop that groups has a store, the text is a live value, and a cell is null or was returned here.
+    let (store, value, kept) = unsafe { (&mut *context.store, text(address, length), cell.as_mut()) };
+    let Some(kept) = kept else { return &mut **store.extremes.push_mut(Box::new(value.to_vec())) };
+    if value.cmp(kept) as i64 == wanted {
+        value.clone_into(kept);
+    }
+    cell
+}
+
+/// -1, 0 or 1.
+pub unsafe extern "C" fn compare(a: u64, a_length: u64, b: u64, b_length: u64) -> i64 {
+    // SAFETY: both texts are live values.
+    unsafe { text(a, a_length).cmp(text(b, b_length)) as i64 }
+}
+
+pub extern "C" fn float_remainder(a: u64, b: u64) -> u64 {
+    (f64::from_bits(a) % f64::from_bits(b)).to_bits()
+}
+
+/// A function on decimals. It leaves its result in the first operand, and returns 0 if there is none.
+pub type DecimalFunction = extern "C" fn(&mut [i128; 2], i64) -> u64;
+
+fn ten_to(power: i64) -> Option<i256> {
+    i256::from_i128(10).checked_pow(power as u32)
+}
+
+fn answer(operands: &mut [i128; 2], result: impl FnOnce(i256, i256) -> Option<i256>) -> u64 {
+    let result = result(i256::from_i128(operands[0]), i256::from_i128(operands[1])).and_then(i256::to_i128);
+    result.map(|result| operands[0] = result).is_some().into()
+}
+
+/// Rounds half away from zero.
+fn divide(a: i256, b: i256) -> Option<i256> {
+    let (quotient, remainder) = (a.checked_div(b)?, a.checked_rem(b)?.checked_abs()?);
+    let away = remainder >= b.checked_abs()? - remainder;
+    Some(if away { quotient + a.signum() * b.signum() } else { quotient })
+}
+
+/// `a * b / 10^shift`.
+pub extern "C" fn decimal_multiply(operands: &mut [i128; 2], shift: i64) -> u64 {
+    answer(operands, |a, b| if shift == 0 { a.checked_mul(b) } else { divide(a.checked_mul(b)?, ten_to(shift)?) })
+}
+
+/// `a * 10^shift / b`.
+pub extern "C" fn decimal_divide(operands: &mut [i128; 2], shift: i64) -> u64 {
+    answer(operands, |a, b| divide(a.checked_mul(ten_to(shift.max(0))?)?, b.checked_mul(ten_to((-shift).max(0))?)?))
+}
+
+pub extern "C" fn decimal_remainder(operands: &mut [i128; 2], _: i64) -> u64 {
+    answer(operands, i256::checked_rem)
+}
+
+/// The float in the lower half of `a`, by its shortest digits. `b` is 1 for a FLOAT.
+pub extern "C" fn decimal_from_float(operands: &mut [i128; 2], scale: i64) -> u64 {
+    let (value, mut digits) = (f64::from_bits(operands[0] as u64), ryu::Buffer::new());
+    let digits = if operands[1] == 1 { digits.format(value as f32) } else { digits.format(value) };
+    answer(operands, |_, _| Some(i256::from_i128(number::scaled(digits.as_bytes(), scale as u8)?.0)))
+}
+
+pub extern "C" fn wide_to_float(lower: u64, upper: i64) -> u64 {
+    ((i128::from(upper) << 64 | i128::from(lower)) as f64).to_bits()
+}

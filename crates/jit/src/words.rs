@@ -1,0 +1,200 @@
+//! Rows of 64-bit words, which compiled loops write, and their way back to Arrow.
+//!
+//! A row is a bit for each NULL value, then the values, then any cells. Integers and floats take a
+//! word, decimals and intervals two, and text three: its length, its address and its first bytes.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BinaryArray, BooleanArray, FixedSizeListArray, Float64Array, PrimitiveArray, StringArray,
+};
+use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
+use arrow::datatypes::*;
+use tailrace_plan::aggregate::{Cell, Fold};
+use tailrace_plan::{Error, Result};
+
+use crate::runtime::text;
+
+/// The doubles of a [`Fold::Comoment`]: the count, the two means and the sum.
+const MOMENTS: usize = 4;
+
+/// The type of a cell in the portable form of state.
+pub fn portable_type(cell: &Cell) -> DataType {
+    match cell.fold {
+        Fold::Comoment => DataType::new_fixed_size_list(DataType::Float64, MOMENTS as i32, true),
+        _ => cell.result_type(),
+    }
+}
+
+pub(crate) fn is_text(ty: &DataType) -> bool {
+    matches!(ty, DataType::Utf8 | DataType::Binary)
+}
+
+pub(crate) fn value_words(ty: &DataType) -> usize {
+    match ty {
+        DataType::Decimal128(..) | DataType::Interval(_) => 2,
+        _ if is_text(ty) => 3,
+        _ => 1,
+    }
+}
+
+/// The words of a cell that has taken no row.
+fn empty_cell(cell: &Cell) -> Vec<u64> {
+    let least = cell.fold == Fold::Min;
+    let wide = |value: i128| vec![value as u64, (value >> 64) as u64];
+    match (cell.fold, cell.result_type()) {
+        (Fold::Comoment, _) => vec![0; MOMENTS],
+        (Fold::SumExact, _) => wide(0),
+        (Fold::Min | Fold::Max, DataType::Int64) => vec![if least { i64::MAX } else { i64::MIN } as u64],
+        (Fold::Min | Fold::Max, DataType::Float64) => vec![if least { f64::NAN } else { f64::NEG_INFINITY }.to_bits()],
+        (Fold::Min | Fold::Max, DataType::Decimal128(..)) => wide(if least { i128::MAX } else { i128::MIN }),
+        _ => vec![0],
+    }
+}
+
+/// Where everything is in a row.
+#[derive(Clone)]
+pub(crate) struct Shape {
+    /// The type and first word of each value.
+    pub values: Vec<(DataType, usize)>,
+    /// Each cell and its first word, counted from the first cell's.
+    pub cells: Vec<(Cell, usize)>,
+    /// The words before the cells.
+    pub key_words: usize,
+    /// A row of zeros and empty cells.
+    pub blank: Vec<u64>,
+}
+
+impl Shape {
+    pub fn new(types: impl ExactSizeIterator<Item = DataType>, cells: &[Cell]) -> Shape {
+        let mut blank = vec![0; types.len().div_ceil(64)];
+        let mut append = |words: Vec<u64>| {
+            blank.extend(&words);
+            blank.len() - words.len()
+        };
+        let values = types.map(|ty| (append(vec![0; value_words(&ty)]), ty)).map(|(at, ty)| (ty, at)).collect();
+        let key_words = append(vec![]);
+        let cells = cells.iter().map(|cell| (cell.clone(), append(empty_cell(cell)) - key_words)).collect();
+        Shape { values, cells, key_words, blank }
+    }
+
+    pub fn width(&self) -> usize {
+        self.blank.len()
+    }
+
+    pub fn cell_words(&self) -> usize {
+        self.width() - self.key_words
+    }
+
+    /// A hash of a row's values that is the same in every process.
+    ///
+    /// # Safety
+    /// The text that the row points to is live.
+    #[inline]
+    pub unsafe fn route(&self, row: &[u64]) -> u64 {
+        let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.values.iter().fold(0, |hash, (ty, at)| match is_text(ty) {
+            true => {
+                // SAFETY: by the condition above.
+                let (words, rest) = unsafe { text(row[at + 1], row[*at]) }.as_chunks();
+                let words =
+                    words.iter().map(|word| u64::from_le_bytes(*word)).chain(rest.iter().map(|byte| u64::from(*byte)));
+                words.fold(hash, |hash, word| mix(hash, &word))
+            }
+            false => mix(hash, &row[*at]),
+        })
+    }
+
+    /// The values of some rows, as arrays.
+    ///
+    /// # Safety
+    /// The rows have this shape, and the text that they point to is live.
+    pub unsafe fn values<'a>(&self, rows: impl Rows<'a>) -> Result<Vec<ArrayRef>> {
+        let any_null = rows.clone().any(|row| row[..self.values.len().div_ceil(64)].iter().any(|bits| *bits != 0));
+        let array = |(index, (ty, at)): (usize, &(DataType, usize))| {
+            let valid = || rows.clone().map(|row| row[index / 64] >> (index % 64) & 1 == 0).collect::<NullBuffer>();
+            let nulls = any_null.then(valid).filter(|nulls| nulls.null_count() > 0);
+            match is_text(ty) {
+                // SAFETY: by the conditions above.
+                true => texts(ty, rows.clone().map(|row| unsafe { text(row[at + 1], row[*at]) }), nulls),
+                false => Ok(fixed(ty, rows.clone(), *at, nulls)),
+            }
+        };
+        self.values.iter().enumerate().map(array).collect()
+    }
+
+    /// The cells of some rows, in their portable types.
+    ///
+    /// # Safety
+    /// The rows have this shape, and the stores that their cells point into are live.
+    pub unsafe fn cells<'a>(&self, rows: impl Rows<'a>) -> Result<Vec<ArrayRef>> {
+        let array = |(cell, at): &(Cell, usize)| {
+            let at = self.key_words + at;
+            match portable_type(cell) {
+                DataType::FixedSizeList(item, size) => {
+                    let moments = rows.clone().flat_map(|row| &row[at..at + MOMENTS]).map(|word| f64::from_bits(*word));
+                    Ok(Arc::new(FixedSizeListArray::new(
+                        item,
+                        size,
+                        Arc::new(Float64Array::from_iter_values(moments)),
+                        None,
+                    )) as _)
+                }
+                ty if is_text(&ty) => {
+                    // SAFETY: such a cell is null or points to one of its store's extremes.
+                    let kept = rows.clone().map(|row| unsafe { (row[at] as *const Vec<u8>).as_ref() });
+                    let nulls = kept.clone().map(|text| text.is_some()).collect();
+                    texts(&ty, kept.map(|text| text.map_or(&[][..], Vec::as_slice)), Some(nulls))
+                }
+                ty => Ok(fixed(&ty, rows.clone(), at, None)),
+            }
+        };
+        self.cells.iter().map(array).collect()
+    }
+}
+
+/// Rows of words that can be gone through once for each column.
+pub(crate) trait Rows<'a>: ExactSizeIterator<Item = &'a [u64]> + Clone {}
+impl<'a, T: ExactSizeIterator<Item = &'a [u64]> + Clone> Rows<'a> for T {}
+
+fn fixed<'a>(ty: &DataType, rows: impl Rows<'a>, at: usize, nulls: Option<NullBuffer>) -> ArrayRef {
+    macro_rules! array {
+        ($type:ty, |$row:ident| $value:expr) => {{
+            let values: Vec<_> = rows.map(|$row| $value).collect();
+            Arc::new(PrimitiveArray::<$type>::new(values.into(), nulls).with_data_type(ty.clone()))
+        }};
+    }
+    match ty {
+        DataType::Boolean => {
+            Arc::new(BooleanArray::new(rows.map(|row| row[at] != 0).collect::<BooleanBuffer>(), nulls))
+        }
+        DataType::Int8 => array!(Int8Type, |row| row[at] as i8),
+        DataType::Int16 => array!(Int16Type, |row| row[at] as i16),
+        DataType::Int32 => array!(Int32Type, |row| row[at] as i32),
+        DataType::Date32 => array!(Date32Type, |row| row[at] as i32),
+        DataType::Float32 => array!(Float32Type, |row| f32::from_bits(row[at] as u32)),
+        DataType::Float64 => array!(Float64Type, |row| f64::from_bits(row[at])),
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => array!(TimestampNanosecondType, |row| row[at] as i64),
+        DataType::Timestamp(..) => array!(TimestampMicrosecondType, |row| row[at] as i64),
+        DataType::Decimal128(..) => array!(Decimal128Type, |row| i128::from(row[at + 1]) << 64 | i128::from(row[at])),
+        DataType::Interval(_) => array!(IntervalMonthDayNanoType, |row| {
+            IntervalMonthDayNano::new(row[at] as i32, (row[at] >> 32) as i32, row[at + 1] as i64)
+        }),
+        _ => array!(Int64Type, |row| row[at] as i64),
+    }
+}
+
+fn texts<'a>(
+    ty: &DataType,
+    texts: impl Iterator<Item = &'a [u8]> + Clone,
+    nulls: Option<NullBuffer>,
+) -> Result<ArrayRef> {
+    let offsets = OffsetBuffer::try_from_lengths(texts.clone().map(<[u8]>::len))
+        .map_err(|_| Error::data("one batch of a column has more than 2 GB of text"))?;
+    let mut bytes = Vec::with_capacity(offsets[offsets.len() - 1] as usize);
+    texts.for_each(|text| bytes.extend_from_slice(text));
+    Ok(match ty {
+        DataType::Utf8 => Arc::new(StringArray::try_new(offsets, bytes.into(), nulls)?),
+        _ => Arc::new(BinaryArray::try_new(offsets, bytes.into(), nulls)?),
+    })
+}

@@ -1,0 +1,10 @@
+//! What gains from SIMD or from a fixed memory layout, compiled ahead of time.
+#![allow(unsafe_code)]
+
+mod selection;
+mod simd;
+mod table;
+
+pub use selection::{CHUNK_ROWS, Mask, Selection};
+pub use simd::{Lane, Simd, prefetch};
+pub use table::HashTable;

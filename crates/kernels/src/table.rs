@@ -1,0 +1,94 @@
+//! A hash table whose layout compiled code knows.
+//!
+//! Entries are rows of words, numbered in the order of their insertion. The index is open-addressed
+//! with linear probing; each of its words is zero, or the upper half of a hash above an entry's
+//! number plus one. Probing starts at that half, so growing never needs the keys. Compiled code
+//! does the searching, and calls [`HashTable::insert`] only for a new key.
+
+/// See the module's description.
+pub struct HashTable {
+    index: Vec<u64>,
+    entries: Vec<u64>,
+    len: usize,
+    /// Blocks that are never reallocated, so that entries may point into them.
+    texts: Vec<Vec<u8>>,
+}
+
+impl HashTable {
+    /// An empty table with room for `keys` entries of `width` words.
+    pub fn with_capacity(keys: usize, width: usize) -> HashTable {
+        let index = vec![0; Self::index_words(keys)];
+        HashTable { index, entries: Vec::with_capacity(keys * width), len: 0, texts: vec![] }
+    }
+
+    /// A small index is kept emptier: there a mispredicted collision costs more than the room.
+    fn index_words(keys: usize) -> usize {
+        (keys.max(1) * if keys < 1 << 14 { 4 } else { 2 }).next_power_of_two()
+    }
+
+    /// The number of entries.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no entry.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The index, whose length is a power of two.
+    pub fn index(&self) -> &[u64] {
+        &self.index
+    }
+
+    /// The entries, end to end.
+    pub fn entries(&self) -> &[u64] {
+        &self.entries
+    }
+
+    /// The entries, to change.
+    pub fn entries_mut(&mut self) -> &mut [u64] {
+        &mut self.entries
+    }
+
+    /// Adds a copy of `entry` under a hash, and returns its number.
+    #[inline]
+    pub fn insert(&mut self, hash: u64, entry: &[u64]) -> usize {
+        assert!(self.len < u32::MAX as usize / 2, "a hash table has too many keys");
+        self.len += 1;
+        if Self::index_words(self.len) > self.index.len() {
+            self.grow();
+        }
+        self.place(hash >> 32 << 32 | self.len as u64);
+        self.entries.extend_from_slice(entry);
+        self.len - 1
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let old = std::mem::replace(&mut self.index, vec![0; Self::index_words(self.len)]);
+        old.into_iter().filter(|word| *word != 0).for_each(|word| self.place(word));
+    }
+
+    #[inline]
+    fn place(&mut self, word: u64) {
+        let mask = self.index.len() - 1;
+        let mut position = (word >> 32) as usize & mask;
+        while self.index[position] != 0 {
+            position = (position + 1) & mask;
+        }
+        self.index[position] = word;
+    }
+
+    /// A copy of `text` that stays where it is for as long as the table lives.
+    pub fn keep(&mut self, text: &[u8]) -> &[u8] {
+        const LARGEST_BLOCK_BYTES: usize = 1 << 20;
+        if self.texts.last().is_none_or(|block| block.capacity() - block.len() < text.len()) {
+            let doubled = self.texts.last().map_or(64, |block| block.capacity() * 2);
+            self.texts.push(Vec::with_capacity(doubled.min(LARGEST_BLOCK_BYTES).max(text.len())));
+        }
+        let block = self.texts.last_mut().expect("a block was just ensured");
+        block.extend_from_slice(text);
+        &block[block.len() - text.len()..]
+    }
+}

@@ -1,0 +1,192 @@
+//! Errors: a primary line, a place and a hint.
+
+use std::fmt::{self, Write};
+
+/// The result of anything that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Whose fault an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The SQL, a setting or an option is wrong.
+    Query,
+    /// The SQL is right, but Tailrace cannot run it.
+    Unsupported,
+    /// A row cannot be read, or an expression fails on it.
+    Data,
+    /// Reading or writing failed.
+    Io,
+    /// The user stopped the statement before it had a result.
+    Interrupted,
+    /// A bug in Tailrace.
+    Internal,
+}
+
+/// What part of a script an error is about, until the script's text is at hand to quote it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Anchor {
+    /// A line and a column, both from 1.
+    At(u64, u64),
+    /// The statement's first token with this text.
+    Word(String),
+}
+
+/// A failure, with all that a user needs to mend it. `Display` prints the whole message.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Parts>);
+
+#[derive(Clone, Debug)]
+struct Parts {
+    kind: ErrorKind,
+    message: String,
+    anchor: Option<Anchor>,
+    place: Option<String>,
+    excerpt: Option<String>,
+    hints: Vec<String>,
+}
+
+impl Error {
+    /// Whose fault it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The primary line, without the place and the hints.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+}
+
+/// Constructors for the engine's own crates; no part of the public API.
+#[doc(hidden)]
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Box::new(Parts { kind, message, anchor: None, place: None, excerpt: None, hints: vec![] }))
+    }
+
+    pub fn query(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Query, message)
+    }
+
+    pub fn unsupported(what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unsupported, format!("{what} is not supported"))
+    }
+
+    pub fn data(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Data, message)
+    }
+
+    pub fn io(action: impl fmt::Display, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Io, format!("cannot {action}: {cause}"))
+    }
+
+    pub fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, "interrupted")
+    }
+
+    pub fn internal(cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Internal, format!("internal error: {cause}"))
+            .hint("this is a bug in Tailrace; please report it with the query")
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hints.push(hint.into());
+        self
+    }
+
+    /// Hints at the candidate nearest to a misspelt `name`, or else lists the candidates.
+    pub fn suggest<S: AsRef<str>>(self, name: &str, candidates: impl IntoIterator<Item = S>) -> Self {
+        const MOST_LISTED: usize = 24;
+        let candidates: Vec<String> = candidates.into_iter().map(|c| c.as_ref().to_owned()).collect();
+        let distance = |c: &String| strsim::damerau_levenshtein(&c.to_lowercase(), &name.to_lowercase());
+        match candidates.iter().min_by_key(|c| distance(c)) {
+            Some(best) if distance(best) <= (name.len() / 3).max(2) => self.hint(format!("did you mean \"{best}\"?")),
+            Some(_) if candidates.len() <= MOST_LISTED => self.hint(format!("choose from: {}", candidates.join(", "))),
+            _ => self,
+        }
+    }
+
+    /// Names the place, unless a nearer one is already named.
+    pub fn at(mut self, place: impl Into<String>) -> Self {
+        self.0.place.get_or_insert_with(|| place.into());
+        self
+    }
+
+    pub fn anchored(mut self, anchor: Anchor) -> Self {
+        self.0.anchor.get_or_insert(anchor);
+        self
+    }
+
+    pub fn near(self, word: impl Into<String>) -> Self {
+        self.anchored(Anchor::Word(word.into()))
+    }
+
+    pub fn anchor(&self) -> Option<&Anchor> {
+        self.0.anchor.as_ref()
+    }
+
+    pub fn has_place(&self) -> bool {
+        self.0.place.is_some()
+    }
+
+    /// Quotes `text`, which is line `line` of `file`, and underlines `width` characters from `column`.
+    pub fn quoting(mut self, file: &str, line: u64, column: u64, width: usize, text: &str) -> Self {
+        const CONTEXT: usize = 70;
+        let before = (column as usize).saturating_sub(1);
+        let skipped = before.saturating_sub(CONTEXT);
+        let shown = text.chars().skip(skipped).take(2 * CONTEXT);
+        let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let margin = " ".repeat(line.to_string().len());
+        let marks = " ".repeat(before - skipped) + &"^".repeat(width.clamp(1, CONTEXT));
+        self.0.excerpt = Some(format!(" {margin} |\n {line} | {shown}\n {margin} | {marks}"));
+        self.at(format!("{file}:{line}:{column}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", Printable(&self.0.message))?;
+        if let Some(place) = &self.0.place {
+            write!(f, "\n  --> {}", Printable(place))?;
+        }
+        if let Some(excerpt) = &self.0.excerpt {
+            write!(f, "\n{excerpt}")?;
+        }
+        self.0.hints.iter().try_for_each(|hint| write!(f, "\n  hint: {}", Printable(hint)))
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<arrow::error::ArrowError> for Error {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        Self::data(error.to_string())
+    }
+}
+
+/// Text with its control characters escaped, so that a terminal shows them and does not obey them.
+pub struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c {
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => write!(f, "{}", c.escape_unicode()),
+            _ if c.is_control() => write!(f, "{}", c.escape_default()),
+            _ => f.write_char(c),
+        })
+    }
+}
+
+/// A user's value in double quotes, cut short if it is long.
+pub fn quoted(value: &[u8]) -> String {
+    const MOST_BYTES: usize = 80;
+    let shown = String::from_utf8_lossy(&value[..value.len().min(MOST_BYTES)]);
+    format!("\"{shown}{}\"", if value.len() > MOST_BYTES { "…" } else { "" })
+}
+
+/// `1 row`, `2 rows`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

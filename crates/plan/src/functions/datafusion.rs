@@ -1,0 +1,79 @@
+//! DataFusion's vector functions, with our types on the outside.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion_common::DataFusionError;
+use datafusion_common::config::ConfigOptions;
+use datafusion_expr::type_coercion::functions::fields_with_udf;
+use datafusion_expr::{ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, Volatility};
+
+use super::Context;
+use crate::expr::{ColumnarValue, Expr, Purity};
+use crate::{Error, Result, types};
+
+/// Functions that only DataFusion's own planner can run, or that are about Arrow and not SQL.
+const LEFT_OUT: &[&str] = &["arrow_", "union_", "map", "version", "current_time", "cast_to_type", "try_cast_to_type"];
+
+static FUNCTIONS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
+    let mut all = datafusion_functions::all_default_functions();
+    all.extend(datafusion_functions_nested::all_default_nested_functions());
+    all.retain(|function| !LEFT_OUT.iter().any(|prefix| function.name().starts_with(prefix)));
+    let named = |f: &Arc<ScalarUDF>| -> Vec<_> {
+        f.aliases().iter().cloned().chain([f.name().to_owned()]).map(|name| (name, f.clone())).collect()
+    };
+    all.iter().flat_map(named).collect()
+});
+
+/// DataFusion's function of this name.
+pub(super) fn udf(name: &str) -> Option<Arc<ScalarUDF>> {
+    FUNCTIONS.get(name).cloned()
+}
+
+pub(super) fn names() -> impl Iterator<Item = String> {
+    FUNCTIONS.keys().cloned()
+}
+
+pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let function = udf(name).ok_or_else(|| Error::unsupported(format!("the function {name}")))?;
+    let refuse = |_| {
+        let given: Vec<String> = args.iter().map(|arg| types::name(&arg.ty)).collect();
+        let error = Error::query(format!("{name} does not take ({})", given.join(", ")));
+        match function.documentation() {
+            Some(documentation) => error.hint(format!("write {}", documentation.syntax_example)),
+            None => error,
+        }
+    };
+    let given: Vec<FieldRef> = args.iter().map(|arg| Arc::new(Field::new("", arg.ty.clone(), true))).collect();
+    let fields = fields_with_udf(&given, function.as_ref()).map_err(refuse)?;
+    let constant = |(arg, field): (&Expr, &FieldRef)| arg.as_literal()?.cast_to(field.data_type()).ok();
+    let constants: Vec<_> = args.iter().zip(&fields).map(constant).collect();
+    let scalar_arguments = &constants.iter().map(Option::as_ref).collect::<Vec<_>>();
+    let result = function.return_field_from_args(ReturnFieldArgs { arg_fields: &fields, scalar_arguments });
+    let result = result.map_err(refuse)?;
+    // Unsigned results are lengths and positions.
+    let ty = match result.data_type() {
+        DataType::UInt64 => DataType::Int64,
+        ty => types::canonical(ty, context.zone),
+    };
+    let purity =
+        if function.signature().volatility == Volatility::Volatile { Purity::Volatile } else { Purity::Fallible };
+    let options = Arc::new(ConfigOptions::new());
+    Ok(Expr::call(name, purity, args, ty.clone(), move |args, rows| {
+        let failure = |error: DataFusionError| {
+            let cause = error.strip_backtrace();
+            Error::data(format!("{} failed: {}", function.name(), cause.rsplit("rror: ").next().unwrap_or(&cause)))
+        };
+        let convert = |(arg, field): (&ColumnarValue, &FieldRef)| arg.cast_to(field.data_type(), None);
+        let args = ScalarFunctionArgs {
+            args: args.iter().zip(&fields).map(convert).collect::<Result<_, _>>().map_err(failure)?,
+            arg_fields: fields.clone(),
+            number_rows: rows,
+            return_field: result.clone(),
+            config_options: options.clone(),
+        };
+        let values = function.invoke_with_args(args).and_then(|values| values.into_array(rows));
+        types::recast(&values.map_err(failure)?, &ty)
+    }))
+}

@@ -1,0 +1,134 @@
+//! Arithmetic on times and intervals. Adding a constant of fixed length is compiled.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, Decimal128Array, IntervalMonthDayNanoArray};
+use arrow::compute::kernels::arity::try_binary;
+use arrow::compute::kernels::numeric;
+use arrow::datatypes::DataType::*;
+use arrow::datatypes::{Decimal128Type, Float64Type, IntervalMonthDayNano, IntervalMonthDayNanoType};
+use arrow::error::ArrowError;
+use chrono_tz::Tz;
+
+use super::array;
+use crate::expr::{Expr, Op, Purity, ScalarValue};
+use crate::text::interval::fixed_nanos;
+use crate::types::{self, DAY_NANOS, INTERVAL, TIMESTAMP, WIDE};
+use crate::{Error, Result};
+
+const MONTH_DAYS: i32 = 30;
+
+/// The value of a constant interval. Text in quotes is read as one.
+pub fn constant(expr: &Expr) -> Option<IntervalMonthDayNano> {
+    match expr.as_literal()? {
+        ScalarValue::IntervalMonthDayNano(value) => *value,
+        _ => crate::text::interval::parse(expr.as_text()?),
+    }
+}
+
+/// `left op right`, where one side is a date, a timestamp or an interval.
+pub(crate) fn arithmetic(op: Op, left: Expr, right: Expr) -> Result<Expr> {
+    let adds = matches!(op, Op::Add | Op::Subtract);
+    match (&left.ty, &right.ty) {
+        (Null, ty) | (ty, Null) => Ok(Expr::null(ty)),
+        (Date32, Date32) if op == Op::Subtract => Expr::binary(op, left.retype(Int32), right.retype(Int32)),
+        (Date32, days) if adds && days.is_integer() => {
+            Ok(Expr::binary(op, left.retype(Int32), right.cast(&Int32)?)?.retype(Date32))
+        }
+        (Date32 | Timestamp(..), Date32 | Timestamp(..)) if op == Op::Subtract => {
+            let times = Expr::unify(vec![left, right], "the operands of -")?;
+            let tick = Expr::literal(types::tick_nanos(&times[0].ty));
+            let ticks = times.into_iter().map(|time| time.retype(Int64).cast(&WIDE)).collect::<Result<Vec<_>>>()?;
+            Ok(from_nanos(Expr::binary(Op::Multiply, Expr::op(op, ticks, WIDE), tick)?))
+        }
+        (Date32, Interval(_)) if adds => shift(op, left.cast(&TIMESTAMP)?, right),
+        (Timestamp(..) | Interval(_), Interval(_)) if adds => shift(op, left, right),
+        (Interval(_), number) if number.is_numeric() && matches!(op, Op::Multiply | Op::Divide) => {
+            scale(op, left, right)
+        }
+        (Interval(_), Date32 | Timestamp(..)) if op == Op::Add => arithmetic(op, right, left),
+        (days, Date32) if op == Op::Add && days.is_integer() => arithmetic(op, right, left),
+        (number, Interval(_)) if op == Op::Multiply && number.is_numeric() => arithmetic(op, right, left),
+        (a, b) => {
+            let (a, symbol, b) = (types::name(a), op.symbol().unwrap_or_default(), types::name(b));
+            Err(Error::query(format!("cannot compute {a} {symbol} {b}"))
+                .hint("write a length of time as INTERVAL '5 seconds'"))
+        }
+    }
+}
+
+fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
+    let ty = time.ty.clone();
+    let days_vary = types::zone_of(&ty).is_some_and(|zone| zone != Tz::UTC);
+    let fixed = constant(&interval).filter(|value| ty != INTERVAL && !(days_vary && value.days != 0));
+    if let Some(Ok(ticks)) =
+        fixed.and_then(fixed_nanos).map(|nanos| i64::try_from(nanos / i128::from(types::tick_nanos(&ty))))
+        && time.as_literal().is_none()
+    {
+        return Ok(Expr::op(op, [time.retype(Int64), Expr::literal(ticks)], Int64).retype(ty));
+    }
+    let (name, kernel): (_, fn(&_, &_) -> _) = if op == Op::Add { ("plus", add) } else { ("minus", subtract) };
+    Ok(Expr::call(name, Purity::Fallible, [time, interval], ty, move |args, rows| {
+        kernel(&array(&args[0], rows)?, &array(&args[1], rows)?).map_err(|_| overflow())
+    }))
+}
+
+fn add(a: &arrow::array::ArrayRef, b: &arrow::array::ArrayRef) -> Result<arrow::array::ArrayRef, ArrowError> {
+    numeric::add(a, b)
+}
+
+fn subtract(a: &arrow::array::ArrayRef, b: &arrow::array::ArrayRef) -> Result<arrow::array::ArrayRef, ArrowError> {
+    numeric::sub(a, b)
+}
+
+/// Multiplies or divides each part; fractions of months and days spill into the next part.
+fn scale(op: Op, interval: Expr, number: Expr) -> Result<Expr> {
+    let each = move |value: IntervalMonthDayNano, number: f64| {
+        let apply = |part: f64| if op == Op::Multiply { part * number } else { part / number };
+        let months = apply(value.months.into());
+        let days = apply(value.days.into()) + months.fract() * f64::from(MONTH_DAYS);
+        let nanos = match op == Op::Multiply && number.fract() == 0.0 {
+            true => i128::from(value.nanoseconds).checked_mul(number as i128)?,
+            false => (apply(value.nanoseconds as f64) + days.fract() * DAY_NANOS as f64).round() as i128,
+        };
+        let whole = |part: f64| (part.abs() < f64::from(i32::MAX)).then_some(part as i32);
+        Some(IntervalMonthDayNano::new(whole(months)?, whole(days)?, nanos.try_into().ok()?))
+    };
+    let name = if op == Op::Multiply { "times" } else { "divided_by" };
+    Ok(Expr::call(name, Purity::Fallible, [interval, number.cast(&Float64)?], INTERVAL, move |args, rows| {
+        let (intervals, numbers) = (array(&args[0], rows)?, array(&args[1], rows)?);
+        let scaled: Result<IntervalMonthDayNanoArray, _> = try_binary(
+            intervals.as_primitive::<IntervalMonthDayNanoType>(),
+            numbers.as_primitive::<Float64Type>(),
+            |value, number| each(value, number).ok_or(ArrowError::DivideByZero),
+        );
+        Ok(Arc::new(scaled.map_err(|_| Error::data("overflow or division by zero in an INTERVAL"))?))
+    }))
+}
+
+/// An interval's length in nanoseconds, with months of 30 days.
+pub(crate) fn to_nanos(interval: Expr) -> Expr {
+    Expr::call("nanoseconds", Purity::Total, [interval], WIDE, |args, rows| {
+        let nanos: Decimal128Array = array(&args[0], rows)?.as_primitive::<IntervalMonthDayNanoType>().unary(|value| {
+            let days = i128::from(value.months) * i128::from(MONTH_DAYS) + i128::from(value.days);
+            days * i128::from(DAY_NANOS) + i128::from(value.nanoseconds)
+        });
+        Ok(Arc::new(nanos.with_data_type(WIDE)))
+    })
+}
+
+/// The interval of so many nanoseconds, in days and a time.
+pub(crate) fn from_nanos(nanos: Expr) -> Expr {
+    Expr::call("interval", Purity::Fallible, [nanos], INTERVAL, |args, rows| {
+        let day = i128::from(DAY_NANOS);
+        let intervals = array(&args[0], rows)?.as_primitive::<Decimal128Type>().try_unary(|nanos| {
+            let days = i32::try_from(nanos / day).map_err(|_| overflow())?;
+            Ok::<_, Error>(IntervalMonthDayNano::new(0, days, (nanos % day) as i64))
+        });
+        Ok(Arc::new(intervals? as IntervalMonthDayNanoArray))
+    })
+}
+
+fn overflow() -> Error {
+    Error::data("overflow: a time or an interval is out of range")
+}

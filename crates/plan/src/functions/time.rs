@@ -1,0 +1,229 @@
+//! Date and time functions that DataFusion lacks or defines otherwise.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, TimestampMicrosecondArray};
+use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::TimeUnit;
+use chrono_tz::Tz;
+
+use super::{Bind, Context, array, cast, datafusion, exactly, interval, misuse, text};
+use crate::error::quoted;
+use crate::expr::{Expr, Op, Purity, ScalarValue};
+use crate::text::time::{EpochUnit, Pattern};
+use crate::types::{self, TIMESTAMP};
+use crate::{Error, Result};
+
+const SECONDS: EpochUnit = EpochUnit::ALL[0];
+const MILLISECONDS: EpochUnit = EpochUnit::ALL[1];
+
+pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
+    ("now", now),
+    ("current_timestamp", now),
+    ("localtimestamp", |args, context| now(args, context)?.cast(&TIMESTAMP)),
+    ("current_date", |args, context| now(args, context)?.cast(&Date32)),
+    ("today", |args, context| now(args, context)?.cast(&Date32)),
+    ("strptime", |args, context| strptime(args, context, false)),
+    ("try_strptime", |args, context| strptime(args, context, true)),
+    ("strftime", strftime),
+    ("to_char", strftime),
+    ("date_format", strftime),
+    ("to_timestamp", to_timestamp),
+    ("to_timestamp_ltz", to_timestamp_ltz),
+    ("timezone", timezone),
+    ("date_part", date_part),
+    ("year", |args, context| part("year", args, context)),
+    ("quarter", |args, context| part("quarter", args, context)),
+    ("month", |args, context| part("month", args, context)),
+    ("week", |args, context| part("week", args, context)),
+    ("day", |args, context| part("day", args, context)),
+    ("dayofmonth", |args, context| part("day", args, context)),
+    ("dayofyear", |args, context| part("doy", args, context)),
+    ("hour", |args, context| part("hour", args, context)),
+    ("minute", |args, context| part("minute", args, context)),
+    ("second", |args, context| part("second", args, context)),
+    ("epoch", |args, context| part("epoch", args, context)),
+    ("epoch_ms", |args, _| match exactly(args, "epoch_ms(timestamp or number)")? {
+        [number] if number.ty.is_numeric() => cast::from_epoch(number, MILLISECONDS, &TIMESTAMP),
+        [time] => whole_units(timestamp(time)?, 1_000_000),
+    }),
+    ("timestampdiff", timestampdiff),
+    ("timestampadd", |args, _| {
+        let [unit, count, time] = exactly(args, "timestampadd(unit, count, timestamp)")?;
+        let length = Expr::binary(Op::Multiply, one(&unit)?, count)?;
+        Expr::binary(Op::Add, timestamp(time)?, length)
+    }),
+];
+
+fn timestamp(time: Expr) -> Result<Expr> {
+    if matches!(time.ty, Timestamp(..)) { Ok(time) } else { time.cast(&TIMESTAMP) }
+}
+
+fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let [] = exactly(args, "now()")?;
+    let zone = context.zone.name();
+    Ok(match context.now {
+        Some(micros) => Expr::literal(ScalarValue::TimestampMicrosecond(Some(micros), Some(zone.into()))),
+        None => Expr::call("now", Purity::Volatile, [], types::timestamptz(context.zone), move |_, rows| {
+            let micros = chrono::Utc::now().timestamp_micros();
+            Ok(Arc::new(TimestampMicrosecondArray::from_value(micros, rows).with_timezone(zone)))
+        }),
+    })
+}
+
+fn strptime(args: Vec<Expr>, context: &Context, lenient: bool) -> Result<Expr> {
+    const USAGE: &str = "strptime(text, '%d/%m/%Y %H:%M'), with a constant pattern";
+    let [value, format] = exactly(args, USAGE)?;
+    let pattern = Pattern::new(&percent_pattern(format.as_text().ok_or_else(|| misuse(USAGE))?))?;
+    let ty = if pattern.has_offset() { types::timestamptz(context.zone) } else { TIMESTAMP };
+    let (name, purity) = if lenient { ("try_strptime", Purity::Total) } else { ("strptime", Purity::Fallible) };
+    Ok(Expr::call(name, purity, [text(value, USAGE)?, format], ty.clone(), move |args, rows| {
+        let read = |text: Option<&str>| {
+            let Some(text) = text else { return Ok(None) };
+            match pattern.parse(text.as_bytes()).and_then(|moment| moment.ticks(1000, None)) {
+                None if !lenient => {
+                    Err(Error::data(format!("{} is not a time like '{}'", quoted(text.as_bytes()), pattern.text))
+                        .hint("try_strptime gives NULL for such a value"))
+                }
+                micros => Ok(micros),
+            }
+        };
+        let times = array(&args[0], rows)?
+            .as_string::<i32>()
+            .iter()
+            .map(read)
+            .collect::<Result<TimestampMicrosecondArray>>()?;
+        Ok(Arc::new(times.with_data_type(ty.clone())))
+    }))
+}
+
+/// A pattern with no `%` is taken as Flink's (`yyyy-MM-dd HH:mm:ss`) or PostgreSQL's (`YYYY-MM-DD HH24:MI:SS`).
+fn percent_pattern(pattern: &str) -> String {
+    const FIELDS: &[(&str, &str)] = &[
+        ("yyyy", "%Y"),
+        ("YYYY", "%Y"),
+        ("yy", "%y"),
+        ("YY", "%y"),
+        ("MMMM", "%B"),
+        ("MMM", "%b"),
+        ("Month", "%B"),
+        ("Mon", "%b"),
+        ("MM", "%m"),
+        ("dd", "%d"),
+        ("DD", "%d"),
+        ("HH24", "%H"),
+        ("HH12", "%I"),
+        ("HH", "%H"),
+        ("hh", "%I"),
+        ("mm", "%M"),
+        ("MI", "%M"),
+        ("ss", "%S"),
+        ("SSSSSS", "%6f"),
+        ("SSS", "%3f"),
+        ("SS", "%S"),
+        ("MS", "%3f"),
+        ("US", "%6f"),
+        ("EEEE", "%A"),
+        ("EEE", "%a"),
+        ("Day", "%A"),
+        ("Dy", "%a"),
+        ("AM", "%p"),
+        ("PM", "%p"),
+        ("XXX", "%:z"),
+        ("a", "%p"),
+        ("M", "%-m"),
+        ("d", "%-d"),
+        ("H", "%-H"),
+        ("h", "%-I"),
+    ];
+    if pattern.contains('%') {
+        return pattern.into();
+    }
+    let mut respelt = String::new();
+    // Every second piece stood in quotes, and is no field.
+    for (index, mut rest) in pattern.split(['\'', '"']).enumerate() {
+        while let Some(next) = rest.chars().next() {
+            let plain = &rest[..next.len_utf8()];
+            let field = FIELDS.iter().find(|(field, _)| index % 2 == 0 && rest.starts_with(field));
+            let (written, meaning) = field.copied().unwrap_or((plain, plain));
+            respelt.push_str(meaning);
+            rest = &rest[written.len()..];
+        }
+    }
+    respelt
+}
+
+fn strftime(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let [time, format] = exactly(args, "strftime(timestamp, '%Y-%m-%d')")?;
+    let respelt = format.as_text().map(|pattern| Expr::literal(percent_pattern(pattern).replace("%f", "%6f")));
+    datafusion::bind("to_char", vec![timestamp(time)?, respelt.unwrap_or(format)], context)
+}
+
+/// From seconds since 1970, from text in the usual spellings, or from text and a pattern.
+fn to_timestamp(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    if args.len() == 2 {
+        return strptime(args, context, false);
+    }
+    match exactly(args, "to_timestamp(seconds), to_timestamp(text) or to_timestamp(text, 'pattern')")? {
+        [seconds] if seconds.ty.is_numeric() => cast::from_epoch(seconds, SECONDS, &TIMESTAMP),
+        [other] => timestamp(other),
+    }
+}
+
+fn to_timestamp_ltz(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    const USAGE: &str = "to_timestamp_ltz(number [, 0, 3, 6 or 9])";
+    if args.len() == 1 {
+        args.push(Expr::literal(3));
+    }
+    let [number, precision] = exactly(args, USAGE)?;
+    let unit = EpochUnit::ALL.into_iter().find(|unit| precision.as_integer() == Some(9 - i64::from(unit.nanos_power)));
+    cast::from_epoch(number, unit.ok_or_else(|| misuse(USAGE))?, &types::timestamptz(context.zone))
+}
+
+/// `time AT TIME ZONE zone`: an instant as that zone's clocks show it, or the other way round.
+fn timezone(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    const USAGE: &str = "timezone('Europe/Berlin', timestamp), with a constant zone";
+    let [zone, time] = exactly(args, USAGE)?;
+    let zone: Tz = crate::settings::parse_zone(zone.as_text().ok_or_else(|| misuse(USAGE))?)?;
+    let time = timestamp(time)?;
+    let Timestamp(unit, had_zone) = time.ty.clone() else { return Err(misuse(USAGE)) };
+    let there = time.cast(&Timestamp(unit, Some(zone.name().into())))?;
+    there.cast(&Timestamp(unit, had_zone.is_none().then(|| context.zone.name().into())))
+}
+
+fn part(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    args.insert(0, Expr::literal(name));
+    date_part(args, context)
+}
+
+fn date_part(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let [field, time] = exactly(args, "date_part('hour', timestamp)")?;
+    if matches!(time.ty, Interval(_)) && field.as_text().is_some_and(|field| field.eq_ignore_ascii_case("epoch")) {
+        return Expr::binary(Op::Divide, interval::to_nanos(time).cast(&Float64)?, Expr::literal(1e9));
+    }
+    let time = if time.ty == Utf8 { timestamp(time)? } else { time };
+    datafusion::bind("date_part", vec![field, time], context)
+}
+
+/// An interval of one `unit`.
+fn one(unit: &Expr) -> Result<Expr> {
+    let name = unit.as_text().ok_or_else(|| Error::query("the first argument must be a unit, such as SECOND"))?;
+    Expr::literal(if name.eq_ignore_ascii_case("quarter") { "3 months".into() } else { format!("1 {name}") })
+        .cast(&types::INTERVAL)
+}
+
+/// Whole units from the first time to the second.
+fn timestampdiff(args: Vec<Expr>, _: &Context) -> Result<Expr> {
+    let [unit, from, to] = exactly(args, "timestampdiff(unit, from, to)")?;
+    let nanos = interval::constant(&one(&unit)?).and_then(crate::text::interval::fixed_nanos);
+    let nanos = nanos.ok_or_else(|| Error::unsupported("timestampdiff in months or years"))?;
+    let ty = types::common(&timestamp(from.clone())?.ty, &timestamp(to.clone())?.ty).unwrap_or(TIMESTAMP);
+    let ticks = Expr::binary(Op::Subtract, to.cast(&ty)?.retype(Int64), from.cast(&ty)?.retype(Int64))?;
+    whole_units(ticks.retype(ty), nanos as i64)
+}
+
+fn whole_units(time: Expr, unit_nanos: i64) -> Result<Expr> {
+    let time = if unit_nanos < 1000 { time.cast(&DataType::Timestamp(TimeUnit::Nanosecond, None))? } else { time };
+    let ticks = Expr::literal(unit_nanos / types::tick_nanos(&time.ty));
+    Expr::binary(Op::Divide, time.retype(Int64), ticks)
+}

@@ -1,0 +1,266 @@
+//! The physical plan: what each worker does to each batch of rows.
+//!
+//! A job is pipelines. Each starts at an input or at an aggregation's results, runs [`Stage`]s
+//! that are vector kernels or compiled loops, and ends in an aggregation or an output. Columns live
+//! in numbered *slots*; in a job, `Expr::column(n, _)` is slot `n`.
+
+mod build;
+mod explain;
+mod slots;
+mod stages;
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Fields};
+
+use crate::aggregate::Cell;
+use crate::expr::{Expr, Kernel};
+use crate::node::SortKey;
+use crate::source::{Column, Table};
+use crate::window::Windows;
+
+/// The number of a column within a job.
+pub type Slot = usize;
+
+/// Queries that run together, over one read of their tables.
+#[derive(Default)]
+pub struct Job {
+    /// The name and type of each slot.
+    pub slots: Vec<Column>,
+    /// What is read.
+    pub inputs: Vec<Input>,
+    /// Look-up tables, which are built first. Each job's output is the keys, then the payload.
+    pub lookups: Vec<Lookup>,
+    /// What is grouped. An aggregation feeds only later ones.
+    pub aggregations: Vec<Aggregation>,
+    /// The results.
+    pub outputs: Vec<Output>,
+}
+
+/// Rows to read, and what is done with them.
+pub struct Input {
+    /// Where they come from.
+    pub origin: Origin,
+    /// The columns that are used, ascending, and their slots.
+    pub columns: Vec<(usize, Slot)>,
+    /// The event time, if a window uses its watermark.
+    pub clock: Option<Clock>,
+    /// The pipelines that take each morsel.
+    pub pipelines: Vec<Pipeline>,
+}
+
+/// Where an input's rows come from.
+pub enum Origin {
+    /// A table.
+    Table(Arc<Table>),
+    /// A job that runs to its end first, since its rows are sorted or limited.
+    Job(Box<Job>),
+}
+
+/// How an input's watermark is found, before any filter.
+pub struct Clock {
+    /// The stages that compute the time.
+    pub stages: Vec<Stage>,
+    /// The event time.
+    pub time: Slot,
+    /// The watermark's delay, in ticks of the time.
+    pub delay: i64,
+}
+
+/// A table that is built once and probed by every worker.
+pub struct Lookup {
+    /// The job that gives its rows.
+    pub job: Job,
+    /// How many of the job's columns are keys.
+    pub keys: usize,
+    /// The slots of the other columns.
+    pub payload: Vec<Slot>,
+}
+
+/// Groups, by window or not.
+pub struct Aggregation {
+    /// The slots of its results' keys.
+    pub keys: Vec<Slot>,
+    /// Its cells, and the slots of their results.
+    pub cells: Vec<(Cell, Slot)>,
+    /// How its groups end.
+    pub closing: Closing,
+    /// The pipeline that takes its results.
+    pub pipeline: Pipeline,
+}
+
+/// When an aggregation gives its results.
+#[derive(Clone, Copy)]
+pub enum Closing {
+    /// As the watermark passes each window, with the window's bounds in these slots.
+    Windows(Windows, [Slot; 3]),
+    /// When its input ends.
+    AtEnd,
+    /// As they change, with `+` or `-` in this slot.
+    Updates(Slot),
+}
+
+/// One result.
+pub struct Output {
+    /// Its columns.
+    pub fields: Fields,
+    /// Whether it is a changelog, whose first column is `op`.
+    pub updates: bool,
+    /// Whether it never ends.
+    pub endless: bool,
+    /// Whether its rows come in the order of their input. Groups come in no fixed order.
+    pub in_input_order: bool,
+    /// `ORDER BY`, over the columns of its pipelines; those past `fields` are only for this.
+    pub order: Vec<SortKey>,
+    /// `OFFSET`.
+    pub offset: usize,
+    /// `LIMIT`.
+    pub limit: Option<usize>,
+}
+
+/// Stages, and where their rows go.
+#[derive(Default)]
+pub struct Pipeline {
+    /// The stages, in order.
+    pub stages: Vec<Stage>,
+    /// Where the rows go.
+    pub target: Target,
+}
+
+/// The end of a pipeline.
+#[derive(Default)]
+pub enum Target {
+    /// Nowhere yet: only while a job is being built.
+    #[default]
+    Unset,
+    /// Into an output.
+    Output {
+        /// Which.
+        index: usize,
+        /// The slots of its columns.
+        columns: Vec<Slot>,
+        /// For the results of windows, their end, by which they are in order.
+        end: Option<Slot>,
+    },
+    /// Into this worker's panes.
+    Panes(Box<Grouping>),
+}
+
+/// The last loop of a pipeline, which adds rows to their groups.
+pub struct Grouping {
+    /// Which aggregation.
+    pub index: usize,
+    /// What the loop does first.
+    pub body: Loop,
+    /// The keys.
+    pub keys: Vec<Expr>,
+    /// The cells.
+    pub cells: Vec<Cell>,
+    /// How a row's pane is found. With none, there is one pane.
+    pub timing: Option<Timing>,
+}
+
+/// How rows are put in windows.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    /// The time.
+    pub time: Slot,
+    /// The windows.
+    pub windows: Windows,
+    /// Whether the row is for one window alone: the one whose last tick is its time.
+    pub assigned: bool,
+    /// What says that no earlier time will come.
+    pub progress: Progress,
+}
+
+/// Where a pipeline's watermark comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    /// Nowhere: its windows close when it ends.
+    None,
+    /// From its input's clock. Only then can rows be late.
+    Clock,
+    /// From the aggregation at its start, less so many ticks.
+    Behind(i64),
+}
+
+/// One step over a batch of rows.
+pub struct Stage {
+    /// What it does.
+    pub work: Work,
+    /// The slots that later stages use, ascending.
+    pub live: Vec<Slot>,
+}
+
+/// What a stage does.
+#[derive(Clone)]
+pub enum Work {
+    /// Runs a compiled loop.
+    Loop(Loop),
+    /// Runs a vector kernel.
+    Call(Slot, Call),
+    /// Repeats each row for each element of an array.
+    Unnest {
+        /// The array.
+        list: Slot,
+        /// The element.
+        element: Slot,
+        /// Whether a row with no elements stays, with NULL.
+        outer: bool,
+    },
+    /// Takes out and reports the rows that are late or have no time.
+    Admit(Timing),
+    /// Repeats each row for each of its windows, with the bounds in these slots.
+    Expand(Timing, [Slot; 3]),
+}
+
+/// A call of a vector kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Call {
+    /// The kernel.
+    pub kernel: Kernel,
+    /// Slots and constants.
+    pub args: Vec<Expr>,
+    /// A condition. Where it is not true the kernel does not run, and the result is NULL.
+    pub guard: Option<Slot>,
+    /// The type of the result.
+    pub ty: DataType,
+}
+
+/// SIMD selection, then machine code for each selected row.
+#[derive(Clone, Default)]
+pub struct Loop {
+    /// Comparisons of a slot with a constant, in that order, which SIMD kernels apply first.
+    pub tests: Vec<Expr>,
+    /// What is done to each row.
+    pub steps: Vec<Step>,
+}
+
+/// One step of a compiled loop. Its expressions hold no calls.
+#[derive(Clone)]
+pub enum Step {
+    /// Fills a slot.
+    Compute(Slot, Expr),
+    /// Passes over the row unless a condition is true.
+    Filter(Expr),
+    /// Goes on once for each match in a look-up table, whose payload is then in its slots.
+    Probe {
+        /// Which table.
+        lookup: usize,
+        /// The keys.
+        keys: Vec<Expr>,
+        /// For a left join, the rest of its condition.
+        outer: Option<Expr>,
+    },
+}
+
+impl Step {
+    /// The expressions that it evaluates.
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        let (first, rest) = match self {
+            Step::Compute(_, expr) | Step::Filter(expr) => (Some(expr), &[][..]),
+            Step::Probe { keys, outer, .. } => (outer.as_ref(), &keys[..]),
+        };
+        first.into_iter().chain(rest)
+    }
+}

@@ -1,0 +1,136 @@
+//! What each slot of a job holds.
+//!
+//! Slots are defined when the plan names them, and computed only when a step needs them. So unused
+//! columns are never decoded, equal expressions are computed once, and a column is computed after
+//! the filters that do not read it.
+
+use std::collections::HashMap;
+
+use arrow::datatypes::DataType;
+
+use super::{Call, Slot};
+use crate::expr::{Expr, Kind, Op, Purity};
+use crate::source::Column;
+
+/// Where a slot's values come from.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Definition {
+    /// An input's column.
+    Input { input: usize, column: usize },
+    /// A look-up table's column.
+    Payload { lookup: usize, column: usize },
+    /// An expression over slots, with no call in it.
+    Compute(Expr),
+    /// A kernel.
+    Call(Call),
+    /// A bound of the pipeline's windows, filled by repeating each row for each window.
+    Bound,
+    /// Filled by a stage or an aggregation that is there in any case.
+    Given,
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    pub columns: Vec<Column>,
+    pub names: Vec<String>,
+    pub definitions: Vec<Definition>,
+    known: HashMap<Definition, Slot>,
+}
+
+impl Slots {
+    pub fn add(&mut self, definition: Definition, column: Column) -> Slot {
+        let slot = self.columns.len();
+        if !matches!(definition, Definition::Bound | Definition::Given) {
+            let known = *self.known.entry(definition.clone()).or_insert(slot);
+            if known != slot {
+                return known;
+            }
+        }
+        self.names.push(column.name.clone());
+        self.columns.push(column);
+        self.definitions.push(definition);
+        slot
+    }
+
+    pub fn expr(&self, slot: Slot) -> Expr {
+        Expr::column(slot, self.columns[slot].ty.clone())
+    }
+
+    /// The slot that holds an expression over slots.
+    pub fn define(&mut self, expr: &Expr) -> Slot {
+        let compiled = self.hoist(expr, None);
+        self.slot_of(compiled)
+    }
+
+    fn slot_of(&mut self, compiled: Expr) -> Slot {
+        compiled.as_column().unwrap_or_else(|| {
+            let column = Column { name: compiled.show(&self.names), ty: compiled.ty.clone() };
+            self.add(Definition::Compute(compiled), column)
+        })
+    }
+
+    /// Moves the calls in `expr` to slots of their own. A call that can fail runs only on the rows
+    /// that would reach it: those where `guard` and the conditions on the way down are true.
+    pub fn hoist(&mut self, expr: &Expr, guard: Option<Slot>) -> Expr {
+        match &expr.kind {
+            Kind::Column(_) | Kind::Literal(_) => expr.clone(),
+            Kind::Call(kernel) => {
+                let args = expr.args.iter().map(|arg| self.argument(arg, guard)).collect();
+                let guard = guard.filter(|_| kernel.purity != Purity::Total);
+                let call = Call { kernel: kernel.clone(), args, guard, ty: expr.ty.clone() };
+                let slot =
+                    self.add(Definition::Call(call), Column { name: expr.show(&self.names), ty: expr.ty.clone() });
+                self.expr(slot)
+            }
+            // Compiled code cannot hold a ROW or an ARRAY: guarding its computation is all that is asked.
+            Kind::Op(Op::Case) if !crate::types::is_scalar(&expr.ty) => {
+                let condition = self.hoist(&expr.args[0], guard);
+                let guard = self.narrow(guard, condition);
+                self.hoist(&expr.args[1], Some(guard))
+            }
+            Kind::Op(op) => {
+                let last_guarded = expr.args.iter().rposition(needs_guard).unwrap_or(0);
+                let (mut args, mut rest) = (Vec::<Expr>::new(), guard);
+                for (index, arg) in expr.args.iter().enumerate() {
+                    let is_branch = *op == Op::Case && index % 2 == 1;
+                    let here = match args.last() {
+                        Some(condition) if is_branch && needs_guard(arg) => Some(self.narrow(rest, condition.clone())),
+                        _ => rest,
+                    };
+                    args.push(self.hoist(arg, here));
+                    let goes_on = match op {
+                        _ if index >= last_guarded => continue,
+                        Op::And => args[index].clone().negated().is_true().negated(),
+                        Op::Or => args[index].clone().is_true().negated(),
+                        Op::Case if is_branch => args[index - 1].clone().is_true().negated(),
+                        Op::Coalesce => args[index].clone().is_null(),
+                        _ => continue,
+                    };
+                    rest = Some(self.narrow(rest, goes_on));
+                }
+                Expr::op(*op, args, expr.ty.clone())
+            }
+        }
+    }
+
+    /// A kernel's argument: a constant or a slot.
+    fn argument(&mut self, arg: &Expr, guard: Option<Slot>) -> Expr {
+        let compiled = match (self.hoist(arg, guard), guard) {
+            (constant, _) if constant.as_literal().is_some() => return constant,
+            (compiled, Some(guard)) if compiled.can_fail() => compiled.only_if(self.expr(guard)),
+            (compiled, _) => compiled,
+        };
+        let slot = self.slot_of(compiled);
+        self.expr(slot)
+    }
+
+    /// A slot that is true where `guard` and `condition` are, and false elsewhere.
+    fn narrow(&mut self, guard: Option<Slot>, condition: Expr) -> Slot {
+        let both = guard.map(|guard| self.expr(guard)).into_iter().chain([condition.is_true()]);
+        self.slot_of(Expr::op(Op::And, both.collect::<Vec<_>>(), DataType::Boolean))
+    }
+}
+
+fn needs_guard(expr: &Expr) -> bool {
+    expr.any(&mut |inner| matches!(inner.kind, Kind::Call(_)) && inner.can_fail())
+}

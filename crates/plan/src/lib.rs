@@ -1,0 +1,21 @@
+//! What a query means: types, expressions, aggregates, plan nodes and the job that runs them.
+//!
+//! Nothing here does I/O. Every choice that can be made before running is made here, so that
+//! building a dataflow from a [`job::Job`] is mechanical.
+
+pub mod aggregate;
+pub mod error;
+pub mod expr;
+pub mod functions;
+pub mod job;
+pub mod memory;
+pub mod node;
+pub mod settings;
+pub mod source;
+pub mod text;
+pub mod types;
+mod typing;
+mod watermark;
+pub mod window;
+
+pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,83 @@
+//! A source of Arrow batches that are already in memory.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Fields;
+
+use crate::source::{Decoded, Next, Partition, Policy, Request, Source, Table};
+use crate::{Result, types};
+
+/// Batches, read in order as one partition. Columns stored as their SQL type are not copied.
+#[derive(Clone)]
+pub struct Batches {
+    name: String,
+    fields: Fields,
+    batches: Arc<[RecordBatch]>,
+}
+
+impl Batches {
+    /// Batches whose columns convert to the types of `fields`.
+    pub fn new(name: &str, fields: Fields, batches: Vec<RecordBatch>) -> Batches {
+        Batches { name: name.into(), fields, batches: batches.into() }
+    }
+
+    /// As a table with no watermark.
+    pub fn into_table(self) -> Arc<Table> {
+        let (name, fields) = (self.name.clone(), self.fields.clone());
+        Arc::new(Table { name, fields, source: Arc::new(self), watermark: None, policy: Policy::default() })
+    }
+}
+
+/// Rows stand in for bytes in sizes and progress, at this rate.
+const BYTES_PER_ROW: u64 = 32;
+
+impl Source for Batches {
+    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+        Ok(vec![Box::new(Reader { all: self.clone(), request: request.clone(), batch: 0, row: 0, position: 0 })])
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        Some(self.batches.iter().map(|batch| batch.num_rows() as u64 * BYTES_PER_ROW).sum())
+    }
+}
+
+struct Reader {
+    all: Batches,
+    request: Request,
+    batch: usize,
+    row: usize,
+    position: u64,
+}
+
+impl Partition for Reader {
+    fn name(&self) -> String {
+        self.all.name.clone()
+    }
+
+    fn next(&mut self) -> Result<Next> {
+        while let Some(batch) = self.all.batches.get(self.batch) {
+            if self.row >= batch.num_rows() {
+                self.row -= batch.num_rows();
+                self.batch += 1;
+                continue;
+            }
+            let rows = (batch.num_rows() - self.row).min(self.request.morsel_rows);
+            let part = |&index: &usize| (batch.column(index).slice(self.row, rows), self.all.fields[index].clone());
+            let parts: Vec<_> = self.request.columns.iter().map(part).collect();
+            let span = self.position..self.position + rows as u64;
+            (self.row, self.position) = (self.row + rows, span.end);
+            return Ok(Next::Morsel(Box::new(move |_| {
+                let columns = parts.iter().map(|(array, field)| types::recast_coded(array, field.data_type()));
+                let (columns, progress_bytes) = (columns.collect::<Result<_>>()?, rows as u64 * BYTES_PER_ROW);
+                Ok(Decoded { columns, rows, span: span.clone(), progress_bytes, ..Decoded::default() })
+            })));
+        }
+        Ok(Next::End)
+    }
+
+    fn seek(&mut self, position: u64) -> Result<()> {
+        (self.row, self.position) = (position as usize, position);
+        Ok(())
+    }
+}

@@ -1,0 +1,425 @@
+//! The logical plan: a tree of relational operators. Its constructors refuse what cannot run.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Fields};
+
+use crate::aggregate::{Cell, Cells};
+use crate::expr::{Expr, Kind, Op};
+use crate::memory::Batches;
+use crate::settings::Settings;
+use crate::source::{Column, Sampled, Table, Watermark};
+use crate::window::{BOUND_NAMES, Windows};
+use crate::{Error, Result, types, watermark};
+
+/// The most operators in a plan, with its views written out.
+pub const MAX_NODES: usize = 10_000;
+/// The most operators from a plan's result to a table.
+pub const MAX_DEPTH: usize = 1000;
+
+/// An operator, its inputs and its columns.
+#[derive(Clone)]
+pub struct Plan {
+    /// What it does.
+    pub node: Node,
+    /// What it reads.
+    pub inputs: Vec<Plan>,
+    /// What it gives.
+    pub columns: Vec<Column>,
+}
+
+/// What an operator does. Its expressions are over the columns of its inputs, side by side.
+#[derive(Clone)]
+pub enum Node {
+    /// Reads a table, with the watermark that a window above uses.
+    Scan(Arc<Table>, Option<Watermark>),
+    /// Computes columns.
+    Project(Vec<Expr>),
+    /// Keeps the rows where a condition is true.
+    Filter(Expr),
+    /// Adds a column, with a row for each element of an array.
+    Unnest {
+        /// The array.
+        list: Expr,
+        /// Whether an empty or NULL array gives one row with NULL.
+        outer: bool,
+    },
+    /// Joins each row of the first input with its matches in the second, which ends.
+    Lookup {
+        /// Pairs that must be equal: one over each input alone.
+        keys: Vec<(Expr, Expr)>,
+        /// For a left join, the rest of its condition.
+        outer: Option<Expr>,
+    },
+    /// Adds the bounds of each window that a row counts in.
+    Window(Expr, Windows),
+    /// Groups rows. Gives the keys, the cells and, if by window, the bounds.
+    Aggregate(Aggregate),
+    /// The rows of each input in turn.
+    Union,
+    /// Orders rows, or keeps some of them.
+    Sort(Sort),
+}
+
+/// See [`Node::Aggregate`].
+#[derive(Clone)]
+pub struct Aggregate {
+    /// The keys, but for the window.
+    pub keys: Vec<Expr>,
+    /// The state of each group.
+    pub cells: Vec<Cell>,
+    /// The windows that it groups by.
+    pub windows: Option<Windows>,
+    /// If a window above is on one of its bounds, how far that bound is behind the window's end.
+    pub lag: Option<i64>,
+}
+
+/// `ORDER BY`, `OFFSET` and `LIMIT`.
+#[derive(Clone, Debug, Default)]
+pub struct Sort {
+    /// The order. Ties stay in input order.
+    pub keys: Vec<SortKey>,
+    /// Rows to pass over.
+    pub offset: usize,
+    /// The most rows to keep.
+    pub limit: Option<usize>,
+}
+
+/// One term of `ORDER BY`.
+#[derive(Clone, Debug)]
+pub struct SortKey {
+    /// The value to compare.
+    pub value: Expr,
+    /// Whether the greatest comes first.
+    pub descending: bool,
+    /// Whether NULL comes first.
+    pub nulls_first: bool,
+}
+
+/// Which side of a join keeps its rows that have no match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outer {
+    /// An inner join.
+    Neither,
+    /// A left join.
+    Left,
+    /// A right join.
+    Right,
+}
+
+impl Plan {
+    /// All columns of a table's source.
+    pub fn scan(table: Arc<Table>) -> Plan {
+        let columns = table.fields.iter().map(|f| Column { name: f.name().clone(), ty: f.data_type().clone() });
+        Plan { columns: columns.collect(), node: Node::Scan(table, None), inputs: vec![] }
+    }
+
+    /// Constant rows.
+    pub fn constant(batch: RecordBatch) -> Plan {
+        Plan::scan(Batches::new("VALUES", batch.schema().fields().clone(), vec![batch]).into_table())
+    }
+
+    fn above(self, node: Node, added: impl IntoIterator<Item = Column>) -> Plan {
+        Plan { node, columns: self.columns.iter().cloned().chain(added).collect(), inputs: vec![self] }
+    }
+
+    /// One of its columns, as an expression.
+    pub fn column(&self, index: usize) -> Expr {
+        Expr::column(index, self.columns[index].ty.clone())
+    }
+
+    /// Some of its columns, ready for [`Plan::project`].
+    pub fn named(&self, indices: impl IntoIterator<Item = usize>) -> Vec<(String, Expr)> {
+        indices.into_iter().map(|index| (self.columns[index].name.clone(), self.column(index))).collect()
+    }
+
+    /// Its columns as Arrow's fields.
+    pub fn fields(&self) -> Fields {
+        self.columns.iter().map(|column| Field::new(&column.name, column.ty.clone(), true)).collect()
+    }
+
+    /// Computes named columns.
+    pub fn project(mut self, outputs: Vec<(String, Expr)>) -> Plan {
+        let columns = outputs.iter().map(|(name, expr)| Column { name: name.clone(), ty: expr.ty.clone() }).collect();
+        let exprs: Vec<Expr> = outputs.into_iter().map(|(_, expr)| expr).collect();
+        if exprs.iter().map(Expr::as_column).eq((0..self.columns.len()).map(Some)) {
+            self.columns = columns;
+            return self;
+        }
+        Plan { node: Node::Project(exprs), inputs: vec![self], columns }
+    }
+
+    /// Keeps the rows that meet a condition. What it says of an inner join's two sides joins them.
+    pub fn filter(mut self, condition: Expr) -> Result<Plan> {
+        let mut rest = vec![];
+        for conjunct in condition.condition()?.conjuncts() {
+            if conjunct.as_literal() != Expr::literal(true).as_literal() && !self.absorb(&conjunct)? {
+                rest.push(conjunct);
+            }
+        }
+        Ok(if rest.is_empty() { self } else { self.above(Node::Filter(Expr::connect(Op::And, rest)), []) })
+    }
+
+    /// Makes an equality that cannot fail a key of the inner join below that it spans, if any.
+    fn absorb(&mut self, conjunct: &Expr) -> Result<bool> {
+        if conjunct.kind != Kind::Op(Op::Equal) || conjunct.args.iter().any(can_fail_past_widening) {
+            return Ok(false);
+        }
+        match &mut self.node {
+            Node::Filter(_) => self.inputs[0].absorb(conjunct),
+            Node::Project(exprs) if exprs.iter().all(|expr| expr.as_column().is_some()) => {
+                self.inputs[0].absorb(&conjunct.substitute(&|index, _| exprs[index].clone()))
+            }
+            Node::Lookup { keys, outer } => {
+                let width = self.inputs[0].columns.len();
+                if conjunct.columns().iter().all(|column| *column < width) {
+                    return self.inputs[0].absorb(conjunct);
+                }
+                let key = as_key(conjunct, width).filter(|_| outer.is_none());
+                Ok(key.map(|key| keys.push(key)).is_some())
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Adds a row for each element of `list`.
+    pub fn unnest(self, name: &str, list: Expr, outer: bool) -> Result<Plan> {
+        let DataType::List(element) = &list.ty else {
+            return Err(Error::query(format!("UNNEST takes an ARRAY, not {}", types::name(&list.ty))).near("unnest"));
+        };
+        let column = Column { name: name.into(), ty: element.data_type().clone() };
+        Ok(self.above(Node::Unnest { list, outer }, [column]))
+    }
+
+    /// Joins two plans, one of which must end. That one, or else the smaller, is looked up.
+    pub fn join(self, right: Plan, outer: Outer, condition: Expr) -> Result<Plan> {
+        let weight = |plan: &Plan| {
+            let timed = plan.any(&|plan| match &plan.node {
+                Node::Scan(table, _) => table.watermark.is_some(),
+                node => matches!(node, Node::Window(..)),
+            });
+            (plan.is_endless(), timed, plan.size_bytes())
+        };
+        if outer == Outer::Left || (outer == Outer::Neither && weight(&self) >= weight(&right)) {
+            return self.lookup(right, outer == Outer::Left, condition);
+        }
+        let (left_width, right_width) = (self.columns.len(), right.columns.len());
+        let swapped = |index: usize| if index < left_width { index + right_width } else { index - left_width };
+        let joined = right.lookup(self, outer == Outer::Right, condition.renumber(swapped))?;
+        let outputs = joined.named((0..left_width + right_width).map(swapped));
+        Ok(joined.project(outputs))
+    }
+
+    fn lookup(self, mut table: Plan, outer: bool, condition: Expr) -> Result<Plan> {
+        if table.is_endless() {
+            return Err(Error::unsupported("a join that must look rows up in an input that never ends")
+                .hint("join the stream with a table that ends; in an outer join, keep the stream's rows")
+                .near("join"));
+        }
+        let width = self.columns.len();
+        let (mut keys, mut rest) = (vec![], vec![]);
+        for conjunct in condition.condition()?.conjuncts() {
+            // What can fail may move only if no guard stays behind.
+            let movable = rest.is_empty() || !conjunct.can_fail();
+            let columns = conjunct.columns();
+            match as_key(&conjunct, width) {
+                Some(key) if movable => keys.push(key),
+                _ if movable && !columns.is_empty() && columns.iter().all(|column| *column >= width) => {
+                    table = table.filter(conjunct.renumber(|column| column - width))?;
+                }
+                _ => rest.push(conjunct),
+            }
+        }
+        let rest = Expr::connect(Op::And, rest);
+        let columns = self.columns.iter().chain(&table.columns).cloned().collect();
+        let node = Node::Lookup { keys, outer: outer.then(|| rest.clone()) };
+        let joined = Plan { node, inputs: vec![self, table], columns };
+        if outer { Ok(joined) } else { joined.filter(rest) }
+    }
+
+    /// Adds the bounds of the windows that hold `time`.
+    pub fn window(mut self, time: Expr, windows: Windows, settings: &Settings) -> Result<Plan> {
+        self.refuse_updates("a window")?;
+        watermark::attach(&mut self, &time, settings)?;
+        let bounds = BOUND_NAMES.map(|name| Column { name: name.into(), ty: time.ty.clone() });
+        Ok(self.above(Node::Window(time, windows), bounds))
+    }
+
+    /// Groups by `keys`. Gives the keys, then the `results`, whose columns are the `cells`.
+    pub fn aggregate(self, keys: Vec<(String, Expr)>, cells: Cells, results: Vec<(String, Expr)>) -> Result<Plan> {
+        self.refuse_updates("an aggregate")?;
+        let bound = |key: &Expr| self.bound(key.as_column()?);
+        let window = keys.iter().find_map(|(_, key)| Some((bound(key)?.0, key.ty.clone())));
+        let plain = keys.iter().filter(|(_, key)| bound(key).is_none()).count();
+        let (mut key_exprs, mut columns, mut outputs) = (vec![], vec![], vec![]);
+        for (name, key) in keys {
+            if let Some((_, which)) = bound(&key) {
+                outputs.push((name, Expr::column(plain + cells.0.len() + which, key.ty)));
+                continue;
+            }
+            let key = if types::is_scalar(&key.ty) { key } else { key.comparable()? };
+            outputs.push((name.clone(), Expr::column(key_exprs.len(), key.ty.clone())));
+            columns.push(Column { name, ty: key.ty.clone() });
+            key_exprs.push(key);
+        }
+        outputs.extend(results.into_iter().map(|(name, result)| (name, result.renumber(|cell| plain + cell))));
+        let names: Vec<String> = self.columns.iter().map(|column| column.name.clone()).collect();
+        columns.extend(cells.0.iter().map(|cell| Column { name: cell.show(&names), ty: cell.result_type() }));
+        if let Some((_, ty)) = &window {
+            columns.extend(BOUND_NAMES.map(|name| Column { name: name.into(), ty: ty.clone() }));
+        }
+        let aggregate =
+            Aggregate { keys: key_exprs, cells: cells.0, windows: window.map(|(windows, _)| windows), lag: None };
+        Ok(Plan { node: Node::Aggregate(aggregate), inputs: vec![self], columns }.project(outputs))
+    }
+
+    /// `UNION ALL`, with the names of the first input.
+    pub fn union(inputs: Vec<Plan>) -> Result<Plan> {
+        let mut columns = inputs[0].columns.clone();
+        for (index, column) in columns.iter_mut().enumerate() {
+            let values: Vec<Expr> = inputs.iter().map(|input| input.constant_or_column(index)).collect();
+            column.ty = Expr::common_type(&values, &format!("the branches of UNION, in column \"{}\",", column.name))?;
+        }
+        let convert = |input: Plan| {
+            let cast =
+                |(index, column): (usize, &Column)| Ok((column.name.clone(), input.column(index).cast(&column.ty)?));
+            let outputs = columns.iter().enumerate().map(cast).collect::<Result<_>>()?;
+            Ok(input.project(outputs))
+        };
+        let inputs = inputs.into_iter().map(convert).collect::<Result<_>>()?;
+        Ok(Plan { node: Node::Union, inputs, columns })
+    }
+
+    fn constant_or_column(&self, index: usize) -> Expr {
+        match &self.node {
+            Node::Project(exprs) if exprs[index].as_literal().is_some() => exprs[index].clone(),
+            _ => self.column(index),
+        }
+    }
+
+    /// `ORDER BY`.
+    pub fn sort(self, keys: Vec<SortKey>) -> Result<Plan> {
+        if self.is_endless() {
+            return Err(Error::query("ORDER BY needs an input that ends")
+                .hint("leave it out: windows already come out in order of window_end")
+                .near("order"));
+        }
+        Ok(self.above(Node::Sort(Sort { keys, ..Sort::default() }), []))
+    }
+
+    /// `OFFSET` and `LIMIT`.
+    pub fn limit(mut self, offset: usize, limit: Option<usize>) -> Result<Plan> {
+        self.refuse_updates("LIMIT")?;
+        let sorted = |plan: &Plan| matches!(plan.node, Node::Sort(Sort { offset: 0, limit: None, .. }));
+        if matches!(self.node, Node::Project(_)) && sorted(&self.inputs[0]) {
+            self.inputs = vec![self.inputs.remove(0).limit(offset, limit)?];
+            return Ok(self);
+        }
+        if !sorted(&self) {
+            self = self.above(Node::Sort(Sort::default()), []);
+        }
+        if let Node::Sort(sort) = &mut self.node {
+            (sort.offset, sort.limit) = (offset, limit);
+        }
+        Ok(self)
+    }
+
+    /// The windows, and which of their bounds, that a column is. Only the topmost windows count.
+    pub fn bound(&self, column: usize) -> Option<(Windows, usize)> {
+        let which = || (column + BOUND_NAMES.len()).checked_sub(self.columns.len());
+        match &self.node {
+            Node::Window(_, windows) => Some((*windows, which()?)),
+            Node::Aggregate(aggregate) => Some((aggregate.windows?, which()?)),
+            Node::Project(exprs) => self.inputs[0].bound(exprs[column].as_column()?),
+            Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } => {
+                (column < self.inputs[0].columns.len()).then(|| self.inputs[0].bound(column))?
+            }
+            Node::Union => {
+                self.inputs[0].bound(column).filter(|b| self.inputs.iter().all(|i| i.bound(column) == Some(*b)))
+            }
+            Node::Scan(..) | Node::Sort(_) => None,
+        }
+    }
+
+    /// What the samples of the tables that a column comes from say of it.
+    pub fn sampled(&self, column: usize) -> Vec<Sampled> {
+        match (&self.node, &self.inputs[..]) {
+            (Node::Scan(table, _), _) => vec![table.source.sampled(column)],
+            (Node::Project(exprs), [input]) => {
+                exprs[column].as_column().map(|column| input.sampled(column)).unwrap_or_default()
+            }
+            (Node::Union, inputs) => inputs.iter().flat_map(|input| input.sampled(column)).collect(),
+            (Node::Aggregate(_), _) => vec![],
+            (_, [first, ..]) if column < first.columns.len() => first.sampled(column),
+            (_, [first, second]) => second.sampled(column - first.columns.len()),
+            _ => vec![],
+        }
+    }
+
+    /// Whether `test` holds for it or for any plan below it.
+    pub fn any(&self, test: &impl Fn(&Plan) -> bool) -> bool {
+        test(self) || self.inputs.iter().any(|input| input.any(test))
+    }
+
+    /// Whether its rows never end.
+    pub fn is_endless(&self) -> bool {
+        match &self.node {
+            Node::Scan(table, _) => table.source.is_endless(),
+            Node::Sort(Sort { limit: Some(_), .. }) => false,
+            _ => self.inputs.iter().any(Plan::is_endless),
+        }
+    }
+
+    /// Whether it takes back rows that it gave: a group with no window, over input that never ends.
+    pub fn updates(&self) -> bool {
+        self.any(&|plan| matches!(plan.node, Node::Aggregate(Aggregate { windows: None, .. })) && plan.is_endless())
+    }
+
+    fn refuse_updates(&self, what: &str) -> Result<()> {
+        if self.updates() {
+            return Err(Error::unsupported(format!("{what} over a result that updates"))
+                .hint("group the inner query by a window, so that its rows are final"));
+        }
+        Ok(())
+    }
+
+    fn size_bytes(&self) -> u64 {
+        match &self.node {
+            Node::Scan(table, _) => table.source.size_bytes().unwrap_or(u64::MAX),
+            _ => self.inputs.iter().fold(0, |sum, input| sum.saturating_add(input.size_bytes())),
+        }
+    }
+
+    /// Refuses a plan past the limits on its size.
+    pub fn within_limits(self) -> Result<Plan> {
+        fn measure(plan: &Plan) -> (usize, usize) {
+            plan.inputs.iter().map(measure).fold((1, 1), |(nodes, depth), (n, d)| (nodes + n, depth.max(d + 1)))
+        }
+        let (nodes, depth) = measure(&self);
+        if nodes > MAX_NODES || depth > MAX_DEPTH {
+            let message = format!("the query has more than {MAX_NODES} steps, or more than {MAX_DEPTH} in a row");
+            return Err(Error::query(message).hint("write an inner result to a file with COPY, and read that"));
+        }
+        if self.columns.len() > types::MAX_COLUMNS {
+            return Err(Error::query(format!("the query has more than {} columns", types::MAX_COLUMNS)));
+        }
+        Ok(self)
+    }
+}
+
+/// An equality between an expression over the first `width` columns and one over the rest.
+fn as_key(conjunct: &Expr, width: usize) -> Option<(Expr, Expr)> {
+    let (Kind::Op(Op::Equal), [a, b]) = (&conjunct.kind, &conjunct.args[..]) else { return None };
+    let only = |expr: &Expr, left: bool| {
+        let columns = expr.columns();
+        !columns.is_empty() && columns.iter().all(|column| (*column < width) == left)
+    };
+    let (left, right) = [(a, b), (b, a)].into_iter().find(|(left, right)| only(left, true) && only(right, false))?;
+    Some((left.clone(), right.renumber(|column| column - width)))
+}
+
+/// Whether a side of a comparison can fail, the conversion to the type of both sides apart.
+fn can_fail_past_widening(side: &Expr) -> bool {
+    if side.kind == Kind::Op(Op::Cast) { side.args[0].can_fail() } else { side.can_fail() }
+}

@@ -1,0 +1,104 @@
+//! What `SET` and `--set` change.
+
+use chrono_tz::Tz;
+
+use crate::text::{interval, parse_bool};
+use crate::{Error, Result};
+
+/// The settings of a session.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The watermark delay of inputs that declare none.
+    pub watermark_delay_nanos: Option<i128>,
+    /// Whether bad rows are counted and kept aside, or fail the query.
+    pub skip_errors: bool,
+    /// The zone of TIMESTAMPTZ text and windows.
+    pub zone: Tz,
+    /// The most rows in a morsel.
+    pub batch_rows: Option<usize>,
+    /// The instruction set to use, if not the best.
+    pub simd: Option<String>,
+}
+
+const NAMES: &[&str] =
+    &["watermark_delay", "on_error", "time_zone", "batch_rows", "adaptive", "grouping", "simd", "share_state"];
+const RESERVED: &[&str] = &["state_ttl", "memory_limit", "checkpoint_interval"];
+
+impl Default for Settings {
+    fn default() -> Self {
+        Settings { watermark_delay_nanos: None, skip_errors: false, zone: Tz::UTC, batch_rows: None, simd: None }
+    }
+}
+
+impl Settings {
+    /// Changes a setting. Returns a warning if it is one of Flink's that has no meaning here.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<Option<String>> {
+        match name.to_lowercase().as_str() {
+            "watermark_delay" => self.watermark_delay_nanos = optional_duration(name, value)?,
+            "on_error" => self.skip_errors = skips_errors(value)?,
+            "time_zone" | "timezone" | "table.local-time-zone" => self.zone = parse_zone(value)?,
+            "batch_rows" => {
+                let rows = value.parse().ok().filter(|rows| *rows > 0);
+                self.batch_rows = Some(rows.ok_or_else(|| bad_value(name, value).hint("give a whole number above 0"))?);
+            }
+            "simd" => {
+                let level = choice(name, value, &["auto", "avx512", "avx2", "neon", "scalar"])?;
+                self.simd = (level != "auto").then(|| level.into());
+            }
+            // Hints for which there is only one strategy: they are checked, and change nothing.
+            "grouping" => _ = choice(name, value, &["auto", "local", "partitioned", "shared", "sort"])?,
+            "adaptive" | "share_state" => _ = flag(name, value)?,
+            known if RESERVED.contains(&known) => {
+                return Err(Error::unsupported(format!("the setting {name}")).near(name));
+            }
+            dotted if dotted.contains('.') => {
+                return Ok(Some(format!("the setting '{name}' has no effect in Tailrace")));
+            }
+            _ => return Err(Error::query(format!("unknown setting \"{name}\"")).suggest(name, NAMES).near(name)),
+        }
+        Ok(None)
+    }
+}
+
+/// The error for a setting's or an option's value.
+pub fn bad_value(name: &str, value: &str) -> Error {
+    Error::query(format!("'{value}' is not a value for {name}")).near(value)
+}
+
+/// One of `choices`, in any letter case.
+pub fn choice(name: &str, value: &str, choices: &[&'static str]) -> Result<&'static str> {
+    let found = choices.iter().find(|choice| choice.eq_ignore_ascii_case(value));
+    found.copied().ok_or_else(|| bad_value(name, value).hint(format!("choose from: {}", choices.join(", "))))
+}
+
+/// `true` or `false`.
+pub fn flag(name: &str, value: &str) -> Result<bool> {
+    parse_bool(value.as_bytes()).ok_or_else(|| bad_value(name, value).hint("write true or false"))
+}
+
+/// The value of `on_error`.
+pub fn skips_errors(value: &str) -> Result<bool> {
+    Ok(choice("on_error", value, &["fail", "skip"])? == "skip")
+}
+
+/// A length of time in nanoseconds, such as `5 seconds`.
+pub fn duration(name: &str, value: &str) -> Result<i128> {
+    let has_unit = value == "0" || value.contains(|c: char| c.is_alphabetic() || c == ':');
+    let nanos = interval::parse(value).and_then(interval::fixed_nanos).filter(|nanos| has_unit && *nanos >= 0);
+    nanos.ok_or_else(|| bad_value(name, value).hint("write a length of time, like '5 seconds'"))
+}
+
+fn optional_duration(name: &str, value: &str) -> Result<Option<i128>> {
+    if value.eq_ignore_ascii_case("none") { Ok(None) } else { duration(name, value).map(Some) }
+}
+
+/// An IANA time zone.
+pub fn parse_zone(name: &str) -> Result<Tz> {
+    let zones = || chrono_tz::TZ_VARIANTS.iter();
+    zones().find(|zone| zone.name().eq_ignore_ascii_case(name)).copied().ok_or_else(|| {
+        Error::query(format!("unknown time zone '{name}'"))
+            .suggest(name, zones().map(|zone| zone.name()))
+            .hint("use an IANA name, such as 'Europe/Berlin'")
+            .near(name)
+    })
+}

@@ -1,0 +1,199 @@
+//! What a connector gives the engine: partitions, cut into morsels that any worker can decode.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Fields};
+
+use crate::expr::Expr;
+use crate::text::time::EpochUnit;
+use crate::{Error, Result};
+
+/// A table to read from.
+pub struct Table {
+    /// Its name in messages.
+    pub name: String,
+    /// The columns that its source gives.
+    pub fields: Fields,
+    /// Where its rows come from.
+    pub source: Arc<dyn Source>,
+    /// The watermark that it declares.
+    pub watermark: Option<Watermark>,
+    /// What becomes of rows that cannot be used.
+    pub policy: Policy,
+}
+
+/// An event time, and how far behind the greatest one the watermark stays.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Watermark {
+    /// The event time, over the columns of the table's source.
+    pub time: Expr,
+    /// The delay, in ticks of the time.
+    pub delay: i64,
+}
+
+/// The table options about rows that cannot be used.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    /// `on_error`, if the table overrides the setting.
+    pub skip_errors: Option<bool>,
+    /// The file that gets each rejected row.
+    pub rejects: Option<PathBuf>,
+    /// How far ahead of its partition a row may be.
+    pub max_time_jump_nanos: Option<i128>,
+}
+
+/// Something that can be read, perhaps only once.
+pub trait Source: Send + Sync {
+    /// Starts a read. What cannot work should fail here, before any row is read.
+    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>>;
+
+    /// Whether it never ends.
+    fn is_endless(&self) -> bool {
+        false
+    }
+
+    /// Whether a second read would give the rows again.
+    fn is_repeatable(&self) -> bool {
+        true
+    }
+
+    /// Whether its morsels have a [`RowText`], from which a rejected row can be kept whole.
+    fn is_text(&self) -> bool {
+        false
+    }
+
+    /// Its size, if known. [`Decoded::progress_bytes`] adds up to this.
+    fn size_bytes(&self) -> Option<u64>;
+
+    /// What was seen of a column in the sample that its type was inferred from.
+    fn sampled(&self, _column: usize) -> Sampled {
+        Sampled::default()
+    }
+}
+
+/// What a sample showed of a column.
+#[derive(Clone, Debug, Default)]
+pub struct Sampled {
+    /// The unit in which its numbers are times.
+    pub unit: Option<EpochUnit>,
+    /// Whether the user gave that unit.
+    pub unit_declared: bool,
+    /// Why it is text, if much of it looks like something else.
+    pub remark: Option<String>,
+}
+
+/// What a query wants of a source.
+#[derive(Clone)]
+pub struct Request {
+    /// The columns to decode, ascending.
+    pub columns: Vec<usize>,
+    /// The rows that a morsel should not exceed.
+    pub morsel_rows: usize,
+    /// To be called when a [`Next::Pending`] partition has more.
+    pub wake: Arc<dyn Fn() + Send + Sync>,
+    /// Tells the user something.
+    pub notify: Notify,
+}
+
+/// Where warnings go.
+pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
+
+/// A sequence of rows with a watermark of its own, such as one file.
+pub trait Partition: Send {
+    /// Its name in messages.
+    fn name(&self) -> String;
+
+    /// The next morsel. This may read a regular file, but never waits for input to arrive.
+    fn next(&mut self) -> Result<Next>;
+
+    /// Before the first morsel, moves to where an earlier read's [`Decoded::span`] ended.
+    fn seek(&mut self, position: u64) -> Result<()>;
+}
+
+/// What a partition has.
+pub enum Next {
+    /// More rows.
+    Morsel(Box<dyn Morsel>),
+    /// Nothing yet. Ask again on [`Request::wake`], or in a little while.
+    Pending,
+    /// Nothing more, ever.
+    End,
+}
+
+/// Rows that are not decoded yet.
+pub trait Morsel: Send {
+    /// Decodes the rows from `start`, which is where the previous morsel's span ended. Without
+    /// that it may guess, and is called again if its span does not start there.
+    fn decode(&mut self, start: Option<u64>) -> Result<Decoded>;
+}
+
+impl<F: FnMut(Option<u64>) -> Result<Decoded> + Send> Morsel for F {
+    fn decode(&mut self, start: Option<u64>) -> Result<Decoded> {
+        self(start)
+    }
+}
+
+/// A decoded morsel.
+#[derive(Default)]
+pub struct Decoded {
+    /// The requested columns. Text may be dictionary-encoded, with no NULL in the dictionary.
+    pub columns: Vec<ArrayRef>,
+    /// The number of good rows.
+    pub rows: usize,
+    /// The part of the partition that it covers, in bytes or rows.
+    pub span: Range<u64>,
+    /// Whether the start of the span was a guess.
+    pub guessed: bool,
+    /// Its share of [`Source::size_bytes`].
+    pub progress_bytes: u64,
+    /// Where the rows stood, if they came from text.
+    pub text: Option<RowText>,
+    /// The rows that could not be read, in order.
+    pub bad: Vec<BadRow>,
+}
+
+/// The text that a morsel's rows came from.
+#[derive(Default)]
+pub struct RowText {
+    /// The text.
+    pub bytes: Vec<u8>,
+    /// Where each good row stands.
+    pub rows: Vec<Extent>,
+    /// The number of line ends in the morsel.
+    pub lines: u64,
+}
+
+/// Where a row stands in a [`RowText`].
+#[derive(Clone, Debug, Default)]
+pub struct Extent {
+    /// Its bytes.
+    pub bytes: Range<u32>,
+    /// The number of line ends before it.
+    pub line: u32,
+}
+
+/// A row that could not be read.
+pub struct BadRow {
+    /// The number of good rows before it.
+    pub position: usize,
+    /// Where it stands.
+    pub extent: Extent,
+    /// The column at fault.
+    pub column: Option<String>,
+    /// What is wrong, and the cure.
+    pub error: Error,
+    /// Whether reading cannot go on past it.
+    pub fatal: bool,
+}
+
+/// A column of a plan.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Column {
+    /// Its name as declared.
+    pub name: String,
+    /// Its type.
+    pub ty: DataType,
+}

@@ -1,0 +1,10 @@
+//! Values to and from text: the one place that knows how numbers and times are spelt.
+
+mod column;
+pub mod interval;
+pub mod number;
+mod show;
+pub mod time;
+
+pub use column::{ColumnReader, Spelling, is_null_word, parse_bool};
+pub use show::{Show, of_scalar, show, show_json, write_json_string};

@@ -1,0 +1,394 @@
+//! Dates and times from text: ISO 8601 quickly, the spellings that people use, and strptime patterns.
+
+use chrono::format::{Item, Parsed, StrftimeItems};
+use chrono::{DateTime, Datelike, LocalResult, NaiveDate, Offset, TimeZone};
+use chrono_tz::Tz;
+
+use crate::{Error, Result};
+
+const DAY_SECONDS: i64 = 86_400;
+const SECOND_NANOS: i64 = 1_000_000_000;
+
+/// Which of the first two numbers of a date such as `03/04/2026` is the day.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DayOrder {
+    /// Not settled: only a date that reads the same both ways is taken.
+    #[default]
+    Unknown,
+    /// 3 April.
+    DayFirst,
+    /// 4 March.
+    MonthFirst,
+}
+
+/// A date and time as it was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Moment {
+    /// Seconds since 1970 on the writer's clock.
+    pub seconds: i64,
+    /// The fraction of a second.
+    pub nanos: u32,
+    /// Seconds east of UTC, if the text said.
+    pub offset: Option<i32>,
+    /// Whether the text had a time of day.
+    pub has_time: bool,
+}
+
+impl Moment {
+    /// Ticks of `tick_nanos` since 1970 in UTC. A time with no offset is on the clock of `zone`.
+    #[inline]
+    pub fn ticks(self, tick_nanos: i64, zone: Option<Tz>) -> Option<i64> {
+        let seconds = match (self.offset, zone) {
+            (Some(offset), _) => self.seconds - i64::from(offset),
+            (None, Some(zone)) => to_utc(self.seconds, zone),
+            (None, None) => self.seconds,
+        };
+        match tick_nanos {
+            1 => seconds.checked_mul(SECOND_NANOS)?.checked_add(self.nanos.into()),
+            _ => seconds.checked_mul(1_000_000)?.checked_add((self.nanos / 1000).into()),
+        }
+    }
+
+    /// Days since 1970 on the writer's clock.
+    pub fn days(self) -> i32 {
+        self.seconds.div_euclid(DAY_SECONDS) as i32
+    }
+}
+
+/// Seconds that `zone` is east of UTC at an instant.
+pub fn offset_at(utc_seconds: i64, zone: Tz) -> i64 {
+    let offset = |time: DateTime<_>| zone.offset_from_utc_datetime(&time.naive_utc()).fix().local_minus_utc();
+    DateTime::from_timestamp(utc_seconds, 0).map_or(0, offset).into()
+}
+
+/// The instant at which the clocks of `zone` show a time: the first if they show it twice, and by
+/// the earlier offset if they skip it.
+pub fn to_utc(local_seconds: i64, zone: Tz) -> i64 {
+    let Some(local) = DateTime::from_timestamp(local_seconds, 0).filter(|_| zone != Tz::UTC) else {
+        return local_seconds;
+    };
+    match zone.offset_from_local_datetime(&local.naive_utc()) {
+        LocalResult::Single(offset) | LocalResult::Ambiguous(offset, _) => {
+            local_seconds - i64::from(offset.fix().local_minus_utc())
+        }
+        LocalResult::None => local_seconds - offset_at(local_seconds - DAY_SECONDS, zone),
+    }
+}
+
+/// Reads a date, with or without a time of day.
+#[inline]
+pub fn parse(text: &[u8], order: DayOrder) -> Option<Moment> {
+    iso(text).or_else(|| spelt(text, order))
+}
+
+/// `2026-03-01`, `2026-03-01 12:00:00` and the same with `T`, a fraction or `Z`.
+#[inline]
+fn iso(text: &[u8]) -> Option<Moment> {
+    let two = |at: usize| {
+        let (tens, ones) = (text[at].wrapping_sub(b'0'), text[at + 1].wrapping_sub(b'0'));
+        (tens < 10 && ones < 10).then(|| u32::from(tens * 10 + ones))
+    };
+    if text.len() < 10 || text[4] != b'-' || text[7] != b'-' {
+        return None;
+    }
+    let midnight = midnight(two(0)? * 100 + two(2)?, two(5)?, two(8)?)?;
+    if text.len() == 10 {
+        return Some(Moment { seconds: midnight, nanos: 0, offset: None, has_time: false });
+    }
+    if text.len() < 19 || !matches!(text[10], b' ' | b'T') || text[13] != b':' || text[16] != b':' {
+        return None;
+    }
+    let seconds = midnight + time_of_day(two(11)?, two(14)?, two(17)?)?;
+    let mut rest = Cursor(&text[19..]);
+    let nanos = rest.fraction()?;
+    let offset = rest.eat(b"Z").then_some(0);
+    rest.0.is_empty().then_some(Moment { seconds, nanos, offset, has_time: true })
+}
+
+/// `2026/3/1`, `01.03.2026`, `1 Mar 2026`, `Sun, March 1, 2026`, then perhaps `1:05 PM` and an offset.
+fn spelt(text: &[u8], order: DayOrder) -> Option<Moment> {
+    const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+    let mut cursor = Cursor(text.trim_ascii());
+    if cursor.name(&WEEKDAYS).is_some() {
+        cursor.skip(b", ");
+    }
+    let mut seconds = cursor.date(order)?;
+    if cursor.0.is_empty() {
+        return Some(Moment { seconds, nanos: 0, offset: None, has_time: false });
+    }
+    cursor.skip(b" Tt:,").then_some(())?;
+    let mut hour = cursor.number(1, 2)?;
+    cursor.eat(b":").then_some(())?;
+    let minute = cursor.number(2, 2)?;
+    let (second, nanos) = if cursor.eat(b":") { (cursor.number(2, 2)?, cursor.fraction()?) } else { (0, 0) };
+    cursor.skip(b" ");
+    if let Some(half) = [b"am", b"pm"].iter().position(|half| cursor.eat(*half)) {
+        hour = (1..=12).contains(&hour).then_some(hour % 12 + 12 * half as u32)?;
+        cursor.skip(b" ");
+    }
+    seconds += time_of_day(hour, minute, second)?;
+    let mut offset = (cursor.eat(b"z") || cursor.eat(b"utc") || cursor.eat(b"gmt")).then_some(0);
+    if let Some(sign) = [b"-", b"+"].iter().position(|sign| cursor.eat(*sign)) {
+        let hours = cursor.number(2, 2)?;
+        let minutes = if cursor.eat(b":") || !cursor.0.is_empty() { cursor.number(2, 2)? } else { 0 };
+        offset = Some(time_of_day(hours, minutes, 0)? as i32 * (2 * sign as i32 - 1));
+    }
+    cursor.0.is_empty().then_some(Moment { seconds, nanos, offset, has_time: true })
+}
+
+#[inline]
+fn midnight(year: u32, month: u32, day: u32) -> Option<i64> {
+    const DAYS_TO_1970: i32 = 719_163;
+    let date = NaiveDate::from_ymd_opt(year as i32, month, day)?;
+    Some(i64::from(date.num_days_from_ce() - DAYS_TO_1970) * DAY_SECONDS)
+}
+
+/// A leap second counts as the first second of the next minute.
+#[inline]
+fn time_of_day(hour: u32, minute: u32, second: u32) -> Option<i64> {
+    (hour < 24 && minute < 60 && second <= 60).then(|| i64::from(hour * 3600 + minute * 60 + second))
+}
+
+struct Cursor<'a>(&'a [u8]);
+
+impl Cursor<'_> {
+    #[inline]
+    fn eat(&mut self, word: &[u8]) -> bool {
+        let found = self.0.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word));
+        self.0 = &self.0[if found { word.len() } else { 0 }..];
+        found
+    }
+
+    fn skip(&mut self, bytes: &[u8]) -> bool {
+        let count = self.0.iter().take_while(|byte| bytes.contains(byte)).count();
+        self.0 = &self.0[count..];
+        count > 0
+    }
+
+    #[inline]
+    fn digits(&self) -> usize {
+        self.0.iter().take_while(|byte| byte.is_ascii_digit()).count()
+    }
+
+    #[inline]
+    fn number(&mut self, least: usize, most: usize) -> Option<u32> {
+        let (digits, rest) = self.0.split_at(self.digits().min(most));
+        self.0 = rest;
+        (digits.len() >= least).then(|| digits.iter().fold(0, |n, digit| n * 10 + u32::from(digit - b'0')))
+    }
+
+    #[inline]
+    fn fraction(&mut self) -> Option<u32> {
+        const POWERS: [u32; 10] =
+            [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
+        if !(self.eat(b".") || self.eat(b",")) {
+            return Some(0);
+        }
+        let count = self.digits();
+        let nanos = self.number(1, 9)? * POWERS[9 - count.min(9)];
+        self.0 = &self.0[count.saturating_sub(9)..];
+        Some(nanos)
+    }
+
+    /// The number, from 1, of the name that comes next, whole or cut to three letters or more.
+    fn name(&mut self, names: &[&str]) -> Option<u32> {
+        let length = self.0.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
+        let matches =
+            |name: &&str| name.as_bytes().get(..length).is_some_and(|n| n.eq_ignore_ascii_case(&self.0[..length]));
+        let index = names.iter().position(matches).filter(|_| length >= 3)?;
+        self.0 = &self.0[length..];
+        Some(index as u32 + 1)
+    }
+
+    fn month_name(&mut self) -> Option<u32> {
+        self.name(&[
+            "january",
+            "february",
+            "march",
+            "april",
+            "may",
+            "june",
+            "july",
+            "august",
+            "september",
+            "october",
+            "november",
+            "december",
+        ])
+    }
+
+    fn gap(&mut self) -> Option<()> {
+        self.skip(b"-/., ").then_some(())
+    }
+
+    fn date(&mut self, order: DayOrder) -> Option<i64> {
+        if let Some(month) = self.month_name() {
+            let day = self.gap().and(self.number(1, 2))?;
+            return midnight(self.gap().and(self.number(4, 4))?, month, day);
+        }
+        let year_first = self.digits() == 4;
+        let first = self.number(1, if year_first { 4 } else { 2 })?;
+        let separator = *self.0.first()?;
+        self.gap()?;
+        let named = self.month_name();
+        let second = named.or_else(|| self.number(1, 2))?;
+        (named.is_some() || (b"-/.".contains(&separator) && self.0.first() == Some(&separator))).then_some(())?;
+        self.gap()?;
+        if year_first {
+            return midnight(first, second, self.number(1, 2)?);
+        }
+        let year = self.number(4, 4)?;
+        match order {
+            _ if named.is_some() || first == second => midnight(year, second, first),
+            DayOrder::DayFirst => midnight(year, second, first),
+            DayOrder::MonthFirst => midnight(year, first, second),
+            // No country writes the month first with dots.
+            DayOrder::Unknown if separator == b'.' => midnight(year, second, first),
+            DayOrder::Unknown => None,
+        }
+    }
+}
+
+/// A strptime pattern.
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    items: Vec<Item<'static>>,
+    /// The pattern as it was written.
+    pub text: String,
+}
+
+impl Pattern {
+    /// Checks a pattern.
+    pub fn new(text: &str) -> Result<Pattern> {
+        // In C and Python `.%f` is a decimal fraction of any length; chrono spells that `%.f`.
+        let pattern = text.replace(".%f", "%.f").replace(".%g", "%.f").replace("%z", "%#z");
+        let items = StrftimeItems::new(&pattern).parse_to_owned().ok().filter(|_| text.contains('%'));
+        let items = items.ok_or_else(|| {
+            Error::query(format!("'{text}' is not a strptime pattern"))
+                .hint("write it like '%d/%m/%Y %H:%M:%S'")
+                .near(text)
+        })?;
+        Ok(Pattern { items, text: text.into() })
+    }
+
+    /// Whether times in this pattern say their offset from UTC.
+    pub fn has_offset(&self) -> bool {
+        ["%z", "%:z", "%#z", "%+"].iter().any(|field| self.text.contains(field))
+    }
+
+    /// Reads `text`. Fields that the pattern lacks are those of 1970-01-01 00:00:00.
+    pub fn parse(&self, text: &[u8]) -> Option<Moment> {
+        let mut parsed = Parsed::new();
+        chrono::format::parse(&mut parsed, std::str::from_utf8(text).ok()?.trim(), self.items.iter()).ok()?;
+        let nanos = parsed.nanosecond().unwrap_or(0);
+        if let Some(seconds) = parsed.timestamp() {
+            return Some(Moment { seconds, nanos, offset: Some(0), has_time: true });
+        }
+        let date = parsed.to_naive_date().or_else(|_| {
+            if parsed.year().or(parsed.year_mod_100()).is_none() {
+                parsed.set_year(1970)?;
+            }
+            if parsed.ordinal().is_none() {
+                parsed.set_month(parsed.month().unwrap_or(1).into())?;
+                parsed.set_day(parsed.day().unwrap_or(1).into())?;
+            }
+            parsed.to_naive_date()
+        });
+        let midnight = date.ok()?.and_hms_opt(0, 0, 0)?.and_utc().timestamp();
+        let hour = parsed.hour_div_12().unwrap_or(0) * 12 + parsed.hour_mod_12().unwrap_or(0);
+        let seconds = midnight + time_of_day(hour, parsed.minute().unwrap_or(0), parsed.second().unwrap_or(0))?;
+        Some(Moment { seconds, nanos, offset: parsed.offset(), has_time: parsed.hour_mod_12().is_some() })
+    }
+}
+
+/// The unit of a number that counts time since 1970.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EpochUnit {
+    /// Its name as the option `timestamp_unit` takes it.
+    pub symbol: &'static str,
+    /// Its name in messages.
+    pub name: &'static str,
+    /// The power of ten that turns it into nanoseconds.
+    pub nanos_power: u8,
+}
+
+impl EpochUnit {
+    /// Every unit, longest first.
+    pub const ALL: [EpochUnit; 4] = [
+        EpochUnit { symbol: "s", name: "seconds", nanos_power: 9 },
+        EpochUnit { symbol: "ms", name: "milliseconds", nanos_power: 6 },
+        EpochUnit { symbol: "us", name: "microseconds", nanos_power: 3 },
+        EpochUnit { symbol: "ns", name: "nanoseconds", nanos_power: 0 },
+    ];
+
+    /// The one unit that puts `typical` between 1980 and 2200.
+    pub fn infer(typical: f64) -> Option<EpochUnit> {
+        let seconds = |unit: &EpochUnit| typical * 10f64.powi(i32::from(unit.nanos_power) - 9);
+        Self::ALL.into_iter().find(|unit| (3.15e8..7.26e9).contains(&seconds(unit)))
+    }
+
+    /// Tells the user that a column's unit was inferred.
+    pub fn notice(self, column: &str) -> String {
+        format!(
+            "column \"{column}\" is read as {} since 1970; if that is wrong, set the option timestamp_unit",
+            self.name
+        )
+    }
+
+    /// The error for a column of numbers whose unit cannot be inferred.
+    pub fn unknown(column: &str) -> Error {
+        Error::data(format!("column \"{column}\" is used as a time, but holds numbers of no evident unit"))
+            .hint("set the table's option timestamp_unit to s, ms, us or ns; or timestamp_format to a pattern such as '%Y%m%d'")
+    }
+
+    /// Reads a count of this unit.
+    pub fn parse(self, text: &[u8]) -> Option<Moment> {
+        const YEARS_1_TO_9999: std::ops::Range<i64> = -62_135_596_800..253_402_300_800;
+        let (seconds, nanos) = match super::number::integer(text) {
+            Some(count) => {
+                let per_second = 10i64.pow(u32::from(9 - self.nanos_power));
+                (count.div_euclid(per_second), count.rem_euclid(per_second) * 10i64.pow(self.nanos_power.into()))
+            }
+            None => {
+                let (nanos, _) = super::number::scaled(text, self.nanos_power)?;
+                (nanos.div_euclid(SECOND_NANOS.into()).try_into().ok()?, nanos.rem_euclid(SECOND_NANOS.into()) as i64)
+            }
+        };
+        YEARS_1_TO_9999.contains(&seconds).then_some(Moment {
+            seconds,
+            nanos: nanos as u32,
+            offset: Some(0),
+            has_time: true,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_agree() {
+        let micros = |text: &str, order| parse(text.as_bytes(), order).and_then(|moment| moment.ticks(1000, None));
+        let wanted = micros("2026-03-01 13:05:00", DayOrder::Unknown);
+        assert_eq!(wanted, Some(1_772_370_300_000_000));
+        for text in [
+            "2026-03-01T13:05:00.000Z",
+            "2026-03-01 08:05-05:00",
+            "2026-03-01 14:05:00,000 +0100",
+            "2026/3/1 13:05",
+            "01.03.2026 13:05",
+            "1 Mar 2026 1:05 PM",
+            "March 1, 2026, 1:05:00 pm",
+            "Sun, 01 Mar 2026 13:05:00 GMT",
+            "01/Mar/2026:13:05:00 +0000",
+        ] {
+            assert_eq!(micros(text, DayOrder::Unknown), wanted, "{text}");
+        }
+        assert_eq!(micros("3/1/2026 13:05", DayOrder::MonthFirst), wanted);
+        for text in ["3/1/2026 13:05", "2026-02-30", "2026-03-01 24:00:00", "2026-03-01 13:05 EST", "1.2.3", "1 2 2026"]
+        {
+            assert_eq!(micros(text, DayOrder::Unknown), None, "{text}");
+        }
+    }
+}

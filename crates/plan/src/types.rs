@@ -1,0 +1,201 @@
+//! SQL types, each with one Arrow type. Text may also arrive dictionary-encoded.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, TimeUnit};
+use chrono_tz::Tz;
+
+use crate::Result;
+
+/// The most columns that a table or a result may have.
+pub const MAX_COLUMNS: usize = 10_000;
+/// The most digits of a DECIMAL.
+pub const MAX_DIGITS: u8 = 38;
+/// TIMESTAMP.
+pub const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
+/// INTERVAL.
+pub const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
+/// A 128-bit integer: exact sums, and intervals as nanoseconds.
+pub const WIDE: DataType = DataType::Decimal128(MAX_DIGITS, 0);
+/// Nanoseconds in a day of 24 hours.
+pub const DAY_NANOS: i64 = 86_400_000_000_000;
+
+/// TIMESTAMPTZ, shown in `zone`.
+pub fn timestamptz(zone: Tz) -> DataType {
+    DataType::Timestamp(TimeUnit::Microsecond, Some(zone.name().into()))
+}
+
+/// ARRAY of `element`.
+pub fn array_of(element: DataType) -> DataType {
+    DataType::new_list(element, true)
+}
+
+/// Dictionary-encoded text.
+pub fn coded_text() -> DataType {
+    DataType::Dictionary(Box::new(DataType::Int32), Box::new(DataType::Utf8))
+}
+
+/// The zone of a TIMESTAMPTZ.
+pub fn zone_of(ty: &DataType) -> Option<Tz> {
+    match ty {
+        DataType::Timestamp(_, Some(zone)) => Some(zone.parse().unwrap_or(Tz::UTC)),
+        _ => None,
+    }
+}
+
+/// Nanoseconds in one tick of a timestamp type.
+pub fn tick_nanos(ty: &DataType) -> i64 {
+    if matches!(ty, DataType::Timestamp(TimeUnit::Nanosecond, _)) { 1 } else { 1000 }
+}
+
+/// Whether compiled code holds values of this type in registers.
+pub fn is_scalar(ty: &DataType) -> bool {
+    use DataType::*;
+    ty.is_signed_integer()
+        || matches!(ty, Boolean | Float32 | Float64 | Decimal128(..) | Utf8 | Binary | Date32 | Timestamp(..))
+        || *ty == INTERVAL
+}
+
+/// The least and greatest value of a type that is stored as an integer of at most 64 bits.
+pub fn integer_range(ty: &DataType) -> Option<(i64, i64)> {
+    Some(match ty {
+        DataType::Int8 => (i8::MIN.into(), i8::MAX.into()),
+        DataType::Int16 => (i16::MIN.into(), i16::MAX.into()),
+        DataType::Int32 | DataType::Date32 => (i32::MIN.into(), i32::MAX.into()),
+        DataType::Int64 | DataType::Timestamp(..) => (i64::MIN, i64::MAX),
+        _ => return None,
+    })
+}
+
+/// The digits and scale of the narrowest DECIMAL that holds every value of an exact number type.
+pub fn digits(ty: &DataType) -> Option<(u8, u8)> {
+    Some(match ty {
+        DataType::Int8 => (3, 0),
+        DataType::Int16 => (5, 0),
+        DataType::Int32 => (10, 0),
+        DataType::Int64 => (19, 0),
+        DataType::Decimal128(precision, scale) => (*precision, *scale as u8),
+        _ => return None,
+    })
+}
+
+/// The SQL type for any Arrow type.
+pub fn canonical(ty: &DataType, zone: Tz) -> DataType {
+    use DataType::*;
+    match ty {
+        UInt8 => Int16,
+        UInt16 => Int32,
+        UInt32 => Int64,
+        UInt64 => Decimal128(20, 0),
+        Float16 => Float32,
+        Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) | Decimal256(p, s) => match *s {
+            0..=38 => Decimal128((*p).min(MAX_DIGITS), *s),
+            _ => Float64,
+        },
+        LargeUtf8 | Utf8View | Time32(_) | Time64(_) => Utf8,
+        LargeBinary | BinaryView | FixedSizeBinary(_) => Binary,
+        Date64 => Date32,
+        Timestamp(unit, tz) => Timestamp((*unit).max(TimeUnit::Microsecond), tz.as_ref().map(|_| zone.name().into())),
+        Duration(_) | Interval(_) => INTERVAL,
+        Dictionary(_, values) => canonical(values, zone),
+        RunEndEncoded(_, values) => canonical(values.data_type(), zone),
+        List(item) | LargeList(item) | FixedSizeList(item, _) | ListView(item) | LargeListView(item) => {
+            array_of(canonical(item.data_type(), zone))
+        }
+        Struct(fields) => {
+            Struct(fields.iter().map(|f| Field::new(f.name(), canonical(f.data_type(), zone), true)).collect())
+        }
+        other => other.clone(),
+    }
+}
+
+/// Changes how Arrow stores an array. A value that `ty` cannot hold is an error.
+pub fn recast(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
+    if array.data_type() == ty {
+        return Ok(array.clone());
+    }
+    Ok(cast_with_options(array, ty, &CastOptions { safe: false, ..Default::default() })?)
+}
+
+/// Like [`recast`], but text stays dictionary-encoded if its dictionary has values and no NULL.
+pub fn recast_coded(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
+    let usable = |values: &ArrayRef| !values.is_empty() && values.null_count() == 0;
+    match array.as_any_dictionary_opt() {
+        Some(coded) if *ty == DataType::Utf8 && usable(coded.values()) => recast(array, &coded_text()),
+        _ => recast(array, ty),
+    }
+}
+
+/// The same values with no dictionary.
+pub fn decoded(array: &ArrayRef) -> Result<ArrayRef> {
+    match array.data_type() {
+        DataType::Dictionary(_, values) => recast(array, values),
+        _ => Ok(array.clone()),
+    }
+}
+
+/// A batch of nameless columns.
+pub fn batch(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let fields: Vec<Field> = columns.iter().map(|c| Field::new("", c.data_type().clone(), true)).collect();
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns, &options)?)
+}
+
+/// A type as SQL spells it.
+pub fn name(ty: &DataType) -> String {
+    use DataType::*;
+    match ty {
+        Null => "NULL".into(),
+        Boolean => "BOOLEAN".into(),
+        Int8 => "TINYINT".into(),
+        Int16 => "SMALLINT".into(),
+        Int32 => "INT".into(),
+        Int64 => "BIGINT".into(),
+        Float32 => "FLOAT".into(),
+        Float64 => "DOUBLE".into(),
+        Decimal128(precision, scale) => format!("DECIMAL({precision}, {scale})"),
+        Utf8 => "TEXT".into(),
+        Binary => "BYTES".into(),
+        Date32 => "DATE".into(),
+        Timestamp(unit, zone) => {
+            let zone = if zone.is_some() { "TZ" } else { "" };
+            format!("TIMESTAMP{zone}{}", if *unit == TimeUnit::Nanosecond { "(9)" } else { "" })
+        }
+        Interval(_) => "INTERVAL".into(),
+        List(item) => format!("ARRAY<{}>", name(item.data_type())),
+        Struct(fields) => {
+            let fields: Vec<_> = fields.iter().map(|f| format!("{} {}", f.name(), name(f.data_type()))).collect();
+            format!("ROW<{}>", fields.join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
+/// The type that holds values of both `a` and `b`, if there is one.
+pub fn common(a: &DataType, b: &DataType) -> Option<DataType> {
+    use DataType::*;
+    Some(match (a, b) {
+        _ if a == b => a.clone(),
+        (Null, other) | (other, Null) => other.clone(),
+        _ if a.is_signed_integer() && b.is_signed_integer() => a.max(b).clone(),
+        _ if a.is_numeric() && b.is_numeric() => match (digits(a), digits(b)) {
+            (Some((p1, s1)), Some((p2, s2))) => {
+                let scale = s1.max(s2);
+                Decimal128(((p1 - s1).max(p2 - s2) + scale).min(MAX_DIGITS), scale as i8)
+            }
+            _ => Float64,
+        },
+        (Date32, time @ Timestamp(..)) | (time @ Timestamp(..), Date32) => time.clone(),
+        (Timestamp(u1, z1), Timestamp(u2, z2)) => Timestamp(*u1.max(u2), z1.clone().or(z2.clone())),
+        (List(x), List(y)) => array_of(common(x.data_type(), y.data_type())?),
+        (Struct(x), Struct(y)) if x.len() == y.len() => {
+            let field = |(x, y): (&Arc<Field>, &Arc<Field>)| {
+                Some(Field::new(x.name(), common(x.data_type(), y.data_type())?, true))
+            };
+            Struct(x.iter().zip(y).map(field).collect::<Option<_>>()?)
+        }
+        _ => return None,
+    })
+}

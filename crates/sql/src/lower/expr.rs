@@ -1,0 +1,181 @@
+//! DataFusion's expressions as ours, typed from the leaves up.
+
+use arrow::datatypes::DataType;
+use datafusion_common::DFSchema;
+use datafusion_expr::{self as df, Operator};
+use tailrace_plan::error::Anchor;
+use tailrace_plan::expr::{Expr, Op, ScalarValue};
+use tailrace_plan::functions::{self, Context, strings};
+use tailrace_plan::source::Column;
+use tailrace_plan::{Error, Result, types};
+
+/// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.
+const MAX_NODES: usize = 100_000;
+
+/// The columns that an expression may name: as DataFusion knows them, and as we do.
+pub struct Scope<'a> {
+    pub schema: &'a DFSchema,
+    pub columns: &'a [Column],
+    pub context: &'a Context,
+}
+
+/// A whole number is an INT if it fits one, as in PostgreSQL.
+pub fn literal(value: &ScalarValue, context: &Context) -> Result<Expr> {
+    Ok(Expr::literal(match value {
+        ScalarValue::Int64(Some(number)) if let Ok(small) = i32::try_from(*number) => small.into(),
+        // A number in exponent form that has more than 38 digits or none after the point is a DOUBLE.
+        ScalarValue::Decimal256(..) | ScalarValue::Decimal128(_, _, ..0) => ScalarValue::from(exact_double(value)?),
+        _ => value
+            .cast_to(&types::canonical(&value.data_type(), context.zone))
+            .map_err(|error| Error::query(error.message()))?,
+    }))
+}
+
+fn exact_double(value: &ScalarValue) -> Result<f64> {
+    let text = match value {
+        ScalarValue::Decimal128(Some(digits), _, scale) => format!("{digits}e{}", -i32::from(*scale)),
+        ScalarValue::Decimal256(Some(digits), _, scale) => format!("{digits}e{}", -i32::from(*scale)),
+        _ => String::new(),
+    };
+    text.parse().map_err(|_| Error::query("a number is out of range"))
+}
+
+/// A call of a function, or of an operator by its symbol.
+pub fn call(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let op = [Op::Add, Op::Subtract, Op::Multiply, Op::Divide, Op::Remainder]
+        .into_iter()
+        .find(|op| op.symbol() == Some(name));
+    match (op, <[Expr; 2]>::try_from(args)) {
+        (Some(op), Ok([left, right])) => Expr::binary(op, left, right),
+        (_, Ok([left, right])) if name == "||" => strings::concatenate(left, right, context),
+        (_, args) => functions::call(name, args.map_or_else(|args| args, Vec::from), context),
+    }
+}
+
+/// The place of the first column in an expression.
+pub fn anchor(expr: &df::Expr) -> Option<Anchor> {
+    let spans = expr.column_refs().into_iter().filter_map(|column| column.spans().first());
+    spans.map(|span| (span.start.line, span.start.column)).min().map(|(line, column)| Anchor::At(line, column))
+}
+
+impl Scope<'_> {
+    pub fn lower(&self, expr: &df::Expr) -> Result<Expr> {
+        let lowered = self.lower_node(expr).map_err(|error| anchor(expr).into_iter().fold(error, Error::anchored))?;
+        if matches!(expr, df::Expr::BinaryExpr(_)) || lowered.size() <= MAX_NODES {
+            return Ok(lowered);
+        }
+        Err(Error::query(format!("an expression has more than {MAX_NODES} parts, which is the limit")))
+    }
+
+    pub fn lower_all<'e>(&self, exprs: impl IntoIterator<Item = &'e df::Expr>) -> Result<Vec<Expr>> {
+        exprs.into_iter().map(|expr| self.lower(expr)).collect()
+    }
+
+    fn lower_node(&self, expr: &df::Expr) -> Result<Expr> {
+        use df::Expr::*;
+        let negate = |negated: bool, test: Expr| if negated { test.negated() } else { test };
+        let condition = |inner: &df::Expr| self.lower(inner)?.condition();
+        Ok(match expr {
+            Alias(alias) => self.lower(&alias.expr)?,
+            Column(column) | OuterReferenceColumn(_, column) => {
+                let index =
+                    self.schema.index_of_column(column).map_err(|error| crate::errors::translate(error, &[]))?;
+                Expr::column(index, self.columns[index].ty.clone())
+            }
+            Literal(value, _) => literal(value, self.context)?,
+            BinaryExpr(binary) => self.binary(binary.op, self.lower(&binary.left)?, self.lower(&binary.right)?)?,
+            Like(like) => negate(
+                like.negated,
+                strings::like(
+                    self.lower(&like.expr)?,
+                    self.lower(&like.pattern)?,
+                    like.escape_char,
+                    like.case_insensitive,
+                )?,
+            ),
+            Not(inner) => condition(inner)?.negated(),
+            IsNull(inner) | IsUnknown(inner) => self.lower(inner)?.is_null(),
+            IsNotNull(inner) | IsNotUnknown(inner) => self.lower(inner)?.is_null().negated(),
+            IsTrue(inner) => condition(inner)?.is_true(),
+            IsFalse(inner) => condition(inner)?.negated().is_true(),
+            IsNotTrue(inner) => condition(inner)?.is_true().negated(),
+            IsNotFalse(inner) => condition(inner)?.negated().is_true().negated(),
+            Negative(inner) => self.lower(inner)?.signed(Op::Negate)?,
+            Between(between) => {
+                let value = self.lower(&between.expr)?;
+                let from = Expr::binary(Op::GreaterOrEqual, value.clone(), self.lower(&between.low)?)?;
+                negate(
+                    between.negated,
+                    Expr::connect(Op::And, [from, Expr::binary(Op::LessOrEqual, value, self.lower(&between.high)?)?]),
+                )
+            }
+            Case(case) => {
+                let subject = case.expr.as_ref().map(|subject| self.lower(subject)).transpose()?;
+                let test = |when: &df::Expr| {
+                    subject
+                        .clone()
+                        .map_or_else(|| self.lower(when), |subject| Expr::binary(Op::Equal, subject, self.lower(when)?))
+                };
+                let conditions = case.when_then_expr.iter().map(|(when, _)| test(when)).collect::<Result<_>>()?;
+                let mut values = self.lower_all(case.when_then_expr.iter().map(|(_, then)| then.as_ref()))?;
+                values.push(
+                    case.else_expr
+                        .as_ref()
+                        .map_or(Ok(Expr::null(&DataType::Null)), |otherwise| self.lower(otherwise))?,
+                );
+                Expr::case(conditions, values)?
+            }
+            Cast(cast) => self.lower(&cast.expr)?.cast(&types::canonical(cast.field.data_type(), self.context.zone))?,
+            TryCast(cast) => {
+                self.lower(&cast.expr)?.try_cast(&types::canonical(cast.field.data_type(), self.context.zone))?
+            }
+            ScalarFunction(function) => call(function.name(), self.lower_all(&function.args)?, self.context)?,
+            InList(list) => {
+                negate(list.negated, functions::in_list(self.lower(&list.expr)?, self.lower_all(&list.list)?)?)
+            }
+            AggregateFunction(call) => {
+                return Err(Error::query("an aggregate cannot stand here").near(call.func.name()));
+            }
+            WindowFunction(_) => return Err(Error::unsupported("OVER").near("over")),
+            Exists(_) | InSubquery(_) | SetComparison(_) | ScalarSubquery(_) => {
+                return Err(Error::unsupported("a subquery in an expression").hint("put it in FROM, and join with it"));
+            }
+            GroupingSet(_) => return Err(Error::unsupported("ROLLUP, CUBE or GROUPING SETS")),
+            SimilarTo(_) => {
+                return Err(Error::unsupported("SIMILAR TO").hint("use ~ with a regular expression").near("similar"));
+            }
+            other => return Err(Error::unsupported(format!("the expression {other}"))),
+        })
+    }
+
+    fn binary(&self, operator: Operator, left: Expr, right: Expr) -> Result<Expr> {
+        use Operator::*;
+        let op = match operator {
+            And | Or => {
+                return Ok(Expr::connect(
+                    if operator == And { Op::And } else { Op::Or },
+                    [left.condition()?, right.condition()?],
+                ));
+            }
+            IsNotDistinctFrom => return Expr::not_distinct(left, right),
+            IsDistinctFrom => return Expr::not_distinct(left, right).map(Expr::negated),
+            RegexMatch | RegexIMatch | RegexNotMatch | RegexNotIMatch => {
+                let flags = matches!(operator, RegexIMatch | RegexNotIMatch).then(|| Expr::literal("i"));
+                let matches = call("regexp_like", [left, right].into_iter().chain(flags).collect(), self.context)?;
+                return Ok(if matches!(operator, RegexMatch | RegexIMatch) { matches } else { matches.negated() });
+            }
+            Eq => Op::Equal,
+            NotEq => Op::NotEqual,
+            Lt => Op::Less,
+            LtEq => Op::LessOrEqual,
+            Gt => Op::Greater,
+            GtEq => Op::GreaterOrEqual,
+            Plus => Op::Add,
+            Minus => Op::Subtract,
+            BitwiseAnd => Op::BitAnd,
+            BitwiseOr => Op::BitOr,
+            other => return Err(Error::unsupported(format!("the operator {other}"))),
+        };
+        Expr::binary(op, left, right)
+    }
+}

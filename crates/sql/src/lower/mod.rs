@@ -1,0 +1,308 @@
+//! DataFusion's logical plan as ours. A lowered plan has its columns in the same positions.
+
+pub mod expr;
+
+use std::collections::HashMap;
+
+use arrow::datatypes::DataType;
+use datafusion_common::DFSchema;
+use datafusion_expr::{self as df, Distinct, FetchType, JoinType, LogicalPlan, SkipType};
+use tailrace_plan::aggregate::Cells;
+use tailrace_plan::expr::{Expr, Op, ScalarValue};
+use tailrace_plan::functions::{self, Context, cast};
+use tailrace_plan::node::{MAX_NODES, Outer, Plan, SortKey};
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::{Notify, Sampled};
+use tailrace_plan::text::time::EpochUnit;
+use tailrace_plan::window::Windows;
+use tailrace_plan::{Error, Result, types};
+
+use self::expr::Scope;
+use crate::TableName;
+use crate::names::Names;
+use crate::relation::{Custom, Kind};
+
+pub struct Lowering<'a> {
+    pub tables: &'a HashMap<TableName, Plan>,
+    pub names: &'a Names,
+    pub context: &'a Context,
+    pub settings: &'a Settings,
+    pub notify: &'a Notify,
+    /// The nodes lowered so far. A `WITH` query is lowered again wherever it is named.
+    pub nodes: usize,
+}
+
+/// A column or expression as an event time. `sampled` is what is known of it if it is a number.
+pub fn event_time(time: Expr, name: &str, sampled: impl FnOnce() -> Vec<Sampled>, notify: &Notify) -> Result<Expr> {
+    match &time.ty {
+        DataType::Timestamp(..) => Ok(time),
+        DataType::Date32 | DataType::Null => time.cast(&types::TIMESTAMP),
+        ty if ty.is_numeric() => {
+            let sampled = sampled();
+            let agreed = sampled.first().filter(|first| sampled.iter().all(|other| other.unit == first.unit));
+            let Some(Sampled { unit: Some(unit), unit_declared, .. }) = agreed else {
+                return Err(EpochUnit::unknown(name).hint("or convert it yourself, as with to_timestamp_millis").near(name));
+            };
+            if !unit_declared {
+                notify(unit.notice(name));
+            }
+            cast::from_epoch(time, *unit, &types::TIMESTAMP)
+        }
+        ty => Err(Error::query(format!("\"{name}\" is used as a time, but it is {}", types::name(ty)))
+            .hint("declare it as TIMESTAMP, with the option timestamp_format if it is spelt unusually; or convert it with strptime")
+            .near(name)),
+    }
+}
+
+fn custom(plan: &LogicalPlan) -> Option<&Custom> {
+    if let LogicalPlan::Extension(extension) = plan { extension.node.as_any().downcast_ref() } else { None }
+}
+
+/// The `UNNEST` that a plan is, under its aliases.
+fn as_unnest(plan: &LogicalPlan) -> Option<(&df::Expr, bool)> {
+    match plan {
+        LogicalPlan::SubqueryAlias(alias) => as_unnest(&alias.input),
+        LogicalPlan::Subquery(subquery) => as_unnest(&subquery.subquery),
+        LogicalPlan::Projection(renaming) => {
+            let columns = renaming.input.schema().columns().into_iter().map(df::Expr::Column);
+            as_unnest(&renaming.input).filter(|_| renaming.expr.iter().map(|expr| expr.clone().unalias()).eq(columns))
+        }
+        _ => custom(plan).and_then(|node| {
+            if let Kind::Unnest { spreads } = node.kind { Some((&node.exprs[0], spreads)) } else { None }
+        }),
+    }
+}
+
+fn one_row() -> Result<Plan> {
+    Ok(Plan::constant(types::batch(vec![], 1)?))
+}
+
+impl Lowering<'_> {
+    fn scope<'s>(&'s self, schema: &'s DFSchema, plan: &'s Plan) -> Scope<'s> {
+        Scope { schema, columns: &plan.columns, context: self.context }
+    }
+
+    pub fn lower(&mut self, plan: &LogicalPlan) -> Result<Plan> {
+        self.nodes += 1;
+        if self.nodes > MAX_NODES {
+            return Err(Error::query(format!("the query has more than {MAX_NODES} steps, which is the limit")));
+        }
+        if let Some((array, spreads)) = as_unnest(plan) {
+            return self.unnest(one_row()?, &DFSchema::empty(), (array, spreads), plan.schema(), false);
+        }
+        match plan {
+            LogicalPlan::Projection(projection) => {
+                let input = self.lower(&projection.input)?;
+                let outputs = self.named(&projection.expr, projection.input.schema(), &input)?;
+                Ok(input.project(outputs))
+            }
+            LogicalPlan::Filter(filter) => {
+                let input = self.lower(&filter.input)?;
+                let condition = self.scope(filter.input.schema(), &input).lower(&filter.predicate)?;
+                input.filter(condition)
+            }
+            LogicalPlan::SubqueryAlias(alias) => self.lower(&alias.input),
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
+            LogicalPlan::Distinct(Distinct::All(input)) => {
+                let input = self.lower(input)?;
+                let keys = input.named(0..input.columns.len());
+                input.aggregate(keys, Cells::default(), vec![])
+            }
+            LogicalPlan::Join(join) => self.join(join),
+            LogicalPlan::Union(_) => {
+                let (mut branches, mut rest) = (vec![], vec![plan]);
+                while let Some(next) = rest.pop() {
+                    match next {
+                        LogicalPlan::Union(union) => rest.extend(union.inputs.iter().rev().map(AsRef::as_ref)),
+                        branch => branches.push(self.lower(branch)?),
+                    }
+                }
+                Plan::union(branches)
+            }
+            LogicalPlan::Sort(sort) => {
+                let input = self.lower(&sort.input)?;
+                let key = |key: &df::SortExpr| {
+                    let value = self.scope(sort.input.schema(), &input).lower(&key.expr)?;
+                    Ok(SortKey {
+                        value: if value.ty.is_nested() { value } else { value.comparable()? },
+                        descending: !key.asc,
+                        nulls_first: key.nulls_first,
+                    })
+                };
+                let keys = sort.expr.iter().map(key).collect::<Result<_>>()?;
+                input.sort(keys)
+            }
+            LogicalPlan::Limit(limit) => match (limit.get_skip_type(), limit.get_fetch_type()) {
+                (Ok(SkipType::Literal(offset)), Ok(FetchType::Literal(rows))) => {
+                    self.lower(&limit.input)?.limit(offset, rows)
+                }
+                _ => Err(Error::query("LIMIT and OFFSET take a whole number, 0 or more").near("limit")),
+            },
+            LogicalPlan::EmptyRelation(empty) if empty.produce_one_row => one_row(),
+            LogicalPlan::Values(values) => self.values(values),
+            LogicalPlan::Unnest(unnest) => self.unnest_in_select(unnest),
+            LogicalPlan::Extension(_) => match custom(plan) {
+                Some(Custom { kind: Kind::Table(name), .. }) => Ok(self.tables[name].clone()),
+                Some(node) => self.window(&node.inputs[0], &node.exprs),
+                None => Err(Error::internal("a plan has a node that is not ours")),
+            },
+            LogicalPlan::Window(_) => Err(Error::unsupported("OVER").near("over")),
+            LogicalPlan::Distinct(_) => Err(Error::unsupported("DISTINCT ON").near("distinct")),
+            LogicalPlan::Subquery(_) => Err(Error::unsupported("a LATERAL subquery").near("lateral")),
+            LogicalPlan::AsOfJoin(_) => Err(Error::unsupported("ASOF JOIN").near("asof")),
+            other => Err(Error::unsupported(other.display())),
+        }
+    }
+
+    /// Expressions with their names: an alias as it was written, and a column as it was declared.
+    fn named(&self, exprs: &[df::Expr], schema: &DFSchema, input: &Plan) -> Result<Vec<(String, Expr)>> {
+        let names: Vec<String> = input.columns.iter().map(|column| column.name.clone()).collect();
+        let name = |expr: &df::Expr| {
+            let lowered = self.scope(schema, input).lower(expr)?;
+            Ok(match (expr, lowered.as_column()) {
+                (df::Expr::Alias(alias), _) => (self.names.spelling(&alias.name).to_owned(), lowered),
+                (_, Some(column)) => (names[column].clone(), lowered),
+                _ => (lowered.show(&names), lowered),
+            })
+        };
+        exprs.iter().map(name).collect()
+    }
+
+    fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Plan> {
+        let (input, schema) = (self.lower(&aggregate.input)?, aggregate.input.schema());
+        let (scope, mut cells, mut results) = (self.scope(schema, &input), Cells::default(), vec![]);
+        for expr in &aggregate.aggr_expr {
+            let df::Expr::AggregateFunction(call) = expr.clone().unalias() else {
+                return Err(Error::internal("an aggregate is no call"));
+            };
+            let (name, call) = (call.func.name(), &call.params);
+            if call.distinct {
+                return Err(Error::unsupported("DISTINCT inside an aggregate").near("distinct"));
+            }
+            let filter = call.filter.as_ref().map(|filter| scope.lower(filter)).transpose()?;
+            results.push((name.to_owned(), cells.call(name, scope.lower_all(&call.args)?, filter)?));
+        }
+        let keys = self.named(&aggregate.group_expr, schema, &input)?;
+        input.aggregate(keys, cells, results)
+    }
+
+    fn join(&mut self, join: &df::Join) -> Result<Plan> {
+        let outer = match join.join_type {
+            JoinType::Inner => Outer::Neither,
+            JoinType::Left => Outer::Left,
+            JoinType::Right => Outer::Right,
+            JoinType::Full => return Err(Error::unsupported("FULL JOIN").near("full")),
+            _ => return Err(Error::unsupported("a semi join, an anti join, EXCEPT or INTERSECT")),
+        };
+        let left = self.lower(&join.left)?;
+        let condition = |this: &Self, columns: &[_]| {
+            let scope = Scope { schema: &join.schema, columns, context: this.context };
+            let keys =
+                join.on.iter().map(|(left, right)| Expr::binary(Op::Equal, scope.lower(left)?, scope.lower(right)?));
+            Result::<_>::Ok(Expr::connect(
+                Op::And,
+                keys.chain(join.filter.iter().map(|filter| scope.lower(filter)?.condition()))
+                    .collect::<Result<Vec<_>>>()?,
+            ))
+        };
+        if let Some(unnest) = as_unnest(&join.right) {
+            let joined = self.unnest(left, join.left.schema(), unnest, join.right.schema(), outer == Outer::Left)?;
+            return match condition(self, &joined.columns)? {
+                condition if outer == Outer::Neither || (outer == Outer::Left && condition == Expr::literal(true)) => {
+                    joined.filter(condition)
+                }
+                _ => Err(Error::unsupported("this outer join with UNNEST")
+                    .hint("write LEFT JOIN UNNEST(...) ON TRUE")
+                    .near("unnest")),
+            };
+        }
+        let right = self.lower(&join.right)?;
+        let condition = condition(self, &[&left.columns[..], &right.columns].concat())?;
+        left.join(right, outer, condition)
+    }
+
+    /// `input`, with the columns `added` of an `UNNEST` in `FROM`.
+    fn unnest(
+        &self,
+        input: Plan,
+        schema: &DFSchema,
+        (array, spreads): (&df::Expr, bool),
+        added: &DFSchema,
+        outer: bool,
+    ) -> Result<Plan> {
+        let (array, width) = (self.scope(schema, &input).lower(array)?, input.columns.len());
+        let unnested = input.unnest("unnest", array, outer)?;
+        let values = if spreads { self.fields(unnested.column(width))? } else { unnested.named([width]) };
+        let renamed = added
+            .fields()
+            .iter()
+            .zip(values)
+            .map(|(field, (_, value))| (self.names.spelling(field.name()).to_owned(), value));
+        let outputs = unnested.named(0..width).into_iter().chain(renamed).collect();
+        Ok(unnested.project(outputs))
+    }
+
+    fn fields(&self, row: Expr) -> Result<Vec<(String, Expr)>> {
+        let DataType::Struct(fields) = &row.ty else { return Err(Error::query("only a ROW has fields")) };
+        let field = |name: &String| {
+            Ok((
+                name.clone(),
+                functions::call("get_field", vec![row.clone(), Expr::literal(name.as_str())], self.context)?,
+            ))
+        };
+        fields.iter().map(|own| field(own.name())).collect()
+    }
+
+    /// DataFusion puts the element in the place of the array.
+    fn unnest_in_select(&mut self, unnest: &df::Unnest) -> Result<Plan> {
+        let ([(column, df::ColumnUnnestList { depth: 1, .. })], []) =
+            (&unnest.list_type_columns[..], &unnest.struct_type_columns[..])
+        else {
+            return Err(Error::unsupported("UNNEST of a ROW, or of several arrays in one SELECT")
+                .hint("put each UNNEST in FROM")
+                .near("unnest"));
+        };
+        let input = self.lower(&unnest.input)?;
+        let (array, width) = (input.column(*column), input.columns.len());
+        let unnested = input.unnest("unnest", array, false)?;
+        let outputs = unnested.named((0..width).map(|index| if index == *column { width } else { index }));
+        Ok(unnested.project(outputs))
+    }
+
+    /// A table of constants if it is one, and otherwise a union of single rows.
+    fn values(&self, values: &df::Values) -> Result<Plan> {
+        let scope = Scope { schema: &DFSchema::empty(), columns: &[], context: self.context };
+        let column = |index: usize| {
+            Expr::unify(scope.lower_all(values.values.iter().map(|row| &row[index]))?, "the rows of VALUES")
+        };
+        let columns = (0..values.schema.fields().len()).map(column).collect::<Result<Vec<_>>>()?;
+        let name = |index: usize| values.schema.field(index).name().clone();
+        let array = |column: &Vec<Expr>| {
+            ScalarValue::iter_to_array(
+                column.iter().map(|cell| cell.as_literal().cloned()).collect::<Option<Vec<_>>>()?,
+            )
+            .ok()
+        };
+        if let Some(arrays) = columns.iter().map(array).collect() {
+            let plan = Plan::constant(types::batch(arrays, values.values.len())?);
+            let outputs = (0..columns.len()).map(|index| (name(index), plan.column(index))).collect();
+            return Ok(plan.project(outputs));
+        }
+        let row = |row: usize| {
+            Ok(one_row()?
+                .project(columns.iter().enumerate().map(|(index, cells)| (name(index), cells[row].clone())).collect()))
+        };
+        Plan::union((0..values.values.len()).map(row).collect::<Result<_>>()?)
+    }
+
+    fn window(&mut self, input: &LogicalPlan, args: &[df::Expr]) -> Result<Plan> {
+        let (schema, input) = (input.schema(), self.lower(input)?);
+        let (name, time) = self.named(&args[..1], schema, &input)?.remove(0);
+        let sampled = || time.as_column().map(|column| input.sampled(column)).unwrap_or_default();
+        let anchored = |error| expr::anchor(&args[0]).into_iter().fold(error, Error::anchored);
+        let time = event_time(time.clone(), &name, sampled, self.notify)?;
+        let lengths = self.scope(schema, &input).lower_all(&args[1..])?;
+        let windows = Windows::new(&time.ty, &lengths[0], &lengths[1], lengths.get(2)).map_err(anchored)?;
+        input.window(time, windows, self.settings)
+    }
+}

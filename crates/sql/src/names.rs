@@ -1,0 +1,253 @@
+//! Prepares a query's syntax for DataFusion, whose names match only in one letter case.
+//!
+//! Every name is folded to lower case, and its spelling is kept for printing. Where two columns
+//! side by side differ only in case, their exact spellings are left as they are.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::ControlFlow::{self, Continue};
+
+use datafusion_sql::sqlparser::ast::*;
+use datafusion_sql::sqlparser::tokenizer::Span;
+
+use crate::TableName;
+
+/// Starts a name that no user's can equal.
+const MADE_UP: char = '\u{1}';
+
+#[derive(Clone, Debug, Default)]
+pub struct Names {
+    exact: HashSet<String>,
+    /// How each alias was written.
+    spellings: HashMap<String, String>,
+    /// The names by which columns may be qualified.
+    qualifiers: HashSet<String>,
+}
+
+impl Names {
+    /// Takes note of names that stand side by side.
+    pub fn meet<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
+        let mut seen: HashMap<String, &str> = HashMap::new();
+        for name in names {
+            if let Some(other) = seen.insert(name.to_lowercase(), name).filter(|other| *other != name) {
+                self.exact.extend([name.to_owned(), other.to_owned()]);
+            }
+        }
+    }
+
+    pub fn fold(&self, name: &str) -> String {
+        if self.exact.contains(name) { name.into() } else { name.to_lowercase() }
+    }
+
+    /// The folded names of columns side by side. Of several that are the same, the first is the one meant.
+    pub fn fold_all<'a>(&self, names: impl Iterator<Item = &'a str>) -> Vec<String> {
+        let mut seen = HashSet::new();
+        let fold = |(index, name)| {
+            Some(self.fold(name))
+                .filter(|name| seen.insert(name.clone()))
+                .unwrap_or_else(|| format!("{MADE_UP}{index}:{name}"))
+        };
+        names.enumerate().map(fold).collect()
+    }
+
+    /// An alias as it was written.
+    pub fn spelling<'a>(&'a self, folded: &'a str) -> &'a str {
+        self.spellings.get(folded).map_or(folded, String::as_str)
+    }
+
+    pub fn is_made_up(name: &str) -> bool {
+        name.starts_with(MADE_UP)
+    }
+
+    /// Names each result of a `SELECT`, and folds every name.
+    pub fn prepare(&mut self, syntax: &mut impl VisitMut) {
+        let _ = syntax.visit(&mut Naming(self));
+        let _ = syntax.visit(&mut Folding(self));
+    }
+
+    fn made_up(&mut self, spelling: String) -> Ident {
+        let name = format!("{MADE_UP}{}", self.spellings.len());
+        self.spellings.insert(name.clone(), spelling);
+        Ident::with_quote('"', name)
+    }
+}
+
+/// The tables that a query names, each with its place, and the names of its `WITH` queries.
+#[derive(Default)]
+pub struct Mentions {
+    pub tables: Vec<(TableName, Span)>,
+    pub defined: HashSet<String>,
+    pub words: HashSet<String>,
+}
+
+pub fn table_name(name: &ObjectName) -> TableName {
+    match &name.0[..] {
+        [ObjectNamePart::Identifier(Ident { value, quote_style: Some('\''), .. })] => TableName::Path(value.clone()),
+        [ObjectNamePart::Identifier(ident)] => TableName::Named(ident.value.to_lowercase()),
+        _ => TableName::Named(name.to_string()),
+    }
+}
+
+impl Visitor for Mentions {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {
+        self.defined
+            .extend(query.with.iter().flat_map(|with| &with.cte_tables).map(|cte| cte.alias.name.value.to_lowercase()));
+        Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
+        if let TableFactor::Table { name, args: None, .. } = factor {
+            self.tables.push((table_name(name), name.span()));
+        }
+        Continue(())
+    }
+
+    fn pre_visit_ident(&mut self, ident: &Ident) -> ControlFlow<()> {
+        self.words.insert(ident.value.to_lowercase());
+        Continue(())
+    }
+}
+
+struct Naming<'a>(&'a mut Names);
+
+impl VisitorMut for Naming<'_> {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
+        query.with.iter().flat_map(|with| &with.cte_tables).for_each(|cte| self.note_columns(&cte.alias));
+        Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<()> {
+        use TableFactor::*;
+        if let Table { name, alias: alias @ None, args: None, .. } = factor {
+            let (TableName::Named(name) | TableName::Path(name)) = table_name(name);
+            let stem = name.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default();
+            *alias = Some(TableAlias { explicit: true, name: Ident::new(stem), columns: vec![], at: None });
+        }
+        if let Table { alias: Some(alias), .. }
+        | Derived { alias: Some(alias), .. }
+        | TableFunction { alias: Some(alias), .. }
+        | UNNEST { alias: Some(alias), .. } = factor
+        {
+            self.note_columns(alias);
+            if !alias.columns.is_empty() || !matches!(factor, UNNEST { .. }) {
+                self.0.qualifiers.extend(factor_alias(factor));
+            }
+        }
+        Continue(())
+    }
+
+    /// A result with no name is called as it was written, and so is the second of two with one name.
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<()> {
+        let quoted = select.projection.iter().filter_map(|item| match item {
+            SelectItem::ExprWithAlias { alias, .. } if alias.quote_style.is_some() => Some(alias.value.as_str()),
+            _ => None,
+        });
+        self.0.meet(quoted);
+        let has_wildcard = select
+            .projection
+            .iter()
+            .any(|item| matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..)));
+        let mut taken = HashSet::new();
+        for item in &mut select.projection {
+            let (expr, name, is_column) = match item {
+                SelectItem::ExprWithAlias { expr, alias } => (expr, Ok(alias.clone()), false),
+                SelectItem::UnnamedExpr(expr) => match &*expr {
+                    Expr::Identifier(name) => (&mut expr.clone(), Ok(name.clone()), true),
+                    Expr::CompoundIdentifier(parts) => {
+                        let is_column = parts.len() == 2 && self.0.qualifiers.contains(&parts[0].value.to_lowercase());
+                        (&mut expr.clone(), Ok(parts[parts.len() - 1].clone()), is_column)
+                    }
+                    other => (&mut other.clone(), Err(other.to_string()), false),
+                },
+                _ => continue,
+            };
+            let key = if is_column && matches!(expr, Expr::CompoundIdentifier(_)) {
+                Some(expr.to_string())
+            } else {
+                name.as_ref().ok().map(|n| n.value.clone())
+            };
+            let is_new = key.is_some_and(|key| taken.insert(self.0.fold(&key))) && !(is_column && has_wildcard);
+            let alias = match name {
+                Ok(_) if is_new && is_column => continue,
+                Ok(name) if is_new => {
+                    self.0.spellings.insert(self.0.fold(&name.value), name.value.clone());
+                    name
+                }
+                Ok(name) => self.0.made_up(name.value),
+                Err(text) => self.0.made_up(text),
+            };
+            *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+        }
+        Continue(())
+    }
+}
+
+fn factor_alias(factor: &TableFactor) -> Option<String> {
+    use TableFactor::*;
+    let (Table { alias, .. } | Derived { alias, .. } | TableFunction { alias, .. } | UNNEST { alias, .. }) = factor
+    else {
+        return None;
+    };
+    alias.as_ref().map(|alias| alias.name.value.to_lowercase())
+}
+
+impl Naming<'_> {
+    fn note_columns(&mut self, alias: &TableAlias) {
+        for column in &alias.columns {
+            self.0.spellings.insert(self.0.fold(&column.name.value), column.name.value.clone());
+        }
+    }
+}
+
+struct Folding<'a>(&'a Names);
+
+impl VisitorMut for Folding<'_> {
+    type Break = ();
+
+    fn pre_visit_ident(&mut self, ident: &mut Ident) -> ControlFlow<()> {
+        if ident.quote_style != Some('\'') {
+            ident.value = self.0.fold(&ident.value);
+        }
+        Continue(())
+    }
+
+    /// Flink's forms that DataFusion refuses.
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        let text = |text: String| Expr::value(Value::SingleQuotedString(text));
+        match expr {
+            Expr::Interval(interval) if interval.last_field.is_none() => interval.leading_precision = None,
+            Expr::Floor { expr: time, field: CeilFloorKind::DateTimeField(unit) }
+                if *unit != DateTimeField::NoDateTime =>
+            {
+                *expr = call("date_trunc", vec![text(unit.to_string()), (**time).clone()]);
+            }
+            Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) => {
+                let takes_unit = ["timestampdiff", "timestampadd"].contains(&&*name.to_string().to_lowercase());
+                if let Some(FunctionArg::Unnamed(FunctionArgExpr::Expr(unit @ Expr::Identifier(_)))) =
+                    list.args.first_mut().filter(|_| takes_unit)
+                {
+                    *unit = text(unit.to_string());
+                }
+            }
+            _ => {}
+        }
+        Continue(())
+    }
+}
+
+pub fn call(name: &str, args: Vec<Expr>) -> Expr {
+    let args = args.into_iter().map(|arg| FunctionArg::Unnamed(FunctionArgExpr::Expr(arg))).collect();
+    Expr::Function(Function {
+        name: vec![Ident::new(name)].into(),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(FunctionArgumentList { duplicate_treatment: None, args, clauses: vec![] }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: vec![],
+    })
+}

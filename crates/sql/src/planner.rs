@@ -1,0 +1,101 @@
+//! Plans one query.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use datafusion_sql::sqlparser::ast::{self, Visit};
+use tailrace_plan::error::Anchor;
+use tailrace_plan::functions::Context;
+use tailrace_plan::node::Plan;
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Notify;
+use tailrace_plan::{Error, Result};
+
+use crate::errors::translate;
+use crate::lower::Lowering;
+use crate::names::{Mentions, Names};
+use crate::provider::Provider;
+use crate::relation::Relations;
+use crate::{Query, TableName};
+
+/// Where a planner finds tables and views.
+pub trait Catalog {
+    /// The rows of a table, a view or a path.
+    fn table(&mut self, name: &TableName) -> Result<Plan>;
+}
+
+/// Plans statements under a session's settings.
+pub struct Planner<'a> {
+    /// The settings.
+    pub settings: &'a Settings,
+    /// Where to say what was inferred.
+    pub notify: &'a Notify,
+}
+
+impl Planner<'_> {
+    /// Plans a query that runs now. If its inputs end, `now()` stands still in it.
+    pub fn query(&self, query: &Query, catalog: &mut dyn Catalog) -> Result<Plan> {
+        self.plan(query, catalog, true)
+    }
+
+    /// Plans a query that runs whenever it is named.
+    pub fn view(&self, query: &Query, catalog: &mut dyn Catalog) -> Result<Plan> {
+        self.plan(query, catalog, false)
+    }
+
+    fn plan(&self, Query(query): &Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
+        if query.with.as_ref().is_some_and(|with| with.recursive) {
+            return Err(Error::unsupported("WITH RECURSIVE").near("recursive"));
+        }
+        let (mut mentions, mut names, mut tables) = (Mentions::default(), Names::default(), HashMap::new());
+        let _ = query.visit(&mut mentions);
+        for (name, span) in &mentions.tables {
+            match catalog.table(name) {
+                Ok(plan) => _ = tables.insert(name.clone(), plan),
+                Err(_) if matches!(name, TableName::Named(name) if mentions.defined.contains(name)) => {}
+                Err(error) => return Err(error.anchored(Anchor::At(span.start.line, span.start.column))),
+            }
+        }
+        tables.values().for_each(|plan| names.meet(plan.columns.iter().map(|column| column.name.as_str())));
+        let mut query = query.clone();
+        names.prepare(&mut query);
+
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64);
+        let context = Context {
+            zone: self.settings.zone,
+            now: (runs_now && !tables.values().any(Plan::is_endless)).then_some(now),
+        };
+        let tables = Arc::new(tables);
+        let provider = Provider::new(context, Relations { tables: tables.clone(), names: names.clone() });
+        let logical = provider.planner().sql_statement_to_plan(ast::Statement::Query(query)).map_err(|error| {
+            translate(
+                error,
+                &tables.values().flat_map(|plan| &plan.columns).map(|column| column.name.clone()).collect::<Vec<_>>(),
+            )
+        })?;
+        let mut lowering = Lowering {
+            tables: &tables,
+            names: &names,
+            context: &context,
+            settings: self.settings,
+            notify: self.notify,
+            nodes: 0,
+        };
+        lowering.lower(&logical).and_then(Plan::within_limits).map_err(|error| explain_text(error, &tables, &mentions))
+    }
+}
+
+/// An error about TEXT may come from a column that is text only for one odd value. Say so.
+fn explain_text(error: Error, tables: &HashMap<TableName, Plan>, mentions: &Mentions) -> Error {
+    const MOST_REMARKS: usize = 3;
+    if !error.to_string().contains("TEXT") {
+        return error;
+    }
+    let remarks = tables.values().flat_map(|plan| {
+        let mentioned =
+            plan.columns.iter().enumerate().filter(|(_, column)| mentions.words.contains(&column.name.to_lowercase()));
+        mentioned.flat_map(|(index, _)| plan.sampled(index)).filter_map(|sampled| sampled.remark)
+    });
+    remarks.take(MOST_REMARKS).fold(error, Error::hint)
+}

@@ -1,0 +1,84 @@
+//! SQL's type names as our types.
+
+use arrow::datatypes::{DataType, Field, TimeUnit};
+use chrono_tz::Tz;
+use datafusion_sql::sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
+use tailrace_plan::types::{self, MAX_DIGITS};
+use tailrace_plan::{Error, Result};
+
+const NAMES: [&str; 16] = [
+    "BOOLEAN",
+    "TINYINT",
+    "SMALLINT",
+    "INT",
+    "BIGINT",
+    "FLOAT",
+    "DOUBLE",
+    "DECIMAL",
+    "TEXT",
+    "BYTES",
+    "DATE",
+    "TIMESTAMP",
+    "TIMESTAMPTZ",
+    "INTERVAL",
+    "ROW",
+    "ARRAY",
+];
+
+pub fn convert(ty: &ast::DataType, zone: Tz) -> Result<DataType> {
+    use ast::DataType::*;
+    let written = ty.to_string();
+    let first_word = written.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default();
+    let timestamp = |precision: Option<u64>, zoned: bool| match precision {
+        Some(10..) => Err(Error::query("a timestamp has at most 9 digits after the second").near(first_word)),
+        _ => Ok(DataType::Timestamp(
+            if precision > Some(6) { TimeUnit::Nanosecond } else { TimeUnit::Microsecond },
+            zoned.then(|| zone.name().into()),
+        )),
+    };
+    Ok(match ty {
+        Boolean | Bool => DataType::Boolean,
+        TinyInt(_) => DataType::Int8,
+        SmallInt(_) | Int2(_) => DataType::Int16,
+        Int(_) | Integer(_) | Int4(_) => DataType::Int32,
+        BigInt(_) | Int8(_) | Int64 => DataType::Int64,
+        Float(Digits::Precision(25..)) | Double(_) | DoublePrecision | Float8 | Float64 => DataType::Float64,
+        Float(_) | Real | Float4 | Float32 => DataType::Float32,
+        Decimal(digits) | Numeric(digits) | Dec(digits) => match *digits {
+            Digits::None => DataType::Decimal128(MAX_DIGITS, 9),
+            Digits::Precision(precision @ 1..=38) => DataType::Decimal128(precision as u8, 0),
+            Digits::PrecisionAndScale(precision @ 1..=38, scale) if (0..=precision as i64).contains(&scale) => {
+                DataType::Decimal128(precision as u8, scale as i8)
+            }
+            _ => {
+                return Err(
+                    Error::query("a DECIMAL has 1 to 38 digits, and no more places than digits").near(first_word)
+                );
+            }
+        },
+        Text | String(_) | Varchar(_) | Char(_) | Character(_) | CharacterVarying(_) | CharVarying(_) | JSON => {
+            DataType::Utf8
+        }
+        Bytes(_) | Bytea | Binary(_) | Varbinary(_) | Blob(_) => DataType::Binary,
+        Date => DataType::Date32,
+        Timestamp(precision, info) => {
+            timestamp(*precision, matches!(info, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone))?
+        }
+        Datetime(precision) | TimestampNtz(precision) => timestamp(*precision, false)?,
+        Custom(_, digits) if first_word.eq_ignore_ascii_case("timestamp_ltz") => {
+            timestamp(digits.first().and_then(|d| d.parse().ok()), true)?
+        }
+        Interval { .. } => types::INTERVAL,
+        Array(Element::AngleBracket(element) | Element::SquareBracket(element, _) | Element::Parenthesis(element)) => {
+            types::array_of(convert(element, zone)?)
+        }
+        Struct(fields, _) if !fields.is_empty() => {
+            let field = |(index, field): (usize, &ast::StructField)| {
+                let name = field.field_name.as_ref().map_or(format!("f{index}"), |name| name.value.clone());
+                Ok(Field::new(name, convert(&field.field_type, zone)?, true))
+            };
+            DataType::Struct(fields.iter().enumerate().map(field).collect::<Result<_>>()?)
+        }
+        _ => return Err(Error::unsupported(format!("the type {written}")).suggest(first_word, NAMES).near(first_word)),
+    })
+}

@@ -1,0 +1,120 @@
+//! `CREATE TABLE`: its stored columns, its computed ones and its watermark.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, Fields, Schema};
+use datafusion_common::DFSchema;
+use datafusion_sql::planner::PlannerContext;
+use datafusion_sql::sqlparser::ast::{self, BinaryOperator};
+use tailrace_plan::expr::Expr;
+use tailrace_plan::functions::Context;
+use tailrace_plan::node::Plan;
+use tailrace_plan::source::{Column, Table, Watermark};
+use tailrace_plan::{Error, Result, window};
+
+use crate::errors::translate;
+use crate::lower::event_time;
+use crate::lower::expr::Scope;
+use crate::names::Names;
+use crate::provider::Provider;
+use crate::relation::Relations;
+use crate::script::ColumnDefinition;
+use crate::{Planner, TableDefinition, sql_types};
+
+impl Planner<'_> {
+    /// The stored columns that a table declares; `None` if they are to be inferred.
+    pub fn stored_fields(&self, definition: &TableDefinition) -> Result<Option<Fields>> {
+        let (mut fields, mut names) = (vec![], std::collections::HashSet::new());
+        for (name, column) in &definition.columns {
+            if !names.insert(if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }) {
+                return Err(Error::query(format!("there are two columns \"{}\"", name.value)).near(&name.value));
+            }
+            if let ColumnDefinition::Stored(ty) = column {
+                fields.push(Field::new(&name.value, sql_types::convert(ty, self.settings.zone)?, true));
+            }
+        }
+        Ok((!fields.is_empty()).then(|| fields.into()))
+    }
+
+    /// All of a table's columns, given the table of its stored ones.
+    pub fn table(&self, definition: &TableDefinition, mut table: Table) -> Result<Plan> {
+        let stored = table
+            .fields
+            .iter()
+            .enumerate()
+            .map(|(index, field)| (field.name().clone(), Expr::column(index, field.data_type().clone())));
+        let mut columns: Vec<(String, Expr)> = stored.collect();
+        for (name, column) in &definition.columns {
+            if let ColumnDefinition::Computed(expr) = column {
+                let value = self.over_columns(expr, &columns)?;
+                // A computed column takes the place of an inferred one with its name.
+                columns.retain(|(known, _)| known.to_lowercase() != name.value.to_lowercase());
+                columns.push((name.value.clone(), value));
+            }
+        }
+        if let Some((column, strategy)) = &definition.watermark {
+            let time = self.over_columns(&ast::Expr::Identifier(column.clone()), &columns)?;
+            let sampled = || time.as_column().map(|column| table.source.sampled(column)).into_iter().collect();
+            let time = event_time(time.clone(), &column.value, sampled, self.notify).map_err(|error| {
+                time.as_column()
+                    .and_then(|column| table.source.sampled(column).remark)
+                    .into_iter()
+                    .fold(error, Error::hint)
+            })?;
+            table.watermark = Some(Watermark { delay: self.delay(column, strategy, &time)?, time });
+        }
+        // Inferred columns are not in the definition, and come first.
+        columns.sort_by_cached_key(|(name, _)| {
+            definition.columns.iter().position(|(declared, _)| declared.value == *name)
+        });
+        Plan::scan(Arc::new(table)).project(columns).within_limits()
+    }
+
+    /// The delay in `column - INTERVAL delay`, in ticks of `time`.
+    fn delay(&self, column: &ast::Ident, strategy: &ast::Expr, time: &Expr) -> Result<i64> {
+        let is_column = |expr: &ast::Expr| matches!(expr, ast::Expr::Identifier(name) if name.value.to_lowercase() == column.value.to_lowercase());
+        let delay = match strategy {
+            ast::Expr::Nested(inner) => return self.delay(column, inner, time),
+            _ if is_column(strategy) => Some(0),
+            ast::Expr::BinaryOp { left, op: BinaryOperator::Minus, right } if is_column(left) => Some(
+                window::ticks(&self.over_columns(right, &[])?, &time.ty, "watermark's delay")
+                    .map_err(|error| error.near("watermark"))?,
+            ),
+            _ => None,
+        };
+        delay.filter(|delay| *delay >= 0).ok_or_else(|| {
+            Error::query("a watermark is its column, less a delay")
+                .hint(format!("write WATERMARK FOR {column} AS {column} - INTERVAL '5' SECOND"))
+                .near("watermark")
+        })
+    }
+
+    /// An expression that names `columns`, as one over what those are computed from.
+    fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)]) -> Result<Expr> {
+        const MOST_NODES: usize = 100_000;
+        let (mut names, mut expr) = (Names::default(), expr.clone());
+        let declared: Vec<String> = columns.iter().map(|(name, _)| name.clone()).collect();
+        names.meet(declared.iter().map(String::as_str));
+        names.prepare(&mut expr);
+        let folded = names.fold_all(declared.iter().map(String::as_str));
+        let fields: Fields =
+            folded.iter().zip(columns).map(|(name, (_, value))| Field::new(name, value.ty.clone(), true)).collect();
+        let schema = DFSchema::try_from(Schema::new(fields)).map_err(Error::internal)?;
+        let context = Context { zone: self.settings.zone, now: None };
+        let planned = Provider::new(context, Relations::default()).planner().sql_to_expr(
+            expr,
+            &schema,
+            &mut PlannerContext::new(),
+        );
+        let own: Vec<Column> =
+            columns.iter().map(|(name, value)| Column { name: name.clone(), ty: value.ty.clone() }).collect();
+        let lowered = Scope { schema: &schema, columns: &own, context: &context }
+            .lower(&planned.map_err(|error| translate(error, &declared))?)?;
+        if lowered.columns().iter().map(|column| columns[*column].1.size()).sum::<usize>() > MOST_NODES {
+            return Err(Error::query(format!(
+                "a computed column has more than {MOST_NODES} parts, which is the limit"
+            )));
+        }
+        Ok(lowered.substitute(&|column, _| columns[column].1.clone()))
+    }
+}

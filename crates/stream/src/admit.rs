@@ -1,0 +1,136 @@
+//! Which windows a row counts in: those that hold its time and end after its watermark.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::datatypes::DataType;
+use tailrace_plan::job::{Progress, Slot, Timing};
+use tailrace_plan::window::{NO_WATERMARK, Pane, Windows};
+use tailrace_plan::{Error, Result, types};
+
+use crate::clock::{Times, chunks, watermark};
+use crate::frame::Frame;
+use crate::report::Reason;
+use crate::select::values;
+use crate::stage::Pass;
+
+/// Finds the panes of a frame's rows.
+pub struct Placer {
+    timing: Timing,
+    pub times: Arc<Times>,
+    /// The pane last found, and the times in it.
+    recent: (Pane, Range<i64>),
+}
+
+impl Placer {
+    pub fn new(timing: Timing, frame: &Frame, pass: &mut Pass) -> Result<Placer> {
+        let column = frame.column(timing.time)?;
+        let same = |times: &Arc<Times>| {
+            times.values.values().ptr_eq(&values(column)) && times.values.null_count() == column.null_count()
+        };
+        let times = pass.recent_times.take().filter(same).unwrap_or_else(|| Arc::new(Times::new(column, pass.simd)));
+        pass.recent_times = Some(times.clone());
+        Ok(Placer { timing, times, recent: (Pane::default(), 0..0) })
+    }
+
+    /// The pane of a time, whatever the watermark, and the times in that pane.
+    #[inline]
+    pub fn pane(&mut self, time: i64) -> &(Pane, Range<i64>) {
+        if !self.recent.1.contains(&time) {
+            let (windows, pane) = (&self.timing.windows, self.timing.windows.pane(time));
+            self.recent = match self.timing.assigned {
+                true => (Pane { first: pane.first, last: pane.first }, time..time + 1),
+                false => (pane, windows.span(pane)),
+            };
+        }
+        &self.recent
+    }
+
+    fn can_be_late(&self) -> bool {
+        self.timing.progress == Progress::Clock && !self.timing.assigned
+    }
+
+    /// Whether no row of a chunk can have missed a window.
+    pub fn is_in_time(&mut self, chunk: usize, rows: &Range<usize>, frame: &Frame, pass: &Pass) -> bool {
+        let Some(watermarks) = pass.watermarks.as_ref().filter(|_| self.can_be_late()) else { return true };
+        let (first, last) = (frame.origin(rows.start), frame.origin(rows.end - 1));
+        let earliest = self.pane(self.times.bounds[chunk].0).0.first;
+        self.timing.windows.end(earliest) > watermarks.at_most(last) || watermarks.none_behind(first, last)
+    }
+
+    /// The windows that a row with a time counts in.
+    #[inline]
+    pub fn row_pane(&mut self, row: usize, frame: &Frame, pass: &mut Pass) -> Pane {
+        let time = self.times.values.value(row);
+        let mut pane = self.pane(time).0;
+        if let Some(watermarks) = pass.watermarks.as_mut().filter(|_| self.can_be_late()) {
+            let watermark = watermark(watermarks.greatest_before(frame.origin(row)), watermarks.delay);
+            if time < watermark {
+                pane.first = pane.first.max(self.timing.windows.first_open(watermark));
+            }
+        }
+        pane
+    }
+}
+
+/// Takes out the rows that are late or have no time, and notes them.
+pub fn admit(timing: Timing, frame: Frame, pass: &mut Pass) -> Result<Frame> {
+    let mut placer = Placer::new(timing, &frame, pass)?;
+    let (times, allowed) = (placer.times.clone(), timing.windows.times());
+    let mut dropped = vec![];
+    for (chunk, rows) in chunks(frame.rows).enumerate() {
+        let (least, greatest) = times.bounds[chunk];
+        let usual = times.values.nulls().is_none() && allowed.contains(&least) && allowed.contains(&greatest);
+        if usual && placer.is_in_time(chunk, &rows, &frame, pass) {
+            continue;
+        }
+        for row in rows {
+            let reason = match times.get(row) {
+                None => Reason::NoTime,
+                Some(time) if !allowed.contains(&time) => {
+                    Reason::Failed(Error::data("overflow: a time is too far off to have a window"))
+                }
+                Some(time) => match (placer.pane(time).0, placer.row_pane(row, &frame, pass)) {
+                    (whole, left) if whole == left || whole.is_void() => continue,
+                    (_, left) => {
+                        let greatest =
+                            pass.watermarks.as_mut().map_or(NO_WATERMARK, |w| w.greatest_before(frame.origin(row)));
+                        Reason::Late { time, greatest, wholly: left.is_void() }
+                    }
+                },
+            };
+            dropped.extend((!matches!(reason, Reason::Late { wholly: false, .. })).then_some(row));
+            pass.rejected.push((frame.origin(row), reason));
+        }
+    }
+    frame.without(dropped)
+}
+
+/// Repeats each admitted row for each of its windows, with the window's bounds.
+pub fn expand(timing: Timing, bounds: [Slot; 3], mut frame: Frame, live: &[Slot], pass: &mut Pass) -> Result<Frame> {
+    let mut placer = Placer::new(timing, &frame, pass)?;
+    let ty = frame.column(timing.time)?.data_type().clone();
+    let (mut rows, mut windows) = (vec![], vec![]);
+    for row in 0..frame.rows {
+        let pane = placer.row_pane(row, &frame, pass);
+        windows.extend(pane.first..=pane.last);
+        rows.resize(windows.len(), row as u32);
+    }
+    frame.keep(live);
+    let mut frame = frame.take(rows.into())?;
+    let runs: Vec<(i64, usize)> = windows.chunk_by(i64::eq).map(|run| (run[0], run.len())).collect();
+    frame.columns.extend(bounds.into_iter().zip(bound_columns(&timing.windows, &runs, &ty)?));
+    Ok(frame)
+}
+
+/// `window_start`, `window_end` and `window_time`, for runs of rows that each have one window.
+pub fn bound_columns(windows: &Windows, runs: &[(i64, usize)], ty: &DataType) -> Result<Vec<ArrayRef>> {
+    let rows = runs.iter().map(|(_, rows)| rows).sum();
+    let column = |bound: &dyn Fn(i64) -> i64| {
+        let mut times = Vec::with_capacity(rows);
+        runs.iter().for_each(|(window, rows)| times.resize(times.len() + rows, bound(*window)));
+        types::recast(&(Arc::new(Int64Array::from(times)) as ArrayRef), ty)
+    };
+    Ok(vec![column(&|w| windows.start(w))?, column(&|w| windows.end(w))?, column(&|w| windows.end(w) - 1)?])
+}

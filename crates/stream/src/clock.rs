@@ -1,0 +1,105 @@
+//! Event times, and the watermark just before each row of a morsel.
+//!
+//! One SIMD pass finds each chunk's least and greatest time. Those settle nearly every chunk: its
+//! rows are in time, and lie in one or two panes. Only the others are gone through row by row.
+
+use std::ops::Range;
+
+use arrow::array::{Array, Int64Array};
+use tailrace_kernels::{CHUNK_ROWS, Simd};
+use tailrace_plan::window::NO_WATERMARK;
+
+use crate::select::values;
+
+/// A column of times, with the bounds of each chunk.
+pub struct Times {
+    pub values: Int64Array,
+    /// The least and greatest time of each chunk. The least is the greater if all are NULL.
+    pub bounds: Vec<(i64, i64)>,
+}
+
+/// The rows of each chunk of a batch.
+pub fn chunks(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(CHUNK_ROWS).map(move |start| start..rows.min(start + CHUNK_ROWS))
+}
+
+impl Times {
+    pub fn new(column: &dyn Array, simd: Simd) -> Times {
+        let values = Int64Array::new(values(column), column.nulls().filter(|nulls| nulls.null_count() > 0).cloned());
+        let bounds = chunks(values.len()).map(|rows| match values.nulls() {
+            None => simd.bounds(&values.values()[rows]),
+            Some(_) => simd.bounds(&values.slice(rows.start, rows.len()).iter().flatten().collect::<Vec<_>>()),
+        });
+        Times { bounds: bounds.collect(), values }
+    }
+
+    pub fn get(&self, row: usize) -> Option<i64> {
+        self.values.is_valid(row).then(|| self.values.value(row))
+    }
+
+    pub fn greatest(&self) -> i64 {
+        self.bounds.iter().map(|(_, greatest)| *greatest).max().unwrap_or(NO_WATERMARK)
+    }
+
+    /// The first row with this time.
+    pub fn find(&self, time: i64) -> Option<usize> {
+        let candidates =
+            chunks(self.values.len()).zip(&self.bounds).filter(|(_, (low, high))| (*low..=*high).contains(&time));
+        candidates.flat_map(|(rows, _)| rows).find(|row| self.get(*row) == Some(time))
+    }
+}
+
+/// The watermark that a greatest time gives.
+pub fn watermark(greatest: i64, delay: i64) -> i64 {
+    greatest.saturating_sub(delay).min(i64::MAX - 1)
+}
+
+/// The watermarks within one morsel. Rows are numbered as they were decoded.
+pub struct Watermarks<'a> {
+    pub times: &'a Times,
+    pub delay: i64,
+    /// The partition's greatest time before each chunk, and after the last.
+    before: Vec<i64>,
+    /// A chunk, and the greatest time before each of its rows.
+    exact: (usize, Vec<i64>),
+}
+
+impl<'a> Watermarks<'a> {
+    /// For a morsel whose partition had reached `greatest` before it.
+    pub fn new(times: &'a Times, delay: i64, greatest: i64) -> Self {
+        let mut before = vec![greatest];
+        times.bounds.iter().for_each(|(_, high)| before.push(before[before.len() - 1].max(*high)));
+        Watermarks { times, delay, before, exact: (usize::MAX, vec![]) }
+    }
+
+    /// No less than the watermark of this row and of every earlier one.
+    pub fn at_most(&self, row: usize) -> i64 {
+        watermark(self.before[row / CHUNK_ROWS + 1], self.delay)
+    }
+
+    /// Whether no row in the chunks that hold `first..=last` is behind its watermark.
+    pub fn none_behind(&self, first: usize, last: usize) -> bool {
+        let start = first / CHUNK_ROWS * CHUNK_ROWS;
+        let (times, before) = (&self.times.values.values()[start..=last], self.before[first / CHUNK_ROWS]);
+        let ascends = times.iter().zip(&times[1..]).fold(true, |ascends, (a, b)| ascends & (a <= b));
+        let in_time =
+            |greatest: i64, time: &i64| (*time >= watermark(greatest, self.delay)).then(|| greatest.max(*time));
+        self.times.values.nulls().is_none()
+            && times[..if ascends { 1 } else { times.len() }].iter().try_fold(before, in_time).is_some()
+    }
+
+    /// The greatest time among the partition's rows before this one.
+    pub fn greatest_before(&mut self, row: usize) -> i64 {
+        let chunk = row / CHUNK_ROWS;
+        if self.exact.0 != chunk {
+            let mut greatest = self.before[chunk];
+            let rows = chunk * CHUNK_ROWS..self.times.values.len().min((chunk + 1) * CHUNK_ROWS);
+            let step = |row| {
+                let after = greatest.max(self.times.get(row).unwrap_or(NO_WATERMARK));
+                std::mem::replace(&mut greatest, after)
+            };
+            self.exact = (chunk, rows.map(step).collect());
+        }
+        self.exact.1[row % CHUNK_ROWS]
+    }
+}

@@ -1,0 +1,367 @@
+//! One run of a job: what its workers share, and the reader's end of it.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
+use std::time::Instant;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, SchemaRef};
+use parking_lot::Mutex;
+use tailrace_jit::{KeyCode, LookupTable, Scope};
+use tailrace_kernels::Simd;
+use tailrace_plan::aggregate::Cell;
+use tailrace_plan::job::{Closing, Input, Job, Origin, Slot, Step, Work};
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::{Notify, Request, Table};
+use tailrace_plan::{Error, Result};
+
+use crate::feed::Feed;
+use crate::finish::Finish;
+use crate::outbox::{Delivery, Key, Outbox};
+use crate::pipeline::Pipeline;
+use crate::portable::{Partials, Snapshot};
+use crate::report::{Kind, Report};
+use crate::slide::Slide;
+use crate::stage::Stages;
+use crate::wake::Sleepers;
+
+/// The rows in a morsel, unless a hint or the source says fewer.
+const MORSEL_ROWS: usize = 1 << 16;
+/// The rows that a morsel may grow to by joins and by repeating for windows.
+const MOST_EXPANDED_ROWS: usize = 1 << 20;
+
+/// How a job is run.
+#[derive(Clone)]
+pub struct Options {
+    /// The number of timely workers.
+    pub workers: usize,
+    /// The session's settings.
+    pub settings: Settings,
+    /// Where warnings go.
+    pub notify: Notify,
+    /// State to carry on from.
+    pub resume: Option<Arc<Snapshot>>,
+    /// The epoch after which the job stops and leaves a [`Snapshot`].
+    pub suspend_after: Option<u64>,
+}
+
+/// An input, ready to run.
+pub(crate) struct Reader {
+    pub table: Arc<Table>,
+    pub columns: Vec<(usize, Slot)>,
+    pub clock: Option<Clock>,
+    pub pipelines: Vec<Arc<Pipeline>>,
+    pub skips_errors: bool,
+    /// Whether its rows count as read: not if an earlier job gave them.
+    pub counts_rows: bool,
+}
+
+pub(crate) struct Clock {
+    pub stages: Stages,
+    pub time: Slot,
+    pub ty: DataType,
+    pub delay: i64,
+}
+
+/// An aggregation, ready to run.
+pub(crate) struct Merger {
+    code: KeyCode,
+    cells: Vec<Cell>,
+    /// The slots of the keys, then of the cells.
+    pub slots: Vec<Slot>,
+    pub closing: Closing,
+    pub pipeline: Arc<Pipeline>,
+}
+
+impl Merger {
+    pub fn updates(&self) -> bool {
+        matches!(self.closing, Closing::Updates(_))
+    }
+}
+
+/// What the workers of a running job share.
+pub struct Execution {
+    pub(crate) options: Options,
+    pub(crate) simd: Simd,
+    pub(crate) scope: Arc<Scope>,
+    pub(crate) readers: Vec<Reader>,
+    pub(crate) mergers: Vec<Merger>,
+    pub(crate) feed: Feed,
+    pub(crate) outbox: Outbox,
+    pub(crate) sleepers: Arc<Sleepers>,
+    pub(crate) report: Arc<Report>,
+    /// Set by a source when a partition that had nothing has more.
+    arrived: Arc<AtomicBool>,
+    saved: Mutex<Vec<(usize, Partials)>>,
+    endless: bool,
+}
+
+/// Turns a panic into an error, so that a bug or a library's assertion ends one job and no more.
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::internal(message.unwrap_or("a worker panicked")))
+    })
+}
+
+impl Execution {
+    /// Opens a job's inputs. `lookups` and `staged` are the results of its look-up tables' jobs and
+    /// of the jobs among its inputs, in order. Nothing runs until each worker has built it.
+    pub fn new(
+        job: Job,
+        lookups: Vec<LookupTable>,
+        staged: Vec<Arc<Table>>,
+        options: Options,
+        report: Arc<Report>,
+    ) -> Result<Results> {
+        let scope = Arc::new(Scope { slots: job.slots, lookups });
+        let (sleepers, arrived) = (Arc::new(Sleepers::default()), Arc::new(AtomicBool::new(false)));
+        let wake = {
+            let (sleepers, arrived) = (sleepers.clone(), arrived.clone());
+            Arc::new(move || {
+                arrived.store(true, SeqCst);
+                sleepers.wake();
+            })
+        };
+        let (mut readers, mut partitions, mut lanes, mut staged) = (vec![], vec![], vec![], staged.into_iter());
+        for (index, input) in job.inputs.into_iter().enumerate() {
+            let morsel_rows = morsel_rows(&input, &scope, &options.settings);
+            let counts_rows = matches!(input.origin, Origin::Table(_));
+            let table = match input.origin {
+                Origin::Table(table) => table,
+                Origin::Job(_) => staged.next().ok_or_else(|| Error::internal("an input's job has not run"))?,
+            };
+            let columns = input.columns.iter().map(|(column, _)| *column).collect();
+            for mut partition in table.source.open(&Request {
+                columns,
+                morsel_rows,
+                wake: wake.clone(),
+                notify: options.notify.clone(),
+            })? {
+                let carry = options
+                    .resume
+                    .as_ref()
+                    .and_then(|snapshot| snapshot.partitions.get(partitions.len()))
+                    .cloned()
+                    .unwrap_or_default();
+                if carry.position > 0 {
+                    partition.seek(carry.position)?;
+                }
+                partitions.push((index, table.source.is_endless(), partition, carry));
+            }
+            match table.source.size_bytes() {
+                Some(bytes) => _ = report.total_bytes.fetch_add(bytes, Relaxed),
+                None => report.open_ended.store(true, Relaxed),
+            }
+            let clock = input.clock.map(|clock| Clock {
+                stages: Stages::new(clock.stages, &scope),
+                time: clock.time,
+                ty: scope.slots[clock.time].ty.clone(),
+                delay: clock.delay,
+            });
+            let pipelines =
+                input.pipelines.into_iter().map(|pipeline| Pipeline::new(pipeline, &scope, &job.outputs, &mut lanes));
+            let (pipelines, skips_errors) =
+                (pipelines.collect::<Result<_>>()?, table.policy.skip_errors.unwrap_or(options.settings.skip_errors));
+            readers.push(Reader { table, columns: input.columns, clock, pipelines, skips_errors, counts_rows });
+        }
+        let mut mergers = vec![];
+        for aggregation in job.aggregations {
+            let code = KeyCode::new(aggregation.keys.iter().map(|key| scope.slots[*key].ty.clone()).collect());
+            let (cells, cell_slots): (_, Vec<Slot>) = aggregation.cells.into_iter().unzip();
+            let pipeline = Pipeline::new(aggregation.pipeline, &scope, &job.outputs, &mut lanes)?;
+            mergers.push(Merger {
+                code,
+                cells,
+                slots: [aggregation.keys, cell_slots].concat(),
+                closing: aggregation.closing,
+                pipeline,
+            });
+        }
+        let endless = readers.iter().any(|reader| reader.table.source.is_endless());
+        let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
+        let lane_outputs = lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, options.workers));
+        let execution = Execution {
+            feed: Feed::new(partitions, options.workers, one_by_one),
+            outbox: Outbox::new(lane_outputs, job.outputs.len(), sleepers.clone()),
+            simd: Simd::choose(options.settings.simd.as_deref()),
+            saved: Mutex::default(),
+            options,
+            scope,
+            readers,
+            mergers,
+            sleepers,
+            report,
+            arrived,
+            endless,
+        };
+        let finishes = job.outputs.into_iter().map(Finish::new).collect();
+        Ok(Results { execution: Arc::new(execution), finishes, ready: VecDeque::new(), stopped: false, ended: false })
+    }
+
+    pub(crate) fn take_arrival(&self) -> bool {
+        self.arrived.swap(false, SeqCst)
+    }
+
+    pub(crate) fn fail(&self, key: Key, error: Error) {
+        self.feed.abandon();
+        self.outbox.fail(key, error);
+    }
+
+    /// Counts a row that was not used in full. A job that never ends tells of the first at once.
+    pub(crate) fn count(
+        &self,
+        kind: Kind,
+        position: (u64, usize),
+        behind_nanos: i128,
+        describe: impl FnOnce() -> String,
+    ) {
+        if let Some(first) = self.report.count(kind, position, behind_nanos, describe).filter(|_| self.endless) {
+            let what = ["is late", "missed some of its windows", "is in no window", "was skipped"][kind as usize];
+            (self.options.notify)(format!("a row {what}, {first}. Others like it are counted until the query stops"));
+        }
+    }
+
+    pub(crate) fn save(&self, aggregation: usize, groups: impl IntoIterator<Item = Partials>) {
+        self.saved.lock().extend(groups.into_iter().map(|partials| (aggregation, partials)));
+    }
+
+    /// One worker's state of an aggregation, as it is before the first epoch.
+    pub(crate) fn new_slide(&self, index: usize, worker: usize) -> Result<Slide> {
+        let merger = &self.mergers[index];
+        let key_count = merger.slots.len() - merger.cells.len();
+        let mut slide = Slide::new(&merger.code, key_count, merger.cells.iter());
+        match &self.options.resume {
+            Some(snapshot) => {
+                for (_, partials) in snapshot.groups.iter().filter(|(aggregation, _)| *aggregation == index) {
+                    slide.import(partials, worker, self.options.workers)?;
+                }
+                if merger.updates() {
+                    slide.update()?;
+                }
+            }
+            None if key_count == 0 && worker == 0 && !matches!(merger.closing, Closing::Windows(..)) => {
+                slide.accept_empty_group()?
+            }
+            None => {}
+        }
+        Ok(slide)
+    }
+}
+
+/// Fewer rows for an input whose pipelines multiply them.
+fn morsel_rows(input: &Input, scope: &Scope, settings: &Settings) -> usize {
+    let matches = |step: &Step| {
+        if let Step::Probe { lookup, .. } = step { scope.lookups[*lookup].most_matches().max(1) } else { 1 }
+    };
+    let growth = |work: &Work| match work {
+        Work::Expand(timing, _) => timing.windows.per_row() as usize,
+        Work::Loop(body) => body.steps.iter().map(matches).fold(1, usize::saturating_mul),
+        _ => 1,
+    };
+    let growths = input
+        .pipelines
+        .iter()
+        .map(|pipeline| pipeline.stages.iter().map(|stage| growth(&stage.work)).fold(1, usize::saturating_mul));
+    (MOST_EXPANDED_ROWS / growths.max().unwrap_or(1)).clamp(1, settings.batch_rows.unwrap_or(MORSEL_ROWS))
+}
+
+/// What a running job gives its reader.
+pub enum Event {
+    /// Rows of an output.
+    Rows(usize, RecordBatch),
+    /// JSON lines for a `rejects` file.
+    Rejects(PathBuf, Vec<u8>),
+    /// Nothing came before the deadline.
+    Nothing,
+    /// The job has ended.
+    End,
+}
+
+/// The reader's end of a job. Dropping it cancels the job.
+pub struct Results {
+    execution: Arc<Execution>,
+    finishes: Vec<Finish>,
+    ready: VecDeque<(usize, RecordBatch)>,
+    stopped: bool,
+    ended: bool,
+}
+
+impl Results {
+    /// What each worker must build.
+    pub fn execution(&self) -> &Arc<Execution> {
+        &self.execution
+    }
+
+    /// The columns of an output.
+    pub fn schema(&self, output: usize) -> SchemaRef {
+        self.finishes[output].schema()
+    }
+
+    /// Whether [`Results::next`] has rows in hand.
+    pub fn has_rows(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// The next event, waiting for one until `deadline`.
+    pub fn next(&mut self, deadline: Instant) -> Result<Event> {
+        loop {
+            if let Some((output, batch)) = self.ready.pop_front() {
+                return Ok(Event::Rows(output, batch));
+            }
+            if self.ended || self.finishes.iter().all(Finish::is_full) {
+                return Ok(Event::End);
+            }
+            match self.execution.outbox.take(deadline)? {
+                Delivery::Rows(output, batches, ends_epoch) => {
+                    self.ready.extend(
+                        self.finishes[output].push(batches, ends_epoch)?.into_iter().map(|batch| (output, batch)),
+                    );
+                }
+                Delivery::Rejects(input, lines) => {
+                    return Ok(Event::Rejects(
+                        self.execution.readers[input].table.policy.rejects.clone().unwrap_or_default(),
+                        lines,
+                    ));
+                }
+                Delivery::Nothing => break,
+                Delivery::End => {
+                    self.ended = true;
+                    for (output, finish) in self.finishes.iter_mut().enumerate().filter(|_| !self.stopped) {
+                        self.ready.extend(finish.flush()?.into_iter().map(|batch| (output, batch)));
+                    }
+                }
+            }
+            if self.ready.is_empty() && !self.ended && Instant::now() >= deadline {
+                break;
+            }
+        }
+        if let Some(partition) = self.execution.feed.laggard(&self.execution) {
+            (self.execution.options.notify)(format!(
+                "{partition} has no new rows, and its watermark holds the results back"
+            ));
+        }
+        Ok(Event::Nothing)
+    }
+
+    /// Reads no more input. Windows that the watermark has closed still come out, and no others.
+    pub fn stop(&mut self) {
+        self.stopped = true;
+        self.execution.feed.stop();
+        self.execution.sleepers.wake();
+    }
+
+    /// The state of a job that ran to the end with [`Options::suspend_after`].
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot { partitions: self.execution.feed.carries(), groups: self.execution.saved.lock().clone() }
+    }
+}
+
+impl Drop for Results {
+    fn drop(&mut self) {
+        self.execution.fail((0, i64::MIN), Error::interrupted());
+    }
+}

@@ -1,0 +1,322 @@
+//! Hands a job's morsels to whichever worker asks, and cuts them into epochs.
+//!
+//! Morsels are numbered as they are read. Workers decode them at the same time, and *post* the
+//! results. Posted morsels are *settled* strictly in order: each gets its partition's carry, joins
+//! the current epoch, and is queued for the worker that decoded it. When an epoch is sealed, its
+//! watermarks are queued for every worker. Each queue is thus in order, and a worker finishes an
+//! epoch without waiting for any other to.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use tailrace_plan::source::{Morsel, Next, Partition};
+use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
+use tailrace_plan::{Error, Result};
+
+use crate::clock::watermark;
+use crate::execution::{Execution, guarded};
+use crate::morsel::{Carry, Prepared, Ticket};
+
+/// The morsels that a worker may hold while it waits for their carries.
+const MOST_HELD: usize = 3;
+/// Under load, an epoch ends after this many morsels for each worker, or after this long.
+const EPOCH_MORSELS: usize = 8;
+const EPOCH_TIME: Duration = Duration::from_millis(20);
+/// How often a partition that had nothing is asked again.
+pub const POLL_TIME: Duration = Duration::from_millis(20);
+/// How long a silent partition holds results back before the user is told.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What a worker should do next.
+pub enum Task {
+    /// Decode a morsel from a start, if that is known, and post it.
+    Decode { input: usize, sequence: u64, morsel: Box<dyn Morsel>, start: Option<u64> },
+    /// Run the pipelines on a morsel.
+    Process(Ticket, Box<Prepared>),
+    /// End an epoch, with the watermark of each input.
+    Seal(u64, Arc<[i64]>),
+    /// Yield until woken, or for [`POLL_TIME`] if `polling`.
+    Wait { polling: bool },
+    /// Nothing more will come.
+    Done,
+}
+
+struct Part {
+    input: usize,
+    name: Arc<str>,
+    /// Absent while a worker reads from it, and after its end.
+    reader: Option<Box<dyn Partition>>,
+    endless: bool,
+    carry: Carry,
+    /// The watermark after its settled morsels.
+    watermark: i64,
+    /// Its key in `ready`.
+    turn: (i64, u64),
+    silent_since: Option<Instant>,
+    reported: bool,
+}
+
+enum Posted {
+    Nothing,
+    Morsel(Box<dyn Morsel>, Result<Box<Prepared>>),
+    End,
+    Failed(Error),
+}
+
+struct State {
+    parts: Vec<Part>,
+    /// Partitions to read, by least watermark, and those that had nothing.
+    ready: BTreeSet<((i64, u64), usize)>,
+    pending: Vec<usize>,
+    polled: Instant,
+    /// The first partition that has not given its last morsel, and how many have not.
+    first_unread: usize,
+    unread: usize,
+    being_read: usize,
+    /// The morsels from number `settled` on: their partition, their worker and their result.
+    unsettled: VecDeque<(usize, usize, Posted)>,
+    settled: u64,
+    queues: Vec<VecDeque<Task>>,
+    held: Vec<usize>,
+    epoch: u64,
+    epoch_morsels: usize,
+    epoch_began: Instant,
+    stopping: bool,
+    done: bool,
+}
+
+pub struct Feed {
+    state: Mutex<State>,
+    /// Whether partitions must be read one after the other, because rows come out in input order.
+    one_by_one: bool,
+}
+
+impl Feed {
+    /// For partitions with their input's number and whether they never end, each at its carry.
+    pub fn new(partitions: Vec<(usize, bool, Box<dyn Partition>, Carry)>, workers: usize, one_by_one: bool) -> Feed {
+        let part = |(input, endless, reader, carry): (_, _, Box<dyn Partition>, _)| {
+            let (name, turn) = (reader.name().into(), (NO_WATERMARK, 0));
+            Part {
+                input,
+                name,
+                reader: Some(reader),
+                endless,
+                carry,
+                watermark: NO_WATERMARK,
+                turn,
+                silent_since: None,
+                reported: false,
+            }
+        };
+        let parts: Vec<Part> = partitions.into_iter().map(part).collect();
+        let state = State {
+            ready: parts.iter().enumerate().map(|(index, part)| (part.turn, index)).collect(),
+            pending: vec![],
+            polled: Instant::now(),
+            first_unread: 0,
+            unread: parts.len(),
+            being_read: 0,
+            parts,
+            unsettled: VecDeque::new(),
+            settled: 0,
+            queues: (0..workers).map(|_| VecDeque::new()).collect(),
+            held: vec![0; workers],
+            epoch: 0,
+            epoch_morsels: 0,
+            epoch_began: Instant::now(),
+            stopping: false,
+            done: false,
+        };
+        Feed { state: Mutex::new(state), one_by_one }
+    }
+
+    pub fn next(&self, worker: usize, execution: &Execution) -> Task {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(task) = state.queues[worker].pop_front() {
+                state.held[worker] -= usize::from(matches!(task, Task::Process(..)));
+                return task;
+            }
+            if state.done {
+                return Task::Done;
+            }
+            if !state.pending.is_empty() && (execution.take_arrival() || state.polled.elapsed() >= POLL_TIME) {
+                state.polled = Instant::now();
+                std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part));
+            }
+            let may_read =
+                !state.stopping && state.held[worker] < MOST_HELD && execution.outbox.has_room_for(state.epoch);
+            let next = match state.ready.first() {
+                _ if self.one_by_one => state.parts.get(state.first_unread).map(|part| (part.turn, state.first_unread)),
+                first => first.copied(),
+            };
+            if let Some(key) = next.filter(|key| may_read && state.ready.remove(key)) {
+                if let Some(task) = self.read(&mut state, key.1, worker, execution) {
+                    return task;
+                }
+                continue;
+            }
+            let idle = state.unsettled.is_empty() && state.being_read == 0;
+            let last = state.stopping || state.unread == 0;
+            if !(idle && (state.epoch_morsels > 0 || last)) {
+                return Task::Wait { polling: !state.pending.is_empty() };
+            }
+            state.done = last;
+            state.seal(execution);
+        }
+    }
+
+    /// Takes a partition's next morsel. That may read a file, so the lock is let go meanwhile.
+    fn read(&self, state: &mut MutexGuard<State>, index: usize, worker: usize, execution: &Execution) -> Option<Task> {
+        let mut reader = state.parts[index].reader.take()?;
+        state.being_read += 1;
+        let next = MutexGuard::unlocked(state, || guarded(|| reader.next()));
+        state.being_read -= 1;
+        if state.done {
+            return None;
+        }
+        let (input, sequence) = (state.parts[index].input, state.settled + state.unsettled.len() as u64);
+        let mut task = None;
+        match next {
+            Ok(Next::Pending) => {
+                state.parts[index].reader = Some(reader);
+                state.parts[index].silent_since.get_or_insert_with(Instant::now);
+                state.pending.push(index);
+                return None;
+            }
+            Ok(Next::Morsel(morsel)) => {
+                (state.parts[index].reader, state.parts[index].silent_since) = (Some(reader), None);
+                state.make_ready(index);
+                state.unsettled.push_back((index, worker, Posted::Nothing));
+                state.held[worker] += 1;
+                task = Some(Task::Decode { input, sequence, morsel, start: None });
+            }
+            ended => {
+                state.unsettled.push_back((index, worker, ended.err().map_or(Posted::End, Posted::Failed)));
+                (state.first_unread, state.unread) = (index + 1, state.unread - 1);
+                state.settle(execution);
+            }
+        }
+        execution.sleepers.wake();
+        task
+    }
+
+    /// Takes the result of a [`Task::Decode`].
+    pub fn post(&self, sequence: u64, morsel: Box<dyn Morsel>, prepared: Result<Prepared>, execution: &Execution) {
+        let mut state = self.state.lock();
+        let index = (sequence - state.settled) as usize;
+        if let Some((.., posted)) = state.unsettled.get_mut(index) {
+            *posted = Posted::Morsel(morsel, prepared.map(Box::new));
+            state.settle(execution);
+            execution.sleepers.wake();
+        }
+    }
+
+    /// Reads no more. What has been read is processed, and no window closes for the stop.
+    pub fn stop(&self) {
+        self.state.lock().stopping = true;
+    }
+
+    /// Gives out nothing but what is already queued.
+    pub fn abandon(&self) {
+        self.state.lock().abandon();
+    }
+
+    /// Each partition's carry. After the last task, that is where a later run carries on.
+    pub fn carries(&self) -> Vec<Carry> {
+        self.state.lock().parts.iter().map(|part| part.carry.clone()).collect()
+    }
+
+    /// A partition, not named before, that has long been silent while another is ahead of it.
+    pub fn laggard(&self, execution: &Execution) -> Option<Arc<str>> {
+        let parts = &mut self.state.lock().parts;
+        let timed =
+            |part: &&mut Part| execution.readers[part.input].clock.is_some() && part.watermark != FINAL_WATERMARK;
+        let ahead = parts.iter_mut().filter(timed).map(|part| part.watermark).max()?;
+        let part = parts.iter_mut().filter(timed).min_by_key(|part| part.watermark)?;
+        let holds_back = part.watermark < ahead && part.silent_since.is_some_and(|since| since.elapsed() > PATIENCE);
+        (holds_back && !std::mem::replace(&mut part.reported, true)).then(|| part.name.clone())
+    }
+}
+
+impl State {
+    /// Partitions that never end take turns among equals; the others are read in order.
+    fn make_ready(&mut self, index: usize) {
+        let part = &mut self.parts[index];
+        part.turn = (part.watermark, if part.endless { self.settled + self.unsettled.len() as u64 + 1 } else { 0 });
+        self.ready.insert((part.turn, index));
+    }
+
+    fn settle(&mut self, execution: &Execution) {
+        while let Some((index, worker, posted)) =
+            self.unsettled.pop_front_if(|(.., posted)| !matches!(posted, Posted::Nothing))
+        {
+            let (part, sequence) = (&mut self.parts[index], self.settled);
+            let (input, reader) = (part.input, &execution.readers[part.input]);
+            let outcome = match posted {
+                Posted::Morsel(morsel, Ok(prepared))
+                    if prepared.decoded.guessed && prepared.decoded.span.start != part.carry.position =>
+                {
+                    self.queues[worker].push_back(Task::Decode {
+                        input,
+                        sequence,
+                        morsel,
+                        start: Some(part.carry.position),
+                    });
+                    return self.unsettled.push_front((index, worker, Posted::Nothing));
+                }
+                Posted::Morsel(_, Ok(mut prepared)) => {
+                    let ticket = Ticket {
+                        input,
+                        partition: part.name.clone(),
+                        sequence,
+                        epoch: self.epoch,
+                        carry: part.carry.clone(),
+                    };
+                    let advanced = prepared.advance(&mut part.carry, reader, execution.simd);
+                    part.watermark =
+                        reader.clock.as_ref().map_or(NO_WATERMARK, |clock| watermark(part.carry.greatest, clock.delay));
+                    advanced.map(|()| self.queues[worker].push_back(Task::Process(ticket, prepared)))
+                }
+                Posted::Morsel(_, Err(error)) | Posted::Failed(error) => Err(error),
+                _ => {
+                    part.watermark = FINAL_WATERMARK;
+                    Ok(())
+                }
+            };
+            if let Err(error) = outcome {
+                execution.outbox.fail((self.epoch, sequence as i64), error.at(&*part.name));
+                return self.abandon();
+            }
+            if self.ready.remove(&(part.turn, index)) {
+                self.make_ready(index);
+            }
+            if self.epoch_morsels == 0 {
+                self.epoch_began = Instant::now();
+            }
+            (self.settled, self.epoch_morsels) = (self.settled + 1, self.epoch_morsels + 1);
+            if self.epoch_morsels >= EPOCH_MORSELS * self.queues.len() || self.epoch_began.elapsed() >= EPOCH_TIME {
+                self.seal(execution);
+            }
+        }
+    }
+
+    fn seal(&mut self, execution: &Execution) {
+        let mut watermarks = vec![FINAL_WATERMARK; execution.readers.len()];
+        self.parts.iter().for_each(|part| watermarks[part.input] = watermarks[part.input].min(part.watermark));
+        let watermarks: Arc<[i64]> = watermarks.into();
+        self.queues.iter_mut().for_each(|queue| queue.push_back(Task::Seal(self.epoch, watermarks.clone())));
+        if execution.options.suspend_after == Some(self.epoch) {
+            self.abandon();
+        }
+        (self.epoch, self.epoch_morsels) = (self.epoch + 1, 0);
+        execution.sleepers.wake();
+    }
+
+    fn abandon(&mut self) {
+        self.unsettled.clear();
+        (self.stopping, self.done) = (true, true);
+    }
+}

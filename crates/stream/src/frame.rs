@@ -1,0 +1,73 @@
+//! A batch of rows on its way through a pipeline.
+
+use arrow::array::{ArrayRef, AsArray, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::UInt32Type;
+use tailrace_jit::Columns;
+use tailrace_plan::job::Slot;
+use tailrace_plan::{Error, Result};
+
+/// The live slots of some rows.
+#[derive(Clone, Default)]
+pub struct Frame {
+    pub columns: Columns,
+    pub rows: usize,
+    /// The row of the morsel that each row came from, never falling. Without it, row `i` is row `i`.
+    pub origins: Option<UInt32Array>,
+}
+
+impl Frame {
+    pub fn new(columns: impl IntoIterator<Item = (Slot, ArrayRef)>, rows: usize) -> Frame {
+        Frame { columns: columns.into_iter().collect(), rows, origins: None }
+    }
+
+    pub fn column(&self, slot: Slot) -> Result<&ArrayRef> {
+        self.columns.get(&slot).ok_or_else(|| Error::internal(format!("slot {slot} is empty")))
+    }
+
+    pub fn origin(&self, row: usize) -> usize {
+        self.origins.as_ref().map_or(row, |origins| origins.value(row) as usize)
+    }
+
+    /// The number of rows that came from before a row of the morsel.
+    pub fn rows_before(&self, origin: usize) -> usize {
+        match &self.origins {
+            Some(origins) => origins.values().partition_point(|row| (*row as usize) < origin),
+            None => origin.min(self.rows),
+        }
+    }
+
+    /// Drops every slot but `live`, which ascends.
+    pub fn keep(&mut self, live: &[Slot]) {
+        self.columns.retain(|slot, _| live.binary_search(slot).is_ok());
+    }
+
+    /// The given rows, which never fall. Nothing is copied if they are just the rows it has.
+    pub fn take(mut self, rows: UInt32Array) -> Result<Frame> {
+        if rows.len() == self.rows && rows.values().iter().copied().eq(0..self.rows as u32) {
+            return Ok(self);
+        }
+        for column in self.columns.values_mut() {
+            *column = take(column, &rows, None)?;
+        }
+        let origins = match &self.origins {
+            Some(origins) => take(origins, &rows, None)?.as_primitive::<UInt32Type>().clone(),
+            None => rows,
+        };
+        Ok(Frame { columns: self.columns, rows: origins.len(), origins: Some(origins) })
+    }
+
+    /// All but the given rows, which never fall.
+    pub fn without(self, dropped: impl IntoIterator<Item = usize>) -> Result<Frame> {
+        let (mut kept, mut next) = (vec![], 0);
+        for row in dropped {
+            kept.extend(next..row as u32);
+            next = row as u32 + 1;
+        }
+        if next == 0 {
+            return Ok(self);
+        }
+        kept.extend(next..self.rows as u32);
+        self.take(kept.into())
+    }
+}

@@ -1,0 +1,301 @@
+//! A morsel between decoding and processing, and the carry that passes from one to the next.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::Int64Array;
+use tailrace_kernels::{Selection, Simd};
+use tailrace_plan::expr::ScalarValue;
+use tailrace_plan::source::{Decoded, Extent};
+use tailrace_plan::text::interval::show_nanos;
+use tailrace_plan::text::{self, write_json_string};
+use tailrace_plan::window::NO_WATERMARK;
+use tailrace_plan::{Error, Result, types};
+
+use crate::clock::{Times, Watermarks};
+use crate::execution::{Execution, Reader};
+use crate::frame::Frame;
+use crate::report::{Kind, Reason};
+use crate::stage::Pass;
+
+/// What a morsel must know of the rows before it in its partition.
+#[derive(Clone, Debug)]
+pub struct Carry {
+    /// Where the previous morsel's span ended.
+    pub position: u64,
+    /// The lines so far, or the rows if the input is not text.
+    pub lines: u64,
+    /// The greatest event time, and the line that first had it.
+    pub greatest: i64,
+    pub greatest_line: u64,
+}
+
+impl Default for Carry {
+    fn default() -> Self {
+        Carry { position: 0, lines: 0, greatest: NO_WATERMARK, greatest_line: 0 }
+    }
+}
+
+/// A decoded morsel with its event times: all that can be done without its carry.
+pub struct Prepared {
+    pub decoded: Decoded,
+    frame: Frame,
+    /// The time of each decoded row, and the first row that has the greatest.
+    times: Option<(Arc<Times>, Option<usize>)>,
+    rejected: Vec<(usize, Reason)>,
+}
+
+/// Where a morsel stands in its job.
+#[derive(Clone)]
+pub struct Ticket {
+    pub input: usize,
+    pub partition: Arc<str>,
+    /// Its number among all the job's morsels.
+    pub sequence: u64,
+    pub epoch: u64,
+    pub carry: Carry,
+}
+
+fn summarise(times: &dyn arrow::array::Array, simd: Simd) -> (Arc<Times>, Option<usize>) {
+    let times = Times::new(times, simd);
+    let greatest_row = times.find(times.greatest());
+    (Arc::new(times), greatest_row)
+}
+
+impl Prepared {
+    pub fn new(decoded: Decoded, reader: &Reader, simd: Simd, selection: &mut Selection) -> Result<Prepared> {
+        let mut frame =
+            Frame::new(reader.columns.iter().map(|(_, slot)| *slot).zip(decoded.columns.clone()), decoded.rows);
+        let mut pass = Pass {
+            simd,
+            selection,
+            watermarks: None,
+            recent_times: None,
+            skips_errors: reader.skips_errors,
+            rejected: vec![],
+        };
+        let mut times = None;
+        if let Some(clock) = &reader.clock {
+            frame = clock.stages.run(frame, &mut pass)?;
+            if frame.rows == decoded.rows && frame.rows > 0 {
+                times = Some(summarise(frame.column(clock.time)?, simd));
+            } else if frame.rows > 0 {
+                let (known, mut all) = (Times::new(frame.column(clock.time)?, simd), vec![None; decoded.rows]);
+                (0..frame.rows).for_each(|row| all[frame.origin(row)] = known.get(row));
+                times = Some(summarise(&Int64Array::from(all), simd));
+            }
+        }
+        Ok(Prepared { decoded, frame, times, rejected: pass.rejected })
+    }
+
+    /// Moves a partition's carry past this morsel.
+    pub fn advance(&mut self, carry: &mut Carry, reader: &Reader, simd: Simd) -> Result<()> {
+        if let Some(clock) = &reader.clock
+            && let Some(jump_nanos) = reader.table.policy.max_time_jump_nanos
+        {
+            self.refuse_jumps(carry.greatest, jump_nanos, types::tick_nanos(&clock.ty), simd)?;
+        }
+        if let Some((times, Some(row))) = &self.times
+            && times.greatest() > carry.greatest
+        {
+            (carry.greatest, carry.greatest_line) = (times.greatest(), carry.lines + self.line(*row));
+        }
+        carry.position = self.decoded.span.end;
+        carry.lines +=
+            self.decoded.text.as_ref().map_or((self.decoded.rows + self.decoded.bad.len()) as u64, |text| text.lines);
+        Ok(())
+    }
+
+    /// Makes bad rows of those too far ahead of the partition. They do not move its watermark.
+    fn refuse_jumps(&mut self, mut greatest: i64, jump_nanos: i128, tick_nanos: i64, simd: Simd) -> Result<()> {
+        let too_far =
+            |time: i64, greatest: i64| (i128::from(time) - i128::from(greatest)) * i128::from(tick_nanos) > jump_nanos;
+        let Some((times, _)) = self.times.as_ref().filter(|(times, _)| too_far(times.greatest(), greatest)) else {
+            return Ok(());
+        };
+        let mut kept: Vec<Option<i64>> = times.values.iter().collect();
+        let mut dropped = vec![];
+        for row in 0..self.frame.rows {
+            let origin = self.frame.origin(row);
+            match kept[origin] {
+                Some(time) if greatest != NO_WATERMARK && too_far(time, greatest) => {
+                    let error = Error::data(format!(
+                        "the row's time is more than {} ahead of those before it",
+                        show_nanos(jump_nanos)
+                    ));
+                    self.rejected.push((
+                        origin,
+                        Reason::Failed(error.hint("raise the table's max_time_jump if the time is right")),
+                    ));
+                    kept[origin] = None;
+                    dropped.push(row);
+                }
+                time => greatest = greatest.max(time.unwrap_or(NO_WATERMARK)),
+            }
+        }
+        self.frame = std::mem::take(&mut self.frame).without(dropped)?;
+        self.times = Some(summarise(&Int64Array::from(kept), simd));
+        Ok(())
+    }
+
+    /// A good row's line within the morsel, from 1.
+    fn line(&self, row: usize) -> u64 {
+        match &self.decoded.text {
+            Some(text) => u64::from(text.rows[row].line) + 1,
+            None => (row + self.decoded.bad.partition_point(|bad| bad.position <= row)) as u64 + 1,
+        }
+    }
+
+    /// Gives the rows to `process`, then accounts for those that were not used.
+    pub fn process(
+        mut self,
+        ticket: &Ticket,
+        execution: &Execution,
+        selection: &mut Selection,
+        process: impl FnOnce(&Frame, &mut Pass) -> Result<()>,
+    ) -> Result<()> {
+        let reader = &execution.readers[ticket.input];
+        let times = self.times.as_ref().map(|(times, _)| times.clone());
+        let clock = reader.clock.as_ref().zip(times.as_deref());
+        let watermarks = clock.map(|(clock, times)| Watermarks::new(times, clock.delay, ticket.carry.greatest));
+        let (rejected, skips_errors) = (std::mem::take(&mut self.rejected), reader.skips_errors);
+        let mut pass =
+            Pass { simd: execution.simd, selection, watermarks, recent_times: times.clone(), skips_errors, rejected };
+        let fatal = self.decoded.bad.iter().position(|bad| bad.fatal || !skips_errors);
+        let mut frame = std::mem::take(&mut self.frame);
+        if let Some(bad) = fatal {
+            let good = frame.rows_before(self.decoded.bad[bad].position);
+            frame = frame.take((0..good as u32).collect())?;
+        }
+        process(&frame, &mut pass)?;
+        execution.report.bytes_read.fetch_add(self.decoded.progress_bytes, Relaxed);
+        execution.report.rows_read.fetch_add(
+            if reader.counts_rows { (self.decoded.rows + self.decoded.bad.len()) as u64 } else { 0 },
+            Relaxed,
+        );
+        if pass.rejected.is_empty() && self.decoded.bad.is_empty() {
+            return Ok(());
+        }
+        self.account(pass.rejected, ticket, execution)
+    }
+
+    /// Counts and keeps the rejected rows in order, up to the first that ends the query.
+    fn account(&self, mut rejected: Vec<(usize, Reason)>, ticket: &Ticket, execution: &Execution) -> Result<()> {
+        let reader = &execution.readers[ticket.input];
+        rejected.sort_by_key(|(row, reason)| (*row, reason.kind()));
+        rejected.dedup_by_key(|(row, reason)| (*row, reason.kind()));
+        let mut all: Vec<Rejected> = rejected.into_iter().map(|(row, reason)| self.good_row(row, reason)).collect();
+        all.extend(self.decoded.bad.iter().map(|bad| Rejected {
+            line: u64::from(bad.extent.line) + 1,
+            row: None,
+            extent: self.decoded.text.as_ref().map(|_| bad.extent.clone()),
+            column: bad.column.as_deref(),
+            fatal: bad.fatal,
+            reason: Reason::Failed(bad.error.clone()),
+        }));
+        all.sort_by_key(|rejected| rejected.line);
+        let unit = if self.decoded.text.is_some() { "line" } else { "row" };
+        let mut kept = vec![];
+        for rejected in &all {
+            let line = ticket.carry.lines + rejected.line;
+            let place = || {
+                let column = rejected.column.map(|name| format!(", column \"{name}\"")).unwrap_or_default();
+                format!("{}, {unit} {line}{column}", ticket.partition)
+            };
+            let behind_nanos = match (&rejected.reason, &reader.clock) {
+                (Reason::Failed(error), _) if rejected.fatal => return Err(error.clone().at(place())),
+                (Reason::Failed(error), _) if !reader.skips_errors => {
+                    return Err(error
+                        .clone()
+                        .at(place())
+                        .hint("to count such rows and carry on: SET on_error = 'skip'"));
+                }
+                (Reason::Late { time, greatest, .. }, Some(clock)) => {
+                    (i128::from(*greatest) - i128::from(*time)) * i128::from(types::tick_nanos(&clock.ty))
+                }
+                _ => 0,
+            };
+            let why = || self.explain(&rejected.reason, ticket, reader, unit);
+            let position = (ticket.sequence, rejected.line as usize);
+            execution.count(rejected.reason.kind(), position, behind_nanos, || format!("at {}: {}", place(), why()));
+            if reader.table.policy.rejects.is_some() && rejected.reason.kind() != Kind::PartlyLate {
+                self.write_reject(rejected, &why(), (&ticket.partition, unit, line), reader, &mut kept);
+            }
+        }
+        execution.outbox.reject(ticket.input, kept);
+        Ok(())
+    }
+
+    fn good_row(&self, row: usize, reason: Reason) -> Rejected<'_> {
+        let extent = self.decoded.text.as_ref().map(|text| text.rows[row].clone());
+        Rejected { line: self.line(row), row: Some(row), extent, column: None, fatal: false, reason }
+    }
+
+    fn explain(&self, reason: &Reason, ticket: &Ticket, reader: &Reader, unit: &str) -> String {
+        match (reason, &reader.clock, &self.times) {
+            (Reason::Late { time, greatest, .. }, Some(clock), Some((times, _))) => {
+                let show = |time: i64| {
+                    ScalarValue::from(time).cast_to(&clock.ty).map(|time| text::of_scalar(&time)).unwrap_or_default()
+                };
+                let mover = match times.find(*greatest).filter(|_| *greatest > ticket.carry.greatest) {
+                    Some(row) => ticket.carry.lines + self.line(row),
+                    None => ticket.carry.greatest_line,
+                };
+                format!(
+                    "its time is {}, and {unit} {mover}, at {}, had moved the watermark",
+                    show(*time),
+                    show(*greatest)
+                )
+            }
+            (Reason::Failed(error), ..) => error.message().into(),
+            _ => "its time is NULL".into(),
+        }
+    }
+
+    /// One JSON line: the reason, the place, and the row as it was written or as its columns.
+    fn write_reject(
+        &self,
+        rejected: &Rejected,
+        why: &str,
+        (source, unit, line): (&str, &str, u64),
+        reader: &Reader,
+        out: &mut Vec<u8>,
+    ) {
+        let reason = match rejected.reason.kind() {
+            Kind::Late | Kind::PartlyLate => "late",
+            Kind::NoTime => "no_time",
+            Kind::Skipped => "error",
+        };
+        out.extend(format!("{{\"reason\":\"{reason}\",\"message\":").bytes());
+        write_json_string(why.as_bytes(), out);
+        out.extend(b",\"source\":");
+        write_json_string(source.as_bytes(), out);
+        out.extend(format!(",\"{unit}\":{line}").bytes());
+        if let Some((text, extent)) = self.decoded.text.as_ref().zip(rejected.extent.as_ref()) {
+            out.extend(b",\"text\":");
+            write_json_string(&text.bytes[extent.bytes.start as usize..extent.bytes.end as usize], out);
+        } else if let Some(row) = rejected.row {
+            out.extend(b",\"values\":{");
+            for (values, (column, _)) in self.decoded.columns.iter().zip(&reader.columns) {
+                write_json_string(reader.table.fields[*column].name().as_bytes(), out);
+                out.push(b':');
+                text::show_json(values)(row, out);
+                out.push(b',');
+            }
+            out.pop_if(|last| *last == b',');
+            out.push(b'}');
+        }
+        out.extend(b"}\n");
+    }
+}
+
+struct Rejected<'a> {
+    /// Its line within the morsel, from 1.
+    line: u64,
+    /// Its number among the decoded rows, if it is one of them.
+    row: Option<usize>,
+    extent: Option<Extent>,
+    column: Option<&'a str>,
+    fatal: bool,
+    reason: Reason,
+}

@@ -1,0 +1,245 @@
+//! Where workers leave results, and the reader takes them in order.
+//!
+//! Each pipeline that ends in an output has a *lane* on each worker. Rows enter a lane in the order
+//! of their key: the epoch, then the morsel's number or the window's end. A lane's *mark* is a key
+//! that none of its later rows will be before, so all rows up to the least mark can be merged.
+//! The outbox is bounded, and that is the back pressure on windows and on inputs.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::time::Instant;
+
+use arrow::array::RecordBatch;
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::concat_batches;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tailrace_plan::{Error, Result};
+
+use crate::wake::Sleepers;
+
+/// The epochs that may be under way at once.
+const MOST_EPOCHS: u64 = 4;
+/// Inputs pause while this many bytes wait for the reader, and a window's lane at a part of it.
+const MOST_BYTES: usize = 32 << 20;
+const MOST_LANE_BYTES: usize = 4 << 20;
+
+/// An epoch, and a place within it.
+pub type Key = (u64, i64);
+const END: Key = (u64::MAX, i64::MAX);
+
+/// Rows for an output.
+pub struct Piece {
+    pub epoch: u64,
+    /// The place of each row, never falling; or just one, for all of them.
+    pub places: ScalarBuffer<i64>,
+    pub batch: RecordBatch,
+    pub bytes: usize,
+}
+
+impl Piece {
+    /// How many rows from `start` have a key of at most `bound`.
+    fn rows_within(&self, start: usize, bound: Key) -> usize {
+        match self.places[..] {
+            [place] => usize::from((self.epoch, place) <= bound) * (self.batch.num_rows() - start),
+            _ => self.places[start..].partition_point(|place| (self.epoch, *place) <= bound),
+        }
+    }
+
+    fn key(&self, row: usize) -> Key {
+        (self.epoch, self.places[row.min(self.places.len() - 1)])
+    }
+}
+
+struct Lane {
+    output: usize,
+    pieces: VecDeque<Piece>,
+    /// The rows of the first piece that have been taken.
+    taken: usize,
+    bytes: usize,
+    mark: Key,
+}
+
+struct State {
+    lanes: Vec<Lane>,
+    /// For each output, the epoch of which the reader has had only a part.
+    open_epochs: Vec<Option<u64>>,
+    rejects: VecDeque<(usize, Vec<u8>)>,
+    failure: Option<(Key, Error)>,
+}
+
+/// What the reader gets.
+pub enum Delivery {
+    /// Rows for an output, and whether they are the last of their epoch.
+    Rows(usize, Vec<RecordBatch>, bool),
+    /// JSON lines for an input's `rejects` file.
+    Rejects(usize, Vec<u8>),
+    /// Nothing came in time.
+    Nothing,
+    /// Every lane has ended.
+    End,
+}
+
+pub struct Outbox {
+    state: Mutex<State>,
+    changed: Condvar,
+    sleepers: Arc<Sleepers>,
+    bytes: AtomicUsize,
+    slowest_epoch: AtomicU64,
+    failed_epoch: AtomicU64,
+}
+
+impl Outbox {
+    /// With a lane for each of these outputs in turn.
+    pub fn new(lane_outputs: impl Iterator<Item = usize>, outputs: usize, sleepers: Arc<Sleepers>) -> Outbox {
+        let lanes = lane_outputs.map(|output| Lane {
+            output,
+            pieces: VecDeque::new(),
+            taken: 0,
+            bytes: 0,
+            mark: (0, i64::MIN),
+        });
+        let state =
+            State { lanes: lanes.collect(), open_epochs: vec![None; outputs], rejects: VecDeque::new(), failure: None };
+        let (bytes, slowest_epoch, failed_epoch) = (0.into(), 0.into(), u64::MAX.into());
+        Outbox { state: Mutex::new(state), changed: Condvar::new(), sleepers, bytes, slowest_epoch, failed_epoch }
+    }
+
+    /// Whether inputs may be read for an epoch.
+    pub fn has_room_for(&self, epoch: u64) -> bool {
+        self.bytes.load(SeqCst) < MOST_BYTES && epoch < self.slowest_epoch.load(SeqCst).saturating_add(MOST_EPOCHS)
+    }
+
+    pub fn has_room_in(&self, lane: usize) -> bool {
+        self.state.lock().lanes[lane].bytes < MOST_LANE_BYTES
+    }
+
+    /// Whether an epoch lacks rows, because the job failed or was cancelled in it or before it.
+    pub fn is_spoilt(&self, epoch: u64) -> bool {
+        epoch >= self.failed_epoch.load(SeqCst)
+    }
+
+    pub fn push(&self, lane: usize, piece: Piece) {
+        let mut state = self.state.lock();
+        self.bytes.fetch_add(piece.bytes, SeqCst);
+        let lane = &mut state.lanes[lane];
+        (lane.bytes, lane.mark) = (lane.bytes + piece.bytes, piece.key(usize::MAX));
+        lane.pieces.push_back(piece);
+        self.notify(state);
+    }
+
+    /// Says that a lane has all its rows of the epochs before `epoch`; with none, all its rows.
+    pub fn mark(&self, lane: usize, epoch: Option<u64>) {
+        let mut state = self.state.lock();
+        state.lanes[lane].mark = epoch.map_or(END, |epoch| (epoch, i64::MIN));
+        self.slowest_epoch.store(state.lanes.iter().map(|lane| lane.mark.0).min().unwrap_or(u64::MAX), SeqCst);
+        self.notify(state);
+        self.sleepers.wake();
+    }
+
+    pub fn reject(&self, input: usize, lines: Vec<u8>) {
+        if !lines.is_empty() {
+            let mut state = self.state.lock();
+            self.bytes.fetch_add(lines.len(), SeqCst);
+            state.rejects.push_back((input, lines));
+            self.notify(state);
+        }
+    }
+
+    /// Ends the job with an error after the rows up to `key`. The earliest failure stands.
+    pub fn fail(&self, key: Key, error: Error) {
+        let mut state = self.state.lock();
+        if state.failure.as_ref().is_none_or(|(earlier, _)| key < *earlier) {
+            state.failure = Some((key, error));
+            self.failed_epoch.store(key.0, SeqCst);
+        }
+        self.notify(state);
+        self.sleepers.wake();
+    }
+
+    fn notify(&self, state: MutexGuard<State>) {
+        let ended = state.lanes.iter().all(|lane| lane.mark == END);
+        if ended || !state.rejects.is_empty() || (0..state.open_epochs.len()).any(|output| state.due(output).is_some())
+        {
+            drop(state);
+            self.changed.notify_one();
+        }
+    }
+
+    /// The next thing for the reader, waiting for it until `deadline`.
+    pub fn take(&self, deadline: Instant) -> Result<Delivery> {
+        let mut state = self.state.lock();
+        let (delivery, bytes) = loop {
+            if let Some((input, lines)) = state.rejects.pop_front() {
+                let bytes = lines.len();
+                break (Ok(Delivery::Rejects(input, lines)), bytes);
+            }
+            let due = (0..state.open_epochs.len()).filter_map(|output| Some((state.due(output)?, output))).min();
+            if let Some(((bound, whole), output)) = due {
+                state.open_epochs[output] = (!whole).then_some(bound.0);
+                let (runs, bytes) = state.cut(output, bound);
+                drop(state);
+                break (join(runs).map(|batches| Delivery::Rows(output, batches, whole)), bytes);
+            }
+            if state.lanes.iter().all(|lane| lane.mark == END) {
+                return state.failure.as_ref().map_or(Ok(Delivery::End), |(_, error)| Err(error.clone()));
+            }
+            if self.changed.wait_until(&mut state, deadline).timed_out() {
+                return Ok(Delivery::Nothing);
+            }
+        };
+        self.bytes.fetch_sub(bytes, SeqCst);
+        self.sleepers.wake();
+        delivery
+    }
+}
+
+impl State {
+    /// The key up to which an output has something for the reader, and whether that ends an epoch.
+    fn due(&self, output: usize) -> Option<(Key, bool)> {
+        let lanes = || self.lanes.iter().filter(move |lane| lane.output == output);
+        let mark = lanes().map(|lane| lane.mark).chain(self.failure.as_ref().map(|(key, _)| *key)).min()?;
+        let first = lanes().filter_map(|lane| Some(lane.pieces.front()?.key(lane.taken))).min();
+        let epoch = self.open_epochs[output].or(first.map(|(epoch, _)| epoch))?;
+        if mark.0 > epoch {
+            Some(((epoch, i64::MAX), true))
+        } else {
+            first.filter(|first| *first <= mark).map(|_| (mark, false))
+        }
+    }
+
+    /// Takes an output's rows up to `bound`, as slices in order, and says how many bytes that frees.
+    fn cut(&mut self, output: usize, bound: Key) -> (Vec<RecordBatch>, usize) {
+        let (mut runs, mut freed) = (vec![], 0);
+        let mut lanes: Vec<&mut Lane> = self.lanes.iter_mut().filter(|lane| lane.output == output).collect();
+        let head = |lane: &Lane| lane.pieces.front().map_or(END, |piece| piece.key(lane.taken));
+        loop {
+            lanes.sort_by_key(|lane| head(lane));
+            let until = lanes.get(1).map_or(bound, |second| head(second).min(bound));
+            let lane = &mut *lanes[0];
+            let Some(piece) = lane.pieces.front().filter(|_| head(lane) <= bound) else { return (runs, freed) };
+            let rows = piece.rows_within(lane.taken, until);
+            runs.push(piece.batch.slice(lane.taken, rows));
+            lane.taken += rows;
+            if lane.taken == piece.batch.num_rows() {
+                (lane.taken, lane.bytes, freed) = (0, lane.bytes - piece.bytes, freed + piece.bytes);
+                lane.pieces.pop_front();
+            }
+        }
+    }
+}
+
+/// Copies short runs together, and leaves long ones as they are.
+fn join(runs: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
+    const SHORT_ROWS: usize = 256;
+    let mut batches = vec![];
+    for some in
+        runs.chunk_by(|a, b| a.num_rows().max(b.num_rows()) < SHORT_ROWS).flat_map(|short| short.chunks(SHORT_ROWS))
+    {
+        batches.push(match some {
+            [only] => only.clone(),
+            _ => concat_batches(&some[0].schema(), some)?,
+        });
+    }
+    Ok(batches)
+}

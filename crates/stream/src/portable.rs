@@ -1,0 +1,86 @@
+//! State in its one portable form: Arrow columns of keys and partial aggregates.
+//!
+//! It holds no dictionary code, dense slot or hash, so it can be merged by any worker of any run.
+//! The exchange between workers carries it, and so does a [`Snapshot`].
+
+use arrow::array::ArrayRef;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use tailrace_plan::window::Pane;
+use tailrace_plan::{Error, Result, types};
+
+use crate::morsel::Carry;
+
+/// Groups that each count in the windows of a pane.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Partials {
+    /// The keys, then the cells.
+    pub columns: Vec<ArrayRef>,
+    /// Each pane, and how many of the rows in turn are its own.
+    pub panes: Vec<(Pane, usize)>,
+}
+
+impl Partials {
+    pub fn rows(&self) -> usize {
+        self.columns[0].len()
+    }
+
+    fn to_ipc(&self) -> Result<Vec<u8>> {
+        let batch = types::batch(self.columns.clone(), self.rows())?;
+        let mut writer = StreamWriter::try_new(vec![], &batch.schema())?;
+        writer.write(&batch)?;
+        Ok(writer.into_inner()?)
+    }
+
+    fn from_ipc(bytes: &[u8]) -> Result<Vec<ArrayRef>> {
+        let batch = StreamReader::try_new(bytes, None)?.next().ok_or_else(|| Error::data("partials have no batch"))?;
+        Ok(batch?.columns().to_vec())
+    }
+}
+
+/// Timely moves a message between threads as it is, and serialises it only between processes.
+impl Serialize for Partials {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let panes: Vec<_> = self.panes.iter().map(|(pane, rows)| (pane.first, pane.last, *rows)).collect();
+        (panes, self.to_ipc().map_err(ser::Error::custom)?).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Partials {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (panes, bytes) = <(Vec<(i64, i64, usize)>, Vec<u8>)>::deserialize(deserializer)?;
+        let panes = panes.into_iter().map(|(first, last, rows)| (Pane { first, last }, rows)).collect();
+        Ok(Partials { columns: Partials::from_ipc(&bytes).map_err(de::Error::custom)?, panes })
+    }
+}
+
+/// All state of a job between two epochs. The same job carries on from it with any number of workers.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// How far each partition has been read.
+    pub(crate) partitions: Vec<Carry>,
+    /// Groups, and the aggregation that they belong to.
+    pub(crate) groups: Vec<(usize, Partials)>,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Int64Array, StringArray};
+    use timely::communication::Bytesable;
+
+    use super::*;
+
+    #[test]
+    fn partials_survive_the_wire() {
+        let columns: Vec<ArrayRef> =
+            vec![Arc::new(StringArray::from(vec![Some("a"), None])), Arc::new(Int64Array::from(vec![3, 4]))];
+        let partials = Partials { columns, panes: vec![(Pane { first: -1, last: 5 }, 2)] };
+        let mut bytes = vec![];
+        timely::Bincode::from(partials.clone()).into_bytes(&mut bytes);
+        let bytes = timely::bytes::arc::BytesMut::from(bytes).freeze();
+        assert_eq!(timely::Bincode::<Partials>::from_bytes(bytes).payload, partials);
+    }
+}

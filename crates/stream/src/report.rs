@@ -1,0 +1,115 @@
+//! The account of rows that were not used, so that none is dropped in silence.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use tailrace_plan::Error;
+use tailrace_plan::error::{Printable, counted};
+use tailrace_plan::text::interval::show_nanos;
+
+/// Why a row was not used in full.
+pub enum Reason {
+    /// It missed all its windows, or some. `greatest` is the time that set its watermark.
+    Late { time: i64, greatest: i64, wholly: bool },
+    /// Its event time is NULL.
+    NoTime,
+    /// It could not be read, or an expression failed on it.
+    Failed(Error),
+}
+
+/// The kinds of rows that are counted.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Late,
+    PartlyLate,
+    NoTime,
+    Skipped,
+}
+
+impl Reason {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Reason::Late { wholly: true, .. } => Kind::Late,
+            Reason::Late { .. } => Kind::PartlyLate,
+            Reason::NoTime => Kind::NoTime,
+            Reason::Failed(_) => Kind::Skipped,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    rows: u64,
+    /// The first row's position in the input, and what is said of it.
+    first: Option<((u64, usize), String)>,
+    /// The watermark delay that would have kept all these rows.
+    delay_nanos: i128,
+}
+
+/// What a statement has read, and what it could not use. The jobs of a statement share one.
+#[derive(Default)]
+pub struct Report {
+    /// The rows read so far.
+    pub rows_read: AtomicU64,
+    /// How much of [`Report::total_bytes`] has been read.
+    pub bytes_read: AtomicU64,
+    /// The size of the inputs that have one.
+    pub total_bytes: AtomicU64,
+    /// Whether some input has no known size.
+    pub open_ended: AtomicBool,
+    tallies: Mutex<[Tally; 4]>,
+}
+
+impl Report {
+    /// Counts a row. If it is the first of its kind to be counted, returns what was said of it.
+    pub(crate) fn count(
+        &self,
+        kind: Kind,
+        position: (u64, usize),
+        behind_nanos: i128,
+        describe: impl FnOnce() -> String,
+    ) -> Option<String> {
+        let tally = &mut self.tallies.lock()[kind as usize];
+        tally.rows += 1;
+        tally.delay_nanos = tally.delay_nanos.max(behind_nanos);
+        if tally.first.as_ref().is_none_or(|(first, _)| position < *first) {
+            tally.first = Some((position, describe()));
+        }
+        tally.first.as_ref().filter(|_| tally.rows == 1).map(|(_, description)| description.clone())
+    }
+
+    /// The rows that were not used at all.
+    pub fn rejected_rows(&self) -> u64 {
+        let tallies = self.tallies.lock();
+        [Kind::Late, Kind::NoTime, Kind::Skipped].into_iter().map(|kind| tallies[kind as usize].rows).sum()
+    }
+
+    /// The share of the input that has been read, if its size is known.
+    pub fn fraction_read(&self) -> Option<f64> {
+        let total =
+            Some(self.total_bytes.load(Relaxed)).filter(|total| *total > 0 && !self.open_ended.load(Relaxed))?;
+        Some((self.bytes_read.load(Relaxed) as f64 / total as f64).min(1.0))
+    }
+
+    /// A sentence for each kind of row that was not used in full.
+    pub fn warnings(&self) -> Vec<String> {
+        let kinds = [Kind::Late, Kind::PartlyLate, Kind::NoTime, Kind::Skipped];
+        let sentence = |(kind, tally): (Kind, &Tally)| {
+            let count = match kind {
+                Kind::Late => counted(tally.rows, "late row"),
+                Kind::PartlyLate => {
+                    format!("{} counted in only some windows, the others having closed", counted(tally.rows, "row"))
+                }
+                Kind::NoTime => format!("{} without a time, in no window", counted(tally.rows, "row")),
+                Kind::Skipped => format!("{} skipped", counted(tally.rows, "row")),
+            };
+            let mut sentence = format!("{count}. The first is {}", Printable(&tally.first.as_ref()?.1));
+            if tally.delay_nanos > 0 {
+                sentence +=
+                    &format!(". A watermark delay of {} would have kept them all", show_nanos(tally.delay_nanos));
+            }
+            Some(sentence)
+        };
+        kinds.into_iter().zip(self.tallies.lock().iter()).filter_map(sentence).collect()
+    }
+}

@@ -1,0 +1,356 @@
+//! Merges panes into windows, for the keys that one worker owns.
+//!
+//! This is the two-stacks algorithm, for all keys at once. Newer panes are merged into `BACK` as
+//! they enter. When the oldest of them must leave, all of them are flipped, newest first, into
+//! `FRONT`, and each keeps what `FRONT` held without it, so that it can leave by putting that back.
+//! A window is `FRONT` merged with `BACK`. A pane's group is thus touched three times, however long
+//! the window is, and nothing is ever subtracted, so a float that has left leaves no trace.
+//!
+//! The stacks need panes to leave in the order that they entered. A pane of rows that missed their
+//! first windows may break that order; it then waits aside, and is merged into each window.
+
+mod monoid;
+mod stacks;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use arrow::array::{ArrayRef, UInt32Array};
+use arrow::compute::take;
+use tailrace_jit::{KeyCode, KeyTable};
+use tailrace_plan::Result;
+use tailrace_plan::aggregate::Cell;
+use tailrace_plan::window::Pane;
+
+use self::stacks::{BACK, FIXED_PLACES, FRONT, ONCE, Place, Stacks};
+use crate::portable::Partials;
+
+/// The most rows in a batch of results.
+const BATCH_ROWS: usize = 8192;
+/// The `until` of a key that is in no window.
+const NEVER: i64 = i64::MIN;
+
+pub struct Slide {
+    code: KeyCode,
+    keys: KeyTable,
+    key_count: usize,
+    cells: Vec<Box<dyn Stacks>>,
+    /// Groups whose first window has not come yet.
+    waiting: BTreeMap<Pane, Vec<Run>>,
+    /// The panes in `FRONT`, newest first, in `BACK`, and aside.
+    front: Vec<Held>,
+    back: Vec<Held>,
+    aside: Vec<Held>,
+    free_places: Vec<Place>,
+    /// The least `last` in `back`.
+    back_expires: i64,
+    /// The current window, and the last that some pane which has entered counts in.
+    window: i64,
+    last_window: i64,
+    /// For each key, the last window that it is in so far.
+    until: Vec<i64>,
+    /// For each key, its position in the pane that is entering, if it is there.
+    positions: Vec<u32>,
+    /// The keys of the current window, and how many of them have been given out.
+    live: Vec<u32>,
+    emitted: usize,
+    /// Whether the current window has anything in `ONCE`.
+    has_once: bool,
+    /// The most keys in a window since the table was last looked at.
+    most_live: usize,
+}
+
+struct Run {
+    columns: Rc<[ArrayRef]>,
+    rows: Range<usize>,
+}
+
+/// A pane that has entered.
+struct Held {
+    last: i64,
+    ids: Vec<u32>,
+    place: Place,
+}
+
+/// Rows of results: the keys, then the cells.
+pub struct Groups {
+    pub columns: Vec<ArrayRef>,
+    /// Each window, and how many of the rows in turn are its own.
+    pub windows: Vec<(i64, usize)>,
+}
+
+impl Slide {
+    pub fn new<'a>(code: &KeyCode, key_count: usize, cells: impl Iterator<Item = &'a Cell>) -> Slide {
+        Slide {
+            code: code.clone(),
+            keys: KeyTable::new(code),
+            key_count,
+            cells: cells.map(stacks::of).collect(),
+            waiting: BTreeMap::new(),
+            front: vec![],
+            back: vec![],
+            aside: vec![],
+            free_places: vec![],
+            back_expires: i64::MAX,
+            window: NEVER,
+            last_window: NEVER,
+            until: vec![],
+            positions: vec![],
+            live: vec![],
+            emitted: 0,
+            has_once: false,
+            most_live: 0,
+        }
+    }
+
+    /// Takes groups for windows that have not been given out.
+    pub fn accept(&mut self, partials: Partials) {
+        let (columns, mut start): (Rc<[ArrayRef]>, _) = (partials.columns.into(), 0);
+        for (pane, rows) in partials.panes {
+            self.waiting.entry(pane).or_default().push(Run { columns: columns.clone(), rows: start..start + rows });
+            start += rows;
+        }
+    }
+
+    /// Takes a group with no key and no rows: an aggregate with no `GROUP BY` always gives a row.
+    pub fn accept_empty_group(&mut self) -> Result<()> {
+        self.each_cell(|cell| cell.resize(stacks::OUT, 1));
+        let columns = self.take_out(&[], true)?;
+        self.accept(Partials { columns, panes: vec![(Pane::default(), 1)] });
+        Ok(())
+    }
+
+    /// The next results, in order, of the windows before `open`.
+    pub fn next(&mut self, open: i64) -> Result<Option<Groups>> {
+        let (mut ids, mut windows) = (vec![], vec![]);
+        while ids.len() < BATCH_ROWS && (self.emitted < self.live.len() || self.advance(open)?) {
+            let part = &self.live[self.emitted..self.live.len().min(self.emitted + BATCH_ROWS - ids.len())];
+            let used = [(FRONT, !self.front.is_empty()), (BACK, !self.back.is_empty()), (ONCE, self.has_once)];
+            let places: Vec<Place> = used.into_iter().filter(|(_, used)| *used).map(|(place, _)| place).collect();
+            for cell in &mut self.cells {
+                cell.emit(&places, part);
+                cell.clear(ONCE, if self.has_once { part } else { &[] });
+            }
+            ids.extend(part);
+            windows.push((self.window, part.len()));
+            self.emitted += part.len();
+        }
+        if ids.is_empty() {
+            return self.forget_dead_keys().map(|()| None);
+        }
+        Ok(Some(Groups { columns: self.take_out(&ids, false)?, windows }))
+    }
+
+    /// For groups that never close: merges in what is waiting. Gives the changed groups as they
+    /// were, under "window" -1, and as they are, under 1.
+    pub fn update(&mut self) -> Result<Groups> {
+        let mut changed = vec![];
+        let runs: Vec<Run> = std::mem::take(&mut self.waiting).into_values().flatten().collect();
+        let ids = runs.iter().map(|run| self.identify(run)).collect::<Result<Vec<_>>>()?;
+        ids.iter().for_each(|ids| _ = self.distinct(ids, &mut changed));
+        let mut rows: Vec<u32> = changed.iter().copied().filter(|id| self.until[*id as usize] != NEVER).collect();
+        self.each_cell(|cell| cell.emit(&[BACK], &rows));
+        runs.iter().zip(&ids).for_each(|(run, ids)| self.take_in(BACK, run, ids));
+        self.each_cell(|cell| cell.emit(&[BACK], &changed));
+        changed.iter().for_each(|id| self.until[*id as usize] = i64::MAX);
+        let windows = vec![(-1, rows.len()), (1, changed.len())];
+        rows.extend(changed);
+        Ok(Groups { columns: self.take_out(&rows, false)?, windows })
+    }
+
+    /// Moves to the next window that has rows, if it is before `open`.
+    fn advance(&mut self, open: i64) -> Result<bool> {
+        let next = if self.last_window > self.window {
+            Some(self.window + 1)
+        } else {
+            self.waiting.keys().next().map(|p| p.first)
+        };
+        let Some(window) = next.filter(|window| *window < open) else { return Ok(false) };
+        (self.window, self.emitted, self.has_once) = (window, 0, false);
+        self.evict(window);
+        self.live.retain(|id| self.until[*id as usize] >= window);
+        while let Some(pane) = self.waiting.first_entry().filter(|pane| pane.key().first <= window) {
+            let (pane, runs) = pane.remove_entry();
+            self.enter(pane.last, &runs)?;
+        }
+        for pane in &self.aside {
+            self.cells.iter_mut().for_each(|cell| cell.fold(ONCE, pane.place, &pane.ids));
+            self.has_once = true;
+        }
+        self.most_live = self.most_live.max(self.live.len());
+        Ok(true)
+    }
+
+    /// Lets go of the panes that do not count in `window`.
+    fn evict(&mut self, window: i64) {
+        while let Some(pane) = self.front.pop_if(|pane| pane.last < window) {
+            self.each_cell(|cell| cell.pop_front(pane.place, &pane.ids));
+            self.release(pane);
+        }
+        let mut expired: Vec<Held> = self.aside.extract_if(.., |pane| pane.last < window).collect();
+        if self.back_expires < window {
+            // No pane of the front outlasts one of the back, so the front is empty.
+            self.cells.iter_mut().for_each(|cell| cell.clear(BACK, &self.live));
+            expired.extend(self.back.extract_if(.., |pane| pane.last < window));
+            (self.front, self.back_expires) = (std::mem::take(&mut self.back), i64::MAX);
+            self.front.sort_by_key(|pane| -pane.last);
+            for pane in &self.front {
+                self.cells.iter_mut().for_each(|cell| cell.push_front(pane.place, &pane.ids));
+            }
+        }
+        expired.into_iter().for_each(|pane| self.release(pane));
+    }
+
+    /// Takes in the workers' parts of a pane whose first window is the current one.
+    fn enter(&mut self, last: i64, runs: &[Run]) -> Result<()> {
+        self.last_window = self.last_window.max(last);
+        let held_count = self.front.len() + self.back.len() + self.aside.len();
+        let place = self.free_places.last().copied().unwrap_or(Place(FIXED_PLACES + held_count));
+        let mut pane = Held { last, ids: vec![], place };
+        for run in runs {
+            let ids = self.identify(run)?;
+            for id in &ids {
+                let until = &mut self.until[*id as usize];
+                if *until < self.window {
+                    self.live.push(*id);
+                }
+                *until = last.max(*until);
+            }
+            if last == self.window {
+                self.take_in(ONCE, run, &ids);
+                self.has_once = true;
+            } else {
+                let targets = self.distinct(&ids, &mut pane.ids);
+                self.each_cell(|cell| cell.resize(place, pane.ids.len()));
+                self.take_in(place, run, &targets);
+            }
+        }
+        if last == self.window {
+            return Ok(());
+        }
+        self.free_places.pop();
+        if self.front.first().is_some_and(|newest| newest.last > last) {
+            self.aside.push(pane);
+        } else {
+            self.each_cell(|cell| cell.fold(BACK, place, &pane.ids));
+            self.back_expires = self.back_expires.min(last);
+            self.back.push(pane);
+        }
+        Ok(())
+    }
+
+    fn identify(&mut self, run: &Run) -> Result<Vec<u32>> {
+        let keys: Vec<ArrayRef> =
+            run.columns[..self.key_count].iter().map(|key| key.slice(run.rows.start, run.rows.len())).collect();
+        let (ids, bound) = (self.keys.identify(&keys, run.rows.len())?, self.keys.bound());
+        if bound > self.until.len() {
+            self.until.resize(bound, NEVER);
+            self.positions.resize(bound, 0);
+            self.each_cell(|cell| [FRONT, BACK, ONCE].into_iter().for_each(|place| cell.resize(place, bound)));
+        }
+        Ok(ids)
+    }
+
+    /// Adds to `known` the ids that it lacks, and gives each id's position there.
+    fn distinct(&mut self, ids: &[u32], known: &mut Vec<u32>) -> Vec<u32> {
+        let position = |id: &u32| {
+            let position = &mut self.positions[*id as usize];
+            if known.get(*position as usize) != Some(id) {
+                *position = known.len() as u32;
+                known.push(*id);
+            }
+            *position
+        };
+        ids.iter().map(position).collect()
+    }
+
+    fn take_in(&mut self, into: Place, run: &Run, targets: &[u32]) {
+        for (cell, array) in self.cells.iter_mut().zip(&run.columns[self.key_count..]) {
+            cell.take_in(into, array, run.rows.start, targets);
+        }
+    }
+
+    fn take_out(&mut self, ids: &[u32], portable: bool) -> Result<Vec<ArrayRef>> {
+        let keys = self.keys.keys(ids)?.into_iter().map(Ok);
+        keys.chain(self.cells.iter_mut().map(|cell| cell.take_out(portable))).collect()
+    }
+
+    fn release(&mut self, pane: Held) {
+        self.each_cell(|cell| cell.resize(pane.place, 0));
+        self.free_places.push(pane.place);
+    }
+
+    fn each_cell(&mut self, visit: impl Fn(&mut dyn Stacks)) {
+        self.cells.iter_mut().for_each(|cell| visit(cell.as_mut()));
+    }
+
+    /// Renumbers the keys of the current window from zero, once most of the table is other keys.
+    fn forget_dead_keys(&mut self) -> Result<()> {
+        const ALWAYS_KEPT: usize = 4096;
+        let most_live = std::mem::take(&mut self.most_live);
+        if most_live == 0 || self.keys.bound() <= 3 * most_live + ALWAYS_KEPT {
+            return Ok(());
+        }
+        let (old, keys) = (self.live.clone(), self.keys.keys(&self.live)?);
+        self.keys = KeyTable::new(&self.code);
+        self.live = self.keys.identify(&keys, old.len())?;
+        old.iter().zip(&self.live).for_each(|(old, new)| self.positions[*old as usize] = *new);
+        let held = self.front.iter_mut().chain(&mut self.back).chain(&mut self.aside);
+        held.flat_map(|pane| &mut pane.ids).for_each(|id| *id = self.positions[*id as usize]);
+        self.until = old.iter().map(|id| self.until[*id as usize]).collect();
+        self.positions = vec![0; old.len()];
+        self.each_cell(|cell| [FRONT, BACK, ONCE].into_iter().for_each(|place| cell.gather(place, &old)));
+        Ok(())
+    }
+
+    /// All that it holds, as groups for the windows that have not been given out.
+    pub fn export(mut self) -> Result<Vec<Partials>> {
+        let mut exported = vec![];
+        for (pane, runs) in std::mem::take(&mut self.waiting) {
+            let slices =
+                |run: &Run| run.columns.iter().map(|column| column.slice(run.rows.start, run.rows.len())).collect();
+            exported
+                .extend(runs.iter().map(|run| Partials { columns: slices(run), panes: vec![(pane, run.rows.len())] }));
+        }
+        let (mut ids, mut panes) = (vec![], vec![]);
+        let mut add = |cells: &mut [Box<dyn Stacks>], from: Place, position: u32, id: u32, pane: Pane| {
+            if !pane.is_void() {
+                cells.iter_mut().for_each(|cell| cell.emit(&[from], &[position]));
+                ids.push(id);
+                panes.push((pane, 1));
+            }
+        };
+        let mut first = vec![self.window + 1; self.until.len()];
+        for pane in self.back.iter().chain(&self.aside) {
+            let windows = Pane { first: self.window + 1, last: pane.last };
+            (0..).zip(&pane.ids).for_each(|(position, id)| add(&mut self.cells, pane.place, position, *id, windows));
+        }
+        // A key's state in the front holds for every window until its oldest pane leaves.
+        while let Some(pane) = self.front.pop() {
+            for id in &pane.ids {
+                let first = std::mem::replace(&mut first[*id as usize], pane.last + 1);
+                add(&mut self.cells, FRONT, *id, *id, Pane { first, last: pane.last });
+            }
+            self.each_cell(|cell| cell.pop_front(pane.place, &pane.ids));
+        }
+        for (id, _) in (0..).zip(&self.until).filter(|(_, until)| **until == i64::MAX) {
+            add(&mut self.cells, BACK, id, id, Pane::default());
+        }
+        exported.push(Partials { columns: self.take_out(&ids, true)?, panes });
+        Ok(exported)
+    }
+
+    /// Takes those of the exported groups whose keys this worker owns.
+    pub fn import(&mut self, partials: &Partials, worker: usize, workers: usize) -> Result<()> {
+        let mut keys = KeyTable::new(&self.code);
+        let ids = keys.identify(&partials.columns[..self.key_count], partials.rows())?;
+        let panes = partials.panes.iter().flat_map(|(pane, rows)| std::iter::repeat_n((*pane, 1), *rows));
+        let (rows, panes): (Vec<u32>, _) =
+            (0..).zip(panes).filter(|(row, _)| keys.owner(ids[*row as usize], workers) == worker).unzip();
+        let rows = UInt32Array::from(rows);
+        let columns = partials.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?;
+        self.accept(Partials { columns, panes });
+        Ok(())
+    }
+}

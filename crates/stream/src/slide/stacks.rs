@@ -1,0 +1,143 @@
+//! One cell's states in a [`Slide`](super::Slide), which decides what is done with them.
+
+use std::cmp::Ordering;
+
+use arrow::array::{Array, ArrayRef};
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
+use tailrace_plan::Result;
+use tailrace_plan::aggregate::{Cell, Fold};
+
+use super::monoid::{Comoment, Extreme, Monoid, Number};
+
+/// A vector of states.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place(pub usize);
+
+/// By key: the merge of the older panes.
+pub const FRONT: Place = Place(0);
+/// By key: the merge of the newer panes.
+pub const BACK: Place = Place(1);
+/// By key: what counts in the current window alone.
+pub const ONCE: Place = Place(2);
+/// The rows of the next batch of results.
+pub const OUT: Place = Place(3);
+/// The places after these hold panes.
+pub const FIXED_PLACES: usize = 4;
+
+/// Operations on whole vectors of states, so that the cell's kind is dispatched once for each.
+pub trait Stacks {
+    /// Grows a vector with empty states, or frees it if `len` is zero.
+    fn resize(&mut self, place: Place, len: usize);
+    /// Merges the rows of a portable array from `start` into `into[targets[i]]`.
+    fn take_in(&mut self, into: Place, array: &dyn Array, start: usize, targets: &[u32]);
+    /// Merges `pane[i]` into `into[ids[i]]`.
+    fn fold(&mut self, into: Place, pane: Place, ids: &[u32]);
+    /// Folds a pane into the front, and leaves in the pane what the front held before.
+    fn push_front(&mut self, pane: Place, ids: &[u32]);
+    /// Undoes the latest `push_front`.
+    fn pop_front(&mut self, pane: Place, ids: &[u32]);
+    /// Empties some states.
+    fn clear(&mut self, place: Place, ids: &[u32]);
+    /// Appends to the results, for each id, the merge of its states in `places`.
+    fn emit(&mut self, places: &[Place], ids: &[u32]);
+    /// Keeps only some states, in the given order.
+    fn gather(&mut self, place: Place, ids: &[u32]);
+    /// Takes the results, as finishing expressions see them or in their portable form.
+    fn take_out(&mut self, portable: bool) -> Result<ArrayRef>;
+}
+
+/// The states of a cell.
+pub fn of(cell: &Cell) -> Box<dyn Stacks> {
+    fn boxed(monoid: impl Monoid, ty: DataType) -> Box<dyn Stacks> {
+        Box::new(States { monoid, ty, places: vec![vec![]; FIXED_PLACES] })
+    }
+    let ty = cell.result_type();
+    match (cell.fold, &ty) {
+        (Fold::Count, _) => boxed(Number::<Int64Type, _>(0, i64::wrapping_add), ty),
+        (Fold::SumExact, _) => boxed(Number::<Decimal128Type, _>(0, i128::wrapping_add), ty),
+        (Fold::SumFloat, _) => boxed(Number::<Float64Type, _>(0.0, |a, b| a + b), ty),
+        (Fold::Comoment, _) => boxed(Comoment, ty),
+        (Fold::Min, DataType::Int64) => boxed(Number::<Int64Type, _>(i64::MAX, i64::min), ty),
+        (Fold::Max, DataType::Int64) => boxed(Number::<Int64Type, _>(i64::MIN, i64::max), ty),
+        (Fold::Min, DataType::Decimal128(..)) => boxed(Number::<Decimal128Type, _>(i128::MAX, i128::min), ty),
+        (Fold::Max, DataType::Decimal128(..)) => boxed(Number::<Decimal128Type, _>(i128::MIN, i128::max), ty),
+        // NaN is the greatest float.
+        (Fold::Min, DataType::Float64) => boxed(Number::<Float64Type, _>(f64::NAN, f64::min), ty),
+        (Fold::Max, DataType::Float64) => boxed(
+            Number::<Float64Type, _>(f64::NEG_INFINITY, |a: f64, b: f64| if b > a || b.is_nan() { b } else { a }),
+            ty,
+        ),
+        (Fold::Min, _) => boxed(Extreme(Ordering::Less), ty),
+        (Fold::Max, _) => boxed(Extreme(Ordering::Greater), ty),
+    }
+}
+
+struct States<M: Monoid> {
+    monoid: M,
+    ty: DataType,
+    places: Vec<Vec<M::State>>,
+}
+
+impl<M: Monoid> States<M> {
+    /// Visits each state of a pane with its key's state in another place.
+    fn each(&mut self, keyed: Place, pane: Place, ids: &[u32], visit: impl Fn(&M, &mut M::State, &mut M::State)) {
+        let [keyed, pane] = self.places.get_disjoint_mut([keyed.0, pane.0]).expect("a pane has a place of its own");
+        ids.iter().zip(pane).for_each(|(id, state)| visit(&self.monoid, &mut keyed[*id as usize], state));
+    }
+}
+
+impl<M: Monoid> Stacks for States<M> {
+    fn resize(&mut self, place: Place, len: usize) {
+        self.places.resize_with(self.places.len().max(place.0 + 1), Vec::new);
+        match len {
+            0 => self.places[place.0] = vec![],
+            _ => self.places[place.0].resize(len, self.monoid.empty()),
+        }
+    }
+
+    fn take_in(&mut self, into: Place, array: &dyn Array, start: usize, targets: &[u32]) {
+        let states = &mut self.places[into.0];
+        for (target, state) in targets.iter().zip(self.monoid.read(array, start)) {
+            self.monoid.merge(&mut states[*target as usize], &state);
+        }
+    }
+
+    fn fold(&mut self, into: Place, pane: Place, ids: &[u32]) {
+        self.each(into, pane, ids, |monoid, total, state| monoid.merge(total, state));
+    }
+
+    fn push_front(&mut self, pane: Place, ids: &[u32]) {
+        self.each(FRONT, pane, ids, |monoid, front, state| {
+            monoid.merge(state, front);
+            std::mem::swap(state, front);
+        });
+    }
+
+    fn pop_front(&mut self, pane: Place, ids: &[u32]) {
+        self.each(FRONT, pane, ids, |_, front, state| std::mem::swap(state, front));
+    }
+
+    fn clear(&mut self, place: Place, ids: &[u32]) {
+        let states = &mut self.places[place.0];
+        ids.iter().for_each(|id| states[*id as usize] = self.monoid.empty());
+    }
+
+    fn emit(&mut self, places: &[Place], ids: &[u32]) {
+        let mut out = std::mem::take(&mut self.places[OUT.0]);
+        let (start, first) = (out.len(), &self.places[places[0].0]);
+        out.extend(ids.iter().map(|id| first[*id as usize].clone()));
+        for states in places[1..].iter().map(|place| &self.places[place.0]) {
+            out[start..].iter_mut().zip(ids).for_each(|(result, id)| self.monoid.merge(result, &states[*id as usize]));
+        }
+        self.places[OUT.0] = out;
+    }
+
+    fn gather(&mut self, place: Place, ids: &[u32]) {
+        self.places[place.0] = ids.iter().map(|id| self.places[place.0][*id as usize].clone()).collect();
+    }
+
+    fn take_out(&mut self, portable: bool) -> Result<ArrayRef> {
+        let states = std::mem::take(&mut self.places[OUT.0]);
+        if portable { self.monoid.portable(states, &self.ty) } else { self.monoid.results(states, &self.ty) }
+    }
+}

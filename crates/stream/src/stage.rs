@@ -1,0 +1,212 @@
+//! Runs a pipeline's stages over a frame.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array, new_null_array};
+use arrow::compute::{concat, take};
+use tailrace_jit::{Emitter, Scope};
+use tailrace_kernels::{Selection, Simd};
+use tailrace_plan::expr::{ColumnarValue, Expr, Purity, ScalarValue};
+use tailrace_plan::job::{Call, Loop, Slot, Stage, Work};
+use tailrace_plan::{Error, Result, types};
+
+use crate::admit::{admit, expand};
+use crate::clock::{Times, Watermarks, chunks};
+use crate::frame::Frame;
+use crate::report::Reason;
+use crate::select::Tests;
+
+/// One frame's passage through pipelines.
+pub struct Pass<'a> {
+    pub simd: Simd,
+    pub selection: &'a mut Selection,
+    pub watermarks: Option<Watermarks<'a>>,
+    /// The column of times that was last summarised. The next stage usually wants the same.
+    pub recent_times: Option<Arc<Times>>,
+    /// Whether every failing row must be found, and not only the first.
+    pub skips_errors: bool,
+    /// Rows of the morsel that were not used in full, and why.
+    pub rejected: Vec<(usize, Reason)>,
+}
+
+impl Pass<'_> {
+    pub fn note_failures(&mut self, frame: &Frame, failures: Vec<(usize, Error)>) {
+        self.rejected.extend(failures.into_iter().map(|(row, error)| (frame.origin(row), Reason::Failed(error))));
+    }
+
+    /// The row of the morsel at which the query ends, if one has failed and errors are not skipped.
+    pub fn fatal_row(&self) -> Option<usize> {
+        let failed =
+            self.rejected.iter().filter(|(_, reason)| matches!(reason, Reason::Failed(_)) && !self.skips_errors);
+        failed.map(|(row, _)| *row).min()
+    }
+}
+
+/// Stages with their loops' code, which all workers share.
+pub struct Stages(Vec<(Stage, Option<Emitter>)>);
+
+impl Stages {
+    pub fn new(stages: Vec<Stage>, scope: &Arc<Scope>) -> Stages {
+        let with_code = |stage: Stage| {
+            let emitter = match &stage.work {
+                Work::Loop(body) if !body.steps.is_empty() => Some(Emitter::new(scope, &body.steps, &stage.live)),
+                _ => None,
+            };
+            (stage, emitter)
+        };
+        Stages(stages.into_iter().map(with_code).collect())
+    }
+
+    /// The rows that get through. If none does, slots may be missing.
+    pub fn run(&self, mut frame: Frame, pass: &mut Pass) -> Result<Frame> {
+        for (Stage { work, live }, emitter) in &self.0 {
+            if frame.rows == 0 {
+                break;
+            }
+            frame = match work {
+                Work::Loop(body) => run_loop(body, emitter.as_ref(), frame, live, pass)?,
+                Work::Call(slot, call) => run_call(*slot, call, frame, pass)?,
+                Work::Unnest { list, element, outer } => unnest(*list, *element, *outer, frame, live)?,
+                Work::Admit(timing) => admit(*timing, frame, pass)?,
+                Work::Expand(timing, bounds) => expand(*timing, *bounds, frame, live, pass)?,
+            };
+            frame.keep(live);
+        }
+        Ok(frame)
+    }
+}
+
+fn run_loop(body: &Loop, emitter: Option<&Emitter>, mut frame: Frame, live: &[Slot], pass: &mut Pass) -> Result<Frame> {
+    let (tests, simd) = (Tests::bind(&body.tests, &frame, pass.simd)?, pass.simd);
+    let mut chunks = chunks(frame.rows);
+    let mut next = |selection: &mut Selection| {
+        let rows = chunks.next()?;
+        match tests.mask(rows.clone()) {
+            Some(mask) => simd.select(&mask, selection),
+            None => selection.set_all(rows.len()),
+        }
+        Some(rows.start)
+    };
+    let Some(emitter) = emitter else {
+        let mut kept = vec![];
+        while let Some(base) = next(pass.selection) {
+            kept.extend(pass.selection.rows().iter().map(|row| base as u32 + row));
+        }
+        frame.keep(live);
+        return frame.take(kept.into());
+    };
+    let (emitted, failures) = emitter.run(&frame.columns, frame.rows, pass.selection, next)?;
+    pass.note_failures(&frame, failures);
+    frame.keep(live);
+    let mut frame = frame.take(emitted.origins)?;
+    frame.columns.extend(emitted.columns);
+    Ok(frame)
+}
+
+/// Runs a kernel on the rows that its guard lets through. Rows on which it fails leave the frame.
+fn run_call(slot: Slot, call: &Call, mut frame: Frame, pass: &mut Pass) -> Result<Frame> {
+    if let Some(values) = call_on_dictionary(call, &frame)? {
+        frame.columns.insert(slot, values);
+        return Ok(frame);
+    }
+    let guard = call.guard.map(|guard| frame.column(guard)).transpose()?;
+    let chosen = guard.map(|guard| UInt32Array::from_iter_values(guard.as_boolean().values().set_indices_u32()));
+    let argument = |arg: &Expr| {
+        let Some(slot) = arg.as_column() else { return Ok(constant(arg)) };
+        let column = frame.column(slot)?;
+        let column = chosen.as_ref().map_or(Ok(column.clone()), |rows| take(column, rows, None))?;
+        Ok(ColumnarValue::Array(types::decoded(&column)?))
+    };
+    let args = call.args.iter().map(argument).collect::<Result<Vec<_>>>()?;
+    let mut search = Search { call, args, find_all: pass.skips_errors, pieces: vec![], failures: vec![] };
+    search.run(0..chosen.as_ref().map_or(frame.rows, |rows| rows.len()));
+    let mut values = match &search.pieces[..] {
+        [whole] => whole.clone(),
+        pieces => concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
+    };
+    if let Some(chosen) = &chosen {
+        let mut places = vec![None; frame.rows];
+        chosen.values().iter().zip(0..).for_each(|(row, place)| places[*row as usize] = Some(place));
+        values = take(&values, &UInt32Array::from(places), None)?;
+        search.failures.iter_mut().for_each(|(row, _)| *row = chosen.value(*row) as usize);
+    }
+    frame.columns.insert(slot, values);
+    let failed: Vec<usize> = search.failures.iter().map(|(row, _)| *row).collect();
+    pass.note_failures(&frame, search.failures);
+    frame.without(failed)
+}
+
+fn constant(arg: &Expr) -> ColumnarValue {
+    ColumnarValue::Scalar(arg.as_literal().cloned().unwrap_or(ScalarValue::Null))
+}
+
+/// A function of one coded column, computed once for each value in its dictionary, if that is
+/// less work and fails on none.
+fn call_on_dictionary(call: &Call, frame: &Frame) -> Result<Option<ArrayRef>> {
+    let [slot] = call.args.iter().filter_map(Expr::as_column).collect::<Vec<_>>()[..] else { return Ok(None) };
+    let Some(coded) = frame.column(slot)?.as_any_dictionary_opt() else { return Ok(None) };
+    let dictionary = coded.values();
+    if coded.null_count() > 0 || dictionary.len() * 2 > frame.rows || call.kernel.purity == Purity::Volatile {
+        return Ok(None);
+    }
+    let argument =
+        |arg: &Expr| if arg.as_column().is_some() { ColumnarValue::Array(dictionary.clone()) } else { constant(arg) };
+    Ok(match call.kernel.run(&call.args.iter().map(argument).collect::<Vec<_>>(), dictionary.len()) {
+        Ok(values) if values.data_type() == dictionary.data_type() && values.null_count() == 0 => {
+            Some(coded.with_values(values))
+        }
+        Ok(values) => Some(take(&values, coded.keys(), None)?),
+        Err(_) => None,
+    })
+}
+
+/// A kernel says only that some row failed. Halving the rows finds which.
+struct Search<'a> {
+    call: &'a Call,
+    args: Vec<ColumnarValue>,
+    find_all: bool,
+    pieces: Vec<ArrayRef>,
+    failures: Vec<(usize, Error)>,
+}
+
+impl Search<'_> {
+    fn run(&mut self, rows: Range<usize>) {
+        let nulls = || new_null_array(&self.call.ty, rows.len());
+        if rows.is_empty() || !(self.find_all || self.failures.is_empty()) {
+            return self.pieces.push(nulls());
+        }
+        let slice = |arg: &ColumnarValue| match arg {
+            ColumnarValue::Array(values) => ColumnarValue::Array(values.slice(rows.start, rows.len())),
+            constant => constant.clone(),
+        };
+        match self.call.kernel.run(&self.args.iter().map(slice).collect::<Vec<_>>(), rows.len()) {
+            Ok(values) => self.pieces.push(values),
+            Err(error) if rows.len() == 1 => {
+                self.pieces.push(nulls());
+                self.failures.push((rows.start, error));
+            }
+            Err(_) => {
+                self.run(rows.start..rows.start.midpoint(rows.end));
+                self.run(rows.start.midpoint(rows.end)..rows.end);
+            }
+        }
+    }
+}
+
+fn unnest(list: Slot, element: Slot, outer: bool, mut frame: Frame, live: &[Slot]) -> Result<Frame> {
+    let lists = frame.column(list)?.as_list::<i32>().clone();
+    let (mut rows, mut elements) = (vec![], vec![]);
+    for (row, ends) in lists.offsets().windows(2).enumerate() {
+        if lists.is_valid(row) && ends[0] < ends[1] {
+            elements.extend((ends[0] as u32..ends[1] as u32).map(Some));
+        } else if outer {
+            elements.push(None);
+        }
+        rows.resize(elements.len(), row as u32);
+    }
+    frame.keep(live);
+    let mut frame = frame.take(rows.into())?;
+    frame.columns.insert(element, take(lists.values(), &UInt32Array::from(elements), None)?);
+    Ok(frame)
+}

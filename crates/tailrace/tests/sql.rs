@@ -1,0 +1,70 @@
+//! Runs the SQL tests in `tests/sql`, each at several thread counts, batch sizes and instruction sets.
+//!
+//! Paths in them start at `tests/`. A row is its cells as CSV prints them, with a space between,
+//! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
+
+use std::path::Path;
+
+use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
+use tailrace::arrow::array::{Array, RecordBatch};
+use tailrace::{Engine, Error};
+
+const MODES: [(usize, &[(&str, &str)]); 4] = [
+    (1, &[]),
+    (2, &[("batch_rows", "1"), ("simd", "scalar")]),
+    (3, &[("batch_rows", "7"), ("simd", "avx2")]),
+    (4, &[("batch_rows", "1000")]),
+];
+
+struct Database(Engine);
+
+fn cells(batch: &RecordBatch, row: usize) -> Vec<String> {
+    let cell = |column: &dyn Array| {
+        if column.logical_nulls().is_some_and(|nulls| nulls.is_null(row)) {
+            return "NULL".into();
+        }
+        let mut text = vec![];
+        tailrace_plan::text::show(column)(row, &mut text);
+        if text.is_empty() { "(empty)".into() } else { String::from_utf8(text).unwrap() }
+    };
+    batch.columns().iter().map(|column| cell(column)).collect()
+}
+
+impl DB for Database {
+    type Error = Error;
+    type ColumnType = DefaultColumnType;
+
+    fn run(&mut self, sql: &str) -> Result<DBOutput<DefaultColumnType>, Error> {
+        let result = self.0.sql(sql)?;
+        let types = vec![DefaultColumnType::Any; result.schema().fields().len()];
+        let batches = result.collect::<Result<Vec<_>, _>>()?;
+        let rows = batches.iter().flat_map(|batch| (0..batch.num_rows()).map(|row| cells(batch, row))).collect();
+        Ok(if types.is_empty() { DBOutput::StatementComplete(0) } else { DBOutput::Rows { types, rows } })
+    }
+}
+
+#[test]
+fn sql_files_give_their_answers() {
+    std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests")).unwrap();
+    let filter = std::env::var("SQL_TEST").unwrap_or_default();
+    let mut files: Vec<_> = std::fs::read_dir("sql").unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.retain(|file| file.to_string_lossy().contains(&filter));
+    assert!(!files.is_empty());
+    let mut failures = vec![];
+    for file in &files {
+        let failure = MODES.iter().find_map(|&(threads, settings)| {
+            let mut runner = Runner::new(move || async move {
+                let engine = Engine::with_threads(threads)?;
+                engine.on_warning(|_| {});
+                settings.iter().try_for_each(|(name, value)| engine.set(name, value))?;
+                Ok(Database(engine))
+            });
+            runner
+                .run_file(file)
+                .err()
+                .map(|error| format!("with {threads} threads and {settings:?}: {}", error.display(false)))
+        });
+        failures.extend(failure);
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
