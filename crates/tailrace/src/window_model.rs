@@ -1,1 +1,230 @@
+//! A seeded property test of windows against a model that takes one row and one window at a time.
+//!
+//! Each case is random partitions of disordered rows and a random query. It runs at a random thread
+//! count, batch size and instruction set: once straight through, and once stopped after a random
+//! epoch and carried on from its exported state by another engine. `SEED=n` replays one case.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::*;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type, Int64Type};
+use rand::prelude::*;
+use tailrace_plan::types::coded_text;
+use tailrace_stream::{Options, Report, Snapshot};
+
+use crate::Engine;
+use crate::run::Run;
+use crate::statement::Action;
+
+const CASES: u64 = 400;
+const WORDS: [&str; 5] = ["", "a", "seven b", "longer than sixteen bytes", "longer than sixteen bytez"];
+
+#[derive(Clone)]
+struct Row {
+    time: Option<i64>,
+    number: Option<i64>,
+    word: Option<&'static str>,
+    value: Option<i64>,
+    float: Option<f64>,
+}
+
+#[derive(Debug)]
+struct Query {
+    slide: i64,
+    size: i64,
+    offset: i64,
+    delay: Option<i64>,
+    by_number: bool,
+    by_word: bool,
+    /// Keeps the rows whose value is at least this: before windows are assigned, or after.
+    least: Option<(i64, bool)>,
+    /// Whether an aggregate reads `window_start`, so that rows are repeated for each window.
+    reads_bound: bool,
+}
+
+type Key = (i64, Option<i64>, Option<String>);
+
+#[derive(Debug, PartialEq)]
+struct Answer {
+    /// count(*), count(value), sum, min, max, and the sum and count of odd values.
+    integers: Vec<Option<i64>>,
+    /// sum, min and max of the floats, which are quarters and so add exactly.
+    floats: Vec<Option<f64>>,
+    least_word: Option<String>,
+}
+
+fn partition(random: &mut StdRng, rows: usize) -> Vec<Row> {
+    let (step, disorder) = (*[1, 4, 30].choose(random).unwrap(), *[0, 0, 5, 60].choose(random).unwrap());
+    let (pace, keys, drift) = (*[0.01, 0.3, 1.0].choose(random).unwrap(), *[1, 5, 300].choose(random).unwrap(), random.random_bool(0.3));
+    let (nulls, stride) = (*[0.0, 0.0, 0.1].choose(random).unwrap(), *[1, 1, 1_000_003].choose(random).unwrap());
+    let mut now = random.random_range(-500..500);
+    let row = |index: usize| {
+        now += if random.random_bool(pace) { random.random_range(0..=step) } else { 0 };
+        let row = Row {
+            time: Some(now - random.random_range(0..=disorder)),
+            number: Some((random.random_range(0..keys) + if drift { index as i64 } else { -2 }) * stride),
+            word: WORDS.choose(random).copied(),
+            value: Some(random.random_range(-50..50)),
+            float: Some(f64::from(random.random_range(-99..99)) / 4.0),
+        };
+        let mut present = || !random.random_bool(nulls);
+        Row {
+            time: row.time.filter(|_| present()),
+            number: row.number.filter(|_| present()),
+            word: row.word.filter(|_| present()),
+            value: row.value.filter(|_| present()),
+            float: row.float.filter(|_| present()),
+        }
+    };
+    (0..rows).map(row).collect()
+}
+
+/// The rows of each window and key, and the number of rows that were late or had no time.
+fn model(partitions: &[Vec<Row>], query: &Query) -> (BTreeMap<Key, Vec<Row>>, u64) {
+    let (mut groups, mut rejected) = (BTreeMap::<Key, Vec<Row>>::new(), 0);
+    for rows in partitions {
+        let mut greatest = None;
+        for row in rows {
+            let watermark = greatest.zip(query.delay).map_or(i64::MIN, |(greatest, delay): (i64, i64)| greatest - delay);
+            greatest = greatest.max(row.time);
+            let fails = |before: bool| query.least.is_some_and(|(least, when)| when == before && row.value.is_none_or(|value| value < least));
+            if fails(true) {
+                continue;
+            }
+            let starts = row.time.map(|time| (time - query.size + 1..=time).filter(|start| (start - query.offset) % query.slide == 0));
+            let ends: Vec<i64> = starts.into_iter().flatten().map(|start| start + query.size).collect();
+            rejected += u64::from(row.time.is_none() || ends.last().is_some_and(|end| *end <= watermark));
+            for end in ends.into_iter().filter(|end| *end > watermark && !fails(false)) {
+                let key = (end, row.number.filter(|_| query.by_number), row.word.filter(|_| query.by_word).map(String::from));
+                groups.entry(key).or_default().push(row.clone());
+            }
+        }
+    }
+    (groups, rejected)
+}
+
+fn answer(rows: &[Row]) -> (Answer, Option<f64>) {
+    let values = || rows.iter().filter_map(|row| row.value);
+    let floats = || rows.iter().filter_map(|row| row.float);
+    let odd = || values().filter(|value| value % 2 != 0);
+    let counts = [rows.len(), values().count()].map(|count| Some(count as i64));
+    let rest = [values().reduce(|a, b| a + b), values().min(), values().max(), odd().reduce(|a, b| a + b), Some(odd().count() as i64)];
+    let (count, mean) = (floats().count() as f64, floats().sum::<f64>() / floats().count() as f64);
+    let answer = Answer {
+        integers: counts.into_iter().chain(rest).collect(),
+        floats: vec![floats().reduce(|a, b| a + b), floats().reduce(f64::min), floats().reduce(f64::max)],
+        least_word: rows.iter().filter_map(|row| row.word).min().map(String::from),
+    };
+    (answer, (count > 1.0).then(|| floats().map(|float| (float - mean).powi(2)).sum::<f64>() / (count - 1.0)))
+}
+
+fn sql(query: &Query, partitions: usize) -> String {
+    let filter = |before: bool| query.least.filter(|(_, when)| *when == before).map(|(least, _)| format!("WHERE value >= {least}")).unwrap_or_default();
+    let input: Vec<String> = (0..partitions).map(|index| format!("SELECT * FROM p{index} {}", filter(true))).collect();
+    let [slide, size, offset] = [query.slide, query.size, query.offset].map(|ticks| format!("INTERVAL '{ticks} microseconds'"));
+    let (number, word) = (if query.by_number { "number" } else { "NULL::BIGINT" }, if query.by_word { "word" } else { "NULL::TEXT" });
+    let keys: String = [(query.by_number, ", number"), (query.by_word, ", word")].iter().filter(|(used, _)| *used).map(|(_, key)| *key).collect();
+    format!(
+        "SELECT window_end, {number}, {word}, count({}), count(value), sum(value), min(value), max(value),
+           sum(value) FILTER (WHERE value % 2 <> 0), count(*) FILTER (WHERE value % 2 <> 0),
+           sum(float), min(float), max(float), var_samp(float), min(word)
+         FROM HOP(({}), time, {slide}, {size}, {offset}) {} GROUP BY window_end{keys}",
+        if query.reads_bound { "window_start" } else { "*" },
+        input.join(" UNION ALL "),
+        filter(false),
+    )
+}
+
+/// Some rows, with their text coded or not.
+fn batch(rows: &[Row], coded: bool) -> RecordBatch {
+    let words: ArrayRef = Arc::new(rows.iter().map(|row| row.word).collect::<StringArray>());
+    let columns: [(&str, ArrayRef, bool); 5] = [
+        ("time", Arc::new(rows.iter().map(|row| row.time).collect::<TimestampMicrosecondArray>()), true),
+        ("number", Arc::new(rows.iter().map(|row| row.number).collect::<Int64Array>()), true),
+        ("word", if coded { cast(&words, &coded_text()).unwrap() } else { words }, true),
+        ("value", Arc::new(rows.iter().map(|row| row.value).collect::<Int64Array>()), true),
+        ("float", Arc::new(rows.iter().map(|row| row.float).collect::<Float64Array>()), true),
+    ];
+    RecordBatch::try_from_iter_with_nullable(columns).unwrap()
+}
+
+/// Runs a case on a new engine, with random choices of all that must not matter.
+fn run(partitions: &[Vec<Row>], query: &Query, resume: Option<Snapshot>, suspend: bool, random: &mut StdRng) -> (Vec<RecordBatch>, u64, Snapshot) {
+    let engine = Engine::with_threads(random.random_range(1..=4)).unwrap();
+    let rows: usize = partitions.iter().map(Vec::len).sum();
+    let batch_rows = (rows / *[1, 10, 100, 300].choose(random).unwrap()).max(1);
+    engine.set("batch_rows", &batch_rows.to_string()).unwrap();
+    engine.set("simd", ["auto", "avx2", "scalar"].choose(random).unwrap()).unwrap();
+    engine.set("watermark_delay", &query.delay.map_or("none".into(), |delay| format!("{delay} microseconds"))).unwrap();
+    for (index, rows) in partitions.iter().enumerate() {
+        let coded = random.random();
+        let batches = rows.chunks(random.random_range(1..=rows.len().max(1)).max(50)).map(|rows| batch(rows, coded)).collect();
+        engine.register(&format!("p{index}"), batch(&[], coded).schema(), batches).unwrap();
+    }
+    let (_, statements) = tailrace_sql::Script::parse("test", &sql(query, partitions.len())).unwrap();
+    let notify: tailrace_plan::source::Notify = Arc::new(|_| {});
+    let action = engine.0.session.lock().prepare(&statements[0].statement, &notify, &engine.0.interrupt).unwrap();
+    let Action::Select(job) = action else { panic!("a SELECT gives a job") };
+    let options = Options {
+        resume: resume.map(Arc::new),
+        suspend_after: suspend.then(|| random.random_range(0..=rows / batch_rows / 8 / engine.0.workers.count()) as u64),
+        ..engine.options(&notify)
+    };
+    let report = Arc::<Report>::default();
+    let mut run = Run::start(job, &options, &report, &engine.0).unwrap();
+    (run.collect().unwrap(), report.rejected_rows(), run.results.snapshot())
+}
+
+fn verify(batches: &[RecordBatch], mut groups: BTreeMap<Key, Vec<Row>>) {
+    let mut latest = i64::MIN;
+    for batch in batches {
+        let ends = cast(batch.column(0), &DataType::Int64).unwrap();
+        for row in 0..batch.num_rows() {
+            let present = |column: usize| Some(batch.column(column)).filter(|column| column.is_valid(row));
+            let integer = |column| present(column).map(|column| column.as_primitive::<Int64Type>().value(row));
+            let float = |column| present(column).map(|column| column.as_primitive::<Float64Type>().value(row));
+            let text = |column| present(column).map(|column| column.as_string::<i32>().value(row).to_owned());
+            let key = (ends.as_primitive::<Int64Type>().value(row), integer(1), text(2));
+            assert!(std::mem::replace(&mut latest, key.0) <= key.0, "{key:?} is out of order");
+            let (wanted, variance) = answer(&groups.remove(&key).unwrap_or_else(|| panic!("{key:?} is extra, or comes twice")));
+            assert_eq!(Answer { integers: (3..10).map(integer).collect(), floats: (10..13).map(float).collect(), least_word: text(14) }, wanted, "{key:?}");
+            let error = float(13).zip(variance).map(|(got, wanted)| (got - wanted).abs());
+            assert!(float(13).is_some() == variance.is_some() && error.is_none_or(|error| error < 1e-8), "variance of {key:?}");
+        }
+    }
+    assert_eq!(groups.into_keys().next(), None, "a group is missing");
+}
+
+#[test]
+fn windows_match_the_model_and_survive_an_export() {
+    let seeds = std::env::var("SEED").map_or(0..CASES, |seed| seed.parse().map(|seed| seed..seed + 1).unwrap());
+    for seed in seeds {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let most_rows = *[3, 40, 300, 300, 3000, 12_000].choose(random).unwrap();
+        let partitions: Vec<Vec<Row>> = (0..random.random_range(1..=3)).map(|_| random.random_range(0..=most_rows)).collect::<Vec<_>>().into_iter().map(|rows| partition(random, rows)).collect();
+        let slide = random.random_range(1..=12);
+        let query = Query {
+            slide,
+            size: *[slide, slide * random.random_range(2..=8), random.random_range(1..=5 * slide)].choose(random).unwrap(),
+            offset: *[0, random.random_range(-20..20)].choose(random).unwrap(),
+            delay: *[None, Some(0), Some(3), Some(20), Some(60)].choose(random).unwrap(),
+            by_number: random.random(),
+            by_word: random.random(),
+            least: random.random_bool(0.5).then(|| (random.random_range(-60..60), random.random())),
+            reads_bound: random.random_bool(0.15),
+        };
+        println!("SEED={seed}: {query:?}");
+        let (groups, rejected) = model(&partitions, &query);
+
+        let (whole, counted, _) = run(&partitions, &query, None, false, random);
+        verify(&whole, groups.clone());
+        assert_eq!(counted, rejected);
+
+        let (before, counted_before, snapshot) = run(&partitions, &query, None, true, random);
+        let (after, counted_after, _) = run(&partitions, &query, Some(snapshot), false, random);
+        verify(&[before, after].concat(), groups);
+        assert_eq!(counted_before + counted_after, rejected);
+    }
+}
