@@ -1,0 +1,120 @@
+"""Runs the built command, named by TAILRACE, in each test's own folder."""
+
+import json
+import os
+import select
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+BINARY = Path(os.environ.get("TAILRACE", Path(__file__).parent / "../../target/release/tailrace")).resolve()
+DEADLINE_SECONDS = 60
+
+
+class Command:
+    def __init__(self, folder):
+        self.folder = folder
+        self.started = []
+
+    def call(self, *arguments, status=0, stdin="", **options):
+        """Runs to the end and checks the exit status."""
+        done = subprocess.run(
+            [BINARY, *arguments],
+            check=False,
+            cwd=self.folder,
+            input=stdin.encode() if isinstance(stdin, str) else stdin,
+            capture_output=True,
+            timeout=DEADLINE_SECONDS,
+            **options,
+        )
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert done.returncode == status, done.stderr
+        assert "panicked" not in done.stderr
+        assert "internal error" not in done.stderr
+        return done
+
+    def run(self, sql, *arguments, **options):
+        return self.call("run", "-c", sql, *arguments, **options)
+
+    def lines(self, sql, *arguments, **options):
+        """The result's CSV lines, without the header."""
+        return self.run(sql, *arguments, **options).stdout.splitlines()[1:]
+
+    def objects(self, sql, *arguments, **options):
+        output = self.run(sql, "--format", "json", *arguments, **options).stdout
+        return [json.loads(line) for line in output.splitlines()]
+
+    def error(self, sql, *arguments, **options):
+        """Standard error of a run that must fail."""
+        return self.run(sql, *arguments, status=1, **options).stderr
+
+    def start(self, sql, *arguments, **options):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        process = Live([BINARY, "run", "-c", sql, *arguments], cwd=self.folder, bufsize=0, **pipes | options)
+        self.started.append(process)
+        return process
+
+
+class Live(subprocess.Popen):
+    """A run that is watched while it goes on."""
+
+    def send(self, text):
+        self.stdin.write(text.encode())
+
+    def has_output(self, seconds):
+        return bool(select.select([self.stdout], [], [], seconds)[0])
+
+    def line(self):
+        line = b""
+        while not line.endswith(b"\n"):
+            assert self.has_output(DEADLINE_SECONDS), f"no whole line came: {line}"
+            byte = self.stdout.read(1)
+            assert byte, self.stderr.read().decode()
+            line += byte
+        return line.decode().removesuffix("\n")
+
+    def expect(self, *lines):
+        for line in lines:
+            assert self.line() == line
+
+    def until(self, condition):
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while not condition():
+            assert self.poll() is None or condition(), "the run ended"
+            assert time.monotonic() < deadline, "the condition never held"
+            time.sleep(0.01)
+
+    def finish(self, signal=None, status=0):
+        """Sends a signal, or else ends the input. Returns the rest of standard output, and standard error."""
+        if signal:
+            self.send_signal(signal)
+            self.wait(DEADLINE_SECONDS)
+        output, errors = ((part or b"").decode() for part in self.communicate(timeout=DEADLINE_SECONDS))
+        assert self.returncode == status, errors
+        return output, errors
+
+
+@pytest.fixture
+def tailrace(tmp_path):
+    assert BINARY.is_file(), f"{BINARY} is missing: run `cargo build --release`, or set TAILRACE"
+    command = Command(tmp_path)
+    yield command
+    for process in command.started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Adds text or bytes to the end of a file, which it makes if need be."""
+
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
