@@ -60,7 +60,7 @@ def duckdb_runs(workload: Workload, tables: dict[str, pa.Table], file: Path | No
         sources = [f"read_{file.suffix[1:]}('{file}'{options[file.suffix]})"]
 
     def run(query: str) -> Run:
-        return lambda: database.execute(query).to_arrow_table()
+        return lambda: database.sql(query).to_arrow_table()
 
     return [run(duckdb_query(workload, source)) for source in sources]
 
@@ -80,7 +80,7 @@ def polars_query(workload: Workload, events: pl.LazyFrame, ads: pl.LazyFrame | N
         windows = windows.cache()
         grid = windows.select(pane=pl.int_range(pl.col("pane").min(), pl.col("pane").max() + panes))
         if keys:
-            grid = windows.select(keys).unique().join(grid, how="cross", maintain_order="left_right")
+            grid = windows.select(keys).unique().join(grid.select(pl.col("pane").implode()), how="cross").explode("pane")
         # Each key ends in a window's worth of empty panes, so one running total serves all keys.
         running = pl.col(*totals).fill_null(0).cum_sum()
         filled = grid.join(windows, on=[*keys, "pane"], how="left", maintain_order="left")

@@ -8,7 +8,9 @@ use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tailrace::arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, TimestampMicrosecondArray};
+use tailrace::arrow::array::{
+    Array, ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, TimestampMicrosecondArray,
+};
 use tailrace::arrow::buffer::ScalarBuffer;
 use tailrace::arrow::datatypes::{ArrowNativeType, Int32Type, ToByteSlice};
 use tailrace_kernels::{CHUNK_ROWS, Mask, Selection, Simd, prefetch};
@@ -56,7 +58,12 @@ pub fn read(batches: &[RecordBatch], threads: usize) -> Vec<RecordBatch> {
     on_threads(batches, threads, |batches| {
         for batch in batches {
             let width = |column: &ArrayRef| column.data_type().primitive_width().unwrap_or(4);
-            let (wide, narrow): (Vec<_>, Vec<_>) = batch.schema_ref().fields().iter().map(|field| field.name()).partition(|name| width(&batch[name.as_str()]) == 8);
+            let (wide, narrow): (Vec<_>, Vec<_>) = batch
+                .schema_ref()
+                .fields()
+                .iter()
+                .map(|field| field.name())
+                .partition(|name| width(&batch[name.as_str()]) == 8);
             let wide: Vec<_> = wide.into_iter().map(|name| values::<i64>(&batch, name)).collect();
             let narrow: Vec<_> = narrow.into_iter().map(|name| values::<i32>(&batch, name)).collect();
             for rows in chunks(batch.num_rows()) {
@@ -76,7 +83,14 @@ fn chunks(rows: usize) -> impl Iterator<Item = Range<usize>> {
 
 /// Calls `add` with each pane's number, the first row of a chunk, and the chunk's rows in that pane
 /// whose code is `wanted`. `ahead` is told of rows that are about to be used.
-fn select(times: &[i64], pane_ticks: i64, codes: &[i32], wanted: i32, ahead: impl Fn(Range<usize>), mut add: impl FnMut(i64, usize, &[u32])) {
+fn select(
+    times: &[i64],
+    pane_ticks: i64,
+    codes: &[i32],
+    wanted: i32,
+    ahead: impl Fn(Range<usize>),
+    mut add: impl FnMut(i64, usize, &[u32]),
+) {
     let (simd, mut selection) = (Simd::choose(None), Selection::default());
     for rows in chunks(times.len()) {
         ahead(rows.clone());
@@ -106,7 +120,11 @@ fn merged<T>(parts: Vec<BTreeMap<i64, Vec<T>>>, merge: impl Fn(&mut T, T)) -> BT
 }
 
 fn result(ends: Vec<i64>, keys: (&str, Vec<i64>), values: (&str, ArrayRef)) -> RecordBatch {
-    let columns = [("window_end", Arc::new(TimestampMicrosecondArray::from(ends)) as ArrayRef), (keys.0, Arc::new(Int64Array::from(keys.1))), values];
+    let columns = [
+        ("window_end", Arc::new(TimestampMicrosecondArray::from(ends)) as ArrayRef),
+        (keys.0, Arc::new(Int64Array::from(keys.1))),
+        values,
+    ];
     RecordBatch::try_from_iter(columns).expect("the columns have one length")
 }
 
@@ -116,17 +134,27 @@ fn ysb(tables: &Tables, threads: usize) -> RecordBatch {
     const CAMPAIGNS: usize = 1 << 14;
     let mut campaigns = vec![0u16; ADS];
     for ads in &tables["ads"] {
-        values::<i64>(ads, "ad_id").iter().zip(&values::<i64>(ads, "campaign_id")).for_each(|(ad, campaign)| campaigns[*ad as usize] = *campaign as u16);
+        values::<i64>(ads, "ad_id")
+            .iter()
+            .zip(&values::<i64>(ads, "campaign_id"))
+            .for_each(|(ad, campaign)| campaigns[*ad as usize] = *campaign as u16);
     }
     let parts = on_threads(&tables["events"], threads, |batches| {
         let (mut windows, campaigns) = (BTreeMap::new(), &campaigns[..ADS]);
         for batch in batches {
             let (ads, kinds) = (values::<i64>(&batch, "ad_id"), batch["event_type"].as_dictionary::<Int32Type>());
-            let view = kinds.values().as_string::<i32>().iter().position(|kind| kind == Some("view")).map_or(-1, |code| code as i32);
+            let view = kinds
+                .values()
+                .as_string::<i32>()
+                .iter()
+                .position(|kind| kind == Some("view"))
+                .map_or(-1, |code| code as i32);
             let ahead = |rows: Range<usize>| prefetch(ads[rows].to_byte_slice());
             select(&values(&batch, "ts"), 10 * SECOND, kinds.keys().values(), view, ahead, |window, base, rows| {
-                let (counts, ads) = (&mut windows.entry(window).or_insert_with(|| vec![0u32; CAMPAIGNS])[..CAMPAIGNS], &ads[base..]);
-                rows.iter().for_each(|row| counts[usize::from(campaigns[ads[*row as usize] as usize % ADS]) % CAMPAIGNS] += 1);
+                let (counts, ads) =
+                    (&mut windows.entry(window).or_insert_with(|| vec![0u32; CAMPAIGNS])[..CAMPAIGNS], &ads[base..]);
+                rows.iter()
+                    .for_each(|row| counts[usize::from(campaigns[ads[*row as usize] as usize % ADS]) % CAMPAIGNS] += 1);
             });
         }
         windows
@@ -150,9 +178,15 @@ fn cm2(tables: &Tables, threads: usize) -> RecordBatch {
         let mut panes = BTreeMap::new();
         for batch in batches {
             let (jobs, cpus) = (values::<i64>(&batch, "job"), values::<f64>(&batch, "cpu"));
-            let ahead = |rows: Range<usize>| [jobs[rows.clone()].to_byte_slice(), cpus[rows].to_byte_slice()].into_iter().for_each(prefetch);
+            let ahead = |rows: Range<usize>| {
+                [jobs[rows.clone()].to_byte_slice(), cpus[rows].to_byte_slice()].into_iter().for_each(prefetch)
+            };
             select(&values(&batch, "ts"), SECOND, &values(&batch, "event_type"), 3, ahead, |pane, base, rows| {
-                let (groups, jobs, cpus) = (&mut panes.entry(pane).or_insert_with(|| vec![(0.0, 0i64); JOBS])[..JOBS], &jobs[base..], &cpus[base..]);
+                let (groups, jobs, cpus) = (
+                    &mut panes.entry(pane).or_insert_with(|| vec![(0.0, 0i64); JOBS])[..JOBS],
+                    &jobs[base..],
+                    &cpus[base..],
+                );
                 for row in rows {
                     let group = &mut groups[jobs[*row as usize] as usize % JOBS];
                     *group = (group.0 + cpus[*row as usize], group.1 + 1);
@@ -164,8 +198,13 @@ fn cm2(tables: &Tables, threads: usize) -> RecordBatch {
     let panes = merged(parts, |a, b| *a = (a.0 + b.0, a.1 + b.1));
     let (mut ends, mut keys, mut means, mut totals) = (vec![], vec![], vec![], vec![(0.0, 0); JOBS]);
     for newest in panes.keys().next().copied().unwrap_or(0)..panes.keys().last().map_or(0, |last| last + PANES) {
-        for (sign, groups) in [(1, newest), (-1, newest - PANES)].into_iter().filter_map(|(sign, pane)| Some((sign, panes.get(&pane)?))) {
-            totals.iter_mut().zip(groups).for_each(|(total, group)| *total = (total.0 + sign as f64 * group.0, total.1 + sign * group.1));
+        for (sign, groups) in
+            [(1, newest), (-1, newest - PANES)].into_iter().filter_map(|(sign, pane)| Some((sign, panes.get(&pane)?)))
+        {
+            totals
+                .iter_mut()
+                .zip(groups)
+                .for_each(|(total, group)| *total = (total.0 + sign as f64 * group.0, total.1 + sign * group.1));
         }
         for (job, (sum, count)) in (0..).zip(&totals).filter(|(_, (_, count))| *count > 0) {
             ends.push((newest + 1) * SECOND);

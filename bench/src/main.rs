@@ -56,7 +56,8 @@ type Run<'a> = Box<dyn Fn() -> Result<Vec<RecordBatch>> + 'a>;
 fn main() -> Result<()> {
     let options = Options::parse();
     let sql = std::fs::read_to_string(&options.workload)?;
-    let (setup, query) = sql.trim_end().trim_end_matches(';').rsplit_once(';').ok_or("a workload needs tables and a query")?;
+    let (setup, query) =
+        sql.trim_end().trim_end_matches(';').rsplit_once(';').ok_or("a workload needs tables and a query")?;
     let generator = Engine::new()?;
     generator.sql(setup)?;
     let mut tables = BTreeMap::new();
@@ -64,17 +65,25 @@ fn main() -> Result<()> {
         tables.insert(name, load(&generator, &format!("SELECT {columns} FROM {name}"))?);
         options.export.iter().try_for_each(|folder| export(&folder.join(format!("{name}.arrow")), &tables[name]))?;
     }
-    let declaration = options.events.as_ref().map(|path| declare_file(&generator, path)).transpose()?.unwrap_or_default();
+    let declaration =
+        options.events.as_ref().map(|path| declare_file(&generator, path)).transpose()?.unwrap_or_default();
 
     let mut contenders: Vec<(String, Run)> = vec![];
     for &threads in &options.threads {
         let engine = Engine::with_threads(threads)?;
         engine.sql(setup)?;
         tables.iter().try_for_each(|(name, batches)| engine.register(name, batches[0].schema(), batches.clone()))?;
-        let variants = options.replace.iter().filter_map(|pair| pair.split_once(':')).map(|(old, new)| (new, query.replace(old, new)));
+        let variants = options
+            .replace
+            .iter()
+            .filter_map(|pair| pair.split_once(':'))
+            .map(|(old, new)| (new, query.replace(old, new)));
         for (name, query) in variants.chain(options.replace.is_empty().then(|| ("tailrace", query.into()))) {
             let (engine, sql) = (engine.clone(), format!("{declaration}{query}"));
-            contenders.push((format!("{name}/{threads}"), Box::new(move || Ok(engine.sql(&sql)?.collect::<tailrace::Result<_>>()?))));
+            contenders.push((
+                format!("{name}/{threads}"),
+                Box::new(move || Ok(engine.sql(&sql)?.collect::<tailrace::Result<_>>()?)),
+            ));
         }
     }
     if options.limits {
@@ -99,7 +108,9 @@ fn main() -> Result<()> {
             }
         }
     }
-    let measures = measures.into_iter().map(|(name, (seconds, rows_out))| (name.to_owned(), json!({"seconds": seconds, "rows_out": rows_out})));
+    let measures = measures
+        .into_iter()
+        .map(|(name, (seconds, rows_out))| (name.to_owned(), json!({"seconds": seconds, "rows_out": rows_out})));
     println!("{}", serde_json::Value::Object(measures.collect()));
     Ok(())
 }
@@ -119,7 +130,9 @@ fn load(engine: &Engine, query: &str) -> Result<Vec<RecordBatch>> {
         for (index, column) in columns.iter_mut().enumerate() {
             let Some(texts) = column.as_string_opt::<i32>() else { continue };
             let mut builder = match dictionaries.get(&index) {
-                Some(known) => StringDictionaryBuilder::<Int32Type>::new_with_dictionary(texts.len(), known.as_string())?,
+                Some(known) => {
+                    StringDictionaryBuilder::<Int32Type>::new_with_dictionary(texts.len(), known.as_string())?
+                }
                 None => StringDictionaryBuilder::new(),
             };
             builder.extend(texts);
@@ -140,7 +153,11 @@ fn declare_file(generator: &Engine, path: &Path) -> Result<String> {
     let described = generator.sql("DESCRIBE events")?.next().ok_or("events has no columns")??;
     let [names, types] = [0, 1].map(|column| described.column(column).as_string::<i32>().iter().flatten());
     let columns: Vec<String> = names.zip(types).map(|(name, ty)| format!("{name} {ty}")).collect();
-    Ok(format!("CREATE OR REPLACE TABLE events ({}) WITH (path = '{}');", columns.join(", "), path.display().to_string().replace('\'', "''")))
+    Ok(format!(
+        "CREATE OR REPLACE TABLE events ({}) WITH (path = '{}');",
+        columns.join(", "),
+        path.display().to_string().replace('\'', "''")
+    ))
 }
 
 fn export(path: &Path, batches: &[RecordBatch]) -> Result<()> {

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use parking_lot::Mutex;
 
 pub type Stream = Box<dyn Read + Send>;
@@ -194,8 +193,8 @@ impl Text {
             guess
         });
         coding.encoding = encoding.filter(|encoding| *encoding != UTF_8);
-        if coding.encoding.is_some() {
-            self.wrap(|stream| Ok(Box::new(DecodeReaderBytesBuilder::new().encoding(encoding).build(stream))))?;
+        if let Some(decoder) = coding.encoding.map(Encoding::new_decoder) {
+            self.wrap(|stream| Ok(Box::new(Transcoded { stream, decoder, ready: Cursor::default(), ended: false })))?;
         }
         (*self.coding.lock(), self.settled) = (Some(coding), true);
         Ok(())
@@ -211,6 +210,31 @@ impl Read for Text {
     }
 }
 
+/// Another encoding as UTF-8. Bytes that are no text in it are an error, never a stand-in character.
+struct Transcoded {
+    stream: Stream,
+    decoder: Decoder,
+    ready: Cursor<Vec<u8>>,
+    ended: bool,
+}
+
+impl Read for Transcoded {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        const BLOCK_BYTES: usize = 32 << 10;
+        while self.ready.position() == self.ready.get_ref().len() as u64 && !self.ended {
+            let mut block = [0; BLOCK_BYTES];
+            let count = self.stream.read(&mut block)?;
+            let mut text = String::with_capacity(4 * BLOCK_BYTES);
+            self.ended = count == 0;
+            if self.decoder.decode_to_string_without_replacement(&block[..count], &mut text, self.ended).0 != DecoderResult::InputEmpty {
+                return Err(io::Error::other(format!("it is not valid {}; it may be cut short, or need the option encoding", self.decoder.encoding().name())));
+            }
+            self.ready = Cursor::new(text.into_bytes());
+        }
+        self.ready.read(buffer)
+    }
+}
+
 /// UTF-16 with no byte-order mark: mostly ASCII, so that every second byte is zero.
 fn wide_encoding(head: &[u8]) -> Option<&'static Encoding> {
     let pairs = head[..head.len().min(1024)].as_chunks::<2>().0;
@@ -221,7 +245,7 @@ fn wide_encoding(head: &[u8]) -> Option<&'static Encoding> {
 
 /// A guess, if the text has more flaws as UTF-8 than it has characters that only UTF-8 explains.
 fn legacy_encoding(head: &[u8]) -> Option<&'static Encoding> {
-    simdutf8::compat::from_utf8(head).err()?.error_len()?;
+    simdutf8::compat::from_utf8(head).err().filter(|_| !head.starts_with(&[0xff; 4]))?.error_len()?;
     let count = |(flaws, fine), chunk: std::str::Utf8Chunk| {
         (flaws + chunk.invalid().len(), fine + chunk.valid().chars().filter(|c| !c.is_ascii()).count())
     };

@@ -163,7 +163,8 @@ impl Source for Files {
     }
 
     fn sampled(&self, column: usize) -> Sampled {
-        let known = self.surveyed.lock().clone().or_else(|| self.survey().ok());
+        let known = self.surveyed.lock().clone();
+        let known = known.or_else(|| self.survey().ok());
         let find = |surveyed: Arc<Surveyed>| {
             Some(surveyed.survey.sampled(surveyed.survey.fields().find(self.fields[column].name())?.0))
         };

@@ -41,7 +41,7 @@ impl Hints {
         Sampled {
             unit: self.unit.or(typical.and_then(EpochUnit::infer)),
             unit_declared: self.unit.is_some(),
-            remark: None,
+            ..Sampled::default()
         }
     }
 }
@@ -139,10 +139,11 @@ impl Evidence {
 
     fn number(&mut self, text: &[u8]) -> Option<()> {
         const MOST_SIZES: usize = 101;
-        let digits = text.strip_prefix(b"-").unwrap_or(text);
+        let digits = text.strip_prefix(b"-").or(text.strip_prefix(b"+")).unwrap_or(text);
+        let is_telephone = text.starts_with(b"+") && digits.len() >= 8;
         let size = if !digits.is_empty() && digits.iter().all(u8::is_ascii_digit) {
             self.codes +=
-                usize::from((digits.len() > 1 && digits[0] == b'0') || digits.len() > types::MAX_DIGITS.into());
+                usize::from(is_telephone || (digits.len() > 1 && digits[0] == b'0') || digits.len() > types::MAX_DIGITS.into());
             self.long_integers += usize::from(number::integer(text).is_none());
             number::float(text).unwrap_or(f64::MAX)
         } else {
@@ -211,6 +212,13 @@ impl Evidence {
         }
     }
 
+    /// The median of its first numbers.
+    pub fn typical(&self) -> Option<f64> {
+        let mut sizes = self.sizes.clone();
+        sizes.sort_by(f64::total_cmp);
+        sizes.get(sizes.len() / 2).copied()
+    }
+
     /// The decimal sign that its own values prove.
     pub fn point(&self) -> Option<Point> {
         match (self.dot_only, self.commas) {
@@ -231,10 +239,10 @@ impl Evidence {
         inferred: bool,
     ) -> Reading {
         let (name, ty) = (field.name(), field.data_type());
-        let mut sizes = self.sizes.clone();
-        sizes.sort_by(f64::total_cmp);
-        let mut reading = Reading { sampled: hints.unit_of(sizes.get(sizes.len() / 2).copied()), ..Reading::default() };
-        let known = hints.point.or(self.point()).or(usual);
+        let mut reading = Reading { sampled: hints.unit_of(self.typical()), ..Reading::default() };
+        // Beside commas as separators, one column of "1,2" may be a list, and settles nothing for the others.
+        let known = hints.point.or(self.point()).or(usual.filter(|usual| comma_likely || *usual != Point::Comma));
+        let comma_likely = comma_likely || usual == Some(Point::Comma);
         let grouped = self.dot_only > 0 || self.either_sign.is_some() || hints.point.is_some() || self.numbers > 0;
         reading.spelling = Spelling {
             point: known.unwrap_or(if grouped { Point::Dot } else { Point::Plain }),
@@ -270,7 +278,7 @@ impl Evidence {
                     .sampled
                     .remark
                     .clone()
-                    .filter(|_| self.texts > 0 && self.numbers.max(self.times) >= self.texts);
+                    .filter(|_| self.codes == 0 && self.numbers.max(self.times) >= self.texts.max(1));
             }
             _ => {}
         }
@@ -281,6 +289,7 @@ impl Evidence {
     fn remark(&self, name: &str) -> Option<String> {
         let cause = match &self.first_text {
             _ if self.is_empty() => "its sample has no values".into(),
+            Some((value, _)) if self.bools + self.numbers + self.times == 0 && !value.contains(char::is_numeric) => return None,
             Some((value, Some(line))) => format!("line {line} has {value}"),
             Some((value, None)) => format!("it has the value {value}"),
             None if self.codes > 0 => "it has codes with leading zeros".into(),

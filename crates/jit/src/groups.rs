@@ -29,7 +29,7 @@ const FIRST_REVIEW_ROWS: usize = 256;
 /// The most distinct values of a coded key that get a place on its axis.
 const MOST_CODED_VALUES: usize = 1 << 20;
 /// The rows in one exported batch, but for the last.
-const BATCH_ROWS: usize = 1 << 16;
+const BATCH_ROWS: usize = 1 << 13;
 
 /// The loop of a [`Grouping`], which all workers share.
 pub struct Accumulator(Arc<Program>);
@@ -186,7 +186,7 @@ impl Grouper {
 
     /// Widens the bounds to the keys that were hashed, or moves them there if those are far away.
     fn review(&mut self, groups: &mut Groups) {
-        const SAMPLE_KEYS: usize = 1 << 14;
+        const SAMPLE_KEYS: usize = 1 << 12;
         let shape = &self.program.shape;
         let latest =
             groups.store.table.entries().rchunks_exact(shape.width()).take(SAMPLE_KEYS).filter(|entry| entry[0] == 0);
@@ -195,7 +195,7 @@ impl Grouper {
             if is_text(ty) {
                 return coded.dictionary.as_ref().map(|_| Axis { base: 0, extent: coded.values.len() as u64 });
             }
-            let values = latest.clone().map(|entry| entry[*at] as i64).filter(|_| is_axis(ty));
+            let values = is_axis(ty).then(|| latest.clone().map(|entry| entry[*at] as i64))?;
             let (base, high) = (values.clone().min()?, values.max()?);
             Some(Axis { base, extent: high.abs_diff(base).saturating_add(1) })
         };
@@ -233,11 +233,15 @@ impl Grouper {
         for (pane, groups) in panes {
             assert!(Arc::ptr_eq(&groups.program, &self.program));
             self.hashed_keys = groups.store.table.len();
+            let most_rows = groups.store.table.len() + groups.arrays.iter().map(|(axes, _)| slots(axes)).sum::<usize>();
+            let share = (most_rows / workers * 9 / 8).min(BATCH_ROWS) * shape.width();
+            pending.iter_mut().for_each(|(words, _)| words.reserve(share));
             let mut add = |row: &[u64]| {
                 // SAFETY: as above.
                 let worker = if workers > 1 { owner(unsafe { shape.route(row) }, workers) } else { 0 };
                 let (words, runs) = &mut pending[worker];
-                words.extend_from_slice(row);
+                // Rows are a few words, too short to be worth a call of memcpy.
+ row.iter().for_each(|word| words.push(*word));
                 match runs.last_mut() {
                     Some((last, rows)) if last == pane => *rows += 1,
                     _ => runs.push((*pane, 1)),

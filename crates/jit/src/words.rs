@@ -78,6 +78,7 @@ impl Shape {
         Shape { values, cells, key_words, blank }
     }
 
+    #[inline]
     pub fn width(&self) -> usize {
         self.blank.len()
     }

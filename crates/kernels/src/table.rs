@@ -27,6 +27,7 @@ impl HashTable {
     }
 
     /// The number of entries.
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -37,16 +38,19 @@ impl HashTable {
     }
 
     /// The index, whose length is a power of two.
+    #[inline]
     pub fn index(&self) -> &[u64] {
         &self.index
     }
 
     /// The entries, end to end.
+    #[inline]
     pub fn entries(&self) -> &[u64] {
         &self.entries
     }
 
     /// The entries, to change.
+    #[inline]
     pub fn entries_mut(&mut self) -> &mut [u64] {
         &mut self.entries
     }

@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Field, Fields};
 
 use crate::aggregate::{Cell, Cells};
 use crate::expr::{Expr, Kind, Op};
+use crate::functions::interval;
 use crate::memory::Batches;
 use crate::settings::Settings;
 use crate::source::{Column, Sampled, Table, Watermark};
@@ -258,7 +259,10 @@ impl Plan {
                 outputs.push((name, Expr::column(plain + cells.0.len() + which, key.ty)));
                 continue;
             }
-            let key = if types::is_scalar(&key.ty) { key } else { key.comparable()? };
+            let key = match key.ty {
+                DataType::Interval(_) => interval::from_nanos(key.comparable()?),
+                _ => key.comparable()?,
+            };
             outputs.push((name.clone(), Expr::column(key_exprs.len(), key.ty.clone())));
             columns.push(Column { name, ty: key.ty.clone() });
             key_exprs.push(key);
@@ -326,7 +330,7 @@ impl Plan {
     }
 
     /// The windows, and which of their bounds, that a column is. Only the topmost windows count.
-    pub fn bound(&self, column: usize) -> Option<(Windows, usize)> {
+    fn bound(&self, column: usize) -> Option<(Windows, usize)> {
         let which = || (column + BOUND_NAMES.len()).checked_sub(self.columns.len());
         match &self.node {
             Node::Window(_, windows) => Some((*windows, which()?)),
@@ -342,17 +346,22 @@ impl Plan {
         }
     }
 
-    /// What the samples of the tables that a column comes from say of it.
-    pub fn sampled(&self, column: usize) -> Vec<Sampled> {
+    /// What the samples of the tables that a value comes from say of it, if it is a column or a field of one.
+    pub fn sampled(&self, value: &Expr) -> Vec<Sampled> {
+        let Some(column) = value.as_column() else {
+            let (Kind::Call(kernel), [row, name]) = (&value.kind, &value.args[..]) else { return vec![] };
+            let name = name.as_text().filter(|_| &*kernel.name == "get_field").map(str::to_lowercase);
+            let fields = self.sampled(row).into_iter().flat_map(|row| row.fields);
+            return fields.filter(|(own, _)| Some(own) == name.as_ref()).map(|(_, field)| field).collect();
+        };
         match (&self.node, &self.inputs[..]) {
             (Node::Scan(table, _), _) => vec![table.source.sampled(column)],
-            (Node::Project(exprs), [input]) => {
-                exprs[column].as_column().map(|column| input.sampled(column)).unwrap_or_default()
-            }
-            (Node::Union, inputs) => inputs.iter().flat_map(|input| input.sampled(column)).collect(),
+            (Node::Project(exprs), [input]) => input.sampled(&exprs[column]),
+            (Node::Union, inputs) => inputs.iter().flat_map(|input| input.sampled(value)).collect(),
             (Node::Aggregate(_), _) => vec![],
-            (_, [first, ..]) if column < first.columns.len() => first.sampled(column),
-            (_, [first, second]) => second.sampled(column - first.columns.len()),
+            (_, [first, ..]) if column < first.columns.len() => first.sampled(value),
+            (Node::Unnest { list, .. }, [input]) => input.sampled(list),
+            (_, [first, second]) => second.sampled(&second.column(column - first.columns.len())),
             _ => vec![],
         }
     }

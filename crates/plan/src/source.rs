@@ -12,6 +12,7 @@ use crate::text::time::EpochUnit;
 use crate::{Error, Result};
 
 /// A table to read from.
+#[derive(Clone)]
 pub struct Table {
     /// Its name in messages.
     pub name: String,
@@ -83,6 +84,8 @@ pub struct Sampled {
     pub unit_declared: bool,
     /// Why it is text, if much of it looks like something else.
     pub remark: Option<String>,
+    /// The same of its fields, by lower-case name. An array's are those of its elements.
+    pub fields: Vec<(String, Sampled)>,
 }
 
 /// What a query wants of a source.

@@ -1,6 +1,7 @@
 //! Constructors of expressions that check their operands' types and convert them.
 
 use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::TimeUnit;
 
 use crate::expr::{Expr, Kind, Op, ScalarValue};
 use crate::functions::{cast, interval};
@@ -141,6 +142,15 @@ impl Expr {
     pub fn binary(op: Op, left: Expr, right: Expr) -> Result<Expr> {
         let what = format!("the operands of {}", op.symbol().unwrap_or_default());
         if op.compares() {
+            let args = [left, right];
+            let ty = Expr::common_type(&args, &what)?;
+            if let Some(roomier) = args.iter().find_map(|arg| roomier(arg, &ty)) {
+                // A value that does not fit the common type is far from every value that does.
+                let (near, far) = (args.clone().map(|arg| arg.try_cast(&ty)), args.map(|arg| arg.cast(&roomier)));
+                let compare = |[a, b]: [Result<Expr>; 2]| Result::<_>::Ok(Expr::op(op, [a?, b?], Boolean));
+                return Expr::coalesce(vec![compare(near)?, compare(far)?]);
+            }
+            let [left, right] = args;
             let args = Expr::unify(vec![left, right], &what)?.into_iter().map(Expr::comparable);
             return Ok(Expr::op(op, args.collect::<Result<Vec<_>>>()?, Boolean));
         }
@@ -188,6 +198,22 @@ impl Expr {
         let both_null = Expr::connect(Op::And, [left.clone().is_null(), right.clone().is_null()]);
         Ok(Expr::op(Op::Coalesce, [Expr::binary(Op::Equal, left, right)?, both_null], Boolean))
     }
+}
+
+/// A coarser type with a wider range, if a side of a comparison might not fit their common type.
+fn roomier(side: &Expr, common: &DataType) -> Option<DataType> {
+    let coarser = match (&side.ty, common) {
+        (Timestamp(TimeUnit::Microsecond, _) | Date32, Timestamp(TimeUnit::Nanosecond, zone)) => {
+            Timestamp(TimeUnit::Microsecond, zone.clone())
+        }
+        (_, Decimal128(precision, scale)) => {
+            let (own_precision, own_scale) = types::digits(&side.ty)?;
+            (own_precision - own_scale > precision - *scale as u8).then_some(Float64)?
+        }
+        _ => return None,
+    };
+    let fits = side.as_literal().is_some() && side.clone().cast(common).is_ok_and(|cast| cast.as_literal().is_some());
+    (!fits).then_some(coarser)
 }
 
 /// The least value of a type, whose negation may overflow.

@@ -6,6 +6,27 @@ use tailrace_plan::{Error, ErrorKind, aggregate, functions};
 
 use crate::names::Names;
 
+/// The starts of the names of functions that other engines have. They are no misspelling of ours.
+const WELL_KNOWN: &[&str] = &[
+    "median",
+    "mode",
+    "percentile",
+    "quantile",
+    "approx_",
+    "first",
+    "last",
+    "arg_m",
+    "any_value",
+    "array_agg",
+    "string_agg",
+    "listagg",
+    "bool_",
+    "bit_",
+    "covar",
+    "corr",
+    "proctime",
+];
+
 /// Carries one of our errors through DataFusion's planner.
 pub fn wrap(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
@@ -63,6 +84,11 @@ fn schema_error(problem: &SchemaError, declared: &[String]) -> Error {
             } else {
                 error.suggest(&field.name, names)
             };
+            let error = if field.name.contains(' ') {
+                error.hint("double quotes make a name; text takes single quotes")
+            } else {
+                error
+            };
             match field.spans().first() {
                 Some(span) => error.anchored(Anchor::At(span.start.line, span.start.column)),
                 None => error.near(&field.name),
@@ -83,6 +109,14 @@ fn plan_error(message: &str) -> Error {
     let quoted = |mark: char| message.split(mark).nth(1).unwrap_or_default();
     if message.starts_with("Invalid function") {
         let name = quoted('\'');
+        if name.starts_with("tumble") || name.starts_with("hop") || name.starts_with("session") {
+            return Error::unsupported(format!("{} outside FROM", name.to_uppercase()))
+                .hint("write FROM TUMBLE(table, time, size) ... GROUP BY window_start")
+                .near(name);
+        }
+        if WELL_KNOWN.iter().any(|known| name.starts_with(known)) {
+            return Error::unsupported(format!("the function {name}")).near(name);
+        }
         let known = functions::names().into_iter().chain(aggregate::names().map(Into::into));
         return Error::query(format!("function \"{name}\" does not exist")).suggest(name, known).near(name);
     }
@@ -90,5 +124,11 @@ fn plan_error(message: &str) -> Error {
         let name = quoted('"').rsplit('.').next().unwrap_or_default();
         return Error::query(format!("column \"{name}\" must be in GROUP BY, or inside an aggregate")).near(name);
     }
-    Error::query(message)
+    if message.contains("non-boolean predicate") {
+        return Error::query("a condition must be BOOLEAN").hint("compare the value with something, as in x <> 0");
+    }
+    if message.to_lowercase().contains("aggregate function calls cannot be nested") {
+        return Error::query("an aggregate cannot stand inside another").hint("compute the inner one in a subquery");
+    }
+    Error::query(message.replace(crate::names::MADE_UP, ""))
 }

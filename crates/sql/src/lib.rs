@@ -12,11 +12,13 @@ mod names;
 mod planner;
 mod provider;
 mod relation;
+mod rewrite;
 mod script;
 mod sql_types;
 mod stubs;
 mod table;
 mod tokens;
+mod using;
 
 pub use planner::{Catalog, Planner};
 pub use script::{Insert, Located, Query, Script, Statement, TableDefinition, TableName};

@@ -12,7 +12,7 @@ use datafusion_sql::sqlparser::tokenizer::Span;
 use crate::TableName;
 
 /// Starts a name that no user's can equal.
-const MADE_UP: char = '\u{1}';
+pub const MADE_UP: char = '\u{1}';
 
 #[derive(Clone, Debug, Default)]
 pub struct Names {
@@ -21,6 +21,8 @@ pub struct Names {
     spellings: HashMap<String, String>,
     /// The names by which columns may be qualified.
     qualifiers: HashSet<String>,
+    /// The tables and columns that a `USING` join must keep a copy of.
+    pub copies: HashSet<(String, String)>,
 }
 
 impl Names {
@@ -51,17 +53,20 @@ impl Names {
 
     /// An alias as it was written.
     pub fn spelling<'a>(&'a self, folded: &'a str) -> &'a str {
-        self.spellings.get(folded).map_or(folded, String::as_str)
+        let plain = folded.strip_prefix(MADE_UP).and_then(|name| name.split_once(':')).map_or(folded, |(_, name)| name);
+        self.spellings.get(folded).map_or(plain, String::as_str)
     }
 
     pub fn is_made_up(name: &str) -> bool {
         name.starts_with(MADE_UP)
     }
 
-    /// Names each result of a `SELECT`, and folds every name.
-    pub fn prepare(&mut self, syntax: &mut impl VisitMut) {
+    /// Names each result of a `SELECT`, folds every name, and rewrites what DataFusion would misread.
+    pub fn prepare(&mut self, syntax: &mut impl VisitMut) -> tailrace_plan::Result<()> {
         let _ = syntax.visit(&mut Naming(self));
         let _ = syntax.visit(&mut Folding(self));
+        self.copies = crate::rewrite::rewrite(syntax)?;
+        Ok(())
     }
 
     fn made_up(&mut self, spelling: String) -> Ident {
@@ -121,6 +126,10 @@ impl VisitorMut for Naming<'_> {
 
     fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<()> {
         use TableFactor::*;
+        if let Derived { alias: alias @ None, .. } = factor {
+            *alias =
+                Some(TableAlias { explicit: true, name: self.0.made_up("subquery".into()), columns: vec![], at: None });
+        }
         if let Table { name, alias: alias @ None, args: None, .. } = factor {
             let (TableName::Named(name) | TableName::Path(name)) = table_name(name);
             let stem = name.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default();
@@ -185,7 +194,7 @@ impl VisitorMut for Naming<'_> {
     }
 }
 
-fn factor_alias(factor: &TableFactor) -> Option<String> {
+pub fn factor_alias(factor: &TableFactor) -> Option<String> {
     use TableFactor::*;
     let (Table { alias, .. } | Derived { alias, .. } | TableFunction { alias, .. } | UNNEST { alias, .. }) = factor
     else {
@@ -213,41 +222,4 @@ impl VisitorMut for Folding<'_> {
         }
         Continue(())
     }
-
-    /// Flink's forms that DataFusion refuses.
-    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
-        let text = |text: String| Expr::value(Value::SingleQuotedString(text));
-        match expr {
-            Expr::Interval(interval) if interval.last_field.is_none() => interval.leading_precision = None,
-            Expr::Floor { expr: time, field: CeilFloorKind::DateTimeField(unit) }
-                if *unit != DateTimeField::NoDateTime =>
-            {
-                *expr = call("date_trunc", vec![text(unit.to_string()), (**time).clone()]);
-            }
-            Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) => {
-                let takes_unit = ["timestampdiff", "timestampadd"].contains(&&*name.to_string().to_lowercase());
-                if let Some(FunctionArg::Unnamed(FunctionArgExpr::Expr(unit @ Expr::Identifier(_)))) =
-                    list.args.first_mut().filter(|_| takes_unit)
-                {
-                    *unit = text(unit.to_string());
-                }
-            }
-            _ => {}
-        }
-        Continue(())
-    }
-}
-
-pub fn call(name: &str, args: Vec<Expr>) -> Expr {
-    let args = args.into_iter().map(|arg| FunctionArg::Unnamed(FunctionArgExpr::Expr(arg))).collect();
-    Expr::Function(Function {
-        name: vec![Ident::new(name)].into(),
-        uses_odbc_syntax: false,
-        parameters: FunctionArguments::None,
-        args: FunctionArguments::List(FunctionArgumentList { duplicate_treatment: None, args, clauses: vec![] }),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: vec![],
-    })
 }

@@ -59,7 +59,7 @@ impl Planner<'_> {
         }
         tables.values().for_each(|plan| names.meet(plan.columns.iter().map(|column| column.name.as_str())));
         let mut query = query.clone();
-        names.prepare(&mut query);
+        names.prepare(&mut query)?;
 
         let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64);
         let context = Context {
@@ -95,7 +95,7 @@ fn explain_text(error: Error, tables: &HashMap<TableName, Plan>, mentions: &Ment
     let remarks = tables.values().flat_map(|plan| {
         let mentioned =
             plan.columns.iter().enumerate().filter(|(_, column)| mentions.words.contains(&column.name.to_lowercase()));
-        mentioned.flat_map(|(index, _)| plan.sampled(index)).filter_map(|sampled| sampled.remark)
+        mentioned.flat_map(|(index, _)| plan.sampled(&plan.column(index))).filter_map(|sampled| sampled.remark)
     });
-    remarks.take(MOST_REMARKS).fold(error, Error::hint)
+    remarks.collect::<std::collections::BTreeSet<_>>().into_iter().take(MOST_REMARKS).fold(error, Error::hint)
 }

@@ -64,7 +64,7 @@ impl ContextProvider for Provider {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        functions::exists(name).then(|| stubs::scalar(name, self.context))
+        (functions::exists(name) || name == crate::rewrite::NAMED_CAST).then(|| stubs::scalar(name, self.context))
     }
 
     fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {

@@ -7,9 +7,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
-use datafusion_common::{
-    DFSchema, DFSchemaRef, Dependency, FunctionalDependence, FunctionalDependencies, Result, TableReference,
-};
+use datafusion_common::{DFSchema, DFSchemaRef, Result, TableReference};
 use datafusion_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
 use datafusion_expr::{Expr, ExprSchemable, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
 use datafusion_sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments, TableAlias, TableFactor};
@@ -19,7 +17,8 @@ use tailrace_plan::{Error, types};
 
 use crate::TableName;
 use crate::errors::wrap;
-use crate::names::{Names, call, table_name};
+use crate::names::{MADE_UP, Names, table_name};
+use crate::rewrite::{call, text};
 
 /// A node of our own.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -88,19 +87,8 @@ impl fmt::Debug for Relations {
 
 type Columns = Vec<(Option<TableReference>, Arc<Field>)>;
 
-/// `bounds` are the columns that are a window's bounds. Each fixes the others, so `GROUP BY` needs only one.
-fn node(
-    kind: Kind,
-    inputs: Vec<LogicalPlan>,
-    exprs: Vec<Expr>,
-    columns: Columns,
-    bounds: Vec<usize>,
-) -> Result<LogicalPlan> {
-    let fixes =
-        |bound: &usize| FunctionalDependence::new(vec![*bound], bounds.clone(), false).with_mode(Dependency::Multi);
-    let dependencies = FunctionalDependencies::new(bounds.iter().map(fixes).collect());
-    let schema =
-        Arc::new(DFSchema::new_with_metadata(columns, HashMap::new())?.with_functional_dependencies(dependencies)?);
+fn node(kind: Kind, inputs: Vec<LogicalPlan>, exprs: Vec<Expr>, columns: Columns) -> Result<LogicalPlan> {
+    let schema = Arc::new(DFSchema::new_with_metadata(columns, HashMap::new())?);
     Ok(LogicalPlan::Extension(Extension { node: Arc::new(Custom { kind, inputs, exprs, schema }) }))
 }
 
@@ -130,13 +118,19 @@ impl RelationPlanner for Relations {
                 };
                 let names = self.names.fold_all(plan.columns.iter().map(|column| column.name.as_str()));
                 let columns = names.iter().zip(&plan.columns).map(|(name, own)| column(name, &own.ty)).collect();
-                let bounds = (0..names.len()).filter(|column| plan.bound(*column).is_some()).collect();
-                (node(Kind::Table(name), vec![], vec![], columns, bounds)?, alias.clone())
+
+                (node(Kind::Table(name), vec![], vec![], columns)?, alias.clone())
             }
             TableFactor::UNNEST { alias, array_exprs, with_offset: false, with_ordinality: false, .. }
                 if array_exprs.len() == 1 =>
             {
                 (unnest(array_exprs[0].clone(), alias.as_ref(), context)?, alias)
+            }
+            TableFactor::NestedJoin { ref table_with_joins, ref alias } => {
+                match crate::using::plan(table_with_joins, &self.names.copies, context)? {
+                    Some(plan) => (plan, alias.clone()),
+                    None => return Ok(RelationPlanning::Original(factor.into())),
+                }
             }
             TableFactor::UNNEST { .. } => {
                 return Err(wrap(Error::unsupported("UNNEST of several arrays, or with positions").near("unnest")));
@@ -222,13 +216,13 @@ fn window(name: &str, args: Vec<FunctionArg>, context: &mut dyn RelationPlannerC
     // The bounds hide those of an earlier window, and go by the input's name as its own columns do.
     let hide =
         |(table, field): (Option<&TableReference>, &Arc<Field>)| match BOUND_NAMES.contains(&field.name().as_str()) {
-            true => column(&format!("\u{1}{}{}", field.name(), input.schema().fields().len()), field.data_type()),
+            true => column(&format!("{MADE_UP}{}:{}", input.schema().fields().len(), field.name()), field.data_type()),
             false => (table.cloned(), field.clone()),
         };
     let mut columns: Columns = input.schema().iter().map(hide).collect();
-    let (table, width) = (input.schema().iter().next().and_then(|(table, _)| table.cloned()), columns.len());
+    let table = input.schema().iter().next().and_then(|(table, _)| table.cloned());
     columns.extend(BOUND_NAMES.map(|name| (table.clone(), column(name, &ty).1)));
-    node(Kind::Window, vec![input], exprs, columns, (width..width + BOUND_NAMES.len()).collect())
+    node(Kind::Window, vec![input], exprs, columns)
 }
 
 fn unnest(
@@ -246,8 +240,7 @@ fn unnest(
             } else {
                 (ast::Expr::Identifier(parts[0].clone()), 1)
             };
-            let path =
-                parts[used..].iter().map(|part| ast::Expr::value(ast::Value::SingleQuotedString(part.value.clone())));
+            let path = parts[used..].iter().map(|part| text(&part.value));
             *expr = if used == parts.len() {
                 column
             } else {
@@ -268,5 +261,5 @@ fn unnest(
         }
         _ => (vec![column(alias.map_or("unnest", |alias| &alias.name.value), &element)], false),
     };
-    node(Kind::Unnest { spreads }, vec![], vec![array], columns, vec![])
+    node(Kind::Unnest { spreads }, vec![], vec![array], columns)
 }

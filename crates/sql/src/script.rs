@@ -123,6 +123,7 @@ impl Script {
         })?;
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
         check_nesting(&self.tokens)?;
+        refuse_known(&self.tokens)?;
         self.tokens = respell(std::mem::take(&mut self.tokens));
         let parser = Parser::new(&GenericDialect)
             .with_recursion_limit(8 * MAX_NESTING)
@@ -211,6 +212,28 @@ fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
                 "a statement has more than {MAX_CHAIN} unions and joins, which is the limit"
             ))
             .anchored(at(token)));
+        }
+    }
+    Ok(())
+}
+
+/// Streaming syntax that the parser would only call a syntax error.
+fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
+    const PHRASES: [&[&str]; 3] = [&["emit", "on", "update"], &["for", "system_time"], &["asof"]];
+    for (index, token) in tokens.iter().enumerate() {
+        let word = |offset: usize, word: &str| is_word(tokens.get(index + offset), word);
+        let is_call = tokens.get(index + 1).is_some_and(|next| next.token == Token::LParen);
+        let phrase = PHRASES.iter().find(|phrase| phrase.iter().enumerate().all(|(offset, part)| word(offset, part)));
+        if let Some(phrase) = phrase.filter(|phrase| phrase.len() > 1 || word(1, "join") || word(2, "join")) {
+            return Err(Error::unsupported(phrase.join(" ").to_uppercase()).anchored(at(token)));
+        }
+        if is_call
+            && ["cumulate", "session", "count_window"].iter().any(|name| word(0, name))
+            && (word(2, "table") || word(3, "partition") || word(0, "count_window"))
+        {
+            return Err(Error::unsupported(token.to_string().to_uppercase())
+                .hint("there are TUMBLE and HOP")
+                .anchored(at(token)));
         }
     }
     Ok(())

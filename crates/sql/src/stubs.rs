@@ -171,7 +171,7 @@ impl ExprPlanner for Forms {
     }
 
     fn plan_at_time_zone(&self, args: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
-        self.planned("timezone", args.into_iter().rev().collect())
+        self.planned("timezone", args)
     }
 
     /// `count(*)` is `count(1)`.

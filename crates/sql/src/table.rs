@@ -54,13 +54,10 @@ impl Planner<'_> {
         }
         if let Some((column, strategy)) = &definition.watermark {
             let time = self.over_columns(&ast::Expr::Identifier(column.clone()), &columns)?;
-            let sampled = || time.as_column().map(|column| table.source.sampled(column)).into_iter().collect();
-            let time = event_time(time.clone(), &column.value, sampled, self.notify).map_err(|error| {
-                time.as_column()
-                    .and_then(|column| table.source.sampled(column).remark)
-                    .into_iter()
-                    .fold(error, Error::hint)
-            })?;
+            let stored = Plan::scan(Arc::new(table.clone()));
+            let sampled = || stored.sampled(&time);
+            let time = event_time(time.clone(), &column.value, sampled, self.notify)
+                .map_err(|error| sampled().into_iter().filter_map(|sampled| sampled.remark).fold(error, Error::hint))?;
             table.watermark = Some(Watermark { delay: self.delay(column, strategy, &time)?, time });
         }
         // Inferred columns are not in the definition, and come first.
@@ -95,7 +92,7 @@ impl Planner<'_> {
         let (mut names, mut expr) = (Names::default(), expr.clone());
         let declared: Vec<String> = columns.iter().map(|(name, _)| name.clone()).collect();
         names.meet(declared.iter().map(String::as_str));
-        names.prepare(&mut expr);
+        names.prepare(&mut expr)?;
         let folded = names.fold_all(declared.iter().map(String::as_str));
         let fields: Fields =
             folded.iter().zip(columns).map(|(name, (_, value))| Field::new(name, value.ty.clone(), true)).collect();

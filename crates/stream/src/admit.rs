@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
 use tailrace_plan::job::{Progress, Slot, Timing};
-use tailrace_plan::window::{NO_WATERMARK, Pane, Windows};
+use tailrace_plan::window::{NO_WATERMARK, Pane, START, TIME, Windows};
 use tailrace_plan::{Error, Result, types};
 
 use crate::clock::{Times, chunks, watermark};
@@ -120,17 +120,18 @@ pub fn expand(timing: Timing, bounds: [Slot; 3], mut frame: Frame, live: &[Slot]
     frame.keep(live);
     let mut frame = frame.take(rows.into())?;
     let runs: Vec<(i64, usize)> = windows.chunk_by(i64::eq).map(|run| (run[0], run.len())).collect();
-    frame.columns.extend(bounds.into_iter().zip(bound_columns(&timing.windows, &runs, &ty)?));
+    frame.columns.extend(bound_columns(&timing.windows, &runs, &ty, bounds, live)?);
     Ok(frame)
 }
 
-/// `window_start`, `window_end` and `window_time`, for runs of rows that each have one window.
-pub fn bound_columns(windows: &Windows, runs: &[(i64, usize)], ty: &DataType) -> Result<Vec<ArrayRef>> {
+/// Those of the `bounds` that are `live`, for runs of rows that each have one window.
+pub fn bound_columns(windows: &Windows, runs: &[(i64, usize)], ty: &DataType, bounds: [Slot; 3], live: &[Slot]) -> Result<Vec<(Slot, ArrayRef)>> {
     let rows = runs.iter().map(|(_, rows)| rows).sum();
-    let column = |bound: &dyn Fn(i64) -> i64| {
+    let column = |(which, slot): (usize, Slot)| {
+        let bound = |window| if which == START { windows.start(window) } else { windows.end(window) - i64::from(which == TIME) };
         let mut times = Vec::with_capacity(rows);
         runs.iter().for_each(|(window, rows)| times.resize(times.len() + rows, bound(*window)));
-        types::recast(&(Arc::new(Int64Array::from(times)) as ArrayRef), ty)
+        Ok((slot, types::recast(&(Arc::new(Int64Array::from(times)) as ArrayRef), ty)?))
     };
-    Ok(vec![column(&|w| windows.start(w))?, column(&|w| windows.end(w))?, column(&|w| windows.end(w) - 1)?])
+    bounds.into_iter().enumerate().filter(|(_, slot)| live.contains(slot)).map(column).collect()
 }

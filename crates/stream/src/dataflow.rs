@@ -293,7 +293,7 @@ fn give(operator: &mut Operator, index: usize, groups: Groups) -> Result<()> {
     match merger.closing {
         Closing::Windows(windows, bounds) => {
             let ty = &execution.scope.slots[bounds[0]].ty;
-            frame.columns.extend(bounds.into_iter().zip(bound_columns(&windows, &groups.windows, ty)?));
+            frame.columns.extend(bound_columns(&windows, &groups.windows, ty, bounds, &merger.pipeline.needs)?);
             operator.key.1 = windows.end(groups.windows[0].0) - 1;
         }
         Closing::Updates(op) => {

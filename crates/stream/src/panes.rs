@@ -40,7 +40,11 @@ impl Panes {
         let mut placer = grouping.timing.map(|timing| Placer::new(timing, frame, pass)).transpose()?;
         let mut ranges = vec![];
         for (chunk, rows) in chunks(frame.rows).enumerate() {
-            let mask = tests.mask(rows.clone());
+            if !grouping.body.tests.is_empty() {
+ // A loop over scattered rows would wait for each; these arrive while the tests run.
+ bound.prefetch(rows.clone());
+}
+ let mask = tests.mask(rows.clone());
             let Some(placer) = &mut placer else {
                 self.add_rows(Pane::default(), mask.as_ref(), &rows, &mut bound, pass);
                 continue;

@@ -18,6 +18,8 @@ use crate::select::values;
 use crate::stage::{Pass, Stages};
 
 pub struct Pipeline {
+    /// The slots that it reads from its head.
+    pub needs: Vec<Slot>,
     stages: Stages,
     ending: Ending,
 }
@@ -62,7 +64,7 @@ impl Pipeline {
             }
             Target::Unset => return Err(Error::internal("a pipeline has no end")),
         };
-        Ok(Arc::new(Pipeline { stages: Stages::new(pipeline.stages, scope), ending }))
+        Ok(Arc::new(Pipeline { needs: pipeline.needs, stages: Stages::new(pipeline.stages, scope), ending }))
     }
 
     /// The aggregation that it feeds.

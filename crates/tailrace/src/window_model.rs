@@ -57,7 +57,8 @@ struct Answer {
 
 fn partition(random: &mut StdRng, rows: usize) -> Vec<Row> {
     let (step, disorder) = (*[1, 4, 30].choose(random).unwrap(), *[0, 0, 5, 60].choose(random).unwrap());
-    let (pace, keys, drift) = (*[0.01, 0.3, 1.0].choose(random).unwrap(), *[1, 5, 300].choose(random).unwrap(), random.random_bool(0.3));
+    let (pace, keys, drift) =
+        (*[0.01, 0.3, 1.0].choose(random).unwrap(), *[1, 5, 300].choose(random).unwrap(), random.random_bool(0.3));
     let (nulls, stride) = (*[0.0, 0.0, 0.1].choose(random).unwrap(), *[1, 1, 1_000_003].choose(random).unwrap());
     let mut now = random.random_range(-500..500);
     let row = |index: usize| {
@@ -87,17 +88,23 @@ fn model(partitions: &[Vec<Row>], query: &Query) -> (BTreeMap<Key, Vec<Row>>, u6
     for rows in partitions {
         let mut greatest = None;
         for row in rows {
-            let watermark = greatest.zip(query.delay).map_or(i64::MIN, |(greatest, delay): (i64, i64)| greatest - delay);
+            let watermark =
+                greatest.zip(query.delay).map_or(i64::MIN, |(greatest, delay): (i64, i64)| greatest - delay);
             greatest = greatest.max(row.time);
-            let fails = |before: bool| query.least.is_some_and(|(least, when)| when == before && row.value.is_none_or(|value| value < least));
+            let fails = |before: bool| {
+                query.least.is_some_and(|(least, when)| when == before && row.value.is_none_or(|value| value < least))
+            };
             if fails(true) {
                 continue;
             }
-            let starts = row.time.map(|time| (time - query.size + 1..=time).filter(|start| (start - query.offset) % query.slide == 0));
+            let starts = row
+                .time
+                .map(|time| (time - query.size + 1..=time).filter(|start| (start - query.offset) % query.slide == 0));
             let ends: Vec<i64> = starts.into_iter().flatten().map(|start| start + query.size).collect();
             rejected += u64::from(row.time.is_none() || ends.last().is_some_and(|end| *end <= watermark));
             for end in ends.into_iter().filter(|end| *end > watermark && !fails(false)) {
-                let key = (end, row.number.filter(|_| query.by_number), row.word.filter(|_| query.by_word).map(String::from));
+                let key =
+                    (end, row.number.filter(|_| query.by_number), row.word.filter(|_| query.by_word).map(String::from));
                 groups.entry(key).or_default().push(row.clone());
             }
         }
@@ -110,7 +117,13 @@ fn answer(rows: &[Row]) -> (Answer, Option<f64>) {
     let floats = || rows.iter().filter_map(|row| row.float);
     let odd = || values().filter(|value| value % 2 != 0);
     let counts = [rows.len(), values().count()].map(|count| Some(count as i64));
-    let rest = [values().reduce(|a, b| a + b), values().min(), values().max(), odd().reduce(|a, b| a + b), Some(odd().count() as i64)];
+    let rest = [
+        values().reduce(|a, b| a + b),
+        values().min(),
+        values().max(),
+        odd().reduce(|a, b| a + b),
+        Some(odd().count() as i64),
+    ];
     let (count, mean) = (floats().count() as f64, floats().sum::<f64>() / floats().count() as f64);
     let answer = Answer {
         integers: counts.into_iter().chain(rest).collect(),
@@ -121,11 +134,23 @@ fn answer(rows: &[Row]) -> (Answer, Option<f64>) {
 }
 
 fn sql(query: &Query, partitions: usize) -> String {
-    let filter = |before: bool| query.least.filter(|(_, when)| *when == before).map(|(least, _)| format!("WHERE value >= {least}")).unwrap_or_default();
+    let filter = |before: bool| {
+        query
+            .least
+            .filter(|(_, when)| *when == before)
+            .map(|(least, _)| format!("WHERE value >= {least}"))
+            .unwrap_or_default()
+    };
     let input: Vec<String> = (0..partitions).map(|index| format!("SELECT * FROM p{index} {}", filter(true))).collect();
-    let [slide, size, offset] = [query.slide, query.size, query.offset].map(|ticks| format!("INTERVAL '{ticks} microseconds'"));
-    let (number, word) = (if query.by_number { "number" } else { "NULL::BIGINT" }, if query.by_word { "word" } else { "NULL::TEXT" });
-    let keys: String = [(query.by_number, ", number"), (query.by_word, ", word")].iter().filter(|(used, _)| *used).map(|(_, key)| *key).collect();
+    let [slide, size, offset] =
+        [query.slide, query.size, query.offset].map(|ticks| format!("INTERVAL '{ticks} microseconds'"));
+    let (number, word) =
+        (if query.by_number { "number" } else { "NULL::BIGINT" }, if query.by_word { "word" } else { "NULL::TEXT" });
+    let keys: String = [(query.by_number, ", number"), (query.by_word, ", word")]
+        .iter()
+        .filter(|(used, _)| *used)
+        .map(|(_, key)| *key)
+        .collect();
     format!(
         "SELECT window_end, {number}, {word}, count({}), count(value), sum(value), min(value), max(value),
            sum(value) FILTER (WHERE value % 2 <> 0), count(*) FILTER (WHERE value % 2 <> 0),
@@ -151,7 +176,13 @@ fn batch(rows: &[Row], coded: bool) -> RecordBatch {
 }
 
 /// Runs a case on a new engine, with random choices of all that must not matter.
-fn run(partitions: &[Vec<Row>], query: &Query, resume: Option<Snapshot>, suspend: bool, random: &mut StdRng) -> (Vec<RecordBatch>, u64, Snapshot) {
+fn run(
+    partitions: &[Vec<Row>],
+    query: &Query,
+    resume: Option<Snapshot>,
+    suspend: bool,
+    random: &mut StdRng,
+) -> (Vec<RecordBatch>, u64, Snapshot) {
     let engine = Engine::with_threads(random.random_range(1..=4)).unwrap();
     let rows: usize = partitions.iter().map(Vec::len).sum();
     let batch_rows = (rows / *[1, 10, 100, 300].choose(random).unwrap()).max(1);
@@ -160,7 +191,8 @@ fn run(partitions: &[Vec<Row>], query: &Query, resume: Option<Snapshot>, suspend
     engine.set("watermark_delay", &query.delay.map_or("none".into(), |delay| format!("{delay} microseconds"))).unwrap();
     for (index, rows) in partitions.iter().enumerate() {
         let coded = random.random();
-        let batches = rows.chunks(random.random_range(1..=rows.len().max(1)).max(50)).map(|rows| batch(rows, coded)).collect();
+        let batches =
+            rows.chunks(random.random_range(1..=rows.len().max(1)).max(50)).map(|rows| batch(rows, coded)).collect();
         engine.register(&format!("p{index}"), batch(&[], coded).schema(), batches).unwrap();
     }
     let (_, statements) = tailrace_sql::Script::parse("test", &sql(query, partitions.len())).unwrap();
@@ -169,7 +201,8 @@ fn run(partitions: &[Vec<Row>], query: &Query, resume: Option<Snapshot>, suspend
     let Action::Select(job) = action else { panic!("a SELECT gives a job") };
     let options = Options {
         resume: resume.map(Arc::new),
-        suspend_after: suspend.then(|| random.random_range(0..=rows / batch_rows / 8 / engine.0.workers.count()) as u64),
+        suspend_after: suspend
+            .then(|| random.random_range(0..=rows / batch_rows / 8 / engine.0.workers.count()) as u64),
         ..engine.options(&notify)
     };
     let report = Arc::<Report>::default();
@@ -188,10 +221,22 @@ fn verify(batches: &[RecordBatch], mut groups: BTreeMap<Key, Vec<Row>>) {
             let text = |column| present(column).map(|column| column.as_string::<i32>().value(row).to_owned());
             let key = (ends.as_primitive::<Int64Type>().value(row), integer(1), text(2));
             assert!(std::mem::replace(&mut latest, key.0) <= key.0, "{key:?} is out of order");
-            let (wanted, variance) = answer(&groups.remove(&key).unwrap_or_else(|| panic!("{key:?} is extra, or comes twice")));
-            assert_eq!(Answer { integers: (3..10).map(integer).collect(), floats: (10..13).map(float).collect(), least_word: text(14) }, wanted, "{key:?}");
+            let (wanted, variance) =
+                answer(&groups.remove(&key).unwrap_or_else(|| panic!("{key:?} is extra, or comes twice")));
+            assert_eq!(
+                Answer {
+                    integers: (3..10).map(integer).collect(),
+                    floats: (10..13).map(float).collect(),
+                    least_word: text(14)
+                },
+                wanted,
+                "{key:?}"
+            );
             let error = float(13).zip(variance).map(|(got, wanted)| (got - wanted).abs());
-            assert!(float(13).is_some() == variance.is_some() && error.is_none_or(|error| error < 1e-8), "variance of {key:?}");
+            assert!(
+                float(13).is_some() == variance.is_some() && error.is_none_or(|error| error < 1e-8),
+                "variance of {key:?}"
+            );
         }
     }
     assert_eq!(groups.into_keys().next(), None, "a group is missing");
@@ -203,11 +248,18 @@ fn windows_match_the_model_and_survive_an_export() {
     for seed in seeds {
         let random = &mut StdRng::seed_from_u64(seed);
         let most_rows = *[3, 40, 300, 300, 3000, 12_000].choose(random).unwrap();
-        let partitions: Vec<Vec<Row>> = (0..random.random_range(1..=3)).map(|_| random.random_range(0..=most_rows)).collect::<Vec<_>>().into_iter().map(|rows| partition(random, rows)).collect();
+        let partitions: Vec<Vec<Row>> = (0..random.random_range(1..=3))
+            .map(|_| random.random_range(0..=most_rows))
+            .collect::<Vec<_>>()
+            .into_iter()
+            .map(|rows| partition(random, rows))
+            .collect();
         let slide = random.random_range(1..=12);
         let query = Query {
             slide,
-            size: *[slide, slide * random.random_range(2..=8), random.random_range(1..=5 * slide)].choose(random).unwrap(),
+            size: *[slide, slide * random.random_range(2..=8), random.random_range(1..=5 * slide)]
+                .choose(random)
+                .unwrap(),
             offset: *[0, random.random_range(-20..20)].choose(random).unwrap(),
             delay: *[None, Some(0), Some(3), Some(20), Some(60)].choose(random).unwrap(),
             by_number: random.random(),

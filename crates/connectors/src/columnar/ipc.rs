@@ -21,7 +21,7 @@ struct Ipc {
 }
 
 fn failure(path: &Path, cause: ArrowError) -> Error {
-    Error::io(format!("read {} as Arrow", path.display()), cause)
+    Error::io(format!("read {} as Arrow", path.display()), cause).hint("it may have been cut short")
 }
 
 fn batches(path: &Path, columns: Option<Vec<usize>>) -> Result<Batches, ArrowError> {

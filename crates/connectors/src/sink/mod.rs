@@ -4,7 +4,7 @@ mod print;
 mod table;
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufRead, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatch;
@@ -18,6 +18,7 @@ use tempfile::TempPath;
 
 pub use self::print::{Format, Printer};
 use crate::Options;
+use crate::bytes::Text;
 use crate::format::FileFormat;
 use crate::listing::extensions;
 
@@ -101,14 +102,21 @@ impl FileSink {
             return Err(Error::unsupported("writing raw lines").hint("use the format csv or json"));
         }
         let is_text = matches!(format, FileFormat::Csv | FileFormat::Json);
+        let only_read = |name: &&str| options.get(name).is_some_and(|value| !matches!(&*value.to_lowercase(), "." | "utf-8" | "utf8"));
+        if let Some(name) = ["decimal_separator", "encoding", "timestamp_format", "timestamp_unit", "skip_lines"].into_iter().find(only_read) {
+            return Err(Error::unsupported(format!("writing with the option {name}")).hint("files are written in UTF-8, with decimal points and ISO times"));
+        }
+        let (extension, compression) = extensions(&path);
+        let delimiter = options.delimiter()?.unwrap_or(if extension == "tsv" { b'\t' } else { b',' });
+        let has_header = format == FileFormat::Csv && options.flag("header")?.unwrap_or(true);
         let existing = fs::metadata(&path).ok().filter(|_| !is_folder);
         let appends = mode == WriteMode::Append && existing.as_ref().is_some_and(|file| file.len() > 0);
-        if appends && !is_text {
-            return Err(Error::query(format!("{written} is already there, and its format cannot be added to"))
+        let failure = |error: io::Error| Error::io(format!("write {written}"), error);
+        if appends && !(is_text && continues(&path, format, has_header.then_some((&schema, delimiter))).map_err(failure)?) {
+            return Err(Error::query(format!("{written} is already there, in a format or layout that cannot be added to"))
                 .hint("end the path with / to write a new part each time, or use COPY to replace the file"));
         }
         let in_place = appends || (endless && is_text && !is_folder) || existing.is_some_and(|file| !file.is_file());
-        let failure = |error: io::Error| Error::io(format!("write {written}"), error);
         let (file, hidden) = open(&path, is_folder, in_place, appends).map_err(failure)?;
         let encoder = match format {
             FileFormat::Parquet => {
@@ -122,7 +130,6 @@ impl FileSink {
             }
             FileFormat::Arrow => Encoder::Arrow(FileWriter::try_new_buffered(file, &schema)?),
             _ => {
-                let (extension, compression) = extensions(&path);
                 let bytes = match compression.as_deref() {
                     None => Bytes::Plain(BufWriter::new(file)),
                     Some("gz") => Bytes::Gzip(flate2::write::GzEncoder::new(file, flate2::Compression::fast())),
@@ -130,8 +137,7 @@ impl FileSink {
                 };
                 let mut printer =
                     Printer::new(if format == FileFormat::Csv { Format::Csv } else { Format::Json }, schema, bytes);
-                printer.delimiter = options.delimiter()?.unwrap_or(if extension == "tsv" { b'\t' } else { b',' });
-                printer.owes_header &= !appends && options.flag("header")?.unwrap_or(true);
+                (printer.delimiter, printer.owes_header) = (delimiter, has_header && !appends);
                 Encoder::Text(printer)
             }
         };
@@ -173,6 +179,22 @@ impl FileSink {
         }
         Ok(())
     }
+}
+
+/// Whether a file starts as one of ours would: with this header, or with a JSON object on a line.
+fn continues(path: &Path, format: FileFormat, header: Option<(&SchemaRef, u8)>) -> io::Result<bool> {
+    const MOST_LINE_BYTES: u64 = 1 << 20;
+    let ((text, coding), mut line) = (Text::new(Box::new(File::open(path)?), None, true), vec![]);
+    io::BufReader::new(text.take(MOST_LINE_BYTES)).read_until(b'\n', &mut line)?;
+    let fits = match header {
+        Some((schema, delimiter)) => {
+            let mut printer = Printer::new(Format::Csv, schema.clone(), vec![]);
+            printer.delimiter = delimiter;
+            printer.finish()?.trim_ascii().eq_ignore_ascii_case(line.trim_ascii())
+        }
+        None => format == FileFormat::Csv || matches!(line.trim_ascii(), [b'{', .., b'}']),
+    };
+    Ok(fits && coding.lock().is_some_and(|coding| coding.encoding.is_none()))
 }
 
 fn open(path: &Path, is_folder: bool, in_place: bool, appends: bool) -> io::Result<(File, Option<TempPath>)> {

@@ -18,6 +18,7 @@ use arrow::datatypes::{Field, Fields};
 use encoding_rs::Encoding;
 use parking_lot::Mutex;
 use tailrace_plan::source::{Notify, Partition, Request, Sampled};
+use tailrace_plan::text::number::Point;
 use tailrace_plan::{Error, Result};
 
 use self::partition::{Input, TextPartition};
@@ -123,6 +124,8 @@ struct Columns {
     fields: Vec<(Arc<Field>, Reading)>,
     /// The names of the table's other columns.
     unwanted: Vec<String>,
+    /// Whether decimal commas were inferred from files with another separator than the comma.
+    foreign_commas: bool,
     hints: Hints,
 }
 
@@ -133,6 +136,8 @@ struct Table {
     /// The columns; none while they are being inferred.
     fields: Fields,
     inferred: bool,
+    /// Whether a sampled file had a separator that goes with decimal commas.
+    comma_likely: bool,
     /// How each is read. For a live input that has had no rows, its first rows settle it.
     readings: OnceLock<Vec<Reading>>,
 }
@@ -148,7 +153,7 @@ impl Table {
         if let Some(kind) = [
             (&b"PK\x03\x04"[..], "a ZIP or Excel file"),
             (b"PAR1", "Parquet"),
-            (b"ARROW1", "Arrow"),
+            (b"ARROW1", "Arrow"), (b"\xff\xff\xff\xff", "Arrow"),
             (b"BZh9", "bzip2"),
             (b"\xfd7zXZ", "xz"),
         ]
@@ -156,7 +161,7 @@ impl Table {
         .find_map(|(magic, kind)| head.starts_with(magic).then_some(kind))
         {
             return Err(
-                Error::data(format!("this is {kind}, not text")).hint("set the option format, or save it as CSV")
+                Error::data(format!("this is {kind}, not text")).hint("unpack or convert it first; Parquet and Arrow are read from files, by their extension or the option format")
             );
         }
         Ok(
@@ -181,7 +186,9 @@ impl Table {
         let fields = request.columns.iter().map(column).collect::<Result<_>>()?;
         let unwanted = (0..self.fields.len()).filter(|index| request.columns.binary_search(index).is_err());
         let unwanted = unwanted.map(|index| self.fields[index].name().clone()).collect();
-        Ok(Arc::new(Columns { fields, unwanted, hints: self.settings.hints.clone() }))
+        let commas = |index: &usize| self.fields[*index].data_type().is_numeric() && readings[*index].spelling.point == Point::Comma;
+        let foreign_commas = self.comma_likely && self.settings.hints.point.is_none() && request.columns.iter().any(commas);
+        Ok(Arc::new(Columns { fields, unwanted, foreign_commas, hints: self.settings.hints.clone() }))
     }
 }
 
@@ -208,8 +215,7 @@ pub fn survey(
         settings,
         format: format.map(OnceLock::from).unwrap_or_default(),
         fields,
-        inferred,
-        readings: OnceLock::new(),
+        inferred, comma_likely: false, readings: OnceLock::new(),
     };
     if format == Some(FileFormat::Raw) {
         table.fields = raw::fields(&table.fields)?;
@@ -231,6 +237,13 @@ pub fn survey(
         sample.add_file(&mut input, &table, rows).map_err(|error| error.at(file.name()))?;
     }
     let is_live = pipe.is_some() || table.settings.follows;
+    for folder in folders.iter().filter(|folder| sample.columns.find(folder.name()).is_some()) {
+        sample.warnings.push(format!("column \"{}\" is taken from the folders' names, not from the files", folder.name()));
+    }
+    if table.settings.follows && pipe.is_none() && !std::path::Path::new(path).is_file() {
+        sample.warnings.push(format!("only the files that are in {path} now are followed; new ones are not noticed"));
+    }
+    table.comma_likely = sample.comma_likely;
     if needs_rows {
         table.fields = sample.fields(folders, table.settings.follows);
     }

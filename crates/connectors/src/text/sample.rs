@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, Field, Fields};
+use tailrace_plan::source::Sampled;
 use tailrace_plan::text::number::Point;
 use tailrace_plan::{Error, Result, types};
 
 use super::partition::Input;
 use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};
 use crate::bytes::{HEAD_BYTES, read_range};
+use crate::format::FileFormat;
 use crate::infer::{Evidence, Hints, Reading};
 use crate::same_name;
 
@@ -30,6 +32,7 @@ pub struct Shape {
 pub struct Members {
     shapes: Vec<(String, Shape)>,
     positions: HashMap<String, usize>,
+    by_lower_case: HashMap<String, usize>,
 }
 
 impl Members {
@@ -37,13 +40,14 @@ impl Members {
     pub fn position(&mut self, name: &str) -> Option<usize> {
         if !self.positions.contains_key(name) && self.shapes.len() <= types::MAX_COLUMNS {
             self.positions.insert(name.into(), self.shapes.len());
+ self.by_lower_case.entry(name.trim().to_lowercase()).or_insert(self.shapes.len());
             self.shapes.push((name.into(), Shape::default()));
         }
         self.positions.get(name).copied()
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
-        self.positions.get(name).copied().or_else(|| self.shapes.iter().position(|(known, _)| same_name(known, name)))
+        self.positions.get(name).or_else(|| self.by_lower_case.get(&name.trim().to_lowercase())).copied()
     }
 
     pub fn shape(&mut self, position: usize) -> &mut Shape {
@@ -56,6 +60,18 @@ impl Members {
 }
 
 impl Shape {
+    fn sampled(&self, hints: &Hints) -> Sampled {
+        let fields = self
+            .members
+            .iter()
+            .flat_map(|members| &members.shapes)
+            .map(|(name, shape)| (name.to_lowercase(), shape.sampled(hints)));
+        self.elements.as_ref().map_or_else(
+            || Sampled { fields: fields.collect(), ..hints.unit_of(self.scalars.typical()) },
+            |elements| elements.sampled(hints),
+        )
+    }
+
     /// A place that holds values of several shapes is text, and keeps them as JSON.
     fn data_type(&self, hints: &Hints) -> DataType {
         /// An object with more members than this is a map, not a record.
@@ -174,7 +190,10 @@ impl Sample {
         let usual = signs.first().copied().filter(|first| signs.iter().all(|sign| sign == first));
         let reading = |field: &std::sync::Arc<Field>| {
             let mut reading = evidence(field).reading(field, &self.hints, usual, self.comma_likely, table.inferred);
-            if self.rows > 0 && !self.columns.shapes.is_empty() && self.columns.find(field.name()).is_none() {
+            if let Some(position) = self.columns.find(field.name()).filter(|_| field.data_type().is_nested()) {
+                reading.sampled = self.columns.shapes[position].1.sampled(&self.hints);
+            }
+            if self.rows > 0 && table.format.get() == Some(&FileFormat::Json) && self.columns.find(field.name()).is_none() {
                 reading.notice =
                     Some(format!("no sampled row has a field \"{}\"; where it is missing it is NULL", field.name()));
             }

@@ -131,7 +131,7 @@ impl Generator<'_> {
             Op::Negate => (self.b.ins().ineg(a), None),
             Op::Abs => {
                 let (negative, negated) = (self.b.ins().icmp_imm_s(IntCC::SignedLessThan, a, 0), self.b.ins().ineg(a));
-                (self.b.ins().select(negative, negated, a), None)
+                (self.select(negative, negated, a), None)
             }
             Op::Multiply if p1 + p2 <= types::MAX_DIGITS.into() => (self.b.ins().imul(a, b), None),
             Op::Multiply => self.call_decimal(runtime::decimal_multiply, a, b, s1 + s2 - scale),

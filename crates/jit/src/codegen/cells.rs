@@ -128,6 +128,7 @@ impl Generator<'_> {
             self.b.def_var(cells, address);
             self.b.ins().jump(found, &[]);
             self.b.switch_to_block(hashed);
+ 
             let rows = self.field(offset_of!(Context, hashed_rows));
             let rows = self.b.ins().iadd_imm_s(rows, 1);
             self.set_field(offset_of!(Context, hashed_rows), rows);
@@ -136,6 +137,9 @@ impl Generator<'_> {
         let entry = self.entry(id);
         let address = self.b.ins().iadd_imm_s(entry, 8 * shape.key_words as i64);
         self.b.def_var(cells, address);
+        // Out of line, so that the dense path falls straight through.
+        let after_hashed = self.b.func.layout.blocks().skip_while(|block| *block != hashed).collect::<Vec<_>>();
+        after_hashed.into_iter().for_each(|block| self.b.set_cold_block(block));
         self.continue_at(found);
         self.b.use_var(cells)
     }
@@ -166,7 +170,7 @@ impl Generator<'_> {
             Fold::Min | Fold::Max => {
                 let op = if fold == Fold::Min { Op::Less } else { Op::Greater };
                 let better = self.compare(op, &args[0], &Val::new(state[0], None));
-                vec![self.b.ins().select(better, value, state[0])]
+                vec![self.select(better, value, state[0])]
             }
             Fold::Comoment => {
                 let one = self.b.ins().f64const(1.0);

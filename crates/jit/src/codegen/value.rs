@@ -196,6 +196,16 @@ impl Generator<'_> {
         self.b.ins().iconcat(lower, upper)
     }
 
+    /// Cranelift would turn a 128-bit `select` into `smin` or `smax`, for which it has no code.
+    pub(super) fn select(&mut self, condition: Value, a: Value, b: Value) -> Value {
+        if self.type_of(a) != I128 {
+            return self.b.ins().select(condition, a, b);
+        }
+        let (a, b) = (self.b.ins().isplit(a), self.b.ins().isplit(b));
+        let (lower, upper) = (self.b.ins().select(condition, a.0, b.0), self.b.ins().select(condition, a.1, b.1));
+        self.b.ins().iconcat(lower, upper)
+    }
+
     pub(super) fn not(&mut self, truth: Value) -> Value {
         self.b.ins().bxor_imm_u(truth, 1)
     }

@@ -153,6 +153,9 @@ fn change_clock(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<Array
     let from = values.data_type();
     let tick = |ty: &DataType| i128::from(if *ty == Date32 { types::DAY_NANOS } else { types::tick_nanos(ty) });
     let (from_tick, to_tick, zones) = (tick(from), tick(to), (types::zone_of(from), types::zone_of(to)));
+    if from_tick == to_tick && (zones.0.is_some() == zones.1.is_some() || zones.0.or(zones.1) == Some(Tz::UTC)) {
+        return types::recast(&types::recast(values, &Int64)?, to);
+    }
     let change = |ticks: i64| {
         let nanos = i128::from(ticks) * from_tick;
         let seconds = nanos.div_euclid(SECOND) as i64;

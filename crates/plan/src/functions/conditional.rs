@@ -30,8 +30,29 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     }),
     ("abs", |args, _| exactly(args, "abs(number)").and_then(|[number]| number.signed(Op::Abs))),
     ("mod", |args, _| exactly(args, "mod(a, b)").and_then(|[a, b]| Expr::binary(Op::Remainder, a, b))),
+    ("sign", |args, _| {
+        let [number] = exactly(args, "sign(number)")?;
+        let tests = [Op::Greater, Op::Less, Op::Equal].map(|op| Expr::binary(op, number.clone(), Expr::literal(0)));
+        Expr::case(
+            tests.into_iter().collect::<Result<_>>()?,
+            vec![Expr::literal(1), Expr::literal(-1), Expr::literal(0), Expr::null(&DataType::Null)],
+        )
+    }),
+    ("floor", |args, context| whole("floor", args, context)),
+    ("ceil", |args, context| whole("ceil", args, context)),
+    ("ceiling", |args, context| whole("ceil", args, context)),
+    ("trunc", |args, context| whole("trunc", args, context)),
     ("typeof", |args, _| exactly(args, "typeof(value)").map(|[value]| Expr::literal(types::name(&value.ty)))),
 ];
+
+/// An integer is whole already, and would lose digits on its way through a DOUBLE.
+fn whole(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    if args.len() == 1 && args[0].ty.is_integer() {
+        Ok(args.remove(0))
+    } else {
+        super::datafusion::bind(name, args, context)
+    }
+}
 
 fn coalesce(args: Vec<Expr>, _: &Context) -> Result<Expr> {
     if args.is_empty() { Err(misuse("coalesce(value, ...)")) } else { Expr::coalesce(args) }

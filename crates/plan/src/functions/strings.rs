@@ -5,7 +5,8 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BooleanArray, Datum, Scalar, StringArray};
 use arrow::compute::kernels::comparison;
 use arrow::compute::kernels::concat_elements::concat_elements_dyn;
-use arrow::datatypes::DataType::{Binary, Boolean, Int64, List, Utf8};
+use arrow::compute::kernels::length::length;
+use arrow::datatypes::DataType::{Binary, Boolean, Int32, Int64, List, Utf8};
 use regex::{Regex, RegexBuilder};
 
 use super::{Bind, Context, array, datafusion, exactly, misuse, text};
@@ -22,6 +23,12 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
         let position = Expr::binary(Op::Add, index.clone().cast(&Int64)?, Expr::literal(1))?;
         let part = datafusion::bind("array_element", vec![parts, position], context)?;
         Ok(part.only_if(Expr::binary(Op::GreaterOrEqual, index, Expr::literal(0))?))
+    }),
+    ("length", |args, context| {
+        let Some(Binary) = args.first().map(|arg| &arg.ty) else { return datafusion::bind("length", args, context) };
+        Ok(Expr::call("length", Purity::Total, exactly::<1>(args, "length(bytes)")?, Int32, |args, rows| {
+            Ok(length(&array(&args[0], rows)?)?)
+        }))
     }),
     ("concat", |args, context| datafusion::bind("concat", all_text(args)?, context)),
     ("concat_ws", |args, context| datafusion::bind("concat_ws", all_text(args)?, context)),

@@ -23,6 +23,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("localtimestamp", |args, context| now(args, context)?.cast(&TIMESTAMP)),
     ("current_date", |args, context| now(args, context)?.cast(&Date32)),
     ("today", |args, context| now(args, context)?.cast(&Date32)),
+    ("date", |args, _| exactly(args, "date(timestamp or text)").and_then(|[value]| value.cast(&Date32))),
     ("strptime", |args, context| strptime(args, context, false)),
     ("try_strptime", |args, context| strptime(args, context, true)),
     ("strftime", strftime),
@@ -41,7 +42,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("dayofyear", |args, context| part("doy", args, context)),
     ("hour", |args, context| part("hour", args, context)),
     ("minute", |args, context| part("minute", args, context)),
-    ("second", |args, context| part("second", args, context)),
+    ("second", |args, context| datafusion::bind("date_part", [vec![Expr::literal("second")], args].concat(), context)),
     ("epoch", |args, context| part("epoch", args, context)),
     ("epoch_ms", |args, _| match exactly(args, "epoch_ms(timestamp or number)")? {
         [number] if number.ty.is_numeric() => cast::from_epoch(number, MILLISECONDS, &TIMESTAMP),
@@ -202,6 +203,11 @@ fn date_part(args: Vec<Expr>, context: &Context) -> Result<Expr> {
         return Expr::binary(Op::Divide, interval::to_nanos(time).cast(&Float64)?, Expr::literal(1e9));
     }
     let time = if time.ty == Utf8 { timestamp(time)? } else { time };
+    if matches!(time.ty, Timestamp(..)) && field.as_text().is_some_and(|field| field.eq_ignore_ascii_case("second")) {
+        return Ok(
+            datafusion::bind("date_part", vec![Expr::literal("microsecond"), time], context)?.retype(Decimal128(8, 6))
+        );
+    }
     datafusion::bind("date_part", vec![field, time], context)
 }
 

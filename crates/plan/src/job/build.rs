@@ -350,7 +350,8 @@ impl Builder {
                 }
                 Target::Unset => {}
             }
-            let pipeline = Pipeline { stages: fuse(flow.actions, &mut live, &payloads), target };
+            let stages = fuse(flow.actions, &mut live, &payloads);
+ let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target };
             match flow.head {
                 Head::Aggregation(index) => self.aggregations[index].pipeline = pipeline,
                 Head::Input(index) => {

@@ -121,6 +121,8 @@ pub struct Output {
 /// Stages, and where their rows go.
 #[derive(Default)]
 pub struct Pipeline {
+    /// The slots that it reads from its head, ascending.
+    pub needs: Vec<Slot>,
     /// The stages, in order.
     pub stages: Vec<Stage>,
     /// Where the rows go.

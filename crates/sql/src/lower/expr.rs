@@ -23,21 +23,14 @@ pub struct Scope<'a> {
 pub fn literal(value: &ScalarValue, context: &Context) -> Result<Expr> {
     Ok(Expr::literal(match value {
         ScalarValue::Int64(Some(number)) if let Ok(small) = i32::try_from(*number) => small.into(),
-        // A number in exponent form that has more than 38 digits or none after the point is a DOUBLE.
-        ScalarValue::Decimal256(..) | ScalarValue::Decimal128(_, _, ..0) => ScalarValue::from(exact_double(value)?),
+        // A number of more than 38 digits is a DOUBLE.
+        ScalarValue::Decimal256(Some(digits), _, scale) => {
+            ScalarValue::Float64(format!("{digits}e{}", -i32::from(*scale)).parse().ok())
+        }
         _ => value
             .cast_to(&types::canonical(&value.data_type(), context.zone))
             .map_err(|error| Error::query(error.message()))?,
     }))
-}
-
-fn exact_double(value: &ScalarValue) -> Result<f64> {
-    let text = match value {
-        ScalarValue::Decimal128(Some(digits), _, scale) => format!("{digits}e{}", -i32::from(*scale)),
-        ScalarValue::Decimal256(Some(digits), _, scale) => format!("{digits}e{}", -i32::from(*scale)),
-        _ => String::new(),
-    };
-    text.parse().map_err(|_| Error::query("a number is out of range"))
 }
 
 /// A call of a function, or of an operator by its symbol.
@@ -47,6 +40,7 @@ pub fn call(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
         .find(|op| op.symbol() == Some(name));
     match (op, <[Expr; 2]>::try_from(args)) {
         (Some(op), Ok([left, right])) => Expr::binary(op, left, right),
+        (_, Ok([cast, _])) if name == crate::rewrite::NAMED_CAST => Ok(cast),
         (_, Ok([left, right])) if name == "||" => strings::concatenate(left, right, context),
         (_, args) => functions::call(name, args.map_or_else(|args| args, Vec::from), context),
     }

@@ -298,7 +298,7 @@ impl Lowering<'_> {
     fn window(&mut self, input: &LogicalPlan, args: &[df::Expr]) -> Result<Plan> {
         let (schema, input) = (input.schema(), self.lower(input)?);
         let (name, time) = self.named(&args[..1], schema, &input)?.remove(0);
-        let sampled = || time.as_column().map(|column| input.sampled(column)).unwrap_or_default();
+        let sampled = || input.sampled(&time);
         let anchored = |error| expr::anchor(&args[0]).into_iter().fold(error, Error::anchored);
         let time = event_time(time.clone(), &name, sampled, self.notify)?;
         let lengths = self.scope(schema, &input).lower_all(&args[1..])?;

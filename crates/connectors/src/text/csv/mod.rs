@@ -5,6 +5,7 @@
 mod sniff;
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use tailrace_plan::error::counted;
@@ -14,7 +15,7 @@ use tailrace_plan::{Error, Result};
 pub(super) use self::sniff::sniff;
 use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, Sample, cut_lines};
-use crate::find_name;
+use crate::{find_name, same_name};
 use crate::infer::misfit;
 
 /// The bytes that end a cell and a record. A run of spaces is one separator.
@@ -144,6 +145,8 @@ pub struct Csv {
     has_header: bool,
     /// The lines above the header that are not blank.
     title_lines: usize,
+    /// A guess about the header that could well be wrong.
+    doubt: Option<&'static str>,
     /// Whether a column that the header lacks is NULL, and not an error.
     lenient: bool,
 }
@@ -266,10 +269,10 @@ impl Layout for Csv {
     fn sample(&self, bytes: &[u8], mut line: Option<u64>, sample: &mut Sample) {
         sample.comma_likely |= self.dialect.delimiter == b';';
         // Another file's column of the same name but for case is the same; this file's own is not.
-        let mut positions: Vec<Option<usize>> = vec![];
+        let (mut positions, mut taken) = (vec![], HashSet::new());
         for name in &self.names {
-            let known = sample.columns.find(name).filter(|position| !positions.contains(&Some(*position)));
-            positions.push(known.or_else(|| sample.columns.position(name)));
+            let known = sample.columns.find(name).filter(|position| !taken.contains(position));
+            taken.extend(*positions.push_mut(known.or_else(|| sample.columns.position(name))));
         }
         let (mut at, mut cells) = (0, vec![]);
         while at < bytes.len() && sample.rows < sample.most_rows {
@@ -301,6 +304,11 @@ impl Layout for Csv {
                 counted(self.title_lines as u64, "line")
             ));
         }
+        self.doubt.iter().for_each(|doubt| notify(format!("{doubt}; if that is wrong, set the option header")));
+        if columns.foreign_commas && self.dialect.delimiter == b',' && self.names.len() > 1 {
+            let error = Error::data("other files of this table have decimal commas, and this one has commas as separators");
+            return Err(error.hint("read them as two tables, or set the option decimal_separator"));
+        }
         let mut sources = vec![];
         for (field, _) in &columns.fields {
             if field.data_type().is_nested() {
@@ -314,7 +322,7 @@ impl Layout for Csv {
                 }
                 None => {
                     return Err(Error::data(format!("the header has no column \"{}\"", field.name()))
-                        .suggest(field.name(), &self.names));
+                        .suggest(field.name(), self.names.iter().filter(|name| !columns.fields.iter().any(|(own, _)| same_name(own.name(), name)))));
                 }
                 Some(_) => {}
             }

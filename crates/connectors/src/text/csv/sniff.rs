@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use tailrace_plan::text::is_null_word;
 use tailrace_plan::{Error, Result, types};
 
 use super::{Csv, Dialect};
@@ -71,9 +72,10 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
     let split = |delimiter| rows(head, start, Dialect { delimiter, newline }, ended);
     let score = |delimiter: u8| {
         let rows = split(delimiter);
-        let wide: Vec<Row> = rows.into_iter().filter(|row| row.cells.len() > 1).collect();
+        let (all, ends_wide) = (rows.len(), rows.last().is_some_and(|row| row.cells.len() > 1));
+ let wide: Vec<Row> = rows.into_iter().filter(|row| row.cells.len() > 1).collect();
         let (width, count) = usual_width(&wide);
-        (count > 0).then_some(((count, width == table.fields.len()), delimiter))
+        (count > 0 && (ends_wide || 2 * count >= all)).then_some(((count, width == table.fields.len()), delimiter))
     };
     let best = b",|;\t".iter().filter_map(|delimiter| score(*delimiter)).max_by_key(|(score, _)| *score);
     let spaced = split(b' ');
@@ -112,7 +114,7 @@ fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
     };
     let near_top = &rows[..rows.len().min(MOST_TITLE_RECORDS)];
     let Some(data) = near_top.iter().position(|row| matches!(agreement(row), (same, other) if same > other)) else {
-        let fullest = near_top.iter().map(Row::filled).max()?;
+        let fullest = near_top.iter().map(Row::filled).max()?.min(width);
         return near_top.iter().position(|row| 2 * row.filled() > fullest && row.cells.len() >= width).or(Some(0));
     };
     let above = rows[..data].iter().rposition(|row| row.after_blank).unwrap_or(0)..data;
@@ -194,13 +196,18 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
     };
     let shares_a_name = names.iter().any(|name| table.fields.iter().any(|field| same_name(name, field.name())));
     let title_lines = header.unwrap_or(0);
+    let doubt = match header.map(|index| &rows[index].cells) {
+        _ if !table.inferred || settings.header.is_some() || rows.is_empty() => None,
+        None => Some("its first row looks like data, so its columns are column0, column1 and so on"),
+        Some(cells) if cells.iter().take(names.len()).skip(1).any(|cell| is_null_word(cell.as_bytes())) => Some("its first row is taken as the header, though a name is missing"),
+        Some(_) => None,
+    };
     let start = header.map_or(rows.first().map_or(start, |row| row.start), |index| rows[index].next);
     Ok(Csv {
         dialect,
         start,
         names,
         has_header: header.is_some(),
-        title_lines,
-        lenient: table.inferred && shares_a_name,
+        title_lines, doubt, lenient: table.inferred && shares_a_name,
     })
 }

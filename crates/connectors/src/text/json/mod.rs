@@ -41,7 +41,7 @@ pub fn is_json(text: &[u8]) -> bool {
 impl Json {
     pub fn sniff(head: &[u8], start: usize, newline: u8) -> Json {
         let mut scanner = Scanner { bytes: head, at: start };
-        if scanner.peek() == Some(b'[') {
+        if scanner.peek() == Some(b'[') && is_json(&head[start..]) {
             return Json { form: Form::Array, start: scanner.at + 1, newline };
         }
         let (first, outcome) = (scanner.at, scanner.skip(0));
@@ -50,7 +50,7 @@ impl Json {
             scanner.bytes.starts_with(b"{") && scanner.skip(0).is_ok() && scanner.peek().is_none()
         };
         // A first value that is broken may be one bad line among good ones.
-        let is_broken = outcome.is_err() && scanner.at + 8 < head.len();
+        let is_broken = outcome.is_err();
         let spans_lines = head[first..scanner.at].contains(&newline)
             && !(is_broken && lines(head, start, newline).take(20).any(is_whole));
         Json { form: if spans_lines { Form::Documents } else { Form::Lines }, start, newline }

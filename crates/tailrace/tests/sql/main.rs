@@ -3,6 +3,8 @@
 //! Paths in them start at `tests/`. A row is its cells as CSV prints them, with a space between,
 //! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
 
+mod expressions;
+
 use std::path::Path;
 
 use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};

@@ -1,0 +1,188 @@
+//! Rewrites of a query's syntax, after its names are folded, into forms that DataFusion plans rightly.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use datafusion_sql::sqlparser::ast::*;
+use tailrace_plan::window::BOUND_NAMES;
+use tailrace_plan::{Error, Result, aggregate};
+
+use crate::using;
+
+/// A function that gives its first argument. DataFusion leaves casts out of an expression's name, and
+/// so takes `sum(x)` and `sum(CAST(x AS DOUBLE))` for one column; this puts the type in the name.
+pub const NAMED_CAST: &str = "\u{1}cast";
+
+/// Returns the tables and columns that a `USING` join must keep a copy of.
+pub fn rewrite(syntax: &mut impl VisitMut) -> Result<HashSet<(String, String)>> {
+    let mut rewriter = Rewriter::default();
+    syntax.visit(&mut rewriter).break_value().map_or(Ok(rewriter.copies), Err)
+}
+
+#[derive(Default)]
+struct Rewriter {
+    copies: HashSet<(String, String)>,
+    /// What the latest `SELECT`'s joins hide, for the `ORDER BY` after it.
+    hidden: HashSet<(String, String)>,
+}
+
+pub fn text(text: impl ToString) -> Expr {
+    Expr::value(Value::SingleQuotedString(text.to_string()))
+}
+
+pub fn call(name: &str, args: Vec<Expr>) -> Expr {
+    let args = args.into_iter().map(|arg| FunctionArg::Unnamed(FunctionArgExpr::Expr(arg))).collect();
+    Expr::Function(Function {
+        name: vec![Ident::new(name)].into(),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(FunctionArgumentList { duplicate_treatment: None, args, clauses: vec![] }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: vec![],
+    })
+}
+
+impl VisitorMut for Rewriter {
+    type Break = Error;
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if let Some(Fetch { quantity, .. }) = query.fetch.take_if(|fetch| !fetch.with_ties && !fetch.percent) {
+            let offset = if let Some(LimitClause::LimitOffset { offset, .. }) = query.limit_clause.take() {
+                offset
+            } else {
+                None
+            };
+            let limit = quantity.or_else(|| Some(Expr::value(Value::Number("1".into(), false))));
+            query.limit_clause = Some(LimitClause::LimitOffset { limit, offset, limit_by: vec![] });
+        }
+        if let SetExpr::Select(select) = query.body.as_mut() {
+            using::redirect(&mut query.order_by, &self.hidden, &mut self.copies);
+            group_by_bounds(select, bounds_in(&query.order_by));
+        }
+        Continue(())
+    }
+
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        self.hidden = select.from.iter_mut().flat_map(using::enclose).collect();
+        using::redirect(select, &self.hidden, &mut self.copies);
+        group_by_bounds(select, [bounds_in(&select.projection), bounds_in(&select.having)].concat());
+        Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        match expr {
+            Expr::Cast { kind, data_type, .. } => {
+                let name = text(format!("{kind:?} {data_type}"));
+                *expr = call(NAMED_CAST, vec![expr.clone(), name]);
+            }
+            Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) if digits.contains(['e', 'E']) => {
+                let data_type = DataType::DoublePrecision;
+                *expr = Expr::TypedString(TypedString {
+                    data_type,
+                    value: Value::SingleQuotedString(digits.clone()).into(),
+                    uses_odbc_syntax: false,
+                });
+            }
+            Expr::BinaryOp { left, op: BinaryOperator::BitwiseXor, .. } => {
+                return Break(Error::unsupported("the operator ^").hint("use power(a, b)").near(left.to_string()));
+            }
+            Expr::Interval(interval) if interval.last_field.is_none() => interval.leading_precision = None,
+            Expr::Floor { expr: time, field: CeilFloorKind::DateTimeField(unit) }
+                if *unit != DateTimeField::NoDateTime =>
+            {
+                *expr = call("date_trunc", vec![text(unit), (**time).clone()]);
+            }
+            Expr::CompoundFieldAccess { root, access_chain } => {
+                // After a name, a dot may still be the one between a table and its column.
+                let named = if matches!(**root, Expr::Identifier(_)) {
+                    access_chain.iter().take_while(|step| matches!(step, AccessExpr::Dot(_))).count()
+                } else {
+                    0
+                };
+                for step in &mut access_chain[named..] {
+                    if let AccessExpr::Dot(Expr::Identifier(name)) = step {
+                        *step = AccessExpr::Dot(text(&name.value));
+                    }
+                }
+            }
+            Expr::Function(Function { over: Some(_), .. }) => return Break(Error::unsupported("OVER").near("over")),
+            Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) => {
+                let takes_unit = ["timestampdiff", "timestampadd"].contains(&&*name.to_string());
+                if let Some(FunctionArg::Unnamed(FunctionArgExpr::Expr(unit @ Expr::Identifier(_)))) =
+                    list.args.first_mut().filter(|_| takes_unit)
+                {
+                    *unit = text(&unit);
+                }
+            }
+            _ => {}
+        }
+        Continue(())
+    }
+}
+
+fn bound_name(expr: &Expr) -> Option<&str> {
+    let name = match expr {
+        Expr::Identifier(name) => name,
+        Expr::CompoundIdentifier(parts) => parts.last()?,
+        _ => return None,
+    };
+    BOUND_NAMES.contains(&name.value.as_str()).then_some(&name.value)
+}
+
+/// The window bounds that some syntax names outside aggregates and subqueries.
+fn bounds_in(syntax: &impl Visit) -> Vec<Expr> {
+    fn shields(expr: &Expr) -> bool {
+        matches!(expr, Expr::Subquery(_))
+            || matches!(expr, Expr::Function(call) if aggregate::names().any(|name| call.name.to_string() == name))
+    }
+    struct Finder(Vec<Expr>, usize);
+    impl Visitor for Finder {
+        type Break = ();
+
+        fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+            self.1 += usize::from(shields(expr));
+            self.0.extend(bound_name(expr).filter(|_| self.1 == 0).map(|_| expr.clone()));
+            Continue(())
+        }
+
+        fn post_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+            self.1 -= usize::from(shields(expr));
+            Continue(())
+        }
+    }
+    let mut finder = Finder(vec![], 0);
+    let _ = syntax.visit(&mut finder);
+    finder.0
+}
+
+/// One bound of a window fixes the others, so a query that groups by one may use them all.
+fn group_by_bounds(select: &mut Select, used: Vec<Expr>) {
+    let GroupByExpr::Expressions(keys, _) = &mut select.group_by else { return };
+    let items = || {
+        select.projection.iter().map(|item| match item {
+            SelectItem::UnnamedExpr(expr) => (Some(expr), None),
+            SelectItem::ExprWithAlias { expr, alias } => (Some(expr), Some(alias.value.as_str())),
+            _ => (None, None),
+        })
+    };
+    // A key may be a result's position or its alias.
+    let bound_of = |key: &Expr| {
+        let key_text = key.to_string();
+        let item = (1..)
+            .zip(items())
+            .find(|(position, (_, alias))| position.to_string() == key_text || *alias == Some(&key_text));
+        bound_name(key).or(item.and_then(|(_, (expr, _))| bound_name(expr?))).map(String::from)
+    };
+    let mut grouped: HashSet<String> = keys.iter().filter_map(bound_of).collect();
+    if !grouped.is_empty() {
+        let is_computed =
+            |name: &str| items().any(|(expr, alias)| alias == Some(name) && expr.and_then(bound_name) != Some(name));
+        keys.extend(
+            used.into_iter().filter(|bound| {
+                bound_name(bound).is_some_and(|name| !is_computed(name) && grouped.insert(name.into()))
+            }),
+        );
+    }
+}
