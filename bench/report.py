@@ -28,7 +28,8 @@ def markdown(comparisons: list[Comparison], other_lines: list[str], threads: int
         lines += [
             f"Millions of rows in a second, on {threads} threads.",
             "",
-            "| workload | rows in | rows out | Tailrace | GB/s | DuckDB | Polars | to the better peer | by hand | bare read | to 1 thread |",
+            "| workload | rows in | rows out | Tailrace | GB/s | DuckDB | Polars "
+            "| to the better peer | by hand | bare read | to 1 thread |",
             "|---|" + "--:|" * 10,
         ]
     for each in comparisons:
@@ -56,7 +57,11 @@ def markdown(comparisons: list[Comparison], other_lines: list[str], threads: int
 
 
 def draw_chart(comparisons: list[Comparison], threads: int, path: Path) -> None:
-    contenders = {f"tailrace/{threads}": ("Tailrace", "#0b6fa4"), "duckdb": ("DuckDB", "#e0a800"), "polars": ("Polars", "#8c8c8c")}
+    contenders = {
+        f"tailrace/{threads}": ("Tailrace", "#0b6fa4"),
+        "duckdb": ("DuckDB", "#e0a800"),
+        "polars": ("Polars", "#8c8c8c"),
+    }
     figure = Figure(figsize=(8, 1 + 0.5 * len(comparisons)), layout="constrained")
     axes = figure.subplots()
     for index, (contender, (label, colour)) in enumerate(contenders.items()):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,11 +41,15 @@ def read_arrow(path: Path) -> pa.Table:
 def check(workload: Workload, name: str, got: pa.Table, wanted: pa.Table) -> None:
     """Fails unless the two results have the same rows, with floats equal to nine digits."""
     keys = ", ".join(["window_end", *workload.keys])
-    close = " AND ".join(f"abs(got.{column} - wanted.{column}) <= 1e-9 * abs(wanted.{column})" for column in workload.results)
+    close = " AND ".join(
+        f"abs(got.{column} - wanted.{column}) <= 1e-9 * abs(wanted.{column})" for column in workload.results
+    )
     database = duckdb.connect()
     database.register("got", got)
     database.register("wanted", wanted)
-    differing = database.execute(f"SELECT count(*) FROM got FULL JOIN wanted USING ({keys}) WHERE ({close}) IS NOT TRUE").fetchall()[0][0]
+    differing = database.execute(
+        f"SELECT count(*) FROM got FULL JOIN wanted USING ({keys}) WHERE ({close}) IS NOT TRUE"
+    ).fetchall()[0][0]
     if differing or got.num_rows != wanted.num_rows or not got.num_rows:
         sys.exit(f"{workload.name}: {name} has {got.num_rows} rows and DuckDB {wanted.num_rows}; {differing} differ")
 
@@ -57,23 +62,25 @@ class Suite:
     runs: int
     folder: Path
 
-    def tailrace(self, rows: int, *arguments: str) -> tuple[float, int]:
-        """Runs the command, and returns its seconds and its peak resident bytes."""
-        began = time.perf_counter()
-        command = [str(TARGET / "release" / "tailrace"), "run", "--threads", str(THREADS), *arguments]
-        process = subprocess.Popen(command, env=os.environ | {"ROWS": str(rows)}, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-        errors = process.stderr.read().decode() if process.stderr else ""
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(errors)
-        return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    def tailrace(self, rows: int, sql: str, wrapper: Iterable[str] = ()) -> str:
+        """Runs the command with `rows` as the generators' count, and returns what it prints."""
+        command = [*wrapper, str(TARGET / "release" / "tailrace"), "run", "--threads", str(THREADS), "-c", sql]
+        done = subprocess.run(command, env=os.environ | {"ROWS": str(rows)}, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return done.stdout
 
     def in_process(self, name: str, rows: int, tables: dict[str, str], *arguments: str) -> dict[str, tuple[float, int]]:
         """The median seconds and the rows out of each contender that tailrace-bench runs."""
         command = [str(TARGET / "release" / "tailrace-bench"), str(sql_path(name)), f"--runs={self.runs}", *arguments]
         command += [f"--table={table}:{columns}" for table, columns in tables.items()]
-        output = subprocess.run(command, env=os.environ | {"ROWS": str(rows)}, check=True, stdout=subprocess.PIPE).stdout
-        return {name: (statistics.median(measure["seconds"]), measure["rows_out"]) for name, measure in json.loads(output).items()}
+        output = subprocess.run(
+            command, env=os.environ | {"ROWS": str(rows)}, check=True, stdout=subprocess.PIPE
+        ).stdout
+        return {
+            name: (statistics.median(measure["seconds"]), measure["rows_out"])
+            for name, measure in json.loads(output).items()
+        }
 
     def best(self, ways: Iterable[peers.Run]) -> tuple[float, pa.Table]:
         """The median seconds and the result of the way that was faster when each was tried."""
@@ -93,7 +100,14 @@ class Suite:
         rows = int((FILE_ROWS[file_format] if file_format else workload.rows) * self.scale)
         file = self.ysb_file(rows, file_format) if file_format else None
         held = {name: columns for name, columns in workload.tables().items() if not (file and name == "events")}
-        ours = self.in_process(workload.name, rows, held, f"--threads={THREADS},1", f"--export={self.folder}", f"--events={file}" if file else "--limits")
+        ours = self.in_process(
+            workload.name,
+            rows,
+            held,
+            f"--threads={THREADS},1",
+            f"--export={self.folder}",
+            f"--events={file}" if file else "--limits",
+        )
         tables = {name: read_arrow(self.folder / f"{name}.arrow") for name in held}
         seconds = {name: measure[0] for name, measure in ours.items()}
         seconds["duckdb"], wanted = self.best(peers.duckdb_runs(workload, tables, file, THREADS))
@@ -108,9 +122,9 @@ class Suite:
         return Comparison(name, rows, wanted.num_rows, size, seconds)
 
     def ysb_file(self, rows: int, file_format: str) -> Path:
-        """ysb's events, all six columns. Parquet is written again by DuckDB, so that it is laid out to suit the peer."""
+        """ysb's events, all six columns. DuckDB writes Parquet again, so that its layout suits the peer."""
         path, setup = self.folder / f"events.{file_format}", sql_path("ysb").read_text().rsplit("SELECT", 1)[0]
-        self.tailrace(rows, "-c", f"{setup} COPY events TO '{path}'")
+        self.tailrace(rows, f"{setup} COPY events TO '{path}'")
         if file_format == "parquet":
             duckdb.execute(f"COPY (FROM '{path}') TO '{path}.again' (FORMAT parquet)")
             Path(f"{path}.again").replace(path)
@@ -119,36 +133,59 @@ class Suite:
     def sliding(self) -> list[str]:
         """sg2 with a short window and a long one, over more than the long one's length."""
         rows, sizes = int(400_000_000 * self.scale), [60, 3600]
-        measures = self.in_process("sg2", rows, {"events": "*"}, f"--threads={THREADS}", *(f"--replace=128 seconds:{size} seconds" for size in sizes))
+        measures = self.in_process(
+            "sg2",
+            rows,
+            {"events": "*"},
+            f"--threads={THREADS}",
+            *(f"--replace=128 seconds:{size} seconds" for size in sizes),
+        )
         (short, short_out), (long, long_out) = (measures[f"{size} seconds/{THREADS}"] for size in sizes)
-        return [f"| sg2 at 3600/1 against 60/1, {rows:,} rows | {long:.3f} s for {long_out:,} rows out, against {short:.3f} s for {short_out:,}: {long / short - 1:+.0%} |"]
+        return [
+            f"| sg2 at 3600/1 against 60/1, {rows:,} rows "
+            f"| {long:.3f} s for {long_out:,} rows out, "
+            f"against {short:.3f} s for {short_out:,}: {long / short - 1:+.0%} |"
+        ]
 
     def startup(self) -> list[str]:
-        query = f"SELECT window_start, page, count(*) FROM TUMBLE('{ROOT / 'examples' / 'visits.csv'}', ts, INTERVAL '1 minute') GROUP BY ALL"
-        seconds = statistics.median(self.tailrace(0, "-c", query)[0] for _ in range(4 * self.runs))
+        file = ROOT / "examples" / "visits.csv"
+        query = f"SELECT window_start, page, count(*) FROM TUMBLE('{file}', ts, INTERVAL '1 minute') GROUP BY ALL"
+        seconds = statistics.median(timeit.repeat(lambda: self.tailrace(0, query), number=1, repeat=4 * self.runs))
         return [f"| process start to exit, on a tiny file | {seconds * 1000:.0f} ms |"]
 
     def memory(self) -> list[str]:
         setup, query = sql_path("ysb").read_text().rsplit("SELECT", 1)
         lines = []
-        for file_format, rows in [(name, int(rows * self.scale)) for name in ("parquet", "csv") for rows in (10_000_000, 100_000_000)]:
+        for file_format, rows in [
+            (name, int(rows * self.scale)) for name in ("parquet", "csv") for rows in (10_000_000, 100_000_000)
+        ]:
             path = self.ysb_file(rows, file_format)
-            sql = f"{setup} CREATE OR REPLACE TABLE events (WATERMARK FOR ts AS ts) WITH (path = '{path}'); SELECT {query}"
-            peak = self.peak_bytes(rows, sql)
+            table = f"CREATE OR REPLACE TABLE events (WATERMARK FOR ts AS ts) WITH (path = '{path}');"
+            peak = self.peak_bytes(rows, f"{setup} {table} SELECT {query}")
             lines.append(f"| peak resident memory of ysb on {rows:,} rows of {file_format} | {peak / 1e6:.0f} MB |")
             path.unlink()
         return lines
 
     def peak_bytes(self, rows: int, sql: str) -> int:
-        return max(self.tailrace(rows, "-c", sql)[1] for _ in range(min(3, self.runs)))
+        """A process starts with its parent's peak, so a small one of its own runs the command."""
+        parent = (
+            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
+            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        peaks = [int(self.tailrace(rows, sql, [sys.executable, "-c", parent])) for _ in range(min(3, self.runs))]
+        return max(peaks) * (1 if sys.platform == "darwin" else 1024)
 
 
 def main() -> None:
-    comparisons = {workload.name: (workload, None) for workload in WORKLOADS} | {f"ysb-{name}": (YSB, name) for name in FILE_ROWS}
+    comparisons = {workload.name: (workload, None) for workload in WORKLOADS} | {
+        f"ysb-{name}": (YSB, name) for name in FILE_ROWS
+    }
     others = {"startup": Suite.startup, "memory": Suite.memory, "sliding": Suite.sliding}
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join([*comparisons, *others])}; all by default")
-    parser.add_argument("--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little")
+    parser.add_argument(
+        "--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little"
+    )
     arguments = parser.parse_args()
     names = arguments.names or [*comparisons, *others]
     if unknown := [name for name in names if name not in comparisons and name not in others]:

@@ -35,12 +35,33 @@ def plain(*columns: str) -> dict[str, tuple[str, int]]:
 SEGMENT = plain("highway", "direction") | {"segment": ("position", 5280)}
 
 WORKLOADS = [
-    Workload("ysb", 54_000_000, "ts, ad_id, event_type", 10, 10, plain("campaign_id"), {"views": "count"}, equals={"event_type": "view"}, looks_up_ads=True),
-    Workload("nyt", 45_000_000, "*", 2, 2, plain("region"), {"trips": "count", "miles": "avg"}, "distance", equals={"vendor": "VTS"}, exceeds={"distance": 5}),
+    Workload(
+        "ysb",
+        54_000_000,
+        "ts, ad_id, event_type",
+        10,
+        10,
+        plain("campaign_id"),
+        {"views": "count"},
+        equals={"event_type": "view"},
+        looks_up_ads=True,
+    ),
+    Workload(
+        "nyt",
+        45_000_000,
+        "*",
+        2,
+        2,
+        plain("region"),
+        {"trips": "count", "miles": "avg"},
+        "distance",
+        equals={"vendor": "VTS"},
+        exceeds={"distance": 5},
+    ),
     Workload("cm1", 54_000_000, "*", 1, 60, plain("category"), {"cpu": "sum"}, "cpu"),
     Workload("cm2", 40_000_000, "*", 1, 60, plain("job"), {"cpu": "avg"}, "cpu", equals={"event_type": 3}),
     Workload("sg1", 68_000_000, "*", 1, 3600, {}, {"load": "avg"}, "load"),
     Workload("sg2", 40_000_000, "*", 1, 128, plain("plug", "household", "house"), {"load": "avg"}, "load"),
     Workload("lrb1", 45_000_000, "*", 1, 300, SEGMENT, {"speed": "avg"}, "speed", mean_below=40),
     Workload("lrb2", 40_000_000, "*", 1, 30, plain("vehicle") | SEGMENT, {"reports": "count"}),
-]  # fmt: skip
+]

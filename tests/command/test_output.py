@@ -89,3 +89,18 @@ def test_a_failed_copy_keeps_the_old_file(tailrace, write, tmp_path, name):
     tailrace.error(f"COPY (SELECT 1 / n FROM 't.csv') TO '{name}'")
     assert old.read_text() == "old"
     assert {path.name for path in tmp_path.iterdir()} == {"t.csv", name}
+
+
+@pytest.mark.parametrize(("name", "old"), [("t.csv", "b,a\n2,1\n"), ("t.csv", "a;b\n1;2\n"), ("t.json", '[{"a":1}]')])
+def test_insert_leaves_a_file_of_another_layout_alone(tailrace, write, name, old):
+    path = write(name, old)
+    assert "layout" in tailrace.error(
+        f"CREATE TABLE t (a INT, b INT) WITH (path = '{name}'); INSERT INTO t SELECT 3, 4"
+    )
+    assert path.read_text() == old
+
+
+@pytest.mark.parametrize(("option", "value"), [("decimal_separator", ","), ("encoding", "latin1")])
+def test_a_sink_refuses_options_that_it_would_not_keep(tailrace, option, value):
+    table = f"CREATE TABLE t (x DOUBLE) WITH (path = 't.csv', {option} = '{value}');"
+    assert option in tailrace.error(table + "INSERT INTO t SELECT 1.234")

@@ -226,8 +226,13 @@ impl Read for Transcoded {
             let count = self.stream.read(&mut block)?;
             let mut text = String::with_capacity(4 * BLOCK_BYTES);
             self.ended = count == 0;
-            if self.decoder.decode_to_string_without_replacement(&block[..count], &mut text, self.ended).0 != DecoderResult::InputEmpty {
-                return Err(io::Error::other(format!("it is not valid {}; it may be cut short, or need the option encoding", self.decoder.encoding().name())));
+            if self.decoder.decode_to_string_without_replacement(&block[..count], &mut text, self.ended).0
+                != DecoderResult::InputEmpty
+            {
+                return Err(io::Error::other(format!(
+                    "it is not valid {}; it may be cut short, or need the option encoding",
+                    self.decoder.encoding().name()
+                )));
             }
             self.ready = Cursor::new(text.into_bytes());
         }

@@ -142,8 +142,9 @@ impl Evidence {
         let digits = text.strip_prefix(b"-").or(text.strip_prefix(b"+")).unwrap_or(text);
         let is_telephone = text.starts_with(b"+") && digits.len() >= 8;
         let size = if !digits.is_empty() && digits.iter().all(u8::is_ascii_digit) {
-            self.codes +=
-                usize::from(is_telephone || (digits.len() > 1 && digits[0] == b'0') || digits.len() > types::MAX_DIGITS.into());
+            self.codes += usize::from(
+                is_telephone || (digits.len() > 1 && digits[0] == b'0') || digits.len() > types::MAX_DIGITS.into(),
+            );
             self.long_integers += usize::from(number::integer(text).is_none());
             number::float(text).unwrap_or(f64::MAX)
         } else {
@@ -289,7 +290,9 @@ impl Evidence {
     fn remark(&self, name: &str) -> Option<String> {
         let cause = match &self.first_text {
             _ if self.is_empty() => "its sample has no values".into(),
-            Some((value, _)) if self.bools + self.numbers + self.times == 0 && !value.contains(char::is_numeric) => return None,
+            Some((value, _)) if self.bools + self.numbers + self.times == 0 && !value.contains(char::is_numeric) => {
+                return None;
+            }
             Some((value, Some(line))) => format!("line {line} has {value}"),
             Some((value, None)) => format!("it has the value {value}"),
             None if self.codes > 0 => "it has codes with leading zeros".into(),

@@ -214,76 +214,108 @@ impl Grouper {
     }
 
     /// Turns panes into their portable form, split by the worker that owns each key.
-    pub fn export<P: Copy + PartialEq>(
-        &mut self,
-        panes: &[(P, Groups)],
-        workers: usize,
-    ) -> Result<Vec<(usize, Partials<P>)>> {
-        let shape = &self.program.shape;
-        let mut batches = vec![];
-        let mut pending: Vec<(Vec<u64>, Vec<(P, usize)>)> = (0..workers).map(|_| Default::default()).collect();
-        let mut flush = |worker: usize, (words, panes): &mut (Vec<u64>, Vec<(P, usize)>)| {
-            let rows = words.chunks_exact(shape.width());
-            // SAFETY: the rows are copies of entries of `panes`, or point to the values of coded keys.
-            let columns = unsafe { [shape.values(rows.clone())?, shape.cells(rows)?] }.concat();
-            batches.push((worker, Partials { columns, panes: std::mem::take(panes) }));
-            words.clear();
-            Result::<()>::Ok(())
-        };
+    pub fn export<P: Copy>(&mut self, panes: &[(P, Groups)], workers: usize) -> Result<Vec<(usize, Partials<P>)>> {
+        let (shape, mut batches) = (&self.program.shape, vec![]);
+        let mut parcels: Vec<Parcel<P>> =
+            (0..workers).map(|_| Parcel { words: vec![], panes: vec![], counted_words: 0 }).collect();
         for (pane, groups) in panes {
             assert!(Arc::ptr_eq(&groups.program, &self.program));
             self.hashed_keys = groups.store.table.len();
-            let most_rows = groups.store.table.len() + groups.arrays.iter().map(|(axes, _)| slots(axes)).sum::<usize>();
-            let share = (most_rows / workers * 9 / 8).min(BATCH_ROWS) * shape.width();
-            pending.iter_mut().for_each(|(words, _)| words.reserve(share));
-            let mut add = |row: &[u64]| {
-                // SAFETY: as above.
-                let worker = if workers > 1 { owner(unsafe { shape.route(row) }, workers) } else { 0 };
-                let (words, runs) = &mut pending[worker];
-                // Rows are a few words, too short to be worth a call of memcpy.
- row.iter().for_each(|word| words.push(*word));
-                match runs.last_mut() {
-                    Some((last, rows)) if last == pane => *rows += 1,
-                    _ => runs.push((*pane, 1)),
+            let mut dense = vec![];
+            groups.arrays.iter().for_each(|(axes, array)| self.dense_entries(axes, array, &mut dense));
+            for entries in [groups.store.table.entries(), &dense]
+                .into_iter()
+                .flat_map(|all| all.chunks(BATCH_ROWS * shape.width()))
+            {
+                parcels.iter_mut().for_each(|parcel| parcel.words.reserve(entries.len() / workers * 9 / 8));
+                for entry in entries.chunks_exact(shape.width()) {
+                    // SAFETY: an entry's text is in its pane, or among the values of a coded key.
+                    let worker = owner(unsafe { shape.route(entry) }, workers);
+                    parcels[worker].words.extend_from_slice(entry);
                 }
-                if words.len() >= BATCH_ROWS * row.len() { flush(worker, &mut pending[worker]) } else { Ok(()) }
-            };
-            groups.store.table.entries().chunks_exact(shape.width()).try_for_each(&mut add)?;
-            for (axes, array) in &groups.arrays {
-                self.each_dense(axes, array, &mut add)?;
+                for (worker, parcel) in parcels.iter_mut().enumerate() {
+                    parcel.count(*pane, shape);
+                    if parcel.words.len() >= BATCH_ROWS * shape.width() {
+                        // SAFETY: as above, and `panes` is still borrowed.
+                        batches.push((worker, unsafe { parcel.take(shape) }?));
+                    }
+                }
             }
         }
-        for (worker, rest) in pending.iter_mut().enumerate().filter(|(_, (words, _))| !words.is_empty()) {
-            flush(worker, rest)?;
+        for (worker, parcel) in parcels.iter_mut().enumerate().filter(|(_, parcel)| !parcel.words.is_empty()) {
+            // SAFETY: as above.
+            batches.push((worker, unsafe { parcel.take(shape) }?));
         }
         Ok(batches)
     }
 
-    /// Visits the used slots of a dense array, each as the entry that it would be in a hash table.
-    fn each_dense(&self, axes: &[Axis], array: &[u64], mut visit: impl FnMut(&[u64]) -> Result<()>) -> Result<()> {
+    /// Appends the used slots of a dense array, each as the entry that it would be in a hash table.
+    fn dense_entries(&self, axes: &[Axis], array: &[u64], entries: &mut Vec<u64>) {
         let shape = &self.program.shape;
-        let (mut row, mut places) = (shape.blank.clone(), vec![0u64; axes.len()]);
-        for cells in array.chunks_exact(shape.cell_words()) {
-            // The first cell counts rows.
-            if cells[0] != 0 {
-                for (key, (ty, at)) in shape.values.iter().enumerate() {
-                    row[*at] = (axes[key].base as u64).wrapping_add(places[key]);
-                    if is_text(ty) {
-                        let value = &self.coded[key].values[row[*at] as usize];
-                        (row[*at], row[at + 1]) = (value.len() as u64, value.as_ptr() as u64);
-                    }
-                }
-                row[shape.key_words..].iter_mut().zip(cells).for_each(|(word, cell)| *word = *cell);
-                visit(&row)?;
-            }
-            for (place, axis) in places.iter_mut().zip(axes).rev() {
-                *place = if *place + 1 == axis.extent { 0 } else { *place + 1 };
-                if *place != 0 {
-                    break;
-                }
+        // The first cell counts rows.
+        let used: Vec<u32> = (0..)
+            .zip(array.iter().step_by(shape.cell_words()))
+            .filter(|(_, rows)| **rows != 0)
+            .map(|(slot, _)| slot)
+            .collect();
+        let start = entries.len();
+        entries.resize(start + used.len() * shape.width(), 0);
+        let mut columns = WordColumns { entries: &mut entries[start..], width: shape.width(), slots: &used };
+        for word in 0..shape.cell_words() {
+            columns.fill(shape.key_words + word, |slot| array[slot as usize * shape.cell_words() + word]);
+        }
+        for (key, ((ty, at), axis)) in shape.values.iter().zip(axes).enumerate() {
+            let (stride, extent) = (slots(&axes[key + 1..]) as u32, axis.extent as u32);
+            let value = |slot: u32| {
+                (axis.base as u64).wrapping_add(if axes.len() == 1 { slot } else { slot / stride % extent }.into())
+            };
+            if is_text(ty) {
+                columns.fill(*at, |slot| self.coded[key].values[value(slot) as usize].len() as u64);
+                columns.fill(at + 1, |slot| self.coded[key].values[value(slot) as usize].as_ptr() as u64);
+            } else {
+                columns.fill(*at, value);
             }
         }
-        Ok(())
+    }
+}
+
+/// An entry for each of some slots, filled one word of all entries at a time.
+struct WordColumns<'a> {
+    entries: &'a mut [u64],
+    width: usize,
+    slots: &'a [u32],
+}
+
+impl WordColumns<'_> {
+    fn fill(&mut self, at: usize, word: impl Fn(u32) -> u64) {
+        self.entries.chunks_exact_mut(self.width).zip(self.slots).for_each(|(entry, slot)| entry[at] = word(*slot));
+    }
+}
+
+/// Entries on their way to one worker.
+struct Parcel<P> {
+    words: Vec<u64>,
+    panes: Vec<(P, usize)>,
+    /// The words that `panes` accounts for.
+    counted_words: usize,
+}
+
+impl<P> Parcel<P> {
+    /// Notes that the latest entries are of this pane.
+    fn count(&mut self, pane: P, shape: &Shape) {
+        let rows = (self.words.len() - std::mem::replace(&mut self.counted_words, self.words.len())) / shape.width();
+        self.panes.extend((rows > 0).then_some((pane, rows)));
+    }
+
+    /// # Safety
+    /// The entries have this shape, and what they point to is live.
+    unsafe fn take(&mut self, shape: &Shape) -> Result<Partials<P>> {
+        let rows = self.words.chunks_exact(shape.width());
+        // SAFETY: by the conditions above.
+        let columns = unsafe { [shape.values(rows.clone())?, shape.cells(rows)?] }.concat();
+        self.words.clear();
+        self.counted_words = 0;
+        Ok(Partials { columns, panes: std::mem::take(&mut self.panes) })
     }
 }
 

@@ -80,12 +80,14 @@ impl KeyTable {
         owner(unsafe { self.program.shape.route(self.entry(id)) }, workers)
     }
 
+    #[inline]
     fn entry(&self, id: u32) -> &[u64] {
         let width = self.program.shape.width();
         &self.store.table.entries()[id as usize * width..][..width]
     }
 }
 
+#[inline]
 pub(crate) fn owner(route: u64, workers: usize) -> usize {
     (((route >> 32) * workers as u64) >> 32) as usize
 }

@@ -26,6 +26,7 @@ pub fn portable_type(cell: &Cell) -> DataType {
     }
 }
 
+#[inline]
 pub(crate) fn is_text(ty: &DataType) -> bool {
     matches!(ty, DataType::Utf8 | DataType::Binary)
 }

@@ -23,7 +23,7 @@ impl HashTable {
 
     /// A small index is kept emptier: there a mispredicted collision costs more than the room.
     fn index_words(keys: usize) -> usize {
-        (keys.max(1) * if keys < 1 << 14 { 4 } else { 2 }).next_power_of_two()
+        (keys.max(1) * if keys < 1 << 12 { 4 } else { 2 }).next_power_of_two()
     }
 
     /// The number of entries.

@@ -8,6 +8,7 @@ pub mod error;
 pub mod expr;
 pub mod functions;
 pub mod job;
+pub mod join;
 pub mod memory;
 pub mod node;
 pub mod settings;

@@ -11,6 +11,7 @@ mod lower;
 mod names;
 mod planner;
 mod provider;
+mod reader;
 mod relation;
 mod rewrite;
 mod script;

@@ -75,7 +75,14 @@ impl VisitorMut for Rewriter {
         match expr {
             Expr::Cast { kind, data_type, .. } => {
                 let name = text(format!("{kind:?} {data_type}"));
-                *expr = call(NAMED_CAST, vec![expr.clone(), name]);
+                let length = match data_type {
+                    DataType::Varchar(Some(CharacterLength::IntegerLength { length, .. })) => Some(length.to_string()),
+                    _ => None,
+                };
+                let cast = call(NAMED_CAST, vec![expr.clone(), name]);
+                *expr = length
+                    .into_iter()
+                    .fold(cast, |cast, length| call("left", vec![cast, Expr::value(Value::Number(length, false))]));
             }
             Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) if digits.contains(['e', 'E']) => {
                 let data_type = DataType::DoublePrecision;
@@ -114,6 +121,17 @@ impl VisitorMut for Rewriter {
                     list.args.first_mut().filter(|_| takes_unit)
                 {
                     *unit = text(&unit);
+                }
+                if let Some(FunctionArgumentClause::JsonReturningClause(returning)) =
+                    list.clauses.pop_if(|clause| matches!(clause, FunctionArgumentClause::JsonReturningClause(_)))
+                {
+                    *expr = Expr::Cast {
+                        kind: CastKind::TryCast,
+                        expr: Box::new(expr.clone()),
+                        data_type: returning.data_type,
+                        format: None,
+                    };
+                    return self.post_visit_expr(expr);
                 }
             }
             _ => {}

@@ -125,10 +125,18 @@ pub fn expand(timing: Timing, bounds: [Slot; 3], mut frame: Frame, live: &[Slot]
 }
 
 /// Those of the `bounds` that are `live`, for runs of rows that each have one window.
-pub fn bound_columns(windows: &Windows, runs: &[(i64, usize)], ty: &DataType, bounds: [Slot; 3], live: &[Slot]) -> Result<Vec<(Slot, ArrayRef)>> {
+pub fn bound_columns(
+    windows: &Windows,
+    runs: &[(i64, usize)],
+    ty: &DataType,
+    bounds: [Slot; 3],
+    live: &[Slot],
+) -> Result<Vec<(Slot, ArrayRef)>> {
     let rows = runs.iter().map(|(_, rows)| rows).sum();
     let column = |(which, slot): (usize, Slot)| {
-        let bound = |window| if which == START { windows.start(window) } else { windows.end(window) - i64::from(which == TIME) };
+        let bound = |window| {
+            if which == START { windows.start(window) } else { windows.end(window) - i64::from(which == TIME) }
+        };
         let mut times = Vec::with_capacity(rows);
         runs.iter().for_each(|(window, rows)| times.resize(times.len() + rows, bound(*window)));
         Ok((slot, types::recast(&(Arc::new(Int64Array::from(times)) as ArrayRef), ty)?))

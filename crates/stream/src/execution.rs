@@ -110,7 +110,7 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 impl Execution {
     /// Opens a job's inputs. `lookups` and `staged` are the results of its look-up tables' jobs and
     /// of the jobs among its inputs, in order. Nothing runs until each worker has built it.
-    pub fn new(
+    pub fn open(
         job: Job,
         lookups: Vec<LookupTable>,
         staged: Vec<Arc<Table>>,

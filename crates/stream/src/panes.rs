@@ -41,10 +41,10 @@ impl Panes {
         let mut ranges = vec![];
         for (chunk, rows) in chunks(frame.rows).enumerate() {
             if !grouping.body.tests.is_empty() {
- // A loop over scattered rows would wait for each; these arrive while the tests run.
- bound.prefetch(rows.clone());
-}
- let mask = tests.mask(rows.clone());
+                // A loop over scattered rows would wait for each; these arrive while the tests run.
+                bound.prefetch(rows.clone());
+            }
+            let mask = tests.mask(rows.clone());
             let Some(placer) = &mut placer else {
                 self.add_rows(Pane::default(), mask.as_ref(), &rows, &mut bound, pass);
                 continue;

@@ -77,7 +77,7 @@ impl Run {
                 Origin::Table(_) => {}
             }
         }
-        let results = Execution::new(job, lookups, staged, options.clone(), report.clone())?;
+        let results = Execution::open(job, lookups, staged, options.clone(), report.clone())?;
         shared.workers.install(results.execution())?;
         Ok(Run { results, shared: shared.clone(), rejects, interrupted: None })
     }

@@ -151,11 +151,17 @@ struct Wanted {
 /// A piece that several morsels take parts of. The first to need it decodes it.
 type SharedPiece = Arc<std::sync::LazyLock<Result<RecordBatch>, Box<dyn FnOnce() -> Result<RecordBatch> + Send>>>;
 
+struct Opened {
+    reader: Box<dyn Reader>,
+    /// The file's columns that are read, and the place among those of each wanted one.
+    columns: Vec<usize>,
+    places: Arc<[Option<usize>]>,
+}
+
 struct FilePartition {
     file: File,
     wanted: Arc<Wanted>,
-    /// The reader, the file's columns that are read, and the place among those of each wanted one.
-    open: Option<(Box<dyn Reader>, Vec<usize>, Arc<[Option<usize>]>)>,
+    open: Option<Opened>,
     /// The current piece, and its rows that no morsel has yet.
     piece: Option<(SharedPiece, Range<usize>)>,
     row: u64,
@@ -163,7 +169,7 @@ struct FilePartition {
 }
 
 impl FilePartition {
-    fn start(&self) -> Result<(Box<dyn Reader>, Vec<usize>, Arc<[Option<usize>]>)> {
+    fn start(&self) -> Result<Opened> {
         let reader = open(&self.file, self.wanted.is_parquet)?;
         let mut sources = vec![];
         for (field, spelling) in &self.wanted.columns {
@@ -193,7 +199,7 @@ impl FilePartition {
         columns.sort_unstable();
         columns.dedup();
         let places = sources.into_iter().map(|source| columns.binary_search(&source?).ok()).collect();
-        Ok((reader, columns, places))
+        Ok(Opened { reader, columns, places })
     }
 }
 
@@ -206,7 +212,7 @@ impl Partition for FilePartition {
         if self.open.is_none() {
             self.open = Some(self.start()?);
         }
-        let (reader, columns, places) = self.open.as_mut().expect("it was just opened");
+        let Opened { reader, columns, places } = self.open.as_mut().expect("it was just opened");
         let (piece, left) = loop {
             if let Some(current) = self.piece.as_mut().filter(|(_, left)| left.start < left.end) {
                 break current;

@@ -67,9 +67,9 @@ impl Write for Bytes {
 }
 
 enum Encoder {
-    Text(Printer<Bytes>),
-    Parquet(ArrowWriter<File>),
-    Arrow(FileWriter<BufWriter<File>>),
+    Text(Box<Printer<Bytes>>),
+    Parquet(Box<ArrowWriter<File>>),
+    Arrow(Box<FileWriter<BufWriter<File>>>),
 }
 
 /// A file under way. Unless rows must show in it as they come, it has a name that starts with a dot
@@ -102,9 +102,15 @@ impl FileSink {
             return Err(Error::unsupported("writing raw lines").hint("use the format csv or json"));
         }
         let is_text = matches!(format, FileFormat::Csv | FileFormat::Json);
-        let only_read = |name: &&str| options.get(name).is_some_and(|value| !matches!(&*value.to_lowercase(), "." | "utf-8" | "utf8"));
-        if let Some(name) = ["decimal_separator", "encoding", "timestamp_format", "timestamp_unit", "skip_lines"].into_iter().find(only_read) {
-            return Err(Error::unsupported(format!("writing with the option {name}")).hint("files are written in UTF-8, with decimal points and ISO times"));
+        let only_read = |name: &&str| {
+            options.get(name).is_some_and(|value| !matches!(&*value.to_lowercase(), "." | "utf-8" | "utf8"))
+        };
+        if let Some(name) = ["decimal_separator", "encoding", "timestamp_format", "timestamp_unit", "skip_lines"]
+            .into_iter()
+            .find(only_read)
+        {
+            return Err(Error::unsupported(format!("writing with the option {name}"))
+                .hint("files are written in UTF-8, with decimal points and ISO times"));
         }
         let (extension, compression) = extensions(&path);
         let delimiter = options.delimiter()?.unwrap_or(if extension == "tsv" { b'\t' } else { b',' });
@@ -112,9 +118,13 @@ impl FileSink {
         let existing = fs::metadata(&path).ok().filter(|_| !is_folder);
         let appends = mode == WriteMode::Append && existing.as_ref().is_some_and(|file| file.len() > 0);
         let failure = |error: io::Error| Error::io(format!("write {written}"), error);
-        if appends && !(is_text && continues(&path, format, has_header.then_some((&schema, delimiter))).map_err(failure)?) {
-            return Err(Error::query(format!("{written} is already there, in a format or layout that cannot be added to"))
-                .hint("end the path with / to write a new part each time, or use COPY to replace the file"));
+        if appends
+            && !(is_text && continues(&path, format, has_header.then_some((&schema, delimiter))).map_err(failure)?)
+        {
+            return Err(Error::query(format!(
+                "{written} is already there, in a format or layout that cannot be added to"
+            ))
+            .hint("end the path with / to write a new part each time, or use COPY to replace the file"));
         }
         let in_place = appends || (endless && is_text && !is_folder) || existing.is_some_and(|file| !file.is_file());
         let (file, hidden) = open(&path, is_folder, in_place, appends).map_err(failure)?;
@@ -125,10 +135,11 @@ impl FileSink {
                     .set_max_row_group_row_count(Some(1 << 17));
                 Encoder::Parquet(
                     ArrowWriter::try_new(file, schema, Some(properties.build()))
-                        .map_err(|error| failure(error.into()))?,
+                        .map_err(|error| failure(error.into()))?
+                        .into(),
                 )
             }
-            FileFormat::Arrow => Encoder::Arrow(FileWriter::try_new_buffered(file, &schema)?),
+            FileFormat::Arrow => Encoder::Arrow(FileWriter::try_new_buffered(file, &schema)?.into()),
             _ => {
                 let bytes = match compression.as_deref() {
                     None => Bytes::Plain(BufWriter::new(file)),
@@ -138,7 +149,7 @@ impl FileSink {
                 let mut printer =
                     Printer::new(if format == FileFormat::Csv { Format::Csv } else { Format::Json }, schema, bytes);
                 (printer.delimiter, printer.owes_header) = (delimiter, has_header && !appends);
-                Encoder::Text(printer)
+                Encoder::Text(printer.into())
             }
         };
         Ok(FileSink { path, encoder, hidden, part_extension: is_folder.then(|| format.extension()) })

@@ -153,7 +153,8 @@ impl Table {
         if let Some(kind) = [
             (&b"PK\x03\x04"[..], "a ZIP or Excel file"),
             (b"PAR1", "Parquet"),
-            (b"ARROW1", "Arrow"), (b"\xff\xff\xff\xff", "Arrow"),
+            (b"ARROW1", "Arrow"),
+            (b"\xff\xff\xff\xff", "Arrow"),
             (b"BZh9", "bzip2"),
             (b"\xfd7zXZ", "xz"),
         ]
@@ -186,8 +187,11 @@ impl Table {
         let fields = request.columns.iter().map(column).collect::<Result<_>>()?;
         let unwanted = (0..self.fields.len()).filter(|index| request.columns.binary_search(index).is_err());
         let unwanted = unwanted.map(|index| self.fields[index].name().clone()).collect();
-        let commas = |index: &usize| self.fields[*index].data_type().is_numeric() && readings[*index].spelling.point == Point::Comma;
-        let foreign_commas = self.comma_likely && self.settings.hints.point.is_none() && request.columns.iter().any(commas);
+        let commas = |index: &usize| {
+            self.fields[*index].data_type().is_numeric() && readings[*index].spelling.point == Point::Comma
+        };
+        let foreign_commas =
+            self.comma_likely && self.settings.hints.point.is_none() && request.columns.iter().any(commas);
         Ok(Arc::new(Columns { fields, unwanted, foreign_commas, hints: self.settings.hints.clone() }))
     }
 }
@@ -215,7 +219,9 @@ pub fn survey(
         settings,
         format: format.map(OnceLock::from).unwrap_or_default(),
         fields,
-        inferred, comma_likely: false, readings: OnceLock::new(),
+        inferred,
+        comma_likely: false,
+        readings: OnceLock::new(),
     };
     if format == Some(FileFormat::Raw) {
         table.fields = raw::fields(&table.fields)?;
@@ -238,7 +244,9 @@ pub fn survey(
     }
     let is_live = pipe.is_some() || table.settings.follows;
     for folder in folders.iter().filter(|folder| sample.columns.find(folder.name()).is_some()) {
-        sample.warnings.push(format!("column \"{}\" is taken from the folders' names, not from the files", folder.name()));
+        sample
+            .warnings
+            .push(format!("column \"{}\" is taken from the folders' names, not from the files", folder.name()));
     }
     if table.settings.follows && pipe.is_none() && !std::path::Path::new(path).is_file() {
         sample.warnings.push(format!("only the files that are in {path} now are followed; new ones are not noticed"));

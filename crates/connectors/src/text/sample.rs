@@ -40,7 +40,7 @@ impl Members {
     pub fn position(&mut self, name: &str) -> Option<usize> {
         if !self.positions.contains_key(name) && self.shapes.len() <= types::MAX_COLUMNS {
             self.positions.insert(name.into(), self.shapes.len());
- self.by_lower_case.entry(name.trim().to_lowercase()).or_insert(self.shapes.len());
+            self.by_lower_case.entry(name.trim().to_lowercase()).or_insert(self.shapes.len());
             self.shapes.push((name.into(), Shape::default()));
         }
         self.positions.get(name).copied()
@@ -193,7 +193,10 @@ impl Sample {
             if let Some(position) = self.columns.find(field.name()).filter(|_| field.data_type().is_nested()) {
                 reading.sampled = self.columns.shapes[position].1.sampled(&self.hints);
             }
-            if self.rows > 0 && table.format.get() == Some(&FileFormat::Json) && self.columns.find(field.name()).is_none() {
+            if self.rows > 0
+                && table.format.get() == Some(&FileFormat::Json)
+                && self.columns.find(field.name()).is_none()
+            {
                 reading.notice =
                     Some(format!("no sampled row has a field \"{}\"; where it is missing it is NULL", field.name()));
             }

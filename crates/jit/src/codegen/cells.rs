@@ -128,7 +128,7 @@ impl Generator<'_> {
             self.b.def_var(cells, address);
             self.b.ins().jump(found, &[]);
             self.b.switch_to_block(hashed);
- 
+
             let rows = self.field(offset_of!(Context, hashed_rows));
             let rows = self.b.ins().iadd_imm_s(rows, 1);
             self.set_field(offset_of!(Context, hashed_rows), rows);

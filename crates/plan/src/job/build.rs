@@ -351,7 +351,7 @@ impl Builder {
                 Target::Unset => {}
             }
             let stages = fuse(flow.actions, &mut live, &payloads);
- let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target };
+            let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target };
             match flow.head {
                 Head::Aggregation(index) => self.aggregations[index].pipeline = pipeline,
                 Head::Input(index) => {

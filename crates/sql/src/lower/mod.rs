@@ -10,7 +10,8 @@ use datafusion_expr::{self as df, Distinct, FetchType, JoinType, LogicalPlan, Sk
 use tailrace_plan::aggregate::Cells;
 use tailrace_plan::expr::{Expr, Op, ScalarValue};
 use tailrace_plan::functions::{self, Context, cast};
-use tailrace_plan::node::{MAX_NODES, Outer, Plan, SortKey};
+use tailrace_plan::join::Outer;
+use tailrace_plan::node::{MAX_NODES, Plan, SortKey};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Notify, Sampled};
 use tailrace_plan::text::time::EpochUnit;

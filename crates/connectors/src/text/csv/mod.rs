@@ -15,8 +15,8 @@ use tailrace_plan::{Error, Result};
 pub(super) use self::sniff::sniff;
 use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, Sample, cut_lines};
-use crate::{find_name, same_name};
 use crate::infer::misfit;
+use crate::{find_name, same_name};
 
 /// The bytes that end a cell and a record. A run of spaces is one separator.
 #[derive(Clone, Copy)]
@@ -306,7 +306,8 @@ impl Layout for Csv {
         }
         self.doubt.iter().for_each(|doubt| notify(format!("{doubt}; if that is wrong, set the option header")));
         if columns.foreign_commas && self.dialect.delimiter == b',' && self.names.len() > 1 {
-            let error = Error::data("other files of this table have decimal commas, and this one has commas as separators");
+            let error =
+                Error::data("other files of this table have decimal commas, and this one has commas as separators");
             return Err(error.hint("read them as two tables, or set the option decimal_separator"));
         }
         let mut sources = vec![];
@@ -321,8 +322,12 @@ impl Layout for Csv {
                     notify(format!("it has no column \"{}\", which is NULL in its rows", field.name()))
                 }
                 None => {
-                    return Err(Error::data(format!("the header has no column \"{}\"", field.name()))
-                        .suggest(field.name(), self.names.iter().filter(|name| !columns.fields.iter().any(|(own, _)| same_name(own.name(), name)))));
+                    return Err(Error::data(format!("the header has no column \"{}\"", field.name())).suggest(
+                        field.name(),
+                        self.names
+                            .iter()
+                            .filter(|name| !columns.fields.iter().any(|(own, _)| same_name(own.name(), name))),
+                    ));
                 }
                 Some(_) => {}
             }

@@ -73,7 +73,7 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
     let score = |delimiter: u8| {
         let rows = split(delimiter);
         let (all, ends_wide) = (rows.len(), rows.last().is_some_and(|row| row.cells.len() > 1));
- let wide: Vec<Row> = rows.into_iter().filter(|row| row.cells.len() > 1).collect();
+        let wide: Vec<Row> = rows.into_iter().filter(|row| row.cells.len() > 1).collect();
         let (width, count) = usual_width(&wide);
         (count > 0 && (ends_wide || 2 * count >= all)).then_some(((count, width == table.fields.len()), delimiter))
     };
@@ -199,7 +199,9 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
     let doubt = match header.map(|index| &rows[index].cells) {
         _ if !table.inferred || settings.header.is_some() || rows.is_empty() => None,
         None => Some("its first row looks like data, so its columns are column0, column1 and so on"),
-        Some(cells) if cells.iter().take(names.len()).skip(1).any(|cell| is_null_word(cell.as_bytes())) => Some("its first row is taken as the header, though a name is missing"),
+        Some(cells) if cells.iter().take(names.len()).skip(1).any(|cell| is_null_word(cell.as_bytes())) => {
+            Some("its first row is taken as the header, though a name is missing")
+        }
         Some(_) => None,
     };
     let start = header.map_or(rows.first().map_or(start, |row| row.start), |index| rows[index].next);
@@ -208,6 +210,8 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
         start,
         names,
         has_header: header.is_some(),
-        title_lines, doubt, lenient: table.inferred && shares_a_name,
+        title_lines,
+        doubt,
+        lenient: table.inferred && shares_a_name,
     })
 }
