@@ -29,7 +29,7 @@ use crate::stage::Stages;
 use crate::wake::Sleepers;
 
 /// The rows in a morsel, unless a hint or the source says fewer.
-const MORSEL_ROWS: usize = 1 << 16;
+const MORSEL_ROWS: usize = 1 << 18;
 /// The rows that a morsel may grow to by joins and by repeating for windows.
 const MOST_EXPANDED_ROWS: usize = 1 << 20;
 

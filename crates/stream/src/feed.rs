@@ -22,7 +22,7 @@ use crate::morsel::{Carry, Prepared, Ticket};
 /// The morsels that a worker may hold while it waits for their carries.
 const MOST_HELD: usize = 3;
 /// Under load, an epoch ends after this many morsels for each worker, or after this long.
-const EPOCH_MORSELS: usize = 8;
+const EPOCH_MORSELS: usize = 4;
 const EPOCH_TIME: Duration = Duration::from_millis(20);
 /// How often a partition that had nothing is asked again.
 pub const POLL_TIME: Duration = Duration::from_millis(20);

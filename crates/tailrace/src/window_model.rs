@@ -202,7 +202,7 @@ fn run(
     let options = Options {
         resume: resume.map(Arc::new),
         suspend_after: suspend
-            .then(|| random.random_range(0..=rows / batch_rows / 8 / engine.0.workers.count()) as u64),
+            .then(|| random.random_range(0..=rows / batch_rows / 4 / engine.0.workers.count()) as u64),
         ..engine.options(&notify)
     };
     let report = Arc::<Report>::default();
