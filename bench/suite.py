@@ -90,7 +90,12 @@ class Suite:
             result = run()
             return time.perf_counter() - began, result
 
-        tried = [(min(timed(run)[0] for _ in range(min(2, self.runs))), run) for run in ways]
+        def warm(run: peers.Run) -> float:
+            """Only a short run gains much from the one before it."""
+            first = timed(run)[0]
+            return min(first, timed(run)[0]) if first < 2 else first
+
+        tried = [(warm(run), run) for run in ways]
         fastest = min(tried, key=lambda pair: pair[0])[1]
         seconds = [timed(fastest)[0] for _ in range(self.runs - 1)]
         last, result = timed(fastest)

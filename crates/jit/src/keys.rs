@@ -13,6 +13,8 @@ use crate::program::{Ending, Program, Scope};
 use crate::runtime::{Context, Store};
 use crate::words::Shape;
 
+const MOST_RECENT_ROWS: usize = 1 << 14;
+
 /// The loop that numbers keys of some types. Tables on every worker share it.
 #[derive(Clone)]
 pub struct KeyCode(Arc<Program>);
@@ -32,12 +34,19 @@ pub struct KeyTable {
     pub(crate) program: Arc<Program>,
     pub(crate) store: Store,
     selection: Selection,
+    /// The latest keys and their numbers. One dense pane after another brings just the same keys.
+    recent: (Vec<ArrayRef>, Vec<u32>),
 }
 
 impl KeyTable {
     /// An empty table.
     pub fn new(code: &KeyCode) -> KeyTable {
-        KeyTable { program: code.0.clone(), store: Store::with_capacity(0, 0), selection: Selection::default() }
+        KeyTable {
+            program: code.0.clone(),
+            store: Store::with_capacity(0, 0),
+            selection: Selection::default(),
+            recent: Default::default(),
+        }
     }
 
     /// A number greater than that of every key.
@@ -49,6 +58,9 @@ impl KeyTable {
     pub fn identify(&mut self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
         if keys.is_empty() {
             return Ok(vec![0; rows]);
+        }
+        if self.recent.0 == keys {
+            return Ok(self.recent.1.clone());
         }
         let mut bound = self.program.bind(&keys.iter().cloned().enumerate().collect(), rows)?;
         let (mut ids, mut words) = (Vec::with_capacity(rows), Vec::with_capacity(rows.min(CHUNK_ROWS)));
@@ -64,6 +76,9 @@ impl KeyTable {
                 context.commit_buffer();
             }
             ids.extend(words.drain(..).map(|id| id as u32));
+        }
+        if rows <= MOST_RECENT_ROWS {
+            self.recent = (keys.to_vec(), ids.clone());
         }
         Ok(ids)
     }

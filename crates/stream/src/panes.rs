@@ -41,8 +41,8 @@ impl Panes {
         let mut ranges = vec![];
         for (chunk, rows) in chunks(frame.rows).enumerate() {
             if !grouping.body.tests.is_empty() {
-                // A loop over scattered rows would wait for each; these arrive while the tests run.
-                bound.prefetch(rows.clone());
+                // A loop over scattered rows would wait for each; the next chunk's arrive meanwhile.
+                bound.prefetch(rows.end..rows.end + rows.len());
             }
             let mask = tests.mask(rows.clone());
             let Some(placer) = &mut placer else {
