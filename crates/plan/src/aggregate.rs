@@ -211,7 +211,8 @@ fn extreme(cells: &mut Cells, fold: Fold, value: &Expr) -> Result<Expr> {
     let ty = &value.ty;
     let result = match ty {
         Boolean => cells.add(fold, [value.clone().cast(&Int64)?]).cast(ty)?,
-        Float32 | Float64 => cells.add(fold, [double(value)?]).cast(ty)?,
+        // Adding zero leaves one zero, so that which of 0 and -0 came first does not show.
+        Float32 | Float64 => Expr::binary(Op::Add, cells.add(fold, [double(value)?]), Expr::literal(0.0))?.cast(ty)?,
         Interval(_) => interval::from_nanos(cells.add(fold, [interval::to_nanos(value.clone())])),
         _ if types::integer_range(ty).is_some() => cells.add(fold, [value.clone().retype(Int64)]).retype(ty.clone()),
         _ => cells.add(fold, [value.clone().comparable()?]),

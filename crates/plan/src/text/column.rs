@@ -28,8 +28,11 @@ impl Spelling {
     /// Reads a date or a time.
     #[inline]
     pub fn moment(&self, text: &[u8]) -> Option<Moment> {
-        let patterned = self.pattern.as_ref().and_then(|pattern| pattern.parse(text));
-        patterned.or_else(|| time::parse(text, self.order)).or_else(|| self.unit?.parse(text.trim_ascii()))
+        if let Some(patterned) = self.pattern.as_ref().and_then(|pattern| pattern.parse(text)) {
+            return Some(patterned);
+        }
+        let counted = self.unit.and_then(|unit| unit.parse(text.trim_ascii()));
+        if counted.is_some() { counted } else { time::parse(text, self.order) }
     }
 }
 

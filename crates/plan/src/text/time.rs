@@ -1,7 +1,7 @@
 //! Dates and times from text: ISO 8601 quickly, the spellings that people use, and strptime patterns.
 
 use chrono::format::{Item, Parsed, StrftimeItems};
-use chrono::{DateTime, Datelike, LocalResult, NaiveDate, Offset, TimeZone};
+use chrono::{DateTime, LocalResult, NaiveDate, Offset, TimeZone};
 use chrono_tz::Tz;
 
 use crate::{Error, Result};
@@ -84,10 +84,7 @@ pub fn parse(text: &[u8], order: DayOrder) -> Option<Moment> {
 /// `2026-03-01`, `2026-03-01 12:00:00` and the same with `T`, a fraction or `Z`.
 #[inline]
 fn iso(text: &[u8]) -> Option<Moment> {
-    let two = |at: usize| {
-        let (tens, ones) = (text[at].wrapping_sub(b'0'), text[at + 1].wrapping_sub(b'0'));
-        (tens < 10 && ones < 10).then(|| u32::from(tens * 10 + ones))
-    };
+    let two = |at: usize| two_digits(text[at], text[at + 1]);
     if text.len() < 10 || text[4] != b'-' || text[7] != b'-' {
         return None;
     }
@@ -101,8 +98,14 @@ fn iso(text: &[u8]) -> Option<Moment> {
     let seconds = midnight + time_of_day(two(11)?, two(14)?, two(17)?)?;
     let mut rest = Cursor(&text[19..]);
     let nanos = rest.fraction()?;
-    let offset = rest.eat(b"Z").then_some(0);
-    rest.0.is_empty().then_some(Moment { seconds, nanos, offset, has_time: true })
+    let offset = (rest.0 == b"Z").then_some(0);
+    (rest.0.is_empty() || offset.is_some()).then_some(Moment { seconds, nanos, offset, has_time: true })
+}
+
+#[inline(always)]
+fn two_digits(tens: u8, ones: u8) -> Option<u32> {
+    let (tens, ones) = (u32::from(tens.wrapping_sub(b'0')), u32::from(ones.wrapping_sub(b'0')));
+    (tens.max(ones) < 10).then_some(tens * 10 + ones)
 }
 
 /// `2026/3/1`, `01.03.2026`, `1 Mar 2026`, `Sun, March 1, 2026`, then perhaps `1:05 PM` and an offset.
@@ -136,11 +139,15 @@ fn spelt(text: &[u8], order: DayOrder) -> Option<Moment> {
     cursor.0.is_empty().then_some(Moment { seconds, nanos, offset, has_time: true })
 }
 
-#[inline]
+/// Counts years from March, so that a leap day comes last, and from the year -400, so that none is negative.
+#[inline(always)]
 fn midnight(year: u32, month: u32, day: u32) -> Option<i64> {
-    const DAYS_TO_1970: i32 = 719_163;
-    let date = NaiveDate::from_ymd_opt(year as i32, month, day)?;
-    Some(i64::from(date.num_days_from_ce() - DAYS_TO_1970) * DAY_SECONDS)
+    const DAYS_TO_1970: i64 = 865_565;
+    let plain = (1..=12).contains(&month) && (1..=28).contains(&day);
+    (plain || NaiveDate::from_ymd_opt(year as i32, month, day).is_some()).then_some(())?;
+    let (year, month) = if month > 2 { (year + 400, month - 3) } else { (year + 399, month + 9) };
+    let days = year * 365 + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + day - 1;
+    Some((i64::from(days) - DAYS_TO_1970) * DAY_SECONDS)
 }
 
 /// A leap second counts as the first second of the next minute.
@@ -177,17 +184,17 @@ impl Cursor<'_> {
         (digits.len() >= least).then(|| digits.iter().fold(0, |n, digit| n * 10 + u32::from(digit - b'0')))
     }
 
-    #[inline]
+    #[inline(always)]
     fn fraction(&mut self) -> Option<u32> {
-        const POWERS: [u32; 10] =
-            [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
-        if !(self.eat(b".") || self.eat(b",")) {
-            return Some(0);
+        const PLACES: [u32; 9] = [100_000_000, 10_000_000, 1_000_000, 100_000, 10_000, 1000, 100, 10, 1];
+        let [b'.' | b',', rest @ ..] = self.0 else { return Some(0) };
+        let (mut nanos, mut count) = (0, 0);
+        while let Some(digit) = rest.get(count).map(|byte| byte.wrapping_sub(b'0')).filter(|digit| *digit < 10) {
+            nanos += u32::from(digit) * PLACES.get(count).unwrap_or(&0);
+            count += 1;
         }
-        let count = self.digits();
-        let nanos = self.number(1, 9)? * POWERS[9 - count.min(9)];
-        self.0 = &self.0[count.saturating_sub(9)..];
-        Some(nanos)
+        self.0 = &rest[count..];
+        (count > 0).then_some(nanos)
     }
 
     /// The number, from 1, of the name that comes next, whole or cut to three letters or more.
@@ -366,6 +373,15 @@ impl EpochUnit {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_day_is_where_chrono_has_it() {
+        use chrono::Datelike;
+        for date in NaiveDate::from_ymd_opt(0, 1, 1).unwrap().iter_days().take_while(|date| date.year() <= 9999) {
+            let wanted = i64::from(date.to_epoch_days()) * DAY_SECONDS;
+            assert_eq!(midnight(date.year() as u32, date.month(), date.day()), Some(wanted));
+        }
+    }
 
     #[test]
     fn spellings_agree() {

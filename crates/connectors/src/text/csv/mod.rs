@@ -13,7 +13,7 @@ use tailrace_plan::text::{ColumnReader, is_null_word};
 use tailrace_plan::{Error, Result};
 
 pub(super) use self::sniff::sniff;
-use super::rows::{Flaw, Rows};
+use super::rows::{Flaw, Rows, find_either};
 use super::{Columns, Decoder, Layout, Sample, cut_lines};
 use crate::infer::misfit;
 use crate::{find_name, same_name};
@@ -70,23 +70,6 @@ impl Cell {
 }
 
 impl Dialect {
-    /// The first separator or line end from `at`, eight bytes at a time.
-    #[inline]
-    fn cell_end(self, bytes: &[u8], mut at: usize) -> usize {
-        const ONES: u64 = u64::from_ne_bytes([1; 8]);
-        while let Some(word) = bytes[at..].first_chunk::<8>().map(|word| u64::from_le_bytes(*word)) {
-            let zeros = |word: u64| word.wrapping_sub(ONES) & !word;
-            let found = (zeros(word ^ (ONES * u64::from(self.delimiter)))
-                | zeros(word ^ (ONES * u64::from(self.newline))))
-                & (ONES << 7);
-            if found != 0 {
-                return at + found.trailing_zeros() as usize / 8;
-            }
-            at += 8;
-        }
-        at + bytes[at..].iter().take_while(|byte| **byte != self.delimiter && **byte != self.newline).count()
-    }
-
     /// Splits the record at `at` into `cells`.
     #[inline]
     fn split(self, bytes: &[u8], mut at: usize, cells: &mut Vec<Cell>) -> Record {
@@ -100,7 +83,7 @@ impl Dialect {
             if bytes.get(at) == Some(&b'"') {
                 at = self.quoted(bytes, at, cells, &mut record);
             } else {
-                at = self.cell_end(bytes, at);
+                at = find_either(bytes, at, self.delimiter, self.newline);
                 cells.push(Cell { start: start as u32, end: at as u32, quoted: false });
             }
             if bytes.get(at) != Some(&self.delimiter) {
@@ -127,7 +110,7 @@ impl Dialect {
             }
         };
         cells.push(Cell { start: open as u32 + 1, end: close as u32, quoted: true });
-        let end = self.cell_end(bytes, close + 1);
+        let end = find_either(bytes, close + 1, self.delimiter, self.newline);
         if !bytes[close + 1..end].trim_ascii().is_empty() {
             record.flaw = Some("text follows a closing quote");
         }

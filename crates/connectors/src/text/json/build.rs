@@ -9,7 +9,7 @@ use tailrace_plan::Result;
 use tailrace_plan::text::number::Point;
 use tailrace_plan::text::{ColumnReader, Spelling, is_null_word};
 
-use super::scan::Scanner;
+use super::scan::{Expected, Scanner};
 use crate::find_name;
 
 /// Why a value was not read.
@@ -42,8 +42,8 @@ pub struct Members {
     builders: Vec<Builder>,
     /// The names of all columns at this level, wanted or not, and the builder of each.
     names: Vec<(String, Option<usize>)>,
-    /// The latest object's keys in turn, and their builders. The next object mostly has the same.
-    recent: Vec<(Vec<u8>, Option<usize>)>,
+    /// The latest object's keys in turn, up to their colons, and their builders. The next object mostly has the same.
+    recent: Vec<(Expected, Option<usize>)>,
     pub rows: usize,
 }
 
@@ -64,9 +64,8 @@ impl Members {
     pub fn read(&mut self, scanner: &mut Scanner, depth: usize, scratch: &mut Vec<u8>) -> Result<(), Problem> {
         let (mut position, mut filled) = (0, 0);
         while scanner.next_item(b'}', position == 0, depth)? {
-            let key = scanner.key()?.text(scratch);
-            if self.recent.get(position).is_none_or(|(recent, _)| recent != key) {
-                self.learn(position, key);
+            if !self.recent.get(position).is_some_and(|(written, _)| scanner.eat_text(written)) {
+                self.learn(position, scanner, scratch)?;
             }
             match self.recent[position].1.map(|index| &mut self.builders[index]) {
                 Some(builder) => {
@@ -89,11 +88,18 @@ impl Members {
         Ok(())
     }
 
+    /// Reads a key that is not written as the latest object's was.
     #[cold]
-    fn learn(&mut self, position: usize, key: &[u8]) {
-        let found = find_name(self.names.iter().map(|(name, _)| name.as_str()), &String::from_utf8_lossy(key));
-        self.recent.resize(self.recent.len().max(position + 1), Default::default());
-        self.recent[position] = (key.to_vec(), found.and_then(|index| self.names[index].1));
+    fn learn(&mut self, position: usize, scanner: &mut Scanner, scratch: &mut Vec<u8>) -> Result<(), Problem> {
+        let start = scanner.at;
+        let key = String::from_utf8_lossy(scanner.key()?.text(scratch));
+        let found = find_name(self.names.iter().map(|(name, _)| name.as_str()), &key);
+        let known = (Expected::new(&scanner.bytes[start..scanner.at]), found.and_then(|index| self.names[index].1));
+        match self.recent.get_mut(position) {
+            Some(recent) => *recent = known,
+            None => self.recent.push(known),
+        }
+        Ok(())
     }
 
     /// Ends a row with NULL in every column that has no value for it.

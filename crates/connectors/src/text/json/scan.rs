@@ -1,5 +1,7 @@
 //! A cursor over JSON text that checks what it passes over, and builds nothing.
 
+use crate::text::rows::find_either;
+
 /// The deepest that arrays and objects may nest.
 pub const MAX_DEPTH: usize = 128;
 
@@ -9,6 +11,22 @@ pub type Scanned<T> = Result<T, &'static str>;
 pub struct Scanner<'a> {
     pub bytes: &'a [u8],
     pub at: usize,
+}
+
+/// Text that is likely to come next. Its first sixteen bytes are compared at once.
+pub struct Expected {
+    text: Vec<u8>,
+    head: u128,
+    mask: u128,
+}
+
+impl Expected {
+    pub fn new(text: &[u8]) -> Expected {
+        let word = |byte: &dyn Fn(u8) -> u8| {
+            u128::from_le_bytes(std::array::from_fn(|at| text.get(at).copied().map_or(0, byte)))
+        };
+        Expected { text: text.to_vec(), head: word(&|byte| byte), mask: word(&|_| 0xff) }
+    }
 }
 
 /// A string's text between its quotes, and whether it has escapes.
@@ -55,7 +73,7 @@ fn unescape<'b>(mut rest: &[u8], out: &'b mut Vec<u8>) -> &'b [u8] {
 
 impl<'a> Scanner<'a> {
     /// The next byte that is not white space.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Option<u8> {
         while let Some(b' ' | b'\t' | b'\n' | b'\r') = self.bytes.get(self.at) {
             self.at += 1;
@@ -63,16 +81,28 @@ impl<'a> Scanner<'a> {
         self.bytes.get(self.at).copied()
     }
 
-    #[inline]
+    #[inline(always)]
     fn eat(&mut self, byte: u8) -> bool {
         let found = self.bytes.get(self.at) == Some(&byte) || self.peek() == Some(byte);
         self.at += usize::from(found);
         found
     }
 
+    /// Passes over some text, if it comes next.
+    #[inline(always)]
+    pub fn eat_text(&mut self, expected: &Expected) -> bool {
+        let rest = &self.bytes[self.at..];
+        let found = match rest.first_chunk::<16>().filter(|_| expected.text.len() <= 16) {
+            Some(head) => u128::from_le_bytes(*head) & expected.mask == expected.head,
+            None => rest.starts_with(&expected.text),
+        };
+        self.at += if found { expected.text.len() } else { 0 };
+        found
+    }
+
     /// Steps into the array or object at the cursor, or past the comma after one of its items.
     /// Says whether an item follows, and steps out if not.
-    #[inline]
+    #[inline(always)]
     pub fn next_item(&mut self, close: u8, first: bool, depth: usize) -> Scanned<bool> {
         if first {
             self.at += 1;
@@ -92,40 +122,39 @@ impl<'a> Scanner<'a> {
     }
 
     /// The string at the cursor.
-    #[inline]
+    #[inline(always)]
     pub fn string(&mut self) -> Scanned<Quoted<'a>> {
-        const ONES: u64 = u64::from_ne_bytes([1; 8]);
-        let (start, mut escaped) = (self.at + 1, false);
+        let start = self.at + 1;
+        let end = find_either(self.bytes, start, b'"', b'\\');
+        if self.bytes.get(end) != Some(&b'"') {
+            return self.escaped_string(start);
+        }
+        self.at = end + 1;
+        Ok(Quoted(&self.bytes[start..end], false))
+    }
+
+    fn escaped_string(&mut self, start: usize) -> Scanned<Quoted<'a>> {
         let mut at = start;
         loop {
-            if let Some(word) = self.bytes[at..].first_chunk::<8>().map(|word| u64::from_le_bytes(*word)) {
-                let zeros = |word: u64| word.wrapping_sub(ONES) & !word;
-                let found =
-                    (zeros(word ^ (ONES * u64::from(b'"'))) | zeros(word ^ (ONES * u64::from(b'\\')))) & (ONES << 7);
-                at += found.trailing_zeros() as usize / 8;
-                if found == 0 {
-                    continue;
-                }
-            }
+            at = find_either(self.bytes, at, b'"', b'\\');
             self.at = at;
             match &self.bytes[at..] {
                 [b'"', ..] => {
                     self.at += 1;
-                    return Ok(Quoted(&self.bytes[start..at], escaped));
+                    return Ok(Quoted(&self.bytes[start..at], true));
                 }
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => (at, escaped) = (at + 2, true),
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => at += 2,
                 [b'\\', b'u', rest @ ..] if rest.get(..4).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit)) => {
-                    (at, escaped) = (at + 6, true)
+                    at += 6
                 }
                 [b'\\', ..] => return Err("a valid escape"),
-                [] => return Err("a closing quote"),
-                _ => at += 1,
+                _ => return Err("a closing quote"),
             }
         }
     }
 
     /// A number, `true`, `false` or `null`; or `NaN` or `Infinity`, which Python writes.
-    #[inline]
+    #[inline(always)]
     pub fn word(&mut self) -> Scanned<&'a [u8]> {
         let rest = &self.bytes[self.at..];
         let digits = |from: usize| {
@@ -150,7 +179,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Passes over any value, and returns its text.
-    #[inline]
+    #[inline(always)]
     pub fn skip(&mut self, depth: usize) -> Scanned<&'a [u8]> {
         let (first, start) = (self.peek(), self.at);
         match first {
