@@ -25,6 +25,11 @@ FILE_COLUMNS = {
 }
 
 
+def connect(threads: int) -> duckdb.DuckDBPyConnection:
+    """By default DuckDB would count on most of the machine's memory, though the other contenders hold some."""
+    return duckdb.connect(config={"threads": threads, "preserve_insertion_order": False, "memory_limit": "10GB"})
+
+
 def duckdb_query(workload: Workload, events: str) -> str:
     ticks, panes = workload.slide * 1_000_000, workload.size // workload.slide
     keys = "".join(f"{name}, " for name in workload.keys)
@@ -65,7 +70,7 @@ def duckdb_query(workload: Workload, events: str) -> str:
 
 def duckdb_runs(workload: Workload, tables: dict[str, pa.Table], file: Path | None, threads: int) -> list[Run]:
     """Over Arrow and over DuckDB's own table, loaded beforehand; or over a file, with declared types."""
-    database = duckdb.connect(config={"threads": threads, "preserve_insertion_order": False})
+    database = connect(threads)
     for name, table in tables.items():
         database.register(f"arrow_{name}", table)
         database.execute(f"CREATE TABLE {name} AS SELECT * FROM arrow_{name}")

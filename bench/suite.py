@@ -44,7 +44,7 @@ def check(workload: Workload, name: str, got: pa.Table, wanted: pa.Table) -> Non
     close = " AND ".join(
         f"abs(got.{column} - wanted.{column}) <= 1e-9 * abs(wanted.{column})" for column in workload.results
     )
-    database = duckdb.connect()
+    database = peers.connect(THREADS)
     database.register("got", got)
     database.register("wanted", wanted)
     differing = database.execute(
