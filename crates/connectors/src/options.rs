@@ -7,7 +7,7 @@ use tailrace_plan::source::Policy;
 use tailrace_plan::{Error, Result};
 
 /// The options of every connector.
-const COMMON: &[&str] = &["connector", "on_error", "rejects", "max_time_jump"];
+const COMMON: &[&str] = &["connector", "on_error", "rejects", "max_time_jump", "idle_timeout"];
 const FILESYSTEM: &[&str] = &[
     "path",
     "format",
@@ -34,6 +34,7 @@ impl Options {
         for (written, value) in pairs {
             let (name, value) = match written.to_lowercase().as_str() {
                 "csv.field-delimiter" => ("delimiter".into(), value),
+                "scan.watermark.idle-timeout" => ("idle_timeout".into(), value),
                 "raw.charset" => ("encoding".into(), value),
                 "csv.ignore-parse-errors" | "json.ignore-parse-errors" => {
                     ("on_error".into(), if settings::flag(&written, &value)? { "skip" } else { "fail" }.into())
@@ -54,9 +55,6 @@ impl Options {
         for name in
             options.keys().filter(|name| !(known().any(|k| k == name) || is_generator && name.starts_with("fields.")))
         {
-            if name == "idle_timeout" {
-                return Err(Error::unsupported("the option idle_timeout").near(name));
-            }
             if !name.contains('.') {
                 return Err(Error::query(format!("unknown option \"{name}\"")).suggest(name, known()).near(name));
             }
@@ -112,6 +110,9 @@ impl Options {
         Ok(Policy {
             skip_errors: self.get("on_error").map(settings::skips_errors).transpose()?,
             rejects: self.get("rejects").map(Into::into),
+            idle_timeout_nanos: self
+                .get("idle_timeout")
+                .map_or(Ok(None), |value| settings::timeout("idle_timeout", value))?,
             max_time_jump_nanos: self
                 .get("max_time_jump")
                 .map(|value| settings::duration("max_time_jump", value))

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
-use arrow::datatypes::DataType;
+use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Int32Type, Int64Type};
 use tailrace_kernels::{CHUNK_ROWS, Selection};
 use tailrace_plan::Result;
 use tailrace_plan::expr::Expr;
@@ -36,6 +36,8 @@ pub struct KeyTable {
     selection: Selection,
     /// The latest keys and their numbers. One dense pane after another brings just the same keys.
     recent: (Vec<ArrayRef>, Vec<u32>),
+    /// For a single key of close integers, the least, and from there the number of each that has been seen.
+    dense: (i64, Vec<u32>),
 }
 
 impl KeyTable {
@@ -46,6 +48,7 @@ impl KeyTable {
             store: Store::with_capacity(0, 0),
             selection: Selection::default(),
             recent: Default::default(),
+            dense: Default::default(),
         }
     }
 
@@ -62,6 +65,57 @@ impl KeyTable {
         if self.recent.0 == keys {
             return Ok(self.recent.1.clone());
         }
+        let ids = match keys {
+            [key] if key.null_count() == 0 && *key.data_type() == DataType::Int64 => self.by_place::<Int64Type>(key)?,
+            [key] if key.null_count() == 0 && *key.data_type() == DataType::Int32 => self.by_place::<Int32Type>(key)?,
+            _ => self.by_hash(keys, rows)?,
+        };
+        if rows <= MOST_RECENT_ROWS {
+            self.recent = (keys.to_vec(), ids.clone());
+        }
+        Ok(ids)
+    }
+
+    /// Looks integers up in an array, once the table has enough of their range to pay for one.
+    fn by_place<T: ArrowPrimitiveType<Native: Into<i64>>>(&mut self, key: &ArrayRef) -> Result<Vec<u32>> {
+        const UNSEEN: u32 = u32::MAX;
+        let (values, (base, numbers)) = (key.as_primitive::<T>().values(), &self.dense);
+        let place = |value: T::Native, base: i64| value.into().wrapping_sub(base) as usize;
+        if numbers.is_empty() && self.store.table.is_empty() {
+            return self.by_hash(std::slice::from_ref(key), key.len());
+        }
+        let mut ids: Vec<u32> =
+            values.iter().map(|value| numbers.get(place(*value, *base)).copied().unwrap_or(UNSEEN)).collect();
+        if !ids.contains(&UNSEEN) {
+            return Ok(ids);
+        }
+        let missed: Vec<u32> = (0..).zip(&ids).filter(|(_, id)| **id == UNSEEN).map(|(row, _)| row).collect();
+        let others: Vec<T::Native> = missed.iter().map(|row| values[*row as usize]).collect();
+        let (low, high) = others
+            .iter()
+            .fold((i64::MAX, i64::MIN), |(low, high), value| (low.min((*value).into()), high.max((*value).into())));
+        let others = PrimitiveArray::<T>::new(others.into(), None);
+        let found = self.by_hash(&[Arc::new(others.clone())], missed.len())?;
+        let (base, numbers) = &mut self.dense;
+        let (low, high) = if numbers.is_empty() {
+            (low, high)
+        } else {
+            (low.min(*base), high.max(*base + (numbers.len() as i64 - 1)))
+        };
+        if high.abs_diff(low) < 4 * self.store.table.len() as u64 + 1024 {
+            let before = if numbers.is_empty() { 0 } else { base.abs_diff(low) as usize };
+            numbers.splice(0..0, std::iter::repeat_n(UNSEEN, before));
+            numbers.resize(high.abs_diff(low) as usize + 1, UNSEEN);
+            *base = low;
+        }
+        for ((row, value), id) in missed.into_iter().zip(others.values()).zip(found) {
+            ids[row as usize] = id;
+            numbers.get_mut(place(*value, *base)).into_iter().for_each(|number| *number = id);
+        }
+        Ok(ids)
+    }
+
+    fn by_hash(&mut self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
         let mut bound = self.program.bind(&keys.iter().cloned().enumerate().collect(), rows)?;
         let (mut ids, mut words) = (Vec::with_capacity(rows), Vec::with_capacity(rows.min(CHUNK_ROWS)));
         for base in (0..rows).step_by(CHUNK_ROWS) {
@@ -76,9 +130,6 @@ impl KeyTable {
                 context.commit_buffer();
             }
             ids.extend(words.drain(..).map(|id| id as u32));
-        }
-        if rows <= MOST_RECENT_ROWS {
-            self.recent = (keys.to_vec(), ids.clone());
         }
         Ok(ids)
     }

@@ -46,6 +46,7 @@ fn empty_cell(cell: &Cell) -> Vec<u64> {
     match (cell.fold, cell.result_type()) {
         (Fold::Comoment, _) => vec![0; MOMENTS],
         (Fold::SumExact, _) => wide(0),
+        (Fold::BitAnd, _) => vec![u64::MAX],
         (Fold::Min | Fold::Max, DataType::Int64) => vec![if least { i64::MAX } else { i64::MIN } as u64],
         (Fold::Min | Fold::Max, DataType::Float64) => vec![if least { f64::NAN } else { f64::NEG_INFINITY }.to_bits()],
         (Fold::Min | Fold::Max, DataType::Decimal128(..)) => wide(if least { i128::MAX } else { i128::MIN }),

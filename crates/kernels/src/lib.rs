@@ -1,10 +1,12 @@
 //! What gains from SIMD or from a fixed memory layout, compiled ahead of time.
 #![allow(unsafe_code)]
 
+mod pairs;
 mod selection;
 mod simd;
 mod table;
 
+pub use pairs::{Parts, Sorter};
 pub use selection::{CHUNK_ROWS, Mask, Selection};
-pub use simd::{Lane, Simd, prefetch};
+pub use simd::{Lane, Simd, prefetch, scan};
 pub use table::HashTable;

@@ -243,6 +243,11 @@ impl Expr {
         self.as_literal()?.try_as_str()?
     }
 
+    /// Whether it is a call of the kernel with this name.
+    pub fn calls(&self, name: &str) -> bool {
+        matches!(&self.kind, Kind::Call(kernel) if &*kernel.name == name)
+    }
+
     /// Whether `test` holds for it or for anything inside it.
     pub fn any(&self, test: &mut impl FnMut(&Expr) -> bool) -> bool {
         test(self) || self.args.iter().any(|arg| arg.any(test))

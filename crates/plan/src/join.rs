@@ -1,109 +1,452 @@
-//! Joins as look-ups: which side is looked up, and which parts of a condition become keys.
+//! Joins: which kind of operator a condition calls for, and what bounds the state of one over streams.
+
+use arrow::datatypes::DataType;
 
 use crate::expr::{Expr, Kind, Op};
+use crate::functions::order::ordinal;
+use crate::functions::{PROCTIME, interval};
+use crate::lookup::{as_key, can_fail_past_widening};
 use crate::node::{Node, Plan};
-use crate::{Error, Result};
+use crate::settings::Settings;
+use crate::watermark::{self, bare};
+use crate::window::{START, Windows};
+use crate::{Error, Result, types};
 
-/// Which side of a join keeps its rows that have no match.
+/// Which rows a join gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outer {
-    /// An inner join.
-    Neither,
-    /// A left join.
+pub enum JoinKind {
+    /// The pairs that match.
+    Inner,
+    /// Those, and the left rows with no match.
     Left,
-    /// A right join.
+    /// Those, and the right rows with no match.
     Right,
+    /// Those, and all rows with no match.
+    Full,
+    /// The left rows that have a match.
+    Semi,
+    /// The left rows that have none.
+    Anti,
+}
+
+impl JoinKind {
+    /// Whether it gives the unmatched rows of a side: 0 for the left, and 1 for the right.
+    pub fn keeps(self, side: usize) -> bool {
+        matches!((self, side), (JoinKind::Full, _) | (JoinKind::Left | JoinKind::Anti, 0) | (JoinKind::Right, 1))
+    }
+
+    /// Whether it gives pairs, and not left rows alone.
+    pub fn pairs(self) -> bool {
+        !matches!(self, JoinKind::Semi | JoinKind::Anti)
+    }
+}
+
+/// Which right rows of its key a left row can match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Those of its window.
+    Window,
+    /// Those whose time, less its own, is from the first number of ticks to the second.
+    Within(i64, i64),
+    /// All, or with a number of ticks those that have not been forgotten after so many.
+    Ever(Option<i64>),
+    /// The nearest in time, on one side of it.
+    Nearest {
+        /// Whether that is after it.
+        forward: bool,
+        /// Whether an equal time does not count.
+        strict: bool,
+        /// The ticks for which a silent key is kept.
+        ttl: Option<i64>,
+    },
+}
+
+/// A join that keeps rows of both inputs.
+#[derive(Clone, PartialEq)]
+pub struct Join {
+    /// Which rows it gives.
+    pub kind: JoinKind,
+    /// Values that must be equal: a list over each input alone.
+    pub keys: [Vec<Expr>; 2],
+    /// The time of each input, over it alone.
+    pub times: Option<[Expr; 2]>,
+    /// Whether each time has a watermark.
+    pub timed: [bool; 2],
+    /// Which rows can match.
+    pub reach: Reach,
+    /// The rest of the condition, over both inputs' columns.
+    pub rest: Option<Expr>,
+}
+
+impl Join {
+    /// The bound that a column of a window join is. A side that can be missing has none.
+    pub(crate) fn bound(&self, inputs: &[Plan], column: usize) -> Option<(Windows, usize)> {
+        let width = inputs[0].columns.len();
+        let side = usize::from(column >= width);
+        let bound = inputs[side].bound(column - side * width)?;
+        let left = || (0..width).find_map(|column| inputs[0].bound(column)).map(|(windows, _)| windows);
+        let agrees = side == 0 || self.kind == JoinKind::Right || left() == Some(bound.0);
+        (self.reach == Reach::Window && !self.kind.keeps(1 - side) && agrees).then_some(bound)
+    }
+
+    /// How far behind the watermark a side's time may be in its results.
+    pub(crate) fn lag(&self, width: usize, time: &Expr) -> Option<i64> {
+        let [left, right] = self.times.as_ref().filter(|_| self.timed.contains(&true))?;
+        let side =
+            [bare(left).clone(), bare(right).renumber(|column| width + column)].iter().position(|own| own == time)?;
+        let same_ticks = types::tick_nanos(&left.ty) == types::tick_nanos(&time.ty);
+        match (self.reach, side) {
+            (Reach::Within(_, high), 0) => Some(high.max(0)),
+            (Reach::Within(low, _), 1) => Some(-low.min(0)),
+            (Reach::Nearest { forward: false, .. }, 0) | (Reach::Nearest { forward: true, .. }, 1) => Some(0),
+            _ => None,
+        }
+        .filter(|_| same_ticks)
+    }
+}
+
+/// A join's condition, taken apart.
+struct Terms {
+    keys: Vec<(Expr, Expr)>,
+    rest: Vec<Expr>,
+}
+
+impl Terms {
+    fn new(conjuncts: Vec<Expr>, width: usize) -> Terms {
+        let mut terms = Terms { keys: vec![], rest: vec![] };
+        for conjunct in conjuncts.into_iter().filter(|conjunct| *conjunct != Expr::literal(true)) {
+            // What can fail may move only if no guard stays behind.
+            let movable = terms.rest.is_empty() || !conjunct.args.iter().any(can_fail_past_widening);
+            match as_key(&conjunct, width) {
+                Some(key) if movable => terms.keys.push(key),
+                _ => terms.rest.push(conjunct),
+            }
+        }
+        terms
+    }
+
+    /// Takes out the keys that say that two rows are in one window, and says if there were any.
+    fn take_window(&mut self, inputs: &[Plan; 2]) -> bool {
+        let same = |(left, right): &(Expr, Expr)| {
+            let (own, which) = inputs[0].bound(left.as_column()?)?;
+            let (other, _) = inputs[1].bound(right.as_column()?).filter(|(_, other)| *other == which)?;
+            (which != START || own == other).then(|| inputs[0].fixed_by(left).is_some())
+        };
+        let found = self.keys.iter().any(|key| same(key) == Some(true));
+        self.keys.retain(|key| !found || same(key).is_none());
+        found
+    }
+
+    /// Takes out the comparisons that bound the distance between a time of each side both ways.
+    fn take_interval(&mut self, width: usize) -> Option<([Expr; 2], Reach)> {
+        let distances: Vec<_> = self.rest.iter().map(|conjunct| distance(conjunct, width)).collect();
+        let equal = |(left, right): &(Expr, Expr)| {
+            let ((left, a), (right, b)) = (shifted(left)?, shifted(right)?);
+            Some(([left, right], a.checked_sub(b)?, a - b))
+        };
+        let equalities: Vec<_> = self.keys.iter().map(equal).collect();
+        let all = || distances.iter().chain(&equalities).flatten();
+        let (times, low, high) = all().find_map(|(times, ..)| {
+            let same = all().filter(|(other, ..)| other == times);
+            let (low, high) = same.fold((i64::MIN, i64::MAX), |(low, high), (_, l, h)| (low.max(*l), high.min(*h)));
+            (low > i64::MIN && high < i64::MAX).then(|| (times.clone(), low, high))
+        })?;
+        let stays = |found: &Option<([Expr; 2], i64, i64)>| found.as_ref().is_none_or(|(other, ..)| *other != times);
+        self.rest =
+            self.rest.iter().zip(&distances).filter(|(_, found)| stays(found)).map(|(rest, _)| rest.clone()).collect();
+        self.keys =
+            self.keys.iter().zip(&equalities).filter(|(_, found)| stays(found)).map(|(key, _)| key.clone()).collect();
+        Some((times, Reach::Within(low, high)))
+    }
+
+    /// Makes keys of the conditions on one side alone, so that rows that fail them meet no others.
+    fn key_one_sided(&mut self, width: usize) {
+        let one_sided = |conjunct: &mut Expr| {
+            let columns = conjunct.columns();
+            !conjunct.can_fail() && (columns.iter().all(|c| *c < width) || columns.iter().all(|c| *c >= width))
+        };
+        for conjunct in self.rest.extract_if(.., one_sided) {
+            let (is_left, always) = (conjunct.columns().iter().all(|column| *column < width), Expr::literal(true));
+            let key = always.clone().only_if(conjunct.renumber(|column| if is_left { column } else { column - width }));
+            self.keys.push(if is_left { (key, always) } else { (always, key) });
+        }
+    }
+}
+
+/// A time as another one and a constant number of ticks after that.
+fn shifted(time: &Expr) -> Option<(Expr, i64)> {
+    matches!(time.ty, DataType::Timestamp(..)).then_some(())?;
+    let (op, inner, ticks) = match (&time.kind, &time.args[..]) {
+        (Kind::Op(Op::Retype), [Expr { kind: Kind::Op(op @ (Op::Add | Op::Subtract)), args, .. }])
+            if args[0].kind == Kind::Op(Op::Retype) && args[0].args[0].ty == time.ty =>
+        {
+            (*op, args[0].args[0].clone(), args[1].as_integer()?)
+        }
+        (Kind::Op(Op::Cast), [inner]) if let Some((inner, ticks)) = shifted(inner) => {
+            let scale = types::tick_nanos(&inner.ty) / types::tick_nanos(&time.ty);
+            return (scale > 0).then_some((inner.cast(&time.ty).ok()?, ticks.checked_mul(scale)?));
+        }
+        _ => return Some((time.clone(), 0)),
+    };
+    let (base, before) = shifted(&inner)?;
+    Some((base, before.checked_add(if op == Op::Add { ticks } else { ticks.checked_neg()? })?))
+        .filter(|(_, ticks)| ticks.abs() < 1 << 60)
+}
+
+/// A comparison as one of a left value with a right one, each over its own side's columns.
+fn across(conjunct: &Expr, width: usize) -> Option<(Op, Expr, Expr)> {
+    match (&conjunct.kind, &conjunct.args[..]) {
+        // Times of two precisions are compared as the finer, and only past its range as the coarser.
+        (Kind::Op(Op::Coalesce), [near, far]) if near.kind == far.kind && near.args.first()?.ty.is_temporal() => {
+            let strict = |arg: &Expr| {
+                if arg.kind == Kind::Op(Op::TryCast) {
+                    Expr { kind: Kind::Op(Op::Cast), ..arg.clone() }
+                } else {
+                    arg.clone()
+                }
+            };
+            across(&Expr { args: near.args.iter().map(strict).collect(), ..near.clone() }, width)
+        }
+        (Kind::Op(op), [first, _]) if op.compares() => {
+            let (left, right) = as_key(&Expr { kind: Kind::Op(Op::Equal), ..conjunct.clone() }, width)?;
+            Some((if left == *first { *op } else { op.mirrored() }, left, right))
+        }
+        _ => None,
+    }
+}
+
+/// The times that a comparison is about, and the least and greatest right one less the left that pass it.
+fn distance(conjunct: &Expr, width: usize) -> Option<([Expr; 2], i64, i64)> {
+    let (op, left, right) = across(&interval::compared_as_times(conjunct).unwrap_or_else(|| conjunct.clone()), width)?;
+    let ((left, a), (right, b)) = (shifted(&left)?, shifted(&right)?);
+    let (low, high) = match op {
+        Op::Less => (a - b + 1, i64::MAX),
+        Op::LessOrEqual => (a - b, i64::MAX),
+        Op::Greater => (i64::MIN, a - b - 1),
+        Op::GreaterOrEqual => (i64::MIN, a - b),
+        _ => return None,
+    };
+    Some(([left, right], low, high))
 }
 
 impl Plan {
-    /// Joins two plans, one of which must end. That one, or else the smaller, is looked up.
-    pub fn join(self, right: Plan, outer: Outer, condition: Expr) -> Result<Plan> {
-        let weight = |plan: &Plan| {
-            let timed = plan.any(&|plan| match &plan.node {
-                Node::Scan(table, _) => table.watermark.is_some(),
-                node => matches!(node, Node::Window(..)),
-            });
-            (plan.is_endless(), timed, plan.size_bytes())
+    /// Joins two plans. `later` has conditions that a filter above an inner join will apply.
+    pub fn join(
+        self,
+        right: Plan,
+        kind: JoinKind,
+        condition: Expr,
+        later: &[Expr],
+        settings: &Settings,
+    ) -> Result<Plan> {
+        let (width, mut inputs) = (self.columns.len(), [self, right]);
+        let endless = inputs.each_ref().map(Plan::is_endless);
+        let conjuncts = condition.clone().condition()?.conjuncts();
+        let helps = |conjunct: &&Expr| {
+            let is_key = as_key(conjunct, width).is_some() && !conjunct.args.iter().any(can_fail_past_widening);
+            kind == JoinKind::Inner && (is_key || distance(conjunct, width).is_some())
         };
-        if outer == Outer::Left || (outer == Outer::Neither && weight(&self) >= weight(&right)) {
-            return self.lookup(right, outer == Outer::Left, condition);
+        let own_rest = Terms::new(conjuncts.clone(), width).rest;
+        let mut terms = Terms::new(conjuncts.into_iter().chain(later.iter().filter(helps).cloned()).collect(), width);
+        let mut plain = Terms { keys: terms.keys.clone(), rest: own_rest };
+        plain.key_one_sided(width);
+        let looks_up = match kind {
+            JoinKind::Inner => endless != [true; 2],
+            JoinKind::Right => !endless[0],
+            JoinKind::Left => !endless[1],
+            JoinKind::Semi | JoinKind::Anti => !endless[1] && plain.rest.is_empty(),
+            JoinKind::Full => false,
+        };
+
+        let (mut times, mut timed, mut reach) = (None, [false; 2], Reach::Ever(None));
+        if terms.take_window(&inputs) {
+            reach = Reach::Window;
+        } else if let Some((own, within)) = terms.take_interval(width) {
+            let attached = [0, 1].map(|side| watermark::attached(&inputs[side], &own[side], settings));
+            let marked = attached.each_ref().map(Option::is_some);
+            let is_range = !matches!(within, Reach::Within(low, high) if low == high);
+            if marked == [true; 2] || !looks_up || (is_range && marked == [false; 2] && endless == [false; 2]) {
+                timed = [
+                    watermark::attach(&mut inputs[0], &own[0], settings)?,
+                    watermark::attach(&mut inputs[1], &own[1], settings)?,
+                ];
+                (times, reach) = (Some(own), within);
+            }
         }
-        let (left_width, right_width) = (self.columns.len(), right.columns.len());
-        let swapped = |index: usize| if index < left_width { index + right_width } else { index - left_width };
-        let joined = right.lookup(self, outer == Outer::Right, condition.renumber(swapped))?;
-        let outputs = joined.named((0..left_width + right_width).map(swapped));
+        if reach == Reach::Ever(None) {
+            terms = plain;
+            let [left, right] = inputs;
+            match kind {
+                JoinKind::Semi | JoinKind::Anti if looks_up => {
+                    return left.filter_by_lookup(right, terms.keys, kind == JoinKind::Anti, settings);
+                }
+                _ if looks_up => return left.join_by_lookup(right, kind, condition),
+                _ if endless.contains(&true) && (kind.keeps(0) || kind.keeps(1)) => {
+                    return Err(Error::unsupported("an outer or anti join that would wait for matches without end")
+                        .hint("join on a window, or bound the times: b.ts BETWEEN a.ts AND a.ts + INTERVAL '1' HOUR")
+                        .near("join"));
+                }
+                _ => inputs = [left, right],
+            }
+            if let Some((marked, own)) = with_times(&inputs, settings).filter(|_| endless.contains(&true)) {
+                let [left_width, right_width] = inputs.each_ref().map(|input| input.columns.len());
+                let added = marked[0].columns.len() - left_width;
+                let moved = |column: usize| if column < left_width { column } else { column + added };
+                terms.rest = terms.rest.iter().map(|conjunct| conjunct.renumber(moved)).collect();
+                let reach = Reach::Ever(watermark::ttl(&own[0], settings));
+                let joined = stream_join(marked, kind, terms, Some(own), [true; 2], reach)?;
+                let outputs = joined.named((0..left_width + if kind.pairs() { right_width } else { 0 }).map(moved));
+                return Ok(joined.project(outputs));
+            }
+        }
+        terms.key_one_sided(width);
+        stream_join(inputs, kind, terms, times, timed, reach)
+    }
+
+    /// Joins each row with the nearest of its key in `right`, by the one inequality in `condition`.
+    pub fn asof_join(self, right: Plan, kind: JoinKind, condition: Expr, settings: &Settings) -> Result<Plan> {
+        let width = self.columns.len();
+        let mut terms = Terms::new(condition.condition()?.conjuncts(), width);
+        terms.key_one_sided(width);
+        let order = terms.rest.pop().and_then(|conjunct| across(&conjunct, width));
+        let order = order.filter(|(op, ..)| *op != Op::NotEqual && terms.rest.is_empty());
+        let (op, left_time, right_time) = order.ok_or_else(|| {
+            Error::query("an ASOF join takes equalities, and one inequality between its sides")
+                .hint("write ASOF JOIN b ON a.k = b.k AND a.ts >= b.ts")
+                .near("on")
+        })?;
+        nearest([self, right], kind, terms, op, [left_time, right_time], settings)
+    }
+
+    /// Flink's `FOR SYSTEM_TIME AS OF time`: joins each row with the version of its key that held then.
+    pub fn temporal_join(
+        self,
+        right: Plan,
+        kind: JoinKind,
+        time: Expr,
+        condition: Expr,
+        settings: &Settings,
+    ) -> Result<Plan> {
+        let (width, right_width) = (self.columns.len(), right.columns.len());
+        if time.columns().iter().any(|column| *column >= width) || !matches!(time.ty, DataType::Timestamp(..)) {
+            return Err(Error::query("FOR SYSTEM_TIME AS OF takes a time of the table on its left").near("join"));
+        }
+        if self.is_processing_time(&time) && !right.is_endless() {
+            return self.join(right, kind, condition, &[], settings);
+        }
+        let (right, key) = right.versions();
+        let (right, version) = right.with_event_time();
+        let version = version.ok_or_else(|| {
+            Error::query("the table of FOR SYSTEM_TIME AS OF needs a WATERMARK, whose column says when a version began")
+                .near("join")
+        })?;
+        let mut terms = Terms::new(condition.condition()?.conjuncts(), width);
+        if !key.is_empty() {
+            let names_key = |own: &Expr| own.columns().len() == 1 && key.contains(&own.columns()[0]);
+            if !key.iter().all(|column| terms.keys.iter().any(|(_, own)| own.columns() == [*column])) {
+                return Err(
+                    Error::query("the condition of FOR SYSTEM_TIME AS OF must equate the whole primary key").near("on")
+                );
+            }
+            for (left, own) in terms.keys.extract_if(.., |(_, own)| !names_key(own)) {
+                terms.rest.push(Expr::op(Op::Equal, [left, own.renumber(|column| width + column)], DataType::Boolean));
+            }
+        }
+        let ty = Expr::common_type(&[time.clone(), version.clone()], "the times of the join")?;
+        let joined =
+            nearest([self, right], kind, terms, Op::GreaterOrEqual, [time.cast(&ty)?, version.cast(&ty)?], settings)?;
+        let outputs = joined.named(0..width + right_width);
         Ok(joined.project(outputs))
     }
 
-    fn lookup(self, mut table: Plan, outer: bool, condition: Expr) -> Result<Plan> {
-        if table.is_endless() {
-            return Err(Error::unsupported("a join that must look rows up in an input that never ends")
-                .hint("join the stream with a table that ends; in an outer join, keep the stream's rows")
-                .near("join"));
-        }
-        let width = self.columns.len();
-        let (mut keys, mut rest) = (vec![], vec![]);
-        for conjunct in condition.condition()?.conjuncts() {
-            // What can fail may move only if no guard stays behind.
-            let movable = rest.is_empty() || !conjunct.can_fail();
-            let columns = conjunct.columns();
-            match as_key(&conjunct, width) {
-                Some(key) if movable => keys.push(key),
-                _ if movable && !columns.is_empty() && columns.iter().all(|column| *column >= width) => {
-                    table = table.filter(conjunct.renumber(|column| column - width))?;
-                }
-                _ => rest.push(conjunct),
+    fn is_processing_time(&self, time: &Expr) -> bool {
+        match (&self.node, time.as_column()) {
+            (Node::Project(exprs), Some(column)) => self.inputs[0].is_processing_time(&exprs[column]),
+            (Node::Filter(_) | Node::Lookup { .. }, Some(column)) if column < self.inputs[0].columns.len() => {
+                self.inputs[0].is_processing_time(time)
             }
-        }
-        let rest = Expr::connect(Op::And, rest);
-        let columns = self.columns.iter().chain(&table.columns).cloned().collect();
-        let node = Node::Lookup { keys, outer: outer.then(|| rest.clone()) };
-        let joined = Plan { node, inputs: vec![self, table], columns };
-        if outer { Ok(joined) } else { joined.filter(rest) }
-    }
-
-    /// Makes an equality that cannot fail a key of the inner join below that it spans, if any.
-    pub(crate) fn absorb(&mut self, conjunct: &Expr) -> Result<bool> {
-        if conjunct.kind != Kind::Op(Op::Equal) || conjunct.args.iter().any(can_fail_past_widening) {
-            return Ok(false);
-        }
-        match &mut self.node {
-            Node::Filter(_) => self.inputs[0].absorb(conjunct),
-            Node::Project(exprs) if exprs.iter().all(|expr| expr.as_column().is_some()) => {
-                self.inputs[0].absorb(&conjunct.substitute(&|index, _| exprs[index].clone()))
-            }
-            Node::Lookup { keys, outer } => {
-                let width = self.inputs[0].columns.len();
-                if conjunct.columns().iter().all(|column| *column < width) {
-                    return self.inputs[0].absorb(conjunct);
-                }
-                let key = as_key(conjunct, width).filter(|_| outer.is_none());
-                Ok(key.map(|key| keys.push(key)).is_some())
-            }
-            _ => Ok(false),
+            _ => time.calls(PROCTIME),
         }
     }
 
-    fn size_bytes(&self) -> u64 {
+    /// Every version of its rows, and the columns of its primary key if it has one. Flink's versioned
+    /// view keeps each key's latest row; the versions are the rows that it chooses from.
+    fn versions(mut self) -> (Plan, Vec<usize>) {
         match &self.node {
-            Node::Scan(table, _) => table.source.size_bytes().unwrap_or(u64::MAX),
-            _ => self.inputs.iter().fold(0, |sum, input| sum.saturating_add(input.size_bytes())),
+            Node::Scan(table, _) => {
+                let key = table.key.clone();
+                (self, key)
+            }
+            Node::Over(over) if over.limit == Some(1) && over.order.first().is_some_and(|key| key.descending) => {
+                let (key, input) = (over.keys.iter().filter_map(Expr::as_column).collect(), self.inputs.remove(0));
+                let ranks =
+                    self.columns[input.columns.len()..].iter().map(|rank| (rank.name.clone(), Expr::literal(1i64)));
+                let outputs = input.named(0..input.columns.len()).into_iter().chain(ranks).collect();
+                (input.project(outputs), key)
+            }
+            Node::Project(_) | Node::Filter(_) => {
+                let (input, mut key) = self.inputs.remove(0).versions();
+                if let Node::Project(exprs) = &self.node {
+                    let position = |column: &usize| exprs.iter().position(|expr| expr.as_column() == Some(*column));
+                    key = key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
+                }
+                self.inputs.push(input);
+                (self, key)
+            }
+            _ => (self, vec![]),
         }
     }
 }
 
-/// An equality between an expression over the first `width` columns and one over the rest.
-fn as_key(conjunct: &Expr, width: usize) -> Option<(Expr, Expr)> {
-    let (Kind::Op(Op::Equal), [a, b]) = (&conjunct.kind, &conjunct.args[..]) else { return None };
-    let only = |expr: &Expr, left: bool| {
-        let columns = expr.columns();
-        !columns.is_empty() && columns.iter().all(|column| (*column < width) == left)
-    };
-    let (left, right) = [(a, b), (b, a)].into_iter().find(|(left, right)| only(left, true) && only(right, false))?;
-    Some((left.clone(), right.renumber(|column| column - width)))
+/// Both inputs with their event times, if `state_ttl` is set and both have a watermark.
+fn with_times(inputs: &[Plan; 2], settings: &Settings) -> Option<([Plan; 2], [Expr; 2])> {
+    settings.state_ttl_nanos?;
+    let [(left, Some(a)), (right, Some(b))] = inputs.clone().map(Plan::with_event_time) else { return None };
+    let times: [Expr; 2] = Expr::unify(vec![a, b], "").ok()?.try_into().ok()?;
+    Some(([watermark::attached(&left, &times[0], settings)?, watermark::attached(&right, &times[1], settings)?], times))
 }
 
-/// Whether a side of a comparison can fail, the conversion to the type of both sides apart.
-fn can_fail_past_widening(side: &Expr) -> bool {
-    if side.kind == Kind::Op(Op::Cast) { side.args[0].can_fail() } else { side.can_fail() }
+fn nearest(
+    mut inputs: [Plan; 2],
+    kind: JoinKind,
+    terms: Terms,
+    op: Op,
+    mut times: [Expr; 2],
+    settings: &Settings,
+) -> Result<Plan> {
+    if !matches!(kind, JoinKind::Inner | JoinKind::Left) {
+        return Err(Error::unsupported("an ASOF or temporal join that is neither inner nor left").near("join"));
+    }
+    let (mut timed, ttl) = ([false; 2], watermark::ttl(&times[0], settings));
+    for side in 0..2 {
+        timed[side] = watermark::attach(&mut inputs[side], &times[side], settings)?;
+    }
+    if !matches!(times[0].ty, DataType::Timestamp(..)) {
+        let unordered = || Error::unsupported(format!("an ASOF join by {}", types::name(&times[0].ty))).near("on");
+        times = [ordinal(&times[0])?.ok_or_else(unordered)?, ordinal(&times[1])?.ok_or_else(unordered)?];
+    }
+    let (forward, strict) = (matches!(op, Op::Less | Op::LessOrEqual), matches!(op, Op::Less | Op::Greater));
+    stream_join(
+        inputs,
+        kind,
+        terms,
+        Some(times),
+        timed,
+        Reach::Nearest { forward, strict, ttl: ttl.filter(|_| timed == [true; 2]) },
+    )
+}
+
+fn stream_join(
+    inputs: [Plan; 2],
+    kind: JoinKind,
+    terms: Terms,
+    times: Option<[Expr; 2]>,
+    timed: [bool; 2],
+    reach: Reach,
+) -> Result<Plan> {
+    inputs.iter().try_for_each(|input| input.refuse_updates("a join"))?;
+    let columns = inputs[..1 + usize::from(kind.pairs())].iter().flat_map(|input| input.columns.clone()).collect();
+    let rest = (!terms.rest.is_empty()).then(|| Expr::connect(Op::And, terms.rest));
+    let keys = <(Vec<_>, Vec<_>)>::from_iter(terms.keys).into();
+    Ok(Plan::new(Node::Join(Join { kind, keys, times, timed, reach, rest }.into()), inputs.into(), columns))
 }

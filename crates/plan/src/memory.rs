@@ -25,7 +25,14 @@ impl Batches {
     /// As a table with no watermark.
     pub fn into_table(self) -> Arc<Table> {
         let (name, fields) = (self.name.clone(), self.fields.clone());
-        Arc::new(Table { name, fields, source: Arc::new(self), watermark: None, policy: Policy::default() })
+        Arc::new(Table {
+            name,
+            fields,
+            source: Arc::new(self),
+            watermark: None,
+            key: vec![],
+            policy: Policy::default(),
+        })
     }
 }
 

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields};
 
-use crate::aggregate::{Cell, Cells};
+use crate::aggregate::Cell;
 use crate::expr::{Expr, Kind, Op};
-use crate::functions::interval;
+use crate::join::Join;
+use crate::over::{Over, Pace};
+
 use crate::memory::Batches;
 use crate::settings::Settings;
 use crate::source::{Column, Sampled, Table, Watermark};
-use crate::window::{BOUND_NAMES, Windows};
+use crate::window::{BOUND_NAMES, START, Windows};
 use crate::{Error, Result, types, watermark};
 
 /// The most operators in a plan, with its views written out.
@@ -19,8 +21,13 @@ pub const MAX_NODES: usize = 10_000;
 /// The most operators from a plan's result to a table.
 pub const MAX_DEPTH: usize = 1000;
 
+/// The columns that a window function adds.
+pub(crate) fn bounds(ty: &DataType) -> [Column; 3] {
+    BOUND_NAMES.map(|name| Column { name: name.into(), ty: ty.clone() })
+}
+
 /// An operator, its inputs and its columns.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Plan {
     /// What it does.
     pub node: Node,
@@ -28,10 +35,13 @@ pub struct Plan {
     pub inputs: Vec<Plan>,
     /// What it gives.
     pub columns: Vec<Column>,
+    /// For an operator with state whose result has a time that is used above: how far that time
+    /// may be behind the watermark of its inputs.
+    pub lag: Option<i64>,
 }
 
 /// What an operator does. Its expressions are over the columns of its inputs, side by side.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Node {
     /// Reads a table, with the watermark that a window above uses.
     Scan(Arc<Table>, Option<Watermark>),
@@ -55,6 +65,16 @@ pub enum Node {
     },
     /// Adds the bounds of each window that a row counts in.
     Window(Expr, Windows),
+    /// Adds the bounds of each row's session.
+    Sessions(Sessions),
+    /// Adds each row's place in the input.
+    Place,
+    /// Adds values that are computed from the rows around each row.
+    Over(Box<Over>),
+    /// Aggregates count windows, whose cells are those of the one frame. Gives the keys, the cells and the bounds.
+    Counts(Box<Over>, Windows),
+    /// Joins two inputs as their rows come.
+    Join(Box<Join>),
     /// Groups rows. Gives the keys, the cells and, if by window, the bounds.
     Aggregate(Aggregate),
     /// The rows of each input in turn.
@@ -64,7 +84,7 @@ pub enum Node {
 }
 
 /// See [`Node::Aggregate`].
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Aggregate {
     /// The keys, but for the window.
     pub keys: Vec<Expr>,
@@ -72,12 +92,25 @@ pub struct Aggregate {
     pub cells: Vec<Cell>,
     /// The windows that it groups by.
     pub windows: Option<Windows>,
-    /// If a window above is on one of its bounds, how far that bound is behind the window's end.
-    pub lag: Option<i64>,
+    /// If the windows are sessions of its keys, their time and gap.
+    pub sessions: Option<(Expr, i64)>,
+    /// With no window, the ticks for which a silent key is kept.
+    pub ttl: Option<i64>,
+}
+
+/// See [`Node::Sessions`].
+#[derive(Clone, PartialEq)]
+pub struct Sessions {
+    /// Each key has sessions of its own.
+    pub keys: Vec<Expr>,
+    /// The time.
+    pub time: Expr,
+    /// The most ticks between two rows of a session.
+    pub gap: i64,
 }
 
 /// `ORDER BY`, `OFFSET` and `LIMIT`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sort {
     /// The order. Ties stay in input order.
     pub keys: Vec<SortKey>,
@@ -88,7 +121,7 @@ pub struct Sort {
 }
 
 /// One term of `ORDER BY`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SortKey {
     /// The value to compare.
     pub value: Expr,
@@ -98,11 +131,23 @@ pub struct SortKey {
     pub nulls_first: bool,
 }
 
+impl SortKey {
+    /// With NULL last.
+    pub fn ascending(value: Expr) -> SortKey {
+        SortKey { value, descending: false, nulls_first: false }
+    }
+}
+
 impl Plan {
+    pub(crate) fn new(node: Node, inputs: Vec<Plan>, columns: Vec<Column>) -> Plan {
+        Plan { node, inputs, columns, lag: None }
+    }
+
     /// All columns of a table's source.
     pub fn scan(table: Arc<Table>) -> Plan {
         let columns = table.fields.iter().map(|f| Column { name: f.name().clone(), ty: f.data_type().clone() });
-        Plan { columns: columns.collect(), node: Node::Scan(table, None), inputs: vec![] }
+        let columns = columns.collect();
+        Plan::new(Node::Scan(table, None), vec![], columns)
     }
 
     /// Constant rows.
@@ -110,8 +155,9 @@ impl Plan {
         Plan::scan(Batches::new("VALUES", batch.schema().fields().clone(), vec![batch]).into_table())
     }
 
-    fn above(self, node: Node, added: impl IntoIterator<Item = Column>) -> Plan {
-        Plan { node, columns: self.columns.iter().cloned().chain(added).collect(), inputs: vec![self] }
+    pub(crate) fn above(self, node: Node, added: impl IntoIterator<Item = Column>) -> Plan {
+        let columns = self.columns.iter().cloned().chain(added).collect();
+        Plan::new(node, vec![self], columns)
     }
 
     /// One of its columns, as an expression.
@@ -137,13 +183,14 @@ impl Plan {
             self.columns = columns;
             return self;
         }
-        Plan { node: Node::Project(exprs), inputs: vec![self], columns }
+        Plan::new(Node::Project(exprs), vec![self], columns)
     }
 
     /// Keeps the rows that meet a condition. What it says of an inner join's two sides joins them.
     pub fn filter(mut self, condition: Expr) -> Result<Plan> {
         let mut rest = vec![];
         for conjunct in condition.condition()?.conjuncts() {
+            self.limit_ranks(&conjunct);
             if conjunct.as_literal() != Expr::literal(true).as_literal() && !self.absorb(&conjunct)? {
                 rest.push(conjunct);
             }
@@ -164,39 +211,30 @@ impl Plan {
     pub fn window(mut self, time: Expr, windows: Windows, settings: &Settings) -> Result<Plan> {
         self.refuse_updates("a window")?;
         watermark::attach(&mut self, &time, settings)?;
-        let bounds = BOUND_NAMES.map(|name| Column { name: name.into(), ty: time.ty.clone() });
-        Ok(self.above(Node::Window(time, windows), bounds))
+        Ok(self.above(Node::Window(time.clone(), windows), bounds(&time.ty)))
     }
 
-    /// Groups by `keys`. Gives the keys, then the `results`, whose columns are the `cells`.
-    pub fn aggregate(self, keys: Vec<(String, Expr)>, cells: Cells, results: Vec<(String, Expr)>) -> Result<Plan> {
-        self.refuse_updates("an aggregate")?;
-        let bound = |key: &Expr| self.bound(key.as_column()?);
-        let window = keys.iter().find_map(|(_, key)| Some((bound(key)?.0, key.ty.clone())));
-        let plain = keys.iter().filter(|(_, key)| bound(key).is_none()).count();
-        let (mut key_exprs, mut columns, mut outputs) = (vec![], vec![], vec![]);
-        for (name, key) in keys {
-            if let Some((_, which)) = bound(&key) {
-                outputs.push((name, Expr::column(plain + cells.0.len() + which, key.ty)));
-                continue;
-            }
-            let key = match key.ty {
-                DataType::Interval(_) => interval::from_nanos(key.comparable()?),
-                _ => key.comparable()?,
-            };
-            outputs.push((name.clone(), Expr::column(key_exprs.len(), key.ty.clone())));
-            columns.push(Column { name, ty: key.ty.clone() });
-            key_exprs.push(key);
+    /// Adds the bounds of each row's session.
+    pub fn sessions(mut self, keys: Vec<Expr>, time: Expr, gap: &Expr, settings: &Settings) -> Result<Plan> {
+        self.refuse_updates("a window")?;
+        let gap = crate::window::ticks(gap, &time.ty, "session gap")?;
+        if gap <= 0 {
+            return Err(Error::query("a session's gap must be more than zero").near("session"));
         }
-        outputs.extend(results.into_iter().map(|(name, result)| (name, result.renumber(|cell| plain + cell))));
-        let names: Vec<String> = self.columns.iter().map(|column| column.name.clone()).collect();
-        columns.extend(cells.0.iter().map(|cell| Column { name: cell.show(&names), ty: cell.result_type() }));
-        if let Some((_, ty)) = &window {
-            columns.extend(BOUND_NAMES.map(|name| Column { name: name.into(), ty: ty.clone() }));
-        }
-        let aggregate =
-            Aggregate { keys: key_exprs, cells: cells.0, windows: window.map(|(windows, _)| windows), lag: None };
-        Ok(Plan { node: Node::Aggregate(aggregate), inputs: vec![self], columns }.project(outputs))
+        watermark::attach(&mut self, &time, settings)?;
+        let (keys, bounds) = (keys.into_iter().map(Expr::as_key).collect::<Result<_>>()?, bounds(&time.ty));
+        Ok(self.above(Node::Sessions(Sessions { keys, time, gap }), bounds))
+    }
+
+    /// Adds each row's place in the input, and gives that column.
+    pub(crate) fn with_place(self) -> (Plan, Expr) {
+        let place = Expr::column(self.columns.len(), DataType::Int64);
+        (self.above(Node::Place, [Column { name: "place".into(), ty: DataType::Int64 }]), place)
+    }
+
+    /// The names of its columns.
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.columns.iter().map(|column| column.name.clone()).collect()
     }
 
     /// `UNION ALL`, with the names of the first input.
@@ -213,7 +251,7 @@ impl Plan {
             Ok(input.project(outputs))
         };
         let inputs = inputs.into_iter().map(convert).collect::<Result<_>>()?;
-        Ok(Plan { node: Node::Union, inputs, columns })
+        Ok(Plan::new(Node::Union, inputs, columns))
     }
 
     fn constant_or_column(&self, index: usize) -> Expr {
@@ -251,20 +289,33 @@ impl Plan {
     }
 
     /// The windows, and which of their bounds, that a column is. Only the topmost windows count.
-    fn bound(&self, column: usize) -> Option<(Windows, usize)> {
+    pub(crate) fn bound(&self, column: usize) -> Option<(Windows, usize)> {
         let which = || (column + BOUND_NAMES.len()).checked_sub(self.columns.len());
-        match &self.node {
+        let passed = || (column < self.inputs[0].columns.len()).then(|| self.inputs[0].bound(column))?;
+        let bound = match &self.node {
             Node::Window(_, windows) => Some((*windows, which()?)),
-            Node::Aggregate(aggregate) => Some((aggregate.windows?, which()?)),
-            Node::Project(exprs) => self.inputs[0].bound(exprs[column].as_column()?),
-            Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } => {
-                (column < self.inputs[0].columns.len()).then(|| self.inputs[0].bound(column))?
+            Node::Sessions(sessions) => Some((Windows::instants(&sessions.time.ty), which()?)),
+            Node::Aggregate(aggregate) => {
+                let mut windows = aggregate.windows?;
+                windows.fill = 0;
+                Some((windows, which()?))
             }
+            Node::Project(exprs) => self.inputs[0].bound(exprs[column].as_column()?),
+            Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place => passed(),
+            Node::Over(over) => passed().filter(|_| over.pace == Pace::Window),
+            Node::Join(join) => join.bound(&self.inputs, column),
             Node::Union => {
                 self.inputs[0].bound(column).filter(|b| self.inputs.iter().all(|i| i.bound(column) == Some(*b)))
             }
-            Node::Scan(..) | Node::Sort(_) => None,
-        }
+            Node::Scan(..) | Node::Sort(_) | Node::Counts(..) => None,
+        };
+        bound.filter(|(windows, which)| !(windows.are_counts() || (windows.are_instants() && *which == START)))
+    }
+
+    /// The windows of which a value tells which one a row is in.
+    pub(crate) fn fixed_by(&self, value: &Expr) -> Option<Windows> {
+        let (windows, which) = self.bound(value.as_column()?)?;
+        (which != START || !windows.is_cumulative()).then_some(windows)
     }
 
     /// What the samples of the tables that a value comes from say of it, if it is a column or a field of one.
@@ -279,7 +330,7 @@ impl Plan {
             (Node::Scan(table, _), _) => vec![table.source.sampled(column)],
             (Node::Project(exprs), [input]) => input.sampled(&exprs[column]),
             (Node::Union, inputs) => inputs.iter().flat_map(|input| input.sampled(value)).collect(),
-            (Node::Aggregate(_), _) => vec![],
+            (Node::Aggregate(_) | Node::Counts(..), _) => vec![],
             (_, [first, ..]) if column < first.columns.len() => first.sampled(value),
             (Node::Unnest { list, .. }, [input]) => input.sampled(list),
             (_, [first, second]) => second.sampled(&second.column(column - first.columns.len())),
@@ -306,7 +357,7 @@ impl Plan {
         self.any(&|plan| matches!(plan.node, Node::Aggregate(Aggregate { windows: None, .. })) && plan.is_endless())
     }
 
-    fn refuse_updates(&self, what: &str) -> Result<()> {
+    pub(crate) fn refuse_updates(&self, what: &str) -> Result<()> {
         if self.updates() {
             return Err(Error::unsupported(format!("{what} over a result that updates"))
                 .hint("group the inner query by a window, so that its rows are final"));

@@ -14,19 +14,43 @@ pub struct Settings {
     pub skip_errors: bool,
     /// The zone of TIMESTAMPTZ text and windows.
     pub zone: Tz,
+    /// How long a silent key of an unbounded aggregate, join or deduplication is kept.
+    pub state_ttl_nanos: Option<i128>,
+    /// `idle_timeout`, for tables that give none.
+    pub idle_timeout_nanos: Option<i128>,
+    /// Whether windows over the same rows share their panes.
+    pub share_state: bool,
     /// The most rows in a morsel.
     pub batch_rows: Option<usize>,
     /// The instruction set to use, if not the best.
     pub simd: Option<String>,
 }
 
-const NAMES: &[&str] =
-    &["watermark_delay", "on_error", "time_zone", "batch_rows", "adaptive", "grouping", "simd", "share_state"];
-const RESERVED: &[&str] = &["state_ttl", "memory_limit", "checkpoint_interval"];
+const NAMES: &[&str] = &[
+    "watermark_delay",
+    "on_error",
+    "state_ttl",
+    "time_zone",
+    "batch_rows",
+    "adaptive",
+    "grouping",
+    "simd",
+    "share_state",
+];
+const RESERVED: &[&str] = &["memory_limit", "checkpoint_interval"];
 
 impl Default for Settings {
     fn default() -> Self {
-        Settings { watermark_delay_nanos: None, skip_errors: false, zone: Tz::UTC, batch_rows: None, simd: None }
+        Settings {
+            watermark_delay_nanos: None,
+            skip_errors: false,
+            zone: Tz::UTC,
+            state_ttl_nanos: None,
+            idle_timeout_nanos: None,
+            share_state: true,
+            batch_rows: None,
+            simd: None,
+        }
     }
 }
 
@@ -35,6 +59,9 @@ impl Settings {
     pub fn set(&mut self, name: &str, value: &str) -> Result<Option<String>> {
         match name.to_lowercase().as_str() {
             "watermark_delay" => self.watermark_delay_nanos = optional_duration(name, value)?,
+            "state_ttl" | "table.exec.state.ttl" => self.state_ttl_nanos = timeout(name, value)?,
+            "table.exec.source.idle-timeout" => self.idle_timeout_nanos = timeout(name, value)?,
+            "share_state" => self.share_state = flag(name, value)?,
             "on_error" => self.skip_errors = skips_errors(value)?,
             "time_zone" | "timezone" | "table.local-time-zone" => self.zone = parse_zone(value)?,
             "batch_rows" => {
@@ -47,7 +74,7 @@ impl Settings {
             }
             // Hints for which there is only one strategy: they are checked, and change nothing.
             "grouping" => _ = choice(name, value, &["auto", "local", "partitioned", "shared", "sort"])?,
-            "adaptive" | "share_state" => _ = flag(name, value)?,
+            "adaptive" => _ = flag(name, value)?,
             known if RESERVED.contains(&known) => {
                 return Err(Error::unsupported(format!("the setting {name}")).near(name));
             }
@@ -90,6 +117,11 @@ pub fn duration(name: &str, value: &str) -> Result<i128> {
 
 fn optional_duration(name: &str, value: &str) -> Result<Option<i128>> {
     if value.eq_ignore_ascii_case("none") { Ok(None) } else { duration(name, value).map(Some) }
+}
+
+/// A length of time, of which zero means none, as in Flink.
+pub fn timeout(name: &str, value: &str) -> Result<Option<i128>> {
+    Ok(optional_duration(name, value)?.filter(|nanos| *nanos > 0))
 }
 
 /// An IANA time zone.

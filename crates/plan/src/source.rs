@@ -22,8 +22,16 @@ pub struct Table {
     pub source: Arc<dyn Source>,
     /// The watermark that it declares.
     pub watermark: Option<Watermark>,
+    /// The columns of its source that it declares as its primary key.
+    pub key: Vec<usize>,
     /// What becomes of rows that cannot be used.
     pub policy: Policy,
+}
+
+impl PartialEq for Table {
+    fn eq(&self, other: &Table) -> bool {
+        Arc::ptr_eq(&self.source, &other.source)
+    }
 }
 
 /// An event time, and how far behind the greatest one the watermark stays.
@@ -44,6 +52,8 @@ pub struct Policy {
     pub rejects: Option<PathBuf>,
     /// How far ahead of its partition a row may be.
     pub max_time_jump_nanos: Option<i128>,
+    /// How long a partition may have nothing to read before it stops holding the others back.
+    pub idle_timeout_nanos: Option<i128>,
 }
 
 /// Something that can be read, perhaps only once.

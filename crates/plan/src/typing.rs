@@ -138,6 +138,14 @@ impl Expr {
         }
     }
 
+    /// The same value, in the form in which equal keys are the same.
+    pub fn as_key(self) -> Result<Expr> {
+        match self.ty {
+            Interval(_) => Ok(interval::from_nanos(self.comparable()?)),
+            _ => self.comparable(),
+        }
+    }
+
     /// A comparison or arithmetic.
     pub fn binary(op: Op, left: Expr, right: Expr) -> Result<Expr> {
         let what = format!("the operands of {}", op.symbol().unwrap_or_default());

@@ -1,21 +1,34 @@
-//! Finds the watermark of a window's time, by tracing the time down to each table.
+//! Event time in a plan: which column has it, and its watermark, found by tracing it down to each table.
 
 use arrow::datatypes::DataType;
 
 use crate::expr::{Expr, Kind, Op};
+use crate::functions::PROCTIME;
 use crate::node::{Node, Plan};
+use crate::over::Pace;
 use crate::settings::Settings;
 use crate::source::Watermark;
-use crate::window::{BOUND_NAMES, START};
+use crate::window::{START, TIME};
 use crate::{Error, Result, types};
 
-/// Marks each scan and aggregate below `plan` whose watermark is on `time`.
-/// Fails if an input that never ends has none, since its windows would never close.
-pub(crate) fn attach(plan: &mut Plan, time: &Expr, settings: &Settings) -> Result<()> {
+/// Marks each scan and operator below `plan` whose watermark is on `time`, and says if there is one.
+/// Fails if an input that never ends has none, since its results would never come.
+pub(crate) fn attach(plan: &mut Plan, time: &Expr, settings: &Settings) -> Result<bool> {
     let live =
         plan.any(&|plan| matches!(&plan.node, Node::Scan(t, _) if t.watermark.is_some() || t.source.is_endless()));
     let name = time.columns().first().map_or("time".into(), |column| plan.columns[*column].name.clone());
     Tracer { delay_nanos: settings.watermark_delay_nanos, live, name }.trace(plan, time)
+}
+
+/// `plan` with the watermark of `time` attached, if it has one.
+pub(crate) fn attached(plan: &Plan, time: &Expr, settings: &Settings) -> Option<Plan> {
+    let mut plan = plan.clone();
+    (matches!(time.ty, DataType::Timestamp(..)) && attach(&mut plan, time, settings).ok()?).then_some(plan)
+}
+
+/// `state_ttl` in ticks of `time`.
+pub(crate) fn ttl(time: &Expr, settings: &Settings) -> Option<i64> {
+    Some((settings.state_ttl_nanos? / i128::from(types::tick_nanos(&time.ty))).min(1 << 60) as i64)
 }
 
 struct Tracer {
@@ -26,29 +39,24 @@ struct Tracer {
 }
 
 impl Tracer {
-    fn trace(&self, plan: &mut Plan, time: &Expr) -> Result<()> {
+    fn trace(&self, plan: &mut Plan, time: &Expr) -> Result<bool> {
         const MOST_NODES: usize = 10_000;
         let endless = plan.is_endless();
         let from_first = |plan: &Plan| time.columns().iter().all(|column| *column < plan.inputs[0].columns.len());
-        let passes =
-            matches!(plan.node, Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. }) && from_first(plan);
-        let bound =
-            bare(time).as_column().and_then(|column| (column + BOUND_NAMES.len()).checked_sub(plan.columns.len()));
+        let passes = matches!(plan.node, Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place);
+        if passes && from_first(plan) {
+            return self.trace(&mut plan.inputs[0], time);
+        }
         match &mut plan.node {
-            _ if passes => return self.trace(&mut plan.inputs[0], time),
             Node::Project(exprs) if time.size() < MOST_NODES => {
                 return self.trace(&mut plan.inputs[0], &time.substitute(&|column, _| exprs[column].clone()));
             }
-            Node::Union => return plan.inputs.iter_mut().try_for_each(|input| self.trace(input, time)),
-            Node::Aggregate(aggregate) => {
-                let same_ticks = types::tick_nanos(&bare(time).ty) == types::tick_nanos(&time.ty);
-                if let (Some(windows), Some(bound), true) = (aggregate.windows, bound, same_ticks) {
-                    aggregate.lag = Some(if bound == START { windows.longest() } else { 0 });
-                    return Ok(());
-                }
+            Node::Union => {
+                return plan.inputs.iter_mut().try_fold(false, |found, input| Ok(self.trace(input, time)? | found));
             }
             Node::Scan(table, watermark) => {
                 let delay_nanos = match &table.watermark {
+                    _ if time.calls(PROCTIME) => Some(0),
                     Some(declared) if bare(&declared.time) == bare(time) => {
                         Some(i128::from(declared.delay) * i128::from(types::tick_nanos(&declared.time.ty)))
                     }
@@ -58,13 +66,20 @@ impl Tracer {
                 if let Some(nanos) = delay_nanos {
                     let delay = (nanos / i128::from(types::tick_nanos(&time.ty))).try_into().unwrap_or(i64::MAX);
                     *watermark = Some(Watermark { time: time.clone(), delay });
-                    return Ok(());
+                    return Ok(true);
+                }
+            }
+            Node::Aggregate(_) | Node::Sessions(_) | Node::Over(_) | Node::Join(_) => {
+                plan.lag =
+                    lag(plan, bare(time)).filter(|_| types::tick_nanos(&bare(time).ty) == types::tick_nanos(&time.ty));
+                if plan.lag.is_some() {
+                    return Ok(true);
                 }
             }
             _ => {}
         }
         if !endless {
-            return Ok(());
+            return Ok(false);
         }
         let name = &self.name;
         Err(Error::query(format!("\"{name}\" has no watermark, and its input never ends, so no window would close"))
@@ -74,10 +89,81 @@ impl Tracer {
     }
 }
 
+/// How far behind an operator's watermark a time in its results may be, if there is a bound.
+fn lag(plan: &Plan, time: &Expr) -> Option<i64> {
+    if let Some((windows, which)) = time.as_column().and_then(|column| plan.bound(column)) {
+        return Some(if which == START { windows.longest() } else { 0 });
+    }
+    match &plan.node {
+        Node::Over(over) if over.pace == Pace::Time && over.limit.is_none() => {
+            (bare(&over.order[0].value) == time).then_some(0)
+        }
+        Node::Over(over) if over.pace == Pace::Time => (bare(&over.order[0].value) == time).then_some(LATE_ROWS_PASS),
+        Node::Join(join) => join.lag(plan.inputs[0].columns.len(), time),
+        _ => None,
+    }
+}
+
+/// The lag of a deduplication: it keeps late rows, which whatever comes next must judge.
+pub const LATE_ROWS_PASS: i64 = -1;
+
 /// A time without the casts that only change how it is stored.
-fn bare(time: &Expr) -> &Expr {
+pub(crate) fn bare(time: &Expr) -> &Expr {
     match (&time.kind, &time.args[..]) {
         (Kind::Op(Op::Cast), [inner]) if matches!(inner.ty, DataType::Timestamp(..) | DataType::Date32) => bare(inner),
         _ => time,
     }
+}
+
+impl Plan {
+    /// Its event time, if its columns still hold that.
+    pub(crate) fn event_time(&self) -> Option<Expr> {
+        match &self.node {
+            Node::Scan(table, _) => table.watermark.as_ref().map(|watermark| watermark.time.clone()),
+            Node::Project(exprs) => through(&self.inputs[0].event_time()?, exprs),
+            Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place | Node::Over(_) => {
+                self.inputs[0].event_time()
+            }
+            Node::Window(_, windows) if windows.are_counts() => self.inputs[0].event_time(),
+            Node::Window(time, _) => Some(time.clone()),
+            Node::Sessions(sessions) => Some(sessions.time.clone()),
+            Node::Aggregate(aggregate) => aggregate.windows.map(|_| self.column(self.columns.len() - 3 + TIME)),
+            Node::Join(join) => join.times.as_ref().filter(|_| !join.kind.keeps(1)).map(|[left, _]| left.clone()),
+            Node::Union => self.inputs.iter().find_map(Plan::event_time),
+            Node::Sort(_) | Node::Counts(..) => None,
+        }
+        .filter(|time| matches!(time.ty, DataType::Timestamp(..)))
+    }
+
+    /// Its event time, and itself with a column for that at its end if a projection had left it out.
+    pub(crate) fn with_event_time(self) -> (Plan, Option<Expr>) {
+        if let Some(time) = self.event_time() {
+            return (self, Some(time));
+        }
+        match &self.node {
+            Node::Project(_) | Node::Filter(_) => {}
+            _ => return (self, None),
+        }
+        let mut plan = self;
+        let (input, time) = plan.inputs.remove(0).with_event_time();
+        match (&mut plan.node, &time) {
+            (Node::Project(exprs), Some(time)) => {
+                exprs.push(time.clone());
+                plan.columns.push(crate::source::Column { name: "event time".into(), ty: time.ty.clone() });
+            }
+            _ => plan.columns.extend(input.columns.iter().skip(plan.columns.len()).filter(|_| time.is_some()).cloned()),
+        }
+        plan.inputs.push(input);
+        let time = plan.event_time();
+        (plan, time)
+    }
+}
+
+/// An expression over a projection's input as one over its outputs, if they hold all that it reads.
+pub(crate) fn through(expr: &Expr, outputs: &[Expr]) -> Option<Expr> {
+    if let Some(column) = outputs.iter().position(|output| output == expr) {
+        return Some(Expr::column(column, expr.ty.clone()));
+    }
+    let args = expr.args.iter().map(|arg| through(arg, outputs)).collect::<Option<_>>()?;
+    expr.as_column().is_none().then(|| Expr { args, ..expr.clone() })
 }

@@ -33,21 +33,42 @@ pub struct Pane {
 }
 
 impl Pane {
+    /// That of rows which are of no use to the windows that get them.
+    pub const NONE: Pane = Pane { first: i64::MAX, last: i64::MIN };
+
     /// Whether its rows count in no window.
     pub fn is_void(self) -> bool {
         self.first > self.last
     }
 }
 
-/// Window `i` is `[offset + i * slide, offset + i * slide + size)`, in ticks of its time type.
+/// How windows lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Layout {
+    /// Window `i` is `[offset + i * slide, offset + i * slide + size)`.
+    Hop,
+    /// The same over row numbers, from window 0.
+    Count,
+    /// Windows start with their period, of `size`, and end at each step, of `slide`, within it. In
+    /// a time zone, steps of less than a day are `elapsed` time from the period's start. Each period
+    /// then has numbers for the steps of the longest, and leaves the last of them unused.
+    Cumulate { elapsed: bool },
+    /// One for each tick: how sessions, which may end at any time, look to what comes after them.
+    Instants,
+}
+
+/// Numbered windows, in ticks of their time type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Windows {
+    layout: Layout,
     size: i64,
     slide: i64,
     offset: i64,
     tick_nanos: i64,
     /// The clock that the bounds are on, if not UTC.
     zone: Option<Tz>,
+    /// How many empty windows a key gets after its last rows.
+    pub fill: i64,
 }
 
 /// A constant interval of fixed length, in ticks of the time type `ty`.
@@ -72,30 +93,122 @@ pub fn ticks(length: &Expr, ty: &DataType, what: &str) -> Result<i64> {
     Ok((nanos / tick) as i64)
 }
 
+fn gcd(a: i64, b: i64) -> i64 {
+    if b == 0 { a.abs() } else { gcd(b, a % b) }
+}
+
 impl Windows {
-    /// `HOP`, or `TUMBLE` if the slide is the size, over times of type `ty`.
-    pub fn new(ty: &DataType, slide: &Expr, size: &Expr, offset: Option<&Expr>) -> Result<Windows> {
+    /// `HOP`, or `TUMBLE` if the slide is the size, or else `CUMULATE`, over times of type `ty`.
+    pub fn new(ty: &DataType, slide: &Expr, size: &Expr, offset: Option<&Expr>, cumulate: bool) -> Result<Windows> {
         let in_days = |length| interval::constant(length).is_some_and(|value| value.days != 0);
+        let zone = types::zone_of(ty).filter(|zone| *zone != Tz::UTC && (in_days(size) || in_days(slide)));
+        let elapsed = zone.is_some() && !in_days(slide);
         let windows = Windows {
+            layout: if cumulate { Layout::Cumulate { elapsed } } else { Layout::Hop },
             size: ticks(size, ty, "window size")?,
             slide: ticks(slide, ty, "window slide")?,
             offset: offset.map_or(Ok(0), |offset| ticks(offset, ty, "window offset"))?,
             tick_nanos: types::tick_nanos(ty),
-            zone: types::zone_of(ty).filter(|zone| *zone != Tz::UTC && (in_days(size) || in_days(slide))),
+            zone,
+            fill: 0,
         };
-        if windows.size <= 0 || windows.slide <= 0 {
-            return Err(Error::query("a window's size and slide must be more than zero"));
-        }
-        if windows.zone.is_some() && !in_days(slide) {
+        if elapsed && !cumulate {
             return Err(Error::unsupported("a window of days in a time zone that slides by less than a day")
                 .hint("give the size in hours, such as INTERVAL '24 hours'"));
         }
-        if windows.per_row() > MAX_WINDOWS_PER_ROW {
+        windows.checked()
+    }
+
+    /// `COUNT_WINDOW`.
+    pub fn counts(size: i64, slide: i64) -> Result<Windows> {
+        Windows { layout: Layout::Count, size, slide, offset: 0, tick_nanos: 1, zone: None, fill: 0 }.checked()
+    }
+
+    /// `TUMBLE` of so many ticks.
+    pub fn tumbling(ty: &DataType, size: i64) -> Windows {
+        Windows {
+            layout: Layout::Hop,
+            size,
+            slide: size,
+            offset: 0,
+            tick_nanos: types::tick_nanos(ty),
+            zone: None,
+            fill: 0,
+        }
+    }
+
+    /// The windows of which only the end is known, as of sessions.
+    pub fn instants(ty: &DataType) -> Windows {
+        Windows { layout: Layout::Instants, ..Windows::tumbling(ty, 1) }
+    }
+
+    fn checked(self) -> Result<Windows> {
+        if self.size <= 0 || self.slide <= 0 {
+            return Err(Error::query("a window's size and slide must be more than zero"));
+        }
+        if self.is_cumulative() && self.size % self.slide != 0 {
+            return Err(
+                Error::query("the size of CUMULATE must be a multiple of its step").hint("the step comes first")
+            );
+        }
+        if self.per_row() > MAX_WINDOWS_PER_ROW {
             let message =
-                format!("each row would fall in {} windows; the limit is {MAX_WINDOWS_PER_ROW}", windows.per_row());
+                format!("each row would fall in {} windows; the limit is {MAX_WINDOWS_PER_ROW}", self.per_row());
             return Err(Error::query(message).hint("use a longer slide; HOP takes the slide first, then the size"));
         }
-        Ok(windows)
+        Ok(self)
+    }
+
+    /// The same windows, with empty ones for as long after a key's last as `silence`.
+    pub fn filled(self, ty: &DataType, silence: &Expr) -> Result<Windows> {
+        let fill = ticks(silence, ty, "length of FILL")? / self.slide;
+        if !(1..=MAX_WINDOWS_PER_ROW).contains(&fill) {
+            let message = format!("FILL must last from 1 to {MAX_WINDOWS_PER_ROW} windows");
+            return Err(Error::query(message).hint("it is how long a silent key is kept").near("fill"));
+        }
+        Ok(Windows { fill, ..self })
+    }
+
+    /// Windows whose panes serve both these and `other`, unless they would be too fine to pay.
+    /// `slides` has the least and greatest slide among the windows that would share them.
+    pub fn shared_with(&self, other: &Windows, slides: (i64, i64)) -> Option<Windows> {
+        if self == other && self.fill == 0 {
+            return Some(*self);
+        }
+        let plain = |windows: &Windows| windows.zone.is_none() && windows.fill == 0;
+        let slide = [self.size, other.slide, other.size, other.offset - self.offset].into_iter().fold(self.slide, gcd);
+        let pays = slide >= slides.0 / 4 && slide >= slides.1 / 64;
+        let shared = Windows { layout: Layout::Hop, size: self.size.max(other.size), slide, ..*self };
+        shared.checked().ok().filter(|_| pays && plain(self) && plain(other))
+    }
+
+    /// Where the rows count that `shared`, from [`Windows::shared_with`], put in `pane`.
+    pub fn pane_from(&self, shared: &Windows, pane: Pane) -> Pane {
+        if self == shared {
+            return pane;
+        }
+        let whole = self.pane(shared.start(pane.last));
+        Pane { first: whole.first.max(self.first_open(shared.end(pane.first) - 1)), last: whole.last }
+    }
+
+    /// The ticks or rows from one window's end to the next.
+    pub fn slide(&self) -> i64 {
+        self.slide
+    }
+
+    /// Whether they are of rows, and not of time.
+    pub fn are_counts(&self) -> bool {
+        self.layout == Layout::Count
+    }
+
+    /// Whether they stand for sessions, and so have no start.
+    pub fn are_instants(&self) -> bool {
+        self.layout == Layout::Instants
+    }
+
+    /// Whether several have one start.
+    pub fn is_cumulative(&self) -> bool {
+        matches!(self.layout, Layout::Cumulate { .. })
     }
 
     /// The most windows that hold one time.
@@ -114,14 +227,32 @@ impl Windows {
         i64::MIN + margin..i64::MAX - margin
     }
 
+    /// For `CUMULATE`: its periods as windows, and how many numbers each has.
+    fn periods(&self) -> (Windows, i64) {
+        let length =
+            if self.layout == (Layout::Cumulate { elapsed: true }) { self.longest() + self.slide } else { self.size };
+        (Windows { layout: Layout::Hop, slide: self.size, ..*self }, length / self.slide)
+    }
+
     /// Where a window starts.
     pub fn start(&self, window: i64) -> i64 {
-        self.instant(self.offset + window * self.slide)
+        match self.layout {
+            Layout::Cumulate { .. } => self.periods().0.start(window.div_euclid(self.periods().1)),
+            _ => self.instant(self.offset + window * self.slide),
+        }
     }
 
     /// Where a window ends.
     pub fn end(&self, window: i64) -> i64 {
-        self.instant(self.offset + window * self.slide + self.size)
+        match self.layout {
+            Layout::Cumulate { elapsed: true } => {
+                let (periods, steps) = self.periods();
+                let end = self.start(window) + (window.rem_euclid(steps) + 1) * self.slide;
+                end.min(periods.end(window.div_euclid(steps)))
+            }
+            Layout::Cumulate { .. } => self.instant(self.offset + (window + 1) * self.slide),
+            _ => self.instant(self.offset + window * self.slide + self.size),
+        }
     }
 
     /// The first window whose end is after a time or a watermark.
@@ -129,18 +260,32 @@ impl Windows {
         match self.times() {
             times if time < times.start => i64::MIN,
             times if time >= times.end => i64::MAX,
-            _ => self.last_at_or_before(time, self.size) + 1,
+            _ => self.pane(time).first,
         }
     }
 
     /// The pane that holds `time`.
     pub fn pane(&self, time: i64) -> Pane {
-        Pane { first: self.last_at_or_before(time, self.size) + 1, last: self.last_at_or_before(time, 0) }
+        let Layout::Cumulate { elapsed } = self.layout else {
+            let first = self.last_at_or_before(time, self.size) + 1;
+            return Pane {
+                first: if self.are_counts() { first.max(0) } else { first },
+                last: self.last_at_or_before(time, 0),
+            };
+        };
+        let (periods, steps) = self.periods();
+        let period = periods.last_at_or_before(time, 0);
+        let step = |time: i64| period * steps + (time - periods.start(period)) / self.slide;
+        match elapsed {
+            true => Pane { first: step(time), last: step(periods.end(period) - 1) },
+            false => Pane { first: self.last_at_or_before(time, 0), last: (period + 1) * steps - 1 },
+        }
     }
 
     /// The times that [`Windows::pane`] puts in `pane`.
     pub fn span(&self, pane: Pane) -> Range<i64> {
-        self.start(pane.last).max(self.end(pane.first - 1))..self.start(pane.last + 1).min(self.end(pane.first))
+        let after = if self.is_cumulative() { i64::MAX } else { self.start(pane.last + 1) };
+        self.start(pane.last).max(self.end(pane.first - 1))..after.min(self.end(pane.first))
     }
 
     /// The last window whose bound at `distance` from its start is at or before `time`.
@@ -166,9 +311,15 @@ impl Windows {
 impl std::fmt::Display for Windows {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let show = |ticks: i64| show_nanos(i128::from(ticks) * i128::from(self.tick_nanos));
-        match self.size == self.slide {
-            true => write!(f, "TUMBLE of {}", show(self.size))?,
-            false => write!(f, "HOP of {} every {}", show(self.size), show(self.slide))?,
+        match self.layout {
+            Layout::Count => write!(f, "COUNT_WINDOW of {} rows every {}", self.size, self.slide)?,
+            Layout::Instants => write!(f, "the sessions that end together")?,
+            Layout::Cumulate { .. } => write!(f, "CUMULATE of {} by {}", show(self.size), show(self.slide))?,
+            Layout::Hop if self.size == self.slide => write!(f, "TUMBLE of {}", show(self.size))?,
+            Layout::Hop => write!(f, "HOP of {} every {}", show(self.size), show(self.slide))?,
+        }
+        if self.fill > 0 {
+            write!(f, ", filled for {}", show(self.fill * self.slide))?;
         }
         if self.offset != 0 {
             write!(f, ", offset {}", show(self.offset))?;

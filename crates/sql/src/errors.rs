@@ -2,30 +2,9 @@
 
 use datafusion_common::{DataFusionError, SchemaError};
 use tailrace_plan::error::Anchor;
-use tailrace_plan::{Error, ErrorKind, aggregate, functions};
+use tailrace_plan::{Error, ErrorKind, aggregate, functions, over};
 
 use crate::names::Names;
-
-/// The starts of the names of functions that other engines have. They are no misspelling of ours.
-const WELL_KNOWN: &[&str] = &[
-    "median",
-    "mode",
-    "percentile",
-    "quantile",
-    "approx_",
-    "first",
-    "last",
-    "arg_m",
-    "any_value",
-    "array_agg",
-    "string_agg",
-    "listagg",
-    "bool_",
-    "bit_",
-    "covar",
-    "corr",
-    "proctime",
-];
 
 /// Carries one of our errors through DataFusion's planner.
 pub fn wrap(error: Error) -> DataFusionError {
@@ -109,13 +88,15 @@ fn plan_error(message: &str) -> Error {
     let quoted = |mark: char| message.split(mark).nth(1).unwrap_or_default();
     if message.starts_with("Invalid function") {
         let name = quoted('\'');
-        if name.starts_with("tumble") || name.starts_with("hop") || name.starts_with("session") {
-            return Error::unsupported(format!("{} outside FROM", name.to_uppercase()))
-                .hint("write FROM TUMBLE(table, time, size) ... GROUP BY window_start")
+        if over::FUNCTIONS.contains(&name) {
+            return Error::query(format!("{name} needs OVER"))
+                .hint("write OVER (PARTITION BY key ORDER BY time)")
                 .near(name);
         }
-        if WELL_KNOWN.iter().any(|known| name.starts_with(known)) {
-            return Error::unsupported(format!("the function {name}")).near(name);
+        if crate::tokens::WINDOW_FUNCTIONS.contains(&name) {
+            return Error::query(format!("{} stands in FROM", name.to_uppercase()))
+                .hint("write FROM TUMBLE(table, time, size) ... GROUP BY window_start")
+                .near(name);
         }
         let known = functions::names().into_iter().chain(aggregate::names().map(Into::into));
         return Error::query(format!("function \"{name}\" does not exist")).suggest(name, known).near(name);

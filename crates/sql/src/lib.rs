@@ -7,6 +7,7 @@
 //! SQL that nests as deeply as the limits allow needs a stack of many megabytes.
 
 mod errors;
+mod group_window;
 mod lower;
 mod names;
 mod planner;

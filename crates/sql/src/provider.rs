@@ -9,12 +9,14 @@ use datafusion_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner, Ty
 use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, TableSource, WindowUDF};
 use datafusion_sql::planner::{ParserOptions, SqlToRel};
 use datafusion_sql::sqlparser::ast;
-use tailrace_plan::aggregate;
 use tailrace_plan::functions::{self, Context};
+use tailrace_plan::{aggregate, over};
 
 use crate::errors::wrap;
 use crate::relation::Relations;
-use crate::{sql_types, stubs};
+use crate::rewrite::NAMED_CAST;
+use crate::tokens::{ASOF, VERSION};
+use crate::{group_window, sql_types, stubs};
 
 pub struct Provider {
     context: Context,
@@ -64,7 +66,8 @@ impl ContextProvider for Provider {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        (functions::exists(name) || name == crate::rewrite::NAMED_CAST).then(|| stubs::scalar(name, self.context))
+        (functions::exists(name) || [NAMED_CAST, ASOF, VERSION].contains(&name) || group_window::part(name).is_some())
+            .then(|| stubs::scalar(name, self.context))
     }
 
     fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
@@ -75,8 +78,8 @@ impl ContextProvider for Provider {
         None
     }
 
-    fn get_window_meta(&self, _: &str) -> Option<Arc<WindowUDF>> {
-        None
+    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
+        over::FUNCTIONS.contains(&name).then(|| stubs::window(name, self.context))
     }
 
     fn get_variable_type(&self, _: &[String]) -> Option<DataType> {

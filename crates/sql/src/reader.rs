@@ -182,7 +182,7 @@ impl Reader<'_> {
             self.expect(AS)?;
             return Ok(Statement::CreateView { name, replace, columns, query: self.query()? });
         }
-        let mut definition = TableDefinition { columns: vec![], watermark: None, options: vec![] };
+        let mut definition = TableDefinition { columns: vec![], watermark: None, key: vec![], options: vec![] };
         self.list(|this| this.table_element(&mut definition))?;
         self.comment()?;
         if self.take(&[PARTITIONED, BY]) {
@@ -206,21 +206,28 @@ impl Reader<'_> {
             let second = table.watermark.replace((column, self.bounded(|parser| parser.parse_expr())?));
             return second.map_or(Ok(()), |_| Err(Error::query("a table has one WATERMARK at most").near("watermark")));
         }
+        if self.take(&[CONSTRAINT]) {
+            self.name()?;
+        }
+        let mut own = None;
         if !self.0.peek_keyword(PRIMARY) {
             let name = self.parse(|parser| parser.parse_identifier())?;
             let column = match self.take(&[AS]) {
                 true => ColumnDefinition::Computed(self.bounded(|parser| parser.parse_expr())?.into()),
                 false => ColumnDefinition::Stored(self.parse(|parser| parser.parse_data_type())?),
             };
+            own = Some(name.value.clone());
             table.columns.push((name, column));
             let _ = self.take(&[NOT, NULL]) || self.take(&[NULL]);
         }
-        if self.0.peek_keyword(PRIMARY) || self.0.peek_keyword(METADATA) {
-            return Err(self.unsupported(if self.0.peek_keyword(PRIMARY) {
-                "PRIMARY KEY"
-            } else {
-                "a METADATA column"
-            }));
+        if self.take(&[PRIMARY, KEY]) {
+            table.key = own.map_or_else(|| self.list(Self::name), |name| Ok(vec![name]))?;
+            if !self.take(&[NOT, ENFORCED]) {
+                return Err(self.unsupported("a PRIMARY KEY that is enforced").hint("write NOT ENFORCED after it"));
+            }
+        }
+        if self.0.peek_keyword(METADATA) {
+            return Err(self.unsupported("a METADATA column"));
         }
         self.comment()
     }

@@ -32,8 +32,13 @@ pub struct Custom {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Table(TableName),
-    /// Over one input. The expressions are the time, the slide, the size and perhaps the offset.
-    Window,
+    /// A window function over one input. The expressions are so many keys, then the arguments that
+    /// were given of these parameters.
+    Window {
+        function: String,
+        keys: usize,
+        parameters: Vec<&'static str>,
+    },
     /// Of one expression, over the tables to its left. It has a column for each field if it spreads.
     Unnest {
         spreads: bool,
@@ -99,9 +104,6 @@ fn column(name: &str, ty: &DataType) -> (Option<TableReference>, Arc<Field>) {
 impl RelationPlanner for Relations {
     fn plan_relation(&self, factor: TableFactor, context: &mut dyn RelationPlannerContext) -> Result<RelationPlanning> {
         let (plan, alias) = match factor {
-            TableFactor::Table { version: Some(_), .. } => {
-                return Err(wrap(Error::unsupported("FOR SYSTEM_TIME AS OF")));
-            }
             TableFactor::Table { sample: Some(_), .. } => return Err(wrap(Error::unsupported("TABLESAMPLE"))),
             TableFactor::Table { name, alias, args: Some(args), .. } => {
                 (window(&name.to_string(), args.args, context)?, alias)
@@ -135,17 +137,14 @@ impl RelationPlanner for Relations {
             TableFactor::UNNEST { .. } => {
                 return Err(wrap(Error::unsupported("UNNEST of several arrays, or with positions").near("unnest")));
             }
-            TableFactor::MatchRecognize { .. } => {
-                return Err(wrap(Error::unsupported("MATCH_RECOGNIZE").near("match_recognize")));
-            }
             other => return Ok(RelationPlanning::Original(other.into())),
         };
         Ok(RelationPlanning::Planned(PlannedRelation::new(plan, alias).into()))
     }
 }
 
-/// The arguments in the order of `parameters`, of which the last may be missing.
-fn in_order(args: Vec<FunctionArg>, parameters: &[&str]) -> Option<Vec<ast::Expr>> {
+/// The arguments in the order of `parameters`.
+fn in_order(args: Vec<FunctionArg>, parameters: &[&str]) -> Option<Vec<Option<ast::Expr>>> {
     let mut ordered = vec![None; parameters.len()];
     for (position, arg) in args.into_iter().enumerate() {
         let (name, FunctionArgExpr::Expr(value)) = (match arg {
@@ -156,28 +155,42 @@ fn in_order(args: Vec<FunctionArg>, parameters: &[&str]) -> Option<Vec<ast::Expr
         }) else {
             return None;
         };
-        let position =
-            name.map_or(Some(position), |name| parameters.iter().position(|known| known.eq_ignore_ascii_case(&name)))?;
+        let named = |name: String| parameters.iter().position(|known| known.eq_ignore_ascii_case(&name));
+        let position = name.map_or(Some(position).filter(|at| parameters.get(*at) != Some(&"fill")), named)?;
         ordered.get_mut(position)?.replace(value).is_none().then_some(())?;
     }
-    ordered.pop_if(|last| last.is_none());
-    ordered.into_iter().collect()
+    Some(ordered)
+}
+
+/// A window function's parameters, how many of them are required, and how it is written.
+pub fn signature(function: &str) -> Option<(&'static [&'static str], usize, &'static str)> {
+    Some(match function {
+        "tumble" => (
+            &["data", "timecol", "size", "offset", "fill"],
+            3,
+            "TUMBLE(table, time, INTERVAL size [, INTERVAL offset])",
+        ),
+        "hop" => (
+            &["data", "timecol", "slide", "size", "offset", "fill"],
+            4,
+            "HOP(table, time, INTERVAL slide, INTERVAL size [, INTERVAL offset])",
+        ),
+        "cumulate" => (
+            &["data", "timecol", "step", "size", "offset"],
+            4,
+            "CUMULATE(table, time, INTERVAL step, INTERVAL size [, INTERVAL offset])",
+        ),
+        "session" => (&["data", "timecol", "gap"], 3, "SESSION(table [PARTITION BY keys], time, INTERVAL gap)"),
+        "count_window" => (&["data", "size", "slide"], 2, "COUNT_WINDOW(table [PARTITION BY keys], size [, slide])"),
+        _ => return None,
+    })
 }
 
 fn window(name: &str, args: Vec<FunctionArg>, context: &mut dyn RelationPlannerContext) -> Result<LogicalPlan> {
-    let (parameters, usage): (&[&str], _) = match name {
-        "tumble" => (&["data", "timecol", "size", "offset"], "TUMBLE(table, time, INTERVAL size [, INTERVAL offset])"),
-        "hop" => (
-            &["data", "timecol", "slide", "size", "offset"],
-            "HOP(table, time, INTERVAL slide, INTERVAL size [, INTERVAL offset])",
-        ),
-        _ => {
-            let error = Error::unsupported(format!("the table function {}", name.to_uppercase()));
-            return Err(wrap(
-                error.hint("there are TUMBLE and HOP; to read a file, write its path in single quotes").near(name),
-            ));
-        }
-    };
+    let (parameters, required, usage) = signature(name).ok_or_else(|| {
+        let hint = "there are TUMBLE, HOP, CUMULATE, SESSION and COUNT_WINDOW; to read a file, write its path in single quotes";
+        wrap(Error::unsupported(format!("the table function {}", name.to_uppercase())).hint(hint).near(name))
+    })?;
     let misuse = || {
         wrap(
             Error::query(format!("wrong arguments for {}", name.to_uppercase()))
@@ -185,34 +198,36 @@ fn window(name: &str, args: Vec<FunctionArg>, context: &mut dyn RelationPlannerC
                 .near(name),
         )
     };
-    let mut args = in_order(args, parameters).ok_or_else(misuse)?.into_iter();
-    let (Some(ast::Expr::Subquery(query)), Some(time)) = (args.next(), args.next()) else { return Err(misuse()) };
-    let input = query
-        .body
-        .as_select()
-        .and_then(|select| select.from.first())
-        .filter(|from| from.joins.is_empty())
-        .ok_or_else(misuse)?;
-    let input = context.plan(input.relation.clone())?;
-    let time = match time {
-        ast::Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. })
-            if name.to_string() == "descriptor" =>
-        {
-            in_order(list.args, &["column", ""]).filter(|columns| columns.len() == 1).ok_or_else(misuse)?.remove(0)
-        }
-        time => time,
+    let mut args =
+        in_order(args, parameters).filter(|args| args[..required].iter().all(Option::is_some)).ok_or_else(misuse)?;
+    let Some(ast::Expr::Subquery(query)) = args[0].take() else { return Err(misuse()) };
+    let select = query.body.as_select().ok_or_else(misuse)?;
+    let (Some(from), ast::GroupByExpr::Expressions(keys, _)) = (select.from.first(), &select.group_by) else {
+        return Err(misuse());
     };
-    let mut exprs = [time]
-        .into_iter()
-        .chain(args)
-        .map(|arg| context.sql_to_expr(arg, input.schema()))
-        .collect::<Result<Vec<_>>>()?;
-    if name == "tumble" {
-        exprs.insert(1, exprs[1].clone());
+    if !from.joins.is_empty() || !(keys.is_empty() || ["session", "count_window"].contains(&name)) {
+        return Err(misuse());
     }
-    let ty = Some(exprs[0].get_type(input.schema())?)
-        .filter(|ty| matches!(ty, DataType::Timestamp(..)))
-        .unwrap_or(types::TIMESTAMP);
+    let input = context.plan(from.relation.clone())?;
+    if let Some(ast::Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. })) = &args[1]
+        && name.to_string() == "descriptor"
+    {
+        args[1] =
+            Some(in_order(list.args.clone(), &["column"]).and_then(|mut columns| columns.pop()?).ok_or_else(misuse)?);
+    }
+    let keys: Vec<ast::Expr> = keys
+        .iter()
+        .flat_map(|key| if let ast::Expr::Tuple(keys) = key { keys.clone() } else { vec![key.clone()] })
+        .collect();
+    let given = parameters.iter().zip(&args).filter(|(_, arg)| arg.is_some()).map(|(name, _)| *name).collect();
+    let kind = Kind::Window { function: name.into(), keys: keys.len(), parameters: given };
+    let (time, args) = (keys.len(), keys.into_iter().chain(args.into_iter().flatten()));
+    let exprs = args.map(|arg| context.sql_to_expr(arg, input.schema())).collect::<Result<Vec<_>>>()?;
+    let ty = match exprs[time].get_type(input.schema())? {
+        _ if name == "count_window" => DataType::Int64,
+        ty @ DataType::Timestamp(..) => ty,
+        _ => types::TIMESTAMP,
+    };
     // The bounds hide those of an earlier window, and go by the input's name as its own columns do.
     let hide =
         |(table, field): (Option<&TableReference>, &Arc<Field>)| match BOUND_NAMES.contains(&field.name().as_str()) {
@@ -222,7 +237,7 @@ fn window(name: &str, args: Vec<FunctionArg>, context: &mut dyn RelationPlannerC
     let mut columns: Columns = input.schema().iter().map(hide).collect();
     let table = input.schema().iter().next().and_then(|(table, _)| table.cloned());
     columns.extend(BOUND_NAMES.map(|name| (table.clone(), column(name, &ty).1)));
-    node(Kind::Window, vec![input], exprs, columns)
+    node(kind, vec![input], exprs, columns)
 }
 
 fn unnest(

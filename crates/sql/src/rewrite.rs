@@ -7,7 +7,7 @@ use datafusion_sql::sqlparser::ast::*;
 use tailrace_plan::window::BOUND_NAMES;
 use tailrace_plan::{Error, Result, aggregate};
 
-use crate::using;
+use crate::{group_window, using};
 
 /// A function that gives its first argument. DataFusion leaves casts out of an expression's name, and
 /// so takes `sum(x)` and `sum(CAST(x AS DOUBLE))` for one column; this puts the type in the name.
@@ -60,6 +60,7 @@ impl VisitorMut for Rewriter {
         if let SetExpr::Select(select) = query.body.as_mut() {
             using::redirect(&mut query.order_by, &self.hidden, &mut self.copies);
             group_by_bounds(select, bounds_in(&query.order_by));
+            group_window::group_by_parts(&mut select.group_by, &query.order_by);
         }
         Continue(())
     }
@@ -67,7 +68,19 @@ impl VisitorMut for Rewriter {
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         self.hidden = select.from.iter_mut().flat_map(using::enclose).collect();
         using::redirect(select, &self.hidden, &mut self.copies);
-        group_by_bounds(select, [bounds_in(&select.projection), bounds_in(&select.having)].concat());
+        group_by_bounds(
+            select,
+            [bounds_in(&select.projection), bounds_in(&select.having), bounds_in(&select.qualify)].concat(),
+        );
+        group_window::group_by_parts(&mut select.group_by, &select.projection);
+        group_window::group_by_parts(&mut select.group_by, &select.having);
+        for join in select.from.iter_mut().flat_map(|from| &mut from.joins) {
+            join.join_operator = match std::mem::replace(&mut join.join_operator, JoinOperator::CrossApply) {
+                JoinOperator::Semi(on) => JoinOperator::LeftSemi(on),
+                JoinOperator::Anti(on) => JoinOperator::LeftAnti(on),
+                other => other,
+            };
+        }
         Continue(())
     }
 
@@ -114,8 +127,8 @@ impl VisitorMut for Rewriter {
                     }
                 }
             }
-            Expr::Function(Function { over: Some(_), .. }) => return Break(Error::unsupported("OVER").near("over")),
-            Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) => {
+            Expr::Function(Function { name, args: FunctionArguments::List(list), within_group, .. }) => {
+                order_within(&name.to_string(), list, std::mem::take(within_group));
                 let takes_unit = ["timestampdiff", "timestampadd"].contains(&&*name.to_string());
                 if let Some(FunctionArg::Unnamed(FunctionArgExpr::Expr(unit @ Expr::Identifier(_)))) =
                     list.args.first_mut().filter(|_| takes_unit)
@@ -140,6 +153,18 @@ impl VisitorMut for Rewriter {
     }
 }
 
+/// `WITHIN GROUP (ORDER BY x)` gives the order of a list, and the first argument of any other aggregate.
+fn order_within(name: &str, list: &mut FunctionArgumentList, order: Vec<OrderByExpr>) {
+    let Some(first) = order.first() else { return };
+    let is_list = ["array_agg", "string_agg", "listagg"].contains(&name);
+    if !is_list {
+        list.args.splice(0..0, order.iter().map(|key| FunctionArg::Unnamed(FunctionArgExpr::Expr(key.expr.clone()))));
+    }
+    if is_list || first.to_string().contains(" DESC") {
+        list.clauses.push(FunctionArgumentClause::OrderBy(order));
+    }
+}
+
 fn bound_name(expr: &Expr) -> Option<&str> {
     let name = match expr {
         Expr::Identifier(name) => name,
@@ -153,7 +178,7 @@ fn bound_name(expr: &Expr) -> Option<&str> {
 fn bounds_in(syntax: &impl Visit) -> Vec<Expr> {
     fn shields(expr: &Expr) -> bool {
         matches!(expr, Expr::Subquery(_))
-            || matches!(expr, Expr::Function(call) if aggregate::names().any(|name| call.name.to_string() == name))
+            || matches!(expr, Expr::Function(call) if call.over.is_none() && aggregate::names().any(|name| call.name.to_string() == name))
     }
     struct Finder(Vec<Expr>, usize);
     impl Visitor for Finder {

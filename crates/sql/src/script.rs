@@ -34,6 +34,7 @@ pub enum TableName {
 /// `CREATE TABLE`.
 #[derive(Clone)]
 pub struct TableDefinition {
+    pub(crate) key: Vec<String>,
     pub(crate) columns: Vec<(Ident, ColumnDefinition)>,
     /// The column, and the expression after `AS`.
     pub(crate) watermark: Option<(Ident, ast::Expr)>,
@@ -219,21 +220,14 @@ fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
 
 /// Streaming syntax that the parser would only call a syntax error.
 fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
-    const PHRASES: [&[&str]; 3] = [&["emit", "on", "update"], &["for", "system_time"], &["asof"]];
     for (index, token) in tokens.iter().enumerate() {
-        let word = |offset: usize, word: &str| is_word(tokens.get(index + offset), word);
-        let is_call = tokens.get(index + 1).is_some_and(|next| next.token == Token::LParen);
-        let phrase = PHRASES.iter().find(|phrase| phrase.iter().enumerate().all(|(offset, part)| word(offset, part)));
-        if let Some(phrase) = phrase.filter(|phrase| phrase.len() > 1 || word(1, "join") || word(2, "join")) {
-            return Err(Error::unsupported(phrase.join(" ").to_uppercase()).anchored(at(token)));
+        let phrase = |words: &[&str]| (index..).zip(words).all(|(at, word)| is_word(tokens.get(at), word));
+        if phrase(&["emit", "on", "update"]) {
+            return Err(Error::unsupported("EMIT ON UPDATE").anchored(at(token)));
         }
-        if is_call
-            && ["cumulate", "session", "count_window"].iter().any(|name| word(0, name))
-            && (word(2, "table") || word(3, "partition") || word(0, "count_window"))
-        {
-            return Err(Error::unsupported(token.to_string().to_uppercase())
-                .hint("there are TUMBLE and HOP")
-                .anchored(at(token)));
+        if phrase(&["match_recognize"]) && tokens.get(index + 1).is_some_and(|next| next.token == Token::LParen) {
+            let hint = "most patterns can be found with LAG: see \"Patterns\" in docs/streams.md";
+            return Err(Error::unsupported("MATCH_RECOGNIZE").hint(hint).anchored(at(token)));
         }
     }
     Ok(())

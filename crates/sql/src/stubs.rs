@@ -6,20 +6,23 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion_common::{Column, DFSchema, Result, TableReference, not_impl_err};
-use datafusion_expr::function::AccumulatorArgs;
+use datafusion_expr::function::{AccumulatorArgs, PartitionEvaluatorArgs, WindowUDFFieldArgs};
 use datafusion_expr::planner::{
-    ExprPlanner, PlannerResult, RawAggregateExpr, RawBinaryExpr, RawDictionaryExpr, RawFieldAccessExpr,
+    ExprPlanner, PlannerResult, RawAggregateExpr, RawBinaryExpr, RawDictionaryExpr, RawFieldAccessExpr, RawWindowExpr,
 };
 use datafusion_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, ColumnarValue, Expr, GetFieldAccess, ReturnFieldArgs,
-    ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature, Volatility, lit,
+    Accumulator, AggregateUDF, AggregateUDFImpl, ColumnarValue, Expr, GetFieldAccess, PartitionEvaluator,
+    ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature, Volatility, WindowUDF,
+    WindowUDFImpl, lit,
 };
 use datafusion_sql::sqlparser::ast::BinaryOperator;
-use tailrace_plan::aggregate::Cells;
-use tailrace_plan::expr;
+use tailrace_plan::aggregate::{Call, Cells};
 use tailrace_plan::functions::Context;
+use tailrace_plan::{expr, types};
 
+use crate::group_window;
 use crate::lower::expr::{call, literal};
+use crate::tokens::{ASOF, VERSION};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Stub {
@@ -44,6 +47,10 @@ pub fn aggregate(name: &str, context: Context) -> Arc<AggregateUDF> {
     Arc::new(AggregateUDF::new_from_impl(Stub::new(name, context)))
 }
 
+pub fn window(name: &str, context: Context) -> Arc<WindowUDF> {
+    Arc::new(WindowUDF::new_from_impl(Stub::new(name, context)))
+}
+
 impl ScalarUDFImpl for Stub {
     fn name(&self) -> &str {
         &self.name
@@ -63,12 +70,15 @@ impl ScalarUDFImpl for Stub {
                 .and_then(|value| literal(value, &self.context).ok())
                 .unwrap_or_else(|| expr::Expr::column(index, field.data_type().clone()))
         };
-        let args = args.arg_fields.iter().zip(args.scalar_arguments).enumerate().map(argument).collect();
-        Ok(Arc::new(Field::new(
-            &self.name,
-            call(&self.name, args, &self.context).map_or(DataType::Null, |call| call.ty),
-            true,
-        )))
+        let args = args.arg_fields.iter().zip(args.scalar_arguments).enumerate().map(argument).collect::<Vec<_>>();
+        let ty = match args.first().map(|time| time.ty.clone()) {
+            _ if [ASOF, VERSION].contains(&self.name.as_str()) => DataType::Boolean,
+            time if group_window::part(&self.name).is_some() => {
+                time.filter(|ty| matches!(ty, DataType::Timestamp(..))).unwrap_or(types::TIMESTAMP)
+            }
+            _ => call(&self.name, args, &self.context).map_or(DataType::Null, |call| call.ty),
+        };
+        Ok(Arc::new(Field::new(&self.name, ty, true)))
     }
 
     fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue> {
@@ -86,12 +96,54 @@ impl AggregateUDFImpl for Stub {
     }
 
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
-        let args = types.iter().enumerate().map(|(index, ty)| expr::Expr::column(index, ty.clone())).collect();
-        Ok(Cells::default().call(&self.name, args, None).map_or(DataType::Null, |result| result.ty))
+        let args: Vec<_> = types.iter().enumerate().map(|(index, ty)| expr::Expr::column(index, ty.clone())).collect();
+        // Constants are not shown here, so a second argument is also tried as a fraction and as a separator.
+        let with = |constant: expr::Expr| args.iter().take(1).cloned().chain([constant]).collect();
+        let result = [args.clone(), with(expr::Expr::literal(0.5)), with(expr::Expr::literal(","))]
+            .into_iter()
+            .find_map(|args| {
+                Cells::new(vec![], None, false).call(&Call { name: self.name.clone(), args, ..Call::default() }).ok()
+            });
+        Ok(result.map_or(DataType::Null, |result| result.ty))
+    }
+
+    fn supports_null_handling_clause(&self) -> bool {
+        true
     }
 
     fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
         not_impl_err!("{} is only planned here", self.name)
+    }
+}
+
+impl WindowUDFImpl for Stub {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn field(&self, args: WindowUDFFieldArgs) -> Result<FieldRef> {
+        let ty = match (self.name.as_str(), args.input_fields().first()) {
+            ("percent_rank" | "cume_dist", _) => DataType::Float64,
+            ("ntile", _) | (_, None) => DataType::Int64,
+            (_, Some(value)) => value.data_type().clone(),
+        };
+        Ok(Arc::new(Field::new(args.name(), ty, true)))
+    }
+
+    fn partition_evaluator(&self, _: PartitionEvaluatorArgs) -> Result<Box<dyn PartitionEvaluator>> {
+        not_impl_err!("{} is only planned here", self.name)
+    }
+}
+
+/// `count(*)` is `count(1)`.
+#[allow(deprecated)]
+fn spell_out_star(name: &str, args: &mut Vec<Expr>) {
+    if name == "count" && matches!(args[..], [] | [Expr::Wildcard { .. }]) {
+        *args = vec![lit(1i64)];
     }
 }
 
@@ -174,12 +226,13 @@ impl ExprPlanner for Forms {
         self.planned("timezone", args)
     }
 
-    /// `count(*)` is `count(1)`.
-    #[allow(deprecated)]
     fn plan_aggregate(&self, mut call: RawAggregateExpr) -> Result<PlannerResult<RawAggregateExpr>> {
-        if call.func.name() == "count" && matches!(call.args[..], [] | [Expr::Wildcard { .. }]) {
-            call.args = vec![lit(1i64)];
-        }
+        spell_out_star(call.func.name(), &mut call.args);
+        Ok(PlannerResult::Original(call))
+    }
+
+    fn plan_window(&self, mut call: RawWindowExpr) -> Result<PlannerResult<RawWindowExpr>> {
+        spell_out_star(call.func_def.name(), &mut call.args);
         Ok(PlannerResult::Original(call))
     }
 }

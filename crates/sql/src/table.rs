@@ -60,6 +60,14 @@ impl Planner<'_> {
                 .map_err(|error| sampled().into_iter().filter_map(|sampled| sampled.remark).fold(error, Error::hint))?;
             table.watermark = Some(Watermark { delay: self.delay(column, strategy, &time)?, time });
         }
+        for name in &definition.key {
+            let unknown = || Error::query("a PRIMARY KEY takes stored columns").near(name);
+            table.key.push(
+                self.over_columns(&ast::Expr::Identifier(name.as_str().into()), &columns)?
+                    .as_column()
+                    .ok_or_else(unknown)?,
+            );
+        }
         // Inferred columns are not in the definition, and come first.
         columns.sort_by_cached_key(|(name, _)| {
             definition.columns.iter().position(|(declared, _)| declared.value == *name)
@@ -105,8 +113,8 @@ impl Planner<'_> {
         );
         let own: Vec<Column> =
             columns.iter().map(|(name, value)| Column { name: name.clone(), ty: value.ty.clone() }).collect();
-        let lowered = Scope { schema: &schema, columns: &own, context: &context }
-            .lower(&planned.map_err(|error| translate(error, &declared))?)?;
+        let lowered =
+            Scope::new(&schema, &own, &context).lower(&planned.map_err(|error| translate(error, &declared))?)?;
         if lowered.columns().iter().map(|column| columns[*column].1.size()).sum::<usize>() > MOST_NODES {
             return Err(Error::query(format!(
                 "a computed column has more than {MOST_NODES} parts, which is the limit"

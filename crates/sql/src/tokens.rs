@@ -5,6 +5,11 @@ use datafusion_sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 /// The table functions that take a table as their first argument.
 pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session", "count_window"];
 
+/// A call that starts the condition of an `ASOF` join, and a column that starts its `USING`.
+pub const ASOF: &str = "\u{1}asof";
+/// A call, of the time, that starts the condition of a join `FOR SYSTEM_TIME AS OF`.
+pub const VERSION: &str = "\u{1}version";
+
 pub fn is_word(token: Option<&TokenWithSpan>, word: &str) -> bool {
     matches!(token.map(|token| &token.token), Some(Token::Word(found)) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
 }
@@ -47,6 +52,10 @@ pub fn respell(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
             row_type(&mut tokens, at);
         } else if WINDOW_FUNCTIONS.iter().any(|name| word(0, name)) && is(&tokens, at + 1, Token::LParen) {
             window_input(&mut tokens, at + 1);
+        } else if word(0, "asof") && (1..=3).any(|offset| word(offset, "join")) {
+            asof(&mut tokens, at);
+        } else if word(0, "for") && word(1, "system_time") && word(2, "as") && word(3, "of") {
+            version(&mut tokens, at);
         }
         at += 1;
     }
@@ -63,31 +72,108 @@ fn row_type(tokens: &mut [TokenWithSpan], at: usize) {
     }
 }
 
-/// A window function's input, `[TABLE] x`, becomes the expression `(SELECT * FROM x)`.
+/// A window function's input, `[TABLE] x [PARTITION BY k]`, becomes `(SELECT * FROM x [GROUP BY k])`.
 fn window_input(tokens: &mut Vec<TokenWithSpan>, open: usize) {
     let Some(starts) = arguments(tokens, open).filter(|starts| starts.len() > 2) else { return };
-    if is_word(tokens.get(starts[1]), "interval") {
+    if is_word(tokens.get(starts[1]), "interval") && !is_word(tokens.get(open - 1), "count_window") {
         // No time column follows, so this is not the table function.
         return;
     }
-    let named =
-        starts.iter().position(|start| is_word(tokens.get(*start), "data") && is(tokens, start + 1, Token::RArrow));
-    let (start, mut end) = named.map_or((starts[0], starts[1] - 1), |index| {
-        (starts[index] + 2, starts.get(index + 1).map_or(0, |next| next - 1))
-    });
+    let is_named = |index: usize| is(tokens, starts[index] + 1, Token::RArrow);
+    let data = (0..starts.len() - 1).position(|index| is_word(tokens.get(starts[index]), "data") && is_named(index));
+    let (start, mut after) = data.map_or((starts[0], 1), |index| (starts[index] + 2, index + 1));
+    let partition = next_at_top(tokens, start, &["partition"]).filter(|at| *at < starts[after]);
+    if let Some(at) = partition {
+        // The keys go on to the time and the gap, or to the numbers, or to a named argument.
+        let is_count = is_word(tokens.get(open - 1), "count_window");
+        let is_key = |index: usize| match is_count {
+            true => !matches!(tokens[starts[index]].token, Token::Number(..) | Token::Minus),
+            false => {
+                index + 3 < starts.len()
+                    || starts[index..starts.len() - 1].iter().any(|at| is(tokens, at + 1, Token::RArrow))
+            }
+        };
+        let is_time = |index: usize| is_word(tokens.get(starts[index]), "descriptor");
+        after = (after..starts.len() - 1)
+            .find(|index| is_named(*index) || is_time(*index) || !is_key(*index))
+            .unwrap_or(starts.len() - 1);
+        tokens[at].token = Token::make_keyword("GROUP");
+    }
+    let mut end = starts[after] - 1;
     if start >= end {
         return;
     }
-    let is_call = is_word(tokens.get(start + 2), "tumble") || is_word(tokens.get(start + 2), "hop");
+    let is_call = WINDOW_FUNCTIONS.iter().any(|name| is_word(tokens.get(start + 2), name))
+        && is(tokens, start + 3, Token::LParen);
     if is_word(tokens.get(start), "table") && end > start + 1 && !is_call {
         tokens.remove(start);
         end -= 1;
     }
-    let span = tokens[start].span;
-    let made = |token| TokenWithSpan::new(token, span);
-    tokens.insert(end, made(Token::RParen));
-    tokens.splice(
-        start..start,
-        [Token::LParen, Token::make_keyword("SELECT"), Token::Mul, Token::make_keyword("FROM")].map(made),
-    );
+    insert(tokens, end, [Token::RParen]);
+    insert(tokens, start, [Token::LParen, Token::make_keyword("SELECT"), Token::Mul, Token::make_keyword("FROM")]);
+}
+
+fn insert(tokens: &mut Vec<TokenWithSpan>, at: usize, added: impl IntoIterator<Item = Token>) {
+    let span = tokens[at.min(tokens.len() - 1)].span;
+    tokens.splice(at..at, added.into_iter().map(|token| TokenWithSpan::new(token, span)));
+}
+
+/// The next of these words outside brackets, within the brackets and the statement that `from` is in.
+fn next_at_top(tokens: &[TokenWithSpan], from: usize, words: &[&str]) -> Option<usize> {
+    let mut depth = 0;
+    for (at, token) in tokens.iter().enumerate().skip(from) {
+        match token.token {
+            Token::LParen => depth += 1,
+            Token::RParen | Token::SemiColon if depth == 0 => break,
+            Token::RParen => depth -= 1,
+            _ if depth == 0 && words.iter().any(|word| is_word(Some(token), word)) => return Some(at),
+            _ => {}
+        }
+    }
+    None
+}
+
+fn marker(name: &str, args: Vec<Token>) -> Vec<Token> {
+    [vec![Token::make_word(name, Some('"')), Token::LParen], args, vec![Token::RParen, Token::make_keyword("AND")]]
+        .concat()
+}
+
+/// DuckDB's and Snowflake's `ASOF` joins become plain ones with a mark in their condition.
+fn asof(tokens: &mut Vec<TokenWithSpan>, at: usize) {
+    let join = next_at_top(tokens, at, &["join"]).unwrap_or(at);
+    let found = next_at_top(tokens, join + 1, &["on", "using", "match_condition", "join", "where"]);
+    let Some(word) = found.filter(|word| !is_word(tokens.get(*word), "join") && !is_word(tokens.get(*word), "where"))
+    else {
+        return;
+    };
+    if is_word(tokens.get(word), "using") {
+        insert(tokens, (word + 2).min(tokens.len()), [Token::make_word(ASOF, Some('"')), Token::Comma]);
+    } else if is_word(tokens.get(word), "on") {
+        insert(tokens, word + 1, marker(ASOF, vec![]));
+    } else if let Some(after) = arguments(tokens, word + 1).and_then(|mut starts| starts.pop()) {
+        if is_word(tokens.get(after), "on") {
+            tokens[after].token = Token::make_keyword("AND");
+        }
+        tokens[word].token = Token::make_keyword("ON");
+        insert(tokens, word + 1, marker(ASOF, vec![]));
+        // Snowflake's keeps the rows with no match.
+        if join == at + 1 && !is_word(tokens.get(at.wrapping_sub(1)), "left") {
+            insert(tokens, join, [Token::make_keyword("LEFT")]);
+        }
+    }
+    tokens.remove(at);
+}
+
+/// `FOR SYSTEM_TIME AS OF time [AS] alias ON` becomes `[AS] alias ON version(time) AND`.
+fn version(tokens: &mut Vec<TokenWithSpan>, at: usize) {
+    let mut end = at + 5;
+    while is(tokens, end, Token::Period) {
+        end += 2;
+    }
+    end += if is(tokens, end, Token::LParen) && is(tokens, end + 1, Token::RParen) { 2 } else { 0 };
+    if let Some(on) = next_at_top(tokens, end, &["on"]).filter(|on| *on <= end + 2) {
+        let time = tokens[at + 4..end].iter().map(|token| token.token.clone()).collect();
+        insert(tokens, on + 1, marker(VERSION, time));
+        tokens.drain(at..end);
+    }
 }

@@ -1,7 +1,7 @@
 //! Joins with `USING`, which DataFusion gets wrong when they are outer joins.
 //!
 //! Each becomes a join with `ON`, whose result has the shared columns first, once, from the side that
-//! keeps its rows. The other side's copy stays only if the query names it, as in `WHERE b.k IS NULL`.
+//! keeps its rows, or from either in a full join. The other side's copy stays only if the query names it, as in `WHERE b.k IS NULL`.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
@@ -14,6 +14,8 @@ use datafusion_sql::sqlparser::ast::{
 };
 
 use crate::names::{MADE_UP, factor_alias};
+use crate::rewrite::call;
+use crate::tokens::ASOF;
 
 fn parts(operator: &JoinOperator) -> Option<(JoinType, &[ObjectName])> {
     use JoinOperator::*;
@@ -23,12 +25,21 @@ fn parts(operator: &JoinOperator) -> Option<(JoinType, &[ObjectName])> {
         Right(JoinConstraint::Using(names)) | RightOuter(JoinConstraint::Using(names)) => {
             Some((JoinType::Right, names))
         }
+        FullOuter(JoinConstraint::Using(names)) => Some((JoinType::Full, names)),
         _ => None,
     }
 }
 
 fn name_of(name: &ObjectName) -> &str {
     name.0.last().and_then(|part| part.as_ident()).map_or("", |ident| &ident.value)
+}
+
+fn name_in_sql(column: &Column) -> ast::Expr {
+    let name = Ident::new(&column.name);
+    match &column.relation {
+        Some(table) => ast::Expr::CompoundIdentifier(vec![Ident::new(table.table()), name]),
+        None => ast::Expr::Identifier(name),
+    }
 }
 
 /// The name under which the other side's copy of a shared column stays.
@@ -44,7 +55,11 @@ pub fn enclose(from: &mut TableWithJoins) -> HashSet<(String, String)> {
     for join in std::mem::take(&mut from.joins) {
         let right = factor_alias(&join.relation);
         let shared = parts(&join.join_operator).map(|(kind, names)| {
-            let losers = if kind == JoinType::Right { &left[..] } else { right.as_slice() };
+            let losers = match kind {
+                JoinType::Right => left.clone(),
+                JoinType::Full => [&left[..], right.as_slice()].concat(),
+                _ => right.as_slice().to_vec(),
+            };
             hidden.extend(
                 losers.iter().flat_map(|table| names.iter().map(|name| (table.clone(), name_of(name).to_owned()))),
             );
@@ -84,13 +99,15 @@ pub fn plan(
 ) -> Result<Option<LogicalPlan>> {
     let Some((last, earlier)) = from.joins.split_last() else { return Ok(None) };
     let Some((kind, names)) = parts(&last.join_operator) else { return Ok(None) };
+    let is_asof = name_of(&names[0]) == ASOF;
+    let names = &names[usize::from(is_asof)..];
     let left = TableWithJoins { relation: from.relation.clone(), joins: earlier.to_vec() };
     let left = context.plan(TableFactor::NestedJoin { table_with_joins: Box::new(left), alias: None })?;
     let right = context.plan(last.relation.clone())?;
     let find =
         |side: &LogicalPlan, name| side.schema().qualified_field_with_unqualified_name(name_of(name)).map(Column::from);
     let pairs = names.iter().map(|name| Ok((find(&left, name)?, find(&right, name)?))).collect::<Result<Vec<_>>>()?;
-    let (kept, copies): (Vec<Column>, Vec<Column>) =
+    let (kept, mut copies): (Vec<Column>, Vec<Column>) =
         pairs.iter().cloned().map(|(a, b)| if kind == JoinType::Right { (b, a) } else { (a, b) }).unzip();
     let others = left
         .schema()
@@ -99,11 +116,23 @@ pub fn plan(
         .chain(right.schema().columns())
         .filter(|column| !kept.contains(column) && !copies.contains(column));
     let mut outputs: Vec<Expr> = kept.iter().cloned().chain(others).map(Expr::Column).collect();
+    if kind == JoinType::Full {
+        for (output, (a, b)) in outputs.iter_mut().zip(&pairs) {
+            let either = call("coalesce", [a, b].map(name_in_sql).into());
+            *output = context.sql_to_expr(either, &left.schema().join(right.schema())?)?.alias(&a.name);
+        }
+        copies.extend(kept);
+    }
     for copy in copies {
         if copy.relation.as_ref().is_some_and(|table| wanted.contains(&(table.table().into(), copy.name.clone()))) {
             outputs.push(Expr::Column(copy.clone()).alias_qualified(copy.relation, copy_name(&copy.name)));
         }
     }
-    let equalities = pairs.into_iter().map(|(a, b)| Expr::Column(a).eq(Expr::Column(b)));
-    LogicalPlanBuilder::from(left).join_on(right, kind, equalities)?.project(outputs)?.build().map(Some)
+    let mut conditions: Vec<Expr> = pairs.iter().map(|(a, b)| Expr::from(a.clone()).eq(b.clone().into())).collect();
+    // As in DuckDB, the last column of an ASOF join is its time.
+    if let Some((a, b)) = pairs.last().filter(|_| is_asof) {
+        conditions[pairs.len() - 1] = Expr::from(a.clone()).gt_eq(b.clone().into());
+        conditions.insert(0, context.sql_to_expr(call(ASOF, vec![]), left.schema())?);
+    }
+    LogicalPlanBuilder::from(left).join_on(right, kind, conditions)?.project(outputs)?.build().map(Some)
 }

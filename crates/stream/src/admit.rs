@@ -1,4 +1,5 @@
-//! Which windows a row counts in: those that hold its time and end after its watermark.
+//! Which windows a row counts in: those that hold its time and end after its watermark. For an
+//! operator that takes rows in order of time, whether it counts at all: if it is not behind that.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use tailrace_plan::{Error, Result, types};
 use crate::clock::{Times, chunks, watermark};
 use crate::frame::Frame;
 use crate::report::Reason;
-use crate::select::values;
+
 use crate::stage::Pass;
 
 /// Finds the panes of a frame's rows.
@@ -25,12 +26,7 @@ pub struct Placer {
 
 impl Placer {
     pub fn new(timing: Timing, frame: &Frame, pass: &mut Pass) -> Result<Placer> {
-        let column = frame.column(timing.time)?;
-        let same = |times: &Arc<Times>| {
-            times.values.values().ptr_eq(&values(column)) && times.values.null_count() == column.null_count()
-        };
-        let times = pass.recent_times.take().filter(same).unwrap_or_else(|| Arc::new(Times::new(column, pass.simd)));
-        pass.recent_times = Some(times.clone());
+        let times = pass.times(frame.column(timing.time)?);
         Ok(Placer { timing, times, recent: (Pane::default(), 0..0) })
     }
 
@@ -74,8 +70,12 @@ impl Placer {
     }
 }
 
-/// Takes out the rows that are late or have no time, and notes them.
-pub fn admit(timing: Timing, frame: Frame, pass: &mut Pass) -> Result<Frame> {
+fn too_far() -> Reason {
+    Reason::Failed(Error::data("overflow: a time is too far off to have a window"))
+}
+
+/// Takes out the rows that are late or have no time, and notes them. `members` share the panes.
+pub fn admit(timing: Timing, members: &[Windows], frame: Frame, pass: &mut Pass) -> Result<Frame> {
     let mut placer = Placer::new(timing, &frame, pass)?;
     let (times, allowed) = (placer.times.clone(), timing.windows.times());
     let mut dropped = vec![];
@@ -86,23 +86,65 @@ pub fn admit(timing: Timing, frame: Frame, pass: &mut Pass) -> Result<Frame> {
             continue;
         }
         for row in rows {
+            let Some(time) = times.get(row).filter(|time| allowed.contains(time)) else {
+                dropped.push(row);
+                pass.rejected.push((frame.origin(row), times.get(row).map_or(Reason::NoTime, |_| too_far())));
+                continue;
+            };
+            let (whole, left) = (placer.pane(time).0, placer.row_pane(row, &frame, pass));
+            if whole == left || whole.is_void() {
+                continue;
+            }
+            dropped.extend(left.is_void().then_some(row));
+            let greatest = pass.watermarks.as_mut().map_or(NO_WATERMARK, |w| w.greatest_before(frame.origin(row)));
+            for windows in members {
+                let (whole, left) = (windows.pane(time), windows.pane_from(&timing.windows, left));
+                if whole != left && !whole.is_void() {
+                    pass.rejected.push((frame.origin(row), Reason::Late { time, greatest, wholly: left.is_void() }));
+                }
+            }
+        }
+    }
+    frame.without(dropped)
+}
+
+/// Takes out the rows that are behind their watermark or have no time, and notes them. With a slot
+/// for `raised` times it keeps them all, and gives those rows their watermark there.
+pub fn judge(time: Slot, can_be_late: bool, raised: Option<Slot>, mut frame: Frame, pass: &mut Pass) -> Result<Frame> {
+    // Room is left for any gap or interval.
+    const ALLOWED: Range<i64> = i64::MIN / 4 * 3..i64::MAX / 4 * 3;
+    let column = frame.column(time)?.clone();
+    let (times, mut dropped, mut later) = (pass.times(&column), vec![], None::<Vec<i64>>);
+    let mut watermarks = pass.watermarks.as_mut().filter(|_| can_be_late);
+    for (rows, (least, greatest)) in chunks(frame.rows).zip(&times.bounds) {
+        let (first, last) = (frame.origin(rows.start), frame.origin(rows.end - 1));
+        let usual = times.values.nulls().is_none() && ALLOWED.contains(least) && ALLOWED.contains(greatest);
+        if usual && watermarks.as_ref().is_none_or(|all| *least >= all.at_most(last) || all.none_behind(first, last)) {
+            continue;
+        }
+        for row in rows {
+            let (greatest, delay) = watermarks
+                .as_mut()
+                .map_or((NO_WATERMARK, 0), |all| (all.greatest_before(frame.origin(row)), all.delay));
             let reason = match times.get(row) {
                 None => Reason::NoTime,
-                Some(time) if !allowed.contains(&time) => {
-                    Reason::Failed(Error::data("overflow: a time is too far off to have a window"))
-                }
-                Some(time) => match (placer.pane(time).0, placer.row_pane(row, &frame, pass)) {
-                    (whole, left) if whole == left || whole.is_void() => continue,
-                    (_, left) => {
-                        let greatest =
-                            pass.watermarks.as_mut().map_or(NO_WATERMARK, |w| w.greatest_before(frame.origin(row)));
-                        Reason::Late { time, greatest, wholly: left.is_void() }
-                    }
-                },
+                Some(time) if time < watermark(greatest, delay) => Reason::Late { time, greatest, wholly: true },
+                Some(time) if !ALLOWED.contains(&time) && raised.is_none() => too_far(),
+                Some(_) => continue,
             };
-            dropped.extend((!matches!(reason, Reason::Late { wholly: false, .. })).then_some(row));
-            pass.rejected.push((frame.origin(row), reason));
+            if raised.is_some() {
+                later.get_or_insert_with(|| times.values.values().to_vec())[row] =
+                    watermark(greatest, delay).max(ALLOWED.start);
+            } else {
+                dropped.push(row);
+                pass.rejected.push((frame.origin(row), reason));
+            }
         }
+    }
+    if let Some(slot) = raised {
+        let later =
+            later.map(|later| types::recast(&(Arc::new(Int64Array::from(later)) as ArrayRef), column.data_type()));
+        frame.columns.insert(slot, later.transpose()?.unwrap_or(column));
     }
     frame.without(dropped)
 }

@@ -4,6 +4,7 @@
 //! rows are in time, and lie in one or two panes. Only the others are gone through row by row.
 
 use std::ops::Range;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use arrow::array::{Array, Int64Array};
 use tailrace_kernels::{CHUNK_ROWS, Simd};
@@ -49,6 +50,11 @@ impl Times {
     }
 }
 
+/// Processing time, in microseconds.
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+}
+
 /// The watermark that a greatest time gives.
 pub fn watermark(greatest: i64, delay: i64) -> i64 {
     greatest.saturating_sub(delay).min(i64::MAX - 1)
@@ -62,6 +68,8 @@ pub struct Watermarks<'a> {
     before: Vec<i64>,
     /// A chunk, and the greatest time before each of its rows.
     exact: (usize, Vec<i64>),
+    /// Whether `times` are the rows' watermarks themselves.
+    given: bool,
 }
 
 impl<'a> Watermarks<'a> {
@@ -69,7 +77,12 @@ impl<'a> Watermarks<'a> {
     pub fn new(times: &'a Times, delay: i64, greatest: i64) -> Self {
         let mut before = vec![greatest];
         times.bounds.iter().for_each(|(_, high)| before.push(before[before.len() - 1].max(*high)));
-        Watermarks { times, delay, before, exact: (usize::MAX, vec![]) }
+        Watermarks { times, delay, before, exact: (usize::MAX, vec![]), given: false }
+    }
+
+    /// For rows that come with their watermarks, which never fall.
+    pub fn given(watermarks: &'a Times) -> Self {
+        Watermarks { given: true, ..Watermarks::new(watermarks, 0, NO_WATERMARK) }
     }
 
     /// No less than the watermark of this row and of every earlier one.
@@ -84,12 +97,16 @@ impl<'a> Watermarks<'a> {
         let ascends = times.iter().zip(&times[1..]).fold(true, |ascends, (a, b)| ascends & (a <= b));
         let in_time =
             |greatest: i64, time: &i64| (*time >= watermark(greatest, self.delay)).then(|| greatest.max(*time));
-        self.times.values.nulls().is_none()
+        !self.given
+            && self.times.values.nulls().is_none()
             && times[..if ascends { 1 } else { times.len() }].iter().try_fold(before, in_time).is_some()
     }
 
     /// The greatest time among the partition's rows before this one.
     pub fn greatest_before(&mut self, row: usize) -> i64 {
+        if self.given {
+            return self.times.values.value(row);
+        }
         let chunk = row / CHUNK_ROWS;
         if self.exact.0 != chunk {
             let mut greatest = self.before[chunk];

@@ -5,27 +5,28 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
 use parking_lot::Mutex;
-use tailrace_jit::{KeyCode, LookupTable, Scope};
+use tailrace_jit::{LookupTable, Scope};
 use tailrace_kernels::Simd;
-use tailrace_plan::aggregate::Cell;
-use tailrace_plan::job::{Closing, Input, Job, Origin, Slot, Step, Work};
+use tailrace_plan::job::{Input, Job, Origin, Progress, Slot, Step, Task, Work};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Notify, Request, Table};
+use tailrace_plan::window::NO_WATERMARK;
 use tailrace_plan::{Error, Result};
 
 use crate::feed::Feed;
 use crate::finish::Finish;
+use crate::morsel::Places;
+use crate::operator::{Operator, Reached, Station};
 use crate::outbox::{Delivery, Key, Outbox};
 use crate::pipeline::Pipeline;
 use crate::portable::{Partials, Snapshot};
 use crate::report::{Kind, Report};
-use crate::slide::Slide;
-use crate::stage::Stages;
+use crate::stage::{Pass, Stages};
 use crate::wake::Sleepers;
 
 /// The rows in a morsel, unless a hint or the source says fewer.
@@ -55,6 +56,7 @@ pub(crate) struct Reader {
     pub clock: Option<Clock>,
     pub pipelines: Vec<Arc<Pipeline>>,
     pub skips_errors: bool,
+    pub idle_timeout: Option<Duration>,
     /// Whether its rows count as read: not if an earlier job gave them.
     pub counts_rows: bool,
 }
@@ -64,22 +66,7 @@ pub(crate) struct Clock {
     pub time: Slot,
     pub ty: DataType,
     pub delay: i64,
-}
-
-/// An aggregation, ready to run.
-pub(crate) struct Merger {
-    code: KeyCode,
-    cells: Vec<Cell>,
-    /// The slots of the keys, then of the cells.
-    pub slots: Vec<Slot>,
-    pub closing: Closing,
-    pub pipeline: Arc<Pipeline>,
-}
-
-impl Merger {
-    pub fn updates(&self) -> bool {
-        matches!(self.closing, Closing::Updates(_))
-    }
+    pub processing: bool,
 }
 
 /// What the workers of a running job share.
@@ -88,14 +75,15 @@ pub struct Execution {
     pub(crate) simd: Simd,
     pub(crate) scope: Arc<Scope>,
     pub(crate) readers: Vec<Reader>,
-    pub(crate) mergers: Vec<Merger>,
+    pub(crate) stations: Vec<Arc<Station>>,
+    pub(crate) places: Places,
     pub(crate) feed: Feed,
     pub(crate) outbox: Outbox,
     pub(crate) sleepers: Arc<Sleepers>,
     pub(crate) report: Arc<Report>,
     /// Set by a source when a partition that had nothing has more.
     arrived: Arc<AtomicBool>,
-    saved: Mutex<Vec<(usize, Partials)>>,
+    saved: Mutex<Snapshot>,
     endless: bool,
 }
 
@@ -161,38 +149,43 @@ impl Execution {
                 time: clock.time,
                 ty: scope.slots[clock.time].ty.clone(),
                 delay: clock.delay,
+                processing: clock.processing,
             });
             let pipelines =
                 input.pipelines.into_iter().map(|pipeline| Pipeline::new(pipeline, &scope, &job.outputs, &mut lanes));
             let (pipelines, skips_errors) =
                 (pipelines.collect::<Result<_>>()?, table.policy.skip_errors.unwrap_or(options.settings.skip_errors));
-            readers.push(Reader { table, columns: input.columns, clock, pipelines, skips_errors, counts_rows });
-        }
-        let mut mergers = vec![];
-        for aggregation in job.aggregations {
-            let code = KeyCode::new(aggregation.keys.iter().map(|key| scope.slots[*key].ty.clone()).collect());
-            let (cells, cell_slots): (_, Vec<Slot>) = aggregation.cells.into_iter().unzip();
-            let pipeline = Pipeline::new(aggregation.pipeline, &scope, &job.outputs, &mut lanes)?;
-            mergers.push(Merger {
-                code,
-                cells,
-                slots: [aggregation.keys, cell_slots].concat(),
-                closing: aggregation.closing,
-                pipeline,
+            let idle_timeout = table.policy.idle_timeout_nanos.or(options.settings.idle_timeout_nanos);
+            let idle_timeout = idle_timeout.map(|nanos| Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)));
+            readers.push(Reader {
+                table,
+                columns: input.columns,
+                clock,
+                pipelines,
+                skips_errors,
+                idle_timeout,
+                counts_rows,
             });
         }
+        let station = |operator| Station::new(operator, &scope, &job.outputs, &mut lanes);
+        let stations = job.operators.into_iter().map(station).collect::<Result<Vec<_>>>()?;
+        refuse_endless_order(
+            partitions.iter().filter(|(_, endless, ..)| *endless).map(|(input, ..)| &readers[*input]),
+        )?;
+        let places = Places::new(job.branches, partitions.len());
         let endless = readers.iter().any(|reader| reader.table.source.is_endless());
         let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
         let lane_outputs = lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, options.workers));
         let execution = Execution {
-            feed: Feed::new(partitions, options.workers, one_by_one),
+            feed: Feed::new(partitions, places, options.workers, one_by_one),
             outbox: Outbox::new(lane_outputs, job.outputs.len(), sleepers.clone()),
             simd: Simd::choose(options.settings.simd.as_deref()),
             saved: Mutex::default(),
             options,
             scope,
             readers,
-            mergers,
+            stations,
+            places,
             sleepers,
             report,
             arrived,
@@ -225,31 +218,40 @@ impl Execution {
         }
     }
 
-    pub(crate) fn save(&self, aggregation: usize, groups: impl IntoIterator<Item = Partials>) {
-        self.saved.lock().extend(groups.into_iter().map(|partials| (aggregation, partials)));
+    pub(crate) fn save(&self, operator: usize, groups: impl IntoIterator<Item = Partials>, latest: i64) {
+        let mut saved = self.saved.lock();
+        saved.groups.extend(groups.into_iter().map(|partials| (operator, partials)));
+        saved.latest.push((operator, latest));
     }
 
-    /// One worker's state of an aggregation, as it is before the first epoch.
-    pub(crate) fn new_slide(&self, index: usize, worker: usize) -> Result<Slide> {
-        let merger = &self.mergers[index];
-        let key_count = merger.slots.len() - merger.cells.len();
-        let mut slide = Slide::new(&merger.code, key_count, merger.cells.iter());
-        match &self.options.resume {
-            Some(snapshot) => {
-                for (_, partials) in snapshot.groups.iter().filter(|(aggregation, _)| *aggregation == index) {
-                    slide.import(partials, worker, self.options.workers)?;
-                }
-                if merger.updates() {
-                    slide.update()?;
-                }
-            }
-            None if key_count == 0 && worker == 0 && !matches!(merger.closing, Closing::Windows(..)) => {
-                slide.accept_empty_group()?
-            }
-            None => {}
+    /// One worker's state of an operator as it is before the first epoch, and the greatest time that it has seen.
+    pub(crate) fn start(&self, index: usize, worker: usize, pass: &mut Pass) -> Result<(Box<dyn Operator>, i64)> {
+        let station = &self.stations[index];
+        let mut operator = station.start(self, worker)?;
+        let (Some(snapshot), Task::Groups(aggregation)) = (&self.options.resume, &station.task) else {
+            return Ok((operator, NO_WATERMARK));
+        };
+        for (_, partials) in snapshot.groups.iter().filter(|(own, _)| *own == index) {
+            operator.accept(0, partials.owned_by((&station.code, aggregation.keys), worker, self.options.workers)?);
         }
-        Ok(slide)
+        let latest = snapshot.latest.iter().filter(|(own, _)| *own == index).fold(NO_WATERMARK, |a, (_, b)| a.max(*b));
+        // The groups of a changelog have been given already.
+        operator.next(Reached { watermark: NO_WATERMARK, latest }, pass)?;
+        Ok((operator, latest))
     }
+}
+
+/// In input order, one partition that never ends would hold back those after it for ever.
+fn refuse_endless_order<'a>(partitions: impl Iterator<Item = &'a Reader>) -> Result<()> {
+    let mut fed = std::collections::HashSet::new();
+    let mut ordered = partitions
+        .flat_map(|reader| &reader.pipelines)
+        .filter(|pipeline| matches!(pipeline.progress, Progress::Place(_)));
+    if ordered.all(|pipeline| fed.insert(pipeline.feeds[0])) {
+        return Ok(());
+    }
+    Err(Error::query("several inputs that never end have no input order")
+        .hint("give them a watermark, as in WATERMARK FOR ts AS ts - INTERVAL '5' SECOND; or order by PROCTIME()"))
 }
 
 /// Fewer rows for an input whose pipelines multiply them.
@@ -356,7 +358,7 @@ impl Results {
 
     /// The state of a job that ran to the end with [`Options::suspend_after`].
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot { partitions: self.execution.feed.carries(), groups: self.execution.saved.lock().clone() }
+        Snapshot { partitions: self.execution.feed.carries(), ..self.execution.saved.lock().clone() }
     }
 }
 

@@ -13,11 +13,12 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use tailrace_plan::source::{Morsel, Next, Partition};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
-use tailrace_plan::{Error, Result};
+use tailrace_plan::{Error, Result, types};
 
-use crate::clock::watermark;
+use crate::clock::{now, watermark};
 use crate::execution::{Execution, guarded};
-use crate::morsel::{Carry, Prepared, Ticket};
+use crate::morsel::{Carry, Places, Prepared, Ticket};
+use crate::operator::Reached;
 
 /// The morsels that a worker may hold while it waits for their carries.
 const MOST_HELD: usize = 3;
@@ -35,8 +36,8 @@ pub enum Task {
     Decode { input: usize, sequence: u64, morsel: Box<dyn Morsel>, start: Option<u64> },
     /// Run the pipelines on a morsel.
     Process(Ticket, Box<Prepared>),
-    /// End an epoch, with the watermark of each input.
-    Seal(u64, Arc<[i64]>),
+    /// End an epoch, with how far each input has come, and the first place in it that has not been read.
+    Seal(u64, Arc<[(Reached, i64)]>),
     /// Yield until woken, or for [`POLL_TIME`] if `polling`.
     Wait { polling: bool },
     /// Nothing more will come.
@@ -50,11 +51,14 @@ struct Part {
     reader: Option<Box<dyn Partition>>,
     endless: bool,
     carry: Carry,
+    /// The place of its first row.
+    first_place: i64,
     /// The watermark after its settled morsels.
     watermark: i64,
     /// Its key in `ready`.
     turn: (i64, u64),
-    silent_since: Option<Instant>,
+    /// When it was first found to have nothing, and when last.
+    silent: Option<(Instant, Instant)>,
     reported: bool,
 }
 
@@ -95,8 +99,15 @@ pub struct Feed {
 
 impl Feed {
     /// For partitions with their input's number and whether they never end, each at its carry.
-    pub fn new(partitions: Vec<(usize, bool, Box<dyn Partition>, Carry)>, workers: usize, one_by_one: bool) -> Feed {
+    pub fn new(
+        partitions: Vec<(usize, bool, Box<dyn Partition>, Carry)>,
+        places: Places,
+        workers: usize,
+        one_by_one: bool,
+    ) -> Feed {
+        let mut number = (usize::MAX, 0);
         let part = |(input, endless, reader, carry): (_, _, Box<dyn Partition>, _)| {
+            number = (input, if number.0 == input { number.1 + 1 } else { 0 });
             let (name, turn) = (reader.name().into(), (NO_WATERMARK, 0));
             Part {
                 input,
@@ -104,9 +115,10 @@ impl Feed {
                 reader: Some(reader),
                 endless,
                 carry,
+                first_place: places.of_partition(number.1),
                 watermark: NO_WATERMARK,
                 turn,
-                silent_since: None,
+                silent: None,
                 reported: false,
             }
         };
@@ -182,12 +194,12 @@ impl Feed {
         match next {
             Ok(Next::Pending) => {
                 state.parts[index].reader = Some(reader);
-                state.parts[index].silent_since.get_or_insert_with(Instant::now);
+                state.wait_on(index, execution);
                 state.pending.push(index);
                 return None;
             }
             Ok(Next::Morsel(morsel)) => {
-                (state.parts[index].reader, state.parts[index].silent_since) = (Some(reader), None);
+                (state.parts[index].reader, state.parts[index].silent) = (Some(reader), None);
                 state.make_ready(index);
                 state.unsettled.push_back((index, worker, Posted::Nothing));
                 state.held[worker] += 1;
@@ -236,7 +248,7 @@ impl Feed {
             |part: &&mut Part| execution.readers[part.input].clock.is_some() && part.watermark != FINAL_WATERMARK;
         let ahead = parts.iter_mut().filter(timed).map(|part| part.watermark).max()?;
         let part = parts.iter_mut().filter(timed).min_by_key(|part| part.watermark)?;
-        let holds_back = part.watermark < ahead && part.silent_since.is_some_and(|since| since.elapsed() > PATIENCE);
+        let holds_back = part.watermark < ahead && part.silent.is_some_and(|(since, _)| since.elapsed() > PATIENCE);
         (holds_back && !std::mem::replace(&mut part.reported, true)).then(|| part.name.clone())
     }
 }
@@ -247,6 +259,57 @@ impl State {
         let part = &mut self.parts[index];
         part.turn = (part.watermark, if part.endless { self.settled + self.unsettled.len() as u64 + 1 } else { 0 });
         self.ready.insert((part.turn, index));
+    }
+
+    /// Notes that a partition has nothing. By processing time, or once it is idle, its watermark moves on all the same.
+    fn wait_on(&mut self, index: usize, execution: &Execution) {
+        let (since, asked) = *self.parts[index].silent.get_or_insert_with(|| (Instant::now(), Instant::now()));
+        self.parts[index].silent = Some((since, Instant::now()));
+        let Some(clock) = &execution.readers[self.parts[index].input].clock else { return };
+        let is_idle = |part: &Part| {
+            let timeout = execution.readers[part.input].idle_timeout;
+            part.silent.zip(timeout).is_some_and(|((since, asked), timeout)| asked - since >= timeout)
+        };
+        let greatest = if clock.processing {
+            now()
+        } else if is_idle(&self.parts[index]) && self.unsettled.iter().all(|(part, ..)| *part != index) {
+            // It keeps up with the slowest partition that is not idle. If there is none, the clock moves them all.
+            let tick_nanos = i128::from(types::tick_nanos(&clock.ty));
+            let in_ticks = |part: &Part| {
+                let own = execution.readers[part.input].clock.as_ref().filter(|own| !own.processing)?;
+                let ticks = i128::from(watermark(part.carry.greatest, own.delay))
+                    * i128::from(types::tick_nanos(&own.ty))
+                    / tick_nanos;
+                Some(if part.carry.greatest == NO_WATERMARK {
+                    NO_WATERMARK
+                } else {
+                    ticks.clamp(i64::MIN.into(), i64::MAX.into()) as i64
+                })
+            };
+            let active = self.parts.iter().filter(|part| !is_idle(part) && part.watermark != FINAL_WATERMARK);
+            let own = self.parts[index].watermark;
+            let moved = if own == NO_WATERMARK {
+                own
+            } else {
+                own.saturating_add((asked.elapsed().as_nanos() as i128 / tick_nanos) as i64)
+            };
+            match active
+                .filter_map(in_ticks)
+                .min()
+                .unwrap_or_else(|| self.parts.iter().filter_map(in_ticks).fold(moved, i64::max))
+            {
+                NO_WATERMARK => return,
+                watermark => watermark.saturating_add(clock.delay),
+            }
+        } else {
+            return;
+        };
+        let part = &mut self.parts[index];
+        if greatest > part.carry.greatest {
+            (part.carry.greatest, part.carry.greatest_line, part.watermark) =
+                (greatest, 0, watermark(greatest, clock.delay));
+            self.epoch_morsels = self.epoch_morsels.max(1);
+        }
     }
 
     fn settle(&mut self, execution: &Execution) {
@@ -274,6 +337,7 @@ impl State {
                         sequence,
                         epoch: self.epoch,
                         carry: part.carry.clone(),
+                        place: part.first_place + part.carry.rows,
                     };
                     let advanced = prepared.advance(&mut part.carry, reader, execution.simd);
                     part.watermark =
@@ -304,10 +368,18 @@ impl State {
     }
 
     fn seal(&mut self, execution: &Execution) {
-        let mut watermarks = vec![FINAL_WATERMARK; execution.readers.len()];
-        self.parts.iter().for_each(|part| watermarks[part.input] = watermarks[part.input].min(part.watermark));
-        let watermarks: Arc<[i64]> = watermarks.into();
-        self.queues.iter_mut().for_each(|queue| queue.push_back(Task::Seal(self.epoch, watermarks.clone())));
+        let mut inputs = vec![(Reached::ANY, i64::MAX); execution.readers.len()];
+        for part in &self.parts {
+            let (reached, place) = &mut inputs[part.input];
+            *reached = reached.and(Reached { watermark: part.watermark, latest: part.carry.greatest });
+            *place = if part.watermark == FINAL_WATERMARK {
+                *place
+            } else {
+                (part.first_place + part.carry.rows).min(*place)
+            };
+        }
+        let inputs: Arc<[_]> = inputs.into();
+        self.queues.iter_mut().for_each(|queue| queue.push_back(Task::Seal(self.epoch, inputs.clone())));
         if execution.options.suspend_after == Some(self.epoch) {
             self.abandon();
         }

@@ -1,9 +1,12 @@
 //! A batch of rows on its way through a pipeline.
 
+use std::ops::Range;
+
 use arrow::array::{ArrayRef, AsArray, UInt32Array};
-use arrow::compute::take;
+use arrow::compute::{concat, take};
 use arrow::datatypes::UInt32Type;
 use tailrace_jit::Columns;
+use tailrace_plan::expr::Expr;
 use tailrace_plan::job::Slot;
 use tailrace_plan::{Error, Result};
 
@@ -23,6 +26,37 @@ impl Frame {
 
     pub fn column(&self, slot: Slot) -> Result<&ArrayRef> {
         self.columns.get(&slot).ok_or_else(|| Error::internal(format!("slot {slot} is empty")))
+    }
+
+    /// The column that an expression is.
+    pub fn value(&self, slot: &Expr) -> Result<&ArrayRef> {
+        self.column(slot.as_column().ok_or_else(|| Error::internal("an operator's expression is not a slot"))?)
+    }
+
+    /// Some of the rows, as a frame of their own.
+    pub fn slice(&self, rows: Range<usize>) -> Frame {
+        Frame::new(self.columns.iter().map(|(slot, column)| (*slot, column.slice(rows.start, rows.len()))), rows.len())
+    }
+
+    /// Rows in any order, as a frame of their own.
+    pub fn reordered(self, rows: Vec<u32>) -> Result<Frame> {
+        let rows = UInt32Array::from(rows);
+        let columns = self.columns.into_iter().map(|(slot, column)| Ok((slot, take(&column, &rows, None)?)));
+        Ok(Frame::new(columns.collect::<Result<Vec<_>>>()?, rows.len()))
+    }
+
+    /// The rows of frames that have the same slots, one after the other.
+    pub fn concat(mut frames: Vec<Frame>) -> Result<Frame> {
+        frames.retain(|frame| frame.rows > 0);
+        if frames.len() < 2 {
+            return Ok(frames.pop().unwrap_or_default());
+        }
+        let column = |slot: &Slot| {
+            let parts = frames.iter().map(|frame| Ok(frame.column(*slot)?.as_ref())).collect::<Result<Vec<_>>>()?;
+            Ok((*slot, concat(&parts)?))
+        };
+        let columns = frames[0].columns.keys().map(column).collect::<Result<Vec<_>>>()?;
+        Ok(Frame::new(columns, frames.iter().map(|frame| frame.rows).sum()))
     }
 
     pub fn origin(&self, row: usize) -> usize {

@@ -1,26 +1,33 @@
 //! Runs a job over append-only input.
 //!
 //! ```text
-//! feed -> morsel -> stages -> panes -> exchange -> slide -> stages -> outbox -> finish
-//!         (any worker)     (per worker)  (by key)                   (in order)  (the reader)
+//! feed -> morsel -> stages -> panes or rows -> exchange -> operator -> stages -> outbox -> finish
+//!         (any worker)        (per worker)     (by key)                        (in order)  (the reader)
 //! ```
 //!
 //! Timely's timestamp is the epoch: a run of morsels, with the watermarks that hold after them.
 
 mod admit;
+mod cells;
 mod clock;
 mod dataflow;
 mod execution;
 mod feed;
 mod finish;
 mod frame;
+mod gathered;
+mod groups;
+mod keyed;
 mod morsel;
+mod operator;
 mod outbox;
 mod panes;
 mod pipeline;
 mod portable;
 mod report;
+mod rows;
 mod select;
+mod sessions;
 mod slide;
 mod stage;
 mod wake;

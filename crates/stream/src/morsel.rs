@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::Int64Array;
+use arrow::array::{ArrayRef, Int64Array};
 use tailrace_kernels::{Selection, Simd};
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::source::{Decoded, Extent};
@@ -12,7 +12,7 @@ use tailrace_plan::text::{self, write_json_string};
 use tailrace_plan::window::NO_WATERMARK;
 use tailrace_plan::{Error, Result, types};
 
-use crate::clock::{Times, Watermarks};
+use crate::clock::{Times, Watermarks, now};
 use crate::execution::{Execution, Reader};
 use crate::frame::Frame;
 use crate::report::{Kind, Reason};
@@ -25,14 +25,41 @@ pub struct Carry {
     pub position: u64,
     /// The lines so far, or the rows if the input is not text.
     pub lines: u64,
-    /// The greatest event time, and the line that first had it.
+    /// The good rows so far.
+    pub rows: i64,
+    /// The greatest event time, and the line that first had it; 0 if it came of the partition's being idle.
     pub greatest: i64,
     pub greatest_line: u64,
 }
 
 impl Default for Carry {
     fn default() -> Self {
-        Carry { position: 0, lines: 0, greatest: NO_WATERMARK, greatest_line: 0 }
+        Carry { position: 0, lines: 0, rows: 0, greatest: NO_WATERMARK, greatest_line: 0 }
+    }
+}
+
+/// How a row's place is made: its branch, then its partition, then its number there, in one word.
+#[derive(Clone, Copy, Default)]
+pub struct Places {
+    branch_shift: u32,
+    partition_shift: u32,
+}
+
+impl Places {
+    /// For so many branches, and so many partitions in an input.
+    pub fn new(branches: usize, partitions: usize) -> Places {
+        let bits = |count: usize| count.next_power_of_two().ilog2();
+        Places { branch_shift: 62 - bits(branches), partition_shift: 62 - bits(branches) - bits(partitions) }
+    }
+
+    /// Where a branch starts.
+    pub fn of(self, branch: usize) -> i64 {
+        (branch as i64) << self.branch_shift
+    }
+
+    /// Where a partition starts within a branch.
+    pub fn of_partition(self, partition: usize) -> i64 {
+        (partition as i64) << self.partition_shift
     }
 }
 
@@ -54,6 +81,8 @@ pub struct Ticket {
     pub sequence: u64,
     pub epoch: u64,
     pub carry: Carry,
+    /// The place of its first row within a branch.
+    pub place: i64,
 }
 
 fn summarise(times: &dyn arrow::array::Array, simd: Simd) -> (Arc<Times>, Option<usize>) {
@@ -66,14 +95,7 @@ impl Prepared {
     pub fn new(decoded: Decoded, reader: &Reader, simd: Simd, selection: &mut Selection) -> Result<Prepared> {
         let mut frame =
             Frame::new(reader.columns.iter().map(|(_, slot)| *slot).zip(decoded.columns.clone()), decoded.rows);
-        let mut pass = Pass {
-            simd,
-            selection,
-            watermarks: None,
-            recent_times: None,
-            skips_errors: reader.skips_errors,
-            rejected: vec![],
-        };
+        let mut pass = Pass::new(simd, selection, reader.skips_errors);
         let mut times = None;
         if let Some(clock) = &reader.clock {
             frame = clock.stages.run(frame, &mut pass)?;
@@ -90,7 +112,12 @@ impl Prepared {
 
     /// Moves a partition's carry past this morsel.
     pub fn advance(&mut self, carry: &mut Carry, reader: &Reader, simd: Simd) -> Result<()> {
-        if let Some(clock) = &reader.clock
+        // Processing time is read here, where morsels are in order, so that no row is ever late by it.
+        if let Some(clock) = reader.clock.as_ref().filter(|clock| clock.processing && self.frame.rows > 0) {
+            let times: ArrayRef = Arc::new(Int64Array::from_value(now().max(carry.greatest), self.frame.rows));
+            self.times = Some(summarise(&times, simd));
+            self.frame.columns.insert(clock.time, types::recast(&times, &clock.ty)?);
+        } else if let Some(clock) = &reader.clock
             && let Some(jump_nanos) = reader.table.policy.max_time_jump_nanos
         {
             self.refuse_jumps(carry.greatest, jump_nanos, types::tick_nanos(&clock.ty), simd)?;
@@ -100,7 +127,7 @@ impl Prepared {
         {
             (carry.greatest, carry.greatest_line) = (times.greatest(), carry.lines + self.line(*row));
         }
-        carry.position = self.decoded.span.end;
+        (carry.position, carry.rows) = (self.decoded.span.end, carry.rows + self.decoded.rows as i64);
         carry.lines +=
             self.decoded.text.as_ref().map_or((self.decoded.rows + self.decoded.bad.len()) as u64, |text| text.lines);
         Ok(())
@@ -159,8 +186,15 @@ impl Prepared {
         let clock = reader.clock.as_ref().zip(times.as_deref());
         let watermarks = clock.map(|(clock, times)| Watermarks::new(times, clock.delay, ticket.carry.greatest));
         let (rejected, skips_errors) = (std::mem::take(&mut self.rejected), reader.skips_errors);
-        let mut pass =
-            Pass { simd: execution.simd, selection, watermarks, recent_times: times.clone(), skips_errors, rejected };
+        let mut pass = Pass {
+            simd: execution.simd,
+            selection,
+            watermarks,
+            recent_times: times.clone(),
+            first_place: (execution.places, ticket.place),
+            skips_errors,
+            rejected,
+        };
         let fatal = self.decoded.bad.iter().position(|bad| bad.fatal || !skips_errors);
         let mut frame = std::mem::take(&mut self.frame);
         if let Some(bad) = fatal {
@@ -241,11 +275,8 @@ impl Prepared {
                     Some(row) => ticket.carry.lines + self.line(row),
                     None => ticket.carry.greatest_line,
                 };
-                format!(
-                    "its time is {}, and {unit} {mover}, at {}, had moved the watermark",
-                    show(*time),
-                    show(*greatest)
-                )
+                let mover = if mover == 0 { "idle_timeout".into() } else { format!("{unit} {mover}") };
+                format!("its time is {}, and {mover}, at {}, had moved the watermark", show(*time), show(*greatest))
             }
             (Reason::Failed(error), ..) => error.message().into(),
             _ => "its time is NULL".into(),

@@ -1,18 +1,19 @@
 //! Where workers leave results, and the reader takes them in order.
 //!
 //! Each pipeline that ends in an output has a *lane* on each worker. Rows enter a lane in the order
-//! of their key: the epoch, then the morsel's number or the window's end. A lane's *mark* is a key
+//! of their key: the epoch, then the morsel's number, the window's end or the row's time. A lane's *mark* is a key
 //! that none of its later rows will be before, so all rows up to the least mark can be merged.
 //! The outbox is bounded, and that is the back pressure on windows and on inputs.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::ScalarBuffer;
-use arrow::compute::concat_batches;
+use arrow::compute::interleave_record_batch;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tailrace_plan::{Error, Result};
 
@@ -177,9 +178,9 @@ impl Outbox {
             let due = (0..state.open_epochs.len()).filter_map(|output| Some((state.due(output)?, output))).min();
             if let Some(((bound, whole), output)) = due {
                 state.open_epochs[output] = (!whole).then_some(bound.0);
-                let (runs, bytes) = state.cut(output, bound);
+                let (lanes, bytes) = state.cut(output, bound);
                 drop(state);
-                break (join(runs).map(|batches| Delivery::Rows(output, batches, whole)), bytes);
+                break (merge(lanes).map(|batches| Delivery::Rows(output, batches, whole)), bytes);
             }
             if state.lanes.iter().all(|lane| lane.mark == END) {
                 return state.failure.as_ref().map_or(Ok(Delivery::End), |(_, error)| Err(error.clone()));
@@ -208,38 +209,57 @@ impl State {
         }
     }
 
-    /// Takes an output's rows up to `bound`, as slices in order, and says how many bytes that frees.
-    fn cut(&mut self, output: usize, bound: Key) -> (Vec<RecordBatch>, usize) {
-        let (mut runs, mut freed) = (vec![], 0);
-        let mut lanes: Vec<&mut Lane> = self.lanes.iter_mut().filter(|lane| lane.output == output).collect();
-        let head = |lane: &Lane| lane.pieces.front().map_or(END, |piece| piece.key(lane.taken));
-        loop {
-            lanes.sort_by_key(|lane| head(lane));
-            let until = lanes.get(1).map_or(bound, |second| head(second).min(bound));
-            let lane = &mut *lanes[0];
-            let Some(piece) = lane.pieces.front().filter(|_| head(lane) <= bound) else { return (runs, freed) };
-            let rows = piece.rows_within(lane.taken, until);
-            runs.push(piece.batch.slice(lane.taken, rows));
-            lane.taken += rows;
-            if lane.taken == piece.batch.num_rows() {
-                (lane.taken, lane.bytes, freed) = (0, lane.bytes - piece.bytes, freed + piece.bytes);
-                lane.pieces.pop_front();
+    /// Takes an output's rows up to `bound`, as a list of pieces for each lane, and says how many bytes that frees.
+    fn cut(&mut self, output: usize, bound: Key) -> (Vec<Vec<Piece>>, usize) {
+        let mut freed = 0;
+        let cut = |lane: &mut Lane| {
+            let mut pieces = vec![];
+            while let Some(piece) = lane.pieces.front().filter(|piece| piece.key(lane.taken) <= bound) {
+                let rows = piece.rows_within(lane.taken, bound);
+                let places =
+                    if piece.places.len() == 1 { piece.places.clone() } else { piece.places.slice(lane.taken, rows) };
+                pieces.push(Piece { places, batch: piece.batch.slice(lane.taken, rows), ..*piece });
+                lane.taken += rows;
+                if lane.taken == piece.batch.num_rows() {
+                    (lane.taken, lane.bytes, freed) = (0, lane.bytes - piece.bytes, freed + piece.bytes);
+                    lane.pieces.pop_front();
+                }
             }
-        }
+            pieces
+        };
+        (self.lanes.iter_mut().filter(|lane| lane.output == output).map(cut).collect(), freed)
     }
 }
 
-/// Copies short runs together, and leaves long ones as they are.
-fn join(runs: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
+/// Merges the lanes' rows, which are all of one epoch. Short runs are copied together, and long ones left as they are.
+fn merge(lanes: Vec<Vec<Piece>>) -> Result<Vec<RecordBatch>> {
     const SHORT_ROWS: usize = 256;
-    let mut batches = vec![];
-    for some in
-        runs.chunk_by(|a, b| a.num_rows().max(b.num_rows()) < SHORT_ROWS).flat_map(|short| short.chunks(SHORT_ROWS))
-    {
-        batches.push(match some {
-            [only] => only.clone(),
-            _ => concat_batches(&some[0].schema(), some)?,
-        });
+    const BATCH_ROWS: usize = 8192;
+    let pieces: Vec<&Piece> = lanes.iter().flatten().collect();
+    let (mut heads, mut first) = (BinaryHeap::new(), 0);
+    for lane in lanes.iter().filter(|lane| !lane.is_empty()) {
+        heads.push(Reverse((lane[0].key(0).1, first, 0, first + lane.len())));
+        first += lane.len();
+    }
+    let (all, mut batches, mut short) = (pieces.iter().map(|piece| &piece.batch).collect::<Vec<_>>(), vec![], vec![]);
+    let mut next = heads.pop();
+    while let Some(Reverse((_, index, start, end))) = next {
+        let (piece, until) = (pieces[index], heads.peek().map_or(i64::MAX, |Reverse((place, ..))| *place));
+        let is_within = |row: &usize| *row < piece.batch.num_rows() && piece.key(*row).1 <= until;
+        let rows = match is_within(&(start + SHORT_ROWS)) {
+            true => piece.rows_within(start, (piece.epoch, until)),
+            false => (start..).take_while(is_within).count(),
+        };
+        if rows <= SHORT_ROWS {
+            short.extend((start..start + rows).map(|row| (index, row)));
+        }
+        let (index, row) = if start + rows < piece.batch.num_rows() { (index, start + rows) } else { (index + 1, 0) };
+        heads.extend((index < end).then(|| Reverse((pieces[index].key(row).1, index, row, end))));
+        next = heads.pop();
+        if !short.is_empty() && (rows > SHORT_ROWS || short.len() >= BATCH_ROWS || next.is_none()) {
+            batches.push(interleave_record_batch(&all, &std::mem::take(&mut short))?);
+        }
+        batches.extend((rows > SHORT_ROWS).then(|| piece.batch.slice(start, rows)));
     }
     Ok(batches)
 }

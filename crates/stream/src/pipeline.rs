@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, Int64Array};
 use serde::{Deserialize, Serialize};
-use tailrace_jit::{Accumulator, Scope};
-use tailrace_plan::job::{self, Grouping, Progress, Slot, Target};
-use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
+use tailrace_jit::Scope;
+use tailrace_plan::job::{self, Closing, Grouping, Progress, Slot, Target};
+use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 use tailrace_plan::{Error, Result, types};
 
+use crate::admit::Placer;
 use crate::execution::Execution;
 use crate::frame::Frame;
+use crate::operator::Reached;
 use crate::outbox::{Key, Piece};
-use crate::panes::Panes;
+use crate::panes::{Code, Panes};
 use crate::portable::Partials;
+use crate::rows::ship::Shipper;
 use crate::select::values;
 use crate::stage::{Pass, Stages};
 
@@ -22,6 +25,9 @@ pub struct Pipeline {
     pub needs: Vec<Slot>,
     stages: Stages,
     ending: Ending,
+    /// The operators that it feeds, and what says that no earlier row will come.
+    pub feeds: Vec<usize>,
+    pub progress: Progress,
 }
 
 enum Ending {
@@ -33,17 +39,24 @@ enum Ending {
         /// Whether each row also carries its place, for settling ties.
         with_place: bool,
     },
-    Panes(Box<Grouping>, Accumulator),
+    Panes(Box<Grouping>, Code),
+    Rows {
+        side: usize,
+        columns: Vec<Slot>,
+    },
 }
 
-/// What a pipeline sends to an aggregation.
+/// What a pipeline sends to an operator.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Parcel {
-    /// Closed panes, for the keys of one worker.
-    Partials(Partials),
-    /// The pipeline's watermark at the end of the epoch. Each worker tells itself.
-    Watermark(i64),
+    /// Closed panes or the rows of a side, for the keys of one worker.
+    Partials(usize, Partials),
+    /// How far the pipeline has come at the end of the epoch. Each worker tells itself.
+    Reached(Reached),
 }
+
+/// Parcels, each with the worker that it is for.
+pub type Parcels = Vec<(usize, Parcel)>;
 
 impl Pipeline {
     /// `lanes` has the output of each pipeline that has lanes, and gets this one's.
@@ -53,23 +66,26 @@ impl Pipeline {
         outputs: &[job::Output],
         lanes: &mut Vec<usize>,
     ) -> Result<Arc<Pipeline>> {
-        let ending = match pipeline.target {
+        let (feeds, progress, ending) = match pipeline.target {
             Target::Output { index, columns, end } => {
                 lanes.push(index);
-                Ending::Output { lane: lanes.len() - 1, columns, end, with_place: !outputs[index].in_input_order }
+                let with_place = !outputs[index].in_input_order;
+                (vec![], Progress::None, Ending::Output { lane: lanes.len() - 1, columns, end, with_place })
             }
             Target::Panes(grouping) => {
-                let accumulator = Accumulator::new(scope, &grouping);
-                Ending::Panes(grouping, accumulator)
+                let code = Code::new(scope, &grouping);
+                (grouping.feeds.clone(), grouping.progress, Ending::Panes(grouping, code))
             }
+            Target::Rows { index, side, columns, progress } => (vec![index], progress, Ending::Rows { side, columns }),
             Target::Unset => return Err(Error::internal("a pipeline has no end")),
         };
-        Ok(Arc::new(Pipeline { needs: pipeline.needs, stages: Stages::new(pipeline.stages, scope), ending }))
-    }
-
-    /// The aggregation that it feeds.
-    pub fn aggregation(&self) -> Option<usize> {
-        if let Ending::Panes(grouping, _) = &self.ending { Some(grouping.index) } else { None }
+        Ok(Arc::new(Pipeline {
+            needs: pipeline.needs,
+            stages: Stages::new(pipeline.stages, scope),
+            ending,
+            feeds,
+            progress,
+        }))
     }
 }
 
@@ -79,13 +95,25 @@ pub struct Running {
     execution: Arc<Execution>,
     worker: usize,
     panes: Option<Panes>,
+    shipper: Option<Shipper>,
+    /// If empty windows are wanted, the greatest time that this worker has seen.
+    latest: Option<i64>,
 }
 
 impl Running {
     pub fn new(pipeline: &Arc<Pipeline>, execution: &Arc<Execution>, worker: usize) -> Running {
-        let panes =
-            if let Ending::Panes(_, accumulator) = &pipeline.ending { Some(Panes::new(accumulator)) } else { None };
-        Running { pipeline: pipeline.clone(), execution: execution.clone(), worker, panes }
+        let (mut panes, mut shipper, mut latest) = (None, None, None);
+        match &pipeline.ending {
+            Ending::Panes(grouping, code) => {
+                panes = Some(Panes::new(code));
+                latest = grouping.timing.filter(|timing| timing.windows.fill > 0).map(|_| NO_WATERMARK);
+            }
+            Ending::Rows { side, .. } => {
+                shipper = Some(Shipper::new(&execution.stations[pipeline.feeds[0]], *side, execution.simd))
+            }
+            Ending::Output { .. } => {}
+        }
+        Running { pipeline: pipeline.clone(), execution: execution.clone(), worker, panes, shipper, latest }
     }
 
     fn lane(&self) -> Option<usize> {
@@ -98,24 +126,33 @@ impl Running {
         self.lane().is_none_or(|lane| self.execution.outbox.has_room_in(lane))
     }
 
-    /// Runs a frame through. Its rows have the key `key`, unless they are the results of windows.
+    /// Runs a frame through. Its rows have the key `key`, unless they are an operator's results.
     pub fn push(&mut self, frame: Frame, key: Key, pass: &mut Pass) -> Result<()> {
         let frame = self.pipeline.stages.run(frame, pass)?;
         let rows = pass.fatal_row().map_or(frame.rows, |row| frame.rows_before(row));
-        match (&self.pipeline.ending, self.lane(), &mut self.panes) {
+        match (&self.pipeline.ending, self.lane(), &mut self.panes, &mut self.shipper) {
             _ if rows == 0 => Ok(()),
-            (Ending::Panes(grouping, _), _, Some(panes)) => panes.add(grouping, &frame, pass),
-            (Ending::Output { columns, end, with_place, .. }, Some(lane), _) => {
+            (Ending::Panes(grouping, _), _, Some(panes), _) => {
+                if let Some((latest, timing)) = self.latest.as_mut().zip(grouping.timing) {
+                    let (time, windows) = (Placer::new(timing, &frame, pass)?.times.greatest(), timing.windows);
+                    *latest = if timing.assigned { windows.start(windows.pane(time).first) } else { time }.max(*latest);
+                }
+                panes.add(grouping, &frame, pass)
+            }
+            (Ending::Rows { columns, .. }, .., Some(shipper)) => {
+                shipper.push(&frame, rows, columns, self.execution.options.workers)
+            }
+            (Ending::Output { columns, end, with_place, .. }, Some(lane), ..) => {
                 let column = |slot: &Slot| types::decoded(&frame.column(*slot)?.slice(0, rows));
                 let mut columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
+                let bytes =
+                    columns.iter().map(|column| column.to_data().get_slice_memory_size().unwrap_or(0) + 256).sum();
                 let places =
                     end.as_ref().map(column).transpose()?.map_or_else(|| vec![key.1].into(), |ends| values(&ends));
                 if *with_place {
                     let ties = if end.is_some() { places.clone() } else { vec![0; rows].into() };
                     columns.push(Arc::new(Int64Array::new(ties, None)));
                 }
-                let bytes =
-                    columns.iter().map(|column| column.to_data().get_slice_memory_size().unwrap_or(0) + 256).sum();
                 self.execution
                     .outbox
                     .push(lane, Piece { epoch: key.0, places, batch: types::batch(columns, rows)?, bytes });
@@ -125,31 +162,75 @@ impl Running {
         }
     }
 
-    /// Ends an epoch after which the pipeline's head has this watermark. Gives what to send to whom.
-    pub fn seal(&mut self, epoch: u64, watermark: i64) -> Result<Vec<(usize, Parcel)>> {
+    /// Ends an epoch after which its head has come this far, and has been read to this place.
+    /// Gives what to send to each operator that it feeds.
+    pub fn seal(&mut self, epoch: u64, head: Reached, place: i64) -> Result<Vec<Parcels>> {
         if let Some(lane) = self.lane() {
             self.execution.outbox.mark(lane, Some(epoch + 1));
         }
+        let (watermark, latest) = match self.pipeline.progress {
+            Progress::None => (NO_WATERMARK, NO_WATERMARK),
+            Progress::Clock => (head.watermark, head.latest),
+            Progress::Behind(lag) => (head.watermark.saturating_sub(lag), head.latest),
+            Progress::Place(branch) => (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK),
+        };
+        let watermark = if head.watermark == FINAL_WATERMARK { FINAL_WATERMARK } else { watermark };
+        let workers = self.execution.options.workers;
+        let mut sent = match (&self.pipeline.ending, &mut self.shipper) {
+            (Ending::Rows { side, .. }, Some(shipper)) => {
+                vec![shipper.parcels.drain(..).map(|(worker, rows)| (worker, Parcel::Partials(*side, rows))).collect()]
+            }
+            _ => {
+                let parcels = |closed: Vec<(usize, Partials)>| {
+                    closed.into_iter().map(|(worker, groups)| (worker, Parcel::Partials(0, groups))).collect()
+                };
+                self.close(watermark, workers)?.into_iter().map(parcels).collect::<Vec<Parcels>>()
+            }
+        };
+        for parcels in &mut sent {
+            parcels.push((self.worker, Parcel::Reached(Reached { watermark, latest })));
+            let seen = self.latest.map(|latest| Parcel::Reached(Reached { latest, ..Reached::ANY }));
+            parcels.extend((0..workers).filter_map(|worker| Some((worker, seen.clone()?))));
+        }
+        Ok(sent)
+    }
+
+    /// The panes that a watermark closes, for each operator that it feeds. They share their columns.
+    fn close(&mut self, watermark: i64, workers: usize) -> Result<Vec<Vec<(usize, Partials)>>> {
         let (Ending::Panes(grouping, _), Some(panes)) = (&self.pipeline.ending, &mut self.panes) else {
             return Ok(vec![]);
         };
-        let watermark = match grouping.timing.map_or(Progress::None, |timing| timing.progress) {
-            _ if watermark == FINAL_WATERMARK => watermark,
-            Progress::None => NO_WATERMARK,
-            Progress::Clock => watermark,
-            Progress::Behind(lag) => watermark.saturating_sub(lag),
+        let closing = |operator: &usize| self.execution.stations[*operator].closing();
+        let first = match (grouping.timing, closing(&grouping.feeds[0])) {
+            // A session may close on any row before the watermark.
+            (Some(timing), Some(Closing::Sessions(_))) if watermark != NO_WATERMARK => {
+                timing.windows.first_open(watermark).saturating_add(1)
+            }
+            (Some(timing), _) => timing.windows.first_open(watermark),
+            (None, Some(Closing::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
+            (None, _) => i64::MAX,
         };
-        let closing = if self.execution.mergers[grouping.index].updates() { FINAL_WATERMARK } else { watermark };
-        let closed = panes.close(grouping, closing, self.execution.options.workers)?;
-        let parcels = closed.into_iter().map(|(worker, partials)| (worker, Parcel::Partials(partials)));
-        Ok(parcels.chain([(self.worker, Parcel::Watermark(watermark))]).collect())
+        let closed = panes.close(first, workers)?;
+        let own = |operator: &usize| {
+            let mut own = closed.clone();
+            if let (Some(timing), Some(Closing::Windows(windows)), 2..) =
+                (grouping.timing, closing(operator), grouping.feeds.len())
+            {
+                for (pane, _) in own.iter_mut().flat_map(|(_, partials)| &mut partials.panes) {
+                    *pane = Some(windows.pane_from(&timing.windows, *pane))
+                        .filter(|pane| !pane.is_void())
+                        .unwrap_or(Pane::NONE);
+                }
+            }
+            own
+        };
+        Ok(grouping.feeds.iter().map(own).collect())
     }
 
     /// Puts its open panes in the job's snapshot.
     pub fn export(&mut self) -> Result<()> {
-        if let (Ending::Panes(grouping, _), Some(panes)) = (&self.pipeline.ending, &mut self.panes) {
-            let open = panes.close(grouping, FINAL_WATERMARK, 1)?;
-            self.execution.save(grouping.index, open.into_iter().map(|(_, partials)| partials));
+        for (open, operator) in self.close(FINAL_WATERMARK, 1)?.into_iter().zip(&self.pipeline.feeds) {
+            self.execution.save(*operator, open.into_iter().map(|(_, partials)| partials), NO_WATERMARK);
         }
         Ok(())
     }

@@ -3,16 +3,18 @@
 //! It holds no dictionary code, dense slot or hash, so it can be merged by any worker of any run.
 //! The exchange between workers carries it, and so does a [`Snapshot`].
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, UInt32Array};
+use arrow::compute::take;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_plan::window::Pane;
 use tailrace_plan::{Error, Result, types};
 
 use crate::morsel::Carry;
 
-/// Groups that each count in the windows of a pane.
+/// Groups that each count in the windows of a pane, or else rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partials {
     /// The keys, then the cells.
@@ -23,7 +25,19 @@ pub struct Partials {
 
 impl Partials {
     pub fn rows(&self) -> usize {
-        self.columns[0].len()
+        self.panes.iter().map(|(_, rows)| rows).sum()
+    }
+
+    /// Those of its groups whose keys, the first so many columns, a worker owns.
+    pub fn owned_by(&self, (code, key_count): (&KeyCode, usize), worker: usize, workers: usize) -> Result<Partials> {
+        let mut keys = KeyTable::new(code);
+        let ids = keys.identify(&self.columns[..key_count], self.rows())?;
+        let panes = self.panes.iter().flat_map(|(pane, rows)| std::iter::repeat_n((*pane, 1), *rows));
+        let (rows, panes): (Vec<u32>, _) =
+            (0..).zip(panes).filter(|(row, _)| keys.owner(ids[*row as usize], workers) == worker).unzip();
+        let rows = UInt32Array::from(rows);
+        let columns = self.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?;
+        Ok(Partials { columns, panes })
     }
 
     fn to_ipc(&self) -> Result<Vec<u8>> {
@@ -60,8 +74,10 @@ impl<'de> Deserialize<'de> for Partials {
 pub struct Snapshot {
     /// How far each partition has been read.
     pub(crate) partitions: Vec<Carry>,
-    /// Groups, and the aggregation that they belong to.
+    /// Groups, and the operator that they belong to.
     pub(crate) groups: Vec<(usize, Partials)>,
+    /// Operators, and a time that they have seen.
+    pub(crate) latest: Vec<(usize, i64)>,
 }
 
 #[cfg(test)]

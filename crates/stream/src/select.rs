@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, AsArray, StringArray};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, StringArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, Int32Type};
 use tailrace_kernels::{Lane, Mask, Simd};
@@ -57,6 +57,11 @@ impl Tests {
 pub fn values<T: ArrowNativeType>(column: &dyn Array) -> ScalarBuffer<T> {
     let data = column.to_data();
     ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+/// The values of a column of text or bytes.
+pub fn bytes(column: &dyn Array) -> BinaryArray {
+    column.as_binary_opt().cloned().unwrap_or_else(|| BinaryArray::from(column.as_string::<i32>().clone()))
 }
 
 fn valid(nulls: NullBuffer) -> Narrow {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt32Array, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array, new_null_array};
 use arrow::compute::{concat, take};
 use tailrace_jit::{Emitter, Scope};
 use tailrace_kernels::{Selection, Simd};
@@ -11,11 +11,12 @@ use tailrace_plan::expr::{ColumnarValue, Expr, Purity, ScalarValue};
 use tailrace_plan::job::{Call, Loop, Slot, Stage, Work};
 use tailrace_plan::{Error, Result, types};
 
-use crate::admit::{admit, expand};
+use crate::admit::{admit, expand, judge};
 use crate::clock::{Times, Watermarks, chunks};
 use crate::frame::Frame;
+use crate::morsel::Places;
 use crate::report::Reason;
-use crate::select::Tests;
+use crate::select::{Tests, values};
 
 /// One frame's passage through pipelines.
 pub struct Pass<'a> {
@@ -24,13 +25,36 @@ pub struct Pass<'a> {
     pub watermarks: Option<Watermarks<'a>>,
     /// The column of times that was last summarised. The next stage usually wants the same.
     pub recent_times: Option<Arc<Times>>,
+    /// How places are made, and that of the morsel's first row in any branch.
+    pub first_place: (Places, i64),
     /// Whether every failing row must be found, and not only the first.
     pub skips_errors: bool,
     /// Rows of the morsel that were not used in full, and why.
     pub rejected: Vec<(usize, Reason)>,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    /// For rows that have no watermarks and no places.
+    pub fn new(simd: Simd, selection: &'a mut Selection, skips_errors: bool) -> Pass<'a> {
+        Pass {
+            simd,
+            selection,
+            watermarks: None,
+            recent_times: None,
+            first_place: Default::default(),
+            skips_errors,
+            rejected: vec![],
+        }
+    }
+
+    /// A column of times, summarised.
+    pub fn times(&mut self, column: &ArrayRef) -> Arc<Times> {
+        let same = |times: &Arc<Times>| {
+            times.values.values().ptr_eq(&values(column)) && times.values.null_count() == column.null_count()
+        };
+        let times = self.recent_times.take().filter(same).unwrap_or_else(|| Arc::new(Times::new(column, self.simd)));
+        self.recent_times.insert(times).clone()
+    }
     pub fn note_failures(&mut self, frame: &Frame, failures: Vec<(usize, Error)>) {
         self.rejected.extend(failures.into_iter().map(|(row, error)| (frame.origin(row), Reason::Failed(error))));
     }
@@ -68,13 +92,24 @@ impl Stages {
                 Work::Loop(body) => run_loop(body, emitter.as_ref(), frame, live, pass)?,
                 Work::Call(slot, call) => run_call(*slot, call, frame, pass)?,
                 Work::Unnest { list, element, outer } => unnest(*list, *element, *outer, frame, live)?,
-                Work::Admit(timing) => admit(*timing, frame, pass)?,
+                Work::Admit(timing, members) => admit(*timing, members, frame, pass)?,
+                Work::Judge { time, can_be_late, raised } => judge(*time, *can_be_late, *raised, frame, pass)?,
+                Work::Place(slot, branch) => place(*slot, pass.first_place.0.of(*branch) + pass.first_place.1, frame),
                 Work::Expand(timing, bounds) => expand(*timing, *bounds, frame, live, pass)?,
             };
             frame.keep(live);
         }
         Ok(frame)
     }
+}
+
+fn place(slot: Slot, first: i64, mut frame: Frame) -> Frame {
+    let places = match &frame.origins {
+        Some(origins) => origins.unary(|row| first + i64::from(row)),
+        None => Int64Array::from_iter_values(first..first + frame.rows as i64),
+    };
+    frame.columns.insert(slot, Arc::new(places));
+    frame
 }
 
 fn run_loop(body: &Loop, emitter: Option<&Emitter>, mut frame: Frame, live: &[Slot], pass: &mut Pass) -> Result<Frame> {

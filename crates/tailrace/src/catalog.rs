@@ -71,6 +71,7 @@ pub fn open(
         fields: connection.fields,
         source: connection.source,
         watermark: None,
+        key: vec![],
         policy: connection.policy,
     })
 }

@@ -52,6 +52,7 @@ impl Run {
             let options = tailrace_stream::Options { resume: None, suspend_after: None, ..options.clone() };
             Ok::<_, Error>((fields, Run::start(job, &options, report, shared)?.collect()?))
         };
+        job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
         let mut lookups = vec![];
         for lookup in std::mem::take(&mut job.lookups) {
             let (fields, batches) = collect(lookup.job)?;

@@ -42,11 +42,11 @@ impl Session {
             Resolver { catalog: &mut self.catalog, settings: &self.settings, interrupt, paths: HashMap::new() };
         match statement {
             Statement::Select(query) => {
-                return Ok(Action::Select(Job::new(&[typed(planner.query(query, &mut tables)?)?])?));
+                return Ok(Action::Select(Job::new(&[typed(planner.query(query, &mut tables)?)?], &self.settings)?));
             }
             Statement::Copy(query, pairs) => {
                 let (options, plan) = (options(pairs, notify)?, appending(typed(planner.query(query, &mut tables)?)?)?);
-                return Ok(Action::Write(Job::new(&[plan])?, vec![options], WriteMode::Replace));
+                return Ok(Action::Write(Job::new(&[plan], &self.settings)?, vec![options], WriteMode::Replace));
             }
             Statement::Insert(inserts) => {
                 let (mut plans, mut sinks) = (vec![], Vec::<Options>::new());
@@ -60,7 +60,7 @@ impl Session {
                     plans.push(appending(fitted(planner.query(&insert.query, &mut tables)?, insert, &fields)?)?);
                     sinks.push(options);
                 }
-                return Ok(Action::Write(Job::new(&plans)?, sinks, WriteMode::Append));
+                return Ok(Action::Write(Job::new(&plans, &self.settings)?, sinks, WriteMode::Append));
             }
             Statement::Describe(query) => {
                 let columns = planner.query(query, &mut tables)?.columns;

@@ -162,6 +162,12 @@ impl Generator<'_> {
         };
         match fold {
             Fold::Count => vec![self.b.ins().iadd(state[0], value)],
+            Fold::BitAnd => vec![self.b.ins().band(state[0], value)],
+            Fold::BitOr => vec![self.b.ins().bor(state[0], value)],
+            Fold::BitXor => vec![self.b.ins().bxor(state[0], value)],
+            Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch => {
+                unreachable!("these are not compiled")
+            }
             Fold::SumFloat => vec![self.b.ins().fadd(state[0], value)],
             Fold::SumExact => {
                 let wide = self.b.ins().sextend(I128, value);

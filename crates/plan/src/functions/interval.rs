@@ -11,7 +11,7 @@ use arrow::error::ArrowError;
 use chrono_tz::Tz;
 
 use super::array;
-use crate::expr::{Expr, Op, Purity, ScalarValue};
+use crate::expr::{Expr, Kind, Op, Purity, ScalarValue};
 use crate::text::interval::fixed_nanos;
 use crate::types::{self, DAY_NANOS, INTERVAL, TIMESTAMP, WIDE};
 use crate::{Error, Result};
@@ -126,6 +126,29 @@ pub(crate) fn from_nanos(nanos: Expr) -> Expr {
             Ok::<_, Error>(IntervalMonthDayNano::new(0, days, (nanos % day) as i64))
         });
         Ok(Arc::new(intervals? as IntervalMonthDayNanoArray))
+    })
+}
+
+/// A comparison of `a - b` with a constant interval, as one of `a` with `b` plus that.
+pub(crate) fn compared_as_times(comparison: &Expr) -> Option<Expr> {
+    let (&Kind::Op(op), [difference, length]) = (&comparison.kind, &comparison.args[..]) else { return None };
+    let (true, Some(ScalarValue::Decimal128(Some(nanos), ..))) = (op.compares(), length.as_literal()) else {
+        return None;
+    };
+    fn times(expr: &Expr, found: &mut Vec<Expr>) {
+        match expr.ty {
+            Timestamp(..) => found.push(expr.clone()),
+            _ => expr.args.iter().for_each(|arg| times(arg, found)),
+        }
+    }
+    let mut found = vec![];
+    times(difference, &mut found);
+    let [a, b] = <[Expr; 2]>::try_from(found).ok()?;
+    let tick = i128::from(types::tick_nanos(&a.ty));
+    let ticks = i64::try_from(nanos / tick).ok().filter(|_| nanos % tick == 0)?;
+    (to_nanos(arithmetic(Op::Subtract, a.clone(), b.clone()).ok()?) == *difference).then(|| {
+        let later = Expr::op(Op::Add, [b.retype(Int64), Expr::literal(ticks)], Int64).retype(a.ty.clone());
+        Expr::op(op, [a, later], Boolean)
     })
 }
 

@@ -9,6 +9,7 @@ mod datafusion;
 pub mod interval;
 mod json;
 pub mod nested;
+pub mod order;
 pub mod strings;
 mod time;
 
@@ -28,6 +29,9 @@ pub struct Context {
     /// The value of `now()` in microseconds, if it stands still: in a query whose inputs end.
     pub now: Option<i64>,
 }
+
+/// The function whose value is processing time.
+pub const PROCTIME: &str = "proctime";
 
 /// Builds a call from its arguments.
 pub type Bind = fn(Vec<Expr>, &Context) -> Result<Expr>;
@@ -76,6 +80,6 @@ fn text(arg: Expr, usage: &str) -> Result<Expr> {
 }
 
 /// An argument as an array.
-fn array(arg: &ColumnarValue, rows: usize) -> Result<ArrayRef> {
+pub(crate) fn array(arg: &ColumnarValue, rows: usize) -> Result<ArrayRef> {
     arg.to_array(rows).map_err(Error::internal)
 }

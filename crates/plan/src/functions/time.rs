@@ -7,7 +7,7 @@ use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::TimeUnit;
 use chrono_tz::Tz;
 
-use super::{Bind, Context, array, cast, datafusion, exactly, interval, misuse, text};
+use super::{Bind, Context, PROCTIME, array, cast, datafusion, exactly, interval, misuse, text};
 use crate::error::quoted;
 use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::text::time::{EpochUnit, Pattern};
@@ -19,6 +19,10 @@ const MILLISECONDS: EpochUnit = EpochUnit::ALL[1];
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("now", now),
+    (PROCTIME, |args, context| {
+        let [] = exactly(args, "proctime()")?;
+        Ok(clock(PROCTIME, context.zone))
+    }),
     ("current_timestamp", now),
     ("localtimestamp", |args, context| now(args, context)?.cast(&TIMESTAMP)),
     ("current_date", |args, context| now(args, context)?.cast(&Date32)),
@@ -62,13 +66,16 @@ fn timestamp(time: Expr) -> Result<Expr> {
 
 fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let [] = exactly(args, "now()")?;
-    let zone = context.zone.name();
-    Ok(match context.now {
-        Some(micros) => Expr::literal(ScalarValue::TimestampMicrosecond(Some(micros), Some(zone.into()))),
-        None => Expr::call("now", Purity::Volatile, [], types::timestamptz(context.zone), move |_, rows| {
-            let micros = chrono::Utc::now().timestamp_micros();
-            Ok(Arc::new(TimestampMicrosecondArray::from_value(micros, rows).with_timezone(zone)))
-        }),
+    let fixed =
+        |micros| Expr::literal(ScalarValue::TimestampMicrosecond(Some(micros), Some(context.zone.name().into())));
+    Ok(context.now.map_or_else(|| clock("now", context.zone), fixed))
+}
+
+/// The time at which each batch is computed.
+fn clock(name: &str, zone: Tz) -> Expr {
+    Expr::call(name, Purity::Volatile, [], types::timestamptz(zone), move |_, rows| {
+        let micros = chrono::Utc::now().timestamp_micros();
+        Ok(Arc::new(TimestampMicrosecondArray::from_value(micros, rows).with_timezone(zone.name())))
     })
 }
 

@@ -1,25 +1,28 @@
 //! From logical plans to a job.
 //!
 //! A plan becomes *flows*: pipelines that are still open at their end, one for each branch of a
-//! `UNION ALL`. Each operator adds to the flows of its input, and an aggregate closes them.
+//! `UNION ALL`. Each operator adds to the flows of its input, and one with state closes them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
 
+use super::operators::Shipment;
 use super::slots::{Definition, Slots};
-use super::stages::{Action, before_loop, fuse, last_loop};
+use super::stages::{Action, before_loop, fuse};
 use super::*;
-use crate::node::{Aggregate, Node, Plan, Sort};
+use crate::functions::PROCTIME;
+use crate::node::{Node, Plan, Sort};
+use crate::settings::Settings;
 use crate::source::Watermark;
-use crate::window::{END, TIME};
+use crate::window::TIME;
 use crate::{Error, Result};
 
 impl Job {
     /// Plans queries that run together. Output `i` is the result of `plans[i]`.
-    pub fn new(plans: &[Plan]) -> Result<Job> {
-        let mut builder = Builder::default();
+    pub fn new(plans: &[Plan], settings: &Settings) -> Result<Job> {
+        let mut builder = Builder { settings: settings.clone(), ..Builder::default() };
         let outputs =
             plans.iter().enumerate().map(|(index, plan)| builder.output(index, plan)).collect::<Result<_>>()?;
         builder.finish(outputs)
@@ -27,14 +30,27 @@ impl Job {
 }
 
 #[derive(Default)]
-struct Builder {
-    slots: Slots,
+pub(super) struct Builder {
+    pub settings: Settings,
+    pub slots: Slots,
     inputs: Vec<InputDraft>,
     lookups: Vec<LookupDraft>,
-    aggregations: Vec<Aggregation>,
-    closed: Vec<(Flow, Target)>,
+    pub operators: Vec<Operator>,
+    /// For each operator, the flows into its sides, which stay open until it is known what they carry.
+    pub shipments: Vec<Vec<Shipment>>,
+    pub closed: Vec<(Flow, Target)>,
+    branches: usize,
     /// The inputs that the current statement reads already.
     taken: HashSet<usize>,
+}
+
+/// What is asked of a plan's rows by what takes them.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Wants {
+    /// That each has its place.
+    pub place: bool,
+    /// That they come in input order.
+    pub order: bool,
 }
 
 struct InputDraft {
@@ -50,36 +66,46 @@ struct LookupDraft {
     used: BTreeMap<usize, Slot>,
 }
 
-#[derive(Clone, Copy)]
-enum Head {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Head {
     Input(usize),
-    Aggregation(usize),
+    Operator(usize),
 }
 
 #[derive(Clone)]
-struct Flow {
-    head: Head,
-    actions: Vec<Action>,
+pub(super) struct Flow {
+    pub head: Head,
+    pub actions: Vec<Action>,
     /// The slots that its actions have filled.
     ready: HashSet<Slot>,
     /// The slot of each column of the plan so far.
-    columns: Vec<Slot>,
-    progress: Progress,
-    window: Option<(Timing, [Slot; 3])>,
+    pub columns: Vec<Slot>,
+    pub progress: Progress,
+    pub window: Option<(Timing, [Slot; 3])>,
+    /// The slot of each row's place, and what says that no earlier place will come.
+    pub place: Option<(Slot, Progress)>,
 }
 
 impl Flow {
-    fn new(head: Head, columns: Vec<Slot>) -> Flow {
-        Flow { head, actions: vec![], ready: HashSet::new(), columns, progress: Progress::None, window: None }
+    pub fn new(head: Head, columns: Vec<Slot>) -> Flow {
+        Flow {
+            head,
+            actions: vec![],
+            ready: HashSet::new(),
+            columns,
+            progress: Progress::None,
+            window: None,
+            place: None,
+        }
     }
 
     /// An expression over the plan's columns, as one over slots.
-    fn bind(&self, expr: &Expr) -> Expr {
+    pub fn bind(&self, expr: &Expr) -> Expr {
         expr.renumber(|column| self.columns[column])
     }
 
     /// Repeats each row for each of its windows, unless that is done.
-    fn expand(&mut self) {
+    pub fn expand(&mut self) {
         if let Some((timing, bounds)) = self.window.as_mut().filter(|(timing, _)| !timing.assigned) {
             self.actions.push(Action::Vector(Work::Expand(*timing, *bounds)));
             (timing.time, timing.assigned) = (bounds[TIME], true);
@@ -96,22 +122,23 @@ impl Builder {
         };
         let updates = rows.updates();
         let mut in_input_order = true;
-        for mut flow in self.flows(rows)? {
+        for mut flow in self.flows(rows, Wants { place: false, order: true })? {
             flow.expand();
             let mut columns = flow.columns.clone();
             columns.extend(sort.keys.iter().map(|key| self.slots.define(&flow.bind(&key.value))));
-            let closing = match flow.head {
-                Head::Aggregation(head) => Some(self.aggregations[head].closing),
-                Head::Input(_) => None,
-            };
-            in_input_order &= closing.is_none();
-            match closing {
-                Some(Closing::Updates(op)) => columns.insert(0, op),
+            let operator = if let Head::Operator(head) = flow.head { Some(&self.operators[head]) } else { None };
+            let end = operator.and_then(|operator| operator.at);
+            in_input_order &= operator.is_none();
+            match operator {
+                Some(Operator {
+                    task: Task::Groups(Aggregation { closing: Closing::Updates(_), .. }),
+                    results,
+                    ..
+                }) => columns.insert(0, results[results.len() - 1]),
                 _ if updates => columns.insert(0, self.slots.define(&Expr::literal("+"))),
                 _ => {}
             }
             columns.iter().for_each(|slot| self.fill(&mut flow, *slot));
-            let end = if let Some(Closing::Windows(_, bounds)) = closing { Some(bounds[END]) } else { None };
             self.closed.push((flow, Target::Output { index, columns, end }));
         }
         let op = updates.then(|| Arc::new(Field::new("op", DataType::Utf8, true)));
@@ -127,29 +154,33 @@ impl Builder {
         })
     }
 
-    fn flows(&mut self, plan: &Plan) -> Result<Vec<Flow>> {
+    pub fn flows(&mut self, plan: &Plan, wants: Wants) -> Result<Vec<Flow>> {
         let mut flows = match &plan.node {
-            Node::Scan(table, watermark) => return Ok(vec![self.scan(plan, table, watermark)?]),
+            Node::Scan(table, watermark) => return Ok(vec![self.scan(plan, table, watermark, wants)?]),
             Node::Sort(_) if plan.is_endless() => {
                 return Err(Error::unsupported("OFFSET in a subquery that never ends"));
             }
             Node::Sort(_) => {
-                let origin = Origin::Job(Box::new(Job::new(std::slice::from_ref(plan))?));
+                let origin = Origin::Job(Box::new(Job::new(std::slice::from_ref(plan), &self.settings)?));
                 self.inputs.push(InputDraft { origin, watermark: None, clock: None });
-                return Ok(vec![self.read(plan, self.inputs.len() - 1)]);
+                let flow = self.read(plan, self.inputs.len() - 1);
+                return Ok(vec![self.branch(flow, wants)]);
             }
             Node::Union => {
-                let branches = plan.inputs.iter().map(|input| self.flows(input));
+                let branches = plan.inputs.iter().map(|input| self.flows(input, wants));
                 return Ok(branches.collect::<Result<Vec<_>>>()?.concat());
             }
-            Node::Aggregate(aggregate) => return Ok(vec![self.aggregate(plan, aggregate)?]),
-            _ => self.flows(&plan.inputs[0])?,
+            Node::Aggregate(aggregate) => return Ok(vec![self.aggregate(plan, aggregate, wants)?]),
+            Node::Sessions(sessions) => return Ok(vec![self.sessions(plan, sessions)?]),
+            Node::Over(over) => return Ok(vec![self.over(plan, over, None, wants)?]),
+            Node::Counts(over, windows) => return Ok(vec![self.over(plan, over, Some(*windows), wants)?]),
+            Node::Join(join) => return Ok(vec![self.join(plan, join, wants)?]),
+            Node::Place => self.flows(&plan.inputs[0], Wants { place: true, ..wants })?,
+            _ => self.flows(&plan.inputs[0], wants)?,
         };
         let added = plan.columns.get(plan.inputs[0].columns.len()..).unwrap_or_default();
-        if let Node::Lookup { keys, .. } = &plan.node {
-            let keys = keys.iter().map(|(_, key)| key.clone()).collect();
-            self.lookups.push(LookupDraft { plan: plan.inputs[1].clone(), keys, used: BTreeMap::new() });
-        }
+        let lookup =
+            if let Node::Lookup { keys, .. } = &plan.node { self.lookup(&plan.inputs[1], keys, &flows) } else { 0 };
         for flow in &mut flows {
             match &plan.node {
                 Node::Project(exprs) => {
@@ -162,7 +193,8 @@ impl Builder {
                     flow.actions.push(Action::Vector(Work::Unnest { list, element, outer: *outer }));
                     flow.columns.push(element);
                 }
-                Node::Lookup { keys, outer } => self.probe(flow, added, keys, outer.as_ref())?,
+                Node::Lookup { keys, outer } => self.probe(flow, lookup, added, keys, outer.as_ref())?,
+                Node::Place => flow.columns.extend(flow.place.map(|(place, _)| place)),
                 Node::Window(time, windows) => {
                     flow.expand();
                     let time = self.computed(flow, time);
@@ -172,24 +204,24 @@ impl Builder {
                     if let Some((_, earlier)) = flow.window.replace((timing, bounds)) {
                         flow.ready.extend(earlier);
                     }
-                    flow.actions.push(Action::Vector(Work::Admit(timing)));
+                    flow.actions.push(Action::Vector(Work::Admit(timing, vec![*windows])));
                     flow.columns.extend(bounds);
                 }
-                Node::Scan(..) | Node::Sort(_) | Node::Union | Node::Aggregate(_) => unreachable!("returned above"),
+                _ => unreachable!("returned above"),
             }
         }
         Ok(flows)
     }
 
-    /// Statements share a read of a table. Within one, only a table that cannot be read twice is
-    /// shared, so that the branches of a `UNION ALL` come one after the other.
-    fn scan(&mut self, plan: &Plan, table: &Arc<Table>, watermark: &Option<Watermark>) -> Result<Flow> {
+    /// A table is read once for all that name it, but for the branches of a `UNION ALL` whose rows
+    /// must come one after the other.
+    fn scan(&mut self, plan: &Plan, table: &Arc<Table>, watermark: &Option<Watermark>, wants: Wants) -> Result<Flow> {
         let repeatable = table.source.is_repeatable();
         let same =
             |input: &InputDraft| matches!(&input.origin, Origin::Table(t) if Arc::ptr_eq(&t.source, &table.source));
         let shared = self.inputs.iter().enumerate().position(|(index, input)| {
             let agrees = watermark.is_none() || input.watermark.is_none() || input.watermark == *watermark;
-            same(input) && agrees && !(repeatable && self.taken.contains(&index))
+            same(input) && agrees && !(repeatable && wants.order && self.taken.contains(&index))
         });
         if shared.is_none() && !repeatable && self.inputs.iter().any(same) {
             return Err(Error::unsupported(format!("reading {} with two watermarks", table.name)));
@@ -209,7 +241,33 @@ impl Builder {
             (flow.ready, flow.progress) = (clock.ready.clone(), Progress::Clock);
             (self.inputs[index].watermark, self.inputs[index].clock) = (Some(watermark.clone()), Some((clock, time)));
         }
-        Ok(flow)
+        Ok(self.branch(flow, wants))
+    }
+
+    fn branch(&mut self, mut flow: Flow, wants: Wants) -> Flow {
+        if wants.place {
+            let place = self.slots.given("place", &DataType::Int64);
+            flow.actions.push(Action::Vector(Work::Place(place, self.branches)));
+            flow.place = Some((place, Progress::Place(self.branches)));
+            self.branches += 1;
+        }
+        flow
+    }
+
+    /// The number of a look-up table. An equal one serves, unless these flows probe it already.
+    fn lookup(&mut self, plan: &Plan, keys: &[(Expr, Expr)], flows: &[Flow]) -> usize {
+        let keys: Vec<Expr> = keys.iter().map(|(_, key)| key.clone()).collect();
+        let probed = |index: usize| {
+            let probes =
+                |action: &Action| matches!(action, Action::Compiled(Step::Probe { lookup, .. }) if *lookup == index);
+            flows.iter().flat_map(|flow| &flow.actions).any(probes)
+        };
+        let serves =
+            |(index, draft): (usize, &LookupDraft)| draft.keys == keys && draft.plan == *plan && !probed(index);
+        self.lookups.iter().enumerate().position(serves).unwrap_or_else(|| {
+            self.lookups.push(LookupDraft { plan: plan.clone(), keys, used: BTreeMap::new() });
+            self.lookups.len() - 1
+        })
     }
 
     fn read(&mut self, plan: &Plan, input: usize) -> Flow {
@@ -219,7 +277,7 @@ impl Builder {
     }
 
     /// A condition that cannot fail goes as early as its slots allow, but never before lateness is judged.
-    fn filter(&mut self, flow: &mut Flow, condition: &Expr) {
+    pub fn filter(&mut self, flow: &mut Flow, condition: &Expr) {
         let condition = self.compiled(flow, condition);
         let reads = condition.columns();
         let holds_back = |action: &Action| match action {
@@ -239,11 +297,11 @@ impl Builder {
     fn probe(
         &mut self,
         flow: &mut Flow,
+        lookup: usize,
         payload: &[Column],
         keys: &[(Expr, Expr)],
         outer: Option<&Expr>,
     ) -> Result<()> {
-        let lookup = self.lookups.len() - 1;
         let keys = keys.iter().map(|(key, _)| self.compiled(flow, &flow.bind(key))).collect();
         let width = flow.columns.len();
         for (column, field) in payload.iter().enumerate() {
@@ -260,67 +318,28 @@ impl Builder {
         Ok(())
     }
 
-    fn aggregate(&mut self, plan: &Plan, aggregate: &Aggregate) -> Result<Flow> {
-        let flows = self.flows(&plan.inputs[0])?;
-        let index = self.aggregations.len();
-        for mut flow in flows {
-            let mut compile = |exprs: &[Expr]| -> Vec<Expr> {
-                let bound: Vec<Expr> = exprs.iter().map(|expr| flow.bind(expr)).collect();
-                bound.iter().map(|expr| self.compiled(&mut flow, expr)).collect()
-            };
-            let keys = compile(&aggregate.keys);
-            let cells =
-                aggregate.cells.iter().map(|cell| Cell { fold: cell.fold, args: compile(&cell.args) }).collect();
-            if aggregate.windows.is_none() {
-                flow.expand();
-            }
-            let timing = aggregate.windows.and(flow.window).map(|(timing, _)| timing);
-            let body = last_loop(&mut flow.actions);
-            self.closed.push((flow, Target::Panes(Box::new(Grouping { index, body, keys, cells, timing }))));
-        }
-        let columns: Vec<Slot> =
-            plan.columns.iter().map(|column| self.slots.add(Definition::Given, column.clone())).collect();
-        let (keys, rest) = columns.split_at(aggregate.keys.len());
-        let (cells, bounds) = rest.split_at(aggregate.cells.len());
-        let mut flow = Flow::new(Head::Aggregation(index), columns.clone());
-        let closing = match (aggregate.windows, <[Slot; 3]>::try_from(bounds)) {
-            (Some(windows), Ok(bounds)) => {
-                let timing = Timing { time: bounds[TIME], windows, assigned: true, progress: Progress::Behind(0) };
-                flow.window = Some((timing, bounds));
-                flow.progress = aggregate.lag.map_or(Progress::None, Progress::Behind);
-                Closing::Windows(windows, bounds)
-            }
-            _ if plan.is_endless() => {
-                Closing::Updates(self.slots.add(Definition::Given, Column { name: "op".into(), ty: DataType::Utf8 }))
-            }
-            _ => Closing::AtEnd,
-        };
-        let cells = aggregate.cells.iter().cloned().zip(cells.iter().copied()).collect();
-        self.aggregations.push(Aggregation { keys: keys.to_vec(), cells, closing, pipeline: Pipeline::default() });
-        Ok(flow)
-    }
-
     /// Puts an expression over the plan's columns in a slot, now.
-    fn computed(&mut self, flow: &mut Flow, expr: &Expr) -> Slot {
+    pub fn computed(&mut self, flow: &mut Flow, expr: &Expr) -> Slot {
         let slot = self.slots.define(&flow.bind(expr));
         self.fill(flow, slot);
         slot
     }
 
     /// An expression over slots with its calls taken out, and all that it reads filled.
-    fn compiled(&mut self, flow: &mut Flow, expr: &Expr) -> Expr {
+    pub fn compiled(&mut self, flow: &mut Flow, expr: &Expr) -> Expr {
         let compiled = self.slots.hoist(expr, None);
         compiled.columns().into_iter().for_each(|slot| self.fill(flow, slot));
         compiled
     }
 
-    fn fill(&mut self, flow: &mut Flow, slot: Slot) {
+    pub fn fill(&mut self, flow: &mut Flow, slot: Slot) {
         if !flow.ready.insert(slot) {
             return;
         }
         match self.slots.definitions[slot].clone() {
             Definition::Input { .. } | Definition::Given => {}
             Definition::Payload { lookup, column } => _ = self.lookups[lookup].used.insert(column, slot),
+            Definition::Carried { operator, side, column } => self.carry(operator, side, column, slot),
             Definition::Bound => flow.expand(),
             Definition::Compute(expr) => {
                 expr.columns().into_iter().for_each(|slot| self.fill(flow, slot));
@@ -334,6 +353,8 @@ impl Builder {
     }
 
     fn finish(mut self, outputs: Vec<Output>) -> Result<Job> {
+        // What an operator must carry is known once those after it are done.
+        (0..self.operators.len()).rev().for_each(|operator| self.ship(operator));
         let payloads: Vec<Vec<Slot>> =
             self.lookups.iter().map(|lookup| lookup.used.values().copied().collect()).collect();
         let mut readers: Vec<(Vec<Pipeline>, BTreeSet<Slot>)> =
@@ -348,12 +369,13 @@ impl Builder {
                     before_loop(&grouping.body, &mut live, &payloads);
                     live.extend(grouping.timing.map(|timing| timing.time));
                 }
+                Target::Rows { columns, .. } => live.extend(columns),
                 Target::Unset => {}
             }
             let stages = fuse(flow.actions, &mut live, &payloads);
             let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target };
             match flow.head {
-                Head::Aggregation(index) => self.aggregations[index].pipeline = pipeline,
+                Head::Operator(index) => self.operators[index].pipeline = pipeline,
                 Head::Input(index) => {
                     let is_column = |slot: &&Slot| matches!(self.slots.definitions[**slot], Definition::Input { .. });
                     readers[index].0.push(pipeline);
@@ -364,7 +386,12 @@ impl Builder {
         let input = |(draft, (pipelines, mut live)): (InputDraft, (Vec<Pipeline>, BTreeSet<Slot>))| {
             let clock = draft.clock.zip(draft.watermark).map(|((flow, time), watermark)| {
                 live.insert(time);
-                Clock { stages: fuse(flow.actions, &mut live, &payloads), time, delay: watermark.delay }
+                Clock {
+                    stages: fuse(flow.actions, &mut live, &payloads),
+                    time,
+                    delay: watermark.delay,
+                    processing: watermark.time.calls(PROCTIME),
+                }
             });
             let column = |slot: Slot| match self.slots.definitions[slot] {
                 Definition::Input { column, .. } => Some((column, slot)),
@@ -374,12 +401,23 @@ impl Builder {
         };
         let inputs = self.inputs.into_iter().zip(readers).map(input).collect();
         let lookup = |(draft, payload): (LookupDraft, Vec<Slot>)| {
-            let names: Vec<String> = draft.plan.columns.iter().map(|column| column.name.clone()).collect();
+            let names = draft.plan.names();
             let mut columns: Vec<_> = draft.keys.iter().map(|key| (key.show(&names), key.clone())).collect();
             columns.extend(draft.plan.named(draft.used.into_keys()));
-            Ok(Lookup { job: Job::new(&[draft.plan.project(columns)])?, keys: draft.keys.len(), payload })
+            Ok(Lookup {
+                job: Job::new(&[draft.plan.project(columns)], &self.settings)?,
+                keys: draft.keys.len(),
+                payload,
+            })
         };
         let lookups = self.lookups.into_iter().zip(payloads.clone()).map(lookup).collect::<Result<_>>()?;
-        Ok(Job { slots: self.slots.columns, inputs, lookups, aggregations: self.aggregations, outputs })
+        Ok(Job {
+            slots: self.slots.columns,
+            inputs,
+            lookups,
+            operators: self.operators,
+            branches: self.branches,
+            outputs,
+        })
     }
 }

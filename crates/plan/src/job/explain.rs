@@ -1,6 +1,8 @@
 //! `EXPLAIN`: a job as lines of text, in the order that rows meet its steps.
 
 use super::*;
+use crate::join::Reach;
+use crate::over::{Frame, Pace};
 use crate::text::interval::show_nanos;
 use crate::types;
 
@@ -28,16 +30,17 @@ impl Job {
             }
             input.pipelines.iter().for_each(|pipeline| text.pipeline(pipeline, self));
         }
-        for (index, aggregation) in self.aggregations.iter().enumerate() {
-            let when = match aggregation.closing {
-                Closing::Windows(windows, _) => format!("into {windows}"),
-                Closing::AtEnd => "when the input ends".into(),
-                Closing::Updates(_) => "as they change; every key is kept for as long as the query runs".into(),
-            };
-            text.line(0, format!("merge groups {} by key, on every worker, {when}", index + 1));
-            text.pipeline(&aggregation.pipeline, self);
+        for (index, operator) in self.operators.iter().enumerate() {
+            text.operator(index + 1, operator, self);
+            text.pipeline(&operator.pipeline, self);
         }
         text.lines
+    }
+
+    /// A warning for each kind of state that grows for as long as the job runs.
+    pub fn warnings(&self) -> Vec<String> {
+        let warning = |what| format!("the query's state grows without end: it keeps {what}");
+        self.operators.iter().filter_map(|operator| operator.hoard).map(warning).collect()
     }
 }
 
@@ -63,15 +66,85 @@ impl Text {
         exprs.iter().map(|expr| expr.show(&self.names)).collect::<Vec<_>>().join(separator)
     }
 
+    fn operator(&mut self, number: usize, operator: &Operator, job: &Job) {
+        let side = operator.sides.first().cloned().unwrap_or_default();
+        let tick_nanos = side.time.map_or(1000, |time| types::tick_nanos(&job.slots[time].ty));
+        let length = |ticks: i64| show_nanos(i128::from(ticks) * i128::from(tick_nanos));
+        let by = match side.keys.is_empty() {
+            true if side.broadcast => "in ranges that the workers share out".into(),
+            true => "as one key".into(),
+            false => format!("by ({})", self.slots(&side.keys)),
+        };
+        let line = match &operator.task {
+            Task::Groups(aggregation) => {
+                let when = match aggregation.closing {
+                    Closing::Windows(windows) => format!("into {windows}"),
+                    Closing::Sessions(_) => "into sessions".into(),
+                    Closing::AtEnd => "when the input ends".into(),
+                    Closing::Updates(None) => "as they change".into(),
+                    Closing::Updates(_) => "as they change, until a key has been silent for state_ttl".into(),
+                };
+                format!("merge groups by key, on every worker, {when}")
+            }
+            Task::Sessions(gap) => format!("keep rows {by} until their session ends, after {}", length(*gap)),
+            Task::Over(over) | Task::Counts(over, _) => {
+                let when = match over.pace {
+                    Pace::Time => "as the watermark passes them",
+                    Pace::Input => "in input order",
+                    Pace::Window => "as each window closes",
+                    Pace::End => "when the input ends",
+                };
+                let what = match (&operator.task, over.limit) {
+                    (Task::Counts(_, windows), _) => format!("aggregate {windows}"),
+                    (_, Some(limit)) => format!("keep the top {limit}"),
+                    _ => format!("compute ({})", self.slots(&operator.results)),
+                };
+                format!("order rows {by} {when}, and {what}")
+            }
+            Task::Join(join, _) => {
+                let with = match join.reach {
+                    Reach::Window => "within each window".into(),
+                    Reach::Within(low, high) => format!("from {} to {} apart", length(low), length(high)),
+                    Reach::Ever(None) => "at any distance".into(),
+                    Reach::Ever(Some(ttl)) => format!("at most {} apart", length(ttl)),
+                    Reach::Nearest { .. } => "with the nearest in time".into(),
+                };
+                format!("{} join {by}, {with}", format!("{:?}", join.kind).to_lowercase())
+            }
+        };
+        self.line(0, format!("operator {number}: {line}"));
+        match &operator.task {
+            Task::Join(_, Some(rest)) => self.stages(&rest.stages),
+            Task::Over(over) => over.frames.iter().for_each(|(frame, cells)| self.frame(frame, cells)),
+            _ => {}
+        }
+        operator.hoard.iter().for_each(|what| self.line(1, format!("unbounded state: it keeps {what}")));
+    }
+
+    fn frame(&mut self, frame: &Frame, cells: &[Cell]) {
+        let cells: Vec<String> = cells.iter().map(|cell| cell.show(&self.names)).collect();
+        let kind = if frame.by_range { "RANGE" } else { "ROWS" };
+        let slides = if frame.start.is_some() { "slide" } else { "accumulate" };
+        self.line(1, format!("{slides} over {kind}: {}", cells.join(", ")));
+    }
+
     fn pipeline(&mut self, pipeline: &Pipeline, job: &Job) {
         self.stages(&pipeline.stages);
         match &pipeline.target {
             Target::Panes(grouping) => {
-                self.body(&grouping.body, true);
+                self.body(&grouping.body, grouping.is_compiled());
                 let cells: Vec<String> = grouping.cells.iter().map(|cell| cell.show(&self.names)).collect();
                 let by = if grouping.timing.is_some() { "pane and " } else { "" };
-                let (index, keys) = (grouping.index + 1, self.exprs(&grouping.keys, ", "));
-                self.line(2, format!("add to groups {index} by {by}({keys}): {}", cells.join(", ")));
+                let feeds: Vec<String> = grouping.feeds.iter().map(|index| (index + 1).to_string()).collect();
+                let whose = if feeds.len() > 1 { "shared by operators" } else { "for operator" };
+                let (keys, depth) = (self.exprs(&grouping.keys, ", "), 1 + usize::from(grouping.is_compiled()));
+                self.line(
+                    depth,
+                    format!("add to groups by {by}({keys}), {whose} {}: {}", feeds.join(", "), cells.join(", ")),
+                );
+            }
+            Target::Rows { index, columns, .. } => {
+                self.line(1, format!("send ({}) to operator {}", self.slots(columns), index + 1))
             }
             Target::Output { index, .. } => {
                 let output = &job.outputs[*index];
@@ -93,11 +166,16 @@ impl Text {
                 }
                 Work::Call(slot, _) => format!("vector kernel: {}", self.names[*slot]),
                 Work::Unnest { list, .. } => format!("unnest {}", self.names[*list]),
-                Work::Admit(Timing { time, windows, progress, .. }) => {
+                Work::Admit(Timing { time, progress, .. }, windows) => {
                     let closing =
                         if *progress == Progress::None { "; no watermark, so they close at the end" } else { "" };
-                    format!("windows on {}: {windows}{closing}", self.names[*time])
+                    let windows: Vec<String> = windows.iter().map(Windows::to_string).collect();
+                    format!("windows on {}: {}{closing}", self.names[*time], windows.join(", "))
                 }
+                Work::Judge { time, can_be_late: true, raised: None } => {
+                    format!("set aside rows late by {}", self.names[*time])
+                }
+                Work::Judge { .. } | Work::Place(..) => continue,
                 Work::Expand(..) => "repeat each row for each of its windows".into(),
             };
             self.line(1, line);

@@ -1,11 +1,13 @@
 //! The physical plan: what each worker does to each batch of rows.
 //!
-//! A job is pipelines. Each starts at an input or at an aggregation's results, runs [`Stage`]s
-//! that are vector kernels or compiled loops, and ends in an aggregation or an output. Columns live
+//! A job is pipelines. Each starts at an input or at an [`Operator`]'s results, runs [`Stage`]s
+//! that are vector kernels or compiled loops, and ends in an operator or an output. Columns live
 //! in numbered *slots*; in a job, `Expr::column(n, _)` is slot `n`.
 
 mod build;
 mod explain;
+mod operators;
+mod share;
 mod slots;
 mod stages;
 
@@ -15,7 +17,9 @@ use arrow::datatypes::{DataType, Fields};
 
 use crate::aggregate::Cell;
 use crate::expr::{Expr, Kernel};
+use crate::join::Join;
 use crate::node::SortKey;
+use crate::over::Over;
 use crate::source::{Column, Table};
 use crate::window::Windows;
 
@@ -31,8 +35,10 @@ pub struct Job {
     pub inputs: Vec<Input>,
     /// Look-up tables, which are built first. Each job's output is the keys, then the payload.
     pub lookups: Vec<Lookup>,
-    /// What is grouped. An aggregation feeds only later ones.
-    pub aggregations: Vec<Aggregation>,
+    /// What keeps state. An operator feeds only later ones.
+    pub operators: Vec<Operator>,
+    /// How many times its statements name an input. A row's place starts with which of those it came by.
+    pub branches: usize,
     /// The results.
     pub outputs: Vec<Output>,
 }
@@ -65,6 +71,8 @@ pub struct Clock {
     pub time: Slot,
     /// The watermark's delay, in ticks of the time.
     pub delay: i64,
+    /// Whether it is processing time.
+    pub processing: bool,
 }
 
 /// A table that is built once and probed by every worker.
@@ -77,27 +85,72 @@ pub struct Lookup {
     pub payload: Vec<Slot>,
 }
 
-/// Groups, by window or not.
-pub struct Aggregation {
-    /// The slots of its results' keys.
-    pub keys: Vec<Slot>,
-    /// Its cells, and the slots of their results.
-    pub cells: Vec<(Cell, Slot)>,
-    /// How its groups end.
-    pub closing: Closing,
+/// State that is spread over the workers by key.
+pub struct Operator {
+    /// What it does.
+    pub task: Task,
+    /// The rows that it takes, unless it takes groups.
+    pub sides: Vec<Side>,
+    /// The slots of the columns that it computes. Its results also have its sides' slots.
+    pub results: Vec<Slot>,
+    /// A time or a place by which its results are in order.
+    pub at: Option<Slot>,
+    /// What it keeps without end, if its input never ends.
+    pub hoard: Option<&'static str>,
     /// The pipeline that takes its results.
     pub pipeline: Pipeline,
 }
 
+/// What an operator does. Its expressions are slots of its sides.
+pub enum Task {
+    /// Merges groups. Its results are the keys, the cells, and then the bounds or the sign.
+    Groups(Aggregation),
+    /// Keeps rows until their session, with this gap, ends. Its results are the bounds.
+    Sessions(i64),
+    /// Computes ranks, picks and frames.
+    Over(Box<Over>),
+    /// Aggregates count windows. Its results are the keys, the cells and the bounds.
+    Counts(Box<Over>, Windows),
+    /// Joins. The pipeline keeps the pairs that meet the rest of the condition.
+    Join(Box<Join>, Option<Pipeline>),
+}
+
+/// The rows of one input of an operator.
+#[derive(Clone, Default)]
+pub struct Side {
+    /// Its columns.
+    pub slots: Vec<Slot>,
+    /// Those that choose a row's worker.
+    pub keys: Vec<Slot>,
+    /// The one that its watermark is on. Without it, rows wait for the end of the input.
+    pub time: Option<Slot>,
+    /// The one that has each row's place in the input.
+    pub place: Option<Slot>,
+    /// Whether every worker gets every row.
+    pub broadcast: bool,
+}
+
+/// Groups, by window or not.
+pub struct Aggregation {
+    /// The number of keys.
+    pub keys: usize,
+    /// The cells. For sessions, the last two are the least and the greatest time.
+    pub cells: Vec<Cell>,
+    /// How its groups end.
+    pub closing: Closing,
+}
+
 /// When an aggregation gives its results.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Closing {
-    /// As the watermark passes each window, with the window's bounds in these slots.
-    Windows(Windows, [Slot; 3]),
+    /// As the watermark passes each window.
+    Windows(Windows),
+    /// As it passes each session, with this gap.
+    Sessions(i64),
     /// When its input ends.
     AtEnd,
-    /// As they change, with `+` or `-` in this slot.
-    Updates(Slot),
+    /// As they change. A key is forgotten after so many ticks of silence.
+    Updates(Option<i64>),
 }
 
 /// One result.
@@ -141,17 +194,28 @@ pub enum Target {
         index: usize,
         /// The slots of its columns.
         columns: Vec<Slot>,
-        /// For the results of windows, their end, by which they are in order.
+        /// For the results of an operator, what they are in order of.
         end: Option<Slot>,
     },
     /// Into this worker's panes.
     Panes(Box<Grouping>),
+    /// To the worker that owns each row's key.
+    Rows {
+        /// Which operator.
+        index: usize,
+        /// Which of its sides.
+        side: usize,
+        /// The slot for each of that side's.
+        columns: Vec<Slot>,
+        /// What says that no earlier row will come.
+        progress: Progress,
+    },
 }
 
 /// The last loop of a pipeline, which adds rows to their groups.
 pub struct Grouping {
-    /// Which aggregation.
-    pub index: usize,
+    /// The operators that get its panes. There are several if windows share them.
+    pub feeds: Vec<usize>,
     /// What the loop does first.
     pub body: Loop,
     /// The keys.
@@ -160,10 +224,19 @@ pub struct Grouping {
     pub cells: Vec<Cell>,
     /// How a row's pane is found. With none, there is one pane.
     pub timing: Option<Timing>,
+    /// What says that no earlier row will come.
+    pub progress: Progress,
+}
+
+impl Grouping {
+    /// Whether a compiled loop adds rows to its cells. If not, its keys and arguments are slots.
+    pub fn is_compiled(&self) -> bool {
+        self.cells.iter().all(|cell| cell.fold.is_compiled())
+    }
 }
 
 /// How rows are put in windows.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Timing {
     /// The time.
     pub time: Slot,
@@ -182,8 +255,10 @@ pub enum Progress {
     None,
     /// From its input's clock. Only then can rows be late.
     Clock,
-    /// From the aggregation at its start, less so many ticks.
+    /// From the operator at its start, less so many ticks.
     Behind(i64),
+    /// From how far its input has been read, as a place of this branch.
+    Place(usize),
 }
 
 /// One step over a batch of rows.
@@ -195,7 +270,7 @@ pub struct Stage {
 }
 
 /// What a stage does.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Work {
     /// Runs a compiled loop.
     Loop(Loop),
@@ -210,8 +285,19 @@ pub enum Work {
         /// Whether a row with no elements stays, with NULL.
         outer: bool,
     },
-    /// Takes out and reports the rows that are late or have no time.
-    Admit(Timing),
+    /// Takes out and reports the rows that are in no window. With shared panes, it lists their windows.
+    Admit(Timing, Vec<Windows>),
+    /// Takes out and reports the rows that have no time, or one behind their watermark.
+    Judge {
+        /// The time.
+        time: Slot,
+        /// Whether rows have watermarks.
+        can_be_late: bool,
+        /// With this, every row stays, and it gets the later of the row's time and its watermark.
+        raised: Option<Slot>,
+    },
+    /// Fills a slot with each row's place, in this branch.
+    Place(Slot, usize),
     /// Repeats each row for each of its windows, with the bounds in these slots.
     Expand(Timing, [Slot; 3]),
 }
@@ -230,7 +316,7 @@ pub struct Call {
 }
 
 /// SIMD selection, then machine code for each selected row.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Loop {
     /// Comparisons of a slot with a constant, in that order, which SIMD kernels apply first.
     pub tests: Vec<Expr>,
@@ -239,7 +325,7 @@ pub struct Loop {
 }
 
 /// One step of a compiled loop. Its expressions hold no calls.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Step {
     /// Fills a slot.
     Compute(Slot, Expr),

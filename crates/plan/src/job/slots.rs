@@ -19,13 +19,15 @@ pub(super) enum Definition {
     Input { input: usize, column: usize },
     /// A look-up table's column.
     Payload { lookup: usize, column: usize },
+    /// A column of an operator's input, which its rows carry through it if it is used.
+    Carried { operator: usize, side: usize, column: usize },
     /// An expression over slots, with no call in it.
     Compute(Expr),
     /// A kernel.
     Call(Call),
     /// A bound of the pipeline's windows, filled by repeating each row for each window.
     Bound,
-    /// Filled by a stage or an aggregation that is there in any case.
+    /// Filled by a stage or an operator that is there in any case.
     Given,
 }
 
@@ -50,6 +52,11 @@ impl Slots {
         self.columns.push(column);
         self.definitions.push(definition);
         slot
+    }
+
+    /// A slot that a stage or an operator fills.
+    pub fn given(&mut self, name: &str, ty: &DataType) -> Slot {
+        self.add(Definition::Given, Column { name: name.into(), ty: ty.clone() })
     }
 
     pub fn expr(&self, slot: Slot) -> Expr {

@@ -9,7 +9,7 @@ use crate::expr::{Expr, Kind, Op};
 use crate::types;
 
 /// One thing that a pipeline does, before fusing.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) enum Action {
     Compiled(Step),
     Vector(Work),
@@ -78,7 +78,12 @@ pub(super) fn fuse(mut actions: Vec<Action>, live: &mut BTreeSet<Slot>, payloads
                 live.remove(element);
                 live.insert(*list);
             }
-            Work::Admit(timing) => _ = live.insert(timing.time),
+            Work::Admit(timing, _) => _ = live.insert(timing.time),
+            Work::Judge { time, raised, .. } => {
+                live.retain(|slot| Some(*slot) != *raised);
+                live.insert(*time);
+            }
+            Work::Place(slot, _) => _ = live.remove(slot),
             Work::Expand(timing, bounds) => {
                 live.retain(|slot| !bounds.contains(slot));
                 live.insert(timing.time);

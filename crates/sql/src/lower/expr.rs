@@ -6,8 +6,12 @@ use datafusion_expr::{self as df, Operator};
 use tailrace_plan::error::Anchor;
 use tailrace_plan::expr::{Expr, Op, ScalarValue};
 use tailrace_plan::functions::{self, Context, strings};
+use tailrace_plan::node::SortKey;
 use tailrace_plan::source::Column;
 use tailrace_plan::{Error, Result, types};
+
+use crate::group_window;
+use crate::tokens::{ASOF, VERSION};
 
 /// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.
 const MAX_NODES: usize = 100_000;
@@ -17,6 +21,8 @@ pub struct Scope<'a> {
     pub schema: &'a DFSchema,
     pub columns: &'a [Column],
     pub context: &'a Context,
+    /// The columns of an outer query, which then stand first in `columns`.
+    pub outer: Option<&'a DFSchema>,
 }
 
 /// A whole number is an INT if it fits one, as in PostgreSQL.
@@ -52,7 +58,10 @@ pub fn anchor(expr: &df::Expr) -> Option<Anchor> {
     spans.map(|span| (span.start.line, span.start.column)).min().map(|(line, column)| Anchor::At(line, column))
 }
 
-impl Scope<'_> {
+impl<'a> Scope<'a> {
+    pub fn new(schema: &'a DFSchema, columns: &'a [Column], context: &'a Context) -> Scope<'a> {
+        Scope { schema, columns, context, outer: None }
+    }
     pub fn lower(&self, expr: &df::Expr) -> Result<Expr> {
         let lowered = self.lower_node(expr).map_err(|error| anchor(expr).into_iter().fold(error, Error::anchored))?;
         if matches!(expr, df::Expr::BinaryExpr(_)) || lowered.size() <= MAX_NODES {
@@ -65,6 +74,15 @@ impl Scope<'_> {
         exprs.into_iter().map(|expr| self.lower(expr)).collect()
     }
 
+    pub fn sort_keys(&self, keys: &[df::SortExpr]) -> Result<Vec<SortKey>> {
+        let key = |key: &df::SortExpr| {
+            let value = self.lower(&key.expr)?;
+            let value = if value.ty.is_nested() { value } else { value.comparable()? };
+            Ok(SortKey { value, descending: !key.asc, nulls_first: key.nulls_first })
+        };
+        keys.iter().map(key).collect()
+    }
+
     fn lower_node(&self, expr: &df::Expr) -> Result<Expr> {
         use df::Expr::*;
         let negate = |negated: bool, test: Expr| if negated { test.negated() } else { test };
@@ -72,8 +90,12 @@ impl Scope<'_> {
         Ok(match expr {
             Alias(alias) => self.lower(&alias.expr)?,
             Column(column) | OuterReferenceColumn(_, column) => {
+                let (schema, first) = match (self.outer, expr) {
+                    (Some(outer), OuterReferenceColumn(..)) => (outer, 0),
+                    _ => (self.schema, self.outer.map_or(0, |outer| outer.fields().len())),
+                };
                 let index =
-                    self.schema.index_of_column(column).map_err(|error| crate::errors::translate(error, &[]))?;
+                    first + schema.index_of_column(column).map_err(|error| crate::errors::translate(error, &[]))?;
                 Expr::column(index, self.columns[index].ty.clone())
             }
             Literal(value, _) => literal(value, self.context)?,
@@ -123,6 +145,15 @@ impl Scope<'_> {
             TryCast(cast) => {
                 self.lower(&cast.expr)?.try_cast(&types::canonical(cast.field.data_type(), self.context.zone))?
             }
+            ScalarFunction(function) if [ASOF, VERSION].contains(&function.name()) => {
+                return Err(Error::query("the condition of this join must be terms joined by AND").near("on"));
+            }
+            ScalarFunction(function) if group_window::part(function.name()).is_some() => {
+                let error = Error::query(format!("{} needs its window in GROUP BY", function.name().to_uppercase()));
+                return Err(error
+                    .hint("or write FROM TUMBLE(table, time, size) ... GROUP BY window_start")
+                    .near(function.name()));
+            }
             ScalarFunction(function) => call(function.name(), self.lower_all(&function.args)?, self.context)?,
             InList(list) => {
                 negate(list.negated, functions::in_list(self.lower(&list.expr)?, self.lower_all(&list.list)?)?)
@@ -130,9 +161,10 @@ impl Scope<'_> {
             AggregateFunction(call) => {
                 return Err(Error::query("an aggregate cannot stand here").near(call.func.name()));
             }
-            WindowFunction(_) => return Err(Error::unsupported("OVER").near("over")),
+            WindowFunction(_) => return Err(Error::query("OVER cannot stand here").near("over")),
             Exists(_) | InSubquery(_) | SetComparison(_) | ScalarSubquery(_) => {
-                return Err(Error::unsupported("a subquery in an expression").hint("put it in FROM, and join with it"));
+                return Err(Error::unsupported("a subquery in an expression")
+                    .hint("put it in FROM, and join with it; EXISTS and IN work as terms of WHERE"));
             }
             GroupingSet(_) => return Err(Error::unsupported("ROLLUP, CUBE or GROUPING SETS")),
             SimilarTo(_) => {

@@ -1,21 +1,21 @@
 //! DataFusion's logical plan as ours. A lowered plan has its columns in the same positions.
 
 pub mod expr;
+mod join;
+mod window;
 
 use std::collections::HashMap;
 
 use arrow::datatypes::DataType;
 use datafusion_common::DFSchema;
-use datafusion_expr::{self as df, Distinct, FetchType, JoinType, LogicalPlan, SkipType};
-use tailrace_plan::aggregate::Cells;
-use tailrace_plan::expr::{Expr, Op, ScalarValue};
+use datafusion_expr::utils::split_conjunction;
+use datafusion_expr::{self as df, Distinct, FetchType, LogicalPlan, SkipType};
+use tailrace_plan::expr::{Expr, ScalarValue};
 use tailrace_plan::functions::{self, Context, cast};
-use tailrace_plan::join::Outer;
-use tailrace_plan::node::{MAX_NODES, Plan, SortKey};
+use tailrace_plan::node::{MAX_NODES, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Notify, Sampled};
 use tailrace_plan::text::time::EpochUnit;
-use tailrace_plan::window::Windows;
 use tailrace_plan::{Error, Result, types};
 
 use self::expr::Scope;
@@ -80,7 +80,7 @@ fn one_row() -> Result<Plan> {
 
 impl Lowering<'_> {
     fn scope<'s>(&'s self, schema: &'s DFSchema, plan: &'s Plan) -> Scope<'s> {
-        Scope { schema, columns: &plan.columns, context: self.context }
+        Scope::new(schema, &plan.columns, self.context)
     }
 
     pub fn lower(&mut self, plan: &LogicalPlan) -> Result<Plan> {
@@ -97,19 +97,15 @@ impl Lowering<'_> {
                 let outputs = self.named(&projection.expr, projection.input.schema(), &input)?;
                 Ok(input.project(outputs))
             }
-            LogicalPlan::Filter(filter) => {
-                let input = self.lower(&filter.input)?;
-                let condition = self.scope(filter.input.schema(), &input).lower(&filter.predicate)?;
-                input.filter(condition)
-            }
+            LogicalPlan::Filter(filter) => self.filter(&filter.input, &split_conjunction(&filter.predicate)),
             LogicalPlan::SubqueryAlias(alias) => self.lower(&alias.input),
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
             LogicalPlan::Distinct(Distinct::All(input)) => {
                 let input = self.lower(input)?;
                 let keys = input.named(0..input.columns.len());
-                input.aggregate(keys, Cells::default(), vec![])
+                input.aggregate(keys, vec![], self.settings)
             }
-            LogicalPlan::Join(join) => self.join(join),
+            LogicalPlan::Join(join) => self.join(join, &[]),
             LogicalPlan::Union(_) => {
                 let (mut branches, mut rest) = (vec![], vec![plan]);
                 while let Some(next) = rest.pop() {
@@ -122,15 +118,7 @@ impl Lowering<'_> {
             }
             LogicalPlan::Sort(sort) => {
                 let input = self.lower(&sort.input)?;
-                let key = |key: &df::SortExpr| {
-                    let value = self.scope(sort.input.schema(), &input).lower(&key.expr)?;
-                    Ok(SortKey {
-                        value: if value.ty.is_nested() { value } else { value.comparable()? },
-                        descending: !key.asc,
-                        nulls_first: key.nulls_first,
-                    })
-                };
-                let keys = sort.expr.iter().map(key).collect::<Result<_>>()?;
+                let keys = self.scope(sort.input.schema(), &input).sort_keys(&sort.expr)?;
                 input.sort(keys)
             }
             LogicalPlan::Limit(limit) => match (limit.get_skip_type(), limit.get_fetch_type()) {
@@ -144,13 +132,22 @@ impl Lowering<'_> {
             LogicalPlan::Unnest(unnest) => self.unnest_in_select(unnest),
             LogicalPlan::Extension(_) => match custom(plan) {
                 Some(Custom { kind: Kind::Table(name), .. }) => Ok(self.tables[name].clone()),
-                Some(node) => self.window(&node.inputs[0], &node.exprs),
-                None => Err(Error::internal("a plan has a node that is not ours")),
+                Some(Custom { kind: Kind::Window { function, keys, parameters }, inputs, exprs, .. }) => {
+                    let (input, (keys, args)) = (self.lower(&inputs[0])?, exprs.split_at(*keys));
+                    self.window(
+                        input,
+                        inputs[0].schema(),
+                        function,
+                        keys,
+                        &parameters.iter().copied().zip(args).collect(),
+                    )
+                }
+                _ => Err(Error::internal("a plan has a node that is not ours")),
             },
-            LogicalPlan::Window(_) => Err(Error::unsupported("OVER").near("over")),
+            LogicalPlan::Window(window) => self.over(window),
             LogicalPlan::Distinct(_) => Err(Error::unsupported("DISTINCT ON").near("distinct")),
             LogicalPlan::Subquery(_) => Err(Error::unsupported("a LATERAL subquery").near("lateral")),
-            LogicalPlan::AsOfJoin(_) => Err(Error::unsupported("ASOF JOIN").near("asof")),
+
             other => Err(Error::unsupported(other.display())),
         }
     }
@@ -167,59 +164,6 @@ impl Lowering<'_> {
             })
         };
         exprs.iter().map(name).collect()
-    }
-
-    fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Plan> {
-        let (input, schema) = (self.lower(&aggregate.input)?, aggregate.input.schema());
-        let (scope, mut cells, mut results) = (self.scope(schema, &input), Cells::default(), vec![]);
-        for expr in &aggregate.aggr_expr {
-            let df::Expr::AggregateFunction(call) = expr.clone().unalias() else {
-                return Err(Error::internal("an aggregate is no call"));
-            };
-            let (name, call) = (call.func.name(), &call.params);
-            if call.distinct {
-                return Err(Error::unsupported("DISTINCT inside an aggregate").near("distinct"));
-            }
-            let filter = call.filter.as_ref().map(|filter| scope.lower(filter)).transpose()?;
-            results.push((name.to_owned(), cells.call(name, scope.lower_all(&call.args)?, filter)?));
-        }
-        let keys = self.named(&aggregate.group_expr, schema, &input)?;
-        input.aggregate(keys, cells, results)
-    }
-
-    fn join(&mut self, join: &df::Join) -> Result<Plan> {
-        let outer = match join.join_type {
-            JoinType::Inner => Outer::Neither,
-            JoinType::Left => Outer::Left,
-            JoinType::Right => Outer::Right,
-            JoinType::Full => return Err(Error::unsupported("FULL JOIN").near("full")),
-            _ => return Err(Error::unsupported("a semi join, an anti join, EXCEPT or INTERSECT")),
-        };
-        let left = self.lower(&join.left)?;
-        let condition = |this: &Self, columns: &[_]| {
-            let scope = Scope { schema: &join.schema, columns, context: this.context };
-            let keys =
-                join.on.iter().map(|(left, right)| Expr::binary(Op::Equal, scope.lower(left)?, scope.lower(right)?));
-            Result::<_>::Ok(Expr::connect(
-                Op::And,
-                keys.chain(join.filter.iter().map(|filter| scope.lower(filter)?.condition()))
-                    .collect::<Result<Vec<_>>>()?,
-            ))
-        };
-        if let Some(unnest) = as_unnest(&join.right) {
-            let joined = self.unnest(left, join.left.schema(), unnest, join.right.schema(), outer == Outer::Left)?;
-            return match condition(self, &joined.columns)? {
-                condition if outer == Outer::Neither || (outer == Outer::Left && condition == Expr::literal(true)) => {
-                    joined.filter(condition)
-                }
-                _ => Err(Error::unsupported("this outer join with UNNEST")
-                    .hint("write LEFT JOIN UNNEST(...) ON TRUE")
-                    .near("unnest")),
-            };
-        }
-        let right = self.lower(&join.right)?;
-        let condition = condition(self, &[&left.columns[..], &right.columns].concat())?;
-        left.join(right, outer, condition)
     }
 
     /// `input`, with the columns `added` of an `UNNEST` in `FROM`.
@@ -272,7 +216,8 @@ impl Lowering<'_> {
 
     /// A table of constants if it is one, and otherwise a union of single rows.
     fn values(&self, values: &df::Values) -> Result<Plan> {
-        let scope = Scope { schema: &DFSchema::empty(), columns: &[], context: self.context };
+        let nothing = DFSchema::empty();
+        let scope = Scope::new(&nothing, &[], self.context);
         let column = |index: usize| {
             Expr::unify(scope.lower_all(values.values.iter().map(|row| &row[index]))?, "the rows of VALUES")
         };
@@ -294,16 +239,5 @@ impl Lowering<'_> {
                 .project(columns.iter().enumerate().map(|(index, cells)| (name(index), cells[row].clone())).collect()))
         };
         Plan::union((0..values.values.len()).map(row).collect::<Result<_>>()?)
-    }
-
-    fn window(&mut self, input: &LogicalPlan, args: &[df::Expr]) -> Result<Plan> {
-        let (schema, input) = (input.schema(), self.lower(input)?);
-        let (name, time) = self.named(&args[..1], schema, &input)?.remove(0);
-        let sampled = || input.sampled(&time);
-        let anchored = |error| expr::anchor(&args[0]).into_iter().fold(error, Error::anchored);
-        let time = event_time(time.clone(), &name, sampled, self.notify)?;
-        let lengths = self.scope(schema, &input).lower_all(&args[1..])?;
-        let windows = Windows::new(&time.ty, &lengths[0], &lengths[1], lengths.get(2)).map_err(anchored)?;
-        input.window(time, windows, self.settings)
     }
 }

@@ -7,27 +7,27 @@
 //! the window is, and nothing is ever subtracted, so a float that has left leaves no trace.
 //!
 //! The stacks need panes to leave in the order that they entered. A pane of rows that missed their
-//! first windows may break that order; it then waits aside, and is merged into each window.
-
-mod monoid;
-mod stacks;
+//! first windows may break that order; it then waits aside, and is merged into each window. So do
+//! all panes whose cells keep their values, of which the stacks would hold many copies.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use arrow::array::{ArrayRef, UInt32Array};
-use arrow::compute::take;
+use arrow::array::ArrayRef;
 use tailrace_jit::{KeyCode, KeyTable};
+use tailrace_kernels::Simd;
 use tailrace_plan::Result;
 use tailrace_plan::aggregate::Cell;
 use tailrace_plan::window::Pane;
 
-use self::stacks::{BACK, FIXED_PLACES, FRONT, ONCE, Place, Stacks};
+use crate::cells::stacks::{self, BACK, FIXED_PLACES, FRONT, ONCE, Place, Stacks};
 use crate::portable::Partials;
 
 /// The most rows in a batch of results.
 const BATCH_ROWS: usize = 8192;
+/// So many keys are never worth forgetting.
+const ALWAYS_KEPT: usize = 4096;
 /// The `until` of a key that is in no window.
 const NEVER: i64 = i64::MIN;
 
@@ -36,6 +36,9 @@ pub struct Slide {
     keys: KeyTable,
     key_count: usize,
     cells: Vec<Box<dyn Stacks>>,
+    is_holistic: bool,
+    /// How many empty windows a key is in after its last rows.
+    fill: i64,
     /// Groups whose first window has not come yet.
     waiting: BTreeMap<Pane, Vec<Run>>,
     /// The panes in `FRONT`, newest first, in `BACK`, and aside.
@@ -48,7 +51,7 @@ pub struct Slide {
     /// The current window, and the last that some pane which has entered counts in.
     window: i64,
     last_window: i64,
-    /// For each key, the last window that it is in so far.
+    /// For each key, the last window that it is in so far, or with no windows the last time that it is kept.
     until: Vec<i64>,
     /// For each key, its position in the pane that is entering, if it is there.
     positions: Vec<u32>,
@@ -81,12 +84,14 @@ pub struct Groups {
 }
 
 impl Slide {
-    pub fn new<'a>(code: &KeyCode, key_count: usize, cells: impl Iterator<Item = &'a Cell>) -> Slide {
+    pub fn new(code: &KeyCode, key_count: usize, cells: &[Cell], fill: i64, simd: Simd) -> Slide {
         Slide {
             code: code.clone(),
             keys: KeyTable::new(code),
             key_count,
-            cells: cells.map(stacks::of).collect(),
+            cells: cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
+            is_holistic: cells.iter().any(|cell| cell.fold.is_holistic()),
+            fill,
             waiting: BTreeMap::new(),
             front: vec![],
             back: vec![],
@@ -108,7 +113,9 @@ impl Slide {
     pub fn accept(&mut self, partials: Partials) {
         let (columns, mut start): (Rc<[ArrayRef]>, _) = (partials.columns.into(), 0);
         for (pane, rows) in partials.panes {
-            self.waiting.entry(pane).or_default().push(Run { columns: columns.clone(), rows: start..start + rows });
+            if pane != Pane::NONE {
+                self.waiting.entry(pane).or_default().push(Run { columns: columns.clone(), rows: start..start + rows });
+            }
             start += rows;
         }
     }
@@ -129,12 +136,20 @@ impl Slide {
             let used = [(FRONT, !self.front.is_empty()), (BACK, !self.back.is_empty()), (ONCE, self.has_once)];
             let places: Vec<Place> = used.into_iter().filter(|(_, used)| *used).map(|(place, _)| place).collect();
             for cell in &mut self.cells {
-                cell.emit(&places, part);
-                cell.clear(ONCE, if self.has_once { part } else { &[] });
+                if matches!(places[..], [] | [ONCE]) {
+                    cell.move_out(ONCE, part);
+                } else {
+                    cell.emit(&places, part);
+                    cell.clear(ONCE, if self.has_once { part } else { &[] });
+                }
             }
             ids.extend(part);
             windows.push((self.window, part.len()));
             self.emitted += part.len();
+            // Overlapping windows would each hold a copy of their values.
+            if self.is_holistic && !self.aside.is_empty() && !ids.is_empty() {
+                break;
+            }
         }
         if ids.is_empty() {
             return self.forget_dead_keys().map(|()| None);
@@ -142,21 +157,33 @@ impl Slide {
         Ok(Some(Groups { columns: self.take_out(&ids, false)?, windows }))
     }
 
-    /// For groups that never close: merges in what is waiting. Gives the changed groups as they
-    /// were, under "window" -1, and as they are, under 1.
-    pub fn update(&mut self) -> Result<Groups> {
+    /// For groups that never close: merges in what is waiting, whose keys are then kept `until` a
+    /// time. Gives the changed groups as they were, under "window" -1, and as they are, under 1.
+    pub fn update(&mut self, now: i64, until: i64) -> Result<Option<Groups>> {
         let mut changed = vec![];
         let runs: Vec<Run> = std::mem::take(&mut self.waiting).into_values().flatten().collect();
+        if runs.is_empty() {
+            if until < i64::MAX && self.keys.bound() > 3 * self.live.len() + ALWAYS_KEPT {
+                self.live = (0..).zip(&self.until).filter(|(_, until)| **until >= now).map(|(id, _)| id).collect();
+                self.most_live = self.live.len().max(1);
+                self.forget_dead_keys()?;
+            }
+            return Ok(None);
+        }
         let ids = runs.iter().map(|run| self.identify(run)).collect::<Result<Vec<_>>>()?;
         ids.iter().for_each(|ids| _ = self.distinct(ids, &mut changed));
-        let mut rows: Vec<u32> = changed.iter().copied().filter(|id| self.until[*id as usize] != NEVER).collect();
+        let is_kept = |id: &u32| {
+            Some(self.until[*id as usize]).is_some_and(|until| until != NEVER && (until >= now || self.key_count == 0))
+        };
+        let (mut rows, fresh): (Vec<u32>, Vec<u32>) = changed.iter().copied().partition(is_kept);
+        self.each_cell(|cell| cell.clear(BACK, &fresh));
         self.each_cell(|cell| cell.emit(&[BACK], &rows));
         runs.iter().zip(&ids).for_each(|(run, ids)| self.take_in(BACK, run, ids));
         self.each_cell(|cell| cell.emit(&[BACK], &changed));
-        changed.iter().for_each(|id| self.until[*id as usize] = i64::MAX);
+        changed.iter().for_each(|id| self.until[*id as usize] = until.max(NEVER + 1));
         let windows = vec![(-1, rows.len()), (1, changed.len())];
         rows.extend(changed);
-        Ok(Groups { columns: self.take_out(&rows, false)?, windows })
+        Ok(Some(Groups { columns: self.take_out(&rows, false)?, windows }))
     }
 
     /// Moves to the next window that has rows, if it is before `open`.
@@ -204,10 +231,17 @@ impl Slide {
 
     /// Takes in the workers' parts of a pane whose first window is the current one.
     fn enter(&mut self, last: i64, runs: &[Run]) -> Result<()> {
-        self.last_window = self.last_window.max(last);
+        self.last_window = self.last_window.max(last + self.fill);
         let held_count = self.front.len() + self.back.len() + self.aside.len();
-        let place = self.free_places.last().copied().unwrap_or(Place(FIXED_PLACES + held_count));
-        let mut pane = Held { last, ids: vec![], place };
+        let fresh = Held {
+            last,
+            ids: vec![],
+            place: self.free_places.last().copied().unwrap_or(Place(FIXED_PLACES + held_count)),
+        };
+        // Panes that leave together, as those of CUMULATE do, are kept as one.
+        let joined = self.back.pop_if(|newest| newest.last == last && last > self.window);
+        let (is_joined, mut pane) = (joined.is_some(), joined.unwrap_or(fresh));
+        (0..).zip(&pane.ids).for_each(|(position, id)| self.positions[*id as usize] = position);
         for run in runs {
             let ids = self.identify(run)?;
             for id in &ids {
@@ -215,27 +249,29 @@ impl Slide {
                 if *until < self.window {
                     self.live.push(*id);
                 }
-                *until = last.max(*until);
+                *until = (last + self.fill).max(*until);
             }
             if last == self.window {
                 self.take_in(ONCE, run, &ids);
                 self.has_once = true;
-            } else {
+            } else if last > self.window {
                 let targets = self.distinct(&ids, &mut pane.ids);
-                self.each_cell(|cell| cell.resize(place, pane.ids.len()));
-                self.take_in(place, run, &targets);
+                self.each_cell(|cell| cell.resize(pane.place, pane.ids.len()));
+                self.take_in(pane.place, run, &targets);
+                self.take_in(BACK, run, if is_joined { &ids } else { &[] });
             }
         }
-        if last == self.window {
-            return Ok(());
-        }
-        self.free_places.pop();
-        if self.front.first().is_some_and(|newest| newest.last > last) {
-            self.aside.push(pane);
-        } else {
-            self.each_cell(|cell| cell.fold(BACK, place, &pane.ids));
-            self.back_expires = self.back_expires.min(last);
+        if is_joined {
             self.back.push(pane);
+        } else if last > self.window {
+            self.free_places.pop();
+            if self.is_holistic || self.front.first().is_some_and(|newest| newest.last > last) {
+                self.aside.push(pane);
+            } else {
+                self.each_cell(|cell| cell.fold(BACK, pane.place, &pane.ids));
+                self.back_expires = self.back_expires.min(last);
+                self.back.push(pane);
+            }
         }
         Ok(())
     }
@@ -287,7 +323,6 @@ impl Slide {
 
     /// Renumbers the keys of the current window from zero, once most of the table is other keys.
     fn forget_dead_keys(&mut self) -> Result<()> {
-        const ALWAYS_KEPT: usize = 4096;
         let most_live = std::mem::take(&mut self.most_live);
         if most_live == 0 || self.keys.bound() <= 3 * most_live + ALWAYS_KEPT {
             return Ok(());
@@ -305,7 +340,7 @@ impl Slide {
     }
 
     /// All that it holds, as groups for the windows that have not been given out.
-    pub fn export(mut self) -> Result<Vec<Partials>> {
+    pub fn export(mut self, updates: bool) -> Result<Vec<Partials>> {
         let mut exported = vec![];
         for (pane, runs) in std::mem::take(&mut self.waiting) {
             let slices =
@@ -334,23 +369,16 @@ impl Slide {
             }
             self.each_cell(|cell| cell.pop_front(pane.place, &pane.ids));
         }
-        for (id, _) in (0..).zip(&self.until).filter(|(_, until)| **until == i64::MAX) {
+        for (id, _) in (0..).zip(&self.until).filter(|(_, until)| updates && **until != NEVER) {
             add(&mut self.cells, BACK, id, id, Pane::default());
+        }
+        // A key that is due empty windows has a pane that has left, and that holds nothing.
+        for (id, until) in (0..).zip(&self.until).filter(|(_, until)| self.fill > 0 && **until > self.window) {
+            self.cells.iter_mut().for_each(|cell| cell.emit(&[ONCE], &[id]));
+            ids.push(id);
+            panes.push((Pane { first: self.window + 1, last: until - self.fill }, 1));
         }
         exported.push(Partials { columns: self.take_out(&ids, true)?, panes });
         Ok(exported)
-    }
-
-    /// Takes those of the exported groups whose keys this worker owns.
-    pub fn import(&mut self, partials: &Partials, worker: usize, workers: usize) -> Result<()> {
-        let mut keys = KeyTable::new(&self.code);
-        let ids = keys.identify(&partials.columns[..self.key_count], partials.rows())?;
-        let panes = partials.panes.iter().flat_map(|(pane, rows)| std::iter::repeat_n((*pane, 1), *rows));
-        let (rows, panes): (Vec<u32>, _) =
-            (0..).zip(panes).filter(|(row, _)| keys.owner(ids[*row as usize], workers) == worker).unzip();
-        let rows = UInt32Array::from(rows);
-        let columns = partials.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?;
-        self.accept(Partials { columns, panes });
-        Ok(())
     }
 }

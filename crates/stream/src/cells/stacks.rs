@@ -1,13 +1,12 @@
-//! One cell's states in a [`Slide`](super::Slide), which decides what is done with them.
-
-use std::cmp::Ordering;
+//! One cell's states in vectors. Their owner, such as a [`Slide`](crate::slide::Slide), decides what is done with them.
 
 use arrow::array::{Array, ArrayRef};
-use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
+use arrow::datatypes::DataType;
+use tailrace_kernels::Simd;
 use tailrace_plan::Result;
-use tailrace_plan::aggregate::{Cell, Fold};
+use tailrace_plan::aggregate::Cell;
 
-use super::monoid::{Comoment, Extreme, Monoid, Number};
+use super::{Args, Build, Monoid};
 
 /// A vector of states.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +29,12 @@ pub trait Stacks {
     fn resize(&mut self, place: Place, len: usize);
     /// Merges the rows of a portable array from `start` into `into[targets[i]]`.
     fn take_in(&mut self, into: Place, array: &dyn Array, start: usize, targets: &[u32]);
+    /// Adds row `i` to `into[targets[i]]`.
+    fn add_rows(&mut self, into: Place, args: &Args, targets: &[u32]);
+    /// For each pair, merges the second state into the first and empties it.
+    fn join(&mut self, place: Place, pairs: &[(u32, u32)]);
+    /// Moves some states to the results, and leaves them empty.
+    fn move_out(&mut self, place: Place, ids: &[u32]);
     /// Merges `pane[i]` into `into[ids[i]]`.
     fn fold(&mut self, into: Place, pane: Place, ids: &[u32]);
     /// Folds a pane into the front, and leaves in the pane what the front held before.
@@ -47,29 +52,16 @@ pub trait Stacks {
 }
 
 /// The states of a cell.
-pub fn of(cell: &Cell) -> Box<dyn Stacks> {
-    fn boxed(monoid: impl Monoid, ty: DataType) -> Box<dyn Stacks> {
-        Box::new(States { monoid, ty, places: vec![vec![]; FIXED_PLACES] })
+pub fn of(cell: &Cell, simd: Simd) -> Box<dyn Stacks> {
+    struct Builder(DataType);
+    impl Build for Builder {
+        type Built = Box<dyn Stacks>;
+
+        fn build(self, monoid: impl Monoid) -> Box<dyn Stacks> {
+            Box::new(States { monoid, ty: self.0, places: vec![vec![]; FIXED_PLACES] })
+        }
     }
-    let ty = cell.result_type();
-    match (cell.fold, &ty) {
-        (Fold::Count, _) => boxed(Number::<Int64Type, _>(0, i64::wrapping_add), ty),
-        (Fold::SumExact, _) => boxed(Number::<Decimal128Type, _>(0, i128::wrapping_add), ty),
-        (Fold::SumFloat, _) => boxed(Number::<Float64Type, _>(0.0, |a, b| a + b), ty),
-        (Fold::Comoment, _) => boxed(Comoment, ty),
-        (Fold::Min, DataType::Int64) => boxed(Number::<Int64Type, _>(i64::MAX, i64::min), ty),
-        (Fold::Max, DataType::Int64) => boxed(Number::<Int64Type, _>(i64::MIN, i64::max), ty),
-        (Fold::Min, DataType::Decimal128(..)) => boxed(Number::<Decimal128Type, _>(i128::MAX, i128::min), ty),
-        (Fold::Max, DataType::Decimal128(..)) => boxed(Number::<Decimal128Type, _>(i128::MIN, i128::max), ty),
-        // NaN is the greatest float.
-        (Fold::Min, DataType::Float64) => boxed(Number::<Float64Type, _>(f64::NAN, f64::min), ty),
-        (Fold::Max, DataType::Float64) => boxed(
-            Number::<Float64Type, _>(f64::NEG_INFINITY, |a: f64, b: f64| if b > a || b.is_nan() { b } else { a }),
-            ty,
-        ),
-        (Fold::Min, _) => boxed(Extreme(Ordering::Less), ty),
-        (Fold::Max, _) => boxed(Extreme(Ordering::Greater), ty),
-    }
+    super::build(cell, simd, Builder(cell.result_type()))
 }
 
 struct States<M: Monoid> {
@@ -98,8 +90,29 @@ impl<M: Monoid> Stacks for States<M> {
     fn take_in(&mut self, into: Place, array: &dyn Array, start: usize, targets: &[u32]) {
         let states = &mut self.places[into.0];
         for (target, state) in targets.iter().zip(self.monoid.read(array, start)) {
-            self.monoid.merge(&mut states[*target as usize], &state);
+            self.monoid.absorb(&mut states[*target as usize], state);
         }
+    }
+
+    fn add_rows(&mut self, into: Place, args: &Args, targets: &[u32]) {
+        let (states, add) = (&mut self.places[into.0], self.monoid.adder(&args.arrays));
+        for (row, target) in targets.iter().enumerate().filter(|(row, _)| args.is_valid(*row)) {
+            add(&mut states[*target as usize], row);
+        }
+    }
+
+    fn join(&mut self, place: Place, pairs: &[(u32, u32)]) {
+        let states = &mut self.places[place.0];
+        for (into, from) in pairs {
+            let other = std::mem::replace(&mut states[*from as usize], self.monoid.empty());
+            self.monoid.absorb(&mut states[*into as usize], other);
+        }
+    }
+
+    fn move_out(&mut self, place: Place, ids: &[u32]) {
+        let [states, out] =
+            self.places.get_disjoint_mut([place.0, OUT.0]).expect("the results have a place of their own");
+        out.extend(ids.iter().map(|id| std::mem::replace(&mut states[*id as usize], self.monoid.empty())));
     }
 
     fn fold(&mut self, into: Place, pane: Place, ids: &[u32]) {
@@ -133,7 +146,8 @@ impl<M: Monoid> Stacks for States<M> {
     }
 
     fn gather(&mut self, place: Place, ids: &[u32]) {
-        self.places[place.0] = ids.iter().map(|id| self.places[place.0][*id as usize].clone()).collect();
+        let states = &mut self.places[place.0];
+        *states = ids.iter().map(|id| std::mem::replace(&mut states[*id as usize], self.monoid.empty())).collect();
     }
 
     fn take_out(&mut self, portable: bool) -> Result<ArrayRef> {

@@ -1,0 +1,126 @@
+//! Key/pointer arrays, after StreamBox-HBM: rows are grouped and ordered without being moved.
+//!
+//! A pointer is a row's number. To sort, each pair is packed into one word, with the pointer below
+//! as much of the key as fits, so that a single SIMD sort of words moves both.
+
+use std::cmp::Ordering;
+
+use crate::Simd;
+
+/// Pointers, grouped into numbered parts.
+pub struct Parts {
+    /// The pointers of one part after another. Within a part they ascend.
+    pub pointers: Vec<u32>,
+    /// Where each part starts, and where the last ends.
+    pub starts: Vec<u32>,
+}
+
+impl Parts {
+    /// Puts each row in the part that `parts` names for it, which is less than `count`.
+    pub fn new(parts: &[u32], count: usize) -> Parts {
+        let mut starts = vec![0u32; count + 2];
+        parts.iter().for_each(|part| starts[*part as usize + 2] += 1);
+        (2..starts.len()).for_each(|part| starts[part] += starts[part - 1]);
+        let mut pointers = vec![0; parts.len()];
+        for (row, part) in (0..).zip(parts) {
+            let next = &mut starts[*part as usize + 1];
+            pointers[*next as usize] = row;
+            *next += 1;
+        }
+        starts.pop();
+        Parts { pointers, starts }
+    }
+
+    /// Where each part stands among the pointers.
+    pub fn ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
+        self.starts.windows(2).map(|ends| ends[0] as usize..ends[1] as usize)
+    }
+}
+
+/// Sorts pointers by the keys of their rows. It keeps its memory from one sort to the next.
+pub struct Sorter {
+    simd: Simd,
+    pairs: Vec<i64>,
+}
+
+impl Sorter {
+    /// With no memory yet.
+    pub fn new(simd: Simd) -> Sorter {
+        Sorter { simd, pairs: vec![] }
+    }
+
+    /// Orders pointers by `keys`, then by `tie`, then by themselves. Only the first `wanted`, and
+    /// those with the same key as one of them, are sure to be there after; it returns how many are.
+    pub fn sort(
+        &mut self,
+        pointers: &mut [u32],
+        keys: &[i64],
+        wanted: usize,
+        tie: impl Fn(usize, usize) -> Ordering,
+    ) -> usize {
+        if pointers.len() < 2 {
+            return pointers.len();
+        }
+        self.pairs.clear();
+        self.pairs.extend(pointers.iter().map(|row| keys[*row as usize]));
+        let (least, greatest) = self.simd.bounds(&self.pairs);
+        let pointer_bits = usize::BITS - keys.len().leading_zeros();
+        let lost_bits = (pointer_bits + 1).saturating_sub(greatest.abs_diff(least).leading_zeros());
+        for (pair, row) in self.pairs.iter_mut().zip(&*pointers) {
+            *pair = ((pair.wrapping_sub(least) as u64 >> lost_bits << pointer_bits) | u64::from(*row)) as i64;
+        }
+        let mask = (1 << pointer_bits) - 1;
+        if self.pairs.len() / 4 > wanted.max(64) {
+            let last = *self.pairs.select_nth_unstable(wanted).1 | mask;
+            self.pairs.retain(|pair| *pair <= last);
+        }
+        self.simd.sort(&mut self.pairs);
+        let mut done = 0;
+        for run in self.pairs.chunk_by(|a, b| a | mask == b | mask) {
+            if done >= wanted {
+                break;
+            }
+            let rows = &mut pointers[done..done + run.len()];
+            rows.iter_mut().zip(run).for_each(|(row, pair)| *row = (pair & mask) as u32);
+            if rows.len() > 1 {
+                rows.sort_by(|a, b| {
+                    keys[*a as usize].cmp(&keys[*b as usize]).then_with(|| tie(*a as usize, *b as usize))
+                });
+            }
+            done += run.len();
+        }
+        done
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn sorting_matches_a_plain_sort() {
+        let mut random = StdRng::seed_from_u64(3);
+        for rows in [0, 1, 2, 9, 100, 300, 5000].repeat(20) {
+            let most = *[0, 5, 1 << 40, i64::MAX].choose(&mut random).unwrap();
+            let keys: Vec<i64> =
+                (0..rows).map(|_| random.random_range(-most..=most) | random.random_range(0..2)).collect();
+            let mut plain: Vec<u32> = (0..rows as u32).collect();
+            plain.sort_by_key(|row| (keys[*row as usize], row % 3));
+            let wanted = *[0, 1, 10, usize::MAX].choose(&mut random).unwrap();
+            for simd in Simd::available() {
+                let mut pointers: Vec<u32> = (0..rows as u32).collect();
+                let done = Sorter::new(simd).sort(&mut pointers, &keys, wanted, |a, b| (a % 3).cmp(&(b % 3)));
+                assert!(done >= wanted.min(rows));
+                assert_eq!(pointers[..done], plain[..done]);
+            }
+        }
+    }
+
+    #[test]
+    fn parts_keep_their_rows_in_order() {
+        let parts = Parts::new(&[2, 0, 2, 3, 0], 4);
+        assert_eq!((parts.pointers, parts.starts), (vec![1, 4, 0, 2, 3], vec![0, 2, 2, 4, 5]));
+    }
+}

@@ -1,0 +1,155 @@
+//! Sorting words. With AVX-512, quicksort cuts them into blocks that a bitonic network sorts in registers.
+
+use super::Simd;
+
+impl Simd {
+    /// Sorts ascending.
+    pub fn sort(self, values: &mut [i64]) {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 == super::Level::Avx512 && values.len() > 4 {
+            let depth = 2 * values.len().ilog2();
+            // SAFETY: a `Simd` exists only for instructions that the processor has.
+            return unsafe { avx512::quicksort(values, &mut vec![], depth) };
+        }
+        values.sort_unstable();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx512 {
+    use std::arch::x86_64::*;
+
+    #[target_feature(enable = "avx512f,popcnt")]
+    pub fn quicksort(values: &mut [i64], scratch: &mut Vec<i64>, depth: u32) {
+        match values.len() {
+            0..=8 => network::<1>(values),
+            9..=16 => network::<2>(values),
+            17..=32 => network::<4>(values),
+            33..=64 => network::<8>(values),
+            65..=128 => network::<16>(values),
+            _ if depth == 0 => values.sort_unstable(),
+            len => {
+                let mut sample: [i64; 8] = std::array::from_fn(|index| values[len / 16 * (2 * index + 1)]);
+                network::<1>(&mut sample);
+                let pivot = sample[4];
+                let mut below = partition(values, scratch, pivot);
+                quicksort(&mut values[..below], scratch, depth - 1);
+                if below == 0 {
+                    // The pivot is the least value, so its copies are in place once they are in front.
+                    below = pivot.checked_add(1).map_or(len, |next| partition(values, scratch, next));
+                }
+                quicksort(&mut values[below..], scratch, depth - 1);
+            }
+        }
+    }
+
+    /// Moves the values below `pivot` to the front, and counts them.
+    #[target_feature(enable = "avx512f,popcnt")]
+    fn partition(values: &mut [i64], scratch: &mut Vec<i64>, pivot: i64) -> usize {
+        scratch.resize(scratch.len().max(values.len()), 0);
+        let (mut below, mut above, whole) = (0, 0, values.len() / 8 * 8);
+        for at in (0..whole).step_by(8) {
+            // SAFETY: `below + above` is `at`, and both slices have eight values from there. What
+            // the store to `values` overwrites has been loaded.
+            unsafe {
+                let vector = _mm512_loadu_epi64(values.as_ptr().add(at));
+                let less = _mm512_cmplt_epi64_mask(vector, _mm512_set1_epi64(pivot));
+                _mm512_storeu_epi64(values.as_mut_ptr().add(below), _mm512_maskz_compress_epi64(less, vector));
+                _mm512_storeu_epi64(scratch.as_mut_ptr().add(above), _mm512_maskz_compress_epi64(!less, vector));
+                (below, above) = (below + less.count_ones() as usize, above + less.count_zeros() as usize);
+            }
+        }
+        for at in whole..values.len() {
+            let value = values[at];
+            (values[below], scratch[above]) = (value, value);
+            (below, above) = (below + usize::from(value < pivot), above + usize::from(value >= pivot));
+        }
+        values[below..].copy_from_slice(&scratch[..above]);
+        below
+    }
+
+    /// Each lane with the value of the lane whose number differs from its own by `bits`.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn partners(vector: __m512i, bits: i64) -> __m512i {
+        let lanes = _mm512_xor_si512(_mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7), _mm512_set1_epi64(bits));
+        _mm512_permutexvar_epi64(lanes, vector)
+    }
+
+    /// Gives the greater of each pair of partners to the later lane.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn exchange(vector: __m512i, bits: i64) -> __m512i {
+        let (other, later) = (partners(vector, bits), [0xaa, 0xcc, 0xf0][bits.ilog2() as usize]);
+        _mm512_mask_max_epi64(_mm512_min_epi64(vector, other), later, vector, other)
+    }
+
+    /// Sorts at most `8 * N` values.
+    #[target_feature(enable = "avx512f")]
+    fn network<const N: usize>(values: &mut [i64]) {
+        let (len, start) = (values.len(), values.as_mut_ptr());
+        let lanes = |index: usize| ((1u32 << len.saturating_sub(8 * index).min(8)) - 1) as u8;
+        let mut vectors = [_mm512_set1_epi64(i64::MAX); N];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            // SAFETY: the mask leaves out the lanes past the end, and those are not read.
+            let loaded = unsafe { _mm512_mask_loadu_epi64(*vector, lanes(index), start.wrapping_add(8 * index)) };
+            *vector = exchange(exchange(exchange(loaded, 1), 3), 1);
+            *vector = exchange(exchange(exchange(*vector, 7), 2), 1);
+        }
+        merge::<N, 2>(&mut vectors);
+        merge::<N, 4>(&mut vectors);
+        merge::<N, 8>(&mut vectors);
+        merge::<N, 16>(&mut vectors);
+        for (index, vector) in vectors.into_iter().enumerate() {
+            // SAFETY: as above.
+            unsafe { _mm512_mask_storeu_epi64(start.wrapping_add(8 * index), lanes(index), vector) };
+        }
+    }
+
+    /// Merges the sorted halves of each run of `WIDTH` vectors.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn merge<const N: usize, const WIDTH: usize>(vectors: &mut [__m512i; N]) {
+        for run in vectors.as_chunks_mut::<WIDTH>().0 {
+            for low in 0..WIDTH / 2 {
+                let (a, b) = (run[low], partners(run[WIDTH - 1 - low], 7));
+                (run[low], run[WIDTH - 1 - low]) = (_mm512_min_epi64(a, b), partners(_mm512_max_epi64(a, b), 7));
+            }
+            for distance in [4, 2, 1] {
+                for low in 0..WIDTH {
+                    if distance <= WIDTH / 4 && low & distance == 0 {
+                        let (a, b) = (run[low], run[low + distance]);
+                        (run[low], run[low + distance]) = (_mm512_min_epi64(a, b), _mm512_max_epi64(a, b));
+                    }
+                }
+            }
+            for vector in run {
+                *vector = exchange(exchange(exchange(*vector, 4), 2), 1);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn words_sort_as_the_library_sorts_them() {
+        let mut random = StdRng::seed_from_u64(4);
+        for len in (0..300).chain([1000, 20_000]) {
+            for (low, high) in [(i64::MAX, i64::MAX), (i64::MAX - 2, i64::MAX), (-9, 9), (i64::MIN, i64::MAX)] {
+                let values: Vec<i64> = (0..len).map(|_| random.random_range(low..=high)).collect();
+                let mut plain = values.clone();
+                plain.sort();
+                for simd in Simd::available() {
+                    let mut sorted = values.clone();
+                    simd.sort(&mut sorted);
+                    assert_eq!(sorted, plain);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Values as integers or bytes that compare as they do, and the way back.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use arrow::compute::{SortOptions, take};
+use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::{Float64Type, Int64Type};
+use arrow::row::{RowConverter, SortField};
+
+use super::array;
+use crate::expr::{Expr, Purity};
+use crate::node::SortKey;
+use crate::{Result, types};
+
+/// A double's place among all doubles. There is one zero and one NaN, which is the greatest.
+#[inline]
+pub fn float_ordinal(value: f64) -> i64 {
+    flip(if value.is_nan() { f64::NAN.abs() } else { value + 0.0 }.to_bits() as i64)
+}
+
+#[inline]
+fn flip(bits: i64) -> i64 {
+    bits ^ ((bits >> 63) & i64::MAX)
+}
+
+/// A BIGINT that compares as `value` does, if its type has one.
+pub fn ordinal(value: &Expr) -> Result<Option<Expr>> {
+    let value = value.clone();
+    Ok(Some(match value.ty {
+        Boolean => value.cast(&Int64)?,
+        Float32 | Float64 => Expr::call("ordinal", Purity::Total, [value.cast(&Float64)?], Int64, |args, rows| {
+            Ok(Arc::new(array(&args[0], rows)?.as_primitive::<Float64Type>().unary::<_, Int64Type>(float_ordinal)))
+        }),
+        Decimal128(..=18, _) => value.retype(Int64),
+        _ if types::integer_range(&value.ty).is_some() => value.retype(Int64),
+        _ => return Ok(None),
+    }))
+}
+
+/// The value of type `ty` with this [`ordinal`].
+pub fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
+    match ty {
+        Boolean => ordinal.cast(ty),
+        Float32 | Float64 => Expr::call("float", Purity::Total, [ordinal], Float64, |args, rows| {
+            let float = |ordinal| f64::from_bits(flip(ordinal) as u64);
+            Ok(Arc::new(array(&args[0], rows)?.as_primitive::<Int64Type>().unary::<_, Float64Type>(float)))
+        })
+        .cast(ty),
+        _ => Ok(ordinal.retype(ty.clone())),
+    }
+}
+
+/// Keys and then a value, as bytes that compare as the keys do. The value can be had back.
+#[derive(Clone)]
+pub struct Packing {
+    converter: Arc<RowConverter>,
+    /// The bytes of each row. They are never NULL.
+    pub packed: Expr,
+    ty: DataType,
+}
+
+impl Packing {
+    /// Packs `value` behind `keys`.
+    pub fn new(keys: &[SortKey], value: Expr) -> Result<Packing> {
+        let (mut args, mut fields, mut name) = (vec![], vec![], String::from("pack"));
+        let last = SortKey::ascending(value.clone());
+        for (index, SortKey { value, descending, nulls_first }) in keys.iter().cloned().chain([last]).enumerate() {
+            let is_float_key = index < keys.len() && value.ty.is_floating();
+            let value = ordinal(&value)?.filter(|_| is_float_key).unwrap_or(value);
+            fields.push(SortField::new_with_options(value.ty.clone(), SortOptions { descending, nulls_first }));
+            name += [["_a", "_an"], ["_d", "_dn"]][usize::from(descending)][usize::from(nulls_first)];
+            args.push(value);
+        }
+        let converter = Arc::new(RowConverter::new(fields)?);
+        let shared = converter.clone();
+        let packed = Expr::call(&name, Purity::Total, args, Binary, move |args, rows| {
+            let columns = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
+            Ok(Arc::new(shared.convert_columns(&columns)?.try_into_binary()?))
+        });
+        Ok(Packing { converter, packed, ty: value.ty })
+    }
+
+    /// The values in some packed rows, or NULL for NULL.
+    pub fn values(&self, packed: &dyn Array) -> Result<ArrayRef> {
+        let (packed, parser) = (packed.as_binary::<i32>(), self.converter.parser());
+        let mut columns = self.converter.convert_rows(packed.iter().flatten().map(|row| parser.parse(row)))?;
+        let values = columns.swap_remove(columns.len() - 1);
+        let mut next = 0..;
+        Ok(take(&values, &packed.iter().map(|row| row.and_then(|_| next.next())).collect::<UInt32Array>(), None)?)
+    }
+
+    /// [`Packing::values`] as an expression.
+    pub fn unpack(&self, packed: Expr) -> Expr {
+        let packing = self.clone();
+        Expr::call("unpack", Purity::Total, [packed], self.ty.clone(), move |args, rows| {
+            packing.values(&array(&args[0], rows)?)
+        })
+    }
+}

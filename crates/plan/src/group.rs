@@ -1,0 +1,166 @@
+//! `GROUP BY`: which keys are a window's bounds, and which operator then does the grouping.
+
+use arrow::datatypes::DataType;
+
+use crate::aggregate::{Call, Cells};
+use crate::expr::{Expr, Op};
+use crate::node::{Aggregate, Node, Plan, SortKey, bounds};
+use crate::over::Over;
+use crate::settings::Settings;
+use crate::source::Column;
+use crate::window::{BOUND_NAMES, Windows};
+use crate::{Result, watermark};
+
+/// How groups end.
+enum By {
+    Nothing,
+    Windows(Windows, DataType),
+    Sessions(Expr, i64),
+    Counts(Box<Over>, Windows),
+}
+
+/// A key: a value of each row, or one of the window's bounds.
+enum Key {
+    Value(Expr),
+    Bound(usize),
+}
+
+struct Grouping {
+    input: Plan,
+    by: By,
+    keys: Vec<Key>,
+    calls: Vec<Call>,
+    /// What a row must meet to count, where the others must still be seen because they shape the windows.
+    condition: Option<Expr>,
+}
+
+impl Plan {
+    /// Groups by `keys`. Gives the keys, then the result of each call.
+    pub fn aggregate(self, keys: Vec<(String, Expr)>, calls: Vec<Call>, settings: &Settings) -> Result<Plan> {
+        self.refuse_updates("an aggregate")?;
+        let (mut names, keys): (Vec<String>, Vec<Expr>) = keys.into_iter().unzip();
+        names.extend(calls.iter().map(|call| call.name.clone()));
+        let keys = keys.into_iter().map(Expr::as_key).collect::<Result<Vec<_>>>()?;
+        let grouping = by_own_windows(&self, &keys, &calls).unwrap_or_else(|| {
+            let windows = keys.iter().find_map(|key| Some((self.fixed_by(key)?, key.ty.clone())));
+            let key = |key: Expr| match key.as_column().and_then(|column| self.bound(column)) {
+                Some((_, which)) if windows.is_some() => Key::Bound(which),
+                _ => Key::Value(key),
+            };
+            let keys = keys.into_iter().map(key).collect();
+            let by = windows.map_or(By::Nothing, |(windows, ty)| By::Windows(windows, ty));
+            Grouping { input: self, by, keys, calls, condition: None }
+        });
+        grouping.plan(names, settings)
+    }
+}
+
+/// Sessions and count windows belong to their keys. A query that groups by just those keys and the
+/// window needs no row to be kept, since a row's window is settled before its bounds are known.
+fn by_own_windows(mut plan: &Plan, keys: &[Expr], calls: &[Call]) -> Option<Grouping> {
+    const MOST_NODES: usize = 10_000;
+    let (mut keys, mut calls, mut conditions) = (keys.to_vec(), calls.to_vec(), vec![]);
+    let (by, own_keys, input) = loop {
+        match &plan.node {
+            Node::Filter(condition) => conditions.insert(0, condition.clone()),
+            Node::Project(exprs) => {
+                for expr in keys.iter_mut().chain(calls.iter_mut().flat_map(Call::exprs_mut)).chain(&mut conditions) {
+                    *expr =
+                        Some(expr.substitute(&|column, _| exprs[column].clone())).filter(|e| e.size() < MOST_NODES)?;
+                }
+            }
+            Node::Sessions(sessions) => {
+                break (By::Sessions(sessions.time.clone(), sessions.gap), &sessions.keys, &plan.inputs[0]);
+            }
+            Node::Window(_, windows) if windows.are_counts() => {
+                let numbered = &plan.inputs[0];
+                let Node::Over(over) = &numbered.node else { return None };
+                break (By::Counts(over.clone(), *windows), &over.keys, &numbered.inputs[0]);
+            }
+            _ => return None,
+        }
+        plan = &plan.inputs[0];
+    };
+    let first_bound = plan.columns.len() - BOUND_NAMES.len();
+    let is_own = |key: &Expr| own_keys.contains(key);
+    let bound = |key: &Expr| key.as_column()?.checked_sub(first_bound);
+    let reads_bound = |expr: &mut Expr| expr.columns().iter().any(|column| *column >= first_bound);
+    let fits = keys.iter().any(|key| bound(key).is_some())
+        && keys.iter().all(|key| bound(key).is_some() || is_own(key))
+        && own_keys.iter().all(|key| keys.contains(key))
+        && !calls.iter_mut().flat_map(Call::exprs_mut).chain(&mut conditions).any(reads_bound);
+    let keys = keys.into_iter().map(|key| bound(&key).map_or(Key::Value(key), Key::Bound)).collect();
+    let condition = (!conditions.is_empty()).then(|| Expr::connect(Op::And, conditions));
+    fits.then(|| Grouping { input: input.clone(), by, keys, calls, condition })
+}
+
+impl Grouping {
+    fn plan(self, names: Vec<String>, settings: &Settings) -> Result<Plan> {
+        let Grouping { mut input, by, keys, mut calls, condition } = self;
+        let (mut order, mut place, mut ttl) = (vec![], None, None);
+        if calls.iter().any(Call::needs_order) {
+            let time;
+            (input, time) =
+                if let By::Sessions(time, _) = &by { (input, Some(time.clone())) } else { input.with_event_time() };
+            order.extend(time.map(SortKey::ascending));
+            let (placed, column) = input.with_place();
+            (input, place) = (placed, Some(column));
+        }
+        if matches!(by, By::Nothing) && input.is_endless() && settings.state_ttl_nanos.is_some() {
+            let time;
+            (input, time) = input.with_event_time();
+            if let Some((time, timed)) =
+                time.as_ref().and_then(|time| Some((time, watermark::attached(&input, time, settings)?)))
+            {
+                (input, ttl) = (timed, watermark::ttl(time, settings));
+            }
+        }
+        if let Some(condition) = &condition {
+            for call in &mut calls {
+                call.filter = Some(Expr::connect(Op::And, [condition.clone()].into_iter().chain(call.filter.take())));
+            }
+            calls.push(Call { name: "count_if".into(), args: vec![condition.clone()], ..Call::default() });
+        }
+        let mut cells = Cells::new(order, place, false);
+        let results = calls.iter().map(|call| cells.call(call)).collect::<Result<Vec<_>>>()?;
+        let cells = cells.cells;
+
+        let (mut values, mut columns) = (vec![], vec![]);
+        for (key, name) in keys.iter().zip(&names) {
+            if let Key::Value(value) = key {
+                columns.push(Column { name: name.clone(), ty: value.ty.clone() });
+                values.push(value.clone());
+            }
+        }
+        let (first_cell, first_bound, input_names) = (values.len(), values.len() + cells.len(), input.names());
+        columns.extend(cells.iter().map(|cell| Column { name: cell.show(&input_names), ty: cell.result_type() }));
+        let plain = Aggregate { keys: values, cells, windows: None, sessions: None, ttl };
+        let (node, bound_type) = match by {
+            By::Nothing => (Node::Aggregate(plain), None),
+            By::Windows(windows, ty) => (Node::Aggregate(Aggregate { windows: Some(windows), ..plain }), Some(ty)),
+            By::Sessions(time, gap) => {
+                let (windows, ty) = (Some(Windows::instants(&time.ty)), time.ty.clone());
+                (Node::Aggregate(Aggregate { windows, sessions: Some((time, gap)), ..plain }), Some(ty))
+            }
+            By::Counts(over, windows) => {
+                let over =
+                    Over { keys: plain.keys, ranks: vec![], frames: vec![(Default::default(), plain.cells)], ..*over };
+                (Node::Counts(over.into(), windows), Some(DataType::Int64))
+            }
+        };
+        columns.extend(bound_type.iter().flat_map(bounds));
+        let mut grouped = Plan::new(node, vec![input], columns);
+
+        let mut next_value = 0..;
+        let key = |key: &Key| match key {
+            Key::Value(_) => grouped.column(next_value.next().unwrap_or_default()),
+            Key::Bound(which) => grouped.column(first_bound + which),
+        };
+        let mut outputs: Vec<Expr> = keys.iter().map(key).collect();
+        outputs.extend(results.iter().map(|result| result.renumber(|cell| first_cell + cell)));
+        if let Some(counted) = outputs.pop_if(|_| condition.is_some()) {
+            grouped = grouped.filter(Expr::binary(Op::Greater, counted, Expr::literal(0))?)?;
+        }
+        Ok(grouped.project(names.into_iter().zip(outputs).collect()))
+    }
+}

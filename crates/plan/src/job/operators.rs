@@ -1,0 +1,348 @@
+//! The operators of a job, from the nodes of a plan that keep state.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use arrow::datatypes::DataType;
+
+use super::build::{Builder, Flow, Head, Wants};
+use super::slots::Definition;
+use super::stages::{Action, fuse, last_loop};
+use super::*;
+use crate::Result;
+use crate::aggregate::Fold;
+use crate::join::Reach;
+use crate::node::{Aggregate, Plan, Sessions};
+use crate::over::Pace;
+use crate::watermark::LATE_ROWS_PASS;
+use crate::window::{END, TIME};
+
+const KEYS: &str = "every key. SET state_ttl, on an input with a watermark, to forget silent ones";
+const VALUES: &str = "every value. Use a window, or an APPROX_ aggregate";
+
+/// The flows into one side of an operator.
+pub(super) struct Shipment {
+    /// Each flow, its progress, and its slot for each of the side's so far.
+    flows: Vec<(Flow, Progress, Vec<Slot>)>,
+    side: Side,
+    /// The side's slot for each column of its input.
+    columns: Vec<Slot>,
+    /// Those of them that are used, by column.
+    carried: BTreeMap<usize, Slot>,
+    computed: Vec<(Expr, Slot)>,
+}
+
+impl Builder {
+    /// Adds an operator, and starts the flow of its results, of which `columns` are the plan's.
+    fn add(&mut self, plan: &Plan, operator: Operator, shipments: Vec<Shipment>, columns: Vec<Slot>) -> Flow {
+        let hoard = operator.hoard.filter(|_| plan.is_endless());
+        self.operators.push(Operator { hoard, ..operator });
+        self.shipments.push(shipments);
+        let mut flow = Flow::new(Head::Operator(self.operators.len() - 1), columns);
+        flow.progress = match plan.lag {
+            Some(LATE_ROWS_PASS) => Progress::Clock,
+            lag => lag.map_or(Progress::None, Progress::Behind),
+        };
+        flow
+    }
+
+    fn given(&mut self, columns: &[Column]) -> Vec<Slot> {
+        columns.iter().map(|column| self.slots.add(Definition::Given, column.clone())).collect()
+    }
+
+    pub(super) fn aggregate(&mut self, plan: &Plan, aggregate: &Aggregate, wants: Wants) -> Result<Flow> {
+        let flows = self.flows(&plan.inputs[0], Wants { order: false, ..wants })?;
+        let mut cells = vec![];
+        for mut flow in flows {
+            // Cells that compiled code does not add to take their keys and arguments from slots.
+            let is_compiled = aggregate.cells.iter().all(|cell| cell.fold.is_compiled());
+            let mut prepare = |this: &mut Self, expr: &Expr| {
+                let bound = if is_compiled {
+                    flow.bind(expr)
+                } else {
+                    Expr::column(this.computed(&mut flow, expr), expr.ty.clone())
+                };
+                this.compiled(&mut flow, &bound)
+            };
+            let keys = aggregate.keys.iter().map(|key| prepare(self, key)).collect();
+            cells = aggregate.cells.clone();
+            for arg in cells.iter_mut().filter(|cell| !cell.counts_rows()).flat_map(|cell| &mut cell.args) {
+                *arg = prepare(self, arg);
+            }
+            cells.extend(
+                flow.place.filter(|_| wants.place).map(|(place, _)| Cell::new(Fold::Min, [self.slots.expr(place)])),
+            );
+            let timing = match (&aggregate.sessions, aggregate.windows.and(flow.window)) {
+                // Rows of one key in a pane as long as the gap are all of one session.
+                (Some((time, gap)), _) => {
+                    flow.expand();
+                    let (windows, slot) = (Windows::tumbling(&time.ty, *gap), self.judge(&mut flow, time, None));
+                    let ticks = self.slots.expr(slot);
+                    let ticks =
+                        if is_compiled { ticks.retype(DataType::Int64) } else { Expr { ty: DataType::Int64, ..ticks } };
+                    cells.extend([Fold::Min, Fold::Max].map(|fold| Cell::new(fold, [ticks.clone()])));
+                    Some(Timing { time: slot, windows, assigned: false, progress: Progress::None })
+                }
+                (_, Some((timing, _))) => Some(timing),
+                _ => {
+                    flow.expand();
+                    None
+                }
+            };
+            let progress = match timing {
+                _ if aggregate.sessions.is_some() || aggregate.ttl.is_some() => flow.progress,
+                timing => timing.map_or(Progress::None, |timing| timing.progress),
+            };
+            let body = if is_compiled { last_loop(&mut flow.actions) } else { Loop::default() };
+            let grouping =
+                Grouping { feeds: vec![self.operators.len()], body, keys, cells: cells.clone(), timing, progress };
+            if !self.share(&flow, &grouping) {
+                self.closed.push((flow, Target::Panes(grouping.into())));
+            }
+        }
+
+        let (columns, own) = (self.given(&plan.columns), aggregate.keys.len() + aggregate.cells.len());
+        let added: Vec<Slot> =
+            (aggregate.cells.len()..cells.len()).map(|_| self.slots.given("cell", &DataType::Int64)).collect();
+        let mut results = [&columns[..own], &added, &columns[own..]].concat();
+        let closing = match (&aggregate.sessions, aggregate.windows) {
+            (Some((_, gap)), _) => Closing::Sessions(*gap),
+            (_, Some(windows)) => Closing::Windows(windows),
+            _ if plan.is_endless() => {
+                results.push(self.slots.given("op", &DataType::Utf8));
+                Closing::Updates(aggregate.ttl)
+            }
+            _ => Closing::AtEnd,
+        };
+        let hoard = match closing {
+            Closing::Updates(_) if cells.iter().any(|cell| cell.fold.is_holistic()) => Some(VALUES),
+            Closing::Updates(None) if !aggregate.keys.is_empty() => Some(KEYS),
+            _ => None,
+        };
+        let bounds = <[Slot; 3]>::try_from(&columns[own..]).ok();
+        let task = Task::Groups(Aggregation { keys: aggregate.keys.len(), cells, closing });
+        let mut flow =
+            self.add(plan, operator(task, results, bounds.map(|bounds| bounds[END]), hoard), vec![], columns);
+        flow.window = aggregate.windows.zip(bounds).map(|(windows, bounds)| assigned(windows, bounds[TIME]));
+        flow.place = added.first().filter(|_| wants.place).map(|place| (*place, Progress::None));
+        Ok(flow)
+    }
+
+    pub(super) fn sessions(&mut self, plan: &Plan, sessions: &Sessions) -> Result<Flow> {
+        let flows = self.flows(&plan.inputs[0], Wants { place: true, order: false })?;
+        let mut rows = self.shipment(&plan.inputs[0], flows, 0, true);
+        rows.side.keys = sessions.keys.iter().map(|key| self.value(&mut rows, key)).collect();
+        self.pace_by_time(&mut rows, &sessions.time, false);
+        let bounds = self.given(&plan.columns[rows.columns.len()..]);
+        let (columns, place) = ([&rows.columns[..], &bounds].concat(), rows.side.place);
+        let operator = operator(Task::Sessions(sessions.gap), bounds.clone(), Some(bounds[END]), None);
+        let mut flow = self.add(plan, operator, vec![rows], columns);
+        flow.window = Some(assigned(Windows::instants(&sessions.time.ty), bounds[TIME]));
+        flow.place = place.map(|place| (place, Progress::None));
+        Ok(flow)
+    }
+
+    /// `OVER`, or else the aggregates of these count windows.
+    pub(super) fn over(&mut self, plan: &Plan, over: &Over, counts: Option<Windows>, wants: Wants) -> Result<Flow> {
+        let flows = self.flows(&plan.inputs[0], Wants { place: true, order: false })?;
+        let (mut rows, mut own) = (self.shipment(&plan.inputs[0], flows, 0, true), over.clone());
+        own.exprs_mut().for_each(|expr| *expr = Expr::column(self.value(&mut rows, expr), expr.ty.clone()));
+        rows.side.keys = own.keys.iter().filter_map(Expr::as_column).collect();
+        rows.side.broadcast = counts.is_none() && over.is_sliding();
+        let mut windows = None;
+        match over.pace {
+            Pace::Time => self.pace_by_time(&mut rows, &over.order[0].value, over.limit.is_some()),
+            Pace::Window => windows = self.pace_by_window(&mut rows),
+            Pace::Input => {
+                rows.side.time = rows.side.place;
+                rows.flows
+                    .iter_mut()
+                    .for_each(|(flow, progress, _)| *progress = flow.place.map_or(*progress, |(_, own)| own));
+            }
+            Pace::End if over.timed => {
+                rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.judge(flow, &over.order[0].value, None));
+            }
+            Pace::End => {}
+        }
+
+        let keeps_values = |(frame, cells): &(crate::over::Frame, Vec<Cell>)| {
+            counts.is_none() && frame.start.is_none() && cells.iter().any(|cell| cell.fold.is_holistic())
+        };
+        let hoard = match over.pace {
+            Pace::Window | Pace::End => None,
+            _ if over.frames.iter().any(keeps_values) => Some(VALUES),
+            _ if over.keys.is_empty() => None,
+            _ if counts.is_some() => Some("every key, since a count window may go on at any time"),
+            _ => over.key_lifetime().is_none().then_some(KEYS),
+        };
+        let (mut at, mut place) = (rows.side.time, rows.side.place);
+        let (task, results, columns) = match counts {
+            None => {
+                let results = self.given(&plan.columns[rows.columns.len()..]);
+                (Task::Over(own.into()), results.clone(), [rows.columns.clone(), results].concat())
+            }
+            Some(windows) => {
+                let columns = self.given(&plan.columns);
+                let mut results = columns.clone();
+                if let Some(row_place) = place.take().filter(|_| wants.place) {
+                    own.frames[0].1.push(Cell::new(Fold::Min, [self.slots.expr(row_place)]));
+                    place = Some(*results.insert_mut(columns.len() - 3, self.slots.given("place", &DataType::Int64)));
+                }
+                at = Some(self.slots.given("the last row's time", &DataType::Int64));
+                (Task::Counts(own.into(), windows), results, columns)
+            }
+        };
+        let mut flow = self.add(plan, operator(task, results, at, hoard), vec![rows], columns);
+        flow.window = windows.zip(at).map(|(windows, time)| assigned(windows, time));
+        flow.place = place.map(|place| (place, Progress::None));
+        Ok(flow)
+    }
+
+    pub(super) fn join(&mut self, plan: &Plan, join: &Join, wants: Wants) -> Result<Flow> {
+        // Only which of several rows is the nearest depends on their order.
+        let wants = Wants { place: wants.place || matches!(join.reach, Reach::Nearest { .. }), order: false };
+        let flows = [self.flows(&plan.inputs[0], wants)?, self.flows(&plan.inputs[1], wants)?];
+        let (mut sides, mut windows) = (vec![], vec![]);
+        for (side, flows) in flows.into_iter().enumerate() {
+            let mut rows = self.shipment(&plan.inputs[side], flows, side, wants.place);
+            rows.side.keys = join.keys[side].iter().map(|key| self.value(&mut rows, key)).collect();
+            match (&join.times, join.reach) {
+                (_, Reach::Window) => windows.push(self.pace_by_window(&mut rows)),
+                (Some(times), Reach::Ever(_)) => self.pace_by_time(&mut rows, &times[side], true),
+                (Some(times), _) if join.timed[side] => self.pace_by_time(&mut rows, &times[side], false),
+                // With no watermark, a row with no time is kept, and matches none.
+                (Some(times), _) => {
+                    let ticks = [times[side].clone().retype(DataType::Int64), Expr::literal(i64::MIN)];
+                    rows.side.time = Some(self.value(&mut rows, &Expr::coalesce(ticks.into())?));
+                }
+                (None, _) => {}
+            }
+            sides.push(rows);
+        }
+        let (mut both, place) = ([&sides[0].columns[..], &sides[1].columns].concat(), sides[0].side.place);
+        let time_type = sides[0].side.time.map(|time| self.slots.columns[time].ty.clone());
+        let at = time_type.map(|ty| self.slots.given("time", &ty));
+        let hoard = match join.reach {
+            Reach::Ever(None) => Some("every row. Bound the join in time, or SET state_ttl on inputs with watermarks"),
+            Reach::Nearest { ttl: None, .. } if !join.keys[0].is_empty() => Some(KEYS),
+            _ => None,
+        };
+        let mut flow =
+            self.add(plan, operator(Task::Join(join.clone().into(), None), vec![], at, hoard), sides, both.clone());
+        if let Some(rest) = &join.rest {
+            let (mut pairs, mut needs) = (flow.clone(), BTreeSet::new());
+            flow.bind(rest).conjuncts().iter().for_each(|conjunct| self.filter(&mut pairs, conjunct));
+            let stages = fuse(pairs.actions, &mut needs, &[]);
+            let rest = Pipeline { needs: needs.into_iter().collect(), stages, target: Target::Unset };
+            let index = self.operators.len() - 1;
+            self.operators[index].task = Task::Join(join.clone().into(), Some(rest));
+        }
+        both.truncate(plan.columns.len());
+        let windows = windows.get(usize::from(join.kind == crate::join::JoinKind::Right)).copied().flatten();
+        (flow.columns, flow.window) = (both, windows.zip(at).map(|(windows, time)| assigned(windows, time)));
+        flow.place = place.map(|place| (place, Progress::None));
+        Ok(flow)
+    }
+
+    /// Starts a side of the next operator, with the flows of `input`.
+    fn shipment(&mut self, input: &Plan, mut flows: Vec<Flow>, side: usize, with_place: bool) -> Shipment {
+        flows.iter_mut().for_each(Flow::expand);
+        let operator = self.operators.len();
+        let slot = |(column, own): (usize, &Column)| {
+            self.slots.add(Definition::Carried { operator, side, column }, own.clone())
+        };
+        let columns = input.columns.iter().enumerate().map(slot).collect();
+        let flows = flows.into_iter().map(|flow| (flow, Progress::None, vec![])).collect();
+        let mut rows = Shipment { flows, side: Side::default(), columns, carried: BTreeMap::new(), computed: vec![] };
+        if with_place {
+            let place = |_: &mut Self, flow: &mut Flow| flow.place.expect("the flows were asked for places").0;
+            rows.side.place = Some(self.column(&mut rows, "place", &DataType::Int64, place));
+        }
+        rows
+    }
+
+    /// Adds a column to a side, given its slot in each flow.
+    fn column(
+        &mut self,
+        rows: &mut Shipment,
+        name: &str,
+        ty: &DataType,
+        slot: impl Fn(&mut Self, &mut Flow) -> Slot,
+    ) -> Slot {
+        rows.flows.iter_mut().for_each(|(flow, _, slots)| slots.push(slot(self, flow)));
+        *rows.side.slots.push_mut(self.slots.given(name, ty))
+    }
+
+    /// The side's slot for an expression over its input's columns.
+    fn value(&mut self, rows: &mut Shipment, expr: &Expr) -> Slot {
+        if let Some(column) = expr.as_column() {
+            return *rows.carried.entry(column).or_insert(rows.columns[column]);
+        }
+        if let Some((_, slot)) = rows.computed.iter().find(|(known, _)| known == expr) {
+            return *slot;
+        }
+        let name = expr.renumber(|column| rows.columns[column]).show(&self.slots.names);
+        let slot = self.column(rows, &name, &expr.ty, |this, flow| this.computed(flow, expr));
+        rows.computed.push((expr.clone(), slot));
+        slot
+    }
+
+    /// Judges a flow's rows by `time`, and gives its slot.
+    fn judge(&mut self, flow: &mut Flow, time: &Expr, raised: Option<Slot>) -> Slot {
+        let time = self.computed(flow, time);
+        flow.actions.push(Action::Vector(Work::Judge { time, can_be_late: flow.progress == Progress::Clock, raised }));
+        time
+    }
+
+    /// Orders a side by `time`. If it `keeps_late` rows, those stand where their watermark does.
+    fn pace_by_time(&mut self, rows: &mut Shipment, time: &Expr, keeps_late: bool) {
+        rows.flows.iter_mut().for_each(|(flow, progress, _)| *progress = flow.progress);
+        rows.side.time = Some(match keeps_late {
+            true => self.column(rows, "time or watermark", &time.ty, |this, flow| {
+                let raised = this.slots.given("time or watermark", &time.ty);
+                this.judge(flow, time, Some(raised));
+                raised
+            }),
+            false => {
+                rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.judge(flow, time, None));
+                self.value(rows, time)
+            }
+        });
+    }
+
+    /// Orders a side by the last tick of each row's window, and gives those windows.
+    fn pace_by_window(&mut self, rows: &mut Shipment) -> Option<Windows> {
+        let timing = |flow: &Flow| flow.window.expect("the plan found a window's bound in these rows").0;
+        rows.flows.iter_mut().for_each(|(flow, progress, _)| *progress = timing(flow).progress);
+        let first = timing(&rows.flows.first()?.0);
+        let ty = self.slots.columns[first.time].ty.clone();
+        rows.side.time = Some(self.column(rows, "window_time", &ty, |_, flow| timing(flow).time));
+        Some(first.windows)
+    }
+
+    pub(super) fn carry(&mut self, operator: usize, side: usize, column: usize, slot: Slot) {
+        self.shipments[operator][side].carried.insert(column, slot);
+    }
+
+    /// Closes the flows into an operator.
+    pub(super) fn ship(&mut self, index: usize) {
+        for (number, mut rows) in std::mem::take(&mut self.shipments[index]).into_iter().enumerate() {
+            rows.side.slots.extend(rows.carried.values());
+            for (mut flow, progress, mut columns) in rows.flows {
+                columns.extend(rows.carried.keys().map(|column| flow.columns[*column]));
+                columns.iter().for_each(|slot| self.fill(&mut flow, *slot));
+                self.closed.push((flow, Target::Rows { index, side: number, columns, progress }));
+            }
+            self.operators[index].sides.push(rows.side);
+        }
+    }
+}
+
+fn operator(task: Task, results: Vec<Slot>, at: Option<Slot>, hoard: Option<&'static str>) -> Operator {
+    Operator { task, sides: vec![], results, at, hoard, pipeline: Pipeline::default() }
+}
+
+/// A flow's window, where each row is for the one whose last tick is `time`.
+fn assigned(mut windows: Windows, time: Slot) -> (Timing, [Slot; 3]) {
+    windows.fill = 0;
+    (Timing { time, windows, assigned: true, progress: Progress::Behind(0) }, [time; 3])
+}

@@ -1,0 +1,45 @@
+//! Windows of any sizes over the same rows, keys and cells add those rows to one set of panes.
+
+use super::build::{Builder, Flow};
+use super::stages::Action;
+use super::{Grouping, Target, Timing, Work};
+use crate::window::Windows;
+
+/// A flow's actions, but for which windows its rows are admitted to.
+fn without_windows(flow: &Flow) -> impl Iterator<Item = Option<&Action>> {
+    flow.actions.iter().map(|action| Some(action).filter(|_| !matches!(action, Action::Vector(Work::Admit(..)))))
+}
+
+/// The panes' windows, and those of the operators that share them.
+fn admission(flow: &mut Flow) -> Option<(&mut Timing, &mut Vec<Windows>)> {
+    flow.actions.iter_mut().rev().find_map(|action| match action {
+        Action::Vector(Work::Admit(timing, members)) => Some((timing, members)),
+        _ => None,
+    })
+}
+
+impl Builder {
+    /// Has an earlier flow's panes feed this grouping's operator too, if one can. Says if it does.
+    pub(super) fn share(&mut self, flow: &Flow, grouping: &Grouping) -> bool {
+        let Some(own) = grouping.timing.filter(|timing| self.settings.share_state && !timing.assigned) else {
+            return false;
+        };
+        self.closed.iter_mut().any(|(earlier, target)| {
+            let Target::Panes(shared) = target else { return false };
+            let same = earlier.head == flow.head
+                && shared.timing.is_some_and(|timing| Timing { windows: own.windows, ..timing } == own)
+                && (&shared.body, &shared.keys, &shared.cells) == (&grouping.body, &grouping.keys, &grouping.cells)
+                && without_windows(earlier).eq(without_windows(flow));
+            let Some((timing, members)) = admission(earlier).filter(|_| same) else { return false };
+            let slide = own.windows.slide();
+            let slides =
+                members.iter().fold((slide, slide), |(low, high), w| (low.min(w.slide()), high.max(w.slide())));
+            let Some(windows) = timing.windows.shared_with(&own.windows, slides) else { return false };
+            timing.windows = windows;
+            members.push(own.windows);
+            shared.timing = Some(*timing);
+            shared.feeds.extend(&grouping.feeds);
+            true
+        })
+    }
+}

@@ -1,0 +1,470 @@
+//! `OVER`, and what is made of it: Top-N, deduplication and count windows.
+
+use arrow::datatypes::DataType::{self, *};
+
+use crate::aggregate::{Call, Cell, Cells};
+use crate::expr::{Expr, Kind, Op};
+use crate::node::{Node, Plan, SortKey, bounds};
+use crate::settings::Settings;
+use crate::source::Column;
+use crate::text::number;
+use crate::window::{self, Windows};
+use crate::{Error, Result, types, watermark};
+
+/// The functions that only `OVER` takes, or that it takes in its own way.
+pub const FUNCTIONS: [&str; 11] = [
+    "row_number",
+    "rank",
+    "dense_rank",
+    "percent_rank",
+    "cume_dist",
+    "ntile",
+    "lag",
+    "lead",
+    "first_value",
+    "last_value",
+    "nth_value",
+];
+
+/// Values computed from the rows of each key, in an order. They are the ranks, the picks, then the cells.
+#[derive(Clone, PartialEq)]
+pub struct Over {
+    /// `PARTITION BY`, but for a window's bounds.
+    pub keys: Vec<Expr>,
+    /// The order. Ties go by input order.
+    pub order: Vec<SortKey>,
+    /// When a row's values are known.
+    pub pace: Pace,
+    /// Whether the first term of the order has a watermark, by which rows may be late.
+    pub timed: bool,
+    /// That term as a BIGINT or a DOUBLE, if a `RANGE` frame has an offset.
+    pub measure: Option<Expr>,
+    /// Positions of the row.
+    pub ranks: Vec<Rank>,
+    /// Values of other rows.
+    pub picks: Vec<Pick>,
+    /// Aggregates.
+    pub frames: Vec<(Frame, Vec<Cell>)>,
+    /// For Top-N, the greatest value of the first rank that is wanted.
+    pub limit: Option<u64>,
+    /// The ticks for which a silent key is kept.
+    pub ttl: Option<i64>,
+}
+
+/// When a row's values are known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// When the watermark passes the first term of the order.
+    Time,
+    /// When the rows before it in the input have come.
+    Input,
+    /// When its window closes.
+    Window,
+    /// When the input ends.
+    End,
+}
+
+/// A row's position among those of its key, from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rank {
+    /// `ROW_NUMBER`.
+    Row,
+    /// `RANK`.
+    Sparse,
+    /// `DENSE_RANK`.
+    Dense,
+}
+
+/// Rows around the current one. An offset is negative before it, and absent if there is no bound.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Frame<T = i64> {
+    /// Whether offsets are in the measure, as its bits if it is a double, and take in peers.
+    pub by_range: bool,
+    /// The first row.
+    pub start: Option<T>,
+    /// The last row.
+    pub end: Option<T>,
+}
+
+/// The value of one row in a frame.
+#[derive(Clone, PartialEq)]
+pub struct Pick {
+    /// The value.
+    pub value: Expr,
+    /// The frame.
+    pub frame: Frame,
+    /// How many rows are passed over first.
+    pub skipped: usize,
+    /// Whether that counts from the frame's end.
+    pub from_end: bool,
+    /// Whether rows where the value is NULL do not count.
+    pub skips_nulls: bool,
+}
+
+impl Over {
+    /// Every expression that it reads from a row.
+    pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let cells = self.frames.iter_mut().flat_map(|(_, cells)| cells).filter(|cell| !cell.counts_rows());
+        let order = self.order.iter_mut().map(|key| &mut key.value);
+        let values = self.picks.iter_mut().map(|pick| &mut pick.value).chain(cells.flat_map(|cell| &mut cell.args));
+        self.keys.iter_mut().chain(order).chain(&mut self.measure).chain(values)
+    }
+
+    /// The frames of its picks and its cells.
+    pub fn all_frames(&self) -> impl Iterator<Item = Frame> {
+        self.picks.iter().map(|pick| pick.frame).chain(self.frames.iter().map(|(frame, _)| *frame))
+    }
+
+    /// The ticks after which a silent key's state has no more use, or is given up.
+    pub fn key_lifetime(&self) -> Option<i64> {
+        let reach = |frame: Frame| frame.start.filter(|_| frame.by_range).map(|start| -start.min(0));
+        let longest = self.all_frames().try_fold(0, |longest, frame| Some(reach(frame)?.max(longest)));
+        longest.filter(|_| self.ranks.is_empty()).or(self.ttl).filter(|_| self.pace == Pace::Time)
+    }
+
+    /// Whether all it computes is aggregates of the last so many rows of one key, which workers can share out.
+    pub fn is_sliding(&self) -> bool {
+        let slides = |(frame, cells): &(Frame, Vec<Cell>)| {
+            !frame.by_range
+                && frame.start.is_some()
+                && frame.end == Some(0)
+                && cells.iter().all(|cell| !cell.fold.is_holistic())
+        };
+        matches!((self.pace, self.order.len()), (Pace::Time, 1) | (Pace::Input, 0))
+            && self.keys.is_empty()
+            && self.ranks.is_empty()
+            && self.picks.is_empty()
+            && self.frames.iter().all(slides)
+    }
+}
+
+/// An [`Over`] that is being built. Its results are numbered in the order that they were asked for.
+struct Draft {
+    over: Over,
+    cells: Vec<(Frame, Cells)>,
+    fresh: Cells,
+    /// Whether the order is the query's own, so that rows have peers.
+    has_order: bool,
+    results: Vec<Value>,
+}
+
+#[derive(Clone, Copy)]
+enum Value {
+    Rank(usize),
+    Pick(usize),
+    Cell(usize, usize),
+}
+
+impl Draft {
+    fn value(&mut self, value: Value, ty: DataType) -> Expr {
+        self.results.push(value);
+        Expr::column(self.results.len() - 1, ty)
+    }
+
+    fn rank(&mut self, rank: Rank) -> Expr {
+        if rank != Rank::Row && !self.has_order {
+            return Expr::literal(1i64);
+        }
+        let index = self.over.ranks.iter().position(|known| *known == rank).unwrap_or(self.over.ranks.len());
+        self.over.ranks.extend((index == self.over.ranks.len()).then_some(rank));
+        self.value(Value::Rank(index), Int64)
+    }
+
+    fn pick(&mut self, pick: Pick) -> Expr {
+        let ty = self.over.picks.push_mut(pick).value.ty.clone();
+        self.value(Value::Pick(self.over.picks.len() - 1), ty)
+    }
+
+    fn aggregate(&mut self, frame: Frame, call: &Call) -> Result<Expr> {
+        let index = self.cells.iter().position(|(known, _)| *known == frame).unwrap_or(self.cells.len());
+        self.cells.extend((index == self.cells.len()).then(|| (frame, self.fresh.clone())));
+        let (result, first) = (self.cells[index].1.call(call)?, self.results.len());
+        self.results.extend((0..self.cells[index].1.cells.len()).map(|cell| Value::Cell(index, cell)));
+        Ok(result.renumber(|cell| first + cell))
+    }
+
+    fn count(&mut self, frame: Frame) -> Result<Expr> {
+        self.aggregate(frame, &Call { name: "count".into(), args: vec![Expr::literal(1)], ..Call::default() })
+    }
+
+    fn call(&mut self, call: &Call, frame: Frame) -> Result<Expr> {
+        let name = call.name.as_str();
+        if !FUNCTIONS.contains(&name) {
+            return self.aggregate(frame, call);
+        }
+        call.check_arity(&match name {
+            "lag" | "lead" => 1..=3,
+            "nth_value" => 2..=2,
+            "ntile" | "first_value" | "last_value" => 1..=1,
+            _ => 0..=0,
+        })?;
+        if call.filter.is_some() || call.distinct {
+            return Err(Error::query(format!("{name} takes no FILTER or DISTINCT")).hint("use CASE, with IGNORE NULLS"));
+        }
+        let constant = |index: usize, least: i64| {
+            let number = call
+                .args
+                .get(index)
+                .map_or(Some(1), Expr::as_integer)
+                .filter(|number| (least..1 << 40).contains(number));
+            number.ok_or_else(|| Error::query(format!("the number in {name} must be a constant of {least} or more")))
+        };
+        let pick = |value: &Expr, frame, nth: i64, from_end| Pick {
+            value: if value.ty == Null { Expr::null(&Int32) } else { value.clone() },
+            frame,
+            skipped: nth as usize - 1,
+            from_end,
+            skips_nulls: call.skips_nulls == Some(true),
+        };
+        let (binary, number) = (Expr::binary, |number: i64| Expr::literal(number));
+        Ok(match name {
+            "row_number" => self.rank(Rank::Row),
+            "rank" => self.rank(Rank::Sparse),
+            "dense_rank" => self.rank(Rank::Dense),
+            "percent_rank" => {
+                let [before, others] = [self.rank(Rank::Sparse), self.count(Frame::default())?]
+                    .map(|count| binary(Op::Subtract, count, number(1))?.cast(&Float64));
+                let others = others?;
+                let share = binary(Op::Divide, before?, others.clone())?;
+                Expr::case(vec![binary(Op::Equal, others, number(0))?], vec![Expr::literal(0.0), share])?
+            }
+            "cume_dist" => {
+                let so_far = self.count(Frame { by_range: true, start: None, end: self.has_order.then_some(0) })?;
+                binary(Op::Divide, so_far.cast(&Float64)?, self.count(Frame::default())?)?
+            }
+            "ntile" => {
+                // The first `extra` tiles have one row more than the others.
+                let (tiles, rows) = (number(constant(0, 1)?), self.count(Frame::default())?);
+                let (size, extra) =
+                    (binary(Op::Divide, rows.clone(), tiles.clone())?, binary(Op::Remainder, rows, tiles)?);
+                let before = binary(Op::Subtract, self.rank(Rank::Row), number(1))?;
+                let early = binary(Op::Divide, before.clone(), binary(Op::Add, size.clone(), number(1))?)?;
+                let later = binary(Op::Divide, binary(Op::Subtract, before, extra.clone())?, size)?;
+                binary(
+                    Op::Add,
+                    Expr::case(vec![binary(Op::Less, early.clone(), extra)?], vec![early, later])?,
+                    number(1),
+                )?
+            }
+            "first_value" | "nth_value" => self.pick(pick(&call.args[0], frame, constant(1, 1)?, false)),
+            "last_value" => self.pick(pick(&call.args[0], frame, 1, true)),
+            _ => {
+                let offset = constant(1, 0)?;
+                let (start, end) = match (offset, name) {
+                    (0, _) => (Some(0), Some(0)),
+                    (_, "lag") => (None, Some(-1)),
+                    _ => (Some(1), None),
+                };
+                let other =
+                    |value: &Expr| pick(value, Frame { by_range: false, start, end }, offset.max(1), name == "lag");
+                let value = self.pick(other(&call.args[0]));
+                let Some(default) = call.args.get(2) else { return Ok(value) };
+                let exists = match call.skips_nulls {
+                    Some(true) => value.clone().is_null().negated(),
+                    _ => self.pick(other(&Expr::literal(true))),
+                };
+                let own_row = Frame { by_range: false, start: Some(0), end: Some(0) };
+                let default = if default.as_literal().is_some() {
+                    default.clone()
+                } else {
+                    self.pick(pick(default, own_row, 1, true))
+                };
+                Expr::case(vec![exists], vec![value, default])?
+            }
+        })
+    }
+
+    /// A frame whose offsets are as they were written, with a sign before them.
+    fn frame(&mut self, written: &Frame<(i64, String)>) -> Result<Frame> {
+        let mut offset = |bound: &Option<(i64, String)>| match bound {
+            Some((0, _)) if written.by_range && !self.has_order => Ok(None),
+            Some((0, _)) => Ok(Some(0)),
+            Some((sign, text)) if written.by_range => self.range_offset(*sign, text).map(Some),
+            Some((sign, text)) => Ok(Some(sign * text.parse::<u64>().unwrap_or(u64::MAX).min(1 << 60) as i64)),
+            None => Ok(None),
+        };
+        Ok(Frame { by_range: written.by_range, start: offset(&written.start)?, end: offset(&written.end)? })
+    }
+
+    fn range_offset(&mut self, sign: i64, text: &str) -> Result<i64> {
+        let ([key], true) = (&self.over.order[..], self.has_order) else {
+            return Err(Error::query("RANGE with an offset needs one ORDER BY term").near("range"));
+        };
+        let key = key.value.clone();
+        let is_number = text.parse::<f64>().is_ok();
+        let (measure, offset) = match &key.ty {
+            Date32 | Timestamp(..) if !is_number => {
+                let time = if key.ty == Date32 { key.clone().cast(&types::TIMESTAMP)? } else { key.clone() };
+                let ticks = window::ticks(&Expr::literal(text), &time.ty, "frame's offset")?;
+                (time.retype(Int64), Some(ticks))
+            }
+            Float32 | Float64 | Decimal128(19.., _) if is_number => {
+                let offset = text.parse::<f64>().ok().filter(|offset| offset.is_finite());
+                self.over.measure = Some(key.cast(&Float64)?);
+                return offset
+                    .map(|offset| (sign as f64 * offset + 0.0).to_bits() as i64)
+                    .ok_or_else(|| bad_offset(text));
+            }
+            ty if is_number && let Some((_, scale)) = types::digits(ty) => {
+                let whole = number::scaled(text.as_bytes(), scale).filter(|(_, exact)| *exact);
+                (key.clone().retype(Int64), whole.and_then(|(digits, _)| digits.try_into().ok()))
+            }
+            _ => (key, None),
+        };
+        self.over.measure = Some(measure);
+        offset.filter(|offset| *offset >= 0).map(|offset| sign * offset).ok_or_else(|| bad_offset(text))
+    }
+}
+
+fn bad_offset(text: &str) -> Error {
+    Error::query(format!("{text} is not an offset for this ORDER BY term"))
+        .hint("a time takes an INTERVAL, and a number takes a number with no more decimal places than it has")
+        .near("range")
+}
+
+impl Plan {
+    /// Adds a column for each call, over rows with the same `keys`. Without an `order`, rows are
+    /// taken by event time, or else in input order.
+    pub fn over(
+        self,
+        keys: Vec<Expr>,
+        mut order: Vec<SortKey>,
+        calls: &[(Call, Frame<(i64, String)>)],
+        settings: &Settings,
+    ) -> Result<Plan> {
+        let width = self.columns.len();
+        order.retain(|key| key.value.as_literal().is_none());
+        let has_order = !order.is_empty();
+        let (mut input, over) = self.ordered(keys, order)?;
+        let mut place = None;
+        if calls.iter().any(|(call, _)| call.needs_order() && !FUNCTIONS.contains(&call.name.as_str())) {
+            let (placed, column) = input.with_place();
+            (input, place) = (placed, Some(column));
+        }
+        let fresh = Cells::new(over.order.clone(), place, true);
+        let mut draft = Draft { over, cells: vec![], fresh, has_order, results: vec![] };
+        let mut result = |(call, frame): &(Call, _)| {
+            let frame = draft.frame(frame)?;
+            draft.call(call, frame).map_err(|error| error.near(&call.name))
+        };
+        let results = calls.iter().map(&mut result).collect::<Result<Vec<_>>>()?;
+
+        let Draft { mut over, cells, results: values, .. } = draft;
+        over.frames = cells.into_iter().map(|(frame, cells)| (frame, cells.cells)).collect();
+        let first_pick = input.columns.len() + over.ranks.len();
+        let position = |value: Value| match value {
+            Value::Rank(index) => first_pick - over.ranks.len() + index,
+            Value::Pick(index) => first_pick + index,
+            Value::Cell(frame, cell) => {
+                first_pick
+                    + over.picks.len()
+                    + over.frames[..frame].iter().map(|(_, cells)| cells.len()).sum::<usize>()
+                    + cell
+            }
+        };
+        let mut outputs = input.named(0..width);
+        let results = results.iter().map(|result| result.renumber(|value| position(values[value])));
+        outputs.extend(calls.iter().map(|(call, _)| call.name.clone()).zip(results));
+        Ok(input.paced(over, has_order, settings)?.project(outputs))
+    }
+
+    /// Adds the bounds of each row's count windows.
+    pub fn count_windows(self, keys: Vec<Expr>, windows: Windows, settings: &Settings) -> Result<Plan> {
+        let width = self.columns.len();
+        let (input, over) = self.ordered(keys, vec![])?;
+        let mut numbered = input.paced(Over { ranks: vec![Rank::Row], ..over }, false, settings)?;
+        if let Node::Over(over) = &mut numbered.node {
+            over.ttl = None;
+        }
+        let position = Expr::binary(Op::Subtract, numbered.column(numbered.columns.len() - 1), Expr::literal(1))?;
+        let windowed = numbered.above(Node::Window(position, windows), bounds(&Int64));
+        let outputs = windowed.named((0..width).chain(windowed.columns.len() - 3..windowed.columns.len()));
+        Ok(windowed.project(outputs))
+    }
+
+    /// An [`Over`] that computes nothing yet, and its input.
+    fn ordered(self, mut keys: Vec<Expr>, mut order: Vec<SortKey>) -> Result<(Plan, Over)> {
+        self.refuse_updates("OVER")?;
+        let by_window = keys.iter().any(|key| self.fixed_by(key).is_some());
+        keys.retain(|key| !(by_window && key.as_column().and_then(|column| self.bound(column)).is_some()));
+        let keys = keys.into_iter().map(Expr::as_key).collect::<Result<_>>()?;
+        let (input, time) = if order.is_empty() { self.with_event_time() } else { (self, None) };
+        order.extend(time.map(SortKey::ascending));
+        let pace = if by_window { Pace::Window } else { Pace::End };
+        let (ranks, picks, frames) = Default::default();
+        Ok((
+            input,
+            Over { keys, order, pace, timed: false, measure: None, ranks, picks, frames, limit: None, ttl: None },
+        ))
+    }
+
+    /// Computes `over` as early as its order and its frames allow.
+    fn paced(mut self, mut over: Over, has_order: bool, settings: &Settings) -> Result<Plan> {
+        let looks_ahead = over.all_frames().any(|frame| frame.end.is_none_or(|end| end > 0));
+        let time = over.order.first().filter(|key| !key.descending).map(|key| key.value.clone());
+        let has_state = |plan: &Plan| {
+            matches!(
+                plan.node,
+                Node::Aggregate(_) | Node::Over(_) | Node::Join(_) | Node::Sessions(_) | Node::Counts(..)
+            )
+        };
+        match &time {
+            _ if over.pace == Pace::Window || (looks_ahead && !has_order) => {}
+            Some(time) if let Some(timed) = watermark::attached(&self, time, settings) => {
+                (self, over.timed, over.ttl) = (timed, true, watermark::ttl(time, settings));
+                over.pace = if looks_ahead { Pace::End } else { Pace::Time };
+            }
+            Some(time) if matches!(time.ty, Timestamp(..)) && !looks_ahead => {
+                _ = watermark::attach(&mut self, time, settings)?
+            }
+            None if over.order.is_empty() && !self.any(&|plan| has_state(plan) && plan.is_endless()) => {
+                over.pace = Pace::Input
+            }
+            _ => {}
+        }
+        if over.pace == Pace::End && self.is_endless() {
+            let what =
+                if looks_ahead { "LEAD, or a frame that looks ahead," } else { "OVER in an order other than time" };
+            return Err(Error::unsupported(format!("{what} on an input that never ends"))
+                .hint(
+                    "ORDER BY the watermark's column and end the frame at CURRENT ROW, or PARTITION BY a window's end",
+                )
+                .near("over"));
+        }
+        let names = self.names();
+        let ranks = over.ranks.iter().map(|rank| (["row_number", "rank", "dense_rank"][*rank as usize].into(), Int64));
+        let picks =
+            over.picks.iter().map(|pick| (format!("another row's {}", pick.value.show(&names)), pick.value.ty.clone()));
+        let cells = over.frames.iter().flat_map(|(_, cells)| cells).map(|cell| (cell.show(&names), cell.result_type()));
+        let added: Vec<Column> = ranks.chain(picks).chain(cells).map(|(name, ty)| Column { name, ty }).collect();
+        Ok(self.above(Node::Over(over.into()), added))
+    }
+
+    /// If a condition bounds a rank, and that is all its `OVER` computes, makes that a Top-N.
+    pub(crate) fn limit_ranks(&mut self, condition: &Expr) {
+        let (Kind::Op(op), [a, b]) = (&condition.kind, &condition.args[..]) else { return };
+        let (op, rank, constant) = if a.as_column().is_some() { (*op, a, b) } else { (op.mirrored(), b, a) };
+        let limit = match op {
+            Op::Equal | Op::LessOrEqual => constant.as_integer(),
+            Op::Less => constant.as_integer().map(|bound| bound.saturating_sub(1)),
+            _ => None,
+        };
+        let (Some(mut column), Some(limit), mut plan) = (rank.as_column(), limit, self) else { return };
+        loop {
+            match &mut plan.node {
+                Node::Filter(_) => {}
+                Node::Project(exprs) if let Some(inner) = exprs[column].as_column() => column = inner,
+                Node::Over(over) if column == plan.inputs[0].columns.len() && over.all_frames().next().is_none() => {
+                    over.limit = Some((limit.max(1) as u64).min(over.limit.unwrap_or(u64::MAX)));
+                    // Nothing is late for it, so where it can wait for every row it does.
+                    if over.pace == Pace::Time && over.ttl.is_none() && !plan.inputs[0].is_endless() {
+                        (over.pace, over.timed) = (Pace::End, false);
+                    }
+                    return;
+                }
+                _ => return,
+            }
+            plan = &mut plan.inputs[0];
+        }
+    }
+}

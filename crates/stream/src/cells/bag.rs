@@ -1,0 +1,235 @@
+//! The cells that keep their values. Values are only appended as they come, and sorted when they are asked about.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, ListArray};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::{DataType, Field};
+use tailrace_kernels::Simd;
+use tailrace_plan::aggregate::{Ask, Cell, Fold};
+use tailrace_plan::{Error, Result, types};
+
+use super::Monoid;
+use crate::select::{bytes, values};
+
+/// A value in a bag.
+pub trait Element: Ord + Clone + 'static {
+    /// A function that gives a row's value.
+    fn reader(array: &dyn Array) -> impl Fn(usize) -> Self + use<Self>;
+
+    fn array(values: Vec<Self>, ty: &DataType) -> Result<ArrayRef>;
+
+    fn sort(_: Simd, values: &mut [Self]) {
+        values.sort();
+    }
+}
+
+impl Element for i64 {
+    fn reader(array: &dyn Array) -> impl Fn(usize) -> i64 + use<> {
+        let values = values::<i64>(array);
+        move |row| values[row]
+    }
+
+    fn array(values: Vec<i64>, _: &DataType) -> Result<ArrayRef> {
+        Ok(Arc::new(Int64Array::from(values)))
+    }
+
+    fn sort(simd: Simd, values: &mut [i64]) {
+        simd.sort(values);
+    }
+}
+
+pub type Text = Box<[u8]>;
+
+impl Element for Text {
+    fn reader(array: &dyn Array) -> impl Fn(usize) -> Text + use<> {
+        let bytes = bytes(array);
+        move |row| bytes.value(row).into()
+    }
+
+    fn array(values: Vec<Text>, ty: &DataType) -> Result<ArrayRef> {
+        i32::try_from(values.iter().map(|value| value.len()).sum::<usize>()).map_err(|_| too_many())?;
+        types::recast(&(Arc::new(BinaryArray::from_iter_values(values)) as ArrayRef), ty)
+    }
+}
+
+fn too_many() -> Error {
+    Error::data("an aggregate keeps more than two billion values or bytes")
+        .hint("use a shorter window, or an APPROX_ aggregate")
+}
+
+/// Lists, from their values end to end.
+pub fn lists(values: ArrayRef, lengths: Vec<usize>) -> Result<ArrayRef> {
+    let field = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+    Ok(Arc::new(ListArray::try_new(
+        field,
+        OffsetBuffer::try_from_lengths(lengths).map_err(|_| too_many())?,
+        values,
+        None,
+    )?))
+}
+
+/// Every value, or each different one.
+pub struct Bag<E> {
+    pub is_set: bool,
+    asks: Vec<Ask>,
+    element_type: DataType,
+    simd: Simd,
+    element: PhantomData<E>,
+}
+
+/// Values in order, however they are held.
+pub trait Sorted<E> {
+    fn len(&self) -> usize;
+
+    fn nth(&mut self, rank: usize) -> E;
+
+    fn iter<'a>(&'a self) -> impl Iterator<Item = &'a E>
+    where
+        E: 'a;
+}
+
+/// A vector that is sorted, or else so long that each rank is better searched for.
+struct Values<E>(Vec<E>, bool);
+
+impl<E: Element> Sorted<E> for Values<E> {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn nth(&mut self, rank: usize) -> E {
+        if self.1 { self.0[rank].clone() } else { self.0.select_nth_unstable(rank).1.clone() }
+    }
+
+    fn iter<'a>(&'a self) -> impl Iterator<Item = &'a E>
+    where
+        E: 'a,
+    {
+        self.0.iter()
+    }
+}
+
+/// What is asked of one bag after another.
+pub struct Answers<E> {
+    values: Vec<E>,
+    lengths: Vec<usize>,
+}
+
+impl<E: Element> Bag<E> {
+    pub fn new(cell: &Cell, simd: Simd) -> Bag<E> {
+        let (asks, element_type) = (cell.asks.clone(), cell.args[0].ty.clone());
+        Bag { is_set: cell.fold == Fold::Set, asks, element_type, simd, element: PhantomData }
+    }
+
+    pub fn answers(&self) -> Answers<E> {
+        Answers { values: vec![], lengths: vec![] }
+    }
+
+    /// Adds the answers about one bag. A set's values must all be different.
+    pub fn answer(&self, values: &mut impl Sorted<E>, answers: &mut Answers<E>) {
+        let (count, before) = (values.len(), answers.values.len());
+        if self.is_set || count == 0 {
+            return answers.lengths.push(count);
+        }
+        if self.asks.is_empty() {
+            answers.values.extend(values.iter().cloned());
+        }
+        for ask in &self.asks {
+            answers.values.extend(match ask.rank(count) {
+                Some(rank) => Some(values.nth(rank)),
+                None => mode(values.iter()).cloned(),
+            });
+        }
+        answers.lengths.push(answers.values.len() - before);
+    }
+
+    pub fn finish(&self, answers: Answers<E>) -> Result<ArrayRef> {
+        match self.is_set {
+            true => Ok(Arc::new(Int64Array::from_iter_values(answers.lengths.into_iter().map(|count| count as i64)))),
+            false => lists(E::array(answers.values, &self.element_type)?, answers.lengths),
+        }
+    }
+
+    /// Makes room for more values. A set first drops its repeats, and grows only if that frees too little.
+    #[inline]
+    fn reserve(&self, values: &mut Vec<E>, more: usize) {
+        const LEAST_SORTED: usize = 128;
+        if values.capacity() - values.len() < more {
+            if self.is_set && values.len() >= LEAST_SORTED {
+                E::sort(self.simd, values);
+                values.dedup();
+            }
+            values.reserve(more.max(values.len()));
+        }
+    }
+}
+
+/// The first of the commonest of some values in order.
+fn mode<'a, E: Element>(values: impl Iterator<Item = &'a E>) -> Option<&'a E> {
+    let (mut best, mut run) = ((None, 0), (None, 0));
+    for value in values {
+        run = (Some(value), if run.0 == Some(value) { run.1 + 1 } else { 1 });
+        best = if run.1 > best.1 { run } else { best };
+    }
+    best.0
+}
+
+impl<E: Element> Monoid for Bag<E> {
+    type State = Vec<E>;
+
+    fn empty(&self) -> Vec<E> {
+        vec![]
+    }
+
+    fn merge(&self, state: &mut Vec<E>, other: &Vec<E>) {
+        self.reserve(state, other.len());
+        state.extend_from_slice(other);
+    }
+
+    fn absorb(&self, state: &mut Vec<E>, mut other: Vec<E>) {
+        if state.len() < other.len() {
+            std::mem::swap(state, &mut other);
+        }
+        self.reserve(state, other.len());
+        state.append(&mut other);
+    }
+
+    fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut Vec<E>, usize) {
+        let value = E::reader(&args[0]);
+        move |state, row| {
+            self.reserve(state, 1);
+            state.push(value(row));
+        }
+    }
+
+    fn read<'a>(&self, array: &'a dyn Array, start: usize) -> impl Iterator<Item = Vec<E>> + 'a {
+        let lists = array.as_list::<i32>();
+        let value = E::reader(lists.values());
+        lists.offsets()[start..].windows(2).map(move |ends| (ends[0] as usize..ends[1] as usize).map(&value).collect())
+    }
+
+    fn portable(&self, states: Vec<Vec<E>>, _: &DataType) -> Result<ArrayRef> {
+        let lengths: Vec<usize> = states.iter().map(Vec::len).collect();
+        let mut all = Vec::with_capacity(lengths.iter().sum());
+        states.into_iter().for_each(|mut values| all.append(&mut values));
+        lists(E::array(all, &self.element_type)?, lengths)
+    }
+
+    fn results(&self, states: Vec<Vec<E>>, _: &DataType) -> Result<ArrayRef> {
+        const MOST_SORTED: usize = 1 << 12;
+        let (mut answers, by_rank) =
+            (self.answers(), (1..=4).contains(&self.asks.len()) && !self.asks.contains(&Ask::Mode));
+        for mut values in states {
+            let sorts = !by_rank || values.len() <= MOST_SORTED;
+            if sorts {
+                E::sort(self.simd, &mut values);
+            }
+            if self.is_set {
+                values.dedup();
+            }
+            self.answer(&mut Values(values, sorts), &mut answers);
+        }
+        self.finish(answers)
+    }
+}

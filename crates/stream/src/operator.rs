@@ -1,0 +1,149 @@
+//! What the dataflow asks of an operator, and what an operator's workers share.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array};
+use arrow::datatypes::{DataType, Int64Type};
+use serde::{Deserialize, Serialize};
+use tailrace_jit::{KeyCode, Scope};
+use tailrace_plan::job::{self, Closing, Side, Slot, Task};
+use tailrace_plan::join::Reach;
+use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
+use tailrace_plan::{Error, Result, types};
+
+use crate::execution::Execution;
+use crate::frame::Frame;
+use crate::groups::Groups;
+use crate::pipeline::Pipeline;
+use crate::portable::Partials;
+use crate::rows::{asof::Asof, counts::Counts, join::Join, over::Over, sessions::SessionRows, sliding::Sliding};
+use crate::sessions::Sessions;
+use crate::stage::{Pass, Stages};
+
+/// How far event time has come at the end of an epoch.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Reached {
+    pub watermark: i64,
+    /// The greatest time that has been seen.
+    pub latest: i64,
+}
+
+impl Reached {
+    /// What [`Reached::and`] leaves any other as.
+    pub const ANY: Reached = Reached { watermark: FINAL_WATERMARK, latest: NO_WATERMARK };
+
+    /// That of two inputs together.
+    pub fn and(self, other: Reached) -> Reached {
+        Reached { watermark: self.watermark.min(other.watermark), latest: self.latest.max(other.latest) }
+    }
+}
+
+/// One worker's share of an operator's state. It gets all of an epoch's input, then gives that epoch's results.
+pub trait Operator {
+    /// Takes groups, or rows of one of its sides.
+    fn accept(&mut self, side: usize, partials: Partials);
+
+    /// The next results, of which there may be no rows; `None` once it has given all that are due.
+    fn next(&mut self, reached: Reached, pass: &mut Pass) -> Result<Option<Frame>>;
+
+    /// Whether a window that ends at the watermark is still open, as a session is.
+    fn is_behind(&self) -> bool {
+        false
+    }
+
+    /// All that it holds, as groups that it would accept.
+    fn export(self: Box<Self>) -> Result<Vec<Partials>> {
+        Err(Error::unsupported("exporting the state of an operator that keeps rows"))
+    }
+}
+
+/// The rest of a join's condition.
+pub struct Rest {
+    pub needs: Vec<Slot>,
+    pub stages: Stages,
+}
+
+/// An operator, ready to run.
+pub struct Station {
+    pub task: Task,
+    pub sides: Vec<Side>,
+    pub results: Vec<Slot>,
+    pub at: Option<Slot>,
+    pub hoard: Option<&'static str>,
+    /// The code for its keys, and for those and then a time.
+    pub code: KeyCode,
+    pub code_with_time: KeyCode,
+    pub rest: Option<Rest>,
+    pub pipeline: Arc<Pipeline>,
+}
+
+impl Station {
+    pub fn new(
+        operator: job::Operator,
+        scope: &Arc<Scope>,
+        outputs: &[job::Output],
+        lanes: &mut Vec<usize>,
+    ) -> Result<Arc<Station>> {
+        let job::Operator { mut task, sides, results, at, hoard, pipeline } = operator;
+        let (keys, time) = match &task {
+            Task::Groups(aggregation) => (&results[..aggregation.keys], None),
+            _ => (&sides[0].keys[..], sides[0].time),
+        };
+        let code = |time: Option<Slot>| {
+            KeyCode::new(keys.iter().chain(&time).map(|slot| scope.slots[*slot].ty.clone()).collect())
+        };
+        let (code, code_with_time) = (code(None), code(time));
+        let rest = if let Task::Join(_, rest) = &mut task { rest.take() } else { None };
+        let rest = rest.map(|rest| Rest { needs: rest.needs, stages: Stages::new(rest.stages, scope) });
+        let pipeline = Pipeline::new(pipeline, scope, outputs, lanes)?;
+        Ok(Arc::new(Station { task, sides, results, at, hoard, code, code_with_time, rest, pipeline }))
+    }
+
+    /// How its groups end, if it takes groups.
+    pub fn closing(&self) -> Option<Closing> {
+        if let Task::Groups(aggregation) = &self.task { Some(aggregation.closing) } else { None }
+    }
+
+    /// The slots of a side that its results must have, ascending.
+    pub fn needed(&self, side: usize) -> Vec<Slot> {
+        self.pipeline.needs.iter().copied().filter(|slot| self.sides[side].slots.contains(slot)).collect()
+    }
+
+    /// One worker's state, with nothing in it.
+    pub fn start(self: &Arc<Self>, execution: &Execution, worker: usize) -> Result<Box<dyn Operator>> {
+        let (scope, simd) = (&execution.scope, execution.simd);
+        Ok(match &self.task {
+            Task::Groups(aggregation) => {
+                let time_type = self.at.map_or(DataType::Null, |at| scope.slots[at].ty.clone());
+                match aggregation.closing {
+                    Closing::Sessions(gap) => Box::new(Sessions::new(self, aggregation, gap, time_type, simd)),
+                    _ => Box::new(Groups::new(
+                        self,
+                        aggregation,
+                        time_type,
+                        worker == 0 && execution.options.resume.is_none(),
+                        simd,
+                    )?),
+                }
+            }
+            Task::Sessions(gap) => Box::new(SessionRows::new(self, *gap, scope, simd)),
+            Task::Over(over) if self.sides[0].broadcast => {
+                Box::new(Sliding::new(self, over, worker, execution.options.workers, simd))
+            }
+            Task::Over(over) => Box::new(Over::new(self, over, simd)),
+            Task::Counts(over, windows) => Box::new(Counts::new(self, over, *windows, simd)),
+            Task::Join(join, _) => match join.reach {
+                Reach::Nearest { forward, strict, ttl } => {
+                    Box::new(Asof::new(self, join.kind, (forward, strict, ttl), scope, simd))
+                }
+                _ => Box::new(Join::new(self, join, scope, simd)),
+            },
+        })
+    }
+}
+
+/// The three bounds of sessions, as times of type `ty`.
+pub fn session_bounds(starts: Int64Array, ends: Int64Array, ty: &DataType) -> Result<Vec<ArrayRef>> {
+    let lasts = ends.unary::<_, Int64Type>(|end| end - 1);
+    [starts, ends, lasts].into_iter().map(|ticks| types::recast(&(Arc::new(ticks) as ArrayRef), ty)).collect()
+}

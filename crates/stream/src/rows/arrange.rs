@@ -1,0 +1,216 @@
+//! Puts the rows of an `OVER` in order within each key, a batch at a time.
+//!
+//! In order of time or of input, a batch has the rows that the watermark has passed, and each key
+//! goes on from the batch before. In any other order it has whole keys of closed windows.
+
+use std::ops::Range;
+
+use tailrace_jit::{KeyCode, KeyTable};
+use tailrace_kernels::{Parts, Simd, Sorter};
+use tailrace_plan::Result;
+use tailrace_plan::job::Side;
+use tailrace_plan::node::SortKey;
+use tailrace_plan::over::{Over, Pace, Rank};
+
+use super::order::{Order, by, sorted};
+use super::sequence::{Sequencer, bucket_count, buckets, complete_through, next_batch};
+use crate::cells::queues::{entry, gather};
+use crate::frame::Frame;
+use crate::keyed::Keyed;
+use crate::operator::Station;
+use crate::select::values;
+
+/// The rows of one key in a batch.
+pub struct Segment {
+    /// The key's number. Whole keys all have the number 0, one after the other.
+    pub key: u32,
+    /// How many rows the key had before.
+    pub before: u64,
+    /// Where they are in the batch's `rows`.
+    pub rows: Range<usize>,
+}
+
+pub struct Arranged {
+    pub frame: Frame,
+    /// The frame's rows, key by key.
+    pub rows: Vec<u32>,
+    pub segments: Vec<Segment>,
+    pub order: Order,
+    /// Whether its keys have no other rows.
+    pub is_whole: bool,
+}
+
+/// Sorts whole keys, and keeps the top of each if there is a limit.
+pub struct Ranker {
+    side: Side,
+    order: Vec<SortKey>,
+    limit: Option<(Rank, usize)>,
+    /// For keys alone, and for keys and a window.
+    codes: [KeyCode; 2],
+    sorter: Sorter,
+}
+
+impl Ranker {
+    pub fn new(station: &Station, over: &Over, simd: Simd) -> Ranker {
+        let limit = over.limit.map(|limit| (over.ranks[0], limit as usize));
+        let codes = [station.code.clone(), station.code_with_time.clone()];
+        Ranker { side: station.sides[0].clone(), order: over.order.clone(), limit, codes, sorter: Sorter::new(simd) }
+    }
+
+    /// `frame` is sorted by window, and so is the result.
+    fn arrange(&mut self, frame: Frame) -> Result<Arranged> {
+        let differs =
+            |time: &usize| Some(values::<i64>(&frame.columns[time])).is_some_and(|times| times.first() != times.last());
+        let window = self.side.time.filter(differs);
+        let keys = self
+            .side
+            .keys
+            .iter()
+            .chain(&window)
+            .map(|slot| frame.column(*slot).cloned())
+            .collect::<Result<Vec<_>>>()?;
+        let mut table = KeyTable::new(&self.codes[usize::from(window.is_some())]);
+        let parts = Parts::new(&table.identify(&keys, frame.rows)?, table.bound());
+        let (order, ranges) = (Order::new(&frame, &self.order, self.side.place)?, parts.ranges().collect::<Vec<_>>());
+        let (mut rows, mut segments, mut kept) = (parts.pointers, Vec::with_capacity(ranges.len()), 0);
+        for range in ranges {
+            let own = &mut rows[range.clone()];
+            let wanted = self.limit.filter(|(rank, _)| *rank != Rank::Dense).map_or(usize::MAX, |(_, limit)| limit);
+            let done = order.sort(&mut self.sorter, own, wanted);
+            let peers = own[..done].chunk_by(|a, b| order.are_peers(*a, *b)).map(<[u32]>::len);
+            let count = match self.limit {
+                None => done,
+                Some((Rank::Row, limit)) => done.min(limit),
+                Some((Rank::Sparse, limit)) => {
+                    peers.fold(0, |count, more| count + if count < limit { more } else { 0 })
+                }
+                Some((Rank::Dense, limit)) => peers.take(limit).sum(),
+            };
+            rows.copy_within(range.start..range.start + count, kept);
+            segments.push(Segment { key: 0, before: 0, rows: kept..kept + count });
+            kept += count;
+        }
+        rows.truncate(kept);
+        Ok(Arranged { frame, rows, segments, order, is_whole: true })
+    }
+
+    fn arrange_runs(&mut self, runs: Vec<Frame>) -> Result<Option<Arranged>> {
+        let frame = Frame::concat(runs)?;
+        if frame.rows == 0 {
+            return Ok(None);
+        }
+        let frame = match self.side.time {
+            Some(time) => sorted(frame, &[by(time)], None, &mut self.sorter)?,
+            None => frame,
+        };
+        self.arrange(frame).map(Some)
+    }
+
+    /// The rows that no others of these put out of the top. They are sorted by window, before and after.
+    pub fn best(&mut self, frame: Frame) -> Result<Frame> {
+        let arranged = self.arrange(frame)?;
+        arranged.frame.reordered(arranged.rows)
+    }
+}
+
+pub struct Arranger {
+    pub waiting: Sequencer,
+    ranker: Ranker,
+    streams: bool,
+    /// The ticks for which a silent key is kept.
+    lifetime: Option<i64>,
+    pub keys: Keyed,
+    /// For each key, how many rows it has had, and its number within the latest batch.
+    pub counts: Vec<u64>,
+    numbers: Vec<u32>,
+    /// The buckets of a closed window that are still to be given.
+    buckets: Vec<Vec<Frame>>,
+    /// For a Top-N, the rows that were left when those that wait were last thinned.
+    thinned: usize,
+}
+
+impl Arranger {
+    pub fn new(station: &Station, over: &Over, lifetime: Option<i64>, simd: Simd) -> Arranger {
+        Arranger {
+            waiting: Sequencer::new(&station.sides[0]),
+            ranker: Ranker::new(station, over, simd),
+            streams: matches!(over.pace, Pace::Time | Pace::Input),
+            lifetime,
+            keys: Keyed::new(&station.code),
+            counts: vec![],
+            numbers: vec![],
+            buckets: vec![],
+            thinned: 0,
+        }
+    }
+
+    pub fn next(&mut self, watermark: i64) -> Result<Option<Arranged>> {
+        loop {
+            if let Some(bucket) = self.buckets.pop() {
+                match self.ranker.arrange_runs(bucket)? {
+                    None => continue,
+                    arranged => return Ok(arranged),
+                }
+            }
+            let Some(last) = next_batch(&[&self.waiting], complete_through(watermark)) else {
+                return self.thin().map(|()| None);
+            };
+            if self.streams {
+                return self.continued(last).map(Some);
+            }
+            (self.buckets, self.thinned) = (self.split(last)?, 0);
+        }
+    }
+
+    fn split(&mut self, last: i64) -> Result<Vec<Vec<Frame>>> {
+        let (runs, keys) = (self.waiting.take(last), &self.ranker.side.keys);
+        let count = bucket_count(runs.iter().map(|run| run.rows).sum(), keys);
+        buckets(runs, keys, count)
+    }
+
+    /// Keeps only the top of what waits, whenever that has grown by enough to pay.
+    fn thin(&mut self) -> Result<()> {
+        const ALWAYS_KEPT: usize = 1 << 20;
+        if self.ranker.limit.is_some() && !self.streams && self.waiting.rows > 4 * self.thinned + ALWAYS_KEPT {
+            for bucket in self.split(i64::MAX)? {
+                if let Some(arranged) = self.ranker.arrange_runs(bucket)? {
+                    self.waiting.push(arranged.frame.reordered(arranged.rows)?);
+                }
+            }
+            self.thinned = self.waiting.rows;
+        }
+        Ok(())
+    }
+
+    fn continued(&mut self, last: i64) -> Result<Arranged> {
+        let Ranker { side, order, sorter, .. } = &mut self.ranker;
+        let frame = self.waiting.take_in_order(last, order.get(1..).unwrap_or_default(), sorter)?;
+        let (times, mut ids, mut keys) = (self.waiting.times(&frame), self.keys.identify(&frame, &side.keys)?, vec![]);
+        self.numbers.resize(self.keys.until.len(), 0);
+        for id in &mut ids {
+            let number = &mut self.numbers[*id as usize];
+            if keys.get(*number as usize) != Some(id) {
+                *number = keys.len() as u32;
+                keys.push(*id);
+            }
+            *id = *number;
+        }
+        let parts = Parts::new(&ids, keys.len());
+        let segment = |(key, rows): (u32, Range<usize>)| {
+            let [first, last] = [rows.start, rows.end - 1].map(|row| times[parts.pointers[row] as usize]);
+            let until = self.lifetime.map_or(i64::MAX, |lifetime| last.saturating_add(lifetime));
+            let is_forgotten = std::mem::replace(&mut self.keys.until[key as usize], until) < first;
+            let count = entry(&mut self.counts, key, is_forgotten);
+            *count += rows.len() as u64;
+            Segment { key, before: *count - rows.len() as u64, rows }
+        };
+        let segments = keys.into_iter().zip(parts.ranges()).map(segment).collect();
+        let order = Order::new(&frame, order, side.place)?;
+        Ok(Arranged { frame, rows: parts.pointers, segments, order, is_whole: false })
+    }
+
+    /// Forgets silent keys, if it is time to. Gives the old numbers of those that stay.
+    pub fn sweep(&mut self, time: i64) -> Result<Option<Vec<u32>>> {
+        Ok(self.keys.sweep(time)?.inspect(|ids| gather(&mut self.counts, ids)))
+    }
+}

@@ -1,0 +1,135 @@
+//! Aggregates of count windows. A window is a span of its key's rows, and comes out with its last row.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, UInt32Array};
+use arrow::compute::take;
+use tailrace_kernels::{Simd, Sorter};
+use tailrace_plan::Result;
+use tailrace_plan::aggregate::Cell;
+use tailrace_plan::job::Slot;
+use tailrace_plan::over::Over;
+use tailrace_plan::window::{FINAL_WATERMARK, Windows};
+
+use super::arrange::{Arranger, Segment};
+use super::order::{by, sorted};
+use super::sequence::BATCH_ROWS;
+use crate::cells::Args;
+use crate::cells::queues::{self, Queues, Script, Turn};
+use crate::frame::Frame;
+use crate::operator::{Operator, Reached, Station};
+use crate::portable::Partials;
+use crate::stage::Pass;
+
+pub struct Counts {
+    windows: Windows,
+    arranger: Arranger,
+    cells: Vec<(Cell, Box<dyn Queues>)>,
+    results: Vec<Slot>,
+    at: Slot,
+    sorter: Sorter,
+    /// No rows, with the columns of the input.
+    nothing: Frame,
+    /// The keys whose last windows have been given, at the end of the input.
+    ended: usize,
+}
+
+/// Windows that are being given.
+struct Closed<'a> {
+    script: Script<'a>,
+    numbers: Vec<i64>,
+    times: Vec<i64>,
+    /// For each, a row of its key, or the key's number.
+    owners: Vec<u32>,
+}
+
+impl Counts {
+    pub fn new(station: &Station, over: &Over, windows: Windows, simd: Simd) -> Counts {
+        let cell = |cell: &Cell| (cell.clone(), queues::of(cell, windows.per_row() > 1, simd));
+        Counts {
+            windows,
+            arranger: Arranger::new(station, over, None, simd),
+            cells: over.frames[0].1.iter().map(cell).collect(),
+            results: station.results.clone(),
+            at: station.at.unwrap_or_default(),
+            sorter: Sorter::new(simd),
+            nothing: Frame::default(),
+            ended: 0,
+        }
+    }
+
+    /// Adds the windows that a key's new rows fill and, if it `ends`, those that they only start.
+    fn close(&self, closed: &mut Closed, segment: &Segment, owner: u32, ends: bool, time: impl Fn(usize) -> i64) {
+        let (before, first) = (segment.before as i64, closed.script.spans.len());
+        let (total, mut window) = (before + segment.rows.len() as i64, self.windows.pane(before).first);
+        while self.windows.end(window) <= total || (ends && self.windows.start(window) < total) {
+            let end = self.windows.end(window).min(total);
+            closed.script.spans.push(self.windows.start(window) as u64..end as u64);
+            closed.numbers.push(window);
+            closed.times.push(if ends { i64::MAX } else { time(segment.rows.start + (end - 1 - before) as usize) });
+            closed.owners.push(owner);
+            window += 1;
+        }
+        let rest = (!ends).then(|| self.windows.start(window).min(total) as u64..total as u64);
+        let (key, fresh, rows) = (segment.key, segment.before == 0, segment.rows.clone());
+        closed.script.turns.push(Turn { key, fresh, rows, spans: first..closed.script.spans.len(), rest });
+    }
+
+    fn results(&mut self, closed: Closed, frame: &Frame, mut columns: Vec<ArrayRef>) -> Result<Frame> {
+        for (cell, queue) in &mut self.cells {
+            columns.push(queue.run(&Args::new(cell, frame)?, &closed.script)?);
+        }
+        let numbers = |bound: &dyn Fn(i64) -> i64| {
+            Arc::new(Int64Array::from_iter_values(closed.numbers.iter().map(|n| bound(*n)))) as ArrayRef
+        };
+        columns.extend([
+            numbers(&|n| self.windows.start(n)),
+            numbers(&|n| self.windows.end(n)),
+            numbers(&|n| self.windows.end(n) - 1),
+        ]);
+        let mut results = Frame::new(self.results.iter().copied().zip(columns), closed.times.len());
+        results.columns.insert(self.at, Arc::new(Int64Array::from(closed.times)));
+        sorted(results, &[by(self.at)], None, &mut self.sorter)
+    }
+}
+
+impl Operator for Counts {
+    fn accept(&mut self, _: usize, rows: Partials) {
+        self.arranger.waiting.accept(rows);
+    }
+
+    fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
+        let closed = |order| Closed {
+            script: Script { order, turns: vec![], spans: vec![] },
+            numbers: vec![],
+            times: vec![],
+            owners: vec![],
+        };
+        if let Some(batch) = self.arranger.next(reached.watermark)? {
+            let (times, mut closed) = (self.arranger.waiting.times(&batch.frame), closed(&batch.rows));
+            for segment in &batch.segments {
+                self.close(&mut closed, segment, batch.rows[segment.rows.start], batch.is_whole, |at| {
+                    times[batch.rows[at] as usize]
+                });
+            }
+            let owners = UInt32Array::from(std::mem::take(&mut closed.owners));
+            let key = |slot: &Slot| Ok(take(batch.frame.column(*slot)?, &owners, None)?);
+            let keys = self.arranger.waiting.side.keys.iter().map(key).collect::<Result<_>>()?;
+            if self.nothing.columns.is_empty() {
+                self.nothing = batch.frame.clone().reordered(vec![])?;
+            }
+            return self.results(closed, &batch.frame, keys).map(Some);
+        }
+        if reached.watermark != FINAL_WATERMARK || self.ended == self.arranger.counts.len() {
+            return Ok(None);
+        }
+        let mut closed = closed(&[]);
+        while let Some(count) = self.arranger.counts.get(self.ended).filter(|_| closed.numbers.len() < BATCH_ROWS) {
+            let key = self.ended as u32;
+            self.close(&mut closed, &Segment { key, before: *count, rows: 0..0 }, key, true, |_| i64::MAX);
+            self.ended += 1;
+        }
+        let keys = self.arranger.keys.table.keys(&closed.owners)?;
+        self.results(closed, &self.nothing.clone(), keys).map(Some)
+    }
+}

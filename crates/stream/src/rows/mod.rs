@@ -1,0 +1,21 @@
+//! Operators that take rows, where panes will not do: frames, Top-N, joins and the rows of sessions.
+//!
+//! [`ship`] sends each row to the worker that owns its key, in runs that are sorted by time. There a
+//! [`Sequencer`](sequence::Sequencer) holds the runs, and lets rows go in order as the watermark
+//! passes them. So an operator sees the same rows in the same order however the input was cut up.
+//! Rows that it must keep stay where they are, in a [`Store`], and it works on pointers to them.
+
+mod arrange;
+pub mod asof;
+pub mod counts;
+pub mod join;
+mod order;
+pub mod over;
+mod pairs;
+mod sequence;
+pub mod sessions;
+pub mod ship;
+pub mod sliding;
+mod store;
+
+pub use self::store::Store;

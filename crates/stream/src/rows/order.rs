@@ -1,0 +1,181 @@
+//! Sorting and splitting the rows of a frame, by way of key/pointer arrays.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, DynComparator, Int64Array, make_comparator};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::SortOptions;
+use arrow::datatypes::{DataType, Float64Type, Int64Type};
+use tailrace_kernels::{Parts, Sorter};
+use tailrace_plan::expr::Expr;
+use tailrace_plan::functions::order::float_ordinal;
+use tailrace_plan::job::Slot;
+use tailrace_plan::node::SortKey;
+use tailrace_plan::{Result, types};
+
+use crate::frame::Frame;
+use crate::select::{bytes, values};
+
+/// A word for each row that compares as its value does, and whether unequal values always have
+/// unequal words. That of a NULL is anything.
+fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
+    let prefix = |text: Option<&[u8]>| {
+        let (mut word, text) = ([0; 8], text.unwrap_or_default());
+        word[..text.len().min(8)].copy_from_slice(&text[..text.len().min(8)]);
+        i64::from_be_bytes(word) ^ i64::MIN
+    };
+    Ok(match column.data_type() {
+        DataType::Int64 | DataType::Timestamp(..) => (values(column), true),
+        DataType::Int32 | DataType::Date32 => {
+            (values::<i32>(column).iter().map(|value| i64::from(*value)).collect(), true)
+        }
+        DataType::Int8 | DataType::Int16 | DataType::Boolean => {
+            (values(&types::recast(column, &DataType::Int64)?), true)
+        }
+        DataType::Float32 | DataType::Float64 => {
+            let doubles = types::recast(column, &DataType::Float64)?;
+            (doubles.as_primitive::<Float64Type>().unary::<_, Int64Type>(float_ordinal).into_parts().1, true)
+        }
+        DataType::Decimal128(digits, _) => {
+            let clamp = |value: &i128| (*value).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+            (values::<i128>(column).iter().map(clamp).collect(), *digits <= 18)
+        }
+        DataType::Utf8 | DataType::Binary => (bytes(column).iter().map(prefix).collect(), false),
+        _ => (vec![0; column.len()].into(), false),
+    })
+}
+
+/// An order of a frame's rows: a word for each, and what settles equal words.
+pub struct Order {
+    words: ScalarBuffer<i64>,
+    rest: Vec<DynComparator>,
+    places: Option<ScalarBuffer<i64>>,
+}
+
+impl Order {
+    /// By `keys`, which are slots, and then by place.
+    pub fn new(frame: &Frame, keys: &[SortKey], place: Option<Slot>) -> Result<Order> {
+        let places = place.map(|place| Result::<_>::Ok(values(frame.column(place)?))).transpose()?;
+        let (mut first, mut rest) = (None, vec![]);
+        for key in keys {
+            let mut column = frame.value(&key.value)?.clone();
+            if first.is_none() {
+                let (mut own, exact) = words(&column)?;
+                if key.descending || column.null_count() > 0 {
+                    let null = if key.nulls_first { i64::MIN } else { i64::MAX };
+                    let (flip, nulls) = (-i64::from(key.descending), column.nulls());
+                    let word = |(row, word): (usize, &i64)| {
+                        if nulls.is_some_and(|nulls| nulls.is_null(row)) { null } else { word ^ flip }
+                    };
+                    own = own.iter().enumerate().map(word).collect();
+                }
+                first = Some(own);
+                if exact && column.null_count() == 0 {
+                    continue;
+                }
+            }
+            if column.data_type().is_floating() {
+                column = Arc::new(Int64Array::new(words(&column)?.0, column.nulls().cloned()));
+            }
+            rest.push(make_comparator(
+                &column,
+                &column,
+                SortOptions { descending: key.descending, nulls_first: key.nulls_first },
+            )?);
+        }
+        Ok(Order { words: first.or(places.clone()).unwrap_or_else(|| vec![0; frame.rows].into()), rest, places })
+    }
+
+    fn rest(&self, a: usize, b: usize) -> Ordering {
+        self.rest.iter().map(|compare| compare(a, b)).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    }
+
+    fn tie(&self, a: usize, b: usize) -> Ordering {
+        self.rest(a, b).then_with(|| self.places.as_ref().map_or(Ordering::Equal, |places| places[a].cmp(&places[b])))
+    }
+
+    /// Whether the keys of two rows are equal.
+    #[inline]
+    pub fn are_peers(&self, a: u32, b: u32) -> bool {
+        self.words[a as usize] == self.words[b as usize] && self.rest(a as usize, b as usize).is_eq()
+    }
+
+    /// See [`Sorter::sort`].
+    pub fn sort(&self, sorter: &mut Sorter, rows: &mut [u32], wanted: usize) -> usize {
+        sorter.sort(rows, &self.words, wanted, |a, b| self.tie(a, b))
+    }
+
+    fn is_sorted(&self) -> bool {
+        let (words, later) = (&self.words[..], self.words.get(1..).unwrap_or_default());
+        let all = |test: fn(&i64, &i64) -> bool| words.iter().zip(later).fold(true, |all, (a, b)| all & test(a, b));
+        match self.rest.is_empty() && self.places.is_none() {
+            true => all(i64::le),
+            false => {
+                all(i64::lt)
+                    || (1..words.len())
+                        .all(|row| words[row - 1].cmp(&words[row]).then_with(|| self.tie(row - 1, row)).is_le())
+            }
+        }
+    }
+}
+
+/// The order by a slot of 64-bit integers.
+pub fn by(slot: Slot) -> SortKey {
+    SortKey::ascending(Expr::column(slot, DataType::Int64))
+}
+
+/// A frame's rows in order. Rows that tie keep theirs.
+pub fn sorted(frame: Frame, keys: &[SortKey], place: Option<Slot>, sorter: &mut Sorter) -> Result<Frame> {
+    let order = Order::new(&frame, keys, place)?;
+    if order.is_sorted() {
+        return Ok(frame);
+    }
+    let mut rows: Vec<u32> = (0..frame.rows as u32).collect();
+    order.sort(sorter, &mut rows, usize::MAX);
+    frame.reordered(rows)
+}
+
+/// Splits a frame's rows into `count` parts, in which they keep their order. Equal keys go to the
+/// same part, in any process. Another `salt` splits each part anew.
+pub fn split(frame: &Frame, keys: &[Slot], count: usize, salt: u64) -> Result<Vec<Frame>> {
+    let mix = |hash: u64, word: u64| {
+        let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
+        (product ^ (product >> 64)) as u64
+    };
+    let mut hashes = vec![mix(salt, 1); frame.rows];
+    for key in keys {
+        let column = frame.column(*key)?;
+        let text = |text: Option<&[u8]>| {
+            let (words, rest) = text.unwrap_or_default().as_chunks();
+            words
+                .iter()
+                .map(|word| u64::from_le_bytes(*word))
+                .chain(rest.iter().map(|byte| u64::from(*byte)))
+                .fold(0, mix) as i64
+        };
+        let words = match column.data_type() {
+            DataType::Utf8 | DataType::Binary => bytes(column).iter().map(text).collect(),
+            DataType::Decimal128(..) | DataType::Interval(_) => {
+                values::<i64>(&halves(column)).chunks(2).map(|two| two[0] ^ two[1]).collect()
+            }
+            _ => words(column)?.0,
+        };
+        match column.nulls() {
+            Some(nulls) => (hashes.iter_mut().zip(&words).zip(nulls))
+                .for_each(|((hash, word), valid)| *hash = mix(*hash, *word as u64 * u64::from(valid))),
+            None => hashes.iter_mut().zip(&words).for_each(|(hash, word)| *hash = mix(*hash, *word as u64)),
+        }
+    }
+    let part = |hash: &u64| (((hash.wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) * count as u64) >> 32) as u32;
+    let parts = Parts::new(&hashes.iter().map(part).collect::<Vec<_>>(), count);
+    let ranges: Vec<_> = parts.ranges().collect();
+    let moved = frame.clone().reordered(parts.pointers)?;
+    Ok(ranges.into_iter().map(|rows| moved.slice(rows)).collect())
+}
+
+/// A column of 128-bit values as twice as many integers.
+fn halves(column: &ArrayRef) -> Int64Array {
+    let data = column.to_data();
+    Int64Array::new(ScalarBuffer::new(data.buffers()[0].clone(), 2 * data.offset(), 2 * data.len()), None)
+}

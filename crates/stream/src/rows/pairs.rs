@@ -1,0 +1,159 @@
+//! What joins have in common: two sides that are taken in step, and pairs of pointers to their rows.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use tailrace_jit::Scope;
+use tailrace_kernels::{Simd, Sorter};
+use tailrace_plan::job::Slot;
+use tailrace_plan::{Result, types};
+
+use super::order::{by, sorted};
+use super::sequence::Sequencer;
+use super::store::{NOWHERE, Store};
+use crate::frame::Frame;
+use crate::keyed::Keyed;
+use crate::operator::Station;
+use crate::select::values;
+use crate::stage::Pass;
+
+/// The key of a row that can match no other.
+pub const NO_KEY: u32 = u32::MAX;
+
+/// Pointers to a left and a right row, either of which may be missing, and when they met.
+#[derive(Default)]
+pub struct Pairs {
+    pub rows: [Vec<u64>; 2],
+    pub times: Vec<i64>,
+}
+
+impl Pairs {
+    /// Adds a row of one side, and a row of the other.
+    #[inline]
+    pub fn push(&mut self, side: usize, own: u64, other: u64, time: i64) {
+        self.rows[side].push(own);
+        self.rows[1 - side].push(other);
+        self.times.push(time);
+    }
+
+    /// Keeps the pairs at these positions, which ascend.
+    pub fn keep(&mut self, positions: impl Iterator<Item = usize> + Clone) {
+        self.rows.iter_mut().for_each(|rows| *rows = positions.clone().map(|at| rows[at]).collect());
+        self.times = positions.map(|at| self.times[at]).collect();
+    }
+}
+
+/// One side's rows in a batch, in order of time.
+#[derive(Default)]
+pub struct Arrivals {
+    pub times: ScalarBuffer<i64>,
+    pub keys: Vec<u32>,
+    /// The pointer of the first, and how many have been dealt with.
+    pub first: u64,
+    pub done: usize,
+}
+
+/// The side whose next row comes first. Of rows at one time, those of the side `eager` do.
+#[inline]
+pub fn next_side(sides: &[Arrivals; 2], eager: usize) -> Option<usize> {
+    match [eager, 1 - eager].map(|side| sides[side].times.get(sides[side].done)) {
+        [Some(own), Some(other)] if other < own => Some(1 - eager),
+        [Some(_), _] => Some(eager),
+        [None, other] => other.map(|_| 1 - eager),
+    }
+}
+
+pub struct Sides {
+    pub waiting: [Sequencer; 2],
+    pub stores: [Store; 2],
+    pub keys: Keyed,
+    station: Arc<Station>,
+    scope: Arc<Scope>,
+    sorter: Sorter,
+    /// The slots of each side that the results have, and those that the rest of the condition reads.
+    needed: [Vec<Slot>; 2],
+    tested: [Vec<Slot>; 2],
+}
+
+impl Sides {
+    pub fn new(station: &Arc<Station>, scope: &Arc<Scope>, simd: Simd) -> Sides {
+        let tested = |side: usize| {
+            let needs = station.rest.iter().flat_map(|rest| &rest.needs);
+            needs.copied().filter(|slot| station.sides[side].slots.contains(slot)).collect()
+        };
+        Sides {
+            waiting: [0, 1].map(|side| Sequencer::new(&station.sides[side])),
+            stores: Default::default(),
+            keys: Keyed::new(&station.code),
+            station: station.clone(),
+            scope: scope.clone(),
+            sorter: Sorter::new(simd),
+            needed: [0, 1].map(|side| station.needed(side)),
+            tested: [0, 1].map(tested),
+        }
+    }
+
+    /// Forgets every row and key.
+    pub fn clear(&mut self) {
+        (self.stores, self.keys) = (Default::default(), Keyed::new(&self.station.code));
+    }
+
+    /// Keeps some runs of a side's rows, and numbers their keys.
+    pub fn admit(&mut self, side: usize, runs: Vec<Frame>) -> Result<Arrivals> {
+        let (own, mut frame) = (&self.station.sides[side], Frame::concat(runs)?);
+        if frame.rows == 0 {
+            return Ok(Arrivals::default());
+        }
+        if let Some(time) = own.time {
+            frame = sorted(frame, &[by(time)], own.place, &mut self.sorter)?;
+        }
+        let (times, mut keys) = (self.waiting[side].times(&frame), self.keys.identify(&frame, &own.keys)?);
+        if let Some(valid) =
+            own.keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), frame.columns[key].nulls()))
+        {
+            keys.iter_mut().zip(&valid).filter(|(_, valid)| !valid).for_each(|(key, _)| *key = NO_KEY);
+        }
+        keys[..times.partition_point(|time| *time == i64::MIN)].fill(NO_KEY);
+        frame.columns.retain(|slot, _| {
+            self.needed[side].contains(slot) || self.tested[side].contains(slot) || Some(*slot) == own.place
+        });
+        Ok(Arrivals { times, keys, first: self.stores[side].push(frame)?, done: 0 })
+    }
+
+    fn gather(&self, pairs: &Pairs, slots: &[Vec<Slot>; 2]) -> Result<Frame> {
+        let side = |side: usize| {
+            self.stores[side].gather(&pairs.rows[side], &slots[side], |slot| self.scope.slots[slot].ty.clone())
+        };
+        Ok(Frame::new(side(0)?.into_iter().chain(side(1)?), pairs.times.len()))
+    }
+
+    /// The positions of the pairs that meet the rest of the condition, if it has any.
+    pub fn test(&self, pairs: &Pairs, pass: &mut Pass) -> Result<Option<Vec<usize>>> {
+        let Some(rest) = &self.station.rest else { return Ok(None) };
+        let passed = rest.stages.run(self.gather(pairs, &self.tested)?, pass)?;
+        Ok(Some((0..passed.rows).map(|row| passed.origin(row)).collect()))
+    }
+
+    /// The rows that pairs stand for, in order of time. A pair's place is its left row's, if it has one.
+    pub fn results(&mut self, pairs: Pairs) -> Result<Frame> {
+        let mut frame = self.gather(&pairs, &self.needed)?;
+        if let [Some(left), Some(right)] = [0, 1].map(|side| self.station.sides[side].place)
+            && frame.columns.contains_key(&left)
+            && pairs.rows[0].contains(&NOWHERE)
+        {
+            let others = self.stores[1].gather(&pairs.rows[1], &[right], |_| arrow::datatypes::DataType::Int64)?;
+            let (own, others) = (values::<i64>(frame.column(left)?), values::<i64>(&others[0].1));
+            let place = |(at, row): (usize, &u64)| if *row == NOWHERE { others[at] } else { own[at] };
+            frame
+                .columns
+                .insert(left, Arc::new(Int64Array::from_iter_values(pairs.rows[0].iter().enumerate().map(place))));
+        }
+        let Some(at) = self.station.at else { return Ok(frame) };
+        frame.columns.insert(
+            at,
+            types::recast(&(Arc::new(Int64Array::from(pairs.times)) as ArrayRef), &self.scope.slots[at].ty)?,
+        );
+        sorted(frame, &[by(at)], None, &mut self.sorter)
+    }
+}

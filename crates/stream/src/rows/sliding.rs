@@ -1,0 +1,92 @@
+//! Aggregates of the last so many rows of a single key, on every worker.
+//!
+//! Every worker holds the same rows, which are shared and not copied, and takes its turn at ranges
+//! of them. A range's frames reach back into the others', so nothing has to be stitched afterwards.
+
+use std::ops::Range;
+
+use tailrace_kernels::{Simd, Sorter};
+use tailrace_plan::Result;
+use tailrace_plan::job::Slot;
+use tailrace_plan::over::Over;
+
+use super::Store;
+use super::sequence::{Sequencer, complete_through, next_batch};
+use crate::cells::ranges::{self, Ranges};
+use crate::frame::Frame;
+use crate::operator::{Operator, Reached, Station};
+use crate::portable::Partials;
+use crate::stage::Pass;
+
+/// The rows of a worker's turn.
+const RANGE_ROWS: u64 = 1 << 15;
+
+pub struct Sliding {
+    waiting: Sequencer,
+    sorter: Sorter,
+    /// Each cell, and the slot of its results.
+    cells: Vec<(Box<dyn Ranges>, Slot)>,
+    /// The slots of their arguments, and those of the rows that are still in some frame.
+    args: Vec<Slot>,
+    store: Store,
+    longest: u64,
+    /// The latest batch, its first row's position, and its rows whose turn has not come.
+    batch: (Frame, u64, Range<u64>),
+    worker: u64,
+    workers: u64,
+}
+
+impl Sliding {
+    pub fn new(station: &Station, over: &Over, worker: usize, workers: usize, simd: Simd) -> Sliding {
+        let rows = |frame: &tailrace_plan::over::Frame| 1 + frame.start.map_or(0, |start| start.min(0).unsigned_abs());
+        let cells = || over.frames.iter().flat_map(|(frame, cells)| cells.iter().map(move |cell| (cell, rows(frame))));
+        let mut args: Vec<Slot> = cells().flat_map(|(cell, _)| &cell.args).filter_map(|arg| arg.as_column()).collect();
+        args.sort_unstable();
+        Sliding {
+            waiting: Sequencer::new(&station.sides[0]),
+            sorter: Sorter::new(simd),
+            cells: cells()
+                .map(|(cell, rows)| ranges::of(cell, rows, simd))
+                .zip(station.results.iter().copied())
+                .collect(),
+            args,
+            store: Store::default(),
+            longest: cells().map(|(_, rows)| rows).max().unwrap_or(0),
+            batch: Default::default(),
+            worker: worker as u64,
+            workers: workers as u64,
+        }
+    }
+}
+
+impl Operator for Sliding {
+    fn accept(&mut self, _: usize, rows: Partials) {
+        self.waiting.accept(rows);
+    }
+
+    fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
+        loop {
+            let (frame, first, left) = &mut self.batch;
+            if left.is_empty() {
+                let Some(last) = next_batch(&[&self.waiting], complete_through(reached.watermark)) else {
+                    return Ok(None);
+                };
+                self.store.free_before(left.end.saturating_sub(self.longest + RANGE_ROWS));
+                *frame = self.waiting.take_in_order(last, &[], &mut self.sorter)?;
+                let mut kept = frame.clone();
+                kept.keep(&self.args);
+                *first = self.store.push(kept)?;
+                *left = *first..*first + frame.rows as u64;
+            }
+            let rows = left.start..left.end.min((left.start + 1).next_multiple_of(RANGE_ROWS));
+            left.start = rows.end;
+            if rows.start / RANGE_ROWS % self.workers == self.worker {
+                let mut results = frame.slice((rows.start - *first) as usize..(rows.end - *first) as usize);
+                for (cell, slot) in &mut self.cells {
+                    results.columns.insert(*slot, cell.run(&self.store, rows.clone())?);
+                }
+                return Ok(Some(results));
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Merges panes into sessions, for the keys that one worker owns.
+//!
+//! Panes are as long as the gap, so a key's rows in one are all of one session. A group thus comes
+//! as a piece of a session, with its least and greatest time, and joins the open sessions within a
+//! gap of it. A session closes when the watermark passes its end.
+
+use std::collections::BTreeMap;
+
+use arrow::array::Int64Array;
+use arrow::datatypes::DataType;
+use tailrace_kernels::{Simd, Sorter};
+use tailrace_plan::Result;
+use tailrace_plan::job::{Aggregation, Slot};
+use tailrace_plan::window::Pane;
+
+use crate::cells::stacks::{self, BACK, Stacks};
+use crate::frame::Frame;
+use crate::keyed::{Keyed, renumbering};
+use crate::operator::{Operator, Reached, Station, session_bounds};
+use crate::portable::Partials;
+use crate::select::values;
+use crate::stage::Pass;
+
+const BATCH_ROWS: usize = 8192;
+const NONE: u32 = u32::MAX;
+/// The end of a session that is not in use.
+const FREE: i64 = i64::MAX;
+
+pub struct Sessions {
+    gap: i64,
+    /// The slots of the keys, the cells and the bounds.
+    results: Vec<Slot>,
+    key_count: usize,
+    time_type: DataType,
+    waiting: BTreeMap<Pane, Vec<Frame>>,
+    keys: Keyed,
+    /// For each key, its latest open session.
+    latest: Vec<u32>,
+    /// For each session, its place in its key's list, its end, and its cells.
+    sessions: Vec<Session>,
+    ends: Vec<i64>,
+    cells: Vec<Box<dyn Stacks>>,
+    free: Vec<u32>,
+    /// No open session ends before this.
+    first_end: i64,
+    /// The sessions that have closed and have not been given, the last first.
+    closed: Vec<u32>,
+    sorter: Sorter,
+}
+
+#[derive(Clone, Copy)]
+struct Session {
+    start: i64,
+    key: u32,
+    earlier: u32,
+    later: u32,
+}
+
+impl Sessions {
+    pub fn new(station: &Station, aggregation: &Aggregation, gap: i64, time_type: DataType, simd: Simd) -> Sessions {
+        Sessions {
+            gap,
+            results: station.results.clone(),
+            key_count: aggregation.keys,
+            time_type,
+            waiting: BTreeMap::new(),
+            keys: Keyed::new(&station.code),
+            latest: vec![],
+            sessions: vec![],
+            ends: vec![],
+            cells: aggregation.cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
+            free: vec![],
+            first_end: FREE,
+            closed: vec![],
+            sorter: Sorter::new(simd),
+        }
+    }
+
+    /// Takes in groups, whose columns are numbered from 0.
+    fn enter(&mut self, groups: &Frame) -> Result<()> {
+        let ids = self.keys.identify(groups, &(0..self.key_count).collect::<Vec<_>>())?;
+        self.latest.resize(self.keys.until.len(), NONE);
+        let [starts, lasts] = [2, 1].map(|back| values::<i64>(&groups.columns[&(groups.columns.len() - back)]));
+        let mut bridged = vec![];
+        let pieces = ids.iter().zip(&starts).zip(&lasts);
+        let targets: Vec<u32> =
+            pieces.map(|((key, start), last)| self.place(*key, *start, last + self.gap, &mut bridged)).collect();
+        for (cell, column) in self.cells.iter_mut().zip(groups.columns.values().skip(self.key_count)) {
+            cell.resize(BACK, self.sessions.len());
+            cell.take_in(BACK, column, 0, &targets);
+            cell.join(BACK, &bridged);
+        }
+        self.free.extend(bridged.into_iter().map(|(_, absorbed)| absorbed));
+        Ok(())
+    }
+
+    /// The session of a piece. Notes each pair of sessions that it makes one.
+    #[inline]
+    fn place(&mut self, key: u32, start: i64, end: i64, bridged: &mut Vec<(u32, u32)>) -> u32 {
+        let until = &mut self.keys.until[key as usize];
+        (*until, self.first_end) = (end.max(*until), end.min(self.first_end));
+        let (mut later, mut found) = (NONE, self.latest[key as usize]);
+        while found != NONE && self.sessions[found as usize].start > end {
+            (later, found) = (found, self.sessions[found as usize].earlier);
+        }
+        if found == NONE || self.ends[found as usize] < start {
+            let session = Session { start, key, earlier: found, later };
+            let own = self.free.pop().unwrap_or_else(|| {
+                self.sessions.push(session);
+                self.ends.push(end);
+                self.ends.len() as u32 - 1
+            });
+            (self.sessions[own as usize], self.ends[own as usize]) = (session, end);
+            self.link(key, found, own);
+            self.link(key, own, later);
+            return own;
+        }
+        self.ends[found as usize] = end.max(self.ends[found as usize]);
+        let mut session = self.sessions[found as usize];
+        while start < session.start && session.earlier != NONE && self.ends[session.earlier as usize] >= start {
+            bridged.push((found, session.earlier));
+            self.ends[session.earlier as usize] = FREE;
+            session = self.sessions[session.earlier as usize];
+            self.link(key, session.earlier, found);
+        }
+        self.sessions[found as usize].start = start.min(session.start);
+        found
+    }
+
+    /// Makes two sessions neighbours in their key's list. Either may be its end.
+    #[inline]
+    fn link(&mut self, key: u32, earlier: u32, later: u32) {
+        if let Some(session) = self.sessions.get_mut(earlier as usize) {
+            session.later = later;
+        }
+        match self.sessions.get_mut(later as usize) {
+            Some(session) => session.earlier = earlier,
+            None => self.latest[key as usize] = earlier,
+        }
+    }
+
+    fn close(&mut self, watermark: i64) {
+        self.closed.extend((0..).zip(&self.ends).filter(|(_, end)| **end < watermark).map(|(session, _)| session));
+        self.first_end = self.ends.iter().copied().filter(|end| *end >= watermark).min().unwrap_or(FREE);
+        self.sorter.sort(&mut self.closed, &self.ends, usize::MAX, |_, _| std::cmp::Ordering::Equal);
+        self.closed.reverse();
+    }
+
+    /// Takes sessions out: their keys and their cells.
+    fn take_out(&mut self, sessions: &[u32], portable: bool) -> Result<Vec<arrow::array::ArrayRef>> {
+        let keys: Vec<u32> = sessions.iter().map(|session| self.sessions[*session as usize].key).collect();
+        let mut columns = self.keys.table.keys(&keys)?;
+        for cell in &mut self.cells {
+            cell.move_out(BACK, sessions);
+            columns.push(cell.take_out(portable)?);
+        }
+        for session in sessions {
+            let Session { key, earlier, later, .. } = self.sessions[*session as usize];
+            self.link(key, earlier, later);
+            self.ends[*session as usize] = FREE;
+        }
+        self.free.extend(sessions);
+        Ok(columns)
+    }
+
+    fn enter_waiting(&mut self) -> Result<()> {
+        std::mem::take(&mut self.waiting).into_values().flatten().try_for_each(|groups| self.enter(&groups))
+    }
+}
+
+impl Operator for Sessions {
+    fn accept(&mut self, _: usize, partials: Partials) {
+        let (rows, mut start) = (partials.rows(), 0);
+        let groups = Frame::new(partials.columns.into_iter().enumerate(), rows);
+        // Panes of a few groups each go in together.
+        for panes in partials.panes.chunk_by(|a, b| a.1.max(b.1) < 64 && rows < BATCH_ROWS / 8) {
+            let count: usize = panes.iter().map(|(_, rows)| rows).sum();
+            self.waiting.entry(panes[0].0).or_default().push(groups.slice(start..start + count));
+            start += count;
+        }
+    }
+
+    fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
+        self.enter_waiting()?;
+        if self.closed.is_empty() && self.first_end < reached.watermark {
+            self.close(reached.watermark);
+        }
+        if self.closed.is_empty() {
+            if let Some(ids) = self.keys.sweep(reached.watermark)? {
+                let numbers = renumbering(&ids);
+                let open = self.sessions.iter_mut().zip(&self.ends).filter(|(_, end)| **end != FREE);
+                open.for_each(|(session, _)| session.key = numbers[session.key as usize]);
+                self.latest = ids.iter().map(|id| self.latest[*id as usize]).collect();
+            }
+            return Ok(None);
+        }
+        let sessions: Vec<u32> = self.closed.drain(self.closed.len().saturating_sub(BATCH_ROWS)..).rev().collect();
+        let starts =
+            Int64Array::from_iter_values(sessions.iter().map(|session| self.sessions[*session as usize].start));
+        let ends = Int64Array::from_iter_values(sessions.iter().map(|session| self.ends[*session as usize]));
+        let columns =
+            self.take_out(&sessions, false)?.into_iter().chain(session_bounds(starts, ends, &self.time_type)?);
+        Ok(Some(Frame::new(self.results.iter().copied().zip(columns), sessions.len())))
+    }
+
+    fn is_behind(&self) -> bool {
+        true
+    }
+
+    /// An open session is a piece like any other.
+    fn export(mut self: Box<Self>) -> Result<Vec<Partials>> {
+        self.enter_waiting()?;
+        let open: Vec<u32> =
+            (0..).zip(&self.ends).filter(|(_, end)| **end != FREE).map(|(session, _)| session).collect();
+        Ok(vec![Partials { columns: self.take_out(&open, true)?, panes: vec![(Pane::default(), open.len())] }])
+    }
+}
