@@ -1,0 +1,10 @@
+-- StreamBox: each key's three greatest values in each second.
+SET watermark_delay = '0 seconds';
+
+CREATE TABLE events (ts TIMESTAMP, key BIGINT, value BIGINT) WITH (
+  connector = 'generator', 'number-of-rows' = '{{ ROWS }}', 'rows-per-second' = 10000000,
+  'fields.key.max' = 99999, 'fields.value.min' = -9223372036854775808, 'fields.value.max' = 9223372036854775807);
+
+SELECT window_end, key, value
+FROM TUMBLE(events, ts, INTERVAL '1 second')
+QUALIFY row_number() OVER (PARTITION BY window_end, key ORDER BY value DESC) <= 3;
