@@ -1,62 +1,38 @@
-"""Runs the benchmarks, checks every answer against DuckDB's, and writes a table and a chart."""
+"""Runs the benchmarks, checks every answer against a peer's, and writes a table and a chart."""
 
 import argparse
 import json
+import math
 import os
+import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-THREADS = 2
-# Polars reads this when it is imported.
-os.environ["POLARS_MAX_THREADS"] = str(THREADS)
-
-import duckdb  # noqa: E402
-import peers  # noqa: E402
-import pyarrow as pa  # noqa: E402
-from report import Comparison, draw_chart, markdown  # noqa: E402
-from workloads import WORKLOADS, Workload  # noqa: E402
+import duckdb
+from check import Failure, check
+from peer import MAXRSS_UNIT, WAYS
+from report import Comparison, draw_chart, markdown
+from workloads import THREADS, WORKLOADS, Workload, script, split
 
 ROOT = Path(__file__).resolve().parent.parent
-TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
-YSB = WORKLOADS[0]
-FILE_ROWS = {"parquet": 54_000_000, "csv": 20_000_000, "json": 10_000_000}
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
+OUTPUT = TARGET / "bench"
 
 
-def sql_path(name: str) -> Path:
-    return ROOT / "bench" / "workloads" / f"{name}.sql"
-
-
-def read_arrow(path: Path) -> pa.Table:
-    with pa.OSFile(str(path)) as file:
-        return pa.ipc.open_file(file).read_all()
-
-
-def check(workload: Workload, name: str, got: pa.Table, wanted: pa.Table) -> None:
-    """Fails unless the two results have the same rows, with floats equal to nine digits."""
-    keys = ", ".join(["window_end", *workload.keys])
-    close = " AND ".join(
-        f"abs(got.{column} - wanted.{column}) <= 1e-9 * abs(wanted.{column})" for column in workload.results
-    )
-    database = peers.connect(THREADS)
-    database.register("got", got)
-    database.register("wanted", wanted)
-    differing = database.execute(
-        f"SELECT count(*) FROM got FULL JOIN wanted USING ({keys}) WHERE ({close}) IS NOT TRUE"
-    ).fetchall()[0][0]
-    if differing or got.num_rows != wanted.num_rows or not got.num_rows:
-        sys.exit(f"{workload.name}: {name} has {got.num_rows} rows and DuckDB {wanted.num_rows}; {differing} differ")
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 @dataclass
 class Suite:
-    """One run of the benchmarks, with `scale` times the usual rows, and its files in `folder`."""
+    """Runs a benchmark with `scale` times the usual rows, and its files in `folder`."""
 
     scale: float
     runs: int
@@ -67,68 +43,72 @@ class Suite:
         command = [*wrapper, str(TARGET / "release" / "tailrace"), "run", "--threads", str(THREADS), "-c", sql]
         done = subprocess.run(command, env=os.environ | {"ROWS": str(rows)}, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(done.stderr)
+            raise Failure(done.stderr)
         return done.stdout
 
-    def in_process(self, name: str, rows: int, tables: dict[str, str], *arguments: str) -> dict[str, tuple[float, int]]:
-        """The median seconds and the rows out of each contender that tailrace-bench runs."""
-        command = [str(TARGET / "release" / "tailrace-bench"), str(sql_path(name)), f"--runs={self.runs}", *arguments]
-        command += [f"--table={table}:{columns}" for table, columns in tables.items()]
-        output = subprocess.run(
-            command, env=os.environ | {"ROWS": str(rows)}, check=True, stdout=subprocess.PIPE
-        ).stdout
+    def in_process(self, workload: Workload, rows: int, *arguments: str) -> dict[str, tuple[float, int]]:
+        """The median seconds and the rows out of each contender that tailrace-bench runs. Its SQL is kept."""
+        sql = OUTPUT / "sql" / f"{workload.name.replace('/', '-')}.sql"
+        sql.write_text(workload.sql)
+        command = [str(TARGET / "release" / "tailrace-bench"), str(sql), f"--runs={self.runs}", *arguments]
+        command += [f"--table={table}:{columns}" for table, columns in workload.tables.items()]
+        done = subprocess.run(command, env=os.environ | {"ROWS": str(rows)}, stdout=subprocess.PIPE)
+        if done.returncode:
+            raise Failure(f"tailrace-bench ended with status {done.returncode}")
         return {
             name: (statistics.median(measure["seconds"]), measure["rows_out"])
-            for name, measure in json.loads(output).items()
+            for name, measure in json.loads(done.stdout).items()
         }
 
-    def best(self, ways: Iterable[peers.Run]) -> tuple[float, pa.Table]:
-        """The median seconds and the result of the way that was faster when each was tried."""
+    def peer(self, workload: Workload, peer: str) -> float:
+        """The median seconds of the peer's better way, or infinity if neither ended."""
+        ways, runs, best = WAYS[peer], self.runs, math.inf
+        if self.runs == 1 or not workload.peers_race:
+            # Only the answer matters, so one try of the way that loads soonest will do.
+            ways, runs = ["arrow" if peer == "duckdb" else ways[0]], 0
+        elif workload.file_format and peer == "duckdb":
+            ways = ways[:1]
+        for way in ways:
+            done = subprocess.run(
+                [sys.executable, str(ROOT / "bench" / "peer.py"), workload.name, peer, way, str(runs), str(best)],
+                cwd=self.folder,
+                env=os.environ | {"POLARS_MAX_THREADS": str(workload.peer_threads)},
+                capture_output=True,
+                text=True,
+            )
+            if done.returncode == 0:
+                best, outcome = min(best, float(done.stdout)), f"{float(done.stdout):.3f} s"
+            elif done.returncode == -signal.SIGALRM:
+                outcome = "out of time"
+            else:
+                outcome = done.stderr.strip() or f"ended with status {done.returncode}"
+            say(f"  {peer}, {way}: {outcome}")
+        return best
 
-        def timed(run: peers.Run) -> tuple[float, pa.Table]:
-            began = time.perf_counter()
-            result = run()
-            return time.perf_counter() - began, result
-
-        def warm(run: peers.Run) -> float:
-            """Only a short run gains much from the one before it."""
-            first = timed(run)[0]
-            return min(first, timed(run)[0]) if first < 2 else first
-
-        tried = [(warm(run), run) for run in ways]
-        fastest = min(tried, key=lambda pair: pair[0])[1]
-        seconds = [timed(fastest)[0] for _ in range(self.runs - 1)]
-        last, result = timed(fastest)
-        return statistics.median([*seconds, last]), result
-
-    def compare(self, workload: Workload, file_format: str | None = None) -> Comparison:
-        rows = int((FILE_ROWS[file_format] if file_format else workload.rows) * self.scale)
-        file = self.ysb_file(rows, file_format) if file_format else None
-        held = {name: columns for name, columns in workload.tables().items() if not (file and name == "events")}
-        ours = self.in_process(
-            workload.name,
-            rows,
-            held,
-            f"--threads={THREADS},1",
-            f"--export={self.folder}",
-            f"--events={file}" if file else "--limits",
+    def compare(self, workload: Workload) -> Comparison:
+        rows = int(workload.rows * self.scale)
+        file = self.ysb_file(rows, workload.file_format) if workload.file_format else None
+        source = f"--events={file}" if file else "--limits"
+        ours = self.in_process(workload, rows, f"--threads={THREADS},1", f"--export={self.folder}", source)
+        # A bare read of `events` is no limit for two streams.
+        streams = [self.folder / f"{name}.arrow" for name in workload.tables if name != "ads"]
+        seconds = {name: measure[0] for name, measure in ours.items() if len(streams) < 2 or "read" not in name}
+        peers = {peer: self.peer(workload, peer) for peer in WAYS if getattr(workload.queries, peer)}
+        finished = [self.folder / f"result-{peer}.arrow" for peer in peers if peers[peer] < math.inf]
+        if not finished:
+            raise Failure("no peer gave a result to check against")
+        check(finished[0], (path for path in self.folder.glob("result-*.arrow") if path != finished[0]))
+        return Comparison(
+            workload,
+            rows_in=rows * max(1, len(streams)),
+            rows_out=ours[f"tailrace/{THREADS}"][1],
+            size_bytes=sum(path.stat().st_size for path in ([file] if file else streams)),
+            seconds=seconds | (peers if workload.peers_race else {}),
         )
-        tables = {name: read_arrow(self.folder / f"{name}.arrow") for name in held}
-        seconds = {name: measure[0] for name, measure in ours.items()}
-        seconds["duckdb"], wanted = self.best(peers.duckdb_runs(workload, tables, file, THREADS))
-        seconds["polars"], theirs = self.best(peers.polars_runs(workload, tables, file))
-        check(workload, "Polars", theirs, wanted)
-        for result in self.folder.glob("result-*.arrow"):
-            check(workload, result.stem, read_arrow(result), wanted)
-        size = file.stat().st_size if file else tables["events"].nbytes
-        for path in self.folder.iterdir():
-            path.unlink()
-        name = f"{workload.name} from {file_format}" if file_format else workload.name
-        return Comparison(name, rows, wanted.num_rows, size, seconds)
 
     def ysb_file(self, rows: int, file_format: str) -> Path:
         """ysb's events, all six columns. DuckDB writes Parquet again, so that its layout suits the peer."""
-        path, setup = self.folder / f"events.{file_format}", sql_path("ysb").read_text().rsplit("SELECT", 1)[0]
+        path, setup = self.folder / f"events.{file_format}", split(script("ysb"))[0]
         self.tailrace(rows, f"{setup} COPY events TO '{path}'")
         if file_format == "parquet":
             duckdb.execute(f"COPY (FROM '{path}') TO '{path}.again' (FORMAT parquet)")
@@ -139,9 +119,8 @@ class Suite:
         """sg2 with a short window and a long one, over more than the long one's length."""
         rows, sizes = int(400_000_000 * self.scale), [60, 3600]
         measures = self.in_process(
-            "sg2",
+            WORKLOADS["sg2"],
             rows,
-            {"events": "*"},
             f"--threads={THREADS}",
             *(f"--replace=128 seconds:{size} seconds" for size in sizes),
         )
@@ -159,16 +138,28 @@ class Suite:
         return [f"| process start to exit, on a tiny file | {seconds * 1000:.0f} ms |"]
 
     def memory(self) -> list[str]:
-        setup, query = sql_path("ysb").read_text().rsplit("SELECT", 1)
+        setup, query = split(script("ysb"))
         lines = []
         for file_format, rows in [
             (name, int(rows * self.scale)) for name in ("parquet", "csv") for rows in (10_000_000, 100_000_000)
         ]:
             path = self.ysb_file(rows, file_format)
             table = f"CREATE OR REPLACE TABLE events (WATERMARK FOR ts AS ts) WITH (path = '{path}');"
-            peak = self.peak_bytes(rows, f"{setup} {table} SELECT {query}")
+            peak = self.peak_bytes(rows, f"{setup} {table} {query}")
             lines.append(f"| peak resident memory of ysb on {rows:,} rows of {file_format} | {peak / 1e6:.0f} MB |")
             path.unlink()
+        return lines
+
+    def operators(self) -> list[str]:
+        """Each operator's memory, over 20 seconds of event time and over 200."""
+        setup, rows, lines = script("operators"), int(2_000_000 * self.scale), []
+        for view in re.findall(r"CREATE VIEW (\w+)", setup):
+            sql = f"{setup} SELECT count(*), max(value) FROM {view}"
+            few, many = (self.peak_bytes(count, sql) / 1e6 for count in (rows, 10 * rows))
+            lines.append(
+                f"| peak resident memory of {view.replace('_', ' ')} on {rows:,} and {10 * rows:,} rows "
+                f"| {few:.0f} MB and {many:.0f} MB |"
+            )
         return lines
 
     def peak_bytes(self, rows: int, sql: str) -> int:
@@ -178,40 +169,50 @@ class Suite:
             "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
         )
         peaks = [int(self.tailrace(rows, sql, [sys.executable, "-c", parent])) for _ in range(min(3, self.runs))]
-        return max(peaks) * (1 if sys.platform == "darwin" else 1024)
+        return max(peaks) * MAXRSS_UNIT
 
 
 def main() -> None:
-    comparisons = {workload.name: (workload, None) for workload in WORKLOADS} | {
-        f"ysb-{name}": (YSB, name) for name in FILE_ROWS
-    }
-    others = {"startup": Suite.startup, "memory": Suite.memory, "sliding": Suite.sliding}
+    others = {"startup": Suite.startup, "memory": Suite.memory, "operators": Suite.operators, "sliding": Suite.sliding}
+    known = [*WORKLOADS, *others]
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join([*comparisons, *others])}; all by default")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(known)}, or the part before a slash; all by default"
+    )
     parser.add_argument(
         "--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little"
     )
     arguments = parser.parse_args()
-    names = arguments.names or [*comparisons, *others]
-    if unknown := [name for name in names if name not in comparisons and name not in others]:
-        parser.error(f"no benchmark is named {unknown[0]}")
+    names = []
+    for wanted in arguments.names or known:
+        if not (matching := [name for name in known if wanted in (name, name.split("/")[0])]):
+            parser.error(f"no benchmark is named {wanted}")
+        names += matching
 
-    output = TARGET / "bench"
-    output.mkdir(parents=True, exist_ok=True)
-    compared, lines = [], []
-    with tempfile.TemporaryDirectory(dir=output) as folder:
-        suite = Suite(0.01, 1, Path(folder)) if arguments.quick else Suite(1, 5, Path(folder))
-        for name in names:
-            print(f"running {name}", file=sys.stderr, flush=True)
-            if name in comparisons:
-                compared.append(suite.compare(*comparisons[name]))
-            else:
-                lines += others[name](suite)
-    text = markdown(compared, lines, THREADS)
-    (output / "results.md").write_text(text)
-    if compared:
-        draw_chart(compared, THREADS, output / "results.svg")
-    print(f"{text}\nWritten to {output}")
+    (OUTPUT / "sql").mkdir(parents=True, exist_ok=True)
+    scale, runs = (0.01, 1) if arguments.quick else (1, 5)
+    compared: list[Comparison] = []
+    lines, failed = [], []
+    for name in names:
+        say(f"running {name}")
+        with tempfile.TemporaryDirectory(dir=OUTPUT) as folder:
+            suite = Suite(scale, runs, Path(folder))
+            try:
+                if name in WORKLOADS:
+                    compared.append(suite.compare(WORKLOADS[name]))
+                    say(markdown(compared[-1:], []))
+                else:
+                    lines += (measured := others[name](suite))
+                    say(markdown([], measured))
+            except Failure as failure:
+                say(f"{name} failed: {failure}")
+                failed.append(name)
+                lines.append(f"| {name} | failed |")
+        (OUTPUT / "results.md").write_text(markdown(compared, lines))
+    draw_chart(compared, OUTPUT / "results.svg")
+    print(f"{markdown(compared, lines)}\nWritten to {OUTPUT}")
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
