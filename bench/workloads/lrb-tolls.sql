@@ -6,10 +6,10 @@ CREATE TABLE reports (ts TIMESTAMP, vehicle BIGINT, feet INT, speed INT) WITH (
   'fields.vehicle.max' = 99999, 'fields.feet.max' = 5279, 'fields.speed.max' = 80);
 
 -- A vehicle keeps to one segment, and a quarter of the segments have over 50.
--- In each minute about a hundred pairs of vehicles stand at the start of theirs.
+-- In each minute about 250 pairs of vehicles stand at the start of theirs.
 CREATE VIEW events AS
 SELECT ts, vehicle, CAST(vehicle % 10 AS INT) AS highway, CAST(vehicle / 10 % 2 AS INT) AS direction,
-  CAST(vehicle * vehicle / 100000000 * 5280 + if((vehicle / 40 + minute(ts)) % 499 = 0, 0, feet) AS INT) AS position,
+  CAST(vehicle * vehicle / 100000000 * 5280 + if((vehicle / 40 + minute(ts)) % 199 = 0, 0, feet) AS INT) AS position,
   speed
 FROM reports;
 
