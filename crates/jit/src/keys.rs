@@ -52,6 +52,12 @@ impl KeyTable {
         }
     }
 
+    /// Forgets every key, and makes room for so many.
+    pub fn clear(&mut self, keys: usize) {
+        self.store = Store::with_capacity(keys, self.program.shape.width());
+        (self.recent, self.dense) = Default::default();
+    }
+
     /// A number greater than that of every key.
     pub fn bound(&self) -> usize {
         if self.program.values.is_empty() { 1 } else { self.store.table.len() }
@@ -81,7 +87,9 @@ impl KeyTable {
         const UNSEEN: u32 = u32::MAX;
         let (values, (base, numbers)) = (key.as_primitive::<T>().values(), &self.dense);
         let place = |value: T::Native, base: i64| value.into().wrapping_sub(base) as usize;
-        if numbers.is_empty() && self.store.table.is_empty() {
+        let is_far =
+            |value: &T::Native| (*value).into().abs_diff(values[0].into()) > 4 * self.store.table.len() as u64 + 1024;
+        if numbers.is_empty() && (self.store.table.is_empty() || values.iter().take(64).any(is_far)) {
             return self.by_hash(std::slice::from_ref(key), key.len());
         }
         let mut ids: Vec<u32> =

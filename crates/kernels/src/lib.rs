@@ -6,7 +6,7 @@ mod selection;
 mod simd;
 mod table;
 
-pub use pairs::{Parts, Sorter};
+pub use pairs::{MergeJoin, Parts, Sorter};
 pub use selection::{CHUNK_ROWS, Mask, Selection};
 pub use simd::{Lane, Simd, prefetch, scan};
 pub use table::HashTable;

@@ -281,6 +281,12 @@ impl Plan {
                     return left.filter_by_lookup(right, terms.keys, kind == JoinKind::Anti, settings);
                 }
                 _ if looks_up => return left.join_by_lookup(right, kind, condition),
+                JoinKind::Anti if endless == [true, false] => {
+                    return Err(Error::unsupported(
+                        "NOT IN, or an anti join on more than equalities, on endless input",
+                    )
+                    .hint("write NOT EXISTS (SELECT 1 FROM b WHERE b.k = a.k)"));
+                }
                 _ if endless.contains(&true) && (kind.keeps(0) || kind.keeps(1)) => {
                     return Err(Error::unsupported("an outer or anti join that would wait for matches without end")
                         .hint("join on a window, or bound the times: b.ts BETWEEN a.ts AND a.ts + INTERVAL '1' HOUR")
@@ -331,7 +337,12 @@ impl Plan {
         if time.columns().iter().any(|column| *column >= width) || !matches!(time.ty, DataType::Timestamp(..)) {
             return Err(Error::query("FOR SYSTEM_TIME AS OF takes a time of the table on its left").near("join"));
         }
-        if self.is_processing_time(&time) && !right.is_endless() {
+        if self.is_processing_time(&time) {
+            if right.is_endless() {
+                return Err(Error::unsupported("FOR SYSTEM_TIME AS OF PROCTIME() with a table that never ends")
+                    .hint("join as of the left table's event time")
+                    .near("join"));
+            }
             return self.join(right, kind, condition, &[], settings);
         }
         let (right, key) = right.versions();
@@ -359,7 +370,7 @@ impl Plan {
         Ok(joined.project(outputs))
     }
 
-    fn is_processing_time(&self, time: &Expr) -> bool {
+    pub(crate) fn is_processing_time(&self, time: &Expr) -> bool {
         match (&self.node, time.as_column()) {
             (Node::Project(exprs), Some(column)) => self.inputs[0].is_processing_time(&exprs[column]),
             (Node::Filter(_) | Node::Lookup { .. }, Some(column)) if column < self.inputs[0].columns.len() => {
@@ -416,6 +427,10 @@ fn nearest(
 ) -> Result<Plan> {
     if !matches!(kind, JoinKind::Inner | JoinKind::Left) {
         return Err(Error::unsupported("an ASOF or temporal join that is neither inner nor left").near("join"));
+    }
+    if !times[0].ty.is_temporal() && inputs.iter().any(Plan::is_endless) {
+        let by = types::name(&times[0].ty);
+        return Err(Error::unsupported(format!("an ASOF join by {by} on an input that never ends")).near("on"));
     }
     let (mut timed, ttl) = ([false; 2], watermark::ttl(&times[0], settings));
     for side in 0..2 {

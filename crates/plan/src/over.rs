@@ -276,6 +276,11 @@ impl Draft {
 
     /// A frame whose offsets are as they were written, with a sign before them.
     fn frame(&mut self, written: &Frame<(i64, String)>) -> Result<Frame> {
+        if written.start.as_ref().zip(written.end.as_ref()).is_some_and(|(start, end)| start.0 > end.0) {
+            return Err(
+                Error::query("the frame starts after its end").hint("write BETWEEN the earlier bound AND the later")
+            );
+        }
         let mut offset = |bound: &Option<(i64, String)>| match bound {
             Some((0, _)) if written.by_range && !self.has_order => Ok(None),
             Some((0, _)) => Ok(Some(0)),
@@ -335,7 +340,19 @@ impl Plan {
         let width = self.columns.len();
         order.retain(|key| key.value.as_literal().is_none());
         let has_order = !order.is_empty();
-        let (mut input, over) = self.ordered(keys, order)?;
+        let (mut input, mut over) = self.ordered(keys, order)?;
+        // Rows are read in batches, but by processing time no two are peers.
+        let has_offset = |(_, frame): &(_, Frame<(i64, String)>)| {
+            frame.by_range && [&frame.start, &frame.end].into_iter().flatten().any(|(sign, _)| *sign != 0)
+        };
+        if let [key] = &over.order[..]
+            && input.is_processing_time(&key.value)
+            && !calls.iter().any(has_offset)
+        {
+            let (placed, value) = input.with_place();
+            input = placed;
+            over.order.push(SortKey { value, ..key.clone() });
+        }
         let mut place = None;
         if calls.iter().any(|(call, _)| call.needs_order() && !FUNCTIONS.contains(&call.name.as_str())) {
             let (placed, column) = input.with_place();
@@ -423,8 +440,11 @@ impl Plan {
             _ => {}
         }
         if over.pace == Pace::End && self.is_endless() {
-            let what =
-                if looks_ahead { "LEAD, or a frame that looks ahead," } else { "OVER in an order other than time" };
+            let what = match over.order.first() {
+                _ if looks_ahead => "LEAD, or a frame that looks ahead,",
+                Some(key) if key.descending => "OVER in descending order, as for keeping a key's last row,",
+                _ => "OVER in an order other than time",
+            };
             return Err(Error::unsupported(format!("{what} on an input that never ends"))
                 .hint(
                     "ORDER BY the watermark's column and end the frame at CURRENT ROW, or PARTITION BY a window's end",

@@ -75,6 +75,13 @@ impl Tracer {
                 if plan.lag.is_some() {
                     return Ok(true);
                 }
+                if endless {
+                    let message =
+                        format!("\"{}\" has no watermark after the join or aggregate that gives it", self.name);
+                    return Err(Error::query(message)
+                        .hint("use a bound of its windows, or a time that it joins on, from a side that cannot be NULL")
+                        .near(&self.name));
+                }
             }
             _ => {}
         }
@@ -121,6 +128,7 @@ impl Plan {
         match &self.node {
             Node::Scan(table, _) => table.watermark.as_ref().map(|watermark| watermark.time.clone()),
             Node::Project(exprs) => through(&self.inputs[0].event_time()?, exprs),
+            Node::Over(over) if over.timed => Some(over.order[0].value.clone()),
             Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place | Node::Over(_) => {
                 self.inputs[0].event_time()
             }

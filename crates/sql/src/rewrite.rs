@@ -5,7 +5,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use datafusion_sql::sqlparser::ast::*;
 use tailrace_plan::window::BOUND_NAMES;
-use tailrace_plan::{Error, Result, aggregate};
+use tailrace_plan::{Error, Result, aggregate, functions};
 
 use crate::{group_window, using};
 
@@ -108,7 +108,13 @@ impl VisitorMut for Rewriter {
             Expr::BinaryOp { left, op: BinaryOperator::BitwiseXor, .. } => {
                 return Break(Error::unsupported("the operator ^").hint("use power(a, b)").near(left.to_string()));
             }
-            Expr::Interval(interval) if interval.last_field.is_none() => interval.leading_precision = None,
+            Expr::Interval(interval) if interval.last_field.is_none() => {
+                interval.leading_precision = None;
+                if let Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) = &*interval.value {
+                    *interval.value = text(digits);
+                }
+            }
+            Expr::Function(call) if let Some(error) = misuse(call) => return Break(error),
             Expr::Floor { expr: time, field: CeilFloorKind::DateTimeField(unit) }
                 if *unit != DateTimeField::NoDateTime =>
             {
@@ -153,10 +159,27 @@ impl VisitorMut for Rewriter {
     }
 }
 
+/// The error for a clause that DataFusion would pass over in silence.
+fn misuse(call: &Function) -> Option<Error> {
+    let (FunctionArguments::List(list), name) = (&call.args, call.name.to_string()) else { return None };
+    let distinct = list.duplicate_treatment == Some(DuplicateTreatment::Distinct);
+    let has_clause = distinct || call.over.is_some() || call.filter.is_some() || !call.within_group.is_empty();
+    let has_star = list
+        .args
+        .iter()
+        .any(|arg| matches!(arg, FunctionArg::Unnamed(arg) if !matches!(arg, FunctionArgExpr::Expr(_))));
+    let error = match has_clause && functions::exists(&name) {
+        true => Error::query(format!("{name} is no aggregate, and takes no OVER, FILTER, DISTINCT or WITHIN GROUP")),
+        false if distinct && has_star => Error::unsupported("DISTINCT * inside an aggregate").hint("list the columns"),
+        false => return None,
+    };
+    Some(error.near(name))
+}
+
 /// `WITHIN GROUP (ORDER BY x)` gives the order of a list, and the first argument of any other aggregate.
 fn order_within(name: &str, list: &mut FunctionArgumentList, order: Vec<OrderByExpr>) {
     let Some(first) = order.first() else { return };
-    let is_list = ["array_agg", "string_agg", "listagg"].contains(&name);
+    let is_list = ["array_agg", "list", "string_agg", "listagg", "group_concat"].contains(&name);
     if !is_list {
         list.args.splice(0..0, order.iter().map(|key| FunctionArg::Unnamed(FunctionArgExpr::Expr(key.expr.clone()))));
     }

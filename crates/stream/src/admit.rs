@@ -1,10 +1,12 @@
 //! Which windows a row counts in: those that hold its time and end after its watermark. For an
 //! operator that takes rows in order of time, whether it counts at all: if it is not behind that.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::DataType;
 use tailrace_plan::job::{Progress, Slot, Timing};
 use tailrace_plan::window::{NO_WATERMARK, Pane, START, TIME, Windows};
@@ -153,15 +155,34 @@ pub fn judge(time: Slot, can_be_late: bool, raised: Option<Slot>, mut frame: Fra
 pub fn expand(timing: Timing, bounds: [Slot; 3], mut frame: Frame, live: &[Slot], pass: &mut Pass) -> Result<Frame> {
     let mut placer = Placer::new(timing, &frame, pass)?;
     let ty = frame.column(timing.time)?.data_type().clone();
-    let (mut rows, mut windows) = (vec![], vec![]);
-    for row in 0..frame.rows {
-        let pane = placer.row_pane(row, &frame, pass);
-        windows.extend(pane.first..=pane.last);
-        rows.resize(windows.len(), row as u32);
+    // Runs of results that have one window, and the row of each result once that is not just its own.
+    let (mut runs, mut sources) = (Vec::<(i64, usize)>::new(), None::<Vec<u32>>);
+    let mut add = |window: i64, count: usize| match runs.last_mut() {
+        Some((last, rows)) if *last == window => *rows += count,
+        _ => runs.push((window, count)),
+    };
+    for (chunk, rows) in chunks(frame.rows).enumerate() {
+        let (least, greatest) = placer.times.bounds[chunk];
+        let (pane, times) = placer.pane(least).clone();
+        if pane.first == pane.last && times.contains(&greatest) && placer.is_in_time(chunk, &rows, &frame, pass) {
+            add(pane.first, rows.len());
+            sources.iter_mut().for_each(|sources| sources.extend(rows.start as u32..rows.end as u32));
+            continue;
+        }
+        for row in rows {
+            let pane = placer.row_pane(row, &frame, pass);
+            (pane.first..=pane.last).for_each(|window| add(window, 1));
+            if pane.first != pane.last || sources.is_some() {
+                sources
+                    .get_or_insert_with(|| (0..row as u32).collect())
+                    .extend((pane.first..=pane.last).map(|_| row as u32));
+            }
+        }
     }
     frame.keep(live);
-    let mut frame = frame.take(rows.into())?;
-    let runs: Vec<(i64, usize)> = windows.chunk_by(i64::eq).map(|run| (run[0], run.len())).collect();
+    if let Some(sources) = sources {
+        frame = frame.take(sources.into())?;
+    }
     frame.columns.extend(bound_columns(&timing.windows, &runs, &ty, bounds, live)?);
     Ok(frame)
 }
@@ -179,9 +200,29 @@ pub fn bound_columns(
         let bound = |window| {
             if which == START { windows.start(window) } else { windows.end(window) - i64::from(which == TIME) }
         };
-        let mut times = Vec::with_capacity(rows);
-        runs.iter().for_each(|(window, rows)| times.resize(times.len() + rows, bound(*window)));
-        Ok((slot, types::recast(&(Arc::new(Int64Array::from(times)) as ArrayRef), ty)?))
+        let times = match runs {
+            [(window, rows)] => repeated(bound(*window), *rows),
+            _ => {
+                let mut times = Vec::with_capacity(rows);
+                runs.iter().for_each(|(window, rows)| times.resize(times.len() + rows, bound(*window)));
+                times.into()
+            }
+        };
+        Ok((slot, types::recast(&(Arc::new(Int64Array::new(times, None)) as ArrayRef), ty)?))
     };
     bounds.into_iter().enumerate().filter(|(_, slot)| live.contains(slot)).map(column).collect()
+}
+
+/// One value so many times. A large window's frames all share the thread's one copy of each bound.
+fn repeated(value: i64, rows: usize) -> ScalarBuffer<i64> {
+    thread_local!(static RECENT: RefCell<[ScalarBuffer<i64>; 4]> = RefCell::default());
+    RECENT.with_borrow_mut(|recent| {
+        let found = recent.iter().position(|known| known.len() >= rows && known.first() == Some(&value));
+        let found = found.unwrap_or_else(|| {
+            recent.rotate_right(1);
+            recent[0] = vec![value; rows].into();
+            0
+        });
+        recent[found].slice(0, rows)
+    })
 }

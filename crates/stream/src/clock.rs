@@ -17,6 +17,7 @@ pub struct Times {
     pub values: Int64Array,
     /// The least and greatest time of each chunk. The least is the greater if all are NULL.
     pub bounds: Vec<(i64, i64)>,
+    simd: Simd,
 }
 
 /// The rows of each chunk of a batch.
@@ -31,7 +32,7 @@ impl Times {
             None => simd.bounds(&values.values()[rows]),
             Some(_) => simd.bounds(&values.slice(rows.start, rows.len()).iter().flatten().collect::<Vec<_>>()),
         });
-        Times { bounds: bounds.collect(), values }
+        Times { bounds: bounds.collect(), values, simd }
     }
 
     pub fn get(&self, row: usize) -> Option<i64> {
@@ -94,7 +95,7 @@ impl<'a> Watermarks<'a> {
     pub fn none_behind(&self, first: usize, last: usize) -> bool {
         let start = first / CHUNK_ROWS * CHUNK_ROWS;
         let (times, before) = (&self.times.values.values()[start..=last], self.before[first / CHUNK_ROWS]);
-        let ascends = times.iter().zip(&times[1..]).fold(true, |ascends, (a, b)| ascends & (a <= b));
+        let (ascends, _) = self.times.simd.ascends(times);
         let in_time =
             |greatest: i64, time: &i64| (*time >= watermark(greatest, self.delay)).then(|| greatest.max(*time));
         !self.given

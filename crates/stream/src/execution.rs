@@ -12,7 +12,7 @@ use arrow::datatypes::{DataType, SchemaRef};
 use parking_lot::Mutex;
 use tailrace_jit::{LookupTable, Scope};
 use tailrace_kernels::Simd;
-use tailrace_plan::job::{Input, Job, Origin, Progress, Slot, Step, Task, Work};
+use tailrace_plan::job::{Closing, Input, Job, Origin, Progress, Slot, Step, Task, Work};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Notify, Request, Table};
 use tailrace_plan::window::NO_WATERMARK;
@@ -20,12 +20,14 @@ use tailrace_plan::{Error, Result};
 
 use crate::feed::Feed;
 use crate::finish::Finish;
+use crate::frame::Frame;
 use crate::morsel::Places;
 use crate::operator::{Operator, Reached, Station};
 use crate::outbox::{Delivery, Key, Outbox};
 use crate::pipeline::Pipeline;
-use crate::portable::{Partials, Snapshot};
+use crate::portable::{Saved, Snapshot};
 use crate::report::{Kind, Report};
+use crate::rows::ship::{deal, parcel};
 use crate::stage::{Pass, Stages};
 use crate::wake::Sleepers;
 
@@ -167,7 +169,7 @@ impl Execution {
                 counts_rows,
             });
         }
-        let station = |operator| Station::new(operator, &scope, &job.outputs, &mut lanes);
+        let station = |operator| Station::new(operator, &scope, &job.outputs, &mut lanes, options.workers);
         let stations = job.operators.into_iter().map(station).collect::<Result<Vec<_>>>()?;
         refuse_endless_order(
             partitions.iter().filter(|(_, endless, ..)| *endless).map(|(input, ..)| &readers[*input]),
@@ -218,9 +220,9 @@ impl Execution {
         }
     }
 
-    pub(crate) fn save(&self, operator: usize, groups: impl IntoIterator<Item = Partials>, latest: i64) {
+    pub(crate) fn save(&self, operator: usize, parts: impl IntoIterator<Item = Saved>, latest: i64) {
         let mut saved = self.saved.lock();
-        saved.groups.extend(groups.into_iter().map(|partials| (operator, partials)));
+        saved.parts.extend(parts.into_iter().map(|part| (operator, part)));
         saved.latest.push((operator, latest));
     }
 
@@ -228,15 +230,31 @@ impl Execution {
     pub(crate) fn start(&self, index: usize, worker: usize, pass: &mut Pass) -> Result<(Box<dyn Operator>, i64)> {
         let station = &self.stations[index];
         let mut operator = station.start(self, worker)?;
-        let (Some(snapshot), Task::Groups(aggregation)) = (&self.options.resume, &station.task) else {
-            return Ok((operator, NO_WATERMARK));
-        };
-        for (_, partials) in snapshot.groups.iter().filter(|(own, _)| *own == index) {
-            operator.accept(0, partials.owned_by((&station.code, aggregation.keys), worker, self.options.workers)?);
+        let Some(snapshot) = &self.options.resume else { return Ok((operator, NO_WATERMARK)) };
+        let (workers, mut waiting, mut kept) = (self.options.workers, vec![], [vec![], vec![]]);
+        let own =
+            |side: usize, rows: &Frame| Ok::<_, Error>(deal(station, side, rows.clone())?.into_iter().nth(worker));
+        for (_, part) in snapshot.parts.iter().filter(|(own, _)| *own == index) {
+            match (part, &station.task) {
+                (Saved::Groups(groups), Task::Groups(aggregation)) => {
+                    waiting.push((0, groups.owned_by((&station.code, aggregation.keys), worker, workers)?))
+                }
+                (Saved::Waiting(side, rows), _) if let Some(rows) = own(*side, rows)? => {
+                    waiting.push((*side, parcel(&station.sides[*side], &rows)?))
+                }
+                (Saved::Kept(side, rows), _) => kept[*side].extend(own(*side, rows)?),
+                _ => {}
+            }
         }
+        for (side, kept) in kept.into_iter().enumerate().filter(|(_, kept)| kept.iter().any(|rows| rows.rows > 0)) {
+            operator.restore(side, Frame::concat(kept)?)?;
+        }
+        waiting.into_iter().for_each(|(side, partials)| operator.accept(side, partials));
         let latest = snapshot.latest.iter().filter(|(own, _)| *own == index).fold(NO_WATERMARK, |a, (_, b)| a.max(*b));
         // The groups of a changelog have been given already.
-        operator.next(Reached { watermark: NO_WATERMARK, latest }, pass)?;
+        if matches!(station.closing(), Some(Closing::Updates(_))) {
+            operator.next(Reached { watermark: NO_WATERMARK, latest }, pass)?;
+        }
         Ok((operator, latest))
     }
 }

@@ -11,7 +11,7 @@ use tailrace_plan::job::Slot;
 use tailrace_plan::{Error, Result};
 
 /// The live slots of some rows.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Frame {
     pub columns: Columns,
     pub rows: usize,

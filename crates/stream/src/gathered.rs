@@ -1,8 +1,12 @@
 //! One worker's panes, where some cell keeps values or a sketch. Compiled code finds each row's
-//! group, and each cell then takes the rows of a whole frame at once.
+//! group, and each cell then takes many rows at once.
+//!
+//! With more groups than the cache holds, rows are first partitioned by their group's number as they
+//! come, and added a part at a time.
 
 use std::collections::BTreeMap;
 
+use arrow::buffer::ScalarBuffer;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::{Parts, Simd};
 use tailrace_plan::Result;
@@ -17,33 +21,82 @@ use crate::portable::Partials;
 /// The groups in one exported batch, but for the last.
 const BATCH_ROWS: usize = 1 << 11;
 
+/// The groups whose cells fit the cache, and the most parts that rows are split into.
+const CACHED_GROUPS: usize = 1 << 11;
+const MOST_PARTS: usize = 64;
+/// The rows that may wait for each group, and in all.
+const WAITING_ROWS_PER_GROUP: usize = 32;
+const MOST_WAITING_ROWS: usize = 1 << 22;
+
 pub struct Gathered {
     keys: KeyTable,
     cells: Vec<Box<dyn Stacks>>,
+    /// For each part, rows that wait, with their groups.
+    waiting: Vec<Vec<(Frame, ScalarBuffer<u32>)>>,
+    waiting_rows: usize,
 }
 
 impl Gathered {
     pub fn new(code: &KeyCode, grouping: &Grouping, simd: Simd) -> Gathered {
-        Gathered {
-            keys: KeyTable::new(code),
-            cells: grouping.cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
+        let cells = grouping.cells.iter().map(|cell| stacks::of(cell, simd)).collect();
+        Gathered { keys: KeyTable::new(code), cells, waiting: vec![], waiting_rows: 0 }
+    }
+
+    pub fn add(&mut self, grouping: &Grouping, mut frame: Frame) -> Result<()> {
+        const SPLIT_ROWS: usize = 1 << 16;
+        let keys = grouping.keys.iter().map(|key| frame.value(key).cloned()).collect::<Result<Vec<_>>>()?;
+        let (ids, groups) = (self.keys.identify(&keys, frame.rows)?, self.keys.bound());
+        self.cells.iter_mut().for_each(|cell| cell.resize(BACK, groups));
+        if groups < 4 * CACHED_GROUPS || frame.rows < SPLIT_ROWS / 8 {
+            return self.add_now(grouping, &frame, &ids);
+        }
+        frame.columns.retain(|slot, _| {
+            grouping.cells.iter().flat_map(|cell| &cell.args).any(|arg| arg.as_column() == Some(*slot))
+        });
+        let shift = groups.div_ceil(MOST_PARTS).max(CACHED_GROUPS).next_power_of_two().ilog2();
+        self.waiting.resize_with(MOST_PARTS, Vec::new);
+        for (ids, start) in ids.chunks(SPLIT_ROWS).zip((0..).step_by(SPLIT_ROWS)) {
+            let parts = Parts::new(&ids.iter().map(|id| id >> shift).collect::<Vec<_>>(), MOST_PARTS);
+            let (ranges, moved_ids): (Vec<_>, ScalarBuffer<u32>) = (
+                parts.ranges().collect(),
+                parts.pointers.iter().map(|row| ids[*row as usize]).collect::<Vec<_>>().into(),
+            );
+            let moved = frame.slice(start..start + ids.len()).reordered(parts.pointers)?;
+            for (part, rows) in self.waiting.iter_mut().zip(ranges).filter(|(_, rows)| !rows.is_empty()) {
+                part.push((moved.slice(rows.clone()), moved_ids.slice(rows.start, rows.len())));
+            }
+        }
+        self.waiting_rows += frame.rows;
+        if self.waiting_rows >= MOST_WAITING_ROWS.min(WAITING_ROWS_PER_GROUP * groups) {
+            self.add_waiting(grouping)
+        } else {
+            Ok(())
         }
     }
 
-    pub fn add(&mut self, grouping: &Grouping, frame: &Frame) -> Result<()> {
-        let keys = grouping.keys.iter().map(|key| frame.value(key).cloned()).collect::<Result<Vec<_>>>()?;
-        let ids = self.keys.identify(&keys, frame.rows)?;
-        for (cell, states) in grouping.cells.iter().zip(&mut self.cells) {
-            states.resize(BACK, self.keys.bound());
-            states.add_rows(BACK, &Args::new(cell, frame)?, &ids);
-        }
-        Ok(())
+    fn add_now(&mut self, grouping: &Grouping, frame: &Frame, ids: &[u32]) -> Result<()> {
+        let mut cells = grouping.cells.iter().zip(&mut self.cells);
+        cells.try_for_each(|(cell, states)| Args::new(cell, frame).map(|args| states.add_rows(BACK, &args, ids)))
+    }
+
+    fn add_waiting(&mut self, grouping: &Grouping) -> Result<()> {
+        self.waiting_rows = 0;
+        std::mem::take(&mut self.waiting)
+            .into_iter()
+            .flatten()
+            .try_for_each(|(frame, ids)| self.add_now(grouping, &frame, &ids))
     }
 
     /// Turns panes into their portable form, split by the worker that owns each key.
-    pub fn export(panes: BTreeMap<Pane, Gathered>, workers: usize) -> Result<Vec<(usize, Partials)>> {
+    pub fn export(
+        grouping: &Grouping,
+        panes: BTreeMap<Pane, Gathered>,
+        workers: usize,
+    ) -> Result<Vec<(usize, Partials)>> {
         let mut batches = vec![];
-        for (pane, Gathered { keys, mut cells }) in panes {
+        for (pane, mut groups) in panes {
+            groups.add_waiting(grouping)?;
+            let Gathered { keys, mut cells, .. } = groups;
             let owners: Vec<u32> = (0..keys.bound() as u32).map(|id| keys.owner(id, workers) as u32).collect();
             let parts = Parts::new(&owners, workers);
             for (worker, own) in parts.ranges().enumerate() {

@@ -12,7 +12,7 @@ use tailrace_plan::window::FINAL_WATERMARK;
 use crate::admit::bound_columns;
 use crate::frame::Frame;
 use crate::operator::{Operator, Reached, Station};
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::slide::Slide;
 use crate::stage::Pass;
 
@@ -84,7 +84,7 @@ impl Operator for Groups {
         Ok(Some(frame))
     }
 
-    fn export(self: Box<Self>) -> Result<Vec<Partials>> {
-        self.slide.export(matches!(self.closing, Closing::Updates(_)))
+    fn export(self: Box<Self>) -> Result<Vec<Saved>> {
+        Ok(self.slide.export(matches!(self.closing, Closing::Updates(_)))?.into_iter().map(Saved::Groups).collect())
     }
 }

@@ -20,6 +20,12 @@ impl Keyed {
         Keyed { code: code.clone(), table: KeyTable::new(code), until: vec![], swept: 0 }
     }
 
+    /// Forgets every key, and makes room for so many.
+    pub fn clear(&mut self, keys: usize) {
+        self.table.clear(keys);
+        self.until.clear();
+    }
+
     /// The number of each row's key, which is in these slots.
     pub fn identify(&mut self, frame: &Frame, slots: &[Slot]) -> Result<Vec<u32>> {
         let keys = slots.iter().map(|slot| frame.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;

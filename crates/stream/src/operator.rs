@@ -15,7 +15,7 @@ use crate::execution::Execution;
 use crate::frame::Frame;
 use crate::groups::Groups;
 use crate::pipeline::Pipeline;
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::rows::{asof::Asof, counts::Counts, join::Join, over::Over, sessions::SessionRows, sliding::Sliding};
 use crate::sessions::Sessions;
 use crate::stage::{Pass, Stages};
@@ -51,9 +51,12 @@ pub trait Operator {
         false
     }
 
-    /// All that it holds, as groups that it would accept.
-    fn export(self: Box<Self>) -> Result<Vec<Partials>> {
-        Err(Error::unsupported("exporting the state of an operator that keeps rows"))
+    /// All that it holds.
+    fn export(self: Box<Self>) -> Result<Vec<Saved>>;
+
+    /// Before anything else, takes all that any worker had kept of a side, for the keys that are now its own.
+    fn restore(&mut self, _side: usize, _kept: Frame) -> Result<()> {
+        Err(Error::internal("an operator got state that it does not export"))
     }
 }
 
@@ -69,7 +72,9 @@ pub struct Station {
     pub sides: Vec<Side>,
     pub results: Vec<Slot>,
     pub at: Option<Slot>,
-    pub hoard: Option<&'static str>,
+    /// Whether its state grows without end.
+    pub hoards: bool,
+    pub workers: usize,
     /// The code for its keys, and for those and then a time.
     pub code: KeyCode,
     pub code_with_time: KeyCode,
@@ -83,6 +88,7 @@ impl Station {
         scope: &Arc<Scope>,
         outputs: &[job::Output],
         lanes: &mut Vec<usize>,
+        workers: usize,
     ) -> Result<Arc<Station>> {
         let job::Operator { mut task, sides, results, at, hoard, pipeline } = operator;
         let (keys, time) = match &task {
@@ -96,7 +102,18 @@ impl Station {
         let rest = if let Task::Join(_, rest) = &mut task { rest.take() } else { None };
         let rest = rest.map(|rest| Rest { needs: rest.needs, stages: Stages::new(rest.stages, scope) });
         let pipeline = Pipeline::new(pipeline, scope, outputs, lanes)?;
-        Ok(Arc::new(Station { task, sides, results, at, hoard, code, code_with_time, rest, pipeline }))
+        Ok(Arc::new(Station {
+            task,
+            sides,
+            results,
+            at,
+            hoards: hoard.is_some(),
+            workers,
+            code,
+            code_with_time,
+            rest,
+            pipeline,
+        }))
     }
 
     /// How its groups end, if it takes groups.
@@ -127,11 +144,9 @@ impl Station {
                 }
             }
             Task::Sessions(gap) => Box::new(SessionRows::new(self, *gap, scope, simd)),
-            Task::Over(over) if self.sides[0].broadcast => {
-                Box::new(Sliding::new(self, over, worker, execution.options.workers, simd))
-            }
+            Task::Over(over) if self.sides[0].broadcast => Box::new(Sliding::new(self, over, worker, simd)),
             Task::Over(over) => Box::new(Over::new(self, over, simd)),
-            Task::Counts(over, windows) => Box::new(Counts::new(self, over, *windows, simd)),
+            Task::Counts(over, windows) => Box::new(Counts::new(self, over, *windows, scope, simd)),
             Task::Join(join, _) => match join.reach {
                 Reach::Nearest { forward, strict, ttl } => {
                     Box::new(Asof::new(self, join.kind, (forward, strict, ttl), scope, simd))

@@ -85,7 +85,7 @@ impl Panes {
                 for (pane, rows) in members {
                     let run = rows[0] as usize..rows[rows.len() - 1] as usize + 1;
                     let own = if run.len() == rows.len() { frame.slice(run) } else { frame.clone().reordered(rows)? };
-                    open.entry(pane).or_insert_with(|| Gathered::new(code, grouping, pass.simd)).add(grouping, &own)?;
+                    open.entry(pane).or_insert_with(|| Gathered::new(code, grouping, pass.simd)).add(grouping, own)?;
                 }
             }
         }
@@ -93,7 +93,7 @@ impl Panes {
     }
 
     /// Gives up the panes whose first window is before `first`, split by the worker that owns each key.
-    pub fn close(&mut self, first: i64, workers: usize) -> Result<Vec<(usize, Partials)>> {
+    pub fn close(&mut self, grouping: &Grouping, first: i64, workers: usize) -> Result<Vec<(usize, Partials)>> {
         fn before<T>(open: &mut BTreeMap<Pane, T>, first: i64) -> BTreeMap<Pane, T> {
             let later = open.split_off(&Pane { first, last: i64::MIN });
             std::mem::replace(open, later)
@@ -105,7 +105,7 @@ impl Panes {
                     .map(|(worker, batch)| (worker, Partials { columns: batch.columns, panes: batch.panes }))
                     .collect())
             }
-            Panes::Gathered(_, open) => Gathered::export(before(open, first), workers),
+            Panes::Gathered(_, open) => Gathered::export(grouping, before(open, first), workers),
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::frame::Frame;
 use crate::operator::Reached;
 use crate::outbox::{Key, Piece};
 use crate::panes::{Code, Panes};
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::rows::ship::Shipper;
 use crate::select::values;
 use crate::stage::{Pass, Stages};
@@ -139,9 +139,7 @@ impl Running {
                 }
                 panes.add(grouping, &frame, pass)
             }
-            (Ending::Rows { columns, .. }, .., Some(shipper)) => {
-                shipper.push(&frame, rows, columns, self.execution.options.workers)
-            }
+            (Ending::Rows { columns, .. }, .., Some(shipper)) => shipper.push(&frame, rows, columns),
             (Ending::Output { columns, end, with_place, .. }, Some(lane), ..) => {
                 let column = |slot: &Slot| types::decoded(&frame.column(*slot)?.slice(0, rows));
                 let mut columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
@@ -210,7 +208,7 @@ impl Running {
             (None, Some(Closing::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
             (None, _) => i64::MAX,
         };
-        let closed = panes.close(first, workers)?;
+        let closed = panes.close(grouping, first, workers)?;
         let own = |operator: &usize| {
             let mut own = closed.clone();
             if let (Some(timing), Some(Closing::Windows(windows)), 2..) =
@@ -230,7 +228,7 @@ impl Running {
     /// Puts its open panes in the job's snapshot.
     pub fn export(&mut self) -> Result<()> {
         for (open, operator) in self.close(FINAL_WATERMARK, 1)?.into_iter().zip(&self.pipeline.feeds) {
-            self.execution.save(*operator, open.into_iter().map(|(_, partials)| partials), NO_WATERMARK);
+            self.execution.save(*operator, open.into_iter().map(|(_, groups)| Saved::Groups(groups)), NO_WATERMARK);
         }
         Ok(())
     }

@@ -1,17 +1,23 @@
-//! State in its one portable form: Arrow columns of keys and partial aggregates.
+//! State in its one portable form: Arrow columns of keys and partial aggregates, or of rows.
 //!
 //! It holds no dictionary code, dense slot or hash, so it can be merged by any worker of any run.
 //! The exchange between workers carries it, and so does a [`Snapshot`].
 
-use arrow::array::{ArrayRef, UInt32Array};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, ListArray, UInt32Array};
+use arrow::buffer::OffsetBuffer;
 use arrow::compute::take;
+use arrow::datatypes::{Field, Int64Type};
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use tailrace_jit::{KeyCode, KeyTable};
+use tailrace_plan::job::Slot;
 use tailrace_plan::window::Pane;
 use tailrace_plan::{Error, Result, types};
 
+use crate::frame::Frame;
 use crate::morsel::Carry;
 
 /// Groups that each count in the windows of a pane, or else rows.
@@ -69,20 +75,61 @@ impl<'de> Deserialize<'de> for Partials {
     }
 }
 
+/// A part of an operator's state.
+#[derive(Clone, Debug)]
+pub enum Saved {
+    Groups(Partials),
+    /// Rows of a side, in order of time, which the operator takes as if they had just come.
+    Waiting(usize, Frame),
+    /// What it has made of the other rows of a side. The keys are in that side's slots.
+    Kept(usize, Frame),
+}
+
+/// The first of the slots that only [`Saved::Kept`] has.
+pub const KEPT: Slot = Slot::MAX / 2;
+
+/// Lists of integers.
+pub fn integer_lists<I: IntoIterator<Item = i64>>(each: impl Iterator<Item = I>) -> ArrayRef {
+    Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(each.map(|list| Some(list.into_iter().map(Some)))))
+}
+
+/// The lists of [`integer_lists`].
+pub fn read_integer_lists(lists: &ArrayRef) -> impl Iterator<Item = &[i64]> {
+    let lists = lists.as_list::<i32>();
+    let values = lists.values().as_primitive::<Int64Type>().values();
+    lists.offsets().windows(2).map(|ends| &values[ends[0] as usize..ends[1] as usize])
+}
+
+/// Lists, from their values end to end.
+pub fn lists(values: ArrayRef, lengths: Vec<usize>) -> Result<ArrayRef> {
+    let field = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+    Ok(Arc::new(ListArray::try_new(
+        field,
+        OffsetBuffer::try_from_lengths(lengths).map_err(|_| too_many())?,
+        values,
+        None,
+    )?))
+}
+
+/// The error for a list that Arrow cannot hold.
+pub fn too_many() -> Error {
+    Error::data("an aggregate keeps more than two billion values or bytes")
+        .hint("use a shorter window, or an APPROX_ aggregate")
+}
+
 /// All state of a job between two epochs. The same job carries on from it with any number of workers.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     /// How far each partition has been read.
     pub(crate) partitions: Vec<Carry>,
-    /// Groups, and the operator that they belong to.
-    pub(crate) groups: Vec<(usize, Partials)>,
+    /// Operators, and the parts of their state.
+    pub(crate) parts: Vec<(usize, Saved)>,
     /// Operators, and a time that they have seen.
     pub(crate) latest: Vec<(usize, i64)>,
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
 
     use arrow::array::{Int64Array, StringArray};
     use timely::communication::Bytesable;

@@ -17,7 +17,7 @@ use crate::cells::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
 use crate::operator::{Operator, Reached, Station, session_bounds};
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::select::values;
 use crate::stage::Pass;
 
@@ -208,10 +208,13 @@ impl Operator for Sessions {
     }
 
     /// An open session is a piece like any other.
-    fn export(mut self: Box<Self>) -> Result<Vec<Partials>> {
+    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
         self.enter_waiting()?;
         let open: Vec<u32> =
             (0..).zip(&self.ends).filter(|(_, end)| **end != FREE).map(|(session, _)| session).collect();
-        Ok(vec![Partials { columns: self.take_out(&open, true)?, panes: vec![(Pane::default(), open.len())] }])
+        Ok(vec![Saved::Groups(Partials {
+            columns: self.take_out(&open, true)?,
+            panes: vec![(Pane::default(), open.len())],
+        })])
     }
 }

@@ -106,7 +106,7 @@ impl Stages {
 fn place(slot: Slot, first: i64, mut frame: Frame) -> Frame {
     let places = match &frame.origins {
         Some(origins) => origins.unary(|row| first + i64::from(row)),
-        None => Int64Array::from_iter_values(first..first + frame.rows as i64),
+        None => Int64Array::from(Vec::from_iter(first..first + frame.rows as i64)),
     };
     frame.columns.insert(slot, Arc::new(places));
     frame

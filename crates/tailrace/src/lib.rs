@@ -15,11 +15,11 @@
 
 mod catalog;
 mod engine;
+#[cfg(test)]
+mod model;
 mod rows;
 mod run;
 mod statement;
-#[cfg(test)]
-mod window_model;
 mod workers;
 
 /// The version of Arrow that batches are in.

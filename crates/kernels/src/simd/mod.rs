@@ -139,17 +139,36 @@ impl Simd {
         (selection.bound, selection.counting) = (mask.rows, false);
     }
 
-    /// The least and the greatest value; `(i64::MAX, i64::MIN)` if there is none.
-    pub fn bounds(self, values: &[i64]) -> (i64, i64) {
+    /// Runs a plain loop that the compiler can vectorise, compiled for this instruction set.
+    #[inline]
+    pub fn vectorised<T>(self, work: impl FnOnce() -> T) -> T {
         match self.0 {
             // SAFETY: a `Simd` exists only for instructions that the processor has.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => unsafe { x86::avx512::bounds(values) },
+            Level::Avx512 => unsafe { x86::avx512::run(work) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { x86::avx2::bounds(values) },
-            _ => bounds(values),
+            Level::Avx2 => unsafe { x86::avx2::run(work) },
+            _ => work(),
         }
+    }
+
+    /// The least and the greatest value; `(i64::MAX, i64::MIN)` if there is none.
+    pub fn bounds(self, values: &[i64]) -> (i64, i64) {
+        self.vectorised(
+            #[inline(always)]
+            || values.iter().fold((i64::MAX, i64::MIN), |(low, high), value| (low.min(*value), high.max(*value))),
+        )
+    }
+
+    /// Whether no value is less than the one before it, and whether each is greater.
+    pub fn ascends(self, values: &[i64]) -> (bool, bool) {
+        let pairs = values.iter().zip(values.get(1..).unwrap_or_default());
+        let (falls, stalls) = self.vectorised(
+            #[inline(always)]
+            || pairs.fold((0, 0), |(falls, stalls), (a, b)| (falls | i64::from(a > b), stalls | i64::from(a >= b))),
+        );
+        (falls == 0, stalls == 0)
     }
 }
 
@@ -169,12 +188,6 @@ pub fn prefetch(bytes: &[u8]) {
 #[inline(always)]
 fn range_bits<T: Lane>(values: &[T], low: T, high: T) -> u64 {
     values.iter().enumerate().fold(0, |bits, (row, value)| bits | u64::from((low <= *value) & (*value <= high)) << row)
-}
-
-/// The compiler vectorises this for whichever instruction set it is inlined into.
-#[inline(always)]
-fn bounds(values: &[i64]) -> (i64, i64) {
-    values.iter().fold((i64::MAX, i64::MIN), |(low, high), value| (low.min(*value), high.max(*value)))
 }
 
 fn positions_by_bit(words: &[u64], out: &mut [u32]) -> usize {
@@ -261,6 +274,15 @@ mod tests {
             for simd in Simd::available() {
                 assert_eq!(simd.bounds(&values), (*values.iter().min().unwrap(), *values.iter().max().unwrap()));
             }
+        }
+    }
+
+    #[test]
+    fn a_step_that_does_not_rise_is_found_anywhere() {
+        for (at, simd) in (1..100).flat_map(|at| Simd::available().into_iter().map(move |simd| (at, simd))) {
+            let with =
+                |step: i64| (0..100).map(|row| 2 * row - if row >= at { 2 - step } else { 0 }).collect::<Vec<_>>();
+            assert_eq!([1, 0, -1].map(|step| simd.ascends(&with(step))), [(true, true), (true, false), (false, false)]);
         }
     }
 }

@@ -41,8 +41,8 @@ pub mod avx512 {
     }
 
     #[target_feature(enable = "avx512f,avx512dq")]
-    pub fn bounds(values: &[i64]) -> (i64, i64) {
-        crate::simd::bounds(values)
+    pub fn run<T>(work: impl FnOnce() -> T) -> T {
+        work()
     }
 }
 
@@ -82,7 +82,7 @@ pub mod avx2 {
     }
 
     #[target_feature(enable = "avx2")]
-    pub fn bounds(values: &[i64]) -> (i64, i64) {
-        crate::simd::bounds(values)
+    pub fn run<T>(work: impl FnOnce() -> T) -> T {
+        work()
     }
 }

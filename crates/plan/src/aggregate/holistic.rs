@@ -22,6 +22,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("percentile", 2..=2, percentile_cont),
     ("percentile_disc", 2..=2, percentile_disc),
     ("quantile_disc", 2..=2, percentile_disc),
+    ("quantile", 2..=2, percentile_disc),
     ("mode", 1..=1, |cells, call| ask(cells, &call.args[0], Ask::Mode)),
     ("approx_count_distinct", 1..=1, |cells, call| different(cells, Fold::SetSketch, &call.args[0])),
     ("approx_distinct", 1..=1, |cells, call| different(cells, Fold::SetSketch, &call.args[0])),
@@ -118,7 +119,7 @@ fn continuous(cells: &mut Cells, value: &Expr, fraction: f64) -> Result<Expr> {
     };
     let low = ask(cells, &kept, Ask::Below(fraction.to_bits()))?;
     let high = ask(cells, &kept, Ask::Above(fraction.to_bits()))?;
-    let last = Expr::binary(Op::Subtract, cells.count(value), Expr::literal(1))?;
+    let last = Expr::binary(Op::Subtract, cells.add(Fold::Present, [element(&kept)?.0]), Expr::literal(1))?;
     let position = Expr::binary(Op::Multiply, Expr::literal(ScalarValue::Float64(Some(fraction))), last)?;
     let share = Expr::binary(Op::Remainder, position, Expr::literal(1.0))?;
     if kept.ty.is_temporal() {
@@ -127,9 +128,17 @@ fn continuous(cells: &mut Cells, value: &Expr, fraction: f64) -> Result<Expr> {
         return Ok(Expr::binary(Op::Add, low, step.cast(&Int64)?)?.retype(kept.ty));
     }
     let (low, high) = (double(&low)?, double(&high)?);
-    let step = Expr::binary(Op::Multiply, Expr::binary(Op::Subtract, high.clone(), low.clone())?, share)?;
-    let same = Expr::binary(Op::Equal, low.clone(), high)?;
-    Expr::case(vec![same], vec![low.clone(), Expr::binary(Op::Add, low, step)?])
+    let distance = Expr::binary(Op::Subtract, high.clone(), low.clone())?;
+    let near = Expr::binary(Op::Add, low.clone(), Expr::binary(Op::Multiply, distance.clone(), share.clone())?)?;
+    // Where the distance is not finite, each value is weighted instead.
+    let rest = Expr::binary(Op::Subtract, Expr::literal(1.0), share.clone())?;
+    let [of_low, of_high] =
+        [(low.clone(), rest), (high.clone(), share)].map(|(value, weight)| Expr::binary(Op::Multiply, value, weight));
+    let conditions = vec![
+        Expr::binary(Op::Equal, low.clone(), high)?,
+        Expr::binary(Op::Less, distance, Expr::literal(f64::INFINITY))?,
+    ];
+    Expr::case(conditions, vec![low, near, Expr::binary(Op::Add, of_low?, of_high?)?])
 }
 
 /// The sum of the different values, which are doubles or decimals of 38 digits.

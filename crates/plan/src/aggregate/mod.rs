@@ -16,7 +16,7 @@ use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::Int64Type;
 
 use crate::error::counted;
-use crate::expr::{Expr, Op, Purity};
+use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::functions::array;
 use crate::node::SortKey;
 use crate::types::{self, WIDE};
@@ -88,7 +88,9 @@ impl Ask {
             Ask::Below(fraction) => (f64::from_bits(fraction) * last as f64) as usize,
             Ask::Above(fraction) => (f64::from_bits(fraction) * last as f64).ceil() as usize,
             Ask::Covering(fraction, descending) => {
-                let rank = ((f64::from_bits(fraction) * count as f64).ceil() as usize).saturating_sub(1);
+                // 0.07 of 100 is 7, though as doubles it is a little more.
+                let covered = f64::from_bits(fraction) * count as f64 * (1.0 - 4.0 * f64::EPSILON);
+                let rank = (covered.ceil() as usize).saturating_sub(1);
                 if descending { last - rank } else { rank }
             }
             Ask::Mode => return None,
@@ -221,15 +223,23 @@ impl Cells {
         let filter = call.filter.clone();
         let values = call.args.iter_mut().chain(call.order.iter_mut().map(|key| &mut key.value));
         // After the first, a constant is a parameter: a fraction or a separator.
-        for (_, value) in values.enumerate().filter(|(index, value)| *index == 0 || value.as_literal().is_none()) {
+        for (_, value) in values
+            .enumerate()
+            .filter(|(index, value)| *index == 0 || value.as_literal().is_none_or(ScalarValue::is_null))
+        {
             if value.ty == Null {
-                *value = value.clone().cast(&Int32)?;
+                *value = Expr::null(if name.starts_with("bool") || name == "every" || name == "count_if" {
+                    &Boolean
+                } else {
+                    &Int32
+                });
             }
             if let Some(filter) = &filter {
                 *value = Expr::case(vec![filter.clone()], vec![value.clone(), Expr::null(&Null)])?;
             }
         }
-        let takes_distinct = ["count", "sum", "avg", "mean", "min", "max", "array_agg", "string_agg", "listagg"];
+        let takes_distinct =
+            ["count", "sum", "avg", "mean", "min", "max", "array_agg", "list", "string_agg", "listagg", "group_concat"];
         if call.distinct && !takes_distinct.contains(&name.as_str()) {
             return Err(Error::unsupported(format!("DISTINCT inside {name}")).near("distinct"));
         }

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, Decimal128Array};
-use arrow::compute::kernels::arity::try_binary;
+use arrow::array::{AsArray, Decimal128Array, Float64Array};
+use arrow::compute::kernels::arity::{binary, try_binary};
 use arrow::datatypes::DataType::*;
 use arrow::datatypes::{Decimal128Type, i256};
 use arrow::error::ArrowError;
 
 use super::{Call, Cells, Fold, Function, holistic};
 use crate::expr::{Expr, Op, Purity};
-use crate::functions::interval;
+use crate::functions::order::Packing;
+use crate::functions::{array, interval};
+use crate::node::SortKey;
 use crate::types::{self, MAX_DIGITS, WIDE};
 use crate::{Error, Result};
 
 pub(super) const FUNCTIONS: &[Function] = &[
-    ("count", 1..=1, count),
+    ("count", 1..=16, count),
     ("count_if", 1..=1, |cells, call| Ok(cells.add(Fold::Count, [call.args[0].clone().condition()?]))),
     ("sum", 1..=1, sum),
     ("avg", 1..=1, avg),
@@ -39,7 +41,17 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("corr", 2..=2, correlation),
 ];
 
+/// The sum that [`Cells::halves`] are of.
+fn whole(upper: i128, lower: i128) -> i256 {
+    (i256::from_i128(upper) << 64u8) + i256::from_i128(lower)
+}
+
 impl Cells {
+    /// Summing a decimal's upper and lower 64 bits apart lets only the final sum overflow.
+    fn halves(&mut self, value: &Expr) -> [Expr; 2] {
+        [Expr::op(Op::Upper, [value.clone()], Int64), value.clone().retype(Int64)]
+            .map(|half| self.add(Fold::SumExact, [half]))
+    }
     /// The sum of exact numbers, as a DECIMAL of 38 digits.
     fn exact_sum(&mut self, value: &Expr, distinct: bool) -> Result<Expr> {
         let (precision, scale) = types::digits(&value.ty).ok_or_else(|| not_a_number(value))?;
@@ -50,14 +62,11 @@ impl Cells {
         if value.ty.is_integer() || precision <= 18 {
             return Ok(self.add(Fold::SumExact, [value.clone().retype(Int64)]).retype(ty));
         }
-        // Summing the upper and lower 64 bits apart lets only the final sum overflow.
-        let upper = self.add(Fold::SumExact, [Expr::op(Op::Upper, [value.clone()], Int64)]);
-        let lower = self.add(Fold::SumExact, [value.clone().retype(Int64)]);
-        Ok(Expr::call("sum", Purity::Fallible, [upper, lower], ty.clone(), move |args, rows| {
+        Ok(Expr::call("sum", Purity::Fallible, self.halves(value), ty.clone(), move |args, rows| {
             let [upper, lower] = [0, 1].map(|index| args[index].to_array(rows).map_err(Error::internal));
             let limit = 10i128.pow(MAX_DIGITS.into());
             let join = |upper: i128, lower: i128| {
-                let sum = ((i256::from_i128(upper) << 64u8) + i256::from_i128(lower)).to_i128();
+                let sum = whole(upper, lower).to_i128();
                 sum.filter(|sum| (1 - limit..limit).contains(sum)).ok_or(ArrowError::DivideByZero)
             };
             let sums: Result<Decimal128Array, _> =
@@ -97,7 +106,25 @@ fn avg(cells: &mut Cells, call: &Call) -> Result<Expr> {
             let sum = cells.exact_sum(&interval::to_nanos(value.clone()), call.distinct)?;
             interval::from_nanos(Expr::binary(Op::Divide, sum, count)?.cast(&WIDE)?)
         }
-        Float32 | Float64 | Decimal128(19.., _) => {
+        Decimal128(19.., scale) if !call.distinct => {
+            let sum = Expr::call("double", Purity::Total, cells.halves(value), Float64, move |args, rows| {
+                let [upper, lower] = [array(&args[0], rows)?, array(&args[1], rows)?];
+                let double = |upper, lower| {
+                    let (low, high) = whole(upper, lower).wrapping_abs().to_parts();
+                    (high as f64 * 2f64.powi(128) + low as f64)
+                        * if whole(upper, lower).is_negative() { -1.0 } else { 1.0 }
+                };
+                let sums: Float64Array =
+                    binary(upper.as_primitive::<Decimal128Type>(), lower.as_primitive::<Decimal128Type>(), double)?;
+                Ok(Arc::new(sums))
+            });
+            Expr::binary(
+                Op::Divide,
+                Expr::binary(Op::Divide, sum, Expr::literal(10i128.pow(scale as u32) as f64))?,
+                count,
+            )?
+        }
+        Float32 | Float64 => {
             let sum = sum(cells, &Call { args: vec![double(value)?], ..call.clone() })?;
             return Expr::binary(Op::Divide, sum, count);
         }
@@ -106,8 +133,19 @@ fn avg(cells: &mut Cells, call: &Call) -> Result<Expr> {
     cells.past(0, value, mean)
 }
 
+/// With `DISTINCT` and several arguments, counts their combinations in which none is NULL.
 fn count(cells: &mut Cells, call: &Call) -> Result<Expr> {
-    if call.distinct { holistic::different(cells, Fold::Set, &call.args[0]) } else { Ok(cells.count(&call.args[0])) }
+    match (&call.args[..], call.distinct) {
+        ([value], false) => Ok(cells.count(value)),
+        ([value], true) => holistic::different(cells, Fold::Set, value),
+        (_, false) => Err(Error::query("count takes 1 argument, unless it has DISTINCT")),
+        (values, true) => {
+            let keys = values.iter().map(|value| value.clone().comparable().map(SortKey::ascending));
+            let packed = Packing::new(&keys.collect::<Result<Vec<_>>>()?, Expr::literal(true))?.packed;
+            let present = Expr::connect(Op::And, values.iter().map(|value| value.clone().is_null().negated()));
+            holistic::different(cells, Fold::Set, &packed.only_if(present))
+        }
+    }
 }
 
 fn extreme(cells: &mut Cells, fold: Fold, value: &Expr) -> Result<Expr> {

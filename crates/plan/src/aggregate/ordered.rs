@@ -28,6 +28,8 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("arg_max", 2..=2, |cells, call| at_extreme(cells, call, true)),
     ("max_by", 2..=2, |cells, call| at_extreme(cells, call, true)),
     ("array_agg", 1..=1, array_agg),
+    ("list", 1..=1, array_agg),
+    ("group_concat", 1..=2, string_agg),
     ("string_agg", 1..=2, string_agg),
     ("listagg", 1..=2, string_agg),
 ];
@@ -41,7 +43,10 @@ fn pack(cells: &Cells, call: &Call, skips_nulls: bool) -> Result<(Packing, Expr)
     } else if keys.iter().any(|key| key.value != *value && key.value.clone().cast(&Utf8).ok().as_ref() != Some(value)) {
         return Err(Error::query("with DISTINCT, an aggregate can be ordered only by its argument"));
     }
-    let packing = Packing::new(&keys, value.clone())?;
+    // Adding zero leaves one zero.
+    let one_zero =
+        (call.distinct && value.ty.is_floating()).then(|| Expr::binary(Op::Add, value.clone(), Expr::literal(0)));
+    let packing = Packing::new(&keys, one_zero.transpose()?.unwrap_or_else(|| value.clone()))?;
     let present = call.skips_nulls.unwrap_or(skips_nulls).then(|| value.clone().is_null().negated());
     let conditions: Vec<Expr> = call.filter.iter().cloned().chain(present).collect();
     let packed = match conditions.is_empty() {

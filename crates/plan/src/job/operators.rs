@@ -223,7 +223,9 @@ impl Builder {
         let at = time_type.map(|ty| self.slots.given("time", &ty));
         let hoard = match join.reach {
             Reach::Ever(None) => Some("every row. Bound the join in time, or SET state_ttl on inputs with watermarks"),
-            Reach::Nearest { ttl: None, .. } if !join.keys[0].is_empty() => Some(KEYS),
+            Reach::Nearest { ttl: None, forward, .. } if !join.keys[0].is_empty() => {
+                Some(KEYS).filter(|_| plan.inputs[usize::from(!forward)].is_endless())
+            }
             _ => None,
         };
         let mut flow =

@@ -32,7 +32,8 @@ impl Lowering<'_> {
         let Some(time) = args.get("timecol") else {
             let rows = |name: &str| {
                 let bad = || {
-                    Error::query(format!("a count window's {name} must be a constant number of rows")).near(function)
+                    Error::query(format!("a count window's {name} must be a constant number of rows, under 2^60"))
+                        .near(function)
                 };
                 arg(name)?
                     .map(|rows| rows.as_integer().filter(|n| rows.ty.is_integer() && *n < 1 << 60).ok_or_else(bad))

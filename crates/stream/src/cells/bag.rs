@@ -3,14 +3,14 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, ListArray};
-use arrow::buffer::OffsetBuffer;
-use arrow::datatypes::{DataType, Field};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array};
+use arrow::datatypes::DataType;
 use tailrace_kernels::Simd;
 use tailrace_plan::aggregate::{Ask, Cell, Fold};
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::{Result, types};
 
 use super::Monoid;
+use crate::portable::{lists, too_many};
 use crate::select::{bytes, values};
 
 /// A value in a bag.
@@ -52,22 +52,6 @@ impl Element for Text {
         i32::try_from(values.iter().map(|value| value.len()).sum::<usize>()).map_err(|_| too_many())?;
         types::recast(&(Arc::new(BinaryArray::from_iter_values(values)) as ArrayRef), ty)
     }
-}
-
-fn too_many() -> Error {
-    Error::data("an aggregate keeps more than two billion values or bytes")
-        .hint("use a shorter window, or an APPROX_ aggregate")
-}
-
-/// Lists, from their values end to end.
-pub fn lists(values: ArrayRef, lengths: Vec<usize>) -> Result<ArrayRef> {
-    let field = Arc::new(Field::new_list_field(values.data_type().clone(), true));
-    Ok(Arc::new(ListArray::try_new(
-        field,
-        OffsetBuffer::try_from_lengths(lengths).map_err(|_| too_many())?,
-        values,
-        None,
-    )?))
 }
 
 /// Every value, or each different one.
@@ -160,7 +144,7 @@ impl<E: Element> Bag<E> {
                 E::sort(self.simd, values);
                 values.dedup();
             }
-            values.reserve(more.max(values.len()));
+            values.reserve(more.max(values.len()).max(8));
         }
     }
 }

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::DataType;
 use tailrace_kernels::Simd;
 use tailrace_plan::Result;
@@ -16,6 +16,7 @@ use tailrace_plan::aggregate::Cell;
 
 use super::bag::{Bag, Element, Sorted};
 use super::{Args, Build, Monoid};
+use crate::portable::{integer_lists, lists, read_integer_lists};
 
 /// Positions among all the rows of a key, from 0.
 pub type Span = Range<u64>;
@@ -45,6 +46,10 @@ pub trait Queues {
     fn run(&mut self, args: &Args, script: &Script) -> Result<ArrayRef>;
     /// Keeps only some keys, numbered in the given order.
     fn gather(&mut self, ids: &[u32]);
+    /// Takes the state of the first so many keys, in its portable form.
+    fn export(&mut self, keys: usize) -> Result<[ArrayRef; 3]>;
+    /// Takes the place of the state of all keys.
+    fn import(&mut self, columns: &[ArrayRef; 3]);
 }
 
 /// `evicts` says whether a frame's start can move without passing its end.
@@ -118,17 +123,47 @@ impl<R, T> Queue<R, T> {
         self.drop_before(if evicts { span.start } else { span.end });
         self.span = span.clone();
     }
+
+    fn map<S, U>(self, row: impl Fn(R) -> S, total: impl Fn(T) -> U) -> Queue<S, U> {
+        let Queue { base, span, flip, .. } = self;
+        Queue { rows: self.rows.into_iter().map(row).collect(), base, span, flip, total: self.total.map(total) }
+    }
+}
+
+type States<M> = Queue<<M as Monoid>::State, <M as Monoid>::State>;
+
+/// Each key's positions, its rows' states and its total.
+fn export<M: Monoid>(monoid: &M, ty: &DataType, mut queues: Vec<States<M>>, keys: usize) -> Result<[ArrayRef; 3]> {
+    queues.resize_with(keys, Queue::default);
+    let positions =
+        queues.iter().map(|queue| [queue.base, queue.span.start, queue.span.end, queue.flip].map(|at| at as i64));
+    let (positions, lengths) = (integer_lists(positions), queues.iter().map(|queue| queue.rows.len()).collect());
+    let totals = queues.iter_mut().map(|queue| queue.total.take().unwrap_or_else(|| monoid.empty())).collect();
+    let rows = monoid.portable(queues.into_iter().flat_map(|queue| queue.rows).collect(), ty)?;
+    Ok([positions, lists(rows, lengths)?, monoid.portable(totals, ty)?])
+}
+
+fn import<M: Monoid>(monoid: &M, [positions, rows, totals]: &[ArrayRef; 3]) -> Vec<States<M>> {
+    let queue = |((positions, rows), total): ((&[i64], ArrayRef), _)| {
+        let [base, start, end, flip] = std::array::from_fn(|index| positions[index] as u64);
+        Queue { rows: monoid.read(&rows, 0).collect(), base, span: start..end, flip, total: Some(total) }
+    };
+    read_integer_lists(positions)
+        .zip(rows.as_list::<i32>().iter().flatten())
+        .zip(monoid.read(totals, 0))
+        .map(queue)
+        .collect()
 }
 
 struct Merged<M: Monoid> {
     monoid: M,
     ty: DataType,
     evicts: bool,
-    keys: Vec<Queue<M::State, M::State>>,
+    keys: Vec<States<M>>,
 }
 
 #[inline]
-fn advance<M: Monoid>(monoid: &M, queue: &mut Queue<M::State, M::State>, span: &Span, evicts: bool) {
+fn advance<M: Monoid>(monoid: &M, queue: &mut States<M>, span: &Span, evicts: bool) {
     queue.skip_to(span);
     let (total, base) = (queue.total.get_or_insert_with(|| monoid.empty()), queue.base);
     let at = |position: u64| (position - base) as usize;
@@ -165,6 +200,14 @@ impl<M: Monoid> Queues for Merged<M> {
         monoid.results(results, &self.ty)
     }
 
+    fn export(&mut self, keys: usize) -> Result<[ArrayRef; 3]> {
+        export(&self.monoid, &self.ty, std::mem::take(&mut self.keys), keys)
+    }
+
+    fn import(&mut self, columns: &[ArrayRef; 3]) {
+        self.keys = import(&self.monoid, columns);
+    }
+
     fn gather(&mut self, ids: &[u32]) {
         gather(&mut self.keys, ids);
     }
@@ -180,6 +223,12 @@ struct Blocks<E> {
 
 impl<E: Element> Blocks<E> {
     const MOST_BLOCK_VALUES: usize = 1024;
+
+    fn new(values: Vec<E>) -> Blocks<E> {
+        let mut blocks = Blocks { blocks: vec![vec![]], len: 0, different: 0 };
+        values.iter().for_each(|value| blocks.insert(value, true));
+        blocks
+    }
 
     /// The block and position of the first value that is not less than `value`, and whether it is equal.
     fn find(&self, value: &E) -> (usize, usize, bool) {
@@ -249,7 +298,7 @@ impl<E: Element> Queues for Ordered<E> {
             let wanted = script.spans[turn.spans.clone()].iter().map(|span| (span, true));
             for (span, is_wanted) in wanted.chain(turn.rest.iter().map(|span| (span, false))) {
                 queue.skip_to(span);
-                let blocks = queue.total.get_or_insert_with(|| Blocks { blocks: vec![vec![]], len: 0, different: 0 });
+                let blocks = queue.total.get_or_insert_with(|| Blocks::new(vec![]));
                 let values =
                     |span: Span| span.filter_map(|position| queue.rows[(position - queue.base) as usize].as_ref());
                 values(queue.span.end..span.end)
@@ -262,6 +311,16 @@ impl<E: Element> Queues for Ordered<E> {
             }
         }
         self.bag.finish(answers)
+    }
+
+    fn export(&mut self, keys: usize) -> Result<[ArrayRef; 3]> {
+        let as_bags = self.keys.drain(..).map(|queue| queue.map(Vec::from_iter, |blocks| blocks.blocks.concat()));
+        export(&self.bag, &DataType::Null, as_bags.collect(), keys)
+    }
+
+    fn import(&mut self, columns: &[ArrayRef; 3]) {
+        self.keys =
+            import(&self.bag, columns).into_iter().map(|queue| queue.map(|mut row| row.pop(), Blocks::new)).collect();
     }
 
     fn gather(&mut self, ids: &[u32]) {

@@ -60,6 +60,13 @@ struct Sliding<M: Monoid> {
     scratch: Vec<M::State>,
 }
 
+fn merge_each<M: Monoid>(monoid: &M, simd: Simd, states: &mut [M::State], others: &[M::State]) {
+    simd.vectorised(
+        #[inline(always)]
+        || states.iter_mut().zip(others).for_each(|(state, other)| monoid.merge(state, other)),
+    );
+}
+
 impl<M: Monoid> Sliding<M> {
     fn lift(&self, store: &Store, rows: Range<u64>, states: &mut Vec<M::State>) -> Result<()> {
         store
@@ -112,14 +119,14 @@ impl<M: Monoid> Sliding<M> {
         states.resize((reach.min(rows.end).saturating_sub(rows.start)) as usize, self.monoid.empty());
         self.lift(store, from..to, &mut states)?;
         self.monoid.scan(self.simd, &mut states, &self.monoid.empty(), true);
-        results[first..].iter_mut().zip(&states).for_each(|(result, suffix)| self.monoid.merge(result, suffix));
+        merge_each(&self.monoid, self.simd, &mut results[first..], &states);
         self.scratch = states;
         Ok(())
     }
 
     /// Appends the results of rows whose frames are at most a stretch and a row long.
     fn short(&mut self, store: &Store, rows: Range<u64>, results: &mut Vec<M::State>) -> Result<()> {
-        const MOST_DOUBLED_ROWS: usize = 64;
+        const MOST_DOUBLED_ROWS: usize = 32;
         let (monoid, reach, count) = (&self.monoid, self.frame_rows as usize - 1, (rows.end - rows.start) as usize);
         let (mut states, first, empty) = (std::mem::take(&mut self.scratch), results.len(), monoid.empty());
         states.clear();
@@ -131,22 +138,14 @@ impl<M: Monoid> Sliding<M> {
             let (mut width, mut next) = (1, Vec::with_capacity(states.len()));
             while width <= reach {
                 if reach & width != 0 {
-                    let covering = &states[reach & (width - 1)..];
-                    results[first..].iter_mut().zip(covering).for_each(|(result, state)| monoid.merge(result, state));
+                    merge_each(monoid, self.simd, &mut results[first..], &states[reach & (width - 1)..]);
                 }
-                next.clear();
-                next.extend(
-                    states
-                        .iter()
-                        .zip(states.iter().skip(width))
-                        .take(if 2 * width <= reach { usize::MAX } else { 0 })
-                        .map(|(a, b)| {
-                            let mut both = a.clone();
-                            monoid.merge(&mut both, b);
-                            both
-                        }),
-                );
-                std::mem::swap(&mut states, &mut next);
+                if 2 * width <= reach {
+                    next.clear();
+                    next.extend_from_slice(&states[width..]);
+                    merge_each(monoid, self.simd, &mut next, &states);
+                    std::mem::swap(&mut states, &mut next);
+                }
                 width *= 2;
             }
         } else {
@@ -155,7 +154,7 @@ impl<M: Monoid> Sliding<M> {
             {
                 monoid.scan(self.simd, prefixes, &empty, false);
                 monoid.scan(self.simd, suffixes, &empty, true);
-                prefixes.iter_mut().zip(&*suffixes).for_each(|(result, suffix)| monoid.merge(result, suffix));
+                merge_each(monoid, self.simd, prefixes, suffixes);
             }
         }
         self.scratch = states;

@@ -10,7 +10,7 @@ use tailrace_plan::Result;
 use tailrace_plan::aggregate::Ask;
 
 use super::Monoid;
-use super::bag::lists;
+use crate::portable::lists;
 use crate::select::{bytes, values};
 
 const OWN: &str = "the sketch was made here, with these parameters";

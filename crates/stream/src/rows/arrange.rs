@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use arrow::array::ArrayRef;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::{Parts, Simd, Sorter};
 use tailrace_plan::Result;
@@ -18,6 +19,7 @@ use crate::cells::queues::{entry, gather};
 use crate::frame::Frame;
 use crate::keyed::Keyed;
 use crate::operator::Station;
+use crate::portable::{KEPT, Saved, integer_lists, read_integer_lists};
 use crate::select::values;
 
 /// The rows of one key in a batch.
@@ -41,7 +43,7 @@ pub struct Arranged {
 }
 
 /// Sorts whole keys, and keeps the top of each if there is a limit.
-pub struct Ranker {
+struct Ranker {
     side: Side,
     order: Vec<SortKey>,
     limit: Option<(Rank, usize)>,
@@ -51,7 +53,7 @@ pub struct Ranker {
 }
 
 impl Ranker {
-    pub fn new(station: &Station, over: &Over, simd: Simd) -> Ranker {
+    fn new(station: &Station, over: &Over, simd: Simd) -> Ranker {
         let limit = over.limit.map(|limit| (over.ranks[0], limit as usize));
         let codes = [station.code.clone(), station.code_with_time.clone()];
         Ranker { side: station.sides[0].clone(), order: over.order.clone(), limit, codes, sorter: Sorter::new(simd) }
@@ -105,18 +107,13 @@ impl Ranker {
         };
         self.arrange(frame).map(Some)
     }
-
-    /// The rows that no others of these put out of the top. They are sorted by window, before and after.
-    pub fn best(&mut self, frame: Frame) -> Result<Frame> {
-        let arranged = self.arrange(frame)?;
-        arranged.frame.reordered(arranged.rows)
-    }
 }
 
 pub struct Arranger {
     pub waiting: Sequencer,
     ranker: Ranker,
     streams: bool,
+    workers: usize,
     /// The ticks for which a silent key is kept.
     lifetime: Option<i64>,
     pub keys: Keyed,
@@ -136,6 +133,7 @@ impl Arranger {
             ranker: Ranker::new(station, over, simd),
             streams: matches!(over.pace, Pace::Time | Pace::Input),
             lifetime,
+            workers: station.workers,
             keys: Keyed::new(&station.code),
             counts: vec![],
             numbers: vec![],
@@ -165,7 +163,7 @@ impl Arranger {
     fn split(&mut self, last: i64) -> Result<Vec<Vec<Frame>>> {
         let (runs, keys) = (self.waiting.take(last), &self.ranker.side.keys);
         let count = bucket_count(runs.iter().map(|run| run.rows).sum(), keys);
-        buckets(runs, keys, count)
+        buckets(runs, keys, count, self.workers)
     }
 
     /// Keeps only the top of what waits, whenever that has grown by enough to pay.
@@ -196,17 +194,38 @@ impl Arranger {
             *id = *number;
         }
         let parts = Parts::new(&ids, keys.len());
-        let segment = |(key, rows): (u32, Range<usize>)| {
-            let [first, last] = [rows.start, rows.end - 1].map(|row| times[parts.pointers[row] as usize]);
-            let until = self.lifetime.map_or(i64::MAX, |lifetime| last.saturating_add(lifetime));
-            let is_forgotten = std::mem::replace(&mut self.keys.until[key as usize], until) < first;
-            let count = entry(&mut self.counts, key, is_forgotten);
-            *count += rows.len() as u64;
-            Segment { key, before: *count - rows.len() as u64, rows }
-        };
-        let segments = keys.into_iter().zip(parts.ranges()).map(segment).collect();
+        let (mut segments, time) = (Vec::with_capacity(keys.len()), |row: &u32| times[*row as usize]);
+        for (key, Range { mut start, end }) in keys.into_iter().zip(parts.ranges()) {
+            let until = |row: &u32| self.lifetime.map_or(i64::MAX, |lifetime| time(row).saturating_add(lifetime));
+            // A key starts anew after each silence that is longer than its lifetime.
+            for rows in parts.pointers[start..end].chunk_by(|a, b| time(b) <= until(a)) {
+                let is_forgotten = std::mem::replace(&mut self.keys.until[key as usize], until(&rows[rows.len() - 1]))
+                    < time(&rows[0]);
+                let count = entry(&mut self.counts, key, is_forgotten);
+                segments.push(Segment { key, before: *count, rows: start..start + rows.len() });
+                (*count, start) = (*count + rows.len() as u64, start + rows.len());
+            }
+        }
         let order = Order::new(&frame, order, side.place)?;
         Ok(Arranged { frame, rows: parts.pointers, segments, order, is_whole: false })
+    }
+
+    /// The rows that wait, and a row for each key with its count and these columns.
+    pub fn export(&mut self, columns: Vec<ArrayRef>) -> Result<Vec<Saved>> {
+        let keys = self.keys.table.keys(&Vec::from_iter(0..self.counts.len() as u32))?;
+        let own = integer_lists(self.counts.iter().zip(&self.keys.until).map(|(count, until)| [*count as i64, *until]));
+        let columns =
+            self.waiting.side.keys.iter().copied().zip(keys).chain((KEPT..).zip([own].into_iter().chain(columns)));
+        let kept = (!self.counts.is_empty()).then(|| Saved::Kept(0, Frame::new(columns, self.counts.len())));
+        Ok(kept.into_iter().chain(self.waiting.export(0)).collect())
+    }
+
+    /// Numbers the exported keys in their order, and gives their other columns.
+    pub fn restore(&mut self, mut kept: Frame) -> Result<Vec<ArrayRef>> {
+        self.keys.identify(&kept, &self.waiting.side.keys)?;
+        (self.counts, self.keys.until) =
+            read_integer_lists(kept.column(KEPT)?).map(|own| (own[0] as u64, own[1])).unzip();
+        Ok(kept.columns.split_off(&(KEPT + 1)).into_values().collect())
     }
 
     /// Forgets silent keys, if it is time to. Gives the old numbers of those that stay.

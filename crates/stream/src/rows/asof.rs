@@ -17,7 +17,7 @@ use super::sequence::{complete_through, next_batch};
 use super::store::NOWHERE;
 use crate::frame::Frame;
 use crate::operator::{Operator, Reached, Station};
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
 
 pub struct Asof {
@@ -137,5 +137,14 @@ impl Operator for Asof {
             self.sides.stores[keeper].compact(self.kept.iter_mut().flatten().collect(), keys)?;
         }
         Ok(Some(results))
+    }
+
+    /// The rows that it keeps have given nothing yet, and so can simply come again.
+    fn export(self: Box<Self>) -> Result<Vec<Saved>> {
+        let (Sides { waiting: [mut left, mut right], stores, mut sorter, .. }, keeper) =
+            (self.sides, usize::from(!self.forward));
+        let kept =
+            [&left, &right][keeper].export_again(keeper, stores[keeper].rows(&self.kept.concat())?, &mut sorter)?;
+        Ok(kept.into_iter().chain(left.export(0)).chain(right.export(1)).collect())
     }
 }

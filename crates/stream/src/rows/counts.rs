@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, UInt32Array};
+use arrow::array::{ArrayRef, Int64Array, UInt32Array, new_empty_array};
 use arrow::compute::take;
+use tailrace_jit::Scope;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::Result;
 use tailrace_plan::aggregate::Cell;
@@ -18,7 +19,7 @@ use crate::cells::Args;
 use crate::cells::queues::{self, Queues, Script, Turn};
 use crate::frame::Frame;
 use crate::operator::{Operator, Reached, Station};
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
 
 pub struct Counts {
@@ -44,7 +45,7 @@ struct Closed<'a> {
 }
 
 impl Counts {
-    pub fn new(station: &Station, over: &Over, windows: Windows, simd: Simd) -> Counts {
+    pub fn new(station: &Station, over: &Over, windows: Windows, scope: &Scope, simd: Simd) -> Counts {
         let cell = |cell: &Cell| (cell.clone(), queues::of(cell, windows.per_row() > 1, simd));
         Counts {
             windows,
@@ -53,7 +54,10 @@ impl Counts {
             results: station.results.clone(),
             at: station.at.unwrap_or_default(),
             sorter: Sorter::new(simd),
-            nothing: Frame::default(),
+            nothing: Frame::new(
+                station.sides[0].slots.iter().map(|slot| (*slot, new_empty_array(&scope.slots[*slot].ty))),
+                0,
+            ),
             ended: 0,
         }
     }
@@ -115,9 +119,7 @@ impl Operator for Counts {
             let owners = UInt32Array::from(std::mem::take(&mut closed.owners));
             let key = |slot: &Slot| Ok(take(batch.frame.column(*slot)?, &owners, None)?);
             let keys = self.arranger.waiting.side.keys.iter().map(key).collect::<Result<_>>()?;
-            if self.nothing.columns.is_empty() {
-                self.nothing = batch.frame.clone().reordered(vec![])?;
-            }
+
             return self.results(closed, &batch.frame, keys).map(Some);
         }
         if reached.watermark != FINAL_WATERMARK || self.ended == self.arranger.counts.len() {
@@ -131,5 +133,18 @@ impl Operator for Counts {
         }
         let keys = self.arranger.keys.table.keys(&closed.owners)?;
         self.results(closed, &self.nothing.clone(), keys).map(Some)
+    }
+
+    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+        self.arranger.counts.truncate(if self.ended > 0 { 0 } else { usize::MAX });
+        let cells = self.cells.iter_mut().map(|(_, queues)| queues.export(self.arranger.counts.len()));
+        let columns = cells.collect::<Result<Vec<_>>>()?.into_flattened();
+        self.arranger.export(columns)
+    }
+
+    fn restore(&mut self, _: usize, kept: Frame) -> Result<()> {
+        let columns = self.arranger.restore(kept)?;
+        self.cells.iter_mut().zip(columns.as_chunks().0).for_each(|((_, queues), columns)| queues.import(columns));
+        Ok(())
     }
 }

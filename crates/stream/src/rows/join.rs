@@ -5,28 +5,31 @@
 //! leaves, an outer join gives it if it has met none.
 //!
 //! A closed window that is too large for the cache is first split by key into buckets, and each
-//! bucket is joined by itself.
+//! bucket is joined by itself: by merging key/pointer arrays if the key fits a word, which is faster.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use arrow::array::{AsArray, BooleanArray};
 use tailrace_jit::Scope;
-use tailrace_kernels::Simd;
+use tailrace_kernels::{MergeJoin, Simd};
 use tailrace_plan::Result;
 use tailrace_plan::join::{self as plan, JoinKind, Reach};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 
+use super::order::{by, sorted, words};
 use super::pairs::{Arrivals, NO_KEY, Pairs, Sides, next_side};
 use super::sequence::{BATCH_ROWS, bucket_count, buckets, complete_through, next_batch};
 use super::store::NOWHERE;
 use crate::frame::Frame;
 use crate::operator::{Operator, Reached, Station};
-use crate::portable::Partials;
+use crate::portable::{KEPT, Partials, Saved};
 use crate::stage::Pass;
 
 pub struct Join {
     kind: JoinKind,
-    has_rest: bool,
+    /// Whether a left row needs no more than one match.
+    first_is_enough: bool,
     /// For a row of each side, the least and greatest time of a match, less its own.
     reach: [(i64, i64); 2],
     /// Whether each batch has all the rows that can match its own, or whether rows have no time and never leave.
@@ -38,6 +41,8 @@ pub struct Join {
     /// The time through which `batch` has every row.
     through: i64,
     buckets: Vec<[Vec<Frame>; 2]>,
+    /// A bucket that is being merged, in the place of a batch.
+    merging: Option<MergeJoin>,
 }
 
 /// The rows that one side keeps, from the pointer `first`.
@@ -49,6 +54,7 @@ struct Chains {
     newest: Vec<u64>,
 }
 
+#[derive(Clone)]
 struct Link {
     time: i64,
     /// The row of its key before it.
@@ -58,8 +64,16 @@ struct Link {
 
 impl Chains {
     #[inline]
-    fn get(&mut self, pointer: u64) -> Option<&mut Link> {
-        self.rows.get_mut(pointer.wrapping_sub(self.first) as usize)
+    fn get(&self, pointer: u64) -> Option<&Link> {
+        self.rows.get(pointer.wrapping_sub(self.first) as usize)
+    }
+
+    /// Adds the side's next row to the chain of its key.
+    #[inline]
+    fn push(&mut self, key: u32, time: i64, matched: bool) {
+        let pointer = self.first + self.rows.len() as u64;
+        let earlier = self.newest.get_mut(key as usize).map_or(NOWHERE, |newest| std::mem::replace(newest, pointer));
+        self.rows.push_back(Link { time, earlier, matched });
     }
 }
 
@@ -70,10 +84,10 @@ impl Join {
             Reach::Ever(Some(ttl)) => (-ttl, ttl),
             _ => (0, 0),
         };
-        let is_timeless = join.reach == Reach::Ever(None) && station.hoard.is_some();
+        let is_timeless = join.reach == Reach::Ever(None) && station.hoards;
         Join {
             kind: join.kind,
-            has_rest: join.rest.is_some(),
+            first_is_enough: !join.kind.pairs() && join.rest.is_none(),
             reach: [(low, high), (-high, -low)],
             is_whole: matches!(join.reach, Reach::Window | Reach::Ever(None)) && !is_timeless,
             is_timeless,
@@ -82,6 +96,7 @@ impl Join {
             batch: Default::default(),
             through: NO_WATERMARK,
             buckets: vec![],
+            merging: None,
         }
     }
 
@@ -96,24 +111,50 @@ impl Join {
                 left.iter().chain(&right).map(|run| run.rows),
             );
             let count = if self.is_whole { bucket_count(rows.sum(), keys[0]) } else { 1 };
-            self.buckets = buckets(left, keys[0], count)?
+            self.buckets = buckets(left, keys[0], count, self.sides.station.workers)?
                 .into_iter()
-                .zip(buckets(right, keys[1], count)?)
+                .zip(buckets(right, keys[1], count, self.sides.station.workers)?)
                 .map(Into::into)
                 .collect();
             self.through = last;
         }
+        let [left, right] = self.buckets.pop().unwrap_or_default();
+        let sides = [Frame::concat(left)?, Frame::concat(right)?];
+        if self.is_whole && self.start_merging(&sides)? {
+            return Ok(true);
+        }
+        let [left, right] = sides.map(|rows| vec![rows]);
         if self.is_whole {
-            self.sides.clear();
-            self.chains.iter_mut().for_each(|chains| (chains.first, chains.newest) = (0, vec![]));
+            self.sides.keys.clear((left[0].rows + right[0].rows).min(BATCH_ROWS));
+            self.chains.iter_mut().for_each(|chains| chains.newest.clear());
         } else if let Some(ids) = self.sides.keys.sweep(self.oldest())? {
             self.chains
                 .iter_mut()
                 .for_each(|chains| chains.newest = ids.iter().map(|id| chains.newest[*id as usize]).collect());
         }
-        let [left, right] = self.buckets.pop().unwrap_or_default();
-        self.batch = [self.sides.admit(0, left)?, self.sides.admit(1, right)?];
-        self.chains.iter_mut().for_each(|chains| chains.newest.resize(self.sides.keys.until.len(), NOWHERE));
+        self.batch = [self.admit(0, left)?, self.admit(1, right)?];
+        Ok(true)
+    }
+
+    /// Starts to merge both sides' rows, if they are of one window, with one key that is a word and never NULL.
+    fn start_merging(&mut self, sides: &[Frame; 2]) -> Result<bool> {
+        let mut keys = vec![];
+        for (rows, waiting) in sides.iter().zip(&self.sides.waiting).filter(|(rows, _)| rows.rows > 0) {
+            let is_one_window =
+                waiting.side.time.is_none() || self.sides.sorter.simd.bounds(&waiting.times(rows)).0 == self.through;
+            if let ([key], true, None) = (&waiting.side.keys[..], is_one_window, waiting.side.place) {
+                let key = rows.column(*key)?;
+                keys.extend(
+                    Some(words(key)?).filter(|(_, exact)| *exact && key.null_count() == 0).map(|(words, _)| words),
+                );
+            }
+        }
+        let ([left, right], false) = (&keys[..], self.first_is_enough) else { return Ok(false) };
+        self.merging = Some(MergeJoin::new(self.sides.sorter.simd, left, right));
+        for ((rows, store), chains) in sides.iter().zip(&mut self.sides.stores).zip(&mut self.chains) {
+            store.push(rows.clone())?;
+            chains.rows.resize(rows.rows, Link { time: self.through, earlier: NOWHERE, matched: false });
+        }
         Ok(true)
     }
 
@@ -129,35 +170,57 @@ impl Join {
 
     /// Takes rows of the batch until there are enough pairs. Gives the time of the next row, if any is left.
     fn meet(&mut self, pairs: &mut Pairs) -> Option<i64> {
-        let first_is_enough = !self.kind.pairs() && !self.has_rest;
+        if let Some(merging) = &mut self.merging {
+            let matches = merging.next(BATCH_ROWS);
+            pairs.rows[0].extend(matches.iter().map(|(left, _)| self.chains[0].first + u64::from(*left)));
+            pairs.rows[1].extend(matches.iter().map(|(_, right)| self.chains[1].first + u64::from(*right)));
+            pairs.times.resize(matches.len(), self.through);
+            self.merging.take_if(|merging| merging.is_done());
+            return self.merging.as_ref().map(|_| self.through);
+        }
         while let Some(side) = next_side(&self.batch, 1) {
-            let arrivals = &mut self.batch[side];
-            let (time, key, own) =
-                (arrivals.times[arrivals.done], arrivals.keys[arrivals.done], arrivals.first + arrivals.done as u64);
-            if pairs.times.len() >= BATCH_ROWS {
-                return Some(time);
-            }
-            arrivals.done += 1;
-            let mut earlier = NOWHERE;
-            if key != NO_KEY {
-                let (others, (low, high)) = (&mut self.chains[1 - side], self.reach[side]);
-                let (mut other, low, high) =
-                    (others.newest[key as usize], time.saturating_add(low), time.saturating_add(high));
-                while let Some(link) = others.get(other).filter(|link| link.time >= low) {
-                    if link.time <= high {
-                        pairs.push(side, own, other, time);
-                        if first_is_enough && side == 0 {
+            let ([left, right], [left_chains, right_chains]) = (&mut self.batch, &mut self.chains);
+            let (own, others, chains, other_chains) = if side == 0 {
+                (left, &*right, left_chains, &*right_chains)
+            } else {
+                (right, &*left, right_chains, &*left_chains)
+            };
+            // This side goes on for as long as its rows come first.
+            let next = others.times.get(others.done).map(|time| time.saturating_sub(1 - side as i64));
+            let (times, (low, high)) = (&own.times[own.done..], self.reach[side]);
+            for (index, (time, key)) in times.iter().zip(&own.keys[own.done..]).enumerate() {
+                if index > 0 && next.is_some_and(|next| *time > next) {
+                    break;
+                }
+                if pairs.times.len() >= BATCH_ROWS {
+                    return Some(*time);
+                }
+                let mut other = other_chains.newest.get(*key as usize).copied().unwrap_or(NOWHERE);
+                while let Some(link) = other_chains.get(other).filter(|link| link.time >= time.saturating_add(low)) {
+                    if link.time <= time.saturating_add(high) {
+                        pairs.push(side, own.first + own.done as u64, other, *time);
+                        if self.first_is_enough && side == 0 {
                             break;
                         }
                     }
                     other = link.earlier;
                 }
-                earlier = std::mem::replace(&mut self.chains[side].newest[key as usize], own);
-                self.sides.keys.until[key as usize] = time;
+                chains.push(*key, *time, false);
+                own.done += 1;
             }
-            self.chains[side].rows.push_back(Link { time, earlier, matched: false });
         }
         None
+    }
+
+    /// Keeps some runs of a side's rows.
+    fn admit(&mut self, side: usize, runs: Vec<Frame>) -> Result<Arrivals> {
+        let rows = self.sides.admit(side, runs)?;
+        let until = &mut self.sides.keys.until;
+        self.chains.iter_mut().for_each(|chains| chains.newest.resize(until.len(), NOWHERE));
+        for (key, time) in rows.keys.iter().zip(&rows.times).filter(|(key, _)| **key != NO_KEY && !self.is_whole) {
+            until[*key as usize] = until[*key as usize].max(*time);
+        }
+        Ok(rows)
     }
 
     /// Notes which rows have matched, and leaves the pairs that the join gives.
@@ -168,8 +231,8 @@ impl Join {
         let mut firsts = vec![];
         for side in (0..2).filter(|side| self.kind.keeps(*side) || (*side == 0 && self.kind == JoinKind::Semi)) {
             for (at, row) in pairs.rows[side].iter().enumerate() {
-                let was_matched =
-                    self.chains[side].get(*row).is_none_or(|link| std::mem::replace(&mut link.matched, true));
+                let Chains { rows, first, .. } = &mut self.chains[side];
+                let was_matched = std::mem::replace(&mut rows[(row - *first) as usize].matched, true);
                 firsts.extend((self.kind == JoinKind::Semi && !was_matched).then_some(at));
             }
         }
@@ -200,8 +263,10 @@ impl Operator for Join {
     }
 
     fn next(&mut self, reached: Reached, pass: &mut Pass) -> Result<Option<Frame>> {
-        let (mut pairs, is_busy) =
-            (Pairs::default(), next_side(&self.batch, 1).is_some() || self.load(reached.watermark)?);
+        let (mut pairs, is_busy) = (
+            Pairs::default(),
+            self.merging.is_some() || next_side(&self.batch, 1).is_some() || self.load(reached.watermark)?,
+        );
         let through = match is_busy {
             true => self.meet(&mut pairs).map_or(Some(self.through), |next| next.checked_sub(1)),
             false => complete_through(reached.watermark),
@@ -211,5 +276,29 @@ impl Operator for Join {
         let results = (is_busy || !pairs.times.is_empty()).then(|| self.sides.results(pairs)).transpose()?;
         self.sides.stores.iter_mut().zip(&self.chains).for_each(|(store, chains)| store.free_before(chains.first));
         Ok(results)
+    }
+
+    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+        let mut saved = vec![];
+        for (side, chains) in self.chains.iter().enumerate().filter(|(_, chains)| !chains.rows.is_empty()) {
+            let mut rows =
+                self.sides.stores[side].rows(&Vec::from_iter(chains.first..chains.first + chains.rows.len() as u64))?;
+            rows.columns
+                .insert(KEPT, Arc::new(chains.rows.iter().map(|link| Some(link.matched)).collect::<BooleanArray>()));
+            saved.push(Saved::Kept(side, rows));
+        }
+        saved.extend(self.sides.waiting.iter_mut().enumerate().flat_map(|(side, waiting)| waiting.export(side)));
+        Ok(saved)
+    }
+
+    fn restore(&mut self, side: usize, kept: Frame) -> Result<()> {
+        let own = &self.sides.waiting[side].side;
+        let mut kept = sorted(kept, &Vec::from_iter(own.time.map(by)), own.place, &mut self.sides.sorter)?;
+        let matched = kept.column(KEPT)?.as_boolean().values().clone();
+        kept.columns.remove(&KEPT);
+        let rows = self.admit(side, vec![kept])?;
+        (0..rows.keys.len())
+            .for_each(|row| self.chains[side].push(rows.keys[row], rows.times[row], matched.value(row)));
+        Ok(())
     }
 }

@@ -12,10 +12,13 @@ pub mod join;
 mod order;
 pub mod over;
 mod pairs;
+mod picks;
 mod sequence;
 pub mod sessions;
 pub mod ship;
+mod sieve;
 pub mod sliding;
+mod spans;
 mod store;
 
 pub use self::store::Store;

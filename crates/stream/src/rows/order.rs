@@ -1,13 +1,14 @@
 //! Sorting and splitting the rows of a frame, by way of key/pointer arrays.
 
 use std::cmp::Ordering;
+
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, DynComparator, Int64Array, make_comparator};
+use arrow::array::{Array, ArrayRef, AsArray, DynComparator, Int64Array, UInt32Array, make_comparator};
 use arrow::buffer::ScalarBuffer;
-use arrow::compute::SortOptions;
+use arrow::compute::{SortOptions, take};
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
-use tailrace_kernels::{Parts, Sorter};
+use tailrace_kernels::{Parts, Simd, Sorter};
 use tailrace_plan::expr::Expr;
 use tailrace_plan::functions::order::float_ordinal;
 use tailrace_plan::job::Slot;
@@ -19,7 +20,7 @@ use crate::select::{bytes, values};
 
 /// A word for each row that compares as its value does, and whether unequal values always have
 /// unequal words. That of a NULL is anything.
-fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
+pub fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
     let prefix = |text: Option<&[u8]>| {
         let (mut word, text) = ([0; 8], text.unwrap_or_default());
         word[..text.len().min(8)].copy_from_slice(&text[..text.len().min(8)]);
@@ -48,7 +49,7 @@ fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
 
 /// An order of a frame's rows: a word for each, and what settles equal words.
 pub struct Order {
-    words: ScalarBuffer<i64>,
+    pub words: ScalarBuffer<i64>,
     rest: Vec<DynComparator>,
     places: Option<ScalarBuffer<i64>>,
 }
@@ -68,7 +69,11 @@ impl Order {
                     let word = |(row, word): (usize, &i64)| {
                         if nulls.is_some_and(|nulls| nulls.is_null(row)) { null } else { word ^ flip }
                     };
-                    own = own.iter().enumerate().map(word).collect();
+                    own = if nulls.is_some() {
+                        own.iter().enumerate().map(word).collect()
+                    } else {
+                        own.iter().map(|word| word ^ flip).collect()
+                    };
                 }
                 first = Some(own);
                 if exact && column.null_count() == 0 {
@@ -106,17 +111,14 @@ impl Order {
         sorter.sort(rows, &self.words, wanted, |a, b| self.tie(a, b))
     }
 
-    fn is_sorted(&self) -> bool {
-        let (words, later) = (&self.words[..], self.words.get(1..).unwrap_or_default());
-        let all = |test: fn(&i64, &i64) -> bool| words.iter().zip(later).fold(true, |all, (a, b)| all & test(a, b));
-        match self.rest.is_empty() && self.places.is_none() {
-            true => all(i64::le),
-            false => {
-                all(i64::lt)
-                    || (1..words.len())
-                        .all(|row| words[row - 1].cmp(&words[row]).then_with(|| self.tie(row - 1, row)).is_le())
-            }
-        }
+    fn is_sorted(&self, simd: Simd) -> bool {
+        let (words, (never_falls, always_rises)) = (&self.words, simd.ascends(&self.words));
+        let ties_are_in_order = || match (&self.rest[..], &self.places) {
+            ([], None) => true,
+            ([], Some(places)) if simd.ascends(places).0 => true,
+            _ => (1..words.len()).all(|row| words[row - 1] < words[row] || self.tie(row - 1, row).is_le()),
+        };
+        always_rises || (never_falls && ties_are_in_order())
     }
 }
 
@@ -128,7 +130,7 @@ pub fn by(slot: Slot) -> SortKey {
 /// A frame's rows in order. Rows that tie keep theirs.
 pub fn sorted(frame: Frame, keys: &[SortKey], place: Option<Slot>, sorter: &mut Sorter) -> Result<Frame> {
     let order = Order::new(&frame, keys, place)?;
-    if order.is_sorted() {
+    if order.is_sorted(sorter.simd) {
         return Ok(frame);
     }
     let mut rows: Vec<u32> = (0..frame.rows as u32).collect();
@@ -136,14 +138,13 @@ pub fn sorted(frame: Frame, keys: &[SortKey], place: Option<Slot>, sorter: &mut 
     frame.reordered(rows)
 }
 
-/// Splits a frame's rows into `count` parts, in which they keep their order. Equal keys go to the
-/// same part, in any process. Another `salt` splits each part anew.
-pub fn split(frame: &Frame, keys: &[Slot], count: usize, salt: u64) -> Result<Vec<Frame>> {
+/// A hash of each row's key, which is the same in every process.
+pub fn hashes(frame: &Frame, keys: &[Slot]) -> Result<Vec<u32>> {
     let mix = |hash: u64, word: u64| {
         let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
         (product ^ (product >> 64)) as u64
     };
-    let mut hashes = vec![mix(salt, 1); frame.rows];
+    let mut hashes = vec![mix(0, 1); frame.rows];
     for key in keys {
         let column = frame.column(*key)?;
         let text = |text: Option<&[u8]>| {
@@ -167,11 +168,31 @@ pub fn split(frame: &Frame, keys: &[Slot], count: usize, salt: u64) -> Result<Ve
             None => hashes.iter_mut().zip(&words).for_each(|(hash, word)| *hash = mix(*hash, *word as u64)),
         }
     }
-    let part = |hash: &u64| (((hash.wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) * count as u64) >> 32) as u32;
-    let parts = Parts::new(&hashes.iter().map(part).collect::<Vec<_>>(), count);
-    let ranges: Vec<_> = parts.ranges().collect();
-    let moved = frame.clone().reordered(parts.pointers)?;
-    Ok(ranges.into_iter().map(|rows| moved.slice(rows)).collect())
+    Ok(hashes.iter().map(|hash| (hash.wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32).collect())
+}
+
+/// Splits a frame's rows by their hashes into `count` equal ranges. Within one, rows are ordered
+/// by `finer` ranges of it, and otherwise keep their order. Rows that are so already are not moved.
+pub fn split(frame: &Frame, mut hashes: Vec<u32>, count: usize, finer: usize) -> Result<Vec<Frame>> {
+    hashes.iter_mut().for_each(|hash| *hash = ((u64::from(*hash) * (count * finer) as u64) >> 32) as u32);
+    let mut moved = frame.clone();
+    let starts: Vec<usize> = if hashes.is_sorted() {
+        (0..=count).map(|part| hashes.partition_point(|own| (*own as usize) < part * finer)).collect()
+    } else {
+        let parts = Parts::new(&hashes, count * finer);
+        let pointers = UInt32Array::from(parts.pointers);
+        // A window's bound is often the same for a whole frame.
+        let is_constant = |column: &ArrayRef| {
+            let times = (matches!(column.data_type(), DataType::Timestamp(..)) && column.null_count() == 0)
+                .then(|| values::<i64>(column));
+            times.is_some_and(|times| times[1..] == times[..times.len() - 1])
+        };
+        for column in moved.columns.values_mut().filter(|column| !is_constant(column)) {
+            *column = take(column, &pointers, None)?;
+        }
+        parts.starts.iter().step_by(finer).map(|start| *start as usize).collect()
+    };
+    Ok(starts.windows(2).map(|ends| moved.slice(ends[0]..ends[1])).collect())
 }
 
 /// A column of 128-bit values as twice as many integers.

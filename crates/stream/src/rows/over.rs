@@ -3,25 +3,24 @@
 //! A frame is a span of positions among the rows of a key. Spans are found once for each different
 //! frame, and every pick and cell then follows them.
 
-use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, Int64Array, UInt32Array};
+use arrow::array::{ArrayRef, Int64Array, UInt32Array};
 use arrow::compute::take;
 use tailrace_plan::Result;
-use tailrace_plan::functions::order::float_ordinal;
+
 use tailrace_plan::job::Slot;
-use tailrace_plan::over::{self as plan, Pick, Rank};
+use tailrace_plan::over::{self as plan, Rank};
 
 use super::arrange::{Arranged, Arranger};
-use super::store::{NOWHERE, Store};
+use super::picks::Picker;
+use super::spans::{Framer, Measure};
 use crate::cells::Args;
 use crate::cells::queues::{self, Queues, Script, Span, Turn, entry, gather};
 use crate::frame::Frame;
 use crate::operator::{Operator, Reached, Station};
-use crate::portable::Partials;
-use crate::select::values;
+use crate::portable::{Partials, Saved, integer_lists, read_integer_lists};
+
 use crate::stage::Pass;
 
 pub struct Over {
@@ -41,7 +40,7 @@ impl Over {
     pub fn new(station: &Station, plan: &plan::Over, simd: tailrace_kernels::Simd) -> Over {
         let mut frames: Vec<Framer> = vec![];
         for frame in plan.all_frames() {
-            frames.extend(frames.iter().all(|known| known.frame != frame).then(|| Framer { frame, measures: vec![] }));
+            frames.extend(frames.iter().all(|known| known.frame != frame).then(|| Framer::new(frame)));
         }
         let cells = |(frame, cells): &(plan::Frame, Vec<_>)| {
             cells.iter().map(|cell| queues::of(cell, frame.start.is_some(), simd)).collect()
@@ -140,137 +139,34 @@ impl Operator for Over {
         let frame = self.compute(batch)?;
         if let Some(ids) = time.map(|time| self.arranger.sweep(time)).transpose()?.flatten() {
             gather(&mut self.dense, &ids);
-            self.frames.iter_mut().for_each(|frame| gather(&mut frame.measures, &ids));
-            self.picks.iter_mut().for_each(|picker| gather(&mut picker.keys, &ids));
+            self.frames.iter_mut().for_each(|frame| frame.gather(&ids));
+            self.picks.iter_mut().for_each(|picker| picker.gather(&ids));
             self.cells.iter_mut().flatten().for_each(|queues| queues.gather(&ids));
         }
         Ok(Some(frame))
     }
-}
 
-/// The value that a `RANGE` frame's offsets are in.
-struct Measure {
-    column: ArrayRef,
-    bits: arrow::buffer::ScalarBuffer<i64>,
-    sign: i128,
-    null: i128,
-}
-
-impl Measure {
-    fn new(column: &ArrayRef, key: &tailrace_plan::node::SortKey) -> Measure {
-        let (sign, null) = (if key.descending { -1 } else { 1 }, if key.nulls_first { i128::MIN } else { i128::MAX });
-        Measure { column: column.clone(), bits: values(column), sign, null }
+    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+        let keys = self.arranger.counts.len();
+        self.dense.resize(keys, 0);
+        let mut columns = vec![integer_lists(self.dense.iter().map(|rank| [*rank as i64]))];
+        columns.extend(self.frames.iter_mut().map(|frame| frame.export(keys)));
+        for (picker, pick) in self.picks.iter_mut().zip(&self.plan.picks) {
+            columns.extend(picker.export(pick, keys)?);
+        }
+        for queues in self.cells.iter_mut().flatten() {
+            columns.extend(queues.export(keys)?);
+        }
+        self.arranger.export(columns)
     }
 
-    /// A number that rises along the order: that of a row's value, moved on by an offset.
-    #[inline]
-    fn at(&self, row: u32, offset: i64) -> i128 {
-        let bits = self.bits[row as usize];
-        if self.column.is_null(row as usize) {
-            self.null
-        } else if self.column.data_type().is_floating() {
-            let [value, offset] = [bits, offset].map(|bits| f64::from_bits(bits as u64));
-            self.sign * i128::from(float_ordinal(value + self.sign as f64 * offset))
-        } else {
-            self.sign * i128::from(bits) + i128::from(offset)
-        }
-    }
-}
-
-/// Finds one frame's spans.
-struct Framer {
-    frame: plan::Frame,
-    /// For each key, the measures of its latest rows, from the first that a bound has not passed.
-    measures: Vec<VecDeque<i128>>,
-}
-
-impl Framer {
-    /// The span of each row, as they are arranged.
-    fn spans(&mut self, batch: &Arranged, measure: Option<&Measure>) -> Vec<Span> {
-        let (plan::Frame { by_range, start, end }, mut spans) = (self.frame, Vec::with_capacity(batch.rows.len()));
-        let measure = measure.filter(|_| by_range && [start, end].iter().flatten().any(|offset| *offset != 0));
-        let mut push = |span: Range<u64>| spans.push(span.start..span.end.max(span.start));
-        for segment in &batch.segments {
-            let (rows, total) = (&batch.rows[segment.rows.clone()], segment.before + segment.rows.len() as u64);
-            if let Some(measure) = measure {
-                let known = entry(&mut self.measures, segment.key, segment.before == 0);
-                known.extend(rows.iter().map(|row| measure.at(*row, 0)));
-                let (base, mut from, mut to) = (total - known.len() as u64, 0, 0);
-                to += end
-                    .map_or(known.len(), |offset| known.partition_point(|value| *value <= measure.at(rows[0], offset)));
-                for row in rows {
-                    let (low, high) =
-                        (start.map(|offset| measure.at(*row, offset)), end.map(|offset| measure.at(*row, offset)));
-                    from += known.range(from..).take_while(|value| Some(**value) < low).count();
-                    to += known.range(to..).take_while(|value| Some(**value) <= high).count();
-                    push(start.map_or(0, |_| base + from as u64)..base + to as u64);
-                }
-                known.drain(..start.map_or(to, |_| from));
-            } else if by_range {
-                let mut first = segment.before;
-                for peers in rows.chunk_by(|a, b| batch.order.are_peers(*a, *b)) {
-                    let after = first + peers.len() as u64;
-                    peers.iter().for_each(|_| push(start.map_or(0, |_| first)..end.map_or(total, |_| after)));
-                    first = after;
-                }
-            } else {
-                let moved = |position: u64, offset: i64| position.saturating_add_signed(offset).min(total);
-                (segment.before..total).for_each(|at| {
-                    push(start.map_or(0, |by| moved(at, by))..end.map_or(total, |by| moved(at + 1, by)))
-                });
-            }
-        }
-        spans
-    }
-}
-
-/// The rows that a pick may still choose.
-#[derive(Default)]
-struct Picker {
-    store: Store,
-    /// For each key, their positions and their pointers.
-    keys: Vec<VecDeque<(u64, u64)>>,
-}
-
-impl Picker {
-    /// The chosen values, for the arranged rows at `positions`.
-    fn pick(&mut self, pick: &Pick, batch: &Arranged, spans: &[Span], positions: &[u32]) -> Result<ArrayRef> {
-        let column = batch.frame.value(&pick.value)?;
-        if batch.is_whole {
-            self.store = Store::default();
-        }
-        let nulls = column.logical_nulls().filter(|_| pick.skips_nulls);
-        let (first, mut chosen) =
-            (self.store.push(Frame::new([(0, column.clone())], column.len()))?, Vec::with_capacity(spans.len()));
-        for segment in &batch.segments {
-            let kept = entry(&mut self.keys, segment.key, segment.before == 0);
-            let rows = (segment.before..).zip(&batch.rows[segment.rows.clone()]);
-            let counted = rows.filter(|(_, row)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(**row as usize)));
-            kept.extend(counted.map(|(position, row)| (position, first + u64::from(*row))));
-            for span in &spans[segment.rows.clone()] {
-                let within =
-                    |kept: &VecDeque<(u64, u64)>, index: usize| kept.get(index).is_some_and(|(at, _)| *at < span.end);
-                while kept.front().is_some_and(|(at, _)| *at < span.start)
-                    || (pick.from_end && within(kept, pick.skipped + 1))
-                {
-                    kept.pop_front();
-                }
-                chosen.push(if within(kept, pick.skipped) {
-                    kept[if pick.from_end { 0 } else { pick.skipped }].1
-                } else {
-                    NOWHERE
-                });
-            }
-            if pick.frame.start.is_none() && !pick.from_end {
-                kept.truncate(pick.skipped + 1);
-            }
-        }
-        let chosen: Vec<u64> = positions.iter().map(|position| chosen[*position as usize]).collect();
-        let (_, picked) = self.store.gather(&chosen, &[0], |_| column.data_type().clone())?.remove(0);
-        if !batch.is_whole && self.store.is_due() {
-            let keys = self.keys.len();
-            self.store.compact(self.keys.iter_mut().flatten().map(|(_, pointer)| pointer).collect(), keys)?;
-        }
-        Ok(picked)
+    fn restore(&mut self, _: usize, kept: Frame) -> Result<()> {
+        let columns = self.arranger.restore(kept)?;
+        self.dense = read_integer_lists(&columns[0]).map(|rank| rank[0] as u64).collect();
+        let (frames, rest) = columns[1..].split_at(self.frames.len());
+        let (picks, cells) = rest.split_at(2 * self.picks.len());
+        self.frames.iter_mut().zip(frames).for_each(|(frame, column)| frame.import(column));
+        self.cells.iter_mut().flatten().zip(cells.as_chunks().0).for_each(|(queues, columns)| queues.import(columns));
+        self.picks.iter_mut().zip(picks.as_chunks().0).try_for_each(|(picker, columns)| picker.import(columns))
     }
 }

@@ -68,9 +68,9 @@ pub struct Sides {
     pub waiting: [Sequencer; 2],
     pub stores: [Store; 2],
     pub keys: Keyed,
-    station: Arc<Station>,
+    pub station: Arc<Station>,
     scope: Arc<Scope>,
-    sorter: Sorter,
+    pub sorter: Sorter,
     /// The slots of each side that the results have, and those that the rest of the condition reads.
     needed: [Vec<Slot>; 2],
     tested: [Vec<Slot>; 2],
@@ -94,11 +94,6 @@ impl Sides {
         }
     }
 
-    /// Forgets every row and key.
-    pub fn clear(&mut self) {
-        (self.stores, self.keys) = (Default::default(), Keyed::new(&self.station.code));
-    }
-
     /// Keeps some runs of a side's rows, and numbers their keys.
     pub fn admit(&mut self, side: usize, runs: Vec<Frame>) -> Result<Arrivals> {
         let (own, mut frame) = (&self.station.sides[side], Frame::concat(runs)?);
@@ -115,9 +110,6 @@ impl Sides {
             keys.iter_mut().zip(&valid).filter(|(_, valid)| !valid).for_each(|(key, _)| *key = NO_KEY);
         }
         keys[..times.partition_point(|time| *time == i64::MIN)].fill(NO_KEY);
-        frame.columns.retain(|slot, _| {
-            self.needed[side].contains(slot) || self.tested[side].contains(slot) || Some(*slot) == own.place
-        });
         Ok(Arrivals { times, keys, first: self.stores[side].push(frame)?, done: 0 })
     }
 

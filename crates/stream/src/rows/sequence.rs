@@ -9,13 +9,16 @@ use tailrace_plan::job::{Side, Slot};
 use tailrace_plan::node::SortKey;
 use tailrace_plan::window::FINAL_WATERMARK;
 
-use super::order::{by, sorted, split};
+use super::order::{by, hashes, sorted, split};
 use crate::frame::Frame;
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::select::values;
 
 /// The rows that a batch should have. All rows of one time are in one batch, however many they are.
 pub const BATCH_ROWS: usize = 1 << 16;
+
+/// The most buckets that one worker splits a window into.
+pub const MOST_BUCKETS: usize = 512;
 
 /// The rows of one side that wait for the watermark. With no time, all have the time 0.
 pub struct Sequencer {
@@ -108,6 +111,17 @@ impl Sequencer {
         taken.into_iter().map(|(_, run)| run).collect()
     }
 
+    /// Its rows, as those of this side of their operator.
+    pub fn export(&mut self, side: usize) -> impl Iterator<Item = Saved> + use<> {
+        self.take(i64::MAX).into_iter().map(move |run| Saved::Waiting(side, run))
+    }
+
+    /// Rows that were taken, to be taken again.
+    pub fn export_again(&self, side: usize, rows: Frame, sorter: &mut Sorter) -> Result<Option<Saved>> {
+        let keys: Vec<SortKey> = self.side.time.map(by).into_iter().collect();
+        (rows.rows > 0).then(|| Ok(Saved::Waiting(side, sorted(rows, &keys, self.side.place, sorter)?))).transpose()
+    }
+
     /// Gives up the rows through a time, in order of time, then of `more`, then of place.
     pub fn take_in_order(&mut self, last: i64, more: &[SortKey], sorter: &mut Sorter) -> Result<Frame> {
         let frame = Frame::concat(self.take(last))?;
@@ -118,12 +132,17 @@ impl Sequencer {
 
 /// How many buckets so many rows should be split into, for each to fit the cache.
 pub fn bucket_count(rows: usize, keys: &[Slot]) -> usize {
-    const MOST_BUCKETS: usize = 1024;
-    if rows <= 2 * BATCH_ROWS || keys.is_empty() { 1 } else { (2 * rows / BATCH_ROWS).min(MOST_BUCKETS) }
+    const BUCKET_ROWS: usize = 1 << 14;
+
+    if rows <= 2 * BATCH_ROWS || keys.is_empty() {
+        1
+    } else {
+        (rows / BUCKET_ROWS).next_power_of_two().min(MOST_BUCKETS)
+    }
 }
 
-/// Splits runs by key. Each is freed as soon as it has been.
-pub fn buckets(runs: Vec<Frame>, keys: &[Slot], count: usize) -> Result<Vec<Vec<Frame>>> {
+/// Splits runs by key, within the range of hashes that one of so many workers has.
+pub fn buckets(runs: Vec<Frame>, keys: &[Slot], count: usize, workers: usize) -> Result<Vec<Vec<Frame>>> {
     if count == 1 {
         return Ok(vec![runs]);
     }
@@ -131,8 +150,16 @@ pub fn buckets(runs: Vec<Frame>, keys: &[Slot], count: usize) -> Result<Vec<Vec<
     let mut runs = runs.into_iter().peekable();
     while runs.peek().is_some() {
         let mut rows = 0;
-        let some = std::iter::from_fn(|| runs.next_if(|_| rows < BATCH_ROWS).inspect(|run| rows += run.rows));
-        let parts = split(&Frame::concat(some.collect())?, keys, count, 1)?;
+        let some = std::iter::from_fn(|| {
+            runs.next_if(|run| rows == 0 || rows + run.rows < BATCH_ROWS).inspect(|run| rows += run.rows)
+        });
+        let run = Frame::concat(some.collect())?;
+        let parts = split(
+            &run,
+            hashes(&run, keys)?.into_iter().map(|hash| hash.wrapping_mul(workers as u32)).collect(),
+            count,
+            1,
+        )?;
         buckets.iter_mut().zip(parts).for_each(|(bucket, part)| bucket.push(part));
     }
     Ok(buckets)

@@ -16,7 +16,7 @@ use crate::cells::queues::{entry, gather};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
 use crate::operator::{Operator, Reached, Station, session_bounds};
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
 
 pub struct SessionRows {
@@ -25,7 +25,7 @@ pub struct SessionRows {
     sorter: Sorter,
     scope: Arc<Scope>,
     bounds: Vec<Slot>,
-    /// The slots that the rows keep.
+    /// The slots of the rows that the results have.
     kept: Vec<Slot>,
     /// A key lasts until the end of its open session.
     keys: Keyed,
@@ -80,9 +80,9 @@ impl Operator for SessionRows {
     fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
         let mut closed = Closed::default();
         if let Some(last) = next_batch(&[&self.waiting], complete_through(reached.watermark)) {
-            let mut frame = self.waiting.take_in_order(last, &[], &mut self.sorter)?;
+            let frame = self.waiting.take_in_order(last, &[], &mut self.sorter)?;
             let (times, ids) = (self.waiting.times(&frame), self.keys.identify(&frame, &self.waiting.side.keys)?);
-            frame.keep(&self.kept);
+
             for ((time, key), pointer) in times.iter().zip(ids).zip(self.store.push(frame)?..) {
                 self.close(*time, &mut closed, usize::MAX);
                 let ((start, pointers), end) = (entry(&mut self.open, key, false), time + self.gap);
@@ -117,5 +117,12 @@ impl Operator for SessionRows {
 
     fn is_behind(&self) -> bool {
         true
+    }
+
+    /// The rows of open sessions have given nothing yet, and so can simply come again.
+    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+        let pointers: Vec<u64> = self.open.into_iter().flat_map(|(_, pointers)| pointers).collect();
+        let kept = self.waiting.export_again(0, self.store.rows(&pointers)?, &mut self.sorter)?;
+        Ok(kept.into_iter().chain(self.waiting.export(0)).collect())
     }
 }

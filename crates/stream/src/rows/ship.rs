@@ -1,73 +1,92 @@
 //! Sends rows to the workers that own their keys.
 
+use std::sync::Arc;
+
 use arrow::array::ArrayRef;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::job::{Side, Slot, Task};
-use tailrace_plan::over::Pace;
+use tailrace_plan::join::Reach;
+use tailrace_plan::over::{Pace, Rank};
 use tailrace_plan::window::Pane;
 use tailrace_plan::{Result, types};
 
-use super::arrange::Ranker;
-use super::order::{by, sorted, split};
+use super::order::{by, hashes, sorted, split};
+use super::sequence::{BATCH_ROWS, MOST_BUCKETS};
+use super::sieve::Sieve;
 use crate::frame::Frame;
 use crate::operator::Station;
 use crate::portable::Partials;
+use crate::select::values;
+
+/// Splits a side's rows among the workers, from the first; those at the end may have no part.
+pub fn deal(station: &Station, side: usize, rows: Frame) -> Result<Vec<Frame>> {
+    let workers = station.workers;
+    let (side, (by_window, waits)) = (
+        &station.sides[side],
+        match &station.task {
+            Task::Over(over) => (over.pace == Pace::Window, over.pace == Pace::End),
+            Task::Join(join, _) => (join.reach == Reach::Window, join.reach == Reach::Ever(None)),
+            _ => (false, false),
+        },
+    );
+    // Many rows of one window are put in the order of their buckets now, while they are in the cache.
+    let times = side.time.and_then(|time| rows.columns.get(&time)).map(|times| values::<i64>(times));
+    let is_large =
+        rows.rows >= BATCH_ROWS && (waits || (by_window && times.is_some_and(|times| times.first() == times.last())));
+    match side {
+        Side { broadcast: true, .. } => Ok(vec![rows; workers]),
+        Side { keys, .. } if !keys.is_empty() && (workers > 1 || is_large) => {
+            split(&rows, hashes(&rows, keys)?, workers, if is_large { MOST_BUCKETS } else { 1 })
+        }
+        // With no key, whole windows are spread over the workers.
+        Side { time: Some(time), .. } if workers > 1 && by_window => split(&rows, hashes(&rows, &[*time])?, workers, 1),
+        _ => Ok(vec![rows]),
+    }
+}
+
+/// A side's rows as they cross between workers.
+pub fn parcel(side: &Side, rows: &Frame) -> Result<Partials> {
+    let columns = side.slots.iter().map(|slot| rows.column(*slot).cloned()).collect::<Result<_>>()?;
+    Ok(Partials { columns, panes: vec![(Pane::default(), rows.rows)] })
+}
 
 pub struct Shipper {
-    side: Side,
-    /// The slots that choose a row's worker.
-    route: Vec<Slot>,
+    station: Arc<Station>,
+    side: usize,
     sorter: Sorter,
-    /// For a Top-N, what drops the rows that others in their frame beat, and the frames for which it rests.
-    early: Option<(Ranker, usize)>,
+    sieve: Option<Sieve>,
     /// What is to be sent at the end of the epoch, and to whom.
     pub parcels: Vec<(usize, Partials)>,
 }
 
 impl Shipper {
-    pub fn new(station: &Station, side: usize, simd: Simd) -> Shipper {
-        let side = station.sides[side].clone();
-        let (by_window, early) = match &station.task {
-            Task::Over(over) if matches!(over.pace, Pace::Window | Pace::End) => {
-                (true, over.limit.map(|_| (Ranker::new(station, over, simd), 0)))
+    pub fn new(station: &Arc<Station>, side: usize, simd: Simd) -> Shipper {
+        let sieve = match &station.task {
+            Task::Over(over)
+                if matches!(over.pace, Pace::Window | Pace::End) && over.ranks.first() != Some(&Rank::Dense) =>
+            {
+                over.limit.map(|limit| Sieve::new(&station.code, &over.order, limit as usize))
             }
-            Task::Join(join, _) => (join.reach == tailrace_plan::join::Reach::Window, None),
-            _ => (false, None),
+            _ => None,
         };
-        // With no key, whole windows are spread over the workers.
-        let route = if side.keys.is_empty() {
-            side.time.into_iter().filter(|_| by_window).collect()
-        } else {
-            side.keys.clone()
-        };
-        Shipper { side, route, sorter: Sorter::new(simd), early, parcels: vec![] }
+        Shipper { station: station.clone(), side, sorter: Sorter::new(simd), sieve, parcels: vec![] }
     }
 
     /// Takes the first `rows` rows of a frame, in which `columns` are the side's slots.
-    pub fn push(&mut self, frame: &Frame, rows: usize, columns: &[Slot], workers: usize) -> Result<()> {
-        const RESTING_FRAMES: usize = 32;
+    pub fn push(&mut self, frame: &Frame, rows: usize, columns: &[Slot]) -> Result<()> {
         let column = |slot: &Slot| types::decoded(&frame.column(*slot)?.slice(0, rows));
         let columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
-        let mut run = Frame::new(self.side.slots.iter().copied().zip(columns), rows);
-        if let Some(time) = self.side.time {
+        let side = &self.station.sides[self.side];
+        let mut run = Frame::new(side.slots.iter().copied().zip(columns), rows);
+        if let Some(time) = side.time {
             run = sorted(run, &[by(time)], None, &mut self.sorter)?;
         }
-        match &mut self.early {
-            Some((ranker, resting @ 0)) => {
-                run = ranker.best(run)?;
-                *resting = if run.rows > rows / 4 { RESTING_FRAMES } else { 0 };
-            }
-            Some((_, resting)) => *resting -= 1,
-            None => {}
+        if let Some(sieve) = &mut self.sieve {
+            run = sieve.sift(run, side)?;
         }
-        let parts = match self.side.broadcast {
-            true => vec![run; workers],
-            false if workers == 1 || self.route.is_empty() => vec![run],
-            false => split(&run, &self.route, workers, 0)?,
-        };
-        for (worker, part) in parts.into_iter().enumerate().filter(|(_, part)| part.rows > 0) {
-            let columns = self.side.slots.iter().map(|slot| part.column(*slot).cloned()).collect::<Result<_>>()?;
-            self.parcels.push((worker, Partials { columns, panes: vec![(Pane::default(), part.rows)] }));
+        for (worker, part) in deal(&self.station, self.side, run)?.iter().enumerate().filter(|(_, part)| part.rows > 0)
+        {
+            self.parcels.push((worker, parcel(side, part)?));
         }
         Ok(())
     }

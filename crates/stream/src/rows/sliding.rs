@@ -15,7 +15,7 @@ use super::sequence::{Sequencer, complete_through, next_batch};
 use crate::cells::ranges::{self, Ranges};
 use crate::frame::Frame;
 use crate::operator::{Operator, Reached, Station};
-use crate::portable::Partials;
+use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
 
 /// The rows of a worker's turn.
@@ -37,7 +37,7 @@ pub struct Sliding {
 }
 
 impl Sliding {
-    pub fn new(station: &Station, over: &Over, worker: usize, workers: usize, simd: Simd) -> Sliding {
+    pub fn new(station: &Station, over: &Over, worker: usize, simd: Simd) -> Sliding {
         let rows = |frame: &tailrace_plan::over::Frame| 1 + frame.start.map_or(0, |start| start.min(0).unsigned_abs());
         let cells = || over.frames.iter().flat_map(|(frame, cells)| cells.iter().map(move |cell| (cell, rows(frame))));
         let mut args: Vec<Slot> = cells().flat_map(|(cell, _)| &cell.args).filter_map(|arg| arg.as_column()).collect();
@@ -54,7 +54,7 @@ impl Sliding {
             longest: cells().map(|(_, rows)| rows).max().unwrap_or(0),
             batch: Default::default(),
             worker: worker as u64,
-            workers: workers as u64,
+            workers: station.workers as u64,
         }
     }
 }
@@ -88,5 +88,17 @@ impl Operator for Sliding {
                 return Ok(Some(results));
             }
         }
+    }
+
+    /// All workers hold the same, so the first speaks for them.
+    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+        let end = self.batch.2.end;
+        let kept = Saved::Kept(0, self.store.rows(&Vec::from_iter(end.saturating_sub(self.longest)..end))?);
+        Ok([kept].into_iter().chain(self.waiting.export(0)).filter(|_| self.worker == 0).collect())
+    }
+
+    fn restore(&mut self, _: usize, kept: Frame) -> Result<()> {
+        self.batch.2 = kept.rows as u64..kept.rows as u64;
+        self.store.push(kept).map(drop)
     }
 }

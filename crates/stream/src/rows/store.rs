@@ -45,6 +45,10 @@ impl Store {
         while self.batches.pop_front_if(|(first, frame)| *first + frame.rows as u64 <= pointer).is_some() {}
     }
 
+    fn type_of(&self, slot: Slot) -> Option<DataType> {
+        Some(self.batches.front()?.1.columns.get(&slot)?.data_type().clone())
+    }
+
     fn batch_of(&self, pointer: u64) -> usize {
         self.batches.partition_point(|(first, _)| *first <= pointer).saturating_sub(1)
     }
@@ -64,8 +68,11 @@ impl Store {
         slots: &[Slot],
         ty: impl Fn(Slot) -> DataType,
     ) -> Result<Vec<(Slot, ArrayRef)>> {
-        if slots.is_empty() {
-            return Ok(vec![]);
+        if slots.is_empty() || pointers.is_empty() {
+            return Ok(slots
+                .iter()
+                .map(|slot| (*slot, new_null_array(&self.type_of(*slot).unwrap_or_else(|| ty(*slot)), 0)))
+                .collect());
         }
         if let (1, Some((first, frame)), false) =
             (self.batches.len(), self.batches.front(), pointers.contains(&NOWHERE))
@@ -94,11 +101,18 @@ impl Store {
         let column = |slot: &Slot| {
             let arrays =
                 used.iter().map(|frame| Ok(frame.column(*slot)?.as_ref())).collect::<Result<Vec<&dyn Array>>>()?;
-            let ty = arrays.first().map_or_else(|| ty(*slot), |array| array.data_type().clone());
+            let ty = self.type_of(*slot).unwrap_or_else(|| ty(*slot));
             let none = new_null_array(&ty, usize::from(pointers.contains(&NOWHERE)));
             Ok((*slot, interleave(&[&[none.as_ref()], &arrays[..]].concat(), &places)?))
         };
         slots.iter().map(column).collect()
+    }
+
+    /// Every column of some rows.
+    pub fn rows(&self, pointers: &[u64]) -> Result<Frame> {
+        let slots: Vec<Slot> =
+            self.batches.front().iter().flat_map(|(_, frame)| frame.columns.keys().copied()).collect();
+        Ok(Frame::new(self.gather(pointers, &slots, |_| DataType::Null)?, pointers.len()))
     }
 
     /// Whether so many rows have come since the last compaction that another would pay.
@@ -111,12 +125,10 @@ impl Store {
     pub fn compact(&mut self, mut pointers: Vec<&mut u64>, keys: usize) -> Result<()> {
         const BATCH_ROWS: usize = 1 << 16;
         pointers.retain(|pointer| **pointer != NOWHERE);
-        let slots: Vec<Slot> =
-            self.batches.front().iter().flat_map(|(_, frame)| frame.columns.keys().copied()).collect();
         let mut kept = Store { compacted: pointers.len().max(keys), ..Store::default() };
         for some in pointers.chunks_mut(BATCH_ROWS) {
             let old: Vec<u64> = some.iter().map(|pointer| **pointer).collect();
-            let first = kept.push(Frame::new(self.gather(&old, &slots, |_| DataType::Null)?, old.len()))?;
+            let first = kept.push(self.rows(&old)?)?;
             some.iter_mut().zip(first..).for_each(|(pointer, new)| **pointer = new);
         }
         *self = kept;

@@ -1,35 +1,15 @@
-//! A seeded property test of windows against a model that takes one row and one window at a time.
-//!
-//! Each case is random partitions of disordered rows and a random query. It runs at a random thread
-//! count, batch size and instruction set: once straight through, and once stopped after a random
-//! epoch and carried on from its exported state by another engine. `SEED=n` replays one case.
+//! `HOP` and the aggregates that compiled code adds to, over every type of key.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use arrow::array::*;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use rand::prelude::*;
-use tailrace_plan::types::coded_text;
-use tailrace_stream::{Options, Report, Snapshot};
 
-use crate::Engine;
-use crate::run::Run;
-use crate::statement::Action;
+use super::{Row, both_ways, partition, seeds};
 
-const CASES: u64 = 400;
-const WORDS: [&str; 5] = ["", "a", "seven b", "longer than sixteen bytes", "longer than sixteen bytez"];
-
-#[derive(Clone)]
-struct Row {
-    time: Option<i64>,
-    number: Option<i64>,
-    word: Option<&'static str>,
-    value: Option<i64>,
-    float: Option<f64>,
-}
-
+const CASES: u64 = 300;
 #[derive(Debug)]
 struct Query {
     slide: i64,
@@ -53,33 +33,6 @@ struct Answer {
     /// sum, min and max of the floats, which are quarters and so add exactly.
     floats: Vec<Option<f64>>,
     least_word: Option<String>,
-}
-
-fn partition(random: &mut StdRng, rows: usize) -> Vec<Row> {
-    let (step, disorder) = (*[1, 4, 30].choose(random).unwrap(), *[0, 0, 5, 60].choose(random).unwrap());
-    let (pace, keys, drift) =
-        (*[0.01, 0.3, 1.0].choose(random).unwrap(), *[1, 5, 300].choose(random).unwrap(), random.random_bool(0.3));
-    let (nulls, stride) = (*[0.0, 0.0, 0.1].choose(random).unwrap(), *[1, 1, 1_000_003].choose(random).unwrap());
-    let mut now = random.random_range(-500..500);
-    let row = |index: usize| {
-        now += if random.random_bool(pace) { random.random_range(0..=step) } else { 0 };
-        let row = Row {
-            time: Some(now - random.random_range(0..=disorder)),
-            number: Some((random.random_range(0..keys) + if drift { index as i64 } else { -2 }) * stride),
-            word: WORDS.choose(random).copied(),
-            value: Some(random.random_range(-50..50)),
-            float: Some(f64::from(random.random_range(-99..99)) / 4.0),
-        };
-        let mut present = || !random.random_bool(nulls);
-        Row {
-            time: row.time.filter(|_| present()),
-            number: row.number.filter(|_| present()),
-            word: row.word.filter(|_| present()),
-            value: row.value.filter(|_| present()),
-            float: row.float.filter(|_| present()),
-        }
-    };
-    (0..rows).map(row).collect()
 }
 
 /// The rows of each window and key, and the number of rows that were late or had no time.
@@ -162,54 +115,6 @@ fn sql(query: &Query, partitions: usize) -> String {
     )
 }
 
-/// Some rows, with their text coded or not.
-fn batch(rows: &[Row], coded: bool) -> RecordBatch {
-    let words: ArrayRef = Arc::new(rows.iter().map(|row| row.word).collect::<StringArray>());
-    let columns: [(&str, ArrayRef, bool); 5] = [
-        ("time", Arc::new(rows.iter().map(|row| row.time).collect::<TimestampMicrosecondArray>()), true),
-        ("number", Arc::new(rows.iter().map(|row| row.number).collect::<Int64Array>()), true),
-        ("word", if coded { cast(&words, &coded_text()).unwrap() } else { words }, true),
-        ("value", Arc::new(rows.iter().map(|row| row.value).collect::<Int64Array>()), true),
-        ("float", Arc::new(rows.iter().map(|row| row.float).collect::<Float64Array>()), true),
-    ];
-    RecordBatch::try_from_iter_with_nullable(columns).unwrap()
-}
-
-/// Runs a case on a new engine, with random choices of all that must not matter.
-fn run(
-    partitions: &[Vec<Row>],
-    query: &Query,
-    resume: Option<Snapshot>,
-    suspend: bool,
-    random: &mut StdRng,
-) -> (Vec<RecordBatch>, u64, Snapshot) {
-    let engine = Engine::with_threads(random.random_range(1..=4)).unwrap();
-    let rows: usize = partitions.iter().map(Vec::len).sum();
-    let batch_rows = (rows / *[1, 10, 100, 300].choose(random).unwrap()).max(1);
-    engine.set("batch_rows", &batch_rows.to_string()).unwrap();
-    engine.set("simd", ["auto", "avx2", "scalar"].choose(random).unwrap()).unwrap();
-    engine.set("watermark_delay", &query.delay.map_or("none".into(), |delay| format!("{delay} microseconds"))).unwrap();
-    for (index, rows) in partitions.iter().enumerate() {
-        let coded = random.random();
-        let batches =
-            rows.chunks(random.random_range(1..=rows.len().max(1)).max(50)).map(|rows| batch(rows, coded)).collect();
-        engine.register(&format!("p{index}"), batch(&[], coded).schema(), batches).unwrap();
-    }
-    let (_, statements) = tailrace_sql::Script::parse("test", &sql(query, partitions.len())).unwrap();
-    let notify: tailrace_plan::source::Notify = Arc::new(|_| {});
-    let action = engine.0.session.lock().prepare(&statements[0].statement, &notify, &engine.0.interrupt).unwrap();
-    let Action::Select(job) = action else { panic!("a SELECT gives a job") };
-    let options = Options {
-        resume: resume.map(Arc::new),
-        suspend_after: suspend
-            .then(|| random.random_range(0..=rows / batch_rows / 4 / engine.0.workers.count()) as u64),
-        ..engine.options(&notify)
-    };
-    let report = Arc::<Report>::default();
-    let mut run = Run::start(job, &options, &report, &engine.0).unwrap();
-    (run.collect().unwrap(), report.rejected_rows(), run.results.snapshot())
-}
-
 fn verify(batches: &[RecordBatch], mut groups: BTreeMap<Key, Vec<Row>>) {
     let mut latest = i64::MIN;
     for batch in batches {
@@ -244,8 +149,7 @@ fn verify(batches: &[RecordBatch], mut groups: BTreeMap<Key, Vec<Row>>) {
 
 #[test]
 fn windows_match_the_model_and_survive_an_export() {
-    let seeds = std::env::var("SEED").map_or(0..CASES, |seed| seed.parse().map(|seed| seed..seed + 1).unwrap());
-    for seed in seeds {
+    for seed in seeds(CASES) {
         let random = &mut StdRng::seed_from_u64(seed);
         let most_rows = *[3, 40, 300, 300, 3000, 12_000].choose(random).unwrap();
         let partitions: Vec<Vec<Row>> = (0..random.random_range(1..=3))
@@ -269,14 +173,8 @@ fn windows_match_the_model_and_survive_an_export() {
         };
         println!("SEED={seed}: {query:?}");
         let (groups, rejected) = model(&partitions, &query);
-
-        let (whole, counted, _) = run(&partitions, &query, None, false, random);
-        verify(&whole, groups.clone());
-        assert_eq!(counted, rejected);
-
-        let (before, counted_before, snapshot) = run(&partitions, &query, None, true, random);
-        let (after, counted_after, _) = run(&partitions, &query, Some(snapshot), false, random);
-        verify(&[before, after].concat(), groups);
-        assert_eq!(counted_before + counted_after, rejected);
+        both_ways(&partitions, &sql(&query, partitions.len()), query.delay, rejected, random, |got| {
+            verify(got, groups.clone())
+        });
     }
 }
