@@ -27,6 +27,7 @@ pub struct LookupTable {
     most_matches: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one for a table")]
 pub(crate) enum Index {
     Dense(Axis),
     Hashed(KeyTable),

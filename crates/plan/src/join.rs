@@ -283,7 +283,7 @@ impl Plan {
                 _ if looks_up => return left.join_by_lookup(right, kind, condition),
                 JoinKind::Anti if endless == [true, false] => {
                     return Err(Error::unsupported(
-                        "NOT IN, or an anti join on more than equalities, on endless input",
+                        "an anti join on more than equalities, on an input that never ends,",
                     )
                     .hint("write NOT EXISTS (SELECT 1 FROM b WHERE b.k = a.k)"));
                 }

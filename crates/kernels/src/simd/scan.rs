@@ -37,6 +37,7 @@ macro_rules! operations {
 
             #[cfg(target_arch = "x86_64")]
             #[target_feature(enable = "avx512f")]
+            #[allow(clippy::useless_transmute, reason = "the vectors of the other types need it")]
             unsafe fn scan_avx512(vectors: &mut [[$type; 8]], seed: $type, backward: bool) -> $type {
                 use std::arch::x86_64::*;
                 use std::mem::transmute;

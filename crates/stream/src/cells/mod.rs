@@ -25,11 +25,14 @@ use self::bag::{Bag, Element, Text};
 use self::plain::{Comoment, Count, Extreme, Wide, Word};
 use crate::frame::Frame;
 
+/// Changes a state by another.
+pub type Change<State> = fn(&mut State, &State);
+
 /// States that merge in any order.
 pub trait Monoid: Sized + 'static {
     type State: Clone;
     /// Undoes a merge, if that can be done exactly.
-    const INVERSE: Option<fn(&mut Self::State, &Self::State)> = None;
+    const INVERSE: Option<Change<Self::State>> = None;
 
     fn empty(&self) -> Self::State;
 

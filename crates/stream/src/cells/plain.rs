@@ -123,8 +123,8 @@ impl<const SIGN: i8> Monoid for Wide<SIGN> {
     }
 
     fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut i128, usize) {
-        let narrow = (SIGN == 0).then(|| values::<i64>(&args[0])).unwrap_or_default();
-        let wide = (SIGN != 0).then(|| values::<i128>(&args[0])).unwrap_or_default();
+        let narrow = if SIGN == 0 { values::<i64>(&args[0]) } else { Default::default() };
+        let wide = if SIGN != 0 { values::<i128>(&args[0]) } else { Default::default() };
         move |state, row| self.merge(state, &if SIGN == 0 { narrow[row].into() } else { wide[row] })
     }
 

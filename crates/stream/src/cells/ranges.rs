@@ -69,9 +69,10 @@ fn merge_each<M: Monoid>(monoid: &M, simd: Simd, states: &mut [M::State], others
 
 impl<M: Monoid> Sliding<M> {
     fn lift(&self, store: &Store, rows: Range<u64>, states: &mut Vec<M::State>) -> Result<()> {
-        store
-            .parts(rows)
-            .try_for_each(|(frame, rows)| Ok(self.monoid.lift(&Args::new(&self.cell, frame)?, rows, states)))
+        for (frame, rows) in store.parts(rows) {
+            self.monoid.lift(&Args::new(&self.cell, frame)?, rows, states);
+        }
+        Ok(())
     }
 
     /// The total of some stretches, of which neither end is before that of the last call.

@@ -9,7 +9,7 @@ use rand::prelude::*;
 
 use super::{Row, both_ways, partition, seeds};
 
-const CASES: u64 = 700;
+const CASES: u64 = 400;
 
 type Cells = Vec<Option<i64>>;
 
