@@ -19,8 +19,8 @@ from workloads import WORKLOADS, Workload
 
 Run = Callable[[], pa.Table]
 
-# The way that is more often the faster comes first, so that the other can be given up early.
-WAYS = {"duckdb": ["table", "arrow"], "polars": ["streaming", "in-memory"]}
+# The peer and the way that are more often the faster come first, so that the others can be cut short.
+WAYS = {"polars": ["streaming", "in-memory"], "duckdb": ["table", "arrow"]}
 MOST_SECONDS = 90
 MOST_BYTES = 13e9
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -86,12 +86,15 @@ def watch_memory() -> None:
     os._exit(1)
 
 
-def measure(run: Run, runs: int, rival: float) -> tuple[float, pa.Table]:
-    """The median of `runs` after one that warms up, unless it is clearly slower than `rival` seconds."""
+def measure(run: Run, runs: int, own: float, rival: float) -> tuple[float, pa.Table]:
+    """The median of `runs` after one that warms up, or the best so far once it is clearly slower than `rival` seconds.
+
+    That is the best of any peer, and `own` the best of this one.
+    """
     seconds: list[float] = []
     while True:
         # With no handler, the alarm ends the process even inside a library.
-        signal.setitimer(signal.ITIMER_REAL, MOST_SECONDS if seconds else min(MOST_SECONDS, 4 * rival + 1))
+        signal.setitimer(signal.ITIMER_REAL, MOST_SECONDS if seconds else min(MOST_SECONDS, 4 * own + 1))
         began = time.perf_counter()
         result = run()
         seconds.append(time.perf_counter() - began)
@@ -99,14 +102,14 @@ def measure(run: Run, runs: int, rival: float) -> tuple[float, pa.Table]:
         if len(seconds) > runs:
             return statistics.median(seconds[1:] or seconds), result
         if sum(seconds) > 2 and min(seconds) > (1.5 if len(seconds) == 1 else 1.1) * rival:
-            sys.exit(f"slower, at {min(seconds):.2f} s")
+            return min(seconds), result
         del result
 
 
-def main(name: str, peer: str, way: str, runs: str, rival: str) -> None:
+def main(name: str, peer: str, way: str, runs: str, own: str, rival: str) -> None:
     threading.Thread(target=watch_memory, daemon=True).start()
     run = {"duckdb": duckdb_run, "polars": polars_run}[peer](WORKLOADS[name], way)
-    seconds, result = measure(run, int(runs), float(rival))
+    seconds, result = measure(run, int(runs), float(own), float(rival))
     with pa.ipc.new_file(f"result-{peer}.arrow", result.schema) as writer:
         writer.write(result)
     print(seconds)

@@ -60,8 +60,8 @@ class Suite:
             for name, measure in json.loads(done.stdout).items()
         }
 
-    def peer(self, workload: Workload, peer: str) -> float:
-        """The median seconds of the peer's better way, or infinity if neither ended."""
+    def peer(self, workload: Workload, peer: str, rival: float) -> float:
+        """The seconds of the peer's better way, or infinity if neither ended. `rival` is the other peer's."""
         ways, runs, best = WAYS[peer], self.runs, math.inf
         if self.runs == 1 or not workload.peers_race:
             # Only the answer matters, so one try of the way that loads soonest will do.
@@ -69,8 +69,9 @@ class Suite:
         elif workload.file_format and peer == "duckdb":
             ways = ways[:1]
         for way in ways:
+            arguments = [ROOT / "bench" / "peer.py", workload.name, peer, way, runs, best, min(best, rival)]
             done = subprocess.run(
-                [sys.executable, str(ROOT / "bench" / "peer.py"), workload.name, peer, way, str(runs), str(best)],
+                [sys.executable, *map(str, arguments)],
                 cwd=self.folder,
                 env=os.environ | {"POLARS_MAX_THREADS": str(workload.peer_threads)},
                 capture_output=True,
@@ -93,8 +94,11 @@ class Suite:
         # A bare read of `events` is no limit for two streams.
         streams = [self.folder / f"{name}.arrow" for name in workload.tables if name != "ads"]
         seconds = {name: measure[0] for name, measure in ours.items() if len(streams) < 2 or "read" not in name}
-        peers = {peer: self.peer(workload, peer) for peer in WAYS if getattr(workload.queries, peer)}
-        finished = [self.folder / f"result-{peer}.arrow" for peer in peers if peers[peer] < math.inf]
+        peers: dict[str, float] = {}
+        for peer in WAYS:
+            if getattr(workload.queries, peer):
+                peers[peer] = self.peer(workload, peer, min(peers.values(), default=math.inf))
+        finished = [self.folder / f"result-{peer}.arrow" for peer in sorted(peers) if peers[peer] < math.inf]
         if not finished:
             raise Failure("no peer gave a result to check against")
         check(finished[0], (path for path in self.folder.glob("result-*.arrow") if path != finished[0]))
