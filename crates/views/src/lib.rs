@@ -1,0 +1,1 @@
+//! Keeps views up to date over shared arrangements.
