@@ -102,6 +102,16 @@ impl Options {
         })
     }
 
+    /// The policy of a stream that is pushed to, which has no other options.
+    pub fn of_stream(&self) -> Result<Policy> {
+        match self.names().find(|name| !COMMON[1..].contains(name) && !name.contains('.')) {
+            Some(name) => {
+                Err(Error::query(format!("a stream has no option \"{name}\"")).suggest(name, &COMMON[1..]).near(name))
+            }
+            None => self.policy(),
+        }
+    }
+
     pub(crate) fn policy(&self) -> Result<Policy> {
         let real = |name| self.get(name).and_then(|path| std::fs::canonicalize(path).ok());
         if real("rejects").zip(real("path")).is_some_and(|(rejects, path)| rejects.starts_with(path)) {

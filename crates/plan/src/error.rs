@@ -44,6 +44,7 @@ struct Parts {
     place: Option<String>,
     excerpt: Option<String>,
     hints: Vec<String>,
+    sqlstate: Option<&'static str>,
 }
 
 impl Error {
@@ -63,7 +64,7 @@ impl Error {
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Parts { kind, message, anchor: None, place: None, excerpt: None, hints: vec![] }))
+        Self(Box::new(Parts { kind, message, anchor: None, place: None, excerpt: None, hints: vec![], sqlstate: None }))
     }
 
     pub fn query(message: impl Into<String>) -> Self {
@@ -121,6 +122,31 @@ impl Error {
 
     pub fn near(self, word: impl Into<String>) -> Self {
         self.anchored(Anchor::Word(word.into()))
+    }
+
+    /// Gives it a code of PostgreSQL's that says more than its kind.
+    pub fn coded(mut self, sqlstate: &'static str) -> Self {
+        self.0.sqlstate = Some(sqlstate);
+        self
+    }
+
+    pub fn sqlstate(&self) -> &'static str {
+        self.0.sqlstate.unwrap_or(match self.0.kind {
+            ErrorKind::Query => "42000",
+            ErrorKind::Unsupported => "0A000",
+            ErrorKind::Data => "22000",
+            ErrorKind::Io => "58030",
+            ErrorKind::Interrupted => "57014",
+            ErrorKind::Internal => "XX000",
+        })
+    }
+
+    pub fn hints(&self) -> &[String] {
+        &self.0.hints
+    }
+
+    pub fn place(&self) -> Option<&str> {
+        self.0.place.as_deref()
     }
 
     pub fn anchor(&self) -> Option<&Anchor> {

@@ -15,6 +15,9 @@ pub use datafusion_expr::ColumnarValue;
 
 use crate::{Result, text, types};
 
+/// The kernel that gives the time, where that does not stand still.
+pub const NOW: &str = "now";
+
 /// An expression and its type. The constructors that check and convert types are in `typing`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Expr {
@@ -277,6 +280,58 @@ impl Expr {
             Kind::Call(kernel) => kernel.purity != Purity::Total,
             _ => false,
         })
+    }
+
+    /// Whether no row makes it fail that would not make it fail on every other too.
+    pub fn is_safe(&self) -> bool {
+        let widens = self.kind == Kind::Op(Op::Cast)
+            && match (types::digits(&self.args[0].ty), types::digits(&self.ty)) {
+                (Some((p1, s1)), Some((p2, s2))) => p2 - s2 >= p1 - s1 && s2 >= s1,
+                _ => self.args[0].ty == DataType::Date32,
+            };
+        let alone = Expr { kind: self.kind.clone(), args: vec![], ty: self.ty.clone() };
+        let is_constant = || self.columns().is_empty() && !self.is_volatile();
+        ((widens || !alone.can_fail()) && self.args.iter().all(Expr::is_safe)) || is_constant()
+    }
+
+    /// Whether it may give another value for the same row.
+    pub fn is_volatile(&self) -> bool {
+        self.any(&mut |expr| matches!(&expr.kind, Kind::Call(kernel) if kernel.purity == Purity::Volatile))
+    }
+
+    /// Whether it calls `now()`.
+    pub fn reads_clock(&self) -> bool {
+        self.any(&mut |expr| expr.calls(NOW))
+    }
+
+    /// It without the casts that only make room for more digits before the point.
+    pub fn unwidened(&self) -> &Expr {
+        let digits = || types::digits(&self.args[0].ty).zip(types::digits(&self.ty));
+        match self.kind {
+            Kind::Op(Op::Cast) if digits().is_some_and(|((p1, s1), (p2, s2))| s1 == s2 && p1 <= p2) => {
+                self.args[0].unwidened()
+            }
+            _ => self,
+        }
+    }
+
+    /// Its two sides, if it is an equality.
+    pub fn as_equality(&self) -> Option<(&Expr, &Expr)> {
+        (self.kind == Kind::Op(Op::Equal)).then(|| (&self.args[0], &self.args[1]))
+    }
+
+    /// A column and constants, if it says that the column is one of those.
+    pub fn as_choice(&self) -> Option<(usize, Vec<Expr>)> {
+        if self.calls("in") {
+            return Some((self.args[0].unwidened().as_column()?, self.args[1..].to_vec()));
+        }
+        if self.kind == Kind::Op(Op::Or) {
+            let (columns, values): (Vec<_>, Vec<_>) = self.args.iter().map(Expr::as_choice).collect::<Option<_>>()?;
+            return columns.iter().all(|column| *column == columns[0]).then(|| (columns[0], values.concat()));
+        }
+        let (a, b) = self.as_equality()?;
+        let (column, value) = if a.as_literal().is_some() { (b, a) } else { (a, b) };
+        Some((column.unwidened().as_column()?, vec![value.as_literal().map(|_| value.clone())?]))
     }
 
     /// The same expression with each column replaced.

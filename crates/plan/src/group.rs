@@ -37,12 +37,12 @@ struct Grouping {
 impl Plan {
     /// Groups by `keys`. Gives the keys, then the result of each call.
     pub fn aggregate(self, keys: Vec<(String, Expr)>, calls: Vec<Call>, settings: &Settings) -> Result<Plan> {
-        self.refuse_updates("an aggregate")?;
         let (mut names, keys): (Vec<String>, Vec<Expr>) = keys.into_iter().unzip();
         names.extend(calls.iter().map(|call| call.name.clone()));
         let keys = keys.into_iter().map(Expr::as_key).collect::<Result<Vec<_>>>()?;
         let grouping = by_own_windows(&self, &keys, &calls).unwrap_or_else(|| {
             let windows = keys.iter().find_map(|key| Some((self.fixed_by(key)?, key.ty.clone())));
+            let windows = windows.filter(|_| !self.updates());
             let key = |key: Expr| match key.as_column().and_then(|column| self.bound(column)) {
                 Some((_, which)) if windows.is_some() => Key::Bound(which),
                 _ => Key::Value(key),
@@ -134,7 +134,7 @@ impl Grouping {
         }
         let (first_cell, first_bound, input_names) = (values.len(), values.len() + cells.len(), input.names());
         columns.extend(cells.iter().map(|cell| Column { name: cell.show(&input_names), ty: cell.result_type() }));
-        let plain = Aggregate { keys: values, cells, windows: None, sessions: None, ttl };
+        let plain = Aggregate { keys: values, cells, windows: None, sessions: None, ttl, open: false };
         let (node, bound_type) = match by {
             By::Nothing => (Node::Aggregate(plain), None),
             By::Windows(windows, ty) => (Node::Aggregate(Aggregate { windows: Some(windows), ..plain }), Some(ty)),

@@ -241,6 +241,9 @@ impl Plan {
     ) -> Result<Plan> {
         let (width, mut inputs) = (self.columns.len(), [self, right]);
         let endless = inputs.each_ref().map(Plan::is_endless);
+        let streams = [0, 1].map(|side| endless[side] && !inputs[side].updates());
+        // Rows that can be taken back have no time after which they are settled.
+        let revisable = inputs.iter().any(|input| input.updates() || input.changes()) && streams != [true; 2];
         let conjuncts = condition.clone().condition()?.conjuncts();
         let helps = |conjunct: &&Expr| {
             let is_key = as_key(conjunct, width).is_some() && !conjunct.args.iter().any(can_fail_past_widening);
@@ -254,14 +257,14 @@ impl Plan {
             JoinKind::Inner => endless != [true; 2],
             JoinKind::Right => !endless[0],
             JoinKind::Left => !endless[1],
-            JoinKind::Semi | JoinKind::Anti => !endless[1] && plain.rest.is_empty(),
+            JoinKind::Semi | JoinKind::Anti => !endless[1] && plain.rest.is_empty() && (streams[0] || !revisable),
             JoinKind::Full => false,
         };
 
         let (mut times, mut timed, mut reach) = (None, [false; 2], Reach::Ever(None));
-        if terms.take_window(&inputs) {
+        if !revisable && terms.take_window(&inputs) {
             reach = Reach::Window;
-        } else if let Some((own, within)) = terms.take_interval(width) {
+        } else if !revisable && let Some((own, within)) = terms.take_interval(width) {
             let attached = [0, 1].map(|side| watermark::attached(&inputs[side], &own[side], settings));
             let marked = attached.each_ref().map(Option::is_some);
             let is_range = !matches!(within, Reach::Within(low, high) if low == high);
@@ -281,20 +284,10 @@ impl Plan {
                     return left.filter_by_lookup(right, terms.keys, kind == JoinKind::Anti, settings);
                 }
                 _ if looks_up => return left.join_by_lookup(right, kind, condition),
-                JoinKind::Anti if endless == [true, false] => {
-                    return Err(Error::unsupported(
-                        "an anti join on more than equalities, on an input that never ends,",
-                    )
-                    .hint("write NOT EXISTS (SELECT 1 FROM b WHERE b.k = a.k)"));
-                }
-                _ if endless.contains(&true) && (kind.keeps(0) || kind.keeps(1)) => {
-                    return Err(Error::unsupported("an outer or anti join that would wait for matches without end")
-                        .hint("join on a window, or bound the times: b.ts BETWEEN a.ts AND a.ts + INTERVAL '1' HOUR")
-                        .near("join"));
-                }
                 _ => inputs = [left, right],
             }
-            if let Some((marked, own)) = with_times(&inputs, settings).filter(|_| endless.contains(&true)) {
+            if let Some((marked, own)) = with_times(&inputs, settings).filter(|_| endless.contains(&true) && !revisable)
+            {
                 let [left_width, right_width] = inputs.each_ref().map(|input| input.columns.len());
                 let added = marked[0].columns.len() - left_width;
                 let moved = |column: usize| if column < left_width { column } else { column + added };
@@ -340,7 +333,7 @@ impl Plan {
         if self.is_processing_time(&time) {
             if right.is_endless() {
                 return Err(Error::unsupported("FOR SYSTEM_TIME AS OF PROCTIME() with a table that never ends")
-                    .hint("join as of the left table's event time")
+                    .hint("join as of the left table's event time, or with a materialized view of the right one")
                     .near("join"));
             }
             return self.join(right, kind, condition, &[], settings);
@@ -428,6 +421,7 @@ fn nearest(
     if !matches!(kind, JoinKind::Inner | JoinKind::Left) {
         return Err(Error::unsupported("an ASOF or temporal join that is neither inner nor left").near("join"));
     }
+    inputs.iter().try_for_each(|input| input.refuse_updates("an ASOF or temporal join"))?;
     if !times[0].ty.is_temporal() && inputs.iter().any(Plan::is_endless) {
         let by = types::name(&times[0].ty);
         return Err(Error::unsupported(format!("an ASOF join by {by} on an input that never ends")).near("on"));
@@ -459,7 +453,6 @@ fn stream_join(
     timed: [bool; 2],
     reach: Reach,
 ) -> Result<Plan> {
-    inputs.iter().try_for_each(|input| input.refuse_updates("a join"))?;
     let columns = inputs[..1 + usize::from(kind.pairs())].iter().flat_map(|input| input.columns.clone()).collect();
     let rest = (!terms.rest.is_empty()).then(|| Expr::connect(Op::And, terms.rest));
     let keys = <(Vec<_>, Vec<_>)>::from_iter(terms.keys).into();

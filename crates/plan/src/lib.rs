@@ -10,6 +10,7 @@ pub mod functions;
 mod group;
 pub mod job;
 pub mod join;
+pub mod layer;
 mod lookup;
 pub mod memory;
 pub mod node;
@@ -19,6 +20,7 @@ pub mod source;
 pub mod text;
 pub mod types;
 mod typing;
+pub mod view;
 mod watermark;
 pub mod window;
 

@@ -6,6 +6,7 @@ use crate::Result;
 use crate::join::JoinKind;
 use crate::node::{Node, Plan};
 use crate::settings::Settings;
+use crate::source::Table;
 
 impl Plan {
     /// Joins two plans, one of which must end. That one, or else the smaller, is looked up.
@@ -17,7 +18,14 @@ impl Plan {
             });
             (plan.is_endless(), timed, plan.size_bytes())
         };
-        if outer == JoinKind::Left || (outer == JoinKind::Inner && weight(&self) >= weight(&right)) {
+        let (width, conjuncts) = (self.columns.len(), condition.clone().conjuncts());
+        let (own, theirs): (Vec<_>, Vec<_>) = conjuncts.iter().filter_map(|conjunct| as_key(conjunct, width)).unzip();
+        let probes = match self.is_endless() || right.is_endless() {
+            false if right.is_worth_seeking(&theirs, &self) => true,
+            false if self.is_worth_seeking(&own, &right) => false,
+            _ => weight(&self) >= weight(&right),
+        };
+        if outer == JoinKind::Left || (outer == JoinKind::Inner && probes) {
             return self.lookup(right, outer == JoinKind::Left, condition);
         }
         let (left_width, right_width) = (self.columns.len(), right.columns.len());
@@ -67,9 +75,10 @@ impl Plan {
         if outer { Ok(joined) } else { joined.filter(rest) }
     }
 
-    /// Makes an equality that cannot fail a key of the inner join below that it spans, if any.
+    /// Gives a condition that cannot fail to an inner join below: as a key, or to the table that is looked up.
     pub(crate) fn absorb(&mut self, conjunct: &Expr) -> Result<bool> {
-        if conjunct.kind != Kind::Op(Op::Equal) || conjunct.args.iter().any(can_fail_past_widening) {
+        let is_equality = conjunct.kind == Kind::Op(Op::Equal) && !conjunct.args.iter().any(can_fail_past_widening);
+        if !is_equality && !conjunct.is_safe() {
             return Ok(false);
         }
         match &mut self.node {
@@ -82,15 +91,57 @@ impl Plan {
                 if conjunct.columns().iter().all(|column| *column < width) {
                     return self.inputs[0].absorb(conjunct);
                 }
-                let key = as_key(conjunct, width).filter(|_| outer.is_none());
+                if outer.is_none() && conjunct.is_safe() && conjunct.columns().iter().all(|column| *column >= width) {
+                    let table = self.inputs.remove(1).filter(conjunct.renumber(|column| column - width))?;
+                    self.inputs.push(table);
+                    return Ok(true);
+                }
+                let key = as_key(conjunct, width).filter(|_| is_equality && outer.is_none());
                 Ok(key.map(|key| keys.push(key)).is_some())
             }
             _ => Ok(false),
         }
     }
 
-    fn size_bytes(&self) -> u64 {
+    /// The table that it filters and projects, and the columns of that which some values are, if they all are.
+    fn origin(&self, values: &[Expr]) -> Option<(&Table, Vec<usize>)> {
         match &self.node {
+            Node::Filter(_) => self.inputs[0].origin(values),
+            Node::Project(exprs) => self.inputs[0].origin(&crate::view::substitute(values, exprs)),
+            Node::Scan(table, _) => {
+                Some((table, values.iter().map(|value| value.unwidened().as_column()).collect::<Option<_>>()?))
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it is a table whose primary key is among some values.
+    pub fn is_keyed_by(&self, values: &[Expr]) -> bool {
+        self.origin(values)
+            .is_some_and(|(table, own)| !table.key.is_empty() && table.key.iter().all(|column| own.contains(column)))
+    }
+
+    /// Whether it is the rows of a stored table that an index finds by constants.
+    pub fn is_sought(&self) -> bool {
+        let Node::Filter(condition) = &self.node else { return false };
+        let chosen = condition.clone().conjuncts().into_iter().filter_map(|conjunct| conjunct.as_choice());
+        let mut indexed = chosen.filter_map(|(column, _)| self.origin(&[self.column(column)]));
+        indexed.any(|(table, columns)| table.source.is_indexed(&columns)) || self.inputs[0].is_sought()
+    }
+
+    /// Whether it is a stored table with an index on `keys`, in which `rows` are few enough to seek one by one.
+    pub fn is_worth_seeking(&self, keys: &[Expr], rows: &Plan) -> bool {
+        const SEEK_COST: u64 = 8;
+        self.origin(keys).is_some_and(|(table, columns)| table.source.is_indexed(&columns))
+            && rows.size_bytes().saturating_mul(SEEK_COST) < self.size_bytes()
+    }
+
+    /// A guess at the size of its rows.
+    pub fn size_bytes(&self) -> u64 {
+        const SOUGHT_SHARE: u64 = 1000;
+        match &self.node {
+            Node::Filter(_) if self.is_sought() => self.inputs[0].size_bytes() / SOUGHT_SHARE,
+            Node::Lookup { keys, .. } if self.changes() && !keys.is_empty() => self.inputs[0].size_bytes(),
             Node::Scan(table, _) => table.source.size_bytes().unwrap_or(u64::MAX),
             _ => self.inputs.iter().fold(0, |sum, input| sum.saturating_add(input.size_bytes())),
         }

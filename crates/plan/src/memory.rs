@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::Fields;
 
-use crate::source::{Decoded, Next, Partition, Policy, Request, Source, Table};
+use crate::source::{Decoded, Next, Partition, Request, Source, Table};
 use crate::{Result, types};
 
 /// Batches, read in order as one partition. Columns stored as their SQL type are not copied.
@@ -25,14 +25,7 @@ impl Batches {
     /// As a table with no watermark.
     pub fn into_table(self) -> Arc<Table> {
         let (name, fields) = (self.name.clone(), self.fields.clone());
-        Arc::new(Table {
-            name,
-            fields,
-            source: Arc::new(self),
-            watermark: None,
-            key: vec![],
-            policy: Policy::default(),
-        })
+        Arc::new(Table::new(&name, fields, Arc::new(self)))
     }
 }
 
@@ -42,6 +35,14 @@ const BYTES_PER_ROW: u64 = 32;
 impl Source for Batches {
     fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
         Ok(vec![Box::new(Reader { all: self.clone(), request: request.clone(), batch: 0, row: 0, position: 0 })])
+    }
+
+    fn at_hand(&self, columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
+        const MOST_ROWS: usize = 1024;
+        let [batch] = &self.batches[..] else { return None };
+        let column = |column: &usize| types::recast(batch.column(*column), self.fields[*column].data_type()).ok();
+        (batch.num_rows() <= MOST_ROWS)
+            .then(|| Some((columns.iter().map(column).collect::<Option<_>>()?, batch.num_rows())))?
     }
 
     fn size_bytes(&self) -> Option<u64> {

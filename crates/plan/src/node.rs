@@ -81,6 +81,10 @@ pub enum Node {
     Union,
     /// Orders rows, or keeps some of them.
     Sort(Sort),
+    /// One of its inputs, which are computed again and again until none changes.
+    Recursive(usize),
+    /// An input of the [`Node::Recursive`] above it, as of the round before.
+    Variable(usize),
 }
 
 /// See [`Node::Aggregate`].
@@ -96,6 +100,8 @@ pub struct Aggregate {
     pub sessions: Option<(Expr, i64)>,
     /// With no window, the ticks for which a silent key is kept.
     pub ttl: Option<i64>,
+    /// Whether windows give their groups as they fill.
+    pub open: bool,
 }
 
 /// See [`Node::Sessions`].
@@ -139,7 +145,8 @@ impl SortKey {
 }
 
 impl Plan {
-    pub(crate) fn new(node: Node, inputs: Vec<Plan>, columns: Vec<Column>) -> Plan {
+    /// An operator as it is given.
+    pub fn new(node: Node, inputs: Vec<Plan>, columns: Vec<Column>) -> Plan {
         Plan { node, inputs, columns, lag: None }
     }
 
@@ -262,22 +269,16 @@ impl Plan {
     }
 
     /// `ORDER BY`.
-    pub fn sort(self, keys: Vec<SortKey>) -> Result<Plan> {
-        if self.is_endless() {
-            return Err(Error::query("ORDER BY needs an input that ends")
-                .hint("leave it out: windows already come out in order of window_end")
-                .near("order"));
-        }
-        Ok(self.above(Node::Sort(Sort { keys, ..Sort::default() }), []))
+    pub fn sort(self, keys: Vec<SortKey>) -> Plan {
+        self.above(Node::Sort(Sort { keys, ..Sort::default() }), [])
     }
 
     /// `OFFSET` and `LIMIT`.
-    pub fn limit(mut self, offset: usize, limit: Option<usize>) -> Result<Plan> {
-        self.refuse_updates("LIMIT")?;
+    pub fn limit(mut self, offset: usize, limit: Option<usize>) -> Plan {
         let sorted = |plan: &Plan| matches!(plan.node, Node::Sort(Sort { offset: 0, limit: None, .. }));
         if matches!(self.node, Node::Project(_)) && sorted(&self.inputs[0]) {
-            self.inputs = vec![self.inputs.remove(0).limit(offset, limit)?];
-            return Ok(self);
+            self.inputs = vec![self.inputs.remove(0).limit(offset, limit)];
+            return self;
         }
         if !sorted(&self) {
             self = self.above(Node::Sort(Sort::default()), []);
@@ -285,7 +286,7 @@ impl Plan {
         if let Node::Sort(sort) = &mut self.node {
             (sort.offset, sort.limit) = (offset, limit);
         }
-        Ok(self)
+        self
     }
 
     /// The windows, and which of their bounds, that a column is. Only the topmost windows count.
@@ -307,7 +308,7 @@ impl Plan {
             Node::Union => {
                 self.inputs[0].bound(column).filter(|b| self.inputs.iter().all(|i| i.bound(column) == Some(*b)))
             }
-            Node::Scan(..) | Node::Sort(_) | Node::Counts(..) => None,
+            Node::Scan(..) | Node::Sort(_) | Node::Counts(..) | Node::Recursive(_) | Node::Variable(_) => None,
         };
         bound.filter(|(windows, which)| !(windows.are_counts() || (windows.are_instants() && *which == START)))
     }
@@ -330,7 +331,7 @@ impl Plan {
             (Node::Scan(table, _), _) => vec![table.source.sampled(column)],
             (Node::Project(exprs), [input]) => input.sampled(&exprs[column]),
             (Node::Union, inputs) => inputs.iter().flat_map(|input| input.sampled(value)).collect(),
-            (Node::Aggregate(_) | Node::Counts(..), _) => vec![],
+            (Node::Aggregate(_) | Node::Counts(..) | Node::Recursive(_), _) => vec![],
             (_, [first, ..]) if column < first.columns.len() => first.sampled(value),
             (Node::Unnest { list, .. }, [input]) => input.sampled(list),
             (_, [first, second]) => second.sampled(&second.column(column - first.columns.len())),
@@ -347,22 +348,9 @@ impl Plan {
     pub fn is_endless(&self) -> bool {
         match &self.node {
             Node::Scan(table, _) => table.source.is_endless(),
-            Node::Sort(Sort { limit: Some(_), .. }) => false,
+            Node::Sort(Sort { limit: Some(_), keys, .. }) if keys.is_empty() && !self.inputs[0].updates() => false,
             _ => self.inputs.iter().any(Plan::is_endless),
         }
-    }
-
-    /// Whether it takes back rows that it gave: a group with no window, over input that never ends.
-    pub fn updates(&self) -> bool {
-        self.any(&|plan| matches!(plan.node, Node::Aggregate(Aggregate { windows: None, .. })) && plan.is_endless())
-    }
-
-    pub(crate) fn refuse_updates(&self, what: &str) -> Result<()> {
-        if self.updates() {
-            return Err(Error::unsupported(format!("{what} over a result that updates"))
-                .hint("group the inner query by a window, so that its rows are final"));
-        }
-        Ok(())
     }
 
     /// Refuses a plan past the limits on its size.

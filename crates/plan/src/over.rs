@@ -102,6 +102,11 @@ pub struct Pick {
 }
 
 impl Over {
+    /// One that computes nothing yet.
+    pub fn new(keys: Vec<Expr>, order: Vec<SortKey>, pace: Pace) -> Over {
+        let (ranks, picks, frames) = Default::default();
+        Over { keys, order, pace, timed: false, measure: None, ranks, picks, frames, limit: None, ttl: None }
+    }
     /// Every expression that it reads from a row.
     pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let cells = self.frames.iter_mut().flat_map(|(_, cells)| cells).filter(|cell| !cell.counts_rows());
@@ -385,8 +390,36 @@ impl Plan {
         Ok(input.paced(over, has_order, settings)?.project(outputs))
     }
 
+    /// `OFFSET` and `LIMIT`, for each value of its last so many columns.
+    pub fn limit_each(mut self, keys: usize, offset: usize, limit: Option<usize>, settings: &Settings) -> Result<Plan> {
+        let width = self.columns.len();
+        let mut outputs = self.named(0..width);
+        let (mut order, is_sorted) =
+            (vec![], |plan: &Plan| matches!(&plan.node, Node::Sort(sort) if sort.offset == 0 && sort.limit.is_none()));
+        if let (Node::Project(exprs), true) = (&self.node, self.inputs.first().is_some_and(is_sorted)) {
+            outputs.iter_mut().zip(exprs).for_each(|((_, output), expr)| *output = expr.clone());
+            self = self.inputs.remove(0);
+        }
+        if let (Node::Sort(sort), true) = (&self.node, is_sorted(&self)) {
+            (order, self) = (sort.keys.clone(), self.inputs.remove(0));
+        }
+        let keys = outputs[width - keys..].iter().map(|(_, key)| key.clone()).collect();
+        let ranked = self.over(
+            keys,
+            order,
+            &[(Call { name: "row_number".into(), ..Call::default() }, Frame::default())],
+            settings,
+        )?;
+        let rank = ranked.column(ranked.columns.len() - 1);
+        let bound = |op, rows: usize| Expr::binary(op, rank.clone(), Expr::literal(rows.min(1 << 62) as i64));
+        let conditions =
+            [bound(Op::LessOrEqual, limit.unwrap_or(usize::MAX).saturating_add(offset))?, bound(Op::Greater, offset)?];
+        Ok(ranked.filter(Expr::connect(Op::And, conditions))?.project(outputs))
+    }
+
     /// Adds the bounds of each row's count windows.
     pub fn count_windows(self, keys: Vec<Expr>, windows: Windows, settings: &Settings) -> Result<Plan> {
+        self.refuse_updates("a window")?;
         let width = self.columns.len();
         let (input, over) = self.ordered(keys, vec![])?;
         let mut numbered = input.paced(Over { ranks: vec![Rank::Row], ..over }, false, settings)?;
@@ -401,18 +434,12 @@ impl Plan {
 
     /// An [`Over`] that computes nothing yet, and its input.
     fn ordered(self, mut keys: Vec<Expr>, mut order: Vec<SortKey>) -> Result<(Plan, Over)> {
-        self.refuse_updates("OVER")?;
-        let by_window = keys.iter().any(|key| self.fixed_by(key).is_some());
+        let by_window = !self.updates() && keys.iter().any(|key| self.fixed_by(key).is_some());
         keys.retain(|key| !(by_window && key.as_column().and_then(|column| self.bound(column)).is_some()));
         let keys = keys.into_iter().map(Expr::as_key).collect::<Result<_>>()?;
         let (input, time) = if order.is_empty() { self.with_event_time() } else { (self, None) };
         order.extend(time.map(SortKey::ascending));
-        let pace = if by_window { Pace::Window } else { Pace::End };
-        let (ranks, picks, frames) = Default::default();
-        Ok((
-            input,
-            Over { keys, order, pace, timed: false, measure: None, ranks, picks, frames, limit: None, ttl: None },
-        ))
+        Ok((input, Over::new(keys, order, if by_window { Pace::Window } else { Pace::End })))
     }
 
     /// Computes `over` as early as its order and its frames allow.
@@ -426,7 +453,7 @@ impl Plan {
             )
         };
         match &time {
-            _ if over.pace == Pace::Window || (looks_ahead && !has_order) => {}
+            _ if over.pace == Pace::Window || (looks_ahead && !has_order) || self.updates() => {}
             Some(time) if let Some(timed) = watermark::attached(&self, time, settings) => {
                 (self, over.timed, over.ttl) = (timed, true, watermark::ttl(time, settings));
                 over.pace = if looks_ahead { Pace::End } else { Pace::Time };
@@ -438,18 +465,6 @@ impl Plan {
                 over.pace = Pace::Input
             }
             _ => {}
-        }
-        if over.pace == Pace::End && self.is_endless() {
-            let what = match over.order.first() {
-                _ if looks_ahead => "LEAD, or a frame that looks ahead,",
-                Some(key) if key.descending => "OVER in descending order, as for keeping a key's last row,",
-                _ => "OVER in an order other than time",
-            };
-            return Err(Error::unsupported(format!("{what} on an input that never ends"))
-                .hint(
-                    "ORDER BY the watermark's column and end the frame at CURRENT ROW, or PARTITION BY a window's end",
-                )
-                .near("over"));
         }
         let names = self.names();
         let ranks = over.ranks.iter().map(|rank| (["row_number", "rank", "dense_rank"][*rank as usize].into(), Int64));

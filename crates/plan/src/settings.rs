@@ -18,7 +18,9 @@ pub struct Settings {
     pub state_ttl_nanos: Option<i128>,
     /// `idle_timeout`, for tables that give none.
     pub idle_timeout_nanos: Option<i128>,
-    /// Whether windows over the same rows share their panes.
+    /// The most rounds of a recursion.
+    pub recursion_limit: u32,
+    /// Whether queries share their panes and indexes.
     pub share_state: bool,
     /// The most rows in a morsel.
     pub batch_rows: Option<usize>,
@@ -31,6 +33,7 @@ const NAMES: &[&str] = &[
     "on_error",
     "state_ttl",
     "time_zone",
+    "recursion_limit",
     "batch_rows",
     "adaptive",
     "grouping",
@@ -47,6 +50,7 @@ impl Default for Settings {
             zone: Tz::UTC,
             state_ttl_nanos: None,
             idle_timeout_nanos: None,
+            recursion_limit: 10_000,
             share_state: true,
             batch_rows: None,
             simd: None,
@@ -67,6 +71,10 @@ impl Settings {
             "batch_rows" => {
                 let rows = value.parse().ok().filter(|rows| *rows > 0);
                 self.batch_rows = Some(rows.ok_or_else(|| bad_value(name, value).hint("give a whole number above 0"))?);
+            }
+            "recursion_limit" => {
+                let rounds = value.parse().ok().filter(|rounds| (1..=1_000_000_000).contains(rounds));
+                self.recursion_limit = rounds.ok_or_else(|| bad_value(name, value).hint("give 1 to 1000000000"))?;
             }
             "simd" => {
                 let level = choice(name, value, &["auto", "avx512", "avx2", "neon", "scalar"])?;

@@ -28,6 +28,13 @@ pub struct Table {
     pub policy: Policy,
 }
 
+impl Table {
+    /// With no watermark and no key.
+    pub fn new(name: &str, fields: Fields, source: Arc<dyn Source>) -> Table {
+        Table { name: name.into(), fields, source, watermark: None, key: vec![], policy: Policy::default() }
+    }
+}
+
 impl PartialEq for Table {
     fn eq(&self, other: &Table) -> bool {
         Arc::ptr_eq(&self.source, &other.source)
@@ -64,6 +71,26 @@ pub trait Source: Send + Sync {
     /// Whether it never ends.
     fn is_endless(&self) -> bool {
         false
+    }
+
+    /// Its number, if it is a stored table or a materialized view. Those are read through a snapshot.
+    fn stored(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether a stored table has an index on just these columns.
+    fn is_indexed(&self, _columns: &[usize]) -> bool {
+        false
+    }
+
+    /// Whether its rows come only by being pushed, which wakes its readers.
+    fn is_pushed(&self) -> bool {
+        false
+    }
+
+    /// Some columns of all its rows, and their number, if they are so few and so near that no job is needed.
+    fn at_hand(&self, _columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
+        None
     }
 
     /// Whether a second read would give the rows again.
@@ -107,6 +134,8 @@ pub struct Request {
     pub morsel_rows: usize,
     /// To be called when a [`Next::Pending`] partition has more.
     pub wake: Arc<dyn Fn() + Send + Sync>,
+    /// Whether a source may fail a reader that is slow, and not wait for it.
+    pub may_be_cut_off: bool,
     /// Tells the user something.
     pub notify: Notify,
 }

@@ -138,8 +138,12 @@ pub fn decoded(array: &ArrayRef) -> Result<ArrayRef> {
 
 /// A batch of nameless columns.
 pub fn batch(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
-    let fields: Vec<Field> = columns.iter().map(|c| Field::new("", c.data_type().clone(), true)).collect();
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    named_batch(columns.iter().map(|c| Field::new("", c.data_type().clone(), true)).collect(), columns, rows)
+}
+
+/// A batch that may have no columns.
+pub fn named_batch(fields: arrow::datatypes::Fields, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);
     Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns, &options)?)
 }
 

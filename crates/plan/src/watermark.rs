@@ -54,7 +54,8 @@ impl Tracer {
             Node::Union => {
                 return plan.inputs.iter_mut().try_fold(false, |found, input| Ok(self.trace(input, time)? | found));
             }
-            Node::Scan(table, watermark) => {
+            // A stored table's rows have no order in which they could be late.
+            Node::Scan(table, watermark) if table.source.stored().is_none() => {
                 let delay_nanos = match &table.watermark {
                     _ if time.calls(PROCTIME) => Some(0),
                     Some(declared) if bare(&declared.time) == bare(time) => {
@@ -138,7 +139,7 @@ impl Plan {
             Node::Aggregate(aggregate) => aggregate.windows.map(|_| self.column(self.columns.len() - 3 + TIME)),
             Node::Join(join) => join.times.as_ref().filter(|_| !join.kind.keeps(1)).map(|[left, _]| left.clone()),
             Node::Union => self.inputs.iter().find_map(Plan::event_time),
-            Node::Sort(_) | Node::Counts(..) => None,
+            Node::Sort(_) | Node::Counts(..) | Node::Recursive(_) | Node::Variable(_) => None,
         }
         .filter(|time| matches!(time.ty, DataType::Timestamp(..)))
     }

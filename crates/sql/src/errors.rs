@@ -56,7 +56,7 @@ fn schema_error(problem: &SchemaError, declared: &[String]) -> Error {
             {
                 names.extend((!names.contains(&name)).then_some(name));
             }
-            let error = Error::query(format!("column \"{}\" does not exist", field.flat_name()));
+            let error = Error::query(format!("column \"{}\" does not exist", field.flat_name())).coded("42703");
             let other = valid_fields.iter().find(|column| column.name == field.name);
             let error = if let Some(other) = other {
                 error.hint(format!("did you mean \"{}\"?", other.flat_name()))
@@ -74,6 +74,7 @@ fn schema_error(problem: &SchemaError, declared: &[String]) -> Error {
             }
         }
         SchemaError::AmbiguousReference { field } => Error::query(format!("column \"{}\" is ambiguous", field.name))
+            .coded("42702")
             .hint("write its table before it, or give one of them another name")
             .near(&field.name),
         SchemaError::DuplicateQualifiedField { name, .. } | SchemaError::DuplicateUnqualifiedField { name } => {
@@ -99,7 +100,10 @@ fn plan_error(message: &str) -> Error {
                 .near(name);
         }
         let known = functions::names().into_iter().chain(aggregate::names().map(Into::into));
-        return Error::query(format!("function \"{name}\" does not exist")).suggest(name, known).near(name);
+        return Error::query(format!("function \"{name}\" does not exist"))
+            .coded("42883")
+            .suggest(name, known)
+            .near(name);
     }
     if message.contains("must appear in the GROUP BY") {
         let name = quoted('"').rsplit('.').next().unwrap_or_default();

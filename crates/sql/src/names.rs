@@ -82,13 +82,18 @@ pub struct Mentions {
     pub tables: Vec<(TableName, Span)>,
     pub defined: HashSet<String>,
     pub words: HashSet<String>,
+    pub has_parameters: bool,
 }
 
 pub fn table_name(name: &ObjectName) -> TableName {
     match &name.0[..] {
         [ObjectNamePart::Identifier(Ident { value, quote_style: Some('\''), .. })] => TableName::Path(value.clone()),
         [ObjectNamePart::Identifier(ident)] => TableName::Named(ident.value.to_lowercase()),
-        _ => TableName::Named(name.to_string()),
+        parts => {
+            let parts: Vec<String> =
+                parts.iter().filter_map(ObjectNamePart::as_ident).map(|part| part.value.to_lowercase()).collect();
+            TableName::Named(parts[usize::from(parts.len() == 2 && parts[0] == "public")..].join("."))
+        }
     }
 }
 
@@ -105,6 +110,11 @@ impl Visitor for Mentions {
         if let TableFactor::Table { name, args: None, .. } = factor {
             self.tables.push((table_name(name), name.span()));
         }
+        Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+        self.has_parameters |= matches!(expr, Expr::Value(ValueWithSpan { value: Value::Placeholder(_), .. }));
         Continue(())
     }
 
@@ -131,8 +141,12 @@ impl VisitorMut for Naming<'_> {
                 Some(TableAlias { explicit: true, name: self.0.made_up("subquery".into()), columns: vec![], at: None });
         }
         if let Table { name, alias: alias @ None, args: None, .. } = factor {
-            let (TableName::Named(name) | TableName::Path(name)) = table_name(name);
-            let stem = name.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default();
+            let name = table_name(name);
+            let stem = match &name {
+                TableName::Named(name) => name.rsplit('.').next(),
+                TableName::Path(path) => path.rsplit('/').next().and_then(|file| file.split('.').next()),
+            };
+            let stem = stem.unwrap_or_default();
             *alias = Some(TableAlias { explicit: true, name: Ident::new(stem), columns: vec![], at: None });
         }
         if let Table { alias: Some(alias), .. }
@@ -144,6 +158,18 @@ impl VisitorMut for Naming<'_> {
             if !alias.columns.is_empty() || !matches!(factor, UNNEST { .. }) {
                 self.0.qualifiers.extend(factor_alias(factor));
             }
+        }
+        Continue(())
+    }
+
+    /// A column may have its table's schema before it, but the table goes by its own name alone.
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        if let Expr::CompoundIdentifier(parts) = expr
+            && parts.len() > 2
+            && ["public", "pg_catalog", "information_schema"].contains(&&*parts[0].value.to_lowercase())
+            && !self.0.qualifiers.contains(&parts[0].value.to_lowercase())
+        {
+            parts.remove(0);
         }
         Continue(())
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use arrow::datatypes::DataType;
 use datafusion_sql::sqlparser::ast::{self, Visit};
 use tailrace_plan::error::Anchor;
 use tailrace_plan::functions::Context;
@@ -16,13 +17,17 @@ use crate::errors::translate;
 use crate::lower::Lowering;
 use crate::names::{Mentions, Names};
 use crate::provider::Provider;
+use crate::recursion::{self, Overlay};
 use crate::relation::Relations;
-use crate::{Query, TableName};
+use crate::{Query, TableName, parameters};
 
 /// Where a planner finds tables and views.
 pub trait Catalog {
     /// The rows of a table, a view or a path.
     fn table(&mut self, name: &TableName) -> Result<Plan>;
+
+    /// Is told the type that a parameter with no value should have.
+    fn expect(&mut self, _parameter: usize, _ty: DataType) {}
 }
 
 /// Plans statements under a session's settings.
@@ -36,18 +41,22 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// Plans a query that runs now. If its inputs end, `now()` stands still in it.
     pub fn query(&self, query: &Query, catalog: &mut dyn Catalog) -> Result<Plan> {
-        self.plan(query, catalog, true)
+        self.whole(query, catalog, true)
     }
 
     /// Plans a query that runs whenever it is named.
     pub fn view(&self, query: &Query, catalog: &mut dyn Catalog) -> Result<Plan> {
-        self.plan(query, catalog, false)
+        self.whole(query, catalog, false)
     }
 
-    fn plan(&self, Query(query): &Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
-        if query.with.as_ref().is_some_and(|with| with.recursive) {
-            return Err(Error::unsupported("WITH RECURSIVE").near("recursive"));
-        }
+    fn whole(&self, query: &Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
+        let plan = self.plan(&query.body, catalog, runs_now)?;
+        if query.emits_on_update { plan.emit_on_update() } else { Ok(plan) }
+    }
+
+    pub(crate) fn plan(&self, query: &ast::Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
+        let (mut query, mut catalog) = (Box::new(query.clone()), Overlay { below: catalog, tables: HashMap::new() });
+        recursion::plan_all(self, &mut query, &mut catalog, runs_now)?;
         let (mut mentions, mut names, mut tables) = (Mentions::default(), Names::default(), HashMap::new());
         let _ = query.visit(&mut mentions);
         for (name, span) in &mentions.tables {
@@ -58,14 +67,10 @@ impl Planner<'_> {
             }
         }
         tables.values().for_each(|plan| names.meet(plan.columns.iter().map(|column| column.name.as_str())));
-        let mut query = query.clone();
         names.prepare(&mut query)?;
 
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64);
-        let context = Context {
-            zone: self.settings.zone,
-            now: (runs_now && !tables.values().any(Plan::is_endless)).then_some(now),
-        };
+        let context =
+            Context { zone: self.settings.zone, now: (runs_now && !tables.values().any(Plan::is_endless)).then(now) };
         let tables = Arc::new(tables);
         let provider = Provider::new(context, Relations { tables: tables.clone(), names: names.clone() });
         let logical = provider.planner().sql_statement_to_plan(ast::Statement::Query(query)).map_err(|error| {
@@ -74,7 +79,13 @@ impl Planner<'_> {
                 &tables.values().flat_map(|plan| &plan.columns).map(|column| column.name.clone()).collect::<Vec<_>>(),
             )
         })?;
+        for (name, ty) in
+            if mentions.has_parameters { logical.get_parameter_types().unwrap_or_default() } else { HashMap::new() }
+        {
+            parameters::position(&name).zip(ty).into_iter().for_each(|(position, ty)| catalog.expect(position, ty));
+        }
         let mut lowering = Lowering {
+            outer: None,
             tables: &tables,
             names: &names,
             context: &context,
@@ -84,6 +95,11 @@ impl Planner<'_> {
         };
         lowering.lower(&logical).and_then(Plan::within_limits).map_err(|error| explain_text(error, &tables, &mentions))
     }
+}
+
+/// The time in microseconds.
+pub(crate) fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
 }
 
 /// An error about TEXT may come from a column that is text only for one odd value. Say so.

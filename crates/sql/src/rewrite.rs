@@ -47,6 +47,26 @@ pub fn call(name: &str, args: Vec<Expr>) -> Expr {
 impl VisitorMut for Rewriter {
     type Break = Error;
 
+    /// A parameter may give the number of a `LIMIT` as text, or with a cast.
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        let Some(LimitClause::LimitOffset { limit, offset, .. }) = &mut query.limit_clause else { return Continue(()) };
+        for number in limit.iter_mut().chain(offset.iter_mut().map(|offset| &mut offset.value)) {
+            if let Expr::Cast { expr, .. } = number {
+                *number = (**expr).clone();
+            }
+            if let Expr::Value(ValueWithSpan { value, .. }) = number {
+                match value {
+                    Value::SingleQuotedString(digits) if digits.parse::<u64>().is_ok() => {
+                        *value = Value::Number(digits.clone(), false)
+                    }
+                    Value::Placeholder(_) => *value = Value::Number("0".into(), false),
+                    _ => {}
+                }
+            }
+        }
+        Continue(())
+    }
+
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         if let Some(Fetch { quantity, .. }) = query.fetch.take_if(|fetch| !fetch.with_ties && !fetch.percent) {
             let offset = if let Some(LimitClause::LimitOffset { offset, .. }) = query.limit_clause.take() {
@@ -108,6 +128,12 @@ impl VisitorMut for Rewriter {
             Expr::BinaryOp { left, op: BinaryOperator::BitwiseXor, .. } => {
                 return Break(Error::unsupported("the operator ^").hint("use power(a, b)").near(left.to_string()));
             }
+            Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } if let Some(found) = among(left, right) => {
+                *expr = found
+            }
+            Expr::AllOp { left, compare_op: BinaryOperator::NotEq, right } if let Some(found) = among(left, right) => {
+                *expr = Expr::UnaryOp { op: UnaryOperator::Not, expr: found.into() }
+            }
             Expr::Interval(interval) if interval.last_field.is_none() => {
                 interval.leading_precision = None;
                 if let Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) = &*interval.value {
@@ -156,6 +182,18 @@ impl VisitorMut for Rewriter {
             _ => {}
         }
         Continue(())
+    }
+}
+
+/// Whether a value is in an array.
+fn among(value: &Expr, array: &Expr) -> Option<Expr> {
+    match array {
+        Expr::Subquery(_) => None,
+        Expr::Nested(inner) => among(value, inner),
+        Expr::Array(Array { elem, .. }) if !elem.is_empty() => {
+            Some(Expr::InList { expr: value.clone().into(), list: elem.clone(), negated: false })
+        }
+        _ => Some(call("array_has", vec![array.clone(), value.clone()])),
     }
 }
 

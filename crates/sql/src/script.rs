@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use datafusion_sql::sqlparser::ast::{self, Ident};
 use datafusion_sql::sqlparser::dialect::GenericDialect;
 use datafusion_sql::sqlparser::parser::Parser;
 use datafusion_sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use tailrace_plan::error::Anchor;
 use tailrace_plan::{Error, Result};
 
+use crate::parameters::{self, Parameter};
 use crate::reader::Reader;
+use crate::statement::Statement;
 use crate::tokens::{is_word, respell};
 
 const MAX_SCRIPT_BYTES: usize = 4 << 20;
@@ -18,81 +19,23 @@ const MAX_NESTING: usize = 100;
 /// The most operators that may stand on each other in an expression, and the most `UNION`s.
 pub(crate) const MAX_CHAIN: usize = 1000;
 
-/// A `SELECT`.
-#[derive(Clone)]
-pub struct Query(pub(crate) Box<ast::Query>);
-
-/// What a query reads from.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum TableName {
-    /// A table or a view, as it was written.
-    Named(String),
-    /// A path in single quotes.
-    Path(String),
-}
-
-/// `CREATE TABLE`.
-#[derive(Clone)]
-pub struct TableDefinition {
-    pub(crate) key: Vec<String>,
-    pub(crate) columns: Vec<(Ident, ColumnDefinition)>,
-    /// The column, and the expression after `AS`.
-    pub(crate) watermark: Option<(Ident, ast::Expr)>,
-    /// The `WITH` clause.
-    pub options: Vec<(String, String)>,
-}
-
-#[derive(Clone)]
-pub(crate) enum ColumnDefinition {
-    Stored(ast::DataType),
-    Computed(Box<ast::Expr>),
-}
-
-/// `INSERT INTO`.
-#[derive(Clone)]
-pub struct Insert {
-    /// The sink.
-    pub table: String,
-    /// The columns that the query fills; with none, all in order.
-    pub columns: Vec<String>,
-    /// The rows.
-    pub query: Query,
-}
-
-/// One statement.
-#[derive(Clone)]
-#[allow(missing_docs)]
-pub enum Statement {
-    Select(Query),
-    /// `replace` is `Some(true)` for `OR REPLACE`, and `Some(false)` for `IF NOT EXISTS`.
-    CreateTable {
-        name: String,
-        replace: Option<bool>,
-        definition: Box<TableDefinition>,
-    },
-    CreateView {
-        name: String,
-        replace: Option<bool>,
-        columns: Vec<String>,
-        query: Query,
-    },
-    Drop {
-        name: String,
-        if_exists: bool,
-    },
-    Set(String, String),
-    Describe(Query),
-    Explain(Box<Statement>),
-    Copy(Query, Vec<(String, String)>),
-    /// Inserts that run together.
-    Insert(Vec<Insert>),
-}
-
 /// A statement, and where it stands in its script.
 pub struct Located {
     /// The statement.
     pub statement: Statement,
+    /// Whether it is a lone `INSERT`, which may run together with the next.
+    pub is_insert: bool,
     tokens: Range<usize>,
+}
+
+impl Located {
+    /// Makes the next statement, an `INSERT`, run together with this one.
+    pub fn join(&mut self, next: Located) {
+        if let (Statement::Insert(together), Statement::Insert(more)) = (&mut self.statement, next.statement) {
+            together.extend(more);
+            self.tokens.end = next.tokens.end;
+        }
+    }
 }
 
 /// A script's text, which errors quote.
@@ -103,26 +46,29 @@ pub struct Script {
 }
 
 impl Script {
-    /// Parses `text`, which messages call `name`.
-    pub fn parse(name: &str, text: &str) -> Result<(Script, Vec<Located>)> {
+    /// Parses `text`, which messages call `name`. Without `parameters` it can only be described.
+    pub fn parse(name: &str, text: &str, parameters: Option<&[Parameter]>) -> Result<(Script, Vec<Located>)> {
         if text.len() > MAX_SCRIPT_BYTES {
             return Err(
                 Error::query(format!("the script is longer than the limit of {} MB", MAX_SCRIPT_BYTES >> 20)).at(name)
             );
         }
         let mut script = Script { name: name.into(), text: text.trim_start_matches('\u{feff}').into(), tokens: vec![] };
-        match script.statements() {
+        match script.statements(parameters) {
             Ok(statements) => Ok((script, statements)),
             Err(error) => Err(script.place(error, 0..script.tokens.len())),
         }
     }
 
-    fn statements(&mut self) -> Result<Vec<Located>> {
+    fn statements(&mut self, parameters: Option<&[Parameter]>) -> Result<Vec<Located>> {
         let tokens = Tokenizer::new(&GenericDialect, &self.text).tokenize_with_location();
         self.tokens = tokens.map_err(|error| {
             Error::query(error.message.to_lowercase()).anchored(Anchor::At(error.location.line, error.location.column))
         })?;
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+        if let Some(parameters) = parameters {
+            self.tokens = parameters::bind(self.tokens.clone(), parameters)?;
+        }
         check_nesting(&self.tokens)?;
         refuse_known(&self.tokens)?;
         self.tokens = respell(std::mem::take(&mut self.tokens));
@@ -140,17 +86,32 @@ impl Script {
             if !matches!(reader.0.peek_token().token, Token::SemiColon | Token::EOF) {
                 return Err(reader.expected("the end of the statement"));
             }
-            let follows_insert = |last: &Located| {
-                is_word(self.tokens.get(last.tokens.start), "insert") && is_word(self.tokens.get(start), "insert")
-            };
-            match (statements.last_mut().filter(|last| follows_insert(last)), statement) {
-                (Some(Located { statement: Statement::Insert(together), tokens }), Statement::Insert(more)) => {
-                    together.extend(more);
-                    tokens.end = reader.0.index();
-                }
-                (_, statement) => statements.push(Located { statement, tokens: start..reader.0.index() }),
-            }
+            let is_insert = is_word(self.tokens.get(start), "insert");
+            statements.push(Located { statement, is_insert, tokens: start..reader.0.index() });
         }
+    }
+
+    /// How many parameters it has.
+    pub fn parameters(&self) -> usize {
+        let number = |token: &TokenWithSpan| {
+            if let Token::Placeholder(name) = &token.token { parameters::position(name) } else { None }
+        };
+        self.tokens.iter().filter_map(number).max().map_or(0, |last| last + 1)
+    }
+
+    /// A statement as it was written.
+    pub fn text(&self, statement: &Located) -> &str {
+        let offset = |place: datafusion_sql::sqlparser::tokenizer::Location| {
+            let start: usize = self.text.split_inclusive('\n').take(place.line as usize - 1).map(str::len).sum();
+            self.text[start..]
+                .char_indices()
+                .nth(place.column as usize - 1)
+                .map_or(self.text.len(), |(at, _)| start + at)
+        };
+        let tokens = &self.tokens[statement.tokens.start..statement.tokens.end.min(self.tokens.len())];
+        let (first, last) =
+            (tokens.iter().map(|token| token.span.start).min(), tokens.iter().map(|token| token.span.end).max());
+        first.zip(last).and_then(|(first, last)| self.text.get(offset(first)..offset(last))).unwrap_or_default()
     }
 
     /// Makes an error that arose in a statement quote the script, unless it has a place in the data.
@@ -221,11 +182,9 @@ fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
 /// Streaming syntax that the parser would only call a syntax error.
 fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
     for (index, token) in tokens.iter().enumerate() {
-        let phrase = |words: &[&str]| (index..).zip(words).all(|(at, word)| is_word(tokens.get(at), word));
-        if phrase(&["emit", "on", "update"]) {
-            return Err(Error::unsupported("EMIT ON UPDATE").anchored(at(token)));
-        }
-        if phrase(&["match_recognize"]) && tokens.get(index + 1).is_some_and(|next| next.token == Token::LParen) {
+        if is_word(Some(token), "match_recognize")
+            && tokens.get(index + 1).is_some_and(|next| next.token == Token::LParen)
+        {
             let hint = "most patterns can be found with LAG: see \"Patterns\" in docs/streams.md";
             return Err(Error::unsupported("MATCH_RECOGNIZE").hint(hint).anchored(at(token)));
         }

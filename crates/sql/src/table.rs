@@ -18,7 +18,7 @@ use crate::lower::expr::Scope;
 use crate::names::Names;
 use crate::provider::Provider;
 use crate::relation::Relations;
-use crate::script::ColumnDefinition;
+use crate::statement::ColumnDefinition;
 use crate::{Planner, TableDefinition, sql_types};
 
 impl Planner<'_> {
@@ -46,14 +46,14 @@ impl Planner<'_> {
         let mut columns: Vec<(String, Expr)> = stored.collect();
         for (name, column) in &definition.columns {
             if let ColumnDefinition::Computed(expr) = column {
-                let value = self.over_columns(expr, &columns)?;
+                let value = self.over_columns(expr, &columns, None)?;
                 // A computed column takes the place of an inferred one with its name.
                 columns.retain(|(known, _)| known.to_lowercase() != name.value.to_lowercase());
                 columns.push((name.value.clone(), value));
             }
         }
         if let Some((column, strategy)) = &definition.watermark {
-            let time = self.over_columns(&ast::Expr::Identifier(column.clone()), &columns)?;
+            let time = self.over_columns(&ast::Expr::Identifier(column.clone()), &columns, None)?;
             let stored = Plan::scan(Arc::new(table.clone()));
             let sampled = || stored.sampled(&time);
             let time = event_time(time.clone(), &column.value, sampled, self.notify)
@@ -63,7 +63,7 @@ impl Planner<'_> {
         for name in &definition.key {
             let unknown = || Error::query("a PRIMARY KEY takes stored columns").near(name);
             table.key.push(
-                self.over_columns(&ast::Expr::Identifier(name.as_str().into()), &columns)?
+                self.over_columns(&ast::Expr::Identifier(name.as_str().into()), &columns, None)?
                     .as_column()
                     .ok_or_else(unknown)?,
             );
@@ -82,7 +82,7 @@ impl Planner<'_> {
             ast::Expr::Nested(inner) => return self.delay(column, inner, time),
             _ if is_column(strategy) => Some(0),
             ast::Expr::BinaryOp { left, op: BinaryOperator::Minus, right } if is_column(left) => Some(
-                window::ticks(&self.over_columns(right, &[])?, &time.ty, "watermark's delay")
+                window::ticks(&self.over_columns(right, &[], None)?, &time.ty, "watermark's delay")
                     .map_err(|error| error.near("watermark"))?,
             ),
             _ => None,
@@ -94,8 +94,16 @@ impl Planner<'_> {
         })
     }
 
+    /// The value that a column gets when a row gives it none.
+    pub fn default(&self, definition: &TableDefinition, field: &Field) -> Result<Expr> {
+        let found = definition.defaults.iter().find(|(name, _)| name == field.name());
+        found.map_or(Ok(Expr::null(field.data_type())), |(_, value)| {
+            self.over_columns(value, &[], None)?.cast(field.data_type())
+        })
+    }
+
     /// An expression that names `columns`, as one over what those are computed from.
-    fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)]) -> Result<Expr> {
+    pub(crate) fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)], now: Option<i64>) -> Result<Expr> {
         const MOST_NODES: usize = 100_000;
         let (mut names, mut expr) = (Names::default(), expr.clone());
         let declared: Vec<String> = columns.iter().map(|(name, _)| name.clone()).collect();
@@ -105,7 +113,7 @@ impl Planner<'_> {
         let fields: Fields =
             folded.iter().zip(columns).map(|(name, (_, value))| Field::new(name, value.ty.clone(), true)).collect();
         let schema = DFSchema::try_from(Schema::new(fields)).map_err(Error::internal)?;
-        let context = Context { zone: self.settings.zone, now: None };
+        let context = Context { zone: self.settings.zone, now };
         let planned = Provider::new(context, Relations::default()).planner().sql_to_expr(
             expr,
             &schema,

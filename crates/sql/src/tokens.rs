@@ -10,6 +10,9 @@ pub const ASOF: &str = "\u{1}asof";
 /// A call, of the time, that starts the condition of a join `FOR SYSTEM_TIME AS OF`.
 pub const VERSION: &str = "\u{1}version";
 
+/// What stands for these three words, so that the parser ends the query before them.
+pub const EMIT_ON_UPDATE: Token = Token::Char('\u{1}');
+
 pub fn is_word(token: Option<&TokenWithSpan>, word: &str) -> bool {
     matches!(token.map(|token| &token.token), Some(Token::Word(found)) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
 }
@@ -52,6 +55,9 @@ pub fn respell(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
             row_type(&mut tokens, at);
         } else if WINDOW_FUNCTIONS.iter().any(|name| word(0, name)) && is(&tokens, at + 1, Token::LParen) {
             window_input(&mut tokens, at + 1);
+        } else if word(0, "emit") && word(1, "on") && word(2, "update") {
+            tokens[at].token = EMIT_ON_UPDATE;
+            tokens.drain(at + 1..at + 3);
         } else if word(0, "asof") && (1..=3).any(|offset| word(offset, "join")) {
             asof(&mut tokens, at);
         } else if word(0, "for") && word(1, "system_time") && word(2, "as") && word(3, "of") {

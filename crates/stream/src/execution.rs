@@ -45,6 +45,8 @@ pub struct Options {
     pub settings: Settings,
     /// Where warnings go.
     pub notify: Notify,
+    /// Whether a source may fail the job if its reader is slow, and not wait for it.
+    pub may_be_cut_off: bool,
     /// State to carry on from.
     pub resume: Option<Arc<Snapshot>>,
     /// The epoch after which the job stops and leaves a [`Snapshot`].
@@ -61,6 +63,13 @@ pub(crate) struct Reader {
     pub idle_timeout: Option<Duration>,
     /// Whether its rows count as read: not if an earlier job gave them.
     pub counts_rows: bool,
+}
+
+impl Reader {
+    /// Whether its watermark moves with the clock.
+    pub fn has_timer(&self) -> bool {
+        self.clock.as_ref().is_some_and(|clock| clock.processing || self.idle_timeout.is_some())
+    }
 }
 
 pub(crate) struct Clock {
@@ -129,6 +138,7 @@ impl Execution {
                 columns,
                 morsel_rows,
                 wake: wake.clone(),
+                may_be_cut_off: options.may_be_cut_off,
                 notify: options.notify.clone(),
             })? {
                 let carry = options
@@ -179,7 +189,13 @@ impl Execution {
         let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
         let lane_outputs = lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, options.workers));
         let execution = Execution {
-            feed: Feed::new(partitions, places, options.workers, one_by_one),
+            feed: Feed::new(
+                partitions,
+                places,
+                options.workers,
+                one_by_one,
+                readers.iter().any(|reader| reader.table.source.is_pushed()),
+            ),
             outbox: Outbox::new(lane_outputs, job.outputs.len(), sleepers.clone()),
             simd: Simd::choose(options.settings.simd.as_deref()),
             saved: Mutex::default(),
@@ -195,6 +211,44 @@ impl Execution {
         };
         let finishes = job.outputs.into_iter().map(Finish::new).collect();
         Ok(Results { execution: Arc::new(execution), finishes, ready: VecDeque::new(), stopped: false, ended: false })
+    }
+
+    /// Whether every input that never ends is pushed to.
+    pub fn is_pushed(&self) -> bool {
+        self.readers.iter().all(|reader| reader.table.source.is_pushed() || !reader.table.source.is_endless())
+    }
+
+    /// Whether it may have results with no push.
+    pub fn moves_unasked(&self) -> bool {
+        !self.is_pushed() || self.readers.iter().any(Reader::has_timer)
+    }
+
+    /// The first epoch whose results are not all there.
+    pub fn epoch(&self) -> u64 {
+        self.outbox.slowest_epoch()
+    }
+
+    /// Whether all results of the rows that have come are there for the reader.
+    pub fn is_settled(&self) -> bool {
+        self.feed.at_rest(|| self.arrived.load(SeqCst)).is_some_and(|epoch| self.epoch() >= epoch)
+    }
+
+    /// Whether the reader has something to take.
+    pub fn has_results(&self) -> bool {
+        self.outbox.has_results()
+    }
+
+    /// Unless something holds already, waits for the end of an epoch, or so long.
+    pub fn wait(&self, patience: Duration, holds: impl Fn() -> bool) {
+        let marks = self.outbox.marks();
+        if !holds() {
+            self.outbox.wait_for_mark(marks, patience);
+        }
+    }
+
+    /// The least watermark of its inputs that have one and have not ended.
+    pub fn watermark_nanos(&self) -> Option<i128> {
+        self.feed.watermark_nanos(self)
     }
 
     pub(crate) fn take_arrival(&self) -> bool {
@@ -319,6 +373,11 @@ impl Results {
     /// The columns of an output.
     pub fn schema(&self, output: usize) -> SchemaRef {
         self.finishes[output].schema()
+    }
+
+    /// What an output is.
+    pub fn output(&self, output: usize) -> &tailrace_plan::job::Output {
+        &self.finishes[output].output
     }
 
     /// Whether [`Results::next`] has rows in hand.

@@ -99,11 +99,13 @@ pub struct Feed {
 
 impl Feed {
     /// For partitions with their input's number and whether they never end, each at its carry.
+    /// With `starts_at_once`, the first epoch ends even if no row has come.
     pub fn new(
         partitions: Vec<(usize, bool, Box<dyn Partition>, Carry)>,
         places: Places,
         workers: usize,
         one_by_one: bool,
+        starts_at_once: bool,
     ) -> Feed {
         let mut number = (usize::MAX, 0);
         let part = |(input, endless, reader, carry): (_, _, Box<dyn Partition>, _)| {
@@ -136,7 +138,7 @@ impl Feed {
             queues: (0..workers).map(|_| VecDeque::new()).collect(),
             held: vec![0; workers],
             epoch: 0,
-            epoch_morsels: 0,
+            epoch_morsels: starts_at_once.into(),
             epoch_began: Instant::now(),
             stopping: false,
             done: false,
@@ -173,7 +175,11 @@ impl Feed {
             let idle = state.unsettled.is_empty() && state.being_read == 0;
             let last = state.stopping || state.unread == 0;
             if !(idle && (state.epoch_morsels > 0 || last)) {
-                return Task::Wait { polling: !state.pending.is_empty() };
+                let is_polled = |part: &usize| {
+                    let reader = &execution.readers[state.parts[*part].input];
+                    !reader.table.source.is_pushed() || reader.has_timer()
+                };
+                return Task::Wait { polling: state.pending.iter().any(is_polled) };
             }
             state.done = last;
             state.seal(execution);
@@ -224,6 +230,25 @@ impl Feed {
             state.settle(execution);
             execution.sleepers.wake();
         }
+    }
+
+    /// The next epoch, if all that has come is in earlier ones.
+    pub fn at_rest(&self, has_arrival: impl Fn() -> bool) -> Option<u64> {
+        let state = self.state.lock();
+        let is_idle =
+            state.ready.is_empty() && state.unsettled.is_empty() && state.being_read == 0 && state.epoch_morsels == 0;
+        (is_idle && !state.done && !has_arrival()).then_some(state.epoch)
+    }
+
+    pub fn watermark_nanos(&self, execution: &Execution) -> Option<i128> {
+        let nanos = |part: &Part| {
+            let clock = execution.readers[part.input].clock.as_ref().filter(|_| part.watermark != FINAL_WATERMARK)?;
+            Some(
+                (part.watermark != NO_WATERMARK)
+                    .then(|| i128::from(part.watermark) * i128::from(types::tick_nanos(&clock.ty))),
+            )
+        };
+        self.state.lock().parts.iter().filter_map(nanos).min()?
     }
 
     /// Reads no more. What has been read is processed, and no window closes for the stop.

@@ -13,7 +13,7 @@ use tailrace_plan::{Result, types};
 const BATCH_ROWS: usize = 8192;
 
 pub struct Finish {
-    output: Output,
+    pub output: Output,
     schema: SchemaRef,
     /// Rows that wait for the end of their epoch, or of the input.
     held: Vec<RecordBatch>,

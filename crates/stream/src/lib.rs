@@ -11,6 +11,7 @@ mod admit;
 mod cells;
 mod clock;
 mod dataflow;
+mod evaluate;
 mod execution;
 mod feed;
 mod finish;
@@ -32,6 +33,7 @@ mod slide;
 mod stage;
 mod wake;
 
+pub use evaluate::{Evaluated, Evaluator};
 pub use execution::{Event, Execution, Options, Results};
 pub use portable::Snapshot;
 pub use report::Report;

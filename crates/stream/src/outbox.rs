@@ -67,6 +67,8 @@ struct State {
     open_epochs: Vec<Option<u64>>,
     rejects: VecDeque<(usize, Vec<u8>)>,
     failure: Option<(Key, Error)>,
+    /// How often a lane has been marked.
+    marks: u64,
 }
 
 /// What the reader gets.
@@ -84,6 +86,7 @@ pub enum Delivery {
 pub struct Outbox {
     state: Mutex<State>,
     changed: Condvar,
+    marked: Condvar,
     sleepers: Arc<Sleepers>,
     bytes: AtomicUsize,
     slowest_epoch: AtomicU64,
@@ -100,15 +103,45 @@ impl Outbox {
             bytes: 0,
             mark: (0, i64::MIN),
         });
-        let state =
-            State { lanes: lanes.collect(), open_epochs: vec![None; outputs], rejects: VecDeque::new(), failure: None };
+        let state = State {
+            lanes: lanes.collect(),
+            open_epochs: vec![None; outputs],
+            rejects: VecDeque::new(),
+            failure: None,
+            marks: 0,
+        };
         let (bytes, slowest_epoch, failed_epoch) = (0.into(), 0.into(), u64::MAX.into());
-        Outbox { state: Mutex::new(state), changed: Condvar::new(), sleepers, bytes, slowest_epoch, failed_epoch }
+        Outbox {
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            marked: Condvar::new(),
+            sleepers,
+            bytes,
+            slowest_epoch,
+            failed_epoch,
+        }
     }
 
     /// Whether inputs may be read for an epoch.
     pub fn has_room_for(&self, epoch: u64) -> bool {
         self.bytes.load(SeqCst) < MOST_BYTES && epoch < self.slowest_epoch.load(SeqCst).saturating_add(MOST_EPOCHS)
+    }
+
+    pub fn slowest_epoch(&self) -> u64 {
+        self.slowest_epoch.load(SeqCst)
+    }
+
+    pub fn has_results(&self) -> bool {
+        self.state.lock().has_results()
+    }
+
+    pub fn marks(&self) -> u64 {
+        self.state.lock().marks
+    }
+
+    /// Waits so long at most for a mark after so many.
+    pub fn wait_for_mark(&self, marks: u64, patience: std::time::Duration) {
+        self.marked.wait_while_for(&mut self.state.lock(), |state| state.marks == marks, patience);
     }
 
     pub fn has_room_in(&self, lane: usize) -> bool {
@@ -134,6 +167,8 @@ impl Outbox {
         let mut state = self.state.lock();
         state.lanes[lane].mark = epoch.map_or(END, |epoch| (epoch, i64::MIN));
         self.slowest_epoch.store(state.lanes.iter().map(|lane| lane.mark.0).min().unwrap_or(u64::MAX), SeqCst);
+        state.marks += 1;
+        self.marked.notify_all();
         self.notify(state);
         self.sleepers.wake();
     }
@@ -159,9 +194,7 @@ impl Outbox {
     }
 
     fn notify(&self, state: MutexGuard<State>) {
-        let ended = state.lanes.iter().all(|lane| lane.mark == END);
-        if ended || !state.rejects.is_empty() || (0..state.open_epochs.len()).any(|output| state.due(output).is_some())
-        {
+        if state.has_results() {
             drop(state);
             self.changed.notify_one();
         }
@@ -196,6 +229,11 @@ impl Outbox {
 }
 
 impl State {
+    fn has_results(&self) -> bool {
+        let ended = self.lanes.iter().all(|lane| lane.mark == END);
+        ended || !self.rejects.is_empty() || (0..self.open_epochs.len()).any(|output| self.due(output).is_some())
+    }
+
     /// The key up to which an output has something for the reader, and whether that ends an epoch.
     fn due(&self, output: usize) -> Option<(Key, bool)> {
         let lanes = || self.lanes.iter().filter(move |lane| lane.output == output);

@@ -91,6 +91,16 @@ impl Report {
         Some((self.bytes_read.load(Relaxed) as f64 / total as f64).min(1.0))
     }
 
+    /// For each kind of row that was not used in full: its name, how many there were, and the first.
+    pub fn tallies(&self) -> Vec<(&'static str, u64, String)> {
+        let tally = |(name, tally): (_, &Tally)| Some((name, tally.rows, tally.first.as_ref()?.1.clone()));
+        ["late", "partly late", "no time", "skipped"]
+            .into_iter()
+            .zip(self.tallies.lock().iter())
+            .filter_map(tally)
+            .collect()
+    }
+
     /// A sentence for each kind of row that was not used in full.
     pub fn warnings(&self) -> Vec<String> {
         let kinds = [Kind::Late, Kind::PartlyLate, Kind::NoTime, Kind::Skipped];

@@ -13,18 +13,37 @@
 //! # Ok::<(), tailrace::Error>(())
 //! ```
 
+mod access;
+mod activity;
+mod bind;
 mod catalog;
+mod define;
+#[doc(hidden)]
+pub mod door;
 mod engine;
+mod feeder;
+mod insert;
+mod look_up;
+mod maintained;
 #[cfg(test)]
 mod model;
 mod rows;
 mod run;
+mod script;
+mod session;
 mod statement;
+mod stored;
+mod stream;
+mod system;
+mod transaction;
 mod workers;
+mod write;
 
+pub use activity::Progress;
 /// The version of Arrow that batches are in.
 pub use arrow;
-pub use engine::{Engine, Progress, Script};
+pub use engine::Engine;
 pub use rows::Rows;
+pub use script::Script;
 pub use tailrace_connectors::Format;
 pub use tailrace_plan::{Error, ErrorKind, Result};

@@ -10,8 +10,8 @@ use arrow::datatypes::{Schema, SchemaRef};
 use tailrace_connectors::{Format, Printer};
 use tailrace_plan::{Error, Result};
 
-use crate::engine::Account;
-use crate::run::{Run, Step};
+use crate::door::Polled;
+use crate::run::{Reading, Runner, Step};
 
 /// The rows of a result, in batches. Iterating waits for the next; dropping it cancels the query.
 ///
@@ -19,21 +19,22 @@ use crate::run::{Run, Step};
 /// changelog, whose first column, `op`, is `+` or `-`.
 pub struct Rows {
     schema: SchemaRef,
-    known: Option<RecordBatch>,
-    running: Option<(Run, Account)>,
+    reading: Reading,
+    /// Until its end.
+    runner: Option<Box<Runner>>,
 }
 
 impl Rows {
     pub(crate) fn none() -> Rows {
-        Rows { schema: Arc::new(Schema::empty()), known: None, running: None }
+        Rows::known(RecordBatch::new_empty(Arc::new(Schema::empty())))
     }
 
     pub(crate) fn known(batch: RecordBatch) -> Rows {
-        Rows { schema: batch.schema(), known: Some(batch), running: None }
+        Rows { schema: batch.schema(), reading: Reading::Known(batch.schema(), Some(batch)), runner: None }
     }
 
-    pub(crate) fn running(run: Run, account: Account) -> Rows {
-        Rows { schema: run.results.schema(0), known: None, running: Some((run, account)) }
+    pub(crate) fn running(reading: Reading, runner: &Runner) -> Rows {
+        Rows { schema: reading.schema(), reading, runner: Some(runner.clone().into()) }
     }
 
     /// The columns.
@@ -47,15 +48,14 @@ impl Rows {
         let patience = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
         let (mut printer, mut held_since) = (Printer::new(format, self.schema(), out), None);
         let printed: io::Result<()> = loop {
-            let written = match self.step().inspect_err(|_| _ = printer.flush())? {
-                Step::Rows(_, batch) => {
+            let written = match self.poll().inspect_err(|_| _ = printer.flush())? {
+                Polled::Rows(batch) => {
                     printer.write(&batch).inspect(|()| _ = held_since.get_or_insert_with(Instant::now))
                 }
-                Step::Idle => Ok(()),
-                Step::End => break printer.finish().map(drop),
+                Polled::Idle => Ok(()),
+                Polled::End => break printer.finish().map(drop),
             };
-            let more_in_hand = self.running.as_ref().is_none_or(|(run, _)| run.results.has_rows());
-            let due = !more_in_hand && held_since.take_if(|since| since.elapsed() >= patience).is_some();
+            let due = !self.has_rows() && held_since.take_if(|since| since.elapsed() >= patience).is_some();
             if let Err(error) = written.and_then(|()| if due { printer.flush() } else { Ok(()) }) {
                 break Err(error);
             }
@@ -65,18 +65,45 @@ impl Rows {
             printed => Ok(printed.is_ok()),
         }
     }
+}
 
-    fn step(&mut self) -> Result<Step> {
-        let Some((run, account)) = &mut self.running else {
-            return Ok(self.known.take().map_or(Step::End, |batch| Step::Rows(0, batch)));
-        };
-        let step = run.step();
-        match &step {
-            Ok(Step::Rows(_, batch)) => _ = account.shared.rows_out.fetch_add(batch.num_rows() as u64, Relaxed),
-            Ok(Step::Idle) => {}
-            Ok(Step::End) | Err(_) => self.running = None,
+/// For the front doors; no part of the public API.
+#[doc(hidden)]
+impl Rows {
+    /// Waits a moment at most.
+    pub fn poll(&mut self) -> Result<Polled> {
+        let step = self.reading.step();
+        match (&step, &self.runner) {
+            (Ok(Step::Rows(_, batch)), Some(runner)) => {
+                _ = runner.runtime.activity.rows_out.fetch_add(batch.num_rows() as u64, Relaxed)
+            }
+            (Ok(Step::End) | Err(_), _) => (self.reading, self.runner) = (Reading::Known(self.schema(), None), None),
+            _ => {}
         }
-        step
+        Ok(match step? {
+            Step::Rows(_, batch) => Polled::Rows(batch),
+            Step::Idle => Polled::Idle,
+            Step::End => Polled::End,
+        })
+    }
+
+    pub fn has_rows(&self) -> bool {
+        self.reading.has_rows()
+    }
+
+    pub fn is_endless(&self) -> bool {
+        match &self.reading {
+            Reading::Job(run) => run.results.output(0).endless,
+            reading => matches!(reading, Reading::Changes(_)),
+        }
+    }
+
+    /// Whether it is a changelog.
+    pub fn updates(&self) -> bool {
+        match &self.reading {
+            Reading::Job(run) => run.results.output(0).updates,
+            reading => matches!(reading, Reading::Changes(_)),
+        }
     }
 }
 
@@ -85,10 +112,10 @@ impl Iterator for Rows {
 
     fn next(&mut self) -> Option<Result<RecordBatch>> {
         loop {
-            match self.step() {
-                Ok(Step::Rows(_, batch)) => return Some(Ok(batch)),
-                Ok(Step::Idle) => {}
-                Ok(Step::End) => return None,
+            match self.poll() {
+                Ok(Polled::Rows(batch)) => return Some(Ok(batch)),
+                Ok(Polled::Idle) => {}
+                Ok(Polled::End) => return None,
                 Err(error) => return Some(Err(error)),
             }
         }

@@ -5,52 +5,149 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, RecordBatch, new_empty_array};
 use arrow::compute::concat;
-use arrow::datatypes::Fields;
-use tailrace_connectors::{FileSink, Options, WriteMode};
+use arrow::datatypes::{Fields, SchemaRef};
 use tailrace_plan::job::{Job, Origin};
 use tailrace_plan::memory::Batches;
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
-use tailrace_stream::{Event, Execution, LookupTable, Report, Results};
+use tailrace_sql::Planner;
+use tailrace_stream::{Event, Execution, LookupTable, Options, Results};
 
-use crate::engine::Shared;
+use crate::activity::{Account, Purpose};
+use crate::maintained::{Changelog, Maintained};
+use crate::session::{Runtime, once};
 
 /// How often a wait looks whether the user has interrupted it.
-const TICK: Duration = Duration::from_millis(50);
+pub const TICK: Duration = Duration::from_millis(50);
 /// How long results may still come after an interruption.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// A running job.
-pub struct Run {
-    // The job is cancelled before the workers, which `shared` may be the last to hold, are waited for.
-    pub results: Results,
-    shared: Arc<Shared>,
-    rejects: HashMap<PathBuf, File>,
-    interrupted: Option<Instant>,
+/// What a statement runs with.
+#[derive(Clone)]
+pub struct Runner {
+    pub settings: Settings,
+    pub notify: Notify,
+    /// Where the warnings go of what outlasts the statement.
+    pub lasting: Notify,
+    pub account: Arc<Account>,
+    pub runtime: Arc<Runtime>,
 }
 
-/// What a job has for its reader.
+impl Runner {
+    pub fn planner(&self) -> Planner<'_> {
+        Planner { settings: &self.settings, notify: &self.notify }
+    }
+
+    pub fn interrupt(&self) -> &Arc<AtomicBool> {
+        &self.account.query.interrupt
+    }
+
+    pub fn options(&self) -> Options {
+        let (workers, settings, notify) = (self.runtime.workers.count(), self.settings.clone(), self.notify.clone());
+        Options { workers, settings, notify, may_be_cut_off: false, resume: None, suspend_after: None }
+    }
+
+    /// For what the statement leaves running.
+    pub fn lasting(&self, purpose: Purpose) -> Runner {
+        let account =
+            self.runtime.activity.open(purpose, &self.account.query.sql, Arc::default(), self.lasting.clone());
+        Runner { notify: once(self.lasting.clone()), account: account.into(), ..self.clone() }
+    }
+}
+
+/// Where results come from.
+pub enum Reading {
+    Known(SchemaRef, Option<RecordBatch>),
+    Job(Box<Run>),
+    Changes(Box<Changelog>),
+}
+
+/// What there is for a reader.
 pub enum Step {
     Rows(usize, RecordBatch),
     Idle,
     End,
 }
 
+impl Reading {
+    /// The columns of its first output.
+    pub fn schema(&self) -> SchemaRef {
+        match self {
+            Reading::Known(schema, _) => schema.clone(),
+            Reading::Job(run) => run.results.schema(0),
+            Reading::Changes(changelog) => changelog.schema.clone(),
+        }
+    }
+
+    /// Waits a moment at most.
+    pub fn step(&mut self) -> Result<Step> {
+        match self {
+            Reading::Known(_, batch) => {
+                Ok(batch.take().filter(|batch| batch.num_rows() > 0).map_or(Step::End, |batch| Step::Rows(0, batch)))
+            }
+            Reading::Job(run) => run.step_until(Instant::now() + TICK),
+            Reading::Changes(changelog) => changelog.step(),
+        }
+    }
+
+    /// Whether more is in hand. If not, a changelog is at a consistent instant.
+    pub fn has_rows(&self) -> bool {
+        match self {
+            Reading::Known(..) => true,
+            Reading::Job(run) => run.results.has_rows(),
+            Reading::Changes(changelog) => changelog.subscription.has_rows(),
+        }
+    }
+
+    /// Fails if its end is only where it was stopped.
+    pub fn refuse_if_stopped(&self) -> Result<()> {
+        if matches!(self, Reading::Job(run) if run.interrupted.is_some()) { Err(Error::interrupted()) } else { Ok(()) }
+    }
+
+    /// Gives every row to `take`.
+    pub fn drain(&mut self, mut take: impl FnMut(usize, RecordBatch) -> Result<()>) -> Result<()> {
+        loop {
+            match self.step()? {
+                Step::Rows(output, batch) => take(output, batch)?,
+                Step::Idle => {}
+                Step::End => return self.refuse_if_stopped(),
+            }
+        }
+    }
+
+    pub fn collect(&mut self) -> Result<Vec<RecordBatch>> {
+        let mut batches = vec![];
+        self.drain(|_, batch| {
+            batches.push(batch);
+            Ok(())
+        })?;
+        Ok(batches)
+    }
+}
+
+/// A running job.
+pub struct Run {
+    // The job is cancelled before the workers, which the rest may be the last to hold, are waited for.
+    pub results: Results,
+    /// The arrangements that it looks up.
+    pub held: Vec<Maintained>,
+    pub runner: Runner,
+    rejects: HashMap<PathBuf, File>,
+    interrupted: Option<Instant>,
+}
+
 impl Run {
-    pub fn start(
-        mut job: Job,
-        options: &tailrace_stream::Options,
-        report: &Arc<Report>,
-        shared: &Arc<Shared>,
-    ) -> Result<Run> {
+    pub fn start(mut job: Job, options: &Options, runner: &Runner) -> Result<Run> {
         let collect = |job: Job| {
             let fields = job.outputs[0].fields.clone();
-            let options = tailrace_stream::Options { resume: None, suspend_after: None, ..options.clone() };
-            Ok::<_, Error>((fields, Run::start(job, &options, report, shared)?.collect()?))
+            let options = Options { resume: None, suspend_after: None, ..options.clone() };
+            Ok::<_, Error>((fields, Reading::Job(Run::start(job, &options, runner)?.into()).collect()?))
         };
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
         let mut lookups = vec![];
@@ -73,25 +170,24 @@ impl Run {
                     staged.push(Batches::new("a subquery", fields, batches).into_table());
                 }
                 Origin::Table(table) if let Some(path) = &table.policy.rejects => {
-                    _ = rejects.insert(path.clone(), open_rejects(path, shared)?)
+                    _ = rejects.insert(path.clone(), open_rejects(path, &runner.runtime)?)
                 }
                 Origin::Table(_) => {}
             }
         }
-        let results = Execution::open(job, lookups, staged, options.clone(), report.clone())?;
-        shared.workers.install(results.execution())?;
-        Ok(Run { results, shared: shared.clone(), rejects, interrupted: None })
+        let results = Execution::open(job, lookups, staged, options.clone(), runner.account.query.report.clone())?;
+        runner.runtime.workers.install(results.execution())?;
+        Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None })
     }
 
-    /// Waits a moment at most.
-    pub fn step(&mut self) -> Result<Step> {
-        if self.shared.interrupt.load(Relaxed) {
+    pub fn step_until(&mut self, deadline: Instant) -> Result<Step> {
+        if self.runner.interrupt().load(Relaxed) {
             self.results.stop();
             if self.interrupted.get_or_insert_with(Instant::now).elapsed() > GRACE {
                 return Ok(Step::End);
             }
         }
-        Ok(match self.results.next(Instant::now() + TICK)? {
+        Ok(match self.results.next(deadline)? {
             Event::Rows(output, batch) => Step::Rows(output, batch),
             Event::Rejects(path, lines) => {
                 let written = self.rejects.get_mut(&path).map_or(Ok(()), |file| file.write_all(&lines));
@@ -101,55 +197,6 @@ impl Run {
             Event::End => Step::End,
         })
     }
-
-    /// Gives every row to `take`. Says whether the job ran to its end.
-    fn drain(&mut self, mut take: impl FnMut(usize, RecordBatch) -> Result<()>) -> Result<bool> {
-        loop {
-            match self.step()? {
-                Step::Rows(output, batch) => take(output, batch)?,
-                Step::Idle => {}
-                Step::End => return Ok(self.interrupted.is_none()),
-            }
-        }
-    }
-
-    pub fn collect(&mut self) -> Result<Vec<RecordBatch>> {
-        let mut batches = vec![];
-        let whole = self.drain(|_, batch| {
-            batches.push(batch);
-            Ok(())
-        })?;
-        if whole { Ok(batches) } else { Err(Error::interrupted()) }
-    }
-}
-
-/// Runs a job whose outputs go to files. Outputs with one path share a file.
-pub fn write(
-    job: Job,
-    targets: &[Options],
-    mode: WriteMode,
-    options: &tailrace_stream::Options,
-    report: &Arc<Report>,
-    shared: &Arc<Shared>,
-) -> Result<()> {
-    let endless = job.outputs.iter().any(|output| output.endless);
-    let first = |output: usize| {
-        targets.iter().position(|target| target.get("path") == targets[output].get("path")).unwrap_or(output)
-    };
-    let mut sinks = HashMap::new();
-    for output in (0..targets.len()).filter(|output| first(*output) == *output) {
-        let schema = Arc::new(arrow::datatypes::Schema::new(job.outputs[output].fields.clone()));
-        sinks.insert(output, FileSink::create(&targets[output], schema, mode, endless)?);
-    }
-    let whole = Run::start(job, options, report, shared)?.drain(|output, batch| {
-        shared.rows_out.fetch_add(batch.num_rows() as u64, Relaxed);
-        sinks.get_mut(&first(output)).map_or(Ok(()), |sink| sink.write(&batch))
-    })?;
-    // Stopping is the only end that an endless job has. Any other would leave a file that only looks whole.
-    if !whole && !endless {
-        return Err(Error::interrupted());
-    }
-    sinks.into_values().try_for_each(FileSink::finish)
 }
 
 fn whole_columns(fields: &Fields, batches: &[RecordBatch]) -> Result<Vec<arrow::array::ArrayRef>> {
@@ -162,9 +209,9 @@ fn whole_columns(fields: &Fields, batches: &[RecordBatch]) -> Result<Vec<arrow::
 }
 
 /// An engine's first use of a `rejects` file empties it, and later ones add to it.
-fn open_rejects(path: &Path, shared: &Shared) -> Result<File> {
+fn open_rejects(path: &Path, runtime: &Runtime) -> Result<File> {
     let failure = |error| Error::io(format!("write {}", path.display()), error);
-    if shared.rejects_files.lock().insert(path.into()) {
+    if runtime.rejects_files.lock().insert(path.into()) {
         File::create(path).map_err(failure)?;
     }
     File::options().append(true).create(true).open(path).map_err(failure)

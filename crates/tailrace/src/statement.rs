@@ -1,137 +1,200 @@
-//! What each statement does: changes the session, or becomes a job to run.
+//! What each statement does.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::{DataType, Fields};
-use tailrace_connectors::{Options, WriteMode};
+use arrow::datatypes::{DataType, Schema, SchemaRef};
+use tailrace_connectors::WriteMode;
 use tailrace_plan::expr::Expr;
-use tailrace_plan::job::Job;
 use tailrace_plan::node::Plan;
-use tailrace_plan::settings::Settings;
-use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result, types};
-use tailrace_sql::{Insert, Planner, Statement};
+use tailrace_sql::{Creation, Query, Statement};
 
-use crate::catalog::{Catalog, Entry, Resolver, open};
+use crate::activity::Purpose;
+use crate::bind::Binder;
+use crate::catalog::{Resolver, open};
+use crate::door::{Description, Outcome};
+use crate::insert::{Target, appending};
+use crate::maintained::with_op;
+use crate::rows::Rows;
+use crate::run::Runner;
+use crate::session::Session;
+use crate::system;
+use crate::transaction::Transaction;
 
-/// What statements leave for those after them.
-#[derive(Default)]
-pub struct Session {
-    pub catalog: Catalog,
-    pub settings: Settings,
-}
-
-/// What is left to do of a statement.
-pub enum Action {
-    Nothing,
-    /// A result that is already known.
-    Show(RecordBatch),
-    /// A job whose one output is the result.
-    Select(Job),
-    /// A job with an output for each of these files.
-    Write(Job, Vec<Options>, WriteMode),
+pub fn done(command: &'static str, rows: Option<u64>) -> Result<Outcome> {
+    Ok(Outcome::Done { command, rows })
 }
 
 impl Session {
-    pub fn prepare(&mut self, statement: &Statement, notify: &Notify, interrupt: &Arc<AtomicBool>) -> Result<Action> {
-        let planner = Planner { settings: &self.settings, notify };
-        let mut tables =
-            Resolver { catalog: &mut self.catalog, settings: &self.settings, interrupt, paths: HashMap::new() };
+    pub fn refuse_if_failed(&self) -> Result<()> {
+        match self.transaction.lock().as_ref().is_some_and(|own| own.has_failed) {
+            true => Err(Error::query("the transaction has failed, so nothing runs until it ends")
+                .hint("write ROLLBACK")
+                .coded("25P02")),
+            false => Ok(()),
+        }
+    }
+
+    pub fn run(&self, statement: &Statement, runner: &Runner) -> Result<Outcome> {
+        if !matches!(statement, Statement::Commit | Statement::Rollback) {
+            self.refuse_if_failed()?;
+        }
+        let tables = &mut Resolver::new(self, &runner.settings);
+        let known = |batch| Ok(Outcome::Rows(Rows::known(batch)));
         match statement {
             Statement::Select(query) => {
-                return Ok(Action::Select(Job::new(&[typed(planner.query(query, &mut tables)?)?], &self.settings)?));
+                let plan = typed(runner.planner().query(query, tables)?)?;
+                let reading = self.binder(runner).for_client(&tables.used).open(vec![plan])?;
+                Ok(Outcome::Rows(Rows::running(reading, runner)))
             }
-            Statement::Copy(query, pairs) => {
-                let (options, plan) = (options(pairs, notify)?, appending(typed(planner.query(query, &mut tables)?)?)?);
-                return Ok(Action::Write(Job::new(&[plan], &self.settings)?, vec![options], WriteMode::Replace));
+            Statement::Subscribe(query) => {
+                let plan = typed(runner.planner().view(query, tables)?)?;
+                Ok(Outcome::Rows(Rows::running(self.binder(runner).for_client(&tables.used).subscribe(plan)?, runner)))
             }
-            Statement::Insert(inserts) => {
-                let (mut plans, mut sinks) = (vec![], Vec::<Options>::new());
-                for insert in inserts {
-                    let read_only = || {
-                        Error::query(format!("\"{}\" cannot be written to", insert.table))
-                            .hint("only a table with a path can")
-                            .near(&insert.table)
-                    };
-                    let (options, fields) = tables.catalog.get(&insert.table)?.sink.clone().ok_or_else(read_only)?;
-                    plans.push(appending(fitted(planner.query(&insert.query, &mut tables)?, insert, &fields)?)?);
-                    sinks.push(options);
+            Statement::Insert(_) | Statement::CopyTo(..) => {
+                let (plans, targets) = self.outputs(statement, tables, runner)?;
+                match statement {
+                    Statement::Insert(_) => self.insert(plans, targets, "INSERT", runner),
+                    _ => self.insert(plans, targets, "COPY", runner),
                 }
-                return Ok(Action::Write(Job::new(&plans, &self.settings)?, sinks, WriteMode::Append));
+            }
+            Statement::CopyFrom { table, columns, options } => {
+                let entry = self.shared.catalog.lock().get(table)?;
+                let own = entry.columns()?;
+                let fields = own
+                    .positions(columns)?
+                    .into_iter()
+                    .map(|at| own.fields[at].as_ref().clone().with_nullable(true))
+                    .collect();
+                let options = self.access.options(options, &runner.notify)?;
+                let file = open(
+                    options.get("path").unwrap_or(table),
+                    Some(fields),
+                    options.clone(),
+                    &runner.settings,
+                    &self.interrupt,
+                )?;
+                done("COPY", Some(self.load(table, columns, Plan::scan(file.into()), runner)?))
+            }
+            Statement::Update { table, columns, query } => {
+                done("UPDATE", Some(self.update(table, Some(columns), query, tables, runner)?))
+            }
+            Statement::Delete { table, query } => {
+                done("DELETE", Some(self.update(table, None, query, tables, runner)?))
+            }
+            Statement::Create { name, replace, what } => self.create(name, *replace, what, tables, runner),
+            Statement::Drop { object, names, if_exists, cascade } => {
+                self.drop_all(*object, names, *if_exists, *cascade)
             }
             Statement::Describe(query) => {
-                let columns = planner.query(query, &mut tables)?.columns;
-                let (names, types) = columns.into_iter().map(|column| (column.name, types::name(&column.ty))).unzip();
-                return show([("column_name", names), ("column_type", types)]);
+                let columns = runner.planner().query(query, tables)?.columns;
+                let rows = columns.into_iter().map(|column| [column.name, types::name(&column.ty)]);
+                known(system::texts(["column_name", "column_type"], rows)?)
             }
-            Statement::Explain(inner)
-                if matches!(**inner, Statement::Select(_) | Statement::Copy(..) | Statement::Insert(_)) =>
-            {
-                if let Action::Select(job) | Action::Write(job, ..) = self.prepare(inner, notify, interrupt)? {
-                    return show([("plan", job.explain())]);
-                }
+            Statement::Explain(inner) => {
+                known(system::texts(["plan"], self.explain(inner, tables, runner)?.into_iter().map(|line| [line]))?)
             }
-            Statement::Explain(_) => return Err(Error::query("EXPLAIN takes a SELECT, an INSERT or a COPY")),
-            Statement::CreateTable { name, replace, definition } if tables.catalog.may_create(name, *replace)? => {
-                let options = options(&definition.options, notify)?;
-                let table = open(name, planner.stored_fields(definition)?, options.clone(), &self.settings, interrupt)?;
-                let sink = options.get("path").is_some().then(|| (options, table.fields.clone()));
-                self.catalog.insert(name, Entry { plan: planner.table(definition, table)?, sink });
-            }
-            Statement::CreateView { name, replace, columns, query } if tables.catalog.may_create(name, *replace)? => {
-                let mut plan = planner.view(query, &mut tables)?;
-                if columns.len() > plan.columns.len() {
-                    return Err(Error::query(format!(
-                        "the view names {} columns, but its query has {}",
-                        columns.len(),
-                        plan.columns.len()
-                    )));
-                }
-                plan.columns.iter_mut().zip(columns).for_each(|(column, name)| column.name.clone_from(name));
-                self.catalog.insert(name, Entry { plan, sink: None });
-            }
-            Statement::CreateTable { .. } | Statement::CreateView { .. } => {}
-            Statement::Drop { name, if_exists } => {
-                self.catalog.remove(name).or_else(|error| if *if_exists { Ok(()) } else { Err(error) })?
-            }
+            Statement::Show(what) => known(system::show(what, &self.shared)?),
             Statement::Set(name, value) => {
-                self.settings.set(name, value)?.into_iter().for_each(|warning| notify(warning))
+                let warning = self.settings.lock().set(name, value)?;
+                warning.into_iter().for_each(|warning| (runner.notify)(warning));
+                done("SET", None)
             }
+            Statement::Begin => {
+                if self.transaction.lock().is_some() {
+                    (runner.notify)("a transaction is open already".into());
+                }
+                self.transaction.lock().get_or_insert_with(Transaction::default);
+                done("BEGIN", None)
+            }
+            Statement::Commit | Statement::Rollback => {
+                let ended = self.transaction.lock().take();
+                match ended {
+                    Some(own) if own.has_failed || matches!(statement, Statement::Rollback) => done("ROLLBACK", None),
+                    Some(own) => own.commit(runner).and_then(|()| done("COMMIT", None)),
+                    None => done(if matches!(statement, Statement::Commit) { "COMMIT" } else { "ROLLBACK" }, None),
+                }
+            }
+            Statement::StopJob(id) => self.stop(*id, runner).and_then(|()| done("STOP JOB", None)),
         }
-        Ok(Action::Nothing)
+    }
+
+    pub fn describe(&self, statement: &Statement, parameters: usize, runner: &Runner) -> Result<Description> {
+        let tables = &mut Resolver::new(self, &runner.settings);
+        let mut plan = |query: &Query| runner.planner().query(query, tables);
+        let schema: Option<SchemaRef> = match statement {
+            Statement::Select(query) | Statement::Subscribe(query) => {
+                let plan = typed(plan(query)?)?;
+                let is_changelog =
+                    matches!(statement, Statement::Subscribe(_)) || plan.updates() || !Binder::is_job(&plan);
+                Some(if is_changelog { with_op(&plan) } else { Schema::new(plan.fields()).into() })
+            }
+            Statement::Update { query, .. } | Statement::Delete { query, .. } => plan(query).map(|_| None)?,
+            Statement::Insert(_) | Statement::CopyTo(..) => {
+                let is_job = self.detaches && self.outputs(statement, tables, runner)?.0.iter().any(Plan::is_endless);
+                is_job.then(|| system::job_id(0).map(|batch| batch.schema())).transpose()?
+            }
+            Statement::Explain(_) => Some(system::texts(["plan"], [])?.schema()),
+            Statement::Describe(_) | Statement::Show(_) => match self.run(statement, runner)? {
+                Outcome::Rows(rows) => Some(rows.schema()),
+                Outcome::Done { .. } => None,
+            },
+            _ => None,
+        };
+        Ok(Description { parameters: (0..parameters).map(|at| tables.parameters.remove(&at)).collect(), schema })
+    }
+
+    /// The queries of an `INSERT` or a `COPY TO`, and where their rows go.
+    fn outputs(
+        &self,
+        statement: &Statement,
+        tables: &mut Resolver,
+        runner: &Runner,
+    ) -> Result<(Vec<Plan>, Vec<Target>)> {
+        match statement {
+            Statement::Insert(inserts) => inserts.iter().map(|insert| self.inserted(insert, tables, runner)).collect(),
+            Statement::CopyTo(query, pairs) => {
+                let target = Target::File(self.access.options(pairs, &runner.notify)?, WriteMode::Replace);
+                Ok((vec![appending(typed(runner.planner().query(query, tables)?)?, "a file")?], vec![target]))
+            }
+            _ => Err(Error::query("EXPLAIN takes a SELECT, an INSERT, a COPY TO or a CREATE MATERIALIZED VIEW")),
+        }
+    }
+
+    fn explain(&self, statement: &Statement, tables: &mut Resolver, runner: &Runner) -> Result<Vec<String>> {
+        let binder = self.binder(runner).explaining();
+        match statement {
+            Statement::Select(query) => binder.explain(vec![typed(runner.planner().query(query, tables)?)?]),
+            Statement::Subscribe(query) => {
+                binder.explain_view("the result", &runner.planner().view(query, tables)?, false)
+            }
+            Statement::Create { name, what, .. } if let Creation::MaterializedView(_, query, options) = &**what => {
+                binder.explain_view(name, &runner.planner().view(query, tables)?, !options.is_empty())
+            }
+            _ => binder.explain(self.outputs(statement, tables, runner)?.0),
+        }
+    }
+
+    /// Stops a job or another session's query. A job has ended, and finished its files, when this returns.
+    fn stop(&self, id: u64, runner: &Runner) -> Result<()> {
+        let [running, _] = runner.runtime.activity.queries();
+        let query = running.iter().find(|query| query.id == id && query.id != runner.account.query.id);
+        let query = query
+            .ok_or_else(|| Error::query(format!("no job {id} is running")).hint("see SHOW QUERIES").coded("42704"))?;
+        if query.purpose == Purpose::View {
+            return Err(Error::query(format!("query {id} feeds a view")).hint("to stop it, drop the view"));
+        }
+        query.interrupt.store(true, Relaxed);
+        let jobs: Vec<_> =
+            self.shared.jobs.lock().extract_if(.., |(_, own)| Arc::ptr_eq(own, &query.interrupt)).collect();
+        jobs.into_iter().for_each(|(thread, _)| _ = thread.join());
+        Ok(())
     }
 }
 
-fn show<const N: usize>(columns: [(&str, Vec<String>); N]) -> Result<Action> {
-    Ok(Action::Show(RecordBatch::try_from_iter(
-        columns.map(|(name, texts)| (name, Arc::new(StringArray::from(texts)) as ArrayRef)),
-    )?))
-}
-
-fn options(pairs: &[(String, String)], notify: &Notify) -> Result<Options> {
-    let pairs = pairs.iter().map(|(name, value)| Ok((name.clone(), with_environment(value)?)));
-    let (options, warnings) = Options::new(pairs.collect::<Result<Vec<_>>>()?)?;
-    warnings.into_iter().for_each(|warning| notify(warning));
-    Ok(options)
-}
-
-/// Puts an environment variable in the place of each `{{ NAME }}`.
-fn with_environment(value: &str) -> Result<String> {
-    let Some((before, (name, after))) =
-        value.split_once("{{").and_then(|(before, rest)| Some((before, rest.split_once("}}")?)))
-    else {
-        return Ok(value.into());
-    };
-    let variable = std::env::var(name.trim())
-        .map_err(|_| Error::query(format!("the environment variable {} is not set", name.trim())).near(value))?;
-    Ok(format!("{before}{variable}{}", with_environment(after)?))
-}
-
 /// A result whose columns of bare NULLs are text.
-fn typed(plan: Plan) -> Result<Plan> {
+pub fn typed(plan: Plan) -> Result<Plan> {
     if plan.columns.is_empty() {
         return Err(Error::query("the query selects no column"));
     }
@@ -139,47 +202,5 @@ fn typed(plan: Plan) -> Result<Plan> {
         (name, if value.ty == DataType::Null { Expr::null(&DataType::Utf8) } else { value })
     };
     let outputs = plan.named(0..plan.columns.len()).into_iter().map(with_type).collect();
-    Ok(plan.project(outputs))
-}
-
-fn appending(plan: Plan) -> Result<Plan> {
-    if plan.updates() {
-        return Err(Error::query("the result updates, and a file can only be added to")
-            .hint("group by a window, so that each row is final"));
-    }
-    Ok(plan)
-}
-
-/// A query's result as the columns of the table that it is inserted into.
-fn fitted(plan: Plan, insert: &Insert, fields: &Fields) -> Result<Plan> {
-    let names = || fields.iter().map(|field| field.name());
-    let position = |name: &String| {
-        names()
-            .position(|known| known.to_lowercase() == name.to_lowercase())
-            .ok_or_else(|| Error::query(format!("column \"{name}\" does not exist")).suggest(name, names()).near(name))
-    };
-    let targets: Vec<usize> = if insert.columns.is_empty() {
-        (0..fields.len()).collect()
-    } else {
-        insert.columns.iter().map(position).collect::<Result<_>>()?
-    };
-    if targets.len() != plan.columns.len() {
-        let message =
-            format!("\"{}\" takes {} columns, but the query has {}", insert.table, targets.len(), plan.columns.len());
-        return Err(Error::query(message).near(&insert.table));
-    }
-    let value = |(index, field): (usize, &Arc<arrow::datatypes::Field>)| {
-        let value = targets
-            .iter()
-            .position(|target| *target == index)
-            .map_or(Expr::null(field.data_type()), |column| plan.column(column));
-        Ok((
-            field.name().clone(),
-            value
-                .cast(field.data_type())
-                .map_err(|error| error.hint(format!("it is for column \"{}\"", field.name())))?,
-        ))
-    };
-    let outputs = fields.iter().enumerate().map(value).collect::<Result<_>>()?;
     Ok(plan.project(outputs))
 }

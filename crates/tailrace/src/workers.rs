@@ -1,7 +1,8 @@
-//! The timely workers, one for each thread. They build the same jobs in the same order, and park
+//! The timely workers, one for each thread. They build the same jobs and views in the same order, and park
 //! when none has work.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 use std::thread::Thread;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tailrace_plan::{Error, Result};
 use tailrace_stream::Execution;
+use tailrace_views::{Command, Host};
 use timely::communication::WorkerGuards;
 use timely::worker::Worker;
 use timely::{CommunicationConfig, Config, WorkerConfig};
@@ -19,49 +21,80 @@ const STACK_BYTES: usize = 64 << 20;
 const IDLE_SPIN: Duration = Duration::from_micros(50);
 const MOST_WAITING_JOBS: usize = 64;
 
+#[derive(Clone)]
+enum Work {
+    Job(Arc<Execution>),
+    Views(Command),
+}
+
 pub struct Workers {
-    workers: Mutex<Vec<(SyncSender<Arc<Execution>>, Thread)>>,
+    workers: Mutex<Vec<(SyncSender<Work>, Thread)>>,
+    count: usize,
     /// Dropping this waits for the threads to end.
     _guards: Mutex<WorkerGuards<()>>,
 }
 
 impl Workers {
-    pub fn start(count: usize) -> Result<Workers> {
+    /// Also returns what is set if one of them stops.
+    pub fn start(count: usize) -> Result<(Workers, Arc<AtomicBool>)> {
         let (jobs, receivers): (Vec<_>, Vec<_>) =
             (0..count).map(|_| sync_channel(MOST_WAITING_JOBS)).map(|(s, r)| (s, Mutex::new(r))).unzip();
-        let config = Config {
+        let mut config = Config {
             communication: CommunicationConfig::Process(count),
             worker: WorkerConfig::default().idle_spin(IDLE_SPIN),
         };
+        Host::configure(&mut config.worker);
+        let stopped = Arc::<AtomicBool>::default();
+        let flag = stopped.clone();
         let run = move |worker: &mut Worker| {
             let jobs = receivers[worker.index()].lock();
-            stacker::grow(STACK_BYTES, || work(worker, &jobs));
+            stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone()), &jobs));
         };
         let guards = timely::execute(config, run).map_err(|error| Error::io("start the workers", error))?;
         let threads = guards.guards().iter().map(|handle| handle.thread().clone());
-        Ok(Workers { workers: Mutex::new(jobs.into_iter().zip(threads).collect()), _guards: Mutex::new(guards) })
+        Ok((
+            Workers {
+                workers: Mutex::new(jobs.into_iter().zip(threads).collect()),
+                count,
+                _guards: Mutex::new(guards),
+            },
+            stopped,
+        ))
     }
 
     pub fn count(&self) -> usize {
-        self.workers.lock().len()
+        self.count
     }
 
     pub fn install(&self, execution: &Arc<Execution>) -> Result<()> {
+        self.send(Work::Job(execution.clone()))
+    }
+
+    /// If a worker has stopped, whoever waits for the command's effect finds that out.
+    pub fn command(&self, command: Command) {
+        let _ = self.send(Work::Views(command));
+    }
+
+    fn send(&self, work: Work) -> Result<()> {
         for (jobs, thread) in self.workers.lock().iter() {
-            jobs.send(execution.clone()).map_err(|_| Error::internal("a worker has stopped"))?;
+            jobs.send(work.clone()).map_err(|_| Error::internal("a worker has stopped"))?;
             thread.unpark();
         }
         Ok(())
     }
 }
 
-fn work(worker: &mut Worker, jobs: &Receiver<Arc<Execution>>) {
+fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>) {
     loop {
-        match jobs.try_recv() {
-            Ok(execution) => execution.build(worker),
+        // A step follows each piece of work, so that input comes no faster than it is used.
+        let patience = match jobs.try_recv() {
+            Ok(Work::Job(execution)) => Some(Duration::ZERO).inspect(|_| execution.build(worker)),
+            Ok(Work::Views(command)) => Some(Duration::ZERO).inspect(|_| host.obey(command, worker)),
             Err(TryRecvError::Disconnected) if !worker.has_dataflows() => return,
-            Err(_) => _ = worker.step_or_park(None),
-        }
+            Err(_) => None,
+        };
+        worker.step_or_park(patience);
+        host.answer(worker);
     }
 }
 

@@ -19,6 +19,12 @@ pub fn float_ordinal(value: f64) -> i64 {
     flip(if value.is_nan() { f64::NAN.abs() } else { value + 0.0 }.to_bits() as i64)
 }
 
+/// The double with this [`float_ordinal`].
+#[inline]
+pub fn float_of_ordinal(ordinal: i64) -> f64 {
+    f64::from_bits(flip(ordinal) as u64)
+}
+
 #[inline]
 fn flip(bits: i64) -> i64 {
     bits ^ ((bits >> 63) & i64::MAX)
@@ -43,8 +49,7 @@ pub fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
     match ty {
         Boolean => ordinal.cast(ty),
         Float32 | Float64 => Expr::call("float", Purity::Total, [ordinal], Float64, |args, rows| {
-            let float = |ordinal| f64::from_bits(flip(ordinal) as u64);
-            Ok(Arc::new(array(&args[0], rows)?.as_primitive::<Int64Type>().unary::<_, Float64Type>(float)))
+            Ok(Arc::new(array(&args[0], rows)?.as_primitive::<Int64Type>().unary::<_, Float64Type>(float_of_ordinal)))
         })
         .cast(ty),
         _ => Ok(ordinal.retype(ty.clone())),

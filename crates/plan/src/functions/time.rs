@@ -68,7 +68,7 @@ fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let [] = exactly(args, "now()")?;
     let fixed =
         |micros| Expr::literal(ScalarValue::TimestampMicrosecond(Some(micros), Some(context.zone.name().into())));
-    Ok(context.now.map_or_else(|| clock("now", context.zone), fixed))
+    Ok(context.now.map_or_else(|| clock(crate::expr::NOW, context.zone), fixed))
 }
 
 /// The time at which each batch is computed.

@@ -116,6 +116,7 @@ impl Flow {
 impl Builder {
     fn output(&mut self, index: usize, plan: &Plan) -> Result<Output> {
         self.taken.clear();
+        plan.refuse_endless_order()?;
         let (sort, rows) = match &plan.node {
             Node::Sort(sort) => (sort.clone(), &plan.inputs[0]),
             _ => (Sort::default(), plan),
@@ -175,6 +176,7 @@ impl Builder {
             Node::Over(over) => return Ok(vec![self.over(plan, over, None, wants)?]),
             Node::Counts(over, windows) => return Ok(vec![self.over(plan, over, Some(*windows), wants)?]),
             Node::Join(join) => return Ok(vec![self.join(plan, join, wants)?]),
+            Node::Recursive(_) | Node::Variable(_) => return Err(Error::internal("a job has a recursion")),
             Node::Place => self.flows(&plan.inputs[0], Wants { place: true, ..wants })?,
             _ => self.flows(&plan.inputs[0], wants)?,
         };

@@ -14,7 +14,7 @@ use crate::join::Reach;
 use crate::node::{Aggregate, Plan, Sessions};
 use crate::over::Pace;
 use crate::watermark::LATE_ROWS_PASS;
-use crate::window::{END, TIME};
+use crate::window::{BOUND_NAMES, END, TIME};
 
 const KEYS: &str = "every key. SET state_ttl, on an input with a watermark, to forget silent ones";
 const VALUES: &str = "every value. Use a window, or an APPROX_ aggregate";
@@ -63,7 +63,7 @@ impl Builder {
                 };
                 this.compiled(&mut flow, &bound)
             };
-            let keys = aggregate.keys.iter().map(|key| prepare(self, key)).collect();
+            let mut keys: Vec<Expr> = aggregate.keys.iter().map(|key| prepare(self, key)).collect();
             cells = aggregate.cells.clone();
             for arg in cells.iter_mut().filter(|cell| !cell.counts_rows()).flat_map(|cell| &mut cell.args) {
                 *arg = prepare(self, arg);
@@ -82,6 +82,13 @@ impl Builder {
                     cells.extend([Fold::Min, Fold::Max].map(|fold| Cell::new(fold, [ticks.clone()])));
                     Some(Timing { time: slot, windows, assigned: false, progress: Progress::None })
                 }
+                // Open windows are groups that never close, with their bounds among the keys.
+                (_, Some((timing, bounds))) if aggregate.open => {
+                    flow.expand();
+                    keys.extend(bounds.map(|bound| self.slots.expr(bound)));
+                    flow.progress = timing.progress;
+                    None
+                }
                 (_, Some((timing, _))) => Some(timing),
                 _ => {
                     flow.expand();
@@ -89,7 +96,7 @@ impl Builder {
                 }
             };
             let progress = match timing {
-                _ if aggregate.sessions.is_some() || aggregate.ttl.is_some() => flow.progress,
+                _ if aggregate.sessions.is_some() || aggregate.ttl.is_some() || aggregate.open => flow.progress,
                 timing => timing.map_or(Progress::None, |timing| timing.progress),
             };
             let body = if is_compiled { last_loop(&mut flow.actions) } else { Loop::default() };
@@ -106,6 +113,11 @@ impl Builder {
         let mut results = [&columns[..own], &added, &columns[own..]].concat();
         let closing = match (&aggregate.sessions, aggregate.windows) {
             (Some((_, gap)), _) => Closing::Sessions(*gap),
+            (_, Some(windows)) if aggregate.open => {
+                results[aggregate.keys.len()..].rotate_right(BOUND_NAMES.len());
+                results.push(self.slots.given("op", &DataType::Utf8));
+                Closing::Updates(Some(windows.longest()))
+            }
             (_, Some(windows)) => Closing::Windows(windows),
             _ if plan.is_endless() => {
                 results.push(self.slots.given("op", &DataType::Utf8));
@@ -114,12 +126,13 @@ impl Builder {
             _ => Closing::AtEnd,
         };
         let hoard = match closing {
-            Closing::Updates(_) if cells.iter().any(|cell| cell.fold.is_holistic()) => Some(VALUES),
+            Closing::Updates(_) if !aggregate.open && cells.iter().any(|cell| cell.fold.is_holistic()) => Some(VALUES),
             Closing::Updates(None) if !aggregate.keys.is_empty() => Some(KEYS),
             _ => None,
         };
-        let bounds = <[Slot; 3]>::try_from(&columns[own..]).ok();
-        let task = Task::Groups(Aggregation { keys: aggregate.keys.len(), cells, closing });
+        let bounds = <[Slot; 3]>::try_from(&columns[own..]).ok().filter(|_| !aggregate.open);
+        let keys = aggregate.keys.len() + if aggregate.open { BOUND_NAMES.len() } else { 0 };
+        let task = Task::Groups(Aggregation { keys, cells, closing });
         let mut flow =
             self.add(plan, operator(task, results, bounds.map(|bounds| bounds[END]), hoard), vec![], columns);
         flow.window = aggregate.windows.zip(bounds).map(|(windows, bounds)| assigned(windows, bounds[TIME]));

@@ -10,6 +10,7 @@ use tailrace_plan::node::SortKey;
 use tailrace_plan::source::Column;
 use tailrace_plan::{Error, Result, types};
 
+use super::subquery::References;
 use crate::group_window;
 use crate::tokens::{ASOF, VERSION};
 
@@ -21,8 +22,12 @@ pub struct Scope<'a> {
     pub schema: &'a DFSchema,
     pub columns: &'a [Column],
     pub context: &'a Context,
-    /// The columns of an outer query, which then stand first in `columns`.
-    pub outer: Option<&'a DFSchema>,
+    /// Where the first of the schema's stands in `columns`.
+    pub first: usize,
+    /// Where those of outer queries stand.
+    pub outer: References,
+    /// The value of each subquery.
+    pub subqueries: &'a [(df::Expr, Expr)],
 }
 
 /// A whole number is an INT if it fits one, as in PostgreSQL.
@@ -60,7 +65,7 @@ pub fn anchor(expr: &df::Expr) -> Option<Anchor> {
 
 impl<'a> Scope<'a> {
     pub fn new(schema: &'a DFSchema, columns: &'a [Column], context: &'a Context) -> Scope<'a> {
-        Scope { schema, columns, context, outer: None }
+        Scope { schema, columns, context, first: 0, outer: vec![], subqueries: &[] }
     }
     pub fn lower(&self, expr: &df::Expr) -> Result<Expr> {
         let lowered = self.lower_node(expr).map_err(|error| anchor(expr).into_iter().fold(error, Error::anchored))?;
@@ -90,14 +95,25 @@ impl<'a> Scope<'a> {
         Ok(match expr {
             Alias(alias) => self.lower(&alias.expr)?,
             Column(column) | OuterReferenceColumn(_, column) => {
-                let (schema, first) = match (self.outer, expr) {
-                    (Some(outer), OuterReferenceColumn(..)) => (outer, 0),
-                    _ => (self.schema, self.outer.map_or(0, |outer| outer.fields().len())),
+                // UNNEST names the tables to its left as outer ones.
+                let index = match self.outer.iter().find(|(own, _)| own == column && !matches!(expr, Column(_))) {
+                    Some((_, index)) => *index,
+                    None => {
+                        self.first
+                            + self
+                                .schema
+                                .index_of_column(column)
+                                .map_err(|error| crate::errors::translate(error, &[]))?
+                    }
                 };
-                let index =
-                    first + schema.index_of_column(column).map_err(|error| crate::errors::translate(error, &[]))?;
                 Expr::column(index, self.columns[index].ty.clone())
             }
+            // Only a statement that is being described has one.
+            Placeholder(own) => Expr::null(
+                &own.field
+                    .as_ref()
+                    .map_or(DataType::Null, |field| types::canonical(field.data_type(), self.context.zone)),
+            ),
             Literal(value, _) => literal(value, self.context)?,
             BinaryExpr(binary) => self.binary(binary.op, self.lower(&binary.left)?, self.lower(&binary.right)?)?,
             Like(like) => negate(
@@ -163,8 +179,10 @@ impl<'a> Scope<'a> {
             }
             WindowFunction(_) => return Err(Error::query("OVER cannot stand here").near("over")),
             Exists(_) | InSubquery(_) | SetComparison(_) | ScalarSubquery(_) => {
-                return Err(Error::unsupported("a subquery in an expression")
-                    .hint("put it in FROM, and join with it; EXISTS and IN work as terms of WHERE"));
+                let found = self.subqueries.iter().find(|(own, _)| own == expr).map(|(_, value)| value.clone());
+                found.ok_or_else(|| {
+                    Error::unsupported("a subquery in this place").hint("put it in FROM, and join with it")
+                })?
             }
             GroupingSet(_) => return Err(Error::unsupported("ROLLUP, CUBE or GROUPING SETS")),
             SimilarTo(_) => {
@@ -190,18 +208,25 @@ impl<'a> Scope<'a> {
                 let matches = call("regexp_like", [left, right].into_iter().chain(flags).collect(), self.context)?;
                 return Ok(if matches!(operator, RegexMatch | RegexIMatch) { matches } else { matches.negated() });
             }
-            Eq => Op::Equal,
-            NotEq => Op::NotEqual,
-            Lt => Op::Less,
-            LtEq => Op::LessOrEqual,
-            Gt => Op::Greater,
-            GtEq => Op::GreaterOrEqual,
-            Plus => Op::Add,
-            Minus => Op::Subtract,
-            BitwiseAnd => Op::BitAnd,
-            BitwiseOr => Op::BitOr,
-            other => return Err(Error::unsupported(format!("the operator {other}"))),
+            other => op_of(other).ok_or_else(|| Error::unsupported(format!("the operator {other}")))?,
         };
         Expr::binary(op, left, right)
     }
+}
+
+pub fn op_of(operator: Operator) -> Option<Op> {
+    use Operator::*;
+    Some(match operator {
+        Eq => Op::Equal,
+        NotEq => Op::NotEqual,
+        Lt => Op::Less,
+        LtEq => Op::LessOrEqual,
+        Gt => Op::Greater,
+        GtEq => Op::GreaterOrEqual,
+        Plus => Op::Add,
+        Minus => Op::Subtract,
+        BitwiseAnd => Op::BitAnd,
+        BitwiseOr => Op::BitOr,
+        _ => return None,
+    })
 }

@@ -1,14 +1,17 @@
-//! Joins, and the terms of `WHERE` that are joins: comparisons across tables, `EXISTS` and `IN`.
+//! Joins, and what is made of them: `WHERE` across tables, `EXISTS`, `IN`, `EXCEPT` and `INTERSECT`.
 
 use datafusion_common::{DFSchema, NullEquality};
 use datafusion_expr::utils::split_conjunction;
 use datafusion_expr::{self as df, JoinType, LogicalPlan};
 use tailrace_plan::expr::{Expr, Op};
+use tailrace_plan::functions;
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
 use tailrace_plan::{Error, Result};
 
 use super::expr::Scope;
+use super::order::Tables;
+use super::subquery::{call, free, free_in, has_subquery, same};
 use super::{Lowering, as_unnest};
 use crate::tokens::{ASOF, VERSION};
 
@@ -22,8 +25,16 @@ fn as_subquery(term: &df::Expr) -> Option<(&LogicalPlan, Option<&df::Expr>, bool
     }
 }
 
+/// The call that starts the condition of an `ASOF` or a temporal join.
+pub fn mark<'a>(terms: &[&'a df::Expr]) -> Option<&'a df::expr::ScalarFunction> {
+    match terms.first() {
+        Some(df::Expr::ScalarFunction(call)) if [ASOF, VERSION].contains(&call.name()) => Some(call),
+        _ => None,
+    }
+}
+
 impl Scope<'_> {
-    fn all(&self, terms: &[&df::Expr]) -> Result<Expr> {
+    pub(super) fn all(&self, terms: &[&df::Expr]) -> Result<Expr> {
         let terms = terms.iter().map(|term| self.lower(term)?.condition());
         Ok(Expr::connect(Op::And, terms.collect::<Result<Vec<_>>>()?))
     }
@@ -31,25 +42,76 @@ impl Scope<'_> {
 
 impl Lowering<'_> {
     pub(super) fn filter(&mut self, input: &LogicalPlan, terms: &[&df::Expr]) -> Result<Plan> {
-        let mut plan = if let LogicalPlan::Join(join) = input { self.join(join, terms)? } else { self.lower(input)? };
-        for terms in terms.chunk_by(|a, b| as_subquery(a).or(as_subquery(b)).is_none()) {
-            plan = match as_subquery(terms[0]) {
-                Some((subquery, value, negated)) => self.semi_join(plan, input.schema(), subquery, value, negated)?,
-                None => {
-                    let condition = self.scope(input.schema(), &plan).all(terms)?;
-                    plan.filter(condition)?
-                }
-            };
+        let (schema, mut terms, mut tables) = (input.schema(), terms.to_vec(), Tables::default());
+        tables.add(input);
+        // A term that could fail stays behind any subquery before it, which may be its guard.
+        let is_equality = |term: &df::Expr| matches!(term, df::Expr::BinaryExpr(own) if own.left.try_as_col().and(own.right.try_as_col()).is_some());
+        let first_subquery = terms.iter().position(|term| has_subquery(term)).unwrap_or(terms.len());
+        let (early, late): (Vec<_>, Vec<_>) =
+            terms.iter().enumerate().partition(|(at, term)| *at < first_subquery || is_equality(term));
+        tables.terms.extend(early.into_iter().map(|(_, term)| *term));
+        let mut plan = if self.outer.is_some() && free(input).is_empty() {
+            let own: Vec<&df::Expr> = terms.extract_if(.., |term| free_in(term, &[schema]).is_empty()).collect();
+            let rows = self.apart(|this| this.filter(input, &own))?;
+            self.with_outer(rows, schema, &mut terms)?
+        } else if self.reorders(&tables) {
+            terms = late.into_iter().map(|(_, term)| *term).collect();
+            self.reordered(input, &tables)?
+        } else if let LogicalPlan::Join(join) = input {
+            self.join(join, &terms)?
+        } else {
+            self.lower(input)?
+        };
+        for terms in terms.chunk_by(|a, b| !has_subquery(a) && !has_subquery(b)) {
+            if let Some((subquery, value, negated)) = as_subquery(terms[0])
+                && let Some(joined) = self.semi_join(&plan, schema, subquery, value, negated)?
+            {
+                plan = joined;
+                continue;
+            }
+            let outputs = plan.named(0..plan.columns.len());
+            let (rows, subqueries) = self.with_subqueries(plan, schema, terms.iter().copied())?;
+            let condition = Scope { subqueries: &subqueries, ..self.scope(schema, &rows) }.all(terms)?;
+            plan = rows.filter(condition)?.project(outputs);
         }
         Ok(plan)
     }
 
+    /// Adds the outer columns to rows that lack them. If terms equate each with a value of the rows, those are taken out.
+    pub(super) fn with_outer(&mut self, rows: Plan, schema: &DFSchema, terms: &mut Vec<&df::Expr>) -> Result<Plan> {
+        let (width, Some(outer)) = (rows.columns.len(), &self.outer) else { return Ok(rows) };
+        let both = [&rows.columns[..], &outer.domain.columns].concat();
+        let scope = self.scope_of(schema, &both);
+        let equated = |column: usize| {
+            terms.iter().enumerate().find_map(|(at, term)| {
+                let term = scope.lower(term).ok()?;
+                let (a, b) = term.as_equality()?;
+                let fits = |(own, value): &(&Expr, &Expr)| {
+                    own.unwidened().as_column() == Some(column)
+                        && value.columns().iter().all(|c| *c < width)
+                        && (at == 0 || value.is_safe())
+                };
+                let (_, value) = [(a, b), (b, a)].into_iter().find(fits)?;
+                let ty = &both[column].ty;
+                let value =
+                    if value.ty == *ty { value.clone() } else { value.unwidened().clone().try_cast(ty).ok()? };
+                Some((at, (both[column].name.clone(), value)))
+            })
+        };
+        let Some((used, values)): Option<(Vec<usize>, Vec<_>)> = (width..both.len()).map(equated).collect() else {
+            let domain = self.domain().ok_or_else(|| Error::internal("a subquery has no domain"))?;
+            return rows.join(domain, JoinKind::Inner, Expr::literal(true), &[], self.settings);
+        };
+        *terms = (0..).zip(terms.iter()).filter(|(at, _)| !used.contains(at)).map(|(_, term)| *term).collect();
+        let present = Expr::connect(Op::And, values.iter().map(|(_, value)| value.clone().is_null().negated()));
+        let outputs = [rows.named(0..width), values].concat();
+        Ok(rows.filter(present)?.project(outputs))
+    }
+
     /// `later` has the terms of the `WHERE` above, which may say how tables between commas join.
-    pub(super) fn join(&mut self, join: &df::Join, later: &[&df::Expr]) -> Result<Plan> {
+    fn join(&mut self, join: &df::Join, later: &[&df::Expr]) -> Result<Plan> {
         let (kind, swapped) = match join.join_type {
-            _ if join.null_equality == NullEquality::NullEqualsNull => {
-                return Err(Error::unsupported("EXCEPT or INTERSECT"));
-            }
+            _ if join.null_equality == NullEquality::NullEqualsNull => return self.set_operation(join),
             JoinType::Inner => (JoinKind::Inner, false),
             JoinType::Left => (JoinKind::Left, false),
             JoinType::Right => (JoinKind::Right, false),
@@ -59,14 +121,25 @@ impl Lowering<'_> {
             other => return Err(Error::unsupported(format!("a {other} join"))),
         };
         let (first, second) = if swapped { (&join.right, &join.left) } else { (&join.left, &join.right) };
-        let later = if kind == JoinKind::Inner { later } else { &[] };
-        let left = if let LogicalPlan::Join(inner) = &**first { self.join(inner, later)? } else { self.lower(first)? };
+        let later = if kind == JoinKind::Inner && self.outer.is_none() { later } else { &[] };
+        let left = match &**first {
+            LogicalPlan::Join(inner) if !later.is_empty() => self.join(inner, later)?,
+            _ => self.lower(first)?,
+        };
         let schema = first.schema().join(second.schema()).map_err(|error| crate::errors::translate(error, &[]))?;
         let equalities: Vec<df::Expr> = join.on.iter().map(|(a, b)| a.clone().eq(b.clone())).collect();
         let mut terms: Vec<&df::Expr> =
             equalities.iter().chain(join.filter.iter().flat_map(split_conjunction)).collect();
+        // The left side's outer columns stand between the two sides until they are joined.
+        let (own, outer, added) = (first.schema().fields().len(), self.outer_width(), second.schema().fields().len());
+        let order: Vec<usize> = (0..own).chain(own + outer..own + outer + added).chain(own..own + outer).collect();
+        let in_order = |plan: Plan| {
+            let outputs = plan.named(order.iter().copied());
+            plan.project(outputs)
+        };
         if let Some(unnest) = as_unnest(second) {
-            let joined = self.unnest(left, first.schema(), unnest, second.schema(), kind == JoinKind::Left)?;
+            let joined =
+                in_order(self.unnest(left, first.schema(), unnest, second.schema(), kind == JoinKind::Left)?);
             return match self.scope(&schema, &joined).all(&terms)? {
                 condition
                     if kind == JoinKind::Inner || (kind == JoinKind::Left && condition == Expr::literal(true)) =>
@@ -78,69 +151,131 @@ impl Lowering<'_> {
                     .near("unnest")),
             };
         }
-        let right = self.lower(second)?;
-        let columns = [&left.columns[..], &right.columns].concat();
-        let scope = Scope::new(&schema, &columns, self.context);
-        let mark = match terms.first() {
-            Some(df::Expr::ScalarFunction(call)) if [ASOF, VERSION].contains(&call.name()) => Some(call),
-            _ => None,
+        let references = self.references(second, first.schema())?;
+        if kind.keeps(1) && references.iter().any(|(_, position)| *position < own) {
+            return Err(
+                Error::query("a LATERAL subquery cannot be the right side of a RIGHT or FULL join").near("lateral")
+            );
+        }
+        let (right, mut conditions) = if kind.keeps(1) {
+            let right = self.lower(second)?;
+            let belongs =
+                |at: usize| same(left.column(own + at), right.column(added + at).renumber(|c| own + outer + c));
+            let conditions = (0..outer).map(belongs).collect::<Result<_>>()?;
+            (right, conditions)
+        } else {
+            let (right, belongs) = self.inside(&left, &references, |this| this.lower(second))?;
+            let conditions: Vec<Expr> = belongs.conditions(&left, &right)?;
+            (right, conditions)
         };
+        let both = [&left.columns[..], &right.columns].concat();
+        let columns: Vec<_> = order.iter().map(|column| both[*column].clone()).collect();
+        let scope = self.scope_of(&schema, &columns);
+        let placed = |expr: Expr| expr.renumber(|column| order[column]);
+        let mark = mark(&terms);
         terms.drain(..usize::from(mark.is_some()));
-        let condition = scope.all(&terms)?;
-        match mark.map(|call| call.args.first()) {
-            Some(Some(time)) => left.temporal_join(right, kind, scope.lower(time)?, condition, self.settings),
+        let nested: Vec<&df::Expr> =
+            terms.extract_if(.., |term| kind == JoinKind::Inner && has_subquery(term)).collect();
+        conditions.push(placed(scope.all(&terms)?));
+        let condition = Expr::connect(Op::And, conditions);
+        let joined = match mark.map(|call| call.args.first()) {
+            Some(Some(time)) => left.temporal_join(right, kind, placed(scope.lower(time)?), condition, self.settings),
             Some(None) => left.asof_join(right, kind, condition, self.settings),
             None => {
                 let later: Vec<Expr> =
                     later.iter().filter_map(|term| scope.lower(term).ok()).flat_map(Expr::conjuncts).collect();
                 left.join(right, kind, condition, &later, self.settings)
             }
+        }?;
+        if !kind.pairs() {
+            return Ok(joined);
         }
+        let mut outputs = joined.named(order);
+        for (at, (_, value)) in outputs[own + added..].iter_mut().enumerate().filter(|_| kind.keeps(1)) {
+            *value = Expr::coalesce(vec![value.clone(), joined.column(own + outer + added + at)])?;
+        }
+        let joined = joined.project(outputs);
+        let outputs = joined.named(0..joined.columns.len());
+        let (rows, subqueries) = self.with_subqueries(joined, &schema, nested.iter().copied())?;
+        let condition = Scope { subqueries: &subqueries, ..self.scope(&schema, &rows) }.all(&nested)?;
+        Ok(rows.filter(condition)?.project(outputs))
     }
 
-    /// `[NOT] EXISTS (subquery)`, or `value [NOT] IN (subquery)`. The subquery may name the outer
-    /// query's columns in its own `WHERE`.
+    /// Counts each row on both sides, and gives it as often as that calls for.
+    fn set_operation(&mut self, join: &df::Join) -> Result<Plan> {
+        let mut sides = vec![];
+        for (side, is_left) in [(&join.left, true), (&join.right, false)] {
+            let rows = self.lower(side)?;
+            let outputs = rows
+                .named(0..rows.columns.len())
+                .into_iter()
+                .chain([("side".into(), Expr::literal(is_left))])
+                .collect();
+            sides.push(rows.project(outputs));
+        }
+        let both = Plan::union(sides)?;
+        let (width, is_left) = (both.columns.len() - 1, both.column(both.columns.len() - 1));
+        let (keys, calls) =
+            (both.named(0..width), vec![call("count_if", is_left.clone()), call("count_if", is_left.negated())]);
+        let counted = both.aggregate(keys, calls, self.settings)?;
+        let (left, right, outputs) = (counted.column(width), counted.column(width + 1), counted.named(0..width));
+        let copies = match join.join_type {
+            JoinType::LeftAnti => Expr::binary(Op::Subtract, left, right)?,
+            _ => Expr::case(vec![Expr::binary(Op::Less, left.clone(), right.clone())?], vec![left, right])?,
+        };
+        let kept = counted.filter(Expr::binary(Op::Greater, copies.clone(), Expr::literal(0))?)?;
+        if matches!(*join.left, LogicalPlan::Distinct(_)) {
+            return Ok(kept.project(outputs));
+        }
+        Ok(kept.unnest("copy", functions::call("range", vec![copies], self.context)?, false)?.project(outputs))
+    }
+
+    /// `[NOT] EXISTS (subquery)` or `value [NOT] IN (subquery)`, if the subquery names outer columns only in its `WHERE`.
     fn semi_join(
         &mut self,
-        left: Plan,
+        left: &Plan,
         schema: &DFSchema,
         subquery: &LogicalPlan,
         value: Option<&df::Expr>,
         negated: bool,
-    ) -> Result<Plan> {
+    ) -> Result<Option<Plan>> {
         let (results, rows) = match subquery {
-            LogicalPlan::Projection(projection) => (projection.expr.clone(), &*projection.input),
+            LogicalPlan::Projection(projection) if !projection.expr.iter().any(has_subquery) => {
+                (projection.expr.clone(), &*projection.input)
+            }
             _ => (subquery.schema().columns().into_iter().map(df::Expr::Column).collect(), subquery),
         };
         let (terms, rows) = match rows {
             LogicalPlan::Filter(filter) => (split_conjunction(&filter.predicate), &*filter.input),
             _ => (vec![], rows),
         };
-        let (outer, own): (Vec<&df::Expr>, Vec<&df::Expr>) = terms.into_iter().partition(|term| term.contains_outer());
-        if !rows.all_out_ref_exprs().is_empty() || (value.is_some() && results.len() != 1) {
-            return Err(Error::unsupported("this subquery")
-                .hint("select one column, and name the outer query only in its WHERE"));
+        let (own, outer): (Vec<&df::Expr>, Vec<&df::Expr>) =
+            terms.into_iter().partition(|term| free_in(term, &[rows.schema()]).is_empty());
+        if !free(rows).is_empty()
+            || outer.iter().copied().chain(value).any(has_subquery)
+            || (value.is_some() && results.len() != 1)
+        {
+            return Ok(None);
         }
-        let right = self.filter(rows, &own)?;
-        let columns = [&left.columns[..], &right.columns].concat();
-        let both = Scope { outer: Some(schema), ..Scope::new(rows.schema(), &columns, self.context) };
-        let lower = |term: &df::Expr| both.lower(term);
-        let mut terms = outer.into_iter().map(|term| lower(term)?.condition()).collect::<Result<Vec<_>>>()?;
+        let right = self.apart(|this| this.filter(rows, &own))?;
+        let (columns, references) = ([&left.columns[..], &right.columns].concat(), self.references(subquery, schema)?);
+        let both =
+            Scope { first: left.columns.len(), outer: references, ..Scope::new(rows.schema(), &columns, self.context) };
+        let mut terms = outer.into_iter().map(|term| both.lower(term)?.condition()).collect::<Result<Vec<_>>>()?;
         let kind = if negated { JoinKind::Anti } else { JoinKind::Semi };
         let join = |left: Plan, terms: &[Expr]| {
             left.join(right.clone(), kind, Expr::connect(Op::And, terms.to_vec()), &[], self.settings)
         };
-        let Some(value) = value else { return join(left, &terms) };
-        let (value, found) = (self.scope(schema, &left).lower(value)?, lower(&results[0])?);
+        let Some(value) = value else { return join(left.clone(), &terms).map(Some) };
+        let (value, found) = (self.scope(schema, left).lower(value)?, both.lower(&results[0])?);
         let unknown = [value.clone().is_null(), found.clone().is_null()];
         terms.insert(0, Expr::binary(Op::Equal, value, found)?);
-        let mut plan = join(left, &terms)?;
+        let mut plan = join(left.clone(), &terms)?;
         // NOT IN is not true either where one of the two is NULL.
         for null in unknown.into_iter().filter(|_| negated) {
             terms[0] = null;
             plan = join(plan, &terms)?;
         }
-
-        Ok(plan)
+        Ok(Some(plan))
     }
 }

@@ -1,7 +1,10 @@
-//! DataFusion's logical plan as ours. A lowered plan has its columns in the same positions.
+//! DataFusion's logical plan as ours. A lowered plan has its columns in the same positions,
+//! and after them the outer columns of the subquery that it is in.
 
 pub mod expr;
 mod join;
+mod order;
+mod subquery;
 mod window;
 
 use std::collections::HashMap;
@@ -19,6 +22,7 @@ use tailrace_plan::text::time::EpochUnit;
 use tailrace_plan::{Error, Result, types};
 
 use self::expr::Scope;
+use self::subquery::{Outer, free};
 use crate::TableName;
 use crate::names::Names;
 use crate::relation::{Custom, Kind};
@@ -31,6 +35,7 @@ pub struct Lowering<'a> {
     pub notify: &'a Notify,
     /// The nodes lowered so far. A `WITH` query is lowered again wherever it is named.
     pub nodes: usize,
+    pub outer: Option<Outer>,
 }
 
 /// A column or expression as an event time. `sampled` is what is known of it if it is a number.
@@ -78,9 +83,25 @@ fn one_row() -> Result<Plan> {
     Ok(Plan::constant(types::batch(vec![], 1)?))
 }
 
-impl Lowering<'_> {
-    fn scope<'s>(&'s self, schema: &'s DFSchema, plan: &'s Plan) -> Scope<'s> {
-        Scope::new(schema, &plan.columns, self.context)
+impl<'a> Lowering<'a> {
+    fn scope<'s>(&self, schema: &'s DFSchema, plan: &'s Plan) -> Scope<'s>
+    where
+        'a: 's,
+    {
+        self.scope_of(schema, &plan.columns)
+    }
+
+    fn scope_of<'s>(&self, schema: &'s DFSchema, columns: &'s [tailrace_plan::source::Column]) -> Scope<'s>
+    where
+        'a: 's,
+    {
+        let outer = self.outer.iter().flat_map(|outer| outer.columns.iter().cloned()).zip(schema.fields().len()..);
+        Scope { outer: outer.collect(), ..Scope::new(schema, columns, self.context) }
+    }
+
+    /// The outer columns of rows of `schema`.
+    fn outer_columns(&self, schema: &DFSchema, plan: &Plan) -> Vec<(String, Expr)> {
+        plan.named((schema.fields().len()..).take(self.outer_width()))
     }
 
     pub fn lower(&mut self, plan: &LogicalPlan) -> Result<Plan> {
@@ -88,13 +109,23 @@ impl Lowering<'_> {
         if self.nodes > MAX_NODES {
             return Err(Error::query(format!("the query has more than {MAX_NODES} steps, which is the limit")));
         }
-        if let Some((array, spreads)) = as_unnest(plan) {
-            return self.unnest(one_row()?, &DFSchema::empty(), (array, spreads), plan.schema(), false);
+        if self.outer.is_some() && free(plan).is_empty() {
+            let rows = self.apart(|this| this.lower(plan))?;
+            return self.with_outer(rows, plan.schema(), &mut vec![]);
+        }
+        if let Some(unnest) = as_unnest(plan) {
+            let rows = self.domain().map_or_else(one_row, Ok)?;
+            let unnested = self.unnest(rows, &DFSchema::empty(), unnest, plan.schema(), false)?;
+            let outputs = unnested.named((self.outer_width()..unnested.columns.len()).chain(0..self.outer_width()));
+            return Ok(unnested.project(outputs));
         }
         match plan {
             LogicalPlan::Projection(projection) => {
-                let input = self.lower(&projection.input)?;
-                let outputs = self.named(&projection.expr, projection.input.schema(), &input)?;
+                let (input, schema) = (self.lower(&projection.input)?, projection.input.schema());
+                let (input, subqueries) = self.with_subqueries(input, schema, &projection.expr)?;
+                let outputs =
+                    self.named(&projection.expr, &Scope { subqueries: &subqueries, ..self.scope(schema, &input) })?;
+                let outputs = [outputs, self.outer_columns(schema, &input)].concat();
                 Ok(input.project(outputs))
             }
             LogicalPlan::Filter(filter) => self.filter(&filter.input, &split_conjunction(&filter.predicate)),
@@ -105,7 +136,7 @@ impl Lowering<'_> {
                 let keys = input.named(0..input.columns.len());
                 input.aggregate(keys, vec![], self.settings)
             }
-            LogicalPlan::Join(join) => self.join(join, &[]),
+            LogicalPlan::Join(_) => self.filter(plan, &[]),
             LogicalPlan::Union(_) => {
                 let (mut branches, mut rest) = (vec![], vec![plan]);
                 while let Some(next) = rest.pop() {
@@ -117,17 +148,26 @@ impl Lowering<'_> {
                 Plan::union(branches)
             }
             LogicalPlan::Sort(sort) => {
-                let input = self.lower(&sort.input)?;
-                let keys = self.scope(sort.input.schema(), &input).sort_keys(&sort.expr)?;
-                input.sort(keys)
+                let (input, schema) = (self.lower(&sort.input)?, sort.input.schema());
+                let outputs = input.named(0..input.columns.len());
+                let (input, subqueries) = self.with_subqueries(input, schema, sort.expr.iter().map(|key| &key.expr))?;
+                let keys = Scope { subqueries: &subqueries, ..self.scope(schema, &input) }.sort_keys(&sort.expr)?;
+                Ok(input.sort(keys).project(outputs))
             }
             LogicalPlan::Limit(limit) => match (limit.get_skip_type(), limit.get_fetch_type()) {
                 (Ok(SkipType::Literal(offset)), Ok(FetchType::Literal(rows))) => {
-                    self.lower(&limit.input)?.limit(offset, rows)
+                    let input = self.lower(&limit.input)?;
+                    match self.outer_width() {
+                        0 => Ok(input.limit(offset, rows)),
+                        keys => input.limit_each(keys, offset, rows, self.settings),
+                    }
                 }
                 _ => Err(Error::query("LIMIT and OFFSET take a whole number, 0 or more").near("limit")),
             },
             LogicalPlan::EmptyRelation(empty) if empty.produce_one_row => one_row(),
+            LogicalPlan::Values(_) | LogicalPlan::Extension(_) if self.outer.is_some() => {
+                Err(Error::unsupported("naming an outer column in VALUES, or under a window function,"))
+            }
             LogicalPlan::Values(values) => self.values(values),
             LogicalPlan::Unnest(unnest) => self.unnest_in_select(unnest),
             LogicalPlan::Extension(_) => match custom(plan) {
@@ -146,17 +186,17 @@ impl Lowering<'_> {
             },
             LogicalPlan::Window(window) => self.over(window),
             LogicalPlan::Distinct(_) => Err(Error::unsupported("DISTINCT ON").near("distinct")),
-            LogicalPlan::Subquery(_) => Err(Error::unsupported("a LATERAL subquery").near("lateral")),
+            LogicalPlan::Subquery(lateral) => self.lower(&lateral.subquery),
 
             other => Err(Error::unsupported(other.display())),
         }
     }
 
     /// Expressions with their names: an alias as it was written, and a column as it was declared.
-    fn named(&self, exprs: &[df::Expr], schema: &DFSchema, input: &Plan) -> Result<Vec<(String, Expr)>> {
-        let names: Vec<String> = input.columns.iter().map(|column| column.name.clone()).collect();
+    fn named(&self, exprs: &[df::Expr], scope: &Scope) -> Result<Vec<(String, Expr)>> {
+        let names: Vec<String> = scope.columns.iter().map(|column| column.name.clone()).collect();
         let name = |expr: &df::Expr| {
-            let lowered = self.scope(schema, input).lower(expr)?;
+            let lowered = scope.lower(expr)?;
             Ok(match (expr, lowered.as_column()) {
                 (df::Expr::Alias(alias), _) => (self.names.spelling(&alias.name).to_owned(), lowered),
                 (_, Some(column)) => (names[column].clone(), lowered),

@@ -6,12 +6,15 @@ use datafusion_common::DFSchema;
 use datafusion_expr::expr::NullTreatment;
 use datafusion_expr::{self as df, WindowFrameBound, WindowFrameUnits};
 use tailrace_plan::aggregate::Call;
+use tailrace_plan::expr::{Expr, Op};
+use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
 use tailrace_plan::over::Frame;
 use tailrace_plan::window::{BOUND_NAMES, Windows};
 use tailrace_plan::{Error, Result};
 
 use super::expr::{Scope, anchor};
+use super::subquery::{or_empty, same};
 use super::{Lowering, event_time};
 use crate::{group_window, relation};
 
@@ -45,7 +48,7 @@ impl Lowering<'_> {
             return input.count_windows(keys, windows, self.settings);
         };
         let anchored = |error| anchor(time).into_iter().fold(error, Error::anchored);
-        let (name, time) = self.named(&[(*time).clone()], schema, &input)?.remove(0);
+        let (name, time) = self.named(&[(*time).clone()], &scope)?.remove(0);
         let time = event_time(time.clone(), &name, || input.sampled(&time), self.notify)?;
         if let Some(gap) = arg("gap")? {
             return input.sessions(keys, time, &gap, self.settings).map_err(anchored);
@@ -61,7 +64,26 @@ impl Lowering<'_> {
     }
 
     pub(super) fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Plan> {
-        let (mut input, schema) = (self.lower(&aggregate.input)?, aggregate.input.schema());
+        let groups = self.groups(aggregate)?;
+        let Some(domain) = aggregate.group_expr.is_empty().then(|| self.domain()).flatten() else { return Ok(groups) };
+        // With no keys of its own, it has a row for every outer row.
+        let (outer, own) = (domain.columns.len(), aggregate.aggr_expr.len());
+        let belongs = |at: usize| same(domain.column(at), groups.column(own + at).renumber(|column| outer + column));
+        let condition = Expr::connect(Op::And, (0..outer).map(belongs).collect::<Result<Vec<_>>>()?);
+        let joined = domain.join(groups, JoinKind::Left, condition, &[], self.settings)?;
+        let results = joined
+            .named(outer..outer + own)
+            .into_iter()
+            .map(|(name, result)| Ok((name.clone(), or_empty(&name, result)?)));
+        let outputs = [results.collect::<Result<_>>()?, joined.named(0..outer)].concat();
+        Ok(joined.project(outputs))
+    }
+
+    /// The groups that have rows, each result under its function's name.
+    pub(super) fn groups(&mut self, aggregate: &df::Aggregate) -> Result<Plan> {
+        let (input, schema) = (self.lower(&aggregate.input)?, aggregate.input.schema());
+        let (mut input, subqueries) =
+            self.with_subqueries(input, schema, aggregate.group_expr.iter().chain(&aggregate.aggr_expr))?;
         let part = |key: &df::Expr| match key.clone().unalias() {
             df::Expr::ScalarFunction(call) => group_window::part(call.name())
                 .map(|(function, bound)| ((function.to_owned(), call.args.clone()), bound)),
@@ -69,7 +91,10 @@ impl Lowering<'_> {
         };
         let parts: Vec<_> = aggregate.group_expr.iter().map(part).collect();
         let plain: Vec<df::Expr> = aggregate.group_expr.iter().filter(|key| part(key).is_none()).cloned().collect();
-        let (mut keys, width) = (self.named(&plain, schema, &input)?, input.columns.len());
+        let (mut keys, width) = (
+            self.named(&plain, &Scope { subqueries: &subqueries, ..self.scope(schema, &input) })?,
+            input.columns.len(),
+        );
         if let Some((window @ (function, args), _)) = parts.iter().flatten().next() {
             let parameters = relation::signature(function).map_or(&[][..], |(parameters, ..)| &parameters[1..]);
             if parts.iter().flatten().any(|(other, _)| other != window) || !(2..=parameters.len()).contains(&args.len())
@@ -84,7 +109,7 @@ impl Lowering<'_> {
                 keys.insert(position, (BOUND_NAMES[*bound].into(), input.column(width + bound)));
             }
         }
-        let scope = self.scope(schema, &input);
+        let scope = Scope { subqueries: &subqueries, ..self.scope(schema, &input) };
         let call = |expr: &df::Expr| {
             let df::Expr::AggregateFunction(call) = expr.clone().unalias() else {
                 return Err(Error::internal("an aggregate is no call"));
@@ -95,19 +120,27 @@ impl Lowering<'_> {
             Ok(Call { order: scope.sort_keys(&own.order_by)?, ..lowered })
         };
         let calls = aggregate.aggr_expr.iter().map(call).collect::<Result<_>>()?;
-        input.aggregate(keys, calls, self.settings)
+        let (own, outer) = (keys.len(), self.outer_width());
+        keys.extend(self.outer_columns(schema, &input));
+        let groups = input.aggregate(keys, calls, self.settings)?;
+        let outputs = groups.named((0..own).chain(own + outer..groups.columns.len()).chain(own..own + outer));
+        Ok(groups.project(outputs))
     }
 
     /// Calls with the same keys and order are computed together.
     pub(super) fn over(&mut self, window: &df::Window) -> Result<Plan> {
-        let (mut plan, schema) = (self.lower(&window.input)?, window.input.schema());
-        let (scope, mut groups, mut places) = (self.scope(schema, &plan), Vec::<(_, Vec<_>)>::new(), vec![]);
+        let (plan, schema) = (self.lower(&window.input)?, window.input.schema());
+        let (mut plan, subqueries) = self.with_subqueries(plan, schema, &window.window_expr)?;
+        let (outer, scope) =
+            (self.outer_columns(schema, &plan), Scope { subqueries: &subqueries, ..self.scope(schema, &plan) });
+        let (mut groups, mut places) = (Vec::<(_, Vec<_>)>::new(), vec![]);
         for expr in &window.window_expr {
             let df::Expr::WindowFunction(call) = expr.clone().unalias_nested().data else {
                 return Err(Error::internal("a window function is no call"));
             };
             let own = &call.params;
-            let spec = (scope.lower_all(&own.partition_by)?, scope.sort_keys(&own.order_by)?);
+            let keys = scope.lower_all(&own.partition_by)?.into_iter().chain(outer.iter().map(|(_, key)| key.clone()));
+            let spec = (keys.collect::<Vec<_>>(), scope.sort_keys(&own.order_by)?);
             let index = groups.iter().position(|(known, _)| *known == spec).unwrap_or(groups.len());
             groups.extend((index == groups.len()).then_some((spec, vec![])));
             places.push((index, groups[index].1.len()));
@@ -115,13 +148,13 @@ impl Lowering<'_> {
                 scope.call(call.fun.name(), &own.args, own.distinct, own.filter.as_deref(), own.null_treatment)?;
             groups[index].1.push((lowered, frame(&own.window_frame)?));
         }
-        let (width, mut firsts) = (plan.columns.len(), vec![]);
+        let (width, mut firsts) = (schema.fields().len(), vec![]);
         for ((keys, order), calls) in groups {
             firsts.push(plan.columns.len());
             plan = plan.over(keys, order, &calls, self.settings)?;
         }
         let outputs = plan.named((0..width).chain(places.iter().map(|(group, call)| firsts[*group] + call)));
-        Ok(plan.project(outputs))
+        Ok(plan.project([outputs, outer].concat()))
     }
 }
 

@@ -12,12 +12,13 @@ use std::sync::Arc;
 use arrow::array::*;
 use arrow::compute::cast;
 use rand::prelude::*;
+use tailrace_plan::job::Job;
 use tailrace_plan::types::coded_text;
-use tailrace_stream::{Options, Report, Snapshot};
+use tailrace_stream::{Options, Snapshot};
 
 use crate::Engine;
-use crate::run::Run;
-use crate::statement::Action;
+use crate::catalog::Resolver;
+use crate::run::{Reading, Run};
 
 const WORDS: [&str; 5] = ["", "a", "seven b", "longer than sixteen bytes", "longer than sixteen bytez"];
 
@@ -95,19 +96,21 @@ fn run(
             rows.chunks(random.random_range(1..=rows.len().max(1)).max(50)).map(|rows| batch(rows, coded)).collect();
         engine.register(&format!("p{index}"), batch(&[], coded).schema(), batches).unwrap();
     }
-    let (_, statements) = tailrace_sql::Script::parse("test", sql).unwrap();
+    let (_, statements) = tailrace_sql::Script::parse("test", sql, None).unwrap();
     let notify: tailrace_plan::source::Notify = Arc::new(|_| {});
-    let action = engine.0.session.lock().prepare(&statements[0].statement, &notify, &engine.0.interrupt).unwrap();
-    let Action::Select(job) = action else { panic!("a SELECT gives a job") };
+    let tailrace_sql::Statement::Select(query) = &statements[0].statement else { panic!("the query is a SELECT") };
+    let runner = engine.0.runner(sql, &notify);
+    let plan = runner.planner().query(query, &mut Resolver::new(&engine.0, &runner.settings)).unwrap();
     let options = Options {
         resume: resume.map(Arc::new),
         suspend_after: suspend
-            .then(|| random.random_range(0..=rows / batch_rows / 4 / engine.0.workers.count()) as u64),
-        ..engine.options(&notify)
+            .then(|| random.random_range(0..=rows / batch_rows / 4 / runner.runtime.workers.count()) as u64),
+        ..runner.options()
     };
-    let report = Arc::<Report>::default();
-    let mut run = Run::start(job, &options, &report, &engine.0).unwrap();
-    (run.collect().unwrap(), report.rejected_rows(), run.results.snapshot())
+    let mut reading =
+        Reading::Job(Run::start(Job::new(&[plan], &runner.settings).unwrap(), &options, &runner).unwrap().into());
+    let (batches, Reading::Job(run)) = (reading.collect().unwrap(), &reading) else { panic!("a job is read") };
+    (batches, runner.account.query.report.rejected_rows(), run.results.snapshot())
 }
 
 /// Checks a query's results and its count of rejected rows, straight through and across an export.

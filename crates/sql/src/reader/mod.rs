@@ -1,17 +1,21 @@
 //! Parses one statement. Queries, expressions and types are left to the library's parser.
 
+mod create;
+mod write;
+
 use std::ops::ControlFlow;
 
 use datafusion_sql::sqlparser::ast::{self, Visit, Visitor};
 use datafusion_sql::sqlparser::dialect::GenericDialect;
 use datafusion_sql::sqlparser::keywords::Keyword::{self, *};
 use datafusion_sql::sqlparser::parser::{Parser, ParserError};
-use datafusion_sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use datafusion_sql::sqlparser::tokenizer::Token;
 use tailrace_plan::error::Anchor;
 use tailrace_plan::{Error, Result};
 
-use crate::script::{ColumnDefinition, Insert, MAX_CHAIN, Query, Statement, TableDefinition, at, too_deep};
-use crate::tokens::is_word;
+use crate::script::{MAX_CHAIN, at, too_deep};
+use crate::statement::{Query, Statement};
+use crate::tokens::{EMIT_ON_UPDATE, is_word};
 
 /// Finds how deeply expressions stand on each other.
 struct Depth(usize);
@@ -28,6 +32,18 @@ impl Visitor for Depth {
         self.0 -= 1;
         ControlFlow::Continue(())
     }
+}
+
+/// `SELECT * FROM name`.
+pub fn all_of(name: Vec<ast::Ident>) -> Box<ast::Query> {
+    let parsed =
+        Parser::new(&GenericDialect).try_with_sql("SELECT * FROM t").and_then(|mut parser| parser.parse_query());
+    let mut query = parsed.expect("the text is a query");
+    let _ = ast::visit_relations_mut(&mut query, |own| {
+        *own = name.clone().into();
+        ControlFlow::<()>::Continue(())
+    });
+    query
 }
 
 pub struct Reader<'a>(pub Parser<'a>);
@@ -47,7 +63,9 @@ impl Reader<'_> {
                 .replace("Expected: ", "expected ")
                 .replace("found: EOF", "found the end")
                 .replace("found: ", "found ");
-            Error::query(format!("syntax error: {message}")).anchored(place.unwrap_or_else(|| self.last_place()))
+            Error::query(format!("syntax error: {message}"))
+                .coded("42601")
+                .anchored(place.unwrap_or_else(|| self.last_place()))
         })
     }
 
@@ -62,7 +80,7 @@ impl Reader<'_> {
     pub fn expected(&self, what: &str) -> Error {
         let found = self.0.peek_token();
         let found = if found.token == Token::EOF { "the end".into() } else { found.to_string() };
-        Error::query(format!("syntax error: expected {what}, found {found}")).anchored(self.last_place())
+        Error::query(format!("syntax error: expected {what}, found {found}")).coded("42601").anchored(self.last_place())
     }
 
     fn unsupported(&self, what: &str) -> Error {
@@ -109,36 +127,66 @@ impl Reader<'_> {
         Ok(parsed)
     }
 
+    fn expr(&mut self) -> Result<ast::Expr> {
+        self.bounded(|parser| parser.parse_expr())
+    }
+
+    /// The name of a table or the like, which may have the one schema before it.
+    fn table_name(&mut self) -> Result<String> {
+        let name = self.name()?;
+        if !self.0.consume_token(&Token::Period) {
+            return Ok(name);
+        }
+        if !name.eq_ignore_ascii_case("public") {
+            return Err(Error::query(format!("nothing can be made or changed in \"{name}\""))
+                .hint("leave it out")
+                .near(name));
+        }
+        self.name()
+    }
+
+    fn starts_query(&self, ahead: usize) -> bool {
+        ["select", "with", "values"].iter().any(|word| is_word(Some(&self.0.peek_nth_token(ahead)), word))
+    }
+
     fn query(&mut self) -> Result<Query> {
-        self.bounded(|parser| parser.parse_query()).map(Query)
+        let body = self.bounded(|parser| parser.parse_query())?;
+        Ok(Query { body, emits_on_update: self.0.consume_token(&EMIT_ON_UPDATE) })
     }
 
     /// A query, or all of a table.
     fn query_or_table(&mut self) -> Result<Query> {
-        let next = self.0.peek_token();
-        if next.token == Token::LParen || ["select", "with", "values"].iter().any(|word| is_word(Some(&next), word)) {
+        if self.0.peek_token().token == Token::LParen || self.starts_query(0) {
             return self.query();
         }
-        let made = [Token::make_keyword("SELECT"), Token::Mul, Token::make_keyword("FROM")]
-            .map(|token| TokenWithSpan::new(token, next.span));
-        let tokens = made.into_iter().chain([self.0.next_token()]).collect();
-        Reader(Parser::new(&GenericDialect).with_tokens_with_locations(tokens)).query()
+        let mut name = vec![];
+        while name.is_empty() || self.0.consume_token(&Token::Period) {
+            let span = self.0.peek_token().span;
+            name.push(ast::Ident { span, ..self.parse(|parser| parser.parse_identifier())? });
+        }
+        Ok(Query { body: all_of(name), emits_on_update: false })
     }
 
     pub fn statement(&mut self) -> Result<Statement> {
         let first = self.0.peek_token();
-        if first.token == Token::LParen
-            || ["select", "with", "values", "from"].iter().any(|word| is_word(Some(&first), word))
-        {
+        if first.token == Token::LParen || self.starts_query(0) || self.0.peek_keyword(FROM) {
             self.query().map(Statement::Select)
         } else if self.take(&[CREATE]) {
             self.create()
+        } else if self.take(&[DROP]) {
+            self.drop()
         } else if self.take(&[SET]) {
             let (name, value) =
                 if self.take(&[TIME, ZONE]) { ("time_zone".into(), self.value()?) } else { self.option()? };
             Ok(Statement::Set(name, value))
+        } else if self.take(&[SHOW]) {
+            self.take(&[MATERIALIZED]);
+            Ok(Statement::Show(self.name()?.to_lowercase()))
         } else if self.take(&[DESCRIBE]) || self.take(&[DESC]) {
             self.query_or_table().map(Statement::Describe)
+        } else if self.take_word("subscribe") {
+            self.take(&[TO]);
+            self.query_or_table().map(Statement::Subscribe)
         } else if self.take(&[EXPLAIN]) {
             if is_word(Some(&self.0.peek_token()), "analyze") || is_word(Some(&self.0.peek_token()), "explain") {
                 return Err(self.unsupported(&format!("EXPLAIN {}", self.0.peek_token())));
@@ -149,91 +197,59 @@ impl Reader<'_> {
             self.copy()
         } else if self.take(&[INSERT]) {
             Ok(Statement::Insert(vec![self.insert()?]))
+        } else if self.take(&[UPDATE]) {
+            self.update()
+        } else if self.take(&[DELETE, FROM]) || self.take(&[TRUNCATE, TABLE]) || self.take(&[TRUNCATE]) {
+            self.delete()
         } else if self.take(&[EXECUTE, STATEMENT, SET, BEGIN]) {
             self.statement_set()
-        } else if self.take(&[DROP, TABLE]) || self.take(&[DROP, VIEW]) {
-            Ok(Statement::Drop { if_exists: self.take(&[IF, EXISTS]), name: self.name()? })
-        } else if ["update", "delete", "alter", "drop", "show", "subscribe", "begin", "commit", "stop"]
-            .iter()
-            .any(|word| is_word(Some(&first), word))
-        {
+        } else if let Some(statement) = self.transaction() {
+            statement
+        } else if self.take_word("stop") && self.take_word("job") {
+            let id = self.value()?;
+            id.parse()
+                .map(Statement::StopJob)
+                .map_err(|_| Error::query("a job's id is a number").hint("see SHOW QUERIES").near(id))
+        } else if ["alter", "savepoint", "release", "merge", "grant"].iter().any(|word| is_word(Some(&first), word)) {
             Err(self.unsupported(&first.to_string().to_uppercase()))
         } else {
-            Err(self.expected("a statement").suggest(
-                &first.to_string(),
-                ["SELECT", "CREATE", "INSERT", "COPY", "SET", "DESCRIBE", "EXPLAIN", "DROP"],
-            ))
+            let known = [
+                "SELECT",
+                "CREATE",
+                "INSERT",
+                "UPDATE",
+                "DELETE",
+                "COPY",
+                "SET",
+                "SHOW",
+                "SUBSCRIBE",
+                "DESCRIBE",
+                "EXPLAIN",
+                "DROP",
+            ];
+            Err(self.expected("a statement").suggest(&first.to_string(), known))
         }
     }
 
-    fn create(&mut self) -> Result<Statement> {
-        let or_replace = self.take(&[OR, REPLACE]);
-        let _ = self.take(&[TEMPORARY]) || self.take(&[TEMP]);
-        let is_table = self.take(&[TABLE]);
-        if !is_table && !self.take(&[VIEW]) {
-            return Err(self
-                .unsupported(&format!("CREATE {}", self.0.peek_token().to_string().to_uppercase()))
-                .hint("there are CREATE TABLE and CREATE VIEW"));
-        }
-        let replace = if self.take(&[IF, NOT, EXISTS]) { Some(false) } else { or_replace.then_some(true) };
-        let name = self.name()?;
-        if !is_table {
-            let columns = self.list(Self::name)?;
-            self.expect(AS)?;
-            return Ok(Statement::CreateView { name, replace, columns, query: self.query()? });
-        }
-        let mut definition = TableDefinition { columns: vec![], watermark: None, key: vec![], options: vec![] };
-        self.list(|this| this.table_element(&mut definition))?;
-        self.comment()?;
-        if self.take(&[PARTITIONED, BY]) {
-            // Folders give their columns whether or not this says so.
-            self.list(Self::name)?;
-        }
-        if !self.take(&[WITH]) {
-            return Err(self
-                .unsupported("a table with no WITH clause")
-                .hint("say where its rows are: WITH ('path' = 'file.csv'); or use CREATE VIEW"));
-        }
-        definition.options = self.list(Self::option)?;
-        Ok(Statement::CreateTable { name, replace, definition: definition.into() })
-    }
-
-    fn table_element(&mut self, table: &mut TableDefinition) -> Result<()> {
-        if is_word(Some(&self.0.peek_nth_token(1)), "for") && self.take_word("watermark") {
-            self.expect(FOR)?;
-            let column = self.parse(|parser| parser.parse_identifier())?;
-            self.expect(AS)?;
-            let second = table.watermark.replace((column, self.bounded(|parser| parser.parse_expr())?));
-            return second.map_or(Ok(()), |_| Err(Error::query("a table has one WATERMARK at most").near("watermark")));
-        }
-        if self.take(&[CONSTRAINT]) {
-            self.name()?;
-        }
-        let mut own = None;
-        if !self.0.peek_keyword(PRIMARY) {
-            let name = self.parse(|parser| parser.parse_identifier())?;
-            let column = match self.take(&[AS]) {
-                true => ColumnDefinition::Computed(self.bounded(|parser| parser.parse_expr())?.into()),
-                false => ColumnDefinition::Stored(self.parse(|parser| parser.parse_data_type())?),
-            };
-            own = Some(name.value.clone());
-            table.columns.push((name, column));
-            let _ = self.take(&[NOT, NULL]) || self.take(&[NULL]);
-        }
-        if self.take(&[PRIMARY, KEY]) {
-            table.key = own.map_or_else(|| self.list(Self::name), |name| Ok(vec![name]))?;
-            if !self.take(&[NOT, ENFORCED]) {
-                return Err(self.unsupported("a PRIMARY KEY that is enforced").hint("write NOT ENFORCED after it"));
+    fn transaction(&mut self) -> Option<Result<Statement>> {
+        const MODES: &str = "work transaction isolation level read committed uncommitted repeatable serializable only write not deferrable";
+        let statement = match self.0.parse_one_of_keywords(&[BEGIN, START, COMMIT, END, ROLLBACK, ABORT])? {
+            BEGIN | START => Statement::Begin,
+            COMMIT | END => Statement::Commit,
+            _ => Statement::Rollback,
+        };
+        loop {
+            if self.0.peek_keyword(SERIALIZABLE) || self.0.peek_keyword(REPEATABLE) {
+                return Some(Err(self.unsupported("this isolation level").hint("transactions are READ COMMITTED")));
+            }
+            if !(MODES.split(' ').any(|word| self.take_word(word)) || self.0.consume_token(&Token::Comma)) {
+                return Some(if self.0.peek_keyword(TO) {
+                    Err(self.unsupported("a savepoint"))
+                } else {
+                    Ok(statement)
+                });
             }
         }
-        if self.0.peek_keyword(METADATA) {
-            return Err(self.unsupported("a METADATA column"));
-        }
-        self.comment()
-    }
-
-    fn comment(&mut self) -> Result<()> {
-        if self.take(&[COMMENT]) { self.value().map(drop) } else { Ok(()) }
     }
 
     /// `name = value`, where either may be in quotes and the name may have dots and dashes.
@@ -261,38 +277,5 @@ impl Reader<'_> {
         };
         self.0.next_token();
         Ok(format!("{sign}{value}"))
-    }
-
-    fn copy(&mut self) -> Result<Statement> {
-        let query = self.query_or_table()?;
-        if self.0.peek_keyword(FROM) {
-            return Err(self.unsupported("COPY FROM").hint("read the file in a query: SELECT * FROM 'file.csv'"));
-        }
-        self.expect(TO)?;
-        if !matches!(self.0.peek_token().token, Token::SingleQuotedString(_)) {
-            return Err(self.expected("a path in single quotes"));
-        }
-        let path = ("path".into(), self.value()?);
-        self.take(&[WITH]);
-        Ok(Statement::Copy(query, [path].into_iter().chain(self.list(Self::option)?).collect()))
-    }
-
-    fn insert(&mut self) -> Result<Insert> {
-        self.expect(INTO)?;
-        let table = self.name()?;
-        let starts_query =
-            ["select", "with", "values"].iter().any(|word| is_word(Some(&self.0.peek_nth_token(1)), word));
-        let columns = if starts_query { vec![] } else { self.list(Self::name)? };
-        Ok(Insert { table, columns, query: self.query()? })
-    }
-
-    fn statement_set(&mut self) -> Result<Statement> {
-        let mut inserts = vec![];
-        while inserts.is_empty() || !self.take(&[END]) {
-            self.expect(INSERT)?;
-            inserts.push(self.insert()?);
-            self.parse(|parser| parser.expect_token(&Token::SemiColon))?;
-        }
-        Ok(Statement::Insert(inserts))
     }
 }

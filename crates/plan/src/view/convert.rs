@@ -1,0 +1,383 @@
+//! From a plan to a relation. The largest parts that a job can run are cut off as feeds.
+//!
+//! A relation has its plan's columns in the same positions, but those that nothing above needs may be NULL.
+
+use std::collections::BTreeSet;
+
+use arrow::datatypes::DataType;
+
+use super::{CLOCK, Expansion, Folding, Op, Relation, columns, fresh_id, magic, substitute};
+use crate::expr::{self, Expr, Kind, Purity};
+use crate::join::{Join, JoinKind, Reach};
+use crate::layer::Leeway;
+use crate::node::{Aggregate, Node, Plan, Sort, SortKey};
+use crate::over::{Over, Pace, Rank};
+use crate::settings::Settings;
+use crate::{Error, Result, watermark};
+
+/// A query as views run it.
+pub struct Definition {
+    /// Its rows.
+    pub relation: Relation,
+    /// What jobs must give it.
+    pub feeds: Vec<Feed>,
+}
+
+/// A part of a query that a job runs.
+pub struct Feed {
+    /// Its number in [`Op::Feed`].
+    pub id: u64,
+    /// Its rows.
+    pub plan: Plan,
+    /// Whether they are retired by an event time, which is then a first column that the relation lacks.
+    pub retired: bool,
+}
+
+impl Definition {
+    /// Plans what views do of `plan`.
+    pub fn new(plan: &Plan, leeway: Leeway, settings: &Settings) -> Result<Definition> {
+        let mut converter = Converter { leeway, settings, feeds: vec![] };
+        let relation = converter.convert(plan, &(0..plan.columns.len()).collect())?;
+        refuse_volatile(&relation)?;
+        if leeway.retires && !converter.feeds.iter().any(|feed| feed.retired) {
+            return Err(Error::query("retention counts back from a watermark, and the view reads no stream")
+                .hint("to let a table's rows leave, write WHERE ts > now() - INTERVAL '1 day'")
+                .near("retention"));
+        }
+        Ok(Definition { relation: magic::apply(&relation), feeds: converter.feeds })
+    }
+}
+
+type Needs = BTreeSet<usize>;
+
+struct Converter<'a> {
+    leeway: Leeway,
+    settings: &'a Settings,
+    feeds: Vec<Feed>,
+}
+
+fn types(plan: &Plan) -> Vec<DataType> {
+    plan.columns.iter().map(|column| column.ty.clone()).collect()
+}
+
+fn reads<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> Needs {
+    exprs.into_iter().flat_map(Expr::columns).collect()
+}
+
+/// The columns of `plan`, over a row that has just those `kept`.
+fn spread(plan: &Plan, kept: &Needs) -> Vec<Expr> {
+    let mut outputs: Vec<Expr> = plan.columns.iter().map(|column| Expr::null(&column.ty)).collect();
+    kept.iter().enumerate().for_each(|(at, column)| outputs[*column] = Expr::column(at, outputs[*column].ty.clone()));
+    outputs
+}
+
+/// Values that become the columns of a row, each once.
+#[derive(Default)]
+struct Gathered(Vec<Expr>);
+
+impl Gathered {
+    fn column(&mut self, value: &Expr) -> Expr {
+        let index = self.0.iter().position(|known| known == value).unwrap_or(self.0.len());
+        self.0.extend((index == self.0.len()).then(|| value.clone()));
+        Expr::column(index, value.ty.clone())
+    }
+}
+
+/// The columns that say which window a row is in.
+fn bounds(plan: &Plan) -> impl Iterator<Item = (usize, Expr)> {
+    (0..plan.columns.len()).filter_map(|column| Some((plan.bound(column)?.1, plan.column(column))))
+}
+
+impl Converter<'_> {
+    fn convert(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
+        if plan.is_job(self.leeway) && plan.refuse_endless_order().is_ok() {
+            return self.feed(plan, needs);
+        }
+        match &plan.node {
+            Node::Scan(table, _) => {
+                let id = table.source.stored().ok_or_else(|| Error::internal("a source is neither stored nor read"))?;
+                Ok(Relation::new(Op::Stored(id), vec![], types(plan)))
+            }
+            Node::Project(exprs) => {
+                let wanted =
+                    |(at, expr): (usize, &Expr)| if needs.contains(&at) { expr.clone() } else { Expr::null(&expr.ty) };
+                let outputs: Vec<Expr> = exprs.iter().enumerate().map(wanted).collect();
+                Ok(self.convert(&plan.inputs[0], &reads(&outputs))?.project(outputs))
+            }
+            Node::Filter(condition) => {
+                let mut rows = self.convert(&plan.inputs[0], &(needs | &reads([condition])))?;
+                for conjunct in condition.clone().conjuncts() {
+                    rows = if conjunct.reads_clock() {
+                        by_clock(rows, needs, condition, conjunct)?
+                    } else {
+                        rows.filter(vec![conjunct])
+                    };
+                }
+                Ok(rows)
+            }
+            Node::Unnest { list, outer } => self.expand(plan, needs, list, |list| Expansion::Unnest(list, *outer)),
+            Node::Window(time, windows) if !windows.are_counts() && windows.fill == 0 => {
+                self.expand(plan, needs, time, |time| Expansion::Windows(time, *windows))
+            }
+            Node::Place => {
+                let width = plan.inputs[0].columns.len();
+                let rows = self.convert(&plan.inputs[0], &needs.range(..width).copied().collect())?;
+                let outputs = columns(&rows.types).into_iter().chain([Expr::literal(0i64)]).collect();
+                Ok(rows.project(outputs))
+            }
+            Node::Lookup { keys, outer } => {
+                let kind = if outer.is_some() { JoinKind::Left } else { JoinKind::Inner };
+                self.join(plan, needs, kind, keys.clone(), outer.clone())
+            }
+            Node::Join(join) if matches!(join.reach, Reach::Ever(_) | Reach::Window) => {
+                let Join { kind, keys: [left, right], rest, reach, .. } = &**join;
+                let mut keys: Vec<_> = left.iter().cloned().zip(right.iter().cloned()).collect();
+                if *reach == Reach::Window {
+                    let theirs: Vec<_> = bounds(&plan.inputs[1]).collect();
+                    let pair = |(which, own)| Some((own, theirs.iter().find(|(other, _)| *other == which)?.1.clone()));
+                    keys.extend(bounds(&plan.inputs[0]).filter_map(pair));
+                }
+                self.join(plan, needs, *kind, keys, rest.clone())
+            }
+            Node::Aggregate(aggregate) if aggregate.sessions.is_none() => self.aggregate(plan, needs, aggregate),
+            Node::Over(over) => self.over(&plan.inputs[0], needs, (**over).clone(), &types(plan)),
+            Node::Sort(Sort { offset: 0, limit: None, .. }) => self.convert(&plan.inputs[0], needs),
+            Node::Sort(Sort { keys, offset, limit }) => {
+                let last = limit.map(|limit| limit.saturating_add(*offset).min(1 << 62) as u64);
+                let over = Over { ranks: vec![Rank::Row], limit: last, ..Over::new(vec![], keys.clone(), Pace::End) };
+                let types = [types(plan), vec![DataType::Int64]].concat();
+                let (mut outputs, ranked) = (columns(&types), self.over(&plan.inputs[0], needs, over, &types)?);
+                let past = Expr::literal((*offset).min(1 << 62) as i64);
+                let conditions =
+                    outputs.pop().filter(|_| *offset > 0).map(|rank| Expr::binary(expr::Op::Greater, rank, past));
+                Ok(Relation::select(vec![ranked], Vec::from_iter(conditions.transpose()?), outputs))
+            }
+            Node::Union => {
+                let inputs = plan.inputs.iter().map(|input| self.narrow(input, needs));
+                Ok(Relation::union(inputs.collect::<Result<_>>()?).project(spread(plan, needs)))
+            }
+            Node::Variable(index) => Ok(Relation::new(Op::Variable(*index), vec![], types(plan))),
+            Node::Recursive(which) => {
+                let whole = |input: &Plan| self.convert(input, &(0..input.columns.len()).collect());
+                let definitions = plan.inputs.iter().map(whole).collect::<Result<_>>()?;
+                Ok(Relation::new(Op::Recursive(*which, self.settings.recursion_limit), definitions, types(plan)))
+            }
+            Node::Window(..) | Node::Join(_) | Node::Aggregate(_) | Node::Sessions(_) | Node::Counts(..) => Err(
+                Error::unsupported("keeping up SESSION, COUNT_WINDOW, FILL or a join by time over rows that change")
+                    .hint("read a stream instead of a table, or run it as a one-off SELECT"),
+            ),
+        }
+    }
+
+    /// Just the columns that are needed.
+    fn narrow(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
+        Ok(self.convert(plan, needs)?.project(needs.iter().map(|column| plan.column(*column)).collect()))
+    }
+
+    fn feed(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
+        let (mut rows, mut outputs) = (plan.clone(), plan.named(needs.iter().copied()));
+        // A changelog must have a column.
+        outputs.extend(needs.is_empty().then(|| ("row".into(), Expr::literal(true))));
+        let (types, retired) =
+            (outputs.iter().map(|(_, value)| value.ty.clone()).collect(), self.leeway.retires && plan.is_endless());
+        if retired {
+            let (timed, time) = rows.with_event_time();
+            let time = time.ok_or_else(|| {
+                Error::query("retention needs each stream of the view to have an event time")
+                    .hint("add this to the stream's columns: WATERMARK FOR ts AS ts - INTERVAL '5' SECOND")
+                    .near("retention")
+            })?;
+            rows = watermark::attached(&timed, &time, self.settings).unwrap_or(timed);
+            outputs.insert(0, ("event time".into(), time));
+        }
+        let rows = rows.project(outputs);
+        let id = self
+            .feeds
+            .iter()
+            .find(|feed| feed.plan == rows)
+            .map(|feed| feed.id)
+            .unwrap_or_else(|| self.feeds.push_mut(Feed { id: fresh_id(), plan: rows, retired }).id);
+        Ok(Relation::new(Op::Feed(id), vec![], types).project(spread(plan, needs)))
+    }
+
+    fn expand(&mut self, plan: &Plan, needs: &Needs, by: &Expr, how: impl Fn(Expr) -> Expansion) -> Result<Relation> {
+        let (input, width) = (&plan.inputs[0], plan.inputs[0].columns.len());
+        let mut kept = &needs.range(..width).copied().collect::<Needs>() | &reads([by]);
+        let rows = self.narrow(input, &kept)?;
+        let expansion = how(substitute(std::slice::from_ref(by), &spread(input, &kept)).remove(0));
+        kept.extend(width..plan.columns.len());
+        let types = kept.iter().map(|column| plan.columns[*column].ty.clone()).collect();
+        Ok(Relation::new(Op::Expand(expansion), vec![rows], types).project(spread(plan, &kept)))
+    }
+
+    fn join(
+        &mut self,
+        plan: &Plan,
+        needs: &Needs,
+        kind: JoinKind,
+        keys: Vec<(Expr, Expr)>,
+        rest: Option<Expr>,
+    ) -> Result<Relation> {
+        let width = plan.inputs[0].columns.len();
+        let equal = |(left, right): (Expr, Expr)| {
+            Expr::op(expr::Op::Equal, [left, right.renumber(|column| width + column)], DataType::Boolean)
+        };
+        let mut conditions: Vec<Expr> =
+            keys.into_iter().map(equal).chain(rest.into_iter().flat_map(Expr::conjuncts)).collect();
+        conditions.retain(|condition| *condition != Expr::literal(true));
+        let used = needs | &reads(&conditions);
+        let own: [Needs; 2] =
+            [used.range(..width).copied().collect(), used.range(width..).map(|c| c - width).collect()];
+        let sides = [self.narrow(&plan.inputs[0], &own[0])?, self.narrow(&plan.inputs[1], &own[1])?];
+        let conditions: Vec<Expr> =
+            conditions.iter().map(|c| c.renumber(|column| used.range(..column).count())).collect();
+        let (width, both) = (own[0].len(), [&sides[0].types[..], &sides[1].types].concat());
+        let [left, right] = sides;
+        // The same join with its sides swapped, which gives the columns in the first order all the same.
+        let turned = |kind: JoinKind| {
+            let moved = |column: usize| if column < width { column + right.types.len() } else { column - width };
+            let conditions = conditions.iter().map(|condition| condition.renumber(moved)).collect();
+            let types = [&right.types[..], if kind.pairs() { &left.types } else { &[] }].concat();
+            let output = |(column, ty): (usize, &DataType)| match moved(column) {
+                at if at < types.len() => Expr::column(at, ty.clone()),
+                _ => Expr::null(ty),
+            };
+            let outputs = both.iter().enumerate().map(output).collect();
+            Relation::new(Op::Outer(kind, conditions), vec![right.clone(), left.clone()], types).project(outputs)
+        };
+        let outer = |kind: JoinKind| {
+            let types = if kind.pairs() { both.clone() } else { left.types.clone() };
+            Relation::new(Op::Outer(kind, conditions.clone()), vec![left.clone(), right.clone()], types)
+        };
+        let joined = match kind {
+            JoinKind::Inner => Relation::select(vec![left.clone(), right.clone()], conditions.clone(), columns(&both)),
+            JoinKind::Right => turned(JoinKind::Left),
+            JoinKind::Full => Relation::union(vec![outer(JoinKind::Left), turned(JoinKind::Anti)]),
+            _ => outer(kind),
+        };
+        Ok(joined.project(spread(plan, if kind.pairs() { &used } else { &own[0] })))
+    }
+
+    fn aggregate(&mut self, plan: &Plan, needs: &Needs, aggregate: &Aggregate) -> Result<Relation> {
+        let (input, mut row) = (&plan.inputs[0], Gathered::default());
+        let keys: Vec<Expr> = aggregate.keys.iter().map(|key| row.column(key)).collect();
+        let own = keys.len()..keys.len() + aggregate.cells.len();
+        let bound = |(which, column): (usize, &crate::source::Column)| {
+            bounds(input).find(|(own, _)| *own == which).map_or(Expr::null(&column.ty), |(_, bound)| row.column(&bound))
+        };
+        let bounds: Vec<Expr> = plan.columns[own.end..].iter().enumerate().map(bound).collect();
+        let key_count = row.0.len();
+        let mut cells = if needs.range(own).next().is_some() { aggregate.cells.clone() } else { vec![] };
+        // Arguments stand after the keys, even if they are keys too.
+        let mut args = Gathered::default();
+        for arg in cells.iter_mut().filter(|cell| key_count == 0 || !cell.counts_rows()).flat_map(|cell| &mut cell.args)
+        {
+            *arg = args.column(arg);
+        }
+        let values = [row.0, args.0].concat();
+        let mut rows = self.convert(input, &reads(&values))?.project(values);
+        if key_count == 0 {
+            // A row that no cell counts keeps the one group there.
+            let nothing = Relation::row(rows.types.iter().map(Expr::null).collect());
+            rows = Relation::union(vec![rows, nothing]);
+        }
+        let types =
+            rows.types[..key_count].iter().cloned().chain(cells.iter().map(|cell| cell.result_type())).collect();
+        let result = |(at, cell): (usize, &crate::aggregate::Cell)| match at < cells.len() {
+            true => Expr::column(key_count + at, cell.result_type()),
+            false => Expr::null(&cell.result_type()),
+        };
+        let outputs = keys.into_iter().chain(aggregate.cells.iter().enumerate().map(result)).chain(bounds).collect();
+        Ok(Relation::new(Op::Fold(key_count, Folding::Groups(cells).into()), vec![rows], types).project(outputs))
+    }
+
+    /// `types` are those of the input's columns and of the results.
+    fn over(&mut self, input: &Plan, needs: &Needs, mut over: Over, types: &[DataType]) -> Result<Relation> {
+        let (mut input, width, mut row) = (input.clone(), input.columns.len(), Gathered::default());
+        if over.pace == Pace::Window {
+            over.keys.extend(bounds(&input).map(|(_, bound)| bound));
+        }
+        let is_feed = input.is_job(self.leeway) && !input.updates();
+        if is_feed && over.ranks == [Rank::Row] && over.all_frames().all(|frame| !frame.by_range) {
+            let (placed, place) = input.with_place();
+            input = placed;
+            over.order.push(SortKey::ascending(place));
+        }
+        std::mem::take(&mut over.keys).iter().for_each(|key| _ = row.column(key));
+        let (keys, mut values) = (row.0.len(), Gathered::default());
+        over.exprs_mut().for_each(|expr| *expr = values.column(expr));
+        let mut carried = |column: usize| match row.0.iter().position(|key| key.as_column() == Some(column)) {
+            _ if !needs.contains(&column) => Expr::null(&types[column]),
+            Some(key) => Expr::column(key, types[column].clone()),
+            None => values.column(&input.column(column)).renumber(|at| keys + at),
+        };
+        let mut outputs: Vec<Expr> = (0..width).map(&mut carried).collect();
+        let values = [row.0, values.0].concat();
+        let rows = self.convert(&input, &reads(&values))?.project(values);
+        outputs.extend(columns(&types[width..]).iter().map(|result| result.renumber(|at| rows.types.len() + at)));
+        let types = [&rows.types[..], &types[width..]].concat();
+        let folding = Folding::Over { over: over.into(), appends: is_feed && !self.leeway.retires };
+        Ok(Relation::new(Op::Fold(keys, folding.into()), vec![rows], types).project(outputs))
+    }
+}
+
+/// The rows that meet a conjunct of `condition` that compares them with a value made from `now()`.
+fn by_clock(rows: Relation, needs: &Needs, condition: &Expr, conjunct: Expr) -> Result<Relation> {
+    let refusal = || {
+        Error::unsupported("in a view, this use of now()")
+            .hint("compare a value of the row with one made from now() alone: ts > now() - INTERVAL '1 hour'")
+            .near("now")
+    };
+    let conjunct = crate::functions::interval::compared_as_times(&conjunct).unwrap_or(conjunct);
+    let conjunct = if conjunct.kind == Kind::Op(expr::Op::Coalesce) { conjunct.args[0].clone() } else { conjunct };
+    let (Kind::Op(op), [a, b]) = (&conjunct.kind, &conjunct.args[..]) else { return Err(refusal()) };
+    let (op, value, bound) = if a.reads_clock() { (op.mirrored(), b, a) } else { (*op, a, b) };
+    if !op.compares() || value.reads_clock() || !bound.columns().is_empty() || rows.in_loop {
+        return Err(refusal());
+    }
+    fn over_clock(expr: &Expr) -> Expr {
+        match expr.calls(expr::NOW) {
+            true => Expr::column(0, DataType::Int64).retype(expr.ty.clone()),
+            false => Expr { args: expr.args.iter().map(over_clock).collect(), ..expr.clone() },
+        }
+    }
+    fn rises(expr: &Expr) -> bool {
+        use expr::Op::*;
+        match (&expr.kind, &expr.args[..]) {
+            (Kind::Op(Retype | Cast), [inner]) => rises(inner),
+            (Kind::Op(Add | Subtract), [inner, step]) => step.as_literal().is_some() && rises(inner),
+            _ => expr.calls(expr::NOW),
+        }
+    }
+    let clock = Relation::new(Op::Feed(CLOCK), vec![], vec![DataType::Int64]).project(vec![over_clock(bound)]);
+    let (used, mut row) = (needs | &reads([condition]), Gathered(vec![value.clone()]));
+    let carried =
+        |column: Expr| if used.contains(&column.columns()[0]) { row.column(&column) } else { Expr::null(&column.ty) };
+    let outputs = columns(&rows.types).into_iter().map(carried).collect();
+    let rows = rows.project(row.0);
+    let types = rows.types.clone();
+    Ok(Relation::new(Op::Bounded { op, rises: rises(bound) }, vec![rows, clock], types).project(outputs))
+}
+
+/// A row is taken back by computing it again, so that must give the same.
+fn refuse_volatile(relation: &Relation) -> Result<()> {
+    let exprs: Vec<&Expr> = match &relation.op {
+        Op::Select { conditions, outputs } => conditions.iter().chain(outputs).collect(),
+        Op::Outer(_, conditions) => conditions.iter().collect(),
+        Op::Expand(Expansion::Unnest(by, _) | Expansion::Windows(by, _)) => vec![by],
+        _ => vec![],
+    };
+    let mut found = None;
+    for expr in exprs {
+        expr.any(&mut |expr| match &expr.kind {
+            Kind::Call(kernel) if kernel.purity == Purity::Volatile => found.replace(kernel.name.clone()).is_none(),
+            _ => false,
+        });
+    }
+    match found {
+        Some(name) => Err(Error::unsupported(format!("{name}() over rows that change"))
+            .hint("its value would differ when a row is taken back; now() may stand in a comparison in WHERE")
+            .near(&*name)),
+        None => relation.inputs.iter().try_for_each(refuse_volatile),
+    }
+}

@@ -1,0 +1,78 @@
+//! `$1` and the like. Each becomes the tokens of a constant, so a value is never read as SQL.
+
+use arrow::datatypes::DataType;
+use datafusion_sql::sqlparser::dialect::GenericDialect;
+use datafusion_sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use tailrace_plan::{Error, Result, types};
+
+use crate::script::at;
+
+/// The most parameters of a statement, as in PostgreSQL.
+const MOST_PARAMETERS: usize = 65_535;
+
+/// The value of a parameter.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    /// As `CAST` reads it, and an array as JSON. None is NULL.
+    pub text: Option<String>,
+    /// Without one it takes the type that it needs, like a constant in quotes.
+    pub ty: Option<DataType>,
+}
+
+/// The position of the parameter that a placeholder names.
+pub fn position(placeholder: &str) -> Option<usize> {
+    placeholder.strip_prefix('$')?.parse::<usize>().ok().filter(|number| *number <= MOST_PARAMETERS)?.checked_sub(1)
+}
+
+pub fn bind(tokens: Vec<TokenWithSpan>, parameters: &[Parameter]) -> Result<Vec<TokenWithSpan>> {
+    let mut bound = Vec::with_capacity(tokens.len());
+    for token in tokens {
+        let Token::Placeholder(name) = &token.token else {
+            bound.push(token);
+            continue;
+        };
+        let missing = || Error::query(format!("the parameter {name} has no value")).coded("42P02").anchored(at(&token));
+        let Parameter { text, ty } =
+            position(name).and_then(|position| parameters.get(position)).ok_or_else(missing)?;
+        bound
+            .extend(constant(text.as_deref(), ty.as_ref())?.into_iter().map(|own| TokenWithSpan::new(own, token.span)));
+    }
+    Ok(bound)
+}
+
+fn constant(text: Option<&str>, ty: Option<&DataType>) -> Result<Vec<Token>> {
+    let quoted = text.map_or(Token::make_keyword("NULL"), |text| Token::SingleQuotedString(text.into()));
+    let value = match (text, ty) {
+        (_, None | Some(DataType::Utf8)) => return Ok(vec![quoted]),
+        // A plain number may stand where only a constant can, as in LIMIT.
+        (Some(digits), Some(ty)) if ty.is_integer() && digits.parse::<u32>().is_ok() && !digits.starts_with('+') => {
+            return Ok(vec![Token::Number(digits.into(), false)]);
+        }
+        (Some(json), Some(DataType::List(item))) => {
+            let bad = || Error::data("an array parameter cannot be read").coded("22P02");
+            let elements: Vec<serde_json::Value> = serde_json::from_str(json).map_err(|_| bad())?;
+            let element = |value: &serde_json::Value| {
+                let text = value.as_str().map(String::from).or_else(|| (!value.is_null()).then(|| value.to_string()));
+                constant(text.as_deref(), Some(item.data_type()))
+            };
+            let inner = elements.iter().map(element).collect::<Result<Vec<_>>>()?.join(&Token::Comma);
+            let array = [vec![Token::make_keyword("ARRAY"), Token::LBracket], inner, vec![Token::RBracket]].concat();
+            if !elements.is_empty() {
+                return Ok(array);
+            }
+            array
+        }
+        _ => vec![quoted],
+    };
+    let name = ty.map(types::name).unwrap_or_default();
+    let mut name = Tokenizer::new(&GenericDialect, &name).tokenize().map_err(Error::internal)?;
+    name.retain(|token| !matches!(token, Token::Whitespace(_)));
+    Ok([
+        vec![Token::make_keyword("CAST"), Token::LParen],
+        value,
+        vec![Token::make_keyword("AS")],
+        name,
+        vec![Token::RParen],
+    ]
+    .concat())
+}

@@ -1,0 +1,148 @@
+//! `CREATE` and `DROP`.
+
+use datafusion_sql::sqlparser::keywords::Keyword::*;
+use datafusion_sql::sqlparser::tokenizer::Token;
+use tailrace_plan::{Error, Result};
+
+use super::Reader;
+use crate::statement::{ColumnDefinition, Creation, Object, Statement, TableDefinition};
+use crate::tokens::is_word;
+
+impl Reader<'_> {
+    fn object(&mut self, verb: &str) -> Result<Object> {
+        let objects = [Object::Table, Object::Stream, Object::View, Object::MaterializedView, Object::Index];
+        let found = objects.into_iter().find(|object| object.words().split(' ').all(|word| self.take_word(word)));
+        found.ok_or_else(|| {
+            self.unsupported(&format!("{verb} {}", self.0.peek_token().to_string().to_uppercase()))
+                .hint("there are TABLE, STREAM, VIEW, MATERIALIZED VIEW and INDEX")
+        })
+    }
+
+    pub(super) fn drop(&mut self) -> Result<Statement> {
+        let (object, if_exists) = (self.object("DROP")?, self.take(&[IF, EXISTS]));
+        let mut names = vec![self.table_name()?];
+        while self.0.consume_token(&Token::Comma) {
+            names.push(self.table_name()?);
+        }
+        Ok(Statement::Drop { object, names, if_exists, cascade: !self.take(&[RESTRICT]) && self.take(&[CASCADE]) })
+    }
+
+    pub(super) fn create(&mut self) -> Result<Statement> {
+        let or_replace = self.take(&[OR, REPLACE]);
+        let _ = self.take(&[TEMPORARY]) || self.take(&[TEMP]);
+        let object = self.object("CREATE")?;
+        let replace = if self.take(&[IF, NOT, EXISTS]) { Some(false) } else { or_replace.then_some(true) };
+        let name = if object == Object::Index && self.0.peek_keyword(ON) { String::new() } else { self.table_name()? };
+        let lists_names = matches!(self.0.peek_nth_token(2).token, Token::Comma | Token::RParen)
+            && self.0.peek_token().token == Token::LParen;
+        let what = match object {
+            Object::Index => {
+                self.expect(ON)?;
+                let table = self.table_name()?;
+                let columns = self.list(|this| this.name().inspect(|_| _ = this.take(&[ASC]) || this.take(&[DESC])))?;
+                if columns.is_empty() {
+                    return Err(self.expected("the columns of the index, in brackets"));
+                }
+                Creation::Index(table, columns)
+            }
+            Object::Stream => Creation::Stream(self.definition()?.0),
+            Object::Table if !lists_names && !self.0.peek_keyword(AS) => match self.definition()? {
+                (definition, _) if definition.options.is_empty() => Creation::Table(definition),
+                (_, true) => {
+                    return Err(Error::unsupported("a PRIMARY KEY that is enforced, on a table with options,")
+                        .hint("write NOT ENFORCED after it")
+                        .near("primary"));
+                }
+                (definition, _) if !definition.defaults.is_empty() => {
+                    return Err(Error::unsupported("DEFAULT on a table with options").near("default"));
+                }
+                (definition, _) => Creation::External(definition),
+            },
+            _ => {
+                let columns = self.list(Self::name)?;
+                let options = if object == Object::MaterializedView && self.take(&[WITH]) {
+                    self.list(Self::option)?
+                } else {
+                    vec![]
+                };
+                self.expect(AS)?;
+                match object {
+                    Object::Table => Creation::Snapshot(columns, self.query()?),
+                    Object::View => Creation::View(columns, self.query()?),
+                    _ => Creation::MaterializedView(columns, self.query()?, options),
+                }
+            }
+        };
+        Ok(Statement::Create { name, replace, what: what.into() })
+    }
+
+    /// Also says whether it has a key that must be enforced.
+    fn definition(&mut self) -> Result<(TableDefinition, bool)> {
+        let mut definition = TableDefinition::default();
+        let enforced = self.list(|this| this.table_element(&mut definition))?.contains(&true);
+        self.comment()?;
+        if self.take(&[PARTITIONED, BY]) {
+            // Folders give their columns whether or not this says so.
+            self.list(Self::name)?;
+        }
+        if self.take(&[WITH]) {
+            definition.options = self.list(Self::option)?;
+        }
+        Ok((definition, enforced))
+    }
+
+    fn table_element(&mut self, table: &mut TableDefinition) -> Result<bool> {
+        if is_word(Some(&self.0.peek_nth_token(1)), "for") && self.take_word("watermark") {
+            self.expect(FOR)?;
+            let column = self.parse(|parser| parser.parse_identifier())?;
+            self.expect(AS)?;
+            let second = table.watermark.replace((column, self.expr()?));
+            return second
+                .map_or(Ok(false), |_| Err(Error::query("a table has one WATERMARK at most").near("watermark")));
+        }
+        if self.take(&[CONSTRAINT]) {
+            self.name()?;
+        }
+        let (mut own, mut enforced) = (None, false);
+        let is_constraint = self.0.peek_keyword(PRIMARY)
+            || self.0.peek_nth_token(1).token == Token::LParen
+            || is_word(Some(&self.0.peek_nth_token(1)), "key");
+        if !is_constraint {
+            let name = self.parse(|parser| parser.parse_identifier())?;
+            let column = match self.take(&[AS]) {
+                true => ColumnDefinition::Computed(self.expr()?.into()),
+                false => ColumnDefinition::Stored(self.parse(|parser| parser.parse_data_type())?),
+            };
+            own = Some(name.value.clone());
+            table.columns.push((name, column));
+        }
+        loop {
+            if self.take(&[PRIMARY, KEY]) {
+                let key = own.clone().map_or_else(|| self.list(Self::name), |name| Ok(vec![name]))?;
+                enforced = !self.take(&[NOT, ENFORCED]);
+                if !std::mem::replace(&mut table.key, key).is_empty() && enforced {
+                    return Err(Error::query("a table has one PRIMARY KEY at most")
+                        .hint("write PRIMARY KEY (a, b)")
+                        .near("primary"));
+                }
+            } else if let Some(name) = own.as_ref().filter(|_| self.take(&[NOT, NULL])) {
+                table.required.push(name.clone());
+            } else if let Some(name) = own.as_ref().filter(|_| self.take(&[DEFAULT])) {
+                // Only what binds more tightly than NOT is its value.
+                let value = self.bounded(|parser| parser.parse_subexpr(25))?;
+                table.defaults.push((name.clone(), value));
+            } else if self.0.peek_keyword(METADATA) {
+                return Err(self.unsupported("a METADATA column"));
+            } else if [UNIQUE, CHECK, FOREIGN, REFERENCES].into_iter().any(|word| self.0.peek_keyword(word)) {
+                let what = format!("the constraint {}", self.0.peek_token().to_string().to_uppercase());
+                return Err(self.unsupported(&what).hint("there are PRIMARY KEY and NOT NULL"));
+            } else if !self.take(&[NULL]) {
+                return self.comment().map(|()| enforced);
+            }
+        }
+    }
+
+    fn comment(&mut self) -> Result<()> {
+        if self.take(&[COMMENT]) { self.value().map(drop) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,257 @@
+//! `WITH RECURSIVE`. DataFusion knows only one query that names itself once, so each query is
+//! planned on its own, with the others as tables, and the outer query then reads the results as tables.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use arrow::datatypes::DataType;
+use datafusion_sql::sqlparser::ast::{self, Cte, SetExpr, SetOperator, Visit, VisitMut, VisitorMut};
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::Column;
+use tailrace_plan::{Error, Result, types};
+
+use crate::names::{MADE_UP, Mentions};
+use crate::reader::all_of;
+use crate::{Catalog, Planner, TableName};
+
+/// How often the types of a recursion may widen.
+const MOST_WIDENINGS: usize = 4;
+
+/// A catalog with more tables.
+pub struct Overlay<'a> {
+    pub below: &'a mut dyn Catalog,
+    pub tables: HashMap<String, Plan>,
+}
+
+impl Catalog for Overlay<'_> {
+    fn table(&mut self, name: &TableName) -> Result<Plan> {
+        match name {
+            TableName::Named(own) if let Some(plan) = self.tables.get(own) => Ok(plan.clone()),
+            _ => self.below.table(name),
+        }
+    }
+
+    fn expect(&mut self, parameter: usize, ty: DataType) {
+        self.below.expect(parameter, ty);
+    }
+}
+
+/// Puts a table of `catalog` in the place of each recursive query.
+pub fn plan_all(planner: &Planner, query: &mut ast::Query, catalog: &mut Overlay, runs_now: bool) -> Result<()> {
+    let mut finder = Finder { planner, catalog, runs_now, in_scope: vec![], taken: vec![] };
+    VisitMut::visit(query, &mut finder).break_value().map_or(Ok(()), Err)
+}
+
+struct Finder<'a, 'b> {
+    planner: &'a Planner<'a>,
+    catalog: &'a mut Overlay<'b>,
+    runs_now: bool,
+    in_scope: Vec<Cte>,
+    /// The `WITH` of each query that is being visited.
+    taken: Vec<Option<ast::With>>,
+}
+
+impl VisitorMut for Finder<'_, '_> {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<Error> {
+        let mut with = query.with.take();
+        if let Some(with) = &mut with {
+            if std::mem::take(&mut with.recursive)
+                && let Err(error) = self.plan(with)
+            {
+                return Break(error);
+            }
+            for cte in &mut with.cte_tables {
+                VisitMut::visit(&mut cte.query, self)?;
+                self.in_scope.push(cte.clone());
+            }
+        }
+        self.taken.push(with);
+        Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<Error> {
+        query.with = self.taken.pop().flatten();
+        self.in_scope.truncate(self.in_scope.len() - query.with.as_ref().map_or(0, |with| with.cte_tables.len()));
+        Continue(())
+    }
+}
+
+fn name(cte: &Cte) -> String {
+    cte.alias.name.value.to_lowercase()
+}
+
+/// The tables that some syntax names and does not define.
+fn named(syntax: &impl Visit) -> BTreeSet<String> {
+    let mut mentions = Mentions::default();
+    let _ = syntax.visit(&mut mentions);
+    let name = |(name, _)| if let TableName::Named(name) = name { Some(name) } else { None };
+    mentions.tables.into_iter().filter_map(name).filter(|name| !mentions.defined.contains(name)).collect()
+}
+
+fn has_variable(plan: &Plan) -> bool {
+    matches!(plan.node, Node::Variable(_))
+        || (!matches!(plan.node, Node::Recursive(_)) && plan.inputs.iter().any(has_variable))
+}
+
+impl Finder<'_, '_> {
+    fn plan(&mut self, with: &mut ast::With) -> Result<()> {
+        let (mut left, mut done): (Vec<&Cte>, HashMap<String, Plan>) =
+            (with.cte_tables.iter().collect(), HashMap::new());
+        while !left.is_empty() {
+            // The least set of queries that name no others is one that is not recursive, or one recursion.
+            let reach = |start: &&Cte| {
+                let mut names = BTreeSet::from([name(start)]);
+                while let Some(more) = left
+                    .iter()
+                    .filter(|cte| names.contains(&name(cte)))
+                    .map(|cte| named(&cte.query))
+                    .find(|more| !more.is_subset(&names))
+                {
+                    names.extend(more);
+                }
+                left.iter().map(|cte| name(cte)).filter(|own| names.contains(own)).collect::<Vec<_>>()
+            };
+            let names = left.iter().map(reach).min_by_key(Vec::len).unwrap_or_default();
+            let group: Vec<&Cte> = left.extract_if(.., |cte| names.contains(&name(cte))).collect();
+            let plans = match group[..] {
+                [one] if !named(&one.query).contains(&name(one)) => vec![self.member(one, &one.query, with, &done)?],
+                _ => self.recursion(&group, with, &done)?,
+            };
+            done.extend(names.into_iter().zip(plans));
+        }
+        for cte in &mut with.cte_tables {
+            let table = format!("{MADE_UP}recursion {}", self.catalog.tables.len());
+            self.catalog.tables.insert(table.clone(), done[&name(cte)].clone());
+            (cte.query, cte.alias.columns) = (all_of(vec![ast::Ident::with_quote('"', table)]), vec![]);
+        }
+        Ok(())
+    }
+
+    /// Plans `query` as that of `cte`, given more tables.
+    fn member(
+        &mut self,
+        cte: &Cte,
+        query: &ast::Query,
+        like: &ast::With,
+        tables: &HashMap<String, Plan>,
+    ) -> Result<Plan> {
+        let mut query = query.clone();
+        let outer: Vec<Cte> = self
+            .in_scope
+            .iter()
+            .filter(|outer| !like.cte_tables.iter().any(|own| name(own) == name(outer)))
+            .cloned()
+            .collect();
+        if !outer.is_empty() {
+            let empty = || ast::With { cte_tables: vec![], ..like.clone() };
+            query.with.get_or_insert_with(empty).cte_tables.splice(0..0, outer);
+        }
+        let mut plan =
+            self.planner.plan(&query, &mut Overlay { below: self.catalog, tables: tables.clone() }, self.runs_now)?;
+        if cte.alias.columns.len() > plan.columns.len() {
+            let message = format!(
+                "\"{}\" names {} columns, but its query has {}",
+                name(cte),
+                cte.alias.columns.len(),
+                plan.columns.len()
+            );
+            return Err(Error::query(message).near(name(cte)));
+        }
+        plan.columns
+            .iter_mut()
+            .zip(&cte.alias.columns)
+            .for_each(|(column, own)| column.name.clone_from(&own.name.value));
+        Ok(plan)
+    }
+
+    fn recursion(&mut self, group: &[&Cte], with: &ast::With, done: &HashMap<String, Plan>) -> Result<Vec<Plan>> {
+        let names: Vec<String> = group.iter().map(|cte| name(cte)).collect();
+        for other in group.iter().flat_map(|cte| named(&cte.query)).filter(|other| !names.contains(other)) {
+            if done
+                .get(&other)
+                .cloned()
+                .or(self.catalog.table(&TableName::Named(other.clone())).ok())
+                .is_some_and(|plan| has_variable(&plan))
+            {
+                let error = Error::unsupported("a recursion that names one around it");
+                return Err(error.hint("put both in one WITH RECURSIVE").near(other));
+            }
+        }
+        // The branches that name only queries whose columns are known give the next one's.
+        let (mut tables, mut unknown) = (done.clone(), BTreeSet::from_iter(names.clone()));
+        let variable = |index: usize, columns: Vec<Column>| Plan::new(Node::Variable(index), vec![], columns);
+        while let Some(first) = unknown.first().cloned() {
+            let start = |(index, cte): (usize, &&Cte)| {
+                let mut query = cte.query.clone();
+                let _ = VisitMut::visit(&mut query, &mut Pruner(&unknown));
+                (unknown.contains(&names[index]) && named(&query).is_disjoint(&unknown)).then_some((index, query))
+            };
+            let (index, query) = group.iter().enumerate().find_map(start).ok_or_else(|| {
+                Error::query(format!("the recursion of \"{first}\" has no start"))
+                    .hint("write it as a query that does not name it, then UNION, then one that does")
+                    .near(&first)
+            })?;
+            let columns = self.member(group[index], &query, with, &tables)?.columns;
+            tables.insert(names[index].clone(), variable(index, columns));
+            unknown.remove(&names[index]);
+        }
+        let mut definitions = vec![];
+        for round in 0..=MOST_WIDENINGS {
+            definitions = group.iter().map(|cte| self.member(cte, &cte.query, with, &tables)).collect::<Result<_>>()?;
+            let mut has_widened = false;
+            for (name, definition) in names.iter().zip(&definitions).filter(|_| round < MOST_WIDENINGS) {
+                for (own, given) in
+                    tables.get_mut(name).into_iter().flat_map(|own| &mut own.columns).zip(&definition.columns)
+                {
+                    let ty = match types::common(&own.ty, &given.ty).unwrap_or_else(|| given.ty.clone()) {
+                        DataType::Decimal128(_, scale) if own.ty != given.ty => {
+                            DataType::Decimal128(types::MAX_DIGITS, scale)
+                        }
+                        ty => ty,
+                    };
+                    has_widened |= std::mem::replace(&mut own.ty, ty) != own.ty;
+                }
+            }
+            if !has_widened {
+                break;
+            }
+        }
+        let fit = |(name, definition): (&String, Plan)| {
+            let cast = |(index, own): (usize, &Column)| Ok((own.name.clone(), definition.column(index).cast(&own.ty)?));
+            let outputs = tables[name].columns.iter().enumerate().map(cast).collect::<Result<_>>()?;
+            Ok(definition.project(outputs))
+        };
+        let definitions = names.iter().zip(definitions).map(fit).collect::<Result<Vec<_>>>()?;
+        let result = |(which, own): (usize, &Plan)| {
+            Plan::new(Node::Recursive(which), definitions.clone(), own.columns.clone()).within_limits()
+        };
+        definitions.iter().enumerate().map(result).collect()
+    }
+}
+
+/// Takes out of each `UNION` the branches that name some tables.
+struct Pruner<'a>(&'a BTreeSet<String>);
+
+impl Pruner<'_> {
+    fn prune(&self, body: &mut SetExpr) {
+        let SetExpr::SetOperation { left, right, op, .. } = body else { return };
+        self.prune(left);
+        self.prune(right);
+        if !named(right).is_disjoint(self.0) {
+            *body = (**left).clone();
+        } else if *op == SetOperator::Union && !named(left).is_disjoint(self.0) {
+            *body = (**right).clone();
+        }
+    }
+}
+
+impl VisitorMut for Pruner<'_> {
+    type Break = ();
+
+    fn post_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<()> {
+        self.prune(&mut query.body);
+        Continue(())
+    }
+}

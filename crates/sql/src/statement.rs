@@ -1,0 +1,150 @@
+//! Statements, as they are parsed.
+
+use datafusion_sql::sqlparser::ast::{self, Ident};
+
+/// A `SELECT`.
+#[derive(Clone)]
+pub struct Query {
+    pub(crate) body: Box<ast::Query>,
+    pub(crate) emits_on_update: bool,
+}
+
+/// What a query reads from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum TableName {
+    /// A table or a view, in lower case.
+    Named(String),
+    /// A path in single quotes.
+    Path(String),
+}
+
+/// The clause after `WITH`.
+pub type Pairs = Vec<(String, String)>;
+
+/// `CREATE TABLE` or `CREATE STREAM`.
+#[derive(Clone, Default)]
+pub struct TableDefinition {
+    /// The columns of its primary key.
+    pub key: Vec<String>,
+    /// Those that are `NOT NULL`.
+    pub required: Vec<String>,
+    pub(crate) defaults: Vec<(String, ast::Expr)>,
+    pub(crate) columns: Vec<(Ident, ColumnDefinition)>,
+    /// The column, and the expression after `AS`.
+    pub(crate) watermark: Option<(Ident, ast::Expr)>,
+    /// Its options.
+    pub options: Pairs,
+}
+
+#[derive(Clone)]
+pub(crate) enum ColumnDefinition {
+    Stored(ast::DataType),
+    Computed(Box<ast::Expr>),
+}
+
+/// `INSERT INTO`.
+#[derive(Clone)]
+pub struct Insert {
+    /// The table.
+    pub table: String,
+    /// The columns that the query fills; with none, all in order.
+    pub columns: Vec<String>,
+    /// The rows.
+    pub query: Query,
+    /// `ON CONFLICT`.
+    pub on_conflict: Option<Upsert>,
+}
+
+/// `ON CONFLICT`. If it sets no column, it is `DO NOTHING`.
+#[derive(Clone)]
+pub struct Upsert {
+    /// The columns that it names as the key, if any.
+    pub key: Vec<String>,
+    pub(crate) values: Vec<(String, ast::Expr)>,
+    pub(crate) condition: Option<ast::Expr>,
+}
+
+/// What has a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Object {
+    Table,
+    Stream,
+    View,
+    MaterializedView,
+    Index,
+}
+
+impl Object {
+    /// As SQL spells it.
+    pub fn words(self) -> &'static str {
+        ["TABLE", "STREAM", "VIEW", "MATERIALIZED VIEW", "INDEX"][self as usize]
+    }
+}
+
+/// What a `CREATE` makes.
+#[derive(Clone)]
+pub enum Creation {
+    /// A table that is read from, or written to, where its options say.
+    External(TableDefinition),
+    /// A table that is stored.
+    Table(TableDefinition),
+    /// A stream that is pushed to.
+    Stream(TableDefinition),
+    /// A table with a query's rows, and perhaps other names for its columns.
+    Snapshot(Vec<String>, Query),
+    /// A view, likewise.
+    View(Vec<String>, Query),
+    /// A view that is kept up, with its options.
+    MaterializedView(Vec<String>, Query, Pairs),
+    /// An index of a table or a view, by some columns.
+    Index(String, Vec<String>),
+}
+
+/// One statement.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub enum Statement {
+    Select(Query),
+    Subscribe(Query),
+    /// `replace` is `Some(true)` for `OR REPLACE`, and `Some(false)` for `IF NOT EXISTS`. Only an index may have no name.
+    Create {
+        name: String,
+        replace: Option<bool>,
+        what: Box<Creation>,
+    },
+    Drop {
+        object: Object,
+        names: Vec<String>,
+        if_exists: bool,
+        cascade: bool,
+    },
+    Set(String, String),
+    /// `SHOW TABLES` and the like, in lower case.
+    Show(String),
+    Describe(Query),
+    Explain(Box<Statement>),
+    CopyTo(Query, Pairs),
+    CopyFrom {
+        table: String,
+        columns: Vec<String>,
+        options: Pairs,
+    },
+    /// Inserts that run together.
+    Insert(Vec<Insert>),
+    /// The query gives the rows that change, and then a value for each of the columns.
+    Update {
+        table: String,
+        columns: Vec<String>,
+        query: Query,
+    },
+    /// The query gives the rows that go.
+    Delete {
+        table: String,
+        query: Query,
+    },
+    Begin,
+    Commit,
+    Rollback,
+    StopJob(u64),
+}

@@ -1,0 +1,71 @@
+//! What a session's SQL may reach outside the engine.
+
+use std::path::{Component, Path, PathBuf};
+
+use tailrace_connectors::Options;
+use tailrace_plan::source::Notify;
+use tailrace_plan::{Error, Result};
+
+/// Whose SQL it is.
+#[derive(Clone, Debug)]
+pub enum Access {
+    /// The operator's: any file, standard input and the environment.
+    Operator,
+    /// A client's: only the files under these folders.
+    Client(Vec<PathBuf>),
+}
+
+impl Access {
+    /// The options of a table or a `COPY`, checked.
+    pub(crate) fn options(&self, pairs: &[(String, String)], notify: &Notify) -> Result<Options> {
+        let value =
+            |value: &String| if matches!(self, Access::Operator) { with_environment(value) } else { Ok(value.clone()) };
+        let pairs = pairs.iter().map(|(name, written)| Ok((name.clone(), value(written)?)));
+        let (options, warnings) = Options::new(pairs.collect::<Result<Vec<_>>>()?)?;
+        warnings.into_iter().for_each(|warning| notify(warning));
+        ["path", "rejects"].into_iter().filter_map(|name| options.get(name)).try_for_each(|path| self.check(path))?;
+        Ok(options)
+    }
+
+    /// Refuses a path, which may be a pattern or not exist yet, that leads outside the folders.
+    pub(crate) fn check(&self, written: &str) -> Result<()> {
+        let Access::Client(folders) = self else { return Ok(()) };
+        let path = std::path::absolute(written).unwrap_or_default();
+        let climbs = path.components().any(|part| {
+            part == Component::ParentDir || part.as_os_str().to_string_lossy().starts_with(".") && is_pattern(part)
+        });
+        // A link that leads nowhere exists, and has no real path.
+        let real =
+            path.ancestors().find(|known| known.symlink_metadata().is_ok()).and_then(|known| known.canonicalize().ok());
+        let holds = |folder: &PathBuf| {
+            folder
+                .canonicalize()
+                .ok()
+                .zip(real.as_deref())
+                .is_some_and(|(folder, real): (_, &Path)| real.starts_with(folder))
+        };
+        if written != "-" && !climbs && folders.iter().any(holds) {
+            return Ok(());
+        }
+        Err(Error::query(format!("clients may not use the path '{written}'"))
+            .hint("the operator names the folders that they may use when starting the server; a path must be in one, with no ..")
+            .coded("42501")
+            .near(written))
+    }
+}
+
+fn is_pattern(part: Component) -> bool {
+    part.as_os_str().to_string_lossy().contains(['*', '?', '['])
+}
+
+/// Puts an environment variable in the place of each `{{ NAME }}`.
+fn with_environment(value: &str) -> Result<String> {
+    let Some((before, (name, after))) =
+        value.split_once("{{").and_then(|(before, rest)| Some((before, rest.split_once("}}")?)))
+    else {
+        return Ok(value.into());
+    };
+    let variable = std::env::var(name.trim())
+        .map_err(|_| Error::query(format!("the environment variable {} is not set", name.trim())).near(value))?;
+    Ok(format!("{before}{variable}{}", with_environment(after)?))
+}

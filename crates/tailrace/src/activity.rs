@@ -1,0 +1,123 @@
+//! What is running, and what it has read and could not use.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tailrace_plan::Error;
+use tailrace_plan::source::Notify;
+use tailrace_stream::Report;
+
+/// How many ended queries that failed, or left rows out, are remembered.
+const MOST_REMEMBERED: usize = 100;
+
+/// What an engine's statements have done so far.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Rows read from tables.
+    pub rows_in: u64,
+    /// Rows given as results or written.
+    pub rows_out: u64,
+    /// Rows that were late, had no time, or were skipped.
+    pub rows_rejected: u64,
+    /// How much of its input the latest running statement has read, if the size is known.
+    pub fraction: Option<f64>,
+}
+
+impl Progress {
+    fn with(self, report: &Report) -> Progress {
+        Progress {
+            rows_in: self.rows_in + report.rows_read.load(Relaxed),
+            rows_rejected: self.rows_rejected + report.rejected_rows(),
+            ..self
+        }
+    }
+}
+
+/// Why something runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// A session waits for it.
+    Query,
+    /// An `INSERT` that runs on by itself.
+    Job,
+    /// It feeds a view.
+    View,
+}
+
+pub struct Query {
+    pub id: u64,
+    pub purpose: Purpose,
+    pub sql: String,
+    pub began: Instant,
+    pub report: Arc<Report>,
+    pub interrupt: Arc<AtomicBool>,
+    pub failure: Mutex<Option<Error>>,
+}
+
+#[derive(Default)]
+pub struct Activity {
+    pub rows_out: AtomicU64,
+    queries: Mutex<Queries>,
+}
+
+#[derive(Default)]
+struct Queries {
+    last_id: u64,
+    totals: Progress,
+    running: Vec<Arc<Query>>,
+    ended: VecDeque<Arc<Query>>,
+}
+
+/// A running query. However it ends, the user is told of the rows that it did not use.
+pub struct Account {
+    pub query: Arc<Query>,
+    activity: Arc<Activity>,
+    warn: Notify,
+}
+
+impl Activity {
+    pub fn open(self: &Arc<Self>, purpose: Purpose, sql: &str, interrupt: Arc<AtomicBool>, warn: Notify) -> Account {
+        const MOST_BYTES: usize = 2000;
+        let (mut queries, sql) = (self.queries.lock(), sql[..sql.floor_char_boundary(MOST_BYTES)].into());
+        queries.last_id += 1;
+        let (id, began, report, failure) = (queries.last_id, Instant::now(), Arc::default(), Mutex::default());
+        let query =
+            queries.running.push_mut(Arc::new(Query { id, purpose, sql, began, report, interrupt, failure })).clone();
+        Account { query, activity: self.clone(), warn }
+    }
+
+    pub fn progress(&self) -> Progress {
+        let queries = self.queries.lock();
+        let latest = queries.running.iter().rfind(|query| query.purpose == Purpose::Query);
+        Progress {
+            rows_out: self.rows_out.load(Relaxed),
+            fraction: latest.and_then(|query| query.report.fraction_read()),
+            ..queries.running.iter().fold(queries.totals, |totals, query| totals.with(&query.report))
+        }
+    }
+
+    /// Those that run, and those that have ended and are remembered.
+    pub fn queries(&self) -> [Vec<Arc<Query>>; 2] {
+        let queries = self.queries.lock();
+        [queries.running.clone(), queries.ended.iter().cloned().collect()]
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        let (mut queries, warnings) = (self.activity.queries.lock(), self.query.report.warnings());
+        queries.running.retain(|query| query.id != self.query.id);
+        queries.totals = queries.totals.with(&self.query.report);
+        if !warnings.is_empty() || self.query.failure.lock().is_some() {
+            queries.ended.push_back(self.query.clone());
+            let surplus = queries.ended.len().saturating_sub(MOST_REMEMBERED);
+            queries.ended.drain(..surplus);
+        }
+        drop(queries);
+        warnings.into_iter().for_each(|warning| (self.warn)(warning));
+    }
+}

@@ -1,0 +1,234 @@
+//! Plans what a statement writes: rows with the columns of their target.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use tailrace_connectors::{Options, WriteMode};
+use tailrace_plan::expr::{Expr, ScalarValue};
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::Source;
+use tailrace_plan::view::{columns, substitute};
+use tailrace_plan::{Error, Result, types};
+use tailrace_sql::{Catalog, Cell, Insert, Query, Upsert};
+use tailrace_stream::Evaluator;
+use tailrace_views::{Arrangement, Mapper};
+
+use crate::bind::Binder;
+use crate::catalog::{Body, Columns, Entry, Resolver};
+use crate::run::Runner;
+use crate::session::Session;
+use crate::transaction::Writes;
+
+/// Where a query's rows go.
+pub enum Target {
+    File(Options, WriteMode),
+    /// A table or a stream.
+    Stored(Arc<Entry>, Option<OnConflict>),
+}
+
+/// What becomes of a row whose key is taken.
+pub enum OnConflict {
+    Nothing,
+    /// Makes the new row, if there is to be one, of the stored row that is there and then the one that came.
+    Update(Mapper),
+}
+
+impl Session {
+    pub fn inserted(&self, insert: &Insert, tables: &mut Resolver, runner: &Runner) -> Result<(Plan, Target)> {
+        let entry = self.shared.catalog.lock().get(&insert.table)?;
+        let (own, mut names) = (entry.columns()?, &insert.columns[..]);
+        let rows = match runner.planner().cells(&insert.query)?.filter(|_| !entry.is_plain()) {
+            Some(rows) => values(rows, &entry.name, own, &own.positions(std::mem::take(&mut names))?, tables, runner)?,
+            None => runner.planner().query(&insert.query, tables)?,
+        };
+        let on_conflict = insert.on_conflict.as_ref().map(|upsert| on_conflict(&entry, upsert, runner)).transpose()?;
+        if on_conflict.is_some() && (rows.updates() || !Binder::is_job(&rows)) {
+            return Err(Error::query("ON CONFLICT takes rows that are final, and the result updates")
+                .hint("leave it out: each update replaces its row"));
+        }
+        target(entry, names, rows, on_conflict)
+    }
+
+    /// Inserts rows, as `COPY FROM` does.
+    pub fn load(&self, table: &str, columns: &[String], rows: Plan, runner: &Runner) -> Result<u64> {
+        let entry = self.shared.catalog.lock().get(table)?;
+        let (rows, target) = target(entry, columns, rows, None)?;
+        self.write(vec![rows], vec![target], runner)
+    }
+
+    /// `UPDATE`, which sets some columns, or else `DELETE`.
+    pub fn update(
+        &self,
+        table: &str,
+        set: Option<&[String]>,
+        query: &Query,
+        tables: &mut Resolver,
+        runner: &Runner,
+    ) -> Result<u64> {
+        let entry = self.shared.catalog.lock().get(table)?;
+        let Body::Table(arrangement, own) = &entry.body else {
+            return Err(Error::query(format!("only a stored table's rows can be changed, and \"{table}\" is none"))
+                .coded("42809")
+                .near(table));
+        };
+        let plan = runner.planner().query(query, tables)?;
+        if plan.is_endless() {
+            return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
+        }
+        let position = |field: &Arc<arrow::datatypes::Field>| {
+            entry.plan.columns.iter().position(|column| column.name == *field.name())
+        };
+        let old: Vec<Expr> = own.fields.iter().filter_map(position).map(|column| plan.column(column)).collect();
+        let mut new = old.clone();
+        for (column, value) in
+            set.map_or(Ok(vec![]), |names| own.positions(names))?.into_iter().zip(entry.plan.columns.len()..)
+        {
+            new[column] = converted(plan.column(value), own, column)?;
+        }
+        let stored = |row: &[Expr]| {
+            Vec::from_iter(arrangement.layout.order.iter().map(|column| (String::new(), row[*column].clone())))
+        };
+        let outputs = [stored(&old), if set.is_some() { stored(&new) } else { vec![] }].concat();
+
+        let locked = self.transaction.lock().is_none().then(|| runner.lock_writes()).transpose()?;
+        let (mut writes, mut count) = (Writes::default(), 0);
+        self.binder(runner).open(vec![plan.project(outputs)])?.drain(|_, batch| {
+            count += batch.num_rows() as u64;
+            for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {
+                writes.change(arrangement, crate::write::rows_of(arrangement, own, columns, diff)?);
+            }
+            Ok(())
+        })?;
+        match locked {
+            Some(locked) => writes.commit(runner, &locked)?,
+            None => self.transaction.lock().get_or_insert_default().add(writes, runner)?,
+        }
+        Ok(count)
+    }
+}
+
+pub fn appending(plan: Plan, what: &str) -> Result<Plan> {
+    if plan.updates() || !Binder::is_job(&plan) {
+        return Err(Error::query(format!("the result updates, and {what} can only be added to"))
+            .hint("group by a window, so that each row is final"));
+    }
+    Ok(plan)
+}
+
+/// Rows that give the columns `names`, as all those of an entry, and the entry as their target.
+fn target(entry: Arc<Entry>, names: &[String], rows: Plan, on_conflict: Option<OnConflict>) -> Result<(Plan, Target)> {
+    let (own, given) = (entry.columns()?, entry.columns()?.positions(names)?);
+    if given.len() != rows.columns.len() {
+        return Err(miscount(&entry.name, given.len(), rows.columns.len()));
+    }
+    let value = |column: usize| {
+        let value = given
+            .iter()
+            .position(|target| *target == column)
+            .map_or(own.defaults[column].clone(), |at| rows.column(at));
+        Ok((own.fields[column].name().clone(), converted(value, own, column)?))
+    };
+    let outputs = (0..own.fields.len()).map(value).collect::<Result<_>>()?;
+    let rows = rows.project(outputs);
+    match &entry.body {
+        Body::External(Some((options, _))) => {
+            Ok((appending(rows, "a file")?, Target::File(options.clone(), WriteMode::Append)))
+        }
+        Body::Stream(stream, _) => {
+            let source: Arc<dyn Source> = stream.clone();
+            if rows.any(&|plan| matches!(&plan.node, Node::Scan(table, _) if Arc::ptr_eq(&table.source, &source))) {
+                return Err(Error::query(format!("\"{}\" cannot be fed from itself", entry.name)));
+            }
+            Ok((appending(rows, "a stream")?, Target::Stored(entry, None)))
+        }
+        _ => Ok((rows, Target::Stored(entry, on_conflict))),
+    }
+}
+
+fn miscount(table: &str, wanted: usize, given: usize) -> Error {
+    Error::query(format!("\"{table}\" takes {wanted} columns, but the query has {given}")).coded("42601").near(table)
+}
+
+fn converted(value: Expr, own: &Columns, column: usize) -> Result<Expr> {
+    value
+        .cast(own.fields[column].data_type())
+        .map_err(|error| error.hint(format!("it is for column \"{}\"", own.fields[column].name())))
+}
+
+/// The rows of `VALUES`, which give some columns, as a table of all of them.
+fn values(
+    rows: Vec<Vec<Cell>>,
+    table: &str,
+    own: &Columns,
+    given: &[usize],
+    tables: &mut Resolver,
+    runner: &Runner,
+) -> Result<Plan> {
+    const CELLS_AT_ONCE: usize = 256;
+    let (count, width, mut cells) = (rows.len(), own.fields.len(), Vec::<Expr>::new());
+    for row in rows {
+        if row.len() != given.len() {
+            return Err(miscount(table, given.len(), row.len()));
+        }
+        let first = cells.len();
+        cells.extend_from_slice(&own.defaults);
+        for (cell, column) in row.into_iter().zip(given) {
+            match cell {
+                Cell::Value(value) => cells[first + column] = converted(value, own, *column)?,
+                Cell::Parameter(position) => tables.expect(position, own.fields[*column].data_type().clone()),
+                Cell::Default => {}
+            }
+        }
+    }
+    // What is no constant yet is computed as the columns of one row.
+    let mut computed: Vec<&mut Expr> = cells.iter_mut().filter(|cell| cell.as_literal().is_none()).collect();
+    for chunk in computed.chunks_mut(CELLS_AT_ONCE) {
+        let row = Plan::constant(types::batch(vec![], 1)?)
+            .project(chunk.iter().map(|cell| (String::new(), (**cell).clone())).collect());
+        let mut results = Evaluator::new(&row, &runner.settings)?.run(vec![], 1)?;
+        results.failures.pop().map_or(Ok(()), |(_, error)| Err(error))?;
+        for (cell, value) in chunk.iter_mut().zip(&results.columns) {
+            **cell = Expr::literal(ScalarValue::try_from_array(value, 0).map_err(Error::internal)?);
+        }
+    }
+    let column = |column: usize| {
+        let values = cells.iter().skip(column).step_by(width).filter_map(|cell| cell.as_literal().cloned());
+        types::recast(&ScalarValue::iter_to_array(values).map_err(Error::internal)?, own.fields[column].data_type())
+    };
+    Ok(Plan::constant(types::batch((0..width).map(column).collect::<Result<_>>()?, count)?))
+}
+
+fn on_conflict(entry: &Entry, upsert: &Upsert, runner: &Runner) -> Result<OnConflict> {
+    let keyed = |arrangement: &Arrangement, own: &Columns| {
+        let named = own.positions(&upsert.key)?;
+        let is_key = named.len() == arrangement.layout.keys
+            && named.iter().all(|column| arrangement.layout.key().contains(column));
+        Ok::<_, Error>(arrangement.is_unique && (upsert.key.is_empty() || is_key))
+    };
+    let (arrangement, own) = match &entry.body {
+        Body::Table(arrangement, own) if keyed(arrangement, own)? => (arrangement, own),
+        _ => {
+            let message =
+                format!("ON CONFLICT needs the primary key of a stored table, and \"{}\" has no such key", entry.name);
+            return Err(Error::query(message).coded("42P10").near("conflict"));
+        }
+    };
+    let (layout, width) = (&arrangement.layout, own.fields.len());
+    let all = if let Node::Project(exprs) = &entry.plan.node { exprs.clone() } else { columns(&layout.types) };
+    let named: Vec<_> = entry.plan.columns.iter().map(|column| column.name.clone()).zip(all).collect();
+    let resolution = runner.planner().resolution(upsert, &entry.name, &named, width)?;
+    if resolution.values.is_empty() {
+        return Ok(OnConflict::Nothing);
+    }
+    let ((names, values), mut row): ((Vec<_>, Vec<_>), _) =
+        (resolution.values.into_iter().unzip(), columns(&layout.types));
+    for (column, value) in own.positions(&names)?.into_iter().zip(values) {
+        row[column] = converted(value, own, column)?;
+    }
+    let both: Vec<Expr> =
+        layout.columns().into_iter().chain(layout.columns().iter().map(|new| new.renumber(|at| width + at))).collect();
+    let outputs = substitute(&Vec::from_iter(layout.order.iter().map(|column| row[*column].clone())), &both);
+    let conditions = Vec::from_iter(Some(resolution.condition).filter(|condition| *condition != Expr::literal(true)));
+    let types: Vec<DataType> = [layout.stored_types(), layout.stored_types()].concat();
+    Ok(OnConflict::Update(Mapper::new(&types, None, &substitute(&conditions, &both), &outputs, &runner.settings)?))
+}

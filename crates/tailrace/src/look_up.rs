@@ -1,0 +1,190 @@
+//! A job's look-up in an arrangement. Whichever worker has a row reads the arrangement's batches
+//! where they are, so the row keeps its place and its watermark.
+//!
+//! A kernel gives each row's matches as bytes, `UNNEST` repeats the row for each, and a kernel for
+//! each column that is used decodes it.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, BinaryBuilder, ListArray};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::{DataType, Field};
+use tailrace_plan::expr::{ColumnarValue, Expr, Purity};
+use tailrace_plan::layer::Leeway;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::view::{Definition, Op, Relation, substitute};
+use tailrace_plan::{Error, Result, types};
+use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec, row};
+
+use crate::bind::Binder;
+
+/// What is looked up: a relation whose first columns are the keys, as a reader of another.
+struct Table {
+    base: Relation,
+    /// The columns of that which the keys are.
+    key: Vec<usize>,
+    conditions: Vec<Expr>,
+    /// The columns after the keys.
+    outputs: Vec<Expr>,
+}
+
+impl Table {
+    fn new(relation: &Relation, keys: usize) -> Table {
+        let (mut inputs, conditions, mut outputs) = relation.parts();
+        let key: Option<Vec<usize>> = outputs[..keys].iter().map(|key| key.unwidened().as_column()).collect();
+        match key.filter(|key| inputs.len() == 1 && (0..keys).all(|at| !key[..at].contains(&key[at]))) {
+            Some(key) => Table { base: inputs.remove(0), key, conditions, outputs: outputs.split_off(keys) },
+            None => {
+                let outputs = tailrace_plan::view::columns(&relation.types).split_off(keys);
+                Table { base: relation.clone(), key: Vec::from_iter(0..keys), conditions: vec![], outputs }
+            }
+        }
+    }
+
+    fn fits(&self, layout: &Layout) -> bool {
+        layout.keys == self.key.len() && layout.key().iter().all(|column| self.key.contains(column))
+    }
+}
+
+impl Binder<'_> {
+    fn looked_up(&self, plan: &Plan, keys: &[(Expr, Expr)], leeway: Leeway) -> Result<(Definition, Table)> {
+        let named = keys.iter().map(|(_, key)| (String::from("key"), key.clone()));
+        let outputs = named.chain(plan.named(0..plan.columns.len())).collect();
+        let definition = Definition::new(&plan.clone().project(outputs), leeway, &self.runner.settings)?;
+        let table = Table::new(&definition.relation, keys.len());
+        Ok((definition, table))
+    }
+
+    /// Makes a look-up read the latest commit, in an arrangement that is kept up for it.
+    pub fn look_up_live(&mut self, plan: &mut Plan) -> Result<()> {
+        let Node::Lookup { keys, .. } = &plan.node else { return Ok(()) };
+        let (definition, table) =
+            self.looked_up(&plan.inputs[1], keys, Leeway { watches_clock: true, ..Leeway::default() })?;
+        let existing =
+            self.runner.runtime.views.arrangements_of(&table.base).into_iter().find(|own| table.fits(&own.layout));
+        let key = existing.map_or(table.key.clone(), |own| own.layout.key().to_vec());
+        let names = Vec::from_iter((1..=table.base.types.len()).map(|column| format!("column {column}")));
+        let own = self.keep(
+            Definition { relation: table.base.clone(), ..definition },
+            Some(&key),
+            ("a look-up", &names),
+            None,
+        )?;
+        let (id, latest) = (own.arrangement.id, self.runner.runtime.views.latest());
+        *plan =
+            self.through(plan, &table, &own.arrangement.layout, &own.arrangement.name, move || latest().snapshot(id))?;
+        self.held.push(own);
+        Ok(())
+    }
+
+    /// Makes a look-up by a few rows seek them in an index of a stored table, if there is one. Says whether it has.
+    pub fn look_up_snapshot(&self, plan: &mut Plan, world: &World) -> Result<bool> {
+        let (Node::Lookup { keys, .. }, [rows, other]) = (&plan.node, &plan.inputs[..]) else { return Ok(false) };
+        if !other.is_worth_seeking(&Vec::from_iter(keys.iter().map(|(_, key)| key.clone())), rows) {
+            return Ok(false);
+        }
+        let Ok((_, table)) = self.looked_up(other, keys, Leeway::default()) else { return Ok(false) };
+        let Op::Stored(id) = table.base.op else { return Ok(false) };
+        let Some((index, layout)) = self.indexes(id, world).into_iter().find(|(_, layout)| table.fits(layout)) else {
+            return Ok(false);
+        };
+        let snapshot = self.snapshot(index, world)?;
+        let name = self.runner.runtime.views.arrangement(index).map_or(String::new(), |own| own.name.clone());
+        *plan = self.through(plan, &table, &layout, &name, move || Ok(snapshot.clone()))?;
+        Ok(true)
+    }
+
+    fn through(
+        &self,
+        plan: &Plan,
+        table: &Table,
+        layout: &Layout,
+        name: &str,
+        snapshot: impl Fn() -> Result<Snapshot> + Send + Sync + 'static,
+    ) -> Result<Plan> {
+        let (Node::Lookup { keys, outer }, rows) = (&plan.node, plan.inputs[0].clone()) else {
+            return Ok(plan.clone());
+        };
+        let (width, stored, outputs) =
+            (rows.columns.len(), layout.columns(), substitute(&table.outputs, &layout.columns()));
+        let key_of = |column: &usize| Some(keys[table.key.iter().position(|own| own == column)?].0.clone());
+        let (mut args, mut types): (Vec<Expr>, _) =
+            (layout.key().iter().filter_map(key_of).collect(), layout.stored_types());
+        // The rest of an outer join's condition is tried on each match, with the row's own columns after it.
+        let mut conditions = substitute(&table.conditions, &stored);
+        if let Some(rest) = outer {
+            let own: Vec<usize> =
+                std::collections::BTreeSet::from_iter(rest.columns()).range(..width).copied().collect();
+            let value = |column: usize, ty: &DataType| match column.checked_sub(width) {
+                Some(theirs) => outputs[theirs].clone(),
+                None => Expr::column(stored.len() + own.partition_point(|other| *other < column), ty.clone()),
+            };
+            conditions.extend(Some(rest.substitute(&value)).filter(|rest| *rest != Expr::literal(true)));
+            args.extend(own.iter().map(|column| rows.column(*column)));
+            types.extend(own.iter().map(|column| rows.columns[*column].ty.clone()));
+        }
+        let (mapper, keys) = (Mapper::new(&types, None, &conditions, &outputs, &self.runner.settings)?, layout.keys);
+        let find = move |args: &[ColumnarValue], rows: usize| matches(&snapshot()?, keys, &mapper, args, rows);
+        let found = Expr::call(
+            &format!("reuse_index_of_{name}"),
+            Purity::Volatile,
+            args,
+            types::array_of(DataType::Binary),
+            find,
+        );
+        let matched = rows.unnest("match", found, outer.is_some())?;
+        let column = |(position, own): (usize, &tailrace_plan::source::Column)| {
+            let (wanted, absent) = ([(position, own.ty.clone())], vec![row::NULL; position + 1]);
+            let decode = move |args: &[ColumnarValue], rows: usize| {
+                let all = args[0].to_array(rows).map_err(Error::internal)?;
+                Ok(codec::decode(all.as_binary::<i32>().iter().map(|row| row.unwrap_or(&absent)), &wanted)?.remove(0))
+            };
+            (
+                own.name.clone(),
+                Expr::call(
+                    &format!("column_{}", position + 1),
+                    Purity::Total,
+                    [matched.column(width)],
+                    own.ty.clone(),
+                    decode,
+                ),
+            )
+        };
+        let outputs =
+            matched.named(0..width).into_iter().chain(plan.columns[width..].iter().enumerate().map(column)).collect();
+        Ok(matched.project(outputs))
+    }
+}
+
+/// For each row of `args`, which start with so many keys, a list of its matches.
+fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
+    const MOST_BYTES: usize = 1 << 30;
+    let args = args.iter().map(|arg| arg.to_array(rows).map_err(Error::internal)).collect::<Result<Vec<_>>>()?;
+    let (mut candidates, mut owners, mut found, mut next) = (Bytes::default(), vec![], vec![], 0);
+    codec::encode(&args, rows, |own| {
+        let (key, rest) = row::split(own, keys);
+        if !row::has_null(key) && candidates.size_bytes() < MOST_BYTES {
+            snapshot.find(key, &mut found);
+            found
+                .iter()
+                .flat_map(|(value, count)| std::iter::repeat_n(value, *count as usize))
+                .for_each(|value| candidates.push(&[key, value, rest]));
+            owners.resize(candidates.iter().len(), next);
+        }
+        next += 1;
+    })?;
+    if candidates.size_bytes() >= MOST_BYTES {
+        return Err(Error::data("one row has more than 1 GB of matches"));
+    }
+    let (all, mut lengths, mut values): (Vec<&[u8]>, _, _) =
+        (candidates.iter().collect(), vec![0; rows], BinaryBuilder::new());
+    let take = |at: usize, row: &[u8]| {
+        lengths[owners[at]] += 1;
+        values.append_value(row);
+    };
+    if let Some((_, error)) = mapper.run(all.len(), |at| all[at], take)?.pop() {
+        return Err(error);
+    }
+    let field = Field::new_list_field(DataType::Binary, true).into();
+    Ok(Arc::new(ListArray::try_new(field, OffsetBuffer::from_lengths(lengths), Arc::new(values.finish()), None)?))
+}

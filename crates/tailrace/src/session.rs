@@ -1,0 +1,137 @@
+//! What one user's statements leave for those after them, and what all users share.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, SchemaRef};
+use parking_lot::Mutex;
+use tailrace_plan::error::Printable;
+use tailrace_plan::memory::Batches;
+use tailrace_plan::node::Plan;
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Notify;
+use tailrace_plan::{Error, Result, types};
+use tailrace_views::Views;
+
+use crate::access::Access;
+use crate::activity::{Activity, Purpose};
+use crate::catalog::Catalog;
+use crate::feeder::Feeder;
+use crate::run::Runner;
+use crate::transaction::Transaction;
+use crate::workers::Workers;
+
+pub struct Session {
+    pub settings: Mutex<Settings>,
+    pub transaction: Mutex<Option<Transaction>>,
+    /// Tables that only it sees.
+    pub attached: Mutex<HashMap<String, Plan>>,
+    pub stdin: Mutex<Option<Plan>>,
+    pub interrupt: Arc<AtomicBool>,
+    pub on_warning: Mutex<Notify>,
+    pub access: Access,
+    /// Whether an endless `INSERT` runs on by itself.
+    pub detaches: bool,
+    pub shared: Arc<Shared>,
+}
+
+pub struct Shared {
+    pub catalog: Mutex<Catalog>,
+    /// The threads of the jobs that run on by themselves, and what stops each.
+    pub jobs: Mutex<Vec<(JoinHandle<()>, Arc<AtomicBool>)>>,
+    /// Where the warnings of jobs and views go: they outlast the session that began them.
+    pub on_warning: Notify,
+    pub runtime: Arc<Runtime>,
+}
+
+/// What running needs. It holds no table, so that threads of tables' own may hold it.
+pub struct Runtime {
+    pub workers: Arc<Workers>,
+    pub views: Arc<Views>,
+    /// Held from when a statement reads what it will change until it has.
+    pub writes: Mutex<()>,
+    pub feeders: Mutex<Vec<Weak<Mutex<Feeder>>>>,
+    pub activity: Arc<Activity>,
+    pub rejects_files: Mutex<HashSet<PathBuf>>,
+}
+
+impl Session {
+    /// The first session of a new engine.
+    pub fn start(threads: usize) -> Result<Session> {
+        let (workers, stopped) = Workers::start(threads).map(|(workers, stopped)| (Arc::new(workers), stopped))?;
+        let hosts = workers.clone();
+        let views = Views::new(threads, stopped, move |command| hosts.command(command));
+        let (writes, feeders, activity, rejects_files) = Default::default();
+        let runtime = Arc::new(Runtime { workers, views, writes, feeders, activity, rejects_files });
+        let on_warning: Notify = Arc::new(|warning| eprintln!("warning: {warning}"));
+        let shared = Shared { catalog: Mutex::default(), jobs: Mutex::default(), on_warning, runtime };
+        Ok(Session::new(shared.into(), Settings::default(), Access::Operator, false))
+    }
+
+    pub fn new(shared: Arc<Shared>, settings: Settings, access: Access, detaches: bool) -> Session {
+        let (transaction, attached, stdin, interrupt) = Default::default();
+        let (settings, on_warning) = (Mutex::new(settings), Mutex::new(shared.on_warning.clone()));
+        Session { settings, transaction, attached, stdin, interrupt, on_warning, access, detaches, shared }
+    }
+
+    /// Passes on each warning once.
+    pub fn notifier(&self) -> Notify {
+        once(self.on_warning.lock().clone())
+    }
+
+    /// For a statement that it waits for.
+    pub fn runner(&self, sql: &str, notify: &Notify) -> Runner {
+        let (runtime, warn) = (self.shared.runtime.clone(), self.on_warning.lock().clone());
+        let account = runtime.activity.open(Purpose::Query, sql, self.interrupt.clone(), warn.clone()).into();
+        let lasting = if self.detaches { self.shared.on_warning.clone() } else { warn };
+        Runner { runtime, settings: self.settings.lock().clone(), notify: notify.clone(), lasting, account }
+    }
+
+    /// Batches as a table.
+    pub fn batches(&self, name: &str, schema: &SchemaRef, batches: Vec<RecordBatch>) -> Result<Plan> {
+        let types =
+            |schema: &SchemaRef| schema.fields().iter().map(|field| field.data_type().clone()).collect::<Vec<_>>();
+        if batches.iter().any(|batch| types(batch.schema_ref()) != types(schema)) {
+            return Err(Error::query(format!("a batch of \"{name}\" does not have the table's schema")));
+        }
+        let zone = self.settings.lock().zone;
+        let field = |field: &Arc<Field>| Field::new(field.name(), types::canonical(field.data_type(), zone), true);
+        Plan::scan(Batches::new(name, schema.fields().iter().map(field).collect(), batches).into_table())
+            .within_limits()
+    }
+
+    /// Marks its transaction, if it has one, as failed.
+    pub fn fail(&self) {
+        self.transaction.lock().iter_mut().for_each(|transaction| *transaction = Transaction::failed());
+    }
+}
+
+/// Passes on each warning once.
+pub fn once(warn: Notify) -> Notify {
+    let given = Mutex::new(HashSet::new());
+    Arc::new(move |warning| {
+        if given.lock().insert(warning.clone()) {
+            warn(Printable(&warning).to_string());
+        }
+    })
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if !self.detaches && self.transaction.get_mut().as_ref().is_some_and(Transaction::has_writes) {
+            (self.on_warning.get_mut())("a transaction was never committed, so its writes are undone".into());
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let jobs = std::mem::take(self.jobs.get_mut());
+        jobs.iter().for_each(|(_, interrupt)| interrupt.store(true, Relaxed));
+        jobs.into_iter().for_each(|(thread, _)| _ = thread.join());
+    }
+}

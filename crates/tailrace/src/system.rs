@@ -1,0 +1,139 @@
+//! The `system` tables, and `SHOW`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use tailrace_plan::node::Node;
+use tailrace_plan::{Error, Result};
+
+use crate::activity::Purpose;
+use crate::catalog::{Body, Entry};
+use crate::door::{Kind, kind};
+use crate::session::Shared;
+
+pub const NAMES: [&str; 4] = ["system.arrangements", "system.queries", "system.rejects", "system.sources"];
+
+fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
+    Arc::new(rows.iter().map(value).collect::<StringArray>())
+}
+
+fn number<T>(rows: &[T], value: impl Fn(&T) -> Option<u64>) -> ArrayRef {
+    Arc::new(rows.iter().map(|row| value(row).map(|number| number as i64)).collect::<Int64Array>())
+}
+
+fn batch<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?)
+}
+
+/// A result that is all text.
+pub fn texts<const N: usize>(names: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<RecordBatch> {
+    let rows = Vec::from_iter(rows);
+    batch::<N>(std::array::from_fn(|column| (names[column], text(&rows, |row| Some(row[column].clone())))))
+}
+
+/// The result of an `INSERT` that runs on.
+pub fn job_id(id: u64) -> Result<RecordBatch> {
+    batch([("job_id", number(&[id], |id| Some(*id)))])
+}
+
+/// A system table as it is now, if there is one of that name.
+pub fn table(name: &str, shared: &Shared) -> Result<Option<RecordBatch>> {
+    let tables = [arrangements, queries, rejects, sources];
+    NAMES.iter().position(|known| *known == name).map(|at| tables[at](shared)).transpose()
+}
+
+pub fn show(what: &str, shared: &Shared) -> Result<RecordBatch> {
+    let entries = shared.catalog.lock().entries();
+    let listed = |kinds: &[Kind]| {
+        let row = |entry: &Arc<Entry>| {
+            let words = ["table", "stream", "external table", "view", "materialized view"];
+            Some([entry.name.clone(), words[kind(entry).filter(|own| kinds.contains(own))? as usize].into()])
+        };
+        texts(["name", "kind"], entries.iter().filter_map(row))
+    };
+    let index = |entry: &Arc<Entry>| {
+        let Body::Index(arrangement, of) = &entry.body else { return None };
+        Some([entry.name.clone(), entries.iter().find(|other| other.id == *of)?.name.clone(), arrangement.key_names()])
+    };
+    match what {
+        "tables" => listed(&[Kind::Table, Kind::Stream, Kind::External]),
+        "views" => listed(&[Kind::View, Kind::MaterializedView]),
+        "indexes" => texts(["name", "table", "key"], entries.iter().filter_map(index)),
+        "queries" => queries(shared),
+        _ => Err(Error::query(format!("there is no SHOW {what}"))
+            .suggest(what, ["TABLES", "VIEWS", "INDEXES", "QUERIES"])
+            .coded("42704")
+            .near(what)),
+    }
+}
+
+fn arrangements(shared: &Shared) -> Result<RecordBatch> {
+    let (all, world) = (shared.runtime.views.arrangements(), shared.runtime.views.world());
+    batch([
+        ("id", number(&all, |own| Some(own.id))),
+        ("name", text(&all, |own| Some(own.name.clone()))),
+        ("key", text(&all, |own| Some(own.key_names()))),
+        ("rows", number(&all, |own| world.rows(own.id))),
+        ("bytes", number(&all, |own| world.size_bytes(own.id))),
+        ("readers", number(&all, |own| Some(Arc::strong_count(own) as u64 - 1))),
+    ])
+}
+
+fn queries(shared: &Shared) -> Result<RecordBatch> {
+    let [running, ended] = shared.runtime.activity.queries();
+    let all =
+        Vec::from_iter(running.into_iter().chain(ended.into_iter().filter(|query| query.failure.lock().is_some())));
+    let purpose = |purpose| match purpose {
+        Purpose::Query => "query",
+        Purpose::Job => "job",
+        Purpose::View => "view",
+    };
+    batch([
+        ("id", number(&all, |own| Some(own.id))),
+        ("kind", text(&all, |own| Some(purpose(own.purpose).into()))),
+        (
+            "age_seconds",
+            Arc::new(Float64Array::from_iter_values(
+                all.iter().map(|own| own.began.elapsed().as_millis() as f64 / 1000.0),
+            )),
+        ),
+        ("rows_in", number(&all, |own| Some(own.report.rows_read.load(Relaxed)))),
+        ("rows_rejected", number(&all, |own| Some(own.report.rejected_rows()))),
+        ("error", text(&all, |own| own.failure.lock().as_ref().map(|error| error.message().into()))),
+        ("sql", text(&all, |own| Some(own.sql.clone()))),
+    ])
+}
+
+fn rejects(shared: &Shared) -> Result<RecordBatch> {
+    let queries = shared.runtime.activity.queries().concat();
+    let all = Vec::from_iter(
+        queries.iter().flat_map(|query| query.report.tallies().into_iter().map(move |tally| (query, tally))),
+    );
+    batch([
+        ("query_id", number(&all, |(query, _)| Some(query.id))),
+        ("reason", text(&all, |(_, (reason, ..))| Some((*reason).into()))),
+        ("rows", number(&all, |(_, (_, rows, _))| Some(*rows))),
+        ("first", text(&all, |(_, (.., first))| Some(first.clone()))),
+        ("sql", text(&all, |(query, _)| Some(query.sql.clone()))),
+    ])
+}
+
+fn sources(shared: &Shared) -> Result<RecordBatch> {
+    let mut all = shared.catalog.lock().entries();
+    all.retain(|entry| matches!(entry.body, Body::External(_) | Body::Stream(..)));
+    let stream = |entry: &Entry| if let Body::Stream(stream, _) = &entry.body { Some(stream.clone()) } else { None };
+    let has_watermark =
+        |entry: &Entry| entry.plan.any(&|plan| matches!(&plan.node, Node::Scan(table, _) if table.watermark.is_some()));
+    let flags = |flag: &dyn Fn(&Entry) -> bool| {
+        Arc::new(all.iter().map(|entry| Some(flag(entry))).collect::<arrow::array::BooleanArray>()) as ArrayRef
+    };
+    batch([
+        ("name", text(&all, |own| Some(own.name.clone()))),
+        ("kind", text(&all, |own| Some(if stream(own).is_some() { "stream" } else { "external table" }.into()))),
+        ("is_endless", flags(&|own| own.plan.is_endless())),
+        ("has_watermark", flags(&has_watermark)),
+        ("rows", number(&all, |own| Some(stream(own)?.rows.load(Relaxed)))),
+        ("readers", number(&all, |own| Some(stream(own)?.readers() as u64))),
+    ])
+}

@@ -1,0 +1,165 @@
+//! Writes that are committed together.
+//!
+//! Each statement reads the latest commit, and over it the transaction's own writes. Nothing is
+//! locked between statements: the commit fails if another has since changed one of the same rows.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::RecordBatch;
+use parking_lot::MutexGuard;
+use tailrace_plan::{Error, Result, text};
+use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};
+
+use crate::run::{Runner, TICK};
+use crate::stream::Stream;
+
+/// The changes to each table that are not committed.
+pub type Uncommitted = HashMap<u64, Pending>;
+
+/// What one statement writes.
+#[derive(Default)]
+pub struct Writes {
+    tables: BTreeMap<u64, (Arc<Arrangement>, Changes)>,
+    streams: Vec<(Arc<Stream>, Vec<RecordBatch>)>,
+}
+
+#[derive(Default)]
+pub struct Transaction {
+    tables: BTreeMap<u64, (Arc<Arrangement>, Pending)>,
+    pushed: Writes,
+    pub has_failed: bool,
+}
+
+impl Runner {
+    /// Keeps other writers out, so that what is read stays so until it is changed.
+    pub fn lock_writes(&self) -> Result<MutexGuard<'_, ()>> {
+        loop {
+            match self.runtime.writes.try_lock_for(TICK) {
+                Some(guard) => return Ok(guard),
+                None if self.interrupt().load(Relaxed) => return Err(Error::interrupted()),
+                None => {}
+            }
+        }
+    }
+}
+
+impl Writes {
+    /// Takes changes to a table, in the order of its layout.
+    pub fn change(&mut self, table: &Arc<Arrangement>, mut changes: Changes) {
+        match &mut self.tables.entry(table.id).or_insert_with(|| (table.clone(), vec![])).1 {
+            all if all.is_empty() => *all = changes,
+            all => all.append(&mut changes),
+        }
+    }
+
+    pub fn push(&mut self, stream: &Arc<Stream>, batches: impl IntoIterator<Item = RecordBatch>) {
+        match self.streams.iter_mut().find(|(own, _)| Arc::ptr_eq(own, stream)) {
+            Some((_, all)) => all.extend(batches),
+            None => self.streams.push((stream.clone(), batches.into_iter().collect())),
+        }
+    }
+
+    /// To be called before writers are locked out: the readers of a stream may be among them.
+    pub fn wait_for_room(&self, runner: &Runner) -> Result<()> {
+        self.streams.iter().try_for_each(|(stream, _)| stream.wait_for_room(runner.interrupt()))
+    }
+
+    /// Tables change first, so that the rows of streams find them changed. Readers see both at once.
+    pub fn commit(mut self, runner: &Runner, _locked: &MutexGuard<()>) -> Result<()> {
+        let world = runner.runtime.views.world();
+        for (table, changes) in self.tables.values_mut() {
+            consolidate(changes);
+            check(table, &world.snapshot(table.id)?, changes)?;
+        }
+        drop(world);
+        // The last holder of a feeder must not drop it while it has the right to commit.
+        let mut feeders = vec![];
+        let mut committer = runner.runtime.views.committer(runner.interrupt())?;
+        self.tables
+            .values_mut()
+            .for_each(|(table, changes)| committer.change(table.id, std::mem::take(changes), Some(table.layout.keys)));
+        committer.commit()?;
+        self.streams.iter().for_each(|(stream, batches)| stream.push(batches));
+        if !self.streams.is_empty() {
+            feeders.extend(runner.runtime.feeders.lock().iter().filter_map(std::sync::Weak::upgrade));
+        }
+        feeders.iter().for_each(|feeder| feeder.lock().drain(&mut committer));
+        committer.commit()
+    }
+}
+
+impl Transaction {
+    pub fn failed() -> Transaction {
+        Transaction { has_failed: true, ..Transaction::default() }
+    }
+
+    pub fn has_writes(&self) -> bool {
+        !(self.tables.is_empty() && self.pushed.streams.is_empty())
+    }
+
+    pub fn uncommitted(&self) -> Uncommitted {
+        self.tables.iter().map(|(id, (_, pending))| (*id, pending.clone())).collect()
+    }
+
+    /// Takes a statement's writes.
+    pub fn add(&mut self, writes: Writes, runner: &Runner) -> Result<()> {
+        let world = runner.runtime.views.world();
+        for (id, (table, mut changes)) in writes.tables {
+            let (table, pending) = self.tables.entry(id).or_insert((table, Pending::default()));
+            consolidate(&mut changes);
+            check(table, &world.snapshot(id)?.with(pending), &changes)?;
+            pending.add(changes, table.layout.keys);
+        }
+        writes.streams.into_iter().for_each(|(stream, batches)| self.pushed.push(&stream, batches));
+        Ok(())
+    }
+
+    pub fn commit(self, runner: &Runner) -> Result<()> {
+        if !self.has_writes() {
+            return Ok(());
+        }
+        let mut writes = self.pushed;
+        self.tables.into_values().for_each(|(table, pending)| writes.change(&table, pending.changes()));
+        writes.wait_for_room(runner)?;
+        writes.commit(runner, &runner.lock_writes()?)
+    }
+}
+
+/// Refuses changes, which are in order, that take away a row that is not there or give a key two rows.
+fn check(table: &Arrangement, rows: &Snapshot, changes: &Changes) -> Result<()> {
+    let (key_of, mut found) = (|(row, _): &'_ (row::Row, i64)| row::split(row, table.layout.keys).0.len(), vec![]);
+    for same in changes.chunk_by(|a, b| b.0.starts_with(&a.0[..key_of(a)])) {
+        if !table.is_unique && same[0].1 > 0 {
+            continue;
+        }
+        let key = &same[0].0[..key_of(&same[0])];
+        rows.find(key, &mut found);
+        let count =
+            |row: &[u8]| found.iter().find(|(value, _)| **value == row[key.len()..]).map_or(0, |(_, count)| *count);
+        if same.iter().any(|(row, diff)| count(row) + diff < 0) {
+            let message = format!("another transaction has changed a row of \"{}\" that this one changes", table.name);
+            return Err(Error::data(message).hint("run the transaction again").coded("40001"));
+        }
+        if table.is_unique
+            && found.iter().map(|(_, count)| count).chain(same.iter().map(|(_, diff)| diff)).sum::<i64>() > 1
+        {
+            let types = Vec::from_iter(table.layout.stored_types().into_iter().take(table.layout.keys).enumerate());
+            let show = |column: &arrow::array::ArrayRef| {
+                let mut shown = vec![];
+                text::show(column)(0, &mut shown);
+                String::from_utf8_lossy(&shown).into_owned()
+            };
+            let values: Vec<String> = codec::decode([key].into_iter(), &types)?.iter().map(show).collect();
+            let message = format!(
+                "duplicate key: \"{}\" would have two rows with ({}) = ({})",
+                table.name,
+                table.key_names(),
+                values.join(", ")
+            );
+            return Err(Error::data(message).hint("to keep one of them, write INSERT ... ON CONFLICT").coded("23505"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! What is computed from the rows of one key: a group's cells, or each row's ranks and frames.
+//!
+//! A [`Group`] takes rows in and gives them back in any order. Outside a recursion it lives from
+//! commit to commit, so a change costs no more than its effect. Inside one it is made anew.
+
+mod bag;
+mod cells;
+mod exact;
+mod over;
+
+use tailrace_plan::view::Folding;
+
+use self::bag::Bag;
+use self::cells::Accumulator;
+use crate::row::{self, Row};
+use crate::{Changes, Diff};
+
+pub struct Group {
+    rows: Diff,
+    cells: Box<[Accumulator]>,
+}
+
+impl Group {
+    pub fn new(folding: &Folding) -> Group {
+        let cells = match folding {
+            Folding::Groups(cells) => cells.iter().map(Accumulator::new).collect(),
+            Folding::Over { .. } => [Accumulator::Values(Bag::default())].into(),
+        };
+        Group { rows: 0, cells }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows <= 0
+    }
+
+    /// Takes in what a row has after its key. `columns` is room to work in.
+    pub fn add<'a>(&mut self, folding: &Folding, value: &'a [u8], diff: Diff, columns: &mut Vec<&'a [u8]>) {
+        self.rows += diff;
+        columns.clear();
+        columns.extend(row::values(value));
+        match (folding, &mut self.cells[..]) {
+            (Folding::Groups(cells), own) => {
+                own.iter_mut().zip(cells).for_each(|(own, cell)| own.add(cell, columns, diff))
+            }
+            (Folding::Over { over, appends }, [Accumulator::Values(rows)]) => {
+                rows.add(over::entry(over, value, columns), diff);
+                if *appends {
+                    over::trim(over, rows);
+                }
+            }
+            _ => unreachable!("a group has its folding's cells"),
+        }
+    }
+
+    /// Adds its results, each behind `key` and `sign` times.
+    pub fn results(&self, folding: &Folding, key: &[u8], sign: Diff, out: &mut Changes, bytes: &mut Vec<u8>) {
+        match (folding, &self.cells[..]) {
+            _ if self.is_empty() => {}
+            (Folding::Groups(cells), own) => {
+                bytes.clear();
+                own.iter().zip(cells).for_each(|(own, cell)| own.put(cell, bytes));
+                out.push((Row::joined(key, bytes), sign));
+            }
+            (Folding::Over { over, .. }, [Accumulator::Values(rows)]) => {
+                over::results(over, rows, bytes, |result| out.push((Row::joined(key, result), sign)))
+            }
+            _ => unreachable!("a group has its folding's cells"),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Filters and projections of rows. Columns that only pass through are copied as bytes; those that
+//! expressions read are decoded, and go through the same compiled loops as a job's.
+
+use arrow::datatypes::{DataType, Field};
+use tailrace_plan::expr::{Expr, Op};
+use tailrace_plan::memory::Batches;
+use tailrace_plan::node::Plan;
+use tailrace_plan::settings::Settings;
+use tailrace_plan::view::Expansion;
+use tailrace_plan::{Error, Result};
+use tailrace_stream::Evaluator;
+
+use crate::codec;
+use crate::row::{self, Row};
+
+/// The most parts that a row is made from.
+const PARTS: usize = 3;
+
+/// How a row is made of the columns of some parts.
+#[derive(Clone, Debug)]
+pub struct Picks(Vec<Run>);
+
+#[derive(Clone, Debug)]
+struct Run {
+    part: usize,
+    columns: std::ops::Range<usize>,
+    is_last: bool,
+}
+
+impl Picks {
+    /// For parts with so many columns, which are numbered through all of them.
+    pub fn new(widths: &[usize], columns: impl IntoIterator<Item = usize>) -> Picks {
+        let mut runs: Vec<Run> = vec![];
+        for mut column in columns {
+            let mut part = 0;
+            while column >= widths[part] {
+                (column, part) = (column - widths[part], part + 1);
+            }
+            let first = runs
+                .pop_if(|run| run.part == part && run.columns.end == column)
+                .map_or(column, |run| run.columns.start);
+            runs.push(Run { part, columns: first..column + 1, is_last: column + 1 == widths[part] });
+        }
+        Picks(runs)
+    }
+
+    /// Makes the row in `bytes`.
+    #[inline]
+    pub fn apply<'a>(&self, parts: [&[u8]; PARTS], bytes: &'a mut Vec<u8>) -> &'a [u8] {
+        bytes.clear();
+        // What is left of each part, and its first column.
+        let mut left = parts.map(|part| (part, 0));
+        for Run { part, columns, is_last } in &self.0 {
+            let (rest, first) =
+                Some(left[*part]).filter(|(_, first)| *first <= columns.start).unwrap_or((parts[*part], 0));
+            let rest = row::split(rest, columns.start - first).1;
+            let (run, rest) = if *is_last { (rest, &[][..]) } else { row::split(rest, columns.len()) };
+            bytes.extend_from_slice(run);
+            left[*part] = (rest, columns.end);
+        }
+        bytes
+    }
+}
+
+/// Repeats, filters and computes rows.
+pub struct Mapper {
+    /// What must be computed, and the columns that it reads.
+    compiled: Option<(Evaluator, Vec<(usize, DataType)>)>,
+    constants: Row,
+    /// Of the row, the constants and the computed columns.
+    picks: Picks,
+}
+
+impl Mapper {
+    /// For rows of `types`. The expressions may also read the columns that an expansion adds.
+    pub fn new(
+        types: &[DataType],
+        expansion: Option<&Expansion>,
+        conditions: &[Expr],
+        outputs: &[Expr],
+        settings: &Settings,
+    ) -> Result<Mapper> {
+        let copied = |output: &Expr| output.unwidened().as_column().filter(|column| *column < types.len());
+        let (constants, computed): (Vec<&Expr>, Vec<&Expr>) =
+            outputs.iter().filter(|output| copied(output).is_none()).partition(|output| output.as_literal().is_some());
+        let (mut next_constant, mut next_computed) = (types.len().., types.len() + constants.len()..);
+        let position = |output: &Expr| {
+            copied(output)
+                .or_else(|| if output.as_literal().is_some() { next_constant.next() } else { next_computed.next() })
+        };
+        let picks = Picks::new(&[types.len(), constants.len(), computed.len()], outputs.iter().filter_map(position));
+        outputs.iter().try_for_each(|output| codec::check(&output.ty))?;
+        let mut mapper = Mapper { compiled: None, constants: codec::constants(constants)?, picks };
+        if expansion.is_some() || !conditions.is_empty() || !computed.is_empty() {
+            let field = |(index, ty): (usize, &DataType)| Field::new(format!("column {}", index + 1), ty.clone(), true);
+            let rows = Plan::scan(Batches::new("", types.iter().enumerate().map(field).collect(), vec![]).into_table());
+            let rows = match expansion.cloned() {
+                Some(Expansion::Unnest(list, outer)) => rows.unnest("element", list, outer)?,
+                Some(Expansion::Windows(time, windows)) => rows.window(time, windows, &Settings::default())?,
+                None => rows,
+            };
+            let named = computed.into_iter().map(|output| (String::new(), output.clone())).collect();
+            let plan = rows.filter(Expr::connect(Op::And, conditions.to_vec()))?.project(named);
+            let evaluator = Evaluator::new(&plan, settings)?;
+            let needs = evaluator.needs().map(|column| (column, types[column].clone())).collect();
+            mapper.compiled = Some((evaluator, needs));
+        }
+        Ok(mapper)
+    }
+
+    /// Gives `take` each result with the position of its row. Returns the rows on which an expression failed.
+    pub fn run<'a>(
+        &self,
+        rows: usize,
+        row: impl Fn(usize) -> &'a [u8],
+        mut take: impl FnMut(usize, &[u8]),
+    ) -> Result<Vec<(usize, Error)>> {
+        let mut bytes = vec![];
+        let mut give =
+            |at: usize, computed: &[u8]| take(at, self.picks.apply([row(at), &self.constants, computed], &mut bytes));
+        let Some((evaluator, needs)) = &self.compiled else {
+            (0..rows).for_each(|at| give(at, &[]));
+            return Ok(vec![]);
+        };
+        let results = evaluator.run(codec::decode((0..rows).map(&row), needs)?, rows)?;
+        let mut origins = results.origins.values().iter();
+        codec::encode(&results.columns, results.origins.len(), |computed| {
+            origins.next().into_iter().for_each(|origin| give(*origin as usize, computed))
+        })?;
+        Ok(results.failures)
+    }
+}

@@ -1,0 +1,86 @@
+//! Keeps the rows whose first column compares so with a bound that moves, such as `now()`. The rows
+//! are held in order, so a move costs only those that it passes.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use tailrace_plan::expr::Op;
+use timely::dataflow::channels::pact::Pipeline;
+use timely::dataflow::operators::vec::Broadcast;
+use timely::dataflow::operators::{Capability, Operator};
+
+use super::{Rows, Updates, by_key};
+use crate::row::{self, NULL, Row};
+use crate::{Changes, Diff};
+
+pub fn bounded<'scope>(rows: Rows<'scope, u64>, bound: Rows<'scope, u64>, op: Op, rises: bool) -> Rows<'scope, u64> {
+    let mut sieve = Sieve { op, rises, bound: Row::new(&[NULL]), held: BTreeMap::new() };
+    rows.binary_frontier(bound.broadcast(), by_key::<u64>(1), Pipeline, "bounded", move |_, _| {
+        let mut epochs: BTreeMap<u64, (Capability<u64>, [Changes; 2])> = BTreeMap::new();
+        move |(rows, rows_frontier), (bound, bound_frontier), output| {
+            let mut hold = |side: usize, capability: &dyn Fn(&u64) -> Capability<u64>, updates: &mut Updates<u64>| {
+                for (row, epoch, diff) in updates.drain(..) {
+                    epochs.entry(epoch).or_insert_with(|| (capability(&epoch), Default::default())).1[side]
+                        .push((row, diff));
+                }
+            };
+            rows.for_each(|time, updates| hold(0, &|epoch| time.delayed(epoch, 0), updates));
+            bound.for_each(|time, updates| hold(1, &|epoch| time.delayed(epoch, 0), updates));
+            let is_whole = |epoch: &u64| !rows_frontier.less_equal(epoch) && !bound_frontier.less_equal(epoch);
+            while let Some(first) = epochs.first_entry().filter(|first| is_whole(first.key())) {
+                let (epoch, (capability, [rows, bound])) = first.remove_entry();
+                let mut session = output.session(&capability);
+                sieve.apply(rows, bound, |row, diff| session.give((row, epoch, diff)));
+            }
+        }
+    })
+}
+
+struct Sieve {
+    op: Op,
+    /// If the bound never falls, the rows below it are settled and are not held.
+    rises: bool,
+    bound: Row,
+    held: BTreeMap<Row, Diff>,
+}
+
+impl Sieve {
+    fn passes(&self, row: &[u8], bound: &[u8]) -> bool {
+        let order = row::split(row, 1).0.cmp(bound);
+        !row::is_null(bound)
+            && match self.op {
+                Op::Less => order.is_lt(),
+                Op::LessOrEqual => order.is_le(),
+                Op::Greater => order.is_gt(),
+                Op::GreaterOrEqual => order.is_ge(),
+                Op::Equal => order.is_eq(),
+                _ => order.is_ne(),
+            }
+    }
+
+    fn apply(&mut self, rows: Changes, mut bound: Changes, mut give: impl FnMut(Row, Diff)) {
+        if let Some((new, _)) = bound.pop() {
+            let (low, high) = (self.bound.clone().min(new.clone()), self.bound.clone().max(new.clone()));
+            let passed = self.held.range(if row::is_null(&high) { Row::new(&[]) } else { low }..);
+            for (row, count) in passed.take_while(|(row, _)| row::split(row, 1).0 <= &*high) {
+                match Diff::from(self.passes(row, &new)) - Diff::from(self.passes(row, &self.bound)) {
+                    0 => {}
+                    sign => give(row.clone(), sign * count),
+                }
+            }
+            self.bound = new;
+        }
+        for (row, diff) in rows.into_iter().filter(|(row, _)| !row::is_null(row)) {
+            if self.passes(&row, &self.bound) {
+                give(row.clone(), diff);
+            }
+            match self.held.entry(row) {
+                Entry::Occupied(held) if *held.get() == -diff => _ = held.remove(),
+                entry => *entry.or_default() += diff,
+            }
+        }
+        if self.rises && !row::is_null(&self.bound) {
+            self.held = self.held.split_off(&self.bound);
+        }
+    }
+}

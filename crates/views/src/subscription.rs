@@ -1,0 +1,110 @@
+//! An arrangement's rows, and then its changes. A commit never waits for a subscriber.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use tailrace_plan::{Error, Result};
+
+use crate::Diff;
+use crate::arrangement::Arrangement;
+use crate::snapshot::{Scan, Snapshot};
+use crate::trace::{Batch, Bytes};
+
+/// A subscriber is cut off when a commit finds this much waiting for it, the largest commit aside.
+const MOST_BYTES: usize = 16 << 20;
+
+pub(crate) struct Queue {
+    pub id: u64,
+    waiting: Mutex<Waiting>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Waiting {
+    commits: VecDeque<(Vec<Batch>, usize)>,
+    bytes: usize,
+    largest: usize,
+    failure: Option<Error>,
+}
+
+impl Queue {
+    /// Takes a commit's batches, or the error that ends the subscription. Says whether it goes on.
+    pub fn push(&self, batches: Result<Vec<Batch>>) -> bool {
+        let mut waiting = self.waiting.lock();
+        match batches {
+            Ok(batches) if batches.is_empty() => return true,
+            Ok(_) if waiting.bytes - waiting.largest > MOST_BYTES => {
+                let error = Error::new(
+                    tailrace_plan::ErrorKind::Io,
+                    format!(
+                        "the subscriber is too slow: it fell more than {} MB behind, and was cut off",
+                        MOST_BYTES >> 20
+                    ),
+                );
+                let error = error.hint("subscribe again, and read the changes as they come").coded("53000");
+                *waiting = Waiting { failure: Some(error), ..Waiting::default() };
+            }
+            Ok(batches) => {
+                let bytes = batches.iter().map(Batch::size_bytes).sum();
+                waiting.commits.push_back((batches, bytes));
+                (waiting.bytes, waiting.largest) = (waiting.bytes + bytes, waiting.largest.max(bytes));
+            }
+            Err(error) => waiting.failure = Some(error),
+        }
+        self.changed.notify_one();
+        waiting.failure.is_none()
+    }
+}
+
+/// The reader's end.
+pub struct Subscription {
+    /// What it reads.
+    pub arrangement: Arc<Arrangement>,
+    pub(crate) queue: Arc<Queue>,
+    /// What is left of the commit in hand, last first: its rows of each sign.
+    scans: Vec<(Diff, Scan)>,
+}
+
+impl Subscription {
+    pub(crate) fn new(arrangement: &Arc<Arrangement>, rows: Snapshot) -> Subscription {
+        let queue = Arc::new(Queue { id: arrangement.id, waiting: Mutex::default(), changed: Condvar::new() });
+        Subscription { arrangement: arrangement.clone(), queue, scans: vec![(1, rows.scan())] }
+    }
+
+    /// Whether it is in the middle of a commit.
+    pub fn has_rows(&self) -> bool {
+        !self.scans.is_empty()
+    }
+
+    /// Some rows that all come, or all go, waiting so long for a commit. In a commit, those that go are first.
+    pub fn next(&mut self, most_rows: usize, patience: Duration) -> Result<Option<(Diff, Bytes)>> {
+        if self.scans.is_empty() {
+            let mut waiting = self.queue.waiting.lock();
+            self.queue.changed.wait_while_for(
+                &mut waiting,
+                |own| own.commits.is_empty() && own.failure.is_none(),
+                patience,
+            );
+            let Some((batches, bytes)) = waiting.commits.pop_front() else {
+                return waiting.failure.clone().map_or(Ok(None), Err);
+            };
+            waiting.bytes -= bytes;
+            waiting.largest =
+                if bytes == waiting.largest { waiting.largest.min(waiting.bytes) } else { waiting.largest };
+            self.scans = [1, -1].map(|sign| (sign, Scan::new(batches.iter(), &[], sign))).into();
+        }
+        let mut rows = None;
+        while let Some((sign, scan)) = self.scans.last_mut() {
+            if !scan.has_more() {
+                self.scans.pop();
+            } else if rows.is_none() {
+                rows = Some((*sign, scan.take(most_rows)));
+            } else {
+                break;
+            }
+        }
+        Ok(rows)
+    }
+}
