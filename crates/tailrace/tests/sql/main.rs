@@ -4,6 +4,9 @@
 //! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
 
 mod expressions;
+mod live;
+mod session;
+mod views;
 
 use std::path::Path;
 
