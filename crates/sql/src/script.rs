@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use datafusion_sql::sqlparser::dialect::GenericDialect;
 use datafusion_sql::sqlparser::parser::Parser;
-use datafusion_sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion_sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 use tailrace_plan::error::Anchor;
 use tailrace_plan::{Error, Result};
 
@@ -26,6 +26,7 @@ pub struct Located {
     /// Whether it is a lone `INSERT`, which may run together with the next.
     pub is_insert: bool,
     tokens: Range<usize>,
+    bytes: Range<usize>,
 }
 
 impl Located {
@@ -33,7 +34,7 @@ impl Located {
     pub fn join(&mut self, next: Located) {
         if let (Statement::Insert(together), Statement::Insert(more)) = (&mut self.statement, next.statement) {
             together.extend(more);
-            self.tokens.end = next.tokens.end;
+            (self.tokens.end, self.bytes.end) = (next.tokens.end, next.bytes.end);
         }
     }
 }
@@ -66,7 +67,9 @@ impl Script {
             Error::query(error.message.to_lowercase()).anchored(Anchor::At(error.location.line, error.location.column))
         })?;
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
-        if let Some(parameters) = parameters {
+        if let Some(parameters) =
+            parameters.filter(|_| self.tokens.iter().any(|token| matches!(token.token, Token::Placeholder(_))))
+        {
             self.tokens = parameters::bind(self.tokens.clone(), parameters)?;
         }
         check_nesting(&self.tokens)?;
@@ -76,6 +79,19 @@ impl Script {
             .with_recursion_limit(8 * MAX_NESTING)
             .with_tokens_with_locations(self.tokens.clone());
         let (mut reader, mut statements) = (Reader(parser), Vec::<Located>::new());
+        // Places never go back, so the text is walked once.
+        let (mut at, mut here) = (0, Location::new(1, 1));
+        let mut offset = |place: Option<Location>| {
+            while let Some(next) = self.text[at..].chars().next().filter(|_| Some(here) < place) {
+                here = if next == '\n' {
+                    Location::new(here.line + 1, 1)
+                } else {
+                    Location::new(here.line, here.column + 1)
+                };
+                at += next.len_utf8();
+            }
+            at
+        };
         loop {
             while reader.0.consume_token(&Token::SemiColon) {}
             let start = reader.0.index();
@@ -87,7 +103,14 @@ impl Script {
                 return Err(reader.expected("the end of the statement"));
             }
             let is_insert = is_word(self.tokens.get(start), "insert");
-            statements.push(Located { statement, is_insert, tokens: start..reader.0.index() });
+            let spans = || self.tokens.iter().take(reader.0.index()).skip(start).map(|token| token.span);
+            let bytes = [spans().map(|span| span.start).min(), spans().map(|span| span.end).max()].map(&mut offset);
+            statements.push(Located {
+                statement,
+                is_insert,
+                tokens: start..reader.0.index(),
+                bytes: bytes[0]..bytes[1],
+            });
         }
     }
 
@@ -101,17 +124,7 @@ impl Script {
 
     /// A statement as it was written.
     pub fn text(&self, statement: &Located) -> &str {
-        let offset = |place: datafusion_sql::sqlparser::tokenizer::Location| {
-            let start: usize = self.text.split_inclusive('\n').take(place.line as usize - 1).map(str::len).sum();
-            self.text[start..]
-                .char_indices()
-                .nth(place.column as usize - 1)
-                .map_or(self.text.len(), |(at, _)| start + at)
-        };
-        let tokens = &self.tokens[statement.tokens.start..statement.tokens.end.min(self.tokens.len())];
-        let (first, last) =
-            (tokens.iter().map(|token| token.span.start).min(), tokens.iter().map(|token| token.span.end).max());
-        first.zip(last).and_then(|(first, last)| self.text.get(offset(first)..offset(last))).unwrap_or_default()
+        self.text.get(statement.bytes.clone()).unwrap_or_default()
     }
 
     /// Makes an error that arose in a statement quote the script, unless it has a place in the data.

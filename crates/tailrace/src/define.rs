@@ -99,7 +99,7 @@ impl Session {
             }
             Creation::Index(table, columns) => {
                 let of = tables.used.push_mut(self.shared.catalog.lock().get(table)?);
-                (of.plan.clone(), Body::Index(index(of, columns, runner)?, of.id))
+                (of.plan.clone(), Body::Index(index(&name, of, columns, runner)?, of.id))
             }
         };
         let uses = if first_rows.is_some() { &[][..] } else { &tables.used };
@@ -158,7 +158,7 @@ fn new_table(name: &str, fields: &Fields, key: &[usize], runner: &Runner) -> Res
     start(Blueprint::table(&runner.runtime.views, name, names, types, key)?, runner)
 }
 
-fn index(of: &Entry, columns: &[String], runner: &Runner) -> Result<Arc<Arrangement>> {
+fn index(name: &str, of: &Entry, columns: &[String], runner: &Runner) -> Result<Arc<Arrangement>> {
     let own = of.arrangement().filter(|_| of.object() != Object::Index).ok_or_else(|| {
         Error::query(format!("\"{}\" keeps no rows to index", of.name))
             .hint("only a stored table or a materialized view does")
@@ -169,7 +169,16 @@ fn index(of: &Entry, columns: &[String], runner: &Runner) -> Result<Arc<Arrangem
     let names: Vec<String> = names.iter().map(|field| field.name().clone()).collect();
     let (rows, key) =
         (Relation::new(Op::Stored(own.id), vec![], own.layout.types.clone()), positions(columns, &names)?);
-    start(Blueprint::new(&runner.runtime.views, &rows, Some(&key), (&of.name, &names), &Settings::default())?, runner)
+    start(
+        Blueprint::new(
+            &runner.runtime.views,
+            &rows,
+            Some(&key),
+            (&format!("{name} on {}", of.name), &names),
+            &Settings::default(),
+        )?,
+        runner,
+    )
 }
 
 /// Builds what has no feeds.

@@ -61,6 +61,10 @@ impl Feeder {
         }
     }
 
+    pub fn is_pushed(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.results.execution().is_pushed())
+    }
+
     /// Adds the job's results to the next commit: if it reads only what is pushed, all that it will have of that.
     pub fn drain(&mut self, committer: &mut Committer) {
         if let Err(error) = self.take(committer) {

@@ -90,7 +90,8 @@ impl Session {
         };
         let outputs = [stored(&old), if set.is_some() { stored(&new) } else { vec![] }].concat();
 
-        let locked = self.transaction.lock().is_none().then(|| runner.lock_writes()).transpose()?;
+        let commits = self.transaction.lock().is_none();
+        let locked = commits.then(|| runner.lock_writes()).transpose()?;
         let (mut writes, mut count) = (Writes::default(), 0);
         self.binder(runner).open(vec![plan.project(outputs)])?.drain(|_, batch| {
             count += batch.num_rows() as u64;

@@ -63,13 +63,8 @@ impl Binder<'_> {
         let existing =
             self.runner.runtime.views.arrangements_of(&table.base).into_iter().find(|own| table.fits(&own.layout));
         let key = existing.map_or(table.key.clone(), |own| own.layout.key().to_vec());
-        let names = Vec::from_iter((1..=table.base.types.len()).map(|column| format!("column {column}")));
-        let own = self.keep(
-            Definition { relation: table.base.clone(), ..definition },
-            Some(&key),
-            ("a look-up", &names),
-            None,
-        )?;
+        let own =
+            self.keep(Definition { relation: table.base.clone(), ..definition }, Some(&key), ("a look-up", &[]), None)?;
         let (id, latest) = (own.arrangement.id, self.runner.runtime.views.latest());
         *plan =
             self.through(plan, &table, &own.arrangement.layout, &own.arrangement.name, move || latest().snapshot(id))?;

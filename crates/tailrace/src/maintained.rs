@@ -46,7 +46,7 @@ impl Binder<'_> {
     }
 
     pub fn explain_view(mut self, name: &str, plan: &Plan, retires: bool) -> Result<Vec<String>> {
-        self.maintain(name, plan, Leeway { watches_clock: true, retires, ..Leeway::default() }, None)?;
+        self.maintain(name, plan, Leeway { watches_clock: true, retires, ..Leeway::default() }, retires.then_some(0))?;
         Ok(self.lines.unwrap_or_default())
     }
 
@@ -64,6 +64,12 @@ impl Binder<'_> {
         let feeds = definition.feeds.into_iter().filter(|feed| arrangement.reads(feed.id));
         let (endless, ending): (Vec<Feed>, Vec<Feed>) =
             feeds.partition(|feed| feed.plan.any(&|plan| plan.is_endless()));
+        if !endless.is_empty() && retention_nanos.is_none() && (self.client.is_some() || self.lines.is_some()) {
+            let warning = String::from(
+                "the query's state grows without end: it keeps what it needs of every row. A materialized view can have a retention",
+            );
+            self.lines.as_mut().map_or_else(|| (runner.notify)(warning.clone()), |lines| lines.push(warning.clone()));
+        }
         if self.lines.is_some() {
             for feeds in [ending, endless].iter().filter(|feeds| !feeds.is_empty()) {
                 let job = Job::new(&self.bind(plans(feeds))?, &runner.settings)?;

@@ -85,7 +85,11 @@ impl Writes {
         if !self.streams.is_empty() {
             feeders.extend(runner.runtime.feeders.lock().iter().filter_map(std::sync::Weak::upgrade));
         }
-        feeders.iter().for_each(|feeder| feeder.lock().drain(&mut committer));
+        feeders
+            .iter()
+            .map(|feeder| feeder.lock())
+            .filter(|feeder| feeder.is_pushed())
+            .for_each(|mut feeder| feeder.drain(&mut committer));
         committer.commit()
     }
 }

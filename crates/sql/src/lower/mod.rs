@@ -15,7 +15,7 @@ use datafusion_expr::utils::split_conjunction;
 use datafusion_expr::{self as df, Distinct, FetchType, LogicalPlan, SkipType};
 use tailrace_plan::expr::{Expr, ScalarValue};
 use tailrace_plan::functions::{self, Context, cast};
-use tailrace_plan::node::{MAX_NODES, Plan};
+use tailrace_plan::node::{MAX_NODES, Plan, SortKey};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Notify, Sampled};
 use tailrace_plan::text::time::EpochUnit;
@@ -185,7 +185,30 @@ impl<'a> Lowering<'a> {
                 _ => Err(Error::internal("a plan has a node that is not ours")),
             },
             LogicalPlan::Window(window) => self.over(window),
-            LogicalPlan::Distinct(_) => Err(Error::unsupported("DISTINCT ON").near("distinct")),
+            LogicalPlan::Distinct(Distinct::On(on)) => {
+                let (input, schema) = (self.lower(&on.input)?, on.input.schema());
+                let (scope, outer) = (self.scope(schema, &input), self.outer_columns(schema, &input));
+                let (own, keys) = (self.named(&on.select_expr, &scope)?, self.named(&on.on_expr, &scope)?);
+                let mut order = scope.sort_keys(on.sort_expr.as_deref().unwrap_or_default())?;
+                order.retain(|term| !keys.iter().any(|(_, key)| *key == term.value));
+                let (width, count) = (own.len() + outer.len(), outer.len() + keys.len());
+                let first = input.sort(order).project([own, outer, keys].concat()).limit_each(
+                    count,
+                    0,
+                    Some(1),
+                    self.settings,
+                )?;
+                // The keys are the first terms of the order.
+                let (outputs, terms) =
+                    (first.named(0..width), on.sort_expr.iter().flatten().zip(width..first.columns.len()));
+                let key = |(term, column): (&df::SortExpr, usize)| SortKey {
+                    value: first.column(column),
+                    descending: !term.asc,
+                    nulls_first: term.nulls_first,
+                };
+                let order: Vec<SortKey> = terms.map(key).collect();
+                Ok(if order.is_empty() || first.is_endless() { first } else { first.sort(order) }.project(outputs))
+            }
             LogicalPlan::Subquery(lateral) => self.lower(&lateral.subquery),
 
             other => Err(Error::unsupported(other.display())),

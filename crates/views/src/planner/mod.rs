@@ -90,7 +90,7 @@ struct Planner<'a> {
     world: Arc<World>,
     settings: &'a Settings,
     owner: &'a str,
-    /// The relation that was asked for, and its columns' names.
+    /// The relation that was asked for, and its columns' names if it has a name of its own.
     root: (Relation, &'a [String]),
     new: Vec<(Arc<Arrangement>, Arc<Dataflow>)>,
     lines: Vec<String>,
@@ -223,11 +223,11 @@ impl Planner<'_> {
 
     /// What to call an arrangement of a relation, and its columns.
     fn name(&self, relation: &Relation) -> (String, Vec<String>) {
+        if *relation == self.root.0 && !self.root.1.is_empty() {
+            return (self.owner.into(), self.root.1.to_vec());
+        }
         if let Some(stored) = self.stored(relation) {
             return (stored.name.clone(), stored.names.clone());
-        }
-        if *relation == self.root.0 {
-            return (self.owner.into(), self.root.1.to_vec());
         }
         let what = match &relation.op {
             Op::Fold(_, folding) if matches!(**folding, Folding::Groups(_)) => "aggregate",
