@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::DataType;
-use tailrace_kernels::Selection;
+use tailrace_kernels::{Selection, Simd};
 use tailrace_plan::job::Grouping;
 use tailrace_plan::{Result, types};
 
@@ -20,6 +20,7 @@ use crate::column::Columns;
 use crate::keys::owner;
 use crate::program::{Bound, Ending, Program, Scope};
 use crate::runtime::{Axis, Context, MAX_AXES, Store};
+use crate::totals::{self, Total};
 use crate::words::{Shape, is_text};
 
 const CREDIT_PER_ROW: usize = 4;
@@ -57,6 +58,8 @@ pub struct Grouper {
     credit: usize,
     /// How many keys the latest pane hashed.
     hashed_keys: usize,
+    /// If the loop only counts and sums columns, what each cell gets.
+    totals: Option<Vec<Total>>,
 }
 
 /// The groups of one pane.
@@ -121,7 +124,8 @@ impl Grouper {
     pub fn new(accumulator: &Accumulator) -> Grouper {
         let program = accumulator.0.clone();
         let coded = program.values.iter().take(MAX_AXES).map(|_| CodedKey::default()).collect();
-        Grouper { axes: program.values.is_empty().then(Vec::new), program, coded, credit: 4096, hashed_keys: 0 }
+        let (axes, totals) = (program.values.is_empty().then(Vec::new), totals::of(&program));
+        Grouper { axes, program, coded, credit: 4096, hashed_keys: 0, totals }
     }
 
     /// Makes the loop ready for a batch. Only the latest [`Bound`] may be used.
@@ -160,8 +164,14 @@ impl Grouper {
     }
 
     /// Runs the loop on the rows `base + selection`, which all belong to this pane.
-    pub fn add(&mut self, bound: &mut Bound, selection: &Selection, base: usize, groups: &mut Groups) {
+    pub fn add(&mut self, bound: &mut Bound, selection: &Selection, base: usize, groups: &mut Groups, simd: Simd) {
         assert!(Arc::ptr_eq(&bound.program, &self.program) && Arc::ptr_eq(&groups.program, &self.program));
+        if let (Some(totals), Some(run), Some((_, cells))) =
+            (&self.totals, selection.as_run(), groups.arrays.last_mut())
+            && totals::add(totals, bound, base + run.start..base + run.end, simd, cells)
+        {
+            return;
+        }
         let mut context = Context::new();
         context.point_at_store(&mut groups.store);
         context.blank = &self.program.shape.blank[..];

@@ -14,6 +14,7 @@ mod keys;
 mod lookup;
 mod program;
 mod runtime;
+mod totals;
 mod words;
 
 pub use column::Columns;

@@ -79,6 +79,11 @@ impl Selection {
         &self.positions[..self.count]
     }
 
+    /// The selected rows, if there are some and none between them is left out. They must ascend.
+    pub fn as_run(&self) -> Option<std::ops::Range<usize>> {
+        Some(*self.rows().first()? as usize..*self.rows().last()? as usize + 1).filter(|run| run.len() == self.count)
+    }
+
     /// A number greater than every selected row.
     pub fn bound(&self) -> usize {
         self.bound

@@ -56,7 +56,7 @@ pub fn respell(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
         } else if WINDOW_FUNCTIONS.iter().any(|name| word(0, name)) && is(&tokens, at + 1, Token::LParen) {
             window_input(&mut tokens, at + 1);
         } else if word(0, "emit") && word(1, "on") && word(2, "update") {
-            tokens[at].token = EMIT_ON_UPDATE;
+            tokens[at] = TokenWithSpan::new(EMIT_ON_UPDATE, tokens[at].span.union(&tokens[at + 2].span));
             tokens.drain(at + 1..at + 3);
         } else if word(0, "asof") && (1..=3).any(|offset| word(offset, "join")) {
             asof(&mut tokens, at);

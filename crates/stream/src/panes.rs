@@ -59,7 +59,7 @@ impl Panes {
         let mut placer = grouping.timing.map(|timing| Placer::new(timing, frame, pass)).transpose()?;
         match self {
             Panes::Compiled(grouper, open) => {
-                let mut bound = grouper.bind(&frame.columns, frame.rows)?;
+                let (mut bound, simd) = (grouper.bind(&frame.columns, frame.rows)?, pass.simd);
                 for (chunk, rows) in chunks(frame.rows).enumerate() {
                     if !grouping.body.tests.is_empty() {
                         // A loop over scattered rows would wait for each; the next chunk's arrive meanwhile.
@@ -67,7 +67,7 @@ impl Panes {
                     }
                     split(placer.as_mut(), (chunk, &rows), tests.mask(rows.clone()), frame, pass, |pane, selection| {
                         let groups = open.entry(pane).or_insert_with(|| grouper.open());
-                        grouper.add(&mut bound, selection, rows.start, groups);
+                        grouper.add(&mut bound, selection, rows.start, groups, simd);
                     });
                 }
                 pass.note_failures(frame, bound.failures);

@@ -107,6 +107,18 @@ impl Entry {
         }
     }
 
+    /// What it is, in a message.
+    pub fn noun(&self) -> &'static str {
+        match self.body {
+            Body::External(_) => "a table outside Tailrace",
+            Body::Table(..) => "a table",
+            Body::Stream(..) => "a stream",
+            Body::View => "a view",
+            Body::MaterializedView(..) => "a materialized view",
+            Body::Index(..) => "an index",
+        }
+    }
+
     /// Whether it is only a definition, which what is defined by it can do without.
     pub fn is_plain(&self) -> bool {
         matches!(self.body, Body::External(_) | Body::View)
@@ -289,7 +301,7 @@ impl tailrace_sql::Catalog for Resolver<'_> {
             Err(_) if name == "stdin" => self.stdin(),
             Err(error) => match self.session.attached.lock().get(name) {
                 Some(plan) => Ok(plan.clone()),
-                None => system::table(name, &self.session.shared)?.map(Plan::constant).ok_or(error),
+                None => system::table(name, &self.session.shared).unwrap_or(Err(error)),
             },
         }
     }

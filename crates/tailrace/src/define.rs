@@ -121,10 +121,14 @@ impl Session {
             let entry = entries.push_mut(catalog.get(name)?);
             if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
                 let words = entry.object().words();
-                return Err(Error::query(format!("\"{name}\" is no {}", object.words().to_lowercase()))
-                    .hint(format!("write DROP {words}"))
-                    .coded("42809")
-                    .near(name));
+                return Err(Error::query(format!(
+                    "\"{name}\" is {}, which DROP {} does not drop",
+                    entry.noun(),
+                    object.words()
+                ))
+                .hint(format!("write DROP {words}"))
+                .coded("42809")
+                .near(name));
             }
         }
         let removed = catalog.remove(&entries, cascade);

@@ -15,6 +15,12 @@ use crate::{Engine, Rows, session};
 /// A statement that runs on a thread with less stack than this has one mapped for it.
 pub const STACK_BYTES: usize = 256 << 20;
 
+/// Does what dropping an engine and all its clones and sessions would, for a process that is about to exit.
+pub fn close(engine: &Engine) {
+    engine.0.abandon();
+    engine.0.shared.close();
+}
+
 /// One user of an engine's tables, with settings, a transaction and an interruption of their own.
 /// An endless `INSERT` gives its job's id, and runs on.
 pub struct Session(Engine);

@@ -67,9 +67,12 @@ impl Session {
     ) -> Result<u64> {
         let entry = self.shared.catalog.lock().get(table)?;
         let Body::Table(arrangement, own) = &entry.body else {
-            return Err(Error::query(format!("only a stored table's rows can be changed, and \"{table}\" is none"))
-                .coded("42809")
-                .near(table));
+            return Err(Error::query(format!(
+                "\"{table}\" is {}, and only a stored table's rows can be changed",
+                entry.noun()
+            ))
+            .coded("42809")
+            .near(table));
         };
         let plan = runner.planner().query(query, tables)?;
         if plan.is_endless() {

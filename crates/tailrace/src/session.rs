@@ -104,6 +104,14 @@ impl Session {
             .within_limits()
     }
 
+    /// Ends its transaction, if it has one, with no commit.
+    pub fn abandon(&self) {
+        let transaction = self.transaction.lock().take();
+        if !self.detaches && transaction.as_ref().is_some_and(Transaction::has_writes) {
+            self.notifier()("a transaction was never committed, so its writes are undone".into());
+        }
+    }
+
     /// Marks its transaction, if it has one, as failed.
     pub fn fail(&self) {
         self.transaction.lock().iter_mut().for_each(|transaction| *transaction = Transaction::failed());
@@ -120,18 +128,25 @@ pub fn once(warn: Notify) -> Notify {
     })
 }
 
+impl Shared {
+    /// Stops every job and drops every table and view, so that each says what rows it left out.
+    pub fn close(&self) {
+        let jobs = std::mem::take(&mut *self.jobs.lock());
+        jobs.iter().for_each(|(_, interrupt)| interrupt.store(true, Relaxed));
+        jobs.into_iter().for_each(|(thread, _)| _ = thread.join());
+        let catalog = std::mem::take(&mut *self.catalog.lock());
+        drop(catalog);
+    }
+}
+
 impl Drop for Session {
     fn drop(&mut self) {
-        if !self.detaches && self.transaction.get_mut().as_ref().is_some_and(Transaction::has_writes) {
-            (self.on_warning.get_mut())("a transaction was never committed, so its writes are undone".into());
-        }
+        self.abandon();
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let jobs = std::mem::take(self.jobs.get_mut());
-        jobs.iter().for_each(|(_, interrupt)| interrupt.store(true, Relaxed));
-        jobs.into_iter().for_each(|(thread, _)| _ = thread.join());
+        self.close();
     }
 }

@@ -1,10 +1,12 @@
 //! The `system` tables, and `SHOW`.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
-use tailrace_plan::node::Node;
+use tailrace_plan::memory::Batches;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::{Partition, Request, Source, Table};
 use tailrace_plan::{Error, Result};
 
 use crate::activity::Purpose;
@@ -37,10 +39,28 @@ pub fn job_id(id: u64) -> Result<RecordBatch> {
     batch([("job_id", number(&[id], |id| Some(*id)))])
 }
 
-/// A system table as it is now, if there is one of that name.
-pub fn table(name: &str, shared: &Shared) -> Result<Option<RecordBatch>> {
-    let tables = [arrangements, queries, rejects, sources];
-    NAMES.iter().position(|known| *known == name).map(|at| tables[at](shared)).transpose()
+/// The system table of that name, if there is one.
+pub fn table(name: &str, shared: &Arc<Shared>) -> Option<Result<Plan>> {
+    let read = [arrangements, queries, rejects, sources][NAMES.iter().position(|known| *known == name)?];
+    let source = Arc::new(System { read, shared: Arc::downgrade(shared) });
+    Some(read(shared).map(|now| Plan::scan(Table::new(name, now.schema().fields().clone(), source).into())))
+}
+
+/// Its rows are those of when it is read.
+struct System {
+    read: fn(&Shared) -> Result<RecordBatch>,
+    shared: Weak<Shared>,
+}
+
+impl Source for System {
+    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+        let now = (self.read)(&*self.shared.upgrade().ok_or_else(Error::interrupted)?)?;
+        Batches::new("a system table", now.schema().fields().clone(), vec![now]).open(request)
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        Some(0)
+    }
 }
 
 pub fn show(what: &str, shared: &Shared) -> Result<RecordBatch> {

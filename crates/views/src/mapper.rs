@@ -92,8 +92,9 @@ impl Mapper {
         outputs.iter().try_for_each(|output| codec::check(&output.ty))?;
         let mut mapper = Mapper { compiled: None, constants: codec::constants(constants)?, picks };
         if expansion.is_some() || !conditions.is_empty() || !computed.is_empty() {
-            let field = |(index, ty): (usize, &DataType)| Field::new(format!("column {}", index + 1), ty.clone(), true);
-            let rows = Plan::scan(Batches::new("", types.iter().enumerate().map(field).collect(), vec![]).into_table());
+            // Views share what they compute whatever they call its columns, so messages can name none.
+            let field = |ty: &DataType| Field::new("…", ty.clone(), true);
+            let rows = Plan::scan(Batches::new("", types.iter().map(field).collect(), vec![]).into_table());
             let rows = match expansion.cloned() {
                 Some(Expansion::Unnest(list, outer)) => rows.unnest("element", list, outer)?,
                 Some(Expansion::Windows(time, windows)) => rows.window(time, windows, &Settings::default())?,

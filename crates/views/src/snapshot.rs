@@ -38,8 +38,15 @@ impl World {
     pub(crate) fn update(&mut self, arrangement: &Arrangement, reports: &[Report]) {
         let mut errors: Vec<_> = reports.iter().flat_map(|report| &report.errors).collect();
         errors.sort_by_key(|(error, _)| error.message());
-        let remains =
-            |same: &&[&(Error, Diff)]| same.iter().fold(0, |sum: Diff, (_, count)| sum.wrapping_add(*count)) != 0;
+        let total = |errors: &[&(Error, Diff)]| errors.iter().fold(0, |sum: Diff, (_, count)| sum.wrapping_add(*count));
+        // A row may come by one path of a join and go by another, which words its failure otherwise.
+        let error = errors
+            .chunk_by(|a, b| a.0.message() == b.0.message())
+            .filter(|_| total(&errors) != 0)
+            .max_by_key(|same| total(same))
+            .map(|same| {
+                same[0].0.clone().hint(format!("a row causes this in {}; it ends when that row goes", arrangement.name))
+            });
         let before = self.0.get(&arrangement.id);
         let published = Published {
             layout: arrangement.layout.clone(),
@@ -50,7 +57,7 @@ impl World {
             rows: reports
                 .iter()
                 .fold(before.map_or(0, |before| before.rows), |rows, report| rows.wrapping_add(report.added)),
-            error: errors.chunk_by(|a, b| a.0.message() == b.0.message()).find(remains).map(|same| same[0].0.clone()),
+            error,
             feed_error: before.and_then(|before| before.feed_error.clone()),
         };
         self.0.insert(arrangement.id, Arc::new(published));

@@ -161,6 +161,17 @@ impl Simd {
         )
     }
 
+    /// The sum, added in an order that is the same for every instruction set.
+    pub fn sum(self, values: &[f64]) -> f64 {
+        const LANES: usize = 32;
+        let (blocks, rest) = values.as_chunks::<LANES>();
+        let lanes: [f64; LANES] = self.vectorised(
+            #[inline(always)]
+            || blocks.iter().fold([-0.0; LANES], |sums, block| std::array::from_fn(|lane| sums[lane] + block[lane])),
+        );
+        lanes.iter().chain(rest).sum()
+    }
+
     /// Whether no value is less than the one before it, and whether each is greater.
     pub fn ascends(self, values: &[i64]) -> (bool, bool) {
         let pairs = values.iter().zip(values.get(1..).unwrap_or_default());
@@ -245,6 +256,18 @@ mod tests {
                 simd.keep_range(&values, low, high, inside, &mut mask);
                 simd.select(&mask, &mut selection);
                 assert_eq!(selection.rows(), wanted, "{simd:?}, {low:?}..={high:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn sum_matches_a_plain_loop() {
+        let mut random = StdRng::seed_from_u64(2);
+        for rows in [1, 31, 32, 33, 1000] {
+            // Eighths add up exactly in any order.
+            let values: Vec<f64> = (0..rows).map(|_| f64::from(random.random_range(-999..999)) / 8.0).collect();
+            for simd in Simd::available() {
+                assert_eq!(simd.sum(&values), values.iter().sum::<f64>(), "{simd:?}");
             }
         }
     }

@@ -251,9 +251,13 @@ impl Lowering<'_> {
         };
         let (own, outer): (Vec<&df::Expr>, Vec<&df::Expr>) =
             terms.into_iter().partition(|term| free_in(term, &[rows.schema()]).is_empty());
+        let values = match value {
+            Some(df::Expr::ScalarFunction(row)) if row.name() == "struct" && results.len() > 1 => &row.args[..],
+            value => value.map_or(&[][..], std::slice::from_ref),
+        };
         if !free(rows).is_empty()
             || outer.iter().copied().chain(value).any(has_subquery)
-            || (value.is_some() && results.len() != 1)
+            || (value.is_some() && results.len() != values.len())
         {
             return Ok(None);
         }
@@ -266,15 +270,19 @@ impl Lowering<'_> {
         let join = |left: Plan, terms: &[Expr]| {
             left.join(right.clone(), kind, Expr::connect(Op::And, terms.to_vec()), &[], self.settings)
         };
-        let Some(value) = value else { return join(left.clone(), &terms).map(Some) };
-        let (value, found) = (self.scope(schema, left).lower(value)?, both.lower(&results[0])?);
-        let unknown = [value.clone().is_null(), found.clone().is_null()];
-        terms.insert(0, Expr::binary(Op::Equal, value, found)?);
-        let mut plan = join(left.clone(), &terms)?;
-        // NOT IN is not true either where one of the two is NULL.
-        for null in unknown.into_iter().filter(|_| negated) {
-            terms[0] = null;
-            plan = join(plan, &terms)?;
+        let mut pairs = vec![];
+        for (value, found) in values.iter().zip(&results) {
+            let (value, found) = (self.scope(schema, left).lower(value)?, both.lower(found)?);
+            pairs.push((Expr::binary(Op::Equal, value.clone(), found.clone())?, [value.is_null(), found.is_null()]));
+        }
+        let equal: Vec<Expr> = pairs.iter().map(|(equal, _)| equal.clone()).collect();
+        let mut plan = join(left.clone(), &[&equal[..], &terms].concat())?;
+        // NOT IN is not true either where one of the two has a NULL, and no other value tells them apart.
+        let may_be_equal = |(equal, [a, b]): &(Expr, [Expr; 2])| Expr::connect(Op::Or, [equal, a, b].map(Expr::clone));
+        terms.extend(pairs.iter().filter(|_| pairs.len() > 1).map(may_be_equal));
+        for side in (0..2).filter(|_| negated && value.is_some()) {
+            let unknown = Expr::connect(Op::Or, pairs.iter().map(|(_, nulls)| nulls[side].clone()));
+            plan = join(plan, &[&[unknown][..], &terms].concat())?;
         }
         Ok(Some(plan))
     }

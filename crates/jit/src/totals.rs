@@ -1,0 +1,53 @@
+//! Counts and sums of whole columns, with no key. A compiled loop adds one double after another, each
+//! waiting for the last; a vector kernel adds many side by side.
+
+use std::ops::Range;
+
+use arrow::array::{Array, AsArray};
+use arrow::datatypes::Float64Type;
+use tailrace_kernels::Simd;
+use tailrace_plan::aggregate::{Cell, Fold};
+use tailrace_plan::expr::{Expr, Kind, Op};
+
+use crate::program::{Bound, Program};
+
+/// What a cell gets from a run of rows that has no NULL.
+pub(crate) enum Total {
+    /// Their number.
+    Rows,
+    /// Nothing: it counts NULLs.
+    Nothing,
+    /// The sum of this one of the loop's inputs.
+    Sum(usize),
+}
+
+/// One for each of a loop's cells, if that is all it does.
+pub(crate) fn of(program: &Program) -> Option<Vec<Total>> {
+    let input = |value: &Expr| program.inputs.iter().position(|slot| value.as_column() == Some(*slot));
+    let total = |cell: &Cell| match (cell.fold, &cell.args[0].kind) {
+        (Fold::Count, _) if cell.args[0] == Expr::literal(true) => Some(Total::Rows),
+        (Fold::Count, Kind::Op(Op::IsNull)) => input(&cell.args[0].args[0]).map(|_| Total::Nothing),
+        (Fold::SumFloat, _) => input(&cell.args[0]).map(Total::Sum),
+        _ => None,
+    };
+    let is_plain = program.steps.is_empty() && program.values.is_empty();
+    program.shape.cells.iter().map(|(cell, _)| total(cell).filter(|_| is_plain)).collect()
+}
+
+/// Adds rows to the cells of the one group, unless some column has a NULL. Says whether it has.
+pub(crate) fn add(totals: &[Total], bound: &Bound, rows: Range<usize>, simd: Simd, cells: &mut [u64]) -> bool {
+    if bound.pinned.iter().any(|column| column.array.logical_null_count() > 0) {
+        return false;
+    }
+    for (total, (_, word)) in totals.iter().zip(&bound.program.shape.cells) {
+        match total {
+            Total::Rows => cells[*word] += rows.len() as u64,
+            Total::Nothing => {}
+            Total::Sum(input) => {
+                let values = &bound.pinned[*input].array.as_primitive::<Float64Type>().values()[rows.clone()];
+                cells[*word] = (f64::from_bits(cells[*word]) + simd.sum(values)).to_bits();
+            }
+        }
+    }
+    true
+}
