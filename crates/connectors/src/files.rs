@@ -84,6 +84,10 @@ impl Files {
     /// Looks into the files, unless they are as they were the last time.
     fn survey(&self) -> Result<Arc<Surveyed>> {
         let files = if self.is_pipe { vec![] } else { listing::list(&self.path)? };
+        if !files.iter().all(|file| (self.declaration.allows)(&file.path)) {
+            let message = format!("a link in '{}' leads out of the folders that clients may use", self.path);
+            return Err(Error::query(message).coded("42501").near(&self.path));
+        }
         let mut surveyed = self.surveyed.lock();
         if let Some(same) = surveyed.as_ref().filter(|surveyed| surveyed.files == files) {
             return Ok(same.clone());

@@ -33,6 +33,8 @@ pub struct Declaration {
     pub zone: Tz,
     /// Ends a wait for the first rows of a live input.
     pub interrupt: Arc<AtomicBool>,
+    /// Whether a file that its path leads to may be read.
+    pub allows: Arc<dyn Fn(&std::path::Path) -> bool + Send + Sync>,
 }
 
 /// A table, ready to be read.

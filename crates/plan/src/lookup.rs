@@ -44,6 +44,17 @@ impl Plan {
         settings: &Settings,
     ) -> Result<Plan> {
         let (width, (own, theirs)): (_, (Vec<_>, Vec<_>)) = (self.columns.len(), keys.into_iter().unzip());
+        if !anti && !self.is_endless() && self.is_worth_seeking(&own, &table) {
+            let sought =
+                table.aggregate(theirs.into_iter().map(|key| ("key".into(), key)).collect(), vec![], settings)?;
+            let count = own.len();
+            let same =
+                |(at, key): (usize, &Expr)| Expr::binary(Op::Equal, sought.column(at), key.renumber(|own| count + own));
+            let condition = Expr::connect(Op::And, own.iter().enumerate().map(same).collect::<Result<Vec<_>>>()?);
+            let joined = sought.lookup(self, false, condition)?;
+            let outputs = joined.named(count..count + width);
+            return Ok(joined.project(outputs));
+        }
         let marked = theirs.into_iter().chain([Expr::literal(true)]).map(|key| ("key".into(), key));
         let table = table.aggregate(marked.collect(), vec![], settings)?;
         let keys = own.into_iter().enumerate().map(|(index, key)| (key, table.column(index))).collect();

@@ -21,6 +21,8 @@ pub struct Names {
     spellings: HashMap<String, String>,
     /// The names by which columns may be qualified.
     qualifiers: HashSet<String>,
+    /// The columns of the tables that the query names, in lower case.
+    pub columns: HashMap<TableName, HashSet<String>>,
     /// The tables and columns that a `USING` join must keep a copy of.
     pub copies: HashSet<(String, String)>,
 }
@@ -181,10 +183,7 @@ impl VisitorMut for Naming<'_> {
             _ => None,
         });
         self.0.meet(quoted);
-        let has_wildcard = select
-            .projection
-            .iter()
-            .any(|item| matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..)));
+        let wildcards: Vec<_> = select.projection.iter().filter_map(|item| self.wildcard(item, &select.from)).collect();
         let mut taken = HashSet::new();
         for item in &mut select.projection {
             let (expr, name, is_column) = match item {
@@ -204,7 +203,8 @@ impl VisitorMut for Naming<'_> {
             } else {
                 name.as_ref().ok().map(|n| n.value.clone())
             };
-            let is_new = key.is_some_and(|key| taken.insert(self.0.fold(&key))) && !(is_column && has_wildcard);
+            let is_new = key.is_some_and(|key| taken.insert(self.0.fold(&key)))
+                && !(is_column && wildcards.iter().any(|all| all.may_have(expr)));
             let alias = match name {
                 Ok(_) if is_new && is_column => continue,
                 Ok(name) if is_new => {
@@ -229,7 +229,45 @@ pub fn factor_alias(factor: &TableFactor) -> Option<String> {
     alias.as_ref().map(|alias| alias.name.value.to_lowercase())
 }
 
+/// A `*` among the results.
+struct Wildcard {
+    qualifier: Option<String>,
+    /// Its columns, if they are known yet.
+    columns: Option<HashSet<String>>,
+}
+
+impl Wildcard {
+    fn may_have(&self, column: &Expr) -> bool {
+        match column {
+            Expr::CompoundIdentifier(parts) => {
+                self.qualifier.as_ref().is_none_or(|own| *own == parts[0].value.to_lowercase())
+            }
+            Expr::Identifier(name) => self.columns.as_ref().is_none_or(|all| all.contains(&name.value.to_lowercase())),
+            _ => false,
+        }
+    }
+}
+
 impl Naming<'_> {
+    fn wildcard(&self, item: &SelectItem, from: &[TableWithJoins]) -> Option<Wildcard> {
+        let qualifier = match item {
+            SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), _) => {
+                name.0.last().and_then(ObjectNamePart::as_ident).map(|name| name.value.to_lowercase())
+            }
+            SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..) => None,
+            _ => return None,
+        };
+        let mut factors = from
+            .iter()
+            .flat_map(|from| [&from.relation].into_iter().chain(from.joins.iter().map(|join| &join.relation)));
+        let columns = match factors.find(|factor| qualifier.is_some() && factor_alias(factor) == qualifier) {
+            Some(TableFactor::Table { name, alias: Some(alias), .. }) if alias.columns.is_empty() => {
+                self.0.columns.get(&table_name(name)).cloned()
+            }
+            _ => None,
+        };
+        Some(Wildcard { qualifier, columns })
+    }
     fn note_columns(&mut self, alias: &TableAlias) {
         for column in &alias.columns {
             self.0.spellings.insert(self.0.fold(&column.name.value), column.name.value.clone());

@@ -66,7 +66,13 @@ impl Planner<'_> {
                 Err(error) => return Err(error.anchored(Anchor::At(span.start.line, span.start.column))),
             }
         }
-        tables.values().for_each(|plan| names.meet(plan.columns.iter().map(|column| column.name.as_str())));
+        for (name, plan) in &tables {
+            let columns = || plan.columns.iter().map(|column| column.name.as_str());
+            names.meet(columns());
+            if !matches!(name, TableName::Named(name) if mentions.defined.contains(name)) {
+                names.columns.insert(name.clone(), columns().map(str::to_lowercase).collect());
+            }
+        }
         names.prepare(&mut query)?;
 
         let context =

@@ -68,6 +68,11 @@ impl VisitorMut for Rewriter {
     }
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if let SetExpr::Values(values) = &*query.body
+            && has_subquery(values)
+        {
+            *query.body = as_selects(&Vec::from_iter(values.rows.iter().map(|row| &row[..])));
+        }
         if let Some(Fetch { quantity, .. }) = query.fetch.take_if(|fetch| !fetch.with_ties && !fetch.percent) {
             let offset = if let Some(LimitClause::LimitOffset { offset, .. }) = query.limit_clause.take() {
                 offset
@@ -183,6 +188,32 @@ impl VisitorMut for Rewriter {
         }
         Continue(())
     }
+}
+
+pub fn has_subquery(syntax: &impl Visit) -> bool {
+    let find = |expr: &Expr| match expr {
+        Expr::Subquery(_) | Expr::Exists { .. } | Expr::InSubquery { .. } => Break(()),
+        _ => Continue(()),
+    };
+    visit_expressions(syntax, find).is_break()
+}
+
+/// Rows of `VALUES`, of which there are some, as a union of queries.
+fn as_selects(rows: &[&[Expr]]) -> SetExpr {
+    let [row] = rows else {
+        let (left, right) = rows.split_at(rows.len() / 2);
+        let (left, right) = (as_selects(left).into(), as_selects(right).into());
+        return SetExpr::SetOperation { op: SetOperator::Union, set_quantifier: SetQuantifier::All, left, right };
+    };
+    let mut body = *crate::reader::all_of(vec![]).body;
+    if let SetExpr::Select(select) = &mut body {
+        let item = |(at, expr): (usize, &Expr)| SelectItem::ExprWithAlias {
+            expr: expr.clone(),
+            alias: Ident::new(format!("column{at}")),
+        };
+        (select.projection, select.from) = ((1..).zip(*row).map(item).collect(), vec![]);
+    }
+    body
 }
 
 /// Whether a value is in an array.

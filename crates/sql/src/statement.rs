@@ -143,7 +143,9 @@ pub enum Statement {
         table: String,
         query: Query,
     },
-    Begin,
+    Begin {
+        read_only: bool,
+    },
     Commit,
     Rollback,
     StopJob(u64),

@@ -1,14 +1,15 @@
 //! The expressions of statements that write: the cells of `VALUES`, defaults, and `ON CONFLICT`.
 
-use std::ops::ControlFlow::{Break, Continue};
+use std::ops::ControlFlow::Continue;
 
 use arrow::datatypes::DataType;
-use datafusion_sql::sqlparser::ast::{self, CastKind, UnaryOperator, Value, visit_expressions, visit_expressions_mut};
+use datafusion_sql::sqlparser::ast::{self, CastKind, UnaryOperator, Value, visit_expressions_mut};
 use tailrace_plan::expr::{Expr, Op, ScalarValue};
 use tailrace_plan::text::number;
 use tailrace_plan::{Result, types};
 
 use crate::names::MADE_UP;
+use crate::rewrite::has_subquery;
 use crate::statement::Upsert;
 use crate::{Planner, Query, parameters, sql_types};
 
@@ -36,12 +37,7 @@ impl Planner<'_> {
         let ast::Query { body, with: None, order_by: None, limit_clause: None, fetch: None, .. } = &*query.body else {
             return Ok(None);
         };
-        let is_subquery = |expr: &ast::Expr| {
-            matches!(expr, ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. })
-        };
-        let has_subquery =
-            visit_expressions(body, |expr| if is_subquery(expr) { Break(()) } else { Continue(()) }).is_break();
-        let (ast::SetExpr::Values(values), false) = (&**body, has_subquery) else { return Ok(None) };
+        let (ast::SetExpr::Values(values), false) = (&**body, has_subquery(body)) else { return Ok(None) };
         let now = Some(crate::planner::now());
         let cell = |expr: &ast::Expr| match expr {
             ast::Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default") => {

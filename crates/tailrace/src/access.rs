@@ -29,28 +29,31 @@ impl Access {
 
     /// Refuses a path, which may be a pattern or not exist yet, that leads outside the folders.
     pub(crate) fn check(&self, written: &str) -> Result<()> {
-        let Access::Client(folders) = self else { return Ok(()) };
+        if matches!(self, Access::Operator) {
+            return Ok(());
+        }
         let path = std::path::absolute(written).unwrap_or_default();
         let climbs = path.components().any(|part| {
             part == Component::ParentDir || part.as_os_str().to_string_lossy().starts_with(".") && is_pattern(part)
         });
-        // A link that leads nowhere exists, and has no real path.
-        let real =
-            path.ancestors().find(|known| known.symlink_metadata().is_ok()).and_then(|known| known.canonicalize().ok());
-        let holds = |folder: &PathBuf| {
-            folder
-                .canonicalize()
-                .ok()
-                .zip(real.as_deref())
-                .is_some_and(|(folder, real): (_, &Path)| real.starts_with(folder))
-        };
-        if written != "-" && !climbs && folders.iter().any(holds) {
+        if written != "-" && !climbs && self.allows(&path) {
             return Ok(());
         }
         Err(Error::query(format!("clients may not use the path '{written}'"))
             .hint("the operator names the folders that they may use when starting the server; a path must be in one, with no ..")
             .coded("42501")
             .near(written))
+    }
+
+    /// Whether a path is in one of the folders, once links are followed as far as it exists.
+    pub(crate) fn allows(&self, path: &Path) -> bool {
+        let Access::Client(folders) = self else { return true };
+        // A link that leads nowhere exists, and has no real path.
+        let known = path.ancestors().find(|known| known.symlink_metadata().is_ok());
+        let real = known.and_then(|known| known.canonicalize().ok());
+        real.is_some_and(|real| {
+            folders.iter().any(|folder| folder.canonicalize().is_ok_and(|own| real.starts_with(own)))
+        })
     }
 }
 

@@ -243,9 +243,11 @@ pub fn open(
     fields: Option<Fields>,
     options: Options,
     settings: &Settings,
-    interrupt: &Arc<AtomicBool>,
+    session: &Session,
 ) -> Result<Table> {
-    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt: interrupt.clone() })?;
+    let (access, interrupt) = (session.access.clone(), session.interrupt.clone());
+    let allows = Arc::new(move |path: &std::path::Path| access.allows(path));
+    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, allows })?;
     Ok(Table { policy: connection.policy, ..Table::new(name, connection.fields, connection.source) })
 }
 
@@ -267,7 +269,7 @@ impl<'a> Resolver<'a> {
 
     fn path(&self, name: &str, path: &str) -> Result<Plan> {
         self.session.access.check(path)?;
-        Ok(Plan::scan(Arc::new(open(name, None, Options::path(path), self.settings, &self.session.interrupt)?)))
+        Ok(Plan::scan(Arc::new(open(name, None, Options::path(path), self.settings, self.session)?)))
     }
 
     /// Standard input has columns only as long as it is not read twice.

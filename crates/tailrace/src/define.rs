@@ -48,13 +48,7 @@ impl Session {
         let (plan, body) = match what {
             Creation::External(definition) => {
                 let options = self.access.options(&definition.options, &runner.notify)?;
-                let table = open(
-                    &name,
-                    planner.stored_fields(definition)?,
-                    options.clone(),
-                    &runner.settings,
-                    &self.interrupt,
-                )?;
+                let table = open(&name, planner.stored_fields(definition)?, options.clone(), &runner.settings, self)?;
                 let sink = options.get("path").is_some().then(|| (options, Columns::plain(table.fields.clone())));
                 (planner.table(definition, table)?, Body::External(sink))
             }

@@ -119,7 +119,7 @@ impl Session {
         let session = &self.0.0;
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(0) };
         let insert = || {
-            session.refuse_if_failed()?;
+            session.admit(true)?;
             let (runner, rows) = (
                 session.runner(&format!("COPY {table}"), &session.notifier()),
                 session.batches("the data", &schema, batches)?,

@@ -20,25 +20,34 @@ use crate::rows::Rows;
 use crate::run::Runner;
 use crate::session::Session;
 use crate::system;
-use crate::transaction::Transaction;
 
 pub fn done(command: &'static str, rows: Option<u64>) -> Result<Outcome> {
     Ok(Outcome::Done { command, rows })
 }
 
 impl Session {
-    pub fn refuse_if_failed(&self) -> Result<()> {
-        match self.transaction.lock().as_ref().is_some_and(|own| own.has_failed) {
-            true => Err(Error::query("the transaction has failed, so nothing runs until it ends")
-                .hint("write ROLLBACK")
-                .coded("25P02")),
-            false => Ok(()),
+    /// Whether its transaction, if it has one, lets a statement run.
+    pub fn admit(&self, writes: bool) -> Result<()> {
+        match &*self.transaction.lock() {
+            Some(own) if own.has_failed => {
+                Err(Error::query("the transaction has failed, so nothing runs until it ends")
+                    .hint("write ROLLBACK")
+                    .coded("25P02"))
+            }
+            Some(own) if own.is_read_only && writes => {
+                Err(Error::query("the transaction is READ ONLY").hint("end it, or begin it without").coded("25006"))
+            }
+            _ => Ok(()),
         }
     }
 
     pub fn run(&self, statement: &Statement, runner: &Runner) -> Result<Outcome> {
+        use Statement::{CopyFrom, Create, Delete, Drop, Insert, Update};
         if !matches!(statement, Statement::Commit | Statement::Rollback) {
-            self.refuse_if_failed()?;
+            self.admit(matches!(
+                statement,
+                Insert(_) | Update { .. } | Delete { .. } | CopyFrom { .. } | Create { .. } | Drop { .. }
+            ))?;
         }
         let tables = &mut Resolver::new(self, &runner.settings);
         let known = |batch| Ok(Outcome::Rows(Rows::known(batch)));
@@ -68,13 +77,8 @@ impl Session {
                     .map(|at| own.fields[at].as_ref().clone().with_nullable(true))
                     .collect();
                 let options = self.access.options(options, &runner.notify)?;
-                let file = open(
-                    options.get("path").unwrap_or(table),
-                    Some(fields),
-                    options.clone(),
-                    &runner.settings,
-                    &self.interrupt,
-                )?;
+                let file =
+                    open(options.get("path").unwrap_or(table), Some(fields), options.clone(), &runner.settings, self)?;
                 done("COPY", Some(self.load(table, columns, Plan::scan(file.into()), runner)?))
             }
             Statement::Update { table, columns, query } => {
@@ -101,11 +105,11 @@ impl Session {
                 warning.into_iter().for_each(|warning| (runner.notify)(warning));
                 done("SET", None)
             }
-            Statement::Begin => {
+            Statement::Begin { read_only } => {
                 if self.transaction.lock().is_some() {
                     (runner.notify)("a transaction is open already".into());
                 }
-                self.transaction.lock().get_or_insert_with(Transaction::default);
+                self.transaction.lock().get_or_insert_default().is_read_only |= read_only;
                 done("BEGIN", None)
             }
             Statement::Commit | Statement::Rollback => {

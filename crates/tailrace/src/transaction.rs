@@ -30,6 +30,7 @@ pub struct Transaction {
     tables: BTreeMap<u64, (Arc<Arrangement>, Pending)>,
     pushed: Writes,
     pub has_failed: bool,
+    pub is_read_only: bool,
 }
 
 impl Runner {

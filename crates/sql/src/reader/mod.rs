@@ -233,14 +233,17 @@ impl Reader<'_> {
 
     fn transaction(&mut self) -> Option<Result<Statement>> {
         const MODES: &str = "work transaction isolation level read committed uncommitted repeatable serializable only write not deferrable";
-        let statement = match self.0.parse_one_of_keywords(&[BEGIN, START, COMMIT, END, ROLLBACK, ABORT])? {
-            BEGIN | START => Statement::Begin,
+        let mut statement = match self.0.parse_one_of_keywords(&[BEGIN, START, COMMIT, END, ROLLBACK, ABORT])? {
+            BEGIN | START => Statement::Begin { read_only: false },
             COMMIT | END => Statement::Commit,
             _ => Statement::Rollback,
         };
         loop {
             if self.0.peek_keyword(SERIALIZABLE) || self.0.peek_keyword(REPEATABLE) {
                 return Some(Err(self.unsupported("this isolation level").hint("transactions are READ COMMITTED")));
+            }
+            if let Statement::Begin { read_only } = &mut statement {
+                *read_only |= self.0.peek_keyword(ONLY);
             }
             if !(MODES.split(' ').any(|word| self.take_word(word)) || self.0.consume_token(&Token::Comma)) {
                 return Some(if self.0.peek_keyword(TO) {
