@@ -253,11 +253,15 @@ impl Plan {
         let mut terms = Terms::new(conjuncts.into_iter().chain(later.iter().filter(helps).cloned()).collect(), width);
         let mut plain = Terms { keys: terms.keys.clone(), rest: own_rest };
         plain.key_one_sided(width);
+        let own_keys = Vec::from_iter(plain.keys.iter().map(|(own, _)| own.clone()));
+        let seeks = kind == JoinKind::Semi && !endless[0] && inputs[0].is_worth_seeking(&own_keys, &inputs[1]);
         let looks_up = match kind {
             JoinKind::Inner => endless != [true; 2],
             JoinKind::Right => !endless[0],
             JoinKind::Left => !endless[1],
-            JoinKind::Semi | JoinKind::Anti => !endless[1] && plain.rest.is_empty() && (streams[0] || !revisable),
+            JoinKind::Semi | JoinKind::Anti => {
+                !endless[1] && plain.rest.is_empty() && (streams[0] || !revisable || seeks)
+            }
             JoinKind::Full => false,
         };
 
@@ -280,6 +284,7 @@ impl Plan {
             terms = plain;
             let [left, right] = inputs;
             match kind {
+                JoinKind::Semi if looks_up && seeks => return left.seek_matches(right, terms.keys, settings),
                 JoinKind::Semi | JoinKind::Anti if looks_up => {
                     return left.filter_by_lookup(right, terms.keys, kind == JoinKind::Anti, settings);
                 }

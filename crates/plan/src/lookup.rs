@@ -35,6 +35,17 @@ impl Plan {
         Ok(joined.project(outputs))
     }
 
+    /// Keeps the rows that have a match by `keys` among a few, whose keys are looked up in it.
+    pub(crate) fn seek_matches(self, few: Plan, keys: Vec<(Expr, Expr)>, settings: &Settings) -> Result<Plan> {
+        let sought =
+            few.aggregate(keys.iter().map(|(_, key)| ("key".into(), key.clone())).collect(), vec![], settings)?;
+        let same = |at: usize| Expr::binary(Op::Equal, sought.column(at), keys[at].0.renumber(|own| keys.len() + own));
+        let condition = Expr::connect(Op::And, (0..keys.len()).map(same).collect::<Result<Vec<_>>>()?);
+        let joined = sought.lookup(self, false, condition)?;
+        let outputs = joined.named(keys.len()..joined.columns.len());
+        Ok(joined.project(outputs))
+    }
+
     /// Keeps the rows that have a match by `keys` in a table that ends, or those that have none.
     pub(crate) fn filter_by_lookup(
         self,
@@ -44,17 +55,6 @@ impl Plan {
         settings: &Settings,
     ) -> Result<Plan> {
         let (width, (own, theirs)): (_, (Vec<_>, Vec<_>)) = (self.columns.len(), keys.into_iter().unzip());
-        if !anti && !self.is_endless() && self.is_worth_seeking(&own, &table) {
-            let sought =
-                table.aggregate(theirs.into_iter().map(|key| ("key".into(), key)).collect(), vec![], settings)?;
-            let count = own.len();
-            let same =
-                |(at, key): (usize, &Expr)| Expr::binary(Op::Equal, sought.column(at), key.renumber(|own| count + own));
-            let condition = Expr::connect(Op::And, own.iter().enumerate().map(same).collect::<Result<Vec<_>>>()?);
-            let joined = sought.lookup(self, false, condition)?;
-            let outputs = joined.named(count..count + width);
-            return Ok(joined.project(outputs));
-        }
         let marked = theirs.into_iter().chain([Expr::literal(true)]).map(|key| ("key".into(), key));
         let table = table.aggregate(marked.collect(), vec![], settings)?;
         let keys = own.into_iter().enumerate().map(|(index, key)| (key, table.column(index))).collect();

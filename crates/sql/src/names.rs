@@ -65,7 +65,7 @@ impl Names {
 
     /// Names each result of a `SELECT`, folds every name, and rewrites what DataFusion would misread.
     pub fn prepare(&mut self, syntax: &mut impl VisitMut) -> tailrace_plan::Result<()> {
-        let _ = syntax.visit(&mut Naming(self));
+        let _ = syntax.visit(&mut Naming(self, vec![]));
         let _ = syntax.visit(&mut Folding(self));
         self.copies = crate::rewrite::rewrite(syntax)?;
         Ok(())
@@ -126,7 +126,8 @@ impl Visitor for Mentions {
     }
 }
 
-struct Naming<'a>(&'a mut Names);
+/// Also holds, for each `SELECT` that it is inside, the results as they were written.
+struct Naming<'a>(&'a mut Names, Vec<Vec<String>>);
 
 impl VisitorMut for Naming<'_> {
     type Break = ();
@@ -176,6 +177,11 @@ impl VisitorMut for Naming<'_> {
         Continue(())
     }
 
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<()> {
+        self.1.push(select.projection.iter().map(SelectItem::to_string).collect());
+        Continue(())
+    }
+
     /// A result with no name is called as it was written, and so is the second of two with one name.
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<()> {
         let quoted = select.projection.iter().filter_map(|item| match item {
@@ -185,7 +191,7 @@ impl VisitorMut for Naming<'_> {
         self.0.meet(quoted);
         let wildcards: Vec<_> = select.projection.iter().filter_map(|item| self.wildcard(item, &select.from)).collect();
         let mut taken = HashSet::new();
-        for item in &mut select.projection {
+        for (item, written) in select.projection.iter_mut().zip(self.1.pop().unwrap_or_default()) {
             let (expr, name, is_column) = match item {
                 SelectItem::ExprWithAlias { expr, alias } => (expr, Ok(alias.clone()), false),
                 SelectItem::UnnamedExpr(expr) => match &*expr {
@@ -194,7 +200,7 @@ impl VisitorMut for Naming<'_> {
                         let is_column = parts.len() == 2 && self.0.qualifiers.contains(&parts[0].value.to_lowercase());
                         (&mut expr.clone(), Ok(parts[parts.len() - 1].clone()), is_column)
                     }
-                    other => (&mut other.clone(), Err(other.to_string()), false),
+                    other => (&mut other.clone(), Err(written), false),
                 },
                 _ => continue,
             };

@@ -312,7 +312,12 @@ impl Converter<'_> {
             None => values.column(&input.column(column)).renumber(|at| keys + at),
         };
         let mut outputs: Vec<Expr> = (0..width).map(&mut carried).collect();
-        let values = [row.0, values.0].concat();
+        let mut values = [row.0, values.0].concat();
+        // Such as the `PROCTIME()` that says which row is a key's last: the job computes it, once.
+        if is_feed && values.iter().any(|value| volatile(value).is_some()) {
+            input = input.project(values.into_iter().map(|value| (String::new(), value)).collect());
+            values = columns(&self::types(&input));
+        }
         let rows = self.convert(&input, &reads(&values))?.project(values);
         outputs.extend(columns(&types[width..]).iter().map(|result| result.renumber(|at| rows.types.len() + at)));
         let types = [&rows.types[..], &types[width..]].concat();
@@ -359,6 +364,14 @@ fn by_clock(rows: Relation, needs: &Needs, condition: &Expr, conjunct: Expr) -> 
     Ok(Relation::new(Op::Bounded { op, rises: rises(bound) }, vec![rows, clock], types).project(outputs))
 }
 
+/// The name of a function in an expression that may give another value each time.
+fn volatile(expr: &Expr) -> Option<&str> {
+    match &expr.kind {
+        Kind::Call(kernel) if kernel.purity == Purity::Volatile => Some(&kernel.name),
+        _ => expr.args.iter().find_map(volatile),
+    }
+}
+
 /// A row is taken back by computing it again, so that must give the same.
 fn refuse_volatile(relation: &Relation) -> Result<()> {
     let exprs: Vec<&Expr> = match &relation.op {
@@ -367,17 +380,10 @@ fn refuse_volatile(relation: &Relation) -> Result<()> {
         Op::Expand(Expansion::Unnest(by, _) | Expansion::Windows(by, _)) => vec![by],
         _ => vec![],
     };
-    let mut found = None;
-    for expr in exprs {
-        expr.any(&mut |expr| match &expr.kind {
-            Kind::Call(kernel) if kernel.purity == Purity::Volatile => found.replace(kernel.name.clone()).is_none(),
-            _ => false,
-        });
-    }
-    match found {
+    match exprs.into_iter().find_map(volatile) {
         Some(name) => Err(Error::unsupported(format!("{name}() over rows that change"))
             .hint("its value would differ when a row is taken back; now() may stand in a comparison in WHERE")
-            .near(&*name)),
+            .near(name)),
         None => relation.inputs.iter().try_for_each(refuse_volatile),
     }
 }

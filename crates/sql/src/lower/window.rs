@@ -64,14 +64,6 @@ impl Lowering<'_> {
     }
 
     pub(super) fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Plan> {
-        // SQL makes such a call the outer query's, which then has one row.
-        let is_outer = |call: &&df::Expr| call.contains_outer() && !call.any_column_refs();
-        if let Some(call) = aggregate.aggr_expr.iter().find(is_outer) {
-            let name = call.clone().unalias().to_string();
-            return Err(Error::unsupported("an aggregate in a subquery that names only outer columns")
-                .hint("write it outside the subquery")
-                .near(name.split('(').next().unwrap_or_default()));
-        }
         let groups = self.groups(aggregate)?;
         let Some(domain) = aggregate.group_expr.is_empty().then(|| self.domain()).flatten() else { return Ok(groups) };
         // With no keys of its own, it has a row for every outer row.
@@ -89,6 +81,14 @@ impl Lowering<'_> {
 
     /// The groups that have rows, each result under its function's name.
     pub(super) fn groups(&mut self, aggregate: &df::Aggregate) -> Result<Plan> {
+        // SQL makes such a call the outer query's, which then has one row.
+        let is_outer = |call: &&df::Expr| call.contains_outer() && !call.any_column_refs();
+        if let Some(call) = aggregate.aggr_expr.iter().find(is_outer) {
+            let name = call.clone().unalias().to_string();
+            return Err(Error::unsupported("an aggregate in a subquery that names only outer columns")
+                .hint("write it outside the subquery")
+                .near(name.split('(').next().unwrap_or_default()));
+        }
         let (input, schema) = (self.lower(&aggregate.input)?, aggregate.input.schema());
         let (mut input, subqueries) =
             self.with_subqueries(input, schema, aggregate.group_expr.iter().chain(&aggregate.aggr_expr))?;
