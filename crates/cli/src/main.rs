@@ -1,9 +1,11 @@
 //! The `tailrace` command.
 
+mod serve;
+mod shell;
 mod status;
 
 use std::io::{self, IsTerminal, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -17,12 +19,12 @@ use crate::status::Status;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Streaming SQL, compiled to machine code.
+/// Streaming SQL, compiled to machine code. With no command, an interactive shell.
 #[derive(Parser)]
 #[command(name = "tailrace", version)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
     /// Worker threads [default: the cores that the process may use]
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -41,6 +43,11 @@ enum Command {
         after_help = "Example:\n  tailrace run -c \"SELECT window_start, count(*) FROM TUMBLE('log.csv', ts, INTERVAL '1 minute') GROUP BY window_start\""
     )]
     Run(Source),
+    /// Serve PostgreSQL's protocol, until Ctrl-C
+    #[command(
+        after_help = "Environment:\n  TAILRACE_PASSWORD  What clients must know; needed unless the address is loopback"
+    )]
+    Serve(serve::Options),
 }
 
 #[derive(Args)]
@@ -97,10 +104,8 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<(), Failure> {
-    let Command::Run(source) = cli.command;
-    let (name, sql) = source.read()?;
     let engine = cli.threads.map_or_else(Engine::new, |threads| Engine::with_threads(threads.into()))?;
-    let status = Status::show(&engine);
+    engine.on_warning(status::warn);
     for (name, value) in &cli.set {
         engine.set(name, value).map_err(|error| Failure(2, error.to_string()))?;
     }
@@ -110,9 +115,27 @@ fn run(cli: Cli) -> Result<(), Failure> {
         Some(OutputFormat::Json) => Format::Json,
         Some(OutputFormat::Csv) | None => Format::Csv,
     };
-    let mut script = engine.script(&name, &sql)?;
-    stop_on_signal(engine.clone(), status.clone())
-        .map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))?;
+    let (name, sql) = match cli.command {
+        Some(Command::Run(Source { script: Some(path), .. })) => read_script(&path)?,
+        Some(Command::Run(Source { sql, .. })) => ("-c".into(), sql.unwrap_or_default()),
+        Some(Command::Serve(options)) => return serve::serve(&engine, options, format),
+        None if io::stdin().is_terminal() => return shell::converse(&engine, format),
+        None => {
+            let unreadable = |error| Failure(1, format!("cannot read standard input: {error}"));
+            ("stdin".into(), read_text(io::stdin()).map_err(unreadable)?)
+        }
+    };
+    run_script(&engine, &name, &sql, format)
+}
+
+fn run_script(engine: &Engine, name: &str, sql: &str, format: Format) -> Result<(), Failure> {
+    let status = Status::show(engine);
+    let mut script = engine.script(name, sql)?;
+    let (stopped_engine, stopped_status) = (engine.clone(), status.clone());
+    stop_on_signal(move || {
+        stopped_status.note_stop();
+        stopped_engine.interrupt();
+    })?;
     let closed = script.find_map(|rows| {
         rows.and_then(|rows| rows.print(format, status.stdout())).map(|whole| (!whole).then_some(())).transpose()
     });
@@ -128,36 +151,40 @@ fn run(cli: Cli) -> Result<(), Failure> {
     }
 }
 
-impl Source {
-    /// The script's name in messages, and its text.
-    fn read(self) -> Result<(String, String), Failure> {
-        /// Past the engine's own limit, so that the engine is the one to refuse a longer script.
-        const MOST_BYTES: u64 = 16 << 20;
-        let Some(path) = self.script else { return Ok(("-c".into(), self.sql.unwrap_or_default())) };
-        let (name, mut text) = (path.display().to_string(), String::new());
-        match std::fs::File::open(&path).and_then(|file| file.take(MOST_BYTES).read_to_string(&mut text)) {
-            Ok(_) => Ok((name, text)),
-            Err(error) if name.contains(' ') => {
-                Err(Failure(1, format!("cannot read {name:?}: {error}\n  hint: to run SQL itself, put -c before it")))
-            }
-            Err(error) => Err(Failure(1, format!("cannot read {name:?}: {error}"))),
+/// A script's name in messages, and its text.
+fn read_script(path: &Path) -> Result<(String, String), Failure> {
+    let name = path.display().to_string();
+    match std::fs::File::open(path).and_then(read_text) {
+        Ok(text) => Ok((name, text)),
+        Err(error) if name.contains(' ') => {
+            Err(Failure(1, format!("cannot read {name:?}: {error}\n  hint: to run SQL itself, put -c before it")))
         }
+        Err(error) => Err(Failure(1, format!("cannot read {name:?}: {error}"))),
     }
 }
 
-/// The first signal stops the run cleanly. If that hangs, as on a full pipe, the process still ends.
-fn stop_on_signal(engine: Engine, status: Status) -> io::Result<()> {
+fn read_text(input: impl Read) -> io::Result<String> {
+    /// Past the engine's own limit, so that the engine is the one to refuse a longer script.
+    const MOST_BYTES: u64 = 16 << 20;
+    io::read_to_string(input.take(MOST_BYTES))
+}
+
+/// Gives the signals to `watch`, on a thread of its own.
+fn watch_signals(signals: &[i32], watch: impl FnOnce(Signals) + Send + 'static) -> Result<(), Failure> {
+    let started = Signals::new(signals).and_then(|signals| std::thread::Builder::new().spawn(move || watch(signals)));
+    started.map(drop).map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))
+}
+
+/// The first signal stops the work cleanly. If that hangs, as on a full pipe, the process still ends.
+fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
     const PATIENCE: Duration = Duration::from_secs(10);
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
-    std::thread::Builder::new().spawn(move || {
+    watch_signals(&[SIGINT, SIGTERM], |mut signals| {
         let Some(signal) = signals.forever().next() else { return };
-        status.note_stop();
-        engine.interrupt();
+        stop();
         let began = std::time::Instant::now();
         while began.elapsed() < PATIENCE && signals.pending().next().is_none() {
             std::thread::sleep(Duration::from_millis(20));
         }
         std::process::exit(128 + signal);
-    })?;
-    Ok(())
+    })
 }

@@ -18,6 +18,10 @@ pub fn say(line: &str) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+pub fn warn(warning: &str) {
+    say(&format!("warning: {warning}"));
+}
+
 #[derive(Clone)]
 pub struct Status {
     engine: Engine,
@@ -37,7 +41,7 @@ impl Status {
             let status = status.clone();
             std::thread::spawn(move || status.refresh());
         }
-        engine.on_warning(move |warning| bar.suspend(|| say(&format!("warning: {warning}"))));
+        engine.on_warning(move |warning| bar.suspend(|| warn(warning)));
         status
     }
 

@@ -1,1 +1,29 @@
-//! PostgreSQL's protocol.
+//! PostgreSQL's protocol, in front of an engine.
+//!
+//! Each connection has a thread and a session of its own. The thread blocks on its socket and in the
+//! engine, so a statement crosses no queue on its way, and a slow client holds up only itself. The
+//! listener's thread watches the others, and interrupts a statement whose client has gone.
+//!
+//! Most statements go to the engine as they are. `command` picks out those that exist only in
+//! PostgreSQL's sessions, and `catalog` rewrites the queries that clients ask of its system tables.
+
+mod catalog;
+mod command;
+mod connection;
+mod copy;
+mod execute;
+mod extended;
+mod failure;
+mod lexer;
+mod listener;
+mod peers;
+mod results;
+mod security;
+mod settings;
+mod startup;
+mod transaction;
+mod values;
+mod wire;
+
+pub use lexer::{is_complete, split};
+pub use listener::{Config, Server};

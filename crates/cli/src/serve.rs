@@ -1,0 +1,65 @@
+//! `tailrace serve`.
+
+use std::env::{self, VarError};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use clap::Args;
+use tailrace::door::{Access, Session, Transaction};
+use tailrace::{Engine, ErrorKind, Format};
+use tailrace_server::{Config, Server};
+
+use crate::{Failure, read_script, status, stop_on_signal};
+
+#[derive(Args)]
+pub struct Options {
+    /// Statements to run before any client is served
+    #[arg(value_name = "INIT.sql")]
+    script: Option<PathBuf>,
+    /// The address; port 0 takes any that is free
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433")]
+    listen: String,
+    /// A folder under which clients may read and write files; may repeat
+    #[arg(long, value_name = "DIR")]
+    allow: Vec<PathBuf>,
+    /// A certificate chain in PEM; every client must then use TLS
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
+pub fn serve(engine: &Engine, options: Options, format: Format) -> Result<(), Failure> {
+    let password = match env::var("TAILRACE_PASSWORD") {
+        Err(VarError::NotUnicode(_)) => return Err(Failure(2, "TAILRACE_PASSWORD is not UTF-8".into())),
+        password => password.ok().filter(|password| !password.is_empty()),
+    };
+    let config =
+        Config { listen: options.listen, password, tls: options.tls_cert.zip(options.tls_key), folders: options.allow };
+    let server = Server::bind(&config)
+        .map_err(|error| Failure(if error.kind() == ErrorKind::Query { 2 } else { 1 }, error.to_string()))?;
+    let (name, sql) = options.script.as_deref().map(read_script).transpose()?.unwrap_or_default();
+
+    let session = Session::open(engine, Access::Operator);
+    session.engine().on_warning(status::warn);
+    let mut script = session.engine().script(&name, &sql)?;
+    let stop = Arc::new(AtomicBool::new(false));
+    let (stopped, operator) = (stop.clone(), session.engine().clone());
+    stop_on_signal(move || {
+        stopped.store(true, Relaxed);
+        operator.interrupt();
+    })?;
+    let initialised = script.try_for_each(|rows| rows?.print(format, io::stdout()).map(drop));
+    if stop.load(Relaxed) {
+        return Ok(());
+    }
+    initialised?;
+    if session.transaction() != Transaction::None {
+        return Err(Failure(1, format!("{name} leaves a transaction open\n  hint: end it with COMMIT")));
+    }
+    status::say(&format!("listening on {}", server.address()));
+    Ok(server.run(&session, &stop)?)
+}

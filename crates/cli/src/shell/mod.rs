@@ -1,0 +1,142 @@
+//! The interactive shell.
+
+mod editing;
+mod live;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use rustyline::error::ReadlineError;
+use rustyline::history::DefaultHistory;
+use rustyline::{CompletionType, Config, Editor};
+use signal_hook::consts::SIGINT;
+use tailrace::door::{Access, Outcome, Session, Transaction};
+use tailrace::{Engine, ErrorKind, Format};
+
+use self::editing::{Editing, Word};
+use crate::status::{self, say};
+use crate::{Failure, watch_signals};
+
+const HISTORY_ENTRIES: usize = 1000;
+const HELP: &str = "\
+End a statement with a semicolon. Tab completes, Ctrl-R searches the history, Ctrl-C cancels, and Ctrl-D leaves.
+  SELECT * FROM 'file.csv' LIMIT 10;    a path in quotes is a table
+  SHOW TABLES;   DESCRIBE t;            what there is
+  SUBSCRIBE v;                          a table or a view, as it changes";
+
+struct Shell<'a> {
+    session: &'a Session,
+    editor: Editor<Editing<'a>, DefaultHistory>,
+    history: Option<PathBuf>,
+    format: Format,
+    cancelled: Arc<AtomicBool>,
+}
+
+/// Reads statements from the terminal and runs them, until the user leaves.
+pub fn converse(engine: &Engine, format: Format) -> Result<(), Failure> {
+    let session = Session::open(engine, Access::Operator);
+    session.engine().on_warning(status::warn);
+    let cancelled = Arc::new(AtomicBool::new(false));
+    let (flag, running) = (cancelled.clone(), session.engine().clone());
+    watch_signals(&[SIGINT], move |mut signals| {
+        for _ in signals.forever() {
+            flag.store(true, Relaxed);
+            running.interrupt();
+        }
+    })?;
+    let history = std::env::home_dir().map(|home| home.join(".tailrace_history"));
+    let talked =
+        editor(&session).and_then(|editor| Shell { session: &session, editor, history, format, cancelled }.run());
+    talked.map_err(|error| Failure(1, format!("cannot use the terminal: {error}")))
+}
+
+fn editor(session: &Session) -> rustyline::Result<Editor<Editing<'_>, DefaultHistory>> {
+    let config = Config::builder().completion_type(CompletionType::List).max_history_size(HISTORY_ENTRIES)?.build();
+    let mut editor = Editor::with_config(config)?;
+    editor.set_helper(Some(Editing(session)));
+    Ok(editor)
+}
+
+impl Shell<'_> {
+    fn run(mut self) -> rustyline::Result<()> {
+        // There is none the first time.
+        let _ = self.history.as_ref().map(|path| self.editor.load_history(path));
+        say(&format!("Tailrace {}. Type help for help.", env!("CARGO_PKG_VERSION")));
+        loop {
+            let prompt = match self.session.transaction() {
+                Transaction::None => "tailrace> ",
+                Transaction::Open => "tailrace*> ",
+                Transaction::Failed => "tailrace!> ",
+            };
+            match self.editor.readline(prompt) {
+                Ok(entry) => match Word::of(&entry) {
+                    Some(Word::Quit) => return Ok(()),
+                    Some(Word::Help) => say(HELP),
+                    None => self.enter(&entry),
+                },
+                Err(ReadlineError::Interrupted) => {}
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                    say("error: the input is not UTF-8");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Runs the statements of an entry, up to the first that fails.
+    fn enter(&mut self, entry: &str) {
+        self.remember(entry);
+        self.cancelled.store(false, Relaxed);
+        for sql in tailrace_server::split(entry) {
+            let began = Instant::now();
+            let message = match self.execute(sql) {
+                Ok(Some(command)) => {
+                    say(&command);
+                    continue;
+                }
+                Ok(None) if !self.cancelled.load(Relaxed) => {
+                    say(&format!("{:.3} s", began.elapsed().as_secs_f64()));
+                    continue;
+                }
+                Err(error) if error.kind() != ErrorKind::Interrupted => {
+                    self.session.fail();
+                    format!("error: {error}")
+                }
+                _ => "cancelled".into(),
+            };
+            return say(&message);
+        }
+    }
+
+    /// Prints a statement's rows, or returns what it did if it has none.
+    fn execute(&mut self, sql: &str) -> tailrace::Result<Option<String>> {
+        match self.session.execute(sql, &[])? {
+            Outcome::Done { command, rows } => {
+                Ok(Some(rows.map_or(command.into(), |rows| format!("{command} {rows}"))))
+            }
+            Outcome::Rows(rows) if rows.updates() && self.format == Format::Table && io::stdout().is_terminal() => {
+                let height = || self.editor.dimensions().map_or(0, |(_, rows)| rows.into());
+                live::show(rows, height).map(|()| None)
+            }
+            Outcome::Rows(rows) => rows.print(self.format, io::stdout()).map(|_| None),
+        }
+    }
+
+    /// An entry that may hold a secret is not kept.
+    fn remember(&mut self, entry: &str) {
+        let folded = entry.to_lowercase();
+        if ["password", "secret"].iter().any(|word| folded.contains(word)) {
+            return;
+        }
+        let added = self.editor.add_history_entry(entry.trim());
+        let saved = added.and_then(|_| self.history.as_ref().map_or(Ok(()), |path| self.editor.append_history(path)));
+        if let Err(error) = saved {
+            status::warn(&format!("the history will not be saved: {error}"));
+            self.history = None;
+        }
+    }
+}

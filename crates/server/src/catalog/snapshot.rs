@@ -1,0 +1,152 @@
+//! The engine's catalog in PostgreSQL's terms, as it is when a query starts.
+
+use arrow::datatypes::{FieldRef, Fields};
+use tailrace::door::{Kind, Relation};
+
+use crate::connection::Connection;
+use crate::lexer;
+use crate::settings::Settings;
+
+/// The numbers of the one role, the one database and the schemas.
+pub const ROLE: u32 = 10;
+pub const DATABASE: u32 = 5;
+pub const PG_CATALOG: u32 = 11;
+pub const PUBLIC: u32 = 2200;
+pub const SCHEMAS: [(u32, &str); 3] = [(PG_CATALOG, "pg_catalog"), (PUBLIC, "public"), (13_000, "information_schema")];
+
+/// Where a class keeps its rows, with a number and a name as an access method.
+pub type Method = (u32, &'static str);
+const MEMORY: Method = (2, "memory");
+const STREAM: Method = (3, "stream");
+const CONNECTOR: Method = (4, "connector");
+/// Clients take this name for an ordinary index.
+pub const BTREE: Method = (403, "btree");
+pub const METHODS: [Method; 4] = [MEMORY, STREAM, CONNECTOR, BTREE];
+
+pub struct Snapshot<'a> {
+    pub classes: Vec<Class>,
+    pub settings: &'a Settings,
+    pub process: i32,
+    pub cursors: Vec<&'a str>,
+}
+
+/// A table, a view or an index.
+pub struct Class {
+    pub oid: u32,
+    pub name: String,
+    /// `r`, `v`, `m` or `i`.
+    pub kind: char,
+    pub method: Option<Method>,
+    pub fields: Fields,
+    pub has_index: bool,
+    /// Of a view.
+    pub query: Option<String>,
+    pub index: Option<Index>,
+}
+
+/// A primary key is an index too, and a constraint with the same number and name.
+pub struct Index {
+    pub table_oid: u32,
+    pub table: String,
+    /// From 1.
+    pub columns: Vec<usize>,
+    pub is_primary: bool,
+}
+
+impl<'a> Snapshot<'a> {
+    pub fn take(connection: &'a Connection) -> Snapshot<'a> {
+        Snapshot {
+            classes: connection.session.relations().iter().flat_map(classes_of).collect(),
+            settings: &connection.settings,
+            process: connection.peer.id,
+            cursors: connection.portals.keys().map(String::as_str).filter(|name| !name.is_empty()).collect(),
+        }
+    }
+
+    /// The tables and views.
+    pub fn relations(&self) -> impl Iterator<Item = &Class> {
+        self.classes.iter().filter(|class| class.index.is_none())
+    }
+
+    pub fn indexes(&self) -> impl Iterator<Item = (&Class, &Index)> {
+        self.classes.iter().filter_map(|class| Some((class, class.index.as_ref()?)))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = (&Class, &Index)> {
+        self.indexes().filter(|(_, index)| index.is_primary)
+    }
+}
+
+fn classes_of(relation: &Relation) -> Vec<Class> {
+    // Each of the engine's numbers gives one to a relation, one to its key and one to an index.
+    let oid = |id: u32, role: u32| id.wrapping_mul(3).wrapping_add(16_384 + role);
+    let index = |own_oid, name, columns: &[usize], is_primary| Class {
+        oid: own_oid,
+        name,
+        kind: 'i',
+        method: Some(BTREE),
+        fields: columns.iter().filter_map(|column| relation.fields.get(*column).cloned()).collect(),
+        has_index: false,
+        query: None,
+        index: Some(Index {
+            table_oid: oid(relation.id, 0),
+            table: relation.name.clone(),
+            columns: columns.iter().map(|column| column + 1).collect(),
+            is_primary,
+        }),
+    };
+    let (kind, method) = match relation.kind {
+        Kind::Table => ('r', Some(MEMORY)),
+        Kind::Stream => ('r', Some(STREAM)),
+        Kind::External => ('r', Some(CONNECTOR)),
+        Kind::View => ('v', None),
+        Kind::MaterializedView => ('m', Some(MEMORY)),
+    };
+    let mut classes: Vec<Class> =
+        relation.indexes.iter().map(|(id, name, columns)| index(oid(*id, 2), name.clone(), columns, false)).collect();
+    if kind == 'r' && !relation.key.is_empty() {
+        classes.push(index(oid(relation.id, 1), format!("{}_pkey", relation.name), &relation.key, true));
+    }
+    classes.push(Class {
+        oid: oid(relation.id, 0),
+        name: relation.name.clone(),
+        kind,
+        method,
+        fields: relation.fields.clone(),
+        has_index: !classes.is_empty(),
+        query: (kind != 'r').then(|| query_of(&relation.sql)),
+        index: None,
+    });
+    classes
+}
+
+/// What follows `AS` in the statement that made a view.
+fn query_of(sql: &str) -> String {
+    let is_whole = lexer::tokens(sql).next().is_some_and(|first| first.is("create"));
+    let start = lexer::tokens(sql).find(|token| is_whole && token.is("as")).map_or(0, |token| token.end());
+    format!("{};", sql[start..].trim().trim_end_matches(';'))
+}
+
+impl Class {
+    /// Its columns, numbered from 1.
+    pub fn columns(&self) -> impl Iterator<Item = (usize, &FieldRef)> {
+        (1..).zip(&self.fields)
+    }
+
+    /// `(a, b)`.
+    pub fn column_list(&self) -> String {
+        format!("({})", self.fields.iter().map(|field| spelt(field.name())).collect::<Vec<_>>().join(", "))
+    }
+
+    /// The statement that PostgreSQL would make this index with.
+    pub fn definition(&self, index: &Index) -> String {
+        let (unique, name) = (if index.is_primary { "UNIQUE " } else { "" }, spelt(&self.name));
+        format!("CREATE {unique}INDEX {name} ON {} USING {} {}", spelt(&index.table), BTREE.1, self.column_list())
+    }
+}
+
+/// A name, in quotes if it needs them.
+pub fn spelt(name: &str) -> String {
+    let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    if is_plain && name.starts_with(|c: char| !c.is_ascii_digit()) { name.into() } else { lexer::quoted_name(name) }
+}

@@ -1,0 +1,284 @@
+//! Tells the statements that the server runs by itself from those that it passes to the engine.
+
+use crate::failure::{Failure, Result, code};
+use crate::lexer::{self, Kind, Token};
+use crate::{catalog, copy, settings};
+
+/// SQL for the engine.
+pub struct Query {
+    pub sql: String,
+    /// The characters that stand before it in the client's text, if it is a part of that.
+    pub before: Option<usize>,
+    pub only_reads: bool,
+    /// Whether it may name a table, a type or a function of PostgreSQL's catalog.
+    pub names_catalog: bool,
+}
+
+pub enum Command {
+    Empty,
+    Engine(Query),
+    Begin(Query),
+    /// `COMMIT` or `ROLLBACK`.
+    End(Query),
+    Savepoint(String),
+    Release(String),
+    RollbackTo(String),
+    /// With no value, the setting goes back to what the connection began with.
+    Set {
+        name: String,
+        value: Option<String>,
+        is_local: bool,
+    },
+    /// The modes of transactions, of which the engine has only one.
+    SetTransaction,
+    ResetAll,
+    Show(String),
+    /// Of one prepared statement, or of all.
+    Deallocate(Option<String>),
+    Discard,
+    Declare {
+        name: String,
+        is_binary: bool,
+        is_held: bool,
+        query: Query,
+    },
+    Fetch {
+        name: String,
+        count: u64,
+        only_moves: bool,
+    },
+    /// Of one cursor, or of all.
+    Close(Option<String>),
+    CopyIn {
+        table: String,
+        columns: Vec<String>,
+        options: copy::Options,
+    },
+    CopyOut(Query, copy::Options),
+}
+
+impl Command {
+    /// Reads the `tokens` of one statement of `sql`, before which there are so many characters.
+    pub fn read(sql: &str, tokens: &[Token], before: usize) -> Result<Command> {
+        let Some(first) = tokens.first() else { return Ok(Command::Empty) };
+        let mut reader = Reader { sql, all: tokens, before, rest: &tokens[1..] };
+        let keyword = if first.kind == Kind::Word { first.value() } else { String::new() };
+        let command = match keyword.as_str() {
+            "begin" | "start" => return Ok(Command::Begin(reader.query(tokens))),
+            "rollback" if tokens.iter().any(|token| token.is("to")) => {
+                reader.take_any(&["work", "transaction"]);
+                reader.expect("to")?;
+                reader.take("savepoint");
+                Some(Command::RollbackTo(reader.name()?))
+            }
+            "commit" | "end" | "rollback" | "abort" => return Ok(Command::End(reader.query(tokens))),
+            "savepoint" => Some(Command::Savepoint(reader.name()?)),
+            "release" => {
+                reader.take("savepoint");
+                Some(Command::Release(reader.name()?))
+            }
+            "set" => reader.set()?,
+            "reset" if reader.take("all") => Some(Command::ResetAll),
+            "reset" => Some(Command::Set { name: reader.setting()?, value: None, is_local: false }),
+            "show" => reader.setting().ok().filter(|name| name == "all" || settings::is_known(name)).map(Command::Show),
+            "deallocate" => {
+                reader.take("prepare");
+                Some(Command::Deallocate(reader.name_or_all()?))
+            }
+            "discard" => reader.expect("all").map(|()| Some(Command::Discard))?,
+            "declare" => Some(reader.declare()?),
+            "fetch" | "move" => Some(reader.fetch(keyword == "move")?),
+            "close" => Some(Command::Close(reader.name_or_all()?)),
+            "copy" => reader.copy()?,
+            _ => None,
+        };
+        match command {
+            Some(_) if !reader.rest.is_empty() => Err(reader.expected("the end of the statement")),
+            Some(command) => Ok(command),
+            None => Ok(Command::Engine(reader.query(tokens))),
+        }
+    }
+}
+
+pub struct Reader<'a> {
+    sql: &'a str,
+    all: &'a [Token<'a>],
+    before: usize,
+    pub rest: &'a [Token<'a>],
+}
+
+impl Reader<'_> {
+    pub fn take(&mut self, text: &str) -> bool {
+        self.rest.first().is_some_and(|next| next.is(text)) && self.rest.split_off_first().is_some()
+    }
+
+    fn take_any(&mut self, texts: &[&str]) -> bool {
+        texts.iter().any(|text| self.take(text))
+    }
+
+    /// Takes all of these words, or none.
+    fn take_all(&mut self, words: &[&str]) -> bool {
+        let found = self.rest.len() >= words.len() && self.rest.iter().zip(words).all(|(token, word)| token.is(word));
+        self.rest = &self.rest[if found { words.len() } else { 0 }..];
+        found
+    }
+
+    pub fn expect(&mut self, text: &str) -> Result<()> {
+        if self.take(text) { Ok(()) } else { Err(self.expected(&text.to_uppercase())) }
+    }
+
+    fn expected(&self, what: &str) -> Failure {
+        let found = self.rest.first().map_or("the end", |token| token.text);
+        Failure::new(code::SYNTAX, format!("syntax error: expected {what}, found {found}"))
+    }
+
+    /// The next token's value, if it is of one of these kinds.
+    pub fn take_kind(&mut self, kinds: &[Kind]) -> Option<String> {
+        self.rest.first().filter(|next| kinds.contains(&next.kind))?;
+        self.rest.split_off_first().map(Token::value)
+    }
+
+    pub fn name(&mut self) -> Result<String> {
+        self.take_kind(&[Kind::Word, Kind::Name]).ok_or_else(|| self.expected("a name"))
+    }
+
+    fn name_or_all(&mut self) -> Result<Option<String>> {
+        if self.take("all") { Ok(None) } else { self.name().map(Some) }
+    }
+
+    pub fn value(&mut self) -> Result<String> {
+        let sign = if self.take("-") { "-" } else { "" };
+        let value = self.take_kind(&[Kind::Word, Kind::Name, Kind::Text, Kind::Number]);
+        value.map(|value| format!("{sign}{value}")).ok_or_else(|| self.expected("a value"))
+    }
+
+    /// One item or more, between commas.
+    fn list(&mut self, item: fn(&mut Self) -> Result<String>) -> Result<Vec<String>> {
+        let mut items = vec![item(self)?];
+        while self.take(",") {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    fn query(&self, tokens: &[Token]) -> Query {
+        const READING: [&str; 10] =
+            ["select", "with", "values", "from", "(", "subscribe", "show", "describe", "desc", "explain"];
+        let first = tokens.first().unwrap_or(&self.all[0]);
+        Query {
+            sql: lexer::text_of(self.sql, tokens).into(),
+            before: Some(self.before + self.sql[self.all[0].start..first.start].chars().count()),
+            only_reads: READING.iter().any(|word| first.is(word)),
+            names_catalog: READING[..5].iter().any(|word| first.is(word)) && catalog::is_named_in(tokens),
+        }
+    }
+
+    fn reading_query(&self, tokens: &[Token]) -> Result<Query> {
+        let query = self.query(tokens);
+        if query.only_reads { Ok(query) } else { Err(Failure::new(code::SYNTAX, "expected a SELECT or a SUBSCRIBE")) }
+    }
+
+    /// The name of a setting, some of which have a spelling of their own.
+    fn setting(&mut self) -> Result<String> {
+        let spellings: [(&[&str], &str); 6] = [
+            (&["time", "zone"], "timezone"),
+            (&["time_zone"], "timezone"),
+            (&["transaction", "isolation", "level"], "transaction_isolation"),
+            (&["session", "authorization"], "session_authorization"),
+            (&["names"], "client_encoding"),
+            (&["schema"], "search_path"),
+        ];
+        match spellings.into_iter().find(|(words, _)| self.take_all(words)) {
+            Some((_, name)) => Ok(name.into()),
+            None => self.name().map(|name| name.to_lowercase()),
+        }
+    }
+
+    /// The engine's own settings are left to it.
+    fn set(&mut self) -> Result<Option<Command>> {
+        let is_local = self.take("local");
+        let has_scope = is_local || self.take("session");
+        if self.take_any(&["transaction", "characteristics"]) {
+            self.rest = &[];
+            return Ok(Some(Command::SetTransaction));
+        }
+        let Some(name) = self.setting().ok().filter(|name| has_scope || settings::is_known(name)) else {
+            return Ok(None);
+        };
+        self.take_any(&["=", "to"]);
+        let value = if self.take_any(&["default", "local"]) { None } else { Some(self.list(Self::value)?.join(", ")) };
+        Ok(Some(Command::Set { name, value, is_local }))
+    }
+
+    fn declare(&mut self) -> Result<Command> {
+        let (name, is_binary) = (self.name()?, self.take("binary"));
+        self.take_any(&["asensitive", "insensitive"]);
+        self.take_all(&["no", "scroll"]);
+        if self.take("scroll") {
+            return Err(Failure::unsupported("a cursor that scrolls"));
+        }
+        self.expect("cursor")?;
+        let is_held = !self.take_all(&["without", "hold"]) && self.take_all(&["with", "hold"]);
+        self.expect("for")?;
+        let tokens = std::mem::take(&mut self.rest);
+        Ok(Command::Declare { name, is_binary, is_held, query: self.reading_query(tokens)? })
+    }
+
+    fn fetch(&mut self, only_moves: bool) -> Result<Command> {
+        self.take_any(&["next", "forward"]);
+        if self.rest.len() > 1 && self.take_any(&["prior", "first", "last", "absolute", "relative", "backward", "-"]) {
+            return Err(Failure::unsupported("a cursor that scrolls").hint("write FETCH count FROM cursor"));
+        }
+        let count = match self.take_kind(&[Kind::Number]) {
+            Some(digits) => digits.parse().map_err(|_| Failure::new(code::SYNTAX, format!("{digits} is no count")))?,
+            None if self.take("all") => u64::MAX,
+            None => 1,
+        };
+        self.take_any(&["from", "in"]);
+        Ok(Command::Fetch { name: self.name()?, count, only_moves })
+    }
+
+    /// `COPY` to and from files is left to the engine.
+    fn copy(&mut self) -> Result<Option<Command>> {
+        let mut depth = 0;
+        let direction = self.rest.iter().position(|token| {
+            depth += i32::from(token.is("(")) - i32::from(token.is(")"));
+            depth == 0 && (token.is("from") || token.is("to"))
+        });
+        let (source, after) = self.rest.split_at(direction.unwrap_or(0));
+        self.rest = after;
+        let is_in = self.take_all(&["from", "stdin"]);
+        if !is_in && !self.take_all(&["to", "stdout"]) {
+            return Ok(None);
+        }
+        let options = copy::Options::read(self)?;
+        if let [open, query @ .., close] = source
+            && open.is("(")
+            && close.is(")")
+            && !is_in
+        {
+            return Ok(Some(Command::CopyOut(self.reading_query(query)?, options)));
+        }
+        let mut source = Reader { rest: source, ..*self };
+        let (table, columns) = source.table_and_columns()?;
+        if is_in {
+            return Ok(Some(Command::CopyIn { table, columns, options }));
+        }
+        let columns: Vec<String> = columns.iter().map(|name| lexer::quoted_name(name)).collect();
+        let columns = if columns.is_empty() { "*".into() } else { columns.join(", ") };
+        let sql = format!("SELECT {columns} FROM {}", lexer::quoted_name(&table));
+        Ok(Some(Command::CopyOut(Query { sql, before: None, only_reads: true, names_catalog: false }, options)))
+    }
+
+    fn table_and_columns(&mut self) -> Result<(String, Vec<String>)> {
+        let (mut table, mut columns) = (self.name()?, vec![]);
+        if table == "public" && self.take(".") {
+            table = self.name()?;
+        }
+        if self.take("(") {
+            columns = self.list(Self::name)?;
+            self.expect(")")?;
+        }
+        if self.rest.is_empty() { Ok((table, columns)) } else { Err(self.expected("FROM or TO")) }
+    }
+}

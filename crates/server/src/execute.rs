@@ -1,0 +1,218 @@
+//! Runs a statement in two steps, for both protocols: it is started, and then its rows are sent.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::datatypes::SchemaRef;
+use pgwire::messages::extendedquery::PortalSuspended;
+use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
+use tailrace::door::{Description, Outcome, Parameter, Transaction};
+
+use crate::command::{Command, Query};
+use crate::connection::Connection;
+use crate::extended::Portal;
+use crate::failure::{Failure, Result, code};
+use crate::results::{Cursor, Formats, Layout};
+use crate::{catalog, settings};
+
+/// What is left of a statement that has started.
+pub enum State {
+    Empty,
+    /// Only its tag.
+    Done(String),
+    /// Its rows, and the first word of its tag.
+    Rows(Cursor, &'static str),
+    /// So many rows of a cursor.
+    Fetch(String, u64),
+}
+
+impl Connection<'_> {
+    /// Does all of a command but send its rows. `more_follow` says that its round may have other statements.
+    pub fn start(&mut self, command: &Command, parameters: &[Parameter], more_follow: bool) -> Result<State> {
+        if !matches!(command, Command::Empty | Command::End(_) | Command::RollbackTo(_)) {
+            self.refuse_if_failed()?;
+        }
+        let tag = match command {
+            Command::Empty => return Ok(State::Empty),
+            Command::Engine(query) => {
+                if !query.only_reads {
+                    self.before_write(more_follow)?;
+                }
+                return self.run_query(query, parameters);
+            }
+            Command::Begin(query) => return self.begin(query),
+            Command::End(query) => return self.end(query),
+            Command::Savepoint(name) => self.savepoint(name).map(|()| "SAVEPOINT")?,
+            Command::Release(name) => self.release(name).map(|()| "RELEASE")?,
+            Command::RollbackTo(name) => self.rollback_to(name).map(|()| "ROLLBACK")?,
+            Command::Set { name, value, is_local } => {
+                self.set(name, value.as_deref(), *is_local)?;
+                if value.is_some() { "SET" } else { "RESET" }
+            }
+            Command::SetTransaction => "SET",
+            Command::ResetAll => self.settings.reset_all(&self.session).map(|()| "RESET")?,
+            Command::Show(name) => return Ok(State::Rows(Cursor::known(self.show(name)?), "SHOW")),
+            Command::Deallocate(Some(name)) => {
+                self.statement(name)?;
+                self.statements.remove(name);
+                "DEALLOCATE"
+            }
+            Command::Deallocate(None) => {
+                self.statements.clear();
+                "DEALLOCATE ALL"
+            }
+            Command::Discard => self.discard().map(|()| "DISCARD ALL")?,
+            Command::Declare { name, is_binary, is_held, query } => {
+                if !is_held && more_follow {
+                    self.begin_implicitly()?;
+                } else if !is_held {
+                    self.require_transaction("a cursor without WITH HOLD")?;
+                }
+                self.check_new_portal(name)?;
+                let state = State::Rows(self.open_cursor(query, parameters)?, "SELECT");
+                self.portals.insert(name.clone(), Portal::cursor(state, *is_binary, *is_held));
+                "DECLARE CURSOR"
+            }
+            Command::Fetch { name, count, only_moves: false } => return Ok(State::Fetch(name.clone(), *count)),
+            Command::Fetch { name, count, only_moves: true } => {
+                return Ok(State::Done(format!("MOVE {}", self.fetch(name, *count, &Layout::Nothing)?)));
+            }
+            Command::Close(Some(name)) => self.take_portal(name).map(|_| "CLOSE CURSOR")?,
+            Command::Close(None) => {
+                self.portals.clear();
+                "CLOSE CURSOR ALL"
+            }
+            Command::CopyIn { table, columns, options } => {
+                self.before_write(more_follow)?;
+                return Ok(State::Done(format!("COPY {}", self.copy_in(table, columns, options)?)));
+            }
+            Command::CopyOut(query, options) => {
+                let cursor = self.open_cursor(query, parameters)?;
+                return Ok(State::Done(format!("COPY {}", self.copy_out(cursor, options)?)));
+            }
+        };
+        Ok(State::Done(tag.into()))
+    }
+
+    /// Sends rows, up to a `limit`, and then the tag, or word that there are more.
+    pub fn proceed(&mut self, state: &mut State, formats: &Formats, limit: Option<u64>) -> Result<()> {
+        let tag = match state {
+            State::Empty => return self.wire.send(EmptyQueryResponse::new()),
+            State::Done(tag) => tag.clone(),
+            State::Fetch(name, count) => format!("FETCH {}", self.fetch(name, *count, &Layout::Rows(formats))?),
+            State::Rows(cursor, word) => {
+                if cursor.is_endless && limit.is_none() && self.settings.get("application_name")?.1 == "psql" {
+                    let warning = Failure::new(code::WARNING, "this result never ends, and psql waits for its end");
+                    self.warn(warning.hint("press Ctrl-C, and write COPY (...) TO STDOUT to see rows as they come"))?;
+                }
+                let count = self.send_rows(cursor, limit, &Layout::Rows(formats))?;
+                if !cursor.has_ended() {
+                    return self.wire.send(PortalSuspended::new());
+                }
+                if *word == "SHOW" { word.to_string() } else { format!("{word} {count}") }
+            }
+        };
+        self.send_warnings()?;
+        self.wire.send(CommandComplete::new(tag))
+    }
+
+    pub fn run_query(&mut self, query: &Query, parameters: &[Parameter]) -> Result<State> {
+        let (sql, before) = self.for_engine(query, parameters)?;
+        Ok(match self.session.execute(&sql, parameters).map_err(|error| Failure::from(error).within(&sql, before))? {
+            Outcome::Rows(rows) => State::Rows(Cursor::running(rows), "SELECT"),
+            Outcome::Done { command: "INSERT", rows } => State::Done(format!("INSERT 0 {}", rows.unwrap_or(0))),
+            Outcome::Done { command, rows: Some(rows) } => State::Done(format!("{command} {rows}")),
+            Outcome::Done { command, rows: None } => State::Done(command.into()),
+        })
+    }
+
+    pub fn describe_query(&self, query: &Query) -> Result<Description> {
+        let (sql, before) = self.for_engine(query, &[])?;
+        self.session.describe(&sql).map_err(|error| Failure::from(error).within(&sql, before))
+    }
+
+    /// A query as the engine takes it, and the characters before it if it is still the client's own text.
+    fn for_engine<'q>(&self, query: &'q Query, parameters: &[Parameter]) -> Result<(Cow<'q, str>, Option<usize>)> {
+        let rewritten = if query.names_catalog { catalog::prepare(&query.sql, parameters, self)? } else { None };
+        Ok(rewritten.map_or((Cow::Borrowed(&query.sql), query.before), |sql| (Cow::Owned(sql), None)))
+    }
+
+    fn open_cursor(&mut self, query: &Query, parameters: &[Parameter]) -> Result<Cursor> {
+        match self.run_query(query, parameters)? {
+            State::Rows(cursor, _) => Ok(cursor),
+            _ => Err(Failure::new(code::SYNTAX, "the statement gives no rows")),
+        }
+    }
+
+    /// The columns of a statement that has started, if it has any.
+    pub fn schema_of(&self, state: &State) -> Result<Option<SchemaRef>> {
+        match state {
+            State::Rows(cursor, _) => Ok(Some(cursor.schema.clone())),
+            State::Fetch(name, _) => self.cursor_schema(name).map(Some),
+            State::Empty | State::Done(_) => Ok(None),
+        }
+    }
+
+    pub fn cursor_schema(&self, name: &str) -> Result<SchemaRef> {
+        match self.portals.get(name).and_then(|portal| portal.state.as_ref()) {
+            Some(State::Rows(cursor, _)) => Ok(cursor.schema.clone()),
+            _ => Err(no_cursor(name)),
+        }
+    }
+
+    /// The formats of a simple query's result: text, but from a cursor that was declared binary.
+    pub fn formats_of(&self, command: &Command) -> Formats {
+        match command {
+            Command::Fetch { name, .. } if let Some(portal) = self.portals.get(name) => portal.formats.clone(),
+            _ => Formats::default(),
+        }
+    }
+
+    /// A cursor that fails is closed.
+    fn fetch(&mut self, name: &str, count: u64, layout: &Layout) -> Result<u64> {
+        let mut portal = self.take_portal(name)?;
+        let Some(State::Rows(cursor, _)) = &mut portal.state else { return Err(no_cursor(name)) };
+        let sent = self.send_rows(cursor, Some(count), layout)?;
+        self.portals.insert(name.into(), portal);
+        Ok(sent)
+    }
+
+    pub fn take_portal(&mut self, name: &str) -> Result<Portal> {
+        self.portals.remove(name).ok_or_else(|| no_cursor(name))
+    }
+
+    /// Changes a setting of PostgreSQL's or of the engine's.
+    pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
+        match value {
+            _ if name == "time_zone" => self.settings.set("timezone", value, is_local, &self.session),
+            _ if settings::is_known(name) => self.settings.set(name, value, is_local, &self.session),
+            Some(value) if !is_local => Ok(self.session.engine().set(name, value)?),
+            _ => Err(Failure::unsupported(&format!("RESET or SET LOCAL of {name}")).hint("SET it, or DISCARD ALL")),
+        }
+    }
+
+    pub fn show(&self, name: &str) -> Result<RecordBatch> {
+        let columns = if name == "all" {
+            let (names, values) = self.settings.all().unzip();
+            vec![("name", names), ("setting", values)]
+        } else {
+            self.settings.get(name).map(|(name, value)| vec![(name, vec![value])])?
+        };
+        let column = |(name, texts): (_, Vec<&str>)| (name, Arc::new(StringArray::from(texts)) as ArrayRef);
+        Ok(RecordBatch::try_from_iter(columns.into_iter().map(column))?)
+    }
+
+    fn discard(&mut self) -> Result<()> {
+        if self.session.transaction() != Transaction::None {
+            return Err(Failure::new(code::IN_TRANSACTION, "DISCARD ALL cannot run inside a transaction"));
+        }
+        self.statements.clear();
+        self.portals.clear();
+        self.renew_session()
+    }
+}
+
+fn no_cursor(name: &str) -> Failure {
+    Failure::new(code::NO_CURSOR, format!("cursor \"{name}\" does not exist"))
+}

@@ -1,0 +1,177 @@
+//! PostgreSQL's own settings, which clients set and show. The engine's are in the session.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tailrace::door::Session;
+use tailrace_plan::{settings as engine_settings, types};
+
+use crate::failure::{Failure, Result, code};
+
+/// The release of PostgreSQL that clients should take the server for, and what it is.
+pub const VERSION: &str = concat!("15.0 (Tailrace ", env!("CARGO_PKG_VERSION"), ")");
+
+enum Takes {
+    Nothing,
+    Anything,
+    /// Only ways to spell what it already is: values that start with one of these.
+    Only(&'static [&'static str]),
+}
+
+use Takes::{Anything, Nothing, Only};
+
+/// Each setting's name, first value, what it may be set to, and whether clients are told when it changes.
+const SETTINGS: &[(&str, &str, Takes, bool)] = &[
+    ("application_name", "", Anything, true),
+    ("bytea_output", "hex", Only(&["hex"]), false),
+    ("client_encoding", "UTF8", Only(&["utf8", "utf-8", "unicode", "sql_ascii"]), true),
+    ("client_min_messages", "notice", Anything, false),
+    ("DateStyle", "ISO, MDY", Only(&["iso"]), true),
+    ("default_table_access_method", "memory", Nothing, false),
+    ("default_transaction_isolation", "read committed", Only(&["read committed"]), false),
+    ("default_transaction_read_only", "off", Only(&["off", "false"]), true),
+    ("extra_float_digits", "1", Anything, false),
+    ("idle_in_transaction_session_timeout", "0", Only(&["0"]), false),
+    ("in_hot_standby", "off", Nothing, true),
+    ("integer_datetimes", "on", Nothing, true),
+    ("IntervalStyle", "postgres", Only(&["postgres"]), true),
+    ("is_superuser", "off", Nothing, true),
+    ("lock_timeout", "0", Anything, false),
+    ("max_identifier_length", "63", Nothing, false),
+    ("max_index_keys", "32", Nothing, false),
+    ("search_path", "public", Anything, false),
+    ("server_encoding", "UTF8", Nothing, true),
+    ("server_version", VERSION, Nothing, true),
+    ("server_version_num", "150000", Nothing, false),
+    ("session_authorization", "", Nothing, true),
+    ("standard_conforming_strings", "on", Only(&["on", "true"]), true),
+    ("statement_timeout", "0", Anything, false),
+    ("TimeZone", "UTC", Anything, true),
+    ("transaction_isolation", "read committed", Only(&["read committed"]), false),
+    ("transaction_read_only", "off", Only(&["off", "false"]), false),
+];
+
+fn position(name: &str) -> Result<usize> {
+    let found = SETTINGS.iter().position(|(known, ..)| known.eq_ignore_ascii_case(name));
+    found.ok_or_else(|| {
+        Failure::new(code::NO_OBJECT, format!("\"{name}\" is no setting of PostgreSQL's that Tailrace has"))
+    })
+}
+
+pub fn is_known(name: &str) -> bool {
+    position(name).is_ok()
+}
+
+/// The name of a session's time zone.
+pub fn time_zone_of(session: &Session) -> tailrace::Result<String> {
+    let schema = session.describe("SELECT CAST(NULL AS TIMESTAMPTZ)")?.schema;
+    let zone = schema.and_then(|schema| types::zone_of(schema.field(0).data_type()));
+    Ok(zone.map_or("UTC", |zone| zone.name()).into())
+}
+
+/// One connection's values, in the order of [`SETTINGS`].
+pub struct Settings {
+    pub user: String,
+    pub database: String,
+    pub statement_timeout: Option<Duration>,
+    values: Vec<String>,
+    initial: Vec<String>,
+    /// What `SET LOCAL` has covered until the transaction ends.
+    covered: HashMap<usize, String>,
+    /// The settings whose values the client has yet to be told.
+    unreported: Vec<usize>,
+}
+
+impl Settings {
+    pub fn new(user: String, database: String, time_zone: &str) -> Settings {
+        let first = |(name, value, ..): &(&str, &str, Takes, bool)| match *name {
+            "session_authorization" => user.clone(),
+            "TimeZone" => time_zone.into(),
+            _ => value.to_string(),
+        };
+        let values: Vec<String> = SETTINGS.iter().map(first).collect();
+        Settings {
+            user,
+            database,
+            statement_timeout: None,
+            initial: values.clone(),
+            values,
+            covered: HashMap::new(),
+            unreported: (0..SETTINGS.len()).collect(),
+        }
+    }
+
+    /// Makes the present values those that `RESET` goes back to.
+    pub fn keep(&mut self) {
+        self.initial.clone_from(&self.values);
+    }
+
+    /// A setting's name as PostgreSQL spells it, and its value.
+    pub fn get(&self, name: &str) -> Result<(&'static str, &str)> {
+        position(name).map(|at| (SETTINGS[at].0, self.values[at].as_str()))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        SETTINGS.iter().zip(&self.values).map(|((name, ..), value)| (*name, value.as_str()))
+    }
+
+    /// Changes a setting. With no value, it goes back to its first.
+    pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool, session: &Session) -> Result<()> {
+        const MAX_VALUE_BYTES: usize = 1000;
+        let at = position(name)?;
+        let (name, fixed, takes, _) = &SETTINGS[at];
+        let value = match (takes, value) {
+            (Nothing, _) => return Err(Failure::new(code::FIXED_SETTING, format!("{name} cannot be changed"))),
+            (_, None) => self.initial[at].clone(),
+            (Anything, Some(value)) if value.len() <= MAX_VALUE_BYTES && !value.contains('\0') => value.into(),
+            (Anything, _) => return Err(Failure::new(code::BAD_SETTING, format!("that is no value for {name}"))),
+            (Only(starts), Some(value)) if starts.iter().any(|start| value.to_lowercase().starts_with(start)) => {
+                fixed.to_string()
+            }
+            (Only(_), _) => return Err(Failure::new(code::BAD_SETTING, format!("{name} can only be '{fixed}'"))),
+        };
+        let old = self.apply(at, value, session)?;
+        if is_local {
+            self.covered.entry(at).or_insert(old);
+        } else {
+            self.covered.remove(&at);
+        }
+        Ok(())
+    }
+
+    pub fn reset_all(&mut self, session: &Session) -> Result<()> {
+        self.covered.clear();
+        (0..SETTINGS.len()).try_for_each(|at| self.apply(at, self.initial[at].clone(), session).map(drop))
+    }
+
+    /// Undoes every `SET LOCAL`.
+    pub fn uncover(&mut self, session: &Session) -> Result<()> {
+        std::mem::take(&mut self.covered).into_iter().try_for_each(|(at, old)| self.apply(at, old, session).map(drop))
+    }
+
+    /// Returns the value that there was.
+    fn apply(&mut self, at: usize, mut value: String, session: &Session) -> Result<String> {
+        match SETTINGS[at].0 {
+            "TimeZone" => {
+                value = engine_settings::parse_zone(&value)?.name().into();
+                session.engine().set("time_zone", &value)?;
+            }
+            name @ "statement_timeout" => {
+                let unit = if value.bytes().all(|byte| byte.is_ascii_digit()) { " ms" } else { "" };
+                let nanos = engine_settings::timeout(name, &format!("{value}{unit}"))?;
+                self.statement_timeout = nanos.and_then(|nanos| nanos.try_into().ok()).map(Duration::from_nanos);
+            }
+            _ => {}
+        }
+        if value != self.values[at] && !self.unreported.contains(&at) {
+            self.unreported.push(at);
+        }
+        Ok(std::mem::replace(&mut self.values[at], value))
+    }
+
+    /// The names and values that the client must now be told.
+    pub fn take_reports(&mut self) -> Vec<(String, String)> {
+        let reported = self.unreported.drain(..).filter(|at| SETTINGS[*at].3);
+        reported.map(|at| (SETTINGS[at].0.into(), self.values[at].clone())).collect()
+    }
+}

@@ -1,0 +1,129 @@
+//! What PostgreSQL's transactions have that the engine's lack: implicit blocks and savepoints.
+//!
+//! The statements of one simple query, or those up to one Sync, are a transaction. It is begun only
+//! when a write has more behind it, since one statement is atomic by itself.
+
+use tailrace::door::Transaction;
+
+use crate::command::Query;
+use crate::connection::Connection;
+use crate::execute::State;
+use crate::failure::{Failure, Result, code};
+
+const MAX_SAVEPOINTS: usize = 1000;
+
+/// The open transaction.
+#[derive(Default)]
+pub struct Block {
+    /// Whether the server began it, and so must end it.
+    is_implicit: bool,
+    /// The statements in it that may have written.
+    writes: u64,
+    /// Each with the count of writes before it.
+    savepoints: Vec<(String, u64)>,
+}
+
+impl Connection<'_> {
+    /// Opens a transaction until the round's end, unless one is open.
+    pub fn begin_implicitly(&mut self) -> Result<()> {
+        if self.session.transaction() == Transaction::None {
+            self.session.execute("BEGIN", &[])?;
+            self.block = Block { is_implicit: true, ..Block::default() };
+        }
+        Ok(())
+    }
+
+    pub fn before_write(&mut self, more_follow: bool) -> Result<()> {
+        if more_follow {
+            self.begin_implicitly()?;
+        }
+        self.block.writes += 1;
+        Ok(())
+    }
+
+    pub fn begin(&mut self, query: &Query) -> Result<State> {
+        match self.session.transaction() {
+            Transaction::None => {
+                self.block = Block::default();
+                return self.run_query(query, &[]);
+            }
+            _ if std::mem::take(&mut self.block.is_implicit) => {}
+            _ => self.warn(Failure::new(code::IN_TRANSACTION, "there is already a transaction in progress"))?,
+        }
+        Ok(State::Done("BEGIN".into()))
+    }
+
+    pub fn end(&mut self, query: &Query) -> Result<State> {
+        let ended = self.run_query(query, &[]);
+        self.tidy().and(ended)
+    }
+
+    /// Ends a round. An implicit transaction commits, which rolls it back if it has failed.
+    pub fn settle(&mut self) -> Result<()> {
+        let ended = match std::mem::take(&mut self.block.is_implicit) {
+            true => self.session.execute("COMMIT", &[]).map(drop).map_err(Failure::from),
+            false => Ok(()),
+        };
+        self.tidy().and(ended)
+    }
+
+    /// Drops what lasts only as long as a transaction, if none is open.
+    fn tidy(&mut self) -> Result<()> {
+        if self.session.transaction() != Transaction::None {
+            return Ok(());
+        }
+        self.block = Block::default();
+        self.portals.retain(|_, portal| portal.is_held);
+        self.settings.uncover(&self.session)
+    }
+
+    pub fn require_transaction(&self, what: &str) -> Result<()> {
+        match self.session.transaction() {
+            Transaction::None => {
+                Err(Failure::new(code::NO_TRANSACTION, format!("{what} needs a transaction")).hint("write BEGIN first"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn refuse_if_failed(&self) -> Result<()> {
+        let message = "current transaction is aborted, commands ignored until end of transaction block";
+        match self.session.transaction() {
+            Transaction::Failed => Err(Failure::new(code::FAILED_TRANSACTION, message)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.require_transaction("SAVEPOINT")?;
+        if self.block.savepoints.len() >= MAX_SAVEPOINTS {
+            return Err(Failure::new(code::LIMIT, format!("a transaction has {MAX_SAVEPOINTS} savepoints at most")));
+        }
+        self.block.savepoints.push((name.into(), self.block.writes));
+        Ok(())
+    }
+
+    pub fn release(&mut self, name: &str) -> Result<()> {
+        self.find_savepoint(name).map(|at| self.block.savepoints.truncate(at))
+    }
+
+    /// The engine undoes all of a transaction or nothing, so this works where one of those is right.
+    pub fn rollback_to(&mut self, name: &str) -> Result<()> {
+        let at = self.find_savepoint(name)?;
+        let writes = self.block.savepoints[at].1;
+        if writes == 0 {
+            self.session.execute("ROLLBACK", &[])?;
+            self.session.execute("BEGIN", &[])?;
+        } else if writes != self.block.writes || self.session.transaction() == Transaction::Failed {
+            return Err(Failure::unsupported("undoing a part of a transaction's writes").hint("ROLLBACK all of it"));
+        }
+        self.block.writes = writes;
+        self.block.savepoints.truncate(at + 1);
+        Ok(())
+    }
+
+    fn find_savepoint(&self, name: &str) -> Result<usize> {
+        let found = self.block.savepoints.iter().rposition(|(known, _)| known == name);
+        found.ok_or_else(|| Failure::new(code::NO_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
+    }
+}

@@ -1,0 +1,148 @@
+//! Messages over a blocking socket, with or without TLS.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use bytes::BytesMut;
+use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage};
+use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, ServerConnection, Stream};
+
+use crate::failure::{Failure, Result, code};
+
+/// The longest message from a client that has not logged in.
+const MAX_LOGIN_BYTES: usize = 10_000;
+/// The longest from one that has.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// How much is read at once, and how much output may wait for more.
+const BUFFER_BYTES: usize = 64 << 10;
+
+pub struct Wire {
+    socket: Arc<TcpStream>,
+    tls: Option<Box<ServerConnection>>,
+    /// Which messages may come next.
+    pub context: DecodeContext,
+    most_bytes: usize,
+    chunk: Vec<u8>,
+    input: BytesMut,
+    output: Vec<u8>,
+}
+
+impl Wire {
+    pub fn new(socket: Arc<TcpStream>) -> Wire {
+        Wire {
+            socket,
+            tls: None,
+            context: DecodeContext::default(),
+            most_bytes: MAX_LOGIN_BYTES,
+            chunk: vec![0; BUFFER_BYTES],
+            input: BytesMut::new(),
+            output: vec![],
+        }
+    }
+
+    /// Sends what waits, and encrypts all that follows.
+    pub fn encrypt(&mut self, config: Arc<ServerConfig>) -> Result<()> {
+        // Whoever sent these bytes, they must not pass for a part of the encrypted session.
+        if !self.input.is_empty() {
+            return Err(Failure::fatal(code::PROTOCOL_VIOLATION, "plain text came after the request for TLS"));
+        }
+        self.flush()?;
+        self.tls = Some(ServerConnection::new(config).map_err(io::Error::other)?.into());
+        Ok(())
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    /// Takes long messages from now on.
+    pub fn trust(&mut self) {
+        self.most_bytes = MAX_MESSAGE_BYTES;
+    }
+
+    /// The type of the next message, if it has begun to arrive.
+    pub fn next_type(&self) -> Option<u8> {
+        self.input.first().copied()
+    }
+
+    /// The next message. All output is sent before it is waited for.
+    pub fn receive(&mut self) -> Result<PgWireFrontendMessage> {
+        loop {
+            self.check_next()?;
+            if let Some(message) = PgWireFrontendMessage::decode(&mut self.input, &self.context)? {
+                return Ok(message);
+            }
+            self.flush()?;
+            let read = match &mut self.tls {
+                Some(tls) => Stream::new(&mut **tls, &mut &*self.socket).read(&mut self.chunk),
+                None => (&*self.socket).read(&mut self.chunk),
+            };
+            match read {
+                Ok(0) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                Ok(count) => self.input.extend_from_slice(&self.chunk[..count]),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Refuses a message that is too long before it is read, and SQL that the decoder would mend in silence.
+    fn check_next(&self) -> Result<()> {
+        let start = usize::from(!self.context.awaiting_frontend_startup);
+        let Some(length) = self.input.get(start..).and_then(<[u8]>::first_chunk) else { return Ok(()) };
+        let length = u32::from_be_bytes(*length) as usize;
+        if length > self.most_bytes {
+            let message = format!("a message is longer than the limit of {} bytes", self.most_bytes);
+            return Err(Failure::fatal(code::PROTOCOL_VIOLATION, message));
+        }
+        if let ([b'Q' | b'P'], Some(body)) = (&self.input[..start], self.input.get(5..=length))
+            && body.split(|byte| *byte == 0).take(2).any(|text| str::from_utf8(text).is_err())
+        {
+            return Err(Failure::fatal(code::BAD_ENCODING, "the SQL is not UTF-8"));
+        }
+        Ok(())
+    }
+
+    /// Adds a message to the output.
+    pub fn send(&mut self, message: impl Message) -> Result<()> {
+        let mut encoded = BytesMut::new();
+        message.encode(&mut encoded)?;
+        self.output.extend_from_slice(&encoded);
+        self.flush_if_full()
+    }
+
+    /// Adds a message of this type, whose body is written in place.
+    pub fn send_with(&mut self, message_type: u8, body: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
+        let start = self.output.len();
+        self.output.extend([message_type, 0, 0, 0, 0]);
+        body(&mut self.output);
+        let Ok(length) = i32::try_from(self.output.len() - start - 1) else {
+            self.output.truncate(start);
+            return Err(Failure::new(code::LIMIT, "a row is longer than the limit of 2 GB"));
+        };
+        self.output[start + 1..start + 5].copy_from_slice(&length.to_be_bytes());
+        self.flush_if_full()
+    }
+
+    fn flush_if_full(&mut self) -> Result<()> {
+        if self.output.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        if self.output.is_empty() {
+            return Ok(());
+        }
+        let mut socket = &*self.socket;
+        let written = match &mut self.tls {
+            Some(tls) => {
+                let mut stream = Stream::new(&mut **tls, &mut socket);
+                stream.write_all(&self.output).and_then(|()| stream.flush())
+            }
+            None => socket.write_all(&self.output),
+        };
+        self.output.clear();
+        self.output.shrink_to(2 * BUFFER_BYTES);
+        Ok(written?)
+    }
+}
