@@ -5,6 +5,7 @@ use arrow::datatypes::{Schema, SchemaRef};
 use pgwire::messages::data::{FieldDescription, RowDescription};
 use tailrace::Rows;
 use tailrace::door::Polled;
+use tailrace_plan::functions::cast;
 use tailrace_plan::types;
 
 use crate::connection::Connection;
@@ -142,7 +143,13 @@ impl Connection<'_> {
             Layout::Copy(options) => (b'd', &Formats::all(options.format == copy::Format::Binary)),
             Layout::Nothing => return Ok(()),
         };
-        let arrays: Vec<ArrayRef> = batch.columns().iter().map(types::decoded).collect::<tailrace::Result<_>>()?;
+        let plain = |array| {
+            types::decoded(array).and_then(|array| match layout {
+                Layout::Rows(_) => cast::convert(&array, &values::in_microseconds(array.data_type()), false),
+                _ => Ok(array),
+            })
+        };
+        let arrays: Vec<ArrayRef> = batch.columns().iter().map(plain).collect::<tailrace::Result<_>>()?;
         let column = |(index, array)| values::Writer::new(array, formats.is_binary(index));
         let columns: Vec<_> = arrays.iter().map(|array| array as &dyn Array).enumerate().map(column).collect();
         (0..batch.num_rows()).try_for_each(|row| {

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use datafusion_sql::sqlparser::ast::*;
 use tailrace_plan::aggregate;
 
-use super::rewrite::{base_name, table_named, verbatim};
+use super::syntax::{base_name, table_named, verbatim};
 use super::tables::NULL_ARRAYS;
 
 pub fn is_empty(body: &SetExpr) -> bool {

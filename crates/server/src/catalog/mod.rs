@@ -8,6 +8,7 @@ mod functions;
 mod rewrite;
 mod snapshot;
 mod standard;
+mod syntax;
 mod tables;
 
 use arrow::array::RecordBatch;

@@ -9,14 +9,14 @@ use datafusion_sql::sqlparser::ast::*;
 use tailrace::door::Parameter;
 use tailrace_plan::types;
 
+use super::Table;
 use super::empty::{fold, is_empty};
 use super::functions::{self, Argument, Reg};
 use super::snapshot::Snapshot;
-use super::tables::VECTORS;
-use super::{Table, all_tables};
+use super::syntax::{as_printed, base_name, elements, result_name, table_named, type_name, verbatim, verbatim_factor};
 use crate::failure::{Failure, Result, code};
 use crate::lexer::{literal, quoted_name};
-use crate::values::{self, Value as Element};
+use crate::values;
 
 /// Calls that repeat their arguments could otherwise grow without bound as they nest.
 const MAX_EXPRESSION_BYTES: usize = 1 << 20;
@@ -38,55 +38,6 @@ struct Rewriter<'a> {
     tables: Vec<&'static Table>,
     /// For each `SELECT` that is being visited, the first array that it spreads.
     spread: Vec<Option<String>>,
-}
-
-pub fn verbatim(sql: impl Into<String>) -> Expr {
-    Expr::value(Value::Placeholder(sql.into()))
-}
-
-/// The last part of a name, in lower case.
-pub fn base_name(name: &ObjectName) -> String {
-    name.0.last().and_then(ObjectNamePart::as_ident).map_or(String::new(), |ident| ident.value.to_lowercase())
-}
-
-pub fn table_named(name: &ObjectName) -> Option<&'static Table> {
-    let schema = name.0.iter().rev().nth(1).and_then(ObjectNamePart::as_ident);
-    let (schema, base) = (schema.map_or("pg_catalog", |schema| &schema.value), base_name(name));
-    all_tables().find(|table| table.schema.eq_ignore_ascii_case(schema) && table.name == base)
-}
-
-/// The name that PostgreSQL gives a result that has no alias.
-fn result_name(expr: &Expr) -> Ident {
-    match expr {
-        Expr::Identifier(name) => name.clone(),
-        Expr::CompoundIdentifier(parts) if let Some(name) = parts.last() => name.clone(),
-        Expr::Function(call) => Ident::with_quote('"', base_name(&call.name)),
-        Expr::Cast { expr, .. } | Expr::Nested(expr) => result_name(expr),
-        _ => Ident::with_quote('"', "?column?"),
-    }
-}
-
-/// Has a result of the outermost `SELECT` print as its type does in PostgreSQL.
-fn as_printed(item: &mut SelectItem) {
-    let (expr, alias) = match item {
-        SelectItem::UnnamedExpr(expr) => (&*expr, result_name(expr)),
-        SelectItem::ExprWithAlias { expr, alias } => (&*expr, alias.clone()),
-        _ => return,
-    };
-    let expr = match expr {
-        Expr::Cast { data_type, .. } if Reg::named(&type_name(data_type)).is_some() => {
-            Expr::Cast { kind: CastKind::Cast, expr: expr.clone().into(), data_type: DataType::Text, format: None }
-        }
-        Expr::Identifier(_) | Expr::CompoundIdentifier(_) if VECTORS.contains(&&*result_name(expr).value) => {
-            verbatim(format!("array_to_string({}, ' ')", expr.to_string().trim_start_matches("pg_catalog.")))
-        }
-        _ => return,
-    };
-    *item = SelectItem::ExprWithAlias { expr, alias };
-}
-
-fn type_name(ty: &DataType) -> String {
-    ty.to_string().to_lowercase().replace("pg_catalog.", "").replace('"', "")
 }
 
 impl VisitorMut for Rewriter<'_> {
@@ -197,22 +148,6 @@ impl VisitorMut for Rewriter<'_> {
     }
 }
 
-/// An item of `FROM` that prints as `sql`.
-fn verbatim_factor(sql: String) -> TableFactor {
-    TableFactor::Table {
-        name: vec![Ident::new(sql)].into(),
-        alias: None,
-        args: None,
-        with_hints: vec![],
-        version: None,
-        with_ordinality: false,
-        partitions: vec![],
-        json_path: None,
-        sample: None,
-        index_hints: vec![],
-    }
-}
-
 impl Rewriter<'_> {
     fn replacement(&mut self, expr: &mut Expr) -> Result<Option<String>> {
         match expr {
@@ -271,13 +206,8 @@ impl Rewriter<'_> {
         let items: Vec<String> = match array {
             Expr::Subquery(_) => return None,
             Expr::Array(array) => array.elem.iter().map(Expr::to_string).collect(),
-            _ => match self.constant(array).and_then(|text| values::parse_array(&text)) {
-                Some(Element::List(elements)) => elements
-                    .iter()
-                    .map(|item| if let Element::Text(text) = item { literal(text) } else { "NULL".into() })
-                    .collect(),
-                _ => return Some(format!("array_has({array}, {value})")),
-            },
+            _ if let Some(items) = self.constant(array).as_deref().and_then(elements) => items,
+            _ => return Some(format!("array_has({array}, {value})")),
         };
         Some(if items.is_empty() { "false".into() } else { format!("({value} IN ({}))", items.join(", ")) })
     }
@@ -295,7 +225,9 @@ impl Rewriter<'_> {
             }
             _ => None,
         };
-        Ok(ours.map(|ty| format!("CAST({} AS {ty})", value.sql)))
+        let items = value.constant.as_deref().filter(|_| name.ends_with("[]")).and_then(elements);
+        let value = items.map_or(value.sql.clone(), |items| format!("[{}]", items.join(", ")));
+        Ok(ours.map(|ty| format!("CAST({value} AS {ty})")))
     }
 
     fn call(&mut self, call: &mut Function) -> Result<Option<String>> {

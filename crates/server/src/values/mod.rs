@@ -10,7 +10,7 @@ pub mod parameter;
 mod read;
 mod write;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, TimeUnit};
 use tailrace_plan::types;
 
 pub use self::array::parse as parse_array;
@@ -140,6 +140,15 @@ pub fn type_of(oid: u32) -> Option<DataType> {
         _ if find(oid).is_some() => DataType::Utf8,
         _ => types::array_of(type_of(element_of(oid)?)?),
     })
+}
+
+/// A type as a result's column has it: clients fail on times that have nanoseconds.
+pub fn in_microseconds(ty: &DataType) -> DataType {
+    match ty {
+        DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.clone()),
+        DataType::List(item) if item.data_type().is_temporal() => types::array_of(in_microseconds(item.data_type())),
+        other => other.clone(),
+    }
 }
 
 pub fn length_of(oid: u32) -> i16 {
