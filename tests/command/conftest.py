@@ -1,12 +1,16 @@
 """Runs the built command, named by TAILRACE, in each test's own folder."""
 
+import fcntl
 import json
 import os
 import select
+import struct
 import subprocess
+import termios
 import time
 from pathlib import Path
 
+import psycopg
 import pytest
 
 BINARY = Path(os.environ.get("TAILRACE", Path(__file__).parent / "../../target/release/tailrace")).resolve()
@@ -56,6 +60,28 @@ class Command:
         self.started.append(process)
         return process
 
+    def serve(self, *arguments, password=""):
+        """Starts a server on a free port, and waits until it listens."""
+        process = Server(
+            [BINARY, "serve", "--listen", "127.0.0.1:0", "--threads", "2", *arguments],
+            cwd=self.folder,
+            bufsize=0,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"TAILRACE_PASSWORD": password},
+        )
+        self.started.append(process)
+        while not (line := process.line()).startswith("listening on"):
+            process.said += line + "\n"
+        process.port = int(line.rpartition(":")[2])
+        return process
+
+    def terminal(self, *command):
+        """Starts a command, or else the shell, on a terminal of its own."""
+        process = Terminal(command or [BINARY], self.folder)
+        self.started.append(process)
+        return process
+
 
 class Live(subprocess.Popen):
     """A run that is watched while it goes on."""
@@ -71,7 +97,7 @@ class Live(subprocess.Popen):
         while not line.endswith(b"\n"):
             assert self.has_output(DEADLINE_SECONDS), f"no whole line came: {line}"
             byte = self.stdout.read(1)
-            assert byte, self.stderr.read().decode()
+            assert byte, self.stderr.read().decode() if self.stderr else line
             line += byte
         return line.decode().removesuffix("\n")
 
@@ -96,6 +122,57 @@ class Live(subprocess.Popen):
         return output, errors
 
 
+class Server(Live):
+    port = None
+    said = ""
+
+    def address(self, **options):
+        return psycopg.conninfo.make_conninfo(host="127.0.0.1", port=self.port, user="ann", dbname="db", **options)
+
+    def connect(self, autocommit=True, **options):
+        return psycopg.connect(self.address(**options), autocommit=autocommit)
+
+    def psql(self, *commands, status=0, stdin=""):
+        """Standard output, unaligned, and standard error."""
+        arguments = ["psql", "-XAw", self.address(), *(f"--command={command}" for command in commands)]
+        done = subprocess.run(
+            arguments, check=False, input=stdin, capture_output=True, text=True, timeout=DEADLINE_SECONDS
+        )
+        assert done.returncode == status, done.stderr
+        assert status or "ERROR" not in done.stderr
+        return done.stdout + done.stderr
+
+
+class Terminal(Live):
+    """A process on a terminal of 24 lines."""
+
+    def __init__(self, command, home):
+        self.keyboard, device = os.openpty()
+        fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+        super().__init__(
+            command,
+            cwd=home,
+            env=os.environ | {"HOME": str(home), "TERM": "xterm", "PAGER": ""},
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            **dict.fromkeys(["stdin", "stdout", "stderr"], device),
+        )
+        os.close(device)
+        self.stdout = open(self.keyboard, "rb", buffering=0)  # noqa: SIM115 (Popen closes it)
+        self.unread = b""
+
+    def send(self, keys):
+        os.write(self.keyboard, keys.encode())
+
+    def read_past(self, text):
+        """Waits for some text, and returns all up to its end."""
+        while text.encode() not in self.unread:
+            assert self.has_output(DEADLINE_SECONDS), f"{text!r} never came: {self.unread.decode()!r}"
+            self.unread += self.stdout.read(4096)
+        before, _, self.unread = self.unread.partition(text.encode())
+        return before.decode() + text
+
+
 @pytest.fixture
 def tailrace(tmp_path):
     assert BINARY.is_file(), f"{BINARY} is missing: run `cargo build --release`, or set TAILRACE"
@@ -104,6 +181,19 @@ def tailrace(tmp_path):
     for process in command.started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def server(tailrace):
+    return tailrace.serve()
+
+
+@pytest.fixture
+def db(server):
+    """A psycopg connection that commits each statement."""
+    connection = server.connect()
+    yield connection
+    connection.close()
 
 
 @pytest.fixture
