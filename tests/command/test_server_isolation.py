@@ -46,7 +46,7 @@ class Socket:
 
 
 def running(db):
-    return db.execute("SELECT count(*) FROM system.queries").fetchone()[0]
+    return db.execute("SELECT count(*) FROM system.queries WHERE error IS NULL").fetchone()[0]
 
 
 def test_subscribe_gives_the_contents_and_then_the_changes(server, db):
