@@ -13,7 +13,7 @@ const MOST_PARAMETERS: usize = 65_535;
 /// The value of a parameter.
 #[derive(Clone, Debug)]
 pub struct Parameter {
-    /// As `CAST` reads it, and an array as JSON. None is NULL.
+    /// As `CAST` reads it, but BYTES as `\x` and hex digits, and an array as JSON. None is NULL.
     pub text: Option<String>,
     /// Without one it takes the type that it needs, like a constant in quotes.
     pub ty: Option<DataType>,
@@ -44,9 +44,12 @@ fn constant(text: Option<&str>, ty: Option<&DataType>) -> Result<Vec<Token>> {
     let quoted = text.map_or(Token::make_keyword("NULL"), |text| Token::SingleQuotedString(text.into()));
     let value = match (text, ty) {
         (_, None | Some(DataType::Utf8)) => return Ok(vec![quoted]),
-        // A plain number may stand where only a constant can, as in LIMIT.
-        (Some(digits), Some(ty)) if ty.is_integer() && digits.parse::<u32>().is_ok() && !digits.starts_with('+') => {
+        // A plain number may stand where only a constant can. It is an INT, so wider types keep their cast.
+        (Some(digits), Some(DataType::Int32)) if digits.parse::<i32>().is_ok() && !digits.starts_with(['+', '-']) => {
             return Ok(vec![Token::Number(digits.into(), false)]);
+        }
+        (Some(text), Some(DataType::Binary)) if let Some(hex) = text.strip_prefix("\\x") => {
+            return Ok(vec![Token::HexStringLiteral(hex.into())]);
         }
         (Some(json), Some(DataType::List(item))) => {
             let bad = || Error::data("an array parameter cannot be read").coded("22P02");

@@ -64,7 +64,9 @@ impl Script {
     fn statements(&mut self, parameters: Option<&[Parameter]>) -> Result<Vec<Located>> {
         let tokens = Tokenizer::new(&GenericDialect, &self.text).tokenize_with_location();
         self.tokens = tokens.map_err(|error| {
-            Error::query(error.message.to_lowercase()).anchored(Anchor::At(error.location.line, error.location.column))
+            Error::query(error.message.to_lowercase())
+                .coded("42601")
+                .anchored(Anchor::At(error.location.line, error.location.column))
         })?;
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
         if let Some(parameters) =

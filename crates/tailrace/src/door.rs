@@ -112,6 +112,7 @@ impl Session {
     pub fn insert(&self, table: &str, columns: &[String], batches: Vec<RecordBatch>) -> Result<u64> {
         let session = &self.0.0;
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(0) };
+        session.interrupt.store(false, std::sync::atomic::Ordering::Relaxed);
         let insert = || {
             session.refuse_if_failed()?;
             let (runner, rows) = (

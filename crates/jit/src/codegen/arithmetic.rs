@@ -25,7 +25,7 @@ impl Generator<'_> {
         if matches!(op, Op::Divide | Op::Remainder) && expr.args[1].as_integer().is_none_or(|divisor| divisor == 0) {
             let zero = self.b.ins().icmp_imm_s(IntCC::Equal, b, 0);
             let zero = self.and_not(zero, null);
-            let error = Error::data(format!("division by zero in {}", expr.show(&self.names)));
+            let error = Error::data(format!("division by zero in {}", expr.show(&self.names))).coded("22012");
             self.fail_if(zero, error.hint("divide by NULLIF(x, 0), or test x <> 0 first"));
         }
         let (value, lost) =
@@ -38,7 +38,8 @@ impl Generator<'_> {
     }
 
     pub(super) fn overflow_if(&mut self, overflow: Value, null: Option<Value>, expr: &Expr, ty: &DataType) {
-        let error = Error::data(format!("overflow: {} does not fit {}", expr.show(&self.names), types::name(ty)));
+        let error = Error::data(format!("overflow: {} does not fit {}", expr.show(&self.names), types::name(ty)))
+            .coded("22003");
         let overflow = self.and_not(overflow, null);
         self.fail_if(overflow, error.hint("CAST the operands to a wider type, such as DECIMAL(38, 0) or DOUBLE"));
     }
