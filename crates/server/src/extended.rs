@@ -13,13 +13,12 @@ use pgwire::messages::extendedquery::{
     Bind, BindComplete, CloseComplete, Execute, Parse, ParseComplete, TARGET_TYPE_BYTE_STATEMENT as STATEMENT,
 };
 use tailrace::door::{Description, Parameter};
-use tailrace_plan::types;
 
-use crate::command::{Command, Query};
+use crate::command::Command;
 use crate::connection::{self, Connection};
 use crate::execute::State;
 use crate::failure::{Failure, Result, code};
-use crate::lexer::{self, Kind};
+use crate::placeholders;
 use crate::results::Formats;
 use crate::values::{self, parameter};
 
@@ -98,12 +97,7 @@ impl Connection<'_> {
             return Err(Failure::new(code::SYNTAX, "a prepared statement cannot be several statements"));
         };
         let mut declared: Vec<_> = parse.type_oids.into_iter().map(parameter::declared).collect();
-        for token in lexer::tokens(&parse.query).filter(|token| token.kind == Kind::Parameter) {
-            let number: u16 = token.text[1..]
-                .parse()
-                .map_err(|_| Failure::new(code::LIMIT, format!("a statement has {} parameters at most", u16::MAX)))?;
-            declared.resize(declared.len().max(number.into()), None);
-        }
+        declared.resize(declared.len().max(placeholders::count(&parse.query)?), None);
         let prepared = Prepared { command, declared, inferred: OnceCell::new(), promised: OnceCell::new() };
         self.statements.insert(name, prepared.into());
         self.wire.send(ParseComplete::new())
@@ -157,18 +151,18 @@ impl Connection<'_> {
 
     /// The columns that a statement will have. The types of its parameters are noted on the way.
     fn describe(&self, prepared: &Prepared) -> Result<Option<SchemaRef>> {
-        let plain = |schema| Description { parameters: vec![], schema };
-        let description = match &prepared.command {
-            Command::Engine(query) => self.describe_query(&with_casts(query, &prepared.declared))?,
-            Command::Declare { query, .. } | Command::CopyOut(query, _) => {
-                Description { schema: None, ..self.describe_query(&with_casts(query, &prepared.declared))? }
-            }
-            Command::Show(name) => plain(Some(self.show(name)?.schema())),
-            Command::Fetch { name, only_moves: false, .. } => plain(Some(self.cursor_schema(name)?)),
-            _ => plain(None),
+        let query = match &prepared.command {
+            Command::Engine(query) | Command::Declare { query, .. } | Command::CopyOut(query, _) => query,
+            Command::Show(name) => return Ok(Some(self.show(name)?.schema())),
+            Command::Fetch { name, only_moves: false, .. } => return self.cursor_schema(name).map(Some),
+            _ => return Ok(None),
         };
-        prepared.inferred.get_or_init(|| description.parameters);
-        Ok(description.schema)
+        let Description { mut parameters, schema } =
+            self.describe_query(&placeholders::with_casts(query, &prepared.declared))?;
+        parameters.resize(prepared.declared.len(), None);
+        placeholders::fill_types(&query.sql, &mut parameters);
+        prepared.inferred.get_or_init(|| parameters);
+        Ok(schema.filter(|_| matches!(prepared.command, Command::Engine(_))))
     }
 
     fn describe_statement(&mut self, name: &str) -> Result<()> {
@@ -239,17 +233,4 @@ impl Connection<'_> {
 
 fn oids_of(schema: Option<&SchemaRef>) -> Vec<u32> {
     schema.iter().flat_map(|schema| schema.fields()).map(|field| values::oid_of(field.data_type())).collect()
-}
-
-/// A query with a cast around each parameter whose type the client gave, so that it is described with those.
-fn with_casts(query: &Query, declared: &[Option<u32>]) -> Query {
-    let (mut sql, mut copied) = (String::new(), 0);
-    for token in lexer::tokens(&query.sql).filter(|token| token.kind == Kind::Parameter) {
-        let oid = token.text[1..].parse::<usize>().ok().and_then(|number| *declared.get(number.checked_sub(1)?)?);
-        if let Some(ty) = oid.and_then(values::type_of) {
-            sql += &format!("{}CAST({} AS {})", &query.sql[copied..token.start], token.text, types::name(&ty));
-            copied = token.end();
-        }
-    }
-    Query { sql: sql + &query.sql[copied..], before: query.before.filter(|_| copied == 0), ..*query }
 }

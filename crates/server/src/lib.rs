@@ -17,6 +17,7 @@ mod failure;
 mod lexer;
 mod listener;
 mod peers;
+mod placeholders;
 mod results;
 mod security;
 mod settings;

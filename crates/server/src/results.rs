@@ -1,5 +1,7 @@
 //! A query's rows on their way to the client.
 
+use std::cell::Cell;
+
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
 use pgwire::messages::data::{FieldDescription, RowDescription};
@@ -49,7 +51,10 @@ impl Formats {
 /// The messages that rows are sent as.
 pub enum Layout<'a> {
     Rows(&'a Formats),
-    Copy(&'a copy::Options),
+    /// `COPY` as text or CSV.
+    Lines(&'a copy::Options),
+    /// `COPY` in binary. Clients expect its header in the message of the first row.
+    Tuples(&'a Cell<&'static [u8]>),
     Nothing,
 }
 
@@ -140,7 +145,8 @@ impl Connection<'_> {
     fn send_batch(&mut self, batch: &RecordBatch, layout: &Layout) -> Result<()> {
         let (message_type, formats) = match layout {
             Layout::Rows(formats) => (b'D', *formats),
-            Layout::Copy(options) => (b'd', &Formats::all(options.format == copy::Format::Binary)),
+            Layout::Lines(_) => (b'd', &Formats::all(false)),
+            Layout::Tuples(_) => (b'd', &Formats::all(true)),
             Layout::Nothing => return Ok(()),
         };
         let plain = |array| {
@@ -153,14 +159,14 @@ impl Connection<'_> {
         let column = |(index, array)| values::Writer::new(array, formats.is_binary(index));
         let columns: Vec<_> = arrays.iter().map(|array| array as &dyn Array).enumerate().map(column).collect();
         (0..batch.num_rows()).try_for_each(|row| {
-            self.wire.send_with(message_type, |out| match layout {
-                Layout::Copy(options) if options.format != copy::Format::Binary => {
-                    options.write_line(&columns, row, out)
+            self.wire.send_with(message_type, |out| {
+                match layout {
+                    Layout::Lines(options) => return options.write_line(&columns, row, out),
+                    Layout::Tuples(header) => out.extend(header.take()),
+                    _ => {}
                 }
-                _ => {
-                    out.extend((columns.len() as i16).to_be_bytes());
-                    columns.iter().for_each(|column| column.write_with_length(row, out));
-                }
+                out.extend((columns.len() as i16).to_be_bytes());
+                columns.iter().for_each(|column| column.write_with_length(row, out));
             })
         })
     }

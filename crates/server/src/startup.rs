@@ -21,11 +21,12 @@ pub fn serve(shared: &Shared, peer: &Peer) {
         None => Ok(()),
     }));
     let bug = |_| Err(Failure::fatal(code::INTERNAL, "internal error; please report it with the query"));
-    if let Err(failure) = ended.unwrap_or_else(bug) {
+    let farewell = ended.unwrap_or_else(bug).or_else(|failure| {
         let failure = peer.check().err().filter(|stop| stop.is_fatal).unwrap_or(failure);
-        // The client may be gone, and then nobody is left to tell.
-        let _ = wire.send(ErrorResponse::new(failure.fields("FATAL"))).and_then(|()| wire.flush());
-    }
+        wire.send(ErrorResponse::new(failure.fields("FATAL")))
+    });
+    // The client may be gone, and then nobody is left to tell.
+    let _ = farewell.and_then(|()| wire.close());
 }
 
 /// Returns the client's parameters, or nothing if it came only to cancel another's statement.

@@ -125,6 +125,16 @@ impl Wire {
         self.flush_if_full()
     }
 
+    /// Sends what waits. TLS has a last word of its own, without which a client takes the end for a failure.
+    pub fn close(mut self) -> Result<()> {
+        self.flush()?;
+        if let Some(tls) = &mut self.tls {
+            tls.send_close_notify();
+            tls.write_tls(&mut &*self.socket)?;
+        }
+        Ok(())
+    }
+
     fn flush_if_full(&mut self) -> Result<()> {
         if self.output.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }
     }

@@ -4,6 +4,8 @@ mod load;
 mod options;
 mod records;
 
+use std::cell::Cell;
+
 use arrow::array::StringArray;
 use arrow::datatypes::FieldRef;
 use pgwire::messages::PgWireFrontendMessage as Request;
@@ -17,8 +19,8 @@ use crate::failure::{Failure, Result, code};
 use crate::results::{Cursor, Layout};
 use crate::values::Writer;
 
-/// What the binary format starts with.
-const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
+/// What the binary format starts with: a signature, no flags, and the length of no extension.
+const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 
 impl Connection<'_> {
     /// Takes the client's rows, and inserts them all at once when they end.
@@ -71,17 +73,16 @@ impl Connection<'_> {
             fields.len() as i16,
             vec![is_binary.into(); fields.len()],
         ))?;
-        if is_binary {
-            // No flags, and no extension of the header.
-            self.wire.send_with(b'd', |out| out.extend(SIGNATURE.iter().chain(&[0; 8])))?;
-        } else if options.has_header {
+        if options.has_header && !is_binary {
             let names: Vec<_> = fields.iter().map(|field| StringArray::from(vec![field.name().as_str()])).collect();
             let names: Vec<_> = names.iter().map(|name| Writer::new(name, false)).collect();
             self.wire.send_with(b'd', |out| options.write_line(&names, 0, out))?;
         }
-        let count = self.send_rows(&mut cursor, None, &Layout::Copy(options))?;
+        let header = Cell::new(HEADER);
+        let layout = if is_binary { Layout::Tuples(&header) } else { Layout::Lines(options) };
+        let count = self.send_rows(&mut cursor, None, &layout)?;
         if is_binary {
-            self.wire.send_with(b'd', |out| out.extend((-1i16).to_be_bytes()))?;
+            self.wire.send_with(b'd', |out| out.extend(header.take().iter().chain(&(-1i16).to_be_bytes())))?;
         }
         self.wire.send(CopyDone::new()).map(|()| count)
     }

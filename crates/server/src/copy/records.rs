@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Format, Options, SIGNATURE};
+use super::{Format, HEADER, Options};
 use crate::failure::{Failure, Result, code};
 use crate::lexer::unescape;
 use crate::wire::MAX_MESSAGE_BYTES;
@@ -86,9 +86,9 @@ impl<'a> Records<'a> {
 
     /// Returns where it ends, as do the readers of rows.
     fn binary_header(&self) -> Result<Option<usize>> {
-        const LENGTH: usize = SIGNATURE.len() + 8;
+        const LENGTH: usize = HEADER.len();
         let Some(header @ [.., a, b, c, d]) = self.input.first_chunk::<LENGTH>() else { return Ok(None) };
-        if !header.starts_with(SIGNATURE) {
+        if !header.starts_with(&HEADER[..LENGTH - 8]) {
             return Err(Failure::new(code::BAD_COPY, "the data does not start as a binary COPY does"));
         }
         Ok(Some(LENGTH + u32::from_be_bytes([*a, *b, *c, *d]) as usize).filter(|end| *end <= self.input.len()))

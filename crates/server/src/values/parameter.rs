@@ -15,9 +15,19 @@ pub fn declared(oid: u32) -> Option<u32> {
     (oid != 0 && oid != oid::UNKNOWN).then_some(oid)
 }
 
-/// Whether text with no type must be respelt for some types: it may be an array, or a time with an offset.
+/// Our type for a parameter's. Clients choose `int2` for any small number, so it is taken as an INT.
+pub fn type_for(oid: u32) -> Option<DataType> {
+    match element_of(oid) {
+        Some(element) => type_for(element).map(types::array_of),
+        None => type_of(if oid == oid::INT2 { oid::INT4 } else { oid }),
+    }
+}
+
+/// Whether text with no type must be respelt for some types: it may be an array, bytes, or a time with an offset.
 pub fn depends_on_type(text: &[u8]) -> bool {
-    text.starts_with(b"{") || str::from_utf8(text).is_ok_and(|text| without_offset(text).is_some())
+    text.starts_with(b"{")
+        || text.starts_with(b"\\x")
+        || str::from_utf8(text).is_ok_and(|text| without_offset(text).is_some())
 }
 
 /// Text that takes whatever type it needs.
@@ -28,8 +38,8 @@ pub fn untyped(text: Option<&[u8]>) -> Result<Parameter> {
 /// A value for which the client gave no type, and for which the engine may have found one.
 pub fn inferred(ty: Option<&DataType>, bytes: &[u8], is_binary: bool) -> Result<Parameter> {
     let value = decode(ty.map_or(oid::TEXT, oid_of), bytes, is_binary)?;
-    // A scalar stays a literal, so that it is not rounded to the column that it is compared with.
-    let ty = ty.filter(|_| matches!(value, Value::List(_))).cloned();
+    // A number stays a literal, so that it is not rounded to the column that it is compared with.
+    let ty = ty.filter(|ty| matches!(value, Value::List(_)) || **ty == DataType::Binary).cloned();
     Ok(Parameter { text: spell(value), ty })
 }
 
@@ -44,7 +54,7 @@ pub fn typed(oid: u32, bytes: Option<&[u8]>, is_binary: bool, zone: &str) -> Res
             _ => DataType::Float64,
         }),
         oid::TIMESTAMPTZ => Some(types::timestamptz(zone.parse().unwrap_or_default())),
-        scalar => type_of(scalar),
+        scalar => type_for(scalar),
     };
     let dimensions = if element_of(oid).is_some() { dimensions(&value).max(1) } else { 0 };
     let ty = ty.map(|ty| (0..dimensions).fold(ty, |ty, _| types::array_of(ty)));
