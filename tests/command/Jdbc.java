@@ -56,6 +56,10 @@ public class Jdbc {
             count++;
         }
         System.out.println("fetched in parts: " + count);
+        try (ResultSet changes = inParts.executeQuery("SUBSCRIBE total")) {
+            changes.next();
+            System.out.println("subscribed: " + changes.getString(1) + changes.getLong(2));
+        }
     }
 
     static void fail(Connection db) throws SQLException {
@@ -89,6 +93,7 @@ public class Jdbc {
         print("indexes", catalog.getIndexInfo(null, null, "items", false, false), "INDEX_NAME", "COLUMN_NAME");
         print("schemas", catalog.getSchemas(), "TABLE_SCHEM");
         print("foreign keys", catalog.getImportedKeys(null, null, "items"), "FK_NAME");
+        System.out.println("keywords: " + catalog.getSQLKeywords());
     }
 
     /** Prints some columns of the first three rows. */

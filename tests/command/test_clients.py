@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pandas
+import psycopg
 import pytest
 import sqlalchemy
 from conftest import DEADLINE_SECONDS
@@ -93,6 +94,7 @@ def test_the_catalog_is_made_of_tables(db, shop):
         "SELECT count(*) FROM information_schema.tables": 3,
         "SELECT column_name FROM information_schema.key_column_usage": "id",
         "SELECT count(*) FROM pg_proc": 0,
+        "SELECT X'ff' FROM pg_database": b"\xff",
         "SELECT attrelid::regclass FROM pg_attribute WHERE attname = 'tags'": "users",
         "SELECT relname FROM pg_class WHERE oid = 'public.total'::regclass": "total",
         "SELECT indkey FROM pg_index WHERE NOT indisprimary": "2 3",
@@ -110,6 +112,15 @@ def test_text_stays_text_in_a_query_of_the_catalog(db):
     cursor = db.execute(f"SELECT relname AS {table}, oid::regclass FROM pg_class WHERE relname = {literal}")
     assert (cursor.description[0].name, cursor.fetchall()) == (name, [(name, table)])
     assert db.execute(f"SELECT version, pg_rating FROM {table}").fetchall() == []
+
+
+@pytest.mark.parametrize(
+    "expression", ["1" + "+1" * 3900, "1" + "+1" * 30_000, "quote_ident(" * 40 + "'a'" + ")" * 40], ids=len
+)
+def test_a_query_of_the_catalog_that_is_too_large_is_an_error(db, expression):
+    with pytest.raises(psycopg.Error, match="limit|too large"):
+        db.execute(f"SELECT {expression} FROM pg_am")
+    assert db.execute("SELECT count(*) FROM pg_am").fetchall() == [(4,)]
 
 
 @pytest.fixture
@@ -170,6 +181,7 @@ def test_jdbc(tailrace):
         "inserted: 20",
         *["row: 7|item 7|7.25|2026-03-01|2026-03-01 12:00:07.0|[7, 8]|[0, 7]|true"] * 2,
         "fetched in parts: 20",
+        "subscribed: +20",
         "duplicate: 23505",
         "after rollback: 20",
         "stale plan: 0A000",
@@ -181,4 +193,5 @@ def test_jdbc(tailrace):
         "indexes: items_pkey id, items_name name",
         "schemas: information_schema, pg_catalog, public",
         "foreign keys: ",
+        "keywords: asof,qualify,subscribe,watermark",
     ]

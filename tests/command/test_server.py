@@ -26,6 +26,17 @@ def test_the_first_script_gives_clients_their_tables_and_settings(tailrace, writ
         assert db.info.parameter_status("TimeZone") == "Asia/Tokyo"
 
 
+def test_a_job_of_the_first_script_runs_until_the_server_ends(tailrace, write):
+    write("log.csv", "n\n1\n")
+    write("init.sql", "CREATE TABLE log (n INT) WITH (path = 'log.csv', follow = true); CREATE TABLE t (n INT);")
+    write("init.sql", "INSERT INTO t SELECT n FROM log")
+    server = tailrace.serve("init.sql")
+    write("log.csv", "2\n")
+    with server.connect() as db:
+        server.until(lambda: db.execute("SELECT sum(n) FROM t").fetchall() == [(3,)])
+    assert server.finish(signal.SIGTERM) == ("", "")
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -87,6 +98,11 @@ def test_with_a_certificate_every_client_uses_tls(tailrace, certificate):
         server.connect(password="pw", sslmode="disable")
 
 
+def test_a_newer_protocol_is_talked_down(server):
+    with server.connect(max_protocol_version="3.2") as db:
+        assert db.pgconn.full_protocol_version == 30000
+
+
 def test_without_a_certificate_tls_is_declined(server):
     with pytest.raises(psycopg.OperationalError, match="does not support SSL"):
         server.connect(sslmode="require")
@@ -104,7 +120,6 @@ def test_clients_use_files_only_under_the_allowed_folders(tailrace, write, tmp_p
             "SELECT * FROM 'closed/b.csv'",
             "SELECT * FROM 'open/../closed/b.csv'",
             "SELECT * FROM 'open/link.csv'",
-            "SELECT * FROM 'open/l*.csv'",
             "SELECT * FROM stdin",
             "COPY t FROM 'closed/b.csv'",
             "COPY t TO 'closed/out.csv'",

@@ -71,9 +71,9 @@ def test_a_cursor_on_a_subscription_gives_what_there_is(db):
 
 
 def test_an_endless_insert_is_a_job_that_outlasts_its_client(server, db):
-    db.execute(f"{ENDLESS}; CREATE TABLE t (n BIGINT)")
     with server.connect() as other:
-        [(job,)] = other.execute("INSERT INTO t SELECT n FROM endless")
+        results = other.execute(f"{ENDLESS}; CREATE TABLE t (n BIGINT); INSERT INTO t SELECT n FROM endless")
+        [(job,)] = results.set_result(-1)
     [(before,)] = db.execute("SELECT count(*) FROM t")
     server.until(lambda: db.execute("SELECT count(*) FROM t").fetchone()[0] > before)
     assert db.execute(f"STOP JOB {job}").statusmessage == "STOP JOB"
@@ -81,7 +81,7 @@ def test_an_endless_insert_is_a_job_that_outlasts_its_client(server, db):
 
 @pytest.mark.parametrize("sql", [SUM_OF_VAST, "SELECT max(n) FROM vast", "SELECT * FROM endless WHERE n < 0"])
 def test_a_cancelled_statement_leaves_nothing_behind(server, db, sql):
-    db.execute(f"{VAST}; {ENDLESS}")
+    db.execute(f"{VAST}; {ENDLESS}; CREATE TABLE t (a INT)")
     idle = running(db)
     with server.connect() as other:
 
@@ -94,6 +94,8 @@ def test_a_cancelled_statement_leaves_nothing_behind(server, db, sql):
         with pytest.raises(errors.QueryCanceled, match="user request"):
             other.execute(sql)
         canceller.join()
+        with other.cursor().copy("COPY t FROM STDIN") as copy:
+            copy.write_row([1])
         assert other.execute("SELECT to_regclass('total')").fetchall() == [(None,)]
     server.until(lambda: running(db) == idle)
 
@@ -141,14 +143,26 @@ def test_a_client_that_vanishes_leaves_nothing_behind(server, db, sql, farewell)
 def test_a_slow_subscriber_is_cut_off_and_stalls_nobody(server, db):
     db.execute("CREATE TABLE t (n INT, filler TEXT); INSERT INTO t VALUES (0, repeat('x', 4000000))")
     slow = Socket(server)
+    slow.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 18)
     slow.query("SUBSCRIBE t")
     slow.read_to(b"D")
-    for _ in range(24):
+    for _ in range(6):
         db.execute("UPDATE t SET n = n + 1")
-    assert db.execute("SELECT n FROM t").fetchall() == [(24,)]
-    assert b"behind" in slow.read_to(b"E")
+    assert db.execute("SELECT n FROM t").fetchall() == [(6,)]
+    assert b"the subscriber is too slow" in slow.read_to(b"E")
     slow.query("SELECT 42")
     assert slow.read_to(b"D").endswith(b"42")
+
+
+def test_a_client_that_does_not_read_its_result_stalls_nobody(server, db):
+    db.execute(f"{VAST}; CREATE TABLE t (n BIGINT)")
+    idle, slow = running(db), Socket(server)
+    slow.query("SELECT n FROM vast")
+    slow.read_to(b"D")
+    db.execute("INSERT INTO t SELECT n FROM vast LIMIT 1000")
+    assert db.execute("SELECT count(*) FROM t").fetchall() == [(1000,)]
+    slow.close()
+    server.until(lambda: running(db) == idle)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def keys(server, db):
         ("DEALLOCATE p", "26000"),
         ("SAVEPOINT s", "25P01"),
         ("SET DateStyle = German", "22023"),
+        ("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", "0A000"),
         ("SET server_version = 1", "55P02"),
     ],
 )
@@ -152,9 +153,11 @@ def test_only_a_held_cursor_outlasts_its_transaction(db):
 
 def test_a_prepared_statement_is_described_with_its_types(db):
     db.execute("CREATE TABLE t (k BIGINT, price DECIMAL(8, 2))")
-    db.pgconn.prepare(b"p", b"SELECT price, $2 AS given FROM t WHERE k = $1", [0, 16])
+    db.pgconn.prepare(
+        b"p", b"SELECT price, $2 AS given FROM t WHERE k = $1 AND cardinality($3::int[]) = 1 LIMIT $4", [0, 16]
+    )
     described = db.pgconn.describe_prepared(b"p")
-    assert [described.param_type(index) for index in range(2)] == [20, 16]
+    assert [described.param_type(index) for index in range(4)] == [20, 16, 1007, 20]
     assert [(described.fname(index), described.ftype(index)) for index in range(2)] == [
         (b"price", 1700),
         (b"given", 16),

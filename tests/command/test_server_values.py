@@ -7,6 +7,7 @@ from uuid import UUID
 
 import pytest
 from psycopg import errors
+from psycopg.types.numeric import Int8
 
 COLUMNS = {
     "BOOLEAN": True,
@@ -131,6 +132,10 @@ def test_parameters_keep_their_own_types(db, placeholder):
     assert UUID(row[3]) == identifier
     assert row[4] == [[1, 2], [3, 4]]
     assert math.isnan(nan)
+
+
+def test_a_bigint_parameter_is_one_however_small(db):
+    assert db.execute("SELECT %s * %s LIMIT %s", [Int8(100_000)] * 3).fetchall() == [(10**10,)]
 
 
 def test_a_list_is_a_parameter_of_any(db):

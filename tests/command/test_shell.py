@@ -95,6 +95,21 @@ def test_a_result_that_updates_is_drawn_in_place(shell, write):
     assert "cancelled" in shell.read_past(PROMPT)
 
 
+def test_a_job_runs_on_until_the_shell_ends(shell, write):
+    write("log.csv", "n\n")
+    enter(shell, "CREATE TABLE log (n INT) WITH (path = 'log.csv', follow = true); CREATE TABLE t (n INT);")
+    assert "job_id" in enter(shell, "INSERT INTO t SELECT n FROM log;")
+    enter(shell, "SUBSCRIBE t;", prompt="0 rows;")
+    shell.send("\x03")
+    shell.read_past(PROMPT)
+    write("log.csv", "7\n")
+    assert "│ 7 │" in enter(shell, "SUBSCRIBE t;", prompt="1 row;")
+    shell.send("\x03")
+    shell.read_past(PROMPT)
+    shell.send("\x04")
+    assert shell.wait(DEADLINE_SECONDS) == 0
+
+
 def test_a_piped_script_runs_as_with_run(tailrace):
     script = "CREATE TABLE t (a INT);\nINSERT INTO t VALUES (1);\nSELECT * FROM t"
     assert tailrace.call(stdin=script).stdout == "a\n1\n"

@@ -4,12 +4,18 @@ use crate::failure::{Failure, Result, code};
 use crate::lexer::{self, Kind, Token};
 use crate::{catalog, copy, settings};
 
+/// How queries start, how other statements that only read do, and how those do that are never rolled back.
+const SELECTING: [&str; 5] = ["select", "with", "values", "from", "("];
+const READING: [&str; 5] = ["subscribe", "show", "describe", "desc", "explain"];
+const IMMEDIATE: [&str; 4] = ["create", "drop", "set", "stop"];
+
 /// SQL for the engine.
 pub struct Query {
     pub sql: String,
     /// The characters that stand before it in the client's text, if it is a part of that.
     pub before: Option<usize>,
-    pub only_reads: bool,
+    /// Whether a transaction has anything to undo of it.
+    pub may_write: bool,
     /// Whether it may name a table, a type or a function of PostgreSQL's catalog.
     pub names_catalog: bool,
 }
@@ -162,20 +168,20 @@ impl Reader<'_> {
     }
 
     fn query(&self, tokens: &[Token]) -> Query {
-        const READING: [&str; 10] =
-            ["select", "with", "values", "from", "(", "subscribe", "show", "describe", "desc", "explain"];
         let first = tokens.first().unwrap_or(&self.all[0]);
         Query {
             sql: lexer::text_of(self.sql, tokens).into(),
             before: Some(self.before + self.sql[self.all[0].start..first.start].chars().count()),
-            only_reads: READING.iter().any(|word| first.is(word)),
-            names_catalog: READING[..5].iter().any(|word| first.is(word)) && catalog::is_named_in(tokens),
+            may_write: !SELECTING.iter().chain(&READING).chain(&IMMEDIATE).any(|word| first.is(word)),
+            names_catalog: SELECTING.iter().any(|word| first.is(word)) && catalog::is_named_in(tokens),
         }
     }
 
     fn reading_query(&self, tokens: &[Token]) -> Result<Query> {
-        let query = self.query(tokens);
-        if query.only_reads { Ok(query) } else { Err(Failure::new(code::SYNTAX, "expected a SELECT or a SUBSCRIBE")) }
+        match tokens.first() {
+            Some(first) if SELECTING.iter().chain(&READING).any(|word| first.is(word)) => Ok(self.query(tokens)),
+            _ => Err(Failure::new(code::SYNTAX, "expected a SELECT or a SUBSCRIBE")),
+        }
     }
 
     /// The name of a setting, some of which have a spelling of their own.
@@ -199,7 +205,9 @@ impl Reader<'_> {
         let is_local = self.take("local");
         let has_scope = is_local || self.take("session");
         if self.take_any(&["transaction", "characteristics"]) {
-            self.rest = &[];
+            if std::mem::take(&mut self.rest).iter().any(|mode| mode.is("serializable") || mode.is("repeatable")) {
+                return Err(Failure::unsupported("this isolation level").hint("transactions are READ COMMITTED"));
+            }
             return Ok(Some(Command::SetTransaction));
         }
         let Some(name) = self.setting().ok().filter(|name| has_scope || settings::is_known(name)) else {
@@ -267,7 +275,7 @@ impl Reader<'_> {
         let columns: Vec<String> = columns.iter().map(|name| lexer::quoted_name(name)).collect();
         let columns = if columns.is_empty() { "*".into() } else { columns.join(", ") };
         let sql = format!("SELECT {columns} FROM {}", lexer::quoted_name(&table));
-        Ok(Some(Command::CopyOut(Query { sql, before: None, only_reads: true, names_catalog: false }, options)))
+        Ok(Some(Command::CopyOut(Query { sql, before: None, may_write: false, names_catalog: false }, options)))
     }
 
     fn table_and_columns(&mut self) -> Result<(String, Vec<String>)> {

@@ -36,7 +36,7 @@ impl Connection<'_> {
         let tag = match command {
             Command::Empty => return Ok(State::Empty),
             Command::Engine(query) => {
-                if !query.only_reads {
+                if query.may_write {
                     self.before_write(more_follow)?;
                 }
                 return self.run_query(query, parameters);

@@ -157,7 +157,7 @@ impl Settings {
                 session.engine().set("time_zone", &value)?;
             }
             name @ "statement_timeout" => {
-                let unit = if value.bytes().all(|byte| byte.is_ascii_digit()) { " ms" } else { "" };
+                let unit = if value.parse::<u64>().is_ok() { " ms" } else { "" };
                 let nanos = engine_settings::timeout(name, &format!("{value}{unit}"))?;
                 self.statement_timeout = nanos.and_then(|nanos| nanos.try_into().ok()).map(Duration::from_nanos);
             }

@@ -93,22 +93,19 @@ impl Shell<'_> {
         self.cancelled.store(false, Relaxed);
         for sql in tailrace_server::split(entry) {
             let began = Instant::now();
-            let message = match self.execute(sql) {
-                Ok(Some(command)) => {
-                    say(&command);
-                    continue;
-                }
-                Ok(None) if !self.cancelled.load(Relaxed) => {
-                    say(&format!("{:.3} s", began.elapsed().as_secs_f64()));
-                    continue;
-                }
+            match self.execute(sql) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => {
                     self.session.fail();
-                    format!("error: {error}")
+                    return say(&format!("error: {error}"));
                 }
-                _ => "cancelled".into(),
-            };
-            return say(&message);
+                Ok(Some(command)) => say(&command),
+                Ok(None) if !self.cancelled.load(Relaxed) => say(&format!("{:.3} s", began.elapsed().as_secs_f64())),
+                _ => self.cancelled.store(true, Relaxed),
+            }
+            if self.cancelled.load(Relaxed) {
+                // Over the ^C that the terminal has shown.
+                return say("\rcancelled");
+            }
         }
     }
 

@@ -20,11 +20,11 @@ use tailrace::door::Parameter;
 use self::snapshot::Snapshot;
 use crate::connection::Connection;
 use crate::failure::{Failure, Result, code};
-use crate::lexer::{Kind, Token};
+use crate::lexer::{self, Kind, Token};
 use crate::values::{self, Builder, Value};
 
-/// Longer SQL is not rewritten. This bounds the depth of its syntax.
-const MAX_SQL_BYTES: usize = 64 << 10;
+/// The most keywords, names and operators in a query that is rewritten. This bounds the depth of its syntax.
+const MAX_PARTS: usize = 4000;
 
 /// The cells of a row, as text.
 type Row = Vec<String>;
@@ -103,9 +103,11 @@ pub fn is_named_in(tokens: &[Token]) -> bool {
 }
 
 /// Attaches the tables that a query names, and returns it as the engine takes it. SQL that is not
-/// PostgreSQL's is left for the engine to run or to explain.
+/// PostgreSQL's, or is too long, is left for the engine to run or to explain.
 pub fn prepare(sql: &str, parameters: &[Parameter], connection: &Connection) -> Result<Option<String>> {
-    let parsed = (sql.len() <= MAX_SQL_BYTES).then(|| Parser::parse_sql(&PostgreSqlDialect {}, sql));
+    let is_part = |token: &Token| matches!(token.kind, Kind::Word | Kind::Name | Kind::Symbol) && !token.is(",");
+    let parts = lexer::tokens(sql).filter(is_part).count();
+    let parsed = (parts <= MAX_PARTS).then(|| Parser::parse_sql(&PostgreSqlDialect {}, sql));
     let Some(Statement::Query(mut query)) = parsed.and_then(|parsed| parsed.ok()?.pop()) else { return Ok(None) };
     let snapshot = Snapshot::take(connection);
     for table in rewrite::rewrite(&mut query, &snapshot, parameters)? {

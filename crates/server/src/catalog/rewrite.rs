@@ -131,7 +131,9 @@ impl VisitorMut for Rewriter<'_> {
 
     /// The parser's own printing guesses whether a quote is already doubled, so quotes are written here.
     fn pre_visit_value(&mut self, value: &mut ValueWithSpan) -> ControlFlow<Failure> {
-        if let Some(text) = value.value.clone().into_string() {
+        if let Some(text) = value.value.clone().into_string()
+            && !matches!(value.value, Value::HexStringLiteral(_) | Value::SingleQuotedByteStringLiteral(_))
+        {
             value.value =
                 if text.contains('\'') { Value::Placeholder(literal(&text)) } else { Value::SingleQuotedString(text) };
         }
