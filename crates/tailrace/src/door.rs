@@ -120,7 +120,7 @@ impl Session {
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(0) };
         session.interrupt.store(false, std::sync::atomic::Ordering::Relaxed);
         let insert = || {
-            session.refuse_if_failed()?;
+            session.admit(true)?;
             let (runner, rows) = (
                 session.runner(&format!("COPY {table}"), &session.notifier()),
                 session.batches("the data", &schema, batches)?,
