@@ -185,6 +185,11 @@ def test_a_bad_message_ends_only_its_connection(server, db, log_in, data, code):
     assert db.execute("SELECT 1").fetchall() == [(1,)]
 
 
+def test_a_type_that_nests_too_deeply_is_an_error(db):
+    with pytest.raises(errors.Error, match="nests more than 100 levels"):
+        db.execute("SELECT 1::INT" + "[]" * 100_000)
+
+
 def test_after_an_error_messages_are_skipped_until_sync(server):
     def run(sql, *values):
         cells = b"".join(struct.pack("!I", len(value)) + value for value in values)

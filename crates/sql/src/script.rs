@@ -170,8 +170,14 @@ pub(crate) fn at(token: &TokenWithSpan) -> Anchor {
 }
 
 fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
-    let (mut depth, mut chained) = (0usize, 0);
+    let (mut depth, mut chained, mut brackets) = (0usize, 0, 0);
     for token in tokens {
+        // Each pair in `INT[][]` or `INT[2][2]` is a level of the type.
+        brackets = match token.token {
+            Token::LBracket => brackets + 1,
+            Token::RBracket | Token::Number(..) => brackets,
+            _ => 0,
+        };
         match token.token {
             Token::LParen | Token::LBracket => depth += 1,
             Token::RParen | Token::RBracket => depth = depth.saturating_sub(1),
@@ -181,7 +187,7 @@ fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
                     usize::from(["union", "except", "intersect", "join"].iter().any(|word| is_word(Some(token), word)))
             }
         }
-        if depth > MAX_NESTING {
+        if depth.max(brackets) > MAX_NESTING {
             return Err(too_deep().anchored(at(token)));
         }
         if chained > MAX_CHAIN {
