@@ -12,7 +12,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tailrace::door::{self, Session};
 use tailrace::{Engine, Error, Result};
 
-use crate::peers::Peers;
+use crate::peers::{Peer, Peers};
 use crate::security::Security;
 use crate::{settings, startup};
 
@@ -111,6 +111,12 @@ impl Server {
 /// A connection's place among the peers, which it gives up however its thread ends.
 struct Place(Arc<Shared>, i32);
 
+impl Place {
+    fn serve(self, peer: &Peer) {
+        startup::serve(&self.0, peer);
+    }
+}
+
 impl Drop for Place {
     fn drop(&mut self) {
         self.0.peers.remove(self.1);
@@ -127,8 +133,5 @@ fn welcome(socket: TcpStream, shared: &Arc<Shared>) {
     let place = Place(shared.clone(), peer.id);
     // The extra megabyte is for the server's own frames, under the engine's.
     let thread = std::thread::Builder::new().name("client".into()).stack_size(door::STACK_BYTES + (1 << 20));
-    let _ = thread.spawn(move || {
-        let place = place;
-        startup::serve(&place.0, &peer);
-    });
+    let _ = thread.spawn(move || place.serve(&peer));
 }

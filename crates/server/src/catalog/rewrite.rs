@@ -256,6 +256,8 @@ impl Rewriter<'_> {
             }
             _ => return functions::call(&name, &args, self.snapshot),
         };
-        Ok(self.spread.last_mut().map(|first| first.get_or_insert_with(|| array.sql.clone())).map(|_| sql))
+        let Some(first) = self.spread.last_mut() else { return Ok(None) };
+        first.get_or_insert_with(|| array.sql.clone());
+        Ok(Some(sql))
     }
 }

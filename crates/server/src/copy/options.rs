@@ -61,7 +61,8 @@ impl Options {
         }
         let is_csv = format == Format::Csv;
         let delimiter = delimiter.unwrap_or(if is_csv { b',' } else { b'\t' });
-        if if is_csv { delimiter == quote } else { delimiter == b'\\' || delimiter.is_ascii_alphanumeric() } {
+        let clashes = if is_csv { delimiter == quote } else { delimiter == b'\\' || delimiter.is_ascii_alphanumeric() };
+        if clashes {
             return Err(Failure::new(code::BAD_SETTING, format!("the delimiter cannot be {}", char::from(delimiter))));
         }
         let null = null.unwrap_or_else(|| if is_csv { "" } else { "\\N" }.into());
