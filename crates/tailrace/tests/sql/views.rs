@@ -49,7 +49,7 @@ const QUERIES: &[&str] = &[
     "SELECT id, v > ALL (SELECT w FROM s WHERE s.k = r.k), v < ANY (SELECT y FROM u) FROM r",
     "SELECT id FROM r WHERE EXISTS (SELECT 1 FROM s WHERE s.k = r.k AND w IN (SELECT j FROM u WHERE y <> v))",
     "SELECT k, sum(w) FROM s GROUP BY k HAVING count(*) > (SELECT count(*) FROM r WHERE r.k = s.k)",
-    "SELECT id, w FROM r, LATERAL (SELECT w FROM s WHERE s.k = r.k ORDER BY w DESC LIMIT 2) top",
+    "SELECT id, w FROM r, LATERAL (SELECT w FROM s WHERE s.k = r.k ORDER BY w DESC LIMIT 2) best",
     // Aggregates.
     "SELECT count(*), count(w), sum(w), min(w), max(x), avg(x) FROM s",
     "SELECT k, count(*) AS n FROM s GROUP BY k",
@@ -95,7 +95,8 @@ const RECURSIVE: &[(&str, GraphModel)] = &[
         closure(e).into_iter().filter(|pair| pair.starts_with("1 ")).collect()
     }),
     (
-        "even(n) AS (SELECT 0 UNION SELECT b FROM odd JOIN g ON a = n), odd(n) AS (SELECT b FROM even JOIN g ON a = n)
+        "even(n) AS (SELECT 0 UNION SELECT b FROM odd JOIN g ON a = n),
+         odd(n) AS (SELECT DISTINCT b FROM even JOIN g ON a = n)
          SELECT n, 0 FROM even UNION ALL SELECT n, 1 FROM odd",
         |e| show_pairs(walk(e, (0, 0), |parity, _| Some(1 - parity))),
     ),
