@@ -283,9 +283,6 @@ def test_state_that_the_watermark_bounds_is_not_named(tailrace, sql):
 @pytest.mark.parametrize(
     ("sql", "message"),
     [
-        ("SELECT * FROM a LEFT JOIN b ON a.k = b.k", "bound the times"),
-        ("SELECT * FROM a WHERE NOT EXISTS (SELECT 1 FROM b WHERE a.k = b.k)", "bound the times"),
-        ("SELECT * FROM a JOIN (SELECT k, count(*) FROM b GROUP BY k) USING (k)", "a result that updates"),
         (f"SELECT * FROM SESSION(plain, ts, {TEN})", "WATERMARK FOR ts"),
         ("SELECT * FROM a ASOF JOIN plain ON a.ts >= plain.ts", "WATERMARK FOR ts"),
         ("SELECT * FROM a MATCH_RECOGNIZE (ORDER BY ts MEASURES x.v AS v PATTERN (x) DEFINE x AS v > 0)", "LAG"),

@@ -47,12 +47,24 @@ def test_subscribe_gives_the_contents_and_then_the_changes(tailrace, write):
     assert run.finish(signal.SIGINT)[0] == ""
 
 
-def test_the_last_row_of_each_key_of_a_followed_file_is_a_changelog(tailrace, write):
+@pytest.mark.parametrize(
+    ("sql", "first", "then"),
+    [
+        ("SELECT n FROM t QUALIFY row_number() OVER (PARTITION BY k ORDER BY n DESC) = 1", "+,1", ["-,1", "+,2"]),
+        ("SELECT n, lead(n) OVER (ORDER BY n) FROM t", "+,1,", ["-,1,", "+,1,2", "+,2,"]),
+        ("SELECT n, rank() OVER (ORDER BY n DESC) FROM t", "+,1,1", ["-,1,1", "+,1,2", "+,2,1"]),
+        ("SELECT a.n, b.n FROM t a LEFT JOIN t b ON a.k = b.k AND a.n < b.n", "+,1,", ["-,1,", "+,1,2", "+,2,"]),
+        ("SELECT n FROM t a WHERE NOT EXISTS (SELECT 1 FROM t b WHERE a.n < b.n)", "+,1", ["-,1", "+,2"]),
+        ("SELECT n FROM t JOIN (SELECT max(n) AS n FROM t) USING (n)", "+,1", ["-,1", "+,2"]),
+    ],
+)
+def test_a_query_that_takes_rows_back_is_a_changelog(tailrace, write, sql, first, then):
     write("t.csv", "k,n\na,1\n")
-    run = tailrace.start(FOLLOW + "SELECT * FROM t QUALIFY row_number() OVER (PARTITION BY k ORDER BY n DESC) = 1")
-    run.expect("op,k,n", "+,a,1")
-    write("t.csv", "a,0\na,2\n")
-    run.expect("-,a,1", "+,a,2")
+    run = tailrace.start(FOLLOW + sql)
+    assert run.line().startswith("op,")
+    run.expect(first)
+    write("t.csv", "a,2\n")
+    assert sorted(run.line() for _ in then) == sorted(then)
 
 
 def test_emit_on_update_shows_a_window_as_it_fills(tailrace, write):
