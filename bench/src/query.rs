@@ -1,0 +1,157 @@
+//! Times one workload through the public API, beside the limits, and prints the seconds as JSON.
+//!
+//! A workload is a SQL file whose last statement is the query. Its tables are generated into
+//! memory first, with text dictionary-encoded, and stand in for the generators.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use clap::Args;
+use serde_json::json;
+use tailrace::Engine;
+use tailrace::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringDictionaryBuilder};
+use tailrace::arrow::compute::concat_batches;
+use tailrace::arrow::datatypes::Int32Type;
+
+use crate::{Result, by_hand, files};
+
+/// The rows in one of a table's batches.
+const BATCH_ROWS: usize = 1 << 20;
+
+#[derive(Args)]
+pub struct Options {
+    workload: PathBuf,
+    /// A table to hold in memory, as `name:columns`
+    #[arg(long)]
+    table: Vec<String>,
+    /// Read `events` from this file, decoding and sampling inside the timing
+    #[arg(long)]
+    events: Option<PathBuf>,
+    #[arg(long, value_delimiter = ',')]
+    threads: Vec<usize>,
+    #[arg(long)]
+    runs: usize,
+    /// Also time the query with one text in it replaced, as `old:new`
+    #[arg(long)]
+    replace: Vec<String>,
+    /// Also time a bare read of `events`, and the loop that is written by hand for this workload
+    #[arg(long)]
+    limits: bool,
+    /// Write the tables and each contender's result here, as Arrow files
+    #[arg(long)]
+    export: Option<PathBuf>,
+}
+
+type Run<'a> = Box<dyn Fn() -> Result<Vec<RecordBatch>> + 'a>;
+
+pub fn run(options: Options) -> Result<()> {
+    let sql = std::fs::read_to_string(&options.workload)?;
+    let (setup, query) =
+        sql.trim_end().trim_end_matches(';').rsplit_once(';').ok_or("a workload needs tables and a query")?;
+    let generator = Engine::new()?;
+    generator.sql(setup)?;
+    let mut tables = BTreeMap::new();
+    for (name, columns) in options.table.iter().filter_map(|table| table.split_once(':')) {
+        tables.insert(name, load(&generator, &format!("SELECT {columns} FROM {name}"))?);
+        options.export.iter().try_for_each(|folder| export(&folder.join(format!("{name}.arrow")), &tables[name]))?;
+    }
+    let declaration =
+        options.events.as_ref().map(|path| declare_file(&generator, path)).transpose()?.unwrap_or_default();
+
+    let mut contenders: Vec<(String, Run)> = vec![];
+    for &threads in &options.threads {
+        let engine = Engine::with_threads(threads)?;
+        engine.sql(setup)?;
+        tables.iter().try_for_each(|(name, batches)| engine.register(name, batches[0].schema(), batches.clone()))?;
+        let variants = options
+            .replace
+            .iter()
+            .filter_map(|pair| pair.split_once(':'))
+            .map(|(old, new)| (new, query.replace(old, new)));
+        for (name, query) in variants.chain(options.replace.is_empty().then(|| ("tailrace", query.into()))) {
+            let (engine, sql) = (engine.clone(), format!("{declaration}{query}"));
+            contenders.push((
+                format!("{name}/{threads}"),
+                Box::new(move || Ok(engine.sql(&sql)?.collect::<tailrace::Result<_>>()?)),
+            ));
+        }
+    }
+    if options.limits {
+        let (tables, threads) = (&tables, options.threads[0]);
+        contenders.push((format!("read/{threads}"), Box::new(move || Ok(by_hand::read(&tables["events"], threads)))));
+        if let Some(run) = by_hand::find(&options.workload.file_stem().unwrap_or_default().to_string_lossy()) {
+            contenders.push((format!("hand/{threads}"), Box::new(move || Ok(vec![run(tables, threads)]))));
+        }
+    }
+
+    // Contenders take turns, so that a slow spell of the machine falls on all. The first round only warms up.
+    let mut measures: BTreeMap<&str, (Vec<f64>, usize)> = BTreeMap::new();
+    for round in 0..=options.runs {
+        for (name, run) in &contenders {
+            let began = Instant::now();
+            let result = run()?;
+            let (seconds, rows_out) = measures.entry(name).or_default();
+            seconds.extend((round > 0).then(|| began.elapsed().as_secs_f64()));
+            *rows_out = result.iter().map(RecordBatch::num_rows).sum();
+            if let Some(folder) = options.export.as_ref().filter(|_| round == 0 && !result.is_empty()) {
+                export(&folder.join(format!("result-{}.arrow", name.replace('/', "-"))), &result)?;
+            }
+        }
+    }
+    let measures = measures
+        .into_iter()
+        .map(|(name, (seconds, rows_out))| (name.to_owned(), json!({"seconds": seconds, "rows_out": rows_out})));
+    println!("{}", serde_json::Value::Object(measures.collect()));
+    Ok(())
+}
+
+/// A query's rows in large batches. Each text column has one dictionary.
+fn load(engine: &Engine, query: &str) -> Result<Vec<RecordBatch>> {
+    let rows = engine.sql(query)?;
+    let (schema, mut batches, mut parts) = (rows.schema(), vec![], vec![]);
+    let mut dictionaries: BTreeMap<usize, ArrayRef> = BTreeMap::new();
+    let mut rows = rows.peekable();
+    while let Some(part) = rows.next() {
+        parts.push(part?);
+        if rows.peek().is_some() && parts.iter().map(RecordBatch::num_rows).sum::<usize>() < BATCH_ROWS {
+            continue;
+        }
+        let mut columns = concat_batches(&schema, &std::mem::take(&mut parts))?.columns().to_vec();
+        for (index, column) in columns.iter_mut().enumerate() {
+            let Some(texts) = column.as_string_opt::<i32>() else { continue };
+            let mut builder = match dictionaries.get(&index) {
+                Some(known) => {
+                    StringDictionaryBuilder::<Int32Type>::new_with_dictionary(texts.len(), known.as_string())?
+                }
+                None => StringDictionaryBuilder::new(),
+            };
+            builder.extend(texts);
+            let coded = builder.finish();
+            let dictionary = dictionaries.entry(index).or_insert_with(|| coded.values().clone());
+            if dictionary.len() != coded.values().len() {
+                return Err("a text column's values must all occur in its first batch".into());
+            }
+            *column = Arc::new(coded.with_values(dictionary.clone()));
+        }
+        batches.push(RecordBatch::try_from_iter(schema.fields().iter().map(|field| field.name()).zip(columns))?);
+    }
+    Ok(batches)
+}
+
+/// The statement that makes `events` a file with the generator's columns.
+fn declare_file(generator: &Engine, path: &Path) -> Result<String> {
+    let described = generator.sql("DESCRIBE events")?.next().ok_or("events has no columns")??;
+    let [names, types] = [0, 1].map(|column| described.column(column).as_string::<i32>().iter().flatten());
+    let columns: Vec<String> = names.zip(types).map(|(name, ty)| format!("{name} {ty}")).collect();
+    Ok(format!(
+        "CREATE OR REPLACE TABLE events ({}) WITH (path = '{}');",
+        columns.join(", "),
+        path.display().to_string().replace('\'', "''")
+    ))
+}
+
+fn export(path: &Path, batches: &[RecordBatch]) -> Result<()> {
+    files::write(path, &batches[0].schema(), batches)
+}
