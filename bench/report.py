@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib as mpl
+from harness import Row
 from matplotlib.figure import Figure
 from workloads import THREADS, Workload
 
@@ -74,14 +75,19 @@ TABLES: dict[int, tuple[str, Columns]] = {
 }
 
 
-def markdown(comparisons: list[Comparison], other_lines: list[str]) -> str:
+def table(heading: str, rows: list[dict[str, str]]) -> list[str]:
+    header, *body = (f"| {' | '.join(cells)} |" for cells in [list(rows[0]), *(list(row.values()) for row in rows)])
+    return ["", heading, "", header, "|---|" + "--:|" * (len(rows[0]) - 1), *body]
+
+
+def markdown(comparisons: list[Comparison], other_lines: list[str], view_rows: list[Row]) -> str:
     lines = []
     for threads, (heading, columns) in TABLES.items():
         if rows := [each for each in comparisons if each.workload.peer_threads == threads]:
-            lines += ["", heading, "", f"| workload | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
-            lines += [
-                f"| {each.workload.name} | {' | '.join(cell(each) for cell in columns.values())} |" for each in rows
+            cells = [
+                {"workload": each.workload.name} | {name: cell(each) for name, cell in columns.items()} for each in rows
             ]
+            lines += table(heading, cells)
     costs = [
         f"| cost of a row in {each.workload.name} against {base.workload.name} "
         f"| {base.rate(OURS) / each.rate(OURS):.2f}x on {THREADS} threads, "
@@ -92,6 +98,8 @@ def markdown(comparisons: list[Comparison], other_lines: list[str]) -> str:
     ]
     if costs or other_lines:
         lines += ["", "| measure | result |", "|---|---|", *costs, *other_lines]
+    for heading in dict.fromkeys(row.heading for row in view_rows):
+        lines += table(heading, [row.cells for row in view_rows if row.heading == heading])
     return "\n".join(lines).strip() + "\n"
 
 

@@ -12,35 +12,29 @@ import sys
 import tempfile
 import timeit
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
+import arrangements
 import duckdb
+import graphs
+import nexmark
+import tpch
+import wire
 from check import Failure, check
+from harness import OUTPUT, ROOT, TAILRACE, Row, Run, say, tailrace_bench
 from peer import MAXRSS_UNIT, WAYS
 from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
 
-ROOT = Path(__file__).resolve().parent.parent
-TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
-OUTPUT = TARGET / "bench"
+VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-@dataclass
-class Suite:
-    """Runs a benchmark with `scale` times the usual rows, and its files in `folder`."""
-
-    scale: float
-    runs: int
-    folder: Path
+class Suite(Run):
+    """Runs the benchmarks of windows."""
 
     def tailrace(self, rows: int, sql: str, wrapper: Iterable[str] = ()) -> str:
         """Runs the command with `rows` as the generators' count, and returns what it prints."""
-        command = [*wrapper, str(TARGET / "release" / "tailrace"), "run", "--threads", str(THREADS), "-c", sql]
+        command = [*wrapper, TAILRACE, "run", "--threads", str(THREADS), "-c", sql]
         done = subprocess.run(command, env=os.environ | {"ROWS": str(rows)}, capture_output=True, text=True)
         if done.returncode:
             raise Failure(done.stderr)
@@ -50,14 +44,13 @@ class Suite:
         """The median seconds and the rows out of each contender that tailrace-bench runs. Its SQL is kept."""
         sql = OUTPUT / "sql" / f"{workload.name.replace('/', '-')}.sql"
         sql.write_text(workload.sql)
-        command = [str(TARGET / "release" / "tailrace-bench"), str(sql), f"--runs={self.runs}", *arguments]
-        command += [f"--table={table}:{columns}" for table, columns in workload.tables.items()]
-        done = subprocess.run(command, env=os.environ | {"ROWS": str(rows)}, stdout=subprocess.PIPE)
-        if done.returncode:
-            raise Failure(f"tailrace-bench ended with status {done.returncode}")
+        tables = [f"--table={table}:{columns}" for table, columns in workload.tables.items()]
+        printed = tailrace_bench(
+            "query", sql, f"--runs={self.runs}", *arguments, *tables, environment={"ROWS": str(rows)}
+        )
         return {
             name: (statistics.median(measure["seconds"]), measure["rows_out"])
-            for name, measure in json.loads(done.stdout).items()
+            for name, measure in json.loads(printed).items()
         }
 
     def peer(self, workload: Workload, peer: str, rival: float) -> float:
@@ -178,43 +171,50 @@ class Suite:
 
 def main() -> None:
     others = {"startup": Suite.startup, "memory": Suite.memory, "operators": Suite.operators, "sliding": Suite.sliding}
-    known = [*WORKLOADS, *others]
+    known = [*WORKLOADS, *others, *VIEWS]
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"any of {', '.join(known)}, or the part before a slash; all by default"
+        "names", nargs="*", help=f"any of {', '.join(known)}, the part before a slash, or views; all by default"
     )
     parser.add_argument(
         "--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little"
     )
+    parser.add_argument("--scale", type=float, help="this many times the usual rows, such as 0.2")
     arguments = parser.parse_args()
     names = []
     for wanted in arguments.names or known:
-        if not (matching := [name for name in known if wanted in (name, name.split("/")[0])]):
+        matching = [name for name in known if wanted in (name, name.split("/")[0])]
+        if not (matching := list(VIEWS) if wanted == "views" else matching):
             parser.error(f"no benchmark is named {wanted}")
         names += matching
 
     (OUTPUT / "sql").mkdir(parents=True, exist_ok=True)
     scale, runs = (0.01, 1) if arguments.quick else (1, 5)
     compared: list[Comparison] = []
+    rows: list[Row] = []
     lines, failed = [], []
     for name in names:
         say(f"running {name}")
         with tempfile.TemporaryDirectory(dir=OUTPUT) as folder:
-            suite = Suite(scale, runs, Path(folder))
+            suite = Suite(arguments.scale or scale, runs, Path(folder))
             try:
                 if name in WORKLOADS:
                     compared.append(suite.compare(WORKLOADS[name]))
-                    say(markdown(compared[-1:], []))
+                    say(markdown(compared[-1:], [], []))
+                elif name in VIEWS:
+                    for row in VIEWS[name](suite):
+                        say(f"  {' | '.join(row.cells.values())}")
+                        rows.append(row)
                 else:
                     lines += (measured := others[name](suite))
-                    say(markdown([], measured))
+                    say(markdown([], measured, []))
             except Failure as failure:
                 say(f"{name} failed: {failure}")
                 failed.append(name)
                 lines.append(f"| {name} | failed |")
-        (OUTPUT / "results.md").write_text(markdown(compared, lines))
+        (OUTPUT / "results.md").write_text(markdown(compared, lines, rows))
     draw_chart(compared, OUTPUT / "results.svg")
-    print(f"{markdown(compared, lines)}\nWritten to {OUTPUT}")
+    print(f"{markdown(compared, lines, rows)}\nWritten to {OUTPUT}")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
