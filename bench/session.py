@@ -20,6 +20,8 @@ SETTLE_SECONDS = 1.2
 class Session:
     def __init__(self, run: Run) -> None:
         self.path = run.folder / "session.arrow"
+        # In a single run, only the answers matter.
+        self.settle_seconds = SETTLE_SECONDS if run.runs > 1 else 0
         self.process = subprocess.Popen(
             [TAILRACE_BENCH, "session", str(THREADS)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
@@ -84,7 +86,7 @@ class Session:
 
     def resident_bytes(self) -> int:
         """Once the allocator has had time to return what is free, and a query to make it do so."""
-        time.sleep(SETTLE_SECONDS)
+        time.sleep(self.settle_seconds)
         self.arranged()
         return self.status_bytes("VmRSS")
 

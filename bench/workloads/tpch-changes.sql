@@ -1,7 +1,7 @@
 -- Changes to each of TPC-H's tables, which between them change the answer to every query.
-DELETE FROM lineitem WHERE l_orderkey % 11 = 0;
-UPDATE lineitem SET l_quantity = l_quantity + 9, l_discount = 0.06 WHERE l_partkey % 5 = 0;
-UPDATE lineitem SET l_receiptdate = l_commitdate WHERE l_suppkey % 7 = 0;
+DELETE FROM lineitem WHERE l_orderkey % 37 = 0;
+UPDATE lineitem SET l_quantity = l_quantity + 9, l_discount = 0.06 WHERE l_partkey % 41 = 0;
+UPDATE lineitem SET l_receiptdate = l_commitdate WHERE l_orderkey % 43 = 0;
 DELETE FROM orders WHERE o_custkey % 13 = 0;
 UPDATE orders SET o_orderpriority = '1-URGENT', o_custkey = o_custkey + 1 WHERE o_orderkey % 17 = 0;
 DELETE FROM partsupp WHERE ps_availqty % 10 = 0;

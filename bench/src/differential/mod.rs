@@ -2,7 +2,7 @@
 //!
 //! The changes to a table come from `TABLE.arrow`, and those of a view go to `VIEW.arrow`. Both have the
 //! columns `commit` and `diff`, and then the row. Workers hold their share of the input before the clock starts,
-//! never sleep, and only append a view's changes to a list.
+//! and only append a view's changes to a list.
 
 mod programs;
 
@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, Barrier};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use differential_dataflow::input::InputSession;
@@ -19,9 +19,13 @@ use tailrace::arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use tailrace::arrow::datatypes::Int64Type;
 use timely::dataflow::ProbeHandle;
 use timely::worker::Worker;
+use timely::{Config, WorkerConfig};
 
 use crate::{Result, files};
 use programs::{Commit, Pair, Program, Triple};
+
+/// How long an idle worker polls before it sleeps. Waking costs little beside a wait this long.
+const IDLE_SPIN: Duration = Duration::from_millis(1);
 
 #[derive(Args)]
 pub struct Options {
@@ -38,7 +42,8 @@ pub fn run(Options { program, threads, folder, tables }: Options) -> Result<()> 
     let path = |name: &str| folder.join(format!("{name}.arrow"));
     let tables = tables.iter().map(|name| Ok((name.clone(), read(&path(name))?))).collect::<Result<Vec<_>>>()?;
     let start = Barrier::new(threads);
-    let workers = timely::execute(timely::Config::process(threads), move |worker| {
+    let config = Config { worker: WorkerConfig::default().idle_spin(IDLE_SPIN), ..Config::process(threads) };
+    let workers = timely::execute(config, move |worker| {
         let share = |changes: &Changes<Pair>| changes.iter().skip(worker.index()).step_by(threads).copied().collect();
         let shares = tables.iter().map(|(name, changes)| (name.as_str(), share(changes))).collect();
         let last = tables.iter().filter_map(|(_, changes)| Some(changes.last()?.1)).max().unwrap_or(0);
@@ -81,7 +86,7 @@ fn work(worker: &mut Worker, program: Program, tables: Vec<(&str, Changes<Pair>)
             input.advance_to(commit + 1);
             input.flush();
         }
-        worker.step_while(|| probe.less_equal(&commit));
+        worker.step_or_park_while(None, || probe.less_equal(&commit));
         seconds.push(began.elapsed().as_secs_f64());
         began = Instant::now();
     }
