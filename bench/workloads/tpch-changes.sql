@@ -2,6 +2,7 @@
 DELETE FROM lineitem WHERE l_orderkey % 37 = 0;
 UPDATE lineitem SET l_quantity = l_quantity + 9, l_discount = 0.06 WHERE l_partkey % 41 = 0;
 UPDATE lineitem SET l_receiptdate = l_commitdate WHERE l_orderkey % 43 = 0;
+UPDATE lineitem SET l_extendedprice = l_extendedprice * 2 WHERE l_shipdate BETWEEN DATE '1996-02-01' AND DATE '1996-02-14';
 DELETE FROM orders WHERE o_custkey % 13 = 0;
 UPDATE orders SET o_orderpriority = '1-URGENT', o_custkey = o_custkey + 1 WHERE o_orderkey % 17 = 0;
 DELETE FROM partsupp WHERE ps_availqty % 10 = 0;
