@@ -107,6 +107,18 @@ impl Entry {
         }
     }
 
+    /// What it is, in a message.
+    pub fn noun(&self) -> &'static str {
+        match self.body {
+            Body::External(_) => "a table outside Tailrace",
+            Body::Table(..) => "a table",
+            Body::Stream(..) => "a stream",
+            Body::View => "a view",
+            Body::MaterializedView(..) => "a materialized view",
+            Body::Index(..) => "an index",
+        }
+    }
+
     /// Whether it is only a definition, which what is defined by it can do without.
     pub fn is_plain(&self) -> bool {
         matches!(self.body, Body::External(_) | Body::View)
@@ -231,9 +243,11 @@ pub fn open(
     fields: Option<Fields>,
     options: Options,
     settings: &Settings,
-    interrupt: &Arc<AtomicBool>,
+    session: &Session,
 ) -> Result<Table> {
-    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt: interrupt.clone() })?;
+    let (access, interrupt) = (session.access.clone(), session.interrupt.clone());
+    let allows = Arc::new(move |path: &std::path::Path| access.allows(path));
+    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, allows })?;
     Ok(Table { policy: connection.policy, ..Table::new(name, connection.fields, connection.source) })
 }
 
@@ -255,7 +269,7 @@ impl<'a> Resolver<'a> {
 
     fn path(&self, name: &str, path: &str) -> Result<Plan> {
         self.session.access.check(path)?;
-        Ok(Plan::scan(Arc::new(open(name, None, Options::path(path), self.settings, &self.session.interrupt)?)))
+        Ok(Plan::scan(Arc::new(open(name, None, Options::path(path), self.settings, self.session)?)))
     }
 
     /// Standard input has columns only as long as it is not read twice.
@@ -289,7 +303,7 @@ impl tailrace_sql::Catalog for Resolver<'_> {
             Err(_) if name == "stdin" => self.stdin(),
             Err(error) => match self.session.attached.lock().get(name) {
                 Some(plan) => Ok(plan.clone()),
-                None => system::table(name, &self.session.shared)?.map(Plan::constant).ok_or(error),
+                None => system::table(name, &self.session.shared).unwrap_or(Err(error)),
             },
         }
     }

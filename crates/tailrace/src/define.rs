@@ -48,13 +48,7 @@ impl Session {
         let (plan, body) = match what {
             Creation::External(definition) => {
                 let options = self.access.options(&definition.options, &runner.notify)?;
-                let table = open(
-                    &name,
-                    planner.stored_fields(definition)?,
-                    options.clone(),
-                    &runner.settings,
-                    &self.interrupt,
-                )?;
+                let table = open(&name, planner.stored_fields(definition)?, options.clone(), &runner.settings, self)?;
                 let sink = options.get("path").is_some().then(|| (options, Columns::plain(table.fields.clone())));
                 (planner.table(definition, table)?, Body::External(sink))
             }
@@ -99,7 +93,7 @@ impl Session {
             }
             Creation::Index(table, columns) => {
                 let of = tables.used.push_mut(self.shared.catalog.lock().get(table)?);
-                (of.plan.clone(), Body::Index(index(of, columns, runner)?, of.id))
+                (of.plan.clone(), Body::Index(index(&name, of, columns, runner)?, of.id))
             }
         };
         let uses = if first_rows.is_some() { &[][..] } else { &tables.used };
@@ -121,10 +115,14 @@ impl Session {
             let entry = entries.push_mut(catalog.get(name)?);
             if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
                 let words = entry.object().words();
-                return Err(Error::query(format!("\"{name}\" is no {}", object.words().to_lowercase()))
-                    .hint(format!("write DROP {words}"))
-                    .coded("42809")
-                    .near(name));
+                return Err(Error::query(format!(
+                    "\"{name}\" is {}, which DROP {} does not drop",
+                    entry.noun(),
+                    object.words()
+                ))
+                .hint(format!("write DROP {words}"))
+                .coded("42809")
+                .near(name));
             }
         }
         let removed = catalog.remove(&entries, cascade);
@@ -158,7 +156,7 @@ fn new_table(name: &str, fields: &Fields, key: &[usize], runner: &Runner) -> Res
     start(Blueprint::table(&runner.runtime.views, name, names, types, key)?, runner)
 }
 
-fn index(of: &Entry, columns: &[String], runner: &Runner) -> Result<Arc<Arrangement>> {
+fn index(name: &str, of: &Entry, columns: &[String], runner: &Runner) -> Result<Arc<Arrangement>> {
     let own = of.arrangement().filter(|_| of.object() != Object::Index).ok_or_else(|| {
         Error::query(format!("\"{}\" keeps no rows to index", of.name))
             .hint("only a stored table or a materialized view does")
@@ -169,7 +167,16 @@ fn index(of: &Entry, columns: &[String], runner: &Runner) -> Result<Arc<Arrangem
     let names: Vec<String> = names.iter().map(|field| field.name().clone()).collect();
     let (rows, key) =
         (Relation::new(Op::Stored(own.id), vec![], own.layout.types.clone()), positions(columns, &names)?);
-    start(Blueprint::new(&runner.runtime.views, &rows, Some(&key), (&of.name, &names), &Settings::default())?, runner)
+    start(
+        Blueprint::new(
+            &runner.runtime.views,
+            &rows,
+            Some(&key),
+            (&format!("{name} on {}", of.name), &names),
+            &Settings::default(),
+        )?,
+        runner,
+    )
 }
 
 /// Builds what has no feeds.

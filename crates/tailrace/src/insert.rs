@@ -67,9 +67,12 @@ impl Session {
     ) -> Result<u64> {
         let entry = self.shared.catalog.lock().get(table)?;
         let Body::Table(arrangement, own) = &entry.body else {
-            return Err(Error::query(format!("only a stored table's rows can be changed, and \"{table}\" is none"))
-                .coded("42809")
-                .near(table));
+            return Err(Error::query(format!(
+                "\"{table}\" is {}, and only a stored table's rows can be changed",
+                entry.noun()
+            ))
+            .coded("42809")
+            .near(table));
         };
         let plan = runner.planner().query(query, tables)?;
         if plan.is_endless() {
@@ -90,7 +93,8 @@ impl Session {
         };
         let outputs = [stored(&old), if set.is_some() { stored(&new) } else { vec![] }].concat();
 
-        let locked = self.transaction.lock().is_none().then(|| runner.lock_writes()).transpose()?;
+        let commits = self.transaction.lock().is_none();
+        let locked = commits.then(|| runner.lock_writes()).transpose()?;
         let (mut writes, mut count) = (Writes::default(), 0);
         self.binder(runner).open(vec![plan.project(outputs)])?.drain(|_, batch| {
             count += batch.num_rows() as u64;

@@ -30,6 +30,7 @@ pub struct Transaction {
     tables: BTreeMap<u64, (Arc<Arrangement>, Pending)>,
     pushed: Writes,
     pub has_failed: bool,
+    pub is_read_only: bool,
 }
 
 impl Runner {
@@ -85,7 +86,11 @@ impl Writes {
         if !self.streams.is_empty() {
             feeders.extend(runner.runtime.feeders.lock().iter().filter_map(std::sync::Weak::upgrade));
         }
-        feeders.iter().for_each(|feeder| feeder.lock().drain(&mut committer));
+        feeders
+            .iter()
+            .map(|feeder| feeder.lock())
+            .filter(|feeder| feeder.is_pushed())
+            .for_each(|mut feeder| feeder.drain(&mut committer));
         committer.commit()
     }
 }
