@@ -120,6 +120,8 @@ def test_clients_use_files_only_under_the_allowed_folders(tailrace, write, tmp_p
             "SELECT * FROM 'closed/b.csv'",
             "SELECT * FROM 'open/../closed/b.csv'",
             "SELECT * FROM 'open/link.csv'",
+            "SELECT * FROM 'open/l*.csv'",
+            "SELECT * FROM 'open/'",
             "SELECT * FROM stdin",
             "COPY t FROM 'closed/b.csv'",
             "COPY t TO 'closed/out.csv'",

@@ -106,6 +106,13 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> Result<(), Failure> {
     let engine = cli.threads.map_or_else(Engine::new, |threads| Engine::with_threads(threads.into()))?;
     engine.on_warning(status::warn);
+    let outcome = dispatch(&engine, cli);
+    // The threads that watch for signals keep the engine from being dropped.
+    tailrace::door::close(&engine);
+    outcome
+}
+
+fn dispatch(engine: &Engine, cli: Cli) -> Result<(), Failure> {
     for (name, value) in &cli.set {
         engine.set(name, value).map_err(|error| Failure(2, error.to_string()))?;
     }
@@ -118,14 +125,14 @@ fn run(cli: Cli) -> Result<(), Failure> {
     let (name, sql) = match cli.command {
         Some(Command::Run(Source { script: Some(path), .. })) => read_script(&path)?,
         Some(Command::Run(Source { sql, .. })) => ("-c".into(), sql.unwrap_or_default()),
-        Some(Command::Serve(options)) => return serve::serve(&engine, options, format),
-        None if io::stdin().is_terminal() => return shell::converse(&engine, format),
+        Some(Command::Serve(options)) => return serve::serve(engine, options, format),
+        None if io::stdin().is_terminal() => return shell::converse(engine, format),
         None => {
             let unreadable = |error| Failure(1, format!("cannot read standard input: {error}"));
             ("stdin".into(), read_text(io::stdin()).map_err(unreadable)?)
         }
     };
-    run_script(&engine, &name, &sql, format)
+    run_script(engine, &name, &sql, format)
 }
 
 fn run_script(engine: &Engine, name: &str, sql: &str, format: Format) -> Result<(), Failure> {
@@ -140,6 +147,8 @@ fn run_script(engine: &Engine, name: &str, sql: &str, format: Format) -> Result<
         rows.and_then(|rows| rows.print(format, status.stdout())).map(|whole| (!whole).then_some(())).transpose()
     });
     status.clear();
+    drop(script);
+    tailrace::door::close(engine);
     match closed {
         // A closed pipe ends the run quietly.
         Some(Ok(())) => Ok(()),

@@ -20,6 +20,8 @@ pub struct Groups {
     station: Arc<Station>,
     slide: Slide,
     closing: Closing,
+    /// Whether a group that updates starts again when a row comes after its time is up.
+    expires: bool,
     bound_type: DataType,
 }
 
@@ -37,7 +39,13 @@ impl Groups {
         if is_first && aggregation.keys == 0 && !matches!(aggregation.closing, Closing::Windows(_)) {
             slide.accept_empty_group()?;
         }
-        Ok(Groups { station: station.clone(), slide, closing: aggregation.closing, bound_type })
+        Ok(Groups {
+            station: station.clone(),
+            slide,
+            closing: aggregation.closing,
+            expires: !aggregation.open,
+            bound_type,
+        })
     }
 }
 
@@ -55,7 +63,7 @@ impl Operator for Groups {
             }
             Closing::Windows(windows) => self.slide.next(windows.first_open(watermark))?,
             Closing::Updates(ttl) => {
-                self.slide.update(watermark, ttl.map_or(i64::MAX, |ttl| latest.saturating_add(ttl)))?
+                self.slide.update(watermark, self.expires, ttl.map_or(i64::MAX, |ttl| latest.saturating_add(ttl)))?
             }
             _ => self.slide.next(if ended { i64::MAX } else { i64::MIN })?,
         };

@@ -159,7 +159,7 @@ impl Slide {
 
     /// For groups that never close: merges in what is waiting, whose keys are then kept `until` a
     /// time. Gives the changed groups as they were, under "window" -1, and as they are, under 1.
-    pub fn update(&mut self, now: i64, until: i64) -> Result<Option<Groups>> {
+    pub fn update(&mut self, now: i64, expires: bool, until: i64) -> Result<Option<Groups>> {
         let mut changed = vec![];
         let runs: Vec<Run> = std::mem::take(&mut self.waiting).into_values().flatten().collect();
         if runs.is_empty() {
@@ -173,7 +173,8 @@ impl Slide {
         let ids = runs.iter().map(|run| self.identify(run)).collect::<Result<Vec<_>>>()?;
         ids.iter().for_each(|ids| _ = self.distinct(ids, &mut changed));
         let is_kept = |id: &u32| {
-            Some(self.until[*id as usize]).is_some_and(|until| until != NEVER && (until >= now || self.key_count == 0))
+            Some(self.until[*id as usize])
+                .is_some_and(|until| until != NEVER && (until >= now || !expires || self.key_count == 0))
         };
         let (mut rows, fresh): (Vec<u32>, Vec<u32>) = changed.iter().copied().partition(is_kept);
         self.each_cell(|cell| cell.clear(BACK, &fresh));

@@ -72,6 +72,8 @@ pub struct Relation {
     pub name: String,
     pub kind: Kind,
     pub fields: Fields,
+    /// Those of them that a write gives: all but the computed.
+    pub written: Fields,
     /// The columns of its primary key.
     pub key: Vec<usize>,
     /// Each one's id, name and columns.
@@ -185,6 +187,7 @@ fn relation(entry: &Entry, all: &[Arc<Entry>]) -> Option<Relation> {
         name: entry.name.clone(),
         kind,
         fields: fields.iter().map(field).collect(),
+        written: entry.columns().map_or(&fields, |columns| &columns.fields).clone(),
         key: entry.arrangement().filter(|own| kind == Kind::Table && own.is_unique).map_or(vec![], |own| key(own)),
         indexes: all.iter().filter_map(index).collect(),
         sql: entry.sql.clone(),

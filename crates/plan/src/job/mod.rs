@@ -138,6 +138,8 @@ pub struct Aggregation {
     pub cells: Vec<Cell>,
     /// How its groups end.
     pub closing: Closing,
+    /// Whether its groups that update are windows. No row comes for one of those once it may be forgotten.
+    pub open: bool,
 }
 
 /// When an aggregation gives its results.

@@ -132,7 +132,7 @@ impl Builder {
         };
         let bounds = <[Slot; 3]>::try_from(&columns[own..]).ok().filter(|_| !aggregate.open);
         let keys = aggregate.keys.len() + if aggregate.open { BOUND_NAMES.len() } else { 0 };
-        let task = Task::Groups(Aggregation { keys, cells, closing });
+        let task = Task::Groups(Aggregation { keys, cells, closing, open: aggregate.open });
         let mut flow =
             self.add(plan, operator(task, results, bounds.map(|bounds| bounds[END]), hoard), vec![], columns);
         flow.window = aggregate.windows.zip(bounds).map(|(windows, bounds)| assigned(windows, bounds[TIME]));

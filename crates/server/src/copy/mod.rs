@@ -54,7 +54,7 @@ impl Connection<'_> {
             let error = Error::query(format!("table \"{table}\" does not exist"));
             missing(code::NO_TABLE, error.suggest(table, relations.iter().map(|relation| &relation.name)))
         })?;
-        let fields = || relation.fields.iter();
+        let fields = || relation.written.iter();
         let field = |name: &String| {
             let found = fields().find(|field| field.name() == name).or(fields().find(|field| same(field.name(), name)));
             found.cloned().ok_or_else(|| {
@@ -62,7 +62,7 @@ impl Connection<'_> {
                 missing(code::NO_COLUMN, error.suggest(name, fields().map(|field| field.name())))
             })
         };
-        if columns.is_empty() { Ok(relation.fields.to_vec()) } else { columns.iter().map(field).collect() }
+        if columns.is_empty() { Ok(relation.written.to_vec()) } else { columns.iter().map(field).collect() }
     }
 
     /// Sends a result's rows as they come, and counts them.

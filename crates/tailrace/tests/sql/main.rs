@@ -50,10 +50,7 @@ impl DB for Database {
 
 #[test]
 fn sql_files_give_their_answers() {
-    std::env::set_current_dir(
-        std::env::var("SQL_ROOT").map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests"), Into::into),
-    )
-    .unwrap();
+    std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests")).unwrap();
     let filter = std::env::var("SQL_TEST").unwrap_or_default();
     let mut files: Vec<_> = std::fs::read_dir("sql").unwrap().map(|entry| entry.unwrap().path()).collect();
     files.retain(|file| file.to_string_lossy().contains(&filter));
