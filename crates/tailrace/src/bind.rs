@@ -44,7 +44,7 @@ impl Session {
                 uncommitted
                     .keys()
                     .any(|table| own.arrangement.reads(*table))
-                    .then(|| (own.arrangement.id, plan.clone()))
+                    .then(|| (own.arrangement.id, Plan::clone(plan)))
             }
             _ => None,
         };

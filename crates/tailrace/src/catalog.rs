@@ -40,7 +40,7 @@ pub enum Body {
     Stream(Arc<Stream>, Columns),
     View,
     /// With the plan of its query.
-    MaterializedView(Maintained, Plan),
+    MaterializedView(Maintained, Box<Plan>),
     /// With the entry that it is of.
     Index(Arc<Arrangement>, u32),
 }

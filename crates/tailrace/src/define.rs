@@ -89,7 +89,7 @@ impl Session {
                 let leeway = Leeway { watches_clock: true, retires: retention.is_some(), ..Leeway::default() };
                 let maintained = self.binder(runner).maintain(&name, &plan, leeway, retention)?;
                 let table = stored::table(&name, &plan.fields(), &maintained.arrangement, &runner.runtime.views);
-                (Plan::scan(table.into()), Body::MaterializedView(maintained, plan))
+                (Plan::scan(table.into()), Body::MaterializedView(maintained, plan.into()))
             }
             Creation::Index(table, columns) => {
                 let of = tables.used.push_mut(self.shared.catalog.lock().get(table)?);

@@ -70,8 +70,10 @@ struct Hosted {
     inputs: Vec<(u64, Input)>,
 
     /// The last report's, and where the trace ended then.
-    reported: Option<(Weak<Mutex<Vec<Batch>>>, Antichain<u64>)>,
+    reported: Option<(WeakShard, Antichain<u64>)>,
 }
+
+type WeakShard = Weak<Mutex<Vec<Batch>>>;
 
 struct Arrived {
     /// The batches that are new since the last report.

@@ -10,6 +10,9 @@ use crate::names::MADE_UP;
 use crate::statement::{Insert, Query, Statement, Upsert};
 use crate::tokens::is_word;
 
+/// A column and its new value.
+type Assignment = (String, ast::Expr);
+
 impl Reader<'_> {
     pub(super) fn copy(&mut self) -> Result<Statement> {
         let start = self.0.index();
@@ -115,7 +118,7 @@ impl Reader<'_> {
     }
 
     /// `SET`, and `WHERE`.
-    fn assignments(&mut self) -> Result<(Vec<(String, ast::Expr)>, Option<ast::Expr>)> {
+    fn assignments(&mut self) -> Result<(Vec<Assignment>, Option<ast::Expr>)> {
         self.expect(SET)?;
         let mut values = vec![];
         while values.is_empty() || self.0.consume_token(&Token::Comma) {

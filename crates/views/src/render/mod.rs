@@ -199,9 +199,11 @@ fn map<'scope, T: Time>(rows: Rows<'scope, T>, mapper: Arc<Mapper>, context: Rc<
     })
 }
 
+type Change<T> = (Row, T, Diff);
+
 /// Sends rows to the workers of their keys.
-fn by_key<T: Time>(keys: usize) -> Exchange<(Row, T, Diff), impl FnMut(&(Row, T, Diff)) -> u64> {
-    Exchange::new(move |(row, ..): &(Row, T, Diff)| row::hash(row::split(row, keys).0))
+fn by_key<T: Time>(keys: usize) -> Exchange<Change<T>, impl FnMut(&Change<T>) -> u64> {
+    Exchange::new(move |(row, ..): &Change<T>| row::hash(row::split(row, keys).0))
 }
 
 pub fn arrange<'scope, T: Time, Tr>(rows: Rows<'scope, T>, keys: usize) -> Arranged<'scope, TraceAgent<Tr>>
