@@ -80,6 +80,7 @@ def test_binary_copy_is_the_clients_own(db):
     ("options", "data", "error", "message"),
     [
         ("", b"1\ta\nx\tb\n", errors.InvalidTextRepresentation, r'read "x" as INT\n.*line 2, column a'),
+        ("(FORMAT csv, HEADER)", b"a,b\r1,x\r", errors.BadCopyFileFormat, "carriage return"),
         ("", b"1\ta\n2\n", errors.BadCopyFileFormat, "expected 2 columns, found 1"),
         ("", b"1\t\xff\n", errors.CharacterNotInRepertoire, "not UTF-8"),
         ("", b"1\ta\n1\tb\n", errors.UniqueViolation, "key"),

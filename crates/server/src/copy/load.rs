@@ -65,7 +65,7 @@ impl<'a> Load<'a> {
     }
 
     fn read_rows(&mut self) -> Result<()> {
-        while self.records.advance()? {
+        while self.records.advance().map_err(|failure| failure.at(self.place()))? {
             let (found, wanted) = (self.records.cells().len(), self.fields.len());
             if found != wanted {
                 let message = format!("expected {}, found {found}", counted(wanted as u64, "column"));

@@ -73,7 +73,7 @@ impl<'a> Records<'a> {
             let found = match self.options.format {
                 Format::Binary if self.awaits_header => self.binary_header()?,
                 Format::Binary => self.binary_row(),
-                _ => self.line(),
+                _ => self.line()?,
             };
             let Some(end) = found else { break };
             (self.start, self.searched) = (end, end);
@@ -107,17 +107,21 @@ impl<'a> Records<'a> {
         Some(self.start + end)
     }
 
-    fn line(&mut self) -> Option<usize> {
+    fn line(&mut self) -> Result<Option<usize>> {
         let (options, rest) = (self.options, &self.input[self.searched..]);
         let end = match options.find(b'\n', rest, &mut self.is_quoted) {
             Ok(at) => self.searched + at,
             Err(searched) => {
                 self.searched += searched;
-                return None;
+                return Ok(None);
             }
         };
         let line = &self.input[self.start..end];
         let mut line = line.strip_suffix(b"\r").unwrap_or(line);
+        if line.contains(&b'\r') && options.find(b'\r', line, &mut false).is_ok() {
+            let failure = Failure::new(code::BAD_COPY, "a carriage return stands inside a line");
+            return Err(failure.hint("end lines with a line feed; in a value, quote or escape it"));
+        }
         self.has_ended = line == b"\\.";
         loop {
             let cut = options.find(options.delimiter, line, &mut false).ok();
@@ -127,7 +131,7 @@ impl<'a> Records<'a> {
                 _ => unescape(cell, &mut self.bytes),
             }
             self.cells.push((cell != options.null.as_bytes()).then_some(start..self.bytes.len()));
-            let Some(cut) = cut else { return Some(end + 1) };
+            let Some(cut) = cut else { return Ok(Some(end + 1)) };
             line = &line[cut + 1..];
         }
     }
