@@ -11,6 +11,7 @@
 mod arrangement;
 pub mod codec;
 mod commit;
+mod flat;
 mod flow;
 mod fold;
 mod host;
@@ -26,13 +27,13 @@ mod trace;
 pub use arrangement::{Arrangement, Layout};
 pub use commit::Committer;
 pub use differential_dataflow::consolidation::consolidate;
+pub use flat::Bytes;
 pub use host::{Command, Host};
 pub use mapper::{Mapper, Picks};
 pub use planner::{Blueprint, chosen_keys};
 pub use registry::Views;
 pub use snapshot::{Pending, Scan, Snapshot, World};
 pub use subscription::Subscription;
-pub use trace::Bytes;
 
 /// How many times a row is added, or taken away.
 pub type Diff = i64;

@@ -11,9 +11,10 @@ use tailrace_plan::view::Op;
 use tailrace_plan::{Error, Result};
 
 use crate::arrangement::{Arrangement, Layout};
+use crate::flat::Bytes;
 use crate::host::{Report, Shard};
 use crate::row::{self, Row};
-use crate::trace::{Batch, Bytes, Packer, Stored};
+use crate::trace::{Batch, Packer, Stored};
 use crate::{Changes, Diff};
 
 /// Every live arrangement, as of one commit.
@@ -180,8 +181,8 @@ impl Snapshot {
         found.clear();
         for batch in self.owner(key) {
             let at = batch.keys().seek(0, key);
-            if batch.keys().get(at) == Some(key) {
-                found.extend(batch.values_of(at).map(|value| (batch.values().index(value), batch.count(value))));
+            if batch.keys().try_at(at) == Some(key) {
+                found.extend(batch.values_of(at).map(|value| (batch.values().at(value), batch.count(value))));
             }
         }
         consolidate(found);
@@ -203,7 +204,7 @@ struct Cursor {
 
 impl Cursor {
     fn row(&self) -> (&[u8], &[u8]) {
-        (self.batch.keys().index(self.key), self.batch.values().index(self.value))
+        (self.batch.keys().at(self.key), self.batch.values().at(self.value))
     }
 
     fn compare(&self, other: &Cursor) -> std::cmp::Ordering {

@@ -9,8 +9,9 @@ use tailrace_plan::{Error, Result};
 
 use crate::Diff;
 use crate::arrangement::Arrangement;
+use crate::flat::Bytes;
 use crate::snapshot::{Scan, Snapshot};
-use crate::trace::{Batch, Bytes};
+use crate::trace::Batch;
 
 /// A subscriber is cut off when a commit finds this much waiting for it, the largest commit aside.
 const MOST_BYTES: usize = 16 << 20;

@@ -8,17 +8,18 @@ use differential_dataflow::consolidation::consolidate_updates;
 use differential_dataflow::lattice::Lattice;
 use differential_dataflow::operators::arrange::TraceAgent;
 use differential_dataflow::trace::Builder;
+use differential_dataflow::trace::implementations::BatchContainer;
 use differential_dataflow::trace::implementations::ord_neu::layers::UpdsBuilder;
 use differential_dataflow::trace::implementations::ord_neu::val_batch::{OrdValMerger, OrdValStorage};
 use differential_dataflow::trace::implementations::ord_neu::{OrdValBatch, Upds, Vals};
 use differential_dataflow::trace::implementations::spine_fueled::{Merger, Spine, SpineBatch};
-use differential_dataflow::trace::implementations::{BatchContainer, OffsetList};
 use differential_dataflow::trace::wrappers::enter::BatchEnter;
 use timely::order::Product;
 use timely::progress::frontier::AntichainRef;
 use timely::progress::{Antichain, Timestamp};
 
 use crate::Diff;
+use crate::flat::{Bytes, Offsets};
 use crate::row::{self, Row};
 
 /// An epoch, or a [`Round`].
@@ -34,164 +35,6 @@ pub type Shared = TraceAgent<Spine<Batch>>;
 /// One inside a recursion.
 pub type Local = Spine<Rc<Sorted<Round>>>;
 
-/// Offsets that never fall. Those that rise in equal steps and then stay take no room.
-#[derive(Clone)]
-pub struct Offsets {
-    step: usize,
-    rising: usize,
-    staying: usize,
-    rest: OffsetList,
-}
-
-impl BatchContainer for Offsets {
-    type Owned = usize;
-    type ReadItem<'a> = usize;
-
-    fn into_owned<'a>(item: Self::ReadItem<'a>) -> usize {
-        item
-    }
-
-    fn reborrow<'b, 'a: 'b>(item: Self::ReadItem<'a>) -> Self::ReadItem<'b> {
-        item
-    }
-
-    #[inline]
-    fn push_ref(&mut self, offset: usize) {
-        let is_regular = self.rest.len() == 0;
-        if is_regular && self.rising == 1 && self.staying == 0 {
-            self.step = offset;
-        }
-        if is_regular && self.staying == 0 && offset == self.step * self.rising {
-            self.rising += 1;
-        } else if is_regular && self.rising > 0 && offset == self.step * (self.rising - 1) {
-            self.staying += 1;
-        } else {
-            self.rest.push(offset);
-        }
-    }
-
-    fn push_own(&mut self, offset: &usize) {
-        self.push_ref(*offset);
-    }
-
-    fn clear(&mut self) {
-        *self = Self::with_capacity(0);
-    }
-
-    fn with_capacity(_: usize) -> Self {
-        Offsets { step: 0, rising: 0, staying: 0, rest: OffsetList::with_capacity(0) }
-    }
-
-    fn merge_capacity(_: &Self, _: &Self) -> Self {
-        Self::with_capacity(0)
-    }
-
-    #[inline]
-    fn index(&self, index: usize) -> usize {
-        match index.checked_sub(self.rising + self.staying) {
-            Some(past) => self.rest.index(past),
-            None => self.step * index.min(self.rising - 1),
-        }
-    }
-
-    #[inline]
-    fn len(&self) -> usize {
-        self.rising + self.staying + self.rest.len()
-    }
-}
-
-/// Rows or parts of rows, end to end.
-#[derive(Clone)]
-pub struct Bytes {
-    offsets: Offsets,
-    bytes: Vec<u8>,
-}
-
-impl Default for Bytes {
-    fn default() -> Self {
-        Bytes::with_capacity(0)
-    }
-}
-
-impl Bytes {
-    /// Adds one that is made of some parts.
-    #[inline]
-    pub fn push(&mut self, parts: &[&[u8]]) {
-        parts.iter().for_each(|part| self.bytes.extend_from_slice(part));
-        self.offsets.push_ref(self.bytes.len());
-    }
-
-    /// All of them.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        (0..self.len()).map(|index| self.index(index))
-    }
-
-    /// The number of their bytes.
-    pub fn size_bytes(&self) -> usize {
-        self.bytes.len()
-    }
-
-    /// Of those from `start` on, which ascend, the first that is not before `key`.
-    #[inline]
-    pub(crate) fn seek(&self, start: usize, key: &[u8]) -> usize {
-        let is_before = |index: usize| row::compare(self.index(index), key).is_lt();
-        // The next key is often near, so steps double before they halve. The first is anywhere.
-        let (mut low, mut high, mut step) = (start, if start == 0 { self.len() } else { start }, 1);
-        while high < self.len() && is_before(high) {
-            (low, high, step) = (high + 1, (high + step).min(self.len()), 4 * step);
-        }
-        while low < high {
-            let middle = low.midpoint(high);
-            if is_before(middle) { low = middle + 1 } else { high = middle }
-        }
-        low
-    }
-}
-
-impl BatchContainer for Bytes {
-    type Owned = Row;
-    type ReadItem<'a> = &'a [u8];
-
-    fn into_owned<'a>(item: Self::ReadItem<'a>) -> Row {
-        Row::new(item)
-    }
-
-    fn reborrow<'b, 'a: 'b>(item: Self::ReadItem<'a>) -> Self::ReadItem<'b> {
-        item
-    }
-
-    #[inline]
-    fn push_ref(&mut self, item: &[u8]) {
-        self.push(&[item]);
-    }
-
-    fn push_own(&mut self, item: &Row) {
-        self.push(&[item]);
-    }
-
-    fn clear(&mut self) {
-        *self = Self::default();
-    }
-
-    fn with_capacity(_: usize) -> Self {
-        Bytes { offsets: Offsets { rising: 1, ..Offsets::with_capacity(0) }, bytes: vec![] }
-    }
-
-    fn merge_capacity(first: &Self, second: &Self) -> Self {
-        Bytes { bytes: Vec::with_capacity(first.bytes.len() + second.bytes.len()), ..Self::default() }
-    }
-
-    #[inline]
-    fn index(&self, index: usize) -> &[u8] {
-        &self.bytes[self.offsets.index(index)..self.offsets.index(index + 1)]
-    }
-
-    #[inline]
-    fn len(&self) -> usize {
-        self.offsets.len() - 1
-    }
-}
-
 /// A batch that any thread may read.
 #[derive(Clone)]
 pub struct Batch(Arc<Sorted<u64>>);
@@ -199,9 +42,9 @@ pub struct Batch(Arc<Sorted<u64>>);
 impl From<Sorted<u64>> for Batch {
     fn from(mut sorted: Sorted<u64>) -> Batch {
         let OrdValStorage { keys, vals, upds } = &mut sorted.storage;
-        [&mut keys.bytes, &mut vals.vals.bytes].into_iter().for_each(Vec::shrink_to_fit);
-        let offsets = [&mut keys.offsets, &mut vals.vals.offsets, &mut vals.offs, &mut upds.offs];
-        offsets.into_iter().for_each(|offsets| offsets.rest.smol.shrink_to_fit());
+        [&mut *keys, &mut vals.vals].into_iter().for_each(Bytes::shrink);
+        [&mut vals.offs, &mut upds.offs].into_iter().for_each(Offsets::shrink);
+        keys.mark();
         upds.times.shrink_to_fit();
         upds.diffs.shrink_to_fit();
         Batch(Arc::new(sorted))
@@ -211,11 +54,9 @@ impl From<Sorted<u64>> for Batch {
 impl Batch {
     pub fn size_bytes(&self) -> usize {
         let OrdValStorage { keys, vals, upds } = &self.0.storage;
-        let offsets = [&keys.offsets, &vals.vals.offsets, &vals.offs, &upds.offs];
-        let offsets =
-            offsets.iter().map(|offsets| size_of_val(&offsets.rest.smol[..]) + size_of_val(&offsets.rest.chonk[..]));
+        let offsets = vals.offs.held_bytes() + upds.offs.held_bytes();
         let updates = size_of_val(&upds.times[..]) + size_of_val(&upds.diffs[..]);
-        size_of::<Sorted<u64>>() + keys.bytes.len() + vals.vals.bytes.len() + offsets.sum::<usize>() + updates
+        size_of::<Sorted<u64>>() + keys.held_bytes() + vals.vals.held_bytes() + offsets + updates
     }
 
     /// The sum of its counts.
@@ -343,16 +184,16 @@ impl<T: Time> Packer<T> {
     #[inline]
     pub fn add(&mut self, key: &[u8], value: &[u8], time: T, diff: Diff) {
         let OrdValStorage { keys, vals, upds } = &mut self.storage;
-        let is_last = |all: &Bytes, own: &[u8]| all.last().is_some_and(|last| row::compare(last, own).is_eq());
+        let is_last = |all: &Bytes, own: &[u8]| all.last().is_some_and(|last| row::compare(last.0, own).is_eq());
         let is_new_key = !is_last(keys, key);
         if is_new_key || !is_last(&vals.vals, value) {
             if self.updates.seal(upds) && is_new_key {
                 vals.offs.push_ref(vals.vals.len());
             }
-            vals.vals.push_ref(value);
+            vals.vals.push(&[value]);
         }
         if is_new_key {
-            keys.push_ref(key);
+            keys.push(&[key]);
         }
         self.updates.push(time, diff);
     }

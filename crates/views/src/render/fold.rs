@@ -10,9 +10,10 @@ use tailrace_plan::view::Folding;
 use timely::dataflow::operators::{Capability, Operator};
 
 use super::{Context, Rows, Updates, by_key};
+use crate::flat::Bytes;
 use crate::fold::Group;
 use crate::row::{self, Row};
-use crate::trace::{Bytes, Local, Packer, Round};
+use crate::trace::{Local, Packer, Round};
 use crate::{Changes, Diff};
 
 /// Epochs come in order, so each group is kept and changed in place.
@@ -105,11 +106,11 @@ pub fn by_rounds<'scope>(
         "fold",
         move |_, values, results| {
             let (mut group, mut columns) = (Group::new(&folding), vec![]);
-            values.iter().for_each(|(value, count)| group.add(&folding, value, *count, &mut columns));
+            values.iter().for_each(|(value, count)| group.add(&folding, value.0, *count, &mut columns));
             group.results(&folding, &[], 1, results, &mut bytes);
         },
         |(own, updates), key, given| {
-            key.clone_into(own);
+            key.0.clone_into(own);
             updates.append(given);
         },
     )

@@ -9,7 +9,6 @@ use std::rc::Rc;
 use differential_dataflow::operators::arrange::Arranged;
 use differential_dataflow::operators::join::{Fresh, JoinTactic, join_with_tactic};
 use differential_dataflow::trace::TraceReader;
-use differential_dataflow::trace::implementations::BatchContainer;
 use differential_dataflow::trace::implementations::spine_fueled::Spine;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
@@ -142,11 +141,11 @@ impl<T: Time, N: Stored<T>, O: Stored<T>> Pairs<T, N, O> {
         theirs.clear();
         let mut sources = 0;
         while theirs.is_empty() {
-            let key = keys.get(self.next_key)?;
+            let key = keys.try_at(self.next_key)?;
             let matches = self.pairing.nulls_match || !row::has_null(key);
             for (index, (batch, at)) in self.others.iter_mut().enumerate() {
                 *at = batch.keys().seek(*at, key);
-                if matches && batch.keys().get(*at).is_some_and(|found| row::compare(found, key).is_eq()) {
+                if matches && batch.keys().try_at(*at).is_some_and(|found| row::compare(found, key).is_eq()) {
                     sources += 1;
                     for value in batch.values_of(*at) {
                         batch.updates(value, |time, diff| theirs.push((index, value, time.join(&floor), diff)));
@@ -158,7 +157,7 @@ impl<T: Time, N: Stored<T>, O: Stored<T>> Pairs<T, N, O> {
                 let nearest = self
                     .others
                     .iter()
-                    .filter_map(|(batch, at)| batch.keys().get(*at))
+                    .filter_map(|(batch, at)| batch.keys().try_at(*at))
                     .min_by(|a, b| row::compare(a, b))?;
                 self.next_key = keys.seek(self.next_key, nearest);
             }
@@ -167,7 +166,7 @@ impl<T: Time, N: Stored<T>, O: Stored<T>> Pairs<T, N, O> {
             self.new.updates(value, |time, diff| own.push((0, value, time.join(&floor), diff)));
         }
         if sources > 1 {
-            let update = |(batch, value, time, _): &Edit<T>| (self.others[*batch].0.values().index(*value), *time);
+            let update = |(batch, value, time, _): &Edit<T>| (self.others[*batch].0.values().at(*value), *time);
             theirs.sort_by(|a, b| update(a).cmp(&update(b)));
             theirs.dedup_by(|later, first| {
                 let same = update(later) == update(first);
@@ -194,8 +193,7 @@ impl<T: Time, N: Stored<T>, O: Stored<T>> Iterator for Pairs<T, N, O> {
                 }
                 continue;
             }
-            let (key, (_, value, time, diff)) =
-                (self.new.keys().index(self.next_key - 1), own[self.done / theirs.len()]);
+            let (key, (_, value, time, diff)) = (self.new.keys().at(self.next_key - 1), own[self.done / theirs.len()]);
             for (batch, other, other_time, other_diff) in theirs[self.done % theirs.len()..].iter().take(CHUNK_ROWS) {
                 self.done += 1;
                 let time = match self.pairing.timing {
@@ -203,7 +201,7 @@ impl<T: Time, N: Stored<T>, O: Stored<T>> Iterator for Pairs<T, N, O> {
                     Timing::ByThen(after) if *other_time < time || (after && *other_time == time) => time,
                     Timing::ByThen(_) => continue,
                 };
-                let (own, other) = (self.new.values().index(value), self.others[*batch].0.values().index(*other));
+                let (own, other) = (self.new.values().at(value), self.others[*batch].0.values().at(*other));
                 let parts = if self.new_is_left { [key, own, other] } else { [key, other, own] };
                 let count = diff.checked_mul(*other_diff).unwrap_or_else(|| {
                     self.pairing

@@ -67,7 +67,7 @@ impl<B> Reader<B> {
                 let found = match &reading.keys {
                     Some(wanted) => wanted.get(self.next).map(|wanted| {
                         let at = keys.seek(self.key, wanted);
-                        (at, keys.get(at) == Some(wanted))
+                        (at, keys.try_at(at) == Some(wanted))
                     }),
                     None => (self.next < keys.len()).then_some((self.next, true)),
                 };
@@ -76,7 +76,7 @@ impl<B> Reader<B> {
                     (self.next + 1, key, if is_there { self.batch.values_of(key) } else { 0..0 });
                 continue;
             };
-            let row = reading.picks.apply([keys.index(self.key), self.batch.values().index(value), &[]], &mut bytes);
+            let row = reading.picks.apply([keys.at(self.key), self.batch.values().at(value), &[]], &mut bytes);
             self.batch.updates(value, |time, diff| {
                 if !(reading.only_changes && time.less_equal(&began)) {
                     updates.push((Row::new(row), time.join(&began), diff));
