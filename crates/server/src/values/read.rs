@@ -90,9 +90,7 @@ fn elements(oid: u32, lengths: &[i32], bytes: &mut &[u8]) -> Option<Value> {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    let digits =
-        bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).filter_map(|digit| char::from_digit(digit.into(), 16));
-    "\\x".chars().chain(digits).collect()
+    of_scalar(&ScalarValue::Binary(Some(bytes.into())))
 }
 
 /// The bytes that `bytea` text stands for: `\x` and hex digits, or characters and `\000`.
