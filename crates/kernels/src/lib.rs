@@ -1,11 +1,13 @@
 //! What gains from SIMD or from a fixed memory layout, compiled ahead of time.
 #![allow(unsafe_code)]
 
+mod machine;
 mod pairs;
 mod selection;
 mod simd;
 mod table;
 
+pub use machine::{Topology, Urgency, memory_bytes, node_of, touched};
 pub use pairs::{MergeJoin, Parts, Sorter};
 pub use selection::{CHUNK_ROWS, Mask, Selection};
 pub use simd::{Lane, Simd, prefetch, scan};

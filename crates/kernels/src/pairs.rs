@@ -6,7 +6,8 @@
 use std::cmp::Ordering;
 use std::hint::select_unpredictable;
 
-use crate::Simd;
+use crate::machine::PairArray;
+use crate::{Simd, Urgency};
 
 /// Pointers, grouped into numbered parts.
 pub struct Parts {
@@ -42,13 +43,15 @@ impl Parts {
 pub struct Sorter {
     /// The instruction set that it uses.
     pub simd: Simd,
-    pairs: Vec<i64>,
+    /// The claim that its next sorts have on high-bandwidth memory.
+    pub urgency: Urgency,
+    pairs: PairArray,
 }
 
 impl Sorter {
-    /// With no memory yet.
+    /// Urgent, and with no memory yet.
     pub fn new(simd: Simd) -> Sorter {
-        Sorter { simd, pairs: vec![] }
+        Sorter { simd, urgency: Urgency::Urgent, pairs: PairArray::default() }
     }
 
     /// Orders pointers by `keys`, then by `tie`, then by themselves. Only the first `wanted`, and
@@ -63,22 +66,27 @@ impl Sorter {
         if pointers.len() < 2 {
             return pointers.len();
         }
-        self.pairs.clear();
-        self.pairs.extend(pointers.iter().map(|row| keys[*row as usize]));
-        let (least, greatest) = self.simd.bounds(&self.pairs);
+        let mut pairs = self.pairs.fill(self.urgency, pointers.iter().map(|row| keys[*row as usize]));
+        let (least, greatest) = self.simd.bounds(pairs);
         let pointer_bits = usize::BITS - keys.len().leading_zeros();
         let lost_bits = (pointer_bits + 1).saturating_sub(greatest.abs_diff(least).leading_zeros());
-        for (pair, row) in self.pairs.iter_mut().zip(&*pointers) {
+        for (pair, row) in pairs.iter_mut().zip(&*pointers) {
             *pair = ((pair.wrapping_sub(least) as u64 >> lost_bits << pointer_bits) | u64::from(*row)) as i64;
         }
         let mask = (1 << pointer_bits) - 1;
-        if self.pairs.len() / 4 > wanted.max(64) {
-            let last = *self.pairs.select_nth_unstable(wanted).1 | mask;
-            self.pairs.retain(|pair| *pair <= last);
+        if pairs.len() / 4 > wanted.max(64) {
+            let (last, mut kept) = (*pairs.select_nth_unstable(wanted).1 | mask, wanted + 1);
+            for at in wanted + 1..pairs.len() {
+                if pairs[at] <= last {
+                    pairs[kept] = pairs[at];
+                    kept += 1;
+                }
+            }
+            pairs = &mut pairs[..kept];
         }
-        self.simd.sort(&mut self.pairs);
+        self.simd.sort(pairs);
         let mut done = 0;
-        for run in self.pairs.chunk_by(|a, b| a | mask == b | mask) {
+        for run in pairs.chunk_by(|a, b| a | mask == b | mask) {
             if done >= wanted {
                 break;
             }
@@ -99,7 +107,7 @@ impl Sorter {
 pub struct MergeJoin {
     keys: Vec<i64>,
     left_rows: usize,
-    pairs: Vec<i64>,
+    pairs: PairArray,
     pointer_bits: u32,
     /// The next pair, where the run with its hash starts, and the left rows in that run.
     cursor: (usize, usize, usize),
@@ -110,10 +118,11 @@ impl MergeJoin {
     pub fn new(simd: Simd, left: &[i64], right: &[i64]) -> MergeJoin {
         let keys = [left, right].concat();
         let pointer_bits = usize::BITS - keys.len().leading_zeros();
-        let pair =
-            |(key, row): (&i64, i64)| key.wrapping_mul(0x2545_f491_4f6c_dd1d) >> pointer_bits << pointer_bits | row;
-        let mut pairs: Vec<i64> = simd.vectorised(|| keys.iter().zip(0..keys.len() as i64).map(pair).collect());
-        simd.sort(&mut pairs);
+        let pair = move |(row, key): (usize, &i64)| {
+            key.wrapping_mul(0x2545_f491_4f6c_dd1d) >> pointer_bits << pointer_bits | row as i64
+        };
+        let mut pairs = PairArray::default();
+        simd.sort(simd.vectorised(|| pairs.fill(Urgency::Urgent, keys.iter().enumerate().map(pair))));
         MergeJoin { keys, left_rows: left.len(), pairs, pointer_bits, cursor: (0, 0, 0) }
     }
 
@@ -124,19 +133,20 @@ impl MergeJoin {
 
     /// The next matches, as a left and a right row: about `most`, or all of one right row's.
     pub fn next(&mut self, most: usize) -> Vec<(u32, u32)> {
+        let pairs = &*self.pairs;
         let (mask, (mut at, mut start, mut lefts)) = ((1 << self.pointer_bits) - 1, self.cursor);
-        let (mut matches, mut more, mut count) = (vec![(0, 0); most.min(self.pairs.len()) + 1], vec![], 0);
+        let (mut matches, mut more, mut count) = (vec![(0, 0); most.min(pairs.len()) + 1], vec![], 0);
         // Whether a row has a first match cannot be predicted, so that takes no branch.
-        while at < self.pairs.len() && count + more.len() < most {
-            let (pair, goes_on) = (self.pairs[at], self.pairs[at] | mask == self.pairs[start] | mask);
+        while at < pairs.len() && count + more.len() < most {
+            let (pair, goes_on) = (pairs[at], pairs[at] | mask == pairs[start] | mask);
             let (row, is_left) = ((pair & mask) as u32, ((pair & mask) as usize) < self.left_rows);
             (start, lefts) =
                 (select_unpredictable(goes_on, start, at), lefts * usize::from(goes_on) + usize::from(is_left));
             let found = lefts * usize::from(!is_left);
-            matches[count] = ((self.pairs[start] & mask) as u32, row);
+            matches[count] = ((pairs[start] & mask) as u32, row);
             count += usize::from(found > 0);
             if found > 1 {
-                more.extend(self.pairs[start + 1..start + found].iter().map(|left| ((left & mask) as u32, row)));
+                more.extend(pairs[start + 1..start + found].iter().map(|left| ((left & mask) as u32, row)));
             }
             at += 1;
         }

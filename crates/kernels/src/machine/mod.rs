@@ -1,0 +1,23 @@
+//! The machine's nodes and tiers of memory, and what is placed on them.
+//!
+//! Whole rows and state stay in the large tier, on their worker's node. Only key/pointer arrays go
+//! to the fast tier. Placement is advice: where a file is unreadable or a call fails, the work goes
+//! on in ordinary memory.
+
+mod array;
+mod calls;
+#[cfg(test)]
+mod described;
+mod files;
+mod limit;
+mod nodes;
+mod policy;
+mod tiers;
+mod topology;
+
+pub(crate) use array::PairArray;
+pub use calls::node_of;
+pub use limit::memory_bytes;
+pub use policy::Urgency;
+pub use tiers::touched;
+pub use topology::Topology;
