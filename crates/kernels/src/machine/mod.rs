@@ -9,6 +9,8 @@ mod calls;
 #[cfg(test)]
 mod described;
 mod files;
+#[cfg(all(test, target_os = "linux"))]
+mod guest;
 mod limit;
 mod nodes;
 mod policy;
