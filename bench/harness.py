@@ -1,13 +1,16 @@
-"""What every benchmark is given, and what those of views give back."""
+"""What every benchmark is given, and the rows of tables that it may give back."""
 
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from check import Failure
+from peer import MAXRSS_UNIT
+from workloads import THREADS
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
@@ -62,6 +65,28 @@ def tailrace_bench(*arguments: object, environment: dict[str, str] | None = None
     if done.returncode:
         raise Failure(f"tailrace-bench ended with status {done.returncode}")
     return done.stdout
+
+
+# A process starts with its parent's peak, so a small one of its own runs the command.
+PARENT = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def command(sql: str, rows: int, *arguments: str) -> tuple[float, int, list[str]]:
+    """The seconds of the command with `rows` as the generators' count, its peak resident bytes, and its lines."""
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", PARENT, TAILRACE, "run", "--threads", str(THREADS), "-c", sql, *arguments],
+        env=os.environ | {"ROWS": str(rows)},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise Failure(done.stderr)
+    *lines, peak = done.stdout.splitlines()
+    return time.perf_counter() - began, int(peak) * MAXRSS_UNIT, lines
 
 
 def say(text: str) -> None:

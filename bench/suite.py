@@ -11,31 +11,33 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Iterable
 from pathlib import Path
 
+import adaptation
 import arrangements
 import duckdb
 import graphs
 import nexmark
+import spill
 import tpch
 import wire
 from check import Failure, check
-from harness import OUTPUT, ROOT, TAILRACE, Row, Run, say, tailrace_bench
-from peer import MAXRSS_UNIT, WAYS
+from harness import OUTPUT, ROOT, TAILRACE, Row, Run, command, say, tailrace_bench
+from peer import WAYS
 from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
 
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
+TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS
 
 
 class Suite(Run):
     """Runs the benchmarks of windows."""
 
-    def tailrace(self, rows: int, sql: str, wrapper: Iterable[str] = ()) -> str:
+    def tailrace(self, rows: int, sql: str) -> str:
         """Runs the command with `rows` as the generators' count, and returns what it prints."""
-        command = [*wrapper, TAILRACE, "run", "--threads", str(THREADS), "-c", sql]
-        done = subprocess.run(command, env=os.environ | {"ROWS": str(rows)}, capture_output=True, text=True)
+        arguments = [TAILRACE, "run", "--threads", str(THREADS), "-c", sql]
+        done = subprocess.run(arguments, env=os.environ | {"ROWS": str(rows)}, capture_output=True, text=True)
         if done.returncode:
             raise Failure(done.stderr)
         return done.stdout
@@ -160,18 +162,12 @@ class Suite(Run):
         return lines
 
     def peak_bytes(self, rows: int, sql: str) -> int:
-        """A process starts with its parent's peak, so a small one of its own runs the command."""
-        parent = (
-            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
-            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-        )
-        peaks = [int(self.tailrace(rows, sql, [sys.executable, "-c", parent])) for _ in range(min(3, self.runs))]
-        return max(peaks) * MAXRSS_UNIT
+        return max(command(sql, rows)[1] for _ in range(min(3, self.runs)))
 
 
 def main() -> None:
     others = {"startup": Suite.startup, "memory": Suite.memory, "operators": Suite.operators, "sliding": Suite.sliding}
-    known = [*WORKLOADS, *others, *VIEWS]
+    known = [*WORKLOADS, *others, *TABLES]
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument(
         "names", nargs="*", help=f"any of {', '.join(known)}, the part before a slash, or views; all by default"
@@ -201,8 +197,8 @@ def main() -> None:
                 if name in WORKLOADS:
                     compared.append(suite.compare(WORKLOADS[name]))
                     say(markdown(compared[-1:], [], []))
-                elif name in VIEWS:
-                    for row in VIEWS[name](suite):
+                elif name in TABLES:
+                    for row in TABLES[name](suite):
                         say(f"  {' | '.join(row.cells.values())}")
                         rows.append(row)
                 else:

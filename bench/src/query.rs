@@ -3,17 +3,19 @@
 //! A workload is a SQL file whose last statement is the query. Its tables are generated into
 //! memory first, with text dictionary-encoded, and stand in for the generators.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use serde_json::json;
 use tailrace::Engine;
 use tailrace::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringDictionaryBuilder};
 use tailrace::arrow::compute::concat_batches;
-use tailrace::arrow::datatypes::Int32Type;
+use tailrace::arrow::datatypes::{Int32Type, TimestampMicrosecondType};
 
 use crate::{Result, by_hand, files};
 
@@ -36,6 +38,15 @@ pub struct Options {
     /// Also time the query with one text in it replaced, as `old:new`
     #[arg(long)]
     replace: Vec<String>,
+    /// Also time the query with a hint, as `name=value`
+    #[arg(long)]
+    hint: Vec<String>,
+    /// Make `events` of the tables in turn, each so many times, with their times moved on
+    #[arg(long)]
+    chain: Option<usize>,
+    /// Also give the rows that have been read at each moment of a run
+    #[arg(long)]
+    trace: bool,
     /// Also time a bare read of `events`, and the loop that is written by hand for this workload
     #[arg(long)]
     limits: bool,
@@ -57,12 +68,18 @@ pub fn run(options: Options) -> Result<()> {
         tables.insert(name, load(&generator, &format!("SELECT {columns} FROM {name}"))?);
         options.export.iter().try_for_each(|folder| export(&folder.join(format!("{name}.arrow")), &tables[name]))?;
     }
+    if let Some(times) = options.chain {
+        tables = [("events", chain(tables.values(), times)?)].into();
+    }
     let declaration =
         options.events.as_ref().map(|path| declare_file(&generator, path)).transpose()?.unwrap_or_default();
 
+    let trace = RefCell::new(vec![]);
     let mut contenders: Vec<(String, Run)> = vec![];
-    for &threads in &options.threads {
+    let hints = [None].into_iter().chain(options.hint.iter().map(Some));
+    for (&threads, hint) in hints.flat_map(|hint| options.threads.iter().map(move |threads| (threads, hint))) {
         let engine = Engine::with_threads(threads)?;
+        hint.and_then(|hint| hint.split_once('=')).map_or(Ok(()), |(name, value)| engine.set(name, value))?;
         engine.sql(setup)?;
         tables.iter().try_for_each(|(name, batches)| engine.register(name, batches[0].schema(), batches.clone()))?;
         let variants = options
@@ -70,12 +87,14 @@ pub fn run(options: Options) -> Result<()> {
             .iter()
             .filter_map(|pair| pair.split_once(':'))
             .map(|(old, new)| (new, query.replace(old, new)));
-        for (name, query) in variants.chain(options.replace.is_empty().then(|| ("tailrace", query.into()))) {
-            let (engine, sql) = (engine.clone(), format!("{declaration}{query}"));
-            contenders.push((
-                format!("{name}/{threads}"),
-                Box::new(move || Ok(engine.sql(&sql)?.collect::<tailrace::Result<_>>()?)),
-            ));
+        let plain = options.replace.is_empty().then(|| (hint.map_or("tailrace", String::as_str), query.into()));
+        for (name, query) in variants.chain(plain) {
+            let (engine, sql, trace) = (engine.clone(), format!("{declaration}{query}"), &trace);
+            let run = move || {
+                let collect = || Ok(engine.sql(&sql)?.collect::<tailrace::Result<_>>()?);
+                if options.trace { traced(&engine, &mut trace.borrow_mut(), collect) } else { collect() }
+            };
+            contenders.push((format!("{name}/{threads}"), Box::new(run)));
         }
     }
     if options.limits {
@@ -87,24 +106,58 @@ pub fn run(options: Options) -> Result<()> {
     }
 
     // Contenders take turns, so that a slow spell of the machine falls on all. The first round only warms up.
-    let mut measures: BTreeMap<&str, (Vec<f64>, usize)> = BTreeMap::new();
+    let mut measures: BTreeMap<&str, (Vec<f64>, usize, Vec<Trace>)> = BTreeMap::new();
     for round in 0..=options.runs {
         for (name, run) in &contenders {
             let began = Instant::now();
             let result = run()?;
-            let (seconds, rows_out) = measures.entry(name).or_default();
+            let (seconds, rows_out, traces) = measures.entry(name).or_default();
             seconds.extend((round > 0).then(|| began.elapsed().as_secs_f64()));
+            traces.extend(Some(trace.take()).filter(|_| round > 0));
             *rows_out = result.iter().map(RecordBatch::num_rows).sum();
             if let Some(folder) = options.export.as_ref().filter(|_| round == 0 && !result.is_empty()) {
                 export(&folder.join(format!("result-{}.arrow", name.replace('/', "-"))), &result)?;
             }
         }
     }
-    let measures = measures
-        .into_iter()
-        .map(|(name, (seconds, rows_out))| (name.to_owned(), json!({"seconds": seconds, "rows_out": rows_out})));
+    let measures = measures.into_iter().map(|(name, (seconds, rows_out, traces))| {
+        (name.to_owned(), json!({"seconds": seconds, "rows_out": rows_out, "traces": traces}))
+    });
     println!("{}", serde_json::Value::Object(measures.collect()));
     Ok(())
+}
+
+/// Seconds from the start of a run, each with the rows that it had read.
+type Trace = Vec<(f64, u64)>;
+
+fn traced<T>(engine: &Engine, trace: &mut Trace, work: impl FnOnce() -> T) -> T {
+    let (began, before, (done, waiting)) = (Instant::now(), engine.progress().rows_in, channel::<()>());
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let mut goes_on = true;
+            while goes_on {
+                goes_on = waiting.recv_timeout(Duration::from_millis(5)) == Err(RecvTimeoutError::Timeout);
+                trace.push((began.elapsed().as_secs_f64(), engine.progress().rows_in - before));
+            }
+        });
+        (work(), drop(done)).0
+    })
+}
+
+/// Tables one after the other, each so many times. Only the times, their first column, are copied:
+/// each part starts at the whole second after the one before.
+fn chain<'a>(tables: impl Iterator<Item = &'a Vec<RecordBatch>>, times: usize) -> Result<Vec<RecordBatch>> {
+    let time = |batch: &RecordBatch| batch.column(0).as_primitive::<TimestampMicrosecondType>().clone();
+    let (mut all, mut shift) = (vec![], 0);
+    for batches in tables.flat_map(|batches| std::iter::repeat_n(batches, times)) {
+        for batch in batches {
+            let moved: ArrayRef = Arc::new(time(batch).unary::<_, TimestampMicrosecondType>(|time| time + shift));
+            all.push(RecordBatch::try_new(batch.schema(), [&[moved], &batch.columns()[1..]].concat())?);
+        }
+        let (first, last) = (time(&batches[0]), time(&batches[batches.len() - 1]));
+        shift += ((last.value(last.len() - 1) - first.value(0)) / 1_000_000 + 1) * 1_000_000;
+    }
+    Ok(all)
 }
 
 /// A query's rows in large batches. Each text column has one dictionary.

@@ -62,6 +62,18 @@ impl Emitter {
         }
     }
 
+    /// A loop that gives `values`, numbered from zero, for the rows that get through `steps`.
+    pub fn of_values(scope: &Arc<Scope>, steps: &[Step], values: &[Expr]) -> Emitter {
+        let shape = Shape::new(values.iter().map(|value| value.ty.clone()), &[]);
+        let program = Program::new(scope.clone(), steps.to_vec(), values.to_vec(), shape, Ending::Emit(vec![]));
+        Emitter { program, computed: (0..values.len()).collect(), constants: vec![], looked_up: vec![] }
+    }
+
+    /// Compiles it for batches like this one, and `with_nulls` for any that differ only in their NULLs.
+    pub fn prepare(&self, columns: &Columns, rows: usize, with_nulls: bool) -> Result<()> {
+        self.program.prepare(columns, rows, with_nulls)
+    }
+
     /// Runs the loop on each selection that `next` fills, which returns its first row.
     /// Gives the rows, and those on which an expression failed.
     pub fn run(

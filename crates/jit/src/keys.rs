@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Int32Type, Int64Type};
-use tailrace_kernels::{CHUNK_ROWS, Selection};
+use tailrace_kernels::{CHUNK_ROWS, HashTable, Selection};
 use tailrace_plan::Result;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::source::Column;
 
 use crate::program::{Ending, Program, Scope};
-use crate::runtime::{Context, Store};
+use crate::runtime::{Access, Context, Store};
 use crate::words::Shape;
 
 const MOST_RECENT_ROWS: usize = 1 << 14;
@@ -45,7 +45,7 @@ impl KeyTable {
     pub fn new(code: &KeyCode) -> KeyTable {
         KeyTable {
             program: code.0.clone(),
-            store: Store::with_capacity(0, 0),
+            store: Store::new(HashTable::with_capacity(0, 0)),
             selection: Selection::default(),
             recent: Default::default(),
             dense: Default::default(),
@@ -54,8 +54,13 @@ impl KeyTable {
 
     /// Forgets every key, and makes room for so many.
     pub fn clear(&mut self, keys: usize) {
-        self.store = Store::with_capacity(keys, self.program.shape.width());
+        self.store = Store::new(HashTable::with_capacity(keys, self.program.shape.width()));
         (self.recent, self.dense) = Default::default();
+    }
+
+    /// The memory that it holds.
+    pub fn size_bytes(&self) -> usize {
+        self.store.size_bytes() + 4 * self.dense.1.capacity()
     }
 
     /// A number greater than that of every key.
@@ -129,9 +134,9 @@ impl KeyTable {
         for base in (0..rows).step_by(CHUNK_ROWS) {
             self.selection.set_all(CHUNK_ROWS.min(rows - base));
             let mut context = Context::new();
-            context.point_at_store(&mut self.store);
+            context.table = Access::new(&mut self.store, &self.program.shape.blank);
             context.point_at_buffer(&mut words);
-            context.blank = &self.program.shape.blank[..];
+
             // SAFETY: the program identifies, in a store that only it has filled, and writes a word for each row.
             unsafe {
                 bound.run(&mut context, &self.selection, base);

@@ -63,6 +63,13 @@ impl LookupTable {
         Ok(LookupTable { index, starts, slots, columns, null_row, most_matches })
     }
 
+    /// The memory that it holds.
+    pub fn size_bytes(&self) -> usize {
+        let keys = if let Index::Hashed(keys) = &self.index { keys.size_bytes() } else { 0 };
+        let columns = self.columns.iter().map(|column| column.array.get_buffer_memory_size());
+        keys + 4 * self.starts.as_ref().map_or(0, Vec::len) + columns.sum::<usize>()
+    }
+
     /// The most rows that one key has.
     pub fn most_matches(&self) -> usize {
         self.most_matches

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
+use arrow::array::ArrayRef;
 use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_jit::{JITBuilder, JITModule};
@@ -16,6 +17,7 @@ use tailrace_plan::{Error, Result, types};
 
 use crate::codegen;
 use crate::column::{Addresses, Columns, Layout, Pinned};
+use crate::groups::Finder;
 use crate::lookup::LookupTable;
 use crate::runtime::Context;
 use crate::words::Shape;
@@ -34,7 +36,7 @@ pub(crate) enum Ending {
     /// Writes its number, its row in each of these look-up tables, and the values.
     Emit(Vec<usize>),
     /// Adds it to the cells of the group whose key is the values.
-    Accumulate,
+    Accumulate(Finder),
     /// Writes the number of the entry whose key is the values.
     Identify,
 }
@@ -67,12 +69,12 @@ impl Program {
         Arc::new(Program { scope, steps, values, shape, ending, inputs, variants: Mutex::default() })
     }
 
-    /// Makes it ready to run on a batch, compiling if no code fits the batch's layout.
-    pub fn bind(self: &Arc<Self>, columns: &Columns, rows: usize) -> Result<Bound> {
+    /// Its inputs in a batch.
+    fn arrays(&self, columns: &Columns, rows: usize) -> Result<Vec<ArrayRef>> {
         let mut arrays = vec![];
         for slot in &self.inputs {
             let ty = &self.scope.slots[*slot].ty;
-            let fits = |array: &&arrow::array::ArrayRef| {
+            let fits = |array: &&ArrayRef| {
                 let coded = *ty == arrow::datatypes::DataType::Utf8 && *array.data_type() == types::coded_text();
                 array.len() == rows && (array.data_type().equals_datatype(ty) || coded)
             };
@@ -81,6 +83,30 @@ impl Program {
             arrays
                 .push(types::recast_coded(array, if array.data_type().is_nested() { array.data_type() } else { ty })?);
         }
+        Ok(arrays)
+    }
+
+    /// Compiles it for just a batch's layout, and for that with NULLs anywhere, which any batch like it fits.
+    pub fn prepare(&self, columns: &Columns, rows: usize, with_nulls: bool) -> Result<()> {
+        const MOST_VARIANTS: usize = 16;
+        let exact: Vec<Layout> = self.arrays(columns, rows)?.iter().map(|array| Layout::of(array)).collect();
+        let nullable = exact.iter().map(|layout| Layout { nullable: with_nulls || layout.nullable, ..layout.clone() });
+        for layouts in [nullable.collect(), exact] {
+            let is_wanted = |variants: &[Arc<Code>]| {
+                variants.len() < MOST_VARIANTS && variants.iter().all(|code| code.layouts != layouts)
+            };
+            // The workers go on with the code that there is meanwhile.
+            if is_wanted(&self.variants.lock()) {
+                let code = Code::compile(self, layouts)?.into();
+                self.variants.lock().push(code);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes it ready to run on a batch, compiling if no code fits the batch's layout.
+    pub fn bind(self: &Arc<Self>, columns: &Columns, rows: usize) -> Result<Bound> {
+        let arrays = self.arrays(columns, rows)?;
         let code = self.code_for(arrays.iter().map(|array| Layout::of(array)).collect())?;
         let pinned: Vec<Pinned> =
             arrays.into_iter().zip(&code.layouts).map(|(a, l)| Pinned::new(a, l.nullable)).collect();
@@ -96,14 +122,19 @@ impl Program {
         })
     }
 
-    /// A column that has had a NULL stays nullable, so the variants are no more than the columns.
+    /// The code that fits and looks for the fewest NULLs. New code looks for them in every column that
+    /// has had one, so this makes no more variants than there are columns.
     fn code_for(&self, mut layouts: Vec<Layout>) -> Result<Arc<Code>> {
         let mut variants = self.variants.lock();
-        if let Some(latest) = variants.last() {
-            layouts.iter_mut().zip(&latest.layouts).for_each(|(layout, known)| layout.nullable |= known.nullable);
-        }
-        if let Some(code) = variants.iter().rev().find(|code| code.layouts == layouts) {
+        let fits = |code: &&Arc<Code>| {
+            code.layouts.iter().zip(&layouts).all(|(own, met)| own.stored == met.stored && own.nullable >= met.nullable)
+        };
+        let nullable = |code: &&Arc<Code>| code.layouts.iter().filter(|layout| layout.nullable).count();
+        if let Some(code) = variants.iter().filter(fits).min_by_key(nullable) {
             return Ok(code.clone());
+        }
+        for code in variants.iter() {
+            layouts.iter_mut().zip(&code.layouts).for_each(|(layout, known)| layout.nullable |= known.nullable);
         }
         let code = Arc::new(Code::compile(self, layouts)?);
         variants.push(code.clone());

@@ -80,6 +80,11 @@ impl Shape {
         Shape { values, cells, key_words, blank }
     }
 
+    /// That of the same cells under a key of one word.
+    pub fn narrowed(&self) -> Shape {
+        Shape::new([DataType::Int64].into_iter(), &Vec::from_iter(self.cells.iter().map(|(cell, _)| cell.clone())))
+    }
+
     #[inline]
     pub fn width(&self) -> usize {
         self.blank.len()

@@ -24,6 +24,19 @@ impl Mask {
         Mask { words, rows }
     }
 
+    /// The selected ones of `rows` rows.
+    pub fn of(selection: &Selection, rows: usize) -> Mask {
+        assert!(selection.bound <= rows && rows <= CHUNK_ROWS);
+        let mut words = [0; CHUNK_ROWS / 64];
+        selection.rows().iter().for_each(|row| words[*row as usize / 64] |= 1 << (row % 64));
+        Mask { words, rows }
+    }
+
+    /// Its bits, 64 rows to a word.
+    pub fn words(&self) -> &[u64] {
+        &self.words[..self.rows.div_ceil(64)]
+    }
+
     /// Keeps the rows whose bit is set in `words`, 64 rows to a word.
     pub fn keep_bits(&mut self, words: impl Iterator<Item = u64>) {
         self.words.iter_mut().zip(words).for_each(|(word, bits)| *word &= bits);
@@ -72,6 +85,18 @@ impl Selection {
             self.bound = self.bound.max(row as usize + 1);
             self.count += 1;
         }
+    }
+
+    /// Keeps the rows that pass a test. It takes no branch, so that the loads of many rows overlap.
+    #[inline]
+    pub fn keep_if(&mut self, test: impl Fn(usize) -> bool) {
+        let mut kept = 0;
+        for at in 0..self.count {
+            let row = self.positions[at];
+            self.positions[kept] = row;
+            kept += usize::from(test(row as usize));
+        }
+        (self.count, self.counting) = (kept, false);
     }
 
     /// The selected rows.

@@ -10,6 +10,8 @@ pub struct HashTable {
     index: Vec<u64>,
     entries: Vec<u64>,
     len: usize,
+    /// How many entries get a place in the index. The others cannot be found again.
+    most_indexed: usize,
     /// Blocks that are never reallocated, so that entries may point into them.
     texts: Vec<Vec<u8>>,
 }
@@ -18,7 +20,20 @@ impl HashTable {
     /// An empty table with room for `keys` entries of `width` words.
     pub fn with_capacity(keys: usize, width: usize) -> HashTable {
         let index = vec![0; Self::index_words(keys)];
-        HashTable { index, entries: Vec::with_capacity(keys * width), len: 0, texts: vec![] }
+        HashTable { index, entries: Vec::with_capacity(keys * width), len: 0, most_indexed: usize::MAX, texts: vec![] }
+    }
+
+    /// The same, but it finds only its first few keys, among which any common one will be. Each
+    /// other row gets an entry of its own, and no search for it leaves the first cache.
+    pub fn forgetful(rows: usize, width: usize) -> HashTable {
+        const KEYS: usize = 32;
+        let (index, entries) = (vec![0; 32 * KEYS], Vec::with_capacity(rows * width));
+        HashTable { index, entries, len: 0, most_indexed: KEYS, texts: vec![] }
+    }
+
+    /// The memory that it holds.
+    pub fn size_bytes(&self) -> usize {
+        8 * (self.index.len() + self.entries.capacity()) + self.texts.iter().map(Vec::capacity).sum::<usize>()
     }
 
     /// A small index is kept emptier: there a mispredicted collision costs more than the room.
@@ -60,10 +75,12 @@ impl HashTable {
     pub fn insert(&mut self, hash: u64, entry: &[u64]) -> usize {
         assert!(self.len < u32::MAX as usize / 2, "a hash table has too many keys");
         self.len += 1;
-        if Self::index_words(self.len) > self.index.len() {
-            self.grow();
+        if self.len <= self.most_indexed {
+            if Self::index_words(self.len) > self.index.len() {
+                self.grow();
+            }
+            self.place(hash >> 32 << 32 | self.len as u64);
         }
-        self.place(hash >> 32 << 32 | self.len as u64);
         self.entries.extend_from_slice(entry);
         self.len - 1
     }

@@ -1,11 +1,12 @@
 //! A source of Arrow batches that are already in memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::Fields;
+use arrow::datatypes::{FieldRef, Fields};
 
-use crate::source::{Decoded, Next, Partition, Request, Source, Table};
+use crate::source::{Decoded, Morsel, Next, Partition, Request, Source, Table};
 use crate::{Result, types};
 
 /// Batches, read in order as one partition. Columns stored as their SQL type are not copied.
@@ -75,11 +76,7 @@ impl Partition for Reader {
             let parts: Vec<_> = self.request.columns.iter().map(part).collect();
             let span = self.position..self.position + rows as u64;
             (self.row, self.position) = (self.row + rows, span.end);
-            return Ok(Next::Morsel(Box::new(move |_| {
-                let columns = parts.iter().map(|(array, field)| types::recast_coded(array, field.data_type()));
-                let (columns, progress_bytes) = (columns.collect::<Result<_>>()?, rows as u64 * BYTES_PER_ROW);
-                Ok(Decoded { columns, rows, span: span.clone(), progress_bytes, ..Decoded::default() })
-            })));
+            return Ok(Next::Morsel(Box::new(Slice { parts, span })));
         }
         Ok(Next::End)
     }
@@ -87,5 +84,23 @@ impl Partition for Reader {
     fn seek(&mut self, position: u64) -> Result<()> {
         (self.row, self.position) = (position as usize, position);
         Ok(())
+    }
+}
+
+struct Slice {
+    parts: Vec<(ArrayRef, FieldRef)>,
+    span: Range<u64>,
+}
+
+impl Morsel for Slice {
+    fn decode(&mut self, _: Option<u64>) -> Result<Decoded> {
+        let columns = self.parts.iter().map(|(array, field)| types::recast_coded(array, field.data_type()));
+        let (columns, rows) = (columns.collect::<Result<_>>()?, self.span.end - self.span.start);
+        let (span, progress_bytes) = (self.span.clone(), rows * BYTES_PER_ROW);
+        Ok(Decoded { columns, rows: rows as usize, span, progress_bytes, ..Decoded::default() })
+    }
+
+    fn resident(&self) -> Option<&ArrayRef> {
+        self.parts.first().map(|(array, _)| array)
     }
 }

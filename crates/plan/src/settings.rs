@@ -2,7 +2,7 @@
 
 use chrono_tz::Tz;
 
-use crate::text::{interval, parse_bool};
+use crate::text::{interval, parse_bool, size};
 use crate::{Error, Result};
 
 /// The settings of a session.
@@ -26,6 +26,35 @@ pub struct Settings {
     pub batch_rows: Option<usize>,
     /// The instruction set to use, if not the best.
     pub simd: Option<String>,
+    /// The most bytes of state, if not a share of what the process may use.
+    pub memory_limit_bytes: Option<u64>,
+    /// Whether running queries are profiled and compiled again.
+    pub adaptive: bool,
+    /// How rows are grouped, if that is not left to the profile.
+    pub grouping: Option<Strategy>,
+}
+
+/// A way to bring the rows of each key together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strategy {
+    /// Each worker has groups of its own, which are merged late.
+    Local,
+    /// Rows go to their key's owner, which hashes them a partition at a time.
+    Partitioned,
+    /// The workers add to one table, with atomic instructions.
+    Shared,
+    /// Rows go to their key's owner, which sorts key/pointer arrays.
+    Sort,
+}
+
+impl Strategy {
+    /// Every one.
+    pub const ALL: [Strategy; 4] = [Strategy::Local, Strategy::Partitioned, Strategy::Shared, Strategy::Sort];
+
+    /// Its name, as the `grouping` hint takes it.
+    pub fn name(self) -> &'static str {
+        ["local", "partitioned", "shared", "sort"][self as usize]
+    }
 }
 
 const NAMES: &[&str] = &[
@@ -33,6 +62,7 @@ const NAMES: &[&str] = &[
     "on_error",
     "state_ttl",
     "time_zone",
+    "memory_limit",
     "recursion_limit",
     "batch_rows",
     "adaptive",
@@ -40,7 +70,7 @@ const NAMES: &[&str] = &[
     "simd",
     "share_state",
 ];
-const RESERVED: &[&str] = &["memory_limit", "checkpoint_interval"];
+const RESERVED: &[&str] = &["checkpoint_interval"];
 
 impl Default for Settings {
     fn default() -> Self {
@@ -54,6 +84,9 @@ impl Default for Settings {
             share_state: true,
             batch_rows: None,
             simd: None,
+            memory_limit_bytes: None,
+            adaptive: true,
+            grouping: None,
         }
     }
 }
@@ -80,9 +113,17 @@ impl Settings {
                 let level = choice(name, value, &["auto", "avx512", "avx2", "neon", "scalar"])?;
                 self.simd = (level != "auto").then(|| level.into());
             }
-            // Hints for which there is only one strategy: they are checked, and change nothing.
-            "grouping" => _ = choice(name, value, &["auto", "local", "partitioned", "shared", "sort"])?,
-            "adaptive" => _ = flag(name, value)?,
+            "grouping" => {
+                let chosen = choice(name, value, &[&["auto"], &Strategy::ALL.map(Strategy::name)[..]].concat())?;
+                self.grouping = Strategy::ALL.into_iter().find(|strategy| strategy.name() == chosen);
+            }
+            "adaptive" => self.adaptive = flag(name, value)?,
+            "memory_limit" if value.eq_ignore_ascii_case("auto") => self.memory_limit_bytes = None,
+            "memory_limit" => {
+                let bytes = size::parse_bytes(value).filter(|bytes| *bytes > 0);
+                let refusal = || bad_value(name, value).hint("write an amount with its unit, like '500MB', or 'auto'");
+                self.memory_limit_bytes = Some(bytes.ok_or_else(refusal)?);
+            }
             known if RESERVED.contains(&known) => {
                 return Err(Error::unsupported(format!("the setting {name}")).near(name));
             }

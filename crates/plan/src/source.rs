@@ -170,6 +170,11 @@ pub trait Morsel: Send {
     /// Decodes the rows from `start`, which is where the previous morsel's span ended. Without
     /// that it may guess, and is called again if its span does not start there.
     fn decode(&mut self, start: Option<u64>) -> Result<Decoded>;
+
+    /// One of its columns, if its rows are in memory already. A worker near that should take it.
+    fn resident(&self) -> Option<&ArrayRef> {
+        None
+    }
 }
 
 impl<F: FnMut(Option<u64>) -> Result<Decoded> + Send> Morsel for F {

@@ -24,7 +24,7 @@ pub const NO_WATERMARK: i64 = i64::MIN;
 pub const FINAL_WATERMARK: i64 = i64::MAX;
 
 /// Rows that count in the same windows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pane {
     /// The first window.
     pub first: i64,

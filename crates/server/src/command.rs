@@ -172,7 +172,8 @@ impl Reader<'_> {
         Query {
             sql: lexer::text_of(self.sql, tokens).into(),
             before: Some(self.before + self.sql[self.all[0].start..first.start].chars().count()),
-            may_write: !SELECTING.iter().chain(&READING).chain(&IMMEDIATE).any(|word| first.is(word)),
+            may_write: !SELECTING.iter().chain(&READING).chain(&IMMEDIATE).any(|word| first.is(word))
+                || (first.is("explain") && tokens.get(2).is_some_and(|word| word.is("insert"))),
             names_catalog: SELECTING.iter().any(|word| first.is(word)) && catalog::is_named_in(tokens),
         }
     }

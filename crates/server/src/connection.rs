@@ -25,6 +25,9 @@ const MAX_WARNINGS: usize = 100;
 /// The engine's own limit on a script. Nothing longer is worth taking apart.
 const MAX_SQL_BYTES: usize = 4 << 20;
 
+/// The warnings that wait, and how many more there have been.
+type Warnings = (Vec<String>, usize);
+
 pub struct Connection<'a> {
     pub wire: &'a mut Wire,
     pub peer: &'a Peer,
@@ -35,7 +38,7 @@ pub struct Connection<'a> {
     pub session: Session,
     pub settings: Settings,
     pub block: Block,
-    warnings: Arc<Mutex<Vec<String>>>,
+    warnings: Arc<Mutex<Warnings>>,
 }
 
 impl<'a> Connection<'a> {
@@ -160,7 +163,12 @@ impl<'a> Connection<'a> {
     }
 
     pub fn send_warnings(&mut self) -> Result<()> {
-        let warnings = std::mem::take(&mut *self.warnings.lock());
+        let (mut warnings, more) = std::mem::take(&mut *self.warnings.lock());
+        warnings.extend(
+            (more > 0).then(|| {
+                format!("{more} more warnings are left out; system.rejects counts all rows that were not used")
+            }),
+        );
         warnings.into_iter().try_for_each(|warning| self.warn(Failure::new(code::WARNING, warning)))
     }
 
@@ -169,12 +177,14 @@ impl<'a> Connection<'a> {
     }
 }
 
-fn open_session(shared: &Shared, warnings: &Arc<Mutex<Vec<String>>>) -> Session {
+fn open_session(shared: &Shared, warnings: &Arc<Mutex<Warnings>>) -> Session {
     let (session, warnings) = (Session::open(&shared.engine, Access::Client(shared.folders.clone())), warnings.clone());
     session.engine().on_warning(move |warning| {
-        let mut warnings = warnings.lock();
+        let (warnings, more) = &mut *warnings.lock();
         if warnings.len() < MAX_WARNINGS {
             warnings.push(warning.into());
+        } else {
+            *more += 1;
         }
     });
     session

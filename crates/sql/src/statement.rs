@@ -123,7 +123,12 @@ pub enum Statement {
     /// `SHOW TABLES` and the like, in lower case.
     Show(String),
     Describe(Query),
-    Explain(Box<Statement>),
+    Explain {
+        /// What is explained.
+        statement: Box<Statement>,
+        /// Whether it is run, and its steps measured.
+        analyze: bool,
+    },
     CopyTo(Query, Pairs),
     CopyFrom {
         table: String,

@@ -22,6 +22,7 @@ use timely::worker::Worker;
 use crate::clock::Watermarks;
 use crate::execution::{Execution, guarded};
 use crate::feed::{POLL_TIME, Task};
+use crate::memory::Meter;
 use crate::morsel::Prepared;
 use crate::operator::{Operator, Reached};
 use crate::outbox::Key;
@@ -157,7 +158,9 @@ fn read_turn(host: &mut Host, inputs: &[usize], poll_at: &mut Instant) -> Result
                 let prepare = || {
                     Prepared::new(morsel.decode(start)?, &execution.readers[input], execution.simd, &mut host.selection)
                 };
+                let began = Instant::now();
                 let prepared = guarded(prepare);
+                execution.readers[input].gauge.count(0, 0, began.elapsed());
                 execution.feed.post(sequence, morsel, prepared, &execution);
             }
             Task::Process(ticket, prepared) => {
@@ -194,6 +197,7 @@ struct Hosted {
     /// The epoch whose results are being given, and how far its inputs have come.
     current: Option<u64>,
     reached: Reached,
+    meter: Meter,
 }
 
 fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope, u64>, feeders: &mut Feeders<'scope>) {
@@ -204,7 +208,8 @@ fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope
         Host::new(execution, [&execution.stations[index].pipeline].into_iter(), &mut builder, scope, feeders);
     builder.build(move |capabilities| {
         host.capabilities = capabilities;
-        let mut state = Some((host, Hosted { index, operator: None, current: None, reached: Reached::ANY }));
+        let meter = Meter::new(&host.execution.stations[index].holder);
+        let mut state = Some((host, Hosted { index, operator: None, current: None, reached: Reached::ANY, meter }));
         let mut epochs: BTreeMap<u64, Vec<Parcel>> = BTreeMap::new();
         move |frontiers| {
             input.for_each(|time, parcels| {
@@ -254,13 +259,21 @@ impl Hosted {
                 };
                 let (epoch, parcels) = entry.remove_entry();
                 self.reached.watermark = FINAL_WATERMARK;
+                host.key = (epoch, i64::MIN);
+                let (began, mut rows) = (Instant::now(), 0);
                 for parcel in parcels {
                     match parcel {
-                        Parcel::Partials(side, partials) => operator.accept(side, partials),
+                        Parcel::Partials(side, partials) => {
+                            rows += partials.rows();
+                            self.meter.expect(partials.size_bytes());
+                            operator.accept(side, partials)?;
+                            self.meter.keep(operator.as_mut(), true)?;
+                        }
                         Parcel::Reached(reached) => self.reached = self.reached.and(reached),
                     }
                 }
-                (self.current, host.key) = (Some(epoch), (epoch, i64::MIN));
+                execution.stations[self.index].holder.gauge.count(rows, 0, began.elapsed());
+                self.current = Some(epoch);
                 continue;
             };
             host.sleeper.waiting(true);
@@ -271,7 +284,9 @@ impl Hosted {
                 return Ok(false);
             }
             host.sleeper.waiting(false);
-            if !give(host, self.index, operator.as_mut(), self.reached)? {
+            let has_more = give(host, self.index, operator.as_mut(), self.reached)?;
+            self.meter.keep(operator.as_mut(), has_more)?;
+            if !has_more {
                 let is_behind = operator.is_behind() && self.reached.watermark != FINAL_WATERMARK;
                 let watermark = self.reached.watermark.saturating_sub(is_behind.into());
                 self.current = None;
@@ -289,7 +304,9 @@ fn give(host: &mut Host, index: usize, operator: &mut dyn Operator, reached: Rea
     let (station, skips_errors) = (&execution.stations[index], execution.options.settings.skip_errors);
     let (watermarks, mut pass) =
         (std::cell::OnceCell::new(), Pass::new(execution.simd, &mut host.selection, skips_errors));
+    let began = Instant::now();
     let results = operator.next(reached, &mut pass)?;
+    station.holder.gauge.count(0, results.as_ref().map_or(0, |frame| frame.rows), began.elapsed());
     let had_any = results.is_some();
     if let Some(frame) = results.filter(|frame| frame.rows > 0 && pass.fatal_row().is_none()) {
         if let Some(at) = station.at.and_then(|at| frame.columns.get(&at)) {

@@ -10,6 +10,8 @@ use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::{Error, Result, types};
 
+use crate::adapt::Workshop;
+use crate::dice::Dice;
 use crate::execution::guarded;
 use crate::frame::Frame;
 use crate::report::Reason;
@@ -42,9 +44,9 @@ impl Evaluator {
         let mut input = job.inputs.pop().ok_or_else(has_state)?;
         let pipeline = input.pipelines.pop().ok_or_else(has_state)?;
         let Target::Output { columns: outputs, .. } = pipeline.target else { return Err(has_state()) };
-        let scope = Arc::new(Scope { slots: job.slots, lookups: vec![] });
-        let (stages, simd) = (Stages::new(pipeline.stages, &scope), Simd::choose(settings.simd.as_deref()));
-        Ok(Evaluator { scope, stages, inputs: input.columns, outputs, simd })
+        let workshop = Workshop::new(Scope { slots: job.slots, lookups: vec![] }, settings, Dice::default());
+        let stages = Stages::new(pipeline.stages, &workshop);
+        Ok(Evaluator { scope: workshop.scope, stages, inputs: input.columns, outputs, simd: workshop.simd })
     }
 
     /// The columns of the table that it reads, ascending.

@@ -11,20 +11,22 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
 use parking_lot::Mutex;
 use tailrace_jit::{LookupTable, Scope};
-use tailrace_kernels::Simd;
-use tailrace_plan::job::{Closing, Input, Job, Origin, Progress, Slot, Step, Task, Work};
+use tailrace_kernels::{Simd, node_of};
+use tailrace_plan::job::{self, Closing, Gauge, Input, Job, Origin, Progress, Slot, Step, Task, Work};
 use tailrace_plan::settings::Settings;
-use tailrace_plan::source::{Notify, Request, Table};
+use tailrace_plan::source::{Morsel, Notify, Request, Table};
 use tailrace_plan::window::NO_WATERMARK;
 use tailrace_plan::{Error, Result};
 
+use crate::adapt::Workshop;
 use crate::feed::Feed;
 use crate::finish::Finish;
 use crate::frame::Frame;
+use crate::memory::Budget;
 use crate::morsel::Places;
 use crate::operator::{Operator, Reached, Station};
 use crate::outbox::{Delivery, Key, Outbox};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, Site};
 use crate::portable::{Saved, Snapshot};
 use crate::report::{Kind, Report};
 use crate::rows::ship::{deal, parcel};
@@ -35,12 +37,16 @@ use crate::wake::Sleepers;
 const MORSEL_ROWS: usize = 1 << 18;
 /// The rows that a morsel may grow to by joins and by repeating for windows.
 const MOST_EXPANDED_ROWS: usize = 1 << 20;
+/// The limit has so many bytes for each row of a morsel on each worker, since several are under way.
+const LIMIT_BYTES_PER_ROW: usize = 2048;
 
 /// How a job is run.
 #[derive(Clone)]
 pub struct Options {
-    /// The number of timely workers.
-    pub workers: usize,
+    /// The memory node of each timely worker.
+    pub homes: Arc<[usize]>,
+    /// What its state counts against.
+    pub budget: Budget,
     /// The session's settings.
     pub settings: Settings,
     /// Where warnings go.
@@ -63,6 +69,7 @@ pub(crate) struct Reader {
     pub idle_timeout: Option<Duration>,
     /// Whether its rows count as read: not if an earlier job gave them.
     pub counts_rows: bool,
+    pub gauge: Arc<Gauge>,
 }
 
 impl Reader {
@@ -116,7 +123,18 @@ impl Execution {
         options: Options,
         report: Arc<Report>,
     ) -> Result<Results> {
-        let scope = Arc::new(Scope { slots: job.slots, lookups });
+        let (workers, budget) = (options.homes.len(), &options.budget);
+        let merges_panes = |operator: &job::Operator| matches!(&operator.task, Task::Groups(own) if matches!(own.closing, Closing::Windows(_) | Closing::AtEnd));
+        let mut site = Site {
+            workshop: Workshop::new(Scope { slots: job.slots, lookups }, &options.settings, budget.dice.clone()),
+            budget,
+            workers,
+            forced: options.settings.grouping,
+            outputs: &job.outputs,
+            merges_panes: job.operators.iter().map(merges_panes).collect(),
+            lanes: vec![],
+        };
+        let (scope, simd) = (site.workshop.scope.clone(), site.workshop.simd);
         let (sleepers, arrived) = (Arc::new(Sleepers::default()), Arc::new(AtomicBool::new(false)));
         let wake = {
             let (sleepers, arrived) = (sleepers.clone(), arrived.clone());
@@ -125,9 +143,9 @@ impl Execution {
                 sleepers.wake();
             })
         };
-        let (mut readers, mut partitions, mut lanes, mut staged) = (vec![], vec![], vec![], staged.into_iter());
+        let (mut readers, mut partitions, mut staged) = (vec![], vec![], staged.into_iter());
         for (index, input) in job.inputs.into_iter().enumerate() {
-            let morsel_rows = morsel_rows(&input, &scope, &options.settings);
+            let morsel_rows = morsel_rows(&input, &scope, &options);
             let counts_rows = matches!(input.origin, Origin::Table(_));
             let table = match input.origin {
                 Origin::Table(table) => table,
@@ -157,14 +175,13 @@ impl Execution {
                 None => report.open_ended.store(true, Relaxed),
             }
             let clock = input.clock.map(|clock| Clock {
-                stages: Stages::new(clock.stages, &scope),
+                stages: Stages::new(clock.stages, &site.workshop),
                 time: clock.time,
                 ty: scope.slots[clock.time].ty.clone(),
                 delay: clock.delay,
                 processing: clock.processing,
             });
-            let pipelines =
-                input.pipelines.into_iter().map(|pipeline| Pipeline::new(pipeline, &scope, &job.outputs, &mut lanes));
+            let pipelines = input.pipelines.into_iter().map(|pipeline| Pipeline::new(pipeline, &mut site));
             let (pipelines, skips_errors) =
                 (pipelines.collect::<Result<_>>()?, table.policy.skip_errors.unwrap_or(options.settings.skip_errors));
             let idle_timeout = table.policy.idle_timeout_nanos.or(options.settings.idle_timeout_nanos);
@@ -177,9 +194,10 @@ impl Execution {
                 skips_errors,
                 idle_timeout,
                 counts_rows,
+                gauge: input.gauge,
             });
         }
-        let station = |operator| Station::new(operator, &scope, &job.outputs, &mut lanes, options.workers);
+        let station = |operator| Station::new(operator, &mut site);
         let stations = job.operators.into_iter().map(station).collect::<Result<Vec<_>>>()?;
         refuse_endless_order(
             partitions.iter().filter(|(_, endless, ..)| *endless).map(|(input, ..)| &readers[*input]),
@@ -187,17 +205,18 @@ impl Execution {
         let places = Places::new(job.branches, partitions.len());
         let endless = readers.iter().any(|reader| reader.table.source.is_endless());
         let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
-        let lane_outputs = lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, options.workers));
+        let lane_outputs = site.lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, workers));
+        let budget = budget.clone();
         let execution = Execution {
             feed: Feed::new(
                 partitions,
                 places,
-                options.workers,
+                workers,
                 one_by_one,
                 readers.iter().any(|reader| reader.table.source.is_pushed()),
             ),
             outbox: Outbox::new(lane_outputs, job.outputs.len(), sleepers.clone()),
-            simd: Simd::choose(options.settings.simd.as_deref()),
+            simd,
             saved: Mutex::default(),
             options,
             scope,
@@ -209,8 +228,20 @@ impl Execution {
             arrived,
             endless,
         };
-        let finishes = job.outputs.into_iter().map(Finish::new).collect();
+        let finishes = job.outputs.into_iter().map(|output| Finish::new(output, &budget)).collect();
         Ok(Results { execution: Arc::new(execution), finishes, ready: VecDeque::new(), stopped: false, ended: false })
+    }
+
+    pub(crate) fn workers(&self) -> usize {
+        self.options.homes.len()
+    }
+
+    /// The node that holds a morsel's rows, if there are several and it has workers.
+    pub(crate) fn home_of(&self, morsel: &dyn Morsel) -> Option<usize> {
+        let homes = &self.options.homes;
+        let column = morsel.resident().filter(|_| homes.first() != homes.last())?.to_data();
+        let by_chance = self.options.budget.dice.roll(homes.len()).map(|worker| homes[worker]);
+        by_chance.or_else(|| node_of(column.buffers().first()?)).filter(|node| homes.contains(node))
     }
 
     /// Whether every input that never ends is pushed to.
@@ -285,7 +316,7 @@ impl Execution {
         let station = &self.stations[index];
         let mut operator = station.start(self, worker)?;
         let Some(snapshot) = &self.options.resume else { return Ok((operator, NO_WATERMARK)) };
-        let (workers, mut waiting, mut kept) = (self.options.workers, vec![], [vec![], vec![]]);
+        let (workers, mut waiting, mut kept) = (self.workers(), vec![], [vec![], vec![]]);
         let own =
             |side: usize, rows: &Frame| Ok::<_, Error>(deal(station, side, rows.clone())?.into_iter().nth(worker));
         for (_, part) in snapshot.parts.iter().filter(|(own, _)| *own == index) {
@@ -303,7 +334,7 @@ impl Execution {
         for (side, kept) in kept.into_iter().enumerate().filter(|(_, kept)| kept.iter().any(|rows| rows.rows > 0)) {
             operator.restore(side, Frame::concat(kept)?)?;
         }
-        waiting.into_iter().for_each(|(side, partials)| operator.accept(side, partials));
+        waiting.into_iter().try_for_each(|(side, partials)| operator.accept(side, partials))?;
         let latest = snapshot.latest.iter().filter(|(own, _)| *own == index).fold(NO_WATERMARK, |a, (_, b)| a.max(*b));
         // The groups of a changelog have been given already.
         if matches!(station.closing(), Some(Closing::Updates(_))) {
@@ -326,8 +357,8 @@ fn refuse_endless_order<'a>(partitions: impl Iterator<Item = &'a Reader>) -> Res
         .hint("give them a watermark, as in WATERMARK FOR ts AS ts - INTERVAL '5' SECOND; or order by PROCTIME()"))
 }
 
-/// Fewer rows for an input whose pipelines multiply them.
-fn morsel_rows(input: &Input, scope: &Scope, settings: &Settings) -> usize {
+/// Fewer rows for an input whose pipelines multiply them, and under a low limit.
+fn morsel_rows(input: &Input, scope: &Scope, options: &Options) -> usize {
     let matches = |step: &Step| {
         if let Step::Probe { lookup, .. } = step { scope.lookups[*lookup].most_matches().max(1) } else { 1 }
     };
@@ -340,7 +371,9 @@ fn morsel_rows(input: &Input, scope: &Scope, settings: &Settings) -> usize {
         .pipelines
         .iter()
         .map(|pipeline| pipeline.stages.iter().map(|stage| growth(&stage.work)).fold(1, usize::saturating_mul));
-    (MOST_EXPANDED_ROWS / growths.max().unwrap_or(1)).clamp(1, settings.batch_rows.unwrap_or(MORSEL_ROWS))
+    let most_rows =
+        (options.budget.limit_bytes() / options.homes.len() / LIMIT_BYTES_PER_ROW).clamp(1024, MOST_EXPANDED_ROWS);
+    (most_rows / growths.max().unwrap_or(1)).clamp(1, options.settings.batch_rows.unwrap_or(MORSEL_ROWS))
 }
 
 /// What a running job gives its reader.
@@ -390,6 +423,11 @@ impl Results {
         loop {
             if let Some((output, batch)) = self.ready.pop_front() {
                 return Ok(Event::Rows(output, batch));
+            }
+            for (output, finish) in self.finishes.iter_mut().enumerate().filter(|_| self.ended && !self.stopped) {
+                if let Some(batch) = finish.next_merged()? {
+                    return Ok(Event::Rows(output, batch));
+                }
             }
             if self.ended || self.finishes.iter().all(Finish::is_full) {
                 return Ok(Event::End);

@@ -5,6 +5,9 @@
 //! the current epoch, and is queued for the worker that decoded it. When an epoch is sealed, its
 //! watermarks are queued for every worker. Each queue is thus in order, and a worker finishes an
 //! epoch without waiting for any other to.
+//!
+//! A morsel whose rows are in another node's memory is *parked* for that node's workers. One of
+//! another node takes it only if it has nothing else to do.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -22,7 +25,8 @@ use crate::operator::Reached;
 
 /// The morsels that a worker may hold while it waits for their carries.
 const MOST_HELD: usize = 3;
-/// Under load, an epoch ends after this many morsels for each worker, or after this long.
+/// Under load, an epoch ends after this many morsels for each worker, or after this long. While
+/// memory is tight, it ends after one for each.
 const EPOCH_MORSELS: usize = 4;
 const EPOCH_TIME: Duration = Duration::from_millis(20);
 /// How often a partition that had nothing is asked again.
@@ -84,6 +88,8 @@ struct State {
     settled: u64,
     queues: Vec<VecDeque<Task>>,
     held: Vec<usize>,
+    /// Decoding tasks, each with its node.
+    parked: VecDeque<(usize, Task)>,
     epoch: u64,
     epoch_morsels: usize,
     epoch_began: Instant,
@@ -137,6 +143,7 @@ impl Feed {
             settled: 0,
             queues: (0..workers).map(|_| VecDeque::new()).collect(),
             held: vec![0; workers],
+            parked: VecDeque::new(),
             epoch: 0,
             epoch_morsels: starts_at_once.into(),
             epoch_began: Instant::now(),
@@ -160,8 +167,12 @@ impl Feed {
                 state.polled = Instant::now();
                 std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part));
             }
-            let may_read =
-                !state.stopping && state.held[worker] < MOST_HELD && execution.outbox.has_room_for(state.epoch);
+            if let Some(task) = state.unpark(worker, Some(execution.options.homes[worker])) {
+                return task;
+            }
+            let has_room = state.held[worker] < MOST_HELD && state.parked.len() < 2 * state.queues.len();
+            let is_tight = execution.options.budget.is_tight();
+            let may_read = !state.stopping && has_room && execution.outbox.has_room_for(state.epoch, is_tight);
             let next = match state.ready.first() {
                 _ if self.one_by_one => state.parts.get(state.first_unread).map(|part| (part.turn, state.first_unread)),
                 first => first.copied(),
@@ -171,6 +182,9 @@ impl Feed {
                     return task;
                 }
                 continue;
+            }
+            if let Some(task) = state.unpark(worker, None) {
+                return task;
             }
             let idle = state.unsettled.is_empty() && state.being_read == 0;
             let last = state.stopping || state.unread == 0;
@@ -208,8 +222,10 @@ impl Feed {
                 (state.parts[index].reader, state.parts[index].silent) = (Some(reader), None);
                 state.make_ready(index);
                 state.unsettled.push_back((index, worker, Posted::Nothing));
-                state.held[worker] += 1;
-                task = Some(Task::Decode { input, sequence, morsel, start: None });
+                let own = execution.options.homes[worker];
+                let home = execution.home_of(morsel.as_ref()).unwrap_or(own);
+                state.parked.push_back((home, Task::Decode { input, sequence, morsel, start: None }));
+                task = state.unpark(worker, Some(own));
             }
             ended => {
                 state.unsettled.push_back((index, worker, ended.err().map_or(Posted::End, Posted::Failed)));
@@ -279,6 +295,17 @@ impl Feed {
 }
 
 impl State {
+    /// Gives a worker the first morsel that is parked for a node, or for any.
+    fn unpark(&mut self, worker: usize, node: Option<usize>) -> Option<Task> {
+        let at = self.parked.iter().position(|(home, _)| node.is_none_or(|node| node == *home))?;
+        let (_, task) = self.parked.remove(at)?;
+        if let Task::Decode { sequence, .. } = task {
+            self.unsettled[(sequence - self.settled) as usize].1 = worker;
+        }
+        self.held[worker] += 1;
+        Some(task)
+    }
+
     /// Partitions that never end take turns among equals; the others are read in order.
     fn make_ready(&mut self, index: usize) {
         let part = &mut self.parts[index];
@@ -386,7 +413,8 @@ impl State {
                 self.epoch_began = Instant::now();
             }
             (self.settled, self.epoch_morsels) = (self.settled + 1, self.epoch_morsels + 1);
-            if self.epoch_morsels >= EPOCH_MORSELS * self.queues.len() || self.epoch_began.elapsed() >= EPOCH_TIME {
+            let each = if execution.options.budget.is_tight() { 1 } else { EPOCH_MORSELS };
+            if self.epoch_morsels >= each * self.queues.len() || self.epoch_began.elapsed() >= EPOCH_TIME {
                 self.seal(execution);
             }
         }
@@ -414,6 +442,7 @@ impl State {
 
     fn abandon(&mut self) {
         self.unsettled.clear();
+        self.parked.clear();
         (self.stopping, self.done) = (true, true);
     }
 }

@@ -2,15 +2,17 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
-use arrow::compute::{SortOptions, interleave_record_batch};
-use arrow::datatypes::{DataType, Float64Type, Schema, SchemaRef};
-use arrow::row::{RowConverter, Rows, SortField};
+use arrow::array::{AsArray, RecordBatch, RecordBatchOptions};
+use arrow::compute::SortOptions;
+use arrow::datatypes::{Schema, SchemaRef};
+use tailrace_plan::Result;
 use tailrace_plan::job::Output;
-use tailrace_plan::{Result, types};
 
-const BATCH_ROWS: usize = 8192;
+use crate::frame::column_bytes;
+use crate::memory::{Budget, Disk, Meter, Size};
+use crate::sort::{self, BATCH_ROWS, Runs, Terms, positions};
 
 pub struct Finish {
     pub output: Output,
@@ -18,11 +20,41 @@ pub struct Finish {
     /// Rows that wait for the end of their epoch, or of the input.
     held: Vec<RecordBatch>,
     held_rows: usize,
+    held_bytes: usize,
+    /// Those that have spilled.
+    runs: Runs,
+    terms: Terms,
+    meter: Meter,
+    disk: Disk,
+}
+
+/// The memory that a batch takes while it is sorted.
+fn sorting_bytes(batch: &RecordBatch) -> usize {
+    2 * batch.columns().iter().map(|column| column_bytes(column)).sum::<usize>() + 48 * batch.num_rows()
 }
 
 impl Finish {
-    pub fn new(output: Output) -> Finish {
-        Finish { schema: Arc::new(Schema::new(output.fields.clone())), output, held: vec![], held_rows: 0 }
+    pub fn new(output: Output, budget: &Budget) -> Finish {
+        // Groups have no input order to settle ties, so their window's end, the last column, and their values do.
+        let options = |descending, nulls_first| SortOptions { descending, nulls_first };
+        let asked = output
+            .order
+            .iter()
+            .filter_map(|key| Some((key.value.as_column()?, options(key.descending, key.nulls_first))));
+        let ties = [output.fields.len() + output.order.len()].into_iter().chain(0..output.fields.len());
+        let ties = ties.filter(|_| !output.in_input_order).map(|column| (column, options(false, false)));
+        let holder = budget.mover(&output.gauge);
+        Finish {
+            schema: Arc::new(Schema::new(output.fields.clone())),
+            terms: asked.chain(ties).collect(),
+            output,
+            held: vec![],
+            held_rows: 0,
+            held_bytes: 0,
+            runs: Runs::default(),
+            meter: Meter::new(&holder),
+            disk: Disk::new(&holder),
+        }
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -41,65 +73,87 @@ impl Finish {
         if self.is_full() || (order.is_empty() && !updates && (in_input_order || !limited)) {
             return self.limit(batches);
         }
-        let by_epoch = order.is_empty();
-        self.held_rows += batches.iter().map(RecordBatch::num_rows).sum::<usize>();
-        self.held.extend(batches);
+        let (by_epoch, began) = (order.is_empty(), Instant::now());
+        self.hold(batches)?;
         if by_epoch && ends_epoch {
             return self.flush();
         }
-        if let Some(wanted) = self.wanted().filter(|wanted| self.held_rows / 2 > wanted.saturating_add(BATCH_ROWS)) {
-            (self.held, self.held_rows) = (self.sorted()?, wanted);
+        if self.wanted().is_some_and(|wanted| self.held_rows / 2 > wanted.saturating_add(BATCH_ROWS)) {
+            let first = self.sorted()?;
+            self.release()?;
+            self.hold(first)?;
         }
+        let budget = &self.disk.holder.budget;
+        if !by_epoch && self.held_bytes >= 4 * budget.unit_bytes && budget.is_tight() {
+            self.spill()?;
+        }
+        self.output.gauge.count(0, 0, began.elapsed());
         Ok(vec![])
     }
 
-    /// Gives all that is held.
+    fn hold(&mut self, batches: Vec<RecordBatch>) -> Result<()> {
+        self.held_rows += batches.iter().map(RecordBatch::num_rows).sum::<usize>();
+        self.held_bytes += batches.iter().map(sorting_bytes).sum::<usize>();
+        self.held.extend(batches);
+        self.meter.set(Size::movable(self.held_bytes))
+    }
+
+    fn release(&mut self) -> Result<()> {
+        (self.held, self.held_rows, self.held_bytes) = (vec![], 0, 0);
+        self.meter.set(Size::default())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.runs.push(&self.held, &sort::sorted(&self.held, &self.terms, self.wanted())?, &mut self.disk)?;
+        self.release()
+    }
+
+    /// Gives all that is held, unless some has spilled: see [`Finish::next_merged`].
     pub fn flush(&mut self) -> Result<Vec<RecordBatch>> {
+        let began = Instant::now();
         let batches = match self.held.is_empty() {
             true => vec![],
             false if self.output.updates => self.consolidated()?,
-            false => self.sorted()?,
+            false if self.runs.is_empty() => self.sorted()?,
+            false => self.spill().map(|()| vec![])?,
         };
-        (self.held, self.held_rows) = (vec![], 0);
+        self.release()?;
+        self.output.gauge.count(0, 0, began.elapsed());
         self.limit(batches)
+    }
+
+    /// After the last flush, the next of the rows that have spilled.
+    pub fn next_merged(&mut self) -> Result<Option<RecordBatch>> {
+        let (began, mut next) = (Instant::now(), None);
+        while next.is_none()
+            && !self.is_full()
+            && let Some(batch) = self.runs.next(&self.terms)?
+        {
+            next = self.limit(vec![batch])?.pop();
+        }
+        self.output.gauge.count(0, 0, began.elapsed());
+        Ok(next)
     }
 
     fn wanted(&self) -> Option<usize> {
         self.output.limit.map(|limit| limit.saturating_add(self.output.offset))
     }
 
-    /// Groups have no input order to settle ties, so their window's end and their values do.
     fn sorted(&self) -> Result<Vec<RecordBatch>> {
-        let options = |descending, nulls_first| SortOptions { descending, nulls_first };
-        let asked = self
-            .output
-            .order
-            .iter()
-            .filter_map(|key| Some((key.value.as_column()?, options(key.descending, key.nulls_first))));
-        let ties = [self.held[0].num_columns() - 1].into_iter().chain(0..self.schema.fields().len());
-        let ties = ties.filter(|_| !self.output.in_input_order).map(|column| (column, options(false, false)));
-        let encoded = self.encode(&asked.chain(ties).collect::<Vec<_>>())?;
-        let mut rows: Vec<(&[u8], (usize, usize))> =
-            encoded.iter().map(|row| row.data()).zip(self.positions()).collect();
-        if let Some(wanted) = self.wanted().filter(|wanted| *wanted < rows.len()) {
-            rows.select_nth_unstable(wanted);
-            rows.truncate(wanted);
-        }
-        rows.sort_unstable();
-        self.gather(&rows.into_iter().map(|(_, position)| position).collect::<Vec<_>>())
+        sort::gather(&self.held, &sort::sorted(&self.held, &self.terms, self.wanted())?, BATCH_ROWS).collect()
     }
 
     /// An epoch's changes, less those that cancel out, with every `-` before every `+`.
     fn consolidated(&self) -> Result<Vec<RecordBatch>> {
         let columns: Vec<_> = (1..self.schema.fields().len()).map(|column| (column, SortOptions::default())).collect();
-        let encoded = self.encode(&columns)?;
+        let encoded = sort::encode(&self.held, &columns)?;
         let adds = |(batch, row): (usize, usize)| self.held[batch].column(0).as_string::<i32>().value(row) == "+";
         let mut net: HashMap<&[u8], i64> = HashMap::new();
-        for (row, position) in encoded.iter().zip(self.positions()) {
+        for (row, position) in encoded.iter().zip(positions(&self.held)) {
             *net.entry(row.data()).or_default() += if adds(position) { 1 } else { -1 };
         }
         let mut kept = vec![];
-        for (row, position) in encoded.iter().zip(self.positions()) {
+        for (row, position) in encoded.iter().zip(positions(&self.held)) {
             let sign = if adds(position) { 1 } else { -1 };
             if let Some(left) = net.get_mut(row.data()).filter(|left| left.signum() == sign) {
                 *left -= sign;
@@ -107,33 +161,7 @@ impl Finish {
             }
         }
         kept.sort_by_key(|position| adds(*position));
-        self.gather(&kept)
-    }
-
-    fn positions(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.held.iter().enumerate().flat_map(|(batch, rows)| (0..rows.num_rows()).map(move |row| (batch, row)))
-    }
-
-    /// Some columns of the held rows, as bytes that compare as the rows should.
-    fn encode(&self, columns: &[(usize, SortOptions)]) -> Result<Rows> {
-        let keys = |batch: &RecordBatch| {
-            columns.iter().map(|(column, _)| sortable(batch.column(*column))).collect::<Result<Vec<_>>>()
-        };
-        let field = |(key, (_, options)): (ArrayRef, &(usize, SortOptions))| {
-            SortField::new_with_options(key.data_type().clone(), *options)
-        };
-        let converter =
-            RowConverter::new(keys(&self.held[0].slice(0, 0))?.into_iter().zip(columns).map(field).collect())?;
-        let mut rows = converter.empty_rows(self.held_rows, 0);
-        for batch in &self.held {
-            converter.append(&mut rows, &keys(batch)?)?;
-        }
-        Ok(rows)
-    }
-
-    fn gather(&self, positions: &[(usize, usize)]) -> Result<Vec<RecordBatch>> {
-        let held: Vec<&RecordBatch> = self.held.iter().collect();
-        positions.chunks(BATCH_ROWS).map(|some| Ok(interleave_record_batch(&held, some)?)).collect()
+        sort::gather(&self.held, &kept, BATCH_ROWS).collect()
     }
 
     /// Applies `OFFSET` and `LIMIT`, and leaves only the output's own columns.
@@ -145,6 +173,7 @@ impl Finish {
             (self.output.offset, self.output.limit) =
                 (self.output.offset - skipped, self.output.limit.map(|limit| limit - rows));
             if rows > 0 {
+                self.output.gauge.count(0, rows, Duration::ZERO);
                 let columns =
                     batch.columns()[..self.schema.fields().len()].iter().map(|column| column.slice(skipped, rows));
                 let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);
@@ -153,15 +182,4 @@ impl Finish {
         }
         Ok(ready)
     }
-}
-
-/// Floats with one zero and one NaN, which sorts last.
-fn sortable(column: &ArrayRef) -> Result<ArrayRef> {
-    if !column.data_type().is_floating() {
-        return Ok(column.clone());
-    }
-    let doubles = types::recast(column, &DataType::Float64)?;
-    Ok(Arc::new(
-        doubles.as_primitive::<Float64Type>().unary::<_, Float64Type>(|v| if v.is_nan() { f64::NAN } else { v + 0.0 }),
-    ))
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use arrow::array::{ArrayRef, AsArray, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::compute::{concat, take};
 use arrow::datatypes::UInt32Type;
 use tailrace_jit::Columns;
@@ -26,6 +26,11 @@ impl Frame {
 
     pub fn column(&self, slot: Slot) -> Result<&ArrayRef> {
         self.columns.get(&slot).ok_or_else(|| Error::internal(format!("slot {slot} is empty")))
+    }
+
+    /// The memory that its rows take. They may be part of something larger.
+    pub fn size_bytes(&self) -> usize {
+        self.columns.values().map(|column| column_bytes(column)).sum()
     }
 
     /// The column that an expression is.
@@ -104,4 +109,19 @@ impl Frame {
         kept.extend(next..self.rows as u32);
         self.take(kept.into())
     }
+}
+
+/// The memory that a column's rows take, with that of the array itself.
+pub fn column_bytes(column: &dyn Array) -> usize {
+    const ARRAY_BYTES: usize = 128;
+    let rows_bytes = match (column.data_type().primitive_width(), column.as_list_opt::<i32>()) {
+        (Some(width), _) => width * column.len(),
+        // Arrow would count the values of all lists that this is a slice of.
+        (_, Some(lists)) => {
+            let (start, end) = (lists.offsets()[0] as usize, lists.offsets()[lists.len()] as usize);
+            4 * lists.len() + column_bytes(&lists.values().slice(start, end - start))
+        }
+        _ => column.to_data().get_slice_memory_size().unwrap_or(0),
+    };
+    ARRAY_BYTES + rows_bytes
 }

@@ -42,6 +42,11 @@ impl Gathered {
         Gathered { keys: KeyTable::new(code), cells, waiting: vec![], waiting_rows: 0 }
     }
 
+    pub fn size_bytes(&self) -> usize {
+        let waiting = self.waiting.iter().flatten().map(|(frame, ids)| frame.size_bytes() + 4 * ids.len());
+        self.keys.size_bytes() + waiting.chain(self.cells.iter().map(|cell| cell.size_bytes(&[BACK]))).sum::<usize>()
+    }
+
     pub fn add(&mut self, grouping: &Grouping, mut frame: Frame) -> Result<()> {
         const SPLIT_ROWS: usize = 1 << 16;
         let keys = grouping.keys.iter().map(|key| frame.value(key).cloned()).collect::<Result<Vec<_>>>()?;

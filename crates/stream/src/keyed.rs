@@ -5,6 +5,7 @@ use tailrace_plan::Result;
 use tailrace_plan::job::Slot;
 
 use crate::frame::Frame;
+use crate::memory::vector_bytes;
 
 pub struct Keyed {
     code: KeyCode,
@@ -18,6 +19,10 @@ pub struct Keyed {
 impl Keyed {
     pub fn new(code: &KeyCode) -> Keyed {
         Keyed { code: code.clone(), table: KeyTable::new(code), until: vec![], swept: 0 }
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.table.size_bytes() + vector_bytes(&self.until)
     }
 
     /// Forgets every key, and makes room for so many.

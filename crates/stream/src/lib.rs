@@ -7,10 +7,12 @@
 //!
 //! Timely's timestamp is the epoch: a run of morsels, with the watermarks that hold after them.
 
+mod adapt;
 mod admit;
 mod cells;
 mod clock;
 mod dataflow;
+mod dice;
 mod evaluate;
 mod execution;
 mod feed;
@@ -19,6 +21,7 @@ mod frame;
 mod gathered;
 mod groups;
 mod keyed;
+mod memory;
 mod morsel;
 mod operator;
 mod outbox;
@@ -29,12 +32,16 @@ mod report;
 mod rows;
 mod select;
 mod sessions;
-mod slide;
+mod sort;
 mod stage;
 mod wake;
 
+pub use dice::Dice;
 pub use evaluate::{Evaluated, Evaluator};
 pub use execution::{Event, Execution, Options, Results};
+pub use frame::column_bytes;
+pub use memory::{Budget, Memory, Meter, Size};
 pub use portable::Snapshot;
 pub use report::Report;
 pub use tailrace_jit::LookupTable;
+pub use tailrace_kernels::Topology;

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int64Array};
-use tailrace_kernels::{Selection, Simd};
+use tailrace_kernels::{Selection, Simd, touched};
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::source::{Decoded, Extent};
 use tailrace_plan::text::interval::show_nanos;
@@ -14,7 +15,7 @@ use tailrace_plan::{Error, Result, types};
 
 use crate::clock::{Times, Watermarks, now};
 use crate::execution::{Execution, Reader};
-use crate::frame::Frame;
+use crate::frame::{Frame, column_bytes};
 use crate::report::{Kind, Reason};
 use crate::stage::Pass;
 
@@ -202,6 +203,8 @@ impl Prepared {
             frame = frame.take((0..good as u32).collect())?;
         }
         process(&frame, &mut pass)?;
+        reader.gauge.count(self.decoded.rows + self.decoded.bad.len(), self.decoded.rows, Duration::ZERO);
+        touched(self.decoded.columns.iter().map(|column| column_bytes(column)).sum());
         execution.report.bytes_read.fetch_add(self.decoded.progress_bytes, Relaxed);
         execution.report.rows_read.fetch_add(
             if reader.counts_rows { (self.decoded.rows + self.decoded.bad.len()) as u64 } else { 0 },

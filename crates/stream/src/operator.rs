@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Int64Type};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tailrace_jit::{KeyCode, Scope};
-use tailrace_plan::job::{self, Closing, Side, Slot, Task};
+use tailrace_jit::KeyCode;
+use tailrace_plan::job::{self, Closing, Gauge, Side, Slot, Task};
 use tailrace_plan::join::Reach;
+use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, Result, types};
 
 use crate::execution::Execution;
 use crate::frame::Frame;
 use crate::groups::Groups;
-use crate::pipeline::Pipeline;
+use crate::memory::{Buckets, Disk, Holder, State};
+use crate::pipeline::{Pipeline, Site};
 use crate::portable::{Partials, Saved};
 use crate::rows::{asof::Asof, counts::Counts, join::Join, over::Over, sessions::SessionRows, sliding::Sliding};
 use crate::sessions::Sessions;
@@ -39,9 +42,9 @@ impl Reached {
 }
 
 /// One worker's share of an operator's state. It gets all of an epoch's input, then gives that epoch's results.
-pub trait Operator {
+pub trait Operator: State {
     /// Takes groups, or rows of one of its sides.
-    fn accept(&mut self, side: usize, partials: Partials);
+    fn accept(&mut self, side: usize, partials: Partials) -> Result<()>;
 
     /// The next results, of which there may be no rows; `None` once it has given all that are due.
     fn next(&mut self, reached: Reached, pass: &mut Pass) -> Result<Option<Frame>>;
@@ -80,40 +83,47 @@ pub struct Station {
     pub code_with_time: KeyCode,
     pub rest: Option<Rest>,
     pub pipeline: Arc<Pipeline>,
+    pub holder: Arc<Holder>,
+    /// How its groups were last made, which says how they are best merged.
+    pub strategy: Mutex<Strategy>,
 }
 
 impl Station {
-    pub fn new(
-        operator: job::Operator,
-        scope: &Arc<Scope>,
-        outputs: &[job::Output],
-        lanes: &mut Vec<usize>,
-        workers: usize,
-    ) -> Result<Arc<Station>> {
-        let job::Operator { mut task, sides, results, at, hoard, pipeline } = operator;
+    pub fn new(operator: job::Operator, site: &mut Site) -> Result<Arc<Station>> {
+        let (job::Operator { mut task, sides, results, at, hoard, pipeline, gauge }, scope) =
+            (operator, &site.workshop.scope);
         let (keys, time) = match &task {
             Task::Groups(aggregation) => (&results[..aggregation.keys], None),
             _ => (&sides[0].keys[..], sides[0].time),
         };
+        let holder =
+            holder(&task, Vec::from_iter(keys.iter().map(|key| scope.slots[*key].name.as_str())), hoard, site, &gauge);
         let code = |time: Option<Slot>| {
             KeyCode::new(keys.iter().chain(&time).map(|slot| scope.slots[*slot].ty.clone()).collect())
         };
         let (code, code_with_time) = (code(None), code(time));
         let rest = if let Task::Join(_, rest) = &mut task { rest.take() } else { None };
-        let rest = rest.map(|rest| Rest { needs: rest.needs, stages: Stages::new(rest.stages, scope) });
-        let pipeline = Pipeline::new(pipeline, scope, outputs, lanes)?;
+        let rest = rest.map(|rest| Rest { needs: rest.needs, stages: Stages::new(rest.stages, &site.workshop) });
+        let pipeline = Pipeline::new(pipeline, site)?;
         Ok(Arc::new(Station {
             task,
             sides,
             results,
             at,
             hoards: hoard.is_some(),
-            workers,
+            workers: site.workers,
+            holder,
+            strategy: Strategy::Local.into(),
             code,
             code_with_time,
             rest,
             pipeline,
         }))
+    }
+
+    /// How one worker splits rows by the keys in these slots.
+    pub fn buckets(&self, keys: Vec<Slot>) -> Buckets {
+        Buckets { keys, workers: self.workers, disk: Disk::new(&self.holder) }
     }
 
     /// How its groups end, if it takes groups.
@@ -155,6 +165,27 @@ impl Station {
             },
         })
     }
+}
+
+/// What an error calls the state of an operator with these keys.
+fn holder(task: &Task, keys: Vec<&str>, hoard: Option<&str>, site: &Site, gauge: &Arc<Gauge>) -> Arc<Holder> {
+    let (what, cure) = match task {
+        Task::Groups(aggregation) => match aggregation.closing {
+            Closing::Updates(_) => {
+                ("the groups without a window", "forget silent keys with SET state_ttl, or group by a window")
+            }
+            Closing::Sessions(_) => ("the open sessions", "use a shorter gap"),
+            _ => ("the groups of one window", "use a shorter window, or an APPROX_ aggregate"),
+        },
+        Task::Sessions(_) => ("the rows of open sessions", "use a shorter gap"),
+        Task::Counts(..) => ("the open count windows", "use fewer keys, or shorter windows"),
+        Task::Over(_) if hoard.is_some() => ("the keys of OVER", "forget silent keys with SET state_ttl"),
+        Task::Over(_) => ("the rows of OVER", "split them with PARTITION BY, or use a shorter frame"),
+        Task::Join(..) if hoard.is_some() => ("the rows of the join", "bound it in time, or SET state_ttl"),
+        Task::Join(..) => ("the rows of the join", "join within a shorter time"),
+    };
+    let by = if keys.is_empty() { String::new() } else { format!(" by ({})", keys.join(", ")) };
+    site.budget.holder(format!("{what}{by}"), cure, gauge)
 }
 
 /// The three bounds of sessions, as times of type `ty`.

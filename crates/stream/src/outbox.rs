@@ -19,8 +19,8 @@ use tailrace_plan::{Error, Result};
 
 use crate::wake::Sleepers;
 
-/// The epochs that may be under way at once.
-const MOST_EPOCHS: u64 = 4;
+/// The epochs that may be under way at once, as a rule and when memory is tight.
+const MOST_EPOCHS: [u64; 2] = [4, 2];
 /// Inputs pause while this many bytes wait for the reader, and a window's lane at a part of it.
 const MOST_BYTES: usize = 32 << 20;
 const MOST_LANE_BYTES: usize = 4 << 20;
@@ -123,8 +123,9 @@ impl Outbox {
     }
 
     /// Whether inputs may be read for an epoch.
-    pub fn has_room_for(&self, epoch: u64) -> bool {
-        self.bytes.load(SeqCst) < MOST_BYTES && epoch < self.slowest_epoch.load(SeqCst).saturating_add(MOST_EPOCHS)
+    pub fn has_room_for(&self, epoch: u64, is_tight: bool) -> bool {
+        let most_epochs = MOST_EPOCHS[usize::from(is_tight)];
+        self.bytes.load(SeqCst) < MOST_BYTES && epoch < self.slowest_epoch.load(SeqCst).saturating_add(most_epochs)
     }
 
     pub fn slowest_epoch(&self) -> u64 {

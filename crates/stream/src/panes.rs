@@ -1,23 +1,29 @@
-//! One worker's open panes. Rows are added with no lock, and only whole panes leave.
+//! One worker's open panes. Rows are added with no lock.
 //!
 //! The compiled loop knows nothing of time: a chunk is split by pane here, and the loop runs once
 //! for each part. A pane leaves when the watermark closes the first of its windows. From then on a
-//! row at its time has missed that window, and so opens another pane.
+//! row at its time has missed that window, and so opens another pane. Panes also leave early, to
+//! wait with their owners: when the grouping's method changes, and when memory is tight.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use tailrace_jit::{Accumulator, Grouper, Groups, KeyCode, Scope};
-use tailrace_kernels::{Mask, Selection};
+use tailrace_jit::{Grouper, Groups, KeyCode};
+use tailrace_kernels::Selection;
 use tailrace_plan::Result;
-use tailrace_plan::job::Grouping;
+use tailrace_plan::job::{Gauge, Grouping};
+use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::Pane;
 
+use crate::adapt::{Groupings, Tuned};
 use crate::admit::Placer;
 use crate::clock::chunks;
 use crate::frame::Frame;
 use crate::gathered::Gathered;
+use crate::memory::{Size, State};
+use crate::pipeline::Site;
 use crate::portable::Partials;
 use crate::select::Tests;
 use crate::stage::Pass;
@@ -25,57 +31,107 @@ use crate::stage::Pass;
 /// The most panes that a chunk is split into by SIMD comparisons of its times.
 const MOST_RANGES: usize = 8;
 
-/// A grouping's compiled code, which all workers share.
-pub enum Code {
-    Whole(Accumulator),
+/// A grouping and its compiled code, which all workers share.
+pub struct Code {
+    pub grouping: Box<Grouping>,
+    compiled: Compiled,
+}
+
+enum Compiled {
+    Whole(Arc<Tuned<Groupings>>),
     Keys(KeyCode),
 }
 
 impl Code {
-    pub fn new(scope: &Arc<Scope>, grouping: &Grouping) -> Code {
-        match grouping.is_compiled() {
-            true => Code::Whole(Accumulator::new(scope, grouping)),
-            false => Code::Keys(KeyCode::new(grouping.keys.iter().map(|key| key.ty.clone()).collect())),
-        }
+    pub fn new(grouping: Box<Grouping>, site: &Site, gauge: &Arc<Gauge>) -> Code {
+        const DENSE_UNITS: usize = 4;
+        let compiled = if grouping.is_compiled() {
+            let has_panes = grouping.feeds.iter().all(|operator| site.merges_panes[*operator]);
+            let room = (has_panes, site.workers, (DENSE_UNITS * site.budget.unit_bytes).clamp(1 << 16, 1 << 30));
+            Compiled::Whole(Groupings::tuned(&grouping, site.forced, room, &site.workshop, gauge))
+        } else {
+            gauge.choose("grouping", "local, in hash tables, since an aggregate keeps values or a sketch".into());
+            Compiled::Keys(KeyCode::new(grouping.keys.iter().map(|key| key.ty.clone()).collect()))
+        };
+        Code { grouping, compiled }
     }
 }
 
-pub enum Panes {
-    Compiled(Grouper, BTreeMap<Pane, Groups>),
+pub struct Panes {
+    code: Arc<Code>,
+    open: Open,
+    node: usize,
+    workers: usize,
+    /// The first window of the panes that no watermark has closed yet.
+    first_unclosed: i64,
+    /// What has left early, for the end of the epoch.
+    early: Vec<(usize, Partials)>,
+    pub strategy: Strategy,
+}
+
+enum Open {
+    Compiled(Arc<Tuned<Groupings>>, Box<Grouper>, BTreeMap<Pane, Groups>),
     Gathered(KeyCode, BTreeMap<Pane, Gathered>),
 }
 
 impl Panes {
-    pub fn new(code: &Code) -> Panes {
-        match code {
-            Code::Whole(accumulator) => Panes::Compiled(Grouper::new(accumulator), BTreeMap::new()),
-            Code::Keys(code) => Panes::Gathered(code.clone(), BTreeMap::new()),
+    /// For a worker on a node, and one of so many.
+    pub fn new(code: &Arc<Code>, node: usize, workers: usize) -> Panes {
+        let open = match &code.compiled {
+            Compiled::Whole(tuned) => {
+                let variant = tuned.variant();
+                let grouper = Grouper::new(&variant.accumulator, &variant.method, node, tuned.subject.most_dense_bytes);
+                Open::Compiled(tuned.clone(), grouper.into(), BTreeMap::new())
+            }
+            Compiled::Keys(code) => Open::Gathered(code.clone(), BTreeMap::new()),
+        };
+        Panes {
+            code: code.clone(),
+            open,
+            node,
+            workers,
+            first_unclosed: i64::MIN,
+            early: vec![],
+            strategy: Strategy::Local,
         }
     }
 
     /// Adds admitted rows to their groups.
-    pub fn add(&mut self, grouping: &Grouping, frame: &Frame, pass: &mut Pass) -> Result<()> {
-        let tests = Tests::bind(&grouping.body.tests, frame, pass.simd)?;
+    pub fn add(&mut self, frame: &Frame, pass: &mut Pass) -> Result<()> {
+        let (grouping, began) = (&*self.code.grouping, Instant::now());
         let mut placer = grouping.timing.map(|timing| Placer::new(timing, frame, pass)).transpose()?;
-        match self {
-            Panes::Compiled(grouper, open) => {
+        match &mut self.open {
+            Open::Compiled(tuned, grouper, open) => {
+                let variant = tuned.variant();
+                if !grouper.adopt(&variant.accumulator, &variant.method) {
+                    self.early.extend(export(grouper, std::mem::take(open), self.workers)?);
+                    **grouper =
+                        Grouper::new(&variant.accumulator, &variant.method, self.node, tuned.subject.most_dense_bytes);
+                }
+                let tests = Tests::bind(&grouping.body.tests, &variant.sifting, frame, pass.simd)?;
                 let (mut bound, simd) = (grouper.bind(&frame.columns, frame.rows)?, pass.simd);
                 for (chunk, rows) in chunks(frame.rows).enumerate() {
-                    if !grouping.body.tests.is_empty() {
+                    if !grouping.body.tests.is_empty() && variant.sifting.prefetches {
                         // A loop over scattered rows would wait for each; the next chunk's arrive meanwhile.
                         bound.prefetch(rows.end..rows.end + rows.len());
                     }
-                    split(placer.as_mut(), (chunk, &rows), tests.mask(rows.clone()), frame, pass, |pane, selection| {
-                        let groups = open.entry(pane).or_insert_with(|| grouper.open());
+                    split(placer.as_mut(), (chunk, &rows), &tests, frame, pass, |pane, selection| {
+                        let groups =
+                            open.entry(pane).or_insert_with(|| grouper.open(pane, pane.first >= self.first_unclosed));
                         grouper.add(&mut bound, selection, rows.start, groups, simd);
                     });
                 }
                 pass.note_failures(frame, bound.failures);
+                if variant.method.passes() {
+                    self.early.extend(export(grouper, std::mem::take(open), self.workers)?);
+                }
+                self.strategy = variant.strategy();
+                tuned.observe(frame, began.elapsed(), std::mem::take(&mut grouper.missed_rows) > frame.rows / 64);
             }
-            Panes::Gathered(code, open) => {
-                let mut members: BTreeMap<Pane, Vec<u32>> = BTreeMap::new();
+            Open::Gathered(code, open) => {
+                let (mut members, tests) = (BTreeMap::<Pane, Vec<u32>>::new(), Tests::none(pass.simd));
                 for (chunk, rows) in chunks(frame.rows).enumerate() {
-                    split(placer.as_mut(), (chunk, &rows), None, frame, pass, |pane, selection| {
+                    split(placer.as_mut(), (chunk, &rows), &tests, frame, pass, |pane, selection| {
                         members
                             .entry(pane)
                             .or_default()
@@ -92,44 +148,63 @@ impl Panes {
         Ok(())
     }
 
-    /// Gives up the panes whose first window is before `first`, split by the worker that owns each key.
-    pub fn close(&mut self, grouping: &Grouping, first: i64, workers: usize) -> Result<Vec<(usize, Partials)>> {
+    /// Gives up what has left early, and the panes whose first window is before `first`. Each part
+    /// is for the worker that owns its keys.
+    pub fn close(&mut self, first: i64) -> Result<Vec<(usize, Partials)>> {
+        self.first_unclosed = first.max(self.first_unclosed);
+        self.leave(first)?;
+        Ok(std::mem::take(&mut self.early))
+    }
+
+    fn leave(&mut self, first: i64) -> Result<()> {
         fn before<T>(open: &mut BTreeMap<Pane, T>, first: i64) -> BTreeMap<Pane, T> {
             let later = open.split_off(&Pane { first, last: i64::MIN });
             std::mem::replace(open, later)
         }
-        match self {
-            Panes::Compiled(grouper, open) => {
-                let batches = grouper.export(&Vec::from_iter(before(open, first)), workers)?.into_iter();
-                Ok(batches
-                    .map(|(worker, batch)| (worker, Partials { columns: batch.columns, panes: batch.panes }))
-                    .collect())
-            }
-            Panes::Gathered(_, open) => Gathered::export(grouping, before(open, first), workers),
-        }
+        self.early.extend(match &mut self.open {
+            Open::Compiled(_, grouper, open) => export(grouper, before(open, first), self.workers)?,
+            Open::Gathered(_, open) => Gathered::export(&self.code.grouping, before(open, first), self.workers)?,
+        });
+        Ok(())
     }
 }
 
-/// Calls `add` with each pane that has some of the rows of a chunk that are in `mask`.
+fn export(grouper: &mut Grouper, panes: BTreeMap<Pane, Groups>, workers: usize) -> Result<Vec<(usize, Partials)>> {
+    let batches = grouper.export(Vec::from_iter(panes), workers)?.into_iter();
+    Ok(batches.map(|(worker, batch)| (worker, Partials { columns: batch.columns, panes: batch.panes })).collect())
+}
+
+impl State for Panes {
+    fn size(&self) -> Size {
+        let open: usize = match &self.open {
+            Open::Compiled(.., open) => open.values().map(Groups::size_bytes).sum(),
+            Open::Gathered(_, open) => open.values().map(Gathered::size_bytes).sum(),
+        };
+        Size::movable(open + self.early.iter().map(|(_, partials)| partials.size_bytes()).sum::<usize>())
+    }
+
+    /// The panes go to their owners, which spill.
+    fn spill(&mut self) -> Result<()> {
+        self.leave(i64::MAX)
+    }
+}
+
+/// Calls `add` with each pane that has some of the rows of a chunk that pass the tests.
 fn split(
     placer: Option<&mut Placer>,
     (chunk, rows): (usize, &Range<usize>),
-    mask: Option<Mask>,
+    tests: &Tests,
     frame: &Frame,
     pass: &mut Pass,
     mut add: impl FnMut(Pane, &Selection),
 ) {
-    let select = |mask: Option<&Mask>, pass: &mut Pass| match mask {
-        Some(mask) => pass.simd.select(mask, pass.selection),
-        None => pass.selection.set_all(rows.len()),
-    };
     let mut add = |pane: Pane, pass: &Pass| {
         if !pane.is_void() && !pass.selection.rows().is_empty() {
             add(pane, pass.selection);
         }
     };
     let Some(placer) = placer else {
-        select(mask.as_ref(), pass);
+        tests.select(rows.clone(), pass.selection);
         return add(Pane::default(), pass);
     };
     let (mut time, greatest) = placer.times.bounds[chunk];
@@ -140,7 +215,7 @@ fn split(
     }
     if time <= greatest || !placer.is_in_time(chunk, rows, frame, pass) {
         // The side path, for a chunk that spans many panes or has rows behind the watermark.
-        select(mask.as_ref(), pass);
+        tests.select(rows.clone(), pass.selection);
         let selected = pass.selection.rows().to_vec();
         let mut placed: Vec<(Pane, u32)> =
             selected.into_iter().map(|row| (placer.row_pane(rows.start + row as usize, frame, pass), row)).collect();
@@ -150,19 +225,14 @@ fn split(
             add(part[0].0, pass);
         }
     } else if count == 1 {
-        select(mask.as_ref(), pass);
+        tests.select(rows.clone(), pass.selection);
         add(ranges[0].0, pass);
     } else {
+        let (passed, values) = (tests.mask(rows.clone(), pass.selection), &placer.times.values.values()[rows.clone()]);
         for (pane, times) in &ranges[..count] {
-            let mut mask = mask.clone().unwrap_or_else(|| Mask::all(rows.len()));
-            pass.simd.keep_range(
-                &placer.times.values.values()[rows.clone()],
-                times.start,
-                times.end - 1,
-                true,
-                &mut mask,
-            );
-            select(Some(&mask), pass);
+            let mut mask = passed.clone();
+            pass.simd.keep_range(values, times.start, times.end - 1, true, &mut mask);
+            pass.simd.select(&mask, pass.selection);
             add(*pane, pass);
         }
     }

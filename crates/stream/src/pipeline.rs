@@ -1,17 +1,22 @@
 //! A pipeline: its code, which all workers share, and one worker's use of it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::array::{ArrayRef, Int64Array};
 use serde::{Deserialize, Serialize};
-use tailrace_jit::Scope;
-use tailrace_plan::job::{self, Closing, Grouping, Progress, Slot, Target};
+use tailrace_plan::job::{self, Closing, Gauge, Progress, Slot, Target, Task};
+use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 use tailrace_plan::{Error, Result, types};
 
+use crate::adapt::Workshop;
 use crate::admit::Placer;
 use crate::execution::Execution;
-use crate::frame::Frame;
+use crate::frame::{Frame, column_bytes};
+use crate::groups::merge::Merger;
+use crate::groups::nodes::Meeting;
+use crate::memory::{Budget, Holder, Meter, State};
 use crate::operator::Reached;
 use crate::outbox::{Key, Piece};
 use crate::panes::{Code, Panes};
@@ -19,6 +24,19 @@ use crate::portable::{Partials, Saved};
 use crate::rows::ship::Shipper;
 use crate::select::values;
 use crate::stage::{Pass, Stages};
+
+/// What a job's pipelines and operators are built with.
+pub struct Site<'a> {
+    pub workshop: Workshop,
+    pub budget: &'a Budget,
+    pub workers: usize,
+    pub forced: Option<Strategy>,
+    pub outputs: &'a [job::Output],
+    /// For each operator, whether it merges each pane's groups once, when that closes.
+    pub merges_panes: Vec<bool>,
+    /// The output of each pipeline so far that has lanes.
+    pub lanes: Vec<usize>,
+}
 
 pub struct Pipeline {
     /// The slots that it reads from its head.
@@ -28,6 +46,8 @@ pub struct Pipeline {
     /// The operators that it feeds, and what says that no earlier row will come.
     pub feeds: Vec<usize>,
     pub progress: Progress,
+    /// What its ending holds and does.
+    holder: Arc<Holder>,
 }
 
 enum Ending {
@@ -39,7 +59,7 @@ enum Ending {
         /// Whether each row also carries its place, for settling ties.
         with_place: bool,
     },
-    Panes(Box<Grouping>, Code),
+    Panes(Arc<Code>, Meeting),
     Rows {
         side: usize,
         columns: Vec<Slot>,
@@ -59,33 +79,24 @@ pub enum Parcel {
 pub type Parcels = Vec<(usize, Parcel)>;
 
 impl Pipeline {
-    /// `lanes` has the output of each pipeline that has lanes, and gets this one's.
-    pub fn new(
-        pipeline: job::Pipeline,
-        scope: &Arc<Scope>,
-        outputs: &[job::Output],
-        lanes: &mut Vec<usize>,
-    ) -> Result<Arc<Pipeline>> {
+    pub fn new(pipeline: job::Pipeline, site: &mut Site) -> Result<Arc<Pipeline>> {
+        let mut gauge: &Arc<Gauge> = &pipeline.gauge;
         let (feeds, progress, ending) = match pipeline.target {
             Target::Output { index, columns, end } => {
-                lanes.push(index);
-                let with_place = !outputs[index].in_input_order;
-                (vec![], Progress::None, Ending::Output { lane: lanes.len() - 1, columns, end, with_place })
+                site.lanes.push(index);
+                gauge = &site.outputs[index].gauge;
+                let with_place = !site.outputs[index].in_input_order;
+                (vec![], Progress::None, Ending::Output { lane: site.lanes.len() - 1, columns, end, with_place })
             }
             Target::Panes(grouping) => {
-                let code = Code::new(scope, &grouping);
-                (grouping.feeds.clone(), grouping.progress, Ending::Panes(grouping, code))
+                let (feeds, progress) = (grouping.feeds.clone(), grouping.progress);
+                (feeds, progress, Ending::Panes(Code::new(grouping, site, gauge).into(), Meeting::default()))
             }
             Target::Rows { index, side, columns, progress } => (vec![index], progress, Ending::Rows { side, columns }),
             Target::Unset => return Err(Error::internal("a pipeline has no end")),
         };
-        Ok(Arc::new(Pipeline {
-            needs: pipeline.needs,
-            stages: Stages::new(pipeline.stages, scope),
-            ending,
-            feeds,
-            progress,
-        }))
+        let (holder, stages) = (site.budget.mover(gauge), Stages::new(pipeline.stages, &site.workshop));
+        Ok(Arc::new(Pipeline { needs: pipeline.needs, stages, ending, feeds, progress, holder }))
     }
 }
 
@@ -96,6 +107,7 @@ pub struct Running {
     worker: usize,
     panes: Option<Panes>,
     shipper: Option<Shipper>,
+    meter: Meter,
     /// If empty windows are wanted, the greatest time that this worker has seen.
     latest: Option<i64>,
 }
@@ -104,21 +116,22 @@ impl Running {
     pub fn new(pipeline: &Arc<Pipeline>, execution: &Arc<Execution>, worker: usize) -> Running {
         let (mut panes, mut shipper, mut latest) = (None, None, None);
         match &pipeline.ending {
-            Ending::Panes(grouping, code) => {
-                panes = Some(Panes::new(code));
-                latest = grouping.timing.filter(|timing| timing.windows.fill > 0).map(|_| NO_WATERMARK);
+            Ending::Panes(code, _) => {
+                panes = Some(Panes::new(code, execution.options.homes[worker], execution.workers()));
+                latest = code.grouping.timing.filter(|timing| timing.windows.fill > 0).map(|_| NO_WATERMARK);
             }
             Ending::Rows { side, .. } => {
                 shipper = Some(Shipper::new(&execution.stations[pipeline.feeds[0]], *side, execution.simd))
             }
             Ending::Output { .. } => {}
         }
-        Running { pipeline: pipeline.clone(), execution: execution.clone(), worker, panes, shipper, latest }
+        let meter = Meter::new(&pipeline.holder);
+        Running { pipeline: pipeline.clone(), execution: execution.clone(), worker, panes, shipper, meter, latest }
     }
 
     fn lane(&self) -> Option<usize> {
         let Ending::Output { lane, .. } = self.pipeline.ending else { return None };
-        Some(lane * self.execution.options.workers + self.worker)
+        Some(lane * self.execution.workers() + self.worker)
     }
 
     /// Whether its rows have somewhere to go.
@@ -128,23 +141,34 @@ impl Running {
 
     /// Runs a frame through. Its rows have the key `key`, unless they are an operator's results.
     pub fn push(&mut self, frame: Frame, key: Key, pass: &mut Pass) -> Result<()> {
+        // About what a row adds to the state, if it adds anything.
+        const ROW_BYTES: usize = 64;
         let frame = self.pipeline.stages.run(frame, pass)?;
         let rows = pass.fatal_row().map_or(frame.rows, |row| frame.rows_before(row));
+        let began = Instant::now();
+        self.meter.expect(rows * ROW_BYTES);
         match (&self.pipeline.ending, self.lane(), &mut self.panes, &mut self.shipper) {
-            _ if rows == 0 => Ok(()),
-            (Ending::Panes(grouping, _), _, Some(panes), _) => {
-                if let Some((latest, timing)) = self.latest.as_mut().zip(grouping.timing) {
+            _ if rows == 0 => {}
+            (Ending::Panes(code, _), _, Some(panes), _) => {
+                if let Some((latest, timing)) = self.latest.as_mut().zip(code.grouping.timing) {
                     let (time, windows) = (Placer::new(timing, &frame, pass)?.times.greatest(), timing.windows);
                     *latest = if timing.assigned { windows.start(windows.pane(time).first) } else { time }.max(*latest);
                 }
-                panes.add(grouping, &frame, pass)
+                panes.add(&frame, pass)?;
+                self.meter.keep(panes, true)?;
+                self.pipeline
+                    .feeds
+                    .iter()
+                    .for_each(|fed| *self.execution.stations[*fed].strategy.lock() = panes.strategy);
             }
-            (Ending::Rows { columns, .. }, .., Some(shipper)) => shipper.push(&frame, rows, columns),
+            (Ending::Rows { columns, .. }, .., Some(shipper)) => {
+                shipper.push(&frame, rows, columns)?;
+                self.meter.keep(shipper, true)?;
+            }
             (Ending::Output { columns, end, with_place, .. }, Some(lane), ..) => {
                 let column = |slot: &Slot| types::decoded(&frame.column(*slot)?.slice(0, rows));
                 let mut columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
-                let bytes =
-                    columns.iter().map(|column| column.to_data().get_slice_memory_size().unwrap_or(0) + 256).sum();
+                let bytes = columns.iter().map(|column| column_bytes(column) + 128).sum();
                 let places =
                     end.as_ref().map(column).transpose()?.map_or_else(|| vec![key.1].into(), |ends| values(&ends));
                 if *with_place {
@@ -154,10 +178,11 @@ impl Running {
                 self.execution
                     .outbox
                     .push(lane, Piece { epoch: key.0, places, batch: types::batch(columns, rows)?, bytes });
-                Ok(())
             }
-            _ => Err(Error::internal("a pipeline lacks its state")),
+            _ => return Err(Error::internal("a pipeline lacks its state")),
         }
+        self.pipeline.holder.gauge.count(rows, 0, began.elapsed());
+        Ok(())
     }
 
     /// Ends an epoch after which its head has come this far, and has been read to this place.
@@ -173,18 +198,20 @@ impl Running {
             Progress::Place(branch) => (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK),
         };
         let watermark = if head.watermark == FINAL_WATERMARK { FINAL_WATERMARK } else { watermark };
-        let workers = self.execution.options.workers;
-        let mut sent = match (&self.pipeline.ending, &mut self.shipper) {
-            (Ending::Rows { side, .. }, Some(shipper)) => {
-                vec![shipper.parcels.drain(..).map(|(worker, rows)| (worker, Parcel::Partials(*side, rows))).collect()]
-            }
-            _ => {
-                let parcels = |closed: Vec<(usize, Partials)>| {
-                    closed.into_iter().map(|(worker, groups)| (worker, Parcel::Partials(0, groups))).collect()
-                };
-                self.close(watermark, workers)?.into_iter().map(parcels).collect::<Vec<Parcels>>()
-            }
+        let (workers, began) = (self.execution.workers(), Instant::now());
+        let (side, closed) = match (&self.pipeline.ending, &mut self.shipper) {
+            (Ending::Rows { side, .. }, Some(shipper)) => (*side, vec![shipper.seal(watermark)]),
+            _ => (0, self.close(watermark, Some(epoch))?),
         };
+        let rows = closed.first().map_or(0, |closed| closed.iter().map(|(_, partials)| partials.rows()).sum());
+        self.pipeline.holder.gauge.count(0, rows, began.elapsed());
+        if rows > 0 {
+            self.panes.iter().try_for_each(|panes| self.meter.set(panes.size()))?;
+            self.shipper.iter().try_for_each(|shipper| self.meter.set(shipper.size()))?;
+        }
+        let parcels =
+            |closed: Vec<_>| Vec::from_iter(closed.into_iter().map(|(to, own)| (to, Parcel::Partials(side, own))));
+        let mut sent: Vec<Parcels> = closed.into_iter().map(parcels).collect();
         for parcels in &mut sent {
             parcels.push((self.worker, Parcel::Reached(Reached { watermark, latest })));
             let seen = self.latest.map(|latest| Parcel::Reached(Reached { latest, ..Reached::ANY }));
@@ -194,10 +221,12 @@ impl Running {
     }
 
     /// The panes that a watermark closes, for each operator that it feeds. They share their columns.
-    fn close(&mut self, watermark: i64, workers: usize) -> Result<Vec<Vec<(usize, Partials)>>> {
-        let (Ending::Panes(grouping, _), Some(panes)) = (&self.pipeline.ending, &mut self.panes) else {
+    /// At the end of an epoch, those of a node's workers are merged if there are other nodes.
+    fn close(&mut self, watermark: i64, epoch: Option<u64>) -> Result<Vec<Vec<(usize, Partials)>>> {
+        let (Ending::Panes(code, meeting), Some(panes)) = (&self.pipeline.ending, &mut self.panes) else {
             return Ok(vec![]);
         };
+        let grouping = &code.grouping;
         let closing = |operator: &usize| self.execution.stations[*operator].closing();
         let first = match (grouping.timing, closing(&grouping.feeds[0])) {
             // A session may close on any row before the watermark.
@@ -208,7 +237,19 @@ impl Running {
             (None, Some(Closing::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
             (None, _) => i64::MAX,
         };
-        let closed = panes.close(grouping, first, workers)?;
+        let (mut closed, homes) = (panes.close(first)?, &self.execution.options.homes);
+        let (node, station) = (homes[self.worker], &self.execution.stations[grouping.feeds[0]]);
+        let peers = homes.iter().filter(|home| **home == node).count();
+        if let (Some(epoch), Task::Groups(aggregation), true) =
+            (epoch, &station.task, (2..homes.len()).contains(&peers))
+        {
+            closed = meeting.attend(
+                (node, peers),
+                epoch,
+                closed,
+                &mut Merger::new(station, aggregation, self.execution.simd),
+            )?;
+        }
         let own = |operator: &usize| {
             let mut own = closed.clone();
             if let (Some(timing), Some(Closing::Windows(windows)), 2..) =
@@ -227,7 +268,7 @@ impl Running {
 
     /// Puts its open panes in the job's snapshot.
     pub fn export(&mut self) -> Result<()> {
-        for (open, operator) in self.close(FINAL_WATERMARK, 1)?.into_iter().zip(&self.pipeline.feeds) {
+        for (open, operator) in self.close(FINAL_WATERMARK, None)?.into_iter().zip(&self.pipeline.feeds) {
             self.execution.save(*operator, open.into_iter().map(|(_, groups)| Saved::Groups(groups)), NO_WATERMARK);
         }
         Ok(())

@@ -9,7 +9,7 @@ use arrow::array::{ArrayRef, AsArray, ListArray, UInt32Array};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::take;
 use arrow::datatypes::{Field, Int64Type};
-use arrow::ipc::reader::StreamReader;
+use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use tailrace_jit::{KeyCode, KeyTable};
@@ -17,7 +17,7 @@ use tailrace_plan::job::Slot;
 use tailrace_plan::window::Pane;
 use tailrace_plan::{Error, Result, types};
 
-use crate::frame::Frame;
+use crate::frame::{Frame, column_bytes};
 use crate::morsel::Carry;
 
 /// Groups that each count in the windows of a pane, or else rows.
@@ -46,24 +46,46 @@ impl Partials {
         Ok(Partials { columns, panes })
     }
 
-    fn to_ipc(&self) -> Result<Vec<u8>> {
-        let batch = types::batch(self.columns.clone(), self.rows())?;
-        let mut writer = StreamWriter::try_new(vec![], &batch.schema())?;
-        writer.write(&batch)?;
-        Ok(writer.into_inner()?)
+    /// The groups of one pane, from a frame whose columns are numbered from 0.
+    pub fn of(pane: Pane, groups: Frame) -> Partials {
+        Partials { panes: vec![(pane, groups.rows)], columns: groups.columns.into_values().collect() }
     }
 
-    fn from_ipc(bytes: &[u8]) -> Result<Vec<ArrayRef>> {
-        let batch = StreamReader::try_new(bytes, None)?.next().ok_or_else(|| Error::data("partials have no batch"))?;
-        Ok(batch?.columns().to_vec())
+    /// Each pane's groups, as such a frame.
+    pub fn by_pane(self) -> impl Iterator<Item = (Pane, Frame)> {
+        let (all, mut start) = (Frame::new(self.columns.iter().cloned().enumerate(), self.rows()), 0);
+        self.panes.into_iter().map(move |(pane, rows)| {
+            start += rows;
+            (pane, all.slice(start - rows..start))
+        })
     }
+
+    pub fn size_bytes(&self) -> usize {
+        self.columns.iter().map(|column| column_bytes(column)).sum()
+    }
+}
+
+/// Appends columns of so many rows as an Arrow IPC stream.
+pub fn write_ipc(columns: Vec<ArrayRef>, rows: usize, bytes: &mut Vec<u8>) -> Result<()> {
+    let batch = types::batch(columns, rows)?;
+    let mut writer = StreamWriter::try_new(bytes, &batch.schema())?;
+    writer.write(&batch)?;
+    Ok(writer.finish()?)
+}
+
+/// The columns that [`write_ipc`] wrote. They keep the bytes where they are.
+pub fn read_ipc(bytes: Vec<u8>) -> Result<Vec<ArrayRef>> {
+    let batch = StreamDecoder::new().decode(&mut bytes.into())?;
+    Ok(batch.ok_or_else(|| Error::data("stored state has no batch"))?.columns().to_vec())
 }
 
 /// Timely moves a message between threads as it is, and serialises it only between processes.
 impl Serialize for Partials {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let panes: Vec<_> = self.panes.iter().map(|(pane, rows)| (pane.first, pane.last, *rows)).collect();
-        (panes, self.to_ipc().map_err(ser::Error::custom)?).serialize(serializer)
+        let mut bytes = vec![];
+        write_ipc(self.columns.clone(), self.rows(), &mut bytes).map_err(ser::Error::custom)?;
+        (panes, bytes).serialize(serializer)
     }
 }
 
@@ -71,7 +93,7 @@ impl<'de> Deserialize<'de> for Partials {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (panes, bytes) = <(Vec<(i64, i64, usize)>, Vec<u8>)>::deserialize(deserializer)?;
         let panes = panes.into_iter().map(|(first, last, rows)| (Pane { first, last }, rows)).collect();
-        Ok(Partials { columns: Partials::from_ipc(&bytes).map_err(de::Error::custom)?, panes })
+        Ok(Partials { columns: read_ipc(bytes).map_err(de::Error::custom)?, panes })
     }
 }
 

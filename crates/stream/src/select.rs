@@ -5,21 +5,30 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, StringArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, Int32Type};
-use tailrace_kernels::{Lane, Mask, Simd};
+use tailrace_kernels::{Lane, Mask, Selection, Simd};
 use tailrace_plan::expr::{Expr, Kind, Op, ScalarValue};
 use tailrace_plan::{Error, Result};
 
+use crate::adapt::Sifting;
 use crate::frame::Frame;
 
-type Narrow = Box<dyn Fn(Range<usize>, &mut Mask)>;
+/// One test, for a mask of a chunk's rows or for a list of a few of them.
+trait Test {
+    fn narrow(&self, rows: Range<usize>, mask: &mut Mask);
+    fn sift(&self, rows: Range<usize>, selection: &mut Selection);
+}
 
-/// A loop's tests, bound to a frame.
-pub struct Tests(Vec<Narrow>);
+/// A loop's tests, bound to a frame, in the order that they are applied.
+pub struct Tests {
+    tests: Vec<(Box<dyn Test>, Option<NullBuffer>)>,
+    masked: usize,
+    simd: Simd,
+}
 
 impl Tests {
-    pub fn bind(tests: &[Expr], frame: &Frame, simd: Simd) -> Result<Tests> {
+    pub fn bind(tests: &[Expr], sifting: &Sifting, frame: &Frame, simd: Simd) -> Result<Tests> {
         let mut bound = vec![];
-        for test in tests {
+        for test in sifting.tests.iter().map(|at| &tests[*at]) {
             let (Kind::Op(op), Some(slot), Some(constant)) =
                 (&test.kind, test.args[0].as_column(), test.args[1].as_literal())
             else {
@@ -27,7 +36,7 @@ impl Tests {
             };
             let column = frame.column(slot)?;
             let integer = test.args[1].as_integer().unwrap_or_default();
-            bound.push(match (constant, column.data_type()) {
+            let test = match (constant, column.data_type()) {
                 (ScalarValue::Utf8(Some(text)), _) => text_test(simd, column, text.clone(), *op == Op::Equal),
                 (&ScalarValue::Float32(Some(value)), _) => {
                     compare(simd, column, *op, f32::NEG_INFINITY, Some(value.next_down()).filter(|v| *v < value), value)
@@ -39,17 +48,55 @@ impl Tests {
                     compare(simd, column, *op, i32::MIN, (integer as i32).checked_sub(1), integer as i32)
                 }
                 _ => compare(simd, column, *op, i64::MIN, integer.checked_sub(1), integer),
-            });
-            bound.extend(column.nulls().filter(|nulls| nulls.null_count() > 0).cloned().map(valid));
+            };
+            bound.push((test, column.nulls().filter(|nulls| nulls.null_count() > 0).cloned()));
         }
-        Ok(Tests(bound))
+        Ok(Tests { tests: bound, masked: sifting.masked, simd })
     }
 
-    /// Which of a chunk's rows pass; `None` if there are no tests.
-    pub fn mask(&self, rows: Range<usize>) -> Option<Mask> {
-        let mut mask = (!self.0.is_empty()).then(|| Mask::all(rows.len()))?;
-        self.0.iter().for_each(|narrow| narrow(rows.clone(), &mut mask));
-        Some(mask)
+    /// Those that every row passes.
+    pub fn none(simd: Simd) -> Tests {
+        Tests { tests: vec![], masked: 0, simd }
+    }
+
+    fn narrow(&self, at: usize, rows: &Range<usize>, mask: &mut Mask) {
+        let (test, nulls) = &self.tests[at];
+        test.narrow(rows.clone(), mask);
+        if let Some(nulls) = nulls {
+            mask.keep_bits(nulls.inner().slice(rows.start, rows.len()).bit_chunks().iter_padded());
+        }
+    }
+
+    /// Which of a chunk's rows pass one test.
+    pub fn alone(&self, at: usize, rows: Range<usize>) -> Mask {
+        let mut mask = Mask::all(rows.len());
+        self.narrow(at, &rows, &mut mask);
+        mask
+    }
+
+    /// Lists the rows of a chunk that pass.
+    pub fn select(&self, rows: Range<usize>, selection: &mut Selection) {
+        if self.tests.is_empty() {
+            return selection.set_all(rows.len());
+        }
+        let mut mask = Mask::all(rows.len());
+        (0..self.masked).for_each(|at| self.narrow(at, &rows, &mut mask));
+        self.simd.select(&mask, selection);
+        for (test, nulls) in &self.tests[self.masked..] {
+            test.sift(rows.clone(), selection);
+            nulls.iter().for_each(|nulls| selection.keep_if(|row| nulls.is_valid(rows.start + row)));
+        }
+    }
+
+    /// The same rows as a mask. It may use `selection` to find them.
+    pub fn mask(&self, rows: Range<usize>, selection: &mut Selection) -> Mask {
+        if self.masked < self.tests.len() {
+            self.select(rows.clone(), selection);
+            return Mask::of(selection, rows.len());
+        }
+        let mut mask = Mask::all(rows.len());
+        (0..self.masked).for_each(|at| self.narrow(at, &rows, &mut mask));
+        mask
     }
 }
 
@@ -64,8 +111,35 @@ pub fn bytes(column: &dyn Array) -> BinaryArray {
     column.as_binary_opt().cloned().unwrap_or_else(|| BinaryArray::from(column.as_string::<i32>().clone()))
 }
 
-fn valid(nulls: NullBuffer) -> Narrow {
-    Box::new(move |rows, mask| mask.keep_bits(nulls.inner().slice(rows.start, rows.len()).bit_chunks().iter_padded()))
+/// Whether values are in a range, or outside it.
+struct InRange<T: ArrowNativeType> {
+    values: ScalarBuffer<T>,
+    low: T,
+    high: T,
+    inside: bool,
+    simd: Simd,
+}
+
+impl<T: Lane + ArrowNativeType> Test for InRange<T> {
+    fn narrow(&self, rows: Range<usize>, mask: &mut Mask) {
+        self.simd.keep_range(&self.values[rows], self.low, self.high, self.inside, mask);
+    }
+
+    fn sift(&self, rows: Range<usize>, selection: &mut Selection) {
+        let values = &self.values[rows];
+        selection.keep_if(|row| ((self.low <= values[row]) & (values[row] <= self.high)) == self.inside);
+    }
+}
+
+/// A test that has no kernel is a function of the row.
+impl<F: Fn(usize) -> bool> Test for F {
+    fn narrow(&self, rows: Range<usize>, mask: &mut Mask) {
+        mask.keep_if(|row| self(rows.start + row));
+    }
+
+    fn sift(&self, rows: Range<usize>, selection: &mut Selection) {
+        selection.keep_if(|row| self(rows.start + row));
+    }
 }
 
 /// Every comparison is a range from the least value, or its complement. NaN is in no range, so it
@@ -77,32 +151,30 @@ fn compare<T: Lane + ArrowNativeType>(
     least: T,
     below: Option<T>,
     constant: T,
-) -> Narrow {
+) -> Box<dyn Test> {
     let values = values::<T>(column);
     let (range, inside) = match op {
         Op::Equal | Op::NotEqual => (Some((constant, constant)), op == Op::Equal),
         Op::LessOrEqual | Op::Greater => (Some((least, constant)), op == Op::LessOrEqual),
         _ => (below.map(|below| (least, below)), op == Op::Less),
     };
-    Box::new(move |rows, mask| match range {
-        Some((low, high)) => simd.keep_range(&values[rows], low, high, inside, mask),
-        None => mask.keep_if(|_| !inside),
-    })
+    match range {
+        Some((low, high)) => Box::new(InRange { values, low, high, inside, simd }),
+        None => Box::new(move |_| !inside),
+    }
 }
 
-fn text_test(simd: Simd, column: &ArrayRef, text: String, equal: bool) -> Narrow {
+fn text_test(simd: Simd, column: &ArrayRef, text: String, equal: bool) -> Box<dyn Test> {
     let Some(coded) = column.as_dictionary_opt::<Int32Type>() else {
         let texts: StringArray = column.as_string().clone();
-        return Box::new(move |rows, mask| mask.keep_if(|row| (texts.value(rows.start + row) == text) == equal));
+        return Box::new(move |row| (texts.value(row) == text) == equal);
     };
     let codes = coded.keys().values().clone();
     let matches: Vec<bool> = coded.values().as_string::<i32>().iter().map(|value| value == Some(&text)).collect();
     let mut matching = (0..).zip(&matches).filter(|(_, matches)| **matches).map(|(code, _)| code);
     match (matching.next().unwrap_or(-1), matching.next()) {
-        (code, None) => Box::new(move |rows, mask| simd.keep_range(&codes[rows], code, code, equal, mask)),
+        (code, None) => Box::new(InRange { values: codes, low: code, high: code, inside: equal, simd }),
         // A dictionary may hold a value twice.
-        _ => Box::new(move |rows, mask| {
-            mask.keep_if(|row| matches.get(codes[rows.start + row] as usize) == Some(&equal))
-        }),
+        _ => Box::new(move |row: usize| matches.get(codes[row] as usize) == Some(&equal)),
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Panes are as long as the gap, so a key's rows in one are all of one session. A group thus comes
 //! as a piece of a session, with its least and greatest time, and joins the open sessions within a
-//! gap of it. A session closes when the watermark passes its end.
+//! gap of it. A session closes when the watermark passes its end. Pieces enter in order of time, and
+//! sessions close between them, so those that are far ahead can wait on disk.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +17,7 @@ use tailrace_plan::window::Pane;
 use crate::cells::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
+use crate::memory::{Disk, Run, Size, State, joined, vector_bytes};
 use crate::operator::{Operator, Reached, Station, session_bounds};
 use crate::portable::{Partials, Saved};
 use crate::select::values;
@@ -32,7 +34,10 @@ pub struct Sessions {
     results: Vec<Slot>,
     key_count: usize,
     time_type: DataType,
-    waiting: BTreeMap<Pane, Vec<Frame>>,
+    /// Pieces by their least time, and then as they came.
+    waiting: BTreeMap<(i64, u64), Run>,
+    arrivals: u64,
+    disk: Disk,
     keys: Keyed,
     /// For each key, its latest open session.
     latest: Vec<u32>,
@@ -64,6 +69,8 @@ impl Sessions {
             key_count: aggregation.keys,
             time_type,
             waiting: BTreeMap::new(),
+            arrivals: 0,
+            disk: Disk::new(&station.holder),
             keys: Keyed::new(&station.code),
             latest: vec![],
             sessions: vec![],
@@ -163,35 +170,87 @@ impl Sessions {
         Ok(columns)
     }
 
-    fn enter_waiting(&mut self) -> Result<()> {
-        std::mem::take(&mut self.waiting).into_values().flatten().try_for_each(|groups| self.enter(&groups))
+    /// No session may be on its way out.
+    fn forget_dead_keys(&mut self) -> Result<()> {
+        if let Some(ids) = self.keys.sweep(self.first_end)? {
+            let numbers = renumbering(&ids);
+            let open = self.sessions.iter_mut().zip(&self.ends).filter(|(_, end)| **end != FREE);
+            open.for_each(|(session, _)| session.key = numbers[session.key as usize]);
+            self.latest = ids.iter().map(|id| self.latest[*id as usize]).collect();
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, least: i64, groups: Run) {
+        self.arrivals += 1;
+        self.waiting.insert((least, self.arrivals), groups);
+    }
+
+    /// Takes in enough of the pieces that start before a time to pay for a look at every session.
+    /// Gives the time before which none is left.
+    fn enter_waiting(&mut self, before: i64) -> Result<i64> {
+        let (mut rows, enough) = (0, (self.ends.len() / 2).max((self.disk.unit_bytes() / 64).min(1 << 18)));
+        while let Some(first) = self.waiting.first_entry().filter(|first| first.key().0 < before) {
+            if rows >= enough {
+                return Ok(first.key().0);
+            }
+            let groups = first.remove().load()?;
+            rows += groups.rows;
+            self.enter(&groups)?;
+        }
+        Ok(before)
     }
 }
 
+impl State for Sessions {
+    fn size(&self) -> Size {
+        let lists = vector_bytes(&self.latest) + vector_bytes(&self.sessions) + vector_bytes(&self.ends);
+        let cells: usize = self.cells.iter().map(|cell| cell.size_bytes(&[BACK])).sum();
+        Size::pinned(self.keys.size_bytes() + lists + cells)
+            + Size::movable(self.waiting.values().map(Run::hot_bytes).sum())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        let hot = self.waiting.extract_if(.., |_, run| !run.is_cold()).map(|(_, run)| run).collect();
+        for groups in joined(hot, self.disk.unit_bytes() / 16, |_, _| true) {
+            let groups = groups?;
+            let (least, run) = (least_time(&groups), self.disk.write_one(groups)?);
+            self.wait(least, run);
+        }
+        Ok(())
+    }
+}
+
+fn least_time(groups: &Frame) -> i64 {
+    values::<i64>(&groups.columns[&(groups.columns.len() - 2)]).iter().copied().min().unwrap_or(i64::MIN)
+}
+
 impl Operator for Sessions {
-    fn accept(&mut self, _: usize, partials: Partials) {
+    fn accept(&mut self, _: usize, partials: Partials) -> Result<()> {
         let (rows, mut start) = (partials.rows(), 0);
         let groups = Frame::new(partials.columns.into_iter().enumerate(), rows);
         // Panes of a few groups each go in together.
         for panes in partials.panes.chunk_by(|a, b| a.1.max(b.1) < 64 && rows < BATCH_ROWS / 8) {
             let count: usize = panes.iter().map(|(_, rows)| rows).sum();
-            self.waiting.entry(panes[0].0).or_default().push(groups.slice(start..start + count));
+            let own = groups.slice(start..start + count);
+            self.wait(least_time(&own), Run::Hot(own));
             start += count;
         }
+        Ok(())
     }
 
     fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
-        self.enter_waiting()?;
-        if self.closed.is_empty() && self.first_end < reached.watermark {
-            self.close(reached.watermark);
+        while self.closed.is_empty() {
+            self.forget_dead_keys()?;
+            let complete = self.enter_waiting(reached.watermark)?;
+            if self.first_end < complete {
+                self.close(complete);
+            }
+            if complete == reached.watermark {
+                break;
+            }
         }
         if self.closed.is_empty() {
-            if let Some(ids) = self.keys.sweep(reached.watermark)? {
-                let numbers = renumbering(&ids);
-                let open = self.sessions.iter_mut().zip(&self.ends).filter(|(_, end)| **end != FREE);
-                open.for_each(|(session, _)| session.key = numbers[session.key as usize]);
-                self.latest = ids.iter().map(|id| self.latest[*id as usize]).collect();
-            }
             return Ok(None);
         }
         let sessions: Vec<u32> = self.closed.drain(self.closed.len().saturating_sub(BATCH_ROWS)..).rev().collect();
@@ -209,7 +268,7 @@ impl Operator for Sessions {
 
     /// An open session is a piece like any other.
     fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
-        self.enter_waiting()?;
+        while self.enter_waiting(i64::MAX)? < i64::MAX {}
         let open: Vec<u32> =
             (0..).zip(&self.ends).filter(|(_, end)| **end != FREE).map(|(session, _)| session).collect();
         Ok(vec![Saved::Groups(Partials {

@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array, new_null_array};
+use arrow::array::{AnyDictionaryArray, Array, ArrayRef, AsArray, Int64Array, UInt32Array, new_null_array};
 use arrow::compute::{concat, take};
-use tailrace_jit::{Emitter, Scope};
 use tailrace_kernels::{Selection, Simd};
 use tailrace_plan::expr::{ColumnarValue, Expr, Purity, ScalarValue};
 use tailrace_plan::job::{Call, Loop, Slot, Stage, Work};
 use tailrace_plan::{Error, Result, types};
 
+use crate::adapt::{Calls, Loops, Subject, Tuned, Workshop};
 use crate::admit::{admit, expand, judge};
 use crate::clock::{Times, Watermarks, chunks};
 use crate::frame::Frame;
@@ -67,37 +68,64 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// Stages with their loops' code, which all workers share.
-pub struct Stages(Vec<(Stage, Option<Emitter>)>);
+/// Stages with their code, which all workers share.
+pub struct Stages(Vec<(Stage, Code)>);
+
+enum Code {
+    None,
+    Loop(Arc<Tuned<Loops>>),
+    Call(Arc<Tuned<Calls>>),
+}
 
 impl Stages {
-    pub fn new(stages: Vec<Stage>, scope: &Arc<Scope>) -> Stages {
+    pub fn new(stages: Vec<Stage>, workshop: &Workshop) -> Stages {
         let with_code = |stage: Stage| {
-            let emitter = match &stage.work {
-                Work::Loop(body) if !body.steps.is_empty() => Some(Emitter::new(scope, &body.steps, &stage.live)),
-                _ => None,
+            let code = match &stage.work {
+                Work::Loop(body) => Code::Loop(Loops::tuned(body, &stage.live, workshop, &stage.gauge)),
+                Work::Call(_, call) => Calls::tuned(call, workshop, &stage.gauge).map_or(Code::None, Code::Call),
+                _ => Code::None,
             };
-            (stage, emitter)
+            (stage, code)
         };
         Stages(stages.into_iter().map(with_code).collect())
     }
 
     /// The rows that get through. If none does, slots may be missing.
     pub fn run(&self, mut frame: Frame, pass: &mut Pass) -> Result<Frame> {
-        for (Stage { work, live }, emitter) in &self.0 {
+        for (Stage { work, live, gauge }, code) in &self.0 {
             if frame.rows == 0 {
                 break;
             }
-            frame = match work {
-                Work::Loop(body) => run_loop(body, emitter.as_ref(), frame, live, pass)?,
-                Work::Call(slot, call) => run_call(*slot, call, frame, pass)?,
-                Work::Unnest { list, element, outer } => unnest(*list, *element, *outer, frame, live)?,
-                Work::Admit(timing, members) => admit(*timing, members, frame, pass)?,
-                Work::Judge { time, can_be_late, raised } => judge(*time, *can_be_late, *raised, frame, pass)?,
-                Work::Place(slot, branch) => place(*slot, pass.first_place.0.of(*branch) + pass.first_place.1, frame),
-                Work::Expand(timing, bounds) => expand(*timing, *bounds, frame, live, pass)?,
+            let (began, rows) = (Instant::now(), frame.rows);
+            frame = match (work, code) {
+                (_, Code::Loop(tuned)) => {
+                    let results = run_loop(&tuned.subject.filters.body, &tuned.variant(), frame.clone(), live, pass)?;
+                    tuned.observe(&frame, began.elapsed(), false);
+                    results
+                }
+                (Work::Call(slot, call), Code::Call(tuned)) => {
+                    let by_value =
+                        (*tuned.variant()).then(|| tuned.subject.by_value(frame.column(tuned.subject.slot)?));
+                    let (has_missed, mut results) = (matches!(by_value, Some(Ok(None))), frame.clone());
+                    match by_value.transpose()?.flatten() {
+                        Some((values, _)) => _ = results.columns.insert(*slot, values),
+                        None => results = run_call(*slot, call, results, pass)?,
+                    }
+                    tuned.observe(&frame, began.elapsed(), has_missed);
+                    results
+                }
+                (Work::Loop(_), _) => return Err(Error::internal("a loop has no code")),
+                (Work::Call(slot, call), _) => run_call(*slot, call, frame, pass)?,
+                (Work::Unnest { list, element, outer }, _) => unnest(*list, *element, *outer, frame, live)?,
+                (Work::Admit(timing, members), _) => admit(*timing, members, frame, pass)?,
+                (Work::Judge { time, can_be_late, raised }, _) => judge(*time, *can_be_late, *raised, frame, pass)?,
+                (Work::Place(slot, branch), _) => {
+                    place(*slot, pass.first_place.0.of(*branch) + pass.first_place.1, frame)
+                }
+                (Work::Expand(timing, bounds), _) => expand(*timing, *bounds, frame, live, pass)?,
             };
             frame.keep(live);
+            gauge.count(rows, frame.rows, began.elapsed());
         }
         Ok(frame)
     }
@@ -112,15 +140,17 @@ fn place(slot: Slot, first: i64, mut frame: Frame) -> Frame {
     frame
 }
 
-fn run_loop(body: &Loop, emitter: Option<&Emitter>, mut frame: Frame, live: &[Slot], pass: &mut Pass) -> Result<Frame> {
-    let (tests, simd) = (Tests::bind(&body.tests, &frame, pass.simd)?, pass.simd);
-    let mut chunks = chunks(frame.rows);
+fn run_loop(
+    body: &Loop,
+    (sifting, emitter): &<Loops as Subject>::Variant,
+    mut frame: Frame,
+    live: &[Slot],
+    pass: &mut Pass,
+) -> Result<Frame> {
+    let (tests, mut chunks) = (Tests::bind(&body.tests, sifting, &frame, pass.simd)?, chunks(frame.rows));
     let mut next = |selection: &mut Selection| {
         let rows = chunks.next()?;
-        match tests.mask(rows.clone()) {
-            Some(mask) => simd.select(&mask, selection),
-            None => selection.set_all(rows.len()),
-        }
+        tests.select(rows.clone(), selection);
         Some(rows.start)
     };
     let Some(emitter) = emitter else {
@@ -141,7 +171,10 @@ fn run_loop(body: &Loop, emitter: Option<&Emitter>, mut frame: Frame, live: &[Sl
 
 /// Runs a kernel on the rows that its guard lets through. Rows on which it fails leave the frame.
 fn run_call(slot: Slot, call: &Call, mut frame: Frame, pass: &mut Pass) -> Result<Frame> {
-    if let Some(values) = call_on_dictionary(call, &frame)? {
+    if let [argument] = call.args.iter().filter_map(Expr::as_column).collect::<Vec<_>>()[..]
+        && let Some(coded) = frame.column(argument)?.as_any_dictionary_opt()
+        && let Some(values) = call_on_dictionary(call, coded)?
+    {
         frame.columns.insert(slot, values);
         return Ok(frame);
     }
@@ -178,22 +211,25 @@ fn constant(arg: &Expr) -> ColumnarValue {
 
 /// A function of one coded column, computed once for each value in its dictionary, if that is
 /// less work and fails on none.
-fn call_on_dictionary(call: &Call, frame: &Frame) -> Result<Option<ArrayRef>> {
-    let [slot] = call.args.iter().filter_map(Expr::as_column).collect::<Vec<_>>()[..] else { return Ok(None) };
-    let Some(coded) = frame.column(slot)?.as_any_dictionary_opt() else { return Ok(None) };
+pub fn call_on_dictionary(call: &Call, coded: &dyn AnyDictionaryArray) -> Result<Option<ArrayRef>> {
     let dictionary = coded.values();
-    if coded.null_count() > 0 || dictionary.len() * 2 > frame.rows || call.kernel.purity == Purity::Volatile {
+    if coded.null_count() > 0 || dictionary.len() * 2 > coded.len() || call.kernel.purity == Purity::Volatile {
         return Ok(None);
     }
-    let argument =
-        |arg: &Expr| if arg.as_column().is_some() { ColumnarValue::Array(dictionary.clone()) } else { constant(arg) };
-    Ok(match call.kernel.run(&call.args.iter().map(argument).collect::<Vec<_>>(), dictionary.len()) {
+    Ok(match call_on_values(call, dictionary) {
         Ok(values) if values.data_type() == dictionary.data_type() && values.null_count() == 0 => {
             Some(coded.with_values(values))
         }
         Ok(values) => Some(take(&values, coded.keys(), None)?),
         Err(_) => None,
     })
+}
+
+/// A function of one column, on these values of it.
+pub fn call_on_values(call: &Call, values: &ArrayRef) -> Result<ArrayRef> {
+    let argument =
+        |arg: &Expr| if arg.as_column().is_some() { ColumnarValue::Array(values.clone()) } else { constant(arg) };
+    call.kernel.run(&call.args.iter().map(argument).collect::<Vec<_>>(), values.len())
 }
 
 /// A kernel says only that some row failed. Halving the rows finds which.

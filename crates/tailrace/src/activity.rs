@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tailrace_plan::Error;
+use tailrace_plan::job::Line;
 use tailrace_plan::source::Notify;
 use tailrace_stream::Report;
 
@@ -56,6 +57,21 @@ pub struct Query {
     pub report: Arc<Report>,
     pub interrupt: Arc<AtomicBool>,
     pub failure: Mutex<Option<Error>>,
+    /// The steps of the jobs that it has started.
+    pub steps: Mutex<Vec<Line>>,
+}
+
+impl Query {
+    /// Its steps with what each has done so far.
+    pub fn analysed(&self) -> Vec<String> {
+        self.steps.lock().iter().flat_map(Line::analysed).collect()
+    }
+
+    /// The bytes that its steps hold, and those that they have spilled.
+    pub fn bytes(&self) -> (u64, u64) {
+        let add = |(held, spilled), (own, written)| (held + own, spilled + written);
+        self.steps.lock().iter().filter_map(|line| Some(line.gauge.as_ref()?.bytes())).fold((0, 0), add)
+    }
 }
 
 #[derive(Default)]
@@ -84,9 +100,11 @@ impl Activity {
         const MOST_BYTES: usize = 2000;
         let (mut queries, sql) = (self.queries.lock(), sql[..sql.floor_char_boundary(MOST_BYTES)].into());
         queries.last_id += 1;
-        let (id, began, report, failure) = (queries.last_id, Instant::now(), Arc::default(), Mutex::default());
-        let query =
-            queries.running.push_mut(Arc::new(Query { id, purpose, sql, began, report, interrupt, failure })).clone();
+        let (id, began, (report, failure, steps)) = (queries.last_id, Instant::now(), Default::default());
+        let query = queries
+            .running
+            .push_mut(Arc::new(Query { id, purpose, sql, began, report, interrupt, failure, steps }))
+            .clone();
         Account { query, activity: self.clone(), warn }
     }
 

@@ -182,8 +182,9 @@ fn index(name: &str, of: &Entry, columns: &[String], runner: &Runner) -> Result<
 /// Builds what has no feeds.
 fn start(blueprint: Blueprint, runner: &Runner) -> Result<Arc<Arrangement>> {
     let views = &runner.runtime.views;
-    views.go_live(&blueprint.result, views.install(&blueprint, &[], runner.interrupt())?, runner.interrupt())?;
-    Ok(blueprint.result)
+    let began = views.install(&blueprint, &[], &runner.budget, runner.interrupt())?;
+    views.go_live(&blueprint.result, began, runner.interrupt())?;
+    blueprint.result.check_memory().map(|()| blueprint.result)
 }
 
 fn renamed(mut plan: Plan, names: &[String]) -> Result<Plan> {

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tailrace_plan::view::Feed;
 use tailrace_plan::{Error, Result, types};
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Changes, Committer, Diff, Views, codec};
+use tailrace_views::{Arrangement, Changes, Committer, Diff, Views, codec};
 
 use crate::run::{Run, Step};
 
@@ -34,9 +34,15 @@ pub fn changes(batch: &RecordBatch, has_op: bool) -> Result<Changes> {
     Ok(changes)
 }
 
+/// The memory that changes take once they are arranged.
+pub fn changes_bytes(changes: &Changes) -> usize {
+    changes.iter().map(|(row, _)| row.len() + 8).sum()
+}
+
 pub struct Feeder {
     /// Until it ends or fails.
     run: Option<Box<Run>>,
+    arrangement: Weak<Arrangement>,
     outlets: Vec<Outlet>,
     retention_nanos: i128,
 }
@@ -49,13 +55,14 @@ struct Outlet {
 }
 
 impl Feeder {
-    pub fn new(run: Box<Run>, feeds: &[Feed], retention_nanos: Option<i128>) -> Feeder {
+    pub fn new(run: Box<Run>, arrangement: &Arc<Arrangement>, feeds: &[Feed], retention_nanos: Option<i128>) -> Feeder {
         let outlet = |feed: &Feed| {
             let retained = feed.retired.then(|| (types::tick_nanos(&feed.plan.columns[0].ty).into(), BTreeMap::new()));
             Outlet { id: feed.id, has_op: feed.plan.updates(), retained }
         };
         Feeder {
             run: Some(run),
+            arrangement: Arc::downgrade(arrangement),
             outlets: feeds.iter().map(outlet).collect(),
             retention_nanos: retention_nanos.unwrap_or(0),
         }
@@ -77,6 +84,7 @@ impl Feeder {
 
     fn take(&mut self, committer: &mut Committer) -> Result<()> {
         let (Some(run), began) = (&mut self.run, Instant::now()) else { return Ok(()) };
+        self.arrangement.upgrade().map_or(Ok(()), |arrangement| arrangement.check_memory())?;
         let (execution, mut has_ended) = (run.results.execution().clone(), false);
         loop {
             let was_settled = execution.is_settled();

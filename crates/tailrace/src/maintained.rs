@@ -11,11 +11,12 @@ use tailrace_plan::layer::Leeway;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{CLOCK, Definition, Feed};
 use tailrace_plan::{Error, Result};
+use tailrace_stream::{Meter, Size};
 use tailrace_views::{Arrangement, Blueprint, Subscription, codec};
 
 use crate::activity::Purpose;
 use crate::bind::Binder;
-use crate::feeder::{Feeder, Pump, changes};
+use crate::feeder::{Feeder, Pump, changes, changes_bytes};
 use crate::run::{Reading, Step, TICK};
 
 pub struct Maintained {
@@ -79,12 +80,20 @@ impl Binder<'_> {
             return Ok(Maintained { _pump: None, _feeder: None, arrangement });
         }
 
-        let began =
-            views.install(&blueprint, &Vec::from_iter(ending.iter().map(|feed| feed.id)), runner.interrupt())?;
+        let began = views.install(
+            &blueprint,
+            &Vec::from_iter(ending.iter().map(|feed| feed.id)),
+            &runner.budget,
+            runner.interrupt(),
+        )?;
         drop(blueprint);
         if !ending.is_empty() {
+            let mut meter = Meter::alone(&runner.budget, format!("the rows that {} reads", names.0), "filter them");
             let load = |output: usize, batch: RecordBatch| {
-                changes(&batch, false).map(|rows| views.load(ending[output].id, began, rows))
+                let rows = changes(&batch, false)?;
+                meter.set(meter.size() + Size::pinned(changes_bytes(&rows)))?;
+                views.load(ending[output].id, began, rows);
+                Ok(())
             };
             Binder::new(runner).open(plans(&ending))?.drain(load)?;
             ending.iter().for_each(|feed| views.close(feed.id));
@@ -95,7 +104,8 @@ impl Binder<'_> {
             let own = if self.client.is_some() { runner.clone() } else { runner.lasting(Purpose::View) };
             let mut binder = Binder::new(&own);
             let bound = binder.bind(plans(&endless))?;
-            feeder = Some(Arc::new(Mutex::new(Feeder::new(binder.start(&bound)?, &endless, retention_nanos))));
+            feeder =
+                Some(Arc::new(Mutex::new(Feeder::new(binder.start(&bound)?, &arrangement, &endless, retention_nanos))));
         }
         let mut committer = views.go_live(&arrangement, began, runner.interrupt())?;
         if let Some(feeder) = &feeder {
@@ -106,6 +116,7 @@ impl Binder<'_> {
             feeders.push(Arc::downgrade(feeder));
         }
         drop(committer);
+        arrangement.check_memory()?;
         let pump = Pump::start(views, feeder.as_ref(), arrangement.reads(CLOCK))?;
         Ok(Maintained { _pump: pump, _feeder: feeder, arrangement })
     }

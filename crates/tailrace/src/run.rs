@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 use arrow::array::{Array, RecordBatch, new_empty_array};
 use arrow::compute::concat;
 use arrow::datatypes::{Fields, SchemaRef};
-use tailrace_plan::job::{Job, Origin};
+use tailrace_plan::job::{Job, Lookup, Origin};
 use tailrace_plan::memory::Batches;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
 use tailrace_sql::Planner;
-use tailrace_stream::{Event, Execution, LookupTable, Options, Results};
+use tailrace_stream::{Budget, Event, Execution, LookupTable, Meter, Options, Results, Size, column_bytes};
 
 use crate::activity::{Account, Purpose};
 use crate::maintained::{Changelog, Maintained};
@@ -32,6 +32,7 @@ const GRACE: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct Runner {
     pub settings: Settings,
+    pub budget: Budget,
     pub notify: Notify,
     /// Where the warnings go of what outlasts the statement.
     pub lasting: Notify,
@@ -49,15 +50,25 @@ impl Runner {
     }
 
     pub fn options(&self) -> Options {
-        let (workers, settings, notify) = (self.runtime.workers.count(), self.settings.clone(), self.notify.clone());
-        Options { workers, settings, notify, may_be_cut_off: false, resume: None, suspend_after: None }
+        let (homes, settings, notify) =
+            (self.runtime.workers.homes.clone(), self.settings.clone(), self.notify.clone());
+        Options {
+            homes,
+            budget: self.budget.clone(),
+            settings,
+            notify,
+            may_be_cut_off: false,
+            resume: None,
+            suspend_after: None,
+        }
     }
 
     /// For what the statement leaves running.
     pub fn lasting(&self, purpose: Purpose) -> Runner {
         let account =
             self.runtime.activity.open(purpose, &self.account.query.sql, Arc::default(), self.lasting.clone());
-        Runner { notify: once(self.lasting.clone()), account: account.into(), ..self.clone() }
+        let budget = self.runtime.memory.budget(&self.settings, self.runtime.workers.count());
+        Runner { budget, notify: once(self.lasting.clone()), account: account.into(), ..self.clone() }
     }
 }
 
@@ -120,15 +131,6 @@ impl Reading {
             }
         }
     }
-
-    pub fn collect(&mut self) -> Result<Vec<RecordBatch>> {
-        let mut batches = vec![];
-        self.drain(|_, batch| {
-            batches.push(batch);
-            Ok(())
-        })?;
-        Ok(batches)
-    }
 }
 
 /// A running job.
@@ -140,33 +142,51 @@ pub struct Run {
     pub runner: Runner,
     rejects: HashMap<PathBuf, File>,
     interrupted: Option<Instant>,
+    /// What the results of its earlier jobs take.
+    _kept: Vec<Meter>,
 }
 
 impl Run {
-    pub fn start(mut job: Job, options: &Options, runner: &Runner) -> Result<Run> {
-        let collect = |job: Job| {
-            let fields = job.outputs[0].fields.clone();
+    pub fn start(job: Job, options: &Options, runner: &Runner) -> Result<Run> {
+        runner.account.query.steps.lock().extend(job.lines());
+        Run::launch(job, options, runner)
+    }
+
+    fn launch(mut job: Job, options: &Options, runner: &Runner) -> Result<Run> {
+        let collect = |job: Job, mut meter: Meter| {
+            let (fields, mut batches) = (job.outputs[0].fields.clone(), vec![]);
             let options = Options { resume: None, suspend_after: None, ..options.clone() };
-            Ok::<_, Error>((fields, Reading::Job(Run::start(job, &options, runner)?.into()).collect()?))
+            Reading::Job(Run::launch(job, &options, runner)?.into()).drain(|_, batch| {
+                let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
+                batches.push(batch);
+                meter.set(meter.size() + Size::pinned(bytes))
+            })?;
+            Ok::<_, Error>((fields, batches, meter))
         };
+        let meter = |what: &str, cure, gauge| Meter::new(&options.budget.holder(what.into(), cure, &gauge));
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
-        let mut lookups = vec![];
-        for lookup in std::mem::take(&mut job.lookups) {
-            let (fields, batches) = collect(lookup.job)?;
-            let columns = whole_columns(&fields, &batches)?;
-            let (keys, payload) = columns.split_at(lookup.keys);
-            lookups.push(LookupTable::new(
-                keys,
-                payload,
-                batches.iter().map(RecordBatch::num_rows).sum(),
-                lookup.payload,
-            )?);
+        let (mut lookups, mut kept, planned) = (vec![], vec![], std::mem::take(&mut job.lookups));
+        for Lookup { job, keys, payload, gauge } in planned {
+            let cure = "filter that side of the join, or join within windows";
+            let (fields, batches, mut meter) = collect(job, meter("the look-up table of a join", cure, gauge.clone()))?;
+            let (began, rows) = (Instant::now(), batches.iter().map(RecordBatch::num_rows).sum());
+            let columns = whole_columns(&fields, batches)?;
+            let table = lookups.push_mut(LookupTable::new(&columns[..keys], &columns[keys..], rows, payload)?);
+            gauge.count(rows, rows, began.elapsed());
+            meter.set(Size::pinned(table.size_bytes()))?;
+            kept.push(meter);
         }
         let (mut staged, mut rejects) = (vec![], HashMap::new());
         for input in &mut job.inputs {
             match &mut input.origin {
                 Origin::Job(inner) => {
-                    let (fields, batches) = collect(std::mem::take(inner))?;
+                    let own = meter(
+                        "the result of a subquery",
+                        "give it a LIMIT, or leave its ORDER BY out",
+                        input.gauge.clone(),
+                    );
+                    let (fields, batches, meter) = collect(std::mem::take(inner), own)?;
+                    kept.push(meter);
                     staged.push(Batches::new("a subquery", fields, batches).into_table());
                 }
                 Origin::Table(table) if let Some(path) = &table.policy.rejects => {
@@ -177,7 +197,7 @@ impl Run {
         }
         let results = Execution::open(job, lookups, staged, options.clone(), runner.account.query.report.clone())?;
         runner.runtime.workers.install(results.execution())?;
-        Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None })
+        Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None, _kept: kept })
     }
 
     pub fn step_until(&mut self, deadline: Instant) -> Result<Step> {
@@ -199,7 +219,7 @@ impl Run {
     }
 }
 
-fn whole_columns(fields: &Fields, batches: &[RecordBatch]) -> Result<Vec<arrow::array::ArrayRef>> {
+fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow::array::ArrayRef>> {
     let column =
         |index: usize| match batches.iter().map(|batch| batch.column(index).as_ref()).collect::<Vec<&dyn Array>>() {
             parts if parts.is_empty() => Ok(new_empty_array(fields[index].data_type())),

@@ -15,6 +15,7 @@ use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result, types};
+use tailrace_stream::Memory;
 use tailrace_views::Views;
 
 use crate::access::Access;
@@ -56,6 +57,7 @@ pub struct Runtime {
     pub writes: Mutex<()>,
     pub feeders: Mutex<Vec<Weak<Mutex<Feeder>>>>,
     pub activity: Arc<Activity>,
+    pub memory: Memory,
     pub rejects_files: Mutex<HashSet<PathBuf>>,
 }
 
@@ -65,8 +67,8 @@ impl Session {
         let (workers, stopped) = Workers::start(threads).map(|(workers, stopped)| (Arc::new(workers), stopped))?;
         let hosts = workers.clone();
         let views = Views::new(threads, stopped, move |command| hosts.command(command));
-        let (writes, feeders, activity, rejects_files) = Default::default();
-        let runtime = Arc::new(Runtime { workers, views, writes, feeders, activity, rejects_files });
+        let (writes, feeders, activity, memory, rejects_files) = Default::default();
+        let runtime = Arc::new(Runtime { workers, views, writes, feeders, activity, memory, rejects_files });
         let on_warning: Notify = Arc::new(|warning| eprintln!("warning: {warning}"));
         let shared = Shared { catalog: Mutex::default(), jobs: Mutex::default(), on_warning, runtime };
         Ok(Session::new(shared.into(), Settings::default(), Access::Operator, false))
@@ -88,7 +90,9 @@ impl Session {
         let (runtime, warn) = (self.shared.runtime.clone(), self.on_warning.lock().clone());
         let account = runtime.activity.open(Purpose::Query, sql, self.interrupt.clone(), warn.clone()).into();
         let lasting = if self.detaches { self.shared.on_warning.clone() } else { warn };
-        Runner { runtime, settings: self.settings.lock().clone(), notify: notify.clone(), lasting, account }
+        let settings = self.settings.lock().clone();
+        let budget = runtime.memory.budget(&settings, runtime.workers.count());
+        Runner { runtime, settings, budget, notify: notify.clone(), lasting, account }
     }
 
     /// Batches as a table.

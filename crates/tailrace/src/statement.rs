@@ -5,10 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use tailrace_connectors::WriteMode;
+use tailrace_plan::error::counted;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::node::Plan;
+use tailrace_plan::text::size::show_bytes;
 use tailrace_plan::{Error, Result, types};
 use tailrace_sql::{Creation, Query, Statement};
+use tailrace_stream::Topology;
 
 use crate::activity::Purpose;
 use crate::bind::Binder;
@@ -17,7 +20,7 @@ use crate::door::{Description, Outcome};
 use crate::insert::{Target, appending};
 use crate::maintained::with_op;
 use crate::rows::Rows;
-use crate::run::Runner;
+use crate::run::{Reading, Runner};
 use crate::session::Session;
 use crate::system;
 
@@ -96,8 +99,13 @@ impl Session {
                 let rows = columns.into_iter().map(|column| [column.name, types::name(&column.ty)]);
                 known(system::texts(["column_name", "column_type"], rows)?)
             }
-            Statement::Explain(inner) => {
-                known(system::texts(["plan"], self.explain(inner, tables, runner)?.into_iter().map(|line| [line]))?)
+            Statement::Explain { statement, analyze } => {
+                let lines = if *analyze {
+                    self.analyse(statement, tables, runner)
+                } else {
+                    self.explain(statement, tables, runner)
+                };
+                known(system::texts(["plan"], lines?.into_iter().map(|line| [line]))?)
             }
             Statement::Show(what) => known(system::show(what, &self.shared)?),
             Statement::Set(name, value) => {
@@ -139,7 +147,7 @@ impl Session {
                 let is_job = self.detaches && self.outputs(statement, tables, runner)?.0.iter().any(Plan::is_endless);
                 is_job.then(|| system::job_id(0).map(|batch| batch.schema())).transpose()?
             }
-            Statement::Explain(_) => Some(system::texts(["plan"], [])?.schema()),
+            Statement::Explain { .. } => Some(system::texts(["plan"], [])?.schema()),
             Statement::Describe(_) | Statement::Show(_) => match self.run(statement, runner)? {
                 Outcome::Rows(rows) => Some(rows.schema()),
                 Outcome::Done { .. } => None,
@@ -178,6 +186,32 @@ impl Session {
             }
             _ => binder.explain(self.outputs(statement, tables, runner)?.0),
         }
+    }
+
+    /// Runs a statement, and gives its steps with what each did. A query's rows are thrown away.
+    fn analyse(&self, statement: &Statement, tables: &mut Resolver, runner: &Runner) -> Result<Vec<String>> {
+        let (plans, targets) = match statement {
+            Statement::Select(query) => (vec![typed(runner.planner().query(query, tables)?)?], vec![]),
+            Statement::Insert(_) | Statement::CopyTo(..) => self.outputs(statement, tables, runner)?,
+            _ => return Err(Error::query("EXPLAIN ANALYZE takes a SELECT, an INSERT or a COPY TO")),
+        };
+        if plans.iter().any(Plan::is_endless) {
+            return Err(Error::query("EXPLAIN ANALYZE needs a query that ends")
+                .hint("add a LIMIT; or start the query, and read its plan in system.queries"));
+        }
+        if targets.is_empty() {
+            let mut binder = self.binder(runner);
+            let bound = binder.bind(plans)?;
+            Reading::Job(binder.start(&bound)?).drain(|_, _| Ok(()))?;
+        } else {
+            self.admit(matches!(statement, Statement::Insert(_)))?;
+            self.write(plans, targets, runner)?;
+        }
+        let (query, threads) = (&runner.account.query, counted(runner.runtime.workers.count() as u64, "thread"));
+        let (millis, limit) =
+            (query.began.elapsed().as_secs_f64() * 1000.0, show_bytes(runner.budget.limit_bytes() as u64));
+        let total = format!("total: {millis:.1} ms on {threads} and {}; memory_limit {limit}", Topology::get());
+        Ok([query.analysed(), vec![total]].concat())
     }
 
     /// Stops a job or another session's query. A job has ended, and finished its files, when this returns.

@@ -122,6 +122,9 @@ fn queries(shared: &Shared) -> Result<RecordBatch> {
         ("rows_rejected", number(&all, |own| Some(own.report.rejected_rows()))),
         ("error", text(&all, |own| own.failure.lock().as_ref().map(|error| error.message().into()))),
         ("sql", text(&all, |own| Some(own.sql.clone()))),
+        ("memory_bytes", number(&all, |own| Some(own.bytes().0))),
+        ("spilled_bytes", number(&all, |own| Some(own.bytes().1))),
+        ("plan", text(&all, |own| Some(own.analysed().join("\n")).filter(|plan| !plan.is_empty()))),
     ])
 }
 

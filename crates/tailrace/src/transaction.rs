@@ -73,6 +73,12 @@ impl Writes {
         for (table, changes) in self.tables.values_mut() {
             consolidate(changes);
             check(table, &world.snapshot(table.id)?, changes)?;
+            // A write that adds no rows is always taken, so that there is a way back under the limit.
+            if changes.iter().map(|(_, diff)| diff).sum::<i64>() > 0 {
+                let readers = runner.runtime.views.arrangements().into_iter().filter(|own| own.reads(table.id));
+                let readers = Vec::from_iter(readers.inspect(|own| own.charge(&runner.budget)));
+                readers.iter().try_for_each(|own| own.check_memory())?;
+            }
         }
         drop(world);
         // The last holder of a feeder must not drop it while it has the right to commit.

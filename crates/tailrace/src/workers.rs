@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailrace_plan::{Error, Result};
-use tailrace_stream::Execution;
+use tailrace_stream::{Execution, Topology};
 use tailrace_views::{Command, Host};
 use timely::communication::WorkerGuards;
 use timely::worker::Worker;
@@ -29,7 +29,8 @@ enum Work {
 
 pub struct Workers {
     workers: Mutex<Vec<(SyncSender<Work>, Thread)>>,
-    count: usize,
+    /// The memory node of each.
+    pub homes: Arc<[usize]>,
     /// Dropping this waits for the threads to end.
     _guards: Mutex<WorkerGuards<()>>,
 }
@@ -45,8 +46,10 @@ impl Workers {
         };
         Host::configure(&mut config.worker);
         let stopped = Arc::<AtomicBool>::default();
-        let flag = stopped.clone();
+        let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(count).into());
+        let nodes = homes.clone();
         let run = move |worker: &mut Worker| {
+            Topology::get().settle(nodes[worker.index()]);
             let jobs = receivers[worker.index()].lock();
             stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone()), &jobs));
         };
@@ -55,7 +58,7 @@ impl Workers {
         Ok((
             Workers {
                 workers: Mutex::new(jobs.into_iter().zip(threads).collect()),
-                count,
+                homes,
                 _guards: Mutex::new(guards),
             },
             stopped,
@@ -63,7 +66,7 @@ impl Workers {
     }
 
     pub fn count(&self) -> usize {
-        self.count
+        self.homes.len()
     }
 
     pub fn install(&self, execution: &Arc<Execution>) -> Result<()> {

@@ -8,6 +8,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use tailrace_connectors::FileSink;
 use tailrace_plan::node::Plan;
 use tailrace_plan::{Error, Result};
+use tailrace_stream::{Meter, Size, column_bytes};
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Arrangement, Changes, Diff, Snapshot, codec};
 
@@ -15,6 +16,7 @@ use crate::activity::Purpose;
 use crate::bind::Binder;
 use crate::catalog::{Body, Columns};
 use crate::door::Outcome;
+use crate::feeder::changes_bytes;
 use crate::insert::{OnConflict, Target};
 use crate::rows::Rows;
 use crate::run::{Reading, Runner, Step};
@@ -76,6 +78,7 @@ struct Writer {
     /// For each table, the rows that are not committed yet.
     changes: Vec<Changes>,
     writes: Writes,
+    meter: Meter,
     count: u64,
 }
 
@@ -106,7 +109,9 @@ impl Writer {
             }
         }
         let (changes, writes) = (vec![vec![]; targets.len()], Writes::default());
-        Ok(Writer { reading: binder.open(plans)?, is_endless, targets, files, changes, writes, count: 0 })
+        let meter =
+            Meter::alone(&binder.runner.budget, "the rows that are being written".into(), "write fewer at a time");
+        Ok(Writer { reading: binder.open(plans)?, is_endless, targets, files, changes, writes, meter, count: 0 })
     }
 
     fn run(mut self, transaction: Option<&mut Transaction>, runner: &Runner) -> Result<u64> {
@@ -136,7 +141,7 @@ impl Writer {
         };
         let own = entry.columns()?;
         let (ops, columns) = batch.columns().split_at(batch.num_columns() - own.fields.len());
-        match &entry.body {
+        let bytes = match &entry.body {
             Body::Table(table, _) => {
                 let mut rows = rows_of(
                     table,
@@ -146,18 +151,22 @@ impl Writer {
                 )?;
                 let ops = ops.iter().flat_map(|ops| arrow::array::as_string_array(ops).iter());
                 rows.iter_mut().zip(ops).filter(|(_, op)| *op == Some("-")).for_each(|((_, diff), _)| *diff = -1);
+                let bytes = changes_bytes(&rows);
                 self.changes[output].append(&mut rows);
+                bytes
             }
             Body::Stream(stream, _) => {
                 columns
                     .iter()
                     .enumerate()
                     .try_for_each(|(column, values)| refuse_null(&entry.name, own, column, values.null_count() > 0))?;
+                let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
                 self.writes.push(stream, [batch]);
+                bytes
             }
             _ => return Err(Error::internal("a target is not stored")),
-        }
-        Ok(())
+        };
+        self.meter.set(self.meter.size() + Size::pinned(bytes))
     }
 
     fn commit(&mut self, transaction: Option<&mut Transaction>, runner: &Runner) -> Result<()> {
@@ -185,9 +194,10 @@ impl Writer {
             writes.change(table, changes);
         }
         match (transaction, locked) {
-            (Some(transaction), _) => transaction.add(writes, runner),
-            (None, locked) => locked.map_or(Ok(()), |locked| writes.commit(runner, &locked)),
+            (Some(transaction), _) => transaction.add(writes, runner)?,
+            (None, locked) => locked.map_or(Ok(()), |locked| writes.commit(runner, &locked))?,
         }
+        self.meter.set(Size::default())
     }
 }
 

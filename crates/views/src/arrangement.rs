@@ -4,8 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrow::datatypes::DataType;
+use parking_lot::Mutex;
+use tailrace_plan::Result;
 use tailrace_plan::expr::Expr;
-use tailrace_plan::view::Relation;
+use tailrace_plan::view::{Op, Relation};
+use tailrace_stream::{Budget, Meter, Size};
 
 use crate::registry::Views;
 
@@ -70,12 +73,34 @@ pub struct Arrangement {
     pub(crate) inputs: Arc<[u64]>,
     pub(crate) dropped: Arc<AtomicBool>,
     pub(crate) views: Arc<Views>,
+    pub(crate) meter: Mutex<Option<Meter>>,
 }
 
 impl Arrangement {
     /// The names of its key's columns.
     pub fn key_names(&self) -> String {
         self.layout.key().iter().map(|column| self.names[*column].as_str()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Counts its rows against a budget's limit from now on.
+    pub fn charge(&self, budget: &Budget) {
+        let mut meter = self.meter.lock();
+        if !meter.as_ref().is_some_and(|meter| meter.shares_limit(budget)) {
+            let is_table = self.relation.op == Op::Stored(self.id);
+            let cure = if is_table { "delete rows" } else { "give the view a retention, or drop it" };
+            let size = meter.take().map(|earlier| earlier.size()).unwrap_or_default();
+            meter.insert(Meter::alone(budget, format!("the rows of {}", self.name), cure)).record(size);
+        }
+    }
+
+    /// Fails if it, or an arrangement that its rows come through, is what has passed the limit.
+    pub fn check_memory(&self) -> Result<()> {
+        let check = |own: Arc<Arrangement>| own.meter.lock().as_mut().map_or(Ok(()), |meter| meter.set(meter.size()));
+        self.lineage.iter().filter_map(|id| self.views.arrangement(*id)).try_for_each(check)
+    }
+
+    pub(crate) fn measure(&self, bytes: u64) {
+        self.meter.lock().iter_mut().for_each(|meter| meter.record(Size::pinned(bytes as usize)));
     }
 
     /// Whether its rows come from a table or a feed.

@@ -139,7 +139,10 @@ impl Committer<'_> {
         let reported: Vec<_> =
             by_id.into_iter().filter_map(|(id, reports)| Some((self.views.arrangement(id)?, reports))).collect();
         let mut worlds = self.views.worlds.lock();
-        reported.iter().for_each(|(arrangement, reports)| Arc::make_mut(&mut worlds[0]).update(arrangement, reports));
+        for (arrangement, reports) in &reported {
+            Arc::make_mut(&mut worlds[0]).update(arrangement, reports);
+            arrangement.measure(worlds[0].size_bytes(arrangement.id).unwrap_or(0));
+        }
         drop(worlds);
         Ok(())
     }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tailrace_plan::view::{Op, Relation};
 use tailrace_plan::{Error, Result};
+use tailrace_stream::Budget;
 
 use crate::arrangement::Arrangement;
 use crate::commit::Timeline;
@@ -89,11 +90,18 @@ impl Views {
 
     /// Starts the dataflows of a blueprint, at the epoch that it returns. `loading` are the feeds
     /// that have rows for that epoch: see [`Views::load`].
-    pub fn install(&self, blueprint: &Blueprint, loading: &[u64], interrupt: &AtomicBool) -> Result<u64> {
+    pub fn install(
+        &self,
+        blueprint: &Blueprint,
+        loading: &[u64],
+        budget: &Budget,
+        interrupt: &AtomicBool,
+    ) -> Result<u64> {
         let mut committer = self.committer(interrupt)?;
         let began = committer.next_epoch();
         self.registry.lock().loading.extend(loading);
         for (arrangement, dataflow) in &blueprint.new {
+            arrangement.charge(budget);
             let mut registry = self.registry.lock();
             let running = Running {
                 arrangement: Arc::downgrade(arrangement),

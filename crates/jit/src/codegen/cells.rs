@@ -1,25 +1,26 @@
-//! Finding a row's group, and adding the row to its cells.
+//! Adding a row to the cells of its group.
 
 use std::mem::{offset_of, size_of};
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{F64, I64, I128};
-use cranelift_codegen::ir::{InstBuilder, Type, Value};
+use cranelift_codegen::ir::{AtomicRmwOp, InstBuilder, Type, Value};
 use cranelift_frontend::Variable;
 use tailrace_plan::aggregate::{Cell, Fold};
 use tailrace_plan::expr::{Kind, Op};
 
 use super::value::{Data, Val, register};
 use super::{Generator, MEMORY};
-use crate::groups::is_axis;
+use crate::groups::Finder;
 use crate::runtime::{self, Axis, Context, MAX_AXES};
 use crate::words::is_text;
 
 /// What stays the same for every row of a call.
 pub(super) struct OpenGroups {
-    dense: Value,
+    pub finder: Finder,
+    pub dense: Value,
     /// The base and extent of each key's axis.
-    axes: Vec<(Value, Value)>,
+    pub axes: Vec<(Value, Value)>,
     /// With no keys, the one group lives in registers: the parts of each cell.
     registers: Option<Vec<Vec<Variable>>>,
 }
@@ -34,7 +35,7 @@ fn parts(cell: &Cell) -> Vec<Type> {
 }
 
 impl Generator<'_> {
-    pub(super) fn open_groups(&mut self) -> OpenGroups {
+    pub(super) fn open_groups(&mut self, finder: Finder) -> OpenGroups {
         let (dense, program) = (self.field(offset_of!(Context, dense)), self.program);
         let axis = |key: usize| {
             let axis = offset_of!(Context, axes) + key * size_of::<Axis>();
@@ -47,7 +48,7 @@ impl Generator<'_> {
             };
             program.shape.cells.iter().map(load).collect()
         });
-        OpenGroups { dense, axes, registers }
+        OpenGroups { finder, dense, axes, registers }
     }
 
     pub(super) fn close_groups(&mut self, groups: &OpenGroups) {
@@ -68,6 +69,12 @@ impl Generator<'_> {
             let done = self.b.create_block();
             if let Some(null) = args.iter().fold(None, |null, arg| self.either(null, arg.null)) {
                 self.leave_if(null, done);
+            }
+            if groups.finder.is_shared() {
+                let address = self.b.ins().iadd_imm_s(group, 8 * *at as i64);
+                self.fold_shared(cell, address, &args);
+                self.continue_at(done);
+                continue;
             }
             let state = match variables {
                 Some(variables) => variables.iter().map(|variable| self.b.use_var(*variable)).collect(),
@@ -98,50 +105,34 @@ impl Generator<'_> {
         Some(vec![Val::new(self.b.ins().uextend(I64, counts), None)])
     }
 
-    /// The address of the cells of the group of `keys`.
-    fn group(&mut self, groups: &OpenGroups, keys: &[Val]) -> Value {
-        let shape = &self.program.shape;
-        let (cells, hashed, found) = (self.b.declare_var(I64), self.b.create_block(), self.b.create_block());
-        let has_axis = |(key, (ty, _)): (&Val, &(_, _))| is_axis(ty) || matches!(key.data, Data::Coded(..));
-        if keys.len() <= MAX_AXES && keys.iter().zip(&shape.values).all(has_axis) {
-            let mut slot = self.int(0);
-            for (index, (key, (base, extent))) in keys.iter().zip(&groups.axes).enumerate() {
-                if let Some(null) = key.null {
-                    self.leave_if(null, hashed);
-                }
-                let value = match key.data {
-                    Data::Coded(code, _) => {
-                        let positions = self.field(offset_of!(Context, positions) + 8 * index);
-                        let at = self.element(positions, code, 4);
-                        self.b.ins().uload32(MEMORY, at, 0)
-                    }
-                    _ if self.type_of(key.scalar()) == I64 => key.scalar(),
-                    _ => self.b.ins().uextend(I64, key.scalar()),
-                };
-                let place = self.b.ins().isub(value, *base);
-                let within = self.b.ins().icmp(IntCC::UnsignedLessThan, place, *extent);
-                self.unless(within, hashed);
-                let before = self.b.ins().imul(slot, *extent);
-                slot = self.b.ins().iadd(before, place);
+    /// Adds a row to a cell that other workers add to as well. [`Finder::suits`] says which cells can be.
+    fn fold_shared(&mut self, cell: &Cell, address: Value, args: &[Val]) {
+        let value = args[0].scalar();
+        match cell.fold {
+            Fold::Count => _ = self.b.ins().atomic_rmw(I64, MEMORY, AtomicRmwOp::Add, address, value),
+            // The halves are added one after the other, since nothing reads them until all have been.
+            Fold::SumExact => {
+                let before = self.b.ins().atomic_rmw(I64, MEMORY, AtomicRmwOp::Add, address, value);
+                let after = self.b.ins().iadd(before, value);
+                let carries = self.b.ins().icmp(IntCC::UnsignedLessThan, after, before);
+                let (carry, sign) = (self.b.ins().uextend(I64, carries), self.b.ins().sshr_imm_u(value, 63));
+                let upper = self.b.ins().iadd(carry, sign);
+                self.when(upper, true, |this| {
+                    let address = this.b.ins().iadd_imm_s(address, 8);
+                    this.b.ins().atomic_rmw(I64, MEMORY, AtomicRmwOp::Add, address, upper);
+                });
             }
-            let address = self.element(groups.dense, slot, 8 * shape.cell_words());
-            self.b.def_var(cells, address);
-            self.b.ins().jump(found, &[]);
-            self.b.switch_to_block(hashed);
-
-            let rows = self.field(offset_of!(Context, hashed_rows));
-            let rows = self.b.ins().iadd_imm_s(rows, 1);
-            self.set_field(offset_of!(Context, hashed_rows), rows);
+            fold => {
+                let (again, is_float) = (self.b.create_block(), self.type_of(value).is_float());
+                self.continue_at(again);
+                let before = self.b.ins().atomic_load(I64, MEMORY, address);
+                let state = if is_float { self.float_of(before) } else { before };
+                let state = self.fold(fold, &[state], args)[0];
+                let after = if is_float { self.bits_of(state) } else { state };
+                let found = self.b.ins().atomic_cas(MEMORY, address, before, after);
+                self.require_equal(found, before, again);
+            }
         }
-        let id = self.find_or_insert(keys);
-        let entry = self.entry(id);
-        let address = self.b.ins().iadd_imm_s(entry, 8 * shape.key_words as i64);
-        self.b.def_var(cells, address);
-        // Out of line, so that the dense path falls straight through.
-        let after_hashed = self.b.func.layout.blocks().skip_while(|block| *block != hashed).collect::<Vec<_>>();
-        after_hashed.into_iter().for_each(|block| self.b.set_cold_block(block));
-        self.continue_at(found);
-        self.b.use_var(cells)
     }
 
     fn load_cell(&mut self, cells: Value, cell: &Cell, at: usize) -> Vec<Value> {

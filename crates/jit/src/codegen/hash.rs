@@ -10,11 +10,11 @@ use cranelift_codegen::ir::{Block, InstBuilder, Value};
 
 use super::value::Val;
 use super::{Generator, MEMORY};
-use crate::runtime::{self, Context};
+use crate::runtime::{self, Access};
 use crate::words::{Shape, is_text};
 
 /// Differs from run to run, so that no input collides every time.
-static SEED: LazyLock<i64> = LazyLock::new(|| RandomState::new().hash_one(0) as i64);
+pub(super) static SEED: LazyLock<i64> = LazyLock::new(|| RandomState::new().hash_one(0) as i64);
 
 /// A key's words and their hash.
 pub(super) struct Key {
@@ -55,7 +55,7 @@ impl Generator<'_> {
     }
 
     /// Folds the 128-bit product with a constant.
-    fn mix(&mut self, hash: Value, word: Value) -> Value {
+    pub(super) fn mix(&mut self, hash: Value, word: Value) -> Value {
         let (mixed, factor) = (self.b.ins().bxor(hash, word), self.int(0x9e37_79b9_7f4a_7c15_u64 as i64));
         let (lower, upper) = (self.b.ins().imul(mixed, factor), self.b.ins().umulhi(mixed, factor));
         self.b.ins().bxor(lower, upper)
@@ -99,13 +99,12 @@ impl Generator<'_> {
         id
     }
 
-    /// The number of the entry for `values` in the context's table, which gets one if it has none.
-    pub(super) fn find_or_insert(&mut self, values: &[Val]) -> Value {
-        let shape = &self.program.shape;
+    /// The number of the entry for `values`, which is added if there is none. The table's [`Access`] is at `access` in the context.
+    pub(super) fn find_or_insert(&mut self, values: &[Val], shape: &Shape, access: usize) -> Value {
         let key = self.key(values, shape);
         let [index, mask, entries] =
-            [offset_of!(Context, index), offset_of!(Context, index_mask), offset_of!(Context, entries)]
-                .map(|offset| self.field(offset));
+            [offset_of!(Access, index), offset_of!(Access, index_mask), offset_of!(Access, entries)]
+                .map(|offset| self.field(access + offset));
         let (absent, done) = (self.b.create_block(), self.b.create_block());
         let found = self.find(&key, &Table { index, mask, entries, width: shape.width() }, absent);
         let id = self.variable(found);
@@ -117,8 +116,9 @@ impl Generator<'_> {
         for at in key.texts {
             words[at + 1] = self.call(runtime::keep as *const (), &[self.context, words[at + 1], words[at]]);
         }
-        let added = self.call(runtime::insert as *const (), &[self.context, key.hash]);
-        let entry = self.entry(added);
+        let table = self.b.ins().iadd_imm_s(self.context, access as i64);
+        let added = self.call(runtime::insert as *const (), &[table, key.hash]);
+        let entry = self.entry(added, shape, access);
         for (word, offset) in words.into_iter().zip((0..).step_by(8)) {
             self.b.ins().store(MEMORY, word, entry, offset);
         }
@@ -127,9 +127,9 @@ impl Generator<'_> {
         self.b.use_var(id)
     }
 
-    /// The address of an entry of the context's table.
-    pub(super) fn entry(&mut self, id: Value) -> Value {
-        let entries = self.field(offset_of!(Context, entries));
-        self.element(entries, id, 8 * self.program.shape.width())
+    /// The address of an entry of such a table.
+    pub(super) fn entry(&mut self, id: Value, shape: &Shape, access: usize) -> Value {
+        let entries = self.field(access + offset_of!(Access, entries));
+        self.element(entries, id, 8 * shape.width())
     }
 }

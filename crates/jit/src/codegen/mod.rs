@@ -5,6 +5,7 @@ mod arithmetic;
 mod cast;
 mod cells;
 mod expr;
+mod group;
 mod hash;
 mod probe;
 mod text;
@@ -87,7 +88,8 @@ impl Generator<'_> {
         let cursor = self.variable(first);
         let out = self.field(offset_of!(Context, out));
         let out = self.variable(out);
-        let groups = matches!(program.ending, Ending::Accumulate).then(|| self.open_groups());
+        let groups =
+            if let Ending::Accumulate(finder) = program.ending { Some(self.open_groups(finder)) } else { None };
         let (body, done) = (self.b.create_block(), self.b.create_block());
         self.b.ins().brif(count, body, &[], done, &[]);
 
@@ -108,7 +110,7 @@ impl Generator<'_> {
                 }
                 (_, Some(groups)) => this.accumulate(groups, &values),
                 _ => {
-                    let id = this.find_or_insert(&values);
+                    let id = this.find_or_insert(&values, &program.shape, offset_of!(Context, table));
                     this.write(out, &[id]);
                 }
             }

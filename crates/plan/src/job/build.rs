@@ -145,6 +145,7 @@ impl Builder {
         let op = updates.then(|| Arc::new(Field::new("op", DataType::Utf8, true)));
         let position = |(at, key): (usize, SortKey)| SortKey { value: Expr::column(at, key.value.ty), ..key };
         Ok(Output {
+            gauge: Arc::default(),
             fields: op.into_iter().chain(plan.fields().iter().cloned()).collect(),
             updates,
             endless: plan.is_endless(),
@@ -375,7 +376,7 @@ impl Builder {
                 Target::Unset => {}
             }
             let stages = fuse(flow.actions, &mut live, &payloads);
-            let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target };
+            let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target, gauge: Arc::default() };
             match flow.head {
                 Head::Operator(index) => self.operators[index].pipeline = pipeline,
                 Head::Input(index) => {
@@ -399,7 +400,13 @@ impl Builder {
                 Definition::Input { column, .. } => Some((column, slot)),
                 _ => None,
             };
-            Input { origin: draft.origin, columns: live.into_iter().filter_map(column).collect(), clock, pipelines }
+            Input {
+                origin: draft.origin,
+                columns: live.into_iter().filter_map(column).collect(),
+                clock,
+                pipelines,
+                gauge: Arc::default(),
+            }
         };
         let inputs = self.inputs.into_iter().zip(readers).map(input).collect();
         let lookup = |(draft, payload): (LookupDraft, Vec<Slot>)| {
@@ -407,6 +414,7 @@ impl Builder {
             let mut columns: Vec<_> = draft.keys.iter().map(|key| (key.show(&names), key.clone())).collect();
             columns.extend(draft.plan.named(draft.used.into_keys()));
             Ok(Lookup {
+                gauge: Arc::default(),
                 job: Job::new(&[draft.plan.project(columns)], &self.settings)?,
                 keys: draft.keys.len(),
                 payload,

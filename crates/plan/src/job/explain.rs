@@ -9,13 +9,20 @@ use crate::types;
 impl Job {
     /// The job, one line for each step.
     pub fn explain(&self) -> Vec<String> {
+        self.lines().into_iter().map(|line| line.text).collect()
+    }
+
+    /// The same, with the gauges that its steps will move as it runs.
+    pub fn lines(&self) -> Vec<Line> {
         let mut text = Text { names: self.slots.iter().map(|slot| slot.name.clone()).collect(), lines: vec![] };
         for (index, lookup) in self.lookups.iter().enumerate() {
             text.line(0, format!("build look-up table {}, once, from:", index + 1));
+            text.gauge(text.lines.len() - 1, &lookup.gauge);
             text.nested(&lookup.job);
         }
         for input in &self.inputs {
             let columns = text.slots(input.columns.iter().map(|(_, slot)| slot));
+            let first = text.lines.len();
             match &input.origin {
                 Origin::Table(table) => text.line(0, format!("read {} ({columns})", table.name)),
                 Origin::Job(job) => {
@@ -23,6 +30,7 @@ impl Job {
                     text.nested(job);
                 }
             }
+            text.gauge(first, &input.gauge);
             if let Some(clock) = &input.clock {
                 text.stages(&clock.stages);
                 let delay = i128::from(clock.delay) * i128::from(types::tick_nanos(&self.slots[clock.time].ty));
@@ -46,16 +54,21 @@ impl Job {
 
 struct Text {
     names: Vec<String>,
-    lines: Vec<String>,
+    lines: Vec<Line>,
 }
 
 impl Text {
     fn line(&mut self, depth: usize, line: String) {
-        self.lines.push("  ".repeat(depth) + &line);
+        self.lines.push(Line { text: "  ".repeat(depth) + &line, gauge: None });
+    }
+
+    /// Gives a step's gauge to its first line, if it has one.
+    fn gauge(&mut self, first: usize, gauge: &Arc<Gauge>) {
+        self.lines.get_mut(first).into_iter().for_each(|line| line.gauge = Some(gauge.clone()));
     }
 
     fn nested(&mut self, job: &Job) {
-        job.explain().into_iter().for_each(|line| self.line(2, line));
+        self.lines.extend(job.lines().into_iter().map(|line| Line { text: format!("    {}", line.text), ..line }));
     }
 
     fn slots<'a>(&self, slots: impl IntoIterator<Item = &'a Slot>) -> String {
@@ -113,6 +126,7 @@ impl Text {
             }
         };
         self.line(0, format!("operator {number}: {line}"));
+        self.gauge(self.lines.len() - 1, &operator.gauge);
         match &operator.task {
             Task::Join(_, Some(rest)) => self.stages(&rest.stages),
             Task::Over(over) => over.frames.iter().for_each(|(frame, cells)| self.frame(frame, cells)),
@@ -153,15 +167,23 @@ impl Text {
                 let limit = output.limit.map(|rows| format!(", limit {rows}")).unwrap_or_default();
                 self.line(1, format!("output ({}){sorted}{limit}", names.join(", ")));
             }
-            Target::Unset => {}
+            Target::Unset => return,
         }
+        let own = if let Target::Output { index, .. } = pipeline.target {
+            &job.outputs[index].gauge
+        } else {
+            &pipeline.gauge
+        };
+        self.gauge(self.lines.len() - 1, own);
     }
 
     fn stages(&mut self, stages: &[Stage]) {
         for stage in stages {
             let line = match &stage.work {
                 Work::Loop(body) => {
+                    let first = self.lines.len();
                     self.body(body, false);
+                    self.gauge(first, &stage.gauge);
                     continue;
                 }
                 Work::Call(slot, _) => format!("vector kernel: {}", self.names[*slot]),
@@ -179,6 +201,7 @@ impl Text {
                 Work::Expand(..) => "repeat each row for each of its windows".into(),
             };
             self.line(1, line);
+            self.gauge(self.lines.len() - 1, &stage.gauge);
         }
     }
 

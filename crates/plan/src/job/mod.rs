@@ -6,6 +6,7 @@
 
 mod build;
 mod explain;
+mod gauge;
 mod operators;
 mod share;
 mod slots;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
 
+pub use self::gauge::{Gauge, Line};
 use crate::aggregate::Cell;
 use crate::expr::{Expr, Kernel};
 use crate::join::Join;
@@ -53,6 +55,8 @@ pub struct Input {
     pub clock: Option<Clock>,
     /// The pipelines that take each morsel.
     pub pipelines: Vec<Pipeline>,
+    /// What has been read.
+    pub gauge: Arc<Gauge>,
 }
 
 /// Where an input's rows come from.
@@ -83,6 +87,8 @@ pub struct Lookup {
     pub keys: usize,
     /// The slots of the other columns.
     pub payload: Vec<Slot>,
+    /// What building it took.
+    pub gauge: Arc<Gauge>,
 }
 
 /// State that is spread over the workers by key.
@@ -99,6 +105,8 @@ pub struct Operator {
     pub hoard: Option<&'static str>,
     /// The pipeline that takes its results.
     pub pipeline: Pipeline,
+    /// What it has done.
+    pub gauge: Arc<Gauge>,
 }
 
 /// What an operator does. Its expressions are slots of its sides.
@@ -171,6 +179,8 @@ pub struct Output {
     pub offset: usize,
     /// `LIMIT`.
     pub limit: Option<usize>,
+    /// What sorting and limiting it has taken.
+    pub gauge: Arc<Gauge>,
 }
 
 /// Stages, and where their rows go.
@@ -182,6 +192,8 @@ pub struct Pipeline {
     pub stages: Vec<Stage>,
     /// Where the rows go.
     pub target: Target,
+    /// What its target has done.
+    pub gauge: Arc<Gauge>,
 }
 
 /// The end of a pipeline.
@@ -215,6 +227,7 @@ pub enum Target {
 }
 
 /// The last loop of a pipeline, which adds rows to their groups.
+#[derive(Clone)]
 pub struct Grouping {
     /// The operators that get its panes. There are several if windows share them.
     pub feeds: Vec<usize>,
@@ -269,6 +282,8 @@ pub struct Stage {
     pub work: Work,
     /// The slots that later stages use, ascending.
     pub live: Vec<Slot>,
+    /// What it has done.
+    pub gauge: Arc<Gauge>,
 }
 
 /// What a stage does.

@@ -247,7 +247,7 @@ impl Builder {
             let (mut pairs, mut needs) = (flow.clone(), BTreeSet::new());
             flow.bind(rest).conjuncts().iter().for_each(|conjunct| self.filter(&mut pairs, conjunct));
             let stages = fuse(pairs.actions, &mut needs, &[]);
-            let rest = Pipeline { needs: needs.into_iter().collect(), stages, target: Target::Unset };
+            let rest = Pipeline { needs: needs.into_iter().collect(), stages, ..Pipeline::default() };
             let index = self.operators.len() - 1;
             self.operators[index].task = Task::Join(join.clone().into(), Some(rest));
         }
@@ -353,7 +353,7 @@ impl Builder {
 }
 
 fn operator(task: Task, results: Vec<Slot>, at: Option<Slot>, hoard: Option<&'static str>) -> Operator {
-    Operator { task, sides: vec![], results, at, hoard, pipeline: Pipeline::default() }
+    Operator { task, sides: vec![], results, at, hoard, pipeline: Pipeline::default(), gauge: Default::default() }
 }
 
 /// A flow's window, where each row is for the one whose last tick is `time`.

@@ -89,7 +89,7 @@ pub(super) fn fuse(mut actions: Vec<Action>, live: &mut BTreeSet<Slot>, payloads
                 live.insert(timing.time);
             }
         }
-        stages.push(Stage { work, live: after });
+        stages.push(Stage { work, live: after, gauge: Default::default() });
     }
     stages.reverse();
     stages

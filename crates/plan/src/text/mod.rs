@@ -4,6 +4,7 @@ mod column;
 pub mod interval;
 pub mod number;
 mod show;
+pub mod size;
 pub mod time;
 
 pub use column::{ColumnReader, Spelling, is_null_word, parse_bool};

@@ -188,11 +188,12 @@ impl Reader<'_> {
             self.take(&[TO]);
             self.query_or_table().map(Statement::Subscribe)
         } else if self.take(&[EXPLAIN]) {
-            if is_word(Some(&self.0.peek_token()), "analyze") || is_word(Some(&self.0.peek_token()), "explain") {
-                return Err(self.unsupported(&format!("EXPLAIN {}", self.0.peek_token())));
+            let analyze = self.take_word("analyze") || self.take_word("analyse");
+            if is_word(Some(&self.0.peek_token()), "explain") {
+                return Err(self.unsupported("EXPLAIN EXPLAIN"));
             }
             self.take(&[PLAN, FOR]);
-            Ok(Statement::Explain(self.statement()?.into()))
+            Ok(Statement::Explain { statement: self.statement()?.into(), analyze })
         } else if self.take(&[COPY]) {
             self.copy()
         } else if self.take(&[INSERT]) {

@@ -10,6 +10,7 @@ use tailrace_plan::aggregate::{Ask, Cell, Fold};
 use tailrace_plan::{Result, types};
 
 use super::Monoid;
+use crate::memory::vector_bytes;
 use crate::portable::{lists, too_many};
 use crate::select::{bytes, values};
 
@@ -19,6 +20,11 @@ pub trait Element: Ord + Clone + 'static {
     fn reader(array: &dyn Array) -> impl Fn(usize) -> Self + use<Self>;
 
     fn array(values: Vec<Self>, ty: &DataType) -> Result<ArrayRef>;
+
+    /// The memory that some values hold elsewhere.
+    fn heap_bytes<'a>(_values: impl Iterator<Item = &'a Self>) -> usize {
+        0
+    }
 
     fn sort(_: Simd, values: &mut [Self]) {
         values.sort();
@@ -46,6 +52,10 @@ impl Element for Text {
     fn reader(array: &dyn Array) -> impl Fn(usize) -> Text + use<> {
         let bytes = bytes(array);
         move |row| bytes.value(row).into()
+    }
+
+    fn heap_bytes<'a>(values: impl Iterator<Item = &'a Text>) -> usize {
+        values.map(|text| text.len().next_multiple_of(8)).sum()
     }
 
     fn array(values: Vec<Text>, ty: &DataType) -> Result<ArrayRef> {
@@ -169,6 +179,10 @@ impl<E: Element> Monoid for Bag<E> {
     fn merge(&self, state: &mut Vec<E>, other: &Vec<E>) {
         self.reserve(state, other.len());
         state.extend_from_slice(other);
+    }
+
+    fn heap_bytes<'a>(&self, states: impl Iterator<Item = &'a Vec<E>>) -> usize {
+        states.map(|values| vector_bytes(values) + E::heap_bytes(values.iter())).sum()
     }
 
     fn absorb(&self, state: &mut Vec<E>, mut other: Vec<E>) {

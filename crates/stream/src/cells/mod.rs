@@ -38,6 +38,11 @@ pub trait Monoid: Sized + 'static {
 
     fn merge(&self, state: &mut Self::State, other: &Self::State);
 
+    /// The memory that states hold elsewhere.
+    fn heap_bytes<'a>(&self, _states: impl Iterator<Item = &'a Self::State>) -> usize {
+        0
+    }
+
     /// Merges a state that has no other use.
     fn absorb(&self, state: &mut Self::State, other: Self::State) {
         self.merge(state, &other);

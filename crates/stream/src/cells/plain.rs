@@ -153,6 +153,10 @@ impl Monoid for Extreme {
         }
     }
 
+    fn heap_bytes<'a>(&self, states: impl Iterator<Item = &'a Self::State>) -> usize {
+        states.flatten().map(|text| 16 + text.len()).sum()
+    }
+
     fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut Self::State, usize) {
         let bytes = bytes(&args[0]);
         move |state, row| {

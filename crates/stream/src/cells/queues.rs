@@ -16,6 +16,7 @@ use tailrace_plan::aggregate::Cell;
 
 use super::bag::{Bag, Element, Sorted};
 use super::{Args, Build, Monoid};
+use crate::memory::vector_bytes;
 use crate::portable::{integer_lists, lists, read_integer_lists};
 
 /// Positions among all the rows of a key, from 0.
@@ -42,6 +43,8 @@ pub struct Script<'a> {
 }
 
 pub trait Queues {
+    /// The memory that it holds.
+    fn size_bytes(&self) -> usize;
     /// The cell's result for each of the script's spans.
     fn run(&mut self, args: &Args, script: &Script) -> Result<ArrayRef>;
     /// Keeps only some keys, numbered in the given order.
@@ -182,6 +185,14 @@ fn advance<M: Monoid>(monoid: &M, queue: &mut States<M>, span: &Span, evicts: bo
 }
 
 impl<M: Monoid> Queues for Merged<M> {
+    fn size_bytes(&self) -> usize {
+        let own = |queue: &States<M>| {
+            queue.rows.capacity() * size_of::<M::State>()
+                + self.monoid.heap_bytes(queue.rows.iter().chain(&queue.total))
+        };
+        vector_bytes(&self.keys) + self.keys.iter().map(own).sum::<usize>()
+    }
+
     fn run(&mut self, args: &Args, script: &Script) -> Result<ArrayRef> {
         let (monoid, mut results) = (&self.monoid, Vec::with_capacity(script.spans.len()));
         let lift = args.lifter(monoid);
@@ -289,6 +300,17 @@ struct Ordered<E> {
 }
 
 impl<E: Element> Queues for Ordered<E> {
+    fn size_bytes(&self) -> usize {
+        let own = |queue: &Queue<Option<E>, Blocks<E>>| {
+            let blocks =
+                queue.total.iter().map(|total| vector_bytes(&total.blocks) + self.bag.heap_bytes(total.blocks.iter()));
+            queue.rows.capacity() * size_of::<Option<E>>()
+                + E::heap_bytes(queue.rows.iter().flatten())
+                + blocks.sum::<usize>()
+        };
+        vector_bytes(&self.keys) + self.keys.iter().map(own).sum::<usize>()
+    }
+
     fn run(&mut self, args: &Args, script: &Script) -> Result<ArrayRef> {
         let (value, mut answers) = (E::reader(&args.arrays[0]), self.bag.answers());
         for turn in &script.turns {

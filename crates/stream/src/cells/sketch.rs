@@ -35,6 +35,10 @@ impl Monoid for Distinct {
         }
     }
 
+    fn heap_bytes<'a>(&self, states: impl Iterator<Item = &'a Self::State>) -> usize {
+        states.flatten().map(|union| union.estimated_size()).sum()
+    }
+
     fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut Self::State, usize) {
         let column =
             if *args[0].data_type() == DataType::Int64 { Ok(values::<i64>(&args[0])) } else { Err(bytes(&args[0])) };
@@ -108,6 +112,10 @@ impl Monoid for Quantiles {
             own.finite.merge(&other.finite).expect(OWN);
             own.others = std::array::from_fn(|kind| own.others[kind] + other.others[kind]);
         }
+    }
+
+    fn heap_bytes<'a>(&self, states: impl Iterator<Item = &'a Self::State>) -> usize {
+        states.flatten().map(|spread| spread.finite.estimated_size() + size_of_val(&spread.others)).sum()
     }
 
     fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut Self::State, usize) {

@@ -1,4 +1,4 @@
-//! One cell's states in vectors. Their owner, such as a [`Slide`](crate::slide::Slide), decides what is done with them.
+//! One cell's states in vectors. Their owner, such as a [`Slide`](crate::groups::slide::Slide), decides what is done with them.
 
 use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::DataType;
@@ -7,6 +7,7 @@ use tailrace_plan::Result;
 use tailrace_plan::aggregate::Cell;
 
 use super::{Args, Build, Monoid};
+use crate::memory::vector_bytes;
 
 /// A vector of states.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub const FIXED_PLACES: usize = 4;
 
 /// Operations on whole vectors of states, so that the cell's kind is dispatched once for each.
 pub trait Stacks {
+    /// The memory of the vectors at some places.
+    fn size_bytes(&self, places: &[Place]) -> usize;
     /// Grows a vector with empty states, or frees it if `len` is zero.
     fn resize(&mut self, place: Place, len: usize);
     /// Merges the rows of a portable array from `start` into `into[targets[i]]`.
@@ -79,6 +82,11 @@ impl<M: Monoid> States<M> {
 }
 
 impl<M: Monoid> Stacks for States<M> {
+    fn size_bytes(&self, places: &[Place]) -> usize {
+        let states = places.iter().filter_map(|place| self.places.get(place.0));
+        states.map(|states| vector_bytes(states) + self.monoid.heap_bytes(states.iter())).sum()
+    }
+
     fn resize(&mut self, place: Place, len: usize) {
         self.places.resize_with(self.places.len().max(place.0 + 1), Vec::new);
         match len {

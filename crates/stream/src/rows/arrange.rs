@@ -14,10 +14,11 @@ use tailrace_plan::node::SortKey;
 use tailrace_plan::over::{Over, Pace, Rank};
 
 use super::order::{Order, by, sorted};
-use super::sequence::{Sequencer, bucket_count, buckets, complete_through, next_batch};
+use super::sequence::{Sequencer, complete_through, next_batch};
 use crate::cells::queues::{entry, gather};
 use crate::frame::Frame;
 use crate::keyed::Keyed;
+use crate::memory::{Pile, Size, State, vector_bytes};
 use crate::operator::Station;
 use crate::portable::{KEPT, Saved, integer_lists, read_integer_lists};
 use crate::select::values;
@@ -112,8 +113,8 @@ impl Ranker {
 pub struct Arranger {
     pub waiting: Sequencer,
     ranker: Ranker,
-    streams: bool,
-    workers: usize,
+    /// Whether each key goes on from one batch to the next.
+    pub streams: bool,
     /// The ticks for which a silent key is kept.
     lifetime: Option<i64>,
     pub keys: Keyed,
@@ -121,7 +122,7 @@ pub struct Arranger {
     pub counts: Vec<u64>,
     numbers: Vec<u32>,
     /// The buckets of a closed window that are still to be given.
-    buckets: Vec<Vec<Frame>>,
+    buckets: Pile,
     /// For a Top-N, the rows that were left when those that wait were last thinned.
     thinned: usize,
 }
@@ -129,15 +130,15 @@ pub struct Arranger {
 impl Arranger {
     pub fn new(station: &Station, over: &Over, lifetime: Option<i64>, simd: Simd) -> Arranger {
         Arranger {
-            waiting: Sequencer::new(&station.sides[0]),
+            waiting: Sequencer::new(station, 0),
             ranker: Ranker::new(station, over, simd),
             streams: matches!(over.pace, Pace::Time | Pace::Input),
             lifetime,
-            workers: station.workers,
+
             keys: Keyed::new(&station.code),
             counts: vec![],
             numbers: vec![],
-            buckets: vec![],
+            buckets: Pile::default(),
             thinned: 0,
         }
     }
@@ -145,13 +146,13 @@ impl Arranger {
     pub fn next(&mut self, watermark: i64) -> Result<Option<Arranged>> {
         loop {
             if let Some(bucket) = self.buckets.pop() {
-                match self.ranker.arrange_runs(bucket)? {
+                match self.ranker.arrange_runs(self.waiting.buckets.disk.load(bucket)?)? {
                     None => continue,
                     arranged => return Ok(arranged),
                 }
             }
             let Some(last) = next_batch(&[&self.waiting], complete_through(watermark)) else {
-                return self.thin().map(|()| None);
+                return self.thin(1 << 20).map(|()| None);
             };
             if self.streams {
                 return self.continued(last).map(Some);
@@ -160,19 +161,22 @@ impl Arranger {
         }
     }
 
-    fn split(&mut self, last: i64) -> Result<Vec<Vec<Frame>>> {
-        let (runs, keys) = (self.waiting.take(last), &self.ranker.side.keys);
-        let count = bucket_count(runs.iter().map(|run| run.rows).sum(), keys);
-        buckets(runs, keys, count, self.workers)
+    fn split(&mut self, last: i64) -> Result<Pile> {
+        let mut pile = self.waiting.take_pile(last)?;
+        let count = self.waiting.buckets.count([&pile].into_iter());
+        self.waiting.buckets.spread(&mut pile, count).map(|()| pile)
     }
 
-    /// Keeps only the top of what waits, whenever that has grown by enough to pay.
-    fn thin(&mut self) -> Result<()> {
-        const ALWAYS_KEPT: usize = 1 << 20;
-        if self.ranker.limit.is_some() && !self.streams && self.waiting.rows > 4 * self.thinned + ALWAYS_KEPT {
-            for bucket in self.split(i64::MAX)? {
-                if let Some(arranged) = self.ranker.arrange_runs(bucket)? {
+    /// Keeps only the top of what waits, if that has grown by enough to pay, and by so many rows.
+    fn thin(&mut self, least_rows: usize) -> Result<()> {
+        if self.ranker.limit.is_some() && !self.streams && self.waiting.rows > 4 * self.thinned + least_rows {
+            let mut pile = self.split(i64::MAX)?;
+            while let Some(bucket) = pile.pop() {
+                if let Some(arranged) = self.ranker.arrange_runs(self.waiting.buckets.disk.load(bucket)?)? {
                     self.waiting.push(arranged.frame.reordered(arranged.rows)?);
+                }
+                if pile.is_cold && self.waiting.hot_bytes() > 2 * self.waiting.buckets.disk.unit_bytes() {
+                    self.waiting.spill(&mut self.ranker.sorter)?;
                 }
             }
             self.thinned = self.waiting.rows;
@@ -217,7 +221,7 @@ impl Arranger {
         let columns =
             self.waiting.side.keys.iter().copied().zip(keys).chain((KEPT..).zip([own].into_iter().chain(columns)));
         let kept = (!self.counts.is_empty()).then(|| Saved::Kept(0, Frame::new(columns, self.counts.len())));
-        Ok(kept.into_iter().chain(self.waiting.export(0)).collect())
+        Ok(kept.into_iter().chain(self.waiting.export(0)?).collect())
     }
 
     /// Numbers the exported keys in their order, and gives their other columns.
@@ -231,5 +235,18 @@ impl Arranger {
     /// Forgets silent keys, if it is time to. Gives the old numbers of those that stay.
     pub fn sweep(&mut self, time: i64) -> Result<Option<Vec<u32>>> {
         Ok(self.keys.sweep(time)?.inspect(|ids| gather(&mut self.counts, ids)))
+    }
+}
+
+impl State for Arranger {
+    fn size(&self) -> Size {
+        Size::pinned(self.keys.size_bytes() + vector_bytes(&self.counts) + vector_bytes(&self.numbers))
+            + Size::movable(self.waiting.hot_bytes() + self.buckets.hot_bytes())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.thin(0)?;
+        self.waiting.buckets.spill(&mut self.buckets)?;
+        self.waiting.spill(&mut self.ranker.sorter)
     }
 }

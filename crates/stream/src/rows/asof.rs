@@ -16,6 +16,7 @@ use super::pairs::{Arrivals, NO_KEY, Pairs, Sides, next_side};
 use super::sequence::{complete_through, next_batch};
 use super::store::NOWHERE;
 use crate::frame::Frame;
+use crate::memory::{Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
@@ -106,9 +107,20 @@ impl Asof {
     }
 }
 
+impl State for Asof {
+    fn size(&self) -> Size {
+        self.sides.size() + Size::pinned(vector_bytes(&self.kept) + self.kept.iter().map(vector_bytes).sum::<usize>())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.sides.spill()
+    }
+}
+
 impl Operator for Asof {
-    fn accept(&mut self, side: usize, rows: Partials) {
+    fn accept(&mut self, side: usize, rows: Partials) -> Result<()> {
         self.sides.waiting[side].accept(rows);
+        Ok(())
     }
 
     fn next(&mut self, reached: Reached, pass: &mut Pass) -> Result<Option<Frame>> {
@@ -116,7 +128,7 @@ impl Operator for Asof {
         let (now, is_end) = match next_batch(&self.sides.waiting.each_ref(), complete_through(reached.watermark)) {
             Some(last) => {
                 let [left, right] = self.sides.waiting.each_mut().map(|side| side.take(last));
-                let batch = [self.sides.admit(0, left)?, self.sides.admit(1, right)?];
+                let batch = [self.sides.admit(0, left?)?, self.sides.admit(1, right?)?];
                 self.meet(batch, &mut pairs);
                 (last, false)
             }
@@ -145,6 +157,6 @@ impl Operator for Asof {
             (self.sides, usize::from(!self.forward));
         let kept =
             [&left, &right][keeper].export_again(keeper, stores[keeper].rows(&self.kept.concat())?, &mut sorter)?;
-        Ok(kept.into_iter().chain(left.export(0)).chain(right.export(1)).collect())
+        Ok(kept.into_iter().chain(left.export(0)?).chain(right.export(1)?).collect())
     }
 }

@@ -18,6 +18,7 @@ use super::sequence::BATCH_ROWS;
 use crate::cells::Args;
 use crate::cells::queues::{self, Queues, Script, Turn};
 use crate::frame::Frame;
+use crate::memory::{Size, State};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
@@ -97,9 +98,20 @@ impl Counts {
     }
 }
 
+impl State for Counts {
+    fn size(&self) -> Size {
+        self.arranger.size() + Size::pinned(self.cells.iter().map(|(_, queues)| queues.size_bytes()).sum())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.arranger.spill()
+    }
+}
+
 impl Operator for Counts {
-    fn accept(&mut self, _: usize, rows: Partials) {
+    fn accept(&mut self, _: usize, rows: Partials) -> Result<()> {
         self.arranger.waiting.accept(rows);
+        Ok(())
     }
 
     fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {

@@ -19,9 +19,10 @@ use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 
 use super::order::{by, sorted, words};
 use super::pairs::{Arrivals, NO_KEY, Pairs, Sides, next_side};
-use super::sequence::{BATCH_ROWS, bucket_count, buckets, complete_through, next_batch};
+use super::sequence::{BATCH_ROWS, complete_through, next_batch};
 use super::store::NOWHERE;
 use crate::frame::Frame;
+use crate::memory::{Pile, Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{KEPT, Partials, Saved};
 use crate::stage::Pass;
@@ -40,7 +41,8 @@ pub struct Join {
     batch: [Arrivals; 2],
     /// The time through which `batch` has every row.
     through: i64,
-    buckets: Vec<[Vec<Frame>; 2]>,
+    /// Each side's buckets that are still to be joined.
+    buckets: [Pile; 2],
     /// A bucket that is being merged, in the place of a batch.
     merging: Option<MergeJoin>,
 }
@@ -95,31 +97,24 @@ impl Join {
             chains: Default::default(),
             batch: Default::default(),
             through: NO_WATERMARK,
-            buckets: vec![],
+            buckets: Default::default(),
             merging: None,
         }
     }
 
     /// Starts on the next batch, if there is one.
     fn load(&mut self, watermark: i64) -> Result<bool> {
-        if self.buckets.is_empty() {
+        let [Some(left), Some(right)] = self.buckets.each_mut().map(Pile::pop) else {
             let limit = if self.is_timeless { Some(0) } else { complete_through(watermark) };
             let Some(last) = next_batch(&self.sides.waiting.each_ref(), limit) else { return Ok(false) };
-            let [left, right] = self.sides.waiting.each_mut().map(|side| side.take(last));
-            let (keys, rows) = (
-                self.sides.waiting.each_ref().map(|side| &side.side.keys),
-                left.iter().chain(&right).map(|run| run.rows),
-            );
-            let count = if self.is_whole { bucket_count(rows.sum(), keys[0]) } else { 1 };
-            self.buckets = buckets(left, keys[0], count, self.sides.station.workers)?
-                .into_iter()
-                .zip(buckets(right, keys[1], count, self.sides.station.workers)?)
-                .map(Into::into)
-                .collect();
-            self.through = last;
-        }
-        let [left, right] = self.buckets.pop().unwrap_or_default();
-        let sides = [Frame::concat(left)?, Frame::concat(right)?];
+            let waiting = &mut self.sides.waiting;
+            (self.buckets, self.through) = ([waiting[0].take_pile(last)?, waiting[1].take_pile(last)?], last);
+            let count = if self.is_whole { waiting[0].buckets.count(self.buckets.iter()) } else { 1 };
+            waiting.iter_mut().zip(&mut self.buckets).try_for_each(|(side, pile)| side.buckets.spread(pile, count))?;
+            return self.load(watermark);
+        };
+        let disk = &self.sides.waiting[0].buckets.disk;
+        let sides = [Frame::concat(disk.load(left)?)?, Frame::concat(disk.load(right)?)?];
         if self.is_whole && self.start_merging(&sides)? {
             return Ok(true);
         }
@@ -257,9 +252,26 @@ impl Join {
     }
 }
 
+impl State for Join {
+    fn size(&self) -> Size {
+        let of_chains = |chains: &Chains| chains.rows.capacity() * size_of::<Link>() + vector_bytes(&chains.newest);
+        let size = self.sides.size() + Size::pinned(self.chains.iter().map(of_chains).sum());
+        // A window's rows are kept only while their bucket is joined.
+        let size = if self.is_whole { Size::movable(size.pinned + size.movable) } else { size };
+        size + Size::movable(self.buckets.iter().map(Pile::hot_bytes).sum())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        let mut sides = self.sides.waiting.iter_mut().zip(&mut self.buckets);
+        sides.try_for_each(|(side, pile)| side.buckets.spill(pile))?;
+        self.sides.spill()
+    }
+}
+
 impl Operator for Join {
-    fn accept(&mut self, side: usize, rows: Partials) {
+    fn accept(&mut self, side: usize, rows: Partials) -> Result<()> {
         self.sides.waiting[side].accept(rows);
+        Ok(())
     }
 
     fn next(&mut self, reached: Reached, pass: &mut Pass) -> Result<Option<Frame>> {
@@ -287,7 +299,9 @@ impl Operator for Join {
                 .insert(KEPT, Arc::new(chains.rows.iter().map(|link| Some(link.matched)).collect::<BooleanArray>()));
             saved.push(Saved::Kept(side, rows));
         }
-        saved.extend(self.sides.waiting.iter_mut().enumerate().flat_map(|(side, waiting)| waiting.export(side)));
+        for (side, waiting) in self.sides.waiting.iter_mut().enumerate() {
+            saved.extend(waiting.export(side)?);
+        }
         Ok(saved)
     }
 

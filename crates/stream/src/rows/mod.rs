@@ -9,7 +9,7 @@ mod arrange;
 pub mod asof;
 pub mod counts;
 pub mod join;
-mod order;
+pub mod order;
 pub mod over;
 mod pairs;
 mod picks;

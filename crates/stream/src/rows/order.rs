@@ -111,6 +111,20 @@ impl Order {
         sorter.sort(rows, &self.words, wanted, |a, b| self.tie(a, b))
     }
 
+    /// Numbers the rows' keys in order. Gives the number of each row's, and a row of each.
+    pub fn group(&self, sorter: &mut Sorter) -> (Vec<u32>, Vec<u32>) {
+        let (mut rows, mut ids) = (Vec::from_iter(0..self.words.len() as u32), vec![0; self.words.len()]);
+        self.sort(sorter, &mut rows, usize::MAX);
+        let mut count = 0;
+        for at in 0..rows.len() {
+            let row = rows[at];
+            count += usize::from(at == 0 || !self.are_peers(rows[count - 1], row));
+            (rows[count - 1], ids[row as usize]) = (row, count as u32 - 1);
+        }
+        rows.truncate(count);
+        (ids, rows)
+    }
+
     fn is_sorted(&self, simd: Simd) -> bool {
         let (words, (never_falls, always_rises)) = (&self.words, simd.ascends(&self.words));
         let ties_are_in_order = || match (&self.rest[..], &self.places) {

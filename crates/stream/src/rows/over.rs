@@ -18,6 +18,7 @@ use super::spans::{Framer, Measure};
 use crate::cells::Args;
 use crate::cells::queues::{self, Queues, Script, Span, Turn, entry, gather};
 use crate::frame::Frame;
+use crate::memory::{Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved, integer_lists, read_integer_lists};
 
@@ -128,9 +129,24 @@ fn script<'a>(batch: &'a Arranged, spans: &[Span]) -> (Script<'a>, Vec<u32>) {
     (script, wanted)
 }
 
+impl State for Over {
+    fn size(&self) -> Size {
+        let frames = self.frames.iter().map(Framer::size_bytes).chain(self.picks.iter().map(Picker::size_bytes));
+        let kept: usize = frames.chain(self.cells.iter().flatten().map(|queues| queues.size_bytes())).sum();
+        // Whole keys leave nothing but what the latest batch had in hand.
+        self.arranger.size()
+            + if self.arranger.streams { Size::pinned(kept + vector_bytes(&self.dense)) } else { Size::movable(kept) }
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.arranger.spill()
+    }
+}
+
 impl Operator for Over {
-    fn accept(&mut self, _: usize, rows: Partials) {
+    fn accept(&mut self, _: usize, rows: Partials) -> Result<()> {
         self.arranger.waiting.accept(rows);
+        Ok(())
     }
 
     fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {

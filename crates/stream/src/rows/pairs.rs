@@ -14,6 +14,7 @@ use super::sequence::Sequencer;
 use super::store::{NOWHERE, Store};
 use crate::frame::Frame;
 use crate::keyed::Keyed;
+use crate::memory::{Size, State};
 use crate::operator::Station;
 use crate::select::values;
 use crate::stage::Pass;
@@ -83,7 +84,7 @@ impl Sides {
             needs.copied().filter(|slot| station.sides[side].slots.contains(slot)).collect()
         };
         Sides {
-            waiting: [0, 1].map(|side| Sequencer::new(&station.sides[side])),
+            waiting: [0, 1].map(|side| Sequencer::new(station, side)),
             stores: Default::default(),
             keys: Keyed::new(&station.code),
             station: station.clone(),
@@ -147,5 +148,16 @@ impl Sides {
             types::recast(&(Arc::new(Int64Array::from(pairs.times)) as ArrayRef), &self.scope.slots[at].ty)?,
         );
         sorted(frame, &[by(at)], None, &mut self.sorter)
+    }
+}
+
+impl State for Sides {
+    fn size(&self) -> Size {
+        Size::pinned(self.keys.size_bytes() + self.stores.iter().map(Store::size_bytes).sum::<usize>())
+            + Size::movable(self.waiting.iter().map(Sequencer::hot_bytes).sum())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.waiting.iter_mut().try_for_each(|side| side.spill(&mut self.sorter))
     }
 }

@@ -10,6 +10,7 @@ use super::arrange::Arranged;
 use super::store::{NOWHERE, Store};
 use crate::cells::queues::{Span, entry, gather};
 use crate::frame::Frame;
+use crate::memory::vector_bytes;
 use crate::portable::{integer_lists, lists, read_integer_lists};
 
 /// The rows that a pick may still choose.
@@ -21,6 +22,12 @@ pub struct Picker {
 }
 
 impl Picker {
+    pub fn size_bytes(&self) -> usize {
+        self.store.size_bytes()
+            + vector_bytes(&self.keys)
+            + self.keys.iter().map(|kept| 16 * kept.capacity()).sum::<usize>()
+    }
+
     /// The chosen values, for the arranged rows at `positions`.
     pub fn pick(&mut self, pick: &Pick, batch: &Arranged, spans: &[Span], positions: &[u32]) -> Result<ArrayRef> {
         let column = batch.frame.value(&pick.value)?;

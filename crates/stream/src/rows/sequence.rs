@@ -1,30 +1,32 @@
 //! Holds sorted runs of rows, and lets them go in batches as the watermark passes them.
+//!
+//! To spill, it merges runs and writes them in short pieces, each of which is read when its time comes.
 
 use std::collections::BTreeMap;
 
 use arrow::buffer::ScalarBuffer;
 use tailrace_kernels::Sorter;
 use tailrace_plan::Result;
-use tailrace_plan::job::{Side, Slot};
+use tailrace_plan::job::Side;
 use tailrace_plan::node::SortKey;
 use tailrace_plan::window::FINAL_WATERMARK;
 
-use super::order::{by, hashes, sorted, split};
+use super::order::{by, sorted};
 use crate::frame::Frame;
+use crate::memory::{Buckets, Pile, Run, joined};
+use crate::operator::Station;
 use crate::portable::{Partials, Saved};
 use crate::select::values;
 
 /// The rows that a batch should have. All rows of one time are in one batch, however many they are.
 pub const BATCH_ROWS: usize = 1 << 16;
 
-/// The most buckets that one worker splits a window into.
-pub const MOST_BUCKETS: usize = 512;
-
 /// The rows of one side that wait for the watermark. With no time, all have the time 0.
 pub struct Sequencer {
     pub side: Side,
-    /// Runs, by their first time and then as they came.
-    runs: BTreeMap<(i64, u64), Frame>,
+    /// Runs with their last time, by their first and then as they came.
+    runs: BTreeMap<(i64, u64), (Run, i64)>,
+    pub buckets: Buckets,
     arrivals: u64,
     pub rows: usize,
 }
@@ -38,11 +40,16 @@ pub fn complete_through(watermark: i64) -> Option<i64> {
 pub fn next_batch(sides: &[&Sequencer], limit: Option<i64>) -> Option<i64> {
     let heads = sides.iter().filter_map(|side| side.runs.first_key_value().map(|((time, _), run)| (*time, *side, run)));
     let (first, side, run) = heads.min_by_key(|(time, ..)| *time).filter(|(time, ..)| Some(*time) <= limit)?;
-    let mut last = side.time(run, (run.rows - 1).min(BATCH_ROWS - 1));
+    let mut last = match run {
+        (Run::Hot(frame), _) => side.time(frame, (frame.rows - 1).min(BATCH_ROWS - 1)),
+        (_, last) => *last,
+    };
     // Short runs, one after the other, make one batch.
     let mut rows = 0;
-    for ((_, _), run) in side.runs.range(..=(limit?, u64::MAX)).take_while(|(_, run)| run.rows < BATCH_ROWS / 8) {
-        (last, rows) = (last.max(side.time(run, run.rows - 1)), rows + run.rows);
+    for (_, (run, own)) in
+        side.runs.range(..=(limit?, u64::MAX)).take_while(|(_, (run, _))| run.rows() < BATCH_ROWS / 8)
+    {
+        (last, rows) = (last.max(*own), rows + run.rows());
         if rows >= BATCH_ROWS {
             break;
         }
@@ -55,8 +62,9 @@ pub fn next_batch(sides: &[&Sequencer], limit: Option<i64>) -> Option<i64> {
 }
 
 impl Sequencer {
-    pub fn new(side: &Side) -> Sequencer {
-        Sequencer { side: side.clone(), runs: BTreeMap::new(), arrivals: 0, rows: 0 }
+    pub fn new(station: &Station, side: usize) -> Sequencer {
+        let side = station.sides[side].clone();
+        Sequencer { buckets: station.buckets(side.keys.clone()), side, runs: BTreeMap::new(), arrivals: 0, rows: 0 }
     }
 
     pub fn accept(&mut self, rows: Partials) {
@@ -67,9 +75,37 @@ impl Sequencer {
     /// Takes rows that are sorted by time.
     pub fn push(&mut self, run: Frame) {
         if run.rows > 0 {
-            (self.arrivals, self.rows) = (self.arrivals + 1, self.rows + run.rows);
-            self.runs.insert((self.time(&run, 0), self.arrivals), run);
+            self.insert(self.span(&run), Run::Hot(run));
         }
+    }
+
+    fn span(&self, run: &Frame) -> (i64, i64) {
+        (self.time(run, 0), self.time(run, run.rows - 1))
+    }
+
+    fn insert(&mut self, (first, last): (i64, i64), run: Run) {
+        (self.arrivals, self.rows) = (self.arrivals + 1, self.rows + run.rows());
+        self.runs.insert((first, self.arrivals), (run, last));
+    }
+
+    /// The memory of the runs that have not spilled.
+    pub fn hot_bytes(&self) -> usize {
+        self.runs.values().map(|(run, _)| run.hot_bytes()).sum()
+    }
+
+    pub fn spill(&mut self, sorter: &mut Sorter) -> Result<()> {
+        const PIECES: usize = 64;
+        let hot: Vec<Run> = self.runs.extract_if(.., |_, (run, _)| !run.is_cold()).map(|(_, (run, _))| run).collect();
+        self.rows -= hot.iter().map(Run::rows).sum::<usize>();
+        for merged in joined(hot, 2 * self.buckets.disk.unit_bytes(), |_, _| true) {
+            let merged = sorted(merged?, &Vec::from_iter(self.side.time.map(by)), None, sorter)?;
+            let rows = merged.rows.div_ceil(PIECES).clamp(8, BATCH_ROWS);
+            let pieces =
+                Vec::from_iter((0..merged.rows).step_by(rows).map(|at| merged.slice(at..merged.rows.min(at + rows))));
+            let spans = Vec::from_iter(pieces.iter().map(|piece| self.span(piece)));
+            spans.into_iter().zip(self.buckets.disk.write(pieces)?).for_each(|(span, run)| self.insert(span, run));
+        }
+        Ok(())
     }
 
     /// The time of each row of a frame of its rows.
@@ -88,32 +124,55 @@ impl Sequencer {
         self.side.time.map_or(run.rows, |_| self.times(run).partition_point(|time| *time <= last))
     }
 
+    /// Rows on disk are taken to be evenly spread in time.
     fn count_through(&self, last: i64) -> usize {
-        self.runs.range(..=(last, u64::MAX)).map(|(_, run)| self.rows_through(run, last)).sum()
+        let count = |((first, _), (run, own)): (&(i64, u64), &(Run, i64))| match run {
+            Run::Hot(frame) if *own > last => self.rows_through(frame, last),
+            _ if *own > last => {
+                (run.rows() as f64 * last.abs_diff(*first) as f64 / own.abs_diff(*first) as f64) as usize
+            }
+            _ => run.rows(),
+        };
+        self.runs.range(..=(last, u64::MAX)).map(count).sum()
     }
 
-    /// Gives up the rows through a time, as runs in the order that they came.
-    pub fn take(&mut self, last: i64) -> Vec<Frame> {
+    /// Gives up the rows through a time. Those that have spilled may still be on disk.
+    fn take_runs(&mut self, last: i64) -> Result<Vec<Run>> {
         let mut taken = vec![];
         while let Some(first) = self.runs.first_entry().filter(|first| first.key().0 <= last) {
-            let ((_, arrival), run) = first.remove_entry();
-            let rows = self.rows_through(&run, last);
-            if rows < run.rows {
-                self.runs.insert((self.time(&run, rows), arrival), run.slice(rows..run.rows));
+            let ((first, arrival), (mut run, own)) = first.remove_entry();
+            if own > last {
+                let frame = run.load()?;
+                let rows = self.rows_through(&frame, last);
+                self.runs.insert((self.time(&frame, rows), arrival), (Run::Hot(frame.slice(rows..frame.rows)), own));
+                run = Run::Hot(frame.slice(0..rows));
             }
-            self.rows -= rows;
-            taken.push((arrival, run.slice(0..rows)));
+            self.rows -= run.rows();
+            // Runs that are all at one time, or at different ones, are then most likely in order already.
+            let place = match (&run, self.side.place) {
+                (Run::Hot(frame), Some(place)) => Some(values::<i64>(frame.column(place)?)[0]),
+                _ => None,
+            };
+            taken.push(((first, place, arrival), run));
         }
-        // Runs that are all at one time, or at different ones, are then most likely in order already.
-        let start =
-            |run: &Frame| (self.time(run, 0), self.side.place.map(|place| values::<i64>(&run.columns[&place])[0]));
-        taken.sort_by_cached_key(|(arrival, run)| (start(run), *arrival));
-        taken.into_iter().map(|(_, run)| run).collect()
+        taken.sort_by_key(|(start, _)| *start);
+        Ok(taken.into_iter().map(|(_, run)| run).collect())
+    }
+
+    /// Gives up the rows through a time, as runs.
+    pub fn take(&mut self, last: i64) -> Result<Vec<Frame>> {
+        let runs = self.take_runs(last)?;
+        self.buckets.disk.load(runs)
+    }
+
+    /// Gives up the rows through a time, to be split by key.
+    pub fn take_pile(&mut self, last: i64) -> Result<Pile> {
+        self.take_runs(last).map(Pile::from_iter)
     }
 
     /// Its rows, as those of this side of their operator.
-    pub fn export(&mut self, side: usize) -> impl Iterator<Item = Saved> + use<> {
-        self.take(i64::MAX).into_iter().map(move |run| Saved::Waiting(side, run))
+    pub fn export(&mut self, side: usize) -> Result<Vec<Saved>> {
+        self.take_runs(i64::MAX)?.into_iter().map(|run| Ok(Saved::Waiting(side, run.load()?))).collect()
     }
 
     /// Rows that were taken, to be taken again.
@@ -124,43 +183,8 @@ impl Sequencer {
 
     /// Gives up the rows through a time, in order of time, then of `more`, then of place.
     pub fn take_in_order(&mut self, last: i64, more: &[SortKey], sorter: &mut Sorter) -> Result<Frame> {
-        let frame = Frame::concat(self.take(last))?;
+        let frame = Frame::concat(self.take(last)?)?;
         let keys: Vec<SortKey> = self.side.time.map(by).into_iter().chain(more.iter().cloned()).collect();
         if frame.rows == 0 { Ok(frame) } else { sorted(frame, &keys, self.side.place, sorter) }
     }
-}
-
-/// How many buckets so many rows should be split into, for each to fit the cache.
-pub fn bucket_count(rows: usize, keys: &[Slot]) -> usize {
-    const BUCKET_ROWS: usize = 1 << 14;
-
-    if rows <= 2 * BATCH_ROWS || keys.is_empty() {
-        1
-    } else {
-        (rows / BUCKET_ROWS).next_power_of_two().min(MOST_BUCKETS)
-    }
-}
-
-/// Splits runs by key, within the range of hashes that one of so many workers has.
-pub fn buckets(runs: Vec<Frame>, keys: &[Slot], count: usize, workers: usize) -> Result<Vec<Vec<Frame>>> {
-    if count == 1 {
-        return Ok(vec![runs]);
-    }
-    let mut buckets = vec![vec![]; count];
-    let mut runs = runs.into_iter().peekable();
-    while runs.peek().is_some() {
-        let mut rows = 0;
-        let some = std::iter::from_fn(|| {
-            runs.next_if(|run| rows == 0 || rows + run.rows < BATCH_ROWS).inspect(|run| rows += run.rows)
-        });
-        let run = Frame::concat(some.collect())?;
-        let parts = split(
-            &run,
-            hashes(&run, keys)?.into_iter().map(|hash| hash.wrapping_mul(workers as u32)).collect(),
-            count,
-            1,
-        )?;
-        buckets.iter_mut().zip(parts).for_each(|(bucket, part)| bucket.push(part));
-    }
-    Ok(buckets)
 }

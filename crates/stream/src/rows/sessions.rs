@@ -15,6 +15,7 @@ use super::sequence::{BATCH_ROWS, Sequencer, complete_through, next_batch};
 use crate::cells::queues::{entry, gather};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
+use crate::memory::{Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station, session_bounds};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
@@ -47,7 +48,7 @@ impl SessionRows {
     pub fn new(station: &Station, gap: i64, scope: &Arc<Scope>, simd: Simd) -> SessionRows {
         SessionRows {
             gap,
-            waiting: Sequencer::new(&station.sides[0]),
+            waiting: Sequencer::new(station, 0),
             sorter: Sorter::new(simd),
             scope: scope.clone(),
             bounds: station.results.clone(),
@@ -72,9 +73,23 @@ impl SessionRows {
     }
 }
 
+impl State for SessionRows {
+    fn size(&self) -> Size {
+        let open =
+            vector_bytes(&self.open) + self.open.iter().map(|(_, pointers)| vector_bytes(pointers)).sum::<usize>();
+        Size::pinned(self.keys.size_bytes() + open + 16 * self.ends.capacity() + self.store.size_bytes())
+            + Size::movable(self.waiting.hot_bytes())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.waiting.spill(&mut self.sorter)
+    }
+}
+
 impl Operator for SessionRows {
-    fn accept(&mut self, _: usize, rows: Partials) {
+    fn accept(&mut self, _: usize, rows: Partials) -> Result<()> {
         self.waiting.accept(rows);
+        Ok(())
     }
 
     fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
@@ -123,6 +138,6 @@ impl Operator for SessionRows {
     fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
         let pointers: Vec<u64> = self.open.into_iter().flat_map(|(_, pointers)| pointers).collect();
         let kept = self.waiting.export_again(0, self.store.rows(&pointers)?, &mut self.sorter)?;
-        Ok(kept.into_iter().chain(self.waiting.export(0)).collect())
+        Ok(kept.into_iter().chain(self.waiting.export(0)?).collect())
     }
 }

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use tailrace_kernels::{Simd, Sorter};
+use tailrace_kernels::{Simd, Sorter, Urgency};
 use tailrace_plan::job::{Side, Slot, Task};
 use tailrace_plan::join::Reach;
 use tailrace_plan::over::{Pace, Rank};
-use tailrace_plan::window::Pane;
+use tailrace_plan::window::{NO_WATERMARK, Pane};
 use tailrace_plan::{Result, types};
 
 use super::order::{by, hashes, sorted, split};
-use super::sequence::{BATCH_ROWS, MOST_BUCKETS};
+use super::sequence::BATCH_ROWS;
 use super::sieve::Sieve;
 use crate::frame::Frame;
+use crate::memory::{MOST_BUCKETS, Size, State};
 use crate::operator::Station;
 use crate::portable::Partials;
 use crate::select::values;
@@ -56,7 +57,9 @@ pub struct Shipper {
     sorter: Sorter,
     sieve: Option<Sieve>,
     /// What is to be sent at the end of the epoch, and to whom.
-    pub parcels: Vec<(usize, Partials)>,
+    parcels: Vec<(usize, Partials)>,
+    /// The watermark, and how far it last moved.
+    watermark: (i64, i64),
 }
 
 impl Shipper {
@@ -69,7 +72,25 @@ impl Shipper {
             }
             _ => None,
         };
-        Shipper { station: station.clone(), side, sorter: Sorter::new(simd), sieve, parcels: vec![] }
+        Shipper {
+            station: station.clone(),
+            side,
+            sorter: Sorter::new(simd),
+            sieve,
+            parcels: vec![],
+            watermark: (NO_WATERMARK, 1),
+        }
+    }
+
+    /// Ends an epoch, and gives what is to be sent.
+    pub fn seal(&mut self, watermark: i64) -> Vec<(usize, Partials)> {
+        if watermark > self.watermark.0 {
+            self.watermark = (
+                watermark,
+                if self.watermark.0 == NO_WATERMARK { 1 } else { watermark.saturating_sub(self.watermark.0) },
+            );
+        }
+        std::mem::take(&mut self.parcels)
     }
 
     /// Takes the first `rows` rows of a frame, in which `columns` are the side's slots.
@@ -79,6 +100,9 @@ impl Shipper {
         let side = &self.station.sides[self.side];
         let mut run = Frame::new(side.slots.iter().copied().zip(columns), rows);
         if let Some(time) = side.time {
+            let (watermark, step) = self.watermark;
+            self.sorter.urgency =
+                Urgency::of(values::<i64>(run.column(time)?)[0].saturating_sub(watermark).saturating_add(step) / step);
             run = sorted(run, &[by(time)], None, &mut self.sorter)?;
         }
         if let Some(sieve) = &mut self.sieve {
@@ -88,6 +112,20 @@ impl Shipper {
         {
             self.parcels.push((worker, parcel(side, part)?));
         }
+        Ok(())
+    }
+}
+
+impl State for Shipper {
+    fn size(&self) -> Size {
+        let parcels: usize = self.parcels.iter().map(|(_, rows)| rows.size_bytes()).sum();
+        Size::movable(parcels + self.sieve.as_ref().map_or(0, Sieve::size_bytes))
+    }
+
+    /// Its parcels leave with the epoch in any case.
+    fn spill(&mut self) -> Result<()> {
+        let most_bytes = 4 * self.station.holder.budget.unit_bytes;
+        self.sieve.iter_mut().filter(|sieve| sieve.size_bytes() > most_bytes).for_each(Sieve::forget);
         Ok(())
     }
 }

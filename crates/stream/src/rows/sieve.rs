@@ -40,6 +40,16 @@ impl Sieve {
         Sieve { code: code.clone(), order: order.iter().take(1).cloned().collect(), limit, windows: BTreeMap::new() }
     }
 
+    pub fn size_bytes(&self) -> usize {
+        let of_words = |words: &BinaryHeap<i64>| 32 + 8 * words.capacity();
+        self.windows.values().map(|best| best.keys.size_bytes() + best.words.iter().map(of_words).sum::<usize>()).sum()
+    }
+
+    /// Starts anew, which only lets more rows through.
+    pub fn forget(&mut self) {
+        self.windows.clear();
+    }
+
     /// `frame` is sorted by window, and so is the result.
     pub fn sift(&mut self, frame: Frame, side: &Side) -> Result<Frame> {
         let times = side.time.map(|time| Result::<_>::Ok(values::<i64>(frame.column(time)?))).transpose()?;

@@ -14,6 +14,7 @@ use super::Store;
 use super::sequence::{Sequencer, complete_through, next_batch};
 use crate::cells::ranges::{self, Ranges};
 use crate::frame::Frame;
+use crate::memory::{Size, State};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
@@ -43,7 +44,7 @@ impl Sliding {
         let mut args: Vec<Slot> = cells().flat_map(|(cell, _)| &cell.args).filter_map(|arg| arg.as_column()).collect();
         args.sort_unstable();
         Sliding {
-            waiting: Sequencer::new(&station.sides[0]),
+            waiting: Sequencer::new(station, 0),
             sorter: Sorter::new(simd),
             cells: cells()
                 .map(|(cell, rows)| ranges::of(cell, rows, simd))
@@ -59,9 +60,22 @@ impl Sliding {
     }
 }
 
+impl State for Sliding {
+    fn size(&self) -> Size {
+        // The workers share their rows.
+        let workers = self.workers as usize;
+        Size::pinned(self.store.size_bytes() / workers) + Size::movable(self.waiting.hot_bytes() / workers)
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.waiting.spill(&mut self.sorter)
+    }
+}
+
 impl Operator for Sliding {
-    fn accept(&mut self, _: usize, rows: Partials) {
+    fn accept(&mut self, _: usize, rows: Partials) -> Result<()> {
         self.waiting.accept(rows);
+        Ok(())
     }
 
     fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
@@ -94,7 +108,7 @@ impl Operator for Sliding {
     fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
         let end = self.batch.2.end;
         let kept = Saved::Kept(0, self.store.rows(&Vec::from_iter(end.saturating_sub(self.longest)..end))?);
-        Ok([kept].into_iter().chain(self.waiting.export(0)).filter(|_| self.worker == 0).collect())
+        Ok([kept].into_iter().chain(self.waiting.export(0)?).filter(|_| self.worker == 0).collect())
     }
 
     fn restore(&mut self, _: usize, kept: Frame) -> Result<()> {

@@ -9,6 +9,7 @@ use tailrace_plan::over as plan;
 
 use super::arrange::Arranged;
 use crate::cells::queues::{Span, entry, gather};
+use crate::memory::vector_bytes;
 use crate::portable::{integer_lists, read_integer_lists};
 use crate::select::values;
 
@@ -51,6 +52,10 @@ pub struct Framer {
 impl Framer {
     pub fn new(frame: plan::Frame) -> Framer {
         Framer { frame, measures: vec![] }
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        vector_bytes(&self.measures) + self.measures.iter().map(|kept| 16 * kept.capacity()).sum::<usize>()
     }
 
     pub fn gather(&mut self, ids: &[u32]) {

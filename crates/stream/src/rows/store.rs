@@ -40,6 +40,10 @@ impl Store {
         Ok(own)
     }
 
+    pub fn size_bytes(&self) -> usize {
+        self.batches.iter().map(|(_, frame)| frame.size_bytes()).sum()
+    }
+
     /// Frees the batches whose rows are all before a pointer.
     pub fn free_before(&mut self, pointer: u64) {
         while self.batches.pop_front_if(|(first, frame)| *first + frame.rows as u64 <= pointer).is_some() {}

@@ -1,7 +1,7 @@
 //! Seeded property tests against models that take one row and one window at a time.
 //!
 //! Each case is random partitions of disordered rows and a random query. It runs at a random thread
-//! count, batch size and instruction set: once straight through, and once stopped after a random
+//! count, batch size, instruction set and strategy: once straight through, and once stopped after a random
 //! epoch and carried on from its exported state by another engine. `SEED=n` replays one case.
 
 mod operators;
@@ -14,7 +14,7 @@ use arrow::compute::cast;
 use rand::prelude::*;
 use tailrace_plan::job::Job;
 use tailrace_plan::types::coded_text;
-use tailrace_stream::{Options, Snapshot};
+use tailrace_stream::{Dice, Options, Snapshot};
 
 use crate::Engine;
 use crate::catalog::Resolver;
@@ -89,6 +89,7 @@ fn run(
     let batch_rows = (rows / *[1, 10, 100, 300].choose(random).unwrap()).max(1);
     engine.set("batch_rows", &batch_rows.to_string()).unwrap();
     engine.set("simd", ["auto", "avx2", "scalar"].choose(random).unwrap()).unwrap();
+    engine.set("grouping", ["auto", "auto", "local", "partitioned", "shared", "sort"].choose(random).unwrap()).unwrap();
     engine.set("watermark_delay", &delay.map_or("none".into(), |delay| format!("{delay} microseconds"))).unwrap();
     for (index, rows) in partitions.iter().enumerate() {
         let coded = random.random();
@@ -101,7 +102,12 @@ fn run(
     let tailrace_sql::Statement::Select(query) = &statements[0].statement else { panic!("the query is a SELECT") };
     let runner = engine.0.runner(sql, &notify);
     let plan = runner.planner().query(query, &mut Resolver::new(&engine.0, &runner.settings)).unwrap();
+    // Half the runs switch their code and spill at random morsels, and some have several nodes.
+    let dice = if random.random() { Dice::seeded(random.random()) } else { Dice::default() };
+    let (workers, nodes) = (runner.runtime.workers.count(), *[1, 2, 3].choose(random).unwrap());
     let options = Options {
+        homes: (0..workers).map(|worker| worker * nodes / workers).collect(),
+        budget: runner.budget.clone().by_chance(dice),
         resume: resume.map(Arc::new),
         suspend_after: suspend
             .then(|| random.random_range(0..=rows / batch_rows / 4 / runner.runtime.workers.count()) as u64),
@@ -109,7 +115,14 @@ fn run(
     };
     let mut reading =
         Reading::Job(Run::start(Job::new(&[plan], &runner.settings).unwrap(), &options, &runner).unwrap().into());
-    let (batches, Reading::Job(run)) = (reading.collect().unwrap(), &reading) else { panic!("a job is read") };
+    let mut batches = vec![];
+    reading
+        .drain(|_, batch| {
+            batches.push(batch);
+            Ok(())
+        })
+        .unwrap();
+    let Reading::Job(run) = &reading else { panic!("a job is read") };
     (batches, runner.account.query.report.rejected_rows(), run.results.snapshot())
 }
 

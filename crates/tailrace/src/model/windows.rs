@@ -22,7 +22,26 @@ struct Query {
     least: Option<(i64, bool)>,
     /// Whether an aggregate reads `window_start`, so that rows are repeated for each window.
     reads_bound: bool,
+    /// Further conditions, after windows are assigned.
+    conditions: Vec<Condition>,
+    /// Whether it has the aggregates that no table with atomics can.
+    has_all: bool,
 }
+
+type Condition = (&'static str, fn(&Row) -> Option<bool>);
+
+/// SIMD tests, compiled filters, a function of text, and a division with its guard.
+const CONDITIONS: [Condition; 9] = [
+    ("float > -20::DOUBLE", |row| Some(row.float? > -20.0)),
+    ("number <> 1", |row| Some(row.number? != 1)),
+    ("value < 40", |row| Some(row.value? < 40)),
+    ("word <> 'a'", |row| Some(row.word? != "a")),
+    ("word >= 'a'", |row| Some(row.word? >= "a")),
+    ("number <> value", |row| Some(row.number? != row.value?)),
+    ("float * float < 400::DOUBLE", |row| Some(row.float?.abs() < 20.0)),
+    ("upper(word) <> 'SEVEN B'", |row| Some(row.word? != "seven b")),
+    ("value <> 0 AND 100 / value <> 3", |row| Some(row.value? != 0 && 100 / row.value? != 3)),
+];
 
 type Key = (i64, Option<i64>, Option<String>);
 
@@ -55,7 +74,8 @@ fn model(partitions: &[Vec<Row>], query: &Query) -> (BTreeMap<Key, Vec<Row>>, u6
                 .map(|time| (time - query.size + 1..=time).filter(|start| (start - query.offset) % query.slide == 0));
             let ends: Vec<i64> = starts.into_iter().flatten().map(|start| start + query.size).collect();
             rejected += u64::from(row.time.is_none() || ends.last().is_some_and(|end| *end <= watermark));
-            for end in ends.into_iter().filter(|end| *end > watermark && !fails(false)) {
+            let passes = !fails(false) && query.conditions.iter().all(|(_, holds)| holds(row) == Some(true));
+            for end in ends.into_iter().filter(|end| *end > watermark && passes) {
                 let key =
                     (end, row.number.filter(|_| query.by_number), row.word.filter(|_| query.by_word).map(String::from));
                 groups.entry(key).or_default().push(row.clone());
@@ -65,7 +85,7 @@ fn model(partitions: &[Vec<Row>], query: &Query) -> (BTreeMap<Key, Vec<Row>>, u6
     (groups, rejected)
 }
 
-fn answer(rows: &[Row]) -> (Answer, Option<f64>) {
+fn answer(rows: &[Row], has_all: bool) -> (Answer, Option<f64>) {
     let values = || rows.iter().filter_map(|row| row.value);
     let floats = || rows.iter().filter_map(|row| row.float);
     let odd = || values().filter(|value| value % 2 != 0);
@@ -81,18 +101,20 @@ fn answer(rows: &[Row]) -> (Answer, Option<f64>) {
     let answer = Answer {
         integers: counts.into_iter().chain(rest).collect(),
         floats: vec![floats().reduce(|a, b| a + b), floats().reduce(f64::min), floats().reduce(f64::max)],
-        least_word: rows.iter().filter_map(|row| row.word).min().map(String::from),
+        least_word: rows.iter().filter_map(|row| row.word).min().filter(|_| has_all).map(String::from),
     };
-    (answer, (count > 1.0).then(|| floats().map(|float| (float - mean).powi(2)).sum::<f64>() / (count - 1.0)))
+    (
+        answer,
+        (count > 1.0 && has_all).then(|| floats().map(|float| (float - mean).powi(2)).sum::<f64>() / (count - 1.0)),
+    )
 }
 
 fn sql(query: &Query, partitions: usize) -> String {
     let filter = |before: bool| {
-        query
-            .least
-            .filter(|(_, when)| *when == before)
-            .map(|(least, _)| format!("WHERE value >= {least}"))
-            .unwrap_or_default()
+        let least = query.least.filter(|(_, when)| *when == before).map(|(least, _)| format!("value >= {least}"));
+        let more = query.conditions.iter().filter(|_| !before).map(|(text, _)| text.to_string());
+        let all = Vec::from_iter(least.into_iter().chain(more));
+        if all.is_empty() { String::new() } else { format!("WHERE {}", all.join(" AND ")) }
     };
     let input: Vec<String> = (0..partitions).map(|index| format!("SELECT * FROM p{index} {}", filter(true))).collect();
     let [slide, size, offset] =
@@ -107,15 +129,16 @@ fn sql(query: &Query, partitions: usize) -> String {
     format!(
         "SELECT window_end, {number}, {word}, count({}), count(value), sum(value), min(value), max(value),
            sum(value) FILTER (WHERE value % 2 <> 0), count(*) FILTER (WHERE value % 2 <> 0),
-           sum(float), min(float), max(float), var_samp(float), min(word)
+           sum(float), min(float), max(float), {}
          FROM HOP(({}), time, {slide}, {size}, {offset}) {} GROUP BY window_end{keys}",
         if query.reads_bound { "window_start" } else { "*" },
+        if query.has_all { "var_samp(float), min(word)" } else { "NULL::DOUBLE, NULL::TEXT" },
         input.join(" UNION ALL "),
         filter(false),
     )
 }
 
-fn verify(batches: &[RecordBatch], mut groups: BTreeMap<Key, Vec<Row>>) {
+fn verify(batches: &[RecordBatch], has_all: bool, mut groups: BTreeMap<Key, Vec<Row>>) {
     let mut latest = i64::MIN;
     for batch in batches {
         let ends = cast(batch.column(0), &DataType::Int64).unwrap();
@@ -127,7 +150,7 @@ fn verify(batches: &[RecordBatch], mut groups: BTreeMap<Key, Vec<Row>>) {
             let key = (ends.as_primitive::<Int64Type>().value(row), integer(1), text(2));
             assert!(std::mem::replace(&mut latest, key.0) <= key.0, "{key:?} is out of order");
             let (wanted, variance) =
-                answer(&groups.remove(&key).unwrap_or_else(|| panic!("{key:?} is extra, or comes twice")));
+                answer(&groups.remove(&key).unwrap_or_else(|| panic!("{key:?} is extra, or comes twice")), has_all);
             assert_eq!(
                 Answer {
                     integers: (3..10).map(integer).collect(),
@@ -170,11 +193,16 @@ fn windows_match_the_model_and_survive_an_export() {
             by_word: random.random(),
             least: random.random_bool(0.5).then(|| (random.random_range(-60..60), random.random())),
             reads_bound: random.random_bool(0.15),
+            conditions: {
+                let count = *[0, 0, 3, 6].choose(random).unwrap();
+                CONDITIONS.choose_multiple(random, count).copied().collect()
+            },
+            has_all: random.random(),
         };
         println!("SEED={seed}: {query:?}");
         let (groups, rejected) = model(&partitions, &query);
         both_ways(&partitions, &sql(&query, partitions.len()), query.delay, rejected, random, |got| {
-            verify(got, groups.clone())
+            verify(got, query.has_all, groups.clone())
         });
     }
 }

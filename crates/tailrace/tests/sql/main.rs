@@ -1,4 +1,4 @@
-//! Runs the SQL tests in `tests/sql`, each at several thread counts, batch sizes and instruction sets.
+//! Runs the SQL tests in `tests/sql`, each at several thread counts, batch sizes, instruction sets and strategies.
 //!
 //! Paths in them start at `tests/`. A row is its cells as CSV prints them, with a space between,
 //! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
@@ -16,9 +16,9 @@ use tailrace::{Engine, Error};
 
 const MODES: [(usize, &[(&str, &str)]); 4] = [
     (1, &[]),
-    (2, &[("batch_rows", "1"), ("simd", "scalar")]),
-    (3, &[("batch_rows", "7"), ("simd", "avx2")]),
-    (4, &[("batch_rows", "1000")]),
+    (2, &[("batch_rows", "1"), ("simd", "scalar"), ("grouping", "sort")]),
+    (3, &[("batch_rows", "7"), ("simd", "avx2"), ("grouping", "shared")]),
+    (4, &[("batch_rows", "1000"), ("grouping", "partitioned")]),
 ];
 
 struct Database(Engine);

@@ -80,6 +80,7 @@ impl Blueprint {
             inputs: [id].into(),
             dropped: dataflow.dropped.clone(),
             views: views.clone(),
+            meter: Default::default(),
         });
         Ok(Blueprint { new: vec![(result.clone(), dataflow.into())], result, lines: vec![], shares: true })
     }
@@ -210,6 +211,7 @@ impl Planner<'_> {
             inputs: inputs.into(),
             dropped: dataflow.dropped.clone(),
             views: self.views.clone(),
+            meter: Default::default(),
         });
         self.lines.push(format!("build {} by ({})", arrangement.name, arrangement.key_names()));
         self.lines.extend(notes.iter().map(|note| format!("  {note}")));

@@ -9,6 +9,10 @@
 //! The stacks need panes to leave in the order that they entered. A pane of rows that missed their
 //! first windows may break that order; it then waits aside, and is merged into each window. So do
 //! all panes whose cells keep their values, of which the stacks would hold many copies.
+//!
+//! A pane in a stack is cold between those three touches, and may wait for the next on disk.
+
+mod moving;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,10 +22,12 @@ use arrow::array::ArrayRef;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::Simd;
 use tailrace_plan::Result;
-use tailrace_plan::aggregate::Cell;
+use tailrace_plan::job::Aggregation;
 use tailrace_plan::window::Pane;
 
 use crate::cells::stacks::{self, BACK, FIXED_PLACES, FRONT, ONCE, Place, Stacks};
+use crate::memory::Disk;
+use crate::operator::Station;
 use crate::portable::Partials;
 
 /// The most rows in a batch of results.
@@ -33,6 +39,7 @@ const NEVER: i64 = i64::MIN;
 
 pub struct Slide {
     code: KeyCode,
+    disk: Disk,
     keys: KeyTable,
     key_count: usize,
     cells: Vec<Box<dyn Stacks>>,
@@ -74,6 +81,8 @@ struct Held {
     last: i64,
     ids: Vec<u32>,
     place: Place,
+    /// If it has spilled, its cells and then its ids.
+    cold: Option<crate::memory::Run>,
 }
 
 /// Rows of results: the keys, then the cells.
@@ -84,9 +93,11 @@ pub struct Groups {
 }
 
 impl Slide {
-    pub fn new(code: &KeyCode, key_count: usize, cells: &[Cell], fill: i64, simd: Simd) -> Slide {
+    pub fn new(station: &Station, aggregation: &Aggregation, fill: i64, simd: Simd) -> Slide {
+        let (code, key_count, cells) = (&station.code, aggregation.keys, &aggregation.cells);
         Slide {
             code: code.clone(),
+            disk: Disk::new(&station.holder),
             keys: KeyTable::new(code),
             key_count,
             cells: cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
@@ -187,16 +198,30 @@ impl Slide {
         Ok(Some(Groups { columns: self.take_out(&rows, false)?, windows }))
     }
 
-    /// Moves to the next window that has rows, if it is before `open`.
-    fn advance(&mut self, open: i64) -> Result<bool> {
-        let next = if self.last_window > self.window {
+    /// The next window that has rows.
+    pub fn upcoming(&self) -> Option<i64> {
+        if self.holds(self.window + 1) {
             Some(self.window + 1)
         } else {
-            self.waiting.keys().next().map(|p| p.first)
-        };
-        let Some(window) = next.filter(|window| *window < open) else { return Ok(false) };
+            self.waiting.keys().next().map(|pane| pane.first)
+        }
+    }
+
+    /// Whether a pane that has entered counts in a later window.
+    pub fn holds(&self, window: i64) -> bool {
+        self.last_window >= window
+    }
+
+    /// Whether it has given only a part of a window.
+    pub fn is_giving(&self) -> bool {
+        self.emitted < self.live.len()
+    }
+
+    /// Moves to the next window that has rows, if it is before `open`.
+    fn advance(&mut self, open: i64) -> Result<bool> {
+        let Some(window) = self.upcoming().filter(|window| *window < open) else { return Ok(false) };
         (self.window, self.emitted, self.has_once) = (window, 0, false);
-        self.evict(window);
+        self.evict(window)?;
         self.live.retain(|id| self.until[*id as usize] >= window);
         while let Some(pane) = self.waiting.first_entry().filter(|pane| pane.key().first <= window) {
             let (pane, runs) = pane.remove_entry();
@@ -211,8 +236,9 @@ impl Slide {
     }
 
     /// Lets go of the panes that do not count in `window`.
-    fn evict(&mut self, window: i64) {
-        while let Some(pane) = self.front.pop_if(|pane| pane.last < window) {
+    fn evict(&mut self, window: i64) -> Result<()> {
+        while let Some(mut pane) = self.front.pop_if(|pane| pane.last < window) {
+            self.thaw(&mut pane)?;
             self.each_cell(|cell| cell.pop_front(pane.place, &pane.ids));
             self.release(pane);
         }
@@ -221,13 +247,15 @@ impl Slide {
             // No pane of the front outlasts one of the back, so the front is empty.
             self.cells.iter_mut().for_each(|cell| cell.clear(BACK, &self.live));
             expired.extend(self.back.extract_if(.., |pane| pane.last < window));
-            (self.front, self.back_expires) = (std::mem::take(&mut self.back), i64::MAX);
-            self.front.sort_by_key(|pane| -pane.last);
-            for pane in &self.front {
-                self.cells.iter_mut().for_each(|cell| cell.push_front(pane.place, &pane.ids));
+            let mut flipped = std::mem::take(&mut self.back);
+            flipped.sort_by_key(|pane| -pane.last);
+            for pane in &mut flipped {
+                self.with_hot(pane, |slide, pane| slide.each_cell(|cell| cell.push_front(pane.place, &pane.ids)))?;
             }
+            (self.front, self.back_expires) = (flipped, i64::MAX);
         }
         expired.into_iter().for_each(|pane| self.release(pane));
+        Ok(())
     }
 
     /// Takes in the workers' parts of a pane whose first window is the current one.
@@ -237,11 +265,13 @@ impl Slide {
         let fresh = Held {
             last,
             ids: vec![],
+            cold: None,
             place: self.free_places.last().copied().unwrap_or(Place(FIXED_PLACES + held_count)),
         };
         // Panes that leave together, as those of CUMULATE do, are kept as one.
         let joined = self.back.pop_if(|newest| newest.last == last && last > self.window);
         let (is_joined, mut pane) = (joined.is_some(), joined.unwrap_or(fresh));
+        self.thaw(&mut pane)?;
         (0..).zip(&pane.ids).for_each(|(position, id)| self.positions[*id as usize] = position);
         for run in runs {
             let ids = self.identify(run)?;
@@ -332,54 +362,14 @@ impl Slide {
         self.keys = KeyTable::new(&self.code);
         self.live = self.keys.identify(&keys, old.len())?;
         old.iter().zip(&self.live).for_each(|(old, new)| self.positions[*old as usize] = *new);
-        let held = self.front.iter_mut().chain(&mut self.back).chain(&mut self.aside);
-        held.flat_map(|pane| &mut pane.ids).for_each(|id| *id = self.positions[*id as usize]);
+        let mut held = [&mut self.front, &mut self.back, &mut self.aside].map(std::mem::take);
+        for pane in held.iter_mut().flatten() {
+            self.with_hot(pane, |slide, pane| pane.ids.iter_mut().for_each(|id| *id = slide.positions[*id as usize]))?;
+        }
+        [self.front, self.back, self.aside] = held;
         self.until = old.iter().map(|id| self.until[*id as usize]).collect();
         self.positions = vec![0; old.len()];
         self.each_cell(|cell| [FRONT, BACK, ONCE].into_iter().for_each(|place| cell.gather(place, &old)));
         Ok(())
-    }
-
-    /// All that it holds, as groups for the windows that have not been given out.
-    pub fn export(mut self, updates: bool) -> Result<Vec<Partials>> {
-        let mut exported = vec![];
-        for (pane, runs) in std::mem::take(&mut self.waiting) {
-            let slices =
-                |run: &Run| run.columns.iter().map(|column| column.slice(run.rows.start, run.rows.len())).collect();
-            exported
-                .extend(runs.iter().map(|run| Partials { columns: slices(run), panes: vec![(pane, run.rows.len())] }));
-        }
-        let (mut ids, mut panes) = (vec![], vec![]);
-        let mut add = |cells: &mut [Box<dyn Stacks>], from: Place, position: u32, id: u32, pane: Pane| {
-            if !pane.is_void() {
-                cells.iter_mut().for_each(|cell| cell.emit(&[from], &[position]));
-                ids.push(id);
-                panes.push((pane, 1));
-            }
-        };
-        let mut first = vec![self.window + 1; self.until.len()];
-        for pane in self.back.iter().chain(&self.aside) {
-            let windows = Pane { first: self.window + 1, last: pane.last };
-            (0..).zip(&pane.ids).for_each(|(position, id)| add(&mut self.cells, pane.place, position, *id, windows));
-        }
-        // A key's state in the front holds for every window until its oldest pane leaves.
-        while let Some(pane) = self.front.pop() {
-            for id in &pane.ids {
-                let first = std::mem::replace(&mut first[*id as usize], pane.last + 1);
-                add(&mut self.cells, FRONT, *id, *id, Pane { first, last: pane.last });
-            }
-            self.each_cell(|cell| cell.pop_front(pane.place, &pane.ids));
-        }
-        for (id, _) in (0..).zip(&self.until).filter(|(_, until)| updates && **until != NEVER) {
-            add(&mut self.cells, BACK, id, id, Pane::default());
-        }
-        // A key that is due empty windows has a pane that has left, and that holds nothing.
-        for (id, until) in (0..).zip(&self.until).filter(|(_, until)| self.fill > 0 && **until > self.window) {
-            self.cells.iter_mut().for_each(|cell| cell.emit(&[ONCE], &[id]));
-            ids.push(id);
-            panes.push((Pane { first: self.window + 1, last: until - self.fill }, 1));
-        }
-        exported.push(Partials { columns: self.take_out(&ids, true)?, panes });
-        Ok(exported)
     }
 }

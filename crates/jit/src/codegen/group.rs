@@ -1,0 +1,113 @@
+//! Finding a row's group, in the way of a [`Finder`]. A key that fails that way's guard is hashed whole.
+
+use std::mem::offset_of;
+
+use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::{Block, InstBuilder, Value};
+
+use super::cells::OpenGroups;
+use super::hash::SEED;
+use super::value::{Data, Val};
+use super::{Generator, MEMORY};
+use crate::groups::{Finder, is_axis};
+use crate::runtime::{Context, MAX_AXES};
+use crate::words::Shape;
+
+/// The slots of a shared table that a key may have.
+const MOST_PROBES: i64 = 16;
+
+impl Generator<'_> {
+    /// The address of the cells of the group of `keys`.
+    pub(super) fn group(&mut self, groups: &OpenGroups, keys: &[Val]) -> Value {
+        let shape = &self.program.shape;
+        let has_axis = |(key, (ty, _)): (&Val, &(_, _))| is_axis(ty) || matches!(key.data, Data::Coded(..));
+        if groups.finder == Finder::Hashed || keys.len() > MAX_AXES || !keys.iter().zip(&shape.values).all(has_axis) {
+            return self.hashed(keys, shape, offset_of!(Context, table));
+        }
+        let (missed, found) = (self.b.create_block(), self.b.create_block());
+        let slot = self.slot(groups, keys, missed);
+        let address = match groups.finder {
+            Finder::Narrow => self.hashed(&[Val::new(slot, None)], &shape.narrowed(), offset_of!(Context, narrow)),
+            Finder::SharedHashed => self.claim(groups.dense, slot, missed),
+            _ => self.element(groups.dense, slot, 8 * shape.cell_words()),
+        };
+        let cells = self.variable(address);
+        self.b.ins().jump(found, &[]);
+
+        self.b.switch_to_block(missed);
+        let rows = self.field(offset_of!(Context, missed_rows));
+        let rows = self.b.ins().iadd_imm_s(rows, 1);
+        self.set_field(offset_of!(Context, missed_rows), rows);
+        let address = self.hashed(keys, shape, offset_of!(Context, table));
+        self.b.def_var(cells, address);
+        // Out of line, so that the usual path falls straight through.
+        let after_missed = self.b.func.layout.blocks().skip_while(|block| *block != missed).collect::<Vec<_>>();
+        after_missed.into_iter().for_each(|block| self.b.set_cold_block(block));
+        self.continue_at(found);
+        self.b.use_var(cells)
+    }
+
+    /// Goes on with the keys' places on their axes as one number, or goes to `missed`.
+    fn slot(&mut self, groups: &OpenGroups, keys: &[Val], missed: Block) -> Value {
+        let mut slot = self.int(0);
+        for (index, (key, (base, extent))) in keys.iter().zip(&groups.axes).enumerate() {
+            if let Some(null) = key.null {
+                self.leave_if(null, missed);
+            }
+            let value = match key.data {
+                Data::Coded(code, _) => {
+                    let positions = self.field(offset_of!(Context, positions) + 8 * index);
+                    let at = self.element(positions, code, 4);
+                    self.b.ins().uload32(MEMORY, at, 0)
+                }
+                _ if self.type_of(key.scalar()) == I64 => key.scalar(),
+                _ => self.b.ins().uextend(I64, key.scalar()),
+            };
+            let place = self.b.ins().isub(value, *base);
+            let within = self.b.ins().icmp(IntCC::UnsignedLessThan, place, *extent);
+            self.unless(within, missed);
+            let before = self.b.ins().imul(slot, *extent);
+            slot = self.b.ins().iadd(before, place);
+        }
+        slot
+    }
+
+    fn hashed(&mut self, keys: &[Val], shape: &Shape, access: usize) -> Value {
+        let id = self.find_or_insert(keys, shape, access);
+        let entry = self.entry(id, shape, access);
+        self.b.ins().iadd_imm_s(entry, 8 * shape.key_words as i64)
+    }
+
+    /// Goes on with the cells for `slot` in a shared table, or goes to `full`. An entry is one more
+    /// than its slot, or zero while it is free, and then its cells.
+    fn claim(&mut self, table: Value, slot: Value, full: Block) -> Value {
+        let (key, seed) = (self.b.ins().iadd_imm_s(slot, 1), self.int(*SEED));
+        let hash = self.mix(seed, key);
+        let first = self.b.ins().ushr_imm_u(hash, 32);
+        let [top, other, found] = [(); 3].map(|()| self.b.create_block());
+        let cursor = self.variable(first);
+        self.continue_at(top);
+
+        let (position, mask) = (self.b.use_var(cursor), self.field(offset_of!(Context, dense_mask)));
+        let within = self.b.ins().band(position, mask);
+        let entry = self.element(table, within, 8 * (1 + self.program.shape.cell_words()));
+        let there = self.b.ins().atomic_load(I64, MEMORY, entry);
+        let is_own = self.b.ins().icmp(IntCC::Equal, there, key);
+        self.leave_if(is_own, found);
+        self.leave_if(there, other);
+        // Whoever has it after this, a second look tells.
+        self.b.ins().atomic_cas(MEMORY, entry, there, key);
+        self.b.ins().jump(top, &[]);
+
+        self.b.switch_to_block(other);
+        let next = self.b.ins().iadd_imm_s(position, 1);
+        self.b.def_var(cursor, next);
+        let probes = self.b.ins().isub(next, first);
+        let may_go_on = self.b.ins().icmp_imm_s(IntCC::SignedLessThan, probes, MOST_PROBES);
+        self.b.ins().brif(may_go_on, top, &[], full, &[]);
+
+        self.b.switch_to_block(found);
+        self.b.ins().iadd_imm_s(entry, 8)
+    }
+}

@@ -1,0 +1,117 @@
+//! The ways to find a row's group, and the tables that workers share.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+
+use arrow::datatypes::DataType;
+use parking_lot::Mutex;
+use tailrace_plan::aggregate::Fold;
+use tailrace_plan::job::Grouping;
+use tailrace_plan::types;
+use tailrace_plan::window::Pane;
+
+use super::slots;
+use crate::runtime::{Axis, MAX_AXES};
+
+/// Where compiled code looks for a group. All but `Hashed` make one number, its *slot*, of the
+/// keys' places on their axes. A key that is NULL or off its axis fails that guard, and is hashed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finder {
+    /// In an array of its worker's, which learns the axes as it goes. This is the generic code.
+    Dense,
+    /// In its worker's hash table, by the whole key.
+    Hashed,
+    /// In its worker's hash table, by the slot.
+    Narrow,
+    /// In an array that the workers of a node share.
+    SharedDense,
+    /// In a hash table of slots that they share. A key that finds it full fails the guard.
+    SharedHashed,
+}
+
+impl Finder {
+    /// Whether cells are changed by atomic instructions.
+    pub fn is_shared(self) -> bool {
+        matches!(self, Finder::SharedDense | Finder::SharedHashed)
+    }
+
+    /// Whether it can find the groups of a grouping.
+    pub fn suits(self, grouping: &Grouping) -> bool {
+        let has_axes =
+            (1..=MAX_AXES).contains(&grouping.keys.len()) && grouping.keys.iter().all(|key| is_axis(&key.ty));
+        let mut cells = grouping.cells.iter().map(|cell| (cell.fold, cell.result_type()));
+        let are_words = cells.all(|cell| {
+            matches!(cell, (Fold::SumExact, _) | (_, DataType::Int64 | DataType::Float64)) && cell.0 != Fold::Comoment
+        });
+        match self {
+            Finder::Dense => true,
+            Finder::Hashed => !grouping.keys.is_empty(),
+            Finder::Narrow => has_axes,
+            Finder::SharedDense | Finder::SharedHashed => has_axes && are_words,
+        }
+    }
+}
+
+/// Whether a key of this type is its own place on an axis.
+pub fn is_axis(ty: &DataType) -> bool {
+    *ty == DataType::Boolean || types::integer_range(ty).is_some()
+}
+
+pub(super) type Shared = Vec<AtomicU64>;
+
+/// A [`Finder`], and the sizes that it works with. Groups stay with the method that opened them.
+pub struct Method {
+    pub(super) finder: Finder,
+    pub(super) axes: Vec<Axis>,
+    /// The entries of a shared hash table, which is a power of two.
+    pub(super) capacity: usize,
+    /// Whether rows are passed on as groups of one, but for those of the first few keys.
+    pub(super) passes: bool,
+    /// The shared tables of each node's open panes.
+    tables: Mutex<HashMap<(usize, Pane), Weak<Shared>>>,
+}
+
+impl Method {
+    /// A pane should have about `keys` keys. For `Dense`, the axes are only where to start, and may be left out.
+    pub fn new(finder: Finder, axes: Vec<Axis>, keys: usize) -> Method {
+        assert!(axes.iter().try_fold(1u64, |slots, axis| slots.checked_mul(axis.extent)).is_some());
+        Method { finder, axes, capacity: (2 * keys).next_power_of_two(), passes: false, tables: Mutex::default() }
+    }
+
+    /// The one that leaves grouping to the keys' owners.
+    pub fn passing() -> Method {
+        Method { passes: true, ..Method::new(Finder::Hashed, vec![], 0) }
+    }
+
+    /// Whether its groups should leave as soon as they are made.
+    pub fn passes(&self) -> bool {
+        self.passes
+    }
+
+    /// The table of a pane, if the finder has one. With no node it is the caller's alone.
+    pub(super) fn join(&self, node: Option<usize>, pane: Pane, cells: &[u64]) -> Option<Arc<Shared>> {
+        let (entry, count) = match self.finder {
+            Finder::SharedDense => (cells.to_vec(), slots(&self.axes)),
+            Finder::SharedHashed => ([&[0], cells].concat(), self.capacity),
+            _ => return None,
+        };
+        let new = || Arc::new(entry.repeat(count).into_iter().map(AtomicU64::new).collect::<Shared>());
+        let Some(node) = node else { return Some(new()) };
+        let mut tables = self.tables.lock();
+        let known = tables.entry((node, pane)).or_default();
+        let table = known.upgrade().unwrap_or_else(new);
+        *known = Arc::downgrade(&table);
+        Some(table)
+    }
+
+    /// Lets go of a pane's table. The last worker to do so gets its words.
+    pub(super) fn leave(&self, node: usize, pane: Pane, table: Arc<Shared>) -> Option<Vec<u64>> {
+        let words = Arc::into_inner(table)?;
+        let mut tables = self.tables.lock();
+        if tables.get(&(node, pane)).is_some_and(|known| known.strong_count() == 0) {
+            tables.remove(&(node, pane));
+        }
+        Some(words.into_iter().map(AtomicU64::into_inner).collect())
+    }
+}

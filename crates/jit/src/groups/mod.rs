@@ -1,0 +1,248 @@
+//! Loops that end by adding rows to groups, and the groups of one pane on one worker.
+//!
+//! A pane has a hash table of whole keys, and what its [`Method`] tries first. A key may thus stand
+//! in several places, which is harmless: partials are merged by key later anyway.
+//!
+//! The generic method learns the bounds of dense arrays from the keys that were hashed. Each row
+//! earns a little credit, and each array costs its length, so arrays take time and memory in
+//! proportion to the rows.
+
+mod coded;
+mod export;
+mod method;
+
+use std::sync::Arc;
+
+use arrow::array::Array;
+use arrow::datatypes::DataType;
+use tailrace_kernels::{HashTable, Selection, Simd};
+use tailrace_plan::Result;
+use tailrace_plan::job::{Grouping, Step};
+use tailrace_plan::window::Pane;
+
+use self::coded::CodedKey;
+pub use self::export::Partials;
+use self::method::Shared;
+pub use self::method::{Finder, Method, is_axis};
+use crate::column::Columns;
+use crate::program::{Bound, Ending, Program, Scope};
+use crate::runtime::{Access, Axis, Context, MAX_AXES, Store};
+use crate::totals::{self, Total};
+use crate::words::{Shape, is_text};
+
+const CREDIT_PER_ROW: usize = 4;
+const MOST_CREDIT: usize = 1 << 24;
+/// The hashed rows after which a pane first considers a dense array.
+const FIRST_REVIEW_ROWS: usize = 256;
+
+/// A loop of a [`Grouping`], which all workers share.
+#[derive(Clone)]
+pub struct Accumulator(Arc<Program>);
+
+impl Accumulator {
+    /// For a finder that suits the grouping. `steps` stand for its own, and the caller applies its SIMD tests.
+    pub fn new(scope: &Arc<Scope>, grouping: &Grouping, steps: Vec<Step>, finder: Finder) -> Accumulator {
+        assert!(finder.suits(grouping));
+        let shape = Shape::new(grouping.keys.iter().map(|key| key.ty.clone()), &grouping.cells);
+        Accumulator(Program::new(scope.clone(), steps, grouping.keys.clone(), shape, Ending::Accumulate(finder)))
+    }
+
+    /// Compiles it for batches like this one, and `with_nulls` for any that differ only in their NULLs.
+    pub fn prepare(&self, columns: &Columns, rows: usize, with_nulls: bool) -> Result<()> {
+        self.0.prepare(columns, rows, with_nulls)
+    }
+
+    /// The words of a group's key, and those of its cells.
+    pub fn words(&self) -> (usize, usize) {
+        (self.0.shape.key_words, self.0.shape.cell_words())
+    }
+}
+
+/// One worker's use of a [`Method`]: what it has learnt about the keys.
+pub struct Grouper {
+    program: Arc<Program>,
+    method: Arc<Method>,
+    node: usize,
+    narrow_blank: Vec<u64>,
+    /// Bounds that have held the keys, if they can be dense.
+    axes: Option<Vec<Axis>>,
+    coded: Vec<CodedKey>,
+    credit: usize,
+    most_dense_bytes: usize,
+    /// How many keys the latest pane hashed whole, and how many narrowed.
+    hashed_keys: [usize; 2],
+    /// If the loop only counts and sums columns, what each cell gets.
+    totals: Option<Vec<Total>>,
+    /// The rows so far whose keys have failed the method's guard.
+    pub missed_rows: usize,
+}
+
+/// The groups of one pane.
+pub struct Groups {
+    method: Arc<Method>,
+    store: Store,
+    narrow: Store,
+    /// Dense arrays. Only the last takes rows.
+    arrays: Vec<(Vec<Axis>, Vec<u64>)>,
+    shared: Option<Arc<Shared>>,
+    missed_rows: usize,
+    review_rows: usize,
+}
+
+impl Groups {
+    /// The memory that it holds, with its part of what it shares.
+    pub fn size_bytes(&self) -> usize {
+        let shared = self.shared.as_ref().map_or(0, |table| table.len() / Arc::strong_count(table));
+        let dense: usize = self.arrays.iter().map(|(_, array)| array.len()).sum();
+        size_of::<Groups>() + self.store.size_bytes() + self.narrow.size_bytes() + 8 * (dense + shared)
+    }
+}
+
+fn slots(axes: &[Axis]) -> usize {
+    axes.iter().fold(1, |slots, axis| slots.saturating_mul(axis.extent as usize))
+}
+
+impl Grouper {
+    /// For a worker on a node, whose own arrays may each be so large. The accumulator has the method's finder.
+    pub fn new(accumulator: &Accumulator, method: &Arc<Method>, node: usize, most_dense_bytes: usize) -> Grouper {
+        let (program, is_dense) = (accumulator.0.clone(), method.finder == Finder::Dense);
+        assert!(matches!(program.ending, Ending::Accumulate(finder) if finder == method.finder));
+        let has_axes = method.axes.len() == program.values.len();
+        assert!(has_axes || (method.axes.is_empty() && (is_dense || method.finder == Finder::Hashed)));
+        Grouper {
+            axes: (is_dense && has_axes).then(|| method.axes.clone()),
+            coded: program.values.iter().take(MAX_AXES).map(|_| CodedKey::default()).collect(),
+            credit: slots(&method.axes).max(4096),
+            narrow_blank: program.shape.narrowed().blank,
+            totals: totals::of(&program),
+            method: method.clone(),
+            program,
+            node,
+            most_dense_bytes,
+            hashed_keys: [0; 2],
+            missed_rows: 0,
+        }
+    }
+
+    /// Goes on with another loop for the same grouping, if its method is this one's. Says whether it is.
+    pub fn adopt(&mut self, accumulator: &Accumulator, method: &Arc<Method>) -> bool {
+        let (program, is_own) = (&accumulator.0, Arc::ptr_eq(method, &self.method));
+        if is_own && !Arc::ptr_eq(program, &self.program) {
+            assert!(matches!(program.ending, Ending::Accumulate(finder) if finder == method.finder));
+            assert!(program.values == self.program.values && program.shape.cells == self.program.shape.cells);
+            self.program = program.clone();
+        }
+        is_own
+    }
+
+    /// Makes the loop ready for a batch. Only the latest [`Bound`] may be used.
+    pub fn bind(&mut self, columns: &Columns, rows: usize) -> Result<Bound> {
+        let bound = self.program.bind(columns, rows)?;
+        for (key, coded) in self.coded.iter_mut().enumerate().filter(|_| self.method.finder == Finder::Dense) {
+            coded.meet(bound.dictionary(key), rows);
+        }
+        Ok(bound)
+    }
+
+    /// A pane with no groups of its own. It `may_share` a table only if all workers will close it in the same epoch.
+    pub fn open(&mut self, pane: Pane, may_share: bool) -> Groups {
+        let (shape, [whole, narrowed]) = (&self.program.shape, std::mem::take(&mut self.hashed_keys));
+        let table = if self.method.passes { HashTable::forgetful } else { HashTable::with_capacity };
+        let mut groups = Groups {
+            method: self.method.clone(),
+            store: Store::new(table(whole, shape.width())),
+            narrow: Store::new(HashTable::with_capacity(narrowed, self.narrow_blank.len())),
+            arrays: vec![],
+            shared: self.method.join(may_share.then_some(self.node), pane, &shape.blank[shape.key_words..]),
+            missed_rows: 0,
+            review_rows: if self.method.finder == Finder::Dense { FIRST_REVIEW_ROWS } else { usize::MAX },
+        };
+        if let Some(axes) = self.axes.clone() {
+            self.add_array(&mut groups, axes);
+        }
+        groups
+    }
+
+    /// Gives a pane a dense array, if there is credit for it.
+    fn add_array(&mut self, groups: &mut Groups, axes: Vec<Axis>) {
+        let (shape, slots) = (&self.program.shape, slots(&axes));
+        if axes.is_empty() || (slots <= self.credit && 8 * slots * shape.cell_words() <= self.most_dense_bytes) {
+            self.credit = self.credit.saturating_sub(slots);
+            groups.arrays.push((axes.clone(), shape.blank[shape.key_words..].repeat(slots)));
+            self.axes = Some(axes);
+        }
+    }
+
+    fn check(&self, groups: &Groups) {
+        assert!(Arc::ptr_eq(&groups.method, &self.method));
+    }
+
+    /// Runs the loop on the rows `base + selection`, which all belong to this pane.
+    pub fn add(&mut self, bound: &mut Bound, selection: &Selection, base: usize, groups: &mut Groups, simd: Simd) {
+        assert!(Arc::ptr_eq(&bound.program, &self.program));
+        self.check(groups);
+        if let (Some(totals), Some(run), Some((_, cells))) =
+            (&self.totals, selection.as_run(), groups.arrays.last_mut())
+            && totals::add(totals, bound, base + run.start..base + run.end, simd, cells)
+        {
+            return;
+        }
+        let mut context = Context::new();
+        context.table = Access::new(&mut groups.store, &self.program.shape.blank);
+        context.narrow = Access::new(&mut groups.narrow, &self.narrow_blank);
+        if self.method.finder != Finder::Dense {
+            context.axes[..self.method.axes.len()].copy_from_slice(&self.method.axes);
+        }
+        if let Some(table) = &groups.shared {
+            (context.dense, context.dense_mask) = (table.as_ptr().cast_mut().cast(), self.method.capacity - 1);
+        } else if let Some((axes, array)) = groups.arrays.last_mut() {
+            context.axes[..axes.len()].copy_from_slice(axes);
+            context.dense = array.as_mut_ptr();
+        }
+        for (key, coded) in self.coded.iter().enumerate().filter(|(key, _)| is_text(&self.program.values[*key].ty)) {
+            let codes = bound.dictionary(key).map_or(0, |values| values.len());
+            assert!(coded.positions.len() == codes || self.method.finder == Finder::Hashed);
+            context.positions[key] = coded.positions.as_ptr();
+        }
+        // SAFETY: the program accumulates with the method's finder, into tables and an array of its
+        // shape; a shared table it changes only atomically. Without an array the extents of `Dense`
+        // are zero, unless there are no keys, and then there always is one.
+        unsafe { bound.run(&mut context, selection, base) };
+        self.credit = (self.credit + CREDIT_PER_ROW * selection.rows().len()).min(MOST_CREDIT);
+        self.missed_rows += context.missed_rows;
+        groups.missed_rows += context.missed_rows;
+        if groups.missed_rows >= groups.review_rows {
+            groups.review_rows = 2 * groups.missed_rows;
+            self.review(groups);
+        }
+    }
+
+    /// Widens the bounds to the keys that were hashed, or moves them there if those are far away.
+    fn review(&mut self, groups: &mut Groups) {
+        const SAMPLE_KEYS: usize = 1 << 12;
+        let shape = &self.program.shape;
+        let latest =
+            groups.store.table.entries().rchunks_exact(shape.width()).take(SAMPLE_KEYS).filter(|entry| entry[0] == 0);
+        let axis = |(key, (ty, at)): (usize, &(DataType, usize))| {
+            let coded = self.coded.get(key)?;
+            if is_text(ty) {
+                return coded.dictionary.as_ref().map(|_| Axis { base: 0, extent: coded.values.len() as u64 });
+            }
+            let values = is_axis(ty).then(|| latest.clone().map(|entry| entry[*at] as i64))?;
+            let (base, high) = (values.clone().min()?, values.max()?);
+            Some(Axis { base, extent: high.abs_diff(base).saturating_add(1) })
+        };
+        let Some(hashed) = shape.values.iter().enumerate().map(axis).collect::<Option<Vec<_>>>() else { return };
+        let known = self.axes.as_deref().unwrap_or(&hashed);
+        let join = |(a, b): (&Axis, &Axis)| {
+            let base = a.base.min(b.base);
+            let end = |axis: &Axis| axis.base.abs_diff(base).saturating_add(axis.extent);
+            Axis { base, extent: end(a).max(end(b)) }
+        };
+        let both: Vec<Axis> = hashed.iter().zip(known).map(join).collect();
+        let axes = if slots(&both) / 4 <= slots(&hashed).saturating_add(slots(known)) { both } else { hashed };
+        if slots(&axes) > 0 && groups.arrays.last().is_none_or(|(current, _)| *current != axes) {
+            self.add_array(groups, axes);
+        }
+    }
+}

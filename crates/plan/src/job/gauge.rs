@@ -1,0 +1,86 @@
+//! What a step of a running job has done so far, for `EXPLAIN ANALYZE` and `system.queries`.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use crate::error::counted;
+use crate::text::size::show_bytes;
+
+/// The totals of one step, over all workers.
+#[derive(Default)]
+pub struct Gauge {
+    rows_in: AtomicU64,
+    rows_out: AtomicU64,
+    nanos: AtomicU64,
+    bytes: AtomicU64,
+    peak_bytes: AtomicU64,
+    spilled_bytes: AtomicU64,
+    /// What is chosen at run time, each with its choice and the reason.
+    choices: Mutex<Vec<(&'static str, String)>>,
+}
+
+impl Gauge {
+    /// Counts a piece of work.
+    pub fn count(&self, rows_in: usize, rows_out: usize, time: Duration) {
+        self.rows_in.fetch_add(rows_in as u64, Relaxed);
+        self.rows_out.fetch_add(rows_out as u64, Relaxed);
+        self.nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Notes that its state has grown, or shrunk.
+    pub fn grow(&self, bytes: i64) {
+        let before = self.bytes.fetch_add(bytes as u64, Relaxed);
+        self.peak_bytes.fetch_max(before.wrapping_add_signed(bytes), Relaxed);
+    }
+
+    /// Counts what has been written to disk.
+    pub fn spill(&self, bytes: usize) {
+        self.spilled_bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// Says what has been chosen of something, and why.
+    pub fn choose(&self, what: &'static str, choice: String) {
+        let mut choices = self.choices.lock().unwrap_or_else(PoisonError::into_inner);
+        match choices.iter_mut().find(|(known, _)| *known == what) {
+            Some((_, earlier)) => *earlier = choice,
+            None => choices.push((what, choice)),
+        }
+    }
+
+    /// The bytes that it holds now, and those that it has written to disk.
+    pub fn bytes(&self) -> (u64, u64) {
+        (self.bytes.load(Relaxed), self.spilled_bytes.load(Relaxed))
+    }
+
+    fn totals(&self) -> String {
+        let [rows_in, rows_out, nanos, peak, spilled] =
+            [&self.rows_in, &self.rows_out, &self.nanos, &self.peak_bytes, &self.spilled_bytes]
+                .map(|n| n.load(Relaxed));
+        let mut parts = vec![format!("{} in, {rows_out} out", counted(rows_in, "row"))];
+        parts.push(format!("{:.1} ms", nanos as f64 / 1e6));
+        parts.extend((peak > 0).then(|| format!("memory {} at most", show_bytes(peak))));
+        parts.extend((spilled > 0).then(|| format!("{} spilled", show_bytes(spilled))));
+        parts.join("; ")
+    }
+}
+
+/// A line of a job's description.
+#[derive(Clone)]
+pub struct Line {
+    /// Its text, with its indent.
+    pub text: String,
+    /// The step that it stands for, if any.
+    pub gauge: Option<Arc<Gauge>>,
+}
+
+impl Line {
+    /// Its text with the step's totals, and then a line for each choice.
+    pub fn analysed(&self) -> Vec<String> {
+        let Some(gauge) = &self.gauge else { return vec![self.text.clone()] };
+        let indent = &self.text[..self.text.len() - self.text.trim_start().len()];
+        let choices = gauge.choices.lock().unwrap_or_else(PoisonError::into_inner);
+        let choices = choices.iter().map(|(what, choice)| format!("{indent}  ~ {what}: {choice}"));
+        [format!("{}  [{}]", self.text, gauge.totals())].into_iter().chain(choices).collect()
+    }
+}

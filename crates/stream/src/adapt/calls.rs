@@ -1,0 +1,89 @@
+//! Text with few values: a costly function of it is computed once for each.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::{Array, ArrayRef, DictionaryArray, Int32Array};
+use arrow::datatypes::DataType;
+use tailrace_jit::{KeyCode, KeyTable};
+use tailrace_plan::expr::{Expr, Purity};
+use tailrace_plan::job::{Call, Gauge, Slot};
+use tailrace_plan::{Result, types};
+
+use super::{Subject, Tuned, Workshop};
+use crate::dice::Dice;
+use crate::frame::Frame;
+use crate::stage::{call_on_dictionary, call_on_values};
+
+/// The guard: a frame has at least so many rows for each value.
+const LEAST_REPEATS: usize = 4;
+
+/// A call. Its variant says whether its one column of text is first given a dictionary.
+pub struct Calls {
+    call: Call,
+    pub slot: Slot,
+    code: KeyCode,
+    dice: Dice,
+}
+
+impl Calls {
+    /// If the call is a function of one text alone.
+    pub fn tuned(call: &Call, workshop: &Workshop, gauge: &Arc<Gauge>) -> Option<Arc<Tuned<Calls>>> {
+        let [slot] = call.args.iter().filter_map(Expr::as_column).collect::<Vec<_>>()[..] else { return None };
+        (workshop.scope.slots[slot].ty == DataType::Utf8 && call.kernel.purity != Purity::Volatile).then(|| {
+            let (code, dice) = (KeyCode::new(vec![DataType::Utf8]), workshop.dice.clone());
+            Tuned::new(Calls { call: call.clone(), slot, code, dice }, false, true, workshop, gauge)
+        })
+    }
+
+    /// The call's results by way of a dictionary, and its size, unless that guard fails or the function does.
+    pub fn by_value(&self, texts: &ArrayRef) -> Result<Option<(ArrayRef, usize)>> {
+        if *texts.data_type() != DataType::Utf8 {
+            return Ok(None);
+        }
+        let mut table = KeyTable::new(&self.code);
+        let codes = table.identify(std::slice::from_ref(texts), texts.len())?;
+        if table.bound() * LEAST_REPEATS > texts.len() {
+            return Ok(None);
+        }
+        let values = table.keys(&Vec::from_iter(0..table.bound() as u32))?.remove(0);
+        let coded =
+            DictionaryArray::try_new(Int32Array::from_iter_values(codes.into_iter().map(|code| code as i32)), values)?;
+        Ok(call_on_dictionary(&self.call, &coded)?.map(|results| (results, table.bound())))
+    }
+}
+
+fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let began = Instant::now();
+    (work(), began.elapsed())
+}
+
+impl Subject for Calls {
+    type Variant = bool;
+
+    fn study(&self, sample: &Frame, current: &bool, gauge: &Gauge) -> Result<Option<bool>> {
+        const SAMPLE_ROWS: usize = 4096;
+        let texts = sample.column(self.slot)?.slice(0, sample.rows.min(SAMPLE_ROWS));
+        if *texts.data_type() == types::coded_text() {
+            gauge.choose("text", "once for each value if they are few, since it comes with a dictionary".into());
+            return Ok(None);
+        }
+        // The first call may compile.
+        let (found, time) =
+            self.by_value(&texts)?.map_or((Ok(None), Duration::ZERO), |_| timed(|| self.by_value(&texts)));
+        let (codes, why) = match found? {
+            Some((_, values)) => {
+                let gain = timed(|| call_on_values(&self.call, &texts)).1.div_duration_f64(time);
+                let why = format!(
+                    "{} rows have {values} values, and a dictionary makes it {gain:.1} times as fast",
+                    texts.len()
+                );
+                (gain > if *current { 1.0 } else { 1.5 }, why)
+            }
+            None => (false, "few values repeat".into()),
+        };
+        let codes = self.dice.roll(2).map_or(codes, |roll| roll == 0);
+        gauge.choose("text", format!("once for each {}, since {why}", if codes { "value" } else { "row" }));
+        Ok((codes != *current).then_some(codes))
+    }
+}

@@ -1,0 +1,206 @@
+//! An aggregation by window or by key alone, as an operator, and when its groups come out.
+//!
+//! As a rule a [`Slide`] merges the panes. A window goes to the [`Backlog`] instead if its rows were
+//! passed on ungrouped, or if it has too many keys for the limit.
+
+mod backlog;
+pub mod merge;
+pub mod nodes;
+mod slide;
+
+use std::sync::Arc;
+
+use arrow::array::StringArray;
+use arrow::datatypes::DataType;
+use tailrace_kernels::Simd;
+use tailrace_plan::Result;
+use tailrace_plan::job::{Aggregation, Closing};
+use tailrace_plan::settings::Strategy;
+use tailrace_plan::window::{FINAL_WATERMARK, Pane};
+
+use self::backlog::Backlog;
+use self::merge::Merger;
+use self::slide::Slide;
+use crate::admit::bound_columns;
+use crate::frame::Frame;
+use crate::memory::{Size, State};
+use crate::operator::{Operator, Reached, Station};
+use crate::portable::{Partials, Saved};
+use crate::stage::Pass;
+
+/// The units of its budget that one worker's window may have in a slide, as panes and as keys.
+const MOST_PANE_UNITS: usize = 2;
+const MOST_KEY_UNITS: usize = 8;
+
+pub struct Groups {
+    station: Arc<Station>,
+    slide: Slide,
+    backlog: Backlog,
+    closing: Closing,
+    /// Whether a group that updates starts again when a row comes after its time is up.
+    expires: bool,
+    /// Whether each window's groups are just those of its panes. Only then can keys leave the slide.
+    is_plain: bool,
+    bound_type: DataType,
+}
+
+impl Groups {
+    /// With `is_first`, an aggregate of no keys and no window starts with its one group.
+    pub fn new(
+        station: &Arc<Station>,
+        aggregation: &Aggregation,
+        bound_type: DataType,
+        is_first: bool,
+        simd: Simd,
+    ) -> Result<Groups> {
+        let fill = if let Closing::Windows(windows) = aggregation.closing { windows.fill } else { 0 };
+        let mut slide = Slide::new(station, aggregation, fill, simd);
+        if is_first && aggregation.keys == 0 && !matches!(aggregation.closing, Closing::Windows(_)) {
+            slide.accept_empty_group()?;
+        }
+        let buckets = station.buckets((0..aggregation.keys).collect());
+        Ok(Groups {
+            station: station.clone(),
+            slide,
+            backlog: Backlog::new(buckets, Merger::new(station, aggregation, simd)),
+            closing: aggregation.closing,
+            expires: !aggregation.open,
+            is_plain: fill == 0 && !self::updates(aggregation.closing),
+            bound_type,
+        })
+    }
+
+    /// The next results, in order, of the windows before `open`.
+    fn windows(&mut self, open: i64) -> Result<Option<slide::Groups>> {
+        loop {
+            if let Some(groups) = self.backlog.give()? {
+                return Ok(Some(groups));
+            }
+            let upcoming = self.backlog.upcoming().into_iter().chain(self.slide.upcoming()).min();
+            let Some(window) = upcoming.filter(|window| *window < open && !self.slide.is_giving()) else {
+                return self.slide.next(i64::MIN);
+            };
+            while let Some(lot) = self.backlog.take_lot(window)? {
+                self.slide.accept(lot);
+            }
+            let was_passed = matches!(*self.station.strategy.lock(), Strategy::Partitioned | Strategy::Sort);
+            if was_passed {
+                self.slide
+                    .take_waiting(window)
+                    .into_iter()
+                    .try_for_each(|(pane, groups)| self.backlog.push(pane, groups))?;
+            }
+            let (bytes, lasts) = self.backlog.measure(window);
+            let is_alone = was_passed && !lasts && !self.slide.holds(window);
+            if self.is_plain && (is_alone || self.is_too_large(bytes)) {
+                self.unload(window)?;
+                self.backlog.start(window)?;
+                continue;
+            }
+            self.backlog.take(window, was_passed)?.into_iter().for_each(|partials| self.slide.accept(partials));
+            if let Some(groups) = self.slide.next(open.min(self.backlog.upcoming().unwrap_or(open)))? {
+                return Ok(Some(groups));
+            }
+        }
+    }
+
+    fn is_too_large(&self, pane_bytes: usize) -> bool {
+        pane_bytes > MOST_PANE_UNITS * self.station.holder.budget.unit_bytes
+    }
+
+    /// Moves to the backlog all that the slide has for a window or has taken in.
+    fn unload(&mut self, window: i64) -> Result<()> {
+        let (backlog, is_tight) = (&mut self.backlog, self.station.holder.budget.is_tight());
+        self.slide.take_waiting(window).into_iter().try_for_each(|(pane, groups)| backlog.push(pane, groups))?;
+        self.slide.unload(false, &mut |pane, groups| match is_tight {
+            true => backlog.spill_one(pane, groups),
+            false => backlog.push(pane, groups),
+        })
+    }
+}
+
+fn updates(closing: Closing) -> bool {
+    matches!(closing, Closing::Updates(_))
+}
+
+impl State for Groups {
+    fn size(&self) -> Size {
+        let (keyed, panes) = self.slide.size_bytes();
+        Size::movable(panes + self.backlog.hot_bytes())
+            + if self.is_plain { Size::movable(keyed) } else { Size::pinned(keyed) }
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        if updates(self.closing) {
+            return Ok(());
+        }
+        self.backlog.spill(self.slide.take_waiting(i64::MAX))?;
+        self.slide.spill_panes()?;
+        let is_crowded = self.slide.size_bytes().0 > MOST_KEY_UNITS * self.station.holder.budget.unit_bytes;
+        if self.is_plain && is_crowded && !self.slide.is_giving() {
+            self.slide.unload(false, &mut |pane, groups| self.backlog.spill_one(pane, groups))?;
+        }
+        Ok(())
+    }
+}
+
+impl Operator for Groups {
+    fn accept(&mut self, _: usize, partials: Partials) -> Result<()> {
+        if updates(self.closing) || !self.backlog.is_large(partials.size_bytes() / partials.panes.len().max(1)) {
+            self.slide.accept(partials);
+            return Ok(());
+        }
+        partials
+            .by_pane()
+            .filter(|(pane, _)| *pane != Pane::NONE)
+            .try_for_each(|(pane, groups)| self.backlog.push(pane, groups))
+    }
+
+    fn next(&mut self, Reached { watermark, latest }: Reached, _: &mut Pass) -> Result<Option<Frame>> {
+        let ended = watermark == FINAL_WATERMARK;
+        let groups = match self.closing {
+            // Empty windows stop at the last that had begun.
+            Closing::Windows(windows) if ended && windows.fill > 0 && windows.times().contains(&latest) => {
+                self.windows(windows.pane(latest).last + 1)?
+            }
+            Closing::Windows(windows) => self.windows(windows.first_open(watermark))?,
+            Closing::Updates(ttl) => {
+                self.slide.update(watermark, self.expires, ttl.map_or(i64::MAX, |ttl| latest.saturating_add(ttl)))?
+            }
+            _ => self.windows(if ended { i64::MAX } else { i64::MIN })?,
+        };
+        let Some(groups) = groups else { return Ok(None) };
+        let (slots, others) = self.station.results.split_at(groups.columns.len());
+        let mut frame =
+            Frame::new(slots.iter().copied().zip(groups.columns), groups.windows.iter().map(|(_, rows)| rows).sum());
+        match (self.closing, others) {
+            (Closing::Windows(windows), &[start, end, time]) => {
+                let needs = &self.station.pipeline.needs;
+                frame.columns.extend(bound_columns(
+                    &windows,
+                    &groups.windows,
+                    &self.bound_type,
+                    [start, end, time],
+                    needs,
+                )?)
+            }
+            (_, &[op]) => {
+                let sign =
+                    |(sign, rows): &(i64, usize)| std::iter::repeat_n(Some(if *sign < 0 { "-" } else { "+" }), *rows);
+                frame.columns.insert(op, Arc::new(groups.windows.iter().flat_map(sign).collect::<StringArray>()));
+            }
+            _ => {}
+        }
+        Ok(Some(frame))
+    }
+
+    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+        let mut all = self.slide.take_waiting(i64::MAX);
+        self.slide.unload(updates(self.closing), &mut |pane, groups| {
+            all.push((pane, groups));
+            Ok(())
+        })?;
+        let all = all.into_iter().map(|(pane, groups)| Partials::of(pane, groups));
+        Ok(all.chain(self.backlog.export()?).map(Saved::Groups).collect())
+    }
+}

@@ -1,0 +1,134 @@
+"""memory_limit: what spills gives the same rows, and what cannot fails alone."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from psycopg import errors
+
+TABLE = """CREATE TABLE {name} (ts TIMESTAMP, id BIGINT, value BIGINT, word TEXT,
+    WATERMARK FOR ts AS ts - INTERVAL '{delay} seconds') WITH (connector = 'generator', seed = {seed},
+    'number-of-rows' = {rows}, 'rows-per-second' = 20000, 'fields.ts.max-past' = '1 second',
+    'fields.id.max' = 999999, 'fields.value.max' = 9999, 'fields.word.max' = 99999);"""
+LOW = ["--threads", "2", "--set", "memory_limit=8MB"]
+HOUR = "ts, INTERVAL '1 hour'"
+
+
+def tables(rows=1_000_000, delay=3600):
+    return "".join(TABLE.format(name=name, seed=seed, rows=rows, delay=delay) for seed, name in enumerate("ab"))
+
+
+SPILLING = {
+    "no window": "SELECT id AS key, sum(value) AS total FROM a GROUP BY id",
+    "text keys": f"""SELECT length(word) AS key, sum(value) AS total FROM TUMBLE(a, {HOUR})
+        GROUP BY window_end, word, id""",
+    "many windows": """SELECT id AS key, count(*) AS total FROM TUMBLE(a, ts, INTERVAL '10 milliseconds')
+        GROUP BY window_end, id""",
+    "sliding, few keys": """SELECT id % 9000 AS key, sum(value) + max(value) AS total
+        FROM HOP(a, ts, INTERVAL '1 second', INTERVAL '40 seconds') GROUP BY window_end, id % 9000""",
+    "sliding, many keys": """SELECT id AS key, sum(value) AS total
+        FROM HOP(a, ts, INTERVAL '10 seconds', INTERVAL '40 seconds') GROUP BY window_end, id""",
+    "cumulating": """SELECT id AS key, sum(value) AS total
+        FROM CUMULATE(a, ts, INTERVAL '15 seconds', INTERVAL '60 seconds') GROUP BY window_end, id""",
+    "values": f"""SELECT id % 5000 AS key, median(value)::BIGINT + count(DISTINCT word) AS total
+        FROM TUMBLE(a, {HOUR}) GROUP BY window_end, id % 5000""",
+    "sessions": """SELECT id AS key, count(*) AS total
+        FROM SESSION(TABLE a PARTITION BY id, ts, INTERVAL '100 milliseconds') GROUP BY window_start, window_end, id""",
+    "frames": """SELECT id AS key, sum(value) OVER (PARTITION BY id % 100 ORDER BY ts ROWS 3 PRECEDING) AS total
+        FROM a""",
+    "ranks": "SELECT id AS key, rank() OVER (PARTITION BY id % 1000 ORDER BY word) AS total FROM a",
+    "top rows": """SELECT id AS key, value AS total FROM (
+        SELECT *, row_number() OVER (PARTITION BY id ORDER BY value, ts) AS place FROM a) WHERE place <= 2""",
+    "window join": f"""SELECT x.id AS key, x.value + coalesce(y.value, 0) AS total
+        FROM TUMBLE(a, {HOUR}) AS x LEFT JOIN TUMBLE(b, {HOUR}) AS y ON x.id = y.id AND x.window_end = y.window_end""",
+    "interval join": """SELECT a.id AS key, a.value + b.value AS total FROM a JOIN b
+        ON a.value = b.value AND b.ts BETWEEN a.ts AND a.ts + INTERVAL '100 milliseconds'""",
+}
+
+
+def plan(tailrace, setup, query, *arguments):
+    return "\n".join(row["plan"] for row in tailrace.objects(f"{setup} EXPLAIN ANALYZE {query}", *arguments))
+
+
+@pytest.mark.parametrize("kind", SPILLING)
+def test_state_that_spills_gives_the_same_rows(tailrace, kind):
+    digest = f"SELECT count(*), sum(total), sum(total % 101 * (key % 1009)) FROM ({SPILLING[kind]})"
+    assert tailrace.lines(tables() + digest, *LOW) == tailrace.lines(tables() + digest)
+    assert re.search(r"[\d.]+ MB spilled", plan(tailrace, tables(), digest, *LOW))
+
+
+@pytest.mark.parametrize("ending", ["word DESC", "value, id LIMIT 200000 OFFSET 150000"])
+def test_a_sort_spills_and_keeps_its_ties_in_order(tailrace, ending):
+    query = f"SELECT id, value, word FROM a ORDER BY {ending}"
+    assert tailrace.lines(tables(400_000) + query, *LOW) == tailrace.lines(tables(400_000) + query)
+    assert "MB spilled" in plan(tailrace, tables(400_000), query, *LOW)
+
+
+ENDLESS = """CREATE TABLE live (ts TIMESTAMP, n BIGINT, WATERMARK FOR ts AS ts) WITH (
+    connector = 'generator', 'rows-per-second' = 2000000, 'fields.n.kind' = 'sequence');"""
+
+
+@pytest.mark.parametrize(
+    ("query", "what"),
+    [
+        ("SELECT n, count(*) FROM live GROUP BY n", r"the groups without a window by \(n\)"),
+        ("SELECT x.n FROM live AS x JOIN live AS y ON x.n = -y.n", "the rows of the join"),
+        ("SELECT count(*) FROM a JOIN (SELECT id, word FROM b) AS c ON a.id = c.id AND a.word = c.word", "the look-up"),
+        ("SELECT max(place) FROM (SELECT rank() OVER (ORDER BY value) AS place FROM a)", "the rows of OVER"),
+        ("CREATE TABLE copy AS SELECT * FROM a", "the rows that are being written"),
+    ],
+)
+def test_state_that_cannot_spill_is_named(tailrace, query, what):
+    message = tailrace.error(tables(rows=6_000_000) + ENDLESS + query, *LOW)
+    assert re.search(f"out of memory: {what}.* grew to [\\d.]+ MB and cannot spill; memory_limit is 8 MB", message)
+    assert "hint: raise memory_limit, or" in message
+
+
+def test_only_the_query_that_grew_fails(tailrace):
+    server = tailrace.serve("--set", "memory_limit=20MB")
+    with server.connect() as db:
+        db.execute(tables(rows=50_000) + "CREATE STREAM s (n BIGINT)")
+        db.execute("CREATE MATERIALIZED VIEW small AS SELECT n % 10 AS digit, count(*) AS n FROM s GROUP BY 1")
+        db.execute("CREATE MATERIALIZED VIEW large AS SELECT n, count(*) AS times FROM s GROUP BY n")
+        for turn in range(40):
+            db.execute(f"INSERT INTO s SELECT id + {turn} * 1000000 FROM a")
+        with pytest.raises(errors.OutOfMemory, match="memory_limit is 20 MB"):
+            db.execute("SELECT count(*) FROM large")
+        assert db.execute("SELECT sum(n) FROM small").fetchone() == (2_000_000,)
+        assert db.execute("SELECT count(*) FROM system.queries WHERE error LIKE 'out of memory%'").fetchone() == (1,)
+
+
+def test_a_full_table_refuses_rows_until_there_is_room(db):
+    db.execute(tables(rows=20_000) + "SET memory_limit = '2MB'; CREATE TABLE t (id BIGINT, value BIGINT, word TEXT)")
+    insert = "INSERT INTO t SELECT id + {}, value, word FROM a"
+    with pytest.raises(errors.OutOfMemory, match="the rows of t grew"):  # noqa: PT012
+        for turn in range(100):
+            db.execute(insert.format(turn))
+    assert db.execute("SELECT count(*) FROM t").fetchone() == (turn * 20_000,)
+    db.execute("DELETE FROM t WHERE value < 100")
+    db.execute("SET memory_limit = 'auto'")
+    assert db.execute(insert.format(0)).rowcount == 20_000
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it reads /proc")
+def test_spill_files_have_no_name_so_that_a_crash_leaves_none(tailrace, tmp_path):
+    (folder := tmp_path / "spill").mkdir()
+    query = f"{ENDLESS} SELECT n, count(*) FROM TUMBLE(live, {HOUR}) GROUP BY window_end, n"
+    process = tailrace.start(query, *LOW, env=os.environ | {"TMPDIR": str(folder)})
+    handles = Path(f"/proc/{process.pid}/fd")
+    process.until(lambda: any(str(folder) in os.path.realpath(handle) for handle in handles.iterdir()))
+    process.finish(signal.SIGKILL, status=-signal.SIGKILL)
+    assert list(folder.iterdir()) == []
+
+
+def test_a_folder_that_cannot_be_written_is_an_error(tailrace):
+    message = tailrace.error(tables() + SPILLING["no window"], *LOW, env=os.environ | {"TMPDIR": "missing"})
+    assert "spill state to missing" in message
+    assert "set TMPDIR" in message
+
+
+@pytest.mark.parametrize("value", ["500", "lots", "0MB", "-1GB"])
+def test_a_limit_needs_an_amount_and_a_unit(tailrace, value):
+    assert "like '500MB'" in tailrace.error(f"SET memory_limit = '{value}'")
