@@ -10,8 +10,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import matplotlib as mpl
 import polars as pl
+import pyarrow as pa
 from check import Failure, check, compare
 from data import connect
 from harness import OUTPUT, Benchmark, Row, Run, tailrace_bench
@@ -36,33 +38,47 @@ def check_results(folder: Path, wanted: pl.DataFrame) -> None:
     check(reference, folder.glob("result-*.arrow"))
 
 
+def in_duckdb(run: Run, query: str, is_timed: bool) -> tuple[float | None, pl.DataFrame]:
+    """The seconds of the faster of its ways, over Arrow and over its own table, and the result."""
+    with connect() as database:
+        database.execute("SET preserve_insertion_order = false")
+        database.register("events", read_arrow(str(run.folder / "events")))
+        if not is_timed:
+            return None, database.sql(query).pl()
+        database.execute("CREATE TABLE loaded AS FROM events")
+        best = math.inf
+        for sql in [query.replace("FROM events", "FROM loaded"), query]:
+            seconds, result = measure(partial(run_in, database, sql), run.runs, best, best)
+            best = min(best, seconds)
+        return best, pl.DataFrame(result)
+
+
+def run_in(database: duckdb.DuckDBPyConnection, sql: str) -> pa.Table:
+    return database.sql(sql).to_arrow_table()
+
+
 def keys(column: str, run: Run) -> Iterator[Row]:
     rows = run.scaled(100_000_000)
     query = """SELECT time_bucket(INTERVAL 10 SECONDS, any_value(ts)) + INTERVAL 10 SECONDS AS window_end, key,
         count(*) AS views FROM events WHERE event_type = 'view' GROUP BY epoch_us(ts) // 10000000, key"""
-    for count in [10**power for power in range(8)] if run.runs > 1 else [10, 10**6]:
-        hints = [f"--hint=grouping={strategy}" for strategy in STRATEGIES]
-        table = f"--table=events:ts, {column} AS key, event_type"
-        measures = contenders(
-            run, script("keys"), run.runs, table, f"--export={run.folder}", *hints, ROWS=rows, KEYS=count
-        )
+    powers = [1, 6] if run.runs == 1 else range(8) if column.startswith("dense") else [3, 5, 6, 7]
+    for count in (10**power for power in powers):
+        arguments = [f"--table=events:ts, {column} AS key, event_type", f"--export={run.folder}", "--race"]
+        arguments += [f"--hint=grouping={strategy}" for strategy in STRATEGIES]
+        measures = contenders(run, script("keys"), run.runs, *arguments, ROWS=rows, KEYS=count)
         rates = {name: rows / statistics.median(own["seconds"]) / 1e6 for name, own in measures.items()}
-        with connect() as database:
-            database.execute("SET preserve_insertion_order = false")
-            database.from_arrow(read_arrow(str(run.folder / "events"))).create("events")
-            seconds, wanted = measure(lambda: database.sql(query).to_arrow_table(), run.runs, math.inf, math.inf)
-        check_results(run.folder, pl.DataFrame(wanted))
-        auto, forced, duckdb = (
-            rates[AUTO],
-            {name: rates[f"grouping={name}"] for name in STRATEGIES},
-            rows / seconds / 1e6,
-        )
+        peer, wanted = in_duckdb(run, query, is_timed=count == 10**7 and "hot" not in column)
+        check_results(run.folder, wanted)
+        auto, forced = rates[AUTO], {name: rates[f"grouping={name}"] for name in STRATEGIES}
         yield Row(
             f"keys: millions of rows in a second, on {rows:,} rows and {THREADS} threads.",
             {"keys": f"{count:,} {column.replace('_', ', one ')}", "auto": f"{auto:,.0f}"}
             | {name: f"{rate:,.0f}" for name, rate in forced.items()}
-            | {"to the best": f"{auto / max(forced.values()):.2f}x", "DuckDB": f"{duckdb:,.0f}"}
-            | {"to DuckDB": f"{auto / duckdb:.1f}x"},
+            | {
+                "to the best": f"{auto / max(forced.values()):.2f}x",
+                "DuckDB": f"{rows / peer / 1e6:,.1f}" if peer else "",
+            }
+            | {"to DuckDB": f"{auto * 1e6 * peer / rows:.1f}x" if peer else ""},
         )
 
 

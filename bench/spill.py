@@ -12,19 +12,19 @@ from workloads import script
 PLAIN = "count(*) + sum(value) + max(value) - min(value) AS value"
 # The rows of each view's generators, and the view in DuckDB.
 VIEWS = {
-    "groups": (45_000_000, f"SELECT key, {PLAIN} FROM events GROUP BY key"),
+    "groups": (35_000_000, f"SELECT key, {PLAIN} FROM events GROUP BY key"),
     "medians": (200_000_000, "SELECT id % 100000 AS key, (2 * median(value))::BIGINT AS value FROM events GROUP BY 1"),
     "sliding": (
-        120_000_000,
+        220_000_000,
         """WITH panes AS (
-            SELECT epoch_us(ts) // 1000000 AS second, id % 500000 AS key, count(*) + sum(value) AS total,
+            SELECT epoch_us(ts) // 1000000 AS second, id % 200000 AS key, count(*) + sum(value) AS total,
                 max(value) AS most, min(value) AS least FROM events GROUP BY ALL),
         grid AS (
             SELECT * FROM (SELECT DISTINCT key FROM panes),
-                (SELECT unnest(range(min(second), max(second) + 100)) AS second FROM panes))
+                (SELECT unnest(range(min(second), max(second) + 200)) AS second FROM panes))
         SELECT key, sum(total) OVER w + max(most) OVER w - min(least) OVER w AS value
         FROM grid LEFT JOIN panes USING (key, second)
-        WINDOW w AS (PARTITION BY key ORDER BY second ROWS 99 PRECEDING) QUALIFY count(total) OVER w > 0""",
+        WINDOW w AS (PARTITION BY key ORDER BY second ROWS 199 PRECEDING) QUALIFY count(total) OVER w > 0""",
     ),
     "joined": (42_000_000, "SELECT id AS key, a.value + b.value AS value FROM events a JOIN others b USING (id)"),
 }

@@ -41,6 +41,9 @@ pub struct Options {
     /// Also time the query with a hint, as `name=value`
     #[arg(long)]
     hint: Vec<String>,
+    /// Stop timing a hint whose best run is half as long again as the best of all
+    #[arg(long)]
+    race: bool,
     /// Make `events` of the tables in turn, each so many times, with their times moved on
     #[arg(long)]
     chain: Option<usize>,
@@ -108,7 +111,10 @@ pub fn run(options: Options) -> Result<()> {
     // Contenders take turns, so that a slow spell of the machine falls on all. The first round only warms up.
     let mut measures: BTreeMap<&str, (Vec<f64>, usize, Vec<Trace>)> = BTreeMap::new();
     for round in 0..=options.runs {
-        for (name, run) in &contenders {
+        let least = |name: &str| measures.get(name)?.0.iter().copied().reduce(f64::min);
+        let best = contenders.iter().filter_map(|(name, _)| least(name)).fold(f64::INFINITY, f64::min);
+        let is_out = |name: &str| options.race && name.contains('=') && least(name).is_some_and(|own| own > 1.5 * best);
+        for (name, run) in Vec::from_iter(contenders.iter().filter(|(name, _)| !is_out(name))) {
             let began = Instant::now();
             let result = run()?;
             let (seconds, rows_out, traces) = measures.entry(name).or_default();

@@ -18,8 +18,8 @@ SELECT id % 100000 AS key, (2 * median(value))::BIGINT AS value
 FROM TUMBLE(events, ts, INTERVAL '1 hour') GROUP BY window_end, id % 100000;
 
 CREATE VIEW sliding AS
-SELECT id % 500000 AS key, count(*) + sum(value) + max(value) - min(value) AS value
-FROM HOP(events, ts, INTERVAL '1 second', INTERVAL '100 seconds') GROUP BY window_end, id % 500000;
+SELECT id % 200000 AS key, count(*) + sum(value) + max(value) - min(value) AS value
+FROM HOP(events, ts, INTERVAL '1 second', INTERVAL '200 seconds') GROUP BY window_end, id % 200000;
 
 CREATE VIEW joined AS
 SELECT a.id AS key, a.value + b.value AS value

@@ -12,13 +12,13 @@ EVENTS = """CREATE TABLE events (ts TIMESTAMP, n BIGINT, id BIGINT, a BIGINT, b 
 STRATEGIES = ["local", "partitioned", "shared", "sort"]
 
 
-def events(rows=20_000_000, keys=1000):
+def events(rows=10_000_000, keys=1000):
     return EVENTS.format(rows=rows, last_id=keys - 1)
 
 
 def analysed(tailrace, setup, query, *arguments):
     """The plan of a query, which has the same rows as with the code that was compiled first."""
-    digest = f"{setup} SELECT count(*), sum(total), sum(total % 7 * (key % 1009)) FROM ({query})"
+    digest = f"{setup} SELECT count(*), sum(total), sum(total % 7 * (key::BIGINT % 1009)) FROM ({query})"
     assert tailrace.lines(digest, *arguments) == tailrace.lines(digest, "--set", "adaptive=false")
     return "\n".join(row["plan"] for row in tailrace.objects(f"{setup} EXPLAIN ANALYZE {query}", *arguments))
 
@@ -70,12 +70,14 @@ def test_a_costly_function_of_few_texts_runs_once_for_each(tailrace):
     ("keys", "key", "choice"),
     [
         (100_000, "id", "local, in dense arrays"),
-        (1000, "id * 1000000007", "local, in hash tables,"),
-        (2_000_000, "id * 1000000007", "partitioned, by hashing"),
+        (1000, "id * 1000000007", "local, in hash tables of keys narrowed"),
+        (1000, "id * 0.5::DOUBLE", "local, in hash tables,"),
+        (2_000_000, "id * 0.5::DOUBLE", "partitioned, "),
+        (10**9, "id * 1000000007", "(?s:partitioned, .*~ partitions: merged by (hashing|sorting), since)"),
     ],
 )
 def test_grouping_follows_the_keys(tailrace, keys, key, choice):
-    assert f"~ grouping: {choice}" in analysed(tailrace, events(keys=keys), counts(key))
+    assert re.search(f"~ grouping: {choice}", analysed(tailrace, events(rows=4_000_000, keys=keys), counts(key)))
 
 
 def test_several_keys_are_narrowed_to_a_word(tailrace):

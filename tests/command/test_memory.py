@@ -59,6 +59,41 @@ def test_state_that_spills_gives_the_same_rows(tailrace, kind):
     assert re.search(r"[\d.]+ MB spilled", plan(tailrace, tables(), digest, *LOW))
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT window_end, rank() OVER (PARTITION BY window_end, id ORDER BY value) FROM TUMBLE(a, {size})",
+        """SELECT x.window_end, y.word FROM TUMBLE(a, {size}) AS x JOIN TUMBLE(a, {size}) AS y
+            ON x.id = y.id AND x.window_end = y.window_end""",
+        "SELECT window_end, count(*) FROM TUMBLE(a, {size}) GROUP BY window_end, word, id",
+    ],
+)
+@pytest.mark.parametrize("size", ["50 milliseconds", "4 seconds"])
+def test_windows_that_spill_come_out_in_order(tailrace, query, size):
+    sql = tables(400_000) + query.format(size=f"ts, INTERVAL '{size}'")
+    lines = tailrace.lines(sql, *LOW)
+    ends = [line.partition(",")[0] for line in lines]
+    assert ends == sorted(ends)
+    assert sorted(lines) == sorted(tailrace.lines(sql))
+
+
+def peak_megabytes(tailrace, query, *arguments):
+    sizes = re.findall(r"memory ([\d.]+) ([MG])B at most", plan(tailrace, tables(), query, *arguments))
+    return max((float(amount) * (1000 if unit == "G" else 1) for amount, unit in sizes), default=0)
+
+
+def test_the_results_of_one_step_do_not_pile_up_for_the_next(tailrace):
+    query = "SELECT count(*) FROM (SELECT total, key, count(*) FROM ({}) GROUP BY ALL)".format(SPILLING["window join"])
+    assert peak_megabytes(tailrace, query, *LOW) < 16 < peak_megabytes(tailrace, query)
+
+
+@pytest.mark.parametrize("strategy", ["local", "partitioned", "shared"])
+def test_a_tiny_pane_gets_no_large_table(tailrace, strategy):
+    query = """SELECT count(*) FROM (SELECT id, count(*) FROM TUMBLE(a, ts, INTERVAL '50 microseconds')
+        WHERE value < 200 GROUP BY window_end, id)"""
+    assert peak_megabytes(tailrace, query, "--set", f"grouping={strategy}") < 30
+
+
 @pytest.mark.parametrize("ending", ["word DESC", "value, id LIMIT 200000 OFFSET 150000"])
 def test_a_sort_spills_and_keeps_its_ties_in_order(tailrace, ending):
     query = f"SELECT id, value, word FROM a ORDER BY {ending}"
@@ -110,6 +145,17 @@ def test_a_full_table_refuses_rows_until_there_is_room(db):
     db.execute("DELETE FROM t WHERE value < 100")
     db.execute("SET memory_limit = 'auto'")
     assert db.execute(insert.format(0)).rowcount == 20_000
+
+
+def test_one_session_s_low_limit_fails_no_other_s_view(server, db):
+    db.execute(tables(rows=200_000) + "CREATE TABLE t AS SELECT id, word FROM a; CREATE STREAM s (id BIGINT)")
+    db.execute("CREATE MATERIALIZED VIEW v AS SELECT count(*) AS n FROM t WHERE id IN (SELECT id FROM s)")
+    with server.connect() as other:
+        other.execute("SET memory_limit = '1MB'")
+        with pytest.raises(errors.OutOfMemory):
+            other.execute("INSERT INTO t VALUES (-1, 'a')")
+    db.execute("INSERT INTO s VALUES (-1); INSERT INTO t VALUES (-1, 'b')")
+    assert db.execute("SELECT n FROM v").fetchone() == (1,)
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it reads /proc")

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
-use arrow::datatypes::{ArrowPrimitiveType, DataType, Int32Type, Int64Type};
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use tailrace_kernels::{CHUNK_ROWS, HashTable, Selection};
 use tailrace_plan::Result;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::source::Column;
 
+use crate::places::Places;
 use crate::program::{Ending, Program, Scope};
-use crate::runtime::{Access, Context, Store};
+use crate::runtime::{Context, Store};
 use crate::words::Shape;
 
 const MOST_RECENT_ROWS: usize = 1 << 14;
@@ -36,8 +37,11 @@ pub struct KeyTable {
     selection: Selection,
     /// The latest keys and their numbers. One dense pane after another brings just the same keys.
     recent: (Vec<ArrayRef>, Vec<u32>),
-    /// For a single key of close integers, the least, and from there the number of each that has been seen.
-    dense: (i64, Vec<u32>),
+    /// What stands in for hashing while there is a single key of close integers, and how many keys
+    /// there must be before that is tried again.
+    places: Result<Places, usize>,
+    /// How many keys are about to come.
+    expected: usize,
 }
 
 impl KeyTable {
@@ -48,19 +52,25 @@ impl KeyTable {
             store: Store::new(HashTable::with_capacity(0, 0)),
             selection: Selection::default(),
             recent: Default::default(),
-            dense: Default::default(),
+            places: Err(0),
+            expected: 0,
         }
     }
 
     /// Forgets every key, and makes room for so many.
     pub fn clear(&mut self, keys: usize) {
         self.store = Store::new(HashTable::with_capacity(keys, self.program.shape.width()));
-        (self.recent, self.dense) = Default::default();
+        (self.recent, self.places, self.expected) = (Default::default(), Err(0), 0);
+    }
+
+    /// Says that about so many keys will come, so that the first few need not look far apart.
+    pub fn expect(&mut self, keys: usize) {
+        self.expected = keys;
     }
 
     /// The memory that it holds.
     pub fn size_bytes(&self) -> usize {
-        self.store.size_bytes() + 4 * self.dense.1.capacity()
+        self.store.size_bytes() + self.places.as_ref().map_or(0, Places::size_bytes)
     }
 
     /// A number greater than that of every key.
@@ -76,65 +86,45 @@ impl KeyTable {
         if self.recent.0 == keys {
             return Ok(self.recent.1.clone());
         }
-        let ids = match keys {
-            [key] if key.null_count() == 0 && *key.data_type() == DataType::Int64 => self.by_place::<Int64Type>(key)?,
-            [key] if key.null_count() == 0 && *key.data_type() == DataType::Int32 => self.by_place::<Int32Type>(key)?,
-            _ => self.by_hash(keys, rows)?,
+        let placed = match keys {
+            [key] if key.null_count() > 0 => None,
+            [key] if let Some(key) = key.as_primitive_opt::<Int64Type>() => self.by_place(key.values()),
+            [key] if let Some(key) = key.as_primitive_opt::<Int32Type>() => self.by_place(key.values()),
+            _ => None,
         };
+        let ids = placed.map_or_else(|| self.by_hash(keys, rows), Ok)?;
         if rows <= MOST_RECENT_ROWS {
             self.recent = (keys.to_vec(), ids.clone());
         }
         Ok(ids)
     }
 
-    /// Looks integers up in an array, once the table has enough of their range to pay for one.
-    fn by_place<T: ArrowPrimitiveType<Native: Into<i64>>>(&mut self, key: &ArrayRef) -> Result<Vec<u32>> {
-        const UNSEEN: u32 = u32::MAX;
-        let (values, (base, numbers)) = (key.as_primitive::<T>().values(), &self.dense);
-        let place = |value: T::Native, base: i64| value.into().wrapping_sub(base) as usize;
-        let is_far =
-            |value: &T::Native| (*value).into().abs_diff(values[0].into()) > 4 * self.store.table.len() as u64 + 1024;
-        if numbers.is_empty() && (self.store.table.is_empty() || values.iter().take(64).any(is_far)) {
-            return self.by_hash(std::slice::from_ref(key), key.len());
+    fn by_place<T: Copy + Into<i64>>(&mut self, values: &[T]) -> Option<Vec<u32>> {
+        let keys = self.store.table.len();
+        if self.places.as_ref().is_err_and(|enough| keys >= *enough) {
+            self.places = Places::of(&self.store.table).ok_or(2 * keys + 1);
         }
-        let mut ids: Vec<u32> =
-            values.iter().map(|value| numbers.get(place(*value, *base)).copied().unwrap_or(UNSEEN)).collect();
-        if !ids.contains(&UNSEEN) {
-            return Ok(ids);
-        }
-        let missed: Vec<u32> = (0..).zip(&ids).filter(|(_, id)| **id == UNSEEN).map(|(row, _)| row).collect();
-        let others: Vec<T::Native> = missed.iter().map(|row| values[*row as usize]).collect();
-        let (low, high) = others
-            .iter()
-            .fold((i64::MAX, i64::MIN), |(low, high), value| (low.min((*value).into()), high.max((*value).into())));
-        let others = PrimitiveArray::<T>::new(others.into(), None);
-        let found = self.by_hash(&[Arc::new(others.clone())], missed.len())?;
-        let (base, numbers) = &mut self.dense;
-        let (low, high) = if numbers.is_empty() {
-            (low, high)
-        } else {
-            (low.min(*base), high.max(*base + (numbers.len() as i64 - 1)))
-        };
-        if high.abs_diff(low) < 4 * self.store.table.len() as u64 + 1024 {
-            let before = if numbers.is_empty() { 0 } else { base.abs_diff(low) as usize };
-            numbers.splice(0..0, std::iter::repeat_n(UNSEEN, before));
-            numbers.resize(high.abs_diff(low) as usize + 1, UNSEEN);
-            *base = low;
-        }
-        for ((row, value), id) in missed.into_iter().zip(others.values()).zip(found) {
-            ids[row as usize] = id;
-            numbers.get_mut(place(*value, *base)).into_iter().for_each(|number| *number = id);
-        }
-        Ok(ids)
+        self.places.as_mut().ok()?.identify(values, self.expected, &mut self.store.table)
     }
 
-    fn by_hash(&mut self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+    /// The same as [`KeyTable::identify`], and every key is in the table's index afterwards.
+    pub(crate) fn by_hash(&mut self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+        let known = self.store.table.len();
+        if self.places.is_ok() {
+            self.places = Err(2 * known + 1024);
+            if known > 0 {
+                let placed = self.keys(&Vec::from_iter(0..known as u32))?;
+                self.store = Store::new(HashTable::with_capacity(known, self.program.shape.width()));
+                self.by_hash(&placed, known)?;
+            }
+        }
         let mut bound = self.program.bind(&keys.iter().cloned().enumerate().collect(), rows)?;
         let (mut ids, mut words) = (Vec::with_capacity(rows), Vec::with_capacity(rows.min(CHUNK_ROWS)));
         for base in (0..rows).step_by(CHUNK_ROWS) {
             self.selection.set_all(CHUNK_ROWS.min(rows - base));
             let mut context = Context::new();
-            context.table = Access::new(&mut self.store, &self.program.shape.blank);
+            context.point_at_store(&mut self.store);
+            context.blank = &self.program.shape.blank[..];
             context.point_at_buffer(&mut words);
 
             // SAFETY: the program identifies, in a store that only it has filled, and writes a word for each row.
@@ -153,20 +143,9 @@ impl KeyTable {
         unsafe { self.program.shape.values(ids.iter().map(|id| self.entry(*id))) }
     }
 
-    /// Which of `workers` owns a key: the one that [`Grouper::export`](crate::Grouper::export) sends it to.
-    pub fn owner(&self, id: u32, workers: usize) -> usize {
-        // SAFETY: the entry's text is in the table.
-        owner(unsafe { self.program.shape.route(self.entry(id)) }, workers)
-    }
-
     #[inline]
     fn entry(&self, id: u32) -> &[u64] {
         let width = self.program.shape.width();
         &self.store.table.entries()[id as usize * width..][..width]
     }
-}
-
-#[inline]
-pub(crate) fn owner(route: u64, workers: usize) -> usize {
-    (((route >> 32) * workers as u64) >> 32) as usize
 }

@@ -13,6 +13,7 @@ mod emit;
 mod groups;
 mod keys;
 mod lookup;
+mod places;
 mod program;
 mod runtime;
 mod totals;

@@ -43,7 +43,8 @@ impl LookupTable {
             Some((axis, numbers)) => (Index::Dense(axis), numbers, axis.extent as usize),
             None => {
                 let mut table = KeyTable::new(&KeyCode::new(keys.iter().map(|key| key.data_type().clone()).collect()));
-                let (numbers, bound) = (table.identify(keys, rows)?, table.bound());
+                let numbers = if keys.is_empty() { vec![0; rows] } else { table.by_hash(keys, rows)? };
+                let bound = table.bound();
                 (Index::Hashed(table), numbers, bound)
             }
         };

@@ -42,28 +42,6 @@ impl Store {
     }
 }
 
-/// A loop's way into a [`Store`].
-#[repr(C)]
-pub struct Access {
-    /// Copies of what `store` holds, kept up to date by [`insert`].
-    pub index: *const u64,
-    pub index_mask: usize,
-    pub entries: *mut u64,
-    store: *mut Store,
-    /// A new entry.
-    blank: *const [u64],
-}
-
-impl Access {
-    const NONE: Access = Access { index: null(), index_mask: 0, entries: null_mut(), store: null_mut(), blank: &[] };
-
-    #[inline]
-    pub fn new(store: &mut Store, blank: &[u64]) -> Access {
-        let (index, index_mask) = (store.table.index().as_ptr(), store.table.index().len() - 1);
-        Access { index, index_mask, entries: store.table.entries_mut().as_mut_ptr(), store, blank }
-    }
-}
-
 /// The one argument of a compiled loop.
 #[repr(C)]
 pub struct Context {
@@ -79,14 +57,19 @@ pub struct Context {
     pub out: *mut u64,
     pub out_end: *mut u64,
     pub buffer: *mut Vec<u64>,
-    /// The table of whole keys, and that of keys that are narrowed to one word.
-    pub table: Access,
-    pub narrow: Access,
+    /// Copies of what `store` holds, kept up to date by [`insert`].
+    pub index: *const u64,
+    pub index_mask: usize,
+    pub entries: *mut u64,
+    pub store: *mut Store,
+    /// A new entry.
+    pub blank: *const [u64],
     /// The rows whose key failed its guard.
     pub missed_rows: usize,
-    /// The slots of a dense array or of a shared table, and the mask of a position in the latter.
+    /// A dense array or a table of slots, the mask of a position in the latter, and whether it is too large for the cache.
     pub dense: *mut u64,
     pub dense_mask: usize,
+    pub is_far: usize,
     pub axes: [Axis; MAX_AXES],
     /// For a coded key, the position on its axis of each dictionary code.
     pub positions: [*const u32; MAX_AXES],
@@ -104,14 +87,24 @@ impl Context {
             out: null_mut(),
             out_end: null_mut(),
             buffer: null_mut(),
-            table: Access::NONE,
-            narrow: Access::NONE,
+            index: null(),
+            index_mask: 0,
+            entries: null_mut(),
+            store: null_mut(),
+            blank: &[],
             missed_rows: 0,
             dense: null_mut(),
             dense_mask: 0,
+            is_far: 0,
             axes: Default::default(),
             positions: [null(); MAX_AXES],
         }
+    }
+
+    #[inline]
+    pub fn point_at_store(&mut self, store: &mut Store) {
+        (self.index, self.index_mask) = (store.table.index().as_ptr(), store.table.index().len() - 1);
+        (self.entries, self.store) = (store.table.entries_mut().as_mut_ptr(), store);
     }
 
     pub fn point_at_buffer(&mut self, buffer: &mut Vec<u64>) {
@@ -151,18 +144,18 @@ pub unsafe extern "C" fn grow(context: &mut Context, words: usize) -> u64 {
 }
 
 /// Adds a blank entry, and returns its number.
-pub unsafe extern "C" fn insert(access: &mut Access, hash: u64) -> usize {
+pub unsafe extern "C" fn insert(context: &mut Context, hash: u64) -> usize {
     // SAFETY: a loop that groups has a store and a blank entry.
-    let (store, blank) = unsafe { (&mut *access.store, &*access.blank) };
+    let (store, blank) = unsafe { (&mut *context.store, &*context.blank) };
     let entry = store.table.insert(hash, blank);
-    *access = Access::new(store, blank);
+    context.point_at_store(store);
     entry
 }
 
 /// Copies a key's text into the table.
 pub unsafe extern "C" fn keep(context: &mut Context, address: u64, length: u64) -> *const u8 {
     // SAFETY: a loop that groups has a store, and the text is a live value.
-    unsafe { (*context.table.store).table.keep(text(address, length)).as_ptr() }
+    unsafe { (*context.store).table.keep(text(address, length)).as_ptr() }
 }
 
 /// Replaces the text in `cell` if there is none, or if the new one compares with it as `wanted`.
@@ -174,7 +167,7 @@ pub unsafe extern "C" fn extreme(
     wanted: i64,
 ) -> *mut Vec<u8> {
     // SAFETY: a loop that groups has a store, the text is a live value, and a cell is null or was returned here.
-    let (store, value, kept) = unsafe { (&mut *context.table.store, text(address, length), cell.as_mut()) };
+    let (store, value, kept) = unsafe { (&mut *context.store, text(address, length), cell.as_mut()) };
     let Some(kept) = kept else { return &mut **store.extremes.push_mut(Box::new(value.to_vec())) };
     if value.cmp(kept) as i64 == wanted {
         value.clone_into(kept);

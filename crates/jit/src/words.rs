@@ -80,11 +80,6 @@ impl Shape {
         Shape { values, cells, key_words, blank }
     }
 
-    /// That of the same cells under a key of one word.
-    pub fn narrowed(&self) -> Shape {
-        Shape::new([DataType::Int64].into_iter(), &Vec::from_iter(self.cells.iter().map(|(cell, _)| cell.clone())))
-    }
-
     #[inline]
     pub fn width(&self) -> usize {
         self.blank.len()
@@ -92,25 +87,6 @@ impl Shape {
 
     pub fn cell_words(&self) -> usize {
         self.width() - self.key_words
-    }
-
-    /// A hash of a row's values that is the same in every process.
-    ///
-    /// # Safety
-    /// The text that the row points to is live.
-    #[inline]
-    pub unsafe fn route(&self, row: &[u64]) -> u64 {
-        let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        self.values.iter().fold(0, |hash, (ty, at)| match is_text(ty) {
-            true => {
-                // SAFETY: by the condition above.
-                let (words, rest) = unsafe { text(row[at + 1], row[*at]) }.as_chunks();
-                let words =
-                    words.iter().map(|word| u64::from_le_bytes(*word)).chain(rest.iter().map(|byte| u64::from(*byte)));
-                words.fold(hash, |hash, word| mix(hash, &word))
-            }
-            false => mix(hash, &row[*at]),
-        })
     }
 
     /// The values of some rows, as arrays.

@@ -87,18 +87,6 @@ impl Selection {
         }
     }
 
-    /// Keeps the rows that pass a test. It takes no branch, so that the loads of many rows overlap.
-    #[inline]
-    pub fn keep_if(&mut self, test: impl Fn(usize) -> bool) {
-        let mut kept = 0;
-        for at in 0..self.count {
-            let row = self.positions[at];
-            self.positions[kept] = row;
-            kept += usize::from(test(row as usize));
-        }
-        (self.count, self.counting) = (kept, false);
-    }
-
     /// The selected rows.
     pub fn rows(&self) -> &[u32] {
         &self.positions[..self.count]

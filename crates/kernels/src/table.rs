@@ -27,7 +27,7 @@ impl HashTable {
     /// other row gets an entry of its own, and no search for it leaves the first cache.
     pub fn forgetful(rows: usize, width: usize) -> HashTable {
         const KEYS: usize = 32;
-        let (index, entries) = (vec![0; 32 * KEYS], Vec::with_capacity(rows * width));
+        let (index, entries) = (vec![0; Self::index_words(rows.min(8 * KEYS))], Vec::with_capacity(rows * width));
         HashTable { index, entries, len: 0, most_indexed: KEYS, texts: vec![] }
     }
 
@@ -37,6 +37,7 @@ impl HashTable {
     }
 
     /// A small index is kept emptier: there a mispredicted collision costs more than the room.
+    #[inline]
     fn index_words(keys: usize) -> usize {
         (keys.max(1) * if keys < 1 << 12 { 4 } else { 2 }).next_power_of_two()
     }
@@ -73,15 +74,27 @@ impl HashTable {
     /// Adds a copy of `entry` under a hash, and returns its number.
     #[inline]
     pub fn insert(&mut self, hash: u64, entry: &[u64]) -> usize {
-        assert!(self.len < u32::MAX as usize / 2, "a hash table has too many keys");
-        self.len += 1;
+        let number = self.append(entry);
         if self.len <= self.most_indexed {
             if Self::index_words(self.len) > self.index.len() {
                 self.grow();
             }
             self.place(hash >> 32 << 32 | self.len as u64);
         }
-        self.entries.extend_from_slice(entry);
+        number
+    }
+
+    /// The same with no hash, so that it cannot be found.
+    #[inline]
+    pub fn append(&mut self, entry: &[u64]) -> usize {
+        assert!(self.len < u32::MAX as usize / 2, "a hash table has too many keys");
+        // The commonest entries are too short to be worth a call to copy them.
+        match *entry {
+            [a, b] => self.entries.extend([a, b]),
+            [a, b, c] => self.entries.extend([a, b, c]),
+            _ => self.entries.extend_from_slice(entry),
+        }
+        self.len += 1;
         self.len - 1
     }
 

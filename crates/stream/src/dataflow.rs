@@ -26,7 +26,8 @@ use crate::memory::Meter;
 use crate::morsel::Prepared;
 use crate::operator::{Operator, Reached};
 use crate::outbox::Key;
-use crate::pipeline::{Parcel, Parcels, Pipeline, Running};
+use crate::parcel::{Parcel, Parcels};
+use crate::pipeline::{Pipeline, Running};
 use crate::report::{Kind, Reason};
 use crate::select::values;
 use crate::stage::Pass;
@@ -107,6 +108,18 @@ impl Host {
                 capability.downgrade(&epoch);
                 output.activate().give(capability, &mut parcels);
                 capability.downgrade(&(epoch + 1));
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends what an operator's pipeline has ready in the middle of an epoch, which may have any amount of results.
+    fn send(&mut self, epoch: u64) -> Result<()> {
+        let outputs = self.outputs.iter_mut().zip(&mut self.capabilities);
+        for (mut parcels, (output, capability)) in self.pipelines[0].send(None)?.into_iter().zip(outputs) {
+            capability.downgrade(&epoch);
+            if !parcels.is_empty() {
+                output.activate().give(capability, &mut parcels);
             }
         }
         Ok(())
@@ -219,6 +232,9 @@ fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope
             });
             let frontier = frontiers[0].frontier().first().copied();
             take_turn(&mut state, |host, hosted| hosted.turn(host, &mut epochs, frontier));
+            if state.is_none() {
+                epochs.clear();
+            }
         }
     });
 }
@@ -246,9 +262,9 @@ impl Hosted {
         };
         while began.elapsed() < TURN {
             let Some(epoch) = self.current else {
-                let Some(entry) =
-                    epochs.first_entry().filter(|entry| frontier.is_none_or(|frontier| *entry.key() < frontier))
-                else {
+                // The first epoch that is not complete may be long, so its input is taken as it comes.
+                let is_due = |epoch: u64| frontier.is_none_or(|frontier| epoch <= frontier);
+                let Some(mut entry) = epochs.first_entry().filter(|entry| is_due(*entry.key())) else {
                     if let Some(operator) =
                         self.operator.take_if(|_| frontier.is_none() && execution.options.suspend_after.is_some())
                     {
@@ -257,22 +273,25 @@ impl Hosted {
                     }
                     return Ok(frontier.is_none());
                 };
-                let (epoch, parcels) = entry.remove_entry();
-                self.reached.watermark = FINAL_WATERMARK;
+                let (epoch, began, mut rows) = (*entry.key(), Instant::now(), 0);
                 host.key = (epoch, i64::MIN);
-                let (began, mut rows) = (Instant::now(), 0);
-                for parcel in parcels {
-                    match parcel {
-                        Parcel::Partials(side, partials) => {
-                            rows += partials.rows();
-                            self.meter.expect(partials.size_bytes());
-                            operator.accept(side, partials)?;
-                            self.meter.keep(operator.as_mut(), true)?;
-                        }
-                        Parcel::Reached(reached) => self.reached = self.reached.and(reached),
-                    }
+                for parcel in entry.get_mut().extract_if(.., |parcel| matches!(parcel, Parcel::Partials(..))) {
+                    let Parcel::Partials(side, partials, _) = parcel else { continue };
+                    rows += partials.rows();
+                    self.meter.expect(partials.size_bytes());
+                    operator.accept(side, partials)?;
+                    self.meter.keep(operator.as_mut(), true)?;
                 }
                 execution.stations[self.index].holder.gauge.count(rows, 0, began.elapsed());
+                if Some(epoch) == frontier {
+                    return Ok(false);
+                }
+                self.reached.watermark = FINAL_WATERMARK;
+                for parcel in entry.remove() {
+                    if let Parcel::Reached(reached) = parcel {
+                        self.reached = self.reached.and(reached);
+                    }
+                }
                 self.current = Some(epoch);
                 continue;
             };
@@ -286,7 +305,9 @@ impl Hosted {
             host.sleeper.waiting(false);
             let has_more = give(host, self.index, operator.as_mut(), self.reached)?;
             self.meter.keep(operator.as_mut(), has_more)?;
-            if !has_more {
+            if has_more {
+                host.send(epoch)?;
+            } else {
                 let is_behind = operator.is_behind() && self.reached.watermark != FINAL_WATERMARK;
                 let watermark = self.reached.watermark.saturating_sub(is_behind.into());
                 self.current = None;

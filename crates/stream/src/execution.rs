@@ -322,7 +322,8 @@ impl Execution {
         for (_, part) in snapshot.parts.iter().filter(|(own, _)| *own == index) {
             match (part, &station.task) {
                 (Saved::Groups(groups), Task::Groups(aggregation)) => {
-                    waiting.push((0, groups.owned_by((&station.code, aggregation.keys), worker, workers)?))
+                    let parts = groups.clone().deal(aggregation.keys, workers)?.into_iter();
+                    waiting.extend(parts.filter(|(owner, _)| *owner == worker).map(|(_, own)| (0, own)))
                 }
                 (Saved::Waiting(side, rows), _) if let Some(rows) = own(*side, rows)? => {
                     waiting.push((*side, parcel(&station.sides[*side], &rows)?))

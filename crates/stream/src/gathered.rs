@@ -17,6 +17,7 @@ use crate::cells::Args;
 use crate::cells::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::portable::Partials;
+use crate::rows::order::{hashes, part_of};
 
 /// The groups in one exported batch, but for the last.
 const BATCH_ROWS: usize = 1 << 11;
@@ -102,7 +103,15 @@ impl Gathered {
         for (pane, mut groups) in panes {
             groups.add_waiting(grouping)?;
             let Gathered { keys, mut cells, .. } = groups;
-            let owners: Vec<u32> = (0..keys.bound() as u32).map(|id| keys.owner(id, workers) as u32).collect();
+            let mut owners = vec![];
+            for ids in Vec::from_iter(0..keys.bound() as u32).chunks(BATCH_ROWS) {
+                let own = Frame::new(keys.keys(ids)?.into_iter().enumerate(), ids.len());
+                // With no key, the one group is the first worker's.
+                let hashes = hashes(&own, &Vec::from_iter(0..own.columns.len()))?;
+                owners.extend(
+                    hashes.into_iter().map(|hash| if own.columns.is_empty() { 0 } else { part_of(hash, workers) }),
+                );
+            }
             let parts = Parts::new(&owners, workers);
             for (worker, own) in parts.ranges().enumerate() {
                 for ids in parts.pointers[own].chunks(BATCH_ROWS) {

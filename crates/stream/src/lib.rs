@@ -26,6 +26,7 @@ mod morsel;
 mod operator;
 mod outbox;
 mod panes;
+mod parcel;
 mod pipeline;
 mod portable;
 mod report;

@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 use tailrace_jit::KeyCode;
 use tailrace_plan::job::{self, Closing, Gauge, Side, Slot, Task};
 use tailrace_plan::join::Reach;
-use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, Result, types};
 
 use crate::execution::Execution;
 use crate::frame::Frame;
 use crate::groups::Groups;
+use crate::groups::merge::Merging;
 use crate::memory::{Buckets, Disk, Holder, State};
 use crate::pipeline::{Pipeline, Site};
 use crate::portable::{Partials, Saved};
@@ -84,8 +84,8 @@ pub struct Station {
     pub rest: Option<Rest>,
     pub pipeline: Arc<Pipeline>,
     pub holder: Arc<Holder>,
-    /// How its groups were last made, which says how they are best merged.
-    pub strategy: Mutex<Strategy>,
+    /// How the latest of its groups are best merged.
+    pub merging: Mutex<Merging>,
 }
 
 impl Station {
@@ -113,7 +113,7 @@ impl Station {
             hoards: hoard.is_some(),
             workers: site.workers,
             holder,
-            strategy: Strategy::Local.into(),
+            merging: Merging::Whole.into(),
             code,
             code_with_time,
             rest,

@@ -14,7 +14,6 @@ use tailrace_jit::{Grouper, Groups, KeyCode};
 use tailrace_kernels::Selection;
 use tailrace_plan::Result;
 use tailrace_plan::job::{Gauge, Grouping};
-use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::Pane;
 
 use crate::adapt::{Groupings, Tuned};
@@ -22,6 +21,7 @@ use crate::admit::Placer;
 use crate::clock::chunks;
 use crate::frame::Frame;
 use crate::gathered::Gathered;
+use crate::groups::merge::Merging;
 use crate::memory::{Size, State};
 use crate::pipeline::Site;
 use crate::portable::Partials;
@@ -30,6 +30,8 @@ use crate::stage::Pass;
 
 /// The most panes that a chunk is split into by SIMD comparisons of its times.
 const MOST_RANGES: usize = 8;
+/// The units of its budget that one array of groups may take.
+const DENSE_UNITS: usize = 4;
 
 /// A grouping and its compiled code, which all workers share.
 pub struct Code {
@@ -44,7 +46,6 @@ enum Compiled {
 
 impl Code {
     pub fn new(grouping: Box<Grouping>, site: &Site, gauge: &Arc<Gauge>) -> Code {
-        const DENSE_UNITS: usize = 4;
         let compiled = if grouping.is_compiled() {
             let has_panes = grouping.feeds.iter().all(|operator| site.merges_panes[*operator]);
             let room = (has_panes, site.workers, (DENSE_UNITS * site.budget.unit_bytes).clamp(1 << 16, 1 << 30));
@@ -64,9 +65,9 @@ pub struct Panes {
     workers: usize,
     /// The first window of the panes that no watermark has closed yet.
     first_unclosed: i64,
-    /// What has left early, for the end of the epoch.
+    /// What has left early, and has not been sent.
     early: Vec<(usize, Partials)>,
-    pub strategy: Strategy,
+    pub merging: Merging,
 }
 
 enum Open {
@@ -92,7 +93,7 @@ impl Panes {
             workers,
             first_unclosed: i64::MIN,
             early: vec![],
-            strategy: Strategy::Local,
+            merging: Merging::Whole,
         }
     }
 
@@ -104,7 +105,7 @@ impl Panes {
             Open::Compiled(tuned, grouper, open) => {
                 let variant = tuned.variant();
                 if !grouper.adopt(&variant.accumulator, &variant.method) {
-                    self.early.extend(export(grouper, std::mem::take(open), self.workers)?);
+                    export(grouper, std::mem::take(open), (grouping.keys.len(), self.workers), &mut self.early)?;
                     **grouper =
                         Grouper::new(&variant.accumulator, &variant.method, self.node, tuned.subject.most_dense_bytes);
                 }
@@ -123,9 +124,9 @@ impl Panes {
                 }
                 pass.note_failures(frame, bound.failures);
                 if variant.method.passes() {
-                    self.early.extend(export(grouper, std::mem::take(open), self.workers)?);
+                    export(grouper, std::mem::take(open), (grouping.keys.len(), self.workers), &mut self.early)?;
                 }
-                self.strategy = variant.strategy();
+                self.merging = variant.merging();
                 tuned.observe(frame, began.elapsed(), std::mem::take(&mut grouper.missed_rows) > frame.rows / 64);
             }
             Open::Gathered(code, open) => {
@@ -161,17 +162,30 @@ impl Panes {
             let later = open.split_off(&Pane { first, last: i64::MIN });
             std::mem::replace(open, later)
         }
-        self.early.extend(match &mut self.open {
-            Open::Compiled(_, grouper, open) => export(grouper, before(open, first), self.workers)?,
-            Open::Gathered(_, open) => Gathered::export(&self.code.grouping, before(open, first), self.workers)?,
-        });
-        Ok(())
+        let (grouping, early) = (&self.code.grouping, &mut self.early);
+        match &mut self.open {
+            Open::Compiled(_, grouper, open) => {
+                export(grouper, before(open, first), (grouping.keys.len(), self.workers), early)
+            }
+            Open::Gathered(_, open) => {
+                Gathered::export(grouping, before(open, first), self.workers).map(|parts| early.extend(parts))
+            }
+        }
     }
 }
 
-fn export(grouper: &mut Grouper, panes: BTreeMap<Pane, Groups>, workers: usize) -> Result<Vec<(usize, Partials)>> {
-    let batches = grouper.export(Vec::from_iter(panes), workers)?.into_iter();
-    Ok(batches.map(|(worker, batch)| (worker, Partials { columns: batch.columns, panes: batch.panes })).collect())
+/// Appends panes' groups, each part with the worker that owns its keys.
+fn export(
+    grouper: &mut Grouper,
+    panes: BTreeMap<Pane, Groups>,
+    (key_count, workers): (usize, usize),
+    parts: &mut Vec<(usize, Partials)>,
+) -> Result<()> {
+    const PART_ROWS: usize = 1 << 13;
+    grouper.export(Vec::from_iter(panes), PART_ROWS * workers.min(8), &mut |batch| {
+        parts.extend(Partials { columns: batch.columns, panes: batch.panes }.deal(key_count, workers)?);
+        Ok(())
+    })
 }
 
 impl State for Panes {
@@ -186,6 +200,11 @@ impl State for Panes {
     /// The panes go to their owners, which spill.
     fn spill(&mut self) -> Result<()> {
         self.leave(i64::MAX)
+    }
+
+    /// As they leave they are there twice.
+    fn most_units(&self) -> usize {
+        2 * DENSE_UNITS
     }
 }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::array::{ArrayRef, Int64Array};
-use serde::{Deserialize, Serialize};
 use tailrace_plan::job::{self, Closing, Gauge, Progress, Slot, Target, Task};
 use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
@@ -20,6 +19,7 @@ use crate::memory::{Budget, Holder, Meter, State};
 use crate::operator::Reached;
 use crate::outbox::{Key, Piece};
 use crate::panes::{Code, Panes};
+use crate::parcel::{Parcel, Parcels, Post};
 use crate::portable::{Partials, Saved};
 use crate::rows::ship::Shipper;
 use crate::select::values;
@@ -66,18 +66,6 @@ enum Ending {
     },
 }
 
-/// What a pipeline sends to an operator.
-#[derive(Clone, Serialize, Deserialize)]
-pub enum Parcel {
-    /// Closed panes or the rows of a side, for the keys of one worker.
-    Partials(usize, Partials),
-    /// How far the pipeline has come at the end of the epoch. Each worker tells itself.
-    Reached(Reached),
-}
-
-/// Parcels, each with the worker that it is for.
-pub type Parcels = Vec<(usize, Parcel)>;
-
 impl Pipeline {
     pub fn new(pipeline: job::Pipeline, site: &mut Site) -> Result<Arc<Pipeline>> {
         let mut gauge: &Arc<Gauge> = &pipeline.gauge;
@@ -108,6 +96,7 @@ pub struct Running {
     panes: Option<Panes>,
     shipper: Option<Shipper>,
     meter: Meter,
+    post: Post,
     /// If empty windows are wanted, the greatest time that this worker has seen.
     latest: Option<i64>,
 }
@@ -125,8 +114,17 @@ impl Running {
             }
             Ending::Output { .. } => {}
         }
-        let meter = Meter::new(&pipeline.holder);
-        Running { pipeline: pipeline.clone(), execution: execution.clone(), worker, panes, shipper, meter, latest }
+        let (meter, post) = (Meter::new(&pipeline.holder), Post::new(&pipeline.holder, &execution.sleepers));
+        Running {
+            pipeline: pipeline.clone(),
+            execution: execution.clone(),
+            worker,
+            panes,
+            shipper,
+            meter,
+            post,
+            latest,
+        }
     }
 
     fn lane(&self) -> Option<usize> {
@@ -136,7 +134,7 @@ impl Running {
 
     /// Whether its rows have somewhere to go.
     pub fn has_room(&self) -> bool {
-        self.lane().is_none_or(|lane| self.execution.outbox.has_room_in(lane))
+        self.lane().map_or_else(|| self.post.has_room(), |lane| self.execution.outbox.has_room_in(lane))
     }
 
     /// Runs a frame through. Its rows have the key `key`, unless they are an operator's results.
@@ -159,7 +157,7 @@ impl Running {
                 self.pipeline
                     .feeds
                     .iter()
-                    .for_each(|fed| *self.execution.stations[*fed].strategy.lock() = panes.strategy);
+                    .for_each(|fed| *self.execution.stations[*fed].merging.lock() = panes.merging);
             }
             (Ending::Rows { columns, .. }, .., Some(shipper)) => {
                 shipper.push(&frame, rows, columns)?;
@@ -198,20 +196,8 @@ impl Running {
             Progress::Place(branch) => (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK),
         };
         let watermark = if head.watermark == FINAL_WATERMARK { FINAL_WATERMARK } else { watermark };
-        let (workers, began) = (self.execution.workers(), Instant::now());
-        let (side, closed) = match (&self.pipeline.ending, &mut self.shipper) {
-            (Ending::Rows { side, .. }, Some(shipper)) => (*side, vec![shipper.seal(watermark)]),
-            _ => (0, self.close(watermark, Some(epoch))?),
-        };
-        let rows = closed.first().map_or(0, |closed| closed.iter().map(|(_, partials)| partials.rows()).sum());
-        self.pipeline.holder.gauge.count(0, rows, began.elapsed());
-        if rows > 0 {
-            self.panes.iter().try_for_each(|panes| self.meter.set(panes.size()))?;
-            self.shipper.iter().try_for_each(|shipper| self.meter.set(shipper.size()))?;
-        }
-        let parcels =
-            |closed: Vec<_>| Vec::from_iter(closed.into_iter().map(|(to, own)| (to, Parcel::Partials(side, own))));
-        let mut sent: Vec<Parcels> = closed.into_iter().map(parcels).collect();
+        self.shipper.iter_mut().for_each(|shipper| shipper.advance(watermark));
+        let (workers, mut sent) = (self.execution.workers(), self.send(Some((epoch, watermark)))?);
         for parcels in &mut sent {
             parcels.push((self.worker, Parcel::Reached(Reached { watermark, latest })));
             let seen = self.latest.map(|latest| Parcel::Reached(Reached { latest, ..Reached::ANY }));
@@ -220,15 +206,34 @@ impl Running {
         Ok(sent)
     }
 
-    /// The panes that a watermark closes, for each operator that it feeds. They share their columns.
+    /// What to send to each operator that it feeds: at the end of an epoch with a watermark, or in the middle of one.
+    pub fn send(&mut self, end: Option<(u64, i64)>) -> Result<Vec<Parcels>> {
+        let began = Instant::now();
+        let (side, closed) = match (&self.pipeline.ending, &mut self.shipper) {
+            (Ending::Rows { side, .. }, Some(shipper)) => (*side, vec![std::mem::take(&mut shipper.parcels)]),
+            _ => (0, self.close(end.map(|(_, watermark)| watermark), end.map(|(epoch, _)| epoch))?),
+        };
+        let first = closed.iter().take(1).flatten().map(|(_, partials)| partials);
+        let (rows, bytes) = first.fold((0, 0), |(rows, bytes), own| (rows + own.rows(), bytes + own.size_bytes()));
+        self.pipeline.holder.gauge.count(0, rows, began.elapsed());
+        if rows > 0 {
+            self.panes.iter().try_for_each(|panes| self.meter.set(panes.size()))?;
+            self.shipper.iter().try_for_each(|shipper| self.meter.set(shipper.size()))?;
+        }
+        let stamp = (rows > 0).then(|| self.post.stamp(bytes));
+        let parcel = |(to, own)| (to, Parcel::Partials(side, own, stamp.clone()));
+        Ok(closed.into_iter().map(|closed| closed.into_iter().map(parcel).collect()).collect())
+    }
+
+    /// The panes that a watermark closes, or that have left early, for each operator that it feeds. They share their columns.
     /// At the end of an epoch, those of a node's workers are merged if there are other nodes.
-    fn close(&mut self, watermark: i64, epoch: Option<u64>) -> Result<Vec<Vec<(usize, Partials)>>> {
+    fn close(&mut self, watermark: Option<i64>, epoch: Option<u64>) -> Result<Vec<Vec<(usize, Partials)>>> {
         let (Ending::Panes(code, meeting), Some(panes)) = (&self.pipeline.ending, &mut self.panes) else {
             return Ok(vec![]);
         };
         let grouping = &code.grouping;
         let closing = |operator: &usize| self.execution.stations[*operator].closing();
-        let first = match (grouping.timing, closing(&grouping.feeds[0])) {
+        let first = watermark.map_or(i64::MIN, |watermark| match (grouping.timing, closing(&grouping.feeds[0])) {
             // A session may close on any row before the watermark.
             (Some(timing), Some(Closing::Sessions(_))) if watermark != NO_WATERMARK => {
                 timing.windows.first_open(watermark).saturating_add(1)
@@ -236,7 +241,7 @@ impl Running {
             (Some(timing), _) => timing.windows.first_open(watermark),
             (None, Some(Closing::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
             (None, _) => i64::MAX,
-        };
+        });
         let (mut closed, homes) = (panes.close(first)?, &self.execution.options.homes);
         let (node, station) = (homes[self.worker], &self.execution.stations[grouping.feeds[0]]);
         let peers = homes.iter().filter(|home| **home == node).count();
@@ -268,7 +273,7 @@ impl Running {
 
     /// Puts its open panes in the job's snapshot.
     pub fn export(&mut self) -> Result<()> {
-        for (open, operator) in self.close(FINAL_WATERMARK, None)?.into_iter().zip(&self.pipeline.feeds) {
+        for (open, operator) in self.close(Some(FINAL_WATERMARK), None)?.into_iter().zip(&self.pipeline.feeds) {
             self.execution.save(*operator, open.into_iter().map(|(_, groups)| Saved::Groups(groups)), NO_WATERMARK);
         }
         Ok(())

@@ -5,20 +5,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, ListArray, UInt32Array};
+use arrow::array::{ArrayRef, AsArray, ListArray};
 use arrow::buffer::OffsetBuffer;
-use arrow::compute::take;
 use arrow::datatypes::{Field, Int64Type};
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
-use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_plan::job::Slot;
 use tailrace_plan::window::Pane;
 use tailrace_plan::{Error, Result, types};
 
 use crate::frame::{Frame, column_bytes};
 use crate::morsel::Carry;
+use crate::rows::order::{hashes, part_of, split};
 
 /// Groups that each count in the windows of a pane, or else rows.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,16 +33,30 @@ impl Partials {
         self.panes.iter().map(|(_, rows)| rows).sum()
     }
 
-    /// Those of its groups whose keys, the first so many columns, a worker owns.
-    pub fn owned_by(&self, (code, key_count): (&KeyCode, usize), worker: usize, workers: usize) -> Result<Partials> {
-        let mut keys = KeyTable::new(code);
-        let ids = keys.identify(&self.columns[..key_count], self.rows())?;
-        let panes = self.panes.iter().flat_map(|(pane, rows)| std::iter::repeat_n((*pane, 1), *rows));
-        let (rows, panes): (Vec<u32>, _) =
-            (0..).zip(panes).filter(|(row, _)| keys.owner(ids[*row as usize], workers) == worker).unzip();
-        let rows = UInt32Array::from(rows);
-        let columns = self.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?;
-        Ok(Partials { columns, panes })
+    /// Splits its groups among the workers that own their keys, which are its first so many columns.
+    pub fn deal(self, key_count: usize, workers: usize) -> Result<Vec<(usize, Partials)>> {
+        if key_count == 0 || workers == 1 {
+            return Ok(vec![(0, self)]);
+        }
+        let groups = Frame::new(self.columns.iter().cloned().enumerate(), self.rows());
+        let hashes = hashes(&groups, &Vec::from_iter(0..key_count))?;
+        let mut panes: Vec<Vec<(Pane, usize)>> = vec![vec![]; workers];
+        if let [_, _, ..] = self.panes[..] {
+            let each = self.panes.iter().flat_map(|(pane, rows)| std::iter::repeat_n(*pane, *rows));
+            for (pane, hash) in each.zip(&hashes) {
+                let own = &mut panes[part_of(*hash, workers) as usize];
+                match own.last_mut() {
+                    Some((last, rows)) if *last == pane => *rows += 1,
+                    _ => own.push((pane, 1)),
+                }
+            }
+        }
+        let parts = split(&groups, hashes, workers, 1)?.into_iter().zip(panes).enumerate();
+        let own = |(worker, (groups, panes)): (usize, (Frame, Vec<_>))| {
+            let whole = Partials::of(self.panes[0].0, groups);
+            (worker, if panes.is_empty() { whole } else { Partials { panes, ..whole } })
+        };
+        Ok(parts.filter(|(_, (groups, _))| groups.rows > 0).map(own).collect())
     }
 
     /// The groups of one pane, from a frame whose columns are numbered from 0.

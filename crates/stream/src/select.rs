@@ -5,24 +5,40 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, StringArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, Int32Type};
-use tailrace_kernels::{Lane, Mask, Selection, Simd};
+use tailrace_kernels::{Lane, Mask, Selection, Simd, prefetch};
 use tailrace_plan::expr::{Expr, Kind, Op, ScalarValue};
 use tailrace_plan::{Error, Result};
 
 use crate::adapt::Sifting;
+use crate::clock::chunks;
 use crate::frame::Frame;
 
-/// One test, for a mask of a chunk's rows or for a list of a few of them.
+/// One test, for a mask of a chunk's rows or for a list of a few of a frame's.
 trait Test {
     fn narrow(&self, rows: Range<usize>, mask: &mut Mask);
-    fn sift(&self, rows: Range<usize>, selection: &mut Selection);
+    fn sift(&self, rows: &mut Vec<u32>);
+
+    /// Starts to fetch what it will read of some rows.
+    fn prefetch(&self, _rows: &[u32]) {}
 }
 
 /// A loop's tests, bound to a frame, in the order that they are applied.
 pub struct Tests {
     tests: Vec<(Box<dyn Test>, Option<NullBuffer>)>,
-    masked: usize,
+    /// If some take a selection vector, the rows of the whole frame that pass.
+    passed: Option<Vec<u32>>,
     simd: Simd,
+}
+
+/// Keeps the rows that pass a test. All are tested before any is moved, so that their loads overlap.
+#[inline]
+fn keep(rows: &mut Vec<u32>, test: impl Fn(usize) -> bool) {
+    let (passes, mut kept) = (Vec::from_iter(rows.iter().map(|row| test(*row as usize))), 0);
+    for (at, passes) in passes.into_iter().enumerate() {
+        rows[kept] = rows[at];
+        kept += usize::from(passes);
+    }
+    rows.truncate(kept);
 }
 
 impl Tests {
@@ -51,12 +67,28 @@ impl Tests {
             };
             bound.push((test, column.nulls().filter(|nulls| nulls.null_count() > 0).cloned()));
         }
-        Ok(Tests { tests: bound, masked: sifting.masked, simd })
+        let (sifted, mut tests) = (bound.split_off(sifting.masked), Tests { tests: bound, passed: None, simd });
+        if !sifted.is_empty() {
+            let (mut passed, mut selection) = (vec![], Selection::default());
+            for rows in chunks(frame.rows) {
+                tests.select(rows.clone(), &mut selection);
+                let first = passed.len();
+                passed.extend(selection.rows().iter().map(|row| rows.start as u32 + row));
+                // The values for the next tests arrive while these read on.
+                sifted.iter().take(2).for_each(|(test, _)| test.prefetch(&passed[first..]));
+            }
+            for (test, nulls) in sifted {
+                test.sift(&mut passed);
+                nulls.iter().for_each(|nulls| keep(&mut passed, |row| nulls.is_valid(row)));
+            }
+            tests.passed = Some(passed);
+        }
+        Ok(tests)
     }
 
     /// Those that every row passes.
     pub fn none(simd: Simd) -> Tests {
-        Tests { tests: vec![], masked: 0, simd }
+        Tests { tests: vec![], passed: None, simd }
     }
 
     fn narrow(&self, at: usize, rows: &Range<usize>, mask: &mut Mask) {
@@ -76,26 +108,24 @@ impl Tests {
 
     /// Lists the rows of a chunk that pass.
     pub fn select(&self, rows: Range<usize>, selection: &mut Selection) {
-        if self.tests.is_empty() {
-            return selection.set_all(rows.len());
-        }
-        let mut mask = Mask::all(rows.len());
-        (0..self.masked).for_each(|at| self.narrow(at, &rows, &mut mask));
-        self.simd.select(&mask, selection);
-        for (test, nulls) in &self.tests[self.masked..] {
-            test.sift(rows.clone(), selection);
-            nulls.iter().for_each(|nulls| selection.keep_if(|row| nulls.is_valid(rows.start + row)));
+        match &self.passed {
+            Some(passed) => {
+                let own = passed[passed.partition_point(|row| (*row as usize) < rows.start)..].iter();
+                selection.set(own.take_while(|row| (**row as usize) < rows.end).map(|row| row - rows.start as u32));
+            }
+            None if self.tests.is_empty() => selection.set_all(rows.len()),
+            None => self.simd.select(&self.mask(rows, selection), selection),
         }
     }
 
     /// The same rows as a mask. It may use `selection` to find them.
     pub fn mask(&self, rows: Range<usize>, selection: &mut Selection) -> Mask {
-        if self.masked < self.tests.len() {
+        if self.passed.is_some() {
             self.select(rows.clone(), selection);
             return Mask::of(selection, rows.len());
         }
         let mut mask = Mask::all(rows.len());
-        (0..self.masked).for_each(|at| self.narrow(at, &rows, &mut mask));
+        (0..self.tests.len()).for_each(|at| self.narrow(at, &rows, &mut mask));
         mask
     }
 }
@@ -125,9 +155,14 @@ impl<T: Lane + ArrowNativeType> Test for InRange<T> {
         self.simd.keep_range(&self.values[rows], self.low, self.high, self.inside, mask);
     }
 
-    fn sift(&self, rows: Range<usize>, selection: &mut Selection) {
-        let values = &self.values[rows];
-        selection.keep_if(|row| ((self.low <= values[row]) & (values[row] <= self.high)) == self.inside);
+    fn sift(&self, rows: &mut Vec<u32>) {
+        let values = &self.values[..];
+        keep(rows, |row| ((self.low <= values[row]) & (values[row] <= self.high)) == self.inside);
+    }
+
+    fn prefetch(&self, rows: &[u32]) {
+        let bytes = self.values.inner().as_slice();
+        rows.iter().for_each(|row| prefetch(&bytes[*row as usize * size_of::<T>()..][..1]));
     }
 }
 
@@ -137,8 +172,8 @@ impl<F: Fn(usize) -> bool> Test for F {
         mask.keep_if(|row| self(rows.start + row));
     }
 
-    fn sift(&self, rows: Range<usize>, selection: &mut Selection) {
-        selection.keep_if(|row| self(rows.start + row));
+    fn sift(&self, rows: &mut Vec<u32>) {
+        keep(rows, self);
     }
 }
 

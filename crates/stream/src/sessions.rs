@@ -230,7 +230,7 @@ impl Operator for Sessions {
         let (rows, mut start) = (partials.rows(), 0);
         let groups = Frame::new(partials.columns.into_iter().enumerate(), rows);
         // Panes of a few groups each go in together.
-        for panes in partials.panes.chunk_by(|a, b| a.1.max(b.1) < 64 && rows < BATCH_ROWS / 8) {
+        for panes in partials.panes.chunk_by(|a, b| a.1.max(b.1) < 64 && rows < BATCH_ROWS / 8).filter(|_| rows > 0) {
             let count: usize = panes.iter().map(|(_, rows)| rows).sum();
             let own = groups.slice(start..start + count);
             self.wait(least_time(&own), Run::Hot(own));

@@ -84,7 +84,9 @@ impl Feeder {
 
     fn take(&mut self, committer: &mut Committer) -> Result<()> {
         let (Some(run), began) = (&mut self.run, Instant::now()) else { return Ok(()) };
-        self.arrangement.upgrade().map_or(Ok(()), |arrangement| arrangement.check_memory())?;
+        let parts = self.arrangement.upgrade().map_or(vec![], |arrangement| arrangement.parts().collect());
+        let is_fed = |part: &Arc<Arrangement>| self.outlets.iter().any(|outlet| part.reads(outlet.id));
+        parts.into_iter().filter(is_fed).try_for_each(|part| part.check_memory())?;
         let (execution, mut has_ended) = (run.results.execution().clone(), false);
         loop {
             let was_settled = execution.is_settled();

@@ -11,10 +11,12 @@ use tailrace_plan::view::{columns, substitute};
 use tailrace_plan::{Error, Result, types};
 use tailrace_sql::{Catalog, Cell, Insert, Query, Upsert};
 use tailrace_stream::Evaluator;
+use tailrace_stream::Size;
 use tailrace_views::{Arrangement, Mapper};
 
 use crate::bind::Binder;
 use crate::catalog::{Body, Columns, Entry, Resolver};
+use crate::feeder::changes_bytes;
 use crate::run::Runner;
 use crate::session::Session;
 use crate::transaction::Writes;
@@ -95,11 +97,14 @@ impl Session {
 
         let commits = self.transaction.lock().is_none();
         let locked = commits.then(|| runner.lock_writes()).transpose()?;
-        let (mut writes, mut count) = (Writes::default(), 0);
+        let (mut writes, mut count, mut meter) = (Writes::default(), 0, runner.write_meter());
         self.binder(runner).open(vec![plan.project(outputs)])?.drain(|_, batch| {
             count += batch.num_rows() as u64;
             for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {
-                writes.change(arrangement, crate::write::rows_of(arrangement, own, columns, diff)?);
+                let rows = crate::write::rows_of(arrangement, own, columns, diff)?;
+                // Rows that are deleted count already.
+                meter.set(meter.size() + Size::pinned(if diff > 0 { changes_bytes(&rows) } else { 0 }))?;
+                writes.change(arrangement, rows);
             }
             Ok(())
         })?;

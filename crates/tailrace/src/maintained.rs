@@ -86,6 +86,7 @@ impl Binder<'_> {
             &runner.budget,
             runner.interrupt(),
         )?;
+        let built = Vec::from_iter(arrangement.parts().filter(|part| blueprint.builds(part.id)));
         drop(blueprint);
         if !ending.is_empty() {
             let mut meter = Meter::alone(&runner.budget, format!("the rows that {} reads", names.0), "filter them");
@@ -116,7 +117,7 @@ impl Binder<'_> {
             feeders.push(Arc::downgrade(feeder));
         }
         drop(committer);
-        arrangement.check_memory()?;
+        built.iter().try_for_each(|part| part.check_memory())?;
         let pump = Pump::start(views, feeder.as_ref(), arrangement.reads(CLOCK))?;
         Ok(Maintained { _pump: pump, _feeder: feeder, arrangement })
     }

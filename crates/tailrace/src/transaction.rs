@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::array::RecordBatch;
 use parking_lot::MutexGuard;
 use tailrace_plan::{Error, Result, text};
+use tailrace_stream::Meter;
 use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};
 
 use crate::run::{Runner, TICK};
@@ -34,6 +35,11 @@ pub struct Transaction {
 }
 
 impl Runner {
+    /// For a statement's rows until it commits.
+    pub fn write_meter(&self) -> Meter {
+        Meter::alone(&self.budget, "the rows that are being written".into(), "write fewer at a time")
+    }
+
     /// Keeps other writers out, so that what is read stays so until it is changed.
     pub fn lock_writes(&self) -> Result<MutexGuard<'_, ()>> {
         loop {
@@ -75,9 +81,14 @@ impl Writes {
             check(table, &world.snapshot(table.id)?, changes)?;
             // A write that adds no rows is always taken, so that there is a way back under the limit.
             if changes.iter().map(|(_, diff)| diff).sum::<i64>() > 0 {
-                let readers = runner.runtime.views.arrangements().into_iter().filter(|own| own.reads(table.id));
-                let readers = Vec::from_iter(readers.inspect(|own| own.charge(&runner.budget)));
-                readers.iter().try_for_each(|own| own.check_memory())?;
+                for own in runner.runtime.views.arrangements().into_iter().filter(|own| own.reads(table.id)) {
+                    // A low limit is the writer's own affair, and must not fail the views of others.
+                    let (old, new) = (own.limit_bytes(), runner.budget.limit_bytes());
+                    if new > old || (new < old && own.id == table.id) {
+                        own.charge(&runner.budget);
+                    }
+                    own.check_memory()?;
+                }
             }
         }
         drop(world);

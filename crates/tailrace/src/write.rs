@@ -109,8 +109,7 @@ impl Writer {
             }
         }
         let (changes, writes) = (vec![vec![]; targets.len()], Writes::default());
-        let meter =
-            Meter::alone(&binder.runner.budget, "the rows that are being written".into(), "write fewer at a time");
+        let meter = binder.runner.write_meter();
         Ok(Writer { reading: binder.open(plans)?, is_endless, targets, files, changes, writes, meter, count: 0 })
     }
 

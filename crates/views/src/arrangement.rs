@@ -82,21 +82,28 @@ impl Arrangement {
         self.layout.key().iter().map(|column| self.names[*column].as_str()).collect::<Vec<_>>().join(", ")
     }
 
-    /// Counts its rows against a budget's limit from now on.
-    pub fn charge(&self, budget: &Budget) {
-        let mut meter = self.meter.lock();
-        if !meter.as_ref().is_some_and(|meter| meter.shares_limit(budget)) {
-            let is_table = self.relation.op == Op::Stored(self.id);
-            let cure = if is_table { "delete rows" } else { "give the view a retention, or drop it" };
-            let size = meter.take().map(|earlier| earlier.size()).unwrap_or_default();
-            meter.insert(Meter::alone(budget, format!("the rows of {}", self.name), cure)).record(size);
-        }
+    /// The limit that its rows count against.
+    pub fn limit_bytes(&self) -> usize {
+        self.meter.lock().as_ref().map_or(0, Meter::limit_bytes)
     }
 
-    /// Fails if it, or an arrangement that its rows come through, is what has passed the limit.
+    /// Counts its rows against a budget's limit from now on.
+    pub fn charge(&self, budget: &Budget) {
+        let is_table = self.relation.op == Op::Stored(self.id);
+        let cure = if is_table { "delete rows" } else { "give the view a retention, or drop it" };
+        let mut meter = self.meter.lock();
+        let size = meter.take().map(|earlier| earlier.size()).unwrap_or_default();
+        meter.insert(Meter::alone(budget, format!("the rows of {}", self.name), cure)).record(size);
+    }
+
+    /// Fails if it is what has passed the limit.
     pub fn check_memory(&self) -> Result<()> {
-        let check = |own: Arc<Arrangement>| own.meter.lock().as_mut().map_or(Ok(()), |meter| meter.set(meter.size()));
-        self.lineage.iter().filter_map(|id| self.views.arrangement(*id)).try_for_each(check)
+        self.meter.lock().as_mut().map_or(Ok(()), |meter| meter.set(meter.size()))
+    }
+
+    /// Itself, and the arrangements that its rows come through.
+    pub fn parts(&self) -> impl Iterator<Item = Arc<Arrangement>> {
+        self.lineage.iter().filter_map(|id| self.views.arrangement(*id))
     }
 
     pub(crate) fn measure(&self, bytes: u64) {

@@ -12,9 +12,8 @@ use super::value::{Data, Val};
 use super::{Generator, MEMORY};
 use crate::groups::{Finder, is_axis};
 use crate::runtime::{Context, MAX_AXES};
-use crate::words::Shape;
 
-/// The slots of a shared table that a key may have.
+/// The entries of a table of slots that a key may have.
 const MOST_PROBES: i64 = 16;
 
 impl Generator<'_> {
@@ -23,13 +22,12 @@ impl Generator<'_> {
         let shape = &self.program.shape;
         let has_axis = |(key, (ty, _)): (&Val, &(_, _))| is_axis(ty) || matches!(key.data, Data::Coded(..));
         if groups.finder == Finder::Hashed || keys.len() > MAX_AXES || !keys.iter().zip(&shape.values).all(has_axis) {
-            return self.hashed(keys, shape, offset_of!(Context, table));
+            return self.hashed(keys);
         }
         let (missed, found) = (self.b.create_block(), self.b.create_block());
         let slot = self.slot(groups, keys, missed);
         let address = match groups.finder {
-            Finder::Narrow => self.hashed(&[Val::new(slot, None)], &shape.narrowed(), offset_of!(Context, narrow)),
-            Finder::SharedHashed => self.claim(groups.dense, slot, missed),
+            finder if finder.hashes_slots() => self.claim(groups, slot, missed),
             _ => self.element(groups.dense, slot, 8 * shape.cell_words()),
         };
         let cells = self.variable(address);
@@ -39,7 +37,7 @@ impl Generator<'_> {
         let rows = self.field(offset_of!(Context, missed_rows));
         let rows = self.b.ins().iadd_imm_s(rows, 1);
         self.set_field(offset_of!(Context, missed_rows), rows);
-        let address = self.hashed(keys, shape, offset_of!(Context, table));
+        let address = self.hashed(keys);
         self.b.def_var(cells, address);
         // Out of line, so that the usual path falls straight through.
         let after_missed = self.b.func.layout.blocks().skip_while(|block| *block != missed).collect::<Vec<_>>();
@@ -73,32 +71,63 @@ impl Generator<'_> {
         slot
     }
 
-    fn hashed(&mut self, keys: &[Val], shape: &Shape, access: usize) -> Value {
-        let id = self.find_or_insert(keys, shape, access);
-        let entry = self.entry(id, shape, access);
-        self.b.ins().iadd_imm_s(entry, 8 * shape.key_words as i64)
+    fn hashed(&mut self, keys: &[Val]) -> Value {
+        let id = self.find_or_insert(keys);
+        let entry = self.entry(id);
+        self.b.ins().iadd_imm_s(entry, 8 * self.program.shape.key_words as i64)
     }
 
-    /// Goes on with the cells for `slot` in a shared table, or goes to `full`. An entry is one more
-    /// than its slot, or zero while it is free, and then its cells.
-    fn claim(&mut self, table: Value, slot: Value, full: Block) -> Value {
+    /// Reads where the group of `keys` most likely is. A loop of only this waits for many rows' groups
+    /// at once, where one with a search or an atomic instruction would wait for each in turn.
+    pub(super) fn touch(&mut self, groups: &OpenGroups, keys: &[Val]) {
+        let slot = self.slot(groups, keys, self.next);
+        let address = if groups.finder.hashes_slots() {
+            let (_, position) = self.first_position(slot);
+            self.slot_entry(groups, position)
+        } else {
+            self.element(groups.dense, slot, 8 * self.program.shape.cell_words())
+        };
+        // No compiler drops an atomic load, and on its own it is as cheap as any.
+        self.b.ins().atomic_load(I64, MEMORY, address);
+    }
+
+    /// A slot's key in a table of slots, and where the search for it starts.
+    fn first_position(&mut self, slot: Value) -> (Value, Value) {
         let (key, seed) = (self.b.ins().iadd_imm_s(slot, 1), self.int(*SEED));
+        // One round would leave keys that are evenly spaced in long runs.
         let hash = self.mix(seed, key);
-        let first = self.b.ins().ushr_imm_u(hash, 32);
+        let hash = self.mix(seed, hash);
+        (key, self.b.ins().ushr_imm_u(hash, 32))
+    }
+
+    fn slot_entry(&mut self, groups: &OpenGroups, position: Value) -> Value {
+        let mask = self.field(offset_of!(Context, dense_mask));
+        let within = self.b.ins().band(position, mask);
+        self.element(groups.dense, within, 8 * (1 + self.program.shape.cell_words()))
+    }
+
+    /// Goes on with the cells for `slot` in a table of slots, or goes to `full`. An entry is one more
+    /// than its slot, or zero while it is free, and then its cells.
+    fn claim(&mut self, groups: &OpenGroups, slot: Value, full: Block) -> Value {
+        let (key, first) = self.first_position(slot);
         let [top, other, found] = [(); 3].map(|()| self.b.create_block());
         let cursor = self.variable(first);
         self.continue_at(top);
 
-        let (position, mask) = (self.b.use_var(cursor), self.field(offset_of!(Context, dense_mask)));
-        let within = self.b.ins().band(position, mask);
-        let entry = self.element(table, within, 8 * (1 + self.program.shape.cell_words()));
+        let position = self.b.use_var(cursor);
+        let entry = self.slot_entry(groups, position);
         let there = self.b.ins().atomic_load(I64, MEMORY, entry);
         let is_own = self.b.ins().icmp(IntCC::Equal, there, key);
         self.leave_if(is_own, found);
         self.leave_if(there, other);
-        // Whoever has it after this, a second look tells.
-        self.b.ins().atomic_cas(MEMORY, entry, there, key);
-        self.b.ins().jump(top, &[]);
+        if groups.finder.is_shared() {
+            // Whoever has it after this, a second look tells.
+            self.b.ins().atomic_cas(MEMORY, entry, there, key);
+            self.b.ins().jump(top, &[]);
+        } else {
+            self.b.ins().store(MEMORY, key, entry, 0);
+            self.b.ins().jump(found, &[]);
+        }
 
         self.b.switch_to_block(other);
         let next = self.b.ins().iadd_imm_s(position, 1);

@@ -10,7 +10,7 @@ use cranelift_codegen::ir::{Block, InstBuilder, Value};
 
 use super::value::Val;
 use super::{Generator, MEMORY};
-use crate::runtime::{self, Access};
+use crate::runtime::{self, Context};
 use crate::words::{Shape, is_text};
 
 /// Differs from run to run, so that no input collides every time.
@@ -99,12 +99,13 @@ impl Generator<'_> {
         id
     }
 
-    /// The number of the entry for `values`, which is added if there is none. The table's [`Access`] is at `access` in the context.
-    pub(super) fn find_or_insert(&mut self, values: &[Val], shape: &Shape, access: usize) -> Value {
+    /// The number of the entry for `values` in the context's table, which gets one if it has none.
+    pub(super) fn find_or_insert(&mut self, values: &[Val]) -> Value {
+        let shape = &self.program.shape;
         let key = self.key(values, shape);
         let [index, mask, entries] =
-            [offset_of!(Access, index), offset_of!(Access, index_mask), offset_of!(Access, entries)]
-                .map(|offset| self.field(access + offset));
+            [offset_of!(Context, index), offset_of!(Context, index_mask), offset_of!(Context, entries)]
+                .map(|offset| self.field(offset));
         let (absent, done) = (self.b.create_block(), self.b.create_block());
         let found = self.find(&key, &Table { index, mask, entries, width: shape.width() }, absent);
         let id = self.variable(found);
@@ -116,9 +117,8 @@ impl Generator<'_> {
         for at in key.texts {
             words[at + 1] = self.call(runtime::keep as *const (), &[self.context, words[at + 1], words[at]]);
         }
-        let table = self.b.ins().iadd_imm_s(self.context, access as i64);
-        let added = self.call(runtime::insert as *const (), &[table, key.hash]);
-        let entry = self.entry(added, shape, access);
+        let added = self.call(runtime::insert as *const (), &[self.context, key.hash]);
+        let entry = self.entry(added);
         for (word, offset) in words.into_iter().zip((0..).step_by(8)) {
             self.b.ins().store(MEMORY, word, entry, offset);
         }
@@ -127,9 +127,9 @@ impl Generator<'_> {
         self.b.use_var(id)
     }
 
-    /// The address of an entry of such a table.
-    pub(super) fn entry(&mut self, id: Value, shape: &Shape, access: usize) -> Value {
-        let entries = self.field(access + offset_of!(Access, entries));
-        self.element(entries, id, 8 * shape.width())
+    /// The address of an entry of the context's table.
+    pub(super) fn entry(&mut self, id: Value) -> Value {
+        let entries = self.field(offset_of!(Context, entries));
+        self.element(entries, id, 8 * self.program.shape.width())
     }
 }

@@ -63,14 +63,14 @@ pub(crate) fn generate(
     function.signature.params.push(AbiParam::new(I64));
     let mut scratch = FunctionBuilderContext::new();
     let mut b = FunctionBuilder::new(function, &mut scratch);
-    let (entry, next) = (b.create_block(), b.create_block());
+    let entry = b.create_block();
     b.append_block_params_for_function_params(entry);
     b.switch_to_block(entry);
     let context = b.block_params(entry)[0];
     let names = program.scope.slots.iter().map(|slot| slot.name.clone()).collect();
     let (slots, matches) = Default::default();
     let mut generator =
-        Generator { b, program, names, context, position: context, next, slots, matches, errors: vec![] };
+        Generator { b, program, names, context, position: context, next: entry, slots, matches, errors: vec![] };
     generator.whole_loop(layouts);
     generator.b.seal_all_blocks();
     generator.b.finalize(target);
@@ -84,45 +84,39 @@ impl Generator<'_> {
         let buffers: Vec<Buffers> =
             layouts.iter().enumerate().map(|(at, layout)| self.buffers(columns, at, layout, base)).collect();
         let (first, count) = (self.field(offset_of!(Context, selection)), self.field(offset_of!(Context, count)));
-        let end = self.element(first, count, 4);
-        let cursor = self.variable(first);
         let out = self.field(offset_of!(Context, out));
         let out = self.variable(out);
         let groups =
             if let Ending::Accumulate(finder) = program.ending { Some(self.open_groups(finder)) } else { None };
-        let (body, done) = (self.b.create_block(), self.b.create_block());
-        self.b.ins().brif(count, body, &[], done, &[]);
-
-        self.b.switch_to_block(body);
-        let (at, next_row) = (self.b.use_var(cursor), self.next);
-        self.position = self.b.ins().uload32(MEMORY, at, 0);
-        for ((slot, layout), buffers) in program.inputs.iter().zip(layouts).zip(buffers) {
-            self.slots.insert(*slot, Source::Column(buffers, layout.clone(), self.position));
+        let inputs: Vec<_> = program.inputs.iter().zip(layouts).zip(buffers).collect();
+        let each_row = |this: &mut Self, ending: &mut dyn FnMut(&mut Self, &[Val])| {
+            this.each_row(first, count, |this| {
+                for ((slot, layout), buffers) in &inputs {
+                    this.slots.insert(**slot, Source::Column(*buffers, (*layout).clone(), this.position));
+                }
+                this.steps(&program.steps, &mut |this| {
+                    let values: Vec<Val> = program.values.iter().map(|value| this.expr(value)).collect();
+                    ending(this, &values)
+                })
+            })
+        };
+        if let Some(groups) = groups.as_ref().filter(|groups| groups.finder.waits_for_memory()) {
+            let is_far = self.field(offset_of!(Context, is_far));
+            self.when(is_far, false, |this| each_row(this, &mut |this, keys| this.touch(groups, keys)));
         }
-        self.steps(&program.steps, &mut |this| {
-            let values: Vec<Val> = program.values.iter().map(|value| this.expr(value)).collect();
-            match (&program.ending, &groups) {
-                (Ending::Emit(lookups), _) => {
-                    let mut words = this.row_words(&values);
-                    words.push(this.b.ins().iadd(base, this.position));
-                    words.extend(lookups.iter().map(|lookup| this.matches[lookup]));
-                    this.write(out, &words);
-                }
-                (_, Some(groups)) => this.accumulate(groups, &values),
-                _ => {
-                    let id = this.find_or_insert(&values, &program.shape, offset_of!(Context, table));
-                    this.write(out, &[id]);
-                }
+        each_row(self, &mut |this, values| match (&program.ending, &groups) {
+            (Ending::Emit(lookups), _) => {
+                let mut words = this.row_words(values);
+                words.push(this.b.ins().iadd(base, this.position));
+                words.extend(lookups.iter().map(|lookup| this.matches[lookup]));
+                this.write(out, &words);
+            }
+            (_, Some(groups)) => this.accumulate(groups, values),
+            _ => {
+                let id = this.find_or_insert(values);
+                this.write(out, &[id]);
             }
         });
-
-        self.b.switch_to_block(next_row);
-        let at = self.b.ins().iadd_imm_s(at, 4);
-        self.b.def_var(cursor, at);
-        let more = self.b.ins().icmp(IntCC::NotEqual, at, end);
-        self.b.ins().brif(more, body, &[], done, &[]);
-
-        self.b.switch_to_block(done);
         match &groups {
             Some(groups) => self.close_groups(groups),
             None => {
@@ -131,6 +125,25 @@ impl Generator<'_> {
             }
         }
         self.b.ins().return_(&[]);
+    }
+
+    /// A loop over so many positions from `first`. `body` ends by going to what comes next.
+    fn each_row(&mut self, first: Value, count: Value, body: impl FnOnce(&mut Self)) {
+        let (end, cursor) = (self.element(first, count, 4), self.variable(first));
+        let [top, next_row, done] = [(); 3].map(|()| self.b.create_block());
+        self.b.ins().brif(count, top, &[], done, &[]);
+
+        self.b.switch_to_block(top);
+        let at = self.b.use_var(cursor);
+        (self.position, self.next) = (self.b.ins().uload32(MEMORY, at, 0), next_row);
+        body(self);
+
+        self.b.switch_to_block(next_row);
+        let at = self.b.ins().iadd_imm_s(at, 4);
+        self.b.def_var(cursor, at);
+        let more = self.b.ins().icmp(IntCC::NotEqual, at, end);
+        self.b.ins().brif(more, top, &[], done, &[]);
+        self.b.switch_to_block(done);
     }
 
     /// The steps, then the ending, then a jump to what comes next.

@@ -4,13 +4,12 @@ use arrow::array::ArrayRef;
 use tailrace_plan::Result;
 use tailrace_plan::window::Pane;
 
-use super::{Finder, Grouper, Groups, slots};
-use crate::keys::owner;
+use super::{Grouper, Groups};
 use crate::runtime::Axis;
 use crate::words::{Shape, is_text};
 
-/// The rows in one exported batch, but for the last.
-const BATCH_ROWS: usize = 1 << 13;
+/// The groups that are copied at a time.
+const STEP_ROWS: usize = 1 << 12;
 
 /// Groups in their portable form.
 pub struct Partials {
@@ -20,135 +19,111 @@ pub struct Partials {
     pub panes: Vec<(Pane, usize)>,
 }
 
-impl Grouper {
-    /// Gives panes up, split by the worker that owns each key. A shared table goes with the last worker to do so.
-    pub fn export(&mut self, mut panes: Vec<(Pane, Groups)>, workers: usize) -> Result<Vec<(usize, Partials)>> {
-        let (shape, mut batches) = (&self.program.shape, vec![]);
-        let mut parcels: Vec<Parcel> =
-            (0..workers).map(|_| Parcel { words: vec![], panes: vec![], counted_words: 0 }).collect();
-        for (pane, groups) in &mut panes {
-            self.check(groups);
-            self.hashed_keys = [groups.store.table.len(), groups.narrow.table.len()];
-            let shared = groups.shared.take().and_then(|table| self.method.leave(self.node, *pane, table));
-            let (pane, groups) = (*pane, &*groups);
-            let mut send = |entries: &[u64]| {
-                parcels.iter_mut().for_each(|parcel| parcel.words.reserve(entries.len() / workers * 9 / 8));
-                for entry in entries.chunks_exact(shape.width()) {
-                    // SAFETY: an entry's text is in its pane, or among the values of a coded key.
-                    let worker = owner(unsafe { shape.route(entry) }, workers);
-                    parcels[worker].words.extend_from_slice(entry);
-                }
-                for (worker, parcel) in parcels.iter_mut().enumerate() {
-                    parcel.count(pane, shape);
-                    if parcel.words.len() >= BATCH_ROWS * shape.width() {
-                        // SAFETY: as above, and `panes` outlives the parcels.
-                        batches.push((worker, unsafe { parcel.take(shape) }?));
-                    }
-                }
-                Ok(())
-            };
-            groups.store.table.entries().chunks(BATCH_ROWS * shape.width()).try_for_each(&mut send)?;
-            for (axes, array) in &groups.arrays {
-                self.widen(axes, array, 0, |position, _| position, &mut send)?;
-            }
-            let axes = &self.method.axes;
-            self.widen(axes, groups.narrow.table.entries(), 2, |_, entry| entry[1], &mut send)?;
-            match (shared, self.method.finder) {
-                (Some(words), Finder::SharedHashed) => {
-                    self.widen(axes, &words, 1, |_, entry| entry[0] - 1, &mut send)?
-                }
-                (Some(words), _) => self.widen(axes, &words, 0, |position, _| position, &mut send)?,
-                (None, _) => {}
-            }
+/// Entries of whole keys, on their way into a batch.
+struct Batch<'a> {
+    shape: &'a Shape,
+    most_rows: usize,
+    entries: Vec<u64>,
+    panes: Vec<(Pane, usize)>,
+    give: &'a mut dyn FnMut(Partials) -> Result<()>,
+}
+
+impl Batch<'_> {
+    /// Notes that so many of the latest entries are of a pane.
+    ///
+    /// # Safety
+    /// What the entries point to stays live until the last [`Batch::flush`].
+    unsafe fn count(&mut self, pane: Pane, rows: usize) -> Result<()> {
+        match self.panes.last_mut() {
+            Some((last, before)) if *last == pane => *before += rows,
+            _ => self.panes.extend((rows > 0).then_some((pane, rows))),
         }
-        for (worker, parcel) in parcels.iter_mut().enumerate().filter(|(_, parcel)| !parcel.words.is_empty()) {
-            // SAFETY: as above.
-            batches.push((worker, unsafe { parcel.take(shape) }?));
-        }
-        Ok(batches)
+        if self.entries.len() >= self.most_rows * self.shape.width() { self.flush() } else { Ok(()) }
     }
 
-    /// Sends the groups in `words`, each as the entry that it would be in a table of whole keys.
-    /// They have so many words before their cells, and `slot` gives the slot of one at a position.
-    fn widen(
-        &self,
-        axes: &[Axis],
-        words: &[u64],
-        key_words: usize,
-        slot: impl Fn(u64, &[u64]) -> u64,
-        send: &mut impl FnMut(&[u64]) -> Result<()>,
+    fn flush(&mut self) -> Result<()> {
+        if self.panes.is_empty() {
+            return Ok(());
+        }
+        let rows = self.entries.chunks_exact(self.shape.width());
+        // SAFETY: the entries have the shape, and `count` has had each of them.
+        let columns = unsafe { [self.shape.values(rows.clone())?, self.shape.cells(rows)?] }.concat();
+        self.entries.clear();
+        (self.give)(Partials { columns, panes: std::mem::take(&mut self.panes) })
+    }
+}
+
+impl Grouper {
+    /// Gives panes up, in batches of about so many rows. A shared table goes with the last worker to do so.
+    pub fn export(
+        &mut self,
+        mut panes: Vec<(Pane, Groups)>,
+        most_rows: usize,
+        give: &mut dyn FnMut(Partials) -> Result<()>,
     ) -> Result<()> {
-        let shape = &self.program.shape;
-        let (width, mut used, mut entries) = (key_words + shape.cell_words(), vec![], vec![]);
-        for (words, first) in words.chunks(BATCH_ROWS * width).zip((0..).step_by(BATCH_ROWS)) {
+        let program = self.program.clone();
+        let mut batch = Batch { shape: &program.shape, most_rows, entries: vec![], panes: vec![], give };
+        for (pane, groups) in &mut panes {
+            self.check(groups);
+            let shared = groups.shared.take().and_then(|table| self.method.leave(self.node, *pane, table));
+            for entries in groups.store.table.entries().chunks(STEP_ROWS * batch.shape.width()) {
+                batch.entries.extend_from_slice(entries);
+                // SAFETY: an entry's text is in its pane, which outlives the batch.
+                unsafe { batch.count(*pane, entries.len() / batch.shape.width()) }?;
+            }
+            let arrays = groups.arrays.iter().map(|(axes, words)| (axes, words));
+            let mut keys = 0;
+            for (axes, words) in arrays.chain(shared.iter().map(|words| (&self.method.axes, words))) {
+                keys = self.widen(axes, words, *pane, &mut batch)?;
+            }
+            self.hashed_keys = groups.store.table.len();
+            if 8 * (keys + self.hashed_keys) < self.capacity {
+                self.capacity = (self.capacity / 2).max(16);
+            }
+        }
+        batch.flush()
+    }
+
+    /// Adds the groups of an array or a table of slots, each as the entry that it would be in a
+    /// table of whole keys. Says how many there were.
+    fn widen(&self, axes: &[Axis], words: &[u64], pane: Pane, batch: &mut Batch) -> Result<usize> {
+        let (shape, key_words) = (batch.shape, usize::from(self.method.finder.hashes_slots()));
+        let (width, mut used, mut slots, mut total) = (key_words + shape.cell_words(), vec![], vec![], 0);
+        for (words, first) in words.chunks(STEP_ROWS * width).zip((0..).step_by(STEP_ROWS)) {
             // The first cell counts rows. Whether it has any cannot be predicted, so that takes no branch.
             used.resize(words.len() / width, 0);
             let count = words.chunks_exact(width).zip(0..).fold(0, |count, (group, position)| {
                 used[count] = position;
                 count + usize::from(group[key_words] != 0)
             });
-            entries.clear();
-            entries.resize(count * shape.width(), 0);
-            let group = |position: u64| &words[position as usize * width..];
-            let mut columns = WordColumns { entries: &mut entries, width: shape.width(), slots: &used[..count] };
+            let start = batch.entries.len();
+            batch.entries.resize(start + count * shape.width(), 0);
+            let entries = &mut batch.entries[start..];
             for word in 0..shape.cell_words() {
-                columns.fill(shape.key_words + word, |position| group(position)[key_words + word]);
-            }
-            for (key, ((ty, at), axis)) in shape.values.iter().zip(axes).enumerate() {
-                let stride = slots(&axes[key + 1..]) as u64;
-                let value = |position: u64| {
-                    let slot = slot(first + position, group(position));
-                    (axis.base as u64).wrapping_add(if axes.len() == 1 { slot } else { slot / stride % axis.extent })
-                };
-                if is_text(ty) {
-                    columns.fill(*at, |position| self.coded[key].values[value(position) as usize].len() as u64);
-                    columns.fill(at + 1, |position| self.coded[key].values[value(position) as usize].as_ptr() as u64);
-                } else {
-                    columns.fill(*at, value);
+                for (entry, position) in entries.chunks_exact_mut(shape.width()).zip(&used) {
+                    entry[shape.key_words + word] = words[position * width + key_words + word];
                 }
             }
-            send(&entries)?;
+            // The keys come off the slots from the last to the first, which is then all that is left.
+            let slot =
+                |position: &usize| if key_words == 0 { (first + position) as u64 } else { words[position * width] - 1 };
+            slots.clear();
+            slots.extend(used[..count].iter().map(slot));
+            for (key, ((ty, at), axis)) in shape.values.iter().zip(axes).enumerate().rev() {
+                for (entry, slot) in entries.chunks_exact_mut(shape.width()).zip(&mut slots) {
+                    let place =
+                        if key == 0 { *slot } else { std::mem::replace(slot, *slot / axis.extent) % axis.extent };
+                    entry[*at] = (axis.base as u64).wrapping_add(place);
+                    if is_text(ty) {
+                        let text = &self.coded[key].values[entry[*at] as usize];
+                        (entry[*at], entry[at + 1]) = (text.len() as u64, text.as_ptr() as u64);
+                    }
+                }
+            }
+            // SAFETY: an entry's text is in its pane, or among the values of a coded key. Both outlive the batch.
+            unsafe { batch.count(pane, count) }?;
+            total += count;
         }
-        Ok(())
-    }
-}
-
-/// An entry for each of some slots, filled one word of all entries at a time.
-struct WordColumns<'a> {
-    entries: &'a mut [u64],
-    width: usize,
-    slots: &'a [u64],
-}
-
-impl WordColumns<'_> {
-    fn fill(&mut self, at: usize, word: impl Fn(u64) -> u64) {
-        self.entries.chunks_exact_mut(self.width).zip(self.slots).for_each(|(entry, slot)| entry[at] = word(*slot));
-    }
-}
-
-/// Entries on their way to one worker.
-struct Parcel {
-    words: Vec<u64>,
-    panes: Vec<(Pane, usize)>,
-    /// The words that `panes` accounts for.
-    counted_words: usize,
-}
-
-impl Parcel {
-    /// Notes that the latest entries are of this pane.
-    fn count(&mut self, pane: Pane, shape: &Shape) {
-        let rows = (self.words.len() - std::mem::replace(&mut self.counted_words, self.words.len())) / shape.width();
-        self.panes.extend((rows > 0).then_some((pane, rows)));
-    }
-
-    /// # Safety
-    /// The entries have this shape, and what they point to is live.
-    unsafe fn take(&mut self, shape: &Shape) -> Result<Partials> {
-        let rows = self.words.chunks_exact(shape.width());
-        // SAFETY: by the conditions above.
-        let columns = unsafe { [shape.values(rows.clone())?, shape.cells(rows)?] }.concat();
-        self.words.clear();
-        self.counted_words = 0;
-        Ok(Partials { columns, panes: std::mem::take(&mut self.panes) })
+        Ok(total)
     }
 }

@@ -22,11 +22,11 @@ pub enum Finder {
     Dense,
     /// In its worker's hash table, by the whole key.
     Hashed,
-    /// In its worker's hash table, by the slot.
+    /// In a hash table of slots, which is its worker's. A key that finds it full fails the guard.
     Narrow,
     /// In an array that the workers of a node share.
     SharedDense,
-    /// In a hash table of slots that they share. A key that finds it full fails the guard.
+    /// In a hash table of slots that they share.
     SharedHashed,
 }
 
@@ -34,6 +34,15 @@ impl Finder {
     /// Whether cells are changed by atomic instructions.
     pub fn is_shared(self) -> bool {
         matches!(self, Finder::SharedDense | Finder::SharedHashed)
+    }
+
+    pub(crate) fn hashes_slots(self) -> bool {
+        matches!(self, Finder::Narrow | Finder::SharedHashed)
+    }
+
+    /// Whether its loop takes one cache miss after the other.
+    pub(crate) fn waits_for_memory(self) -> bool {
+        self.hashes_slots() || self.is_shared()
     }
 
     /// Whether it can find the groups of a grouping.
@@ -64,7 +73,7 @@ pub(super) type Shared = Vec<AtomicU64>;
 pub struct Method {
     pub(super) finder: Finder,
     pub(super) axes: Vec<Axis>,
-    /// The entries of a shared hash table, which is a power of two.
+    /// The entries of a table of slots, which is a power of two.
     pub(super) capacity: usize,
     /// Whether rows are passed on as groups of one, but for those of the first few keys.
     pub(super) passes: bool,
@@ -89,19 +98,27 @@ impl Method {
         self.passes
     }
 
-    /// The table of a pane, if the finder has one. With no node it is the caller's alone.
-    pub(super) fn join(&self, node: Option<usize>, pane: Pane, cells: &[u64]) -> Option<Arc<Shared>> {
-        let (entry, count) = match self.finder {
-            Finder::SharedDense => (cells.to_vec(), slots(&self.axes)),
-            Finder::SharedHashed => ([&[0], cells].concat(), self.capacity),
-            _ => return None,
+    /// The entries that its first array or table has.
+    pub(super) fn entries(&self) -> usize {
+        if self.finder.hashes_slots() { self.capacity } else { slots(&self.axes) }
+    }
+
+    /// The shared table of a pane. If it has none, one is made if there is the `credit`. With no node it is the caller's alone.
+    pub(super) fn join(
+        &self,
+        node: Option<usize>,
+        pane: Pane,
+        entry: &[u64],
+        credit: &mut usize,
+    ) -> Option<Arc<Shared>> {
+        let mut new = || {
+            *credit = credit.checked_sub(self.entries())?;
+            Some(Arc::new(entry.repeat(self.entries()).into_iter().map(AtomicU64::new).collect::<Shared>()))
         };
-        let new = || Arc::new(entry.repeat(count).into_iter().map(AtomicU64::new).collect::<Shared>());
-        let Some(node) = node else { return Some(new()) };
+        let Some(node) = node else { return new() };
         let mut tables = self.tables.lock();
-        let known = tables.entry((node, pane)).or_default();
-        let table = known.upgrade().unwrap_or_else(new);
-        *known = Arc::downgrade(&table);
+        let table = tables.get(&(node, pane)).and_then(Weak::upgrade).or_else(new)?;
+        tables.insert((node, pane), Arc::downgrade(&table));
         Some(table)
     }
 

@@ -4,8 +4,8 @@
 //! in several places, which is harmless: partials are merged by key later anyway.
 //!
 //! The generic method learns the bounds of dense arrays from the keys that were hashed. Each row
-//! earns a little credit, and each array costs its length, so arrays take time and memory in
-//! proportion to the rows.
+//! earns a little credit, and each array or table of slots costs its length, so those take time and
+//! memory in proportion to the rows. Until a pane has one, its keys are hashed whole.
 
 mod coded;
 mod export;
@@ -26,11 +26,12 @@ use self::method::Shared;
 pub use self::method::{Finder, Method, is_axis};
 use crate::column::Columns;
 use crate::program::{Bound, Ending, Program, Scope};
-use crate::runtime::{Access, Axis, Context, MAX_AXES, Store};
+use crate::runtime::{Axis, Context, MAX_AXES, Store};
 use crate::totals::{self, Total};
 use crate::words::{Shape, is_text};
 
 const CREDIT_PER_ROW: usize = 4;
+const CACHED_BYTES: usize = 1 << 20;
 const MOST_CREDIT: usize = 1 << 24;
 /// The hashed rows after which a pane first considers a dense array.
 const FIRST_REVIEW_ROWS: usize = 256;
@@ -63,14 +64,15 @@ pub struct Grouper {
     program: Arc<Program>,
     method: Arc<Method>,
     node: usize,
-    narrow_blank: Vec<u64>,
+    /// The entries of its next table of slots.
+    capacity: usize,
     /// Bounds that have held the keys, if they can be dense.
     axes: Option<Vec<Axis>>,
     coded: Vec<CodedKey>,
     credit: usize,
     most_dense_bytes: usize,
-    /// How many keys the latest pane hashed whole, and how many narrowed.
-    hashed_keys: [usize; 2],
+    /// How many keys the latest pane hashed whole.
+    hashed_keys: usize,
     /// If the loop only counts and sums columns, what each cell gets.
     totals: Option<Vec<Total>>,
     /// The rows so far whose keys have failed the method's guard.
@@ -81,10 +83,11 @@ pub struct Grouper {
 pub struct Groups {
     method: Arc<Method>,
     store: Store,
-    narrow: Store,
-    /// Dense arrays. Only the last takes rows.
+    /// Dense arrays, or tables of slots. Only the last takes rows.
     arrays: Vec<(Vec<Axis>, Vec<u64>)>,
     shared: Option<Arc<Shared>>,
+    /// Its pane, and the node whose table it may share.
+    pane: (Pane, Option<usize>),
     missed_rows: usize,
     review_rows: usize,
 }
@@ -94,7 +97,7 @@ impl Groups {
     pub fn size_bytes(&self) -> usize {
         let shared = self.shared.as_ref().map_or(0, |table| table.len() / Arc::strong_count(table));
         let dense: usize = self.arrays.iter().map(|(_, array)| array.len()).sum();
-        size_of::<Groups>() + self.store.size_bytes() + self.narrow.size_bytes() + 8 * (dense + shared)
+        size_of::<Groups>() + self.store.size_bytes() + 8 * (dense + shared)
     }
 }
 
@@ -112,14 +115,14 @@ impl Grouper {
         Grouper {
             axes: (is_dense && has_axes).then(|| method.axes.clone()),
             coded: program.values.iter().take(MAX_AXES).map(|_| CodedKey::default()).collect(),
-            credit: slots(&method.axes).max(4096),
-            narrow_blank: program.shape.narrowed().blank,
+            credit: method.entries().max(4096),
+            capacity: method.capacity,
             totals: totals::of(&program),
             method: method.clone(),
             program,
             node,
             most_dense_bytes,
-            hashed_keys: [0; 2],
+            hashed_keys: 0,
             missed_rows: 0,
         }
     }
@@ -146,21 +149,44 @@ impl Grouper {
 
     /// A pane with no groups of its own. It `may_share` a table only if all workers will close it in the same epoch.
     pub fn open(&mut self, pane: Pane, may_share: bool) -> Groups {
-        let (shape, [whole, narrowed]) = (&self.program.shape, std::mem::take(&mut self.hashed_keys));
+        let shape = &self.program.shape;
         let table = if self.method.passes { HashTable::forgetful } else { HashTable::with_capacity };
         let mut groups = Groups {
             method: self.method.clone(),
-            store: Store::new(table(whole, shape.width())),
-            narrow: Store::new(HashTable::with_capacity(narrowed, self.narrow_blank.len())),
+            store: Store::new(table(std::mem::take(&mut self.hashed_keys), shape.width())),
+
             arrays: vec![],
-            shared: self.method.join(may_share.then_some(self.node), pane, &shape.blank[shape.key_words..]),
+            shared: None,
+            pane: (pane, may_share.then_some(self.node)),
             missed_rows: 0,
-            review_rows: if self.method.finder == Finder::Dense { FIRST_REVIEW_ROWS } else { usize::MAX },
+            review_rows: FIRST_REVIEW_ROWS,
         };
-        if let Some(axes) = self.axes.clone() {
-            self.add_array(&mut groups, axes);
+        match self.axes.clone() {
+            Some(axes) => self.add_array(&mut groups, axes),
+            None => self.add_table(&mut groups),
         }
         groups
+    }
+
+    /// Gives a pane the table of a specialised method, if there is credit for it. One of its own that is filling gets a larger one.
+    fn add_table(&mut self, groups: &mut Groups) {
+        let (shape, finder) = (&self.program.shape, self.method.finder);
+        let entry = || [&[0][..finder.hashes_slots().into()], &shape.blank[shape.key_words..]].concat();
+        if finder.is_shared() && groups.shared.is_none() {
+            groups.shared = self.method.join(groups.pane.1, groups.pane.0, &entry(), &mut self.credit);
+        } else if finder == Finder::Narrow {
+            if let Some((_, table)) = groups.arrays.last() {
+                let keys = table.iter().step_by(1 + shape.cell_words());
+                if 2 * keys.clone().take(1024).filter(|key| **key != 0).count() < keys.len().min(1024) {
+                    return;
+                }
+                (self.capacity, self.credit) = (4 * keys.len(), self.credit.max(4 * keys.len()));
+            }
+            if let Some(left) = self.credit.checked_sub(self.capacity) {
+                (self.credit, groups.missed_rows, groups.review_rows) = (left, 0, FIRST_REVIEW_ROWS);
+                groups.arrays.push((self.method.axes.clone(), entry().repeat(self.capacity)));
+            }
+        }
     }
 
     /// Gives a pane a dense array, if there is credit for it.
@@ -188,16 +214,17 @@ impl Grouper {
             return;
         }
         let mut context = Context::new();
-        context.table = Access::new(&mut groups.store, &self.program.shape.blank);
-        context.narrow = Access::new(&mut groups.narrow, &self.narrow_blank);
-        if self.method.finder != Finder::Dense {
-            context.axes[..self.method.axes.len()].copy_from_slice(&self.method.axes);
-        }
-        if let Some(table) = &groups.shared {
-            (context.dense, context.dense_mask) = (table.as_ptr().cast_mut().cast(), self.method.capacity - 1);
-        } else if let Some((axes, array)) = groups.arrays.last_mut() {
+        context.point_at_store(&mut groups.store);
+        context.blank = &self.program.shape.blank[..];
+        let slotted = match (&groups.shared, groups.arrays.last_mut()) {
+            (Some(table), _) => Some((&self.method.axes, table.as_ptr().cast_mut().cast(), table.len())),
+            (None, own) => own.map(|(axes, words)| (&*axes, words.as_mut_ptr(), words.len())),
+        };
+        if let Some((axes, address, words)) = slotted {
             context.axes[..axes.len()].copy_from_slice(axes);
-            context.dense = array.as_mut_ptr();
+            let entries = words / (1 + self.program.shape.cell_words());
+            (context.dense, context.dense_mask, context.is_far) =
+                (address, entries.wrapping_sub(1), (8 * words > CACHED_BYTES).into());
         }
         for (key, coded) in self.coded.iter().enumerate().filter(|(key, _)| is_text(&self.program.values[*key].ty)) {
             let codes = bound.dictionary(key).map_or(0, |values| values.len());
@@ -205,15 +232,16 @@ impl Grouper {
             context.positions[key] = coded.positions.as_ptr();
         }
         // SAFETY: the program accumulates with the method's finder, into tables and an array of its
-        // shape; a shared table it changes only atomically. Without an array the extents of `Dense`
+        // shape; a shared table it changes only atomically. Without an array the extents
         // are zero, unless there are no keys, and then there always is one.
         unsafe { bound.run(&mut context, selection, base) };
-        self.credit = (self.credit + CREDIT_PER_ROW * selection.rows().len()).min(MOST_CREDIT);
+        self.credit = (self.credit + CREDIT_PER_ROW * selection.rows().len())
+            .min(MOST_CREDIT.max(self.method.entries()).max(self.capacity));
         self.missed_rows += context.missed_rows;
         groups.missed_rows += context.missed_rows;
         if groups.missed_rows >= groups.review_rows {
             groups.review_rows = 2 * groups.missed_rows;
-            self.review(groups);
+            if self.method.finder == Finder::Dense { self.review(groups) } else { self.add_table(groups) }
         }
     }
 

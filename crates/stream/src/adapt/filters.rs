@@ -140,10 +140,9 @@ impl Filters {
         &self,
         probe: &Emitter,
         sample: &Frame,
-        sifting: &Sifting,
         (mut chunks, enough): (impl Iterator<Item = Range<usize>>, usize),
     ) -> Result<(Columns, usize, usize)> {
-        let tests = Tests::bind(&self.body.tests, sifting, sample, self.workshop.simd)?;
+        let tests = Tests::bind(&self.body.tests, &self.generic(), sample, self.workshop.simd)?;
         let (mut seen, mut selected) = (0, 0);
         let next = |selection: &mut Selection| {
             let rows = chunks.next().filter(|_| selected < enough)?;
@@ -166,7 +165,7 @@ impl Filters {
             let conditions = self.conditions(run);
             let probe = probe
                 .get_or_init(|| Emitter::of_values(&self.workshop.scope, &self.body.steps[..run.start], &conditions));
-            let (columns, rows, _) = self.probe(probe, sample, current, (spread_chunks(sample.rows, 16), 4096))?;
+            let (columns, rows, _) = self.probe(probe, sample, (spread_chunks(sample.rows, 16), 4096))?;
             let bits = |column: &dyn Array| {
                 let truths = column.as_boolean().values();
                 column

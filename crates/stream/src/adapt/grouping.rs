@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::DataType;
-use tailrace_jit::{Accumulator, Axis, Emitter, Finder, MAX_AXES, Method};
+use tailrace_jit::{Accumulator, Axis, Emitter, Finder, MAX_AXES, Method, is_axis};
 use tailrace_plan::Result;
 use tailrace_plan::job::{Gauge, Grouping, Progress, Step};
 use tailrace_plan::settings::Strategy;
@@ -13,17 +13,22 @@ use super::filters::spread_chunks;
 use super::keys::Keys;
 use super::{Cache, Filters, Sifting, Subject, Tuned, Workshop, percent};
 use crate::frame::Frame;
+use crate::groups::merge::Merging;
 use crate::select::values;
 
 const SAMPLE_KEYS: usize = 1 << 14;
 /// With fewer in a sample, grouping is too little of the work to matter.
 const LEAST_KEYS: usize = 256;
-/// The largest hash table that is faster than passing rows on.
+/// The largest hash tables that are faster than passing rows on: of whole keys, and of slots.
 const MOST_TABLE_BYTES: f64 = 16e6;
+const MOST_SLOT_TABLE_BYTES: f64 = 200e6;
+/// A table that is larger than the cache needs so many rows for each key.
+const CACHED_BYTES: f64 = 4e6;
+const LEAST_REPEATS: f64 = 1.7;
+/// With more keys than this, the owners do better to merge them a bucket at a time.
+const MOST_WHOLE_KEYS: f64 = 1.5e6;
 /// The generic code finds a smaller array as soon by itself.
 const LEAST_ADVISED_SLOTS: f64 = 65_536.0;
-/// Sorting is faster than hashing while keys have fewer rows than this.
-const MOST_SORTED_REPEATS: f64 = 2.0;
 
 /// How rows find their groups.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +69,7 @@ impl Way {
             Way::Find(Finder::SharedDense) => "in one dense array, with atomics",
             Way::Find(Finder::SharedHashed) => "in one hash table, with atomics",
             Way::Pass(Strategy::Sort) => "by key/pointer arrays at the keys' owners",
-            Way::Pass(_) => "by hashing each partition at its owner",
+            Way::Pass(_) => "and merged a partition at a time by the keys' owners",
         };
         format!("{}, {how}", self.strategy().name())
     }
@@ -76,14 +81,22 @@ pub struct Variant {
     pub accumulator: Accumulator,
     pub method: Arc<Method>,
     way: Way,
+    /// Whether the owners may try sorting, which is only ever faster for one integer.
+    may_sort: bool,
     /// What the method was made for.
     axes: Vec<Axis>,
     keys: f64,
 }
 
 impl Variant {
-    pub fn strategy(&self) -> Strategy {
-        self.way.strategy()
+    pub fn merging(&self) -> Merging {
+        match self.way {
+            Way::Pass(Strategy::Sort) => Merging::SortedBuckets,
+            Way::Find(Finder::Dense | Finder::SharedDense) => Merging::Whole,
+            Way::Find(_) if self.keys < MOST_WHOLE_KEYS => Merging::Whole,
+            _ if self.may_sort => Merging::Buckets,
+            _ => Merging::HashedBuckets,
+        }
     }
 }
 
@@ -157,15 +170,15 @@ impl Groupings {
             code: Cache::with((steps, way.finder()), accumulator.clone()),
         };
         let (sifting, method) = (groupings.filters.generic(), method(way, &axes, FIRST_SHARED_KEYS));
-        let generic = Variant { sifting, accumulator, method, way, axes, keys: FIRST_SHARED_KEYS };
+        let may_sort = forced.is_none() && matches!(&grouping.keys[..], [key] if is_axis(&key.ty));
+        let generic = Variant { sifting, accumulator, method, way, may_sort, axes, keys: FIRST_SHARED_KEYS };
         Tuned::new(groupings, generic, true, workshop, gauge)
     }
 
-    fn profile(&self, sample: &Frame, sifting: &Sifting) -> Result<Option<Profile>> {
+    fn profile(&self, sample: &Frame) -> Result<Option<Profile>> {
         let (Grouping { keys, body, timing, progress, .. }, workshop) = (&self.grouping, &self.filters.workshop);
         let probe = self.probe.get_or_init(|| Emitter::of_values(&workshop.scope, &body.steps, keys));
-        let (columns, rows, seen) =
-            self.filters.probe(probe, sample, sifting, (spread_chunks(sample.rows, 32), SAMPLE_KEYS))?;
+        let (columns, rows, seen) = self.filters.probe(probe, sample, (spread_chunks(sample.rows, 32), SAMPLE_KEYS))?;
         if rows < workshop.dice.roll(1).map_or(LEAST_KEYS, |_| 1) {
             return Ok(None);
         }
@@ -226,25 +239,25 @@ impl Groupings {
         if self.forced == Some(Strategy::Shared) {
             return (Way::Find(Finder::SharedHashed), "their range is too large for an array");
         }
-        let table_bytes = keys.among(*rows) * (24 + 8 * (key_words + cell_words)) as f64;
-        let is_local = matches!(current.way, Way::Find(_));
-        let is_cached = table_bytes <= slack(is_local) * MOST_TABLE_BYTES.min(self.most_dense_bytes as f64);
-        if allows(Strategy::Local) && (is_cached || keys.rare_share < 0.05 || !self.has_panes || self.forced.is_some())
-        {
-            let narrows =
-                key_words > 2 && Finder::Narrow.suits(&self.grouping) && axes.as_deref().is_some_and(are_narrow);
+        let narrows = Finder::Narrow.suits(&self.grouping) && axes.as_deref().is_some_and(are_narrow);
+        let (key_bytes, most_bytes) = match narrows {
+            true => (24 * (1 + cell_words), MOST_SLOT_TABLE_BYTES),
+            false => (24 + 8 * (key_words + cell_words), MOST_TABLE_BYTES),
+        };
+        let most_bytes = slack(matches!(current.way, Way::Find(_))) * most_bytes.min(self.most_dense_bytes as f64);
+        let (bytes, repeats) = (keys.among(*rows) * key_bytes as f64, rows / keys.among(*rows));
+        let pays = repeats * slack(matches!(current.way, Way::Find(_))) >= LEAST_REPEATS || bytes <= CACHED_BYTES;
+        let is_small = (bytes <= most_bytes && pays) || keys.rare_share < 0.05;
+        if allows(Strategy::Local) && (is_small || !self.has_panes || self.forced.is_some()) {
             return (
                 Way::Find(if narrows { Finder::Narrow } else { Finder::Hashed }),
                 "their range is too large for an array",
             );
         }
-        let (rare_rows, was_sorted) = (rows * workers * keys.rare_share, current.way == Way::Pass(Strategy::Sort));
-        let is_word = axes.as_ref().is_some_and(|axes| axes.len() == 1);
-        let sorts = is_word && rare_rows < slack(was_sorted) * MOST_SORTED_REPEATS * keys.among(rare_rows);
-        match self.forced.unwrap_or(if sorts { Strategy::Sort } else { Strategy::Partitioned }) {
-            Strategy::Sort => (Way::Pass(Strategy::Sort), "few of them repeat"),
-            _ => (Way::Pass(Strategy::Partitioned), "a table of them would not fit the cache"),
-        }
+        (
+            Way::Pass(self.forced.unwrap_or(Strategy::Partitioned)),
+            "a table of them would be large, for how often they repeat",
+        )
     }
 
     /// The axes of a way, if it can have those that it needs.
@@ -269,7 +282,7 @@ impl Groupings {
         if self.grouping.keys.is_empty() {
             return Ok(None);
         }
-        let Some(profile) = self.profile(sample, &current.sifting)? else { return Ok(None) };
+        let Some(profile) = self.profile(sample)? else { return Ok(None) };
         let (mut way, why) = self.choose(&profile, current);
         let by_chance = self.filters.workshop.dice.roll(Way::ALL.len()).map(|roll| Way::ALL[roll]);
         let is_possible = |way: &Way| {
@@ -277,7 +290,8 @@ impl Groupings {
         };
         way = by_chance.filter(is_possible).unwrap_or(way);
         let Some(axes) = Groupings::axes(way, &profile) else { return Ok(None) };
-        let most_keys = (self.most_dense_bytes * self.workers / 32 / (1 + current.accumulator.words().1)) as f64;
+        let sharers = if way.finder().is_shared() { self.workers } else { 1 };
+        let most_keys = (self.most_dense_bytes * sharers / 16 / (1 + current.accumulator.words().1)) as f64;
         let keys = profile.keys.among(profile.rows * self.workers as f64);
         let why = self.forced.map_or(why.into(), |forced| format!("grouping = '{}'", forced.name()));
         gauge.choose(
@@ -288,12 +302,13 @@ impl Groupings {
                 percent(profile.keys.top_share)
             ),
         );
-        let keys = keys.min(most_keys);
+        let keys = profile.keys.among(profile.rows * sharers as f64).min(most_keys);
         let is_outgrown = match way.finder() {
             Finder::Hashed => false,
             // The generic code follows a range that moves.
             Finder::Dense => !(0.5..2.0).contains(&(slots(&axes) / slots(&current.axes))),
             Finder::SharedHashed if keys > 1.5 * current.keys => true,
+            Finder::Narrow if keys > 3.0 * current.keys => true,
             _ => !profile.keys.are_on(&current.axes),
         };
         Ok((way != current.way || is_outgrown || by_chance.is_some()).then_some((way, axes, keys)))
@@ -324,6 +339,6 @@ impl Subject for Groupings {
             Accumulator::new(scope, &self.grouping, steps.clone(), *finder)
         });
         accumulator.prepare(&sample.columns, sample.rows, is_new)?;
-        Ok(changes.then_some(Variant { sifting, accumulator, method, way, axes, keys }))
+        Ok(changes.then_some(Variant { sifting, accumulator, method, way, may_sort: current.may_sort, axes, keys }))
     }
 }

@@ -7,7 +7,6 @@ use tailrace_plan::Result;
 use tailrace_plan::aggregate::Cell;
 
 use super::{Args, Build, Monoid};
-use crate::memory::vector_bytes;
 
 /// A vector of states.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,7 +83,7 @@ impl<M: Monoid> States<M> {
 impl<M: Monoid> Stacks for States<M> {
     fn size_bytes(&self, places: &[Place]) -> usize {
         let states = places.iter().filter_map(|place| self.places.get(place.0));
-        states.map(|states| vector_bytes(states) + self.monoid.heap_bytes(states.iter())).sum()
+        states.map(|states| size_of_val(&states[..]) + self.monoid.heap_bytes(states.iter())).sum()
     }
 
     fn resize(&mut self, place: Place, len: usize) {

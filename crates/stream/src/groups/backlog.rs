@@ -49,13 +49,14 @@ impl Backlog {
     }
 
     pub fn push(&mut self, pane: Pane, groups: Frame) -> Result<()> {
-        self.append(pane, [Run::Hot(groups)].into_iter().collect())
+        self.append(pane, ([Run::Hot(groups)].into_iter().collect(), 0))
     }
 
-    fn append(&mut self, pane: Pane, more: Pile) -> Result<()> {
+    fn append(&mut self, pane: Pane, (more, merged): (Pile, usize)) -> Result<()> {
         let (pile, merged_rows) = self.piles.entry(pane).or_default();
         pile.append(more);
-        if pile.rows > 4 * *merged_rows + LEAST_MERGED_ROWS.min(16 * self.buckets.disk.unit_bytes()) {
+        *merged_rows += merged;
+        if pile.rows > 4 * *merged_rows + LEAST_MERGED_ROWS.min(4 * self.buckets.disk.unit_bytes()) {
             shrink(pile, &mut self.buckets, &mut self.merger)?;
             *merged_rows = pile.rows;
         }
@@ -65,10 +66,13 @@ impl Backlog {
     /// Takes groups of panes that ascend, and moves all that it has to disk.
     pub fn spill(&mut self, groups: Vec<(Pane, Frame)>) -> Result<()> {
         let (mut lot, mut bytes) = (vec![], 0);
-        for (pane, frame) in groups {
-            match frame.size_bytes() {
-                own if self.is_large(own) => self.push(pane, frame)?,
-                own => (bytes, _) = (bytes + own, lot.push((pane, frame))),
+        for own in groups.chunk_by(|a, b| a.0 == b.0) {
+            let (pane, own_bytes) = (own[0].0, own.iter().map(|(_, frame)| frame.size_bytes()).sum());
+            if self.is_large(own_bytes) || self.piles.contains_key(&pane) {
+                own.iter().try_for_each(|(_, frame)| self.push(pane, frame.clone()))?;
+            } else {
+                lot.extend_from_slice(own);
+                bytes += own_bytes;
             }
             if bytes > self.buckets.disk.unit_bytes() / 16 {
                 bytes = 0;
@@ -76,13 +80,14 @@ impl Backlog {
             }
         }
         self.spill_lot(lot)?;
+        drop(groups);
         self.piles.values_mut().try_for_each(|(pile, _)| self.buckets.spill(pile))
     }
 
     /// Takes groups straight to disk.
     pub fn spill_one(&mut self, pane: Pane, groups: Frame) -> Result<()> {
         let run = self.buckets.disk.write_one(groups)?;
-        self.append(pane, [run].into_iter().collect())
+        self.append(pane, ([run].into_iter().collect(), 0))
     }
 
     fn spill_lot(&mut self, lot: Vec<(Pane, Frame)>) -> Result<()> {
@@ -110,19 +115,30 @@ impl Backlog {
         Ok(Some(Partials { columns: run.load()?.columns.into_values().collect(), panes }))
     }
 
-    /// The bytes of the piles that count in a window, and whether any counts in a later one too.
-    pub fn measure(&self, window: i64) -> (usize, bool) {
-        let piles = self.piles.range(due(window));
-        piles.fold((0, false), |(bytes, lasts), (pane, (pile, _))| (bytes + pile.bytes, lasts || pane.last > window))
+    /// The bytes of the piles that count in a window.
+    pub fn bytes(&self, window: i64) -> usize {
+        self.piles.range(due(window)).map(|(_, (pile, _))| pile.bytes).sum()
     }
 
-    /// Gives up the piles that count in a window, `merged` or as they are.
-    pub fn take(&mut self, window: i64, merged: bool) -> Result<Vec<Partials>> {
+    /// Whether any of those counts in a later window too.
+    pub fn lasts(&self, window: i64) -> bool {
+        self.piles.range(due(window)).any(|(pane, _)| pane.last > window)
+    }
+
+    /// Merges each of those that has grown since it last was.
+    pub fn shrink(&mut self, window: i64) -> Result<()> {
+        for (_, (pile, merged_rows)) in self.piles.range_mut(due(window)).filter(|(_, (pile, rows))| pile.rows > *rows)
+        {
+            shrink(pile, &mut self.buckets, &mut self.merger)?;
+            *merged_rows = pile.rows;
+        }
+        Ok(())
+    }
+
+    /// Gives them up.
+    pub fn take(&mut self, window: i64) -> Result<Vec<Partials>> {
         let mut taken = vec![];
-        for (pane, (mut pile, _)) in self.piles.extract_if(due(window), |_, _| true) {
-            if merged {
-                shrink(&mut pile, &mut self.buckets, &mut self.merger)?;
-            }
+        for (pane, (pile, _)) in self.piles.extract_if(due(window), |_, _| true) {
             taken.extend(
                 self.buckets.disk.load(pile.into_runs().collect())?.into_iter().map(|run| Partials::of(pane, run)),
             );
@@ -145,7 +161,7 @@ impl Backlog {
             let Some(bucket) = buckets.next() else {
                 self.giving = None;
                 let given: Vec<_> = self.piles.extract_if(due(window), |_, _| true).collect();
-                for (pane, (pile, _)) in given.into_iter().filter(|(pane, _)| pane.last > window) {
+                for (pane, pile) in given.into_iter().filter(|(pane, _)| pane.last > window) {
                     self.append(Pane { first: window + 1, ..pane }, pile)?;
                 }
                 break;
@@ -165,7 +181,7 @@ impl Backlog {
 
     /// All that it holds.
     pub fn export(mut self) -> Result<Vec<Partials>> {
-        let mut all = self.take(i64::MAX, false)?;
+        let mut all = self.take(i64::MAX)?;
         while let Some(lot) = self.take_lot(i64::MAX)? {
             all.push(lot);
         }
@@ -183,7 +199,7 @@ fn shrink(pile: &mut Pile, buckets: &mut Buckets, merger: &mut Merger) -> Result
             continue;
         }
         let merged = merger.merge(buckets.disk.load(runs)?, true)?;
-        if bucket == 0 && 3 * merged.rows > 2 * rows {
+        if bucket == 0 && 4 * merged.rows > 3 * rows {
             break;
         }
         pile.replace(bucket, vec![if pile.is_cold { buckets.disk.write_one(merged)? } else { Run::Hot(merged) }]);

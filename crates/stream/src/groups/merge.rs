@@ -1,17 +1,29 @@
 //! Merges groups of one pane or window that fit the cache, so that each key has one.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tailrace_jit::KeyTable;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::Result;
 use tailrace_plan::job::Aggregation;
-use tailrace_plan::settings::Strategy;
 
 use crate::cells::stacks::{self, OUT, Stacks};
 use crate::frame::Frame;
 use crate::operator::Station;
 use crate::rows::order::{Order, by};
+
+/// How an owner brings a window's groups together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Merging {
+    /// In one table of all its keys.
+    Whole,
+    /// A bucket at a time.
+    HashedBuckets,
+    SortedBuckets,
+    /// The same, by whichever of those is found to be faster.
+    Buckets,
+}
 
 pub struct Merger {
     station: Arc<Station>,
@@ -19,6 +31,9 @@ pub struct Merger {
     keys: KeyTable,
     cells: Vec<Box<dyn Stacks>>,
     sorter: Sorter,
+    /// The large buckets that it has timed, and the nanoseconds of a row by hashing and by sorting.
+    timed: usize,
+    costs: [f64; 2],
 }
 
 impl Merger {
@@ -29,6 +44,8 @@ impl Merger {
             keys: KeyTable::new(&station.code),
             cells: aggregation.cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
             sorter: Sorter::new(simd),
+            timed: 0,
+            costs: [0.0; 2],
         }
     }
 
@@ -39,11 +56,7 @@ impl Merger {
             return Ok(groups);
         }
         let cells = groups.columns.split_off(&self.key_count);
-        let (ids, mut merged) = if *self.station.strategy.lock() == Strategy::Sort {
-            self.by_sorting(groups)?
-        } else {
-            self.by_hashing(groups)?
-        };
+        let (ids, mut merged) = self.identify(groups)?;
         for (cell, (slot, column)) in self.cells.iter_mut().zip(cells) {
             cell.resize(OUT, merged.rows);
             cell.take_in(OUT, &column, 0, &ids);
@@ -53,6 +66,34 @@ impl Merger {
     }
 
     /// The number of each row's key, and the keys.
+    fn identify(&mut self, keys: Frame) -> Result<(Vec<u32>, Frame)> {
+        const LEAST_TIMED_ROWS: usize = 1024;
+        // The first few buckets take turns, and then the slower way gets one in so many.
+        const TURNS: (usize, usize) = (6, 64);
+        let (merging, rows, began) = (*self.station.merging.lock(), keys.rows, Instant::now());
+        let is_timed = merging == Merging::Buckets && rows >= LEAST_TIMED_ROWS;
+        let sorts = match merging {
+            Merging::Buckets if is_timed && self.timed < TURNS.0 => self.timed % 2 == 1,
+            Merging::Buckets => (self.costs[1] < self.costs[0]) != (is_timed && self.timed.is_multiple_of(TURNS.1)),
+            other => other == Merging::SortedBuckets,
+        };
+        let found = if sorts { self.by_sorting(keys) } else { self.by_hashing(keys) };
+        if is_timed {
+            // A bucket can be held up, but not sped up, so a cost rises only slowly.
+            let (cost, known) = (began.elapsed().as_nanos() as f64 / rows as f64, &mut self.costs[usize::from(sorts)]);
+            *known = if self.timed < 2 { cost } else { cost.min(*known * 1.1) };
+            self.timed += 1;
+            if self.timed % TURNS.1 == TURNS.0 {
+                let ([hashing, sorting], way) =
+                    (self.costs, if self.costs[1] < self.costs[0] { "sorting" } else { "hashing" });
+                let why =
+                    format!("a row takes {hashing:.0} ns to hash and {sorting:.0} ns to sort as a key/pointer pair");
+                self.station.holder.gauge.choose("partitions", format!("merged by {way}, since {why}"));
+            }
+        }
+        found
+    }
+
     fn by_hashing(&mut self, keys: Frame) -> Result<(Vec<u32>, Frame)> {
         self.keys.clear((self.keys.bound() / 8 * 9).min(keys.rows));
         let ids = self.keys.identify(&Vec::from_iter(keys.columns.into_values()), keys.rows)?;

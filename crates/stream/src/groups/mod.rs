@@ -1,7 +1,7 @@
 //! An aggregation by window or by key alone, as an operator, and when its groups come out.
 //!
-//! As a rule a [`Slide`] merges the panes. A window goes to the [`Backlog`] instead if its rows were
-//! passed on ungrouped, or if it has too many keys for the limit.
+//! As a rule a [`Slide`] merges the panes. A window goes to the [`Backlog`] instead if it has too many
+//! keys for the cache, or for the limit.
 
 mod backlog;
 pub mod merge;
@@ -15,11 +15,10 @@ use arrow::datatypes::DataType;
 use tailrace_kernels::Simd;
 use tailrace_plan::Result;
 use tailrace_plan::job::{Aggregation, Closing};
-use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, Pane};
 
 use self::backlog::Backlog;
-use self::merge::Merger;
+use self::merge::{Merger, Merging};
 use self::slide::Slide;
 use crate::admit::bound_columns;
 use crate::frame::Frame;
@@ -28,9 +27,9 @@ use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
 
-/// The units of its budget that one worker's window may have in a slide, as panes and as keys.
-const MOST_PANE_UNITS: usize = 2;
-const MOST_KEY_UNITS: usize = 8;
+/// The units of its budget that one worker's keys may take in a slide, and what those are to their groups.
+const MOST_KEY_UNITS: usize = 16;
+const KEY_BYTES_PER_GROUP_BYTE: usize = 4;
 
 pub struct Groups {
     station: Arc<Station>,
@@ -83,29 +82,36 @@ impl Groups {
             while let Some(lot) = self.backlog.take_lot(window)? {
                 self.slide.accept(lot);
             }
-            let was_passed = matches!(*self.station.strategy.lock(), Strategy::Partitioned | Strategy::Sort);
-            if was_passed {
+            let by_buckets = *self.station.merging.lock() != Merging::Whole;
+            if by_buckets {
                 self.slide
                     .take_waiting(window)
                     .into_iter()
                     .try_for_each(|(pane, groups)| self.backlog.push(pane, groups))?;
             }
-            let (bytes, lasts) = self.backlog.measure(window);
-            let is_alone = was_passed && !lasts && !self.slide.holds(window);
-            if self.is_plain && (is_alone || self.is_too_large(bytes)) {
+            let lasts = self.backlog.lasts(window) || self.slide.holds(window);
+            // A window that shares panes with the next gains much from the slide, so it is measured with each key once.
+            if lasts && (by_buckets || self.is_too_large(window)) {
+                self.backlog.shrink(window)?;
+            }
+            if self.is_plain && ((by_buckets && !lasts) || self.is_too_large(window)) {
                 self.unload(window)?;
                 self.backlog.start(window)?;
                 continue;
             }
-            self.backlog.take(window, was_passed)?.into_iter().for_each(|partials| self.slide.accept(partials));
+            self.backlog.take(window)?.into_iter().for_each(|partials| self.slide.accept(partials));
             if let Some(groups) = self.slide.next(open.min(self.backlog.upcoming().unwrap_or(open)))? {
                 return Ok(Some(groups));
             }
         }
     }
 
-    fn is_too_large(&self, pane_bytes: usize) -> bool {
-        pane_bytes > MOST_PANE_UNITS * self.station.holder.budget.unit_bytes
+    fn is_too_large(&self, window: i64) -> bool {
+        self.is_crowded(KEY_BYTES_PER_GROUP_BYTE * self.backlog.bytes(window))
+    }
+
+    fn is_crowded(&self, key_bytes: usize) -> bool {
+        key_bytes > MOST_KEY_UNITS * self.station.holder.budget.unit_bytes
     }
 
     /// Moves to the backlog all that the slide has for a window or has taken in.
@@ -136,8 +142,7 @@ impl State for Groups {
         }
         self.backlog.spill(self.slide.take_waiting(i64::MAX))?;
         self.slide.spill_panes()?;
-        let is_crowded = self.slide.size_bytes().0 > MOST_KEY_UNITS * self.station.holder.budget.unit_bytes;
-        if self.is_plain && is_crowded && !self.slide.is_giving() {
+        if self.is_plain && self.is_crowded(self.slide.size_bytes().0) && !self.slide.is_giving() {
             self.slide.unload(false, &mut |pane, groups| self.backlog.spill_one(pane, groups))?;
         }
         Ok(())

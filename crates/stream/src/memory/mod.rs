@@ -202,9 +202,9 @@ impl Meter {
         Meter::new(&budget.holder(what, cure, &Arc::default()))
     }
 
-    /// Whether it counts against the same limit as a budget.
-    pub fn shares_limit(&self, budget: &Budget) -> bool {
-        Arc::ptr_eq(&self.holder.budget.pool, &budget.pool)
+    /// The limit that it counts against.
+    pub fn limit_bytes(&self) -> usize {
+        self.holder.budget.limit_bytes()
     }
 
     /// How large the state was last said to be.
@@ -251,7 +251,9 @@ impl Meter {
         let mut size = state.size();
         self.due = began + began.elapsed() * TIME_SHARE;
         self.record(Size { movable: size.movable, ..self.size });
-        if size.movable >= unit_bytes && self.holder.budget.is_tight() {
+        if size.movable >= unit_bytes
+            && (size.movable / unit_bytes >= state.most_units() || self.holder.budget.is_tight())
+        {
             state.spill()?;
             size = state.size();
         }
@@ -273,4 +275,9 @@ pub trait State {
 
     /// Moves what it can out of memory, or on to a step that can.
     fn spill(&mut self) -> Result<()>;
+
+    /// The units of its budget from which it does so even if memory is not tight.
+    fn most_units(&self) -> usize {
+        usize::MAX
+    }
 }

@@ -9,12 +9,11 @@ use super::{Disk, Run};
 use crate::frame::Frame;
 use crate::rows::order::{hashes, split};
 
-/// The most buckets that are made for the sake of the cache, and for that of the limit.
 pub const MOST_BUCKETS: usize = 512;
-const MOST_COLD_BUCKETS: usize = 4096;
 const BUCKET_ROWS: usize = 1 << 14;
 /// The buckets of rows that spill before it is known how many there will be.
 const EARLY_BUCKETS: usize = 256;
+const LEAST_SPLIT_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub struct Pile {
@@ -93,7 +92,7 @@ impl Buckets {
     /// How many buckets piles need that are dealt with together.
     pub fn count<'a>(&self, piles: impl Iterator<Item = &'a Pile> + Clone) -> usize {
         let (rows, bytes) = piles.clone().fold((0, 0), |(rows, bytes), pile| (rows + pile.rows, bytes + pile.bytes));
-        let for_limit = (bytes / (2 * self.disk.unit_bytes())).next_power_of_two().min(MOST_COLD_BUCKETS);
+        let for_limit = (bytes / (2 * self.disk.unit_bytes())).next_power_of_two().min(MOST_BUCKETS);
         let for_cache = match piles.clone().map(|pile| pile.buckets.len()).max() {
             Some(made @ 2..) => made,
             _ if rows <= 8 * BUCKET_ROWS => 1,
@@ -112,7 +111,7 @@ impl Buckets {
             pile.buckets[0].append(&mut pile.loose);
         }
         // Enough is split at once that the parts are not tiny. A long run may be in order already.
-        let (is_cold, most_bytes) = (pile.is_cold, 2 * self.disk.unit_bytes());
+        let (is_cold, most_bytes) = (pile.is_cold, LEAST_SPLIT_BYTES.max(2 * self.disk.unit_bytes()));
         let joins = |rows, run: &Run| {
             if is_cold { rows < 2048 * count } else { rows < 512 * count && run.rows() < BUCKET_ROWS }
         };

@@ -157,20 +157,22 @@ impl Arranger {
             if self.streams {
                 return self.continued(last).map(Some);
             }
-            (self.buckets, self.thinned) = (self.split(last)?, 0);
+            // A batch of several windows is small, and they must come out in order.
+            let is_one_window = !self.waiting.has_before(last);
+            (self.buckets, self.thinned) = (self.split(last, is_one_window)?, 0);
         }
     }
 
-    fn split(&mut self, last: i64) -> Result<Pile> {
+    fn split(&mut self, last: i64, by_key: bool) -> Result<Pile> {
         let mut pile = self.waiting.take_pile(last)?;
-        let count = self.waiting.buckets.count([&pile].into_iter());
+        let count = if by_key { self.waiting.buckets.count([&pile].into_iter()) } else { 1 };
         self.waiting.buckets.spread(&mut pile, count).map(|()| pile)
     }
 
     /// Keeps only the top of what waits, if that has grown by enough to pay, and by so many rows.
     fn thin(&mut self, least_rows: usize) -> Result<()> {
         if self.ranker.limit.is_some() && !self.streams && self.waiting.rows > 4 * self.thinned + least_rows {
-            let mut pile = self.split(i64::MAX)?;
+            let mut pile = self.split(i64::MAX, true)?;
             while let Some(bucket) = pile.pop() {
                 if let Some(arranged) = self.ranker.arrange_runs(self.waiting.buckets.disk.load(bucket)?)? {
                     self.waiting.push(arranged.frame.reordered(arranged.rows)?);

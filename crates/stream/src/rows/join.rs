@@ -108,8 +108,10 @@ impl Join {
             let limit = if self.is_timeless { Some(0) } else { complete_through(watermark) };
             let Some(last) = next_batch(&self.sides.waiting.each_ref(), limit) else { return Ok(false) };
             let waiting = &mut self.sides.waiting;
+            // A batch of several windows is small, and they must come out in order.
+            let by_key = self.is_whole && !waiting.iter().any(|side| side.has_before(last));
             (self.buckets, self.through) = ([waiting[0].take_pile(last)?, waiting[1].take_pile(last)?], last);
-            let count = if self.is_whole { waiting[0].buckets.count(self.buckets.iter()) } else { 1 };
+            let count = if by_key { waiting[0].buckets.count(self.buckets.iter()) } else { 1 };
             waiting.iter_mut().zip(&mut self.buckets).try_for_each(|(side, pile)| side.buckets.spread(pile, count))?;
             return self.load(watermark);
         };

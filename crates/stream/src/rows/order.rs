@@ -185,10 +185,16 @@ pub fn hashes(frame: &Frame, keys: &[Slot]) -> Result<Vec<u32>> {
     Ok(hashes.iter().map(|hash| (hash.wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32).collect())
 }
 
+/// Which of so many equal ranges a hash is in.
+#[inline]
+pub fn part_of(hash: u32, count: usize) -> u32 {
+    ((u64::from(hash) * count as u64) >> 32) as u32
+}
+
 /// Splits a frame's rows by their hashes into `count` equal ranges. Within one, rows are ordered
 /// by `finer` ranges of it, and otherwise keep their order. Rows that are so already are not moved.
 pub fn split(frame: &Frame, mut hashes: Vec<u32>, count: usize, finer: usize) -> Result<Vec<Frame>> {
-    hashes.iter_mut().for_each(|hash| *hash = ((u64::from(*hash) * (count * finer) as u64) >> 32) as u32);
+    hashes.iter_mut().for_each(|hash| *hash = part_of(*hash, count * finer));
     let mut moved = frame.clone();
     let starts: Vec<usize> = if hashes.is_sorted() {
         (0..=count).map(|part| hashes.partition_point(|own| (*own as usize) < part * finer)).collect()

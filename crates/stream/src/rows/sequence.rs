@@ -165,6 +165,11 @@ impl Sequencer {
         self.buckets.disk.load(runs)
     }
 
+    /// Whether it has rows from before a time.
+    pub fn has_before(&self, time: i64) -> bool {
+        self.runs.keys().next().is_some_and(|(first, _)| *first < time)
+    }
+
     /// Gives up the rows through a time, to be split by key.
     pub fn take_pile(&mut self, last: i64) -> Result<Pile> {
         self.take_runs(last).map(Pile::from_iter)

@@ -56,8 +56,8 @@ pub struct Shipper {
     side: usize,
     sorter: Sorter,
     sieve: Option<Sieve>,
-    /// What is to be sent at the end of the epoch, and to whom.
-    parcels: Vec<(usize, Partials)>,
+    /// What is to be sent, and to whom.
+    pub parcels: Vec<(usize, Partials)>,
     /// The watermark, and how far it last moved.
     watermark: (i64, i64),
 }
@@ -82,15 +82,14 @@ impl Shipper {
         }
     }
 
-    /// Ends an epoch, and gives what is to be sent.
-    pub fn seal(&mut self, watermark: i64) -> Vec<(usize, Partials)> {
+    /// Notes the watermark, whose distance says how urgent a sort is.
+    pub fn advance(&mut self, watermark: i64) {
         if watermark > self.watermark.0 {
             self.watermark = (
                 watermark,
                 if self.watermark.0 == NO_WATERMARK { 1 } else { watermark.saturating_sub(self.watermark.0) },
             );
         }
-        std::mem::take(&mut self.parcels)
     }
 
     /// Takes the first `rows` rows of a frame, in which `columns` are the side's slots.
@@ -122,7 +121,7 @@ impl State for Shipper {
         Size::movable(parcels + self.sieve.as_ref().map_or(0, Sieve::size_bytes))
     }
 
-    /// Its parcels leave with the epoch in any case.
+    /// Its parcels leave soon in any case.
     fn spill(&mut self) -> Result<()> {
         let most_bytes = 4 * self.station.holder.budget.unit_bytes;
         self.sieve.iter_mut().filter(|sieve| sieve.size_bytes() > most_bytes).for_each(Sieve::forget);

@@ -84,6 +84,11 @@ impl Blueprint {
         });
         Ok(Blueprint { new: vec![(result.clone(), dataflow.into())], result, lines: vec![], shares: true })
     }
+
+    /// Whether an arrangement is one of its new ones.
+    pub fn builds(&self, id: u64) -> bool {
+        self.new.iter().any(|(own, _)| own.id == id)
+    }
 }
 
 struct Planner<'a> {

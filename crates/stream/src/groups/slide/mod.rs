@@ -273,6 +273,7 @@ impl Slide {
         let (is_joined, mut pane) = (joined.is_some(), joined.unwrap_or(fresh));
         self.thaw(&mut pane)?;
         (0..).zip(&pane.ids).for_each(|(position, id)| self.positions[*id as usize] = position);
+        self.keys.expect(runs.iter().map(|run| run.rows.len()).sum());
         for run in runs {
             let ids = self.identify(run)?;
             for id in &ids {
