@@ -61,13 +61,13 @@ def keys(column: str, run: Run) -> Iterator[Row]:
     rows = run.scaled(100_000_000)
     query = """SELECT time_bucket(INTERVAL 10 SECONDS, any_value(ts)) + INTERVAL 10 SECONDS AS window_end, key,
         count(*) AS views FROM events WHERE event_type = 'view' GROUP BY epoch_us(ts) // 10000000, key"""
-    powers = [1, 6] if run.runs == 1 else range(8) if column.startswith("dense") else [3, 5, 6, 7]
+    powers = [1, 6] if run.scale < 0.1 else range(8) if column.startswith("dense") else [3, 5, 6, 7]
     for count in (10**power for power in powers):
         arguments = [f"--table=events:ts, {column} AS key, event_type", f"--export={run.folder}", "--race"]
         arguments += [f"--hint=grouping={strategy}" for strategy in STRATEGIES]
         measures = contenders(run, script("keys"), run.runs, *arguments, ROWS=rows, KEYS=count)
         rates = {name: rows / statistics.median(own["seconds"]) / 1e6 for name, own in measures.items()}
-        peer, wanted = in_duckdb(run, query, is_timed=count == 10**7 and "hot" not in column)
+        peer, wanted = in_duckdb(run, query, is_timed=count == 10 ** powers[-1] and "hot" not in column)
         check_results(run.folder, wanted)
         auto, forced = rates[AUTO], {name: rates[f"grouping={name}"] for name in STRATEGIES}
         yield Row(

@@ -176,6 +176,7 @@ def main() -> None:
         "--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little"
     )
     parser.add_argument("--scale", type=float, help="this many times the usual rows, such as 0.2")
+    parser.add_argument("--runs", type=int, help="time each so many times, and not five")
     arguments = parser.parse_args()
     names = []
     for wanted in arguments.names or known:
@@ -192,7 +193,7 @@ def main() -> None:
     for name in names:
         say(f"running {name}")
         with tempfile.TemporaryDirectory(dir=OUTPUT) as folder:
-            suite = Suite(arguments.scale or scale, runs, Path(folder))
+            suite = Suite(arguments.scale or scale, arguments.runs or runs, Path(folder))
             try:
                 if name in WORKLOADS:
                     compared.append(suite.compare(WORKLOADS[name]))

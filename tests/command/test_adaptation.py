@@ -80,6 +80,11 @@ def test_grouping_follows_the_keys(tailrace, keys, key, choice):
     assert re.search(f"~ grouping: {choice}", analysed(tailrace, events(rows=4_000_000, keys=keys), counts(key)))
 
 
+def test_a_short_input_gets_no_array_for_a_wide_range(tailrace):
+    query = "SELECT id AS key, count(*) AS total FROM events GROUP BY id"
+    assert "~ grouping: partitioned" in analysed(tailrace, events(rows=3_000_000, keys=50_000_000), query)
+
+
 def test_several_keys_are_narrowed_to_a_word(tailrace):
     query = "SELECT id * 100003 AS key, count(*) AS total FROM events GROUP BY id * 100003, a * 100003"
     assert "keys narrowed to one word" in analysed(tailrace, events(keys=100), query)

@@ -44,7 +44,8 @@ impl Evaluator {
         let mut input = job.inputs.pop().ok_or_else(has_state)?;
         let pipeline = input.pipelines.pop().ok_or_else(has_state)?;
         let Target::Output { columns: outputs, .. } = pipeline.target else { return Err(has_state()) };
-        let workshop = Workshop::new(Scope { slots: job.slots, lookups: vec![] }, settings, Dice::default());
+        let workshop =
+            Workshop::new(Scope { slots: job.slots, lookups: vec![] }, settings, Dice::default(), Arc::default());
         let stages = Stages::new(pipeline.stages, &workshop);
         Ok(Evaluator { scope: workshop.scope, stages, inputs: input.columns, outputs, simd: workshop.simd })
     }

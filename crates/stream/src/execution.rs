@@ -126,7 +126,12 @@ impl Execution {
         let (workers, budget) = (options.homes.len(), &options.budget);
         let merges_panes = |operator: &job::Operator| matches!(&operator.task, Task::Groups(own) if matches!(own.closing, Closing::Windows(_) | Closing::AtEnd));
         let mut site = Site {
-            workshop: Workshop::new(Scope { slots: job.slots, lookups }, &options.settings, budget.dice.clone()),
+            workshop: Workshop::new(
+                Scope { slots: job.slots, lookups },
+                &options.settings,
+                budget.dice.clone(),
+                report.clone(),
+            ),
             budget,
             workers,
             forced: options.settings.grouping,

@@ -91,6 +91,12 @@ impl Report {
         Some((self.bytes_read.load(Relaxed) as f64 / total as f64).min(1.0))
     }
 
+    /// About how many rows the statement will read. If its size is unknown, that is many times as many as it has.
+    pub(crate) fn expected_rows(&self) -> f64 {
+        let share = self.fraction_read().filter(|share| *share > 0.0).unwrap_or(1.0 / 32.0);
+        self.rows_read.load(Relaxed) as f64 / share
+    }
+
     /// For each kind of row that was not used in full: its name, how many there were, and the first.
     pub fn tallies(&self) -> Vec<(&'static str, u64, String)> {
         let tally = |(name, tally): (_, &Tally)| Some((name, tally.rows, tally.first.as_ref()?.1.clone()));

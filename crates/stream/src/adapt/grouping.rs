@@ -187,12 +187,14 @@ impl Groupings {
                 let (least, greatest) = workshop.simd.bounds(&values::<i64>(sample.column(timing.time)?)[..seen]);
                 let span = timing.windows.span(timing.windows.pane(least));
                 let length = (span.end as f64 - span.start as f64).max(1.0);
-                (seen as f64 * length / (greatest as f64 - least as f64 + 1.0) / self.workers as f64).min(1e9)
+                seen as f64 * length / (greatest as f64 - least as f64 + 1.0) / self.workers as f64
             }
             // Groups that update leave with each epoch.
             None if !self.has_panes || *progress != Progress::None => 4.0 * sample.rows as f64,
-            None => 1e9,
+            None => f64::INFINITY,
         };
+        // The input may end long before a pane would.
+        let rows_read = rows_read.min((workshop.report.expected_rows() / self.workers as f64).max(sample.rows as f64));
         let keys_seen = Keys::new(&Frame::new(columns, rows), workshop.simd)?;
         let axes = keys_seen.axes(1.0 / 256.0);
         // Coded text has an axis too. So has a look-up's, which is no column of the frame.

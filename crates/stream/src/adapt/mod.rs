@@ -30,6 +30,7 @@ use self::pace::Pace;
 use crate::dice::Dice;
 use crate::execution::guarded;
 use crate::frame::Frame;
+use crate::report::Report;
 
 /// Fewer rows than this tell too little, and cost too little to matter.
 const LEAST_SAMPLE_ROWS: usize = 1024;
@@ -41,15 +42,17 @@ pub struct Workshop {
     pub simd: Simd,
     pub adaptive: bool,
     pub dice: Dice,
+    pub report: Arc<Report>,
 }
 
 impl Workshop {
-    pub fn new(scope: Scope, settings: &Settings, dice: Dice) -> Workshop {
+    pub fn new(scope: Scope, settings: &Settings, dice: Dice, report: Arc<Report>) -> Workshop {
         Workshop {
             scope: scope.into(),
             simd: Simd::choose(settings.simd.as_deref()),
             adaptive: settings.adaptive,
             dice,
+            report,
         }
     }
 
