@@ -1,6 +1,6 @@
 //! `memory_limit`: the count of all state, and what is done as it nears the limit.
 //!
-//! The queries of an engine that have the same limit share it. From half of it memory is *tight*,
+//! The queries of an engine that have the same limit share it. Before half of it memory is *tight*,
 //! since moving state copies it: fewer epochs are under way, and whatever can go to disk does. What
 //! cannot is *pinned*. When that alone passes the limit, the query that has the most of it fails.
 
@@ -24,6 +24,8 @@ use crate::dice::Dice;
 
 /// What a step may have in hand in the middle of an epoch, however low the limit is.
 const WORKING_BYTES: usize = 32 << 20;
+/// What is left for the allocator, which keeps freed memory for a while.
+const RESERVED_BYTES: usize = 64 << 20;
 
 /// The state of all of an engine's queries.
 #[derive(Default)]
@@ -80,7 +82,8 @@ impl Budget {
     }
 
     pub(crate) fn is_tight(&self) -> bool {
-        self.dice.roll(4).map_or_else(|| self.pool.bytes.load(Relaxed) > self.limit_bytes() / 2, |roll| roll == 0)
+        let most_bytes = self.limit_bytes() / 2 - (self.limit_bytes() / 6).min(RESERVED_BYTES);
+        self.dice.roll(4).map_or_else(|| self.pool.bytes.load(Relaxed) > most_bytes, |roll| roll == 0)
     }
 
     /// For a step of the query. An error calls its state `what`, and gives the `cure`.
