@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from servers import S3, Kafka, Registry
 
 BINARY = Path(os.environ.get("TAILRACE", Path(__file__).parent / "../../target/release/tailrace")).resolve()
 DEADLINE_SECONDS = 60
@@ -208,3 +209,21 @@ def write(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    with Kafka() as broker:
+        yield broker
+
+
+@pytest.fixture(scope="session")
+def registry():
+    with Registry() as schemas:
+        yield schemas
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with S3() as store:
+        yield store
