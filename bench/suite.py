@@ -16,6 +16,7 @@ from pathlib import Path
 import adaptation
 import arrangements
 import duckdb
+import durability
 import graphs
 import nexmark
 import spill
@@ -28,7 +29,7 @@ from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
 
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
-TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS
+TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS
 
 
 class Suite(Run):

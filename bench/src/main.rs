@@ -1,9 +1,11 @@
 //! The parts of the benchmarks that are in Rust. `bench/suite.py` runs them and checks their answers.
 
 mod by_hand;
+mod consumer;
 mod differential;
 mod files;
 mod generate;
+mod latency;
 mod query;
 mod session;
 
@@ -24,6 +26,10 @@ enum Command {
     Session { threads: usize },
     /// Time a program that is written by hand in differential dataflow
     Differential(differential::Options),
+    /// Count so many messages of a Kafka topic, and do nothing else
+    Consume { broker: String, topic: String, partitions: i32, messages: u64 },
+    /// Feed a command's standard input at a steady rate, and time its windows
+    Latency(latency::Options),
     /// Write TPC-H's tables at a scale factor
     Tpch { scale: f64, folder: PathBuf },
     /// Write so many of Nexmark's events
@@ -35,6 +41,10 @@ fn main() -> Result<()> {
         Command::Query(options) => query::run(options),
         Command::Session { threads } => session::run(threads),
         Command::Differential(options) => differential::run(options),
+        Command::Consume { broker, topic, partitions, messages } => {
+            consumer::count(&broker, &topic, partitions, messages)
+        }
+        Command::Latency(options) => latency::run(options),
         Command::Tpch { scale, folder } => generate::tpch(scale, &folder),
         Command::Nexmark { events, folder } => generate::nexmark(events, &folder),
     }

@@ -56,14 +56,6 @@ def test_an_aggregate_over_a_followed_file_is_a_changelog(tailrace, write):
     run.expect("+,b,5")
 
 
-def test_a_followed_file_that_shrinks_is_an_error(tailrace, write):
-    path = write("t.csv", "k,n\na,1\n")
-    run = tailrace.start(FOLLOW + "SELECT * FROM t")
-    run.expect("k,n", "a,1")
-    path.write_text("")
-    assert "truncated" in run.finish(status=1)[1]
-
-
 @pytest.mark.parametrize(
     ("sql", "message"),
     [(MINUTES.format("t"), "WATERMARK FOR ts"), ("COPY (SELECT count(*) FROM t) TO 'out.csv'", "the result updates")],

@@ -12,6 +12,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+use tailrace::door::Access;
 use tailrace::{Engine, ErrorKind, Format};
 
 use crate::status::Status;
@@ -34,6 +35,27 @@ struct Cli {
     /// The same as SQL's SET; may repeat
     #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
+    #[command(flatten)]
+    state: State,
+}
+
+#[derive(Args)]
+struct State {
+    /// A folder for durable state: the same command again carries on
+    #[arg(long = "state", global = true, value_name = "DIR")]
+    folder: Option<PathBuf>,
+    /// Drop stored state that an edited query has no place for
+    #[arg(long, global = true, requires = "folder")]
+    allow_non_restored_state: bool,
+}
+
+impl State {
+    /// `clients` is what the stored statements of clients may reach.
+    fn open(&self, engine: &Engine, clients: Access) -> tailrace::Result<()> {
+        self.folder.iter().try_for_each(|path| {
+            tailrace::door::open_state(engine, path, self.allow_non_restored_state, clients.clone())
+        })
+    }
 }
 
 #[derive(Subcommand)]
@@ -122,22 +144,27 @@ fn dispatch(engine: &Engine, cli: Cli) -> Result<(), Failure> {
         Some(OutputFormat::Json) => Format::Json,
         Some(OutputFormat::Csv) | None => Format::Csv,
     };
+    let no_reach = Access::Client { folders: vec![], hosts: vec![] };
     let (name, sql) = match cli.command {
         Some(Command::Run(Source { script: Some(path), .. })) => read_script(&path)?,
         Some(Command::Run(Source { sql, .. })) => ("-c".into(), sql.unwrap_or_default()),
-        Some(Command::Serve(options)) => return serve::serve(engine, options, format),
-        None if io::stdin().is_terminal() => return shell::converse(engine, format),
+        Some(Command::Serve(options)) => return serve::serve(engine, options, &cli.state, format),
+        None if io::stdin().is_terminal() => {
+            cli.state.open(engine, no_reach)?;
+            return shell::converse(engine, format);
+        }
         None => {
             let unreadable = |error| Failure(1, format!("cannot read standard input: {error}"));
             ("stdin".into(), read_text(io::stdin()).map_err(unreadable)?)
         }
     };
-    run_script(engine, &name, &sql, format)
+    cli.state.open(engine, no_reach)?;
+    run_script(engine, &name, &sql, format, cli.state.folder.is_some())
 }
 
-fn run_script(engine: &Engine, name: &str, sql: &str, format: Format) -> Result<(), Failure> {
+fn run_script(engine: &Engine, name: &str, sql: &str, format: Format, has_state: bool) -> Result<(), Failure> {
     let status = Status::show(engine);
-    let mut script = engine.script(name, sql)?;
+    let mut script = tailrace::door::resumable(engine, name, sql)?;
     let (stopped_engine, stopped_status) = (engine.clone(), status.clone());
     stop_on_signal(move || {
         stopped_status.note_stop();
@@ -154,7 +181,7 @@ fn run_script(engine: &Engine, name: &str, sql: &str, format: Format) -> Result<
         Some(Ok(())) => Ok(()),
         Some(Err(error)) if error.kind() != ErrorKind::Interrupted => Err(error.into()),
         _ => {
-            status.summarise();
+            status.summarise(has_state);
             Ok(())
         }
     }

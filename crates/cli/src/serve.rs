@@ -11,7 +11,7 @@ use tailrace::door::{Access, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 use tailrace_server::{Config, Server};
 
-use crate::{Failure, read_script, status, stop_on_signal};
+use crate::{Failure, State, read_script, status, stop_on_signal};
 
 #[derive(Args)]
 pub struct Options {
@@ -24,6 +24,9 @@ pub struct Options {
     /// A folder under which clients may read and write files; may repeat
     #[arg(long, value_name = "DIR")]
     allow: Vec<PathBuf>,
+    /// A broker, schema registry or S3 endpoint that clients may name; may repeat
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow_host: Vec<String>,
     /// A certificate chain in PEM; every client must then use TLS
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -32,20 +35,26 @@ pub struct Options {
     tls_key: Option<PathBuf>,
 }
 
-pub fn serve(engine: &Engine, options: Options, format: Format) -> Result<(), Failure> {
+pub fn serve(engine: &Engine, options: Options, state: &State, format: Format) -> Result<(), Failure> {
     let password = match env::var("TAILRACE_PASSWORD") {
         Err(VarError::NotUnicode(_)) => return Err(Failure(2, "TAILRACE_PASSWORD is not UTF-8".into())),
         password => password.ok().filter(|password| !password.is_empty()),
     };
-    let config =
-        Config { listen: options.listen, password, tls: options.tls_cert.zip(options.tls_key), folders: options.allow };
+    let config = Config {
+        listen: options.listen,
+        password,
+        tls: options.tls_cert.zip(options.tls_key),
+        folders: options.allow,
+        hosts: options.allow_host,
+    };
     let server = Server::bind(&config)
         .map_err(|error| Failure(if error.kind() == ErrorKind::Query { 2 } else { 1 }, error.to_string()))?;
     let (name, sql) = options.script.as_deref().map(read_script).transpose()?.unwrap_or_default();
 
+    state.open(engine, server.access())?;
     let session = Session::open(engine, Access::Operator);
     session.engine().on_warning(status::warn);
-    let mut script = session.engine().script(&name, &sql)?;
+    let mut script = tailrace::door::resumable(session.engine(), &name, &sql)?;
     let stop = Arc::new(AtomicBool::new(false));
     let (stopped, operator) = (stop.clone(), session.engine().clone());
     stop_on_signal(move || {
@@ -60,6 +69,7 @@ pub fn serve(engine: &Engine, options: Options, format: Format) -> Result<(), Fa
     if session.transaction() != Transaction::None {
         return Err(Failure(1, format!("{name} leaves a transaction open\n  hint: end it with COMMIT")));
     }
+    session.resume()?;
     status::say(&format!("listening on {}", server.address()));
     Ok(server.run(&session, &stop)?)
 }

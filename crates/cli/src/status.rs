@@ -86,11 +86,11 @@ impl Status {
         self.bar.finish_and_clear();
     }
 
-    pub fn summarise(&self) {
-        let stopped = if self.stopped.load(Relaxed) {
-            "stopped, with open windows and unfinished results left out; "
-        } else {
-            ""
+    pub fn summarise(&self, has_state: bool) {
+        let stopped = match (self.stopped.load(Relaxed), has_state) {
+            (true, true) => "stopped; the same command carries on; ",
+            (true, false) => "stopped, with open windows and unfinished results left out; ",
+            (false, _) => "",
         };
         say(&format!("{stopped}{}", self.counts(self.engine.progress())));
     }

@@ -1,13 +1,14 @@
 //! Streams of bytes. One that has nothing for now says `WouldBlock`; none waits.
 
-use std::fs::File;
 use std::io::{self, Cursor, ErrorKind, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use parking_lot::Mutex;
+
+use crate::listing::File;
 
 pub type Stream = Box<dyn Read + Send>;
 
@@ -16,70 +17,51 @@ pub const HEAD_BYTES: usize = 256 << 10;
 
 /// A file that is open only during a read, so that ten thousand can be under way at once.
 pub struct Reopening {
-    path: PathBuf,
+    file: File,
+    /// Where the bytes in hand end.
     position: u64,
+    in_hand: Cursor<Vec<u8>>,
+    /// The least that is fetched of an object at once.
+    least_bytes: u64,
 }
 
 impl Reopening {
-    pub fn new(path: &Path) -> Reopening {
-        Reopening { path: path.into(), position: 0 }
+    pub fn new(file: &File) -> Reopening {
+        Reopening::at(file, 0, 1 << 20)
+    }
+
+    pub fn at(file: &File, position: u64, least_bytes: u64) -> Reopening {
+        Reopening { file: file.clone(), position, in_hand: Cursor::default(), least_bytes }
     }
 }
 
 impl Read for Reopening {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut file = File::open(&self.path)?;
-        file.seek(SeekFrom::Start(self.position))?;
-        file.read(buffer).inspect(|count| self.position += *count as u64)
+        if !self.file.is_remote() {
+            let count = std::fs::File::open(&self.file.path)?.read_at(buffer, self.position)?;
+            self.position += count as u64;
+            return Ok(count);
+        }
+        if self.in_hand.position() == self.in_hand.get_ref().len() as u64 {
+            let mut bytes = vec![];
+            self.position +=
+                self.file.read_range(self.position, self.least_bytes.max(buffer.len() as u64), &mut bytes)? as u64;
+            self.in_hand = Cursor::new(bytes);
+        }
+        self.in_hand.read(buffer)
     }
 }
 
 impl Seek for Reopening {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let mut file = File::open(&self.path)?;
-        file.seek(SeekFrom::Start(self.position))?;
-        file.seek(to).inspect(|position| self.position = *position)
-    }
-}
-
-/// Appends up to `count` bytes of a file, from `start`.
-pub fn read_range(path: &Path, start: u64, count: u64, bytes: &mut Vec<u8>) -> io::Result<usize> {
-    let mut file = File::open(path)?;
-    file.seek(SeekFrom::Start(start))?;
-    bytes.reserve(count as usize);
-    file.take(count).read_to_end(bytes)
-}
-
-/// A file that may grow.
-pub struct Following {
-    path: PathBuf,
-    file: File,
-    position: u64,
-}
-
-impl Following {
-    pub fn open(path: &Path) -> io::Result<Following> {
-        Ok(Following { path: path.into(), file: File::open(path)?, position: 0 })
-    }
-}
-
-impl Read for Following {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read(buffer)?;
-        self.position += count as u64;
-        if count > 0 {
-            return Ok(count);
-        }
-        let own = self.file.metadata()?;
-        #[cfg(unix)]
-        let identity = std::os::unix::fs::MetadataExt::ino;
-        #[cfg(not(unix))]
-        let identity = |metadata: &std::fs::Metadata| metadata.created().ok();
-        let replaced = std::fs::metadata(&self.path).is_ok_and(|named| identity(&named) != identity(&own));
-        match own.len() < self.position || (replaced && own.len() == self.position) {
-            true => Err(io::Error::other("it was truncated or replaced while it was followed")),
-            false => Err(ErrorKind::WouldBlock.into()),
-        }
+        let unread = self.in_hand.get_ref().len() as u64 - self.in_hand.position();
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::End(offset) => self.file.size_bytes.checked_add_signed(offset),
+            SeekFrom::Current(offset) => (self.position - unread).checked_add_signed(offset),
+        };
+        (self.position, self.in_hand) = (position.ok_or(ErrorKind::InvalidInput)?, Cursor::default());
+        Ok(self.position)
     }
 }
 

@@ -1,31 +1,38 @@
 //! The `filesystem` connector: which files a table is, in which format, with its folders' columns.
 
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::{Field, Fields};
 use parking_lot::Mutex;
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::functions::cast;
-use tailrace_plan::source::{Next, Partition, Request, Sampled, Source};
+use tailrace_plan::source::{Bookmark, Next, Partition, Request, Sampled, Source};
 use tailrace_plan::text::Spelling;
 use tailrace_plan::{Error, Result, types};
 
+use crate::follow::is_rotation_of;
 use crate::format::FileFormat;
 use crate::infer::{Evidence, Hints};
-use crate::listing::{self, File};
+use crate::listing::{self, File, Listing};
+use crate::scout::{self, Partitions};
 use crate::{Declaration, columnar, find_name, same_name, text};
 
 /// The most files of a table that are sampled.
 const SAMPLE_FILES: usize = 20;
+/// How often `follow` looks for new files, on this machine and on S3.
+const LOOKS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
 
 /// Files of one format that have been looked into.
 pub trait Survey: Send + Sync {
     /// The columns that the files hold.
     fn fields(&self) -> &Fields;
     fn sampled(&self, column: usize) -> Sampled;
-    /// A partition for each file.
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>>;
+    /// A partition for each of some files, which may have come since.
+    fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>>;
 }
 
 /// Some files from across a table, the first and the last among them.
@@ -34,15 +41,17 @@ pub fn spread(files: &[File]) -> impl Iterator<Item = &File> {
     (0..count).map(move |index| &files[index * (files.len() - 1) / (count - 1).max(1)])
 }
 
+#[derive(Clone)]
 struct Files {
-    path: String,
+    listing: Listing,
     declaration: Declaration,
     /// The table's columns, once they are declared or inferred.
     fields: Fields,
-    follows: bool,
+    /// If it never ends, how often new files are looked for.
+    interval: Option<Duration>,
     is_pipe: bool,
     /// The latest listing, and what was found in it.
-    surveyed: Mutex<Option<Arc<Surveyed>>>,
+    surveyed: Arc<Mutex<Option<Arc<Surveyed>>>>,
 }
 
 struct Surveyed {
@@ -60,8 +69,10 @@ pub fn connect(declaration: Declaration) -> Result<(Fields, Arc<dyn Source>)> {
     FileFormat::asked(options)?;
     text::Settings::new(&declaration)?;
     let (fields, is_pipe) = (declaration.fields.clone().unwrap_or_default(), listing::is_pipe(path));
-    let follows = options.flag("follow")?.unwrap_or(false);
-    let mut files = Files { path: path.into(), fields, follows, is_pipe, declaration, surveyed: Mutex::default() };
+    let (listing, follows) = (Listing::new(options, path)?, options.flag("follow")?.unwrap_or(false));
+    let interval = options.duration("source.monitor-interval")?.map(|interval| interval.max(Duration::from_millis(10)));
+    let interval = interval.or(follows.then_some(LOOKS[usize::from(listing.is_remote())]));
+    let mut files = Files { listing, fields, interval, is_pipe, declaration, surveyed: Arc::default() };
     if files.fields.is_empty() {
         let surveyed = files.survey()?;
         files.fields = surveyed.survey.fields().iter().chain(&surveyed.folders).cloned().collect();
@@ -73,21 +84,27 @@ pub fn connect(declaration: Declaration) -> Result<(Fields, Arc<dyn Source>)> {
     if files.fields.len() > types::MAX_COLUMNS {
         return Err(Error::data(format!("{} has more than {} columns", files.name(), types::MAX_COLUMNS)));
     }
+    files.declaration.options.roles.partition_columns(&files.fields)?;
     Ok((files.fields.clone(), Arc::new(files)))
 }
 
 impl Files {
     fn name(&self) -> &str {
-        if self.path == "-" { "stdin" } else { &self.path }
+        if self.listing.path == "-" { "stdin" } else { &self.listing.path }
+    }
+
+    fn list(&self) -> Result<Vec<File>> {
+        let files = if self.is_pipe { vec![] } else { self.listing.list(self.interval.is_some())? };
+        if !files.iter().all(|file| file.is_remote() || (self.declaration.allows)(&file.path)) {
+            let message = format!("a link in '{}' leads out of the folders that clients may use", self.listing.path);
+            return Err(Error::query(message).coded("42501").near(&self.listing.path));
+        }
+        Ok(files)
     }
 
     /// Looks into the files, unless they are as they were the last time.
     fn survey(&self) -> Result<Arc<Surveyed>> {
-        let files = if self.is_pipe { vec![] } else { listing::list(&self.path)? };
-        if !files.iter().all(|file| (self.declaration.allows)(&file.path)) {
-            let message = format!("a link in '{}' leads out of the folders that clients may use", self.path);
-            return Err(Error::query(message).coded("42501").near(&self.path));
-        }
+        let files = self.list()?;
         let mut surveyed = self.surveyed.lock();
         if let Some(same) = surveyed.as_ref().filter(|surveyed| surveyed.files == files) {
             return Ok(same.clone());
@@ -99,12 +116,15 @@ impl Files {
         let format = FileFormat::of_input(&declaration.options, &files)?;
         let is_text = !matches!(format, Some(FileFormat::Parquet | FileFormat::Arrow));
         let survey = match format {
-            _ if is_text => {
-                text::survey(&self.path, &files, format, &declaration, &folders, self.declaration.fields.is_none())?
-            }
-            _ if self.follows || self.is_pipe => {
-                return Err(Error::unsupported("following Parquet or Arrow, or reading it from a pipe"));
-            }
+            _ if is_text => text::survey(
+                &self.listing.path,
+                &files,
+                format,
+                &declaration,
+                &folders,
+                self.declaration.fields.is_none(),
+            )?,
+            _ if self.is_pipe => return Err(Error::unsupported("reading Parquet or Arrow from a pipe")),
             _ => columnar::survey(&files, format == Some(FileFormat::Parquet), &declaration, &folders)?,
         };
         Ok(surveyed.insert(Arc::new(Surveyed { files, is_text, survey, folders })).clone())
@@ -130,14 +150,48 @@ impl Files {
     }
 }
 
-impl Source for Files {
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
-        let surveyed = self.survey()?;
+/// Whether a file's name is that of one of some others, rotated.
+fn is_rotated(file: &File, others: &HashSet<PathBuf>) -> bool {
+    let name = file.name();
+    let mut originals = name.match_indices(['.', '-', '_']).map(|(at, _)| Path::new(&name[..at]));
+    originals.any(|original| is_rotation_of(&file.path, original) && others.contains(original))
+}
+
+impl Files {
+    /// Whether its files are read as they grow.
+    fn grows(&self, surveyed: &Surveyed) -> bool {
+        surveyed.is_text
+            && !self.listing.is_remote()
+            && self.declaration.options.flag("follow").is_ok_and(|own| own == Some(true))
+    }
+
+    /// Gives the partitions of the files that have appeared since it last did.
+    fn looker(self, mut surveyed: Arc<Surveyed>, request: Request) -> impl FnMut() -> Result<Partitions> {
+        let mut known: HashSet<PathBuf> = surveyed.files.iter().map(|file| file.path.clone()).collect();
+        let request = Request { known: Some(request.known.unwrap_or_default()), ..request };
+        move || {
+            let mut files = match self.list() {
+                Err(error) if error.kind() == tailrace_plan::ErrorKind::Io => {
+                    (request.notify)(format!("new files are not seen for now: {}", error.message()));
+                    vec![]
+                }
+                files => files?,
+            };
+            files.retain(|file| known.insert(file.path.clone()));
+            if surveyed.files.is_empty() && !files.is_empty() {
+                surveyed = self.survey()?;
+            }
+            files.retain(|file| !(self.grows(&surveyed) && is_rotated(file, &known)));
+            if files.is_empty() { Ok(vec![]) } else { self.partitions(&surveyed, &request, &files) }
+        }
+    }
+
+    fn partitions(&self, surveyed: &Surveyed, request: &Request, files: &[File]) -> Result<Partitions> {
         let wanted = request.columns.iter().map(|column| &self.fields[*column]);
         let in_files = |field: &Arc<Field>| surveyed.survey.fields().find(field.name()).map(|(index, _)| index);
         let partitions = surveyed
             .survey
-            .open(&Request { columns: wanted.clone().filter_map(in_files).collect(), ..request.clone() })?;
+            .open(&Request { columns: wanted.clone().filter_map(in_files).collect(), ..request.clone() }, files)?;
         let from_folders: Vec<_> = wanted.enumerate().filter(|(_, field)| in_files(field).is_none()).collect();
         if from_folders.is_empty() {
             return Ok(partitions);
@@ -146,11 +200,41 @@ impl Source for Files {
             let values = from_folders.iter().map(|(position, field)| Ok((*position, folder_value(file, field)?)));
             Ok(Box::new(WithFolders { inner, values: values.collect::<Result<_>>()? }) as Box<dyn Partition>)
         };
-        partitions.into_iter().zip(&surveyed.files).map(with_folders).collect()
+        partitions.into_iter().zip(files).map(with_folders).collect()
+    }
+}
+
+impl Source for Files {
+    fn open(&self, request: &Request) -> Result<Partitions> {
+        let surveyed = self.survey()?;
+        let (mut files, mut past) = (surveyed.files.clone(), vec![]);
+        if self.grows(&surveyed) {
+            // A rotated file would come twice if it were followed, since the next takes its name.
+            let names = files.iter().map(|file| file.path.clone()).collect();
+            past.extend(files.extract_if(.., |file| is_rotated(file, &names)));
+            past.retain(|file| request.known.as_ref().is_none_or(|known| known.contains(&file.name())));
+        }
+        let mut partitions = self.partitions(&surveyed, request, &files)?;
+        if !past.is_empty() {
+            let options = self.declaration.options.clone().without(&["follow", "scan.startup.mode"]);
+            let declaration = Declaration { options, ..self.declaration.clone() };
+            let still = Files { declaration, surveyed: Arc::default(), ..self.clone() };
+            partitions.extend(still.partitions(&*still.survey()?, request, &past)?);
+        }
+        if let Some(interval) =
+            self.interval.filter(|_| !(self.is_pipe || self.listing.is_one_file() && self.grows(&surveyed)))
+        {
+            partitions.push(scout::start(interval, request, self.clone().looker(surveyed, request.clone()))?);
+        }
+        Ok(partitions)
+    }
+
+    fn is_outside(&self) -> bool {
+        true
     }
 
     fn is_endless(&self) -> bool {
-        self.follows
+        self.interval.is_some()
     }
 
     fn is_repeatable(&self) -> bool {
@@ -162,7 +246,7 @@ impl Source for Files {
     }
 
     fn size_bytes(&self) -> Option<u64> {
-        let files = (!self.follows && !self.is_pipe).then(|| listing::list(&self.path).ok())??;
+        let files = (self.interval.is_none() && !self.is_pipe).then(|| self.listing.list(false).ok())??;
         Some(files.iter().map(|file| file.size_bytes).sum())
     }
 
@@ -210,7 +294,11 @@ impl Partition for WithFolders {
         })))
     }
 
-    fn seek(&mut self, position: u64) -> Result<()> {
-        self.inner.seek(position)
+    fn start(&self) -> Result<Bookmark> {
+        self.inner.start()
+    }
+
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
+        self.inner.seek(bookmark)
     }
 }

@@ -5,7 +5,6 @@ use std::path::Path;
 use tailrace_plan::{Error, Result};
 
 use crate::Options;
-use crate::bytes::read_range;
 use crate::listing::{File, extensions};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +55,10 @@ impl FileFormat {
     /// The format of a table's files; `None` for text whose first line must tell.
     pub fn of_input(options: &Options, files: &[File]) -> Result<Option<FileFormat>> {
         let (None, Some(first)) = (FileFormat::asked(options)?, files.first()) else {
-            return FileFormat::asked(options);
+            return FileFormat::of_path(
+                options,
+                Path::new(options.get("path").filter(|path| path.contains('*')).unwrap_or("")),
+            );
         };
         let named = |file: &File| FileFormat::named(&extensions(&file.path).0);
         if let Some(other) = files.iter().find(|file| named(file) != named(first)) {
@@ -67,7 +69,7 @@ impl FileFormat {
             return Ok(Some(format));
         }
         let mut head = vec![];
-        read_range(&first.path, 0, 8, &mut head).map_err(|error| Error::io(format!("read {}", first.name()), error))?;
+        first.read_range(0, 8, &mut head).map_err(|error| first.unreadable(error))?;
         Ok(match &head[..] {
             [b'P', b'A', b'R', b'1', ..] => Some(FileFormat::Parquet),
             [b'A', b'R', b'R', b'O', b'W', b'1', ..] | [0xff, 0xff, 0xff, 0xff, ..] => Some(FileFormat::Arrow),

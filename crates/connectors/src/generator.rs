@@ -11,7 +11,7 @@ use arrow::array::{ArrayRef, BooleanArray, DictionaryArray, Float64Array, Int32A
 use arrow::compute::nullif;
 use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_plan::functions::cast;
-use tailrace_plan::source::{Decoded, Next, Partition, Request, Source};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Source};
 use tailrace_plan::text::time::{self, DayOrder};
 use tailrace_plan::{Error, Result, settings, types};
 
@@ -195,6 +195,10 @@ impl Source for Generator {
         })])
     }
 
+    fn is_outside(&self) -> bool {
+        true
+    }
+
     fn is_endless(&self) -> bool {
         self.rows.is_none()
     }
@@ -244,7 +248,7 @@ impl Partition for Rows {
         })))
     }
 
-    fn seek(&mut self, position: u64) -> Result<()> {
+    fn seek(&mut self, &Bookmark { position, .. }: &Bookmark) -> Result<()> {
         (self.next, self.began.1) = (position, position);
         Ok(())
     }

@@ -1,13 +1,19 @@
-//! Where rows come from and where they go: files, standard input and the generator.
+//! Where rows come from and where they go: files, S3, Kafka, standard input and the generator.
 
 mod bytes;
 mod columnar;
 mod files;
+mod follow;
 mod format;
 mod generator;
 mod infer;
+mod kafka;
 mod listing;
+mod message;
+mod net;
 mod options;
+mod s3;
+mod scout;
 mod sink;
 mod text;
 
@@ -19,8 +25,8 @@ use chrono_tz::Tz;
 use tailrace_plan::source::{Policy, Source};
 use tailrace_plan::{Error, Result};
 
-pub use self::options::Options;
-pub use self::sink::{FileSink, Format, Printer, WriteMode};
+pub use self::options::{Metadata, Options, Roles};
+pub use self::sink::{Format, Moment, Prepared, Printer, Resumable, Saved, Sink, WriteMode, Writing};
 
 /// What a connector is told of a table.
 #[derive(Clone)]
@@ -45,22 +51,30 @@ pub struct Connection {
     pub source: Arc<dyn Source>,
     /// What becomes of rows that cannot be used.
     pub policy: Policy,
+    /// Whether each row replaces the one before with its key. A last column then says whether it only removes that.
+    pub is_changelog: bool,
 }
 
 /// Checks a table's options, and infers its columns if it declares none. A table that declares them
 /// is not touched until it is read, since it may be a sink.
 pub fn connect(declaration: Declaration) -> Result<Connection> {
-    let policy = declaration.options.policy()?;
+    let (policy, is_changelog) = (declaration.options.policy()?, kafka::is_changelog(&declaration.options));
     let (fields, source) = match declaration.options.get("connector").unwrap_or("filesystem") {
         "filesystem" => files::connect(declaration)?,
         "generator" => generator::connect(declaration)?,
+        "kafka" | "upsert-kafka" => kafka::connect(declaration)?,
         other => {
             return Err(Error::unsupported(format!("the connector '{other}'"))
-                .suggest(other, ["filesystem", "generator"])
+                .suggest(other, ["filesystem", "generator", "kafka", "upsert-kafka"])
                 .near(other));
         }
     };
-    Ok(Connection { fields, source, policy })
+    Ok(Connection { fields, source, policy, is_changelog })
+}
+
+/// Starts to write to a table. If a job carries on, this first completes what it had committed to.
+pub fn open_sink(writing: Writing) -> Result<Box<dyn Sink>> {
+    if writing.options.is_kafka() { kafka::open_sink(writing) } else { sink::open_files(writing) }
 }
 
 /// Whether two names are the same but for letter case and padding.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{FieldRef, Fields};
 
-use crate::source::{Decoded, Morsel, Next, Partition, Request, Source, Table};
+use crate::source::{Bookmark, Decoded, Morsel, Next, Partition, Request, Source, Table};
 use crate::{Result, types};
 
 /// Batches, read in order as one partition. Columns stored as their SQL type are not copied.
@@ -81,7 +81,7 @@ impl Partition for Reader {
         Ok(Next::End)
     }
 
-    fn seek(&mut self, position: u64) -> Result<()> {
+    fn seek(&mut self, &Bookmark { position, .. }: &Bookmark) -> Result<()> {
         (self.row, self.position) = (position as usize, position);
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! What `SET` and `--set` change.
 
+use std::time::Duration;
+
 use chrono_tz::Tz;
 
 use crate::text::{interval, parse_bool, size};
@@ -32,6 +34,8 @@ pub struct Settings {
     pub adaptive: bool,
     /// How rows are grouped, if that is not left to the profile.
     pub grouping: Option<Strategy>,
+    /// The time from one checkpoint to the next.
+    pub checkpoint_interval: Duration,
 }
 
 /// A way to bring the rows of each key together.
@@ -63,6 +67,7 @@ const NAMES: &[&str] = &[
     "state_ttl",
     "time_zone",
     "memory_limit",
+    "checkpoint_interval",
     "recursion_limit",
     "batch_rows",
     "adaptive",
@@ -70,7 +75,6 @@ const NAMES: &[&str] = &[
     "simd",
     "share_state",
 ];
-const RESERVED: &[&str] = &["checkpoint_interval"];
 
 impl Default for Settings {
     fn default() -> Self {
@@ -87,6 +91,7 @@ impl Default for Settings {
             memory_limit_bytes: None,
             adaptive: true,
             grouping: None,
+            checkpoint_interval: Duration::from_secs(5),
         }
     }
 }
@@ -124,8 +129,9 @@ impl Settings {
                 let refusal = || bad_value(name, value).hint("write an amount with its unit, like '500MB', or 'auto'");
                 self.memory_limit_bytes = Some(bytes.ok_or_else(refusal)?);
             }
-            known if RESERVED.contains(&known) => {
-                return Err(Error::unsupported(format!("the setting {name}")).near(name));
+            "checkpoint_interval" | "execution.checkpointing.interval" => {
+                let refusal = || bad_value(name, value).hint("write a length of time above zero, like '5 seconds'");
+                self.checkpoint_interval = std_duration(timeout(name, value)?.ok_or_else(refusal)?);
             }
             dotted if dotted.contains('.') => {
                 return Ok(Some(format!("the setting '{name}' has no effect in Tailrace")));
@@ -162,6 +168,11 @@ pub fn duration(name: &str, value: &str) -> Result<i128> {
     let has_unit = value == "0" || value.contains(|c: char| c.is_alphabetic() || c == ':');
     let nanos = interval::parse(value).and_then(interval::fixed_nanos).filter(|nanos| has_unit && *nanos >= 0);
     nanos.ok_or_else(|| bad_value(name, value).hint("write a length of time, like '5 seconds'"))
+}
+
+/// Nanoseconds, of which a century is as good as any more.
+pub fn std_duration(nanos: i128) -> Duration {
+    Duration::from_nanos(nanos.clamp(0, 1 << 62) as u64)
 }
 
 fn optional_duration(name: &str, value: &str) -> Result<Option<i128>> {

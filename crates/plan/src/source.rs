@@ -1,11 +1,13 @@
 //! What a connector gives the engine: partitions, cut into morsels that any worker can decode.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Fields};
+use serde_json::Value;
 
 use crate::expr::Expr;
 use crate::text::time::EpochUnit;
@@ -61,6 +63,8 @@ pub struct Policy {
     pub max_time_jump_nanos: Option<i128>,
     /// How long a partition may have nothing to read before it stops holding the others back.
     pub idle_timeout_nanos: Option<i128>,
+    /// How far a partition is read ahead of one that is [`Next::Fetching`], if not the default.
+    pub max_drift_nanos: Option<i128>,
 }
 
 /// Something that can be read, perhaps only once.
@@ -70,6 +74,11 @@ pub trait Source: Send + Sync {
 
     /// Whether it never ends.
     fn is_endless(&self) -> bool {
+        false
+    }
+
+    /// Whether its rows are made or kept outside the engine.
+    fn is_outside(&self) -> bool {
         false
     }
 
@@ -138,6 +147,10 @@ pub struct Request {
     pub may_be_cut_off: bool,
     /// Tells the user something.
     pub notify: Notify,
+    /// Whether the job's positions will be stored.
+    pub is_durable: bool,
+    /// If the job carries on from a checkpoint, the names of the partitions that it had.
+    pub known: Option<Arc<HashSet<String>>>,
 }
 
 /// Where warnings go.
@@ -151,8 +164,49 @@ pub trait Partition: Send {
     /// The next morsel. This may read a regular file, but never waits for input to arrive.
     fn next(&mut self) -> Result<Next>;
 
-    /// Before the first morsel, moves to where an earlier read's [`Decoded::span`] ended.
-    fn seek(&mut self, position: u64) -> Result<()>;
+    /// What kind it is.
+    fn kind(&self) -> Kind {
+        Kind::Rows
+    }
+
+    /// Where a first read starts. It is asked only if that will be stored.
+    fn start(&self) -> Result<Bookmark> {
+        Ok(Bookmark::default())
+    }
+
+    /// Before the first morsel, moves to where an earlier read had come. An error of the kind
+    /// `Data` says that this is no longer what was read then, and leaves it at its start.
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()>;
+
+    /// What is to be told its position in each checkpoint, once that is committed.
+    fn acknowledger(&self) -> Option<Acknowledge> {
+        None
+    }
+}
+
+/// Takes the names and positions of all the partitions that gave it as their [`Partition::acknowledger`].
+pub type Acknowledge = Arc<dyn Fn(&[(Arc<str>, u64)]) + Send + Sync>;
+
+/// What a [`Partition`] is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Rows, numbered by their lines or in turn.
+    Rows,
+    /// Rows that are numbered by offsets, from 0.
+    Messages,
+    /// Rows of an instant, which a later run would not find again. No checkpoint is taken in their midst.
+    Instant,
+    /// No rows: it gives [`Next::Found`], and keeps its input's watermark for those. It comes last.
+    Scout,
+}
+
+/// How far a partition has been read.
+#[derive(Clone, Debug, Default)]
+pub struct Bookmark {
+    /// Where the last [`Decoded::span`] ended.
+    pub position: u64,
+    /// What else the partition needs to find that place again, or to know that it is gone.
+    pub detail: Value,
 }
 
 /// What a partition has.
@@ -161,6 +215,10 @@ pub enum Next {
     Morsel(Box<dyn Morsel>),
     /// Nothing yet. Ask again on [`Request::wake`], or in a little while.
     Pending,
+    /// The same, but rows are on their way. So it is not idle, and the others should not run far ahead.
+    Fetching,
+    /// Partitions that have appeared.
+    Found(Vec<Box<dyn Partition>>),
     /// Nothing more, ever.
     End,
 }
@@ -200,6 +258,10 @@ pub struct Decoded {
     pub text: Option<RowText>,
     /// The rows that could not be read, in order.
     pub bad: Vec<BadRow>,
+    /// The lines before it, if those of the earlier morsels do not add up to that.
+    pub lines_before: Option<u64>,
+    /// The [`Bookmark::detail`] from now on, if it has changed.
+    pub detail: Option<Value>,
 }
 
 /// The text that a morsel's rows came from.

@@ -7,7 +7,7 @@ use crate::{catalog, copy, settings};
 /// How queries start, how other statements that only read do, and how those do that are never rolled back.
 const SELECTING: [&str; 5] = ["select", "with", "values", "from", "("];
 const READING: [&str; 5] = ["subscribe", "show", "describe", "desc", "explain"];
-const IMMEDIATE: [&str; 4] = ["create", "drop", "set", "stop"];
+const IMMEDIATE: [&str; 5] = ["alter", "create", "drop", "set", "stop"];
 
 /// SQL for the engine.
 pub struct Query {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::response::{ErrorResponse, NoticeResponse, ReadyForQuery, TransactionStatus};
 use pgwire::messages::startup::{BackendKeyData, ParameterStatus, SecretKey};
-use tailrace::door::{Access, Session, Transaction};
+use tailrace::door::{Session, Transaction};
 
 use crate::command::Command;
 use crate::extended::{Portal, Prepared};
@@ -178,7 +178,7 @@ impl<'a> Connection<'a> {
 }
 
 fn open_session(shared: &Shared, warnings: &Arc<Mutex<Warnings>>) -> Session {
-    let (session, warnings) = (Session::open(&shared.engine, Access::Client(shared.folders.clone())), warnings.clone());
+    let (session, warnings) = (Session::open(&shared.engine, shared.access.clone()), warnings.clone());
     session.engine().on_warning(move |warning| {
         let (warnings, more) = &mut *warnings.lock();
         if warnings.len() < MAX_WARNINGS {

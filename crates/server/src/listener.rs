@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use socket2::{SockRef, TcpKeepalive};
-use tailrace::door::{self, Session};
+use tailrace::door::{self, Access, Session};
 use tailrace::{Engine, Error, Result};
 
 use crate::peers::{Peer, Peers};
@@ -34,6 +34,8 @@ pub struct Config {
     pub tls: Option<(PathBuf, PathBuf)>,
     /// The folders under which clients may read and write files.
     pub folders: Vec<PathBuf>,
+    /// The hosts, each perhaps with a port, that they may connect to.
+    pub hosts: Vec<String>,
 }
 
 /// A server that has its address. Clients wait until it [runs](Server::run).
@@ -41,7 +43,7 @@ pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
     security: Security,
-    folders: Vec<PathBuf>,
+    access: Access,
 }
 
 /// What all connections share.
@@ -50,7 +52,7 @@ pub(crate) struct Shared {
     pub engine: Engine,
     pub time_zone: String,
     pub security: Security,
-    pub folders: Vec<PathBuf>,
+    pub access: Access,
     pub peers: Peers,
 }
 
@@ -71,7 +73,12 @@ impl Server {
         let security = Security::new(config)?;
         let listener = TcpListener::bind(&addresses[..]).map_err(cannot_listen)?;
         let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
-        Ok(Server { listener, address, security, folders })
+        Ok(Server { listener, address, security, access: Access::Client { folders, hosts: config.hosts.clone() } })
+    }
+
+    /// What its clients may reach.
+    pub fn access(&self) -> Access {
+        self.access.clone()
     }
 
     /// The address, with the port that the system chose if it was given as 0.
@@ -81,9 +88,9 @@ impl Server {
 
     /// Serves the tables that `operator` sees, starting each client with its settings, until `stop` is set.
     pub fn run(self, operator: &Session, stop: &AtomicBool) -> Result<()> {
-        let Server { listener, security, folders, .. } = self;
+        let Server { listener, security, access, .. } = self;
         let (engine, time_zone) = (operator.engine().clone(), settings::time_zone_of(operator)?);
-        let shared = Arc::new(Shared { engine, time_zone, security, folders, peers: Peers::default() });
+        let shared = Arc::new(Shared { engine, time_zone, security, access, peers: Peers::default() });
         let (tick, mut watched) = (Duration::from_millis(TICK_MILLIS.into()), Instant::now());
         while !stop.load(Relaxed) {
             if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], TICK_MILLIS) == Ok(1) {

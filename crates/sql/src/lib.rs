@@ -18,6 +18,7 @@ mod recursion;
 mod relation;
 mod rewrite;
 mod script;
+mod secrets;
 mod sql_types;
 mod statement;
 mod stubs;

@@ -10,6 +10,7 @@ use tailrace_plan::{Error, Result};
 
 use crate::parameters::{self, Parameter};
 use crate::reader::Reader;
+use crate::secrets;
 use crate::statement::Statement;
 use crate::tokens::{is_word, respell};
 
@@ -25,6 +26,10 @@ pub struct Located {
     pub statement: Statement,
     /// Whether it is a lone `INSERT`, which may run together with the next.
     pub is_insert: bool,
+    /// Whether it spells out a secret, which its text lacks.
+    pub has_secret: bool,
+    /// Whether its script was given the values of parameters, which its text lacks too.
+    pub has_parameters: bool,
     tokens: Range<usize>,
     bytes: Range<usize>,
 }
@@ -34,6 +39,7 @@ impl Located {
     pub fn join(&mut self, next: Located) {
         if let (Statement::Insert(together), Statement::Insert(more)) = (&mut self.statement, next.statement) {
             together.extend(more);
+            self.has_secret |= next.has_secret;
             (self.tokens.end, self.bytes.end) = (next.tokens.end, next.bytes.end);
         }
     }
@@ -64,14 +70,20 @@ impl Script {
     fn statements(&mut self, parameters: Option<&[Parameter]>) -> Result<Vec<Located>> {
         let tokens = Tokenizer::new(&GenericDialect, &self.text).tokenize_with_location();
         self.tokens = tokens.map_err(|error| {
-            Error::query(error.message.to_lowercase())
-                .coded("42601")
-                .anchored(Anchor::At(error.location.line, error.location.column))
+            let (Location { line, column }, error) =
+                (error.location, Error::query(error.message.to_lowercase()).coded("42601"));
+            match secrets::may_be_in(&self.text) {
+                true => error.at(format!("{}:{line}:{column}", self.name)),
+                false => error.anchored(Anchor::At(line, column)),
+            }
         })?;
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
-        if let Some(parameters) =
-            parameters.filter(|_| self.tokens.iter().any(|token| matches!(token.token, Token::Placeholder(_))))
-        {
+        let secrets = secrets::find(&self.tokens);
+        if !secrets.is_empty() {
+            self.text = secrets::hide(&self.text, &secrets);
+        }
+        let has_parameters = self.tokens.iter().any(|token| matches!(token.token, Token::Placeholder(_)));
+        if let Some(parameters) = parameters.filter(|_| has_parameters) {
             self.tokens = parameters::bind(self.tokens.clone(), parameters)?;
         }
         check_nesting(&self.tokens)?;
@@ -110,6 +122,8 @@ impl Script {
             statements.push(Located {
                 statement,
                 is_insert,
+                has_secret: !secrets.is_empty() && spans().any(|span| secrets.binary_search(&span).is_ok()),
+                has_parameters,
                 tokens: start..reader.0.index(),
                 bytes: bytes[0]..bytes[1],
             });
@@ -124,7 +138,19 @@ impl Script {
         self.tokens.iter().filter_map(number).max().map_or(0, |last| last + 1)
     }
 
-    /// A statement as it was written.
+    /// A hash of a statement's words, whatever their case, spacing, comments and secrets. It is stored, and must not change.
+    pub fn fingerprint(&self, statement: &Located) -> u64 {
+        let tokens = Tokenizer::new(&GenericDialect, self.text(statement)).tokenize().unwrap_or_default();
+        let word = |token: Token| match token {
+            Token::Whitespace(_) => None,
+            Token::Word(word) if word.quote_style.is_none() => Some(word.value.to_lowercase()),
+            Token::SingleQuotedString(text) if statement.has_secret && text.chars().all(|c| "*\n".contains(c)) => None,
+            other => Some(other.to_string()),
+        };
+        twox_hash::XxHash64::oneshot(0, Vec::from_iter(tokens.into_iter().filter_map(word)).join("\0").as_bytes())
+    }
+
+    /// A statement as it was written, but for its secrets.
     pub fn text(&self, statement: &Located) -> &str {
         self.text.get(statement.bytes.clone()).unwrap_or_default()
     }

@@ -34,6 +34,10 @@ pub struct TableDefinition {
     pub(crate) watermark: Option<(Ident, ast::Expr)>,
     /// Its options.
     pub options: Pairs,
+    /// `PARTITIONED BY`.
+    pub partitions: Vec<String>,
+    /// Each `METADATA` column, what it holds, and whether it is `VIRTUAL`.
+    pub metadata: Vec<(String, String, bool)>,
 }
 
 #[derive(Clone)]
@@ -118,6 +122,12 @@ pub enum Statement {
         names: Vec<String>,
         if_exists: bool,
         cascade: bool,
+    },
+    /// `ALTER TABLE`. The definition has one stored column.
+    AddColumn {
+        table: String,
+        column: Box<TableDefinition>,
+        if_not_exists: bool,
     },
     Set(String, String),
     /// `SHOW TABLES` and the like, in lower case.

@@ -6,9 +6,11 @@ use arrow::datatypes::{Field, Fields, Schema};
 use datafusion_common::DFSchema;
 use datafusion_sql::planner::PlannerContext;
 use datafusion_sql::sqlparser::ast::{self, BinaryOperator};
+use tailrace_plan::aggregate::Call;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::functions::Context;
 use tailrace_plan::node::Plan;
+use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Column, Table, Watermark};
 use tailrace_plan::{Error, Result, window};
 
@@ -37,7 +39,35 @@ impl Planner<'_> {
     }
 
     /// All of a table's columns, given the table of its stored ones.
-    pub fn table(&self, definition: &TableDefinition, mut table: Table) -> Result<Plan> {
+    pub fn table(&self, definition: &TableDefinition, table: Table) -> Result<Plan> {
+        let (table, columns) = self.columns(definition, table)?;
+        Plan::scan(Arc::new(table)).project(columns).within_limits()
+    }
+
+    /// The same for a table of changes, whose last column says whether each removes its key. It has each key's latest row.
+    pub fn changelog(&self, definition: &TableDefinition, changes: Table) -> Result<Plan> {
+        let width = changes.fields.len() - 1;
+        let (Table { key, watermark, .. }, columns) =
+            self.columns(definition, Table { fields: changes.fields[..width].into(), ..changes.clone() })?;
+        if watermark.is_some() {
+            (self.notify)(format!("the watermark of {} has no effect, since its rows update", changes.name));
+        }
+        let (changes, others) =
+            (Plan::scan(changes.into()), Vec::from_iter((0..=width).filter(|own| !key.contains(own))));
+        let latest = |column: &usize| {
+            let (name, args) = ("last_value".into(), vec![changes.column(*column)]);
+            Call { name, args, skips_nulls: Some(false), ..Call::default() }
+        };
+        let (keys, calls) = (changes.named(key.iter().copied()), others.iter().map(latest).collect());
+        let rows = changes.aggregate(keys, calls, &Settings::default())?;
+        let order = [key, others].concat();
+        let stored = |column: usize| rows.column(order.iter().position(|own| *own == column).unwrap_or(column));
+        let columns = columns.into_iter().map(|(name, value)| (name, value.substitute(&|column, _| stored(column))));
+        rows.clone().filter(stored(width).negated())?.project(columns.collect()).within_limits()
+    }
+
+    /// The table with its watermark and its key, and all its columns over the stored ones.
+    fn columns(&self, definition: &TableDefinition, mut table: Table) -> Result<(Table, Vec<(String, Expr)>)> {
         let stored = table
             .fields
             .iter()
@@ -72,7 +102,7 @@ impl Planner<'_> {
         columns.sort_by_cached_key(|(name, _)| {
             definition.columns.iter().position(|(declared, _)| declared.value == *name)
         });
-        Plan::scan(Arc::new(table)).project(columns).within_limits()
+        Ok((table, columns))
     }
 
     /// The delay in `column - INTERVAL delay`, in ticks of `time`.

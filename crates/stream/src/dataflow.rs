@@ -19,6 +19,7 @@ use timely::dataflow::{Scope, Stream};
 use timely::scheduling::Activator;
 use timely::worker::Worker;
 
+use crate::checkpoint::{Journal, restore};
 use crate::clock::Watermarks;
 use crate::execution::{Execution, guarded};
 use crate::feed::{POLL_TIME, Task};
@@ -124,10 +125,6 @@ impl Host {
         }
         Ok(())
     }
-
-    fn export(&mut self) -> Result<()> {
-        self.pipelines.iter_mut().try_for_each(Running::export)
-    }
 }
 
 /// Gives an operator a turn. It is dropped once `turn` says that it has ended, or fails.
@@ -195,7 +192,6 @@ fn read_turn(host: &mut Host, inputs: &[usize], poll_at: &mut Instant) -> Result
                 }
                 return Ok(false);
             }
-            Task::Done if execution.options.suspend_after.is_some() => return host.export().map(|()| true),
             Task::Done => return Ok(true),
         }
     }
@@ -211,6 +207,8 @@ struct Hosted {
     current: Option<u64>,
     reached: Reached,
     meter: Meter,
+    /// What it has taken since the last checkpoint, if state is kept.
+    journal: Option<Journal>,
 }
 
 fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope, u64>, feeders: &mut Feeders<'scope>) {
@@ -222,7 +220,13 @@ fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope
     builder.build(move |capabilities| {
         host.capabilities = capabilities;
         let meter = Meter::new(&host.execution.stations[index].holder);
-        let mut state = Some((host, Hosted { index, operator: None, current: None, reached: Reached::ANY, meter }));
+        let (station, budget) = (&host.execution.stations[index], &host.execution.options.budget);
+        // Where every worker gets every row, the first speaks for all.
+        let is_echo = host.worker > 0 && station.sides.iter().any(|side| side.broadcast);
+        let is_kept = host.execution.options.durability.is_some() && !is_echo;
+        let journal = is_kept.then(|| Journal::new(&station.ledger, budget));
+        let hosted = Hosted { index, operator: None, current: None, reached: Reached::ANY, meter, journal };
+        let mut state = Some((host, hosted));
         let mut epochs: BTreeMap<u64, Vec<Parcel>> = BTreeMap::new();
         move |frontiers| {
             input.for_each(|time, parcels| {
@@ -248,14 +252,12 @@ impl Hosted {
         frontier: Option<u64>,
     ) -> Result<bool> {
         let (execution, began) = (host.execution.clone(), Instant::now());
+        let station = &execution.stations[self.index];
         let operator = match &mut self.operator {
             Some(operator) => operator,
             None => {
-                let (operator, latest) = execution.start(
-                    self.index,
-                    host.worker,
-                    &mut Pass::new(execution.simd, &mut host.selection, false),
-                )?;
+                let mut pass = Pass::new(execution.simd, &mut host.selection, true);
+                let (operator, latest) = restore(&execution, self.index, host.worker, &mut self.meter, &mut pass)?;
                 self.reached.latest = latest;
                 self.operator.insert(operator)
             }
@@ -265,12 +267,6 @@ impl Hosted {
                 // The first epoch that is not complete may be long, so its input is taken as it comes.
                 let is_due = |epoch: u64| frontier.is_none_or(|frontier| epoch <= frontier);
                 let Some(mut entry) = epochs.first_entry().filter(|entry| is_due(*entry.key())) else {
-                    if let Some(operator) =
-                        self.operator.take_if(|_| frontier.is_none() && execution.options.suspend_after.is_some())
-                    {
-                        execution.save(self.index, operator.export()?, self.reached.latest);
-                        host.export()?;
-                    }
                     return Ok(frontier.is_none());
                 };
                 let (epoch, began, mut rows) = (*entry.key(), Instant::now(), 0);
@@ -279,10 +275,11 @@ impl Hosted {
                     let Parcel::Partials(side, partials, _) = parcel else { continue };
                     rows += partials.rows();
                     self.meter.expect(partials.size_bytes());
+                    self.journal.iter_mut().try_for_each(|own| own.note_input(epoch, station, side, &partials))?;
                     operator.accept(side, partials)?;
                     self.meter.keep(operator.as_mut(), true)?;
                 }
-                execution.stations[self.index].holder.gauge.count(rows, 0, began.elapsed());
+                station.holder.gauge.count(rows, 0, began.elapsed());
                 if Some(epoch) == frontier {
                     return Ok(false);
                 }
@@ -311,6 +308,10 @@ impl Hosted {
                 let is_behind = operator.is_behind() && self.reached.watermark != FINAL_WATERMARK;
                 let watermark = self.reached.watermark.saturating_sub(is_behind.into());
                 self.current = None;
+                if let Some(journal) = &mut self.journal {
+                    journal.expire(station.open_panes(self.reached.watermark));
+                    journal.end_epoch(epoch, self.reached, || operator.export())?;
+                }
                 host.seal(epoch, |_| (Reached { watermark, ..self.reached }, 0))?;
             }
         }
@@ -342,10 +343,10 @@ fn give(host: &mut Host, index: usize, operator: &mut dyn Operator, reached: Rea
     for (_, reason) in pass.rejected {
         match reason {
             Reason::Failed(error) if !skips_errors => return Err(error),
-            Reason::Failed(error) => {
-                execution.count(Kind::Skipped, (u64::MAX, 0), 0, || format!("in a result: {}", error.message()))
-            }
-            other => execution.count(other.kind(), (u64::MAX, 0), 0, || "in the result of an earlier step".into()),
+            Reason::Failed(error) => execution
+                .count(Kind::Skipped, (host.key.0, (u64::MAX, 0)), 0, || format!("in a result: {}", error.message())),
+            other => execution
+                .count(other.kind(), (host.key.0, (u64::MAX, 0)), 0, || "in the result of an earlier step".into()),
         }
     }
     Ok(had_any)

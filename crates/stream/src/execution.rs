@@ -1,36 +1,31 @@
-//! One run of a job: what its workers share, and the reader's end of it.
+//! One run of a job: what its workers share.
 
-use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, SchemaRef};
-use parking_lot::Mutex;
+use arrow::datatypes::DataType;
 use tailrace_jit::{LookupTable, Scope};
 use tailrace_kernels::{Simd, node_of};
 use tailrace_plan::job::{self, Closing, Gauge, Input, Job, Origin, Progress, Slot, Step, Task, Work};
-use tailrace_plan::settings::Settings;
-use tailrace_plan::source::{Morsel, Notify, Request, Table};
-use tailrace_plan::window::NO_WATERMARK;
-use tailrace_plan::{Error, Result};
+use tailrace_plan::settings::{Settings, std_duration};
+use tailrace_plan::source::{self, Morsel, Notify, Request, Table};
+use tailrace_plan::{Error, Result, types};
 
 use crate::adapt::Workshop;
+use crate::checkpoint::{Cuts, Durability, Manifest};
 use crate::feed::Feed;
 use crate::finish::Finish;
-use crate::frame::Frame;
 use crate::memory::Budget;
 use crate::morsel::Places;
-use crate::operator::{Operator, Reached, Station};
-use crate::outbox::{Delivery, Key, Outbox};
+use crate::operator::Station;
+use crate::outbox::{Key, Outbox};
+use crate::part::{Opening, Part};
 use crate::pipeline::{Pipeline, Site};
-use crate::portable::{Saved, Snapshot};
 use crate::report::{Kind, Report};
-use crate::rows::ship::{deal, parcel};
-use crate::stage::{Pass, Stages};
+use crate::results::Results;
+use crate::stage::Stages;
 use crate::wake::Sleepers;
 
 /// The rows in a morsel, unless a hint or the source says fewer.
@@ -39,6 +34,10 @@ const MORSEL_ROWS: usize = 1 << 18;
 const MOST_EXPANDED_ROWS: usize = 1 << 20;
 /// The limit has so many bytes for each row of a morsel on each worker, since several are under way.
 const LIMIT_BYTES_PER_ROW: usize = 2048;
+/// The partitions that places have room for, if more may appear.
+const GROWING_PARTITIONS: usize = 1 << 18;
+/// How far a partition is read ahead of one whose rows are on their way, unless its table says.
+const DRIFT_NANOS: i128 = 60_000_000_000;
 
 /// How a job is run.
 #[derive(Clone)]
@@ -53,10 +52,8 @@ pub struct Options {
     pub notify: Notify,
     /// Whether a source may fail the job if its reader is slow, and not wait for it.
     pub may_be_cut_off: bool,
-    /// State to carry on from.
-    pub resume: Option<Arc<Snapshot>>,
-    /// The epoch after which the job stops and leaves a [`Snapshot`].
-    pub suspend_after: Option<u64>,
+    /// Where its checkpoints go, if they are to hold its state.
+    pub durability: Option<Durability>,
 }
 
 /// An input, ready to run.
@@ -77,6 +74,11 @@ impl Reader {
     pub fn has_timer(&self) -> bool {
         self.clock.as_ref().is_some_and(|clock| clock.processing || self.idle_timeout.is_some())
     }
+
+    /// Fails if it is taken in input order, in which a partition that appears has no place.
+    pub fn refuse_input_order(&self) -> Result<()> {
+        refuse_endless_order([self, self].into_iter())
+    }
 }
 
 pub(crate) struct Clock {
@@ -85,6 +87,8 @@ pub(crate) struct Clock {
     pub ty: DataType,
     pub delay: i64,
     pub processing: bool,
+    /// In ticks, how far a partition is read ahead of one whose rows are on their way.
+    pub drift: i64,
 }
 
 /// What the workers of a running job share.
@@ -101,7 +105,9 @@ pub struct Execution {
     pub(crate) report: Arc<Report>,
     /// Set by a source when a partition that had nothing has more.
     arrived: Arc<AtomicBool>,
-    saved: Mutex<Snapshot>,
+    /// The checkpoint that it starts from, with a place for each of its steps.
+    pub(crate) origin: Manifest,
+    pub(crate) cuts: Cuts,
     endless: bool,
 }
 
@@ -114,10 +120,11 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 impl Execution {
-    /// Opens a job's inputs. `lookups` and `staged` are the results of its look-up tables' jobs and
+    /// Opens a job's inputs where `origin` has them. `lookups` and `staged` are the results of its look-up tables' jobs and
     /// of the jobs among its inputs, in order. Nothing runs until each worker has built it.
     pub fn open(
         job: Job,
+        mut origin: Manifest,
         lookups: Vec<LookupTable>,
         staged: Vec<Arc<Table>>,
         options: Options,
@@ -148,7 +155,9 @@ impl Execution {
                 sleepers.wake();
             })
         };
-        let (mut readers, mut partitions, mut staged) = (vec![], vec![], staged.into_iter());
+        let (mut readers, mut parts, mut staged) = (vec![], Vec::<Part>::new(), staged.into_iter());
+        let (is_durable, may_drop) =
+            (options.durability.is_some(), options.durability.as_ref().is_some_and(|own| own.may_drop));
         for (index, input) in job.inputs.into_iter().enumerate() {
             let morsel_rows = morsel_rows(&input, &scope, &options);
             let counts_rows = matches!(input.origin, Origin::Table(_));
@@ -157,24 +166,11 @@ impl Execution {
                 Origin::Job(_) => staged.next().ok_or_else(|| Error::internal("an input's job has not run"))?,
             };
             let columns = input.columns.iter().map(|(column, _)| *column).collect();
-            for mut partition in table.source.open(&Request {
-                columns,
-                morsel_rows,
-                wake: wake.clone(),
-                may_be_cut_off: options.may_be_cut_off,
-                notify: options.notify.clone(),
-            })? {
-                let carry = options
-                    .resume
-                    .as_ref()
-                    .and_then(|snapshot| snapshot.partitions.get(partitions.len()))
-                    .cloned()
-                    .unwrap_or_default();
-                if carry.position > 0 {
-                    partition.seek(carry.position)?;
-                }
-                partitions.push((index, table.source.is_endless(), partition, carry));
-            }
+            let (wake, notify, may_be_cut_off) = (wake.clone(), options.notify.clone(), options.may_be_cut_off);
+            let request = Request { columns, morsel_rows, wake, may_be_cut_off, notify, is_durable, known: None };
+            let (delay, readings) = (input.clock.as_ref().map(|clock| clock.delay), origin.take_readings(index));
+            parts.extend(Opening { input: index, source: &*table.source, request, delay, readings, may_drop }.open()?);
+            let drift_nanos = table.policy.max_drift_nanos.unwrap_or(DRIFT_NANOS);
             match table.source.size_bytes() {
                 Some(bytes) => _ = report.total_bytes.fetch_add(bytes, Relaxed),
                 None => report.open_ended.store(true, Relaxed),
@@ -185,12 +181,13 @@ impl Execution {
                 ty: scope.slots[clock.time].ty.clone(),
                 delay: clock.delay,
                 processing: clock.processing,
+                drift: (drift_nanos / i128::from(types::tick_nanos(&scope.slots[clock.time].ty))).min(1 << 62) as i64,
             });
             let pipelines = input.pipelines.into_iter().map(|pipeline| Pipeline::new(pipeline, &mut site));
             let (pipelines, skips_errors) =
                 (pipelines.collect::<Result<_>>()?, table.policy.skip_errors.unwrap_or(options.settings.skip_errors));
-            let idle_timeout = table.policy.idle_timeout_nanos.or(options.settings.idle_timeout_nanos);
-            let idle_timeout = idle_timeout.map(|nanos| Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)));
+            let idle_timeout =
+                table.policy.idle_timeout_nanos.or(options.settings.idle_timeout_nanos).map(std_duration);
             readers.push(Reader {
                 table,
                 columns: input.columns,
@@ -204,25 +201,22 @@ impl Execution {
         }
         let station = |operator| Station::new(operator, &mut site);
         let stations = job.operators.into_iter().map(station).collect::<Result<Vec<_>>>()?;
-        refuse_endless_order(
-            partitions.iter().filter(|(_, endless, ..)| *endless).map(|(input, ..)| &readers[*input]),
-        )?;
-        let places = Places::new(job.branches, partitions.len());
+        let is_scout = |part: &&Part| part.kind == source::Kind::Scout;
+        let of_rows = parts.iter().filter(|part| !is_scout(part)).map(|part| &readers[part.input]);
+        refuse_endless_order(of_rows.filter(|reader| reader.table.source.is_endless()))?;
+        let most_partitions =
+            parts.iter().map(|part| if is_scout(&part) { GROWING_PARTITIONS } else { part.number + 1 });
+        let places = origin.begin(Places::new(job.branches, most_partitions.max().unwrap_or(1)), &parts, &report);
         let endless = readers.iter().any(|reader| reader.table.source.is_endless());
         let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
         let lane_outputs = site.lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, workers));
         let budget = budget.clone();
         let execution = Execution {
-            feed: Feed::new(
-                partitions,
-                places,
-                workers,
-                one_by_one,
-                readers.iter().any(|reader| reader.table.source.is_pushed()),
-            ),
+            feed: Feed::new(parts, workers, one_by_one, readers.iter().any(|reader| reader.table.source.is_pushed())),
             outbox: Outbox::new(lane_outputs, job.outputs.len(), sleepers.clone()),
             simd,
-            saved: Mutex::default(),
+            origin,
+            cuts: Cuts::default(),
             options,
             scope,
             readers,
@@ -233,8 +227,10 @@ impl Execution {
             arrived,
             endless,
         };
-        let finishes = job.outputs.into_iter().map(|output| Finish::new(output, &budget)).collect();
-        Ok(Results { execution: Arc::new(execution), finishes, ready: VecDeque::new(), stopped: false, ended: false })
+        Results::new(
+            execution.into(),
+            job.outputs.into_iter().map(|own| Finish::new(own, &budget, is_durable)).collect(),
+        )
     }
 
     pub(crate) fn workers(&self) -> usize {
@@ -300,53 +296,15 @@ impl Execution {
     pub(crate) fn count(
         &self,
         kind: Kind,
-        position: (u64, usize),
+        (epoch, position): (u64, (u64, usize)),
         behind_nanos: i128,
         describe: impl FnOnce() -> String,
     ) {
-        if let Some(first) = self.report.count(kind, position, behind_nanos, describe).filter(|_| self.endless) {
+        let first = self.cuts.count(epoch, kind, || self.report.count(kind, position, behind_nanos, describe));
+        if let Some(first) = first.filter(|_| self.endless) {
             let what = ["is late", "missed some of its windows", "is in no window", "was skipped"][kind as usize];
             (self.options.notify)(format!("a row {what}, {first}. Others like it are counted until the query stops"));
         }
-    }
-
-    pub(crate) fn save(&self, operator: usize, parts: impl IntoIterator<Item = Saved>, latest: i64) {
-        let mut saved = self.saved.lock();
-        saved.parts.extend(parts.into_iter().map(|part| (operator, part)));
-        saved.latest.push((operator, latest));
-    }
-
-    /// One worker's state of an operator as it is before the first epoch, and the greatest time that it has seen.
-    pub(crate) fn start(&self, index: usize, worker: usize, pass: &mut Pass) -> Result<(Box<dyn Operator>, i64)> {
-        let station = &self.stations[index];
-        let mut operator = station.start(self, worker)?;
-        let Some(snapshot) = &self.options.resume else { return Ok((operator, NO_WATERMARK)) };
-        let (workers, mut waiting, mut kept) = (self.workers(), vec![], [vec![], vec![]]);
-        let own =
-            |side: usize, rows: &Frame| Ok::<_, Error>(deal(station, side, rows.clone())?.into_iter().nth(worker));
-        for (_, part) in snapshot.parts.iter().filter(|(own, _)| *own == index) {
-            match (part, &station.task) {
-                (Saved::Groups(groups), Task::Groups(aggregation)) => {
-                    let parts = groups.clone().deal(aggregation.keys, workers)?.into_iter();
-                    waiting.extend(parts.filter(|(owner, _)| *owner == worker).map(|(_, own)| (0, own)))
-                }
-                (Saved::Waiting(side, rows), _) if let Some(rows) = own(*side, rows)? => {
-                    waiting.push((*side, parcel(&station.sides[*side], &rows)?))
-                }
-                (Saved::Kept(side, rows), _) => kept[*side].extend(own(*side, rows)?),
-                _ => {}
-            }
-        }
-        for (side, kept) in kept.into_iter().enumerate().filter(|(_, kept)| kept.iter().any(|rows| rows.rows > 0)) {
-            operator.restore(side, Frame::concat(kept)?)?;
-        }
-        waiting.into_iter().try_for_each(|(side, partials)| operator.accept(side, partials))?;
-        let latest = snapshot.latest.iter().filter(|(own, _)| *own == index).fold(NO_WATERMARK, |a, (_, b)| a.max(*b));
-        // The groups of a changelog have been given already.
-        if matches!(station.closing(), Some(Closing::Updates(_))) {
-            operator.next(Reached { watermark: NO_WATERMARK, latest }, pass)?;
-        }
-        Ok((operator, latest))
     }
 }
 
@@ -380,111 +338,4 @@ fn morsel_rows(input: &Input, scope: &Scope, options: &Options) -> usize {
     let most_rows =
         (options.budget.limit_bytes() / options.homes.len() / LIMIT_BYTES_PER_ROW).clamp(1024, MOST_EXPANDED_ROWS);
     (most_rows / growths.max().unwrap_or(1)).clamp(1, options.settings.batch_rows.unwrap_or(MORSEL_ROWS))
-}
-
-/// What a running job gives its reader.
-pub enum Event {
-    /// Rows of an output.
-    Rows(usize, RecordBatch),
-    /// JSON lines for a `rejects` file.
-    Rejects(PathBuf, Vec<u8>),
-    /// Nothing came before the deadline.
-    Nothing,
-    /// The job has ended.
-    End,
-}
-
-/// The reader's end of a job. Dropping it cancels the job.
-pub struct Results {
-    execution: Arc<Execution>,
-    finishes: Vec<Finish>,
-    ready: VecDeque<(usize, RecordBatch)>,
-    stopped: bool,
-    ended: bool,
-}
-
-impl Results {
-    /// What each worker must build.
-    pub fn execution(&self) -> &Arc<Execution> {
-        &self.execution
-    }
-
-    /// The columns of an output.
-    pub fn schema(&self, output: usize) -> SchemaRef {
-        self.finishes[output].schema()
-    }
-
-    /// What an output is.
-    pub fn output(&self, output: usize) -> &tailrace_plan::job::Output {
-        &self.finishes[output].output
-    }
-
-    /// Whether [`Results::next`] has rows in hand.
-    pub fn has_rows(&self) -> bool {
-        !self.ready.is_empty()
-    }
-
-    /// The next event, waiting for one until `deadline`.
-    pub fn next(&mut self, deadline: Instant) -> Result<Event> {
-        loop {
-            if let Some((output, batch)) = self.ready.pop_front() {
-                return Ok(Event::Rows(output, batch));
-            }
-            for (output, finish) in self.finishes.iter_mut().enumerate().filter(|_| self.ended && !self.stopped) {
-                if let Some(batch) = finish.next_merged()? {
-                    return Ok(Event::Rows(output, batch));
-                }
-            }
-            if self.ended || self.finishes.iter().all(Finish::is_full) {
-                return Ok(Event::End);
-            }
-            match self.execution.outbox.take(deadline)? {
-                Delivery::Rows(output, batches, ends_epoch) => {
-                    self.ready.extend(
-                        self.finishes[output].push(batches, ends_epoch)?.into_iter().map(|batch| (output, batch)),
-                    );
-                }
-                Delivery::Rejects(input, lines) => {
-                    return Ok(Event::Rejects(
-                        self.execution.readers[input].table.policy.rejects.clone().unwrap_or_default(),
-                        lines,
-                    ));
-                }
-                Delivery::Nothing => break,
-                Delivery::End => {
-                    self.ended = true;
-                    for (output, finish) in self.finishes.iter_mut().enumerate().filter(|_| !self.stopped) {
-                        self.ready.extend(finish.flush()?.into_iter().map(|batch| (output, batch)));
-                    }
-                }
-            }
-            if self.ready.is_empty() && !self.ended && Instant::now() >= deadline {
-                break;
-            }
-        }
-        if let Some(partition) = self.execution.feed.laggard(&self.execution) {
-            (self.execution.options.notify)(format!(
-                "{partition} has no new rows, and its watermark holds the results back"
-            ));
-        }
-        Ok(Event::Nothing)
-    }
-
-    /// Reads no more input. Windows that the watermark has closed still come out, and no others.
-    pub fn stop(&mut self) {
-        self.stopped = true;
-        self.execution.feed.stop();
-        self.execution.sleepers.wake();
-    }
-
-    /// The state of a job that ran to the end with [`Options::suspend_after`].
-    pub fn snapshot(&self) -> Snapshot {
-        Snapshot { partitions: self.execution.feed.carries(), ..self.execution.saved.lock().clone() }
-    }
-}
-
-impl Drop for Results {
-    fn drop(&mut self) {
-        self.execution.fail((0, i64::MIN), Error::interrupted());
-    }
 }

@@ -8,20 +8,23 @@
 //!
 //! A morsel whose rows are in another node's memory is *parked* for that node's workers. One of
 //! another node takes it only if it has nothing else to do.
+//!
+//! A checkpoint is a *cut* at a seal: the partitions' carries are then those of just the epochs so far.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use tailrace_plan::source::{Morsel, Next, Partition};
+use tailrace_plan::source::{Kind, Morsel, Next};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, Result, types};
 
 use crate::clock::{now, watermark};
 use crate::execution::{Execution, guarded};
-use crate::morsel::{Carry, Places, Prepared, Ticket};
+use crate::morsel::{Prepared, Ticket};
 use crate::operator::Reached;
+use crate::part::{Part, Receipts};
 
 /// The morsels that a worker may hold while it waits for their carries.
 const MOST_HELD: usize = 3;
@@ -46,24 +49,6 @@ pub enum Task {
     Wait { polling: bool },
     /// Nothing more will come.
     Done,
-}
-
-struct Part {
-    input: usize,
-    name: Arc<str>,
-    /// Absent while a worker reads from it, and after its end.
-    reader: Option<Box<dyn Partition>>,
-    endless: bool,
-    carry: Carry,
-    /// The place of its first row.
-    first_place: i64,
-    /// The watermark after its settled morsels.
-    watermark: i64,
-    /// Its key in `ready`.
-    turn: (i64, u64),
-    /// When it was first found to have nothing, and when last.
-    silent: Option<(Instant, Instant)>,
-    reported: bool,
 }
 
 enum Posted {
@@ -93,6 +78,9 @@ struct State {
     epoch: u64,
     epoch_morsels: usize,
     epoch_began: Instant,
+    /// Whether anything has been read since the last cut, and whether the next seal is to be one.
+    has_moved: bool,
+    wants_cut: bool,
     stopping: bool,
     done: bool,
 }
@@ -104,39 +92,15 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// For partitions with their input's number and whether they never end, each at its carry.
     /// With `starts_at_once`, the first epoch ends even if no row has come.
-    pub fn new(
-        partitions: Vec<(usize, bool, Box<dyn Partition>, Carry)>,
-        places: Places,
-        workers: usize,
-        one_by_one: bool,
-        starts_at_once: bool,
-    ) -> Feed {
-        let mut number = (usize::MAX, 0);
-        let part = |(input, endless, reader, carry): (_, _, Box<dyn Partition>, _)| {
-            number = (input, if number.0 == input { number.1 + 1 } else { 0 });
-            let (name, turn) = (reader.name().into(), (NO_WATERMARK, 0));
-            Part {
-                input,
-                name,
-                reader: Some(reader),
-                endless,
-                carry,
-                first_place: places.of_partition(number.1),
-                watermark: NO_WATERMARK,
-                turn,
-                silent: None,
-                reported: false,
-            }
-        };
-        let parts: Vec<Part> = partitions.into_iter().map(part).collect();
+    pub fn new(parts: Vec<Part>, workers: usize, one_by_one: bool, starts_at_once: bool) -> Feed {
+        let unread = || parts.iter().enumerate().filter(|(_, part)| !part.has_ended());
         let state = State {
-            ready: parts.iter().enumerate().map(|(index, part)| (part.turn, index)).collect(),
+            ready: unread().map(|(index, part)| (part.turn, index)).collect(),
             pending: vec![],
             polled: Instant::now(),
-            first_unread: 0,
-            unread: parts.len(),
+            first_unread: unread().next().map_or(parts.len(), |(index, _)| index),
+            unread: unread().count(),
             being_read: 0,
             parts,
             unsettled: VecDeque::new(),
@@ -147,6 +111,8 @@ impl Feed {
             epoch: 0,
             epoch_morsels: starts_at_once.into(),
             epoch_began: Instant::now(),
+            has_moved: false,
+            wants_cut: false,
             stopping: false,
             done: false,
         };
@@ -165,7 +131,7 @@ impl Feed {
             }
             if !state.pending.is_empty() && (execution.take_arrival() || state.polled.elapsed() >= POLL_TIME) {
                 state.polled = Instant::now();
-                std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part));
+                std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part, execution));
             }
             if let Some(task) = state.unpark(worker, Some(execution.options.homes[worker])) {
                 return task;
@@ -175,7 +141,7 @@ impl Feed {
             let may_read = !state.stopping && has_room && execution.outbox.has_room_for(state.epoch, is_tight);
             let next = match state.ready.first() {
                 _ if self.one_by_one => state.parts.get(state.first_unread).map(|part| (part.turn, state.first_unread)),
-                first => first.copied(),
+                first => first.copied().filter(|(_, index)| !state.is_far_ahead(*index, execution)),
             };
             if let Some(key) = next.filter(|key| may_read && state.ready.remove(key)) {
                 if let Some(task) = self.read(&mut state, key.1, worker, execution) {
@@ -204,23 +170,39 @@ impl Feed {
     fn read(&self, state: &mut MutexGuard<State>, index: usize, worker: usize, execution: &Execution) -> Option<Task> {
         let mut reader = state.parts[index].reader.take()?;
         state.being_read += 1;
-        let next = MutexGuard::unlocked(state, || guarded(|| reader.next()));
+        let (input, is_durable) = (state.parts[index].input, execution.options.durability.is_some());
+        let (next, found) = MutexGuard::unlocked(state, || {
+            let mut found = vec![];
+            let next = guarded(|| match reader.next()? {
+                Next::Found(readers) => {
+                    execution.readers[input].refuse_input_order()?;
+                    found = readers.into_iter().map(|own| Part::new(input, own, is_durable)).collect::<Result<_>>()?;
+                    Ok(Next::Pending)
+                }
+                next => Ok(next),
+            });
+            (next, found)
+        });
         state.being_read -= 1;
         if state.done {
             return None;
         }
-        let (input, sequence) = (state.parts[index].input, state.settled + state.unsettled.len() as u64);
-        let mut task = None;
+        let (sequence, mut task) = (state.settled + state.unsettled.len() as u64, None);
+        state.parts[index].is_fetching = matches!(next, Ok(Next::Fetching));
         match next {
-            Ok(Next::Pending) => {
+            Ok(Next::Pending | Next::Fetching) => {
                 state.parts[index].reader = Some(reader);
-                state.wait_on(index, execution);
+                state.admit(found, index, execution);
+                match state.parts[index].is_fetching {
+                    true => state.parts[index].silent = None,
+                    false => state.wait_on(index, execution),
+                }
                 state.pending.push(index);
                 return None;
             }
             Ok(Next::Morsel(morsel)) => {
                 (state.parts[index].reader, state.parts[index].silent) = (Some(reader), None);
-                state.make_ready(index);
+                state.make_ready(index, execution);
                 state.unsettled.push_back((index, worker, Posted::Nothing));
                 let own = execution.options.homes[worker];
                 let home = execution.home_of(morsel.as_ref()).unwrap_or(own);
@@ -267,9 +249,21 @@ impl Feed {
         self.state.lock().parts.iter().filter_map(nanos).min()?
     }
 
-    /// Reads no more. What has been read is processed, and no window closes for the stop.
-    pub fn stop(&self) {
-        self.state.lock().stopping = true;
+    /// Reads no more. What has been read is processed, and no window closes for the stop. With `cuts`,
+    /// the last seal is a cut if one can be made. Says whether the input had not ended already.
+    pub fn stop(&self, cuts: bool) -> bool {
+        let mut state = self.state.lock();
+        (state.stopping, state.wants_cut) = (true, cuts && state.can_cut());
+        !state.done
+    }
+
+    /// Has the next seal be a cut, if one can be made and is needed. Says whether it will be.
+    pub fn ask_for_cut(&self, is_needed: bool) -> bool {
+        let mut state = self.state.lock();
+        if (state.has_moved || is_needed) && !state.stopping && state.can_cut() {
+            (state.wants_cut, state.epoch_morsels) = (true, state.epoch_morsels.max(1));
+        }
+        state.wants_cut
     }
 
     /// Gives out nothing but what is already queued.
@@ -277,16 +271,16 @@ impl Feed {
         self.state.lock().abandon();
     }
 
-    /// Each partition's carry. After the last task, that is where a later run carries on.
-    pub fn carries(&self) -> Vec<Carry> {
-        self.state.lock().parts.iter().map(|part| part.carry.clone()).collect()
+    pub fn receipts(&self) -> Receipts {
+        Receipts::of(&self.state.lock().parts)
     }
 
     /// A partition, not named before, that has long been silent while another is ahead of it.
     pub fn laggard(&self, execution: &Execution) -> Option<Arc<str>> {
         let parts = &mut self.state.lock().parts;
-        let timed =
-            |part: &&mut Part| execution.readers[part.input].clock.is_some() && part.watermark != FINAL_WATERMARK;
+        let timed = |part: &&mut Part| {
+            execution.readers[part.input].clock.is_some() && !part.has_ended() && part.kind != Kind::Scout
+        };
         let ahead = parts.iter_mut().filter(timed).map(|part| part.watermark).max()?;
         let part = parts.iter_mut().filter(timed).min_by_key(|part| part.watermark)?;
         let holds_back = part.watermark < ahead && part.silent.is_some_and(|(since, _)| since.elapsed() > PATIENCE);
@@ -307,10 +301,57 @@ impl State {
     }
 
     /// Partitions that never end take turns among equals; the others are read in order.
-    fn make_ready(&mut self, index: usize) {
+    fn make_ready(&mut self, index: usize, execution: &Execution) {
         let part = &mut self.parts[index];
-        part.turn = (part.watermark, if part.endless { self.settled + self.unsettled.len() as u64 + 1 } else { 0 });
+        let source = &execution.readers[part.input].table.source;
+        part.turn = (
+            part.watermark,
+            if source.is_endless() || part.kind == Kind::Messages {
+                self.settled + self.unsettled.len() as u64 + 1
+            } else {
+                0
+            },
+        );
         self.ready.insert((part.turn, index));
+    }
+
+    fn can_cut(&self) -> bool {
+        !self.done && self.parts.iter().all(|part| part.kind != Kind::Instant || part.has_ended())
+    }
+
+    /// Whether a partition should wait for another of its input, whose rows are on their way.
+    fn is_far_ahead(&self, index: usize, execution: &Execution) -> bool {
+        let (part, reader) = (&self.parts[index], &execution.readers[self.parts[index].input]);
+        let Some(clock) = reader.clock.as_ref().filter(|_| part.kind == Kind::Messages) else { return false };
+        let behind = self.pending.iter().map(|other| &self.parts[*other]);
+        behind
+            .filter(|other| other.is_fetching && other.input == part.input)
+            .any(|other| !clock.processing && part.watermark > other.watermark.saturating_add(clock.drift))
+    }
+
+    /// Takes the partitions that a scout has found. They start at its watermark, which is their input's.
+    fn admit(&mut self, found: Vec<Part>, scout: usize, execution: &Execution) {
+        let (input, greatest) = (self.parts[scout].input, self.parts[scout].carry.greatest);
+        for mut part in found {
+            part.number = self.parts.iter().rfind(|own| own.input == input).map_or(0, |last| last.number + 1);
+            execution.readers[input].clock.iter().for_each(|clock| _ = part.raise(greatest, clock.delay));
+            self.parts.push(part);
+            self.unread += 1;
+            self.make_ready(self.parts.len() - 1, execution);
+        }
+    }
+
+    /// Has each scout keep up with the slowest partition of its input, or with the furthest if all have ended.
+    fn move_scouts(&mut self, execution: &Execution) {
+        for scout in (0..self.parts.len()).filter(|index| self.parts[*index].kind == Kind::Scout).collect::<Vec<_>>() {
+            let input = self.parts[scout].input;
+            let others = || self.parts.iter().filter(|part| part.input == input && part.kind != Kind::Scout);
+            let slowest = others().filter(|part| !part.has_ended()).map(|part| part.carry.greatest).min();
+            let greatest = slowest.or_else(|| others().map(|part| part.carry.greatest).max());
+            if let Some((greatest, clock)) = greatest.zip(execution.readers[input].clock.as_ref()) {
+                self.parts[scout].raise(greatest, clock.delay);
+            }
+        }
     }
 
     /// Notes that a partition has nothing. By processing time, or once it is idle, its watermark moves on all the same.
@@ -322,7 +363,11 @@ impl State {
             let timeout = execution.readers[part.input].idle_timeout;
             part.silent.zip(timeout).is_some_and(|((since, asked), timeout)| asked - since >= timeout)
         };
-        let greatest = if clock.processing {
+        let (input, is_scout) = (self.parts[index].input, self.parts[index].kind == Kind::Scout);
+        let is_open = |part: &Part| part.input == input && part.kind != Kind::Scout && !part.has_ended();
+        let greatest = if is_scout && self.parts.iter().any(is_open) {
+            return;
+        } else if clock.processing {
             now()
         } else if is_idle(&self.parts[index]) && self.unsettled.iter().all(|(part, ..)| *part != index) {
             // It keeps up with the slowest partition that is not idle. If there is none, the clock moves them all.
@@ -338,7 +383,8 @@ impl State {
                     ticks.clamp(i64::MIN.into(), i64::MAX.into()) as i64
                 })
             };
-            let active = self.parts.iter().filter(|part| !is_idle(part) && part.watermark != FINAL_WATERMARK);
+            let active =
+                self.parts.iter().filter(|part| !is_idle(part) && !part.has_ended() && part.kind != Kind::Scout);
             let own = self.parts[index].watermark;
             let moved = if own == NO_WATERMARK {
                 own
@@ -356,11 +402,8 @@ impl State {
         } else {
             return;
         };
-        let part = &mut self.parts[index];
-        if greatest > part.carry.greatest {
-            (part.carry.greatest, part.carry.greatest_line, part.watermark) =
-                (greatest, 0, watermark(greatest, clock.delay));
-            self.epoch_morsels = self.epoch_morsels.max(1);
+        if self.parts[index].raise(greatest, clock.delay) {
+            (self.epoch_morsels, self.has_moved) = (self.epoch_morsels.max(1), true);
         }
     }
 
@@ -383,13 +426,16 @@ impl State {
                     return self.unsettled.push_front((index, worker, Posted::Nothing));
                 }
                 Posted::Morsel(_, Ok(mut prepared)) => {
+                    part.carry.lines = prepared.decoded.lines_before.unwrap_or(part.carry.lines);
+                    prepared.decoded.detail.take().into_iter().for_each(|detail| part.detail = detail);
                     let ticket = Ticket {
                         input,
                         partition: part.name.clone(),
+                        has_offsets: part.kind == Kind::Messages,
                         sequence,
                         epoch: self.epoch,
                         carry: part.carry.clone(),
-                        place: part.first_place + part.carry.rows,
+                        place: execution.places.of_partition(part.number) + part.carry.rows,
                     };
                     let advanced = prepared.advance(&mut part.carry, reader, execution.simd);
                     part.watermark =
@@ -407,12 +453,12 @@ impl State {
                 return self.abandon();
             }
             if self.ready.remove(&(part.turn, index)) {
-                self.make_ready(index);
+                self.make_ready(index, execution);
             }
             if self.epoch_morsels == 0 {
                 self.epoch_began = Instant::now();
             }
-            (self.settled, self.epoch_morsels) = (self.settled + 1, self.epoch_morsels + 1);
+            (self.settled, self.epoch_morsels, self.has_moved) = (self.settled + 1, self.epoch_morsels + 1, true);
             let each = if execution.options.budget.is_tight() { 1 } else { EPOCH_MORSELS };
             if self.epoch_morsels >= each * self.queues.len() || self.epoch_began.elapsed() >= EPOCH_TIME {
                 self.seal(execution);
@@ -421,21 +467,23 @@ impl State {
     }
 
     fn seal(&mut self, execution: &Execution) {
+        self.move_scouts(execution);
         let mut inputs = vec![(Reached::ANY, i64::MAX); execution.readers.len()];
         for part in &self.parts {
             let (reached, place) = &mut inputs[part.input];
             *reached = reached.and(Reached { watermark: part.watermark, latest: part.carry.greatest });
-            *place = if part.watermark == FINAL_WATERMARK {
-                *place
-            } else {
-                (part.first_place + part.carry.rows).min(*place)
-            };
+            if !part.has_ended() {
+                *place = (execution.places.of_partition(part.number) + part.carry.rows).min(*place);
+            }
+        }
+        // A job that is stopping is cut at its last seal.
+        if self.wants_cut && self.stopping == self.done {
+            (self.wants_cut, self.has_moved) = (false, false);
+            execution.cut(self.epoch, &self.parts);
         }
         let inputs: Arc<[_]> = inputs.into();
         self.queues.iter_mut().for_each(|queue| queue.push_back(Task::Seal(self.epoch, inputs.clone())));
-        if execution.options.suspend_after == Some(self.epoch) {
-            self.abandon();
-        }
+
         (self.epoch, self.epoch_morsels) = (self.epoch + 1, 0);
         execution.sleepers.wake();
     }

@@ -10,8 +10,11 @@ use arrow::datatypes::{Schema, SchemaRef};
 use tailrace_plan::Result;
 use tailrace_plan::job::Output;
 
-use crate::frame::column_bytes;
-use crate::memory::{Budget, Disk, Meter, Size};
+use crate::checkpoint::{Journal, Ledger};
+use crate::frame::{Frame, column_bytes};
+use crate::memory::{Budget, Disk, Meter, Run, Size};
+use crate::operator::Reached;
+use crate::portable::Saved;
 use crate::sort::{self, BATCH_ROWS, Runs, Terms, positions};
 
 pub struct Finish {
@@ -26,6 +29,11 @@ pub struct Finish {
     terms: Terms,
     meter: Meter,
     disk: Disk,
+    /// The rows that `OFFSET` and `LIMIT` have had.
+    pub passed: usize,
+    /// If state is kept, the rows that have come to be sorted since the last checkpoint.
+    journal: Option<Journal>,
+    pub ledger: Arc<Ledger>,
 }
 
 /// The memory that a batch takes while it is sorted.
@@ -33,8 +41,12 @@ fn sorting_bytes(batch: &RecordBatch) -> usize {
     2 * batch.columns().iter().map(|column| column_bytes(column)).sum::<usize>() + 48 * batch.num_rows()
 }
 
+fn as_run(batch: &RecordBatch) -> Run {
+    Run::Hot(Frame::new(batch.columns().iter().cloned().enumerate(), batch.num_rows()))
+}
+
 impl Finish {
-    pub fn new(output: Output, budget: &Budget) -> Finish {
+    pub fn new(output: Output, budget: &Budget, is_kept: bool) -> Finish {
         // Groups have no input order to settle ties, so their window's end, the last column, and their values do.
         let options = |descending, nulls_first| SortOptions { descending, nulls_first };
         let asked = output
@@ -43,8 +55,11 @@ impl Finish {
             .filter_map(|key| Some((key.value.as_column()?, options(key.descending, key.nulls_first))));
         let ties = [output.fields.len() + output.order.len()].into_iter().chain(0..output.fields.len());
         let ties = ties.filter(|_| !output.in_input_order).map(|column| (column, options(false, false)));
-        let holder = budget.mover(&output.gauge);
+        let (holder, ledger) = (budget.mover(&output.gauge), Arc::new(Ledger::new(&output.gauge, false)));
         Finish {
+            passed: 0,
+            journal: (is_kept && !output.order.is_empty()).then(|| Journal::new(&ledger, budget)),
+            ledger,
             schema: Arc::new(Schema::new(output.fields.clone())),
             terms: asked.chain(ties).collect(),
             output,
@@ -68,6 +83,30 @@ impl Finish {
 
     /// Takes rows, which may end their epoch, and gives those that are ready.
     pub fn push(&mut self, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<Vec<RecordBatch>> {
+        if let Some(journal) = &mut self.journal {
+            batches.iter().try_for_each(|batch| journal.note(0, Saved::waiting(0, as_run(batch))))?;
+        }
+        self.take(batches, ends_epoch)
+    }
+
+    /// At a barrier, gives its ledger what a checkpoint needs.
+    pub fn cut(&mut self) -> Result<()> {
+        self.ledger.cut(0);
+        let held =
+            || Ok(self.held.iter().map(as_run).chain(self.runs.export()).map(|run| Saved::waiting(0, run)).collect());
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.end_epoch(0, Reached::NOWHERE, held))
+    }
+
+    /// Passes over so many rows of `OFFSET` and `LIMIT`, and says how many of them `OFFSET` took.
+    pub fn pass(&mut self, rows: usize) -> usize {
+        let skipped = self.output.offset.min(rows);
+        self.output.limit = self.output.limit.map(|limit| limit.saturating_sub(rows - skipped));
+        (self.output.offset, self.passed) = (self.output.offset - skipped, self.passed + rows);
+        skipped
+    }
+
+    /// The same as [`Finish::push`], for rows that a checkpoint has already.
+    pub fn take(&mut self, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<Vec<RecordBatch>> {
         let Output { updates, in_input_order, ref order, offset, limit, .. } = self.output;
         let limited = limit.is_some() || offset > 0;
         if self.is_full() || (order.is_empty() && !updates && (in_input_order || !limited)) {
@@ -168,10 +207,8 @@ impl Finish {
     fn limit(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         let mut ready = vec![];
         for batch in batches {
-            let skipped = self.output.offset.min(batch.num_rows());
-            let rows = (batch.num_rows() - skipped).min(self.output.limit.unwrap_or(usize::MAX));
-            (self.output.offset, self.output.limit) =
-                (self.output.offset - skipped, self.output.limit.map(|limit| limit - rows));
+            let (limit, skipped) = (self.output.limit.unwrap_or(usize::MAX), self.pass(batch.num_rows()));
+            let rows = (batch.num_rows() - skipped).min(limit);
             if rows > 0 {
                 self.output.gauge.count(0, rows, Duration::ZERO);
                 let columns =

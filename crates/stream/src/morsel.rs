@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int64Array};
+use serde::{Deserialize, Serialize};
 use tailrace_kernels::{Selection, Simd, touched};
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::source::{Decoded, Extent};
@@ -20,7 +21,7 @@ use crate::report::{Kind, Reason};
 use crate::stage::Pass;
 
 /// What a morsel must know of the rows before it in its partition.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Carry {
     /// Where the previous morsel's span ended.
     pub position: u64,
@@ -28,7 +29,7 @@ pub struct Carry {
     pub lines: u64,
     /// The good rows so far.
     pub rows: i64,
-    /// The greatest event time, and the line that first had it; 0 if it came of the partition's being idle.
+    /// The greatest event time, and the line that first had it; 0 if none did, as when the partition was idle.
     pub greatest: i64,
     pub greatest_line: u64,
 }
@@ -40,7 +41,7 @@ impl Default for Carry {
 }
 
 /// How a row's place is made: its branch, then its partition, then its number there, in one word.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Places {
     branch_shift: u32,
     partition_shift: u32,
@@ -58,9 +59,16 @@ impl Places {
         (branch as i64) << self.branch_shift
     }
 
-    /// Where a partition starts within a branch.
+    /// Where a partition starts within a branch. If more appear than there is room for, their numbers go round.
     pub fn of_partition(self, partition: usize) -> i64 {
-        (partition as i64) << self.partition_shift
+        ((partition as i64) << self.partition_shift) & ((1 << self.branch_shift) - 1)
+    }
+
+    /// Those of an earlier run of the job, if they serve as well.
+    pub fn or_earlier(self, earlier: Option<Places>) -> Places {
+        let serves =
+            |own: &Places| own.branch_shift == self.branch_shift && own.partition_shift <= self.partition_shift;
+        earlier.filter(serves).unwrap_or(self)
     }
 }
 
@@ -78,6 +86,8 @@ pub struct Prepared {
 pub struct Ticket {
     pub input: usize,
     pub partition: Arc<str>,
+    /// Whether its lines are offsets.
+    pub has_offsets: bool,
     /// Its number among all the job's morsels.
     pub sequence: u64,
     pub epoch: u64,
@@ -231,10 +241,14 @@ impl Prepared {
             reason: Reason::Failed(bad.error.clone()),
         }));
         all.sort_by_key(|rejected| rejected.line);
-        let unit = if self.decoded.text.is_some() { "line" } else { "row" };
+        let unit = match self.decoded.text {
+            _ if ticket.has_offsets => "offset",
+            Some(_) => "line",
+            None => "row",
+        };
         let mut kept = vec![];
         for rejected in &all {
-            let line = ticket.carry.lines + rejected.line;
+            let line = ticket.carry.lines + rejected.line - u64::from(ticket.has_offsets);
             let place = || {
                 let column = rejected.column.map(|name| format!(", column \"{name}\"")).unwrap_or_default();
                 format!("{}, {unit} {line}{column}", ticket.partition)
@@ -253,13 +267,13 @@ impl Prepared {
                 _ => 0,
             };
             let why = || self.explain(&rejected.reason, ticket, reader, unit);
-            let position = (ticket.sequence, rejected.line as usize);
+            let position = (ticket.epoch, (ticket.sequence, rejected.line as usize));
             execution.count(rejected.reason.kind(), position, behind_nanos, || format!("at {}: {}", place(), why()));
             if reader.table.policy.rejects.is_some() && rejected.reason.kind() != Kind::PartlyLate {
                 self.write_reject(rejected, &why(), (&ticket.partition, unit, line), reader, &mut kept);
             }
         }
-        execution.outbox.reject(ticket.input, kept);
+        execution.outbox.reject(ticket.epoch, ticket.input, kept);
         Ok(())
     }
 
@@ -278,7 +292,11 @@ impl Prepared {
                     Some(row) => ticket.carry.lines + self.line(row),
                     None => ticket.carry.greatest_line,
                 };
-                let mover = if mover == 0 { "idle_timeout".into() } else { format!("{unit} {mover}") };
+                let mover = match mover {
+                    0 if reader.idle_timeout.is_some() => "idle_timeout".into(),
+                    0 => "what came before this partition".into(),
+                    _ => format!("{unit} {}", mover - u64::from(ticket.has_offsets)),
+                };
                 format!("its time is {}, and {mover}, at {}, had moved the watermark", show(*time), show(*greatest))
             }
             (Reason::Failed(error), ..) => error.message().into(),

@@ -12,6 +12,7 @@ use tailrace_plan::join::Reach;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, Result, types};
 
+use crate::checkpoint::Ledger;
 use crate::execution::Execution;
 use crate::frame::Frame;
 use crate::groups::Groups;
@@ -24,7 +25,7 @@ use crate::sessions::Sessions;
 use crate::stage::{Pass, Stages};
 
 /// How far event time has come at the end of an epoch.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reached {
     pub watermark: i64,
     /// The greatest time that has been seen.
@@ -34,6 +35,9 @@ pub struct Reached {
 impl Reached {
     /// What [`Reached::and`] leaves any other as.
     pub const ANY: Reached = Reached { watermark: FINAL_WATERMARK, latest: NO_WATERMARK };
+
+    /// Where an input starts.
+    pub const NOWHERE: Reached = Reached { watermark: NO_WATERMARK, latest: NO_WATERMARK };
 
     /// That of two inputs together.
     pub fn and(self, other: Reached) -> Reached {
@@ -54,8 +58,8 @@ pub trait Operator: State {
         false
     }
 
-    /// All that it holds.
-    fn export(self: Box<Self>) -> Result<Vec<Saved>>;
+    /// Between epochs, a copy of all that it holds.
+    fn export(&mut self) -> Result<Vec<Saved>>;
 
     /// Before anything else, takes all that any worker had kept of a side, for the keys that are now its own.
     fn restore(&mut self, _side: usize, _kept: Frame) -> Result<()> {
@@ -86,6 +90,7 @@ pub struct Station {
     pub holder: Arc<Holder>,
     /// How the latest of its groups are best merged.
     pub merging: Mutex<Merging>,
+    pub ledger: Arc<Ledger>,
 }
 
 impl Station {
@@ -104,7 +109,13 @@ impl Station {
         let (code, code_with_time) = (code(None), code(time));
         let rest = if let Task::Join(_, rest) = &mut task { rest.take() } else { None };
         let rest = rest.map(|rest| Rest { needs: rest.needs, stages: Stages::new(rest.stages, &site.workshop) });
-        let pipeline = Pipeline::new(pipeline, site)?;
+        // When these forget a key depends on how the input was cut up, so their input would not bring them back.
+        let is_always_whole = match &task {
+            Task::Groups(aggregation) => matches!(aggregation.closing, Closing::Updates(Some(_))) && !aggregation.open,
+            Task::Join(join, _) => matches!(join.reach, Reach::Nearest { forward: true, ttl: Some(_), .. }),
+            _ => false,
+        };
+        let (pipeline, ledger) = (Pipeline::new(pipeline, site)?, Arc::new(Ledger::new(&gauge, is_always_whole)));
         Ok(Arc::new(Station {
             task,
             sides,
@@ -112,6 +123,7 @@ impl Station {
             at,
             hoards: hoard.is_some(),
             workers: site.workers,
+            ledger,
             holder,
             merging: Merging::Whole.into(),
             code,
@@ -136,21 +148,21 @@ impl Station {
         self.pipeline.needs.iter().copied().filter(|slot| self.sides[side].slots.contains(slot)).collect()
     }
 
-    /// One worker's state, with nothing in it.
-    pub fn start(self: &Arc<Self>, execution: &Execution, worker: usize) -> Result<Box<dyn Operator>> {
+    /// If its groups leave it by window: the first that a watermark leaves open, and the least `last` of a pane that counts then.
+    pub fn open_panes(&self, watermark: i64) -> Option<(i64, i64)> {
+        let Some(Closing::Windows(windows)) = self.closing() else { return None };
+        Some((windows.first_open(watermark), windows.first_open(watermark).saturating_sub(windows.fill)))
+    }
+
+    /// One worker's state, with nothing in it. `has_ended` says that an earlier run has given all its results.
+    pub fn start(self: &Arc<Self>, execution: &Execution, worker: usize, has_ended: bool) -> Result<Box<dyn Operator>> {
         let (scope, simd) = (&execution.scope, execution.simd);
         Ok(match &self.task {
             Task::Groups(aggregation) => {
                 let time_type = self.at.map_or(DataType::Null, |at| scope.slots[at].ty.clone());
                 match aggregation.closing {
                     Closing::Sessions(gap) => Box::new(Sessions::new(self, aggregation, gap, time_type, simd)),
-                    _ => Box::new(Groups::new(
-                        self,
-                        aggregation,
-                        time_type,
-                        worker == 0 && execution.options.resume.is_none(),
-                        simd,
-                    )?),
+                    _ => Box::new(Groups::new(self, aggregation, time_type, worker == 0 && !has_ended, simd)?),
                 }
             }
             Task::Sessions(gap) => Box::new(SessionRows::new(self, *gap, scope, simd)),

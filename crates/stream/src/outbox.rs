@@ -3,6 +3,7 @@
 //! Each pipeline that ends in an output has a *lane* on each worker. Rows enter a lane in the order
 //! of their key: the epoch, then the morsel's number, the window's end or the row's time. A lane's *mark* is a key
 //! that none of its later rows will be before, so all rows up to the least mark can be merged.
+//! A *barrier* after an epoch holds back all that is later, until the reader has had all that is not.
 //! The outbox is bounded, and that is the back pressure on windows and on inputs.
 
 use std::cmp::Reverse;
@@ -65,7 +66,9 @@ struct State {
     lanes: Vec<Lane>,
     /// For each output, the epoch of which the reader has had only a part.
     open_epochs: Vec<Option<u64>>,
-    rejects: VecDeque<(usize, Vec<u8>)>,
+    /// Lines, with their epoch and their input.
+    rejects: VecDeque<(u64, usize, Vec<u8>)>,
+    barrier: Option<u64>,
     failure: Option<(Key, Error)>,
     /// How often a lane has been marked.
     marks: u64,
@@ -77,6 +80,8 @@ pub enum Delivery {
     Rows(usize, Vec<RecordBatch>, bool),
     /// JSON lines for an input's `rejects` file.
     Rejects(usize, Vec<u8>),
+    /// All before a barrier has been delivered.
+    Barrier,
     /// Nothing came in time.
     Nothing,
     /// Every lane has ended.
@@ -107,6 +112,7 @@ impl Outbox {
             lanes: lanes.collect(),
             open_epochs: vec![None; outputs],
             rejects: VecDeque::new(),
+            barrier: None,
             failure: None,
             marks: 0,
         };
@@ -174,13 +180,18 @@ impl Outbox {
         self.sleepers.wake();
     }
 
-    pub fn reject(&self, input: usize, lines: Vec<u8>) {
+    pub fn reject(&self, epoch: u64, input: usize, lines: Vec<u8>) {
         if !lines.is_empty() {
             let mut state = self.state.lock();
             self.bytes.fetch_add(lines.len(), SeqCst);
-            state.rejects.push_back((input, lines));
+            state.rejects.push_back((epoch, input, lines));
             self.notify(state);
         }
+    }
+
+    /// Puts a barrier after an epoch that has not been sealed yet.
+    pub fn bar(&self, epoch: u64) {
+        self.state.lock().barrier = Some(epoch);
     }
 
     /// Ends the job with an error after the rows up to `key`. The earliest failure stands.
@@ -205,7 +216,7 @@ impl Outbox {
     pub fn take(&self, deadline: Instant) -> Result<Delivery> {
         let mut state = self.state.lock();
         let (delivery, bytes) = loop {
-            if let Some((input, lines)) = state.rejects.pop_front() {
+            if let Some((_, input, lines)) = state.due_rejects().and_then(|at| state.rejects.remove(at)) {
                 let bytes = lines.len();
                 break (Ok(Delivery::Rejects(input, lines)), bytes);
             }
@@ -215,6 +226,10 @@ impl Outbox {
                 let (lanes, bytes) = state.cut(output, bound);
                 drop(state);
                 break (merge(lanes).map(|batches| Delivery::Rows(output, batches, whole)), bytes);
+            }
+            if state.is_at_barrier() {
+                state.barrier = None;
+                return Ok(Delivery::Barrier);
             }
             if state.lanes.iter().all(|lane| lane.mark == END) {
                 return state.failure.as_ref().map_or(Ok(Delivery::End), |(_, error)| Err(error.clone()));
@@ -232,7 +247,22 @@ impl Outbox {
 impl State {
     fn has_results(&self) -> bool {
         let ended = self.lanes.iter().all(|lane| lane.mark == END);
-        ended || !self.rejects.is_empty() || (0..self.open_epochs.len()).any(|output| self.due(output).is_some())
+        let has_rows = || (0..self.open_epochs.len()).any(|output| self.due(output).is_some());
+        ended || self.due_rejects().is_some() || self.is_at_barrier() || has_rows()
+    }
+
+    fn is_let_through(&self, epoch: u64) -> bool {
+        self.barrier.is_none_or(|barrier| epoch <= barrier)
+    }
+
+    fn due_rejects(&self) -> Option<usize> {
+        self.rejects.iter().position(|(epoch, ..)| self.is_let_through(*epoch))
+    }
+
+    /// Whether every lane has passed the barrier, and none by failing.
+    fn is_at_barrier(&self) -> bool {
+        let marks = self.lanes.iter().map(|lane| lane.mark).chain(self.failure.as_ref().map(|(key, _)| *key));
+        self.barrier.is_some_and(|barrier| marks.min().is_some_and(|(epoch, _)| epoch > barrier))
     }
 
     /// The key up to which an output has something for the reader, and whether that ends an epoch.
@@ -240,7 +270,8 @@ impl State {
         let lanes = || self.lanes.iter().filter(move |lane| lane.output == output);
         let mark = lanes().map(|lane| lane.mark).chain(self.failure.as_ref().map(|(key, _)| *key)).min()?;
         let first = lanes().filter_map(|lane| Some(lane.pieces.front()?.key(lane.taken))).min();
-        let epoch = self.open_epochs[output].or(first.map(|(epoch, _)| epoch))?;
+        let epoch =
+            self.open_epochs[output].or(first.map(|(epoch, _)| epoch)).filter(|epoch| self.is_let_through(*epoch))?;
         if mark.0 > epoch {
             Some(((epoch, i64::MAX), true))
         } else {

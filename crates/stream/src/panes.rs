@@ -3,7 +3,7 @@
 //! The compiled loop knows nothing of time: a chunk is split by pane here, and the loop runs once
 //! for each part. A pane leaves when the watermark closes the first of its windows. From then on a
 //! row at its time has missed that window, and so opens another pane. Panes also leave early, to
-//! wait with their owners: when the grouping's method changes, and when memory is tight.
+//! wait with their owners: when the grouping's method changes, when memory is tight, and at a checkpoint.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -61,6 +61,7 @@ impl Code {
 pub struct Panes {
     code: Arc<Code>,
     open: Open,
+    /// What it has in common with the workers that it may share tables with.
     node: usize,
     workers: usize,
     /// The first window of the panes that no watermark has closed yet.
@@ -155,6 +156,17 @@ impl Panes {
         self.first_unclosed = first.max(self.first_unclosed);
         self.leave(first)?;
         Ok(std::mem::take(&mut self.early))
+    }
+
+    /// Has every pane leave, as every worker does in this epoch. No table that it shares from now on has an earlier row.
+    pub fn flush(&mut self) -> Result<()> {
+        const MOST_NODES: usize = 1 << 16;
+        self.leave(i64::MAX)?;
+        self.node += MOST_NODES;
+        if let Open::Compiled(_, grouper, _) = &mut self.open {
+            grouper.share_as(self.node);
+        }
+        Ok(())
     }
 
     fn leave(&mut self, first: i64) -> Result<()> {

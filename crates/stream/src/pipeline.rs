@@ -20,7 +20,7 @@ use crate::operator::Reached;
 use crate::outbox::{Key, Piece};
 use crate::panes::{Code, Panes};
 use crate::parcel::{Parcel, Parcels, Post};
-use crate::portable::{Partials, Saved};
+use crate::portable::Partials;
 use crate::rows::ship::Shipper;
 use crate::select::values;
 use crate::stage::{Pass, Stages};
@@ -196,6 +196,7 @@ impl Running {
             Progress::Place(branch) => (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK),
         };
         let watermark = if head.watermark == FINAL_WATERMARK { FINAL_WATERMARK } else { watermark };
+        self.panes.iter_mut().filter(|_| self.execution.saves_after(epoch)).try_for_each(Panes::flush)?;
         self.shipper.iter_mut().for_each(|shipper| shipper.advance(watermark));
         let (workers, mut sent) = (self.execution.workers(), self.send(Some((epoch, watermark)))?);
         for parcels in &mut sent {
@@ -269,14 +270,6 @@ impl Running {
             own
         };
         Ok(grouping.feeds.iter().map(own).collect())
-    }
-
-    /// Puts its open panes in the job's snapshot.
-    pub fn export(&mut self) -> Result<()> {
-        for (open, operator) in self.close(Some(FINAL_WATERMARK), None)?.into_iter().zip(&self.pipeline.feeds) {
-            self.execution.save(*operator, open.into_iter().map(|(_, groups)| Saved::Groups(groups)), NO_WATERMARK);
-        }
-        Ok(())
     }
 }
 

@@ -1,22 +1,20 @@
 //! State in its one portable form: Arrow columns of keys and partial aggregates, or of rows.
 //!
 //! It holds no dictionary code, dense slot or hash, so it can be merged by any worker of any run.
-//! The exchange between workers carries it, and so does a [`Snapshot`].
+//! The exchange between workers carries it, and so does a checkpoint.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Field, Int64Type};
-use arrow::ipc::reader::StreamDecoder;
-use arrow::ipc::writer::StreamWriter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use tailrace_plan::job::Slot;
 use tailrace_plan::window::Pane;
 use tailrace_plan::{Error, Result, types};
 
 use crate::frame::{Frame, column_bytes};
-use crate::morsel::Carry;
+use crate::memory::Run;
 use crate::rows::order::{hashes, part_of, split};
 
 /// Groups that each count in the windows of a pane, or else rows.
@@ -73,6 +71,16 @@ impl Partials {
         })
     }
 
+    /// The same in buffers of its own.
+    pub fn compacted(self) -> Partials {
+        let copy = |column: &ArrayRef| {
+            let data = column.to_data();
+            let mut copy = arrow::array::MutableArrayData::new(vec![&data], false, data.len());
+            copy.try_extend(0, 0, data.len()).map_or(column.clone(), |()| arrow::array::make_array(copy.freeze()))
+        };
+        Partials { columns: self.columns.iter().map(copy).collect(), ..self }
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.columns.iter().map(|column| column_bytes(column)).sum()
     }
@@ -80,16 +88,12 @@ impl Partials {
 
 /// Appends columns of so many rows as an Arrow IPC stream.
 pub fn write_ipc(columns: Vec<ArrayRef>, rows: usize, bytes: &mut Vec<u8>) -> Result<()> {
-    let batch = types::batch(columns, rows)?;
-    let mut writer = StreamWriter::try_new(bytes, &batch.schema())?;
-    writer.write(&batch)?;
-    Ok(writer.finish()?)
+    tailrace_storage::write_ipc(&types::batch(columns, rows)?, bytes)
 }
 
 /// The columns that [`write_ipc`] wrote. They keep the bytes where they are.
 pub fn read_ipc(bytes: Vec<u8>) -> Result<Vec<ArrayRef>> {
-    let batch = StreamDecoder::new().decode(&mut bytes.into())?;
-    Ok(batch.ok_or_else(|| Error::data("stored state has no batch"))?.columns().to_vec())
+    Ok(tailrace_storage::read_ipc(bytes)?.columns().to_vec())
 }
 
 /// Timely moves a message between threads as it is, and serialises it only between processes.
@@ -110,17 +114,39 @@ impl<'de> Deserialize<'de> for Partials {
     }
 }
 
-/// A part of an operator's state.
-#[derive(Clone, Debug)]
-pub enum Saved {
-    Groups(Partials),
-    /// Rows of a side, in order of time, which the operator takes as if they had just come.
-    Waiting(usize, Frame),
-    /// What it has made of the other rows of a side. The keys are in that side's slots.
-    Kept(usize, Frame),
+/// A part of an operator's state. It may be on disk.
+#[derive(Clone)]
+pub struct Saved {
+    pub role: Role,
+    pub rows: Run,
 }
 
-/// The first of the slots that only [`Saved::Kept`] has.
+/// What the rows of a [`Saved`] are.
+#[derive(Clone, PartialEq)]
+pub enum Role {
+    /// Groups, whose columns are numbered from 0, and how many in turn each pane has.
+    Groups(Vec<(Pane, usize)>),
+    /// Rows of a side, which the operator takes as if they had just come.
+    Waiting(usize),
+    /// What it has made of the other rows of a side. The keys are in that side's slots.
+    Kept(usize),
+}
+
+impl Saved {
+    pub fn of_pane(pane: Pane, rows: Run) -> Saved {
+        Saved { role: Role::Groups(vec![(pane, rows.rows())]), rows }
+    }
+
+    pub fn waiting(side: usize, rows: Run) -> Saved {
+        Saved { role: Role::Waiting(side), rows }
+    }
+
+    pub fn kept(side: usize, rows: Frame) -> Saved {
+        Saved { role: Role::Kept(side), rows: Run::Hot(rows) }
+    }
+}
+
+/// The first of the slots that only [`Role::Kept`] has.
 pub const KEPT: Slot = Slot::MAX / 2;
 
 /// Lists of integers.
@@ -150,17 +176,6 @@ pub fn lists(values: ArrayRef, lengths: Vec<usize>) -> Result<ArrayRef> {
 pub fn too_many() -> Error {
     Error::data("an aggregate keeps more than two billion values or bytes")
         .hint("use a shorter window, or an APPROX_ aggregate")
-}
-
-/// All state of a job between two epochs. The same job carries on from it with any number of workers.
-#[derive(Clone, Debug, Default)]
-pub struct Snapshot {
-    /// How far each partition has been read.
-    pub(crate) partitions: Vec<Carry>,
-    /// Operators, and the parts of their state.
-    pub(crate) parts: Vec<(usize, Saved)>,
-    /// Operators, and a time that they have seen.
-    pub(crate) latest: Vec<(usize, i64)>,
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tailrace_plan::Error;
 use tailrace_plan::error::{Printable, counted};
 use tailrace_plan::text::interval::show_nanos;
@@ -37,13 +38,13 @@ impl Reason {
     }
 }
 
-#[derive(Default)]
-struct Tally {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Tally {
     rows: u64,
     /// The first row's position in the input, and what is said of it.
     first: Option<((u64, usize), String)>,
     /// The watermark delay that would have kept all these rows.
-    delay_nanos: i128,
+    delay_nanos: u64,
 }
 
 /// What a statement has read, and what it could not use. The jobs of a statement share one.
@@ -71,11 +72,27 @@ impl Report {
     ) -> Option<String> {
         let tally = &mut self.tallies.lock()[kind as usize];
         tally.rows += 1;
-        tally.delay_nanos = tally.delay_nanos.max(behind_nanos);
+        tally.delay_nanos = tally.delay_nanos.max(behind_nanos.clamp(0, u64::MAX.into()) as u64);
         if tally.first.as_ref().is_none_or(|(first, _)| position < *first) {
             tally.first = Some((position, describe()));
         }
         tally.first.as_ref().filter(|_| tally.rows == 1).map(|(_, description)| description.clone())
+    }
+
+    /// Its tallies for a checkpoint, less so many rows of each kind that came after it.
+    pub(crate) fn save(&self, later: [u64; 4]) -> [Tally; 4] {
+        let tallies = self.tallies.lock();
+        std::array::from_fn(|kind| match tallies[kind].rows - later[kind] {
+            0 => Tally::default(),
+            rows => {
+                let first = tallies[kind].first.clone().map(|(_, description)| ((0, 0), description));
+                Tally { rows, first, ..tallies[kind] }
+            }
+        })
+    }
+
+    pub(crate) fn restore(&self, tallies: &[Tally; 4]) {
+        self.tallies.lock().clone_from(tallies);
     }
 
     /// The rows that were not used at all.
@@ -121,8 +138,10 @@ impl Report {
             };
             let mut sentence = format!("{count}. The first is {}", Printable(&tally.first.as_ref()?.1));
             if tally.delay_nanos > 0 {
-                sentence +=
-                    &format!(". A watermark delay of {} would have kept them all", show_nanos(tally.delay_nanos));
+                sentence += &format!(
+                    ". A watermark delay of {} would have kept them all",
+                    show_nanos(tally.delay_nanos.into())
+                );
             }
             Some(sentence)
         };

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::Int64Array;
+use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::Result;
@@ -153,13 +153,16 @@ impl Sessions {
         self.closed.reverse();
     }
 
+    fn keys_of(&self, sessions: &[u32]) -> Result<Vec<ArrayRef>> {
+        self.keys.table.keys(&Vec::from_iter(sessions.iter().map(|session| self.sessions[*session as usize].key)))
+    }
+
     /// Takes sessions out: their keys and their cells.
-    fn take_out(&mut self, sessions: &[u32], portable: bool) -> Result<Vec<arrow::array::ArrayRef>> {
-        let keys: Vec<u32> = sessions.iter().map(|session| self.sessions[*session as usize].key).collect();
-        let mut columns = self.keys.table.keys(&keys)?;
+    fn take_out(&mut self, sessions: &[u32]) -> Result<Vec<ArrayRef>> {
+        let mut columns = self.keys_of(sessions)?;
         for cell in &mut self.cells {
             cell.move_out(BACK, sessions);
-            columns.push(cell.take_out(portable)?);
+            columns.push(cell.take_out(false)?);
         }
         for session in sessions {
             let Session { key, earlier, later, .. } = self.sessions[*session as usize];
@@ -257,8 +260,7 @@ impl Operator for Sessions {
         let starts =
             Int64Array::from_iter_values(sessions.iter().map(|session| self.sessions[*session as usize].start));
         let ends = Int64Array::from_iter_values(sessions.iter().map(|session| self.ends[*session as usize]));
-        let columns =
-            self.take_out(&sessions, false)?.into_iter().chain(session_bounds(starts, ends, &self.time_type)?);
+        let columns = self.take_out(&sessions)?.into_iter().chain(session_bounds(starts, ends, &self.time_type)?);
         Ok(Some(Frame::new(self.results.iter().copied().zip(columns), sessions.len())))
     }
 
@@ -267,13 +269,18 @@ impl Operator for Sessions {
     }
 
     /// An open session is a piece like any other.
-    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
-        while self.enter_waiting(i64::MAX)? < i64::MAX {}
+    fn export(&mut self) -> Result<Vec<Saved>> {
         let open: Vec<u32> =
             (0..).zip(&self.ends).filter(|(_, end)| **end != FREE).map(|(session, _)| session).collect();
-        Ok(vec![Saved::Groups(Partials {
-            columns: self.take_out(&open, true)?,
-            panes: vec![(Pane::default(), open.len())],
-        })])
+        let mut pieces = Vec::from_iter(self.waiting.values().cloned());
+        for sessions in open.chunks(8 * BATCH_ROWS) {
+            let mut columns = self.keys_of(sessions)?;
+            for cell in &mut self.cells {
+                cell.emit(&[BACK], sessions);
+                columns.push(cell.take_out(true)?);
+            }
+            pieces.push(Run::Hot(Frame::new(columns.into_iter().enumerate(), sessions.len())));
+        }
+        Ok(pieces.into_iter().map(|pieces| Saved::of_pane(Pane::default(), pieces)).collect())
     }
 }

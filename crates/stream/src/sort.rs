@@ -87,6 +87,11 @@ impl Runs {
         self.runs.is_empty()
     }
 
+    /// Before merging has begun, all its pieces.
+    pub fn export(&self) -> impl Iterator<Item = Run> {
+        self.runs.iter().flatten().cloned()
+    }
+
     /// Adds a run of some rows, in pieces so small that one of every run fits in memory.
     pub fn push(&mut self, batches: &[RecordBatch], positions: &[(usize, usize)], disk: &mut Disk) -> Result<()> {
         const PIECES: usize = 256;

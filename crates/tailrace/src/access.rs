@@ -11,8 +11,13 @@ use tailrace_plan::{Error, Result};
 pub enum Access {
     /// The operator's: any file, standard input and the environment.
     Operator,
-    /// A client's: only the files under these folders.
-    Client(Vec<PathBuf>),
+    /// A client's.
+    Client {
+        /// It reaches only the files under these.
+        folders: Vec<PathBuf>,
+        /// It connects only to these, each a host or a host and a port.
+        hosts: Vec<String>,
+    },
 }
 
 impl Access {
@@ -21,9 +26,21 @@ impl Access {
         let value =
             |value: &String| if matches!(self, Access::Operator) { with_environment(value) } else { Ok(value.clone()) };
         let pairs = pairs.iter().map(|(name, written)| Ok((name.clone(), value(written)?)));
-        let (options, warnings) = Options::new(pairs.collect::<Result<Vec<_>>>()?)?;
+        let (mut options, warnings) = Options::new(pairs.collect::<Result<Vec<_>>>()?)?;
         warnings.into_iter().for_each(|warning| notify(warning));
-        ["path", "rejects"].into_iter().filter_map(|name| options.get(name)).try_for_each(|path| self.check(path))?;
+        let paths = options.get("path").filter(|_| !options.is_remote()).into_iter().chain(options.get("rejects"));
+        paths.into_iter().try_for_each(|path| self.check(path))?;
+        let Access::Client { hosts, .. } = self else { return Ok(options) };
+        let is_allowed = |address: &String| {
+            let host = address.rsplit_once(':').map_or(&address[..], |(host, _)| host);
+            hosts.iter().any(|own| own.eq_ignore_ascii_case(address) || own.eq_ignore_ascii_case(host))
+        };
+        if let Some(address) = options.hosts_of_client()?.iter().find(|address| !is_allowed(address)) {
+            return Err(Error::query(format!("clients may not connect to {address}"))
+                .hint("the operator names the hosts that they may use with --allow-host")
+                .coded("42501"));
+        }
+        options.is_clients = true;
         Ok(options)
     }
 
@@ -36,7 +53,7 @@ impl Access {
         let climbs = path.components().any(|part| {
             part == Component::ParentDir || part.as_os_str().to_string_lossy().starts_with(".") && is_pattern(part)
         });
-        if written != "-" && !climbs && self.allows(&path) {
+        if written != "-" && !written.contains("://") && !climbs && self.allows(&path) {
             return Ok(());
         }
         Err(Error::query(format!("clients may not use the path '{written}'"))
@@ -47,7 +64,7 @@ impl Access {
 
     /// Whether a path is in one of the folders, once links are followed as far as it exists.
     pub(crate) fn allows(&self, path: &Path) -> bool {
-        let Access::Client(folders) = self else { return true };
+        let Access::Client { folders, .. } = self else { return true };
         // A link that leads nowhere exists, and has no real path.
         let known = path.ancestors().find(|known| known.symlink_metadata().is_ok());
         let real = known.and_then(|known| known.canonicalize().ok());

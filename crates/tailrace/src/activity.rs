@@ -96,11 +96,25 @@ pub struct Account {
 }
 
 impl Activity {
-    pub fn open(self: &Arc<Self>, purpose: Purpose, sql: &str, interrupt: Arc<AtomicBool>, warn: Notify) -> Account {
+    /// Gives out no id up to one from now on.
+    pub fn reserve(&self, id: u64) {
+        let last = &mut self.queries.lock().last_id;
+        *last = id.max(*last);
+    }
+
+    /// With a reserved id, or else the next.
+    pub fn open(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        id: Option<u64>,
+        sql: &str,
+        interrupt: Arc<AtomicBool>,
+        warn: Notify,
+    ) -> Account {
         const MOST_BYTES: usize = 2000;
         let (mut queries, sql) = (self.queries.lock(), sql[..sql.floor_char_boundary(MOST_BYTES)].into());
-        queries.last_id += 1;
-        let (id, began, (report, failure, steps)) = (queries.last_id, Instant::now(), Default::default());
+        queries.last_id += u64::from(id.is_none());
+        let (id, began, (report, failure, steps)) = (id.unwrap_or(queries.last_id), Instant::now(), Default::default());
         let query = queries
             .running
             .push_mut(Arc::new(Query { id, purpose, sql, began, report, interrupt, failure, steps }))

@@ -2,7 +2,6 @@
 //! are at one instant, and views do for it what it cannot: recursion, and look-ups in what changes.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use tailrace_plan::expr::{Expr, Op};
 use tailrace_plan::job::Job;
@@ -10,11 +9,12 @@ use tailrace_plan::layer::Leeway;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
 use tailrace_plan::{Error, Result, types};
-use tailrace_stream::Evaluator;
+use tailrace_stream::{Durability, Evaluator};
 use tailrace_views::{Snapshot, World, chosen_keys};
 
-use crate::catalog::{Body, Entry};
-use crate::maintained::Maintained;
+use crate::catalog::{Body, Entry, Standing};
+use crate::durable::Slot;
+use crate::maintained::{Maintained, Upkeep};
 use crate::run::{Reading, Run, Runner};
 use crate::session::Session;
 use crate::stored;
@@ -25,8 +25,8 @@ pub struct Binder<'a> {
     /// What the session's transaction has written, and the views that it bears on, with their queries.
     uncommitted: Uncommitted,
     stale: Vec<(u64, Plan)>,
-    /// For a client's own result, what says that one of its tables has been dropped.
-    pub client: Option<Vec<Arc<AtomicBool>>>,
+    /// For a client's own result, what says that one of its tables has been dropped or changed.
+    pub client: Option<Vec<Arc<Standing>>>,
     /// What the plan reads while it runs.
     pub held: Vec<Maintained>,
     /// If nothing is to run, what would be built.
@@ -39,12 +39,12 @@ impl Session {
         let entries = if uncommitted.is_empty() { vec![] } else { self.shared.catalog.lock().entries() };
         let stale = |entry: &Arc<Entry>| match &entry.body {
             Body::MaterializedView(own, plan)
-                if !plan.is_endless() && !uncommitted.contains_key(&own.arrangement.id) =>
+                if !plan.0.is_endless() && !uncommitted.contains_key(&own.arrangement.id) =>
             {
                 uncommitted
                     .keys()
                     .any(|table| own.arrangement.reads(*table))
-                    .then(|| (own.arrangement.id, Plan::clone(plan)))
+                    .then(|| (own.arrangement.id, plan.0.clone()))
             }
             _ => None,
         };
@@ -63,10 +63,10 @@ impl<'a> Binder<'a> {
     }
 
     pub fn for_client(self, used: &[Arc<Entry>]) -> Self {
-        Binder {
-            client: Some(used.iter().filter(|entry| !entry.is_plain()).map(|entry| entry.dropped.clone()).collect()),
-            ..self
+        fn read(entry: &Arc<Entry>) -> Vec<Arc<Standing>> {
+            if entry.is_plain() { entry.uses.iter().flat_map(read).collect() } else { vec![entry.standing.clone()] }
         }
+        Binder { client: Some(used.iter().flat_map(read).collect()), ..self }
     }
 
     pub fn explaining(self) -> Self {
@@ -78,22 +78,23 @@ impl<'a> Binder<'a> {
         !plan.is_endless() || plan.is_job(Leeway::default())
     }
 
-    /// Starts queries that run together.
-    pub fn open(mut self, mut plans: Vec<Plan>) -> Result<Reading> {
+    /// Starts queries that run together, from the checkpoint in a slot if they have one.
+    pub fn open(mut self, mut plans: Vec<Plan>, slot: Option<&Slot>) -> Result<Reading> {
         if let Some(plan) = self.for_views(&mut plans)? {
-            return self.changelog(plan, Leeway::default());
+            return self.changelog(plan, Leeway::default(), slot);
         }
         let plans = self.bind(plans)?;
-        if let [plan] = &plans[..]
+        if let ([plan], None) = (&plans[..], slot)
             && let Some(batch) = self.at_hand(plan)
         {
             return Ok(Reading::Known(batch.schema(), Some(batch)));
         }
-        Ok(Reading::Job(self.start(&plans)?))
+        Ok(Reading::Job(self.start(&plans, slot.map(Slot::durability))?))
     }
 
-    pub fn start(self, bound: &[Plan]) -> Result<Box<Run>> {
-        let options = tailrace_stream::Options { may_be_cut_off: self.client.is_some(), ..self.runner.options() };
+    pub fn start(self, bound: &[Plan], durability: Option<Durability>) -> Result<Box<Run>> {
+        let options =
+            tailrace_stream::Options { may_be_cut_off: self.client.is_some(), durability, ..self.runner.options() };
         let mut run = Run::start(Job::new(bound, &self.runner.settings)?, &options, self.runner)?;
         run.held = self.held;
         Ok(run.into())
@@ -101,7 +102,7 @@ impl<'a> Binder<'a> {
 
     pub fn explain(mut self, mut plans: Vec<Plan>) -> Result<Vec<String>> {
         if let Some(plan) = self.for_views(&mut plans)? {
-            self.maintain("the result", &plan, Leeway::default(), None)?;
+            self.maintain("the result", &plan, Leeway::default(), Upkeep::default())?;
             return Ok(self.lines.unwrap_or_default());
         }
         let job = Job::new(&self.bind(plans)?, &self.runner.settings)?;
@@ -140,7 +141,7 @@ impl<'a> Binder<'a> {
             return plan.inputs.iter_mut().try_for_each(|input| self.delegate(input));
         }
         self.read_uncommitted(plan)?;
-        let own = self.maintain("a query", plan, Leeway::default(), None)?;
+        let own = self.maintain("a query", plan, Leeway::default(), Upkeep::default())?;
         *plan = match self.lines {
             Some(_) => Plan::scan(tailrace_plan::memory::Batches::new("that", plan.fields(), vec![]).into_table()),
             None => Plan::scan(

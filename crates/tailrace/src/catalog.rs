@@ -1,23 +1,25 @@
-//! The tables, streams, views and indexes that all sessions share, and how a statement finds them.
+//! The tables, streams, views and indexes that all sessions share.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use arrow::datatypes::{DataType, Fields};
-use tailrace_connectors::{Declaration, Options, connect};
+use arrow::datatypes::Fields;
+use parking_lot::Mutex;
+use tailrace_connectors::Options;
 use tailrace_plan::expr::Expr;
-use tailrace_plan::node::Plan;
+use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Table;
 use tailrace_plan::{Error, Result};
-use tailrace_sql::{Object, TableName};
+use tailrace_sql::Object;
 use tailrace_views::Arrangement;
 
 use crate::maintained::Maintained;
-use crate::session::Session;
+
 use crate::stream::Stream;
 use crate::system;
+use crate::version::Version;
 
 /// Something with a name.
 pub struct Entry {
@@ -27,20 +29,31 @@ pub struct Entry {
     pub plan: Plan,
     pub body: Body,
     pub sql: String,
-    /// All that it is defined by, directly or not.
-    needs: BTreeSet<u32>,
-    /// Set when it leaves the catalog, so that its subscribers end.
-    pub dropped: Arc<AtomicBool>,
+    /// What it is known by in the state folder.
+    pub number: Option<u64>,
+    /// What its definition names, and the ids of all that it is defined by, directly or not.
+    pub uses: Vec<Arc<Entry>>,
+    pub needs: BTreeSet<u32>,
+    pub standing: Arc<Standing>,
+}
+
+/// What an entry shares with those that succeed it, and with its subscribers.
+#[derive(Default)]
+pub struct Standing {
+    /// Set when it leaves the catalog.
+    pub dropped: AtomicBool,
+    /// Once it or a view under it has been replaced, what it is now scanned as.
+    pub successor: Mutex<Option<Arc<Table>>>,
 }
 
 pub enum Body {
-    /// Batches, a file or the like. One with a path can be written to.
+    /// Batches, a file or the like. One with a path or a topic can be written to.
     External(Option<(Options, Columns)>),
-    Table(Arc<Arrangement>, Columns),
+    Table(Version, Columns),
     Stream(Arc<Stream>, Columns),
     View,
-    /// With the plan of its query.
-    MaterializedView(Maintained, Box<Plan>),
+    /// With the plan of its query, and the settings that it was made with.
+    MaterializedView(Maintained, Box<(Plan, Settings)>),
     /// With the entry that it is of.
     Index(Arc<Arrangement>, u32),
 }
@@ -65,7 +78,7 @@ impl Columns {
 }
 
 /// Where some names, none of them twice, stand among those `known`.
-pub fn positions(names: &[String], known: &[String]) -> Result<Vec<usize>> {
+fn positions(names: &[String], known: &[String]) -> Result<Vec<usize>> {
     let mut found = vec![];
     for name in names {
         let position = known
@@ -92,9 +105,36 @@ impl Entry {
             plan,
             body,
             sql: sql.into(),
+            number: None,
+            uses: uses.to_vec(),
             needs,
-            dropped: Arc::default(),
+            standing: Arc::default(),
         }
+    }
+
+    /// As the same thing as an earlier one, to all that is defined by that.
+    pub fn succeeding(self, old: &Entry) -> Entry {
+        Entry { id: old.id, standing: old.standing.clone(), ..self }
+    }
+
+    pub fn is_dropped(&self) -> bool {
+        self.standing.dropped.load(Relaxed)
+    }
+
+    /// What plans scan it as, if it keeps rows.
+    pub fn scanned(&self) -> Option<&Arc<Table>> {
+        match (&self.body, &self.plan.inputs.first().unwrap_or(&self.plan).node) {
+            (Body::Table(..) | Body::MaterializedView(..), Node::Scan(table, _)) => Some(table),
+            _ => None,
+        }
+    }
+
+    pub fn table(&self) -> Result<(&Version, &Columns)> {
+        let Body::Table(table, columns) = &self.body else {
+            let message = format!("\"{}\" is {}, and only a stored table can be changed", self.name, self.noun());
+            return Err(Error::query(message).coded("42809").near(&self.name));
+        };
+        Ok((table, columns))
     }
 
     pub fn object(&self) -> Object {
@@ -126,7 +166,7 @@ impl Entry {
 
     pub fn arrangement(&self) -> Option<&Arc<Arrangement>> {
         match &self.body {
-            Body::Table(arrangement, _) | Body::Index(arrangement, _) => Some(arrangement),
+            Body::Table(Version { arrangement, .. }, _) | Body::Index(arrangement, _) => Some(arrangement),
             Body::MaterializedView(maintained, _) => Some(&maintained.arrangement),
             _ => None,
         }
@@ -136,7 +176,7 @@ impl Entry {
         match &self.body {
             Body::External(Some((_, columns))) | Body::Table(_, columns) | Body::Stream(_, columns) => Ok(columns),
             _ => Err(Error::query(format!("\"{}\" cannot be written to", self.name))
-                .hint("only a stored table, a stream or a table with a path can")
+                .hint("only a stored table, a stream, or a table with a path or a topic can")
                 .coded("42809")
                 .near(&self.name)),
         }
@@ -145,15 +185,19 @@ impl Entry {
 
 /// By lower-case name. What is taken out is returned, to be dropped once the catalog is unlocked.
 #[derive(Default)]
-pub struct Catalog(BTreeMap<String, Arc<Entry>>);
+pub struct Catalog {
+    entries: BTreeMap<String, Arc<Entry>>,
+    /// Whether it is stored, as SQL. Every definition then needs all that it names.
+    pub is_stored: bool,
+}
 
 impl Catalog {
     pub fn entries(&self) -> Vec<Arc<Entry>> {
-        self.0.values().cloned().collect()
+        self.entries.values().cloned().collect()
     }
 
     pub fn find(&self, name: &str) -> Option<&Arc<Entry>> {
-        self.0.get(&name.to_lowercase())
+        self.entries.get(&name.to_lowercase())
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Entry>> {
@@ -162,63 +206,65 @@ impl Catalog {
             match name.split_once('.') {
                 Some(("system", _)) => error.suggest(name, system::NAMES),
                 _ if name.contains(['.', '/']) => error.hint("to read a file, put its path in single quotes"),
-                _ => error.suggest(name, self.0.keys()),
+                _ => error.suggest(name, self.entries.keys()),
             }
             .near(name)
         })
     }
 
-    /// Whether a `CREATE` should go ahead. `replace` is what it says to do if the name is taken.
-    pub fn may_create(&self, name: &str, replace: Option<bool>) -> Result<bool> {
-        let taken = || {
-            Error::query(format!("\"{name}\" already exists"))
-                .hint("write CREATE OR REPLACE, or DROP it first")
-                .coded("42P07")
-                .near(name)
-        };
-        let Some(entry) = self.find(name) else { return Ok(true) };
-        if replace.ok_or_else(taken)? {
-            self.with_dependents(std::slice::from_ref(entry), false).map(|_| true)
-        } else {
-            Ok(false)
-        }
+    /// Whether it has that very entry.
+    pub fn has(&self, entry: &Arc<Entry>) -> bool {
+        self.find(&entry.name).is_some_and(|own| Arc::ptr_eq(own, entry))
     }
 
-    pub fn insert(&mut self, entry: Arc<Entry>, replace: Option<bool>, uses: &[Arc<Entry>]) -> Result<Vec<Arc<Entry>>> {
-        if !self.may_create(&entry.name, replace)? {
-            return Ok(vec![entry]);
-        }
-        let is_lost = |used: &&Arc<Entry>| {
-            used.dropped.load(Relaxed) || (used.name.eq_ignore_ascii_case(&entry.name) && !used.is_plain())
-        };
-        if let Some(lost) = uses.iter().find(is_lost).filter(|_| !matches!(entry.body, Body::Table(..))) {
-            return Err(
-                Error::query(format!("\"{}\" needs \"{}\", which would be gone", entry.name, lost.name)).coded("2BP01")
-            );
-        }
-        let replaced = self.remove(&Vec::from_iter(self.find(&entry.name).cloned()), false)?;
-        self.0.insert(entry.name.to_lowercase(), entry);
-        Ok(replaced)
+    pub fn dependents(&self, entry: &Entry) -> Vec<Arc<Entry>> {
+        self.entries.values().filter(|other| other.needs.contains(&entry.id)).cloned().collect()
     }
 
-    pub fn remove(&mut self, entries: &[Arc<Entry>], cascade: bool) -> Result<Vec<Arc<Entry>>> {
-        let all = self.with_dependents(entries, cascade)?;
-        for entry in &all {
-            self.0.remove(&entry.name.to_lowercase());
-            entry.dropped.store(true, Relaxed);
+    /// What a `CREATE` would take away, unless it is not to go ahead. `replace` is what it says to do if the name is taken.
+    pub fn in_the_way(&self, name: &str, replace: Option<bool>) -> Result<Option<Vec<Arc<Entry>>>> {
+        let Some(entry) = self.find(name) else { return Ok(Some(vec![])) };
+        let replaces = replace.ok_or_else(|| taken(name))?;
+        replaces.then(|| self.with_dependents(std::slice::from_ref(entry), false)).transpose()
+    }
+
+    /// The same for an entry that has been built.
+    pub fn displaced(&self, entry: &Entry, replace: Option<bool>) -> Result<Option<Vec<Arc<Entry>>>> {
+        let Some(all) = self.in_the_way(&entry.name, replace)? else { return Ok(None) };
+        for used in &entry.uses {
+            let is_displaced = all.iter().any(|own| own.id == used.id);
+            if used.is_dropped() || (is_displaced && (self.is_stored || !used.is_plain())) {
+                let message = format!("\"{}\" needs \"{}\", which would be gone", entry.name, used.name);
+                return Err(Error::query(message).coded("2BP01"));
+            }
+            if !self.has(used) {
+                return Err(changed_meanwhile(&used.name));
+            }
+        }
+        Ok(Some(all))
+    }
+
+    /// Drops some entries, and then adds others, which may succeed those of their names.
+    pub fn amend(&mut self, dropped: &[Arc<Entry>], added: Vec<Arc<Entry>>) -> Vec<Arc<Entry>> {
+        let mut out = vec![];
+        for entry in dropped {
+            out.extend(self.entries.remove(&entry.name.to_lowercase()));
+            entry.standing.dropped.store(true, Relaxed);
             if let Body::Stream(stream, _) = &entry.body {
                 stream.close();
             }
         }
-        Ok(all)
+        out.extend(added.into_iter().filter_map(|entry| self.entries.insert(entry.name.to_lowercase(), entry)));
+        out
     }
 
     /// Some entries and their indexes, and with `cascade` all else that is defined by them.
-    fn with_dependents(&self, entries: &[Arc<Entry>], cascade: bool) -> Result<Vec<Arc<Entry>>> {
+    pub fn with_dependents(&self, entries: &[Arc<Entry>], cascade: bool) -> Result<Vec<Arc<Entry>>> {
         let mut all = entries.to_vec();
-        for other in self.0.values().filter(|other| !entries.iter().any(|entry| entry.id == other.id)) {
+        for other in self.entries.values().filter(|other| !entries.iter().any(|entry| entry.id == other.id)) {
             let binds = |entry: &&Arc<Entry>| {
-                other.needs.contains(&entry.id) && (cascade || !(entry.is_plain() && other.is_plain()))
+                other.needs.contains(&entry.id)
+                    && (cascade || self.is_stored || !(entry.is_plain() && other.is_plain()))
             };
             match entries.iter().find(binds) {
                 Some(entry) if !cascade && other.object() != Object::Index => {
@@ -237,78 +283,13 @@ impl Catalog {
     }
 }
 
-/// Opens the table that a declaration describes.
-pub fn open(
-    name: &str,
-    fields: Option<Fields>,
-    options: Options,
-    settings: &Settings,
-    session: &Session,
-) -> Result<Table> {
-    let (access, interrupt) = (session.access.clone(), session.interrupt.clone());
-    let allows = Arc::new(move |path: &std::path::Path| access.allows(path));
-    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, allows })?;
-    Ok(Table { policy: connection.policy, ..Table::new(name, connection.fields, connection.source) })
+pub fn taken(name: &str) -> Error {
+    let error = Error::query(format!("\"{name}\" already exists"));
+    error.hint("write CREATE OR REPLACE, or DROP it first").coded("42P07").near(name)
 }
 
-/// The catalog as one statement sees it. A path that it names twice is one table.
-pub struct Resolver<'a> {
-    session: &'a Session,
-    settings: &'a Settings,
-    paths: HashMap<String, Plan>,
-    /// The entries that it has named.
-    pub used: Vec<Arc<Entry>>,
-    /// The types that its parameters should have.
-    pub parameters: HashMap<usize, DataType>,
-}
-
-impl<'a> Resolver<'a> {
-    pub fn new(session: &'a Session, settings: &'a Settings) -> Resolver<'a> {
-        Resolver { session, settings, paths: HashMap::new(), used: vec![], parameters: HashMap::new() }
-    }
-
-    fn path(&self, name: &str, path: &str) -> Result<Plan> {
-        self.session.access.check(path)?;
-        Ok(Plan::scan(Arc::new(open(name, None, Options::path(path), self.settings, self.session)?)))
-    }
-
-    /// Standard input has columns only as long as it is not read twice.
-    fn stdin(&self) -> Result<Plan> {
-        let mut stdin = self.session.stdin.lock();
-        match &*stdin {
-            Some(plan) => Ok(plan.clone()),
-            None => Ok(stdin.insert(self.path("stdin", "-")?).clone()),
-        }
-    }
-}
-
-impl tailrace_sql::Catalog for Resolver<'_> {
-    fn table(&mut self, name: &TableName) -> Result<Plan> {
-        let name = match name {
-            TableName::Named(name) => name,
-            TableName::Path(path) if path == "-" => return self.stdin(),
-            TableName::Path(path) => {
-                if !self.paths.contains_key(path) {
-                    self.paths.insert(path.clone(), self.path(path, path)?);
-                }
-                return Ok(self.paths[path].clone());
-            }
-        };
-        let found = self.session.shared.catalog.lock().get(name);
-        match found {
-            Ok(entry) if entry.object() == Object::Index => {
-                Err(Error::query(format!("\"{name}\" is an index")).coded("42809").near(name))
-            }
-            Ok(entry) => Ok(self.used.push_mut(entry).plan.clone()),
-            Err(_) if name == "stdin" => self.stdin(),
-            Err(error) => match self.session.attached.lock().get(name) {
-                Some(plan) => Ok(plan.clone()),
-                None => system::table(name, &self.session.shared).unwrap_or(Err(error)),
-            },
-        }
-    }
-
-    fn expect(&mut self, parameter: usize, ty: DataType) {
-        self.parameters.insert(parameter, ty);
-    }
+pub fn changed_meanwhile(name: &str) -> Error {
+    Error::query(format!("another session has changed \"{name}\" meanwhile"))
+        .hint("run the statement again")
+        .coded("40001")
 }

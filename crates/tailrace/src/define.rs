@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{Field, Fields};
-use tailrace_connectors::Options;
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Fields, Schema};
+use parking_lot::MutexGuard;
+use tailrace_connectors::{Metadata, Options, Roles};
 use tailrace_plan::layer::Leeway;
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::{self, Settings};
@@ -11,16 +13,22 @@ use tailrace_plan::source::Table;
 use tailrace_plan::view::{Op, Relation};
 use tailrace_plan::{Error, Result};
 use tailrace_sql::{Creation, Object, TableDefinition};
+use tailrace_storage::Edit;
 use tailrace_views::{Arrangement, Blueprint};
 
-use crate::catalog::{Body, Columns, Entry, Resolver, open, positions};
+use crate::bind::Binder;
+use crate::catalog::{Body, Catalog, Columns, Entry, taken};
 use crate::door::Outcome;
-use crate::insert::Target;
+use crate::durable::{Owner, Part, Record};
+use crate::insert::{Place, Target};
+use crate::maintained::Upkeep;
+use crate::resolver::{Resolver, open};
 use crate::run::Runner;
 use crate::session::Session;
 use crate::statement::{done, typed};
 use crate::stored;
 use crate::stream::Stream;
+use crate::version::Version;
 
 impl Session {
     pub fn create(
@@ -31,87 +39,215 @@ impl Session {
         tables: &mut Resolver,
         runner: &Runner,
     ) -> Result<Outcome> {
-        let (command, name) = match what {
-            Creation::External(_) | Creation::Table(_) | Creation::Snapshot(..) => ("CREATE TABLE", name.into()),
-            Creation::Stream(_) => ("CREATE STREAM", name.into()),
-            Creation::View(..) => ("CREATE VIEW", name.into()),
-            Creation::MaterializedView(..) => ("CREATE MATERIALIZED VIEW", name.into()),
-            Creation::Index(table, columns) if name.is_empty() => {
-                ("CREATE INDEX", self.free_name(&format!("{table}_{}_idx", columns.join("_"))))
-            }
-            Creation::Index(..) => ("CREATE INDEX", name.into()),
+        let command = match what {
+            Creation::External(_) | Creation::Table(_) | Creation::Snapshot(..) => "CREATE TABLE",
+            Creation::Stream(_) => "CREATE STREAM",
+            Creation::View(..) => "CREATE VIEW",
+            Creation::MaterializedView(..) => "CREATE MATERIALIZED VIEW",
+            Creation::Index(..) => "CREATE INDEX",
         };
-        if !self.shared.catalog.lock().may_create(&name, replace)? {
+        let forerunner = runner.occasion.as_ref().and_then(|occasion| occasion.forerunner(name, replace, what));
+        let name = match (what, &forerunner) {
+            (_, Some(record)) if name.is_empty() => record.name.clone(),
+            (Creation::Index(table, columns), _) if name.is_empty() => {
+                self.free_name(&format!("{table}_{}_idx", columns.join("_")))
+            }
+            _ => name.into(),
+        };
+        if forerunner.is_none() && !self.may_create(&name, replace, what)? {
             return done(command, None);
         }
-        let (planner, mut first_rows) = (runner.planner(), None);
-        let (plan, body) = match what {
-            Creation::External(definition) => {
-                let options = self.access.options(&definition.options, &runner.notify)?;
-                let table = open(&name, planner.stored_fields(definition)?, options.clone(), &runner.settings, self)?;
-                let sink = options.get("path").is_some().then(|| (options, Columns::plain(table.fields.clone())));
-                (planner.table(definition, table)?, Body::External(sink))
+        runner.occasion.iter().try_for_each(|occasion| occasion.refuse_unstorable())?;
+        let (key, number) = (name.to_lowercase(), forerunner.map(|record| record.number));
+        let owner = self.state().map(|state| state.owner(number));
+        // Its own, or one that could not be restored.
+        let dormant = self.state().and_then(|state| state.dormant.lock().remove(&key));
+        let displaced = dormant.as_ref().map(|(record, _)| record.number).filter(|_| number.is_none());
+        let created = self.build(&name, what, owner.as_ref(), tables, runner).and_then(|(entry, first_rows)| {
+            self.install(entry, first_rows, replace, Vec::from_iter(displaced), runner)
+        });
+        if let Some(owner) = owner.filter(|_| !matches!(created, Ok(Some(_)))) {
+            owner.state.dormant.lock().extend(dormant.map(|dormant| (key, dormant)));
+            // After a sync that failed, the entry is in the catalog all the same.
+            if number.is_none()
+                && self.shared.catalog.lock().find(&name).is_none_or(|own| own.number != Some(owner.number))
+            {
+                let _ = owner.forget(vec![]);
             }
+        }
+        let rows = created?.filter(|_| matches!(what, Creation::Snapshot(..)));
+        done(if rows.is_some() { "SELECT" } else { command }, rows)
+    }
+
+    fn dormant(&self, name: &str) -> Option<Record> {
+        Some(self.state()?.dormant.lock().get(&name.to_lowercase())?.0.clone())
+    }
+
+    /// Whether a `CREATE` should go ahead.
+    fn may_create(&self, name: &str, replace: Option<bool>, what: &Creation) -> Result<bool> {
+        match (self.dormant(name), replace) {
+            (Some(record), None) if record.has_rows => {
+                return Err(taken(name).hint("it is in the state folder; to add a column, write ALTER TABLE"));
+            }
+            (Some(_), None) => return Err(taken(name)),
+            (Some(_), Some(false)) => return Ok(false),
+            (dormant, Some(true)) if dormant.is_some() || self.shared.catalog.lock().find(name).is_some() => {
+                self.revive_all()
+            }
+            _ => {}
+        }
+        let catalog = self.shared.catalog.lock();
+        let is_view = |entry: &Arc<Entry>| entry.object() == Object::MaterializedView;
+        let may_succeed = replace == Some(true) && matches!(what, Creation::MaterializedView(..));
+        Ok((may_succeed && catalog.find(name).is_some_and(is_view)) || catalog.in_the_way(name, replace)?.is_some())
+    }
+
+    /// Fills a new entry, and puts it in the catalog and the state folder, where some numbers are `forgotten`.
+    /// Gives the number of its first rows, unless another of its name has come meanwhile and is to stay.
+    fn install(
+        &self,
+        entry: Entry,
+        first_rows: Option<Plan>,
+        replace: Option<bool>,
+        mut forgotten: Vec<u64>,
+        runner: &Runner,
+    ) -> Result<Option<u64>> {
+        let mut edits = vec![];
+        if let Some((occasion, number)) = runner.occasion.as_ref().zip(entry.number) {
+            let (name, has_rows) = (entry.name.clone(), matches!(entry.body, Body::Table(..) | Body::Stream(..)));
+            let index_of = (entry.object() == Object::Index).then(|| entry.uses[0].name.to_lowercase());
+            let record =
+                Record { name, number, has_rows, index_of, definition: occasion.definition(), additions: vec![] };
+            let columns = first_rows.as_ref().map(|rows| RecordBatch::new_empty(Schema::new(rows.fields()).into()));
+            edits.push(Edit::put(&Record::key(&entry.name), &record, vec![])?.with(columns));
+            let is_fed = matches!(&entry.body, Body::MaterializedView(own, _) if own.is_fed());
+            if !is_fed && Part::Feeds.is_stored(&occasion.state.owner(Some(number)))? {
+                occasion.state.allow(format!("\"{}\" no longer reads a stream", entry.name), &runner.notify)?;
+                forgotten.push(number);
+            }
+        }
+        let old = self.shared.catalog.lock().find(&entry.name).cloned();
+        let are_views = |old: &Entry| [old, &entry].iter().all(|own| own.object() == Object::MaterializedView);
+        let is_widened = |old: &Arc<Entry>| are_views(old) && entry.plan.columns.starts_with(&old.plan.columns);
+        if let Some(old) = old.filter(|old| replace == Some(true) && is_widened(old)) {
+            return self.succeed(&old, entry, edits, runner, || {}).map(|()| Some(0));
+        }
+        let entry = Arc::new(entry);
+        let fill = |rows: Plan| {
+            let target = Target::new(&entry.name, &rows, Place::Stored(entry.clone(), None));
+            self.fill(rows, target, &Runner { occasion: None, ..runner.clone() })
+        };
+        let rows = first_rows.map_or(Ok(0), fill)?;
+        let catalog = self.shared.catalog.lock();
+        let Some(displaced) = catalog.displaced(&entry, replace)? else { return Ok(None) };
+        amend(catalog, &displaced, vec![entry.clone()], (forgotten, edits), runner).map(|()| Some(rows))
+    }
+
+    /// What a `CREATE` makes, and the query of its first rows if it has one.
+    pub fn build(
+        &self,
+        name: &str,
+        what: &Creation,
+        owner: Option<&Owner>,
+        tables: &mut Resolver,
+        runner: &Runner,
+    ) -> Result<(Entry, Option<Plan>)> {
+        let (planner, views, mut first_rows) = (runner.planner(), &runner.runtime.views, None);
+        let (plan, body) = match what {
+            Creation::External(definition) => self.external(name, definition, runner)?,
             Creation::Table(definition) => {
                 let columns = declared(definition, runner)?;
                 let key = if definition.key.is_empty() { vec![] } else { columns.positions(&definition.key)? };
-                let arrangement = new_table(&name, &columns.fields, &key, runner)?;
-                let table = stored::table(&name, &columns.fields, &arrangement, &runner.runtime.views);
-                (planner.table(definition, table)?, Body::Table(arrangement, columns))
+                let arrangement = new_table(name, &columns.fields, &key, runner)?;
+                let table = stored::table(name, &columns.fields, &arrangement, views);
+                (planner.table(definition, table)?, Body::Table(Version::first(arrangement, owner), columns))
             }
             Creation::Stream(definition) => {
                 let (columns, options) =
                     (declared(definition, runner)?, self.access.options(&definition.options, &runner.notify)?);
-                let stream = Arc::new(Stream::new(&name));
+                let stream = Arc::new(Stream::new(name, owner));
                 let table = Table {
                     policy: Options::of_stream(&options)?,
-                    ..Table::new(&name, columns.fields.clone(), stream.clone())
+                    ..Table::new(name, columns.fields.clone(), stream.clone())
                 };
                 (planner.table(definition, table)?, Body::Stream(stream, columns))
             }
             Creation::Snapshot(names, query) => {
-                let rows = distinctly(renamed(typed(planner.query(query, tables)?)?, names)?)?;
-                if rows.is_endless() {
+                let revived = runner.occasion.as_ref().filter(|occasion| occasion.revives.is_some());
+                let fields = match revived.and_then(|occasion| occasion.state.store.batch(&Record::key(name))) {
+                    Some(columns) => columns.schema().fields().clone(),
+                    None => {
+                        first_rows.insert(distinctly(renamed(typed(planner.query(query, tables)?)?, names)?)?).fields()
+                    }
+                };
+                if first_rows.as_ref().is_some_and(Plan::is_endless) {
                     return Err(Error::query("CREATE TABLE AS takes a snapshot, and the query never ends")
                         .hint("write CREATE MATERIALIZED VIEW"));
                 }
-                let (fields, arrangement) = (rows.fields(), new_table(&name, &rows.fields(), &[], runner)?);
-                first_rows = Some(rows);
+                let table = Version::first(new_table(name, &fields, &[], runner)?, owner);
                 (
-                    Plan::scan(stored::table(&name, &fields, &arrangement, &runner.runtime.views).into()),
-                    Body::Table(arrangement, Columns::plain(fields)),
+                    Plan::scan(stored::table(name, &fields, &table, views).into()),
+                    Body::Table(table, Columns::plain(fields)),
                 )
             }
             Creation::View(names, query) => (renamed(planner.view(query, tables)?, names)?, Body::View),
             Creation::MaterializedView(names, query, options) => {
-                let (plan, retention) =
-                    (distinctly(renamed(typed(planner.view(query, tables)?)?, names)?)?, retention(options)?);
-                let leeway = Leeway { watches_clock: true, retires: retention.is_some(), ..Leeway::default() };
-                let maintained = self.binder(runner).maintain(&name, &plan, leeway, retention)?;
-                let table = stored::table(&name, &plan.fields(), &maintained.arrangement, &runner.runtime.views);
-                (Plan::scan(table.into()), Body::MaterializedView(maintained, plan.into()))
+                let plan = distinctly(renamed(typed(planner.view(query, tables)?)?, names)?)?;
+                materialize(name, plan, Upkeep { retention_nanos: retention(options)?, owner }, runner)?
             }
             Creation::Index(table, columns) => {
-                let of = tables.used.push_mut(self.shared.catalog.lock().get(table)?);
-                (of.plan.clone(), Body::Index(index(&name, of, columns, runner)?, of.id))
+                let of = tables.used.push_mut(self.entry(table)?);
+                let fields = of.columns().map_or(of.plan.fields(), |columns| columns.fields.clone());
+                let key = Columns::plain(fields).positions(columns)?;
+                (of.plan.clone(), Body::Index(index(name, of, &key, runner)?, of.id))
             }
         };
         let uses = if first_rows.is_some() { &[][..] } else { &tables.used };
-        let entry = Arc::new(Entry::new(&name, plan, body, &runner.account.query.sql, uses));
-        let rows = first_rows.map(|rows| self.fill(rows, Target::Stored(entry.clone(), None), runner)).transpose()?;
-        let replaced = self.shared.catalog.lock().insert(entry.clone(), replace, uses);
-        replaced.and_then(|_| done(if rows.is_some() { "SELECT" } else { command }, rows))
+        let entry = Entry::new(name, plan, body, &runner.account.query.sql, uses);
+        Ok((Entry { number: owner.map(|owner| owner.number), ..entry }, first_rows))
+    }
+
+    fn external(&self, name: &str, definition: &TableDefinition, runner: &Runner) -> Result<(Plan, Body)> {
+        let (planner, mut options) = (runner.planner(), self.access.options(&definition.options, &runner.notify)?);
+        let metadata =
+            definition.metadata.iter().cloned().map(|(column, key, is_virtual)| Metadata { column, key, is_virtual });
+        options.roles = Roles {
+            key: definition.key.clone(),
+            partitions: definition.partitions.clone(),
+            metadata: metadata.collect(),
+        };
+        let (table, is_changelog) =
+            open(name, planner.stored_fields(definition)?, options.clone(), &runner.settings, self)?;
+        let is_written = |field: &&Arc<Field>| {
+            !options.roles.metadata.iter().any(|own| own.is_virtual && own.column == *field.name())
+        };
+        let written =
+            table.fields[..table.fields.len() - usize::from(is_changelog)].iter().filter(is_written).cloned().collect();
+        let sink = options.target().is_some().then(|| (options, Columns::plain(written)));
+        let plan = if is_changelog { planner.changelog(definition, table) } else { planner.table(definition, table) };
+        Ok((plan?, Body::External(sink)))
     }
 
     fn free_name(&self, wanted: &str) -> String {
-        let catalog = self.shared.catalog.lock();
         let mut names = std::iter::once(wanted.to_owned()).chain((1..).map(|number| format!("{wanted}{number}")));
-        names.find(|name| catalog.find(name).is_none()).unwrap_or_default()
+        names
+            .find(|name| self.dormant(name).is_none() && self.shared.catalog.lock().find(name).is_none())
+            .unwrap_or_default()
     }
 
-    pub fn drop_all(&self, object: Object, names: &[String], if_exists: bool, cascade: bool) -> Result<Outcome> {
-        let (mut entries, mut catalog) = (vec![], self.shared.catalog.lock());
-        for name in names.iter().filter(|name| !if_exists || catalog.find(name).is_some()) {
+    pub fn drop_all(
+        &self,
+        object: Object,
+        names: &[String],
+        if_exists: bool,
+        cascade: bool,
+        runner: &Runner,
+    ) -> Result<Outcome> {
+        self.revive_all();
+        let failed = Vec::from_iter(names.iter().filter_map(|name| self.dormant(name)));
+        let names = Vec::from_iter(names.iter().filter(|name| self.dormant(name).is_none()));
+        let (mut entries, catalog) = (vec![], self.shared.catalog.lock());
+        for name in names.into_iter().filter(|name| !if_exists || catalog.find(name).is_some()) {
             let entry = entries.push_mut(catalog.get(name)?);
             if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
                 let words = entry.object().words();
@@ -125,19 +261,41 @@ impl Session {
                 .near(name));
             }
         }
-        let removed = catalog.remove(&entries, cascade);
-        drop(catalog);
-        removed.and_then(|_| {
-            done(
-                ["DROP TABLE", "DROP STREAM", "DROP VIEW", "DROP MATERIALIZED VIEW", "DROP INDEX"][object as usize],
-                None,
-            )
-        })
+        let dropped = catalog.with_dependents(&entries, cascade)?;
+        let forgotten = failed.iter().map(|record| (record.number, Edit::remove(&Record::key(&record.name)))).unzip();
+        amend(catalog, &dropped, vec![], forgotten, runner)?;
+        self.state().into_iter().for_each(|state| {
+            state.dormant.lock().retain(|_, (own, _)| failed.iter().all(|gone| gone.number != own.number))
+        });
+        done(["DROP TABLE", "DROP STREAM", "DROP VIEW", "DROP MATERIALIZED VIEW", "DROP INDEX"][object as usize], None)
     }
 }
 
+/// Changes the state folder, where some more numbers are forgotten and some more edits made, and then the catalog.
+fn amend(
+    mut catalog: MutexGuard<Catalog>,
+    dropped: &[Arc<Entry>],
+    added: Vec<Arc<Entry>>,
+    (mut forgotten, edits): (Vec<u64>, Vec<Edit>),
+    runner: &Runner,
+) -> Result<()> {
+    forgotten.extend(dropped.iter().filter_map(|entry| entry.number));
+    let removals = dropped.iter().map(|entry| Edit::remove(&Record::key(&entry.name)));
+    let ticket = runner.log(&forgotten, removals.chain(edits).collect())?;
+    let replaced = catalog.amend(dropped, added);
+    drop((catalog, replaced));
+    runner.sync(ticket)
+}
+
+pub fn materialize(name: &str, plan: Plan, upkeep: Upkeep, runner: &Runner) -> Result<(Plan, Body)> {
+    let leeway = Leeway { watches_clock: true, retires: upkeep.retention_nanos.is_some(), ..Leeway::default() };
+    let maintained = Binder::new(runner).maintain(name, &plan, leeway, upkeep)?;
+    let table = stored::table(name, &plan.fields(), &maintained.arrangement, &runner.runtime.views);
+    Ok((Plan::scan(table.into()), Body::MaterializedView(maintained, (plan, runner.settings.clone()).into())))
+}
+
 /// The columns that a stored table or a stream declares.
-fn declared(definition: &TableDefinition, runner: &Runner) -> Result<Columns> {
+pub fn declared(definition: &TableDefinition, runner: &Runner) -> Result<Columns> {
     let fields = runner.planner().stored_fields(definition)?.ok_or_else(|| {
         Error::query("the table has no columns")
             .hint("declare them in brackets, or say where its rows are: WITH ('path' = 'file.csv')")
@@ -151,12 +309,12 @@ fn declared(definition: &TableDefinition, runner: &Runner) -> Result<Columns> {
     })
 }
 
-fn new_table(name: &str, fields: &Fields, key: &[usize], runner: &Runner) -> Result<Arc<Arrangement>> {
+pub fn new_table(name: &str, fields: &Fields, key: &[usize], runner: &Runner) -> Result<Arc<Arrangement>> {
     let (names, types) = fields.iter().map(|field| (field.name().clone(), field.data_type().clone())).unzip();
     start(Blueprint::table(&runner.runtime.views, name, names, types, key)?, runner)
 }
 
-fn index(name: &str, of: &Entry, columns: &[String], runner: &Runner) -> Result<Arc<Arrangement>> {
+pub fn index(name: &str, of: &Entry, key: &[usize], runner: &Runner) -> Result<Arc<Arrangement>> {
     let own = of.arrangement().filter(|_| of.object() != Object::Index).ok_or_else(|| {
         Error::query(format!("\"{}\" keeps no rows to index", of.name))
             .hint("only a stored table or a materialized view does")
@@ -165,13 +323,12 @@ fn index(name: &str, of: &Entry, columns: &[String], runner: &Runner) -> Result<
     })?;
     let names = of.columns().map_or(of.plan.fields(), |columns| columns.fields.clone());
     let names: Vec<String> = names.iter().map(|field| field.name().clone()).collect();
-    let (rows, key) =
-        (Relation::new(Op::Stored(own.id), vec![], own.layout.types.clone()), positions(columns, &names)?);
+    let rows = Relation::new(Op::Stored(own.id), vec![], own.layout.types.clone());
     start(
         Blueprint::new(
             &runner.runtime.views,
             &rows,
-            Some(&key),
+            Some(key),
             (&format!("{name} on {}", of.name), &names),
             &Settings::default(),
         )?,

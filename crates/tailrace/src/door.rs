@@ -1,5 +1,6 @@
 //! What the server and the shell need beyond [`Engine`]. It is no part of the public API.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -9,6 +10,7 @@ pub use tailrace_sql::Parameter;
 
 pub use crate::access::Access;
 use crate::catalog::{Body, Entry};
+use crate::durable::State;
 use crate::script::{Script, with_large_stack};
 use crate::{Engine, Rows, session};
 
@@ -19,6 +21,20 @@ pub const STACK_BYTES: usize = 256 << 20;
 pub fn close(engine: &Engine) {
     engine.0.abandon();
     engine.0.shared.close();
+}
+
+/// Has a new engine keep its state in a folder. With `may_drop`, state that has no place is dropped.
+/// `clients` is what the stored statements of clients may reach.
+pub fn open_state(engine: &Engine, path: &Path, may_drop: bool, clients: Access) -> Result<()> {
+    let (state, shared) = (State::open(path, may_drop, clients, engine.0.notifier())?, &engine.0.shared);
+    state.jobs()?.iter().filter_map(|job| job.id).for_each(|id| shared.runtime.activity.reserve(id));
+    shared.catalog.lock().is_stored = true;
+    shared.runtime.state.set(state.into()).map_err(|_| Error::internal("the engine has a state folder already"))
+}
+
+/// As [`Engine::script`]. With a state folder, it carries on where an earlier run of it stopped.
+pub fn resumable(engine: &Engine, name: &str, sql: &str) -> Result<Script> {
+    engine.script(name, sql)?.resumable(name)
 }
 
 /// One user of an engine's tables, with settings, a transaction and an interruption of their own.
@@ -102,6 +118,11 @@ impl Session {
     /// The same session, for its warnings, its interruption and whole scripts.
     pub fn engine(&self) -> &Engine {
         &self.0
+    }
+
+    /// Brings back all the tables, views and jobs of the state folder, if there is one.
+    pub fn resume(&self) -> Result<()> {
+        self.0.0.resume()
     }
 
     /// Plans one statement, and runs nothing.

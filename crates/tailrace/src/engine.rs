@@ -48,8 +48,11 @@ impl Engine {
     /// Makes batches a table, in the place of any with that name. They are not copied.
     pub fn register(&self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
         let entry = Entry::new(name, self.0.batches(name, &schema, batches)?, Body::External(None), "", &[]);
-        let replaced = self.0.shared.catalog.lock().insert(entry.into(), Some(true), &[]);
-        replaced.map(drop)
+        let mut catalog = self.0.shared.catalog.lock();
+        let displaced = catalog.displaced(&entry, Some(true))?.unwrap_or_default();
+        let replaced = catalog.amend(&displaced, vec![entry.into()]);
+        drop((catalog, displaced, replaced));
+        Ok(())
     }
 
     /// Runs statements, and returns the result of the last. If that has none, it has no columns.

@@ -2,6 +2,8 @@
 //!
 //! Results are taken only by whoever has the right to commit. A write to a stream takes all that it
 //! causes, into its own commit. What comes of itself, from a file or a timer, a pump takes.
+//!
+//! With a state folder, each checkpoint of the job comes with the changes that it has fed since the last.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -11,16 +13,27 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::DataType;
 use parking_lot::Mutex;
+use tailrace_plan::job::Job;
 use tailrace_plan::view::Feed;
 use tailrace_plan::{Error, Result, types};
+use tailrace_storage::Edit;
+use tailrace_stream::{Durability, Manifest};
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Arrangement, Changes, Committer, Diff, Views, codec};
+use tailrace_views::{Arrangement, Changes, Committer, Diff, Views, codec, consolidate};
 
-use crate::run::{Run, Step};
+use crate::bind::Binder;
+use crate::counted;
+use crate::durable::{Owner, Part, Slot, results_of};
+use crate::keeper::{Commit, Keeper};
+use crate::maintained::Upkeep;
+use crate::run::{Run, Runner, Step, TICK};
 
 /// How often the clock is read for views that filter on it.
 const CLOCK_TICK: Duration = Duration::from_millis(100);
+/// A checkpoint comes early when a feed has this much to store.
+const MOST_UNSAVED_BYTES: usize = 32 << 20;
 /// How long a pump gathers results for one commit.
 const GATHERING: Duration = Duration::from_millis(10);
 
@@ -45,6 +58,8 @@ pub struct Feeder {
     arrangement: Weak<Arrangement>,
     outlets: Vec<Outlet>,
     retention_nanos: i128,
+    keeper: Keeper,
+    owner: Option<Owner>,
 }
 
 struct Outlet {
@@ -52,20 +67,70 @@ struct Outlet {
     has_op: bool,
     /// If its rows are retired: the nanoseconds in a tick of their time, and the rows behind that time.
     retained: Option<(i128, BTreeMap<Row, Diff>)>,
+    ledger: Option<Ledger>,
+}
+
+/// A feed's rows in the state folder.
+struct Ledger {
+    collection: String,
+    columns: Vec<(usize, DataType)>,
+    /// Those that an earlier process has stored, until they are fed.
+    restored: Changes,
+    unsaved: Changes,
+    unsaved_bytes: usize,
+}
+
+impl Ledger {
+    fn note(&mut self, changes: impl IntoIterator<Item = (Row, Diff)>) {
+        self.unsaved.extend(changes.into_iter().inspect(|(row, _)| self.unsaved_bytes += row.len() + 8));
+    }
+}
+
+/// The slot of the job that has some feeds as its outputs. Its rows and its state go together: all fit, or all are dropped.
+fn open_slot(owner: &Owner, job: &Job, feeds: &[Feed], runner: &Runner) -> Result<Slot> {
+    let mut slot = Slot::open(owner.clone(), Part::Feeds)?;
+    let results = feeds.iter().zip(1..).map(|(feed, number)| results_of(&format!("input {number}"), &feed.plan));
+    let strict = Durability { may_drop: false, ..slot.durability() };
+    let fit = slot
+        .expect(results.collect(), &strict, &runner.notify)
+        .and_then(|()| Manifest::of(job, Some(&strict), &runner.notify));
+    match fit {
+        Err(error) if owner.state.may_drop => {
+            (runner.notify)(format!("{}; the view starts afresh", error.message()));
+            slot.start_afresh();
+        }
+        fit => _ = fit?,
+    }
+    Ok(slot)
 }
 
 impl Feeder {
-    pub fn new(run: Box<Run>, arrangement: &Arc<Arrangement>, feeds: &[Feed], retention_nanos: Option<i128>) -> Feeder {
-        let outlet = |feed: &Feed| {
+    pub fn start(arrangement: &Arc<Arrangement>, feeds: &[Feed], upkeep: Upkeep, runner: &Runner) -> Result<Feeder> {
+        let (mut binder, plans) = (Binder::new(runner), Vec::from_iter(feeds.iter().map(|feed| feed.plan.clone())));
+        let bound = binder.bind(plans)?;
+        let slot = upkeep
+            .owner
+            .map(|owner| open_slot(owner, &Job::new(&bound, &runner.settings)?, feeds, runner))
+            .transpose()?;
+        let run = binder.start(&bound, slot.as_ref().map(Slot::durability))?;
+        let (mut outlets, mut edits) = (vec![], vec![]);
+        for (index, feed) in feeds.iter().enumerate() {
             let retained = feed.retired.then(|| (types::tick_nanos(&feed.plan.columns[0].ty).into(), BTreeMap::new()));
-            Outlet { id: feed.id, has_op: feed.plan.updates(), retained }
-        };
-        Feeder {
-            run: Some(run),
-            arrangement: Arc::downgrade(arrangement),
-            outlets: feeds.iter().map(outlet).collect(),
-            retention_nanos: retention_nanos.unwrap_or(0),
+            let outlet = outlets.push_mut(Outlet { id: feed.id, has_op: feed.plan.updates(), retained, ledger: None });
+            let Some(Slot { owner, resumes, .. }) = &slot else { continue };
+            let collection = owner.collection(&format!("feed-{index}"));
+            let columns = Vec::from_iter(feed.plan.columns.iter().map(|column| column.ty.clone()).enumerate());
+            let stored = owner.state.store.take(&collection).batches.into_iter().filter(|_| *resumes);
+            let mut restored = counted::changes(stored, &Vec::from_iter(0..columns.len()))?;
+            consolidate(&mut restored);
+            edits.extend((!resumes).then(|| Edit::clear(&collection)));
+            outlet.ledger = Some(Ledger { collection, columns, restored, unsaved: vec![], unsaved_bytes: 0 });
         }
+        // What the job rejects after its checkpoint is not cut off again: others may write to the same file.
+        let mut keeper = Keeper::new(slot, &[], upkeep.owner.is_some(), runner);
+        keeper.begin(Some(&run), Commit { edits, ..Commit::default() }, runner)?;
+        let (retention_nanos, owner) = (upkeep.retention_nanos.unwrap_or(0), upkeep.owner.cloned());
+        Ok(Feeder { run: Some(run), arrangement: Arc::downgrade(arrangement), outlets, retention_nanos, keeper, owner })
     }
 
     pub fn is_pushed(&self) -> bool {
@@ -74,7 +139,29 @@ impl Feeder {
 
     /// Adds the job's results to the next commit: if it reads only what is pushed, all that it will have of that.
     pub fn drain(&mut self, committer: &mut Committer) {
-        if let Err(error) = self.take(committer) {
+        let taken = self.take(committer);
+        self.note(taken, committer)
+    }
+
+    /// Commits a checkpoint if the job looks up one of some tables, which are about to change. Pushed rows that
+    /// are taken from the log after a crash then find the rows that they found before.
+    pub fn save_before(&mut self, tables: &[u64], committer: &mut Committer) {
+        let looks_up = |run: &Run| run.held.iter().any(|own| tables.iter().any(|id| own.arrangement.reads(*id)));
+        let mut save = || {
+            while self.is_pushed()
+                && let Some(run) = self.run.as_mut().filter(|run| self.owner.is_some() && looks_up(run))
+                && self.keeper.insist(run)?
+            {
+                self.take(committer)?;
+            }
+            Ok(())
+        };
+        let saved = save();
+        self.note(saved, committer)
+    }
+
+    fn note(&mut self, outcome: Result<()>, committer: &mut Committer) {
+        if let Err(error) = outcome {
             self.outlets.iter().for_each(|outlet| committer.fail(outlet.id, &error));
             if let Some(run) = self.run.take() {
                 *run.runner.account.query.failure.lock() = Some(error);
@@ -88,10 +175,27 @@ impl Feeder {
         let is_fed = |part: &Arc<Arrangement>| self.outlets.iter().any(|outlet| part.reads(outlet.id));
         parts.into_iter().filter(is_fed).try_for_each(|part| part.check_memory())?;
         let (execution, mut has_ended) = (run.results.execution().clone(), false);
+        for outlet in &mut self.outlets {
+            let restored = outlet.ledger.as_mut().map(|ledger| std::mem::take(&mut ledger.restored));
+            outlet.feed(restored.unwrap_or_default(), committer);
+        }
+        if self.outlets.iter().flat_map(|outlet| &outlet.ledger).any(|ledger| ledger.unsaved_bytes > MOST_UNSAVED_BYTES)
+        {
+            self.keeper.wait()?;
+            self.keeper.hurry();
+        }
         loop {
             let was_settled = execution.is_settled();
-            match run.step_until(Instant::now())? {
-                Step::Rows(output, batch) => self.outlets[output].take(&batch, committer)?,
+            match self.keeper.step_job(run, Instant::now())? {
+                Step::Rows(output, batch) => {
+                    let changes = self.outlets[output].take(&batch)?;
+                    self.outlets[output].feed(changes, committer)
+                }
+                Step::Checkpoint(checkpoint) => {
+                    self.keeper.commit(checkpoint, unsaved(&mut self.outlets, self.owner.clone()))?
+                }
+                // A checkpoint has just been asked for.
+                Step::Idle if execution.is_pushed() && was_settled && !execution.is_settled() => {}
                 Step::Idle if execution.is_pushed() && !was_settled => {
                     execution.wait(Duration::from_millis(1), || execution.is_settled() || execution.has_results())
                 }
@@ -112,11 +216,57 @@ impl Feeder {
         self.run.take_if(|_| has_ended);
         Ok(())
     }
+
+    /// Stops the job after a last checkpoint.
+    fn suspend(&mut self) -> Result<()> {
+        let Some(run) = self.run.as_mut().filter(|_| self.keeper.is_durable()) else { return Ok(()) };
+        self.keeper.stop();
+        loop {
+            match self.keeper.step_job(run, Instant::now() + TICK)? {
+                Step::Rows(output, batch) => _ = self.outlets[output].take(&batch)?,
+                Step::Checkpoint(checkpoint) => {
+                    self.keeper.commit(checkpoint, unsaved(&mut self.outlets, self.owner.clone()))?
+                }
+                Step::Idle => {}
+                Step::End => return self.keeper.wait(),
+            }
+        }
+    }
+}
+
+impl Drop for Feeder {
+    fn drop(&mut self) {
+        if let (Err(error), Some(run)) = (self.suspend(), &self.run) {
+            (run.runner.notify)(format!("a view's last checkpoint has failed: {}", error.message()));
+        }
+    }
+}
+
+/// The commit of what has been fed since the last.
+fn unsaved(outlets: &mut [Outlet], owner: Option<Owner>) -> Commit {
+    let take = |ledger: &mut Ledger| {
+        ledger.unsaved_bytes = 0;
+        (ledger.collection.clone(), ledger.columns.clone(), std::mem::take(&mut ledger.unsaved))
+    };
+    let all = Vec::from_iter(outlets.iter_mut().flat_map(|outlet| &mut outlet.ledger).map(take));
+    let writes = move |mut edits: Vec<Edit>| {
+        for (collection, columns, mut changes) in all {
+            consolidate(&mut changes);
+            edits.extend(counted::batches(&changes, &columns)?.into_iter().map(|rows| Edit::change(&collection, rows)));
+        }
+        owner.map_or(Ok(()), |owner| owner.commit(edits))
+    };
+    Commit { writes: Some(Box::new(writes)), ..Commit::default() }
 }
 
 impl Outlet {
-    fn take(&mut self, batch: &RecordBatch, committer: &mut Committer) -> Result<()> {
-        let mut changes = changes(batch, self.has_op)?;
+    fn take(&mut self, batch: &RecordBatch) -> Result<Changes> {
+        let changes = changes(batch, self.has_op)?;
+        self.ledger.iter_mut().for_each(|ledger| ledger.note(changes.iter().cloned()));
+        Ok(changes)
+    }
+
+    fn feed(&mut self, mut changes: Changes, committer: &mut Committer) {
         if let Some((_, retained)) = &mut self.retained {
             for (row, diff) in &mut changes {
                 match retained.entry(std::mem::replace(row, Row::new(row::split(row, 1).1))) {
@@ -126,16 +276,19 @@ impl Outlet {
             }
         }
         committer.change(self.id, changes, None);
-        Ok(())
     }
 
     /// Takes back the rows whose time is before `horizon_nanos`.
     fn retire(&mut self, horizon_nanos: i128, committer: &mut Committer) {
         let Some((tick_nanos, retained)) = &mut self.retained else { return };
         let kept = retained.split_off(&Row::integer(horizon_nanos.div_euclid(*tick_nanos)));
-        let retired =
-            std::mem::replace(retained, kept).into_iter().map(|(row, count)| (Row::new(row::split(&row, 1).1), -count));
-        committer.change(self.id, retired.collect(), None);
+        let retired = Vec::from_iter(std::mem::replace(retained, kept).into_iter().map(|(row, count)| (row, -count)));
+        committer.change(
+            self.id,
+            retired.iter().map(|(row, diff)| (Row::new(row::split(row, 1).1), *diff)).collect(),
+            None,
+        );
+        self.ledger.as_mut().into_iter().zip([retired]).for_each(|(ledger, retired)| ledger.note(retired));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use tailrace_connectors::{Options, WriteMode};
 use tailrace_plan::expr::{Expr, ScalarValue};
@@ -15,15 +16,31 @@ use tailrace_stream::Size;
 use tailrace_views::{Arrangement, Mapper};
 
 use crate::bind::Binder;
-use crate::catalog::{Body, Columns, Entry, Resolver};
+use crate::catalog::{Body, Columns, Entry};
+use crate::durable::results_of;
 use crate::feeder::changes_bytes;
+use crate::resolver::Resolver;
 use crate::run::Runner;
 use crate::session::Session;
 use crate::transaction::Writes;
 
 /// Where a query's rows go.
-pub enum Target {
-    File(Options, WriteMode),
+pub struct Target {
+    /// Queries with the same share a sink.
+    pub name: String,
+    /// What must stay the same of its rows for a job to be resumed.
+    pub results: String,
+    pub place: Place,
+}
+
+impl Target {
+    pub fn new(name: &str, rows: &Plan, place: Place) -> Target {
+        Target { name: name.into(), results: results_of(name, rows), place }
+    }
+}
+
+pub enum Place {
+    Sink(Options, WriteMode),
     /// A table or a stream.
     Stored(Arc<Entry>, Option<OnConflict>),
 }
@@ -37,10 +54,16 @@ pub enum OnConflict {
 
 impl Session {
     pub fn inserted(&self, insert: &Insert, tables: &mut Resolver, runner: &Runner) -> Result<(Plan, Target)> {
-        let entry = self.shared.catalog.lock().get(&insert.table)?;
-        let (own, mut names) = (entry.columns()?, &insert.columns[..]);
+        let entry = self.entry(&insert.table)?;
+        let (own, mut given) = (entry.columns()?, entry.columns()?.positions(&insert.columns)?);
+        if insert.columns.is_empty() && !entry.is_plain() {
+            given.truncate(runner.width(&format!("into {}", entry.name), given.len()));
+        }
         let rows = match runner.planner().cells(&insert.query)?.filter(|_| !entry.is_plain()) {
-            Some(rows) => values(rows, &entry.name, own, &own.positions(std::mem::take(&mut names))?, tables, runner)?,
+            Some(rows) => {
+                let named = std::mem::replace(&mut given, own.positions(&[])?);
+                values(rows, &entry.name, own, &named, tables, runner)?
+            }
             None => runner.planner().query(&insert.query, tables)?,
         };
         let on_conflict = insert.on_conflict.as_ref().map(|upsert| on_conflict(&entry, upsert, runner)).transpose()?;
@@ -48,13 +71,13 @@ impl Session {
             return Err(Error::query("ON CONFLICT takes rows that are final, and the result updates")
                 .hint("leave it out: each update replaces its row"));
         }
-        target(entry, names, rows, on_conflict)
+        target(entry, &given, rows, on_conflict)
     }
 
     /// Inserts rows, as `COPY FROM` does.
     pub fn load(&self, table: &str, columns: &[String], rows: Plan, runner: &Runner) -> Result<u64> {
-        let entry = self.shared.catalog.lock().get(table)?;
-        let (rows, target) = target(entry, columns, rows, None)?;
+        let entry = self.entry(table)?;
+        let (rows, target) = target(entry.clone(), &entry.columns()?.positions(columns)?, rows, None)?;
         self.write(vec![rows], vec![target], runner)
     }
 
@@ -67,15 +90,8 @@ impl Session {
         tables: &mut Resolver,
         runner: &Runner,
     ) -> Result<u64> {
-        let entry = self.shared.catalog.lock().get(table)?;
-        let Body::Table(arrangement, own) = &entry.body else {
-            return Err(Error::query(format!(
-                "\"{table}\" is {}, and only a stored table's rows can be changed",
-                entry.noun()
-            ))
-            .coded("42809")
-            .near(table));
-        };
+        let entry = self.entry(table)?;
+        let (arrangement, own) = entry.table()?;
         let plan = runner.planner().query(query, tables)?;
         if plan.is_endless() {
             return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
@@ -98,10 +114,10 @@ impl Session {
         let commits = self.transaction.lock().is_none();
         let locked = commits.then(|| runner.lock_writes()).transpose()?;
         let (mut writes, mut count, mut meter) = (Writes::default(), 0, runner.write_meter());
-        self.binder(runner).open(vec![plan.project(outputs)])?.drain(|_, batch| {
+        self.binder(runner).open(vec![plan.project(outputs)], None)?.drain(|_, batch| {
             count += batch.num_rows() as u64;
             for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {
-                let rows = crate::write::rows_of(arrangement, own, columns, diff)?;
+                let rows = crate::load::rows_of(arrangement, own, columns, diff)?;
                 // Rows that are deleted count already.
                 meter.set(meter.size() + Size::pinned(if diff > 0 { changes_bytes(&rows) } else { 0 }))?;
                 writes.change(arrangement, rows);
@@ -109,7 +125,7 @@ impl Session {
             Ok(())
         })?;
         match locked {
-            Some(locked) => writes.commit(runner, &locked)?,
+            Some(locked) => writes.commit(runner.marks()?, runner, locked)?,
             None => self.transaction.lock().get_or_insert_default().add(writes, runner)?,
         }
         Ok(count)
@@ -124,9 +140,9 @@ pub fn appending(plan: Plan, what: &str) -> Result<Plan> {
     Ok(plan)
 }
 
-/// Rows that give the columns `names`, as all those of an entry, and the entry as their target.
-fn target(entry: Arc<Entry>, names: &[String], rows: Plan, on_conflict: Option<OnConflict>) -> Result<(Plan, Target)> {
-    let (own, given) = (entry.columns()?, entry.columns()?.positions(names)?);
+/// Rows that have the `given` columns of an entry, as all of them, and the entry as their target.
+fn target(entry: Arc<Entry>, given: &[usize], rows: Plan, on_conflict: Option<OnConflict>) -> Result<(Plan, Target)> {
+    let own = entry.columns()?;
     if given.len() != rows.columns.len() {
         return Err(miscount(&entry.name, given.len(), rows.columns.len()));
     }
@@ -138,19 +154,28 @@ fn target(entry: Arc<Entry>, names: &[String], rows: Plan, on_conflict: Option<O
         Ok((own.fields[column].name().clone(), converted(value, own, column)?))
     };
     let outputs = (0..own.fields.len()).map(value).collect::<Result<_>>()?;
+    // A stored table may have had columns added since its job began.
+    let stored = Target::new(&entry.name.to_lowercase(), &rows, Place::Stored(entry.clone(), on_conflict));
     let rows = rows.project(outputs);
     match &entry.body {
         Body::External(Some((options, _))) => {
-            Ok((appending(rows, "a file")?, Target::File(options.clone(), WriteMode::Append)))
+            let (path, target) = (options.get("path"), options.target().unwrap_or_default());
+            let name = path.map_or_else(|| format!("{target} of {}", entry.name.to_lowercase()), String::from);
+            let target = Target::new(&name, &rows, Place::Sink(options.clone(), WriteMode::Append));
+            match path {
+                _ if options.takes_updates() => Ok((rows, target)),
+                Some(_) => Ok((appending(rows, "a file")?, target)),
+                None => Ok((appending(rows, "a topic").map_err(|error| error.hint("or use upsert-kafka"))?, target)),
+            }
         }
         Body::Stream(stream, _) => {
             let source: Arc<dyn Source> = stream.clone();
             if rows.any(&|plan| matches!(&plan.node, Node::Scan(table, _) if Arc::ptr_eq(&table.source, &source))) {
                 return Err(Error::query(format!("\"{}\" cannot be fed from itself", entry.name)));
             }
-            Ok((appending(rows, "a stream")?, Target::Stored(entry, None)))
+            Ok((appending(rows, "a stream")?, stored))
         }
-        _ => Ok((rows, Target::Stored(entry, on_conflict))),
+        _ => Ok((rows, stored)),
     }
 }
 
@@ -192,11 +217,8 @@ fn values(
     // What is no constant yet is computed as the columns of one row.
     let mut computed: Vec<&mut Expr> = cells.iter_mut().filter(|cell| cell.as_literal().is_none()).collect();
     for chunk in computed.chunks_mut(CELLS_AT_ONCE) {
-        let row = Plan::constant(types::batch(vec![], 1)?)
-            .project(chunk.iter().map(|cell| (String::new(), (**cell).clone())).collect());
-        let mut results = Evaluator::new(&row, &runner.settings)?.run(vec![], 1)?;
-        results.failures.pop().map_or(Ok(()), |(_, error)| Err(error))?;
-        for (cell, value) in chunk.iter_mut().zip(&results.columns) {
+        let values = evaluate(chunk.iter().map(|cell| (**cell).clone()).collect(), runner)?;
+        for (cell, value) in chunk.iter_mut().zip(&values) {
             **cell = Expr::literal(ScalarValue::try_from_array(value, 0).map_err(Error::internal)?);
         }
     }
@@ -205,6 +227,14 @@ fn values(
         types::recast(&ScalarValue::iter_to_array(values).map_err(Error::internal)?, own.fields[column].data_type())
     };
     Ok(Plan::constant(types::batch((0..width).map(column).collect::<Result<_>>()?, count)?))
+}
+
+/// Expressions of no row, as the columns of one.
+pub fn evaluate(exprs: Vec<Expr>, runner: &Runner) -> Result<Vec<ArrayRef>> {
+    let row =
+        Plan::constant(types::batch(vec![], 1)?).project(exprs.into_iter().map(|expr| (String::new(), expr)).collect());
+    let mut results = Evaluator::new(&row, &runner.settings)?.run(vec![], 1)?;
+    results.failures.pop().map_or(Ok(results.columns), |(_, error)| Err(error))
 }
 
 fn on_conflict(entry: &Entry, upsert: &Upsert, runner: &Runner) -> Result<OnConflict> {

@@ -15,18 +15,25 @@
 
 mod access;
 mod activity;
+mod alter;
 mod bind;
 mod catalog;
+mod changelog;
+mod counted;
 mod define;
 #[doc(hidden)]
 pub mod door;
+mod durable;
 mod engine;
 mod feeder;
 mod insert;
+mod keeper;
+mod load;
 mod look_up;
 mod maintained;
 #[cfg(test)]
 mod model;
+mod resolver;
 mod rows;
 mod run;
 mod script;
@@ -36,6 +43,7 @@ mod stored;
 mod stream;
 mod system;
 mod transaction;
+mod version;
 mod workers;
 mod write;
 

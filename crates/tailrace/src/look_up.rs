@@ -17,6 +17,7 @@ use tailrace_plan::{Error, Result, types};
 use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec, row};
 
 use crate::bind::Binder;
+use crate::maintained::Upkeep;
 
 /// What is looked up: a relation whose first columns are the keys, as a reader of another.
 struct Table {
@@ -63,8 +64,12 @@ impl Binder<'_> {
         let existing =
             self.runner.runtime.views.arrangements_of(&table.base).into_iter().find(|own| table.fits(&own.layout));
         let key = existing.map_or(table.key.clone(), |own| own.layout.key().to_vec());
-        let own =
-            self.keep(Definition { relation: table.base.clone(), ..definition }, Some(&key), ("a look-up", &[]), None)?;
+        let own = self.keep(
+            Definition { relation: table.base.clone(), ..definition },
+            Some(&key),
+            ("a look-up", &[]),
+            Upkeep::default(),
+        )?;
         let (id, latest) = (own.arrangement.id, self.runner.runtime.views.latest());
         *plan =
             self.through(plan, &table, &own.arrangement.layout, &own.arrangement.name, move || latest().snapshot(id))?;

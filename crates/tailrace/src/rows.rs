@@ -8,9 +8,13 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 use tailrace_connectors::{Format, Printer};
+use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::{Error, Result};
 
+use crate::bind::Binder;
 use crate::door::Polled;
+use crate::durable::results_of;
+use crate::keeper::{Commit, Keeper};
 use crate::run::{Reading, Runner, Step};
 
 /// The rows of a result, in batches. Iterating waits for the next; dropping it cancels the query.
@@ -19,7 +23,10 @@ use crate::run::{Reading, Runner, Step};
 /// changelog, whose first column, `op`, is `+` or `-`.
 pub struct Rows {
     schema: SchemaRef,
+    keeper: Box<Keeper>,
     reading: Reading,
+    /// A checkpoint or the end, which is committed once the reader has put out the rows before it and asks for more.
+    deferred: Option<Step>,
     /// Until its end.
     runner: Option<Box<Runner>>,
 }
@@ -30,11 +37,53 @@ impl Rows {
     }
 
     pub(crate) fn known(batch: RecordBatch) -> Rows {
-        Rows { schema: batch.schema(), reading: Reading::Known(batch.schema(), Some(batch)), runner: None }
+        let (schema, keeper) = (batch.schema(), Box::default());
+        Rows { reading: Reading::Known(schema.clone(), Some(batch)), schema, keeper, deferred: None, runner: None }
     }
 
-    pub(crate) fn running(reading: Reading, runner: &Runner) -> Rows {
-        Rows { schema: reading.schema(), reading, runner: Some(runner.clone().into()) }
+    /// Starts a `SELECT` or a `SUBSCRIBE`. In a script that is resumable it has checkpoints, unless it reads only stored rows.
+    pub(crate) fn start(plan: Plan, subscribes: bool, binder: Binder) -> Result<Rows> {
+        let (runner, plans) = (binder.runner, std::slice::from_ref(&plan));
+        let is_passing = |plan: &Plan| matches!(&plan.node, Node::Scan(own, _) if own.source.is_outside() || own.source.is_endless());
+        let occasion =
+            runner.occasion.as_ref().filter(|own| own.is_in_script() && (subscribes || plan.any(&is_passing)));
+        let mut slot = None;
+        if let Some(occasion) = occasion {
+            occasion.note_plans(plans);
+            let updates = subscribes || plan.updates() || !Binder::is_job(&plan);
+            let results = Vec::from_iter(updates.then(|| results_of("the result", &plan)));
+            slot = Some(occasion.slot(occasion.job(&[], false)?, None, (vec![], results), &runner.notify)?);
+        }
+        let reading = match subscribes {
+            true => binder.subscribe(plan.clone(), slot.as_ref())?,
+            false => binder.open(plans.to_vec(), slot.as_ref())?,
+        };
+        let mut keeper = Box::new(Keeper::new(slot, plans, occasion.is_some(), runner));
+        let edits = occasion.map_or(Ok(vec![]), |occasion| occasion.beginning(false))?;
+        keeper.begin(reading.job(), Commit { edits, ..Commit::default() }, runner)?;
+        Ok(Rows { schema: reading.schema(), keeper, reading, deferred: None, runner: Some(runner.clone().into()) })
+    }
+
+    fn step(&mut self) -> Result<Step> {
+        match (self.deferred.take(), &self.runner) {
+            (Some(Step::Checkpoint(checkpoint)), _) => self.keeper.commit(checkpoint, Commit::default())?,
+            (Some(_), Some(runner)) => {
+                self.keeper.wait()?;
+                if !self.reading.is_stopped() {
+                    self.keeper.finish(Commit::default(), runner.marks()?)?;
+                    self.reading.job().into_iter().for_each(|run| run.results.acknowledge());
+                }
+                return Ok(Step::End);
+            }
+            _ => {}
+        }
+        Ok(match self.keeper.step(&mut self.reading)? {
+            step @ (Step::Checkpoint(_) | Step::End) if self.keeper.is_durable() => {
+                self.deferred = Some(step);
+                Step::Idle
+            }
+            step => step,
+        })
     }
 
     /// The columns.
@@ -55,7 +104,9 @@ impl Rows {
                 Polled::Idle => Ok(()),
                 Polled::End => break printer.finish().map(drop),
             };
-            let due = !self.has_rows() && held_since.take_if(|since| since.elapsed() >= patience).is_some();
+            let is_due =
+                |since: &mut Instant| self.deferred.is_some() || (!self.has_rows() && since.elapsed() >= patience);
+            let due = held_since.take_if(is_due).is_some();
             if let Err(error) = written.and_then(|()| if due { printer.flush() } else { Ok(()) }) {
                 break Err(error);
             }
@@ -72,17 +123,17 @@ impl Rows {
 impl Rows {
     /// Waits a moment at most.
     pub fn poll(&mut self) -> Result<Polled> {
-        let step = self.reading.step();
+        let step = self.step();
         match (&step, &self.runner) {
             (Ok(Step::Rows(_, batch)), Some(runner)) => {
                 _ = runner.runtime.activity.rows_out.fetch_add(batch.num_rows() as u64, Relaxed)
             }
-            (Ok(Step::End) | Err(_), _) => (self.reading, self.runner) = (Reading::Known(self.schema(), None), None),
+            (Ok(Step::End) | Err(_), _) => *self = Rows::known(RecordBatch::new_empty(self.schema())),
             _ => {}
         }
         Ok(match step? {
             Step::Rows(_, batch) => Polled::Rows(batch),
-            Step::Idle => Polled::Idle,
+            Step::Idle | Step::Checkpoint(_) => Polled::Idle,
             Step::End => Polled::End,
         })
     }

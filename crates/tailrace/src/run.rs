@@ -17,10 +17,15 @@ use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
 use tailrace_sql::Planner;
-use tailrace_stream::{Budget, Event, Execution, LookupTable, Meter, Options, Results, Size, column_bytes};
+use tailrace_storage::{Edit, Ticket};
+use tailrace_stream::{
+    Budget, Checkpoint, Event, Execution, LookupTable, Manifest, Meter, Options, Results, Size, column_bytes,
+};
 
 use crate::activity::{Account, Purpose};
-use crate::maintained::{Changelog, Maintained};
+use crate::changelog::Changelog;
+use crate::durable::Occasion;
+use crate::maintained::Maintained;
 use crate::session::{Runtime, once};
 
 /// How often a wait looks whether the user has interrupted it.
@@ -38,6 +43,8 @@ pub struct Runner {
     pub lasting: Notify,
     pub account: Arc<Account>,
     pub runtime: Arc<Runtime>,
+    /// If the engine has a state folder.
+    pub occasion: Option<Arc<Occasion>>,
 }
 
 impl Runner {
@@ -52,21 +59,33 @@ impl Runner {
     pub fn options(&self) -> Options {
         let (homes, settings, notify) =
             (self.runtime.workers.homes.clone(), self.settings.clone(), self.notify.clone());
-        Options {
-            homes,
-            budget: self.budget.clone(),
-            settings,
-            notify,
-            may_be_cut_off: false,
-            resume: None,
-            suspend_after: None,
-        }
+        Options { homes, budget: self.budget.clone(), settings, notify, may_be_cut_off: false, durability: None }
     }
 
-    /// For what the statement leaves running.
-    pub fn lasting(&self, purpose: Purpose) -> Runner {
+    /// As [`Occasion::width`].
+    pub fn width(&self, name: &str, now: usize) -> usize {
+        self.occasion.as_ref().map_or(now, |occasion| occasion.width(name, now))
+    }
+
+    /// What is committed with the statement's effect.
+    pub fn marks(&self) -> Result<Vec<Edit>> {
+        self.occasion.as_ref().map_or(Ok(vec![]), |occasion| occasion.marks())
+    }
+
+    /// Has the state folder, if there is one, forget some numbers, and then make some edits and the statement's marks.
+    pub fn log(&self, forgotten: &[u64], edits: Vec<Edit>) -> Result<Option<Ticket>> {
+        self.runtime.state.get().map(|state| state.forget(forgotten, [edits, self.marks()?].concat())).transpose()
+    }
+
+    /// Returns when a commit is on the disk.
+    pub fn sync(&self, ticket: Option<Ticket>) -> Result<()> {
+        self.runtime.state.get().zip(ticket).map_or(Ok(()), |(state, ticket)| state.store.sync(ticket))
+    }
+
+    /// For what the statement leaves running, which may have had an id before.
+    pub fn lasting(&self, purpose: Purpose, id: Option<u64>) -> Runner {
         let account =
-            self.runtime.activity.open(purpose, &self.account.query.sql, Arc::default(), self.lasting.clone());
+            self.runtime.activity.open(purpose, id, &self.account.query.sql, Arc::default(), self.lasting.clone());
         let budget = self.runtime.memory.budget(&self.settings, self.runtime.workers.count());
         Runner { budget, notify: once(self.lasting.clone()), account: account.into(), ..self.clone() }
     }
@@ -82,6 +101,8 @@ pub enum Reading {
 /// What there is for a reader.
 pub enum Step {
     Rows(usize, RecordBatch),
+    /// All rows so far are to be committed, with a job's state.
+    Checkpoint(Option<Box<Checkpoint>>),
     Idle,
     End,
 }
@@ -103,6 +124,7 @@ impl Reading {
                 Ok(batch.take().filter(|batch| batch.num_rows() > 0).map_or(Step::End, |batch| Step::Rows(0, batch)))
             }
             Reading::Job(run) => run.step_until(Instant::now() + TICK),
+            Reading::Changes(changelog) if changelog.is_interrupted() => Ok(Step::End),
             Reading::Changes(changelog) => changelog.step(),
         }
     }
@@ -116,9 +138,17 @@ impl Reading {
         }
     }
 
-    /// Fails if its end is only where it was stopped.
-    pub fn refuse_if_stopped(&self) -> Result<()> {
-        if matches!(self, Reading::Job(run) if run.interrupted.is_some()) { Err(Error::interrupted()) } else { Ok(()) }
+    /// Whether its end is only where it was stopped.
+    pub fn is_stopped(&self) -> bool {
+        match self {
+            Reading::Known(..) => false,
+            Reading::Job(run) => run.interrupted.is_some(),
+            Reading::Changes(_) => true,
+        }
+    }
+
+    pub fn job(&self) -> Option<&Run> {
+        if let Reading::Job(run) = self { Some(run) } else { None }
     }
 
     /// Gives every row to `take`.
@@ -126,8 +156,8 @@ impl Reading {
         loop {
             match self.step()? {
                 Step::Rows(output, batch) => take(output, batch)?,
-                Step::Idle => {}
-                Step::End => return self.refuse_if_stopped(),
+                Step::Idle | Step::Checkpoint(_) => {}
+                Step::End => return if self.is_stopped() { Err(Error::interrupted()) } else { Ok(()) },
             }
         }
     }
@@ -155,7 +185,7 @@ impl Run {
     fn launch(mut job: Job, options: &Options, runner: &Runner) -> Result<Run> {
         let collect = |job: Job, mut meter: Meter| {
             let (fields, mut batches) = (job.outputs[0].fields.clone(), vec![]);
-            let options = Options { resume: None, suspend_after: None, ..options.clone() };
+            let options = Options { durability: None, ..options.clone() };
             Reading::Job(Run::launch(job, &options, runner)?.into()).drain(|_, batch| {
                 let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
                 batches.push(batch);
@@ -164,6 +194,7 @@ impl Run {
             Ok::<_, Error>((fields, batches, meter))
         };
         let meter = |what: &str, cure, gauge| Meter::new(&options.budget.holder(what.into(), cure, &gauge));
+        let origin = Manifest::of(&job, options.durability.as_ref(), &options.notify)?;
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
         let (mut lookups, mut kept, planned) = (vec![], vec![], std::mem::take(&mut job.lookups));
         for Lookup { job, keys, payload, gauge } in planned {
@@ -190,12 +221,13 @@ impl Run {
                     staged.push(Batches::new("a subquery", fields, batches).into_table());
                 }
                 Origin::Table(table) if let Some(path) = &table.policy.rejects => {
-                    _ = rejects.insert(path.clone(), open_rejects(path, &runner.runtime)?)
+                    _ = rejects.insert(path.clone(), open_rejects(path, runner)?)
                 }
                 Origin::Table(_) => {}
             }
         }
-        let results = Execution::open(job, lookups, staged, options.clone(), runner.account.query.report.clone())?;
+        let results =
+            Execution::open(job, origin, lookups, staged, options.clone(), runner.account.query.report.clone())?;
         runner.runtime.workers.install(results.execution())?;
         Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None, _kept: kept })
     }
@@ -207,7 +239,18 @@ impl Run {
                 return Ok(Step::End);
             }
         }
+        self.next(deadline)
+    }
+
+    /// Stops it after a last checkpoint, unless its input has ended already.
+    pub fn suspend(&mut self) {
+        self.interrupted = self.results.suspend().then(Instant::now);
+    }
+
+    /// The next step, whether or not it has been interrupted.
+    pub fn next(&mut self, deadline: Instant) -> Result<Step> {
         Ok(match self.results.next(deadline)? {
+            Event::Checkpoint(checkpoint) => Step::Checkpoint(Some(checkpoint)),
             Event::Rows(output, batch) => Step::Rows(output, batch),
             Event::Rejects(path, lines) => {
                 let written = self.rejects.get_mut(&path).map_or(Ok(()), |file| file.write_all(&lines));
@@ -228,10 +271,12 @@ fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow
     (0..fields.len()).map(column).collect()
 }
 
-/// An engine's first use of a `rejects` file empties it, and later ones add to it.
-fn open_rejects(path: &Path, runtime: &Runtime) -> Result<File> {
+/// The first use of a `rejects` file by an engine, or by those with its state folder, empties it. Later ones add to it.
+fn open_rejects(path: &Path, runner: &Runner) -> Result<File> {
     let failure = |error| Error::io(format!("write {}", path.display()), error);
-    if runtime.rejects_files.lock().insert(path.into()) {
+    let is_kept = runner.runtime.state.get().map_or(Ok(false), |state| state.has_rejects(path))?;
+    runner.occasion.iter().try_for_each(|occasion| occasion.note_rejects(path))?;
+    if runner.runtime.rejects_files.lock().insert(path.into()) && !is_kept {
         File::create(path).map_err(failure)?;
     }
     File::options().append(true).create(true).open(path).map_err(failure)

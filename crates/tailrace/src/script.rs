@@ -4,13 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tailrace_plan::error::counted;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
 use tailrace_sql::{Located, Parameter, Statement};
 
+use crate::access::Access;
 use crate::catalog::Body;
 use crate::door::{Description, Outcome, STACK_BYTES};
+use crate::durable::{Course, Occasion};
 use crate::rows::Rows;
+use crate::run::Runner;
 use crate::session::Session;
 
 /// Runs `work` on a stack that is large enough for SQL that nests as deeply as the limits allow.
@@ -24,8 +28,12 @@ pub fn with_large_stack<T>(work: impl FnOnce() -> T) -> T {
 pub struct Script {
     session: Arc<Session>,
     text: tailrace_sql::Script,
-    statements: VecDeque<Located>,
+    /// Each with the id that its course knows it by.
+    statements: VecDeque<(Located, Option<String>)>,
     notify: Notify,
+    course: Option<Arc<Course>>,
+    /// If it is a stored job, its occasion.
+    revived: Option<Occasion>,
 }
 
 impl Script {
@@ -38,39 +46,116 @@ impl Script {
         let (text, statements) =
             with_large_stack(|| tailrace_sql::Script::parse(name, sql, parameters)).inspect_err(|_| session.fail())?;
         session.interrupt.store(false, Relaxed);
-        Ok(Script { session: session.clone(), text, statements: statements.into(), notify: session.notifier() })
+        let statements = statements.into_iter().map(|located| (located, None)).collect();
+        Ok(Script {
+            session: session.clone(),
+            text,
+            statements,
+            notify: session.notifier(),
+            course: None,
+            revived: None,
+        })
+    }
+
+    /// As one that carries on where an earlier run stopped, if the engine has a state folder.
+    pub(crate) fn resumable(mut self, name: &str) -> Result<Script> {
+        let Some(state) = self.session.state() else { return Ok(self) };
+        let (course, ids) =
+            Course::new(state, name, self.statements.iter().map(|(own, _)| self.text.fingerprint(own)))?;
+        for ((located, own), id) in self.statements.iter_mut().zip(ids) {
+            use Statement::{Begin, Commit, Rollback, Set};
+            *own = Some(id).filter(|_| !matches!(located.statement, Set(..) | Begin { .. } | Commit | Rollback));
+        }
+        self.course = Some(course.into());
+        Ok(self)
+    }
+
+    /// Starts the job that it is the text of.
+    pub(crate) fn revive(mut self, occasion: Occasion) -> Result<()> {
+        self.revived = Some(occasion);
+        self.step().transpose().map(drop)
     }
 
     pub(crate) fn is_done(&self) -> bool {
         self.statements.is_empty()
     }
 
-    /// Whether a statement is a lone `INSERT` into a file. Those that follow each other run together.
+    /// Whether a statement is a lone `INSERT` into a file or a topic. Those that follow each other run together.
     fn fills_file(&self, located: &Located) -> bool {
         let Statement::Insert(inserts) = &located.statement else { return false };
-        let catalog = self.session.shared.catalog.lock();
         located.is_insert
-            && catalog.find(&inserts[0].table).is_some_and(|entry| matches!(entry.body, Body::External(_)))
+            && self.session.entry(&inserts[0].table).is_ok_and(|entry| matches!(entry.body, Body::External(_)))
+    }
+
+    /// Passes over the next statements, as far as an earlier run has done them.
+    fn skip_done(&mut self) -> Result<()> {
+        let mut skipped = 0;
+        while let (Some(course), Some((located, Some(id)))) = (&self.course, self.statements.front())
+            && course.has_done(id, &located.statement)?
+        {
+            skipped += u64::from(!matches!(located.statement, Statement::Create { .. }));
+            self.statements.pop_front();
+        }
+        if skipped > 0 {
+            let statements = counted(skipped, "statement");
+            (self.notify)(format!(
+                "passing over {statements} that an earlier run has done; to start afresh, remove the state folder"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The next statements that run as one, and their ids.
+    fn take(&mut self) -> Result<Option<(Located, Vec<String>)>> {
+        self.skip_done()?;
+        let Some((mut located, id)) = self.statements.pop_front() else { return Ok(None) };
+        let mut ids = Vec::from_iter(id);
+        while self.fills_file(&located) {
+            self.skip_done()?;
+            if !self.statements.front().is_some_and(|(next, _)| self.fills_file(next)) {
+                break;
+            }
+            if let Some((next, id)) = self.statements.pop_front() {
+                located.join(next);
+                ids.extend(id);
+            }
+        }
+        Ok(Some((located, ids)))
+    }
+
+    fn occasion(&mut self, located: &Located, ids: Vec<String>) -> Result<Option<Occasion>> {
+        let (session, sql) = (&self.session, self.text.text(located));
+        let Some(state) = session.state().filter(|_| self.revived.is_none()) else { return Ok(self.revived.take()) };
+        let occasion =
+            Occasion::new(state, sql, located, &session.settings.lock(), !matches!(session.access, Access::Operator));
+        let is_in_transaction = session.transaction.lock().is_some() && !matches!(located.statement, Statement::Commit);
+        match &self.course {
+            Some(course) => occasion.within(course, ids, is_in_transaction).map(Some),
+            None => Ok(Some(occasion)),
+        }
+    }
+
+    fn run(&mut self, located: &Located, ids: Vec<String>) -> Result<Outcome> {
+        if self.session.interrupt.load(Relaxed) {
+            return Err(Error::interrupted());
+        }
+        let occasion = self.occasion(located, ids)?.map(Arc::new);
+        let runner = Runner { occasion, ..self.session.runner(self.text.text(located), &self.notify) };
+        let was_marked = runner.occasion.as_ref().is_some_and(|occasion| occasion.is_marked());
+        let outcome = with_large_stack(|| self.session.run(&located.statement, &runner))?;
+        runner.occasion.iter().for_each(|occasion| occasion.conclude(was_marked));
+        Ok(outcome)
     }
 
     /// Runs the next statement.
     pub(crate) fn step(&mut self) -> Option<Result<Outcome>> {
-        let mut located = self.statements.pop_front()?;
-        while self.fills_file(&located) && self.statements.front().is_some_and(|next| self.fills_file(next)) {
-            self.statements.pop_front().into_iter().for_each(|next| located.join(next));
-        }
-        let outcome = match self.session.interrupt.load(Relaxed) {
-            true => Err(Error::interrupted()),
-            false => with_large_stack(|| {
-                self.session.run(&located.statement, &self.session.runner(self.text.text(&located), &self.notify))
-            }),
-        };
-        Some(outcome.map_err(|error| self.failure(error, &located)))
+        let next = self.take().inspect_err(|_| self.statements.clear()).transpose()?;
+        Some(next.and_then(|(located, ids)| self.run(&located, ids).map_err(|error| self.failure(error, &located))))
     }
 
     /// What its first statement takes and gives.
     pub(crate) fn describe(&mut self) -> Result<Description> {
-        let Some(located) = self.statements.pop_front() else {
+        let Some((located, _)) = self.statements.pop_front() else {
             return Ok(Description { parameters: vec![], schema: None });
         };
         let runner = self.session.runner(self.text.text(&located), &self.notify);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use arrow::array::RecordBatch;
@@ -21,6 +21,7 @@ use tailrace_views::Views;
 use crate::access::Access;
 use crate::activity::{Activity, Purpose};
 use crate::catalog::Catalog;
+use crate::durable::State;
 use crate::feeder::Feeder;
 use crate::run::Runner;
 use crate::transaction::Transaction;
@@ -59,6 +60,7 @@ pub struct Runtime {
     pub activity: Arc<Activity>,
     pub memory: Memory,
     pub rejects_files: Mutex<HashSet<PathBuf>>,
+    pub state: OnceLock<Arc<State>>,
 }
 
 impl Session {
@@ -67,8 +69,8 @@ impl Session {
         let (workers, stopped) = Workers::start(threads).map(|(workers, stopped)| (Arc::new(workers), stopped))?;
         let hosts = workers.clone();
         let views = Views::new(threads, stopped, move |command| hosts.command(command));
-        let (writes, feeders, activity, memory, rejects_files) = Default::default();
-        let runtime = Arc::new(Runtime { workers, views, writes, feeders, activity, memory, rejects_files });
+        let (writes, feeders, activity, memory, rejects_files, state) = Default::default();
+        let runtime = Arc::new(Runtime { workers, views, writes, feeders, activity, memory, rejects_files, state });
         let on_warning: Notify = Arc::new(|warning| eprintln!("warning: {warning}"));
         let shared = Shared { catalog: Mutex::default(), jobs: Mutex::default(), on_warning, runtime };
         Ok(Session::new(shared.into(), Settings::default(), Access::Operator, false))
@@ -88,11 +90,11 @@ impl Session {
     /// For a statement that it waits for.
     pub fn runner(&self, sql: &str, notify: &Notify) -> Runner {
         let (runtime, warn) = (self.shared.runtime.clone(), self.on_warning.lock().clone());
-        let account = runtime.activity.open(Purpose::Query, sql, self.interrupt.clone(), warn.clone()).into();
+        let account = runtime.activity.open(Purpose::Query, None, sql, self.interrupt.clone(), warn.clone()).into();
         let lasting = if self.detaches { self.shared.on_warning.clone() } else { warn };
         let settings = self.settings.lock().clone();
         let budget = runtime.memory.budget(&settings, runtime.workers.count());
-        Runner { runtime, settings, budget, notify: notify.clone(), lasting, account }
+        Runner { runtime, settings, budget, notify: notify.clone(), lasting, account, occasion: None }
     }
 
     /// Batches as a table.

@@ -15,10 +15,10 @@ use tailrace_stream::Topology;
 
 use crate::activity::Purpose;
 use crate::bind::Binder;
-use crate::catalog::{Resolver, open};
+use crate::changelog::with_op;
 use crate::door::{Description, Outcome};
-use crate::insert::{Target, appending};
-use crate::maintained::with_op;
+use crate::insert::{Place, Target, appending};
+use crate::resolver::{Resolver, open};
 use crate::rows::Rows;
 use crate::run::{Reading, Runner};
 use crate::session::Session;
@@ -45,24 +45,29 @@ impl Session {
     }
 
     pub fn run(&self, statement: &Statement, runner: &Runner) -> Result<Outcome> {
-        use Statement::{CopyFrom, Create, Delete, Drop, Insert, Update};
+        use Statement::{AddColumn, CopyFrom, Create, Delete, Drop, Insert, Update};
         if !matches!(statement, Statement::Commit | Statement::Rollback) {
             self.admit(matches!(
                 statement,
-                Insert(_) | Update { .. } | Delete { .. } | CopyFrom { .. } | Create { .. } | Drop { .. }
+                Insert(_)
+                    | Update { .. }
+                    | Delete { .. }
+                    | CopyFrom { .. }
+                    | Create { .. }
+                    | Drop { .. }
+                    | AddColumn { .. }
             ))?;
         }
-        let tables = &mut Resolver::new(self, &runner.settings);
+        let tables = &mut Resolver::new(self, runner);
         let known = |batch| Ok(Outcome::Rows(Rows::known(batch)));
         match statement {
             Statement::Select(query) => {
                 let plan = typed(runner.planner().query(query, tables)?)?;
-                let reading = self.binder(runner).for_client(&tables.used).open(vec![plan])?;
-                Ok(Outcome::Rows(Rows::running(reading, runner)))
+                Rows::start(plan, false, self.binder(runner).for_client(&tables.used)).map(Outcome::Rows)
             }
             Statement::Subscribe(query) => {
                 let plan = typed(runner.planner().view(query, tables)?)?;
-                Ok(Outcome::Rows(Rows::running(self.binder(runner).for_client(&tables.used).subscribe(plan)?, runner)))
+                Rows::start(plan, true, self.binder(runner).for_client(&tables.used)).map(Outcome::Rows)
             }
             Statement::Insert(_) | Statement::CopyTo(..) => {
                 let (plans, targets) = self.outputs(statement, tables, runner)?;
@@ -72,7 +77,7 @@ impl Session {
                 }
             }
             Statement::CopyFrom { table, columns, options } => {
-                let entry = self.shared.catalog.lock().get(table)?;
+                let entry = self.entry(table)?;
                 let own = entry.columns()?;
                 let fields = own
                     .positions(columns)?
@@ -80,7 +85,7 @@ impl Session {
                     .map(|at| own.fields[at].as_ref().clone().with_nullable(true))
                     .collect();
                 let options = self.access.options(options, &runner.notify)?;
-                let file =
+                let (file, _) =
                     open(options.get("path").unwrap_or(table), Some(fields), options.clone(), &runner.settings, self)?;
                 done("COPY", Some(self.load(table, columns, Plan::scan(file.into()), runner)?))
             }
@@ -92,7 +97,10 @@ impl Session {
             }
             Statement::Create { name, replace, what } => self.create(name, *replace, what, tables, runner),
             Statement::Drop { object, names, if_exists, cascade } => {
-                self.drop_all(*object, names, *if_exists, *cascade)
+                self.drop_all(*object, names, *if_exists, *cascade, runner)
+            }
+            Statement::AddColumn { table, column, if_not_exists } => {
+                self.add_column(table, column, *if_not_exists, runner)
             }
             Statement::Describe(query) => {
                 let columns = runner.planner().query(query, tables)?.columns;
@@ -107,7 +115,10 @@ impl Session {
                 };
                 known(system::texts(["plan"], lines?.into_iter().map(|line| [line]))?)
             }
-            Statement::Show(what) => known(system::show(what, &self.shared)?),
+            Statement::Show(what) => {
+                self.revive_all();
+                known(system::show(what, &self.shared)?)
+            }
             Statement::Set(name, value) => {
                 let warning = self.settings.lock().set(name, value)?;
                 warning.into_iter().for_each(|warning| (runner.notify)(warning));
@@ -133,7 +144,7 @@ impl Session {
     }
 
     pub fn describe(&self, statement: &Statement, parameters: usize, runner: &Runner) -> Result<Description> {
-        let tables = &mut Resolver::new(self, &runner.settings);
+        let tables = &mut Resolver::new(self, runner);
         let mut plan = |query: &Query| runner.planner().query(query, tables);
         let schema: Option<SchemaRef> = match statement {
             Statement::Select(query) | Statement::Subscribe(query) => {
@@ -167,8 +178,11 @@ impl Session {
         match statement {
             Statement::Insert(inserts) => inserts.iter().map(|insert| self.inserted(insert, tables, runner)).collect(),
             Statement::CopyTo(query, pairs) => {
-                let target = Target::File(self.access.options(pairs, &runner.notify)?, WriteMode::Replace);
-                Ok((vec![appending(typed(runner.planner().query(query, tables)?)?, "a file")?], vec![target]))
+                let options = self.access.options(pairs, &runner.notify)?;
+                let plan = appending(typed(runner.planner().query(query, tables)?)?, "a file")?;
+                let name = options.target().unwrap_or_default().to_owned();
+                let target = Target::new(&name, &plan, Place::Sink(options, WriteMode::Replace));
+                Ok((vec![plan], vec![target]))
             }
             _ => Err(Error::query("EXPLAIN takes a SELECT, an INSERT, a COPY TO or a CREATE MATERIALIZED VIEW")),
         }
@@ -202,7 +216,7 @@ impl Session {
         if targets.is_empty() {
             let mut binder = self.binder(runner);
             let bound = binder.bind(plans)?;
-            Reading::Job(binder.start(&bound)?).drain(|_, _| Ok(()))?;
+            Reading::Job(binder.start(&bound, None)?).drain(|_, _| Ok(()))?;
         } else {
             self.admit(matches!(statement, Statement::Insert(_)))?;
             self.write(plans, targets, runner)?;
@@ -214,20 +228,27 @@ impl Session {
         Ok([query.analysed(), vec![total]].concat())
     }
 
-    /// Stops a job or another session's query. A job has ended, and finished its files, when this returns.
+    /// Stops a job or another session's query. A job has ended, finished its files and been forgotten when this returns.
     fn stop(&self, id: u64, runner: &Runner) -> Result<()> {
-        let [running, _] = runner.runtime.activity.queries();
-        let query = running.iter().find(|query| query.id == id && query.id != runner.account.query.id);
-        let query = query
-            .ok_or_else(|| Error::query(format!("no job {id} is running")).hint("see SHOW QUERIES").coded("42704"))?;
-        if query.purpose == Purpose::View {
-            return Err(Error::query(format!("query {id} feeds a view")).hint("to stop it, drop the view"));
+        let ([running, _], jobs) =
+            (runner.runtime.activity.queries(), self.state().map_or(Ok(vec![]), |state| state.jobs())?);
+        let stored = Vec::from_iter(jobs.iter().filter(|job| job.id == Some(id)).map(|job| job.number));
+        match running.iter().find(|query| query.id == id && query.id != runner.account.query.id) {
+            None if stored.is_empty() => {
+                return Err(Error::query(format!("no job {id} is running")).hint("see SHOW QUERIES").coded("42704"));
+            }
+            None => {}
+            Some(query) if query.purpose == Purpose::View => {
+                return Err(Error::query(format!("query {id} feeds a view")).hint("to stop it, drop the view"));
+            }
+            Some(query) => {
+                query.interrupt.store(true, Relaxed);
+                let jobs: Vec<_> =
+                    self.shared.jobs.lock().extract_if(.., |(_, own)| Arc::ptr_eq(own, &query.interrupt)).collect();
+                jobs.into_iter().for_each(|(thread, _)| _ = thread.join());
+            }
         }
-        query.interrupt.store(true, Relaxed);
-        let jobs: Vec<_> =
-            self.shared.jobs.lock().extract_if(.., |(_, own)| Arc::ptr_eq(own, &query.interrupt)).collect();
-        jobs.into_iter().for_each(|(thread, _)| _ = thread.join());
-        Ok(())
+        runner.sync(runner.log(&stored, vec![])?)
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Fields};
-use tailrace_plan::source::{Decoded, Next, Partition, Request, Source, Table};
+use tailrace_plan::source::{Bookmark, Decoded, Kind, Next, Partition, Request, Source, Table};
 use tailrace_plan::view::{Op, Relation};
 use tailrace_plan::{Error, Result};
 use tailrace_views::row::Row;
@@ -124,7 +124,12 @@ impl Partition for Reader {
         Ok(if rows == 0 { Next::End } else { Next::Morsel(Box::new(decode)) })
     }
 
-    fn seek(&mut self, _: u64) -> Result<()> {
-        Err(Error::internal("a snapshot is read only once"))
+    fn kind(&self) -> Kind {
+        Kind::Instant
+    }
+
+    /// A checkpoint has none of its rows, or all.
+    fn seek(&mut self, _: &Bookmark) -> Result<()> {
+        Ok(())
     }
 }

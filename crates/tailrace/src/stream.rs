@@ -1,4 +1,6 @@
-//! A stream that rows are pushed to. It keeps none: each job that reads it gets the same batches.
+//! A stream that rows are pushed to. Each job that reads it gets the same batches.
+//!
+//! It keeps none, but for those that some checkpoint has not had: the state folder's log has them.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -7,22 +9,40 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
-use tailrace_plan::source::{Decoded, Next, Partition, Request, Source};
+use serde_json::json;
+use tailrace_plan::source::{Acknowledge, Bookmark, Decoded, Next, Partition, Request, Source};
 use tailrace_plan::{Error, ErrorKind, Result};
+use tailrace_storage::{Edit, Rows};
+
+use crate::durable::Owner;
 
 /// When this much waits for a reader, a client's is cut off, and a push waits for any other.
 const MOST_BYTES: usize = 16 << 20;
 
+/// No more than this is pushed to the rows that are kept in memory for jobs that have not been resumed.
+const MOST_PAST_BYTES: usize = 256 << 20;
+
 pub struct Stream {
     name: String,
-    taps: Mutex<Vec<Weak<Tap>>>,
+    /// With the name of its collection.
+    owner: Option<(Owner, String)>,
+    flow: Arc<Mutex<Flow>>,
+}
+
+#[derive(Default)]
+struct Flow {
+    taps: Vec<Weak<Tap>>,
     /// The rows that have been pushed.
-    pub rows: AtomicU64,
+    position: u64,
+    /// The last of them, while a job that needs them has not been resumed, and the bytes that have been added.
+    past: Option<(Rows, usize)>,
 }
 
 struct Tap {
     request: Request,
     waiting: Mutex<Waiting>,
+    /// The first row that it would need after a crash.
+    needed: AtomicU64,
 }
 
 #[derive(Default)]
@@ -33,12 +53,33 @@ struct Waiting {
 }
 
 impl Stream {
-    pub fn new(name: &str) -> Stream {
-        Stream { name: name.into(), taps: Mutex::default(), rows: 0.into() }
+    pub fn new(name: &str, owner: Option<&Owner>) -> Stream {
+        let owner = owner.map(|owner| (owner.clone(), owner.collection("rows")));
+        let past = owner.as_ref().map(|(owner, collection)| (owner.state.store.take(collection), 0));
+        let position = past.as_ref().map_or(0, |(rows, _)| rows.first + count(&rows.batches));
+        Stream { name: name.into(), owner, flow: Mutex::new(Flow { taps: vec![], position, past }).into() }
+    }
+
+    /// The rows that have been pushed.
+    pub fn rows(&self) -> u64 {
+        self.flow.lock().position
+    }
+
+    /// What the log is to have of batches that are about to be pushed.
+    pub fn edits(&self, batches: &[RecordBatch]) -> Vec<Edit> {
+        let Some((owner, collection)) = &self.owner else { return vec![] };
+        let mut position = self.rows();
+        let needed =
+            self.taps().iter().map(|tap| tap.needed.load(Relaxed)).fold(position.min(owner.held().0), u64::min);
+        let append = |batch: &RecordBatch| {
+            position += batch.num_rows() as u64;
+            Edit::append(collection, position - batch.num_rows() as u64, batch.clone())
+        };
+        [Edit::trim(collection, needed)].into_iter().chain(batches.iter().map(append)).collect()
     }
 
     fn taps(&self) -> Vec<Arc<Tap>> {
-        let mut taps = self.taps.lock();
+        let taps = &mut self.flow.lock().taps;
         taps.retain(|tap| tap.strong_count() > 0);
         taps.iter().filter_map(Weak::upgrade).collect()
     }
@@ -59,17 +100,16 @@ impl Stream {
     }
 
     pub fn push(&self, batches: &[RecordBatch]) {
-        const BATCH_BYTES: usize = 256;
-        let size = |batch: &RecordBatch| -> usize {
-            batch
-                .columns()
-                .iter()
-                .map(|column| column.to_data().get_slice_memory_size().unwrap_or(0) + BATCH_BYTES)
-                .sum()
-        };
         let sized: Vec<_> = batches.iter().map(|batch| (batch.clone(), size(batch))).collect();
-        self.rows.fetch_add(batches.iter().map(|batch| batch.num_rows() as u64).sum(), Relaxed);
-        self.each_tap(|tap, waiting| {
+        let (bytes, mut flow) = (sized.iter().map(|(_, bytes)| bytes).sum::<usize>(), self.flow.lock());
+        flow.position += count(batches);
+        flow.past
+            .take_if(|(_, added)| *added > MOST_PAST_BYTES || self.owner.as_ref().is_none_or(|(own, _)| !own.held().1));
+        if let Some((rows, added)) = &mut flow.past {
+            rows.batches.extend(batches.iter().cloned());
+            *added += bytes;
+        }
+        flow.each_tap(|tap, waiting| {
             if tap.request.may_be_cut_off && waiting.bytes > MOST_BYTES {
                 let message = format!(
                     "the reader is too slow: it fell more than {} MB behind, and was cut off",
@@ -78,7 +118,7 @@ impl Stream {
                 *waiting =
                     Waiting { failure: Some(Error::new(ErrorKind::Io, message).coded("53000")), ..Waiting::default() };
             } else {
-                waiting.bytes += sized.iter().map(|(_, bytes)| bytes).sum::<usize>();
+                waiting.bytes += bytes;
                 waiting.batches.extend(sized.iter().cloned());
             }
         });
@@ -86,11 +126,24 @@ impl Stream {
 
     /// Ends its readers, once they have the rows so far.
     pub fn close(&self) {
-        self.each_tap(|_, waiting| waiting.failure = Some(Error::data("the stream has been dropped").coded("42P01")));
+        self.flow
+            .lock()
+            .each_tap(|_, waiting| waiting.failure = Some(Error::data("the stream has been dropped").coded("42P01")));
     }
+}
 
+fn count<'a>(batches: impl IntoIterator<Item = &'a RecordBatch>) -> u64 {
+    batches.into_iter().map(|batch| batch.num_rows() as u64).sum()
+}
+
+fn size(batch: &RecordBatch) -> usize {
+    const BATCH_BYTES: usize = 256;
+    batch.columns().iter().map(|column| column.to_data().get_slice_memory_size().unwrap_or(0) + BATCH_BYTES).sum()
+}
+
+impl Flow {
     fn each_tap(&self, change: impl Fn(&Tap, &mut Waiting)) {
-        for tap in self.taps() {
+        for tap in self.taps.iter().filter_map(Weak::upgrade) {
             Some(&mut *tap.waiting.lock())
                 .filter(|waiting| waiting.failure.is_none())
                 .into_iter()
@@ -102,9 +155,13 @@ impl Stream {
 
 impl Source for Stream {
     fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
-        let tap = Arc::new(Tap { request: request.clone(), waiting: Mutex::default() });
-        self.taps.lock().push(Arc::downgrade(&tap));
-        Ok(vec![Box::new(Reader { name: self.name.clone(), tap, position: 0 })])
+        let mut flow = self.flow.lock();
+        let (position, number) = (flow.position, self.owner.as_ref().map(|(owner, _)| owner.number));
+        let needed = AtomicU64::new(if request.is_durable { position } else { u64::MAX });
+        let tap = Arc::new(Tap { request: request.clone(), waiting: Mutex::default(), needed });
+        flow.taps.retain(|tap| tap.strong_count() > 0);
+        flow.taps.push(Arc::downgrade(&tap));
+        Ok(vec![Box::new(Reader { name: self.name.clone(), number, flow: self.flow.clone(), tap, position })])
     }
 
     fn is_endless(&self) -> bool {
@@ -126,6 +183,9 @@ impl Source for Stream {
 
 struct Reader {
     name: String,
+    /// Its stream's, in the state folder.
+    number: Option<u64>,
+    flow: Arc<Mutex<Flow>>,
     tap: Arc<Tap>,
     position: u64,
 }
@@ -154,7 +214,40 @@ impl Partition for Reader {
         })))
     }
 
-    fn seek(&mut self, _: u64) -> Result<()> {
-        Err(Error::internal("a stream keeps no rows to go back to"))
+    fn start(&self) -> Result<Bookmark> {
+        Ok(Bookmark { position: self.position, detail: json!({ "stream": self.number }) })
+    }
+
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
+        if bookmark.detail["stream"].as_u64() != self.number || bookmark.position > self.position {
+            return Err(Error::data(format!("{} is not the stream that was being read", self.name)));
+        }
+        let flow = self.flow.lock();
+        let mut waiting = self.tap.waiting.lock();
+        let (mut end, past) = (flow.position, flow.past.iter().flat_map(|(rows, _)| &rows.batches));
+        for batch in past.rev() {
+            let span = end - batch.num_rows() as u64..end;
+            let wanted = span.start.max(bookmark.position)..span.end.min(self.position);
+            if !wanted.is_empty() {
+                let rows = batch.slice((wanted.start - span.start) as usize, (wanted.end - wanted.start) as usize);
+                // They are in memory whoever reads them, so they do not count against the reader.
+                waiting.batches.push_front((rows, 0));
+                self.position = wanted.start;
+            }
+            end = span.start;
+        }
+        if self.position > bookmark.position {
+            let message = format!("the rows of {} since the checkpoint are no longer in memory", self.name);
+            return Err(Error::new(ErrorKind::Io, message).hint("start Tailrace again"));
+        }
+        self.tap.needed.fetch_min(self.position, Relaxed);
+        Ok(())
+    }
+
+    fn acknowledger(&self) -> Option<Acknowledge> {
+        let tap = Some(Arc::downgrade(&self.tap)).filter(|_| self.tap.request.is_durable)?;
+        Some(Arc::new(move |positions| {
+            tap.upgrade().iter().zip(positions).for_each(|(tap, (_, position))| tap.needed.store(*position, Relaxed))
+        }))
     }
 }

@@ -156,7 +156,7 @@ fn sources(shared: &Shared) -> Result<RecordBatch> {
         ("kind", text(&all, |own| Some(if stream(own).is_some() { "stream" } else { "external table" }.into()))),
         ("is_endless", flags(&|own| own.plan.is_endless())),
         ("has_watermark", flags(&has_watermark)),
-        ("rows", number(&all, |own| Some(stream(own)?.rows.load(Relaxed)))),
+        ("rows", number(&all, |own| Some(stream(own)?.rows()))),
         ("readers", number(&all, |own| Some(stream(own)?.readers() as u64))),
     ])
 }

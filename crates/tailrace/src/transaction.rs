@@ -10,11 +10,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::array::RecordBatch;
 use parking_lot::MutexGuard;
 use tailrace_plan::{Error, Result, text};
+use tailrace_storage::Edit;
 use tailrace_stream::Meter;
 use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};
 
 use crate::run::{Runner, TICK};
 use crate::stream::Stream;
+use crate::version::Version;
 
 /// The changes to each table that are not committed.
 pub type Uncommitted = HashMap<u64, Pending>;
@@ -22,13 +24,13 @@ pub type Uncommitted = HashMap<u64, Pending>;
 /// What one statement writes.
 #[derive(Default)]
 pub struct Writes {
-    tables: BTreeMap<u64, (Arc<Arrangement>, Changes)>,
+    tables: BTreeMap<u64, (Version, Changes)>,
     streams: Vec<(Arc<Stream>, Vec<RecordBatch>)>,
 }
 
 #[derive(Default)]
 pub struct Transaction {
-    tables: BTreeMap<u64, (Arc<Arrangement>, Pending)>,
+    tables: BTreeMap<u64, (Version, Pending)>,
     pushed: Writes,
     pub has_failed: bool,
     pub is_read_only: bool,
@@ -54,11 +56,12 @@ impl Runner {
 
 impl Writes {
     /// Takes changes to a table, in the order of its layout.
-    pub fn change(&mut self, table: &Arc<Arrangement>, mut changes: Changes) {
-        match &mut self.tables.entry(table.id).or_insert_with(|| (table.clone(), vec![])).1 {
-            all if all.is_empty() => *all = changes,
-            all => all.append(&mut changes),
-        }
+    pub fn change(&mut self, table: &Version, changes: Changes) {
+        let latest = table.latest();
+        let (own, all) = self.tables.entry(table.table()).or_insert_with(|| (latest.clone(), vec![]));
+        let (earlier, mut changes) = (own.convert(std::mem::take(all), &latest), table.convert(changes, &latest));
+        (*own, *all) = (latest, earlier);
+        if all.is_empty() { *all = changes } else { all.append(&mut changes) }
     }
 
     pub fn push(&mut self, stream: &Arc<Stream>, batches: impl IntoIterator<Item = RecordBatch>) {
@@ -73,10 +76,13 @@ impl Writes {
         self.streams.iter().try_for_each(|(stream, _)| stream.wait_for_room(runner.interrupt()))
     }
 
-    /// Tables change first, so that the rows of streams find them changed. Readers see both at once.
-    pub fn commit(mut self, runner: &Runner, _locked: &MutexGuard<()>) -> Result<()> {
+    /// The log has them first, with some more edits. Then tables change, so that the rows of streams find them changed.
+    /// Readers see both at once. Other writers go on while this waits for the disk.
+    pub fn commit(mut self, mut edits: Vec<Edit>, runner: &Runner, locked: MutexGuard<()>) -> Result<()> {
         let world = runner.runtime.views.world();
         for (table, changes) in self.tables.values_mut() {
+            let latest = table.latest();
+            (*changes, *table) = (table.convert(std::mem::take(changes), &latest), latest);
             consolidate(changes);
             check(table, &world.snapshot(table.id)?, changes)?;
             // A write that adds no rows is always taken, so that there is a way back under the limit.
@@ -90,25 +96,39 @@ impl Writes {
                     own.check_memory()?;
                 }
             }
+            edits.extend(table.edits(changes, false)?);
         }
         drop(world);
+        edits.extend(self.streams.iter().flat_map(|(stream, batches)| stream.edits(batches)));
         // The last holder of a feeder must not drop it while it has the right to commit.
         let mut feeders = vec![];
         let mut committer = runner.runtime.views.committer(runner.interrupt())?;
-        self.tables
-            .values_mut()
-            .for_each(|(table, changes)| committer.change(table.id, std::mem::take(changes), Some(table.layout.keys)));
-        committer.commit()?;
-        self.streams.iter().for_each(|(stream, batches)| stream.push(batches));
-        if !self.streams.is_empty() {
+        let is_durable = runner.runtime.state.get().is_some();
+        if is_durable || !self.streams.is_empty() {
             feeders.extend(runner.runtime.feeders.lock().iter().filter_map(std::sync::Weak::upgrade));
         }
+        if is_durable && !self.tables.is_empty() {
+            let tables = Vec::from_iter(self.tables.values().flat_map(|(table, _)| table.all()).map(|own| own.id));
+            feeders.iter().for_each(|feeder| feeder.lock().save_before(&tables, &mut committer));
+        }
+        let ticket = runner.runtime.state.get().map(|state| state.store.append(edits)).transpose()?;
+        for (table, changes) in self.tables.values_mut() {
+            for older in table.all().iter().filter(|own| own.id != table.id) {
+                committer.change(older.id, table.convert(changes.clone(), older), Some(older.layout.keys));
+            }
+            committer.change(table.id, std::mem::take(changes), Some(table.layout.keys));
+        }
+        committer.commit()?;
+        self.streams.iter().for_each(|(stream, batches)| stream.push(batches));
         feeders
             .iter()
+            .filter(|_| !self.streams.is_empty())
             .map(|feeder| feeder.lock())
             .filter(|feeder| feeder.is_pushed())
             .for_each(|mut feeder| feeder.drain(&mut committer));
-        committer.commit()
+        committer.commit()?;
+        drop((committer, locked));
+        runner.sync(ticket)
     }
 }
 
@@ -122,16 +142,21 @@ impl Transaction {
     }
 
     pub fn uncommitted(&self) -> Uncommitted {
-        self.tables.iter().map(|(id, (_, pending))| (*id, pending.clone())).collect()
+        let versions = self
+            .tables
+            .values()
+            .flat_map(|(table, pending)| table.all().into_iter().map(move |own| (table, pending, own)));
+        versions.map(|(table, pending, own)| (own.id, converted(pending, table, &own))).collect()
     }
 
     /// Takes a statement's writes.
     pub fn add(&mut self, writes: Writes, runner: &Runner) -> Result<()> {
         let world = runner.runtime.views.world();
-        for (id, (table, mut changes)) in writes.tables {
-            let (table, pending) = self.tables.entry(id).or_insert((table, Pending::default()));
+        for (id, (latest, mut changes)) in writes.tables {
+            let (table, pending) = self.tables.entry(id).or_insert((latest.clone(), Pending::default()));
+            (*pending, *table) = (converted(pending, table, &latest), latest);
             consolidate(&mut changes);
-            check(table, &world.snapshot(id)?.with(pending), &changes)?;
+            check(table, &world.snapshot(table.id)?.with(pending), &changes)?;
             pending.add(changes, table.layout.keys);
         }
         writes.streams.into_iter().for_each(|(stream, batches)| self.pushed.push(&stream, batches));
@@ -145,8 +170,17 @@ impl Transaction {
         let mut writes = self.pushed;
         self.tables.into_values().for_each(|(table, pending)| writes.change(&table, pending.changes()));
         writes.wait_for_room(runner)?;
-        writes.commit(runner, &runner.lock_writes()?)
+        writes.commit(runner.marks()?, runner, runner.lock_writes()?)
     }
+}
+
+fn converted(pending: &Pending, from: &Version, to: &Version) -> Pending {
+    if from.id == to.id {
+        return pending.clone();
+    }
+    let mut own = Pending::default();
+    own.add(from.convert(pending.changes(), to), to.layout.keys);
+    own
 }
 
 /// Refuses changes, which are in order, that take away a row that is not there or give a key two rows.

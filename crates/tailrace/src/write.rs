@@ -1,29 +1,32 @@
-//! Runs queries into their targets. Rows that end are one write; those that never do are committed as they come.
+//! Runs queries into their targets. Rows that end are one write to a table. Those that never do are committed
+//! as they come, or with each checkpoint if the job has a slot.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::{ArrayRef, RecordBatch};
-use tailrace_connectors::FileSink;
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use tailrace_connectors::{Moment, Sink, Writing, open_sink};
 use tailrace_plan::node::Plan;
-use tailrace_plan::{Error, Result};
-use tailrace_stream::{Meter, Size, column_bytes};
-use tailrace_views::row::{self, Row};
-use tailrace_views::{Arrangement, Changes, Diff, Snapshot, codec};
+use tailrace_plan::{Error, ErrorKind, Result};
 
 use crate::activity::Purpose;
 use crate::bind::Binder;
-use crate::catalog::{Body, Columns};
 use crate::door::Outcome;
-use crate::feeder::changes_bytes;
-use crate::insert::{OnConflict, Target};
+use crate::durable::{JobRecord, Slot};
+use crate::insert::{Place, Target};
+use crate::keeper::{Commit, Keeper};
+use crate::load::Load;
 use crate::rows::Rows;
 use crate::run::{Reading, Runner, Step};
 use crate::session::Session;
 use crate::statement::done;
 use crate::system;
-use crate::transaction::{Transaction, Writes};
+use crate::transaction::Transaction;
+
+/// A job waits for the commit under way when it holds this much for the next.
+const MOST_HELD_BYTES: usize = 32 << 20;
 
 impl Session {
     /// `INSERT` or `COPY TO`, which may run on by itself.
@@ -37,10 +40,17 @@ impl Session {
         if !(self.detaches && plans.iter().any(Plan::is_endless)) {
             return done(command, Some(self.write(plans, targets, runner)?));
         }
-        let own = runner.lasting(Purpose::Job);
-        let (writer, query) = (Writer::open(Binder::new(&own), plans, targets)?, own.account.query.clone());
+        let earlier = earlier(&targets, true, runner)?;
+        let own = runner.lasting(Purpose::Job, earlier.as_ref().and_then(|job| job.id));
+        let (slot, query) = (slot(earlier, &targets, &own)?, own.account.query.clone());
+        let outcome = Outcome::Rows(Rows::known(system::job_id(query.id)?));
+        let Some(mut writer) = Writer::open(Binder::new(&own), plans, targets, slot)? else { return Ok(outcome) };
         let job = move || {
-            if let Err(error) = writer.run(None, &own) {
+            if let Some(error) = writer.run(None).err().filter(|error| error.kind() != ErrorKind::Interrupted) {
+                // No later start would find what has been dropped.
+                if error.sqlstate() == "42P01" {
+                    writer.keeper.abandon();
+                }
                 (own.lasting)(format!("job {} has failed: {error}", own.account.query.id));
                 *own.account.query.failure.lock() = Some(error);
             }
@@ -49,223 +59,179 @@ impl Session {
         let mut jobs = self.shared.jobs.lock();
         jobs.retain(|(thread, _)| !thread.is_finished());
         jobs.push((thread, query.interrupt.clone()));
-        Ok(Outcome::Rows(Rows::known(system::job_id(query.id)?)))
+        Ok(outcome)
     }
 
     /// Returns the number of rows that were written.
     pub fn write(&self, plans: Vec<Plan>, targets: Vec<Target>, runner: &Runner) -> Result<u64> {
-        let writer = Writer::open(self.binder(runner), plans, targets)?;
-        let Some(mut transaction) = self.transaction.lock().take_if(|_| !writer.is_endless) else {
-            return writer.run(None, runner);
+        let (is_endless, stored) =
+            (plans.iter().any(Plan::is_endless), targets.iter().filter(|own| is_stored(own)).count());
+        let is_one_write =
+            !is_endless && (stored == targets.len() || (stored > 0 && self.transaction.lock().is_some()));
+        runner.occasion.iter().for_each(|occasion| occasion.note_plans(&plans));
+        let slot = match runner.occasion.as_ref().is_some_and(|occasion| occasion.is_in_script()) && !is_one_write {
+            true => slot(earlier(&targets, false, runner)?, &targets, runner)?,
+            false => None,
         };
-        let written = writer.run(Some(&mut transaction), runner);
+        let Some(mut writer) = Writer::open(self.binder(runner), plans, targets, slot)? else { return Ok(0) };
+        let Some(mut transaction) = self.transaction.lock().take_if(|_| !is_endless) else { return writer.run(None) };
+        let written = writer.run(Some(&mut transaction));
         *self.transaction.lock() = Some(transaction);
         written
     }
 
     /// Fills a new table, whatever becomes of the transaction.
     pub fn fill(&self, rows: Plan, target: Target, runner: &Runner) -> Result<u64> {
-        Writer::open(self.binder(runner), vec![rows], vec![target])?.run(None, runner)
+        Writer::open(self.binder(runner), vec![rows], vec![target], None)?.map_or(Ok(0), |mut writer| writer.run(None))
     }
+}
+
+fn is_stored(target: &Target) -> bool {
+    matches!(target.place, Place::Stored(..))
+}
+
+fn names(targets: &[Target]) -> Vec<String> {
+    targets.iter().map(|target| target.name.clone()).collect()
+}
+
+/// The stored job that a statement carries on.
+fn earlier(targets: &[Target], runs_on: bool, runner: &Runner) -> Result<Option<JobRecord>> {
+    runner.occasion.as_ref().map_or(Ok(None), |occasion| occasion.job(&names(targets), runs_on))
+}
+
+fn slot(earlier: Option<JobRecord>, targets: &[Target], runner: &Runner) -> Result<Option<Slot>> {
+    let (Some(occasion), query) = (&runner.occasion, &runner.account.query) else { return Ok(None) };
+    let (id, results) =
+        ((query.purpose == Purpose::Job).then_some(query.id), targets.iter().map(|own| own.results.clone()));
+    occasion.slot(earlier, id, (names(targets), results.collect()), &runner.notify).map(Some)
+}
+
+/// By the names of their targets.
+type Sinks = BTreeMap<String, Box<dyn Sink>>;
+
+fn open_sinks(plans: &[Plan], targets: &[Target], mut slot: Option<&mut Slot>, runner: &Runner) -> Result<Sinks> {
+    let (is_endless, mut sinks) = (plans.iter().any(Plan::is_endless), Sinks::new());
+    for (Target { name, place, .. }, plan) in targets.iter().zip(plans) {
+        let (Place::Sink(options, mode), false) = (place, sinks.contains_key(name)) else { continue };
+        let (schema, resumable) =
+            (Schema::new(plan.fields()).into(), slot.as_mut().map(|slot| slot.sink(name)).transpose()?);
+        let writing = Writing { options, schema, mode: *mode, is_endless, resumable, notify: runner.notify.clone() };
+        sinks.insert(name.clone(), open_sink(writing)?);
+    }
+    Ok(sinks)
 }
 
 struct Writer {
+    // The commit under way ends before the sinks go.
+    keeper: Keeper,
     reading: Reading,
     is_endless: bool,
-    targets: Vec<Target>,
-    /// By the first output with their path.
-    files: BTreeMap<usize, FileSink>,
-    /// For each table, the rows that are not committed yet.
-    changes: Vec<Changes>,
-    writes: Writes,
-    meter: Meter,
+    /// Whether rows for tables and streams wait for a checkpoint.
+    is_durable: bool,
+    targets: Arc<[Target]>,
+    sinks: Sinks,
+    load: Load,
     count: u64,
-}
-
-/// The first of the targets with the path of one.
-fn file_of(targets: &[Target], output: usize) -> usize {
-    let path = |target: &Target| {
-        if let Target::File(options, _) = target { options.get("path").map(String::from) } else { None }
-    };
-    targets.iter().position(|target| path(target) == path(&targets[output])).unwrap_or(output)
+    runner: Runner,
 }
 
 impl Writer {
-    fn open(binder: Binder, plans: Vec<Plan>, targets: Vec<Target>) -> Result<Writer> {
-        let (is_endless, mut files) = (plans.iter().any(Plan::is_endless), BTreeMap::new());
-        for (output, (target, plan)) in
-            targets.iter().zip(&plans).enumerate().filter(|(output, _)| file_of(&targets, *output) == *output)
-        {
-            if let Target::File(options, mode) = target {
-                files.insert(
-                    output,
-                    FileSink::create(
-                        options,
-                        Arc::new(arrow::datatypes::Schema::new(plan.fields())),
-                        *mode,
-                        is_endless,
-                    )?,
-                );
-            }
+    /// One, unless its slot says that only the last commit of its sinks was left to do.
+    fn open(binder: Binder, plans: Vec<Plan>, targets: Vec<Target>, mut slot: Option<Slot>) -> Result<Option<Writer>> {
+        let (runner, is_endless, is_durable) =
+            (binder.runner.clone(), plans.iter().any(Plan::is_endless), slot.is_some());
+        if let Some(slot) = slot.as_mut().filter(|slot| slot.is_finished()) {
+            open_sinks(&plans, &targets, Some(slot), &runner)?;
+            return slot.owner.forget(runner.marks()?).map(|()| None);
         }
-        let (changes, writes) = (vec![vec![]; targets.len()], Writes::default());
-        let meter = binder.runner.write_meter();
-        Ok(Writer { reading: binder.open(plans)?, is_endless, targets, files, changes, writes, meter, count: 0 })
+        // A new job reads no row if a sink is refused, and one that is refused leaves its sinks as they were.
+        let fresh = slot.as_ref().filter(|slot| !slot.resumes).map(|slot| slot.owner.clone());
+        let opened = match slot.as_ref().is_some_and(|slot| slot.resumes) {
+            true => binder
+                .open(plans.clone(), slot.as_ref())
+                .and_then(|own| Ok((open_sinks(&plans, &targets, slot.as_mut(), &runner)?, own))),
+            false => open_sinks(&plans, &targets, slot.as_mut(), &runner)
+                .and_then(|own| Ok((own, binder.open(plans.clone(), slot.as_ref())?))),
+        };
+        let (sinks, reading) = opened.inspect_err(|_| fresh.iter().for_each(|owner| _ = owner.forget(vec![])))?;
+        let can_pause = !targets.iter().any(is_stored) && sinks.values().all(|sink| sink.can_pause());
+        let keeper = Keeper::new(slot, &plans, is_endless || (is_durable && can_pause), &runner);
+        let targets: Arc<[Target]> = targets.into();
+        let load = Load::new(&targets, &runner);
+        let mut writer = Writer { keeper, reading, is_endless, is_durable, targets, sinks, load, count: 0, runner };
+        if let Some(occasion) = writer.runner.occasion.clone().filter(|_| is_durable) {
+            let edits = occasion.beginning(writer.runner.account.query.purpose == Purpose::Job)?;
+            let commit = Commit { edits, ..writer.prepare(Moment::Checkpoint)? };
+            writer.keeper.begin(writer.reading.job(), commit, &writer.runner)?;
+        }
+        Ok(Some(writer))
     }
 
-    fn run(mut self, transaction: Option<&mut Transaction>, runner: &Runner) -> Result<u64> {
+    fn run(&mut self, transaction: Option<&mut Transaction>) -> Result<u64> {
         loop {
-            match self.reading.step()? {
-                Step::Rows(output, batch) => self.take(output, batch, runner)?,
-                Step::Idle => continue,
+            match self.keeper.step(&mut self.reading)? {
+                Step::Rows(output, batch) => self.take(output, batch)?,
+                Step::Checkpoint(checkpoint) => {
+                    let commit = self.prepare(self.keeper.moment())?;
+                    self.keeper.commit(checkpoint, commit)?
+                }
+                Step::Idle => {}
                 Step::End => break,
             }
-            if self.is_endless && !self.reading.has_rows() {
-                self.commit(None, runner)?;
+            if (self.is_endless && self.load.bytes > 0) || self.sinks.values().any(|sink| sink.is_due()) {
+                self.keeper.hurry();
+            }
+            if self.load.bytes > MOST_HELD_BYTES || self.sinks.values().any(|sink| sink.is_full()) {
+                self.keeper.wait()?;
             }
         }
+        self.keeper.wait()?;
         // Stopping is the only end that an endless job has. Any other would leave a result that only looks whole.
-        if !self.is_endless {
-            self.reading.refuse_if_stopped()?;
-            self.commit(transaction, runner)?;
+        match (self.reading.is_stopped(), self.is_endless) {
+            (true, false) => return Err(Error::interrupted()),
+            (true, true) if self.is_durable => return Ok(self.count),
+            (false, false) if !self.is_durable && self.targets.iter().any(is_stored) => {
+                let marks = self.runner.marks()?;
+                self.count -= self.take_load().commit(transaction, marks, &self.runner)?
+            }
+            _ => {}
         }
-        self.files.into_values().try_for_each(FileSink::finish).map(|()| self.count)
+        self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
+        let commit = self.prepare(Moment::End)?;
+        self.keeper.finish(commit, self.runner.marks()?)?;
+        self.reading.job().filter(|_| !self.reading.is_stopped()).into_iter().for_each(|run| run.results.acknowledge());
+        Ok(self.count)
     }
 
-    fn take(&mut self, output: usize, batch: RecordBatch, runner: &Runner) -> Result<()> {
-        runner.runtime.activity.rows_out.fetch_add(batch.num_rows() as u64, Relaxed);
+    fn take(&mut self, output: usize, batch: RecordBatch) -> Result<()> {
+        self.runner.runtime.activity.rows_out.fetch_add(batch.num_rows() as u64, Relaxed);
         self.count += batch.num_rows() as u64;
-        let Target::Stored(entry, _) = &self.targets[output] else {
-            return self.files.get_mut(&file_of(&self.targets, output)).map_or(Ok(()), |file| file.write(&batch));
-        };
-        let own = entry.columns()?;
-        let (ops, columns) = batch.columns().split_at(batch.num_columns() - own.fields.len());
-        let bytes = match &entry.body {
-            Body::Table(table, _) => {
-                let mut rows = rows_of(
-                    table,
-                    own,
-                    &Vec::from_iter(table.layout.order.iter().map(|column| columns[*column].clone())),
-                    1,
-                )?;
-                let ops = ops.iter().flat_map(|ops| arrow::array::as_string_array(ops).iter());
-                rows.iter_mut().zip(ops).filter(|(_, op)| *op == Some("-")).for_each(|((_, diff), _)| *diff = -1);
-                let bytes = changes_bytes(&rows);
-                self.changes[output].append(&mut rows);
-                bytes
+        let target = &self.targets[output];
+        match self.sinks.get_mut(&target.name).filter(|_| !is_stored(target)) {
+            Some(sink) => sink.write(&batch)?,
+            None => self.load.add(output, batch)?,
+        }
+        if self.is_endless && !self.reading.has_rows() {
+            self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
+            if !self.is_durable && self.load.bytes > 0 {
+                self.count -= self.take_load().commit(None, vec![], &self.runner)?;
             }
-            Body::Stream(stream, _) => {
-                columns
-                    .iter()
-                    .enumerate()
-                    .try_for_each(|(column, values)| refuse_null(&entry.name, own, column, values.null_count() > 0))?;
-                let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
-                self.writes.push(stream, [batch]);
-                bytes
-            }
-            _ => return Err(Error::internal("a target is not stored")),
-        };
-        self.meter.set(self.meter.size() + Size::pinned(bytes))
+        }
+        Ok(())
     }
 
-    fn commit(&mut self, transaction: Option<&mut Transaction>, runner: &Runner) -> Result<()> {
-        if self.targets.iter().all(|target| matches!(target, Target::File(..))) {
-            return Ok(());
-        }
-        let mut writes = std::mem::take(&mut self.writes);
-        let locked = transaction
-            .is_none()
-            .then(|| writes.wait_for_room(runner).and_then(|()| runner.lock_writes()))
-            .transpose()?;
-        for (target, changes) in self.targets.iter().zip(&mut self.changes) {
-            let (Target::Stored(entry, on_conflict), mut changes) = (target, std::mem::take(changes)) else { continue };
-            if entry.dropped.load(Relaxed) {
-                return Err(Error::query(format!("\"{}\" has been dropped", entry.name)).coded("42P01"));
-            }
-            let Body::Table(table, own) = &entry.body else { continue };
-            if let Some(on_conflict) = on_conflict {
-                let pending =
-                    transaction.as_ref().and_then(|own| own.uncommitted().remove(&table.id)).unwrap_or_default();
-                let (rows, given) = (runner.runtime.views.world().snapshot(table.id)?.with(&pending), changes.len());
-                changes = resolve(changes, &rows, on_conflict, |row| check_row(table, own, row))?;
-                self.count -= (given - changes.iter().filter(|(_, diff)| *diff > 0).count()) as u64;
-            }
-            writes.change(table, changes);
-        }
-        match (transaction, locked) {
-            (Some(transaction), _) => transaction.add(writes, runner)?,
-            (None, locked) => locked.map_or(Ok(()), |locked| writes.commit(runner, &locked))?,
-        }
-        self.meter.set(Size::default())
+    fn take_load(&mut self) -> Load {
+        std::mem::replace(&mut self.load, Load::new(&self.targets, &self.runner))
     }
-}
 
-fn refuse_null(table: &str, own: &Columns, column: usize, has_null: bool) -> Result<()> {
-    let refusal = || {
-        Error::data(format!("column \"{}\" of \"{table}\" cannot be NULL", own.fields[column].name())).coded("23502")
-    };
-    if has_null && !own.fields[column].is_nullable() { Err(refusal()) } else { Ok(()) }
-}
-
-fn check_row(table: &Arrangement, own: &Columns, row: &[u8]) -> Result<()> {
-    table
-        .layout
-        .order
-        .iter()
-        .zip(row::values(row))
-        .try_for_each(|(column, value)| refuse_null(&table.name, own, *column, row::is_null(value)))
-}
-
-/// The rows of a table, given in the order of its layout.
-pub fn rows_of(table: &Arrangement, own: &Columns, columns: &[ArrayRef], diff: Diff) -> Result<Changes> {
-    table
-        .layout
-        .order
-        .iter()
-        .zip(columns)
-        .try_for_each(|(column, values)| refuse_null(&table.name, own, *column, values.null_count() > 0))?;
-    let mut changes = Changes::with_capacity(columns[0].len());
-    codec::encode(columns, columns[0].len(), |row| changes.push((Row::new(row), diff)))?;
-    Ok(changes)
-}
-
-/// The changes that new rows make, each in turn, where their keys may be taken.
-fn resolve(
-    mut rows: Changes,
-    table: &Snapshot,
-    on_conflict: &OnConflict,
-    check: impl Fn(&[u8]) -> Result<()>,
-) -> Result<Changes> {
-    let (mut changes, mut found) = (vec![], vec![]);
-    // The row that each key has been given, and the last round that it was in.
-    let mut written: HashMap<Row, (Option<Row>, usize)> = HashMap::new();
-    for round in 1.. {
-        let mut conflicts: Vec<(Row, Row)> = vec![];
-        for (row, _) in std::mem::take(&mut rows) {
-            let key = row::split(&row, table.layout.keys).0;
-            let (current, last) = written.entry(Row::new(key)).or_insert_with(|| {
-                table.find(key, &mut found);
-                (found.first().map(|(value, _)| Row::joined(key, value)), 0)
-            });
-            match (&*current, on_conflict) {
-                (None, _) => changes.push((current.insert(row).clone(), 1)),
-                (Some(_), OnConflict::Nothing) => {}
-                _ if std::mem::replace(last, round) == round => rows.push((row, 1)),
-                (Some(old), _) => conflicts.push((old.clone(), Row::joined(old, &row))),
-            }
+    /// The commit of all rows so far.
+    fn prepare(&mut self, moment: Moment) -> Result<Commit> {
+        let sinks = self.sinks.iter_mut().map(|(name, sink)| Ok((name.clone(), sink.prepare(moment)?)));
+        let mut commit = Commit { sinks: sinks.collect::<Result<_>>()?, ..Commit::default() };
+        if self.is_durable && self.load.bytes > 0 {
+            let (load, runner) = (self.take_load(), self.runner.clone());
+            commit.writes = Some(Box::new(move |edits| load.commit(None, edits, &runner).map(drop)));
         }
-        let (OnConflict::Update(mapper), false) = (on_conflict, conflicts.is_empty()) else { break };
-        let mut updates = vec![];
-        mapper
-            .run(conflicts.len(), |at| &conflicts[at].1, |at, row| updates.push((at, Row::new(row))))?
-            .pop()
-            .map_or(Ok(()), |(_, error)| Err(error))?;
-        for (at, new) in updates {
-            check(&new)?;
-            let (old, key) = (&conflicts[at].0, row::split(&conflicts[at].0, table.layout.keys).0);
-            written.entry(Row::new(key)).or_default().0 = Some(new.clone()).filter(|new| new.starts_with(key));
-            changes.extend([(old.clone(), -1), (new, 1)]);
-        }
+        Ok(commit)
     }
-    Ok(changes)
 }

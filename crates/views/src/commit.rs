@@ -89,12 +89,21 @@ impl Committer<'_> {
         }
     }
 
-    /// The rows of a live arrangement now, and then their changes.
-    pub fn subscribe(&mut self, arrangement: &Arc<Arrangement>) -> Result<Subscription> {
+    /// What makes the rows that a reader `had` those of a live arrangement now, and then their changes.
+    pub fn subscribe(&mut self, arrangement: &Arc<Arrangement>, had: Changes) -> Result<Subscription> {
         self.publish();
-        let subscription = Subscription::new(arrangement, self.world().snapshot(arrangement.id)?);
+        let subscription = Subscription::new(arrangement, self.world().snapshot(arrangement.id)?, had);
         self.timeline.subscribers.push(Arc::downgrade(&subscription.queue));
         Ok(subscription)
+    }
+
+    /// The rows that a subscription, which is between commits, has given in all.
+    pub fn given(&mut self, subscription: &Subscription) -> Result<Changes> {
+        self.publish();
+        let mut rows = self.world().snapshot(subscription.arrangement.id)?.changes();
+        rows.extend(subscription.queue.changes()?.into_iter().map(|(row, diff)| (row, -diff)));
+        crate::consolidate(&mut rows);
+        Ok(rows)
     }
 
     pub(crate) fn finish(&mut self, inputs: Vec<u64>) -> Result<()> {

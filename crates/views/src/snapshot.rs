@@ -122,7 +122,7 @@ impl World {
 
 /// Changes to a table that are not committed yet, as batches that grow by doubling.
 #[derive(Clone, Default)]
-pub struct Pending(Vec<Batch>);
+pub struct Pending(pub(crate) Vec<Batch>);
 
 impl Pending {
     /// Takes changes whose key is so many first columns.
@@ -165,7 +165,16 @@ impl Snapshot {
 
     /// All its rows, in order: the same on any number of workers.
     pub fn scan(&self) -> Scan {
-        Scan::new(self.shards.iter().flatten().chain(&self.pending), &[], 1)
+        self.signed(1)
+    }
+
+    pub(crate) fn signed(&self, sign: Diff) -> Scan {
+        Scan::new(self.shards.iter().flatten().chain(&self.pending), &[], sign)
+    }
+
+    /// All its rows, each once with its count.
+    pub fn changes(&self) -> Changes {
+        Pending(self.shards.iter().flatten().chain(&self.pending).cloned().collect()).changes()
     }
 
     /// The rows whose key starts with some values, in order.

@@ -7,11 +7,11 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use tailrace_plan::{Error, Result};
 
-use crate::Diff;
 use crate::arrangement::Arrangement;
 use crate::flat::Bytes;
-use crate::snapshot::{Scan, Snapshot};
+use crate::snapshot::{Pending, Scan, Snapshot};
 use crate::trace::Batch;
+use crate::{Changes, Diff};
 
 /// A subscriber is cut off when a commit finds this much waiting for it, the largest commit aside.
 const MOST_BYTES: usize = 16 << 20;
@@ -31,6 +31,13 @@ struct Waiting {
 }
 
 impl Queue {
+    /// All that waits.
+    pub fn changes(&self) -> Result<Changes> {
+        let waiting = self.waiting.lock();
+        waiting.failure.clone().map_or(Ok(()), Err)?;
+        Ok(Pending(waiting.commits.iter().flat_map(|(batches, _)| batches).cloned().collect()).changes())
+    }
+
     /// Takes a commit's batches, or the error that ends the subscription. Says whether it goes on.
     pub fn push(&self, batches: Result<Vec<Batch>>) -> bool {
         let mut waiting = self.waiting.lock();
@@ -69,9 +76,13 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub(crate) fn new(arrangement: &Arc<Arrangement>, rows: Snapshot) -> Subscription {
+    pub(crate) fn new(arrangement: &Arc<Arrangement>, rows: Snapshot, had: Changes) -> Subscription {
         let queue = Arc::new(Queue { id: arrangement.id, waiting: Mutex::default(), changed: Condvar::new() });
-        Subscription { arrangement: arrangement.clone(), queue, scans: vec![(1, rows.scan())] }
+        let (signs, mut gone) = (if had.is_empty() { &[1][..] } else { &[1, -1] }, Pending::default());
+        gone.add(had.into_iter().map(|(row, count)| (row, -count)).collect(), arrangement.layout.keys);
+        let rows = rows.with(&gone);
+        let scans = signs.iter().map(|sign| (*sign, rows.signed(*sign))).collect();
+        Subscription { arrangement: arrangement.clone(), queue, scans }
     }
 
     /// Whether it is in the middle of a commit.
@@ -79,15 +90,17 @@ impl Subscription {
         !self.scans.is_empty()
     }
 
-    /// Some rows that all come, or all go, waiting so long for a commit. In a commit, those that go are first.
-    pub fn next(&mut self, most_rows: usize, patience: Duration) -> Result<Option<(Diff, Bytes)>> {
+    /// Waits so long for a commit. Says whether there is anything to read.
+    pub fn wait(&self, patience: Duration) -> bool {
+        let (mut waiting, is_idle) =
+            (self.queue.waiting.lock(), |own: &mut Waiting| own.commits.is_empty() && own.failure.is_none());
+        self.has_rows() || !self.queue.changed.wait_while_for(&mut waiting, is_idle, patience).timed_out()
+    }
+
+    /// Some rows that all come, or all go. In a commit, those that go are first.
+    pub fn next(&mut self, most_rows: usize) -> Result<Option<(Diff, Bytes)>> {
         if self.scans.is_empty() {
             let mut waiting = self.queue.waiting.lock();
-            self.queue.changed.wait_while_for(
-                &mut waiting,
-                |own| own.commits.is_empty() && own.failure.is_none(),
-                patience,
-            );
             let Some((batches, bytes)) = waiting.commits.pop_front() else {
                 return waiting.failure.clone().map_or(Ok(None), Err);
             };

@@ -39,6 +39,7 @@ struct Shell<'a> {
 pub fn converse(engine: &Engine, format: Format) -> Result<(), Failure> {
     let session = Session::open(engine, Access::Operator);
     session.engine().on_warning(status::warn);
+    session.resume()?;
     let cancelled = Arc::new(AtomicBool::new(false));
     let (flag, running) = (cancelled.clone(), session.engine().clone());
     watch_signals(&[SIGINT], move |mut signals| {

@@ -1,7 +1,6 @@
 //! Arrow IPC, in its file form or its stream form. Each piece is one of the file's batches.
 
 use std::io::{BufReader, Read};
-use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatchReader;
 use arrow::datatypes::{Schema, SchemaRef};
@@ -11,22 +10,24 @@ use tailrace_plan::{Error, Result};
 
 use super::{Piece, Reader};
 use crate::bytes::Reopening;
+use crate::listing::File;
 
 type Batches = Box<dyn RecordBatchReader + Send>;
 
 struct Ipc {
-    path: PathBuf,
+    file: File,
     schema: SchemaRef,
     batches: Option<Batches>,
 }
 
-fn failure(path: &Path, cause: ArrowError) -> Error {
-    Error::io(format!("read {} as Arrow", path.display()), cause).hint("it may have been cut short")
+fn failure(file: &File, cause: ArrowError) -> Error {
+    Error::io(format!("read {} as Arrow", file.name()), cause).hint("it may have been cut short")
 }
 
-fn batches(path: &Path, columns: Option<Vec<usize>>) -> Result<Batches, ArrowError> {
-    let (mut magic, file) = ([0; 6], BufReader::new(Reopening::new(path)));
-    Reopening::new(path).read_exact(&mut magic)?;
+fn batches(file: &File, columns: Option<Vec<usize>>) -> Result<Batches, ArrowError> {
+    let mut magic = [0; 6];
+    Reopening::at(file, 0, 0).read_exact(&mut magic)?;
+    let file = BufReader::new(Reopening::new(file));
     Ok(if &magic == b"ARROW1" {
         Box::new(FileReader::try_new(file, columns)?)
     } else {
@@ -34,9 +35,9 @@ fn batches(path: &Path, columns: Option<Vec<usize>>) -> Result<Batches, ArrowErr
     })
 }
 
-pub(super) fn open(path: &Path) -> Result<Box<dyn Reader>> {
-    let schema = batches(path, None).map_err(|error| failure(path, error))?.schema();
-    Ok(Box::new(Ipc { path: path.into(), schema, batches: None }))
+pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
+    let schema = batches(file, None).map_err(|error| failure(file, error))?.schema();
+    Ok(Box::new(Ipc { file: file.clone(), schema, batches: None }))
 }
 
 impl Reader for Ipc {
@@ -53,9 +54,9 @@ impl Reader for Ipc {
             Some(batches) => batches,
             None => self
                 .batches
-                .insert(batches(&self.path, Some(columns.to_vec())).map_err(|error| failure(&self.path, error))?),
+                .insert(batches(&self.file, Some(columns.to_vec())).map_err(|error| failure(&self.file, error))?),
         };
-        let batch = batches.next().transpose().map_err(|error| failure(&self.path, error))?;
+        let batch = batches.next().transpose().map_err(|error| failure(&self.file, error))?;
         Ok(batch.map(|batch| Piece { rows: batch.num_rows(), decode: Box::new(|| Ok(batch)) }))
     }
 }

@@ -10,7 +10,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null
 use arrow::compute::filter;
 use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
 use tailrace_plan::functions::cast;
-use tailrace_plan::source::{BadRow, Decoded, Extent, Next, Partition, Request, Sampled};
+use tailrace_plan::source::{BadRow, Bookmark, Decoded, Extent, Next, Partition, Request, Sampled};
 use tailrace_plan::text::time::EpochUnit;
 use tailrace_plan::text::{self, Spelling};
 use tailrace_plan::{Error, Result, types};
@@ -38,7 +38,7 @@ trait Reader: Send {
 }
 
 fn open(file: &File, is_parquet: bool) -> Result<Box<dyn Reader>> {
-    if is_parquet { self::parquet::open(&file.path) } else { ipc::open(&file.path) }
+    if is_parquet { self::parquet::open(file) } else { ipc::open(file) }
 }
 
 #[derive(Clone)]
@@ -102,7 +102,7 @@ impl Survey for Columnar {
         self.hints.unit_of(self.typical(&self.fields[column]))
     }
 
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
         let wanted = |column: &usize| {
             let field = &self.fields[*column];
             let mut spelling =
@@ -133,7 +133,7 @@ impl Survey for Columnar {
                 skip: 0,
             }) as _
         };
-        Ok(self.files.iter().map(partition).collect())
+        Ok(files.iter().map(partition).collect())
     }
 }
 
@@ -169,7 +169,7 @@ struct FilePartition {
 }
 
 impl FilePartition {
-    fn start(&self) -> Result<Opened> {
+    fn opened(&self) -> Result<Opened> {
         let reader = open(&self.file, self.wanted.is_parquet)?;
         let mut sources = vec![];
         for (field, spelling) in &self.wanted.columns {
@@ -210,7 +210,7 @@ impl Partition for FilePartition {
 
     fn next(&mut self) -> Result<Next> {
         if self.open.is_none() {
-            self.open = Some(self.start()?);
+            self.open = Some(self.opened()?);
         }
         let Opened { reader, columns, places } = self.open.as_mut().expect("it was just opened");
         let (piece, left) = loop {
@@ -239,9 +239,12 @@ impl Partition for FilePartition {
         })))
     }
 
-    fn seek(&mut self, position: u64) -> Result<()> {
-        self.skip = position;
-        Ok(())
+    fn start(&self) -> Result<Bookmark> {
+        Ok(Bookmark { position: 0, detail: self.file.fingerprint()? })
+    }
+
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
+        self.file.as_it_was(&bookmark.detail, false).map(|_| self.skip = bookmark.position)
     }
 }
 

@@ -1,15 +1,17 @@
 //! Parquet: each piece is part of a row group, which a worker reads and decodes by itself.
 
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::io::BufReader;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::file::reader::{ChunkReader, Length};
 use tailrace_plan::{Error, Result, types};
 
 use super::{Piece, Reader};
+use crate::bytes::Reopening;
+use crate::listing::File;
 
 /// The most rows in a piece, so that a huge row group is shared out and never whole in memory.
 const PIECE_ROWS: usize = 1 << 18;
@@ -17,22 +19,43 @@ const PIECE_ROWS: usize = 1 << 18;
 const MOST_DICTIONARY_BYTES: i64 = 64 << 10;
 
 struct Parquet {
-    path: PathBuf,
+    file: File,
     metadata: ArrowReaderMetadata,
     group: usize,
     row: usize,
 }
 
-fn failure(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::io(format!("read {} as Parquet", path.display()), cause)
+impl Length for File {
+    fn len(&self) -> u64 {
+        self.size_bytes
+    }
 }
 
-pub(super) fn open(path: &Path) -> Result<Box<dyn Reader>> {
-    let file = File::open(path).map_err(|error| failure(path, error))?;
-    let metadata = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()).map_err(|error| failure(path, error))?;
+impl ChunkReader for File {
+    type T = BufReader<Reopening>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        Ok(BufReader::new(Reopening::at(self, start, 0)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<bytes::Bytes> {
+        let mut bytes = vec![];
+        match self.read_range(start, length as u64, &mut bytes)? {
+            count if count == length => Ok(bytes.into()),
+            _ => Err(parquet::errors::ParquetError::EOF("it is cut short".into())),
+        }
+    }
+}
+
+fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
+    Error::io(format!("read {} as Parquet", file.name()), cause)
+}
+
+pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
+    let metadata = ArrowReaderMetadata::load(file, ArrowReaderOptions::new()).map_err(|error| failure(file, error))?;
     let options = ArrowReaderOptions::new().with_schema(Arc::new(with_dictionaries(&metadata)));
     let metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).unwrap_or(metadata);
-    Ok(Box::new(Parquet { path: path.into(), metadata, group: 0, row: 0 }))
+    Ok(Box::new(Parquet { file: file.clone(), metadata, group: 0, row: 0 }))
 }
 
 /// The file's schema, with text that has few values left as codes.
@@ -73,22 +96,21 @@ impl Reader for Parquet {
             }
         };
         let (group, offset, rows) = (self.group, self.row, PIECE_ROWS.min(group_rows - self.row));
-        let (path, metadata) = (self.path.clone(), self.metadata.clone());
+        let (file, metadata) = (self.file.clone(), self.metadata.clone());
         let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
         self.row += rows;
         let decode = move || {
-            let file = File::open(&path).map_err(|error| failure(&path, error))?;
-            let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
+            let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), metadata);
             if rows < group_rows {
                 builder = builder.with_offset(offset).with_limit(rows);
             }
             let reader = builder.with_row_groups(vec![group]).with_projection(mask).with_batch_size(rows).build();
             let batch = reader
-                .map_err(|error| failure(&path, error))?
+                .map_err(|error| failure(&file, error))?
                 .next()
                 .transpose()
-                .map_err(|error| failure(&path, error))?;
-            batch.filter(|batch| batch.num_rows() == rows).ok_or_else(|| failure(&path, "a row group lacks rows"))
+                .map_err(|error| failure(&file, error))?;
+            batch.filter(|batch| batch.num_rows() == rows).ok_or_else(|| failure(&file, "a row group lacks rows"))
         };
         Ok(Some(Piece { rows, decode: Box::new(decode) }))
     }

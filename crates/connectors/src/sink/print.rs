@@ -51,8 +51,8 @@ impl<W: Write> Printer<W> {
         self.header();
         match self.format {
             Format::Table => self.table.add(batch, &mut self.buffer),
-            Format::Csv => self.csv(batch),
-            Format::Json => self.json(batch),
+            Format::Csv => lines(batch, csv_row(batch, self.delimiter), &mut self.buffer),
+            Format::Json => lines(batch, json_row(batch, &self.schema), &mut self.buffer),
         }
         if self.buffer.len() > MOST_HELD_BYTES { self.drain() } else { Ok(()) }
     }
@@ -70,6 +70,10 @@ impl<W: Write> Printer<W> {
             self.table.close(&mut self.buffer);
         }
         self.flush().map(|()| self.out)
+    }
+
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.buffer.len()
     }
 
     fn drain(&mut self) -> io::Result<()> {
@@ -90,45 +94,53 @@ impl<W: Write> Printer<W> {
             self.buffer.push(b'\n');
         }
     }
+}
 
-    fn csv(&mut self, batch: &RecordBatch) {
-        let plain = |ty: &DataType| self.delimiter == b',' && (ty.is_numeric() || ty.is_temporal());
-        let columns: Vec<_> = batch
-            .columns()
-            .iter()
-            .map(|column| (show(column), column.logical_nulls(), plain(column.data_type())))
-            .collect();
-        for row in 0..batch.num_rows() {
-            for (show, nulls, plain) in &columns {
-                if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
-                    let start = self.buffer.len();
-                    show(row, &mut self.buffer);
-                    if !plain {
-                        quote(&mut self.buffer, start, self.delimiter);
-                    }
-                }
-                self.buffer.push(self.delimiter);
-            }
-            self.buffer.pop();
-            self.buffer.push(b'\n');
-        }
+fn lines(batch: &RecordBatch, write: impl Fn(usize, &mut Vec<u8>), out: &mut Vec<u8>) {
+    for row in 0..batch.num_rows() {
+        write(row, out);
+        out.push(b'\n');
     }
+}
 
-    fn json(&mut self, batch: &RecordBatch) {
-        let column = |(index, values): (usize, _)| {
-            let mut key = vec![if index == 0 { b'{' } else { b',' }];
-            write_json_string(self.schema.field(index).name().as_bytes(), &mut key);
-            key.push(b':');
-            (key, show_json(values))
-        };
-        let columns: Vec<_> = batch.columns().iter().map(AsRef::as_ref).enumerate().map(column).collect();
-        for row in 0..batch.num_rows() {
-            for (key, show) in &columns {
-                self.buffer.extend(key);
-                show(row, &mut self.buffer);
+/// Writes a row as a record, with no line end.
+pub fn csv_row(batch: &RecordBatch, delimiter: u8) -> impl Fn(usize, &mut Vec<u8>) {
+    let plain = |ty: &DataType| delimiter == b',' && (ty.is_numeric() || ty.is_temporal());
+    let columns: Vec<_> = batch
+        .columns()
+        .iter()
+        .map(|column| (show(column), column.logical_nulls(), plain(column.data_type())))
+        .collect();
+    move |row, out| {
+        for (show, nulls, plain) in &columns {
+            if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
+                let start = out.len();
+                show(row, out);
+                if !plain {
+                    quote(out, start, delimiter);
+                }
             }
-            self.buffer.extend(b"}\n");
+            out.push(delimiter);
         }
+        out.pop();
+    }
+}
+
+/// Writes a row as an object, with the names in `schema`.
+pub fn json_row<'a>(batch: &'a RecordBatch, schema: &SchemaRef) -> impl Fn(usize, &mut Vec<u8>) + use<'a> {
+    let column = |(index, values): (usize, _)| {
+        let mut key = vec![if index == 0 { b'{' } else { b',' }];
+        write_json_string(schema.field(index).name().as_bytes(), &mut key);
+        key.push(b':');
+        (key, show_json(values))
+    };
+    let columns: Vec<_> = batch.columns().iter().map(AsRef::as_ref).enumerate().map(column).collect();
+    move |row, out| {
+        for (key, show) in &columns {
+            out.extend(key);
+            show(row, out);
+        }
+        out.push(b'}');
     }
 }
 

@@ -4,7 +4,9 @@
 //! lines settle its layout: the separator and the header, or how its JSON values are set out.
 
 mod csv;
+mod followed;
 mod json;
+mod lines;
 mod partition;
 mod raw;
 mod rows;
@@ -21,6 +23,9 @@ use tailrace_plan::source::{Notify, Partition, Request, Sampled};
 use tailrace_plan::text::number::Point;
 use tailrace_plan::{Error, Result};
 
+pub use self::csv::cells;
+use self::followed::Followed;
+pub use self::lines::Lines;
 use self::partition::{Input, TextPartition};
 use self::rows::Rows;
 use self::sample::Sample;
@@ -54,10 +59,10 @@ impl Settings {
                 "give a name such as 'utf-8', 'utf-16' or 'windows-1252'",
                 |label| Encoding::for_label_no_replacement(label.replace("latin-", "latin").as_bytes()),
             )?,
-            delimiter: options.delimiter()?,
+            delimiter: options.delimiter("delimiter")?,
             header: options.flag("header")?,
             skip_lines: options.count("skip_lines")?,
-            follows: options.flag("follow")?.unwrap_or(false),
+            follows: options.flag("follow")?.unwrap_or(false) && !options.is_remote(),
             starts_at_end: options.choice("scan.startup.mode", &["earliest-offset", "latest-offset"])?
                 == Some("latest-offset"),
         };
@@ -199,7 +204,6 @@ impl Table {
 struct TextSurvey {
     name: String,
     table: Arc<Table>,
-    files: Vec<File>,
     /// A pipe, with what has been read of it, until a query takes it.
     pipe: Option<Mutex<Option<Input>>>,
     warnings: Vec<String>,
@@ -248,9 +252,7 @@ pub fn survey(
             .warnings
             .push(format!("column \"{}\" is taken from the folders' names, not from the files", folder.name()));
     }
-    if table.settings.follows && pipe.is_none() && !std::path::Path::new(path).is_file() {
-        sample.warnings.push(format!("only the files that are in {path} now are followed; new ones are not noticed"));
-    }
+
     table.comma_likely = sample.comma_likely;
     if needs_rows {
         table.fields = sample.fields(folders, table.settings.follows);
@@ -258,14 +260,8 @@ pub fn survey(
     if needs_rows || sample.rows > 0 || !is_live {
         table.readings = sample.readings(&table).into();
     }
-    let (files, warnings) = (files.to_vec(), sample.warnings);
-    Ok(Box::new(TextSurvey {
-        name,
-        table: Arc::new(table),
-        files,
-        pipe: pipe.map(|pipe| Mutex::new(Some(pipe))),
-        warnings,
-    }))
+    let warnings = sample.warnings;
+    Ok(Box::new(TextSurvey { name, table: Arc::new(table), pipe: pipe.map(|pipe| Mutex::new(Some(pipe))), warnings }))
 }
 
 /// Waits until a live input has a row, and then for a moment's silence.
@@ -306,16 +302,20 @@ impl Survey for TextSurvey {
             .map_or_else(|| self.table.settings.hints.unit_of(None), |readings| readings[column].sampled.clone())
     }
 
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
         self.warnings.iter().for_each(|warning| (request.notify)(warning.clone()));
         let request = Request { notify: first_few(request.notify.clone()), ..request.clone() };
         let columns = self.table.readings.get().map(|readings| self.table.columns(readings, &request));
         let columns = columns.transpose().map_err(|error| error.at(&self.name))?;
-        let mut inputs = self
-            .files
-            .iter()
-            .map(|file| Input::file(file, &self.table, self.table.settings.follows))
-            .collect::<Result<Vec<_>>>()?;
+        let request = Arc::new(request);
+        let partition = |input| TextPartition::new(input, self.table.clone(), columns.clone(), request.clone());
+        let of_file = |file: &File| -> Result<Box<dyn Partition>> {
+            Ok(match self.table.settings.follows {
+                true => Box::new(Followed::open(file, &self.table, &columns, &request)?),
+                false => Box::new(partition(Input::file(file, &self.table, false)?)),
+            })
+        };
+        let mut partitions = files.iter().map(of_file).collect::<Result<Vec<_>>>()?;
         if let Some(pipe) = &self.pipe {
             let taken = || {
                 Error::query(format!("{} can be read only once", self.name))
@@ -323,13 +323,9 @@ impl Survey for TextSurvey {
             };
             let input = pipe.lock().take().ok_or_else(taken)?;
             *input.waker.lock() = Some(request.wake.clone());
-            inputs.push(input);
+            partitions.push(Box::new(partition(input)));
         }
-        let request = Arc::new(request);
-        Ok(inputs
-            .into_iter()
-            .map(|input| Box::new(TextPartition::new(input, self.table.clone(), columns.clone(), request.clone())) as _)
-            .collect())
+        Ok(partitions)
     }
 }
 

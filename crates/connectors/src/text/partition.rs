@@ -6,16 +6,16 @@
 
 use std::io::{ErrorKind, Read};
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_plan::source::{Decoded, Next, Partition, Request, RowText};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, RowText};
 use tailrace_plan::{Error, Result};
 
 use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, MAX_RECORD_BYTES, Sample, Table};
-use crate::bytes::{Coding, Following, HEAD_BYTES, Pipe, Reopening, Stream, Text, Waker, read_range};
+use crate::bytes::{Coding, HEAD_BYTES, Pipe, Reopening, Stream, Text, Waker};
+use crate::follow::Growing;
 use crate::format::FileFormat;
 use crate::infer::SAMPLE_ROWS;
 use crate::listing::File;
@@ -41,7 +41,7 @@ pub struct Input {
 }
 
 impl Input {
-    fn new(name: String, file: Option<File>, stream: Stream, table: &Table) -> Input {
+    pub(super) fn new(name: String, file: Option<File>, stream: Stream, table: &Table) -> Input {
         let (text, coding) = Text::new(stream, table.settings.encoding, table.format.get() != Some(&FileFormat::Json));
         Input {
             name,
@@ -57,10 +57,8 @@ impl Input {
 
     pub fn file(file: &File, table: &Table, follows: bool) -> Result<Input> {
         let stream: Stream = match follows {
-            true => Box::new(
-                Following::open(&file.path).map_err(|error| Error::io(format!("read {}", file.name()), error))?,
-            ),
-            false => Box::new(Reopening::new(&file.path)),
+            true => Box::new(Growing::open(&file.path, &file.path, None).map_err(|error| file.unreadable(error))?),
+            false => Box::new(Reopening::new(file)),
         };
         Ok(Input::new(file.name(), Some(file.clone()), stream, table))
     }
@@ -114,13 +112,10 @@ impl Input {
         self.unread().len() / (memchr::memchr_iter(layout.newline(), self.unread()).count() + 1) + 1
     }
 
-    /// The path and size, if the text is the file's own bytes.
-    pub fn plain_file(&self) -> Option<(PathBuf, u64)> {
+    /// The file, if the text is its own bytes.
+    pub fn plain_file(&self) -> Option<File> {
         let coding = (*self.coding.lock())?;
-        self.file
-            .as_ref()
-            .filter(|_| !coding.compressed && coding.encoding.is_none())
-            .map(|file| (file.path.clone(), file.size_bytes))
+        self.file.clone().filter(|_| !coding.compressed && coding.encoding.is_none())
     }
 }
 
@@ -155,29 +150,23 @@ impl Format {
             rows: count,
             progress_bytes: span.end - span.start,
             span,
-            guessed: false,
             text,
             bad: rows.bad,
+            ..Decoded::default()
         }
     }
 
-    /// Decodes the records that start in `range` of a file of `size` bytes.
-    fn decode_range(
-        &self,
-        file: &(PathBuf, u64),
-        range: Range<u64>,
-        start: Option<u64>,
-        lines: u32,
-    ) -> Result<Decoded> {
-        let (path, size) = file;
+    /// Decodes the records that start in `range` of a file.
+    fn decode_range(&self, file: &File, range: Range<u64>, start: Option<u64>, lines: u32) -> Result<Decoded> {
+        let size = &file.size_bytes;
         let from = start.unwrap_or(range.start - 1);
         let (mut bytes, mut slack) = (vec![], 4096);
         let target = range.end.saturating_sub(from) as usize;
         let decoded = loop {
             let wanted = ((target + slack) as u64).min(size - from) - bytes.len() as u64;
-            let count = read_range(path, from + bytes.len() as u64, wanted, &mut bytes);
-            if count.map_err(|error| Error::io(format!("read {}", path.display()), error))? < wanted as usize {
-                return Err(Error::io(format!("read {}", path.display()), "it shrank while it was read"));
+            let count = file.read_range(from + bytes.len() as u64, wanted, &mut bytes);
+            if count.map_err(|error| file.unreadable(error))? < wanted as usize {
+                return Err(Error::io(format!("read {}", file.name()), "it shrank while it was read"));
             }
             let first =
                 if start.is_some() { Some(0) } else { memchr::memchr(self.layout.newline(), &bytes).map(|at| at + 1) };
@@ -209,7 +198,7 @@ pub struct TextPartition {
     request: Arc<Request>,
     format: Option<Arc<Format>>,
     /// The file, if it is read by ranges.
-    ranged: Option<Arc<(PathBuf, u64)>>,
+    ranged: Option<Arc<File>>,
     morsel_bytes: usize,
     /// Where the next morsel starts, and whether that is known to be the start of a record.
     position: u64,
@@ -225,8 +214,6 @@ pub struct TextPartition {
 
 impl TextPartition {
     pub(super) fn new(input: Input, table: Arc<Table>, columns: Option<Arc<Columns>>, request: Arc<Request>) -> Self {
-        let skip =
-            (input.file.as_ref().filter(|_| table.settings.starts_at_end).map_or(0, |file| file.size_bytes), true);
         let (format, ranged, last_byte, unreported_bytes) = (None, None, None, None);
         TextPartition {
             input,
@@ -238,15 +225,20 @@ impl TextPartition {
             morsel_bytes: 0,
             position: 0,
             at_record: true,
-            skip,
+            skip: (0, true),
             lines: 0,
             last_byte,
             unreported_bytes,
         }
     }
 
+    /// Has it pass over the records that end at or before a position. `counts_lines` says that no earlier run has.
+    pub(super) fn skip(&mut self, position: u64, counts_lines: bool) {
+        self.skip = (position, counts_lines);
+    }
+
     /// Settles the layout, if enough has come.
-    fn start(&mut self) -> Result<Option<Arc<Format>>> {
+    fn settle(&mut self) -> Result<Option<Arc<Format>>> {
         let (input, table) = (&mut self.input, &self.table);
         input.fill_head()?;
         let head = input.unread();
@@ -305,11 +297,11 @@ impl TextPartition {
         taken
     }
 
-    fn next_range(&mut self, format: Arc<Format>, file: Arc<(PathBuf, u64)>) -> Next {
-        if self.position >= file.1 {
+    fn next_range(&mut self, format: Arc<Format>, file: Arc<File>) -> Next {
+        if self.position >= file.size_bytes {
             return Next::End;
         }
-        let range = self.position..file.1.min(self.position + self.morsel_bytes as u64);
+        let range = self.position..file.size_bytes.min(self.position + self.morsel_bytes as u64);
         let (known, lines) =
             (std::mem::take(&mut self.at_record).then_some(range.start), std::mem::take(&mut self.lines));
         self.position = range.end;
@@ -366,7 +358,7 @@ impl Partition for TextPartition {
     }
 
     fn next(&mut self) -> Result<Next> {
-        let Some(format) = self.format.clone().map_or_else(|| self.start(), |format| Ok(Some(format)))? else {
+        let Some(format) = self.format.clone().map_or_else(|| self.settle(), |format| Ok(Some(format)))? else {
             return Ok(Next::Pending);
         };
         let next = match self.ranged.clone() {
@@ -380,8 +372,18 @@ impl Partition for TextPartition {
         Ok(next)
     }
 
-    fn seek(&mut self, position: u64) -> Result<()> {
-        self.skip = (position, false);
+    fn start(&self) -> Result<Bookmark> {
+        let detail = self.input.file.as_ref().map(File::fingerprint).transpose()?;
+        Ok(Bookmark { position: 0, detail: detail.unwrap_or_default() })
+    }
+
+    /// A pipe cannot go back, so what it has now is taken to come next.
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
+        let Some(file) = &self.input.file else { return Ok(()) };
+        let file = file.as_it_was(&bookmark.detail, true)?;
+        let stream = Box::new(Reopening::new(&file).take(file.size_bytes));
+        self.input = Input::new(file.name(), Some(file), stream, &self.table);
+        self.skip(bookmark.position, bookmark.position == 0);
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use tailrace_plan::{Error, Result, types};
 
 use super::partition::Input;
 use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};
-use crate::bytes::{HEAD_BYTES, read_range};
+use crate::bytes::HEAD_BYTES;
 use crate::format::FileFormat;
 use crate::infer::{Evidence, Hints, Reading};
 use crate::same_name;
@@ -121,9 +121,9 @@ impl Sample {
         let layout = table.layout(input.unread(), input.ended)?;
         let line_bytes = input.line_bytes(layout.as_ref());
         let wanted = (rows * line_bytes).min(MOST_BYTES);
-        let Some((path, size)) = input
+        let Some(file) = input
             .plain_file()
-            .filter(|(_, size)| layout.is_splittable() && *size > (wanted + wanted / 4).max(HEAD_BYTES) as u64)
+            .filter(|file| layout.is_splittable() && file.size_bytes > (wanted + wanted / 4).max(HEAD_BYTES) as u64)
         else {
             input.fill(wanted + wanted / 2)?;
             return self.add_head(input, table, rows + rows / 2);
@@ -131,9 +131,8 @@ impl Sample {
         let block = (wanted as u64 / BLOCKS).max(2 * line_bytes as u64);
         self.add_records(layout.as_ref(), input, rows / BLOCKS as usize);
         for index in 1..BLOCKS {
-            let (start, mut bytes) = (size.saturating_sub(block) * index / (BLOCKS - 1), vec![]);
-            read_range(&path, start, block, &mut bytes)
-                .map_err(|error| Error::io(format!("read {}", input.name), error))?;
+            let (start, mut bytes) = (file.size_bytes.saturating_sub(block) * index / (BLOCKS - 1), vec![]);
+            file.read_range(start, block, &mut bytes).map_err(|error| file.unreadable(error))?;
             let bytes = &bytes[cut_lines(&bytes, 1, layout.newline())..];
             let end = if index + 1 == BLOCKS && !table.settings.follows {
                 bytes.len()

@@ -138,6 +138,11 @@ impl Grouper {
         is_own
     }
 
+    /// From now on it shares tables with the workers that give this number in the place of their node. No pane may be open.
+    pub fn share_as(&mut self, node: usize) {
+        self.node = node;
+    }
+
     /// Makes the loop ready for a batch. Only the latest [`Bound`] may be used.
     pub fn bind(&mut self, columns: &Columns, rows: usize) -> Result<Bound> {
         let bound = self.program.bind(columns, rows)?;

@@ -8,6 +8,7 @@ mod build;
 mod explain;
 mod gauge;
 mod operators;
+mod outline;
 mod share;
 mod slots;
 mod stages;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Fields};
 
 pub use self::gauge::{Gauge, Line};
+pub use self::outline::{Outline, Outlines};
 use crate::aggregate::Cell;
 use crate::expr::{Expr, Kernel};
 use crate::join::Join;

@@ -22,6 +22,8 @@ pub struct Spelling {
     pub pattern: Option<Pattern>,
     /// The unit of times that are plain numbers.
     pub unit: Option<EpochUnit>,
+    /// Whether BYTES may be `\x` and hex digits, as they are printed.
+    pub has_hex: bool,
 }
 
 impl Spelling {
@@ -47,6 +49,13 @@ pub fn parse_bool(text: &[u8]) -> Option<bool> {
     let among = |words: [&str; 6]| words.iter().any(|word| text.trim_ascii().eq_ignore_ascii_case(word.as_bytes()));
     let truth = among(["true", "t", "yes", "y", "on", "1"]);
     (truth || among(["false", "f", "no", "n", "off", "0"])).then_some(truth)
+}
+
+#[cold]
+fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
+    let (pairs, []) = text.strip_prefix(b"\\x")?.as_chunks::<2>() else { return None };
+    let digit = |digit: u8| char::from(digit).to_digit(16);
+    pairs.iter().map(|[high, low]| Some((digit(*high)? << 4 | digit(*low)?) as u8)).collect()
 }
 
 enum Values {
@@ -146,7 +155,10 @@ impl ColumnReader {
         let plain = self.spelling.point != Point::Comma;
         match &mut self.values {
             Values::Bytes { ends, data } => {
-                data.extend_from_slice(text);
+                match (self.spelling.has_hex && self.ty == DataType::Binary).then(|| from_hex(text)).flatten() {
+                    Some(bytes) => data.extend(bytes),
+                    None => data.extend_from_slice(text),
+                }
                 ends.push(data.len() as i32);
             }
             Values::Integer { values, low, high } => match number::integer(text) {

@@ -1,4 +1,4 @@
-//! `CREATE` and `DROP`.
+//! `CREATE`, `ALTER` and `DROP`.
 
 use datafusion_sql::sqlparser::keywords::Keyword::*;
 use datafusion_sql::sqlparser::tokenizer::Token;
@@ -76,17 +76,37 @@ impl Reader<'_> {
         Ok(Statement::Create { name, replace, what: what.into() })
     }
 
+    pub(super) fn alter(&mut self) -> Result<Statement> {
+        let (table, mut column) = (self.table_name()?, TableDefinition::default());
+        let refusal =
+            self.unsupported("this ALTER TABLE").hint("there is ADD COLUMN name TYPE [NOT NULL] [DEFAULT value]");
+        if !self.take(&[ADD]) {
+            return Err(refusal);
+        }
+        self.take(&[COLUMN]);
+        let if_not_exists = self.take(&[IF, NOT, EXISTS]);
+        self.table_element(&mut column)?;
+        match column.columns[..] {
+            [(_, ColumnDefinition::Stored(_))] if column.key.is_empty() && column.metadata.is_empty() => {
+                Ok(Statement::AddColumn { table, column: column.into(), if_not_exists })
+            }
+            _ => Err(refusal),
+        }
+    }
+
     /// Also says whether it has a key that must be enforced.
     fn definition(&mut self) -> Result<(TableDefinition, bool)> {
         let mut definition = TableDefinition::default();
         let enforced = self.list(|this| this.table_element(&mut definition))?.contains(&true);
         self.comment()?;
         if self.take(&[PARTITIONED, BY]) {
-            // Folders give their columns whether or not this says so.
-            self.list(Self::name)?;
+            definition.partitions = self.list(Self::name)?;
         }
         if self.take(&[WITH]) {
             definition.options = self.list(Self::option)?;
+        }
+        if !definition.metadata.is_empty() && definition.options.is_empty() {
+            return Err(Error::unsupported("a METADATA column outside Kafka").near("metadata"));
         }
         Ok((definition, enforced))
     }
@@ -131,8 +151,9 @@ impl Reader<'_> {
                 // Only what binds more tightly than NOT is its value.
                 let value = self.bounded(|parser| parser.parse_subexpr(25))?;
                 table.defaults.push((name.clone(), value));
-            } else if self.0.peek_keyword(METADATA) {
-                return Err(self.unsupported("a METADATA column"));
+            } else if let Some(name) = own.as_ref().filter(|_| self.take(&[METADATA])) {
+                let key = if self.take(&[FROM]) { self.value()? } else { name.clone() };
+                table.metadata.push((name.clone(), key, self.take_word("virtual")));
             } else if [UNIQUE, CHECK, FOREIGN, REFERENCES].into_iter().any(|word| self.0.peek_keyword(word)) {
                 let what = format!("the constraint {}", self.0.peek_token().to_string().to_uppercase());
                 return Err(self.unsupported(&what).hint("there are PRIMARY KEY and NOT NULL"));

@@ -175,6 +175,8 @@ impl Reader<'_> {
             self.create()
         } else if self.take(&[DROP]) {
             self.drop()
+        } else if self.take(&[ALTER, TABLE]) {
+            self.alter()
         } else if self.take(&[SET]) {
             let (name, value) =
                 if self.take(&[TIME, ZONE]) { ("time_zone".into(), self.value()?) } else { self.option()? };

@@ -49,7 +49,7 @@ pub trait Queues {
     fn run(&mut self, args: &Args, script: &Script) -> Result<ArrayRef>;
     /// Keeps only some keys, numbered in the given order.
     fn gather(&mut self, ids: &[u32]);
-    /// Takes the state of the first so many keys, in its portable form.
+    /// A copy of the state of the first so many keys, in its portable form.
     fn export(&mut self, keys: usize) -> Result<[ArrayRef; 3]>;
     /// Takes the place of the state of all keys.
     fn import(&mut self, columns: &[ArrayRef; 3]);
@@ -212,7 +212,7 @@ impl<M: Monoid> Queues for Merged<M> {
     }
 
     fn export(&mut self, keys: usize) -> Result<[ArrayRef; 3]> {
-        export(&self.monoid, &self.ty, std::mem::take(&mut self.keys), keys)
+        export(&self.monoid, &self.ty, std::mem::take(&mut self.keys), keys).inspect(|columns| self.import(columns))
     }
 
     fn import(&mut self, columns: &[ArrayRef; 3]) {
@@ -337,7 +337,7 @@ impl<E: Element> Queues for Ordered<E> {
 
     fn export(&mut self, keys: usize) -> Result<[ArrayRef; 3]> {
         let as_bags = self.keys.drain(..).map(|queue| queue.map(Vec::from_iter, |blocks| blocks.blocks.concat()));
-        export(&self.bag, &DataType::Null, as_bags.collect(), keys)
+        export(&self.bag, &DataType::Null, as_bags.collect(), keys).inspect(|columns| self.import(columns))
     }
 
     fn import(&mut self, columns: &[ArrayRef; 3]) {

@@ -13,7 +13,7 @@ use super::merge::Merger;
 use super::slide::Groups;
 use crate::frame::Frame;
 use crate::memory::{Buckets, Pile, Run};
-use crate::portable::Partials;
+use crate::portable::{Partials, Role, Saved};
 
 /// A pile is merged where it stands whenever it has grown fourfold and by so many rows.
 const LEAST_MERGED_ROWS: usize = 1 << 24;
@@ -180,12 +180,12 @@ impl Backlog {
     }
 
     /// All that it holds.
-    pub fn export(mut self) -> Result<Vec<Partials>> {
-        let mut all = self.take(i64::MAX)?;
-        while let Some(lot) = self.take_lot(i64::MAX)? {
-            all.push(lot);
-        }
-        Ok(all)
+    pub fn export(&self) -> Vec<Saved> {
+        let piles =
+            self.piles.iter().flat_map(|(pane, (pile, _))| pile.runs().map(|run| Saved::of_pane(*pane, run.clone())));
+        let lots =
+            self.lots.values().map(|(run, panes)| Saved { role: Role::Groups(panes.clone()), rows: run.clone() });
+        piles.chain(lots).collect()
     }
 }
 

@@ -15,14 +15,14 @@ use arrow::datatypes::DataType;
 use tailrace_kernels::Simd;
 use tailrace_plan::Result;
 use tailrace_plan::job::{Aggregation, Closing};
-use tailrace_plan::window::{FINAL_WATERMARK, Pane};
+use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 
 use self::backlog::Backlog;
 use self::merge::{Merger, Merging};
 use self::slide::Slide;
 use crate::admit::bound_columns;
 use crate::frame::Frame;
-use crate::memory::{Size, State};
+use crate::memory::{Run, Size, State};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
@@ -41,6 +41,7 @@ pub struct Groups {
     /// Whether each window's groups are just those of its panes. Only then can keys leave the slide.
     is_plain: bool,
     bound_type: DataType,
+    watermark: i64,
 }
 
 impl Groups {
@@ -66,6 +67,7 @@ impl Groups {
             expires: !aggregation.open,
             is_plain: fill == 0 && !self::updates(aggregation.closing),
             bound_type,
+            watermark: NO_WATERMARK,
         })
     }
 
@@ -118,7 +120,7 @@ impl Groups {
     fn unload(&mut self, window: i64) -> Result<()> {
         let (backlog, is_tight) = (&mut self.backlog, self.station.holder.budget.is_tight());
         self.slide.take_waiting(window).into_iter().try_for_each(|(pane, groups)| backlog.push(pane, groups))?;
-        self.slide.unload(false, &mut |pane, groups| match is_tight {
+        self.slide.unload(&mut |pane, groups| match is_tight {
             true => backlog.spill_one(pane, groups),
             false => backlog.push(pane, groups),
         })
@@ -143,7 +145,7 @@ impl State for Groups {
         self.backlog.spill(self.slide.take_waiting(i64::MAX))?;
         self.slide.spill_panes()?;
         if self.is_plain && self.is_crowded(self.slide.size_bytes().0) && !self.slide.is_giving() {
-            self.slide.unload(false, &mut |pane, groups| self.backlog.spill_one(pane, groups))?;
+            self.slide.unload(&mut |pane, groups| self.backlog.spill_one(pane, groups))?;
         }
         Ok(())
     }
@@ -162,6 +164,7 @@ impl Operator for Groups {
     }
 
     fn next(&mut self, Reached { watermark, latest }: Reached, _: &mut Pass) -> Result<Option<Frame>> {
+        self.watermark = watermark;
         let ended = watermark == FINAL_WATERMARK;
         let groups = match self.closing {
             // Empty windows stop at the last that had begun.
@@ -199,13 +202,17 @@ impl Operator for Groups {
         Ok(Some(frame))
     }
 
-    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
-        let mut all = self.slide.take_waiting(i64::MAX);
-        self.slide.unload(updates(self.closing), &mut |pane, groups| {
-            all.push((pane, groups));
+    /// Groups that do not update are merged by pane on the way, and wait in the backlog afterwards.
+    fn export(&mut self) -> Result<Vec<Saved>> {
+        if !updates(self.closing) {
+            self.unload(i64::MAX)?;
+            return self.backlog.shrink(i64::MAX).map(|()| self.backlog.export());
+        }
+        let mut all = vec![];
+        self.slide.copy_updated(if self.expires { self.watermark } else { i64::MIN }, &mut |pane, groups| {
+            all.push(Saved::of_pane(pane, Run::Hot(groups)));
             Ok(())
         })?;
-        let all = all.into_iter().map(|(pane, groups)| Partials::of(pane, groups));
-        Ok(all.chain(self.backlog.export()?).map(Saved::Groups).collect())
+        Ok(all)
     }
 }

@@ -56,8 +56,12 @@ impl Pile {
         self.buckets.into_iter().flatten().chain(self.loose)
     }
 
+    pub fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.buckets.iter().flatten().chain(&self.loose)
+    }
+
     pub fn hot_bytes(&self) -> usize {
-        self.buckets.iter().flatten().chain(&self.loose).map(Run::hot_bytes).sum()
+        self.runs().map(Run::hot_bytes).sum()
     }
 
     /// The runs of a bucket, which stay.

@@ -222,8 +222,8 @@ impl Arranger {
         let own = integer_lists(self.counts.iter().zip(&self.keys.until).map(|(count, until)| [*count as i64, *until]));
         let columns =
             self.waiting.side.keys.iter().copied().zip(keys).chain((KEPT..).zip([own].into_iter().chain(columns)));
-        let kept = (!self.counts.is_empty()).then(|| Saved::Kept(0, Frame::new(columns, self.counts.len())));
-        Ok(kept.into_iter().chain(self.waiting.export(0)?).collect())
+        let kept = (!self.counts.is_empty()).then(|| Saved::kept(0, Frame::new(columns, self.counts.len())));
+        Ok(kept.into_iter().chain(self.waiting.export(0)).collect())
     }
 
     /// Numbers the exported keys in their order, and gives their other columns.

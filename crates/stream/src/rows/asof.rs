@@ -16,7 +16,7 @@ use super::pairs::{Arrivals, NO_KEY, Pairs, Sides, next_side};
 use super::sequence::{complete_through, next_batch};
 use super::store::NOWHERE;
 use crate::frame::Frame;
-use crate::memory::{Size, State, vector_bytes};
+use crate::memory::{Run, Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
@@ -152,11 +152,9 @@ impl Operator for Asof {
     }
 
     /// The rows that it keeps have given nothing yet, and so can simply come again.
-    fn export(self: Box<Self>) -> Result<Vec<Saved>> {
-        let (Sides { waiting: [mut left, mut right], stores, mut sorter, .. }, keeper) =
-            (self.sides, usize::from(!self.forward));
-        let kept =
-            [&left, &right][keeper].export_again(keeper, stores[keeper].rows(&self.kept.concat())?, &mut sorter)?;
-        Ok(kept.into_iter().chain(left.export(0)?).chain(right.export(1)?).collect())
+    fn export(&mut self) -> Result<Vec<Saved>> {
+        let keeper = usize::from(!self.forward);
+        let kept = Run::Hot(self.sides.stores[keeper].rows(&self.kept.concat())?);
+        Ok(self.sides.export().chain([Saved::waiting(keeper, kept)]).collect())
     }
 }

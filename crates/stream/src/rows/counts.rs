@@ -147,8 +147,7 @@ impl Operator for Counts {
         self.results(closed, &self.nothing.clone(), keys).map(Some)
     }
 
-    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
-        self.arranger.counts.truncate(if self.ended > 0 { 0 } else { usize::MAX });
+    fn export(&mut self) -> Result<Vec<Saved>> {
         let cells = self.cells.iter_mut().map(|(_, queues)| queues.export(self.arranger.counts.len()));
         let columns = cells.collect::<Result<Vec<_>>>()?.into_flattened();
         self.arranger.export(columns)

@@ -292,18 +292,16 @@ impl Operator for Join {
         Ok(results)
     }
 
-    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+    fn export(&mut self) -> Result<Vec<Saved>> {
         let mut saved = vec![];
         for (side, chains) in self.chains.iter().enumerate().filter(|(_, chains)| !chains.rows.is_empty()) {
             let mut rows =
                 self.sides.stores[side].rows(&Vec::from_iter(chains.first..chains.first + chains.rows.len() as u64))?;
             rows.columns
                 .insert(KEPT, Arc::new(chains.rows.iter().map(|link| Some(link.matched)).collect::<BooleanArray>()));
-            saved.push(Saved::Kept(side, rows));
+            saved.push(Saved::kept(side, rows));
         }
-        for (side, waiting) in self.sides.waiting.iter_mut().enumerate() {
-            saved.extend(waiting.export(side)?);
-        }
+        saved.extend(self.sides.export());
         Ok(saved)
     }
 

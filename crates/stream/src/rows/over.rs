@@ -162,7 +162,7 @@ impl Operator for Over {
         Ok(Some(frame))
     }
 
-    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+    fn export(&mut self) -> Result<Vec<Saved>> {
         let keys = self.arranger.counts.len();
         self.dense.resize(keys, 0);
         let mut columns = vec![integer_lists(self.dense.iter().map(|rank| [*rank as i64]))];

@@ -16,6 +16,7 @@ use crate::frame::Frame;
 use crate::keyed::Keyed;
 use crate::memory::{Size, State};
 use crate::operator::Station;
+use crate::portable::Saved;
 use crate::select::values;
 use crate::stage::Pass;
 
@@ -112,6 +113,11 @@ impl Sides {
         }
         keys[..times.partition_point(|time| *time == i64::MIN)].fill(NO_KEY);
         Ok(Arrivals { times, keys, first: self.stores[side].push(frame)?, done: 0 })
+    }
+
+    /// The rows that wait.
+    pub fn export(&self) -> impl Iterator<Item = Saved> {
+        self.waiting.iter().enumerate().flat_map(|(side, waiting)| waiting.export(side))
     }
 
     fn gather(&self, pairs: &Pairs, slots: &[Vec<Slot>; 2]) -> Result<Frame> {

@@ -176,14 +176,8 @@ impl Sequencer {
     }
 
     /// Its rows, as those of this side of their operator.
-    pub fn export(&mut self, side: usize) -> Result<Vec<Saved>> {
-        self.take_runs(i64::MAX)?.into_iter().map(|run| Ok(Saved::Waiting(side, run.load()?))).collect()
-    }
-
-    /// Rows that were taken, to be taken again.
-    pub fn export_again(&self, side: usize, rows: Frame, sorter: &mut Sorter) -> Result<Option<Saved>> {
-        let keys: Vec<SortKey> = self.side.time.map(by).into_iter().collect();
-        (rows.rows > 0).then(|| Ok(Saved::Waiting(side, sorted(rows, &keys, self.side.place, sorter)?))).transpose()
+    pub fn export(&self, side: usize) -> impl Iterator<Item = Saved> {
+        self.runs.values().map(move |(run, _)| Saved::waiting(side, run.clone()))
     }
 
     /// Gives up the rows through a time, in order of time, then of `more`, then of place.

@@ -15,7 +15,7 @@ use super::sequence::{BATCH_ROWS, Sequencer, complete_through, next_batch};
 use crate::cells::queues::{entry, gather};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
-use crate::memory::{Size, State, vector_bytes};
+use crate::memory::{Run, Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station, session_bounds};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
@@ -135,9 +135,8 @@ impl Operator for SessionRows {
     }
 
     /// The rows of open sessions have given nothing yet, and so can simply come again.
-    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
-        let pointers: Vec<u64> = self.open.into_iter().flat_map(|(_, pointers)| pointers).collect();
-        let kept = self.waiting.export_again(0, self.store.rows(&pointers)?, &mut self.sorter)?;
-        Ok(kept.into_iter().chain(self.waiting.export(0)?).collect())
+    fn export(&mut self) -> Result<Vec<Saved>> {
+        let pointers: Vec<u64> = self.open.iter().flat_map(|(_, pointers)| pointers).copied().collect();
+        Ok(self.waiting.export(0).chain([Saved::waiting(0, Run::Hot(self.store.rows(&pointers)?))]).collect())
     }
 }

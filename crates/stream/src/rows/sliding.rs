@@ -104,11 +104,10 @@ impl Operator for Sliding {
         }
     }
 
-    /// All workers hold the same, so the first speaks for them.
-    fn export(mut self: Box<Self>) -> Result<Vec<Saved>> {
+    fn export(&mut self) -> Result<Vec<Saved>> {
         let end = self.batch.2.end;
-        let kept = Saved::Kept(0, self.store.rows(&Vec::from_iter(end.saturating_sub(self.longest)..end))?);
-        Ok([kept].into_iter().chain(self.waiting.export(0)?).filter(|_| self.worker == 0).collect())
+        let kept = Saved::kept(0, self.store.rows(&Vec::from_iter(end.saturating_sub(self.longest)..end))?);
+        Ok([kept].into_iter().chain(self.waiting.export(0)).collect())
     }
 
     fn restore(&mut self, _: usize, kept: Frame) -> Result<()> {

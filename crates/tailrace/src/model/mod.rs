@@ -1,24 +1,26 @@
 //! Seeded property tests against models that take one row and one window at a time.
 //!
 //! Each case is random partitions of disordered rows and a random query. It runs at a random thread
-//! count, batch size, instruction set and strategy: once straight through, and once stopped after a random
-//! epoch and carried on from its exported state by another engine. `SEED=n` replays one case.
+//! count, batch size, instruction set and strategy: once straight through, and once cut off after some
+//! checkpoints and carried on from the last by another engine, perhaps more than once. `SEED=n` replays one case.
 
 mod operators;
 mod windows;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use arrow::array::*;
 use arrow::compute::cast;
 use rand::prelude::*;
 use tailrace_plan::job::Job;
 use tailrace_plan::types::coded_text;
-use tailrace_stream::{Dice, Options, Snapshot};
+use tailrace_storage::Store;
+use tailrace_stream::{Dice, Durability, Manifest, Options};
 
 use crate::Engine;
-use crate::catalog::Resolver;
-use crate::run::{Reading, Run};
+use crate::resolver::Resolver;
+use crate::run::{Run, Step, TICK};
 
 const WORDS: [&str; 5] = ["", "a", "seven b", "longer than sixteen bytes", "longer than sixteen bytez"];
 
@@ -75,15 +77,16 @@ fn batch(rows: &[Row], coded: bool) -> RecordBatch {
     RecordBatch::try_from_iter_with_nullable(columns).unwrap()
 }
 
-/// Runs a case on a new engine, with random choices of all that must not matter.
+/// Runs a case on a new engine, with random choices of all that must not matter. Gives its rows and how many it has
+/// rejected. If it `crashes`, it has only the rows before a checkpoint, and gives that.
 fn run(
     partitions: &[Vec<Row>],
     sql: &str,
     delay: Option<i64>,
-    resume: Option<Snapshot>,
-    suspend: bool,
+    durability: Option<Durability>,
+    crashes: bool,
     random: &mut StdRng,
-) -> (Vec<RecordBatch>, u64, Snapshot) {
+) -> (Vec<RecordBatch>, u64, Manifest) {
     let engine = Engine::with_threads(random.random_range(1..=4)).unwrap();
     let rows: usize = partitions.iter().map(Vec::len).sum();
     let batch_rows = (rows / *[1, 10, 100, 300].choose(random).unwrap()).max(1);
@@ -101,32 +104,38 @@ fn run(
     let notify: tailrace_plan::source::Notify = Arc::new(|_| {});
     let tailrace_sql::Statement::Select(query) = &statements[0].statement else { panic!("the query is a SELECT") };
     let runner = engine.0.runner(sql, &notify);
-    let plan = runner.planner().query(query, &mut Resolver::new(&engine.0, &runner.settings)).unwrap();
+    let plan = runner.planner().query(query, &mut Resolver::new(&engine.0, &runner)).unwrap();
     // Half the runs switch their code and spill at random morsels, and some have several nodes.
     let dice = if random.random() { Dice::seeded(random.random()) } else { Dice::default() };
     let (workers, nodes) = (runner.runtime.workers.count(), *[1, 2, 3].choose(random).unwrap());
     let options = Options {
         homes: (0..workers).map(|worker| worker * nodes / workers).collect(),
         budget: runner.budget.clone().by_chance(dice),
-        resume: resume.map(Arc::new),
-        suspend_after: suspend
-            .then(|| random.random_range(0..=rows / batch_rows / 4 / runner.runtime.workers.count()) as u64),
+        durability,
         ..runner.options()
     };
-    let mut reading =
-        Reading::Job(Run::start(Job::new(&[plan], &runner.settings).unwrap(), &options, &runner).unwrap().into());
-    let mut batches = vec![];
-    reading
-        .drain(|_, batch| {
-            batches.push(batch);
-            Ok(())
-        })
-        .unwrap();
-    let Reading::Job(run) = &reading else { panic!("a job is read") };
-    (batches, runner.account.query.report.rejected_rows(), run.results.snapshot())
+    let mut run = Run::start(Job::new(&[plan], &runner.settings).unwrap(), &options, &runner).unwrap();
+    let (mut batches, mut manifest, mut committed) = (vec![], run.results.origin().clone(), 0);
+    let (mut checkpoints, mut is_awaited) = (*[1, 2, 4, 12].choose(random).unwrap(), false);
+    while checkpoints > 0 {
+        is_awaited = is_awaited || (crashes && run.results.ask_for_checkpoint(false));
+        match run.next(Instant::now() + if crashes { TICK / 500 } else { TICK }).unwrap() {
+            Step::Rows(_, batch) => batches.push(batch),
+            Step::Checkpoint(checkpoint) => {
+                checkpoint.unwrap().write(&options.durability.as_ref().unwrap().store, &mut manifest).unwrap();
+                (checkpoints, committed, is_awaited) = (checkpoints - 1, batches.len(), false);
+            }
+            Step::Idle => {}
+            Step::End => break,
+        }
+    }
+    batches.truncate(if crashes { committed } else { usize::MAX });
+    // As it is stored.
+    let manifest = serde_json::from_str(&serde_json::to_string(&manifest).unwrap()).unwrap();
+    (batches, runner.account.query.report.rejected_rows(), manifest)
 }
 
-/// Checks a query's results and its count of rejected rows, straight through and across an export.
+/// Checks a query's results and its count of rejected rows, straight through and across crashes.
 fn both_ways(
     partitions: &[Vec<Row>],
     sql: &str,
@@ -139,8 +148,15 @@ fn both_ways(
     verify(&whole);
     assert_eq!(counted, rejected);
 
-    let (before, counted_before, snapshot) = run(partitions, sql, delay, None, true, random);
-    let (after, counted_after, _) = run(partitions, sql, delay, Some(snapshot), false, random);
-    verify(&[before, after].concat());
-    assert_eq!(counted_before + counted_after, rejected);
+    let (folder, mut batches) = (tempfile::tempdir().unwrap(), vec![]);
+    let store = Store::open(folder.path(), Arc::new(|_| {})).unwrap().into();
+    let mut durability = Durability { store, resume: None, may_drop: false };
+    for _ in 0..random.random_range(1..=2) {
+        let (before, _, manifest) = run(partitions, sql, delay, Some(durability.clone()), true, random);
+        batches.extend(before);
+        durability.resume = Some(manifest.into());
+    }
+    let (after, counted, _) = run(partitions, sql, delay, Some(durability), false, random);
+    verify(&[batches, after].concat());
+    assert_eq!(counted, rejected);
 }

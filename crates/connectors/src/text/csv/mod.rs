@@ -118,6 +118,16 @@ impl Dialect {
     }
 }
 
+/// The cells of text that is one record. One that is empty, with no quotes, is `None`.
+pub fn cells(bytes: &[u8], delimiter: u8) -> Result<Vec<Option<Cow<'_, [u8]>>>> {
+    let mut cells = vec![];
+    let record = Dialect { delimiter, newline: b'\n' }.split(bytes, 0, &mut cells);
+    match record.flaw.or((!bytes[record.next..].trim_ascii().is_empty()).then_some("it has more than one record")) {
+        Some(flaw) => Err(Error::data(flaw)),
+        None => Ok(cells.into_iter().map(|cell| (!cell.is_blank(bytes)).then(|| cell.text(bytes))).collect()),
+    }
+}
+
 /// One file of separated values.
 #[derive(Clone)]
 pub struct Csv {

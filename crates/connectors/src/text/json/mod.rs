@@ -39,6 +39,9 @@ pub fn is_json(text: &[u8]) -> bool {
 }
 
 impl Json {
+    /// An object on each line, from the start.
+    pub const LINES: Json = Json { form: Form::Lines, start: 0, newline: b'\n' };
+
     pub fn sniff(head: &[u8], start: usize, newline: u8) -> Json {
         let mut scanner = Scanner { bytes: head, at: start };
         if scanner.peek() == Some(b'[') && is_json(&head[start..]) {
@@ -110,7 +113,7 @@ impl Json {
         line + count(counted..bytes.len())
     }
 
-    fn decode(
+    pub(super) fn decode(
         &self,
         columns: &Columns,
         bytes: &[u8],

@@ -93,7 +93,7 @@ impl Slide {
     }
 
     /// Gives up all that has entered, as groups for the windows that have not been given out.
-    pub fn unload(&mut self, updates: bool, give: Give) -> Result<()> {
+    pub fn unload(&mut self, give: Give) -> Result<()> {
         let next = self.window + 1;
         for mut pane in std::mem::take(&mut self.back).into_iter().chain(std::mem::take(&mut self.aside)) {
             self.thaw(&mut pane)?;
@@ -113,14 +113,10 @@ impl Slide {
             self.release(pane);
         }
         // A key that is due empty windows has a pane that has left, and that holds nothing.
-        let (ids, fill) = (0..if updates || self.fill > 0 { self.until.len() as u32 } else { 0 }, self.fill);
-        let last = |id: &u32| match self.until[*id as usize] {
-            until if updates => (until != NEVER).then_some(0),
-            until => (until >= next).then(|| until - fill),
-        };
+        let (ids, fill) = (0..if self.fill > 0 { self.until.len() as u32 } else { 0 }, self.fill);
+        let last = |id: &u32| Some(self.until[*id as usize]).filter(|until| *until >= next).map(|until| until - fill);
         for (last, groups) in by(ids, last) {
-            let (place, pane) = if updates { (BACK, Pane::default()) } else { (ONCE, Pane { first: next, last }) };
-            self.give(place, &groups, pane, give)?;
+            self.give(ONCE, &groups, Pane { first: next, last }, give)?;
         }
         if !self.until.is_empty() {
             self.keys = KeyTable::new(&self.code);
@@ -129,6 +125,14 @@ impl Slide {
         (self.until, self.positions, self.live, self.emitted, self.most_live) = Default::default();
         (self.last_window, self.back_expires) = (NEVER, i64::MAX);
         Ok(())
+    }
+
+    /// Gives copies of the groups that update, less those that have been forgotten by `now`.
+    pub fn copy_updated(&mut self, now: i64, give: Give) -> Result<()> {
+        let is_kept = |until: i64| until != NEVER && (until >= now || self.key_count == 0);
+        let groups =
+            Vec::from_iter((0..).zip(&self.until).filter(|(_, until)| is_kept(**until)).map(|(id, _)| (id, id)));
+        self.give(BACK, &groups, Pane::default(), give)
     }
 
     /// Gives copies of the states at some positions of a place, each with the key of an id.

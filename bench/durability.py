@@ -1,0 +1,165 @@
+"""What checkpoints cost, how long a resumption takes, reading from Kafka, and latency, all by the command."""
+
+import json
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from check import Failure
+from harness import ROOT, TAILRACE, Benchmark, Row, Run, command, mb, ms, tailrace_bench
+from workloads import THREADS, script, split
+
+sys.path.append(str(ROOT / "tests" / "command"))
+from servers import Kafka  # noqa: E402
+
+RUN = [TAILRACE, "run", "--threads", str(THREADS)]
+EVERY_SECOND = "--set=checkpoint_interval=1 second"
+EVENTS = "ts TIMESTAMP, user_id BIGINT, page_id BIGINT, ad_id BIGINT, ad_type TEXT, event_type TEXT"
+# The rows of each workload's generator, and what any wrong, lost or doubled row of its result changes.
+DIGESTS = {
+    "ysb": (1_000_000_000, "count(*), sum(views), sum(campaign_id * views)"),
+    "lrb2": (150_000_000, "count(*), sum(reports), sum((vehicle + segment) * reports)"),
+}
+PARTITIONS = 4
+
+
+def measure(name: str, result: str, target: str = "") -> Row:
+    return Row("Durable state, Kafka and latency.", {"measure": name, "result": result, "target": target})
+
+
+def digest(name: str, events: str = "") -> str:
+    """A workload with one row as its result. `events` may declare that table anew."""
+    setup, query = split(script(name))
+    return f"{setup} {events} SELECT {DIGESTS[name][1]} FROM ({query})"
+
+
+def agree(results: list[list[str]]) -> None:
+    if len(results[0]) < 2 or any(lines != results[0] for lines in results):
+        raise Failure(f"the results differ: {results}")
+
+
+def checkpoints(name: str, run: Run) -> Iterator[Row]:
+    rows, sql, state = run.scaled(DIGESTS[name][0]), digest(name), run.folder / "state"
+    rounds = []
+    for _ in range(run.runs):
+        rounds.append([command(sql, rows), command(sql, rows, f"--state={state}", EVERY_SECOND)])
+        shutil.rmtree(state)
+    agree([lines for pair in rounds for _, _, lines in pair])
+    plain, durable = (rows / statistics.median(pair[at][0] for pair in rounds) / 1e6 for at in (0, 1))
+    yield measure(
+        f"{name} with a checkpoint every second, {rows:,} rows",
+        f"{durable:.1f} M rows/s against {plain:.1f}: {1 - durable / plain:.1%} less",
+        "under 10%",
+    )
+
+
+def resume(run: Run) -> Iterator[Row]:
+    rows, marks, state, kept = run.scaled(22_000_000), *(run.folder / name for name in ("marks.csv", "state", "kept"))
+
+    @contextmanager
+    def running(*arguments: str) -> Iterator[Iterator[str]]:
+        """Gives the result's rows, and stops the command cleanly."""
+        environment = os.environ | {"ROWS": str(rows), "MARKS": str(marks)}
+        with subprocess.Popen(
+            [*RUN, "-c", script("resume"), *arguments],
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        ) as process:
+            yield (line for line in process.stdout or [] if line[0].isdigit())
+            process.send_signal(signal.SIGTERM)
+        if process.returncode:
+            raise Failure(f"the command ended with status {process.returncode}")
+
+    def mark(closed: int) -> None:
+        """Closes so many windows: two of one row, and then the large one."""
+        times = ["2025-12-31 21:30", "2025-12-31 22:30", "2026-01-01 01:01", "2026-01-01 02:01", "2026-01-01 04:01"]
+        marks.write_text("ts,id,value\n" + "".join(f"{own}:00,1,1\n" for own in times[: 2 + closed]))
+
+    mark(3)
+    with running() as lines:
+        wanted = [next(lines) for _ in range(3)]
+    mark(1)
+    with running(f"--state={kept}") as lines:
+        first = next(lines)
+    size, seconds, results = sum(path.stat().st_size for path in kept.iterdir()), [], []
+    for _ in range(run.runs):
+        shutil.copytree(kept, state)
+        os.sync()
+        mark(2)
+        began = time.perf_counter()
+        with running(f"--state={state}") as lines:
+            second = next(lines)
+            seconds.append(time.perf_counter() - began)
+            with marks.open("a") as file:
+                file.write("2026-01-01 04:01:00,1,1\n")
+            results.append([first, second, next(lines)])
+        shutil.rmtree(state)
+    agree([wanted, *results])
+    name = f"from the start to the next result, with {mb(size)} of window state"
+    yield measure(name, f"{statistics.median(seconds):.2f} s", "under 5 s")
+
+
+def kafka(run: Run) -> Iterator[Row]:
+    rows, setup = run.scaled(12_000_000), split(script("ysb"))[0]
+    with Kafka(heap="1g", quick=False) as broker:
+        topic = broker.topic(partitions=PARTITIONS)
+        options = f"connector = 'kafka', topic = '{topic}', 'properties.bootstrap.servers' = '{broker.address}'"
+        table = f"({EVENTS}) WITH ({options}, format = 'json', 'scan.bounded.mode' = 'latest-offset');"
+        command(f"{setup} CREATE TABLE topic {table} INSERT INTO topic SELECT * FROM events", rows)
+        os.sync()
+        sql, results, rounds = digest("ysb", f"CREATE OR REPLACE TABLE events {table}"), [], []
+        # The first round only warms the broker up.
+        for _ in range(run.runs + 1):
+            began = time.perf_counter()
+            tailrace_bench("consume", broker.address, topic, PARTITIONS, rows)
+            counting = time.perf_counter() - began
+            seconds, _, lines = command(sql, rows)
+            rounds.append((counting, seconds))
+            results.append(lines)
+    agree([command(digest("ysb"), rows)[2], *results])
+    limit, ours = (rows / statistics.median(pair[at] for pair in rounds[1:]) / 1e6 for at in (0, 1))
+    yield measure(
+        f"ysb as JSON from Kafka, {rows:,} messages",
+        f"{ours:.2f} M a second against {limit:.2f} for a consumer that only counts: {ours / limit:.0%}",
+        "70%",
+    )
+
+
+def latency(run: Run) -> Iterator[Row]:
+    rows, (setup, query), file, state = 1_000_000, split(script("ysb")), run.folder / "rows.csv", run.folder / "state"
+    command(f"{setup} COPY events TO '{file}'", rows)
+    views = file.read_text().count(",view\n")
+    sql = f"{setup} CREATE OR REPLACE TABLE events ({EVENTS}) WITH (path = '-', format = 'csv'); {query}"
+
+    def feed(windows: int, rate: float) -> dict[str, list[float]]:
+        arguments = [file, windows, rate, "--", *RUN, f"--state={state}", EVERY_SECOND, "-c", sql]
+        measured: dict[str, list[float]] = json.loads(tailrace_bench("latency", *arguments, environment={"ROWS": "0"}))
+        shutil.rmtree(state)
+        if measured["sums"] != [views] * windows:
+            raise Failure(f"the windows have {set(measured['sums'])} views, and should have {views}")
+        return measured
+
+    windows = run.scaled(20, 2)
+    greatest = windows * rows / statistics.median(feed(windows, float("inf"))["seconds"][0] for _ in range(run.runs))
+    measured = feed(run.scaled(302, 4), greatest / 2)
+    for which in ("first", "last"):
+        # The first window also waits for the start.
+        delays = sorted(measured[which][1:])
+        yield measure(
+            f"from the row that closes a window of ysb to its {which} result, at {greatest / 2e6:.1f} M rows/s of CSV",
+            f"median {ms(statistics.median(delays))} ms, 99th percentile {ms(delays[len(delays) * 99 // 100])} ms",
+            "1 ms and 10 ms",
+        )
+
+
+BENCHMARKS: dict[str, Benchmark] = {f"checkpoints/{name}": partial(checkpoints, name) for name in DIGESTS}
+BENCHMARKS |= {"resume": resume, "kafka": kafka, "latency": latency}

@@ -1,0 +1,24 @@
+//! A Kafka consumer that only counts, as the limit for reading a topic.
+
+use std::time::Duration;
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+
+use crate::Result;
+
+pub fn count(broker: &str, topic: &str, partitions: i32, messages: u64) -> Result<()> {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", broker).set("group.id", "counter").set("enable.auto.commit", "false");
+    // With the default, a full queue stops the fetching for a second.
+    config.set("enable.auto.offset.store", "false").set("fetch.queue.backoff.ms", "5");
+    let (consumer, mut places) = (config.create::<BaseConsumer>()?, TopicPartitionList::new());
+    consumer.fetch_metadata(Some(topic), Duration::from_secs(30))?;
+    (0..partitions).try_for_each(|partition| places.add_partition_offset(topic, partition, Offset::Offset(0)))?;
+    consumer.assign(&places)?;
+    for _ in 0..messages {
+        consumer.poll(Duration::from_secs(30)).ok_or("the topic has too few messages")??;
+    }
+    // Closing is no part of reading.
+    std::process::exit(0)
+}

@@ -1,0 +1,223 @@
+//! librdkafka's configuration from Flink's `properties.*`, and the first word with a broker.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rdkafka::client::Client;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::metadata::Metadata;
+use rdkafka::{ClientConfig, ClientContext};
+use tailrace_plan::source::Notify;
+use tailrace_plan::{Error, Result};
+
+use crate::Options;
+
+/// How long a broker is waited for at the start.
+pub const PATIENCE: Duration = Duration::from_secs(15);
+
+/// What Tailrace sets itself, since its guarantees depend on them.
+const OWN: [&str; 6] = [
+    "enable.auto.commit",
+    "enable.partition.eof",
+    "enable.idempotence",
+    "transactional.id",
+    "acks",
+    "metadata.broker.list",
+];
+/// Java's names, which are read here.
+const JAVAS: [&str; 8] = [
+    "sasl.jaas.config",
+    "ssl.truststore.type",
+    "ssl.truststore.location",
+    "ssl.truststore.certificates",
+    "ssl.keystore.type",
+    "ssl.keystore.key",
+    "ssl.keystore.certificate.chain",
+    "max.request.size",
+];
+/// Those that reach nothing but the broker.
+const OF_CLIENTS: [&str; 16] = [
+    "bootstrap.servers",
+    "group.id",
+    "client.id",
+    "auto.offset.reset",
+    "isolation.level",
+    "compression.type",
+    "linger.ms",
+    "security.protocol",
+    "sasl.mechanism",
+    "sasl.jaas.config",
+    "sasl.username",
+    "sasl.password",
+    "ssl.truststore.type",
+    "ssl.truststore.certificates",
+    "ssl.ca.pem",
+    "ssl.endpoint.identification.algorithm",
+];
+
+fn properties(options: &Options) -> impl Iterator<Item = (&str, &str)> {
+    options.names().filter_map(|name| Some((name.strip_prefix("properties.")?, options.get(name)?)))
+}
+
+fn is_passed(name: &str, value: &str) -> bool {
+    let is_unknown = |error| matches!(error, KafkaError::ClientConfig(_, said, ..) if said.contains("No such") || said.contains("Java"));
+    !OWN.contains(&name)
+        && !JAVAS.contains(&name)
+        && !name.starts_with("plugin.")
+        && !ClientConfig::new().set(name, value).create_native_config().is_err_and(is_unknown)
+}
+
+/// A warning for each property that is left out.
+pub fn unknown_properties(options: &Options) -> Vec<String> {
+    let unknown = properties(options).filter(|(name, value)| !JAVAS.contains(name) && !is_passed(name, value));
+    unknown.map(|(name, _)| format!("the option 'properties.{name}' has no effect in Tailrace")).collect()
+}
+
+pub fn refuse_properties_of_client(options: &Options) -> Result<()> {
+    let Some((name, _)) = properties(options).find(|(name, _)| !OF_CLIENTS.contains(name)) else { return Ok(()) };
+    let error = Error::query(format!("clients may not give the option 'properties.{name}'")).coded("42501");
+    Err(error.hint("the operator may, in the server's script").near(format!("properties.{name}")))
+}
+
+pub fn brokers(options: &Options) -> Result<&str> {
+    options.get("properties.bootstrap.servers").filter(|own| !own.trim().is_empty()).ok_or_else(|| {
+        Error::query("the table names no broker")
+            .hint("add 'properties.bootstrap.servers' = 'host:9092'")
+            .near("connector")
+    })
+}
+
+/// The value after `name=` in a JAAS entry, with or without quotes.
+fn jaas_value(entry: &str, name: &str) -> Option<String> {
+    let pattern = r#"(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s;]+))"#;
+    let found = regex::Regex::new(pattern).ok()?.captures_iter(entry).find(|found| &found[1] == name)?;
+    let escaped = found.get(2).map(|value| value.as_str().replace("\\\"", "\"").replace("\\\\", "\\"));
+    escaped.or_else(|| Some(found.get(3).or(found.get(4))?.as_str().into()))
+}
+
+/// `defaults` give way to the table's properties.
+pub fn config(options: &Options, defaults: &[(&str, &str)]) -> Result<ClientConfig> {
+    let (mut config, get) = (ClientConfig::new(), |name: &str| options.get(&format!("properties.{name}")));
+    config
+        .set("bootstrap.servers", brokers(options)?)
+        .set("client.id", "tailrace")
+        .set("reconnect.backoff.max.ms", "1000");
+    config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
+    defaults.iter().for_each(|(name, value)| _ = config.set(*name, *value));
+    properties(options)
+        .filter(|(name, value)| is_passed(name, value))
+        .for_each(|(name, value)| _ = config.set(name, value));
+    if get("security.protocol").is_some_and(|protocol| protocol.to_lowercase().starts_with("sasl")) {
+        let mechanism = options.choice("properties.sasl.mechanism", &["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])?;
+        config.set("sasl.mechanism", mechanism.unwrap_or("PLAIN"));
+    }
+    if let Some(entry) = get("sasl.jaas.config") {
+        let (user, password) = jaas_value(entry, "username").zip(jaas_value(entry, "password")).ok_or_else(|| {
+            Error::query("sasl.jaas.config needs a username and a password").near("properties.sasl.jaas.config")
+        })?;
+        config.set("sasl.username", user).set("sasl.password", password);
+    }
+    let is_pem = |name: &str| get(name).is_some_and(|kind| kind.eq_ignore_ascii_case("pem"));
+    if get("ssl.truststore.location").is_some_and(|path| !is_pem("ssl.truststore.type") && !path.ends_with(".pem")) {
+        return Err(Error::unsupported("a trust store that is not PEM")
+            .hint("export its certificates with keytool -exportcert -rfc, and give 'properties.ssl.ca.location'"));
+    }
+    if let Some(path) = get("ssl.keystore.location").filter(|_| is_pem("ssl.keystore.type")) {
+        config.remove("ssl.keystore.location").set("ssl.certificate.location", path).set("ssl.key.location", path);
+    }
+    let renamed = [
+        ("ssl.truststore.location", "ssl.ca.location"),
+        ("ssl.truststore.certificates", "ssl.ca.pem"),
+        ("ssl.keystore.key", "ssl.key.pem"),
+        ("ssl.keystore.certificate.chain", "ssl.certificate.pem"),
+        ("max.request.size", "message.max.bytes"),
+    ];
+    renamed
+        .into_iter()
+        .filter_map(|(java, own)| Some((own, get(java)?)))
+        .for_each(|(own, value)| _ = config.set(own, value));
+    if get("ssl.endpoint.identification.algorithm") == Some("") {
+        config.set("ssl.endpoint.identification.algorithm", "none");
+    }
+    config.create_native_config().map(|_| config.clone()).map_err(unusable)
+}
+
+/// The library's own text would have the value in it.
+pub fn unusable(error: KafkaError) -> Error {
+    match error {
+        KafkaError::ClientConfig(_, said, name, _) => {
+            Error::query(format!("the Kafka property {name} is refused: {said}"))
+        }
+        other => Error::query(format!("the Kafka properties are refused: {other}")),
+    }
+}
+
+/// What a client hears of its brokers.
+pub struct Contact {
+    brokers: String,
+    notify: Notify,
+    /// The latest complaint, and whether it is one that waiting does not cure.
+    complaint: Mutex<(String, bool)>,
+    is_started: AtomicBool,
+}
+
+impl ClientContext for Contact {
+    fn error(&self, error: KafkaError, reason: &str) {
+        let (code, mut complaint) = (error.rdkafka_error_code(), self.complaint.lock());
+        match code {
+            Some(Code::AllBrokersDown) if self.is_started.load(Relaxed) => {
+                (self.notify)(format!("Kafka at {} cannot be reached, and is waited for", self.brokers))
+            }
+            Some(Code::AllBrokersDown | Code::PartitionEOF) => {}
+            _ if complaint.1 => {}
+            _ => *complaint = (reason.into(), matches!(code, Some(Code::Authentication | Code::SSL))),
+        }
+    }
+}
+
+impl Contact {
+    pub fn new(options: &Options, notify: &Notify) -> Result<Contact> {
+        let (complaint, is_started) = Default::default();
+        Ok(Contact { brokers: brokers(options)?.into(), notify: notify.clone(), complaint, is_started })
+    }
+
+    pub fn failure(&self, action: &str, cause: impl std::fmt::Display) -> Error {
+        Error::io(format!("{action} Kafka at {}", self.brokers), cause)
+    }
+
+    /// Waits for what the brokers know of a topic, or of all. `listen` lets the client hear its errors.
+    pub fn metadata(
+        &self,
+        client: &Client<impl ClientContext>,
+        topic: Option<&str>,
+        listen: impl Fn(),
+    ) -> Result<Metadata> {
+        let (began, mut patience) = (Instant::now(), Duration::from_millis(500));
+        loop {
+            let fetched = client.fetch_metadata(topic, patience);
+            listen();
+            let (complaint, is_final) = self.complaint.lock().clone();
+            match fetched {
+                Ok(metadata) => return Ok(metadata).inspect(|_| self.is_started.store(true, Relaxed)),
+                Err(_) if !is_final && began.elapsed() < PATIENCE => patience = (2 * patience).min(PATIENCE / 5),
+                Err(error) => {
+                    return Err(self.failure("reach", if complaint.is_empty() { error.to_string() } else { complaint }));
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jaas_values_may_hold_what_looks_like_others() {
+        let entry = r#"a.PlainLoginModule required username = "x password=y" password="p\"w\\;";"#;
+        assert_eq!(jaas_value(entry, "username").as_deref(), Some("x password=y"));
+        assert_eq!(jaas_value(entry, "password").as_deref(), Some("p\"w\\;"));
+        assert_eq!(jaas_value("m required username='a' password=b;", "password").as_deref(), Some("b"));
+    }
+}

@@ -1,0 +1,253 @@
+//! The formats of single messages. Each is read by way of JSON, so that one decoder makes the columns of all.
+
+mod avro;
+mod protobuf;
+mod registry;
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Fields};
+use tailrace_plan::error::counted;
+use tailrace_plan::text::write_json_string;
+use tailrace_plan::{Error, Result};
+
+use self::registry::Registry;
+use crate::sink::print::{csv_row, json_row};
+use crate::{Options, text};
+
+const FORMATS: [&str; 7] =
+    ["json", "csv", "raw", "avro-confluent", "protobuf-confluent", "debezium-json", "debezium-avro-confluent"];
+/// What may follow a format's name in an option.
+const FORMAT_OPTIONS: [&str; 6] = [
+    "url",
+    "schema-registry.url",
+    "subject",
+    "basic-auth.user-info",
+    "basic-auth.credentials-source",
+    "schema-include",
+];
+
+/// Whether a name is that of a format's option.
+pub fn has_option(name: &str) -> bool {
+    let name = name.strip_prefix("key.").or(name.strip_prefix("value.")).unwrap_or(name);
+    name == "csv.field-delimiter"
+        || name
+            .split_once('.')
+            .is_some_and(|(format, rest)| FORMATS.contains(&format) && FORMAT_OPTIONS.contains(&rest))
+}
+
+/// The format of a table's keys, or of its values.
+pub struct Format {
+    /// The columns that it holds, under the names that they have in it.
+    pub fields: Fields,
+    pub is_debezium: bool,
+    subject: Option<String>,
+    codec: Codec,
+}
+
+enum Codec {
+    Json,
+    Csv(u8),
+    Raw,
+    Avro(Registry<avro::Decoder>),
+    Protobuf(Registry<protobuf::Decoder>),
+}
+
+/// Writes a batch's row as a message, and says whether it has one. Only raw NULL has none.
+pub type Encode<'a> = Box<dyn Fn(usize, &mut Vec<u8>) -> Result<bool> + 'a>;
+/// Makes that ready for a batch.
+pub type Encoder = Box<dyn for<'a> Fn(&'a RecordBatch) -> Result<Encode<'a>> + Send>;
+
+/// The name of the format of `part`, which is `key` or `value`.
+pub fn name(options: &Options, part: &str) -> Result<Option<&'static str>> {
+    let name = options.get(&format!("{part}.format")).or(options.get("format").filter(|_| part == "value"));
+    let known = |name: &str| {
+        let unknown =
+            || Error::unsupported(format!("the format '{name}', in Kafka,")).suggest(name, FORMATS).near(name);
+        FORMATS.into_iter().find(|known| known.eq_ignore_ascii_case(name)).ok_or_else(unknown)
+    };
+    name.map(known).transpose()
+}
+
+impl Format {
+    pub fn new(options: &Options, part: &str, name: &str, fields: Fields) -> Result<Format> {
+        let option = |rest: &str| {
+            let own = format!("{part}.{name}.{rest}");
+            if options.get(&own).is_some() { own } else { format!("{name}.{rest}") }
+        };
+        let get = |rest: &str| options.get(&option(rest));
+        let url = get("url").or(get("schema-registry.url")).filter(|_| name.ends_with("confluent"));
+        let url = || {
+            let lack = Error::query(format!("the format '{name}' needs a schema registry"));
+            url.ok_or(lack.hint(format!("give the option '{name}.url'")).near(name))
+        };
+        let login = get("basic-auth.user-info");
+        let codec = match name {
+            "csv" => {
+                let own = options.delimiter(&option("field-delimiter"))?;
+                Codec::Csv(own.or(options.delimiter("delimiter")?).unwrap_or(b','))
+            }
+            "raw" if matches!(&fields[..], [own] if matches!(own.data_type(), DataType::Utf8 | DataType::Binary)) => {
+                Codec::Raw
+            }
+            "raw" => return Err(Error::query(format!("a raw {part} is one column, of TEXT or BYTES")).near(name)),
+            "protobuf-confluent" => Codec::Protobuf(Registry::new(url()?, login, protobuf::Decoder::new)?),
+            _ if name.ends_with("confluent") => Codec::Avro(Registry::new(url()?, login, avro::Decoder::new)?),
+            _ => Codec::Json,
+        };
+        let subject = get("subject").map(Into::into);
+        Ok(Format { fields, is_debezium: name.starts_with("debezium"), subject, codec })
+    }
+
+    /// Whether a message is JSON already.
+    pub fn is_json(&self) -> bool {
+        matches!(self.codec, Codec::Json)
+    }
+
+    /// Appends a message as JSON. An error of the kind `Data` is the message's fault.
+    pub fn to_json(&self, message: &[u8], out: &mut Vec<u8>) -> Result<()> {
+        let text = |text: &[u8], out: &mut Vec<u8>| {
+            let text = std::str::from_utf8(text).map_err(|_| Error::data("the text is not valid UTF-8"))?;
+            write_json_string(text.as_bytes(), out);
+            Ok(())
+        };
+        let names = self.fields.iter().map(|field| field.name());
+        match &self.codec {
+            Codec::Json => out.extend_from_slice(message),
+            Codec::Raw if self.fields[0].data_type() == &DataType::Binary => object(names.zip([message]), out, hex)?,
+            Codec::Raw => object(names.zip([message]), out, text)?,
+            Codec::Csv(delimiter) => {
+                let (cells, wanted) = (text::cells(message, *delimiter)?, self.fields.len());
+                if cells.len() < wanted || cells[wanted..].iter().any(Option::is_some) {
+                    return Err(Error::data(format!(
+                        "it has {}, and the table {wanted}",
+                        counted(cells.len() as u64, "cell")
+                    )));
+                }
+                object(names.zip(&cells).filter_map(|(name, cell)| Some((name, cell.as_deref()?))), out, text)?
+            }
+            Codec::Avro(registry) => registry.open(message).and_then(|(own, rest)| own.to_json(rest, out))?,
+            Codec::Protobuf(registry) => registry.open(message).and_then(|(own, rest)| own.to_json(rest, out))?,
+        }
+        Ok(())
+    }
+
+    /// For batches of its columns. If it has a schema, that is registered under `subject`, unless an option says.
+    pub fn encoder(&self, subject: &str) -> Result<Encoder> {
+        fn always<'a>(write: impl Fn(usize, &mut Vec<u8>) + 'a) -> Result<Encode<'a>> {
+            Ok(Box::new(move |row, out| {
+                write(row, out);
+                Ok(true)
+            }))
+        }
+        let (subject, schema) =
+            (self.subject.as_deref().unwrap_or(subject), Arc::new(arrow::datatypes::Schema::new(self.fields.clone())));
+        Ok(match &self.codec {
+            _ if self.is_debezium => {
+                return Err(Error::unsupported("writing Debezium's events").hint("use the connector upsert-kafka"));
+            }
+            Codec::Json => Box::new(move |batch| always(json_row(batch, &schema))),
+            &Codec::Csv(delimiter) => Box::new(move |batch| always(csv_row(batch, delimiter))),
+            Codec::Raw => Box::new(|batch| {
+                let bytes = arrow::compute::cast(batch.column(0), &DataType::Binary)?.as_binary::<i32>().clone();
+                Ok(Box::new(move |row, out| {
+                    out.extend_from_slice(bytes.value(row));
+                    Ok(bytes.is_valid(row))
+                }))
+            }),
+            Codec::Avro(registry) => avro::encoder(&self.fields, |text| registry.register(subject, "AVRO", text))?,
+            Codec::Protobuf(registry) => {
+                protobuf::encoder(&self.fields, |text| registry.register(subject, "PROTOBUF", text))?
+            }
+        })
+    }
+}
+
+/// Appends items between brackets and commas.
+fn enclosed<T>(
+    brackets: &[u8; 2],
+    items: impl IntoIterator<Item = T>,
+    out: &mut Vec<u8>,
+    mut write: impl FnMut(T, &mut Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    out.push(brackets[0]);
+    for item in items {
+        write(item, out)?;
+        out.push(b',');
+    }
+    out.pop_if(|last| *last == b',');
+    out.push(brackets[1]);
+    Ok(())
+}
+
+pub fn object<T>(
+    members: impl IntoIterator<Item = (impl AsRef<str>, T)>,
+    out: &mut Vec<u8>,
+    mut write: impl FnMut(T, &mut Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    enclosed(b"{}", members, out, |(name, value), out| {
+        write_json_string(name.as_ref().as_bytes(), out);
+        out.push(b':');
+        write(value, out)
+    })
+}
+
+/// Appends bytes as they are printed.
+fn hex(bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    let digits =
+        bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+    out.extend(b"\"\\\\x".iter().copied().chain(digits).chain([b'"']));
+    Ok(())
+}
+
+fn put(value: impl serde::Serialize, out: &mut Vec<u8>) -> Result<()> {
+    serde_json::to_writer(out, &value).map_err(Error::internal)
+}
+
+/// JSON has no NaN or infinity, so those are strings.
+fn float(value: impl serde::Serialize + Into<f64> + Copy, out: &mut Vec<u8>) -> Result<()> {
+    match value.into() {
+        wide if wide.is_finite() => put(value, out),
+        wide => put(wide.to_string().replace("inf", "Infinity"), out),
+    }
+}
+
+/// Appends a time, which is in UTC or else in no zone.
+fn time(nanos: i128, is_utc: bool, out: &mut Vec<u8>) -> Result<()> {
+    let seconds = i64::try_from(nanos.div_euclid(1_000_000_000)).ok();
+    let time =
+        seconds.and_then(|seconds| chrono::DateTime::from_timestamp(seconds, nanos.rem_euclid(1_000_000_000) as u32));
+    let time = time.ok_or_else(|| Error::data("a time is out of range"))?.naive_utc();
+    put(format!("{time}{}", if is_utc { "Z" } else { "" }), out)
+}
+
+/// Refuses a name that a schema cannot have.
+fn check_name(name: &str, format: &str) -> Result<()> {
+    let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if is_word && name.starts_with(|first: char| !first.is_ascii_digit()) {
+        return Ok(());
+    }
+    Err(Error::query(format!("\"{name}\" cannot be the name of a field in {format}")).hint("use letters, digits and _"))
+}
+
+/// A value as text.
+fn shown(array: &dyn Array, row: usize) -> String {
+    let mut text = vec![];
+    tailrace_plan::text::show(array)(row, &mut text);
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// An integer of any width, a date's days or a time's ticks.
+fn integer(array: &dyn Array, row: usize) -> i64 {
+    use arrow::datatypes::*;
+    match array.data_type() {
+        DataType::Int8 => array.as_primitive::<Int8Type>().value(row).into(),
+        DataType::Int16 => array.as_primitive::<Int16Type>().value(row).into(),
+        DataType::Int32 => array.as_primitive::<Int32Type>().value(row).into(),
+        DataType::Date32 => array.as_primitive::<Date32Type>().value(row).into(),
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => array.as_primitive::<TimestampNanosecondType>().value(row),
+        DataType::Timestamp(..) => array.as_primitive::<TimestampMicrosecondType>().value(row),
+        _ => array.as_primitive::<Int64Type>().value(row),
+    }
+}

@@ -1,0 +1,165 @@
+//! What the state of each step of a job means. State carries over to a step with the same outline.
+//!
+//! Outlines are stored, so their wording is part of the format: a change needs a migration.
+
+use super::*;
+use crate::join::Reach;
+use crate::over::Frame;
+use crate::types;
+
+/// Facts about a step, each with its name. The first says what kind of step it is.
+pub type Outline = Vec<(String, String)>;
+
+/// Those of a job's steps.
+pub struct Outlines {
+    /// One for each input.
+    pub inputs: Vec<Outline>,
+    /// One for each operator.
+    pub operators: Vec<Outline>,
+    /// One for each output.
+    pub outputs: Vec<Outline>,
+}
+
+fn outline<const N: usize>(facts: [(&str, String); N]) -> Outline {
+    facts.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
+
+fn list(items: impl IntoIterator<Item = String>) -> String {
+    format!("({})", Vec::from_iter(items).join(", "))
+}
+
+struct Words<'a> {
+    job: &'a Job,
+    names: Vec<String>,
+}
+
+impl Job {
+    /// The outlines of its steps. Filters, and what is computed from results, are in none.
+    pub fn outlines(&self) -> Outlines {
+        let words = Words { job: self, names: self.slots.iter().map(|slot| slot.name.clone()).collect() };
+        Outlines {
+            inputs: self.inputs.iter().map(|input| words.input(input)).collect(),
+            operators: (0..self.operators.len()).map(|index| words.operator(index)).collect(),
+            outputs: self.outputs.iter().map(sorting).collect(),
+        }
+    }
+}
+
+/// Only an output that is sorted keeps rows.
+fn sorting(output: &Output) -> Outline {
+    let kept = output.fields.iter().map(|field| format!("{} {}", field.name(), types::name(field.data_type())));
+    let order = output.order.iter().map(|key| format!("{}{}", types::name(&key.value.ty), direction(key)));
+    match output.order.is_empty() {
+        true => outline([("step", "a result".into())]),
+        false => outline([("step", "a sorted result".into()), ("columns", list(kept)), ("order", list(order))]),
+    }
+}
+
+fn direction(key: &SortKey) -> String {
+    format!("{} NULLS {}", if key.descending { " DESC" } else { "" }, if key.nulls_first { "FIRST" } else { "LAST" })
+}
+
+fn frame(frame: &Frame) -> String {
+    let bound = |offset: Option<i64>| offset.map_or("unbounded".into(), |offset| offset.to_string());
+    format!("{} {} to {}", if frame.by_range { "RANGE" } else { "ROWS" }, bound(frame.start), bound(frame.end))
+}
+
+fn ticks(ticks: Option<i64>) -> String {
+    ticks.map_or("none".into(), |ticks| format!("{ticks} ticks"))
+}
+
+impl Words<'_> {
+    fn value(&self, value: &Expr) -> String {
+        format!("{} {}", value.show(&self.names), types::name(&value.ty))
+    }
+
+    fn slots<'a>(&self, slots: impl IntoIterator<Item = &'a Slot>) -> String {
+        list(slots.into_iter().map(|slot| format!("{} {}", self.names[*slot], types::name(&self.job.slots[*slot].ty))))
+    }
+
+    fn cells(&self, cells: &[Cell]) -> String {
+        list(cells.iter().map(|cell| format!("{} {}", cell.show(&self.names), types::name(&cell.result_type()))))
+    }
+
+    fn input(&self, input: &Input) -> Outline {
+        let name = if let Origin::Table(table) = &input.origin { &table.name } else { "a subquery" };
+        let time = self.slots(input.clock.iter().map(|clock| &clock.time));
+        outline([("step", format!("the input {}", name.to_lowercase())), ("watermark columns", time)])
+    }
+
+    /// Something of each grouping that feeds an operator, without repeats.
+    fn of_groupings(&self, index: usize, fact: impl Fn(&Grouping) -> String) -> String {
+        let readers = self.job.inputs.iter().flat_map(|input| &input.pipelines);
+        let pipelines = readers.chain(self.job.operators.iter().map(|operator| &operator.pipeline));
+        let mut facts = Vec::from_iter(pipelines.filter_map(|pipeline| match &pipeline.target {
+            Target::Panes(grouping) if grouping.feeds.contains(&index) => Some(fact(grouping)),
+            _ => None,
+        }));
+        facts.dedup();
+        facts.join(" and ")
+    }
+
+    fn operator(&self, index: usize) -> Outline {
+        let operator = &self.job.operators[index];
+        let mut facts = match &operator.task {
+            Task::Groups(aggregation) => {
+                let windows = match aggregation.closing {
+                    Closing::Windows(windows) => windows.to_string(),
+                    Closing::Sessions(gap) => format!("sessions with a gap of {gap} ticks"),
+                    Closing::Updates(longest) if aggregation.open => format!("open ones of {}", ticks(longest)),
+                    Closing::Updates(_) => "none, and groups update".into(),
+                    Closing::AtEnd => "none".into(),
+                };
+                let keys = |grouping: &Grouping| list(grouping.keys.iter().map(|key| self.value(key)));
+                let time = |grouping: &Grouping| self.slots(grouping.timing.iter().map(|timing| &timing.time));
+                outline([
+                    ("step", "an aggregate".into()),
+                    ("keys", self.of_groupings(index, keys)),
+                    ("windows", format!("{windows} on {}", self.of_groupings(index, time))),
+                    ("aggregates", self.of_groupings(index, |grouping| self.cells(&grouping.cells))),
+                ])
+            }
+            Task::Sessions(gap) => outline([("step", "the rows of sessions".into()), ("gaps", ticks(Some(*gap)))]),
+            Task::Over(over) => self.over("OVER", over, "none".into()),
+            Task::Counts(over, windows) => self.over("count windows", over, windows.to_string()),
+            Task::Join(join, _) => {
+                let reach = match join.reach {
+                    Reach::Window => "each window".into(),
+                    Reach::Within(low, high) => format!("{low} to {high} ticks"),
+                    Reach::Ever(ttl) => format!("any time, with a limit of {}", ticks(ttl)),
+                    Reach::Nearest { forward, strict, .. } => {
+                        format!("the nearest {}{}", if forward { ">" } else { "<" }, if strict { "" } else { "=" })
+                    }
+                };
+                outline([("step", format!("a join, {:?}", join.kind).to_lowercase()), ("bounds", reach)])
+            }
+        };
+        let sides = |fact: &dyn Fn(&Side) -> String| Vec::from_iter(operator.sides.iter().map(fact)).join(" and ");
+        if !operator.sides.is_empty() {
+            facts.extend(outline([
+                ("keys", sides(&|side| self.slots(&side.keys))),
+                ("times", sides(&|side| self.slots(&side.time))),
+                ("columns", sides(&|side| self.slots(&side.slots))),
+            ]));
+        }
+        facts
+    }
+
+    fn over(&self, step: &str, over: &Over, windows: String) -> Outline {
+        let order = over.order.iter().map(|key| format!("{}{}", self.value(&key.value), direction(key)));
+        let picks = over.picks.iter().map(|pick| {
+            let (end, nulls) =
+                (["first", "last"][pick.from_end as usize], ["", " not NULL"][pick.skips_nulls as usize]);
+            format!("{} {} after the {end}{nulls} of {}", self.value(&pick.value), pick.skipped, frame(&pick.frame))
+        });
+        let cells = over.frames.iter().map(|(own, cells)| format!("{} of {}", self.cells(cells), frame(own)));
+        let ranks = over.ranks.iter().map(|rank| ["row_number", "rank", "dense_rank"][*rank as usize].into());
+        outline([
+            ("step", step.into()),
+            ("windows", windows),
+            ("orders", format!("{} by {}", list(order), ["time", "input", "window", "end"][over.pace as usize])),
+            ("aggregates", list(ranks.chain(picks).chain(cells))),
+            ("limits", over.limit.map_or("none".into(), |limit| limit.to_string())),
+        ])
+    }
+}

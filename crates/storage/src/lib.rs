@@ -1,0 +1,19 @@
+//! A state folder: a log of commits, which is compacted in the background, and segments of operators' state.
+//!
+//! It knows nothing of what it keeps. A commit changes *values*, which are small and are all held in
+//! memory, and *collections* of rows, which are read only at the start. `docs/format.md` has the bytes.
+
+mod compact;
+mod contents;
+mod folder;
+mod frame;
+mod log;
+mod segment;
+mod store;
+#[cfg(test)]
+mod tests;
+
+pub use contents::{Edit, Rows};
+pub use frame::{read_ipc, write_ipc};
+pub use segment::{SegmentReader, SegmentWriter};
+pub use store::{Store, Ticket};

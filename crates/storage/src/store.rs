@@ -1,0 +1,293 @@
+//! An open state folder. A commit is first *appended*, which orders it and survives the process, and
+//! then *synced*, which survives the machine. One sync serves all that wait for it.
+//!
+//! Nothing in the folder changes before the first commit that changes something.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::JoinHandle;
+
+use arrow::array::RecordBatch;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tailrace_plan::source::Notify;
+use tailrace_plan::{Error, Result};
+
+use crate::compact::compact;
+use crate::contents::{self, Edit, Head, Rows, Values};
+use crate::folder::{Folder, Kind, unwritable};
+use crate::frame::{self, Frames, PREAMBLE_BYTES, damaged};
+use crate::log::Span;
+use crate::segment::{SegmentReader, SegmentWriter};
+
+/// A log is compacted once it is this long, and longer than the base.
+const LEAST_COMPACTED_BYTES: u64 = 16 << 20;
+
+/// A state folder that this process has to itself.
+pub struct Store {
+    folder: Arc<Folder>,
+    tail: Mutex<Tail>,
+    /// The last commit that is on the disk. Whoever syncs holds it.
+    synced: Mutex<u64>,
+    /// The collections as they were at the start, until they are taken.
+    recovered: Mutex<HashMap<String, Rows>>,
+    last_segment: AtomicU64,
+    closing: Arc<AtomicBool>,
+    notify: Notify,
+    pub(crate) least_compacted_bytes: u64,
+}
+
+/// The end of the log.
+struct Tail {
+    span: Option<Span>,
+    /// The last log, once it has been opened for writing, and where its last commit ends.
+    file: Option<Arc<File>>,
+    length: u64,
+    base_bytes: u64,
+    commits: u64,
+    values: Values,
+    /// Segments that no value has named since some commit.
+    unnamed: Vec<(u64, u64)>,
+    compaction: Option<JoinHandle<Option<(u64, u64)>>>,
+    /// After a failed sync the system may have dropped what it could not write, so no later one can be trusted.
+    failure: Option<Error>,
+}
+
+/// A commit that may not be on the disk yet.
+#[must_use]
+pub struct Ticket(u64);
+
+impl Store {
+    /// Locks a folder, which is made if it is not there, and reads it.
+    pub fn open(path: &Path, notify: Notify) -> Result<Store> {
+        let (folder, mut values, mut recovered) = (Folder::lock(path)?, Values::default(), HashMap::new());
+        let (span, mut length) = (Span::find(&folder)?, PREAMBLE_BYTES);
+        if let Some(span) = span {
+            let ending = span.read(&folder, true, &mut |edit| {
+                values.apply(&edit);
+                contents::apply(&mut recovered, edit);
+                Ok(())
+            })?;
+            if ending.torn_bytes > 0 {
+                let (log, bytes) = (folder.file(Kind::Log, span.last), ending.torn_bytes);
+                notify(format!("the last write to {} was cut short, and its {bytes} bytes are dropped", log.display()));
+            }
+            length = ending.length;
+        }
+        let segments = folder.numbers(Kind::Segment)?;
+        if let Some(lost) = values.segments().find(|number| segments.binary_search(number).is_err()) {
+            return Err(damaged(&folder.file(Kind::Segment, lost), "is missing"));
+        }
+        let named: HashSet<u64> = values.segments().collect();
+        let base = span.and_then(|span| folder.file(Kind::Base, span.first).metadata().ok());
+        let tail = Tail {
+            span,
+            file: None,
+            length,
+            base_bytes: base.map_or(0, |base| base.len()),
+            commits: 0,
+            values,
+            unnamed: segments.iter().filter(|number| !named.contains(number)).map(|number| (1, *number)).collect(),
+            compaction: None,
+            failure: None,
+        };
+        Ok(Store {
+            folder: folder.into(),
+            tail: tail.into(),
+            synced: 0.into(),
+            recovered: recovered.into(),
+            last_segment: segments.last().copied().unwrap_or(0).into(),
+            closing: Arc::default(),
+            notify,
+            least_compacted_bytes: LEAST_COMPACTED_BYTES,
+        })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.folder.path
+    }
+
+    /// The value of a key.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.tail.lock().values.get(key).map(T::deserialize).transpose();
+        value.map_err(|error| damaged(self.path(), format_args!("has a value of {key} that cannot be read: {error}")))
+    }
+
+    /// The batch that is kept with a key's value.
+    pub fn batch(&self, key: &str) -> Option<RecordBatch> {
+        self.tail.lock().values.0.get(key)?.1.clone()
+    }
+
+    /// The keys that start in some way, less that start, with their values.
+    pub fn list<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<(String, T)>> {
+        let keys = Vec::from_iter(self.tail.lock().values.0.keys().filter(|key| key.starts_with(prefix)).cloned());
+        let entry = |key: &String| self.get(key).transpose().map(|value| Ok((key[prefix.len()..].into(), value?)));
+        keys.iter().filter_map(entry).collect()
+    }
+
+    /// The collections that there were at the start, and that have not been taken.
+    pub fn collections(&self) -> Vec<String> {
+        self.recovered.lock().keys().cloned().collect()
+    }
+
+    /// A collection as it was at the start. It can be taken once.
+    pub fn take(&self, collection: &str) -> Rows {
+        self.recovered.lock().remove(collection).unwrap_or_default()
+    }
+
+    /// Starts a segment.
+    pub fn write_segment(&self) -> Result<SegmentWriter<'_>> {
+        // Segments with no log would look like a folder that has lost it.
+        self.tail.lock().open(&self.folder)?;
+        SegmentWriter::new(&self.folder, self.last_segment.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// Opens one that a value names.
+    pub fn read_segment(&self, number: u64) -> Result<SegmentReader> {
+        Frames::open(&self.folder.file(Kind::Segment, number)).map(SegmentReader)
+    }
+
+    /// Makes edits, all or none, and returns when they are on the disk.
+    pub fn commit(&self, edits: Vec<Edit>) -> Result<()> {
+        self.sync(self.append(edits)?)
+    }
+
+    /// Makes edits, all or none.
+    pub fn append(&self, edits: Vec<Edit>) -> Result<Ticket> {
+        const CALL_BYTES: usize = 1 << 20;
+        let mut tail = self.tail.lock();
+        if edits.iter().all(|edit| tail.values.has(edit)) {
+            return Ok(Ticket(tail.commits));
+        }
+        let (start, mut bytes) = (tail.length, vec![]);
+        let written = edits.iter().chain([&Edit(Head::Commit, None)]).try_for_each(|Edit(head, batch)| {
+            frame::put(head, batch.as_ref(), &mut bytes)?;
+            let is_due = bytes.len() >= CALL_BYTES || matches!(head, Head::Commit);
+            if is_due { tail.write(&self.folder, &std::mem::take(&mut bytes)) } else { Ok(()) }
+        });
+        written.inspect_err(|error| tail.cut(start, error))?;
+        tail.commits += 1;
+        for edit in &edits {
+            let (commit, unnamed) = (tail.commits, tail.values.apply(edit));
+            tail.unnamed.extend(unnamed.into_iter().map(|number| (commit, number)));
+        }
+        Ok(Ticket(tail.commits))
+    }
+
+    /// Returns when a commit is on the disk.
+    pub fn sync(&self, ticket: Ticket) -> Result<()> {
+        let mut synced = self.synced.lock();
+        let mut tail = self.tail.lock();
+        let (Some(file), true) = (tail.file.clone(), *synced < ticket.0) else { return Ok(()) };
+        tail.failure.clone().map_or(Ok(()), Err)?;
+        let (commits, length) = (tail.commits, tail.length);
+        let outcome = parking_lot::MutexGuard::unlocked(&mut tail, || file.sync_data());
+        outcome.map_err(|error| tail.fail(&self.folder, error))?;
+        *synced = commits;
+        // A log that lacks this only tells damage less well, so a full disk here fails nothing.
+        let (mut bytes, end) = (vec![], tail.length);
+        frame::put(&Head::Synced(length), None, &mut bytes)?;
+        let _ = tail.write(&self.folder, &bytes).inspect_err(|error| tail.cut(end, error));
+        if let Err(error) = self.compact_if_due(&mut tail) {
+            (self.notify)(format!("the log is not compacted: {}", error.message()));
+        }
+        let unnamed = Vec::from_iter(tail.unnamed.extract_if(.., |(commit, _)| *commit <= commits));
+        drop((tail, synced));
+        unnamed.into_iter().for_each(|(_, number)| self.folder.remove(Kind::Segment, number));
+        Ok(())
+    }
+
+    /// Starts the next log, and has a thread make a base of what came before it. No sync may be under way.
+    fn compact_if_due(&self, tail: &mut Tail) -> Result<()> {
+        let finished = tail.compaction.take_if(|thread| thread.is_finished()).and_then(|thread| thread.join().ok()?);
+        if let Some(((first, bytes), span)) = finished.zip(tail.span.as_mut()) {
+            (span.first, tail.base_bytes) = (first, bytes);
+        }
+        let is_due = tail.compaction.is_none() && tail.length > tail.base_bytes.max(self.least_compacted_bytes);
+        let (Some(span), Some(file), true) = (tail.span, tail.file.clone(), is_due) else { return Ok(()) };
+        file.sync_data().map_err(|error| tail.fail(&self.folder, error))?;
+        // If there is no room for the next log, it is tried again when this one has doubled.
+        let next = self.folder.create_whole(Kind::Log, span.last + 1, |_| Ok(()));
+        let next = next.inspect_err(|_| tail.base_bytes = 2 * tail.length)?;
+        (tail.file, tail.length) = (Some(next.into()), PREAMBLE_BYTES);
+        tail.span = Some(Span { last: span.last + 1, ..span });
+        let (folder, closing, notify) = (self.folder.clone(), self.closing.clone(), self.notify.clone());
+        let work = move || match compact(&folder, span, &|| !closing.load(Relaxed)) {
+            Ok(bytes) => Some((span.last + 1, bytes)).inspect(|_| _ = remove_before(&folder, span.last + 1)),
+            Err(_) if closing.load(Relaxed) => None,
+            Err(error) => {
+                notify(format!("the log is not compacted: {}", error.message()));
+                None
+            }
+        };
+        let thread = std::thread::Builder::new().name("tailrace-compact".into()).spawn(work);
+        tail.compaction = Some(thread.map_err(|error| Error::io("start a thread", error))?);
+        Ok(())
+    }
+}
+
+/// Removes the logs and bases that a base has made needless.
+fn remove_before(folder: &Folder, base: u64) -> Result<()> {
+    for kind in [Kind::Log, Kind::Base] {
+        folder.numbers(kind)?.into_iter().filter(|own| *own < base).for_each(|own| folder.remove(kind, own));
+    }
+    Ok(())
+}
+
+impl Tail {
+    /// Makes the last log ready for writing, and clears what a crash has left.
+    fn open(&mut self, folder: &Folder) -> Result<Arc<File>> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        if let Some(file) = &self.file {
+            return Ok(file.clone());
+        }
+        folder.numbers(Kind::Draft)?.into_iter().for_each(|number| folder.remove(Kind::Draft, number));
+        let file = match self.span {
+            None => folder.create_whole(Kind::Log, 1, |_| Ok(()))?,
+            Some(span) => {
+                remove_before(folder, span.first)?;
+                let path = folder.file(Kind::Log, span.last);
+                let file = File::options().write(true).open(&path);
+                let file = file.and_then(|file| file.set_len(self.length).map(|()| file));
+                file.map_err(|error| unwritable(&path, error))?
+            }
+        };
+        self.span.get_or_insert(Span { first: 1, last: 1 });
+        Ok(self.file.insert(file.into()).clone())
+    }
+
+    fn path(&self, folder: &Folder) -> std::path::PathBuf {
+        folder.file(Kind::Log, self.span.map_or(1, |span| span.last))
+    }
+
+    fn write(&mut self, folder: &Folder, bytes: &[u8]) -> Result<()> {
+        self.open(folder)?.write_all_at(bytes, self.length).map_err(|error| unwritable(&self.path(folder), error))?;
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Takes back what a write that failed may have left.
+    fn cut(&mut self, length: u64, error: &Error) {
+        self.length = length;
+        if self.file.as_ref().is_some_and(|file| file.set_len(length).is_err()) {
+            self.failure = Some(error.clone());
+        }
+    }
+
+    fn fail(&mut self, folder: &Folder, cause: std::io::Error) -> Error {
+        let error = unwritable(&self.path(folder), cause).hint("no more can be written until Tailrace starts again");
+        self.failure.insert(error).clone()
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.closing.store(true, Relaxed);
+        self.tail.get_mut().compaction.take().into_iter().for_each(|thread| _ = thread.join());
+    }
+}

@@ -1,0 +1,178 @@
+//! A checkpoint as it is committed, and how it is fitted to a job that may have been edited.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tailrace_plan::job::{self, Job, Outline, Side};
+use tailrace_plan::source::Notify;
+use tailrace_plan::window::NO_WATERMARK;
+use tailrace_plan::{Error, Result};
+use tailrace_storage::Store;
+
+use super::Durability;
+use super::journal::{Handed, Ledger};
+use super::segment::{self, Segment};
+use crate::morsel::Places;
+use crate::operator::Reached;
+use crate::part::{Part, Reading};
+use crate::report::{Report, Tally};
+
+/// All of a checkpoint but the contents of its segments.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    inputs: Vec<Input>,
+    pub(crate) operators: Vec<Step>,
+    pub(crate) outputs: Vec<Step>,
+    places: Option<Places>,
+    pub(crate) tallies: [Tally; 4],
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Input {
+    outline: Outline,
+    /// Its watermark's, in ticks.
+    delay: i64,
+    /// Absent until it has been opened.
+    partitions: Option<Vec<Reading>>,
+}
+
+/// An operator or an output.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Step {
+    outline: Outline,
+    /// How far its inputs had come, once it has had an epoch.
+    pub reached: Option<Reached>,
+    pub segments: Vec<Segment>,
+    /// For an output, the rows that `OFFSET` and `LIMIT` have had.
+    pub passed: usize,
+}
+
+impl Step {
+    pub fn add(&mut self, handed: Handed, sides: &[Side], ledger: &Ledger, store: &Store) -> Result<()> {
+        self.reached = Some(handed.reached);
+        self.segments.retain(|_| !handed.is_whole);
+        self.segments.extend(segment::write(handed, sides, store)?);
+        ledger.settle(&self.segments);
+        Ok(())
+    }
+}
+
+/// An earlier step, and whether its outline is the same.
+type Paired<'a, S> = Option<(&'a S, bool)>;
+
+/// Gives each outline the earlier step that has the same, or else the first that is left of its kind. Notes how they differ.
+fn pair<'a, S>(
+    outlines: &[Outline],
+    earlier: &'a [S],
+    outline_of: fn(&S) -> &Outline,
+    differences: &mut Vec<String>,
+) -> Vec<Paired<'a, S>> {
+    let (mut left, mut pairs) = (Vec::from_iter(earlier), vec![None; outlines.len()]);
+    for is_same in [true, false] {
+        for (own, paired) in outlines.iter().zip(&mut pairs).filter(|(_, paired)| paired.is_none()) {
+            let fits =
+                |step: &&S| if is_same { outline_of(step) == own } else { outline_of(step).first() == own.first() };
+            *paired = left.iter().position(fits).map(|at| (left.remove(at), is_same));
+        }
+    }
+    let kind = |outline: &Outline| outline.first().map_or(String::new(), |(_, kind)| kind.clone());
+    for (own, paired) in outlines.iter().zip(&pairs) {
+        let Some((step, _)) = paired else {
+            differences.push(format!("the query now has {}", kind(own)));
+            continue;
+        };
+        let differing = own.iter().zip(outline_of(step)).filter(|(now, then)| now != then);
+        differences.extend(
+            differing
+                .map(|((name, now), (_, then))| format!("the {name} of {} were {then}, and are now {now}", kind(own))),
+        );
+    }
+    differences.extend(left.into_iter().map(|step| format!("the query no longer has {}", kind(outline_of(step)))));
+    pairs
+}
+
+impl Manifest {
+    /// What a job starts from, with a place for each of its steps. It fails if the job cannot carry on as it should.
+    pub fn of(job: &Job, durability: Option<&Durability>, notify: &Notify) -> Result<Manifest> {
+        let (outlines, mut differences, nothing) = (job.outlines(), vec![], Manifest::default());
+        let resume = durability.and_then(|own| own.resume.as_deref());
+        let earlier = resume.unwrap_or(&nothing);
+        let inputs = pair(&outlines.inputs, &earlier.inputs, |input| &input.outline, &mut differences);
+        let input = |((outline, paired), own): ((Outline, Paired<Input>), &job::Input)| {
+            let delay = own.clock.as_ref().map_or(0, |clock| clock.delay);
+            let mut partitions = paired.and_then(|(earlier, _)| earlier.partitions.clone());
+            for carry in partitions.iter_mut().flatten().map(|reading| &mut reading.carry) {
+                // A longer delay must not take the watermark back.
+                carry.greatest = match paired {
+                    Some((earlier, true)) if carry.greatest != NO_WATERMARK => {
+                        carry.greatest.saturating_add(delay.saturating_sub(earlier.delay).max(0))
+                    }
+                    _ => NO_WATERMARK,
+                };
+            }
+            Input { outline, delay, partitions }
+        };
+        let mut steps = |outlines: Vec<Outline>, earlier: &[Step]| {
+            let pairs = pair(&outlines, earlier, |step| &step.outline, &mut differences);
+            let step = |(outline, paired): (_, Paired<Step>)| match paired {
+                Some((step, true)) => step.clone(),
+                _ => Step { outline, ..Step::default() },
+            };
+            outlines.into_iter().zip(pairs).map(step).collect()
+        };
+        let manifest = Manifest {
+            inputs: outlines.inputs.into_iter().zip(inputs).zip(&job.inputs).map(input).collect(),
+            operators: steps(outlines.operators, &earlier.operators),
+            outputs: steps(outlines.outputs, &earlier.outputs),
+            places: earlier.places,
+            tallies: earlier.tallies.clone(),
+        };
+        match durability.filter(|_| resume.is_some()) {
+            Some(durability) => durability.allow(differences, notify).map(|()| manifest),
+            None => Ok(manifest),
+        }
+    }
+
+    pub(crate) fn take_readings(&mut self, input: usize) -> Option<Vec<Reading>> {
+        self.inputs[input].partitions.take()
+    }
+
+    pub(crate) fn set_readings(&mut self, readings: impl IntoIterator<Item = (usize, Reading)>) {
+        self.inputs.iter_mut().for_each(|input| input.partitions = Some(vec![]));
+        readings.into_iter().for_each(|(input, own)| self.inputs[input].partitions.get_or_insert_default().push(own));
+    }
+
+    /// Takes a job's partitions as they have been opened, and the places that they need. Gives those to use.
+    pub(crate) fn begin(&mut self, places: Places, parts: &[Part], report: &Report) -> Places {
+        if self.places.is_some() {
+            report.restore(&self.tallies);
+        }
+        self.tallies = report.save([0; 4]);
+        self.set_readings(parts.iter().map(|part| (part.input, part.save())));
+        *self.places.insert(places.or_earlier(self.places))
+    }
+
+    /// The numbers of its segments.
+    pub fn segments(&self) -> Vec<u64> {
+        self.operators.iter().chain(&self.outputs).flat_map(|step| &step.segments).map(|own| own.number).collect()
+    }
+
+    /// The position and the detail of each partition.
+    pub fn bookmarks(&self) -> impl Iterator<Item = (u64, &Value)> {
+        let readings = self.inputs.iter().flat_map(|input| input.partitions.iter().flatten());
+        readings.map(|reading| (reading.carry.position, &reading.detail))
+    }
+}
+
+impl Durability {
+    /// Fails if a job differs from the one whose state it is to take, unless that state may be dropped.
+    pub fn allow(&self, differences: Vec<String>, notify: &Notify) -> Result<()> {
+        let Some(first) = differences.first().filter(|_| !self.may_drop) else {
+            differences.iter().for_each(|difference| notify(format!("some state is not restored: {difference}")));
+            return Ok(());
+        };
+        let error = Error::query(format!("the state in {} does not fit: {first}", self.store.path().display()));
+        Err(differences[1..].iter().fold(error, |error, more| error.hint(format!("also, {more}"))).hint(
+            "change the query back, use another folder, or give --allow-non-restored-state to drop what does not fit",
+        ))
+    }
+}

@@ -1,0 +1,128 @@
+//! Brings a step back from its segments. Each worker reads them all, and takes the keys that are now its own.
+
+use tailrace_kernels::Sorter;
+use tailrace_plan::job::{Closing, Task};
+use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
+use tailrace_plan::{Result, types};
+
+use super::segment;
+use crate::execution::Execution;
+use crate::finish::Finish;
+use crate::frame::Frame;
+use crate::memory::Meter;
+use crate::operator::{Operator, Reached, Station};
+use crate::portable::{Partials, Role};
+use crate::rows::order::{by, sorted};
+use crate::rows::ship::{deal, parcel};
+use crate::stage::Pass;
+
+/// One worker's state of an operator as it is before the first epoch, and the greatest time that it has seen.
+pub fn restore(
+    execution: &Execution,
+    index: usize,
+    worker: usize,
+    meter: &mut Meter,
+    pass: &mut Pass,
+) -> Result<(Box<dyn Operator>, i64)> {
+    let (station, step) = (&execution.stations[index], &execution.origin.operators[index]);
+    let has_ended = step.reached.is_some_and(|reached| reached.watermark == FINAL_WATERMARK);
+    let mut operator = station.start(execution, worker, has_ended)?;
+    let (Some(durability), Some(reached)) = (&execution.options.durability, step.reached) else {
+        return Ok((operator, NO_WATERMARK));
+    };
+    station.ledger.settle(&step.segments);
+    let open = station.open_panes(reached.watermark);
+    let (mut own, mut passed) = (Restoring { station, worker, operator: &mut *operator, meter, pass }, None);
+    for segment in &step.segments {
+        let (mut file, mut kept) = (durability.store.read_segment(segment.number)?, [vec![], vec![]]);
+        while let Some((role, rows)) = segment::read(&mut file, &station.sides)? {
+            match role {
+                Role::Kept(side) => kept[side].extend(deal(station, side, rows)?.into_iter().nth(worker)),
+                Role::Waiting(side) => own.keep(&mut kept).and_then(|()| own.wait(side, rows))?,
+                Role::Groups(panes) => {
+                    own.groups(Partials { columns: rows.columns.into_values().collect(), panes }, open)?
+                }
+            }
+        }
+        own.keep(&mut kept)?;
+        // A whole copy owes no results, but for groups that update: they come as if they were new.
+        if open.is_none() && (!segment.is_whole || matches!(station.closing(), Some(Closing::Updates(_)))) {
+            own.pass_over(segment.reached)?;
+        }
+        passed = Some(segment.reached);
+    }
+    if open.is_none() && passed != Some(reached) {
+        own.pass_over(reached)?;
+    }
+    Ok((operator, reached.latest))
+}
+
+struct Restoring<'a, 'b> {
+    station: &'a Station,
+    worker: usize,
+    operator: &'a mut dyn Operator,
+    meter: &'a mut Meter,
+    pass: &'a mut Pass<'b>,
+}
+
+impl Restoring<'_, '_> {
+    fn accept(&mut self, side: usize, input: Partials) -> Result<()> {
+        self.meter.expect(input.size_bytes());
+        self.operator.accept(side, input)?;
+        self.meter.keep(self.operator, true)
+    }
+
+    fn keep(&mut self, kept: &mut [Vec<Frame>; 2]) -> Result<()> {
+        for (side, kept) in kept.iter_mut().enumerate().filter(|(_, kept)| kept.iter().any(|rows| rows.rows > 0)) {
+            self.operator.restore(side, Frame::concat(std::mem::take(kept))?)?;
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, side: usize, rows: Frame) -> Result<()> {
+        let own = &self.station.sides[side];
+        let rows = sorted(rows, &Vec::from_iter(own.time.map(by)), None, &mut Sorter::new(self.pass.simd))?;
+        let rows = deal(self.station, side, rows)?.into_iter().nth(self.worker).filter(|rows| rows.rows > 0);
+        rows.map_or(Ok(()), |rows| self.accept(side, parcel(own, &rows)?))
+    }
+
+    /// Groups by window count only in the windows that are still open.
+    fn groups(&mut self, mut groups: Partials, open: Option<(i64, i64)>) -> Result<()> {
+        if let Some((first, least)) = open {
+            for (pane, _) in &mut groups.panes {
+                *pane = if pane.last < least { Pane::NONE } else { Pane { first: pane.first.max(first), ..*pane } };
+            }
+        }
+        let Task::Groups(aggregation) = &self.station.task else { return Ok(()) };
+        if groups.panes.iter().all(|(pane, _)| *pane == Pane::NONE) {
+            return Ok(());
+        }
+        let own = groups.deal(aggregation.keys, self.station.workers)?.into_iter().find(|(to, _)| *to == self.worker);
+        // The other workers' groups would otherwise stay in memory with these.
+        own.map_or(Ok(()), |(_, own)| self.accept(0, own.compacted()))
+    }
+
+    /// Drops the results that an earlier run has given.
+    fn pass_over(&mut self, reached: Reached) -> Result<()> {
+        while self.operator.next(reached, self.pass)?.is_some() {
+            self.pass.rejected.clear();
+        }
+        self.meter.keep(self.operator, true)
+    }
+}
+
+/// Gives an output what it held, and what its `OFFSET` and `LIMIT` have had.
+pub fn restore_output(execution: &Execution, output: usize, finish: &mut Finish) -> Result<()> {
+    let (Some(durability), step) = (&execution.options.durability, &execution.origin.outputs[output]) else {
+        return Ok(());
+    };
+    finish.pass(step.passed);
+    finish.ledger.settle(&step.segments);
+    for segment in &step.segments {
+        let mut file = durability.store.read_segment(segment.number)?;
+        while let Some((_, rows)) = segment::read(&mut file, &[])? {
+            finish.take(vec![types::batch(rows.columns.into_values().collect(), rows.rows)?], false)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,193 @@
+//! Changes a table or a view under its readers: `ALTER TABLE`, and `CREATE OR REPLACE MATERIALIZED VIEW`.
+//!
+//! The new entry has the old one's columns first. It and all that is defined by it are built beside the
+//! old ones, and take their places at once. Those keep their columns, and so do subscribers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::Table;
+use tailrace_plan::{Error, Result};
+use tailrace_sql::TableDefinition;
+use tailrace_storage::Edit;
+use tailrace_views::codec;
+use tailrace_views::row::{self, Row};
+
+use crate::catalog::{Body, Columns, Entry, changed_meanwhile};
+use crate::define::{declared, index, materialize, new_table};
+use crate::door::Outcome;
+use crate::durable::Record;
+use crate::insert::evaluate;
+use crate::maintained::Upkeep;
+use crate::run::Runner;
+use crate::session::Session;
+use crate::statement::done;
+use crate::stored;
+
+impl Session {
+    pub fn add_column(
+        &self,
+        name: &str,
+        column: &TableDefinition,
+        if_not_exists: bool,
+        runner: &Runner,
+    ) -> Result<Outcome> {
+        runner.occasion.iter().try_for_each(|occasion| occasion.refuse_unstorable())?;
+        self.revive_all();
+        let _locked = runner.lock_writes()?;
+        let old = self.entry(name)?;
+        let (new, value) = match widened(&old, column, runner) {
+            Err(error) if if_not_exists && error.sqlstate() == "42701" => return done("ALTER TABLE", None),
+            widened => widened?,
+        };
+        let ((before, _), (table, own)) = (old.table()?, new.table()?);
+        let mut rows = runner.runtime.views.world().snapshot(before.id)?.changes();
+        if let Some(field) =
+            own.fields.last().filter(|field| !field.is_nullable() && row::is_null(&value) && !rows.is_empty())
+        {
+            let message = format!("column \"{}\" cannot be NULL, and \"{name}\" has rows", field.name());
+            return Err(Error::data(message).hint("give it a DEFAULT").coded("23502"));
+        }
+        rows.iter_mut().for_each(|(row, _)| *row = Row::joined(row, &value));
+        let (table, mut edits) = (table.clone(), table.edits(&rows, true)?);
+        table.fill(rows, runner).and_then(|()| table.check_memory())?;
+        if let Some(occasion) = &runner.occasion
+            && let Some(mut record) = occasion.state.store.get::<Record>(&Record::key(name))?
+        {
+            record.additions.push(occasion.definition());
+            edits.push(
+                Edit::put(&Record::key(name), &record, vec![])?.with(occasion.state.store.batch(&Record::key(name))),
+            );
+        }
+        self.succeed(&old, new, edits, runner, || table.succeed(value)).and_then(|()| done("ALTER TABLE", None))
+    }
+
+    /// Puts an entry in the place of one whose columns it starts with. `then` runs once that is certain.
+    pub fn succeed(
+        &self,
+        old: &Arc<Entry>,
+        new: Entry,
+        edits: Vec<Edit>,
+        runner: &Runner,
+        then: impl FnOnce(),
+    ) -> Result<()> {
+        if new.needs.contains(&old.id) {
+            return Err(Error::query(format!("\"{}\" would be defined by itself", old.name)).coded("42P17"));
+        }
+        let forgotten = Vec::from_iter(old.number.filter(|_| old.number != new.number));
+        let (dependents, new) = (self.shared.catalog.lock().dependents(old), Arc::new(new.succeeding(old)));
+        let mut succession = Succession { old, new: [(old.id, new.clone())].into(), runner };
+        let mut added = dependents.iter().map(|entry| succession.renew(entry)).collect::<Result<Vec<_>>>()?;
+        let mut catalog = self.shared.catalog.lock();
+        let is_same = catalog.dependents(old).iter().map(Arc::as_ptr).eq(dependents.iter().map(Arc::as_ptr));
+        if !(is_same && catalog.has(old) && new.uses.iter().all(|used| catalog.has(used))) {
+            return Err(changed_meanwhile(&old.name));
+        }
+        let ticket = runner.log(&forgotten, edits)?;
+        then();
+        added.push(new);
+        // The subscribers of a table stay with its earlier version, and so get every commit.
+        for entry in added.iter().filter(|_| old.table().is_err()) {
+            *entry.standing.successor.lock() = entry.scanned().cloned();
+        }
+        let replaced = catalog.amend(&[], added);
+        drop((catalog, replaced));
+        runner.sync(ticket)
+    }
+}
+
+/// A stored table with one more column and no rows, and the value that older rows have in it.
+pub fn widened(old: &Entry, column: &TableDefinition, runner: &Runner) -> Result<(Entry, Row)> {
+    let ((version, own), added) = (old.table()?, declared(column, runner)?);
+    let name = added.fields[0].name();
+    if old.plan.columns.iter().any(|own| own.name.to_lowercase() == name.to_lowercase()) {
+        return Err(Error::query(format!("column \"{name}\" of \"{}\" already exists", old.name))
+            .coded("42701")
+            .near(name));
+    }
+    let fields: Fields = own.fields.iter().chain(&added.fields).cloned().collect();
+    let key = if version.is_unique { version.layout.key() } else { &[] };
+    let arrangement = new_table(&old.name, &fields, key, runner)?;
+    let (table, before) = (stored::table(&old.name, &fields, &arrangement, &runner.runtime.views), old.scanned());
+    let (watermark, key) = before.map(|own| (own.watermark.clone(), own.key.clone())).unwrap_or_default();
+    let scan = Plan::scan(Table { watermark, key, ..table }.into());
+    let mut outputs = match &old.plan.node {
+        Node::Project(exprs) => old.plan.columns.iter().map(|own| own.name.clone()).zip(exprs.clone()).collect(),
+        _ => scan.named(0..own.fields.len()),
+    };
+    outputs.extend(scan.named([own.fields.len()]));
+    let mut value = Row::new(&[]);
+    codec::encode(&evaluate(added.defaults.clone(), runner)?, 1, |row| value = Row::new(row))?;
+    let columns = Columns { fields, defaults: [own.defaults.clone(), added.defaults].concat() };
+    let (plan, body) = (scan.project(outputs).within_limits()?, Body::Table(version.next(arrangement), columns));
+    Ok((Entry { number: old.number, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
+}
+
+/// The one of some tables that has succeeded the table that a plan is a scan of.
+fn successor<'a>(plan: &Plan, tables: &'a [Arc<Table>]) -> Option<&'a Arc<Table>> {
+    let Node::Scan(old, _) = &plan.node else { return None };
+    old.source.stored()?;
+    tables.iter().find(|new| new.name.to_lowercase() == old.name.to_lowercase() && *new != old)
+}
+
+/// Whether a plan reads a table that one of some has succeeded.
+pub fn is_outdated(plan: &Plan, tables: &[Arc<Table>]) -> bool {
+    plan.any(&|plan| successor(plan, tables).is_some())
+}
+
+/// Has a plan read those instead.
+pub fn renew(plan: Plan, tables: &[Arc<Table>]) -> Plan {
+    let (Some(new), Node::Scan(_, watermark)) = (successor(&plan, tables), &plan.node) else {
+        return Plan { inputs: plan.inputs.into_iter().map(|input| renew(input, tables)).collect(), ..plan };
+    };
+    let scan = Plan { node: Node::Scan(new.clone(), watermark.clone()), ..Plan::scan(new.clone()) };
+    let columns = scan.named(0..plan.columns.len());
+    Plan { columns: plan.columns, ..scan.project(columns) }
+}
+
+/// Builds anew what is defined by an entry that changes.
+struct Succession<'a> {
+    old: &'a Entry,
+    new: BTreeMap<u32, Arc<Entry>>,
+    runner: &'a Runner,
+}
+
+impl Succession<'_> {
+    fn renew(&mut self, entry: &Arc<Entry>) -> Result<Arc<Entry>> {
+        match self.new.get(&entry.id) {
+            Some(new) => return Ok(new.clone()),
+            None if !entry.needs.contains(&self.old.id) => return Ok(entry.clone()),
+            None => {}
+        }
+        let uses = entry.uses.iter().map(|used| self.renew(used)).collect::<Result<Vec<_>>>()?;
+        let tables = Vec::from_iter(self.new.values().filter_map(|own| own.scanned().cloned()));
+        let (plan, body) = match &entry.body {
+            Body::Index(own, of) => {
+                (uses[0].plan.clone(), Body::Index(index(&entry.name, &uses[0], own.layout.key(), self.runner)?, *of))
+            }
+            // Its job's state cannot be built again. It goes on with the table's earlier version, which is kept up for it.
+            Body::MaterializedView(_, query) if query.0.any(&Plan::is_endless) || !is_outdated(&query.0, &tables) => {
+                if is_outdated(&query.0, &tables) && !matches!(self.old.body, Body::Table(..)) {
+                    let message = format!(
+                        "\"{}\" cannot be replaced, since \"{}\" reads it beside a stream",
+                        self.old.name, entry.name
+                    );
+                    return Err(Error::query(message).hint("drop that first").coded("2BP01"));
+                }
+                return Ok(entry.clone());
+            }
+            Body::MaterializedView(_, query) => {
+                let runner = Runner { settings: query.1.clone(), ..self.runner.clone() };
+                materialize(&entry.name, renew(query.0.clone(), &tables), Upkeep::default(), &runner)?
+            }
+            _ => (renew(entry.plan.clone(), &tables), Body::View),
+        };
+        let new = Arc::new(
+            Entry { number: entry.number, ..Entry::new(&entry.name, plan, body, &entry.sql, &uses) }.succeeding(entry),
+        );
+        self.new.insert(entry.id, new.clone());
+        Ok(new)
+    }
+}

@@ -1,0 +1,41 @@
+//! Changes to rows as Arrow batches, whose last column says how many times each row comes, or goes.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, Int64Array, RecordBatch};
+use arrow::datatypes::{DataType, Int64Type};
+use tailrace_plan::{Error, Result, types};
+use tailrace_views::row::Row;
+use tailrace_views::{Changes, codec};
+
+/// `columns` are the position and the type of each.
+pub fn batches(changes: &Changes, columns: &[(usize, DataType)]) -> Result<Vec<RecordBatch>> {
+    const BATCH_BYTES: usize = 4 << 20;
+    let mut bytes = 0;
+    let chunks = changes.chunk_by(|(row, _), _| {
+        bytes = if bytes < BATCH_BYTES { bytes + row.len() + 8 } else { 0 };
+        bytes > 0
+    });
+    let batch = |chunk: &[(Row, i64)]| {
+        let mut values = codec::decode(chunk.iter().map(|(row, _)| &**row), columns)?;
+        values.push(Arc::new(Int64Array::from_iter_values(chunk.iter().map(|(_, count)| *count))));
+        types::batch(values, chunk.len())
+    };
+    chunks.map(batch).collect()
+}
+
+/// `order` is the column at each position.
+pub fn changes(batches: impl IntoIterator<Item = RecordBatch>, order: &[usize]) -> Result<Changes> {
+    let mut changes = vec![];
+    for batch in batches {
+        let counts = batch.columns().last().and_then(|counts| counts.as_primitive_opt::<Int64Type>());
+        let counts = counts.filter(|_| batch.num_columns() == order.len() + 1);
+        let mut counts =
+            counts.ok_or_else(|| Error::data("stored rows do not have the columns that they should"))?.values().iter();
+        let columns = Vec::from_iter(order.iter().map(|column| batch.column(*column).clone()));
+        codec::encode(&columns, batch.num_rows(), |row| {
+            changes.extend(counts.next().map(|count| (Row::new(row), *count)))
+        })?;
+    }
+    Ok(changes)
+}

@@ -1,0 +1,140 @@
+//! Brings back what an earlier process has stored. An entry is *dormant* until something names it, so a
+//! script can give it its secrets or a new definition first, and a short command starts no view that it does not need.
+
+use std::sync::Arc;
+
+use tailrace_plan::{Error, Result};
+use tailrace_sql::Statement;
+
+use super::{Definition, Occasion, Record, State};
+use crate::access::Access;
+use crate::alter::widened;
+use crate::catalog::{Body, Entry};
+use crate::resolver::Resolver;
+use crate::run::Runner;
+use crate::script::{Script, with_large_stack};
+use crate::session::Session;
+
+impl Session {
+    pub fn state(&self) -> Option<&Arc<State>> {
+        self.shared.runtime.state.get()
+    }
+
+    pub fn entry(&self, name: &str) -> Result<Arc<Entry>> {
+        self.revive(name)?;
+        self.shared.catalog.lock().get(name)
+    }
+
+    /// Puts an entry in the catalog, with its indexes, if it is dormant.
+    pub fn revive(&self, name: &str) -> Result<()> {
+        let (Some(state), key) = (self.state(), name.to_lowercase()) else { return Ok(()) };
+        let record = match state.dormant.lock().get_mut(&key) {
+            None => return Ok(()),
+            Some((_, Some(failure))) => return Err(failure.clone()),
+            Some((record, failure)) => {
+                *failure = Some(Error::query(format!("\"{name}\" is defined by itself")));
+                record.clone()
+            }
+        };
+        let built = with_large_stack(|| self.rebuild(&record, state))
+            .map_err(|error| not_restored(&format!("\"{name}\""), error));
+        let mut dormant = state.dormant.lock();
+        let entry = built.inspect_err(|error| _ = dormant.insert(key.clone(), (record, Some(error.clone()))))?;
+        dormant.remove(&key);
+        let indexes =
+            dormant.values().filter(|(own, failure)| own.index_of.as_ref() == Some(&key) && failure.is_none());
+        let indexes = Vec::from_iter(indexes.map(|(own, _)| own.name.clone()));
+        drop(dormant);
+        self.shared.catalog.lock().amend(&[], vec![entry.into()]);
+        indexes.iter().for_each(|index| self.revive_or_warn(index));
+        Ok(())
+    }
+
+    fn revive_or_warn(&self, name: &str) {
+        self.revive(name).err().into_iter().for_each(|error| self.notifier()(error.message().into()));
+    }
+
+    /// For a statement that must know of every entry.
+    pub fn revive_all(&self) {
+        let Some(state) = self.state() else { return };
+        let untried = Vec::from_iter(
+            state.dormant.lock().iter().filter(|(_, (_, failure))| failure.is_none()).map(|(name, _)| name.clone()),
+        );
+        untried.iter().for_each(|name| self.revive_or_warn(name));
+    }
+
+    /// Brings back every entry, and every job that runs on by itself.
+    pub fn resume(&self) -> Result<()> {
+        let Some(state) = self.state() else { return Ok(()) };
+        state.dormant.lock().values_mut().for_each(|(_, failure)| *failure = None);
+        self.revive_all();
+        let queries = self.shared.runtime.activity.queries().concat();
+        for job in state.jobs()? {
+            let Some(id) = job.id.filter(|id| !queries.iter().any(|query| query.id == *id)) else { continue };
+            let started = self.reenact(&job.definition, state).and_then(|session| {
+                let occasion = Occasion::of(state, job.definition.clone(), Some(job.number));
+                Script::parse(&session.into(), "the job", &job.definition.sql, Some(&[]))?.revive(occasion)
+            });
+            started
+                .err()
+                .into_iter()
+                .for_each(|error| self.notifier()(not_restored(&format!("job {id}"), error).message().into()));
+        }
+        Ok(())
+    }
+
+    /// A session like the one that a definition was given in.
+    fn reenact(&self, definition: &Definition, state: &State) -> Result<Session> {
+        if definition.has_secret {
+            return Err(Error::query("its secret is only in the script that made it"));
+        }
+        let access = if definition.is_clients { state.clients.clone() } else { Access::Operator };
+        let settings = definition.settings.over(self.settings.lock().clone())?;
+        let mut session = Session::new(self.shared.clone(), settings, access, true);
+        session.interrupt = self.interrupt.clone();
+        Ok(session)
+    }
+
+    fn reread(
+        &self,
+        definition: &Definition,
+        record: &Record,
+        state: &Arc<State>,
+    ) -> Result<(Session, Statement, Runner)> {
+        let session = self.reenact(definition, state)?;
+        let statement = tailrace_sql::Script::parse(&record.name, &definition.sql, Some(&[]))?.1.pop();
+        let occasion = Some(Occasion::of(state, definition.clone(), Some(record.number)).into());
+        let runner = Runner { occasion, ..session.runner(&definition.sql, &self.notifier()) };
+        Ok((session, statement.ok_or_else(misfit)?.statement, runner))
+    }
+
+    fn rebuild(&self, record: &Record, state: &Arc<State>) -> Result<Entry> {
+        let (session, Statement::Create { what, .. }, runner) = self.reread(&record.definition, record, state)? else {
+            return Err(misfit());
+        };
+        let (owner, tables) = (state.owner(Some(record.number)), &mut Resolver::new(&session, &runner));
+        let mut entry = session.build(&record.name, &what, Some(&owner), tables, &runner)?.0;
+        for addition in &record.additions {
+            let (_, Statement::AddColumn { column, .. }, runner) = self.reread(addition, record, state)? else {
+                return Err(misfit());
+            };
+            let (wider, value) = widened(&entry, &column, &runner)?;
+            wider.table()?.0.succeed(value);
+            entry = wider;
+        }
+        if let Body::Table(table, _) = &entry.body {
+            table.restore(&runner)?;
+        }
+        Ok(entry)
+    }
+}
+
+fn misfit() -> Error {
+    Error::data("its stored statement is of another kind")
+}
+
+fn not_restored(what: &str, cause: Error) -> Error {
+    let cures = cause.hints().iter().map(|hint| format!("; {hint}")).collect::<String>();
+    let error = Error::new(cause.kind(), format!("{what} cannot be restored: {}{cures}", cause.message()));
+    error.hint("mend the cause and start Tailrace again, or drop it").coded("55000")
+}

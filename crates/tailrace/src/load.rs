@@ -1,0 +1,160 @@
+//! The rows that a statement has for tables and streams, until they are committed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use tailrace_plan::{Error, Result};
+use tailrace_storage::Edit;
+use tailrace_stream::{Meter, Size, column_bytes};
+use tailrace_views::row::{self, Row};
+use tailrace_views::{Arrangement, Changes, Diff, Snapshot, codec};
+
+use crate::catalog::{Body, Columns};
+use crate::feeder::changes_bytes;
+use crate::insert::{OnConflict, Place, Target};
+use crate::run::Runner;
+use crate::transaction::{Transaction, Writes};
+
+pub struct Load {
+    targets: Arc<[Target]>,
+    /// For each target that is a table, its rows in the order that they came.
+    changes: Vec<Changes>,
+    writes: Writes,
+    meter: Meter,
+    pub bytes: usize,
+}
+
+impl Load {
+    pub fn new(targets: &Arc<[Target]>, runner: &Runner) -> Load {
+        let (changes, meter) = (vec![vec![]; targets.len()], runner.write_meter());
+        Load { targets: targets.clone(), changes, writes: Writes::default(), meter, bytes: 0 }
+    }
+
+    pub fn add(&mut self, output: usize, batch: RecordBatch) -> Result<()> {
+        let Place::Stored(entry, _) = &self.targets[output].place else {
+            return Err(Error::internal("a target is not stored"));
+        };
+        let own = entry.columns()?;
+        let (ops, columns) = batch.columns().split_at(batch.num_columns() - own.fields.len());
+        if let Body::Stream(stream, _) = &entry.body {
+            let check =
+                |(column, values): (usize, &ArrayRef)| refuse_null(&entry.name, own, column, values.null_count() > 0);
+            columns.iter().enumerate().try_for_each(check)?;
+            self.bytes += columns.iter().map(|column| column_bytes(column)).sum::<usize>();
+            self.writes.push(stream, [batch]);
+        } else {
+            let table = entry.table()?.0;
+            let mut rows = rows_of(
+                table,
+                own,
+                &Vec::from_iter(table.layout.order.iter().map(|column| columns[*column].clone())),
+                1,
+            )?;
+            let ops = ops.iter().flat_map(|ops| arrow::array::as_string_array(ops).iter());
+            rows.iter_mut().zip(ops).filter(|(_, op)| *op == Some("-")).for_each(|((_, diff), _)| *diff = -1);
+            self.bytes += changes_bytes(&rows);
+            self.changes[output].append(&mut rows);
+        }
+        self.meter.set(Size::pinned(self.bytes))
+    }
+
+    /// Commits them with some edits, or else gives them to a transaction. Returns how many `ON CONFLICT` has left out.
+    pub fn commit(mut self, transaction: Option<&mut Transaction>, edits: Vec<Edit>, runner: &Runner) -> Result<u64> {
+        let (mut writes, mut left_out) = (self.writes, 0);
+        let lock = || writes.wait_for_room(runner).and_then(|()| runner.lock_writes());
+        let locked = transaction.is_none().then(lock).transpose()?;
+        for (target, changes) in self.targets.iter().zip(&mut self.changes) {
+            let (Place::Stored(entry, on_conflict), mut changes) = (&target.place, std::mem::take(changes)) else {
+                continue;
+            };
+            if entry.is_dropped() {
+                return Err(Error::query(format!("\"{}\" has been dropped", entry.name)).coded("42P01"));
+            }
+            let Body::Table(table, own) = &entry.body else { continue };
+            if let Some(on_conflict) = on_conflict {
+                let pending =
+                    transaction.as_ref().and_then(|own| own.uncommitted().remove(&table.id)).unwrap_or_default();
+                let (rows, given) = (runner.runtime.views.world().snapshot(table.id)?.with(&pending), changes.len());
+                changes = resolve(changes, &rows, on_conflict, |row| check_row(table, own, row))?;
+                left_out += (given - changes.iter().filter(|(_, diff)| *diff > 0).count()) as u64;
+            }
+            writes.change(table, changes);
+        }
+        match (transaction, locked) {
+            (Some(transaction), _) => transaction.add(writes, runner)?,
+            (None, locked) => locked.map_or(Ok(()), |locked| writes.commit(edits, runner, locked))?,
+        }
+        Ok(left_out)
+    }
+}
+
+fn refuse_null(table: &str, own: &Columns, column: usize, has_null: bool) -> Result<()> {
+    let refusal = || {
+        Error::data(format!("column \"{}\" of \"{table}\" cannot be NULL", own.fields[column].name())).coded("23502")
+    };
+    if has_null && !own.fields[column].is_nullable() { Err(refusal()) } else { Ok(()) }
+}
+
+fn check_row(table: &Arrangement, own: &Columns, row: &[u8]) -> Result<()> {
+    table
+        .layout
+        .order
+        .iter()
+        .zip(row::values(row))
+        .try_for_each(|(column, value)| refuse_null(&table.name, own, *column, row::is_null(value)))
+}
+
+/// The rows of a table, given in the order of its layout.
+pub fn rows_of(table: &Arrangement, own: &Columns, columns: &[ArrayRef], diff: Diff) -> Result<Changes> {
+    table
+        .layout
+        .order
+        .iter()
+        .zip(columns)
+        .try_for_each(|(column, values)| refuse_null(&table.name, own, *column, values.null_count() > 0))?;
+    let mut changes = Changes::with_capacity(columns[0].len());
+    codec::encode(columns, columns[0].len(), |row| changes.push((Row::new(row), diff)))?;
+    Ok(changes)
+}
+
+/// The changes that new rows make, each in turn, where their keys may be taken.
+fn resolve(
+    mut rows: Changes,
+    table: &Snapshot,
+    on_conflict: &OnConflict,
+    check: impl Fn(&[u8]) -> Result<()>,
+) -> Result<Changes> {
+    let (mut changes, mut found) = (vec![], vec![]);
+    // The row that each key has been given, and the last round that it was in.
+    let mut written: HashMap<Row, (Option<Row>, usize)> = HashMap::new();
+    for round in 1.. {
+        let mut conflicts: Vec<(Row, Row)> = vec![];
+        for (row, _) in std::mem::take(&mut rows) {
+            let key = row::split(&row, table.layout.keys).0;
+            let (current, last) = written.entry(Row::new(key)).or_insert_with(|| {
+                table.find(key, &mut found);
+                (found.first().map(|(value, _)| Row::joined(key, value)), 0)
+            });
+            match (&*current, on_conflict) {
+                (None, _) => changes.push((current.insert(row).clone(), 1)),
+                (Some(_), OnConflict::Nothing) => {}
+                _ if std::mem::replace(last, round) == round => rows.push((row, 1)),
+                (Some(old), _) => conflicts.push((old.clone(), Row::joined(old, &row))),
+            }
+        }
+        let (OnConflict::Update(mapper), false) = (on_conflict, conflicts.is_empty()) else { break };
+        let mut updates = vec![];
+        mapper
+            .run(conflicts.len(), |at| &conflicts[at].1, |at, row| updates.push((at, Row::new(row))))?
+            .pop()
+            .map_or(Ok(()), |(_, error)| Err(error))?;
+        for (at, new) in updates {
+            check(&new)?;
+            let (old, key) = (&conflicts[at].0, row::split(&conflicts[at].0, table.layout.keys).0);
+            written.entry(Row::new(key)).or_default().0 = Some(new.clone()).filter(|new| new.starts_with(key));
+            changes.extend([(old.clone(), -1), (new, 1)]);
+        }
+    }
+    Ok(changes)
+}

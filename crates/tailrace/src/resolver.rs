@@ -1,0 +1,100 @@
+//! How a statement finds its tables.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Fields};
+use tailrace_connectors::{Declaration, Options, connect};
+use tailrace_plan::node::Plan;
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Table;
+use tailrace_plan::{Error, Result};
+use tailrace_sql::{Object, TableName};
+
+use crate::catalog::Entry;
+use crate::run::Runner;
+use crate::session::Session;
+use crate::system;
+
+/// Opens the table that a declaration describes, and says whether its rows are changes.
+pub fn open(
+    name: &str,
+    fields: Option<Fields>,
+    options: Options,
+    settings: &Settings,
+    session: &Session,
+) -> Result<(Table, bool)> {
+    let (access, interrupt) = (session.access.clone(), session.interrupt.clone());
+    let allows = Arc::new(move |path: &std::path::Path| access.allows(path));
+    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, allows })?;
+    Ok((
+        Table { policy: connection.policy, ..Table::new(name, connection.fields, connection.source) },
+        connection.is_changelog,
+    ))
+}
+
+/// The catalog as one statement sees it. A path that it names twice is one table.
+pub struct Resolver<'a> {
+    session: &'a Session,
+    runner: &'a Runner,
+    paths: HashMap<String, Plan>,
+    /// The entries that it has named.
+    pub used: Vec<Arc<Entry>>,
+    /// The types that its parameters should have.
+    pub parameters: HashMap<usize, DataType>,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(session: &'a Session, runner: &'a Runner) -> Resolver<'a> {
+        Resolver { session, runner, paths: HashMap::new(), used: vec![], parameters: HashMap::new() }
+    }
+
+    fn path(&self, name: &str, path: &str) -> Result<Plan> {
+        self.session.access.check(path)?;
+        Ok(Plan::scan(Arc::new(open(name, None, Options::path(path), &self.runner.settings, self.session)?.0)))
+    }
+
+    /// Standard input has columns only as long as it is not read twice.
+    fn stdin(&self) -> Result<Plan> {
+        let mut stdin = self.session.stdin.lock();
+        match &*stdin {
+            Some(plan) => Ok(plan.clone()),
+            None => Ok(stdin.insert(self.path("stdin", "-")?).clone()),
+        }
+    }
+}
+
+impl tailrace_sql::Catalog for Resolver<'_> {
+    fn table(&mut self, name: &TableName) -> Result<Plan> {
+        let name = match name {
+            TableName::Named(name) => name,
+            TableName::Path(path) if path == "-" => return self.stdin(),
+            TableName::Path(path) => {
+                if !self.paths.contains_key(path) {
+                    self.paths.insert(path.clone(), self.path(path, path)?);
+                }
+                return Ok(self.paths[path].clone());
+            }
+        };
+        match self.session.entry(name) {
+            Ok(entry) if entry.object() == Object::Index => {
+                Err(Error::query(format!("\"{name}\" is an index")).coded("42809").near(name))
+            }
+            Ok(entry) if entry.is_plain() => Ok(self.used.push_mut(entry).plan.clone()),
+            Ok(entry) => {
+                let plan = self.used.push_mut(entry).plan.clone();
+                let columns = plan.named(0..self.runner.width(name, plan.columns.len()));
+                Ok(plan.project(columns))
+            }
+            Err(_) if name == "stdin" => self.stdin(),
+            Err(error) => match self.session.attached.lock().get(name) {
+                Some(plan) => Ok(plan.clone()),
+                None => system::table(name, &self.session.shared).unwrap_or(Err(error)),
+            },
+        }
+    }
+
+    fn expect(&mut self, parameter: usize, ty: DataType) {
+        self.parameters.insert(parameter, ty);
+    }
+}

@@ -1,0 +1,639 @@
+"""Kills the command at seeded random moments, restarts it, and checks that nothing is lost and nothing comes twice.
+
+    scripts/python tests/command/crash.py --kills 200 --seed 1 [files] [kafka] [server]
+
+The seed fixes the data, the settings and the delays. Where a kill lands still depends on the machine.
+"""
+
+import argparse
+import gzip
+import itertools
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+
+import psycopg
+import pyarrow as pa
+import pyarrow.parquet as pq
+from conftest import BINARY, DEADLINE_SECONDS
+from servers import Kafka
+
+START = datetime(2026, 3, 1)
+KINDS = ["buy", "sell", "view"]
+
+
+@dataclass
+class Tally:
+    jobs: int = 0
+    kills: int = 0
+    # Kills that came between a job's first committed results and its end. With none, little has been shown.
+    midway: int = 0
+
+
+class Process:
+    """Runs the command in a folder, one process at a time. What they say goes to `said.txt` there."""
+
+    def __init__(self, folder, *arguments):
+        self.folder, self.arguments = folder, arguments
+        self.log = folder / "said.txt"
+
+    @contextmanager
+    def running(self, *options):
+        with self.log.open("ab") as log:
+            log.write(f"$ tailrace {' '.join([*self.arguments, *options])}\n".encode())
+            log.flush()
+            self.said_from = log.tell()
+            self.process = subprocess.Popen(
+                [BINARY, *self.arguments, *options], cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        try:
+            yield
+        finally:
+            self.process.kill()
+            self.process.wait()
+        assert self.process.returncode in (0, -signal.SIGKILL), f"status {self.process.returncode}: {self.said()}"
+        assert "panicked" not in self.said() and "internal error" not in self.said(), self.said()
+
+    def said(self):
+        return self.log.read_bytes()[self.said_from :].decode(errors="replace")
+
+    def killed_after(self, seconds, *options):
+        """False if the process had ended by then."""
+        with self.running(*options), suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        return self.process.returncode != 0
+
+    def until(self, condition, what):
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline, f"{what} never came: {self.said()}"
+            time.sleep(0.005)
+
+
+def random_options(rng):
+    settings = {
+        "checkpoint_interval": rng.choice(["10 milliseconds"] * 3 + ["40 milliseconds", "200 milliseconds"]),
+        "grouping": rng.choice(["auto", "local", "partitioned", "shared", "sort"]),
+        "simd": rng.choice(["auto", "avx512", "avx2", "neon", "scalar"]),
+        "batch_rows": rng.choice([7, 16, 16, 50, 300]),
+    }
+    threads = rng.randint(1, 4)
+    return ["--state=state", f"--threads={threads}", *(f"--set={name}={value}" for name, value in settings.items())]
+
+
+def early(rng):
+    """A delay that ends in start-up or recovery."""
+    return rng.uniform(0, rng.choice([0.005, 0.02, 0.06]))
+
+
+def script(folder, sql):
+    folder.mkdir(parents=True)
+    (folder / "job.sql").write_text(sql)
+    return Process(folder, "run", "job.sql")
+
+
+def run_unbroken(job):
+    """Returns the seconds that it took."""
+    began = time.monotonic()
+    assert not job.killed_after(DEADLINE_SECONDS, "--threads=2", "--set=batch_rows=16"), "the unbroken run did not end"
+    return time.monotonic() - began
+
+
+def kills_of(job, rng, seconds):
+    """Runs a job that takes about so long until it ends by itself, and yields after each kill."""
+    for attempt in itertools.count():
+        # The delays grow, so that a job ends however slow its recovery is.
+        longest = seconds * 0.35 * 1.12**attempt
+        assert longest < 5 * DEADLINE_SECONDS, f"the job never ends: {job.said()}"
+        if not job.killed_after(early(rng) if rng.random() < 0.25 else rng.uniform(0, longest), *random_options(rng)):
+            return
+        yield
+
+
+def compare(what, actual, expected):
+    actual, expected = Counter(actual), Counter(expected)
+    lost, extra = expected - actual, actual - expected
+    assert actual == expected, (
+        f"{what}: of {expected.total()} rows, {lost.total()} are lost, such as {list(lost)[:3]!s:.600}, "
+        f"and {extra.total()} are extra, such as {list(extra)[:3]!s:.600}"
+    )
+
+
+def events(rng, count, first_id):
+    """Rows over ten minutes. Most are out of order within the watermark's delay, and a few are late or have no time."""
+    for number in range(count):
+        behind = rng.uniform(20, 90) if rng.random() < 0.005 else rng.uniform(0, 4)
+        ts = START + timedelta(milliseconds=round(1000 * (600 * number / count - behind), -1))
+        yield {
+            "id": first_id + number,
+            "ts": None if rng.random() < 0.002 else ts,
+            "k": int(200 * rng.random() ** 2),
+            "kind": rng.choice(KINDS),
+            "v": None if rng.random() < 0.02 else rng.randrange(-100, 1000),
+            "price": Decimal(rng.randrange(100_000)).scaleb(-2),
+            "note": f"{'a text too long to be inline ' * rng.randrange(2)}{rng.randrange(300)}",
+        }
+
+
+EVENT = """id BIGINT, ts TIMESTAMP, k INT, kind TEXT, v BIGINT, price DECIMAL(9, 2), note TEXT,
+    WATERMARK FOR ts AS ts - INTERVAL '5' SECOND"""
+
+
+# Files
+
+SOURCES = f"""
+CREATE TABLE a ({EVENT}) WITH (path = '../../a/', format = 'csv', on_error = 'skip', rejects = 'out/rejects.jsonl');
+CREATE TABLE b ({EVENT}) WITH (path = '../../b/', format = 'json', on_error = 'skip');
+CREATE TABLE c ({EVENT}) WITH (path = '../../c/', format = 'parquet');
+CREATE TABLE names (k INT, name TEXT) WITH (path = '../../names.csv');
+"""
+TEN = "INTERVAL '10' SECOND"
+MINUTE = "INTERVAL '1' MINUTE"
+BY_KEY = "PARTITION BY k ORDER BY ts"
+NEAR = "a.k = b.k AND b.ts BETWEEN a.ts - INTERVAL '1' SECOND AND a.ts + INTERVAL '2' SECOND"
+
+# Each job's queries run together, so one kill hits them all. A query has its result's columns before it. The first
+# query of a job goes into partition folders by `kind`.
+JOBS = {
+    "windows": {
+        "tumbling": (
+            "kind TEXT, e TIMESTAMP, k INT, n BIGINT, total DECIMAL(38, 2), least TEXT",
+            f"""SELECT kind, window_end, k, count(*), sum(price), min(note) FROM TUMBLE(a, ts, {MINUTE})
+            GROUP BY kind, window_end, k""",
+        ),
+        "hopping": (
+            "e TIMESTAMP, k INT, total BIGINT, most BIGINT",
+            f"SELECT window_end, k, sum(v), max(v) FROM HOP(b, ts, {TEN}, INTERVAL '45' SECOND) GROUP BY window_end, k",
+        ),
+        "growing": (
+            "s TIMESTAMP, e TIMESTAMP, kind TEXT, total BIGINT",
+            f"""SELECT window_start, window_end, kind, sum(v) FROM CUMULATE(c, ts, {TEN}, INTERVAL '2' MINUTE)
+            GROUP BY window_start, window_end, kind""",
+        ),
+        "panes_short": (
+            "e TIMESTAMP, note TEXT, n BIGINT",
+            f"SELECT window_end, note, count(*) FROM TUMBLE(c, ts, {MINUTE}) GROUP BY window_end, note",
+        ),
+        "panes_long": (
+            "e TIMESTAMP, note TEXT, n BIGINT",
+            f"""SELECT window_end, note, count(*) FROM HOP(c, ts, {MINUTE}, INTERVAL '3' MINUTE)
+            GROUP BY window_end, note""",
+        ),
+        "window_of_window": (
+            "e TIMESTAMP, k INT, most BIGINT",
+            f"""SELECT window_end, k, max(n) FROM TUMBLE((
+                SELECT window_time AS t, k, count(*) AS n FROM TUMBLE(a, ts, {TEN}) GROUP BY window_time, k
+            ), t, {MINUTE}) GROUP BY window_end, k""",
+        ),
+        "fill": (
+            "e TIMESTAMP, k INT, n BIGINT",
+            f"SELECT window_end, k, count(*) FROM TUMBLE(b, ts, {TEN}, FILL => {MINUTE}) GROUP BY window_end, k",
+        ),
+    },
+    "groups": {
+        "group_by": (
+            "kind TEXT, k INT, n BIGINT, total DECIMAL(38, 2), notes BIGINT",
+            "SELECT kind, k, count(*), sum(price), count(DISTINCT note) FROM a GROUP BY kind, k",
+        ),
+        "sessions": (
+            "k INT, s TIMESTAMP, e TIMESTAMP, n BIGINT, total BIGINT",
+            f"""SELECT k, window_start, window_end, count(*), sum(v) FROM SESSION(a PARTITION BY k, ts, {TEN})
+            GROUP BY k, window_start, window_end""",
+        ),
+        "session_rows": (
+            "id BIGINT, s TIMESTAMP, e TIMESTAMP",
+            f"SELECT id, window_start, window_end FROM SESSION(b PARTITION BY k, ts, {TEN})",
+        ),
+        "counted": (
+            "k INT, e BIGINT, total BIGINT",
+            "SELECT k, window_end, sum(v) FROM COUNT_WINDOW(c PARTITION BY k, 10, 4) GROUP BY k, window_end",
+        ),
+        "exact_values": (
+            "e TIMESTAMP, kind TEXT, middle DOUBLE, notes BIGINT, usual INT, oldest BIGINT, newest TEXT, best BIGINT",
+            f"""SELECT window_end, kind, median(v), count(DISTINCT note), mode(k), first_value(id), last_value(note),
+                arg_max(id, v)
+            FROM HOP(a, ts, {MINUTE}, INTERVAL '2' MINUTE) GROUP BY window_end, kind""",
+        ),
+        "sketches": (
+            "e TIMESTAMP, ids BIGINT, high DOUBLE",
+            """SELECT window_end, approx_count_distinct(id), approx_percentile(v, 0.9)
+            FROM TUMBLE(b, ts, INTERVAL '4' MINUTE) GROUP BY window_end""",
+        ),
+        "lists": (
+            "e TIMESTAMP, k INT, kinds TEXT",
+            f"SELECT window_end, k, string_agg(kind, '-') FROM TUMBLE(c, ts, {MINUTE}) GROUP BY window_end, k",
+        ),
+    },
+    "frames": {
+        "deduplication": (
+            "kind TEXT, id BIGINT",
+            "SELECT kind, id FROM a QUALIFY row_number() OVER (PARTITION BY kind, note ORDER BY ts) = 1",
+        ),
+        "rows_frame": (
+            "id BIGINT, total BIGINT, previous TEXT",
+            f"SELECT id, sum(v) OVER ({BY_KEY} ROWS 5 PRECEDING), lag(note, 2) OVER ({BY_KEY}) FROM a",
+        ),
+        "range_frame": (
+            "id BIGINT, total DECIMAL(38, 2), most BIGINT",
+            f"""SELECT id, sum(price) OVER w, max(v) OVER w FROM b
+            WINDOW w AS ({BY_KEY} RANGE BETWEEN {MINUTE} PRECEDING AND CURRENT ROW)""",
+        ),
+        "one_key_frame": ("id BIGINT, total BIGINT", "SELECT id, sum(v) OVER (ORDER BY ts ROWS 200 PRECEDING) FROM c"),
+        "looks_ahead": ("id BIGINT, following BIGINT", f"SELECT id, lead(id) OVER ({BY_KEY}) FROM c"),
+        "window_top": (
+            "e TIMESTAMP, id BIGINT",
+            f"""SELECT window_end, id FROM TUMBLE(b, ts, {MINUTE})
+            QUALIFY row_number() OVER (PARTITION BY window_end, kind ORDER BY k) <= 3""",
+        ),
+        "top": (
+            "k INT, id BIGINT",
+            "SELECT k, id FROM c QUALIFY row_number() OVER (PARTITION BY k ORDER BY price DESC) <= 2",
+        ),
+    },
+    "joins": {
+        "look_up": ("kind TEXT, id BIGINT, name TEXT", "SELECT kind, id, name FROM a LEFT JOIN names ON a.k = names.k"),
+        "window_join": (
+            "x BIGINT, y BIGINT",
+            """SELECT x.id, y.id
+            FROM TUMBLE(a, ts, INTERVAL '2' SECOND) x FULL JOIN TUMBLE(c, ts, INTERVAL '2' SECOND) y
+            ON x.window_end = y.window_end AND x.k = y.k""",
+        ),
+        "interval_inner": ("x BIGINT, y BIGINT, note TEXT", f"SELECT a.id, b.id, b.note FROM a JOIN b ON {NEAR}"),
+        "interval_outer": ("x BIGINT, y BIGINT", f"SELECT a.id, b.id FROM a FULL JOIN b ON {NEAR}"),
+        "interval_anti": ("x BIGINT", f"SELECT id FROM a WHERE NOT EXISTS (SELECT 1 FROM b WHERE {NEAR})"),
+        "asof_join": ("x BIGINT, y BIGINT", "SELECT b.id, c.id FROM b ASOF LEFT JOIN c ON b.k = c.k AND b.ts >= c.ts"),
+        "temporal_join": (
+            "x BIGINT, y BIGINT",
+            "SELECT b.id, c.id FROM b JOIN c FOR SYSTEM_TIME AS OF b.ts ON b.k = c.k",
+        ),
+    },
+    "rows": {
+        "filtered": ("kind TEXT, id BIGINT, ts TIMESTAMP, v BIGINT", "SELECT kind, id, ts, v FROM a WHERE v % 3 <> 0"),
+        "united": ("id BIGINT, note TEXT", "SELECT id, note FROM b UNION ALL SELECT id, upper(note) FROM c"),
+        "sorted": ("id BIGINT, v BIGINT", "SELECT id, v FROM b ORDER BY v"),
+        "sorted_top": ("id BIGINT, k INT", "SELECT id, k FROM c ORDER BY k DESC LIMIT 500"),
+        "limited": ("id BIGINT", "SELECT id FROM c LIMIT 3000 OFFSET 700"),
+        "different": ("k INT, kind TEXT", "SELECT DISTINCT k, kind FROM b"),
+        "full_join": ("x BIGINT, y BIGINT", "SELECT b.id, c.id FROM b FULL JOIN c ON b.price = c.price"),
+    },
+}
+SINKS = ["/csv", "/json", "/parquet", "/arrow", ".csv", ".csv.gz", ".parquet"]
+
+
+def write_inputs(folder, rng, rows):
+    def csv_line(row):
+        return ",".join("" if value is None else str(value) for value in row.values())
+
+    def json_line(row):
+        return json.dumps(row, default=str)
+
+    names = ["a/0.csv", "a/1.csv.gz", "a/2.csv", "b/0.jsonl", "b/1.jsonl.gz", "c/0.parquet", "c/1.parquet"]
+    for number, name in enumerate(names):
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = list(events(rng, rows, number * rows))
+        if path.suffix == ".parquet":
+            pq.write_table(pa.Table.from_pylist(content), path, row_group_size=rows // 7)
+            continue
+        for row in rng.sample(content, 5):
+            row["ts"] = "soon"
+        lines = [",".join(content[0]), *map(csv_line, content)] if ".csv" in name else map(json_line, content)
+        text = "".join(line + "\n" for line in lines).encode()
+        path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
+    (folder / "names.csv").write_text("k,name\n" + "".join(f"{k},name {k}\n" for k in range(0, 200, 2)))
+
+
+def files_script(queries, rng):
+    tables, inserts = [], []
+    sinks = ["/" + rng.choice(["csv", "json", "parquet"]), *rng.sample(SINKS, len(SINKS))]
+    for (name, (columns, query)), sink in zip(queries.items(), sinks, strict=False):
+        options = f"path = 'out/{name}{sink}'"
+        if sink.startswith("/"):
+            rolling = ["", "", ", 'sink.rolling-policy.file-size' = '8KB'"]
+            if sink in ("/csv", "/json"):
+                rolling.append(", 'sink.rolling-policy.rollover-interval' = '100 milliseconds'")
+            options = f"path = 'out/{name}/', format = '{sink[1:]}'{rng.choice(rolling)}"
+        partitions = "" if tables else "PARTITIONED BY (kind)"
+        tables.append(f"CREATE TABLE {name} ({columns}) {partitions} WITH ({options});\n")
+        inserts.append(f"INSERT INTO {name} {query};\n")
+    together = rng.choice(["{}", "EXECUTE STATEMENT SET BEGIN\n{}END;\n"]).format("".join(inserts))
+    # A second statement, so that some restarts find the first one finished.
+    return SOURCES + "".join(tables) + together + "COPY (SELECT id, price FROM c) TO 'out/copied.csv';\n"
+
+
+def rows_in(path):
+    if path.suffix == ".parquet":
+        return map(str, pq.read_table(path, partitioning=None).to_pylist())
+    if path.suffix == ".arrow":
+        content = path.read_bytes()
+        reader = pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream
+        return map(str, reader(content).read_all().to_pylist())
+    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    assert not content or content.endswith(b"\n"), f"{path} ends within a line"
+    return content.decode().splitlines()[".csv" in path.suffixes :]
+
+
+def outputs(folder):
+    """The rows of each single file, and of each folder of parts."""
+    found = {}
+    for path in (folder / "out").rglob("*"):
+        if path.is_file():
+            place = path.parent if path.name.startswith("part-") else path
+            found.setdefault(str(place.relative_to(folder)), []).extend(rows_in(path))
+    return found
+
+
+def files(folder, seed, kills, rows=2500):
+    """Runs every job at least once."""
+    tally = Tally()
+    write_inputs(folder, random.Random(seed), rows)
+    for name, queries in itertools.cycle(JOBS.items()):
+        if tally.kills >= kills and tally.jobs >= len(JOBS):
+            return tally
+        rng = random.Random(f"{seed} {tally.jobs}")
+        sql = files_script(queries, rng)
+        home = folder / f"{tally.jobs}-{name}"
+        unbroken, broken = script(home / "unbroken", sql), script(home / "broken", sql)
+        for job in (unbroken, broken):
+            (job.folder / "out").mkdir()
+        seconds = run_unbroken(unbroken)
+        expected = outputs(unbroken.folder)
+        for sink in [*queries, "rejects"]:
+            assert any(rows for place, rows in expected.items() if Path(place).parts[1].split(".")[0] == sink), sink
+
+        seen = {}
+        for _ in kills_of(broken, rng, seconds):
+            for part in (broken.folder / "out").rglob("part-*"):
+                seen.setdefault(part, part.read_bytes())
+            tally.kills += 1
+            tally.midway += bool(seen) and not (broken.folder / "out/copied.csv").exists()
+
+        # So whatever a reader saw at a kill is among the final rows.
+        changed = [part for part, content in seen.items() if not part.exists() or part.read_bytes() != content]
+        assert not changed, f"committed parts have changed: {changed}"
+        hidden = list((broken.folder / "out").rglob(".*"))
+        assert not hidden, f"hidden files are left: {hidden}"
+        actual = outputs(broken.folder)
+        for place in sorted(expected.keys() | actual.keys()):
+            compare(broken.folder / place, actual.get(place, []), expected.get(place, []))
+        shutil.rmtree(home)
+        tally.jobs += 1
+
+
+# Kafka
+
+KAFKA_JOBS = [
+    (
+        "e TIMESTAMP, k INT, n BIGINT, total BIGINT",
+        f"SELECT window_end, k, count(*), sum(v) FROM HOP(source, ts, {TEN}, {MINUTE}) GROUP BY window_end, k",
+    ),
+    ("id BIGINT, ts TIMESTAMP, note TEXT", "SELECT id, ts, note FROM source"),
+]
+
+
+def kafka(folder, seed, kills, broker, rows=8000):
+    """Runs both jobs at least once."""
+    tally = Tally()
+    source = broker.topic(partitions=3)
+    for partition in range(3):
+        content = events(random.Random(f"{seed} partition {partition}"), rows, partition * rows)
+        broker.send(source, (json.dumps(row, default=str) for row in content), partition)
+    common = f"connector = 'kafka', 'properties.bootstrap.servers' = '{broker.address}', format = 'json'"
+
+    def job(name, columns, query):
+        topic = broker.topic(partitions=2)
+        sql = f"""CREATE TABLE source ({EVENT}) WITH ({common}, topic = '{source}',
+                'scan.startup.mode' = 'earliest-offset', 'scan.bounded.mode' = 'latest-offset');
+            CREATE TABLE sink ({columns}) WITH ({common}, topic = '{topic}');
+            INSERT INTO sink {query}"""
+        return script(folder / name, sql), topic
+
+    def values(topic):
+        return [message.value for message in broker.read(topic)]
+
+    references = []
+    for number, definition in enumerate(KAFKA_JOBS):
+        unbroken, topic = job(f"unbroken-{number}", *definition)
+        references.append((definition, run_unbroken(unbroken), values(topic)))
+    for definition, seconds, expected in itertools.cycle(references):
+        if tally.kills >= kills and tally.jobs >= len(KAFKA_JOBS):
+            return tally
+        assert expected, "the unbroken run gave no rows"
+        broken, topic = job(f"broken-{tally.jobs}", *definition)
+        for _ in kills_of(broken, random.Random(f"{seed} {tally.jobs}"), seconds):
+            tally.kills += 1
+            tally.midway += any(broker.ends(topic).values())
+        compare(broken.folder, values(topic), expected)
+        tally.jobs += 1
+
+
+# The server
+
+WRITERS = 3
+KILLS_PER_SERVER = 20
+SHARED = """
+CREATE TABLE accounts (id INT PRIMARY KEY, writer INT, amount BIGINT, note TEXT);
+CREATE INDEX by_writer ON accounts (writer);
+CREATE MATERIALIZED VIEW totals AS SELECT writer, count(*) AS n, sum(amount) AS total FROM accounts GROUP BY writer;
+CREATE TABLE copied (writer INT, id INT);
+"""
+# Each writer has a stream of its own, so that it knows the order of the rows, and with that which are late.
+OWN = f"""
+CREATE STREAM clicks{{0}} (id INT, ts TIMESTAMP, WATERMARK FOR ts AS ts - INTERVAL '5' SECOND);
+CREATE MATERIALIZED VIEW pushed{{0}} AS SELECT id, ts FROM clicks{{0}};
+CREATE MATERIALIZED VIEW windows{{0}} AS
+    SELECT window_end, count(*) AS n, sum(id) AS total FROM TUMBLE(clicks{{0}}, ts, {TEN}) GROUP BY window_end;
+INSERT INTO copied SELECT {{0}}, id FROM clicks{{0}};
+"""
+
+
+@dataclass
+class Model:
+    """What one writer has written."""
+
+    accounts: dict = field(default_factory=dict)
+    clicks: list = field(default_factory=list)
+
+    def copy(self):
+        return Model(self.accounts.copy(), self.clicks.copy())
+
+    def account_rows(self):
+        return [(key, *rest) for key, rest in sorted(self.accounts.items())]
+
+    def closed_windows(self):
+        watermark, windows = datetime.min, {}
+        for number, ts in self.clicks:
+            end = ts + timedelta(seconds=10 - ts.second % 10)
+            if end > watermark:
+                windows.setdefault(end, []).append(number)
+            watermark = max(watermark, ts - timedelta(seconds=5))
+        return [(end, len(numbers), sum(numbers)) for end, numbers in windows.items() if end <= watermark]
+
+
+class Writer:
+    def __init__(self, number, seed):
+        self.number, self.seed = number, seed
+        self.acknowledged = self.attempted = Model()
+
+    def change(self, rng, model):
+        """Makes a random change to the model, and returns the statement that does the same."""
+        if rng.random() < 0.4:
+            first = len(model.clicks)
+            for number in range(first, first + rng.randint(1, 5)):
+                behind = rng.randrange(40 if rng.random() < 0.1 else 4)
+                model.clicks.append((number, START + timedelta(seconds=number // 2 - behind)))
+            rows = ", ".join(f"({number}, '{ts}')" for number, ts in model.clicks[first:])
+            return f"INSERT INTO clicks{self.number} VALUES {rows}"
+        key, amount = self.number * 1000 + rng.randrange(30), rng.randint(1, 1000)
+        if key not in model.accounts:
+            # Long notes fill the log, so that some kills land in its compaction.
+            note = rng.randbytes(100_000 if rng.random() < 0.1 else 4).hex()
+            model.accounts[key] = (amount, note)
+            return f"INSERT INTO accounts VALUES ({key}, {self.number}, {amount}, '{note}')"
+        before, note = model.accounts.pop(key)
+        if rng.random() < 0.3:
+            return f"DELETE FROM accounts WHERE id = {key}"
+        model.accounts[key] = (before + amount, note)
+        return f"UPDATE accounts SET amount = amount + {amount} WHERE id = {key}"
+
+    def write(self, db, life, killed):
+        """Writes until the server is gone. Returns how many commits were acknowledged."""
+        rng = random.Random(f"{self.seed} {self.number} {life}")
+        commits = 0
+        try:
+            while True:
+                model = self.acknowledged.copy()
+                *first, last = [self.change(rng, model) for _ in range(rng.choice([1, 1, 1, 2, 5]))]
+                if first:
+                    first, last = ["BEGIN", *first, last], "COMMIT"
+                for statement in first:
+                    db.execute(statement)
+                if first and rng.random() < 0.1:
+                    db.execute("ROLLBACK")
+                    continue
+                self.attempted = model
+                db.execute(last)
+                self.acknowledged = model
+                commits += 1
+        except psycopg.OperationalError:
+            if not killed.is_set():
+                raise
+            return commits
+        finally:
+            db.close()
+
+    def check(self, db):
+        """Finds out whether the write that was in flight was kept, and compares the table and the views."""
+        mine = f"WHERE writer = {self.number}"
+        accounts = sorted(db.execute(f"SELECT id, amount, note FROM accounts {mine}"))
+        clicks = sorted(db.execute(f"SELECT id, ts FROM pushed{self.number}"))
+        if (accounts, clicks) == (self.attempted.account_rows(), self.attempted.clicks):
+            self.acknowledged = self.attempted
+        model = self.attempted = self.acknowledged
+        compare(f"accounts {mine}", accounts, model.account_rows())
+        compare(f"pushed{self.number}", clicks, model.clicks)
+        totals = [(len(accounts), sum(amount for _, amount, _ in accounts))] if accounts else []
+        compare(f"totals {mine}", db.execute(f"SELECT n, total FROM totals {mine}"), totals)
+        compare(f"windows{self.number}", db.execute(f"SELECT * FROM windows{self.number}"), model.closed_windows())
+
+
+def connect(process):
+    def port():
+        lines = process.said().splitlines(keepends=True)
+        return next((line.split(":")[-1] for line in lines if line.startswith("listening on") and "\n" in line), None)
+
+    process.until(port, "the server's address")
+    return psycopg.connect(host="127.0.0.1", port=int(port()), user="ann", dbname="db", autocommit=True)
+
+
+def check_server(process, writers, wait_for_jobs):
+    with connect(process) as db:
+        for writer in writers:
+            writer.check(db)
+        expected = [(writer.number, number) for writer in writers for number, _ in writer.acknowledged.clicks]
+        if wait_for_jobs:
+            process.until(lambda: db.execute("SELECT count(*) FROM copied").fetchone()[0] >= len(expected), "a copy")
+        copied = db.execute("SELECT * FROM copied").fetchall()
+        compare("copied", copied, expected if wait_for_jobs else set(expected) & set(copied))
+
+
+def server(folder, seed, kills):
+    """Servers take turns to get their tables from a first script and from a client."""
+    tally = Tally()
+    setup = SHARED + "".join(map(OWN.format, range(WRITERS)))
+    while tally.kills < kills:
+        rng = random.Random(f"{seed} {tally.jobs}")
+        home = folder / str(tally.jobs)
+        home.mkdir(parents=True)
+        by_client = (seed + tally.jobs) % 2
+        (home / "init.sql").write_text(setup)
+        process = Process(home, "serve", "--listen=127.0.0.1:0", *([] if by_client else ["init.sql"]))
+        if by_client:
+            with process.running(*random_options(rng)), connect(process) as db:
+                for statement in setup.split(";")[:-1]:
+                    db.execute(statement)
+        writers = [Writer(number, f"{seed} {tally.jobs}") for number in range(WRITERS)]
+        for life in range(min(KILLS_PER_SERVER, kills - tally.kills)):
+            if rng.random() < 0.25:
+                assert process.killed_after(early(rng), *random_options(rng)), f"the server ended: {process.said()}"
+            else:
+                killed = threading.Event()
+                with ThreadPoolExecutor(WRITERS) as pool, process.running(*random_options(rng)):
+                    check_server(process, writers, wait_for_jobs=rng.random() < 0.3)
+                    writing = [pool.submit(writer.write, connect(process), life, killed) for writer in writers]
+                    time.sleep(rng.uniform(0, 0.5))
+                    killed.set()
+                assert process.process.returncode, f"the server ended: {process.said()}"
+                tally.midway += sum(commits.result() for commits in writing) > 0
+            tally.kills += 1
+        with process.running(*random_options(rng)):
+            check_server(process, writers, wait_for_jobs=True)
+        shutil.rmtree(home)
+        tally.jobs += 1
+    return tally
+
+
+def kafka_with_a_broker(folder, seed, kills):
+    with Kafka() as broker:
+        return kafka(folder, seed, kills, broker)
+
+
+def main():
+    scenarios = {"files": files, "kafka": kafka_with_a_broker, "server": server}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=200, help="at least this many in each scenario")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("scenario", nargs="*", help=f"any of {', '.join(scenarios)}; by default all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.scenario) - set(scenarios):
+        parser.error(f"unknown scenario: {', '.join(unknown)}")
+    status = 0
+    for name in arguments.scenario or scenarios:
+        folder = Path(tempfile.mkdtemp(prefix=f"tailrace-crash-{name}-"))
+        try:
+            tally = scenarios[name](folder, arguments.seed, arguments.kills)
+        except (AssertionError, psycopg.Error) as error:
+            print(f"{name}: FAILED with seed {arguments.seed}; its files are in {folder}\n{error}", flush=True)
+            status = 1
+        else:
+            counts = f"{tally.kills} kills in {tally.jobs} jobs, {tally.midway} of them after a commit"
+            print(f"{name}: {counts}: nothing lost, nothing twice", flush=True)
+            shutil.rmtree(folder)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

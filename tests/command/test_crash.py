@@ -1,0 +1,15 @@
+"""A short run of crash.py."""
+
+import crash
+
+
+def test_every_operator_and_file_sink_survives_kills(tmp_path):
+    assert crash.files(tmp_path, seed=1, kills=30).midway
+
+
+def test_kafka_to_kafka_survives_kills(tmp_path, kafka):
+    assert crash.kafka(tmp_path, seed=1, kills=10, broker=kafka).midway
+
+
+def test_a_server_under_writes_survives_kills(tmp_path):
+    assert crash.server(tmp_path, seed=2, kills=15).midway
