@@ -1,4 +1,4 @@
-"""What checkpoints cost, how long a resumption takes, reading from Kafka, and latency, all by the command."""
+"""What checkpoints cost, how long a resumption takes, reading from Kafka, and latency."""
 
 import json
 import os
@@ -12,6 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 from check import Failure
 from harness import ROOT, TAILRACE, Benchmark, Row, Run, command, mb, ms, tailrace_bench
 from workloads import THREADS, script, split
@@ -61,7 +64,7 @@ def checkpoints(name: str, run: Run) -> Iterator[Row]:
 
 
 def resume(run: Run) -> Iterator[Row]:
-    rows, marks, state, kept = run.scaled(22_000_000), *(run.folder / name for name in ("marks.csv", "state", "kept"))
+    rows, marks, state, kept = run.scaled(20_000_000), *(run.folder / name for name in ("marks.csv", "state", "kept"))
 
     @contextmanager
     def running(*arguments: str) -> Iterator[Iterator[str]]:
@@ -134,32 +137,43 @@ def kafka(run: Run) -> Iterator[Row]:
     )
 
 
-def latency(run: Run) -> Iterator[Row]:
-    rows, (setup, query), file, state = 1_000_000, split(script("ysb")), run.folder / "rows.csv", run.folder / "state"
-    command(f"{setup} COPY events TO '{file}'", rows)
-    views = file.read_text().count(",view\n")
+def latency(way: str, run: Run) -> Iterator[Row]:
+    rows, (setup, query), state = 1_000_000, split(script("ysb")), run.folder / "state"
+    text, batches = run.folder / "rows.csv", run.folder / "rows.arrow"
+    command(f"{setup} COPY events TO '{text}'", rows)
+    frame = pl.read_csv(text, try_parse_dates=True).select("ts", "ad_id", "event_type").to_arrow()
+    views = pc.sum(pc.equal(frame["event_type"], "view")).as_py()
+    frame = frame.set_column(2, "event_type", frame["event_type"].cast(pa.string()).dictionary_encode())
+    with pa.ipc.new_file(str(batches), frame.schema) as writer:
+        writer.write_table(frame.combine_chunks())
     sql = f"{setup} CREATE OR REPLACE TABLE events ({EVENTS}) WITH (path = '-', format = 'csv'); {query}"
 
     def feed(windows: int, rate: float) -> dict[str, list[float]]:
-        arguments = [file, windows, rate, "--", *RUN, f"--state={state}", EVERY_SECOND, "-c", sql]
-        measured: dict[str, list[float]] = json.loads(tailrace_bench("latency", *arguments, environment={"ROWS": "0"}))
-        shutil.rmtree(state)
+        arguments = {
+            "memory": [batches, windows, rate, THREADS, "--", setup, query],
+            "pipe": [text, windows, rate, "--", *RUN, f"--state={state}", EVERY_SECOND, "-c", sql],
+        }[way]
+        printed = tailrace_bench(f"{way}-latency", *arguments, environment={"ROWS": "0"})
+        measured: dict[str, list[float]] = json.loads(printed)
+        shutil.rmtree(state, ignore_errors=True)
         if measured["sums"] != [views] * windows:
             raise Failure(f"the windows have {set(measured['sums'])} views, and should have {views}")
         return measured
 
-    windows = run.scaled(20, 2)
+    windows = run.scaled(200 if way == "memory" else 20, 2)
     greatest = windows * rows / statistics.median(feed(windows, float("inf"))["seconds"][0] for _ in range(run.runs))
-    measured = feed(run.scaled(302, 4), greatest / 2)
+    measured = feed(run.scaled(306, 8), greatest / 2)
     for which in ("first", "last"):
-        # The first window also waits for the start.
-        delays = sorted(measured[which][1:])
+        # The first windows also wait for the start.
+        delays = sorted(measured[which][5:])
         yield measure(
-            f"from the row that closes a window of ysb to its {which} result, at {greatest / 2e6:.1f} M rows/s of CSV",
+            f"from the row that closes a window to its {which} result, by {way}, at {greatest / 2e6:.1f} M rows/s",
             f"median {ms(statistics.median(delays))} ms, 99th percentile {ms(delays[len(delays) * 99 // 100])} ms",
             "1 ms and 10 ms",
         )
 
 
 BENCHMARKS: dict[str, Benchmark] = {f"checkpoints/{name}": partial(checkpoints, name) for name in DIGESTS}
-BENCHMARKS |= {"resume": resume, "kafka": kafka, "latency": latency}
+BENCHMARKS |= {"resume": resume, "kafka": kafka} | {
+    f"latency/{way}": partial(latency, way) for way in ("memory", "pipe")
+}

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import adaptation
 import arrangements
+import doors
 import duckdb
 import durability
 import graphs
@@ -29,7 +30,7 @@ from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
 
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
-TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS
+TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | doors.BENCHMARKS
 
 
 class Suite(Run):

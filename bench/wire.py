@@ -25,7 +25,7 @@ WARM_UP = 20
 @contextmanager
 def server() -> Iterator[str]:
     """The address of a server that lasts for the block."""
-    command = [TAILRACE, "serve", "--listen", "127.0.0.1:0", "--threads", str(THREADS)]
+    command = [TAILRACE, "serve", "--listen", "127.0.0.1:0", "--http=off", "--threads", str(THREADS)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr

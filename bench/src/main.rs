@@ -29,7 +29,9 @@ enum Command {
     /// Count so many messages of a Kafka topic, and do nothing else
     Consume { broker: String, topic: String, partitions: i32, messages: u64 },
     /// Feed a command's standard input at a steady rate, and time its windows
-    Latency(latency::Options),
+    PipeLatency(latency::pipe::Options),
+    /// The same with batches, in this process
+    MemoryLatency(latency::memory::Options),
     /// Write TPC-H's tables at a scale factor
     Tpch { scale: f64, folder: PathBuf },
     /// Write so many of Nexmark's events
@@ -44,7 +46,8 @@ fn main() -> Result<()> {
         Command::Consume { broker, topic, partitions, messages } => {
             consumer::count(&broker, &topic, partitions, messages)
         }
-        Command::Latency(options) => latency::run(options),
+        Command::PipeLatency(options) => latency::pipe::run(options),
+        Command::MemoryLatency(options) => latency::memory::run(options),
         Command::Tpch { scale, folder } => generate::tpch(scale, &folder),
         Command::Nexmark { events, folder } => generate::nexmark(events, &folder),
     }

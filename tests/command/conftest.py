@@ -64,7 +64,7 @@ class Command:
     def serve(self, *arguments, password=""):
         """Starts a server on a free port, and waits until it listens."""
         process = Server(
-            [BINARY, "serve", "--listen", "127.0.0.1:0", "--threads", "2", *arguments],
+            [BINARY, "serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--threads", "2", *arguments],
             cwd=self.folder,
             bufsize=0,
             stdout=subprocess.PIPE,
@@ -75,6 +75,9 @@ class Command:
         while not (line := process.line()).startswith("listening on"):
             process.said += line + "\n"
         process.port = int(line.rpartition(":")[2])
+        while not (line := process.line()).startswith("the console is at"):
+            process.said += line + "\n"
+        process.url = line.split()[-1]
         return process
 
     def terminal(self, *command):
@@ -124,7 +127,7 @@ class Live(subprocess.Popen):
 
 
 class Server(Live):
-    port = None
+    port = url = None
     said = ""
 
     def address(self, **options):
@@ -195,6 +198,14 @@ def db(server):
     connection = server.connect()
     yield connection
     connection.close()
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=127.0.0.1 -days 2"
+    command = [*request.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "key.pem", "-out", "cert.pem"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    return tmp_path / "cert.pem"
 
 
 @pytest.fixture

@@ -580,7 +580,7 @@ def server(folder, seed, kills):
         home.mkdir(parents=True)
         by_client = (seed + tally.jobs) % 2
         (home / "init.sql").write_text(setup)
-        process = Process(home, "serve", "--listen=127.0.0.1:0", *([] if by_client else ["init.sql"]))
+        process = Process(home, "serve", "--listen=127.0.0.1:0", "--http=off", *([] if by_client else ["init.sql"]))
         if by_client:
             with process.running(*random_options(rng)), connect(process) as db:
                 for statement in setup.split(";")[:-1]:

@@ -67,3 +67,10 @@ def test_a_missing_input_is_named(tailrace, path):
 )
 def test_standard_input(tailrace, data):
     assert tailrace.lines("SELECT sum(n) FROM stdin", stdin=data) == ["3"]
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
+def test_bytes_read_back_as_they_were_written(tailrace, name):
+    tailrace.run(f"COPY (SELECT 1 AS n, X'00ff' AS b) TO '{name}'")
+    declared = f"CREATE TABLE t (n INT, b BYTES) WITH (path = '{name}');"
+    assert tailrace.lines(declared + "SELECT b = X'00ff' FROM t") == ["true"]

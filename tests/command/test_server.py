@@ -1,19 +1,10 @@
 """`tailrace serve`: starting and stopping, passwords, TLS and the folders that clients may use."""
 
 import signal
-import subprocess
 
 import psycopg
 import pytest
 from psycopg import errors
-
-
-@pytest.fixture
-def certificate(tmp_path):
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=127.0.0.1 -days 2"
-    command = [*request.split(), "-keyout", "key.pem", "-out", "cert.pem"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    return tmp_path / "cert.pem"
 
 
 def test_the_first_script_gives_clients_their_tables_and_settings(tailrace, write):

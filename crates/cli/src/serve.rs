@@ -13,14 +13,19 @@ use tailrace_server::{Config, Server};
 
 use crate::{Failure, State, read_script, status, stop_on_signal};
 
+const HTTP: &str = "127.0.0.1:8433";
+
 #[derive(Args)]
 pub struct Options {
     /// Statements to run before any client is served
     #[arg(value_name = "INIT.sql")]
     script: Option<PathBuf>,
-    /// The address; port 0 takes any that is free
+    /// The address for PostgreSQL's clients; port 0 takes any that is free
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433")]
     listen: String,
+    /// The address of the web console, the HTTP API and /metrics, or `off` [default: 127.0.0.1:8433]
+    #[arg(long, value_name = "HOST:PORT")]
+    http: Option<String>,
     /// A folder under which clients may read and write files; may repeat
     #[arg(long, value_name = "DIR")]
     allow: Vec<PathBuf>,
@@ -47,8 +52,15 @@ pub fn serve(engine: &Engine, options: Options, state: &State, format: Format) -
         folders: options.allow,
         hosts: options.allow_host,
     };
-    let server = Server::bind(&config)
-        .map_err(|error| Failure(if error.kind() == ErrorKind::Query { 2 } else { 1 }, error.to_string()))?;
+    let refused =
+        |error: tailrace::Error| Failure(if error.kind() == ErrorKind::Query { 2 } else { 1 }, error.to_string());
+    let mut server = Server::bind(&config).map_err(refused)?;
+    let url = match options.http.as_deref() {
+        Some("off") => None,
+        Some(address) => Some(Ok(server.bind_http(address).map_err(refused)?)),
+        // A second server on a machine, with only its own --listen, must still start.
+        None => Some(server.bind_http(HTTP)),
+    };
     let (name, sql) = options.script.as_deref().map(read_script).transpose()?.unwrap_or_default();
 
     state.open(engine, server.access())?;
@@ -70,6 +82,12 @@ pub fn serve(engine: &Engine, options: Options, state: &State, format: Format) -
         return Err(Failure(1, format!("{name} leaves a transaction open\n  hint: end it with COMMIT")));
     }
     session.resume()?;
+
     status::say(&format!("listening on {}", server.address()));
+    match url {
+        Some(Ok(url)) => status::say(&format!("the console is at {url}")),
+        Some(Err(error)) => status::warn(&format!("there is no console: {error}; give --http")),
+        None => {}
+    }
     Ok(server.run(&session, &stop)?)
 }

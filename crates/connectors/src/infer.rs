@@ -246,7 +246,7 @@ impl Evidence {
         let comma_likely = comma_likely || usual == Some(Point::Comma);
         let grouped = self.dot_only > 0 || self.either_sign.is_some() || hints.point.is_some() || self.numbers > 0;
         reading.spelling = Spelling {
-            has_hex: false,
+            has_hex: true,
             point: known.unwrap_or(if grouped { Point::Dot } else { Point::Plain }),
             order: match (self.day_first, self.month_first) {
                 (0, 0) => DayOrder::Unknown,

@@ -42,7 +42,8 @@ struct Parts {
     message: String,
     anchor: Option<Anchor>,
     place: Option<String>,
-    excerpt: Option<String>,
+    /// The quoted line, and the number, the first column and the width of what is marked in it.
+    excerpt: Option<(String, [u64; 3])>,
     hints: Vec<String>,
     sqlstate: Option<&'static str>,
 }
@@ -153,6 +154,11 @@ impl Error {
         self.0.anchor.as_ref()
     }
 
+    /// The line, the column and the width of what it quotes.
+    pub fn span(&self) -> Option<[u64; 3]> {
+        Some(self.0.excerpt.as_ref()?.1)
+    }
+
     pub fn has_place(&self) -> bool {
         self.0.place.is_some()
     }
@@ -166,7 +172,8 @@ impl Error {
         let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
         let margin = " ".repeat(line.to_string().len());
         let marks = " ".repeat(before - skipped) + &"^".repeat(width.clamp(1, CONTEXT));
-        self.0.excerpt = Some(format!(" {margin} |\n {line} | {shown}\n {margin} | {marks}"));
+        self.0.excerpt =
+            Some((format!(" {margin} |\n {line} | {shown}\n {margin} | {marks}"), [line, column, width as u64]));
         self.at(format!("{file}:{line}:{column}"))
     }
 }
@@ -177,7 +184,7 @@ impl fmt::Display for Error {
         if let Some(place) = &self.0.place {
             write!(f, "\n  --> {}", Printable(place))?;
         }
-        if let Some(excerpt) = &self.0.excerpt {
+        if let Some((excerpt, _)) = &self.0.excerpt {
             write!(f, "\n{excerpt}")?;
         }
         self.0.hints.iter().try_for_each(|hint| write!(f, "\n  hint: {}", Printable(hint)))

@@ -20,6 +20,7 @@ pub mod source;
 pub mod text;
 pub mod types;
 mod typing;
+pub mod user;
 pub mod view;
 mod watermark;
 pub mod window;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use chrono_tz::Tz;
 
 use crate::text::{interval, parse_bool, size};
+use crate::user::Functions;
 use crate::{Error, Result};
 
 /// The settings of a session.
@@ -36,6 +37,8 @@ pub struct Settings {
     pub grouping: Option<Strategy>,
     /// The time from one checkpoint to the next.
     pub checkpoint_interval: Duration,
+    /// Those that users have registered, which `SET` does not change.
+    pub functions: Functions,
 }
 
 /// A way to bring the rows of each key together.
@@ -92,6 +95,7 @@ impl Default for Settings {
             adaptive: true,
             grouping: None,
             checkpoint_interval: Duration::from_secs(5),
+            functions: Functions::default(),
         }
     }
 }

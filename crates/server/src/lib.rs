@@ -1,4 +1,4 @@
-//! PostgreSQL's protocol, in front of an engine.
+//! PostgreSQL's protocol, in front of an engine; and in `http`, the HTTP API and the web console.
 //!
 //! Each connection has a thread and a session of its own. The thread blocks on its socket and in the
 //! engine, so a statement crosses no queue on its way, and a slow client holds up only itself. The
@@ -14,9 +14,11 @@ mod copy;
 mod execute;
 mod extended;
 mod failure;
+mod http;
 mod lexer;
 mod listener;
 mod peers;
+mod picture;
 mod placeholders;
 mod results;
 mod security;
@@ -28,3 +30,4 @@ mod wire;
 
 pub use lexer::{is_complete, split};
 pub use listener::{Config, Server};
+pub use picture::Picture;

@@ -12,6 +12,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tailrace::door::{self, Access, Session};
 use tailrace::{Engine, Error, Result};
 
+use crate::http::Http;
 use crate::peers::{Peer, Peers};
 use crate::security::Security;
 use crate::{settings, startup};
@@ -21,7 +22,7 @@ const TICK_MILLIS: u16 = 100;
 /// How long connections have to end when the server does.
 const GRACE: Duration = Duration::from_secs(3);
 /// A client whose machine has gone is noticed after about two minutes.
-const KEEPALIVE: TcpKeepalive =
+pub(crate) const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
 
 /// What the operator chooses.
@@ -42,6 +43,7 @@ pub struct Config {
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
+    http: Option<TcpListener>,
     security: Security,
     access: Access,
 }
@@ -59,21 +61,27 @@ pub(crate) struct Shared {
 impl Server {
     /// Checks the configuration, and takes the address.
     pub fn bind(config: &Config) -> Result<Server> {
-        let cannot_listen = |error| Error::io(format!("listen on {}", config.listen), error);
-        let addresses: Vec<SocketAddr> = config.listen.to_socket_addrs().map_err(cannot_listen)?.collect();
-        if config.password.is_none() && !addresses.iter().all(|address| address.ip().to_canonical().is_loopback()) {
-            return Err(Error::query(format!("{} is no loopback address, so it needs a password", config.listen))
-                .hint("put one in the environment variable TAILRACE_PASSWORD"));
-        }
         let folder = |path: &PathBuf| {
             let found = std::fs::read_dir(path).and_then(|_| path.canonicalize());
             found.map_err(|error| Error::io(format!("open the folder {path:?}"), error))
         };
         let folders = config.folders.iter().map(folder).collect::<Result<_>>()?;
         let security = Security::new(config)?;
-        let listener = TcpListener::bind(&addresses[..]).map_err(cannot_listen)?;
-        let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
-        Ok(Server { listener, address, security, access: Access::Client { folders, hosts: config.hosts.clone() } })
+        let (listener, address) = listen(&config.listen, &security)?;
+        Ok(Server {
+            listener,
+            address,
+            http: None,
+            security,
+            access: Access::Client { folders, hosts: config.hosts.clone() },
+        })
+    }
+
+    /// Takes an address for HTTP as well, and gives its URL.
+    pub fn bind_http(&mut self, address: &str) -> Result<String> {
+        let (listener, address) = listen(address, &self.security)?;
+        self.http = Some(listener);
+        Ok(format!("http{}://{address}/", if self.security.tls.is_some() { "s" } else { "" }))
     }
 
     /// What its clients may reach.
@@ -88,9 +96,10 @@ impl Server {
 
     /// Serves the tables that `operator` sees, starting each client with its settings, until `stop` is set.
     pub fn run(self, operator: &Session, stop: &AtomicBool) -> Result<()> {
-        let Server { listener, security, access, .. } = self;
+        let Server { listener, http, security, access, .. } = self;
         let (engine, time_zone) = (operator.engine().clone(), settings::time_zone_of(operator)?);
         let shared = Arc::new(Shared { engine, time_zone, security, access, peers: Peers::default() });
+        let http = http.map(|listener| Http::start(listener, &shared)).transpose()?;
         let (tick, mut watched) = (Duration::from_millis(TICK_MILLIS.into()), Instant::now());
         while !stop.load(Relaxed) {
             if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], TICK_MILLIS) == Ok(1) {
@@ -105,7 +114,7 @@ impl Server {
                 watched = Instant::now();
             }
         }
-        drop(listener);
+        drop((listener, http));
         let deadline = Instant::now() + GRACE;
         while !shared.peers.is_empty() && Instant::now() < deadline {
             shared.peers.shut_down();
@@ -113,6 +122,18 @@ impl Server {
         }
         Ok(())
     }
+}
+
+fn listen(address: &str, security: &Security) -> Result<(TcpListener, SocketAddr)> {
+    let cannot_listen = |error| Error::io(format!("listen on {address}"), error);
+    let addresses: Vec<SocketAddr> = address.to_socket_addrs().map_err(cannot_listen)?.collect();
+    if !security.has_password() && !addresses.iter().all(|address| address.ip().to_canonical().is_loopback()) {
+        return Err(Error::query(format!("{address} is no loopback address, so it needs a password"))
+            .hint("put one in the environment variable TAILRACE_PASSWORD"));
+    }
+    let listener = TcpListener::bind(&addresses[..]).map_err(cannot_listen)?;
+    let own = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
+    Ok((listener, own))
 }
 
 /// A connection's place among the peers, which it gives up however its thread ends.

@@ -12,6 +12,7 @@ use pgwire::tokio::tokio_rustls::rustls::ServerConfig;
 use pgwire::tokio::tokio_rustls::rustls::crypto::ring;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use subtle::ConstantTimeEq;
 use tailrace::Error;
 
 use crate::failure::{Failure, Result, code};
@@ -19,6 +20,7 @@ use crate::listener::Config;
 use crate::wire::Wire;
 
 pub struct Security {
+    password: Option<String>,
     pub tls: Option<Arc<ServerConfig>>,
     scram: ScramServerAuth,
     salt: Vec<u8>,
@@ -30,7 +32,13 @@ impl Security {
         let salt = rand::random::<[u8; 16]>().to_vec();
         let salted = |password: &String| gen_salted_password(password, &salt, SCRAM_ITERATIONS);
         let salted_password = config.password.as_ref().map(salted);
-        let mut security = Security { tls: None, scram: ScramServerAuth::new(), salt, salted_password };
+        let mut security = Security {
+            password: config.password.clone(),
+            tls: None,
+            scram: ScramServerAuth::new(),
+            salt,
+            salted_password,
+        };
         if let Some((certificate, key)) = &config.tls {
             security.use_tls(certificate, key)?;
         }
@@ -57,6 +65,15 @@ impl Security {
         tls.alpn_protocols = vec![b"postgresql".to_vec()];
         self.tls = Some(tls.into());
         Ok(())
+    }
+
+    pub fn has_password(&self) -> bool {
+        self.password.is_some()
+    }
+
+    /// Whether a client that gives this may come in.
+    pub fn admits(&self, password: Option<&[u8]>) -> bool {
+        self.password.as_ref().is_none_or(|own| password.is_some_and(|given| own.as_bytes().ct_eq(given).into()))
     }
 
     /// Has the client prove that it knows the password, if there is one.

@@ -31,7 +31,12 @@ pub fn bind(tokens: Vec<TokenWithSpan>, parameters: &[Parameter]) -> Result<Vec<
             bound.push(token);
             continue;
         };
-        let missing = || Error::query(format!("the parameter {name} has no value")).coded("42P02").anchored(at(&token));
+        let missing = || {
+            Error::query(format!("the parameter {name} has no value"))
+                .hint("parameters are $1, $2 and so on")
+                .coded("42P02")
+                .anchored(at(&token))
+        };
         let Parameter { text, ty } =
             position(name).and_then(|position| parameters.get(position)).ok_or_else(missing)?;
         bound

@@ -75,10 +75,13 @@ impl Planner<'_> {
         }
         names.prepare(&mut query)?;
 
-        let context =
-            Context { zone: self.settings.zone, now: (runs_now && !tables.values().any(Plan::is_endless)).then(now) };
+        let context = Context {
+            zone: self.settings.zone,
+            now: (runs_now && !tables.values().any(Plan::is_endless)).then(now),
+            functions: self.settings.functions.clone(),
+        };
         let tables = Arc::new(tables);
-        let provider = Provider::new(context, Relations { tables: tables.clone(), names: names.clone() });
+        let provider = Provider::new(context.clone(), Relations { tables: tables.clone(), names: names.clone() });
         let logical = provider.planner().sql_statement_to_plan(ast::Statement::Query(query)).map_err(|error| {
             translate(
                 error,

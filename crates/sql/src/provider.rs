@@ -29,7 +29,12 @@ impl Provider {
     pub fn new(context: Context, relations: Relations) -> Provider {
         let mut options = ConfigOptions::new();
         options.sql_parser.enable_subquery_sort_elimination = false;
-        Provider { context, options, forms: [Arc::new(stubs::Forms(context))], relations: [Arc::new(relations)] }
+        Provider {
+            forms: [Arc::new(stubs::Forms(context.clone()))],
+            context,
+            options,
+            relations: [Arc::new(relations)],
+        }
     }
 
     pub fn planner(&self) -> SqlToRel<'_, Provider> {
@@ -62,16 +67,20 @@ impl ContextProvider for Provider {
     }
 
     fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
-        Some(Arc::new(Types(self.context)))
+        Some(Arc::new(Types(self.context.clone())))
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        (functions::exists(name) || [NAMED_CAST, ASOF, VERSION].contains(&name) || group_window::part(name).is_some())
-            .then(|| stubs::scalar(name, self.context))
+        (functions::exists(name)
+            || self.context.functions.scalar(name).is_some()
+            || [NAMED_CAST, ASOF, VERSION].contains(&name)
+            || group_window::part(name).is_some())
+        .then(|| stubs::scalar(name, &self.context))
     }
 
     fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
-        aggregate::names().any(|known| known == name).then(|| stubs::aggregate(name, self.context))
+        (aggregate::names().any(|known| known == name) || self.context.functions.aggregate(name).is_some())
+            .then(|| stubs::aggregate(name, &self.context))
     }
 
     fn get_higher_order_meta(&self, _: &str) -> Option<Arc<HigherOrderUDF>> {
@@ -79,7 +88,7 @@ impl ContextProvider for Provider {
     }
 
     fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
-        over::FUNCTIONS.contains(&name).then(|| stubs::window(name, self.context))
+        over::FUNCTIONS.contains(&name).then(|| stubs::window(name, &self.context))
     }
 
     fn get_variable_type(&self, _: &[String]) -> Option<DataType> {

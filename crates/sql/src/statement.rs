@@ -165,3 +165,10 @@ pub enum Statement {
     Rollback,
     StopJob(u64),
 }
+
+impl Creation {
+    /// Whether it makes a stored table or a stream, whose rows no query can give again.
+    pub fn has_rows(&self) -> bool {
+        matches!(self, Creation::Table(_) | Creation::Stream(_) | Creation::Snapshot(..))
+    }
+}

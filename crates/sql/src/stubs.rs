@@ -32,22 +32,22 @@ struct Stub {
 }
 
 impl Stub {
-    fn new(name: &str, context: Context) -> Stub {
+    fn new(name: &str, context: &Context) -> Stub {
         let signature =
             Signature::one_of(vec![TypeSignature::VariadicAny, TypeSignature::Nullary], Volatility::Immutable);
-        Stub { name: name.into(), signature, context }
+        Stub { name: name.into(), signature, context: context.clone() }
     }
 }
 
-pub fn scalar(name: &str, context: Context) -> Arc<ScalarUDF> {
+pub fn scalar(name: &str, context: &Context) -> Arc<ScalarUDF> {
     Arc::new(ScalarUDF::new_from_impl(Stub::new(name, context)))
 }
 
-pub fn aggregate(name: &str, context: Context) -> Arc<AggregateUDF> {
+pub fn aggregate(name: &str, context: &Context) -> Arc<AggregateUDF> {
     Arc::new(AggregateUDF::new_from_impl(Stub::new(name, context)))
 }
 
-pub fn window(name: &str, context: Context) -> Arc<WindowUDF> {
+pub fn window(name: &str, context: &Context) -> Arc<WindowUDF> {
     Arc::new(WindowUDF::new_from_impl(Stub::new(name, context)))
 }
 
@@ -96,6 +96,9 @@ impl AggregateUDFImpl for Stub {
     }
 
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
+        if let Some(function) = self.context.functions.aggregate(&self.name) {
+            return Ok(function.result().clone());
+        }
         let args: Vec<_> = types.iter().enumerate().map(|(index, ty)| expr::Expr::column(index, ty.clone())).collect();
         // Constants are not shown here, so a second argument is also tried as a fraction and as a separator.
         let with = |constant: expr::Expr| args.iter().take(1).cloned().chain([constant]).collect();
@@ -153,7 +156,7 @@ pub struct Forms(pub Context);
 
 impl Forms {
     fn planned<T>(&self, name: &str, args: Vec<Expr>) -> Result<PlannerResult<T>> {
-        Ok(PlannerResult::Planned(scalar(name, self.0).call(args)))
+        Ok(PlannerResult::Planned(scalar(name, &self.0).call(args)))
     }
 }
 

@@ -143,8 +143,8 @@ impl Planner<'_> {
         let fields: Fields =
             folded.iter().zip(columns).map(|(name, (_, value))| Field::new(name, value.ty.clone(), true)).collect();
         let schema = DFSchema::try_from(Schema::new(fields)).map_err(Error::internal)?;
-        let context = Context { zone: self.settings.zone, now };
-        let planned = Provider::new(context, Relations::default()).planner().sql_to_expr(
+        let context = Context { zone: self.settings.zone, now, functions: self.settings.functions.clone() };
+        let planned = Provider::new(context.clone(), Relations::default()).planner().sql_to_expr(
             expr,
             &schema,
             &mut PlannerContext::new(),

@@ -101,6 +101,11 @@ impl Report {
         [Kind::Late, Kind::NoTime, Kind::Skipped].into_iter().map(|kind| tallies[kind as usize].rows).sum()
     }
 
+    /// Those of them that were late.
+    pub fn late_rows(&self) -> u64 {
+        self.tallies.lock()[Kind::Late as usize].rows
+    }
+
     /// The share of the input that has been read, if its size is known.
     pub fn fraction_read(&self) -> Option<f64> {
         let total =

@@ -21,6 +21,9 @@ pub enum Access {
 }
 
 impl Access {
+    /// That of a client who may reach nothing.
+    pub const NOTHING: Access = Access::Client { folders: vec![], hosts: vec![] };
+
     /// The options of a table or a `COPY`, checked.
     pub(crate) fn options(&self, pairs: &[(String, String)], notify: &Notify) -> Result<Options> {
         let value =

@@ -1,15 +1,15 @@
 //! What is running, and what it has read and could not use.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::Release};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use tailrace_plan::Error;
 use tailrace_plan::job::Line;
 use tailrace_plan::source::Notify;
-use tailrace_stream::Report;
+use tailrace_stream::{Execution, Report};
 
 /// How many ended queries that failed, or left rows out, are remembered.
 const MOST_REMEMBERED: usize = 100;
@@ -49,6 +49,12 @@ pub enum Purpose {
     View,
 }
 
+impl Purpose {
+    pub fn name(self) -> &'static str {
+        ["query", "job", "view"][self as usize]
+    }
+}
+
 pub struct Query {
     pub id: u64,
     pub purpose: Purpose,
@@ -59,6 +65,9 @@ pub struct Query {
     pub failure: Mutex<Option<Error>>,
     /// The steps of the jobs that it has started.
     pub steps: Mutex<Vec<Line>>,
+    /// The last of those.
+    pub execution: Mutex<Weak<Execution>>,
+    pub has_ended: AtomicBool,
 }
 
 impl Query {
@@ -114,10 +123,22 @@ impl Activity {
         const MOST_BYTES: usize = 2000;
         let (mut queries, sql) = (self.queries.lock(), sql[..sql.floor_char_boundary(MOST_BYTES)].into());
         queries.last_id += u64::from(id.is_none());
-        let (id, began, (report, failure, steps)) = (id.unwrap_or(queries.last_id), Instant::now(), Default::default());
+        let (id, began, (report, failure, steps, execution, has_ended)) =
+            (id.unwrap_or(queries.last_id), Instant::now(), Default::default());
         let query = queries
             .running
-            .push_mut(Arc::new(Query { id, purpose, sql, began, report, interrupt, failure, steps }))
+            .push_mut(Arc::new(Query {
+                id,
+                purpose,
+                sql,
+                began,
+                report,
+                interrupt,
+                failure,
+                steps,
+                execution,
+                has_ended,
+            }))
             .clone();
         Account { query, activity: self.clone(), warn }
     }
@@ -130,6 +151,12 @@ impl Activity {
             fraction: latest.and_then(|query| query.report.fraction_read()),
             ..queries.running.iter().fold(queries.totals, |totals, query| totals.with(&query.report))
         }
+    }
+
+    /// Those that run, and those that have failed and are remembered.
+    pub fn listed(&self) -> Vec<Arc<Query>> {
+        let [running, ended] = self.queries();
+        running.into_iter().chain(ended.into_iter().filter(|query| query.failure.lock().is_some())).collect()
     }
 
     /// Those that run, and those that have ended and are remembered.
@@ -151,5 +178,6 @@ impl Drop for Account {
         }
         drop(queries);
         warnings.into_iter().for_each(|warning| (self.warn)(warning));
+        self.query.has_ended.store(true, Release);
     }
 }

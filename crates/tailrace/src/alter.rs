@@ -35,7 +35,7 @@ impl Session {
         runner: &Runner,
     ) -> Result<Outcome> {
         runner.occasion.iter().try_for_each(|occasion| occasion.refuse_unstorable())?;
-        self.revive_all();
+        self.revive_with_dependents(name);
         let _locked = runner.lock_writes()?;
         let old = self.entry(name)?;
         let (new, value) = match widened(&old, column, runner) {

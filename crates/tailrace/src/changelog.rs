@@ -49,8 +49,8 @@ impl Binder<'_> {
         let (runner, owner) = (self.runner.clone(), slot.map(|slot| &slot.owner));
         let own = self.maintain(NAME, &plan, leeway, Upkeep { retention_nanos: None, owner })?;
         let (collection, layout) = (owner.map(|owner| owner.collection("output")), &own.arrangement.layout);
-        let given = owner.zip(collection.as_ref()).map(|(owner, name)| owner.state.store.take(name).batches);
-        let (mut given, mut unsaved) = (given.unwrap_or_default(), vec![]);
+        let given = owner.zip(collection.as_ref()).map(|(owner, name)| owner.take(name)).transpose()?;
+        let (mut given, mut unsaved) = (given.unwrap_or_default().batches, vec![]);
         if let Some(collection) = collection.as_ref().filter(|_| slot.is_some_and(|slot| slot.has_other_results)) {
             given.clear();
             unsaved.push(Edit::clear(collection));

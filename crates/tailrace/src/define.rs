@@ -91,9 +91,7 @@ impl Session {
             }
             (Some(_), None) => return Err(taken(name)),
             (Some(_), Some(false)) => return Ok(false),
-            (dormant, Some(true)) if dormant.is_some() || self.shared.catalog.lock().find(name).is_some() => {
-                self.revive_all()
-            }
+            (_, Some(true)) => self.revive_with_dependents(name),
             _ => {}
         }
         let catalog = self.shared.catalog.lock();
@@ -116,8 +114,9 @@ impl Session {
         if let Some((occasion, number)) = runner.occasion.as_ref().zip(entry.number) {
             let (name, has_rows) = (entry.name.clone(), matches!(entry.body, Body::Table(..) | Body::Stream(..)));
             let index_of = (entry.object() == Object::Index).then(|| entry.uses[0].name.to_lowercase());
+            let uses = entry.uses.iter().map(|used| used.name.to_lowercase()).collect();
             let record =
-                Record { name, number, has_rows, index_of, definition: occasion.definition(), additions: vec![] };
+                Record { name, number, has_rows, index_of, uses, definition: occasion.definition(), additions: vec![] };
             let columns = first_rows.as_ref().map(|rows| RecordBatch::new_empty(Schema::new(rows.fields()).into()));
             edits.push(Edit::put(&Record::key(&entry.name), &record, vec![])?.with(columns));
             let is_fed = matches!(&entry.body, Body::MaterializedView(own, _) if own.is_fed());
@@ -165,7 +164,7 @@ impl Session {
             Creation::Stream(definition) => {
                 let (columns, options) =
                     (declared(definition, runner)?, self.access.options(&definition.options, &runner.notify)?);
-                let stream = Arc::new(Stream::new(name, owner));
+                let stream = Arc::new(Stream::new(name, owner)?);
                 let table = Table {
                     policy: Options::of_stream(&options)?,
                     ..Table::new(name, columns.fields.clone(), stream.clone())
@@ -243,7 +242,7 @@ impl Session {
         cascade: bool,
         runner: &Runner,
     ) -> Result<Outcome> {
-        self.revive_all();
+        names.iter().for_each(|name| self.revive_with_dependents(name));
         let failed = Vec::from_iter(names.iter().filter_map(|name| self.dormant(name)));
         let names = Vec::from_iter(names.iter().filter(|name| self.dormant(name).is_none()));
         let (mut entries, catalog) = (vec![], self.shared.catalog.lock());

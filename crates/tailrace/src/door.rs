@@ -1,18 +1,23 @@
-//! What the server and the shell need beyond [`Engine`]. It is no part of the public API.
+//! What the server, the shell and the Python package need beyond [`Engine`]. It is no part of the public API.
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
+use tailrace_plan::node::Plan;
+use tailrace_plan::source::Table;
 use tailrace_plan::{Error, Result};
 pub use tailrace_sql::Parameter;
 
 pub use crate::access::Access;
+use crate::activity::Query;
 use crate::catalog::{Body, Entry};
 use crate::durable::State;
-use crate::script::{Script, with_large_stack};
-use crate::{Engine, Rows, session};
+pub use crate::monitor::{Arranged, Overview, Running};
+use crate::script::Script;
+use crate::{Engine, Rows, pull, session};
 
 /// A statement that runs on a thread with less stack than this has one mapped for it.
 pub const STACK_BYTES: usize = 256 << 20;
@@ -26,10 +31,7 @@ pub fn close(engine: &Engine) {
 /// Has a new engine keep its state in a folder. With `may_drop`, state that has no place is dropped.
 /// `clients` is what the stored statements of clients may reach.
 pub fn open_state(engine: &Engine, path: &Path, may_drop: bool, clients: Access) -> Result<()> {
-    let (state, shared) = (State::open(path, may_drop, clients, engine.0.notifier())?, &engine.0.shared);
-    state.jobs()?.iter().filter_map(|job| job.id).for_each(|id| shared.runtime.activity.reserve(id));
-    shared.catalog.lock().is_stored = true;
-    shared.runtime.state.set(state.into()).map_err(|_| Error::internal("the engine has a state folder already"))
+    engine.0.keep_state(State::open(path, may_drop, clients, engine.0.notifier())?)
 }
 
 /// As [`Engine::script`]. With a state folder, it carries on where an earlier run of it stopped.
@@ -60,6 +62,22 @@ pub enum Outcome {
     },
     /// It has one.
     Rows(Rows),
+}
+
+/// An `INSERT` that runs on by itself.
+#[derive(Clone)]
+pub struct Job(pub(crate) Arc<Query>);
+
+impl Job {
+    /// What `STOP JOB` knows it by.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// How it has ended, if it has.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.0.has_ended.load(Acquire).then(|| self.0.failure.lock().clone().map_or(Ok(()), Err))
+    }
 }
 
 /// Where a session stands.
@@ -108,6 +126,13 @@ pub enum Kind {
     MaterializedView,
 }
 
+impl Kind {
+    /// Its name in listings.
+    pub fn words(self) -> &'static str {
+        ["table", "stream", "external table", "view", "materialized view"][self as usize]
+    }
+}
+
 impl Session {
     /// With the settings that `engine` has now.
     pub fn open(engine: &Engine, access: Access) -> Session {
@@ -132,25 +157,49 @@ impl Session {
 
     /// Runs one statement.
     pub fn execute(&self, sql: &str, parameters: &[Parameter]) -> Result<Outcome> {
-        let mut script = Script::parse(&self.0.0, "SQL", sql, Some(parameters))?;
+        let mut script = self.script(sql, parameters)?;
         let outcome = script.step().unwrap_or(Ok(Outcome::Done { command: "", rows: None }))?;
         if script.is_done() { Ok(outcome) } else { Err(Error::internal("statements were not given one at a time")) }
     }
 
     /// Inserts batches, as one statement. With no `columns` they have all of the table's.
     pub fn insert(&self, table: &str, columns: &[String], batches: Vec<RecordBatch>) -> Result<u64> {
-        let session = &self.0.0;
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(0) };
-        session.interrupt.store(false, std::sync::atomic::Ordering::Relaxed);
-        let insert = || {
-            session.admit(true)?;
-            let (runner, rows) = (
-                session.runner(&format!("COPY {table}"), &session.notifier()),
-                session.batches("the data", &schema, batches)?,
-            );
-            session.load(table, columns, rows, &runner)
-        };
-        with_large_stack(insert).inspect_err(|_| session.fail())
+        self.0.0.copy(table, |_| Ok((columns.to_vec(), self.0.0.batches("the data", &schema, batches)?)))
+    }
+
+    /// Inserts the rows of a file in some format, as one statement. Columns are matched by name.
+    pub fn upload(&self, table: &str, format: &str, bytes: &[u8]) -> Result<u64> {
+        self.0.0.upload(table, format, bytes)
+    }
+
+    /// JSON objects as batches, with these columns or else those that they are found to have.
+    pub fn decode(&self, json: &[u8], fields: Option<Fields>) -> Result<(SchemaRef, Vec<RecordBatch>)> {
+        self.0.0.decode(json, fields)
+    }
+
+    /// Makes an iterator a table, which one query can read.
+    pub fn register(&self, name: &str, schema: &SchemaRef, batches: pull::Batches) -> Result<()> {
+        let (fields, batches) = (self.0.0.fields_of(schema), Some(batches).into());
+        let source = Arc::new(pull::Pulled { name: name.into(), fields: fields.clone(), batches });
+        self.0.0.register(name, Plan::scan(Table::new(name, fields, source).into()).within_limits()?)
+    }
+
+    /// Parses statements that have parameters.
+    pub fn script(&self, sql: &str, parameters: &[Parameter]) -> Result<Script> {
+        Script::parse(&self.0.0, "SQL", sql, Some(parameters))
+    }
+
+    /// Gives what stops the statements that it begins from now on, and none that it has begun.
+    pub fn new_interrupt(&self) -> Arc<AtomicBool> {
+        let mut interrupt = self.0.0.interrupt.lock();
+        *interrupt = Arc::default();
+        interrupt.clone()
+    }
+
+    /// What the engine is doing and keeping.
+    pub fn overview(&self) -> Overview {
+        crate::monitor::overview(&self.0.0.shared)
     }
 
     /// Makes a batch a table that only this session sees, unless a real one has the name.

@@ -1,5 +1,6 @@
 //! The public face of a session.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,8 +8,9 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use tailrace_plan::{Error, Result};
 
+use crate::access::Access;
 use crate::activity::Progress;
-use crate::catalog::{Body, Entry};
+use crate::durable::State;
 use crate::rows::Rows;
 use crate::script::Script;
 use crate::session::Session;
@@ -33,6 +35,15 @@ impl Engine {
         Ok(Engine(Arc::new(Session::start(threads)?)))
     }
 
+    /// Has a new engine keep its tables, streams and views in a folder, with the checkpoints of each `INSERT` that never
+    /// ends. In a later process, such an `INSERT` carries on when it is run again, and a `CREATE` that has not changed keeps
+    /// what is there.
+    pub fn with_state(self, folder: impl AsRef<Path>) -> Result<Engine> {
+        let mut state = State::open(folder.as_ref(), false, Access::NOTHING, self.0.notifier())?;
+        state.is_programs = true;
+        self.0.keep_state(state).map(|()| self)
+    }
+
     /// Sends warnings, such as the count of late rows, to `handler` and not to standard error.
     pub fn on_warning(&self, handler: impl Fn(&str) + Send + Sync + 'static) {
         *self.0.on_warning.lock() = Arc::new(move |warning| handler(&warning));
@@ -47,12 +58,20 @@ impl Engine {
 
     /// Makes batches a table, in the place of any with that name. They are not copied.
     pub fn register(&self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
-        let entry = Entry::new(name, self.0.batches(name, &schema, batches)?, Body::External(None), "", &[]);
-        let mut catalog = self.0.shared.catalog.lock();
-        let displaced = catalog.displaced(&entry, Some(true))?.unwrap_or_default();
-        let replaced = catalog.amend(&displaced, vec![entry.into()]);
-        drop((catalog, displaced, replaced));
-        Ok(())
+        self.0.register(name, self.0.batches(name, &schema, batches)?)
+    }
+
+    /// Writes batches to a table or a stream, as one statement, and returns the number of rows. Columns are matched by
+    /// name, and those that the batches lack get their defaults.
+    pub fn insert(&self, table: &str, batches: Vec<RecordBatch>) -> Result<u64> {
+        let Some(schema) = batches.first().map(RecordBatch::schema) else { return self.0.entry(table).map(|_| 0) };
+        let columns = Vec::from_iter(schema.fields().iter().map(|field| field.name().clone()));
+        self.0.copy(table, |_| Ok((columns, self.0.batches("the data", &schema, batches)?)))
+    }
+
+    /// The rows of a table, a stream or a view, and then their changes, as `SUBSCRIBE` gives them.
+    pub fn subscribe(&self, name: &str) -> Result<Rows> {
+        self.sql(&format!("SUBSCRIBE \"{}\"", name.replace('"', "\"\"")))
     }
 
     /// Runs statements, and returns the result of the last. If that has none, it has no columns.
@@ -74,7 +93,7 @@ impl Engine {
 
     /// Stops what is running, as Ctrl-C does: no more is read, and no open window closes.
     pub fn interrupt(&self) {
-        self.0.interrupt.store(true, Relaxed);
+        self.0.interrupt().store(true, Relaxed);
     }
 
     /// What its statements have done so far.

@@ -120,7 +120,7 @@ impl Feeder {
             let Some(Slot { owner, resumes, .. }) = &slot else { continue };
             let collection = owner.collection(&format!("feed-{index}"));
             let columns = Vec::from_iter(feed.plan.columns.iter().map(|column| column.ty.clone()).enumerate());
-            let stored = owner.state.store.take(&collection).batches.into_iter().filter(|_| *resumes);
+            let stored = owner.take(&collection)?.batches.into_iter().filter(|_| *resumes);
             let mut restored = counted::changes(stored, &Vec::from_iter(0..columns.len()))?;
             consolidate(&mut restored);
             edits.extend((!resumes).then(|| Edit::clear(&collection)));

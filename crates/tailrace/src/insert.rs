@@ -1,6 +1,7 @@
 //! Plans what a statement writes: rows with the columns of their target.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
@@ -21,6 +22,7 @@ use crate::durable::results_of;
 use crate::feeder::changes_bytes;
 use crate::resolver::Resolver;
 use crate::run::Runner;
+use crate::script::with_large_stack;
 use crate::session::Session;
 use crate::transaction::Writes;
 
@@ -79,6 +81,17 @@ impl Session {
         let entry = self.entry(table)?;
         let (rows, target) = target(entry.clone(), &entry.columns()?.positions(columns)?, rows, None)?;
         self.write(vec![rows], vec![target], runner)
+    }
+
+    /// The same as a statement of its own. `rows` gives the names of some columns, or none for all, and their rows.
+    pub fn copy(&self, table: &str, rows: impl FnOnce(&Runner) -> Result<(Vec<String>, Plan)>) -> Result<u64> {
+        self.interrupt().store(false, Relaxed);
+        let copy = || {
+            self.admit(true)?;
+            let runner = self.runner(&format!("COPY {table}"), &self.notifier());
+            rows(&runner).and_then(|(columns, rows)| self.load(table, &columns, rows, &runner))
+        };
+        with_large_stack(copy).inspect_err(|_| self.fail())
     }
 
     /// `UPDATE`, which sets some columns, or else `DELETE`.

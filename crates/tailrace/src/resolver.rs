@@ -24,7 +24,7 @@ pub fn open(
     settings: &Settings,
     session: &Session,
 ) -> Result<(Table, bool)> {
-    let (access, interrupt) = (session.access.clone(), session.interrupt.clone());
+    let (access, interrupt) = (session.access.clone(), session.interrupt());
     let allows = Arc::new(move |path: &std::path::Path| access.allows(path));
     let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, allows })?;
     Ok((

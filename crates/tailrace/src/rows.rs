@@ -11,8 +11,9 @@ use tailrace_connectors::{Format, Printer};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::{Error, Result};
 
+use crate::activity::Query;
 use crate::bind::Binder;
-use crate::door::Polled;
+use crate::door::{Job, Polled};
 use crate::durable::results_of;
 use crate::keeper::{Commit, Keeper};
 use crate::run::{Reading, Runner, Step};
@@ -29,6 +30,8 @@ pub struct Rows {
     deferred: Option<Step>,
     /// Until its end.
     runner: Option<Box<Runner>>,
+    /// The job whose id it gives.
+    job: Option<Job>,
 }
 
 impl Rows {
@@ -38,7 +41,19 @@ impl Rows {
 
     pub(crate) fn known(batch: RecordBatch) -> Rows {
         let (schema, keeper) = (batch.schema(), Box::default());
-        Rows { reading: Reading::Known(schema.clone(), Some(batch)), schema, keeper, deferred: None, runner: None }
+        Rows {
+            reading: Reading::Known(schema.clone(), Some(batch)),
+            schema,
+            keeper,
+            deferred: None,
+            runner: None,
+            job: None,
+        }
+    }
+
+    /// The result of an `INSERT` that runs on.
+    pub(crate) fn of_job(query: &Arc<Query>) -> Result<Rows> {
+        Ok(Rows { job: Some(Job(query.clone())), ..Rows::known(crate::system::job_id(query.id)?) })
     }
 
     /// Starts a `SELECT` or a `SUBSCRIBE`. In a script that is resumable it has checkpoints, unless it reads only stored rows.
@@ -61,7 +76,14 @@ impl Rows {
         let mut keeper = Box::new(Keeper::new(slot, plans, occasion.is_some(), runner));
         let edits = occasion.map_or(Ok(vec![]), |occasion| occasion.beginning(false))?;
         keeper.begin(reading.job(), Commit { edits, ..Commit::default() }, runner)?;
-        Ok(Rows { schema: reading.schema(), keeper, reading, deferred: None, runner: Some(runner.clone().into()) })
+        Ok(Rows {
+            schema: reading.schema(),
+            keeper,
+            reading,
+            deferred: None,
+            runner: Some(runner.clone().into()),
+            job: None,
+        })
     }
 
     fn step(&mut self) -> Result<Step> {
@@ -136,6 +158,18 @@ impl Rows {
             Step::Idle | Step::Checkpoint(_) => Polled::Idle,
             Step::End => Polled::End,
         })
+    }
+
+    /// Runs it to its end, for a statement that is not the last.
+    pub fn discard(mut self) -> Result<()> {
+        if self.is_endless() {
+            return Err(Error::query("only the last statement may be a query that never ends"));
+        }
+        self.try_for_each(|batch| batch.map(drop))
+    }
+
+    pub fn job(&self) -> Option<Job> {
+        self.job.clone()
     }
 
     pub fn has_rows(&self) -> bool {

@@ -229,6 +229,7 @@ impl Run {
         let results =
             Execution::open(job, origin, lookups, staged, options.clone(), runner.account.query.report.clone())?;
         runner.runtime.workers.install(results.execution())?;
+        *runner.account.query.execution.lock() = Arc::downgrade(results.execution());
         Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None, _kept: kept })
     }
 

@@ -45,16 +45,17 @@ impl Script {
     ) -> Result<Script> {
         let (text, statements) =
             with_large_stack(|| tailrace_sql::Script::parse(name, sql, parameters)).inspect_err(|_| session.fail())?;
-        session.interrupt.store(false, Relaxed);
+        session.interrupt().store(false, Relaxed);
         let statements = statements.into_iter().map(|located| (located, None)).collect();
-        Ok(Script {
+        let script = Script {
             session: session.clone(),
             text,
             statements,
             notify: session.notifier(),
             course: None,
             revived: None,
-        })
+        };
+        if session.state().is_some_and(|state| state.is_programs) { script.resumable(name) } else { Ok(script) }
     }
 
     /// As one that carries on where an earlier run stopped, if the engine has a state folder.
@@ -63,8 +64,12 @@ impl Script {
         let (course, ids) =
             Course::new(state, name, self.statements.iter().map(|(own, _)| self.text.fingerprint(own)))?;
         for ((located, own), id) in self.statements.iter_mut().zip(ids) {
-            use Statement::{Begin, Commit, Rollback, Set};
-            *own = Some(id).filter(|_| !matches!(located.statement, Set(..) | Begin { .. } | Commit | Rollback));
+            *own = Some(id).filter(|_| match &located.statement {
+                Statement::Set(..) | Statement::Begin { .. } | Statement::Commit | Statement::Rollback => false,
+                // A program that replaces a table means to lose its rows.
+                Statement::Create { replace: Some(true), what, .. } if state.is_programs => !what.has_rows(),
+                _ => true,
+            });
         }
         self.course = Some(course.into());
         Ok(self)
@@ -76,7 +81,8 @@ impl Script {
         self.step().transpose().map(drop)
     }
 
-    pub(crate) fn is_done(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_done(&self) -> bool {
         self.statements.is_empty()
     }
 
@@ -136,7 +142,7 @@ impl Script {
     }
 
     fn run(&mut self, located: &Located, ids: Vec<String>) -> Result<Outcome> {
-        if self.session.interrupt.load(Relaxed) {
+        if self.session.interrupt().load(Relaxed) {
             return Err(Error::interrupted());
         }
         let occasion = self.occasion(located, ids)?.map(Arc::new);
@@ -147,8 +153,9 @@ impl Script {
         Ok(outcome)
     }
 
-    /// Runs the next statement.
-    pub(crate) fn step(&mut self) -> Option<Result<Outcome>> {
+    /// Runs the next statement. It is for the front doors, and no part of the public API.
+    #[doc(hidden)]
+    pub fn step(&mut self) -> Option<Result<Outcome>> {
         let next = self.take().inspect_err(|_| self.statements.clear()).transpose()?;
         Some(next.and_then(|(located, ids)| self.run(&located, ids).map_err(|error| self.failure(error, &located))))
     }

@@ -7,21 +7,22 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, SchemaRef};
+use arrow::datatypes::{Field, Fields, SchemaRef};
 use parking_lot::Mutex;
 use tailrace_plan::error::Printable;
 use tailrace_plan::memory::Batches;
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
+use tailrace_plan::user::Functions;
 use tailrace_plan::{Error, Result, types};
 use tailrace_stream::Memory;
 use tailrace_views::Views;
 
 use crate::access::Access;
 use crate::activity::{Activity, Purpose};
-use crate::catalog::Catalog;
-use crate::durable::State;
+use crate::catalog::{Body, Catalog, Entry};
+use crate::durable::{Record, State};
 use crate::feeder::Feeder;
 use crate::run::Runner;
 use crate::transaction::Transaction;
@@ -33,7 +34,8 @@ pub struct Session {
     /// Tables that only it sees.
     pub attached: Mutex<HashMap<String, Plan>>,
     pub stdin: Mutex<Option<Plan>>,
-    pub interrupt: Arc<AtomicBool>,
+    /// What stops the statements that it begins.
+    pub interrupt: Mutex<Arc<AtomicBool>>,
     pub on_warning: Mutex<Notify>,
     pub access: Access,
     /// Whether an endless `INSERT` runs on by itself.
@@ -61,6 +63,7 @@ pub struct Runtime {
     pub memory: Memory,
     pub rejects_files: Mutex<HashSet<PathBuf>>,
     pub state: OnceLock<Arc<State>>,
+    pub functions: Mutex<Functions>,
 }
 
 impl Session {
@@ -69,8 +72,9 @@ impl Session {
         let (workers, stopped) = Workers::start(threads).map(|(workers, stopped)| (Arc::new(workers), stopped))?;
         let hosts = workers.clone();
         let views = Views::new(threads, stopped, move |command| hosts.command(command));
-        let (writes, feeders, activity, memory, rejects_files, state) = Default::default();
-        let runtime = Arc::new(Runtime { workers, views, writes, feeders, activity, memory, rejects_files, state });
+        let (writes, feeders, activity, memory, rejects_files, state, functions) = Default::default();
+        let runtime =
+            Arc::new(Runtime { workers, views, writes, feeders, activity, memory, rejects_files, state, functions });
         let on_warning: Notify = Arc::new(|warning| eprintln!("warning: {warning}"));
         let shared = Shared { catalog: Mutex::default(), jobs: Mutex::default(), on_warning, runtime };
         Ok(Session::new(shared.into(), Settings::default(), Access::Operator, false))
@@ -82,6 +86,10 @@ impl Session {
         Session { settings, transaction, attached, stdin, interrupt, on_warning, access, detaches, shared }
     }
 
+    pub fn interrupt(&self) -> Arc<AtomicBool> {
+        self.interrupt.lock().clone()
+    }
+
     /// Passes on each warning once.
     pub fn notifier(&self) -> Notify {
         once(self.on_warning.lock().clone())
@@ -90,9 +98,9 @@ impl Session {
     /// For a statement that it waits for.
     pub fn runner(&self, sql: &str, notify: &Notify) -> Runner {
         let (runtime, warn) = (self.shared.runtime.clone(), self.on_warning.lock().clone());
-        let account = runtime.activity.open(Purpose::Query, None, sql, self.interrupt.clone(), warn.clone()).into();
+        let account = runtime.activity.open(Purpose::Query, None, sql, self.interrupt(), warn.clone()).into();
         let lasting = if self.detaches { self.shared.on_warning.clone() } else { warn };
-        let settings = self.settings.lock().clone();
+        let settings = Settings { functions: runtime.functions.lock().clone(), ..self.settings.lock().clone() };
         let budget = runtime.memory.budget(&settings, runtime.workers.count());
         Runner { runtime, settings, budget, notify: notify.clone(), lasting, account, occasion: None }
     }
@@ -104,10 +112,42 @@ impl Session {
         if batches.iter().any(|batch| types(batch.schema_ref()) != types(schema)) {
             return Err(Error::query(format!("a batch of \"{name}\" does not have the table's schema")));
         }
+        Plan::scan(Batches::new(name, self.fields_of(schema), batches).into_table()).within_limits()
+    }
+
+    /// The columns that batches have in SQL.
+    pub fn fields_of(&self, schema: &SchemaRef) -> Fields {
         let zone = self.settings.lock().zone;
-        let field = |field: &Arc<Field>| Field::new(field.name(), types::canonical(field.data_type(), zone), true);
-        Plan::scan(Batches::new(name, schema.fields().iter().map(field).collect(), batches).into_table())
-            .within_limits()
+        schema
+            .fields()
+            .iter()
+            .map(|field| Field::new(field.name(), types::canonical(field.data_type(), zone), true))
+            .collect()
+    }
+
+    /// Gives a plan a name, in the place of any that has it.
+    pub fn register(&self, name: &str, plan: Plan) -> Result<()> {
+        if self.state().map_or(Ok(None), |state| state.store.get::<Record>(&Record::key(name)))?.is_some() {
+            return Err(Error::query(format!("\"{name}\" is in the state folder"))
+                .hint("DROP it first")
+                .coded("42P07"));
+        }
+        let (entry, mut catalog) = (Entry::new(name, plan, Body::External(None), "", &[]), self.shared.catalog.lock());
+        let displaced = catalog.displaced(&entry, Some(true))?.unwrap_or_default();
+        let replaced = catalog.amend(&displaced, vec![entry.into()]);
+        drop((catalog, displaced, replaced));
+        Ok(())
+    }
+
+    /// Has a new engine keep its state in a folder.
+    pub fn keep_state(&self, state: State) -> Result<()> {
+        let (runtime, mut catalog) = (&self.shared.runtime, self.shared.catalog.lock());
+        state.jobs()?.iter().filter_map(|job| job.id).for_each(|id| runtime.activity.reserve(id));
+        if !catalog.entries().is_empty() || runtime.state.set(state.into()).is_err() {
+            return Err(Error::query("only a new engine can be given a state folder"));
+        }
+        catalog.is_stored = true;
+        Ok(())
     }
 
     /// Ends its transaction, if it has one, with no commit.

@@ -53,11 +53,11 @@ struct Waiting {
 }
 
 impl Stream {
-    pub fn new(name: &str, owner: Option<&Owner>) -> Stream {
+    pub fn new(name: &str, owner: Option<&Owner>) -> Result<Stream> {
         let owner = owner.map(|owner| (owner.clone(), owner.collection("rows")));
-        let past = owner.as_ref().map(|(owner, collection)| (owner.state.store.take(collection), 0));
+        let past = owner.as_ref().map(|(owner, collection)| owner.take(collection)).transpose()?.map(|rows| (rows, 0));
         let position = past.as_ref().map_or(0, |(rows, _)| rows.first + count(&rows.batches));
-        Stream { name: name.into(), owner, flow: Mutex::new(Flow { taps: vec![], position, past }).into() }
+        Ok(Stream { name: name.into(), owner, flow: Mutex::new(Flow { taps: vec![], position, past }).into() })
     }
 
     /// The rows that have been pushed.

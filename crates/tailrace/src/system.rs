@@ -9,7 +9,6 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::{Partition, Request, Source, Table};
 use tailrace_plan::{Error, Result};
 
-use crate::activity::Purpose;
 use crate::catalog::{Body, Entry};
 use crate::door::{Kind, kind};
 use crate::session::Shared;
@@ -67,8 +66,7 @@ pub fn show(what: &str, shared: &Shared) -> Result<RecordBatch> {
     let entries = shared.catalog.lock().entries();
     let listed = |kinds: &[Kind]| {
         let row = |entry: &Arc<Entry>| {
-            let words = ["table", "stream", "external table", "view", "materialized view"];
-            Some([entry.name.clone(), words[kind(entry).filter(|own| kinds.contains(own))? as usize].into()])
+            Some([entry.name.clone(), kind(entry).filter(|own| kinds.contains(own))?.words().into()])
         };
         texts(["name", "kind"], entries.iter().filter_map(row))
     };
@@ -101,17 +99,10 @@ fn arrangements(shared: &Shared) -> Result<RecordBatch> {
 }
 
 fn queries(shared: &Shared) -> Result<RecordBatch> {
-    let [running, ended] = shared.runtime.activity.queries();
-    let all =
-        Vec::from_iter(running.into_iter().chain(ended.into_iter().filter(|query| query.failure.lock().is_some())));
-    let purpose = |purpose| match purpose {
-        Purpose::Query => "query",
-        Purpose::Job => "job",
-        Purpose::View => "view",
-    };
+    let all = shared.runtime.activity.listed();
     batch([
         ("id", number(&all, |own| Some(own.id))),
-        ("kind", text(&all, |own| Some(purpose(own.purpose).into()))),
+        ("kind", text(&all, |own| Some(own.purpose.name().into()))),
         (
             "age_seconds",
             Arc::new(Float64Array::from_iter_values(

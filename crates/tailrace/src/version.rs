@@ -107,6 +107,6 @@ impl Version {
     /// Gives it the rows that the log has.
     pub fn restore(&self, runner: &Runner) -> Result<()> {
         let Some((owner, collection)) = &self.lineage.owner else { return Ok(()) };
-        self.fill(counted::changes(owner.state.store.take(collection).batches, &self.layout.order)?, runner)
+        self.fill(counted::changes(owner.take(collection)?.batches, &self.layout.order)?, runner)
     }
 }

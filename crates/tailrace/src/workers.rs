@@ -42,7 +42,8 @@ impl Workers {
             (0..count).map(|_| sync_channel(MOST_WAITING_JOBS)).map(|(s, r)| (s, Mutex::new(r))).unzip();
         let mut config = Config {
             communication: CommunicationConfig::Process(count),
-            worker: WorkerConfig::default().idle_spin(IDLE_SPIN),
+            worker: WorkerConfig::default()
+                .idle_spin(std::env::var("SPIN").map_or(IDLE_SPIN, |own| Duration::from_micros(own.parse().unwrap()))),
         };
         Host::configure(&mut config.worker);
         let stopped = Arc::<AtomicBool>::default();

@@ -14,7 +14,7 @@ use tailrace_plan::{Error, ErrorKind, Result};
 use crate::activity::Purpose;
 use crate::bind::Binder;
 use crate::door::Outcome;
-use crate::durable::{JobRecord, Slot};
+use crate::durable::{JobRecord, Occasion, Slot};
 use crate::insert::{Place, Target};
 use crate::keeper::{Commit, Keeper};
 use crate::load::Load;
@@ -22,7 +22,7 @@ use crate::rows::Rows;
 use crate::run::{Reading, Runner, Step};
 use crate::session::Session;
 use crate::statement::done;
-use crate::system;
+
 use crate::transaction::Transaction;
 
 /// A job waits for the commit under way when it holds this much for the next.
@@ -43,7 +43,7 @@ impl Session {
         let earlier = earlier(&targets, true, runner)?;
         let own = runner.lasting(Purpose::Job, earlier.as_ref().and_then(|job| job.id));
         let (slot, query) = (slot(earlier, &targets, &own)?, own.account.query.clone());
-        let outcome = Outcome::Rows(Rows::known(system::job_id(query.id)?));
+        let outcome = Outcome::Rows(Rows::of_job(&query)?);
         let Some(mut writer) = Writer::open(Binder::new(&own), plans, targets, slot)? else { return Ok(outcome) };
         let job = move || {
             if let Some(error) = writer.run(None).err().filter(|error| error.kind() != ErrorKind::Interrupted) {
@@ -69,7 +69,9 @@ impl Session {
         let is_one_write =
             !is_endless && (stored == targets.len() || (stored > 0 && self.transaction.lock().is_some()));
         runner.occasion.iter().for_each(|occasion| occasion.note_plans(&plans));
-        let slot = match runner.occasion.as_ref().is_some_and(|occasion| occasion.is_in_script()) && !is_one_write {
+        let resumes =
+            |own: &Arc<Occasion>| if is_endless { own.has_course() } else { own.is_in_script() && !is_one_write };
+        let slot = match runner.occasion.as_ref().is_some_and(resumes) {
             true => slot(earlier(&targets, false, runner)?, &targets, runner)?,
             false => None,
         };

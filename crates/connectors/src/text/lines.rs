@@ -33,8 +33,7 @@ impl Lines {
         let mut sample = Sample::new(&self.table);
         sample.most_rows = SAMPLE_ROWS;
         Json::LINES.sample(bytes, None, &mut sample);
-        let mut readings = sample.readings(&self.table);
-        readings.iter_mut().for_each(|reading| reading.spelling.has_hex = true);
+        let readings = sample.readings(&self.table);
         let columns = || self.table.columns(&readings, &self.request);
         if sample.rows == 0 { columns() } else { self.columns.get_or_init(columns).clone() }
     }

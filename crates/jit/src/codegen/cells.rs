@@ -156,7 +156,7 @@ impl Generator<'_> {
             Fold::BitAnd => vec![self.b.ins().band(state[0], value)],
             Fold::BitOr => vec![self.b.ins().bor(state[0], value)],
             Fold::BitXor => vec![self.b.ins().bxor(state[0], value)],
-            Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch => {
+            Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch | Fold::User => {
                 unreachable!("these are not compiled")
             }
             Fold::SumFloat => vec![self.b.ins().fadd(state[0], value)],

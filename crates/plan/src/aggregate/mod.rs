@@ -20,7 +20,7 @@ use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::functions::array;
 use crate::node::SortKey;
 use crate::types::{self, WIDE};
-use crate::{Error, Result};
+use crate::{Error, Result, user};
 
 /// How a cell takes in a row. A row with a NULL argument is passed over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,12 +53,14 @@ pub enum Fold {
     SetSketch,
     /// Estimates what [`Fold::Bag`] gives, for doubles.
     BagSketch,
+    /// As a user's aggregate does. Gives its state as bytes.
+    User,
 }
 
 impl Fold {
     /// Whether its state has a fixed size, so that compiled code adds rows to it.
     pub fn is_compiled(self) -> bool {
-        !matches!(self, Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch)
+        !matches!(self, Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch | Fold::User)
     }
 
     /// Whether its state grows with the rows.
@@ -107,12 +109,14 @@ pub struct Cell {
     pub args: Vec<Expr>,
     /// For a bag, the values that are wanted of it.
     pub asks: Vec<Ask>,
+    /// For [`Fold::User`], the aggregate.
+    pub user: Option<user::Function>,
 }
 
 impl Cell {
     /// A cell of which nothing is asked.
     pub fn new(fold: Fold, args: impl Into<Vec<Expr>>) -> Cell {
-        Cell { fold, args: args.into(), asks: vec![] }
+        Cell { fold, args: args.into(), asks: vec![], user: None }
     }
 
     /// The type of its value in the finishing expression.
@@ -122,6 +126,7 @@ impl Cell {
             Fold::SumFloat | Fold::Comoment => Float64,
             Fold::Min | Fold::Max => self.args[0].ty.clone(),
             Fold::Bag | Fold::BagSketch => types::array_of(self.args[0].ty.clone()),
+            Fold::User => Binary,
             _ => Int64,
         }
     }
@@ -136,6 +141,7 @@ impl Cell {
         let args: Vec<String> = self.args.iter().map(|arg| arg.show(names)).collect();
         match self.fold {
             _ if self.counts_rows() => "count(*)".into(),
+            _ if let Some(user) = &self.user => format!("{}({})", user.label(), args.join(", ")),
             Fold::Count => format!("count_if({})", args[0]),
             Fold::Present => format!("count({})", args[0]),
             Fold::SumExact | Fold::SumFloat => format!("sum({})", args[0]),
@@ -159,6 +165,8 @@ pub struct Call {
     pub order: Vec<SortKey>,
     /// `IGNORE NULLS` or `RESPECT NULLS`, if it says either.
     pub skips_nulls: Option<bool>,
+    /// The aggregate, if it is a user's.
+    pub user: Option<user::Function>,
 }
 
 impl Call {
@@ -216,6 +224,9 @@ impl Cells {
 
     /// Adds the cells of a call. Returns the expression that finishes it, whose columns are the cells.
     pub fn call(&mut self, call: &Call) -> Result<Expr> {
+        if let Some(function) = &call.user {
+            return self.call_user(function, call);
+        }
         let (mut call, name) = (call.clone(), &call.name);
         let found = functions().find(|(known, ..)| known == name);
         let (_, arity, declare) = found.ok_or_else(|| Error::query(format!("{name} needs OVER")).near(name))?;
@@ -246,8 +257,23 @@ impl Cells {
         declare(self, &call).map_err(|error| error.near(name))
     }
 
+    fn call_user(&mut self, function: &user::Function, call: &Call) -> Result<Expr> {
+        if call.distinct || !call.order.is_empty() {
+            return Err(Error::unsupported(format!("DISTINCT or ORDER BY inside {}", call.name)).near(&call.name));
+        }
+        let filtered = |arg: Expr| match &call.filter {
+            Some(filter) => Expr::case(vec![filter.clone()], vec![arg, Expr::null(&Null)]),
+            None => Ok(arg),
+        };
+        let args = function.fit(call.args.clone())?.into_iter().map(filtered).collect::<Result<Vec<_>>>()?;
+        Ok(function.apply(vec![self.include(Cell { user: Some(function.clone()), ..Cell::new(Fold::User, args) })]))
+    }
+
     fn add(&mut self, fold: Fold, args: impl Into<Vec<Expr>>) -> Expr {
-        let cell = Cell::new(fold, args);
+        self.include(Cell::new(fold, args))
+    }
+
+    fn include(&mut self, cell: Cell) -> Expr {
         let ty = cell.result_type();
         let index = self.cells.iter().position(|known| *known == cell).unwrap_or_else(|| {
             self.cells.push(cell);

@@ -19,15 +19,18 @@ use chrono_tz::Tz;
 
 pub use self::conditional::in_list;
 use crate::expr::{ColumnarValue, Expr};
+use crate::user::Functions;
 use crate::{Error, Result, types};
 
 /// What a function may depend on besides its arguments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
     /// The session's time zone.
     pub zone: Tz,
     /// The value of `now()` in microseconds, if it stands still: in a query whose inputs end.
     pub now: Option<i64>,
+    /// Those that users have registered.
+    pub functions: Functions,
 }
 
 /// The function whose value is processing time.
@@ -56,6 +59,9 @@ pub fn names() -> Vec<String> {
 pub fn call(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let call = match own().find(|(own, _)| *own == name) {
         Some((_, bind)) => bind(args, context),
+        None if let Some(function) = context.functions.scalar(name) => {
+            function.fit(args).map(|args| function.apply(args))
+        }
         None => datafusion::bind(name, args, context),
     };
     call.map_err(|error| error.near(name))

@@ -53,6 +53,17 @@ impl Gauge {
         (self.bytes.load(Relaxed), self.spilled_bytes.load(Relaxed))
     }
 
+    /// The rows that have gone in, and those that have come out.
+    pub fn rows(&self) -> (u64, u64) {
+        (self.rows_in.load(Relaxed), self.rows_out.load(Relaxed))
+    }
+
+    /// A line for each thing that has been chosen.
+    pub fn choices(&self) -> Vec<String> {
+        let choices = self.choices.lock().unwrap_or_else(PoisonError::into_inner);
+        choices.iter().map(|(what, choice)| format!("{what}: {choice}")).collect()
+    }
+
     fn totals(&self) -> String {
         let [rows_in, rows_out, nanos, peak, spilled] =
             [&self.rows_in, &self.rows_out, &self.nanos, &self.peak_bytes, &self.spilled_bytes]
@@ -79,8 +90,7 @@ impl Line {
     pub fn analysed(&self) -> Vec<String> {
         let Some(gauge) = &self.gauge else { return vec![self.text.clone()] };
         let indent = &self.text[..self.text.len() - self.text.trim_start().len()];
-        let choices = gauge.choices.lock().unwrap_or_else(PoisonError::into_inner);
-        let choices = choices.iter().map(|(what, choice)| format!("{indent}  ~ {what}: {choice}"));
+        let choices = gauge.choices().into_iter().map(|choice| format!("{indent}  ~ {choice}"));
         [format!("{}  [{}]", self.text, gauge.totals())].into_iter().chain(choices).collect()
     }
 }

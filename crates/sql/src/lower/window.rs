@@ -177,7 +177,8 @@ impl Scope<'_> {
     ) -> Result<Call> {
         let filter = filter.map(|filter| self.lower(filter)?.condition()).transpose()?;
         let skips_nulls = nulls.map(|nulls| nulls == NullTreatment::IgnoreNulls);
-        Ok(Call { name: name.into(), args: self.lower_all(args)?, distinct, filter, order: vec![], skips_nulls })
+        let user = self.context.functions.aggregate(name).cloned();
+        Ok(Call { name: name.into(), args: self.lower_all(args)?, distinct, filter, order: vec![], skips_nulls, user })
     }
 }
 

@@ -9,6 +9,7 @@ pub mod queues;
 pub mod ranges;
 mod sketch;
 pub mod stacks;
+mod user;
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -151,5 +152,9 @@ fn build<B: Build>(cell: &Cell, simd: Simd, builder: B) -> B::Built {
         (Fold::Bag | Fold::Set, _) => builder.build_bag(Bag::<Text>::new(cell, simd)),
         (Fold::SetSketch, _) => builder.build(sketch::Distinct),
         (Fold::BagSketch, _) => builder.build(sketch::Quantiles(cell.asks.clone())),
+        (Fold::User, _) => match cell.user.clone().expect("such a cell has its aggregate") {
+            function if function.has_inverse() => builder.build(user::User::<true>(function)),
+            function => builder.build(user::User::<false>(function)),
+        },
     }
 }

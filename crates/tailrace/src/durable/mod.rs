@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
-use tailrace_storage::{Edit, Store, Ticket};
+use tailrace_storage::{Edit, Rows, Store, Ticket};
 use tailrace_stream::{Durability, Manifest};
 
 pub use self::occasion::{Course, Occasion};
@@ -27,6 +27,8 @@ pub struct State {
     pub store: Arc<Store>,
     /// Whether state that has no place is dropped.
     pub may_drop: bool,
+    /// Whether a program gives it statements one by one, and not a script or a server's clients.
+    pub is_programs: bool,
     /// What the stored statements of clients may reach.
     pub clients: Access,
     /// By lower-case name, the entries that are not in the catalog yet, and why if that has been tried.
@@ -38,6 +40,9 @@ pub struct State {
 struct Owners {
     last: u64,
     live: HashSet<u64>,
+    /// The jobs that have a slot open.
+    running: HashSet<u64>,
+    taken: HashSet<String>,
     collections: BTreeSet<String>,
     /// By the key of each checkpoint.
     holds: HashMap<String, Hold>,
@@ -65,8 +70,14 @@ impl State {
     pub fn open(path: &Path, may_drop: bool, clients: Access, notify: Notify) -> Result<State> {
         let store = Arc::new(Store::open(path, notify)?);
         let dormant = store.list::<Record>(Record::PREFIX)?.into_iter().map(|(name, record)| (name, (record, None)));
-        let state =
-            State { dormant: Mutex::new(dormant.collect()), store, may_drop, clients, owners: Mutex::default() };
+        let state = State {
+            dormant: Mutex::new(dormant.collect()),
+            store,
+            may_drop,
+            is_programs: false,
+            clients,
+            owners: Mutex::default(),
+        };
         let (keys, collections) = (state.store.list::<IgnoredAny>("")?, state.store.collections());
         let mut live = HashSet::from_iter(state.dormant.lock().values().map(|(record, _)| record.number));
         live.extend(state.jobs()?.iter().map(|job| job.number));
@@ -75,7 +86,7 @@ impl State {
         // A crash in the midst of a `CREATE` leaves these.
         let (last, unowned) = (live.union(&named).copied().max().unwrap_or(0), Vec::from_iter(&named - &live));
         *state.owners.lock() =
-            Owners { last, live, collections: collections.into_iter().collect(), holds: HashMap::new() };
+            Owners { last, live, collections: collections.into_iter().collect(), ..Owners::default() };
         for (key, _) in &keys {
             slot::stored_manifest(&state.store, key)?.iter().for_each(|manifest| state.hold(key, manifest, true));
         }
@@ -140,6 +151,17 @@ impl Owner {
     pub fn collection(&self, name: &str) -> String {
         self.state.owners.lock().collections.insert(self.key(name));
         self.key(name)
+    }
+
+    /// The rows that a collection had at the start. What has had them and failed cannot have them again.
+    pub fn take(&self, collection: &str) -> Result<Rows> {
+        match self.state.owners.lock().taken.insert(collection.into()) {
+            true => Ok(self.state.store.take(collection)),
+            false => {
+                Err(Error::query("its stored rows are read only once by each process")
+                    .hint("open the state folder again"))
+            }
+        }
     }
 
     pub fn is_live(&self) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! A script that is run again passes over its statements that have a *mark*. A mark is committed with the
 //! statement's effect, and with marks for those before it: a query must not run again after a `DROP` that followed it.
+//! A program decides for itself what to run, so it has no marks: only its definitions and its jobs are known again.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -47,17 +48,19 @@ impl Course {
     }
 
     fn is_marked(&self, id: &str) -> bool {
-        self.state.store.get::<String>(&format!("{DONE}{id}")).is_ok_and(|mark| mark.is_some())
+        !self.state.is_programs
+            && self.state.store.get::<String>(&format!("{DONE}{id}")).is_ok_and(|mark| mark.is_some())
     }
 
     /// Whether an earlier run has done all that a statement would.
     pub fn has_done(&self, id: &String, statement: &Statement) -> Result<bool> {
         Ok(match statement {
-            Statement::Create { name, .. } => match self.state.dormant_by(std::slice::from_ref(id)) {
+            Statement::Create { name, replace, .. } => match self.state.dormant_by(std::slice::from_ref(id)) {
                 Some(record) => record.has_rows,
                 None => {
                     let record = self.state.store.get::<Record>(&Record::key(name))?;
-                    self.is_marked(id) || record.is_some_and(|record| record.definition.ids.contains(id))
+                    let is_same = record.is_some_and(|record| record.definition.ids.contains(id));
+                    self.is_marked(id) || (is_same && !(self.state.is_programs && *replace == Some(true)))
                 }
             },
             _ => self.is_marked(id) && !self.state.jobs()?.iter().any(|job| job.definition.ids.contains(id)),
@@ -138,6 +141,11 @@ impl Occasion {
     }
 
     pub fn is_in_script(&self) -> bool {
+        self.course.is_some() && !self.state.is_programs
+    }
+
+    /// Whether a later run can know it again.
+    pub fn has_course(&self) -> bool {
         self.course.is_some()
     }
 
@@ -181,7 +189,9 @@ impl Occasion {
         let is_new = |course: &&Arc<Course>| {
             !self.is_repeated.load(Relaxed) && (ids.is_empty() || !ids.iter().all(|id| course.is_marked(id)))
         };
-        let Some(course) = self.course.as_ref().filter(is_new) else { return Ok(edits) };
+        let Some(course) = self.course.as_ref().filter(|_| self.is_in_script()).filter(is_new) else {
+            return Ok(edits);
+        };
         let (unmarked, absent) = &*course.unmarked.lock();
         edits.extend(absent.iter().map(|id| Edit::remove(&format!("{DONE}{id}"))));
         for id in unmarked.iter().filter(|_| !self.is_in_transaction).chain(&ids) {
@@ -208,9 +218,9 @@ impl Occasion {
     /// The dormant entry whose place a `CREATE` takes: its own, or that of a statement that it is an edit of.
     pub fn forerunner(&self, name: &str, replace: Option<bool>, what: &Creation) -> Option<Record> {
         let course = self.course.as_ref()?;
-        let has_rows = matches!(what, Creation::Table(_) | Creation::Stream(_) | Creation::Snapshot(..));
+
         let is_edited = |record: &Record| {
-            replace != Some(false) && !has_rows && !record.has_rows && course.lacks(&record.definition)
+            replace != Some(false) && !what.has_rows() && !record.has_rows && course.lacks(&record.definition)
         };
         let named = self.state.dormant.lock().get(&name.to_lowercase()).map(|(record, _)| record.clone());
         self.state.dormant_by(&self.definition().ids).or(named.filter(is_edited))
@@ -218,7 +228,8 @@ impl Occasion {
 
     /// The stored job that it carries on, if any.
     pub fn job(&self, targets: &[String], runs_on: bool) -> Result<Option<JobRecord>> {
-        let (jobs, ids) = (self.state.jobs()?, self.definition().ids);
+        let (mut jobs, ids) = (self.state.jobs()?, self.definition().ids);
+        jobs.retain(|job| !self.state.owners.lock().running.contains(&job.number));
         let is_own =
             |job: &&JobRecord| Some(job.number) == self.revives || job.definition.ids.iter().any(|id| ids.contains(id));
         let is_left = |job: &&JobRecord| {
@@ -241,8 +252,10 @@ impl Occasion {
             self.refuse_unstorable()?;
         }
         let owner = self.state.owner(earlier.map(|job| job.number));
+
         let record = JobRecord { number: owner.number, id, targets, definition: self.definition() };
         let mut slot = Slot::open(owner, slot::Part::Results)?;
+        self.state.owners.lock().running.insert(record.number);
         slot.expect(results, &self.state.durability(None), notify)?;
         slot.edits.push(Edit::put(&JobRecord::key(record.number), &record, vec![])?);
         Ok(slot)

@@ -75,6 +75,8 @@ pub struct Record {
     pub has_rows: bool,
     /// For an index, the lower-case name of its table.
     pub index_of: Option<String>,
+    /// The lower-case names of the entries that its definition names.
+    pub uses: Vec<String>,
     pub definition: Definition,
     /// Each `ALTER TABLE` since.
     pub additions: Vec<Definition>,

@@ -1,6 +1,7 @@
 //! Brings back what an earlier process has stored. An entry is *dormant* until something names it, so a
 //! script can give it its secrets or a new definition first, and a short command starts no view that it does not need.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tailrace_plan::{Error, Result};
@@ -39,7 +40,10 @@ impl Session {
         let built = with_large_stack(|| self.rebuild(&record, state))
             .map_err(|error| not_restored(&format!("\"{name}\""), error));
         let mut dormant = state.dormant.lock();
-        let entry = built.inspect_err(|error| _ = dormant.insert(key.clone(), (record, Some(error.clone()))))?;
+        let entry = built.inspect_err(|error| {
+            // A program may yet register the frame or the function that it lacks.
+            dormant.insert(key.clone(), (record, Some(error.clone()).filter(|_| !state.is_programs)));
+        })?;
         dormant.remove(&key);
         let indexes =
             dormant.values().filter(|(own, failure)| own.index_of.as_ref() == Some(&key) && failure.is_none());
@@ -52,6 +56,28 @@ impl Session {
 
     fn revive_or_warn(&self, name: &str) {
         self.revive(name).err().into_iter().for_each(|error| self.notifier()(error.message().into()));
+    }
+
+    /// For a statement that changes an entry, or drops it.
+    pub fn revive_with_dependents(&self, name: &str) {
+        let Some(state) = self.state() else { return };
+        let (mut names, catalog) = (BTreeSet::from([name.to_lowercase()]), self.shared.catalog.lock());
+        names.extend(
+            catalog
+                .find(name)
+                .into_iter()
+                .flat_map(|entry| catalog.dependents(entry))
+                .map(|own| own.name.to_lowercase()),
+        );
+        drop(catalog);
+        let mut others = state.dormant.lock().clone();
+        let is_untried = |name: &String| state.dormant.lock().get(name).is_some_and(|(_, failure)| failure.is_none());
+        while let Some(found) = others.iter().find(|(_, (own, _))| own.uses.iter().any(|used| names.contains(used))) {
+            let found = found.0.clone();
+            others.remove(&found);
+            names.insert(found);
+        }
+        names.iter().filter(|name| is_untried(name)).for_each(|name| self.revive_or_warn(name));
     }
 
     /// For a statement that must know of every entry.
@@ -90,8 +116,8 @@ impl Session {
         }
         let access = if definition.is_clients { state.clients.clone() } else { Access::Operator };
         let settings = definition.settings.over(self.settings.lock().clone())?;
-        let mut session = Session::new(self.shared.clone(), settings, access, true);
-        session.interrupt = self.interrupt.clone();
+        let session = Session::new(self.shared.clone(), settings, access, true);
+        *session.interrupt.lock() = self.interrupt();
         Ok(session)
     }
 

@@ -89,6 +89,14 @@ pub struct Slot {
     pub edits: Vec<Edit>,
 }
 
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if self.key == Part::Results.key(&self.owner) {
+            self.owner.state.owners.lock().running.remove(&self.owner.number);
+        }
+    }
+}
+
 impl Slot {
     pub fn open(owner: Owner, part: Part) -> Result<Slot> {
         let key = part.key(&owner);

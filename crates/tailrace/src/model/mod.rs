@@ -88,6 +88,7 @@ fn run(
     random: &mut StdRng,
 ) -> (Vec<RecordBatch>, u64, Manifest) {
     let engine = Engine::with_threads(random.random_range(1..=4)).unwrap();
+    engine.on_warning(|_| {});
     let rows: usize = partitions.iter().map(Vec::len).sum();
     let batch_rows = (rows / *[1, 10, 100, 300].choose(random).unwrap()).max(1);
     engine.set("batch_rows", &batch_rows.to_string()).unwrap();

@@ -403,7 +403,7 @@ fn integers(batches: &[RecordBatch]) -> Vec<Cells> {
 }
 
 #[test]
-fn operators_match_the_model_and_survive_an_export() {
+fn operators_match_the_model_and_survive_crashes() {
     for seed in seeds(CASES) {
         let random = &mut StdRng::seed_from_u64(seed);
         let (kind, holistic) = (seed % 5, random.random());

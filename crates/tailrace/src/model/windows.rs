@@ -171,7 +171,7 @@ fn verify(batches: &[RecordBatch], has_all: bool, mut groups: BTreeMap<Key, Vec<
 }
 
 #[test]
-fn windows_match_the_model_and_survive_an_export() {
+fn windows_match_the_model_and_survive_crashes() {
     for seed in seeds(CASES) {
         let random = &mut StdRng::seed_from_u64(seed);
         let most_rows = *[3, 40, 300, 300, 3000, 12_000].choose(random).unwrap();

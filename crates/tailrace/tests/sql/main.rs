@@ -4,6 +4,7 @@
 //! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
 
 mod expressions;
+mod functions;
 mod live;
 mod session;
 mod views;

@@ -5,6 +5,7 @@ use tailrace_plan::functions::order::{float_of_ordinal, float_ordinal};
 
 use super::bag::Bag;
 use super::exact::{Exact, Sum};
+use super::user::User;
 use crate::Diff;
 use crate::row::{self, END, NULL, OPEN, Row, put_integer};
 
@@ -19,6 +20,7 @@ pub enum Accumulator {
     Values(Bag),
     /// Every value, and each behind its count, the greatest first.
     Counted(Box<[Bag; 2]>),
+    User(Box<User>),
 }
 
 #[derive(Default)]
@@ -39,6 +41,7 @@ impl Accumulator {
             Fold::SumFloat => Accumulator::Floats(Box::default()),
             Fold::Comoment => Accumulator::Products(Box::default()),
             Fold::BitAnd | Fold::BitOr | Fold::BitXor => Accumulator::Bits(Box::new([0; 65])),
+            Fold::User => Accumulator::User(Box::default()),
             _ if cell.asks.contains(&Ask::Mode) => Accumulator::Counted(Box::default()),
             _ => Accumulator::Values(Bag::default()),
         }
@@ -70,6 +73,7 @@ impl Accumulator {
                 let bits = row::integer(value).unwrap_or(0) | 1 << 64;
                 counts.iter_mut().enumerate().for_each(|(bit, count)| *count += (bits >> bit & 1) as Diff * diff);
             }
+            Accumulator::User(own) => own.add(cell, columns, diff),
             Accumulator::Values(values) => _ = values.add(Row::new(value), diff),
             Accumulator::Counted(bags) => {
                 let before = bags[0].add(Row::new(value), diff);
@@ -101,6 +105,7 @@ impl Accumulator {
                 };
                 put_integer((0..64).fold(0i64, |bits, bit| bits | i64::from(is_set(counts[bit])) << bit).into(), out);
             }
+            Accumulator::User(own) => own.put(cell, out),
             Accumulator::Values(values) => put_values(cell, values, None, out),
             Accumulator::Counted(bags) => {
                 put_values(cell, &bags[0], bags[1].iter().next().map(|(counted, _)| row::split(counted, 1).1), out)

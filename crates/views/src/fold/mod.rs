@@ -7,6 +7,7 @@ mod bag;
 mod cells;
 mod exact;
 mod over;
+mod user;
 
 use tailrace_plan::view::Folding;
 

@@ -40,6 +40,7 @@ const NEVER: i64 = i64::MIN;
 pub struct Slide {
     code: KeyCode,
     disk: Disk,
+    has_spilled: bool,
     keys: KeyTable,
     key_count: usize,
     cells: Vec<Box<dyn Stacks>>,
@@ -101,6 +102,7 @@ impl Slide {
             keys: KeyTable::new(code),
             key_count,
             cells: cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
+            has_spilled: false,
             is_holistic: cells.iter().any(|cell| cell.fold.is_holistic()),
             fill,
             waiting: BTreeMap::new(),
@@ -157,8 +159,8 @@ impl Slide {
             ids.extend(part);
             windows.push((self.window, part.len()));
             self.emitted += part.len();
-            // Overlapping windows would each hold a copy of their values.
-            if self.is_holistic && !self.aside.is_empty() && !ids.is_empty() {
+            // Overlapping windows would each hold a copy of their values. A pane goes back to disk through the results' place.
+            if ((self.is_holistic && !self.aside.is_empty()) || self.has_spilled) && !ids.is_empty() {
                 break;
             }
         }

@@ -59,6 +59,7 @@ impl Slide {
             columns.push(cell.take_out(true)?);
         }
         columns.push(Arc::new(UInt32Array::from(ids)) as ArrayRef);
+        self.has_spilled = true;
         pane.cold = Some(self.disk.write_one(Frame::new(columns.into_iter().enumerate(), positions.len()))?);
         Ok(())
     }

@@ -1,15 +1,13 @@
-//! Writes one window's CSV lines to a command again and again, each time ten seconds later, and times the results.
-//!
-//! A window's latency runs from when the first row of the next was due, so a writer that is held up counts too.
+//! Writes one window's CSV lines to a command again and again, each time ten seconds later.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::Args;
-use serde_json::json;
 
+use super::{Arrival, report, wait_for};
 use crate::Result;
 
 /// The rows in one write.
@@ -28,9 +26,6 @@ pub struct Options {
     #[arg(last = true)]
     command: Vec<String>,
 }
-
-/// When a window's first and last lines came, and the sum of their numbers.
-type Arrival = (Instant, Instant, u64);
 
 fn read(output: impl std::io::Read) -> std::io::Result<Vec<Arrival>> {
     let (mut arrivals, mut window) = (Vec::<Arrival>::new(), String::new());
@@ -68,8 +63,7 @@ pub fn run(options: Options) -> Result<()> {
         for first in (0..rows).step_by(CHUNK_ROWS) {
             let end = rows.min(first + CHUNK_ROWS);
             starts[first..end].iter().for_each(|start| text[*start..][CLOCK].copy_from_slice(clock.as_bytes()));
-            let due = began + Duration::from_secs_f64((window * rows + first) as f64 / options.rate);
-            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            let due = wait_for(began, window * rows + first, options.rate);
             closings.extend((first == 0 && window > 0).then_some(due));
             input.write_all(&text[starts[first]..starts[end]])?;
         }
@@ -79,13 +73,6 @@ pub fn run(options: Options) -> Result<()> {
     if !child.wait()?.success() {
         return Err("the command has failed".into());
     }
-    let delays = |when: fn(&Arrival) -> Instant| {
-        Vec::from_iter(arrivals.iter().zip(&closings).map(|(own, due)| (when(own) - *due).as_secs_f64()))
-    };
-    let (seconds, sums) = (began.elapsed().as_secs_f64(), Vec::from_iter(arrivals.iter().map(|(.., sum)| *sum)));
-    println!(
-        "{}",
-        json!({"seconds": [seconds], "first": delays(|own| own.0), "last": delays(|own| own.1), "sums": sums})
-    );
+    report(began, &arrivals, &closings);
     Ok(())
 }

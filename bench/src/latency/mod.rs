@@ -1,0 +1,31 @@
+//! Feeds a query at a steady rate, and times its windows.
+//!
+//! A window's latency runs from when the first row of the next was due, so a feeder that is held up counts too.
+
+pub mod memory;
+pub mod pipe;
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+/// When a window's first and last rows came, and the sum of their last column.
+type Arrival = (Instant, Instant, u64);
+
+/// Waits until a row is due, and says when that was.
+fn wait_for(began: Instant, row: usize, rate: f64) -> Instant {
+    let due = began + Duration::from_secs_f64(row as f64 / rate);
+    std::thread::sleep(due.saturating_duration_since(Instant::now()));
+    due
+}
+
+fn report(began: Instant, arrivals: &[Arrival], closings: &[Instant]) {
+    let delays = |when: fn(&Arrival) -> Instant| {
+        Vec::from_iter(arrivals.iter().zip(closings).map(|(own, due)| (when(own) - *due).as_secs_f64()))
+    };
+    let (seconds, sums) = (began.elapsed().as_secs_f64(), Vec::from_iter(arrivals.iter().map(|(.., sum)| *sum)));
+    println!(
+        "{}",
+        json!({"seconds": [seconds], "first": delays(|own| own.0), "last": delays(|own| own.1), "sums": sums})
+    );
+}

@@ -1,0 +1,225 @@
+//! The `tailrace` command, for its own binary and for the Python package.
+
+mod serve;
+mod shell;
+mod status;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tailrace::door::Access;
+use tailrace::{Engine, ErrorKind, Format};
+
+use crate::status::Status;
+
+/// Streaming SQL, compiled to machine code. With no command, an interactive shell.
+#[derive(Parser)]
+#[command(name = "tailrace", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Worker threads [default: the cores that the process may use]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// How results are printed [default: table on a terminal, else csv]
+    #[arg(long, global = true, value_name = "F")]
+    format: Option<OutputFormat>,
+    /// The same as SQL's SET; may repeat
+    #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
+    #[command(flatten)]
+    state: State,
+}
+
+#[derive(Args)]
+struct State {
+    /// A folder for durable state: the same command again carries on
+    #[arg(long = "state", global = true, value_name = "DIR")]
+    folder: Option<PathBuf>,
+    /// Drop stored state that an edited query has no place for
+    #[arg(long, global = true, requires = "folder")]
+    allow_non_restored_state: bool,
+}
+
+impl State {
+    /// `clients` is what the stored statements of clients may reach.
+    fn open(&self, engine: &Engine, clients: Access) -> tailrace::Result<()> {
+        self.folder.iter().try_for_each(|path| {
+            tailrace::door::open_state(engine, path, self.allow_non_restored_state, clients.clone())
+        })
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run statements; exit when the inputs end, or on Ctrl-C
+    #[command(
+        after_help = "Example:\n  tailrace run -c \"SELECT window_start, count(*) FROM TUMBLE('log.csv', ts, INTERVAL '1 minute') GROUP BY window_start\""
+    )]
+    Run(Source),
+    /// Serve PostgreSQL's protocol, HTTP and the web console, until Ctrl-C
+    #[command(
+        after_help = "Environment:\n  TAILRACE_PASSWORD  What clients must know; needed unless the address is loopback"
+    )]
+    Serve(serve::Options),
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+struct Source {
+    /// A file of SQL statements
+    #[arg(value_name = "SCRIPT.sql")]
+    script: Option<PathBuf>,
+    /// The statements themselves
+    #[arg(short = 'c', value_name = "SQL", allow_hyphen_values = true)]
+    sql: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum OutputFormat {
+    Table,
+    Csv,
+    Json,
+}
+
+fn setting(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    let value = value.trim();
+    Ok((
+        name.trim().into(),
+        value.strip_prefix('\'').and_then(|value| value.strip_suffix('\'')).unwrap_or(value).into(),
+    ))
+}
+
+/// Why the command fails, and with which status.
+struct Failure(u8, String);
+
+impl From<tailrace::Error> for Failure {
+    fn from(error: tailrace::Error) -> Self {
+        Failure(1, error.to_string())
+    }
+}
+
+/// Runs the command with a name and its arguments, and returns its status.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    // A panic in a worker comes back as the query's error, which says all that a user can act on.
+    if std::env::var_os("TAILRACE_BACKTRACE").is_none() {
+        std::panic::set_hook(Box::new(|_| {}));
+    }
+    let outcome = std::panic::catch_unwind(|| run(Cli::parse_from(arguments)));
+    match outcome
+        .unwrap_or_else(|_| Err(Failure(1, "internal error; please report it, with TAILRACE_BACKTRACE=1 set".into())))
+    {
+        Ok(()) => 0,
+        Err(Failure(status, message)) => {
+            status::say(&format!("error: {message}"));
+            status
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<(), Failure> {
+    let engine = cli.threads.map_or_else(Engine::new, |threads| Engine::with_threads(threads.into()))?;
+    engine.on_warning(status::warn);
+    let outcome = dispatch(&engine, cli);
+    // The threads that watch for signals keep the engine from being dropped.
+    tailrace::door::close(&engine);
+    outcome
+}
+
+fn dispatch(engine: &Engine, cli: Cli) -> Result<(), Failure> {
+    for (name, value) in &cli.set {
+        engine.set(name, value).map_err(|error| Failure(2, error.to_string()))?;
+    }
+    let format = match cli.format {
+        Some(OutputFormat::Table) => Format::Table,
+        None if io::stdout().is_terminal() => Format::Table,
+        Some(OutputFormat::Json) => Format::Json,
+        Some(OutputFormat::Csv) | None => Format::Csv,
+    };
+
+    let (name, sql) = match cli.command {
+        Some(Command::Run(Source { script: Some(path), .. })) => read_script(&path)?,
+        Some(Command::Run(Source { sql, .. })) => ("-c".into(), sql.unwrap_or_default()),
+        Some(Command::Serve(options)) => return serve::serve(engine, options, &cli.state, format),
+        None if io::stdin().is_terminal() => {
+            cli.state.open(engine, Access::NOTHING)?;
+            return shell::converse(engine, format);
+        }
+        None => {
+            let unreadable = |error| Failure(1, format!("cannot read standard input: {error}"));
+            ("stdin".into(), read_text(io::stdin()).map_err(unreadable)?)
+        }
+    };
+    cli.state.open(engine, Access::NOTHING)?;
+    run_script(engine, &name, &sql, format, cli.state.folder.is_some())
+}
+
+fn run_script(engine: &Engine, name: &str, sql: &str, format: Format, has_state: bool) -> Result<(), Failure> {
+    let status = Status::show(engine);
+    let mut script = tailrace::door::resumable(engine, name, sql)?;
+    let (stopped_engine, stopped_status) = (engine.clone(), status.clone());
+    stop_on_signal(move || {
+        stopped_status.note_stop();
+        stopped_engine.interrupt();
+    })?;
+    let closed = script.find_map(|rows| {
+        rows.and_then(|rows| rows.print(format, status.stdout())).map(|whole| (!whole).then_some(())).transpose()
+    });
+    status.clear();
+    drop(script);
+    tailrace::door::close(engine);
+    match closed {
+        // A closed pipe ends the run quietly.
+        Some(Ok(())) => Ok(()),
+        Some(Err(error)) if error.kind() != ErrorKind::Interrupted => Err(error.into()),
+        _ => {
+            status.summarise(has_state);
+            Ok(())
+        }
+    }
+}
+
+/// A script's name in messages, and its text.
+fn read_script(path: &Path) -> Result<(String, String), Failure> {
+    let name = path.display().to_string();
+    match std::fs::File::open(path).and_then(read_text) {
+        Ok(text) => Ok((name, text)),
+        Err(error) if name.contains(' ') => {
+            Err(Failure(1, format!("cannot read {name:?}: {error}\n  hint: to run SQL itself, put -c before it")))
+        }
+        Err(error) => Err(Failure(1, format!("cannot read {name:?}: {error}"))),
+    }
+}
+
+fn read_text(input: impl Read) -> io::Result<String> {
+    /// Past the engine's own limit, so that the engine is the one to refuse a longer script.
+    const MOST_BYTES: u64 = 16 << 20;
+    io::read_to_string(input.take(MOST_BYTES))
+}
+
+/// Gives the signals to `watch`, on a thread of its own.
+fn watch_signals(signals: &[i32], watch: impl FnOnce(Signals) + Send + 'static) -> Result<(), Failure> {
+    let started = Signals::new(signals).and_then(|signals| std::thread::Builder::new().spawn(move || watch(signals)));
+    started.map(drop).map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))
+}
+
+/// The first signal stops the work cleanly. If that hangs, as on a full pipe, the process still ends.
+fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
+    const PATIENCE: Duration = Duration::from_secs(10);
+    watch_signals(&[SIGINT, SIGTERM], |mut signals| {
+        let Some(signal) = signals.forever().next() else { return };
+        stop();
+        let began = std::time::Instant::now();
+        while began.elapsed() < PATIENCE && signals.pending().next().is_none() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        std::process::exit(128 + signal);
+    })
+}

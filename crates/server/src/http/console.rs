@@ -1,0 +1,164 @@
+//! What the console's page is made of, and asks for. These routes are no part of the public API.
+//!
+//! The page never gets a whole result: only a picture of it, a few times a second.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use arrow::array::{Array, RecordBatch};
+use arrow::datatypes::Fields;
+use hyper::StatusCode;
+use serde_json::{Value, json};
+use tailrace::door::{Outcome, Polled};
+use tailrace::{Result, Rows};
+use tailrace_plan::{text, types};
+
+use super::answer::{Refusal, Reply, Response, describe, whole};
+use crate::Picture;
+
+const SCRIPT: &str = include_str!(concat!(env!("OUT_DIR"), "/console.js"));
+const STYLES: &str = include_str!(concat!(env!("OUT_DIR"), "/console.css"));
+const PAGE: &str = include_str!("../../console/index.html");
+const REFRESH: Duration = Duration::from_millis(250);
+const MOST_ROWS: usize = 1000;
+/// The cells of one picture are cut short so that they come to no more than this.
+const MOST_BYTES: usize = 16 << 20;
+
+pub fn file(name: &str) -> Option<Result<Response, Refusal>> {
+    let (content_type, content) = match name {
+        "" => ("text/html; charset=utf-8", PAGE),
+        "console.js" => ("text/javascript; charset=utf-8", SCRIPT),
+        "console.css" => ("text/css; charset=utf-8", STYLES),
+        _ => return None,
+    };
+    let message = "this Tailrace was built without npm, so it has no console; install Node.js, and build it again";
+    Some(
+        (!SCRIPT.is_empty())
+            .then(|| whole(content_type, content))
+            .ok_or_else(|| Refusal::new(StatusCode::NOT_IMPLEMENTED, "0A000", message)),
+    )
+}
+
+fn columns(fields: &Fields) -> Value {
+    fields.iter().map(|field| json!({ "name": field.name(), "type": types::name(field.data_type()) })).collect()
+}
+
+pub fn catalog(reply: &mut Reply) -> Result<()> {
+    let relations = reply.session.relations().into_iter();
+    let relations =
+        relations.map(|own| json!({ "name": own.name, "kind": own.kind.words(), "columns": columns(&own.fields) }));
+    reply.send_json(json!({ "relations": Value::from_iter(relations) }))
+}
+
+pub fn activity(began: Instant, reply: &mut Reply) -> Result<()> {
+    let mut overview = json!(reply.session.overview());
+    overview["seconds"] = began.elapsed().as_secs_f64().into();
+    reply.send_json(overview)
+}
+
+pub fn check(sql: &str, reply: &mut Reply) -> Result<()> {
+    reply.send_json(json!({ "error": reply.session.describe(sql).err().as_ref().map(describe) }))
+}
+
+pub fn run(sql: &str, reply: &mut Reply) -> Result<()> {
+    let mut script = reply.keep_up().and_then(|()| reply.session.script(sql, &[]))?;
+    while let Some(outcome) = reply.check().map(|()| script.step())? {
+        let (command, rows) = match outcome? {
+            Outcome::Done { command, rows } => (command, rows),
+            Outcome::Rows(rows) => ("SELECT", Some(watch(rows, reply)?)),
+        };
+        reply.event("done", json!({ "command": command, "rows": rows }))?;
+    }
+    reply.check_committed()
+}
+
+/// The rows of a result that are shown.
+enum Shown {
+    First(Vec<RecordBatch>),
+    Latest(VecDeque<RecordBatch>),
+    Picture(Picture),
+}
+
+fn count<'a>(batches: impl IntoIterator<Item = &'a RecordBatch>) -> usize {
+    batches.into_iter().map(RecordBatch::num_rows).sum()
+}
+
+impl Shown {
+    fn take(&mut self, batch: RecordBatch) -> Result<()> {
+        match self {
+            Shown::Picture(picture) => picture.apply(&batch)?,
+            Shown::First(all) => all.extend(
+                Some(MOST_ROWS - count(&*all))
+                    .filter(|room| *room > 0)
+                    .map(|room| batch.slice(0, room.min(batch.num_rows()))),
+            ),
+            Shown::Latest(all) => {
+                let mut surplus = (count(&*all) + batch.num_rows()).saturating_sub(MOST_ROWS);
+                all.push_back(batch);
+                while let Some(first) = all.pop_front_if(|_| surplus > 0) {
+                    let dropped = surplus.min(first.num_rows());
+                    surplus -= dropped;
+                    if dropped < first.num_rows() {
+                        all.push_front(first.slice(dropped, first.num_rows() - dropped));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn cells(&self) -> Result<Vec<Vec<Option<String>>>> {
+        let batches = match self {
+            Shown::Picture(picture) => vec![picture.first(MOST_ROWS)?],
+            Shown::First(all) => all.clone(),
+            Shown::Latest(all) => all.iter().cloned().collect(),
+        };
+        let cells = batches.iter().map(|batch| batch.num_rows() * batch.num_columns()).sum::<usize>();
+        let (most_bytes, mut rows) = ((MOST_BYTES / cells.max(1)).max(40), vec![]);
+        for batch in &batches {
+            let columns =
+                Vec::from_iter(batch.columns().iter().map(|column| (column.logical_nulls(), text::show(column))));
+            for row in 0..batch.num_rows() {
+                let cells = columns.iter().map(|(nulls, show)| {
+                    let mut bytes = nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(Vec::new)?;
+                    show(row, &mut bytes);
+                    let ending = if bytes.len() > most_bytes { "…" } else { "" };
+                    Some(String::from_utf8_lossy(&bytes[..bytes.len().min(most_bytes)]).into_owned() + ending)
+                });
+                rows.push(cells.collect());
+            }
+        }
+        Ok(rows)
+    }
+}
+
+/// Sends pictures of a result until it ends, and returns its number of rows.
+fn watch(mut rows: Rows, reply: &mut Reply) -> Result<u64> {
+    let (schema, endless, updates) = (rows.schema(), rows.is_endless(), rows.updates());
+    let (mut shown, fields) = match (updates, endless) {
+        (true, _) => (Shown::Picture(Picture::new(&schema)?), schema.fields()[1..].into()),
+        (false, true) => (Shown::Latest(VecDeque::new()), schema.fields().clone()),
+        (false, false) => (Shown::First(vec![]), schema.fields().clone()),
+    };
+    reply.event("columns", json!({ "columns": columns(&fields), "endless": endless, "updates": updates }))?;
+    let (mut changes, mut sent) = (0, None::<(u64, Instant)>);
+    loop {
+        let polled = reply.keep_up().and_then(|()| rows.poll())?;
+        let has_ended = matches!(polled, Polled::End);
+        if let Polled::Rows(batch) = polled {
+            changes += batch.num_rows() as u64;
+            shown.take(batch)?;
+        }
+        let total = if let Shown::Picture(picture) = &shown { picture.count.max(0) as u64 } else { changes };
+        // While more changes are in hand, the picture may be between two instants.
+        let is_due =
+            !(updates && rows.has_rows()) && sent.is_none_or(|(then, at)| then != changes && at.elapsed() >= REFRESH);
+        if has_ended || is_due {
+            reply.event("snapshot", json!({ "rows": shown.cells()?, "total": total, "changes": changes }))?;
+            sent = Some((changes, Instant::now()));
+        }
+        if has_ended {
+            return Ok(total);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The HTTP API and the web console.
+//!
+//! One thread speaks HTTP for all connections. A request that needs the engine gets a thread and a session
+//! of its own, and hands its answer over through a short queue, so a slow client holds up only itself.
+
+mod answer;
+mod console;
+mod guard;
+mod metrics;
+mod queries;
+mod routes;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use pgwire::tokio::tokio_rustls::TlsAcceptor;
+use pgwire::tokio::tokio_rustls::rustls::ServerConfig;
+use socket2::SockRef;
+use tailrace::{Error, Result};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use crate::listener::{KEEPALIVE, Shared};
+
+/// Further connections wait to be accepted.
+const MOST_CONNECTIONS: usize = 256;
+/// Further requests with large bodies wait to be read.
+const MOST_UPLOADS: usize = 8;
+/// How long a client has for a handshake, and for a request's head.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long requests have to end when the server does.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// It serves until it is dropped.
+pub struct Http(Option<Runtime>, Arc<Site>);
+
+struct Site {
+    shared: Arc<Shared>,
+    uploads: Arc<Semaphore>,
+    began: Instant,
+}
+
+impl Http {
+    pub fn start(listener: std::net::TcpListener, shared: &Arc<Shared>) -> Result<Http> {
+        let failure = |error| Error::io("serve HTTP", error);
+        let runtime =
+            Builder::new_multi_thread().worker_threads(1).thread_name("http").enable_all().build().map_err(failure)?;
+        let listener = runtime.block_on(async { TcpListener::from_std(listener) }).map_err(failure)?;
+        let site = Arc::new(Site {
+            shared: shared.clone(),
+            uploads: Semaphore::new(MOST_UPLOADS).into(),
+            began: Instant::now(),
+        });
+        runtime.spawn(accept(listener, site.clone()));
+        Ok(Http(Some(runtime), site))
+    }
+}
+
+impl Drop for Http {
+    /// Closing the connections interrupts their requests, each of which holds the site until its thread ends.
+    fn drop(&mut self) {
+        let deadline = Instant::now() + GRACE;
+        drop(self.0.take());
+        while Arc::strong_count(&self.1) > 1 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+async fn accept(listener: TcpListener, site: Arc<Site>) {
+    let for_http = |config: &Arc<ServerConfig>| {
+        let mut config = ServerConfig::clone(config);
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        TlsAcceptor::from(Arc::new(config))
+    };
+    let (tls, places) = (site.shared.security.tls.as_ref().map(for_http), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((socket, _)) = listener.accept().await else {
+            // Most likely there is no file descriptor to spare until a connection ends.
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let _ = socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE));
+        let (site, tls) = (site.clone(), tls.clone());
+        tokio::spawn(async move {
+            match tls {
+                None => converse(socket, site).await,
+                Some(tls) => {
+                    if let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(socket)).await {
+                        converse(stream, site).await
+                    }
+                }
+            }
+            drop(place);
+        });
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>) {
+    let service = service_fn(move |request| {
+        let site = site.clone();
+        async move { Ok::<_, Infallible>(routes::answer(request, site).await) }
+    });
+    let mut builder = http1::Builder::new();
+    let _ = builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(PATIENCE)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
+}

@@ -1,0 +1,119 @@
+//! Rows in memory, on their way in or out through Arrow's C stream interface.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchIterator, RecordBatchReader};
+use arrow::datatypes::{
+    DurationMicrosecondType, Field, FieldRef, IntervalMonthDayNano, IntervalMonthDayNanoType, SchemaRef,
+};
+use arrow::ffi_stream::{FFI_ArrowArrayStream, RecordBatchStreamReader};
+use arrow_pyarrow::FromPyArrow;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyTuple};
+use tailrace::{Error, Format};
+use tailrace_connectors::Printer;
+use tailrace_plan::{text, types};
+
+use crate::{raised, released, values};
+
+#[pyclass(frozen)]
+pub struct Batches {
+    pub schema: SchemaRef,
+    pub batches: Vec<RecordBatch>,
+}
+
+#[pymethods]
+impl Batches {
+    /// All that an Arrow stream has.
+    #[staticmethod]
+    fn of_stream(source: &Bound<PyAny>) -> PyResult<Batches> {
+        let reader = RecordBatchStreamReader::from_pyarrow_bound(source)?;
+        released(source.py(), || Ok(Batches { schema: reader.schema(), batches: reader.collect::<Result<_, _>>()? }))
+    }
+
+    /// Its rows, and then those of some others with the same columns.
+    fn joined(&self, others: Vec<PyRef<Batches>>) -> Batches {
+        let batches = self.batches.iter().chain(others.iter().flat_map(|other| &other.batches));
+        Batches { schema: self.schema.clone(), batches: batches.cloned().collect() }
+    }
+
+    fn head(&self, mut rows: usize) -> Batches {
+        let take = |batch: &RecordBatch| {
+            let own = (rows > 0).then(|| batch.slice(0, rows.min(batch.num_rows())))?;
+            rows -= own.num_rows();
+            Some(own)
+        };
+        Batches { schema: self.schema.clone(), batches: self.batches.iter().map_while(take).collect() }
+    }
+
+    fn __len__(&self) -> usize {
+        self.batches.iter().map(RecordBatch::num_rows).sum()
+    }
+
+    /// Each one's name and SQL type.
+    fn columns(&self) -> Vec<(String, String)> {
+        self.schema.fields().iter().map(|field| (field.name().clone(), types::name(field.data_type()))).collect()
+    }
+
+    fn rows<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyTuple>>> {
+        let mut rows = Vec::with_capacity(self.__len__());
+        for batch in &self.batches {
+            py.check_signals()?;
+            let columns =
+                batch.columns().iter().map(|column| values::objects(py, column)).collect::<PyResult<Vec<_>>>()?;
+            for row in 0..batch.num_rows() {
+                rows.push(PyTuple::new(py, columns.iter().map(|column| &column[row]))?);
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Its values as the command prints them.
+    fn texts(&self) -> Vec<Vec<Option<String>>> {
+        let row = |(batch, row): (&RecordBatch, usize)| {
+            Vec::from_iter(batch.columns().iter().map(|column| {
+                let mut bytes = column.logical_nulls().is_none_or(|nulls| nulls.is_valid(row)).then(Vec::new)?;
+                text::show(column)(row, &mut bytes);
+                Some(String::from_utf8_lossy(&bytes).into_owned())
+            }))
+        };
+        self.batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row))).map(row).collect()
+    }
+
+    /// As the command draws it on a terminal.
+    fn drawn(&self) -> PyResult<String> {
+        let mut printer = Printer::new(Format::Table, self.schema.clone(), vec![]);
+        let drawn = self.batches.iter().try_for_each(|batch| printer.write(batch)).and_then(|()| printer.finish());
+        Ok(String::from_utf8_lossy(&drawn.map_err(|error| raised(Error::internal(error)))?).into_owned())
+    }
+
+    /// With its intervals as plain lengths of time, which is all that Polars and pandas have. A month is 30 days.
+    fn with_durations(&self) -> PyResult<Batches> {
+        const DAY_MICROS: i64 = 86_400_000_000;
+        let micros = |own: IntervalMonthDayNano| {
+            let days = (30 * i64::from(own.months) + i64::from(own.days)).checked_mul(DAY_MICROS);
+            days.and_then(|days| days.checked_add(own.nanoseconds / 1000))
+                .ok_or_else(|| Error::data("an interval is too long"))
+        };
+        let column = |column: &ArrayRef| match column.as_primitive_opt::<IntervalMonthDayNanoType>() {
+            Some(own) => Ok(Arc::new(own.try_unary::<_, DurationMicrosecondType, _>(micros)?) as ArrayRef),
+            None => Ok(column.clone()),
+        };
+        let batch = |batch: &RecordBatch| {
+            let columns = batch.columns().iter().map(column).collect::<Result<Vec<_>, Error>>()?;
+            let field = |(field, own): (&FieldRef, &ArrayRef)| Field::new(field.name(), own.data_type().clone(), true);
+            types::named_batch(
+                self.schema.fields().iter().zip(&columns).map(field).collect(),
+                columns,
+                batch.num_rows(),
+            )
+        };
+        let schema = batch(&RecordBatch::new_empty(self.schema.clone())).map_err(raised)?.schema();
+        Ok(Batches { schema, batches: self.batches.iter().map(batch).collect::<Result<_, _>>().map_err(raised)? })
+    }
+
+    fn capsule<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
+        let reader = RecordBatchIterator::new(self.batches.clone().into_iter().map(Ok), self.schema.clone());
+        PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(reader)), c"arrow_array_stream")
+    }
+}

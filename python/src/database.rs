@@ -1,0 +1,206 @@
+//! An engine, and one session of it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use arrow::array::{ArrayData, ArrayRef, RecordBatch, make_array};
+use arrow::datatypes::DataType;
+use arrow_pyarrow::{FromPyArrow, ToPyArrow};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::{PyIterator, PyTuple};
+use tailrace::door::{self, Access, Outcome, Parameter, Session};
+use tailrace::{Engine, Error, Result};
+use tailrace_plan::types;
+
+use crate::batch::Batches;
+use crate::results::Reader;
+use crate::{Held, raised, released};
+
+/// How often a wait looks for Ctrl-C.
+const TICK: Duration = Duration::from_millis(50);
+/// The most warnings that wait to be taken.
+const MOST_WARNINGS: usize = 100;
+
+#[pyclass(frozen)]
+pub struct Database {
+    /// Until it is closed.
+    session: Held<Arc<Session>>,
+    warnings: Arc<Mutex<Vec<String>>>,
+}
+
+/// The type of a parameter, by the name that `_values.py` gives it.
+fn parameter_type(name: &str) -> Option<DataType> {
+    if let Some(element) = name.strip_suffix("[]") {
+        return Some(types::array_of(parameter_type(element).unwrap_or(DataType::Utf8)));
+    }
+    if let Some(scale) = name.strip_prefix("DECIMAL ") {
+        return Some(DataType::Decimal128(38, scale.parse().ok()?));
+    }
+    let in_utc = DataType::Timestamp(arrow::datatypes::TimeUnit::Microsecond, Some("UTC".into()));
+    let plain =
+        [DataType::Boolean, DataType::Int32, DataType::Int64, DataType::Float64, DataType::Binary, DataType::Date32];
+    plain.into_iter().chain([types::TIMESTAMP, in_utc, types::INTERVAL]).find(|ty| types::name(ty) == name)
+}
+
+/// An iterator that is let go of at once, on whatever thread, so that a generator's `finally` runs.
+struct Attached(Option<Py<PyIterator>>);
+
+impl Attached {
+    fn get(&self) -> Option<&Py<PyIterator>> {
+        self.0.as_ref()
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        Python::try_attach(|_| drop(self.0.take()));
+    }
+}
+
+/// An exception's type and text.
+fn said(error: PyErr) -> String {
+    error.to_string()
+}
+
+impl Database {
+    fn session(&self) -> PyResult<Arc<Session>> {
+        self.session.0.lock().clone().ok_or_else(|| raised(Error::query("the connection is closed").coded("08003")))
+    }
+
+    /// Does work on a thread of its own, so that this one can notice Ctrl-C. That stops only this work.
+    fn attend<T: Send>(&self, py: Python, work: impl FnOnce(&Session) -> Result<T> + Send) -> PyResult<T> {
+        let session = self.session()?;
+        py.detach(move || {
+            let (interrupt, (sender, receiver), session) = (session.new_interrupt(), channel(), &*session);
+            std::thread::scope(|scope| {
+                let thread = std::thread::Builder::new().stack_size(door::STACK_BYTES + (1 << 20));
+                thread.spawn_scoped(scope, move || _ = sender.send(work(session)))?;
+                let mut signalled = Ok(());
+                loop {
+                    match receiver.recv_timeout(TICK) {
+                        Ok(outcome) => return signalled.and(outcome.map_err(raised)),
+                        Err(RecvTimeoutError::Disconnected) => {
+                            return Err(raised(Error::internal("a statement has panicked")));
+                        }
+                        Err(RecvTimeoutError::Timeout) => {
+                            signalled = signalled.and_then(|()| Python::attach(|py| py.check_signals()))
+                        }
+                    }
+                    interrupt.fetch_or(signalled.is_err(), Relaxed);
+                }
+            })
+        })
+    }
+}
+
+#[pymethods]
+impl Database {
+    #[new]
+    fn new(py: Python, threads: Option<usize>, state: Option<PathBuf>) -> PyResult<Database> {
+        let warnings = Arc::<Mutex<Vec<String>>>::default();
+        let noted = warnings.clone();
+        let note = move |warning: &str| {
+            let mut noted = noted.lock();
+            noted.truncate(MOST_WARNINGS - 1);
+            noted.push(warning.into());
+        };
+        let session = released(py, || {
+            let engine = threads.map_or_else(Engine::new, Engine::with_threads)?;
+            engine.on_warning(note.clone());
+            let session = Session::open(&state.into_iter().try_fold(engine, Engine::with_state)?, Access::Operator);
+            session.engine().on_warning(note);
+            Ok(session)
+        })?;
+        Ok(Database { session: Held::new(session.into()), warnings })
+    }
+
+    fn close(&self, py: Python) {
+        let session = self.session.0.lock().take();
+        py.detach(|| session.into_iter().for_each(|session| door::close(session.engine())))
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
+    }
+
+    fn set(&self, py: Python, name: &str, value: &str) -> PyResult<()> {
+        self.attend(py, |session| session.engine().set(name, value))
+    }
+
+    /// Runs statements, up to where the last gives its rows. Each parameter is its text and the name of its type.
+    fn run(&self, py: Python, sql: &str, parameters: Vec<(Option<String>, String)>) -> PyResult<Reader> {
+        let parameters =
+            Vec::from_iter(parameters.into_iter().map(|(text, ty)| Parameter { text, ty: parameter_type(&ty) }));
+        self.attend(py, |session| {
+            let mut script = session.script(sql, &parameters)?;
+            while let Some(outcome) = script.step().transpose()? {
+                match outcome {
+                    last if script.is_done() => return Ok(Reader::new(last)),
+                    Outcome::Rows(rows) => rows.discard()?,
+                    Outcome::Done { .. } => {}
+                }
+            }
+            Ok(Reader::new(Outcome::Done { command: "", rows: None }))
+        })
+    }
+
+    fn insert(&self, py: Python, table: &str, rows: &Batches) -> PyResult<u64> {
+        self.attend(py, |session| session.engine().insert(table, rows.batches.clone()))
+    }
+
+    fn insert_json(&self, py: Python, table: &str, json: &[u8]) -> PyResult<u64> {
+        self.attend(py, |session| session.upload(table, "json", json))
+    }
+
+    /// JSON objects, with the columns of some other rows, or else those that they are found to have.
+    fn decode(&self, py: Python, json: &[u8], like: Option<&Batches>) -> PyResult<Batches> {
+        let (session, fields) = (self.session()?, like.map(|own| own.schema.fields().clone()));
+        released(py, move || session.decode(json, fields).map(|(schema, batches)| Batches { schema, batches }))
+    }
+
+    fn register(&self, py: Python, name: &str, rows: &Batches) -> PyResult<()> {
+        self.attend(py, |session| session.engine().register(name, rows.schema.clone(), rows.batches.clone()))
+    }
+
+    /// The iterator gives batches with the columns of `like`.
+    fn register_iterator(&self, py: Python, name: &str, like: &Batches, iterator: Py<PyIterator>) -> PyResult<()> {
+        let iterator = Attached(Some(iterator));
+        let pull = move || {
+            let next = |py: Python| {
+                iterator
+                    .get()?
+                    .bind(py)
+                    .clone()
+                    .next()
+                    .map(|own| Ok(own?.cast_into::<Batches>()?.get().batches.clone()))
+            };
+            Python::try_attach(|py| next(py).map(|own| own.map_err(said))).flatten()
+        };
+        let each = |pulled: Result<Vec<RecordBatch>, String>| match pulled {
+            Ok(batches) => Vec::from_iter(batches.into_iter().map(Ok)),
+            Err(cause) => vec![Err(Error::data(format!("the iterator has failed: {cause}")).coded("38000"))],
+        };
+        self.attend(py, |session| {
+            session.register(name, &like.schema, Box::new(std::iter::from_fn(pull).flat_map(each)))
+        })
+    }
+
+    /// The columns of `types` are the parameters and then the result. The function takes and gives PyArrow's arrays.
+    fn create_function(&self, py: Python, name: &str, types: &Batches, function: Py<PyAny>) -> PyResult<()> {
+        let mut types = Vec::from_iter(types.schema.fields().iter().map(|field| field.data_type().clone()));
+        let result = types.pop().unwrap_or(DataType::Null);
+        let call = move |py: Python, args: &[ArrayRef]| {
+            let args = args.iter().map(|arg| arg.to_data().to_pyarrow(py)).collect::<PyResult<Vec<_>>>()?;
+            ArrayData::from_pyarrow_bound(&function.bind(py).call1(PyTuple::new(py, args)?)?).map(make_array)
+        };
+        self.attend(py, |session| {
+            session.engine().create_function(name, &types, result, move |args| {
+                Ok(Python::try_attach(|py| call(py, args).map_err(said)).ok_or("Python has ended")??)
+            })
+        })
+    }
+}

@@ -1,0 +1,63 @@
+//! The native part of the Python package. `tailrace/_native.pyi` lists it, and only that package uses it.
+//!
+//! Workers may need the GIL, for a user's function or to free a frame's buffer. So nothing here waits for the engine,
+//! or drops a part of it, while it holds the GIL.
+
+mod batch;
+mod database;
+mod results;
+mod values;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use pyo3::prelude::*;
+use tailrace::{Error, Result};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// The exception of an error's kind.
+fn raised(error: Error) -> PyErr {
+    let arguments = (format!("{:?}", error.kind()), error.to_string(), error.sqlstate());
+    Python::attach(|py| py.import("tailrace._errors")?.call_method1("of_kind", arguments).map(PyErr::from_value))
+        .unwrap_or_else(|error| error)
+}
+
+/// Does work without the GIL.
+fn released<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    py.detach(work).map_err(raised)
+}
+
+/// Something of the engine's, which is dropped without the GIL.
+struct Held<T: Send>(parking_lot::Mutex<Option<T>>);
+
+impl<T: Send> Held<T> {
+    fn new(value: T) -> Held<T> {
+        Held(Some(value).into())
+    }
+}
+
+impl<T: Send> Drop for Held<T> {
+    fn drop(&mut self) {
+        let value = self.0.get_mut().take();
+        Python::try_attach(|py| py.detach(|| drop(value)));
+    }
+}
+
+/// Runs the command, and returns its status.
+#[pyfunction]
+fn main(py: Python, arguments: Vec<OsString>) -> u8 {
+    let status = py.detach(|| tailrace_cli::main(arguments));
+    let _ = std::io::stdout().flush();
+    status
+}
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<batch::Batches>()?;
+    module.add_class::<database::Database>()?;
+    module.add_class::<results::Reader>()?;
+    module.add_function(wrap_pyfunction!(main, module)?)
+}

@@ -1,0 +1,94 @@
+"""Python's values on their way in, as text, and times on their way out."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+EPOCH = datetime(1970, 1, 1)
+
+
+def to_date(days: int) -> date:
+    return (EPOCH + timedelta(days)).date()
+
+
+def to_datetime(micros: int, zone: str | None) -> datetime:
+    moment = EPOCH + timedelta(microseconds=micros)
+    if zone is None:
+        return moment
+    return moment.replace(tzinfo=timezone.utc).astimezone(timezone.utc if zone == "UTC" else ZoneInfo(zone))
+
+
+def to_timedelta(months: int, days: int, nanos: int) -> timedelta:
+    return timedelta(30 * months + days, microseconds=nanos // 1000)
+
+
+def plain(value: object) -> object:
+    """A value as JSON can hold it, in a form that its column reads back exactly."""
+    match value:
+        case None | bool() | int() | str():
+            return value
+        case float():
+            return value if math.isfinite(value) else json.dumps(value)
+        case Decimal():
+            return f"{value:f}"
+        case date():
+            # pandas' missing time is unequal to itself.
+            return str(value) if value == value else None
+        case timedelta():
+            return f"{value.days} days {value.seconds} seconds {value.microseconds} microseconds"
+        case bytes() | bytearray() | memoryview():
+            return f"\\x{value.hex()}"
+        case UUID():
+            return str(value)
+        case Mapping():
+            return {name: plain(own) for name, own in value.items()}
+        case list() | tuple():
+            return [plain(own) for own in value]
+    # NumPy's numbers and arrays.
+    if hasattr(value, "tolist") and not hasattr(value, "astimezone"):
+        return plain(value.tolist())
+    raise TypeError(f"SQL has no value like a {type(value).__name__}")
+
+
+def json_lines(rows: Iterable[object]) -> bytes:
+    def line(row: object) -> str:
+        if not isinstance(row, Mapping):
+            raise TypeError(f"a row is a dict by column, and not a {type(row).__name__}")
+        return json.dumps(plain(row))
+
+    return "\n".join(map(line, rows)).encode()
+
+
+def type_name(value: object) -> str:
+    """With none, a parameter takes the type that it needs."""
+    match value:
+        case bool():
+            return "BOOLEAN"
+        case int():
+            return "INT" if abs(value) < 2**31 else "BIGINT" if -(2**63) <= value < 2**63 else "DECIMAL 0"
+        case float():
+            return "DOUBLE"
+        case Decimal():
+            return f"DECIMAL {len(f'{value:f}'.partition('.')[2])}"
+        case datetime():
+            return "TIMESTAMPTZ" if value.tzinfo else "TIMESTAMP"
+        case date():
+            return "DATE"
+        case timedelta():
+            return "INTERVAL"
+        case bytes() | bytearray() | memoryview():
+            return "BYTES"
+        case list() | tuple():
+            names = [type_name(own) for own in value if own is not None]
+            widest = max(names, key=lambda name: (name == "DOUBLE", name != "INT", len(name), name), default="")
+            return f"{widest}[]"
+    return type_name(value.tolist()) if hasattr(value, "tolist") else ""
+
+
+def parameter(value: object) -> tuple[str | None, str]:
+    own = plain(value)
+    return own if own is None or isinstance(own, str) else json.dumps(own), type_name(value)
