@@ -338,3 +338,10 @@ running = db.sql("SELECT sum(n) FROM more"), db.subscribe("t")
 """
     )
     assert (done.stdout, done.stderr) == ("[(1,)]\n", "")
+
+
+def test_the_readme_gives_live_windows():
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    code = readme.split("```python\n")[1].split("```")[0]
+    assert len(code.splitlines()) == 5
+    assert python(code + "    break").stdout.startswith("[(datetime.datetime(2026, 1, 1, 0, 0, 1), 0.")
