@@ -15,6 +15,7 @@ from pathlib import Path
 
 import adaptation
 import arrangements
+import cluster
 import doors
 import duckdb
 import durability
@@ -30,7 +31,9 @@ from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
 
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
-TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | doors.BENCHMARKS
+TABLES = (
+    VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | doors.BENCHMARKS | cluster.BENCHMARKS
+)
 
 
 class Suite(Run):

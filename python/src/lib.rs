@@ -19,7 +19,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// The exception of an error's kind.
 fn raised(error: Error) -> PyErr {
-    let arguments = (format!("{:?}", error.kind()), error.to_string(), error.sqlstate());
+    let arguments = (format!("{:?}", error.kind()), error.to_string(), error.sqlstate().to_owned());
     Python::attach(|py| py.import("tailrace._errors")?.call_method1("of_kind", arguments).map(PyErr::from_value))
         .unwrap_or_else(|error| error)
 }

@@ -1,14 +1,15 @@
 """Kills the command at seeded random moments, restarts it, and checks that nothing is lost and nothing comes twice.
 
-    scripts/python tests/command/crash.py --kills 200 --seed 1 [files] [kafka] [server]
+    scripts/python tests/command/crash.py --kills 200 --seed 1 [--nodes 2,3,1] [files] [kafka] [server]
 
-The seed fixes the data, the settings and the delays. Where a kill lands still depends on the machine.
+With --nodes, each start has the next of those numbers of processes, and one of them is killed. The seed fixes the data, the settings and the delays. Where a kill lands still depends on the machine.
 """
 
 import argparse
 import gzip
 import itertools
 import json
+import os
 import random
 import shutil
 import signal
@@ -29,7 +30,7 @@ import psycopg
 import pyarrow as pa
 import pyarrow.parquet as pq
 from conftest import BINARY, DEADLINE_SECONDS
-from servers import Kafka
+from servers import Kafka, free_ports
 
 START = datetime(2026, 3, 1)
 KINDS = ["buy", "sell", "view"]
@@ -44,27 +45,42 @@ class Tally:
 
 
 class Process:
-    """Runs the command in a folder, one process at a time. What they say goes to `said.txt` there."""
+    """Runs the command in a folder, once at a time. What it says goes to `said.txt` there."""
 
-    def __init__(self, folder, *arguments):
-        self.folder, self.arguments = folder, arguments
-        self.log = folder / "said.txt"
+    def __init__(self, folder, *arguments, nodes=(1,)):
+        self.folder, self.arguments, self.nodes = folder, arguments, itertools.cycle(nodes)
+        self.log, self.rng = folder / "said.txt", random.Random(folder.name)
 
     @contextmanager
     def running(self, *options):
+        addresses = [f"127.0.0.1:{port}" for port in free_ports(next(self.nodes))]
+        roles = [[f"--cluster={','.join(addresses)}", f"--node={node}"] for node in range(len(addresses))]
         with self.log.open("ab") as log:
-            log.write(f"$ tailrace {' '.join([*self.arguments, *options])}\n".encode())
+            log.write(f"$ tailrace {' '.join([*self.arguments, *options])}, on {len(roles)}\n".encode())
             log.flush()
             self.said_from = log.tell()
-            self.process = subprocess.Popen(
-                [BINARY, *self.arguments, *options], cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            environment = os.environ | {"TAILRACE_CLUSTER_SECRET": "sesame"}
+            processes = [
+                subprocess.Popen(
+                    [BINARY, *self.arguments, *options, *role], cwd=self.folder, env=environment, **streams
+                )
+                for role in (roles if len(roles) > 1 else [[]])
+            ]
+        self.process = processes[0]
         try:
             yield
         finally:
-            self.process.kill()
-            self.process.wait()
-        assert self.process.returncode in (0, -signal.SIGKILL), f"status {self.process.returncode}: {self.said()}"
+            self.rng.choice(processes).kill()
+            for process in processes:
+                # One that has never met the dead one waits for it to come.
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                process.kill()
+                process.wait()
+        errors = [line for line in self.said().splitlines() if line.startswith("error")]
+        assert all(line.endswith("so the cluster stops") for line in errors), self.said()
+        assert all(own.returncode in (0, -signal.SIGKILL, 1 if errors else 0) for own in processes), self.said()
         assert "panicked" not in self.said() and "internal error" not in self.said(), self.said()
 
     def said(self):
@@ -99,10 +115,10 @@ def early(rng):
     return rng.uniform(0, rng.choice([0.005, 0.02, 0.06]))
 
 
-def script(folder, sql):
+def script(folder, sql, nodes=(1,)):
     folder.mkdir(parents=True)
     (folder / "job.sql").write_text(sql)
-    return Process(folder, "run", "job.sql")
+    return Process(folder, "run", "job.sql", nodes=nodes)
 
 
 def run_unbroken(job):
@@ -356,7 +372,7 @@ def outputs(folder):
     return found
 
 
-def files(folder, seed, kills, rows=2500):
+def files(folder, seed, kills, nodes=(1,), rows=2500):
     """Runs every job at least once."""
     tally = Tally()
     write_inputs(folder, random.Random(seed), rows)
@@ -366,7 +382,7 @@ def files(folder, seed, kills, rows=2500):
         rng = random.Random(f"{seed} {tally.jobs}")
         sql = files_script(queries, rng)
         home = folder / f"{tally.jobs}-{name}"
-        unbroken, broken = script(home / "unbroken", sql), script(home / "broken", sql)
+        unbroken, broken = script(home / "unbroken", sql), script(home / "broken", sql, nodes)
         for job in (unbroken, broken):
             (job.folder / "out").mkdir()
         seconds = run_unbroken(unbroken)
@@ -404,7 +420,7 @@ KAFKA_JOBS = [
 ]
 
 
-def kafka(folder, seed, kills, broker, rows=8000):
+def kafka(folder, seed, kills, broker, nodes=(1,), rows=8000):
     """Runs both jobs at least once."""
     tally = Tally()
     source = broker.topic(partitions=3)
@@ -413,13 +429,13 @@ def kafka(folder, seed, kills, broker, rows=8000):
         broker.send(source, (json.dumps(row, default=str) for row in content), partition)
     common = f"connector = 'kafka', 'properties.bootstrap.servers' = '{broker.address}', format = 'json'"
 
-    def job(name, columns, query):
+    def job(name, columns, query, nodes=(1,)):
         topic = broker.topic(partitions=2)
         sql = f"""CREATE TABLE source ({EVENT}) WITH ({common}, topic = '{source}',
                 'scan.startup.mode' = 'earliest-offset', 'scan.bounded.mode' = 'latest-offset');
             CREATE TABLE sink ({columns}) WITH ({common}, topic = '{topic}');
             INSERT INTO sink {query}"""
-        return script(folder / name, sql), topic
+        return script(folder / name, sql, nodes), topic
 
     def values(topic):
         return [message.value for message in broker.read(topic)]
@@ -432,7 +448,7 @@ def kafka(folder, seed, kills, broker, rows=8000):
         if tally.kills >= kills and tally.jobs >= len(KAFKA_JOBS):
             return tally
         assert expected, "the unbroken run gave no rows"
-        broken, topic = job(f"broken-{tally.jobs}", *definition)
+        broken, topic = job(f"broken-{tally.jobs}", *definition, nodes)
         for _ in kills_of(broken, random.Random(f"{seed} {tally.jobs}"), seconds):
             tally.kills += 1
             tally.midway += any(broker.ends(topic).values())
@@ -570,7 +586,7 @@ def check_server(process, writers, wait_for_jobs):
         compare("copied", copied, expected if wait_for_jobs else set(expected) & set(copied))
 
 
-def server(folder, seed, kills):
+def server(folder, seed, kills, nodes=(1,)):
     """Servers take turns to get their tables from a first script and from a client."""
     tally = Tally()
     setup = SHARED + "".join(map(OWN.format, range(WRITERS)))
@@ -580,7 +596,9 @@ def server(folder, seed, kills):
         home.mkdir(parents=True)
         by_client = (seed + tally.jobs) % 2
         (home / "init.sql").write_text(setup)
-        process = Process(home, "serve", "--listen=127.0.0.1:0", "--http=off", *([] if by_client else ["init.sql"]))
+        process = Process(
+            home, "serve", "--listen=127.0.0.1:0", "--http=off", *([] if by_client else ["init.sql"]), nodes=nodes
+        )
         if by_client:
             with process.running(*random_options(rng)), connect(process) as db:
                 for statement in setup.split(";")[:-1]:
@@ -606,9 +624,9 @@ def server(folder, seed, kills):
     return tally
 
 
-def kafka_with_a_broker(folder, seed, kills):
+def kafka_with_a_broker(folder, seed, kills, nodes):
     with Kafka() as broker:
-        return kafka(folder, seed, kills, broker)
+        return kafka(folder, seed, kills, broker, nodes)
 
 
 def main():
@@ -616,6 +634,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=200, help="at least this many in each scenario")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--nodes", type=lambda text: [*map(int, text.split(","))], default=[1])
     parser.add_argument("scenario", nargs="*", help=f"any of {', '.join(scenarios)}; by default all")
     arguments = parser.parse_args()
     if unknown := set(arguments.scenario) - set(scenarios):
@@ -624,7 +643,7 @@ def main():
     for name in arguments.scenario or scenarios:
         folder = Path(tempfile.mkdtemp(prefix=f"tailrace-crash-{name}-"))
         try:
-            tally = scenarios[name](folder, arguments.seed, arguments.kills)
+            tally = scenarios[name](folder, arguments.seed, arguments.kills, arguments.nodes)
         except (AssertionError, psycopg.Error) as error:
             print(f"{name}: FAILED with seed {arguments.seed}; its files are in {folder}\n{error}", flush=True)
             status = 1

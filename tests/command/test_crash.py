@@ -13,3 +13,9 @@ def test_kafka_to_kafka_survives_kills(tmp_path, kafka):
 
 def test_a_server_under_writes_survives_kills(tmp_path):
     assert crash.server(tmp_path, seed=2, kills=15).midway
+
+
+def test_a_cluster_survives_kills_and_changes_its_size(tmp_path, kafka):
+    assert crash.files(tmp_path / "files", seed=3, kills=10, nodes=(2, 3, 1)).midway
+    assert crash.kafka(tmp_path / "kafka", seed=3, kills=4, broker=kafka, nodes=(3, 2)).midway
+    assert crash.server(tmp_path / "server", seed=3, kills=5, nodes=(2, 3, 1)).midway

@@ -1,5 +1,6 @@
 //! The `tailrace` command, for its own binary and for the Python package.
 
+mod cluster;
 mod serve;
 mod shell;
 mod status;
@@ -16,6 +17,7 @@ use signal_hook::iterator::Signals;
 use tailrace::door::Access;
 use tailrace::{Engine, ErrorKind, Format};
 
+use crate::cluster::{Cluster, Role};
 use crate::status::Status;
 
 /// Streaming SQL, compiled to machine code. With no command, an interactive shell.
@@ -35,11 +37,13 @@ struct Cli {
     set: Vec<(String, String)>,
     #[command(flatten)]
     state: State,
+    #[command(flatten)]
+    cluster: Cluster,
 }
 
 #[derive(Args)]
 struct State {
-    /// A folder for durable state: the same command again carries on
+    /// A folder for durable state, or s3://bucket/folder: the same command again carries on
     #[arg(long = "state", global = true, value_name = "DIR")]
     folder: Option<PathBuf>,
     /// Drop stored state that an edited query has no place for
@@ -124,16 +128,32 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     }
 }
 
-fn run(cli: Cli) -> Result<(), Failure> {
-    let engine = cli.threads.map_or_else(Engine::new, |threads| Engine::with_threads(threads.into()))?;
+fn run(mut cli: Cli) -> Result<(), Failure> {
+    let (command, script) = match &cli.command {
+        Some(Command::Run(Source { script: Some(path), .. })) => (Some("run"), read_script(path)?),
+        Some(Command::Run(Source { sql, .. })) => (Some("run"), ("-c".into(), sql.clone().unwrap_or_default())),
+        Some(Command::Serve(options)) => {
+            (Some("serve"), options.script.as_deref().map(read_script).transpose()?.unwrap_or_default())
+        }
+        None => Default::default(),
+    };
+    let (threads, state) = (cli.threads.map_or_else(tailrace::door::cores, usize::from), cli.state.folder.as_deref());
+    let work = command.map(|command| format!("{command} {}", script.1));
+    let engine = match std::mem::take(&mut cli.cluster).join(work, threads, state.is_some())? {
+        Role::Alone => Engine::with_threads(threads)?,
+        Role::Leader(member) => member.lead()?,
+        Role::Follower(member) => return cluster::follow(member, state),
+    };
     engine.on_warning(status::warn);
-    let outcome = dispatch(&engine, cli);
+    let outcome = dispatch(&engine, cli, script);
     // The threads that watch for signals keep the engine from being dropped.
     tailrace::door::close(&engine);
+    tailrace::cluster::part(&engine, outcome.as_ref().err().map(|Failure(_, message)| message.as_str()));
     outcome
 }
 
-fn dispatch(engine: &Engine, cli: Cli) -> Result<(), Failure> {
+/// `script` has a name and a text.
+fn dispatch(engine: &Engine, cli: Cli, script: (String, String)) -> Result<(), Failure> {
     for (name, value) in &cli.set {
         engine.set(name, value).map_err(|error| Failure(2, error.to_string()))?;
     }
@@ -145,9 +165,8 @@ fn dispatch(engine: &Engine, cli: Cli) -> Result<(), Failure> {
     };
 
     let (name, sql) = match cli.command {
-        Some(Command::Run(Source { script: Some(path), .. })) => read_script(&path)?,
-        Some(Command::Run(Source { sql, .. })) => ("-c".into(), sql.unwrap_or_default()),
-        Some(Command::Serve(options)) => return serve::serve(engine, options, &cli.state, format),
+        Some(Command::Run(_)) => script,
+        Some(Command::Serve(options)) => return serve::serve(engine, options, script, &cli.state, format),
         None if io::stdin().is_terminal() => {
             cli.state.open(engine, Access::NOTHING)?;
             return shell::converse(engine, format);
@@ -165,7 +184,7 @@ fn run_script(engine: &Engine, name: &str, sql: &str, format: Format, has_state:
     let status = Status::show(engine);
     let mut script = tailrace::door::resumable(engine, name, sql)?;
     let (stopped_engine, stopped_status) = (engine.clone(), status.clone());
-    stop_on_signal(move || {
+    stop_when_told(engine, move || {
         stopped_status.note_stop();
         stopped_engine.interrupt();
     })?;
@@ -208,6 +227,12 @@ fn read_text(input: impl Read) -> io::Result<String> {
 fn watch_signals(signals: &[i32], watch: impl FnOnce(Signals) + Send + 'static) -> Result<(), Failure> {
     let started = Signals::new(signals).and_then(|signals| std::thread::Builder::new().spawn(move || watch(signals)));
     started.map(drop).map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))
+}
+
+/// A signal to any node of a cluster stops them all.
+fn stop_when_told(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'static) -> Result<(), Failure> {
+    tailrace::cluster::on_stop(engine, stop.clone());
+    stop_on_signal(stop)
 }
 
 /// The first signal stops the work cleanly. If that hangs, as on a full pipe, the process still ends.

@@ -11,7 +11,7 @@ use tailrace::door::{Access, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 use tailrace_server::{Config, Server};
 
-use crate::{Failure, State, read_script, status, stop_on_signal};
+use crate::{Failure, State, status, stop_when_told};
 
 const HTTP: &str = "127.0.0.1:8433";
 
@@ -19,7 +19,7 @@ const HTTP: &str = "127.0.0.1:8433";
 pub struct Options {
     /// Statements to run before any client is served
     #[arg(value_name = "INIT.sql")]
-    script: Option<PathBuf>,
+    pub script: Option<PathBuf>,
     /// The address for PostgreSQL's clients; port 0 takes any that is free
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433")]
     listen: String,
@@ -40,7 +40,13 @@ pub struct Options {
     tls_key: Option<PathBuf>,
 }
 
-pub fn serve(engine: &Engine, options: Options, state: &State, format: Format) -> Result<(), Failure> {
+pub fn serve(
+    engine: &Engine,
+    options: Options,
+    (name, sql): (String, String),
+    state: &State,
+    format: Format,
+) -> Result<(), Failure> {
     let password = match env::var("TAILRACE_PASSWORD") {
         Err(VarError::NotUnicode(_)) => return Err(Failure(2, "TAILRACE_PASSWORD is not UTF-8".into())),
         password => password.ok().filter(|password| !password.is_empty()),
@@ -61,7 +67,6 @@ pub fn serve(engine: &Engine, options: Options, state: &State, format: Format) -
         // A second server on a machine, with only its own --listen, must still start.
         None => Some(server.bind_http(HTTP)),
     };
-    let (name, sql) = options.script.as_deref().map(read_script).transpose()?.unwrap_or_default();
 
     state.open(engine, server.access())?;
     let session = Session::open(engine, Access::Operator);
@@ -69,7 +74,7 @@ pub fn serve(engine: &Engine, options: Options, state: &State, format: Format) -
     let mut script = tailrace::door::resumable(session.engine(), &name, &sql)?;
     let stop = Arc::new(AtomicBool::new(false));
     let (stopped, operator) = (stop.clone(), session.engine().clone());
-    stop_on_signal(move || {
+    stop_when_told(engine, move || {
         stopped.store(true, Relaxed);
         operator.interrupt();
     })?;

@@ -61,14 +61,14 @@ struct Surveyed {
     folders: Fields,
 }
 
-pub fn connect(declaration: Declaration) -> Result<(Fields, Arc<dyn Source>)> {
+pub fn connect(declaration: Declaration, inferred: Option<Fields>) -> Result<(Fields, Arc<dyn Source>)> {
     let options = &declaration.options;
     let path = options
         .get("path")
         .ok_or_else(|| Error::query("the table has no path").hint("add WITH ('path' = 'file.csv')"))?;
     FileFormat::asked(options)?;
     text::Settings::new(&declaration)?;
-    let (fields, is_pipe) = (declaration.fields.clone().unwrap_or_default(), listing::is_pipe(path));
+    let (fields, is_pipe) = (inferred.or(declaration.fields.clone()).unwrap_or_default(), listing::is_pipe(path));
     let (listing, follows) = (Listing::new(options, path)?, options.flag("follow")?.unwrap_or(false));
     let interval = options.duration("source.monitor-interval")?.map(|interval| interval.max(Duration::from_millis(10)));
     let interval = interval.or(follows.then_some(LOOKS[usize::from(listing.is_remote())]));
@@ -231,6 +231,10 @@ impl Source for Files {
 
     fn is_outside(&self) -> bool {
         true
+    }
+
+    fn description(&self) -> Option<Result<Vec<u8>>> {
+        (!self.is_pipe).then(|| self.declaration.describe(Some(self.fields.clone())))
     }
 
     fn is_endless(&self) -> bool {

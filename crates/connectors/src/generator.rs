@@ -54,6 +54,7 @@ struct Generator {
     /// With no count, rows never end, and come at their rate in real time.
     rows: Option<u64>,
     rows_per_second: u64,
+    description: Vec<u8>,
 }
 
 /// SplitMix64.
@@ -64,7 +65,8 @@ fn random(seed: u64, row: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-pub fn connect(Declaration { fields, options, .. }: Declaration) -> Result<(Fields, Arc<dyn Source>)> {
+pub fn connect(declaration: Declaration) -> Result<(Fields, Arc<dyn Source>)> {
+    let (description, Declaration { fields, options, .. }) = (declaration.describe(None)?, declaration);
     let fields = fields.ok_or_else(|| Error::query("a generator needs its columns declared").near("generator"))?;
     let known = || {
         fields
@@ -85,6 +87,7 @@ pub fn connect(Declaration { fields, options, .. }: Declaration) -> Result<(Fiel
             columns,
             rows: options.count("number-of-rows")?,
             rows_per_second: rate.unwrap_or(10_000),
+            description,
         }),
     ))
 }
@@ -199,6 +202,10 @@ impl Source for Generator {
         true
     }
 
+    fn description(&self) -> Option<Result<Vec<u8>>> {
+        Some(Ok(self.description.clone()))
+    }
+
     fn is_endless(&self) -> bool {
         self.rows.is_none()
     }
@@ -222,7 +229,8 @@ impl Partition for Rows {
     }
 
     fn next(&mut self) -> Result<Next> {
-        let Generator { columns, rows, rows_per_second } = self.generator.clone();
+        let (Generator { rows, rows_per_second, .. }, columns) = (&self.generator, self.generator.columns.clone());
+        let (rows, rows_per_second) = (*rows, *rows_per_second);
         // Rows are let out a hundredth of a second at a time, so that a worker does not spin on them.
         let due =
             || self.began.1 + 1 + (self.began.0.elapsed().as_millis() / 10 * u128::from(rows_per_second) / 100) as u64;

@@ -2,6 +2,7 @@
 
 mod bytes;
 mod columnar;
+mod described;
 mod files;
 mod follow;
 mod format;
@@ -15,6 +16,7 @@ mod options;
 mod s3;
 mod scout;
 mod sink;
+mod state;
 mod text;
 
 use std::sync::Arc;
@@ -25,8 +27,10 @@ use chrono_tz::Tz;
 use tailrace_plan::source::{Policy, Source};
 use tailrace_plan::{Error, Result};
 
+pub use self::described::connect_again;
 pub use self::options::{Metadata, Options, Roles};
 pub use self::sink::{Format, Moment, Prepared, Printer, Resumable, Saved, Sink, WriteMode, Writing};
+pub use self::state::locate_state;
 
 /// What a connector is told of a table.
 #[derive(Clone)]
@@ -59,17 +63,20 @@ pub struct Connection {
 /// is not touched until it is read, since it may be a sink.
 pub fn connect(declaration: Declaration) -> Result<Connection> {
     let (policy, is_changelog) = (declaration.options.policy()?, kafka::is_changelog(&declaration.options));
-    let (fields, source) = match declaration.options.get("connector").unwrap_or("filesystem") {
-        "filesystem" => files::connect(declaration)?,
-        "generator" => generator::connect(declaration)?,
-        "kafka" | "upsert-kafka" => kafka::connect(declaration)?,
-        other => {
-            return Err(Error::unsupported(format!("the connector '{other}'"))
-                .suggest(other, ["filesystem", "generator", "kafka", "upsert-kafka"])
-                .near(other));
-        }
-    };
+    let (fields, source) = source(declaration, None)?;
     Ok(Connection { fields, source, policy, is_changelog })
+}
+
+/// With the columns that have been `inferred`, if any have.
+fn source(declaration: Declaration, inferred: Option<Fields>) -> Result<(Fields, Arc<dyn Source>)> {
+    match declaration.options.get("connector").unwrap_or("filesystem") {
+        "filesystem" => files::connect(declaration, inferred),
+        "generator" => generator::connect(declaration),
+        "kafka" | "upsert-kafka" => kafka::connect(declaration),
+        other => Err(Error::unsupported(format!("the connector '{other}'"))
+            .suggest(other, ["filesystem", "generator", "kafka", "upsert-kafka"])
+            .near(other)),
+    }
 }
 
 /// Starts to write to a table. If a job carries on, this first completes what it had committed to.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use arrow::datatypes::Fields;
+use serde::{Deserialize, Serialize};
 use tailrace_plan::settings::{self, bad_value};
 use tailrace_plan::source::Policy;
 use tailrace_plan::{Error, Result};
@@ -33,7 +34,7 @@ const FILESYSTEM: &[&str] = &[
 const GENERATOR: &[&str] = &["number-of-rows", "rows-per-second", "seed"];
 
 /// Options by their lower-case names. They may hold secrets.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Options {
     values: BTreeMap<String, String>,
     /// What the table's definition says of its columns.
@@ -43,7 +44,7 @@ pub struct Options {
 }
 
 /// Some of a table's columns, by name.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Roles {
     /// `PRIMARY KEY`.
     pub key: Vec<String>,
@@ -65,7 +66,7 @@ impl Roles {
 }
 
 /// A column that is something said of a row, and no part of it.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Metadata {
     /// Its name.
     pub column: String,

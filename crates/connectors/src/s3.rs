@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, WriteMultipart};
 use tailrace_plan::{Error, Result};
 
 use crate::{Options, net};
@@ -16,10 +16,12 @@ use crate::{Options, net};
 /// A larger file goes up in parts of this size. S3 takes 10,000 of them.
 const PART_BYTES: u64 = 16 << 20;
 
+/// Whether a path is on S3.
 pub fn is_url(path: &str) -> bool {
     path.starts_with("s3://") || path.starts_with("s3a://")
 }
 
+/// A bucket, with what it takes to reach it.
 #[derive(Clone, Debug)]
 pub struct Bucket {
     /// `s3://name/`.
@@ -66,6 +68,7 @@ impl Bucket {
         net::wait(request(self.store.clone()))?.map_err(|error| match error {
             object_store::Error::NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, "there is no such object"),
             object_store::Error::Precondition { .. } => io::Error::other("it changed while it was read"),
+            object_store::Error::AlreadyExists { .. } => io::ErrorKind::AlreadyExists.into(),
             other => io::Error::other(other),
         })
     }
@@ -76,6 +79,7 @@ impl Bucket {
         self.ask(|store| store.list(Some(&folder)).try_collect())
     }
 
+    /// An object, if it is there.
     pub fn find(&self, key: &str) -> io::Result<Option<ObjectMeta>> {
         let key = path(key)?;
         match self.ask(|store| async move { store.head(&key).await }) {
@@ -95,11 +99,11 @@ impl Bucket {
     }
 
     /// Makes an object of a file. It appears whole or not at all.
-    pub fn upload(&self, file: &std::path::Path, key: &str) -> io::Result<()> {
-        let (mut file, key) = (std::fs::File::open(file)?, path(key)?);
+    pub fn upload(&self, mut file: &std::fs::File, key: &str) -> io::Result<()> {
+        let key = path(key)?;
         let mut next = || {
             let mut bytes = vec![];
-            file.by_ref().take(PART_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+            Read::by_ref(&mut file).take(PART_BYTES).read_to_end(&mut bytes).map(|_| bytes)
         };
         let mut bytes = next()?;
         if (bytes.len() as u64) < PART_BYTES {
@@ -117,12 +121,19 @@ impl Bucket {
         self.ask(|_| upload.finish()).map(drop)
     }
 
+    /// Makes an object, unless there is one.
+    pub fn create(&self, key: &str, bytes: Vec<u8>) -> io::Result<()> {
+        let key = path(key)?;
+        self.ask(|store| async move { store.put_opts(&key, bytes.into(), PutMode::Create.into()).await.map(drop) })
+    }
+
     /// Copies an object, and removes the first.
     pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         let (from, to) = (path(from)?, path(to)?);
         self.ask(|store| async move { store.rename(&from, &to).await })
     }
 
+    /// Removes an object.
     pub fn remove(&self, key: &str) -> io::Result<()> {
         let key = path(key)?;
         self.ask(|store| async move { store.delete(&key).await })

@@ -2,11 +2,13 @@
 
 use std::fmt::{self, Write};
 
+use serde::{Deserialize, Serialize};
+
 /// The result of anything that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Whose fault an [`Error`] is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The SQL, a setting or an option is wrong.
@@ -24,7 +26,7 @@ pub enum ErrorKind {
 }
 
 /// What part of a script an error is about, until the script's text is at hand to quote it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Anchor {
     /// A line and a column, both from 1.
     At(u64, u64),
@@ -33,10 +35,10 @@ pub enum Anchor {
 }
 
 /// A failure, with all that a user needs to mend it. `Display` prints the whole message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error(Box<Parts>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Parts {
     kind: ErrorKind,
     message: String,
@@ -45,7 +47,7 @@ struct Parts {
     /// The quoted line, and the number, the first column and the width of what is marked in it.
     excerpt: Option<(String, [u64; 3])>,
     hints: Vec<String>,
-    sqlstate: Option<&'static str>,
+    sqlstate: Option<Box<str>>,
 }
 
 impl Error {
@@ -126,13 +128,13 @@ impl Error {
     }
 
     /// Gives it a code of PostgreSQL's that says more than its kind.
-    pub fn coded(mut self, sqlstate: &'static str) -> Self {
-        self.0.sqlstate = Some(sqlstate);
+    pub fn coded(mut self, sqlstate: &str) -> Self {
+        self.0.sqlstate = Some(sqlstate.into());
         self
     }
 
-    pub fn sqlstate(&self) -> &'static str {
-        self.0.sqlstate.unwrap_or(match self.0.kind {
+    pub fn sqlstate(&self) -> &str {
+        self.0.sqlstate.as_deref().unwrap_or(match self.0.kind {
             ErrorKind::Query => "42000",
             ErrorKind::Unsupported => "0A000",
             ErrorKind::Data => "22000",

@@ -4,38 +4,36 @@
 //! Operands are evaluated from left to right, and `AND`, `OR`, `CASE` and `COALESCE` stop as soon as
 //! their value is known: that is what makes a guard protect the expression after it.
 
-use std::fmt;
-use std::hash::{Hash, Hasher};
-use std::sync::Arc;
-
-use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 pub use datafusion_common::ScalarValue;
 pub use datafusion_expr::ColumnarValue;
+use serde::{Deserialize, Serialize};
 
-use crate::{Result, text, types};
+pub use crate::kernel::{Body, Kernel, Purity};
+use crate::{text, types};
 
 /// The kernel that gives the time, where that does not stand still.
 pub const NOW: &str = "now";
 
 /// An expression and its type. The constructors that check and convert types are in `typing`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Expr {
     /// What is computed.
     pub kind: Kind,
     /// Its operands.
     pub args: Vec<Expr>,
     /// The type of its value.
+    #[serde(with = "crate::wire")]
     pub ty: DataType,
 }
 
 /// What an [`Expr`] computes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     /// A column of the input, by position.
     Column(usize),
     /// A constant.
-    Literal(ScalarValue),
+    Literal(#[serde(with = "crate::wire")] ScalarValue),
     /// A compiled operator.
     Op(Op),
     /// A vector function.
@@ -43,7 +41,7 @@ pub enum Kind {
 }
 
 /// A compiled operator. Its operands have one type, except that decimals keep their scales.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Op {
     Add,
@@ -125,56 +123,6 @@ impl Op {
     }
 }
 
-/// What a planner may assume of a [`Kernel`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purity {
-    /// The same arguments give the same value, and none gives an error.
-    Total,
-    /// The same arguments give the same value or the same error.
-    Fallible,
-    /// Each call may give another value.
-    Volatile,
-}
-
-type Run = dyn Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync;
-
-/// A function over arrays. Kernels with the same name compute the same thing.
-#[derive(Clone)]
-pub struct Kernel {
-    /// Its name in plans.
-    pub name: Arc<str>,
-    /// What may be assumed of it.
-    pub purity: Purity,
-    run: Arc<Run>,
-}
-
-impl Kernel {
-    /// Computes `rows` values. Fails if any row does.
-    pub fn run(&self, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
-        (self.run)(args, rows)
-    }
-}
-
-impl PartialEq for Kernel {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name && (self.purity != Purity::Volatile || Arc::ptr_eq(&self.run, &other.run))
-    }
-}
-
-impl Eq for Kernel {}
-
-impl Hash for Kernel {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
-
-impl fmt::Debug for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.name)
-    }
-}
-
 impl Expr {
     /// The input's column at `index`.
     pub fn column(index: usize, ty: DataType) -> Expr {
@@ -198,24 +146,18 @@ impl Expr {
         Expr { kind: Kind::Op(op), args: args.into(), ty }
     }
 
-    /// A call of the vector function `run`; a constant if its arguments are and it succeeds.
-    pub fn call(
-        name: &str,
-        purity: Purity,
-        args: impl Into<Vec<Expr>>,
-        ty: DataType,
-        run: impl Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync + 'static,
-    ) -> Expr {
-        let args: Vec<Expr> = args.into();
+    /// A call of a vector function; a constant if its arguments are and it succeeds.
+    pub fn call(name: &str, purity: Purity, args: impl Into<Vec<Expr>>, ty: DataType, body: Body) -> Expr {
+        let (args, kernel): (Vec<Expr>, _) = (args.into(), Kernel { name: name.into(), purity, body });
         let constant = |arg: &Expr| arg.as_literal().cloned().map(ColumnarValue::Scalar);
         if purity != Purity::Volatile
             && let Some(constants) = args.iter().map(constant).collect::<Option<Vec<_>>>()
-            && let Ok(array) = run(&constants, 1)
+            && let Ok(array) = kernel.run(&constants, 1)
             && let Ok(value) = ScalarValue::try_from_array(&array, 0)
         {
             return Expr { kind: Kind::Literal(value), args: vec![], ty };
         }
-        Expr { kind: Kind::Call(Kernel { name: name.into(), purity, run: Arc::new(run) }), args, ty }
+        Expr { kind: Kind::Call(kernel), args, ty }
     }
 
     /// Its value, if it is a constant.
@@ -248,7 +190,7 @@ impl Expr {
 
     /// Whether it is a call of the kernel with this name.
     pub fn calls(&self, name: &str) -> bool {
-        matches!(&self.kind, Kind::Call(kernel) if &*kernel.name == name)
+        matches!(&self.kind, Kind::Call(kernel) if kernel.name == name)
     }
 
     /// Whether `test` holds for it or for anything inside it.

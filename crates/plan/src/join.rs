@@ -1,6 +1,7 @@
 //! Joins: which kind of operator a condition calls for, and what bounds the state of one over streams.
 
 use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
 
 use crate::expr::{Expr, Kind, Op};
 use crate::functions::order::ordinal;
@@ -13,7 +14,7 @@ use crate::window::{START, Windows};
 use crate::{Error, Result, types};
 
 /// Which rows a join gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JoinKind {
     /// The pairs that match.
     Inner,
@@ -42,7 +43,7 @@ impl JoinKind {
 }
 
 /// Which right rows of its key a left row can match.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reach {
     /// Those of its window.
     Window,
@@ -62,7 +63,7 @@ pub enum Reach {
 }
 
 /// A join that keeps rows of both inputs.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     /// Which rows it gives.
     pub kind: JoinKind,

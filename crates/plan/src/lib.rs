@@ -10,6 +10,7 @@ pub mod functions;
 mod group;
 pub mod job;
 pub mod join;
+pub mod kernel;
 pub mod layer;
 mod lookup;
 pub mod memory;
@@ -24,5 +25,6 @@ pub mod user;
 pub mod view;
 mod watermark;
 pub mod window;
+pub mod wire;
 
 pub use error::{Error, ErrorKind, Result};

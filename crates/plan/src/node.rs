@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields};
+use serde::{Deserialize, Serialize};
 
 use crate::aggregate::Cell;
 use crate::expr::{Expr, Kind, Op};
@@ -127,7 +128,7 @@ pub struct Sort {
 }
 
 /// One term of `ORDER BY`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SortKey {
     /// The value to compare.
     pub value: Expr,

@@ -1,6 +1,7 @@
 //! `OVER`, and what is made of it: Top-N, deduplication and count windows.
 
 use arrow::datatypes::DataType::{self, *};
+use serde::{Deserialize, Serialize};
 
 use crate::aggregate::{Call, Cell, Cells};
 use crate::expr::{Expr, Kind, Op};
@@ -27,7 +28,7 @@ pub const FUNCTIONS: [&str; 11] = [
 ];
 
 /// Values computed from the rows of each key, in an order. They are the ranks, the picks, then the cells.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Over {
     /// `PARTITION BY`, but for a window's bounds.
     pub keys: Vec<Expr>,
@@ -52,7 +53,7 @@ pub struct Over {
 }
 
 /// When a row's values are known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pace {
     /// When the watermark passes the first term of the order.
     Time,
@@ -65,7 +66,7 @@ pub enum Pace {
 }
 
 /// A row's position among those of its key, from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rank {
     /// `ROW_NUMBER`.
     Row,
@@ -76,7 +77,7 @@ pub enum Rank {
 }
 
 /// Rows around the current one. An offset is negative before it, and absent if there is no bound.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Frame<T = i64> {
     /// Whether offsets are in the measure, as its bits if it is a double, and take in peers.
     pub by_range: bool,
@@ -87,7 +88,7 @@ pub struct Frame<T = i64> {
 }
 
 /// The value of one row in a frame.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Pick {
     /// The value.
     pub value: Expr,

@@ -3,19 +3,21 @@
 use std::time::Duration;
 
 use chrono_tz::Tz;
+use serde::{Deserialize, Serialize};
 
 use crate::text::{interval, parse_bool, size};
 use crate::user::Functions;
 use crate::{Error, Result};
 
 /// The settings of a session.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settings {
     /// The watermark delay of inputs that declare none.
     pub watermark_delay_nanos: Option<i128>,
     /// Whether bad rows are counted and kept aside, or fail the query.
     pub skip_errors: bool,
     /// The zone of TIMESTAMPTZ text and windows.
+    #[serde(with = "crate::wire")]
     pub zone: Tz,
     /// How long a silent key of an unbounded aggregate, join or deduplication is kept.
     pub state_ttl_nanos: Option<i128>,
@@ -38,11 +40,12 @@ pub struct Settings {
     /// The time from one checkpoint to the next.
     pub checkpoint_interval: Duration,
     /// Those that users have registered, which `SET` does not change.
+    #[serde(skip)]
     pub functions: Functions,
 }
 
 /// A way to bring the rows of each key together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Strategy {
     /// Each worker has groups of its own, which are merged late.
     Local,

@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Fields};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::expr::Expr;
 use crate::text::time::EpochUnit;
+use crate::wire::{Portable, Wire};
 use crate::{Error, Result};
 
 /// A table to read from.
@@ -43,6 +45,45 @@ impl PartialEq for Table {
     }
 }
 
+/// A table in another process has no rows, until it is given a source of its own.
+impl Portable for Arc<Table> {
+    type Form = (String, Wire<Fields>, Policy, Elsewhere);
+
+    fn to_form(&self) -> Result<Self::Form> {
+        let (description, is_endless) = (self.source.description().transpose()?, self.source.is_endless());
+        Ok((self.name.clone(), Wire(self.fields.clone()), self.policy.clone(), Elsewhere { description, is_endless }))
+    }
+
+    fn from_form((name, Wire(fields), policy, source): Self::Form) -> Result<Self> {
+        Ok(Table { policy, ..Table::new(&name, fields, Arc::new(source)) }.into())
+    }
+}
+
+/// What stands for another process's source.
+#[derive(Serialize, Deserialize)]
+pub struct Elsewhere {
+    description: Option<Vec<u8>>,
+    is_endless: bool,
+}
+
+impl Source for Elsewhere {
+    fn open(&self, _: &Request) -> Result<Vec<Box<dyn Partition>>> {
+        Err(Error::internal("a table is not in this process"))
+    }
+
+    fn is_endless(&self) -> bool {
+        self.is_endless
+    }
+
+    fn description(&self) -> Option<Result<Vec<u8>>> {
+        self.description.clone().map(Ok)
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        None
+    }
+}
+
 /// An event time, and how far behind the greatest one the watermark stays.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Watermark {
@@ -53,7 +94,7 @@ pub struct Watermark {
 }
 
 /// The table options about rows that cannot be used.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
     /// `on_error`, if the table overrides the setting.
     pub skip_errors: Option<bool>,
@@ -110,6 +151,11 @@ pub trait Source: Send + Sync {
     /// Whether its morsels have a [`RowText`], from which a rejected row can be kept whole.
     fn is_text(&self) -> bool {
         false
+    }
+
+    /// If another process can read it too, what its connector needs for that.
+    fn description(&self) -> Option<Result<Vec<u8>>> {
+        None
     }
 
     /// Its size, if known. [`Decoded::progress_bytes`] adds up to this.
@@ -188,7 +234,7 @@ pub trait Partition: Send {
 pub type Acknowledge = Arc<dyn Fn(&[(Arc<str>, u64)]) + Send + Sync>;
 
 /// What a [`Partition`] is.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     /// Rows, numbered by their lines or in turn.
     Rows,
@@ -299,10 +345,11 @@ pub struct BadRow {
 }
 
 /// A column of a plan.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     /// Its name as declared.
     pub name: String,
     /// Its type.
+    #[serde(with = "crate::wire")]
     pub ty: DataType,
 }

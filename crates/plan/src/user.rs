@@ -10,7 +10,8 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::DataType;
 
 use crate::expr::{Expr, Purity};
-use crate::{Error, Result, aggregate, functions, over, types};
+use crate::wire::Portable;
+use crate::{Error, Result, aggregate, functions, kernel, over, types};
 
 /// The state of a user's aggregate. Another that it is given is of the same aggregate.
 pub trait Accumulate: Any + Send {
@@ -95,6 +96,18 @@ impl Functions {
     }
 }
 
+impl Portable for Function {
+    type Form = ();
+
+    fn to_form(&self) -> Result<()> {
+        Err(Error::unsupported("a user's aggregate on a cluster"))
+    }
+
+    fn from_form((): ()) -> Result<Function> {
+        Err(Error::unsupported("a user's aggregate on a cluster"))
+    }
+}
+
 /// Runs a user's code, and gives what it says if it panics.
 fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
@@ -137,33 +150,39 @@ impl Function {
     /// A call of a scalar function, or else the results of an aggregate's written states.
     pub(crate) fn apply(&self, args: Vec<Expr>) -> Expr {
         let own = self.clone();
-        Expr::call(&self.label(), Purity::Fallible, args, self.0.result.clone(), move |args, rows| {
-            let args =
-                args.iter().map(|arg| types::decoded(&functions::array(arg, rows)?)).collect::<Result<Vec<_>>>()?;
-            let Definition { name, result, body, .. } = &*own.0;
-            let values = guarded(|| match body {
-                Body::Scalar(kernel) => kernel(&args).map_err(|error| error.to_string()),
-                Body::Aggregate(folding) => {
-                    let states = args[0].as_binary::<i32>().iter().map(|bytes| State::read(&own, bytes).0);
-                    let states = states.map(|state| Ok(state?.unwrap_or_else(folding.empty)));
-                    states.collect::<Result<_, String>>().map(folding.finish)
-                }
-            });
-            let failure =
-                |cause: String| Error::data(format!("the function {name} has failed: {cause}")).coded("38000");
-            match values.flatten().map_err(failure)? {
-                values if values.len() == rows => {
-                    let own = types::recast(&values, result).map_err(|error| failure(error.message().into()))?;
-                    let may_be_cut =
-                        result.is_integer() && values.data_type().is_numeric() && !values.data_type().is_integer();
-                    if may_be_cut && *types::recast(&own, values.data_type())? != *values {
-                        return Err(failure(format!("it gave a fraction for {}", types::name(result))));
+        Expr::call(
+            &self.label(),
+            Purity::Fallible,
+            args,
+            self.0.result.clone(),
+            kernel::Body::local(move |args, rows| {
+                let args =
+                    args.iter().map(|arg| types::decoded(&functions::array(arg, rows)?)).collect::<Result<Vec<_>>>()?;
+                let Definition { name, result, body, .. } = &*own.0;
+                let values = guarded(|| match body {
+                    Body::Scalar(kernel) => kernel(&args).map_err(|error| error.to_string()),
+                    Body::Aggregate(folding) => {
+                        let states = args[0].as_binary::<i32>().iter().map(|bytes| State::read(&own, bytes).0);
+                        let states = states.map(|state| Ok(state?.unwrap_or_else(folding.empty)));
+                        states.collect::<Result<_, String>>().map(folding.finish)
                     }
-                    Ok(own)
+                });
+                let failure =
+                    |cause: String| Error::data(format!("the function {name} has failed: {cause}")).coded("38000");
+                match values.flatten().map_err(failure)? {
+                    values if values.len() == rows => {
+                        let own = types::recast(&values, result).map_err(|error| failure(error.message().into()))?;
+                        let may_be_cut =
+                            result.is_integer() && values.data_type().is_numeric() && !values.data_type().is_integer();
+                        if may_be_cut && *types::recast(&own, values.data_type())? != *values {
+                            return Err(failure(format!("it gave a fraction for {}", types::name(result))));
+                        }
+                        Ok(own)
+                    }
+                    values => Err(failure(format!("it gave {} values for {rows} rows", values.len()))),
                 }
-                values => Err(failure(format!("it gave {} values for {rows} rows", values.len()))),
-            }
-        })
+            }),
+        )
     }
 }
 

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use arrow::datatypes::DataType;
 use chrono_tz::Tz;
+use serde::{Deserialize, Serialize};
 
 use crate::expr::Expr;
 use crate::functions::interval;
@@ -24,7 +25,7 @@ pub const NO_WATERMARK: i64 = i64::MIN;
 pub const FINAL_WATERMARK: i64 = i64::MAX;
 
 /// Rows that count in the same windows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Pane {
     /// The first window.
     pub first: i64,
@@ -43,7 +44,7 @@ impl Pane {
 }
 
 /// How windows lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Layout {
     /// Window `i` is `[offset + i * slide, offset + i * slide + size)`.
     Hop,
@@ -58,7 +59,7 @@ enum Layout {
 }
 
 /// Numbered windows, in ticks of their time type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Windows {
     layout: Layout,
     size: i64,
@@ -66,6 +67,7 @@ pub struct Windows {
     offset: i64,
     tick_nanos: i64,
     /// The clock that the bounds are on, if not UTC.
+    #[serde(with = "crate::wire")]
     zone: Option<Tz>,
     /// How many empty windows a key gets after its last rows.
     pub fill: i64,

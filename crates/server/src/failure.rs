@@ -42,7 +42,7 @@ pub mod code {
 
 #[derive(Debug)]
 pub struct Failure {
-    code: &'static str,
+    code: String,
     message: String,
     hint: Option<String>,
     place: Option<String>,
@@ -53,11 +53,11 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub fn new(code: &'static str, message: impl Into<String>) -> Failure {
-        Failure { code, message: message.into(), hint: None, place: None, position: None, is_fatal: false }
+    pub fn new(code: &str, message: impl Into<String>) -> Failure {
+        Failure { code: code.into(), message: message.into(), hint: None, place: None, position: None, is_fatal: false }
     }
 
-    pub fn fatal(code: &'static str, message: impl Into<String>) -> Failure {
+    pub fn fatal(code: &str, message: impl Into<String>) -> Failure {
         Failure { is_fatal: true, ..Failure::new(code, message) }
     }
 
@@ -89,7 +89,7 @@ impl Failure {
         let fields = [
             (b'S', Some(severity.into())),
             (b'V', Some(severity.into())),
-            (b'C', Some(self.code.into())),
+            (b'C', Some(self.code.clone())),
             (b'M', Some(self.message)),
             (b'H', self.hint),
             (b'W', self.place),

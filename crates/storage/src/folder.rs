@@ -1,12 +1,13 @@
 //! The files of a state folder, and its lock.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use tailrace_plan::{Error, Result};
 
-use crate::frame::{preamble, unreadable};
+use crate::frame::{Frames, preamble, unreadable};
+use crate::objects::Objects;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -21,9 +22,24 @@ pub enum Kind {
 
 const NAMES: [&str; 4] = ["log", "base", "segment", "draft"];
 
+/// Where a state folder is.
+pub struct Location {
+    /// Its path, or its URL.
+    pub path: PathBuf,
+    /// For a URL, what is there.
+    pub objects: Option<Box<dyn Objects>>,
+}
+
+impl From<&Path> for Location {
+    fn from(path: &Path) -> Location {
+        Location { path: path.into(), objects: None }
+    }
+}
+
 pub struct Folder {
     pub path: PathBuf,
-    _lock: File,
+    pub objects: Option<Box<dyn Objects>>,
+    _lock: Option<File>,
 }
 
 pub fn unwritable(path: &Path, cause: io::Error) -> Error {
@@ -32,62 +48,102 @@ pub fn unwritable(path: &Path, cause: io::Error) -> Error {
     if is_full { error.hint("make room on that disk; nothing acknowledged is lost").coded("53100") } else { error }
 }
 
+pub fn name(kind: Kind, number: u64) -> String {
+    format!("{}-{number:06}", NAMES[kind as usize])
+}
+
 impl Folder {
-    /// Makes it if it is not there, and keeps other processes out until it is dropped.
-    pub fn lock(path: &Path) -> Result<Folder> {
-        let failure = |error| Error::io(format!("keep state in {}", path.display()), error);
-        fs::create_dir_all(path).map_err(failure)?;
-        let lock = File::options().append(true).create(true).open(path.join("lock")).map_err(failure)?;
+    /// Touches nothing.
+    pub fn new(Location { path, objects }: Location) -> Folder {
+        Folder { path, objects, _lock: None }
+    }
+
+    /// Makes it if it is not there, and keeps other processes out until it is dropped. For objects, see [`crate::objects`].
+    pub fn lock(self) -> Result<Folder> {
+        let action = format!("keep state in {}", self.path.display());
+        if self.objects.is_some() {
+            return Ok(self);
+        }
+        let lock = fs::create_dir_all(&self.path)
+            .and_then(|()| File::options().append(true).create(true).open(self.path.join("lock")))
+            .map_err(|error| Error::io(&action, error))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Folder { path: path.into(), _lock: lock }),
-            Err(TryLockError::Error(error)) => Err(failure(error)),
-            Err(TryLockError::WouldBlock) => {
-                Err(Error::io(format!("keep state in {}", path.display()), "it is in use by another process")
-                    .hint("stop that process, or give this one a folder of its own"))
-            }
+            Ok(()) => Ok(Folder { _lock: Some(lock), ..self }),
+            Err(TryLockError::Error(error)) => Err(Error::io(action, error)),
+            Err(TryLockError::WouldBlock) => Err(Error::io(action, "it is in use by another process")
+                .hint("stop that process, or give this one a folder of its own")),
         }
     }
 
     pub fn file(&self, kind: Kind, number: u64) -> PathBuf {
-        self.path.join(format!("{}-{number:06}", NAMES[kind as usize]))
+        self.path.join(name(kind, number))
     }
 
     /// The numbers of the files of a kind, ascending.
     pub fn numbers(&self, kind: Kind) -> Result<Vec<u64>> {
-        let entries = fs::read_dir(&self.path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let number = |entry: &fs::DirEntry| {
-            let number = entry.file_name().to_str()?.rsplit_once('-')?.1.parse::<u32>().ok()?.into();
-            (entry.path() == self.file(kind, number)).then_some(number)
+        const MOST: u64 = 1 << 60;
+        let of_entry = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+        let names = match &self.objects {
+            Some(objects) => objects.list(),
+            None => fs::read_dir(&self.path).and_then(|entries| entries.map(of_entry).collect()),
         };
-        let mut numbers = Vec::from_iter(entries.map_err(|e| unreadable(&self.path, e))?.iter().filter_map(number));
+        let number =
+            |own: &String| own.rsplit_once('-')?.1.parse().ok().filter(|n| *n < MOST && *own == name(kind, *n));
+        let mut numbers = Vec::from_iter(names.map_err(|e| unreadable(&self.path, e))?.iter().filter_map(number));
         numbers.sort_unstable();
         Ok(numbers)
     }
 
-    /// Starts a file, with its preamble.
+    /// The length of a file, if it is there.
+    pub fn length(&self, kind: Kind, number: u64) -> Option<u64> {
+        match &self.objects {
+            Some(objects) => objects.length(&name(kind, number)).ok()?,
+            None => File::open(self.file(kind, number)).and_then(|file| file.metadata()).ok().map(|own| own.len()),
+        }
+    }
+
+    pub fn read(&self, kind: Kind, number: u64) -> Result<Frames> {
+        let download = |objects: &dyn Objects| {
+            let mut file = tempfile::tempfile()?;
+            objects.download(&name(kind, number), &file).and_then(|()| file.rewind()).map(|()| file)
+        };
+        let path = self.file(kind, number);
+        Frames::new(self.objects.as_deref().map_or_else(|| File::open(&path), download), &path)
+    }
+
+    /// Starts a file, with its preamble. A process from an earlier run can thus write over none.
     pub fn create(&self, kind: Kind, number: u64) -> io::Result<File> {
-        File::create(self.file(kind, number)).and_then(|mut file| file.write_all(&preamble()).map(|()| file))
+        let file =
+            if self.objects.is_some() { tempfile::tempfile() } else { File::create_new(self.file(kind, number)) };
+        let mut file = file?;
+        file.write_all(&preamble()).inspect_err(|_| _ = self.remove(kind, number)).map(|()| file)
+    }
+
+    /// Makes a file that has been begun as one kind last, as another.
+    pub fn keep(&self, mut file: &File, [begun, kind]: [Kind; 2], number: u64) -> Result<()> {
+        let path = self.file(kind, number);
+        let kept = match &self.objects {
+            Some(objects) => file.rewind().and_then(|()| objects.upload(&name(kind, number), file)),
+            None => file
+                .sync_data()
+                .and_then(|()| fs::rename(self.file(begun, number), &path))
+                .and_then(|()| File::open(&self.path)?.sync_all()),
+        };
+        kept.map_err(|error| unwritable(&path, error))
     }
 
     /// Makes a file that has its name only once `fill` has written it whole.
     pub fn create_whole(&self, kind: Kind, number: u64, fill: impl FnOnce(&File) -> Result<()>) -> Result<File> {
-        let path = self.file(kind, number);
-        let failure = |error| unwritable(&path, error);
-        let file = self.create(Kind::Draft, number).map_err(failure).and_then(|file| {
-            fill(&file)?;
-            file.sync_data().and_then(|()| fs::rename(self.file(Kind::Draft, number), &path)).map_err(failure)?;
-            self.sync().map(|()| file)
-        });
-        file.inspect_err(|_| self.remove(Kind::Draft, number))
+        let file = self.create(Kind::Draft, number).map_err(|error| unwritable(&self.file(kind, number), error))?;
+        let kept = fill(&file).and_then(|()| self.keep(&file, [Kind::Draft, kind], number));
+        kept.map(|()| file).inspect_err(|_| _ = self.remove(Kind::Draft, number))
     }
 
-    /// Makes the files' names last.
-    pub fn sync(&self) -> Result<()> {
-        File::open(&self.path).and_then(|folder| folder.sync_all()).map_err(|error| unwritable(&self.path, error))
-    }
-
-    /// A file that stays is removed after the next start.
-    pub fn remove(&self, kind: Kind, number: u64) {
-        let _ = fs::remove_file(self.file(kind, number));
+    /// Says whether it has. A file that stays is removed after the next start.
+    pub fn remove(&self, kind: Kind, number: u64) -> bool {
+        match &self.objects {
+            Some(objects) => objects.remove(&name(kind, number)).is_ok(),
+            None => fs::remove_file(self.file(kind, number)).is_ok(),
+        }
     }
 }

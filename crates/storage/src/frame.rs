@@ -5,10 +5,10 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamDecoder;
-use arrow::ipc::writer::StreamWriter;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tailrace_plan::wire::{read_ipc, write_ipc};
 use tailrace_plan::{Error, Result};
 
 const MAGIC: &[u8; 8] = b"TAILRACE";
@@ -19,20 +19,6 @@ pub const HEADER_BYTES: usize = 20;
 
 pub fn preamble() -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes()].concat()
-}
-
-/// Appends a batch as an Arrow IPC stream.
-pub fn write_ipc(batch: &RecordBatch, bytes: &mut Vec<u8>) -> Result<()> {
-    let mut writer = StreamWriter::try_new(bytes, batch.schema_ref())?;
-    writer.write(batch)?;
-    Ok(writer.finish()?)
-}
-
-/// The batch that [`write_ipc`] wrote. It keeps the bytes where they are.
-pub fn read_ipc(bytes: Vec<u8>) -> Result<RecordBatch> {
-    // Arrow asserts some of what it should check.
-    let batch = std::panic::catch_unwind(|| StreamDecoder::new().decode(&mut bytes.into()));
-    batch.unwrap_or(Ok(None))?.ok_or_else(|| Error::data("it holds no batch"))
 }
 
 /// Appends a frame.
@@ -103,8 +89,9 @@ pub fn damaged(path: &Path, what: impl std::fmt::Display) -> Error {
 }
 
 impl Frames {
-    pub fn open(path: &Path) -> Result<Frames> {
-        let file = File::open(path).map_err(|error| match error.kind() {
+    /// Takes the outcome of opening the file that messages call `path`.
+    pub fn new(file: io::Result<File>, path: &Path) -> Result<Frames> {
+        let file = file.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged(path, "is missing"),
             _ => unreadable(path, error),
         })?;

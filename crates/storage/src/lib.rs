@@ -8,12 +8,14 @@ mod contents;
 mod folder;
 mod frame;
 mod log;
+mod objects;
 mod segment;
 mod store;
 #[cfg(test)]
 mod tests;
 
 pub use contents::{Edit, Rows};
-pub use frame::{read_ipc, write_ipc};
-pub use segment::{SegmentReader, SegmentWriter};
+pub use folder::Location;
+pub use objects::Objects;
+pub use segment::{SegmentReader, SegmentWriter, Segments};
 pub use store::{Store, Ticket};

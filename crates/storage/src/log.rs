@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
 
 use tailrace_plan::Result;
 
@@ -43,16 +42,15 @@ impl Span {
     /// Gives `take` the edits of every commit, in order. Only with `may_be_torn` may the last log be.
     pub fn read(self, folder: &Folder, may_be_torn: bool, take: &mut dyn FnMut(Edit) -> Result<()>) -> Result<Ending> {
         if self.first > 1 {
-            read_base(&folder.file(Kind::Base, self.first), take)?;
+            read_base(folder.read(Kind::Base, self.first)?, take)?;
         }
-        (self.first..self.last).try_for_each(|log| read_log(&folder.file(Kind::Log, log), false, take).map(drop))?;
-        read_log(&folder.file(Kind::Log, self.last), may_be_torn, take)
+        (self.first..self.last).try_for_each(|log| read_log(folder.read(Kind::Log, log)?, false, take).map(drop))?;
+        read_log(folder.read(Kind::Log, self.last)?, may_be_torn && folder.objects.is_none(), take)
     }
 }
 
 /// A base is one commit, which may be too large to hold.
-fn read_base(path: &Path, take: &mut dyn FnMut(Edit) -> Result<()>) -> Result<()> {
-    let mut frames = Frames::open(path)?;
+fn read_base(mut frames: Frames, take: &mut dyn FnMut(Edit) -> Result<()>) -> Result<()> {
     loop {
         match frames.next()?.ok_or_else(|| frames.broken())? {
             (Head::Commit, _) => return Ok(()),
@@ -61,8 +59,8 @@ fn read_base(path: &Path, take: &mut dyn FnMut(Edit) -> Result<()>) -> Result<()
     }
 }
 
-fn read_log(path: &Path, may_be_torn: bool, take: &mut dyn FnMut(Edit) -> Result<()>) -> Result<Ending> {
-    let (mut frames, mut edits, mut length) = (Frames::open(path)?, vec![], PREAMBLE_BYTES);
+fn read_log(mut frames: Frames, may_be_torn: bool, take: &mut dyn FnMut(Edit) -> Result<()>) -> Result<Ending> {
+    let (mut edits, mut length) = (vec![], PREAMBLE_BYTES);
     while let Some((head, batch)) = frames.next()? {
         match head {
             Head::Commit => edits.drain(..).try_for_each(&mut *take)?,
@@ -71,7 +69,9 @@ fn read_log(path: &Path, may_be_torn: bool, take: &mut dyn FnMut(Edit) -> Result
         }
         length = if edits.is_empty() { frames.position } else { length };
     }
-    if length < frames.length && (!may_be_torn || is_vouched_for(&frames).map_err(|error| unreadable(path, error))?) {
+    if length < frames.length
+        && (!may_be_torn || is_vouched_for(&frames).map_err(|error| unreadable(&frames.path, error))?)
+    {
         return Err(frames.broken());
     }
     Ok(Ending { length, torn_bytes: frames.length - length })

@@ -12,24 +12,30 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
 use arrow::array::RecordBatch;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
 
 use crate::compact::compact;
 use crate::contents::{self, Edit, Head, Rows, Values};
-use crate::folder::{Folder, Kind, unwritable};
-use crate::frame::{self, Frames, PREAMBLE_BYTES, damaged};
+use crate::folder::{Folder, Kind, Location, unwritable};
+use crate::frame::{self, PREAMBLE_BYTES, damaged};
 use crate::log::Span;
-use crate::segment::{SegmentReader, SegmentWriter};
+use crate::objects;
+use crate::segment::Segments;
 
 /// A log is compacted once it is this long, and longer than the base.
 const LEAST_COMPACTED_BYTES: u64 = 16 << 20;
+/// So are logs once there are this many, and one more for so many bytes of the base.
+const LEAST_COMPACTED_LOGS: u64 = 64;
+const LOG_WORTH_BYTES: u64 = 1 << 20;
 
 /// A state folder that this process has to itself.
 pub struct Store {
     folder: Arc<Folder>,
+    /// Its segments.
+    pub segments: Segments,
     tail: Mutex<Tail>,
     /// The last commit that is on the disk. Whoever syncs holds it.
     synced: Mutex<u64>,
@@ -47,6 +53,8 @@ struct Tail {
     /// The last log, once it has been opened for writing, and where its last commit ends.
     file: Option<Arc<File>>,
     length: u64,
+    /// On an object store, the commits for the next log. The length is then that of all logs since the base.
+    unsent: Vec<u8>,
     base_bytes: u64,
     commits: u64,
     values: Values,
@@ -63,9 +71,12 @@ pub struct Ticket(u64);
 
 impl Store {
     /// Locks a folder, which is made if it is not there, and reads it.
-    pub fn open(path: &Path, notify: Notify) -> Result<Store> {
-        let (folder, mut values, mut recovered) = (Folder::lock(path)?, Values::default(), HashMap::new());
-        let (span, mut length) = (Span::find(&folder)?, PREAMBLE_BYTES);
+    pub fn open(location: impl Into<Location>, notify: Notify) -> Result<Store> {
+        let (folder, mut values, mut recovered) =
+            (Folder::new(location.into()).lock()?, Values::default(), HashMap::new());
+        let claim = folder.objects.as_deref().map(|own| objects::claim(&folder, own)).transpose()?;
+        let (span, mut length) =
+            (Span::find(&folder)?.map(|span| Span { last: claim.unwrap_or(span.last), ..span }), PREAMBLE_BYTES);
         if let Some(span) = span {
             let ending = span.read(&folder, true, &mut |edit| {
                 values.apply(&edit);
@@ -83,24 +94,28 @@ impl Store {
             return Err(damaged(&folder.file(Kind::Segment, lost), "is missing"));
         }
         let named: HashSet<u64> = values.segments().collect();
-        let base = span.and_then(|span| folder.file(Kind::Base, span.first).metadata().ok());
+        // No number that an earlier run has given out is given again.
+        let last_segment = segments.last().copied().max(claim.map(|claim| claim << 20)).unwrap_or(0);
         let tail = Tail {
             span,
             file: None,
+            unsent: vec![],
             length,
-            base_bytes: base.map_or(0, |base| base.len()),
+            base_bytes: span.and_then(|span| folder.length(Kind::Base, span.first)).unwrap_or(0),
             commits: 0,
             values,
             unnamed: segments.iter().filter(|number| !named.contains(number)).map(|number| (1, *number)).collect(),
             compaction: None,
             failure: None,
         };
+        let folder = Arc::new(folder);
         Ok(Store {
-            folder: folder.into(),
+            segments: Segments(folder.clone()),
+            folder,
             tail: tail.into(),
             synced: 0.into(),
             recovered: recovered.into(),
-            last_segment: segments.last().copied().unwrap_or(0).into(),
+            last_segment: last_segment.into(),
             closing: Arc::default(),
             notify,
             least_compacted_bytes: LEAST_COMPACTED_BYTES,
@@ -140,16 +155,13 @@ impl Store {
         self.recovered.lock().remove(collection).unwrap_or_default()
     }
 
-    /// Starts a segment.
-    pub fn write_segment(&self) -> Result<SegmentWriter<'_>> {
+    /// Gives out so many numbers for segments, and returns the first.
+    pub fn number_segments(&self, count: usize) -> Result<u64> {
         // Segments with no log would look like a folder that has lost it.
-        self.tail.lock().open(&self.folder)?;
-        SegmentWriter::new(&self.folder, self.last_segment.fetch_add(1, Relaxed) + 1)
-    }
-
-    /// Opens one that a value names.
-    pub fn read_segment(&self, number: u64) -> Result<SegmentReader> {
-        Frames::open(&self.folder.file(Kind::Segment, number)).map(SegmentReader)
+        if self.folder.objects.is_none() {
+            self.tail.lock().open(&self.folder)?;
+        }
+        Ok(self.last_segment.fetch_add(count as u64, Relaxed) + 1)
     }
 
     /// Makes edits, all or none, and returns when they are on the disk.
@@ -183,22 +195,30 @@ impl Store {
     pub fn sync(&self, ticket: Ticket) -> Result<()> {
         let mut synced = self.synced.lock();
         let mut tail = self.tail.lock();
-        let (Some(file), true) = (tail.file.clone(), *synced < ticket.0) else { return Ok(()) };
+        let (Some(span), true) = (tail.span, *synced < ticket.0) else { return Ok(()) };
         tail.failure.clone().map_or(Ok(()), Err)?;
         let (commits, length) = (tail.commits, tail.length);
-        let outcome = parking_lot::MutexGuard::unlocked(&mut tail, || file.sync_data());
-        outcome.map_err(|error| tail.fail(&self.folder, error))?;
+        if let Some(own) = self.folder.objects.as_deref() {
+            let bytes = std::mem::take(&mut tail.unsent);
+            let outcome = MutexGuard::unlocked(&mut tail, || objects::append(&self.folder, own, span.last + 1, &bytes));
+            outcome.map_err(|error| tail.fail(error))?;
+            tail.span = Some(Span { last: span.last + 1, ..span });
+        } else {
+            let file = tail.open(&self.folder)?;
+            let outcome = MutexGuard::unlocked(&mut tail, || file.sync_data());
+            outcome.map_err(|error| tail.fail(unwritable(&self.folder.file(Kind::Log, span.last), error)))?;
+            // A log that lacks this only tells damage less well, so a full disk here fails nothing.
+            let (mut bytes, end) = (vec![], tail.length);
+            frame::put(&Head::Synced(length), None, &mut bytes)?;
+            let _ = tail.write(&self.folder, &bytes).inspect_err(|error| tail.cut(end, error));
+        }
         *synced = commits;
-        // A log that lacks this only tells damage less well, so a full disk here fails nothing.
-        let (mut bytes, end) = (vec![], tail.length);
-        frame::put(&Head::Synced(length), None, &mut bytes)?;
-        let _ = tail.write(&self.folder, &bytes).inspect_err(|error| tail.cut(end, error));
         if let Err(error) = self.compact_if_due(&mut tail) {
             (self.notify)(format!("the log is not compacted: {}", error.message()));
         }
         let unnamed = Vec::from_iter(tail.unnamed.extract_if(.., |(commit, _)| *commit <= commits));
         drop((tail, synced));
-        unnamed.into_iter().for_each(|(_, number)| self.folder.remove(Kind::Segment, number));
+        unnamed.into_iter().for_each(|(_, number)| _ = self.folder.remove(Kind::Segment, number));
         Ok(())
     }
 
@@ -208,14 +228,22 @@ impl Store {
         if let Some(((first, bytes), span)) = finished.zip(tail.span.as_mut()) {
             (span.first, tail.base_bytes) = (first, bytes);
         }
-        let is_due = tail.compaction.is_none() && tail.length > tail.base_bytes.max(self.least_compacted_bytes);
-        let (Some(span), Some(file), true) = (tail.span, tail.file.clone(), is_due) else { return Ok(()) };
-        file.sync_data().map_err(|error| tail.fail(&self.folder, error))?;
-        // If there is no room for the next log, it is tried again when this one has doubled.
-        let next = self.folder.create_whole(Kind::Log, span.last + 1, |_| Ok(()));
-        let next = next.inspect_err(|_| tail.base_bytes = 2 * tail.length)?;
-        (tail.file, tail.length) = (Some(next.into()), PREAMBLE_BYTES);
-        tail.span = Some(Span { last: span.last + 1, ..span });
+        let Some(mut span) = tail.span.filter(|_| tail.compaction.is_none()) else { return Ok(()) };
+        let are_many = span.last - span.first > LEAST_COMPACTED_LOGS + tail.base_bytes / LOG_WORTH_BYTES;
+        if !are_many && tail.length <= tail.base_bytes.max(self.least_compacted_bytes) {
+            return Ok(());
+        }
+        if self.folder.objects.is_some() {
+            (span.last, tail.length) = (span.last - 1, PREAMBLE_BYTES + tail.unsent.len() as u64);
+        } else {
+            let synced = tail.open(&self.folder)?.sync_data();
+            synced.map_err(|error| tail.fail(unwritable(&self.folder.file(Kind::Log, span.last), error)))?;
+            // If there is no room for the next log, it is tried again when this one has doubled.
+            let next = self.folder.create_whole(Kind::Log, span.last + 1, |_| Ok(()));
+            let next = next.inspect_err(|_| tail.base_bytes = 2 * tail.length)?;
+            (tail.file, tail.length) = (Some(next.into()), PREAMBLE_BYTES);
+            tail.span = Some(Span { last: span.last + 1, ..span });
+        }
         let (folder, closing, notify) = (self.folder.clone(), self.closing.clone(), self.notify.clone());
         let work = move || match compact(&folder, span, &|| !closing.load(Relaxed)) {
             Ok(bytes) => Some((span.last + 1, bytes)).inspect(|_| _ = remove_before(&folder, span.last + 1)),
@@ -234,7 +262,8 @@ impl Store {
 /// Removes the logs and bases that a base has made needless.
 fn remove_before(folder: &Folder, base: u64) -> Result<()> {
     for kind in [Kind::Log, Kind::Base] {
-        folder.numbers(kind)?.into_iter().filter(|own| *own < base).for_each(|own| folder.remove(kind, own));
+        // None goes while an earlier one stays.
+        let _ = folder.numbers(kind)?.into_iter().filter(|own| *own < base).all(|own| folder.remove(kind, own));
     }
     Ok(())
 }
@@ -246,7 +275,7 @@ impl Tail {
         if let Some(file) = &self.file {
             return Ok(file.clone());
         }
-        folder.numbers(Kind::Draft)?.into_iter().for_each(|number| folder.remove(Kind::Draft, number));
+        folder.numbers(Kind::Draft)?.into_iter().for_each(|number| _ = folder.remove(Kind::Draft, number));
         let file = match self.span {
             None => folder.create_whole(Kind::Log, 1, |_| Ok(()))?,
             Some(span) => {
@@ -266,28 +295,38 @@ impl Tail {
     }
 
     fn write(&mut self, folder: &Folder, bytes: &[u8]) -> Result<()> {
-        self.open(folder)?.write_all_at(bytes, self.length).map_err(|error| unwritable(&self.path(folder), error))?;
+        if folder.objects.is_some() {
+            self.failure.clone().map_or(Ok(()), Err)?;
+            self.unsent.extend_from_slice(bytes);
+        } else {
+            self.open(folder)?
+                .write_all_at(bytes, self.length)
+                .map_err(|error| unwritable(&self.path(folder), error))?;
+        }
         self.length += bytes.len() as u64;
         Ok(())
     }
 
     /// Takes back what a write that failed may have left.
     fn cut(&mut self, length: u64, error: &Error) {
+        self.unsent.truncate(self.unsent.len().saturating_sub((self.length - length) as usize));
         self.length = length;
         if self.file.as_ref().is_some_and(|file| file.set_len(length).is_err()) {
             self.failure = Some(error.clone());
         }
     }
 
-    fn fail(&mut self, folder: &Folder, cause: std::io::Error) -> Error {
-        let error = unwritable(&self.path(folder), cause).hint("no more can be written until Tailrace starts again");
-        self.failure.insert(error).clone()
+    fn fail(&mut self, error: Error) -> Error {
+        self.failure.insert(error.hint("no more can be written until Tailrace starts again")).clone()
     }
 }
 
 impl Drop for Store {
     fn drop(&mut self) {
         self.closing.store(true, Relaxed);
+        if !self.tail.get_mut().unsent.is_empty() {
+            let _ = self.sync(Ticket(u64::MAX));
+        }
         self.tail.get_mut().compaction.take().into_iter().for_each(|thread| _ = thread.join());
     }
 }

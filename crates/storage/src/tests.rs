@@ -168,15 +168,15 @@ fn a_segment_lasts_while_a_value_names_it() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path()).unwrap();
     let write = || {
-        let mut segment = store.write_segment().unwrap();
+        let mut segment = store.segments.write(store.number_segments(1).unwrap()).unwrap();
         segment.push(&"head", &batch(&[vec![7, 8]])).unwrap();
         segment.finish().unwrap().0
     };
     let (first, second) = (write(), write());
     store.commit(vec![Edit::put("key", &1, vec![first, second]).unwrap()]).unwrap();
     store.commit(vec![Edit::put("key", &2, vec![second]).unwrap()]).unwrap();
-    assert!(store.read_segment(first).is_err());
-    let mut segment = store.read_segment(second).unwrap();
+    assert!(store.segments.read(first).is_err());
+    let mut segment = store.segments.read(second).unwrap();
     assert_eq!(segment.read().unwrap(), Some((String::from("head"), batch(&[vec![7, 8]]))));
     assert_eq!(segment.read::<String>().unwrap(), None);
 }

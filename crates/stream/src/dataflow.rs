@@ -98,13 +98,12 @@ impl Host {
         }
     }
 
-    /// Ends an epoch in each pipeline, given how far its head has come.
-    fn seal(&mut self, epoch: u64, head: impl Fn(usize) -> (Reached, i64)) -> Result<()> {
+    /// Ends an epoch in each pipeline, given how far its head has come, and whether that is an input.
+    fn seal(&mut self, epoch: u64, is_input: bool, head: impl Fn(usize) -> (Reached, i64)) -> Result<()> {
         let mut outputs = self.outputs.iter_mut().zip(&mut self.capabilities);
         for (index, pipeline) in self.pipelines.iter_mut().enumerate() {
-            let (reached, place) = head(index);
             for (mut parcels, (output, capability)) in
-                pipeline.seal(epoch, reached, place)?.into_iter().zip(&mut outputs)
+                pipeline.seal(epoch, head(index), is_input)?.into_iter().zip(&mut outputs)
             {
                 capability.downgrade(&epoch);
                 output.activate().give(capability, &mut parcels);
@@ -125,6 +124,17 @@ impl Host {
         }
         Ok(())
     }
+
+    /// If the job has failed, tells the workers of other processes, which would take its epochs to be whole.
+    fn leave(&mut self) {
+        let execution = &self.execution;
+        let Some((key, error)) = execution.outbox.failure().filter(|_| !execution.crew.is_alone()) else { return };
+        let others = (0..execution.workers()).filter(|worker| !execution.is_here(*worker));
+        for (output, capability) in self.outputs.iter_mut().zip(&self.capabilities) {
+            let mut parcels = others.clone().map(|worker| (worker, Parcel::Failed(key, error.clone()))).collect();
+            output.activate().give(capability, &mut parcels);
+        }
+    }
 }
 
 /// Gives an operator a turn. It is dropped once `turn` says that it has ended, or fails.
@@ -135,6 +145,7 @@ fn take_turn<S>(state: &mut Option<(Host, S)>, turn: impl FnOnce(&mut Host, &mut
         Ok(true) => {}
         Err(error) => host.execution.fail(host.key, error),
     }
+    host.leave();
     *state = None;
 }
 
@@ -161,7 +172,7 @@ fn read_turn(host: &mut Host, inputs: &[usize], poll_at: &mut Instant) -> Result
     let (execution, began) = (host.execution.clone(), Instant::now());
     while began.elapsed() < TURN {
         host.sleeper.waiting(true);
-        let task = execution.feed.next(host.worker, &execution);
+        let task = execution.feed.next(host.worker % execution.threads(), &execution);
         host.sleeper.waiting(matches!(task, Task::Wait { .. }));
         match task {
             Task::Decode { input, sequence, mut morsel, start } => {
@@ -182,7 +193,7 @@ fn read_turn(host: &mut Host, inputs: &[usize], poll_at: &mut Instant) -> Result
             }
             Task::Seal(epoch, heads) => {
                 host.key = (epoch, i64::MAX);
-                host.seal(epoch, |pipeline| heads[inputs[pipeline]])?;
+                host.seal(epoch, true, |pipeline| heads[inputs[pipeline]])?;
                 break;
             }
             Task::Wait { polling } => {
@@ -230,8 +241,12 @@ fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope
         let mut epochs: BTreeMap<u64, Vec<Parcel>> = BTreeMap::new();
         move |frontiers| {
             input.for_each(|time, parcels| {
-                if let Some(epoch) = time.least().filter(|_| state.is_some()) {
-                    epochs.entry(*epoch).or_default().extend(parcels.drain(..).map(|(_, parcel)| parcel));
+                let Some((epoch, (host, _))) = time.least().zip(state.as_ref()) else { return };
+                for (_, parcel) in parcels.drain(..) {
+                    match parcel {
+                        Parcel::Failed(key, error) => host.execution.fail(key, error),
+                        parcel => epochs.entry(*epoch).or_default().push(parcel),
+                    }
                 }
             });
             let frontier = frontiers[0].frontier().first().copied();
@@ -271,8 +286,8 @@ impl Hosted {
                 };
                 let (epoch, began, mut rows) = (*entry.key(), Instant::now(), 0);
                 host.key = (epoch, i64::MIN);
-                for parcel in entry.get_mut().extract_if(.., |parcel| matches!(parcel, Parcel::Partials(..))) {
-                    let Parcel::Partials(side, partials, _) = parcel else { continue };
+                for parcel in entry.get_mut().extract_if(.., |parcel| parcel.has_rows()) {
+                    let (side, partials) = parcel.open(&execution)?;
                     rows += partials.rows();
                     self.meter.expect(partials.size_bytes());
                     self.journal.iter_mut().try_for_each(|own| own.note_input(epoch, station, side, &partials))?;
@@ -312,7 +327,7 @@ impl Hosted {
                     journal.expire(station.open_panes(self.reached.watermark));
                     journal.end_epoch(epoch, self.reached, || operator.export())?;
                 }
-                host.seal(epoch, |_| (Reached { watermark, ..self.reached }, 0))?;
+                host.seal(epoch, false, |_| (Reached { watermark, ..self.reached }, 0))?;
             }
         }
         host.activator.activate();

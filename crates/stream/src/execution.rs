@@ -6,24 +6,27 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
 
 use arrow::datatypes::DataType;
+use parking_lot::Mutex;
 use tailrace_jit::{LookupTable, Scope};
 use tailrace_kernels::{Simd, node_of};
 use tailrace_plan::job::{self, Closing, Gauge, Input, Job, Origin, Progress, Slot, Step, Task, Work};
 use tailrace_plan::settings::{Settings, std_duration};
 use tailrace_plan::source::{self, Morsel, Notify, Request, Table};
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::{Error, Result, types, wire};
 
 use crate::adapt::Workshop;
 use crate::checkpoint::{Cuts, Durability, Manifest};
+use crate::crew::{Allotted, Crew, Unsent, adopt};
 use crate::feed::Feed;
 use crate::finish::Finish;
 use crate::memory::Budget;
 use crate::morsel::Places;
 use crate::operator::Station;
 use crate::outbox::{Key, Outbox};
+use crate::parcel::Debts;
 use crate::part::{Opening, Part};
 use crate::pipeline::{Pipeline, Site};
-use crate::report::{Kind, Report};
+use crate::report::{Kind, Report, Tally};
 use crate::results::Results;
 use crate::stage::Stages;
 use crate::wake::Sleepers;
@@ -42,7 +45,7 @@ const DRIFT_NANOS: i128 = 60_000_000_000;
 /// How a job is run.
 #[derive(Clone)]
 pub struct Options {
-    /// The memory node of each timely worker.
+    /// The memory node of each of this process's workers.
     pub homes: Arc<[usize]>,
     /// What its state counts against.
     pub budget: Budget,
@@ -56,9 +59,22 @@ pub struct Options {
     pub durability: Option<Durability>,
 }
 
+/// What a job is run from.
+pub struct Materials {
+    /// The job, less its look-up tables.
+    pub job: Job,
+    /// Those tables.
+    pub lookups: Vec<LookupTable>,
+    /// The results of the jobs among its inputs, in order.
+    pub staged: Vec<Arc<Table>>,
+}
+
 /// An input, ready to run.
 pub(crate) struct Reader {
     pub table: Arc<Table>,
+    pub request: Request,
+    /// Whether other processes read some of its partitions.
+    pub is_shared: bool,
     pub columns: Vec<(usize, Slot)>,
     pub clock: Option<Clock>,
     pub pipelines: Vec<Arc<Pipeline>>,
@@ -108,6 +124,11 @@ pub struct Execution {
     /// The checkpoint that it starts from, with a place for each of its steps.
     pub(crate) origin: Manifest,
     pub(crate) cuts: Cuts,
+    pub(crate) crew: Arc<Crew>,
+    /// If there are other processes: the job's gauges, what this one has not told the leader of, and its parcels to them.
+    pub(crate) gauges: Vec<Arc<Gauge>>,
+    pub(crate) unsent: Mutex<Unsent>,
+    pub(crate) debts: Debts,
     endless: bool,
 }
 
@@ -120,17 +141,52 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 impl Execution {
-    /// Opens a job's inputs where `origin` has them. `lookups` and `staged` are the results of its look-up tables' jobs and
-    /// of the jobs among its inputs, in order. Nothing runs until each worker has built it.
+    /// Opens a job's inputs where `origin` has them. Nothing runs until each worker has built it.
     pub fn open(
-        job: Job,
-        mut origin: Manifest,
-        lookups: Vec<LookupTable>,
-        staged: Vec<Arc<Table>>,
+        materials: Materials,
+        origin: Manifest,
         options: Options,
         report: Arc<Report>,
+        crew: Arc<Crew>,
     ) -> Result<Results> {
-        let (workers, budget) = (options.homes.len(), &options.budget);
+        let (execution, outputs) = Execution::new(materials, origin, None, options, report, crew)?;
+        let (budget, is_durable) = (&execution.options.budget, execution.options.durability.is_some());
+        let finishes = outputs.into_iter().map(|own| Finish::new(own, budget, is_durable)).collect();
+        Results::new(execution.into(), finishes)
+    }
+
+    /// What the followers need to [`join`](Execution::join) it, beyond its materials. It must not have begun.
+    pub fn briefing(&self) -> Result<Vec<u8>> {
+        wire::pack(&(serde_json::to_string(&self.origin).map_err(Error::internal)?, self.feed.allotment()))
+    }
+
+    /// A follower's part in a job that the leader has opened.
+    pub fn join(
+        materials: Materials,
+        briefing: &[u8],
+        options: Options,
+        report: Arc<Report>,
+        crew: Arc<Crew>,
+    ) -> Result<Arc<Execution>> {
+        let (origin, allotted): (String, _) = wire::unpack(briefing)?;
+        let origin = serde_json::from_str(&origin).map_err(Error::internal)?;
+        Ok(Execution::new(materials, origin, Some(allotted), options, report, crew)?.0.into())
+    }
+
+    fn new(
+        Materials { mut job, lookups, staged }: Materials,
+        mut origin: Manifest,
+        allotted: Option<Vec<Allotted>>,
+        options: Options,
+        report: Arc<Report>,
+        crew: Arc<Crew>,
+    ) -> Result<(Execution, Vec<job::Output>)> {
+        let (threads, budget) = (options.homes.len(), &options.budget);
+        let (workers, gauges) = (threads * crew.processes, if crew.is_alone() { vec![] } else { job.gauges() });
+        crew.share_kernels(&mut job);
+        let is_endless = |input: &Input| matches!(&input.origin, Origin::Table(table) if table.source.is_endless());
+        let endless = job.inputs.iter().any(is_endless);
+        let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
         let merges_panes = |operator: &job::Operator| matches!(&operator.task, Task::Groups(own) if matches!(own.closing, Closing::Windows(_) | Closing::AtEnd));
         let mut site = Site {
             workshop: Workshop::new(
@@ -140,7 +196,9 @@ impl Execution {
                 report.clone(),
             ),
             budget,
+            threads,
             workers,
+            follows: crew.follows(),
             forced: options.settings.grouping,
             outputs: &job.outputs,
             merges_panes: job.operators.iter().map(merges_panes).collect(),
@@ -167,9 +225,15 @@ impl Execution {
             };
             let columns = input.columns.iter().map(|(column, _)| *column).collect();
             let (wake, notify, may_be_cut_off) = (wake.clone(), options.notify.clone(), options.may_be_cut_off);
+            let is_shared = !(crew.is_alone() || one_by_one) && table.source.description().is_some();
+            // Another process finds a partition's start as a later run would.
+            let is_durable = is_durable || is_shared;
             let request = Request { columns, morsel_rows, wake, may_be_cut_off, notify, is_durable, known: None };
-            let (delay, readings) = (input.clock.as_ref().map(|clock| clock.delay), origin.take_readings(index));
-            parts.extend(Opening { input: index, source: &*table.source, request, delay, readings, may_drop }.open()?);
+            if allotted.is_none() {
+                let (delay, readings) = (input.clock.as_ref().map(|clock| clock.delay), origin.take_readings(index));
+                let (source, request) = (&*table.source, request.clone());
+                parts.extend(Opening { input: index, source, request, delay, readings, may_drop }.open()?);
+            }
             let drift_nanos = table.policy.max_drift_nanos.unwrap_or(DRIFT_NANOS);
             match table.source.size_bytes() {
                 Some(bytes) => _ = report.total_bytes.fetch_add(bytes, Relaxed),
@@ -190,6 +254,8 @@ impl Execution {
                 table.policy.idle_timeout_nanos.or(options.settings.idle_timeout_nanos).map(std_duration);
             readers.push(Reader {
                 table,
+                request,
+                is_shared,
                 columns: input.columns,
                 clock,
                 pipelines,
@@ -201,22 +267,32 @@ impl Execution {
         }
         let station = |operator| Station::new(operator, &mut site);
         let stations = job.operators.into_iter().map(station).collect::<Result<Vec<_>>>()?;
+        match allotted {
+            Some(allotted) => parts = adopt(allotted, &readers, &crew)?,
+            None => {
+                _ = parts
+                    .iter_mut()
+                    .fold(0, |turn, part| turn + usize::from(part.allot(turn, &readers[part.input], &crew)))
+            }
+        }
         let is_scout = |part: &&Part| part.kind == source::Kind::Scout;
         let of_rows = parts.iter().filter(|part| !is_scout(part)).map(|part| &readers[part.input]);
         refuse_endless_order(of_rows.filter(|reader| reader.table.source.is_endless()))?;
         let most_partitions =
             parts.iter().map(|part| if is_scout(&part) { GROWING_PARTITIONS } else { part.number + 1 });
         let places = origin.begin(Places::new(job.branches, most_partitions.max().unwrap_or(1)), &parts, &report);
-        let endless = readers.iter().any(|reader| reader.table.source.is_endless());
-        let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
+
         let lane_outputs = site.lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, workers));
-        let budget = budget.clone();
         let execution = Execution {
-            feed: Feed::new(parts, workers, one_by_one, readers.iter().any(|reader| reader.table.source.is_pushed())),
-            outbox: Outbox::new(lane_outputs, job.outputs.len(), sleepers.clone()),
+            feed: Feed::new(parts, threads, one_by_one, readers.iter().any(|reader| reader.table.source.is_pushed())),
+            outbox: Outbox::new(lane_outputs, job.outputs.len(), threads, sleepers.clone(), crew.clone()),
             simd,
             origin,
             cuts: Cuts::default(),
+            crew,
+            gauges,
+            unsent: Mutex::default(),
+            debts: Debts::default(),
             options,
             scope,
             readers,
@@ -227,14 +303,20 @@ impl Execution {
             arrived,
             endless,
         };
-        Results::new(
-            execution.into(),
-            job.outputs.into_iter().map(|own| Finish::new(own, &budget, is_durable)).collect(),
-        )
+        Ok((execution, job.outputs))
+    }
+
+    /// The workers of this process, which has as many as each other.
+    pub(crate) fn threads(&self) -> usize {
+        self.options.homes.len()
     }
 
     pub(crate) fn workers(&self) -> usize {
-        self.options.homes.len()
+        self.threads() * self.crew.processes
+    }
+
+    pub(crate) fn is_here(&self, worker: usize) -> bool {
+        worker / self.threads() == self.crew.process
     }
 
     /// The node that holds a morsel's rows, if there are several and it has workers.
@@ -288,11 +370,16 @@ impl Execution {
     }
 
     pub(crate) fn fail(&self, key: Key, error: Error) {
-        self.feed.abandon();
         self.outbox.fail(key, error);
+        self.feed.heed_failure(self);
     }
 
-    /// Counts a row that was not used in full. A job that never ends tells of the first at once.
+    /// As [`Outbox::mark`].
+    pub(crate) fn mark(&self, lane: usize, epoch: Option<u64>) {
+        self.outbox.mark(lane, epoch, || self.send_counts());
+    }
+
+    /// Counts a row that was not used in full.
     pub(crate) fn count(
         &self,
         kind: Kind,
@@ -300,7 +387,16 @@ impl Execution {
         behind_nanos: i128,
         describe: impl FnOnce() -> String,
     ) {
-        let first = self.cuts.count(epoch, kind, || self.report.count(kind, position, behind_nanos, describe));
+        let count = |tally: &mut Tally| tally.count(position, behind_nanos, describe);
+        match self.crew.follows() {
+            true => count(self.unsent.lock().tallies.entry((epoch, kind)).or_default()),
+            false => self.tally(kind, epoch, 1, count),
+        }
+    }
+
+    /// Has `add` count so many rows of an epoch. A job that never ends tells of the first at once.
+    pub(crate) fn tally(&self, kind: Kind, epoch: u64, rows: u64, add: impl FnOnce(&mut Tally)) {
+        let first = self.cuts.count(epoch, kind, rows, || self.report.tally(kind, add));
         if let Some(first) = first.filter(|_| self.endless) {
             let what = ["is late", "missed some of its windows", "is in no window", "was skipped"][kind as usize];
             (self.options.notify)(format!("a row {what}, {first}. Others like it are counted until the query stops"));

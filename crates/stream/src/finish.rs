@@ -55,7 +55,7 @@ impl Finish {
             .filter_map(|key| Some((key.value.as_column()?, options(key.descending, key.nulls_first))));
         let ties = [output.fields.len() + output.order.len()].into_iter().chain(0..output.fields.len());
         let ties = ties.filter(|_| !output.in_input_order).map(|column| (column, options(false, false)));
-        let (holder, ledger) = (budget.mover(&output.gauge), Arc::new(Ledger::new(&output.gauge, false)));
+        let (holder, ledger) = (budget.mover(&output.gauge), Arc::new(Ledger::new(&output.gauge, false, false)));
         Finish {
             passed: 0,
             journal: (is_kept && !output.order.is_empty()).then(|| Journal::new(&ledger, budget)),

@@ -21,7 +21,7 @@ use crate::report::{Kind, Reason};
 use crate::stage::Pass;
 
 /// What a morsel must know of the rows before it in its partition.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Carry {
     /// Where the previous morsel's span ended.
     pub position: u64,
@@ -273,7 +273,7 @@ impl Prepared {
                 self.write_reject(rejected, &why(), (&ticket.partition, unit, line), reader, &mut kept);
             }
         }
-        execution.outbox.reject(ticket.epoch, ticket.input, kept);
+        execution.outbox.reject(execution.crew.process, (ticket.epoch, ticket.input), kept);
         Ok(())
     }
 

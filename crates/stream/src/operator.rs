@@ -81,6 +81,7 @@ pub struct Station {
     pub at: Option<Slot>,
     /// Whether its state grows without end.
     pub hoards: bool,
+    /// The workers that its rows are dealt to. Rows that each of them needs stay in one process, where they are shared.
     pub workers: usize,
     /// The code for its keys, and for those and then a time.
     pub code: KeyCode,
@@ -101,8 +102,13 @@ impl Station {
             Task::Groups(aggregation) => (&results[..aggregation.keys], None),
             _ => (&sides[0].keys[..], sides[0].time),
         };
-        let holder =
-            holder(&task, Vec::from_iter(keys.iter().map(|key| scope.slots[*key].name.as_str())), hoard, site, &gauge);
+        let holder = holder(
+            &task,
+            Vec::from_iter(keys.iter().map(|key| scope.slots[*key].name.as_str())),
+            hoard.as_deref(),
+            site,
+            &gauge,
+        );
         let code = |time: Option<Slot>| {
             KeyCode::new(keys.iter().chain(&time).map(|slot| scope.slots[*slot].ty.clone()).collect())
         };
@@ -115,14 +121,16 @@ impl Station {
             Task::Join(join, _) => matches!(join.reach, Reach::Nearest { forward: true, ttl: Some(_), .. }),
             _ => false,
         };
-        let (pipeline, ledger) = (Pipeline::new(pipeline, site)?, Arc::new(Ledger::new(&gauge, is_always_whole)));
+        let (pipeline, ledger) =
+            (Pipeline::new(pipeline, site)?, Arc::new(Ledger::new(&gauge, is_always_whole, site.follows)));
+        let workers = if sides.iter().any(|side| side.broadcast) { site.threads } else { site.workers };
         Ok(Arc::new(Station {
             task,
             sides,
             results,
             at,
             hoards: hoard.is_some(),
-            workers: site.workers,
+            workers,
             ledger,
             holder,
             merging: Merging::Whole.into(),

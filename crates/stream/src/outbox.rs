@@ -5,6 +5,8 @@
 //! that none of its later rows will be before, so all rows up to the least mark can be merged.
 //! A *barrier* after an epoch holds back all that is later, until the reader has had all that is not.
 //! The outbox is bounded, and that is the back pressure on windows and on inputs.
+//!
+//! A follower's outbox passes all on to the leader's, and counts it until it hears that the reader has taken it.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -16,8 +18,10 @@ use arrow::array::RecordBatch;
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::interleave_record_batch;
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use tailrace_plan::wire::Wire;
 use tailrace_plan::{Error, Result};
 
+use crate::crew::{Crew, Word};
 use crate::wake::Sleepers;
 
 /// The epochs that may be under way at once, as a rule and when memory is tight.
@@ -55,6 +59,7 @@ impl Piece {
 
 struct Lane {
     output: usize,
+    process: usize,
     pieces: VecDeque<Piece>,
     /// The rows of the first piece that have been taken.
     taken: usize,
@@ -66,13 +71,16 @@ struct State {
     lanes: Vec<Lane>,
     /// For each output, the epoch of which the reader has had only a part.
     open_epochs: Vec<Option<u64>>,
-    /// Lines, with their epoch and their input.
-    rejects: VecDeque<(u64, usize, Vec<u8>)>,
+    /// Lines, with their epoch, their input and their process.
+    rejects: VecDeque<(u64, usize, usize, Vec<u8>)>,
     barrier: Option<u64>,
     failure: Option<(Key, Error)>,
     /// How often a lane has been marked.
     marks: u64,
 }
+
+/// A process, its lane unless they were rejects, and the bytes that the reader has taken.
+type Freed = (usize, Option<usize>, usize);
 
 /// What the reader gets.
 pub enum Delivery {
@@ -93,20 +101,25 @@ pub struct Outbox {
     changed: Condvar,
     marked: Condvar,
     sleepers: Arc<Sleepers>,
+    crew: Arc<Crew>,
     bytes: AtomicUsize,
     slowest_epoch: AtomicU64,
     failed_epoch: AtomicU64,
 }
 
 impl Outbox {
-    /// With a lane for each of these outputs in turn.
-    pub fn new(lane_outputs: impl Iterator<Item = usize>, outputs: usize, sleepers: Arc<Sleepers>) -> Outbox {
-        let lanes = lane_outputs.map(|output| Lane {
-            output,
-            pieces: VecDeque::new(),
-            taken: 0,
-            bytes: 0,
-            mark: (0, i64::MIN),
+    /// With a lane for each of these outputs in turn. So many in turn are one process's.
+    pub fn new(
+        lane_outputs: impl Iterator<Item = usize>,
+        outputs: usize,
+        threads: usize,
+        sleepers: Arc<Sleepers>,
+        crew: Arc<Crew>,
+    ) -> Outbox {
+        let lanes = lane_outputs.enumerate().map(|(lane, output)| {
+            let process = lane / threads % crew.processes;
+            let mark = if crew.follows() && process != crew.process { END } else { (0, i64::MIN) };
+            Lane { output, process, pieces: VecDeque::new(), taken: 0, bytes: 0, mark }
         });
         let state = State {
             lanes: lanes.collect(),
@@ -122,6 +135,7 @@ impl Outbox {
             changed: Condvar::new(),
             marked: Condvar::new(),
             sleepers,
+            crew,
             bytes,
             slowest_epoch,
             failed_epoch,
@@ -130,8 +144,12 @@ impl Outbox {
 
     /// Whether inputs may be read for an epoch.
     pub fn has_room_for(&self, epoch: u64, is_tight: bool) -> bool {
-        let most_epochs = MOST_EPOCHS[usize::from(is_tight)];
-        self.bytes.load(SeqCst) < MOST_BYTES && epoch < self.slowest_epoch.load(SeqCst).saturating_add(most_epochs)
+        self.bytes.load(SeqCst) < MOST_BYTES && self.may_begin(epoch, is_tight)
+    }
+
+    /// Whether few enough epochs before one are under way.
+    pub fn may_begin(&self, epoch: u64, is_tight: bool) -> bool {
+        epoch < self.slowest_epoch.load(SeqCst).saturating_add(MOST_EPOCHS[usize::from(is_tight)])
     }
 
     pub fn slowest_epoch(&self) -> u64 {
@@ -160,33 +178,67 @@ impl Outbox {
         epoch >= self.failed_epoch.load(SeqCst)
     }
 
+    pub fn failure(&self) -> Option<(Key, Error)> {
+        self.state.lock().failure.clone()
+    }
+
     pub fn push(&self, lane: usize, piece: Piece) {
         let mut state = self.state.lock();
         self.bytes.fetch_add(piece.bytes, SeqCst);
-        let lane = &mut state.lanes[lane];
-        (lane.bytes, lane.mark) = (lane.bytes + piece.bytes, piece.key(usize::MAX));
-        lane.pieces.push_back(piece);
+        state.lanes[lane].bytes += piece.bytes;
+        if self.crew.follows() {
+            drop(state);
+            return self.crew.tell(&Word::Piece(
+                lane,
+                piece.epoch,
+                piece.places.to_vec(),
+                Wire(piece.batch),
+                piece.bytes,
+            ));
+        }
+        state.lanes[lane].mark = piece.key(usize::MAX);
+        state.lanes[lane].pieces.push_back(piece);
         self.notify(state);
     }
 
+    pub fn hear_freed(&self, freed: &[(Option<usize>, usize)]) {
+        let mut state = self.state.lock();
+        for (lane, bytes) in freed {
+            self.bytes.fetch_sub(*bytes, SeqCst);
+            lane.iter().for_each(|lane| state.lanes[*lane].bytes -= bytes);
+        }
+    }
+
     /// Says that a lane has all its rows of the epochs before `epoch`; with none, all its rows.
-    pub fn mark(&self, lane: usize, epoch: Option<u64>) {
+    /// If that ends an epoch on a follower, it calls `conclude` before it tells the leader.
+    pub fn mark(&self, lane: usize, epoch: Option<u64>, conclude: impl FnOnce()) {
         let mut state = self.state.lock();
         state.lanes[lane].mark = epoch.map_or(END, |epoch| (epoch, i64::MIN));
-        self.slowest_epoch.store(state.lanes.iter().map(|lane| lane.mark.0).min().unwrap_or(u64::MAX), SeqCst);
+        let slowest = state.lanes.iter().map(|lane| lane.mark.0).min().unwrap_or(u64::MAX);
+        let has_risen = self.slowest_epoch.swap(slowest, SeqCst) < slowest;
+        if self.crew.follows() {
+            if has_risen {
+                conclude();
+            }
+            self.crew.tell(&Word::Mark(lane, epoch));
+        }
         state.marks += 1;
         self.marked.notify_all();
         self.notify(state);
         self.sleepers.wake();
     }
 
-    pub fn reject(&self, epoch: u64, input: usize, lines: Vec<u8>) {
-        if !lines.is_empty() {
-            let mut state = self.state.lock();
-            self.bytes.fetch_add(lines.len(), SeqCst);
-            state.rejects.push_back((epoch, input, lines));
-            self.notify(state);
+    pub fn reject(&self, process: usize, (epoch, input): (u64, usize), lines: Vec<u8>) {
+        if lines.is_empty() {
+            return;
         }
+        self.bytes.fetch_add(lines.len(), SeqCst);
+        if self.crew.follows() {
+            return self.crew.tell(&Word::Reject(epoch, input, lines.into()));
+        }
+        let mut state = self.state.lock();
+        state.rejects.push_back((epoch, input, process, lines));
+        self.notify(state);
     }
 
     /// Puts a barrier after an epoch that has not been sealed yet.
@@ -198,6 +250,7 @@ impl Outbox {
     pub fn fail(&self, key: Key, error: Error) {
         let mut state = self.state.lock();
         if state.failure.as_ref().is_none_or(|(earlier, _)| key < *earlier) {
+            self.crew.tell(&Word::Fail(key, error.clone()));
             state.failure = Some((key, error));
             self.failed_epoch.store(key.0, SeqCst);
         }
@@ -215,17 +268,17 @@ impl Outbox {
     /// The next thing for the reader, waiting for it until `deadline`.
     pub fn take(&self, deadline: Instant) -> Result<Delivery> {
         let mut state = self.state.lock();
-        let (delivery, bytes) = loop {
-            if let Some((_, input, lines)) = state.due_rejects().and_then(|at| state.rejects.remove(at)) {
-                let bytes = lines.len();
-                break (Ok(Delivery::Rejects(input, lines)), bytes);
+        let (delivery, freed) = loop {
+            if let Some((_, input, process, lines)) = state.due_rejects().and_then(|at| state.rejects.remove(at)) {
+                let freed = vec![(process, None, lines.len())];
+                break (Ok(Delivery::Rejects(input, lines)), freed);
             }
             let due = (0..state.open_epochs.len()).filter_map(|output| Some((state.due(output)?, output))).min();
             if let Some(((bound, whole), output)) = due {
                 state.open_epochs[output] = (!whole).then_some(bound.0);
-                let (lanes, bytes) = state.cut(output, bound);
+                let (lanes, freed) = state.cut(output, bound);
                 drop(state);
-                break (merge(lanes).map(|batches| Delivery::Rows(output, batches, whole)), bytes);
+                break (merge(lanes).map(|batches| Delivery::Rows(output, batches, whole)), freed);
             }
             if state.is_at_barrier() {
                 state.barrier = None;
@@ -238,7 +291,10 @@ impl Outbox {
                 return Ok(Delivery::Nothing);
             }
         };
-        self.bytes.fetch_sub(bytes, SeqCst);
+        self.bytes.fetch_sub(freed.iter().map(|(.., bytes)| bytes).sum(), SeqCst);
+        for own in freed.chunk_by(|a, b| a.0 == b.0).filter(|own| own[0].0 > 0) {
+            self.crew.say(own[0].0, &Word::Freed(own.iter().map(|(_, lane, bytes)| (*lane, *bytes)).collect()));
+        }
         self.sleepers.wake();
         delivery
     }
@@ -279,11 +335,11 @@ impl State {
         }
     }
 
-    /// Takes an output's rows up to `bound`, as a list of pieces for each lane, and says how many bytes that frees.
-    fn cut(&mut self, output: usize, bound: Key) -> (Vec<Vec<Piece>>, usize) {
-        let mut freed = 0;
-        let cut = |lane: &mut Lane| {
-            let mut pieces = vec![];
+    /// Takes an output's rows up to `bound`, as a list of pieces for each lane, and says what that frees.
+    fn cut(&mut self, output: usize, bound: Key) -> (Vec<Vec<Piece>>, Vec<Freed>) {
+        let mut freed = vec![];
+        let cut = |(index, lane): (usize, &mut Lane)| {
+            let (mut pieces, held) = (vec![], lane.bytes);
             while let Some(piece) = lane.pieces.front().filter(|piece| piece.key(lane.taken) <= bound) {
                 let rows = piece.rows_within(lane.taken, bound);
                 let places =
@@ -291,13 +347,14 @@ impl State {
                 pieces.push(Piece { places, batch: piece.batch.slice(lane.taken, rows), ..*piece });
                 lane.taken += rows;
                 if lane.taken == piece.batch.num_rows() {
-                    (lane.taken, lane.bytes, freed) = (0, lane.bytes - piece.bytes, freed + piece.bytes);
+                    (lane.taken, lane.bytes) = (0, lane.bytes - piece.bytes);
                     lane.pieces.pop_front();
                 }
             }
+            freed.extend((held > lane.bytes).then_some((lane.process, Some(index), held - lane.bytes)));
             pieces
         };
-        (self.lanes.iter_mut().filter(|lane| lane.output == output).map(cut).collect(), freed)
+        (self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.output == output).map(cut).collect(), freed)
     }
 }
 

@@ -48,7 +48,7 @@ impl Code {
     pub fn new(grouping: Box<Grouping>, site: &Site, gauge: &Arc<Gauge>) -> Code {
         let compiled = if grouping.is_compiled() {
             let has_panes = grouping.feeds.iter().all(|operator| site.merges_panes[*operator]);
-            let room = (has_panes, site.workers, (DENSE_UNITS * site.budget.unit_bytes).clamp(1 << 16, 1 << 30));
+            let room = (has_panes, site.threads, (DENSE_UNITS * site.budget.unit_bytes).clamp(1 << 16, 1 << 30));
             Compiled::Whole(Groupings::tuned(&grouping, site.forced, room, &site.workshop, gauge))
         } else {
             gauge.choose("grouping", "local, in hash tables, since an aggregate keeps values or a sketch".into());

@@ -11,6 +11,9 @@ use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, ErrorKind, Result};
 
 use crate::clock::watermark;
+use crate::crew::Crew;
+use crate::execution::Reader;
+use crate::feed::Standing;
 use crate::morsel::Carry;
 
 const START_ANEW: &str = "to go on all the same, give --allow-non-restored-state";
@@ -31,7 +34,10 @@ pub struct Part {
     pub name: Arc<str>,
     pub kind: Kind,
     pub number: usize,
-    /// Absent while a worker reads from it, and after its end.
+    /// The process that reads it, and what the others were last told of it.
+    pub owner: usize,
+    pub told: Option<Standing>,
+    /// Absent while a worker reads from it, after its end, and in other processes.
     pub reader: Option<Box<dyn Partition>>,
     pub acknowledge: Option<Acknowledge>,
     pub carry: Carry,
@@ -43,6 +49,8 @@ pub struct Part {
     /// When it was first found to have nothing, and when last.
     pub silent: Option<(Instant, Instant)>,
     pub is_fetching: bool,
+    /// Whether it has been silent for its table's `idle_timeout`.
+    pub is_idle: bool,
     pub reported: bool,
 }
 
@@ -50,21 +58,43 @@ impl Part {
     /// One that has not been read. With `is_durable` it says where it starts.
     pub fn new(input: usize, reader: Box<dyn Partition>, is_durable: bool) -> Result<Part> {
         let start = if is_durable { reader.start()? } else { Bookmark::default() };
-        Ok(Part {
+        let (carry, detail) = (Carry { position: start.position, ..Carry::default() }, start.detail);
+        let part = Part::unopened(
             input,
-            name: reader.name().into(),
-            kind: reader.kind(),
-            number: 0,
-            acknowledge: reader.acknowledger(),
-            reader: Some(reader),
-            carry: Carry { position: start.position, ..Carry::default() },
-            detail: start.detail,
+            reader.kind(),
+            Reading { name: reader.name(), number: 0, carry, detail, has_ended: false },
+        );
+        Ok(Part { acknowledge: reader.acknowledger(), reader: Some(reader), ..part })
+    }
+
+    /// One with no reader, and no watermark.
+    pub fn unopened(input: usize, kind: Kind, Reading { name, number, carry, detail, .. }: Reading) -> Part {
+        Part {
+            input,
+            name: name.into(),
+            kind,
+            number,
+            owner: 0,
+            told: None,
+            reader: None,
+            acknowledge: None,
+            carry,
+            detail,
             watermark: NO_WATERMARK,
             turn: (NO_WATERMARK, 0),
             silent: None,
             is_fetching: false,
+            is_idle: false,
             reported: false,
-        })
+        }
+    }
+
+    /// Gives it to the process whose turn it is, if any but the leader can read it. Says whether it has taken the turn.
+    pub fn allot(&mut self, turn: usize, reader: &Reader, crew: &Crew) -> bool {
+        let is_dealt = reader.is_shared && self.kind != Kind::Scout && !self.has_ended();
+        self.owner = if is_dealt { turn % crew.processes } else { 0 };
+        self.reader.take_if(|_| self.owner > 0);
+        is_dealt
     }
 
     pub fn has_ended(&self) -> bool {
@@ -92,10 +122,10 @@ pub struct Receipts(Vec<(Acknowledge, Positions)>);
 type Positions = Vec<(Arc<str>, u64)>;
 
 impl Receipts {
-    pub fn of(parts: &[Part]) -> Receipts {
+    /// Given each partition's acknowledger, name and position.
+    pub fn of<'a>(parts: impl Iterator<Item = (Option<&'a Acknowledge>, Arc<str>, u64)>) -> Receipts {
         let mut all: Vec<(Acknowledge, Positions)> = vec![];
-        for (part, acknowledge) in parts.iter().filter_map(|part| Some((part, part.acknowledge.as_ref()?))) {
-            let position = (part.name.clone(), part.carry.position);
+        for (acknowledge, position) in parts.filter_map(|(own, name, position)| Some((own?, (name, position)))) {
             match all.iter_mut().find(|(own, _)| Arc::ptr_eq(own, acknowledge)) {
                 Some((_, positions)) => positions.push(position),
                 None => all.push((acknowledge.clone(), vec![position])),

@@ -29,7 +29,11 @@ use crate::stage::{Pass, Stages};
 pub struct Site<'a> {
     pub workshop: Workshop,
     pub budget: &'a Budget,
+    /// The workers of this process, and those of all.
+    pub threads: usize,
     pub workers: usize,
+    /// Whether another process leads.
+    pub follows: bool,
     pub forced: Option<Strategy>,
     pub outputs: &'a [job::Output],
     /// For each operator, whether it merges each pane's groups once, when that closes.
@@ -106,7 +110,8 @@ impl Running {
         let (mut panes, mut shipper, mut latest) = (None, None, None);
         match &pipeline.ending {
             Ending::Panes(code, _) => {
-                panes = Some(Panes::new(code, execution.options.homes[worker], execution.workers()));
+                panes =
+                    Some(Panes::new(code, execution.options.homes[worker % execution.threads()], execution.workers()));
                 latest = code.grouping.timing.filter(|timing| timing.windows.fill > 0).map(|_| NO_WATERMARK);
             }
             Ending::Rows { side, .. } => {
@@ -114,7 +119,7 @@ impl Running {
             }
             Ending::Output { .. } => {}
         }
-        let (meter, post) = (Meter::new(&pipeline.holder), Post::new(&pipeline.holder, &execution.sleepers));
+        let (meter, post) = (Meter::new(&pipeline.holder), Post::new(&pipeline.holder, execution));
         Running {
             pipeline: pipeline.clone(),
             execution: execution.clone(),
@@ -184,10 +189,10 @@ impl Running {
     }
 
     /// Ends an epoch after which its head has come this far, and has been read to this place.
-    /// Gives what to send to each operator that it feeds.
-    pub fn seal(&mut self, epoch: u64, head: Reached, place: i64) -> Result<Vec<Parcels>> {
+    /// Gives what to send to each operator that it feeds. `is_input` says that its head is one.
+    pub fn seal(&mut self, epoch: u64, (head, place): (Reached, i64), is_input: bool) -> Result<Vec<Parcels>> {
         if let Some(lane) = self.lane() {
-            self.execution.outbox.mark(lane, Some(epoch + 1));
+            self.execution.mark(lane, Some(epoch + 1));
         }
         let (watermark, latest) = match self.pipeline.progress {
             Progress::None => (NO_WATERMARK, NO_WATERMARK),
@@ -199,8 +204,11 @@ impl Running {
         self.panes.iter_mut().filter(|_| self.execution.saves_after(epoch)).try_for_each(Panes::flush)?;
         self.shipper.iter_mut().for_each(|shipper| shipper.advance(watermark));
         let (workers, mut sent) = (self.execution.workers(), self.send(Some((epoch, watermark)))?);
+        // An operator has come as far on every worker, so each tells itself. An input has on those of one process.
+        let threads = self.execution.threads();
+        let told = (self.worker % threads..workers).step_by(threads).filter(|other| is_input || *other == self.worker);
         for parcels in &mut sent {
-            parcels.push((self.worker, Parcel::Reached(Reached { watermark, latest })));
+            parcels.extend(told.clone().map(|other| (other, Parcel::Reached(Reached { watermark, latest }))));
             let seen = self.latest.map(|latest| Parcel::Reached(Reached { latest, ..Reached::ANY }));
             parcels.extend((0..workers).filter_map(|worker| Some((worker, seen.clone()?))));
         }
@@ -214,20 +222,24 @@ impl Running {
             (Ending::Rows { side, .. }, Some(shipper)) => (*side, vec![std::mem::take(&mut shipper.parcels)]),
             _ => (0, self.close(end.map(|(_, watermark)| watermark), end.map(|(epoch, _)| epoch))?),
         };
-        let first = closed.iter().take(1).flatten().map(|(_, partials)| partials);
-        let (rows, bytes) = first.fold((0, 0), |(rows, bytes), own| (rows + own.rows(), bytes + own.size_bytes()));
+        let (execution, first) = (&self.execution, || closed.iter().take(1).flatten());
+        let rows = first().map(|(_, own)| own.rows()).sum();
+        let bytes = first().filter(|(to, _)| execution.is_here(*to)).map(|(_, own)| own.size_bytes()).sum();
         self.pipeline.holder.gauge.count(0, rows, began.elapsed());
         if rows > 0 {
             self.panes.iter().try_for_each(|panes| self.meter.set(panes.size()))?;
             self.shipper.iter().try_for_each(|shipper| self.meter.set(shipper.size()))?;
         }
-        let stamp = (rows > 0).then(|| self.post.stamp(bytes));
-        let parcel = |(to, own)| (to, Parcel::Partials(side, own, stamp.clone()));
-        Ok(closed.into_iter().map(|closed| closed.into_iter().map(parcel).collect()).collect())
+        let stamp = (bytes > 0).then(|| self.post.stamp(bytes, execution));
+        let mut parcel = |(to, own)| match execution.is_here(to) {
+            true => Ok((to, Parcel::Partials(side, own, stamp.clone()))),
+            false => Ok((to, self.post.pack(to, side, &own, execution)?)),
+        };
+        closed.into_iter().map(|closed| closed.into_iter().map(&mut parcel).collect()).collect()
     }
 
     /// The panes that a watermark closes, or that have left early, for each operator that it feeds. They share their columns.
-    /// At the end of an epoch, those of a node's workers are merged if there are other nodes.
+    /// At the end of an epoch, those of a node's workers are merged if there are other nodes or processes.
     fn close(&mut self, watermark: Option<i64>, epoch: Option<u64>) -> Result<Vec<Vec<(usize, Partials)>>> {
         let (Ending::Panes(code, meeting), Some(panes)) = (&self.pipeline.ending, &mut self.panes) else {
             return Ok(vec![]);
@@ -244,10 +256,10 @@ impl Running {
             (None, _) => i64::MAX,
         });
         let (mut closed, homes) = (panes.close(first)?, &self.execution.options.homes);
-        let (node, station) = (homes[self.worker], &self.execution.stations[grouping.feeds[0]]);
+        let (node, station) = (homes[self.worker % homes.len()], &self.execution.stations[grouping.feeds[0]]);
         let peers = homes.iter().filter(|home| **home == node).count();
         if let (Some(epoch), Task::Groups(aggregation), true) =
-            (epoch, &station.task, (2..homes.len()).contains(&peers))
+            (epoch, &station.task, (2..self.execution.workers()).contains(&peers))
         {
             closed = meeting.attend(
                 (node, peers),
@@ -276,7 +288,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if let Some(lane) = self.lane() {
-            self.execution.outbox.mark(lane, None);
+            self.execution.mark(lane, None);
         }
     }
 }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Field, Int64Type};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
 use tailrace_plan::job::Slot;
 use tailrace_plan::window::Pane;
+use tailrace_plan::wire::{self, Blob, Portable};
 use tailrace_plan::{Error, Result, types};
 
 use crate::frame::{Frame, column_bytes};
@@ -88,29 +89,25 @@ impl Partials {
 
 /// Appends columns of so many rows as an Arrow IPC stream.
 pub fn write_ipc(columns: Vec<ArrayRef>, rows: usize, bytes: &mut Vec<u8>) -> Result<()> {
-    tailrace_storage::write_ipc(&types::batch(columns, rows)?, bytes)
+    wire::write_ipc(&types::batch(columns, rows)?, bytes)
 }
 
 /// The columns that [`write_ipc`] wrote. They keep the bytes where they are.
 pub fn read_ipc(bytes: Vec<u8>) -> Result<Vec<ArrayRef>> {
-    Ok(tailrace_storage::read_ipc(bytes)?.columns().to_vec())
+    Ok(wire::read_ipc(bytes)?.columns().to_vec())
 }
 
-/// Timely moves a message between threads as it is, and serialises it only between processes.
-impl Serialize for Partials {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let panes: Vec<_> = self.panes.iter().map(|(pane, rows)| (pane.first, pane.last, *rows)).collect();
-        let mut bytes = vec![];
-        write_ipc(self.columns.clone(), self.rows(), &mut bytes).map_err(ser::Error::custom)?;
-        (panes, bytes).serialize(serializer)
+impl Portable for Partials {
+    type Form = (Vec<(i64, i64, usize)>, Blob);
+
+    fn to_form(&self) -> Result<Self::Form> {
+        let panes = self.panes.iter().map(|(pane, rows)| (pane.first, pane.last, *rows)).collect();
+        Ok((panes, types::batch(self.columns.clone(), self.rows())?.to_form()?))
     }
-}
 
-impl<'de> Deserialize<'de> for Partials {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (panes, bytes) = <(Vec<(i64, i64, usize)>, Vec<u8>)>::deserialize(deserializer)?;
+    fn from_form((panes, bytes): Self::Form) -> Result<Partials> {
         let panes = panes.into_iter().map(|(first, last, rows)| (Pane { first, last }, rows)).collect();
-        Ok(Partials { columns: read_ipc(bytes).map_err(de::Error::custom)?, panes })
+        Ok(Partials { columns: read_ipc(bytes.into_vec())?, panes })
     }
 }
 
@@ -182,7 +179,6 @@ pub fn too_many() -> Error {
 mod tests {
 
     use arrow::array::{Int64Array, StringArray};
-    use timely::communication::Bytesable;
 
     use super::*;
 
@@ -191,9 +187,6 @@ mod tests {
         let columns: Vec<ArrayRef> =
             vec![Arc::new(StringArray::from(vec![Some("a"), None])), Arc::new(Int64Array::from(vec![3, 4]))];
         let partials = Partials { columns, panes: vec![(Pane { first: -1, last: 5 }, 2)] };
-        let mut bytes = vec![];
-        timely::Bincode::from(partials.clone()).into_bytes(&mut bytes);
-        let bytes = timely::bytes::arc::BytesMut::from(bytes).freeze();
-        assert_eq!(timely::Bincode::<Partials>::from_bytes(bytes).payload, partials);
+        assert_eq!(Partials::from_form(partials.to_form().unwrap()).unwrap(), partials);
     }
 }

@@ -19,7 +19,7 @@ pub enum Reason {
 }
 
 /// The kinds of rows that are counted.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Kind {
     Late,
     PartlyLate,
@@ -40,11 +40,24 @@ impl Reason {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Tally {
-    rows: u64,
+    pub rows: u64,
     /// The first row's position in the input, and what is said of it.
     first: Option<((u64, usize), String)>,
     /// The watermark delay that would have kept all these rows.
     delay_nanos: u64,
+}
+
+impl Tally {
+    /// Counts a row.
+    pub fn count(&mut self, position: (u64, usize), behind_nanos: i128, describe: impl FnOnce() -> String) {
+        let first = self.first.as_ref().is_none_or(|(first, _)| position < *first).then(|| (position, describe()));
+        self.merge(Tally { rows: 1, first, delay_nanos: behind_nanos.clamp(0, u64::MAX.into()) as u64 });
+    }
+
+    pub fn merge(&mut self, Tally { rows, first, delay_nanos }: Tally) {
+        (self.rows, self.delay_nanos) = (self.rows + rows, self.delay_nanos.max(delay_nanos));
+        self.first = self.first.take().into_iter().chain(first).min_by_key(|(position, _)| *position);
+    }
 }
 
 /// What a statement has read, and what it could not use. The jobs of a statement share one.
@@ -62,21 +75,12 @@ pub struct Report {
 }
 
 impl Report {
-    /// Counts a row. If it is the first of its kind to be counted, returns what was said of it.
-    pub(crate) fn count(
-        &self,
-        kind: Kind,
-        position: (u64, usize),
-        behind_nanos: i128,
-        describe: impl FnOnce() -> String,
-    ) -> Option<String> {
+    /// Has `add` count some rows. If they are the first of their kind, returns what was said of the first.
+    pub(crate) fn tally(&self, kind: Kind, add: impl FnOnce(&mut Tally)) -> Option<String> {
         let tally = &mut self.tallies.lock()[kind as usize];
-        tally.rows += 1;
-        tally.delay_nanos = tally.delay_nanos.max(behind_nanos.clamp(0, u64::MAX.into()) as u64);
-        if tally.first.as_ref().is_none_or(|(first, _)| position < *first) {
-            tally.first = Some((position, describe()));
-        }
-        tally.first.as_ref().filter(|_| tally.rows == 1).map(|(_, description)| description.clone())
+        let is_first = tally.rows == 0;
+        add(tally);
+        tally.first.as_ref().filter(|_| is_first).map(|(_, description)| description.clone())
     }
 
     /// Its tallies for a checkpoint, less so many rows of each kind that came after it.

@@ -131,14 +131,14 @@ impl Results {
     /// Reads no more input. Windows that the watermark has closed still come out, and no others.
     pub fn stop(&mut self) {
         self.stopped = true;
-        self.execution.feed.stop(false);
+        self.execution.feed.stop(false, &self.execution);
         self.execution.sleepers.wake();
     }
 
     /// The same, with a last checkpoint if one can be taken; none may be on its way. If the input has
     /// ended already, the job is left to finish, and this says `false`.
     pub fn suspend(&mut self) -> bool {
-        self.stopped = self.execution.feed.stop(true);
+        self.stopped = self.execution.feed.stop(true, &self.execution);
         self.execution.sleepers.wake();
         self.stopped
     }

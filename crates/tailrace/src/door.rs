@@ -15,6 +15,7 @@ pub use crate::access::Access;
 use crate::activity::Query;
 use crate::catalog::{Body, Entry};
 use crate::durable::State;
+pub use crate::engine::cores;
 pub use crate::monitor::{Arranged, Overview, Running};
 use crate::script::Script;
 use crate::{Engine, Rows, pull, session};

@@ -14,8 +14,14 @@ use crate::durable::State;
 use crate::rows::Rows;
 use crate::script::Script;
 use crate::session::Session;
+use crate::workers::Workers;
 
 const MAX_THREADS: usize = 1024;
+
+/// The cores that the process may use.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
+}
 
 /// Runs SQL. Its clones share its tables, settings, transaction and threads.
 #[derive(Clone)]
@@ -24,7 +30,7 @@ pub struct Engine(pub(crate) Arc<Session>);
 impl Engine {
     /// An engine with a thread for each core that the process may use.
     pub fn new() -> Result<Engine> {
-        Engine::with_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS)))
+        Engine::with_threads(cores())
     }
 
     /// An engine with so many threads, from 1 to 1,024.
@@ -32,7 +38,7 @@ impl Engine {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::query(format!("the number of threads must be from 1 to {MAX_THREADS}")));
         }
-        Ok(Engine(Arc::new(Session::start(threads)?)))
+        Ok(Engine(Arc::new(Session::start(Workers::start(threads, None, None)?))))
     }
 
     /// Has a new engine keep its tables, streams and views in a folder, with the checkpoints of each `INSERT` that never

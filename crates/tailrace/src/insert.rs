@@ -51,7 +51,7 @@ pub enum Place {
 pub enum OnConflict {
     Nothing,
     /// Makes the new row, if there is to be one, of the stored row that is there and then the one that came.
-    Update(Mapper),
+    Update(Box<Mapper>),
 }
 
 impl Session {
@@ -282,5 +282,7 @@ fn on_conflict(entry: &Entry, upsert: &Upsert, runner: &Runner) -> Result<OnConf
     let outputs = substitute(&Vec::from_iter(layout.order.iter().map(|column| row[*column].clone())), &both);
     let conditions = Vec::from_iter(Some(resolution.condition).filter(|condition| *condition != Expr::literal(true)));
     let types: Vec<DataType> = [layout.stored_types(), layout.stored_types()].concat();
-    Ok(OnConflict::Update(Mapper::new(&types, None, &substitute(&conditions, &both), &outputs, &runner.settings)?))
+    Ok(OnConflict::Update(
+        Mapper::new(&types, None, &substitute(&conditions, &both), &outputs, &runner.settings)?.into(),
+    ))
 }

@@ -19,6 +19,8 @@ mod alter;
 mod bind;
 mod catalog;
 mod changelog;
+#[doc(hidden)]
+pub mod cluster;
 mod counted;
 mod define;
 #[doc(hidden)]

@@ -9,11 +9,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BinaryBuilder, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field};
-use tailrace_plan::expr::{ColumnarValue, Expr, Purity};
+use tailrace_plan::expr::{Body, ColumnarValue, Expr, Purity};
 use tailrace_plan::layer::Leeway;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{Definition, Op, Relation, substitute};
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::wire::Wire;
+use tailrace_plan::{Error, Result, kernel, types};
 use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec, row};
 
 use crate::bind::Binder;
@@ -130,15 +131,19 @@ impl Binder<'_> {
             Purity::Volatile,
             args,
             types::array_of(DataType::Binary),
-            find,
+            Body::local(find),
         );
         let matched = rows.unnest("match", found, outer.is_some())?;
         let column = |(position, own): (usize, &tailrace_plan::source::Column)| {
-            let (wanted, absent) = ([(position, own.ty.clone())], vec![row::NULL; position + 1]);
-            let decode = move |args: &[ColumnarValue], rows: usize| {
-                let all = args[0].to_array(rows).map_err(Error::internal)?;
-                Ok(codec::decode(all.as_binary::<i32>().iter().map(|row| row.unwrap_or(&absent)), &wanted)?.remove(0))
-            };
+            let decode = kernel!(
+                (position, Wire(own.ty.clone())),
+                |(position, Wire(ty)): &(usize, Wire<DataType>), args, rows| {
+                    let (all, absent) =
+                        (args[0].to_array(rows).map_err(Error::internal)?, vec![row::NULL; position + 1]);
+                    let rows = all.as_binary::<i32>().iter().map(|row| row.unwrap_or(&absent));
+                    Ok(codec::decode(rows, &[(*position, ty.clone())])?.remove(0))
+                }
+            );
             (
                 own.name.clone(),
                 Expr::call(

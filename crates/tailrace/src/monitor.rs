@@ -11,6 +11,7 @@ use tailrace_plan::text::of_scalar;
 
 use crate::activity::Query;
 use crate::catalog::Entry;
+use crate::cluster::Vitals;
 use crate::session::Shared;
 
 /// An engine at one moment.
@@ -20,6 +21,7 @@ pub struct Overview {
     /// Those that run, and those that have failed and are remembered.
     pub queries: Vec<Running>,
     pub arrangements: Vec<Arranged>,
+    pub nodes: Vec<Vitals>,
 }
 
 /// A query, a job, or the job of a view.
@@ -112,5 +114,15 @@ pub fn overview(shared: &Shared) -> Overview {
     Overview {
         queries: shared.runtime.activity.listed().iter().map(running).collect(),
         arrangements: arrangements.collect(),
+        nodes: nodes(shared),
     }
+}
+
+/// This process, and those that follow it.
+pub fn nodes(shared: &Shared) -> Vec<Vitals> {
+    let (runtime, leader) = (&shared.runtime, shared.runtime.workers.leader.as_ref());
+    let others = leader.map_or(vec![], |leader| leader.vitals());
+    let rows_in = runtime.activity.progress().rows_in.saturating_sub(others.iter().map(|own| own.rows_in).sum());
+    let own = Vitals::new(leader.map(|leader| &*leader.watch), runtime.workers.threads(), rows_in, &runtime.memory);
+    [vec![own], others].concat()
 }

@@ -15,15 +15,16 @@ use tailrace_plan::job::{Job, Lookup, Origin};
 use tailrace_plan::memory::Batches;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
+use tailrace_plan::{Error, Result, types};
 use tailrace_sql::Planner;
 use tailrace_storage::{Edit, Ticket};
 use tailrace_stream::{
-    Budget, Checkpoint, Event, Execution, LookupTable, Manifest, Meter, Options, Results, Size, column_bytes,
+    Budget, Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
 };
 
 use crate::activity::{Account, Purpose};
 use crate::changelog::Changelog;
+use crate::cluster::LookupRows;
 use crate::durable::Occasion;
 use crate::maintained::Maintained;
 use crate::session::{Runtime, once};
@@ -86,7 +87,7 @@ impl Runner {
     pub fn lasting(&self, purpose: Purpose, id: Option<u64>) -> Runner {
         let account =
             self.runtime.activity.open(purpose, id, &self.account.query.sql, Arc::default(), self.lasting.clone());
-        let budget = self.runtime.memory.budget(&self.settings, self.runtime.workers.count());
+        let budget = self.runtime.memory.budget(&self.settings, self.runtime.workers.threads());
         Runner { budget, notify: once(self.lasting.clone()), account: account.into(), ..self.clone() }
     }
 }
@@ -196,13 +197,15 @@ impl Run {
         let meter = |what: &str, cure, gauge| Meter::new(&options.budget.holder(what.into(), cure, &gauge));
         let origin = Manifest::of(&job, options.durability.as_ref(), &options.notify)?;
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
-        let (mut lookups, mut kept, planned) = (vec![], vec![], std::mem::take(&mut job.lookups));
+        let (leader, planned) = (runner.runtime.workers.leader.as_ref(), std::mem::take(&mut job.lookups));
+        let (mut lookups, mut shipped, mut kept) = (vec![], vec![], vec![]);
         for Lookup { job, keys, payload, gauge } in planned {
             let cure = "filter that side of the join, or join within windows";
             let (fields, batches, mut meter) = collect(job, meter("the look-up table of a join", cure, gauge.clone()))?;
             let (began, rows) = (Instant::now(), batches.iter().map(RecordBatch::num_rows).sum());
-            let columns = whole_columns(&fields, batches)?;
-            let table = lookups.push_mut(LookupTable::new(&columns[..keys], &columns[keys..], rows, payload)?);
+            let own = LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload };
+            let table = lookups.push_mut(own.table()?);
+            shipped.extend(leader.map(|_| own));
             gauge.count(rows, rows, began.elapsed());
             meter.set(Size::pinned(table.size_bytes()))?;
             kept.push(meter);
@@ -226,9 +229,13 @@ impl Run {
                 Origin::Table(_) => {}
             }
         }
-        let results =
-            Execution::open(job, origin, lookups, staged, options.clone(), runner.account.query.report.clone())?;
-        runner.runtime.workers.install(results.execution())?;
+        let commissioned = leader.map(|leader| leader.commission(&job, &shipped, &staged, options)).transpose()?;
+        let (crew, report) = (
+            commissioned.as_ref().map_or_else(Crew::alone, |own| own.crew.clone()),
+            runner.account.query.report.clone(),
+        );
+        let results = Execution::open(Materials { job, lookups, staged }, origin, options.clone(), report, crew)?;
+        runner.runtime.workers.install(results.execution(), commissioned)?;
         *runner.account.query.execution.lock() = Arc::downgrade(results.execution());
         Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None, _kept: kept })
     }

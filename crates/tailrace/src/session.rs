@@ -67,17 +67,17 @@ pub struct Runtime {
 }
 
 impl Session {
-    /// The first session of a new engine.
-    pub fn start(threads: usize) -> Result<Session> {
-        let (workers, stopped) = Workers::start(threads).map(|(workers, stopped)| (Arc::new(workers), stopped))?;
+    /// The first session of a new engine, given what [`Workers::start`] has.
+    pub fn start((workers, stopped): (Workers, Arc<AtomicBool>)) -> Session {
+        let workers = Arc::new(workers);
         let hosts = workers.clone();
-        let views = Views::new(threads, stopped, move |command| hosts.command(command));
+        let views = Views::new(workers.count(), stopped, move |command| hosts.command(command));
         let (writes, feeders, activity, memory, rejects_files, state, functions) = Default::default();
         let runtime =
             Arc::new(Runtime { workers, views, writes, feeders, activity, memory, rejects_files, state, functions });
         let on_warning: Notify = Arc::new(|warning| eprintln!("warning: {warning}"));
         let shared = Shared { catalog: Mutex::default(), jobs: Mutex::default(), on_warning, runtime };
-        Ok(Session::new(shared.into(), Settings::default(), Access::Operator, false))
+        Session::new(shared.into(), Settings::default(), Access::Operator, false)
     }
 
     pub fn new(shared: Arc<Shared>, settings: Settings, access: Access, detaches: bool) -> Session {
@@ -101,7 +101,7 @@ impl Session {
         let account = runtime.activity.open(Purpose::Query, None, sql, self.interrupt(), warn.clone()).into();
         let lasting = if self.detaches { self.shared.on_warning.clone() } else { warn };
         let settings = Settings { functions: runtime.functions.lock().clone(), ..self.settings.lock().clone() };
-        let budget = runtime.memory.budget(&settings, runtime.workers.count());
+        let budget = runtime.memory.budget(&settings, runtime.workers.threads());
         Runner { runtime, settings, budget, notify: notify.clone(), lasting, account, occasion: None }
     }
 

@@ -13,7 +13,8 @@ use crate::catalog::{Body, Entry};
 use crate::door::{Kind, kind};
 use crate::session::Shared;
 
-pub const NAMES: [&str; 4] = ["system.arrangements", "system.queries", "system.rejects", "system.sources"];
+pub const NAMES: [&str; 5] =
+    ["system.arrangements", "system.nodes", "system.queries", "system.rejects", "system.sources"];
 
 fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
     Arc::new(rows.iter().map(value).collect::<StringArray>())
@@ -40,7 +41,7 @@ pub fn job_id(id: u64) -> Result<RecordBatch> {
 
 /// The system table of that name, if there is one.
 pub fn table(name: &str, shared: &Arc<Shared>) -> Option<Result<Plan>> {
-    let read = [arrangements, queries, rejects, sources][NAMES.iter().position(|known| *known == name)?];
+    let read = [arrangements, nodes, queries, rejects, sources][NAMES.iter().position(|known| *known == name)?];
     let source = Arc::new(System { read, shared: Arc::downgrade(shared) });
     Some(read(shared).map(|now| Plan::scan(Table::new(name, now.schema().fields().clone(), source).into())))
 }
@@ -95,6 +96,20 @@ fn arrangements(shared: &Shared) -> Result<RecordBatch> {
         ("rows", number(&all, |own| world.rows(own.id))),
         ("bytes", number(&all, |own| world.size_bytes(own.id))),
         ("readers", number(&all, |own| Some(Arc::strong_count(own) as u64 - 1))),
+    ])
+}
+
+fn nodes(shared: &Shared) -> Result<RecordBatch> {
+    let all = crate::monitor::nodes(shared);
+    batch([
+        ("node", number(&all, |own| Some(own.node as u64))),
+        ("address", text(&all, |own| own.address.clone())),
+        ("threads", number(&all, |own| Some(own.threads as u64))),
+        ("simd", text(&all, |own| Some(own.simd.clone()))),
+        ("rows_in", number(&all, |own| Some(own.rows_in))),
+        ("memory_bytes", number(&all, |own| Some(own.memory_bytes))),
+        ("sent_bytes", number(&all, |own| Some(own.sent_bytes))),
+        ("received_bytes", number(&all, |own| Some(own.received_bytes))),
     ])
 }
 

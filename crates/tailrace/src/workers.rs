@@ -8,12 +8,17 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tailrace_cluster::{Link, Watch};
 use tailrace_plan::{Error, Result};
 use tailrace_stream::{Execution, Topology};
 use tailrace_views::{Command, Host};
-use timely::communication::WorkerGuards;
+use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
+use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
+use timely::communication::{Hooks, WorkerGuards};
 use timely::worker::Worker;
-use timely::{CommunicationConfig, Config, WorkerConfig};
+use timely::{CommunicationConfig, WorkerConfig};
+
+use crate::cluster::{Commissioned, Leader};
 
 /// Compiling the deepest expression takes more stack than a thread has by default.
 const STACK_BYTES: usize = 64 << 20;
@@ -31,60 +36,100 @@ pub struct Workers {
     workers: Mutex<Vec<(SyncSender<Work>, Thread)>>,
     /// The memory node of each.
     pub homes: Arc<[usize]>,
-    /// Dropping this waits for the threads to end.
-    _guards: Mutex<WorkerGuards<()>>,
+    /// Those of all processes.
+    count: usize,
+    /// If others follow this process.
+    pub leader: Option<Arc<Leader>>,
+    /// Dropping this waits for the threads to end. Those of a cluster last as long as their process.
+    _guards: Mutex<Option<WorkerGuards<()>>>,
+}
+
+/// A process's link to each of the others, for timely.
+pub type Exchange = (Vec<Option<Link>>, Arc<Watch>);
+
+/// What each worker sends with, and what must be kept for that.
+fn allocators(
+    threads: usize,
+    exchange: Option<Exchange>,
+) -> Result<(Vec<AllocatorBuilder>, Box<dyn std::any::Any + Send>), String> {
+    let Some((links, watch)) = exchange else { return CommunicationConfig::Process(threads).try_build() };
+    let hooks = Hooks::default();
+    let within = ProcessBuilder::new_typed_vector(threads, hooks.refill.clone(), hooks.spill.clone());
+    let (builders, guard) = initialize_networking_from_sockets(within, links, watch.node, threads, hooks)
+        .map_err(|error| error.to_string())?;
+    Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(guard)))
 }
 
 impl Workers {
     /// Also returns what is set if one of them stops.
-    pub fn start(count: usize) -> Result<(Workers, Arc<AtomicBool>)> {
+    pub fn start(
+        threads: usize,
+        exchange: Option<Exchange>,
+        leader: Option<Arc<Leader>>,
+    ) -> Result<(Workers, Arc<AtomicBool>)> {
         let (jobs, receivers): (Vec<_>, Vec<_>) =
-            (0..count).map(|_| sync_channel(MOST_WAITING_JOBS)).map(|(s, r)| (s, Mutex::new(r))).unzip();
-        let mut config = Config {
-            communication: CommunicationConfig::Process(count),
-            worker: WorkerConfig::default()
-                .idle_spin(std::env::var("SPIN").map_or(IDLE_SPIN, |own| Duration::from_micros(own.parse().unwrap()))),
-        };
-        Host::configure(&mut config.worker);
-        let stopped = Arc::<AtomicBool>::default();
-        let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(count).into());
-        let nodes = homes.clone();
+            (0..threads).map(|_| sync_channel(MOST_WAITING_JOBS)).map(|(s, r)| (s, Mutex::new(r))).unzip();
+        let mut config = WorkerConfig::default().idle_spin(IDLE_SPIN);
+        Host::configure(&mut config);
+        let (stopped, watch) = (Arc::<AtomicBool>::default(), exchange.as_ref().map(|(_, watch)| watch.clone()));
+        let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(threads).into());
+        let (nodes, processes) = (homes.clone(), watch.as_ref().map_or(1, |own| own.addresses.len()));
         let run = move |worker: &mut Worker| {
-            Topology::get().settle(nodes[worker.index()]);
-            let jobs = receivers[worker.index()].lock();
-            stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone()), &jobs));
+            let (thread, follows) = (worker.index() % threads, worker.index() >= threads);
+            Topology::get().settle(nodes[thread]);
+            let (jobs, _missed) = (receivers[thread].lock(), watch.as_deref().map(Missed));
+            stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone(), follows), &jobs));
         };
-        let guards = timely::execute(config, run).map_err(|error| Error::io("start the workers", error))?;
-        let threads = guards.guards().iter().map(|handle| handle.thread().clone());
-        Ok((
-            Workers {
-                workers: Mutex::new(jobs.into_iter().zip(threads).collect()),
-                homes,
-                _guards: Mutex::new(guards),
-            },
-            stopped,
-        ))
+        let guards = allocators(threads, exchange)
+            .and_then(|(builders, kept)| timely::execute::execute_from(builders, kept, config, run));
+        let guards = guards.map_err(|error| Error::io("start the workers", error))?;
+        let workers =
+            Mutex::new(jobs.into_iter().zip(guards.guards().iter().map(|handle| handle.thread().clone())).collect());
+        let mut guards = Some(guards);
+        std::mem::forget(guards.take_if(|_| processes > 1));
+        Ok((Workers { workers, homes, count: threads * processes, leader, _guards: guards.into() }, stopped))
     }
 
-    pub fn count(&self) -> usize {
+    /// Those of this process.
+    pub fn threads(&self) -> usize {
         self.homes.len()
     }
 
-    pub fn install(&self, execution: &Arc<Execution>) -> Result<()> {
-        self.send(Work::Job(execution.clone()))
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The followers, if any, get it too.
+    pub fn install(&self, execution: &Arc<Execution>, commissioned: Option<Commissioned>) -> Result<()> {
+        let orders = self.leader.as_ref().zip(commissioned).map(|(leader, own)| leader.order_job(own, execution));
+        self.send(Work::Job(execution.clone()), &orders.transpose()?.unwrap_or_default())
     }
 
     /// If a worker has stopped, whoever waits for the command's effect finds that out.
     pub fn command(&self, command: Command) {
-        let _ = self.send(Work::Views(command));
+        let orders = self.leader.as_ref().map_or(vec![], |leader| leader.order_views(&command));
+        let _ = self.send(Work::Views(command), &orders);
     }
 
-    fn send(&self, work: Work) -> Result<()> {
-        for (jobs, thread) in self.workers.lock().iter() {
+    fn send(&self, work: Work, orders: &[Arc<[u8]>]) -> Result<()> {
+        let workers = self.workers.lock();
+        self.leader.iter().for_each(|leader| leader.send(orders));
+        for (jobs, thread) in workers.iter() {
             jobs.send(work.clone()).map_err(|_| Error::internal("a worker has stopped"))?;
             thread.unpark();
         }
         Ok(())
+    }
+}
+
+/// Ends the process if a worker panics, since the other processes would wait for that for ever.
+struct Missed<'a>(&'a Watch);
+
+impl Drop for Missed<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.fail(Error::internal("a worker has stopped"))
+        }
     }
 }
 

@@ -138,19 +138,23 @@ impl Committer<'_> {
         let watched: Vec<u64> =
             self.timeline.subscribers.iter().filter_map(|queue| Some(queue.upgrade()?.id)).collect();
         let mut by_id: HashMap<u64, Vec<_>> = HashMap::new();
-        for mut report in reports.into_iter().flatten() {
-            if watched.contains(&report.id) {
-                self.fresh.entry(report.id).or_default().append(&mut report.fresh);
-            }
-            by_id.entry(report.id).or_default().push(report);
-        }
+        reports.into_iter().flatten().for_each(|report| by_id.entry(report.id).or_default().push(report));
         // While these are held, none of them is being taken out of the world.
-        let reported: Vec<_> =
+        let mut reported: Vec<_> =
             by_id.into_iter().filter_map(|(id, reports)| Some((self.views.arrangement(id)?, reports))).collect();
+        for (arrangement, reports) in &mut reported {
+            self.world().copy(arrangement, reports);
+            if watched.contains(&arrangement.id) {
+                self.fresh
+                    .entry(arrangement.id)
+                    .or_default()
+                    .extend(reports.iter_mut().flat_map(|own| own.fresh.drain(..)));
+            }
+        }
         let mut worlds = self.views.worlds.lock();
         for (arrangement, reports) in &reported {
             Arc::make_mut(&mut worlds[0]).update(arrangement, reports);
-            arrangement.measure(worlds[0].size_bytes(arrangement.id).unwrap_or(0));
+            arrangement.measure(worlds[0].held_bytes(arrangement.id));
         }
         drop(worlds);
         Ok(())

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use serde::{Deserialize, Serialize};
 use tailrace_plan::expr::Op;
 use tailrace_plan::view::Folding;
+use tailrace_plan::wire;
 
 use crate::mapper::{Mapper, Picks};
 use crate::row::Row;
 
 /// Keeps one arrangement.
+#[derive(Serialize, Deserialize)]
 pub struct Dataflow {
     pub id: u64,
     /// The last gives its rows.
@@ -17,11 +20,12 @@ pub struct Dataflow {
     /// How many of their first columns are its key.
     pub keys: usize,
     /// Once this is set, operators do no more work.
+    #[serde(skip)]
     pub dropped: Arc<AtomicBool>,
 }
 
 /// An arrangement that a step reads.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     /// That of another dataflow.
     Shared(u64),
@@ -29,6 +33,7 @@ pub enum Source {
     Local(usize),
 }
 
+#[derive(Serialize, Deserialize)]
 pub enum Step {
     /// The changes to a table or a feed.
     Input(u64),
@@ -36,7 +41,7 @@ pub enum Step {
     Unit,
     /// An arrangement's updates, picked from their key and the rest.
     Read(Source, Reading),
-    Map(usize, Arc<Mapper>),
+    Map(usize, #[serde(with = "wire::shared")] Arc<Mapper>),
     Union(Vec<usize>),
     Negate(usize),
     /// Pairs with equal keys, picked from the key and the rest of each. NULL matches NULL only if it says so.
@@ -54,7 +59,7 @@ pub enum Step {
         picks: Picks,
     },
     /// Folds rows by so many first columns. Inside a recursion it gives a [`Source::Local`].
-    Fold(usize, usize, Arc<Folding>),
+    Fold(usize, usize, #[serde(with = "wire::shared")] Arc<Folding>),
     /// See [`tailrace_plan::view::Op::Bounded`].
     Bounded {
         rows: usize,
@@ -77,11 +82,11 @@ pub enum Step {
     Arrange(usize, usize),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Reading {
     pub picks: Picks,
     /// The keys to read, ascending, if not all.
-    pub keys: Option<Arc<[Row]>>,
+    pub keys: Option<Vec<Row>>,
     /// Whether to pass over the rows that were there when the dataflow began.
     pub only_changes: bool,
 }

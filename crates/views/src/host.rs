@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::SyncSender;
+
 use std::sync::{Arc, Weak};
 
 use differential_dataflow::operators::arrange::ShutdownButton;
 use differential_dataflow::trace::implementations::spine_fueled::Spine;
 use differential_dataflow::trace::{ExertionLogic, Span, TraceReader};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tailrace_plan::Error;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::{CapabilitySet, Operator};
@@ -19,6 +20,7 @@ use timely::worker::Worker;
 
 use crate::flow::Dataflow;
 use crate::render::{CHUNK_ROWS, Context, Input, Renderer, arrange};
+use crate::snapshot::Pending;
 use crate::trace::{Batch, Shared};
 use crate::{Changes, Diff};
 
@@ -30,11 +32,13 @@ pub struct Command(pub(crate) Order);
 pub(crate) enum Order {
     /// Builds a dataflow that begins at an epoch.
     Install(Arc<Dataflow>, u64),
-    /// Gives an input each worker's share of some changes, at an epoch.
+    /// Gives an input each worker's share of some changes, at an epoch. A follower has only the shares of its own.
     Change(u64, u64, Arc<[Mutex<Changes>]>),
     Finish(Arc<Finish>),
     /// Ends an input.
     Close(u64),
+    /// Has other processes report an arrangement's rows from now on, since they are to be read.
+    Copy(u64),
     Drop(u64),
 }
 
@@ -46,20 +50,33 @@ pub(crate) struct Finish {
     pub awaited: Vec<u64>,
     /// Whether to say what they then hold.
     pub reports: bool,
-    pub reply: SyncSender<(usize, Vec<Report>)>,
+    /// Takes each worker's reports.
+    pub reply: Box<dyn Fn(usize, Vec<Report>) + Send + Sync>,
 }
 
 /// An arrangement's batches on one worker. When they are merged, the same rows take their place.
 pub(crate) type Shard = Arc<Mutex<Vec<Batch>>>;
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
     pub id: u64,
+    #[serde(skip)]
     pub shard: Shard,
     /// The batches that are new since the last report.
+    #[serde(skip)]
     pub fresh: Vec<Batch>,
     /// The rows that those add.
     pub added: Diff,
     pub errors: Vec<(Error, Diff)>,
+    /// From a follower, in the place of its batches.
+    pub abroad: Option<Abroad>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Abroad {
+    pub bytes: u64,
+    /// If the leader keeps a copy, what that lacks.
+    pub changes: Option<Changes>,
 }
 
 struct Hosted {
@@ -68,7 +85,8 @@ struct Hosted {
     context: Rc<Context>,
     buttons: Vec<ShutdownButton<CapabilitySet<u64>>>,
     inputs: Vec<(u64, Input)>,
-
+    /// If the leader keeps a copy, whether that has had its first rows.
+    copy: Option<bool>,
     /// The last report's, and where the trace ended then.
     reported: Option<(WeakShard, Antichain<u64>)>,
 }
@@ -89,12 +107,13 @@ pub struct Host {
     /// Those that may still be merging after their last report.
     merging: Vec<u64>,
     stopped: Arc<AtomicBool>,
+    follows: bool,
 }
 
 impl Host {
-    /// `stopped` is set when it is gone, so that nothing waits for it.
-    pub fn new(stopped: Arc<AtomicBool>) -> Host {
-        Host { hosted: HashMap::new(), waiting: vec![], merging: vec![], stopped }
+    /// `stopped` is set when it is gone, so that nothing waits for it. It `follows` if its readers are in another process.
+    pub fn new(stopped: Arc<AtomicBool>, follows: bool) -> Host {
+        Host { hosted: HashMap::new(), waiting: vec![], merging: vec![], stopped, follows }
     }
 
     /// Has traces merge, unasked, until all their other batches are small beside the largest. That is
@@ -116,7 +135,7 @@ impl Host {
         match order {
             Order::Install(dataflow, began) => self.install(&dataflow, began, worker),
             Order::Change(id, epoch, shares) => {
-                let mut changes = std::mem::take(&mut *shares[worker.index()].lock()).into_iter();
+                let mut changes = std::mem::take(&mut *shares[worker.index() % shares.len()].lock()).into_iter();
                 let inputs = self.hosted.values_mut().flat_map(|hosted| &mut hosted.inputs);
                 let mut inputs: Vec<&mut Input> =
                     inputs.filter(|(own, _)| *own == id).map(|(_, input)| input).collect();
@@ -136,12 +155,14 @@ impl Host {
                 self.waiting.push(finish);
             }
             Order::Close(id) => self.hosted.values_mut().for_each(|hosted| hosted.inputs.retain(|(own, _)| *own != id)),
-            Order::Drop(id) => self
-                .hosted
-                .remove(&id)
-                .into_iter()
-                .flat_map(|hosted| hosted.buttons)
-                .for_each(|mut button| button.press()),
+            Order::Copy(id) => {
+                self.hosted.get_mut(&id).into_iter().for_each(|hosted| _ = hosted.copy.get_or_insert(false))
+            }
+            Order::Drop(id) => {
+                let Some(hosted) = self.hosted.remove(&id) else { return };
+                hosted.context.dropped.store(true, Relaxed);
+                hosted.buttons.into_iter().for_each(|mut button| button.press());
+            }
         }
     }
 
@@ -170,7 +191,8 @@ impl Host {
             (arranged.trace, renderer.buttons, renderer.inputs)
         });
         inputs.iter_mut().for_each(|(_, input)| input.advance_to(began));
-        self.hosted.insert(dataflow.id, Hosted { trace, arrived, context, buttons, inputs, reported: None });
+        self.hosted
+            .insert(dataflow.id, Hosted { trace, arrived, context, buttons, inputs, copy: None, reported: None });
     }
 
     /// To be called after each step of the worker: answers what has been waited for.
@@ -182,11 +204,11 @@ impl Host {
             self.waiting.extract_if(.., |finish| finish.awaited.iter().all(|id| has(id, finish.epoch))).collect();
         for finish in done {
             let reported = finish.awaited.iter().filter(|_| finish.reports);
-            let reports: Vec<Report> =
-                reported.filter_map(|id| Some(self.hosted.get_mut(id)?.report(*id, finish.epoch))).collect();
+            let reports: Vec<Report> = reported
+                .filter_map(|id| Some(self.hosted.get_mut(id)?.report(*id, finish.epoch, self.follows)))
+                .collect();
             self.merging.extend(reports.iter().filter(|report| !report.fresh.is_empty()).map(|report| report.id));
-            // Whoever asked may have given up.
-            let _ = finish.reply.send((worker.index(), reports));
+            (finish.reply)(worker.index(), reports);
         }
         let is_idle = worker.activations().borrow().empty_for() != Some(std::time::Duration::ZERO);
         if is_idle && self.waiting.is_empty() {
@@ -212,7 +234,7 @@ impl Hosted {
         (batches, upper)
     }
 
-    fn report(&mut self, id: u64, epoch: u64) -> Report {
+    fn report(&mut self, id: u64, epoch: u64, follows: bool) -> Report {
         self.trace.set_logical_compaction(Antichain::from_elem(epoch + 1).borrow());
         let mut upper = Antichain::new();
         self.trace.read_upper(&mut upper);
@@ -221,7 +243,14 @@ impl Hosted {
             (Arc::new(Mutex::new(self.batches().0)), std::mem::take(&mut self.arrived.borrow_mut().fresh));
         self.reported = Some((Arc::downgrade(&shard), upper));
         let added = fresh.iter().fold(0, |added: Diff, batch| added.wrapping_add(batch.total()));
-        Report { id, shard, added, fresh, errors: self.context.errors.borrow().values().cloned().collect() }
+        let abroad = follows.then(|| {
+            let all = shard.lock();
+            let lacking =
+                self.copy.as_mut().map(|has_begun| if std::mem::replace(has_begun, true) { &fresh } else { &*all });
+            let changes = lacking.map(|batches| Pending(batches.clone()).changes());
+            Abroad { bytes: all.iter().map(Batch::size_bytes).sum::<usize>() as u64, changes }
+        });
+        Report { id, shard, added, fresh, abroad, errors: self.context.errors.borrow().values().cloned().collect() }
     }
 
     /// Lets readers give up the batches that have been merged.

@@ -18,6 +18,7 @@ mod host;
 mod mapper;
 mod planner;
 mod registry;
+mod relay;
 mod render;
 pub mod row;
 mod snapshot;
@@ -32,6 +33,7 @@ pub use host::{Command, Host};
 pub use mapper::{Mapper, Picks};
 pub use planner::{Blueprint, chosen_keys};
 pub use registry::Views;
+pub use relay::Relay;
 pub use snapshot::{Pending, Scan, Snapshot, World};
 pub use subscription::Subscription;
 

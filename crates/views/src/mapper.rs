@@ -2,11 +2,13 @@
 //! expressions read are decoded, and go through the same compiled loops as a job's.
 
 use arrow::datatypes::{DataType, Field};
+use serde::{Deserialize, Serialize};
 use tailrace_plan::expr::{Expr, Op};
 use tailrace_plan::memory::Batches;
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::view::Expansion;
+use tailrace_plan::wire::Wire;
 use tailrace_plan::{Error, Result};
 use tailrace_stream::Evaluator;
 
@@ -17,10 +19,10 @@ use crate::row::{self, Row};
 const PARTS: usize = 3;
 
 /// How a row is made of the columns of some parts.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Picks(Vec<Run>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Run {
     part: usize,
     columns: std::ops::Range<usize>,
@@ -69,6 +71,23 @@ pub struct Mapper {
     constants: Row,
     /// Of the row, the constants and the computed columns.
     picks: Picks,
+    recipe: Recipe,
+}
+
+/// What a mapper was made from. Another process compiles it for its own processor.
+type Recipe = (Wire<Vec<DataType>>, Option<Expansion>, Vec<Expr>, Vec<Expr>, Settings);
+
+impl Serialize for Mapper {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.recipe.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Mapper {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Mapper, D::Error> {
+        let (types, expansion, conditions, outputs, settings) = Recipe::deserialize(deserializer)?;
+        Mapper::new(&types, expansion.as_ref(), &conditions, &outputs, &settings).map_err(serde::de::Error::custom)
+    }
 }
 
 impl Mapper {
@@ -90,7 +109,9 @@ impl Mapper {
         };
         let picks = Picks::new(&[types.len(), constants.len(), computed.len()], outputs.iter().filter_map(position));
         outputs.iter().try_for_each(|output| codec::check(&output.ty))?;
-        let mut mapper = Mapper { compiled: None, constants: codec::constants(constants)?, picks };
+        let recipe =
+            (Wire(types.to_vec()), expansion.cloned(), conditions.to_vec(), outputs.to_vec(), settings.clone());
+        let mut mapper = Mapper { compiled: None, constants: codec::constants(constants)?, picks, recipe };
         if expansion.is_some() || !conditions.is_empty() || !computed.is_empty() {
             // Views share what they compute whatever they call its columns, so messages can name none.
             let field = |ty: &DataType| Field::new("…", ty.clone(), true);

@@ -140,6 +140,7 @@ impl Views {
             .iter()
             .for_each(|id| registry.running.get_mut(id).into_iter().for_each(|own| own.is_live = true));
         drop(registry);
+        self.order(Order::Copy(arrangement.id));
         committer.finish_with(arrangement.inputs.to_vec(), &arrangement.lineage)?;
         Ok(committer)
     }
@@ -170,6 +171,8 @@ impl Views {
         interrupt: Option<&AtomicBool>,
     ) -> Result<Vec<Vec<Report>>> {
         let ((reply, replies), mut all) = (sync_channel(self.workers), BTreeMap::new());
+        // Whoever asked may have given up.
+        let reply = Box::new(move |worker: usize, reports: Vec<Report>| _ = reply.send((worker, reports)));
         self.order(Order::Finish(Arc::new(Finish { epoch, inputs, awaited, reports, reply })));
         while all.len() < self.workers {
             match replies.recv_timeout(TICK) {

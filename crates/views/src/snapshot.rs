@@ -29,6 +29,9 @@ struct Published {
     lineage: Arc<[u64]>,
     inputs: Arc<[u64]>,
     shards: Vec<Shard>,
+    /// Whether those have the rows of other processes too, and what the rows take there.
+    is_whole: bool,
+    abroad_bytes: u64,
     rows: Diff,
     /// Why one of its own expressions fails, and why one of its feeds has.
     error: Option<Error>,
@@ -36,6 +39,19 @@ struct Published {
 }
 
 impl World {
+    /// Makes batches of the rows that followers have reported. Each of their workers has a shard here as it has there.
+    pub(crate) fn copy(&self, arrangement: &Arrangement, reports: &mut [Report]) {
+        for (worker, report) in reports.iter_mut().enumerate() {
+            let Some(changes) = report.abroad.as_mut().and_then(|own| own.changes.as_mut()).map(std::mem::take) else {
+                continue;
+            };
+            let mut all = Pending(self.0.get(&arrangement.id).map_or(vec![], |own| own.shards[worker].lock().clone()));
+            report.fresh = Vec::from_iter(packed(&changes, arrangement.layout.keys));
+            all.add(changes, arrangement.layout.keys);
+            report.shard = Arc::new(all.0.into());
+        }
+    }
+
     pub(crate) fn update(&mut self, arrangement: &Arrangement, reports: &[Report]) {
         let mut errors: Vec<_> = reports.iter().flat_map(|report| &report.errors).collect();
         errors.sort_by_key(|(error, _)| error.message());
@@ -48,13 +64,15 @@ impl World {
             .map(|same| {
                 same[0].0.clone().hint(format!("a row causes this in {}; it ends when that row goes", arrangement.name))
             });
-        let before = self.0.get(&arrangement.id);
+        let (before, abroad) = (self.0.get(&arrangement.id), || reports.iter().flat_map(|own| &own.abroad));
         let published = Published {
             layout: arrangement.layout.clone(),
             of: if let Op::Stored(id) = arrangement.relation.op { Some(id) } else { None },
             lineage: arrangement.lineage.clone(),
             inputs: arrangement.inputs.clone(),
             shards: reports.iter().map(|report| report.shard.clone()).collect(),
+            is_whole: abroad().all(|own| own.changes.is_some()),
+            abroad_bytes: abroad().map(|own| own.bytes).sum(),
             rows: reports
                 .iter()
                 .fold(before.map_or(0, |before| before.rows), |rows, report| rows.wrapping_add(report.added)),
@@ -91,22 +109,24 @@ impl World {
         Some(self.0.get(&id)?.rows.max(0) as u64)
     }
 
-    /// The bytes that its batches take.
+    /// The bytes that its batches take, in all processes.
     pub fn size_bytes(&self, id: u64) -> Option<u64> {
-        Some(
-            self.0
-                .get(&id)?
-                .shards
-                .iter()
-                .map(|shard| shard.lock().iter().map(Batch::size_bytes).sum::<usize>() as u64)
-                .sum(),
-        )
+        Some(self.0.get(&id)?.abroad_bytes + self.held_bytes(id))
+    }
+
+    /// Those in this one.
+    pub(crate) fn held_bytes(&self, id: u64) -> u64 {
+        let shards = self.0.get(&id).into_iter().flat_map(|own| &own.shards);
+        shards.map(|shard| shard.lock().iter().map(Batch::size_bytes).sum::<usize>() as u64).sum()
     }
 
     /// The arrangements that have the rows of a table or a view, its own first.
     pub fn indexes(&self, id: u64) -> Vec<(u64, Arc<Layout>)> {
-        let mut found: Vec<_> =
-            self.0.iter().filter(|(own, published)| **own == id || published.of == Some(id)).collect();
+        let mut found: Vec<_> = self
+            .0
+            .iter()
+            .filter(|(own, published)| **own == id || (published.of == Some(id) && published.is_whole))
+            .collect();
         found.sort_by_key(|(own, _)| (**own != id, **own));
         found.into_iter().map(|(own, published)| (*own, published.layout.clone())).collect()
     }
@@ -114,7 +134,9 @@ impl World {
     /// An arrangement's rows.
     pub fn snapshot(&self, id: u64) -> Result<Snapshot> {
         self.check(id)?;
-        let own = self.get(id)?;
+        let own = Some(self.get(id)?)
+            .filter(|own| own.is_whole)
+            .ok_or_else(|| Error::internal("some rows are in other processes"))?;
         let shards = own.shards.iter().map(|shard| shard.lock().clone()).collect();
         Ok(Snapshot { layout: own.layout.clone(), shards, pending: vec![] })
     }
@@ -131,12 +153,7 @@ impl Pending {
             changes.extend(Pending(vec![last]).changes());
         }
         consolidate(&mut changes);
-        let mut packer = Packer::default();
-        for (row, diff) in &changes {
-            let (key, value) = row::split(row, keys);
-            packer.add(key, value, 0, *diff);
-        }
-        self.0.extend(packer.done().map(Batch::from));
+        self.0.extend(packed(&changes, keys));
     }
 
     /// All of them, in order, less those that cancel out.
@@ -146,6 +163,16 @@ impl Pending {
         changes.retain(|(_, count)| *count != 0);
         changes
     }
+}
+
+/// A batch of changes that are in order, and whose key is so many first columns.
+fn packed(changes: &Changes, keys: usize) -> Option<Batch> {
+    let mut packer = Packer::default();
+    for (row, diff) in changes {
+        let (key, value) = row::split(row, keys);
+        packer.add(key, value, 0, *diff);
+    }
+    packer.done().map(Batch::from)
 }
 
 /// One arrangement at one instant.

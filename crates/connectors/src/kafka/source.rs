@@ -42,7 +42,7 @@ pub struct Topics {
     names: Vec<String>,
     pattern: Option<Regex>,
     config: ClientConfig,
-    options: crate::Options,
+    declaration: Declaration,
     shape: Arc<Shape>,
     hints: Hints,
     start: Mode,
@@ -79,7 +79,7 @@ impl Topics {
             end: Mode::of(options, "scan.bounded")?,
             discovery: Some(discovery).filter(|interval| !interval.is_zero()),
             hints: Hints::new(options, declaration.zone)?,
-            options: options.clone(),
+            declaration: declaration.clone(),
             shape: shape.into(),
             names,
             pattern,
@@ -89,7 +89,7 @@ impl Topics {
     }
 
     fn has_group(&self) -> bool {
-        self.options.get("properties.group.id").is_some()
+        self.declaration.options.get("properties.group.id").is_some()
     }
 
     /// Its partitions, in order.
@@ -159,7 +159,7 @@ fn name((topic, partition): &Place) -> String {
 
 impl Source for Topics {
     fn open(&self, request: &Request) -> Result<Partitions> {
-        let contact = Contact::new(&self.options, &request.notify)?;
+        let contact = Contact::new(&self.declaration.options, &request.notify)?;
         let reader: Arc<Reader> = Arc::new(self.config.create_with_context(contact).map_err(client::unusable)?);
         let (places, commits) = (self.places(&reader)?, attend(reader.clone(), request.notify.clone())?);
         let sender = commits.clone();
@@ -183,6 +183,10 @@ impl Source for Topics {
 
     fn is_outside(&self) -> bool {
         true
+    }
+
+    fn description(&self) -> Option<Result<Vec<u8>>> {
+        Some(self.declaration.describe(None))
     }
 
     fn is_endless(&self) -> bool {

@@ -80,7 +80,7 @@ impl Shelf {
             let file = self.file(*number);
             match &self.remote {
                 Some((bucket, key, _)) => bucket
-                    .upload(&file, &format!("{key}{}", self.hidden(*number)))
+                    .upload(&File::open(&file)?, &format!("{key}{}", self.hidden(*number)))
                     .and_then(|()| fs::remove_file(file))?,
                 None => File::open(file)?.sync_data()?,
             }

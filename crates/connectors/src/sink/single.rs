@@ -163,7 +163,7 @@ impl Sink for Single {
         let secure = move || {
             let secured = file.map_or(Ok(()), |file| match remote {
                 // Doing this twice does no harm, so it needs no second phase.
-                Some((bucket, key)) => bucket.upload(&hidden[0], &key),
+                Some((bucket, key)) => File::open(&hidden[0]).and_then(|file| bucket.upload(&file, &key)),
                 None if is_in_place && !is_kept => Ok(()),
                 None => file.sync_data().and_then(|()| sync_folder(folder_of(&path))),
             });

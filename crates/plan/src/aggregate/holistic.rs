@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, Decimal128Array, Float64Array, UInt32Array};
 use arrow::compute::take;
-use arrow::datatypes::DataType::*;
+use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Decimal128Type, Float64Type};
 
 use super::numeric::double;
@@ -13,7 +13,8 @@ use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::functions::order::{Packing, from_ordinal, ordinal};
 use crate::functions::{array, interval};
 use crate::types::{self, MAX_DIGITS, WIDE};
-use crate::{Error, Result};
+use crate::wire::Wire;
+use crate::{Error, Result, kernel};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("median", 1..=1, |cells, call| continuous(cells, &call.args[0], 0.5)),
@@ -66,13 +67,19 @@ impl Cells {
         let cell = &mut self.cells[index];
         cell.asks.push(ask);
         let (answers, position) = (Expr::column(index, cell.result_type()), cell.asks.len() as i32 - 1);
-        Expr::call("answer", Purity::Total, [answers, Expr::literal(position)], ty, move |args, rows| {
-            let answers = array(&args[0], rows)?;
-            let answers = answers.as_list::<i32>();
-            let places =
-                answers.offsets().windows(2).map(|ends| (ends[0] < ends[1]).then_some((ends[0] + position) as u32));
-            Ok(take(answers.values(), &places.collect::<UInt32Array>(), None)?)
-        })
+        Expr::call(
+            "answer",
+            Purity::Total,
+            [answers, Expr::literal(position)],
+            ty,
+            kernel!(position, |position: &i32, args, rows| {
+                let answers = array(&args[0], rows)?;
+                let answers = answers.as_list::<i32>();
+                let places =
+                    answers.offsets().windows(2).map(|ends| (ends[0] < ends[1]).then_some((ends[0] + position) as u32));
+                Ok(take(answers.values(), &places.collect::<UInt32Array>(), None)?)
+            }),
+        )
     }
 }
 
@@ -145,19 +152,26 @@ fn continuous(cells: &mut Cells, value: &Expr, fraction: f64) -> Result<Expr> {
 pub(super) fn distinct_sum(cells: &mut Cells, value: Expr) -> Result<Expr> {
     let call = Call { args: vec![value.clone()], distinct: true, skips_nulls: Some(true), ..Call::default() };
     let (lists, ty) = (ordered::array_agg(cells, &call)?, value.ty);
-    Ok(Expr::call("sum", Purity::Fallible, [lists], ty.clone(), move |args, rows| {
-        let lists = array(&args[0], rows)?;
-        let lists = lists.as_list::<i32>().iter();
-        if ty == Float64 {
-            let sum = |list: Arc<dyn Array>| list.as_primitive::<Float64Type>().values().iter().sum::<f64>();
-            return Ok(Arc::new(lists.map(|list| list.map(sum)).collect::<Float64Array>()));
-        }
-        let sum = |list: Arc<dyn Array>| {
-            let sum = list.as_primitive::<Decimal128Type>().values().iter().try_fold(0i128, |a, b| a.checked_add(*b));
-            sum.filter(|sum| sum.unsigned_abs() < 10u128.pow(MAX_DIGITS.into()))
-                .ok_or_else(|| Error::data("overflow: a sum has more than 38 digits"))
-        };
-        let sums = lists.map(|list| list.map(sum).transpose()).collect::<Result<Decimal128Array>>()?;
-        Ok(Arc::new(sums.with_data_type(ty.clone())))
-    }))
+    Ok(Expr::call(
+        "sum",
+        Purity::Fallible,
+        [lists],
+        ty.clone(),
+        kernel!(Wire(ty), |Wire(ty): &Wire<DataType>, args, rows| {
+            let lists = array(&args[0], rows)?;
+            let lists = lists.as_list::<i32>().iter();
+            if *ty == Float64 {
+                let sum = |list: Arc<dyn Array>| list.as_primitive::<Float64Type>().values().iter().sum::<f64>();
+                return Ok(Arc::new(lists.map(|list| list.map(sum)).collect::<Float64Array>()));
+            }
+            let sum = |list: Arc<dyn Array>| {
+                let sum =
+                    list.as_primitive::<Decimal128Type>().values().iter().try_fold(0i128, |a, b| a.checked_add(*b));
+                sum.filter(|sum| sum.unsigned_abs() < 10u128.pow(MAX_DIGITS.into()))
+                    .ok_or_else(|| Error::data("overflow: a sum has more than 38 digits"))
+            };
+            let sums = lists.map(|list| list.map(sum).transpose()).collect::<Result<Decimal128Array>>()?;
+            Ok(Arc::new(sums.with_data_type(ty.clone())))
+        }),
+    ))
 }

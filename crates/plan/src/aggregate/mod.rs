@@ -14,16 +14,17 @@ use std::ops::RangeInclusive;
 use arrow::array::{AsArray, BooleanArray};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::Int64Type;
+use serde::{Deserialize, Serialize};
 
 use crate::error::counted;
 use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::functions::array;
 use crate::node::SortKey;
 use crate::types::{self, WIDE};
-use crate::{Error, Result, user};
+use crate::{Error, Result, kernel, user};
 
 /// How a cell takes in a row. A row with a NULL argument is passed over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Fold {
     /// Counts the rows where a condition is true.
     Count,
@@ -70,7 +71,7 @@ impl Fold {
 }
 
 /// One of the values in a bag. A fraction is the bits of a double.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Ask {
     /// The one at or before this fraction of the way from the least to the greatest.
     Below(u64),
@@ -101,7 +102,7 @@ impl Ask {
 }
 
 /// One piece of an aggregate's state.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Cell {
     /// How it takes in a row.
     pub fold: Fold,
@@ -110,6 +111,7 @@ pub struct Cell {
     /// For a bag, the values that are wanted of it.
     pub asks: Vec<Ask>,
     /// For [`Fold::User`], the aggregate.
+    #[serde(with = "crate::wire")]
     pub user: Option<user::Function>,
 }
 
@@ -304,13 +306,19 @@ impl Cells {
             return Ok(result.only_if(Expr::binary(Op::Greater, count, Expr::literal(least))?));
         }
         // With a result for every row, it pays to leave the cell's values where they are.
-        Ok(Expr::call("null_if_empty", Purity::Total, [result, count], ty, move |args, rows| {
-            let (values, counts) = (array(&args[0], rows)?, array(&args[1], rows)?);
-            let counts = counts.as_primitive::<Int64Type>();
-            if counts.values().iter().fold(0, |short, count| short | (count - least - 1)) >= 0 {
-                return Ok(values);
-            }
-            Ok(arrow::compute::nullif(&values, &BooleanArray::from_unary(counts, |count| count <= least))?)
-        }))
+        Ok(Expr::call(
+            "null_if_empty",
+            Purity::Total,
+            [result, count],
+            ty,
+            kernel!(least, |&least: &i64, args, rows| {
+                let (values, counts) = (array(&args[0], rows)?, array(&args[1], rows)?);
+                let counts = counts.as_primitive::<Int64Type>();
+                if counts.values().iter().fold(0, |short, count| short | (count - least - 1)) >= 0 {
+                    return Ok(values);
+                }
+                Ok(arrow::compute::nullif(&values, &BooleanArray::from_unary(counts, |count| count <= least))?)
+            }),
+        ))
     }
 }

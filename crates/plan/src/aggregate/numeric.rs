@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, Decimal128Array, Float64Array};
 use arrow::compute::kernels::arity::{binary, try_binary};
-use arrow::datatypes::DataType::*;
+use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Decimal128Type, i256};
 use arrow::error::ArrowError;
 
@@ -14,7 +14,8 @@ use crate::functions::order::Packing;
 use crate::functions::{array, interval};
 use crate::node::SortKey;
 use crate::types::{self, MAX_DIGITS, WIDE};
-use crate::{Error, Result};
+use crate::wire::Wire;
+use crate::{Error, Result, kernel};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("count", 1..=16, count),
@@ -62,19 +63,26 @@ impl Cells {
         if value.ty.is_integer() || precision <= 18 {
             return Ok(self.add(Fold::SumExact, [value.clone().retype(Int64)]).retype(ty));
         }
-        Ok(Expr::call("sum", Purity::Fallible, self.halves(value), ty.clone(), move |args, rows| {
-            let [upper, lower] = [0, 1].map(|index| args[index].to_array(rows).map_err(Error::internal));
-            let limit = 10i128.pow(MAX_DIGITS.into());
-            let join = |upper: i128, lower: i128| {
-                let sum = whole(upper, lower).to_i128();
-                sum.filter(|sum| (1 - limit..limit).contains(sum)).ok_or(ArrowError::DivideByZero)
-            };
-            let sums: Result<Decimal128Array, _> =
-                try_binary(upper?.as_primitive::<Decimal128Type>(), lower?.as_primitive::<Decimal128Type>(), join);
-            Ok(Arc::new(
-                sums.map_err(|_| Error::data("overflow: a sum has more than 38 digits"))?.with_data_type(ty.clone()),
-            ))
-        }))
+        Ok(Expr::call(
+            "sum",
+            Purity::Fallible,
+            self.halves(value),
+            ty.clone(),
+            kernel!(Wire(ty), |Wire(ty): &Wire<DataType>, args, rows| {
+                let [upper, lower] = [0, 1].map(|index| args[index].to_array(rows).map_err(Error::internal));
+                let limit = 10i128.pow(MAX_DIGITS.into());
+                let join = |upper: i128, lower: i128| {
+                    let sum = whole(upper, lower).to_i128();
+                    sum.filter(|sum| (1 - limit..limit).contains(sum)).ok_or(ArrowError::DivideByZero)
+                };
+                let sums: Result<Decimal128Array, _> =
+                    try_binary(upper?.as_primitive::<Decimal128Type>(), lower?.as_primitive::<Decimal128Type>(), join);
+                Ok(Arc::new(
+                    sums.map_err(|_| Error::data("overflow: a sum has more than 38 digits"))?
+                        .with_data_type(ty.clone()),
+                ))
+            }),
+        ))
     }
 }
 
@@ -107,17 +115,23 @@ fn avg(cells: &mut Cells, call: &Call) -> Result<Expr> {
             interval::from_nanos(Expr::binary(Op::Divide, sum, count)?.cast(&WIDE)?)
         }
         Decimal128(19.., scale) if !call.distinct => {
-            let sum = Expr::call("double", Purity::Total, cells.halves(value), Float64, move |args, rows| {
-                let [upper, lower] = [array(&args[0], rows)?, array(&args[1], rows)?];
-                let double = |upper, lower| {
-                    let (low, high) = whole(upper, lower).wrapping_abs().to_parts();
-                    (high as f64 * 2f64.powi(128) + low as f64)
-                        * if whole(upper, lower).is_negative() { -1.0 } else { 1.0 }
-                };
-                let sums: Float64Array =
-                    binary(upper.as_primitive::<Decimal128Type>(), lower.as_primitive::<Decimal128Type>(), double)?;
-                Ok(Arc::new(sums))
-            });
+            let sum = Expr::call(
+                "double",
+                Purity::Total,
+                cells.halves(value),
+                Float64,
+                kernel!(|args, rows| {
+                    let [upper, lower] = [array(&args[0], rows)?, array(&args[1], rows)?];
+                    let double = |upper, lower| {
+                        let (low, high) = whole(upper, lower).wrapping_abs().to_parts();
+                        (high as f64 * 2f64.powi(128) + low as f64)
+                            * if whole(upper, lower).is_negative() { -1.0 } else { 1.0 }
+                    };
+                    let sums: Float64Array =
+                        binary(upper.as_primitive::<Decimal128Type>(), lower.as_primitive::<Decimal128Type>(), double)?;
+                    Ok(Arc::new(sums))
+                }),
+            );
             Expr::binary(
                 Op::Divide,
                 Expr::binary(Op::Divide, sum, Expr::literal(10i128.pow(scale as u32) as f64))?,

@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, BinaryArray, ListArray, StringArray};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
-use arrow::datatypes::DataType::*;
+use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::Field;
 
 use super::{Call, Cells, Fold, Function};
 use crate::expr::{Expr, Op, Purity};
 use crate::functions::array;
-use crate::functions::order::Packing;
+use crate::functions::order::{Packer, Packing};
 use crate::node::SortKey;
-use crate::{Error, Result, types};
+use crate::wire::Wire;
+use crate::{Error, Result, kernel, types};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("first_value", 1..=1, |cells, call| end(cells, call, Fold::Min)),
@@ -73,20 +74,32 @@ pub(super) fn array_agg(cells: &mut Cells, call: &Call) -> Result<Expr> {
     let ((packing, packed), distinct) = (pack(cells, call, false)?, call.distinct);
     let (bag, ty) = (cells.add(Fold::Bag, [packed]), call.args[0].ty.clone());
     let name = if distinct { "unpack_distinct" } else { "unpack_all" };
-    Ok(Expr::call(name, Purity::Total, [bag], types::array_of(ty.clone()), move |args, rows| {
-        let bags = array(&args[0], rows)?;
-        let bags = bags.as_list::<i32>();
-        let (all, mut kept, mut lengths) = (bags.values().as_binary::<i32>(), vec![], vec![]);
-        for ends in bags.offsets().windows(2) {
-            let mut bag: Vec<&[u8]> = (ends[0]..ends[1]).map(|at| all.value(at as usize)).collect();
-            bag.dedup_by(|a, b| distinct && a == b);
-            lengths.push(bag.len());
-            kept.extend(bag);
-        }
-        let nulls: NullBuffer = lengths.iter().map(|length| *length > 0).collect();
-        let (field, values) = (Field::new_list_field(ty.clone(), true), packing.values(&BinaryArray::from(kept))?);
-        Ok(Arc::new(ListArray::try_new(field.into(), OffsetBuffer::from_lengths(lengths), values, Some(nulls))?))
-    }))
+    Ok(Expr::call(
+        name,
+        Purity::Total,
+        [bag],
+        types::array_of(ty.clone()),
+        kernel!((packing.packer, distinct, Wire(ty)), |(packer, distinct, Wire(ty)): &(
+            Wire<Packer>,
+            bool,
+            Wire<DataType>
+        ),
+                                                       args,
+                                                       rows| {
+            let bags = array(&args[0], rows)?;
+            let bags = bags.as_list::<i32>();
+            let (all, mut kept, mut lengths) = (bags.values().as_binary::<i32>(), vec![], vec![]);
+            for ends in bags.offsets().windows(2) {
+                let mut bag: Vec<&[u8]> = (ends[0]..ends[1]).map(|at| all.value(at as usize)).collect();
+                bag.dedup_by(|a, b| *distinct && a == b);
+                lengths.push(bag.len());
+                kept.extend(bag);
+            }
+            let nulls: NullBuffer = lengths.iter().map(|length| *length > 0).collect();
+            let (field, values) = (Field::new_list_field(ty.clone(), true), packer.values(&BinaryArray::from(kept))?);
+            Ok(Arc::new(ListArray::try_new(field.into(), OffsetBuffer::from_lengths(lengths), values, Some(nulls))?))
+        }),
+    ))
 }
 
 fn string_agg(cells: &mut Cells, call: &Call) -> Result<Expr> {
@@ -94,11 +107,17 @@ fn string_agg(cells: &mut Cells, call: &Call) -> Result<Expr> {
     let separator = separator.ok_or_else(|| Error::query("the separator must be a constant text"))?.to_owned();
     let texts = Call { args: vec![call.args[0].clone().cast(&Utf8)?], skips_nulls: Some(true), ..call.clone() };
     let args = [array_agg(cells, &texts)?, Expr::literal(separator.as_str())];
-    Ok(Expr::call("join", Purity::Total, args, Utf8, move |args, rows| {
-        let lists = array(&args[0], rows)?;
-        let join = |list: arrow::array::ArrayRef| {
-            list.as_string::<i32>().iter().flatten().collect::<Vec<_>>().join(&separator)
-        };
-        Ok(Arc::new(lists.as_list::<i32>().iter().map(|list| list.map(join)).collect::<StringArray>()))
-    }))
+    Ok(Expr::call(
+        "join",
+        Purity::Total,
+        args,
+        Utf8,
+        kernel!(separator, |separator: &String, args, rows| {
+            let lists = array(&args[0], rows)?;
+            let join = |list: arrow::array::ArrayRef| {
+                list.as_string::<i32>().iter().flatten().collect::<Vec<_>>().join(separator)
+            };
+            Ok(Arc::new(lists.as_list::<i32>().iter().map(|list| list.map(join)).collect::<StringArray>()))
+        }),
+    ))
 }

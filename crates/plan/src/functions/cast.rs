@@ -13,7 +13,8 @@ use crate::error::quoted;
 use crate::expr::{ColumnarValue, Expr, Op, Purity};
 use crate::text::time::{EpochUnit, offset_at, to_utc};
 use crate::text::{self, ColumnReader, Spelling};
-use crate::{Error, Result, types};
+use crate::wire::Wire;
+use crate::{Error, Result, kernel, types};
 
 /// Converts `expr` to `to`. A value that does not convert is an error, or NULL if `lenient`.
 pub(crate) fn build(expr: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
@@ -44,7 +45,13 @@ pub(crate) fn build(expr: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
             return Err(Error::query(error.message()).near(text));
         }
         if let Ok(converted) = converted {
-            return Ok(Expr::call("cast", Purity::Total, [], to.clone(), move |_, _| Ok(converted.clone())));
+            return Ok(Expr::call(
+                "cast",
+                Purity::Total,
+                [],
+                to.clone(),
+                kernel!(Wire(converted), |Wire(converted): &Wire<ArrayRef>, _, _| Ok(converted.clone())),
+            ));
         }
     }
     if compiled {
@@ -52,10 +59,16 @@ pub(crate) fn build(expr: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
     }
     let total = lenient || (*to == Utf8 && from != Binary);
     let (name, purity) = if total { ("try_cast", Purity::Total) } else { ("cast", Purity::Fallible) };
-    let target = to.clone();
-    Ok(Expr::call(name, purity, [expr], to.clone(), move |args, rows| {
-        convert(&array(&args[0], rows)?, &target, lenient)
-    }))
+
+    Ok(Expr::call(
+        name,
+        purity,
+        [expr],
+        to.clone(),
+        kernel!((Wire(to.clone()), lenient), |(to, lenient): &(Wire<DataType>, bool), args, rows| {
+            convert(&array(&args[0], rows)?, to, *lenient)
+        }),
+    ))
 }
 
 /// Reads a number as a time since 1970 in `unit`.

@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{Array, BooleanArray};
+use arrow::array::{Array, ArrayRef, BooleanArray};
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
 
 use super::{Bind, Context, array, exactly, misuse};
 use crate::expr::{Expr, Op, Purity, ScalarValue};
-use crate::{Error, Result, types};
+use crate::wire::{Portable, Wire};
+use crate::{Error, Result, kernel, types};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("coalesce", coalesce),
@@ -70,15 +71,39 @@ pub fn in_list(value: Expr, mut list: Vec<Expr>) -> Result<Expr> {
         let tests = list.into_iter().map(|item| Expr::binary(Op::Equal, value.clone(), item));
         return Ok(Expr::connect(Op::Or, tests.collect::<Result<Vec<_>>>()?));
     };
-    let members = ScalarValue::iter_to_array(constants).map_err(Error::internal)?;
-    let absent = (members.null_count() == 0).then_some(false);
-    let converter = RowConverter::new(vec![SortField::new(value.ty.clone())])?;
-    let set: HashSet<Box<[u8]>> = converter.convert_columns(&[members])?.iter().map(|row| row.data().into()).collect();
+    let members = Wire(Members::from_form(Wire(ScalarValue::iter_to_array(constants).map_err(Error::internal)?))?);
     list.insert(0, value);
-    Ok(Expr::call("in", Purity::Total, list, DataType::Boolean, move |args, rows| {
-        let values = array(&args[0], rows)?;
-        let encoded = converter.convert_columns(std::slice::from_ref(&values))?;
-        let test = |row| if set.contains(encoded.row(row).data()) { Some(true) } else { absent };
-        Ok(Arc::new((0..rows).map(|row| test(row).filter(|_| values.is_valid(row))).collect::<BooleanArray>()))
-    }))
+    Ok(Expr::call(
+        "in",
+        Purity::Total,
+        list,
+        DataType::Boolean,
+        kernel!(members, |Wire(Members { all, converter, set }): &Wire<Members>, args, rows| {
+            let (values, absent) = (array(&args[0], rows)?, (all.null_count() == 0).then_some(false));
+            let encoded = converter.convert_columns(std::slice::from_ref(&values))?;
+            let test = |row| if set.contains(encoded.row(row).data()) { Some(true) } else { absent };
+            Ok(Arc::new((0..rows).map(|row| test(row).filter(|_| values.is_valid(row))).collect::<BooleanArray>()))
+        }),
+    ))
+}
+
+/// The constants of an `IN`.
+struct Members {
+    all: ArrayRef,
+    converter: RowConverter,
+    set: HashSet<Box<[u8]>>,
+}
+
+impl Portable for Members {
+    type Form = Wire<ArrayRef>;
+
+    fn to_form(&self) -> Result<Self::Form> {
+        Ok(Wire(self.all.clone()))
+    }
+
+    fn from_form(Wire(all): Self::Form) -> Result<Members> {
+        let converter = RowConverter::new(vec![SortField::new(all.data_type().clone())])?;
+        let set = converter.convert_columns(std::slice::from_ref(&all))?.iter().map(|row| row.data().into()).collect();
+        Ok(Members { all, converter, set })
+    }
 }

@@ -3,15 +3,17 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
-use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 use datafusion_common::DataFusionError;
 use datafusion_common::config::ConfigOptions;
 use datafusion_expr::type_coercion::functions::fields_with_udf;
 use datafusion_expr::{ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, Volatility};
+use serde::{Deserialize, Serialize};
 
 use super::Context;
 use crate::expr::{ColumnarValue, Expr, Purity};
-use crate::{Error, Result, types};
+use crate::{Error, Result, kernel, types, wire};
 
 /// Functions that only DataFusion's own planner can run, or that are about Arrow and not SQL.
 const LEFT_OUT: &[&str] = &["arrow_", "union_", "map", "version", "current_time", "cast_to_type", "try_cast_to_type"];
@@ -59,21 +61,39 @@ pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Exp
     };
     let purity =
         if function.signature().volatility == Volatility::Volatile { Purity::Volatile } else { Purity::Fallible };
-    let options = Arc::new(ConfigOptions::new());
-    Ok(Expr::call(name, purity, args, ty.clone(), move |args, rows| {
+    let bound = Bound { name: name.into(), fields: fields.into(), result: vec![result].into(), ty: ty.clone() };
+    Ok(Expr::call(name, purity, args, ty, kernel!(bound, Bound::run)))
+}
+
+/// A function with the types that it takes and gives, and the type that we give.
+#[derive(Serialize, Deserialize)]
+struct Bound {
+    name: String,
+    #[serde(with = "wire")]
+    fields: Fields,
+    #[serde(with = "wire")]
+    result: Fields,
+    #[serde(with = "wire")]
+    ty: DataType,
+}
+
+impl Bound {
+    fn run(&self, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
+        static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(Arc::default);
+        let function = &FUNCTIONS[&self.name];
         let failure = |error: DataFusionError| {
             let cause = error.strip_backtrace();
             Error::data(format!("{} failed: {}", function.name(), cause.rsplit("rror: ").next().unwrap_or(&cause)))
         };
         let convert = |(arg, field): (&ColumnarValue, &FieldRef)| arg.cast_to(field.data_type(), None);
         let args = ScalarFunctionArgs {
-            args: args.iter().zip(&fields).map(convert).collect::<Result<_, _>>().map_err(failure)?,
-            arg_fields: fields.clone(),
+            args: args.iter().zip(&self.fields).map(convert).collect::<Result<_, _>>().map_err(failure)?,
+            arg_fields: self.fields.to_vec(),
             number_rows: rows,
-            return_field: result.clone(),
-            config_options: options.clone(),
+            return_field: self.result[0].clone(),
+            config_options: OPTIONS.clone(),
         };
         let values = function.invoke_with_args(args).and_then(|values| values.into_array(rows));
-        types::recast(&values.map_err(failure)?, &ty)
-    }))
+        types::recast(&values.map_err(failure)?, &self.ty)
+    }
 }

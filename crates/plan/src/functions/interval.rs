@@ -14,7 +14,7 @@ use super::array;
 use crate::expr::{Expr, Kind, Op, Purity, ScalarValue};
 use crate::text::interval::fixed_nanos;
 use crate::types::{self, DAY_NANOS, INTERVAL, TIMESTAMP, WIDE};
-use crate::{Error, Result};
+use crate::{Error, Result, kernel};
 
 const MONTH_DAYS: i32 = 30;
 
@@ -67,10 +67,17 @@ fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
     {
         return Ok(Expr::op(op, [time.retype(Int64), Expr::literal(ticks)], Int64).retype(ty));
     }
-    let (name, kernel): (_, fn(&_, &_) -> _) = if op == Op::Add { ("plus", add) } else { ("minus", subtract) };
-    Ok(Expr::call(name, Purity::Fallible, [time, interval], ty, move |args, rows| {
-        kernel(&array(&args[0], rows)?, &array(&args[1], rows)?).map_err(|_| overflow())
-    }))
+    let name = if op == Op::Add { "plus" } else { "minus" };
+    Ok(Expr::call(
+        name,
+        Purity::Fallible,
+        [time, interval],
+        ty,
+        kernel!(op, |op: &Op, args, rows| {
+            let apply = if *op == Op::Add { add } else { subtract };
+            apply(&array(&args[0], rows)?, &array(&args[1], rows)?).map_err(|_| overflow())
+        }),
+    ))
 }
 
 fn add(a: &arrow::array::ArrayRef, b: &arrow::array::ArrayRef) -> Result<arrow::array::ArrayRef, ArrowError> {
@@ -83,7 +90,7 @@ fn subtract(a: &arrow::array::ArrayRef, b: &arrow::array::ArrayRef) -> Result<ar
 
 /// Multiplies or divides each part; fractions of months and days spill into the next part.
 fn scale(op: Op, interval: Expr, number: Expr) -> Result<Expr> {
-    let each = move |value: IntervalMonthDayNano, number: f64| {
+    fn each(op: Op, value: IntervalMonthDayNano, number: f64) -> Option<IntervalMonthDayNano> {
         let apply = |part: f64| if op == Op::Multiply { part * number } else { part / number };
         let months = apply(value.months.into());
         let days = apply(value.days.into()) + months.fract() * f64::from(MONTH_DAYS);
@@ -93,40 +100,59 @@ fn scale(op: Op, interval: Expr, number: Expr) -> Result<Expr> {
         };
         let whole = |part: f64| (part.abs() < f64::from(i32::MAX)).then_some(part as i32);
         Some(IntervalMonthDayNano::new(whole(months)?, whole(days)?, nanos.try_into().ok()?))
-    };
+    }
     let name = if op == Op::Multiply { "times" } else { "divided_by" };
-    Ok(Expr::call(name, Purity::Fallible, [interval, number.cast(&Float64)?], INTERVAL, move |args, rows| {
-        let (intervals, numbers) = (array(&args[0], rows)?, array(&args[1], rows)?);
-        let scaled: Result<IntervalMonthDayNanoArray, _> = try_binary(
-            intervals.as_primitive::<IntervalMonthDayNanoType>(),
-            numbers.as_primitive::<Float64Type>(),
-            |value, number| each(value, number).ok_or(ArrowError::DivideByZero),
-        );
-        Ok(Arc::new(scaled.map_err(|_| Error::data("overflow or division by zero in an INTERVAL"))?))
-    }))
+    Ok(Expr::call(
+        name,
+        Purity::Fallible,
+        [interval, number.cast(&Float64)?],
+        INTERVAL,
+        kernel!(op, |op: &Op, args, rows| {
+            let (intervals, numbers) = (array(&args[0], rows)?, array(&args[1], rows)?);
+            let scaled: Result<IntervalMonthDayNanoArray, _> = try_binary(
+                intervals.as_primitive::<IntervalMonthDayNanoType>(),
+                numbers.as_primitive::<Float64Type>(),
+                |value, number| each(*op, value, number).ok_or(ArrowError::DivideByZero),
+            );
+            Ok(Arc::new(scaled.map_err(|_| Error::data("overflow or division by zero in an INTERVAL"))?))
+        }),
+    ))
 }
 
 /// An interval's length in nanoseconds, with months of 30 days.
 pub(crate) fn to_nanos(interval: Expr) -> Expr {
-    Expr::call("nanoseconds", Purity::Total, [interval], WIDE, |args, rows| {
-        let nanos: Decimal128Array = array(&args[0], rows)?.as_primitive::<IntervalMonthDayNanoType>().unary(|value| {
-            let days = i128::from(value.months) * i128::from(MONTH_DAYS) + i128::from(value.days);
-            days * i128::from(DAY_NANOS) + i128::from(value.nanoseconds)
-        });
-        Ok(Arc::new(nanos.with_data_type(WIDE)))
-    })
+    Expr::call(
+        "nanoseconds",
+        Purity::Total,
+        [interval],
+        WIDE,
+        kernel!(|args, rows| {
+            let nanos: Decimal128Array =
+                array(&args[0], rows)?.as_primitive::<IntervalMonthDayNanoType>().unary(|value| {
+                    let days = i128::from(value.months) * i128::from(MONTH_DAYS) + i128::from(value.days);
+                    days * i128::from(DAY_NANOS) + i128::from(value.nanoseconds)
+                });
+            Ok(Arc::new(nanos.with_data_type(WIDE)))
+        }),
+    )
 }
 
 /// The interval of so many nanoseconds, in days and a time.
 pub(crate) fn from_nanos(nanos: Expr) -> Expr {
-    Expr::call("interval", Purity::Fallible, [nanos], INTERVAL, |args, rows| {
-        let day = i128::from(DAY_NANOS);
-        let intervals = array(&args[0], rows)?.as_primitive::<Decimal128Type>().try_unary(|nanos| {
-            let days = i32::try_from(nanos / day).map_err(|_| overflow())?;
-            Ok::<_, Error>(IntervalMonthDayNano::new(0, days, (nanos % day) as i64))
-        });
-        Ok(Arc::new(intervals? as IntervalMonthDayNanoArray))
-    })
+    Expr::call(
+        "interval",
+        Purity::Fallible,
+        [nanos],
+        INTERVAL,
+        kernel!(|args, rows| {
+            let day = i128::from(DAY_NANOS);
+            let intervals = array(&args[0], rows)?.as_primitive::<Decimal128Type>().try_unary(|nanos| {
+                let days = i32::try_from(nanos / day).map_err(|_| overflow())?;
+                Ok::<_, Error>(IntervalMonthDayNano::new(0, days, (nanos % day) as i64))
+            });
+            Ok(Arc::new(intervals? as IntervalMonthDayNanoArray))
+        }),
+    )
 }
 
 /// A comparison of `a - b` with a constant interval, as one of `a` with `b` plus that.

@@ -6,45 +6,65 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, StringArray};
 use arrow::datatypes::DataType::Utf8;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{Bind, array, exactly, misuse, text};
 use crate::expr::{Expr, Purity};
-use crate::{Error, Result};
+use crate::{Error, Result, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
-    ("json_value", |args, _| extract("json_value", args, scalar)),
-    ("json_query", |args, _| extract("json_query", args, |json| json.starts_with(['{', '[']).then_some(json.into()))),
-    ("json_exists", |args, _| Ok(extract("json_exists", args, |_| Some("".into()))?.is_null().negated())),
+    ("json_value", |args, _| extract("json_value", args, Wanted::Scalar)),
+    ("json_query", |args, _| extract("json_query", args, Wanted::Nested)),
+    ("json_exists", |args, _| Ok(extract("json_exists", args, Wanted::Nothing)?.is_null().negated())),
 ];
 
+#[derive(Serialize, Deserialize)]
 enum Step {
     Field(String),
     Index(usize),
 }
 
-/// A string's text, or a number or truth value as it is written.
-fn scalar(json: &str) -> Option<Cow<'_, str>> {
-    match json.as_bytes()[0] {
-        b'"' => serde_json::from_str::<String>(json).ok().map(Cow::Owned),
-        b'{' | b'[' | b'n' => None,
-        _ => Some(json.into()),
+#[derive(Serialize, Deserialize)]
+enum Wanted {
+    /// A string's text, or a number or truth value as it is written.
+    Scalar,
+    /// An object or an array.
+    Nested,
+    Nothing,
+}
+
+impl Wanted {
+    fn of<'a>(&self, json: &'a str) -> Option<Cow<'a, str>> {
+        match (self, json.as_bytes()[0]) {
+            (Wanted::Nothing, _) => Some("".into()),
+            (Wanted::Nested, first) => matches!(first, b'{' | b'[').then_some(json.into()),
+            (Wanted::Scalar, b'"') => serde_json::from_str::<String>(json).ok().map(Cow::Owned),
+            (Wanted::Scalar, b'{' | b'[' | b'n') => None,
+            (Wanted::Scalar, _) => Some(json.into()),
+        }
     }
 }
 
-/// What `keep` makes of the value at a path; NULL if there is none, or if the text is not JSON.
-fn extract(name: &str, args: Vec<Expr>, keep: fn(&str) -> Option<Cow<'_, str>>) -> Result<Expr> {
+/// What is wanted of the value at a path; NULL if there is none, or if the text is not JSON.
+fn extract(name: &str, args: Vec<Expr>, wanted: Wanted) -> Result<Expr> {
     let usage = format!("{name}(text, '$.a.b[0]'), with a constant path");
     let [json, path] = exactly(args, &usage)?;
     let written = path.as_text().ok_or_else(|| misuse(&usage))?;
     let steps = parse_path(written).ok_or_else(|| {
         Error::query(format!("'{written}' is not a JSON path")).hint("write it like '$.a.b[0]'").near(written)
     })?;
-    Ok(Expr::call(name, Purity::Total, [text(json, &usage)?, path], Utf8, move |args, rows| {
-        let documents = array(&args[0], rows)?;
-        let values = documents.as_string::<i32>().iter().map(|json| keep(follow(json?, &steps)?));
-        Ok(Arc::new(values.collect::<StringArray>()))
-    }))
+    Ok(Expr::call(
+        name,
+        Purity::Total,
+        [text(json, &usage)?, path],
+        Utf8,
+        kernel!((steps, wanted), |(steps, wanted): &(Vec<Step>, Wanted), args, rows| {
+            let documents = array(&args[0], rows)?;
+            let values = documents.as_string::<i32>().iter().map(|json| wanted.of(follow(json?, steps)?));
+            Ok(Arc::new(values.collect::<StringArray>()))
+        }),
+    ))
 }
 
 fn follow<'a>(json: &'a str, steps: &[Step]) -> Option<&'a str> {

@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Int32Type};
 
 use super::{Bind, array, exactly, misuse};
 use crate::expr::{Expr, Op, Purity};
-use crate::{Error, Result, types};
+use crate::{Error, Result, kernel, types};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[("get_field", |args, _| {
     let mut args = args.into_iter();
@@ -28,15 +28,21 @@ fn field(row: Expr, name: Expr) -> Result<Expr> {
             Error::query(format!("field \"{wanted}\" does not exist")).suggest(wanted, names()).near(wanted)
         })?;
     let ty = fields[index].data_type().clone();
-    Ok(Expr::call("get_field", Purity::Total, [row, name], ty, move |args, rows| {
-        let parents = array(&args[0], rows)?;
-        let child = parents.as_struct().column(index);
-        if parents.null_count() == 0 || *child.data_type() == DataType::Null {
-            return Ok(child.clone());
-        }
-        let nulls = NullBuffer::union(parents.nulls(), child.nulls());
-        Ok(make_array(child.to_data().into_builder().nulls(nulls).build()?))
-    }))
+    Ok(Expr::call(
+        "get_field",
+        Purity::Total,
+        [row, name],
+        ty,
+        kernel!(index, |&index: &usize, args, rows| {
+            let parents = array(&args[0], rows)?;
+            let child = parents.as_struct().column(index);
+            if parents.null_count() == 0 || *child.data_type() == DataType::Null {
+                return Ok(child.clone());
+            }
+            let nulls = NullBuffer::union(parents.nulls(), child.nulls());
+            Ok(make_array(child.to_data().into_builder().nulls(nulls).build()?))
+        }),
+    ))
 }
 
 /// `CASE` over values that compiled code cannot hold: it picks the branch, and a kernel copies.
@@ -50,11 +56,17 @@ pub(crate) fn case(conditions: Vec<Expr>, values: Vec<Expr>) -> Result<Expr> {
     };
     let mut args = (0..).zip(values).map(guarded).collect::<Result<Vec<_>>>()?;
     args.push(branch);
-    Ok(Expr::call("case", Purity::Total, args, ty, |args, rows| {
-        let mut arrays = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
-        let branches = arrays.pop().expect("the branch is the last argument");
-        let branches = branches.as_primitive::<Int32Type>().iter().map(|branch| branch.unwrap_or(0) as usize);
-        let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
-        Ok(interleave(&arrays, &branches.zip(0..).collect::<Vec<_>>())?)
-    }))
+    Ok(Expr::call(
+        "case",
+        Purity::Total,
+        args,
+        ty,
+        kernel!(|args, rows| {
+            let mut arrays = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
+            let branches = arrays.pop().expect("the branch is the last argument");
+            let branches = branches.as_primitive::<Int32Type>().iter().map(|branch| branch.unwrap_or(0) as usize);
+            let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
+            Ok(interleave(&arrays, &branches.zip(0..).collect::<Vec<_>>())?)
+        }),
+    ))
 }

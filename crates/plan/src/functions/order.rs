@@ -11,7 +11,8 @@ use arrow::row::{RowConverter, SortField};
 use super::array;
 use crate::expr::{Expr, Purity};
 use crate::node::SortKey;
-use crate::{Result, types};
+use crate::wire::{Portable, Wire};
+use crate::{Result, kernel, types};
 
 /// A double's place among all doubles. There is one zero and one NaN, which is the greatest.
 #[inline]
@@ -35,9 +36,15 @@ pub fn ordinal(value: &Expr) -> Result<Option<Expr>> {
     let value = value.clone();
     Ok(Some(match value.ty {
         Boolean => value.cast(&Int64)?,
-        Float32 | Float64 => Expr::call("ordinal", Purity::Total, [value.cast(&Float64)?], Int64, |args, rows| {
-            Ok(Arc::new(array(&args[0], rows)?.as_primitive::<Float64Type>().unary::<_, Int64Type>(float_ordinal)))
-        }),
+        Float32 | Float64 => Expr::call(
+            "ordinal",
+            Purity::Total,
+            [value.cast(&Float64)?],
+            Int64,
+            kernel!(|args, rows| {
+                Ok(Arc::new(array(&args[0], rows)?.as_primitive::<Float64Type>().unary::<_, Int64Type>(float_ordinal)))
+            }),
+        ),
         Decimal128(..=18, _) => value.retype(Int64),
         _ if types::integer_range(&value.ty).is_some() => value.retype(Int64),
         _ => return Ok(None),
@@ -48,9 +55,17 @@ pub fn ordinal(value: &Expr) -> Result<Option<Expr>> {
 pub fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
     match ty {
         Boolean => ordinal.cast(ty),
-        Float32 | Float64 => Expr::call("float", Purity::Total, [ordinal], Float64, |args, rows| {
-            Ok(Arc::new(array(&args[0], rows)?.as_primitive::<Int64Type>().unary::<_, Float64Type>(float_of_ordinal)))
-        })
+        Float32 | Float64 => Expr::call(
+            "float",
+            Purity::Total,
+            [ordinal],
+            Float64,
+            kernel!(|args, rows| {
+                Ok(Arc::new(
+                    array(&args[0], rows)?.as_primitive::<Int64Type>().unary::<_, Float64Type>(float_of_ordinal),
+                ))
+            }),
+        )
         .cast(ty),
         _ => Ok(ordinal.retype(ty.clone())),
     }
@@ -59,7 +74,7 @@ pub fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
 /// Keys and then a value, as bytes that compare as the keys do. The value can be had back.
 #[derive(Clone)]
 pub struct Packing {
-    converter: Arc<RowConverter>,
+    pub(crate) packer: Wire<Packer>,
     /// The bytes of each row. They are never NULL.
     pub packed: Expr,
     ty: DataType,
@@ -73,20 +88,34 @@ impl Packing {
         for (index, SortKey { value, descending, nulls_first }) in keys.iter().cloned().chain([last]).enumerate() {
             let is_float_key = index < keys.len() && value.ty.is_floating();
             let value = ordinal(&value)?.filter(|_| is_float_key).unwrap_or(value);
-            fields.push(SortField::new_with_options(value.ty.clone(), SortOptions { descending, nulls_first }));
+            fields.push((Wire(value.ty.clone()), descending, nulls_first));
             name += [["_a", "_an"], ["_d", "_dn"]][usize::from(descending)][usize::from(nulls_first)];
             args.push(value);
         }
-        let converter = Arc::new(RowConverter::new(fields)?);
-        let shared = converter.clone();
-        let packed = Expr::call(&name, Purity::Total, args, Binary, move |args, rows| {
+        let packer = Wire(Packer::from_form(fields)?);
+        let pack = kernel!(packer.clone(), |packer: &Wire<Packer>, args, rows| {
             let columns = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
-            Ok(Arc::new(shared.convert_columns(&columns)?.try_into_binary()?))
+            Ok(Arc::new(packer.converter.convert_columns(&columns)?.try_into_binary()?))
         });
-        Ok(Packing { converter, packed, ty: value.ty })
+        Ok(Packing { packer, packed: Expr::call(&name, Purity::Total, args, Binary, pack), ty: value.ty })
     }
 
     /// The values in some packed rows, or NULL for NULL.
+    pub fn unpack(&self, packed: Expr) -> Expr {
+        let unpack =
+            kernel!(self.packer.clone(), |packer: &Wire<Packer>, args, rows| packer.values(&array(&args[0], rows)?));
+        Expr::call("unpack", Purity::Total, [packed], self.ty.clone(), unpack)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Packer {
+    fields: <Packer as Portable>::Form,
+    converter: Arc<RowConverter>,
+}
+
+impl Packer {
+    /// What [`Packing::unpack`] gives.
     pub fn values(&self, packed: &dyn Array) -> Result<ArrayRef> {
         let (packed, parser) = (packed.as_binary::<i32>(), self.converter.parser());
         let mut columns = self.converter.convert_rows(packed.iter().flatten().map(|row| parser.parse(row)))?;
@@ -94,12 +123,20 @@ impl Packing {
         let mut next = 0..;
         Ok(take(&values, &packed.iter().map(|row| row.and_then(|_| next.next())).collect::<UInt32Array>(), None)?)
     }
+}
 
-    /// [`Packing::values`] as an expression.
-    pub fn unpack(&self, packed: Expr) -> Expr {
-        let packing = self.clone();
-        Expr::call("unpack", Purity::Total, [packed], self.ty.clone(), move |args, rows| {
-            packing.values(&array(&args[0], rows)?)
-        })
+impl Portable for Packer {
+    /// Each column's type, whether it descends, and whether NULL is first.
+    type Form = Vec<(Wire<DataType>, bool, bool)>;
+
+    fn to_form(&self) -> Result<Self::Form> {
+        Ok(self.fields.clone())
+    }
+
+    fn from_form(fields: Self::Form) -> Result<Packer> {
+        let field = |(Wire(ty), descending, nulls_first)| {
+            SortField::new_with_options(ty, SortOptions { descending, nulls_first })
+        };
+        Ok(Packer { converter: RowConverter::new(fields.iter().cloned().map(field).collect())?.into(), fields })
     }
 }

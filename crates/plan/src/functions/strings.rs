@@ -11,7 +11,8 @@ use regex::{Regex, RegexBuilder};
 
 use super::{Bind, Context, array, datafusion, exactly, misuse, text};
 use crate::expr::{ColumnarValue, Expr, Op, Purity};
-use crate::{Error, Result};
+use crate::wire::{Portable, Wire};
+use crate::{Error, Result, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("regexp_extract", regexp_extract),
@@ -26,9 +27,13 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     }),
     ("length", |args, context| {
         let Some(Binary) = args.first().map(|arg| &arg.ty) else { return datafusion::bind("length", args, context) };
-        Ok(Expr::call("length", Purity::Total, exactly::<1>(args, "length(bytes)")?, Int32, |args, rows| {
-            Ok(length(&array(&args[0], rows)?)?)
-        }))
+        Ok(Expr::call(
+            "length",
+            Purity::Total,
+            exactly::<1>(args, "length(bytes)")?,
+            Int32,
+            kernel!(|args, rows| { Ok(length(&array(&args[0], rows)?)?) }),
+        ))
     }),
     ("concat", |args, context| datafusion::bind("concat", all_text(args)?, context)),
     ("concat_ws", |args, context| datafusion::bind("concat_ws", all_text(args)?, context)),
@@ -46,9 +51,13 @@ pub fn concatenate(left: Expr, right: Expr, context: &Context) -> Result<Expr> {
         _ => all_text(vec![left, right])?,
     };
     let ty = args[0].ty.clone();
-    Ok(Expr::call("concatenate", Purity::Total, args, ty, |args, rows| {
-        Ok(concat_elements_dyn(&array(&args[0], rows)?, &array(&args[1], rows)?)?)
-    }))
+    Ok(Expr::call(
+        "concatenate",
+        Purity::Total,
+        args,
+        ty,
+        kernel!(|args, rows| { Ok(concat_elements_dyn(&array(&args[0], rows)?, &array(&args[1], rows)?)?) }),
+    ))
 }
 
 /// `value LIKE pattern`, or `ILIKE`.
@@ -69,14 +78,20 @@ pub fn like(value: Expr, pattern: Expr, escape: Option<char>, any_case: bool) ->
         (Some(_), None) => return Err(Error::unsupported("ESCAPE with a pattern that is not a constant")),
     };
     let name = if any_case { "ilike" } else { "like" };
-    Ok(Expr::call(name, Purity::Total, [text(value, USAGE)?, pattern], Boolean, move |args, rows| {
-        let pattern: Box<dyn Datum> = match &args[1] {
-            ColumnarValue::Scalar(_) => Box::new(Scalar::new(array(&args[1], 1)?)),
-            ColumnarValue::Array(patterns) => Box::new(patterns.clone()),
-        };
-        let kernel = if any_case { comparison::ilike } else { comparison::like };
-        Ok(Arc::new(kernel(&array(&args[0], rows)?, pattern.as_ref())? as BooleanArray))
-    }))
+    Ok(Expr::call(
+        name,
+        Purity::Total,
+        [text(value, USAGE)?, pattern],
+        Boolean,
+        kernel!(any_case, |&any_case: &bool, args, rows| {
+            let pattern: Box<dyn Datum> = match &args[1] {
+                ColumnarValue::Scalar(_) => Box::new(Scalar::new(array(&args[1], 1)?)),
+                ColumnarValue::Array(patterns) => Box::new(patterns.clone()),
+            };
+            let kernel = if any_case { comparison::ilike } else { comparison::like };
+            Ok(Arc::new(kernel(&array(&args[0], rows)?, pattern.as_ref())? as BooleanArray))
+        }),
+    ))
 }
 
 fn compile(pattern: &str) -> Result<Regex> {
@@ -85,6 +100,18 @@ fn compile(pattern: &str) -> Result<Regex> {
         let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
         Error::query(format!("bad regular expression: {cause}")).near(pattern)
     })
+}
+
+impl Portable for Regex {
+    type Form = String;
+
+    fn to_form(&self) -> Result<String> {
+        Ok(self.as_str().into())
+    }
+
+    fn from_form(pattern: String) -> Result<Regex> {
+        compile(&pattern)
+    }
 }
 
 /// The text of a group of the first match: NULL if there is no match.
@@ -99,14 +126,20 @@ fn regexp_extract(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
     if index >= regex.captures_len() {
         return Err(Error::query(format!("the pattern has no group {index}")).near(regex.as_str()));
     }
-    Ok(Expr::call("regexp_extract", Purity::Total, [text(value, USAGE)?, pattern, group], Utf8, move |args, rows| {
-        let values = array(&args[0], rows)?;
-        let mut groups = regex.capture_locations();
-        let extracted = values.as_string::<i32>().iter().map(|value| {
-            let value = value?;
-            regex.captures_read(&mut groups, value)?;
-            groups.get(index).map(|(start, end)| &value[start..end])
-        });
-        Ok(Arc::new(extracted.collect::<StringArray>()))
-    }))
+    Ok(Expr::call(
+        "regexp_extract",
+        Purity::Total,
+        [text(value, USAGE)?, pattern, group],
+        Utf8,
+        kernel!((Wire(regex), index), |(regex, index): &(Wire<Regex>, usize), args, rows| {
+            let values = array(&args[0], rows)?;
+            let mut groups = regex.capture_locations();
+            let extracted = values.as_string::<i32>().iter().map(|value| {
+                let value = value?;
+                regex.captures_read(&mut groups, value)?;
+                groups.get(*index).map(|(start, end)| &value[start..end])
+            });
+            Ok(Arc::new(extracted.collect::<StringArray>()))
+        }),
+    ))
 }

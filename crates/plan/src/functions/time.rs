@@ -12,7 +12,8 @@ use crate::error::quoted;
 use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::text::time::{EpochUnit, Pattern};
 use crate::types::{self, TIMESTAMP};
-use crate::{Error, Result};
+use crate::wire::Wire;
+use crate::{Error, Result, kernel};
 
 const SECONDS: EpochUnit = EpochUnit::ALL[0];
 const MILLISECONDS: EpochUnit = EpochUnit::ALL[1];
@@ -73,10 +74,16 @@ fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
 
 /// The time at which each batch is computed.
 fn clock(name: &str, zone: Tz) -> Expr {
-    Expr::call(name, Purity::Volatile, [], types::timestamptz(zone), move |_, rows| {
-        let micros = chrono::Utc::now().timestamp_micros();
-        Ok(Arc::new(TimestampMicrosecondArray::from_value(micros, rows).with_timezone(zone.name())))
-    })
+    Expr::call(
+        name,
+        Purity::Volatile,
+        [],
+        types::timestamptz(zone),
+        kernel!(Wire(zone), |zone: &Wire<Tz>, _, rows| {
+            let micros = chrono::Utc::now().timestamp_micros();
+            Ok(Arc::new(TimestampMicrosecondArray::from_value(micros, rows).with_timezone(zone.name())))
+        }),
+    )
 }
 
 fn strptime(args: Vec<Expr>, context: &Context, lenient: bool) -> Result<Expr> {
@@ -85,24 +92,36 @@ fn strptime(args: Vec<Expr>, context: &Context, lenient: bool) -> Result<Expr> {
     let pattern = Pattern::new(&percent_pattern(format.as_text().ok_or_else(|| misuse(USAGE))?))?;
     let ty = if pattern.has_offset() { types::timestamptz(context.zone) } else { TIMESTAMP };
     let (name, purity) = if lenient { ("try_strptime", Purity::Total) } else { ("strptime", Purity::Fallible) };
-    Ok(Expr::call(name, purity, [text(value, USAGE)?, format], ty.clone(), move |args, rows| {
-        let read = |text: Option<&str>| {
-            let Some(text) = text else { return Ok(None) };
-            match pattern.parse(text.as_bytes()).and_then(|moment| moment.ticks(1000, None)) {
-                None if !lenient => {
-                    Err(Error::data(format!("{} is not a time like '{}'", quoted(text.as_bytes()), pattern.text))
-                        .hint("try_strptime gives NULL for such a value"))
+    Ok(Expr::call(
+        name,
+        purity,
+        [text(value, USAGE)?, format],
+        ty.clone(),
+        kernel!((Wire(pattern), lenient, Wire(ty)), |(pattern, lenient, Wire(ty)): &(
+            Wire<Pattern>,
+            bool,
+            Wire<DataType>
+        ),
+                                                     args,
+                                                     rows| {
+            let read = |text: Option<&str>| {
+                let Some(text) = text else { return Ok(None) };
+                match pattern.parse(text.as_bytes()).and_then(|moment| moment.ticks(1000, None)) {
+                    None if !lenient => {
+                        Err(Error::data(format!("{} is not a time like '{}'", quoted(text.as_bytes()), pattern.text))
+                            .hint("try_strptime gives NULL for such a value"))
+                    }
+                    micros => Ok(micros),
                 }
-                micros => Ok(micros),
-            }
-        };
-        let times = array(&args[0], rows)?
-            .as_string::<i32>()
-            .iter()
-            .map(read)
-            .collect::<Result<TimestampMicrosecondArray>>()?;
-        Ok(Arc::new(times.with_data_type(ty.clone())))
-    }))
+            };
+            let times = array(&args[0], rows)?
+                .as_string::<i32>()
+                .iter()
+                .map(read)
+                .collect::<Result<TimestampMicrosecondArray>>()?;
+            Ok(Arc::new(times.with_data_type(ty.clone())))
+        }),
+    ))
 }
 
 /// A pattern with no `%` is taken as Flink's (`yyyy-MM-dd HH:mm:ss`) or PostgreSQL's (`YYYY-MM-DD HH24:MI:SS`).

@@ -47,8 +47,8 @@ impl Job {
 
     /// A warning for each kind of state that grows for as long as the job runs.
     pub fn warnings(&self) -> Vec<String> {
-        let warning = |what| format!("the query's state grows without end: it keeps {what}");
-        self.operators.iter().filter_map(|operator| operator.hoard).map(warning).collect()
+        let warning = |what: &String| format!("the query's state grows without end: it keeps {what}");
+        self.operators.iter().filter_map(|operator| operator.hoard.as_ref()).map(warning).collect()
     }
 }
 

@@ -58,6 +58,18 @@ impl Gauge {
         (self.rows_in.load(Relaxed), self.rows_out.load(Relaxed))
     }
 
+    /// Its counts, for [`Gauge::add`].
+    pub fn counts(&self) -> [u64; 5] {
+        [&self.rows_in, &self.rows_out, &self.nanos, &self.bytes, &self.spilled_bytes].map(|own| own.load(Relaxed))
+    }
+
+    /// Takes what the counts of the same step in another process have moved by, with wrapping.
+    pub fn add(&self, [rows_in, rows_out, nanos, bytes, spilled_bytes]: [u64; 5]) {
+        self.count(rows_in as usize, rows_out as usize, Duration::from_nanos(nanos));
+        self.grow(bytes as i64);
+        self.spill(spilled_bytes as usize);
+    }
+
     /// A line for each thing that has been chosen.
     pub fn choices(&self) -> Vec<String> {
         let choices = self.choices.lock().unwrap_or_else(PoisonError::into_inner);

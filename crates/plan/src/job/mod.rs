@@ -12,10 +12,12 @@ mod outline;
 mod share;
 mod slots;
 mod stages;
+mod walk;
 
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
+use serde::{Deserialize, Serialize};
 
 pub use self::gauge::{Gauge, Line};
 pub use self::outline::{Outline, Outlines};
@@ -31,7 +33,7 @@ use crate::window::Windows;
 pub type Slot = usize;
 
 /// Queries that run together, over one read of their tables.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Job {
     /// The name and type of each slot.
     pub slots: Vec<Column>,
@@ -48,6 +50,7 @@ pub struct Job {
 }
 
 /// Rows to read, and what is done with them.
+#[derive(Serialize, Deserialize)]
 pub struct Input {
     /// Where they come from.
     pub origin: Origin,
@@ -58,18 +61,21 @@ pub struct Input {
     /// The pipelines that take each morsel.
     pub pipelines: Vec<Pipeline>,
     /// What has been read.
+    #[serde(skip)]
     pub gauge: Arc<Gauge>,
 }
 
 /// Where an input's rows come from.
+#[derive(Serialize, Deserialize)]
 pub enum Origin {
     /// A table.
-    Table(Arc<Table>),
+    Table(#[serde(with = "crate::wire")] Arc<Table>),
     /// A job that runs to its end first, since its rows are sorted or limited.
     Job(Box<Job>),
 }
 
 /// How an input's watermark is found, before any filter.
+#[derive(Serialize, Deserialize)]
 pub struct Clock {
     /// The stages that compute the time.
     pub stages: Vec<Stage>,
@@ -82,6 +88,7 @@ pub struct Clock {
 }
 
 /// A table that is built once and probed by every worker.
+#[derive(Serialize, Deserialize)]
 pub struct Lookup {
     /// The job that gives its rows.
     pub job: Job,
@@ -90,10 +97,12 @@ pub struct Lookup {
     /// The slots of the other columns.
     pub payload: Vec<Slot>,
     /// What building it took.
+    #[serde(skip)]
     pub gauge: Arc<Gauge>,
 }
 
 /// State that is spread over the workers by key.
+#[derive(Serialize, Deserialize)]
 pub struct Operator {
     /// What it does.
     pub task: Task,
@@ -104,14 +113,16 @@ pub struct Operator {
     /// A time or a place by which its results are in order.
     pub at: Option<Slot>,
     /// What it keeps without end, if its input never ends.
-    pub hoard: Option<&'static str>,
+    pub hoard: Option<String>,
     /// The pipeline that takes its results.
     pub pipeline: Pipeline,
     /// What it has done.
+    #[serde(skip)]
     pub gauge: Arc<Gauge>,
 }
 
 /// What an operator does. Its expressions are slots of its sides.
+#[derive(Serialize, Deserialize)]
 pub enum Task {
     /// Merges groups. Its results are the keys, the cells, and then the bounds or the sign.
     Groups(Aggregation),
@@ -126,7 +137,7 @@ pub enum Task {
 }
 
 /// The rows of one input of an operator.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Side {
     /// Its columns.
     pub slots: Vec<Slot>,
@@ -141,6 +152,7 @@ pub struct Side {
 }
 
 /// Groups, by window or not.
+#[derive(Serialize, Deserialize)]
 pub struct Aggregation {
     /// The number of keys.
     pub keys: usize,
@@ -153,7 +165,7 @@ pub struct Aggregation {
 }
 
 /// When an aggregation gives its results.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Closing {
     /// As the watermark passes each window.
     Windows(Windows),
@@ -166,8 +178,10 @@ pub enum Closing {
 }
 
 /// One result.
+#[derive(Serialize, Deserialize)]
 pub struct Output {
     /// Its columns.
+    #[serde(with = "crate::wire")]
     pub fields: Fields,
     /// Whether it is a changelog, whose first column is `op`.
     pub updates: bool,
@@ -182,11 +196,12 @@ pub struct Output {
     /// `LIMIT`.
     pub limit: Option<usize>,
     /// What sorting and limiting it has taken.
+    #[serde(skip)]
     pub gauge: Arc<Gauge>,
 }
 
 /// Stages, and where their rows go.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Pipeline {
     /// The slots that it reads from its head, ascending.
     pub needs: Vec<Slot>,
@@ -195,11 +210,12 @@ pub struct Pipeline {
     /// Where the rows go.
     pub target: Target,
     /// What its target has done.
+    #[serde(skip)]
     pub gauge: Arc<Gauge>,
 }
 
 /// The end of a pipeline.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub enum Target {
     /// Nowhere yet: only while a job is being built.
     #[default]
@@ -229,7 +245,7 @@ pub enum Target {
 }
 
 /// The last loop of a pipeline, which adds rows to their groups.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Grouping {
     /// The operators that get its panes. There are several if windows share them.
     pub feeds: Vec<usize>,
@@ -253,7 +269,7 @@ impl Grouping {
 }
 
 /// How rows are put in windows.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
     /// The time.
     pub time: Slot,
@@ -266,7 +282,7 @@ pub struct Timing {
 }
 
 /// Where a pipeline's watermark comes from.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Progress {
     /// Nowhere: its windows close when it ends.
     None,
@@ -279,17 +295,19 @@ pub enum Progress {
 }
 
 /// One step over a batch of rows.
+#[derive(Serialize, Deserialize)]
 pub struct Stage {
     /// What it does.
     pub work: Work,
     /// The slots that later stages use, ascending.
     pub live: Vec<Slot>,
     /// What it has done.
+    #[serde(skip)]
     pub gauge: Arc<Gauge>,
 }
 
 /// What a stage does.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Work {
     /// Runs a compiled loop.
     Loop(Loop),
@@ -322,7 +340,7 @@ pub enum Work {
 }
 
 /// A call of a vector kernel.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Call {
     /// The kernel.
     pub kernel: Kernel,
@@ -331,11 +349,12 @@ pub struct Call {
     /// A condition. Where it is not true the kernel does not run, and the result is NULL.
     pub guard: Option<Slot>,
     /// The type of the result.
+    #[serde(with = "crate::wire")]
     pub ty: DataType,
 }
 
 /// SIMD selection, then machine code for each selected row.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Loop {
     /// Comparisons of a slot with a constant, in that order, which SIMD kernels apply first.
     pub tests: Vec<Expr>,
@@ -344,7 +363,7 @@ pub struct Loop {
 }
 
 /// One step of a compiled loop. Its expressions hold no calls.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Step {
     /// Fills a slot.
     Compute(Slot, Expr),

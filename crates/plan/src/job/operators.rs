@@ -353,7 +353,15 @@ impl Builder {
 }
 
 fn operator(task: Task, results: Vec<Slot>, at: Option<Slot>, hoard: Option<&'static str>) -> Operator {
-    Operator { task, sides: vec![], results, at, hoard, pipeline: Pipeline::default(), gauge: Default::default() }
+    Operator {
+        task,
+        sides: vec![],
+        results,
+        at,
+        hoard: hoard.map(String::from),
+        pipeline: Pipeline::default(),
+        gauge: Default::default(),
+    }
 }
 
 /// A flow's window, where each row is for the one whose last tick is `time`.

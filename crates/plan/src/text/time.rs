@@ -264,6 +264,18 @@ pub struct Pattern {
     pub text: String,
 }
 
+impl crate::wire::Portable for Pattern {
+    type Form = String;
+
+    fn to_form(&self) -> Result<String> {
+        Ok(self.text.clone())
+    }
+
+    fn from_form(text: String) -> Result<Pattern> {
+        Pattern::new(&text)
+    }
+}
+
 impl Pattern {
     /// Checks a pattern.
     pub fn new(text: &str) -> Result<Pattern> {

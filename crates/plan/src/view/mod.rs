@@ -10,6 +10,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
 
 pub use self::convert::{Definition, Feed};
 use crate::aggregate::Cell;
@@ -82,7 +83,7 @@ pub enum Op {
 }
 
 /// How a row is repeated.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Expansion {
     /// For each element of an array, and whether once for an empty one.
     Unnest(Expr, bool),
@@ -91,7 +92,7 @@ pub enum Expansion {
 }
 
 /// What is computed from the rows of a key. Its expressions are columns, or TRUE.
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub enum Folding {
     /// One row: the key and the cells.
     Groups(Vec<Cell>),

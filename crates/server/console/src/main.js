@@ -5,6 +5,7 @@ import { createCatalog } from "./catalog.js";
 import { byId, onClick, setText } from "./dom.js";
 import { createEditor } from "./editor.js";
 import { EXAMPLE } from "./example.js";
+import { showNodes } from "./nodes.js";
 import { poll } from "./poll.js";
 import { createQueries } from "./queries.js";
 import { createRunner } from "./runner.js";
@@ -46,6 +47,7 @@ async function loadActivity() {
   let error = stopError;
   try {
     const activity = await server.activity();
+    showNodes(byId("nodes"), activity);
     if (panel === "queries") showQueries(activity);
     else showSharing(byId("arrangements"), activity);
   } catch (failure) {

@@ -1,5 +1,6 @@
 //! The page that Prometheus reads.
 
+use tailrace::cluster::Vitals;
 use tailrace::door::{Arranged, Running, Session};
 
 /// A metric's name, its help, and its value for something. It is a counter if its name says so.
@@ -19,6 +20,13 @@ const OF_QUERIES: [Metric<Running>; 7] = [
 const OF_ARRANGEMENTS: [Metric<Arranged>; 2] = [
     ("arrangement_rows", "The rows of a table, a view or an index.", |own| Some(own.rows as f64)),
     ("arrangement_bytes", "The memory that they take.", |own| Some(own.bytes as f64)),
+];
+
+const OF_NODES: [Metric<Vitals>; 4] = [
+    ("node_rows_in_total", "Rows that a process has read.", |own| Some(own.rows_in as f64)),
+    ("node_memory_bytes", "The state that it holds.", |own| Some(own.memory_bytes as f64)),
+    ("node_sent_bytes_total", "What it has sent to the others of its cluster.", |own| Some(own.sent_bytes as f64)),
+    ("node_received_bytes_total", "What it has received from them.", |own| Some(own.received_bytes as f64)),
 ];
 
 fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, f64)>) -> String {
@@ -49,6 +57,9 @@ pub fn page(session: &Session) -> String {
         families(&OF_QUERIES, &overview.queries, |own| [("id", own.id.to_string()), ("kind", own.kind.into())]),
         families(&OF_ARRANGEMENTS, &overview.arrangements, |own| {
             [("id", own.id.to_string()), ("name", own.name.clone())]
+        }),
+        families(&OF_NODES, &overview.nodes, |own| {
+            [("node", own.node.to_string()), ("address", own.address.clone().unwrap_or_default())]
         }),
     ]
     .concat()

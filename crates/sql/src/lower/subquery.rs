@@ -14,7 +14,7 @@ use tailrace_plan::expr::{Expr, Op, Purity};
 use tailrace_plan::functions::order::Packing;
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::{Error, Result, kernel, types};
 
 use super::Lowering;
 use super::expr::Scope;
@@ -331,15 +331,21 @@ impl Lowering<'_> {
         let conditions = belongs.conditions(rows, &summary)?;
         let summary = self.beside(rows, summary, JoinKind::Left, conditions)?;
         let args = [summary[0].clone(), Expr::binary(Op::Greater, summary[1].clone(), Expr::literal(1))?];
-        Ok(Expr::call("only_row", Purity::Fallible, args, summary[0].ty.clone(), |args, rows| {
-            let [value, many] = [0, 1].map(|index| args[index].to_array(rows).map_err(Error::internal));
-            if arrow::array::as_boolean_array(&many?).true_count() == 0 {
-                return value;
-            }
-            Err(Error::data("a subquery that stands for a value has more than one row")
-                .hint("aggregate it, or add LIMIT 1")
-                .coded("21000"))
-        }))
+        Ok(Expr::call(
+            "only_row",
+            Purity::Fallible,
+            args,
+            summary[0].ty.clone(),
+            kernel!(|args, rows| {
+                let [value, many] = [0, 1].map(|index| args[index].to_array(rows).map_err(Error::internal));
+                if arrow::array::as_boolean_array(&many?).true_count() == 0 {
+                    return value;
+                }
+                Err(Error::data("a subquery that stands for a value has more than one row")
+                    .hint("aggregate it, or add LIMIT 1")
+                    .coded("21000"))
+            }),
+        ))
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Ledger {
     /// Of the step's state.
     gauge: Arc<Gauge>,
     is_always_whole: bool,
+    /// Whether only the leader may give the input up, since all processes must agree.
+    follows: bool,
     account: Mutex<Account>,
 }
 
@@ -51,14 +53,31 @@ pub struct Handed {
 }
 
 impl Ledger {
-    pub fn new(gauge: &Arc<Gauge>, is_always_whole: bool) -> Ledger {
-        Ledger { gauge: gauge.clone(), is_always_whole, account: Mutex::default() }
+    pub fn new(gauge: &Arc<Gauge>, is_always_whole: bool, follows: bool) -> Ledger {
+        Ledger { gauge: gauge.clone(), is_always_whole, follows, account: Mutex::default() }
+    }
+
+    fn is_too_long(&self, account: &Account) -> bool {
+        let state_bytes = account.whole_bytes.max(self.gauge.bytes().0 as usize);
+        account.written_bytes + account.noted_bytes > 2 * state_bytes + SLACK_BYTES
     }
 
     fn is_given_up(&self, account: &Account) -> bool {
-        let state_bytes = account.whole_bytes.max(self.gauge.bytes().0 as usize);
-        let is_too_long = account.written_bytes + account.noted_bytes > 2 * state_bytes + SLACK_BYTES;
-        self.is_always_whole || account.is_given_up || is_too_long
+        self.is_always_whole || account.is_given_up || (!self.follows && self.is_too_long(account))
+    }
+
+    /// On a follower, whether the leader should give the input up.
+    pub fn is_overlong(&self) -> bool {
+        let account = self.account.lock();
+        !account.is_given_up && self.is_too_long(&account)
+    }
+
+    pub fn give_up(&self) {
+        self.account.lock().is_given_up = true;
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.account.lock().is_given_up
     }
 
     /// Says whether input of an epoch is to be kept.
@@ -72,13 +91,14 @@ impl Ledger {
         !account.is_given_up
     }
 
-    /// Begins a checkpoint after an epoch that no worker has ended yet.
-    pub fn cut(&self, epoch: u64) {
+    /// Begins a checkpoint after an epoch that no worker has ended yet. Says whether it takes a whole copy.
+    pub fn cut(&self, epoch: u64) -> bool {
         let mut account = self.account.lock();
         let is_whole = self.is_given_up(&account);
-        account.written_bytes = if is_whole { 0 } else { account.written_bytes + account.noted_bytes };
+        account.written_bytes = if is_whole || self.follows { 0 } else { account.written_bytes + account.noted_bytes };
         (account.noted_bytes, account.is_given_up) = (0, false);
         account.cut = Some((epoch, Handed { is_whole, parts: vec![], reached: Reached::ANY }));
+        is_whole
     }
 
     /// Ends it.
@@ -89,6 +109,9 @@ impl Ledger {
 
     /// Notes what the latest checkpoint has on disk.
     pub fn settle(&self, segments: &[Segment]) {
+        if self.follows {
+            return;
+        }
         let bytes =
             |is_whole| segments.iter().filter(move |own| own.is_whole == is_whole).map(|own| own.bytes as usize);
         let mut account = self.account.lock();

@@ -2,15 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tailrace_plan::job::{self, Job, Outline, Side};
+use tailrace_plan::job::{self, Job, Outline};
 use tailrace_plan::source::Notify;
 use tailrace_plan::window::NO_WATERMARK;
 use tailrace_plan::{Error, Result};
-use tailrace_storage::Store;
 
 use super::Durability;
-use super::journal::{Handed, Ledger};
-use super::segment::{self, Segment};
+use super::journal::Ledger;
+use super::segment::Segment;
 use crate::morsel::Places;
 use crate::operator::Reached;
 use crate::part::{Part, Reading};
@@ -47,12 +46,12 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn add(&mut self, handed: Handed, sides: &[Side], ledger: &Ledger, store: &Store) -> Result<()> {
-        self.reached = Some(handed.reached);
-        self.segments.retain(|_| !handed.is_whole);
-        self.segments.extend(segment::write(handed, sides, store)?);
+    /// Takes what each process has written of it.
+    pub fn add(&mut self, (is_whole, reached): (bool, Reached), written: Vec<Segment>, ledger: &Ledger) {
+        self.reached = Some(reached);
+        self.segments.retain(|_| !is_whole);
+        self.segments.extend(written.into_iter().reduce(Segment::and));
         ledger.settle(&self.segments);
-        Ok(())
     }
 }
 
@@ -153,7 +152,7 @@ impl Manifest {
 
     /// The numbers of its segments.
     pub fn segments(&self) -> Vec<u64> {
-        self.operators.iter().chain(&self.outputs).flat_map(|step| &step.segments).map(|own| own.number).collect()
+        self.operators.iter().chain(&self.outputs).flat_map(|step| &step.segments).flat_map(Segment::numbers).collect()
     }
 
     /// The position and the detail of each partition.
@@ -170,7 +169,7 @@ impl Durability {
             differences.iter().for_each(|difference| notify(format!("some state is not restored: {difference}")));
             return Ok(());
         };
-        let error = Error::query(format!("the state in {} does not fit: {first}", self.store.path().display()));
+        let error = Error::query(format!("the state in {} does not fit: {first}", self.segments.path().display()));
         Err(differences[1..].iter().fold(error, |error, more| error.hint(format!("also, {more}"))).hint(
             "change the query back, use another folder, or give --allow-non-restored-state to drop what does not fit",
         ))

@@ -3,6 +3,7 @@
 //! At the epoch's seal the feed notes where each partition stands. Every worker then sends its open
 //! panes to their owners, so all state is in operators. Each hands in what its [`Journal`] has, and a
 //! barrier in the outbox tells the reader when all have. No worker waits for another, or for the disk.
+//! On a cluster each process writes its own segments when the leader asks, and the leader's manifest names them all.
 
 mod journal;
 mod manifest;
@@ -12,25 +13,28 @@ mod segment;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_plan::Result;
+use tailrace_plan::source::Acknowledge;
 use tailrace_plan::window::FINAL_WATERMARK;
-use tailrace_storage::Store;
+use tailrace_plan::{Error, Result};
+use tailrace_storage::{Segments, Store};
 
 use self::journal::Handed;
 pub use self::journal::{Journal, Ledger};
 pub use self::manifest::Manifest;
 pub use self::restore::{restore, restore_output};
+use self::segment::Segment;
+use crate::crew::{Question, Word};
 use crate::execution::Execution;
 use crate::finish::Finish;
-use crate::operator::Station;
+
 use crate::part::{Part, Reading, Receipts};
 use crate::report::{Kind, Tally};
 
 /// Where a job's state is kept.
 #[derive(Clone)]
 pub struct Durability {
-    /// The folder.
-    pub store: Arc<Store>,
+    /// Those of the folder.
+    pub segments: Segments,
     /// The checkpoint to carry on from.
     pub resume: Option<Arc<Manifest>>,
     /// Whether state that has no place in the job is dropped. If not, the job is refused.
@@ -43,19 +47,25 @@ pub struct Cuts(Mutex<Option<Cut>>);
 
 struct Cut {
     epoch: u64,
-    /// Each partition, with its input.
-    readings: Vec<(usize, Reading)>,
-    receipts: Receipts,
+    /// Each partition, with its input and what is to be told of it.
+    readings: Vec<(usize, Reading, Option<Acknowledge>)>,
     /// The rows of each kind that have been counted in later epochs.
     later: [u64; 4],
 }
 
 impl Cuts {
-    /// Has `count` count a row of an epoch.
-    pub fn count<T>(&self, epoch: u64, kind: Kind, count: impl FnOnce() -> T) -> T {
+    /// Has `count` count so many rows of an epoch.
+    pub fn count<T>(&self, epoch: u64, kind: Kind, rows: u64, count: impl FnOnce() -> T) -> T {
         let mut cut = self.0.lock();
-        cut.iter_mut().filter(|cut| epoch > cut.epoch).for_each(|cut| cut.later[kind as usize] += 1);
+        cut.iter_mut().filter(|cut| epoch > cut.epoch).for_each(|cut| cut.later[kind as usize] += rows);
         count()
+    }
+
+    /// Takes where a follower's partitions stand.
+    pub fn amend(&self, readings: Vec<(usize, Reading)>) {
+        if let Some(cut) = &mut *self.0.lock() {
+            readings.into_iter().for_each(|(index, reading)| cut.readings[index].1 = reading);
+        }
     }
 }
 
@@ -63,19 +73,43 @@ impl Cuts {
 pub struct Checkpoint {
     cut: Cut,
     tallies: [Tally; 4],
-    operators: Vec<(Arc<Station>, Handed)>,
+    execution: Arc<Execution>,
+    operators: Vec<Handed>,
     /// For each output, the rows that its `OFFSET` and `LIMIT` have had.
     outputs: Vec<(Arc<Ledger>, Handed, usize)>,
 }
 
 impl Execution {
-    /// Begins a checkpoint after an epoch that is being sealed.
-    pub(crate) fn cut(&self, epoch: u64, parts: &[Part]) {
-        let is_kept = self.options.durability.is_some();
-        let readings = parts.iter().filter(|_| is_kept).map(|part| (part.input, part.save())).collect();
-        *self.cuts.0.lock() = Some(Cut { epoch, readings, receipts: Receipts::of(parts), later: [0; 4] });
-        self.stations.iter().for_each(|station| station.ledger.cut(epoch));
+    /// Begins a checkpoint after an epoch that is being sealed. Gives the operators that hand in a whole copy.
+    pub(crate) fn cut(&self, epoch: u64, parts: &[Part]) -> Vec<usize> {
+        let readings = parts.iter().map(|part| (part.input, part.save(), part.acknowledge.clone())).collect();
+        *self.cuts.0.lock() = Some(Cut { epoch, readings, later: [0; 4] });
+        if self.crew.follows() {
+            let own = parts.iter().enumerate().filter(|(_, part)| part.owner == self.crew.process);
+            self.crew.tell(&Word::Cut(own.map(|(index, part)| (index, part.save())).collect()));
+        }
         self.outbox.bar(epoch);
+        (0..self.stations.len()).filter(|at| self.stations[*at].ledger.cut(epoch)).collect()
+    }
+
+    /// The operators that will at the next cut, if there are followers to tell.
+    pub(crate) fn given_up(&self) -> Vec<usize> {
+        (0..self.stations.len())
+            .filter(|at| !self.crew.is_alone() && self.stations[*at].ledger.has_given_up())
+            .collect()
+    }
+
+    /// Writes what each operator has handed in, with numbers from `first` on.
+    fn write(&self, operators: Vec<Handed>, first: u64) -> Result<Vec<Option<Segment>>> {
+        let durability = self.options.durability.as_ref().ok_or_else(|| Error::internal("a job keeps no state"))?;
+        let each = operators.into_iter().zip(&self.stations).zip(first..);
+        each.map(|((handed, station), number)| segment::write(handed, &station.sides, (&durability.segments, number)))
+            .collect()
+    }
+
+    /// A follower's part of [`Checkpoint::write`].
+    pub(crate) fn write_share(&self, first: u64) -> Result<Vec<Option<Segment>>> {
+        self.write(self.stations.iter().map(|station| station.ledger.take()).collect(), first)
     }
 
     /// Whether state is saved after an epoch.
@@ -84,16 +118,17 @@ impl Execution {
     }
 
     /// Gathers a checkpoint at its barrier.
-    pub(crate) fn collect(&self, finishes: &mut [Finish]) -> Result<Checkpoint> {
+    pub(crate) fn collect(self: &Arc<Self>, finishes: &mut [Finish]) -> Result<Checkpoint> {
         let mut cuts = self.cuts.0.lock();
-        let cut = cuts.take().ok_or_else(|| tailrace_plan::Error::internal("a barrier has no cut"))?;
+        let cut = cuts.take().ok_or_else(|| Error::internal("a barrier has no cut"))?;
         let tallies = self.report.save(cut.later);
         drop(cuts);
         let output = |own: &mut Finish| own.cut().map(|()| (own.ledger.clone(), own.ledger.take(), own.passed));
         Ok(Checkpoint {
             cut,
             tallies,
-            operators: self.stations.iter().map(|station| (station.clone(), station.ledger.take())).collect(),
+            execution: self.clone(),
+            operators: self.stations.iter().map(|station| station.ledger.take()).collect(),
             outputs: finishes.iter_mut().map(output).collect::<Result<_>>()?,
         })
     }
@@ -102,23 +137,48 @@ impl Execution {
 impl Checkpoint {
     /// Writes its segments, and brings the manifest of the checkpoint before it up to date. That is then to be committed.
     pub fn write(&mut self, store: &Store, manifest: &mut Manifest) -> Result<()> {
-        for (step, (station, handed)) in manifest.operators.iter_mut().zip(std::mem::take(&mut self.operators)) {
-            let (watermark, open) = (handed.reached.watermark, station.open_panes(handed.reached.watermark));
+        let (execution, heads) =
+            (&self.execution, Vec::from_iter(self.operators.iter().map(|own| (own.is_whole, own.reached))));
+        let steps = (heads.len() + self.outputs.len()) as u64;
+        let first = store.number_segments(steps as usize * execution.crew.processes)?;
+        let ask =
+            |process: usize| (process, execution.crew.ask(process, Question::Write(first + steps * process as u64)));
+        let asked = Vec::from_iter((1..execution.crew.processes).filter(|_| !heads.is_empty()).map(ask));
+        let mut written = vec![execution.write(std::mem::take(&mut self.operators), first)?];
+        for (process, answer) in asked {
+            let theirs: &Vec<Option<Segment>> = written.push_mut(answer.wait()?);
+            if theirs.iter().flatten().any(|own| store.segments.length(own.number) != Some(own.bytes)) {
+                let error = Error::io(
+                    format!("keep state in {}", store.path().display()),
+                    format!("what node {process} writes is not there"),
+                );
+                return Err(error.hint("give every node the same folder, on a disk that they share or on S3"));
+            }
+        }
+        for (at, (step, station)) in manifest.operators.iter_mut().zip(&execution.stations).enumerate() {
+            let (watermark, open) = (heads[at].1.watermark, station.open_panes(heads[at].1.watermark));
             let is_of_use = |last_window: i64| open.is_none_or(|(_, least)| last_window >= least);
             step.segments.retain(|own| watermark != FINAL_WATERMARK && is_of_use(own.last_window));
-            step.add(handed, &station.sides, &station.ledger, store)?;
+            step.add(heads[at], written.iter_mut().filter_map(|own| own[at].take()).collect(), &station.ledger);
         }
-        for (step, (ledger, handed, passed)) in manifest.outputs.iter_mut().zip(std::mem::take(&mut self.outputs)) {
+        let outputs = std::mem::take(&mut self.outputs).into_iter().zip(first + heads.len() as u64..);
+        for (step, ((ledger, handed, passed), number)) in manifest.outputs.iter_mut().zip(outputs) {
             step.passed = passed;
-            step.add(handed, &[], &ledger, store)?;
+            let head = (handed.is_whole, handed.reached);
+            step.add(head, Vec::from_iter(segment::write(handed, &[], (&store.segments, number))?), &ledger);
         }
-        manifest.set_readings(std::mem::take(&mut self.cut.readings));
+        manifest.set_readings(self.cut.readings.iter().map(|(input, reading, _)| (*input, reading.clone())));
         manifest.tallies = self.tallies.clone();
         Ok(())
     }
 
     /// Tells the sources that it has been committed.
     pub fn acknowledge(self) {
-        self.cut.receipts.send();
+        let each = self
+            .cut
+            .readings
+            .iter()
+            .map(|(_, own, told)| (told.as_ref(), own.name.as_str().into(), own.carry.position));
+        Receipts::of(each).send();
     }
 }

@@ -34,17 +34,29 @@ pub fn restore(
     let open = station.open_panes(reached.watermark);
     let (mut own, mut passed) = (Restoring { station, worker, operator: &mut *operator, meter, pass }, None);
     for segment in &step.segments {
-        let (mut file, mut kept) = (durability.store.read_segment(segment.number)?, [vec![], vec![]]);
-        while let Some((role, rows)) = segment::read(&mut file, &station.sides)? {
-            match role {
-                Role::Kept(side) => kept[side].extend(deal(station, side, rows)?.into_iter().nth(worker)),
-                Role::Waiting(side) => own.keep(&mut kept).and_then(|()| own.wait(side, rows))?,
-                Role::Groups(panes) => {
-                    own.groups(Partials { columns: rows.columns.into_values().collect(), panes }, open)?
+        let (mut files, mut kept) = (vec![], [vec![], vec![]]);
+        for number in segment.numbers() {
+            let mut file = durability.segments.read(number)?;
+            let mut next = segment::read(&mut file, &station.sides)?;
+            while let Some((Role::Kept(side), rows)) = next.take_if(|(role, _)| matches!(role, Role::Kept(_))) {
+                kept[side].extend(deal(station, side, rows)?.into_iter().nth(worker));
+                next = segment::read(&mut file, &station.sides)?;
+            }
+            files.push((file, next));
+        }
+        own.keep(kept)?;
+        for (mut file, mut next) in files {
+            while let Some((role, rows)) = next {
+                match role {
+                    Role::Kept(_) => return Err(file.flaw("its parts are out of order")),
+                    Role::Waiting(side) => own.wait(side, rows)?,
+                    Role::Groups(panes) => {
+                        own.groups(Partials { columns: rows.columns.into_values().collect(), panes }, open)?
+                    }
                 }
+                next = segment::read(&mut file, &station.sides)?;
             }
         }
-        own.keep(&mut kept)?;
         // A whole copy owes no results, but for groups that update: they come as if they were new.
         if open.is_none() && (!segment.is_whole || matches!(station.closing(), Some(Closing::Updates(_)))) {
             own.pass_over(segment.reached)?;
@@ -72,9 +84,9 @@ impl Restoring<'_, '_> {
         self.meter.keep(self.operator, true)
     }
 
-    fn keep(&mut self, kept: &mut [Vec<Frame>; 2]) -> Result<()> {
-        for (side, kept) in kept.iter_mut().enumerate().filter(|(_, kept)| kept.iter().any(|rows| rows.rows > 0)) {
-            self.operator.restore(side, Frame::concat(std::mem::take(kept))?)?;
+    fn keep(&mut self, kept: [Vec<Frame>; 2]) -> Result<()> {
+        for (side, kept) in kept.into_iter().enumerate().filter(|(_, kept)| kept.iter().any(|rows| rows.rows > 0)) {
+            self.operator.restore(side, Frame::concat(kept)?)?;
         }
         Ok(())
     }
@@ -119,7 +131,7 @@ pub fn restore_output(execution: &Execution, output: usize, finish: &mut Finish)
     finish.pass(step.passed);
     finish.ledger.settle(&step.segments);
     for segment in &step.segments {
-        let mut file = durability.store.read_segment(segment.number)?;
+        let mut file = durability.segments.read(segment.number)?;
         while let Some((_, rows)) = segment::read(&mut file, &[])? {
             finish.take(vec![types::batch(rows.columns.into_values().collect(), rows.rows)?], false)?;
         }

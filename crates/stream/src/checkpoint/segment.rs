@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_plan::job::Side;
 use tailrace_plan::window::Pane;
 use tailrace_plan::{Error, Result, types};
-use tailrace_storage::{SegmentReader, Store};
+use tailrace_storage::{SegmentReader, Segments};
 
 use super::journal::Handed;
 use crate::frame::Frame;
@@ -15,16 +15,30 @@ use crate::portable::{KEPT, Role, Saved};
 /// Smaller parts are joined.
 const FEW_ROWS: usize = 1 << 12;
 
-/// What a manifest says of a segment.
+/// What a manifest says of a segment, or of those that several processes have written for one checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Segment {
     pub number: u64,
+    #[serde(default)]
+    pub others: Vec<u64>,
     pub bytes: u64,
     /// Whether it is all of the state, or the input since the segment before.
     pub is_whole: bool,
     /// How far time had come at its end.
     pub reached: Reached,
     pub last_window: i64,
+}
+
+impl Segment {
+    pub fn numbers(&self) -> impl Iterator<Item = u64> {
+        [self.number].into_iter().chain(self.others.iter().copied())
+    }
+
+    /// With that of another process.
+    pub fn and(mut self, other: Segment) -> Segment {
+        self.others.extend(other.numbers());
+        Segment { bytes: self.bytes + other.bytes, last_window: self.last_window.max(other.last_window), ..self }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +61,7 @@ pub fn last_window(role: &Role) -> i64 {
 pub fn write(
     Handed { is_whole, mut parts, reached }: Handed,
     sides: &[Side],
-    store: &Store,
+    (segments, number): (&Segments, u64),
 ) -> Result<Option<Segment>> {
     parts.retain(|part| part.rows.rows() > 0);
     let Some(last_window) = parts.iter().map(|part| last_window(&part.role)).max() else { return Ok(None) };
@@ -57,7 +71,7 @@ pub fn write(
         Role::Groups(_) => (2, 0),
     };
     parts.sort_by_key(rank);
-    let (mut file, mut parts) = (store.write_segment()?, parts.into_iter().peekable());
+    let (mut file, mut parts) = (segments.write(number)?, parts.into_iter().peekable());
     while let Some(first) = parts.next() {
         let (own, mut rows, mut role, mut runs) = (rank(&first), first.rows.rows(), first.role, vec![first.rows]);
         while let Some(next) = parts.next_if(|next| rank(next) == own && rows + next.rows.rows() < FEW_ROWS) {
@@ -81,7 +95,7 @@ pub fn write(
         };
         file.push(&head, &types::batch(frame.columns.into_values().collect(), rows)?)?;
     }
-    file.finish().map(|(number, bytes)| Some(Segment { number, bytes, is_whole, reached, last_window }))
+    file.finish().map(|(number, bytes)| Some(Segment { number, others: vec![], bytes, is_whole, reached, last_window }))
 }
 
 /// The next part. Those that are [`Role::Kept`] come first.

@@ -43,6 +43,11 @@ struct Pool {
 }
 
 impl Memory {
+    /// The bytes of all state.
+    pub fn bytes(&self) -> usize {
+        self.pools.lock().iter().filter_map(Weak::upgrade).map(|pool| pool.bytes.load(Relaxed)).sum()
+    }
+
     /// The budget of a new query, which runs on so many workers.
     pub fn budget(&self, settings: &Settings, workers: usize) -> Budget {
         let limit_bytes = settings.memory_limit_bytes.unwrap_or_else(|| tailrace_kernels::memory_bytes() / 5 * 4);

@@ -68,7 +68,7 @@ fn owner_of(name: &str) -> Option<u64> {
 
 impl State {
     pub fn open(path: &Path, may_drop: bool, clients: Access, notify: Notify) -> Result<State> {
-        let store = Arc::new(Store::open(path, notify)?);
+        let store = Arc::new(Store::open(tailrace_connectors::locate_state(path)?, notify)?);
         let dormant = store.list::<Record>(Record::PREFIX)?.into_iter().map(|(name, record)| (name, (record, None)));
         let state = State {
             dormant: Mutex::new(dormant.collect()),
@@ -134,7 +134,7 @@ impl State {
     }
 
     pub fn durability(&self, resume: Option<Manifest>) -> Durability {
-        Durability { store: self.store.clone(), resume: resume.map(Arc::new), may_drop: self.may_drop }
+        Durability { segments: self.store.segments.clone(), resume: resume.map(Arc::new), may_drop: self.may_drop }
     }
 
     /// Fails, unless the state that a difference leaves no place for may be dropped.

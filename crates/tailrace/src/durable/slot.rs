@@ -144,7 +144,7 @@ impl Slot {
         };
         let (pending, mut rows) = (store.get::<BTreeMap<String, u64>>(&self.owner.key(PENDING))?, vec![]);
         if let Some(number) = pending.unwrap_or_default().get(name) {
-            let mut segment = store.read_segment(*number)?;
+            let mut segment = store.segments.read(*number)?;
             while let Some((true, batch)) = segment.read()? {
                 rows.push(batch);
             }
@@ -187,7 +187,7 @@ impl Slot {
         for (name, Saved { value, rows }) in sinks {
             self.stored.sinks.entry(name.clone()).or_default().1 = value;
             if !rows.is_empty() {
-                let mut segment = store.write_segment()?;
+                let mut segment = store.segments.write(store.number_segments(1)?)?;
                 rows.iter().try_for_each(|batch| segment.push(&true, batch))?;
                 pending.insert(name, segment.finish()?.0);
             }

@@ -78,13 +78,13 @@ fn batch(rows: &[Row], coded: bool) -> RecordBatch {
 }
 
 /// Runs a case on a new engine, with random choices of all that must not matter. Gives its rows and how many it has
-/// rejected. If it `crashes`, it has only the rows before a checkpoint, and gives that.
+/// rejected. If it `crashes` with some folder, it has only the rows before a checkpoint, and gives that.
 fn run(
     partitions: &[Vec<Row>],
     sql: &str,
     delay: Option<i64>,
     durability: Option<Durability>,
-    crashes: bool,
+    crashes: Option<&Store>,
     random: &mut StdRng,
 ) -> (Vec<RecordBatch>, u64, Manifest) {
     let engine = Engine::with_threads(random.random_range(1..=4)).unwrap();
@@ -119,18 +119,18 @@ fn run(
     let (mut batches, mut manifest, mut committed) = (vec![], run.results.origin().clone(), 0);
     let (mut checkpoints, mut is_awaited) = (*[1, 2, 4, 12].choose(random).unwrap(), false);
     while checkpoints > 0 {
-        is_awaited = is_awaited || (crashes && run.results.ask_for_checkpoint(false));
-        match run.next(Instant::now() + if crashes { TICK / 500 } else { TICK }).unwrap() {
+        is_awaited = is_awaited || (crashes.is_some() && run.results.ask_for_checkpoint(false));
+        match run.next(Instant::now() + if crashes.is_some() { TICK / 500 } else { TICK }).unwrap() {
             Step::Rows(_, batch) => batches.push(batch),
             Step::Checkpoint(checkpoint) => {
-                checkpoint.unwrap().write(&options.durability.as_ref().unwrap().store, &mut manifest).unwrap();
+                checkpoint.unwrap().write(crashes.unwrap(), &mut manifest).unwrap();
                 (checkpoints, committed, is_awaited) = (checkpoints - 1, batches.len(), false);
             }
             Step::Idle => {}
             Step::End => break,
         }
     }
-    batches.truncate(if crashes { committed } else { usize::MAX });
+    batches.truncate(if crashes.is_some() { committed } else { usize::MAX });
     // As it is stored.
     let manifest = serde_json::from_str(&serde_json::to_string(&manifest).unwrap()).unwrap();
     (batches, runner.account.query.report.rejected_rows(), manifest)
@@ -145,19 +145,19 @@ fn both_ways(
     random: &mut StdRng,
     verify: impl Fn(&[RecordBatch]),
 ) {
-    let (whole, counted, _) = run(partitions, sql, delay, None, false, random);
+    let (whole, counted, _) = run(partitions, sql, delay, None, None, random);
     verify(&whole);
     assert_eq!(counted, rejected);
 
     let (folder, mut batches) = (tempfile::tempdir().unwrap(), vec![]);
-    let store = Store::open(folder.path(), Arc::new(|_| {})).unwrap().into();
-    let mut durability = Durability { store, resume: None, may_drop: false };
+    let store = Store::open(folder.path(), Arc::new(|_| {})).unwrap();
+    let mut durability = Durability { segments: store.segments.clone(), resume: None, may_drop: false };
     for _ in 0..random.random_range(1..=2) {
-        let (before, _, manifest) = run(partitions, sql, delay, Some(durability.clone()), true, random);
+        let (before, _, manifest) = run(partitions, sql, delay, Some(durability.clone()), Some(&store), random);
         batches.extend(before);
         durability.resume = Some(manifest.into());
     }
-    let (after, counted, _) = run(partitions, sql, delay, Some(durability), false, random);
+    let (after, counted, _) = run(partitions, sql, delay, Some(durability), None, random);
     verify(&[batches, after].concat());
     assert_eq!(counted, rejected);
 }

@@ -3,13 +3,14 @@
 //! Paths in them start at `tests/`. A row is its cells as CSV prints them, with a space between,
 //! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
 
+mod cluster;
 mod expressions;
 mod functions;
 mod live;
 mod session;
 mod views;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
 use tailrace::arrow::array::{Array, RecordBatch};
@@ -49,28 +50,26 @@ impl DB for Database {
     }
 }
 
-#[test]
-fn sql_files_give_their_answers() {
+/// Fails unless `run` finds no fault in any file.
+fn check_files(run: impl Fn(&PathBuf) -> Option<String>) {
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests")).unwrap();
     let filter = std::env::var("SQL_TEST").unwrap_or_default();
     let mut files: Vec<_> = std::fs::read_dir("sql").unwrap().map(|entry| entry.unwrap().path()).collect();
     files.retain(|file| file.to_string_lossy().contains(&filter));
     assert!(!files.is_empty());
-    let mut failures = vec![];
-    for file in &files {
-        let failure = MODES.iter().find_map(|&(threads, settings)| {
-            let mut runner = Runner::new(move || async move {
-                let engine = Engine::with_threads(threads)?;
-                engine.on_warning(|_| {});
-                settings.iter().try_for_each(|(name, value)| engine.set(name, value))?;
-                Ok(Database(engine))
-            });
-            runner
-                .run_file(file)
-                .err()
-                .map(|error| format!("with {threads} threads and {settings:?}: {}", error.display(false)))
-        });
-        failures.extend(failure);
-    }
+    let failures = Vec::from_iter(files.iter().filter_map(run));
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// The first fault in a file, if it has one.
+fn run_file(file: &Path, engine: &Engine, (threads, settings): (usize, &[(&str, &str)])) -> Option<String> {
+    engine.on_warning(|_| {});
+    settings.iter().for_each(|(name, value)| engine.set(name, value).unwrap());
+    let outcome = Runner::new(|| async { Ok(Database(engine.clone())) }).run_file(file);
+    outcome.err().map(|error| format!("with {threads} threads and {settings:?}: {}", error.display(false)))
+}
+
+#[test]
+fn sql_files_give_their_answers() {
+    check_files(|file| MODES.iter().find_map(|&mode| run_file(file, &Engine::with_threads(mode.0).unwrap(), mode)));
 }

@@ -115,7 +115,7 @@ impl Planner<'_> {
         {
             draft.notes.push(format!("seek {}", tailrace_plan::error::counted(wanted.len() as u64, "key")));
             conditions = (0..).zip(conditions).filter(|(at, _)| !used.contains(at)).map(|(_, rest)| rest).collect();
-            sought = Some(wanted.into());
+            sought = Some(wanted);
         }
         let copied: Option<Vec<usize>> = outputs.iter().map(|output| output.unwidened().as_column()).collect();
         let copied = copied.filter(|_| conditions.is_empty());

@@ -11,6 +11,9 @@
 //!
 //! A checkpoint is a *cut* at a seal: the partitions' carries are then those of just the epochs so far.
 
+mod shared;
+mod silence;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,7 +23,10 @@ use tailrace_plan::source::{Kind, Morsel, Next};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, Result, types};
 
-use crate::clock::{now, watermark};
+use self::shared::Sharing;
+pub use self::shared::{Seal, Standing};
+use crate::clock::watermark;
+use crate::crew::{Allotted, Word};
 use crate::execution::{Execution, guarded};
 use crate::morsel::{Prepared, Ticket};
 use crate::operator::Reached;
@@ -83,6 +89,7 @@ struct State {
     wants_cut: bool,
     stopping: bool,
     done: bool,
+    sharing: Sharing,
 }
 
 pub struct Feed {
@@ -96,7 +103,7 @@ impl Feed {
     pub fn new(parts: Vec<Part>, workers: usize, one_by_one: bool, starts_at_once: bool) -> Feed {
         let unread = || parts.iter().enumerate().filter(|(_, part)| !part.has_ended());
         let state = State {
-            ready: unread().map(|(index, part)| (part.turn, index)).collect(),
+            ready: unread().filter(|(_, part)| part.reader.is_some()).map(|(index, part)| (part.turn, index)).collect(),
             pending: vec![],
             polled: Instant::now(),
             first_unread: unread().next().map_or(parts.len(), |(index, _)| index),
@@ -115,6 +122,7 @@ impl Feed {
             wants_cut: false,
             stopping: false,
             done: false,
+            sharing: Sharing::default(),
         };
         Feed { state: Mutex::new(state), one_by_one }
     }
@@ -129,6 +137,9 @@ impl Feed {
             if state.done {
                 return Task::Done;
             }
+            if state.heed_failure(execution) || state.heed_urge(execution) {
+                continue;
+            }
             if !state.pending.is_empty() && (execution.take_arrival() || state.polled.elapsed() >= POLL_TIME) {
                 state.polled = Instant::now();
                 std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part, execution));
@@ -138,10 +149,13 @@ impl Feed {
             }
             let has_room = state.held[worker] < MOST_HELD && state.parked.len() < 2 * state.queues.len();
             let is_tight = execution.options.budget.is_tight();
-            let may_read = !state.stopping && has_room && execution.outbox.has_room_for(state.epoch, is_tight);
+            // A follower's epoch goes on until the leader has ended it.
+            let is_overdue = execution.crew.follows() && state.epoch_morsels >= 2 * state.epoch_size(is_tight);
+            let may_read =
+                !(state.stopping || is_overdue) && has_room && execution.outbox.has_room_for(state.epoch, is_tight);
             let next = match state.ready.first() {
                 _ if self.one_by_one => state.parts.get(state.first_unread).map(|part| (part.turn, state.first_unread)),
-                first => first.copied().filter(|(_, index)| !state.is_far_ahead(*index, execution)),
+                first => first.copied().filter(|(_, index)| !state.is_far_ahead(*index, is_tight, execution)),
             };
             if let Some(key) = next.filter(|key| may_read && state.ready.remove(key)) {
                 if let Some(task) = self.read(&mut state, key.1, worker, execution) {
@@ -152,17 +166,15 @@ impl Feed {
             if let Some(task) = state.unpark(worker, None) {
                 return task;
             }
-            let idle = state.unsettled.is_empty() && state.being_read == 0;
-            let last = state.stopping || state.unread == 0;
-            if !(idle && (state.epoch_morsels > 0 || last)) {
-                let is_polled = |part: &usize| {
-                    let reader = &execution.readers[state.parts[*part].input];
-                    !reader.table.source.is_pushed() || reader.has_timer()
-                };
-                return Task::Wait { polling: state.pending.iter().any(is_polled) };
+            if state.unsettled.is_empty() && state.being_read == 0 && state.rest(execution) {
+                continue;
             }
-            state.done = last;
-            state.seal(execution);
+            state.send_news(execution);
+            let is_polled = |part: &usize| {
+                let reader = &execution.readers[state.parts[*part].input];
+                !reader.table.source.is_pushed() || reader.has_timer()
+            };
+            return Task::Wait { polling: state.pending.iter().any(is_polled) };
         }
     }
 
@@ -170,7 +182,8 @@ impl Feed {
     fn read(&self, state: &mut MutexGuard<State>, index: usize, worker: usize, execution: &Execution) -> Option<Task> {
         let mut reader = state.parts[index].reader.take()?;
         state.being_read += 1;
-        let (input, is_durable) = (state.parts[index].input, execution.options.durability.is_some());
+        let (input, is_durable) =
+            (state.parts[index].input, execution.readers[state.parts[index].input].request.is_durable);
         let (next, found) = MutexGuard::unlocked(state, || {
             let mut found = vec![];
             let next = guarded(|| match reader.next()? {
@@ -188,7 +201,8 @@ impl Feed {
             return None;
         }
         let (sequence, mut task) = (state.settled + state.unsettled.len() as u64, None);
-        state.parts[index].is_fetching = matches!(next, Ok(Next::Fetching));
+        (state.parts[index].is_fetching, state.parts[index].is_idle) = (matches!(next, Ok(Next::Fetching)), false);
+        state.note_news(index, execution);
         match next {
             Ok(Next::Pending | Next::Fetching) => {
                 state.parts[index].reader = Some(reader);
@@ -235,7 +249,8 @@ impl Feed {
         let state = self.state.lock();
         let is_idle =
             state.ready.is_empty() && state.unsettled.is_empty() && state.being_read == 0 && state.epoch_morsels == 0;
-        (is_idle && !state.done && !has_arrival()).then_some(state.epoch)
+        let is_read_elsewhere = state.parts.iter().any(|part| part.owner > 0 && !part.has_ended());
+        (is_idle && !(is_read_elsewhere || state.done || has_arrival())).then_some(state.epoch)
     }
 
     pub fn watermark_nanos(&self, execution: &Execution) -> Option<i128> {
@@ -251,8 +266,11 @@ impl Feed {
 
     /// Reads no more. What has been read is processed, and no window closes for the stop. With `cuts`,
     /// the last seal is a cut if one can be made. Says whether the input had not ended already.
-    pub fn stop(&self, cuts: bool) -> bool {
+    pub fn stop(&self, cuts: bool, execution: &Execution) -> bool {
         let mut state = self.state.lock();
+        if !(state.stopping || execution.crew.follows()) {
+            execution.crew.tell(&Word::Stop);
+        }
         (state.stopping, state.wants_cut) = (true, cuts && state.can_cut());
         !state.done
     }
@@ -266,13 +284,14 @@ impl Feed {
         state.wants_cut
     }
 
-    /// Gives out nothing but what is already queued.
-    pub fn abandon(&self) {
-        self.state.lock().abandon();
+    /// Gives out nothing but what is already queued, if the job has failed in this epoch or before it.
+    pub fn heed_failure(&self, execution: &Execution) {
+        self.state.lock().heed_failure(execution);
     }
 
     pub fn receipts(&self) -> Receipts {
-        Receipts::of(&self.state.lock().parts)
+        let parts = &self.state.lock().parts;
+        Receipts::of(parts.iter().map(|part| (part.acknowledge.as_ref(), part.name.clone(), part.carry.position)))
     }
 
     /// A partition, not named before, that has long been silent while another is ahead of it.
@@ -319,91 +338,44 @@ impl State {
         !self.done && self.parts.iter().all(|part| part.kind != Kind::Instant || part.has_ended())
     }
 
-    /// Whether a partition should wait for another of its input, whose rows are on their way.
-    fn is_far_ahead(&self, index: usize, execution: &Execution) -> bool {
-        let (part, reader) = (&self.parts[index], &execution.readers[self.parts[index].input]);
-        let Some(clock) = reader.clock.as_ref().filter(|_| part.kind == Kind::Messages) else { return false };
-        let behind = self.pending.iter().map(|other| &self.parts[*other]);
-        behind
-            .filter(|other| other.is_fetching && other.input == part.input)
-            .any(|other| !clock.processing && part.watermark > other.watermark.saturating_add(clock.drift))
+    /// Whether a partition should wait for another of its input: one whose rows are on their way, or if memory is tight,
+    /// one that another process reads.
+    fn is_far_ahead(&self, index: usize, is_tight: bool, execution: &Execution) -> bool {
+        let (part, crew) = (&self.parts[index], &execution.crew);
+        let Some(clock) = execution.readers[part.input].clock.as_ref().filter(|clock| !clock.processing) else {
+            return false;
+        };
+        let is_behind =
+            |other: &&Part| other.input == part.input && part.watermark > other.watermark.saturating_add(clock.drift);
+        let mut pending = self.pending.iter().map(|other| &self.parts[*other]).filter(is_behind);
+        let is_busy_elsewhere =
+            |other: &Part| other.owner != crew.process && other.kind != Kind::Scout && other.silent.is_none();
+        (part.kind == Kind::Messages && pending.any(|other| other.is_fetching))
+            || (is_tight && !crew.is_alone() && self.parts.iter().filter(is_behind).any(is_busy_elsewhere))
+    }
+
+    fn epoch_size(&self, is_tight: bool) -> usize {
+        self.queues.len() * if is_tight { 1 } else { EPOCH_MORSELS }
     }
 
     /// Takes the partitions that a scout has found. They start at its watermark, which is their input's.
     fn admit(&mut self, found: Vec<Part>, scout: usize, execution: &Execution) {
-        let (input, greatest) = (self.parts[scout].input, self.parts[scout].carry.greatest);
+        let (input, greatest, first) = (self.parts[scout].input, self.parts[scout].carry.greatest, self.parts.len());
         for mut part in found {
             part.number = self.parts.iter().rfind(|own| own.input == input).map_or(0, |last| last.number + 1);
             execution.readers[input].clock.iter().for_each(|clock| _ = part.raise(greatest, clock.delay));
-            self.parts.push(part);
-            self.unread += 1;
+            part.allot(self.parts.len() - 1, &execution.readers[input], &execution.crew);
+            self.add(part, execution);
+        }
+        if first < self.parts.len() {
+            execution.crew.tell(&Word::Adopt(self.parts[first..].iter().map(Allotted::of).collect()));
+        }
+    }
+
+    fn add(&mut self, part: Part, execution: &Execution) {
+        self.unread += 1;
+        if self.parts.push_mut(part).reader.is_some() {
             self.make_ready(self.parts.len() - 1, execution);
-        }
-    }
-
-    /// Has each scout keep up with the slowest partition of its input, or with the furthest if all have ended.
-    fn move_scouts(&mut self, execution: &Execution) {
-        for scout in (0..self.parts.len()).filter(|index| self.parts[*index].kind == Kind::Scout).collect::<Vec<_>>() {
-            let input = self.parts[scout].input;
-            let others = || self.parts.iter().filter(|part| part.input == input && part.kind != Kind::Scout);
-            let slowest = others().filter(|part| !part.has_ended()).map(|part| part.carry.greatest).min();
-            let greatest = slowest.or_else(|| others().map(|part| part.carry.greatest).max());
-            if let Some((greatest, clock)) = greatest.zip(execution.readers[input].clock.as_ref()) {
-                self.parts[scout].raise(greatest, clock.delay);
-            }
-        }
-    }
-
-    /// Notes that a partition has nothing. By processing time, or once it is idle, its watermark moves on all the same.
-    fn wait_on(&mut self, index: usize, execution: &Execution) {
-        let (since, asked) = *self.parts[index].silent.get_or_insert_with(|| (Instant::now(), Instant::now()));
-        self.parts[index].silent = Some((since, Instant::now()));
-        let Some(clock) = &execution.readers[self.parts[index].input].clock else { return };
-        let is_idle = |part: &Part| {
-            let timeout = execution.readers[part.input].idle_timeout;
-            part.silent.zip(timeout).is_some_and(|((since, asked), timeout)| asked - since >= timeout)
-        };
-        let (input, is_scout) = (self.parts[index].input, self.parts[index].kind == Kind::Scout);
-        let is_open = |part: &Part| part.input == input && part.kind != Kind::Scout && !part.has_ended();
-        let greatest = if is_scout && self.parts.iter().any(is_open) {
-            return;
-        } else if clock.processing {
-            now()
-        } else if is_idle(&self.parts[index]) && self.unsettled.iter().all(|(part, ..)| *part != index) {
-            // It keeps up with the slowest partition that is not idle. If there is none, the clock moves them all.
-            let tick_nanos = i128::from(types::tick_nanos(&clock.ty));
-            let in_ticks = |part: &Part| {
-                let own = execution.readers[part.input].clock.as_ref().filter(|own| !own.processing)?;
-                let ticks = i128::from(watermark(part.carry.greatest, own.delay))
-                    * i128::from(types::tick_nanos(&own.ty))
-                    / tick_nanos;
-                Some(if part.carry.greatest == NO_WATERMARK {
-                    NO_WATERMARK
-                } else {
-                    ticks.clamp(i64::MIN.into(), i64::MAX.into()) as i64
-                })
-            };
-            let active =
-                self.parts.iter().filter(|part| !is_idle(part) && !part.has_ended() && part.kind != Kind::Scout);
-            let own = self.parts[index].watermark;
-            let moved = if own == NO_WATERMARK {
-                own
-            } else {
-                own.saturating_add((asked.elapsed().as_nanos() as i128 / tick_nanos) as i64)
-            };
-            match active
-                .filter_map(in_ticks)
-                .min()
-                .unwrap_or_else(|| self.parts.iter().filter_map(in_ticks).fold(moved, i64::max))
-            {
-                NO_WATERMARK => return,
-                watermark => watermark.saturating_add(clock.delay),
-            }
-        } else {
-            return;
-        };
-        if self.parts[index].raise(greatest, clock.delay) {
-            (self.epoch_morsels, self.has_moved) = (self.epoch_morsels.max(1), true);
         }
     }
 
@@ -459,33 +431,68 @@ impl State {
                 self.epoch_began = Instant::now();
             }
             (self.settled, self.epoch_morsels, self.has_moved) = (self.settled + 1, self.epoch_morsels + 1, true);
-            let each = if execution.options.budget.is_tight() { 1 } else { EPOCH_MORSELS };
-            if self.epoch_morsels >= each * self.queues.len() || self.epoch_began.elapsed() >= EPOCH_TIME {
-                self.seal(execution);
+            self.note_news(index, execution);
+            if self.epoch_morsels >= self.epoch_size(execution.options.budget.is_tight())
+                || self.epoch_began.elapsed() >= EPOCH_TIME
+            {
+                self.end_epoch(execution);
             }
         }
     }
 
-    fn seal(&mut self, execution: &Execution) {
+    /// With all that was read settled, ends the epoch if it has anything, or is the last. Says whether it has.
+    fn rest(&mut self, execution: &Execution) -> bool {
+        if execution.crew.follows() {
+            self.rest_as_follower(execution);
+            return false;
+        }
+        self.done = self.unread == 0 || (self.stopping && self.sharing.halted + 1 == execution.crew.processes);
+        let is_due = self.done || self.epoch_morsels > 0;
+        if is_due {
+            self.end_epoch(execution);
+        }
+        is_due
+    }
+
+    fn end_epoch(&mut self, execution: &Execution) {
+        if execution.crew.follows() {
+            return self.urge(execution);
+        }
         self.move_scouts(execution);
+        // A job that is stopping is cut at its last seal.
+        let is_cut = self.wants_cut && self.stopping == self.done;
+        if is_cut {
+            (self.wants_cut, self.has_moved) = (false, false);
+        }
+        let given_up = if is_cut { execution.cut(self.epoch, &self.parts) } else { execution.given_up() };
+        execution.crew.tell(&Word::Seal(Seal { is_cut, is_last: self.done, given_up }));
+        self.seal(execution);
+    }
+
+    /// Tells the workers how far this process's partitions have come.
+    fn seal(&mut self, execution: &Execution) {
         let mut inputs = vec![(Reached::ANY, i64::MAX); execution.readers.len()];
-        for part in &self.parts {
+        for part in self.parts.iter().filter(|part| part.owner == execution.crew.process) {
             let (reached, place) = &mut inputs[part.input];
             *reached = reached.and(Reached { watermark: part.watermark, latest: part.carry.greatest });
             if !part.has_ended() {
                 *place = (execution.places.of_partition(part.number) + part.carry.rows).min(*place);
             }
         }
-        // A job that is stopping is cut at its last seal.
-        if self.wants_cut && self.stopping == self.done {
-            (self.wants_cut, self.has_moved) = (false, false);
-            execution.cut(self.epoch, &self.parts);
-        }
         let inputs: Arc<[_]> = inputs.into();
         self.queues.iter_mut().for_each(|queue| queue.push_back(Task::Seal(self.epoch, inputs.clone())));
-
-        (self.epoch, self.epoch_morsels) = (self.epoch + 1, 0);
+        (self.epoch, self.epoch_morsels, self.sharing.is_urged) = (self.epoch + 1, 0, false);
+        self.send_news(execution);
         execution.sleepers.wake();
+    }
+
+    /// A follower may hear of a failure before it has heard that the epochs before that have ended.
+    fn heed_failure(&mut self, execution: &Execution) -> bool {
+        let is_spoilt = execution.outbox.is_spoilt(self.epoch);
+        if is_spoilt {
+            self.abandon();
+        }
+        is_spoilt
     }
 
     fn abandon(&mut self) {

@@ -1,0 +1,36 @@
+//! A job's parts, in an order that its copy in another process has too. The jobs that it needs first are left out.
+
+use super::*;
+
+impl Job {
+    /// Every gauge.
+    pub fn gauges(&mut self) -> Vec<Arc<Gauge>> {
+        let mut gauges = Vec::from_iter(self.stages().map(|stage| stage.gauge.clone()));
+        let pipelines = self.inputs.iter().flat_map(|input| &input.pipelines);
+        let pipelines = pipelines.chain(self.operators.iter().map(|operator| &operator.pipeline));
+        gauges.extend(pipelines.map(|pipeline| pipeline.gauge.clone()));
+        gauges.extend(self.inputs.iter().map(|input| input.gauge.clone()));
+        gauges.extend(self.operators.iter().map(|operator| operator.gauge.clone()));
+        gauges.extend(self.outputs.iter().map(|output| output.gauge.clone()));
+        gauges
+    }
+
+    /// The kernels that only the process which planned it can run.
+    pub fn local_kernels(&mut self) -> impl Iterator<Item = &mut Kernel> {
+        self.stages().filter_map(|stage| match &mut stage.work {
+            Work::Call(_, call) if call.kernel.body.is_local() => Some(&mut call.kernel),
+            _ => None,
+        })
+    }
+
+    fn stages(&mut self) -> impl Iterator<Item = &mut Stage> {
+        let of_inputs = self.inputs.iter_mut().flat_map(|input| {
+            let of_clock = input.clock.iter_mut().flat_map(|clock| &mut clock.stages);
+            of_clock.chain(input.pipelines.iter_mut().flat_map(|pipeline| &mut pipeline.stages))
+        });
+        of_inputs.chain(self.operators.iter_mut().flat_map(|operator| {
+            let rest = if let Task::Join(_, rest) = &mut operator.task { rest.as_mut() } else { None };
+            rest.into_iter().chain([&mut operator.pipeline]).flat_map(|pipeline| &mut pipeline.stages)
+        }))
+    }
+}

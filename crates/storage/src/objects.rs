@@ -1,0 +1,65 @@
+//! A state folder on an object store, where nothing can be appended to or locked.
+//!
+//! Each sync writes a log of its own, and only if no object has that name. A process *claims* the folder by writing the next,
+//! empty. So one from an earlier run finds its next name taken, and can commit no more. Compaction frees names, in ascending
+//! order, and never the last; a log therefore counts only if the one before it is still there afterwards.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+
+use tailrace_plan::{Error, Result};
+
+use crate::folder::{Folder, Kind, name, unwritable};
+use crate::frame::{preamble, unreadable};
+use crate::log::Span;
+
+/// The objects under a prefix. Each appears whole or not at all.
+pub trait Objects: Send + Sync {
+    /// Their names.
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// The length of one, if it is there.
+    fn length(&self, name: &str) -> io::Result<Option<u64>>;
+    /// Writes one to a file.
+    fn download(&self, name: &str, file: &File) -> io::Result<()>;
+    /// Makes one of the rest of a file.
+    fn upload(&self, name: &str, file: &File) -> io::Result<()>;
+    /// Makes one, or fails with [`ErrorKind::AlreadyExists`].
+    fn create(&self, name: &str, bytes: Vec<u8>) -> io::Result<()>;
+    /// Removes one.
+    fn remove(&self, name: &str) -> io::Result<()>;
+}
+
+/// Writes the log of a number. Says whether it counts.
+fn try_log(folder: &Folder, objects: &dyn Objects, number: u64, commits: &[u8]) -> Result<bool> {
+    let path = folder.file(Kind::Log, number);
+    match objects.create(&name(Kind::Log, number), [&preamble(), commits].concat()) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(unwritable(&path, error)),
+        Ok(()) if number == 1 => Ok(folder.numbers(Kind::Base)?.is_empty()),
+        Ok(()) => Ok(objects.length(&name(Kind::Log, number - 1)).map_err(|error| unreadable(&path, error))?.is_some()),
+    }
+}
+
+/// Writes some commits as the log of a number.
+pub fn append(folder: &Folder, objects: &dyn Objects, number: u64, commits: &[u8]) -> Result<()> {
+    let taken = || Error::io(format!("keep state in {}", folder.path.display()), "a later process has taken it over");
+    try_log(folder, objects, number, commits)?.then_some(()).ok_or_else(taken)
+}
+
+/// Takes a folder over, and gives the number of the log that has done so.
+pub fn claim(folder: &Folder, objects: &dyn Objects) -> Result<u64> {
+    const MOST_TRIES: usize = 100;
+    let refusal = |cause| Error::io(format!("keep state in {}", folder.path.display()), cause);
+    let mut last = Span::find(folder)?.map_or(0, |span| span.last);
+    for _ in 0..MOST_TRIES {
+        if !try_log(folder, objects, last + 1, &[])? {
+            last = Span::find(folder)?.map_or(0, |span| span.last);
+        } else if try_log(folder, objects, last + 1, &[])? {
+            return Err(refusal("the server writes over an object when asked not to")
+                .hint("use one that honours If-None-Match, which keeps two runs apart"));
+        } else {
+            return Ok(last + 1);
+        }
+    }
+    Err(refusal("it is in use by another process").hint("stop that process, or give this one a folder of its own"))
+}

@@ -1,0 +1,81 @@
+//! Watermarks that move with no row: by processing time, when a partition is idle, and for partitions yet to appear.
+
+use std::time::Instant;
+
+use tailrace_plan::source::Kind;
+use tailrace_plan::types;
+use tailrace_plan::window::NO_WATERMARK;
+
+use super::State;
+use crate::clock::{now, watermark};
+use crate::execution::Execution;
+use crate::part::Part;
+
+impl State {
+    /// Has each scout keep up with the slowest partition of its input, or with the furthest if all have ended.
+    /// Says whether one has moved.
+    pub(super) fn move_scouts(&mut self, execution: &Execution) -> bool {
+        let mut has_moved = false;
+        for scout in (0..self.parts.len()).filter(|index| self.parts[*index].kind == Kind::Scout).collect::<Vec<_>>() {
+            let input = self.parts[scout].input;
+            let others = || self.parts.iter().filter(|part| part.input == input && part.kind != Kind::Scout);
+            let slowest = others().filter(|part| !part.has_ended()).map(|part| part.carry.greatest).min();
+            let greatest = slowest.or_else(|| others().map(|part| part.carry.greatest).max());
+            if let Some((greatest, clock)) = greatest.zip(execution.readers[input].clock.as_ref()) {
+                has_moved |= self.parts[scout].raise(greatest, clock.delay);
+            }
+        }
+        has_moved
+    }
+
+    /// Notes that a partition has nothing. By processing time, or once it is idle, its watermark moves on all the same.
+    pub(super) fn wait_on(&mut self, index: usize, execution: &Execution) {
+        let (since, asked) = *self.parts[index].silent.get_or_insert_with(|| (Instant::now(), Instant::now()));
+        self.parts[index].silent = Some((since, Instant::now()));
+        let Some(clock) = &execution.readers[self.parts[index].input].clock else { return };
+        self.parts[index].is_idle =
+            execution.readers[self.parts[index].input].idle_timeout.is_some_and(|own| since.elapsed() >= own);
+        let (input, is_scout) = (self.parts[index].input, self.parts[index].kind == Kind::Scout);
+        let is_open = |part: &Part| part.input == input && part.kind != Kind::Scout && !part.has_ended();
+        let greatest = if is_scout && self.parts.iter().any(is_open) {
+            return;
+        } else if clock.processing {
+            now()
+        } else if self.parts[index].is_idle && self.unsettled.iter().all(|(part, ..)| *part != index) {
+            // It keeps up with the slowest partition that is not idle. If there is none, the clock moves them all.
+            let tick_nanos = i128::from(types::tick_nanos(&clock.ty));
+            let in_ticks = |part: &Part| {
+                let own = execution.readers[part.input].clock.as_ref().filter(|own| !own.processing)?;
+                let ticks = i128::from(watermark(part.carry.greatest, own.delay))
+                    * i128::from(types::tick_nanos(&own.ty))
+                    / tick_nanos;
+                Some(if part.carry.greatest == NO_WATERMARK {
+                    NO_WATERMARK
+                } else {
+                    ticks.clamp(i64::MIN.into(), i64::MAX.into()) as i64
+                })
+            };
+            let active =
+                self.parts.iter().filter(|part| !part.is_idle && !part.has_ended() && part.kind != Kind::Scout);
+            let own = self.parts[index].watermark;
+            let moved = if own == NO_WATERMARK {
+                own
+            } else {
+                own.saturating_add((asked.elapsed().as_nanos() as i128 / tick_nanos) as i64)
+            };
+            match active
+                .filter_map(in_ticks)
+                .min()
+                .unwrap_or_else(|| self.parts.iter().filter_map(in_ticks).fold(moved, i64::max))
+            {
+                NO_WATERMARK => return,
+                watermark => watermark.saturating_add(clock.delay),
+            }
+        } else {
+            return;
+        };
+        if self.parts[index].raise(greatest, clock.delay) {
+            (self.epoch_morsels, self.has_moved) = (self.epoch_morsels.max(1), true);
+        }
+    }
+}
