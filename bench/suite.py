@@ -20,6 +20,7 @@ import doors
 import duckdb
 import durability
 import graphs
+import network
 import nexmark
 import spill
 import tpch
@@ -31,9 +32,8 @@ from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
 
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
-TABLES = (
-    VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | doors.BENCHMARKS | cluster.BENCHMARKS
-)
+TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | doors.BENCHMARKS
+TABLES |= cluster.BENCHMARKS | network.BENCHMARKS
 
 
 class Suite(Run):

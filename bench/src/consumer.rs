@@ -1,5 +1,7 @@
-//! A Kafka consumer that only counts, as the limit for reading a topic.
+//! Consumers that only count, as the limits for reading a topic or a connection.
 
+use std::io::Read;
+use std::net::TcpListener;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -21,4 +23,10 @@ pub fn count(broker: &str, topic: &str, partitions: i32, messages: u64) -> Resul
     }
     // Closing is no part of reading.
     std::process::exit(0)
+}
+
+pub fn receive(port: u16) -> Result<()> {
+    let ((mut stream, _), mut buffer) = (TcpListener::bind(("127.0.0.1", port))?.accept()?, vec![0; 1 << 20]);
+    while stream.read(&mut buffer)? > 0 {}
+    Ok(())
 }

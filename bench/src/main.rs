@@ -28,6 +28,8 @@ enum Command {
     Differential(differential::Options),
     /// Count so many messages of a Kafka topic, and do nothing else
     Consume { broker: String, topic: String, partitions: i32, messages: u64 },
+    /// Read one connection to a port on loopback, and do nothing else
+    Receive { port: u16 },
     /// Feed a command's standard input at a steady rate, and time its windows
     PipeLatency(latency::pipe::Options),
     /// The same with batches, in this process
@@ -46,6 +48,7 @@ fn main() -> Result<()> {
         Command::Consume { broker, topic, partitions, messages } => {
             consumer::count(&broker, &topic, partitions, messages)
         }
+        Command::Receive { port } => consumer::receive(port),
         Command::PipeLatency(options) => latency::pipe::run(options),
         Command::MemoryLatency(options) => latency::memory::run(options),
         Command::Tpch { scale, folder } => generate::tpch(scale, &folder),

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from receivers import Postgres
 from servers import S3, Kafka, Registry
 
 BINARY = Path(os.environ.get("TAILRACE", Path(__file__).parent / "../../target/release/tailrace")).resolve()
@@ -104,6 +105,16 @@ class Live(subprocess.Popen):
             assert byte, self.stderr.read().decode() if self.stderr else line
             line += byte
         return line.decode().removesuffix("\n")
+
+    def warning(self, text):
+        """Reads standard error up to a line with some text."""
+        line = b""
+        while not (line.endswith(b"\n") and text.encode() in line):
+            assert select.select([self.stderr], [], [], DEADLINE_SECONDS)[0], f"{text!r} never came: {line}"
+            byte = self.stderr.read(1)
+            assert byte, line
+            line += byte
+        return line.decode()
 
     def expect(self, *lines):
         for line in lines:
@@ -238,3 +249,9 @@ def registry():
 def s3():
     with S3() as store:
         yield store
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as database:
+        yield database

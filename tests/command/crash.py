@@ -1,8 +1,9 @@
 """Kills the command at seeded random moments, restarts it, and checks that nothing is lost and nothing comes twice.
 
-    scripts/python tests/command/crash.py --kills 200 --seed 1 [--nodes 2,3,1] [files] [kafka] [server]
+    scripts/python tests/command/crash.py --kills 200 --seed 1 [--nodes 2,3,1] [SCENARIO ...]
 
-With --nodes, each start has the next of those numbers of processes, and one of them is killed. The seed fixes the data, the settings and the delays. Where a kill lands still depends on the machine.
+With --nodes, each start has the next of those numbers of processes, and one of them is killed. The seed
+fixes the data, the settings and the delays. Where a kill lands still depends on the machine.
 """
 
 import argparse
@@ -30,6 +31,7 @@ import psycopg
 import pyarrow as pa
 import pyarrow.parquet as pq
 from conftest import BINARY, DEADLINE_SECONDS
+from receivers import Hook, Postgres
 from servers import Kafka, free_ports
 
 START = datetime(2026, 3, 1)
@@ -456,6 +458,104 @@ def kafka(folder, seed, kills, broker, nodes=(1,), rows=8000):
         tally.jobs += 1
 
 
+# PostgreSQL, webhooks and connections
+
+FROM_PARQUET = f"CREATE TABLE source ({EVENT}) WITH (path = '../c/', format = 'parquet'{{}});"
+WINDOWS = KAFKA_JOBS[0]
+# Each has the key of its table, if that has one, and the source's further options.
+POSTGRES_JOBS = [
+    (*WINDOWS, "", ""),
+    (*KAFKA_JOBS[1], "", ""),
+    (*WINDOWS, "e, k", ""),
+    (
+        "k INT, n BIGINT, total BIGINT",
+        "SELECT k, count(*), sum(v) FROM source GROUP BY k HAVING count(*) % 3 > 0",
+        "k",
+        ", 'source.monitor-interval' = '1 second'",
+    ),
+]
+
+
+def postgres(folder, seed, kills, database, nodes=(1,), rows=6000):
+    """Runs every job at least once. The database crashes too, once in each, while the job runs."""
+    tally = Tally()
+    write_inputs(folder, random.Random(seed), rows)
+    for columns, query, key, endless in itertools.cycle(POSTGRES_JOBS):
+        if tally.kills >= kills and tally.jobs >= len(POSTGRES_JOBS):
+            return tally
+        rng, jobs = random.Random(f"{seed} {tally.jobs}"), {}
+        for table, more in (("unbroken", ""), ("broken", endless)):
+            definition = columns + (f", PRIMARY KEY ({key})" if key else "")
+            database.run(f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({definition})")
+            sink = f"CREATE TABLE sink ({definition}{' NOT ENFORCED' * bool(key)}) WITH ({database.options(table)});"
+            sql = f"{FROM_PARQUET.format(more)} {sink} INSERT INTO sink {query}"
+            jobs[table] = script(folder / f"{table}-{tally.jobs}", sql, nodes if table == "broken" else (1,))
+        seconds, broken, expected = run_unbroken(jobs["unbroken"]), jobs["broken"], database.run("TABLE unbroken")
+        assert expected, "the unbroken run gave no rows"
+
+        with broken.running(*random_options(rng), "--set=batch_rows=2", "--set=checkpoint_interval=10 milliseconds"):
+            broken.until(lambda: database.run("TABLE broken LIMIT 1"), "a row")
+            database.stop()
+            database.start()
+            time.sleep(rng.uniform(0, 0.3))
+        for _ in itertools.islice(kills_of(broken, rng, seconds), 6 if endless else None):
+            tally.kills += 1
+            tally.midway += Counter(database.run("TABLE broken")) != Counter(expected)
+        if endless:
+            with broken.running(*random_options(rng)):
+                broken.until(lambda: set(database.run("TABLE broken")) == set(expected), "the table")  # noqa: B023
+        compare(broken.folder, database.run("TABLE broken"), expected)
+        tally.jobs += 1
+
+
+def webhook(folder, seed, kills, nodes=(1,), rows=3000):
+    """The receiver fails some requests, and drops repeats by their keys."""
+    tally, (columns, query), rng = Tally(), WINDOWS, random.Random(seed)
+    write_inputs(folder, rng, rows)
+
+    def job(name, hook, nodes=(1,)):
+        sink = f"CREATE TABLE sink ({columns}) WITH (connector = 'webhook', url = '{hook.url}', 'batch-size' = 100);"
+        return script(folder / name, f"{FROM_PARQUET.format('')} {sink} INSERT INTO sink {query}", nodes)
+
+    with Hook() as hook:
+        seconds, expected = run_unbroken(job("unbroken", hook)), list(map(str, hook.rows()))
+    assert expected, "the unbroken run gave no rows"
+    while tally.kills < kills:
+        with Hook(lambda _: 503 if random.random() < 0.05 else 200) as hook:
+            broken = job(f"broken-{tally.jobs}", hook, nodes)
+            for _ in kills_of(broken, rng, seconds):
+                tally.kills += 1
+                tally.midway += bool(hook.taken)
+            compare(broken.folder, map(str, hook.rows()), expected)
+        tally.jobs += 1
+    return tally
+
+
+def connections(folder, seed, kills, nodes=(1,)):
+    """A connection cannot go back, so its sender waits for a committed result before each kill. The state is kept."""
+    tally, rng = Tally(), random.Random(seed)
+    for connector in ("socket", "zeromq"):
+        port, sent = free_ports(1)[0], 0
+        sql = f"""CREATE TABLE source (n BIGINT, at AS PROCTIME()) WITH (connector = '{connector}', listen = {port});
+            CREATE TABLE sink (n BIGINT, total BIGINT) WITH (path = 'out/', format = 'csv');
+            INSERT INTO sink SELECT n, sum(n) OVER (ORDER BY at ROWS UNBOUNDED PRECEDING) FROM source"""
+        receiver = script(folder / connector, sql, nodes)
+        for life in range(max(1, kills // 2)):
+            numbers = range(sent + 1, (sent := sent + rng.randint(1, 50)) + 1)
+            sql = f"""CREATE TABLE sink (n BIGINT) WITH (connector = '{connector}', connect = {port});
+                INSERT INTO sink VALUES {", ".join(f"({n})" for n in numbers)}"""
+            with receiver.running(*random_options(rng)):
+                run_unbroken(script(folder / f"{connector}-{life}", sql))
+                receiver.until(
+                    lambda: sum(len([*rows_in(own)]) for own in receiver.folder.glob("out/part-*")) >= sent, "a result"
+                )  # noqa: B023
+            tally.kills += 1
+            tally.midway += 1
+        compare(connector, outputs(receiver.folder)["out"], (f"{n},{n * (n + 1) // 2}" for n in range(1, sent + 1)))
+        tally.jobs += 1
+    return tally
+
+
 # The server
 
 WRITERS = 3
@@ -629,8 +729,14 @@ def kafka_with_a_broker(folder, seed, kills, nodes):
         return kafka(folder, seed, kills, broker, nodes)
 
 
+def postgres_with_a_database(folder, seed, kills, nodes):
+    with Postgres() as database:
+        return postgres(folder, seed, kills, database, nodes)
+
+
 def main():
     scenarios = {"files": files, "kafka": kafka_with_a_broker, "server": server}
+    scenarios |= {"postgres": postgres_with_a_database, "webhook": webhook, "connections": connections}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=200, help="at least this many in each scenario")
     parser.add_argument("--seed", type=int, default=1)

@@ -91,7 +91,7 @@ def growing(write):
     "query",
     [
         WINDOWS,
-        f"SELECT k, window_end, median(v) FROM SESSION(e PARTITION BY k, ts, {TEN}) GROUP BY k, window_start, window_end",
+        f"SELECT k, median(v) FROM SESSION(e PARTITION BY k, ts, {TEN}) GROUP BY k, window_start, window_end",
         "SELECT ts, k, sum(k) OVER (ORDER BY ts ROWS 20 PRECEDING) FROM e",
         "SELECT a.k, count(*) FROM e a JOIN e b ON a.k = b.k AND a.ts = b.ts GROUP BY a.k",
         "SELECT name, count(*) FROM e JOIN (VALUES (1, 'one'), (2, 'two')) n(k, name) USING (k) GROUP BY name",

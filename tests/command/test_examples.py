@@ -15,6 +15,7 @@ from statistics import mean
 
 import pytest
 from conftest import BINARY, DEADLINE_SECONDS
+from receivers import Hook
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -105,6 +106,27 @@ def test_kafka(tailrace, examples, kafka):
         (b"north", "2026-03-01 12:00:00", "north", 2, 20.25),
         (b"north", "2026-03-01 12:01:00", "north", 2, 10.5),
         (b"south", "2026-03-01 12:00:00", "south", 1, 5),
+    ]
+
+
+def test_payments(tailrace, examples, kafka, postgres):
+    def payment(time, card, amount, declined=False):
+        return {"ts": f"2026-03-01 {time}", "shop": "north", "card": card, "amount": amount, "declined": declined}
+
+    text = (examples / "payments.sql").read_text()
+    postgres.run(re.search(r"-- +(CREATE TABLE .*)", text)[1])
+    payments = [payment("12:00:01", "c1", 19.9), *(payment(f"12:00:0{at}", "c2", 5, True) for at in (2, 3, 4))]
+    payments += [payment("12:30:00", "c1", 5, True), payment("12:59:00", "c3", 0.35), payment("13:00:10", "c1", 7)]
+    kafka.send(kafka.topic(name="payments"), payments)
+    with Hook() as hook:
+        database = f"{postgres.url}?user={postgres.user}&password={postgres.password}"
+        env = os.environ | {"KAFKA_BROKERS": kafka.address, "ALERT_URL": hook.url, "DATABASE_URL": database}
+        run = tailrace.start(text, "--state", "payments.state", env=env)
+        run.until(lambda: hook.rows() and postgres.run("TABLE hourly"))
+        run.finish(signal.SIGINT)
+    assert hook.rows() == [{"minute": "2026-03-01 12:00:00", "card": "c2", "declines": 3}]
+    assert postgres.run("SELECT hour::text, shop, total::text FROM hourly") == [
+        ("2026-03-01 12:00:00", "north", "20.25")
     ]
 
 

@@ -33,5 +33,5 @@ impl Declaration {
 pub fn connect_again(description: &[u8]) -> Result<Arc<dyn Source>> {
     let Description { declared, inferred, options, zone } = wire::unpack(description)?;
     let (interrupt, allows) = (Arc::default(), Arc::new(|_: &std::path::Path| true));
-    Ok(crate::source(Declaration { fields: declared, options, zone, interrupt, allows }, inferred)?.1)
+    Ok(options.connector()?.source(Declaration { fields: declared, options, zone, interrupt, allows }, inferred)?.1)
 }

@@ -14,12 +14,14 @@ use tailrace_plan::source::{Bookmark, Next, Partition, Request, Sampled, Source}
 use tailrace_plan::text::Spelling;
 use tailrace_plan::{Error, Result, types};
 
+use crate::connector::{Connector, Destination, Readable};
 use crate::follow::is_rotation_of;
 use crate::format::FileFormat;
 use crate::infer::{Evidence, Hints};
 use crate::listing::{self, File, Listing};
 use crate::scout::{self, Partitions};
 use crate::{Declaration, columnar, find_name, same_name, text};
+use crate::{Options, Sink, Writing};
 
 /// The most files of a table that are sampled.
 const SAMPLE_FILES: usize = 20;
@@ -61,7 +63,56 @@ struct Surveyed {
     folders: Fields,
 }
 
-pub fn connect(declaration: Declaration, inferred: Option<Fields>) -> Result<(Fields, Arc<dyn Source>)> {
+const OPTIONS: &[&str] = &[
+    "path",
+    "format",
+    "follow",
+    "scan.startup.mode",
+    "encoding",
+    "delimiter",
+    "header",
+    "skip_lines",
+    "decimal_separator",
+    "timestamp_format",
+    "timestamp_unit",
+    "source.monitor-interval",
+    "sink.rolling-policy.file-size",
+    "sink.rolling-policy.rollover-interval",
+    "s3.access-key",
+    "s3.secret-key",
+    "s3.region",
+    "s3.endpoint",
+];
+
+pub struct Filesystem;
+
+impl Connector for Filesystem {
+    fn options(&self) -> Vec<&'static str> {
+        OPTIONS.into()
+    }
+
+    fn source(&self, declaration: Declaration, inferred: Option<Fields>) -> Result<Readable> {
+        connect(declaration, inferred)
+    }
+
+    fn hosts(&self, options: &Options) -> Result<Vec<String>> {
+        match options.get("s3.endpoint") {
+            _ if !options.is_remote() => Ok(vec![]),
+            Some(endpoint) => Ok(vec![crate::net::host_of("s3.endpoint", endpoint)?]),
+            None => Err(Error::query("a client's table on S3 needs the option s3.endpoint").coded("42501")),
+        }
+    }
+
+    fn target<'a>(&self, options: &'a Options) -> Option<Destination<'a>> {
+        Destination::appended(options.get("path")?, "a file")
+    }
+
+    fn sink(&self, writing: Writing) -> Result<Box<dyn Sink>> {
+        crate::sink::open_files(writing)
+    }
+}
+
+fn connect(declaration: Declaration, inferred: Option<Fields>) -> Result<Readable> {
     let options = &declaration.options;
     let path = options
         .get("path")

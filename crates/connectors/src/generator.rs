@@ -15,6 +15,7 @@ use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Source}
 use tailrace_plan::text::time::{self, DayOrder};
 use tailrace_plan::{Error, Result, settings, types};
 
+use crate::connector::{Connector, Readable};
 use crate::{Declaration, Options};
 
 const FIELD_OPTIONS: [&str; 7] = ["kind", "min", "max", "values", "null-rate", "start", "max-past"];
@@ -65,7 +66,19 @@ fn random(seed: u64, row: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-pub fn connect(declaration: Declaration) -> Result<(Fields, Arc<dyn Source>)> {
+pub struct Generated;
+
+impl Connector for Generated {
+    fn options(&self) -> Vec<&'static str> {
+        vec!["number-of-rows", "rows-per-second", "seed", "fields."]
+    }
+
+    fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {
+        connect(declaration)
+    }
+}
+
+fn connect(declaration: Declaration) -> Result<Readable> {
     let (description, Declaration { fields, options, .. }) = (declaration.describe(None)?, declaration);
     let fields = fields.ok_or_else(|| Error::query("a generator needs its columns declared").near("generator"))?;
     let known = || {

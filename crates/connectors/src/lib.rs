@@ -1,23 +1,29 @@
-//! Where rows come from and where they go: files, S3, Kafka, standard input and the generator.
+//! Where rows come from and where they go: files, S3, Kafka, sockets, PostgreSQL and more. See `connector.rs`.
 
 mod bytes;
 mod columnar;
+mod connector;
 mod described;
+mod fed;
 mod files;
 mod follow;
 mod format;
 mod generator;
+mod halt;
 mod infer;
 mod kafka;
 mod listing;
 mod message;
 mod net;
+mod network;
 mod options;
+mod postgres;
 mod s3;
 mod scout;
 mod sink;
 mod state;
 mod text;
+mod webhook;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -27,6 +33,7 @@ use chrono_tz::Tz;
 use tailrace_plan::source::{Policy, Source};
 use tailrace_plan::{Error, Result};
 
+pub use self::connector::Destination;
 pub use self::described::connect_again;
 pub use self::options::{Metadata, Options, Roles};
 pub use self::sink::{Format, Moment, Prepared, Printer, Resumable, Saved, Sink, WriteMode, Writing};
@@ -47,6 +54,15 @@ pub struct Declaration {
     pub allows: Arc<dyn Fn(&std::path::Path) -> bool + Send + Sync>,
 }
 
+impl Declaration {
+    /// The columns of a table that cannot infer them.
+    pub(crate) fn declared(&self) -> Result<Fields> {
+        let name = self.options.get("connector").unwrap_or_default();
+        let lack = || Error::query(format!("a table of the connector '{name}' needs its columns declared")).near(name);
+        self.fields.clone().ok_or_else(lack)
+    }
+}
+
 /// A table, ready to be read.
 pub struct Connection {
     /// Its columns.
@@ -62,26 +78,15 @@ pub struct Connection {
 /// Checks a table's options, and infers its columns if it declares none. A table that declares them
 /// is not touched until it is read, since it may be a sink.
 pub fn connect(declaration: Declaration) -> Result<Connection> {
-    let (policy, is_changelog) = (declaration.options.policy()?, kafka::is_changelog(&declaration.options));
-    let (fields, source) = source(declaration, None)?;
+    let (options, connector) = (&declaration.options, declaration.options.connector()?);
+    let (policy, is_changelog) = (options.policy()?, connector.is_changelog(options));
+    let (fields, source) = connector.source(declaration, None)?;
     Ok(Connection { fields, source, policy, is_changelog })
-}
-
-/// With the columns that have been `inferred`, if any have.
-fn source(declaration: Declaration, inferred: Option<Fields>) -> Result<(Fields, Arc<dyn Source>)> {
-    match declaration.options.get("connector").unwrap_or("filesystem") {
-        "filesystem" => files::connect(declaration, inferred),
-        "generator" => generator::connect(declaration),
-        "kafka" | "upsert-kafka" => kafka::connect(declaration),
-        other => Err(Error::unsupported(format!("the connector '{other}'"))
-            .suggest(other, ["filesystem", "generator", "kafka", "upsert-kafka"])
-            .near(other)),
-    }
 }
 
 /// Starts to write to a table. If a job carries on, this first completes what it had committed to.
 pub fn open_sink(writing: Writing) -> Result<Box<dyn Sink>> {
-    if writing.options.is_kafka() { kafka::open_sink(writing) } else { sink::open_files(writing) }
+    writing.options.connector()?.sink(writing)
 }
 
 /// Whether two names are the same but for letter case and padding.

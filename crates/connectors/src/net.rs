@@ -1,26 +1,47 @@
-//! The threads on which HTTP clients wait.
+//! The threads on which the clients of HTTP and of PostgreSQL wait.
 
 use std::sync::LazyLock;
+use std::sync::mpsc::RecvTimeoutError;
 
 use tailrace_plan::settings::bad_value;
 use tailrace_plan::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
+
+use crate::halt::{GLANCE, Halt};
 
 static RUNTIME: LazyLock<std::io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).thread_name("tailrace-net").enable_all().build());
 
 /// Waits for a request. It runs elsewhere, so the caller may be inside a runtime of its own.
 pub fn wait<T: Send + 'static>(request: impl Future<Output = T> + Send + 'static) -> std::io::Result<T> {
+    wait_unless(&Halt::default(), request)
+}
+
+/// The same, but it gives the request up when `halt` is due.
+pub fn wait_unless<T: Send + 'static>(
+    halt: &Halt,
+    request: impl Future<Output = T> + Send + 'static,
+) -> std::io::Result<T> {
     let runtime = RUNTIME.as_ref().map_err(|error| std::io::Error::other(error.to_string()))?;
     let (sender, answer) = std::sync::mpsc::sync_channel(1);
-    runtime.spawn(async move { sender.send(request.await) });
-    answer.recv().map_err(|_| std::io::Error::other("the request was given up"))
+    let task = runtime.spawn(async move { sender.send(request.await) });
+    loop {
+        match answer.recv_timeout(GLANCE) {
+            Err(RecvTimeoutError::Timeout) => halt.check().inspect_err(|_| task.abort())?,
+            answer => return answer.map_err(|_| std::io::Error::other("the request was given up")),
+        }
+    }
+}
+
+/// An error and all that has caused it.
+pub fn causes(error: &dyn std::error::Error) -> String {
+    Vec::from_iter(std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string)).join(": ")
 }
 
 /// The URL in an option.
 pub fn url(name: &str, value: &str) -> Result<reqwest::Url> {
     let url = reqwest::Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let shown = if value.contains('@') { "***" } else { value };
+    let shown = if value.contains(['@', '?']) { "***" } else { value };
     url.ok_or_else(|| bad_value(name, shown).hint("give a URL, such as 'https://host:8081'"))
 }
 

@@ -9,29 +9,10 @@ use tailrace_plan::settings::{self, bad_value};
 use tailrace_plan::source::Policy;
 use tailrace_plan::{Error, Result};
 
+use crate::connector::{self, Connector, Destination};
+
 /// The options of every connector.
 const COMMON: &[&str] = &["connector", "on_error", "rejects", "max_time_jump", "idle_timeout"];
-const FILESYSTEM: &[&str] = &[
-    "path",
-    "format",
-    "follow",
-    "scan.startup.mode",
-    "encoding",
-    "delimiter",
-    "header",
-    "skip_lines",
-    "decimal_separator",
-    "timestamp_format",
-    "timestamp_unit",
-    "source.monitor-interval",
-    "sink.rolling-policy.file-size",
-    "sink.rolling-policy.rollover-interval",
-    "s3.access-key",
-    "s3.secret-key",
-    "s3.region",
-    "s3.endpoint",
-];
-const GENERATOR: &[&str] = &["number-of-rows", "rows-per-second", "seed"];
 
 /// Options by their lower-case names. They may hold secrets.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -95,15 +76,12 @@ impl Options {
             }
         }
         let options = Options { values: options, ..Options::default() };
-        let (own, has_own): (_, fn(&str) -> bool) = match options.get("connector") {
-            None | Some("filesystem") => (FILESYSTEM, |_| false),
-            Some("generator") => (GENERATOR, |name| name.starts_with("fields.")),
-            _ if options.is_kafka() => (crate::kafka::OPTIONS, crate::kafka::has_option),
-            Some(_) => return Ok((options, vec![])),
-        };
-        let known = || COMMON.iter().chain(own);
-        let mut warnings = if options.is_kafka() { crate::kafka::unknown_properties(&options) } else { vec![] };
-        for name in options.names().filter(|name| !(known().any(|known| known == name) || has_own(name))) {
+        let connector = options.connector()?;
+        let (starts, own): (Vec<_>, Vec<_>) = connector.options().into_iter().partition(|own| own.ends_with('.'));
+        let (known, mut warnings) = (|| COMMON.iter().chain(&own), connector.warnings(&options));
+        let is_known =
+            |name: &&str| known().any(|own| own == name) || starts.iter().any(|start| name.starts_with(start));
+        for name in options.names().filter(|name| !is_known(name)) {
             if !name.contains('.') {
                 return Err(Error::query(format!("unknown option \"{name}\"")).suggest(name, known()).near(name));
             }
@@ -127,18 +105,18 @@ impl Options {
         self
     }
 
-    pub(crate) fn is_kafka(&self) -> bool {
-        matches!(self.get("connector"), Some("kafka" | "upsert-kafka"))
+    pub(crate) fn connector(&self) -> Result<&'static dyn Connector> {
+        connector::named(self.get("connector"))
     }
 
-    /// Where it is written, if it can be: a path or a topic.
-    pub fn target(&self) -> Option<&str> {
-        self.get(if self.is_kafka() { "topic" } else { "path" })
+    /// The value of an option that the table cannot do without.
+    pub(crate) fn required(&self, name: &str) -> Result<&str> {
+        self.get(name).ok_or_else(|| Error::query(format!("the table needs the option '{name}'")).near("connector"))
     }
 
-    /// Whether it can be written with a result that updates.
-    pub fn takes_updates(&self) -> bool {
-        self.get("connector") == Some("upsert-kafka")
+    /// Where it is written, if it can be.
+    pub fn target(&self) -> Option<Destination<'_>> {
+        self.connector().ok()?.target(self)
     }
 
     /// Whether its path is on S3.
@@ -148,12 +126,7 @@ impl Options {
 
     /// The hosts that it connects to, each perhaps with a port. It fails on what a client may not ask for.
     pub fn hosts_of_client(&self) -> Result<Vec<String>> {
-        match self.get("s3.endpoint") {
-            _ if self.is_kafka() => crate::kafka::hosts_of_client(self),
-            _ if !self.is_remote() => Ok(vec![]),
-            Some(endpoint) => Ok(vec![crate::net::host_of("s3.endpoint", endpoint)?]),
-            None => Err(Error::query("a client's table on S3 needs the option s3.endpoint").coded("42501")),
-        }
+        self.connector()?.hosts(self)
     }
 
     pub(crate) fn duration(&self, name: &str) -> Result<Option<Duration>> {
@@ -204,7 +177,9 @@ impl Options {
         if real("rejects").zip(real("path")).is_some_and(|(rejects, path)| rejects.starts_with(path)) {
             return Err(Error::query("the rejects file would be among the table's own files").near("rejects"));
         }
-        if let Some(column) = self.roles.metadata.first().filter(|_| !self.is_kafka()) {
+        if let Some(column) =
+            self.roles.metadata.first().filter(|_| !self.connector().is_ok_and(|own| own.has_metadata()))
+        {
             return Err(Error::unsupported("a METADATA column outside Kafka").near(&column.column));
         }
         Ok(Policy {

@@ -6,6 +6,8 @@ mod pairs;
 mod selection;
 mod simd;
 mod table;
+#[cfg(feature = "rdma")]
+pub mod verbs;
 
 pub use machine::{Topology, Urgency, memory_bytes, node_of, touched};
 pub use pairs::{MergeJoin, Parts, Sorter};

@@ -242,6 +242,8 @@ pub enum Kind {
     Messages,
     /// Rows of an instant, which a later run would not find again. No checkpoint is taken in their midst.
     Instant,
+    /// Rows that never come again. Once it has ended, it may be forgotten.
+    Connection,
     /// No rows: it gives [`Next::Found`], and keeps its input's watermark for those. It comes last.
     Scout,
 }

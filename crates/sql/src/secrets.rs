@@ -1,5 +1,6 @@
 //! Finds the passwords and keys that a script spells out, so that no message, table or file gets them.
 
+use datafusion_sql::sqlparser::keywords::Keyword;
 use datafusion_sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 
 /// Whether an option's value is a secret, and not only the name of a variable that holds one.
@@ -10,20 +11,42 @@ fn is_secret(name: &str, value: &str) -> bool {
         Some((_, rest)) if has(&["jaas"]) => Some(rest.trim_start_matches([' ', '=', '"', '\''])),
         _ if has(&["user-info"]) => Some(value.split_once(':').map_or(value, |(_, password)| password)),
         _ if has(&["password", "secret", "access-key", "key.pem", "keystore.key", "jaas"]) => Some(value),
-        _ => value.split_once("://").and_then(|(_, rest)| rest.split_once('@')?.0.rsplit(':').next()),
+        _ => password_in(value),
     };
     secret.is_some_and(|secret| !secret.starts_with("{{"))
 }
 
+/// The same of the options whose names could as well be those of columns.
+fn is_plain_secret(name: &str, value: &str) -> bool {
+    let secret = match name.strip_prefix("headers.") {
+        Some(header) => {
+            ["auth", "key", "token", "secret", "cookie"].iter().any(|word| header.contains(word)).then_some(value)
+        }
+        None if name == "url" => value.split_once("password=").map(|(_, rest)| rest).or(password_in(value)),
+        None => (name == "password").then_some(value),
+    };
+    secret.is_some_and(|secret| !secret.contains("{{"))
+}
+
+fn password_in(url: &str) -> Option<&str> {
+    url.split_once("://")?.1.split_once('@')?.0.rsplit(':').next()
+}
+
 /// Whether text that could not be read as SQL may have one.
 pub fn may_be_in(text: &str) -> bool {
-    ["properties.", "s3.", "confluent."].iter().any(|start| text.to_lowercase().contains(start))
+    ["properties.", "s3.", "confluent.", "jdbc", "webhook"].iter().any(|start| text.to_lowercase().contains(start))
 }
 
 /// Where the secrets are, in order.
 pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
     const MOST_NAME_TOKENS: usize = 16;
+    let mut is_in_options = false;
     let secret = |(index, token): (usize, &TokenWithSpan)| {
+        if matches!(token.token, Token::LParen | Token::RParen) {
+            let is_with =
+                |own: &TokenWithSpan| matches!(&own.token, Token::Word(word) if word.keyword == Keyword::WITH);
+            is_in_options = token.token == Token::LParen && tokens[..index].last().is_some_and(is_with);
+        }
         let value = match &token.token {
             Token::SingleQuotedString(value) | Token::Number(value, _) => value,
             Token::Word(word) => &word.value,
@@ -36,7 +59,8 @@ pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
             Token::Period | Token::Minus => Some(own.to_string()),
             _ => None,
         });
-        is_secret(&Vec::from_iter(name).into_iter().rev().collect::<String>(), value).then_some(token.span)
+        let name: String = Vec::from_iter(name).into_iter().rev().collect();
+        (is_secret(&name, value) || (is_in_options && is_plain_secret(&name, value))).then_some(token.span)
     };
     tokens.iter().enumerate().filter_map(secret).collect()
 }

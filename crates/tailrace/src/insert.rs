@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use tailrace_connectors::{Options, WriteMode};
+use tailrace_connectors::{Destination, Options, WriteMode};
 use tailrace_plan::expr::{Expr, ScalarValue};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Source;
@@ -171,15 +171,13 @@ fn target(entry: Arc<Entry>, given: &[usize], rows: Plan, on_conflict: Option<On
     let stored = Target::new(&entry.name.to_lowercase(), &rows, Place::Stored(entry.clone(), on_conflict));
     let rows = rows.project(outputs);
     match &entry.body {
-        Body::External(Some((options, _))) => {
-            let (path, target) = (options.get("path"), options.target().unwrap_or_default());
-            let name = path.map_or_else(|| format!("{target} of {}", entry.name.to_lowercase()), String::from);
+        Body::External(Some((options, _))) if let Some(Destination { name, noun, updates }) = options.target() => {
+            // Tables with one path share its file.
+            let name =
+                options.get("path").map_or_else(|| format!("{name} of {}", entry.name.to_lowercase()), String::from);
             let target = Target::new(&name, &rows, Place::Sink(options.clone(), WriteMode::Append));
-            match path {
-                _ if options.takes_updates() => Ok((rows, target)),
-                Some(_) => Ok((appending(rows, "a file")?, target)),
-                None => Ok((appending(rows, "a topic").map_err(|error| error.hint("or use upsert-kafka"))?, target)),
-            }
+            let Err(cure) = updates else { return Ok((rows, target)) };
+            Ok((appending(rows, noun).map_err(|error| cure.into_iter().fold(error, Error::hint))?, target))
         }
         Body::Stream(stream, _) => {
             let source: Arc<dyn Source> = stream.clone();

@@ -180,7 +180,7 @@ impl Session {
             Statement::CopyTo(query, pairs) => {
                 let options = self.access.options(pairs, &runner.notify)?;
                 let plan = appending(typed(runner.planner().query(query, tables)?)?, "a file")?;
-                let name = options.target().unwrap_or_default().to_owned();
+                let name = options.target().map(|own| own.name).unwrap_or_default().to_owned();
                 let target = Target::new(&name, &plan, Place::Sink(options, WriteMode::Replace));
                 Ok((vec![plan], vec![target]))
             }

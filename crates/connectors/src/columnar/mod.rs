@@ -1,22 +1,22 @@
 //! Tables of Parquet or Arrow IPC files. Their columns match by name, and convert to the table's types.
 
+mod conform;
 mod ipc;
+mod messages;
 mod parquet;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null_array};
-use arrow::compute::filter;
-use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
-use tailrace_plan::functions::cast;
-use tailrace_plan::source::{BadRow, Bookmark, Decoded, Extent, Next, Partition, Request, Sampled};
-use tailrace_plan::text::time::EpochUnit;
-use tailrace_plan::text::{self, Spelling};
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Sampled};
 use tailrace_plan::{Error, Result, types};
 
+use self::conform::{Places, Wanted, first_number, position};
+pub use self::messages::{MAX_MESSAGE_BYTES, Messages, body_bytes, too_large};
 use crate::files::{Survey, spread};
-use crate::infer::{Hints, misfit};
+use crate::infer::Hints;
 use crate::listing::File;
 use crate::{Declaration, find_name, same_name};
 
@@ -85,12 +85,8 @@ impl Columnar {
         let column = position(reader.schema(), field)
             .filter(|column| reader.schema().field(*column).data_type().is_numeric())?;
         let batch = (reader.next(&[column]).ok()??.decode)().ok()?;
-        types::recast(batch.column(0), &DataType::Float64).ok()?.as_primitive::<Float64Type>().iter().flatten().next()
+        first_number(batch.column(0))
     }
-}
-
-fn position(schema: &Schema, field: &Field) -> Option<usize> {
-    find_name(schema.fields().iter().map(|field| field.name().as_str()), field.name())
 }
 
 impl Survey for Columnar {
@@ -103,29 +99,11 @@ impl Survey for Columnar {
     }
 
     fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
-        let wanted = |column: &usize| {
-            let field = &self.fields[*column];
-            let mut spelling =
-                Spelling { pattern: self.hints.pattern.clone(), unit: self.hints.unit, ..Spelling::default() };
-            if let Some(typical) =
-                (is_time(field.data_type()) && spelling.unit.is_none()).then(|| self.typical(field)).flatten()
-            {
-                let unit = EpochUnit::infer(typical).ok_or_else(|| EpochUnit::unknown(field.name()))?;
-                (request.notify)(unit.notice(field.name()));
-                spelling.unit = Some(unit);
-            }
-            Ok((field.clone(), spelling))
-        };
-        let columns = request.columns.iter().map(wanted).collect::<Result<_>>()?;
-        let wanted = Arc::new(Wanted {
-            columns,
-            hints: self.hints.clone(),
-            request: request.clone(),
-            is_parquet: self.is_parquet,
-        });
+        let wanted = Arc::new(Wanted::new(&self.fields, &self.hints, request, |field| self.typical(field))?);
         let partition = |file: &File| {
             Box::new(FilePartition {
                 file: file.clone(),
+                is_parquet: self.is_parquet,
                 wanted: wanted.clone(),
                 open: None,
                 piece: None,
@@ -137,29 +115,19 @@ impl Survey for Columnar {
     }
 }
 
-fn is_time(ty: &DataType) -> bool {
-    matches!(ty, DataType::Timestamp(..) | DataType::Date32)
-}
-
-struct Wanted {
-    columns: Vec<(Arc<Field>, Spelling)>,
-    hints: Hints,
-    request: Request,
-    is_parquet: bool,
-}
-
 /// A piece that several morsels take parts of. The first to need it decodes it.
 type SharedPiece = Arc<std::sync::LazyLock<Result<RecordBatch>, Box<dyn FnOnce() -> Result<RecordBatch> + Send>>>;
 
 struct Opened {
     reader: Box<dyn Reader>,
-    /// The file's columns that are read, and the place among those of each wanted one.
+    /// The file's columns that are read.
     columns: Vec<usize>,
-    places: Arc<[Option<usize>]>,
+    places: Places,
 }
 
 struct FilePartition {
     file: File,
+    is_parquet: bool,
     wanted: Arc<Wanted>,
     open: Option<Opened>,
     /// The current piece, and its rows that no morsel has yet.
@@ -170,35 +138,8 @@ struct FilePartition {
 
 impl FilePartition {
     fn opened(&self) -> Result<Opened> {
-        let reader = open(&self.file, self.wanted.is_parquet)?;
-        let mut sources = vec![];
-        for (field, spelling) in &self.wanted.columns {
-            let source = position(reader.schema(), field);
-            let (name, to) = (field.name(), field.data_type());
-            match source
-                .map(|source| types::canonical(reader.schema().field(source).data_type(), self.wanted.hints.zone))
-            {
-                None => (self.wanted.request.notify)(format!(
-                    "{}: it has no column \"{name}\", which is NULL in its rows",
-                    self.file.name()
-                )),
-                Some(from)
-                    if cast::can_convert(&from, to)
-                        || (from.is_numeric() && is_time(to) && spelling.unit.is_some()) => {}
-                Some(from) => {
-                    return Err(Error::data(format!(
-                        "column \"{name}\" is {}, which cannot be read as {}",
-                        types::name(&from),
-                        types::name(to)
-                    )));
-                }
-            }
-            sources.push(source);
-        }
-        let mut columns: Vec<usize> = sources.iter().flatten().copied().collect();
-        columns.sort_unstable();
-        columns.dedup();
-        let places = sources.into_iter().map(|source| columns.binary_search(&source?).ok()).collect();
+        let reader = open(&self.file, self.is_parquet)?;
+        let (columns, places) = self.wanted.find(reader.schema(), &self.file.name())?;
         Ok(Opened { reader, columns, places })
     }
 }
@@ -223,7 +164,7 @@ impl Partition for FilePartition {
             self.piece = Some((Arc::new(std::sync::LazyLock::new(decode)), skipped as usize..rows));
         };
         // Cutting a piece up makes workers wait for each other, so it is done only when asked for.
-        let most = Some(self.wanted.request.morsel_rows).filter(|rows| *rows < 1 << 16 || !self.wanted.is_parquet);
+        let most = Some(self.wanted.request.morsel_rows).filter(|rows| *rows < 1 << 16 || !self.is_parquet);
         let rows = left.start..left.end.min(left.start.saturating_add(most.unwrap_or(usize::MAX)));
         let span = self.row..self.row + rows.len() as u64;
         let progress_bytes =
@@ -245,63 +186,5 @@ impl Partition for FilePartition {
 
     fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
         self.file.as_it_was(&bookmark.detail, false).map(|_| self.skip = bookmark.position)
-    }
-}
-
-impl Wanted {
-    /// The wanted columns of a batch. Rows with a value that does not convert are bad.
-    fn conform(&self, batch: &RecordBatch, places: &[Option<usize>]) -> Result<Decoded> {
-        let (mut columns, mut flaws) = (vec![], std::collections::BTreeMap::new());
-        for ((field, spelling), place) in self.columns.iter().zip(places) {
-            let Some(stored) = place.map(|place| batch.column(place)) else {
-                columns.push(new_null_array(field.data_type(), batch.num_rows()));
-                continue;
-            };
-            let own = types::canonical(stored.data_type(), self.hints.zone);
-            if own == *field.data_type() {
-                columns.push(types::recast_coded(stored, &own)?);
-                continue;
-            }
-            let stored = types::recast(stored, &own)?;
-            let converted = convert(&stored, field.data_type(), spelling)?;
-            for row in (0..stored.len())
-                .filter(|row| converted.is_null(*row) && stored.is_valid(*row) && own != DataType::Null)
-            {
-                let mut value = vec![];
-                text::show(&stored)(row, &mut value);
-                if !text::is_null_word(&value) {
-                    flaws.entry(row).or_insert_with(|| (field.name().clone(), misfit(&value, field, &self.hints)));
-                }
-            }
-            columns.push(converted);
-        }
-        if !flaws.is_empty() {
-            let good: BooleanArray = (0..batch.num_rows()).map(|row| Some(!flaws.contains_key(&row))).collect();
-            columns = columns.iter().map(|column| filter(column, &good)).collect::<Result<_, _>>()?;
-        }
-        let bad = |(before, (row, (column, error)))| BadRow {
-            position: row - before,
-            extent: Extent { bytes: 0..0, line: row as u32 },
-            column: Some(column),
-            error,
-            fatal: false,
-        };
-        Ok(Decoded {
-            columns,
-            rows: batch.num_rows() - flaws.len(),
-            bad: flaws.into_iter().enumerate().map(bad).collect(),
-            ..Decoded::default()
-        })
-    }
-}
-
-/// Converts a column, with NULL for what does not fit. Where a direct cast would cut a fraction
-/// off or know no unit, values go by their text, and so by the same rules as in CSV.
-fn convert(stored: &ArrayRef, to: &DataType, spelling: &Spelling) -> Result<ArrayRef> {
-    let from = stored.data_type();
-    let by_text = (from.is_numeric() && is_time(to)) || (to.is_integer() && from.is_numeric() && !from.is_integer());
-    match by_text || (*from == DataType::Utf8 && types::is_scalar(to)) {
-        true => cast::parse(&cast::convert(stored, &DataType::Utf8, true)?, to, spelling.clone(), true),
-        false => cast::convert(stored, to, !to.is_nested()),
     }
 }

@@ -10,15 +10,13 @@ mod source;
 use std::sync::Arc;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::source::Source;
-use tailrace_plan::{Error, Result};
+use tailrace_plan::Result;
 
-pub use self::client::unknown_properties;
 use self::shape::Shape;
-pub use self::sink::open as open_sink;
-use crate::{Declaration, Options, message};
+use crate::connector::{Connector, Destination, Readable};
+use crate::{Declaration, Options, Sink, Writing, message};
 
-pub const OPTIONS: &[&str] = &[
+const OPTIONS: &[&str] = &[
     "topic",
     "topic-pattern",
     "format",
@@ -40,31 +38,54 @@ pub const OPTIONS: &[&str] = &[
     "delimiter",
     "timestamp_format",
     "timestamp_unit",
+    "properties.",
 ];
 
-/// Whether a name that [`OPTIONS`] lacks is that of an option all the same.
-pub fn has_option(name: &str) -> bool {
-    name.starts_with("properties.") || message::has_option(name)
+fn is_upsert(options: &Options) -> bool {
+    options.get("connector") == Some("upsert-kafka")
 }
 
-pub fn is_changelog(options: &Options) -> bool {
-    let is_debezium =
-        message::name(options, "value").is_ok_and(|name| name.is_some_and(|name| name.starts_with("debezium")));
-    options.takes_updates() || (options.is_kafka() && is_debezium)
-}
+pub struct Kafka;
 
-/// Checks the options. No broker is asked anything until the table is used.
-pub fn connect(declaration: Declaration) -> Result<(Fields, Arc<dyn Source>)> {
-    let fields = declaration.fields.clone();
-    let fields = fields.ok_or_else(|| Error::query("a Kafka table needs its columns declared").near("connector"))?;
-    let shape = Shape::new(&declaration.options, fields)?;
-    Ok((shape.fields.clone(), Arc::new(source::Topics::new(&declaration, shape)?)))
-}
+impl Connector for Kafka {
+    fn options(&self) -> Vec<&'static str> {
+        OPTIONS.iter().copied().chain(message::OPTIONS.iter().map(String::as_str)).collect()
+    }
 
-pub fn hosts_of_client(options: &Options) -> Result<Vec<String>> {
-    client::refuse_properties_of_client(options)?;
-    let with_port = |host: &str| if host.contains(':') { host.into() } else { format!("{host}:9092") };
-    let brokers = client::brokers(options)?.split([',', ' ']).filter(|host| !host.is_empty()).map(with_port).map(Ok);
-    let urls = options.names().filter(|name| message::has_option(name) && name.ends_with("url"));
-    brokers.chain(urls.map(|name| crate::net::host_of(name, options.get(name).unwrap_or_default()))).collect()
+    fn warnings(&self, options: &Options) -> Vec<String> {
+        client::unknown_properties(options)
+    }
+
+    /// No broker is asked anything until the table is used.
+    fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {
+        let shape = Shape::new(&declaration.options, declaration.declared()?)?;
+        Ok((shape.fields.clone(), Arc::new(source::Topics::new(&declaration, shape)?)))
+    }
+
+    fn is_changelog(&self, options: &Options) -> bool {
+        is_upsert(options)
+            || message::name(options, "value").is_ok_and(|name| name.is_some_and(|name| name.starts_with("debezium")))
+    }
+
+    fn has_metadata(&self) -> bool {
+        true
+    }
+
+    fn hosts(&self, options: &Options) -> Result<Vec<String>> {
+        client::refuse_properties_of_client(options)?;
+        let with_port = |host: &str| if host.contains(':') { host.into() } else { format!("{host}:9092") };
+        let brokers =
+            client::brokers(options)?.split([',', ' ']).filter(|host| !host.is_empty()).map(with_port).map(Ok);
+        let urls = message::OPTIONS.iter().filter(|name| name.ends_with("url"));
+        brokers.chain(urls.filter_map(|name| Some(crate::net::host_of(name, options.get(name)?)))).collect()
+    }
+
+    fn target<'a>(&self, options: &'a Options) -> Option<Destination<'a>> {
+        let updates = if is_upsert(options) { Ok(()) } else { Err(Some("or use upsert-kafka")) };
+        Some(Destination { name: options.get("topic")?, noun: "a topic", updates })
+    }
+
+    fn sink(&self, writing: Writing) -> Result<Box<dyn Sink>> {
+        sink::open(writing)
+    }
 }

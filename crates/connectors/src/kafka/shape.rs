@@ -6,6 +6,7 @@ use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_plan::functions::cast;
 use tailrace_plan::{Error, Result, types};
 
+use crate::connector::Connector;
 use crate::message::{self, Format};
 use crate::{Options, find_name};
 
@@ -72,7 +73,7 @@ impl Shape {
             }
             facts.push((column, *fact));
         }
-        let (is_changelog, is_upsert) = (super::is_changelog(options), options.takes_updates());
+        let (is_changelog, is_upsert) = (super::Kafka.is_changelog(options), super::is_upsert(options));
         if is_changelog && options.roles.key.is_empty() {
             return Err(Error::query("a changelog needs to know its key").hint("add PRIMARY KEY (column) NOT ENFORCED"));
         }

@@ -179,7 +179,7 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
         return Err(Error::query(format!("the metadata in \"{name}\" cannot be written")).hint("declare it VIRTUAL"));
     }
     let guarantee = options.choice("sink.delivery-guarantee", &["exactly-once", "at-least-once", "none"])?;
-    let has_pending = writing.resumable.iter().flat_map(|own| &own.saved).any(|saved| !saved.rows.is_empty());
+    let has_pending = !writing.pending().is_empty();
     let is_transactional = has_pending || guarantee.map_or(writing.resumable.is_some(), |own| own == "exactly-once");
     let id = format!("{}-{}", options.get("sink.transactional-id-prefix").unwrap_or("tailrace"), writing.id());
     let mut config = client::config(options, &DEFAULTS)?;
@@ -206,10 +206,8 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     let last = writing.saved::<usize>()?.unwrap_or(0);
     if let Some(marker) = &outlet.marker {
         outlet.producer.init_transactions(4 * PATIENCE).map_err(|error| outlet.failure(error))?;
-        if let Some(saved) = writing.resumable.iter().flat_map(|own| &own.saved).find(|_| has_pending)
-            && Mode::Group.find(marker, &[(topic.into(), 0)], true)?[0] < Some(last as i64)
-        {
-            outlet.transact(&saved.rows, last)?;
+        if has_pending && Mode::Group.find(marker, &[(topic.into(), 0)], true)?[0] < Some(last as i64) {
+            outlet.transact(writing.pending(), last)?;
         }
     }
     let (width, gone) = (writing.schema.fields().len(), HashMap::new());

@@ -75,7 +75,7 @@ impl Topics {
         let start = Mode::of(options, "scan.startup")?;
         let discovery = options.duration("scan.topic-partition-discovery.interval")?.unwrap_or(Duration::from_secs(10));
         Ok(Topics {
-            start: start.unwrap_or(if options.takes_updates() { Mode::Earliest } else { Mode::Group }),
+            start: start.unwrap_or(if super::is_upsert(options) { Mode::Earliest } else { Mode::Group }),
             end: Mode::of(options, "scan.bounded")?,
             discovery: Some(discovery).filter(|interval| !interval.is_zero()),
             hints: Hints::new(options, declaration.zone)?,

@@ -4,7 +4,7 @@ mod avro;
 mod protobuf;
 mod registry;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Fields};
@@ -28,14 +28,12 @@ const FORMAT_OPTIONS: [&str; 6] = [
     "schema-include",
 ];
 
-/// Whether a name is that of a format's option.
-pub fn has_option(name: &str) -> bool {
-    let name = name.strip_prefix("key.").or(name.strip_prefix("value.")).unwrap_or(name);
-    name == "csv.field-delimiter"
-        || name
-            .split_once('.')
-            .is_some_and(|(format, rest)| FORMATS.contains(&format) && FORMAT_OPTIONS.contains(&rest))
-}
+/// The names of all the formats' options.
+pub static OPTIONS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let own = FORMATS.iter().flat_map(|format| FORMAT_OPTIONS.map(|option| format!("{format}.{option}")));
+    let own = own.chain(["csv.field-delimiter".into()]);
+    own.flat_map(|name| ["", "key.", "value."].map(|part| format!("{part}{name}"))).collect()
+});
 
 /// The format of a table's keys, or of its values.
 pub struct Format {

@@ -22,8 +22,8 @@ use crate::listing::extensions;
 pub struct Style {
     pub format: FileFormat,
     pub schema: SchemaRef,
-    delimiter: u8,
-    has_header: bool,
+    pub delimiter: u8,
+    pub has_header: bool,
     pub compression: Option<String>,
 }
 
@@ -34,6 +34,10 @@ impl Style {
             Error::query(format!("the name '{path}' does not tell its format"))
                 .hint("end it in .csv, .jsonl, .parquet or .arrow, or give the option format")
         })?;
+        Style::of_format(options, format, path, schema)
+    }
+
+    pub fn of_format(options: &Options, format: FileFormat, path: &str, schema: SchemaRef) -> Result<Style> {
         if format == FileFormat::Raw {
             return Err(Error::unsupported("writing raw lines").hint("use the format csv or json"));
         }
@@ -43,7 +47,7 @@ impl Style {
         let names = ["decimal_separator", "encoding", "timestamp_format", "timestamp_unit", "skip_lines"];
         if let Some(name) = names.into_iter().find(only_read) {
             return Err(Error::unsupported(format!("writing with the option {name}"))
-                .hint("files are written in UTF-8, with decimal points and ISO times"));
+                .hint("text is written in UTF-8, with decimal points and ISO times"));
         }
         let (extension, compression) = extensions(Path::new(path));
         let delimiter = options.delimiter("delimiter")?.unwrap_or(if extension == "tsv" { b'\t' } else { b',' });

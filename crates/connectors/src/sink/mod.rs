@@ -1,6 +1,7 @@
 //! Where results go. A sink commits in two phases, between which a checkpoint is stored.
 
 mod encoder;
+pub(crate) mod lots;
 mod parts;
 pub(crate) mod print;
 mod shelf;
@@ -8,6 +9,8 @@ mod single;
 mod table;
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -16,6 +19,7 @@ use serde_json::Value;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
 
+pub(crate) use self::encoder::Style;
 pub use self::print::{Format, Printer};
 use crate::Options;
 
@@ -42,6 +46,8 @@ pub struct Writing<'a> {
     pub resumable: Option<Resumable>,
     /// Tells the user something.
     pub notify: Notify,
+    /// Says that the user would have it stop.
+    pub interrupt: Arc<AtomicBool>,
 }
 
 /// What lets a sink carry on in a later run.
@@ -121,6 +127,11 @@ impl Writing<'_> {
         saved.map(|saved| T::deserialize(&saved.value).map_err(unfit)).transpose()
     }
 
+    /// The rows that it saved, if they may not have been delivered.
+    pub(crate) fn pending(&self) -> &[RecordBatch] {
+        self.resumable.as_ref().and_then(|own| own.saved.as_ref()).map_or(&[], |saved| &saved.rows)
+    }
+
     /// Its [`Resumable::id`], or else one for this run.
     pub(crate) fn id(&self) -> String {
         use std::hash::BuildHasher;
@@ -131,8 +142,7 @@ impl Writing<'_> {
 
 pub(crate) fn open_files(writing: Writing) -> Result<Box<dyn Sink>> {
     let options = writing.options;
-    let path = options.get("path").filter(|_| options.get("connector").is_none_or(|name| name == "filesystem"));
-    let path = path.ok_or_else(|| Error::query("only a table with a path or a topic can be written to"))?;
+    let path = options.required("path")?;
     if (path.contains("://") && !options.is_remote()) || path.contains('*') || path == "-" {
         return Err(Error::unsupported(format!("writing to '{path}'"))
             .hint("give the path of a file, or of a folder with / at its end"));

@@ -3,6 +3,7 @@
 //! A sample from across the files settles the columns' types and spelling. Each file's own first
 //! lines settle its layout: the separator and the header, or how its JSON values are set out.
 
+mod arriving;
 mod csv;
 mod followed;
 mod json;
@@ -23,10 +24,12 @@ use tailrace_plan::source::{Notify, Partition, Request, Sampled};
 use tailrace_plan::text::number::Point;
 use tailrace_plan::{Error, Result};
 
+pub use self::arriving::Arriving;
 pub use self::csv::cells;
 use self::followed::Followed;
 pub use self::lines::Lines;
 use self::partition::{Input, TextPartition};
+pub use self::raw::fields as raw_fields;
 use self::rows::Rows;
 use self::sample::Sample;
 use crate::Declaration;

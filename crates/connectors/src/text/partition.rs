@@ -237,6 +237,16 @@ impl TextPartition {
         self.skip = (position, counts_lines);
     }
 
+    /// What has been read and is in no morsel.
+    pub(super) fn unread(&self) -> &[u8] {
+        self.input.unread()
+    }
+
+    /// Whether that is part of a record, and not just lines that come before any.
+    pub(super) fn has_unended_record(&self) -> bool {
+        self.format.is_some() || !self.unread().ends_with(b"\n")
+    }
+
     /// Settles the layout, if enough has come.
     fn settle(&mut self) -> Result<Option<Arc<Format>>> {
         let (input, table) = (&mut self.input, &self.table);

@@ -23,7 +23,10 @@ impl Execution {
     fn heed(self: &Arc<Self>, from: usize, word: Word) -> Result<()> {
         match word {
             Word::Seal(seal) => self.feed.hear_seal(&seal, self),
-            Word::Adopt(allotted) => self.feed.hear_of(super::adopt(allotted, &self.readers, &self.crew)?, self),
+            Word::Adopt(allotted) => {
+                let (indexes, allotted) = allotted.into_iter().unzip();
+                self.feed.hear_of(indexes, super::adopt(allotted, &self.readers, &self.crew)?, self)
+            }
             Word::Stop => _ = self.feed.stop(false, self),
             Word::Freed(freed) => self.outbox.hear_freed(&freed),
             Word::Urge(epoch) => self.feed.hear_urge(epoch, self),

@@ -32,8 +32,8 @@ use crate::part::Reading;
 pub enum Word {
     // From the leader.
     Seal(Seal),
-    /// Partitions that have appeared.
-    Adopt(Vec<Allotted>),
+    /// Partitions that have appeared, each with its index.
+    Adopt(Vec<(usize, Allotted)>),
     /// Read no more.
     Stop,
     /// The reader has taken so many bytes: of a lane, or of rejects.

@@ -360,22 +360,29 @@ impl State {
 
     /// Takes the partitions that a scout has found. They start at its watermark, which is their input's.
     fn admit(&mut self, found: Vec<Part>, scout: usize, execution: &Execution) {
-        let (input, greatest, first) = (self.parts[scout].input, self.parts[scout].carry.greatest, self.parts.len());
+        let (input, greatest, mut allotted) = (self.parts[scout].input, self.parts[scout].carry.greatest, vec![]);
         for mut part in found {
-            part.number = self.parts.iter().rfind(|own| own.input == input).map_or(0, |last| last.number + 1);
+            let numbers = self.parts.iter().filter(|own| own.input == input).map(|own| own.number + 1);
+            part.number = numbers.max().unwrap_or(0);
             execution.readers[input].clock.iter().for_each(|clock| _ = part.raise(greatest, clock.delay));
-            part.allot(self.parts.len() - 1, &execution.readers[input], &execution.crew);
-            self.add(part, execution);
+            let is_spent = |own: &Part| own.input == input && own.kind == Kind::Connection && own.has_ended();
+            let index = self.parts.iter().position(is_spent).unwrap_or(self.parts.len());
+            part.allot(index - 1, &execution.readers[input], &execution.crew);
+            allotted.push((index, Allotted::of(&part)));
+            self.add(index, part, execution);
         }
-        if first < self.parts.len() {
-            execution.crew.tell(&Word::Adopt(self.parts[first..].iter().map(Allotted::of).collect()));
+        if !allotted.is_empty() {
+            execution.crew.tell(&Word::Adopt(allotted));
         }
     }
 
-    fn add(&mut self, part: Part, execution: &Execution) {
-        self.unread += 1;
-        if self.parts.push_mut(part).reader.is_some() {
-            self.make_ready(self.parts.len() - 1, execution);
+    /// At the end, or in the place of a connection that has ended.
+    fn add(&mut self, index: usize, part: Part, execution: &Execution) {
+        let has_reader = part.reader.is_some();
+        self.unread += usize::from(self.parts.get(index).is_none_or(Part::has_ended));
+        self.parts.splice(index..self.parts.len().min(index + 1), [part]);
+        if has_reader {
+            self.make_ready(index, execution);
         }
     }
 

@@ -59,9 +59,9 @@ impl Feed {
         state.seal(execution);
     }
 
-    pub fn hear_of(&self, parts: Vec<Part>, execution: &Execution) {
+    pub fn hear_of(&self, indexes: Vec<usize>, parts: Vec<Part>, execution: &Execution) {
         let mut state = self.state.lock();
-        parts.into_iter().for_each(|part| state.add(part, execution));
+        indexes.into_iter().zip(parts).for_each(|(index, part)| state.add(index, part, execution));
     }
 
     pub fn hear_urge(&self, epoch: u64, execution: &Execution) {

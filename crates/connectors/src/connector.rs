@@ -1,0 +1,87 @@
+//! What a connector is, and the list of them all.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use tailrace_plan::source::Source;
+use tailrace_plan::{Error, Result};
+
+use crate::network::{Rdma, Socket, ZeroMq};
+use crate::{Declaration, Options, Sink, Writing, files, generator, kafka, postgres, webhook};
+
+/// By the values of the option `connector`. The first is the default.
+const CONNECTORS: [(&str, &dyn Connector); 9] = [
+    ("filesystem", &files::Filesystem),
+    ("generator", &generator::Generated),
+    ("kafka", &kafka::Kafka),
+    ("upsert-kafka", &kafka::Kafka),
+    ("socket", &Socket),
+    ("zeromq", &ZeroMq),
+    ("rdma", &Rdma),
+    ("jdbc", &postgres::Postgres),
+    ("webhook", &webhook::Webhook),
+];
+
+/// A table's columns, and its rows.
+pub type Readable = (Fields, Arc<dyn Source>);
+
+/// A kind of table whose rows are outside the engine.
+pub trait Connector: Sync {
+    /// The names of its own options. One that ends in a dot stands for all that start with it.
+    fn options(&self) -> Vec<&'static str>;
+
+    /// What is to be said of some options, besides that a name is unknown.
+    fn warnings(&self, _: &Options) -> Vec<String> {
+        vec![]
+    }
+
+    /// Checks a table's options. It is touched only if it neither declares its columns nor has had them `inferred`.
+    fn source(&self, declaration: Declaration, inferred: Option<Fields>) -> Result<Readable>;
+
+    /// Whether each row that is read replaces the one before with its key.
+    fn is_changelog(&self, _: &Options) -> bool {
+        false
+    }
+
+    /// Whether columns may be `METADATA`.
+    fn has_metadata(&self) -> bool {
+        false
+    }
+
+    /// The hosts that a client's table uses, each with its port. It fails on what a client may not ask for.
+    fn hosts(&self, _: &Options) -> Result<Vec<String>> {
+        Ok(vec![])
+    }
+
+    /// What is written, if anything can be.
+    fn target<'a>(&self, _: &'a Options) -> Option<Destination<'a>> {
+        None
+    }
+
+    /// Starts to write to its target. If a job carries on, this first completes what it had committed to.
+    fn sink(&self, _: Writing) -> Result<Box<dyn Sink>> {
+        Err(Error::query("the table cannot be written to"))
+    }
+}
+
+/// What a sink writes.
+pub struct Destination<'a> {
+    /// Such as a path or a topic. Stored jobs know their sinks by it.
+    pub name: &'a str,
+    /// What it is in a message, as in "a file".
+    pub noun: &'static str,
+    /// Whether it takes a result that updates, or else what the user might do about that.
+    pub updates: Result<(), Option<&'static str>>,
+}
+
+impl<'a> Destination<'a> {
+    pub(crate) fn appended(name: &'a str, noun: &'static str) -> Option<Destination<'a>> {
+        Some(Destination { name, noun, updates: Err(None) })
+    }
+}
+
+pub fn named(name: Option<&str>) -> Result<&'static dyn Connector> {
+    let name = name.unwrap_or(CONNECTORS[0].0);
+    let unknown = || Error::unsupported(format!("the connector '{name}'")).suggest(name, CONNECTORS.map(|own| own.0));
+    CONNECTORS.iter().find(|own| own.0 == name).map(|own| own.1).ok_or_else(|| unknown().near(name))
+}

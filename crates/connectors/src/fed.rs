@@ -1,0 +1,76 @@
+//! A partition that a thread feeds, so that no worker waits for its input. The thread waits while workers are behind.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
+
+use tailrace_plan::source::{Bookmark, Kind, Next, Partition, Request};
+use tailrace_plan::{Error, Result};
+
+use crate::halt::Interest;
+
+const MOST_WAITING: usize = 2;
+
+struct Fed {
+    name: String,
+    kind: Kind,
+    receiver: Receiver<Result<Next>>,
+    _interest: Option<Arc<Interest>>,
+}
+
+#[derive(Clone)]
+pub struct Feeder {
+    sender: SyncSender<Result<Next>>,
+    wake: Arc<dyn Fn() + Send + Sync>,
+}
+
+/// The partition holds on to `interest` until it is read no more.
+pub fn partition(
+    name: String,
+    kind: Kind,
+    interest: Option<Arc<Interest>>,
+    request: &Request,
+) -> (Box<dyn Partition>, Feeder) {
+    let (sender, receiver) = sync_channel(MOST_WAITING);
+    (Box::new(Fed { name, kind, receiver, _interest: interest }), Feeder { sender, wake: request.wake.clone() })
+}
+
+impl Feeder {
+    /// Fails if the partition is read no more.
+    pub fn give(&self, next: Result<Next>) -> Result<()> {
+        self.sender.send(next).map_err(|_| Error::interrupted())?;
+        (self.wake)();
+        Ok(())
+    }
+
+    pub fn end(&self, outcome: Result<()>) {
+        let _ = self.give(outcome.map(|()| Next::End));
+    }
+}
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name(format!("tailrace-{name}")).spawn(work);
+    thread.map(drop).map_err(|error| Error::io("start a thread", error))
+}
+
+impl Partition for Fed {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    fn next(&mut self) -> Result<Next> {
+        match self.receiver.try_recv() {
+            Ok(next) => next,
+            Err(TryRecvError::Empty) => Ok(Next::Pending),
+            Err(TryRecvError::Disconnected) => Err(Error::internal("the thread that reads it has ended")),
+        }
+    }
+
+    /// It cannot go back, so what it has now is taken to come next.
+    fn seek(&mut self, _: &Bookmark) -> Result<()> {
+        Ok(())
+    }
+}

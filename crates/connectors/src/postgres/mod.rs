@@ -1,0 +1,49 @@
+//! The `jdbc` connector, with Flink's options, for PostgreSQL.
+
+mod client;
+mod copy;
+mod relation;
+mod sink;
+mod source;
+
+use arrow::datatypes::Fields;
+use tailrace_plan::{Error, Result};
+
+use self::client::Address;
+use crate::connector::{Connector, Destination, Readable};
+use crate::{Declaration, Options, Sink, Writing};
+
+pub struct Postgres;
+
+impl Connector for Postgres {
+    fn options(&self) -> Vec<&'static str> {
+        vec!["url", "table-name", "username", "password", "driver", "connection.max-retry-timeout"]
+    }
+
+    fn warnings(&self, options: &Options) -> Vec<String> {
+        let ignored = Address::new(options).map(|address| address.ignored).unwrap_or_default();
+        ignored.iter().map(|name| format!("the URL's parameter '{name}' has no effect in Tailrace")).collect()
+    }
+
+    fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {
+        source::connect(declaration)
+    }
+
+    fn hosts(&self, options: &Options) -> Result<Vec<String>> {
+        let address = Address::new(options)?;
+        match address.authorities {
+            Some(_) => Err(Error::query("clients may not name a file in sslrootcert").coded("42501")),
+            None => Ok(vec![address.name]),
+        }
+    }
+
+    fn target<'a>(&self, options: &'a Options) -> Option<Destination<'a>> {
+        let cure = "or declare its PRIMARY KEY (column) NOT ENFORCED";
+        let updates = if options.roles.key.is_empty() { Err(Some(cure)) } else { Ok(()) };
+        Some(Destination { name: options.get("table-name")?, noun: "a table with no key", updates })
+    }
+
+    fn sink(&self, writing: Writing) -> Result<Box<dyn Sink>> {
+        sink::open(writing)
+    }
+}
