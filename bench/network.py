@@ -80,9 +80,11 @@ def ysb(connector: str, run: Run) -> Iterator[Row]:
             receive()
             return time.perf_counter() - began.result()
 
-    def bare() -> object:
-        return tailrace_bench("receive", port) if connector == "socket" else receive_by_zeromq(port, len(messages))
-
+    bare = (
+        partial(tailrace_bench, "receive", port)
+        if connector == "socket"
+        else partial(receive_by_zeromq, port, len(messages))
+    )
     rounds = [(seconds(bare), seconds(lambda: results.append(command(sql, rows)[2]))) for _ in range(run.runs)]
     agree([command(digest("ysb"), rows)[2], *results])
     size = sum(message.size for message in messages)
@@ -131,10 +133,11 @@ def postgres(run: Run) -> Iterator[Row]:
 
         database.run(f"CREATE TABLE staged ({columns})")
         copy("staged")
-        for name, key, peer, write in [
-            ("appends", "", "COPY", partial(copy, "out")),
-            ("upserts", ", PRIMARY KEY (id)", "one INSERT ... ON CONFLICT", upsert),
+        for name, key, peer in [
+            ("appends", "", "COPY"),
+            ("upserts", ", PRIMARY KEY (id)", "one INSERT ... ON CONFLICT"),
         ]:
+            write = upsert if key else partial(copy, "out")
             rounds = [
                 [
                     seconds(key, own)

@@ -25,6 +25,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import psycopg
@@ -531,6 +532,10 @@ def webhook(folder, seed, kills, nodes=(1,), rows=3000):
     return tally
 
 
+def has_rows(folder, count):
+    return sum(len([*rows_in(part)]) for part in folder.glob("out/part-*")) >= count
+
+
 def connections(folder, seed, kills, nodes=(1,)):
     """A connection cannot go back, so its sender waits for a committed result before each kill. The state is kept."""
     tally, rng = Tally(), random.Random(seed)
@@ -546,9 +551,7 @@ def connections(folder, seed, kills, nodes=(1,)):
                 INSERT INTO sink VALUES {", ".join(f"({n})" for n in numbers)}"""
             with receiver.running(*random_options(rng)):
                 run_unbroken(script(folder / f"{connector}-{life}", sql))
-                receiver.until(
-                    lambda: sum(len([*rows_in(own)]) for own in receiver.folder.glob("out/part-*")) >= sent, "a result"
-                )  # noqa: B023
+                receiver.until(partial(has_rows, receiver.folder, sent), "a result")
             tally.kills += 1
             tally.midway += 1
         compare(connector, outputs(receiver.folder)["out"], (f"{n},{n * (n + 1) // 2}" for n in range(1, sent + 1)))
