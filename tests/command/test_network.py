@@ -174,7 +174,7 @@ def test_a_bad_row_names_its_sender_line_and_column(listen, port):
     run = listen("connector = 'socket', format = 'csv'")
     with call(port, b"1,a\nten,b\n") as own:
         errors = run.finish(status=1)[1]
-        assert f"the sender at {HOST}:{own.getsockname()[1]}:2" in errors and '"k"' in errors
+        assert f"the sender at {HOST}:{own.getsockname()[1]}, line 2" in errors and '"k"' in errors
 
 
 def test_back_pressure_reaches_the_sender(listen, port):

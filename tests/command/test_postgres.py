@@ -99,10 +99,9 @@ def test_appends_ride_out_a_restart_with_no_state(tailrace, postgres, name):
         before = postgres.run(digest)[0][0]
         run.until(lambda: postgres.run(digest)[0][0] > before)  # noqa: B023
         postgres.stop()
-        run.warning("is tried again")
         postgres.start()
     markers = postgres.run("SELECT count(*) FROM tailrace_commits")[0][0]
-    run.finish(signal.SIGINT)
+    assert "is tried again" in run.finish(signal.SIGINT)[1]
     assert len(set(postgres.run(digest)[0])) == 1
     assert postgres.run("SELECT count(*) FROM tailrace_commits") == [(markers - 1,)]
 
