@@ -173,7 +173,8 @@ def test_state_whose_checksums_hold(tmp_path, rng):
     jobs, folder, outcomes = sorted(tmp_path.glob("jobs/*")), tmp_path / "jobs" / "copy", set()
     for _ in range(30):
         shutil.copytree(rng.choice(jobs), folder)
-        path = rng.choice(sorted(folder.glob(rng.choice(["state/log-*", "state/segment-*"]))))
+        paths = sorted(folder.glob(rng.choice(["state/log-*", "state/segment-*"])))
+        path = rng.choice([own for own in paths if any(frames(own.read_bytes()))])
         content = path.read_bytes()
         parts = list(frames(content))
         checkpoints = [part for part in parts if b'"manifest"' in part[0]]

@@ -164,11 +164,15 @@ impl Session {
     }
 }
 
-/// Passes on each warning once.
+/// Passes on each warning once, as far as it remembers.
 pub fn once(warn: Notify) -> Notify {
-    let given = Mutex::new(HashSet::new());
+    const MOST_REMEMBERED: usize = 1000;
+let given = Mutex::new(HashSet::new());
     Arc::new(move |warning| {
-        if given.lock().insert(warning.clone()) {
+let mut given = given.lock();
+if given.len() == MOST_REMEMBERED { given.clear(); }
+        if given.insert(warning.clone()) {
+drop(given);
             warn(Printable(&warning).to_string());
         }
     })

@@ -146,13 +146,14 @@ impl Checkpoint {
         let asked = Vec::from_iter((1..execution.crew.processes).filter(|_| !heads.is_empty()).map(ask));
         let mut written = vec![execution.write(std::mem::take(&mut self.operators), first)?];
         for (process, answer) in asked {
-            let theirs: &Vec<Option<Segment>> = written.push_mut(answer.wait()?);
+            let cure = "give every node the same folder, on a disk that they share or on S3";
+let theirs: &Vec<Option<Segment>> = written.push_mut(answer.wait().map_err(|error| error.hint(cure))?);
             if theirs.iter().flatten().any(|own| store.segments.length(own.number) != Some(own.bytes)) {
                 let error = Error::io(
                     format!("keep state in {}", store.path().display()),
                     format!("what node {process} writes is not there"),
                 );
-                return Err(error.hint("give every node the same folder, on a disk that they share or on S3"));
+                return Err(error.hint(cure));
             }
         }
         for (at, (step, station)) in manifest.operators.iter_mut().zip(&execution.stations).enumerate() {
