@@ -28,11 +28,13 @@ use crate::{Moment, Prepared, Saved, Sink, Writing};
 
 /// With this much waiting for a checkpoint, one is asked for.
 const DUE_BYTES: usize = 16 << 20;
-const DEFAULTS: [(&str, &str); 4] = [
+const DEFAULTS: [(&str, &str); 5] = [
     ("partitioner", "murmur2_random"),
     ("linger.ms", "1"),
     ("queue.buffering.max.kbytes", "32768"),
     ("message.timeout.ms", "0"),
+// If librdkafka 2.16 forgets its brokers while they are all away, a transaction waits for its coordinator for ever.
+("metadata.recovery.strategy", "none"),
 ];
 
 /// Counts the messages that have had no answer, by the commit that they are part of.
