@@ -1,12 +1,14 @@
 """Nexmark's queries as views over pushed streams, with DuckDB's answers."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from datetime import timedelta
 
 import polars as pl
 from check import Failure, compare
 from data import Script, generated, over_files, sequence
+from duckdb import DuckDBPyConnection
 from harness import Benchmark, Row, Run, each_query
 from session import Session
 
@@ -21,33 +23,42 @@ COMMITS = 20
 SIDE_KEYS = 10_000
 
 
-def register_events(session: Session, streams: dict[str, pl.DataFrame]) -> list[str]:
-    """The commits that push the events, each for an equal span of time, and a last one that closes every window."""
+def prepare(session: Session, duckdb: DuckDBPyConnection, streams: dict[str, pl.DataFrame]) -> None:
+    """Makes the tables, and what commits push: a part for each equal span of time, and one that closes all windows."""
+    side_input = pl.DataFrame({"key": sequence(SIDE_KEYS), "value": sequence(SIDE_KEYS).cast(pl.String)}).to_arrow()
+    session.run(SCRIPT.setup())
+    session.insert("side_input", side_input)
+    duckdb.register("side_input", side_input)
     first, last = streams["person"]["date_time"][0], max(rows["date_time"][-1] for rows in streams.values())
     bounds = [first + (last - first) * index / COMMITS for index in range(COMMITS)] + [last + timedelta(hours=1)]
     for name, rows in streams.items():
         parts = [rows.filter(pl.col("date_time").is_between(*span, "left")) for span in itertools.pairwise(bounds)]
         for index, part in enumerate([*parts, rows.tail(1).with_columns(date_time=bounds[-1])]):
             session.register(f"{name}_{index}", part.to_arrow())
-    inserts = "".join(f"INSERT INTO {name} SELECT * FROM {name}_{{0}}; " for name in streams)
-    return [f"BEGIN; {inserts.format(index)}COMMIT" for index in range(COMMITS + 1)]
+
+
+def commits(query: str) -> list[str]:
+    """Those that push the streams that a query reads."""
+    read = [name for name in STREAMS if re.search(rf"(FROM |JOIN |\(){name}\b", SCRIPT.views[query])]
+    inserts = "".join(f"INSERT INTO {name} SELECT * FROM {name}_{{0}}; " for name in read)
+    return [f"BEGIN; {inserts.format(index)}COMMIT" for index in range(COMMITS + (query in WINDOWED))]
+
+
+def renew_streams(session: Session) -> None:
+    """New streams, whose time has not moved on."""
+    session.each([f"DROP STREAM {stream}; {SCRIPT.tables[stream]}" for stream in STREAMS])
 
 
 def nexmark(run: Run) -> Iterator[Row]:
     events = run.scaled(EVENTS, LEAST_EVENTS)
     files = generated("nexmark", events)
-    side_input = pl.DataFrame({"key": sequence(SIDE_KEYS), "value": sequence(SIDE_KEYS).cast(pl.String)}).to_arrow()
     with Session(run) as session, over_files(files, "TABLE") as duckdb:
-        session.run(SCRIPT.setup())
-        session.insert("side_input", side_input)
-        duckdb.register("side_input", side_input)
-        commits = register_events(session, {name: pl.read_parquet(files[name]) for name in STREAMS})
+        prepare(session, duckdb, {name: pl.read_parquet(files[name]) for name in STREAMS})
 
         def cells(name: str) -> dict[str, str]:
-            # New streams, whose time has not moved on.
-            session.each([f"DROP STREAM {stream}; {SCRIPT.tables[stream]}" for stream in STREAMS])
+            renew_streams(session)
             with session.view(name, SCRIPT.views[name]):
-                seconds = sum(session.each(commits if name in WINDOWED else commits[:-1]))
+                seconds = sum(session.each(commits(name)))
                 got = session.rows(name)
             if name != UNCHECKED:
                 compare(got, duckdb.sql((SCRIPT.views | WINDOWED)[name]).pl())

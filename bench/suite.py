@@ -20,8 +20,11 @@ import doors
 import duckdb
 import durability
 import graphs
+import ideas
 import network
 import nexmark
+import rivals
+import soak
 import spill
 import tpch
 import wire
@@ -33,7 +36,7 @@ from workloads import THREADS, WORKLOADS, Workload, script, split
 
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
 TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | doors.BENCHMARKS
-TABLES |= cluster.BENCHMARKS | network.BENCHMARKS
+TABLES |= cluster.BENCHMARKS | network.BENCHMARKS | ideas.BENCHMARKS | soak.BENCHMARKS | rivals.BENCHMARKS
 
 
 class Suite(Run):
@@ -175,7 +178,9 @@ def main() -> None:
     known = [*WORKLOADS, *others, *TABLES]
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"any of {', '.join(known)}, the part before a slash, or views; all by default"
+        "names",
+        nargs="*",
+        help=f"any of {', '.join(known)}, the part before a slash, or views; all but rivals by default",
     )
     parser.add_argument(
         "--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little"
@@ -184,7 +189,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, help="time each so many times, and not five")
     arguments = parser.parse_args()
     names = []
-    for wanted in arguments.names or known:
+    for wanted in arguments.names or [name for name in known if name not in rivals.BENCHMARKS]:
         matching = [name for name in known if wanted in (name, name.split("/")[0])]
         if not (matching := list(VIEWS) if wanted == "views" else matching):
             parser.error(f"no benchmark is named {wanted}")

@@ -23,16 +23,16 @@ WARM_UP = 20
 
 
 @contextmanager
-def server() -> Iterator[str]:
-    """The address of a server that lasts for the block."""
-    command = [TAILRACE, "serve", "--listen", "127.0.0.1:0", "--http=off", "--threads", str(THREADS)]
+def server(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    """A server that lasts for the block, after its address."""
+    command = [TAILRACE, "serve", "--listen", "127.0.0.1:0", "--http=off", "--threads", str(THREADS), *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
             line = process.stderr.readline()
             if not (address := re.search(r"127\.0\.0\.1:\d+", line)):
                 raise Failure(f"the server did not start: {line}")
-            yield f"postgresql://bench@{address[0]}/tailrace?sslmode=disable"
+            yield f"postgresql://bench@{address[0]}/tailrace?sslmode=disable", process
         except psycopg.Error as error:
             raise Failure(error) from error
         finally:
@@ -86,7 +86,7 @@ def wire(run: Run) -> Iterator[Row]:
     balances: dict[int, int] = dict(payments.group_by("account").agg(pl.sum("amount")).sort("account").iter_rows())
     accounts = generator.choices(list(balances), k=WARM_UP + 400 * run.runs)
     with (
-        server() as address,
+        server() as (address, _),
         psycopg.connect(address, autocommit=True) as client,
         psycopg.connect(address, autocommit=True) as subscriber,
     ):

@@ -1,5 +1,6 @@
 """Every workload: its SQL, its input, and the same query in the peers."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -72,7 +73,21 @@ def windows() -> list[Workload]:
 def ysb() -> list[Workload]:
     panes = Panes(10, 10, plain("campaign_id"), {"views": "count"}, equals={"event_type": "view"}, looks_up_ads=True)
     in_memory = from_file("ysb", 54_000_000, panes.queries(), events="ts, ad_id, event_type", ads="*")
-    return [in_memory] + [
+
+    def with_ids(name: str, rows: int, spread: str) -> Workload:
+        setup, query = split(re.sub(r"TABLE (events|ads)", r"TABLE numbered_\1", in_memory.sql))
+        setup += f"\nCREATE VIEW events AS SELECT ts, {spread} AS ad_id, event_type FROM numbered_events;"
+        setup += f"\nCREATE VIEW ads AS SELECT {spread} AS ad_id, campaign_id FROM numbered_ads;"
+        return replace(in_memory, name=name, sql=f"{setup}{query};\n", rows=rows)
+
+    late = in_memory.sql.replace("'0 seconds'", "'5 seconds'")
+    late = late.replace("'fields.user_id", "'fields.ts.max-past' = '5 seconds', 'fields.user_id")
+    variants = [
+        with_ids("ysb-sparse", 54_000_000, "ad_id * 2654435761 % 4294967311 * 1000000007"),
+        with_ids("ysb-text", 22_000_000, "md5(CAST(ad_id AS TEXT))"),
+        replace(in_memory, name="ysb-disorder", sql=late),
+    ]
+    return [in_memory, *variants] + [
         replace(in_memory, name=f"ysb-{kind}", rows=rows, tables={"ads": "*"}, file_format=kind)
         for kind, rows in {"parquet": 54_000_000, "csv": 20_000_000, "json": 10_000_000}.items()
     ]

@@ -1,10 +1,10 @@
 //! Times one workload through the public API, beside the limits, and prints the seconds as JSON.
 //!
 //! A workload is a SQL file whose last statement is the query. Its tables are generated into
-//! memory first, with text dictionary-encoded, and stand in for the generators.
+//! memory first, with text of few values dictionary-encoded, and stand in for the generators.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::json;
 use tailrace::Engine;
-use tailrace::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringDictionaryBuilder};
+use tailrace::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, StringDictionaryBuilder};
 use tailrace::arrow::compute::concat_batches;
 use tailrace::arrow::datatypes::{Int32Type, TimestampMicrosecondType};
 
@@ -166,7 +166,7 @@ fn chain<'a>(tables: impl Iterator<Item = &'a Vec<RecordBatch>>, times: usize) -
     Ok(all)
 }
 
-/// A query's rows in large batches. Each text column has one dictionary.
+/// A query's rows in large batches. Each text column has one dictionary, unless it has many values.
 fn load(engine: &Engine, query: &str) -> Result<Vec<RecordBatch>> {
     let rows = engine.sql(query)?;
     let (schema, mut batches, mut parts) = (rows.schema(), vec![], vec![]);
@@ -179,7 +179,8 @@ fn load(engine: &Engine, query: &str) -> Result<Vec<RecordBatch>> {
         }
         let mut columns = concat_batches(&schema, &std::mem::take(&mut parts))?.columns().to_vec();
         for (index, column) in columns.iter_mut().enumerate() {
-            let Some(texts) = column.as_string_opt::<i32>() else { continue };
+            let has_few = |texts: &&StringArray| HashSet::<_>::from_iter(texts.iter().take(10_000)).len() < 1000;
+let Some(texts) = column.as_string_opt::<i32>().filter(has_few) else { continue };
             let mut builder = match dictionaries.get(&index) {
                 Some(known) => {
                     StringDictionaryBuilder::<Int32Type>::new_with_dictionary(texts.len(), known.as_string())?

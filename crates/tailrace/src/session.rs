@@ -167,12 +167,14 @@ impl Session {
 /// Passes on each warning once, as far as it remembers.
 pub fn once(warn: Notify) -> Notify {
     const MOST_REMEMBERED: usize = 1000;
-let given = Mutex::new(HashSet::new());
+    let given = Mutex::new(HashSet::new());
     Arc::new(move |warning| {
-let mut given = given.lock();
-if given.len() == MOST_REMEMBERED { given.clear(); }
+        let mut given = given.lock();
+        if given.len() == MOST_REMEMBERED {
+            given.clear();
+        }
         if given.insert(warning.clone()) {
-drop(given);
+            drop(given);
             warn(Printable(&warning).to_string());
         }
     })

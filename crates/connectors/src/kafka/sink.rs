@@ -33,8 +33,8 @@ const DEFAULTS: [(&str, &str); 5] = [
     ("linger.ms", "1"),
     ("queue.buffering.max.kbytes", "32768"),
     ("message.timeout.ms", "0"),
-// If librdkafka 2.16 forgets its brokers while they are all away, a transaction waits for its coordinator for ever.
-("metadata.recovery.strategy", "none"),
+    // If librdkafka 2.16 forgets its brokers while they are all away, a transaction waits for its coordinator for ever.
+    ("metadata.recovery.strategy", "none"),
 ];
 
 /// Counts the messages that have had no answer, by the commit that they are part of.

@@ -244,7 +244,9 @@ impl TextPartition {
 
     /// Whether that is part of a record, and not just lines that come before any.
     pub(super) fn has_unended_record(&self) -> bool {
-        self.format.is_some() || !self.unread().ends_with(b"\n") || memchr::memchr_iter(b'"', self.unread()).count() % 2 == 1
+        self.format.is_some()
+            || !self.unread().ends_with(b"\n")
+            || memchr::memchr_iter(b'"', self.unread()).count() % 2 == 1
     }
 
     /// Settles the layout, if enough has come.

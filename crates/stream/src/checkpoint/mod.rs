@@ -147,7 +147,7 @@ impl Checkpoint {
         let mut written = vec![execution.write(std::mem::take(&mut self.operators), first)?];
         for (process, answer) in asked {
             let cure = "give every node the same folder, on a disk that they share or on S3";
-let theirs: &Vec<Option<Segment>> = written.push_mut(answer.wait().map_err(|error| error.hint(cure))?);
+            let theirs: &Vec<Option<Segment>> = written.push_mut(answer.wait().map_err(|error| error.hint(cure))?);
             if theirs.iter().flatten().any(|own| store.segments.length(own.number) != Some(own.bytes)) {
                 let error = Error::io(
                     format!("keep state in {}", store.path().display()),
