@@ -180,7 +180,7 @@ fn load(engine: &Engine, query: &str) -> Result<Vec<RecordBatch>> {
         let mut columns = concat_batches(&schema, &std::mem::take(&mut parts))?.columns().to_vec();
         for (index, column) in columns.iter_mut().enumerate() {
             let has_few = |texts: &&StringArray| HashSet::<_>::from_iter(texts.iter().take(10_000)).len() < 1000;
-let Some(texts) = column.as_string_opt::<i32>().filter(has_few) else { continue };
+            let Some(texts) = column.as_string_opt::<i32>().filter(has_few) else { continue };
             let mut builder = match dictionaries.get(&index) {
                 Some(known) => {
                     StringDictionaryBuilder::<Int32Type>::new_with_dictionary(texts.len(), known.as_string())?

@@ -1,6 +1,6 @@
 """Parquet and Arrow IPC as PyArrow writes them."""
 
-from datetime import date
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 
 import pyarrow as pa
@@ -92,3 +92,44 @@ def test_a_file_that_was_cut_short(tailrace, save, tmp_path, kept):
     path = tmp_path / save(pa.record_batch({"n": range(1000)}))
     path.write_bytes(path.read_bytes()[:kept])
     assert f"cannot read {path.name}" in tailrace.error(f"SELECT sum(n) FROM '{path.name}'")
+
+
+@pytest.mark.parametrize(
+    ("condition", "groups"),
+    [
+        ("n = 250", 1),
+        ("n >= 899 AND n < 900", 1),
+        ("n > 899", 1),
+        ("n <= 100 AND x > 0", 2),
+        ("name = 'name 0500'", 1),
+        ("hundred <> 3", 9),
+        ("day = DATE '2026-01-04'", 1),
+        ("ts < TIMESTAMP '2026-01-01 00:03:20'", 2),
+        ("x > 5000", 10),
+        ("n = 5 OR n = 995", 10),
+    ],
+)
+def test_row_groups_are_skipped_by_their_statistics(tailrace, tmp_path, condition, groups):
+    numbers, start = range(1000), datetime(2026, 1, 1)
+    columns = {
+        "n": [None if n % 10 == 3 else n for n in numbers],
+        "hundred": pa.array([n // 100 for n in numbers], pa.int32()),
+        "name": [f"name {n:04}" for n in numbers],
+        "day": [start.date() + timedelta(n // 100) for n in numbers],
+        "ts": pa.array([start + timedelta(seconds=n) for n in numbers], pa.timestamp("ms")),
+        "x": [float("nan") if n == 7 else float(n) for n in numbers],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "with.parquet", row_group_size=100)
+    pq.write_table(pa.table(columns), tmp_path / "without.parquet", row_group_size=100, write_statistics=False)
+    for query in ("SELECT * FROM '{}' WHERE {}", "SELECT count(*), sum(n) FROM '{}' WHERE {}"):
+        fast, plain = (tailrace.run(query.format(f"{name}.parquet", condition)) for name in ("with", "without"))
+        assert fast.stdout == plain.stdout and len(plain.stdout.splitlines()) > 1
+        assert f"rows: {100 * groups:,} in" in fast.stderr and "rows: 1,000 in" in plain.stderr
+
+
+def test_no_row_group_is_skipped_under_a_watermark(tailrace, tmp_path):
+    times = [datetime(2026, 1, 1, hour) for hour in (5, 1)]
+    pq.write_table(pa.table({"ts": times, "n": [1, 2]}), tmp_path / "t.parquet", row_group_size=1)
+    sql = "SELECT count(*) FROM TUMBLE('t.parquet', ts, INTERVAL '1 hour') WHERE n = 2 GROUP BY window_end"
+    assert tailrace.lines(sql) == ["1"]
+    assert tailrace.lines(sql, "--set=watermark_delay=0 seconds") == []

@@ -104,3 +104,11 @@ def test_insert_leaves_a_file_of_another_layout_alone(tailrace, write, name, old
 def test_a_sink_refuses_options_that_it_would_not_keep(tailrace, option, value):
     table = f"CREATE TABLE t (x DOUBLE) WITH (path = 't.csv', {option} = '{value}');"
     assert option in tailrace.error(table + "INSERT INTO t SELECT 1.234")
+
+
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_large_batches_are_printed_by_several_threads_as_by_one(tailrace, tmp_path, form):
+    table = "CREATE TABLE t (k INT, v TEXT, x DOUBLE) WITH (connector = 'generator', 'number-of-rows' = 100001);"
+    one, three = (tailrace.run(f"{table} SELECT * FROM t", f"--format={form}", f"--threads={n}").stdout for n in (1, 3))
+    tailrace.run(f"{table} COPY t TO 'out.{form}'", "--threads=3")
+    assert one == three == (tmp_path / f"out.{form}").read_text()

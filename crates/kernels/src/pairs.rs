@@ -20,6 +20,9 @@ pub struct Parts {
 impl Parts {
     /// Puts each row in the part that `parts` names for it, which is less than `count`.
     pub fn new(parts: &[u32], count: usize) -> Parts {
+        if count == 2 {
+            return Parts::two(parts);
+        }
         let mut starts = vec![0u32; count + 2];
         parts.iter().for_each(|part| starts[*part as usize + 2] += 1);
         (2..starts.len()).for_each(|part| starts[part] += starts[part - 1]);
@@ -31,6 +34,17 @@ impl Parts {
         }
         starts.pop();
         Parts { pointers, starts }
+    }
+
+    /// Counters in memory would make each row wait for the one before.
+    fn two(parts: &[u32]) -> Parts {
+        let boundary = parts.len() - parts.iter().sum::<u32>() as usize;
+        let (mut pointers, mut first, mut second) = (vec![0; parts.len()], 0, boundary);
+        for (row, part) in (0..).zip(parts) {
+            pointers[select_unpredictable(*part == 0, first, second)] = row;
+            (first, second) = (first + 1 - *part as usize, second + *part as usize);
+        }
+        Parts { pointers, starts: vec![0, boundary as u32, parts.len() as u32] }
     }
 
     /// Where each part stands among the pointers.
@@ -164,6 +178,16 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn two_parts_are_the_first_two_of_three() {
+        let mut random = StdRng::seed_from_u64(5);
+        for (rows, chance) in [(0, 0.5), (1, 1.0), (100, 0.0), (1000, 0.5), (1000, 0.99)] {
+            let parts = Vec::from_iter((0..rows).map(|_| u32::from(random.random_bool(chance))));
+            let (fast, plain) = (Parts::new(&parts, 2), Parts::new(&parts, 3));
+            assert_eq!((fast.pointers, &fast.starts[..]), (plain.pointers, &plain.starts[..3]));
+        }
+    }
 
     #[test]
     fn sorting_matches_a_plain_sort() {

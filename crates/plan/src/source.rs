@@ -10,7 +10,7 @@ use arrow::datatypes::{DataType, Fields};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::expr::Expr;
+use crate::expr::{Expr, Op};
 use crate::text::time::EpochUnit;
 use crate::wire::{Portable, Wire};
 use crate::{Error, Result};
@@ -185,6 +185,8 @@ pub struct Sampled {
 pub struct Request {
     /// The columns to decode, ascending.
     pub columns: Vec<usize>,
+    /// What every row that is used passes. A source may leave out others.
+    pub tests: Vec<Test>,
     /// The rows that a morsel should not exceed.
     pub morsel_rows: usize,
     /// To be called when a [`Next::Pending`] partition has more.
@@ -197,6 +199,17 @@ pub struct Request {
     pub is_durable: bool,
     /// If the job carries on from a checkpoint, the names of the partitions that it had.
     pub known: Option<Arc<HashSet<String>>>,
+}
+
+/// A comparison of a column, by name, with a constant.
+#[derive(Clone)]
+pub struct Test {
+    /// The column.
+    pub column: String,
+    /// How it compares.
+    pub op: Op,
+    /// The constant.
+    pub value: Expr,
 }
 
 /// Where warnings go.

@@ -217,7 +217,7 @@ impl Execution {
         let (is_durable, may_drop) =
             (options.durability.is_some(), options.durability.as_ref().is_some_and(|own| own.may_drop));
         for (index, input) in job.inputs.into_iter().enumerate() {
-            let morsel_rows = morsel_rows(&input, &scope, &options);
+            let (morsel_rows, tests) = (morsel_rows(&input, &scope, &options), input.tests());
             let counts_rows = matches!(input.origin, Origin::Table(_));
             let table = match input.origin {
                 Origin::Table(table) => table,
@@ -228,7 +228,8 @@ impl Execution {
             let is_shared = !(crew.is_alone() || one_by_one) && table.source.description().is_some();
             // Another process finds a partition's start as a later run would.
             let is_durable = is_durable || is_shared;
-            let request = Request { columns, morsel_rows, wake, may_be_cut_off, notify, is_durable, known: None };
+            let request =
+                Request { columns, tests, morsel_rows, wake, may_be_cut_off, notify, is_durable, known: None };
             if allotted.is_none() {
                 let (delay, readings) = (input.clock.as_ref().map(|clock| clock.delay), origin.take_readings(index));
                 let (source, request) = (&*table.source, request.clone());

@@ -41,12 +41,14 @@ impl Partials {
         let hashes = hashes(&groups, &Vec::from_iter(0..key_count))?;
         let mut panes: Vec<Vec<(Pane, usize)>> = vec![vec![]; workers];
         if let [_, _, ..] = self.panes[..] {
-            let each = self.panes.iter().flat_map(|(pane, rows)| std::iter::repeat_n(*pane, *rows));
-            for (pane, hash) in each.zip(&hashes) {
-                let own = &mut panes[part_of(*hash, workers) as usize];
-                match own.last_mut() {
-                    Some((last, rows)) if *last == pane => *rows += 1,
-                    _ => own.push((pane, 1)),
+            let (mut rest, mut counts) = (&hashes[..], vec![0; workers]);
+            for (pane, rows) in &self.panes {
+                rest.split_off(..*rows)
+                    .unwrap_or_default()
+                    .iter()
+                    .for_each(|hash| counts[part_of(*hash, workers) as usize] += 1);
+                for (own, count) in panes.iter_mut().zip(&mut counts).filter(|(_, count)| **count > 0) {
+                    own.push((*pane, std::mem::take(count)));
                 }
             }
         }

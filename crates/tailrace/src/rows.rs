@@ -118,6 +118,7 @@ impl Rows {
         // A table waits a little, so that its columns' widths are known from many rows.
         let patience = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
         let (mut printer, mut held_since) = (Printer::new(format, self.schema(), out), None);
+        printer.threads = self.runner.as_ref().map_or(1, |runner| runner.runtime.workers.threads());
         let printed: io::Result<()> = loop {
             let written = match self.poll().inspect_err(|_| _ = printer.flush())? {
                 Polled::Rows(batch) => {

@@ -117,8 +117,9 @@ fn open_sinks(plans: &[Plan], targets: &[Target], mut slot: Option<&mut Slot>, r
         let (Place::Sink(options, mode), false) = (place, sinks.contains_key(name)) else { continue };
         let (schema, resumable) =
             (Schema::new(plan.fields()).into(), slot.as_mut().map(|slot| slot.sink(name)).transpose()?);
-        let (notify, interrupt) = (runner.notify.clone(), runner.interrupt().clone());
-        let writing = Writing { options, schema, mode: *mode, is_endless, resumable, notify, interrupt };
+        let (notify, interrupt, threads) =
+            (runner.notify.clone(), runner.interrupt().clone(), runner.runtime.workers.threads());
+        let writing = Writing { options, schema, mode: *mode, is_endless, resumable, notify, threads, interrupt };
         sinks.insert(name.clone(), open_sink(writing)?);
     }
     Ok(sinks)

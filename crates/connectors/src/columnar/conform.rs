@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null
 use arrow::compute::filter;
 use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
 use tailrace_plan::functions::cast;
-use tailrace_plan::source::{BadRow, Decoded, Extent, Request};
+use tailrace_plan::source::{BadRow, Decoded, Extent, Request, Test};
 use tailrace_plan::text::time::EpochUnit;
 use tailrace_plan::text::{self, Spelling};
 use tailrace_plan::{Error, Result, types};
@@ -87,6 +87,16 @@ impl Wanted {
         columns.dedup();
         let places = sources.into_iter().map(|source| columns.binary_search(&source?).ok()).collect();
         Ok((columns, places))
+    }
+
+    /// The request's tests on columns that a schema has with the table's own types, each with its position there.
+    pub fn tests(&self, schema: &Schema) -> Vec<(usize, &DataType, &Test)> {
+        let found = self.request.tests.iter().filter_map(|test| {
+            let (field, _) = self.columns.iter().find(|(field, _)| *field.name() == test.column)?;
+            let (column, ty) = (position(schema, field)?, field.data_type());
+            (types::canonical(schema.field(column).data_type(), self.hints.zone) == *ty).then_some((column, ty, test))
+        });
+        found.collect()
     }
 
     /// The wanted columns of a batch. Rows with a value that does not convert are bad.

@@ -57,6 +57,6 @@ impl Reader for Ipc {
                 .insert(batches(&self.file, Some(columns.to_vec())).map_err(|error| failure(&self.file, error))?),
         };
         let batch = batches.next().transpose().map_err(|error| failure(&self.file, error))?;
-        Ok(batch.map(|batch| Piece { rows: batch.num_rows(), decode: Box::new(|| Ok(batch)) }))
+        Ok(batch.map(|batch| Piece { rows: batch.num_rows(), decode: Some(Box::new(|| Ok(batch))) }))
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, Schema};
-use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Sampled};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Sampled, Test};
 use tailrace_plan::{Error, Result, types};
 
 use self::conform::{Places, Wanted, first_number, position};
@@ -23,7 +23,8 @@ use crate::{Declaration, find_name, same_name};
 /// Rows of a file that can be decoded on any thread.
 struct Piece {
     rows: usize,
-    decode: Box<dyn FnOnce() -> Result<RecordBatch> + Send>,
+    /// Absent if none of them is wanted.
+    decode: Option<Box<dyn FnOnce() -> Result<RecordBatch> + Send>>,
 }
 
 /// An open file.
@@ -32,6 +33,9 @@ trait Reader: Send {
 
     /// The number of rows, if the file says.
     fn rows(&self) -> Option<u64>;
+
+    /// Says that no row is wanted unless a column, read as a type, passes a test.
+    fn narrow(&mut self, _column: usize, _: &DataType, _: &Test) {}
 
     /// The next rows, with the given columns (ascending) of the file.
     fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>>;
@@ -84,7 +88,7 @@ impl Columnar {
         let mut reader = open(self.files.first()?, self.is_parquet).ok()?;
         let column = position(reader.schema(), field)
             .filter(|column| reader.schema().field(*column).data_type().is_numeric())?;
-        let batch = (reader.next(&[column]).ok()??.decode)().ok()?;
+        let batch = (reader.next(&[column]).ok()??.decode?)().ok()?;
         first_number(batch.column(0))
     }
 }
@@ -138,8 +142,11 @@ struct FilePartition {
 
 impl FilePartition {
     fn opened(&self) -> Result<Opened> {
-        let reader = open(&self.file, self.is_parquet)?;
+        let mut reader = open(&self.file, self.is_parquet)?;
         let (columns, places) = self.wanted.find(reader.schema(), &self.file.name())?;
+        for (column, ty, test) in self.wanted.tests(reader.schema()) {
+            reader.narrow(column, ty, test);
+        }
         Ok(Opened { reader, columns, places })
     }
 }
@@ -159,6 +166,10 @@ impl Partition for FilePartition {
                 break current;
             }
             let Some(Piece { rows, decode }) = reader.next(columns)? else { return Ok(Next::End) };
+            let Some(decode) = decode else {
+                self.row += rows as u64;
+                continue;
+            };
             let skipped = self.skip.saturating_sub(self.row).min(rows as u64);
             self.row += skipped;
             self.piece = Some((Arc::new(std::sync::LazyLock::new(decode)), skipped as usize..rows));
@@ -176,7 +187,12 @@ impl Partition for FilePartition {
             let piece = piece.take().ok_or_else(|| Error::internal("a piece is decoded twice"))?;
             let batch =
                 std::sync::LazyLock::force(&piece).as_ref().map_err(Error::clone)?.slice(rows.start, rows.len());
-            Ok(Decoded { span: span.clone(), progress_bytes, ..wanted.conform(&batch, &places)? })
+            Ok(Decoded {
+                span: span.clone(),
+                progress_bytes,
+                lines_before: Some(span.start),
+                ..wanted.conform(&batch, &places)?
+            })
         })))
     }
 

@@ -1,12 +1,19 @@
 //! Parquet: each piece is part of a row group, which a worker reads and decodes by itself.
 
+use std::cmp::Ordering::{self, *};
+use std::collections::HashSet;
 use std::io::BufReader;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::array::{ArrayRef, AsArray};
+use arrow::datatypes::{DataType, Field, Int64Type, Schema};
 use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::file::reader::{ChunkReader, Length};
+use parquet::file::statistics::Statistics;
+use tailrace_plan::expr::Op;
+use tailrace_plan::source::Test;
 use tailrace_plan::{Error, Result, types};
 
 use super::{Piece, Reader};
@@ -23,6 +30,8 @@ struct Parquet {
     metadata: ArrowReaderMetadata,
     group: usize,
     row: usize,
+    /// The row groups whose statistics show that no row is wanted.
+    skipped: HashSet<usize>,
 }
 
 impl Length for File {
@@ -55,7 +64,7 @@ pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
     let metadata = ArrowReaderMetadata::load(file, ArrowReaderOptions::new()).map_err(|error| failure(file, error))?;
     let options = ArrowReaderOptions::new().with_schema(Arc::new(with_dictionaries(&metadata)));
     let metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).unwrap_or(metadata);
-    Ok(Box::new(Parquet { file: file.clone(), metadata, group: 0, row: 0 }))
+    Ok(Box::new(Parquet { file: file.clone(), metadata, group: 0, row: 0, skipped: HashSet::new() }))
 }
 
 /// The file's schema, with text that has few values left as codes.
@@ -66,8 +75,7 @@ fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
             .dictionary_page_offset()
             .is_some_and(|offset| chunk.data_page_offset().saturating_sub(offset) < MOST_DICTIONARY_BYTES)
     };
-    let coded: std::collections::HashSet<String> =
-        chunks.iter().filter(small).map(|chunk| chunk.column_path().string()).collect();
+    let coded: HashSet<String> = chunks.iter().filter(small).map(|chunk| chunk.column_path().string()).collect();
     let field = |field: &Arc<Field>| match field.data_type() {
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => field
             .as_ref()
@@ -78,6 +86,42 @@ fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
     Schema::new(metadata.schema().fields().iter().map(field).collect::<Vec<_>>())
 }
 
+/// How each of some values compares with a test's constant. Floats are left out, since statistics leave NaN out.
+fn compare(values: &ArrayRef, ty: &DataType, test: &Test) -> Option<Vec<Option<Ordering>>> {
+    let values = types::recast(values, ty).ok().filter(|_| !ty.is_floating())?;
+    if let Some(texts) = values.as_string_opt::<i32>() {
+        let constant = test.value.as_text()?;
+        return Some(texts.iter().map(|own| Some(own?.cmp(constant))).collect());
+    }
+    let (numbers, constant) = (types::recast(&values, &DataType::Int64).ok()?, test.value.as_integer()?);
+    Some(numbers.as_primitive::<Int64Type>().iter().map(|own| Some(own?.cmp(&constant))).collect())
+}
+
+impl Parquet {
+    /// The row groups in which no row passes a test.
+    fn failing(&self, column: usize, ty: &DataType, test: &Test) -> Option<Vec<usize>> {
+        let (schema, groups) = (self.metadata.schema(), self.metadata.metadata().row_groups());
+        let statistics =
+            StatisticsConverter::try_new(schema.field(column).name(), schema, self.metadata.parquet_schema()).ok()?;
+        let least = compare(&statistics.row_group_mins(groups).ok()?, ty, test)?;
+        let (greatest, leaf) =
+            (compare(&statistics.row_group_maxes(groups).ok()?, ty, test)?, statistics.parquet_column_index()?);
+        // Old writers ordered some types wrongly.
+        let is_sound = |group: &usize| {
+            groups[*group]
+                .column(leaf)
+                .statistics()
+                .is_some_and(|own| !own.is_min_max_deprecated() && !matches!(own, Statistics::Int96(_)))
+        };
+        let fails = |group: &usize| match (test.op, least[*group], greatest[*group]) {
+            (Op::Equal | Op::LessOrEqual, Some(Greater), _) | (Op::Less, Some(Greater | Equal), _) => true,
+            (Op::Equal | Op::GreaterOrEqual, _, Some(Less)) | (Op::Greater, _, Some(Less | Equal)) => true,
+            other => other == (Op::NotEqual, Some(Equal), Some(Equal)),
+        };
+        Some((0..groups.len()).filter(is_sound).filter(fails).collect())
+    }
+}
+
 impl Reader for Parquet {
     fn schema(&self) -> &Schema {
         self.metadata.schema()
@@ -85,6 +129,10 @@ impl Reader for Parquet {
 
     fn rows(&self) -> Option<u64> {
         self.metadata.metadata().file_metadata().num_rows().try_into().ok()
+    }
+
+    fn narrow(&mut self, column: usize, ty: &DataType, test: &Test) {
+        self.skipped.extend(self.failing(column, ty, test).unwrap_or_default());
     }
 
     fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>> {
@@ -112,6 +160,6 @@ impl Reader for Parquet {
                 .map_err(|error| failure(&file, error))?;
             batch.filter(|batch| batch.num_rows() == rows).ok_or_else(|| failure(&file, "a row group lacks rows"))
         };
-        Ok(Some(Piece { rows, decode: Box::new(decode) }))
+        Ok(Some(Piece { rows, decode: (!self.skipped.contains(&group)).then(|| Box::new(decode) as _) }))
     }
 }

@@ -12,7 +12,7 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use tailrace_plan::{Error, Result};
 
-use super::{Format, Printer};
+use super::{Format, Printer, Writing};
 use crate::Options;
 use crate::bytes::Text;
 use crate::format::FileFormat;
@@ -25,16 +25,17 @@ pub struct Style {
     pub delimiter: u8,
     pub has_header: bool,
     pub compression: Option<String>,
+    threads: usize,
 }
 
 impl Style {
-    pub fn new(options: &Options, path: &str, is_folder: bool, schema: SchemaRef) -> Result<Style> {
-        let format = FileFormat::of_path(options, Path::new(path))?.or(is_folder.then_some(FileFormat::Csv));
+    pub fn new(writing: &Writing, path: &str, is_folder: bool, schema: SchemaRef) -> Result<Style> {
+        let format = FileFormat::of_path(writing.options, Path::new(path))?.or(is_folder.then_some(FileFormat::Csv));
         let format = format.ok_or_else(|| {
             Error::query(format!("the name '{path}' does not tell its format"))
                 .hint("end it in .csv, .jsonl, .parquet or .arrow, or give the option format")
         })?;
-        Style::of_format(options, format, path, schema)
+        Ok(Style { threads: writing.threads, ..Style::of_format(writing.options, format, path, schema)? })
     }
 
     pub fn of_format(options: &Options, format: FileFormat, path: &str, schema: SchemaRef) -> Result<Style> {
@@ -52,7 +53,7 @@ impl Style {
         let (extension, compression) = extensions(Path::new(path));
         let delimiter = options.delimiter("delimiter")?.unwrap_or(if extension == "tsv" { b'\t' } else { b',' });
         let has_header = format == FileFormat::Csv && options.flag("header")?.unwrap_or(true);
-        Ok(Style { format, schema, delimiter, has_header, compression })
+        Ok(Style { format, schema, delimiter, has_header, compression, threads: 1 })
     }
 
     /// Whether a file can be finished and then added to.
@@ -63,7 +64,7 @@ impl Style {
     fn printer<W: Write>(&self, out: W, owes_header: bool) -> Printer<W> {
         let format = if self.format == FileFormat::Csv { Format::Csv } else { Format::Json };
         let mut printer = Printer::new(format, self.schema.clone(), out);
-        (printer.delimiter, printer.owes_header) = (self.delimiter, owes_header);
+        (printer.delimiter, printer.owes_header, printer.threads) = (self.delimiter, owes_header, self.threads);
         printer
     }
 

@@ -46,6 +46,8 @@ pub struct Writing<'a> {
     pub resumable: Option<Resumable>,
     /// Tells the user something.
     pub notify: Notify,
+    /// How many threads may encode its rows.
+    pub threads: usize,
     /// Says that the user would have it stop.
     pub interrupt: Arc<AtomicBool>,
 }

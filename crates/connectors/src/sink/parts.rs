@@ -63,7 +63,7 @@ impl Parts {
         if stored.is_empty() {
             return Err(Error::query("PARTITIONED BY leaves no column for the files").hint("leave one out of it"));
         }
-        let style = Style::new(options, path, true, writing.schema.project(&stored)?.into())?;
+        let style = Style::new(&writing, path, true, writing.schema.project(&stored)?.into())?;
         let parse = |text: &str| size::parse_bytes(text).filter(|bytes| *bytes > 0);
         let most_bytes = options.parsed("sink.rolling-policy.file-size", "write an amount like '128MB'", parse)?;
         let lifetime = options.duration("sink.rolling-policy.rollover-interval")?;

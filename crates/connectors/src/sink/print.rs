@@ -27,6 +27,8 @@ pub struct Printer<W> {
     schema: SchemaRef,
     pub(crate) delimiter: u8,
     pub(crate) owes_header: bool,
+    /// How many threads may share a large batch.
+    pub threads: usize,
     table: Table,
     buffer: Vec<u8>,
 }
@@ -41,6 +43,7 @@ impl<W: Write> Printer<W> {
             schema,
             delimiter: b',',
             owes_header: format == Format::Csv,
+            threads: 1,
             buffer: vec![],
         }
     }
@@ -48,11 +51,33 @@ impl<W: Write> Printer<W> {
     /// Takes rows, which may be held back until [`Printer::flush`].
     pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
         const MOST_HELD_BYTES: usize = 64 << 10;
+        const CELLS_OF_A_THREAD: usize = 16 << 10;
         self.header();
-        match self.format {
-            Format::Table => self.table.add(batch, &mut self.buffer),
-            Format::Csv => lines(batch, csv_row(batch, self.delimiter), &mut self.buffer),
-            Format::Json => lines(batch, json_row(batch, &self.schema), &mut self.buffer),
+        let (format, delimiter, schema, rows) = (self.format, self.delimiter, self.schema.clone(), batch.num_rows());
+        let print = |batch: &RecordBatch, out: &mut Vec<u8>| match format {
+            Format::Json => lines(batch, json_row(batch, &schema), out),
+            _ => lines(batch, csv_row(batch, delimiter), out),
+        };
+        match (rows * batch.num_columns() / CELLS_OF_A_THREAD).min(self.threads) {
+            _ if format == Format::Table => self.table.add(batch, &mut self.buffer),
+            0 | 1 => print(batch, &mut self.buffer),
+            count => std::thread::scope(|scope| {
+                let part = |at: usize| batch.slice(rows * at / count, rows * (at + 1) / count - rows * at / count);
+                let printed = |part: RecordBatch| {
+                    let mut out = vec![];
+                    print(&part, &mut out);
+                    out
+                };
+                let others = (1..count)
+                    .map(part)
+                    .map(|part| std::thread::Builder::new().spawn_scoped(scope, move || printed(part)));
+                let others = others.collect::<io::Result<Vec<_>>>()?;
+                print(&part(0), &mut self.buffer);
+                self.drain()?;
+                others.into_iter().try_for_each(|own| {
+                    self.out.write_all(&own.join().map_err(|_| io::Error::other("printing panicked"))?)
+                })
+            })?,
         }
         if self.buffer.len() > MOST_HELD_BYTES { self.drain() } else { Ok(()) }
     }

@@ -53,8 +53,7 @@ fn publish([hidden, spool]: &[PathBuf; 2], path: &Path) -> io::Result<()> {
 
 impl Single {
     pub fn open(written: &str, writing: Writing) -> Result<Single> {
-        let (path, style) =
-            (PathBuf::from(written), Style::new(writing.options, written, false, writing.schema.clone())?);
+        let (path, style) = (PathBuf::from(written), Style::new(&writing, written, false, writing.schema.clone())?);
         let remote = writing.options.is_remote().then(|| s3::open(writing.options, written)).transpose()?;
         let is_kept = writing.resumable.is_some();
         if is_kept && writing.is_endless && !(style.is_text() && remote.is_none()) {

@@ -228,9 +228,14 @@ fn positions_by_table(words: &[u64], out: &mut [u32]) -> usize {
         table
     };
     let mut count = 0;
-    for (start, byte) in (0..).step_by(8).zip(words.iter().flat_map(|word| word.to_le_bytes())) {
-        out[count..count + 8].copy_from_slice(&SET_BITS[usize::from(byte)].map(|bit| start + bit));
-        count += byte.count_ones() as usize;
+    for (start, word) in (0u32..).step_by(64).zip(words) {
+        // One check for a word: its bytes write at most 64 positions, and none starts past the 56th.
+        let (room, mut used) = (&mut out[count..count + 72], 0);
+        for (at, byte) in (0..).zip(word.to_le_bytes()) {
+            room[used % 64..][..8].copy_from_slice(&SET_BITS[usize::from(byte)].map(|bit| start + 8 * at + bit));
+            used += byte.count_ones() as usize;
+        }
+        count += used;
     }
     count
 }

@@ -22,11 +22,11 @@ use serde::{Deserialize, Serialize};
 pub use self::gauge::{Gauge, Line};
 pub use self::outline::{Outline, Outlines};
 use crate::aggregate::Cell;
-use crate::expr::{Expr, Kernel};
+use crate::expr::{Expr, Kernel, Kind};
 use crate::join::Join;
 use crate::node::SortKey;
 use crate::over::Over;
-use crate::source::{Column, Table};
+use crate::source::{Column, Table, Test};
 use crate::window::Windows;
 
 /// The number of a column within a job.
@@ -63,6 +63,27 @@ pub struct Input {
     /// What has been read.
     #[serde(skip)]
     pub gauge: Arc<Gauge>,
+}
+
+impl Input {
+    /// What a row must pass to have any effect. With a watermark every row has one: it moves that, or may be late.
+    pub fn tests(&self) -> Vec<Test> {
+        let (Origin::Table(table), None, [pipeline]) = (&self.origin, &self.clock, &self.pipelines[..]) else {
+            return vec![];
+        };
+        let mut works = pipeline.stages.iter().map(|stage| &stage.work);
+        let first = match (works.find(|work| !matches!(work, Work::Admit(..) | Work::Place(..))), &pipeline.target) {
+            (Some(Work::Loop(first)), _) => first,
+            (None, Target::Panes(grouping)) => &grouping.body,
+            _ => return vec![],
+        };
+        let test = |test: &Expr| {
+            let (Kind::Op(op), [slot, value]) = (&test.kind, &test.args[..]) else { return None };
+            let (column, _) = self.columns.iter().find(|(_, own)| Some(*own) == slot.as_column())?;
+            Some(Test { column: table.fields[*column].name().clone(), op: *op, value: value.clone() })
+        };
+        first.tests.iter().filter_map(test).collect()
+    }
 }
 
 /// Where an input's rows come from.

@@ -8,7 +8,7 @@ use arrow::datatypes::*;
 use chrono_tz::Tz;
 
 use super::number::{self, Point};
-use super::time::{self, DayOrder, EpochUnit, Moment, Pattern};
+use super::time::{self, DayOrder, EpochUnit, Minutes, Moment, Pattern};
 use crate::{Result, types};
 
 /// How a column spells its numbers and times.
@@ -79,6 +79,7 @@ enum Values {
         values: Vec<i64>,
         tick_nanos: i64,
         zone: Option<Tz>,
+        minutes: Minutes,
     },
     Interval(Vec<IntervalMonthDayNano>),
     Bytes {
@@ -123,9 +124,12 @@ impl ColumnReader {
                 Values::Decimal { values: vec![], scale: scale as u8, limit: 10i128.pow(precision.into()) }
             }
             DataType::Date32 => Values::Date(vec![]),
-            DataType::Timestamp(..) => {
-                Values::Time { values: vec![], tick_nanos: types::tick_nanos(ty), zone: types::zone_of(ty) }
-            }
+            DataType::Timestamp(..) => Values::Time {
+                values: vec![],
+                tick_nanos: types::tick_nanos(ty),
+                zone: types::zone_of(ty),
+                minutes: Minutes::default(),
+            },
             DataType::Interval(_) => Values::Interval(vec![]),
             _ => match types::integer_range(ty) {
                 Some((low, high)) => Values::Integer { values: vec![], low, high },
@@ -169,8 +173,9 @@ impl ColumnReader {
                 Some(value) => values.push(value),
                 None => self.push_respelt(text)?,
             },
-            Values::Time { values, tick_nanos, zone } => {
-                values.push(self.spelling.moment(text)?.ticks(*tick_nanos, *zone)?)
+            Values::Time { values, tick_nanos, zone, minutes } => {
+                let usual = if self.spelling.pattern.is_none() { minutes.parse(text) } else { None };
+                values.push(usual.or_else(|| self.spelling.moment(text))?.ticks(*tick_nanos, *zone)?)
             }
             Values::Date(values) => values.push(self.spelling.moment(text)?.days()),
             Values::Nothing(_) => return None,

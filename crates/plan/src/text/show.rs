@@ -86,10 +86,17 @@ pub fn show_json(array: &dyn Array) -> Show<'_> {
             let (plain, bare) = (show(array), ty.is_numeric() || *ty == DataType::Boolean);
             Box::new(move |row, out| {
                 let start = out.len();
+                out.extend((!bare).then_some(b'"'));
                 plain(row, out);
-                if !bare || matches!(out.last(), Some(b'N' | b'y')) {
+                if !bare
+                    && out[start + 1..]
+                        .iter()
+                        .fold(true, |is_plain, byte| is_plain & !matches!(byte, ..b' ' | b'"' | b'\\'))
+                {
+                    out.push(b'"');
+                } else if !bare || matches!(out.last(), Some(b'N' | b'y')) {
                     let text = out.split_off(start);
-                    write_json_string(&text, out);
+                    write_json_string(&text[usize::from(!bare)..], out);
                 }
             })
         }
@@ -164,7 +171,8 @@ fn timestamp(utc_seconds: i64, nanos: i64, zone: Option<Tz>, out: &mut Vec<u8>) 
     two_digits(b':', seconds / 60 % 60, out);
     two_digits(b':', seconds % 60, out);
     if nanos != 0 {
-        put(out, format_args!(".{nanos:09}"));
+        out.push(b'.');
+        out.extend(&itoa::Buffer::new().format(1_000_000_000 + nanos).as_bytes()[1..]);
         while out.pop_if(|digit| *digit == b'0').is_some() {}
     }
     if let Some(minutes) = offset {

@@ -96,10 +96,33 @@ fn iso(text: &[u8]) -> Option<Moment> {
         return None;
     }
     let seconds = midnight + time_of_day(two(11)?, two(14)?, two(17)?)?;
-    let mut rest = Cursor(&text[19..]);
+    iso_end(seconds, &text[19..])
+}
+
+/// What follows the seconds.
+#[inline(always)]
+fn iso_end(seconds: i64, rest: &[u8]) -> Option<Moment> {
+    let mut rest = Cursor(rest);
     let nanos = rest.fraction()?;
     let offset = (rest.0 == b"Z").then_some(0);
     (rest.0.is_empty() || offset.is_some()).then_some(Moment { seconds, nanos, offset, has_time: true })
+}
+
+/// Reads ISO times, and remembers the last minute: the next time in a stream mostly has the same.
+#[derive(Default)]
+pub struct Minutes(Option<([u8; 16], i64)>);
+
+impl Minutes {
+    /// As [`parse`], for only the commonest spelling.
+    #[inline(always)]
+    pub fn parse(&mut self, text: &[u8]) -> Option<Moment> {
+        let (minute, [b':', tens, ones, rest @ ..]) = text.split_first_chunk::<16>()? else { return None };
+        let second = i64::from(two_digits(*tens, *ones).filter(|second| *second <= 60)?);
+        match self.0 {
+            Some((last, start)) if last == *minute => iso_end(start + second, rest),
+            _ => iso(text).inspect(|moment| self.0 = Some((*minute, moment.seconds - second))),
+        }
+    }
 }
 
 #[inline(always)]
@@ -385,6 +408,17 @@ impl EpochUnit {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn remembering_the_minute_changes_nothing() {
+        let ends = [":00", ":59.5", ":60", ":61", ":07Z", ":07.123456789Z", ":0x", ":07.", ":07+01", "", ".07"];
+        let mut minutes = Minutes::default();
+        for start in ["2026-03-01 12:00", "2026-03-01T12:01", "2026-02-30 12:01", "2026-03-01 24:00"] {
+            for text in ends.repeat(2).iter().map(|end| format!("{start}{end}")) {
+                assert_eq!(minutes.parse(text.as_bytes()), iso(text.as_bytes()), "{text}");
+            }
+        }
+    }
 
     #[test]
     fn every_day_is_where_chrono_has_it() {

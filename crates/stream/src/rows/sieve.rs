@@ -3,9 +3,11 @@
 //! It compares only the word of the first term of the order, and drops a row only if that is worse,
 //! so what it lets through always has the top.
 
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BTreeMap;
 
+use arrow::datatypes::ToByteSlice;
 use tailrace_jit::{KeyCode, KeyTable};
+use tailrace_kernels::prefetch;
 use tailrace_plan::Result;
 use tailrace_plan::job::Side;
 use tailrace_plan::node::SortKey;
@@ -19,6 +21,8 @@ const LEAST_ROWS: usize = 1 << 12;
 const MOST_WINDOWS: usize = 4;
 /// With more keys than this, it starts anew: most of them cannot be coming again.
 const MOST_KEYS: usize = 1 << 20;
+/// A window whose keys would take more words than this is not sifted.
+const MOST_WORDS: usize = 1 << 23;
 
 pub struct Sieve {
     code: KeyCode,
@@ -29,8 +33,9 @@ pub struct Sieve {
 
 struct Best {
     keys: KeyTable,
-    /// For each key, its best words, and the worst of those once there are enough.
-    words: Vec<BinaryHeap<i64>>,
+    /// For each key in turn, a heap of its best words with the worst on top. The greatest word fills it at first.
+    words: Vec<i64>,
+    /// The top of each heap.
     bars: Vec<i64>,
 }
 
@@ -41,8 +46,7 @@ impl Sieve {
     }
 
     pub fn size_bytes(&self) -> usize {
-        let of_words = |words: &BinaryHeap<i64>| 32 + 8 * words.capacity();
-        self.windows.values().map(|best| best.keys.size_bytes() + best.words.iter().map(of_words).sum::<usize>()).sum()
+        self.windows.values().map(|best| best.keys.size_bytes() + 8 * (best.words.len() + best.bars.len())).sum()
     }
 
     /// Starts anew, which only lets more rows through.
@@ -78,7 +82,13 @@ impl Sieve {
                 .map(|key| Ok(frame.column(*key)?.slice(rows.start, rows.len())))
                 .collect::<Result<Vec<_>>>()?;
             let ids = best.keys.identify(&keys, rows.len())?;
-            best.words.resize_with(best.keys.bound(), BinaryHeap::new);
+            let Some(length) = best.keys.bound().checked_mul(self.limit).filter(|own| (1..=MOST_WORDS).contains(own))
+            else {
+                self.windows.remove(&time);
+                kept.extend(rows.start as u32..end as u32);
+                continue;
+            };
+            best.words.resize(length, i64::MAX);
             best.bars.resize(best.keys.bound(), i64::MAX);
 
             // First without a branch, so that the loads of many rows overlap.
@@ -90,6 +100,9 @@ impl Sieve {
             });
             let mut next = first;
             for at in first..count {
+                if let Some(ahead) = kept[at..count].get(8) {
+                    prefetch(best.words[ids[*ahead as usize] as usize * self.limit].to_byte_slice());
+                }
                 let (row, id) = (kept[at] as usize, ids[kept[at] as usize] as usize);
                 if words[row] <= best.bars[id] {
                     best.take(id, words[row], self.limit);
@@ -104,12 +117,15 @@ impl Sieve {
 
 impl Best {
     fn take(&mut self, id: usize, word: i64, limit: usize) {
-        let words = &mut self.words[id];
-        if words.len() < limit {
-            words.push(word);
-        } else if let Some(mut worst) = words.peek_mut() {
-            *worst = word;
+        let (heap, mut at) = (&mut self.words[id * limit..][..limit], 0);
+        while let Some(left) = heap.get(2 * at + 1) {
+            let child = 2 * at + 1 + usize::from(heap.get(2 * at + 2).is_some_and(|right| right > left));
+            if heap[child] <= word {
+                break;
+            }
+            (heap[at], at) = (heap[child], child);
         }
-        self.bars[id] = words.peek().copied().filter(|_| words.len() == limit).unwrap_or(i64::MAX);
+        heap[at] = word;
+        self.bars[id] = heap[0];
     }
 }

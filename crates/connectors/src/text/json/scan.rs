@@ -71,6 +71,23 @@ fn unescape<'b>(mut rest: &[u8], out: &'b mut Vec<u8>) -> &'b [u8] {
     out
 }
 
+/// The first place from `at` that has no digit. Numbers vary in length, so a word at a time saves a wrong guess.
+#[inline(always)]
+fn end_of_digits(bytes: &[u8], mut at: usize) -> usize {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    while let Some(word) =
+        bytes.get(at..).and_then(<[u8]>::first_chunk).map(|word| u64::from_le_bytes(*word) ^ (ONES * 0x30))
+    {
+        // A carry comes only from a byte that is no digit, and spoils only those after it.
+        let others = (word | word.wrapping_add(ONES * 6)) & (ONES * 0xf0);
+        if others != 0 {
+            return at + others.trailing_zeros() as usize / 8;
+        }
+        at += 8;
+    }
+    at + bytes.get(at..).unwrap_or_default().iter().take_while(|byte| byte.is_ascii_digit()).count()
+}
+
 impl<'a> Scanner<'a> {
     /// The next byte that is not white space.
     #[inline(always)]
@@ -157,9 +174,7 @@ impl<'a> Scanner<'a> {
     #[inline(always)]
     pub fn word(&mut self) -> Scanned<&'a [u8]> {
         let rest = &self.bytes[self.at..];
-        let digits = |from: usize| {
-            from + rest.get(from..).unwrap_or_default().iter().take_while(|byte| byte.is_ascii_digit()).count()
-        };
+        let digits = |from: usize| end_of_digits(rest, from);
         let sign = usize::from(rest.first() == Some(&b'-'));
         let mut end = digits(sign);
         if end == sign {
@@ -228,6 +243,14 @@ mod tests {
             let accepted = scanner.skip(0).is_ok() && scanner.peek().is_none();
             let wanted = serde_json::from_slice::<&serde_json::value::RawValue>(&text).is_ok();
             assert_eq!(accepted, wanted, "{}", String::from_utf8_lossy(&text));
+        }
+    }
+
+    #[test]
+    fn digits_end_at_any_other_byte() {
+        for (length, other) in (0..20).flat_map(|length| (0..=255u8).map(move |other| (length, other))) {
+            let text = [&b"12345678909876543210"[..length], &[other], b"77,\xff\xff\xff\xff\xff"].concat();
+            assert_eq!(end_of_digits(&text, 0), text.iter().take_while(|byte| byte.is_ascii_digit()).count());
         }
     }
 
