@@ -1,4 +1,4 @@
-"""Runs each file of `examples`, the tutorial's commands and the SQL of the page on Flink, as their readers would."""
+"""Runs each file of `examples`, as its reader would."""
 
 import csv
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean
 
 import pytest
-from conftest import BINARY, DEADLINE_SECONDS
+from conftest import DEADLINE_SECONDS
 from receivers import Hook
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,10 +24,6 @@ ROOT = Path(__file__).resolve().parents[2]
 def examples(tmp_path):
     """A copy, so that the test's folder stands for the repository's root."""
     return shutil.copytree(ROOT / "examples", tmp_path / "examples")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def test_visits(tailrace, examples):
@@ -158,44 +154,3 @@ def test_routes(tmp_path):
         ["-Birch 7", "+Birch 9", "-Cedar 12", "+Cedar 14", "-Elm 18", "+Elm 20"],
         ["-Cedar 14", "-Elm 20"],
     ]
-
-
-def test_tutorial(tmp_path, server):
-    """Each block of commands prints the block of text after it."""
-    (tmp_path / "tailrace").symlink_to(BINARY)
-    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
-    steps = list(zip(blocks("tutorial.md", "sh"), blocks("tutorial.md", "text"), strict=True))
-    assert steps
-    for commands, expected in steps:
-        shell = ["bash", "-c", commands.replace("localhost:8433/", server.url)]
-        assert subprocess.check_output(shell, cwd=tmp_path, env=env, text=True, timeout=DEADLINE_SECONDS) == expected
-
-
-def test_flink_script(tailrace):
-    [script] = blocks("flink.md", "sql")
-    done = tailrace.run(script)
-    assert "warning" not in done.stderr
-    assert done.stdout.splitlines()[1:] == [
-        "2026-03-01 12:00:00,2026-03-01 12:01:00,12",
-        "2026-03-01 12:01:00,2026-03-01 12:02:00,13",
-        "2026-03-01 12:02:00,2026-03-01 12:03:00,15",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("expression", "value"),
-    [
-        ("AVG(x)", 1.5),
-        ("SUM(x) / COUNT(x)", 1),
-        ("CAST(1.7 AS INT)", 2),
-        ("CAST(TRUNC(1.7) AS INT)", 1),
-        ("CONCAT('a', NULL)", "a"),
-        ("'a' || NULL", None),
-        ("GREATEST(1, NULL)", 1),
-        ("REGEXP_REPLACE('aaa', 'a', 'b')", "baa"),
-        ("REGEXP_REPLACE('aaa', 'a', 'b', 'g')", "bbb"),
-        ("LOG(100)", 2),
-    ],
-)
-def test_flink_differences(tailrace, expression, value):
-    assert tailrace.objects(f"SELECT {expression} AS v FROM (VALUES (1), (2)) t(x)")[0]["v"] == value

@@ -1,6 +1,10 @@
 //! Sorting words. With AVX-512, quicksort cuts them into blocks that a bitonic network sorts in registers.
+//! Other processors compare words too slowly, and count their leading digits instead.
 
 use super::Simd;
+
+const DIGIT_BITS: usize = 11;
+const DIGITS: usize = 1 << DIGIT_BITS;
 
 impl Simd {
     /// Sorts ascending.
@@ -11,7 +15,39 @@ impl Simd {
             // SAFETY: a `Simd` exists only for instructions that the processor has.
             return unsafe { avx512::quicksort(values, &mut vec![], depth) };
         }
-        values.sort_unstable();
+        if values.len() < 2 * DIGITS {
+            values.sort_unstable();
+        } else if !values.is_sorted() {
+            by_digits(values, self.bounds(values));
+        }
+    }
+}
+
+/// Orders values by the first two digits of their range, and then sorts each run that this leaves out of order.
+fn by_digits(values: &mut [i64], (least, greatest): (i64, i64)) {
+    let shift = (u64::BITS - greatest.abs_diff(least).leading_zeros()).saturating_sub(2 * DIGIT_BITS as u32);
+    let head = |value: &i64| (value.wrapping_sub(least) as u64 >> shift) as usize;
+    let pass = |from: &[i64], to: &mut [i64], place: usize| {
+        let (digit, mut next) = (|value: &i64| (head(value) >> place) % DIGITS, [0; DIGITS]);
+        from.iter().for_each(|value| next[digit(value)] += 1);
+        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        for value in from {
+            let at = &mut next[digit(value)];
+            to[*at] = *value;
+            *at += 1;
+        }
+    };
+    let mut scratch = vec![0; values.len()];
+    pass(values, &mut scratch, 0);
+    pass(&scratch, values, DIGIT_BITS);
+
+    let mut rest = values;
+    while let Some(at) = rest.windows(2).position(|pair| pair[0] > pair[1]) {
+        let is_in_run = |value: &&i64| head(value) == head(&rest[at]);
+        let start = at - rest[..at].iter().rev().take_while(is_in_run).count();
+        let end = at + rest[at..].iter().take_while(is_in_run).count();
+        rest[start..end].sort_unstable();
+        rest = &mut rest[end..];
     }
 }
 
@@ -139,9 +175,11 @@ mod tests {
     #[test]
     fn words_sort_as_the_library_sorts_them() {
         let mut random = StdRng::seed_from_u64(4);
-        for len in (0..300).chain([1000, 20_000]) {
+        for len in (0..300).chain([1000, 20_000, 20_001, 20_002]) {
             for (low, high) in [(i64::MAX, i64::MAX), (i64::MAX - 2, i64::MAX), (-9, 9), (i64::MIN, i64::MAX)] {
-                let values: Vec<i64> = (0..len).map(|_| random.random_range(low..=high)).collect();
+                let mut values: Vec<i64> = (0..len).map(|_| random.random_range(low..=high)).collect();
+                // A few that lie far out leave the others with the same leading digits.
+                values.iter_mut().step_by(7).take(len % 3).for_each(|value| *value = random.random());
                 let mut plain = values.clone();
                 plain.sort();
                 for simd in Simd::available() {
