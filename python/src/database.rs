@@ -18,7 +18,7 @@ use tailrace_plan::types;
 
 use crate::batch::Batches;
 use crate::results::Reader;
-use crate::{Held, raised, released};
+use crate::{Held, attached, raised, released};
 
 /// How often a wait looks for Ctrl-C.
 const TICK: Duration = Duration::from_millis(50);
@@ -57,7 +57,7 @@ impl Attached {
 
 impl Drop for Attached {
     fn drop(&mut self) {
-        Python::try_attach(|_| drop(self.0.take()));
+        attached(|_| drop(self.0.take()));
     }
 }
 
@@ -178,7 +178,7 @@ impl Database {
                     .next()
                     .map(|own| Ok(own?.cast_into::<Batches>()?.get().batches.clone()))
             };
-            Python::try_attach(|py| next(py).map(|own| own.map_err(said))).flatten()
+            attached(|py| next(py).map(|own| own.map_err(said))).flatten()
         };
         let each = |pulled: Result<Vec<RecordBatch>, String>| match pulled {
             Ok(batches) => Vec::from_iter(batches.into_iter().map(Ok)),
@@ -199,7 +199,7 @@ impl Database {
         };
         self.attend(py, |session| {
             session.engine().create_function(name, &types, result, move |args| {
-                Ok(Python::try_attach(|py| call(py, args).map_err(said)).ok_or("Python has ended")??)
+                Ok(attached(|py| call(py, args).map_err(said)).ok_or("Python has ended")??)
             })
         })
     }

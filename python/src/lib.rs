@@ -10,12 +10,38 @@ mod values;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use tailrace::{Error, Result};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// The calls of Python that the engine's threads are in. The process would abort if Python ended under one.
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+/// Calls Python from one of the engine's threads, unless it is ending.
+fn attached<T>(work: impl FnOnce(Python) -> T) -> Option<T> {
+    CALLS.fetch_add(1, SeqCst);
+    let outcome = catch_unwind(AssertUnwindSafe(|| (!IS_ENDING.load(SeqCst)).then(|| Python::attach(work))));
+    CALLS.fetch_sub(1, SeqCst);
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// Waits for the calls that are under way, and lets no more begin.
+#[pyfunction]
+fn end_calls(py: Python) -> PyResult<()> {
+    IS_ENDING.store(true, SeqCst);
+    while CALLS.load(SeqCst) > 0 {
+        py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+        py.check_signals()?;
+    }
+    Ok(())
+}
 
 /// The exception of an error's kind.
 fn raised(error: Error) -> PyErr {
@@ -59,5 +85,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<batch::Batches>()?;
     module.add_class::<database::Database>()?;
     module.add_class::<results::Reader>()?;
+    module.add_function(wrap_pyfunction!(end_calls, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

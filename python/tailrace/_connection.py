@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from . import _errors, _sources
-from ._native import Database
+from ._native import Database, end_calls
 from ._results import Result
 from ._values import json_lines, parameter
 
@@ -40,8 +40,11 @@ def connect(state: str | os.PathLike[str] | None = None, threads: int | None = N
 
 @atexit.register
 def _close_all() -> None:
-    for connection in list(_open):
-        connection.close()
+    try:
+        for connection in list(_open):
+            connection.close()
+    finally:
+        end_calls()
 
 
 class Connection:

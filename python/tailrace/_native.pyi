@@ -5,6 +5,7 @@ from typing import Any
 VERSION: str
 
 def main(arguments: list[str]) -> int: ...
+def end_calls() -> None: ...
 
 class Batches:
     @staticmethod

@@ -14,6 +14,8 @@ from ._values import json_lines, type_name
 # How far a thread runs ahead of the query, in dicts; and what a frame or a list counts as.
 MOST_AHEAD = 8192
 FRAME_WEIGHT = MOST_AHEAD // 2
+# Python cannot end while the engine's thread waits in it for an item.
+LONGEST_WAIT_SECONDS = 0.1
 # The places of a decimal whose later values are not known.
 LEAST_SCALE = 9
 
@@ -100,7 +102,10 @@ def gathered(items: Iterator[Any]) -> Iterator[list[Any]]:
     threading.Thread(target=produce, name="tailrace-source", daemon=True).start()
     try:
         while True:
-            taken = [waiting.get(), *(waiting.get() for _ in range(waiting.qsize()))]
+            try:
+                taken = [waiting.get(timeout=LONGEST_WAIT_SECONDS), *(waiting.get() for _ in range(waiting.qsize()))]
+            except queue.Empty:
+                taken = []
             yield [item for item, ending in taken if ending is None and item is not room]
             for item, ending in taken:
                 if item is room:
@@ -116,6 +121,8 @@ def gathered(items: Iterator[Any]) -> Iterator[list[Any]]:
 
 def pulled(database: Database, items: Iterator[Any], like: Batches) -> Iterator[Batches]:
     for some in gathered(items):
+        if not some:
+            yield like.head(0)
         for is_row, same in groupby(some, lambda item: isinstance(item, Mapping)):
             for source in [list(same)] if is_row else same:
                 try:

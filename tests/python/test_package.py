@@ -307,6 +307,8 @@ def test_a_notebook_shows_text_as_text(db):
 def test_ctrl_c_interrupts_one_statement_while_other_threads_run(db, sql):
     db.execute(f"{LONG}; CREATE TABLE k (n INT)")
     changes = db.subscribe("k")
+    # Python sets no handler if it was started in the background.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         db.execute(sql)
@@ -340,8 +342,20 @@ running = db.sql("SELECT sum(n) FROM more"), db.subscribe("t")
     assert (done.stdout, done.stderr) == ("[(1,)]\n", "")
 
 
+@pytest.mark.parametrize("pause", [0, 0.001, 1000])
+def test_python_ends_cleanly_while_an_iterator_is_read(pause):
+    code = f"""
+import itertools, time, tailrace
+db = tailrace.connect()
+db.register("t", (n and time.sleep({pause}) or dict(n=n) for n in itertools.count()))
+rows = iter(db.sql("SELECT n FROM t"))
+print(next(rows).fetchall()[0])
+"""
+    assert {(done.stdout, done.stderr) for done in map(python, [code] * 5)} == {("(0,)\n", "")}
+
+
 def test_the_readme_gives_live_windows():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     code = readme.split("```python\n")[1].split("```")[0]
-    assert len(code.splitlines()) == 5
+    assert len([line for line in code.splitlines() if line]) == 5
     assert python(code + "    break").stdout.startswith("[(datetime.datetime(2026, 1, 1, 0, 0, 1), 0.")
