@@ -188,3 +188,21 @@ def test_state_whose_checksums_hold(tmp_path, rng):
         outcomes.add(survives(folder, "run", "job.sql", "--state=state"))
         shutil.rmtree(folder)
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("job", "old", "new", "message"),
+    [
+        ("joins", rb'(?<="waiting":\[0,\[1,2,)0', b"1", "two columns have one place"),
+        ("windows", rb'("groups":\[\[\d+,)\d+', rb"\g<1>%d" % 2**62, "a pane counts in too many windows"),
+    ],
+)
+def test_a_part_that_makes_no_sense_is_damage(tailrace, tmp_path, job, old, new, message):
+    subprocess.run(["tar", "--extract", "--file", max(FIXTURES.glob("state-*"))], cwd=tmp_path, check=True)
+    tailrace.folder = tmp_path / "jobs" / job
+    for path in tailrace.folder.glob("state/segment-*"):
+        content = path.read_bytes()
+        path.write_bytes(
+            content[:12] + b"".join(framed(re.sub(old, new, head), body) for head, body in frames(content))
+        )
+    assert message in tailrace.call("run", "job.sql", "--state=state", status=1).stderr

@@ -2,7 +2,7 @@
 
 use tailrace_kernels::Sorter;
 use tailrace_plan::job::{Closing, Task};
-use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
+use tailrace_plan::window::{FINAL_WATERMARK, MAX_WINDOWS_PER_ROW, NO_WATERMARK, Pane};
 use tailrace_plan::{Result, types};
 
 use super::segment;
@@ -32,6 +32,10 @@ pub fn restore(
     };
     station.ledger.settle(&step.segments);
     let open = station.open_panes(reached.watermark);
+    // In a time zone, a period has numbers to spare.
+    let is_too_long = |(pane, _): &(Pane, usize)| {
+        open.is_some_and(|(first, _)| pane.last.saturating_sub(pane.first.max(first)) > 2 * MAX_WINDOWS_PER_ROW)
+    };
     let (mut own, mut passed) = (Restoring { station, worker, operator: &mut *operator, meter, pass }, None);
     for segment in &step.segments {
         let (mut files, mut kept) = (vec![], [vec![], vec![]]);
@@ -50,6 +54,9 @@ pub fn restore(
                 match role {
                     Role::Kept(_) => return Err(file.flaw("its parts are out of order")),
                     Role::Waiting(side) => own.wait(side, rows)?,
+                    Role::Groups(panes) if panes.iter().any(is_too_long) => {
+                        return Err(file.flaw("a pane counts in too many windows"));
+                    }
                     Role::Groups(panes) => {
                         own.groups(Partials { columns: rows.columns.into_values().collect(), panes }, open)?
                     }

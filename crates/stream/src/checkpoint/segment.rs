@@ -102,6 +102,9 @@ pub fn write(
 pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(Role, Frame)>> {
     let Some((head, batch)) = file.read::<Head>()? else { return Ok(None) };
     let slots = |side: usize, places: Vec<usize>| {
+        if (0..places.len()).any(|at| places[..at].contains(&places[at])) {
+            return Err(file.flaw("two columns have one place"));
+        }
         let slot = |place| if sides.is_empty() { Some(place) } else { sides.get(side)?.slots.get(place).copied() };
         places.into_iter().map(slot).collect::<Option<Vec<_>>>().ok_or_else(|| file.flaw("a column has no place"))
     };
