@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -82,7 +83,7 @@ def soak(run: Run) -> Iterator[Row]:
                 until = time.monotonic() + 2
                 next(itertools.dropwhile(lambda _: time.monotonic() < until, changes))
 
-    def repeat(step: Callable[[Connection, int], None], pause: float) -> int:
+    def repeat(step: Callable[[Connection, int], None], pause: float, is_over: threading.Event) -> int:
         with psycopg.connect(address, autocommit=True) as db:
             for number in itertools.count():
                 if is_over.wait(pause):
@@ -92,14 +93,19 @@ def soak(run: Run) -> Iterator[Row]:
 
     arguments = [f"--state={state}", f"--allow-host={HOST}:{port}"]
     with server(*arguments) as (address, process), psycopg.connect(address, autocommit=True) as db:
+        # The server would wait for room for its warnings.
+        threading.Thread(target=deque, args=(process.stderr, 0), daemon=True).start()
         for statement in SETUP.format(port=port).split(";")[:-1]:
             db.execute(statement.encode())
         db.execute(
             f"INSERT INTO accounts VALUES {', '.join(f'({at}, {at % 100}, 0)' for at in range(ACCOUNTS))}".encode()
         )
         with ThreadPoolExecutor() as pool:
-            steps = [(write, 0.01), (send, 0.1), (come_and_go, 0.1), (subscribe, 0.1)]
-            counts = [pool.submit(repeat, step, pause) for step, pause in steps]
+            # A subscriber leaves only when a change comes, so the writes end last.
+            is_last = threading.Event()
+            counts = [pool.submit(repeat, write, 0.01, is_last)]
+            counts += [pool.submit(repeat, step, 0.1, is_over) for step in (send, come_and_go, subscribe)]
+            counts[-1].add_done_callback(lambda _: is_last.set())
             try:
                 for period in range(1, PERIODS + 1):
                     samples = []

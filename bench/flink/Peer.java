@@ -112,9 +112,9 @@ public class Peer {
   public static class Campaign extends ScalarFunction {
     transient long[] campaigns;
 
-    public long eval(long ad) {
+    public long eval(Long ad) {
       if (campaigns == null) campaigns = TABLES.get("ads").get(1).values;
-      return campaigns[(int) ad];
+      return campaigns[ad.intValue()];
     }
   }
 

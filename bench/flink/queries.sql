@@ -1,7 +1,7 @@
 -- The workloads in Flink's SQL. Nexmark's queries that are not here run as they stand in workloads/nexmark.sql.
 CREATE VIEW ysb AS
-WITH views AS (SELECT ts, campaign(ad_id) AS campaign_id FROM events WHERE event_type = 'view')
-SELECT window_end, campaign_id, count(*) FROM TUMBLE(TABLE views, DESCRIPTOR(ts), INTERVAL '10' SECOND)
+WITH viewed AS (SELECT ts, campaign(ad_id) AS campaign_id FROM events WHERE event_type = 'view')
+SELECT window_end, campaign_id, count(*) FROM TUMBLE(TABLE viewed, DESCRIPTOR(ts), INTERVAL '10' SECOND)
 GROUP BY window_start, window_end, campaign_id;
 
 CREATE VIEW cm1 AS
