@@ -83,10 +83,10 @@ def soak(run: Run) -> Iterator[Row]:
                 until = time.monotonic() + 2
                 next(itertools.dropwhile(lambda _: time.monotonic() < until, changes))
 
-    def repeat(step: Callable[[Connection, int], None], pause: float, is_over: threading.Event) -> int:
+    def repeat(step: Callable[[Connection, int], None], pause: float, until: threading.Event) -> int:
         with psycopg.connect(address, autocommit=True) as db:
             for number in itertools.count():
-                if is_over.wait(pause):
+                if until.wait(pause):
                     break
                 step(db, number)
         return number

@@ -15,9 +15,10 @@ import tempfile
 from pathlib import Path
 
 import crash
+import crash_jobs
 
 FIXTURES = Path(__file__).parent / "fixtures"
-TEN = crash.TEN
+TEN = crash_jobs.TEN
 BEFORE = f"""
 SET time_zone = 'Asia/Tokyo';
 CREATE TABLE things (id INT PRIMARY KEY, a BOOLEAN, c DOUBLE, d DECIMAL(38, 2), e TEXT NOT NULL DEFAULT 'none', f BYTES,
@@ -58,7 +59,7 @@ def shown(db, name):
 
 def make_job(folder, queries, rng):
     """Leaves a job with state in segments, committed parts, and more to read."""
-    sql = crash.files_script(queries, rng)
+    sql = crash_jobs.files_script(queries, rng)
     unbroken, broken = crash.script(folder.with_name("unbroken"), sql), crash.script(folder, sql)
     seconds = crash.run_unbroken(unbroken)
     (folder / "expected.json").write_text(json.dumps(crash.outputs(unbroken.folder)))
@@ -96,8 +97,8 @@ def make_server(folder):
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder, rng = Path(scratch), random.Random(1)
-        crash.write_inputs(folder, rng, 400)
-        for name, queries in crash.JOBS.items():
+        crash_jobs.write_inputs(folder, rng, 400)
+        for name, queries in crash_jobs.JOBS.items():
             make_job(folder / "jobs" / name, queries, rng)
         make_server(folder / "server")
         [version] = struct.unpack_from("<I", max(folder.glob("server/state/log-*")).read_bytes(), 8)

@@ -142,6 +142,10 @@ def test_statements(tailrace, rng):
         assert db.execute("SELECT 1").fetchall() == [(1,)]
 
 
+def unpack_state(folder):
+    subprocess.run(["tar", "--extract", "--file", max(FIXTURES.glob("state-*"))], cwd=folder, check=True)
+
+
 def frames(content):
     position = 12
     while position + 20 <= len(content):
@@ -169,7 +173,7 @@ def changed(rng, value):
 
 
 def test_state_whose_checksums_hold(tmp_path, rng):
-    subprocess.run(["tar", "--extract", "--file", max(FIXTURES.glob("state-*"))], cwd=tmp_path, check=True)
+    unpack_state(tmp_path)
     jobs, folder, outcomes = sorted(tmp_path.glob("jobs/*")), tmp_path / "jobs" / "copy", set()
     for _ in range(30):
         shutil.copytree(rng.choice(jobs), folder)
@@ -198,7 +202,7 @@ def test_state_whose_checksums_hold(tmp_path, rng):
     ],
 )
 def test_a_part_that_makes_no_sense_is_damage(tailrace, tmp_path, job, old, new, message):
-    subprocess.run(["tar", "--extract", "--file", max(FIXTURES.glob("state-*"))], cwd=tmp_path, check=True)
+    unpack_state(tmp_path)
     tailrace.folder = tmp_path / "jobs" / job
     for path in tailrace.folder.glob("state/segment-*"):
         content = path.read_bytes()
