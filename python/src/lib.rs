@@ -10,7 +10,6 @@ mod values;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -26,20 +25,26 @@ static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 /// Calls Python from one of the engine's threads, unless it is ending.
 fn attached<T>(work: impl FnOnce(Python) -> T) -> Option<T> {
+    struct Call;
+    impl Drop for Call {
+        fn drop(&mut self) {
+            CALLS.fetch_sub(1, SeqCst);
+        }
+    }
     CALLS.fetch_add(1, SeqCst);
-    let outcome = catch_unwind(AssertUnwindSafe(|| (!IS_ENDING.load(SeqCst)).then(|| Python::attach(work))));
-    CALLS.fetch_sub(1, SeqCst);
-    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    let _call = Call;
+    (!IS_ENDING.load(SeqCst)).then(|| Python::attach(work))
 }
 
-/// Waits for the calls that are under way, and lets no more begin.
+/// Waits for the threads that must not outlast Python: those in calls of it, of which no more begin, and Kafka's.
 #[pyfunction]
-fn end_calls(py: Python) -> PyResult<()> {
+fn await_threads(py: Python) -> PyResult<()> {
     IS_ENDING.store(true, SeqCst);
     while CALLS.load(SeqCst) > 0 {
         py.detach(|| std::thread::sleep(Duration::from_millis(1)));
         py.check_signals()?;
     }
+    py.detach(tailrace_connectors::await_kafka_clients);
     Ok(())
 }
 
@@ -85,6 +90,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<batch::Batches>()?;
     module.add_class::<database::Database>()?;
     module.add_class::<results::Reader>()?;
-    module.add_function(wrap_pyfunction!(end_calls, module)?)?;
+    module.add_function(wrap_pyfunction!(await_threads, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

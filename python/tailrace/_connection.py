@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from . import _errors, _sources
-from ._native import Database, end_calls
+from ._native import Database, await_threads
 from ._results import Result
 from ._values import json_lines, parameter
 
@@ -44,7 +44,7 @@ def _close_all() -> None:
         for connection in list(_open):
             connection.close()
     finally:
-        end_calls()
+        await_threads()
 
 
 class Connection:

@@ -5,7 +5,10 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 
 import psycopg
@@ -459,6 +462,26 @@ def test_sasl_over_tls_with_a_secret_from_the_environment(tailrace, kafka, mecha
     env = os.environ | {"KAFKA_PASSWORD": kafka.USERS[mechanism][1]}
     tailrace.run(sql + "INSERT INTO t VALUES (7)", env=env)
     assert tailrace.lines(sql + "SELECT * FROM t", env=env) == ["7"]
+
+
+def test_openssl_is_not_torn_down_under_a_client_that_is_closing(tailrace, kafka, history):
+    options = BOUNDED | login(kafka, "PLAIN", kafka.USERS["PLAIN"][1])
+    sql = table(kafka, history[0], options=options) + "SELECT count(*) FROM t"
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(tailrace.lines, [sql] * 100)) == [["8"]] * 100
+
+
+def test_python_ends_after_its_clients(kafka, history):
+    options = BOUNDED | login(kafka, "PLAIN", kafka.USERS["PLAIN"][1])
+    sql = table(kafka, history[0], options=options) + "SELECT count(*) FROM t"
+    code = f"""
+import atexit, hashlib, pathlib
+names = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: print([name for name in names() if name.startswith("rdk:")]))
+import tailrace
+print(tailrace.connect().sql({sql!r}).fetchall())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "[(8,)]\n[]\n"
 
 
 def test_java_s_trust_store_may_be_pem(tailrace, kafka, history):

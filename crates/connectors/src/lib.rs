@@ -35,6 +35,7 @@ use tailrace_plan::{Error, Result};
 
 pub use self::connector::Destination;
 pub use self::described::connect_again;
+pub use self::kafka::await_kafka_clients;
 pub use self::options::{Metadata, Options, Roles};
 pub use self::sink::{Format, Moment, Prepared, Printer, Resumable, Saved, Sink, WriteMode, Writing};
 pub use self::state::locate_state;

@@ -1,6 +1,6 @@
 //! librdkafka's configuration from Flink's `properties.*`, and the first word with a broker.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -153,7 +153,21 @@ pub fn unusable(error: KafkaError) -> Error {
     }
 }
 
-/// What a client hears of its brokers.
+/// The clients whose threads may still run.
+static CLIENTS: AtomicUsize = AtomicUsize::new(0);
+
+/// Gives Kafka's clients, which close in the background, two seconds to do so.
+///
+/// OpenSSL frees its state at exit, under any thread that still uses it, unless its first user says not to. We say so,
+/// but in a host such as Python another may have been first, and so the host calls this before it exits.
+pub fn await_kafka_clients() {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while CLIENTS.load(Relaxed) > 0 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// What a client hears of its brokers. It is made before the client, and dropped after it.
 pub struct Contact {
     brokers: String,
     notify: Notify,
@@ -176,10 +190,19 @@ impl ClientContext for Contact {
     }
 }
 
+impl Drop for Contact {
+    fn drop(&mut self) {
+        CLIENTS.fetch_sub(1, Relaxed);
+    }
+}
+
 impl Contact {
     pub fn new(options: &Options, notify: &Notify) -> Result<Contact> {
-        let (complaint, is_started) = Default::default();
-        Ok(Contact { brokers: brokers(options)?.into(), notify: notify.clone(), complaint, is_started })
+        let (brokers, (complaint, is_started)) = (brokers(options)?.into(), Default::default());
+        // Unlike librdkafka's own start of OpenSSL, this one leaves nothing to be done at exit.
+        openssl_sys::init();
+        CLIENTS.fetch_add(1, Relaxed);
+        Ok(Contact { brokers, notify: notify.clone(), complaint, is_started })
     }
 
     pub fn failure(&self, action: &str, cause: impl std::fmt::Display) -> Error {

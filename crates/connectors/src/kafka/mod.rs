@@ -12,6 +12,7 @@ use std::sync::Arc;
 use arrow::datatypes::Fields;
 use tailrace_plan::Result;
 
+pub use self::client::await_kafka_clients;
 use self::shape::Shape;
 use crate::connector::{Connector, Destination, Readable};
 use crate::{Declaration, Options, Sink, Writing, message};
