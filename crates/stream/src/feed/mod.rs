@@ -69,7 +69,9 @@ struct State {
     /// Partitions to read, by least watermark, and those that had nothing.
     ready: BTreeSet<((i64, u64), usize)>,
     pending: Vec<usize>,
+    /// When those were last made ready, and how often they have been.
     polled: Instant,
+    polls: u64,
     /// The first partition that has not given its last morsel, and how many have not.
     first_unread: usize,
     unread: usize,
@@ -106,6 +108,7 @@ impl Feed {
             ready: unread().filter(|(_, part)| part.reader.is_some()).map(|(index, part)| (part.turn, index)).collect(),
             pending: vec![],
             polled: Instant::now(),
+            polls: 0,
             first_unread: unread().next().map_or(parts.len(), |(index, _)| index),
             unread: unread().count(),
             being_read: 0,
@@ -141,7 +144,7 @@ impl Feed {
                 continue;
             }
             if !state.pending.is_empty() && (execution.take_arrival() || state.polled.elapsed() >= POLL_TIME) {
-                state.polled = Instant::now();
+                (state.polled, state.polls) = (Instant::now(), state.polls + 1);
                 std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part, execution));
             }
             if let Some(task) = state.unpark(worker, Some(execution.options.homes[worker])) {
@@ -180,7 +183,7 @@ impl Feed {
 
     /// Takes a partition's next morsel. That may read a file, so the lock is let go meanwhile.
     fn read(&self, state: &mut MutexGuard<State>, index: usize, worker: usize, execution: &Execution) -> Option<Task> {
-        let mut reader = state.parts[index].reader.take()?;
+        let (mut reader, polls) = (state.parts[index].reader.take()?, state.polls);
         state.being_read += 1;
         let (input, is_durable) =
             (state.parts[index].input, execution.readers[state.parts[index].input].request.is_durable);
@@ -211,7 +214,12 @@ impl Feed {
                     true => state.parts[index].silent = None,
                     false => state.wait_on(index, execution),
                 }
-                state.pending.push(index);
+                // Another worker may have heeded an arrival meanwhile that was this partition's, and came after it looked.
+                if state.polls == polls {
+                    state.pending.push(index)
+                } else {
+                    state.make_ready(index, execution)
+                }
                 return None;
             }
             Ok(Next::Morsel(morsel)) => {

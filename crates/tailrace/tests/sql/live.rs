@@ -45,6 +45,21 @@ fn a_reader_sees_all_views_at_one_instant_and_no_write_is_lost() {
     assert_eq!(run(&engine, "SELECT n FROM moved"), [(WRITERS * MOVES).to_string()]);
 }
 
+/// One worker may find a stream empty just as another heeds the arrival of its rows.
+#[test]
+fn no_pushed_row_waits_for_the_next() {
+    let engine = quiet_engine(4);
+    run(
+        &engine,
+        "CREATE STREAM a (n INT); CREATE STREAM b (n INT); CREATE STREAM c (n INT);
+         CREATE MATERIALIZED VIEW pushed AS SELECT count(*) FROM (FROM a UNION ALL FROM b UNION ALL FROM c)",
+    );
+    for round in 1..=1500 {
+        run(&engine, "BEGIN; INSERT INTO a VALUES (1); INSERT INTO b VALUES (2); INSERT INTO c VALUES (3); COMMIT");
+        assert_eq!(run(&engine, "SELECT * FROM pushed"), [(3 * round).to_string()]);
+    }
+}
+
 #[test]
 fn rows_leave_and_enter_a_filter_on_the_clock() {
     let engine = quiet_engine(2);
