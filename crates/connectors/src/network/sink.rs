@@ -37,8 +37,9 @@ struct Sender<P> {
 }
 
 pub fn open<P: Protocol>(writing: Writing) -> Result<Box<dyn Sink>> {
-    let Writing { options, schema, is_endless, notify, interrupt, .. } = writing;
-    let mut style = Style::of_format(options, super::format::<P>(options)?.unwrap_or(FileFormat::Json), "", schema)?;
+    let Writing { options, schema, is_endless, notify, interrupt, threads, .. } = writing;
+    let mut style =
+        Style::of_format(options, super::format::<P>(options)?.unwrap_or(FileFormat::Json), "", schema, threads)?;
     style.has_header &= options.flag("header")?.unwrap_or(P::MESSAGE_BYTES.is_none());
     let door = Door::open(&Endpoint::new(options)?, &Halt::after(&interrupt), &notify)?;
     let mut sender = Sender::<P> { door, style, receiver: None, is_endless, notify, protocol: PhantomData };

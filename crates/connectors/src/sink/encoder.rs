@@ -35,10 +35,16 @@ impl Style {
             Error::query(format!("the name '{path}' does not tell its format"))
                 .hint("end it in .csv, .jsonl, .parquet or .arrow, or give the option format")
         })?;
-        Ok(Style { threads: writing.threads, ..Style::of_format(writing.options, format, path, schema)? })
+        Style::of_format(writing.options, format, path, schema, writing.threads)
     }
 
-    pub fn of_format(options: &Options, format: FileFormat, path: &str, schema: SchemaRef) -> Result<Style> {
+    pub fn of_format(
+        options: &Options,
+        format: FileFormat,
+        path: &str,
+        schema: SchemaRef,
+        threads: usize,
+    ) -> Result<Style> {
         if format == FileFormat::Raw {
             return Err(Error::unsupported("writing raw lines").hint("use the format csv or json"));
         }
@@ -53,7 +59,7 @@ impl Style {
         let (extension, compression) = extensions(Path::new(path));
         let delimiter = options.delimiter("delimiter")?.unwrap_or(if extension == "tsv" { b'\t' } else { b',' });
         let has_header = format == FileFormat::Csv && options.flag("header")?.unwrap_or(true);
-        Ok(Style { format, schema, delimiter, has_header, compression, threads: 1 })
+        Ok(Style { format, schema, delimiter, has_header, compression, threads })
     }
 
     /// Whether a file can be finished and then added to.

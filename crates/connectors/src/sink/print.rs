@@ -53,33 +53,43 @@ impl<W: Write> Printer<W> {
         const MOST_HELD_BYTES: usize = 64 << 10;
         const CELLS_OF_A_THREAD: usize = 16 << 10;
         self.header();
-        let (format, delimiter, schema, rows) = (self.format, self.delimiter, self.schema.clone(), batch.num_rows());
-        let print = |batch: &RecordBatch, out: &mut Vec<u8>| match format {
-            Format::Json => lines(batch, json_row(batch, &schema), out),
-            _ => lines(batch, csv_row(batch, delimiter), out),
-        };
-        match (rows * batch.num_columns() / CELLS_OF_A_THREAD).min(self.threads) {
-            _ if format == Format::Table => self.table.add(batch, &mut self.buffer),
-            0 | 1 => print(batch, &mut self.buffer),
-            count => std::thread::scope(|scope| {
-                let part = |at: usize| batch.slice(rows * at / count, rows * (at + 1) / count - rows * at / count);
-                let printed = |part: RecordBatch| {
-                    let mut out = vec![];
-                    print(&part, &mut out);
-                    out
-                };
-                let others = (1..count)
-                    .map(part)
-                    .map(|part| std::thread::Builder::new().spawn_scoped(scope, move || printed(part)));
-                let others = others.collect::<io::Result<Vec<_>>>()?;
-                print(&part(0), &mut self.buffer);
-                self.drain()?;
-                others.into_iter().try_for_each(|own| {
-                    self.out.write_all(&own.join().map_err(|_| io::Error::other("printing panicked"))?)
-                })
-            })?,
+        let parts = (batch.num_rows() * batch.num_columns() / CELLS_OF_A_THREAD).min(self.threads);
+        if self.format == Format::Table {
+            self.table.add(batch, &mut self.buffer);
+        } else if parts > 1 {
+            self.write_in_parts(batch, parts)?;
+        } else {
+            self.lines()(batch, &mut self.buffer);
         }
         if self.buffer.len() > MOST_HELD_BYTES { self.drain() } else { Ok(()) }
+    }
+
+    /// Each part but the first has a thread of its own.
+    fn write_in_parts(&mut self, batch: &RecordBatch, count: usize) -> io::Result<()> {
+        let (lines, start) = (self.lines(), |part: usize| batch.num_rows() * part / count);
+        let print = |part: usize, mut out: Vec<u8>| {
+            lines(&batch.slice(start(part), start(part + 1) - start(part)), &mut out);
+            out
+        };
+        std::thread::scope(|scope| {
+            let spawn = |part| std::thread::Builder::new().spawn_scoped(scope, move || print(part, vec![]));
+            let others = (1..count).map(spawn).collect::<io::Result<Vec<_>>>()?;
+            self.buffer = print(0, std::mem::take(&mut self.buffer));
+            self.drain()?;
+            for other in others {
+                self.out.write_all(&other.join().map_err(|_| io::Error::other("printing panicked"))?)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// What appends a line for each row of a batch.
+    fn lines(&self) -> impl Fn(&RecordBatch, &mut Vec<u8>) + Sync + use<W> {
+        let (format, delimiter, schema) = (self.format, self.delimiter, self.schema.clone());
+        move |batch, out| match format {
+            Format::Json => each_line(batch, json_row(batch, &schema), out),
+            _ => each_line(batch, csv_row(batch, delimiter), out),
+        }
     }
 
     /// Prints all that is held back.
@@ -121,7 +131,7 @@ impl<W: Write> Printer<W> {
     }
 }
 
-fn lines(batch: &RecordBatch, write: impl Fn(usize, &mut Vec<u8>), out: &mut Vec<u8>) {
+fn each_line(batch: &RecordBatch, write: impl Fn(usize, &mut Vec<u8>), out: &mut Vec<u8>) {
     for row in 0..batch.num_rows() {
         write(row, out);
         out.push(b'\n');
