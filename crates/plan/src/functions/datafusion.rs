@@ -18,6 +18,21 @@ use crate::{Error, Result, kernel, types, wire};
 /// Functions that only DataFusion's own planner can run, or that are about Arrow and not SQL.
 const LEFT_OUT: &[&str] = &["arrow_", "union_", "map", "version", "current_time", "cast_to_type", "try_cast_to_type"];
 
+/// Common functions that no argument makes fail. They need no guard, so equal calls are computed once.
+const TOTAL: &[&str] = &[
+    "lower",
+    "upper",
+    "btrim",
+    "ltrim",
+    "rtrim",
+    "character_length",
+    "octet_length",
+    "starts_with",
+    "ends_with",
+    "contains",
+    "strpos",
+];
+
 static FUNCTIONS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
     let mut all = datafusion_functions::all_default_functions();
     all.extend(datafusion_functions_nested::all_default_nested_functions());
@@ -59,8 +74,11 @@ pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Exp
         DataType::UInt64 => DataType::Int64,
         ty => types::canonical(ty, context.zone),
     };
-    let purity =
-        if function.signature().volatility == Volatility::Volatile { Purity::Volatile } else { Purity::Fallible };
+    let purity = match function.signature().volatility {
+        Volatility::Volatile => Purity::Volatile,
+        _ if TOTAL.contains(&function.name()) && args.iter().all(|arg| arg.ty == DataType::Utf8) => Purity::Total,
+        _ => Purity::Fallible,
+    };
     let bound = Bound { name: name.into(), fields: fields.into(), result: vec![result].into(), ty: ty.clone() };
     Ok(Expr::call(name, purity, args, ty, kernel!(bound, Bound::run)))
 }

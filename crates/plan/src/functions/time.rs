@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, TimestampMicrosecondArray};
+use arrow::array::{ArrayRef, AsArray, TimestampMicrosecondArray, UInt32Array};
+use arrow::compute::take;
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::TimeUnit;
+use arrow::datatypes::{Int64Type, TimeUnit};
 use chrono_tz::Tz;
 
 use super::{Bind, Context, PROCTIME, array, cast, datafusion, exactly, interval, misuse, text};
 use crate::error::quoted;
-use crate::expr::{Expr, Op, Purity, ScalarValue};
+use crate::expr::{ColumnarValue, Expr, Kind, Op, Purity, ScalarValue};
+use crate::kernel::Kernel;
 use crate::text::time::{EpochUnit, Pattern};
 use crate::types::{self, TIMESTAMP};
 use crate::wire::Wire;
@@ -182,8 +184,30 @@ fn percent_pattern(pattern: &str) -> String {
 
 fn strftime(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let [time, format] = exactly(args, "strftime(timestamp, '%Y-%m-%d')")?;
-    let respelt = format.as_text().map(|pattern| Expr::literal(percent_pattern(pattern).replace("%f", "%6f")));
-    datafusion::bind("to_char", vec![timestamp(time)?, respelt.unwrap_or(format)], context)
+    let pattern = format.as_text().map(|pattern| percent_pattern(pattern).replace("%f", "%6f"));
+    let is_fraction =
+        |field: &str| field.trim_start_matches(|c: char| !c.is_alphabetic() && c != '+').starts_with(['f', '+']);
+    let is_by_second = pattern.as_ref().is_some_and(|pattern| !pattern.split('%').skip(1).any(is_fraction));
+    let call = datafusion::bind("to_char", vec![timestamp(time)?, pattern.map_or(format, Expr::literal)], context)?;
+    let (Kind::Call(inner), true) = (&call.kind, is_by_second) else { return Ok(call) };
+    let body = kernel!(inner.clone(), once_a_second);
+    Ok(Expr::call(&inner.name, inner.purity, call.args.clone(), call.ty.clone(), body))
+}
+
+/// Runs a kernel of a time and a constant once for each run of rows in the same second.
+fn once_a_second(kernel: &Kernel, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
+    let times = array(&args[0], rows)?;
+    let (ticks, second) = (types::recast(&times, &Int64)?, 1_000_000_000 / types::tick_nanos(times.data_type()));
+    let (mut firsts, mut latest) = (vec![], None);
+    let run = |(row, tick): (u32, Option<i64>)| {
+        let own = Some(tick.map(|tick| tick.div_euclid(second)));
+        firsts.extend((std::mem::replace(&mut latest, own) != own).then_some(row));
+        firsts.len() as u32 - 1
+    };
+    let runs = UInt32Array::from(Vec::from_iter((0..).zip(ticks.as_primitive::<Int64Type>()).map(run)));
+    let firsts = take(&times, &UInt32Array::from(firsts), None)?;
+    let results = kernel.run(&[ColumnarValue::Array(firsts.clone()), args[1].clone()], firsts.len())?;
+    Ok(take(&results, &runs, None)?)
 }
 
 /// From seconds since 1970, from text in the usual spellings, or from text and a pattern.
