@@ -99,6 +99,11 @@ JOBS = {
             "k INT, e BIGINT, total BIGINT",
             "SELECT k, window_end, sum(v) FROM COUNT_WINDOW(c PARTITION BY k, 10, 4) GROUP BY k, window_end",
         ),
+        "counted_in_turn": (
+            "k INT, e BIGINT, total BIGINT, notes BIGINT",
+            """SELECT k, window_end, sum(v), count(DISTINCT note) FROM COUNT_WINDOW(c PARTITION BY k, 7)
+            GROUP BY k, window_end""",
+        ),
         "exact_values": (
             "e TIMESTAMP, kind TEXT, middle DOUBLE, notes BIGINT, usual INT, oldest BIGINT, newest TEXT, best BIGINT",
             f"""SELECT window_end, kind, median(v), count(DISTINCT note), mode(k), first_value(id), last_value(note),
@@ -123,6 +128,10 @@ JOBS = {
         "rows_frame": (
             "id BIGINT, total BIGINT, previous TEXT",
             f"SELECT id, sum(v) OVER ({BY_KEY} ROWS 5 PRECEDING), lag(note, 2) OVER ({BY_KEY}) FROM a",
+        ),
+        "lags": (
+            "id BIGINT, previous BIGINT, earlier BIGINT, since TIMESTAMP",
+            f"SELECT id, lag(v) OVER w, lag(v, 3, 0) OVER w, lag(ts) OVER w FROM a WINDOW w AS ({BY_KEY})",
         ),
         "range_frame": (
             "id BIGINT, total DECIMAL(38, 2), most BIGINT",

@@ -118,6 +118,7 @@ impl Program {
             addresses,
             rows,
             codes: vec![0; rows.min(CHUNK_ROWS)],
+            scratch: Vec::with_capacity(rows.min(CHUNK_ROWS)),
             failures: vec![],
         })
     }
@@ -196,6 +197,7 @@ pub struct Bound {
     addresses: Vec<Addresses>,
     rows: usize,
     codes: Vec<u32>,
+    scratch: Vec<u64>,
     /// The rows on which an expression has failed, and why.
     pub failures: Vec<(usize, Error)>,
 }
@@ -215,6 +217,8 @@ impl Bound {
     /// The context points at what the program's ending writes to, in the program's shape.
     pub(crate) unsafe fn run(&mut self, context: &mut Context, selection: &Selection, base: usize) {
         assert!(base + selection.bound() <= self.rows && selection.bound() <= self.codes.len());
+        assert!(selection.rows().len() <= self.scratch.capacity());
+        context.scratch = self.scratch.as_mut_ptr();
         (context.columns, context.failures) = (self.addresses.as_ptr(), self.codes.as_mut_ptr());
         (context.selection, context.count, context.base) = (selection.rows().as_ptr(), selection.rows().len(), base);
         // SAFETY: the code was compiled for these columns' layouts, and the rows are within them.

@@ -14,6 +14,9 @@ use crate::column::Addresses;
 /// The most keys of a dense array of groups.
 pub const MAX_AXES: usize = 4;
 
+/// A table that is larger than this makes a loop wait for memory.
+pub const CACHED_BYTES: usize = 1 << 20;
+
 /// One key's range in a dense array.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -53,6 +56,8 @@ pub struct Context {
     /// For each row of the chunk, zero or the number of its failure, from 1.
     pub failures: *mut u32,
     pub failed: usize,
+    /// Room for a word for each selected row, which one loop leaves for the next.
+    pub scratch: *mut u64,
     /// Where the next output row goes, and the end of the room for it in `buffer`.
     pub out: *mut u64,
     pub out_end: *mut u64,
@@ -84,6 +89,7 @@ impl Context {
             base: 0,
             failures: null_mut(),
             failed: 0,
+            scratch: null_mut(),
             out: null_mut(),
             out_end: null_mut(),
             buffer: null_mut(),
@@ -150,6 +156,14 @@ pub unsafe extern "C" fn insert(context: &mut Context, hash: u64) -> usize {
     let entry = store.table.insert(hash, blank);
     context.point_at_store(store);
     entry
+}
+
+/// [`HashTable::warm`], for the hashes in the scratch words before `end`. No text is at word 0.
+pub unsafe extern "C" fn warm(context: &mut Context, store: &Store, end: *mut u64, width: usize, text: usize) -> u64 {
+    // SAFETY: the loop before this call has written those words.
+    let hashes = unsafe { std::slice::from_raw_parts_mut(context.scratch, end.offset_from_unsigned(context.scratch)) };
+    store.table.warm(hashes, width, Some(text).filter(|at| *at > 0));
+    0
 }
 
 /// Copies a key's text into the table.

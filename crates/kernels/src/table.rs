@@ -5,6 +5,10 @@
 //! number plus one. Probing starts at that half, so growing never needs the keys. Compiled code
 //! does the searching, and calls [`HashTable::insert`] only for a new key.
 
+use std::hint::select_unpredictable;
+
+use crate::simd::prefetch_line;
+
 /// See the module's description.
 pub struct HashTable {
     index: Vec<u64>,
@@ -69,6 +73,29 @@ impl HashTable {
     #[inline]
     pub fn entries_mut(&mut self) -> &mut [u64] {
         &mut self.entries
+    }
+
+    /// Brings into the cache what searches for some hashes will most likely read: a word of the index, an entry, and the
+    /// text whose length and address the entry has from the word `text`. A search would wait for each in turn; here all
+    /// are asked for before the first is needed. It overwrites the hashes.
+    pub fn warm(&self, hashes: &mut [u64], width: usize, text: Option<usize>) {
+        let word = |hash: u64, step: usize| &self.index[((hash >> 32) as usize + step) & (self.index.len() - 1)];
+        hashes.iter().for_each(|hash| prefetch_line(word(*hash, 0)));
+        for hash in hashes.iter_mut() {
+            let (first, second) = (*word(*hash, 0), *word(*hash, 1));
+            let found = select_unpredictable(first >> 32 == *hash >> 32, first, second);
+            *hash = u64::from((found as u32).saturating_sub(1)) * width as u64;
+            let entry = self.entries.as_ptr().wrapping_add(*hash as usize);
+            prefetch_line(entry);
+            prefetch_line(entry.wrapping_add(width - 1));
+        }
+        let Some(text) = text else { return };
+        for entry in hashes {
+            if let Some(&[length, address]) = self.entries[*entry as usize..].get(text..text + 2) {
+                prefetch_line(address as *const u8);
+                prefetch_line(address.wrapping_add(length).wrapping_sub(1) as *const u8);
+            }
+        }
     }
 
     /// Adds a copy of `entry` under a hash, and returns its number.

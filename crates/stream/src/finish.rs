@@ -1,12 +1,12 @@
 //! The last steps of an output, on the reader's thread: `ORDER BY`, `LIMIT`, and tidying changes.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{Schema, SchemaRef};
+use foldhash::HashMap;
 use tailrace_plan::Result;
 use tailrace_plan::job::Output;
 
@@ -187,7 +187,7 @@ impl Finish {
         let columns: Vec<_> = (1..self.schema.fields().len()).map(|column| (column, SortOptions::default())).collect();
         let encoded = sort::encode(&self.held, &columns)?;
         let adds = |(batch, row): (usize, usize)| self.held[batch].column(0).as_string::<i32>().value(row) == "+";
-        let mut net: HashMap<&[u8], i64> = HashMap::new();
+        let mut net: HashMap<&[u8], i64> = HashMap::default();
         for (row, position) in encoded.iter().zip(positions(&self.held)) {
             *net.entry(row.data()).or_default() += if adds(position) { 1 } else { -1 };
         }

@@ -1,8 +1,8 @@
 //! One worker's panes, where some cell keeps values or a sketch. Compiled code finds each row's
 //! group, and each cell then takes many rows at once.
 //!
-//! With more groups than the cache holds, rows are first partitioned by their group's number as they
-//! come, and added a part at a time.
+//! With many groups, rows wait, so that each group grows once for many of them. With more than the cache
+//! holds, they are partitioned by their group's number as they come, and added a part at a time.
 
 use std::collections::BTreeMap;
 
@@ -25,8 +25,9 @@ const BATCH_ROWS: usize = 1 << 11;
 /// The groups whose cells fit the cache, and the most parts that rows are split into.
 const CACHED_GROUPS: usize = 1 << 11;
 const MOST_PARTS: usize = 64;
+const SPLIT_ROWS: usize = 1 << 16;
 /// The rows that may wait for each group, and in all.
-const WAITING_ROWS_PER_GROUP: usize = 32;
+const WAITING_ROWS_PER_GROUP: usize = 64;
 const MOST_WAITING_ROWS: usize = 1 << 22;
 
 pub struct Gathered {
@@ -49,18 +50,28 @@ impl Gathered {
     }
 
     pub fn add(&mut self, grouping: &Grouping, mut frame: Frame) -> Result<()> {
-        const SPLIT_ROWS: usize = 1 << 16;
         let keys = grouping.keys.iter().map(|key| frame.value(key).cloned()).collect::<Result<Vec<_>>>()?;
         let (ids, groups) = (self.keys.identify(&keys, frame.rows)?, self.keys.bound());
         self.cells.iter_mut().for_each(|cell| cell.resize(BACK, groups));
-        if groups < 4 * CACHED_GROUPS || frame.rows < SPLIT_ROWS / 8 {
+        if groups < CACHED_GROUPS || frame.rows < SPLIT_ROWS / 8 {
             return self.add_now(grouping, &frame, &ids);
         }
         frame.columns.retain(|slot, _| {
             grouping.cells.iter().flat_map(|cell| &cell.args).any(|arg| arg.as_column() == Some(*slot))
         });
-        let shift = groups.div_ceil(MOST_PARTS).max(CACHED_GROUPS).next_power_of_two().ilog2();
         self.waiting.resize_with(MOST_PARTS, Vec::new);
+        self.waiting_rows += frame.rows;
+        if groups < 8 * CACHED_GROUPS {
+            self.waiting[0].push((frame, ids.into()));
+        } else {
+            self.partition(&frame, &ids)?;
+        }
+        let is_due = self.waiting_rows >= MOST_WAITING_ROWS.min(WAITING_ROWS_PER_GROUP * groups);
+        if is_due { self.add_waiting(grouping) } else { Ok(()) }
+    }
+
+    fn partition(&mut self, frame: &Frame, ids: &[u32]) -> Result<()> {
+        let shift = self.keys.bound().div_ceil(MOST_PARTS).max(CACHED_GROUPS).next_power_of_two().ilog2();
         for (ids, start) in ids.chunks(SPLIT_ROWS).zip((0..).step_by(SPLIT_ROWS)) {
             let parts = Parts::new(&ids.iter().map(|id| id >> shift).collect::<Vec<_>>(), MOST_PARTS);
             let (ranges, moved_ids): (Vec<_>, ScalarBuffer<u32>) = (
@@ -72,12 +83,7 @@ impl Gathered {
                 part.push((moved.slice(rows.clone()), moved_ids.slice(rows.start, rows.len())));
             }
         }
-        self.waiting_rows += frame.rows;
-        if self.waiting_rows >= MOST_WAITING_ROWS.min(WAITING_ROWS_PER_GROUP * groups) {
-            self.add_waiting(grouping)
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 
     fn add_now(&mut self, grouping: &Grouping, frame: &Frame, ids: &[u32]) -> Result<()> {
@@ -86,7 +92,12 @@ impl Gathered {
     }
 
     fn add_waiting(&mut self, grouping: &Grouping) -> Result<()> {
-        self.waiting_rows = 0;
+        if std::mem::take(&mut self.waiting_rows) == 0 {
+            return Ok(());
+        }
+        let mut rows = vec![0; self.keys.bound()];
+        self.waiting.iter().flatten().flat_map(|(_, ids)| ids).for_each(|id| rows[*id as usize] += 1);
+        self.cells.iter_mut().for_each(|cell| cell.expect(BACK, &rows));
         std::mem::take(&mut self.waiting)
             .into_iter()
             .flatten()
@@ -106,11 +117,8 @@ impl Gathered {
             let mut owners = vec![];
             for ids in Vec::from_iter(0..keys.bound() as u32).chunks(BATCH_ROWS) {
                 let own = Frame::new(keys.keys(ids)?.into_iter().enumerate(), ids.len());
-                // With no key, the one group is the first worker's.
                 let hashes = hashes(&own, &Vec::from_iter(0..own.columns.len()))?;
-                owners.extend(
-                    hashes.into_iter().map(|hash| if own.columns.is_empty() { 0 } else { part_of(hash, workers) }),
-                );
+                owners.extend(hashes.into_iter().map(|hash| part_of(hash, workers)));
             }
             let parts = Parts::new(&owners, workers);
             for (worker, own) in parts.ranges().enumerate() {

@@ -50,5 +50,6 @@ pub use frame::column_bytes;
 pub use memory::{Budget, Memory, Meter, Size};
 pub use report::Report;
 pub use results::{Event, Results};
+pub use rows::Ranker;
 pub use tailrace_jit::LookupTable;
 pub use tailrace_kernels::{Simd, Topology};

@@ -20,7 +20,8 @@ use crate::groups::merge::Merging;
 use crate::memory::{Buckets, Disk, Holder, State};
 use crate::pipeline::{Pipeline, Site};
 use crate::portable::{Partials, Saved};
-use crate::rows::{asof::Asof, counts::Counts, join::Join, over::Over, sessions::SessionRows, sliding::Sliding};
+use crate::rows::{asof::Asof, counts::Counts, join::Join, lags::Lags, over::Over};
+use crate::rows::{sessions::SessionRows, sliding::Sliding, tumbles::Tumbles};
 use crate::sessions::Sessions;
 use crate::stage::{Pass, Stages};
 
@@ -175,7 +176,11 @@ impl Station {
             }
             Task::Sessions(gap) => Box::new(SessionRows::new(self, *gap, scope, simd)),
             Task::Over(over) if self.sides[0].broadcast => Box::new(Sliding::new(self, over, worker, simd)),
+            Task::Over(over) if Lags::suits(over) => Box::new(Lags::new(self, over, simd)),
             Task::Over(over) => Box::new(Over::new(self, over, simd)),
+            Task::Counts(over, windows) if Tumbles::suits(over, windows) => {
+                Box::new(Tumbles::new(self, over, windows, simd))
+            }
             Task::Counts(over, windows) => Box::new(Counts::new(self, over, *windows, scope, simd)),
             Task::Join(join, _) => match join.reach {
                 Reach::Nearest { forward, strict, ttl } => {

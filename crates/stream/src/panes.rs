@@ -194,8 +194,8 @@ fn export(
     parts: &mut Vec<(usize, Partials)>,
 ) -> Result<()> {
     const PART_ROWS: usize = 1 << 13;
-    grouper.export(Vec::from_iter(panes), PART_ROWS * workers.min(8), &mut |batch| {
-        parts.extend(Partials { columns: batch.columns, panes: batch.panes }.deal(key_count, workers)?);
+    grouper.export(Vec::from_iter(panes), PART_ROWS * workers.min(8), &mut |columns, panes| {
+        parts.extend(Partials { columns, panes }.deal(key_count, workers)?);
         Ok(())
     })
 }

@@ -19,7 +19,7 @@ use tailrace_plan::job::Job;
 use tailrace_plan::view::Feed;
 use tailrace_plan::{Error, Result, types};
 use tailrace_storage::Edit;
-use tailrace_stream::{Durability, Manifest};
+use tailrace_stream::{Durability, Manifest, Ranker};
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Arrangement, Changes, Committer, Diff, Views, codec, consolidate};
 
@@ -68,6 +68,8 @@ struct Outlet {
     /// If its rows are retired: the nanoseconds in a tick of their time, and the rows behind that time.
     retained: Option<(i128, BTreeMap<Row, Diff>)>,
     ledger: Option<Ledger>,
+    /// If its reader wants only the top of each key.
+    ranker: Option<Ranker>,
 }
 
 /// A feed's rows in the state folder.
@@ -116,7 +118,8 @@ impl Feeder {
         let (mut outlets, mut edits) = (vec![], vec![]);
         for (index, feed) in feeds.iter().enumerate() {
             let retained = feed.retired.then(|| (types::tick_nanos(&feed.plan.columns[0].ty).into(), BTreeMap::new()));
-            let outlet = outlets.push_mut(Outlet { id: feed.id, has_op: feed.plan.updates(), retained, ledger: None });
+            let (id, has_op, ranker) = (feed.id, feed.plan.updates(), feed.top.as_ref().map(Ranker::of_top));
+            let outlet = outlets.push_mut(Outlet { id, has_op, retained, ledger: None, ranker });
             let Some(Slot { owner, resumes, .. }) = &slot else { continue };
             let collection = owner.collection(&format!("feed-{index}"));
             let columns = Vec::from_iter(feed.plan.columns.iter().map(|column| column.ty.clone()).enumerate());
@@ -261,7 +264,10 @@ fn unsaved(outlets: &mut [Outlet], owner: Option<Owner>) -> Commit {
 
 impl Outlet {
     fn take(&mut self, batch: &RecordBatch) -> Result<Changes> {
-        let changes = changes(batch, self.has_op)?;
+        // The state folder gets every row, since the query may be resumed with another limit.
+        let top =
+            self.ranker.as_mut().filter(|_| self.ledger.is_none()).map(|ranker| ranker.thin(batch)).transpose()?;
+        let changes = changes(top.as_ref().unwrap_or(batch), self.has_op)?;
         self.ledger.iter_mut().for_each(|ledger| ledger.note(changes.iter().cloned()));
         Ok(changes)
     }

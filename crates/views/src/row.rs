@@ -206,6 +206,8 @@ pub(crate) fn text(value: &[u8]) -> Option<Cow<'_, [u8]>> {
 #[inline]
 pub(crate) fn hash(key: &[u8]) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-    let word = |bytes: &[u8]| bytes.iter().fold(0, |word, byte| word << 8 | u64::from(*byte));
-    key.chunks(8).fold(0, |hash: u64, bytes| (hash.rotate_left(29) ^ word(bytes)).wrapping_mul(ODD)) >> 32
+    let (words, rest) = key.as_chunks();
+    let rest = rest.iter().fold(0, |word, byte| word << 8 | u64::from(*byte));
+    let words = words.iter().map(|word| u64::from_be_bytes(*word)).chain([rest]);
+    words.fold(0, |hash: u64, word| (hash.rotate_left(29) ^ word).wrapping_mul(ODD)) >> 32
 }

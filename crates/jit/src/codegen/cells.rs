@@ -8,10 +8,12 @@ use cranelift_codegen::ir::{AtomicRmwOp, InstBuilder, Type, Value};
 use cranelift_frontend::Variable;
 use tailrace_plan::aggregate::{Cell, Fold};
 use tailrace_plan::expr::{Kind, Op};
+use tailrace_plan::job::Step;
 
 use super::value::{Data, Val, register};
-use super::{Generator, MEMORY};
+use super::{Generator, MEMORY, Rows};
 use crate::groups::Finder;
+use crate::program::Program;
 use crate::runtime::{self, Axis, Context, MAX_AXES};
 use crate::words::is_text;
 
@@ -21,6 +23,8 @@ pub(super) struct OpenGroups {
     pub dense: Value,
     /// The base and extent of each key's axis.
     pub axes: Vec<(Value, Value)>,
+    /// If rows whose key fails its guard are put off, where the next one's position goes.
+    pub put_off: Option<Variable>,
     /// With no keys, the one group lives in registers: the parts of each cell.
     registers: Option<Vec<Vec<Variable>>>,
 }
@@ -35,7 +39,38 @@ fn parts(cell: &Cell) -> Vec<Type> {
 }
 
 impl Generator<'_> {
-    pub(super) fn open_groups(&mut self, finder: Finder) -> OpenGroups {
+    /// Rows whose key fails its guard are hashed by a loop of their own. With no call in it, the first loop keeps all that
+    /// it needs in registers. A row with several matches cannot be put off, since some may have been added.
+    pub(super) fn accumulate_rows(&mut self, rows: Rows, finder: Finder) {
+        let (Program { steps, values: keys, scope, .. }, mut groups) = (self.program, self.open_groups(finder));
+        if finder.waits_for_memory() {
+            let is_far = self.field(offset_of!(Context, is_far));
+            self.when(is_far, false, |this| {
+                this.each_result(rows, steps, keys, &mut |this, keys| this.touch(&groups, keys))
+            });
+        }
+        let repeats =
+            |step: &Step| matches!(step, Step::Probe { lookup, .. } if scope.lookups[*lookup].most_matches() > 1);
+        let (first, mut has_guard) = (self.field(offset_of!(Context, scratch)), false);
+        groups.put_off = (!steps.iter().any(repeats)).then(|| self.variable(first));
+        self.each_result(rows, steps, keys, &mut |this, keys| {
+            has_guard = !keys.is_empty() && this.has_slot(&groups, keys);
+            this.accumulate(&groups, keys)
+        });
+        if let Some(end) = groups.put_off.filter(|_| has_guard) {
+            let (end, first) = (self.b.use_var(end), self.field(offset_of!(Context, scratch)));
+            let bytes = self.b.ins().isub(end, first);
+            let count = self.b.ins().ushr_imm_u(bytes, 2);
+            self.set_field(offset_of!(Context, missed_rows), count);
+            groups.finder = Finder::Hashed;
+            // What the first loop has found would otherwise have to outlast this one's calls.
+            self.find_inputs();
+            self.each_result((first, count), steps, keys, &mut |this, keys| this.accumulate(&groups, keys));
+        }
+        self.close_groups(&groups);
+    }
+
+    fn open_groups(&mut self, finder: Finder) -> OpenGroups {
         let (dense, program) = (self.field(offset_of!(Context, dense)), self.program);
         let axis = |key: usize| {
             let axis = offset_of!(Context, axes) + key * size_of::<Axis>();
@@ -48,10 +83,10 @@ impl Generator<'_> {
             };
             program.shape.cells.iter().map(load).collect()
         });
-        OpenGroups { finder, dense, axes, registers }
+        OpenGroups { finder, dense, axes, put_off: None, registers }
     }
 
-    pub(super) fn close_groups(&mut self, groups: &OpenGroups) {
+    fn close_groups(&mut self, groups: &OpenGroups) {
         for ((_, at), variables) in self.program.shape.cells.iter().zip(groups.registers.iter().flatten()) {
             let parts: Vec<Value> = variables.iter().map(|variable| self.b.use_var(*variable)).collect();
             self.store_cell(groups.dense, *at, &parts);
@@ -59,7 +94,7 @@ impl Generator<'_> {
     }
 
     /// Evaluates every argument before it touches a group, so that a row which fails leaves no trace.
-    pub(super) fn accumulate(&mut self, groups: &OpenGroups, keys: &[Val]) {
+    fn accumulate(&mut self, groups: &OpenGroups, keys: &[Val]) {
         let cells = &self.program.shape.cells;
         let args: Vec<Option<Vec<Val>>> = cells.iter().map(|(cell, _)| self.arguments(cell)).collect();
         let group = if keys.is_empty() { groups.dense } else { self.group(groups, keys) };

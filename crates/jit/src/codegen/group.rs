@@ -17,11 +17,18 @@ use crate::runtime::{Context, MAX_AXES};
 const MOST_PROBES: i64 = 16;
 
 impl Generator<'_> {
-    /// The address of the cells of the group of `keys`.
+    /// Whether such keys are first sought by their slot.
+    pub(super) fn has_slot(&self, groups: &OpenGroups, keys: &[Val]) -> bool {
+        let has_axis = |(key, (ty, _)): (&Val, &(_, _))| is_axis(ty) || matches!(key.data, Data::Coded(..));
+        groups.finder != Finder::Hashed
+            && keys.len() <= MAX_AXES
+            && keys.iter().zip(&self.program.shape.values).all(has_axis)
+    }
+
+    /// Goes on with the address of the cells of the group of `keys`, unless the row is put off.
     pub(super) fn group(&mut self, groups: &OpenGroups, keys: &[Val]) -> Value {
         let shape = &self.program.shape;
-        let has_axis = |(key, (ty, _)): (&Val, &(_, _))| is_axis(ty) || matches!(key.data, Data::Coded(..));
-        if groups.finder == Finder::Hashed || keys.len() > MAX_AXES || !keys.iter().zip(&shape.values).all(has_axis) {
+        if !self.has_slot(groups, keys) {
             return self.hashed(keys);
         }
         let (missed, found) = (self.b.create_block(), self.b.create_block());
@@ -34,15 +41,24 @@ impl Generator<'_> {
         self.b.ins().jump(found, &[]);
 
         self.b.switch_to_block(missed);
-        let rows = self.field(offset_of!(Context, missed_rows));
-        let rows = self.b.ins().iadd_imm_s(rows, 1);
-        self.set_field(offset_of!(Context, missed_rows), rows);
-        let address = self.hashed(keys);
-        self.b.def_var(cells, address);
+        if let Some(end) = groups.put_off {
+            let at = self.b.use_var(end);
+            self.b.ins().istore32(MEMORY, self.position, at, 0);
+            let after = self.b.ins().iadd_imm_s(at, 4);
+            self.b.def_var(end, after);
+            self.b.ins().jump(self.next, &[]);
+        } else {
+            let rows = self.field(offset_of!(Context, missed_rows));
+            let rows = self.b.ins().iadd_imm_s(rows, 1);
+            self.set_field(offset_of!(Context, missed_rows), rows);
+            let address = self.hashed(keys);
+            self.b.def_var(cells, address);
+            self.b.ins().jump(found, &[]);
+        }
         // Out of line, so that the usual path falls straight through.
         let after_missed = self.b.func.layout.blocks().skip_while(|block| *block != missed).collect::<Vec<_>>();
         after_missed.into_iter().for_each(|block| self.b.set_cold_block(block));
-        self.continue_at(found);
+        self.b.switch_to_block(found);
         self.b.use_var(cells)
     }
 

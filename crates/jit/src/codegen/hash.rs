@@ -21,7 +21,7 @@ pub(super) struct Key {
     words: Vec<Value>,
     /// Where each text's length is; its address and head follow.
     texts: Vec<usize>,
-    hash: Value,
+    pub hash: Value,
 }
 
 /// A table's index, the mask of a position in it, and its entries.

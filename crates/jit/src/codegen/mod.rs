@@ -1,5 +1,6 @@
-//! Writes a [`Program`] in Cranelift's IR: one loop over the selected rows, with the steps nested
-//! inside it. Integers are 64 bits wide in registers, whatever their type.
+//! Writes a [`Program`] in Cranelift's IR: a loop over the selected rows, with the steps nested
+//! inside it. Others before it may fetch what it will need, and one after it may take its rare rows.
+//! Integers are 64 bits wide in registers, whatever their type.
 
 mod arithmetic;
 mod cast;
@@ -10,6 +11,7 @@ mod hash;
 mod probe;
 mod text;
 mod value;
+mod warm;
 
 use std::collections::HashMap;
 use std::mem::offset_of;
@@ -20,6 +22,7 @@ use cranelift_codegen::ir::{AbiParam, Block, Function, InstBuilder, MemFlagsData
 use cranelift_codegen::isa::TargetFrontendConfig;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 use tailrace_plan::Error;
+use tailrace_plan::expr::Expr;
 use tailrace_plan::job::{Slot, Step};
 
 use self::value::{Buffers, Val};
@@ -29,6 +32,9 @@ use crate::runtime::{self, Context};
 
 /// Memory that is known to be there. Text is read at any alignment.
 const MEMORY: MemFlagsData = MemFlagsData::new().with_notrap();
+
+/// The address of some positions in a chunk, and their number.
+type Rows = (Value, Value);
 
 /// Where a slot's value is found.
 #[derive(Clone)]
@@ -43,6 +49,9 @@ struct Generator<'a> {
     program: &'a Program,
     names: Vec<String>,
     context: Value,
+    /// Those of the program's inputs.
+    layouts: &'a [Layout],
+    inputs: Vec<Buffers>,
     /// The current row's position in its chunk.
     position: Value,
     /// Where to go when the current row, or its current match, is done with.
@@ -68,67 +77,92 @@ pub(crate) fn generate(
     b.switch_to_block(entry);
     let context = b.block_params(entry)[0];
     let names = program.scope.slots.iter().map(|slot| slot.name.clone()).collect();
-    let (slots, matches) = Default::default();
-    let mut generator =
-        Generator { b, program, names, context, position: context, next: entry, slots, matches, errors: vec![] };
-    generator.whole_loop(layouts);
+    let (inputs, slots, matches, errors) = Default::default();
+    let mut generator = Generator {
+        b,
+        program,
+        names,
+        context,
+        layouts,
+        inputs,
+        position: context,
+        next: entry,
+        slots,
+        matches,
+        errors,
+    };
+    generator.whole_function();
     generator.b.seal_all_blocks();
     generator.b.finalize(target);
     generator.errors
 }
 
 impl Generator<'_> {
-    fn whole_loop(&mut self, layouts: &[Layout]) {
+    fn whole_function(&mut self) {
         let program = self.program;
-        let (columns, base) = (self.field(offset_of!(Context, columns)), self.field(offset_of!(Context, base)));
-        let buffers: Vec<Buffers> =
-            layouts.iter().enumerate().map(|(at, layout)| self.buffers(columns, at, layout, base)).collect();
-        let (first, count) = (self.field(offset_of!(Context, selection)), self.field(offset_of!(Context, count)));
-        let out = self.field(offset_of!(Context, out));
-        let out = self.variable(out);
-        let groups =
-            if let Ending::Accumulate(finder) = program.ending { Some(self.open_groups(finder)) } else { None };
-        let inputs: Vec<_> = program.inputs.iter().zip(layouts).zip(buffers).collect();
-        let each_row = |this: &mut Self, ending: &mut dyn FnMut(&mut Self, &[Val])| {
-            this.each_row(first, count, |this| {
-                for ((slot, layout), buffers) in &inputs {
-                    this.slots.insert(**slot, Source::Column(*buffers, (*layout).clone(), this.position));
-                }
-                this.steps(&program.steps, &mut |this| {
-                    let values: Vec<Val> = program.values.iter().map(|value| this.expr(value)).collect();
-                    ending(this, &values)
+        let base = self.find_inputs();
+        let rows = (self.field(offset_of!(Context, selection)), self.field(offset_of!(Context, count)));
+        self.warm_first_search(rows);
+        match &program.ending {
+            Ending::Accumulate(finder) => self.accumulate_rows(rows, *finder),
+            Ending::Emit(lookups) => self.writing(|this, out| this.emit_rows(rows, base, lookups, out)),
+            Ending::Identify => self.writing(|this, out| {
+                this.each_result(rows, &program.steps, &program.values, &mut |this, keys| {
+                    let id = this.find_or_insert(keys);
+                    this.write(out, &[id], None);
                 })
-            })
-        };
-        if let Some(groups) = groups.as_ref().filter(|groups| groups.finder.waits_for_memory()) {
-            let is_far = self.field(offset_of!(Context, is_far));
-            self.when(is_far, false, |this| each_row(this, &mut |this, keys| this.touch(groups, keys)));
-        }
-        each_row(self, &mut |this, values| match (&program.ending, &groups) {
-            (Ending::Emit(lookups), _) => {
-                let mut words = this.row_words(values);
-                words.push(this.b.ins().iadd(base, this.position));
-                words.extend(lookups.iter().map(|lookup| this.matches[lookup]));
-                this.write(out, &words);
-            }
-            (_, Some(groups)) => this.accumulate(groups, values),
-            _ => {
-                let id = this.find_or_insert(values);
-                this.write(out, &[id]);
-            }
-        });
-        match &groups {
-            Some(groups) => self.close_groups(groups),
-            None => {
-                let out = self.b.use_var(out);
-                self.set_field(offset_of!(Context, out), out);
-            }
+            }),
         }
         self.b.ins().return_(&[]);
     }
 
-    /// A loop over so many positions from `first`. `body` ends by going to what comes next.
-    fn each_row(&mut self, first: Value, count: Value, body: impl FnOnce(&mut Self)) {
+    /// Reads where the chunk's columns are. Gives its first row.
+    fn find_inputs(&mut self) -> Value {
+        let (columns, base) = (self.field(offset_of!(Context, columns)), self.field(offset_of!(Context, base)));
+        let layouts = self.layouts.iter().enumerate();
+        self.inputs = layouts.map(|(at, layout)| self.buffers(columns, at, layout, base)).collect();
+        base
+    }
+
+    /// Gives `body` the place of the next row in the output buffer, to move on.
+    fn writing(&mut self, body: impl FnOnce(&mut Self, Variable)) {
+        let out = self.field(offset_of!(Context, out));
+        let out = self.variable(out);
+        body(self, out);
+        let out = self.b.use_var(out);
+        self.set_field(offset_of!(Context, out), out);
+    }
+
+    fn emit_rows(&mut self, rows: Rows, base: Value, lookups: &[usize], out: Variable) {
+        let program = self.program;
+        // Where a row is no more than its number, a last filter takes no branch: it decides whether the row stays.
+        let (steps, last) = match program.steps.split_last() {
+            Some((Step::Filter(last), steps)) if program.values.is_empty() => (steps, Some(last)),
+            _ => (&program.steps[..], None),
+        };
+        self.each_result(rows, steps, &program.values, &mut |this, values| {
+            let (stays, mut words) = (last.map(|condition| this.holds(condition)), this.row_words(values));
+            words.push(this.b.ins().iadd(base, this.position));
+            words.extend(lookups.iter().map(|lookup| this.matches[lookup]));
+            this.write(out, &words, stays);
+        });
+    }
+
+    /// A loop that gives `ending` the `values` of each row that gets through `steps`.
+    fn each_result(&mut self, rows: Rows, steps: &[Step], values: &[Expr], ending: &mut dyn FnMut(&mut Self, &[Val])) {
+        self.each_row(rows, |this| {
+            for ((slot, layout), buffers) in this.program.inputs.iter().zip(this.layouts).zip(&this.inputs) {
+                this.slots.insert(*slot, Source::Column(*buffers, layout.clone(), this.position));
+            }
+            this.steps(steps, &mut |this| {
+                let values: Vec<Val> = values.iter().map(|value| this.expr(value)).collect();
+                ending(this, &values)
+            })
+        })
+    }
+
+    /// `body` ends by going to what comes next.
+    fn each_row(&mut self, (first, count): Rows, body: impl FnOnce(&mut Self)) {
         let (end, cursor) = (self.element(first, count, 4), self.variable(first));
         let [top, next_row, done] = [(); 3].map(|()| self.b.create_block());
         self.b.ins().brif(count, top, &[], done, &[]);
@@ -168,8 +202,8 @@ impl Generator<'_> {
         self.b.ins().jump(self.next, &[]);
     }
 
-    /// Appends a row to the output buffer. The caller made room for one for each selected row.
-    fn write(&mut self, out: Variable, words: &[Value]) {
+    /// Appends a row to the output buffer, if it `stays`. The caller made room for one for each selected row.
+    fn write(&mut self, out: Variable, words: &[Value], stays: Option<Value>) {
         let bytes = 8 * words.len() as i64;
         if self.program.steps.iter().any(|step| matches!(step, Step::Probe { .. })) {
             let (at, end) = (self.b.use_var(out), self.field(offset_of!(Context, out_end)));
@@ -187,8 +221,9 @@ impl Generator<'_> {
         for (word, offset) in words.iter().zip((0..).step_by(8)) {
             self.b.ins().store(MEMORY, *word, at, offset);
         }
-        let at = self.b.ins().iadd_imm_s(at, bytes);
-        self.b.def_var(out, at);
+        let after = self.b.ins().iadd_imm_s(at, bytes);
+        let after = stays.map_or(after, |stays| self.b.ins().select(stays, after, at));
+        self.b.def_var(out, after);
     }
 
     /// If `condition` holds, notes the error against the row and leaves the row.

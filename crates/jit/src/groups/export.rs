@@ -11,13 +11,8 @@ use crate::words::{Shape, is_text};
 /// The groups that are copied at a time.
 const STEP_ROWS: usize = 1 << 12;
 
-/// Groups in their portable form.
-pub struct Partials {
-    /// The keys, then the cells.
-    pub columns: Vec<ArrayRef>,
-    /// Each pane, and how many of the rows in turn are its own.
-    pub panes: Vec<(Pane, usize)>,
-}
+/// Takes groups in their portable form: the keys and then the cells; and each pane, with how many of the rows in turn are its own.
+type Give<'a> = &'a mut dyn FnMut(Vec<ArrayRef>, Vec<(Pane, usize)>) -> Result<()>;
 
 /// Entries of whole keys, on their way into a batch.
 struct Batch<'a> {
@@ -25,7 +20,7 @@ struct Batch<'a> {
     most_rows: usize,
     entries: Vec<u64>,
     panes: Vec<(Pane, usize)>,
-    give: &'a mut dyn FnMut(Partials) -> Result<()>,
+    give: Give<'a>,
 }
 
 impl Batch<'_> {
@@ -49,18 +44,13 @@ impl Batch<'_> {
         // SAFETY: the entries have the shape, and `count` has had each of them.
         let columns = unsafe { [self.shape.values(rows.clone())?, self.shape.cells(rows)?] }.concat();
         self.entries.clear();
-        (self.give)(Partials { columns, panes: std::mem::take(&mut self.panes) })
+        (self.give)(columns, std::mem::take(&mut self.panes))
     }
 }
 
 impl Grouper {
     /// Gives panes up, in batches of about so many rows. A shared table goes with the last worker to do so.
-    pub fn export(
-        &mut self,
-        mut panes: Vec<(Pane, Groups)>,
-        most_rows: usize,
-        give: &mut dyn FnMut(Partials) -> Result<()>,
-    ) -> Result<()> {
+    pub fn export(&mut self, mut panes: Vec<(Pane, Groups)>, most_rows: usize, give: Give) -> Result<()> {
         let program = self.program.clone();
         let mut batch = Batch { shape: &program.shape, most_rows, entries: vec![], panes: vec![], give };
         for (pane, groups) in &mut panes {

@@ -21,17 +21,15 @@ use tailrace_plan::job::{Grouping, Step};
 use tailrace_plan::window::Pane;
 
 use self::coded::CodedKey;
-pub use self::export::Partials;
 use self::method::Shared;
 pub use self::method::{Finder, Method, is_axis};
 use crate::column::Columns;
 use crate::program::{Bound, Ending, Program, Scope};
-use crate::runtime::{Axis, Context, MAX_AXES, Store};
+use crate::runtime::{Axis, CACHED_BYTES, Context, MAX_AXES, Store};
 use crate::totals::{self, Total};
 use crate::words::{Shape, is_text};
 
 const CREDIT_PER_ROW: usize = 4;
-const CACHED_BYTES: usize = 1 << 20;
 const MOST_CREDIT: usize = 1 << 24;
 /// The hashed rows after which a pane first considers a dense array.
 const FIRST_REVIEW_ROWS: usize = 256;
@@ -159,7 +157,6 @@ impl Grouper {
         let mut groups = Groups {
             method: self.method.clone(),
             store: Store::new(table(std::mem::take(&mut self.hashed_keys), shape.width())),
-
             arrays: vec![],
             shared: None,
             pane: (pane, may_share.then_some(self.node)),

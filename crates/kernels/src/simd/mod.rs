@@ -186,14 +186,17 @@ impl Simd {
 /// Asks for `bytes` to be brought into the cache, without waiting for them.
 #[inline]
 pub fn prefetch(bytes: &[u8]) {
+    bytes.chunks(64).for_each(|line| prefetch_line(line.as_ptr()));
+}
+
+/// The same for the line at any address.
+#[inline]
+pub(crate) fn prefetch_line<T>(_address: *const T) {
+    // SAFETY: every x86-64 processor has SSE, and a prefetch cannot fault.
     #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: every x86-64 processor has SSE, and a prefetch cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = bytes;
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast())
+    };
 }
 
 #[inline(always)]

@@ -115,13 +115,43 @@ impl Simd {
                 // SAFETY: a `Simd` exists only for instructions that the processor has.
                 (rest, unsafe { C::scan_avx512(vectors, seed, backward) })
             }
-            _ => (values, seed),
+            _ => self.vectorised(
+                #[inline(always)]
+                || if backward { scan_fours::<C, true>(values, seed) } else { scan_fours::<C, false>(values, seed) },
+            ),
         };
         let step = |value: &mut C::Value| {
             carry = C::combine(carry, *value);
             *value = carry;
         };
         if backward { rest.iter_mut().rev().for_each(step) } else { rest.iter_mut().for_each(step) }
+    }
+}
+
+/// Scans whole blocks of four, each by itself, so that only one step in four waits for the one before.
+/// Returns the other values, and the last result.
+#[inline(always)]
+fn scan_fours<C: Combine, const BACKWARD: bool>(
+    values: &mut [C::Value],
+    mut carry: C::Value,
+) -> (&mut [C::Value], C::Value) {
+    let step = |block: &mut [C::Value; 4]| {
+        let [first, second, third, fourth] = if BACKWARD { [3, 2, 1, 0] } else { [0, 1, 2, 3] };
+        let mut own = *block;
+        own[second] = C::combine(own[first], own[second]);
+        own[fourth] = C::combine(own[second], C::combine(own[third], own[fourth]));
+        own[third] = C::combine(own[second], own[third]);
+        *block = own.map(|own| C::combine(carry, own));
+        carry = C::combine(carry, own[fourth]);
+    };
+    if BACKWARD {
+        let (rest, blocks) = values.as_rchunks_mut();
+        blocks.iter_mut().rev().for_each(step);
+        (rest, carry)
+    } else {
+        let (blocks, rest) = values.as_chunks_mut();
+        blocks.iter_mut().for_each(step);
+        (rest, carry)
     }
 }
 

@@ -1,5 +1,8 @@
-//! Sorting words. With AVX-512, quicksort cuts them into blocks that a bitonic network sorts in registers.
-//! Other processors compare words too slowly, and count their leading digits instead.
+//! Sorting words, and dropping their repeats. With AVX-512, quicksort cuts them into blocks that a bitonic network sorts
+//! in registers. Other processors compare words too slowly, and count their leading digits instead.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
 
 use super::Simd;
 
@@ -21,6 +24,40 @@ impl Simd {
             by_digits(values, self.bounds(values));
         }
     }
+
+    /// The most words that it sorts sooner than it would find one of them by its rank.
+    pub fn most_worth_sorting(self) -> usize {
+        if self.name() == "avx512" { 1 << 12 } else { 32 }
+    }
+
+    /// Keeps one of each value, in any order.
+    pub fn drop_repeats(self, values: &mut Vec<i64>) {
+        const MOST_HASHED: usize = 1 << 14;
+        if (16..=MOST_HASHED).contains(&values.len()) && !values.is_sorted() {
+            return drop_repeats_by_hash(values);
+        }
+        self.sort(values);
+        values.dedup();
+    }
+}
+
+fn drop_repeats_by_hash(values: &mut Vec<i64>) {
+    static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
+    // Each word is zero, or one more than the position of a value that is kept.
+    let (mut table, mut kept, seed) = (vec![0u16; (4 * values.len()).next_power_of_two()], 0, *SEED);
+    let mask = table.len() - 1;
+    for at in 0..values.len() {
+        let (value, product) = (values[at], u128::from(values[at] as u64 ^ seed) * 0x9e37_79b9_7f4a_7c15);
+        let mut slot = ((product ^ product >> 64) >> 32) as usize & mask;
+        while table[slot] != 0 && values[usize::from(table[slot]) - 1] != value {
+            slot = (slot + 1) & mask;
+        }
+        if table[slot] == 0 {
+            (values[kept], kept) = (value, kept + 1);
+            table[slot] = kept as u16;
+        }
+    }
+    values.truncate(kept);
 }
 
 /// Orders values by the first two digits of their range, and then sorts each run that this leaves out of order.
@@ -173,7 +210,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn words_sort_as_the_library_sorts_them() {
+    fn words_sort_and_lose_their_repeats_as_in_the_library() {
         let mut random = StdRng::seed_from_u64(4);
         for len in (0..300).chain([1000, 20_000, 20_001, 20_002]) {
             for (low, high) in [(i64::MAX, i64::MAX), (i64::MAX - 2, i64::MAX), (-9, 9), (i64::MIN, i64::MAX)] {
@@ -187,6 +224,10 @@ mod tests {
                     simd.sort(&mut sorted);
                     assert_eq!(sorted, plain);
                 }
+                Simd::choose(None).drop_repeats(&mut values);
+                values.sort();
+                plain.dedup();
+                assert_eq!(values, plain);
             }
         }
     }

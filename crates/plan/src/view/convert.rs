@@ -31,6 +31,38 @@ pub struct Feed {
     pub plan: Plan,
     /// Whether they are retired by an event time, which is then a first column that the relation lacks.
     pub retired: bool,
+    /// If its reader needs only some of them.
+    pub top: Option<Top>,
+}
+
+/// The first rows of each key.
+#[derive(Clone, PartialEq)]
+pub struct Top {
+    /// The columns of the key.
+    pub keys: Vec<Expr>,
+    /// The order, by columns.
+    pub order: Vec<SortKey>,
+    /// A rank that ties share.
+    pub rank: Rank,
+    /// The greatest that is wanted.
+    pub limit: usize,
+}
+
+impl Top {
+    /// For a ranking with a limit, over a feed that has just the columns `kept` of its input. All must be plain columns.
+    fn of(over: &Over, kept: &Needs) -> Option<Top> {
+        let column = |value: &Expr| {
+            let is_plain = crate::types::is_scalar(&value.ty) && !matches!(value.ty, DataType::Interval(_));
+            Some(Expr::column(kept.range(..value.as_column().filter(|_| is_plain)?).count(), value.ty.clone()))
+        };
+        let term = |key: &SortKey| Some(SortKey { value: column(&key.value)?, ..key.clone() });
+        Some(Top {
+            limit: over.limit.filter(|limit| *limit > 0 && over.all_frames().next().is_none())? as usize,
+            keys: over.keys.iter().map(column).collect::<Option<_>>()?,
+            order: over.order.iter().map(term).collect::<Option<_>>()?,
+            rank: if over.ranks[0] == Rank::Dense { Rank::Dense } else { Rank::Sparse },
+        })
+    }
 }
 
 impl Definition {
@@ -89,9 +121,13 @@ fn bounds(plan: &Plan) -> impl Iterator<Item = (usize, Expr)> {
 }
 
 impl Converter<'_> {
+    fn is_feed(&self, plan: &Plan) -> bool {
+        plan.is_job(self.leeway) && plan.refuse_endless_order().is_ok()
+    }
+
     fn convert(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
-        if plan.is_job(self.leeway) && plan.refuse_endless_order().is_ok() {
-            return self.feed(plan, needs);
+        if self.is_feed(plan) {
+            return self.feed(plan, needs, None);
         }
         match &plan.node {
             Node::Scan(table, _) => {
@@ -174,7 +210,7 @@ impl Converter<'_> {
         Ok(self.convert(plan, needs)?.project(needs.iter().map(|column| plan.column(*column)).collect()))
     }
 
-    fn feed(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
+    fn feed(&mut self, plan: &Plan, needs: &Needs, top: Option<Top>) -> Result<Relation> {
         let (mut rows, mut outputs) = (plan.clone(), plan.named(needs.iter().copied()));
         // A changelog must have a column.
         outputs.extend(needs.is_empty().then(|| ("row".into(), Expr::literal(true))));
@@ -194,9 +230,9 @@ impl Converter<'_> {
         let id = self
             .feeds
             .iter()
-            .find(|feed| feed.plan == rows)
+            .find(|feed| feed.plan == rows && feed.top == top)
             .map(|feed| feed.id)
-            .unwrap_or_else(|| self.feeds.push_mut(Feed { id: fresh_id(), plan: rows, retired }).id);
+            .unwrap_or_else(|| self.feeds.push_mut(Feed { id: fresh_id(), plan: rows, retired, top }).id);
         Ok(Relation::new(Op::Feed(id), vec![], types).project(spread(plan, needs)))
     }
 
@@ -303,6 +339,7 @@ impl Converter<'_> {
             input = placed;
             over.order.push(SortKey::ascending(place));
         }
+        let (written, appends) = (over.clone(), is_feed && !self.leeway.retires);
         std::mem::take(&mut over.keys).iter().for_each(|key| _ = row.column(key));
         let (keys, mut values) = (row.0.len(), Gathered::default());
         over.exprs_mut().for_each(|expr| *expr = values.column(expr));
@@ -313,15 +350,18 @@ impl Converter<'_> {
         };
         let mut outputs: Vec<Expr> = (0..width).map(&mut carried).collect();
         let mut values = [row.0, values.0].concat();
+        let top = Top::of(&written, &reads(&values)).filter(|_| appends && self.is_feed(&input));
         // Such as the `PROCTIME()` that says which row is a key's last: the job computes it, once.
         if is_feed && values.iter().any(|value| volatile(value).is_some()) {
             input = input.project(values.into_iter().map(|value| (String::new(), value)).collect());
             values = columns(&self::types(&input));
         }
-        let rows = self.convert(&input, &reads(&values))?.project(values);
+        let read = reads(&values);
+        let rows =
+            if top.is_some() { self.feed(&input, &read, top) } else { self.convert(&input, &read) }?.project(values);
         outputs.extend(columns(&types[width..]).iter().map(|result| result.renumber(|at| rows.types.len() + at)));
         let types = [&rows.types[..], &types[width..]].concat();
-        let folding = Folding::Over { over: over.into(), appends: is_feed && !self.leeway.retires };
+        let folding = Folding::Over { over: over.into(), appends };
         Ok(Relation::new(Op::Fold(keys, folding.into()), vec![rows], types).project(outputs))
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
-pub use self::convert::{Definition, Feed};
+pub use self::convert::{Definition, Feed, Top};
 use crate::aggregate::Cell;
 use crate::expr::{self, Expr};
 use crate::join::JoinKind;

@@ -121,14 +121,8 @@ impl Filters {
         let mut steps = self.body.steps.clone();
         for ((run, _), branches) in self.runs.iter().zip(&sifting.branches).rev() {
             let conditions = self.conditions(run);
-            let branch = |own: &Vec<usize>| match &own[..] {
-                [alone] => Step::Filter(conditions[*alone].clone()),
-                _ => Step::Filter(Expr::op(
-                    Op::And,
-                    Vec::from_iter(own.iter().map(|at| conditions[*at].clone())),
-                    DataType::Boolean,
-                )),
-            };
+            let branch =
+                |own: &Vec<usize>| Step::Filter(Expr::connect(Op::And, own.iter().map(|at| conditions[*at].clone())));
             steps.splice(run.clone(), branches.iter().map(branch));
         }
         steps

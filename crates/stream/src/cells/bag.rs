@@ -1,6 +1,7 @@
 //! The cells that keep their values. Values are only appended as they come, and sorted when they are asked about.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array};
@@ -29,6 +30,12 @@ pub trait Element: Ord + Clone + 'static {
     fn sort(_: Simd, values: &mut [Self]) {
         values.sort();
     }
+
+    /// Keeps one of each, in any order.
+    fn drop_repeats(_: Simd, values: &mut Vec<Self>) {
+        values.sort();
+        values.dedup();
+    }
 }
 
 impl Element for i64 {
@@ -43,6 +50,10 @@ impl Element for i64 {
 
     fn sort(simd: Simd, values: &mut [i64]) {
         simd.sort(values);
+    }
+
+    fn drop_repeats(simd: Simd, values: &mut Vec<i64>) {
+        simd.drop_repeats(values);
     }
 }
 
@@ -85,22 +96,31 @@ pub trait Sorted<E> {
 }
 
 /// A vector that is sorted, or else so long that each rank is better searched for.
-struct Values<E>(Vec<E>, bool);
+struct Values<E> {
+    values: Vec<E>,
+    /// The ranks whose values are in their places.
+    placed: Range<usize>,
+}
 
 impl<E: Element> Sorted<E> for Values<E> {
     fn len(&self) -> usize {
-        self.0.len()
+        self.values.len()
     }
 
     fn nth(&mut self, rank: usize) -> E {
-        if self.1 { self.0[rank].clone() } else { self.0.select_nth_unstable(rank).1.clone() }
+        if !self.placed.contains(&rank) {
+            let from = if rank < self.placed.start { 0 } else { self.placed.end };
+            self.values[from..].select_nth_unstable(rank - from);
+            self.placed = rank..rank + 1;
+        }
+        self.values[rank].clone()
     }
 
     fn iter<'a>(&'a self) -> impl Iterator<Item = &'a E>
     where
         E: 'a,
     {
-        self.0.iter()
+        self.values.iter()
     }
 }
 
@@ -144,19 +164,6 @@ impl<E: Element> Bag<E> {
             false => lists(E::array(answers.values, &self.element_type)?, answers.lengths),
         }
     }
-
-    /// Makes room for more values. A set first drops its repeats, and grows only if that frees too little.
-    #[inline]
-    fn reserve(&self, values: &mut Vec<E>, more: usize) {
-        const LEAST_SORTED: usize = 128;
-        if values.capacity() - values.len() < more {
-            if self.is_set && values.len() >= LEAST_SORTED {
-                E::sort(self.simd, values);
-                values.dedup();
-            }
-            values.reserve(more.max(values.len()).max(8));
-        }
-    }
 }
 
 /// The first of the commonest of some values in order.
@@ -179,6 +186,29 @@ impl<E: Element> Monoid for Bag<E> {
     fn merge(&self, state: &mut Vec<E>, other: &Vec<E>) {
         self.reserve(state, other.len());
         state.extend_from_slice(other);
+    }
+
+    /// A set first drops its repeats, and grows only if that frees too little.
+    #[inline]
+    fn reserve(&self, values: &mut Vec<E>, more: usize) {
+        const LEAST_SIFTED: usize = 128;
+        if values.capacity() - values.len() < more {
+            if self.is_set && values.len() >= LEAST_SIFTED {
+                E::drop_repeats(self.simd, values);
+            }
+            values.reserve(more.max(values.len()).max(8));
+        }
+    }
+
+    /// This sort merges what is new into what it sorted the last time.
+    fn tidy(&self, values: &mut Vec<E>) {
+        if self.is_set && !values.is_sorted_by(|a, b| a < b) {
+            let mut new = values.split_off(values.chunk_by(|a, b| a < b).next().map_or(0, <[E]>::len));
+            E::drop_repeats(self.simd, &mut new);
+            values.append(&mut new);
+            values.sort();
+            values.dedup();
+        }
     }
 
     fn heap_bytes<'a>(&self, states: impl Iterator<Item = &'a Vec<E>>) -> usize {
@@ -215,18 +245,18 @@ impl<E: Element> Monoid for Bag<E> {
     }
 
     fn results(&self, states: Vec<Vec<E>>, _: &DataType) -> Result<ArrayRef> {
-        const MOST_SORTED: usize = 1 << 12;
+        let most_sorted = self.simd.most_worth_sorting();
         let (mut answers, by_rank) =
             (self.answers(), (1..=4).contains(&self.asks.len()) && !self.asks.contains(&Ask::Mode));
         for mut values in states {
-            let sorts = !by_rank || values.len() <= MOST_SORTED;
-            if sorts {
-                E::sort(self.simd, &mut values);
-            }
+            let mut placed = 0..0;
             if self.is_set {
-                values.dedup();
+                E::drop_repeats(self.simd, &mut values);
+            } else if !by_rank || values.len() <= most_sorted {
+                E::sort(self.simd, &mut values);
+                placed = 0..values.len();
             }
-            self.answer(&mut Values(values, sorts), &mut answers);
+            self.answer(&mut Values { values, placed }, &mut answers);
         }
         self.finish(answers)
     }

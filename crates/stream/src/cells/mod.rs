@@ -44,6 +44,12 @@ pub trait Monoid: Sized + 'static {
         0
     }
 
+    /// Makes room in a state for so many more rows.
+    fn reserve(&self, _state: &mut Self::State, _rows: usize) {}
+
+    /// Does to a state that stays what would otherwise be done to each copy that is asked about.
+    fn tidy(&self, _state: &mut Self::State) {}
+
     /// Merges a state that has no other use.
     fn absorb(&self, state: &mut Self::State, other: Self::State) {
         self.merge(state, &other);

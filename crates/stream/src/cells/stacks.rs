@@ -31,6 +31,8 @@ pub trait Stacks {
     fn resize(&mut self, place: Place, len: usize);
     /// Merges the rows of a portable array from `start` into `into[targets[i]]`.
     fn take_in(&mut self, into: Place, array: &dyn Array, start: usize, targets: &[u32]);
+    /// Says how many rows each state is about to get.
+    fn expect(&mut self, place: Place, rows: &[u32]);
     /// Adds row `i` to `into[targets[i]]`.
     fn add_rows(&mut self, into: Place, args: &Args, targets: &[u32]);
     /// For each pair, merges the second state into the first and empties it.
@@ -101,6 +103,10 @@ impl<M: Monoid> Stacks for States<M> {
         }
     }
 
+    fn expect(&mut self, place: Place, rows: &[u32]) {
+        self.places[place.0].iter_mut().zip(rows).for_each(|(state, rows)| self.monoid.reserve(state, *rows as usize));
+    }
+
     fn add_rows(&mut self, into: Place, args: &Args, targets: &[u32]) {
         let (states, add) = (&mut self.places[into.0], self.monoid.adder(&args.arrays));
         for (row, target) in targets.iter().enumerate().filter(|(row, _)| args.is_valid(*row)) {
@@ -143,6 +149,10 @@ impl<M: Monoid> Stacks for States<M> {
     }
 
     fn emit(&mut self, places: &[Place], ids: &[u32]) {
+        for place in places {
+            let states = &mut self.places[place.0];
+            ids.iter().for_each(|id| self.monoid.tidy(&mut states[*id as usize]));
+        }
         let mut out = std::mem::take(&mut self.places[OUT.0]);
         let (start, first) = (out.len(), &self.places[places[0].0]);
         out.extend(ids.iter().map(|id| first[*id as usize].clone()));

@@ -69,6 +69,25 @@ impl Pile {
         &self.buckets[bucket]
     }
 
+    /// Makes buckets of any of its rows, with at least so many in all but one. Says how many there are.
+    pub fn cut(&mut self, least_rows: usize) -> usize {
+        let (mut bucket, mut rows) = (vec![], 0);
+        for run in std::mem::take(&mut self.loose) {
+            if rows >= least_rows {
+                self.buckets.push(std::mem::take(&mut bucket));
+                rows = 0;
+            }
+            rows += bucket.push_mut(run).rows();
+        }
+        self.buckets.push(bucket);
+        self.buckets.len()
+    }
+
+    /// Makes so many buckets that each have all its rows.
+    pub fn repeat(&mut self, count: usize) {
+        self.buckets = vec![std::mem::take(&mut self.loose); count];
+    }
+
     /// Gives up its last bucket.
     pub fn pop(&mut self) -> Option<Vec<Run>> {
         self.buckets.pop()

@@ -6,22 +6,19 @@
 use std::ops::Range;
 
 use arrow::array::ArrayRef;
-use tailrace_jit::{KeyCode, KeyTable};
-use tailrace_kernels::{Parts, Simd, Sorter};
+use tailrace_kernels::{Parts, Simd};
 use tailrace_plan::Result;
-use tailrace_plan::job::Side;
-use tailrace_plan::node::SortKey;
-use tailrace_plan::over::{Over, Pace, Rank};
+use tailrace_plan::over::{Over, Pace};
 
-use super::order::{Order, by, sorted};
+use super::order::Order;
+use super::rank::Ranker;
 use super::sequence::{Sequencer, complete_through, next_batch};
-use crate::cells::queues::{entry, gather};
+use crate::cells::queues::gather;
 use crate::frame::Frame;
 use crate::keyed::Keyed;
 use crate::memory::{Pile, Size, State, vector_bytes};
 use crate::operator::Station;
 use crate::portable::{KEPT, Saved, integer_lists, read_integer_lists};
-use crate::select::values;
 
 /// The rows of one key in a batch.
 pub struct Segment {
@@ -43,71 +40,12 @@ pub struct Arranged {
     pub is_whole: bool,
 }
 
-/// Sorts whole keys, and keeps the top of each if there is a limit.
-struct Ranker {
-    side: Side,
-    order: Vec<SortKey>,
-    limit: Option<(Rank, usize)>,
-    /// For keys alone, and for keys and a window.
-    codes: [KeyCode; 2],
-    sorter: Sorter,
-}
-
-impl Ranker {
-    fn new(station: &Station, over: &Over, simd: Simd) -> Ranker {
-        let limit = over.limit.map(|limit| (over.ranks[0], limit as usize));
-        let codes = [station.code.clone(), station.code_with_time.clone()];
-        Ranker { side: station.sides[0].clone(), order: over.order.clone(), limit, codes, sorter: Sorter::new(simd) }
-    }
-
-    /// `frame` is sorted by window, and so is the result.
-    fn arrange(&mut self, frame: Frame) -> Result<Arranged> {
-        let differs =
-            |time: &usize| Some(values::<i64>(&frame.columns[time])).is_some_and(|times| times.first() != times.last());
-        let window = self.side.time.filter(differs);
-        let keys = self
-            .side
-            .keys
-            .iter()
-            .chain(&window)
-            .map(|slot| frame.column(*slot).cloned())
-            .collect::<Result<Vec<_>>>()?;
-        let mut table = KeyTable::new(&self.codes[usize::from(window.is_some())]);
-        let parts = Parts::new(&table.identify(&keys, frame.rows)?, table.bound());
-        let (order, ranges) = (Order::new(&frame, &self.order, self.side.place)?, parts.ranges().collect::<Vec<_>>());
-        let (mut rows, mut segments, mut kept) = (parts.pointers, Vec::with_capacity(ranges.len()), 0);
-        for range in ranges {
-            let own = &mut rows[range.clone()];
-            let wanted = self.limit.filter(|(rank, _)| *rank != Rank::Dense).map_or(usize::MAX, |(_, limit)| limit);
-            let done = order.sort(&mut self.sorter, own, wanted);
-            let peers = own[..done].chunk_by(|a, b| order.are_peers(*a, *b)).map(<[u32]>::len);
-            let count = match self.limit {
-                None => done,
-                Some((Rank::Row, limit)) => done.min(limit),
-                Some((Rank::Sparse, limit)) => {
-                    peers.fold(0, |count, more| count + if count < limit { more } else { 0 })
-                }
-                Some((Rank::Dense, limit)) => peers.take(limit).sum(),
-            };
-            rows.copy_within(range.start..range.start + count, kept);
-            segments.push(Segment { key: 0, before: 0, rows: kept..kept + count });
-            kept += count;
-        }
-        rows.truncate(kept);
-        Ok(Arranged { frame, rows, segments, order, is_whole: true })
-    }
-
-    fn arrange_runs(&mut self, runs: Vec<Frame>) -> Result<Option<Arranged>> {
-        let frame = Frame::concat(runs)?;
-        if frame.rows == 0 {
-            return Ok(None);
-        }
-        let frame = match self.side.time {
-            Some(time) => sorted(frame, &[by(time)], None, &mut self.sorter)?,
-            None => frame,
-        };
-        self.arrange(frame).map(Some)
-    }
+/// Rows in order of time.
+pub struct Numbered {
+    pub frame: Frame,
+    /// For each row, its key's number, and how many rows that key had before it.
+    pub keys: Vec<u32>,
+    pub positions: Vec<u64>,
 }
 
 pub struct Arranger {
@@ -134,7 +72,6 @@ impl Arranger {
             ranker: Ranker::new(station, over, simd),
             streams: matches!(over.pace, Pace::Time | Pace::Input),
             lifetime,
-
             keys: Keyed::new(&station.code),
             counts: vec![],
             numbers: vec![],
@@ -144,6 +81,9 @@ impl Arranger {
     }
 
     pub fn next(&mut self, watermark: i64) -> Result<Option<Arranged>> {
+        if self.streams {
+            return self.numbered(watermark)?.map(|batch| self.by_key(batch)).transpose();
+        }
         loop {
             if let Some(bucket) = self.buckets.pop() {
                 match self.ranker.arrange_runs(self.waiting.buckets.disk.load(bucket)?)? {
@@ -154,9 +94,6 @@ impl Arranger {
             let Some(last) = next_batch(&[&self.waiting], complete_through(watermark)) else {
                 return self.thin(1 << 20).map(|()| None);
             };
-            if self.streams {
-                return self.continued(last).map(Some);
-            }
             // A batch of several windows is small, and they must come out in order.
             let is_one_window = !self.waiting.has_before(last);
             (self.buckets, self.thinned) = (self.split(last, is_one_window)?, 0);
@@ -186,11 +123,28 @@ impl Arranger {
         Ok(())
     }
 
-    fn continued(&mut self, last: i64) -> Result<Arranged> {
-        let Ranker { side, order, sorter, .. } = &mut self.ranker;
+    /// The next batch as it is before it is arranged, if keys go on from one to the next.
+    pub fn numbered(&mut self, watermark: i64) -> Result<Option<Numbered>> {
+        let Some(last) = next_batch(&[&self.waiting], complete_through(watermark)) else { return Ok(None) };
+        let Ranker { order, sorter, .. } = &mut self.ranker;
         let frame = self.waiting.take_in_order(last, order.get(1..).unwrap_or_default(), sorter)?;
-        let (times, mut ids, mut keys) = (self.waiting.times(&frame), self.keys.identify(&frame, &side.keys)?, vec![]);
-        self.numbers.resize(self.keys.until.len(), 0);
+        let (times, keys) = (self.waiting.times(&frame), self.keys.identify(&frame, &self.waiting.side.keys)?);
+        self.counts.resize(self.keys.until.len(), 0);
+        let (counts, until, lifetime) = (&mut self.counts[..], &mut self.keys.until[..], self.lifetime);
+        let position = |(key, time): (&u32, &i64)| {
+            let (count, end) = (&mut counts[*key as usize], lifetime.map_or(i64::MAX, |own| time.saturating_add(own)));
+            // A key starts anew after each silence that is longer than its lifetime.
+            let position = if std::mem::replace(&mut until[*key as usize], end) < *time { 0 } else { *count };
+            *count = position + 1;
+            position
+        };
+        let positions = keys.iter().zip(&times[..]).map(position).collect();
+        Ok(Some(Numbered { frame, keys, positions }))
+    }
+
+    fn by_key(&mut self, Numbered { frame, keys: mut ids, positions }: Numbered) -> Result<Arranged> {
+        let mut keys = vec![];
+        self.numbers.resize(self.counts.len(), 0);
         for id in &mut ids {
             let number = &mut self.numbers[*id as usize];
             if keys.get(*number as usize) != Some(id) {
@@ -199,20 +153,14 @@ impl Arranger {
             }
             *id = *number;
         }
-        let parts = Parts::new(&ids, keys.len());
-        let (mut segments, time) = (Vec::with_capacity(keys.len()), |row: &u32| times[*row as usize]);
+        let (parts, mut segments) = (Parts::new(&ids, keys.len()), Vec::with_capacity(keys.len()));
         for (key, Range { mut start, end }) in keys.into_iter().zip(parts.ranges()) {
-            let until = |row: &u32| self.lifetime.map_or(i64::MAX, |lifetime| time(row).saturating_add(lifetime));
-            // A key starts anew after each silence that is longer than its lifetime.
-            for rows in parts.pointers[start..end].chunk_by(|a, b| time(b) <= until(a)) {
-                let is_forgotten = std::mem::replace(&mut self.keys.until[key as usize], until(&rows[rows.len() - 1]))
-                    < time(&rows[0]);
-                let count = entry(&mut self.counts, key, is_forgotten);
-                segments.push(Segment { key, before: *count, rows: start..start + rows.len() });
-                (*count, start) = (*count + rows.len() as u64, start + rows.len());
+            for rows in parts.pointers[start..end].chunk_by(|_, later| positions[*later as usize] > 0) {
+                segments.push(Segment { key, before: positions[rows[0] as usize], rows: start..start + rows.len() });
+                start += rows.len();
             }
         }
-        let order = Order::new(&frame, order, side.place)?;
+        let order = Order::new(&frame, &self.ranker.order, self.waiting.side.place)?;
         Ok(Arranged { frame, rows: parts.pointers, segments, order, is_whole: false })
     }
 

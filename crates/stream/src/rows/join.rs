@@ -6,13 +6,14 @@
 //!
 //! A closed window that is too large for the cache is first split by key into buckets, and each
 //! bucket is joined by itself: by merging key/pointer arrays if the key fits a word, which is faster.
+//! With no key, a side of a few rows meets the other a part at a time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray};
+use arrow::array::{Array, AsArray, BooleanArray};
 use tailrace_jit::Scope;
-use tailrace_kernels::{MergeJoin, Simd};
+use tailrace_kernels::Simd;
 use tailrace_plan::Result;
 use tailrace_plan::join::{self as plan, JoinKind, Reach};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
@@ -21,6 +22,7 @@ use super::order::{by, sorted, words};
 use super::pairs::{Arrivals, NO_KEY, Pairs, Sides, next_side};
 use super::sequence::{BATCH_ROWS, complete_through, next_batch};
 use super::store::NOWHERE;
+use super::whole::Whole;
 use crate::frame::Frame;
 use crate::memory::{Pile, Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station};
@@ -43,8 +45,8 @@ pub struct Join {
     through: i64,
     /// Each side's buckets that are still to be joined.
     buckets: [Pile; 2],
-    /// A bucket that is being merged, in the place of a batch.
-    merging: Option<MergeJoin>,
+    /// A bucket that is being joined as a whole, in the place of a batch.
+    whole: Option<Whole>,
 }
 
 /// The rows that one side keeps, from the pointer `first`.
@@ -98,7 +100,7 @@ impl Join {
             batch: Default::default(),
             through: NO_WATERMARK,
             buckets: Default::default(),
-            merging: None,
+            whole: None,
         }
     }
 
@@ -111,13 +113,12 @@ impl Join {
             // A batch of several windows is small, and they must come out in order.
             let by_key = self.is_whole && !waiting.iter().any(|side| side.has_before(last));
             (self.buckets, self.through) = ([waiting[0].take_pile(last)?, waiting[1].take_pile(last)?], last);
-            let count = if by_key { waiting[0].buckets.count(self.buckets.iter()) } else { 1 };
-            waiting.iter_mut().zip(&mut self.buckets).try_for_each(|(side, pile)| side.buckets.spread(pile, count))?;
+            self.make_buckets(by_key)?;
             return self.load(watermark);
         };
         let disk = &self.sides.waiting[0].buckets.disk;
         let sides = [Frame::concat(disk.load(left)?)?, Frame::concat(disk.load(right)?)?];
-        if self.is_whole && self.start_merging(&sides)? {
+        if self.is_whole && self.start_whole(&sides)? {
             return Ok(true);
         }
         let [left, right] = sides.map(|rows| vec![rows]);
@@ -133,25 +134,51 @@ impl Join {
         Ok(true)
     }
 
-    /// Starts to merge both sides' rows, if they are of one window, with one key that is a word and never NULL.
-    fn start_merging(&mut self, sides: &[Frame; 2]) -> Result<bool> {
-        let mut keys = vec![];
-        for (rows, waiting) in sides.iter().zip(&self.sides.waiting).filter(|(rows, _)| rows.rows > 0) {
-            let is_one_window =
-                waiting.side.time.is_none() || self.sides.sorter.simd.bounds(&waiting.times(rows)).0 == self.through;
-            if let ([key], true, None) = (&waiting.side.keys[..], is_one_window, waiting.side.place) {
-                let key = rows.column(*key)?;
-                keys.extend(
-                    Some(words(key)?).filter(|(_, exact)| *exact && key.null_count() == 0).map(|(words, _)| words),
-                );
+    fn make_buckets(&mut self, is_one_window: bool) -> Result<()> {
+        const FEW_ROWS: usize = 1024;
+        let waiting = &mut self.sides.waiting;
+        let may_split = is_one_window && waiting[0].side.keys.is_empty() && waiting[0].side.place.is_none();
+        // A side is repeated only if it does not matter whether its rows have matched.
+        let may_repeat = |side: &usize| {
+            self.buckets[*side].rows <= FEW_ROWS && !self.kind.keeps(*side) && (self.kind.pairs() || *side == 1)
+        };
+        if let Some(short) = [1, 0].into_iter().find(may_repeat).filter(|_| may_split) {
+            let count = self.buckets[1 - short].cut(BATCH_ROWS / 4);
+            self.buckets[short].repeat(count);
+            return Ok(());
+        }
+        let count = if is_one_window { waiting[0].buckets.count(self.buckets.iter()) } else { 1 };
+        waiting.iter_mut().zip(&mut self.buckets).try_for_each(|(side, pile)| side.buckets.spread(pile, count))
+    }
+
+    /// Starts to join both sides' rows as a whole, if they are of one window, with no key or one that is a word and never NULL.
+    fn start_whole(&mut self, sides: &[Frame; 2]) -> Result<bool> {
+        let (mut keys, simd) = (vec![], self.sides.sorter.simd);
+        for (rows, waiting) in sides.iter().zip(&self.sides.waiting) {
+            let is_one_window = || waiting.side.time.is_none() || simd.bounds(&waiting.times(rows)).0 == self.through;
+            if rows.rows == 0 || self.first_is_enough || waiting.side.place.is_some() || !is_one_window() {
+                return Ok(false);
+            }
+            match &waiting.side.keys[..] {
+                [] => {}
+                [key]
+                    if let (words, true) = words(rows.column(*key)?)?
+                        && rows.column(*key)?.null_count() == 0 =>
+                {
+                    keys.push(words)
+                }
+                _ => return Ok(false),
             }
         }
-        let ([left, right], false) = (&keys[..], self.first_is_enough) else { return Ok(false) };
-        self.merging = Some(MergeJoin::new(self.sides.sorter.simd, left, right));
-        for ((rows, store), chains) in sides.iter().zip(&mut self.sides.stores).zip(&mut self.chains) {
-            store.push(rows.clone())?;
-            chains.rows.resize(rows.rows, Link { time: self.through, earlier: NOWHERE, matched: false });
+        let mut pointers = [0..0, 0..0];
+        for (side, rows) in sides.iter().enumerate() {
+            let first = self.sides.stores[side].push(rows.clone())?;
+            pointers[side] = first..first + rows.rows as u64;
+            if self.kind != JoinKind::Inner {
+                self.chains[side].rows.resize(rows.rows, Link { time: self.through, earlier: NOWHERE, matched: false });
+            }
         }
+        self.whole = Some(Whole::new(simd, pointers, &keys));
         Ok(true)
     }
 
@@ -167,13 +194,15 @@ impl Join {
 
     /// Takes rows of the batch until there are enough pairs. Gives the time of the next row, if any is left.
     fn meet(&mut self, pairs: &mut Pairs) -> Option<i64> {
-        if let Some(merging) = &mut self.merging {
-            let matches = merging.next(BATCH_ROWS);
-            pairs.rows[0].extend(matches.iter().map(|(left, _)| self.chains[0].first + u64::from(*left)));
-            pairs.rows[1].extend(matches.iter().map(|(_, right)| self.chains[1].first + u64::from(*right)));
-            pairs.times.resize(matches.len(), self.through);
-            self.merging.take_if(|merging| merging.is_done());
-            return self.merging.as_ref().map(|_| self.through);
+        if let Some(whole) = &mut self.whole {
+            if whole.next(self.through, pairs) {
+                return Some(self.through);
+            }
+            // An inner join has made no links, which would otherwise see its rows out.
+            let sides = self.chains.iter_mut().zip(&whole.pointers).filter(|_| self.kind == JoinKind::Inner);
+            sides.for_each(|(chains, pointers)| chains.first = pointers.end);
+            self.whole = None;
+            return None;
         }
         while let Some(side) = next_side(&self.batch, 1) {
             let ([left, right], [left_chains, right_chains]) = (&mut self.batch, &mut self.chains);
@@ -279,7 +308,7 @@ impl Operator for Join {
     fn next(&mut self, reached: Reached, pass: &mut Pass) -> Result<Option<Frame>> {
         let (mut pairs, is_busy) = (
             Pairs::default(),
-            self.merging.is_some() || next_side(&self.batch, 1).is_some() || self.load(reached.watermark)?,
+            self.whole.is_some() || next_side(&self.batch, 1).is_some() || self.load(reached.watermark)?,
         );
         let through = match is_busy {
             true => self.meet(&mut pairs).map_or(Some(self.through), |next| next.checked_sub(1)),

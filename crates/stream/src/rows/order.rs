@@ -1,7 +1,6 @@
 //! Sorting and splitting the rows of a frame, by way of key/pointer arrays.
 
 use std::cmp::Ordering;
-
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, DynComparator, Int64Array, UInt32Array, make_comparator};
@@ -152,37 +151,39 @@ pub fn sorted(frame: Frame, keys: &[SortKey], place: Option<Slot>, sorter: &mut 
     frame.reordered(rows)
 }
 
-/// A hash of each row's key, which is the same in every process.
-pub fn hashes(frame: &Frame, keys: &[Slot]) -> Result<Vec<u32>> {
-    let mix = |hash: u64, word: u64| {
-        let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
-        (product ^ (product >> 64)) as u64
+#[inline]
+fn mix(hash: u64, word: u64) -> u64 {
+    let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
+    (product ^ (product >> 64)) as u64
+}
+
+/// A word for each row, which equal values share.
+fn digests(column: &ArrayRef) -> Result<ScalarBuffer<i64>> {
+    let text = |text: Option<&[u8]>| {
+        let (words, rest) = text.unwrap_or_default().as_chunks();
+        let words = words.iter().map(|word| u64::from_le_bytes(*word));
+        words.chain(rest.iter().map(|byte| u64::from(*byte))).fold(0, mix) as i64
     };
-    let mut hashes = vec![mix(0, 1); frame.rows];
-    for key in keys {
-        let column = frame.column(*key)?;
-        let text = |text: Option<&[u8]>| {
-            let (words, rest) = text.unwrap_or_default().as_chunks();
-            words
-                .iter()
-                .map(|word| u64::from_le_bytes(*word))
-                .chain(rest.iter().map(|byte| u64::from(*byte)))
-                .fold(0, mix) as i64
-        };
-        let words = match column.data_type() {
-            DataType::Utf8 | DataType::Binary => bytes(column).iter().map(text).collect(),
-            DataType::Decimal128(..) | DataType::Interval(_) => {
-                values::<i64>(&halves(column)).chunks(2).map(|two| two[0] ^ two[1]).collect()
-            }
-            _ => words(column)?.0,
-        };
-        match column.nulls() {
-            Some(nulls) => (hashes.iter_mut().zip(&words).zip(nulls))
-                .for_each(|((hash, word), valid)| *hash = mix(*hash, *word as u64 * u64::from(valid))),
-            None => hashes.iter_mut().zip(&words).for_each(|(hash, word)| *hash = mix(*hash, *word as u64)),
+    let words: ScalarBuffer<i64> = match column.data_type() {
+        DataType::Utf8 | DataType::Binary => bytes(column).iter().map(text).collect(),
+        DataType::Decimal128(..) | DataType::Interval(_) => {
+            values::<i64>(&halves(column)).chunks(2).map(|two| two[0] ^ two[1]).collect()
         }
+        _ => words(column)?.0,
+    };
+    let Some(nulls) = column.nulls() else { return Ok(words) };
+    Ok(words.iter().zip(nulls).map(|(word, valid)| word * i64::from(valid)).collect())
+}
+
+/// A hash of each row's key, which is the same in every process. With no key it is 0, and so the first worker's.
+pub fn hashes(frame: &Frame, keys: &[Slot]) -> Result<Vec<u32>> {
+    let Some((first, others)) = keys.split_first() else { return Ok(vec![0; frame.rows]) };
+    let (mut words, seed) = (digests(frame.column(*first)?)?, mix(0, 1));
+    for key in others {
+        let more = digests(frame.column(*key)?)?;
+        words = words.iter().zip(&more[..]).map(|(word, more)| mix(seed, *word as u64) as i64 ^ more).collect();
     }
-    Ok(hashes.iter().map(|hash| (hash.wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32).collect())
+    Ok(words.iter().map(|word| (mix(seed, *word as u64).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32).collect())
 }
 
 /// Which of so many equal ranges a hash is in.

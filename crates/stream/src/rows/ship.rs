@@ -10,7 +10,7 @@ use tailrace_plan::over::{Pace, Rank};
 use tailrace_plan::window::{NO_WATERMARK, Pane};
 use tailrace_plan::{Result, types};
 
-use super::order::{by, hashes, sorted, split};
+use super::order::{by, hashes, part_of, sorted, split};
 use super::sequence::BATCH_ROWS;
 use super::sieve::Sieve;
 use crate::frame::Frame;
@@ -32,14 +32,18 @@ pub fn deal(station: &Station, side: usize, rows: Frame) -> Result<Vec<Frame>> {
     );
     // Many rows of one window are put in the order of their buckets now, while they are in the cache.
     let times = side.time.and_then(|time| rows.columns.get(&time)).map(|times| values::<i64>(times));
-    let is_large =
-        rows.rows >= BATCH_ROWS && (waits || (by_window && times.is_some_and(|times| times.first() == times.last())));
+    let is_one_window = by_window && times.is_some_and(|times| times.first() == times.last());
+    let is_large = rows.rows >= BATCH_ROWS && (waits || is_one_window);
     match side {
         Side { broadcast: true, .. } => Ok(vec![rows; workers]),
         Side { keys, .. } if !keys.is_empty() && (workers > 1 || is_large) => {
             split(&rows, hashes(&rows, keys)?, workers, if is_large { MOST_BUCKETS } else { 1 })
         }
         // With no key, whole windows are spread over the workers.
+        Side { time: Some(time), .. } if is_large && is_one_window => {
+            let owner = part_of(hashes(&rows.slice(0..1), &[*time])?[0], workers);
+            Ok((0..owner).map(|_| rows.slice(0..0)).chain([rows.clone()]).collect())
+        }
         Side { time: Some(time), .. } if workers > 1 && by_window => split(&rows, hashes(&rows, &[*time])?, workers, 1),
         _ => Ok(vec![rows]),
     }

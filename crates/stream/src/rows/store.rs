@@ -81,6 +81,12 @@ impl Store {
         if let (1, Some((first, frame)), false) =
             (self.batches.len(), self.batches.front(), pointers.contains(&NOWHERE))
         {
+            if pointers.is_sorted_by(|a, b| a + 1 == *b) {
+                let run = |slot: &Slot| {
+                    Ok((*slot, frame.column(*slot)?.slice((pointers[0] - first) as usize, pointers.len())))
+                };
+                return slots.iter().map(run).collect();
+            }
             let rows = UInt32Array::from_iter_values(pointers.iter().map(|pointer| (pointer - first) as u32));
             return slots.iter().map(|slot| Ok((*slot, take(frame.column(*slot)?, &rows, None)?))).collect();
         }

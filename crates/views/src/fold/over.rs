@@ -13,14 +13,14 @@ use crate::row::{self, NULL, Row, put_integer};
 
 /// A row as it is kept: bytes that compare in its order, the row, and the length of the former.
 pub fn entry(over: &Over, value: &[u8], columns: &[&[u8]]) -> Row {
-    let mut bytes = vec![];
+    let mut bytes = Vec::with_capacity(value.len() + 64);
     for key in &over.order {
         let own = read(&key.value, columns);
         bytes.push(u8::from(row::is_null(own) != key.nulls_first));
         bytes.extend(own.iter().map(|byte| if key.descending { !byte } else { *byte }));
     }
     let length = (bytes.len() as u32).to_le_bytes();
-    bytes.extend(value.iter().chain(&length));
+    [value, &length].iter().for_each(|part| bytes.extend_from_slice(part));
     Row::new(&bytes)
 }
 

@@ -1,11 +1,12 @@
 //! Keeps the [`Group`] of each key, and gives the changes to its results.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use differential_dataflow::consolidation::consolidate;
 use differential_dataflow::operators::arrange::{Arranged, TraceAgent};
+use foldhash::HashMap;
 use tailrace_plan::view::Folding;
 use timely::dataflow::operators::{Capability, Operator};
 
@@ -24,7 +25,7 @@ pub fn in_order<'scope>(
     context: &Rc<Context>,
 ) -> Rows<'scope, u64> {
     let context = context.clone();
-    let mut groups = Groups { keys, folding: folding.clone(), groups: HashMap::new(), touched: vec![] };
+    let mut groups = Groups { keys, folding: folding.clone(), groups: HashMap::default(), touched: vec![] };
     rows.unary_frontier(by_key::<u64>(keys), "fold", move |_, _| {
         let mut epochs: BTreeMap<u64, (Capability<u64>, Changes)> = BTreeMap::new();
         move |(input, frontier), output| {
