@@ -475,8 +475,8 @@ def test_python_ends_after_its_clients(kafka, history):
     options = BOUNDED | login(kafka, "PLAIN", kafka.USERS["PLAIN"][1])
     sql = table(kafka, history[0], options=options) + "SELECT count(*) FROM t"
     code = f"""
-import atexit, hashlib, pathlib
-names = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+import atexit, hashlib, os, subprocess
+names = lambda: subprocess.getoutput("cat /proc/%d/task/*/comm" % os.getpid()).split()
 atexit.register(lambda: print([name for name in names() if name.startswith("rdk:")]))
 import tailrace
 print(tailrace.connect().sql({sql!r}).fetchall())
