@@ -43,6 +43,10 @@ class Tally:
     # Kills that came between a job's first committed results and its end. With none, little has been shown.
     midway: int = 0
 
+    def is_enough(self, kills, jobs=0):
+        """Where kills land is chance, so until one is midway there may be ten times as many."""
+        return self.jobs >= jobs and self.kills >= kills * (1 if self.midway else 10)
+
 
 class Process:
     """Runs the command in a folder, once at a time. What it says goes to `said.txt` there."""
@@ -95,7 +99,8 @@ class Process:
     def until(self, condition, what):
         deadline = time.monotonic() + DEADLINE_SECONDS
         while not condition():
-            assert self.process.poll() is None and time.monotonic() < deadline, f"{what} never came: {self.said()}"
+            may_come = self.process.poll() is None and time.monotonic() < deadline
+            assert may_come or condition(), f"{what} never came: {self.said()}"
             time.sleep(0.005)
 
 
@@ -178,7 +183,7 @@ def files(folder, seed, kills, nodes=(1,), rows=2500):
     tally = Tally()
     write_inputs(folder, random.Random(seed), rows)
     for name, queries in itertools.cycle(JOBS.items()):
-        if tally.kills >= kills and tally.jobs >= len(JOBS):
+        if tally.is_enough(kills, len(JOBS)):
             return tally
         rng = random.Random(f"{seed} {tally.jobs}")
         sql = files_script(queries, rng)
@@ -239,6 +244,7 @@ def kafka(folder, seed, kills, broker, nodes=(1,), rows=8000):
         return script(folder / name, sql, nodes), topic
 
     def values(topic):
+        broker.settle(topic)
         return [message.value for message in broker.read(topic)]
 
     references = []
@@ -246,7 +252,7 @@ def kafka(folder, seed, kills, broker, nodes=(1,), rows=8000):
         unbroken, topic = job(f"unbroken-{number}", *definition)
         references.append((definition, run_unbroken(unbroken), values(topic)))
     for definition, seconds, expected in itertools.cycle(references):
-        if tally.kills >= kills and tally.jobs >= len(KAFKA_JOBS):
+        if tally.is_enough(kills, len(KAFKA_JOBS)):
             return tally
         assert expected, "the unbroken run gave no rows"
         broken, topic = job(f"broken-{tally.jobs}", *definition, nodes)
@@ -280,7 +286,7 @@ def postgres(folder, seed, kills, database, nodes=(1,), rows=6000):
     tally = Tally()
     write_inputs(folder, random.Random(seed), rows)
     for columns, query, key, endless in itertools.cycle(POSTGRES_JOBS):
-        if tally.kills >= kills and tally.jobs >= len(POSTGRES_JOBS):
+        if tally.is_enough(kills, len(POSTGRES_JOBS)):
             return tally
         rng, jobs = random.Random(f"{seed} {tally.jobs}"), {}
         for table, more in (("unbroken", ""), ("broken", endless)):
@@ -319,7 +325,7 @@ def webhook(folder, seed, kills, nodes=(1,), rows=3000):
     with Hook() as hook:
         seconds, expected = run_unbroken(job("unbroken", hook)), list(map(str, hook.rows()))
     assert expected, "the unbroken run gave no rows"
-    while tally.kills < kills:
+    while not tally.is_enough(kills):
         with Hook(lambda _: 503 if random.random() < 0.05 else 200) as hook:
             broken = job(f"broken-{tally.jobs}", hook, nodes)
             for _ in kills_of(broken, rng, seconds):

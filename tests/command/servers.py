@@ -276,13 +276,17 @@ class Kafka(Program):
     def delete_records(self, topic: str, before: int, partition: int = 0) -> None:
         results(self._admin.delete_records([TopicPartition(topic, partition, before)]))
 
-    def ends(self, topic: str) -> dict[int, int]:
-        """Each partition's end, short of any open transaction."""
+    def settle(self, topic: str) -> None:
+        """Waits until no transaction is open. A commit returns before its marks are in the partitions."""
+        self._until(lambda: self.ends(topic) == self.ends(topic, IsolationLevel.READ_UNCOMMITTED))
+
+    def ends(self, topic: str, isolation: IsolationLevel = IsolationLevel.READ_COMMITTED) -> dict[int, int]:
+        """Each partition's end, by default short of any open transaction."""
         partitions = self._admin.list_topics(topic, timeout=DEADLINE_SECONDS).topics[topic].partitions
         if not partitions:
             return {}
         wanted = {TopicPartition(topic, partition): OffsetSpec.latest() for partition in partitions}
-        found = self._admin.list_offsets(wanted, isolation_level=IsolationLevel.READ_COMMITTED)
+        found = self._admin.list_offsets(wanted, isolation_level=isolation)
         return {place.partition: end.result(DEADLINE_SECONDS).offset for place, end in found.items()}
 
     def send(self, topic: str, messages: Iterable[Any], partition: int = 0, producer: Producer | None = None) -> None:

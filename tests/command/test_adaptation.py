@@ -18,6 +18,8 @@ def events(rows=10_000_000, keys=1000):
 
 def analysed(tailrace, setup, query, *arguments):
     """The plan of a query, which has the same rows as with the code that was compiled first."""
+    # Profiles are studied beside the query, which on many cores could end before the first is done.
+    arguments = arguments if "--threads" in arguments else ("--threads", "2", *arguments)
     digest = f"{setup} SELECT count(*), sum(total), sum(total % 7 * (key::BIGINT % 1009)) FROM ({query})"
     assert tailrace.lines(digest, *arguments) == tailrace.lines(digest, "--set", "adaptive=false")
     return "\n".join(row["plan"] for row in tailrace.objects(f"{setup} EXPLAIN ANALYZE {query}", *arguments))

@@ -145,7 +145,7 @@ def test_a_file_that_a_node_cannot_see_is_named(cluster, files, tmp_path):
 
 
 def test_windows_wait_for_every_node_and_for_files_that_appear(cluster, growing, write):
-    first, *others = cluster.start(FOLLOWED + WINDOWS)
+    first, *others = cluster.start(EVENTS.format(", follow = 'true', rejects = 'late.jsonl'") + WINDOWS)
     growing(1)
     growing(11, names="ab")
     assert not first.has_output(0.5) or first.line().startswith("window_end") and not first.has_output(0.5)
@@ -154,8 +154,10 @@ def test_windows_wait_for_every_node_and_for_files_that_appear(cluster, growing,
         pass
     assert line == "2026-01-01 00:00:10,1,3,3"
     for name in "def":
-        write(f"in/{name}.csv", "ts,k,v\n" + rows([15, 21]))
-    time.sleep(1)
+        write(f"in/{name}.csv", "ts,k,v\n" + rows([15, 21, 2]))
+    # Their late rows show that all three have been found.
+    late = cluster.command.folder / "late.jsonl"
+    first.until(lambda: late.exists() and late.read_text().count("\n") == 3)
     growing(21)
     first.expect("2026-01-01 00:00:20,1,6,6")
     # Any node may be told to stop.
@@ -192,7 +194,11 @@ def test_they_start_in_any_order_and_strangers_harm_nothing(cluster):
             stranger = stack.enter_context(socket.create_connection(("127.0.0.1", ports[0])))
             stranger.setblocking(False)
             stranger.send(said)
-        assert "node 0 (" in cluster.node(1, *arguments, secret="guess").finish(status=1)[1]
+        # It listens elsewhere: node 2 keeps calling node 1's address, and would end if this one answered.
+        guesser = Cluster(cluster.command)
+        guesser.plan(2)
+        guesser.addresses[0] = cluster.addresses[0]
+        assert "node 0 (" in guesser.node(1, *arguments, secret="guess").finish(status=1)[1]
         middle = cluster.node(1, *arguments)
         assert [own.finish()[0] for own in (first, middle, last)] == ["one\n1\n", "", ""]
 

@@ -311,6 +311,7 @@ def test_an_insert_commits_its_group_s_offsets(tailrace, kafka, flags):
     run = tailrace.start(tables + COPY, OFTEN, *flags)
     run.until(lambda: kafka.committed(group) == {0: 3, 1: 2})
     kill(run)
+    kafka.settle(sink)
     assert sorted(row["n"] for row in values(kafka, sink)) == [0, 1, 2, 3, 4]
 
 
@@ -397,6 +398,7 @@ def test_a_finished_insert_is_not_done_again(tailrace, kafka):
     source, sink = filled(kafka, numbers(3)), kafka.topic()
     for _ in range(2):
         tailrace.run(table(kafka, source, options=BOUNDED) + table(kafka, sink, name="sink") + COPY, STATE)
+    kafka.settle(sink)
     assert values(kafka, sink) == numbers(3)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -163,8 +164,13 @@ def test_spill_files_have_no_name_so_that_a_crash_leaves_none(tailrace, tmp_path
     (folder := tmp_path / "spill").mkdir()
     query = f"{ENDLESS} SELECT n, count(*) FROM TUMBLE(live, {HOUR}) GROUP BY window_end, n"
     process = tailrace.start(query, *LOW, env=os.environ | {"TMPDIR": str(folder)})
-    handles = Path(f"/proc/{process.pid}/fd")
-    process.until(lambda: any(str(folder) in os.path.realpath(handle) for handle in handles.iterdir()))
+
+    def has_spilled():
+        # A handle may be closed once it has been listed.
+        with suppress(FileNotFoundError):
+            return any(str(folder) in os.readlink(handle) for handle in Path(f"/proc/{process.pid}/fd").iterdir())
+
+    process.until(has_spilled)
     process.finish(signal.SIGKILL, status=-signal.SIGKILL)
     assert list(folder.iterdir()) == []
 

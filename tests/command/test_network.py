@@ -83,12 +83,15 @@ def test_it_binds_loopback_and_names_a_port_that_is_taken(tailrace, listen, port
     assert f"cannot listen on {HOST}:{port}" in tailrace.error(sql)
 
 
-def test_each_connection_has_a_watermark_of_its_own(listen, port):
+def test_each_connection_has_a_watermark_of_its_own(tmp_path, listen, port):
     query = "SELECT window_end, count(*) FROM TUMBLE(t, ts, INTERVAL '1' MINUTE) GROUP BY 1"
-    run = listen("connector = 'socket', format = 'csv'", query, "ts TIMESTAMP, WATERMARK FOR ts AS ts")
+    options, late = "connector = 'socket', format = 'csv', rejects = 'late.jsonl'", tmp_path / "late.jsonl"
+    run = listen(options, query, "ts TIMESTAMP, WATERMARK FOR ts AS ts")
     with call(port), call(port, b"2026-01-01 00:00:10\n2026-01-01 00:01:10\n") as slow:
         run.expect("window_end,count(*)", "2026-01-01 00:01:00,1")
-        with call(port, b"2026-01-01 00:01:20\n2026-01-01 00:09:00\n"):
+        with call(port, b"2026-01-01 00:01:20\n2026-01-01 00:09:00\n2026-01-01 00:00:20\n"):
+            # The late row shows that those before it have been read.
+            run.until(lambda: late.exists() and late.read_text())
             assert not run.has_output(0.5)
             slow.sendall(b"2026-01-01 00:01:30\n2026-01-01 00:02:00\n")
             run.expect("2026-01-01 00:02:00,3")
@@ -188,11 +191,12 @@ def test_back_pressure_reaches_the_sender(listen, port):
 
 def test_a_source_that_connects_calls_again(tailrace, port):
     sql = (
-        f"CREATE TABLE t WITH (connector = 'socket', connect = '{HOST}:{port}', format = 'raw', timeout = '2 seconds')"
+        f"CREATE TABLE t WITH (connector = 'socket', connect = '{HOST}:{port}', format = 'raw', timeout = '5 seconds')"
     )
     run = tailrace.start(f"{sql}; SELECT * FROM t")
     run.warning("does not answer")
     with socket.create_server((HOST, port)) as server:
+        server.settimeout(DEADLINE_SECONDS)
         for line in (b"one\n", b"two\n"):
             with server.accept()[0] as own:
                 own.sendall(line)
@@ -203,16 +207,18 @@ def test_a_source_that_connects_calls_again(tailrace, port):
 @pytest.mark.parametrize("binds", [True, False])
 def test_zeromq_source(tailrace, port, context, binds):
     side, push = "connect" if binds else "listen", context.socket(zmq.PUSH)
-    push.heartbeat_ivl = push.heartbeat_timeout = 100
+    push.heartbeat_ivl, push.heartbeat_timeout = 500, 2000
     (push.bind if binds else push.connect)(f"tcp://{HOST}:{port}")
     options = f"connector = 'zeromq', {side} = 'tcp://{HOST}:{port}', format = 'json', connections = 1"
     run = tailrace.start(f"CREATE TABLE t (k INT) WITH ({options}); SELECT count(*), sum(k) FROM t")
     for k in range(5000):
         push.send_json({"k": k})
-    time.sleep(0.5)
     push.send_multipart([b'{"k": 1}\n' * 100_000, b"", b'{"k": 2}'])
+    # The connection outlasts this only if pings are answered. None is then waiting for its answer at the close.
+    time.sleep(2.75)
+    push.send_json({"k": 3})
     push.close(linger=-1)
-    assert run.finish()[0].splitlines()[1] == f"105001,{sum(range(5000)) + 100_002}"
+    assert run.finish()[0].splitlines()[1] == f"105002,{sum(range(5000)) + 100_005}"
 
 
 ROWS = "VALUES (1, 'a,b', TIMESTAMP '2026-01-01 00:00:01'), (2, NULL, NULL)"

@@ -95,11 +95,16 @@ def test_appends_ride_out_a_restart_with_no_state(tailrace, postgres, name):
         CREATE TABLE out (k BIGINT) WITH ({postgres.options(name)}); INSERT INTO out SELECT * FROM t"""
     )
     digest = f"SELECT count(*), count(DISTINCT k), max(k) - min(k) + 1 FROM {name}"
-    for _ in range(2):
+
+    def until_more_rows():
         before = postgres.run(digest)[0][0]
-        run.until(lambda: postgres.run(digest)[0][0] > before)  # noqa: B023
+        run.until(lambda: postgres.run(digest)[0][0] > before)
+
+    until_more_rows()
+    for _ in range(2):
         postgres.stop()
         postgres.start()
+        until_more_rows()
     markers = postgres.run("SELECT count(*) FROM tailrace_commits")[0][0]
     assert "is tried again" in run.finish(signal.SIGINT)[1]
     assert len(set(postgres.run(digest)[0])) == 1

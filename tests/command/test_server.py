@@ -41,7 +41,7 @@ def test_a_job_of_the_first_script_runs_until_the_server_ends(tailrace, write):
 def test_a_server_that_cannot_start_says_why(tailrace, write, arguments, status, message):
     write("bad.sql", "SELECT * FROM nowhere")
     write("open.sql", "BEGIN")
-    assert message in tailrace.call("serve", "--listen", "127.0.0.1:0", *arguments, status=status).stderr
+    assert message in tailrace.call("serve", "--listen=127.0.0.1:0", "--http=off", *arguments, status=status).stderr
 
 
 def test_a_port_that_is_taken_is_an_error(tailrace, server):

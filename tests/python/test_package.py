@@ -188,7 +188,7 @@ def test_a_result_that_was_partly_read_cannot_pass_for_whole(db):
 
 def test_a_subscription_gives_whole_commits_and_times_out(db):
     db.execute("CREATE TABLE t (n INT); CREATE MATERIALIZED VIEW v AS SELECT count(*) AS n FROM t")
-    changes = db.subscribe("v", timeout=0.2)
+    changes = db.subscribe("v", timeout=1)
     db.insert("t", [{"n": 1}, {"n": 2}])
     assert [batch.fetchall() for batch in changes] == [[("+", 0)], [("-", 0), ("+", 2)]]
     db.insert("t", {"n": 3})
@@ -236,6 +236,7 @@ def test_a_program_that_is_run_again_carries_on(tmp_path):
     assert program(at(62, 4), at(121, 8)) == [(2, 1, 30)]
     assert program() == [(3, 1, 30)]
     with tailrace.connect(tmp_path) as db:
+        until(lambda: len(db.sql("SELECT * FROM out").fetchall()) >= 2)
         assert db.sql("SELECT * FROM out").fetchall() == [(0, 1), (1, 6)]
         with pytest.raises(tailrace.Error, match="in use|another"):
             tailrace.connect(tmp_path)
@@ -309,8 +310,8 @@ def test_ctrl_c_interrupts_one_statement_while_other_threads_run(db, sql):
     changes = db.subscribe("k")
     # Python sets no handler if it was started in the background.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         db.execute(sql)
     db.insert("k", [{"n": 1}])
     assert next(iter(changes)).fetchall() == [("+", 1)]
