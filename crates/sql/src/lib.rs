@@ -8,6 +8,7 @@
 
 mod errors;
 mod group_window;
+mod ignored;
 mod lower;
 mod names;
 mod parameters;

@@ -104,7 +104,6 @@ fn column(name: &str, ty: &DataType) -> (Option<TableReference>, Arc<Field>) {
 impl RelationPlanner for Relations {
     fn plan_relation(&self, factor: TableFactor, context: &mut dyn RelationPlannerContext) -> Result<RelationPlanning> {
         let (plan, alias) = match factor {
-            TableFactor::Table { sample: Some(_), .. } => return Err(wrap(Error::unsupported("TABLESAMPLE"))),
             TableFactor::Table { name, alias, args: Some(args), .. } => {
                 (window(&name.to_string(), args.args, context)?, alias)
             }

@@ -5,9 +5,9 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use datafusion_sql::sqlparser::ast::*;
 use tailrace_plan::window::BOUND_NAMES;
-use tailrace_plan::{Error, Result, aggregate, functions};
+use tailrace_plan::{Error, Result, aggregate};
 
-use crate::{group_window, using};
+use crate::{group_window, ignored, using};
 
 /// A function that gives its first argument. DataFusion leaves casts out of an expression's name, and
 /// so takes `sum(x)` and `sum(CAST(x AS DOUBLE))` for one column; this puts the type in the name.
@@ -49,6 +49,7 @@ impl VisitorMut for Rewriter {
 
     /// A parameter may give the number of a `LIMIT` as text, or with a cast.
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        ignored::in_query(query).map_or(Continue(()), Break)?;
         let Some(LimitClause::LimitOffset { limit, offset, .. }) = &mut query.limit_clause else { return Continue(()) };
         for number in limit.iter_mut().chain(offset.iter_mut().map(|offset| &mut offset.value)) {
             if let Expr::Cast { expr, .. } = number {
@@ -90,7 +91,12 @@ impl VisitorMut for Rewriter {
         Continue(())
     }
 
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        ignored::in_table(factor).map_or(Continue(()), Break)
+    }
+
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        ignored::in_select(select).map_or(Continue(()), Break)?;
         self.hidden = select.from.iter_mut().flat_map(using::enclose).collect();
         using::redirect(select, &self.hidden, &mut self.copies);
         group_by_bounds(
@@ -145,7 +151,7 @@ impl VisitorMut for Rewriter {
                     *interval.value = text(digits);
                 }
             }
-            Expr::Function(call) if let Some(error) = misuse(call) => return Break(error),
+            Expr::Function(call) if let Some(error) = ignored::in_call(call) => return Break(error),
             Expr::Floor { expr: time, field: CeilFloorKind::DateTimeField(unit) }
                 if *unit != DateTimeField::NoDateTime =>
             {
@@ -226,23 +232,6 @@ fn among(value: &Expr, array: &Expr) -> Option<Expr> {
         }
         _ => Some(call("array_has", vec![array.clone(), value.clone()])),
     }
-}
-
-/// The error for a clause that DataFusion would pass over in silence.
-fn misuse(call: &Function) -> Option<Error> {
-    let (FunctionArguments::List(list), name) = (&call.args, call.name.to_string()) else { return None };
-    let distinct = list.duplicate_treatment == Some(DuplicateTreatment::Distinct);
-    let has_clause = distinct || call.over.is_some() || call.filter.is_some() || !call.within_group.is_empty();
-    let has_star = list
-        .args
-        .iter()
-        .any(|arg| matches!(arg, FunctionArg::Unnamed(arg) if !matches!(arg, FunctionArgExpr::Expr(_))));
-    let error = match has_clause && functions::exists(&name) {
-        true => Error::query(format!("{name} is no aggregate, and takes no OVER, FILTER, DISTINCT or WITHIN GROUP")),
-        false if distinct && has_star => Error::unsupported("DISTINCT * inside an aggregate").hint("list the columns"),
-        false => return None,
-    };
-    Some(error.near(name))
 }
 
 /// `WITHIN GROUP (ORDER BY x)` gives the order of a list, and the first argument of any other aggregate.
