@@ -74,6 +74,9 @@ pub fn respell(text: &[u8], point: Point, out: &mut Vec<u8>) -> Option<()> {
     out.clear();
     let unsigned = text.strip_prefix(['-', '−']).inspect(|_| out.push(b'-'));
     let text = unsigned.or(text.strip_prefix('+')).unwrap_or(text);
+    if text.starts_with(['+', '-']) {
+        return None;
+    }
     let (decimal, grouping) = if point == Point::Comma { (',', '.') } else { ('.', ',') };
     let (whole, fraction) = text.split_once(decimal).map_or((text, None), |(whole, rest)| (whole, Some(rest)));
     let separates = |c: char| point != Point::Plain && (c == grouping || matches!(c, '\u{a0}' | '\u{202f}' | '’'));
