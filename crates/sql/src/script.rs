@@ -226,7 +226,7 @@ fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
     Ok(())
 }
 
-/// Streaming syntax that the parser would only call a syntax error.
+/// What the parser would only call a syntax error, or would misread.
 fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
     for (index, token) in tokens.iter().enumerate() {
         if is_word(Some(token), "match_recognize")
@@ -234,6 +234,13 @@ fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
         {
             let hint = "most patterns can be found with LAG: see \"Patterns\" in docs/streams.md";
             return Err(Error::unsupported("MATCH_RECOGNIZE").hint(hint).anchored(at(token)));
+        }
+        // `1_000` would be 1, under the name `_000`.
+        if let (Token::Number(..), Some(next)) = (&token.token, tokens.get(index + 1))
+            && next.span.start == token.span.end
+            && matches!(&next.token, Token::Word(word) if word.quote_style.is_none() && word.value.starts_with('_'))
+        {
+            return Err(Error::unsupported("_ in a number").hint("write only its digits").anchored(at(token)));
         }
     }
     Ok(())
