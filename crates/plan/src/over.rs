@@ -310,7 +310,7 @@ impl Draft {
                 (time.retype(Int64), Some(ticks))
             }
             Float32 | Float64 | Decimal128(19.., _) if is_number => {
-                let offset = text.parse::<f64>().ok().filter(|offset| offset.is_finite());
+                let offset = text.parse::<f64>().ok().filter(|offset| offset.is_finite() && *offset >= 0.0);
                 self.over.measure = Some(key.cast(&Float64)?);
                 return offset
                     .map(|offset| (sign as f64 * offset + 0.0).to_bits() as i64)
