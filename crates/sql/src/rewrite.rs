@@ -241,7 +241,7 @@ fn order_within(name: &str, list: &mut FunctionArgumentList, order: Vec<OrderByE
     if !is_list {
         list.args.splice(0..0, order.iter().map(|key| FunctionArg::Unnamed(FunctionArgExpr::Expr(key.expr.clone()))));
     }
-    if is_list || first.to_string().contains(" DESC") {
+    if is_list || matches!(first.options.sort, Some(OrderBySort::Desc)) {
         list.clauses.push(FunctionArgumentClause::OrderBy(order));
     }
 }
