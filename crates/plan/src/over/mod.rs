@@ -1,16 +1,18 @@
 //! `OVER`, and what is made of it: Top-N, deduplication and count windows.
 
-use arrow::datatypes::DataType::{self, *};
+mod draft;
+
+use arrow::datatypes::DataType::{Int64, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use self::draft::{Draft, Value};
 use crate::aggregate::{Call, Cell, Cells};
 use crate::expr::{Expr, Kind, Op};
 use crate::node::{Node, Plan, SortKey, bounds};
 use crate::settings::Settings;
 use crate::source::Column;
-use crate::text::number;
-use crate::window::{self, Windows};
-use crate::{Error, Result, types, watermark};
+use crate::window::Windows;
+use crate::{Result, watermark};
 
 /// The functions that only `OVER` takes, or that it takes in its own way.
 pub const FUNCTIONS: [&str; 11] = [
@@ -108,6 +110,7 @@ impl Over {
         let (ranks, picks, frames) = Default::default();
         Over { keys, order, pace, timed: false, measure: None, ranks, picks, frames, limit: None, ttl: None }
     }
+
     /// Every expression that it reads from a row.
     pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let cells = self.frames.iter_mut().flat_map(|(_, cells)| cells).filter(|cell| !cell.counts_rows());
@@ -142,195 +145,6 @@ impl Over {
             && self.picks.is_empty()
             && self.frames.iter().all(slides)
     }
-}
-
-/// An [`Over`] that is being built. Its results are numbered in the order that they were asked for.
-struct Draft {
-    over: Over,
-    cells: Vec<(Frame, Cells)>,
-    fresh: Cells,
-    /// Whether the order is the query's own, so that rows have peers.
-    has_order: bool,
-    results: Vec<Value>,
-}
-
-#[derive(Clone, Copy)]
-enum Value {
-    Rank(usize),
-    Pick(usize),
-    Cell(usize, usize),
-}
-
-impl Draft {
-    fn value(&mut self, value: Value, ty: DataType) -> Expr {
-        self.results.push(value);
-        Expr::column(self.results.len() - 1, ty)
-    }
-
-    fn rank(&mut self, rank: Rank) -> Expr {
-        if rank != Rank::Row && !self.has_order {
-            return Expr::literal(1i64);
-        }
-        let index = self.over.ranks.iter().position(|known| *known == rank).unwrap_or(self.over.ranks.len());
-        self.over.ranks.extend((index == self.over.ranks.len()).then_some(rank));
-        self.value(Value::Rank(index), Int64)
-    }
-
-    fn pick(&mut self, pick: Pick) -> Expr {
-        let ty = self.over.picks.push_mut(pick).value.ty.clone();
-        self.value(Value::Pick(self.over.picks.len() - 1), ty)
-    }
-
-    fn aggregate(&mut self, frame: Frame, call: &Call) -> Result<Expr> {
-        let index = self.cells.iter().position(|(known, _)| *known == frame).unwrap_or(self.cells.len());
-        self.cells.extend((index == self.cells.len()).then(|| (frame, self.fresh.clone())));
-        let (result, first) = (self.cells[index].1.call(call)?, self.results.len());
-        self.results.extend((0..self.cells[index].1.cells.len()).map(|cell| Value::Cell(index, cell)));
-        Ok(result.renumber(|cell| first + cell))
-    }
-
-    fn count(&mut self, frame: Frame) -> Result<Expr> {
-        self.aggregate(frame, &Call { name: "count".into(), args: vec![Expr::literal(1)], ..Call::default() })
-    }
-
-    fn call(&mut self, call: &Call, frame: Frame) -> Result<Expr> {
-        let name = call.name.as_str();
-        if !FUNCTIONS.contains(&name) {
-            return self.aggregate(frame, call);
-        }
-        call.check_arity(&match name {
-            "lag" | "lead" => 1..=3,
-            "nth_value" => 2..=2,
-            "ntile" | "first_value" | "last_value" => 1..=1,
-            _ => 0..=0,
-        })?;
-        if call.filter.is_some() || call.distinct {
-            return Err(Error::query(format!("{name} takes no FILTER or DISTINCT")).hint("use CASE, with IGNORE NULLS"));
-        }
-        let constant = |index: usize, least: i64| {
-            let number = call
-                .args
-                .get(index)
-                .map_or(Some(1), Expr::as_integer)
-                .filter(|number| (least..1 << 40).contains(number));
-            number.ok_or_else(|| Error::query(format!("the number in {name} must be a constant of {least} or more")))
-        };
-        let pick = |value: &Expr, frame, nth: i64, from_end| Pick {
-            value: if value.ty == Null { Expr::null(&Int32) } else { value.clone() },
-            frame,
-            skipped: nth as usize - 1,
-            from_end,
-            skips_nulls: call.skips_nulls == Some(true),
-        };
-        let (binary, number) = (Expr::binary, |number: i64| Expr::literal(number));
-        Ok(match name {
-            "row_number" => self.rank(Rank::Row),
-            "rank" => self.rank(Rank::Sparse),
-            "dense_rank" => self.rank(Rank::Dense),
-            "percent_rank" => {
-                let [before, others] = [self.rank(Rank::Sparse), self.count(Frame::default())?]
-                    .map(|count| binary(Op::Subtract, count, number(1))?.cast(&Float64));
-                let others = others?;
-                let share = binary(Op::Divide, before?, others.clone())?;
-                Expr::case(vec![binary(Op::Equal, others, number(0))?], vec![Expr::literal(0.0), share])?
-            }
-            "cume_dist" => {
-                let so_far = self.count(Frame { by_range: true, start: None, end: self.has_order.then_some(0) })?;
-                binary(Op::Divide, so_far.cast(&Float64)?, self.count(Frame::default())?)?
-            }
-            "ntile" => {
-                // The first `extra` tiles have one row more than the others.
-                let (tiles, rows) = (number(constant(0, 1)?), self.count(Frame::default())?);
-                let (size, extra) =
-                    (binary(Op::Divide, rows.clone(), tiles.clone())?, binary(Op::Remainder, rows, tiles)?);
-                let before = binary(Op::Subtract, self.rank(Rank::Row), number(1))?;
-                let early = binary(Op::Divide, before.clone(), binary(Op::Add, size.clone(), number(1))?)?;
-                let later = binary(Op::Divide, binary(Op::Subtract, before, extra.clone())?, size)?;
-                binary(
-                    Op::Add,
-                    Expr::case(vec![binary(Op::Less, early.clone(), extra)?], vec![early, later])?,
-                    number(1),
-                )?
-            }
-            "first_value" | "nth_value" => self.pick(pick(&call.args[0], frame, constant(1, 1)?, false)),
-            "last_value" => self.pick(pick(&call.args[0], frame, 1, true)),
-            _ => {
-                let offset = constant(1, 0)?;
-                let (start, end) = match (offset, name) {
-                    (0, _) => (Some(0), Some(0)),
-                    (_, "lag") => (None, Some(-1)),
-                    _ => (Some(1), None),
-                };
-                let other =
-                    |value: &Expr| pick(value, Frame { by_range: false, start, end }, offset.max(1), name == "lag");
-                let value = self.pick(other(&call.args[0]));
-                let Some(default) = call.args.get(2) else { return Ok(value) };
-                let exists = match call.skips_nulls {
-                    Some(true) => value.clone().is_null().negated(),
-                    _ => self.pick(other(&Expr::literal(true))),
-                };
-                let own_row = Frame { by_range: false, start: Some(0), end: Some(0) };
-                let default = if default.as_literal().is_some() {
-                    default.clone()
-                } else {
-                    self.pick(pick(default, own_row, 1, true))
-                };
-                Expr::case(vec![exists], vec![value, default])?
-            }
-        })
-    }
-
-    /// A frame whose offsets are as they were written, with a sign before them.
-    fn frame(&mut self, written: &Frame<(i64, String)>) -> Result<Frame> {
-        if written.start.as_ref().zip(written.end.as_ref()).is_some_and(|(start, end)| start.0 > end.0) {
-            return Err(
-                Error::query("the frame starts after its end").hint("write BETWEEN the earlier bound AND the later")
-            );
-        }
-        let mut offset = |bound: &Option<(i64, String)>| match bound {
-            Some((0, _)) if written.by_range && !self.has_order => Ok(None),
-            Some((0, _)) => Ok(Some(0)),
-            Some((sign, text)) if written.by_range => self.range_offset(*sign, text).map(Some),
-            Some((sign, text)) => Ok(Some(sign * text.parse::<u64>().unwrap_or(u64::MAX).min(1 << 60) as i64)),
-            None => Ok(None),
-        };
-        Ok(Frame { by_range: written.by_range, start: offset(&written.start)?, end: offset(&written.end)? })
-    }
-
-    fn range_offset(&mut self, sign: i64, text: &str) -> Result<i64> {
-        let ([key], true) = (&self.over.order[..], self.has_order) else {
-            return Err(Error::query("RANGE with an offset needs one ORDER BY term").near("range"));
-        };
-        let key = key.value.clone();
-        let is_number = text.parse::<f64>().is_ok();
-        let (measure, offset) = match &key.ty {
-            Date32 | Timestamp(..) if !is_number => {
-                let time = if key.ty == Date32 { key.clone().cast(&types::TIMESTAMP)? } else { key.clone() };
-                let ticks = window::ticks(&Expr::literal(text), &time.ty, "frame's offset")?;
-                (time.retype(Int64), Some(ticks))
-            }
-            Float32 | Float64 | Decimal128(19.., _) if is_number => {
-                let offset = text.parse::<f64>().ok().filter(|offset| offset.is_finite() && *offset >= 0.0);
-                self.over.measure = Some(key.cast(&Float64)?);
-                return offset
-                    .map(|offset| (sign as f64 * offset + 0.0).to_bits() as i64)
-                    .ok_or_else(|| bad_offset(text));
-            }
-            ty if is_number && let Some((_, scale)) = types::digits(ty) => {
-                let whole = number::scaled(text.as_bytes(), scale).filter(|(_, exact)| *exact);
-                (key.clone().retype(Int64), whole.and_then(|(digits, _)| digits.try_into().ok()))
-            }
-            _ => (key, None),
-        };
-        self.over.measure = Some(measure);
-        offset.filter(|offset| *offset >= 0).map(|offset| sign * offset).ok_or_else(|| bad_offset(text))
-    }
-}
-
-fn bad_offset(text: &str) -> Error {
-    Error::query(format!("{text} is not an offset for this ORDER BY term"))
-        .hint("a time takes an INTERVAL, and a number takes a number with no more decimal places than it has")
-        .near("range")
 }
 
 impl Plan {
