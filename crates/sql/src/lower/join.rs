@@ -69,12 +69,17 @@ impl Lowering<'_> {
                 plan = joined;
                 continue;
             }
-            let outputs = plan.named(0..plan.columns.len());
-            let (rows, subqueries) = self.with_subqueries(plan, schema, terms.iter().copied())?;
-            let condition = Scope { subqueries: &subqueries, ..self.scope(schema, &rows) }.all(terms)?;
-            plan = rows.filter(condition)?.project(outputs);
+            plan = self.keep(plan, schema, terms)?;
         }
         Ok(plan)
+    }
+
+    /// The rows that meet some terms, without the columns that the terms' subqueries add.
+    fn keep(&mut self, rows: Plan, schema: &DFSchema, terms: &[&df::Expr]) -> Result<Plan> {
+        let outputs = rows.named(0..rows.columns.len());
+        let (rows, subqueries) = self.with_subqueries(rows, schema, terms.iter().copied())?;
+        let condition = Scope { subqueries: &subqueries, ..self.scope(schema, &rows) }.all(terms)?;
+        Ok(rows.filter(condition)?.project(outputs))
     }
 
     /// Adds the outer columns to rows that lack them. If terms equate each with a value of the rows, those are taken out.
@@ -194,11 +199,7 @@ impl Lowering<'_> {
         for (at, (_, value)) in outputs[own + added..].iter_mut().enumerate().filter(|_| kind.keeps(1)) {
             *value = Expr::coalesce(vec![value.clone(), joined.column(own + outer + added + at)])?;
         }
-        let joined = joined.project(outputs);
-        let outputs = joined.named(0..joined.columns.len());
-        let (rows, subqueries) = self.with_subqueries(joined, &schema, nested.iter().copied())?;
-        let condition = Scope { subqueries: &subqueries, ..self.scope(&schema, &rows) }.all(&nested)?;
-        Ok(rows.filter(condition)?.project(outputs))
+        self.keep(joined.project(outputs), &schema, &nested)
     }
 
     /// Counts each row on both sides, and gives it as often as that calls for.
