@@ -274,14 +274,18 @@ impl Plan {
         self.above(Node::Sort(Sort { keys, ..Sort::default() }), [])
     }
 
+    /// Whether it is an `ORDER BY` that keeps every row.
+    pub(crate) fn only_sorts(&self) -> bool {
+        matches!(self.node, Node::Sort(Sort { offset: 0, limit: None, .. }))
+    }
+
     /// `OFFSET` and `LIMIT`.
     pub fn limit(mut self, offset: usize, limit: Option<usize>) -> Plan {
-        let sorted = |plan: &Plan| matches!(plan.node, Node::Sort(Sort { offset: 0, limit: None, .. }));
-        if matches!(self.node, Node::Project(_)) && sorted(&self.inputs[0]) {
+        if matches!(self.node, Node::Project(_)) && self.inputs[0].only_sorts() {
             self.inputs = vec![self.inputs.remove(0).limit(offset, limit)];
             return self;
         }
-        if !sorted(&self) {
+        if !self.only_sorts() {
             self = self.above(Node::Sort(Sort::default()), []);
         }
         if let Node::Sort(sort) = &mut self.node {

@@ -209,13 +209,12 @@ impl Plan {
     pub fn limit_each(mut self, keys: usize, offset: usize, limit: Option<usize>, settings: &Settings) -> Result<Plan> {
         let width = self.columns.len();
         let mut outputs = self.named(0..width);
-        let (mut order, is_sorted) =
-            (vec![], |plan: &Plan| matches!(&plan.node, Node::Sort(sort) if sort.offset == 0 && sort.limit.is_none()));
-        if let (Node::Project(exprs), true) = (&self.node, self.inputs.first().is_some_and(is_sorted)) {
+        let mut order = vec![];
+        if let (Node::Project(exprs), true) = (&self.node, self.inputs.first().is_some_and(Plan::only_sorts)) {
             outputs.iter_mut().zip(exprs).for_each(|((_, output), expr)| *output = expr.clone());
             self = self.inputs.remove(0);
         }
-        if let (Node::Sort(sort), true) = (&self.node, is_sorted(&self)) {
+        if let (Node::Sort(sort), true) = (&self.node, self.only_sorts()) {
             (order, self) = (sort.keys.clone(), self.inputs.remove(0));
         }
         let keys = outputs[width - keys..].iter().map(|(_, key)| key.clone()).collect();
