@@ -10,6 +10,7 @@ use arrow::array::{ArrayRef, AsArray, BinaryBuilder, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field};
 use tailrace_plan::expr::{Body, ColumnarValue, Expr, Purity};
+use tailrace_plan::functions::array;
 use tailrace_plan::layer::Leeway;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{Definition, Op, Relation, substitute};
@@ -138,8 +139,7 @@ impl Binder<'_> {
             let decode = kernel!(
                 (position, Wire(own.ty.clone())),
                 |(position, Wire(ty)): &(usize, Wire<DataType>), args, rows| {
-                    let (all, absent) =
-                        (args[0].to_array(rows).map_err(Error::internal)?, vec![row::NULL; position + 1]);
+                    let (all, absent) = (array(&args[0], rows)?, vec![row::NULL; position + 1]);
                     let rows = all.as_binary::<i32>().iter().map(|row| row.unwrap_or(&absent));
                     Ok(codec::decode(rows, &[(*position, ty.clone())])?.remove(0))
                 }
@@ -164,7 +164,7 @@ impl Binder<'_> {
 /// For each row of `args`, which start with so many keys, a list of its matches.
 fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
     const MOST_BYTES: usize = 1 << 30;
-    let args = args.iter().map(|arg| arg.to_array(rows).map_err(Error::internal)).collect::<Result<Vec<_>>>()?;
+    let args = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
     let (mut candidates, mut owners, mut found, mut next) = (Bytes::default(), vec![], vec![], 0);
     codec::encode(&args, rows, |own| {
         let (key, rest) = row::split(own, keys);

@@ -69,14 +69,14 @@ impl Cells {
             self.halves(value),
             ty.clone(),
             kernel!(Wire(ty), |Wire(ty): &Wire<DataType>, args, rows| {
-                let [upper, lower] = [0, 1].map(|index| args[index].to_array(rows).map_err(Error::internal));
+                let [upper, lower] = [array(&args[0], rows)?, array(&args[1], rows)?];
                 let limit = 10i128.pow(MAX_DIGITS.into());
                 let join = |upper: i128, lower: i128| {
                     let sum = whole(upper, lower).to_i128();
                     sum.filter(|sum| (1 - limit..limit).contains(sum)).ok_or(ArrowError::DivideByZero)
                 };
                 let sums: Result<Decimal128Array, _> =
-                    try_binary(upper?.as_primitive::<Decimal128Type>(), lower?.as_primitive::<Decimal128Type>(), join);
+                    try_binary(upper.as_primitive::<Decimal128Type>(), lower.as_primitive::<Decimal128Type>(), join);
                 Ok(Arc::new(
                     sums.map_err(|_| Error::data("overflow: a sum has more than 38 digits"))?
                         .with_data_type(ty.clone()),

@@ -86,6 +86,6 @@ fn text(arg: Expr, usage: &str) -> Result<Expr> {
 }
 
 /// An argument as an array.
-pub(crate) fn array(arg: &ColumnarValue, rows: usize) -> Result<ArrayRef> {
+pub fn array(arg: &ColumnarValue, rows: usize) -> Result<ArrayRef> {
     arg.to_array(rows).map_err(Error::internal)
 }

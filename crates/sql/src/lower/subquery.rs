@@ -11,6 +11,7 @@ use datafusion_expr::expr::SetQuantifier;
 use datafusion_expr::{self as df, LogicalPlan, Operator};
 use tailrace_plan::aggregate::Call;
 use tailrace_plan::expr::{Expr, Op, Purity};
+use tailrace_plan::functions::array;
 use tailrace_plan::functions::order::Packing;
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
@@ -337,9 +338,9 @@ impl Lowering<'_> {
             args,
             summary[0].ty.clone(),
             kernel!(|args, rows| {
-                let [value, many] = [0, 1].map(|index| args[index].to_array(rows).map_err(Error::internal));
-                if arrow::array::as_boolean_array(&many?).true_count() == 0 {
-                    return value;
+                let [value, many] = [array(&args[0], rows)?, array(&args[1], rows)?];
+                if arrow::array::as_boolean_array(&many).true_count() == 0 {
+                    return Ok(value);
                 }
                 Err(Error::data("a subquery that stands for a value has more than one row")
                     .hint("aggregate it, or add LIMIT 1")
