@@ -161,10 +161,6 @@ impl Error {
         Some(self.0.excerpt.as_ref()?.1)
     }
 
-    pub fn has_place(&self) -> bool {
-        self.0.place.is_some()
-    }
-
     /// Quotes `text`, which is line `line` of `file`, and underlines `width` characters from `column`.
     pub fn quoting(mut self, file: &str, line: u64, column: u64, width: usize, text: &str) -> Self {
         const CONTEXT: usize = 70;

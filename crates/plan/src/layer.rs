@@ -23,7 +23,7 @@ impl Plan {
     }
 
     /// Whether it has a `WITH RECURSIVE`.
-    pub fn recurses(&self) -> bool {
+    fn recurses(&self) -> bool {
         self.any(&|plan| matches!(plan.node, Node::Recursive(_)))
     }
 

@@ -168,7 +168,7 @@ impl Script {
             _ => false,
         };
         let (line, column) = match error.anchor() {
-            _ if error.has_place() => return error,
+            _ if error.place().is_some() => return error,
             Some(Anchor::At(line @ 1.., column)) => (*line, *column),
             Some(Anchor::Word(word)) if let Some(token) = tokens.iter().find(|token| says(token, word)) => {
                 (token.span.start.line, token.span.start.column)

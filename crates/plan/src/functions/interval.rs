@@ -74,18 +74,10 @@ fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
         [time, interval],
         ty,
         kernel!(op, |op: &Op, args, rows| {
-            let apply = if *op == Op::Add { add } else { subtract };
+            let apply = if *op == Op::Add { numeric::add } else { numeric::sub };
             apply(&array(&args[0], rows)?, &array(&args[1], rows)?).map_err(|_| overflow())
         }),
     ))
-}
-
-fn add(a: &arrow::array::ArrayRef, b: &arrow::array::ArrayRef) -> Result<arrow::array::ArrayRef, ArrowError> {
-    numeric::add(a, b)
-}
-
-fn subtract(a: &arrow::array::ArrayRef, b: &arrow::array::ArrayRef) -> Result<arrow::array::ArrayRef, ArrowError> {
-    numeric::sub(a, b)
 }
 
 /// Multiplies or divides each part; fractions of months and days spill into the next part.

@@ -7,7 +7,7 @@ use arrow::compute::kernels::comparison;
 use arrow::compute::kernels::concat_elements::concat_elements_dyn;
 use arrow::compute::kernels::length::length;
 use arrow::datatypes::DataType::{Binary, Boolean, Int32, Int64, List, Utf8};
-use regex::{Regex, RegexBuilder};
+use regex::Regex;
 
 use super::{Bind, Context, array, datafusion, exactly, misuse, text};
 use crate::expr::{ColumnarValue, Expr, Op, Purity};
@@ -95,7 +95,7 @@ pub fn like(value: Expr, pattern: Expr, escape: Option<char>, any_case: bool) ->
 }
 
 fn compile(pattern: &str) -> Result<Regex> {
-    RegexBuilder::new(pattern).build().map_err(|error| {
+    Regex::new(pattern).map_err(|error| {
         let cause = error.to_string();
         let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
         Error::query(format!("bad regular expression: {cause}")).near(pattern)

@@ -48,7 +48,7 @@ impl Belonging {
     }
 }
 
-pub fn subquery_of(expr: &df::Expr) -> Option<&LogicalPlan> {
+fn subquery_of(expr: &df::Expr) -> Option<&LogicalPlan> {
     match expr {
         df::Expr::Exists(exists) => Some(&exists.subquery.subquery),
         df::Expr::InSubquery(within) => Some(&within.subquery.subquery),

@@ -235,7 +235,7 @@ impl Reader<'_> {
     }
 
     fn transaction(&mut self) -> Option<Result<Statement>> {
-        const MODES: &str = "work transaction isolation level read committed uncommitted repeatable serializable only write not deferrable";
+        const MODES: &str = "work transaction isolation level read committed uncommitted only write not deferrable";
         let mut statement = match self.0.parse_one_of_keywords(&[BEGIN, START, COMMIT, END, ROLLBACK, ABORT])? {
             BEGIN | START => Statement::Begin { read_only: false },
             COMMIT | END => Statement::Commit,
