@@ -26,6 +26,7 @@ pub(crate) struct Queue {
 struct Waiting {
     commits: VecDeque<(Vec<Batch>, usize)>,
     bytes: usize,
+    /// No less than the largest commit, and no more than `bytes`.
     largest: usize,
     failure: Option<Error>,
 }
@@ -105,8 +106,7 @@ impl Subscription {
                 return waiting.failure.clone().map_or(Ok(None), Err);
             };
             waiting.bytes -= bytes;
-            waiting.largest =
-                if bytes == waiting.largest { waiting.largest.min(waiting.bytes) } else { waiting.largest };
+            waiting.largest = waiting.largest.min(waiting.bytes);
             self.scans = [1, -1].map(|sign| (sign, Scan::new(batches.iter(), &[], sign))).into();
         }
         let mut rows = None;

@@ -105,6 +105,21 @@ fn a_slow_subscriber_is_cut_off_and_stalls_nobody() {
 }
 
 #[test]
+fn a_subscriber_that_has_caught_up_is_not_cut_off() {
+    let engine = quiet_engine(1);
+    run(&engine, "CREATE TABLE t (s TEXT)");
+    let (mut changes, mut rows) = (Changelog::new(&engine, "SUBSCRIBE t"), vec![]);
+    for lengths in [&[100, 60, 50][..], &[1][..]] {
+        for length in lengths {
+            rows.push("x".repeat(*length));
+            run(&engine, &format!("INSERT INTO t VALUES (repeat('x', {length}))"));
+        }
+        rows.sort();
+        changes.reach(&engine, &rows).unwrap();
+    }
+}
+
+#[test]
 fn a_cancelled_runaway_leaves_nothing() {
     const RUNAWAY: &str = "WITH RECURSIVE c(n) AS (SELECT n FROM t UNION SELECT n + 1 FROM c) SELECT max(n) FROM c";
     let engine = quiet_engine(2);
