@@ -120,39 +120,54 @@ pub fn rows_of(table: &Arrangement, own: &Columns, columns: &[ArrayRef], diff: D
 
 /// The changes that new rows make, each in turn, where their keys may be taken.
 fn resolve(
-    mut rows: Changes,
+    rows: Changes,
     table: &Snapshot,
     on_conflict: &OnConflict,
     check: impl Fn(&[u8]) -> Result<()>,
 ) -> Result<Changes> {
-    let (mut changes, mut found) = (vec![], vec![]);
-    // The row that each key has been given, and the last round that it was in.
-    let mut written: HashMap<Row, (Option<Row>, usize)> = HashMap::new();
-    for round in 1.. {
-        let mut conflicts: Vec<(Row, Row)> = vec![];
-        for (row, _) in std::mem::take(&mut rows) {
-            let key = row::split(&row, table.layout.keys).0;
-            let (current, last) = written.entry(Row::new(key)).or_insert_with(|| {
-                table.find(key, &mut found);
-                (found.first().map(|(value, _)| Row::joined(key, value)), 0)
-            });
+    // By the number of each key: the row that it has, and how many new rows there are for it.
+    let mut keys: Vec<(Option<Row>, usize)> = vec![];
+    // A round has at most one row of a key, so its updates can be computed together.
+    let mut rounds: Vec<Vec<(usize, Row)>> = vec![];
+    let (mut numbers, mut found) = (HashMap::<Row, usize>::new(), vec![]);
+    for (row, _) in rows {
+        let key = row::split(&row, table.layout.keys).0;
+        let number = *numbers.entry(Row::new(key)).or_insert_with(|| {
+            table.find(key, &mut found);
+            keys.push((found.first().map(|(value, _)| Row::joined(key, value)), 0));
+            keys.len() - 1
+        });
+        let round = keys[number].1;
+        keys[number].1 += 1;
+        if round == rounds.len() {
+            rounds.push(vec![]);
+        }
+        rounds[round].push((number, row));
+    }
+
+    let mut changes: Changes = vec![];
+    for round in rounds {
+        // A key's number, its row, and that row with the new one after it.
+        let mut conflicts: Vec<(usize, Row, Row)> = vec![];
+        for (number, row) in round {
+            let current = &mut keys[number].0;
             match (&*current, on_conflict) {
                 (None, _) => changes.push((current.insert(row).clone(), 1)),
                 (Some(_), OnConflict::Nothing) => {}
-                _ if std::mem::replace(last, round) == round => rows.push((row, 1)),
-                (Some(old), _) => conflicts.push((old.clone(), Row::joined(old, &row))),
+                (Some(old), _) => conflicts.push((number, old.clone(), Row::joined(old, &row))),
             }
         }
-        let (OnConflict::Update(mapper), false) = (on_conflict, conflicts.is_empty()) else { break };
+        let (OnConflict::Update(mapper), false) = (on_conflict, conflicts.is_empty()) else { continue };
         let mut updates = vec![];
         mapper
-            .run(conflicts.len(), |at| &conflicts[at].1, |at, row| updates.push((at, Row::new(row))))?
+            .run(conflicts.len(), |at| &conflicts[at].2, |at, row| updates.push((at, Row::new(row))))?
             .pop()
             .map_or(Ok(()), |(_, error)| Err(error))?;
         for (at, new) in updates {
             check(&new)?;
-            let (old, key) = (&conflicts[at].0, row::split(&conflicts[at].0, table.layout.keys).0);
-            written.entry(Row::new(key)).or_default().0 = Some(new.clone()).filter(|new| new.starts_with(key));
+            let (number, old, _) = &conflicts[at];
+            let key = row::split(old, table.layout.keys).0;
+            keys[*number].0 = Some(new.clone()).filter(|new| new.starts_with(key));
             changes.extend([(old.clone(), -1), (new, 1)]);
         }
     }

@@ -1,6 +1,6 @@
 //! Views under what a SQL file cannot do: other threads, the clock, subscribers and cancelling.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tailrace::ErrorKind;
 
@@ -43,6 +43,20 @@ fn a_reader_sees_all_views_at_one_instant_and_no_write_is_lost() {
         }
     });
     assert_eq!(run(&engine, "SELECT n FROM moved"), [(WRITERS * MOVES).to_string()]);
+}
+
+/// Other writers wait meanwhile, and it cannot be cancelled.
+#[test]
+fn many_upserts_of_one_key_end_soon() {
+    let (engine, began) = (quiet_engine(2), Instant::now());
+    run(
+        &engine,
+        "CREATE TABLE t (k INT PRIMARY KEY, n BIGINT);
+         CREATE TABLE g (x BIGINT) WITH (connector = 'generator', 'number-of-rows' = 50000);
+         INSERT INTO t SELECT 1, 1 FROM g ON CONFLICT (k) DO UPDATE SET n = t.n + 1",
+    );
+    assert_eq!(run(&engine, "SELECT * FROM t"), ["1 50000"]);
+    assert!(began.elapsed() < DEADLINE);
 }
 
 /// One worker may find a stream empty just as another heeds the arrival of its rows.
