@@ -55,6 +55,11 @@ def test_folders_give_columns(tailrace, write, path):
     assert tailrace.lines(sql) == ["1,2026-03-01,New York", "2,2026-03-02,"]
 
 
+def test_a_percent_sign_that_starts_no_escape_stays_in_a_folders_value(tailrace, write):
+    write("in/rate=5%+1/0.csv", "n\n0\n")
+    assert tailrace.lines("SELECT n, rate FROM 'in'") == ["0,5%+1"]
+
+
 @pytest.mark.parametrize("path", ["missing.csv", "missing/*.csv"])
 def test_a_missing_input_is_named(tailrace, path):
     assert f"cannot read {path}" in tailrace.error(f"SELECT * FROM '{path}'")

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use object_store::ObjectMeta;
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tailrace_plan::{Error, Result};
 
@@ -116,15 +117,7 @@ pub fn escape(text: &[u8]) -> String {
 
 /// Undoes `%20` and the like.
 fn unescape(text: &str) -> String {
-    let mut pieces = text.split('%');
-    let mut bytes = pieces.next().unwrap_or_default().as_bytes().to_vec();
-    for piece in pieces {
-        match piece.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
-            Some(byte) => bytes.extend([byte].iter().chain(&piece.as_bytes()[2..])),
-            None => bytes.extend(b"%".iter().chain(piece.as_bytes())),
-        }
-    }
-    String::from_utf8_lossy(&bytes).into_owned()
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
 /// The extension in lower case, before any for compression, and that one.
