@@ -225,8 +225,7 @@ fn attend(reader: Arc<Reader>, notify: Notify) -> Result<SyncSender<Commit>> {
             }
         }
     };
-    let thread = std::thread::Builder::new().name("tailrace-kafka".into()).spawn(attend);
-    thread.map(|_| sender).map_err(|error| Error::io("start a thread", error))
+    crate::fed::spawn("kafka", attend).map(|()| sender)
 }
 
 /// They are only for those who watch, so they are passed over while an earlier commit waits for a broker.
