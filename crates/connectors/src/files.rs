@@ -20,7 +20,7 @@ use crate::format::FileFormat;
 use crate::infer::{Evidence, Hints};
 use crate::listing::{self, File, Listing};
 use crate::scout::{self, Partitions};
-use crate::{Declaration, columnar, find_name, same_name, text};
+use crate::{Declaration, columnar, find_field, same_name, text};
 use crate::{Options, Sink, Writing};
 
 /// The most files of a table that are sampled.
@@ -193,9 +193,7 @@ impl Files {
         }
         let field = |(name, evidence): (String, Evidence)| match self.fields.is_empty() {
             true => Some(Arc::new(Field::new(name, evidence.data_type(hints.zone), true))),
-            false => {
-                Some(self.fields[find_name(self.fields.iter().map(|field| field.name().as_str()), &name)?].clone())
-            }
+            false => Some(self.fields[find_field(&self.fields, &name)?].clone()),
         };
         Ok(found.into_iter().filter_map(field).collect())
     }

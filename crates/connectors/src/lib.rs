@@ -99,3 +99,8 @@ fn same_name(a: &str, b: &str) -> bool {
 fn find_name<'a>(names: impl Iterator<Item = &'a str> + Clone, wanted: &str) -> Option<usize> {
     names.clone().position(|name| name == wanted).or_else(|| names.clone().position(|name| same_name(name, wanted)))
 }
+
+/// The same for a column among some.
+fn find_field(fields: &Fields, wanted: &str) -> Option<usize> {
+    find_name(fields.iter().map(|field| field.name().as_str()), wanted)
+}

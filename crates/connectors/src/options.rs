@@ -40,7 +40,7 @@ impl Roles {
     pub(crate) fn partition_columns(&self, fields: &Fields) -> Result<Vec<usize>> {
         let position = |name: &String| {
             let unknown = || Error::query(format!("PARTITIONED BY names no stored column \"{name}\"")).near(name);
-            crate::find_name(fields.iter().map(|field| field.name().as_str()), name).ok_or_else(unknown)
+            crate::find_field(fields, name).ok_or_else(unknown)
         };
         self.partitions.iter().map(position).collect()
     }

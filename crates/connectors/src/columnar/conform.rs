@@ -11,7 +11,7 @@ use tailrace_plan::text::time::EpochUnit;
 use tailrace_plan::text::{self, Spelling};
 use tailrace_plan::{Error, Result, types};
 
-use crate::find_name;
+use crate::find_field;
 use crate::infer::{Hints, misfit};
 
 /// For each wanted column, its place among those that are read.
@@ -24,7 +24,7 @@ pub struct Wanted {
 }
 
 pub fn position(schema: &Schema, field: &Field) -> Option<usize> {
-    find_name(schema.fields().iter().map(|field| field.name().as_str()), field.name())
+    find_field(schema.fields(), field.name())
 }
 
 pub fn first_number(column: &ArrayRef) -> Option<f64> {

@@ -8,7 +8,7 @@ use tailrace_plan::{Error, Result, types};
 
 use crate::connector::Connector;
 use crate::message::{self, Format};
-use crate::{Options, find_name};
+use crate::{Options, find_field};
 
 /// The last column of a changelog.
 pub const REMOVES: &str = "the change removes its key";
@@ -61,7 +61,7 @@ pub struct Shape {
 impl Shape {
     /// For the columns that a table declares, or those of them that are written.
     pub fn new(options: &Options, fields: Fields) -> Result<Shape> {
-        let position = |name: &str| find_name(fields.iter().map(|field| field.name().as_str()), name);
+        let position = |name: &str| find_field(&fields, name);
         let mut facts = vec![];
         for (column, own) in options.roles.metadata.iter().filter_map(|own| Some((position(&own.column)?, own))) {
             let unknown = || Error::query(format!("Kafka has no metadata '{}'", own.key)).near(&own.key);

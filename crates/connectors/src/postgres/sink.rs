@@ -19,7 +19,7 @@ use super::copy;
 use super::relation::{Column, Relation};
 use crate::halt::{Halt, backoff};
 use crate::sink::lots::{self, Courier};
-use crate::{Sink, Writing, find_name};
+use crate::{Sink, Writing, find_field};
 
 const PIECE_BYTES: usize = 256 << 10;
 
@@ -124,7 +124,7 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     })?;
     let key = |name: &String| {
         let unknown = || Error::query(format!("the key's \"{name}\" is no stored column")).near(name);
-        find_name(fields.iter().map(|field| field.name().as_str()), name).ok_or_else(unknown)
+        find_field(fields, name).ok_or_else(unknown)
     };
     let keys = options.roles.key.iter().map(key).collect::<Result<Vec<_>>>()?;
     let mut writer = Writer {
