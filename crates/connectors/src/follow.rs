@@ -15,6 +15,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tailrace_plan::source::Notify;
 
+use crate::listing::folder_of;
+
 /// The first bytes, by which a generation is known, and the latest, by which a truncation is.
 const HEAD_BYTES: usize = 4096;
 const TAIL_BYTES: usize = 64;
@@ -60,7 +62,6 @@ type Age = (Option<SystemTime>, Reverse<u32>);
 
 /// The rotated files of a path that are not compressed, oldest first.
 fn rotated(path: &Path) -> Vec<(Age, PathBuf)> {
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let with_age = |entry: fs::DirEntry| {
         let name = Some(path.with_file_name(entry.file_name())).filter(|name| is_rotation_of(name, path))?;
         let (number, is_plain) = (name.extension().and_then(|own| own.to_str()?.parse().ok()), name.extension());
@@ -69,7 +70,7 @@ fn rotated(path: &Path) -> Vec<(Age, PathBuf)> {
         let metadata = entry.metadata().ok().filter(|own| own.is_file() && is_plain)?;
         Some(((metadata.modified().ok(), Reverse(number.unwrap_or(0))), name))
     };
-    let mut all = Vec::from_iter(fs::read_dir(folder).into_iter().flatten().flatten().filter_map(with_age));
+    let mut all = Vec::from_iter(fs::read_dir(folder_of(path)).into_iter().flatten().flatten().filter_map(with_age));
     all.sort();
     all
 }

@@ -120,6 +120,11 @@ fn unescape(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
+/// The folder that a file is in, which for a bare name is the working one.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// The extension in lower case, before any for compression, and that one.
 pub fn extensions(path: &Path) -> (String, Option<String>) {
     let last = |path: &Path| path.extension().unwrap_or_default().to_string_lossy().to_lowercase();

@@ -17,6 +17,7 @@ use tailrace_plan::{Error, Result};
 use super::encoder::{Encoder, Style};
 use super::shelf::{append_to, cut_back, sync_folder};
 use super::{Moment, Prepared, Saved, Sink, WriteMode, Writing, unwritable};
+use crate::listing::folder_of;
 use crate::s3::{self, Bucket};
 
 #[derive(Serialize, Deserialize)]
@@ -37,10 +38,6 @@ pub struct Single {
     encoder: Option<Encoder>,
     /// Whether what is hidden stays when this is dropped.
     is_kept: bool,
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Gives a finished file its name, unless that has been done.
