@@ -8,9 +8,11 @@ mod shelf;
 mod single;
 mod table;
 
+use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -58,6 +60,13 @@ pub struct Resumable {
     pub id: String,
     /// What it gave the checkpoint that the job carries on from.
     pub saved: Option<Saved>,
+}
+
+impl Resumable {
+    /// For a sink that has had no earlier run.
+    pub fn fresh() -> Resumable {
+        Resumable { id: format!("{:016x}", RandomState::new().hash_one(SystemTime::now())), saved: None }
+    }
 }
 
 /// A sink's part of a checkpoint.
@@ -136,9 +145,7 @@ impl Writing<'_> {
 
     /// Its [`Resumable::id`], or else one for this run.
     pub(crate) fn id(&self) -> String {
-        use std::hash::BuildHasher;
-        let fresh = || format!("{:016x}", std::hash::RandomState::new().hash_one(std::time::SystemTime::now()));
-        self.resumable.as_ref().map_or_else(fresh, |own| own.id.clone())
+        self.resumable.as_ref().map_or_else(|| Resumable::fresh().id, |own| own.id.clone())
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 
 use serde::de::IgnoredAny;
@@ -138,9 +137,9 @@ impl Slot {
     pub fn sink(&mut self, name: &str) -> Result<Resumable> {
         let store = &self.owner.state.store;
         let Some((id, value)) = self.stored.sinks.get(name).cloned() else {
-            let id = format!("{:016x}", RandomState::new().hash_one(std::time::SystemTime::now()));
-            self.stored.sinks.insert(name.into(), (id.clone(), Value::Null));
-            return Ok(Resumable { id, saved: None });
+            let fresh = Resumable::fresh();
+            self.stored.sinks.insert(name.into(), (fresh.id.clone(), Value::Null));
+            return Ok(fresh);
         };
         let (pending, mut rows) = (store.get::<BTreeMap<String, u64>>(&self.owner.key(PENDING))?, vec![]);
         if let Some(number) = pending.unwrap_or_default().get(name) {
