@@ -1,4 +1,4 @@
-//! Plans what a statement writes: rows with the columns of their target.
+//! Plans what a statement inserts: rows with the columns of their target.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,20 +11,17 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Source;
 use tailrace_plan::view::{columns, substitute};
 use tailrace_plan::{Error, Result, types};
-use tailrace_sql::{Catalog, Cell, Insert, Query, Upsert};
+use tailrace_sql::{Catalog, Cell, Insert, Upsert};
 use tailrace_stream::Evaluator;
-use tailrace_stream::Size;
 use tailrace_views::{Arrangement, Mapper};
 
 use crate::bind::Binder;
 use crate::catalog::{Body, Columns, Entry};
 use crate::durable::results_of;
-use crate::feeder::changes_bytes;
 use crate::resolver::Resolver;
 use crate::run::Runner;
 use crate::script::with_large_stack;
 use crate::session::Session;
-use crate::transaction::Writes;
 
 /// Where a query's rows go.
 pub struct Target {
@@ -93,56 +90,6 @@ impl Session {
         };
         with_large_stack(copy).inspect_err(|_| self.fail())
     }
-
-    /// `UPDATE`, which sets some columns, or else `DELETE`.
-    pub fn update(
-        &self,
-        table: &str,
-        set: Option<&[String]>,
-        query: &Query,
-        tables: &mut Resolver,
-        runner: &Runner,
-    ) -> Result<u64> {
-        let entry = self.entry(table)?;
-        let (arrangement, own) = entry.table()?;
-        let plan = runner.planner().query(query, tables)?;
-        if plan.is_endless() {
-            return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
-        }
-        let position = |field: &Arc<arrow::datatypes::Field>| {
-            entry.plan.columns.iter().position(|column| column.name == *field.name())
-        };
-        let old: Vec<Expr> = own.fields.iter().filter_map(position).map(|column| plan.column(column)).collect();
-        let mut new = old.clone();
-        for (column, value) in
-            set.map_or(Ok(vec![]), |names| own.positions(names))?.into_iter().zip(entry.plan.columns.len()..)
-        {
-            new[column] = converted(plan.column(value), own, column)?;
-        }
-        let stored = |row: &[Expr]| {
-            Vec::from_iter(arrangement.layout.order.iter().map(|column| (String::new(), row[*column].clone())))
-        };
-        let outputs = [stored(&old), if set.is_some() { stored(&new) } else { vec![] }].concat();
-
-        let commits = self.transaction.lock().is_none();
-        let locked = commits.then(|| runner.lock_writes()).transpose()?;
-        let (mut writes, mut count, mut meter) = (Writes::default(), 0, runner.write_meter());
-        self.binder(runner).open(vec![plan.project(outputs)], None)?.drain(|_, batch| {
-            count += batch.num_rows() as u64;
-            for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {
-                let rows = crate::load::rows_of(arrangement, own, columns, diff)?;
-                // Rows that are deleted count already.
-                meter.set(meter.size() + Size::pinned(if diff > 0 { changes_bytes(&rows) } else { 0 }))?;
-                writes.change(arrangement, rows);
-            }
-            Ok(())
-        })?;
-        match locked {
-            Some(locked) => writes.commit(runner.marks()?, runner, locked)?,
-            None => self.transaction.lock().get_or_insert_default().add(writes, runner)?,
-        }
-        Ok(count)
-    }
 }
 
 pub fn appending(plan: Plan, what: &str) -> Result<Plan> {
@@ -194,7 +141,8 @@ fn miscount(table: &str, wanted: usize, given: usize) -> Error {
     Error::query(format!("\"{table}\" takes {wanted} columns, but the query has {given}")).coded("42601").near(table)
 }
 
-fn converted(value: Expr, own: &Columns, column: usize) -> Result<Expr> {
+/// A value as the type of the column that it is for.
+pub fn converted(value: Expr, own: &Columns, column: usize) -> Result<Expr> {
     value
         .cast(own.fields[column].data_type())
         .map_err(|error| error.hint(format!("it is for column \"{}\"", own.fields[column].name())))

@@ -48,6 +48,7 @@ mod stored;
 mod stream;
 mod system;
 mod transaction;
+mod update;
 mod upload;
 mod version;
 mod workers;
