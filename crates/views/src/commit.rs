@@ -59,7 +59,7 @@ impl Committer<'_> {
     }
 
     /// The arrangements as of its last commit.
-    pub fn world(&self) -> Arc<World> {
+    fn world(&self) -> Arc<World> {
         self.views.worlds.lock()[0].clone()
     }
 

@@ -30,7 +30,7 @@ pub use commit::Committer;
 pub use differential_dataflow::consolidation::consolidate;
 pub use flat::Bytes;
 pub use host::{Command, Host};
-pub use mapper::{Mapper, Picks};
+pub use mapper::Mapper;
 pub use planner::{Blueprint, chosen_keys};
 pub use registry::Views;
 pub use relay::Relay;
