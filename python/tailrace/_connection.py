@@ -138,9 +138,9 @@ class Connection:
     def close(self) -> None:
         """Stops its queries and jobs. With `state`, jobs and views take a last checkpoint."""
         for result in list(self._results):
-            result._reader.close()
             if not result._has_ended:
                 result._failure = _errors.of_kind("Query", "the connection is closed", "08003")
+            result._reader.close()
         self._database.close()
         self._warn()
 

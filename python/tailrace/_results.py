@@ -154,8 +154,8 @@ class Result(_Table):
                     raise
             self.wait()
         elif not self._has_ended:
-            self._reader.close()
             self._has_given = True
+            self._reader.close()
             self._connection._warn()
 
     def __enter__(self) -> Result:
@@ -173,6 +173,9 @@ class Result(_Table):
         except Exception as failure:
             self._failure = failure
             raise
+        # A reader that another thread has closed meanwhile ends as if it were whole.
+        if self._failure:
+            raise self._failure
         self._has_ended = rows is None
         if rows:
             self._fetched.append(rows)
@@ -183,10 +186,10 @@ class Result(_Table):
             raise QueryError(
                 "the result never ends, so it cannot be collected\n  hint: iterate over it, or add a LIMIT"
             )
+        while not (self._has_ended or self._has_given):
+            self._fetch()
         if self._has_given:
             raise QueryError("some of the result has been iterated over, or cancelled\n  hint: run the query again")
-        while not self._has_ended:
-            self._fetch()
         return self._empty.joined(list(self._fetched))
 
     def _preview(self) -> tuple[Batches, str]:

@@ -186,6 +186,16 @@ def test_a_result_that_was_partly_read_cannot_pass_for_whole(db):
         other.fetchall()
 
 
+@pytest.mark.parametrize("how", ["closed", "cancelled"])
+def test_a_result_that_another_thread_stops_cannot_pass_for_whole(db, how):
+    result = db.sql(f"{LONG}; SELECT n FROM g WHERE n < 3")
+    stop = threading.Timer(0.1, db.close if how == "closed" else result.cancel)
+    stop.start()
+    with pytest.raises(tailrace.QueryError, match=how):
+        result.fetchall()
+    stop.join()
+
+
 def test_a_subscription_gives_whole_commits_and_times_out(db):
     db.execute("CREATE TABLE t (n INT); CREATE MATERIALIZED VIEW v AS SELECT count(*) AS n FROM t")
     changes = db.subscribe("v", timeout=1)
