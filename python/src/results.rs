@@ -40,9 +40,11 @@ impl Reader {
         Batches { schema: self.schema.clone(), batches: vec![] }
     }
 
-    /// Waits a moment at most, and gives nothing at the end. A changelog comes up to a consistent instant.
-    fn poll(&self, py: Python) -> PyResult<Option<Batches>> {
-        released(py, || {
+    /// Waits a moment at most, and says whether the rows have ended. A changelog comes up to a consistent instant.
+    ///
+    /// Rows are given to `keep`, since Python drops a call's result if Ctrl-C has come during the call.
+    fn poll(&self, py: Python, keep: &Bound<PyAny>) -> PyResult<bool> {
+        let polled: Option<Batches> = released(py, || {
             let (mut rows, mut all) = (self.rows.0.lock(), self.empty());
             while let Some(own) = rows.as_mut() {
                 match own.poll()? {
@@ -55,7 +57,12 @@ impl Reader {
                 }
             }
             Ok(Some(all).filter(|all| !all.batches.is_empty()))
-        })
+        })?;
+        let Some(all) = polled else { return Ok(true) };
+        if all.batches.iter().any(|batch| batch.num_rows() > 0) {
+            keep.call1((all,))?;
+        }
+        Ok(false)
     }
 
     fn close(&self, py: Python) {

@@ -169,16 +169,14 @@ class Result(_Table):
         if self._failure:
             raise self._failure
         try:
-            rows = self._reader.poll()
+            has_ended = self._reader.poll(self._fetched.append)
         except Exception as failure:
             self._failure = failure
             raise
         # A reader that another thread has closed meanwhile ends as if it were whole.
         if self._failure:
             raise self._failure
-        self._has_ended = rows is None
-        if rows:
-            self._fetched.append(rows)
+        self._has_ended = has_ended
         self._connection._warn()
 
     def _all(self) -> Batches:

@@ -327,6 +327,17 @@ def test_ctrl_c_interrupts_one_statement_while_other_threads_run(db, sql):
     assert next(iter(changes)).fetchall() == [("+", 1)]
 
 
+def test_ctrl_c_loses_no_rows_of_a_result(db):
+    result = db.sql(f"{LONG.replace('1000000000000', '5000000')}; SELECT n FROM g")
+    # The timer counts the process's own time, so it goes off while rows are being made.
+    signal.signal(signal.SIGPROF, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_PROF, 0.005)
+        while True:
+            result.to_arrow()
+    assert result.to_arrow().num_rows == 5_000_000
+
+
 def test_threads_share_a_connection(db):
     db.create_function("same", lambda n: n, ["INT"], "INT")
     db.execute("CREATE TABLE t (n INT); CREATE MATERIALIZED VIEW v AS SELECT sum(same(n)) FROM t")
