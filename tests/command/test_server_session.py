@@ -116,6 +116,14 @@ def test_a_savepoint_undoes_all_writes_or_none(db, keys):
     assert keys() == [2]
 
 
+def test_a_transaction_stays_read_only_after_a_rollback_to_a_savepoint(db, keys):
+    db.execute("BEGIN READ ONLY; SAVEPOINT s; ROLLBACK TO s")
+    with pytest.raises(errors.ReadOnlySqlTransaction):
+        db.execute("INSERT INTO t VALUES (1)")
+    db.execute("COMMIT")
+    assert keys() == []
+
+
 def test_settings_belong_to_their_connection(server, db):
     def zones(connection):
         [(shown,)] = connection.execute("SHOW TIME ZONE")

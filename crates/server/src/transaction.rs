@@ -17,6 +17,8 @@ const MAX_SAVEPOINTS: usize = 1000;
 pub struct Block {
     /// Whether the server began it, and so must end it.
     is_implicit: bool,
+    /// The client's statement that began it, with its modes.
+    opening: Option<String>,
     /// The statements in it that may have written.
     writes: u64,
     /// Each with the count of writes before it.
@@ -44,7 +46,7 @@ impl Connection<'_> {
     pub fn begin(&mut self, query: &Query) -> Result<State> {
         match self.session.transaction() {
             Transaction::None => {
-                self.block = Block::default();
+                self.block = Block { opening: Some(query.sql.clone()), ..Block::default() };
                 return self.run_query(query, &[]);
             }
             _ if std::mem::take(&mut self.block.is_implicit) => {}
@@ -113,7 +115,7 @@ impl Connection<'_> {
         let writes = self.block.savepoints[at].1;
         if writes == 0 {
             self.session.execute("ROLLBACK", &[])?;
-            self.session.execute("BEGIN", &[])?;
+            self.session.execute(self.block.opening.as_deref().unwrap_or("BEGIN"), &[])?;
         } else if writes != self.block.writes || self.session.transaction() == Transaction::Failed {
             return Err(Failure::unsupported("undoing a part of a transaction's writes").hint("ROLLBACK all of it"));
         }
