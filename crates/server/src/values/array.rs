@@ -40,7 +40,8 @@ fn list(rest: &mut &str, depth: usize) -> Option<Value> {
 
 fn element(rest: &mut &str) -> Option<Value> {
     if !take(rest, '"') {
-        let (bare, after) = rest.split_at(rest.find([',', '}'])?);
+        // It also ends at what only quotes may hold, which the list then refuses.
+        let (bare, after) = rest.split_at(rest.find([',', '}', '{', '"', '\\'])?);
         *rest = after;
         return match bare.trim() {
             "" => None,
@@ -58,4 +59,15 @@ fn element(rest: &mut &str) -> Option<Value> {
     }
     *rest = characters.as_str();
     Some(Value::Text(text))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn quotes_braces_and_backslashes_need_quotes() {
+        assert!(super::parse(r#"{a b, "c\",{", NULL}"#).is_some());
+        for text in [r"{a\,b}", r#"{a"b,c"}"#, "{a{b}"] {
+            assert!(super::parse(text).is_none(), "{text}");
+        }
+    }
 }
