@@ -1,6 +1,7 @@
 //! Responses: whole ones, refusals, and those that a thread writes as it goes.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -94,6 +95,10 @@ pub struct Reply {
     sent_at: Instant,
 }
 
+fn panicked() -> Error {
+    Error::internal("a request has panicked")
+}
+
 /// Has a thread answer, with a session of its own.
 pub async fn worked(
     site: &Arc<Site>,
@@ -111,12 +116,12 @@ pub async fn worked(
     let mut reply = Reply { session, head: Some(head), body, warnings, is_events: false, sent_at: Instant::now() };
     let thread = std::thread::Builder::new().name("request".into()).stack_size(STACK_BYTES + (1 << 20));
     let run = move || {
-        let outcome = work(&mut reply);
-        reply.end(outcome);
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut reply)));
+        reply.end(outcome.unwrap_or_else(|_| Err(panicked())));
         drop(site);
     };
     thread.spawn(run).map_err(|error| Error::io("start a thread", error))?;
-    let (content_type, warnings, body) = headed.await.map_err(|_| Error::internal("a request has panicked"))??;
+    let (content_type, warnings, body) = headed.await.map_err(|_| panicked())??;
     let stream = futures::stream::poll_fn(move |context| -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let _held = &attendance;
         chunks.poll_recv(context).map(|chunk| chunk.map(|chunk| chunk.map(Frame::data)))
