@@ -23,7 +23,7 @@ use crate::wire::Wire;
 /// The most warnings that wait for the client. A job may give them while the client is idle.
 const MAX_WARNINGS: usize = 100;
 /// The engine's own limit on a script. Nothing longer is worth taking apart.
-const MAX_SQL_BYTES: usize = 4 << 20;
+pub const MAX_SQL_BYTES: usize = 4 << 20;
 
 /// The warnings that wait, and how many more there have been.
 type Warnings = (Vec<String>, usize);

@@ -159,7 +159,10 @@ fn welcome(socket: TcpStream, shared: &Arc<Shared>) {
         .and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE));
     let Some(peer) = tuned.ok().and_then(|()| shared.peers.add(socket)) else { return };
     let place = Place(shared.clone(), peer.id);
-    // The extra megabyte is for the server's own frames, under the engine's.
-    let thread = std::thread::Builder::new().name("client".into()).stack_size(door::STACK_BYTES + (1 << 20));
-    let _ = thread.spawn(move || place.serve(&peer));
+    let _ = session_thread("client").spawn(move || place.serve(&peer));
+}
+
+/// A thread that runs statements. The extra megabyte is for the server's own frames, under the engine's.
+pub(crate) fn session_thread(name: &str) -> std::thread::Builder {
+    std::thread::Builder::new().name(name.into()).stack_size(door::STACK_BYTES + (1 << 20))
 }

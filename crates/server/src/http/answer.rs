@@ -14,11 +14,12 @@ use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tailrace::door::{STACK_BYTES, Session, Transaction};
+use tailrace::door::{Session, Transaction};
 use tailrace::{Engine, Error, ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Site;
+use crate::listener::session_thread;
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
@@ -114,13 +115,12 @@ pub async fn worked(
     });
     let ((head, headed), (body, mut chunks), site) = (oneshot::channel(), mpsc::channel(2), site.clone());
     let mut reply = Reply { session, head: Some(head), body, warnings, is_events: false, sent_at: Instant::now() };
-    let thread = std::thread::Builder::new().name("request".into()).stack_size(STACK_BYTES + (1 << 20));
     let run = move || {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut reply)));
         reply.end(outcome.unwrap_or_else(|_| Err(panicked())));
         drop(site);
     };
-    thread.spawn(run).map_err(|error| Error::io("start a thread", error))?;
+    session_thread("request").spawn(run).map_err(|error| Error::io("start a thread", error))?;
     let (content_type, warnings, body) = headed.await.map_err(|_| panicked())??;
     let stream = futures::stream::poll_fn(move |context| -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let _held = &attendance;

@@ -16,9 +16,9 @@ use tailrace::Error;
 use super::answer::{Refusal, Response, whole, worked};
 use super::queries::{self, Shape};
 use super::{Site, console, guard, metrics};
+use crate::connection::MAX_SQL_BYTES;
 
 pub const WARNING: HeaderName = HeaderName::from_static("tailrace-warning");
-const MOST_SQL_BYTES: usize = 4 << 20;
 const MOST_UPLOAD_BYTES: usize = 64 << 20;
 /// How long a client has to send a body.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -154,5 +154,5 @@ async fn read(body: Incoming, most_bytes: usize) -> Result<Bytes, Refusal> {
 }
 
 async fn text(body: Incoming) -> Result<String, Refusal> {
-    Ok(String::from_utf8(read(body, MOST_SQL_BYTES).await?.into()).map_err(|_| Error::query("the SQL is not UTF-8"))?)
+    Ok(String::from_utf8(read(body, MAX_SQL_BYTES).await?.into()).map_err(|_| Error::query("the SQL is not UTF-8"))?)
 }
