@@ -13,7 +13,8 @@ use tailrace::door::{Outcome, Polled};
 use tailrace::{Result, Rows};
 use tailrace_plan::{text, types};
 
-use super::answer::{Refusal, Reply, Response, describe, whole};
+use super::answer::{Refusal, Response, describe, whole};
+use super::reply::Reply;
 use crate::Picture;
 
 const SCRIPT: &str = include_str!(concat!(env!("OUT_DIR"), "/console.js"));

@@ -8,6 +8,7 @@ mod console;
 mod guard;
 mod metrics;
 mod queries;
+mod reply;
 mod routes;
 
 use std::convert::Infallible;

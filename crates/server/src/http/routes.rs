@@ -13,12 +13,12 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 use tailrace::Error;
 
-use super::answer::{Refusal, Response, whole, worked};
+use super::answer::{Refusal, Response, whole};
 use super::queries::{self, Shape};
+use super::reply::worked;
 use super::{Site, console, guard, metrics};
 use crate::connection::MAX_SQL_BYTES;
 
-pub const WARNING: HeaderName = HeaderName::from_static("tailrace-warning");
 const MOST_UPLOAD_BYTES: usize = 64 << 20;
 /// How long a client has to send a body.
 const PATIENCE: Duration = Duration::from_secs(120);
