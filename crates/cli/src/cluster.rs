@@ -7,7 +7,8 @@ use std::sync::Arc;
 use clap::Args;
 use tailrace::cluster::{Member, Terms};
 
-use crate::{Failure, status, stop_on_signal};
+use crate::signals::stop_on_signal;
+use crate::{Failure, status};
 
 const SECRET: &str = "TAILRACE_CLUSTER_SECRET";
 const MOST_NODES: usize = 1024;

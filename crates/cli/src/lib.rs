@@ -3,21 +3,19 @@
 mod cluster;
 mod serve;
 mod shell;
+mod signals;
 mod status;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
-use std::time::Duration;
-
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use tailrace::door::Access;
 use tailrace::{Engine, ErrorKind, Format};
 
 use crate::cluster::{Cluster, Role};
+use crate::signals::stop_when_told;
 use crate::status::Status;
 
 /// Streaming SQL, compiled to machine code. With no command, an interactive shell.
@@ -221,30 +219,4 @@ fn read_text(input: impl Read) -> io::Result<String> {
     /// Past the engine's own limit, so that the engine is the one to refuse a longer script.
     const MOST_BYTES: u64 = 16 << 20;
     io::read_to_string(input.take(MOST_BYTES))
-}
-
-/// Gives the signals to `watch`, on a thread of its own.
-fn watch_signals(signals: &[i32], watch: impl FnOnce(Signals) + Send + 'static) -> Result<(), Failure> {
-    let started = Signals::new(signals).and_then(|signals| std::thread::Builder::new().spawn(move || watch(signals)));
-    started.map(drop).map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))
-}
-
-/// A signal to any node of a cluster stops them all.
-fn stop_when_told(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'static) -> Result<(), Failure> {
-    tailrace::cluster::on_stop(engine, stop.clone());
-    stop_on_signal(stop)
-}
-
-/// The first signal stops the work cleanly. If that hangs, as on a full pipe, the process still ends.
-fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
-    const PATIENCE: Duration = Duration::from_secs(10);
-    watch_signals(&[SIGINT, SIGTERM], |mut signals| {
-        let Some(signal) = signals.forever().next() else { return };
-        stop();
-        let began = std::time::Instant::now();
-        while began.elapsed() < PATIENCE && signals.pending().next().is_none() {
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        std::process::exit(128 + signal);
-    })
 }

@@ -11,7 +11,8 @@ use tailrace::door::{Access, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 use tailrace_server::{Config, Server};
 
-use crate::{Failure, State, status, stop_when_told};
+use crate::signals::stop_when_told;
+use crate::{Failure, State, status};
 
 const HTTP: &str = "127.0.0.1:8433";
 

@@ -17,8 +17,9 @@ use tailrace::door::{Access, Outcome, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 
 use self::editing::{Editing, Word};
+use crate::Failure;
+use crate::signals::watch_signals;
 use crate::status::{self, say};
-use crate::{Failure, watch_signals};
 
 const HISTORY_ENTRIES: usize = 1000;
 const HELP: &str = "\

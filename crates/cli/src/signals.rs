@@ -1,0 +1,35 @@
+//! Ctrl-C and SIGTERM.
+
+use std::time::Duration;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tailrace::Engine;
+
+use crate::Failure;
+
+/// Gives the signals to `watch`, on a thread of its own.
+pub fn watch_signals(signals: &[i32], watch: impl FnOnce(Signals) + Send + 'static) -> Result<(), Failure> {
+    let started = Signals::new(signals).and_then(|signals| std::thread::Builder::new().spawn(move || watch(signals)));
+    started.map(drop).map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))
+}
+
+/// A signal to any node of a cluster stops them all.
+pub fn stop_when_told(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'static) -> Result<(), Failure> {
+    tailrace::cluster::on_stop(engine, stop.clone());
+    stop_on_signal(stop)
+}
+
+/// The first signal stops the work cleanly. If that hangs, as on a full pipe, the process still ends.
+pub fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
+    const PATIENCE: Duration = Duration::from_secs(10);
+    watch_signals(&[SIGINT, SIGTERM], |mut signals| {
+        let Some(signal) = signals.forever().next() else { return };
+        stop();
+        let began = std::time::Instant::now();
+        while began.elapsed() < PATIENCE && signals.pending().next().is_none() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        std::process::exit(128 + signal);
+    })
+}
