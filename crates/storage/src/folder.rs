@@ -60,19 +60,26 @@ impl Folder {
 
     /// Makes it if it is not there, and keeps other processes out until it is dropped. For objects, see [`crate::objects`].
     pub fn lock(self) -> Result<Folder> {
-        let action = format!("keep state in {}", self.path.display());
         if self.objects.is_some() {
             return Ok(self);
         }
         let lock = fs::create_dir_all(&self.path)
             .and_then(|()| File::options().append(true).create(true).open(self.path.join("lock")))
-            .map_err(|error| Error::io(&action, error))?;
+            .map_err(|error| self.refusal(error))?;
         match lock.try_lock() {
             Ok(()) => Ok(Folder { _lock: Some(lock), ..self }),
-            Err(TryLockError::Error(error)) => Err(Error::io(action, error)),
-            Err(TryLockError::WouldBlock) => Err(Error::io(action, "it is in use by another process")
-                .hint("stop that process, or give this one a folder of its own")),
+            Err(TryLockError::Error(error)) => Err(self.refusal(error)),
+            Err(TryLockError::WouldBlock) => Err(self.in_use()),
         }
+    }
+
+    /// The error for a folder that this process cannot have.
+    pub fn refusal(&self, cause: impl std::fmt::Display) -> Error {
+        Error::io(format!("keep state in {}", self.path.display()), cause)
+    }
+
+    pub fn in_use(&self) -> Error {
+        self.refusal("it is in use by another process").hint("stop that process, or give this one a folder of its own")
     }
 
     pub fn file(&self, kind: Kind, number: u64) -> PathBuf {

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 
-use tailrace_plan::{Error, Result};
+use tailrace_plan::Result;
 
 use crate::folder::{Folder, Kind, name, unwritable};
 use crate::frame::{preamble, unreadable};
@@ -42,24 +42,24 @@ fn try_log(folder: &Folder, objects: &dyn Objects, number: u64, commits: &[u8]) 
 
 /// Writes some commits as the log of a number.
 pub fn append(folder: &Folder, objects: &dyn Objects, number: u64, commits: &[u8]) -> Result<()> {
-    let taken = || Error::io(format!("keep state in {}", folder.path.display()), "a later process has taken it over");
+    let taken = || folder.refusal("a later process has taken it over");
     try_log(folder, objects, number, commits)?.then_some(()).ok_or_else(taken)
 }
 
 /// Takes a folder over, and gives the number of the log that has done so.
 pub fn claim(folder: &Folder, objects: &dyn Objects) -> Result<u64> {
     const MOST_TRIES: usize = 100;
-    let refusal = |cause| Error::io(format!("keep state in {}", folder.path.display()), cause);
     let mut last = Span::find(folder)?.map_or(0, |span| span.last);
     for _ in 0..MOST_TRIES {
         if !try_log(folder, objects, last + 1, &[])? {
             last = Span::find(folder)?.map_or(0, |span| span.last);
         } else if try_log(folder, objects, last + 1, &[])? {
-            return Err(refusal("the server writes over an object when asked not to")
+            return Err(folder
+                .refusal("the server writes over an object when asked not to")
                 .hint("use one that honours If-None-Match, which keeps two runs apart"));
         } else {
             return Ok(last + 1);
         }
     }
-    Err(refusal("it is in use by another process").hint("stop that process, or give this one a folder of its own"))
+    Err(folder.in_use())
 }

@@ -196,7 +196,7 @@ impl Store {
         let mut synced = self.synced.lock();
         let mut tail = self.tail.lock();
         let (Some(span), true) = (tail.span, *synced < ticket.0) else { return Ok(()) };
-        tail.failure.clone().map_or(Ok(()), Err)?;
+        tail.check()?;
         let (commits, length) = (tail.commits, tail.length);
         if let Some(own) = self.folder.objects.as_deref() {
             let bytes = std::mem::take(&mut tail.unsent);
@@ -271,7 +271,7 @@ fn remove_before(folder: &Folder, base: u64) -> Result<()> {
 impl Tail {
     /// Makes the last log ready for writing, and clears what a crash has left.
     fn open(&mut self, folder: &Folder) -> Result<Arc<File>> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        self.check()?;
         if let Some(file) = &self.file {
             return Ok(file.clone());
         }
@@ -296,7 +296,7 @@ impl Tail {
 
     fn write(&mut self, folder: &Folder, bytes: &[u8]) -> Result<()> {
         if folder.objects.is_some() {
-            self.failure.clone().map_or(Ok(()), Err)?;
+            self.check()?;
             self.unsent.extend_from_slice(bytes);
         } else {
             self.open(folder)?
@@ -314,6 +314,11 @@ impl Tail {
         if self.file.as_ref().is_some_and(|file| file.set_len(length).is_err()) {
             self.failure = Some(error.clone());
         }
+    }
+
+    /// Fails if no more can be written.
+    fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn fail(&mut self, error: Error) -> Error {
