@@ -16,7 +16,7 @@ const MAX_ROWS: usize = 1_000_000;
 /// The rows that a changelog has come to.
 pub struct Picture {
     /// Its columns, without `op`.
-    pub schema: SchemaRef,
+    schema: SchemaRef,
     converter: RowConverter,
     /// In the order of their values, each with how often it is there.
     rows: BTreeMap<OwnedRow, i64>,

@@ -8,7 +8,7 @@ export const ARRIVAL = -1;
 export const ALL = -1;
 /** As the key: no split. */
 export const NONE = -1;
-export const MOST_SERIES = 8;
+const MOST_SERIES = 8;
 
 const indexes = (columns, test) => columns.flatMap((column, index) => (test(column) ? [index] : []));
 

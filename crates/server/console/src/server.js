@@ -4,7 +4,7 @@ const TIMEOUT_MS = 15_000;
 const GONE = "the connection to the server was lost";
 
 /** An error as the server describes it. `line`, `column` and `length` count characters, and may be missing. */
-export class Failure extends Error {
+class Failure extends Error {
   constructor({ message, hints, sqlstate, line, column, length }) {
     super(message);
     Object.assign(this, { hints: hints ?? [], sqlstate, line, column, length });
