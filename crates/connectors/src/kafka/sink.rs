@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arrow::array::*;
@@ -72,11 +73,18 @@ struct Outlet {
     producer: ThreadedProducer<Deliveries>,
     /// For transactions, a member of the group whose offset says which was the last.
     marker: Option<Reader>,
+    interrupt: Arc<AtomicBool>,
 }
 
 impl Outlet {
     fn failure(&self, cause: impl std::fmt::Display) -> Error {
         self.producer.context().contact.failure(&format!("write the topic {} to", self.topic), cause)
+    }
+
+    /// Whether a wait ends when the brokers have long been silent. That of a transaction never does: its messages are
+    /// in a checkpoint that counts already, and `STOP JOB` would forget them with it.
+    fn may_give_up(&self) -> bool {
+        self.marker.is_none() && self.interrupt.load(Relaxed)
     }
 
     /// Sends messages: keys, values, times in microseconds, and headers.
@@ -96,8 +104,10 @@ impl Outlet {
                 pairs.fold(OwnedHeaders::new(), OwnedHeaders::insert)
             });
             *waiting.lock().0.entry(commit).or_default() += 1;
+            let mut since = None;
             while let Err((error, refused)) = self.producer.send(record) {
-                if error.rdkafka_error_code() != Some(Code::QueueFull) {
+                let is_stuck = since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
+                if error.rdkafka_error_code() != Some(Code::QueueFull) || (is_stuck && self.may_give_up()) {
                     waiting.lock().0.entry(commit).and_modify(|count| *count -= 1);
                     return Err(error);
                 }
@@ -112,7 +122,12 @@ impl Outlet {
     fn wait(&self, commit: usize) -> KafkaResult<()> {
         let Deliveries { waiting, answered, .. } = &**self.producer.context();
         let mut waiting = waiting.lock();
-        answered.wait_while(&mut waiting, |(counts, _)| counts.get(&commit).is_some_and(|count| *count > 0));
+        while let Some(before) = waiting.0.get(&commit).copied().filter(|count| *count > 0) {
+            let has_timed_out = answered.wait_for(&mut waiting, PATIENCE).timed_out();
+            if has_timed_out && waiting.0.get(&commit) == Some(&before) && self.may_give_up() {
+                return Err(KafkaError::MessageProduction(Code::MessageTimedOut));
+            }
+        }
         waiting.1.take().map_or(Ok(()), Err)
     }
 
@@ -199,7 +214,8 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     let deliveries = Deliveries { contact: Contact::new(options, &writing.notify)?, waiting, answered };
     let producer =
         config.set("enable.idempotence", "true").create_with_context(deliveries).map_err(client::unusable)?;
-    let outlet = Arc::new(Outlet { topic: topic.into(), producer, marker: marker.transpose()? });
+    let interrupt = writing.interrupt.clone();
+    let outlet = Arc::new(Outlet { topic: topic.into(), producer, marker: marker.transpose()?, interrupt });
     await_topic(&outlet)?;
     let encoder = |(format, columns): (crate::message::Format, Vec<usize>), part: &str| {
         Ok::<_, Error>((format.encoder(&format!("{topic}-{part}"))?, columns))
