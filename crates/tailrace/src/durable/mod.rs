@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 use serde::de::IgnoredAny;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
@@ -33,6 +33,8 @@ pub struct State {
     pub clients: Access,
     /// By lower-case name, the entries that are not in the catalog yet, and why if that has been tried.
     pub dormant: Mutex<BTreeMap<String, (Record, Option<Error>)>>,
+    /// Held while an entry is brought back, and with it those that it names.
+    reviving: ReentrantMutex<()>,
     owners: Mutex<Owners>,
 }
 
@@ -76,6 +78,7 @@ impl State {
             may_drop,
             is_programs: false,
             clients,
+            reviving: ReentrantMutex::new(()),
             owners: Mutex::default(),
         };
         let (keys, collections) = (state.store.list::<IgnoredAny>("")?, state.store.collections());

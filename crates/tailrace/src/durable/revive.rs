@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tailrace_plan::{Error, Result};
 use tailrace_sql::Statement;
@@ -12,7 +13,7 @@ use crate::access::Access;
 use crate::alter::widened;
 use crate::catalog::{Body, Entry};
 use crate::resolver::Resolver;
-use crate::run::Runner;
+use crate::run::{Runner, TICK};
 use crate::script::{Script, with_large_stack};
 use crate::session::Session;
 
@@ -29,6 +30,16 @@ impl Session {
     /// Puts an entry in the catalog, with its indexes, if it is dormant.
     pub fn revive(&self, name: &str) -> Result<()> {
         let (Some(state), key) = (self.state(), name.to_lowercase()) else { return Ok(()) };
+        if !state.dormant.lock().contains_key(&key) {
+            return Ok(());
+        }
+        let _reviving = loop {
+            match state.reviving.try_lock_for(TICK) {
+                Some(guard) => break guard,
+                None if self.interrupt().load(Relaxed) => return Err(Error::interrupted()),
+                None => {}
+            }
+        };
         let record = match state.dormant.lock().get_mut(&key) {
             None => return Ok(()),
             Some((_, Some(failure))) => return Err(failure.clone()),
@@ -39,17 +50,18 @@ impl Session {
         };
         let built = with_large_stack(|| self.rebuild(&record, state))
             .map_err(|error| not_restored(&format!("\"{name}\""), error));
-        let mut dormant = state.dormant.lock();
         let entry = built.inspect_err(|error| {
             // A program may yet register the frame or the function that it lacks.
-            dormant.insert(key.clone(), (record, Some(error.clone()).filter(|_| !state.is_programs)));
+            state.dormant.lock().insert(key.clone(), (record, Some(error.clone()).filter(|_| !state.is_programs)));
         })?;
+        // In this order, other threads always find it in one place or the other.
+        self.shared.catalog.lock().amend(&[], vec![entry.into()]);
+        let mut dormant = state.dormant.lock();
         dormant.remove(&key);
         let indexes =
             dormant.values().filter(|(own, failure)| own.index_of.as_ref() == Some(&key) && failure.is_none());
         let indexes = Vec::from_iter(indexes.map(|(own, _)| own.name.clone()));
         drop(dormant);
-        self.shared.catalog.lock().amend(&[], vec![entry.into()]);
         indexes.iter().for_each(|index| self.revive_or_warn(index));
         Ok(())
     }
@@ -61,6 +73,7 @@ impl Session {
     /// For a statement that changes an entry, or drops it.
     pub fn revive_with_dependents(&self, name: &str) {
         let Some(state) = self.state() else { return };
+        let _reviving = state.reviving.lock();
         let (mut names, catalog) = (BTreeSet::from([name.to_lowercase()]), self.shared.catalog.lock());
         names.extend(
             catalog
@@ -83,6 +96,7 @@ impl Session {
     /// For a statement that must know of every entry.
     pub fn revive_all(&self) {
         let Some(state) = self.state() else { return };
+        let _reviving = state.reviving.lock();
         let untried = Vec::from_iter(
             state.dormant.lock().iter().filter(|(_, (_, failure))| failure.is_none()).map(|(name, _)| name.clone()),
         );
@@ -92,7 +106,9 @@ impl Session {
     /// Brings back every entry, and every job that runs on by itself.
     pub fn resume(&self) -> Result<()> {
         let Some(state) = self.state() else { return Ok(()) };
+        let reviving = state.reviving.lock();
         state.dormant.lock().values_mut().for_each(|(_, failure)| *failure = None);
+        drop(reviving);
         self.revive_all();
         let queries = self.shared.runtime.activity.queries().concat();
         for job in state.jobs()? {
