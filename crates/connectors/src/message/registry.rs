@@ -1,7 +1,7 @@
 //! A schema registry with Confluent's protocol. A message starts with a zero and the number of its schema.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
@@ -43,6 +43,8 @@ struct Reference {
 pub struct Registry<D> {
     url: Url,
     login: Option<(String, String)>,
+    /// Made for the first request.
+    client: OnceLock<reqwest::Result<Client>>,
     prepare: fn(Schema) -> Result<D>,
     /// An error here is that of every message with the number.
     decoders: RwLock<HashMap<u32, Result<Arc<D>>>>,
@@ -53,7 +55,8 @@ impl<D> Registry<D> {
     pub fn new(url: &str, login: Option<&str>, prepare: fn(Schema) -> Result<D>) -> Result<Registry<D>> {
         let login = login.map(|login| login.split_once(':').unwrap_or((login, "")));
         let login = login.map(|(user, password)| (user.into(), password.into()));
-        Ok(Registry { url: net::url("the registry's url", url)?, login, prepare, decoders: RwLock::default() })
+        let url = net::url("the registry's url", url)?;
+        Ok(Registry { url, login, client: OnceLock::new(), prepare, decoders: RwLock::default() })
     }
 
     fn failure(&self, cause: impl std::fmt::Display) -> Error {
@@ -64,8 +67,9 @@ impl<D> Registry<D> {
     fn ask(&self, path: &[&str], body: Option<Value>) -> Result<Option<Value>> {
         let mut url = self.url.clone();
         url.path_segments_mut().iter_mut().for_each(|segments| _ = segments.pop_if_empty().extend(path));
-        let client = Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(PATIENCE).build();
-        let (client, began) = (client.map_err(|error| self.failure(error))?, Instant::now());
+        let build = || Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(PATIENCE).build();
+        let client = self.client.get_or_init(build).as_ref().map_err(|error| self.failure(error))?;
+        let began = Instant::now();
         loop {
             let mut request = client.request(if body.is_some() { Method::POST } else { Method::GET }, url.clone());
             if let Some((user, password)) = &self.login {
