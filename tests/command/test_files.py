@@ -55,6 +55,13 @@ def test_folders_give_columns(tailrace, write, path):
     assert tailrace.lines(sql) == ["1,2026-03-01,New York", "2,2026-03-02,"]
 
 
+def test_a_folder_with_no_value_is_empty_text_or_else_null(tailrace, write):
+    write("in/k=/m=/0.csv", "n\n0\n")
+    write("in/k=a/m=1/0.csv", "n\n1\n")
+    rows = tailrace.objects("SELECT k, m FROM 'in' ORDER BY n")
+    assert rows == [{"k": "", "m": None}, {"k": "a", "m": 1}]
+
+
 def test_a_percent_sign_that_starts_no_escape_stays_in_a_folders_value(tailrace, write):
     write("in/rate=5%+1/0.csv", "n\n0\n")
     assert tailrace.lines("SELECT n, rate FROM 'in'") == ["0,5%+1"]

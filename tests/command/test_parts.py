@@ -145,6 +145,7 @@ def test_partition_columns_are_folders(tailrace, out):
 @pytest.mark.parametrize("form", ["csv", "parquet"])
 def test_awkward_partition_values_stay_in_the_folder_and_read_back(tailrace, out, tmp_path, form):
     values = ["a/b", "..", "x/../../up", "/top", None, "a=b", "50%", "%2F", "two words", "*", "blåbær", ".dot", "a\\b"]
+    values.append("")
     literals = ["NULL" if value is None else f"'{value}'" for value in values]
     rows = ", ".join(f"({n}, {literal})" for n, literal in enumerate(literals))
     tailrace.run(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::{ArrayRef, StringArray};
-use arrow::datatypes::{Field, Fields};
+use arrow::datatypes::{DataType, Field, Fields};
 use parking_lot::Mutex;
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::functions::cast;
@@ -316,6 +316,7 @@ impl Source for Files {
 fn folder_value(file: &File, field: &Field) -> Result<ScalarValue> {
     let value =
         file.folder_values().into_iter().rfind(|(name, _)| same_name(name, field.name())).and_then(|(_, value)| value);
+    let value = value.filter(|value| !value.is_empty() || *field.data_type() == DataType::Utf8);
     let text: ArrayRef = Arc::new(StringArray::from(vec![value]));
     let value =
         cast::parse(&text, field.data_type(), Spelling::default(), false).map_err(|error| Error::data(error.message()));

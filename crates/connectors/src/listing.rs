@@ -100,7 +100,7 @@ impl File {
         let folders = self.path.parent().into_iter().flat_map(Path::iter);
         let pair = |folder: &std::ffi::OsStr| {
             let (name, value) = folder.to_str()?.split_once('=').filter(|(name, _)| !name.is_empty())?;
-            Some((unescape(name), Some(value).filter(|value| !matches!(*value, "" | NULL_FOLDER)).map(unescape)))
+            Some((unescape(name), Some(value).filter(|value| *value != NULL_FOLDER).map(unescape)))
         };
         folders.filter_map(pair).collect()
     }
