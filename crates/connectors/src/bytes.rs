@@ -2,6 +2,7 @@
 
 use std::io::{self, Cursor, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 
@@ -82,16 +83,21 @@ impl Pipe {
         let wake = move || waker.lock().clone().into_iter().for_each(|wake| wake());
         std::thread::Builder::new().name("tailrace-pipe".into()).spawn(move || {
             let mut buffer = vec![0; BLOCK_BYTES];
-            loop {
-                let block = match source.read(&mut buffer) {
-                    Ok(0) => break,
-                    Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                    result => result.map(|count| buffer[..count].to_vec()),
-                };
-                if (block.is_err(), sender.send(block).is_err()) != (false, false) {
-                    break;
+            let read = catch_unwind(AssertUnwindSafe(|| {
+                loop {
+                    let block = match source.read(&mut buffer) {
+                        Ok(0) => break,
+                        Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                        result => result.map(|count| buffer[..count].to_vec()),
+                    };
+                    if (block.is_err(), sender.send(block).is_err()) != (false, false) {
+                        break;
+                    }
+                    wake();
                 }
-                wake();
+            }));
+            if read.is_err() {
+                let _ = sender.send(Err(io::Error::other("the thread that reads it has panicked")));
             }
             drop(sender);
             wake();

@@ -1,5 +1,6 @@
 //! A table whose batches come from an iterator, once. As with a pipe, a thread of its own waits for them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 
 use arrow::array::RecordBatch;
@@ -27,11 +28,16 @@ impl Source for Pulled {
         let (batches, (sender, receiver)) = (self.batches.lock().take().ok_or_else(used)?, sync_channel(MOST_AHEAD));
         let wake = request.wake.clone();
         let pull = move || {
-            for batch in batches {
-                if (batch.is_err(), sender.send(batch).is_err()) != (false, false) {
-                    break;
+            let pulled = catch_unwind(AssertUnwindSafe(|| {
+                for batch in batches {
+                    if (batch.is_err(), sender.send(batch).is_err()) != (false, false) {
+                        break;
+                    }
+                    wake();
                 }
-                wake();
+            }));
+            if pulled.is_err() {
+                let _ = sender.send(Err(Error::internal("the thread that reads it has panicked")));
             }
             drop(sender);
             wake();

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tailrace::arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
-use tailrace::arrow::datatypes::{DataType, Int64Type};
+use tailrace::arrow::datatypes::{DataType, Field, Int64Type, Schema};
+use tailrace::door::{Access, Session};
 use tailrace::{Aggregate, Engine};
 
 use crate::session::{quiet_engine, run, try_run};
@@ -137,4 +138,14 @@ fn a_program_finds_its_open_windows_again() {
         assert_eq!(engine.insert("s", vec![batch]).unwrap(), 1);
         assert_eq!(expected.map(|_| cells(&changes.next().unwrap().unwrap(), 0).join(" ")).as_deref(), expected);
     }
+}
+
+#[test]
+fn an_iterator_that_panics_fails_its_query() {
+    let engine = quiet_engine(1);
+    let schema = Arc::new(Schema::new(vec![Field::new("n", DataType::Int64, true)]));
+    let batches = std::iter::from_fn(|| -> Option<tailrace::Result<RecordBatch>> { panic!("no batch") });
+    Session::open(&engine, Access::Operator).register("t", &schema, Box::new(batches)).unwrap();
+    let error = try_run(&engine, "SELECT n FROM t").unwrap_err();
+    assert!(error.message().contains("panicked"), "{error}");
 }
