@@ -318,3 +318,13 @@ def test_a_job_that_fills_the_disk_carries_on_when_there_is_room(tailrace, write
 def test_a_single_file_that_a_stop_would_finish_is_refused(tailrace, write):
     write("t.csv", "ts,k,n\n")
     assert "--state" in tailrace.error(FOLLOW + "COPY t TO 'out.parquet'", STATE)
+
+
+def test_what_cannot_be_restored_is_dropped_only_as_what_it_is(tailrace, write, tmp_path):
+    write("t.csv", "n\n1\n")
+    tailrace.run("CREATE MATERIALIZED VIEW v AS SELECT n FROM 't.csv'", STATE)
+    (tmp_path / "t.csv").unlink()
+    assert "write DROP MATERIALIZED VIEW" in tailrace.error("DROP TABLE v", STATE)
+    assert "cannot be restored" in tailrace.error("SELECT * FROM v", STATE)
+    tailrace.run("DROP MATERIALIZED VIEW v", STATE)
+    assert "does not exist" in tailrace.error("SELECT * FROM v", STATE)

@@ -12,7 +12,7 @@ use tailrace_plan::settings::{self, Settings};
 use tailrace_plan::source::Table;
 use tailrace_plan::view::{Op, Relation};
 use tailrace_plan::{Error, Result};
-use tailrace_sql::{Creation, Object, TableDefinition};
+use tailrace_sql::{Creation, Object, Script, Statement, TableDefinition};
 use tailrace_storage::Edit;
 use tailrace_views::{Arrangement, Blueprint};
 
@@ -244,20 +244,13 @@ impl Session {
     ) -> Result<Outcome> {
         names.iter().for_each(|name| self.revive_with_dependents(name));
         let failed = Vec::from_iter(names.iter().filter_map(|name| self.dormant(name)));
+        failed.iter().try_for_each(|record| check_kind(record, object))?;
         let names = Vec::from_iter(names.iter().filter(|name| self.dormant(name).is_none()));
         let (mut entries, catalog) = (vec![], self.shared.catalog.lock());
         for name in names.into_iter().filter(|name| !if_exists || catalog.find(name).is_some()) {
             let entry = entries.push_mut(catalog.get(name)?);
             if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
-                let words = entry.object().words();
-                return Err(Error::query(format!(
-                    "\"{name}\" is {}, which DROP {} does not drop",
-                    entry.noun(),
-                    object.words()
-                ))
-                .hint(format!("write DROP {words}"))
-                .coded("42809")
-                .near(name));
+                return Err(other_kind(name, entry.noun(), entry.object(), object));
             }
         }
         let dropped = catalog.with_dependents(&entries, cascade)?;
@@ -268,6 +261,31 @@ impl Session {
         });
         done(["DROP TABLE", "DROP STREAM", "DROP VIEW", "DROP MATERIALIZED VIEW", "DROP INDEX"][object as usize], None)
     }
+}
+
+fn other_kind(name: &str, noun: &str, own: Object, asked: Object) -> Error {
+    Error::query(format!("\"{name}\" is {noun}, which DROP {} does not drop", asked.words()))
+        .hint(format!("write DROP {}", own.words()))
+        .coded("42809")
+        .near(name)
+}
+
+/// Fails if an entry that could not be restored is not of the kind that a `DROP` names. One whose statement cannot
+/// be read is of any kind, so that it can still be dropped.
+fn check_kind(record: &Record, object: Object) -> Result<()> {
+    let parsed = Script::parse(&record.name, &record.definition.sql, Some(&[]));
+    let statement = parsed.ok().and_then(|(_, mut all)| all.pop()).map(|located| located.statement);
+    let Some(Statement::Create { what, .. }) = statement else { return Ok(()) };
+    let (own, noun) = match &*what {
+        Creation::External(_) | Creation::View(..) if matches!(object, Object::Table | Object::View) => return Ok(()),
+        Creation::External(_) => (Object::Table, "a table outside Tailrace"),
+        Creation::Table(_) | Creation::Snapshot(..) => (Object::Table, "a table"),
+        Creation::Stream(_) => (Object::Stream, "a stream"),
+        Creation::View(..) => (Object::View, "a view"),
+        Creation::MaterializedView(..) => (Object::MaterializedView, "a materialized view"),
+        Creation::Index(..) => (Object::Index, "an index"),
+    };
+    if own == object { Ok(()) } else { Err(other_kind(&record.name, noun, own, object)) }
 }
 
 /// Changes the state folder, where some more numbers are forgotten and some more edits made, and then the catalog.
