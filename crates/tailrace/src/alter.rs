@@ -21,7 +21,7 @@ use crate::door::Outcome;
 use crate::durable::Record;
 use crate::insert::evaluate;
 use crate::maintained::Upkeep;
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::session::Session;
 use crate::statement::done;
 use crate::stored;

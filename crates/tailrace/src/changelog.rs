@@ -19,7 +19,8 @@ use crate::catalog::Standing;
 use crate::counted;
 use crate::durable::Slot;
 use crate::maintained::{Maintained, Upkeep};
-use crate::run::{Reading, Runner, Step, TICK};
+use crate::run::{Reading, Step, TICK};
+use crate::runner::Runner;
 use crate::script::with_large_stack;
 
 const NAME: &str = "a subscription";

@@ -1,4 +1,5 @@
 //! Changes to rows as Arrow batches, whose last column says how many times each row comes, or goes.
+//! Also the changes that a batch of results stands for.
 
 use std::sync::Arc;
 
@@ -38,4 +39,19 @@ pub fn changes(batches: impl IntoIterator<Item = RecordBatch>, order: &[usize]) 
         })?;
     }
     Ok(changes)
+}
+
+/// A batch's rows. If it is of a changelog, its first column says whether each comes or goes.
+pub fn batch_changes(batch: &RecordBatch, has_op: bool) -> Result<Changes> {
+    let (ops, mut changes) =
+        (has_op.then(|| batch.column(0).as_string::<i32>()), Changes::with_capacity(batch.num_rows()));
+    codec::encode(&batch.columns()[usize::from(has_op)..], batch.num_rows(), |row| {
+        changes.push((Row::new(row), if ops.is_some_and(|ops| ops.value(changes.len()) == "-") { -1 } else { 1 }))
+    })?;
+    Ok(changes)
+}
+
+/// The memory that changes take once they are arranged.
+pub fn changes_bytes(changes: &Changes) -> usize {
+    changes.iter().map(|(row, _)| row.len() + 8).sum()
 }

@@ -23,7 +23,7 @@ use crate::durable::{Owner, Part, Record};
 use crate::insert::{Place, Target};
 use crate::maintained::Upkeep;
 use crate::resolver::{Resolver, open};
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::session::Session;
 use crate::statement::{done, typed};
 use crate::stored;

@@ -7,50 +7,31 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
-use parking_lot::Mutex;
 use tailrace_plan::job::Job;
 use tailrace_plan::view::Feed;
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::{Result, types};
 use tailrace_storage::Edit;
-use tailrace_stream::{Durability, Manifest, Ranker};
+use tailrace_stream::{Durability, Execution, Manifest, Ranker};
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Arrangement, Changes, Committer, Diff, Views, codec, consolidate};
+use tailrace_views::{Arrangement, Changes, Committer, Diff, consolidate};
 
 use crate::bind::Binder;
 use crate::counted;
 use crate::durable::{Owner, Part, Slot, results_of};
 use crate::keeper::{Commit, Keeper};
 use crate::maintained::Upkeep;
-use crate::run::{Run, Runner, Step, TICK};
+use crate::run::{Run, Step, TICK};
+use crate::runner::Runner;
 
-/// How often the clock is read for views that filter on it.
-const CLOCK_TICK: Duration = Duration::from_millis(100);
 /// A checkpoint comes early when a feed has this much to store.
 const MOST_UNSAVED_BYTES: usize = 32 << 20;
 /// How long a pump gathers results for one commit.
 const GATHERING: Duration = Duration::from_millis(10);
-
-/// A batch's rows. If it is of a changelog, its first column says whether each comes or goes.
-pub fn changes(batch: &RecordBatch, has_op: bool) -> Result<Changes> {
-    let (ops, mut changes) =
-        (has_op.then(|| batch.column(0).as_string::<i32>()), Changes::with_capacity(batch.num_rows()));
-    codec::encode(&batch.columns()[usize::from(has_op)..], batch.num_rows(), |row| {
-        changes.push((Row::new(row), if ops.is_some_and(|ops| ops.value(changes.len()) == "-") { -1 } else { 1 }))
-    })?;
-    Ok(changes)
-}
-
-/// The memory that changes take once they are arranged.
-pub fn changes_bytes(changes: &Changes) -> usize {
-    changes.iter().map(|(row, _)| row.len() + 8).sum()
-}
 
 pub struct Feeder {
     /// Until it ends or fails.
@@ -134,6 +115,11 @@ impl Feeder {
         keeper.begin(Some(&run), Commit { edits, ..Commit::default() }, runner)?;
         let (retention_nanos, owner) = (upkeep.retention_nanos.unwrap_or(0), upkeep.owner.cloned());
         Ok(Feeder { run: Some(run), arrangement: Arc::downgrade(arrangement), outlets, retention_nanos, keeper, owner })
+    }
+
+    /// Its job, until that ends or fails.
+    pub fn execution(&self) -> Option<&Arc<Execution>> {
+        self.run.as_ref().map(|run| run.results.execution())
     }
 
     pub fn is_pushed(&self) -> bool {
@@ -267,7 +253,7 @@ impl Outlet {
         // The state folder gets every row, since the query may be resumed with another limit.
         let top =
             self.ranker.as_mut().filter(|_| self.ledger.is_none()).map(|ranker| ranker.thin(batch)).transpose()?;
-        let changes = changes(top.as_ref().unwrap_or(batch), self.has_op)?;
+        let changes = counted::batch_changes(top.as_ref().unwrap_or(batch), self.has_op)?;
         self.ledger.iter_mut().for_each(|ledger| ledger.note(changes.iter().cloned()));
         Ok(changes)
     }
@@ -295,57 +281,5 @@ impl Outlet {
             None,
         );
         self.ledger.as_mut().into_iter().zip([retired]).for_each(|(ledger, retired)| ledger.note(retired));
-    }
-}
-
-/// The thread that commits what no write causes. It ends when this is dropped.
-pub struct Pump(Arc<AtomicBool>, Option<JoinHandle<()>>);
-
-impl Pump {
-    /// One, if a feeder has results of its own accord or the clock is to be read.
-    pub fn start(views: &Arc<Views>, feeder: Option<&Arc<Mutex<Feeder>>>, reads_clock: bool) -> Result<Option<Pump>> {
-        let execution = feeder.and_then(|feeder| Some(feeder.lock().run.as_ref()?.results.execution().clone()));
-        let mut source = feeder.cloned().zip(execution.filter(|execution| execution.moves_unasked()));
-        if source.is_none() && !reads_clock {
-            return Ok(None);
-        }
-        let (views, stop) = (views.clone(), Arc::<AtomicBool>::default());
-        let stopped = stop.clone();
-        let pump = move || {
-            let (mut ticked, mut seen) = (Instant::now(), 0);
-            while !stopped.load(Relaxed) {
-                match &source {
-                    Some((_, execution)) => {
-                        execution.wait(CLOCK_TICK, || execution.epoch() > seen || execution.has_results())
-                    }
-                    None => std::thread::park_timeout(CLOCK_TICK),
-                }
-                let Ok(mut committer) = views.committer(&stopped) else { return };
-                if let Some((feeder, execution)) = &source {
-                    seen = execution.epoch();
-                    feeder.lock().drain(&mut committer);
-                }
-                source.take_if(|(feeder, _)| feeder.lock().run.is_none());
-                if reads_clock && ticked.elapsed() >= CLOCK_TICK {
-                    committer.tick();
-                    ticked = Instant::now();
-                }
-                if committer.commit().is_err() {
-                    return;
-                }
-            }
-        };
-        let thread = std::thread::Builder::new().spawn(pump).map_err(|error| Error::io("start a thread", error))?;
-        Ok(Some(Pump(stop, Some(thread))))
-    }
-}
-
-impl Drop for Pump {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-        if let Some(thread) = self.1.take() {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
     }
 }

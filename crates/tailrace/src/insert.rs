@@ -19,7 +19,7 @@ use crate::bind::Binder;
 use crate::catalog::{Body, Columns, Entry};
 use crate::durable::results_of;
 use crate::resolver::Resolver;
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::script::with_large_stack;
 use crate::session::Session;
 

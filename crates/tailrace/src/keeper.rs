@@ -19,7 +19,8 @@ use tailrace_stream::Checkpoint;
 
 use crate::activity::Purpose;
 use crate::durable::Slot;
-use crate::run::{Reading, Run, Runner, Step, TICK};
+use crate::run::{Reading, Run, Step, TICK};
+use crate::runner::Runner;
 
 /// The time from one checkpoint to the next while rows wait for it.
 const HURRIED: Duration = Duration::from_millis(100);

@@ -11,9 +11,9 @@ use tailrace_views::row::{self, Row};
 use tailrace_views::{Arrangement, Changes, Diff, Snapshot, codec};
 
 use crate::catalog::{Body, Columns};
-use crate::feeder::changes_bytes;
+use crate::counted::changes_bytes;
 use crate::insert::{OnConflict, Place, Target};
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::transaction::{Transaction, Writes};
 
 pub struct Load {

@@ -14,8 +14,10 @@ use tailrace_views::{Arrangement, Blueprint};
 
 use crate::activity::Purpose;
 use crate::bind::Binder;
+use crate::counted::{batch_changes, changes_bytes};
 use crate::durable::Owner;
-use crate::feeder::{Feeder, Pump, changes, changes_bytes};
+use crate::feeder::Feeder;
+use crate::pump::Pump;
 
 pub struct Maintained {
     // The pump stops first, since it commits to the arrangement.
@@ -97,7 +99,7 @@ impl Binder<'_> {
         if !ending.is_empty() {
             let mut meter = Meter::alone(&runner.budget, format!("the rows that {} reads", names.0), "filter them");
             let load = |output: usize, batch: RecordBatch| {
-                let rows = changes(&batch, false)?;
+                let rows = batch_changes(&batch, false)?;
                 meter.set(meter.size() + Size::pinned(changes_bytes(&rows)))?;
                 views.load(ending[output].id, began, rows);
                 Ok(())

@@ -12,7 +12,7 @@ use tailrace_plan::{Error, Result};
 use tailrace_sql::{Object, TableName};
 
 use crate::catalog::Entry;
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::session::Session;
 use crate::system;
 

@@ -16,7 +16,8 @@ use crate::bind::Binder;
 use crate::door::{Job, Polled};
 use crate::durable::results_of;
 use crate::keeper::{Commit, Keeper};
-use crate::run::{Reading, Runner, Step};
+use crate::run::{Reading, Step};
+use crate::runner::Runner;
 
 /// The rows of a result, in batches. Iterating waits for the next; dropping it cancels the query.
 ///

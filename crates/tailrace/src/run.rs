@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, RecordBatch, new_empty_array};
@@ -13,84 +13,20 @@ use arrow::compute::concat;
 use arrow::datatypes::{Fields, SchemaRef};
 use tailrace_plan::job::{Job, Lookup, Origin};
 use tailrace_plan::memory::Batches;
-use tailrace_plan::settings::Settings;
-use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result, types};
-use tailrace_sql::Planner;
-use tailrace_storage::{Edit, Ticket};
 use tailrace_stream::{
-    Budget, Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
+    Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
 };
 
-use crate::activity::{Account, Purpose};
 use crate::changelog::Changelog;
 use crate::cluster::LookupRows;
-use crate::durable::Occasion;
 use crate::maintained::Maintained;
-use crate::session::{Runtime, once};
+use crate::runner::Runner;
 
 /// How often a wait looks whether the user has interrupted it.
 pub const TICK: Duration = Duration::from_millis(50);
 /// How long results may still come after an interruption.
 const GRACE: Duration = Duration::from_secs(1);
-
-/// What a statement runs with.
-#[derive(Clone)]
-pub struct Runner {
-    pub settings: Settings,
-    pub budget: Budget,
-    pub notify: Notify,
-    /// Where the warnings go of what outlasts the statement.
-    pub lasting: Notify,
-    pub account: Arc<Account>,
-    pub runtime: Arc<Runtime>,
-    /// If the engine has a state folder.
-    pub occasion: Option<Arc<Occasion>>,
-}
-
-impl Runner {
-    pub fn planner(&self) -> Planner<'_> {
-        Planner { settings: &self.settings, notify: &self.notify }
-    }
-
-    pub fn interrupt(&self) -> &Arc<AtomicBool> {
-        &self.account.query.interrupt
-    }
-
-    pub fn options(&self) -> Options {
-        let (homes, settings, notify) =
-            (self.runtime.workers.homes.clone(), self.settings.clone(), self.notify.clone());
-        Options { homes, budget: self.budget.clone(), settings, notify, may_be_cut_off: false, durability: None }
-    }
-
-    /// As [`Occasion::width`].
-    pub fn width(&self, name: &str, now: usize) -> usize {
-        self.occasion.as_ref().map_or(now, |occasion| occasion.width(name, now))
-    }
-
-    /// What is committed with the statement's effect.
-    pub fn marks(&self) -> Result<Vec<Edit>> {
-        self.occasion.as_ref().map_or(Ok(vec![]), |occasion| occasion.marks())
-    }
-
-    /// Has the state folder, if there is one, forget some numbers, and then make some edits and the statement's marks.
-    pub fn log(&self, forgotten: &[u64], edits: Vec<Edit>) -> Result<Option<Ticket>> {
-        self.runtime.state.get().map(|state| state.forget(forgotten, [edits, self.marks()?].concat())).transpose()
-    }
-
-    /// Returns when a commit is on the disk.
-    pub fn sync(&self, ticket: Option<Ticket>) -> Result<()> {
-        self.runtime.state.get().zip(ticket).map_or(Ok(()), |(state, ticket)| state.store.sync(ticket))
-    }
-
-    /// For what the statement leaves running, which may have had an id before.
-    pub fn lasting(&self, purpose: Purpose, id: Option<u64>) -> Runner {
-        let account =
-            self.runtime.activity.open(purpose, id, &self.account.query.sql, Arc::default(), self.lasting.clone());
-        let budget = self.runtime.memory.budget(&self.settings, self.runtime.workers.threads());
-        Runner { budget, notify: once(self.lasting.clone()), account: account.into(), ..self.clone() }
-    }
-}
 
 /// Where results come from.
 pub enum Reading {

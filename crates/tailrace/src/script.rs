@@ -14,7 +14,7 @@ use crate::catalog::Body;
 use crate::door::{Description, Outcome, STACK_BYTES};
 use crate::durable::{Course, Occasion};
 use crate::rows::Rows;
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::session::Session;
 
 /// Runs `work` on a stack that is large enough for SQL that nests as deeply as the limits allow.

@@ -24,7 +24,7 @@ use crate::activity::{Activity, Purpose};
 use crate::catalog::{Body, Catalog, Entry};
 use crate::durable::{Record, State};
 use crate::feeder::Feeder;
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::transaction::Transaction;
 use crate::workers::Workers;
 

@@ -20,7 +20,8 @@ use crate::door::{Description, Outcome};
 use crate::insert::{Place, Target, appending};
 use crate::resolver::{Resolver, open};
 use crate::rows::Rows;
-use crate::run::{Reading, Runner};
+use crate::run::Reading;
+use crate::runner::Runner;
 use crate::session::Session;
 use crate::system;
 

@@ -14,7 +14,8 @@ use tailrace_storage::Edit;
 use tailrace_stream::Meter;
 use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};
 
-use crate::run::{Runner, TICK};
+use crate::run::TICK;
+use crate::runner::Runner;
 use crate::stream::Stream;
 use crate::version::Version;
 

@@ -8,11 +8,11 @@ use tailrace_plan::{Error, Result};
 use tailrace_sql::Query;
 use tailrace_stream::Size;
 
-use crate::feeder::changes_bytes;
+use crate::counted::changes_bytes;
 use crate::insert::converted;
 use crate::load::rows_of;
 use crate::resolver::Resolver;
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::session::Session;
 use crate::transaction::Writes;
 

@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 
 use crate::bind::Binder;
 use crate::catalog::Columns;
-use crate::run::Runner;
+use crate::runner::Runner;
 use crate::script::with_large_stack;
 use crate::session::Session;
 

@@ -13,7 +13,7 @@ use tailrace_views::{Arrangement, Changes, consolidate};
 
 use crate::counted;
 use crate::durable::Owner;
-use crate::run::Runner;
+use crate::runner::Runner;
 
 #[derive(Clone)]
 pub struct Version {

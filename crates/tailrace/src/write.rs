@@ -19,7 +19,8 @@ use crate::insert::{Place, Target};
 use crate::keeper::{Commit, Keeper};
 use crate::load::Load;
 use crate::rows::Rows;
-use crate::run::{Reading, Runner, Step};
+use crate::run::{Reading, Step};
+use crate::runner::Runner;
 use crate::session::Session;
 use crate::statement::done;
 

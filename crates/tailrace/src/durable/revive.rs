@@ -13,7 +13,8 @@ use crate::access::Access;
 use crate::alter::widened;
 use crate::catalog::{Body, Entry};
 use crate::resolver::Resolver;
-use crate::run::{Runner, TICK};
+use crate::run::TICK;
+use crate::runner::Runner;
 use crate::script::{Script, with_large_stack};
 use crate::session::Session;
 

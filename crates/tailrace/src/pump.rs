@@ -1,0 +1,67 @@
+//! Commits to views what comes of itself: the results of a job that reads a file or has a timer, and the time.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tailrace_plan::{Error, Result};
+use tailrace_views::Views;
+
+use crate::feeder::Feeder;
+
+/// How often the clock is read for views that filter on it.
+const CLOCK_TICK: Duration = Duration::from_millis(100);
+
+/// The thread that commits what no write causes. It ends when this is dropped.
+pub struct Pump(Arc<AtomicBool>, Option<JoinHandle<()>>);
+
+impl Pump {
+    /// One, if a feeder has results of its own accord or the clock is to be read.
+    pub fn start(views: &Arc<Views>, feeder: Option<&Arc<Mutex<Feeder>>>, reads_clock: bool) -> Result<Option<Pump>> {
+        let execution = feeder.and_then(|feeder| feeder.lock().execution().cloned());
+        let mut source = feeder.cloned().zip(execution.filter(|execution| execution.moves_unasked()));
+        if source.is_none() && !reads_clock {
+            return Ok(None);
+        }
+        let (views, stop) = (views.clone(), Arc::<AtomicBool>::default());
+        let stopped = stop.clone();
+        let pump = move || {
+            let (mut ticked, mut seen) = (Instant::now(), 0);
+            while !stopped.load(Relaxed) {
+                match &source {
+                    Some((_, execution)) => {
+                        execution.wait(CLOCK_TICK, || execution.epoch() > seen || execution.has_results())
+                    }
+                    None => std::thread::park_timeout(CLOCK_TICK),
+                }
+                let Ok(mut committer) = views.committer(&stopped) else { return };
+                if let Some((feeder, execution)) = &source {
+                    seen = execution.epoch();
+                    feeder.lock().drain(&mut committer);
+                }
+                source.take_if(|(feeder, _)| feeder.lock().execution().is_none());
+                if reads_clock && ticked.elapsed() >= CLOCK_TICK {
+                    committer.tick();
+                    ticked = Instant::now();
+                }
+                if committer.commit().is_err() {
+                    return;
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().spawn(pump).map_err(|error| Error::io("start a thread", error))?;
+        Ok(Some(Pump(stop, Some(thread))))
+    }
+}
+
+impl Drop for Pump {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+        if let Some(thread) = self.1.take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}
