@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1)
+MOST_DECIMAL_PLACES = 38
 
 
 def to_date(days: int) -> date:
@@ -24,6 +26,29 @@ def to_datetime(micros: int, zone: str | None) -> datetime:
 
 def to_timedelta(months: int, days: int, nanos: int) -> timedelta:
     return timedelta(30 * months + days, microseconds=nanos // 1000)
+
+
+def is_numpy_time(value: Any) -> bool:
+    """Whether it is a `datetime64`, a `timedelta64` or an array of them that `tolist` would make integers of."""
+    name = str(getattr(value, "dtype", "")) if hasattr(value, "tolist") else ""
+    is_fine = name.startswith(("datetime64[", "timedelta64[")) and name.endswith(("ns]", "ps]", "fs]", "as]"))
+    return is_fine or name in ("timedelta64[Y]", "timedelta64[M]")
+
+
+def plain_numpy_time(value: Any) -> object:
+    if value.ndim:
+        return [plain(own) for own in value]
+    if value != value:
+        return None
+    if value.dtype.kind == "M":
+        return str(value.astype("datetime64[ns]")).replace("T", " ")
+    if value.dtype.name.endswith("s]"):
+        return f"{value.astype('timedelta64[ns]').tolist()} nanoseconds"
+    return f"{value.astype('timedelta64[M]').tolist()} months"
+
+
+def numpy_time_type(value: Any) -> str:
+    return ("TIMESTAMP" if value.dtype.kind == "M" else "INTERVAL") + "[]" * int(value.ndim)
 
 
 def plain(value: object) -> object:
@@ -50,7 +75,7 @@ def plain(value: object) -> object:
             return [plain(own) for own in value]
     # NumPy's numbers and arrays.
     if hasattr(value, "tolist") and not hasattr(value, "astimezone"):
-        return plain(value.tolist())
+        return plain_numpy_time(value) if is_numpy_time(value) else plain(value.tolist())
     raise TypeError(f"SQL has no value like a {type(value).__name__}")
 
 
@@ -73,7 +98,8 @@ def type_name(value: object) -> str:
         case float():
             return "DOUBLE"
         case Decimal():
-            return f"DECIMAL {len(f'{value:f}'.partition('.')[2])}"
+            places = len(f"{value:f}".partition(".")[2])
+            return f"DECIMAL {places}" if places <= MOST_DECIMAL_PLACES else "DOUBLE"
         case datetime():
             return "TIMESTAMPTZ" if value.tzinfo else "TIMESTAMP"
         case date():
@@ -86,6 +112,8 @@ def type_name(value: object) -> str:
             names = [type_name(own) for own in value if own is not None]
             widest = max(names, key=lambda name: (name == "DOUBLE", name != "INT", len(name), name), default="")
             return f"{widest}[]"
+    if is_numpy_time(value):
+        return numpy_time_type(value)
     return type_name(value.tolist()) if hasattr(value, "tolist") else ""
 
 

@@ -14,6 +14,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -99,6 +100,24 @@ def test_values_go_in_as_parameters_and_in_dicts_and_come_back(db, kind):
     for source in ([{"v": value}, {"v": None}], iter([{"v": value}, {}])):
         db.register("rows", source, None if isinstance(source, list) or "DECIMAL" not in kind else {"v": kind})
         assert db.sql("SELECT v FROM rows").fetchall() == [(value,), (None,)]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (np.datetime64(START, "ns"), START),
+        (np.datetime64("NaT", "ns"), None),
+        (np.timedelta64(-(10**17) - 1000, "ns"), -timedelta(seconds=10**8, microseconds=1)),
+        (np.timedelta64(2, "M"), timedelta(days=60)),
+        (np.array([START, "NaT"], "datetime64[ns]"), [START, None]),
+        (Decimal("1e-200"), 1e-200),
+    ],
+)
+def test_a_value_that_is_finer_than_its_type_keeps_its_kind(db, value, expected):
+    assert db.sql("SELECT $1", [value]).fetchall() == [(expected,)]
+    if not isinstance(expected, list):
+        db.register("rows", [{"v": value}])
+        assert db.sql("SELECT v FROM rows").fetchall() == [(expected,)]
 
 
 def test_a_type_that_cannot_be_known_is_not_guessed(db):
