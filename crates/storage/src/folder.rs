@@ -52,6 +52,20 @@ pub fn name(kind: Kind, number: u64) -> String {
     format!("{}-{number:06}", NAMES[kind as usize])
 }
 
+/// Makes a folder and those above it. A name survives the machine only once the folder that holds it is synced.
+fn create_lasting(path: &Path) -> io::Result<()> {
+    let missing = Vec::from_iter(path.ancestors().take_while(|own| !own.as_os_str().is_empty() && !own.exists()));
+    fs::create_dir_all(path)?;
+    for own in missing {
+        match File::open(own.join("..")) {
+            // One that may be written but not read cannot be synced.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+            parent => parent?.sync_all()?,
+        }
+    }
+    Ok(())
+}
+
 impl Folder {
     /// Touches nothing.
     pub fn new(Location { path, objects }: Location) -> Folder {
@@ -63,7 +77,7 @@ impl Folder {
         if self.objects.is_some() {
             return Ok(self);
         }
-        let lock = fs::create_dir_all(&self.path)
+        let lock = create_lasting(&self.path)
             .and_then(|()| File::options().append(true).create(true).open(self.path.join("lock")))
             .map_err(|error| self.refusal(error))?;
         match lock.try_lock() {

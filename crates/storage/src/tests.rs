@@ -180,3 +180,11 @@ fn a_segment_lasts_while_a_value_names_it() {
     assert_eq!(segment.read().unwrap(), Some((String::from("head"), batch(&[vec![7, 8]]))));
     assert_eq!(segment.read::<String>().unwrap(), None);
 }
+
+#[test]
+fn a_folder_is_made_with_those_above_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("above/state");
+    open(&path).unwrap().commit(vec![Edit::put("key", &1, vec![]).unwrap()]).unwrap();
+    assert_eq!(open(&path).unwrap().get("key").unwrap(), Some(1));
+}
