@@ -25,11 +25,14 @@ const TICK: Duration = Duration::from_millis(50);
 /// The most warnings that wait to be taken.
 const MOST_WARNINGS: usize = 100;
 
+/// The warnings that wait, and how many more there have been.
+type Warnings = (Vec<String>, usize);
+
 #[pyclass(frozen)]
 pub struct Database {
     /// Until it is closed.
     session: Held<Arc<Session>>,
-    warnings: Arc<Mutex<Vec<String>>>,
+    warnings: Arc<Mutex<Warnings>>,
 }
 
 /// The type of a parameter, by the name that `_values.py` gives it.
@@ -101,12 +104,15 @@ impl Database {
 impl Database {
     #[new]
     fn new(py: Python, threads: Option<usize>, state: Option<PathBuf>) -> PyResult<Database> {
-        let warnings = Arc::<Mutex<Vec<String>>>::default();
+        let warnings = Arc::<Mutex<Warnings>>::default();
         let noted = warnings.clone();
         let note = move |warning: &str| {
-            let mut noted = noted.lock();
-            noted.truncate(MOST_WARNINGS - 1);
-            noted.push(warning.into());
+            let (kept, more) = &mut *noted.lock();
+            if kept.len() < MOST_WARNINGS {
+                kept.push(warning.into());
+            } else {
+                *more += 1;
+            }
         };
         let session = released(py, || {
             let engine = threads.map_or_else(Engine::new, Engine::with_threads)?;
@@ -124,7 +130,11 @@ impl Database {
     }
 
     fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(&mut self.warnings.lock())
+        let (mut all, more) = std::mem::take(&mut *self.warnings.lock());
+        if more > 0 {
+            all.push(format!("{more} more warnings are left out; system.rejects counts all rows that were not used"));
+        }
+        all
     }
 
     fn set(&self, py: Python, name: &str, value: &str) -> PyResult<()> {

@@ -18,15 +18,13 @@ use crate::listener::Shared;
 use crate::peers::Peer;
 use crate::settings::Settings;
 use crate::transaction::Block;
+use crate::warnings::Warnings;
 use crate::wire::Wire;
 
 /// The most warnings that wait for the client. A job may give them while the client is idle.
 const MAX_WARNINGS: usize = 100;
 /// The engine's own limit on a script. Nothing longer is worth taking apart.
 pub const MAX_SQL_BYTES: usize = 4 << 20;
-
-/// The warnings that wait, and how many more there have been.
-type Warnings = (Vec<String>, usize);
 
 pub struct Connection<'a> {
     pub wire: &'a mut Wire,
@@ -48,7 +46,7 @@ impl<'a> Connection<'a> {
         peer: &'a Peer,
         mut parameters: BTreeMap<String, String>,
     ) -> Result<Connection<'a>> {
-        let warnings = Arc::default();
+        let warnings = Arc::new(Mutex::new(Warnings::new(MAX_WARNINGS)));
         let session = open_session(shared, &warnings);
         shared.peers.admit(peer, session.engine())?;
         let user = parameters.remove("user").unwrap_or_default();
@@ -163,12 +161,7 @@ impl<'a> Connection<'a> {
     }
 
     pub fn send_warnings(&mut self) -> Result<()> {
-        let (mut warnings, more) = std::mem::take(&mut *self.warnings.lock());
-        warnings.extend(
-            (more > 0).then(|| {
-                format!("{more} more warnings are left out; system.rejects counts all rows that were not used")
-            }),
-        );
+        let warnings = self.warnings.lock().take();
         warnings.into_iter().try_for_each(|warning| self.warn(Failure::new(code::WARNING, warning)))
     }
 
@@ -179,14 +172,7 @@ impl<'a> Connection<'a> {
 
 fn open_session(shared: &Shared, warnings: &Arc<Mutex<Warnings>>) -> Session {
     let (session, warnings) = (Session::open(&shared.engine, shared.access.clone()), warnings.clone());
-    session.engine().on_warning(move |warning| {
-        let (warnings, more) = &mut *warnings.lock();
-        if warnings.len() < MAX_WARNINGS {
-            warnings.push(warning.into());
-        } else {
-            *more += 1;
-        }
-    });
+    session.engine().on_warning(move |warning| warnings.lock().push(warning));
     session
 }
 

@@ -26,6 +26,7 @@ mod settings;
 mod startup;
 mod transaction;
 mod values;
+mod warnings;
 mod wire;
 
 pub use lexer::{is_complete, split};

@@ -19,6 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::Site;
 use super::answer::{JSON, Refusal, Response, describe, typed, whole};
 use crate::listener::session_thread;
+use crate::warnings::Warnings;
 
 const WARNING: HeaderName = HeaderName::from_static("tailrace-warning");
 /// The most warnings that wait to be sent.
@@ -43,7 +44,7 @@ pub struct Reply {
     /// Until it has been sent: the content's type, the warnings so far, and the body if that is whole.
     head: Option<oneshot::Sender<Result<Head>>>,
     body: mpsc::Sender<io::Result<Bytes>>,
-    warnings: Arc<Mutex<Vec<String>>>,
+    warnings: Arc<Mutex<Warnings>>,
     is_events: bool,
     sent_at: Instant,
 }
@@ -57,14 +58,10 @@ pub async fn worked(
     site: &Arc<Site>,
     work: impl FnOnce(&mut Reply) -> Result<()> + Send + 'static,
 ) -> Result<Response, Refusal> {
-    let (session, warnings) =
-        (Session::open(&site.shared.engine, site.shared.access.clone()), Arc::<Mutex<Vec<_>>>::default());
+    let session = Session::open(&site.shared.engine, site.shared.access.clone());
+    let warnings = Arc::new(Mutex::new(Warnings::new(MOST_WARNINGS)));
     let (noted, attendance) = (warnings.clone(), Attendance(session.engine().clone()));
-    session.engine().on_warning(move |warning| {
-        let mut noted = noted.lock();
-        noted.truncate(MOST_WARNINGS - 1);
-        noted.push(warning.into());
-    });
+    session.engine().on_warning(move |warning| noted.lock().push(warning));
     let ((head, headed), (body, mut chunks), site) = (oneshot::channel(), mpsc::channel(2), site.clone());
     let mut reply = Reply { session, head: Some(head), body, warnings, is_events: false, sent_at: Instant::now() };
     let run = move || {
@@ -90,7 +87,7 @@ pub async fn worked(
 
 impl Reply {
     fn send_head(&mut self, content_type: &'static str, body: Option<Vec<u8>>) {
-        let warnings = if self.is_events { vec![] } else { std::mem::take(&mut *self.warnings.lock()) };
+        let warnings = if self.is_events { vec![] } else { self.warnings.lock().take() };
         if let Some(head) = self.head.take() {
             let _ = head.send(Ok((content_type, warnings, body)));
         }
@@ -139,7 +136,7 @@ impl Reply {
 
     /// Makes the response a stream of events if it is not one yet, and sends the warnings that wait.
     pub fn keep_up(&mut self) -> Result<()> {
-        let warnings = std::mem::take(&mut *self.warnings.lock());
+        let warnings = self.warnings.lock().take();
         let events =
             warnings.iter().map(|message| format!("event: warning\ndata: {}\n\n", json!({ "message": message })));
         match events.collect::<String>() {
@@ -160,12 +157,15 @@ impl Reply {
             (Err(error), Some(head)) => _ = head.send(Err(error)),
             (Err(error), None) if self.is_events => _ = self.event("error", describe(&error)),
             (Err(error), None) => {
-                self.warnings.lock().extend(self.check().ok().map(|()| format!("a response is cut short: {error}")));
+                if self.check().is_ok() {
+                    eprintln!("warning: a response is cut short: {error}");
+                }
                 _ = self.body.blocking_send(Err(io::Error::other(error)))
             }
             (Ok(()), _) => {}
         }
         // The client can no longer be told of these.
-        self.warnings.lock().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        let warnings = self.warnings.lock().take();
+        warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     }
 }
