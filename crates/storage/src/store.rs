@@ -61,6 +61,8 @@ struct Tail {
     /// Segments that no value has named since some commit.
     unnamed: Vec<(u64, u64)>,
     compaction: Option<JoinHandle<Option<(u64, u64)>>>,
+    /// How many logs there were when a compaction was last tried, until one succeeds.
+    tried_logs: u64,
     /// After a failed sync the system may have dropped what it could not write, so no later one can be trusted.
     failure: Option<Error>,
 }
@@ -106,6 +108,7 @@ impl Store {
             values,
             unnamed: segments.iter().filter(|number| !named.contains(number)).map(|number| (1, *number)).collect(),
             compaction: None,
+            tried_logs: 0,
             failure: None,
         };
         let folder = Arc::new(folder);
@@ -226,13 +229,16 @@ impl Store {
     fn compact_if_due(&self, tail: &mut Tail) -> Result<()> {
         let finished = tail.compaction.take_if(|thread| thread.is_finished()).and_then(|thread| thread.join().ok()?);
         if let Some(((first, bytes), span)) = finished.zip(tail.span.as_mut()) {
-            (span.first, tail.base_bytes) = (first, bytes);
+            (span.first, tail.base_bytes, tail.tried_logs) = (first, bytes, 0);
         }
         let Some(mut span) = tail.span.filter(|_| tail.compaction.is_none()) else { return Ok(()) };
-        let are_many = span.last - span.first > LEAST_COMPACTED_LOGS + tail.base_bytes / LOG_WORTH_BYTES;
+        // After a failure, their number is a reason again only when it has doubled.
+        let logs = span.last - span.first;
+        let are_many = logs > (LEAST_COMPACTED_LOGS + tail.base_bytes / LOG_WORTH_BYTES).max(2 * tail.tried_logs);
         if !are_many && tail.length <= tail.base_bytes.max(self.least_compacted_bytes) {
             return Ok(());
         }
+        tail.tried_logs = logs;
         if self.folder.objects.is_some() {
             (span.last, tail.length) = (span.last - 1, PREAMBLE_BYTES + tail.unsent.len() as u64);
         } else {
