@@ -44,11 +44,7 @@ impl Token<'_> {
                 let tag = dollar_tag(text).map_or(0, str::len);
                 text[tag..text.len() - tag].into()
             }
-            (Kind::Text, b'e' | b'E') => {
-                let mut bytes = vec![];
-                unescape(text[2..text.len() - 1].replace("''", "'").as_bytes(), &mut bytes);
-                String::from_utf8_lossy(&bytes).into_owned()
-            }
+            (Kind::Text, b'e' | b'E') => unescape_literal(&text[2..text.len() - 1].replace("''", "'")),
             (Kind::Text | Kind::Name, _) => text[1..text.len() - 1].replace(&text[..1].repeat(2), &text[..1]),
             _ => text.into(),
         }
@@ -125,7 +121,36 @@ fn dollar_tag(text: &str) -> Option<&str> {
     text[end..].starts_with('$').then(|| &text[..=end])
 }
 
-/// Reads the backslash escapes of `E'...'` and of COPY's text format.
+/// Reads the escapes of `E'...'`, which are COPY's and those of Unicode.
+fn unescape_literal(text: &str) -> String {
+    let (bytes, mut out, mut start, mut at) = (text.as_bytes(), vec![], 0, 0);
+    while at < bytes.len() {
+        if let Some((character, length)) = text.get(at..).and_then(unicode_escape) {
+            unescape(&bytes[start..at], &mut out);
+            out.extend_from_slice(character.to_string().as_bytes());
+            at += length;
+            start = at;
+        } else {
+            at += if bytes[at] == b'\\' { 2 } else { 1 };
+        }
+    }
+    unescape(&bytes[start..], &mut out);
+    String::from_utf8_lossy(&out).into_owned()
+}
+
+/// The character and the length of the `\u00e9` or `\U000000e9` that `text` starts with.
+fn unicode_escape(text: &str) -> Option<(char, usize)> {
+    let length = match text.as_bytes() {
+        [b'\\', b'u', ..] => 6,
+        [b'\\', b'U', ..] => 10,
+        _ => return None,
+    };
+    let number =
+        text.get(2..length)?.chars().try_fold(0u32, |number, digit| Some(number * 16 + digit.to_digit(16)?))?;
+    Some((char::from_u32(number)?, length))
+}
+
+/// Reads the backslash escapes of COPY's text format.
 pub fn unescape(mut text: &[u8], out: &mut Vec<u8>) {
     let number = |digits: &[u8], radix: u32, most: usize| {
         let digits = digits.iter().take(most).map_while(|digit| char::from(*digit).to_digit(radix));
@@ -217,6 +242,14 @@ mod tests {
         for open in ["SELECT 1", "SELECT ';", "SELECT 1; /* ;", "SELECT E'\\", "EXECUTE STATEMENT SET BEGIN x;"] {
             assert!(!is_complete(open), "{open}");
         }
+    }
+
+    #[test]
+    fn a_literal_has_unicode_escapes_and_copy_has_none() {
+        assert_eq!(unescape_literal(r"\té\u00e9\U000000e9\\u00e9\u00"), "\tééé\\u00e9u00");
+        let mut bytes = vec![];
+        unescape(br"\u00e9", &mut bytes);
+        assert_eq!(bytes, b"u00e9");
     }
 
     #[test]
