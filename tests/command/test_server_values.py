@@ -86,6 +86,7 @@ def test_binary_copy_is_the_clients_own(db):
         ("", b"1\ta\n1\tb\n", errors.UniqueViolation, "key"),
         ("CSV", b'1,a\n2,"b\n', errors.BadCopyFileFormat, "ends inside a row"),
         ("BINARY", b"1,a\n" * 10, errors.BadCopyFileFormat, "does not start as a binary COPY"),
+        ("BINARY", (b"PGCOPY\n\xff\r\n" + bytes(9) + b"\xff\xff") * 2, errors.BadCopyFileFormat, "after the end"),
     ],
 )
 def test_a_copy_with_a_bad_row_inserts_nothing(db, options, data, error, message):

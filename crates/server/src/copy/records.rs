@@ -44,7 +44,9 @@ impl<'a> Records<'a> {
             let message = format!("a row is longer than the limit of {} MB", MAX_MESSAGE_BYTES >> 20);
             return Err(Failure::new(code::LIMIT, message));
         }
-        self.input.extend(if self.has_ended { &[] } else { piece });
+        if !self.has_ended || self.options.format == Format::Binary {
+            self.input.extend_from_slice(piece);
+        }
         Ok(())
     }
 
@@ -80,6 +82,9 @@ impl<'a> Records<'a> {
             if !std::mem::take(&mut self.awaits_header) && !self.has_ended {
                 return Ok(true);
             }
+        }
+        if self.has_ended && self.options.format == Format::Binary && self.start < self.input.len() {
+            return Err(Failure::new(code::BAD_COPY, "there is data after the end of a binary COPY"));
         }
         Ok(false)
     }
