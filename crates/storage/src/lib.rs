@@ -11,6 +11,7 @@ mod log;
 mod objects;
 mod segment;
 mod store;
+mod tail;
 #[cfg(test)]
 mod tests;
 

@@ -4,12 +4,9 @@
 //! Nothing in the folder changes before the first commit that changes something.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::thread::JoinHandle;
 
 use arrow::array::RecordBatch;
 use parking_lot::{Mutex, MutexGuard};
@@ -24,6 +21,7 @@ use crate::frame::{self, PREAMBLE_BYTES, damaged};
 use crate::log::Span;
 use crate::objects;
 use crate::segment::Segments;
+use crate::tail::{Tail, remove_before};
 
 /// A log is compacted once it is this long, and longer than the base.
 const LEAST_COMPACTED_BYTES: u64 = 16 << 20;
@@ -45,26 +43,6 @@ pub struct Store {
     closing: Arc<AtomicBool>,
     notify: Notify,
     pub(crate) least_compacted_bytes: u64,
-}
-
-/// The end of the log.
-struct Tail {
-    span: Option<Span>,
-    /// The last log, once it has been opened for writing, and where its last commit ends.
-    file: Option<Arc<File>>,
-    length: u64,
-    /// On an object store, the commits for the next log. The length is then that of all logs since the base.
-    unsent: Vec<u8>,
-    base_bytes: u64,
-    commits: u64,
-    values: Values,
-    /// Segments that no value has named since some commit.
-    unnamed: Vec<(u64, u64)>,
-    compaction: Option<JoinHandle<Option<(u64, u64)>>>,
-    /// How many logs there were when a compaction was last tried, until one succeeds.
-    tried_logs: u64,
-    /// After a failed sync the system may have dropped what it could not write, so no later one can be trusted.
-    failure: Option<Error>,
 }
 
 /// A commit that may not be on the disk yet.
@@ -262,73 +240,6 @@ impl Store {
         let thread = std::thread::Builder::new().name("tailrace-compact".into()).spawn(work);
         tail.compaction = Some(thread.map_err(|error| Error::io("start a thread", error))?);
         Ok(())
-    }
-}
-
-/// Removes the logs and bases that a base has made needless.
-fn remove_before(folder: &Folder, base: u64) -> Result<()> {
-    for kind in [Kind::Log, Kind::Base] {
-        // None goes while an earlier one stays.
-        let _ = folder.numbers(kind)?.into_iter().filter(|own| *own < base).all(|own| folder.remove(kind, own));
-    }
-    Ok(())
-}
-
-impl Tail {
-    /// Makes the last log ready for writing, and clears what a crash has left.
-    fn open(&mut self, folder: &Folder) -> Result<Arc<File>> {
-        self.check()?;
-        if let Some(file) = &self.file {
-            return Ok(file.clone());
-        }
-        folder.numbers(Kind::Draft)?.into_iter().for_each(|number| _ = folder.remove(Kind::Draft, number));
-        let file = match self.span {
-            None => folder.create_whole(Kind::Log, 1, |_| Ok(()))?,
-            Some(span) => {
-                remove_before(folder, span.first)?;
-                let path = folder.file(Kind::Log, span.last);
-                let file = File::options().write(true).open(&path);
-                let file = file.and_then(|file| file.set_len(self.length).map(|()| file));
-                file.map_err(|error| unwritable(&path, error))?
-            }
-        };
-        self.span.get_or_insert(Span { first: 1, last: 1 });
-        Ok(self.file.insert(file.into()).clone())
-    }
-
-    fn path(&self, folder: &Folder) -> std::path::PathBuf {
-        folder.file(Kind::Log, self.span.map_or(1, |span| span.last))
-    }
-
-    fn write(&mut self, folder: &Folder, bytes: &[u8]) -> Result<()> {
-        if folder.objects.is_some() {
-            self.check()?;
-            self.unsent.extend_from_slice(bytes);
-        } else {
-            self.open(folder)?
-                .write_all_at(bytes, self.length)
-                .map_err(|error| unwritable(&self.path(folder), error))?;
-        }
-        self.length += bytes.len() as u64;
-        Ok(())
-    }
-
-    /// Takes back what a write that failed may have left.
-    fn cut(&mut self, length: u64, error: &Error) {
-        self.unsent.truncate(self.unsent.len().saturating_sub((self.length - length) as usize));
-        self.length = length;
-        if self.file.as_ref().is_some_and(|file| file.set_len(length).is_err()) {
-            self.failure = Some(error.clone());
-        }
-    }
-
-    /// Fails if no more can be written.
-    fn check(&self) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), Err)
-    }
-
-    fn fail(&mut self, error: Error) -> Error {
-        self.failure.insert(error.hint("no more can be written until Tailrace starts again")).clone()
     }
 }
 
