@@ -1,4 +1,4 @@
-//! What the console's page is made of, and asks for. These routes are no part of the public API.
+//! What the console's page asks for. These routes are no part of the public API.
 //!
 //! The page never gets a whole result: only a picture of it, a few times a second.
 
@@ -7,38 +7,19 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::Fields;
-use hyper::StatusCode;
 use serde_json::{Value, json};
 use tailrace::door::{Outcome, Polled};
 use tailrace::{Result, Rows};
 use tailrace_plan::{text, types};
 
-use super::answer::{Refusal, Response, describe, whole};
+use super::answer::describe;
 use super::reply::Reply;
 use crate::Picture;
 
-const SCRIPT: &str = include_str!(concat!(env!("OUT_DIR"), "/console.js"));
-const STYLES: &str = include_str!(concat!(env!("OUT_DIR"), "/console.css"));
-const PAGE: &str = include_str!("../../console/index.html");
 const REFRESH: Duration = Duration::from_millis(250);
 const MOST_ROWS: usize = 1000;
 /// The cells of one picture are cut short so that they come to no more than this.
 const MOST_BYTES: usize = 16 << 20;
-
-pub fn file(name: &str) -> Option<Result<Response, Refusal>> {
-    let (content_type, content) = match name {
-        "" => ("text/html; charset=utf-8", PAGE),
-        "console.js" => ("text/javascript; charset=utf-8", SCRIPT),
-        "console.css" => ("text/css; charset=utf-8", STYLES),
-        _ => return None,
-    };
-    let message = "this Tailrace was built without npm, so it has no console; install Node.js, and build it again";
-    Some(
-        (!SCRIPT.is_empty())
-            .then(|| whole(content_type, content))
-            .ok_or_else(|| Refusal::new(StatusCode::NOT_IMPLEMENTED, "0A000", message)),
-    )
-}
 
 fn columns(fields: &Fields) -> Value {
     fields.iter().map(|field| json!({ "name": field.name(), "type": types::name(field.data_type()) })).collect()

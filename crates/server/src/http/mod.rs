@@ -7,6 +7,7 @@ mod answer;
 mod console;
 mod guard;
 mod metrics;
+mod page;
 mod queries;
 mod reply;
 mod routes;

@@ -16,7 +16,7 @@ use tailrace::Error;
 use super::answer::{Refusal, Response, whole};
 use super::queries::{self, Shape};
 use super::reply::worked;
-use super::{Site, console, guard, metrics};
+use super::{Site, console, guard, metrics, page};
 use crate::connection::MAX_SQL_BYTES;
 
 const MOST_UPLOAD_BYTES: usize = 64 << 20;
@@ -64,7 +64,7 @@ async fn route(request: &Parts, body: Incoming, site: &Arc<Site>) -> Result<Resp
         };
     match Vec::from_iter(path.split('/').skip(1))[..] {
         ["healthz"] => only(Method::GET).map(|()| whole("text/plain", "ok\n")),
-        [name] if let Some(file) = console::file(name) => only(Method::GET).and(file),
+        [name] if let Some(file) = page::file(name) => only(Method::GET).and(file),
         ["sql"] => {
             let shape = only(Method::POST).and_then(|()| Shape::of(format(request, header::ACCEPT)?.as_deref()))?;
             let sql = text(body).await?;
