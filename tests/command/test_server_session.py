@@ -124,6 +124,28 @@ def test_a_transaction_stays_read_only_after_a_rollback_to_a_savepoint(db, keys)
     assert keys() == []
 
 
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "BEGIN; SET TRANSACTION READ ONLY",
+        "BEGIN; SET TRANSACTION READ ONLY; SAVEPOINT s; ROLLBACK TO s",
+        "SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY",
+        "SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY; BEGIN",
+    ],
+)
+def test_a_mode_that_is_set_refuses_writes(db, keys, opening):
+    for write in ["INSERT INTO t VALUES (1)", "EXPLAIN ANALYZE INSERT INTO t VALUES (1)", "DROP TABLE t"]:
+        db.execute(opening)
+        assert db.execute("SELECT k FROM t").fetchall() == []
+        with pytest.raises(errors.ReadOnlySqlTransaction):
+            db.execute(write)
+        db.execute("ROLLBACK")
+    db.execute("BEGIN READ WRITE; INSERT INTO t VALUES (2); COMMIT")
+    db.execute("SET SESSION CHARACTERISTICS AS TRANSACTION READ WRITE")
+    db.execute("INSERT INTO t VALUES (3)")
+    assert keys() == [2, 3]
+
+
 def test_settings_belong_to_their_connection(server, db):
     def zones(connection):
         [(shown,)] = connection.execute("SHOW TIME ZONE")

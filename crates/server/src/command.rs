@@ -8,6 +8,8 @@ use crate::{catalog, copy, settings};
 const SELECTING: [&str; 5] = ["select", "with", "values", "from", "("];
 const READING: [&str; 5] = ["subscribe", "show", "describe", "desc", "explain"];
 const IMMEDIATE: [&str; 5] = ["alter", "create", "drop", "set", "stop"];
+/// How statements start that always change a table or the catalog.
+const CHANGING: [&str; 8] = ["insert", "update", "delete", "truncate", "execute", "create", "drop", "alter"];
 
 /// SQL for the engine.
 pub struct Query {
@@ -16,14 +18,23 @@ pub struct Query {
     pub before: Option<usize>,
     /// Whether a transaction has anything to undo of it.
     pub may_write: bool,
+    /// Whether a transaction that is READ ONLY refuses it.
+    pub is_change: bool,
     /// Whether it may name a table, a type or a function of PostgreSQL's catalog.
     pub names_catalog: bool,
+}
+
+/// Whether a transaction may write.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    ReadOnly,
+    ReadWrite,
 }
 
 pub enum Command {
     Empty,
     Engine(Query),
-    Begin(Query),
+    Begin(Query, Option<Mode>),
     /// `COMMIT` or `ROLLBACK`.
     End(Query),
     Savepoint(String),
@@ -35,8 +46,11 @@ pub enum Command {
         value: Option<String>,
         is_local: bool,
     },
-    /// The modes of transactions, of which the engine has only one.
-    SetTransaction,
+    /// The mode of this transaction, or else of those to come.
+    SetTransaction {
+        mode: Option<Mode>,
+        is_default: bool,
+    },
     ResetAll,
     Show(String),
     /// Of one prepared statement, or of all.
@@ -70,7 +84,7 @@ impl Command {
         let mut reader = Reader { sql, all: tokens, before, rest: &tokens[1..] };
         let keyword = if first.kind == Kind::Word { first.value() } else { String::new() };
         let command = match keyword.as_str() {
-            "begin" | "start" => return Ok(Command::Begin(reader.query(tokens))),
+            "begin" | "start" => return Ok(Command::Begin(reader.query(tokens), mode_in(tokens))),
             "rollback" if tokens.iter().any(|token| token.is("to")) => {
                 reader.take_any(&["work", "transaction"]);
                 reader.expect("to")?;
@@ -103,6 +117,32 @@ impl Command {
             Some(command) => Ok(command),
             None => Ok(Command::Engine(reader.query(tokens))),
         }
+    }
+}
+
+/// The last mode that some tokens name.
+fn mode_in(tokens: &[Token]) -> Option<Mode> {
+    let word = tokens.iter().rfind(|token| token.is("only") || token.is("write"))?;
+    Some(if word.is("only") { Mode::ReadOnly } else { Mode::ReadWrite })
+}
+
+/// Where the `FROM` or the `TO` of a `COPY` stands.
+fn direction_in(tokens: &[Token]) -> Option<usize> {
+    let mut depth = 0;
+    tokens.iter().position(|token| {
+        depth += i32::from(token.is("(")) - i32::from(token.is(")"));
+        depth == 0 && (token.is("from") || token.is("to"))
+    })
+}
+
+fn is_change(tokens: &[Token]) -> bool {
+    let is_changing = |token: &Token| CHANGING.iter().any(|word| token.is(word));
+    match tokens {
+        [first, rest @ ..] if first.is("copy") => direction_in(rest).is_some_and(|at| rest[at].is("from")),
+        [first, second, rest @ ..] if first.is("explain") && (second.is("analyze") || second.is("analyse")) => {
+            rest.iter().find(|token| !token.is("plan") && !token.is("for")).is_some_and(is_changing)
+        }
+        _ => tokens.first().is_some_and(is_changing),
     }
 }
 
@@ -174,6 +214,7 @@ impl Reader<'_> {
             before: Some(self.before + self.sql[self.all[0].start..first.start].chars().count()),
             may_write: !SELECTING.iter().chain(&READING).chain(&IMMEDIATE).any(|word| first.is(word))
                 || (first.is("explain") && tokens.get(2).is_some_and(|word| word.is("insert"))),
+            is_change: is_change(tokens),
             names_catalog: SELECTING.iter().any(|word| first.is(word)) && catalog::is_named_in(tokens),
         }
     }
@@ -205,11 +246,13 @@ impl Reader<'_> {
     fn set(&mut self) -> Result<Option<Command>> {
         let is_local = self.take("local");
         let has_scope = is_local || self.take("session");
-        if self.take_any(&["transaction", "characteristics"]) {
-            if std::mem::take(&mut self.rest).iter().any(|mode| mode.is("serializable") || mode.is("repeatable")) {
+        let is_default = self.take("characteristics");
+        if is_default || self.take("transaction") {
+            let modes = std::mem::take(&mut self.rest);
+            if modes.iter().any(|mode| mode.is("serializable") || mode.is("repeatable")) {
                 return Err(Failure::unsupported("this isolation level").hint("transactions are READ COMMITTED"));
             }
-            return Ok(Some(Command::SetTransaction));
+            return Ok(Some(Command::SetTransaction { mode: mode_in(modes), is_default }));
         }
         let Some(name) = self.setting().ok().filter(|name| has_scope || settings::is_known(name)) else {
             return Ok(None);
@@ -249,12 +292,7 @@ impl Reader<'_> {
 
     /// `COPY` to and from files is left to the engine.
     fn copy(&mut self) -> Result<Option<Command>> {
-        let mut depth = 0;
-        let direction = self.rest.iter().position(|token| {
-            depth += i32::from(token.is("(")) - i32::from(token.is(")"));
-            depth == 0 && (token.is("from") || token.is("to"))
-        });
-        let (source, after) = self.rest.split_at(direction.unwrap_or(0));
+        let (source, after) = self.rest.split_at(direction_in(self.rest).unwrap_or(0));
         self.rest = after;
         let is_in = self.take_all(&["from", "stdin"]);
         if !is_in && !self.take_all(&["to", "stdout"]) {
@@ -276,7 +314,8 @@ impl Reader<'_> {
         let columns: Vec<String> = columns.iter().map(|name| lexer::quoted_name(name)).collect();
         let columns = if columns.is_empty() { "*".into() } else { columns.join(", ") };
         let sql = format!("SELECT {columns} FROM {}", lexer::quoted_name(&table));
-        Ok(Some(Command::CopyOut(Query { sql, before: None, may_write: false, names_catalog: false }, options)))
+        let query = Query { sql, before: None, may_write: false, is_change: false, names_catalog: false };
+        Ok(Some(Command::CopyOut(query, options)))
     }
 
     fn table_and_columns(&mut self) -> Result<(String, Vec<String>)> {

@@ -36,12 +36,15 @@ impl Connection<'_> {
         let tag = match command {
             Command::Empty => return Ok(State::Empty),
             Command::Engine(query) => {
+                if query.is_change {
+                    self.refuse_if_read_only()?;
+                }
                 if query.may_write {
                     self.before_write(more_follow)?;
                 }
                 return self.run_query(query, parameters);
             }
-            Command::Begin(query) => return self.begin(query),
+            Command::Begin(query, mode) => return self.begin(query, *mode),
             Command::End(query) => return self.end(query),
             Command::Savepoint(name) => self.savepoint(name).map(|()| "SAVEPOINT")?,
             Command::Release(name) => self.release(name).map(|()| "RELEASE")?,
@@ -50,7 +53,13 @@ impl Connection<'_> {
                 self.set(name, value.as_deref(), *is_local)?;
                 if value.is_some() { "SET" } else { "RESET" }
             }
-            Command::SetTransaction => "SET",
+            Command::SetTransaction { mode: None, .. } => "SET",
+            Command::SetTransaction { mode: Some(mode), is_default: true } => {
+                self.settings.set_default_mode(*mode, &self.session).map(|()| "SET")?
+            }
+            Command::SetTransaction { mode: Some(mode), is_default: false } => {
+                self.set_mode(*mode, more_follow).map(|()| "SET")?
+            }
             Command::ResetAll => self.settings.reset_all(&self.session).map(|()| "RESET")?,
             Command::Show(name) => return Ok(State::Rows(Cursor::known(self.show(name)?), "SHOW")),
             Command::Deallocate(Some(name)) => {
@@ -84,6 +93,7 @@ impl Connection<'_> {
                 "CLOSE CURSOR ALL"
             }
             Command::CopyIn { table, columns, options } => {
+                self.refuse_if_read_only()?;
                 self.before_write(more_follow)?;
                 return Ok(State::Done(format!("COPY {}", self.copy_in(table, columns, options)?)));
             }

@@ -19,6 +19,7 @@ pub mod code {
     pub const BAD_BINARY: &str = "22P03";
     pub const BAD_COPY: &str = "22P04";
     pub const IN_TRANSACTION: &str = "25001";
+    pub const READ_ONLY: &str = "25006";
     pub const NO_TRANSACTION: &str = "25P01";
     pub const FAILED_TRANSACTION: &str = "25P02";
     pub const NO_STATEMENT: &str = "26000";

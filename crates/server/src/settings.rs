@@ -6,10 +6,13 @@ use std::time::Duration;
 use tailrace::door::Session;
 use tailrace_plan::{settings as engine_settings, types};
 
+use crate::command::Mode;
 use crate::failure::{Failure, Result, code};
 
 /// The release of PostgreSQL that clients should take the server for, and what it is.
 pub const VERSION: &str = concat!("15.0 (Tailrace ", env!("CARGO_PKG_VERSION"), ")");
+
+const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
 
 enum Takes {
     Nothing,
@@ -29,7 +32,7 @@ const SETTINGS: &[(&str, &str, Takes, bool)] = &[
     ("DateStyle", "ISO, MDY", Only(&["iso"]), true),
     ("default_table_access_method", "memory", Nothing, false),
     ("default_transaction_isolation", "read committed", Only(&["read committed"]), false),
-    ("default_transaction_read_only", "off", Only(&["off", "false"]), true),
+    (DEFAULT_READ_ONLY, "off", Only(&["off", "false"]), true),
     ("extra_float_digits", "1", Anything, false),
     ("idle_in_transaction_session_timeout", "0", Only(&["0"]), false),
     ("in_hot_standby", "off", Nothing, true),
@@ -137,6 +140,17 @@ impl Settings {
             self.covered.remove(&at);
         }
         Ok(())
+    }
+
+    /// The mode of a transaction that names none.
+    pub fn default_mode(&self) -> Mode {
+        if matches!(self.get(DEFAULT_READ_ONLY), Ok((_, "on"))) { Mode::ReadOnly } else { Mode::ReadWrite }
+    }
+
+    pub fn set_default_mode(&mut self, mode: Mode, session: &Session) -> Result<()> {
+        let (at, value) = (position(DEFAULT_READ_ONLY)?, if mode == Mode::ReadOnly { "on" } else { "off" });
+        self.covered.remove(&at);
+        self.apply(at, value.into(), session).map(drop)
     }
 
     pub fn reset_all(&mut self, session: &Session) -> Result<()> {

@@ -1,11 +1,11 @@
-//! What PostgreSQL's transactions have that the engine's lack: implicit blocks and savepoints.
+//! What PostgreSQL's transactions have that the engine's lack: implicit blocks, savepoints, and modes that change.
 //!
 //! The statements of one simple query, or those up to one Sync, are a transaction. It is begun only
 //! when a write has more behind it, since one statement is atomic by itself.
 
 use tailrace::door::Transaction;
 
-use crate::command::Query;
+use crate::command::{Mode, Query};
 use crate::connection::Connection;
 use crate::execute::State;
 use crate::failure::{Failure, Result, code};
@@ -19,10 +19,12 @@ pub struct Block {
     is_implicit: bool,
     /// The client's statement that began it, with its modes.
     opening: Option<String>,
+    /// Without one, it has the session's.
+    mode: Option<Mode>,
     /// The statements in it that may have written.
     writes: u64,
-    /// Each with the count of writes before it.
-    savepoints: Vec<(String, u64)>,
+    /// Each with the count of writes, and the mode, before it.
+    savepoints: Vec<(String, u64, Option<Mode>)>,
 }
 
 impl Connection<'_> {
@@ -30,7 +32,7 @@ impl Connection<'_> {
     pub fn begin_implicitly(&mut self) -> Result<()> {
         if self.session.transaction() == Transaction::None {
             self.session.execute("BEGIN", &[])?;
-            self.block = Block { is_implicit: true, ..Block::default() };
+            self.block = Block { is_implicit: true, mode: self.block.mode, ..Block::default() };
         }
         Ok(())
     }
@@ -43,10 +45,35 @@ impl Connection<'_> {
         Ok(())
     }
 
-    pub fn begin(&mut self, query: &Query) -> Result<State> {
+    fn mode(&self) -> Mode {
+        self.block.mode.unwrap_or_else(|| self.settings.default_mode())
+    }
+
+    /// Outside a transaction, the mode lasts until the round's end.
+    pub fn set_mode(&mut self, mode: Mode, more_follow: bool) -> Result<()> {
+        if !more_follow && self.session.transaction() == Transaction::None {
+            let warning = Failure::new(code::NO_TRANSACTION, "SET TRANSACTION has no effect outside a transaction");
+            return self.warn(warning.hint("write BEGIN first"));
+        }
+        self.block.mode = Some(mode);
+        Ok(())
+    }
+
+    pub fn refuse_if_read_only(&self) -> Result<()> {
+        match self.mode() {
+            Mode::ReadOnly => {
+                Err(Failure::new(code::READ_ONLY, "the transaction is READ ONLY")
+                    .hint("write in one that is READ WRITE"))
+            }
+            Mode::ReadWrite => Ok(()),
+        }
+    }
+
+    pub fn begin(&mut self, query: &Query, mode: Option<Mode>) -> Result<State> {
+        let mode = Some(mode.unwrap_or(self.mode()));
         match self.session.transaction() {
             Transaction::None => {
-                self.block = Block { opening: Some(query.sql.clone()), ..Block::default() };
+                self.block = Block { opening: Some(query.sql.clone()), mode, ..Block::default() };
                 return self.run_query(query, &[]);
             }
             _ if std::mem::take(&mut self.block.is_implicit) => {}
@@ -101,12 +128,15 @@ impl Connection<'_> {
         if self.block.savepoints.len() >= MAX_SAVEPOINTS {
             return Err(Failure::new(code::LIMIT, format!("a transaction has {MAX_SAVEPOINTS} savepoints at most")));
         }
-        self.block.savepoints.push((name.into(), self.block.writes));
+        self.block.savepoints.push((name.into(), self.block.writes, self.block.mode));
         Ok(())
     }
 
     pub fn release(&mut self, name: &str) -> Result<()> {
-        self.find_savepoint(name).map(|at| self.block.savepoints.truncate(at))
+        let at = self.find_savepoint(name)?;
+        self.block.mode = self.block.savepoints[at].2;
+        self.block.savepoints.truncate(at);
+        Ok(())
     }
 
     /// The engine undoes all of a transaction or nothing, so this works where one of those is right.
@@ -119,13 +149,13 @@ impl Connection<'_> {
         } else if writes != self.block.writes || self.session.transaction() == Transaction::Failed {
             return Err(Failure::unsupported("undoing a part of a transaction's writes").hint("ROLLBACK all of it"));
         }
-        self.block.writes = writes;
+        (self.block.writes, self.block.mode) = (writes, self.block.savepoints[at].2);
         self.block.savepoints.truncate(at + 1);
         Ok(())
     }
 
     fn find_savepoint(&self, name: &str) -> Result<usize> {
-        let found = self.block.savepoints.iter().rposition(|(known, _)| known == name);
+        let found = self.block.savepoints.iter().rposition(|(known, ..)| known == name);
         found.ok_or_else(|| Failure::new(code::NO_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
     }
 }
