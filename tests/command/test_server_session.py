@@ -146,6 +146,13 @@ def test_a_mode_that_is_set_refuses_writes(db, keys, opening):
     assert keys() == [2, 3]
 
 
+def test_a_begin_after_a_write_in_its_message_has_its_mode(db, keys):
+    with pytest.raises(errors.ReadOnlySqlTransaction):
+        db.execute("INSERT INTO t VALUES (1); BEGIN READ ONLY; INSERT INTO t VALUES (2)")
+    db.execute("COMMIT")
+    assert keys() == []
+
+
 def test_settings_belong_to_their_connection(server, db):
     def zones(connection):
         [(shown,)] = connection.execute("SHOW TIME ZONE")

@@ -79,6 +79,7 @@ impl Connection<'_> {
             _ if std::mem::take(&mut self.block.is_implicit) => {}
             _ => self.warn(Failure::new(code::IN_TRANSACTION, "there is already a transaction in progress"))?,
         }
+        self.block.mode = mode;
         Ok(State::Done("BEGIN".into()))
     }
 
