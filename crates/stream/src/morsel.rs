@@ -14,7 +14,7 @@ use tailrace_plan::text::{self, write_json_string};
 use tailrace_plan::window::NO_WATERMARK;
 use tailrace_plan::{Error, Result, types};
 
-use crate::clock::{Times, Watermarks, now};
+use crate::clock::{Times, Watermarks};
 use crate::execution::{Execution, Reader};
 use crate::frame::{Frame, column_bytes};
 use crate::report::{Kind, Reason};
@@ -94,6 +94,8 @@ pub struct Ticket {
     pub carry: Carry,
     /// The place of its first row within a branch.
     pub place: i64,
+    /// Its `PROCTIME()`. That is read where morsels are in order, so no row has an earlier one than a row before it.
+    pub read_at: i64,
 }
 
 fn summarise(times: &dyn arrow::array::Array, simd: Simd) -> (Arc<Times>, Option<usize>) {
@@ -122,10 +124,9 @@ impl Prepared {
     }
 
     /// Moves a partition's carry past this morsel.
-    pub fn advance(&mut self, carry: &mut Carry, reader: &Reader, simd: Simd) -> Result<()> {
-        // Processing time is read here, where morsels are in order, so that no row is ever late by it.
+    pub fn advance(&mut self, carry: &mut Carry, read_at: i64, reader: &Reader, simd: Simd) -> Result<()> {
         if let Some(clock) = reader.clock.as_ref().filter(|clock| clock.processing && self.frame.rows > 0) {
-            let times: ArrayRef = Arc::new(Int64Array::from_value(now().max(carry.greatest), self.frame.rows));
+            let times: ArrayRef = Arc::new(Int64Array::from_value(read_at.max(carry.greatest), self.frame.rows));
             self.times = Some(summarise(&times, simd));
             self.frame.columns.insert(clock.time, types::recast(&times, &clock.ty)?);
         } else if let Some(clock) = &reader.clock
@@ -203,6 +204,7 @@ impl Prepared {
             watermarks,
             recent_times: times.clone(),
             first_place: (execution.places, ticket.place),
+            read_at: Some(ticket.read_at),
             skips_errors,
             rejected,
         };

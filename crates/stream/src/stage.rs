@@ -8,6 +8,7 @@ use arrow::array::{AnyDictionaryArray, Array, ArrayRef, AsArray, Int64Array, UIn
 use arrow::compute::{concat, take};
 use tailrace_kernels::{Selection, Simd};
 use tailrace_plan::expr::{ColumnarValue, Expr, Purity, ScalarValue};
+use tailrace_plan::functions::PROCTIME;
 use tailrace_plan::job::{Call, Loop, Slot, Stage, Work};
 use tailrace_plan::{Error, Result, types};
 
@@ -28,6 +29,8 @@ pub struct Pass<'a> {
     pub recent_times: Option<Arc<Times>>,
     /// How places are made, and that of the morsel's first row in any branch.
     pub first_place: (Places, i64),
+    /// The morsel's `PROCTIME()`. Other rows get the time at which that is computed.
+    pub read_at: Option<i64>,
     /// Whether every failing row must be found, and not only the first.
     pub skips_errors: bool,
     /// Rows of the morsel that were not used in full, and why.
@@ -43,6 +46,7 @@ impl<'a> Pass<'a> {
             watermarks: None,
             recent_times: None,
             first_place: Default::default(),
+            read_at: None,
             skips_errors,
             rejected: vec![],
         }
@@ -56,6 +60,7 @@ impl<'a> Pass<'a> {
         let times = self.recent_times.take().filter(same).unwrap_or_else(|| Arc::new(Times::new(column, self.simd)));
         self.recent_times.insert(times).clone()
     }
+
     pub fn note_failures(&mut self, frame: &Frame, failures: Vec<(usize, Error)>) {
         self.rejected.extend(failures.into_iter().map(|(row, error)| (frame.origin(row), Reason::Failed(error))));
     }
@@ -115,6 +120,13 @@ impl Stages {
                     results
                 }
                 (Work::Loop(_), _) => return Err(Error::internal("a loop has no code")),
+                (Work::Call(slot, call), _)
+                    if let Some(time) = pass.read_at.filter(|_| call.kernel.name == PROCTIME) =>
+                {
+                    let times: ArrayRef = Arc::new(Int64Array::from_value(time, rows));
+                    frame.columns.insert(*slot, types::recast(&times, &call.ty)?);
+                    frame
+                }
                 (Work::Call(slot, call), _) => run_call(*slot, call, frame, pass)?,
                 (Work::Unnest { list, element, outer }, _) => unnest(*list, *element, *outer, frame, live)?,
                 (Work::Admit(timing, members), _) => admit(*timing, members, frame, pass)?,

@@ -25,7 +25,7 @@ use tailrace_plan::{Error, Result, types};
 
 use self::shared::Sharing;
 pub use self::shared::{Seal, Standing};
-use crate::clock::watermark;
+use crate::clock::{now, watermark};
 use crate::crew::{Allotted, Word};
 use crate::execution::{Execution, guarded};
 use crate::morsel::{Prepared, Ticket};
@@ -79,6 +79,8 @@ struct State {
     /// The morsels from number `settled` on: their partition, their worker and their result.
     unsettled: VecDeque<(usize, usize, Posted)>,
     settled: u64,
+    /// When the last of those before them was settled. The system's clock may go back.
+    read_at: i64,
     queues: Vec<VecDeque<Task>>,
     held: Vec<usize>,
     /// Decoding tasks, each with its node.
@@ -115,6 +117,7 @@ impl Feed {
             parts,
             unsettled: VecDeque::new(),
             settled: 0,
+            read_at: 0,
             queues: (0..workers).map(|_| VecDeque::new()).collect(),
             held: vec![0; workers],
             parked: VecDeque::new(),
@@ -415,6 +418,7 @@ impl State {
                 Posted::Morsel(_, Ok(mut prepared)) => {
                     part.carry.lines = prepared.decoded.lines_before.unwrap_or(part.carry.lines);
                     prepared.decoded.detail.take().into_iter().for_each(|detail| part.detail = detail);
+                    self.read_at = self.read_at.max(now());
                     let ticket = Ticket {
                         input,
                         partition: part.name.clone(),
@@ -423,8 +427,9 @@ impl State {
                         epoch: self.epoch,
                         carry: part.carry.clone(),
                         place: execution.places.of_partition(part.number) + part.carry.rows,
+                        read_at: self.read_at,
                     };
-                    let advanced = prepared.advance(&mut part.carry, reader, execution.simd);
+                    let advanced = prepared.advance(&mut part.carry, self.read_at, reader, execution.simd);
                     part.watermark =
                         reader.clock.as_ref().map_or(NO_WATERMARK, |clock| watermark(part.carry.greatest, clock.delay));
                     advanced.map(|()| self.queues[worker].push_back(Task::Process(ticket, prepared)))
