@@ -28,6 +28,16 @@ def test_a_signal_closes_no_window(tailrace, stop):
     assert "stopped" in errors
 
 
+def test_a_signal_that_also_ends_the_writer_of_the_pipe_closes_no_window(tailrace):
+    run = tailrace.start(MINUTES.format("stdin"), "--set=watermark_delay=0 seconds")
+    run.send("ts\n2026-03-01 00:00:10\n2026-03-01 00:01:10\n")
+    run.expect("window_start,n", "2026-03-01 00:00:00,1")
+    run.send_signal(signal.SIGINT)
+    output, errors = run.finish()
+    assert output == ""
+    assert "stopped" in errors
+
+
 def test_follow_waits_for_the_end_of_a_line(tailrace, write):
     write("t.csv", "k,n\na,1\nb,2")
     run = tailrace.start(FOLLOW + "SELECT * FROM t")

@@ -11,7 +11,11 @@ use crate::Failure;
 /// Gives the signals to `watch`, on a thread of its own.
 pub fn watch_signals(signals: &[i32], watch: impl FnOnce(Signals) + Send + 'static) -> Result<(), Failure> {
     let started = Signals::new(signals).and_then(|signals| std::thread::Builder::new().spawn(move || watch(signals)));
-    started.map(drop).map_err(|error| Failure(1, format!("cannot watch for signals: {error}")))
+    started.map(drop).map_err(unwatchable)
+}
+
+fn unwatchable(error: std::io::Error) -> Failure {
+    Failure(1, format!("cannot watch for signals: {error}"))
 }
 
 /// A signal to any node of a cluster stops them all.
@@ -23,6 +27,9 @@ pub fn stop_when_told(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'sta
 /// The first signal stops the work cleanly. If that hangs, as on a full pipe, the process still ends.
 pub fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
     const PATIENCE: Duration = Duration::from_secs(10);
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, tailrace::door::IS_SIGNALLED.clone()).map_err(unwatchable)?;
+    }
     watch_signals(&[SIGINT, SIGTERM], |mut signals| {
         let Some(signal) = signals.forever().next() else { return };
         stop();

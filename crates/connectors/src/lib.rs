@@ -22,6 +22,7 @@ mod s3;
 mod scout;
 mod sink;
 mod state;
+mod stdin;
 mod text;
 mod webhook;
 
@@ -39,6 +40,7 @@ pub use self::kafka::await_kafka_clients;
 pub use self::options::{Metadata, Options, Roles};
 pub use self::sink::{Format, Moment, Prepared, Printer, Resumable, Saved, Sink, WriteMode, Writing};
 pub use self::state::locate_state;
+pub use self::stdin::IS_SIGNALLED;
 
 /// What a connector is told of a table.
 #[derive(Clone)]

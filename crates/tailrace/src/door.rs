@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
+pub use tailrace_connectors::IS_SIGNALLED;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Table;
 use tailrace_plan::{Error, Result};

@@ -67,7 +67,7 @@ impl Input {
     pub fn pipe(path: &str, table: &Table) -> Result<Input> {
         let failure = |error| Error::io(format!("read {path}"), error);
         let mut input = match path {
-            "-" => Input::new("stdin".into(), None, Box::new(std::io::stdin()), table),
+            "-" => Input::new("stdin".into(), None, Box::new(crate::stdin::Stdin), table),
             _ => Input::new(path.into(), None, Box::new(std::fs::File::open(path).map_err(failure)?), table),
         };
         input.stream = Box::new(Pipe::spawn(input.stream, input.waker.clone()).map_err(failure)?);
