@@ -11,6 +11,7 @@ import conftest
 import psycopg
 import pytest
 from psycopg import errors
+from receivers import Hook
 
 STREAM = "CREATE STREAM s (ts TIMESTAMP, n INT, WATERMARK FOR ts AS ts)"
 MINUTES = """SELECT minute(window_start) AS m, sum(n) AS total FROM TUMBLE(s, ts, INTERVAL '1 minute')
@@ -233,6 +234,21 @@ def test_a_job_runs_until_it_is_stopped(db):
     db.wait_for("SELECT * FROM witness", [(16,)])
     assert db.rows("SELECT * FROM t") == [(0, 1), (1, 6)]
     assert sum("INSERT INTO" in str(row) for row in db.rows("SHOW QUERIES")) == 1
+
+
+def test_a_job_that_cannot_deliver_as_it_stops_is_kept(db):
+    with Hook(lambda _: 503) as hook:
+        db.restart("--allow-host=127.0.0.1")
+        db.execute(f"CREATE STREAM s (n INT); CREATE TABLE alerts (n INT) WITH (connector = 'webhook', url = '{hook.url}')")
+        [(job,)] = db.execute("INSERT INTO alerts SELECT n FROM s")
+        db.execute("INSERT INTO s VALUES (1)")
+        db.server.until(lambda: hook.posts)
+        with pytest.raises(psycopg.Error, match="goes on at the next start"):
+            db.execute(f"STOP JOB {job}")
+        hook.answer = lambda _: 200
+        db.restart("--allow-host=127.0.0.1")
+        db.server.until(lambda: hook.rows() == [{"n": 1}])
+        db.execute(f"STOP JOB {job}")
 
 
 @either_signal

@@ -247,6 +247,11 @@ impl Session {
                 let jobs: Vec<_> =
                     self.shared.jobs.lock().extract_if(.., |(_, own)| Arc::ptr_eq(own, &query.interrupt)).collect();
                 jobs.into_iter().for_each(|(thread, _)| _ = thread.join());
+                // Its last checkpoint may hold rows that their sink has not got.
+                if let Some(error) = query.failure.lock().clone().filter(|_| !stored.is_empty()) {
+                    let cure = "the job has stopped, and goes on at the next start. A second STOP JOB forgets it, with its rows";
+                    return Err(error.hint(cure));
+                }
             }
         }
         runner.sync(runner.log(&stored, vec![])?)
