@@ -15,7 +15,8 @@ const STEPS: u64 = 1000;
 
 /// Prints a line. Standard error may be closed, and that is no reason to fail.
 pub fn say(line: &str) {
-    let _ = writeln!(io::stderr(), "{line}");
+    // In one write, since several nodes may share a log.
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 pub fn warn(warning: &str) {

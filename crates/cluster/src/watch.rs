@@ -6,7 +6,7 @@ use std::time::Duration;
 use tailrace_plan::{Error, ErrorKind};
 
 /// How long a loss waits to be told, if node 0 may be about to say what has caused it.
-const HEARSAY: Duration = Duration::from_millis(500);
+const HEARSAY: Duration = Duration::from_secs(1);
 
 /// See the module.
 pub struct Watch {

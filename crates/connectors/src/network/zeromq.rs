@@ -128,7 +128,8 @@ impl Inlet for Pull {
             let start = bytes.len();
             if read_frame(&mut self.line, &mut bytes)? {
                 if let [4, b'P', b'I', b'N', b'G', _, _, context @ ..] = &bytes.split_off(start)[..] {
-                    command(&mut self.line, &[b"\x04PONG", context])?;
+                    // A sender that has closed may have left more rows.
+                    let _ = command(&mut self.line, &[b"\x04PONG", context]);
                 }
             } else if !self.is_arrow && bytes.last().is_some_and(|last| *last != b'\n') {
                 bytes.push(b'\n');

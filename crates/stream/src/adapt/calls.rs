@@ -53,9 +53,14 @@ impl Calls {
     }
 }
 
-fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
-    let began = Instant::now();
-    (work(), began.elapsed())
+/// The least of a few times, since any one run may be held up.
+fn timed<T>(work: impl Fn() -> T) -> Duration {
+    let once = |_| {
+        let began = Instant::now();
+        work();
+        began.elapsed()
+    };
+    (0..3).map(once).min().unwrap_or_default()
 }
 
 impl Subject for Calls {
@@ -68,12 +73,10 @@ impl Subject for Calls {
             gauge.choose("text", "once for each value if they are few, since it comes with a dictionary".into());
             return Ok(None);
         }
-        // The first call may compile.
-        let (found, time) =
-            self.by_value(&texts)?.map_or((Ok(None), Duration::ZERO), |_| timed(|| self.by_value(&texts)));
-        let (codes, why) = match found? {
+        let (codes, why) = match self.by_value(&texts)? {
             Some((_, values)) => {
-                let gain = timed(|| call_on_values(&self.call, &texts)).1.div_duration_f64(time);
+                let gain =
+                    timed(|| call_on_values(&self.call, &texts)).div_duration_f64(timed(|| self.by_value(&texts)));
                 let why = format!(
                     "{} rows have {values} values, and a dictionary makes it {gain:.1} times as fast",
                     texts.len()

@@ -19,7 +19,7 @@ use super::{LookupRows, Order, Talk, Vitals};
 use crate::script::with_large_stack;
 
 /// How long the followers are waited for, where their answer can be done without.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Leader {
     pub watch: Arc<Watch>,

@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use tailrace::cluster::{Member, Terms, part};
 
@@ -19,6 +20,13 @@ fn join(node: usize, threads: usize, addresses: Vec<String>) -> Member {
         std::process::exit(1)
     };
     Member::join(addresses, node, &terms, Arc::new(drop), on_loss).unwrap()
+}
+
+/// One below those that the system gives to outgoing connections, which could take it before its node listens.
+fn free_address() -> String {
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next = || format!("127.0.0.1:{}", 10_000 + (std::process::id() * 500 + TRIED.fetch_add(1, Relaxed)) % 10_000);
+    std::iter::repeat_with(next).find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
 struct Follower(Child);
@@ -38,8 +46,7 @@ fn sql_files_give_their_answers_on_three_processes() {
     }
     check_files(|file| {
         MODES[..2].iter().find_map(|&mode| {
-            let free = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-            let addresses = free.map(|own| own.local_addr().unwrap().to_string());
+            let addresses = [(); 3].map(|()| free_address());
             let _followers = [1, 2].map(|node| {
                 let mut command = Command::new(std::env::current_exe().unwrap());
                 command.args(["--exact", TEST]).env(ROLE, format!("{node} {} {}", mode.0, addresses.join(" ")));
