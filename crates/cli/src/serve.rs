@@ -30,7 +30,7 @@ pub struct Options {
     /// A folder under which clients may read and write files; may repeat
     #[arg(long, value_name = "DIR")]
     allow: Vec<PathBuf>,
-    /// A broker, schema registry or S3 endpoint that clients may name; may repeat
+    /// A host that clients' tables may connect to or listen on; may repeat
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<String>,
     /// A certificate chain in PEM; every client must then use TLS

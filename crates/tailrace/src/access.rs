@@ -60,7 +60,7 @@ impl Access {
             return Ok(());
         }
         Err(Error::query(format!("clients may not use the path '{written}'"))
-            .hint("the operator names the folders that they may use when starting the server; a path must be in one, with no ..")
+            .hint("the operator names the folders that they may use with --allow; a path must be in one, with no ..")
             .coded("42501")
             .near(written))
     }
