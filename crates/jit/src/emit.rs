@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, UInt32Array};
-use arrow::compute::take;
+use arrow::array::{ArrayRef, AsArray, UInt32Array};
+use arrow::compute::{concat, take};
+use arrow::datatypes::UInt32Type;
 use tailrace_kernels::Selection;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::job::{Slot, Step};
@@ -12,7 +13,10 @@ use tailrace_plan::{Error, Result, types};
 use crate::column::Columns;
 use crate::program::{Bound, Ending, Program, Scope};
 use crate::runtime::Context;
-use crate::words::Shape;
+use crate::words::{Shape, too_much_text};
+
+/// Rows become columns when they have so many words, while they are in the cache: each column is a pass over them.
+const PIECE_WORDS: usize = 1 << 14;
 
 /// A loop that gives the slots which its steps fill, for the rows that get through them.
 pub struct Emitter {
@@ -86,8 +90,21 @@ impl Emitter {
         let mut bound: Bound = self.program.bind(columns, rows)?;
         let shape = &self.program.shape;
         let width = shape.width() + 1 + self.looked_up.len();
-        let mut words: Vec<u64> = vec![];
+        let (mut words, mut pieces) = (Vec::<u64>::new(), vec![]);
+        // The values, the origins, and then the matches in each table.
+        let piece = |words: &[u64]| {
+            let written = words.chunks_exact(width);
+            // SAFETY: the text is in the bound columns, the look-up tables or the program, which are all live.
+            let mut piece = unsafe { shape.values(written.clone()) }?;
+            let numbers = |at: usize| UInt32Array::from_iter_values(written.clone().map(|row| row[at] as u32));
+            piece.extend((shape.width()..width).map(|at| Arc::new(numbers(at)) as ArrayRef));
+            Result::<_>::Ok(piece)
+        };
         while let Some(base) = next(selection) {
+            if words.len() >= PIECE_WORDS {
+                pieces.push(piece(&words)?);
+                words.clear();
+            }
             words.reserve(selection.rows().len() * width);
             let mut context = Context::new();
             context.point_at_buffer(&mut words);
@@ -97,14 +114,14 @@ impl Emitter {
                 context.commit_buffer();
             }
         }
-        let written = words.chunks_exact(width);
-        // SAFETY: the text is in the bound columns, the look-up tables or the program, which are all live.
-        let mut columns: Columns =
-            self.computed.iter().copied().zip(unsafe { shape.values(written.clone()) }?).collect();
-        let origins = UInt32Array::from_iter_values(written.clone().map(|row| row[shape.width()] as u32));
-        for (at, (lookup, wanted)) in (shape.width() + 1..).zip(&self.looked_up) {
-            let table = &self.program.scope.lookups[*lookup];
-            let matches = UInt32Array::from_iter_values(written.clone().map(|row| row[at] as u32));
+        pieces.push(piece(&words)?);
+        let whole =
+            |at: usize| concat(&Vec::from_iter(pieces.iter().map(|piece| &*piece[at]))).map_err(|_| too_much_text());
+        let computed = self.computed.iter().enumerate().map(|(at, slot)| Ok((*slot, whole(at)?)));
+        let mut columns = computed.collect::<Result<Columns>>()?;
+        let origins = whole(shape.values.len())?.as_primitive::<UInt32Type>().clone();
+        for (at, (lookup, wanted)) in (shape.values.len() + 1..).zip(&self.looked_up) {
+            let (table, matches) = (&self.program.scope.lookups[*lookup], whole(at)?);
             for column in wanted {
                 let (slot, values) = (table.slots[*column], take(&table.columns[*column].array, &matches, None)?);
                 columns.insert(slot, types::recast_coded(&values, &self.program.scope.slots[slot].ty)?);

@@ -96,7 +96,7 @@ impl Shape {
     pub unsafe fn values<'a>(&self, rows: impl Rows<'a>) -> Result<Vec<ArrayRef>> {
         let any_null = rows.clone().any(|row| row[..self.values.len().div_ceil(64)].iter().any(|bits| *bits != 0));
         let array = |(index, (ty, at)): (usize, &(DataType, usize))| {
-            let valid = || rows.clone().map(|row| row[index / 64] >> (index % 64) & 1 == 0).collect::<NullBuffer>();
+            let valid = || NullBuffer::new(bits(rows.clone(), |row| row[index / 64] >> (index % 64) & 1 == 0));
             let nulls = any_null.then(valid).filter(|nulls| nulls.null_count() > 0);
             match is_text(ty) {
                 // SAFETY: by the conditions above.
@@ -116,13 +116,10 @@ impl Shape {
             let at = self.key_words + at;
             match portable_type(cell) {
                 DataType::FixedSizeList(item, size) => {
-                    let moments = rows.clone().flat_map(|row| &row[at..at + MOMENTS]).map(|word| f64::from_bits(*word));
-                    Ok(Arc::new(FixedSizeListArray::new(
-                        item,
-                        size,
-                        Arc::new(Float64Array::from_iter_values(moments)),
-                        None,
-                    )) as _)
+                    let own = |row: &[u64]| std::array::from_fn(|word| f64::from_bits(row[at + word]));
+                    let moments: Vec<[f64; MOMENTS]> = rows.clone().map(own).collect();
+                    let moments = Arc::new(Float64Array::from(moments.into_flattened()));
+                    Ok(Arc::new(FixedSizeListArray::new(item, size, moments, None)) as _)
                 }
                 ty if is_text(&ty) => {
                     // SAFETY: such a cell is null or points to one of its store's extremes.
@@ -141,6 +138,11 @@ impl Shape {
 pub(crate) trait Rows<'a>: ExactSizeIterator<Item = &'a [u64]> + Clone {}
 impl<'a, T: ExactSizeIterator<Item = &'a [u64]> + Clone> Rows<'a> for T {}
 
+/// Collecting them would set each bit in memory by itself, which is several times as slow.
+fn bits<'a>(mut rows: impl Rows<'a>, bit: impl Fn(&[u64]) -> bool) -> BooleanBuffer {
+    BooleanBuffer::collect_bool(rows.len(), |_| rows.next().is_some_and(&bit))
+}
+
 fn fixed<'a>(ty: &DataType, rows: impl Rows<'a>, at: usize, nulls: Option<NullBuffer>) -> ArrayRef {
     macro_rules! array {
         ($type:ty, |$row:ident| $value:expr) => {{
@@ -149,9 +151,7 @@ fn fixed<'a>(ty: &DataType, rows: impl Rows<'a>, at: usize, nulls: Option<NullBu
         }};
     }
     match ty {
-        DataType::Boolean => {
-            Arc::new(BooleanArray::new(rows.map(|row| row[at] != 0).collect::<BooleanBuffer>(), nulls))
-        }
+        DataType::Boolean => Arc::new(BooleanArray::new(bits(rows, |row| row[at] != 0), nulls)),
         DataType::Int8 => array!(Int8Type, |row| row[at] as i8),
         DataType::Int16 => array!(Int16Type, |row| row[at] as i16),
         DataType::Int32 => array!(Int32Type, |row| row[at] as i32),
@@ -168,13 +168,16 @@ fn fixed<'a>(ty: &DataType, rows: impl Rows<'a>, at: usize, nulls: Option<NullBu
     }
 }
 
+pub(crate) fn too_much_text() -> Error {
+    Error::data("one batch of a column has more than 2 GB of text")
+}
+
 fn texts<'a>(
     ty: &DataType,
     texts: impl Iterator<Item = &'a [u8]> + Clone,
     nulls: Option<NullBuffer>,
 ) -> Result<ArrayRef> {
-    let offsets = OffsetBuffer::try_from_lengths(texts.clone().map(<[u8]>::len))
-        .map_err(|_| Error::data("one batch of a column has more than 2 GB of text"))?;
+    let offsets = OffsetBuffer::try_from_lengths(texts.clone().map(<[u8]>::len)).map_err(|_| too_much_text())?;
     let mut bytes = Vec::with_capacity(offsets[offsets.len() - 1] as usize);
     texts.for_each(|text| bytes.extend_from_slice(text));
     Ok(match ty {

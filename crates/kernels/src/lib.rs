@@ -1,6 +1,7 @@
 //! What gains from SIMD or from a fixed memory layout, compiled ahead of time.
 #![allow(unsafe_code)]
 
+mod join;
 mod machine;
 mod pairs;
 mod selection;
@@ -9,8 +10,9 @@ mod table;
 #[cfg(feature = "rdma")]
 pub mod verbs;
 
-pub use machine::{Topology, Urgency, memory_bytes, node_of, touched};
-pub use pairs::{MergeJoin, Parts, Sorter};
+pub use join::{HashJoin, MergeJoin};
+pub use machine::{Topology, Urgency, has_fast_tier, memory_bytes, node_of, touched};
+pub use pairs::{Parts, Sorter};
 pub use selection::{CHUNK_ROWS, Mask, Selection};
 pub use simd::{Lane, Simd, prefetch, scan};
 pub use table::HashTable;

@@ -117,62 +117,6 @@ impl Sorter {
     }
 }
 
-/// A merge join of two lists of keys. Both are sorted together, by a hash, the left before the right.
-pub struct MergeJoin {
-    keys: Vec<i64>,
-    left_rows: usize,
-    pairs: PairArray,
-    pointer_bits: u32,
-    /// The next pair, where the run with its hash starts, and the left rows in that run.
-    cursor: (usize, usize, usize),
-}
-
-impl MergeJoin {
-    /// Sorts the keys.
-    pub fn new(simd: Simd, left: &[i64], right: &[i64]) -> MergeJoin {
-        let keys = [left, right].concat();
-        let pointer_bits = usize::BITS - keys.len().leading_zeros();
-        let pair = move |(row, key): (usize, &i64)| {
-            key.wrapping_mul(0x2545_f491_4f6c_dd1d) >> pointer_bits << pointer_bits | row as i64
-        };
-        let mut pairs = PairArray::default();
-        simd.sort(simd.vectorised(|| pairs.fill(Urgency::Urgent, keys.iter().enumerate().map(pair))));
-        MergeJoin { keys, left_rows: left.len(), pairs, pointer_bits, cursor: (0, 0, 0) }
-    }
-
-    /// Whether it has given every match.
-    pub fn is_done(&self) -> bool {
-        self.cursor.0 == self.pairs.len()
-    }
-
-    /// The next matches, as a left and a right row: about `most`, or all of one right row's.
-    pub fn next(&mut self, most: usize) -> Vec<(u32, u32)> {
-        let pairs = &*self.pairs;
-        let (mask, (mut at, mut start, mut lefts)) = ((1 << self.pointer_bits) - 1, self.cursor);
-        let (mut matches, mut more, mut count) = (vec![(0, 0); most.min(pairs.len()) + 1], vec![], 0);
-        // Whether a row has a first match cannot be predicted, so that takes no branch.
-        while at < pairs.len() && count + more.len() < most {
-            let (pair, goes_on) = (pairs[at], pairs[at] | mask == pairs[start] | mask);
-            let (row, is_left) = ((pair & mask) as u32, ((pair & mask) as usize) < self.left_rows);
-            (start, lefts) =
-                (select_unpredictable(goes_on, start, at), lefts * usize::from(goes_on) + usize::from(is_left));
-            let found = lefts * usize::from(!is_left);
-            matches[count] = ((pairs[start] & mask) as u32, row);
-            count += usize::from(found > 0);
-            if found > 1 {
-                more.extend(pairs[start + 1..start + found].iter().map(|left| ((left & mask) as u32, row)));
-            }
-            at += 1;
-        }
-        self.cursor = (at, start, lefts);
-        matches.truncate(count);
-        matches.append(&mut more);
-        matches.retain(|(left, right)| self.keys[*left as usize] == self.keys[*right as usize]);
-        matches.iter_mut().for_each(|(_, right)| *right -= self.left_rows as u32);
-        matches
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use rand::prelude::*;
@@ -205,25 +149,6 @@ mod tests {
                 assert!(done >= wanted.min(rows));
                 assert_eq!(pointers[..done], plain[..done]);
             }
-        }
-    }
-
-    #[test]
-    fn a_merge_join_matches_nested_loops() {
-        let mut random = StdRng::seed_from_u64(6);
-        for (rows, most) in [(0, 1), (1, 1), (40, 3), (300, 1000)].repeat(20) {
-            let mut keys =
-                || (0..random.random_range(0..=rows)).map(|_| random.random_range(-20..20) << 58).collect::<Vec<i64>>();
-            let (left, right) = (keys(), keys());
-            let all = (0..left.len()).flat_map(|a| (0..right.len()).map(move |b| (a, b)));
-            let plain: Vec<(u32, u32)> =
-                all.filter(|(a, b)| left[*a] == right[*b]).map(|(a, b)| (a as u32, b as u32)).collect();
-            let (mut join, mut matches) = (MergeJoin::new(Simd::choose(None), &left, &right), vec![]);
-            while !join.is_done() {
-                matches.extend(join.next(most));
-            }
-            matches.sort();
-            assert_eq!(matches, plain);
         }
     }
 

@@ -214,7 +214,7 @@ pub fn bound_columns(
 }
 
 /// One value so many times. A large window's frames all share the thread's one copy of each bound.
-fn repeated(value: i64, rows: usize) -> ScalarBuffer<i64> {
+pub fn repeated(value: i64, rows: usize) -> ScalarBuffer<i64> {
     thread_local!(static RECENT: RefCell<[ScalarBuffer<i64>; 4]> = RefCell::default());
     RECENT.with_borrow_mut(|recent| {
         let found = recent.iter().position(|known| known.len() >= rows && known.first() == Some(&value));

@@ -7,8 +7,10 @@ use arrow::datatypes::{DataType, Int64Type};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tailrace_jit::KeyCode;
+use tailrace_kernels::has_fast_tier;
 use tailrace_plan::job::{self, Closing, Gauge, Side, Slot, Task};
 use tailrace_plan::join::Reach;
+use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, Result, types};
 
@@ -82,6 +84,8 @@ pub struct Station {
     pub at: Option<Slot>,
     /// Whether its state grows without end.
     pub hoards: bool,
+    /// Whether it joins a closed window by sorting, and not by hashing.
+    pub sorts: bool,
     /// The workers that its rows are dealt to. Rows that each of them needs stay in one process, where they are shared.
     pub workers: usize,
     /// The code for its keys, and for those and then a time.
@@ -131,6 +135,7 @@ impl Station {
             results,
             at,
             hoards: hoard.is_some(),
+            sorts: site.forced.map_or_else(has_fast_tier, |forced| forced == Strategy::Sort),
             workers,
             ledger,
             holder,

@@ -6,6 +6,7 @@
 //! sessions close between them, so those that are far ahead can wait on disk.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
@@ -41,7 +42,7 @@ pub struct Sessions {
     keys: Keyed,
     /// For each key, its latest open session.
     latest: Vec<u32>,
-    /// For each session, its place in its key's list, its end, and its cells.
+    /// For each session, its place in its key's list, its end, and its cells but the last two, which are its least and greatest time.
     sessions: Vec<Session>,
     ends: Vec<i64>,
     cells: Vec<Box<dyn Stacks>>,
@@ -75,7 +76,7 @@ impl Sessions {
             latest: vec![],
             sessions: vec![],
             ends: vec![],
-            cells: aggregation.cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
+            cells: aggregation.cells[..aggregation.cells.len() - 2].iter().map(|cell| stacks::of(cell, simd)).collect(),
             free: vec![],
             first_end: FREE,
             closed: vec![],
@@ -157,6 +158,14 @@ impl Sessions {
         self.keys.table.keys(&Vec::from_iter(sessions.iter().map(|session| self.sessions[*session as usize].key)))
     }
 
+    /// The starts of some sessions, and their ends less so much.
+    fn bounds(&self, sessions: &[u32], less: i64) -> [Int64Array; 2] {
+        [
+            Int64Array::from_iter_values(sessions.iter().map(|session| self.sessions[*session as usize].start)),
+            Int64Array::from_iter_values(sessions.iter().map(|session| self.ends[*session as usize] - less)),
+        ]
+    }
+
     /// Takes sessions out: their keys and their cells.
     fn take_out(&mut self, sessions: &[u32]) -> Result<Vec<ArrayRef>> {
         let mut columns = self.keys_of(sessions)?;
@@ -164,6 +173,7 @@ impl Sessions {
             cell.move_out(BACK, sessions);
             columns.push(cell.take_out(false)?);
         }
+        columns.extend(self.bounds(sessions, self.gap).map(|times| Arc::new(times) as ArrayRef));
         for session in sessions {
             let Session { key, earlier, later, .. } = self.sessions[*session as usize];
             self.link(key, earlier, later);
@@ -257,9 +267,7 @@ impl Operator for Sessions {
             return Ok(None);
         }
         let sessions: Vec<u32> = self.closed.drain(self.closed.len().saturating_sub(BATCH_ROWS)..).rev().collect();
-        let starts =
-            Int64Array::from_iter_values(sessions.iter().map(|session| self.sessions[*session as usize].start));
-        let ends = Int64Array::from_iter_values(sessions.iter().map(|session| self.ends[*session as usize]));
+        let [starts, ends] = self.bounds(&sessions, 0);
         let columns = self.take_out(&sessions)?.into_iter().chain(session_bounds(starts, ends, &self.time_type)?);
         Ok(Some(Frame::new(self.results.iter().copied().zip(columns), sessions.len())))
     }
@@ -279,6 +287,7 @@ impl Operator for Sessions {
                 cell.emit(&[BACK], sessions);
                 columns.push(cell.take_out(true)?);
             }
+            columns.extend(self.bounds(sessions, self.gap).map(|times| Arc::new(times) as ArrayRef));
             pieces.push(Run::Hot(Frame::new(columns.into_iter().enumerate(), sessions.len())));
         }
         Ok(pieces.into_iter().map(|pieces| Saved::of_pane(Pane::default(), pieces)).collect())

@@ -6,9 +6,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BinaryBuilder, ListArray};
+use arrow::array::{ArrayBuilder, ArrayRef, AsArray, BinaryBuilder, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field};
+use foldhash::HashMap;
 use tailrace_plan::expr::{Body, ColumnarValue, Expr, Purity};
 use tailrace_plan::functions::array;
 use tailrace_plan::layer::Leeway;
@@ -16,7 +17,8 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{Definition, Op, Relation, substitute};
 use tailrace_plan::wire::Wire;
 use tailrace_plan::{Error, Result, kernel, types};
-use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec, row};
+use tailrace_views::row::{self, Row};
+use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec};
 
 use crate::bind::Binder;
 use crate::maintained::Upkeep;
@@ -163,33 +165,52 @@ impl Binder<'_> {
 
 /// For each row of `args`, which start with so many keys, a list of its matches.
 fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
-    const MOST_BYTES: usize = 1 << 30;
     let args = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
-    let (mut candidates, mut owners, mut found, mut next) = (Bytes::default(), vec![], vec![], 0);
-    codec::encode(&args, rows, |own| {
-        let (key, rest) = row::split(own, keys);
-        if !row::has_null(key) && candidates.size_bytes() < MOST_BYTES {
-            snapshot.find(key, &mut found);
-            found
-                .iter()
-                .flat_map(|(value, count)| std::iter::repeat_n(value, *count as usize))
-                .for_each(|value| candidates.push(&[key, value, rest]));
-            owners.resize(candidates.iter().len(), next);
-        }
-        next += 1;
+    // Rows with the same arguments are looked up once.
+    let (mut numbers, mut different, mut own) = (HashMap::<Row, u32>::default(), Bytes::default(), vec![]);
+    codec::encode(&args, rows, |row| {
+        let count = numbers.len() as u32;
+        own.push(numbers.get(row).copied().unwrap_or_else(|| {
+            numbers.insert(Row::new(row), count);
+            different.push(&[row]);
+            count
+        }))
     })?;
-    if candidates.size_bytes() >= MOST_BYTES {
-        return Err(Error::data("one row has more than 1 GB of matches"));
+    let (mut candidates, mut owners, mut found) = (Bytes::default(), vec![], vec![]);
+    for (number, (key, rest)) in different.iter().map(|row| row::split(row, keys)).enumerate() {
+        if !row::has_null(key) {
+            snapshot.find(key, &mut found);
+            let values = found.iter().flat_map(|(value, count)| std::iter::repeat_n(value, *count as usize));
+            values.for_each(|value| candidates.push(&[key, value, rest]));
+            owners.resize(candidates.iter().len(), number);
+            refuse_many(candidates.size_bytes())?;
+        }
     }
-    let (all, mut lengths, mut values): (Vec<&[u8]>, _, _) =
-        (candidates.iter().collect(), vec![0; rows], BinaryBuilder::new());
+    let (all, mut starts, mut matched) =
+        (Vec::from_iter(candidates.iter()), vec![0; numbers.len() + 1], Bytes::default());
     let take = |at: usize, row: &[u8]| {
-        lengths[owners[at]] += 1;
-        values.append_value(row);
+        starts[owners[at] + 1] += 1;
+        matched.push(&[row]);
     };
     if let Some((_, error)) = mapper.run(all.len(), |at| all[at], take)?.pop() {
         return Err(error);
     }
-    let field = Field::new_list_field(DataType::Binary, true).into();
-    Ok(Arc::new(ListArray::try_new(field, OffsetBuffer::from_lengths(lengths), Arc::new(values.finish()), None)?))
+    (1..starts.len()).for_each(|number| starts[number] += starts[number - 1]);
+    let (matched, mut values) = (Vec::from_iter(matched.iter()), BinaryBuilder::with_capacity(rows, 0));
+    let of = |number: &u32| &matched[starts[*number as usize]..starts[*number as usize + 1]];
+    for row in own.iter().flat_map(of) {
+        refuse_many(values.values_slice().len() + values.len() + row.len())?;
+        values.append_value(row);
+    }
+    let (field, offsets) = (
+        Field::new_list_field(DataType::Binary, true),
+        OffsetBuffer::from_lengths(own.iter().map(|own| of(own).len())),
+    );
+    Ok(Arc::new(ListArray::try_new(field.into(), offsets, Arc::new(values.finish()), None)?))
+}
+
+/// The rows of a kernel that fails are halved until one is left.
+#[inline]
+fn refuse_many(matched_bytes: usize) -> Result<()> {
+    if matched_bytes < 1 << 30 { Ok(()) } else { Err(Error::data("one row has more than 1 GB of matches")) }
 }

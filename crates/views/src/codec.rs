@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::*;
-use arrow::buffer::{NullBuffer, OffsetBuffer};
+use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::*;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::functions::order::{float_of_ordinal, float_ordinal};
@@ -120,7 +120,7 @@ pub fn decode<'a>(rows: impl Iterator<Item = &'a [u8]>, wanted: &[(usize, DataTy
 fn column(values: &[&[u8]], ty: &DataType) -> Result<ArrayRef> {
     const MOST_BYTES: usize = i32::MAX as usize;
     let nulls = || {
-        Some(values.iter().map(|value| !row::is_null(value)).collect::<NullBuffer>())
+        Some(NullBuffer::new(BooleanBuffer::collect_bool(values.len(), |at| !row::is_null(values[at]))))
             .filter(|nulls| nulls.null_count() > 0)
     };
     macro_rules! each {
@@ -151,10 +151,19 @@ fn column(values: &[&[u8]], ty: &DataType) -> Result<ArrayRef> {
             Arc::new(values.iter().map(interval).collect::<IntervalMonthDayNanoArray>())
         }
         DataType::Utf8 | DataType::Binary => {
-            if values.iter().map(|value| value.len()).sum::<usize>() > MOST_BYTES {
+            let size_bytes = values.iter().map(|value| value.len()).sum();
+            if size_bytes > MOST_BYTES {
                 return Err(Error::data("one batch of a column has more than 2 GB of text"));
             }
-            let bytes: BinaryArray = values.iter().map(|value| row::text(value)).collect();
+            // Few texts have an escape, so one search through all of them serves as a rule.
+            let mut bytes = Vec::with_capacity(size_bytes);
+            values.iter().for_each(|value| bytes.extend_from_slice(row::escaped(value)));
+            let bytes: BinaryArray = if row::has_escape(&bytes) {
+                values.iter().map(|value| row::text(value)).collect()
+            } else {
+                let offsets = OffsetBuffer::from_lengths(values.iter().map(|value| row::escaped(value).len()));
+                BinaryArray::try_new(offsets, bytes.into(), nulls())?
+            };
             if *ty == DataType::Utf8 { Arc::new(StringArray::try_from_binary(bytes)?) } else { Arc::new(bytes) }
         }
         DataType::List(item) => {

@@ -188,9 +188,19 @@ pub(crate) fn put_text(mut text: &[u8], out: &mut Vec<u8>) {
     out.push(END);
 }
 
+/// The bytes of a text as they are stored. NULL has none.
+#[inline]
+pub(crate) fn escaped(value: &[u8]) -> &[u8] {
+    value.get(1..value.len() - 1).unwrap_or_default()
+}
+
+pub(crate) fn has_escape(escaped: &[u8]) -> bool {
+    memchr::memchr(ESCAPE, escaped).is_some()
+}
+
 pub(crate) fn text(value: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let escaped = value.get(1..value.len() - 1)?;
-    if memchr::memchr(ESCAPE, escaped).is_none() {
+    let escaped = (!is_null(value)).then(|| escaped(value))?;
+    if !has_escape(escaped) {
         return Some(escaped.into());
     }
     let mut bytes = escaped.iter().copied();

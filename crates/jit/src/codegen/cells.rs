@@ -128,6 +128,11 @@ impl Generator<'_> {
 
     /// A cell's arguments; none if no row of this layout changes it.
     fn arguments(&mut self, cell: &Cell) -> Option<Vec<Val>> {
+        if let [x, y] = &cell.args[..]
+            && x == y
+        {
+            return Some(vec![self.expr(x); 2]);
+        }
         if cell.fold != Fold::Count {
             return Some(cell.args.iter().map(|arg| self.expr(arg)).collect());
         }
@@ -207,12 +212,14 @@ impl Generator<'_> {
             Fold::Comoment => {
                 let one = self.b.ins().f64const(1.0);
                 let count = self.b.ins().fadd(state[0], one);
-                let [(distance, mean_x), (_, mean_y)] =
-                    [(value, state[1]), (args[1].scalar(), state[2])].map(|(value, mean)| {
-                        let distance = self.b.ins().fsub(value, mean);
-                        let step = self.b.ins().fdiv(distance, count);
-                        (distance, self.b.ins().fadd(mean, step))
-                    });
+                let mut moved = |value: Value, mean: Value| {
+                    let distance = self.b.ins().fsub(value, mean);
+                    let step = self.b.ins().fdiv(distance, count);
+                    (distance, self.b.ins().fadd(mean, step))
+                };
+                let (distance, mean_x) = moved(value, state[1]);
+                // A variance has one value twice.
+                let mean_y = if args[1].scalar() == value { mean_x } else { moved(args[1].scalar(), state[2]).1 };
                 let remaining = self.b.ins().fsub(args[1].scalar(), mean_y);
                 let product = self.b.ins().fmul(distance, remaining);
                 vec![count, mean_x, mean_y, self.b.ins().fadd(state[3], product)]

@@ -21,5 +21,5 @@ pub(crate) use array::PairArray;
 pub use calls::node_of;
 pub use limit::memory_bytes;
 pub use policy::Urgency;
-pub use tiers::touched;
+pub use tiers::{has_fast_tier, touched};
 pub use topology::Topology;

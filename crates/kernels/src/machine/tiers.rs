@@ -19,6 +19,11 @@ static TIERS: LazyLock<Option<Tiers>> = LazyLock::new(|| {
     topology.of_tier(Tier::Fast).next().map(|_| Tiers::new(Root::real(), topology, Instant::now()))
 });
 
+/// Whether the machine has high-bandwidth memory.
+pub fn has_fast_tier() -> bool {
+    TIERS.is_some()
+}
+
 /// Counts bytes that were read or written in the large tier, from which its use of bandwidth is estimated.
 pub fn touched(bytes: usize) {
     if let Some(tiers) = &*TIERS {

@@ -27,7 +27,11 @@ impl Simd {
 
     /// The most words that it sorts sooner than it would find one of them by its rank.
     pub fn most_worth_sorting(self) -> usize {
-        if self.name() == "avx512" { 1 << 12 } else { 32 }
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            super::Level::Avx512 => 1 << 12,
+            _ => 32,
+        }
     }
 
     /// Keeps one of each value, in any order.

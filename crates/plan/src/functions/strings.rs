@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray, Datum, Scalar, StringArray};
+use arrow::array::{AsArray, BooleanArray, Datum, Scalar, StringArray, StringBuilder};
 use arrow::compute::kernels::comparison;
 use arrow::compute::kernels::concat_elements::concat_elements_dyn;
 use arrow::compute::kernels::length::length;
@@ -18,6 +18,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("regexp_extract", regexp_extract),
     ("regexp_matches", |args, context| datafusion::bind("regexp_like", args, context)),
     ("split", |args, context| datafusion::bind("string_to_array", args, context)),
+    ("split_part", split_part),
     ("split_index", |args, context| {
         let [value, separator, index] = exactly(args, "split_index(text, separator, index from 0)")?;
         let parts = datafusion::bind("string_to_array", vec![value, separator], context)?;
@@ -41,6 +42,54 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
 
 fn all_text(args: Vec<Expr>) -> Result<Vec<Expr>> {
     args.into_iter().map(|arg| arg.cast(&Utf8)).collect()
+}
+
+/// A constant separator of one byte is sought a word at a time. DataFusion starts a search anew for each part.
+fn split_part(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let general = datafusion::bind("split_part", args.clone(), context)?;
+    let [value, separator, index] = &args[..] else { return Ok(general) };
+    let (Utf8, Some(&[separator]), Some(index @ 1..)) =
+        (&value.ty, separator.as_text().map(str::as_bytes), index.as_integer())
+    else {
+        return Ok(general);
+    };
+    Ok(Expr::call(
+        "split_part",
+        Purity::Total,
+        args,
+        Utf8,
+        kernel!((separator, index as usize), |&(separator, index): &(u8, usize), args, rows| {
+            let values = array(&args[0], rows)?;
+            let mut parts = StringBuilder::with_capacity(rows, 8 * rows);
+            for value in values.as_string::<i32>() {
+                parts.append_option(value.map(|value| {
+                    let rest = value.get(past_nth(value.as_bytes(), separator, index - 1)..).unwrap_or_default();
+                    &rest[..past_nth(rest.as_bytes(), separator, 1) - 1]
+                }));
+            }
+            Ok(Arc::new(parts.finish()))
+        }),
+    ))
+}
+
+/// The position after the first so many of a byte. With fewer, it is as if one more followed the text.
+#[inline]
+fn past_nth(text: &[u8], byte: u8, count: usize) -> usize {
+    const LOW: u64 = u64::from_ne_bytes([0x7f; 8]);
+    let Some(mut count) = count.checked_sub(1) else { return 0 };
+    let (words, rest) = text.as_chunks();
+    for (word, start) in words.iter().zip((0..).step_by(8)) {
+        let differs = u64::from_le_bytes(*word) ^ u64::from_ne_bytes([byte; 8]);
+        let mut found = !(((differs & LOW) + LOW) | differs | LOW);
+        // The sum of its bytes' top bits.
+        let own = ((found >> 7).wrapping_mul(u64::from_ne_bytes([1; 8])) >> 56) as usize;
+        if count < own {
+            (0..count).for_each(|_| found &= found - 1);
+            return start + found.trailing_zeros() as usize / 8 + 1;
+        }
+        count -= own;
+    }
+    (8 * words.len()..).zip(rest).filter(|(_, own)| **own == byte).nth(count).map_or(text.len(), |(at, _)| at) + 1
 }
 
 /// `left || right`.

@@ -200,17 +200,6 @@ impl<E: Element> Monoid for Bag<E> {
         }
     }
 
-    /// This sort merges what is new into what it sorted the last time.
-    fn tidy(&self, values: &mut Vec<E>) {
-        if self.is_set && !values.is_sorted_by(|a, b| a < b) {
-            let mut new = values.split_off(values.chunk_by(|a, b| a < b).next().map_or(0, <[E]>::len));
-            E::drop_repeats(self.simd, &mut new);
-            values.append(&mut new);
-            values.sort();
-            values.dedup();
-        }
-    }
-
     fn heap_bytes<'a>(&self, states: impl Iterator<Item = &'a Vec<E>>) -> usize {
         states.map(|values| vector_bytes(values) + E::heap_bytes(values.iter())).sum()
     }
@@ -237,6 +226,16 @@ impl<E: Element> Monoid for Bag<E> {
         lists.offsets()[start..].windows(2).map(move |ends| (ends[0] as usize..ends[1] as usize).map(&value).collect())
     }
 
+    fn take_in(&self, states: &mut [Vec<E>], array: &dyn Array, start: usize, targets: &[u32]) {
+        let lists = array.as_list::<i32>();
+        let value = E::reader(lists.values());
+        for (target, ends) in targets.iter().zip(lists.offsets()[start..].windows(2)) {
+            let (state, rows) = (&mut states[*target as usize], ends[0] as usize..ends[1] as usize);
+            self.reserve(state, rows.len());
+            state.extend(rows.map(&value));
+        }
+    }
+
     fn portable(&self, states: Vec<Vec<E>>, _: &DataType) -> Result<ArrayRef> {
         let lengths: Vec<usize> = states.iter().map(Vec::len).collect();
         let mut all = Vec::with_capacity(lengths.iter().sum());
@@ -257,6 +256,34 @@ impl<E: Element> Monoid for Bag<E> {
                 placed = 0..values.len();
             }
             self.answer(&mut Values { values, placed }, &mut answers);
+        }
+        self.finish(answers)
+    }
+
+    /// This sort merges what is new into what it sorted the last time.
+    fn tidy(&self, values: &mut Vec<E>) {
+        const FEW_VALUES: usize = 32;
+        if self.is_set && values.len() > FEW_VALUES {
+            let mut new = values.split_off(values.chunk_by(|a, b| a < b).next().map_or(0, <[E]>::len));
+            if new.is_empty() {
+                return;
+            }
+            E::drop_repeats(self.simd, &mut new);
+            values.append(&mut new);
+        }
+        values.sort();
+        if self.is_set {
+            values.dedup();
+        }
+    }
+
+    fn peek(&self, states: &mut [Vec<E>], ids: &[u32], _: &DataType) -> Result<ArrayRef> {
+        let mut answers = self.answers();
+        for id in ids {
+            let state = &mut states[*id as usize];
+            let mut sorted = Values { placed: 0..state.len(), values: std::mem::take(state) };
+            self.answer(&mut sorted, &mut answers);
+            *state = sorted.values;
         }
         self.finish(answers)
     }

@@ -14,7 +14,7 @@ mod user;
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use tailrace_kernels::Simd;
@@ -47,9 +47,6 @@ pub trait Monoid: Sized + 'static {
     /// Makes room in a state for so many more rows.
     fn reserve(&self, _state: &mut Self::State, _rows: usize) {}
 
-    /// Does to a state that stays what would otherwise be done to each copy that is asked about.
-    fn tidy(&self, _state: &mut Self::State) {}
-
     /// Merges a state that has no other use.
     fn absorb(&self, state: &mut Self::State, other: Self::State) {
         self.merge(state, &other);
@@ -81,6 +78,12 @@ pub trait Monoid: Sized + 'static {
     /// The rows of a portable array, from `start`.
     fn read<'a>(&self, array: &'a dyn Array, start: usize) -> impl Iterator<Item = Self::State> + 'a;
 
+    /// Merges the rows of a portable array, from `start`, into `states[targets[i]]`.
+    fn take_in(&self, states: &mut [Self::State], array: &dyn Array, start: usize, targets: &[u32]) {
+        let pairs = targets.iter().zip(self.read(array, start));
+        pairs.for_each(|(target, state)| self.absorb(&mut states[*target as usize], state));
+    }
+
     /// States in their portable form. `ty` is the type of the cell's results.
     fn portable(&self, states: Vec<Self::State>, ty: &DataType) -> Result<ArrayRef>;
 
@@ -88,11 +91,20 @@ pub trait Monoid: Sized + 'static {
     fn results(&self, states: Vec<Self::State>, ty: &DataType) -> Result<ArrayRef> {
         self.portable(states, ty)
     }
+
+    /// Puts a state that stays in the form that [`Monoid::peek`] needs. An empty one has it.
+    fn tidy(&self, _state: &mut Self::State) {}
+
+    /// The results of some tidy states, which stay.
+    fn peek(&self, states: &mut [Self::State], ids: &[u32], ty: &DataType) -> Result<ArrayRef> {
+        self.results(ids.iter().map(|id| states[*id as usize].clone()).collect(), ty)
+    }
 }
 
 /// A cell's arguments for some rows.
 pub struct Args {
     arrays: Vec<ArrayRef>,
+    /// The rows that count: those with no NULL, at which a count's condition holds.
     valid: Option<NullBuffer>,
 }
 
@@ -101,8 +113,11 @@ impl Args {
     pub fn new(cell: &Cell, frame: &Frame) -> Result<Args> {
         let slots = cell.args.iter().filter_map(|arg| arg.as_column());
         let arrays = slots.map(|slot| types::decoded(frame.column(slot)?)).collect::<Result<Vec<_>>>()?;
-        let valid =
+        let mut valid =
             arrays.iter().fold(None, |valid, array| NullBuffer::union(valid.as_ref(), array.logical_nulls().as_ref()));
+        if let Some(condition) = arrays.first().filter(|_| cell.fold == Fold::Count) {
+            valid = NullBuffer::union(valid.as_ref(), Some(&condition.as_boolean().values().clone().into()));
+        }
         Ok(Args { arrays, valid: valid.filter(|valid| valid.null_count() > 0) })
     }
 
@@ -138,8 +153,7 @@ trait Build: Sized {
 fn build<B: Build>(cell: &Cell, simd: Simd, builder: B) -> B::Built {
     let ty = &cell.args[0].ty;
     match (cell.fold, ty) {
-        (Fold::Count, _) => builder.build(Count { has_condition: !cell.counts_rows() }),
-        (Fold::Present, _) => builder.build(Count { has_condition: false }),
+        (Fold::Count | Fold::Present, _) => builder.build(Count),
         (Fold::SumExact, _) => builder.build(Wide::<0>),
         (Fold::SumFloat, _) => builder.build(Word::<Float64Type, AddFloat>::new()),
         (Fold::BitAnd, _) => builder.build(Word::<Int64Type, AndInt>::new()),

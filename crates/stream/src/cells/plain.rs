@@ -68,10 +68,8 @@ impl<T: ArrowPrimitiveType, C: Combine<Value = T::Native>> Monoid for Word<T, C>
     }
 }
 
-/// The number of rows, or of those where a condition is true.
-pub struct Count {
-    pub has_condition: bool,
-}
+/// The number of rows that count.
+pub struct Count;
 
 impl Monoid for Count {
     type State = i64;
@@ -85,9 +83,8 @@ impl Monoid for Count {
         *state += other;
     }
 
-    fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut i64, usize) {
-        let condition = args.first().filter(|_| self.has_condition).map(|condition| condition.as_boolean().values());
-        move |state, row| *state += i64::from(condition.is_none_or(|condition| condition.value(row)))
+    fn adder(&self, _: &[ArrayRef]) -> impl Fn(&mut i64, usize) {
+        |state, _| *state += 1
     }
 
     fn scan(&self, simd: Simd, states: &mut [i64], seed: &i64, backward: bool) {
@@ -95,7 +92,7 @@ impl Monoid for Count {
     }
 
     fn of_count(&self, rows: u64) -> Option<i64> {
-        (!self.has_condition).then_some(rows as i64)
+        Some(rows as i64)
     }
 
     fn read<'a>(&self, array: &'a dyn Array, start: usize) -> impl Iterator<Item = i64> + 'a {

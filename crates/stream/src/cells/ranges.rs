@@ -127,7 +127,7 @@ impl<M: Monoid> Sliding<M> {
 
     /// Appends the results of rows whose frames are at most a stretch and a row long.
     fn short(&mut self, store: &Store, rows: Range<u64>, results: &mut Vec<M::State>) -> Result<()> {
-        const MOST_DOUBLED_ROWS: usize = 32;
+        const MOST_DOUBLED_ROWS: usize = 16;
         let (monoid, reach, count) = (&self.monoid, self.frame_rows as usize - 1, (rows.end - rows.start) as usize);
         let (mut states, first, empty) = (std::mem::take(&mut self.scratch), results.len(), monoid.empty());
         states.clear();

@@ -49,6 +49,10 @@ pub trait Stacks {
     fn clear(&mut self, place: Place, ids: &[u32]);
     /// Appends to the results, for each id, the merge of its states in `places`.
     fn emit(&mut self, places: &[Place], ids: &[u32]);
+    /// Makes some states that have changed fit for [`Stacks::peek`].
+    fn tidy(&mut self, place: Place, ids: &[u32]);
+    /// The results of some states, which stay as they are.
+    fn peek(&mut self, place: Place, ids: &[u32]) -> Result<ArrayRef>;
     /// Keeps only some states, in the given order.
     fn gather(&mut self, place: Place, ids: &[u32]);
     /// Takes the results, as finishing expressions see them or in their portable form.
@@ -97,10 +101,7 @@ impl<M: Monoid> Stacks for States<M> {
     }
 
     fn take_in(&mut self, into: Place, array: &dyn Array, start: usize, targets: &[u32]) {
-        let states = &mut self.places[into.0];
-        for (target, state) in targets.iter().zip(self.monoid.read(array, start)) {
-            self.monoid.absorb(&mut states[*target as usize], state);
-        }
+        self.monoid.take_in(&mut self.places[into.0], array, start, targets);
     }
 
     fn expect(&mut self, place: Place, rows: &[u32]) {
@@ -108,9 +109,11 @@ impl<M: Monoid> Stacks for States<M> {
     }
 
     fn add_rows(&mut self, into: Place, args: &Args, targets: &[u32]) {
-        let (states, add) = (&mut self.places[into.0], self.monoid.adder(&args.arrays));
-        for (row, target) in targets.iter().enumerate().filter(|(row, _)| args.is_valid(*row)) {
-            add(&mut states[*target as usize], row);
+        let (states, add) = (&mut self.places[into.0][..], self.monoid.adder(&args.arrays));
+        let add_row = |row: usize| add(&mut states[targets[row] as usize], row);
+        match &args.valid {
+            Some(valid) => valid.valid_indices().for_each(add_row),
+            None => (0..targets.len()).for_each(add_row),
         }
     }
 
@@ -149,10 +152,6 @@ impl<M: Monoid> Stacks for States<M> {
     }
 
     fn emit(&mut self, places: &[Place], ids: &[u32]) {
-        for place in places {
-            let states = &mut self.places[place.0];
-            ids.iter().for_each(|id| self.monoid.tidy(&mut states[*id as usize]));
-        }
         let mut out = std::mem::take(&mut self.places[OUT.0]);
         let (start, first) = (out.len(), &self.places[places[0].0]);
         out.extend(ids.iter().map(|id| first[*id as usize].clone()));
@@ -160,6 +159,15 @@ impl<M: Monoid> Stacks for States<M> {
             out[start..].iter_mut().zip(ids).for_each(|(result, id)| self.monoid.merge(result, &states[*id as usize]));
         }
         self.places[OUT.0] = out;
+    }
+
+    fn tidy(&mut self, place: Place, ids: &[u32]) {
+        let states = &mut self.places[place.0];
+        ids.iter().for_each(|id| self.monoid.tidy(&mut states[*id as usize]));
+    }
+
+    fn peek(&mut self, place: Place, ids: &[u32]) -> Result<ArrayRef> {
+        self.monoid.peek(&mut self.places[place.0], ids, &self.ty)
     }
 
     fn gather(&mut self, place: Place, ids: &[u32]) {

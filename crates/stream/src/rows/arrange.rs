@@ -182,8 +182,9 @@ impl Arranger {
         Ok(kept.columns.split_off(&(KEPT + 1)).into_values().collect())
     }
 
-    /// Forgets silent keys, if it is time to. Gives the old numbers of those that stay.
-    pub fn sweep(&mut self, time: i64) -> Result<Option<Vec<u32>>> {
+    /// Forgets the keys that are silent at the end of a batch, if it is time to. Gives the old numbers of those that stay.
+    pub fn sweep(&mut self, batch: &Frame) -> Result<Option<Vec<u32>>> {
+        let Some(&time) = self.waiting.times(batch).last().filter(|_| self.streams) else { return Ok(None) };
         Ok(self.keys.sweep(time)?.inspect(|ids| gather(&mut self.counts, ids)))
     }
 }

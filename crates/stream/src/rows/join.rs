@@ -5,7 +5,7 @@
 //! leaves, an outer join gives it if it has met none.
 //!
 //! A closed window that is too large for the cache is first split by key into buckets, and each
-//! bucket is joined by itself: by merging key/pointer arrays if the key fits a word, which is faster.
+//! bucket is joined by itself: as a [`Whole`] if the key fits a word, which is faster.
 //! With no key, a side of a few rows meets the other a part at a time.
 
 use std::collections::VecDeque;
@@ -178,7 +178,7 @@ impl Join {
                 self.chains[side].rows.resize(rows.rows, Link { time: self.through, earlier: NOWHERE, matched: false });
             }
         }
-        self.whole = Some(Whole::new(simd, pointers, &keys));
+        self.whole = Some(Whole::new(self.sides.station.sorts.then_some(simd), pointers, &keys));
         Ok(true)
     }
 
@@ -306,10 +306,13 @@ impl Operator for Join {
     }
 
     fn next(&mut self, reached: Reached, pass: &mut Pass) -> Result<Option<Frame>> {
-        let (mut pairs, is_busy) = (
-            Pairs::default(),
-            self.whole.is_some() || next_side(&self.batch, 1).is_some() || self.load(reached.watermark)?,
-        );
+        let is_busy = self.whole.is_some() || next_side(&self.batch, 1).is_some() || self.load(reached.watermark)?;
+        if let Some(whole) = self.whole.as_mut().filter(|whole| self.kind == JoinKind::Inner && whole.has_wide_fans())
+            && let Some(fan) = whole.next_fan()
+        {
+            return self.sides.fan_out(fan, self.through, pass).map(Some);
+        }
+        let mut pairs = Pairs::default();
         let through = match is_busy {
             true => self.meet(&mut pairs).map_or(Some(self.through), |next| next.checked_sub(1)),
             false => complete_through(reached.watermark),

@@ -149,8 +149,7 @@ impl Operator for Lags {
             let results = history.run(&batch, self.arranger.counts.len())?;
             batch.frame.columns.extend(results);
         }
-        let time = self.arranger.waiting.times(&batch.frame).last().copied();
-        if let Some(ids) = time.map(|time| self.arranger.sweep(time)).transpose()?.flatten() {
+        if let Some(ids) = self.arranger.sweep(&batch.frame)? {
             for History { depth, words, .. } in &mut self.histories {
                 let width = *depth + 1;
                 *words = ids.iter().flat_map(|id| &words[*id as usize * width..][..width]).copied().collect();

@@ -151,9 +151,8 @@ impl Operator for Over {
 
     fn next(&mut self, reached: Reached, _: &mut Pass) -> Result<Option<Frame>> {
         let Some(batch) = self.arranger.next(reached.watermark)? else { return Ok(None) };
-        let time = self.arranger.waiting.times(&batch.frame).last().copied().filter(|_| !batch.is_whole);
-        let frame = self.compute(batch)?;
-        if let Some(ids) = time.map(|time| self.arranger.sweep(time)).transpose()?.flatten() {
+        let (rows, frame) = (batch.frame.clone(), self.compute(batch)?);
+        if let Some(ids) = self.arranger.sweep(&rows)? {
             gather(&mut self.dense, &ids);
             self.frames.iter_mut().for_each(|frame| frame.gather(&ids));
             self.picks.iter_mut().for_each(|picker| picker.gather(&ids));

@@ -1,8 +1,9 @@
 //! What joins have in common: two sides that are taken in step, and pairs of pointers to their rows.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::array::{Array, ArrayRef, Int64Array, UInt32Array};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use tailrace_jit::Scope;
 use tailrace_kernels::{Simd, Sorter};
@@ -12,6 +13,7 @@ use tailrace_plan::{Result, types};
 use super::order::{by, sorted};
 use super::sequence::Sequencer;
 use super::store::{NOWHERE, Store};
+use crate::admit::repeated;
 use crate::frame::Frame;
 use crate::keyed::Keyed;
 use crate::memory::{Size, State};
@@ -44,6 +46,13 @@ impl Pairs {
         self.rows.iter_mut().for_each(|rows| *rows = positions.clone().map(|at| rows[at]).collect());
         self.times = positions.map(|at| self.times[at]).collect();
     }
+}
+
+/// The pairs of one row of a side with some of the other's, which lie together.
+pub struct Fan {
+    pub side: usize,
+    pub row: u64,
+    pub others: Range<u64>,
 }
 
 /// One side's rows in a batch, in order of time.
@@ -132,6 +141,28 @@ impl Sides {
         let Some(rest) = &self.station.rest else { return Ok(None) };
         let passed = rest.stages.run(self.gather(pairs, &self.tested)?, pass)?;
         Ok(Some((0..passed.rows).map(|row| passed.origin(row)).collect()))
+    }
+
+    /// What an inner join gives of a fan that meets at a time. Unlike [`Pairs`], it needs no pointer for each pair.
+    pub fn fan_out(&self, Fan { side, row, others }: Fan, time: i64, pass: &mut Pass) -> Result<Frame> {
+        let (own, others) = (self.stores[side].rows(&[row])?, self.stores[1 - side].parts(others));
+        let others = Frame::concat(others.map(|(frame, rows)| frame.slice(rows)).collect())?;
+        let both = |slots: &[Vec<Slot>; 2], kept: Option<UInt32Array>| {
+            let only = |frame: &Frame, side: usize| {
+                let columns = frame.columns.iter().filter(|(slot, _)| slots[side].contains(slot));
+                Frame::new(columns.map(|(slot, column)| (*slot, column.clone())), frame.rows)
+            };
+            let others = kept.into_iter().try_fold(only(&others, 1 - side), Frame::take)?;
+            let own = only(&own, side).reordered(vec![0; others.rows])?;
+            Result::<_>::Ok(Frame::new(own.columns.into_iter().chain(others.columns), others.rows))
+        };
+        let passed = self.station.rest.as_ref().map(|rest| rest.stages.run(both(&self.tested, None)?, pass));
+        let mut frame = both(&self.needed, passed.transpose()?.and_then(|passed| passed.origins))?;
+        if let Some(at) = self.station.at {
+            let times: ArrayRef = Arc::new(Int64Array::new(repeated(time, frame.rows), None));
+            frame.columns.insert(at, types::recast(&times, &self.scope.slots[at].ty)?);
+        }
+        Ok(frame)
     }
 
     /// The rows that pairs stand for, in order of time. A pair's place is its left row's, if it has one.

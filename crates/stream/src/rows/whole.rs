@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use arrow::buffer::ScalarBuffer;
-use tailrace_kernels::{MergeJoin, Simd};
+use tailrace_kernels::{HashJoin, MergeJoin, Simd};
 
-use super::pairs::Pairs;
+use super::pairs::{Fan, Pairs};
 
 /// The pairs that are given at a time. Their pointers and columns stay in the cache.
 const STEP_PAIRS: usize = 1 << 14;
@@ -18,47 +18,62 @@ pub struct Whole {
 
 enum Way {
     /// By a key that is one word.
+    Hash(HashJoin),
     Merge(MergeJoin),
     /// With no key, each row of the `short` side meets every row of the other. So many pairs have been given.
-    Cross { short: usize, given: u64 },
+    Cross {
+        short: usize,
+        given: u64,
+    },
 }
 
 impl Whole {
-    /// Each side has one key, or neither has any.
-    pub fn new(simd: Simd, pointers: [Range<u64>; 2], keys: &[ScalarBuffer<i64>]) -> Whole {
+    /// Each side has one key, or neither has any. It sorts keys if it is told what with.
+    pub fn new(sorting: Option<Simd>, pointers: [Range<u64>; 2], keys: &[ScalarBuffer<i64>]) -> Whole {
         let [left_rows, right_rows] = pointers.each_ref().map(|own| own.end - own.start);
         let way = match keys {
-            [left, right] => Way::Merge(MergeJoin::new(simd, left, right)),
+            [left, right] if let Some(simd) = sorting => Way::Merge(MergeJoin::new(simd, left, right)),
+            [left, right] => Way::Hash(HashJoin::new(left, right)),
             _ => Way::Cross { short: usize::from(right_rows < left_rows), given: 0 },
         };
         Whole { pointers, way }
     }
 
-    /// Fills `pairs` with the next ones, which meet at a time. Says whether any are left.
+    /// With no key, the next pairs, unless all have been given.
+    pub fn next_fan(&mut self) -> Option<Fan> {
+        let Way::Cross { short, given } = &mut self.way else { return None };
+        let (own, others) = (&self.pointers[*short], &self.pointers[1 - *short]);
+        let width = others.end - others.start;
+        let (row, start) = (own.start + *given / width, others.start + *given % width);
+        let others = start..others.end.min(start + STEP_PAIRS as u64);
+        *given += others.end - others.start;
+        own.contains(&row).then_some(Fan { side: *short, row, others })
+    }
+
+    /// Whether it has no key, and each fan is a batch by itself.
+    pub fn has_wide_fans(&self) -> bool {
+        matches!(self.way, Way::Cross { short, .. } if self.pointers[1 - short].clone().count() >= STEP_PAIRS / 8)
+    }
+
+    /// Fills `pairs` with the next ones, which meet at a time. Says whether any may be left.
     pub fn next(&mut self, time: i64, pairs: &mut Pairs) -> bool {
-        let has_more = match &mut self.way {
-            Way::Merge(merging) => {
-                let matches = merging.next(4 * STEP_PAIRS);
-                pairs.rows[0].extend(matches.iter().map(|(left, _)| self.pointers[0].start + u64::from(*left)));
-                pairs.rows[1].extend(matches.iter().map(|(_, right)| self.pointers[1].start + u64::from(*right)));
-                !merging.is_done()
-            }
-            Way::Cross { short, given } => {
-                let (own, others) = (&self.pointers[*short], &self.pointers[1 - *short]);
-                let (width, first) = (others.end - others.start, *given);
-                let all = (own.end - own.start) * width;
-                while *given < all.min(first + STEP_PAIRS as u64) {
-                    let start = others.start + *given % width;
-                    let met = start..others.end.min(start + STEP_PAIRS as u64);
-                    pairs.rows[1 - *short].extend(met.clone());
-                    let count = pairs.rows[1 - *short].len();
-                    pairs.rows[*short].resize(count, own.start + *given / width);
-                    *given += met.end - met.start;
+        let (matches, is_done) = match &mut self.way {
+            Way::Hash(join) => (join.next(4 * STEP_PAIRS), join.is_done()),
+            Way::Merge(join) => (join.next(4 * STEP_PAIRS), join.is_done()),
+            Way::Cross { .. } => {
+                while pairs.rows[0].len() < STEP_PAIRS
+                    && let Some(Fan { side, row, others }) = self.next_fan()
+                {
+                    pairs.rows[1 - side].extend(others);
+                    let count = pairs.rows[1 - side].len();
+                    pairs.rows[side].resize(count, row);
                 }
-                *given < all
+                (vec![], pairs.rows[0].len() < STEP_PAIRS)
             }
         };
+        pairs.rows[0].extend(matches.iter().map(|(left, _)| self.pointers[0].start + u64::from(*left)));
+        pairs.rows[1].extend(matches.iter().map(|(_, right)| self.pointers[1].start + u64::from(*right)));
         pairs.times.resize(pairs.rows[0].len(), time);
-        has_more
+        !is_done
     }
 }

@@ -38,12 +38,14 @@ impl Group {
     pub fn add<'a>(&mut self, folding: &Folding, value: &'a [u8], diff: Diff, columns: &mut Vec<&'a [u8]>) {
         self.rows += diff;
         columns.clear();
-        columns.extend(row::values(value));
         match (folding, &mut self.cells[..]) {
             (Folding::Groups(cells), own) => {
+                columns.extend(row::values(value));
                 own.iter_mut().zip(cells).for_each(|(own, cell)| own.add(cell, columns, diff))
             }
             (Folding::Over { over, appends }, [Accumulator::Values(rows)]) => {
+                let last = over.order.iter().filter_map(|key| key.value.as_column()).max();
+                columns.extend(row::values(value).take(last.map_or(0, |last| last + 1)));
                 rows.add(over::entry(over, value, columns), diff);
                 if *appends {
                     over::trim(over, rows);

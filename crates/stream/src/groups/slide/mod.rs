@@ -19,6 +19,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use arrow::array::ArrayRef;
+use arrow::compute::concat;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::Simd;
 use tailrace_plan::Result;
@@ -191,13 +192,17 @@ impl Slide {
         };
         let (mut rows, fresh): (Vec<u32>, Vec<u32>) = changed.iter().copied().partition(is_kept);
         self.each_cell(|cell| cell.clear(BACK, &fresh));
-        self.each_cell(|cell| cell.emit(&[BACK], &rows));
+        let before = self.cells.iter_mut().map(|cell| cell.peek(BACK, &rows)).collect::<Result<Vec<_>>>()?;
         runs.iter().zip(&ids).for_each(|(run, ids)| self.take_in(BACK, run, ids));
-        self.each_cell(|cell| cell.emit(&[BACK], &changed));
+        self.each_cell(|cell| cell.tidy(BACK, &changed));
         changed.iter().for_each(|id| self.until[*id as usize] = until.max(NEVER + 1));
         let windows = vec![(-1, rows.len()), (1, changed.len())];
-        rows.extend(changed);
-        Ok(Some(Groups { columns: self.take_out(&rows, false)?, windows }))
+        rows.extend(&changed);
+        let mut columns = self.keys.keys(&rows)?;
+        for (cell, before) in self.cells.iter_mut().zip(before) {
+            columns.push(concat(&[&before, &cell.peek(BACK, &changed)?])?);
+        }
+        Ok(Some(Groups { columns, windows }))
     }
 
     /// The next window that has rows.

@@ -8,19 +8,20 @@
 //!
 //! A follower's outbox passes all on to the leader's, and counts it until it hears that the reader has taken it.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+mod merge;
+
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::ScalarBuffer;
-use arrow::compute::interleave_record_batch;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tailrace_plan::wire::Wire;
 use tailrace_plan::{Error, Result};
 
+use self::merge::merge;
 use crate::crew::{Crew, Word};
 use crate::wake::Sleepers;
 
@@ -356,37 +357,4 @@ impl State {
         };
         (self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.output == output).map(cut).collect(), freed)
     }
-}
-
-/// Merges the lanes' rows, which are all of one epoch. Short runs are copied together, and long ones left as they are.
-fn merge(lanes: Vec<Vec<Piece>>) -> Result<Vec<RecordBatch>> {
-    const SHORT_ROWS: usize = 256;
-    const BATCH_ROWS: usize = 8192;
-    let pieces: Vec<&Piece> = lanes.iter().flatten().collect();
-    let (mut heads, mut first) = (BinaryHeap::new(), 0);
-    for lane in lanes.iter().filter(|lane| !lane.is_empty()) {
-        heads.push(Reverse((lane[0].key(0).1, first, 0, first + lane.len())));
-        first += lane.len();
-    }
-    let (all, mut batches, mut short) = (pieces.iter().map(|piece| &piece.batch).collect::<Vec<_>>(), vec![], vec![]);
-    let mut next = heads.pop();
-    while let Some(Reverse((_, index, start, end))) = next {
-        let (piece, until) = (pieces[index], heads.peek().map_or(i64::MAX, |Reverse((place, ..))| *place));
-        let is_within = |row: &usize| *row < piece.batch.num_rows() && piece.key(*row).1 <= until;
-        let rows = match is_within(&(start + SHORT_ROWS)) {
-            true => piece.rows_within(start, (piece.epoch, until)),
-            false => (start..).take_while(is_within).count(),
-        };
-        if rows <= SHORT_ROWS {
-            short.extend((start..start + rows).map(|row| (index, row)));
-        }
-        let (index, row) = if start + rows < piece.batch.num_rows() { (index, start + rows) } else { (index + 1, 0) };
-        heads.extend((index < end).then(|| Reverse((pieces[index].key(row).1, index, row, end))));
-        next = heads.pop();
-        if !short.is_empty() && (rows > SHORT_ROWS || short.len() >= BATCH_ROWS || next.is_none()) {
-            batches.push(interleave_record_batch(&all, &std::mem::take(&mut short))?);
-        }
-        batches.extend((rows > SHORT_ROWS).then(|| piece.batch.slice(start, rows)));
-    }
-    Ok(batches)
 }

@@ -1,0 +1,144 @@
+//! Joins of two lists of keys that fit the cache. Each gives its matches some at a time, as a left and a right row.
+//!
+//! Hashing is the faster in ordinary memory. Merging reads and writes in order, which suits a fast tier.
+
+use std::hint::select_unpredictable;
+
+use crate::machine::PairArray;
+use crate::{Simd, Urgency};
+
+#[inline]
+fn hash(key: i64) -> i64 {
+    key.wrapping_mul(0x2545_f491_4f6c_dd1d)
+}
+
+/// Left rows are chained by their hash. Many right rows go down their chains in step, so that none takes a branch.
+pub struct HashJoin {
+    keys: [Vec<i64>; 2],
+    /// For each left row, one more than the row before it in its chain, or zero.
+    earlier: Vec<u32>,
+    /// The right rows that have candidates left, each after one more than its next.
+    seekers: Vec<(u32, u32)>,
+}
+
+impl HashJoin {
+    /// Chains the left keys.
+    pub fn new(left: &[i64], right: &[i64]) -> HashJoin {
+        let bits = (2 * left.len() + 2).next_power_of_two().ilog2();
+        let (chain, mut heads) = (|key: &i64| (hash(*key) as u64 >> (64 - bits)) as usize, vec![0; 1 << bits]);
+        let earlier = left.iter().zip(1..).map(|(key, row)| std::mem::replace(&mut heads[chain(key)], row)).collect();
+        let (mut seekers, mut count) = (vec![(0, 0); right.len()], 0);
+        for (key, row) in right.iter().zip(0..) {
+            seekers[count] = (heads[chain(key)], row);
+            count += usize::from(seekers[count].0 > 0);
+        }
+        seekers.truncate(count);
+        HashJoin { keys: [left.into(), right.into()], earlier, seekers }
+    }
+
+    /// Whether it has given every match.
+    pub fn is_done(&self) -> bool {
+        self.seekers.is_empty()
+    }
+
+    /// The next matches: `most` at most.
+    pub fn next(&mut self, most: usize) -> Vec<(u32, u32)> {
+        let ([left, right], mut matches) = (&self.keys, vec![]);
+        while matches.len() < most && !self.seekers.is_empty() {
+            let first = self.seekers.len().saturating_sub(most - matches.len());
+            let (seekers, mut count, mut kept) = (&mut self.seekers[first..], matches.len(), 0);
+            matches.resize(count + seekers.len(), (0, 0));
+            for at in 0..seekers.len() {
+                let (candidate, row) = (seekers[at].0 - 1, seekers[at].1);
+                (matches[count], seekers[kept]) = ((candidate, row), (self.earlier[candidate as usize], row));
+                count += usize::from(left[candidate as usize] == right[row as usize]);
+                kept += usize::from(seekers[kept].0 > 0);
+            }
+            matches.truncate(count);
+            self.seekers.truncate(first + kept);
+        }
+        matches
+    }
+}
+
+/// Both sides are sorted together, by a hash, the left before the right.
+pub struct MergeJoin {
+    keys: Vec<i64>,
+    left_rows: usize,
+    pairs: PairArray,
+    pointer_bits: u32,
+    /// The next pair, where the run with its hash starts, and the left rows in that run.
+    cursor: (usize, usize, usize),
+}
+
+impl MergeJoin {
+    /// Sorts the keys.
+    pub fn new(simd: Simd, left: &[i64], right: &[i64]) -> MergeJoin {
+        let keys = [left, right].concat();
+        let pointer_bits = usize::BITS - keys.len().leading_zeros();
+        let pair = move |(row, key): (usize, &i64)| hash(*key) >> pointer_bits << pointer_bits | row as i64;
+        let mut pairs = PairArray::default();
+        simd.sort(simd.vectorised(|| pairs.fill(Urgency::Urgent, keys.iter().enumerate().map(pair))));
+        MergeJoin { keys, left_rows: left.len(), pairs, pointer_bits, cursor: (0, 0, 0) }
+    }
+
+    /// Whether it has given every match.
+    pub fn is_done(&self) -> bool {
+        self.cursor.0 == self.pairs.len()
+    }
+
+    /// The next matches: about `most`, or all of one right row's.
+    pub fn next(&mut self, most: usize) -> Vec<(u32, u32)> {
+        let pairs = &*self.pairs;
+        let (mask, (mut at, mut start, mut lefts)) = ((1 << self.pointer_bits) - 1, self.cursor);
+        let (mut matches, mut more, mut count) = (vec![(0, 0); most.min(pairs.len()) + 1], vec![], 0);
+        // Whether a row has a first match cannot be predicted, so that takes no branch.
+        while at < pairs.len() && count + more.len() < most {
+            let (pair, goes_on) = (pairs[at], pairs[at] | mask == pairs[start] | mask);
+            let (row, is_left) = ((pair & mask) as u32, ((pair & mask) as usize) < self.left_rows);
+            (start, lefts) =
+                (select_unpredictable(goes_on, start, at), lefts * usize::from(goes_on) + usize::from(is_left));
+            let found = lefts * usize::from(!is_left);
+            matches[count] = ((pairs[start] & mask) as u32, row);
+            count += usize::from(found > 0);
+            if found > 1 {
+                more.extend(pairs[start + 1..start + found].iter().map(|left| ((left & mask) as u32, row)));
+            }
+            at += 1;
+        }
+        self.cursor = (at, start, lefts);
+        matches.truncate(count);
+        matches.append(&mut more);
+        matches.retain(|(left, right)| self.keys[*left as usize] == self.keys[*right as usize]);
+        matches.iter_mut().for_each(|(_, right)| *right -= self.left_rows as u32);
+        matches
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn joins_match_nested_loops() {
+        let mut random = StdRng::seed_from_u64(6);
+        for (rows, most) in [(0, 1), (1, 1), (40, 3), (300, 1000)].repeat(20) {
+            let mut keys =
+                || (0..random.random_range(0..=rows)).map(|_| random.random_range(-20..20) << 58).collect::<Vec<i64>>();
+            let (left, right) = (keys(), keys());
+            let all = (0..left.len()).flat_map(|a| (0..right.len()).map(move |b| (a, b)));
+            let plain: Vec<(u32, u32)> =
+                all.filter(|(a, b)| left[*a] == right[*b]).map(|(a, b)| (a as u32, b as u32)).collect();
+            let (mut merging, mut hashing) =
+                (MergeJoin::new(Simd::choose(None), &left, &right), HashJoin::new(&left, &right));
+            let merged = std::iter::from_fn(|| (!merging.is_done()).then(|| merging.next(most))).flatten();
+            let hashed = std::iter::from_fn(|| (!hashing.is_done()).then(|| hashing.next(most))).flatten();
+            for mut matches in [Vec::from_iter(merged), Vec::from_iter(hashed)] {
+                matches.sort();
+                assert_eq!(matches, plain);
+            }
+        }
+    }
+}
