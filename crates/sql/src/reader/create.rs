@@ -1,5 +1,7 @@
 //! `CREATE`, `ALTER` and `DROP`.
 
+use std::collections::BTreeSet;
+
 use datafusion_sql::sqlparser::keywords::Keyword::*;
 use datafusion_sql::sqlparser::tokenizer::Token;
 use tailrace_plan::{Error, Result};
@@ -85,7 +87,7 @@ impl Reader<'_> {
         }
         self.take(&[COLUMN]);
         let if_not_exists = self.take(&[IF, NOT, EXISTS]);
-        self.table_element(&mut column)?;
+        self.table_element(&mut column, &mut false)?;
         match column.columns[..] {
             [(_, ColumnDefinition::Stored(_))] if column.key.is_empty() && column.metadata.is_empty() => {
                 Ok(Statement::AddColumn { table, column: column.into(), if_not_exists })
@@ -96,8 +98,8 @@ impl Reader<'_> {
 
     /// Also says whether it has a key that must be enforced.
     fn definition(&mut self) -> Result<(TableDefinition, bool)> {
-        let mut definition = TableDefinition::default();
-        let enforced = self.list(|this| this.table_element(&mut definition))?.contains(&true);
+        let (mut definition, mut enforced) = (TableDefinition::default(), false);
+        self.list(|this| this.table_element(&mut definition, &mut enforced))?;
         self.comment()?;
         if self.take(&[PARTITIONED, BY]) {
             definition.partitions = self.list(Self::name)?;
@@ -111,19 +113,19 @@ impl Reader<'_> {
         Ok((definition, enforced))
     }
 
-    fn table_element(&mut self, table: &mut TableDefinition) -> Result<bool> {
+    /// `enforced` is whether the table has a key so far that must be enforced.
+    fn table_element(&mut self, table: &mut TableDefinition, enforced: &mut bool) -> Result<()> {
         if is_word(Some(&self.0.peek_nth_token(1)), "for") && self.take_word("watermark") {
             self.expect(FOR)?;
             let column = self.parse(|parser| parser.parse_identifier())?;
             self.expect(AS)?;
             let second = table.watermark.replace((column, self.expr()?));
-            return second
-                .map_or(Ok(false), |_| Err(Error::query("a table has one WATERMARK at most").near("watermark")));
+            return second.map_or(Ok(()), |_| Err(Error::query("a table has one WATERMARK at most").near("watermark")));
         }
         if self.take(&[CONSTRAINT]) {
             self.name()?;
         }
-        let (mut own, mut enforced) = (None, false);
+        let mut own = None;
         let is_constraint = self.0.peek_keyword(PRIMARY)
             || self.0.peek_nth_token(1).token == Token::LParen
             || is_word(Some(&self.0.peek_nth_token(1)), "key");
@@ -139,12 +141,16 @@ impl Reader<'_> {
         loop {
             if self.take(&[PRIMARY, KEY]) {
                 let key = own.clone().map_or_else(|| self.list(Self::name), |name| Ok(vec![name]))?;
-                enforced = !self.take(&[NOT, ENFORCED]);
-                if !std::mem::replace(&mut table.key, key).is_empty() && enforced {
+                let is_enforced = !self.take(&[NOT, ENFORCED]);
+                let folded = |key: &[String]| key.iter().map(|name| name.to_lowercase()).collect::<BTreeSet<_>>();
+                let drops_enforced = *enforced && folded(&key) != folded(&table.key);
+                if !table.key.is_empty() && (is_enforced || drops_enforced) {
                     return Err(Error::query("a table has one PRIMARY KEY at most")
                         .hint("write PRIMARY KEY (a, b)")
                         .near("primary"));
                 }
+                table.key = key;
+                *enforced |= is_enforced;
             } else if let Some(name) = own.as_ref().filter(|_| self.take(&[NOT, NULL])) {
                 table.required.push(name.clone());
             } else if let Some(name) = own.as_ref().filter(|_| self.take(&[DEFAULT])) {
@@ -158,7 +164,7 @@ impl Reader<'_> {
                 let what = format!("the constraint {}", self.0.peek_token().to_string().to_uppercase());
                 return Err(self.unsupported(&what).hint("there are PRIMARY KEY and NOT NULL"));
             } else if !self.take(&[NULL]) {
-                return self.comment().map(|()| enforced);
+                return self.comment();
             }
         }
     }
