@@ -119,10 +119,7 @@ impl VisitorMut for Rewriter {
         match expr {
             Expr::Cast { kind, data_type, .. } => {
                 let name = text(format!("{kind:?} {data_type}"));
-                let length = match data_type {
-                    DataType::Varchar(Some(CharacterLength::IntegerLength { length, .. })) => Some(length.to_string()),
-                    _ => None,
-                };
+                let length = cut_length(data_type).map(|length| length.to_string());
                 let cast = call(NAMED_CAST, vec![expr.clone(), name]);
                 *expr = length
                     .into_iter()
@@ -194,6 +191,14 @@ impl VisitorMut for Rewriter {
         }
         Continue(())
     }
+}
+
+/// The number of characters that a cast to a type cuts text to.
+pub fn cut_length(ty: &DataType) -> Option<u64> {
+    let (DataType::Varchar(length) | DataType::CharacterVarying(length) | DataType::CharVarying(length)) = ty else {
+        return None;
+    };
+    if let Some(CharacterLength::IntegerLength { length, .. }) = length { Some(*length) } else { None }
 }
 
 pub fn has_subquery(syntax: &impl Visit) -> bool {

@@ -9,7 +9,7 @@ use tailrace_plan::text::number;
 use tailrace_plan::{Result, types};
 
 use crate::names::MADE_UP;
-use crate::rewrite::has_subquery;
+use crate::rewrite::{cut_length, has_subquery};
 use crate::statement::Upsert;
 use crate::{Planner, Query, parameters, sql_types};
 
@@ -61,7 +61,7 @@ impl Planner<'_> {
             ast::Expr::UnaryOp { op: UnaryOperator::Minus, expr } => self.constant(expr)?.signed(Op::Negate).ok(),
             ast::Expr::TypedString(typed) => cast(constant(&typed.value.value)?, &typed.data_type),
             // The rewriter cuts text to a declared length.
-            ast::Expr::Cast { data_type: ast::DataType::Varchar(Some(_)), .. } => None,
+            ast::Expr::Cast { data_type, .. } if cut_length(data_type).is_some() => None,
             ast::Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => {
                 cast(self.constant(expr)?, data_type)
             }
