@@ -10,6 +10,7 @@ mod errors;
 mod group_window;
 mod ignored;
 mod lower;
+mod mentions;
 mod names;
 mod parameters;
 mod planner;

@@ -15,7 +15,8 @@ use tailrace_plan::{Error, Result};
 
 use crate::errors::translate;
 use crate::lower::Lowering;
-use crate::names::{Mentions, Names};
+use crate::mentions::Mentions;
+use crate::names::Names;
 use crate::provider::Provider;
 use crate::recursion::{self, Overlay};
 use crate::relation::Relations;

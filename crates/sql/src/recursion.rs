@@ -10,7 +10,8 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Column;
 use tailrace_plan::{Error, Result, types};
 
-use crate::names::{MADE_UP, Mentions};
+use crate::mentions::Mentions;
+use crate::names::MADE_UP;
 use crate::reader::all_of;
 use crate::{Catalog, Planner, TableName};
 

@@ -2,8 +2,10 @@
 //! and after them the outer columns of the subquery that it is in.
 
 pub mod expr;
+mod group;
 mod join;
 mod order;
+mod over;
 mod subquery;
 mod window;
 

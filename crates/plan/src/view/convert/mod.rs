@@ -2,12 +2,17 @@
 //!
 //! A relation has its plan's columns in the same positions, but those that nothing above needs may be NULL.
 
+mod clock;
+mod purity;
+
 use std::collections::BTreeSet;
 
 use arrow::datatypes::DataType;
 
-use super::{CLOCK, Expansion, Folding, Op, Relation, columns, fresh_id, magic, substitute};
-use crate::expr::{self, Expr, Kind, Purity};
+use self::clock::by_clock;
+use self::purity::{refuse_volatile, volatile};
+use super::{Expansion, Folding, Op, Relation, columns, fresh_id, magic, substitute};
+use crate::expr::{self, Expr};
 use crate::join::{Join, JoinKind, Reach};
 use crate::layer::Leeway;
 use crate::node::{Aggregate, Node, Plan, Sort, SortKey};
@@ -363,67 +368,5 @@ impl Converter<'_> {
         let types = [&rows.types[..], &types[width..]].concat();
         let folding = Folding::Over { over: over.into(), appends };
         Ok(Relation::new(Op::Fold(keys, folding.into()), vec![rows], types).project(outputs))
-    }
-}
-
-/// The rows that meet a conjunct of `condition` that compares them with a value made from `now()`.
-fn by_clock(rows: Relation, needs: &Needs, condition: &Expr, conjunct: Expr) -> Result<Relation> {
-    let refusal = || {
-        Error::unsupported("in a view, this use of now()")
-            .hint("compare a value of the row with one made from now() alone: ts > now() - INTERVAL '1 hour'")
-            .near("now")
-    };
-    let conjunct = crate::functions::interval::compared_as_times(&conjunct).unwrap_or(conjunct);
-    let conjunct = if conjunct.kind == Kind::Op(expr::Op::Coalesce) { conjunct.args[0].clone() } else { conjunct };
-    let (Kind::Op(op), [a, b]) = (&conjunct.kind, &conjunct.args[..]) else { return Err(refusal()) };
-    let (op, value, bound) = if a.reads_clock() { (op.mirrored(), b, a) } else { (*op, a, b) };
-    if !op.compares() || value.reads_clock() || !bound.columns().is_empty() || rows.in_loop {
-        return Err(refusal());
-    }
-    fn over_clock(expr: &Expr) -> Expr {
-        match expr.calls(expr::NOW) {
-            true => Expr::column(0, DataType::Int64).retype(expr.ty.clone()),
-            false => Expr { args: expr.args.iter().map(over_clock).collect(), ..expr.clone() },
-        }
-    }
-    fn rises(expr: &Expr) -> bool {
-        use expr::Op::*;
-        match (&expr.kind, &expr.args[..]) {
-            (Kind::Op(Retype | Cast), [inner]) => rises(inner),
-            (Kind::Op(Add | Subtract), [inner, step]) => step.as_literal().is_some() && rises(inner),
-            _ => expr.calls(expr::NOW),
-        }
-    }
-    let clock = Relation::new(Op::Feed(CLOCK), vec![], vec![DataType::Int64]).project(vec![over_clock(bound)]);
-    let (used, mut row) = (needs | &reads([condition]), Gathered(vec![value.clone()]));
-    let carried =
-        |column: Expr| if used.contains(&column.columns()[0]) { row.column(&column) } else { Expr::null(&column.ty) };
-    let outputs = columns(&rows.types).into_iter().map(carried).collect();
-    let rows = rows.project(row.0);
-    let types = rows.types.clone();
-    Ok(Relation::new(Op::Bounded { op, rises: rises(bound) }, vec![rows, clock], types).project(outputs))
-}
-
-/// The name of a function in an expression that may give another value each time.
-fn volatile(expr: &Expr) -> Option<&str> {
-    match &expr.kind {
-        Kind::Call(kernel) if kernel.purity == Purity::Volatile => Some(&kernel.name),
-        _ => expr.args.iter().find_map(volatile),
-    }
-}
-
-/// A row is taken back by computing it again, so that must give the same.
-fn refuse_volatile(relation: &Relation) -> Result<()> {
-    let exprs: Vec<&Expr> = match &relation.op {
-        Op::Select { conditions, outputs } => conditions.iter().chain(outputs).collect(),
-        Op::Outer(_, conditions) => conditions.iter().collect(),
-        Op::Expand(Expansion::Unnest(by, _) | Expansion::Windows(by, _)) => vec![by],
-        _ => vec![],
-    };
-    match exprs.into_iter().find_map(volatile) {
-        Some(name) => Err(Error::unsupported(format!("{name}() over rows that change"))
-            .hint("its value would differ when a row is taken back; now() may stand in a comparison in WHERE")
-            .near(name)),
-        None => relation.inputs.iter().try_for_each(refuse_volatile),
     }
 }
