@@ -12,6 +12,7 @@ pub mod job;
 pub mod join;
 pub mod kernel;
 pub mod layer;
+mod list;
 mod lookup;
 pub mod memory;
 pub mod node;
@@ -28,3 +29,4 @@ pub mod window;
 pub mod wire;
 
 pub use error::{Error, ErrorKind, Result};
+pub use list::find_or_push;

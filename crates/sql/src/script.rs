@@ -12,7 +12,7 @@ use crate::parameters::{self, Parameter};
 use crate::reader::Reader;
 use crate::secrets;
 use crate::statement::Statement;
-use crate::tokens::{is_word, respell};
+use crate::tokens::{is_word, place_after, respell};
 
 const MAX_SCRIPT_BYTES: usize = 4 << 20;
 /// How deeply brackets and subqueries may nest.
@@ -97,11 +97,7 @@ impl Script {
         let (mut at, mut here) = (0, Location::new(1, 1));
         let mut offset = |place: Option<Location>| {
             while let Some(next) = self.text[at..].chars().next().filter(|_| Some(here) < place) {
-                here = if next == '\n' {
-                    Location::new(here.line + 1, 1)
-                } else {
-                    Location::new(here.line, here.column + 1)
-                };
+                here = place_after(here, next);
                 at += next.len_utf8();
             }
             at

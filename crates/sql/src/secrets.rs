@@ -3,6 +3,8 @@
 use datafusion_sql::sqlparser::keywords::Keyword;
 use datafusion_sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 
+use crate::tokens::place_after;
+
 /// Whether an option's value is a secret, and not only the name of a variable that holds one.
 fn is_secret(name: &str, value: &str) -> bool {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
@@ -69,7 +71,7 @@ pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
 pub fn hide(text: &str, secrets: &[Span]) -> String {
     let (mut here, mut secrets) = (Location::new(1, 1), secrets.iter().peekable());
     let hide = |c: char| {
-        let next = if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) };
+        let next = place_after(here, c);
         secrets.next_if(|secret| secret.end <= here);
         let shown = match secrets.peek().filter(|secret| secret.start <= here && c != '\n') {
             Some(secret) if secret.start == here || secret.end == next => '\'',

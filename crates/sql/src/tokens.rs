@@ -1,6 +1,6 @@
 //! Respells what Flink writes and the parser does not know. Tokens keep their places in the text.
 
-use datafusion_sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use datafusion_sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 /// The table functions that take a table as their first argument.
 pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session", "count_window"];
@@ -12,6 +12,11 @@ pub const VERSION: &str = "\u{1}version";
 
 /// What stands for these three words, so that the parser ends the query before them.
 pub const EMIT_ON_UPDATE: Token = Token::Char('\u{1}');
+
+/// The place after the character `c`, which stands at `here`, as the tokenizer counts.
+pub fn place_after(here: Location, c: char) -> Location {
+    if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) }
+}
 
 pub fn is_word(token: Option<&TokenWithSpan>, word: &str) -> bool {
     matches!(token.map(|token| &token.token), Some(Token::Word(found)) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))

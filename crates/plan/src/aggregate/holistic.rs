@@ -14,7 +14,7 @@ use crate::functions::order::{Packing, from_ordinal, ordinal};
 use crate::functions::{array, interval};
 use crate::types::{self, MAX_DIGITS, WIDE};
 use crate::wire::Wire;
-use crate::{Error, Result, kernel};
+use crate::{Error, Result, find_or_push, kernel};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("median", 1..=1, |cells, call| continuous(cells, &call.args[0], 0.5)),
@@ -61,9 +61,8 @@ impl Cells {
     /// One value of a bag. Whatever is asked about the same values, there is one bag.
     fn ask(&mut self, fold: Fold, element: Expr, ask: Ask) -> Expr {
         let (ty, fresh) = (element.ty.clone(), Cell::new(fold, [element]));
-        let fits = |cell: &Cell| cell.fold == fold && cell.args == fresh.args && !cell.asks.is_empty();
-        let index = self.cells.iter().position(fits).unwrap_or(self.cells.len());
-        self.cells.extend((index == self.cells.len()).then_some(fresh));
+        let fits = |cell: &Cell, fresh: &Cell| cell.fold == fold && cell.args == fresh.args && !cell.asks.is_empty();
+        let index = find_or_push(&mut self.cells, fresh, fits);
         let cell = &mut self.cells[index];
         cell.asks.push(ask);
         let (answers, position) = (Expr::column(index, cell.result_type()), cell.asks.len() as i32 - 1);

@@ -21,7 +21,7 @@ use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::functions::array;
 use crate::node::SortKey;
 use crate::types::{self, WIDE};
-use crate::{Error, Result, kernel, user};
+use crate::{Error, Result, find_or_push, kernel, user};
 
 /// How a cell takes in a row. A row with a NULL argument is passed over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -277,10 +277,7 @@ impl Cells {
 
     fn include(&mut self, cell: Cell) -> Expr {
         let ty = cell.result_type();
-        let index = self.cells.iter().position(|known| *known == cell).unwrap_or_else(|| {
-            self.cells.push(cell);
-            self.cells.len() - 1
-        });
+        let index = find_or_push(&mut self.cells, cell, PartialEq::eq);
         Expr::column(index, ty)
     }
 

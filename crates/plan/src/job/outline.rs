@@ -153,7 +153,7 @@ impl Words<'_> {
             format!("{} {} after the {end}{nulls} of {}", self.value(&pick.value), pick.skipped, frame(&pick.frame))
         });
         let cells = over.frames.iter().map(|(own, cells)| format!("{} of {}", self.cells(cells), frame(own)));
-        let ranks = over.ranks.iter().map(|rank| ["row_number", "rank", "dense_rank"][*rank as usize].into());
+        let ranks = over.ranks.iter().map(|rank| rank.name().into());
         outline([
             ("step", step.into()),
             ("windows", windows),

@@ -6,7 +6,7 @@ use super::{FUNCTIONS, Frame, Over, Pick, Rank};
 use crate::aggregate::{Call, Cells};
 use crate::expr::{Expr, Op};
 use crate::text::number;
-use crate::{Error, Result, types, window};
+use crate::{Error, Result, find_or_push, types, window};
 
 /// An [`Over`] that is being built. Its results are numbered in the order that they were asked for.
 pub(super) struct Draft {
@@ -35,8 +35,7 @@ impl Draft {
         if rank != Rank::Row && !self.has_order {
             return Expr::literal(1i64);
         }
-        let index = self.over.ranks.iter().position(|known| *known == rank).unwrap_or(self.over.ranks.len());
-        self.over.ranks.extend((index == self.over.ranks.len()).then_some(rank));
+        let index = find_or_push(&mut self.over.ranks, rank, PartialEq::eq);
         self.value(Value::Rank(index), Int64)
     }
 
@@ -46,8 +45,7 @@ impl Draft {
     }
 
     fn aggregate(&mut self, frame: Frame, call: &Call) -> Result<Expr> {
-        let index = self.cells.iter().position(|(known, _)| *known == frame).unwrap_or(self.cells.len());
-        self.cells.extend((index == self.cells.len()).then(|| (frame, self.fresh.clone())));
+        let index = find_or_push(&mut self.cells, (frame, self.fresh.clone()), |known, fresh| known.0 == fresh.0);
         let (result, first) = (self.cells[index].1.call(call)?, self.results.len());
         self.results.extend((0..self.cells[index].1.cells.len()).map(|cell| Value::Cell(index, cell)));
         Ok(result.renumber(|cell| first + cell))

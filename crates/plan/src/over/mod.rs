@@ -78,6 +78,17 @@ pub enum Rank {
     Dense,
 }
 
+impl Rank {
+    /// The function that gives it. Outlines store this, so it must not change.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Rank::Row => "row_number",
+            Rank::Sparse => "rank",
+            Rank::Dense => "dense_rank",
+        }
+    }
+}
+
 /// Rows around the current one. An offset is negative before it, and absent if there is no bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Frame<T = i64> {
@@ -281,7 +292,7 @@ impl Plan {
             _ => {}
         }
         let names = self.names();
-        let ranks = over.ranks.iter().map(|rank| (["row_number", "rank", "dense_rank"][*rank as usize].into(), Int64));
+        let ranks = over.ranks.iter().map(|rank| (rank.name().into(), Int64));
         let picks =
             over.picks.iter().map(|pick| (format!("another row's {}", pick.value.show(&names)), pick.value.ty.clone()));
         let cells = over.frames.iter().flat_map(|(_, cells)| cells).map(|cell| (cell.show(&names), cell.result_type()));

@@ -7,6 +7,7 @@
 
 use super::{Op, Relation};
 use crate::expr::{self, Expr};
+use crate::find_or_push;
 
 pub(super) fn apply(relation: &Relation) -> Relation {
     let mut inputs: Vec<Relation> = relation.inputs.iter().map(apply).collect();
@@ -150,8 +151,7 @@ impl Demand {
             let next = reachable.min_by_key(turn)?;
             let (input, bound) = (block.inputs[next].clone(), block.bound(next, &known));
             if let Op::Variable(variable) = input.op {
-                let theirs = self.asked.iter().position(|(asked, _)| *asked == variable).unwrap_or(self.asked.len());
-                self.asked.extend((theirs == self.asked.len()).then_some((variable, bound[0].0)));
+                let theirs = find_or_push(&mut self.asked, (variable, bound[0].0), |known, fresh| known.0 == fresh.0);
                 let (_, source) = bound.iter().find(|(column, _)| *column == self.asked[theirs].1)?;
                 match *source == value && set == Some(theirs) {
                     true => implied = true,

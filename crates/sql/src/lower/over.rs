@@ -3,7 +3,7 @@
 use datafusion_expr::{self as df, WindowFrameBound, WindowFrameUnits};
 use tailrace_plan::node::Plan;
 use tailrace_plan::over::Frame;
-use tailrace_plan::{Error, Result};
+use tailrace_plan::{Error, Result, find_or_push};
 
 use super::Lowering;
 use super::expr::Scope;
@@ -23,8 +23,7 @@ impl Lowering<'_> {
             let own = &call.params;
             let keys = scope.lower_all(&own.partition_by)?.into_iter().chain(outer.iter().map(|(_, key)| key.clone()));
             let spec = (keys.collect::<Vec<_>>(), scope.sort_keys(&own.order_by)?);
-            let index = groups.iter().position(|(known, _)| *known == spec).unwrap_or(groups.len());
-            groups.extend((index == groups.len()).then_some((spec, vec![])));
+            let index = find_or_push(&mut groups, (spec, vec![]), |known, fresh| known.0 == fresh.0);
             places.push((index, groups[index].1.len()));
             let lowered =
                 scope.call(call.fun.name(), &own.args, own.distinct, own.filter.as_deref(), own.null_treatment)?;

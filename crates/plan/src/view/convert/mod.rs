@@ -18,7 +18,7 @@ use crate::layer::Leeway;
 use crate::node::{Aggregate, Node, Plan, Sort, SortKey};
 use crate::over::{Over, Pace, Rank};
 use crate::settings::Settings;
-use crate::{Error, Result, watermark};
+use crate::{Error, Result, find_or_push, watermark};
 
 /// A query as views run it.
 pub struct Definition {
@@ -114,8 +114,7 @@ struct Gathered(Vec<Expr>);
 
 impl Gathered {
     fn column(&mut self, value: &Expr) -> Expr {
-        let index = self.0.iter().position(|known| known == value).unwrap_or(self.0.len());
-        self.0.extend((index == self.0.len()).then(|| value.clone()));
+        let index = find_or_push(&mut self.0, value.clone(), PartialEq::eq);
         Expr::column(index, value.ty.clone())
     }
 }
