@@ -13,7 +13,7 @@ pub use crate::kernel::{Body, Kernel, Purity};
 use crate::{text, types};
 
 /// The kernel that gives the time, where that does not stand still.
-pub const NOW: &str = "now";
+pub(crate) const NOW: &str = "now";
 
 /// An expression and its type. The constructors that check and convert types are in `typing`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -89,7 +89,7 @@ impl Op {
     }
 
     /// The comparison that gives the same answer with its operands swapped.
-    pub fn mirrored(self) -> Op {
+    pub(crate) fn mirrored(self) -> Op {
         match self {
             Op::Less => Op::Greater,
             Op::LessOrEqual => Op::GreaterOrEqual,
@@ -142,7 +142,7 @@ impl Expr {
     }
 
     /// An operator over operands that already have the right types.
-    pub fn op(op: Op, args: impl Into<Vec<Expr>>, ty: DataType) -> Expr {
+    pub(crate) fn op(op: Op, args: impl Into<Vec<Expr>>, ty: DataType) -> Expr {
         Expr { kind: Kind::Op(op), args: args.into(), ty }
     }
 

@@ -117,7 +117,7 @@ impl Body {
     }
 
     /// Whether it is that, or what has arrived in the place of that.
-    pub fn is_local(&self) -> bool {
+    pub(crate) fn is_local(&self) -> bool {
         self.recipe.is_none()
     }
 }

@@ -20,7 +20,7 @@ impl Expr {
     }
 
     /// The same integer as another type.
-    pub fn retype(self, ty: DataType) -> Expr {
+    pub(crate) fn retype(self, ty: DataType) -> Expr {
         if self.ty == ty { self } else { Expr::op(Op::Retype, [self], ty) }
     }
 
@@ -62,7 +62,7 @@ impl Expr {
     }
 
     /// `CASE WHEN condition THEN self END`.
-    pub fn only_if(self, condition: Expr) -> Expr {
+    pub(crate) fn only_if(self, condition: Expr) -> Expr {
         let ty = self.ty.clone();
         Expr::op(Op::Case, [condition, self, Expr::null(&ty)], ty)
     }
@@ -139,7 +139,7 @@ impl Expr {
     }
 
     /// The same value, in the form in which equal keys are the same.
-    pub fn as_key(self) -> Result<Expr> {
+    pub(crate) fn as_key(self) -> Result<Expr> {
         match self.ty {
             Interval(_) => Ok(interval::from_nanos(self.comparable()?)),
             _ => self.comparable(),

@@ -127,7 +127,7 @@ impl Windows {
     }
 
     /// `TUMBLE` of so many ticks.
-    pub fn tumbling(ty: &DataType, size: i64) -> Windows {
+    pub(crate) fn tumbling(ty: &DataType, size: i64) -> Windows {
         Windows {
             layout: Layout::Hop,
             size,
@@ -140,7 +140,7 @@ impl Windows {
     }
 
     /// The windows of which only the end is known, as of sessions.
-    pub fn instants(ty: &DataType) -> Windows {
+    pub(crate) fn instants(ty: &DataType) -> Windows {
         Windows { layout: Layout::Instants, ..Windows::tumbling(ty, 1) }
     }
 
@@ -199,17 +199,17 @@ impl Windows {
     }
 
     /// Whether they are of rows, and not of time.
-    pub fn are_counts(&self) -> bool {
+    pub(crate) fn are_counts(&self) -> bool {
         self.layout == Layout::Count
     }
 
     /// Whether they stand for sessions, and so have no start.
-    pub fn are_instants(&self) -> bool {
+    pub(crate) fn are_instants(&self) -> bool {
         self.layout == Layout::Instants
     }
 
     /// Whether several have one start.
-    pub fn is_cumulative(&self) -> bool {
+    pub(crate) fn is_cumulative(&self) -> bool {
         matches!(self.layout, Layout::Cumulate { .. })
     }
 
@@ -219,7 +219,7 @@ impl Windows {
     }
 
     /// The length of a window; in a time zone, of the longest.
-    pub fn longest(&self) -> i64 {
+    pub(crate) fn longest(&self) -> i64 {
         self.size + self.zone.map_or(0, |_| types::DAY_NANOS / self.tick_nanos)
     }
 

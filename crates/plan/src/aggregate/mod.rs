@@ -134,7 +134,7 @@ impl Cell {
     }
 
     /// Whether it is `count(*)`, which needs no column.
-    pub fn counts_rows(&self) -> bool {
+    pub(crate) fn counts_rows(&self) -> bool {
         self.fold == Fold::Count && self.args[0] == Expr::literal(true)
     }
 
@@ -173,12 +173,12 @@ pub struct Call {
 
 impl Call {
     /// Whether its result depends on the order of rows.
-    pub fn needs_order(&self) -> bool {
+    pub(crate) fn needs_order(&self) -> bool {
         !self.distinct && ordered::FUNCTIONS.iter().any(|(name, ..)| *name == self.name)
     }
 
     /// Every expression in it.
-    pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+    pub(crate) fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         self.args.iter_mut().chain(&mut self.filter).chain(self.order.iter_mut().map(|key| &mut key.value))
     }
 

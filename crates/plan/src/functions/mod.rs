@@ -8,7 +8,7 @@ mod conditional;
 mod datafusion;
 pub mod interval;
 mod json;
-pub mod nested;
+pub(crate) mod nested;
 pub mod order;
 pub mod strings;
 mod time;

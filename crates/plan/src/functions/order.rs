@@ -32,7 +32,7 @@ fn flip(bits: i64) -> i64 {
 }
 
 /// A BIGINT that compares as `value` does, if its type has one.
-pub fn ordinal(value: &Expr) -> Result<Option<Expr>> {
+pub(crate) fn ordinal(value: &Expr) -> Result<Option<Expr>> {
     let value = value.clone();
     Ok(Some(match value.ty {
         Boolean => value.cast(&Int64)?,
@@ -52,7 +52,7 @@ pub fn ordinal(value: &Expr) -> Result<Option<Expr>> {
 }
 
 /// The value of type `ty` with this [`ordinal`].
-pub fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
+pub(crate) fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
     match ty {
         Boolean => ordinal.cast(ty),
         Float32 | Float64 => Expr::call(

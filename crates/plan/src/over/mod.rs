@@ -123,7 +123,7 @@ impl Over {
     }
 
     /// Every expression that it reads from a row.
-    pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+    pub(crate) fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let cells = self.frames.iter_mut().flat_map(|(_, cells)| cells).filter(|cell| !cell.counts_rows());
         let order = self.order.iter_mut().map(|key| &mut key.value);
         let values = self.picks.iter_mut().map(|pick| &mut pick.value).chain(cells.flat_map(|cell| &mut cell.args));
@@ -143,7 +143,7 @@ impl Over {
     }
 
     /// Whether all it computes is aggregates of the last so many rows of one key, which workers can share out.
-    pub fn is_sliding(&self) -> bool {
+    pub(crate) fn is_sliding(&self) -> bool {
         let slides = |(frame, cells): &(Frame, Vec<Cell>)| {
             !frame.by_range
                 && frame.start.is_some()

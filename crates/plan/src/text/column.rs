@@ -45,7 +45,7 @@ pub fn is_null_word(text: &[u8]) -> bool {
 }
 
 /// Reads a truth value as PostgreSQL does.
-pub fn parse_bool(text: &[u8]) -> Option<bool> {
+pub(crate) fn parse_bool(text: &[u8]) -> Option<bool> {
     let among = |words: [&str; 6]| words.iter().any(|word| text.trim_ascii().eq_ignore_ascii_case(word.as_bytes()));
     let truth = among(["true", "t", "yes", "y", "on", "1"]);
     (truth || among(["false", "f", "no", "n", "off", "0"])).then_some(truth)

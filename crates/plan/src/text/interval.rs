@@ -19,7 +19,7 @@ pub fn parse(text: &str) -> Option<IntervalMonthDayNano> {
 }
 
 /// Its length in nanoseconds, unless it has months, whose length varies.
-pub fn fixed_nanos(interval: IntervalMonthDayNano) -> Option<i128> {
+pub(crate) fn fixed_nanos(interval: IntervalMonthDayNano) -> Option<i128> {
     (interval.months == 0).then(|| i128::from(interval.days) * i128::from(DAY_NANOS) + i128::from(interval.nanoseconds))
 }
 

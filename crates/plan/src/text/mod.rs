@@ -7,5 +7,6 @@ mod show;
 pub mod size;
 pub mod time;
 
-pub use column::{ColumnReader, Spelling, is_null_word, parse_bool};
+pub(crate) use column::parse_bool;
+pub use column::{ColumnReader, Spelling, is_null_word};
 pub use show::{Show, of_scalar, show, show_json, write_json_string};

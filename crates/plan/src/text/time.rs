@@ -56,14 +56,14 @@ impl Moment {
 }
 
 /// Seconds that `zone` is east of UTC at an instant.
-pub fn offset_at(utc_seconds: i64, zone: Tz) -> i64 {
+pub(crate) fn offset_at(utc_seconds: i64, zone: Tz) -> i64 {
     let offset = |time: DateTime<_>| zone.offset_from_utc_datetime(&time.naive_utc()).fix().local_minus_utc();
     DateTime::from_timestamp(utc_seconds, 0).map_or(0, offset).into()
 }
 
 /// The instant at which the clocks of `zone` show a time: the first if they show it twice, and by
 /// the earlier offset if they skip it.
-pub fn to_utc(local_seconds: i64, zone: Tz) -> i64 {
+pub(crate) fn to_utc(local_seconds: i64, zone: Tz) -> i64 {
     let Some(local) = DateTime::from_timestamp(local_seconds, 0).filter(|_| zone != Tz::UTC) else {
         return local_seconds;
     };
@@ -110,7 +110,7 @@ fn iso_end(seconds: i64, rest: &[u8]) -> Option<Moment> {
 
 /// Reads ISO times, and remembers the last minute: the next time in a stream mostly has the same.
 #[derive(Default)]
-pub struct Minutes(Option<([u8; 16], i64)>);
+pub(crate) struct Minutes(Option<([u8; 16], i64)>);
 
 impl Minutes {
     /// As [`parse`], for only the commonest spelling.
@@ -314,7 +314,7 @@ impl Pattern {
     }
 
     /// Whether times in this pattern say their offset from UTC.
-    pub fn has_offset(&self) -> bool {
+    pub(crate) fn has_offset(&self) -> bool {
         ["%z", "%:z", "%#z", "%+"].iter().any(|field| self.text.contains(field))
     }
 

@@ -121,7 +121,7 @@ fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 
 impl Function {
     /// Its name in plans, where equal names stand for equal work.
-    pub fn label(&self) -> String {
+    pub(crate) fn label(&self) -> String {
         if self.0.version == 0 { self.0.name.clone() } else { format!("{}#{}", self.0.name, self.0.version + 1) }
     }
 
