@@ -56,6 +56,8 @@ fn mingle(pieces: &[&Piece], mut heads: Vec<Head>, rows: &mut Vec<(usize, usize)
     let share = (BATCH_ROWS / heads.len()).max(SHORT_ROWS);
     let until = heads.iter().map(|Reverse((_, index, row, _))| pieces[*index].key(row + share)).min();
     let mut placed: Vec<(i64, u32, u32)> = vec![];
+    // Rows that tie go by lane, whatever order the heap has left the heads in.
+    heads.sort_unstable_by_key(|Reverse((_, index, ..))| *index);
     for Reverse((_, index, row, _)) in &mut heads {
         let (piece, start) = (pieces[*index], *row);
         *row += until.map_or(0, |until| piece.rows_within(start, until));
@@ -76,6 +78,20 @@ mod tests {
     use tailrace_plan::types;
 
     use super::*;
+
+    fn ids(batch: RecordBatch) -> Vec<i64> {
+        batch.column(0).as_primitive::<Int64Type>().values().to_vec()
+    }
+
+    #[test]
+    fn lanes_that_all_tie_come_one_after_the_other() {
+        let lane = |id: i64| {
+            let batch = types::batch(vec![Arc::new(Int64Array::from(vec![id]))], 1).unwrap();
+            vec![Piece { epoch: 7, places: vec![0i64].into(), batch, bytes: 0 }]
+        };
+        let merged = merge((0..5).map(lane).collect()).unwrap();
+        assert_eq!(Vec::from_iter(merged.into_iter().flat_map(ids)), [0, 1, 2, 3, 4]);
+    }
 
     #[test]
     fn lanes_merge_as_a_stable_sort_would() {
@@ -99,7 +115,6 @@ mod tests {
                 }
                 lanes.push(pieces);
             }
-            let ids = |batch: RecordBatch| batch.column(0).as_primitive::<Int64Type>().values().to_vec();
             let mut merged = Vec::from_iter(merge(lanes).unwrap().into_iter().flat_map(ids).map(|id| id as usize));
             assert!(merged.is_sorted_by_key(|id| plain[*id].0));
             merged.sort_by_key(|id| plain[*id].1);
