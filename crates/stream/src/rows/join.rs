@@ -45,6 +45,8 @@ pub struct Join {
     through: i64,
     /// Each side's buckets that are still to be joined.
     buckets: [Pile; 2],
+    /// Whether those are all of one closed window, and their rows have no place. They may then meet in any order.
+    is_unordered: bool,
     /// A bucket that is being joined as a whole, in the place of a batch.
     whole: Option<Whole>,
 }
@@ -100,6 +102,7 @@ impl Join {
             batch: Default::default(),
             through: NO_WATERMARK,
             buckets: Default::default(),
+            is_unordered: false,
             whole: None,
         }
     }
@@ -111,14 +114,15 @@ impl Join {
             let Some(last) = next_batch(&self.sides.waiting.each_ref(), limit) else { return Ok(false) };
             let waiting = &mut self.sides.waiting;
             // A batch of several windows is small, and they must come out in order.
-            let by_key = self.is_whole && !waiting.iter().any(|side| side.has_before(last));
+            let is_one_window = self.is_whole && !waiting.iter().any(|side| side.has_before(last));
+            self.is_unordered = is_one_window && waiting.iter().all(|own| own.side.place.is_none());
             (self.buckets, self.through) = ([waiting[0].take_pile(last)?, waiting[1].take_pile(last)?], last);
-            self.make_buckets(by_key)?;
+            self.make_buckets(is_one_window)?;
             return self.load(watermark);
         };
         let disk = &self.sides.waiting[0].buckets.disk;
         let sides = [Frame::concat(disk.load(left)?)?, Frame::concat(disk.load(right)?)?];
-        if self.is_whole && self.start_whole(&sides)? {
+        if self.is_unordered && !self.first_is_enough && self.start_whole(&sides)? {
             return Ok(true);
         }
         let [left, right] = sides.map(|rows| vec![rows]);
@@ -137,7 +141,7 @@ impl Join {
     fn make_buckets(&mut self, is_one_window: bool) -> Result<()> {
         const FEW_ROWS: usize = 1024;
         let waiting = &mut self.sides.waiting;
-        let may_split = is_one_window && waiting[0].side.keys.is_empty() && waiting[0].side.place.is_none();
+        let may_split = self.is_unordered && waiting[0].side.keys.is_empty();
         // A side is repeated only if it does not matter whether its rows have matched.
         let may_repeat = |side: &usize| {
             self.buckets[*side].rows <= FEW_ROWS && !self.kind.keeps(*side) && (self.kind.pairs() || *side == 1)
@@ -151,12 +155,11 @@ impl Join {
         waiting.iter_mut().zip(&mut self.buckets).try_for_each(|(side, pile)| side.buckets.spread(pile, count))
     }
 
-    /// Starts to join both sides' rows as a whole, if they are of one window, with no key or one that is a word and never NULL.
+    /// Starts to join both sides' rows as a whole, if both have some, with no key or one that is a word and never NULL.
     fn start_whole(&mut self, sides: &[Frame; 2]) -> Result<bool> {
         let (mut keys, simd) = (vec![], self.sides.sorter.simd);
         for (rows, waiting) in sides.iter().zip(&self.sides.waiting) {
-            let is_one_window = || waiting.side.time.is_none() || simd.bounds(&waiting.times(rows)).0 == self.through;
-            if rows.rows == 0 || self.first_is_enough || waiting.side.place.is_some() || !is_one_window() {
+            if rows.rows == 0 {
                 return Ok(false);
             }
             match &waiting.side.keys[..] {
