@@ -21,7 +21,7 @@ mod words;
 
 pub use column::Columns;
 pub use emit::{Emitted, Emitter};
-pub use groups::{Accumulator, Finder, Grouper, Groups, Method, is_axis};
+pub use groups::{Accumulator, Finder, Grouper, Groups, Method, are_narrow, is_axis, slots};
 pub use keys::{KeyCode, KeyTable};
 pub use lookup::LookupTable;
 pub use program::{Bound, Scope};

@@ -11,7 +11,6 @@ use tailrace_plan::job::Grouping;
 use tailrace_plan::types;
 use tailrace_plan::window::Pane;
 
-use super::slots;
 use crate::runtime::{Axis, MAX_AXES};
 
 /// Where compiled code looks for a group. All but `Hashed` make one number, its *slot*, of the
@@ -67,6 +66,16 @@ pub fn is_axis(ty: &DataType) -> bool {
     *ty == DataType::Boolean || types::integer_range(ty).is_some()
 }
 
+/// The slots that some axes make, or `usize::MAX` if they make more.
+pub fn slots(axes: &[Axis]) -> usize {
+    axes.iter().fold(1, |slots, axis| slots.saturating_mul(axis.extent as usize))
+}
+
+/// Whether one word holds a place on each.
+pub fn are_narrow(axes: &[Axis]) -> bool {
+    axes.iter().try_fold(1u64, |slots, axis| slots.checked_mul(axis.extent)).is_some()
+}
+
 pub(super) type Shared = Vec<AtomicU64>;
 
 /// A [`Finder`], and the sizes that it works with. Groups stay with the method that opened them.
@@ -84,7 +93,7 @@ pub struct Method {
 impl Method {
     /// A pane should have about `keys` keys. For `Dense`, the axes are only where to start, and may be left out.
     pub fn new(finder: Finder, axes: Vec<Axis>, keys: usize) -> Method {
-        assert!(axes.iter().try_fold(1u64, |slots, axis| slots.checked_mul(axis.extent)).is_some());
+        assert!(are_narrow(&axes));
         Method { finder, axes, capacity: (2 * keys).next_power_of_two(), passes: false, tables: Mutex::default() }
     }
 

@@ -22,7 +22,7 @@ use tailrace_plan::window::Pane;
 
 use self::coded::CodedKey;
 use self::method::Shared;
-pub use self::method::{Finder, Method, is_axis};
+pub use self::method::{Finder, Method, are_narrow, is_axis, slots};
 use crate::column::Columns;
 use crate::program::{Bound, Ending, Program, Scope};
 use crate::runtime::{Axis, CACHED_BYTES, Context, MAX_AXES, Store};
@@ -97,10 +97,6 @@ impl Groups {
         let dense: usize = self.arrays.iter().map(|(_, array)| array.len()).sum();
         size_of::<Groups>() + self.store.size_bytes() + 8 * (dense + shared)
     }
-}
-
-fn slots(axes: &[Axis]) -> usize {
-    axes.iter().fold(1, |slots, axis| slots.saturating_mul(axis.extent as usize))
 }
 
 impl Grouper {

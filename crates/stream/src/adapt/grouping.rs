@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::DataType;
-use tailrace_jit::{Accumulator, Axis, Emitter, Finder, MAX_AXES, Method, is_axis};
+use tailrace_jit::{Accumulator, Axis, Emitter, Finder, MAX_AXES, Method, are_narrow, is_axis, slots};
 use tailrace_plan::Result;
 use tailrace_plan::job::{Gauge, Grouping, Progress, Step};
 use tailrace_plan::settings::Strategy;
@@ -28,7 +28,7 @@ const LEAST_REPEATS: f64 = 1.7;
 /// With more keys than this, the owners do better to merge them a bucket at a time.
 const MOST_WHOLE_KEYS: f64 = 1.5e6;
 /// The generic code finds a smaller array as soon by itself.
-const LEAST_ADVISED_SLOTS: f64 = 65_536.0;
+const LEAST_ADVISED_SLOTS: usize = 1 << 16;
 
 /// How rows find their groups.
 #[derive(Clone, Copy, PartialEq)]
@@ -121,15 +121,6 @@ struct Profile {
     /// The axes if all keys are integers, and the slots of an array if there can be one.
     axes: Option<Vec<Axis>>,
     slots: f64,
-}
-
-fn slots(axes: &[Axis]) -> f64 {
-    axes.iter().map(|axis| axis.extent as f64).product()
-}
-
-/// Whether one word holds a place on each.
-fn are_narrow(axes: &[Axis]) -> bool {
-    axes.iter().try_fold(1u64, |slots, axis| slots.checked_mul(axis.extent)).is_some()
 }
 
 impl Groupings {
@@ -308,7 +299,7 @@ impl Groupings {
         let is_outgrown = match way.finder() {
             Finder::Hashed => false,
             // The generic code follows a range that moves.
-            Finder::Dense => !(0.5..2.0).contains(&(slots(&axes) / slots(&current.axes))),
+            Finder::Dense => !(0.5..2.0).contains(&(slots(&axes) as f64 / slots(&current.axes) as f64)),
             Finder::SharedHashed if keys > 1.5 * current.keys => true,
             Finder::Narrow if keys > 3.0 * current.keys => true,
             _ => !profile.keys.are_on(&current.axes),
