@@ -98,6 +98,18 @@ impl Variant {
             _ => Merging::HashedBuckets,
         }
     }
+
+    /// Whether its method must be made anew, now that its way would get these axes and so many keys.
+    fn is_outgrown(&self, profile: &Profile, axes: &[Axis], keys: f64) -> bool {
+        match self.way.finder() {
+            Finder::Hashed => false,
+            // The generic code follows a range that moves.
+            Finder::Dense => !(0.5..2.0).contains(&(slots(axes) as f64 / slots(&self.axes) as f64)),
+            Finder::SharedHashed if keys > 1.5 * self.keys => true,
+            Finder::Narrow if keys > 3.0 * self.keys => true,
+            _ => !profile.keys.are_on(&self.axes),
+        }
+    }
 }
 
 /// The last loop of a pipeline, if all its cells are compiled.
@@ -283,28 +295,23 @@ impl Groupings {
         };
         way = by_chance.filter(is_possible).unwrap_or(way);
         let Some(axes) = Groupings::axes(way, &profile) else { return Ok(None) };
+        gauge.choose("grouping", self.explain(way, why, &profile));
         let sharers = if way.finder().is_shared() { self.workers } else { 1 };
         let most_keys = (self.most_dense_bytes * sharers / 16 / (1 + current.accumulator.words().1)) as f64;
+        let keys = profile.keys.among(profile.rows * sharers as f64).min(most_keys);
+        let changes = way != current.way || current.is_outgrown(&profile, &axes, keys) || by_chance.is_some();
+        Ok(changes.then_some((way, axes, keys)))
+    }
+
+    /// What the gauge says of a way that has been chosen.
+    fn explain(&self, way: Way, why: &str, profile: &Profile) -> String {
         let keys = profile.keys.among(profile.rows * self.workers as f64);
         let why = self.forced.map_or(why.into(), |forced| format!("grouping = '{}'", forced.name()));
-        gauge.choose(
-            "grouping",
-            format!(
-                "{}, since {why}; a pane has about {keys:.0} keys, and the commonest {} of the rows",
-                way.describe(),
-                percent(profile.keys.top_share)
-            ),
-        );
-        let keys = profile.keys.among(profile.rows * sharers as f64).min(most_keys);
-        let is_outgrown = match way.finder() {
-            Finder::Hashed => false,
-            // The generic code follows a range that moves.
-            Finder::Dense => !(0.5..2.0).contains(&(slots(&axes) as f64 / slots(&current.axes) as f64)),
-            Finder::SharedHashed if keys > 1.5 * current.keys => true,
-            Finder::Narrow if keys > 3.0 * current.keys => true,
-            _ => !profile.keys.are_on(&current.axes),
-        };
-        Ok((way != current.way || is_outgrown || by_chance.is_some()).then_some((way, axes, keys)))
+        format!(
+            "{}, since {why}; a pane has about {keys:.0} keys, and the commonest {} of the rows",
+            way.describe(),
+            percent(profile.keys.top_share)
+        )
     }
 }
 
