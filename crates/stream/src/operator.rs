@@ -218,8 +218,8 @@ fn holder(task: &Task, keys: Vec<&str>, hoard: Option<&str>, site: &Site, gauge:
     site.budget.holder(format!("{what}{by}"), cure, gauge)
 }
 
-/// The three bounds of sessions, as times of type `ty`.
-pub fn session_bounds(starts: Int64Array, ends: Int64Array, ty: &DataType) -> Result<Vec<ArrayRef>> {
+/// The three bounds of sessions or count windows, as values of type `ty`.
+pub fn window_bounds(starts: Int64Array, ends: Int64Array, ty: &DataType) -> Result<Vec<ArrayRef>> {
     let lasts = ends.unary::<_, Int64Type>(|end| end - 1);
     [starts, ends, lasts].into_iter().map(|ticks| types::recast(&(Arc::new(ticks) as ArrayRef), ty)).collect()
 }

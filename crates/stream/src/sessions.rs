@@ -19,7 +19,7 @@ use crate::cells::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
 use crate::memory::{Disk, Run, Size, State, joined, vector_bytes};
-use crate::operator::{Operator, Reached, Station, session_bounds};
+use crate::operator::{Operator, Reached, Station, window_bounds};
 use crate::portable::{Partials, Saved};
 use crate::select::values;
 use crate::stage::Pass;
@@ -268,7 +268,7 @@ impl Operator for Sessions {
         }
         let sessions: Vec<u32> = self.closed.drain(self.closed.len().saturating_sub(BATCH_ROWS)..).rev().collect();
         let [starts, ends] = self.bounds(&sessions, 0);
-        let columns = self.take_out(&sessions)?.into_iter().chain(session_bounds(starts, ends, &self.time_type)?);
+        let columns = self.take_out(&sessions)?.into_iter().chain(window_bounds(starts, ends, &self.time_type)?);
         Ok(Some(Frame::new(self.results.iter().copied().zip(columns), sessions.len())))
     }
 

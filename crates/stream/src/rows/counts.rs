@@ -1,19 +1,16 @@
 //! Aggregates of count windows. A window is a span of its key's rows, and comes out with its last row.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, Int64Array, UInt32Array, new_empty_array};
-use arrow::compute::take;
+use arrow::array::{ArrayRef, new_empty_array};
 use tailrace_jit::Scope;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::Result;
 use tailrace_plan::aggregate::Cell;
-use tailrace_plan::job::Slot;
 use tailrace_plan::over::Over;
 use tailrace_plan::window::{FINAL_WATERMARK, Windows};
 
 use super::arrange::{Arranger, Segment};
 use super::order::{by, sorted};
+use super::outlet::Outlet;
 use super::sequence::BATCH_ROWS;
 use crate::cells::Args;
 use crate::cells::queues::{self, Queues, Script, Turn};
@@ -27,8 +24,7 @@ pub struct Counts {
     windows: Windows,
     arranger: Arranger,
     cells: Vec<(Cell, Box<dyn Queues>)>,
-    results: Vec<Slot>,
-    at: Slot,
+    outlet: Outlet,
     sorter: Sorter,
     /// No rows, with the columns of the input.
     nothing: Frame,
@@ -52,8 +48,7 @@ impl Counts {
             windows,
             arranger: Arranger::new(station, over, None, simd),
             cells: over.frames[0].1.iter().map(cell).collect(),
-            results: station.results.clone(),
-            at: station.at.unwrap_or_default(),
+            outlet: Outlet::new(station),
             sorter: Sorter::new(simd),
             nothing: Frame::new(
                 station.sides[0].slots.iter().map(|slot| (*slot, new_empty_array(&scope.slots[*slot].ty))),
@@ -84,17 +79,10 @@ impl Counts {
         for (cell, queue) in &mut self.cells {
             columns.push(queue.run(&Args::new(cell, frame)?, &closed.script)?);
         }
-        let numbers = |bound: &dyn Fn(i64) -> i64| {
-            Arc::new(Int64Array::from_iter_values(closed.numbers.iter().map(|n| bound(*n)))) as ArrayRef
-        };
-        columns.extend([
-            numbers(&|n| self.windows.start(n)),
-            numbers(&|n| self.windows.end(n)),
-            numbers(&|n| self.windows.end(n) - 1),
-        ]);
-        let mut results = Frame::new(self.results.iter().copied().zip(columns), closed.times.len());
-        results.columns.insert(self.at, Arc::new(Int64Array::from(closed.times)));
-        sorted(results, &[by(self.at)], None, &mut self.sorter)
+        let starts = closed.numbers.iter().map(|window| self.windows.start(*window)).collect();
+        let ends = closed.numbers.iter().map(|window| self.windows.end(*window)).collect();
+        let results = self.outlet.frame(columns, starts, ends, closed.times)?;
+        sorted(results, &[by(self.outlet.at)], None, &mut self.sorter)
     }
 }
 
@@ -128,10 +116,7 @@ impl Operator for Counts {
                     times[batch.rows[at] as usize]
                 });
             }
-            let owners = UInt32Array::from(std::mem::take(&mut closed.owners));
-            let key = |slot: &Slot| Ok(take(batch.frame.column(*slot)?, &owners, None)?);
-            let keys = self.arranger.waiting.side.keys.iter().map(key).collect::<Result<_>>()?;
-
+            let keys = self.outlet.keys(&batch.frame, std::mem::take(&mut closed.owners))?;
             return self.results(closed, &batch.frame, keys).map(Some);
         }
         if reached.watermark != FINAL_WATERMARK || self.ended == self.arranger.counts.len() {

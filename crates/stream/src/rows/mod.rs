@@ -11,6 +11,7 @@ pub mod counts;
 pub mod join;
 pub mod lags;
 pub mod order;
+mod outlet;
 pub mod over;
 mod pairs;
 mod picks;

@@ -16,7 +16,7 @@ use crate::cells::queues::{entry, gather};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
 use crate::memory::{Run, Size, State, vector_bytes};
-use crate::operator::{Operator, Reached, Station, session_bounds};
+use crate::operator::{Operator, Reached, Station, window_bounds};
 use crate::portable::{Partials, Saved};
 use crate::stage::Pass;
 
@@ -116,7 +116,7 @@ impl Operator for SessionRows {
         let ty = |slot: Slot| self.scope.slots[slot].ty.clone();
         let mut results = Frame::new(self.store.gather(&closed.pointers, &self.kept, ty)?, closed.pointers.len());
         let bounds =
-            session_bounds(Int64Array::from(closed.starts), Int64Array::from(closed.ends), &ty(self.bounds[0]))?;
+            window_bounds(Int64Array::from(closed.starts), Int64Array::from(closed.ends), &ty(self.bounds[0]))?;
         results.columns.extend(self.bounds.iter().copied().zip(bounds));
         if let Some(ids) = self.keys.sweep(self.ends.front().map_or(FINAL_WATERMARK, |(end, _)| *end))? {
             let numbers = renumbering(&ids);

@@ -3,18 +3,15 @@
 //! A key has one open window, so rows are added as they come, with no need to arrange them by key. Each open window
 //! has a *seat* among the cells' states. When it fills, its key takes another, and the seat is free after the batch.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, Int64Array, UInt32Array};
-use arrow::compute::take;
+use arrow::array::ArrayRef;
 use tailrace_kernels::Simd;
 use tailrace_plan::Result;
 use tailrace_plan::aggregate::Cell;
-use tailrace_plan::job::Slot;
 use tailrace_plan::over::{Over, Pace};
 use tailrace_plan::window::{FINAL_WATERMARK, Windows};
 
 use super::arrange::{Arranger, Numbered};
+use super::outlet::Outlet;
 use super::sequence::BATCH_ROWS;
 use crate::cells::Args;
 use crate::cells::stacks::{self, BACK, Stacks};
@@ -28,8 +25,7 @@ pub struct Tumbles {
     size: u64,
     arranger: Arranger,
     cells: Vec<(Cell, Box<dyn Stacks>)>,
-    results: Vec<Slot>,
-    at: Slot,
+    outlet: Outlet,
     /// For each key, its window's seat, and the key's count of rows when that is full.
     open: Vec<(u32, u64)>,
     seats: Seats,
@@ -61,8 +57,7 @@ impl Tumbles {
             size: windows.end(0) as u64,
             arranger: Arranger::new(station, over, None, simd),
             cells: over.frames[0].1.iter().map(|cell| (cell.clone(), stacks::of(cell, simd))).collect(),
-            results: station.results.clone(),
-            at: station.at.unwrap_or_default(),
+            outlet: Outlet::new(station),
             open: vec![],
             seats: Seats::default(),
         }
@@ -71,7 +66,7 @@ impl Tumbles {
     /// Adds a batch, and gives the windows that it fills.
     fn add(&mut self, Numbered { frame, keys, positions }: Numbered) -> Result<Frame> {
         self.open.resize_with(self.arranger.counts.len(), || (self.seats.take(), self.size));
-        let (mut last_rows, mut full) = (vec![], vec![]);
+        let (mut last_rows, mut full) = (Vec::<u32>::new(), vec![]);
         let seat = |((key, position), row): ((&u32, &u64), u32)| {
             let (seat, end) = self.open[*key as usize];
             if position + 1 == end {
@@ -87,9 +82,8 @@ impl Tumbles {
             states.add_rows(BACK, &Args::new(cell, &frame)?, &seats);
         }
         let times = self.arranger.waiting.times(&frame);
-        let (times, rows) = (last_rows.iter().map(|row| times[*row as usize]).collect(), UInt32Array::from(last_rows));
-        let key = |slot: &Slot| Ok(take(frame.column(*slot)?, &rows, None)?);
-        let keys = self.arranger.waiting.side.keys.iter().map(key).collect::<Result<_>>()?;
+        let times = last_rows.iter().map(|row| times[*row as usize]).collect();
+        let keys = self.outlet.keys(&frame, last_rows)?;
         self.give(keys, &full, times)
     }
 
@@ -109,11 +103,8 @@ impl Tumbles {
             columns.push(states.take_out(false)?);
         }
         self.seats.free.extend(seats);
-        let bound = |less: u64| Int64Array::from_iter_values(windows.iter().map(|(_, end)| (end - less) as i64));
-        columns.extend([self.size, 0, 1].map(|less| Arc::new(bound(less)) as ArrayRef));
-        let mut results = Frame::new(self.results.iter().copied().zip(columns), windows.len());
-        results.columns.insert(self.at, Arc::new(Int64Array::from(times)));
-        Ok(results)
+        let bound = |less: u64| Vec::from_iter(windows.iter().map(|(_, end)| (end - less) as i64));
+        self.outlet.frame(columns, bound(self.size), bound(0), times)
     }
 }
 
