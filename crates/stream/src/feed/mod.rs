@@ -1,16 +1,12 @@
-//! Hands a job's morsels to whichever worker asks, and cuts them into epochs.
+//! Hands a job's morsels to whichever worker asks.
 //!
-//! Morsels are numbered as they are read. Workers decode them at the same time, and *post* the
-//! results. Posted morsels are *settled* strictly in order: each gets its partition's carry, joins
-//! the current epoch, and is queued for the worker that decoded it. When an epoch is sealed, its
-//! watermarks are queued for every worker. Each queue is thus in order, and a worker finishes an
-//! epoch without waiting for any other to.
+//! Morsels are numbered as they are read. Workers decode them at the same time, and *post* the results, which
+//! [`epochs`] puts back in order.
 //!
 //! A morsel whose rows are in another node's memory is *parked* for that node's workers. One of
 //! another node takes it only if it has nothing else to do.
-//!
-//! A checkpoint is a *cut* at a seal: the partitions' carries are then those of just the epochs so far.
 
+mod epochs;
 mod shared;
 mod silence;
 
@@ -25,7 +21,6 @@ use tailrace_plan::{Error, Result, types};
 
 use self::shared::Sharing;
 pub use self::shared::{Seal, Standing};
-use crate::clock::{now, watermark};
 use crate::crew::{Allotted, Word};
 use crate::execution::{Execution, guarded};
 use crate::morsel::{Prepared, Ticket};
@@ -34,14 +29,8 @@ use crate::part::{Part, Receipts};
 
 /// The morsels that a worker may hold while it waits for their carries.
 const MOST_HELD: usize = 3;
-/// Under load, an epoch ends after this many morsels for each worker, or after this long. While
-/// memory is tight, it ends after one for each.
-const EPOCH_MORSELS: usize = 4;
-const EPOCH_TIME: Duration = Duration::from_millis(20);
 /// How often a partition that had nothing is asked again.
 pub const POLL_TIME: Duration = Duration::from_millis(20);
-/// How long a silent partition holds results back before the user is told.
-const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a worker should do next.
 pub enum Task {
@@ -244,17 +233,6 @@ impl Feed {
         task
     }
 
-    /// Takes the result of a [`Task::Decode`].
-    pub fn post(&self, sequence: u64, morsel: Box<dyn Morsel>, prepared: Result<Prepared>, execution: &Execution) {
-        let mut state = self.state.lock();
-        let index = (sequence - state.settled) as usize;
-        if let Some((.., posted)) = state.unsettled.get_mut(index) {
-            *posted = Posted::Morsel(morsel, prepared.map(Box::new));
-            state.settle(execution);
-            execution.sleepers.wake();
-        }
-    }
-
     /// The next epoch, if all that has come is in earlier ones.
     pub fn at_rest(&self, has_arrival: impl Fn() -> bool) -> Option<u64> {
         let state = self.state.lock();
@@ -275,26 +253,6 @@ impl Feed {
         self.state.lock().parts.iter().filter_map(nanos).min()?
     }
 
-    /// Reads no more. What has been read is processed, and no window closes for the stop. With `cuts`,
-    /// the last seal is a cut if one can be made. Says whether the input had not ended already.
-    pub fn stop(&self, cuts: bool, execution: &Execution) -> bool {
-        let mut state = self.state.lock();
-        if !(state.stopping || execution.crew.follows()) {
-            execution.crew.tell(&Word::Stop);
-        }
-        (state.stopping, state.wants_cut) = (true, cuts && state.can_cut());
-        !state.done
-    }
-
-    /// Has the next seal be a cut, if one can be made and is needed. Says whether it will be.
-    pub fn ask_for_cut(&self, is_needed: bool) -> bool {
-        let mut state = self.state.lock();
-        if (state.has_moved || is_needed) && !state.stopping && state.can_cut() {
-            (state.wants_cut, state.epoch_morsels) = (true, state.epoch_morsels.max(1));
-        }
-        state.wants_cut
-    }
-
     /// Gives out nothing but what is already queued, if the job has failed in this epoch or before it.
     pub fn heed_failure(&self, execution: &Execution) {
         self.state.lock().heed_failure(execution);
@@ -303,18 +261,6 @@ impl Feed {
     pub fn receipts(&self) -> Receipts {
         let parts = &self.state.lock().parts;
         Receipts::of(parts.iter().map(|part| (part.acknowledge.as_ref(), part.name.clone(), part.carry.position)))
-    }
-
-    /// A partition, not named before, that has long been silent while another is ahead of it.
-    pub fn laggard(&self, execution: &Execution) -> Option<Arc<str>> {
-        let parts = &mut self.state.lock().parts;
-        let timed = |part: &&mut Part| {
-            execution.readers[part.input].clock.is_some() && !part.has_ended() && part.kind != Kind::Scout
-        };
-        let ahead = parts.iter_mut().filter(timed).map(|part| part.watermark).max()?;
-        let part = parts.iter_mut().filter(timed).min_by_key(|part| part.watermark)?;
-        let holds_back = part.watermark < ahead && part.silent.is_some_and(|(since, _)| since.elapsed() > PATIENCE);
-        (holds_back && !std::mem::replace(&mut part.reported, true)).then(|| part.name.clone())
     }
 }
 
@@ -345,10 +291,6 @@ impl State {
         self.ready.insert((part.turn, index));
     }
 
-    fn can_cut(&self) -> bool {
-        !self.done && self.parts.iter().all(|part| part.kind != Kind::Instant || part.has_ended())
-    }
-
     /// Whether a partition should wait for another of its input: one whose rows are on their way, or if memory is tight,
     /// one that another process reads.
     fn is_far_ahead(&self, index: usize, is_tight: bool, execution: &Execution) -> bool {
@@ -363,10 +305,6 @@ impl State {
             |other: &Part| other.owner != crew.process && other.kind != Kind::Scout && other.silent.is_none();
         (part.kind == Kind::Messages && pending.any(|other| other.is_fetching))
             || (is_tight && !crew.is_alone() && self.parts.iter().filter(is_behind).any(is_busy_elsewhere))
-    }
-
-    fn epoch_size(&self, is_tight: bool) -> usize {
-        self.queues.len() * if is_tight { 1 } else { EPOCH_MORSELS }
     }
 
     /// Takes the partitions that a scout has found. They start at its watermark, which is their input's.
@@ -395,115 +333,6 @@ impl State {
         if has_reader {
             self.make_ready(index, execution);
         }
-    }
-
-    fn settle(&mut self, execution: &Execution) {
-        while let Some((index, worker, posted)) =
-            self.unsettled.pop_front_if(|(.., posted)| !matches!(posted, Posted::Nothing))
-        {
-            let (part, sequence) = (&mut self.parts[index], self.settled);
-            let (input, reader) = (part.input, &execution.readers[part.input]);
-            let outcome = match posted {
-                Posted::Morsel(morsel, Ok(prepared))
-                    if prepared.decoded.guessed && prepared.decoded.span.start != part.carry.position =>
-                {
-                    self.queues[worker].push_back(Task::Decode {
-                        input,
-                        sequence,
-                        morsel,
-                        start: Some(part.carry.position),
-                    });
-                    return self.unsettled.push_front((index, worker, Posted::Nothing));
-                }
-                Posted::Morsel(_, Ok(mut prepared)) => {
-                    part.carry.lines = prepared.decoded.lines_before.unwrap_or(part.carry.lines);
-                    prepared.decoded.detail.take().into_iter().for_each(|detail| part.detail = detail);
-                    self.read_at = self.read_at.max(now());
-                    let ticket = Ticket {
-                        input,
-                        partition: part.name.clone(),
-                        has_offsets: part.kind == Kind::Messages,
-                        sequence,
-                        epoch: self.epoch,
-                        carry: part.carry.clone(),
-                        place: execution.places.of_partition(part.number) + part.carry.rows,
-                        read_at: self.read_at,
-                    };
-                    let advanced = prepared.advance(&mut part.carry, self.read_at, reader, execution.simd);
-                    part.watermark =
-                        reader.clock.as_ref().map_or(NO_WATERMARK, |clock| watermark(part.carry.greatest, clock.delay));
-                    advanced.map(|()| self.queues[worker].push_back(Task::Process(ticket, prepared)))
-                }
-                Posted::Morsel(_, Err(error)) | Posted::Failed(error) => Err(error),
-                _ => {
-                    part.watermark = FINAL_WATERMARK;
-                    Ok(())
-                }
-            };
-            if let Err(error) = outcome {
-                execution.outbox.fail((self.epoch, sequence as i64), error.at(&*part.name));
-                return self.abandon();
-            }
-            if self.ready.remove(&(part.turn, index)) {
-                self.make_ready(index, execution);
-            }
-            if self.epoch_morsels == 0 {
-                self.epoch_began = Instant::now();
-            }
-            (self.settled, self.epoch_morsels, self.has_moved) = (self.settled + 1, self.epoch_morsels + 1, true);
-            self.note_news(index, execution);
-            if self.epoch_morsels >= self.epoch_size(execution.options.budget.is_tight())
-                || self.epoch_began.elapsed() >= EPOCH_TIME
-            {
-                self.end_epoch(execution);
-            }
-        }
-    }
-
-    /// With all that was read settled, ends the epoch if it has anything, or is the last. Says whether it has.
-    fn rest(&mut self, execution: &Execution) -> bool {
-        if execution.crew.follows() {
-            self.rest_as_follower(execution);
-            return false;
-        }
-        self.done = self.unread == 0 || (self.stopping && self.sharing.halted + 1 == execution.crew.processes);
-        let is_due = self.done || self.epoch_morsels > 0;
-        if is_due {
-            self.end_epoch(execution);
-        }
-        is_due
-    }
-
-    fn end_epoch(&mut self, execution: &Execution) {
-        if execution.crew.follows() {
-            return self.urge(execution);
-        }
-        self.move_scouts(execution);
-        // A job that is stopping is cut at its last seal.
-        let is_cut = self.wants_cut && self.stopping == self.done;
-        if is_cut {
-            (self.wants_cut, self.has_moved) = (false, false);
-        }
-        let given_up = if is_cut { execution.cut(self.epoch, &self.parts) } else { execution.given_up() };
-        execution.crew.tell(&Word::Seal(Seal { is_cut, is_last: self.done, given_up }));
-        self.seal(execution);
-    }
-
-    /// Tells the workers how far this process's partitions have come.
-    fn seal(&mut self, execution: &Execution) {
-        let mut inputs = vec![(Reached::ANY, i64::MAX); execution.readers.len()];
-        for part in self.parts.iter().filter(|part| part.owner == execution.crew.process) {
-            let (reached, place) = &mut inputs[part.input];
-            *reached = reached.and(Reached { watermark: part.watermark, latest: part.carry.greatest });
-            if !part.has_ended() {
-                *place = (execution.places.of_partition(part.number) + part.carry.rows).min(*place);
-            }
-        }
-        let inputs: Arc<[_]> = inputs.into();
-        self.queues.iter_mut().for_each(|queue| queue.push_back(Task::Seal(self.epoch, inputs.clone())));
-        (self.epoch, self.epoch_morsels, self.sharing.is_urged) = (self.epoch + 1, 0, false);
-        self.send_news(execution);
-        execution.sleepers.wake();
     }
 
     /// A follower may hear of a failure before it has heard that the epochs before that have ended.

@@ -1,15 +1,34 @@
 //! Watermarks that move with no row: by processing time, when a partition is idle, and for partitions yet to appear.
+//! A silent partition whose watermark does not move is named to the user.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tailrace_plan::source::Kind;
 use tailrace_plan::types;
 use tailrace_plan::window::NO_WATERMARK;
 
-use super::State;
+use super::{Feed, State};
 use crate::clock::{now, watermark};
 use crate::execution::Execution;
 use crate::part::Part;
+
+/// How long a silent partition holds results back before the user is told.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Feed {
+    /// A partition, not named before, that has long been silent while another is ahead of it.
+    pub fn laggard(&self, execution: &Execution) -> Option<Arc<str>> {
+        let parts = &mut self.state.lock().parts;
+        let timed = |part: &&mut Part| {
+            execution.readers[part.input].clock.is_some() && !part.has_ended() && part.kind != Kind::Scout
+        };
+        let ahead = parts.iter_mut().filter(timed).map(|part| part.watermark).max()?;
+        let part = parts.iter_mut().filter(timed).min_by_key(|part| part.watermark)?;
+        let holds_back = part.watermark < ahead && part.silent.is_some_and(|(since, _)| since.elapsed() > PATIENCE);
+        (holds_back && !std::mem::replace(&mut part.reported, true)).then(|| part.name.clone())
+    }
+}
 
 impl State {
     /// Has each scout keep up with the slowest partition of its input, or with the furthest if all have ended.
