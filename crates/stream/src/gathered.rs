@@ -17,7 +17,7 @@ use crate::cells::Args;
 use crate::cells::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::portable::Partials;
-use crate::rows::order::{hashes, part_of};
+use crate::split::{hashes, part_of};
 
 /// The groups in one exported batch, but for the last.
 const BATCH_ROWS: usize = 1 << 11;

@@ -38,6 +38,7 @@ mod rows;
 mod select;
 mod sessions;
 mod sort;
+mod split;
 mod stage;
 mod wake;
 

@@ -16,7 +16,7 @@ use tailrace_plan::{Error, Result, types};
 
 use crate::frame::{Frame, column_bytes};
 use crate::memory::Run;
-use crate::rows::order::{hashes, part_of, split};
+use crate::split::{hashes, part_of, split};
 
 /// Groups that each count in the windows of a pane, or else rows.
 #[derive(Clone, Debug, PartialEq)]

@@ -6,7 +6,8 @@ use tailrace_kernels::Simd;
 use tailrace_plan::Result;
 
 use crate::frame::Frame;
-use crate::rows::order::{hashes, words};
+use crate::rows::order::words;
+use crate::split::hashes;
 
 pub struct Keys {
     /// How many there are, by Chao's estimate from those that the sample has once and twice.

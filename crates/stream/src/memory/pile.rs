@@ -7,7 +7,7 @@ use tailrace_plan::job::Slot;
 
 use super::{Disk, Run};
 use crate::frame::Frame;
-use crate::rows::order::{hashes, split};
+use crate::split::{hashes, split};
 
 pub const MOST_BUCKETS: usize = 512;
 const BUCKET_ROWS: usize = 1 << 14;

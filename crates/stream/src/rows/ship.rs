@@ -10,7 +10,7 @@ use tailrace_plan::over::{Pace, Rank};
 use tailrace_plan::window::{NO_WATERMARK, Pane};
 use tailrace_plan::{Result, types};
 
-use super::order::{by, hashes, part_of, sorted, split};
+use super::order::{by, sorted};
 use super::sequence::BATCH_ROWS;
 use super::sieve::Sieve;
 use crate::frame::Frame;
@@ -18,6 +18,7 @@ use crate::memory::{MOST_BUCKETS, Size, State};
 use crate::operator::Station;
 use crate::portable::Partials;
 use crate::select::values;
+use crate::split::{hashes, part_of, split};
 
 /// Splits a side's rows among the workers, from the first; those at the end may have no part.
 pub fn deal(station: &Station, side: usize, rows: Frame) -> Result<Vec<Frame>> {
