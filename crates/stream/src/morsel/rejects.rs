@@ -1,0 +1,142 @@
+//! The rows of a morsel that were not used in full: counted, explained, and written out if their table keeps rejects.
+
+use tailrace_plan::expr::ScalarValue;
+use tailrace_plan::source::Extent;
+use tailrace_plan::text::{self, write_json_string};
+use tailrace_plan::{Result, types};
+
+use super::{Prepared, Ticket};
+use crate::execution::{Execution, Reader};
+use crate::report::{Kind, Reason};
+
+struct Rejected<'a> {
+    /// Its line within the morsel, from 1.
+    line: u64,
+    /// Its number among the decoded rows, if it is one of them.
+    row: Option<usize>,
+    extent: Option<Extent>,
+    column: Option<&'a str>,
+    fatal: bool,
+    reason: Reason,
+}
+
+impl Prepared {
+    /// Counts and keeps the rejected rows in order, up to the first that ends the query.
+    pub(super) fn account(
+        &self,
+        mut rejected: Vec<(usize, Reason)>,
+        ticket: &Ticket,
+        execution: &Execution,
+    ) -> Result<()> {
+        let reader = &execution.readers[ticket.input];
+        rejected.sort_by_key(|(row, reason)| (*row, reason.kind()));
+        rejected.dedup_by_key(|(row, reason)| (*row, reason.kind()));
+        let mut all: Vec<Rejected> = rejected.into_iter().map(|(row, reason)| self.good_row(row, reason)).collect();
+        all.extend(self.decoded.bad.iter().map(|bad| Rejected {
+            line: u64::from(bad.extent.line) + 1,
+            row: None,
+            extent: self.decoded.text.as_ref().map(|_| bad.extent.clone()),
+            column: bad.column.as_deref(),
+            fatal: bad.fatal,
+            reason: Reason::Failed(bad.error.clone()),
+        }));
+        all.sort_by_key(|rejected| rejected.line);
+        let unit = match self.decoded.text {
+            _ if ticket.has_offsets => "offset",
+            Some(_) => "line",
+            None => "row",
+        };
+        let mut kept = vec![];
+        for rejected in &all {
+            let line = ticket.carry.lines + rejected.line - u64::from(ticket.has_offsets);
+            let place = || {
+                let column = rejected.column.map(|name| format!(", column \"{name}\"")).unwrap_or_default();
+                format!("{}, {unit} {line}{column}", ticket.partition)
+            };
+            let behind_nanos = match (&rejected.reason, &reader.clock) {
+                (Reason::Failed(error), _) if rejected.fatal => return Err(error.clone().at(place())),
+                (Reason::Failed(error), _) if !reader.skips_errors => {
+                    return Err(error
+                        .clone()
+                        .at(place())
+                        .hint("to count such rows and carry on: SET on_error = 'skip'"));
+                }
+                (Reason::Late { time, greatest, .. }, Some(clock)) => {
+                    (i128::from(*greatest) - i128::from(*time)) * i128::from(types::tick_nanos(&clock.ty))
+                }
+                _ => 0,
+            };
+            let why = || self.explain(&rejected.reason, ticket, reader, unit);
+            let position = (ticket.epoch, (ticket.sequence, rejected.line as usize));
+            execution.count(rejected.reason.kind(), position, behind_nanos, || format!("at {}: {}", place(), why()));
+            if reader.table.policy.rejects.is_some() && rejected.reason.kind() != Kind::PartlyLate {
+                self.write_reject(rejected, &why(), (&ticket.partition, unit, line), reader, &mut kept);
+            }
+        }
+        execution.outbox.reject(execution.crew.process, (ticket.epoch, ticket.input), kept);
+        Ok(())
+    }
+
+    fn good_row(&self, row: usize, reason: Reason) -> Rejected<'_> {
+        let extent = self.decoded.text.as_ref().map(|text| text.rows[row].clone());
+        Rejected { line: self.line(row), row: Some(row), extent, column: None, fatal: false, reason }
+    }
+
+    fn explain(&self, reason: &Reason, ticket: &Ticket, reader: &Reader, unit: &str) -> String {
+        match (reason, &reader.clock, &self.times) {
+            (Reason::Late { time, greatest, .. }, Some(clock), Some((times, _))) => {
+                let show = |time: i64| {
+                    ScalarValue::from(time).cast_to(&clock.ty).map(|time| text::of_scalar(&time)).unwrap_or_default()
+                };
+                let mover = match times.find(*greatest).filter(|_| *greatest > ticket.carry.greatest) {
+                    Some(row) => ticket.carry.lines + self.line(row),
+                    None => ticket.carry.greatest_line,
+                };
+                let mover = match mover {
+                    0 if reader.idle_timeout.is_some() => "idle_timeout".into(),
+                    0 => "what came before this partition".into(),
+                    _ => format!("{unit} {}", mover - u64::from(ticket.has_offsets)),
+                };
+                format!("its time is {}, and {mover}, at {}, had moved the watermark", show(*time), show(*greatest))
+            }
+            (Reason::Failed(error), ..) => error.message().into(),
+            _ => "its time is NULL".into(),
+        }
+    }
+
+    /// One JSON line: the reason, the place, and the row as it was written or as its columns.
+    fn write_reject(
+        &self,
+        rejected: &Rejected,
+        why: &str,
+        (source, unit, line): (&str, &str, u64),
+        reader: &Reader,
+        out: &mut Vec<u8>,
+    ) {
+        let reason = match rejected.reason.kind() {
+            Kind::Late | Kind::PartlyLate => "late",
+            Kind::NoTime => "no_time",
+            Kind::Skipped => "error",
+        };
+        out.extend(format!("{{\"reason\":\"{reason}\",\"message\":").bytes());
+        write_json_string(why.as_bytes(), out);
+        out.extend(b",\"source\":");
+        write_json_string(source.as_bytes(), out);
+        out.extend(format!(",\"{unit}\":{line}").bytes());
+        if let Some((text, extent)) = self.decoded.text.as_ref().zip(rejected.extent.as_ref()) {
+            out.extend(b",\"text\":");
+            write_json_string(&text.bytes[extent.bytes.start as usize..extent.bytes.end as usize], out);
+        } else if let Some(row) = rejected.row {
+            out.extend(b",\"values\":{");
+            for (values, (column, _)) in self.decoded.columns.iter().zip(&reader.columns) {
+                write_json_string(reader.table.fields[*column].name().as_bytes(), out);
+                out.push(b':');
+                text::show_json(values)(row, out);
+                out.push(b',');
+            }
+            out.pop_if(|last| *last == b',');
+            out.push(b'}');
+        }
+        out.extend(b"}\n");
+    }
+}
