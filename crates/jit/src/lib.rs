@@ -26,4 +26,3 @@ pub use keys::{KeyCode, KeyTable};
 pub use lookup::LookupTable;
 pub use program::{Bound, Scope};
 pub use runtime::{Axis, MAX_AXES};
-pub use words::portable_type;

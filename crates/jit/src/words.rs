@@ -19,7 +19,7 @@ use crate::runtime::text;
 const MOMENTS: usize = 4;
 
 /// The type of a cell in the portable form of state.
-pub fn portable_type(cell: &Cell) -> DataType {
+fn portable_type(cell: &Cell) -> DataType {
     match cell.fold {
         Fold::Comoment => DataType::new_fixed_size_list(DataType::Float64, MOMENTS as i32, true),
         _ => cell.result_type(),
