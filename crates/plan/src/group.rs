@@ -39,7 +39,7 @@ impl Plan {
     pub fn aggregate(self, keys: Vec<(String, Expr)>, calls: Vec<Call>, settings: &Settings) -> Result<Plan> {
         let (mut names, keys): (Vec<String>, Vec<Expr>) = keys.into_iter().unzip();
         names.extend(calls.iter().map(|call| call.name.clone()));
-        let keys = keys.into_iter().map(Expr::as_key).collect::<Result<Vec<_>>>()?;
+        let keys = keys.into_iter().map(Expr::into_key).collect::<Result<Vec<_>>>()?;
         let grouping = by_own_windows(&self, &keys, &calls).unwrap_or_else(|| {
             let windows = keys.iter().find_map(|key| Some((self.fixed_by(key)?, key.ty.clone())));
             let windows = windows.filter(|_| !self.updates());
@@ -121,7 +121,7 @@ impl Grouping {
             }
             calls.push(Call { name: "count_if".into(), args: vec![condition.clone()], ..Call::default() });
         }
-        let mut cells = Cells::new(order, place, false);
+        let mut cells = Cells::new(order, place, matches!(by, By::Counts(..)));
         let results = calls.iter().map(|call| cells.call(call)).collect::<Result<Vec<_>>>()?;
         let cells = cells.cells;
 

@@ -19,7 +19,7 @@ impl Plan {
             (plan.is_endless(), timed, plan.size_bytes())
         };
         let (width, conjuncts) = (self.columns.len(), condition.clone().conjuncts());
-        let (own, theirs): (Vec<_>, Vec<_>) = conjuncts.iter().filter_map(|conjunct| as_key(conjunct, width)).unzip();
+        let (own, theirs): (Vec<_>, Vec<_>) = conjuncts.iter().filter_map(|conjunct| into_key(conjunct, width)).unzip();
         let probes = match self.is_endless() || right.is_endless() {
             false if right.is_worth_seeking(&theirs, &self) => true,
             false if self.is_worth_seeking(&own, &right) => false,
@@ -71,7 +71,7 @@ impl Plan {
             // What can fail may move only if no guard stays behind.
             let movable = rest.is_empty() || !conjunct.can_fail();
             let columns = conjunct.columns();
-            match as_key(&conjunct, width) {
+            match into_key(&conjunct, width) {
                 Some(key) if movable => keys.push(key),
                 _ if movable && !columns.is_empty() && columns.iter().all(|column| *column >= width) => {
                     table = table.filter(conjunct.renumber(|column| column - width))?;
@@ -107,7 +107,7 @@ impl Plan {
                     self.inputs.push(table);
                     return Ok(true);
                 }
-                let key = as_key(conjunct, width).filter(|_| is_equality && outer.is_none());
+                let key = into_key(conjunct, width).filter(|_| is_equality && outer.is_none());
                 Ok(key.map(|key| keys.push(key)).is_some())
             }
             _ => Ok(false),
@@ -160,7 +160,7 @@ impl Plan {
 }
 
 /// An equality between an expression over the first `width` columns and one over the rest.
-pub(crate) fn as_key(conjunct: &Expr, width: usize) -> Option<(Expr, Expr)> {
+pub(crate) fn into_key(conjunct: &Expr, width: usize) -> Option<(Expr, Expr)> {
     let (Kind::Op(Op::Equal), [a, b]) = (&conjunct.kind, &conjunct.args[..]) else { return None };
     let only = |expr: &Expr, left: bool| {
         let columns = expr.columns();

@@ -230,7 +230,7 @@ impl Plan {
             return Err(Error::query("a session's gap must be more than zero").near("session"));
         }
         watermark::attach(&mut self, &time, settings)?;
-        let (keys, bounds) = (keys.into_iter().map(Expr::as_key).collect::<Result<_>>()?, bounds(&time.ty));
+        let (keys, bounds) = (keys.into_iter().map(Expr::into_key).collect::<Result<_>>()?, bounds(&time.ty));
         Ok(self.above(Node::Sessions(Sessions { keys, time, gap }), bounds))
     }
 

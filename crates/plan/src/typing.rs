@@ -139,7 +139,7 @@ impl Expr {
     }
 
     /// The same value, in the form in which equal keys are the same.
-    pub(crate) fn as_key(self) -> Result<Expr> {
+    pub(crate) fn into_key(self) -> Result<Expr> {
         match self.ty {
             Interval(_) => Ok(interval::from_nanos(self.comparable()?)),
             _ => self.comparable(),

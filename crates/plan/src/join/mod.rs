@@ -9,7 +9,7 @@ use self::terms::{Terms, across, distance};
 use crate::expr::{Expr, Op};
 use crate::functions::PROCTIME;
 use crate::functions::order::ordinal;
-use crate::lookup::{as_key, can_fail_past_widening};
+use crate::lookup::{can_fail_past_widening, into_key};
 use crate::node::{Node, Plan};
 use crate::settings::Settings;
 use crate::watermark::{self, bare};
@@ -126,7 +126,7 @@ impl Plan {
         let revisable = inputs.iter().any(|input| input.updates() || input.changes()) && streams != [true; 2];
         let conjuncts = condition.clone().condition()?.conjuncts();
         let helps = |conjunct: &&Expr| {
-            let is_key = as_key(conjunct, width).is_some() && !conjunct.args.iter().any(can_fail_past_widening);
+            let is_key = into_key(conjunct, width).is_some() && !conjunct.args.iter().any(can_fail_past_widening);
             kind == JoinKind::Inner && (is_key || distance(conjunct, width).is_some())
         };
         let own_rest = Terms::new(conjuncts.clone(), width).rest;

@@ -5,7 +5,7 @@ use arrow::datatypes::DataType;
 use super::Reach;
 use crate::expr::{Expr, Kind, Op};
 use crate::functions::interval;
-use crate::lookup::{as_key, can_fail_past_widening};
+use crate::lookup::{can_fail_past_widening, into_key};
 use crate::node::Plan;
 use crate::types;
 use crate::window::START;
@@ -21,7 +21,7 @@ impl Terms {
         for conjunct in conjuncts.into_iter().filter(|conjunct| *conjunct != Expr::literal(true)) {
             // What can fail may move only if no guard stays behind.
             let movable = terms.rest.is_empty() || !conjunct.args.iter().any(can_fail_past_widening);
-            match as_key(&conjunct, width) {
+            match into_key(&conjunct, width) {
                 Some(key) if movable => terms.keys.push(key),
                 _ => terms.rest.push(conjunct),
             }
@@ -112,7 +112,7 @@ pub(super) fn across(conjunct: &Expr, width: usize) -> Option<(Op, Expr, Expr)> 
             across(&Expr { args: near.args.iter().map(strict).collect(), ..near.clone() }, width)
         }
         (Kind::Op(op), [first, _]) if op.compares() => {
-            let (left, right) = as_key(&Expr { kind: Kind::Op(Op::Equal), ..conjunct.clone() }, width)?;
+            let (left, right) = into_key(&Expr { kind: Kind::Op(Op::Equal), ..conjunct.clone() }, width)?;
             Some((if left == *first { *op } else { op.mirrored() }, left, right))
         }
         _ => None,

@@ -261,7 +261,7 @@ impl Plan {
     fn ordered(self, mut keys: Vec<Expr>, mut order: Vec<SortKey>) -> Result<(Plan, Over)> {
         let by_window = !self.updates() && keys.iter().any(|key| self.fixed_by(key).is_some());
         keys.retain(|key| !(by_window && key.as_column().and_then(|column| self.bound(column)).is_some()));
-        let keys = keys.into_iter().map(Expr::as_key).collect::<Result<_>>()?;
+        let keys = keys.into_iter().map(Expr::into_key).collect::<Result<_>>()?;
         let (input, time) = if order.is_empty() { self.with_event_time() } else { (self, None) };
         order.extend(time.map(SortKey::ascending));
         Ok((input, Over::new(keys, order, if by_window { Pace::Window } else { Pace::End })))
