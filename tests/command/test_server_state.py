@@ -239,7 +239,9 @@ def test_a_job_runs_until_it_is_stopped(db):
 def test_a_job_that_cannot_deliver_as_it_stops_is_kept(db):
     with Hook(lambda _: 503) as hook:
         db.restart("--allow-host=127.0.0.1")
-        db.execute(f"CREATE STREAM s (n INT); CREATE TABLE alerts (n INT) WITH (connector = 'webhook', url = '{hook.url}')")
+        db.execute(
+            f"CREATE STREAM s (n INT); CREATE TABLE alerts (n INT) WITH (connector = 'webhook', url = '{hook.url}')"
+        )
         [(job,)] = db.execute("INSERT INTO alerts SELECT n FROM s")
         db.execute("INSERT INTO s VALUES (1)")
         db.server.until(lambda: hook.posts)

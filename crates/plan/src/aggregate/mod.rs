@@ -198,7 +198,7 @@ pub struct Cells {
     order: Vec<SortKey>,
     /// Each row's place in the input, which settles ties.
     place: Expr,
-    /// Whether they are for frames, where there is a result for every row.
+    /// Whether they are for frames or count windows, to which no compiled loop adds.
     framed: bool,
 }
 
@@ -215,7 +215,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 impl Cells {
-    /// For groups, or else for frames. Without a place, no aggregate may need an order.
+    /// For groups, or else for frames or count windows. Without a place, no aggregate may need an order.
     pub fn new(order: Vec<SortKey>, place: Option<Expr>, framed: bool) -> Cells {
         let mut cells = Cells { cells: vec![], order, place: place.unwrap_or_else(|| Expr::literal(0)), framed };
         if !framed {
