@@ -437,6 +437,27 @@ def test_a_broker_is_waited_for_unless_it_was_never_there(tailrace, kafka):
         assert nowhere in lost.finish(status=1)[1]
 
 
+def test_a_job_whose_brokers_are_away_stops_with_an_error_and_loses_nothing(tailrace, kafka):
+    sink, arguments = kafka.topic(), (STATE, SELDOM, "--allow-host", kafka.address)
+    server = tailrace.serve(*arguments)
+    with server.connect() as db:
+        db.execute(table(kafka, sink, options={"sink.delivery-guarantee": "at-least-once"}, name="sink"))
+        db.execute("CREATE STREAM t (n INT)")
+        [(job,)] = db.execute(COPY)
+        db.execute("INSERT INTO t VALUES (0)")
+        server.until(lambda: kafka.read(sink))
+        kafka.stop()
+        try:
+            db.execute("INSERT INTO t VALUES (1)")
+            server.until(lambda: (job, 2) in db.execute("SELECT id, rows_in FROM system.queries").fetchall())
+            with pytest.raises(psycopg.Error, match="goes on at the next start"):
+                db.execute(f"STOP JOB {job}")
+            kill(server)
+        finally:
+            kafka.start()
+    tailrace.serve(*arguments).until(lambda: {"n": 1} in values(kafka, sink))
+
+
 def test_an_unknown_property_is_a_warning(tailrace, kafka, history):
     sql = table(kafka, history[0], options=BOUNDED | {"properties.no.such.thing": 1})
     done = tailrace.run(sql + "SELECT count(*) AS n FROM t")
