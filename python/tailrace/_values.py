@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from datetime import date, datetime, timedelta, timezone
+from datetime import date, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -21,7 +21,14 @@ def to_datetime(micros: int, zone: str | None) -> datetime:
     moment = EPOCH + timedelta(microseconds=micros)
     if zone is None:
         return moment
-    return moment.replace(tzinfo=timezone.utc).astimezone(timezone.utc if zone == "UTC" else ZoneInfo(zone))
+    return moment.replace(tzinfo=timezone.utc).astimezone(to_zone(zone))
+
+
+def to_zone(name: str) -> tzinfo | None:
+    """The zone of an IANA name, or of an offset such as `+05:30`."""
+    if name.startswith(("+", "-")):
+        return datetime.fromisoformat(f"1970-01-01T00:00{name}").tzinfo
+    return timezone.utc if name == "UTC" else ZoneInfo(name)
 
 
 def to_timedelta(months: int, days: int, nanos: int) -> timedelta:

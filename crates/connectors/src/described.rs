@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Fields;
-use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 use tailrace_plan::source::Source;
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Result, wire};
 
 use crate::{Declaration, Options};
@@ -18,7 +18,7 @@ struct Description {
     inferred: Option<Fields>,
     options: Options,
     #[serde(with = "wire")]
-    zone: Tz,
+    zone: Zone,
 }
 
 impl Declaration {

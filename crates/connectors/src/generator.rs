@@ -13,6 +13,7 @@ use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_plan::functions::cast;
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Source};
 use tailrace_plan::text::time::{self, DayOrder};
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result, settings, types};
 
 use crate::connector::{Connector, Readable};
@@ -186,7 +187,7 @@ impl Column {
                         + (u128::from(row % rows_per_second) * 1_000_000 / u128::from(rows_per_second)) as i64
                 };
                 let times = rows.clone().map(|row| start + elapsed(row) - below(row, *past as u128 + 1));
-                let instants = types::timestamptz(chrono_tz::Tz::UTC);
+                let instants = types::timestamptz(Zone::UTC);
                 cast::convert(
                     &types::recast(&(Arc::new(Int64Array::from_iter_values(times)) as ArrayRef), &instants)?,
                     ty,

@@ -1,12 +1,12 @@
 //! What a column's sampled values say of its type and spelling.
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
-use chrono_tz::Tz;
 use tailrace_plan::error::quoted;
 use tailrace_plan::source::Sampled;
 use tailrace_plan::text::number::{self, Point};
 use tailrace_plan::text::time::{self, DayOrder, EpochUnit, Moment, Pattern};
 use tailrace_plan::text::{Spelling, is_null_word};
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result, types};
 
 use crate::Options;
@@ -20,11 +20,11 @@ pub struct Hints {
     pub point: Option<Point>,
     pub pattern: Option<Pattern>,
     pub unit: Option<EpochUnit>,
-    pub zone: Tz,
+    pub zone: Zone,
 }
 
 impl Hints {
-    pub fn new(options: &Options, zone: Tz) -> Result<Hints> {
+    pub fn new(options: &Options, zone: Zone) -> Result<Hints> {
         let unit = options.choice("timestamp_unit", &EpochUnit::ALL.map(|unit| unit.symbol))?;
         Ok(Hints {
             point: options
@@ -192,7 +192,7 @@ impl Evidence {
     }
 
     /// The type that holds every sampled value.
-    pub fn data_type(&self, zone: Tz) -> DataType {
+    pub fn data_type(&self, zone: Zone) -> DataType {
         let only = |count: usize| count > 0 && count == self.bools + self.numbers + self.times + self.texts;
         let one_sign = if self.comma_only > 0 { self.dot_only == 0 && self.commas > 0 } else { true };
         if only(self.bools) {

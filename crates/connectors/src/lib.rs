@@ -30,8 +30,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use arrow::datatypes::Fields;
-use chrono_tz::Tz;
 use tailrace_plan::source::{Policy, Source};
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result};
 
 pub use self::connector::Destination;
@@ -50,7 +50,7 @@ pub struct Declaration {
     /// Its `WITH` clause.
     pub options: Options,
     /// The zone of TIMESTAMPTZ columns.
-    pub zone: Tz,
+    pub zone: Zone,
     /// Ends a wait for the first rows of a live input.
     pub interrupt: Arc<AtomicBool>,
     /// Whether a file that its path leads to may be read.

@@ -27,6 +27,7 @@ pub mod view;
 mod watermark;
 pub mod window;
 pub mod wire;
+pub mod zone;
 
 pub use error::{Error, ErrorKind, Result};
 pub use list::find_or_push;

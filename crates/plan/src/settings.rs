@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
 use crate::text::{interval, parse_bool, size};
 use crate::user::Functions;
+use crate::zone::Zone;
 use crate::{Error, Result};
 
 /// The settings of a session.
@@ -18,7 +18,7 @@ pub struct Settings {
     pub skip_errors: bool,
     /// The zone of TIMESTAMPTZ text and windows.
     #[serde(with = "crate::wire")]
-    pub zone: Tz,
+    pub zone: Zone,
     /// How long a silent key of an unbounded aggregate, join or deduplication is kept.
     pub state_ttl_nanos: Option<i128>,
     /// `idle_timeout`, for tables that give none.
@@ -87,7 +87,7 @@ impl Default for Settings {
         Settings {
             watermark_delay_nanos: None,
             skip_errors: false,
-            zone: Tz::UTC,
+            zone: Zone::UTC,
             state_ttl_nanos: None,
             idle_timeout_nanos: None,
             recursion_limit: 10_000,
@@ -112,7 +112,8 @@ impl Settings {
             "table.exec.source.idle-timeout" => self.idle_timeout_nanos = timeout(name, value)?,
             "share_state" => self.share_state = flag(name, value)?,
             "on_error" => self.skip_errors = skips_errors(value)?,
-            "time_zone" | "timezone" | "table.local-time-zone" => self.zone = parse_zone(value)?,
+            "time_zone" | "table.local-time-zone" => self.zone = Zone::parse(value)?,
+            "timezone" => self.zone = Zone::parse_postgres_setting(value)?,
             "batch_rows" => {
                 let rows = value.parse().ok().filter(|rows| *rows > 0);
                 self.batch_rows = Some(rows.ok_or_else(|| bad_value(name, value).hint("give a whole number above 0"))?);
@@ -189,15 +190,4 @@ fn optional_duration(name: &str, value: &str) -> Result<Option<i128>> {
 /// A length of time, of which zero means none, as in Flink.
 pub fn timeout(name: &str, value: &str) -> Result<Option<i128>> {
     Ok(optional_duration(name, value)?.filter(|nanos| *nanos > 0))
-}
-
-/// An IANA time zone.
-pub fn parse_zone(name: &str) -> Result<Tz> {
-    let zones = || chrono_tz::TZ_VARIANTS.iter();
-    zones().find(|zone| zone.name().eq_ignore_ascii_case(name)).copied().ok_or_else(|| {
-        Error::query(format!("unknown time zone '{name}'"))
-            .suggest(name, zones().map(|zone| zone.name()))
-            .hint("use an IANA name, such as 'Europe/Berlin'")
-            .near(name)
-    })
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, TimeUnit};
-use chrono_tz::Tz;
 
 use crate::Result;
+use crate::zone::Zone;
 
 /// The most columns that a table or a result may have.
 pub const MAX_COLUMNS: usize = 10_000;
@@ -23,7 +23,7 @@ pub const WIDE: DataType = DataType::Decimal128(MAX_DIGITS, 0);
 pub const DAY_NANOS: i64 = 86_400_000_000_000;
 
 /// TIMESTAMPTZ, shown in `zone`.
-pub fn timestamptz(zone: Tz) -> DataType {
+pub fn timestamptz(zone: Zone) -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some(zone.name().into()))
 }
 
@@ -38,9 +38,9 @@ pub fn coded_text() -> DataType {
 }
 
 /// The zone of a TIMESTAMPTZ.
-pub fn zone_of(ty: &DataType) -> Option<Tz> {
+pub fn zone_of(ty: &DataType) -> Option<Zone> {
     match ty {
-        DataType::Timestamp(_, Some(zone)) => Some(zone.parse().unwrap_or(Tz::UTC)),
+        DataType::Timestamp(_, Some(zone)) => Some(Zone::parse(zone).unwrap_or(Zone::UTC)),
         _ => None,
     }
 }
@@ -82,7 +82,7 @@ pub fn digits(ty: &DataType) -> Option<(u8, u8)> {
 }
 
 /// The SQL type for any Arrow type.
-pub fn canonical(ty: &DataType, zone: Tz) -> DataType {
+pub fn canonical(ty: &DataType, zone: Zone) -> DataType {
     use DataType::*;
     match ty {
         UInt8 => Int16,

@@ -7,13 +7,12 @@
 use std::ops::Range;
 
 use arrow::datatypes::DataType;
-use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
 use crate::expr::Expr;
 use crate::functions::interval;
 use crate::text::interval::{fixed_nanos, show_nanos};
-use crate::text::time::{offset_at, to_utc};
+use crate::zone::Zone;
 use crate::{Error, Result, types};
 
 /// The most windows that one row may fall in.
@@ -68,7 +67,7 @@ pub struct Windows {
     tick_nanos: i64,
     /// The clock that the bounds are on, if not UTC.
     #[serde(with = "crate::wire")]
-    zone: Option<Tz>,
+    zone: Option<Zone>,
     /// How many empty windows a key gets after its last rows.
     pub fill: i64,
 }
@@ -103,7 +102,7 @@ impl Windows {
     /// `HOP`, or `TUMBLE` if the slide is the size, or else `CUMULATE`, over times of type `ty`.
     pub fn new(ty: &DataType, slide: &Expr, size: &Expr, offset: Option<&Expr>, cumulate: bool) -> Result<Windows> {
         let in_days = |length| interval::constant(length).is_some_and(|value| value.days != 0);
-        let zone = types::zone_of(ty).filter(|zone| *zone != Tz::UTC && (in_days(size) || in_days(slide)));
+        let zone = types::zone_of(ty).filter(|zone| *zone != Zone::UTC && (in_days(size) || in_days(slide)));
         let elapsed = zone.is_some() && !in_days(slide);
         let windows = Windows {
             layout: if cumulate { Layout::Cumulate { elapsed } } else { Layout::Hop },
@@ -293,7 +292,7 @@ impl Windows {
     /// The last window whose bound at `distance` from its start is at or before `time`.
     fn last_at_or_before(&self, time: i64, distance: i64) -> i64 {
         let Some(zone) = self.zone else { return (time - self.offset - distance).div_euclid(self.slide) };
-        let local = time + offset_at(time.div_euclid(self.second()), zone) * self.second();
+        let local = time + zone.offset_at(time.div_euclid(self.second())) * self.second();
         let guess = (local - self.offset - distance).div_euclid(self.slide);
         let reached = |window: &i64| self.instant(self.offset + window * self.slide + distance) <= time;
         [guess + 1, guess].into_iter().find(reached).unwrap_or(guess - 1)
@@ -302,7 +301,7 @@ impl Windows {
     fn instant(&self, local: i64) -> i64 {
         let Some(zone) = self.zone else { return local };
         let seconds = local.div_euclid(self.second());
-        local + (to_utc(seconds, zone) - seconds) * self.second()
+        local + (zone.to_utc(seconds) - seconds) * self.second()
     }
 
     fn second(&self) -> i64 {

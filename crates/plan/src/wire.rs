@@ -9,11 +9,11 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use arrow::ipc::reader::{StreamDecoder, StreamReader};
 use arrow::ipc::writer::StreamWriter;
-use chrono_tz::Tz;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::expr::ScalarValue;
+use crate::zone::Zone;
 use crate::{Error, Result, types};
 
 /// A value's bytes.
@@ -193,14 +193,14 @@ impl Portable for DataType {
     }
 }
 
-impl Portable for Tz {
+impl Portable for Zone {
     type Form = String;
 
     fn to_form(&self) -> Result<String> {
-        Ok(self.name().into())
+        Ok(self.name())
     }
 
     fn from_form(name: String) -> Result<Self> {
-        name.parse().map_err(Error::internal)
+        Zone::parse(&name)
     }
 }

@@ -228,9 +228,14 @@ impl Reader<'_> {
 
     /// The name of a setting, some of which have a spelling of their own.
     fn setting(&mut self) -> Result<String> {
-        let spellings: [(&[&str], &str); 6] = [
+        if let [name, rest @ ..] = self.rest
+            && name.value().eq_ignore_ascii_case("table.local-time-zone")
+        {
+            self.rest = rest;
+            return Ok(settings::ENGINE_TIME_ZONE.into());
+        }
+        let spellings: [(&[&str], &str); 5] = [
             (&["time", "zone"], "timezone"),
-            (&["time_zone"], "timezone"),
             (&["transaction", "isolation", "level"], "transaction_isolation"),
             (&["session", "authorization"], "session_authorization"),
             (&["names"], "client_encoding"),

@@ -195,7 +195,6 @@ impl Connection<'_> {
     /// Changes a setting of PostgreSQL's or of the engine's.
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
         match value {
-            _ if name == "time_zone" => self.settings.set("timezone", value, is_local, &self.session),
             _ if settings::is_known(name) => self.settings.set(name, value, is_local, &self.session),
             Some(value) if !is_local => Ok(self.session.engine().set(name, value)?),
             _ => Err(Failure::unsupported(&format!("RESET or SET LOCAL of {name}")).hint("SET it, or DISCARD ALL")),

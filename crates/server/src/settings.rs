@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use tailrace::door::Session;
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{settings as engine_settings, types};
 
 use crate::command::Mode;
@@ -11,6 +12,9 @@ use crate::failure::{Failure, Result, code};
 
 /// The release of PostgreSQL that clients should take the server for, and what it is.
 pub const VERSION: &str = concat!("15.0 (Tailrace ", env!("CARGO_PKG_VERSION"), ")");
+
+/// The engine's name for `TimeZone`. Under this name, an offset's `+` is east.
+pub const ENGINE_TIME_ZONE: &str = "time_zone";
 
 const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
 
@@ -55,6 +59,7 @@ const SETTINGS: &[(&str, &str, Takes, bool)] = &[
 ];
 
 fn position(name: &str) -> Result<usize> {
+    let name = if name == ENGINE_TIME_ZONE { "TimeZone" } else { name };
     let found = SETTINGS.iter().position(|(known, ..)| known.eq_ignore_ascii_case(name));
     found.ok_or_else(|| {
         Failure::new(code::NO_OBJECT, format!("\"{name}\" is no setting of PostgreSQL's that Tailrace has"))
@@ -69,7 +74,7 @@ pub fn is_known(name: &str) -> bool {
 pub fn time_zone_of(session: &Session) -> tailrace::Result<String> {
     let schema = session.describe("SELECT CAST(NULL AS TIMESTAMPTZ)")?.schema;
     let zone = schema.and_then(|schema| types::zone_of(schema.field(0).data_type()));
-    Ok(zone.map_or("UTC", |zone| zone.name()).into())
+    Ok(zone.unwrap_or(Zone::UTC).postgres_name())
 }
 
 /// One connection's values, in the order of [`SETTINGS`].
@@ -122,6 +127,8 @@ impl Settings {
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool, session: &Session) -> Result<()> {
         const MAX_VALUE_BYTES: usize = 1000;
         let at = position(name)?;
+        let zone = value.filter(|_| name == ENGINE_TIME_ZONE).map(Zone::parse).transpose()?.map(Zone::postgres_name);
+        let value = zone.as_deref().or(value);
         let (name, fixed, takes, _) = &SETTINGS[at];
         let value = match (takes, value) {
             (Nothing, _) => return Err(Failure::new(code::FIXED_SETTING, format!("{name} cannot be changed"))),
@@ -167,8 +174,8 @@ impl Settings {
     fn apply(&mut self, at: usize, mut value: String, session: &Session) -> Result<String> {
         match SETTINGS[at].0 {
             "TimeZone" => {
-                value = engine_settings::parse_zone(&value)?.name().into();
-                session.engine().set("time_zone", &value)?;
+                value = Zone::parse_postgres_setting(&value)?.postgres_name();
+                session.engine().set("timezone", &value)?;
             }
             name @ "statement_timeout" => {
                 let unit = if value.parse::<u64>().is_ok() { " ms" } else { "" };

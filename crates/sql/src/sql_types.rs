@@ -1,9 +1,9 @@
 //! SQL's type names as our types.
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
-use chrono_tz::Tz;
 use datafusion_sql::sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
 use tailrace_plan::types::{self, MAX_DIGITS};
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result};
 
 const NAMES: [&str; 16] = [
@@ -25,7 +25,7 @@ const NAMES: [&str; 16] = [
     "ARRAY",
 ];
 
-pub fn convert(ty: &ast::DataType, zone: Tz) -> Result<DataType> {
+pub fn convert(ty: &ast::DataType, zone: Zone) -> Result<DataType> {
     use ast::DataType::*;
     let written = ty.to_string();
     let first_word = written.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default();
@@ -62,7 +62,7 @@ pub fn convert(ty: &ast::DataType, zone: Tz) -> Result<DataType> {
         Bytes(_) | Bytea | Binary(_) | Varbinary(_) | Blob(_) => DataType::Binary,
         Date => DataType::Date32,
         Timestamp(precision, info) => {
-            timestamp(*precision, matches!(info, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone))?
+            timestamp(*precision, matches!(info, TimezoneInfo::Zone | TimezoneInfo::WithTimeZone))?
         }
         Datetime(precision) | TimestampNtz(precision) => timestamp(*precision, false)?,
         Custom(_, digits) if first_word.eq_ignore_ascii_case("timestamp_ltz") => {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_plan::functions::cast;
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result, types};
 
 use crate::connector::Connector;
@@ -43,7 +44,7 @@ impl Fact {
             Fact::Topic | Fact::TimestampType => DataType::Utf8,
             Fact::Partition => DataType::Int32,
             Fact::Offset => DataType::Int64,
-            Fact::Timestamp => types::timestamptz(chrono_tz::Tz::UTC),
+            Fact::Timestamp => types::timestamptz(Zone::UTC),
             Fact::Headers => types::array_of(DataType::Struct(header_fields())),
         }
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
-use chrono_tz::Tz;
 use tailrace_plan::types;
+use tailrace_plan::zone::Zone;
 use tokio_postgres::Client;
 use tokio_postgres::types::{Kind, Type};
 
@@ -75,12 +75,12 @@ impl Column {
     }
 
     /// What it is if the table declares no columns.
-    pub fn field(&self, zone: Tz) -> Field {
+    pub fn field(&self, zone: Zone) -> Field {
         Field::new(&self.name, data_type(&self.ty, self.modifier, zone), true)
     }
 }
 
-fn data_type(ty: &Type, modifier: i32, zone: Tz) -> DataType {
+fn data_type(ty: &Type, modifier: i32, zone: Zone) -> DataType {
     let (precision, scale) = ((modifier - 4) >> 16, (modifier - 4) & 0xffff);
     match (ty, ty.kind()) {
         (_, Kind::Array(element)) => types::array_of(data_type(element, modifier, zone)),

@@ -6,14 +6,14 @@ use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray, StructArray,
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::Int64Type;
-use chrono_tz::Tz;
 
 use super::array;
 use crate::error::quoted;
 use crate::expr::{ColumnarValue, Expr, Op, Purity};
-use crate::text::time::{EpochUnit, offset_at, to_utc};
+use crate::text::time::EpochUnit;
 use crate::text::{self, ColumnReader, Spelling};
 use crate::wire::Wire;
+use crate::zone::Zone;
 use crate::{Error, Result, kernel, types};
 
 /// Converts `expr` to `to`. A value that does not convert is an error, or NULL if `lenient`.
@@ -33,7 +33,7 @@ pub(crate) fn build(expr: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
             _ => error,
         });
     }
-    let zone = |ty| types::zone_of(ty).filter(|zone| *zone != Tz::UTC);
+    let zone = |ty| types::zone_of(ty).filter(|zone| *zone != Zone::UTC);
     let instants = types::zone_of(&from).is_some() && types::zone_of(to).is_some();
     let same_clock = is_time(&from) && is_time(to) && (instants || zone(&from).or(zone(to)).is_none());
     let compiled = same_clock || (is_number(&from) && is_number(to));
@@ -166,15 +166,15 @@ fn change_clock(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<Array
     let from = values.data_type();
     let tick = |ty: &DataType| i128::from(if *ty == Date32 { types::DAY_NANOS } else { types::tick_nanos(ty) });
     let (from_tick, to_tick, zones) = (tick(from), tick(to), (types::zone_of(from), types::zone_of(to)));
-    if from_tick == to_tick && (zones.0.is_some() == zones.1.is_some() || zones.0.or(zones.1) == Some(Tz::UTC)) {
+    if from_tick == to_tick && (zones.0.is_some() == zones.1.is_some() || zones.0.or(zones.1) == Some(Zone::UTC)) {
         return types::recast(&types::recast(values, &Int64)?, to);
     }
     let change = |ticks: i64| {
         let nanos = i128::from(ticks) * from_tick;
         let seconds = nanos.div_euclid(SECOND) as i64;
         let shift = match zones {
-            (Some(zone), None) => offset_at(seconds, zone),
-            (None, Some(zone)) => to_utc(seconds, zone) - seconds,
+            (Some(zone), None) => zone.offset_at(seconds),
+            (None, Some(zone)) => zone.to_utc(seconds) - seconds,
             _ => 0,
         };
         i64::try_from((nanos + i128::from(shift) * SECOND).div_euclid(to_tick)).ok()

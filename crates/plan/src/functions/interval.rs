@@ -8,12 +8,12 @@ use arrow::compute::kernels::numeric;
 use arrow::datatypes::DataType::*;
 use arrow::datatypes::{Decimal128Type, Float64Type, IntervalMonthDayNano, IntervalMonthDayNanoType};
 use arrow::error::ArrowError;
-use chrono_tz::Tz;
 
 use super::array;
 use crate::expr::{Expr, Kind, Op, Purity, ScalarValue};
 use crate::text::interval::fixed_nanos;
 use crate::types::{self, DAY_NANOS, INTERVAL, TIMESTAMP, WIDE};
+use crate::zone::Zone;
 use crate::{Error, Result, kernel};
 
 const MONTH_DAYS: i32 = 30;
@@ -59,7 +59,7 @@ pub(crate) fn arithmetic(op: Op, left: Expr, right: Expr) -> Result<Expr> {
 
 fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
     let ty = time.ty.clone();
-    let days_vary = types::zone_of(&ty).is_some_and(|zone| zone != Tz::UTC);
+    let days_vary = types::zone_of(&ty).is_some_and(|zone| zone != Zone::UTC);
     let fixed = constant(&interval).filter(|value| ty != INTERVAL && !(days_vary && value.days != 0));
     if let Some(Ok(ticks)) =
         fixed.and_then(fixed_nanos).map(|nanos| i64::try_from(nanos / i128::from(types::tick_nanos(&ty))))

@@ -15,18 +15,18 @@ mod time;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use chrono_tz::Tz;
 
 pub use self::conditional::in_list;
 use crate::expr::{ColumnarValue, Expr};
 use crate::user::Functions;
+use crate::zone::Zone;
 use crate::{Error, Result, types};
 
 /// What a function may depend on besides its arguments.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
     /// The session's time zone.
-    pub zone: Tz,
+    pub zone: Zone,
     /// The value of `now()` in microseconds, if it stands still: in a query whose inputs end.
     pub now: Option<i64>,
     /// Those that users have registered.

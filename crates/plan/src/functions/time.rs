@@ -6,7 +6,6 @@ use arrow::array::{ArrayRef, AsArray, TimestampMicrosecondArray, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Int64Type, TimeUnit};
-use chrono_tz::Tz;
 
 use super::{Bind, Context, PROCTIME, array, cast, datafusion, exactly, interval, misuse, text};
 use crate::error::quoted;
@@ -15,6 +14,7 @@ use crate::kernel::Kernel;
 use crate::text::time::{EpochUnit, Pattern};
 use crate::types::{self, TIMESTAMP};
 use crate::wire::Wire;
+use crate::zone::Zone;
 use crate::{Error, Result, kernel};
 
 const SECONDS: EpochUnit = EpochUnit::ALL[0];
@@ -75,13 +75,13 @@ fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
 }
 
 /// The time at which each batch is computed.
-fn clock(name: &str, zone: Tz) -> Expr {
+fn clock(name: &str, zone: Zone) -> Expr {
     Expr::call(
         name,
         Purity::Volatile,
         [],
         types::timestamptz(zone),
-        kernel!(Wire(zone), |zone: &Wire<Tz>, _, rows| {
+        kernel!(Wire(zone), |zone: &Wire<Zone>, _, rows| {
             let micros = chrono::Utc::now().timestamp_micros();
             Ok(Arc::new(TimestampMicrosecondArray::from_value(micros, rows).with_timezone(zone.name())))
         }),
@@ -235,7 +235,7 @@ fn to_timestamp_ltz(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
 fn timezone(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     const USAGE: &str = "timezone('Europe/Berlin', timestamp), with a constant zone";
     let [zone, time] = exactly(args, USAGE)?;
-    let zone: Tz = crate::settings::parse_zone(zone.as_text().ok_or_else(|| misuse(USAGE))?)?;
+    let zone = Zone::parse_postgres_argument(zone.as_text().ok_or_else(|| misuse(USAGE))?)?;
     let time = timestamp(time)?;
     let Timestamp(unit, had_zone) = time.ty.clone() else { return Err(misuse(USAGE)) };
     let there = time.cast(&Timestamp(unit, Some(zone.name().into())))?;

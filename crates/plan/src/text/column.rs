@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BinaryArray, BooleanArray, NullArray, NullBufferBuilder, PrimitiveArray, StringArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::*;
-use chrono_tz::Tz;
 
 use super::number::{self, Point};
 use super::time::{self, DayOrder, EpochUnit, Minutes, Moment, Pattern};
+use crate::zone::Zone;
 use crate::{Result, types};
 
 /// How a column spells its numbers and times.
@@ -78,7 +78,7 @@ enum Values {
     Time {
         values: Vec<i64>,
         tick_nanos: i64,
-        zone: Option<Tz>,
+        zone: Option<Zone>,
         minutes: Minutes,
     },
     Interval(Vec<IntervalMonthDayNano>),

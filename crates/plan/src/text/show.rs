@@ -6,11 +6,10 @@ use arrow::array::{Array, AsArray};
 use arrow::datatypes::*;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{Datelike, NaiveDate};
-use chrono_tz::Tz;
 
-use super::time::offset_at;
 use crate::expr::ScalarValue;
 use crate::types;
+use crate::zone::Zone;
 
 /// Appends the value of one row of an array.
 pub type Show<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
@@ -162,8 +161,8 @@ fn date(days: i64, out: &mut Vec<u8>) {
     two_digits(b'-', date.day().into(), out);
 }
 
-fn timestamp(utc_seconds: i64, nanos: i64, zone: Option<Tz>, out: &mut Vec<u8>) {
-    let offset = zone.map(|zone| offset_at(utc_seconds, zone) / 60);
+fn timestamp(utc_seconds: i64, nanos: i64, zone: Option<Zone>, out: &mut Vec<u8>) {
+    let offset = zone.map(|zone| zone.offset_at(utc_seconds) / 60);
     let seconds = utc_seconds + offset.unwrap_or(0) * 60;
     date(seconds.div_euclid(86_400), out);
     let seconds = seconds.rem_euclid(86_400);

@@ -1,9 +1,9 @@
 //! Dates and times from text: ISO 8601 quickly, the spellings that people use, and strptime patterns.
 
+use chrono::NaiveDate;
 use chrono::format::{Item, Parsed, StrftimeItems};
-use chrono::{DateTime, LocalResult, NaiveDate, Offset, TimeZone};
-use chrono_tz::Tz;
 
+use crate::zone::Zone;
 use crate::{Error, Result};
 
 const DAY_SECONDS: i64 = 86_400;
@@ -37,10 +37,10 @@ pub struct Moment {
 impl Moment {
     /// Ticks of `tick_nanos` since 1970 in UTC. A time with no offset is on the clock of `zone`.
     #[inline]
-    pub fn ticks(self, tick_nanos: i64, zone: Option<Tz>) -> Option<i64> {
+    pub fn ticks(self, tick_nanos: i64, zone: Option<Zone>) -> Option<i64> {
         let seconds = match (self.offset, zone) {
             (Some(offset), _) => self.seconds - i64::from(offset),
-            (None, Some(zone)) => to_utc(self.seconds, zone),
+            (None, Some(zone)) => zone.to_utc(self.seconds),
             (None, None) => self.seconds,
         };
         match tick_nanos {
@@ -52,26 +52,6 @@ impl Moment {
     /// Days since 1970 on the writer's clock.
     pub fn days(self) -> i32 {
         self.seconds.div_euclid(DAY_SECONDS) as i32
-    }
-}
-
-/// Seconds that `zone` is east of UTC at an instant.
-pub(crate) fn offset_at(utc_seconds: i64, zone: Tz) -> i64 {
-    let offset = |time: DateTime<_>| zone.offset_from_utc_datetime(&time.naive_utc()).fix().local_minus_utc();
-    DateTime::from_timestamp(utc_seconds, 0).map_or(0, offset).into()
-}
-
-/// The instant at which the clocks of `zone` show a time: the first if they show it twice, and by
-/// the earlier offset if they skip it.
-pub(crate) fn to_utc(local_seconds: i64, zone: Tz) -> i64 {
-    let Some(local) = DateTime::from_timestamp(local_seconds, 0).filter(|_| zone != Tz::UTC) else {
-        return local_seconds;
-    };
-    match zone.offset_from_local_datetime(&local.naive_utc()) {
-        LocalResult::Single(offset) | LocalResult::Ambiguous(offset, _) => {
-            local_seconds - i64::from(offset.fix().local_minus_utc())
-        }
-        LocalResult::None => local_seconds - offset_at(local_seconds - DAY_SECONDS, zone),
     }
 }
 

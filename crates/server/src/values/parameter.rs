@@ -5,6 +5,7 @@ use tailrace::door::Parameter;
 use tailrace_plan::error::quoted;
 use tailrace_plan::text::write_json_string;
 use tailrace_plan::types::{self, MAX_DIGITS};
+use tailrace_plan::zone::Zone;
 
 use super::read::{self, Value, utf8, without_offset};
 use super::{array, element_of, oid, oid_of, type_of};
@@ -53,7 +54,7 @@ pub fn typed(oid: u32, bytes: Option<&[u8]>, is_binary: bool, zone: &str) -> Res
             }
             _ => DataType::Float64,
         }),
-        oid::TIMESTAMPTZ => Some(types::timestamptz(zone.parse().unwrap_or_default())),
+        oid::TIMESTAMPTZ => Some(types::timestamptz(Zone::parse_postgres_setting(zone)?)),
         scalar => type_for(scalar),
     };
     let dimensions = if element_of(oid).is_some() { dimensions(&value).max(1) } else { 0 };

@@ -179,7 +179,7 @@ impl Reader<'_> {
             self.alter()
         } else if self.take(&[SET]) {
             let (name, value) =
-                if self.take(&[TIME, ZONE]) { ("time_zone".into(), self.value()?) } else { self.option()? };
+                if self.take(&[TIME, ZONE]) { ("timezone".into(), self.value()?) } else { self.option()? };
             Ok(Statement::Set(name, value))
         } else if self.take(&[SHOW]) {
             self.take(&[MATERIALIZED]);

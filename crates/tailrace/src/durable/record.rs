@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tailrace_plan::Result;
-use tailrace_plan::settings::{Settings, parse_zone};
+use tailrace_plan::settings::Settings;
+use tailrace_plan::zone::Zone;
 
 /// A statement, with all else that its meaning rests on.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,7 +39,7 @@ impl Kept {
     pub fn of(settings: &Settings) -> Kept {
         let nanos = |nanos: i128| u64::try_from(nanos).unwrap_or(u64::MAX);
         Kept {
-            time_zone: settings.zone.name().into(),
+            time_zone: settings.zone.name(),
             skips_errors: settings.skip_errors,
             watermark_delay: settings.watermark_delay_nanos.map(nanos),
             state_ttl: settings.state_ttl_nanos.map(nanos),
@@ -53,7 +54,7 @@ impl Kept {
     pub fn over(&self, today: Settings) -> Result<Settings> {
         let interval = Some(today.checkpoint_interval).filter(|own| *own != Settings::default().checkpoint_interval);
         Ok(Settings {
-            zone: parse_zone(&self.time_zone)?,
+            zone: Zone::parse(&self.time_zone)?,
             skip_errors: self.skips_errors,
             watermark_delay_nanos: self.watermark_delay.map(i128::from),
             state_ttl_nanos: self.state_ttl.map(i128::from),

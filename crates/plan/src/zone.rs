@@ -1,0 +1,170 @@
+//! Time zones: their names, and the way between instants and a zone's clock.
+
+use chrono::{DateTime, FixedOffset, LocalResult, Offset, TimeZone};
+use chrono_tz::Tz;
+
+use crate::{Error, Result};
+
+const DAY_SECONDS: i64 = 86_400;
+/// Java's limit, which is wider than any zone in use.
+const MAX_OFFSET_SECONDS: i32 = 18 * 3600;
+
+/// Abbreviations, with the minutes east of UTC that PostgreSQL gives them. `IST` is left out, since India, Ireland and
+/// Israel all use it.
+const ABBREVIATIONS: &[(i32, &[&str])] = &[
+    (-600, &["HST"]),
+    (-540, &["AKST"]),
+    (-480, &["PST", "AKDT"]),
+    (-420, &["MST", "PDT"]),
+    (-360, &["CST", "MDT"]),
+    (-300, &["EST", "CDT"]),
+    (-240, &["AST", "EDT"]),
+    (-210, &["NST"]),
+    (-180, &["ADT", "BRT"]),
+    (-150, &["NDT"]),
+    (0, &["UTC", "UT", "GMT", "Z", "WET"]),
+    (60, &["CET", "MET", "BST", "WEST", "WAT"]),
+    (120, &["EET", "CEST", "MEST", "SAST"]),
+    (180, &["MSK", "EEST", "EAT"]),
+    (300, &["PKT"]),
+    (480, &["HKT", "SGT", "AWST"]),
+    (540, &["JST", "KST"]),
+    (570, &["ACST"]),
+    (600, &["AEST"]),
+    (630, &["ACDT"]),
+    (660, &["AEDT"]),
+    (720, &["NZST"]),
+    (780, &["NZDT"]),
+];
+
+/// A time zone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Zone {
+    /// One of IANA's.
+    Named(Tz),
+    /// A whole number of minutes from UTC, but not zero.
+    Fixed(FixedOffset),
+}
+
+impl Zone {
+    /// The default zone.
+    pub const UTC: Zone = Zone::Named(Tz::UTC);
+
+    /// Reads an IANA name, or an offset such as `+05:30` or `GMT-02:00`, in which `+` is east as in ISO 8601 and Flink.
+    pub fn parse(name: &str) -> Result<Zone> {
+        let offset = || offset_seconds(name).and_then(Zone::fixed);
+        // IANA's `Etc/GMT+2` is west, but it is never taken for an offset.
+        name.parse().ok().map(Zone::Named).or_else(offset).or_else(|| Zone::named(name)).ok_or_else(|| unknown(name))
+    }
+
+    /// Reads PostgreSQL's setting `TimeZone`. A plain number is hours east, but in any other offset `+` is west, as in
+    /// POSIX. PostgreSQL's JDBC driver relies on that.
+    pub fn parse_postgres_setting(name: &str) -> Result<Zone> {
+        match name.parse::<f64>() {
+            Ok(hours) => Some(hours).filter(|hours| hours.is_finite()).and_then(|h| Zone::fixed((h * 3600.0) as i32)),
+            Err(_) => Zone::posix(name),
+        }
+        .ok_or_else(|| unknown(name))
+    }
+
+    /// Reads a zone as PostgreSQL's functions do: an abbreviation such as `PST`, an IANA name, or a POSIX offset.
+    pub(crate) fn parse_postgres_argument(name: &str) -> Result<Zone> {
+        abbreviated(name).and_then(Zone::fixed).or_else(|| Zone::posix(name)).ok_or_else(|| unknown(name))
+    }
+
+    fn named(name: &str) -> Option<Zone> {
+        chrono_tz::TZ_VARIANTS.into_iter().find(|zone| zone.name().eq_ignore_ascii_case(name)).map(Zone::Named)
+    }
+
+    fn posix(name: &str) -> Option<Zone> {
+        let offset = name.strip_prefix('<').and_then(|rest| rest.split_once('>')).map_or(name, |(_, offset)| offset);
+        Zone::named(name).or_else(|| Zone::fixed(-offset_seconds(offset)?))
+    }
+
+    /// The zone so many seconds east of UTC, if there can be one.
+    pub(crate) fn fixed(seconds: i32) -> Option<Zone> {
+        let is_possible = seconds % 60 == 0 && (-MAX_OFFSET_SECONDS..=MAX_OFFSET_SECONDS).contains(&seconds);
+        let offset = FixedOffset::east_opt(seconds).filter(|_| is_possible)?;
+        Some(if seconds == 0 { Zone::UTC } else { Zone::Fixed(offset) })
+    }
+
+    /// Its name as Arrow and [`Zone::parse`] read it.
+    pub fn name(self) -> String {
+        match self {
+            Zone::Named(zone) => zone.name().into(),
+            Zone::Fixed(offset) => offset.to_string(),
+        }
+    }
+
+    /// Its name as PostgreSQL shows it, and as [`Zone::parse_postgres_setting`] reads it.
+    pub fn postgres_name(self) -> String {
+        match self {
+            Zone::Named(_) => self.name(),
+            Zone::Fixed(east) => {
+                let west = Zone::fixed(east.utc_minus_local()).unwrap_or(self);
+                format!("<{east}>{}", west.name())
+            }
+        }
+    }
+
+    /// Its abbreviation at an instant, such as `CEST`, or else its offset.
+    pub(crate) fn abbreviation_at(self, utc_seconds: i64) -> String {
+        match (self, DateTime::from_timestamp(utc_seconds, 0)) {
+            (Zone::Named(zone), Some(time)) => zone.offset_from_utc_datetime(&time.naive_utc()).to_string(),
+            _ => self.name(),
+        }
+    }
+
+    /// Seconds that it is east of UTC at an instant.
+    pub fn offset_at(self, utc_seconds: i64) -> i64 {
+        let offset = match (self, DateTime::from_timestamp(utc_seconds, 0)) {
+            (Zone::Fixed(offset), _) => offset,
+            (Zone::UTC, _) | (_, None) => return 0,
+            (Zone::Named(zone), Some(time)) => zone.offset_from_utc_datetime(&time.naive_utc()).fix(),
+        };
+        offset.local_minus_utc().into()
+    }
+
+    /// The instant at which its clocks show a time: the first if they show it twice, and by the earlier offset if they
+    /// skip it.
+    pub fn to_utc(self, local_seconds: i64) -> i64 {
+        let offset = match (self, DateTime::from_timestamp(local_seconds, 0)) {
+            (Zone::UTC | Zone::Fixed(_), _) | (_, None) => self.offset_at(local_seconds),
+            (Zone::Named(zone), Some(local)) => match zone.offset_from_local_datetime(&local.naive_utc()) {
+                LocalResult::Single(offset) | LocalResult::Ambiguous(offset, _) => {
+                    offset.fix().local_minus_utc().into()
+                }
+                LocalResult::None => self.offset_at(local_seconds - DAY_SECONDS),
+            },
+        };
+        local_seconds - offset
+    }
+}
+
+/// Seconds east of UTC of an abbreviation such as `PST`.
+pub(crate) fn abbreviated(name: &str) -> Option<i32> {
+    let has_name = |(_, names): &&(i32, &[&str])| names.iter().any(|known| known.eq_ignore_ascii_case(name));
+    ABBREVIATIONS.iter().find(has_name).map(|(minutes, _)| minutes * 60)
+}
+
+/// The signed seconds of `+5`, `+05:30` or `-0200`, perhaps after `UTC` or `GMT`.
+fn offset_seconds(text: &str) -> Option<i32> {
+    let (prefix, rest) = text.split_at(text.find(['+', '-'])?);
+    ["", "utc", "gmt", "ut"].iter().any(|known| prefix.eq_ignore_ascii_case(known)).then_some(())?;
+    let (sign, digits) = rest.split_at(1);
+    let (hours, minutes) = match digits.split_once(':') {
+        Some(parts) => parts,
+        None if digits.len() == 4 => digits.split_at_checked(2)?,
+        None => (digits, "00"),
+    };
+    let number = |digits: &str| digits.parse::<u8>().ok().filter(|n| *n < 60 && !digits.starts_with('+'));
+    let seconds = i32::from(number(hours)?) * 3600 + i32::from(number(minutes)?) * 60;
+    Some(if sign == "-" { -seconds } else { seconds })
+}
+
+fn unknown(name: &str) -> Error {
+    Error::query(format!("unknown time zone '{name}'"))
+        .suggest(name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name()))
+        .hint("use an IANA name, such as 'Europe/Berlin', or an offset, such as '+05:30'")
+        .near(name)
+}
