@@ -1,5 +1,7 @@
 //! Time zones: their names, and the way between instants and a zone's clock.
 
+use std::fmt;
+
 use chrono::{DateTime, FixedOffset, LocalResult, Offset, TimeZone};
 use chrono_tz::Tz;
 
@@ -52,9 +54,12 @@ impl Zone {
 
     /// Reads an IANA name, or an offset such as `+05:30` or `GMT-02:00`, in which `+` is east as in ISO 8601 and Flink.
     pub fn parse(name: &str) -> Result<Zone> {
+        Zone::find(name).ok_or_else(|| unknown(name))
+    }
+
+    pub(crate) fn find(name: &str) -> Option<Zone> {
         let offset = || offset_seconds(name).and_then(Zone::fixed);
-        // IANA's `Etc/GMT+2` is west, but it is never taken for an offset.
-        name.parse().ok().map(Zone::Named).or_else(offset).or_else(|| Zone::named(name)).ok_or_else(|| unknown(name))
+        name.parse().ok().map(Zone::Named).or_else(offset).or_else(|| Zone::named(name))
     }
 
     /// Reads PostgreSQL's setting `TimeZone`. A plain number is hours east, but in any other offset `+` is west, as in
@@ -90,10 +95,7 @@ impl Zone {
 
     /// Its name as Arrow and [`Zone::parse`] read it.
     pub fn name(self) -> String {
-        match self {
-            Zone::Named(zone) => zone.name().into(),
-            Zone::Fixed(offset) => offset.to_string(),
-        }
+        self.to_string()
     }
 
     /// Its name as PostgreSQL shows it, and as [`Zone::parse_postgres_setting`] reads it.
@@ -138,6 +140,15 @@ impl Zone {
             },
         };
         local_seconds - offset
+    }
+}
+
+impl fmt::Display for Zone {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Zone::Named(zone) => zone.fmt(f),
+            Zone::Fixed(offset) => offset.fmt(f),
+        }
     }
 }
 
