@@ -110,7 +110,7 @@ impl Address {
     }
 
     /// A session in a time zone.
-    pub fn connect(&self, zone: &'static str, halt: &Halt) -> Result<Arc<Client>, Failure> {
+    pub fn connect(&self, zone: String, halt: &Halt) -> Result<Arc<Client>, Failure> {
         let (tls, config, schema) = (self.tls().map_err(Failure::lasting)?, self.config.clone(), self.schema.clone());
         wait(halt, async move {
             let silent = |_| Failure { cause: "it does not answer".into(), may_pass: true };

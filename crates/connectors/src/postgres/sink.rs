@@ -48,7 +48,7 @@ impl Database {
         let (mut since, mut pauses) = (None, backoff(Duration::from_secs(1)));
         loop {
             // Times that have no zone are in UTC to a column that has one.
-            let client = self.client.take().map_or_else(|| self.address.connect("UTC", &self.halt), Ok);
+            let client = self.client.take().map_or_else(|| self.address.connect("UTC".into(), &self.halt), Ok);
             let Failure { cause, may_pass } = match client.and_then(|own| Ok((work(&own, &self.halt)?, own))) {
                 Ok((value, client)) => {
                     self.client = Some(client);

@@ -48,7 +48,7 @@ impl Table {
     }
 
     fn find(&self) -> Result<(Arc<Client>, Relation), Failure> {
-        let client = self.address.connect(self.hints.zone.name(), &self.halt)?;
+        let client = self.address.connect(self.hints.zone.postgres_name(), &self.halt)?;
         Relation::find(&client, &self.name, &self.halt).map(|relation| (client, relation))
     }
 
