@@ -62,7 +62,7 @@ pub fn convert(ty: &ast::DataType, zone: Zone) -> Result<DataType> {
         Bytes(_) | Bytea | Binary(_) | Varbinary(_) | Blob(_) => DataType::Binary,
         Date => DataType::Date32,
         Timestamp(precision, info) => {
-            timestamp(*precision, matches!(info, TimezoneInfo::Zone | TimezoneInfo::WithTimeZone))?
+            timestamp(*precision, matches!(info, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone))?
         }
         Datetime(precision) | TimestampNtz(precision) => timestamp(*precision, false)?,
         Custom(_, digits) if first_word.eq_ignore_ascii_case("timestamp_ltz") => {
