@@ -218,7 +218,7 @@ impl Expr {
         use Op::*;
         self.any(&mut |expr| match &expr.kind {
             Kind::Op(Add | Subtract | Multiply | Divide | Remainder | Negate | Abs) => !expr.ty.is_floating(),
-            Kind::Op(Cast) => expr.ty != DataType::Float64,
+            Kind::Op(Cast) => expr.ty != DataType::Float64 && std::ptr::eq(expr.unzoned(), expr),
             Kind::Call(kernel) => kernel.purity != Purity::Total,
             _ => false,
         })
@@ -229,7 +229,7 @@ impl Expr {
         let widens = self.kind == Kind::Op(Op::Cast)
             && match (types::digits(&self.args[0].ty), types::digits(&self.ty)) {
                 (Some((p1, s1)), Some((p2, s2))) => p2 - s2 >= p1 - s1 && s2 >= s1,
-                _ => self.args[0].ty == DataType::Date32,
+                _ => self.args[0].ty == DataType::Date32 || !std::ptr::eq(self.unzoned(), self),
             };
         let alone = Expr { kind: self.kind.clone(), args: vec![], ty: self.ty.clone() };
         let is_constant = || self.columns().is_empty() && !self.is_volatile();
@@ -246,14 +246,26 @@ impl Expr {
         self.any(&mut |expr| expr.calls(NOW))
     }
 
-    /// It without the casts that only make room for more digits before the point.
+    /// It without the casts that only move an instant to another time zone.
+    pub fn unzoned(&self) -> &Expr {
+        match (&self.kind, self.args.first().map(|arg| &arg.ty), &self.ty) {
+            (Kind::Op(Op::Cast), Some(DataType::Timestamp(from, Some(_))), DataType::Timestamp(to, Some(_)))
+                if from == to =>
+            {
+                self.args[0].unzoned()
+            }
+            _ => self,
+        }
+    }
+
+    /// It without the casts that only make room for more digits before the point, or only change a time zone.
     pub fn unwidened(&self) -> &Expr {
         let digits = || types::digits(&self.args[0].ty).zip(types::digits(&self.ty));
         match self.kind {
             Kind::Op(Op::Cast) if digits().is_some_and(|((p1, s1), (p2, s2))| s1 == s2 && p1 <= p2) => {
                 self.args[0].unwidened()
             }
-            _ => self,
+            _ => self.unzoned(),
         }
     }
 

@@ -4,15 +4,18 @@
 //! building a dataflow from a [`job::Job`] is mechanical.
 
 pub mod aggregate;
+pub mod constraints;
 pub mod error;
 pub mod expr;
 pub mod functions;
 mod group;
+pub mod instants;
 pub mod job;
 pub mod join;
 pub mod kernel;
 pub mod layer;
 mod list;
+mod local_clock;
 mod lookup;
 pub mod memory;
 pub mod node;

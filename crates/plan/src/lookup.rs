@@ -35,7 +35,8 @@ impl Plan {
         Ok(joined.project(outputs))
     }
 
-    /// Keeps the rows that have a match by `keys` among a few, whose keys are looked up in it.
+    /// Keeps the rows that have a match by `keys` among a few, whose keys are looked up in it. There must be a key: with
+    /// none, the few would make one group even if they had no rows.
     pub(crate) fn seek_matches(self, few: Plan, keys: Vec<(Expr, Expr)>, settings: &Settings) -> Result<Plan> {
         let sought =
             few.aggregate(keys.iter().map(|(_, key)| ("key".into(), key.clone())).collect(), vec![], settings)?;
@@ -143,7 +144,9 @@ impl Plan {
     /// Whether it is a stored table with an index on `keys`, in which `rows` are few enough to seek one by one.
     pub fn is_worth_seeking(&self, keys: &[Expr], rows: &Plan) -> bool {
         const SEEK_COST: u64 = 8;
-        self.origin(keys).is_some_and(|(table, columns)| table.source.is_indexed(&columns))
+        // An arrangement by no key finds every row, so it is no index.
+        !keys.is_empty()
+            && self.origin(keys).is_some_and(|(table, columns)| table.source.is_indexed(&columns))
             && rows.size_bytes().saturating_mul(SEEK_COST) < self.size_bytes()
     }
 

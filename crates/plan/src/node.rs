@@ -306,7 +306,7 @@ impl Plan {
                 windows.fill = 0;
                 Some((windows, which()?))
             }
-            Node::Project(exprs) => self.inputs[0].bound(exprs[column].as_column()?),
+            Node::Project(exprs) => self.inputs[0].bound(exprs[column].unzoned().as_column()?),
             Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place => passed(),
             Node::Over(over) => passed().filter(|_| over.pace == Pace::Window),
             Node::Join(join) => join.bound(&self.inputs, column),

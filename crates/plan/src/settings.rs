@@ -42,7 +42,14 @@ pub struct Settings {
     /// Those that users have registered, which `SET` does not change.
     #[serde(skip)]
     pub functions: Functions,
+    /// When the statement began, which is the value of `now()` wherever that stands still.
+    pub now_micros: Option<i64>,
+    /// The revision of SQL's rules under which the statement was first run. See [`Settings::is_legacy`].
+    pub revision: u32,
 }
+
+/// The revision of SQL's rules that new statements get.
+const REVISION: u32 = 1;
 
 /// A way to bring the rows of each key together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,11 +106,19 @@ impl Default for Settings {
             grouping: None,
             checkpoint_interval: Duration::from_secs(5),
             functions: Functions::default(),
+            now_micros: None,
+            revision: REVISION,
         }
     }
 }
 
 impl Settings {
+    /// Returns true for a statement that a state folder has kept from revision 0. It is planned by the rules of that
+    /// revision, since its stored state and rows were made by them. docs/format.md lists the differences.
+    pub fn is_legacy(&self) -> bool {
+        self.revision == 0
+    }
+
     /// Changes a setting. Returns a warning if it is one of Flink's that has no meaning here.
     pub fn set(&mut self, name: &str, value: &str) -> Result<Option<String>> {
         match name.to_lowercase().as_str() {

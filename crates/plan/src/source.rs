@@ -30,12 +30,31 @@ pub struct Table {
     pub key: Vec<usize>,
     /// What becomes of rows that cannot be used.
     pub policy: Policy,
+    /// What its rows must have.
+    pub not_null: NotNull,
+}
+
+/// The `NOT NULL` constraints of an input. A row that breaks one is a bad row.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct NotNull {
+    /// The columns that must have a value.
+    pub columns: Vec<usize>,
+    /// In a table of changes, the column that says whether a row removes its key. Such a row needs no other value.
+    pub unless: Option<usize>,
 }
 
 impl Table {
     /// With no watermark and no key.
     pub fn new(name: &str, fields: Fields, source: Arc<dyn Source>) -> Table {
-        Table { name: name.into(), fields, source, watermark: None, key: vec![], policy: Policy::default() }
+        Table {
+            name: name.into(),
+            fields,
+            source,
+            watermark: None,
+            key: vec![],
+            policy: Policy::default(),
+            not_null: NotNull::default(),
+        }
     }
 }
 
@@ -47,15 +66,21 @@ impl PartialEq for Table {
 
 /// A table in another process has no rows, until it is given a source of its own.
 impl Portable for Arc<Table> {
-    type Form = (String, Wire<Fields>, Policy, Elsewhere);
+    type Form = (String, Wire<Fields>, Policy, NotNull, Elsewhere);
 
     fn to_form(&self) -> Result<Self::Form> {
         let (description, is_endless) = (self.source.description().transpose()?, self.source.is_endless());
-        Ok((self.name.clone(), Wire(self.fields.clone()), self.policy.clone(), Elsewhere { description, is_endless }))
+        Ok((
+            self.name.clone(),
+            Wire(self.fields.clone()),
+            self.policy.clone(),
+            self.not_null.clone(),
+            Elsewhere { description, is_endless },
+        ))
     }
 
-    fn from_form((name, Wire(fields), policy, source): Self::Form) -> Result<Self> {
-        Ok(Table { policy, ..Table::new(&name, fields, Arc::new(source)) }.into())
+    fn from_form((name, Wire(fields), policy, not_null, source): Self::Form) -> Result<Self> {
+        Ok(Table { policy, not_null, ..Table::new(&name, fields, Arc::new(source)) }.into())
     }
 }
 
@@ -126,6 +151,11 @@ pub trait Source: Send + Sync {
     /// Its number, if it is a stored table or a materialized view. Those are read through a snapshot.
     fn stored(&self) -> Option<u64> {
         None
+    }
+
+    /// The types in which a stored table keeps its columns. A plan may read its instants in another zone.
+    fn stored_types(&self) -> &[DataType] {
+        &[]
     }
 
     /// Whether a stored table has an index on just these columns.

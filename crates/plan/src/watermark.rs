@@ -56,6 +56,7 @@ impl Tracer {
             }
             // A stored table's rows have no order in which they could be late.
             Node::Scan(table, watermark) if table.source.stored().is_none() => {
+                let time = time.unzoned();
                 let delay_nanos = match &table.watermark {
                     _ if time.calls(PROCTIME) => Some(0),
                     Some(declared) if bare(&declared.time) == bare(time) => {
@@ -170,8 +171,8 @@ impl Plan {
 
 /// An expression over a projection's input as one over its outputs, if they hold all that it reads.
 pub(crate) fn through(expr: &Expr, outputs: &[Expr]) -> Option<Expr> {
-    if let Some(column) = outputs.iter().position(|output| output == expr) {
-        return Some(Expr::column(column, expr.ty.clone()));
+    if let Some(column) = outputs.iter().position(|output| output.unzoned() == expr.unzoned()) {
+        return Some(Expr::column(column, outputs[column].ty.clone()));
     }
     let args = expr.args.iter().map(|arg| through(arg, outputs)).collect::<Option<_>>()?;
     expr.as_column().is_none().then(|| Expr { args, ..expr.clone() })

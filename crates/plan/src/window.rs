@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::expr::Expr;
 use crate::functions::interval;
+use crate::local_clock::{Offsets, first_reached};
+use crate::settings::Settings;
 use crate::text::interval::{fixed_nanos, show_nanos};
 use crate::zone::Zone;
 use crate::{Error, Result, types};
@@ -50,7 +52,7 @@ enum Layout {
     /// The same over row numbers, from window 0.
     Count,
     /// Windows start with their period, of `size`, and end at each step, of `slide`, within it. In
-    /// a time zone, steps of less than a day are `elapsed` time from the period's start. Each period
+    /// a time zone, steps that the clock could skip are `elapsed` time from the period's start. Each period
     /// then has numbers for the steps of the longest, and leaves the last of them unused.
     Cumulate { elapsed: bool },
     /// One for each tick: how sessions, which may end at any time, look to what comes after them.
@@ -68,6 +70,8 @@ pub struct Windows {
     /// The clock that the bounds are on, if not UTC.
     #[serde(with = "crate::wire")]
     zone: Option<Zone>,
+    /// How much longer than its size a window may last, when that clock is set back.
+    stretch: i64,
     /// How many empty windows a key gets after its last rows.
     pub fill: i64,
 }
@@ -100,29 +104,55 @@ fn gcd(a: i64, b: i64) -> i64 {
 
 impl Windows {
     /// `HOP`, or `TUMBLE` if the slide is the size, or else `CUMULATE`, over times of type `ty`.
-    pub fn new(ty: &DataType, slide: &Expr, size: &Expr, offset: Option<&Expr>, cumulate: bool) -> Result<Windows> {
+    pub fn new(
+        ty: &DataType,
+        slide: &Expr,
+        size: &Expr,
+        offset: Option<&Expr>,
+        cumulate: bool,
+        settings: &Settings,
+    ) -> Result<Windows> {
         let in_days = |length| interval::constant(length).is_some_and(|value| value.days != 0);
-        let zone = types::zone_of(ty).filter(|zone| *zone != Zone::UTC && (in_days(size) || in_days(slide)));
-        let elapsed = zone.is_some() && !in_days(slide);
         let windows = Windows {
-            layout: if cumulate { Layout::Cumulate { elapsed } } else { Layout::Hop },
+            layout: if cumulate { Layout::Cumulate { elapsed: false } } else { Layout::Hop },
             size: ticks(size, ty, "window size")?,
             slide: ticks(slide, ty, "window slide")?,
             offset: offset.map_or(Ok(0), |offset| ticks(offset, ty, "window offset"))?,
-            tick_nanos: types::tick_nanos(ty),
-            zone,
-            fill: 0,
+            ..Windows::tumbling(ty, 1)
         };
-        if elapsed && !cumulate {
-            return Err(Error::unsupported("a window of days in a time zone that slides by less than a day")
-                .hint("give the size in hours, such as INTERVAL '24 hours'"));
+        let windows = windows.checked()?;
+        let Some(zone) = types::zone_of(ty).filter(|zone| *zone != Zone::UTC) else { return Ok(windows) };
+        let (day, offsets) = (windows.day(), Offsets::of(zone, windows.second()));
+        let follows_clock = |length: i64| day % length == 0 && !settings.is_legacy();
+        // No two windows may share a bound, as they would if the clock skipped a whole slide.
+        let slides_on_clock = follows_clock(windows.slide)
+            && !offsets.jump_by_multiples_of(windows.slide)
+            && windows.slide > offsets.longest_skip();
+        let period = if cumulate { windows.size } else { windows.slide };
+        let on_clock = |stretch: i64| {
+            let elapsed = !(slides_on_clock || in_days(slide));
+            let layout = if cumulate { Layout::Cumulate { elapsed } } else { Layout::Hop };
+            Ok(Windows { layout, zone: Some(zone), stretch, ..windows })
+        };
+        if in_days(slide) || (in_days(size) && (cumulate || slides_on_clock)) {
+            on_clock(day)
+        } else if in_days(size) && !(follows_clock(period) && offsets.jump_by_multiples_of(day)) {
+            Err(Error::unsupported("a window of days in a time zone that slides by less than a day")
+                .hint("give the size in hours, such as INTERVAL '24 hours'"))
+        } else if !follows_clock(period) {
+            Ok(windows)
+        } else if slides_on_clock || (period == windows.size && !offsets.jump_by_multiples_of(period)) {
+            on_clock(offsets.longest_repeat())
+        } else {
+            // Evenly spaced windows need no zone, only another origin.
+            Ok(Windows { offset: windows.offset + (-offsets.standard()).rem_euclid(period), ..windows })
         }
-        windows.checked()
     }
 
     /// `COUNT_WINDOW`.
     pub fn counts(size: i64, slide: i64) -> Result<Windows> {
-        Windows { layout: Layout::Count, size, slide, offset: 0, tick_nanos: 1, zone: None, fill: 0 }.checked()
+        Windows { layout: Layout::Count, size, slide, offset: 0, tick_nanos: 1, zone: None, stretch: 0, fill: 0 }
+            .checked()
     }
 
     /// `TUMBLE` of so many ticks.
@@ -134,6 +164,7 @@ impl Windows {
             offset: 0,
             tick_nanos: types::tick_nanos(ty),
             zone: None,
+            stretch: 0,
             fill: 0,
         }
     }
@@ -219,12 +250,12 @@ impl Windows {
 
     /// The length of a window; in a time zone, of the longest.
     pub(crate) fn longest(&self) -> i64 {
-        self.size + self.zone.map_or(0, |_| types::DAY_NANOS / self.tick_nanos)
+        self.size + self.stretch
     }
 
     /// The times whose windows' bounds cannot overflow.
     pub fn times(&self) -> Range<i64> {
-        let margin = 2 * (self.longest() + self.slide + self.offset.abs());
+        let margin = 2 * (self.longest() + self.slide + self.offset.abs()) + self.zone.map_or(0, |_| self.day());
         i64::MIN + margin..i64::MAX - margin
     }
 
@@ -293,15 +324,20 @@ impl Windows {
     fn last_at_or_before(&self, time: i64, distance: i64) -> i64 {
         let Some(zone) = self.zone else { return (time - self.offset - distance).div_euclid(self.slide) };
         let local = time + zone.offset_at(time.div_euclid(self.second())) * self.second();
-        let guess = (local - self.offset - distance).div_euclid(self.slide);
-        let reached = |window: &i64| self.instant(self.offset + window * self.slide + distance) <= time;
-        [guess + 1, guess].into_iter().find(reached).unwrap_or(guess - 1)
+        let mut window = (local - self.offset - distance).div_euclid(self.slide);
+        // A clock that has been set back has reached later times than it shows.
+        while self.instant(self.offset + (window + 1) * self.slide + distance) <= time {
+            window += 1;
+        }
+        window
     }
 
     fn instant(&self, local: i64) -> i64 {
-        let Some(zone) = self.zone else { return local };
-        let seconds = local.div_euclid(self.second());
-        local + (zone.to_utc(seconds) - seconds) * self.second()
+        self.zone.map_or(local, |zone| first_reached(zone, local, self.second()))
+    }
+
+    fn day(&self) -> i64 {
+        types::DAY_NANOS / self.tick_nanos
     }
 
     fn second(&self) -> i64 {
@@ -325,7 +361,9 @@ impl std::fmt::Display for Windows {
         if self.offset != 0 {
             write!(f, ", offset {}", show(self.offset))?;
         }
-        self.zone.map_or(Ok(()), |zone| write!(f, ", in {zone}"))
+        let steps_on_clock = self.layout == (Layout::Cumulate { elapsed: false }) && self.slide < self.day();
+        let relation = if steps_on_clock { "on the clock of" } else { "in" };
+        self.zone.map_or(Ok(()), |zone| write!(f, ", {relation} {}", zone.name()))
     }
 }
 

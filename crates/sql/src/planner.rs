@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use arrow::datatypes::DataType;
 use datafusion_sql::sqlparser::ast::{self, Visit};
@@ -78,7 +77,7 @@ impl Planner<'_> {
 
         let context = Context {
             zone: self.settings.zone,
-            now: (runs_now && !tables.values().any(Plan::is_endless)).then(now),
+            now: self.settings.now_micros.filter(|_| runs_now && !tables.values().any(Plan::is_endless)),
             functions: self.settings.functions.clone(),
         };
         let tables = Arc::new(tables);
@@ -105,11 +104,6 @@ impl Planner<'_> {
         };
         lowering.lower(&logical).and_then(Plan::within_limits).map_err(|error| explain_text(error, &tables, &mentions))
     }
-}
-
-/// The time in microseconds.
-pub(crate) fn now() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
 }
 
 /// An error about TEXT may come from a column that is text only for one odd value. Say so.

@@ -2,6 +2,7 @@
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use datafusion_sql::sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
+use tailrace_plan::constraints::Length;
 use tailrace_plan::types::{self, MAX_DIGITS};
 use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result};
@@ -24,6 +25,26 @@ const NAMES: [&str; 16] = [
     "ROW",
     "ARRAY",
 ];
+
+/// The lengths that a type declares for its text. `CHAR` alone is `CHAR(1)`.
+pub fn length(ty: &ast::DataType) -> Length {
+    use ast::CharacterLength::IntegerLength;
+    use ast::DataType::*;
+    match ty {
+        Varchar(Some(IntegerLength { length, .. }))
+        | CharacterVarying(Some(IntegerLength { length, .. }))
+        | CharVarying(Some(IntegerLength { length, .. })) => Length::Varying(*length),
+        Char(Some(IntegerLength { length, .. })) | Character(Some(IntegerLength { length, .. })) => {
+            Length::Fixed(*length)
+        }
+        Char(None) | Character(None) => Length::Fixed(1),
+        Array(Element::AngleBracket(element) | Element::SquareBracket(element, _) | Element::Parenthesis(element)) => {
+            Length::Elements(length(element).into())
+        }
+        Struct(fields, _) => Length::Fields(fields.iter().map(|field| length(&field.field_type)).collect()),
+        _ => Length::Any,
+    }
+}
 
 pub fn convert(ty: &ast::DataType, zone: Zone) -> Result<DataType> {
     use ast::DataType::*;

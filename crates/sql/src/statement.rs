@@ -1,6 +1,9 @@
 //! Statements, as they are parsed.
 
 use datafusion_sql::sqlparser::ast::{self, Ident};
+use tailrace_plan::constraints::Length;
+
+use crate::sql_types;
 
 /// A `SELECT`.
 #[derive(Clone)]
@@ -27,7 +30,7 @@ pub struct TableDefinition {
     /// The columns of its primary key.
     pub key: Vec<String>,
     /// Those that are `NOT NULL`.
-    pub required: Vec<String>,
+    pub(crate) required: Vec<String>,
     pub(crate) defaults: Vec<(String, ast::Expr)>,
     pub(crate) columns: Vec<(Ident, ColumnDefinition)>,
     /// The column, and the expression after `AS`.
@@ -38,6 +41,32 @@ pub struct TableDefinition {
     pub partitions: Vec<String>,
     /// Each `METADATA` column, what it holds, and whether it is `VIRTUAL`.
     pub metadata: Vec<(String, String, bool)>,
+}
+
+impl TableDefinition {
+    /// The lengths that its stored columns declare.
+    pub fn lengths(&self) -> Vec<Length> {
+        let length = |(_, column): &(Ident, ColumnDefinition)| match column {
+            ColumnDefinition::Stored(ty) => Some(sql_types::length(ty)),
+            ColumnDefinition::Computed(_) => None,
+        };
+        self.columns.iter().filter_map(length).collect()
+    }
+
+    /// Returns true if a column is declared `NOT NULL`.
+    pub fn is_required(&self, column: &str) -> bool {
+        self.required.iter().any(|name| name == column)
+    }
+
+    /// The definition with the columns of an `ALTER TABLE` after its own.
+    pub fn extended(&self, added: &TableDefinition) -> TableDefinition {
+        TableDefinition {
+            required: [&self.required[..], &added.required].concat(),
+            defaults: [&self.defaults[..], &added.defaults].concat(),
+            columns: [&self.columns[..], &added.columns].concat(),
+            ..self.clone()
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -45,8 +45,9 @@ impl Planner<'_> {
     }
 
     /// The same for a table of changes, whose last column says whether each removes its key. It has each key's latest row.
-    pub fn changelog(&self, definition: &TableDefinition, changes: Table) -> Result<Plan> {
+    pub fn changelog(&self, definition: &TableDefinition, mut changes: Table) -> Result<Plan> {
         let width = changes.fields.len() - 1;
+        changes.not_null.unless = Some(width).filter(|_| !changes.not_null.columns.is_empty());
         let (Table { key, watermark, .. }, columns) =
             self.columns(definition, Table { fields: changes.fields[..width].into(), ..changes.clone() })?;
         if watermark.is_some() {

@@ -38,7 +38,7 @@ impl Planner<'_> {
             return Ok(None);
         };
         let (ast::SetExpr::Values(values), false) = (&**body, has_subquery(body)) else { return Ok(None) };
-        let now = Some(crate::planner::now());
+        let now = self.settings.now_micros;
         let cell = |expr: &ast::Expr| match expr {
             ast::Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default") => {
                 Ok(Cell::Default)
@@ -96,7 +96,7 @@ impl Planner<'_> {
                 }
                 Continue::<()>(())
             });
-            self.over_columns(&expr, &both, Some(crate::planner::now()))
+            self.over_columns(&expr, &both, self.settings.now_micros)
         };
         Ok(Resolution {
             values: upsert

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, UInt32Array, new_empty_array};
 use tailrace_jit::Scope;
 use tailrace_kernels::{Selection, Simd};
+use tailrace_plan::instants::relabel;
 use tailrace_plan::job::{Job, Slot, Target};
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
@@ -59,7 +60,10 @@ impl Evaluator {
     pub fn run(&self, columns: Vec<ArrayRef>, rows: usize) -> Result<Evaluated> {
         let mut selection = Selection::default();
         let mut pass = Pass::new(self.simd, &mut selection, true);
-        let frame = Frame::new(self.inputs.iter().map(|(_, slot)| *slot).zip(columns), rows);
+        let input = |((_, slot), values): (&(usize, Slot), ArrayRef)| {
+            Ok((*slot, relabel(values, &self.scope.slots[*slot].ty)?))
+        };
+        let frame = Frame::new(self.inputs.iter().zip(columns).map(input).collect::<Result<Vec<_>>>()?, rows);
         let frame = guarded(|| self.stages.run(frame, &mut pass))?;
         let column = |slot: &Slot| match frame.rows {
             0 => Ok(new_empty_array(&self.scope.slots[*slot].ty)),

@@ -4,8 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use arrow::array::{AnyDictionaryArray, Array, ArrayRef, AsArray, Int64Array, UInt32Array, new_null_array};
+use arrow::array::{
+    AnyDictionaryArray, Array, ArrayRef, AsArray, Int64Array, ListArray, StructArray, UInt32Array, new_null_array,
+};
 use arrow::compute::{concat, take};
+use arrow::datatypes::DataType;
 use tailrace_kernels::{Selection, Simd};
 use tailrace_plan::expr::{ColumnarValue, Expr, Purity, ScalarValue};
 use tailrace_plan::functions::PROCTIME;
@@ -200,7 +203,11 @@ fn run_call(slot: Slot, call: &Call, mut frame: Frame, pass: &mut Pass) -> Resul
     };
     let args = call.args.iter().map(argument).collect::<Result<Vec<_>>>()?;
     let mut search = Search { call, args, find_all: pass.skips_errors, pieces: vec![], failures: vec![] };
-    search.run(0..chosen.as_ref().map_or(frame.rows, |rows| rows.len()));
+    let rows = chosen.as_ref().map_or(frame.rows, |rows| rows.len());
+    match (rows > 0).then(|| call.kernel.run(&search.args, rows)) {
+        Some(Ok(values)) => search.pieces.push(values),
+        _ => search.run(0..rows)?,
+    }
     let mut values = match &search.pieces[..] {
         [whole] => whole.clone(),
         pieces => concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
@@ -244,7 +251,8 @@ pub fn call_on_values(call: &Call, values: &ArrayRef) -> Result<ArrayRef> {
     call.kernel.run(&call.args.iter().map(argument).collect::<Vec<_>>(), values.len())
 }
 
-/// A kernel says only that some row failed. Halving the rows finds which.
+/// A kernel says only that some row failed. Halving the rows finds which. The kernel gets copies of them, since it may
+/// look at all the values that an array holds, and a slice still holds those of the other rows.
 struct Search<'a> {
     call: &'a Call,
     args: Vec<ColumnarValue>,
@@ -254,27 +262,50 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn run(&mut self, rows: Range<usize>) {
+    fn run(&mut self, rows: Range<usize>) -> Result<()> {
         let nulls = || new_null_array(&self.call.ty, rows.len());
         if rows.is_empty() || !(self.find_all || self.failures.is_empty()) {
-            return self.pieces.push(nulls());
+            self.pieces.push(nulls());
+            return Ok(());
         }
         let slice = |arg: &ColumnarValue| match arg {
-            ColumnarValue::Array(values) => ColumnarValue::Array(values.slice(rows.start, rows.len())),
-            constant => constant.clone(),
+            ColumnarValue::Array(values) => compacted(&values.slice(rows.start, rows.len())).map(ColumnarValue::Array),
+            constant => Ok(constant.clone()),
         };
-        match self.call.kernel.run(&self.args.iter().map(slice).collect::<Vec<_>>(), rows.len()) {
+        match self.call.kernel.run(&self.args.iter().map(slice).collect::<Result<Vec<_>>>()?, rows.len()) {
             Ok(values) => self.pieces.push(values),
             Err(error) if rows.len() == 1 => {
                 self.pieces.push(nulls());
                 self.failures.push((rows.start, error));
             }
             Err(_) => {
-                self.run(rows.start..rows.start.midpoint(rows.end));
-                self.run(rows.start.midpoint(rows.end)..rows.end);
+                self.run(rows.start..rows.start.midpoint(rows.end))?;
+                self.run(rows.start.midpoint(rows.end)..rows.end)?;
             }
         }
+        Ok(())
     }
+}
+
+/// The same rows, holding no value that is not theirs: none of other rows, and none under a NULL.
+fn compacted(values: &ArrayRef) -> Result<ArrayRef> {
+    if values.data_type().is_primitive() || values.data_type().is_null() {
+        return Ok(values.clone());
+    }
+    let rows = UInt32Array::new((0..values.len() as u32).collect(), values.nulls().cloned());
+    let copy = take(values, &rows, None)?;
+    Ok(match copy.data_type() {
+        DataType::List(_) => {
+            let (item, offsets, elements, nulls) = copy.as_list::<i32>().clone().into_parts();
+            Arc::new(ListArray::try_new(item, offsets, compacted(&elements)?, nulls)?)
+        }
+        DataType::Struct(_) => {
+            let (fields, columns, nulls) = copy.as_struct().clone().into_parts();
+            let columns = columns.iter().map(compacted).collect::<Result<_>>()?;
+            Arc::new(StructArray::try_new_with_length(fields, columns, nulls, copy.len())?)
+        }
+        _ => copy,
+    })
 }
 
 fn unnest(list: Slot, element: Slot, outer: bool, mut frame: Frame, live: &[Slot]) -> Result<Frame> {

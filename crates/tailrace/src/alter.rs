@@ -7,24 +7,29 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::Fields;
+use tailrace_plan::expr::Expr;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
 use tailrace_plan::{Error, Result};
 use tailrace_sql::TableDefinition;
 use tailrace_storage::Edit;
-use tailrace_views::codec;
 use tailrace_views::row::{self, Row};
+use tailrace_views::{Changes, codec};
 
 use crate::catalog::{Body, Columns, Entry, changed_meanwhile};
+use crate::declared::Declared;
 use crate::define::{declared, index, materialize, new_table};
 use crate::door::Outcome;
 use crate::durable::Record;
-use crate::insert::evaluate;
+use crate::insert::{converted, evaluate};
 use crate::maintained::Upkeep;
 use crate::runner::Runner;
 use crate::session::Session;
 use crate::statement::done;
 use crate::stored;
+
+/// The most rows for which a default is computed in one batch.
+const DEFAULTS_AT_ONCE: usize = 1 << 16;
 
 impl Session {
     pub fn add_column(
@@ -50,7 +55,10 @@ impl Session {
             let message = format!("column \"{}\" cannot be NULL, and \"{name}\" has rows", field.name());
             return Err(Error::data(message).hint("give it a DEFAULT").coded("23502"));
         }
-        rows.iter_mut().for_each(|(row, _)| *row = Row::joined(row, &value));
+        match own.defaults.last().filter(|default| default.is_volatile()) {
+            Some(default) => rows = with_defaults(rows, default.clone(), own, runner)?,
+            None => rows.iter_mut().for_each(|(row, _)| *row = Row::joined(row, &value)),
+        }
         let (table, mut edits) = (table.clone(), table.edits(&rows, true)?);
         table.fill(rows, runner).and_then(|()| table.check_memory())?;
         if let Some(occasion) = &runner.occasion
@@ -98,6 +106,22 @@ impl Session {
     }
 }
 
+/// Adds a last column to each row, with a value of its own of a default such as `uuid()`.
+fn with_defaults(rows: Changes, default: Expr, columns: &Columns, runner: &Runner) -> Result<Changes> {
+    let copies = rows.into_iter().flat_map(|(row, count)| std::iter::repeat_n((row, 1), count as usize));
+    let (mut rows, last) = (Changes::from_iter(copies), columns.fields.len() - 1);
+    let default = converted(default, columns, last)?;
+    for chunk in rows.chunks_mut(DEFAULTS_AT_ONCE) {
+        let (count, mut rows) = (chunk.len(), chunk.iter_mut());
+        codec::encode(&evaluate(vec![default.clone()], count, runner)?, count, |value| {
+            if let Some((row, _)) = rows.next() {
+                *row = Row::joined(row, value);
+            }
+        })?;
+    }
+    Ok(rows)
+}
+
 /// A stored table with one more column and no rows, and the value that older rows have in it.
 pub fn widened(old: &Entry, column: &TableDefinition, runner: &Runner) -> Result<(Entry, Row)> {
     let ((version, own), added) = (old.table()?, declared(column, runner)?);
@@ -107,6 +131,11 @@ pub fn widened(old: &Entry, column: &TableDefinition, runner: &Runner) -> Result
             .coded("42701")
             .near(name));
     }
+    let first_value = if runner.settings.is_legacy() {
+        added.defaults[0].clone()
+    } else {
+        converted(added.defaults[0].clone(), &added, 0)?
+    };
     let fields: Fields = own.fields.iter().chain(&added.fields).cloned().collect();
     let key = if version.is_unique { version.layout.key() } else { &[] };
     let arrangement = new_table(&old.name, &fields, key, runner)?;
@@ -119,10 +148,15 @@ pub fn widened(old: &Entry, column: &TableDefinition, runner: &Runner) -> Result
     };
     outputs.extend(scan.named([own.fields.len()]));
     let mut value = Row::new(&[]);
-    codec::encode(&evaluate(added.defaults.clone(), runner)?, 1, |row| value = Row::new(row))?;
-    let columns = Columns { fields, defaults: [own.defaults.clone(), added.defaults].concat() };
+    codec::encode(&evaluate(vec![first_value], 1, runner)?, 1, |row| value = Row::new(row))?;
+    let columns = Columns {
+        fields,
+        defaults: [own.defaults.clone(), added.defaults].concat(),
+        lengths: [own.lengths.clone(), added.lengths].concat(),
+    };
     let (plan, body) = (scan.project(outputs).within_limits()?, Body::Table(version.next(arrangement), columns));
-    Ok((Entry { number: old.number, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
+    let declared = old.declared.as_ref().map(|old| Declared::new(old.definition.extended(column), old.zone, None));
+    Ok((Entry { number: old.number, declared, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
 }
 
 /// The one of some tables that has succeeded the table that a plan is a scan of.
@@ -139,10 +173,13 @@ pub fn is_outdated(plan: &Plan, tables: &[Arc<Table>]) -> bool {
 
 /// Has a plan read those instead.
 pub fn renew(plan: Plan, tables: &[Arc<Table>]) -> Plan {
-    let (Some(new), Node::Scan(_, watermark)) = (successor(&plan, tables), &plan.node) else {
+    let (Some(new), Node::Scan(old, watermark)) = (successor(&plan, tables), &plan.node) else {
         return Plan { inputs: plan.inputs.into_iter().map(|input| renew(input, tables)).collect(), ..plan };
     };
-    let scan = Plan { node: Node::Scan(new.clone(), watermark.clone()), ..Plan::scan(new.clone()) };
+    // The plan goes on reading its instants in its own time zone.
+    let fields = old.fields.iter().chain(new.fields.iter().skip(old.fields.len())).cloned().collect();
+    let new = Arc::new(Table { fields, watermark: old.watermark.clone(), ..(**new).clone() });
+    let scan = Plan { node: Node::Scan(new.clone(), watermark.clone()), ..Plan::scan(new) };
     let columns = scan.named(0..plan.columns.len());
     Plan { columns: plan.columns, ..scan.project(columns) }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
 use tailrace_connectors::Options;
+use tailrace_plan::constraints::Length;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
@@ -15,8 +16,8 @@ use tailrace_plan::{Error, Result};
 use tailrace_sql::Object;
 use tailrace_views::Arrangement;
 
+use crate::declared::Declared;
 use crate::maintained::Maintained;
-
 use crate::stream::Stream;
 use crate::system;
 use crate::version::Version;
@@ -28,6 +29,8 @@ pub struct Entry {
     /// Its rows; for an index, its table's.
     pub plan: Plan,
     pub body: Body,
+    /// For a table or a stream, what it was created from.
+    pub declared: Option<Arc<Declared>>,
     pub sql: String,
     /// What it is known by in the state folder.
     pub number: Option<u64>,
@@ -63,11 +66,19 @@ pub enum Body {
 pub struct Columns {
     pub fields: Fields,
     pub defaults: Vec<Expr>,
+    pub lengths: Vec<Length>,
 }
 
 impl Columns {
     pub fn plain(fields: Fields) -> Columns {
-        Columns { defaults: fields.iter().map(|field| Expr::null(field.data_type())).collect(), fields }
+        let defaults = fields.iter().map(|field| Expr::null(field.data_type())).collect();
+        Columns { defaults, lengths: vec![Length::Any; fields.len()], fields }
+    }
+
+    /// The same columns with no declared length, and with NULL allowed.
+    pub fn unconstrained(&self) -> Columns {
+        let fields = self.fields.iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
+        Columns { defaults: self.defaults.clone(), ..Columns::plain(fields) }
     }
 
     /// The positions of some, or with no names of all.
@@ -104,6 +115,7 @@ impl Entry {
             name: name.into(),
             plan,
             body,
+            declared: None,
             sql: sql.into(),
             number: None,
             uses: uses.to_vec(),

@@ -6,11 +6,13 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Fields, Schema};
 use parking_lot::MutexGuard;
 use tailrace_connectors::{Metadata, Options, Roles};
+use tailrace_plan::instants::fields_in_zone;
 use tailrace_plan::layer::Leeway;
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::{self, Settings};
 use tailrace_plan::source::Table;
 use tailrace_plan::view::{Op, Relation};
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result};
 use tailrace_sql::{Creation, Object, Script, Statement, TableDefinition};
 use tailrace_storage::Edit;
@@ -18,6 +20,7 @@ use tailrace_views::{Arrangement, Blueprint};
 
 use crate::bind::Binder;
 use crate::catalog::{Body, Catalog, Columns, Entry, taken};
+use crate::declared::Declared;
 use crate::door::Outcome;
 use crate::durable::{Owner, Part, Record};
 use crate::insert::{Place, Target};
@@ -127,7 +130,8 @@ impl Session {
         }
         let old = self.shared.catalog.lock().find(&entry.name).cloned();
         let are_views = |old: &Entry| [old, &entry].iter().all(|own| own.object() == Object::MaterializedView);
-        let is_widened = |old: &Arc<Entry>| are_views(old) && entry.plan.columns.starts_with(&old.plan.columns);
+        let fields = |entry: &Entry| fields_in_zone(&entry.plan.fields(), Zone::UTC);
+        let is_widened = |old: &Arc<Entry>| are_views(old) && fields(&entry).starts_with(&fields(old));
         if let Some(old) = old.filter(|old| replace == Some(true) && is_widened(old)) {
             return self.succeed(&old, entry, edits, runner, || {}).map(|()| Some(0));
         }
@@ -152,8 +156,13 @@ impl Session {
         runner: &Runner,
     ) -> Result<(Entry, Option<Plan>)> {
         let (planner, views, mut first_rows) = (runner.planner(), &runner.runtime.views, None);
+        let mut external = None;
         let (plan, body) = match what {
-            Creation::External(definition) => self.external(name, definition, runner)?,
+            Creation::External(definition) => {
+                let (plan, body, source) = self.external(name, definition, runner)?;
+                external = Some(source);
+                (plan, body)
+            }
             Creation::Table(definition) => {
                 let columns = declared(definition, runner)?;
                 let key = if definition.key.is_empty() { vec![] } else { columns.positions(&definition.key)? };
@@ -203,10 +212,24 @@ impl Session {
         };
         let uses = if first_rows.is_some() { &[][..] } else { &tables.used };
         let entry = Entry::new(name, plan, body, &runner.account.query.sql, uses);
-        Ok((Entry { number: owner.map(|owner| owner.number), ..entry }, first_rows))
+        let definition = match what {
+            Creation::External(definition) | Creation::Table(definition) | Creation::Stream(definition) => {
+                Some(definition.clone())
+            }
+            Creation::Snapshot(..) => Some(TableDefinition::default()),
+            _ => None,
+        };
+        let declared = definition.map(|definition| Declared::new(definition, runner.settings.zone, external));
+        Ok((Entry { number: owner.map(|owner| owner.number), declared, ..entry }, first_rows))
     }
 
-    fn external(&self, name: &str, definition: &TableDefinition, runner: &Runner) -> Result<(Plan, Body)> {
+    /// Also returns the table's options, and whether its rows are changes.
+    fn external(
+        &self,
+        name: &str,
+        definition: &TableDefinition,
+        runner: &Runner,
+    ) -> Result<(Plan, Body, (Options, bool))> {
         let (planner, mut options) = (runner.planner(), self.access.options(&definition.options, &runner.notify)?);
         let metadata =
             definition.metadata.iter().cloned().map(|(column, key, is_virtual)| Metadata { column, key, is_virtual });
@@ -215,16 +238,18 @@ impl Session {
             partitions: definition.partitions.clone(),
             metadata: metadata.collect(),
         };
-        let (table, is_changelog) =
+        let (mut table, is_changelog) =
             open(name, planner.stored_fields(definition)?, options.clone(), &runner.settings, self)?;
         let is_written = |field: &&Arc<Field>| {
             !options.roles.metadata.iter().any(|own| own.is_virtual && own.column == *field.name())
         };
-        let written =
-            table.fields[..table.fields.len() - usize::from(is_changelog)].iter().filter(is_written).cloned().collect();
-        let sink = options.target().is_some().then(|| (options, Columns::plain(written)));
+        let is_required = |field: &Field| definition.is_required(field.name()) && !runner.settings.is_legacy();
+        table.not_null.columns = Vec::from_iter((0..table.fields.len()).filter(|at| is_required(&table.fields[*at])));
+        let written = table.fields[..table.fields.len() - usize::from(is_changelog)].iter().filter(is_written);
+        let written = written.map(|field| field.as_ref().clone().with_nullable(!is_required(field))).collect();
+        let sink = options.target().is_some().then(|| (options.clone(), Columns::plain(written)));
         let plan = if is_changelog { planner.changelog(definition, table) } else { planner.table(definition, table) };
-        Ok((plan?, Body::External(sink)))
+        Ok((plan?, Body::External(sink), (options, is_changelog)))
     }
 
     fn free_name(&self, wanted: &str) -> String {
@@ -318,9 +343,11 @@ pub fn declared(definition: &TableDefinition, runner: &Runner) -> Result<Columns
             .hint("declare them in brackets, or say where its rows are: WITH ('path' = 'file.csv')")
     })?;
     let is_required = |field: &Field| {
-        definition.required.iter().chain(&definition.key).any(|name| name.to_lowercase() == field.name().to_lowercase())
+        let is_key = definition.key.iter().any(|name| name.to_lowercase() == field.name().to_lowercase());
+        is_key || definition.is_required(field.name())
     };
     Ok(Columns {
+        lengths: definition.lengths(),
         defaults: fields.iter().map(|field| runner.planner().default(definition, field)).collect::<Result<_>>()?,
         fields: fields.iter().map(|field| field.as_ref().clone().with_nullable(!is_required(field))).collect(),
     })

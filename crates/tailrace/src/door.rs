@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
 pub use tailrace_connectors::IS_SIGNALLED;
+use tailrace_plan::instants::fields_in_zone;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Table;
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result};
 pub use tailrace_sql::Parameter;
 
@@ -227,7 +229,8 @@ impl Session {
     /// The catalog.
     pub fn relations(&self) -> Vec<Relation> {
         let entries = self.0.0.shared.catalog.lock().entries();
-        entries.iter().filter_map(|entry| relation(entry, &entries)).collect()
+        let zone = self.0.0.settings.lock().zone;
+        entries.iter().filter_map(|entry| relation(entry, &entries, zone)).collect()
     }
 }
 
@@ -242,7 +245,7 @@ pub(crate) fn kind(entry: &Entry) -> Option<Kind> {
     })
 }
 
-fn relation(entry: &Entry, all: &[Arc<Entry>]) -> Option<Relation> {
+fn relation(entry: &Entry, all: &[Arc<Entry>], zone: Zone) -> Option<Relation> {
     let (kind, fields) = (kind(entry)?, entry.plan.fields());
     let stored = |name: &str| entry.columns().ok().and_then(|columns| columns.fields.find(name));
     let field = |field: &Arc<Field>| stored(field.name()).map_or(field, |(_, own)| own).clone();
@@ -258,8 +261,8 @@ fn relation(entry: &Entry, all: &[Arc<Entry>]) -> Option<Relation> {
         id: entry.id,
         name: entry.name.clone(),
         kind,
-        fields: fields.iter().map(field).collect(),
-        written: entry.columns().map_or(&fields, |columns| &columns.fields).clone(),
+        fields: fields_in_zone(&fields.iter().map(field).collect(), zone),
+        written: fields_in_zone(entry.columns().map_or(&fields, |columns| &columns.fields), zone),
         key: entry.arrangement().filter(|own| kind == Kind::Table && own.is_unique).map_or(vec![], |own| key(own)),
         indexes: all.iter().filter_map(index).collect(),
         sql: entry.sql.clone(),

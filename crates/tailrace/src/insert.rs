@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use tailrace_connectors::{Destination, Options, WriteMode};
-use tailrace_plan::expr::{Expr, ScalarValue};
+use tailrace_plan::constraints::require;
+use tailrace_plan::expr::{Expr, Op, ScalarValue};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Source;
 use tailrace_plan::view::{columns, substitute};
@@ -54,7 +55,8 @@ pub enum OnConflict {
 impl Session {
     pub fn inserted(&self, insert: &Insert, tables: &mut Resolver, runner: &Runner) -> Result<(Plan, Target)> {
         let entry = self.entry(&insert.table)?;
-        let (own, mut given) = (entry.columns()?, entry.columns()?.positions(&insert.columns)?);
+        let own = &entry.written(runner)?;
+        let mut given = own.positions(&insert.columns)?;
         if insert.columns.is_empty() && !entry.is_plain() {
             given.truncate(runner.width(&format!("into {}", entry.name), given.len()));
         }
@@ -65,18 +67,20 @@ impl Session {
             }
             None => runner.planner().query(&insert.query, tables)?,
         };
-        let on_conflict = insert.on_conflict.as_ref().map(|upsert| on_conflict(&entry, upsert, runner)).transpose()?;
+        let on_conflict =
+            insert.on_conflict.as_ref().map(|upsert| self.on_conflict(&entry, upsert, runner)).transpose()?;
         if on_conflict.is_some() && (rows.updates() || !Binder::is_job(&rows)) {
             return Err(Error::query("ON CONFLICT takes rows that are final, and the result updates")
                 .hint("leave it out: each update replaces its row"));
         }
-        target(entry, &given, rows, on_conflict)
+        target(entry, own, &given, rows, on_conflict)
     }
 
     /// Inserts rows, as `COPY FROM` does.
     pub fn load(&self, table: &str, columns: &[String], rows: Plan, runner: &Runner) -> Result<u64> {
         let entry = self.entry(table)?;
-        let (rows, target) = target(entry.clone(), &entry.columns()?.positions(columns)?, rows, None)?;
+        let written = entry.written(runner)?;
+        let (rows, target) = target(entry, &written, &written.positions(columns)?, rows, None)?;
         self.write(vec![rows], vec![target], runner)
     }
 
@@ -101,17 +105,32 @@ pub fn appending(plan: Plan, what: &str) -> Result<Plan> {
 }
 
 /// Rows that have the `given` columns of an entry, as all of them, and the entry as their target.
-fn target(entry: Arc<Entry>, given: &[usize], rows: Plan, on_conflict: Option<OnConflict>) -> Result<(Plan, Target)> {
-    let own = entry.columns()?;
+fn target(
+    entry: Arc<Entry>,
+    own: &Columns,
+    given: &[usize],
+    rows: Plan,
+    on_conflict: Option<OnConflict>,
+) -> Result<(Plan, Target)> {
     if given.len() != rows.columns.len() {
         return Err(miscount(&entry.name, given.len(), rows.columns.len()));
     }
     let value = |column: usize| {
-        let value = given
-            .iter()
-            .position(|target| *target == column)
-            .map_or(own.defaults[column].clone(), |at| rows.column(at));
-        Ok((own.fields[column].name().clone(), converted(value, own, column)?))
+        let (name, default) = (own.fields[column].name(), &own.defaults[column]);
+        let value = match given.iter().position(|target| *target == column) {
+            Some(at) => rows.column(at),
+            None if default.is_volatile() && (rows.updates() || !Binder::is_job(&rows)) => {
+                return Err(Error::query(format!(
+                    "the result updates, and the DEFAULT of \"{name}\" differs each time"
+                ))
+                .hint("an update finds its row by all its values, so give that column a value from the query"));
+            }
+            None => default.clone(),
+        };
+        let value = converted(value, own, column)?;
+        // A stream's log keeps all its batches in the zone that the stream was created under.
+        let stream = matches!(entry.body, Body::Stream(..)).then_some(entry.columns()?);
+        Ok((name.clone(), value.cast(stream.unwrap_or(own).fields[column].data_type())?))
     };
     let outputs = (0..own.fields.len()).map(value).collect::<Result<_>>()?;
     // A stored table may have had columns added since its job began.
@@ -122,6 +141,10 @@ fn target(entry: Arc<Entry>, given: &[usize], rows: Plan, on_conflict: Option<On
             // Tables with one path share its file.
             let name =
                 options.get("path").map_or_else(|| format!("{name} of {}", entry.name.to_lowercase()), String::from);
+            let required = own.fields.iter().enumerate().filter(|(_, field)| !field.is_nullable());
+            let checks =
+                Vec::from_iter(required.map(|(at, field)| require(rows.column(at), &entry.name, field.name())));
+            let rows = rows.filter(Expr::connect(Op::And, checks))?;
             let target = Target::new(&name, &rows, Place::Sink(options.clone(), WriteMode::Append));
             let Err(cure) = updates else { return Ok((rows, target)) };
             Ok((appending(rows, noun).map_err(|error| cure.into_iter().fold(error, Error::hint))?, target))
@@ -141,11 +164,11 @@ fn miscount(table: &str, wanted: usize, given: usize) -> Error {
     Error::query(format!("\"{table}\" takes {wanted} columns, but the query has {given}")).coded("42601").near(table)
 }
 
-/// A value as the type of the column that it is for.
+/// A value as the type and the length of the column that it is for.
 pub fn converted(value: Expr, own: &Columns, column: usize) -> Result<Expr> {
-    value
-        .cast(own.fields[column].data_type())
-        .map_err(|error| error.hint(format!("it is for column \"{}\"", own.fields[column].name())))
+    let (name, ty) = (own.fields[column].name(), own.fields[column].data_type());
+    let value = value.cast(ty).map_err(|error| error.hint(format!("it is for column \"{name}\"")))?;
+    Ok(own.lengths[column].fit(value, name))
 }
 
 /// The rows of `VALUES`, which give some columns, as a table of all of them.
@@ -159,24 +182,39 @@ fn values(
 ) -> Result<Plan> {
     const CELLS_AT_ONCE: usize = 256;
     let (count, width, mut cells) = (rows.len(), own.fields.len(), Vec::<Expr>::new());
+    // A default that is no constant, such as `uuid()`, is computed for each row that takes it.
+    let mut defaulted = vec![vec![]; width];
     for row in rows {
         if row.len() != given.len() {
             return Err(miscount(table, given.len(), row.len()));
         }
         let first = cells.len();
+        let mut has_value = vec![false; width];
         cells.extend_from_slice(&own.defaults);
         for (cell, column) in row.into_iter().zip(given) {
+            has_value[*column] = !matches!(cell, Cell::Default);
             match cell {
                 Cell::Value(value) => cells[first + column] = converted(value, own, *column)?,
-                Cell::Parameter(position) => tables.expect(position, own.fields[*column].data_type().clone()),
+                Cell::Parameter(position) => {
+                    tables.expect(position, own.fields[*column].data_type().clone());
+                    cells[first + column] = Expr::null(own.fields[*column].data_type());
+                }
                 Cell::Default => {}
             }
+        }
+        let computed = (0..width).filter(|column| !has_value[*column] && own.defaults[*column].as_literal().is_none());
+        computed.for_each(|column| defaulted[column].push(first + column));
+    }
+    for (default, positions) in own.defaults.iter().zip(defaulted).filter(|(_, positions)| !positions.is_empty()) {
+        let values = evaluate(vec![default.clone()], positions.len(), runner)?.remove(0);
+        for (row, position) in positions.into_iter().enumerate() {
+            cells[position] = Expr::literal(ScalarValue::try_from_array(&values, row).map_err(Error::internal)?);
         }
     }
     // What is no constant yet is computed as the columns of one row.
     let mut computed: Vec<&mut Expr> = cells.iter_mut().filter(|cell| cell.as_literal().is_none()).collect();
     for chunk in computed.chunks_mut(CELLS_AT_ONCE) {
-        let values = evaluate(chunk.iter().map(|cell| (**cell).clone()).collect(), runner)?;
+        let values = evaluate(chunk.iter().map(|cell| (**cell).clone()).collect(), 1, runner)?;
         for (cell, value) in chunk.iter_mut().zip(&values) {
             **cell = Expr::literal(ScalarValue::try_from_array(value, 0).map_err(Error::internal)?);
         }
@@ -188,47 +226,55 @@ fn values(
     Ok(Plan::constant(types::batch((0..width).map(column).collect::<Result<_>>()?, count)?))
 }
 
-/// Expressions of no row, as the columns of one.
-pub fn evaluate(exprs: Vec<Expr>, runner: &Runner) -> Result<Vec<ArrayRef>> {
+/// Computes expressions that read no column, once for each of so many rows.
+pub fn evaluate(exprs: Vec<Expr>, rows: usize, runner: &Runner) -> Result<Vec<ArrayRef>> {
     let row =
         Plan::constant(types::batch(vec![], 1)?).project(exprs.into_iter().map(|expr| (String::new(), expr)).collect());
-    let mut results = Evaluator::new(&row, &runner.settings)?.run(vec![], 1)?;
+    let mut results = Evaluator::new(&row, &runner.settings)?.run(vec![], rows)?;
     results.failures.pop().map_or(Ok(results.columns), |(_, error)| Err(error))
 }
 
-fn on_conflict(entry: &Entry, upsert: &Upsert, runner: &Runner) -> Result<OnConflict> {
-    let keyed = |arrangement: &Arrangement, own: &Columns| {
-        let named = own.positions(&upsert.key)?;
-        let is_key = named.len() == arrangement.layout.keys
-            && named.iter().all(|column| arrangement.layout.key().contains(column));
-        Ok::<_, Error>(arrangement.is_unique && (upsert.key.is_empty() || is_key))
-    };
-    let (arrangement, own) = match &entry.body {
-        Body::Table(arrangement, own) if keyed(arrangement, own)? => (arrangement, own),
-        _ => {
-            let message =
-                format!("ON CONFLICT needs the primary key of a stored table, and \"{}\" has no such key", entry.name);
-            return Err(Error::query(message).coded("42P10").near("conflict"));
+impl Session {
+    fn on_conflict(&self, entry: &Entry, upsert: &Upsert, runner: &Runner) -> Result<OnConflict> {
+        let keyed = |arrangement: &Arrangement, own: &Columns| {
+            let named = own.positions(&upsert.key)?;
+            let is_key = named.len() == arrangement.layout.keys
+                && named.iter().all(|column| arrangement.layout.key().contains(column));
+            Ok::<_, Error>(arrangement.is_unique && (upsert.key.is_empty() || is_key))
+        };
+        let (arrangement, own) = match &entry.body {
+            Body::Table(arrangement, own) if keyed(arrangement, own)? => (arrangement, &entry.written(runner)?),
+            _ => {
+                let message = format!(
+                    "ON CONFLICT needs the primary key of a stored table, and \"{}\" has no such key",
+                    entry.name
+                );
+                return Err(Error::query(message).coded("42P10").near("conflict"));
+            }
+        };
+        let (layout, width) = (&arrangement.layout, own.fields.len());
+        let (plan, types) =
+            (entry.rows(self, runner)?, Vec::from_iter(own.fields.iter().map(|field| field.data_type().clone())));
+        let all = if let Node::Project(exprs) = &plan.node { exprs.clone() } else { columns(&types) };
+        let named: Vec<_> = plan.columns.iter().map(|column| column.name.clone()).zip(all).collect();
+        let resolution = runner.planner().resolution(upsert, &entry.name, &named, width)?;
+        if resolution.values.is_empty() {
+            return Ok(OnConflict::Nothing);
         }
-    };
-    let (layout, width) = (&arrangement.layout, own.fields.len());
-    let all = if let Node::Project(exprs) = &entry.plan.node { exprs.clone() } else { columns(&layout.types) };
-    let named: Vec<_> = entry.plan.columns.iter().map(|column| column.name.clone()).zip(all).collect();
-    let resolution = runner.planner().resolution(upsert, &entry.name, &named, width)?;
-    if resolution.values.is_empty() {
-        return Ok(OnConflict::Nothing);
+        let ((names, values), mut row): ((Vec<_>, Vec<_>), _) =
+            (resolution.values.into_iter().unzip(), columns(&types));
+        for (column, value) in own.positions(&names)?.into_iter().zip(values) {
+            row[column] = converted(value, own, column)?;
+        }
+        let old =
+            layout.columns().into_iter().zip(&types).map(|(value, ty)| value.cast(ty)).collect::<Result<Vec<_>>>()?;
+        let both: Vec<Expr> = old.iter().cloned().chain(old.iter().map(|new| new.renumber(|at| width + at))).collect();
+        let outputs = substitute(&Vec::from_iter(layout.order.iter().map(|column| row[*column].clone())), &both);
+        let conditions =
+            Vec::from_iter(Some(resolution.condition).filter(|condition| *condition != Expr::literal(true)));
+        let types: Vec<DataType> = [layout.stored_types(), layout.stored_types()].concat();
+        Ok(OnConflict::Update(
+            Mapper::new(&types, None, &substitute(&conditions, &both), &outputs, &runner.settings)?.into(),
+        ))
     }
-    let ((names, values), mut row): ((Vec<_>, Vec<_>), _) =
-        (resolution.values.into_iter().unzip(), columns(&layout.types));
-    for (column, value) in own.positions(&names)?.into_iter().zip(values) {
-        row[column] = converted(value, own, column)?;
-    }
-    let both: Vec<Expr> =
-        layout.columns().into_iter().chain(layout.columns().iter().map(|new| new.renumber(|at| width + at))).collect();
-    let outputs = substitute(&Vec::from_iter(layout.order.iter().map(|column| row[*column].clone())), &both);
-    let conditions = Vec::from_iter(Some(resolution.condition).filter(|condition| *condition != Expr::literal(true)));
-    let types: Vec<DataType> = [layout.stored_types(), layout.stored_types()].concat();
-    Ok(OnConflict::Update(
-        Mapper::new(&types, None, &substitute(&conditions, &both), &outputs, &runner.settings)?.into(),
-    ))
 }

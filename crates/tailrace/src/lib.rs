@@ -22,6 +22,7 @@ mod changelog;
 #[doc(hidden)]
 pub mod cluster;
 mod counted;
+mod declared;
 mod define;
 #[doc(hidden)]
 pub mod door;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use tailrace_plan::constraints::null_violation;
 use tailrace_plan::{Error, Result};
 use tailrace_storage::Edit;
 use tailrace_stream::{Meter, Size, column_bytes};
@@ -90,10 +91,8 @@ impl Load {
 }
 
 fn refuse_null(table: &str, own: &Columns, column: usize, has_null: bool) -> Result<()> {
-    let refusal = || {
-        Error::data(format!("column \"{}\" of \"{table}\" cannot be NULL", own.fields[column].name())).coded("23502")
-    };
-    if has_null && !own.fields[column].is_nullable() { Err(refusal()) } else { Ok(()) }
+    let field = &own.fields[column];
+    if has_null && !field.is_nullable() { Err(null_violation(table, field.name())) } else { Ok(()) }
 }
 
 fn check_row(table: &Arrangement, own: &Columns, row: &[u8]) -> Result<()> {

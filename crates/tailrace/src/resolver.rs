@@ -58,7 +58,7 @@ impl<'a> Resolver<'a> {
     fn stdin(&self) -> Result<Plan> {
         let mut stdin = self.session.stdin.lock();
         match &*stdin {
-            Some(plan) => Ok(plan.clone()),
+            Some(plan) => plan.clone().in_zone(self.runner.settings.zone),
             None => Ok(stdin.insert(self.path("stdin", "-")?).clone()),
         }
     }
@@ -80,16 +80,18 @@ impl tailrace_sql::Catalog for Resolver<'_> {
             Ok(entry) if entry.object() == Object::Index => {
                 Err(Error::query(format!("\"{name}\" is an index")).coded("42809").near(name))
             }
-            Ok(entry) if entry.is_plain() => Ok(self.used.push_mut(entry).plan.clone()),
+            Ok(entry) if entry.is_plain() => self.used.push_mut(entry).rows(self.session, self.runner),
             Ok(entry) => {
-                let plan = self.used.push_mut(entry).plan.clone();
+                let plan = self.used.push_mut(entry).rows(self.session, self.runner)?;
                 let columns = plan.named(0..self.runner.width(name, plan.columns.len()));
                 Ok(plan.project(columns))
             }
             Err(_) if name == "stdin" => self.stdin(),
             Err(error) => match self.session.attached.lock().get(name) {
-                Some(plan) => Ok(plan.clone()),
-                None => system::table(name, &self.session.shared).unwrap_or(Err(error)),
+                Some(plan) => plan.clone().in_zone(self.runner.settings.zone),
+                None => {
+                    system::table(name, &self.session.shared).unwrap_or(Err(error))?.in_zone(self.runner.settings.zone)
+                }
             },
         }
     }

@@ -146,7 +146,10 @@ impl Script {
             return Err(Error::interrupted());
         }
         let occasion = self.occasion(located, ids)?.map(Arc::new);
-        let runner = Runner { occasion, ..self.session.runner(self.text.text(located), &self.notify) };
+        let mut runner = Runner { occasion, ..self.session.runner(self.text.text(located), &self.notify) };
+        if let Some(occasion) = &runner.occasion {
+            runner.settings.revision = occasion.definition().settings.revision;
+        }
         let was_marked = runner.occasion.as_ref().is_some_and(|occasion| occasion.is_marked());
         let outcome = with_large_stack(|| self.session.run(&located.statement, &runner))?;
         runner.occasion.iter().for_each(|occasion| occasion.conclude(was_marked));

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Fields, SchemaRef};
@@ -100,7 +101,11 @@ impl Session {
         let (runtime, warn) = (self.shared.runtime.clone(), self.on_warning.lock().clone());
         let account = runtime.activity.open(Purpose::Query, None, sql, self.interrupt(), warn.clone()).into();
         let lasting = if self.detaches { self.shared.on_warning.clone() } else { warn };
-        let settings = Settings { functions: runtime.functions.lock().clone(), ..self.settings.lock().clone() };
+        let settings = Settings {
+            functions: runtime.functions.lock().clone(),
+            now_micros: SystemTime::now().duration_since(UNIX_EPOCH).ok().map(|since| since.as_micros() as i64),
+            ..self.settings.lock().clone()
+        };
         let budget = runtime.memory.budget(&settings, runtime.workers.threads());
         Runner { runtime, settings, budget, notify: notify.clone(), lasting, account, occasion: None }
     }

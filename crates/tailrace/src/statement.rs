@@ -78,8 +78,7 @@ impl Session {
                 }
             }
             Statement::CopyFrom { table, columns, options } => {
-                let entry = self.entry(table)?;
-                let own = entry.columns()?;
+                let own = self.entry(table)?.written(runner)?;
                 let fields = own
                     .positions(columns)?
                     .into_iter()

@@ -36,6 +36,10 @@ impl Source for Stored {
         if let Op::Stored(id) = self.relation.op { Some(id) } else { None }
     }
 
+    fn stored_types(&self) -> &[DataType] {
+        &self.relation.types
+    }
+
     fn is_indexed(&self, columns: &[usize]) -> bool {
         let fits = |own: &Arc<Arrangement>| {
             own.layout.keys == columns.len() && own.layout.key().iter().all(|key| columns.contains(key))

@@ -28,6 +28,7 @@ impl Session {
     ) -> Result<u64> {
         let entry = self.entry(table)?;
         let (arrangement, own) = entry.table()?;
+        let written = entry.written(runner)?;
         let plan = runner.planner().query(query, tables)?;
         if plan.is_endless() {
             return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
@@ -38,7 +39,7 @@ impl Session {
         for (column, value) in
             set.map_or(Ok(vec![]), |names| own.positions(names))?.into_iter().zip(entry.plan.columns.len()..)
         {
-            new[column] = converted(plan.column(value), own, column)?;
+            new[column] = converted(plan.column(value), &written, column)?;
         }
         let stored = |row: &[Expr]| {
             Vec::from_iter(arrangement.layout.order.iter().map(|column| (String::new(), row[*column].clone())))

@@ -7,6 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Fields, SchemaRef};
 use serde::de::IgnoredAny;
 use tailrace_connectors::{Declaration, Options, connect};
+use tailrace_plan::instants::fields_in_zone;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Table;
 use tailrace_plan::{Error, ErrorKind, Result};
@@ -85,6 +86,7 @@ impl Session {
             let names: Vec<String> = keys.map_or_else(found, Ok)?;
             let given = names.chunks(1).map(|name| Ok(own.positions(name)?[0])).collect::<Result<BTreeSet<_>>>()?;
             let fields: Fields = given.iter().map(|at| own.fields[*at].as_ref().clone().with_nullable(true)).collect();
+            let fields = fields_in_zone(&fields, runner.settings.zone);
             Ok((fields.iter().map(|field| field.name().clone()).collect(), upload.plan(Some(fields), runner)?))
         };
         self.copy(table, rows).map_err(|error| upload.renamed(error))

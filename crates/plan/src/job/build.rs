@@ -22,7 +22,9 @@ use crate::{Error, Result};
 impl Job {
     /// Plans queries that run together. Output `i` is the result of `plans[i]`.
     pub fn new(plans: &[Plan], settings: &Settings) -> Result<Job> {
-        let mut builder = Builder { settings: settings.clone(), ..Builder::default() };
+        let inputs_end = !plans.iter().any(|plan| plan.any(&Plan::is_endless));
+        let slots = Slots::new(settings.now_micros.filter(|_| inputs_end));
+        let mut builder = Builder { settings: settings.clone(), slots, ..Builder::default() };
         let outputs =
             plans.iter().enumerate().map(|(index, plan)| builder.output(index, plan)).collect::<Result<_>>()?;
         builder.finish(outputs)
@@ -165,7 +167,7 @@ impl Builder {
             Node::Sort(_) => {
                 let origin = Origin::Job(Box::new(Job::new(std::slice::from_ref(plan), &self.settings)?));
                 self.inputs.push(InputDraft { origin, watermark: None, clock: None });
-                let flow = self.read(plan, self.inputs.len() - 1);
+                let flow = self.read(plan, self.inputs.len() - 1)?;
                 return Ok(vec![self.branch(flow, wants)]);
             }
             Node::Union => {
@@ -185,6 +187,10 @@ impl Builder {
         let lookup =
             if let Node::Lookup { keys, .. } = &plan.node { self.lookup(&plan.inputs[1], keys, &flows) } else { 0 };
         for flow in &mut flows {
+            // All the copies of a row must have the same value of a call such as `random()`.
+            if matches!(plan.node, Node::Unnest { .. } | Node::Lookup { .. } | Node::Window(..)) {
+                self.slots.random_sources(&flow.columns).into_iter().for_each(|slot| self.fill(flow, slot));
+            }
             match &plan.node {
                 Node::Project(exprs) => {
                     flow.columns = exprs.iter().map(|expr| self.slots.define(&flow.bind(expr))).collect()
@@ -223,7 +229,11 @@ impl Builder {
         let same =
             |input: &InputDraft| matches!(&input.origin, Origin::Table(t) if Arc::ptr_eq(&t.source, &table.source));
         let shared = self.inputs.iter().enumerate().position(|(index, input)| {
-            let agrees = watermark.is_none() || input.watermark.is_none() || input.watermark == *watermark;
+            let agrees = watermark.iter().zip(&input.watermark).all(|(new, known)| {
+                // One column is the same time in any zone.
+                let is_same_column = new.time.as_column().is_some() && new.time.as_column() == known.time.as_column();
+                new.delay == known.delay && (is_same_column || new.time == known.time)
+            });
             same(input) && agrees && !(repeatable && wants.order && self.taken.contains(&index))
         });
         if shared.is_none() && !repeatable && self.inputs.iter().any(same) {
@@ -234,7 +244,11 @@ impl Builder {
             self.inputs.len() - 1
         });
         self.taken.insert(index);
-        let mut flow = self.read(plan, index);
+        let mut flow = self.read(plan, index)?;
+        for column in table.not_null.columns.iter().chain(&table.not_null.unless) {
+            let slot = flow.columns[*column];
+            self.fill(&mut flow, slot);
+        }
         if table.policy.rejects.is_some() && !table.source.is_text() {
             flow.columns.clone().into_iter().for_each(|slot| self.fill(&mut flow, slot));
         }
@@ -273,10 +287,13 @@ impl Builder {
         })
     }
 
-    fn read(&mut self, plan: &Plan, input: usize) -> Flow {
-        let slot =
-            |(column, field): (usize, &Column)| self.slots.add(Definition::Input { input, column }, field.clone());
-        Flow::new(Head::Input(input), plan.columns.iter().enumerate().map(slot).collect())
+    fn read(&mut self, plan: &Plan, input: usize) -> Result<Flow> {
+        let slot = |(column, field): (usize, &Column)| {
+            let slot = self.slots.add(Definition::Input { input, column }, field.clone());
+            // A scan that shares the input may have read its instants in another time zone.
+            Ok(self.slots.define(&self.slots.expr(slot).cast(&field.ty)?))
+        };
+        Ok(Flow::new(Head::Input(input), plan.columns.iter().enumerate().map(slot).collect::<Result<_>>()?))
     }
 
     /// A condition that cannot fail goes as early as its slots allow, but never before lateness is judged.

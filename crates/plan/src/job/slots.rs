@@ -4,13 +4,18 @@
 //! columns are never decoded, equal expressions are computed once, and a column is computed after
 //! the filters that do not read it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
+use arrow::array::TimestampMicrosecondArray;
 use arrow::datatypes::DataType;
 
 use super::{Call, Slot};
-use crate::expr::{Expr, Kind, Op, Purity};
+use crate::expr::{Expr, Kernel, Kind, NOW, Op, Purity};
+use crate::functions::PROCTIME;
+use crate::kernel;
 use crate::source::Column;
+use crate::wire::Wire;
 
 /// Where a slot's values come from.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -37,9 +42,15 @@ pub(super) struct Slots {
     pub names: Vec<String>,
     pub definitions: Vec<Definition>,
     known: HashMap<Definition, Slot>,
+    /// The value of `now()`, if it stands still in this job.
+    now_micros: Option<i64>,
 }
 
 impl Slots {
+    pub fn new(now_micros: Option<i64>) -> Slots {
+        Slots { now_micros, ..Slots::default() }
+    }
+
     pub fn add(&mut self, definition: Definition, column: Column) -> Slot {
         let slot = self.columns.len();
         if !matches!(definition, Definition::Bound | Definition::Given) {
@@ -83,8 +94,10 @@ impl Slots {
             Kind::Column(_) | Kind::Literal(_) => expr.clone(),
             Kind::Call(kernel) => {
                 let args = expr.args.iter().map(|arg| self.argument(arg, guard)).collect();
-                let guard = guard.filter(|_| kernel.purity != Purity::Total);
-                let call = Call { kernel: kernel.clone(), args, guard, ty: expr.ty.clone() };
+                let kernel = if expr.calls(NOW) { self.clock(kernel, &expr.ty) } else { kernel.clone() };
+                let guard =
+                    guard.filter(|_| kernel.purity != Purity::Total && !(expr.args.is_empty() && is_random(&kernel)));
+                let call = Call { kernel, args, guard, ty: expr.ty.clone() };
                 let slot =
                     self.add(Definition::Call(call), Column { name: expr.show(&self.names), ty: expr.ty.clone() });
                 self.expr(slot)
@@ -120,6 +133,32 @@ impl Slots {
         }
     }
 
+    /// The kernel for a call of `now()`. All such kernels are equal, so the calls share one reading of the clock.
+    fn clock(&self, running: &Kernel, ty: &DataType) -> Kernel {
+        let fixed = |micros: i64| {
+            kernel!((micros, Wire(ty.clone())), |(micros, Wire(ty)): &(i64, Wire<DataType>), _, rows| {
+                Ok(Arc::new(TimestampMicrosecondArray::from_value(*micros, rows).with_data_type(ty.clone())))
+            })
+        };
+        let body = self.now_micros.map_or_else(|| running.body.clone(), fixed);
+        Kernel { name: NOW.into(), purity: Purity::Total, body }
+    }
+
+    /// The slots of the calls such as `random()` that some slots are computed from.
+    pub fn random_sources(&self, slots: &[Slot]) -> Vec<Slot> {
+        let (mut left, mut seen, mut found) = (slots.to_vec(), HashSet::new(), vec![]);
+        while let Some(slot) = left.pop() {
+            match &self.definitions[slot] {
+                _ if !seen.insert(slot) => {}
+                Definition::Compute(expr) => left.extend(expr.columns()),
+                Definition::Call(call) if call.args.is_empty() && is_random(&call.kernel) => found.push(slot),
+                Definition::Call(call) => left.extend(call.args.iter().flat_map(Expr::columns).chain(call.guard)),
+                _ => {}
+            }
+        }
+        found
+    }
+
     /// A kernel's argument: a constant or a slot.
     fn argument(&mut self, arg: &Expr, guard: Option<Slot>) -> Expr {
         let compiled = match (self.hoist(arg, guard), guard) {
@@ -136,6 +175,11 @@ impl Slots {
         let both = guard.map(|guard| self.expr(guard)).into_iter().chain([condition.is_true()]);
         self.slot_of(Expr::op(Op::And, both.collect::<Vec<_>>(), DataType::Boolean))
     }
+}
+
+/// Whether a kernel with no arguments gives another value for each row.
+fn is_random(kernel: &Kernel) -> bool {
+    kernel.purity == Purity::Volatile && kernel.name != PROCTIME
 }
 
 fn needs_guard(expr: &Expr) -> bool {

@@ -250,7 +250,7 @@ impl Plan {
 
     pub(crate) fn is_processing_time(&self, time: &Expr) -> bool {
         match (&self.node, time.as_column()) {
-            (Node::Project(exprs), Some(column)) => self.inputs[0].is_processing_time(&exprs[column]),
+            (Node::Project(exprs), Some(column)) => self.inputs[0].is_processing_time(exprs[column].unzoned()),
             (Node::Filter(_) | Node::Lookup { .. }, Some(column)) if column < self.inputs[0].columns.len() => {
                 self.inputs[0].is_processing_time(time)
             }
@@ -276,7 +276,8 @@ impl Plan {
             Node::Project(_) | Node::Filter(_) => {
                 let (input, mut key) = self.inputs.remove(0).versions();
                 if let Node::Project(exprs) = &self.node {
-                    let position = |column: &usize| exprs.iter().position(|expr| expr.as_column() == Some(*column));
+                    let position =
+                        |column: &usize| exprs.iter().position(|expr| expr.unzoned().as_column() == Some(*column));
                     key = key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
                 }
                 self.inputs.push(input);

@@ -53,7 +53,11 @@ pub fn call(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
         (Some(op), Ok([left, right])) => Expr::binary(op, left, right),
         (_, Ok([cast, _])) if name == crate::rewrite::NAMED_CAST => Ok(cast),
         (_, Ok([left, right])) if name == "||" => strings::concatenate(left, right, context),
-        (_, args) => functions::call(name, args.map_or_else(|args| args, Vec::from), context),
+        (_, args) => {
+            let call = functions::call(name, args.map_or_else(|args| args, Vec::from), context)?;
+            // A user's function gives its instants in the zone that it was registered under.
+            if context.functions.scalar(name).is_some() { call.in_zone(context.zone) } else { Ok(call) }
+        }
     }
 }
 
@@ -184,7 +188,6 @@ impl<'a> Scope<'a> {
                     Error::unsupported("a subquery in this place").hint("put it in FROM, and join with it")
                 })?
             }
-            GroupingSet(_) => return Err(Error::unsupported("ROLLUP, CUBE or GROUPING SETS")),
             SimilarTo(_) => {
                 return Err(Error::unsupported("SIMILAR TO").hint("use ~ with a regular expression").near("similar"));
             }

@@ -41,6 +41,9 @@ impl Lowering<'_> {
                 .hint("write it outside the subquery")
                 .near(name.split('(').next().unwrap_or_default()));
         }
+        if aggregate.group_expr.iter().any(|key| matches!(key, df::Expr::GroupingSet(_))) {
+            return Err(Error::unsupported("ROLLUP, CUBE or GROUPING SETS"));
+        }
         let (input, schema) = (self.lower(&aggregate.input)?, aggregate.input.schema());
         let (mut input, subqueries) =
             self.with_subqueries(input, schema, aggregate.group_expr.iter().chain(&aggregate.aggr_expr))?;
@@ -49,8 +52,10 @@ impl Lowering<'_> {
                 .map(|(function, bound)| ((function.to_owned(), call.args.clone()), bound)),
             _ => None,
         };
-        let parts: Vec<_> = aggregate.group_expr.iter().map(part).collect();
-        let plain: Vec<df::Expr> = aggregate.group_expr.iter().filter(|key| part(key).is_none()).cloned().collect();
+        // DataFusion gives a key that is written twice only one column.
+        let distinct = df::utils::grouping_set_to_exprlist(&aggregate.group_expr).map_err(Error::internal)?;
+        let parts: Vec<_> = distinct.iter().copied().map(part).collect();
+        let plain: Vec<df::Expr> = distinct.into_iter().filter(|key| part(key).is_none()).cloned().collect();
         let (mut keys, width) = (
             self.named(&plain, &Scope { subqueries: &subqueries, ..self.scope(schema, &input) })?,
             input.columns.len(),

@@ -107,6 +107,15 @@ impl<'a> Lowering<'a> {
     }
 
     pub fn lower(&mut self, plan: &LogicalPlan) -> Result<Plan> {
+        let lowered = self.lower_node(plan)?;
+        // Columns are found by position, so one too many would put other values under a name.
+        if lowered.columns.len() != plan.schema().fields().len() + self.outer_width() {
+            return Err(Error::internal(format!("{} has the wrong number of columns", plan.display())));
+        }
+        Ok(lowered)
+    }
+
+    fn lower_node(&mut self, plan: &LogicalPlan) -> Result<Plan> {
         self.nodes += 1;
         if self.nodes > MAX_NODES {
             return Err(Error::query(format!("the query has more than {MAX_NODES} steps, which is the limit")));

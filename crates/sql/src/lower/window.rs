@@ -49,7 +49,8 @@ impl Lowering<'_> {
         let size = arg("size")?.ok_or_else(missing)?;
         let slide = arg("slide")?.or(arg("step")?).unwrap_or_else(|| size.clone());
         let mut windows =
-            Windows::new(&time.ty, &slide, &size, arg("offset")?.as_ref(), function == "cumulate").map_err(anchored)?;
+            Windows::new(&time.ty, &slide, &size, arg("offset")?.as_ref(), function == "cumulate", self.settings)
+                .map_err(anchored)?;
         if let Some(silence) = arg("fill")? {
             windows = windows.filled(&time.ty, &silence)?;
         }

@@ -1,5 +1,6 @@
 //! A morsel between decoding and processing, and the carry that passes from one to the next.
 
+mod not_null;
 mod rejects;
 
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use arrow::array::{ArrayRef, Int64Array};
 use serde::{Deserialize, Serialize};
 use tailrace_kernels::{Selection, Simd, touched};
+use tailrace_plan::instants::relabel;
 use tailrace_plan::source::Decoded;
 use tailrace_plan::text::interval::show_nanos;
 use tailrace_plan::window::NO_WATERMARK;
@@ -105,10 +107,14 @@ fn summarise(times: &dyn arrow::array::Array, simd: Simd) -> (Arc<Times>, Option
 }
 
 impl Prepared {
-    pub fn new(decoded: Decoded, reader: &Reader, simd: Simd, selection: &mut Selection) -> Result<Prepared> {
+    pub fn new(mut decoded: Decoded, reader: &Reader, simd: Simd, selection: &mut Selection) -> Result<Prepared> {
+        for (values, (column, _)) in decoded.columns.iter_mut().zip(&reader.columns) {
+            *values = relabel(values.clone(), reader.table.fields[*column].data_type())?;
+        }
         let mut frame =
             Frame::new(reader.columns.iter().map(|(_, slot)| *slot).zip(decoded.columns.clone()), decoded.rows);
         let mut pass = Pass::new(simd, selection, reader.skips_errors);
+        frame = not_null::enforce(frame, reader, &mut pass)?;
         let mut times = None;
         if let Some(clock) = &reader.clock {
             frame = clock.stages.run(frame, &mut pass)?;
@@ -126,9 +132,9 @@ impl Prepared {
     /// Moves a partition's carry past this morsel.
     pub fn advance(&mut self, carry: &mut Carry, read_at: i64, reader: &Reader, simd: Simd) -> Result<()> {
         if let Some(clock) = reader.clock.as_ref().filter(|clock| clock.processing && self.frame.rows > 0) {
-            let times: ArrayRef = Arc::new(Int64Array::from_value(read_at.max(carry.greatest), self.frame.rows));
+            let times: ArrayRef = Arc::new(Int64Array::from_value(read_at.max(carry.greatest), self.decoded.rows));
             self.times = Some(summarise(&times, simd));
-            self.frame.columns.insert(clock.time, types::recast(&times, &clock.ty)?);
+            self.frame.columns.insert(clock.time, types::recast(&times.slice(0, self.frame.rows), &clock.ty)?);
         } else if let Some(clock) = &reader.clock
             && let Some(jump_nanos) = reader.table.policy.max_time_jump_nanos
         {

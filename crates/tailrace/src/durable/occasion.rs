@@ -136,6 +136,7 @@ impl Occasion {
             self.state.jobs()?.into_iter().map(|job| job.definition).find(|own| !ids.is_empty() && own.ids == ids);
         let earlier = job.or_else(|| self.state.dormant_by(&ids).map(|record| record.definition));
         let own = self.definition.get_mut();
+        own.settings.revision = earlier.as_ref().unwrap_or(own).settings.revision;
         (own.ids, own.widths) = (ids, earlier.map(|own| own.widths).unwrap_or_default());
         Ok(Occasion { course: Some(course.clone()), is_in_transaction, ..self })
     }

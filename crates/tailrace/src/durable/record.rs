@@ -33,6 +33,8 @@ pub struct Kept {
     recursion_limit: u32,
     memory_limit: Option<u64>,
     checkpoint_interval: u64,
+    #[serde(default)]
+    pub revision: u32,
 }
 
 impl Kept {
@@ -47,6 +49,7 @@ impl Kept {
             recursion_limit: settings.recursion_limit,
             memory_limit: settings.memory_limit_bytes,
             checkpoint_interval: nanos(settings.checkpoint_interval.as_nanos() as i128),
+            revision: settings.revision,
         }
     }
 
@@ -62,6 +65,7 @@ impl Kept {
             recursion_limit: self.recursion_limit,
             memory_limit_bytes: today.memory_limit_bytes.or(self.memory_limit),
             checkpoint_interval: interval.unwrap_or(Duration::from_nanos(self.checkpoint_interval)),
+            revision: self.revision,
             ..today
         })
     }

@@ -136,7 +136,10 @@ impl Converter<'_> {
         match &plan.node {
             Node::Scan(table, _) => {
                 let id = table.source.stored().ok_or_else(|| Error::internal("a source is neither stored nor read"))?;
-                Ok(Relation::new(Op::Stored(id), vec![], types(plan)))
+                // Sessions in different time zones share the arrangements of one relation.
+                let rows = Relation::new(Op::Stored(id), vec![], table.source.stored_types().to_vec());
+                let outputs = columns(&rows.types).into_iter().zip(types(plan)).map(|(value, ty)| value.cast(&ty));
+                Ok(rows.project(outputs.collect::<Result<_>>()?))
             }
             Node::Project(exprs) => {
                 let wanted =

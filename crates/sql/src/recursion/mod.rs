@@ -1,6 +1,8 @@
 //! `WITH RECURSIVE`. DataFusion knows only one query that names itself once, so each query is
 //! planned on its own, with the others as tables, and the outer query then reads the results as tables.
 
+mod rounds;
+
 use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow::{self, Break, Continue};
 
@@ -10,6 +12,7 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Column;
 use tailrace_plan::{Error, Result, types};
 
+use self::rounds::ByRounds;
 use crate::mentions::Mentions;
 use crate::names::MADE_UP;
 use crate::reader::all_of;
@@ -116,8 +119,15 @@ impl Finder<'_, '_> {
             };
             let names = left.iter().map(reach).min_by_key(Vec::len).unwrap_or_default();
             let group: Vec<&Cte> = left.extract_if(.., |cte| names.contains(&name(cte))).collect();
+            let settings = self.planner.settings;
             let plans = match group[..] {
                 [one] if !named(&one.query).contains(&name(one)) => vec![self.member(one, &one.query, with, &done)?],
+                [one]
+                    if !settings.is_legacy()
+                        && let Some(query) = ByRounds::of(one, &settings.functions) =>
+                {
+                    vec![self.by_rounds(one, &query, with, &done)?]
+                }
                 _ => self.recursion(&group, with, &done)?,
             };
             done.extend(names.into_iter().zip(plans));
@@ -165,6 +175,20 @@ impl Finder<'_, '_> {
             .zip(&cte.alias.columns)
             .for_each(|(column, own)| column.name.clone_from(&own.name.value));
         Ok(plan)
+    }
+
+    fn by_rounds(
+        &mut self,
+        cte: &Cte,
+        query: &ByRounds,
+        with: &ast::With,
+        done: &HashMap<String, Plan>,
+    ) -> Result<Plan> {
+        let names =
+            Vec::from_iter(self.member(cte, &query.base(), with, done)?.columns.into_iter().map(|column| column.name));
+        let numbered = self.recursion(&[&query.numbered(&names)?], with, done)?.remove(0);
+        let outputs = names.into_iter().enumerate().map(|(at, name)| (name, numbered.column(at))).collect();
+        Ok(numbered.project(outputs))
     }
 
     fn recursion(&mut self, group: &[&Cte], with: &ast::With, done: &HashMap<String, Plan>) -> Result<Vec<Plan>> {

@@ -1,0 +1,287 @@
+//! Gives a recursion that PostgreSQL accepts the rows that it has there.
+//!
+//! PostgreSQL's step sees only the rows of the round before, and ours sees all rows so far. That makes no difference if
+//! the step treats each row on its own, as filters and joins do. Any other step, such as one with `LIMIT` or `OVER`, is
+//! rewritten: each row gets the number of its round, and the step runs on each round's rows apart.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow::{self, Continue};
+
+use datafusion_sql::sqlparser::ast::*;
+use datafusion_sql::sqlparser::dialect::GenericDialect;
+use datafusion_sql::sqlparser::parser::Parser;
+use tailrace_plan::user::Functions;
+use tailrace_plan::{Error, Result, aggregate};
+
+use super::name;
+use crate::TableName;
+use crate::mentions::Mentions;
+use crate::names::{MADE_UP, table_name};
+use crate::reader::all_of;
+
+/// `base UNION [ALL] step`, whose step must see one round at a time.
+pub struct ByRounds<'a> {
+    cte: &'a Cte,
+    with: Option<With>,
+    base: &'a SetExpr,
+    step: &'a SetExpr,
+    keeps_duplicates: bool,
+}
+
+impl<'a> ByRounds<'a> {
+    /// Takes a recursive query apart, if PostgreSQL accepts it and its step does not treat each row on its own.
+    pub fn of(cte: &'a Cte, functions: &Functions) -> Option<ByRounds<'a>> {
+        let mut query = &*cte.query;
+        while let (SetExpr::Query(inner), None, false) = (&*query.body, &query.with, is_limited(query)) {
+            query = inner;
+        }
+        let SetExpr::SetOperation { left: base, op: SetOperator::Union, set_quantifier, right: step } = &*query.body
+        else {
+            return None;
+        };
+        let (name, keeps_duplicates) = (name(cte), *set_quantifier == SetQuantifier::All);
+        let itself = BTreeSet::from([name]);
+        if is_limited(query) || query.order_by.is_some() || uses(query, &itself) != 1 || uses(step, &itself) != 1 {
+            return None;
+        }
+        let mut survey = Survey {
+            readers: itself.clone(),
+            itself,
+            functions,
+            keeps_duplicates,
+            is_accepted: true,
+            mixes_rows: false,
+        };
+        survey.set_operations(step);
+        let _ = step.visit(&mut survey);
+        (survey.is_accepted && survey.mixes_rows).then(|| ByRounds {
+            cte,
+            with: query.with.clone(),
+            base,
+            step,
+            keeps_duplicates,
+        })
+    }
+
+    /// The query of its first rows.
+    pub fn base(&self) -> Query {
+        Query { with: self.with.clone(), ..query_of(self.base) }
+    }
+
+    /// The same recursion with the round as a last column, given the names of its own columns.
+    pub fn numbered(&self, names: &[String]) -> Result<Cte> {
+        let [rounds, round, base, step] =
+            ["rounds", "round", "base", "step"].map(|word| format!("\"{MADE_UP}{word}\""));
+        let columns = Vec::from_iter((0..names.len()).map(|at| format!("c{at}")));
+        let renamed =
+            columns.iter().zip(names).map(|(column, name)| format!("{column} AS {}", Ident::with_quote('"', name)));
+        let (renamed, columns) = (Vec::from_iter(renamed).join(", "), columns.join(", "));
+        let itself = &self.cte.alias.name;
+        // The step runs once even if there are no first rows.
+        let mut sql = format!(
+            "SELECT {columns}, 0 AS round FROM (SELECT * FROM {base}) AS b ({columns})
+             UNION ALL
+             SELECT {columns}, {round} + 1
+             FROM (SELECT round FROM {rounds} UNION SELECT 0 WHERE NOT EXISTS (SELECT * FROM {base})) AS {round} ({round}),
+             LATERAL (WITH {itself} AS (SELECT {renamed} FROM {rounds} WHERE round = {round}.{round})
+                      SELECT * FROM (SELECT * FROM {step}) AS s) AS s ({columns})"
+        );
+        if !self.keeps_duplicates {
+            sql = format!("SELECT {columns}, min(round) AS round FROM ({sql}) AS u GROUP BY {columns}");
+        }
+        let parsed = Parser::new(&GenericDialect).try_with_sql(&sql).and_then(|mut parser| parser.parse_query());
+        let mut query = parsed.map_err(Error::internal)?;
+        let _ = VisitMut::visit(&mut query, &mut Filler([("base", self.base), ("step", self.step)]));
+        query.with = self.with.clone();
+        let alias = TableAlias {
+            name: Ident::with_quote('"', format!("{MADE_UP}rounds")),
+            columns: vec![],
+            ..self.cte.alias.clone()
+        };
+        Ok(Cte { alias, query, ..self.cte.clone() })
+    }
+}
+
+fn query_of(body: &SetExpr) -> Query {
+    Query { body: body.clone().into(), ..*all_of(vec![]) }
+}
+
+/// Puts a query in the place of each `SELECT * FROM` its made-up name.
+struct Filler<'a>([(&'a str, &'a SetExpr); 2]);
+
+impl VisitorMut for Filler<'_> {
+    type Break = ();
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
+        if let SetExpr::Select(select) = &*query.body
+            && let [TableWithJoins { relation: TableFactor::Table { name, .. }, .. }] = &select.from[..]
+            && let Some((_, body)) =
+                self.0.iter().find(|(word, _)| table_name(name) == TableName::Named(format!("{MADE_UP}{word}")))
+        {
+            *query = query_of(body);
+        }
+        Continue(())
+    }
+}
+
+fn is_limited(query: &Query) -> bool {
+    query.limit_clause.is_some() || query.fetch.is_some()
+}
+
+/// How many times some syntax names any of some tables.
+fn uses(syntax: &impl Visit, names: &BTreeSet<String>) -> usize {
+    let mut mentions = Mentions::default();
+    let _ = syntax.visit(&mut mentions);
+    mentions.tables.iter().filter(|(name, _)| matches!(name, TableName::Named(name) if names.contains(name))).count()
+}
+
+/// Looks at how a step uses the recursion's rows.
+struct Survey<'a> {
+    /// The name of the recursion.
+    itself: BTreeSet<String>,
+    /// That name, and those of the step's `WITH` queries that read it.
+    readers: BTreeSet<String>,
+    functions: &'a Functions,
+    keeps_duplicates: bool,
+    /// Whether PostgreSQL accepts the step.
+    is_accepted: bool,
+    /// Whether the step's result for some rows may be other than its results for each of them, put together.
+    mixes_rows: bool,
+}
+
+impl Survey<'_> {
+    fn reads(&self, syntax: &impl Visit) -> bool {
+        uses(syntax, &self.readers) > 0
+    }
+
+    /// Notes a place where PostgreSQL does not let a recursion be named. A `WITH` query that reads it may stand there.
+    fn forbid(&mut self, syntax: &impl Visit) {
+        self.is_accepted &= uses(syntax, &self.itself) == 0;
+        self.mixes_rows |= self.reads(syntax);
+    }
+
+    fn set_operations(&mut self, body: &SetExpr) {
+        let SetExpr::SetOperation { left, op, set_quantifier, right } = body else { return };
+        let (is_all, sides) = (*set_quantifier == SetQuantifier::All, [self.reads(left), self.reads(right)]);
+        match op {
+            _ if sides == [false; 2] => return,
+            // A branch that does not read the recursion gives its rows again in each round.
+            SetOperator::Union => self.mixes_rows |= self.keeps_duplicates && !(is_all && sides == [true; 2]),
+            _ if is_all => self.forbid(body),
+            SetOperator::Intersect => self.mixes_rows |= self.keeps_duplicates || sides == [true; 2],
+            SetOperator::Except | SetOperator::Minus => {
+                self.forbid(right);
+                self.mixes_rows |= self.keeps_duplicates;
+            }
+        }
+        self.set_operations(left);
+        self.set_operations(right);
+    }
+
+    fn joins(&mut self, from: &TableWithJoins) {
+        use JoinOperator::{FullOuter, Left, LeftOuter, Right, RightOuter};
+        let mut left = vec![&from.relation];
+        for Join { relation, join_operator, .. } in &from.joins {
+            if matches!(join_operator, Left(_) | LeftOuter(_) | FullOuter(_)) {
+                self.forbid(relation);
+            }
+            if matches!(join_operator, Right(_) | RightOuter(_) | FullOuter(_)) {
+                left.iter().for_each(|table| self.forbid(*table));
+            }
+            left.push(relation);
+        }
+        self.mixes_rows |= left.into_iter().filter(|table| self.reads(*table)).count() > 1;
+    }
+
+    /// Returns true if the recursion is itself one of the tables of a `FROM`, and not in a subquery there.
+    fn is_among(&self, from: &TableWithJoins) -> bool {
+        let mut tables = [&from.relation].into_iter().chain(from.joins.iter().map(|join| &join.relation));
+        tables.any(|table| match table {
+            TableFactor::Table { .. } => uses(table, &self.itself) > 0,
+            TableFactor::NestedJoin { table_with_joins, .. } => self.is_among(table_with_joins),
+            _ => false,
+        })
+    }
+}
+
+impl Visitor for Survey<'_> {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {
+        for cte in query.with.iter().flat_map(|with| &with.cte_tables) {
+            if self.reads(&cte.query) {
+                self.readers.insert(name(cte));
+            }
+        }
+        self.mixes_rows |= is_limited(query) && self.reads(&query.body);
+        self.set_operations(&query.body);
+        Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<()> {
+        if !self.reads(&select.from) {
+            return Continue(());
+        }
+        select.from.iter().for_each(|from| self.joins(from));
+        let mut calls = Calls { functions: self.functions, depth: 0, has_aggregate: false, has_over: false };
+        let _ = select.visit(&mut calls);
+        self.is_accepted &= !(calls.has_aggregate && select.from.iter().any(|from| self.is_among(from)));
+        // QUALIFY is not PostgreSQL's.
+        self.is_accepted &= select.qualify.is_none();
+        let is_grouped = !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
+        self.mixes_rows |= calls.has_aggregate
+            || calls.has_over
+            || select.having.is_some()
+            || matches!(select.distinct, Some(Distinct::On(_)))
+            || (self.keeps_duplicates && (is_grouped || select.distinct == Some(Distinct::Distinct)))
+            || select.from.iter().filter(|from| self.reads(*from)).count() > 1;
+        Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<()> {
+        if let TableFactor::NestedJoin { table_with_joins, .. } = table {
+            self.joins(table_with_joins);
+        }
+        Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+        if let Expr::Subquery(subquery) | Expr::Exists { subquery, .. } | Expr::InSubquery { subquery, .. } = expr {
+            self.forbid(subquery);
+        }
+        Continue(())
+    }
+}
+
+/// Finds the aggregates and the calls with `OVER` of one `SELECT`, leaving out those of its subqueries.
+struct Calls<'a> {
+    functions: &'a Functions,
+    depth: usize,
+    has_aggregate: bool,
+    has_over: bool,
+}
+
+impl Visitor for Calls<'_> {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
+        self.depth += 1;
+        Continue(())
+    }
+
+    fn post_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
+        self.depth -= 1;
+        Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+        if let (Expr::Function(call), 0) = (expr, self.depth) {
+            let name = call.name.to_string().to_lowercase();
+            let is_aggregate =
+                aggregate::names().any(|known| known == name) || self.functions.aggregate(&name).is_some();
+            self.has_aggregate |= is_aggregate && call.over.is_none();
+            self.has_over |= call.over.is_some();
+        }
+        Continue(())
+    }
+}

@@ -1,0 +1,101 @@
+//! A catalog entry as one statement sees it: with its TIMESTAMPTZ columns in the time zone of that statement's session.
+//!
+//! A table is planned again from its definition for each zone, so its computed columns, its defaults and the times in
+//! its files follow the session. A view's query stays as it was planned, and only its results move to the other zone.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::datatypes::Field;
+use parking_lot::Mutex;
+use tailrace_connectors::Options;
+use tailrace_plan::Result;
+use tailrace_plan::expr::Expr;
+use tailrace_plan::instants::{fields_in_zone, has_instants};
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::{Notify, Table};
+use tailrace_plan::zone::Zone;
+use tailrace_sql::{Planner, TableDefinition};
+
+use crate::catalog::{Columns, Entry};
+use crate::resolver::open;
+use crate::runner::Runner;
+use crate::session::Session;
+
+/// What a table or a stream was created from.
+pub struct Declared {
+    pub definition: TableDefinition,
+    /// The zone of the entry's own plan.
+    pub zone: Zone,
+    /// For a table outside Tailrace, its options, and whether its rows are changes.
+    external: Option<(Options, bool)>,
+    /// Statements that run together share a source only if they get the same one, so each zone is planned once.
+    plans: Mutex<HashMap<Zone, Plan>>,
+}
+
+impl Declared {
+    pub fn new(definition: TableDefinition, zone: Zone, external: Option<(Options, bool)>) -> Arc<Declared> {
+        Arc::new(Declared { definition, zone, external, plans: Mutex::default() })
+    }
+
+    /// Plans the table in the zone of `runner`, given the table of its stored columns in any zone.
+    fn plan(&self, stored: &Table, session: &Session, runner: &Runner) -> Result<Plan> {
+        // The user was told what was inferred when the table was created.
+        let silent: Notify = Arc::new(|_| {});
+        let planner = Planner { notify: &silent, ..runner.planner() };
+        let fields = fields_in_zone(&stored.fields, runner.settings.zone);
+        let mut table = Table { fields, watermark: None, key: vec![], ..stored.clone() };
+        let Some((options, is_changelog)) = &self.external else { return planner.table(&self.definition, table) };
+        // A source reads text with no offset in the zone that it was opened in. Inferred instants have offsets.
+        let declared = planner.stored_fields(&self.definition)?;
+        if declared.iter().flatten().any(|field| has_instants(field.data_type())) {
+            table.source = open(&table.name, declared, options.clone(), &runner.settings, session)?.0.source;
+        }
+        if *is_changelog { planner.changelog(&self.definition, table) } else { planner.table(&self.definition, table) }
+    }
+}
+
+/// The table at the bottom of the plan of a table or a stream.
+fn stored_table(plan: &Plan) -> &Table {
+    match &plan.node {
+        Node::Scan(table, _) => table,
+        _ => stored_table(&plan.inputs[0]),
+    }
+}
+
+impl Entry {
+    /// Its rows, as a statement reads them.
+    pub fn rows(&self, session: &Session, runner: &Runner) -> Result<Plan> {
+        let zone = runner.settings.zone;
+        match &self.declared {
+            _ if runner.settings.is_legacy() => Ok(self.plan.clone()),
+            Some(declared) if declared.zone != zone => {
+                let mut plans = declared.plans.lock();
+                if let Some(plan) = plans.get(&zone) {
+                    return Ok(plan.clone());
+                }
+                let plan = declared.plan(stored_table(&self.plan), session, runner)?;
+                Ok(plans.entry(zone).or_insert(plan).clone())
+            }
+            _ => self.plan.clone().in_zone(zone),
+        }
+    }
+
+    /// Its columns, as a statement writes them.
+    pub fn written(&self, runner: &Runner) -> Result<Columns> {
+        let (columns, zone) = (self.columns()?, runner.settings.zone);
+        if runner.settings.is_legacy() {
+            return Ok(columns.unconstrained());
+        }
+        let fields = fields_in_zone(&columns.fields, zone);
+        let default = |(field, value): (&Arc<Field>, &Expr)| match &self.declared {
+            // A constant was fixed when the table was created, as in PostgreSQL.
+            Some(declared) if declared.zone != zone && value.as_literal().is_none() => {
+                runner.planner().default(&declared.definition, field)
+            }
+            _ => value.clone().in_zone(zone),
+        };
+        let defaults = fields.iter().zip(&columns.defaults).map(default).collect::<Result<_>>()?;
+        Ok(Columns { fields, defaults, ..columns.clone() })
+    }
+}

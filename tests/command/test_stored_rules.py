@@ -1,0 +1,47 @@
+"""Statements that a state folder has kept from revision 0 of SQL's rules go on under those rules.
+
+The archive has a folder that commit 2e1c4a4 left, and the `init.sql` that it served. Its streams have had one row each,
+at 00:10 UTC. The table `codes` was given a value, and a new column with a default, that are both too long.
+"""
+
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psycopg
+import pytest
+
+ARCHIVE = Path(__file__).parent / "../data/revision-0.tar.xz"
+MIDNIGHT = datetime(2026, 3, 1, tzinfo=UTC)
+
+
+@pytest.mark.parametrize("script", [[], ["init.sql"]])
+def test_stored_statements_keep_their_meaning_and_new_ones_get_todays(tailrace, tmp_path, script):
+    subprocess.run(["tar", "--extract", "--file", ARCHIVE], cwd=tmp_path, check=True)
+    # The second start reads what the first has stored again.
+    for is_last in [False, True]:
+        server = tailrace.serve(*script, "--state=state")
+        assert "restored" not in server.said
+        if not is_last:
+            server.terminate()
+            server.wait()
+    with server.connect() as db:
+
+        def rows(query):
+            return sorted(db.execute(query))
+
+        db.execute("SET time_zone = 'Asia/Kolkata'")
+        db.execute("""CREATE MATERIALIZED VIEW new AS
+            SELECT window_start FROM TUMBLE(local, ts, INTERVAL '1 hour') GROUP BY window_start""")
+        for stream in ["s", "local"]:
+            db.execute(f"INSERT INTO {stream} VALUES ('2026-03-01 00:50:00Z'), ('2026-03-03 00:00:00Z')")
+        assert rows("SELECT * FROM days") == rows("SELECT * FROM hours") == [(MIDNIGHT, 2)]
+        server.until(lambda: rows("SELECT * FROM counts") == [(MIDNIGHT, 2)])
+        assert rows("SELECT * FROM new") == [(MIDNIGHT.replace(minute=30),)]
+        assert rows("SELECT * FROM names") == [("ann",), ("bo",)]
+        assert rows("SELECT * FROM numbers") == [(1,), (1,), (2,)]
+
+        db.execute("UPDATE codes SET id = 2")
+        assert rows("SELECT id, code, more, hour(ts) FROM codes") == [(2, "too long", "long", 5)]
+        with pytest.raises(psycopg.errors.StringDataRightTruncation):
+            db.execute("INSERT INTO codes VALUES (3, 'too long', NULL, NULL)")
