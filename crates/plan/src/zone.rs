@@ -5,9 +5,9 @@ use std::fmt;
 use chrono::{DateTime, FixedOffset, LocalResult, Offset, TimeZone};
 use chrono_tz::Tz;
 
+use crate::text::calendar::DAY_SECONDS;
 use crate::{Error, Result};
 
-const DAY_SECONDS: i64 = 86_400;
 /// Java's limit, which is wider than any zone in use.
 const MAX_OFFSET_SECONDS: i32 = 18 * 3600;
 

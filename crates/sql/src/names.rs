@@ -24,6 +24,8 @@ pub struct Names {
     pub columns: HashMap<TableName, HashSet<String>>,
     /// The tables and columns that a `USING` join must keep a copy of.
     pub copies: HashSet<(String, String)>,
+    /// Whether the statement keeps the rules under which a state folder stored it.
+    pub is_legacy: bool,
 }
 
 impl Names {
@@ -66,7 +68,7 @@ impl Names {
     pub fn prepare(&mut self, syntax: &mut impl VisitMut) -> tailrace_plan::Result<()> {
         let _ = syntax.visit(&mut Naming(self, vec![]));
         let _ = syntax.visit(&mut Folding(self));
-        self.copies = crate::rewrite::rewrite(syntax)?;
+        self.copies = crate::rewrite::rewrite(syntax, self.is_legacy)?;
         Ok(())
     }
 

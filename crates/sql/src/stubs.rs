@@ -174,9 +174,9 @@ impl ExprPlanner for Forms {
     fn plan_field_access(&self, access: RawFieldAccessExpr, _: &DFSchema) -> Result<PlannerResult<RawFieldAccessExpr>> {
         match access.field_access {
             GetFieldAccess::NamedStructField { name } => self.planned("get_field", vec![access.expr, lit(name)]),
-            GetFieldAccess::ListIndex { key } => self.planned("array_element", vec![access.expr, *key]),
+            GetFieldAccess::ListIndex { key } => self.planned("[]", vec![access.expr, *key]),
             GetFieldAccess::ListRange { start, stop, stride } => {
-                self.planned("array_slice", vec![access.expr, *start, *stop, *stride])
+                self.planned("[:]", vec![access.expr, *start, *stop, *stride])
             }
         }
     }
@@ -223,10 +223,6 @@ impl ExprPlanner for Forms {
 
     fn plan_overlay(&self, args: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
         self.planned("overlay", args)
-    }
-
-    fn plan_at_time_zone(&self, args: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
-        self.planned("timezone", args)
     }
 
     fn plan_aggregate(&self, mut call: RawAggregateExpr) -> Result<PlannerResult<RawAggregateExpr>> {

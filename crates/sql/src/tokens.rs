@@ -63,13 +63,6 @@ pub fn respell(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
         } else if word(0, "emit") && word(1, "on") && word(2, "update") {
             tokens[at] = TokenWithSpan::new(EMIT_ON_UPDATE, tokens[at].span.union(&tokens[at + 2].span));
             tokens.drain(at + 1..at + 3);
-        } else if word(2, "bytea")
-            && is(&tokens, at + 1, Token::DoubleColon)
-            && let Token::SingleQuotedString(text) = &tokens[at].token
-            && let Some(digits) = text.strip_prefix("\\x")
-        {
-            // As PostgreSQL's clients write bytes.
-            tokens[at].token = Token::HexStringLiteral(digits.into());
         } else if word(0, "asof") && (1..=3).any(|offset| word(offset, "join")) {
             asof(&mut tokens, at);
         } else if word(0, "for") && word(1, "system_time") && word(2, "as") && word(3, "of") {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray, StructArray, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::Int64Type;
+use arrow::datatypes::{Float64Type, Int64Type};
 
-use super::array;
+use super::{array, bytes};
 use crate::error::quoted;
 use crate::expr::{ColumnarValue, Expr, Op, Purity};
+use crate::text::postgres::{self, Builder, Value};
 use crate::text::time::EpochUnit;
 use crate::text::{self, ColumnReader, Spelling};
 use crate::wire::Wire;
@@ -24,6 +25,11 @@ pub(crate) fn build(expr: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
     }
     if from == Null {
         return Ok(Expr::null(to));
+    }
+    match (&from, to) {
+        (Utf8, Binary) => return bytes::from_text(expr, lenient),
+        (Binary, Utf8) => return bytes::to_text(expr),
+        _ => {}
     }
     if !can_convert(&from, to) {
         let error = Error::query(format!("cannot convert {} to {}", types::name(&from), types::name(to)));
@@ -95,6 +101,7 @@ fn is_number(ty: &DataType) -> bool {
 pub fn can_convert(from: &DataType, to: &DataType) -> bool {
     match (from, to) {
         (Null, _) | (_, Utf8) => true,
+        (Utf8, List(item)) => can_convert(from, item.data_type()),
         (Utf8, _) => types::is_scalar(to),
         (List(from), List(to)) => can_convert(from.data_type(), to.data_type()),
         (Struct(from), Struct(to)) => {
@@ -111,6 +118,7 @@ pub fn convert(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayR
         (from, _) if from == to => values.clone(),
         (Null, _) => new_null_array(to, values.len()),
         (Binary, Utf8) | (Utf8, Binary) => cast_with_options(values, to, &options)?,
+        (Utf8, List(_)) => parse_arrays(values, to, lenient)?,
         (Utf8, _) => parse(values, to, Spelling::default(), lenient)?,
         (_, Utf8) => {
             let (show, nulls) = (text::show(values), values.logical_nulls());
@@ -136,6 +144,16 @@ pub fn convert(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayR
             Arc::new(StructArray::try_new(fields.clone(), columns.collect::<Result<_>>()?, values.nulls().cloned())?)
         }
         (from, _) if is_time(from) => change_clock(values, to, lenient)?,
+        // Arrow cuts a fraction off on the way to an integer, where SQL rounds.
+        (Float32 | Float64, _) if to.is_integer() => {
+            let whole = types::recast(values, &Float64)?
+                .as_primitive::<Float64Type>()
+                .unary::<_, Float64Type>(f64::round_ties_even);
+            cast_with_options(&whole, to, &options)?
+        }
+        (Decimal128(..), _) if to.is_integer() => {
+            cast_with_options(&types::recast(values, &types::WIDE)?, to, &options)?
+        }
         _ => cast_with_options(values, to, &options)?,
     })
 }
@@ -155,6 +173,21 @@ pub fn parse(texts: &ArrayRef, to: &DataType, spelling: Spelling, lenient: bool)
                     .hint("TRY_CAST and TRY_STRPTIME give NULL for such a value"));
             }
             _ => column.push_null(),
+        }
+    }
+    column.finish()
+}
+
+/// Reads an array of text such as `{1,NULL}` as arrays.
+fn parse_arrays(texts: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayRef> {
+    let mut column = Builder::new(to);
+    for text in texts.as_string::<i32>() {
+        // A builder is spoilt by a bad value, so a lenient cast tries each on one of its own.
+        let text = text.filter(|text| !lenient || Builder::new(to).push_text(text).is_some());
+        let value = text.map_or(Some(Value::Null), postgres::array::parse);
+        if value.and_then(|value| column.push(&value)).is_none() {
+            let text = quoted(text.unwrap_or_default().as_bytes());
+            return Err(Error::data(format!("cannot read {text} as {}", types::name(to))).hint("write it like '{1,2}'"));
         }
     }
     column.finish()

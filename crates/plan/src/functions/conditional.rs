@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef, BooleanArray};
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
 
-use super::{Bind, Context, array, exactly, misuse};
+use super::{Bind, Context, array, datafusion, exactly, misuse};
 use crate::expr::{Expr, Op, Purity, ScalarValue};
 use crate::wire::{Portable, Wire};
 use crate::{Error, Result, kernel, types};
@@ -20,39 +20,48 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
         let [test, present, absent] = exactly(args, "nvl2(value, if_not_null, if_null)")?;
         Expr::case(vec![test.is_null()], vec![absent, present])
     }),
-    ("nullif", |args, _| {
-        let [value, unwanted] = exactly(args, "nullif(value, unwanted)")?;
-        let same = Expr::binary(Op::Equal, value.clone(), unwanted)?;
-        Expr::case(vec![same], vec![Expr::null(&value.ty), value])
-    }),
+    ("nullif", |args, _| exactly(args, "nullif(value, unwanted)").and_then(|[value, other]| null_if(value, other))),
+    ("greatest", |args, context| extreme("greatest", Op::Greater, args, context)),
+    ("least", |args, context| extreme("least", Op::Less, args, context)),
     ("if", |args, _| {
         let [condition, then, otherwise] = exactly(args, "if(condition, then, otherwise)")?;
         Expr::case(vec![condition], vec![then, otherwise])
     }),
-    ("abs", |args, _| exactly(args, "abs(number)").and_then(|[number]| number.signed(Op::Abs))),
-    ("mod", |args, _| exactly(args, "mod(a, b)").and_then(|[a, b]| Expr::binary(Op::Remainder, a, b))),
-    ("sign", |args, _| {
-        let [number] = exactly(args, "sign(number)")?;
-        let tests = [Op::Greater, Op::Less, Op::Equal].map(|op| Expr::binary(op, number.clone(), Expr::literal(0)));
-        Expr::case(
-            tests.into_iter().collect::<Result<_>>()?,
-            vec![Expr::literal(1), Expr::literal(-1), Expr::literal(0), Expr::null(&DataType::Null)],
-        )
-    }),
-    ("floor", |args, context| whole("floor", args, context)),
-    ("ceil", |args, context| whole("ceil", args, context)),
-    ("ceiling", |args, context| whole("ceil", args, context)),
-    ("trunc", |args, context| whole("trunc", args, context)),
     ("typeof", |args, _| exactly(args, "typeof(value)").map(|[value]| Expr::literal(types::name(&value.ty)))),
 ];
 
-/// An integer is whole already, and would lose digits on its way through a DOUBLE.
-fn whole(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
-    if args.len() == 1 && args[0].ty.is_integer() {
-        Ok(args.remove(0))
-    } else {
-        super::datafusion::bind(name, args, context)
+pub(super) fn null_if(value: Expr, unwanted: Expr) -> Result<Expr> {
+    let same = Expr::binary(Op::Equal, value.clone(), unwanted)?;
+    Expr::case(vec![same], vec![Expr::null(&value.ty), value])
+}
+
+/// `value`, or NULL where one of `args` is.
+pub(super) fn unless_null(args: &[Expr], value: Expr) -> Result<Expr> {
+    let nullable = args.iter().filter(|arg| arg.as_literal().is_none_or(ScalarValue::is_null));
+    match Expr::connect(Op::Or, nullable.map(|arg| arg.clone().is_null())) {
+        never if never == Expr::literal(false) => Ok(value),
+        any_null => Expr::case(vec![any_null], vec![Expr::null(&value.ty), value]),
     }
+}
+
+/// A number, or `least` if it is less.
+pub(super) fn at_least(number: Expr, least: i32) -> Result<Expr> {
+    Expr::case(vec![Expr::binary(Op::Less, number.clone(), Expr::literal(least))?], vec![Expr::literal(least), number])
+}
+
+/// `greatest` or `least`, which pass over NULL. DataFusion would compare intervals part by part, and not by length.
+fn extreme(name: &str, wins: Op, args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let args = Expr::unify(args, &format!("the arguments of {name}"))?;
+    if args.first().is_none_or(|arg| arg.ty != types::INTERVAL) {
+        return datafusion::bind(name, args, context);
+    }
+    let is_unbeaten = |arg: &Expr| {
+        let losses = args.iter().map(|other| Ok(Expr::binary(wins, other.clone(), arg.clone())?.is_true().negated()));
+        let conditions = [Ok(arg.clone().is_null().negated())].into_iter().chain(losses);
+        Ok(Expr::connect(Op::And, conditions.collect::<Result<Vec<_>>>()?))
+    };
+    let conditions = args.iter().map(is_unbeaten).collect::<Result<_>>()?;
+    Expr::case(conditions, [args, vec![Expr::null(&types::INTERVAL)]].concat())
 }
 
 fn coalesce(args: Vec<Expr>, _: &Context) -> Result<Expr> {

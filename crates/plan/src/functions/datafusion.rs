@@ -16,7 +16,18 @@ use crate::expr::{ColumnarValue, Expr, Purity};
 use crate::{Error, Result, kernel, types, wire};
 
 /// Functions that only DataFusion's own planner can run, or that are about Arrow and not SQL.
-const LEFT_OUT: &[&str] = &["arrow_", "union_", "map", "version", "current_time", "cast_to_type", "try_cast_to_type"];
+const LEFT_OUT: &[&str] = &[
+    "arrow_",
+    "union_",
+    "map",
+    "version",
+    "current_time",
+    "cast_to_type",
+    "try_cast_to_type",
+    "file_row_index",
+    "input_file_name",
+    "with_metadata",
+];
 
 /// Common functions that no argument makes fail. They need no guard, so equal calls are computed once.
 const TOTAL: &[&str] = &[
@@ -54,7 +65,7 @@ pub(super) fn names() -> impl Iterator<Item = String> {
 
 pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let function = udf(name).ok_or_else(|| Error::unsupported(format!("the function {name}")))?;
-    let refuse = |_| {
+    let refuse = || {
         let given: Vec<String> = args.iter().map(|arg| types::name(&arg.ty)).collect();
         let error = Error::query(format!("{name} does not take ({})", given.join(", ")));
         match function.documentation() {
@@ -63,12 +74,15 @@ pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Exp
         }
     };
     let given: Vec<FieldRef> = args.iter().map(|arg| Arc::new(Field::new("", arg.ty.clone(), true))).collect();
-    let fields = fields_with_udf(&given, function.as_ref()).map_err(refuse)?;
+    let fields = fields_with_udf(&given, function.as_ref()).map_err(|_| refuse())?;
+    if args.iter().zip(&fields).any(|(arg, field)| arg.ty == DataType::Binary && field.data_type().is_string()) {
+        return Err(refuse());
+    }
     let constant = |(arg, field): (&Expr, &FieldRef)| arg.as_literal()?.cast_to(field.data_type()).ok();
     let constants: Vec<_> = args.iter().zip(&fields).map(constant).collect();
     let scalar_arguments = &constants.iter().map(Option::as_ref).collect::<Vec<_>>();
     let result = function.return_field_from_args(ReturnFieldArgs { arg_fields: &fields, scalar_arguments });
-    let result = result.map_err(refuse)?;
+    let result = result.map_err(|_| refuse())?;
     // Unsigned results are lengths and positions.
     let ty = match result.data_type() {
         DataType::UInt64 => DataType::Int64,

@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, Decimal128Array, IntervalMonthDayNanoArray};
+use arrow::array::{ArrayRef, AsArray, Decimal128Array, Int64Array, IntervalMonthDayNanoArray};
 use arrow::compute::kernels::arity::try_binary;
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::DataType::*;
-use arrow::datatypes::{Decimal128Type, Float64Type, IntervalMonthDayNano, IntervalMonthDayNanoType};
+use arrow::datatypes::{Decimal128Type, Float64Type, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType};
 use arrow::error::ArrowError;
 
 use super::array;
+use super::time::Clock;
 use crate::expr::{Expr, Kind, Op, Purity, ScalarValue};
-use crate::text::interval::fixed_nanos;
+use crate::text::calendar::DAY_SECONDS;
+use crate::text::interval::{MONTH_DAYS, fixed_nanos};
 use crate::types::{self, DAY_NANOS, INTERVAL, TIMESTAMP, WIDE};
 use crate::zone::Zone;
 use crate::{Error, Result, kernel};
-
-const MONTH_DAYS: i32 = 30;
 
 /// The value of a constant interval. Text in quotes is read as one.
 pub fn constant(expr: &Expr) -> Option<IntervalMonthDayNano> {
@@ -74,8 +74,21 @@ fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
         [time, interval],
         ty,
         kernel!(op, |op: &Op, args, rows| {
-            let apply = if *op == Op::Add { numeric::add } else { numeric::sub };
-            apply(&array(&args[0], rows)?, &array(&args[1], rows)?).map_err(|_| overflow())
+            let (times, intervals) = (array(&args[0], rows)?, array(&args[1], rows)?);
+            if *times.data_type() == INTERVAL {
+                let apply = if *op == Op::Add { numeric::add } else { numeric::sub };
+                return apply(&times, &intervals).map_err(|_| overflow());
+            }
+            let (clock, ticks) = (Clock::of(times.data_type()), types::recast(&times, &Int64)?);
+            let shifted: Result<Int64Array, _> = try_binary(
+                ticks.as_primitive::<Int64Type>(),
+                intervals.as_primitive::<IntervalMonthDayNanoType>(),
+                |ticks, interval| {
+                    let interval = if *op == Op::Add { Some(interval) } else { interval.checked_neg() };
+                    interval.and_then(|interval| clock.add(ticks, interval)).ok_or(ArrowError::DivideByZero)
+                },
+            );
+            types::recast(&(Arc::new(shifted.map_err(|_| overflow())?) as ArrayRef), times.data_type())
         }),
     ))
 }
@@ -85,10 +98,18 @@ fn scale(op: Op, interval: Expr, number: Expr) -> Result<Expr> {
     fn each(op: Op, value: IntervalMonthDayNano, number: f64) -> Option<IntervalMonthDayNano> {
         let apply = |part: f64| if op == Op::Multiply { part * number } else { part / number };
         let months = apply(value.months.into());
-        let days = apply(value.days.into()) + months.fract() * f64::from(MONTH_DAYS);
+        // As in PostgreSQL, what spills is rounded to a millionth, so that 0.3 months are 9 days and not just under.
+        let rounded = |part: f64| (part * 1e6).round() / 1e6;
+        let (own_days, spilt_days) = (apply(value.days.into()), rounded(months.fract() * f64::from(MONTH_DAYS)));
+        let seconds = rounded((own_days.fract() + spilt_days.fract()) * DAY_SECONDS as f64);
+        let days = own_days.trunc() + spilt_days.trunc() + (seconds / DAY_SECONDS as f64).trunc();
+        let tick = if value.nanoseconds % 1000 == 0 { 1000 } else { 1 };
         let nanos = match op == Op::Multiply && number.fract() == 0.0 {
             true => i128::from(value.nanoseconds).checked_mul(number as i128)?,
-            false => (apply(value.nanoseconds as f64) + days.fract() * DAY_NANOS as f64).round() as i128,
+            false => {
+                let nanos = apply(value.nanoseconds as f64) + seconds % DAY_SECONDS as f64 * 1e9;
+                ((nanos / tick as f64).round_ties_even() as i128).checked_mul(tick)?
+            }
         };
         let whole = |part: f64| (part.abs() < f64::from(i32::MAX)).then_some(part as i32);
         Some(IntervalMonthDayNano::new(whole(months)?, whole(days)?, nanos.try_into().ok()?))
@@ -118,15 +139,17 @@ pub(crate) fn to_nanos(interval: Expr) -> Expr {
         Purity::Total,
         [interval],
         WIDE,
-        kernel!(|args, rows| {
-            let nanos: Decimal128Array =
-                array(&args[0], rows)?.as_primitive::<IntervalMonthDayNanoType>().unary(|value| {
-                    let days = i128::from(value.months) * i128::from(MONTH_DAYS) + i128::from(value.days);
-                    days * i128::from(DAY_NANOS) + i128::from(value.nanoseconds)
-                });
-            Ok(Arc::new(nanos.with_data_type(WIDE)))
-        }),
+        kernel!(|args, rows| Ok(lengths(&array(&args[0], rows)?))),
     )
+}
+
+/// What [`to_nanos`] gives.
+pub(super) fn lengths(intervals: &ArrayRef) -> ArrayRef {
+    let nanos: Decimal128Array = intervals.as_primitive::<IntervalMonthDayNanoType>().unary(|value| {
+        let days = i128::from(value.months) * i128::from(MONTH_DAYS) + i128::from(value.days);
+        days * i128::from(DAY_NANOS) + i128::from(value.nanoseconds)
+    });
+    Arc::new(nanos.with_data_type(WIDE))
 }
 
 /// The interval of so many nanoseconds, in days and a time.

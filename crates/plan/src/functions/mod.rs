@@ -3,15 +3,20 @@
 //! A function is a name and a [`Bind`], which checks the arguments and returns the expression that
 //! computes it. To add one, write its `Bind` and list it in the `FUNCTIONS` of its file.
 
+pub mod arrays;
+pub mod bytes;
 pub mod cast;
 mod conditional;
 mod datafusion;
 pub mod interval;
 mod json;
+mod math;
 pub(crate) mod nested;
 pub mod order;
+mod regex;
+mod scalar;
 pub mod strings;
-mod time;
+pub mod time;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
@@ -40,9 +45,21 @@ pub const PROCTIME: &str = "proctime";
 pub type Bind = fn(Vec<Expr>, &Context) -> Result<Expr>;
 
 fn own() -> impl Iterator<Item = &'static (&'static str, Bind)> {
-    [conditional::FUNCTIONS, strings::FUNCTIONS, json::FUNCTIONS, time::FUNCTIONS, nested::FUNCTIONS]
-        .into_iter()
-        .flatten()
+    [
+        conditional::FUNCTIONS,
+        math::FUNCTIONS,
+        strings::FUNCTIONS,
+        regex::FUNCTIONS,
+        bytes::FUNCTIONS,
+        json::FUNCTIONS,
+        time::FUNCTIONS,
+        time::parts::FUNCTIONS,
+        time::patterns::FUNCTIONS,
+        nested::FUNCTIONS,
+        arrays::FUNCTIONS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// Whether there is a function with this lower-case name.
@@ -50,9 +67,10 @@ pub fn exists(name: &str) -> bool {
     own().any(|(own, _)| *own == name) || datafusion::udf(name).is_some()
 }
 
-/// The name of every function.
+/// The name of every function that SQL can call by its name.
 pub fn names() -> Vec<String> {
-    own().map(|(name, _)| name.to_string()).chain(datafusion::names()).collect()
+    let is_word = |name: &String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    own().map(|(name, _)| name.to_string()).filter(is_word).chain(datafusion::names()).collect()
 }
 
 /// A call of the function with this lower-case name.
@@ -62,6 +80,7 @@ pub fn call(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
         None if let Some(function) = context.functions.scalar(name) => {
             function.fit(args).map(|args| function.apply(args))
         }
+        None if math::is_real(name) => math::real(name, args, context),
         None => datafusion::bind(name, args, context),
     };
     call.map_err(|error| error.near(name))

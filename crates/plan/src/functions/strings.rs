@@ -2,29 +2,35 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray, Datum, Scalar, StringArray, StringBuilder};
+use arrow::array::{AsArray, BooleanArray, Datum, Scalar, StringBuilder};
 use arrow::compute::kernels::comparison;
 use arrow::compute::kernels::concat_elements::concat_elements_dyn;
 use arrow::compute::kernels::length::length;
-use arrow::datatypes::DataType::{Binary, Boolean, Int32, Int64, List, Utf8};
-use regex::Regex;
+use arrow::datatypes::DataType::{Binary, Boolean, Int32, Int64, List, Null, Utf8};
 
-use super::{Bind, Context, array, datafusion, exactly, misuse, text};
-use crate::expr::{ColumnarValue, Expr, Op, Purity};
-use crate::wire::{Portable, Wire};
+use super::scalar::{BigInt, Int, Text, scalar};
+use super::{Bind, Context, array, arrays, conditional, datafusion, exactly, regex, text};
+use crate::expr::{ColumnarValue, Expr, Purity};
 use crate::{Error, Result, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
-    ("regexp_extract", regexp_extract),
-    ("regexp_matches", |args, context| datafusion::bind("regexp_like", args, context)),
-    ("split", |args, context| datafusion::bind("string_to_array", args, context)),
+    ("||", |args, context| exactly(args, "a || b").and_then(|[left, right]| concatenate(left, right, context))),
+    ("split", |args, context| {
+        let [value, separator] = exactly(args, "split(text, separator)")?;
+        // PostgreSQL splits into characters at a NULL separator, and Flink at an empty one.
+        let spelt = conditional::null_if(text(separator.clone(), "split(text, separator)")?, Expr::literal(""))?;
+        conditional::unless_null(&[separator], datafusion::bind("string_to_array", vec![value, spelt], context)?)
+    }),
     ("split_part", split_part),
-    ("split_index", |args, context| {
-        let [value, separator, index] = exactly(args, "split_index(text, separator, index from 0)")?;
-        let parts = datafusion::bind("string_to_array", vec![value, separator], context)?;
-        let position = Expr::binary(Op::Add, index.clone().cast(&Int64)?, Expr::literal(1))?;
-        let part = datafusion::bind("array_element", vec![parts, position], context)?;
-        Ok(part.only_if(Expr::binary(Op::GreaterOrEqual, index, Expr::literal(0))?))
+    ("split_index", split_index),
+    ("substr", |args, context| substring("substr", args, context)),
+    ("substring", |args, context| substring("substring", args, context)),
+    ("lpad", |args, context| pad("lpad", args, context)),
+    ("rpad", |args, context| pad("rpad", args, context)),
+    ("chr", |args, _| chr(args)),
+    ("to_hex", |args, _| match args.first().map(|arg| &arg.ty) {
+        Some(Int64) => scalar!("to_hex", Total, args, |number: BigInt| -> Text { Some(format!("{number:x}")) }),
+        _ => scalar!("to_hex", Total, args, |number: Int| -> Text { Some(format!("{number:x}")) }),
     }),
     ("length", |args, context| {
         let Some(Binary) = args.first().map(|arg| &arg.ty) else { return datafusion::bind("length", args, context) };
@@ -36,12 +42,57 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
             kernel!(|args, rows| { Ok(length(&array(&args[0], rows)?)?) }),
         ))
     }),
-    ("concat", |args, context| datafusion::bind("concat", all_text(args)?, context)),
-    ("concat_ws", |args, context| datafusion::bind("concat_ws", all_text(args)?, context)),
+    ("concat", |args, context| datafusion::bind("concat", all_printed(args)?, context)),
+    ("concat_ws", |args, context| datafusion::bind("concat_ws", all_printed(args)?, context)),
 ];
 
-fn all_text(args: Vec<Expr>) -> Result<Vec<Expr>> {
-    args.into_iter().map(|arg| arg.cast(&Utf8)).collect()
+/// Values as PostgreSQL's `concat` prints them, which is as a cast does but for `t` and `f`.
+fn all_printed(args: Vec<Expr>) -> Result<Vec<Expr>> {
+    let printed = |arg: Expr| match arg.ty {
+        Boolean => Expr::case(
+            vec![arg.clone(), arg.negated()],
+            vec![Expr::literal("t"), Expr::literal("f"), Expr::null(&Utf8)],
+        ),
+        _ => arg.cast(&Utf8),
+    };
+    args.into_iter().map(printed).collect()
+}
+
+/// By position, or by a regular expression.
+fn substring(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    match &args[..] {
+        [_, pattern] if pattern.ty == Utf8 => regex::substring(args),
+        _ => datafusion::bind(name, args, context),
+    }
+}
+
+/// A negative length is as good as none. DataFusion would panic on it.
+fn pad(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    if let Some(length) = args.get_mut(1).filter(|length| length.as_integer().is_none_or(|length| length < 0)) {
+        *length = conditional::at_least(length.clone().cast(&Int64)?, 0)?;
+    }
+    datafusion::bind(name, args, context)
+}
+
+fn chr(args: Vec<Expr>) -> Result<Expr> {
+    scalar!("chr", Fallible, args, |code: BigInt| -> Text {
+        let character = u32::try_from(code).ok().filter(|code| *code != 0).and_then(char::from_u32);
+        Some(character.ok_or_else(|| Error::data(format!("no character has the code {code}")))?.to_string())
+    })
+}
+
+/// Flink's, which counts from 0. Empty text has no parts, an empty separator is any blank, and a number is a character.
+fn split_index(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
+    if let Some(separator) = args.get_mut(1).filter(|separator| separator.ty.is_integer()) {
+        *separator = chr(vec![separator.clone()])?;
+    }
+    scalar!("split_index", Total, args, |value: Text, separator: Text, index: BigInt| -> Text {
+        let index = usize::try_from(index).ok().filter(|_| !value.is_empty());
+        index.and_then(|index| match separator {
+            "" => value.split(char::is_whitespace).nth(index),
+            _ => value.split(separator).nth(index),
+        })
+    })
 }
 
 /// A constant separator of one byte is sought a word at a time. DataFusion starts a search anew for each part.
@@ -95,9 +146,12 @@ fn past_nth(text: &[u8], byte: u8, count: usize) -> usize {
 /// `left || right`.
 pub fn concatenate(left: Expr, right: Expr, context: &Context) -> Result<Expr> {
     let args = match (&left.ty, &right.ty) {
-        (List(_), List(_)) => return datafusion::bind("array_concat", vec![left, right], context),
-        (Binary, Binary) => vec![left, right],
-        _ => all_text(vec![left, right])?,
+        (List(_), _) | (_, List(_)) => return arrays::concatenate(left, right, context),
+        (Binary, Binary | Null) | (Null, Binary) => vec![left.cast(&Binary)?, right.cast(&Binary)?],
+        (Binary, _) | (_, Binary) if left.as_text().or(right.as_text()).is_some() => {
+            Expr::unify(vec![left, right], "")?
+        }
+        _ => vec![left.cast(&Utf8)?, right.cast(&Utf8)?],
     };
     let ty = args[0].ty.clone();
     Ok(Expr::call(
@@ -139,56 +193,6 @@ pub fn like(value: Expr, pattern: Expr, escape: Option<char>, any_case: bool) ->
             };
             let kernel = if any_case { comparison::ilike } else { comparison::like };
             Ok(Arc::new(kernel(&array(&args[0], rows)?, pattern.as_ref())? as BooleanArray))
-        }),
-    ))
-}
-
-fn compile(pattern: &str) -> Result<Regex> {
-    Regex::new(pattern).map_err(|error| {
-        let cause = error.to_string();
-        let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        Error::query(format!("bad regular expression: {cause}")).near(pattern)
-    })
-}
-
-impl Portable for Regex {
-    type Form = String;
-
-    fn to_form(&self) -> Result<String> {
-        Ok(self.as_str().into())
-    }
-
-    fn from_form(pattern: String) -> Result<Regex> {
-        compile(&pattern)
-    }
-}
-
-/// The text of a group of the first match: NULL if there is no match.
-fn regexp_extract(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
-    const USAGE: &str = "regexp_extract(text, 'pattern' [, group]), with a constant pattern and group";
-    if args.len() == 2 {
-        args.push(Expr::literal(0));
-    }
-    let [value, pattern, group] = exactly(args, USAGE)?;
-    let regex = compile(pattern.as_text().ok_or_else(|| misuse(USAGE))?)?;
-    let index = group.as_integer().and_then(|index| usize::try_from(index).ok()).ok_or_else(|| misuse(USAGE))?;
-    if index >= regex.captures_len() {
-        return Err(Error::query(format!("the pattern has no group {index}")).near(regex.as_str()));
-    }
-    Ok(Expr::call(
-        "regexp_extract",
-        Purity::Total,
-        [text(value, USAGE)?, pattern, group],
-        Utf8,
-        kernel!((Wire(regex), index), |(regex, index): &(Wire<Regex>, usize), args, rows| {
-            let values = array(&args[0], rows)?;
-            let mut groups = regex.capture_locations();
-            let extracted = values.as_string::<i32>().iter().map(|value| {
-                let value = value?;
-                regex.captures_read(&mut groups, value)?;
-                groups.get(*index).map(|(start, end)| &value[start..end])
-            });
-            Ok(Arc::new(extracted.collect::<StringArray>()))
         }),
     ))
 }

@@ -7,7 +7,9 @@ use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::*;
 
 use super::number::{self, Point};
-use super::time::{self, DayOrder, EpochUnit, Minutes, Moment, Pattern};
+use super::pattern::Pattern;
+use super::postgres::from_hex;
+use super::time::{self, DayOrder, EpochUnit, Minutes, Moment};
 use crate::zone::Zone;
 use crate::{Result, types};
 
@@ -49,13 +51,6 @@ pub(crate) fn parse_bool(text: &[u8]) -> Option<bool> {
     let among = |words: [&str; 6]| words.iter().any(|word| text.trim_ascii().eq_ignore_ascii_case(word.as_bytes()));
     let truth = among(["true", "t", "yes", "y", "on", "1"]);
     (truth || among(["false", "f", "no", "n", "off", "0"])).then_some(truth)
-}
-
-#[cold]
-fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
-    let (pairs, []) = text.strip_prefix(b"\\x")?.as_chunks::<2>() else { return None };
-    let digit = |digit: u8| char::from(digit).to_digit(16);
-    pairs.iter().map(|[high, low]| Some((digit(*high)? << 4 | digit(*low)?) as u8)).collect()
 }
 
 enum Values {
@@ -159,7 +154,10 @@ impl ColumnReader {
         let plain = self.spelling.point != Point::Comma;
         match &mut self.values {
             Values::Bytes { ends, data } => {
-                match (self.spelling.has_hex && self.ty == DataType::Binary).then(|| from_hex(text)).flatten() {
+                match (self.spelling.has_hex && self.ty == DataType::Binary)
+                    .then(|| from_hex(text.strip_prefix(b"\\x")?))
+                    .flatten()
+                {
                     Some(bytes) => data.extend(bytes),
                     None => data.extend_from_slice(text),
                 }

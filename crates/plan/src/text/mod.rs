@@ -1,8 +1,11 @@
 //! Values to and from text: the one place that knows how numbers and times are spelt.
 
+pub(crate) mod calendar;
 mod column;
 pub mod interval;
 pub mod number;
+pub mod pattern;
+pub mod postgres;
 mod show;
 pub mod size;
 pub mod time;

@@ -162,8 +162,8 @@ fn date(days: i64, out: &mut Vec<u8>) {
 }
 
 fn timestamp(utc_seconds: i64, nanos: i64, zone: Option<Zone>, out: &mut Vec<u8>) {
-    let offset = zone.map(|zone| zone.offset_at(utc_seconds) / 60);
-    let seconds = utc_seconds + offset.unwrap_or(0) * 60;
+    let offset = zone.map(|zone| zone.offset_at(utc_seconds));
+    let seconds = utc_seconds + offset.unwrap_or(0);
     date(seconds.div_euclid(86_400), out);
     let seconds = seconds.rem_euclid(86_400);
     two_digits(b' ', seconds / 3600, out);
@@ -174,8 +174,11 @@ fn timestamp(utc_seconds: i64, nanos: i64, zone: Option<Zone>, out: &mut Vec<u8>
         out.extend(&itoa::Buffer::new().format(1_000_000_000 + nanos).as_bytes()[1..]);
         while out.pop_if(|digit| *digit == b'0').is_some() {}
     }
-    if let Some(minutes) = offset {
-        two_digits(if minutes < 0 { b'-' } else { b'+' }, minutes.abs() / 60, out);
-        two_digits(b':', minutes.abs() % 60, out);
+    if let Some(offset) = offset {
+        two_digits(if offset < 0 { b'-' } else { b'+' }, offset.abs() / 3600, out);
+        two_digits(b':', offset.abs() / 60 % 60, out);
+        if offset % 60 != 0 {
+            two_digits(b':', offset.abs() % 60, out);
+        }
     }
 }

@@ -1,13 +1,27 @@
 //! Dates and times from text: ISO 8601 quickly, the spellings that people use, and strptime patterns.
 
 use chrono::NaiveDate;
-use chrono::format::{Item, Parsed, StrftimeItems};
 
+pub use super::pattern::Pattern;
+use crate::Error;
+use crate::text::calendar::{DAY_SECONDS, SECOND_NANOS};
 use crate::zone::Zone;
-use crate::{Error, Result};
 
-const DAY_SECONDS: i64 = 86_400;
-const SECOND_NANOS: i64 = 1_000_000_000;
+pub(super) const WEEKDAYS: [&str; 7] = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"];
+pub(super) const MONTHS: [&str; 12] = [
+    "January",
+    "February",
+    "March",
+    "April",
+    "May",
+    "June",
+    "July",
+    "August",
+    "September",
+    "October",
+    "November",
+    "December",
+];
 
 /// Which of the first two numbers of a date such as `03/04/2026` is the day.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -113,7 +127,6 @@ fn two_digits(tens: u8, ones: u8) -> Option<u32> {
 
 /// `2026/3/1`, `01.03.2026`, `1 Mar 2026`, `Sun, March 1, 2026`, then perhaps `1:05 PM` and an offset.
 fn spelt(text: &[u8], order: DayOrder) -> Option<Moment> {
-    const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
     let mut cursor = Cursor(text.trim_ascii());
     if cursor.name(&WEEKDAYS).is_some() {
         cursor.skip(b", ");
@@ -137,7 +150,8 @@ fn spelt(text: &[u8], order: DayOrder) -> Option<Moment> {
     if let Some(sign) = [b"-", b"+"].iter().position(|sign| cursor.eat(*sign)) {
         let hours = cursor.number(2, 2)?;
         let minutes = if cursor.eat(b":") || !cursor.0.is_empty() { cursor.number(2, 2)? } else { 0 };
-        offset = Some(time_of_day(hours, minutes, 0)? as i32 * (2 * sign as i32 - 1));
+        let seconds = if cursor.eat(b":") { cursor.number(2, 2)? } else { 0 };
+        offset = Some(time_of_day(hours, minutes, seconds)? as i32 * (2 * sign as i32 - 1));
     }
     cursor.0.is_empty().then_some(Moment { seconds, nanos, offset, has_time: true })
 }
@@ -210,29 +224,12 @@ impl Cursor<'_> {
         Some(index as u32 + 1)
     }
 
-    fn month_name(&mut self) -> Option<u32> {
-        self.name(&[
-            "january",
-            "february",
-            "march",
-            "april",
-            "may",
-            "june",
-            "july",
-            "august",
-            "september",
-            "october",
-            "november",
-            "december",
-        ])
-    }
-
     fn gap(&mut self) -> Option<()> {
         self.skip(b"-/., ").then_some(())
     }
 
     fn date(&mut self, order: DayOrder) -> Option<i64> {
-        if let Some(month) = self.month_name() {
+        if let Some(month) = self.name(&MONTHS) {
             let day = self.gap().and(self.number(1, 2))?;
             return midnight(self.gap().and(self.number(4, 4))?, month, day);
         }
@@ -240,7 +237,7 @@ impl Cursor<'_> {
         let first = self.number(1, if year_first { 4 } else { 2 })?;
         let separator = *self.0.first()?;
         self.gap()?;
-        let named = self.month_name();
+        let named = self.name(&MONTHS);
         let second = named.or_else(|| self.number(1, 2))?;
         (named.is_some() || (b"-/.".contains(&separator) && self.0.first() == Some(&separator))).then_some(())?;
         self.gap()?;
@@ -256,70 +253,6 @@ impl Cursor<'_> {
             DayOrder::Unknown if separator == b'.' => midnight(year, second, first),
             DayOrder::Unknown => None,
         }
-    }
-}
-
-/// A strptime pattern.
-#[derive(Clone, Debug)]
-pub struct Pattern {
-    items: Vec<Item<'static>>,
-    /// The pattern as it was written.
-    pub text: String,
-}
-
-impl crate::wire::Portable for Pattern {
-    type Form = String;
-
-    fn to_form(&self) -> Result<String> {
-        Ok(self.text.clone())
-    }
-
-    fn from_form(text: String) -> Result<Pattern> {
-        Pattern::new(&text)
-    }
-}
-
-impl Pattern {
-    /// Checks a pattern.
-    pub fn new(text: &str) -> Result<Pattern> {
-        // In C and Python `.%f` is a decimal fraction of any length; chrono spells that `%.f`.
-        let pattern = text.replace(".%f", "%.f").replace(".%g", "%.f").replace("%z", "%#z");
-        let items = StrftimeItems::new(&pattern).parse_to_owned().ok().filter(|_| text.contains('%'));
-        let items = items.ok_or_else(|| {
-            Error::query(format!("'{text}' is not a strptime pattern"))
-                .hint("write it like '%d/%m/%Y %H:%M:%S'")
-                .near(text)
-        })?;
-        Ok(Pattern { items, text: text.into() })
-    }
-
-    /// Whether times in this pattern say their offset from UTC.
-    pub(crate) fn has_offset(&self) -> bool {
-        ["%z", "%:z", "%#z", "%+"].iter().any(|field| self.text.contains(field))
-    }
-
-    /// Reads `text`. Fields that the pattern lacks are those of 1970-01-01 00:00:00.
-    pub fn parse(&self, text: &[u8]) -> Option<Moment> {
-        let mut parsed = Parsed::new();
-        chrono::format::parse(&mut parsed, std::str::from_utf8(text).ok()?.trim(), self.items.iter()).ok()?;
-        let nanos = parsed.nanosecond().unwrap_or(0);
-        if let Some(seconds) = parsed.timestamp() {
-            return Some(Moment { seconds, nanos, offset: Some(0), has_time: true });
-        }
-        let date = parsed.to_naive_date().or_else(|_| {
-            if parsed.year().or(parsed.year_mod_100()).is_none() {
-                parsed.set_year(1970)?;
-            }
-            if parsed.ordinal().is_none() {
-                parsed.set_month(parsed.month().unwrap_or(1).into())?;
-                parsed.set_day(parsed.day().unwrap_or(1).into())?;
-            }
-            parsed.to_naive_date()
-        });
-        let midnight = date.ok()?.and_hms_opt(0, 0, 0)?.and_utc().timestamp();
-        let hour = parsed.hour_div_12().unwrap_or(0) * 12 + parsed.hour_mod_12().unwrap_or(0);
-        let seconds = midnight + time_of_day(hour, parsed.minute().unwrap_or(0), parsed.second().unwrap_or(0))?;
-        Some(Moment { seconds, nanos, offset: parsed.offset(), has_time: parsed.hour_mod_12().is_some() })
     }
 }
 

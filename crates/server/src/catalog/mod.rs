@@ -16,12 +16,13 @@ use datafusion_sql::sqlparser::ast::Statement;
 use datafusion_sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion_sql::sqlparser::parser::Parser;
 use tailrace::door::Parameter;
+use tailrace_plan::text::postgres::{Builder, Value};
 
 use self::snapshot::Snapshot;
 use crate::connection::Connection;
 use crate::failure::{Failure, Result, code};
 use crate::lexer::{self, Kind, Token};
-use crate::values::{self, Builder, Value};
+use crate::values;
 
 /// The most keywords, names and operators in a query that is rewritten. This bounds the depth of its syntax.
 const MAX_PARTS: usize = 4000;

@@ -209,7 +209,7 @@ impl Rewriter<'_> {
             Expr::Subquery(_) => return None,
             Expr::Array(array) => array.elem.iter().map(Expr::to_string).collect(),
             _ if let Some(items) = self.constant(array).as_deref().and_then(elements) => items,
-            _ => return Some(format!("array_has({array}, {value})")),
+            _ => return Some(format!("({value} = ANY({array}))")),
         };
         Some(if items.is_empty() { "false".into() } else { format!("({value} IN ({}))", items.join(", ")) })
     }

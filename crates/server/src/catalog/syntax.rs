@@ -6,7 +6,7 @@ use super::functions::Reg;
 use super::tables::VECTORS;
 use super::{Table, all_tables};
 use crate::lexer::literal;
-use crate::values::{self, Value as Element};
+use tailrace_plan::text::postgres::{Value as Element, array};
 
 /// An expression that prints as `sql`.
 pub fn verbatim(sql: impl Into<String>) -> Expr {
@@ -72,7 +72,7 @@ pub fn as_printed(item: &mut SelectItem) {
 
 /// The elements of `{a,b}`, as literals.
 pub fn elements(array: &str) -> Option<Vec<String>> {
-    let Element::List(elements) = values::parse_array(array)? else { return None };
+    let Element::List(elements) = array::parse(array)? else { return None };
     let spelt = |element: &Element| match element {
         Element::Null => Some("NULL".into()),
         Element::Text(text) => Some(literal(text)),

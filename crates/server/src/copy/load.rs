@@ -3,12 +3,13 @@
 use arrow::array::RecordBatch;
 use arrow::datatypes::FieldRef;
 use tailrace_plan::error::{counted, quoted};
+use tailrace_plan::text::postgres::{Builder, Value};
 use tailrace_plan::types;
 
 use super::records::Records;
 use super::{Format, Options};
 use crate::failure::{Failure, Result, code};
-use crate::values::{self, Builder, Value};
+use crate::values;
 
 const BATCH_ROWS: usize = 1 << 16;
 const BATCH_BYTES: usize = 16 << 20;
@@ -87,7 +88,8 @@ impl<'a> Load<'a> {
 
     fn seal(&mut self) -> Result<()> {
         let columns = std::mem::replace(&mut self.columns, builders(&self.fields));
-        let batch = types::batch(columns.into_iter().map(Builder::finish).collect::<Result<_>>()?, self.rows)?;
+        let batch =
+            types::batch(columns.into_iter().map(Builder::finish).collect::<tailrace::Result<_>>()?, self.rows)?;
         (self.rows, self.size_bytes) = (0, 0);
         self.held_bytes += batch.get_array_memory_size() as u64;
         self.batches.push(batch);

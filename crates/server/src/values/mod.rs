@@ -3,8 +3,6 @@
 //! An ARRAY of scalars is an array. A ROW is `json`, and so is an ARRAY of ROWs or of ARRAYs, since
 //! PostgreSQL's arrays cannot be ragged.
 
-mod array;
-mod builder;
 mod numeric;
 pub mod parameter;
 mod read;
@@ -12,10 +10,9 @@ mod write;
 
 use arrow::datatypes::{DataType, TimeUnit};
 use tailrace_plan::types;
+use tailrace_plan::zone::Zone;
 
-pub use self::array::parse as parse_array;
-pub use self::builder::Builder;
-pub use self::read::{Value, from_binary, utf8};
+pub use self::read::{from_binary, utf8};
 pub use self::write::Writer;
 
 /// The numbers that PostgreSQL gives its types.
@@ -135,7 +132,7 @@ pub fn type_of(oid: u32) -> Option<DataType> {
         oid::BYTEA => DataType::Binary,
         oid::DATE => DataType::Date32,
         oid::TIMESTAMP => types::TIMESTAMP,
-        oid::TIMESTAMPTZ => types::timestamptz(Default::default()),
+        oid::TIMESTAMPTZ => types::timestamptz(Zone::UTC),
         oid::INTERVAL => types::INTERVAL,
         _ if find(oid).is_some() => DataType::Utf8,
         _ => types::array_of(type_of(element_of(oid)?)?),

@@ -3,12 +3,13 @@
 use arrow::datatypes::DataType;
 use tailrace::door::Parameter;
 use tailrace_plan::error::quoted;
+use tailrace_plan::text::postgres::{self, Value, array, without_offset};
 use tailrace_plan::text::write_json_string;
 use tailrace_plan::types::{self, MAX_DIGITS};
 use tailrace_plan::zone::Zone;
 
-use super::read::{self, Value, utf8, without_offset};
-use super::{array, element_of, oid, oid_of, type_of};
+use super::read::{self, utf8};
+use super::{element_of, oid, oid_of, type_of};
 use crate::failure::{Failure, Result, code};
 
 /// The type that a Parse message gives, unless it leaves the choice to the server.
@@ -69,7 +70,7 @@ fn decode(oid: u32, bytes: &[u8], is_binary: bool) -> Result<Value> {
     let text = utf8(bytes)?;
     let value = match oid {
         _ if element_of(oid).is_some() => array::parse(text),
-        oid::BYTEA => read::bytea(bytes).map(|bytes| Value::Text(read::hex(&bytes))),
+        oid::BYTEA => postgres::bytea(bytes).map(|bytes| Value::Text(read::hex(&bytes))),
         oid::DATE | oid::TIMESTAMP => Some(Value::Text(without_offset(text).unwrap_or(text).into())),
         _ => Some(Value::Text(text.into())),
     };

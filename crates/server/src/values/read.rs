@@ -4,15 +4,10 @@ use arrow::datatypes::IntervalMonthDayNano;
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::text::{interval, of_scalar};
 
-use super::array::MAX_DIMENSIONS;
 use super::{EPOCH_DAYS, EPOCH_MICROS, element_of, find, numeric, oid, sql_name};
 use crate::failure::{Failure, Result, code};
-
-pub enum Value {
-    Null,
-    Text(String),
-    List(Vec<Value>),
-}
+use tailrace_plan::text::postgres::Value;
+use tailrace_plan::text::postgres::array::MAX_DIMENSIONS;
 
 pub fn utf8(bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(|_| Failure::new(code::BAD_ENCODING, "the text is not UTF-8"))
@@ -91,27 +86,4 @@ fn elements(oid: u32, lengths: &[i32], bytes: &mut &[u8]) -> Option<Value> {
 
 pub fn hex(bytes: &[u8]) -> String {
     of_scalar(&ScalarValue::Binary(Some(bytes.into())))
-}
-
-/// The bytes that `bytea` text stands for: `\x` and hex digits, or characters and `\000`.
-pub fn bytea(text: &[u8]) -> Option<Vec<u8>> {
-    let Some(digits) = text.strip_prefix(b"\\x") else {
-        let mut bytes = vec![];
-        crate::lexer::unescape(text, &mut bytes);
-        return Some(bytes);
-    };
-    let (pairs, []) = digits.as_chunks() else { return None };
-    let digit = |digit: u8| char::from(digit).to_digit(16);
-    pairs.iter().map(|[high, low]| Some((digit(*high)? * 16 + digit(*low)?) as u8)).collect()
-}
-
-/// A date or a time without the offset at its end, which PostgreSQL ignores in a type that has no zone.
-pub fn without_offset(text: &str) -> Option<&str> {
-    let (date, rest) = text.split_at_checked(10)?;
-    let is_date = date
-        .bytes()
-        .enumerate()
-        .all(|(at, byte)| if at == 4 || at == 7 { byte == b'-' } else { byte.is_ascii_digit() });
-    let sign = rest.find(['+', '-']).filter(|_| is_date)?;
-    rest[sign + 1..].bytes().all(|byte| byte.is_ascii_digit() || byte == b':').then(|| text[..10 + sign].trim_end())
 }

@@ -3,9 +3,10 @@
 use arrow::array::{Array, AsArray};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::*;
+use tailrace_plan::text::postgres::array;
 use tailrace_plan::text::{Show, show};
 
-use super::{EPOCH_DAYS, EPOCH_MICROS, array, numeric, oid_of};
+use super::{EPOCH_DAYS, EPOCH_MICROS, numeric, oid_of};
 
 /// Writes the values of one column.
 pub struct Writer<'a> {

@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
+use super::{Value, array, bytea, without_offset};
+use crate::text::{ColumnReader, Spelling};
+use crate::{Result, types};
 use arrow::array::{ArrayRef, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field};
-use tailrace_plan::text::{ColumnReader, Spelling};
-use tailrace_plan::types;
 
-use super::array;
-use super::read::{Value, bytea, without_offset};
-use crate::failure::Result;
-
+/// A column under construction.
 pub enum Builder {
+    /// The values, and their type.
     Scalars(Box<ColumnReader>, DataType),
     /// The elements, and the length of each list that is not NULL.
     Lists(Box<Builder>, Vec<Option<usize>>),
@@ -57,9 +56,10 @@ impl Builder {
         }
     }
 
+    /// The finished column.
     pub fn finish(self) -> Result<ArrayRef> {
         match self {
-            Builder::Scalars(column, _) => Ok(column.finish()?),
+            Builder::Scalars(column, _) => column.finish(),
             Builder::Lists(items, lengths) => {
                 let items = items.finish()?;
                 let field = Field::new_list_field(items.data_type().clone(), true);

@@ -19,6 +19,7 @@ pub fn quote(out: &mut Vec<u8>, start: usize) {
     }
 }
 
+/// Reads an array, whose elements stay text.
 pub fn parse(text: &str) -> Option<Value> {
     let mut rest = text.trim();
     list(&mut rest, 1).filter(|_| rest.is_empty())

@@ -1,9 +1,12 @@
 //! Rewrites of a query's syntax, after its names are folded, into forms that DataFusion plans rightly.
 
+pub mod casts;
+
 use std::collections::HashSet;
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use datafusion_sql::sqlparser::ast::*;
+use tailrace_plan::functions::{arrays, time};
 use tailrace_plan::window::BOUND_NAMES;
 use tailrace_plan::{Error, Result, aggregate};
 
@@ -14,13 +17,15 @@ use crate::{group_window, ignored, using};
 pub const NAMED_CAST: &str = "\u{1}cast";
 
 /// Returns the tables and columns that a `USING` join must keep a copy of.
-pub fn rewrite(syntax: &mut impl VisitMut) -> Result<HashSet<(String, String)>> {
-    let mut rewriter = Rewriter::default();
+pub fn rewrite(syntax: &mut impl VisitMut, is_legacy: bool) -> Result<HashSet<(String, String)>> {
+    let mut rewriter = Rewriter { is_legacy, ..Rewriter::default() };
     syntax.visit(&mut rewriter).break_value().map_or(Ok(rewriter.copies), Err)
 }
 
 #[derive(Default)]
 struct Rewriter {
+    /// Whether the statement keeps the rules under which a state folder stored it.
+    is_legacy: bool,
     copies: HashSet<(String, String)>,
     /// What the latest `SELECT`'s joins hide, for the `ORDER BY` after it.
     hidden: HashSet<(String, String)>,
@@ -28,6 +33,10 @@ struct Rewriter {
 
 pub fn text(text: impl ToString) -> Expr {
     Expr::value(Value::SingleQuotedString(text.to_string()))
+}
+
+pub fn number(digits: impl ToString) -> Expr {
+    Expr::value(Value::Number(digits.to_string(), false))
 }
 
 pub fn call(name: &str, args: Vec<Expr>) -> Expr {
@@ -80,7 +89,7 @@ impl VisitorMut for Rewriter {
             } else {
                 None
             };
-            let limit = quantity.or_else(|| Some(Expr::value(Value::Number("1".into(), false))));
+            let limit = quantity.or_else(|| Some(number(1)));
             query.limit_clause = Some(LimitClause::LimitOffset { limit, offset, limit_by: vec![] });
         }
         if let SetExpr::Select(select) = query.body.as_mut() {
@@ -97,6 +106,9 @@ impl VisitorMut for Rewriter {
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         ignored::in_select(select).map_or(Continue(()), Break)?;
+        if !self.is_legacy {
+            unnest_series(&mut select.projection);
+        }
         self.hidden = select.from.iter_mut().flat_map(using::enclose).collect();
         using::redirect(select, &self.hidden, &mut self.copies);
         group_by_bounds(
@@ -117,13 +129,15 @@ impl VisitorMut for Rewriter {
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         match expr {
-            Expr::Cast { kind, data_type, .. } => {
-                let name = text(format!("{kind:?} {data_type}"));
-                let length = cut_length(data_type).map(|length| length.to_string());
-                let cast = call(NAMED_CAST, vec![expr.clone(), name]);
-                *expr = length
-                    .into_iter()
-                    .fold(cast, |cast, length| call("left", vec![cast, Expr::value(Value::Number(length, false))]));
+            Expr::Cast { kind, expr: operand, data_type, .. } => {
+                let (name, ty) = (text(format!("{kind:?} {data_type}")), data_type.clone());
+                casts::prepare_operand(operand, kind, &ty, self.is_legacy);
+                *expr = casts::finish(call(NAMED_CAST, vec![expr.clone(), name]), &ty, self.is_legacy);
+            }
+            Expr::TypedString(TypedString { data_type, value, .. }) if casts::does_more(data_type) => {
+                let (data_type, operand) = (data_type.clone(), Expr::Value(value.clone()).into());
+                *expr = Expr::Cast { kind: CastKind::Cast, expr: operand, data_type, format: None };
+                return self.post_visit_expr(expr);
             }
             Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) if digits.contains(['e', 'E']) => {
                 let data_type = DataType::DoublePrecision;
@@ -136,23 +150,35 @@ impl VisitorMut for Rewriter {
             Expr::BinaryOp { left, op: BinaryOperator::BitwiseXor, .. } => {
                 return Break(Error::unsupported("the operator ^").hint("use power(a, b)").near(left.to_string()));
             }
-            Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } if let Some(found) = among(left, right) => {
-                *expr = found
+            Expr::AnyOp { left, compare_op, right, .. }
+                if let Some(test) = quantified(left, compare_op, right, false) =>
+            {
+                *expr = test
             }
-            Expr::AllOp { left, compare_op: BinaryOperator::NotEq, right } if let Some(found) = among(left, right) => {
-                *expr = Expr::UnaryOp { op: UnaryOperator::Not, expr: found.into() }
+            Expr::AllOp { left, compare_op, right } if let Some(test) = quantified(left, compare_op, right, true) => {
+                *expr = test
             }
-            Expr::Interval(interval) if interval.last_field.is_none() => {
+            Expr::Interval(interval) if !self.is_legacy => {
+                casts::normalise_interval(interval).map_or_else(Break, Continue)?
+            }
+            Expr::Interval(interval) => {
                 interval.leading_precision = None;
                 if let Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) = &*interval.value {
                     *interval.value = text(digits);
                 }
             }
+            // DataFusion would put the minus before the first of an interval's parts alone.
+            Expr::UnaryOp { op: UnaryOperator::Minus, expr: operand } if matches!(**operand, Expr::Interval(_)) => {
+                **operand = Expr::Nested(operand.clone())
+            }
+            Expr::AtTimeZone { timestamp, time_zone } => {
+                *expr = call("timezone", vec![(**time_zone).clone(), (**timestamp).clone()])
+            }
             Expr::Function(call) if let Some(error) = ignored::in_call(call) => return Break(error),
             Expr::Floor { expr: time, field: CeilFloorKind::DateTimeField(unit) }
                 if *unit != DateTimeField::NoDateTime =>
             {
-                *expr = call("date_trunc", vec![text(unit), (**time).clone()]);
+                *expr = call(time::FLOOR, vec![(**time).clone(), text(unit)]);
             }
             Expr::CompoundFieldAccess { root, access_chain } => {
                 // After a name, a dot may still be the one between a table and its column.
@@ -162,8 +188,13 @@ impl VisitorMut for Rewriter {
                     0
                 };
                 for step in &mut access_chain[named..] {
-                    if let AccessExpr::Dot(Expr::Identifier(name)) = step {
-                        *step = AccessExpr::Dot(text(&name.value));
+                    match step {
+                        AccessExpr::Dot(Expr::Identifier(name)) => *step = AccessExpr::Dot(text(&name.value)),
+                        AccessExpr::Subscript(Subscript::Slice { lower_bound, upper_bound, .. }) => {
+                            lower_bound.get_or_insert(number(1));
+                            upper_bound.get_or_insert(number(i32::MAX));
+                        }
+                        _ => {}
                     }
                 }
             }
@@ -193,12 +224,8 @@ impl VisitorMut for Rewriter {
     }
 }
 
-/// The number of characters that a cast to a type cuts text to.
-pub fn cut_length(ty: &DataType) -> Option<u64> {
-    let (DataType::Varchar(length) | DataType::CharacterVarying(length) | DataType::CharVarying(length)) = ty else {
-        return None;
-    };
-    if let Some(CharacterLength::IntegerLength { length, .. }) = length { Some(*length) } else { None }
+pub fn cut_length(ty: &DataType) -> Option<()> {
+    casts::does_more(ty).then_some(())
 }
 
 pub fn has_subquery(syntax: &impl Visit) -> bool {
@@ -227,16 +254,53 @@ fn as_selects(rows: &[&[Expr]]) -> SetExpr {
     body
 }
 
-/// Whether a value is in an array.
-fn among(value: &Expr, array: &Expr) -> Option<Expr> {
+/// `value op ANY (array)` or `ALL`, unless that is a subquery.
+fn quantified(value: &Expr, op: &BinaryOperator, array: &Expr, is_all: bool) -> Option<Expr> {
+    let is_membership = *op == if is_all { BinaryOperator::NotEq } else { BinaryOperator::Eq };
     match array {
         Expr::Subquery(_) => None,
-        Expr::Nested(inner) => among(value, inner),
-        Expr::Array(Array { elem, .. }) if !elem.is_empty() => {
-            Some(Expr::InList { expr: value.clone().into(), list: elem.clone(), negated: false })
+        Expr::Nested(inner) => quantified(value, op, inner, is_all),
+        Expr::Array(Array { elem, .. }) if is_membership && !elem.is_empty() => {
+            Some(Expr::InList { expr: value.clone().into(), list: elem.clone(), negated: is_all })
         }
-        _ => Some(call("array_has", vec![array.clone(), value.clone()])),
+        _ => Some(call(if is_all { arrays::ALL } else { arrays::ANY }, vec![text(op), value.clone(), array.clone()])),
     }
+}
+
+/// Among results, PostgreSQL's `generate_series` gives a row for each value. DataFusion's gives one array.
+fn unnest_series(results: &mut [SelectItem]) {
+    fn is_call(expr: &Expr, name: &str) -> bool {
+        matches!(expr, Expr::Function(call) if call.name.to_string() == name)
+    }
+    /// Holds how many subqueries and calls of `unnest` it is inside.
+    struct Unnester(usize);
+    impl VisitorMut for Unnester {
+        type Break = ();
+
+        fn pre_visit_query(&mut self, _: &mut Query) -> ControlFlow<()> {
+            self.0 += 1;
+            Continue(())
+        }
+
+        fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<()> {
+            self.0 -= 1;
+            Continue(())
+        }
+
+        fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+            self.0 += usize::from(is_call(expr, "unnest"));
+            Continue(())
+        }
+
+        fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+            self.0 -= usize::from(is_call(expr, "unnest"));
+            if self.0 == 0 && is_call(expr, "generate_series") {
+                *expr = call("unnest", vec![expr.clone()]);
+            }
+            Continue(())
+        }
+    }
+    results.iter_mut().for_each(|result| _ = VisitMut::visit(result, &mut Unnester(0)));
 }
 
 /// `WITHIN GROUP (ORDER BY x)` gives the order of a list, and the first argument of any other aggregate.
