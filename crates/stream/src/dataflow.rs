@@ -298,7 +298,7 @@ impl Hosted {
                 if Some(epoch) == frontier {
                     return Ok(false);
                 }
-                self.reached.watermark = FINAL_WATERMARK;
+                self.reached = Reached { latest: self.reached.latest, ..Reached::ANY };
                 for parcel in entry.remove() {
                     if let Parcel::Reached(reached) = parcel {
                         self.reached = self.reached.and(reached);

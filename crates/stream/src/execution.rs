@@ -20,7 +20,7 @@ use crate::crew::{Allotted, Crew, Unsent, adopt};
 use crate::feed::Feed;
 use crate::finish::Finish;
 use crate::memory::Budget;
-use crate::morsel::Places;
+use crate::morsel::{JumpRule, Places};
 use crate::operator::Station;
 use crate::outbox::{Key, Outbox};
 use crate::parcel::Debts;
@@ -105,6 +105,9 @@ pub(crate) struct Clock {
     pub processing: bool,
     /// In ticks, how far a partition is read ahead of one whose rows are on their way.
     pub drift: i64,
+    pub jumps: JumpRule,
+    /// Whether the user has been told of a stray time.
+    pub has_warned: AtomicBool,
 }
 
 /// What the workers of a running job share.
@@ -247,6 +250,12 @@ impl Execution {
                 delay: clock.delay,
                 processing: clock.processing,
                 drift: (drift_nanos / i128::from(types::tick_nanos(&scope.slots[clock.time].ty))).min(1 << 62) as i64,
+                jumps: JumpRule::new(
+                    table.policy.max_time_jump_nanos,
+                    clock.delay,
+                    types::tick_nanos(&scope.slots[clock.time].ty),
+                ),
+                has_warned: AtomicBool::new(false),
             });
             let pipelines = input.pipelines.into_iter().map(|pipeline| Pipeline::new(pipeline, &mut site));
             let (pipelines, skips_errors) =

@@ -33,18 +33,25 @@ pub struct Reached {
     pub watermark: i64,
     /// The greatest time that has been seen.
     pub latest: i64,
+    /// The greatest time that waits to be confirmed. Unlike `latest`, it is forgotten if it proves to be a stray.
+    #[serde(default)]
+    pub jump: Option<i64>,
 }
 
 impl Reached {
     /// What [`Reached::and`] leaves any other as.
-    pub const ANY: Reached = Reached { watermark: FINAL_WATERMARK, latest: NO_WATERMARK };
+    pub const ANY: Reached = Reached { watermark: FINAL_WATERMARK, latest: NO_WATERMARK, jump: None };
 
     /// Where an input starts.
-    pub const NOWHERE: Reached = Reached { watermark: NO_WATERMARK, latest: NO_WATERMARK };
+    pub const NOWHERE: Reached = Reached { watermark: NO_WATERMARK, latest: NO_WATERMARK, jump: None };
 
     /// That of two inputs together.
     pub fn and(self, other: Reached) -> Reached {
-        Reached { watermark: self.watermark.min(other.watermark), latest: self.latest.max(other.latest) }
+        Reached {
+            watermark: self.watermark.min(other.watermark),
+            latest: self.latest.max(other.latest),
+            jump: self.jump.max(other.jump),
+        }
     }
 }
 

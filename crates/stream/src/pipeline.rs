@@ -200,6 +200,7 @@ impl Running {
             Progress::Behind(lag) => (head.watermark.saturating_sub(lag), head.latest),
             Progress::Place(branch) => (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK),
         };
+        let jump = head.jump.filter(|_| matches!(self.pipeline.progress, Progress::Clock | Progress::Behind(_)));
         let watermark = if head.watermark == FINAL_WATERMARK { FINAL_WATERMARK } else { watermark };
         self.panes.iter_mut().filter(|_| self.execution.saves_after(epoch)).try_for_each(Panes::flush)?;
         self.shipper.iter_mut().for_each(|shipper| shipper.advance(watermark));
@@ -208,7 +209,7 @@ impl Running {
         let threads = self.execution.threads();
         let told = (self.worker % threads..workers).step_by(threads).filter(|other| is_input || *other == self.worker);
         for parcels in &mut sent {
-            parcels.extend(told.clone().map(|other| (other, Parcel::Reached(Reached { watermark, latest }))));
+            parcels.extend(told.clone().map(|other| (other, Parcel::Reached(Reached { watermark, latest, jump }))));
             let seen = self.latest.map(|latest| Parcel::Reached(Reached { latest, ..Reached::ANY }));
             parcels.extend((0..workers).filter_map(|worker| Some((worker, seen.clone()?))));
         }

@@ -100,6 +100,7 @@ impl Manifest {
             let delay = own.clock.as_ref().map_or(0, |clock| clock.delay);
             let mut partitions = paired.and_then(|(earlier, _)| earlier.partitions.clone());
             for carry in partitions.iter_mut().flatten().map(|reading| &mut reading.carry) {
+                carry.jump.take_if(|_| !matches!(paired, Some((_, true))));
                 // A longer delay must not take the watermark back.
                 carry.greatest = match paired {
                     Some((earlier, true)) if carry.greatest != NO_WATERMARK => {

@@ -17,7 +17,7 @@ use super::{Feed, Posted, Seal, State, Task};
 use crate::clock::{now, watermark};
 use crate::crew::Word;
 use crate::execution::Execution;
-use crate::morsel::{Prepared, Ticket};
+use crate::morsel::{Carry, Following, Prepared, Ticket};
 use crate::operator::Reached;
 
 /// Under load, an epoch ends after this many morsels for each worker, or after this long. While
@@ -71,45 +71,26 @@ impl State {
         while let Some((index, worker, posted)) =
             self.unsettled.pop_front_if(|(.., posted)| !matches!(posted, Posted::Nothing))
         {
-            let (part, sequence) = (&mut self.parts[index], self.settled);
-            let (input, reader) = (part.input, &execution.readers[part.input]);
+            let (part, sequence) = (&self.parts[index], self.settled);
             let outcome = match posted {
                 Posted::Morsel(morsel, Ok(prepared))
                     if prepared.decoded.guessed && prepared.decoded.span.start != part.carry.position =>
                 {
                     self.queues[worker].push_back(Task::Decode {
-                        input,
+                        input: part.input,
                         sequence,
                         morsel,
                         start: Some(part.carry.position),
                     });
                     return self.unsettled.push_front((index, worker, Posted::Nothing));
                 }
-                Posted::Morsel(_, Ok(mut prepared)) => {
-                    part.carry.lines = prepared.decoded.lines_before.unwrap_or(part.carry.lines);
-                    prepared.decoded.detail.take().into_iter().for_each(|detail| part.detail = detail);
-                    self.read_at = self.read_at.max(now());
-                    let ticket = Ticket {
-                        input,
-                        partition: part.name.clone(),
-                        has_offsets: part.kind == Kind::Messages,
-                        sequence,
-                        epoch: self.epoch,
-                        carry: part.carry.clone(),
-                        place: execution.places.of_partition(part.number) + part.carry.rows,
-                        read_at: self.read_at,
-                    };
-                    let advanced = prepared.advance(&mut part.carry, self.read_at, reader, execution.simd);
-                    part.watermark =
-                        reader.clock.as_ref().map_or(NO_WATERMARK, |clock| watermark(part.carry.greatest, clock.delay));
-                    advanced.map(|()| self.queues[worker].push_back(Task::Process(ticket, prepared)))
-                }
+                Posted::Morsel(_, Ok(prepared)) => self.settle_morsel(index, worker, prepared, execution),
                 Posted::Morsel(_, Err(error)) | Posted::Failed(error) => Err(error),
-                _ => {
-                    part.watermark = FINAL_WATERMARK;
-                    Ok(())
-                }
+                _ => self
+                    .release_held_row(index, worker, Following::Time(None), execution)
+                    .map(|()| self.parts[index].watermark = FINAL_WATERMARK),
             };
+            let part = &self.parts[index];
             if let Err(error) = outcome {
                 execution.outbox.fail((self.epoch, sequence as i64), error.at(&*part.name));
                 return self.abandon();
@@ -127,6 +108,62 @@ impl State {
             {
                 self.end_epoch(execution);
             }
+        }
+    }
+
+    /// Gives a morsel its partition's carry, and queues it for its worker.
+    fn settle_morsel(
+        &mut self,
+        index: usize,
+        worker: usize,
+        mut prepared: Box<Prepared>,
+        execution: &Execution,
+    ) -> Result<()> {
+        self.read_at = self.read_at.max(now());
+        self.release_held_row(index, worker, prepared.as_following(), execution)?;
+        let part = &mut self.parts[index];
+        let reader = &execution.readers[part.input];
+        part.carry.lines = prepared.decoded.lines_before.unwrap_or(part.carry.lines);
+        prepared.decoded.detail.take().into_iter().for_each(|detail| part.detail = detail);
+        let carry = part.carry.clone();
+        prepared.advance(&mut part.carry, self.read_at, reader, execution.simd)?;
+        part.watermark =
+            reader.clock.as_ref().map_or(NO_WATERMARK, |clock| watermark(part.carry.greatest, clock.delay));
+        let ticket = self.ticket(index, carry, execution);
+        self.queues[worker].push_back(Task::Process(ticket, prepared));
+        Ok(())
+    }
+
+    /// Queues the row that a partition holds under `max_time_jump`, if what follows it is now known.
+    fn release_held_row(
+        &mut self,
+        index: usize,
+        worker: usize,
+        following: Following,
+        execution: &Execution,
+    ) -> Result<()> {
+        let part = &mut self.parts[index];
+        let reader = &execution.readers[part.input];
+        if let Some((carry, prepared)) = Prepared::release(&mut part.carry, following, reader, execution.simd)? {
+            let ticket = self.ticket(index, carry, execution);
+            self.queues[worker].push_back(Task::Process(ticket, prepared.into()));
+            self.held[worker] += 1;
+        }
+        Ok(())
+    }
+
+    /// The ticket of the morsel that is being settled, which comes after `carry` in its partition.
+    fn ticket(&self, index: usize, carry: Carry, execution: &Execution) -> Ticket {
+        let part = &self.parts[index];
+        Ticket {
+            input: part.input,
+            partition: part.name.clone(),
+            has_offsets: part.kind == Kind::Messages,
+            sequence: self.settled,
+            epoch: self.epoch,
+            place: execution.places.of_partition(part.number) + carry.rows,
+            carry,
+            read_at: self.read_at,
         }
     }
 
@@ -164,9 +201,11 @@ impl State {
         let mut inputs = vec![(Reached::ANY, i64::MAX); execution.readers.len()];
         for part in self.parts.iter().filter(|part| part.owner == execution.crew.process) {
             let (reached, place) = &mut inputs[part.input];
-            *reached = reached.and(Reached { watermark: part.watermark, latest: part.carry.greatest });
+            let jump = part.carry.jump.filter(|_| !(part.is_idle || part.has_ended())).map(|jump| jump.time);
+            *reached = reached.and(Reached { watermark: part.watermark, latest: part.carry.greatest, jump });
             if !part.has_ended() {
-                *place = (execution.places.of_partition(part.number) + part.carry.rows).min(*place);
+                let rows = part.carry.rows - i64::from(part.carry.held.is_some());
+                *place = (execution.places.of_partition(part.number) + rows).min(*place);
             }
         }
         let inputs: Arc<[_]> = inputs.into();

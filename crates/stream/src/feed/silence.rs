@@ -11,6 +11,7 @@ use tailrace_plan::window::NO_WATERMARK;
 use super::{Feed, State};
 use crate::clock::{now, watermark};
 use crate::execution::Execution;
+use crate::morsel::DAY_NANOS;
 use crate::part::Part;
 
 /// How long a silent partition holds results back before the user is told.
@@ -40,8 +41,19 @@ impl State {
             let others = || self.parts.iter().filter(|part| part.input == input && part.kind != Kind::Scout);
             let slowest = others().filter(|part| !part.has_ended()).map(|part| part.carry.greatest).min();
             let greatest = slowest.or_else(|| others().map(|part| part.carry.greatest).max());
-            if let Some((greatest, clock)) = greatest.zip(execution.readers[input].clock.as_ref()) {
-                has_moved |= self.parts[scout].raise(greatest, clock.delay);
+            let Some((greatest, clock)) = greatest.zip(execution.readers[input].clock.as_ref()) else { continue };
+            if self.parts[scout].raise(greatest, clock.delay) {
+                (self.parts[scout].carry.jump, has_moved) = (None, true);
+            }
+            // Once all have ended, a jump that was the last row of one may be confirmed by that of another.
+            for index in (0..self.parts.len()).filter(|index| slowest.is_none() && *index != scout) {
+                let part = &mut self.parts[index];
+                if let Some(jump) = part.carry.jump.take_if(|_| part.input == input) {
+                    let has_other_rows = part.carry.greatest_line > 0;
+                    self.parts[scout].carry.jump.take_if(|_| has_other_rows);
+                    let greatest = clock.jumps.hand_over(jump, &mut self.parts[scout].carry);
+                    has_moved |= self.parts[scout].raise(greatest, clock.delay);
+                }
             }
         }
         has_moved
@@ -63,6 +75,16 @@ impl State {
         } else if self.parts[index].is_idle && self.unsettled.iter().all(|(part, ..)| *part != index) {
             // It keeps up with the slowest partition that is not idle. If there is none, the clock moves them all.
             let tick_nanos = i128::from(types::tick_nanos(&clock.ty));
+            let is_active = |part: &Part| !part.is_idle && !part.has_ended() && part.kind != Kind::Scout;
+            // No row may ever come to confirm its last time. Once all are idle that counts, unless it lies in the future.
+            let (tomorrow_nanos, all_are_idle) =
+                (i128::from(now()) * 1000 + DAY_NANOS, !self.parts.iter().any(is_active));
+            let part = &mut self.parts[index];
+            let is_past = |time: i64| i128::from(time) * tick_nanos <= tomorrow_nanos;
+            if let Some(jump) = part.carry.jump.take_if(|jump| all_are_idle && is_past(jump.time)) {
+                part.raise(jump.time, clock.delay);
+                (self.epoch_morsels, self.has_moved) = (self.epoch_morsels.max(1), true);
+            }
             let in_ticks = |part: &Part| {
                 let own = execution.readers[part.input].clock.as_ref().filter(|own| !own.processing)?;
                 let ticks = i128::from(watermark(part.carry.greatest, own.delay))
@@ -74,8 +96,7 @@ impl State {
                     ticks.clamp(i64::MIN.into(), i64::MAX.into()) as i64
                 })
             };
-            let active =
-                self.parts.iter().filter(|part| !part.is_idle && !part.has_ended() && part.kind != Kind::Scout);
+            let active = self.parts.iter().filter(|part| is_active(part));
             let own = self.parts[index].watermark;
             let moved = if own == NO_WATERMARK {
                 own

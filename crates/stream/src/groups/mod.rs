@@ -163,7 +163,7 @@ impl Operator for Groups {
             .try_for_each(|(pane, groups)| self.backlog.push(pane, groups))
     }
 
-    fn next(&mut self, Reached { watermark, latest }: Reached, _: &mut Pass) -> Result<Option<Frame>> {
+    fn next(&mut self, Reached { watermark, latest, jump }: Reached, _: &mut Pass) -> Result<Option<Frame>> {
         self.watermark = watermark;
         let ended = watermark == FINAL_WATERMARK;
         let groups = match self.closing {
@@ -173,6 +173,8 @@ impl Operator for Groups {
             }
             Closing::Windows(windows) => self.windows(windows.first_open(watermark))?,
             Closing::Updates(ttl) => {
+                // The key of a row whose time is confirmed later must last as long as if it had been at once.
+                let latest = jump.map_or(latest, |jump| jump.max(latest));
                 self.slide.update(watermark, self.expires, ttl.map_or(i64::MAX, |ttl| latest.saturating_add(ttl)))?
             }
             _ => self.windows(if ended { i64::MAX } else { i64::MIN })?,

@@ -1,5 +1,7 @@
 //! A morsel between decoding and processing, and the carry that passes from one to the next.
 
+mod held;
+mod jumps;
 mod not_null;
 mod rejects;
 
@@ -16,6 +18,9 @@ use tailrace_plan::text::interval::show_nanos;
 use tailrace_plan::window::NO_WATERMARK;
 use tailrace_plan::{Error, Result, types};
 
+use self::held::HeldRow;
+pub use self::jumps::{DAY_NANOS, Following, JumpRule};
+use self::jumps::{Jump, Scan};
 use crate::clock::{Times, Watermarks};
 use crate::execution::{Execution, Reader};
 use crate::frame::{Frame, column_bytes};
@@ -34,11 +39,17 @@ pub struct Carry {
     /// The greatest event time, and the line that first had it; 0 if none did, as when the partition was idle.
     pub greatest: i64,
     pub greatest_line: u64,
+    /// A time far ahead of the greatest, which waits for the next to confirm it.
+    #[serde(default)]
+    pub jump: Option<Jump>,
+    /// The last of the rows so far, if it waits for the next under `max_time_jump`.
+    #[serde(default)]
+    pub held: Option<HeldRow>,
 }
 
 impl Default for Carry {
     fn default() -> Self {
-        Carry { position: 0, lines: 0, rows: 0, greatest: NO_WATERMARK, greatest_line: 0 }
+        Carry { position: 0, lines: 0, rows: 0, greatest: NO_WATERMARK, greatest_line: 0, jump: None, held: None }
     }
 }
 
@@ -80,6 +91,16 @@ pub struct Prepared {
     frame: Frame,
     /// The time of each decoded row, and the first row that has the greatest.
     times: Option<(Arc<Times>, Option<usize>)>,
+    /// The chunks of those times that have no jump within them.
+    steady: Vec<bool>,
+    /// The times as they move the watermark, if a jump makes them differ from the rows' own.
+    trusted: Option<Times>,
+    /// The partition's greatest time before the first row.
+    before: i64,
+    /// A jump that the next row has not confirmed, or whose row is held.
+    stray: Option<Jump>,
+    /// Whether its last row has gone into the carry.
+    holds_last: bool,
     rejected: Vec<(usize, Reason)>,
 }
 
@@ -126,24 +147,55 @@ impl Prepared {
                 times = Some(summarise(&Int64Array::from(all), simd));
             }
         }
-        Ok(Prepared { decoded, frame, times, rejected: pass.rejected })
+        let steady =
+            reader.clock.as_ref().zip(times.as_ref()).map(|(clock, (times, _))| clock.jumps.steady_chunks(times));
+        Ok(Prepared {
+            decoded,
+            frame,
+            times,
+            steady: steady.unwrap_or_default(),
+            trusted: None,
+            before: NO_WATERMARK,
+            stray: None,
+            holds_last: false,
+            rejected: pass.rejected,
+        })
+    }
+
+    /// What it is to the morsel before it.
+    pub fn as_following(&self) -> Following {
+        match self.decoded.rows {
+            0 => Following::Unknown,
+            _ => Following::Time(self.times.as_ref().and_then(|(times, _)| times.get(0))),
+        }
+    }
+
+    /// Makes a morsel of the row that a carry holds, once the row after it is known. Also gives the carry before it.
+    pub fn release(
+        carry: &mut Carry,
+        following: Following,
+        reader: &Reader,
+        simd: Simd,
+    ) -> Result<Option<(Carry, Prepared)>> {
+        let Some(held) = carry.held.take_if(|_| !matches!(following, Following::Unknown)) else { return Ok(None) };
+        let before = Carry { lines: held.line.saturating_sub(1), rows: carry.rows - 1, ..carry.clone() };
+        let mut prepared = Prepared::new(held.into_morsel(reader)?, reader, simd, &mut Selection::default())?;
+        let mut after = before.clone();
+        prepared.take_times(&mut after, following, reader, simd)?;
+        *carry = Carry { lines: carry.lines, rows: carry.rows, ..after };
+        Ok(Some((before, prepared)))
     }
 
     /// Moves a partition's carry past this morsel.
     pub fn advance(&mut self, carry: &mut Carry, read_at: i64, reader: &Reader, simd: Simd) -> Result<()> {
         if let Some(clock) = reader.clock.as_ref().filter(|clock| clock.processing && self.frame.rows > 0) {
-            let times: ArrayRef = Arc::new(Int64Array::from_value(read_at.max(carry.greatest), self.decoded.rows));
+            self.before = carry.greatest;
+            carry.greatest = read_at.max(carry.greatest);
+            let times: ArrayRef = Arc::new(Int64Array::from_value(carry.greatest, self.decoded.rows));
             self.times = Some(summarise(&times, simd));
             self.frame.columns.insert(clock.time, types::recast(&times.slice(0, self.frame.rows), &clock.ty)?);
-        } else if let Some(clock) = &reader.clock
-            && let Some(jump_nanos) = reader.table.policy.max_time_jump_nanos
-        {
-            self.refuse_jumps(carry.greatest, jump_nanos, types::tick_nanos(&clock.ty), simd)?;
-        }
-        if let Some((times, Some(row))) = &self.times
-            && times.greatest() > carry.greatest
-        {
-            (carry.greatest, carry.greatest_line) = (times.greatest(), carry.lines + self.line(*row));
+        } else {
+            self.take_times(carry, Following::Unknown, reader, simd)?;
         }
         (carry.position, carry.rows) = (self.decoded.span.end, carry.rows + self.decoded.rows as i64);
         carry.lines +=
@@ -151,35 +203,40 @@ impl Prepared {
         Ok(())
     }
 
-    /// Makes bad rows of those too far ahead of the partition. They do not move its watermark.
-    fn refuse_jumps(&mut self, mut greatest: i64, jump_nanos: i128, tick_nanos: i64, simd: Simd) -> Result<()> {
-        let too_far =
-            |time: i64, greatest: i64| (i128::from(time) - i128::from(greatest)) * i128::from(tick_nanos) > jump_nanos;
-        let Some((times, _)) = self.times.as_ref().filter(|(times, _)| too_far(times.greatest(), greatest)) else {
-            return Ok(());
-        };
-        let mut kept: Vec<Option<i64>> = times.values.iter().collect();
-        let mut dropped = vec![];
-        for row in 0..self.frame.rows {
-            let origin = self.frame.origin(row);
-            match kept[origin] {
-                Some(time) if greatest != NO_WATERMARK && too_far(time, greatest) => {
-                    let error = Error::data(format!(
-                        "the row's time is more than {} ahead of those before it",
-                        show_nanos(jump_nanos)
-                    ));
-                    self.rejected.push((
-                        origin,
-                        Reason::Failed(error.hint("raise the table's max_time_jump if the time is right")),
-                    ));
-                    kept[origin] = None;
-                    dropped.push(row);
-                }
-                time => greatest = greatest.max(time.unwrap_or(NO_WATERMARK)),
-            }
+    /// Moves a carry's greatest time past this morsel's event times, as far as their jumps are confirmed.
+    fn take_times(&mut self, carry: &mut Carry, following: Following, reader: &Reader, simd: Simd) -> Result<()> {
+        let Some((clock, (times, greatest_row))) = reader.clock.as_ref().zip(self.times.clone()) else { return Ok(()) };
+        let Scan { before, greatest, jump, stray, overrides, refused, holds_last } =
+            clock.jumps.scan(&times, &self.steady, carry, following);
+        let (lines, earlier_line) = (carry.lines, carry.jump.map_or(0, |jump| jump.line));
+        let line = |row: Option<usize>| row.map_or(earlier_line, |row| lines + self.line(row));
+        let placed = |(time, row)| Jump { time, line: line(row) };
+        if greatest > carry.greatest {
+            let row = if greatest == times.greatest() { greatest_row } else { times.find(greatest) };
+            (carry.greatest, carry.greatest_line) = (greatest, line(row));
         }
+        carry.jump = jump.map(placed);
+        let held = holds_last.then(|| self.decoded.rows - 1);
+        if held.is_some() {
+            carry.held = Some(HeldRow::last_of(&self.decoded, line(held), reader)?);
+        }
+        self.stray = stray.or(held.map(|row| (times.values.value(row), held))).map(placed);
+        (self.before, self.holds_last) = (before, holds_last);
+        if !overrides.is_empty() {
+            let mut trusted = Vec::from_iter(&times.values);
+            overrides.into_iter().for_each(|(row, time)| trusted[row] = time);
+            self.trusted = Some(Times::new(&Int64Array::from(trusted), simd));
+        }
+        let dropped = Vec::from_iter(refused.iter().chain(&held).map(|origin| self.frame.rows_before(*origin)));
         self.frame = std::mem::take(&mut self.frame).without(dropped)?;
-        self.times = Some(summarise(&Int64Array::from(kept), simd));
+        let too_far = || {
+            let limit = show_nanos(reader.table.policy.max_time_jump_nanos.unwrap_or_default());
+            Error::data(format!(
+                "the row's time is more than {limit} ahead of those before it, and no next row confirms it"
+            ))
+            .hint("raise the table's max_time_jump if the time is right")
+        };
+        self.rejected.extend(refused.into_iter().map(|origin| (origin, Reason::Failed(too_far()))));
         Ok(())
     }
 
@@ -201,8 +258,10 @@ impl Prepared {
     ) -> Result<()> {
         let reader = &execution.readers[ticket.input];
         let times = self.times.as_ref().map(|(times, _)| times.clone());
-        let clock = reader.clock.as_ref().zip(times.as_deref());
-        let watermarks = clock.map(|(clock, times)| Watermarks::new(times, clock.delay, ticket.carry.greatest));
+        let trusted = self.trusted.take();
+        let clock = reader.clock.as_ref().zip(trusted.as_ref().or(times.as_deref()));
+        let watermarks = clock.map(|(clock, times)| Watermarks::new(times, clock.delay, self.before));
+        self.warn_of_stray(ticket, execution);
         let (rejected, skips_errors) = (std::mem::take(&mut self.rejected), reader.skips_errors);
         let mut pass = Pass {
             simd: execution.simd,
@@ -221,13 +280,14 @@ impl Prepared {
             frame = frame.take((0..good as u32).collect())?;
         }
         process(&frame, &mut pass)?;
-        reader.gauge.count(self.decoded.rows + self.decoded.bad.len(), self.decoded.rows, Duration::ZERO);
+        let rows = self.decoded.rows - usize::from(self.holds_last);
+        reader.gauge.count(rows + self.decoded.bad.len(), rows, Duration::ZERO);
         touched(self.decoded.columns.iter().map(|column| column_bytes(column)).sum());
         execution.report.bytes_read.fetch_add(self.decoded.progress_bytes, Relaxed);
-        execution.report.rows_read.fetch_add(
-            if reader.counts_rows { (self.decoded.rows + self.decoded.bad.len()) as u64 } else { 0 },
-            Relaxed,
-        );
+        execution
+            .report
+            .rows_read
+            .fetch_add(if reader.counts_rows { (rows + self.decoded.bad.len()) as u64 } else { 0 }, Relaxed);
         if pass.rejected.is_empty() && self.decoded.bad.is_empty() {
             return Ok(());
         }

@@ -1,12 +1,14 @@
 //! The rows of a morsel that were not used in full: counted, explained, and written out if their table keeps rejects.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::source::Extent;
 use tailrace_plan::text::{self, write_json_string};
 use tailrace_plan::{Result, types};
 
 use super::{Prepared, Ticket};
-use crate::execution::{Execution, Reader};
+use crate::execution::{Clock, Execution, Reader};
 use crate::report::{Kind, Reason};
 
 struct Rejected<'a> {
@@ -20,7 +22,36 @@ struct Rejected<'a> {
     reason: Reason,
 }
 
+fn show_time(time: i64, clock: &Clock) -> String {
+    ScalarValue::from(time).cast_to(&clock.ty).map(|time| text::of_scalar(&time)).unwrap_or_default()
+}
+
 impl Prepared {
+    /// What its partition numbers its rows by.
+    fn unit(&self, ticket: &Ticket) -> &'static str {
+        match self.decoded.text {
+            _ if ticket.has_offsets => "offset",
+            Some(_) => "line",
+            None => "row",
+        }
+    }
+
+    /// Names the first stray time of an input that never ends, since no result may show its row for a long while.
+    pub(super) fn warn_of_stray(&self, ticket: &Ticket, execution: &Execution) {
+        let reader = &execution.readers[ticket.input];
+        let Some((stray, clock)) = self.stray.zip(reader.clock.as_ref()) else { return };
+        if !reader.table.source.is_endless() || clock.has_warned.swap(true, Relaxed) {
+            return;
+        }
+        let (unit, line) = (self.unit(ticket), stray.line.saturating_sub(ticket.has_offsets.into()));
+        let outcome = match self.holds_last {
+            true => "more than max_time_jump ahead. The row waits for the next, which may confirm it",
+            false => "far ahead of the next row's. The row is kept, but it does not move the watermark",
+        };
+        let time = show_time(stray.time, clock);
+        (execution.options.notify)(format!("at {}, {unit} {line}, the time {time} is {outcome}", ticket.partition));
+    }
+
     /// Counts and keeps the rejected rows in order, up to the first that ends the query.
     pub(super) fn account(
         &self,
@@ -41,11 +72,7 @@ impl Prepared {
             reason: Reason::Failed(bad.error.clone()),
         }));
         all.sort_by_key(|rejected| rejected.line);
-        let unit = match self.decoded.text {
-            _ if ticket.has_offsets => "offset",
-            Some(_) => "line",
-            None => "row",
-        };
+        let unit = self.unit(ticket);
         let mut kept = vec![];
         for rejected in &all {
             let line = ticket.carry.lines + rejected.line - u64::from(ticket.has_offsets);
@@ -85,12 +112,11 @@ impl Prepared {
     fn explain(&self, reason: &Reason, ticket: &Ticket, reader: &Reader, unit: &str) -> String {
         match (reason, &reader.clock, &self.times) {
             (Reason::Late { time, greatest, .. }, Some(clock), Some((times, _))) => {
-                let show = |time: i64| {
-                    ScalarValue::from(time).cast_to(&clock.ty).map(|time| text::of_scalar(&time)).unwrap_or_default()
-                };
-                let mover = match times.find(*greatest).filter(|_| *greatest > ticket.carry.greatest) {
-                    Some(row) => ticket.carry.lines + self.line(row),
-                    None => ticket.carry.greatest_line,
+                let show = |time: i64| show_time(time, clock);
+                let mover = match ticket.carry.jump {
+                    _ if *greatest <= ticket.carry.greatest => ticket.carry.greatest_line,
+                    Some(jump) if jump.time == *greatest => jump.line,
+                    _ => times.find(*greatest).map_or(0, |row| ticket.carry.lines + self.line(row)),
                 };
                 let mover = match mover {
                     0 if reader.idle_timeout.is_some() => "idle_timeout".into(),

@@ -24,6 +24,8 @@ use crate::run::{Run, Step, TICK};
 
 const WORDS: [&str; 5] = ["", "a", "seven b", "longer than sixteen bytes", "longer than sixteen bytez"];
 
+const DAY: i64 = 86_400_000_000;
+
 #[derive(Clone)]
 struct Row {
     time: Option<i64>,
@@ -43,10 +45,19 @@ fn partition(random: &mut StdRng, rows: usize) -> Vec<Row> {
         (*[0.01, 0.3, 1.0].choose(random).unwrap(), *[1, 5, 300].choose(random).unwrap(), random.random_bool(0.3));
     let (nulls, stride) = (*[0.0, 0.0, 0.1].choose(random).unwrap(), *[1, 1, 1_000_003].choose(random).unwrap());
     let mut now = random.random_range(-500..500);
+    // About one row, three rows or a tenth of the rows have a stray time, and as many start after a gap.
+    let rarely = (1.0 / rows.max(1) as f64).min(0.3);
+    let mut chance = || *[0.0, 0.0, rarely, 3.0 * rarely, 0.1].choose(random).unwrap();
+    let (strays, gaps) = (chance(), chance());
     let row = |index: usize| {
+        let ahead = *[DAY - 10, DAY + 30, 3 * DAY, 400 * DAY].choose(random).unwrap();
+        now += if random.random_bool(gaps) { ahead } else { 0 };
+        let is_stray =
+            random.random_bool(if index == 0 || index + 1 == rows { (30.0 * strays).min(0.5) } else { strays });
+        let stray = is_stray.then_some(*[now + ahead, now - ahead, 2_900_000 * DAY].choose(random).unwrap());
         now += if random.random_bool(pace) { random.random_range(0..=step) } else { 0 };
         let row = Row {
-            time: Some(now - random.random_range(0..=disorder)),
+            time: stray.or(Some(now - random.random_range(0..=disorder))),
             number: Some((random.random_range(0..keys) + if drift { index as i64 } else { -2 }) * stride),
             word: WORDS.choose(random).copied(),
             value: Some(random.random_range(-50..50)),
@@ -62,6 +73,30 @@ fn partition(random: &mut StdRng, rows: usize) -> Vec<Row> {
         }
     };
     (0..rows).map(row).collect()
+}
+
+/// The watermark that each row of a partition is judged by, as "Time and late rows" in `docs/sql.md` defines it.
+fn watermarks(rows: &[Row], delay: Option<i64>) -> Vec<i64> {
+    let Some(delay) = delay else { return vec![i64::MIN; rows.len()] };
+    let (mut greatest, mut jump) = (None::<i64>, None::<i64>);
+    let is_jump = |time: i64, greatest: Option<i64>| greatest.is_none_or(|greatest| time > greatest + DAY + delay);
+    let watermark = |row: &Row| {
+        if let Some(time) = row.time
+            && let Some(jump) = jump.take()
+            && is_jump(time, greatest)
+            && time >= jump - DAY - delay
+            && (time != jump || greatest.is_some_and(|greatest| jump <= greatest + 366 * DAY))
+        {
+            greatest = Some(jump);
+        }
+        let watermark = greatest.map_or(i64::MIN, |greatest| greatest - delay);
+        match row.time {
+            Some(time) if is_jump(time, greatest) => jump = Some(time),
+            time => greatest = greatest.max(time),
+        }
+        watermark
+    };
+    rows.iter().map(watermark).collect()
 }
 
 /// Some rows, with their text coded or not.

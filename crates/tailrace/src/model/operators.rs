@@ -7,7 +7,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use rand::prelude::*;
 
-use super::{Row, both_ways, partition, seeds};
+use super::{Row, both_ways, partition, seeds, watermarks};
 
 const CASES: u64 = 400;
 
@@ -39,12 +39,9 @@ struct Maker<'a> {
 fn events(partitions: &[Vec<Row>], delay: Option<i64>) -> Vec<Event> {
     let mut events = vec![];
     for rows in partitions {
-        let mut greatest = None;
-        for row in rows {
-            let watermark = greatest.zip(delay).map_or(i64::MIN, |(greatest, delay): (i64, i64)| greatest - delay);
+        for (row, watermark) in rows.iter().zip(watermarks(rows, delay)) {
             let place = events.len();
             events.extend(row.time.map(|time| Event { time, key: row.number, value: row.value, watermark, place }));
-            greatest = greatest.max(row.time);
         }
     }
     events

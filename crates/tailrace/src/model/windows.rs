@@ -7,7 +7,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use rand::prelude::*;
 
-use super::{Row, both_ways, partition, seeds};
+use super::{Row, both_ways, partition, seeds, watermarks};
 
 const CASES: u64 = 300;
 #[derive(Debug)]
@@ -58,11 +58,7 @@ struct Answer {
 fn model(partitions: &[Vec<Row>], query: &Query) -> (BTreeMap<Key, Vec<Row>>, u64) {
     let (mut groups, mut rejected) = (BTreeMap::<Key, Vec<Row>>::new(), 0);
     for rows in partitions {
-        let mut greatest = None;
-        for row in rows {
-            let watermark =
-                greatest.zip(query.delay).map_or(i64::MIN, |(greatest, delay): (i64, i64)| greatest - delay);
-            greatest = greatest.max(row.time);
+        for (row, watermark) in rows.iter().zip(watermarks(rows, query.delay)) {
             let fails = |before: bool| {
                 query.least.is_some_and(|(least, when)| when == before && row.value.is_none_or(|value| value < least))
             };
