@@ -44,6 +44,17 @@ pub enum Head {
 pub struct Edit(pub(crate) Head, pub(crate) Option<RecordBatch>);
 
 impl Edit {
+    /// The collection that it changes, if it is not of a value.
+    pub(crate) fn collection(&self) -> Option<&str> {
+        match &self.0 {
+            Head::Change { collection }
+            | Head::Append { collection, .. }
+            | Head::Trim { collection, .. }
+            | Head::Clear { collection } => Some(collection),
+            _ => None,
+        }
+    }
+
     /// Sets a value. The segments that it names last as long as some value does.
     pub fn put(key: &str, value: &impl Serialize, segments: Vec<u64>) -> Result<Edit> {
         let value = serde_json::to_value(value).map_err(Error::internal)?;

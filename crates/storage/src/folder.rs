@@ -1,7 +1,8 @@
 //! The files of a state folder, and its lock.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Seek, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tailrace_plan::{Error, Result};
@@ -21,6 +22,11 @@ pub enum Kind {
 }
 
 const NAMES: [&str; 4] = ["log", "base", "segment", "draft"];
+const LOCK: &str = "lock";
+
+/// Only its owner may use a folder and its files, since they hold the user's rows and SQL.
+const FOLDER_MODE: u32 = 0o700;
+const FILE_MODE: u32 = 0o600;
 
 /// Where a state folder is.
 pub struct Location {
@@ -55,7 +61,8 @@ pub fn name(kind: Kind, number: u64) -> String {
 /// Makes a folder and those above it. A name survives the machine only once the folder that holds it is synced.
 fn create_lasting(path: &Path) -> io::Result<()> {
     let missing = Vec::from_iter(path.ancestors().take_while(|own| !own.as_os_str().is_empty() && !own.exists()));
-    fs::create_dir_all(path)?;
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path)?;
     for own in missing {
         match File::open(own.join("..")) {
             // One that may be written but not read cannot be synced.
@@ -78,13 +85,34 @@ impl Folder {
             return Ok(self);
         }
         let lock = create_lasting(&self.path)
-            .and_then(|()| File::options().append(true).create(true).open(self.path.join("lock")))
+            .and_then(|()| File::options().append(true).create(true).mode(FILE_MODE).open(self.path.join(LOCK)))
             .map_err(|error| self.refusal(error))?;
         match lock.try_lock() {
             Ok(()) => Ok(Folder { _lock: Some(lock), ..self }),
             Err(TryLockError::Error(error)) => Err(self.refusal(error)),
             Err(TryLockError::WouldBlock) => Err(self.in_use()),
         }
+    }
+
+    /// Takes the rights of other users from its files, and from the folder itself unless that holds anything else.
+    pub fn make_private(&self) -> io::Result<()> {
+        let restrict = |path: &Path| match path.metadata()?.permissions().mode() {
+            mode if mode & 0o077 == 0 => Ok(()),
+            mode => fs::set_permissions(path, Permissions::from_mode(mode & !0o077)),
+        };
+        let is_ours = |name: &str| {
+            let numbered = name.split_once('-').filter(|(_, number)| number.parse::<u64>().is_ok());
+            name == LOCK || numbered.is_some_and(|(kind, _)| NAMES.contains(&kind))
+        };
+        let mut is_shared = false;
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            match entry.file_name().to_str() {
+                Some(name) if is_ours(name) => restrict(&entry.path())?,
+                name => is_shared |= name != Some("lost+found"),
+            }
+        }
+        if is_shared { Ok(()) } else { restrict(&self.path) }
     }
 
     /// The error for a folder that this process cannot have.
@@ -134,9 +162,12 @@ impl Folder {
 
     /// Starts a file, with its preamble. A process from an earlier run can thus write over none.
     pub fn create(&self, kind: Kind, number: u64) -> io::Result<File> {
-        let file =
-            if self.objects.is_some() { tempfile::tempfile() } else { File::create_new(self.file(kind, number)) };
-        let mut file = file?;
+        let mut file = match self.objects {
+            Some(_) => tempfile::tempfile()?,
+            None => {
+                File::options().read(true).write(true).create_new(true).mode(FILE_MODE).open(self.file(kind, number))?
+            }
+        };
         file.write_all(&preamble()).inspect_err(|_| _ = self.remove(kind, number)).map(|()| file)
     }
 

@@ -54,6 +54,12 @@ impl Store {
     pub fn open(location: impl Into<Location>, notify: Notify) -> Result<Store> {
         let (folder, mut values, mut recovered) =
             (Folder::new(location.into()).lock()?, Values::default(), HashMap::new());
+        if let Some(Err(error)) = folder.objects.is_none().then(|| folder.make_private()) {
+            notify(format!(
+                "other users may be able to read {}, whose mode cannot be changed: {error}",
+                folder.path.display()
+            ));
+        }
         let claim = folder.objects.as_deref().map(|own| objects::claim(&folder, own)).transpose()?;
         let (span, mut length) =
             (Span::find(&folder)?.map(|span| Span { last: claim.unwrap_or(span.last), ..span }), PREAMBLE_BYTES);
@@ -136,6 +142,34 @@ impl Store {
         self.recovered.lock().remove(collection).unwrap_or_default()
     }
 
+    /// A collection as it is now. This reads the whole log, and no commit is made meanwhile.
+    pub fn read(&self, collection: &str) -> Result<Rows> {
+        self.commit(vec![])?;
+        let (_synced, mut tail, mut found) = (self.synced.lock(), self.tail.lock(), HashMap::new());
+        tail.end_compaction();
+        if let Some(span) = tail.span {
+            span.read(&self.folder, true, &mut |edit| {
+                if edit.collection() == Some(collection) {
+                    contents::apply(&mut found, edit);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(found.remove(collection).unwrap_or_default())
+    }
+
+    /// Compacts the log now, so that no file keeps the values that have been replaced or removed.
+    pub fn purge(&self) -> Result<()> {
+        self.commit(vec![])?;
+        let (_synced, mut tail) = (self.synced.lock(), self.tail.lock());
+        tail.end_compaction();
+        if let Some(span) = tail.span {
+            self.start_compaction(&mut tail, span)?;
+            tail.end_compaction();
+        }
+        Ok(())
+    }
+
     /// Gives out so many numbers for segments, and returns the first.
     pub fn number_segments(&self, count: usize) -> Result<u64> {
         // Segments with no log would look like a folder that has lost it.
@@ -165,10 +199,13 @@ impl Store {
         });
         written.inspect_err(|error| tail.cut(start, error))?;
         tail.commits += 1;
-        for edit in &edits {
-            let (commit, unnamed) = (tail.commits, tail.values.apply(edit));
-            tail.unnamed.extend(unnamed.into_iter().map(|number| (commit, number)));
+        let mut unnamed = HashSet::<u64>::from_iter(edits.iter().flat_map(|edit| tail.values.apply(edit)));
+        // A view that has taken another's place names the same segments for a while.
+        if !unnamed.is_empty() {
+            tail.values.segments().for_each(|number| _ = unnamed.remove(&number));
         }
+        let commit = tail.commits;
+        tail.unnamed.extend(unnamed.into_iter().map(|number| (commit, number)));
         Ok(Ticket(tail.commits))
     }
 
@@ -203,13 +240,12 @@ impl Store {
         Ok(())
     }
 
-    /// Starts the next log, and has a thread make a base of what came before it. No sync may be under way.
+    /// No sync may be under way.
     fn compact_if_due(&self, tail: &mut Tail) -> Result<()> {
-        let finished = tail.compaction.take_if(|thread| thread.is_finished()).and_then(|thread| thread.join().ok()?);
-        if let Some(((first, bytes), span)) = finished.zip(tail.span.as_mut()) {
-            (span.first, tail.base_bytes, tail.tried_logs) = (first, bytes, 0);
+        if tail.compaction.as_ref().is_some_and(|thread| thread.is_finished()) {
+            tail.end_compaction();
         }
-        let Some(mut span) = tail.span.filter(|_| tail.compaction.is_none()) else { return Ok(()) };
+        let Some(span) = tail.span.filter(|_| tail.compaction.is_none()) else { return Ok(()) };
         // After a failure, their number is a reason again only when it has doubled.
         let logs = span.last - span.first;
         let are_many = logs > (LEAST_COMPACTED_LOGS + tail.base_bytes / LOG_WORTH_BYTES).max(2 * tail.tried_logs);
@@ -217,6 +253,11 @@ impl Store {
             return Ok(());
         }
         tail.tried_logs = logs;
+        self.start_compaction(tail, span)
+    }
+
+    /// Starts the next log, and has a thread make a base of what came before it.
+    fn start_compaction(&self, tail: &mut Tail, mut span: Span) -> Result<()> {
         if self.folder.objects.is_some() {
             (span.last, tail.length) = (span.last - 1, PREAMBLE_BYTES + tail.unsent.len() as u64);
         } else {

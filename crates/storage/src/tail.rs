@@ -78,6 +78,14 @@ impl Tail {
         }
     }
 
+    /// Waits for the compaction under way, if any, and takes its base.
+    pub fn end_compaction(&mut self) {
+        let made = self.compaction.take().and_then(|thread| thread.join().ok()?);
+        if let Some(((first, bytes), span)) = made.zip(self.span.as_mut()) {
+            (span.first, self.base_bytes, self.tried_logs) = (first, bytes, 0);
+        }
+    }
+
     /// Fails if no more can be written.
     pub fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
