@@ -17,6 +17,7 @@ mod planner;
 mod provider;
 mod reader;
 mod recursion;
+mod references;
 mod relation;
 mod rewrite;
 mod script;
@@ -31,6 +32,8 @@ mod write;
 
 pub use parameters::Parameter;
 pub use planner::{Catalog, Planner};
+pub use references::hash;
 pub use script::{Located, Script};
+pub use secrets::public_part;
 pub use statement::{Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, TableName, Upsert};
 pub use write::{Cell, Resolution};

@@ -50,6 +50,8 @@ pub struct Script {
     name: String,
     text: String,
     tokens: Vec<TokenWithSpan>,
+    /// The text with stars only for the secrets that the first release knew of, if it has others.
+    former_text: Option<String>,
 }
 
 impl Script {
@@ -60,11 +62,26 @@ impl Script {
                 Error::query(format!("the script is longer than the limit of {} MB", MAX_SCRIPT_BYTES >> 20)).at(name)
             );
         }
-        let mut script = Script { name: name.into(), text: text.trim_start_matches('\u{feff}').into(), tokens: vec![] };
+        let mut script = Script::new(name, text);
         match script.statements(parameters) {
             Ok(statements) => Ok((script, statements)),
             Err(error) => Err(script.place(error, 0..script.tokens.len())),
         }
+    }
+
+    fn new(name: &str, text: &str) -> Script {
+        let text = text.trim_start_matches('\u{feff}').into();
+        Script { name: name.into(), text, tokens: vec![], former_text: None }
+    }
+
+    /// Some SQL with blanks for its comments, and whether it may spell out a secret.
+    pub fn without_comments(text: &str) -> (String, bool) {
+        let Ok(mut tokens) = Tokenizer::new(&GenericDialect, text).tokenize_with_location() else {
+            return (text.into(), secrets::may_be_in(text));
+        };
+        let text = secrets::blank_comments(text, &tokens);
+        tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+        (text, !secrets::find(&tokens).is_empty())
     }
 
     fn statements(&mut self, parameters: Option<&[Parameter]>) -> Result<Vec<Located>> {
@@ -77,9 +94,12 @@ impl Script {
                 false => error.anchored(Anchor::At(line, column)),
             }
         })?;
+        self.text = secrets::blank_comments(&self.text, &self.tokens);
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
         let secrets = secrets::find(&self.tokens);
         if !secrets.is_empty() {
+            let former = secrets::find_assigned(&self.tokens);
+            self.former_text = (former != secrets).then(|| secrets::hide(&self.text, &former));
             self.text = secrets::hide(&self.text, &secrets);
         }
         let has_parameters = self.tokens.iter().any(|token| matches!(token.token, Token::Placeholder(_)));
@@ -136,17 +156,18 @@ impl Script {
 
     /// A hash of a statement's words, whatever their case, spacing, comments and secrets. It is stored, and must not change.
     pub fn fingerprint(&self, statement: &Located) -> u64 {
-        let tokens = Tokenizer::new(&GenericDialect, self.text(statement)).tokenize().unwrap_or_default();
-        let word = |token: Token| match token {
-            Token::Whitespace(_) => None,
-            Token::Word(word) if word.quote_style.is_none() => Some(word.value.to_lowercase()),
-            Token::SingleQuotedString(text) if statement.has_secret && text.chars().all(|c| "*\n".contains(c)) => None,
-            other => Some(other.to_string()),
-        };
-        twox_hash::XxHash64::oneshot(0, Vec::from_iter(tokens.into_iter().filter_map(word)).join("\0").as_bytes())
+        fingerprint(self.text(statement), statement.has_secret)
     }
 
-    /// A statement as it was written, but for its secrets.
+    /// The fingerprint that the first release gave a statement, if that took some of its secrets for words.
+    pub fn former_fingerprint(&self, statement: &Located) -> Option<u64> {
+        let (former, text) = (self.former_text.as_ref().filter(|_| statement.has_secret)?, self.text(statement));
+        let before = self.text[..statement.bytes.start].chars().count();
+        let former = String::from_iter(former.chars().skip(before).take(text.chars().count()));
+        (former != text).then(|| fingerprint(&former, former.contains("'*")))
+    }
+
+    /// A statement as it was written, but for its secrets and its comments.
     pub fn text(&self, statement: &Located) -> &str {
         self.text.get(statement.bytes.clone()).unwrap_or_default()
     }
@@ -182,9 +203,20 @@ impl Script {
             line,
             column,
             width as usize,
-            self.text.lines().nth(line as usize - 1).unwrap_or_default(),
+            self.text.lines().nth(line as usize - 1).unwrap_or_default().trim_end(),
         )
     }
+}
+
+fn fingerprint(text: &str, has_secret: bool) -> u64 {
+    let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
+    let word = |token: Token| match token {
+        Token::Whitespace(_) => None,
+        Token::Word(word) if word.quote_style.is_none() => Some(word.value.to_lowercase()),
+        Token::SingleQuotedString(text) if has_secret && text.chars().all(|c| "*\n".contains(c)) => None,
+        other => Some(other.to_string()),
+    };
+    twox_hash::XxHash64::oneshot(0, Vec::from_iter(tokens.into_iter().filter_map(word)).join("\0").as_bytes())
 }
 
 pub(crate) fn at(token: &TokenWithSpan) -> Anchor {

@@ -1,9 +1,32 @@
 //! Finds the passwords and keys that a script spells out, so that no message, table or file gets them.
+//!
+//! This works on tokens, since a statement that cannot be parsed must not be quoted with its secrets either.
 
 use datafusion_sql::sqlparser::keywords::Keyword;
-use datafusion_sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
+use datafusion_sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Whitespace};
 
-use crate::tokens::place_after;
+use crate::tokens::{is_word, place_after};
+
+/// An option whose name has one of these holds a secret.
+const SECRET_WORDS: [&str; 13] = [
+    "password",
+    "passwd",
+    "passphrase",
+    "secret",
+    "token",
+    "credentials",
+    "authorization",
+    "userinfo",
+    "accesskey",
+    "accountkey",
+    "apikey",
+    "privatekey",
+    "oauthbearerconfig",
+];
+/// The headers that describe a request's body or its answer. Any other may hold a secret.
+const PUBLIC_HEADERS: [&str; 2] = ["content-type", "accept"];
+/// The parameters of a PostgreSQL URL that are known to hold none. Any other parameter of any URL may.
+const PUBLIC_PARAMETERS: [&str; 6] = ["user", "ssl", "sslmode", "sslrootcert", "currentSchema", "ApplicationName"];
 
 /// Whether an option's value is a secret, and not only the name of a variable that holds one.
 fn is_secret(name: &str, value: &str) -> bool {
@@ -34,13 +57,127 @@ fn password_in(url: &str) -> Option<&str> {
     url.split_once("://")?.1.split_once('@')?.0.rsplit(':').next()
 }
 
+/// A value less its `{{ NAME }}`s.
+fn written_out(value: &str) -> String {
+    let mut parts = value.split("{{");
+    let first = parts.next().unwrap_or_default();
+    [first].into_iter().chain(parts.map(|part| part.split_once("}}").map_or(part, |(_, rest)| rest))).collect()
+}
+
+/// Whether the user part, the query or the fragment of a URL spells out what may be a secret.
+fn is_in_url(url: &str) -> bool {
+    let Some((scheme, rest)) = url.split_once("://") else { return false };
+    let user = rest.rsplit_once('@').map(|(user, _)| user);
+    // The key of an object may have any character, and `?` is a pattern there.
+    if scheme.starts_with("s3") {
+        return user
+            .is_some_and(|user| user.split('/').next().is_some_and(|start| start == user || start.contains(':')));
+    }
+    let password = user.map(|user| user.split_once(':').map_or(user, |(_, password)| password));
+    let is_secret = |parameter: &str| match parameter.split_once('=') {
+        Some((name, _)) if scheme.contains("postgres") && PUBLIC_PARAMETERS.contains(&name) => false,
+        pair => !written_out(pair.map_or(parameter, |(_, value)| value)).is_empty(),
+    };
+    password.is_some_and(|password| !written_out(password).is_empty())
+        || rest.split_once(['?', '#']).is_some_and(|(_, query)| query.split(['&', '#']).any(is_secret))
+}
+
+/// Whether an option, by its lower-case name, is one that holds a secret.
+fn names_secret(name: &str) -> bool {
+    let letters = name.replace(['.', '-', '_'], "");
+    match name.strip_prefix("headers.") {
+        Some(header) => !PUBLIC_HEADERS.contains(&header),
+        // These say where a secret is to be had.
+        None if ["source", "location", "provider", "url"].iter().any(|end| letters.ends_with(end)) => false,
+        None => SECRET_WORDS.iter().any(|word| letters.contains(word)),
+    }
+}
+
+/// Whether the value of an option in a list spells out what may be a secret.
+fn is_listed_secret(name: &str, value: &str) -> bool {
+    let is_spelt_out = match value.contains("{{") {
+        _ if name.contains("userinfo") || name.contains("user-info") => {
+            !written_out(value.split_once(':').map_or(value, |(_, password)| password)).is_empty()
+        }
+        // A word such as `Bearer` or `session=` may stand before a variable.
+        true => !written_out(value).trim().trim_end_matches('=').chars().all(|c| c.is_ascii_alphabetic()),
+        false => true,
+    };
+    let is_login = |setting: &str| {
+        setting.split_once('=').is_some_and(|(name, value)| {
+            names_secret(&name.to_lowercase()) && !value.trim_start_matches(['"', '\'']).starts_with("{{")
+        })
+    };
+    (names_secret(name) && is_spelt_out)
+        || is_in_url(value)
+        || (name.contains("jaas") && value.split_whitespace().any(is_login))
+}
+
+/// What an option's value is without its secrets, once its variables have been filled in.
+pub fn public_part(name: &str, value: &str) -> String {
+    let name = name.to_lowercase();
+    match value.split_once("://") {
+        _ if names_secret(&name) || name.contains("jaas") || (is_secret(&name, value) && !is_in_url(value)) => {
+            String::new()
+        }
+        Some((scheme, rest)) if is_in_url(value) || !scheme.starts_with("s3") => {
+            let address = rest.rsplit('@').next().and_then(|rest| rest.split(['?', '#']).next());
+            format!("{scheme}://{}", address.unwrap_or_default())
+        }
+        _ => value.into(),
+    }
+}
+
 /// Whether text that could not be read as SQL may have one.
 pub fn may_be_in(text: &str) -> bool {
-    ["properties.", "s3.", "confluent.", "jdbc", "webhook"].iter().any(|start| text.to_lowercase().contains(start))
+    let text = text.to_lowercase();
+    let signs = ["properties.", "s3.", "confluent.", "jdbc", "webhook", "headers.", "://"];
+    signs.iter().chain(&SECRET_WORDS).any(|sign| text.contains(sign))
 }
 
 /// Where the secrets are, in order.
 pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
+    let mut spans = find_assigned(tokens);
+    for (index, token) in tokens.iter().enumerate() {
+        let previous = tokens[..index].last();
+        let starts_list = match previous.map(|previous| &previous.token) {
+            None | Some(Token::SemiColon) => is_word(Some(token), "set"),
+            Some(Token::SingleQuotedString(_)) => token.token == Token::LParen,
+            _ => token.token == Token::LParen && is_word(previous, "with"),
+        };
+        if starts_list {
+            let is_end =
+                |token: &TokenWithSpan| matches!(token.token, Token::LParen | Token::RParen | Token::SemiColon);
+            let list = tokens[index + 1..].split(is_end).next().unwrap_or_default();
+            spans.extend(list.split(|token| token.token == Token::Comma).flat_map(secrets_of_option));
+        }
+    }
+    spans.sort();
+    spans.dedup();
+    spans
+}
+
+fn text_of(token: &TokenWithSpan) -> String {
+    match &token.token {
+        Token::SingleQuotedString(text) => text.clone(),
+        Token::Word(word) => word.value.clone(),
+        other => other.to_string(),
+    }
+}
+
+/// The tokens of an option's value, if that is a secret. It is written `name = value`, `name TO value` or `name value`.
+fn secrets_of_option(tokens: &[TokenWithSpan]) -> Vec<Span> {
+    let joints =
+        tokens.iter().skip(1).step_by(2).take_while(|token| matches!(token.token, Token::Period | Token::Minus));
+    let (name, rest) = tokens.split_at(tokens.len().min(2 * joints.count() + 1));
+    let is_assigned = rest.first().is_some_and(|token| token.token == Token::Eq) || is_word(rest.first(), "to");
+    let value = &rest[usize::from(is_assigned)..];
+    let [name, text] = [name, value].map(|tokens| String::from_iter(tokens.iter().map(text_of)));
+    value.iter().filter(|_| is_listed_secret(&name.to_lowercase(), &text)).map(|token| token.span).collect()
+}
+
+/// Where the secrets of well-known options are, wherever these are given a value with `=`.
+pub fn find_assigned(tokens: &[TokenWithSpan]) -> Vec<Span> {
     const MOST_NAME_TOKENS: usize = 16;
     let mut is_in_options = false;
     let secret = |(index, token): (usize, &TokenWithSpan)| {
@@ -67,6 +204,21 @@ pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
     tokens.iter().enumerate().filter_map(secret).collect()
 }
 
+/// The text with blanks for its comments, since one may hold a secret. Every other character keeps its line and its column.
+pub fn blank_comments(text: &str, tokens: &[TokenWithSpan]) -> String {
+    let is_comment = |token: &&TokenWithSpan| {
+        matches!(token.token, Token::Whitespace(Whitespace::SingleLineComment { .. } | Whitespace::MultiLineComment(_)))
+    };
+    let (mut here, mut comments) = (Location::new(1, 1), tokens.iter().filter(is_comment).peekable());
+    let blank = |c: char| {
+        comments.next_if(|comment| comment.span.end <= here);
+        let is_blanked = comments.peek().is_some_and(|comment| comment.span.start <= here) && !"\r\n".contains(c);
+        here = place_after(here, c);
+        if is_blanked { ' ' } else { c }
+    };
+    text.chars().map(blank).collect()
+}
+
 /// The text with each secret as stars in quotes. Every other character keeps its line and its column.
 pub fn hide(text: &str, secrets: &[Span]) -> String {
     let (mut here, mut secrets) = (Location::new(1, 1), secrets.iter().peekable());
@@ -74,7 +226,7 @@ pub fn hide(text: &str, secrets: &[Span]) -> String {
         let next = place_after(here, c);
         secrets.next_if(|secret| secret.end <= here);
         let shown = match secrets.peek().filter(|secret| secret.start <= here && c != '\n') {
-            Some(secret) if secret.start == here || secret.end == next => '\'',
+            Some(secret) if (secret.start == here) != (secret.end == next) => '\'',
             Some(_) => '*',
             None => c,
         };

@@ -12,6 +12,8 @@ import { setText } from "./dom.js";
 import * as server from "./server.js";
 import { recall, remember } from "./storage.js";
 
+// The browser keeps no draft that may spell out a password, a key, a header, or a URL with a user or a query.
+const MAY_HOLD_SECRET = /password|secret|token|jaas|user-info|(access|api|private).?key|headers\.|:\/\/[^\s']*[@?]/i;
 const CHECK_DELAY_MS = 500;
 
 const colours = HighlightStyle.define([
@@ -61,7 +63,10 @@ export function createEditor(parent, problem, relations) {
       EditorView.updateListener.of(({ docChanged }) => docChanged && checkSoon()),
     ],
   });
-  const save = () => remember("draft", view.state.doc.toString());
+  const save = () => {
+    const text = view.state.doc.toString();
+    remember("draft", MAY_HOLD_SECRET.test(text) ? null : text);
+  };
   const whole = () => ({ doc: view.state.doc, start: 0, sql: view.state.doc.toString() });
   addEventListener("pagehide", save);
 
