@@ -1,4 +1,4 @@
-"""A real PostgreSQL, and a web server that takes posts, both on loopback."""
+"""A real PostgreSQL, a PgBouncer before it, and a web server that takes posts, all on loopback."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
-from servers import DEADLINE_SECONDS, HOST, Closing, free_ports
+from servers import DEADLINE_SECONDS, HOST, Closing, free_ports, listens
 
 
 class Postgres(Closing):
@@ -65,8 +65,8 @@ class Postgres(Closing):
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
 
-    def connect(self) -> psycopg.Connection[Any]:
-        login = f"host={HOST} port={self.port} dbname=postgres user={self.user} password={self.password}"
+    def connect(self, port: int | None = None) -> psycopg.Connection[Any]:
+        login = f"host={HOST} port={port or self.port} dbname=postgres user={self.user} password={self.password}"
         return psycopg.connect(login, sslmode="disable", autocommit=True)
 
     def run(self, sql: str) -> list[Any]:
@@ -82,6 +82,37 @@ class Postgres(Closing):
     def close(self) -> None:
         self.stop()
         self._temporary.cleanup()
+
+
+class PgBouncer(Closing):
+    """Gives every transaction of every client the same one session of a database."""
+
+    def __init__(self, database: Postgres) -> None:
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "PgBouncer is missing: run scripts/install-servers"
+        self.database, (self.port,) = database, free_ports(1)
+        (database.folder / "users").write_text(f'"{database.user}" "{database.password}"')
+        settings = [
+            *("[databases]", f"postgres = host={HOST} port={database.port}", "[pgbouncer]"),
+            *(f"listen_addr = {HOST}", f"listen_port = {self.port}", "unix_socket_dir ="),
+            *("auth_type = scram-sha-256", "auth_file = users", "pool_mode = transaction", "default_pool_size = 1"),
+        ]
+        (database.folder / "pgbouncer.ini").write_text("\n".join(settings))
+        self.process = database._spawn(program, "pgbouncer.ini")
+        while not listens(self.port):
+            assert self.process.poll() is None, (database.folder / "log").read_text()
+            time.sleep(0.02)
+
+    def run(self, sql: str) -> list[Any]:
+        with self.database.connect(self.port) as db:
+            return db.execute(sql.encode()).fetchall()
+
+    def options(self, table: str, parameters: str = "sslmode=disable") -> str:
+        return self.database.options(table, parameters).replace(f":{self.database.port}/", f":{self.port}/")
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
 
 @dataclass

@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 use std::sync::mpsc::RecvTimeoutError;
+use std::time::{Duration, SystemTime};
 
+use reqwest::header::{HeaderMap, RETRY_AFTER};
 use tailrace_plan::settings::bad_value;
 use tailrace_plan::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
@@ -36,6 +38,13 @@ pub fn wait_unless<T: Send + 'static>(
 /// An error and all that has caused it.
 pub fn causes(error: &dyn std::error::Error) -> String {
     Vec::from_iter(std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string)).join(": ")
+}
+
+/// How long an answer asks its client to wait before it tries again.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let value = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let date = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
+    value.parse().ok().map(Duration::from_secs).or_else(date)
 }
 
 /// The URL in an option.

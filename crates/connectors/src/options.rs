@@ -33,6 +33,8 @@ pub struct Roles {
     pub partitions: Vec<String>,
     /// Those that are `METADATA`.
     pub metadata: Vec<Metadata>,
+    /// The times that are declared with at most three digits after the second. Each is a path through ROW fields.
+    pub millisecond_times: Vec<Vec<String>>,
 }
 
 impl Roles {

@@ -1,11 +1,11 @@
 //! The `webhook` connector: posts rows as JSON, in order, each request until it is taken.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Fields;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, StatusCode, Url};
 use tailrace_plan::source::{Notify, Partition, Request, Source};
 use tailrace_plan::{Error, Result, types};
@@ -14,6 +14,7 @@ use crate::connector::{Connector, Destination, Readable};
 use crate::halt::{Halt, backoff};
 use crate::sink::lots::{self, Courier};
 use crate::sink::print::json_row;
+use crate::sink::random_number;
 use crate::{Declaration, Options, Sink, Writing, net};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -109,12 +110,6 @@ struct Poster {
 /// Why a request was not taken, and if it may be sent again, the least pause before that.
 struct Refusal(String, Option<Duration>);
 
-fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let value = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-    let date = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
-    value.parse().ok().map(Duration::from_secs).or_else(date)
-}
-
 impl Poster {
     fn attempt(&self, key: &str, body: bytes::Bytes) -> Result<(), Refusal> {
         let request = self.client.post(self.settings.url.clone()).headers(self.settings.headers.clone());
@@ -126,12 +121,14 @@ impl Poster {
             while let Some(rest) = answer.chunk().await.ok().flatten().and_then(|own| left.checked_sub(own.len())) {
                 left = rest;
             }
-            Ok::<_, reqwest::Error>((answer.status(), retry_after(answer.headers())))
+            Ok::<_, reqwest::Error>((answer.status(), net::retry_after(answer.headers())))
         });
         let answer = answer.map_err(|error| Refusal(error.to_string(), None))?;
         let (status, pause) =
             answer.map_err(|error| Refusal(net::causes(&error.without_url()), Some(Duration::ZERO)))?;
-        let passing = [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_EARLY, StatusCode::TOO_MANY_REQUESTS];
+        // A receiver answers 409 while it still works on an earlier request with the same key.
+        let passing =
+            [StatusCode::REQUEST_TIMEOUT, StatusCode::CONFLICT, StatusCode::TOO_EARLY, StatusCode::TOO_MANY_REQUESTS];
         let may_pass = status.is_server_error() || passing.contains(&status);
         let pause = Some(pause.unwrap_or_default()).filter(|pause| may_pass && *pause <= LONGEST_RETRY_AFTER);
         if status.is_success() { Ok(()) } else { Err(Refusal(format!("it answers {status}"), pause)) }
@@ -155,6 +152,12 @@ impl Poster {
 }
 
 impl Courier for Poster {
+    /// A receiver cannot be asked which keys it has had, so each run counts on from a random number.
+    fn resume(&mut self, last: u64, writing: &Writing) -> Result<u64> {
+        self.deliver(last, writing.pending())?;
+        Ok(random_number() >> 2)
+    }
+
     fn deliver(&mut self, number: u64, lot: &[RecordBatch]) -> Result<()> {
         let rows = Vec::from_iter(lot.iter().flat_map(|batch| batch.column(0).as_binary::<i64>()).flatten());
         let step = self.settings.batch_rows.unwrap_or(1);

@@ -327,6 +327,7 @@ impl Expr {
             Kind::Literal(value) if value.is_null() => "NULL".into(),
             Kind::Literal(value) if self.ty.is_numeric() || self.ty == DataType::Boolean => text::of_scalar(value),
             Kind::Literal(value) => format!("'{}'", text::of_scalar(value)),
+            Kind::Call(kernel) if kernel.name == crate::keyed::GUARD => self.args[0].show(names),
             Kind::Call(kernel) => format!("{}({})", kernel.name, list()),
             Kind::Op(op) => match (op, op.symbol()) {
                 (_, Some(symbol)) => self.args.iter().map(operand).collect::<Vec<_>>().join(&format!(" {symbol} ")),

@@ -6,13 +6,11 @@ use arrow::datatypes::{Field, Fields, Schema};
 use datafusion_common::DFSchema;
 use datafusion_sql::planner::PlannerContext;
 use datafusion_sql::sqlparser::ast::{self, BinaryOperator};
-use tailrace_plan::aggregate::Call;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::functions::Context;
 use tailrace_plan::node::Plan;
-use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Column, Table, Watermark};
-use tailrace_plan::{Error, Result, window};
+use tailrace_plan::{Error, Result, keyed, window};
 
 use crate::errors::translate;
 use crate::lower::event_time;
@@ -22,6 +20,38 @@ use crate::provider::Provider;
 use crate::relation::Relations;
 use crate::statement::ColumnDefinition;
 use crate::{Planner, TableDefinition, sql_types};
+
+impl TableDefinition {
+    /// The times that it declares with at most three digits after the second, each as a path through ROW fields.
+    pub fn millisecond_times(&self) -> Vec<Vec<String>> {
+        let paths = |(name, column): &(ast::Ident, ColumnDefinition)| match column {
+            ColumnDefinition::Stored(ty) => millisecond_times(ty, vec![name.value.clone()]),
+            ColumnDefinition::Computed(_) => vec![],
+        };
+        self.columns.iter().flat_map(paths).collect()
+    }
+}
+
+fn millisecond_times(ty: &ast::DataType, path: Vec<String>) -> Vec<Vec<String>> {
+    use ast::ArrayElemTypeDef::{AngleBracket, Parenthesis, SquareBracket};
+    use ast::DataType::{Array, Custom, Datetime, Struct, Timestamp, TimestampNtz};
+    match ty {
+        Timestamp(Some(..=3), _) | Datetime(Some(..=3)) | TimestampNtz(Some(..=3)) => vec![path],
+        // TIMESTAMP_LTZ is the only such type.
+        Custom(_, digits) if digits.first().is_some_and(|digits| matches!(digits.parse(), Ok(..=3u8))) => vec![path],
+        Array(AngleBracket(element) | SquareBracket(element, _) | Parenthesis(element)) => {
+            millisecond_times(element, path)
+        }
+        Struct(fields, _) => {
+            let within = |(index, field): (usize, &ast::StructField)| {
+                let name = field.field_name.as_ref().map_or(format!("f{index}"), |name| name.value.clone());
+                millisecond_times(&field.field_type, [path.clone(), vec![name]].concat())
+            };
+            fields.iter().enumerate().flat_map(within).collect()
+        }
+        _ => vec![],
+    }
+}
 
 impl Planner<'_> {
     /// The stored columns that a table declares; `None` if they are to be inferred.
@@ -44,9 +74,9 @@ impl Planner<'_> {
         Plan::scan(Arc::new(table)).project(columns).within_limits()
     }
 
-    /// The same for a table of changes, whose last column says whether each removes its key. It has each key's latest row.
+    /// The same for a table of changes, which ends with [`keyed::change_fields`]. It has each key's latest row.
     pub fn changelog(&self, definition: &TableDefinition, mut changes: Table) -> Result<Plan> {
-        let width = changes.fields.len() - 1;
+        let width = keyed::own_columns(&changes.fields);
         changes.not_null.unless = Some(width).filter(|_| !changes.not_null.columns.is_empty());
         let (Table { key, watermark, .. }, columns) =
             self.columns(definition, Table { fields: changes.fields[..width].into(), ..changes.clone() })?;
@@ -55,12 +85,7 @@ impl Planner<'_> {
         }
         let (changes, others) =
             (Plan::scan(changes.into()), Vec::from_iter((0..=width).filter(|own| !key.contains(own))));
-        let latest = |column: &usize| {
-            let (name, args) = ("last_value".into(), vec![changes.column(*column)]);
-            Call { name, args, skips_nulls: Some(false), ..Call::default() }
-        };
-        let (keys, calls) = (changes.named(key.iter().copied()), others.iter().map(latest).collect());
-        let rows = changes.aggregate(keys, calls, &Settings::default())?;
+        let rows = changes.latest(&key, &others)?;
         let order = [key, others].concat();
         let stored = |column: usize| rows.column(order.iter().position(|own| *own == column).unwrap_or(column));
         let columns = columns.into_iter().map(|(name, value)| (name, value.substitute(&|column, _| stored(column))));

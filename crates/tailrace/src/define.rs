@@ -13,7 +13,7 @@ use tailrace_plan::settings::{self, Settings};
 use tailrace_plan::source::Table;
 use tailrace_plan::view::{Op, Relation};
 use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result};
+use tailrace_plan::{Error, Result, keyed};
 use tailrace_sql::{Creation, Object, Script, Statement, TableDefinition};
 use tailrace_storage::Edit;
 use tailrace_views::{Arrangement, Blueprint};
@@ -237,6 +237,7 @@ impl Session {
             key: definition.key.clone(),
             partitions: definition.partitions.clone(),
             metadata: metadata.collect(),
+            millisecond_times: definition.millisecond_times(),
         };
         let (mut table, is_changelog) =
             open(name, planner.stored_fields(definition)?, options.clone(), &runner.settings, self)?;
@@ -245,7 +246,7 @@ impl Session {
         };
         let is_required = |field: &Field| definition.is_required(field.name()) && !runner.settings.is_legacy();
         table.not_null.columns = Vec::from_iter((0..table.fields.len()).filter(|at| is_required(&table.fields[*at])));
-        let written = table.fields[..table.fields.len() - usize::from(is_changelog)].iter().filter(is_written);
+        let written = table.fields[..keyed::own_columns(&table.fields)].iter().filter(is_written);
         let written = written.map(|field| field.as_ref().clone().with_nullable(!is_required(field))).collect();
         let sink = options.target().is_some().then(|| (options.clone(), Columns::plain(written)));
         let plan = if is_changelog { planner.changelog(definition, table) } else { planner.table(definition, table) };

@@ -53,6 +53,7 @@ mod system;
 mod transaction;
 mod update;
 mod upload;
+mod upserts;
 mod version;
 mod workers;
 mod write;

@@ -25,6 +25,7 @@ use crate::session::Session;
 use crate::statement::done;
 
 use crate::transaction::Transaction;
+use crate::upserts::Materializer;
 
 /// A job waits for the commit under way when it holds this much for the next.
 const MOST_HELD_BYTES: usize = 32 << 20;
@@ -126,6 +127,25 @@ fn open_sinks(plans: &[Plan], targets: &[Target], mut slot: Option<&mut Slot>, r
     Ok(sinks)
 }
 
+/// By the names of their targets, for the sinks that take a result that updates, under a key that may not be its own.
+type Materializers = BTreeMap<String, Materializer>;
+
+fn open_materializers(plans: &[Plan], targets: &[Target], mut slot: Option<&mut Slot>) -> Result<Materializers> {
+    let mut materializers = Materializers::new();
+    for (Target { name, place, .. }, plan) in targets.iter().zip(plans) {
+        let (Place::Sink(options, _), false) = (place, materializers.contains_key(name)) else { continue };
+        if !plan.updates() && Binder::is_job(plan) {
+            continue;
+        }
+        let key = options.roles.key_columns(&plan.fields())?;
+        let is_shared = targets.iter().filter(|target| target.name == *name).count() > 1;
+        if is_shared || !plan.is_unique(&key) {
+            materializers.insert(name.clone(), Materializer::open(name, plan, key, slot.as_deref_mut())?);
+        }
+    }
+    Ok(materializers)
+}
+
 struct Writer {
     // The commit under way ends before the sinks go.
     keeper: Keeper,
@@ -135,6 +155,7 @@ struct Writer {
     is_durable: bool,
     targets: Arc<[Target]>,
     sinks: Sinks,
+    materializers: Materializers,
     load: Load,
     count: u64,
     runner: Runner,
@@ -159,14 +180,17 @@ impl Writer {
                 .and_then(|own| Ok((own, binder.open(plans.clone(), slot.as_ref())?))),
         };
         let (sinks, reading) = opened.inspect_err(|_| fresh.iter().for_each(|owner| _ = owner.forget(vec![])))?;
+        let materializers = open_materializers(&plans, &targets, slot.as_mut())?;
         let can_pause = !targets.iter().any(is_stored) && sinks.values().all(|sink| sink.can_pause());
         let keeper = Keeper::new(slot, &plans, is_endless || (is_durable && can_pause), &runner);
         let targets: Arc<[Target]> = targets.into();
         let load = Load::new(&targets, &runner);
-        let mut writer = Writer { keeper, reading, is_endless, is_durable, targets, sinks, load, count: 0, runner };
+        let mut writer =
+            Writer { keeper, reading, is_endless, is_durable, targets, sinks, materializers, load, count: 0, runner };
         if let Some(occasion) = writer.runner.occasion.clone().filter(|_| is_durable) {
             let edits = occasion.beginning(writer.runner.account.query.purpose == Purpose::Job)?;
-            let commit = Commit { edits, ..writer.prepare(Moment::Checkpoint)? };
+            let mut commit = writer.prepare(Moment::Checkpoint)?;
+            commit.edits.extend(edits);
             writer.keeper.begin(writer.reading.job(), commit, &writer.runner)?;
         }
         Ok(Some(writer))
@@ -213,6 +237,9 @@ impl Writer {
         self.count += batch.num_rows() as u64;
         let target = &self.targets[output];
         match self.sinks.get_mut(&target.name).filter(|_| !is_stored(target)) {
+            Some(sink) if let Some(materializer) = self.materializers.get_mut(&target.name) => {
+                sink.write(&materializer.apply(&batch)?)?
+            }
             Some(sink) => sink.write(&batch)?,
             None => self.load.add(output, batch)?,
         }
@@ -233,6 +260,9 @@ impl Writer {
     fn prepare(&mut self, moment: Moment) -> Result<Commit> {
         let sinks = self.sinks.iter_mut().map(|(name, sink)| Ok((name.clone(), sink.prepare(moment)?)));
         let mut commit = Commit { sinks: sinks.collect::<Result<_>>()?, ..Commit::default() };
+        for materializer in self.materializers.values_mut() {
+            commit.edits.extend(materializer.edits()?);
+        }
         if self.is_durable && self.load.bytes > 0 {
             let (load, runner) = (self.take_load(), self.runner.clone());
             commit.writes = Some(Box::new(move |edits| load.commit(None, edits, &runner).map(drop)));

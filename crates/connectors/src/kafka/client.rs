@@ -1,5 +1,6 @@
 //! librdkafka's configuration from Flink's `properties.*`, and the first word with a broker.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use rdkafka::client::Client;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, ClientContext};
+use tailrace_plan::settings::choice;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
 
@@ -17,16 +19,25 @@ use crate::Options;
 pub const PATIENCE: Duration = Duration::from_secs(15);
 
 /// What Tailrace sets itself, since its guarantees depend on them.
-const OWN: [&str; 6] = [
-    "enable.auto.commit",
-    "enable.partition.eof",
-    "enable.idempotence",
-    "transactional.id",
-    "acks",
-    "metadata.broker.list",
+const OWN: [&str; 5] = ["enable.auto.commit", "enable.partition.eof", "enable.idempotence", "transactional.id", "acks"];
+/// librdkafka's other names for some properties. It takes them in no set order, so each is given under only one.
+const ALIASES: [(&str, &str); 12] = [
+    ("metadata.broker.list", "bootstrap.servers"),
+    ("max.in.flight", "max.in.flight.requests.per.connection"),
+    ("sasl.mechanisms", "sasl.mechanism"),
+    ("fetch.message.max.bytes", "max.partition.fetch.bytes"),
+    ("queue.buffering.max.ms", "linger.ms"),
+    ("message.send.max.retries", "retries"),
+    ("compression.codec", "compression.type"),
+    ("request.required.acks", "acks"),
+    ("delivery.timeout.ms", "message.timeout.ms"),
+    ("auto.commit.enable", "enable.auto.commit"),
+    ("topic.partitioner", "partitioner"),
+    ("topic.auto.offset.reset", "auto.offset.reset"),
 ];
 /// Java's names, which are read here.
-const JAVAS: [&str; 8] = [
+const JAVAS: [&str; 9] = [
+    "exclude.internal.topics",
     "sasl.jaas.config",
     "ssl.truststore.type",
     "ssl.truststore.location",
@@ -56,13 +67,39 @@ const OF_CLIENTS: [&str; 16] = [
     "ssl.endpoint.identification.algorithm",
 ];
 
+/// Each property's name as it is written, and its value.
 fn properties(options: &Options) -> impl Iterator<Item = (&str, &str)> {
     options.names().filter_map(|name| Some((name.strip_prefix("properties.")?, options.get(name)?)))
 }
 
+fn usual_name(name: &str) -> &str {
+    ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual)
+}
+
+/// The properties under their usual names. It refuses those that would change messages, and that only Java can honour.
+fn usual_properties(options: &Options) -> Result<BTreeMap<&str, &str>> {
+    let mut all = BTreeMap::new();
+    for (name, value) in properties(options) {
+        let (usual, option) = (usual_name(name), format!("properties.{name}"));
+        let converts = name.ends_with("serializer") && !value.contains("ByteArray");
+        if converts || matches!(name, "partitioner.class" | "partitioner.ignore.keys" | "interceptor.classes") {
+            return Err(Error::unsupported(format!("the option '{option}'")).hint("leave it out").near(option));
+        }
+        if all.insert(usual, value).is_some_and(|other| !other.eq_ignore_ascii_case(value)) {
+            return Err(Error::query(format!("the Kafka property {usual} is given under two names")).near(option));
+        }
+    }
+    Ok(all)
+}
+
+/// Whether a consumer gets over an error by itself.
+pub fn is_passing(code: Code) -> bool {
+    matches!(code, Code::BrokerTransportFailure | Code::AllBrokersDown | Code::OperationTimedOut)
+}
+
 fn is_passed(name: &str, value: &str) -> bool {
     let is_unknown = |error| matches!(error, KafkaError::ClientConfig(_, said, ..) if said.contains("No such") || said.contains("Java"));
-    !OWN.contains(&name)
+    !OWN.contains(&usual_name(name))
         && !JAVAS.contains(&name)
         && !name.starts_with("plugin.")
         && !ClientConfig::new().set(name, value).create_native_config().is_err_and(is_unknown)
@@ -98,19 +135,28 @@ fn jaas_value(entry: &str, name: &str) -> Option<String> {
 
 /// `defaults` give way to the table's properties.
 pub fn config(options: &Options, defaults: &[(&str, &str)]) -> Result<ClientConfig> {
-    let (mut config, get) = (ClientConfig::new(), |name: &str| options.get(&format!("properties.{name}")));
+    let (mut config, given) = (ClientConfig::new(), usual_properties(options)?);
+    let get = |name: &str| given.get(name).copied();
     config
         .set("bootstrap.servers", brokers(options)?)
         .set("client.id", "tailrace")
         .set("reconnect.backoff.max.ms", "1000");
     config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
     defaults.iter().for_each(|(name, value)| _ = config.set(*name, *value));
-    properties(options)
-        .filter(|(name, value)| is_passed(name, value))
-        .for_each(|(name, value)| _ = config.set(name, value));
+    for (name, value) in given.iter().filter(|(name, value)| is_passed(name, value)) {
+        config.set(*name, *value);
+    }
     if get("security.protocol").is_some_and(|protocol| protocol.to_lowercase().starts_with("sasl")) {
-        let mechanism = options.choice("properties.sasl.mechanism", &["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])?;
-        config.set("sasl.mechanism", mechanism.unwrap_or("PLAIN"));
+        // PLAIN sends the password itself, which a login that is meant for SCRAM must not do.
+        let mechanism = match get("sasl.mechanism") {
+            Some(name) => choice("properties.sasl.mechanism", name, &["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])?,
+            None if get("sasl.jaas.config").is_some_and(|entry| entry.contains("ScramLoginModule")) => {
+                return Err(Error::query("the login is for SCRAM, and the table names no mechanism")
+                    .hint("add 'properties.sasl.mechanism' = 'SCRAM-SHA-256' or 'SCRAM-SHA-512'"));
+            }
+            None => "PLAIN",
+        };
+        config.set("sasl.mechanism", mechanism);
     }
     if let Some(entry) = get("sasl.jaas.config") {
         let (user, password) = jaas_value(entry, "username").zip(jaas_value(entry, "password")).ok_or_else(|| {

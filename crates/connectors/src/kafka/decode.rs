@@ -1,4 +1,4 @@
-//! From messages to columns. Each becomes a line of JSON, or two for a change that moves a key.
+//! From messages to columns. Each becomes a line of JSON, or one for each key that it changes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,18 +6,21 @@ use std::sync::Arc;
 
 use arrow::array::*;
 use arrow::buffer::OffsetBuffer;
-use rdkafka::Timestamp;
 use rdkafka::message::{BorrowedMessage, Headers, Message};
-use serde_json::value::RawValue;
+use rdkafka::{ClientConfig, Timestamp};
 use tailrace_plan::functions::cast;
+use tailrace_plan::keyed::REMOVES;
 use tailrace_plan::source::{Decoded, Request};
 use tailrace_plan::text::write_json_string;
 use tailrace_plan::{Error, ErrorKind, Result, types};
 
+use super::debezium::{Change, Events, Recent};
 use super::offsets::Place;
-use super::shape::{Fact, REMOVES, Shape, header_fields};
-use crate::find_name;
+use super::shape::{Fact, Shape, header_fields};
+use super::truncation::Truncations;
+use crate::Options;
 use crate::infer::Hints;
+use crate::message::{match_members, members};
 use crate::text::Lines;
 
 type Header = (String, Option<Vec<u8>>);
@@ -25,6 +28,8 @@ type Header = (String, Option<Vec<u8>>);
 /// Messages of one partition, copied out of the client's buffers.
 pub struct Messages {
     place: Arc<Place>,
+    /// The offset from which the job has read the partition, in all its runs.
+    origin: i64,
     /// Each value and then a line end, with its key before it if that is wanted.
     bytes: Vec<u8>,
     all: Vec<Copied>,
@@ -116,6 +121,7 @@ pub struct Decoder {
     /// The requested columns that are metadata, each with its place among those.
     facts: Vec<(usize, usize, Fact)>,
     wants_keys: bool,
+    debezium: Option<(Events, Truncations)>,
 }
 
 /// JSON lines, with the message of each and what is wrong with some.
@@ -124,12 +130,6 @@ struct Text {
     bytes: Vec<u8>,
     messages: Vec<usize>,
     flaws: BTreeMap<u32, Error>,
-}
-
-type Members<'a> = BTreeMap<String, &'a RawValue>;
-
-fn members(json: &[u8]) -> Result<Members<'_>> {
-    serde_json::from_slice(json).map_err(|error| Error::data(format!("broken JSON: {error}")))
 }
 
 impl Text {
@@ -157,47 +157,37 @@ impl Text {
         self.end_line(start, message);
         Ok(())
     }
-
-    /// Adds one of Debezium's events.
-    fn add_event(&mut self, event: &[u8], message: usize) -> Result<()> {
-        let mut event = members(event)?;
-        match event.get("payload").filter(|_| !event.contains_key("op")).map(|payload| payload.get()) {
-            Some("null") => return Ok(()),
-            Some(payload) => event = members(payload.as_bytes())?,
-            None => {}
-        }
-        let part = |name: &str| event.get(name).map(|own| own.get()).filter(|own| *own != "null");
-        let (before, after) = match (part("op"), part("before"), part("after")) {
-            (Some("\"c\"" | "\"r\""), _, Some(after)) => (None, Some(after)),
-            (Some("\"u\""), before, Some(after)) => (before, Some(after)),
-            (Some("\"d\""), Some(before), _) => (Some(before), None),
-            (op, ..) => {
-                return Err(Error::data(format!("an event whose op is {} cannot be applied", op.unwrap_or("missing"))));
-            }
-        };
-        let changes =
-            [(before, "true"), (after, "false")].into_iter().filter_map(|(row, removes)| Some((row?, removes)));
-        changes.into_iter().try_for_each(|(row, removes)| self.add(row.as_bytes(), &[(REMOVES, removes)], message))
-    }
 }
 
 impl Decoder {
-    pub fn new(shape: &Arc<Shape>, hints: &Hints, request: &Request) -> Decoder {
+    pub fn new(
+        shape: &Arc<Shape>,
+        hints: &Hints,
+        options: &Options,
+        config: &ClientConfig,
+        request: &Request,
+    ) -> Result<Decoder> {
         let fact = |column: &usize| shape.facts.iter().find(|(own, _)| own == column).map(|(_, fact)| *fact);
         let facts =
             request.columns.iter().enumerate().filter_map(|(at, column)| Some((at, *column, fact(column)?))).collect();
         let columns = Vec::from_iter(request.columns.iter().copied().filter(|column| fact(column).is_none()));
+        let (format, notify) = (&shape.value.0, &request.notify);
         let wants_keys =
-            shape.key.iter().any(|(_, keys)| shape.is_changelog || keys.iter().any(|key| columns.contains(key)));
+            shape.is_changelog || shape.key.iter().any(|(_, keys)| keys.iter().any(|key| columns.contains(key)));
+        let debezium = format.is_debezium.then(|| options.roles.key_columns(&format.fields)).transpose()?.map(|key| {
+            let of_keys = Events::new(shape, &[], key.clone(), notify);
+            (Events::new(shape, &columns, key, notify), Truncations::new(of_keys, config, options, notify))
+        });
         let lines = Lines::new(shape.fields.clone(), hints.clone(), Request { columns, ..request.clone() });
-        Decoder { shape: shape.clone(), lines, facts, wants_keys }
+        Ok(Decoder { shape: shape.clone(), lines, facts, wants_keys, debezium })
     }
 
     /// None yet, with room for what it needs of each.
-    pub fn messages(&self, place: &Arc<Place>) -> Messages {
+    pub fn messages(&self, place: &Arc<Place>, origin: i64) -> Messages {
         let wants = |facts: &[Fact]| self.facts.iter().any(|(.., fact)| facts.contains(fact));
         Messages {
             place: place.clone(),
+            origin,
             bytes: vec![],
             all: vec![],
             times: wants(&[Fact::Timestamp, Fact::TimestampType]).then(Vec::new),
@@ -206,12 +196,36 @@ impl Decoder {
         }
     }
 
-    fn add(&self, key: Option<&[u8]>, value: Option<&[u8]>, message: usize, text: &mut Text) -> Result<()> {
+    /// Adds the lines of one of some messages.
+    fn add(&self, messages: &Messages, message: usize, recent: &mut Recent, text: &mut Text) -> Result<()> {
+        let copied = &messages.all[message];
+        let (key, value) = (messages.get(&copied.key), messages.get(&copied.value));
+        let Some((events, truncations)) = &self.debezium else { return self.add_row(key, value, message, text) };
+        for change in events.read(key, value, recent)? {
+            let removed = match change {
+                Change::Upsert(_, line) => {
+                    let start = text.bytes.len();
+                    text.bytes.extend(line);
+                    text.end_line(start, message);
+                    continue;
+                }
+                Change::Remove(key) => [key].into(),
+                Change::Truncate => truncations.live_keys(&messages.place, messages.origin, copied.offset)?,
+            };
+            for key in removed {
+                let start = text.bytes.len();
+                events.write_removal(&key, &mut text.bytes)?;
+                text.end_line(start, message);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_row(&self, key: Option<&[u8]>, value: Option<&[u8]>, message: usize, text: &mut Text) -> Result<()> {
         let (Shape { fields, value: (format, _), is_changelog, .. }, mut json, mut key_json) =
             (&*self.shape, vec![], vec![]);
         match value {
             Some(value) => format.to_json(value, &mut json)?,
-            None if format.is_debezium => return Ok(()),
             None if *is_changelog => json.extend(b"{}"),
             None => {
                 return Err(
@@ -219,18 +233,13 @@ impl Decoder {
                 );
             }
         }
-        if format.is_debezium {
-            return text.add_event(&json, message);
-        }
         let mut more = vec![];
         match self.shape.key.as_ref().zip(key) {
             Some(((format, columns), key)) => {
                 format.to_json(key, &mut key_json)?;
                 let members = members(&key_json)?;
-                for (field, column) in format.fields.iter().zip(columns) {
-                    let found = find_name(members.keys().map(String::as_str), field.name())
-                        .and_then(|at| members.values().nth(at));
-                    more.extend(found.map(|value| (fields[*column].name().as_str(), value.get())));
+                for (found, column) in match_members(&format.fields, &members).into_iter().zip(columns) {
+                    more.extend(found?.map(|at| (fields[*column].name().as_str(), members[at].1.get())));
                 }
             }
             None if *is_changelog => return Err(Error::data("the message has no key")),
@@ -248,10 +257,10 @@ impl Decoder {
                 ..Text::default()
             });
         }
-        let mut text = Text::default();
+        let (mut text, mut recent) = (Text::default(), Recent::default());
         for (index, own) in messages.all.iter().enumerate() {
             let (start, lines, value) = (text.bytes.len(), text.messages.len(), messages.get(&own.value));
-            match self.add(messages.get(&own.key), value, index, &mut text) {
+            match self.add(messages, index, &mut recent, &mut text) {
                 Err(error) if error.kind() == ErrorKind::Data => {
                     // A line that is no JSON keeps the message's place, and its text for `rejects`.
                     text.bytes.truncate(start);

@@ -1,11 +1,13 @@
 //! The `kafka` and `upsert-kafka` connectors, with Flink's options.
 
 mod client;
+mod debezium;
 mod decode;
 mod offsets;
 mod shape;
 mod sink;
 mod source;
+mod truncation;
 
 use std::sync::Arc;
 
@@ -36,6 +38,7 @@ const OPTIONS: &[&str] = &[
     "scan.watermark.alignment.max-drift",
     "sink.delivery-guarantee",
     "sink.transactional-id-prefix",
+    "sink.partitioner",
     "delimiter",
     "timestamp_format",
     "timestamp_unit",

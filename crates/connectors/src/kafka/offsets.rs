@@ -40,7 +40,14 @@ impl Mode {
             };
             text.replace(' ', "").split(';').map(pair).collect()
         };
-        Ok(Some(match options.choice(&format!("{stem}.mode"), &modes)? {
+        let mode = options.choice(&format!("{stem}.mode"), &modes)?;
+        for (detail, needed) in [("timestamp-millis", "timestamp"), ("specific-offsets", "specific-offsets")] {
+            let name = format!("{stem}.{detail}");
+            if options.get(&name).is_some() && mode != Some(needed) {
+                return Err(Error::query(format!("the option '{name}' needs '{stem}.mode' = '{needed}'")).near(name));
+            }
+        }
+        Ok(Some(match mode {
             None | Some("unbounded") => return Ok(None),
             Some("earliest-offset") => Mode::Earliest,
             Some("latest-offset") => Mode::Latest,
@@ -58,6 +65,23 @@ impl Mode {
                 Mode::Specific(options.parsed(&name, cure, specific)?.ok_or_else(|| lacks(&name))?)
             }
         }))
+    }
+
+    /// Refuses an offset for a partition that is not there.
+    pub fn check(&self, places: &[Place]) -> Result<()> {
+        let Mode::Specific(given) = self else { return Ok(()) };
+        match given.keys().filter(|named| places.iter().all(|(_, partition)| partition != *named)).min() {
+            Some(named) => {
+                Err(Error::query(format!("an offset is given for partition {named}, which the topic lacks")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The offset before which each partition ends. One for which this mode has none is not read at all.
+    pub fn find_ends(&self, reader: &Reader, places: &[Place]) -> Result<Vec<i64>> {
+        let ends = self.find(reader, places, *self == Mode::Group)?;
+        Ok(ends.into_iter().map(|end| end.unwrap_or(0)).collect())
     }
 
     /// Each partition's offset, where this mode has one.

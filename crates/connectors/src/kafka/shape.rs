@@ -1,18 +1,14 @@
 //! Which of a table's columns are in a message's key, which in its value, and which are said of it.
 
-use std::sync::Arc;
-
 use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_plan::functions::cast;
+use tailrace_plan::keyed::change_fields;
 use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result, types};
 
 use crate::connector::Connector;
 use crate::message::{self, Format};
 use crate::{Options, find_field};
-
-/// The last column of a changelog.
-pub const REMOVES: &str = "the change removes its key";
 
 /// What a `METADATA` column holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,6 +75,14 @@ impl Shape {
             return Err(Error::query("a changelog needs to know its key").hint("add PRIMARY KEY (column) NOT ENFORCED"));
         }
         let names = match options.get("key.fields") {
+            Some(names)
+                if is_upsert
+                    && !names.split(';').map(position).eq(options.roles.key.iter().map(|name| position(name))) =>
+            {
+                return Err(Error::query("the key of upsert-kafka is its PRIMARY KEY")
+                    .hint("leave 'key.fields' out")
+                    .near("key.fields"));
+            }
             _ if is_upsert => options.roles.key.iter().map(String::as_str).collect(),
             names => Vec::from_iter(names.iter().flat_map(|names| names.split(';'))),
         };
@@ -88,12 +92,15 @@ impl Shape {
         };
         let (keys, prefix) = (names.iter().map(column).collect::<Result<Vec<_>>>()?, options.get("key.fields-prefix"));
         let format = |part: &str, name: &str, columns: Vec<usize>| {
-            let field = |column: &usize| {
-                let name = fields[*column].name();
-                let bare = prefix.filter(|_| part == "key").and_then(|prefix| name.strip_prefix(prefix));
-                Field::new(bare.unwrap_or(name), fields[*column].data_type().clone(), true)
+            let bare = |name: &'_ str| {
+                prefix.filter(|_| part == "key").and_then(|prefix| name.strip_prefix(prefix)).unwrap_or(name).to_owned()
             };
-            Ok::<_, Error>((Format::new(options, part, name, columns.iter().map(field).collect())?, columns))
+            let field = |at: &usize| Field::new(bare(fields[*at].name()), fields[*at].data_type().clone(), true);
+            let mut format = Format::new(options, part, name, columns.iter().map(field).collect())?;
+            let times = options.roles.millisecond_times.iter();
+            let times = times.filter(|path| columns.iter().any(|column| *fields[*column].name() == path[0]));
+            format.millisecond_times = times.map(|path| [&[bare(&path[0])], &path[1..]].concat()).collect();
+            Ok::<_, Error>((format, columns))
         };
         let has_keys = options.choice("value.fields-include", &["ALL", "EXCEPT_KEY"])? != Some("EXCEPT_KEY");
         let is_value =
@@ -111,7 +118,8 @@ impl Shape {
         if key.as_ref().is_some_and(|(format, _)| format.is_debezium || value.0.is_debezium) {
             return Err(Error::unsupported("key.format with Debezium's events").hint("the key is read from the value"));
         }
-        let removes = is_changelog.then(|| Arc::new(Field::new(REMOVES, DataType::Boolean, true)));
-        Ok(Shape { fields: fields.iter().cloned().chain(removes).collect(), key, value, facts, is_changelog })
+        let changes = if is_changelog { change_fields(value.0.is_debezium) } else { vec![] };
+        let fields = fields.iter().cloned().chain(changes.into_iter().map(Into::into)).collect();
+        Ok(Shape { fields, key, value, facts, is_changelog })
     }
 }

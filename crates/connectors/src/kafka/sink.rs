@@ -2,7 +2,8 @@
 //!
 //! librdkafka cannot take up a transaction of an earlier process. So the messages go into the checkpoint,
 //! and the transaction that sends them also sets an offset of the sink's own group to the checkpoint's
-//! number. A later run fences the earlier, reads that offset, and sends them again if it is behind.
+//! number. A later run fences the earlier, reads that offset, and sends them again if it is behind. If it is
+//! ahead, the checkpoint is from an older copy of the state folder.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -177,6 +178,7 @@ struct Topic {
     value: (Encoder, Vec<usize>),
     facts: Vec<(usize, Fact)>,
     width: usize,
+    is_upsert: bool,
     /// Keys that have gone since the last instant, and have not come back.
     gone: HashMap<Vec<u8>, usize>,
     /// The messages of the next transaction, their bytes, and the number of the next commit.
@@ -195,6 +197,7 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
         let name = shape.fields[*column].name();
         return Err(Error::query(format!("the metadata in \"{name}\" cannot be written")).hint("declare it VIRTUAL"));
     }
+    options.choice("sink.partitioner", &["default"])?;
     let guarantee = options.choice("sink.delivery-guarantee", &["exactly-once", "at-least-once", "none"])?;
     let has_pending = !writing.pending().is_empty();
     let is_transactional = has_pending || guarantee.map_or(writing.resumable.is_some(), |own| own == "exactly-once");
@@ -221,11 +224,17 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
         Ok::<_, Error>((format.encoder(&format!("{topic}-{part}"))?, columns))
     };
     let (key, value) = (shape.key.map(|key| encoder(key, "key")).transpose()?, encoder(shape.value, "value")?);
-    let last = writing.saved::<usize>()?.unwrap_or(0);
+    let saved = writing.saved::<usize>()?;
+    let mut last = saved.unwrap_or(0);
     if let Some(marker) = &outlet.marker {
         outlet.producer.init_transactions(4 * PATIENCE).map_err(|error| outlet.failure(error))?;
-        if has_pending && Mode::Group.find(marker, &[(topic.into(), 0)], true)?[0] < Some(last as i64) {
+        let committed = if saved.is_some() { Mode::Group.find(marker, &[(topic.into(), 0)], true)?[0] } else { None };
+        let committed = committed.unwrap_or(0) as usize;
+        if committed < last {
             outlet.transact(writing.pending(), last)?;
+        } else if committed > last {
+            writing.allow_repeats(&format!("the topic {topic}"))?;
+            last = committed;
         }
     }
     let (width, gone) = (writing.schema.fields().len(), HashMap::new());
@@ -235,6 +244,7 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
         value,
         facts: shape.facts,
         width,
+        is_upsert: shape.is_changelog,
         gone,
         held: vec![],
         held_bytes: 0,
@@ -298,6 +308,10 @@ impl Sink for Topic {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let rows = batch.project(&Vec::from_iter(batch.num_columns() - self.width..batch.num_columns()))?;
         let keys = Topic::encode(&rows, self.key.as_ref())?;
+        if self.is_upsert && keys.null_count() > 0 {
+            return Err(Error::data("a raw key is NULL, so no later message could replace its row")
+                .hint("use another key.format, or COALESCE the key"));
+        }
         if batch.num_columns() == self.width {
             return self.take(self.messages(keys, Some(&rows))?);
         }

@@ -29,7 +29,10 @@ const MORSEL_BYTES: usize = 1 << 20;
 const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a partition is silent before its position is moved past the marks of transactions.
 const SETTLING: Duration = Duration::from_millis(500);
-const DEFAULTS: [(&str, &str); 5] = [
+/// The topics that brokers keep for themselves, which a pattern leaves out.
+const INTERNAL: [&str; 3] = ["__consumer_offsets", "__transaction_state", "__share_group_state"];
+const DEFAULTS: [(&str, &str); 6] = [
+    ("check.crcs", "true"),
     ("group.id", "tailrace"),
     ("fetch.wait.max.ms", "100"),
     ("fetch.queue.backoff.ms", "5"),
@@ -41,6 +44,7 @@ const DEFAULTS: [(&str, &str); 5] = [
 pub struct Topics {
     names: Vec<String>,
     pattern: Option<Regex>,
+    takes_internal: bool,
     config: ClientConfig,
     declaration: Declaration,
     shape: Arc<Shape>,
@@ -81,6 +85,7 @@ impl Topics {
             hints: Hints::new(options, declaration.zone)?,
             declaration: declaration.clone(),
             shape: shape.into(),
+            takes_internal: options.flag("properties.exclude.internal.topics")? == Some(false),
             names,
             pattern,
             config,
@@ -92,6 +97,13 @@ impl Topics {
         self.declaration.options.get("properties.group.id").is_some()
     }
 
+    /// Whether a topic that the brokers list is one of its own.
+    fn takes(&self, topic: &str) -> bool {
+        self.pattern
+            .as_ref()
+            .is_none_or(|pattern| pattern.is_match(topic) && (self.takes_internal || !INTERNAL.contains(&topic)))
+    }
+
     /// Its partitions, in order.
     fn places(&self, reader: &Reader) -> Result<Vec<Place>> {
         let (contact, mut places) = (reader.context(), vec![]);
@@ -99,9 +111,7 @@ impl Topics {
         let asked = self.names.iter().map(|name| Some(name.as_str())).chain(self.pattern.iter().map(|_| None));
         for name in asked {
             let metadata = contact.metadata(reader.client(), name, || listen(reader))?;
-            for topic in
-                metadata.topics().iter().filter(|own| self.pattern.as_ref().is_none_or(|p| p.is_match(own.name())))
-            {
+            for topic in metadata.topics().iter().filter(|topic| self.takes(topic.name())) {
                 if let Some(code) =
                     topic.error().map(Code::from).filter(|_| topic.partitions().is_empty() && name.is_some())
                 {
@@ -123,7 +133,7 @@ impl Topics {
         let (firsts, lasts) = (find(&Mode::Earliest)?, self.end.as_ref().map(|_| find(&Mode::Latest)).transpose()?);
         let starts = if is_first { find(&self.start)? } else { firsts.clone() };
         let resets = self.reset.as_ref().filter(|_| starts.contains(&None)).map(find).transpose()?;
-        let ends = self.end.as_ref().filter(|_| is_first).map(find).transpose()?;
+        let ends = self.end.as_ref().map(|mode| mode.find_ends(&reading.reader, places)).transpose()?;
         let partition = |(index, place): (usize, &Place)| -> Result<Box<dyn Partition>> {
             let lost = |what: &str| Error::data(format!("{} has no offset to {what}", name(place)));
             let position = starts[index].or_else(|| resets.as_ref()?[index]);
@@ -137,8 +147,9 @@ impl Topics {
                 place: place.clone().into(),
                 queue,
                 first: firsts[index].unwrap_or(0),
+                origin: position,
                 position,
-                end: last.map(|last| (ends.as_ref().and_then(|ends| ends[index]).unwrap_or(last), last)),
+                end: ends.as_ref().map(|ends| ends[index]).zip(last),
                 is_assigned: false,
                 caught_up: None,
                 reading: reading.clone(),
@@ -162,9 +173,10 @@ impl Source for Topics {
         let contact = Contact::new(&self.declaration.options, &request.notify)?;
         let reader: Arc<Reader> = Arc::new(self.config.create_with_context(contact).map_err(client::unusable)?);
         let (places, commits) = (self.places(&reader)?, attend(reader.clone(), request.notify.clone())?);
+        [Some(&self.start), self.end.as_ref()].into_iter().flatten().try_for_each(|mode| mode.check(&places))?;
         let sender = commits.clone();
         let acknowledge = self.has_group().then(|| Arc::new(move |all: &[_]| commit(&sender, all)) as Acknowledge);
-        let decoder = Decoder::new(&self.shape, &self.hints, request).into();
+        let decoder = Decoder::new(&self.shape, &self.hints, &self.declaration.options, &self.config, request)?.into();
         let reading = Arc::new(Reading { reader, request: request.clone(), decoder, acknowledge, _commits: commits });
         let mut partitions = self.partitions(&reading, &places, request.known.is_none())?;
         if let Some(interval) = self.discovery.filter(|_| self.end.is_none()) {
@@ -258,6 +270,8 @@ struct TopicPartition {
     /// The first offset that it had when it was opened, and the next to read.
     first: i64,
     position: i64,
+    /// The offset from which the job has read it, in all its runs.
+    origin: i64,
     /// If it ends: before which offset, and the end that it had when it was opened.
     end: Option<(i64, i64)>,
     is_assigned: bool,
@@ -304,7 +318,11 @@ impl TopicPartition {
                 }
                 Some(Err(error)) => match error.rdkafka_error_code() {
                     Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => return Err(self.expired()),
-                    Some(Code::BrokerTransportFailure | Code::AllBrokersDown | Code::OperationTimedOut) => {}
+                    Some(code) if client::is_passing(code) => {}
+                    Some(Code::BadMessage) => {
+                        let problem = format!("{} is damaged at or after offset {}", name(&self.place), self.position);
+                        return Err(self.reading.reader.context().failure("read from", format!("{problem}: {error}")));
+                    }
                     _ => return Err(self.failure(error)),
                 },
             }
@@ -335,7 +353,7 @@ impl Partition for TopicPartition {
         if !self.is_assigned {
             self.assign()?;
         }
-        let (start, mut messages) = (self.position, self.reading.decoder.messages(&self.place));
+        let (start, mut messages) = (self.position, self.reading.decoder.messages(&self.place, self.origin));
         self.gather(&mut messages)?;
         if self.position == start {
             return Ok(if self.caught_up.is_some() { Next::Pending } else { Next::Fetching });
@@ -345,11 +363,15 @@ impl Partition for TopicPartition {
     }
 
     fn start(&self) -> Result<Bookmark> {
-        Ok(Bookmark { position: self.position as u64, detail: json!({ "end": self.end.map(|(end, _)| end) }) })
+        Ok(Bookmark {
+            position: self.position as u64,
+            detail: json!({ "end": self.end.map(|(end, _)| end), "origin": self.origin }),
+        })
     }
 
     fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
         let first = std::mem::replace(&mut self.position, bookmark.position as i64);
+        self.origin = bookmark.detail["origin"].as_i64().unwrap_or(0);
         if let Some(((end, _), earlier)) = self.end.as_mut().zip(bookmark.detail["end"].as_i64()) {
             *end = earlier;
         }

@@ -1,17 +1,25 @@
 //! The formats of single messages. Each is read by way of JSON, so that one decoder makes the columns of all.
 
 mod avro;
+pub mod connect;
+mod imports;
 mod protobuf;
 mod registry;
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Fields};
+use num_bigint::BigInt;
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
 use tailrace_plan::error::counted;
+use tailrace_plan::names::{match_names, names_of};
 use tailrace_plan::text::write_json_string;
 use tailrace_plan::{Error, Result};
 
+use self::connect::Encoding;
 use self::registry::Registry;
 use crate::sink::print::{csv_row, json_row};
 use crate::{Options, text};
@@ -40,6 +48,8 @@ pub struct Format {
     /// The columns that it holds, under the names that they have in it.
     pub fields: Fields,
     pub is_debezium: bool,
+    /// The paths of the times that are declared in milliseconds, with the names that they have in it.
+    pub millisecond_times: Vec<Vec<String>>,
     subject: Option<String>,
     codec: Codec,
 }
@@ -59,7 +69,12 @@ pub type Encoder = Box<dyn for<'a> Fn(&'a RecordBatch) -> Result<Encode<'a>> + S
 
 /// The name of the format of `part`, which is `key` or `value`.
 pub fn name(options: &Options, part: &str) -> Result<Option<&'static str>> {
-    let name = options.get(&format!("{part}.format")).or(options.get("format").filter(|_| part == "value"));
+    let name = match (options.get(&format!("{part}.format")), options.get("format").filter(|_| part == "value")) {
+        (Some(long), Some(short)) if !long.eq_ignore_ascii_case(short) => {
+            return Err(Error::query("the options 'format' and 'value.format' differ").hint("give one").near("format"));
+        }
+        (long, short) => long.or(short),
+    };
     let known = |name: &str| {
         let unknown =
             || Error::unsupported(format!("the format '{name}', in Kafka,")).suggest(name, FORMATS).near(name);
@@ -80,6 +95,7 @@ impl Format {
             let lack = Error::query(format!("the format '{name}' needs a schema registry"));
             url.ok_or(lack.hint(format!("give the option '{name}.url'")).near(name))
         };
+        options.choice(&option("basic-auth.credentials-source"), &["USER_INFO", "URL"])?;
         let login = get("basic-auth.user-info");
         let codec = match name {
             "csv" => {
@@ -90,12 +106,12 @@ impl Format {
                 Codec::Raw
             }
             "raw" => return Err(Error::query(format!("a raw {part} is one column, of TEXT or BYTES")).near(name)),
-            "protobuf-confluent" => Codec::Protobuf(Registry::new(url()?, login, protobuf::Decoder::new)?),
-            _ if name.ends_with("confluent") => Codec::Avro(Registry::new(url()?, login, avro::Decoder::new)?),
+            "protobuf-confluent" => Codec::Protobuf(Registry::new(url()?, login)?),
+            _ if name.ends_with("confluent") => Codec::Avro(Registry::new(url()?, login)?),
             _ => Codec::Json,
         };
         let subject = get("subject").map(Into::into);
-        Ok(Format { fields, is_debezium: name.starts_with("debezium"), subject, codec })
+        Ok(Format { fields, is_debezium: name.starts_with("debezium"), millisecond_times: vec![], subject, codec })
     }
 
     /// Whether a message is JSON already.
@@ -126,9 +142,17 @@ impl Format {
                 object(names.zip(&cells).filter_map(|(name, cell)| Some((name, cell.as_deref()?))), out, text)?
             }
             Codec::Avro(registry) => registry.open(message).and_then(|(own, rest)| own.to_json(rest, out))?,
-            Codec::Protobuf(registry) => registry.open(message).and_then(|(own, rest)| own.to_json(rest, out))?,
+            Codec::Protobuf(registry) => {
+                registry.open(message).and_then(|(decoder, rest)| decoder.to_json(rest, &self.fields, out))?
+            }
         }
         Ok(())
+    }
+
+    /// How Kafka Connect has encoded a message's values, if its schema in the registry says.
+    pub fn encoding(&self, message: &[u8]) -> Result<Option<Arc<Encoding>>> {
+        let Codec::Avro(registry) = &self.codec else { return Ok(None) };
+        Ok(Some(registry.open(message)?.0.encoding.clone()))
     }
 
     /// For batches of its columns. If it has a schema, that is registered under `subject`, unless an option says.
@@ -154,16 +178,59 @@ impl Format {
                     Ok(bytes.is_valid(row))
                 }))
             }),
-            Codec::Avro(registry) => avro::encoder(&self.fields, |text| registry.register(subject, "AVRO", text))?,
-            Codec::Protobuf(registry) => {
-                protobuf::encoder(&self.fields, |text| registry.register(subject, "PROTOBUF", text))?
+            Codec::Avro(registry) => {
+                avro::encoder(&self.fields, &self.millisecond_times, |text| registry.register(subject, text))?
             }
+            Codec::Protobuf(registry) => protobuf::encoder(&self.fields, |text| registry.register(subject, text))?,
         })
     }
 }
 
+/// The members of a JSON object, in order, with their values as they are written.
+pub type Members<'a> = Vec<(Cow<'a, str>, &'a RawValue)>;
+
+pub fn members(json: &[u8]) -> Result<Members<'_>> {
+    #[derive(serde::Deserialize)]
+    struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+    struct Object<'a>(Members<'a>);
+    impl<'a> Visitor<'a> for Object<'a> {
+        type Value = Self;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+            formatter.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'a>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+            while let Some((Name(name), value)) = entries.next_entry()? {
+                self.0.push((name, value));
+            }
+            Ok(self)
+        }
+    }
+    impl<'a> Deserialize<'a> for Object<'a> {
+        fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+            deserializer.deserialize_map(Object(vec![]))
+        }
+    }
+    let object = serde_json::from_slice::<Object>(json);
+    object.map(|object| object.0).map_err(|error| Error::data(format!("broken JSON: {error}")))
+}
+
+/// The JSON of the last member with a name, unless that is null.
+pub fn member<'a>(members: &Members<'a>, name: &str) -> Option<&'a str> {
+    members.iter().rfind(|(known, _)| known == name).map(|(_, value)| value.get()).filter(|json| *json != "null")
+}
+
+/// For each of some fields, the position of its member.
+pub fn match_members(fields: &Fields, members: &Members) -> Vec<Result<Option<usize>>> {
+    if fields.iter().map(|field| field.name().as_str()).eq(members.iter().map(|(name, _)| &**name)) {
+        return (0..fields.len()).map(|at| Ok(Some(at))).collect();
+    }
+    match_names(&names_of(fields), &Vec::from_iter(members.iter().map(|(name, _)| name)))
+}
+
 /// Appends items between brackets and commas.
-fn enclosed<T>(
+pub fn enclosed<T>(
     brackets: &[u8; 2],
     items: impl IntoIterator<Item = T>,
     out: &mut Vec<u8>,
@@ -209,6 +276,36 @@ fn float(value: impl serde::Serialize + Into<f64> + Copy, out: &mut Vec<u8>) -> 
         wide if wide.is_finite() => put(value, out),
         wide => put(wide.to_string().replace("inf", "Infinity"), out),
     }
+}
+
+/// Appends a number whose digits are a big-endian two's complement, with `scale` of them after the point.
+fn decimal(unscaled: &[u8], scale: i64, out: &mut Vec<u8>) -> Result<()> {
+    const MOST_DIGITS: usize = 1000;
+    if unscaled.len() > MOST_DIGITS || scale.unsigned_abs() > MOST_DIGITS as u64 {
+        return Err(Error::data(format!("a decimal has more than {MOST_DIGITS} digits")));
+    }
+    let number = BigInt::from_signed_bytes_be(unscaled) * BigInt::from(10).pow((-scale).max(0) as u32);
+    let (text, places) = (number.to_string(), scale.max(0) as usize);
+    let (sign, digits) = text.split_at(usize::from(text.starts_with('-')));
+    let digits = format!("{digits:0>0$}", places + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - places);
+    out.extend([sign, whole, if places > 0 { "." } else { "" }, fraction].concat().bytes());
+    Ok(())
+}
+
+/// Appends a date, given its days since 1970.
+fn date(days: i64, out: &mut Vec<u8>) -> Result<()> {
+    let date = i32::try_from(days).ok().and_then(chrono::NaiveDate::from_epoch_days);
+    put(date.ok_or_else(|| Error::data("a date is out of range"))?.to_string(), out)
+}
+
+/// Appends a time of day, given its nanoseconds since midnight. Those of a database may be negative, or past 24:00.
+fn time_of_day(nanos: i128, out: &mut Vec<u8>) -> Result<()> {
+    let (sign, seconds, fraction) =
+        (if nanos < 0 { "-" } else { "" }, nanos.abs() / 1_000_000_000, nanos.abs() % 1_000_000_000);
+    let fraction = format!(".{fraction:09}");
+    let fraction = fraction.trim_end_matches("000").trim_end_matches('.');
+    put(format!("{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60), out)
 }
 
 /// Appends a time, which is in UTC or else in no zone.

@@ -11,7 +11,11 @@ use prost_reflect::{DynamicMessage, FileDescriptor, Kind, MapKey, MessageDescrip
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 use tailrace_plan::{Error, Result, types};
 
-use super::{Encoder, check_name, enclosed, float, hex, integer, object, put, registry, shown, time};
+use super::{
+    Encoder, check_name, decimal, enclosed, float, hex, imports, integer, object, put, registry, shown, time,
+    time_of_day,
+};
+use crate::find_field;
 
 const MAIN: &str = "schema of the topic.proto";
 const TIMESTAMP: &str = "google.protobuf.Timestamp";
@@ -20,14 +24,14 @@ fn broken(cause: impl std::fmt::Display) -> Error {
     Error::data(format!("broken Protobuf: {cause}"))
 }
 
-/// Texts by the names that they are imported as.
+/// Texts by the names that they are imported as. The registry's built-in files come after them.
 struct Texts(Vec<(String, String)>);
 
 impl FileResolver for Texts {
     fn open_file(&self, name: &str) -> Result<File, protox::Error> {
-        let (_, text) =
-            self.0.iter().find(|(own, _)| own == name).ok_or_else(|| protox::Error::file_not_found(name))?;
-        File::from_source(name, text)
+        let text = self.0.iter().find(|(known, _)| known == name).map(|(_, text)| text.clone());
+        let text = text.or_else(|| imports::built_in(name)).ok_or_else(|| protox::Error::file_not_found(name))?;
+        File::from_source(name, &text)
     }
 }
 
@@ -42,15 +46,17 @@ fn compile(text: String, mut references: Vec<(String, String)>) -> Result<FileDe
 
 pub struct Decoder(FileDescriptor);
 
-impl Decoder {
-    pub fn new(schema: registry::Schema) -> Result<Decoder> {
-        match &*schema.kind {
-            "PROTOBUF" => compile(schema.text, schema.references).map(Decoder),
-            other => Err(Error::data(format!("it is {other}, and not Protobuf"))),
-        }
-    }
+impl registry::Decoder for Decoder {
+    const KIND: &str = "PROTOBUF";
 
-    pub fn to_json(&self, mut message: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    fn new(schema: registry::Schema) -> Result<Decoder> {
+        compile(schema.text, schema.references).map(Decoder)
+    }
+}
+
+impl Decoder {
+    /// `fields` are the columns that it is for.
+    pub fn to_json(&self, mut message: &[u8], fields: &Fields, out: &mut Vec<u8>) -> Result<()> {
         let mut number = || decode_varint(&mut message).map(|zigzag| (zigzag >> 1) as usize).map_err(broken);
         let (depth, unknown) = (number()?, || broken("it names a type that its schema lacks"));
         let mut ty = self.0.messages().nth(if depth == 0 { 0 } else { number()? }).ok_or_else(unknown)?;
@@ -58,31 +64,53 @@ impl Decoder {
             let inner = ty.child_messages().nth(number()?);
             ty = inner.ok_or_else(unknown)?;
         }
-        write_message(&DynamicMessage::decode(ty, message).map_err(broken)?, out)
+        write_message(
+            &DynamicMessage::decode(ty, message).map_err(broken)?,
+            Some(&DataType::Struct(fields.clone())),
+            out,
+        )
     }
 }
 
-fn write_message(message: &DynamicMessage, out: &mut Vec<u8>) -> Result<()> {
+/// Appends a message that stands for one value, such as a time or a decimal. Gives nothing for any other.
+fn write_scalar(message: &DynamicMessage, out: &mut Vec<u8>) -> Option<Result<()>> {
+    let field = |number| message.get_field_by_number(number);
+    let number = |number| field(number).and_then(|value| value.as_i64().or(value.as_i32().map(i64::from))).unwrap_or(0);
+    let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
     let ty = message.descriptor();
-    let number =
-        |number| message.get_field_by_number(number).and_then(|own| own.as_i64().or(own.as_i32().map(i64::from)));
-    if ty.full_name() == TIMESTAMP {
-        return time(
-            i128::from(number(1).unwrap_or(0)) * 1_000_000_000 + i128::from(number(2).unwrap_or(0)),
-            true,
-            out,
-        );
-    }
-    if let Some(only) = ty.get_field(1).filter(|_| ty.parent_file().name() == "google/protobuf/wrappers.proto") {
-        return write(&message.get_field(&only), &only.kind(), out);
-    }
-    let present = ty.fields().filter(|field| !field.supports_presence() || message.has_field(field));
-    object(present.map(|field| (field.name().to_owned(), field)), out, |field, out| {
-        write(&message.get_field(&field), &field.kind(), out)
+    Some(match ty.full_name() {
+        TIMESTAMP => time(nanos(number(1), number(2)), true, out),
+        "google.type.Date" => put(format!("{:04}-{:02}-{:02}", number(1), number(2), number(3)), out),
+        "google.type.TimeOfDay" => time_of_day(nanos(number(1) * 3600 + number(2) * 60 + number(3), number(4)), out),
+        "google.type.Decimal" => put(field(1)?.as_str()?, out),
+        "confluent.type.Decimal" => decimal(field(1)?.as_bytes()?, number(3), out),
+        _ if ty.parent_file().name() == "google/protobuf/wrappers.proto" => {
+            write(&*field(1)?, &ty.get_field(1)?.kind(), None, out)
+        }
+        _ => return None,
     })
 }
 
-fn write(value: &Value, kind: &Kind, out: &mut Vec<u8>) -> Result<()> {
+/// `declared` is the type that the message is read as, if it is known. A ROW takes the fields of any message.
+fn write_message(message: &DynamicMessage, declared: Option<&DataType>, out: &mut Vec<u8>) -> Result<()> {
+    let columns = if let Some(DataType::Struct(columns)) = declared { Some(columns) } else { None };
+    if let Some(written) = columns.is_none().then(|| write_scalar(message, out)).flatten() {
+        return written;
+    }
+    let ty = message.descriptor();
+    object(ty.fields().map(|field| (field.name().to_owned(), field)), out, |field, out| {
+        // An unset field is written too, or one whose name differs only in case would be read in its place.
+        if field.supports_presence() && !message.has_field(&field) {
+            return put((), out);
+        }
+        let kind = field.kind();
+        let columns = columns.filter(|_| kind.as_message().is_some());
+        let declared = columns.and_then(|columns| Some(columns[find_field(columns, field.name())?].data_type()));
+        write(&message.get_field(&field), &kind, declared, out)
+    })
+}
+
+fn write(value: &Value, kind: &Kind, declared: Option<&DataType>, out: &mut Vec<u8>) -> Result<()> {
     match value {
         Value::Bool(value) => put(value, out),
         Value::I32(value) => put(value, out),
@@ -97,20 +125,23 @@ fn write(value: &Value, kind: &Kind, out: &mut Vec<u8>) -> Result<()> {
             Some(known) => put(known.name(), out),
             None => put(number, out),
         },
-        Value::Message(message) => write_message(message, out),
-        Value::List(items) => enclosed(b"[]", items, out, |item, out| write(item, kind, out)),
+        Value::Message(message) => write_message(message, declared, out),
+        Value::List(items) => {
+            let declared = if let Some(DataType::List(item)) = declared { Some(item.data_type()) } else { None };
+            enclosed(b"[]", items, out, |item, out| write(item, kind, declared, out))
+        }
         Value::Map(members) => {
             let kind = kind.as_message().map_or(Kind::String, |entry| entry.map_entry_value_field().kind());
             let name = |key: &MapKey| key.as_str().map_or_else(|| key_text(key), Into::into);
             let members = BTreeMap::from_iter(members.iter().map(|(key, value)| (name(key), value)));
-            object(members, out, |value, out| write(value, &kind, out))
+            object(members, out, |value, out| write(value, &kind, None, out))
         }
     }
 }
 
 fn key_text(key: &MapKey) -> String {
     let mut text = vec![];
-    let _ = write(&key.clone().into(), &Kind::String, &mut text);
+    let _ = write(&key.clone().into(), &Kind::String, None, &mut text);
     String::from_utf8_lossy(&text).into_owned()
 }
 

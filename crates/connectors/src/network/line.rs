@@ -37,6 +37,12 @@ impl Line {
         Ok(Line { reader: BufReader::with_capacity(BUFFER_BYTES, stream), peer, halt: halt.clone(), deadline: None })
     }
 
+    /// Another handle on the connection, for a thread that reads while this one writes. `halt` ends its waits.
+    pub fn share(&self, halt: &Halt) -> Result<Line> {
+        let shared = self.stream().try_clone().and_then(|stream| Line::new(stream, halt));
+        shared.map_err(|error| Error::io("use the connection", error))
+    }
+
     pub fn stream(&self) -> &TcpStream {
         self.reader.get_ref()
     }

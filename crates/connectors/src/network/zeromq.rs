@@ -3,11 +3,16 @@
 //! It is spoken here because the libraries merge all peers into one queue. That hides which connection a message came on
 //! and when one has ended, and a partition's watermark needs both.
 
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, sync_channel};
+
 use arrow::buffer::Buffer;
+use parking_lot::Mutex;
 use tailrace_plan::{Error, Result};
 
 use super::{Inlet, Line, Outlet, Protocol};
 use crate::columnar::{MAX_MESSAGE_BYTES, too_large};
+use crate::halt::{Halt, Interest};
 
 /// The flags of a frame: that its length has eight bytes, and that it is a command.
 const LONG: u8 = 2;
@@ -30,7 +35,7 @@ impl Protocol for ZeroMq {
 
     fn outlet(mut line: Line) -> Result<Box<dyn Outlet>> {
         match line.greet(|line| handshake(line, "PUSH", "PULL"))? {
-            true => Ok(Box::new(Push { line, held: vec![] })),
+            true => Ok(Box::new(Push::new(line)?)),
             false => Err(stranger()),
         }
     }
@@ -62,6 +67,14 @@ fn read_frame(line: &mut Line, out: &mut Vec<u8>) -> Result<bool> {
         return Err(too_large(length));
     }
     line.append(length as usize, out).map(|()| flags & COMMAND != 0)
+}
+
+/// Answers a command if it is a heartbeat. A peer that sends those hangs up when they get no answer.
+fn answer_ping(received: &[u8], line: &mut Line) -> Result<()> {
+    match received {
+        [4, b'P', b'I', b'N', b'G', _, _, context @ ..] => command(line, &[b"\x04PONG", context]),
+        _ => Ok(()),
+    }
 }
 
 /// Says whether the other end has said anything at all.
@@ -127,10 +140,8 @@ impl Inlet for Pull {
             }
             let start = bytes.len();
             if read_frame(&mut self.line, &mut bytes)? {
-                if let [4, b'P', b'I', b'N', b'G', _, _, context @ ..] = &bytes.split_off(start)[..] {
-                    // A sender that has closed may have left more rows.
-                    let _ = command(&mut self.line, &[b"\x04PONG", context]);
-                }
+                // A sender that has closed may have left more rows.
+                let _ = answer_ping(&bytes.split_off(start), &mut self.line);
             } else if !self.is_arrow && bytes.last().is_some_and(|last| *last != b'\n') {
                 bytes.push(b'\n');
             }
@@ -140,25 +151,63 @@ impl Inlet for Pull {
 }
 
 struct Push {
-    line: Line,
+    /// It is locked while whole frames are written, so that no answer to a heartbeat lands inside one.
+    line: Arc<Mutex<Line>>,
     held: Vec<u8>,
+    /// What keeps the thread that answers heartbeats going, and where that reports a connection that has failed.
+    heartbeats: Option<(Interest, Receiver<Error>)>,
+}
+
+impl Push {
+    fn new(line: Line) -> Result<Push> {
+        let (halt, writer) = (Halt::default(), line.share(&line.halt)?);
+        let (mut reader, writer) = (line, Arc::new(Mutex::new(writer)));
+        reader.halt = halt.clone();
+        let (answerer, (failed, failure)) = (writer.clone(), sync_channel(1));
+        crate::fed::spawn("zeromq", move || {
+            let mut answer_all = || {
+                while !reader.halt.is_due() && reader.has_more()? {
+                    let mut frame = vec![];
+                    if read_frame(&mut reader, &mut frame)? {
+                        answer_ping(&frame, &mut answerer.lock())?;
+                    }
+                }
+                Ok(())
+            };
+            if let Some(error) = answer_all().err().filter(|_| !reader.halt.is_due()) {
+                let _ = failed.send(error);
+            }
+        })?;
+        Ok(Push { line: writer, held: vec![], heartbeats: Some((halt.interest(), failure)) })
+    }
+
+    /// Writes the frames that are held, and then the rest of the last.
+    fn write(&mut self, rest: &[u8]) -> Result<()> {
+        let mut line = self.line.lock();
+        line.write(&self.held).and_then(|()| line.write(rest)).map(|()| self.held.clear())
+    }
 }
 
 impl Outlet for Push {
     fn send(&mut self, message: &[u8]) -> Result<()> {
         put_head(0, message.len(), &mut self.held);
         if self.held.len() + message.len() > GATHERED_BYTES {
-            return self.flush().and_then(|()| self.line.write(message));
+            return self.write(message);
         }
         self.held.extend(message);
         Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.line.write(&self.held).map(|()| self.held.clear())
+        self.write(&[])
     }
 
     fn close(&mut self) -> Result<()> {
-        self.line.close()
+        // A reset is reported only to the first read after it, which may have been the thread's.
+        if let Some((interest, failure)) = self.heartbeats.take() {
+            drop(interest);
+            failure.recv().map_or(Ok(()), Err)?;
+        }
+        self.line.lock().close()
     }
 }

@@ -1,4 +1,7 @@
 //! Connections to the database that a table's options name.
+//!
+//! A pooler such as PgBouncer gives each transaction any of its sessions, which others use too. So nothing outlives a
+//! transaction here: no setting, no temporary table and no prepared statement.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,14 +11,38 @@ use percent_encoding::percent_decode_str;
 use postgres_native_tls::MakeTlsConnector;
 use reqwest::Url;
 use tailrace_plan::settings::choice;
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result};
 use tokio_postgres::config::SslMode;
+use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Config};
 
 use crate::halt::Halt;
 use crate::{Options, net};
 
 const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
+/// The URL's parameters that only tune a driver. Any other that is not read here might choose a database or change rows.
+const TUNING: [&str; 19] = [
+    "binaryTransfer",
+    "cancelSignalTimeout",
+    "connectTimeout",
+    "connect_timeout",
+    "defaultRowFetchSize",
+    "loggerLevel",
+    "loginTimeout",
+    "logServerErrorDetail",
+    "logUnclosedConnections",
+    "preferQueryMode",
+    "preparedStatementCacheQueries",
+    "preparedStatementCacheSizeMiB",
+    "prepareThreshold",
+    "receiveBufferSize",
+    "reWriteBatchedInserts",
+    "sendBufferSize",
+    "socketTimeout",
+    "stringtype",
+    "tcpKeepAlive",
+];
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 
 /// What has gone wrong, and whether it may pass, as when the database restarts.
@@ -52,7 +79,7 @@ pub struct Address {
     /// The file of `sslrootcert`.
     pub authorities: Option<String>,
     schema: Option<String>,
-    /// The URL's other parameters.
+    /// The URL's parameters that have no effect.
     pub ignored: Vec<String>,
 }
 
@@ -79,8 +106,16 @@ impl Address {
                 "sslmode" => ssl_mode = Some(choice("sslmode", &value, &SSL_MODES)?),
                 "sslrootcert" => authorities = Some(value),
                 "currentSchema" => schema = Some(value),
-                "ApplicationName" => _ = config.application_name(value),
-                _ => ignored.push(name),
+                "ssl" => {}
+                "ApplicationName" | "application_name" => _ = config.application_name(value),
+                "options" => _ = config.options(value),
+                _ if TUNING.iter().any(|known| known.eq_ignore_ascii_case(&name)) => ignored.push(name),
+                _ => {
+                    let error = Error::unsupported(format!("the URL's parameter '{name}'")).near("url");
+                    return Err(
+                        error.hint("leave it out; the URL's own parts name the host, the port and the database")
+                    );
+                }
             }
         }
         let user = options.get("username").or(Some(user.as_str()).filter(|own| !own.is_empty()));
@@ -109,20 +144,43 @@ impl Address {
         Ok(MakeTlsConnector::new(builder.build()?))
     }
 
-    /// A session in a time zone.
-    pub fn connect(&self, zone: String, halt: &Halt) -> Result<Arc<Client>, Failure> {
+    /// Connects, for transactions in a time zone.
+    pub fn connect(&self, zone: Zone, halt: &Halt) -> Result<Arc<Connection>, Failure> {
         let (tls, config, schema) = (self.tls().map_err(Failure::lasting)?, self.config.clone(), self.schema.clone());
         wait(halt, async move {
             let silent = |_| Failure { cause: "it does not answer".into(), may_pass: true };
             let (client, connection) =
                 tokio::time::timeout(CONNECT_TIME, config.connect(tls)).await.map_err(silent)??;
             tokio::spawn(connection);
-            let set = "SELECT set_config('TimeZone', $1, false), set_config('DateStyle', 'ISO', false), \
-                set_config('bytea_output', 'hex', false), set_config('extra_float_digits', '3', false), \
-                set_config('search_path', coalesce($2, current_setting('search_path')), false)";
-            client.execute(set, &[&zone, &schema]).await?;
-            Ok(Arc::new(client))
+            Ok(Arc::new(Connection { client, zone, schema }))
         })
+    }
+}
+
+/// A connection to the database. One on which a transaction fails must be dropped, which rolls that back.
+pub struct Connection {
+    client: Client,
+    zone: Zone,
+    schema: Option<String>,
+}
+
+impl Connection {
+    /// Begins a transaction with the settings that rows are read and written under, and gives the client that runs it.
+    pub async fn begin(&self) -> Result<&Client, Failure> {
+        // A checkpoint forgets rows once they are committed, so a commit must be on the disk.
+        const SETTINGS: &str = "SELECT set_config('TimeZone', $1, true), set_config('DateStyle', 'ISO', true), \
+            set_config('IntervalStyle', 'postgres', true), set_config('bytea_output', 'hex', true), \
+            set_config('extra_float_digits', '3', true), \
+            set_config('search_path', coalesce($2, current_setting('search_path')), true), \
+            set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)";
+        self.client.batch_execute("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
+        let zone = self.zone.postgres_name();
+        self.client.query_typed(SETTINGS, &[(&zone, Type::TEXT), (&self.schema, Type::TEXT)]).await?;
+        Ok(&self.client)
+    }
+
+    pub async fn commit(&self) -> Result<(), Failure> {
+        Ok(self.client.batch_execute("COMMIT").await?)
     }
 }
 

@@ -5,6 +5,8 @@ mod copy;
 mod relation;
 mod sink;
 mod source;
+pub mod special;
+mod statements;
 
 use arrow::datatypes::Fields;
 use tailrace_plan::{Error, Result};

@@ -1,57 +1,59 @@
 //! Writes each lot in one transaction, and sends it again if the database restarts meanwhile.
 //!
-//! Upserts and deletes can be repeated. Appends cannot, so their transaction also raises the sink's row in the table
-//! `tailrace_commits` to the lot's number, and is left out if that is there already.
+//! The transaction also raises the sink's *marker*, its row in the table `tailrace_commits`, to the lot's number, and
+//! is left out if that is there already. So no lot counts twice, and a marker past a checkpoint's number shows that the
+//! state folder is an older copy. Upserts and deletes can be repeated, so they do without a marker if they must.
 
-use std::collections::HashSet;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
-use bytes::Bytes;
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use futures::SinkExt;
 use tailrace_plan::source::Notify;
+use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result, types};
-use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
-use super::client::{Address, Failure, wait};
+use super::client::{Address, Connection, Failure, wait};
 use super::copy;
 use super::relation::{Column, Relation};
+use super::statements::{Step, Target};
 use crate::halt::{Halt, backoff};
 use crate::sink::lots::{self, Courier};
-use crate::{Sink, Writing, find_field};
+use crate::{Sink, Writing};
 
-const PIECE_BYTES: usize = 256 << 10;
-
-/// A statement of a lot's transaction.
+/// A sink's row in `tailrace_commits`.
 #[derive(Clone)]
-enum Step {
-    Run(String),
-    /// Copies lines into a table's columns.
-    Copy(String, Vec<Bytes>),
-    /// Raises the marker, given the sink and the lot. If no row changes, the lot is there already.
-    Mark(String, String, i64),
+struct Marker {
+    table: String,
+    sink: String,
 }
 
 struct Database {
     address: Address,
     table: String,
     patience: Duration,
-    client: Option<Arc<Client>>,
+    connection: Option<Arc<Connection>>,
     halt: Halt,
     notify: Notify,
 }
 
 impl Database {
     /// Does something until it works, or the database has been away for too long.
-    fn insist<T>(&mut self, patience: Duration, work: impl Fn(&Arc<Client>, &Halt) -> Result<T, Failure>) -> Result<T> {
+    fn insist<T>(
+        &mut self,
+        patience: Duration,
+        work: impl Fn(&Arc<Connection>, &Halt) -> Result<T, Failure>,
+    ) -> Result<T> {
         let (mut since, mut pauses) = (None, backoff(Duration::from_secs(1)));
         loop {
             // Times that have no zone are in UTC to a column that has one.
-            let client = self.client.take().map_or_else(|| self.address.connect("UTC".into(), &self.halt), Ok);
-            let Failure { cause, may_pass } = match client.and_then(|own| Ok((work(&own, &self.halt)?, own))) {
-                Ok((value, client)) => {
-                    self.client = Some(client);
+            let connection = self.connection.take().map_or_else(|| self.address.connect(Zone::UTC, &self.halt), Ok);
+            let outcome = connection.and_then(|connection| Ok((work(&connection, &self.halt)?, connection)));
+            let Failure { cause, may_pass } = match outcome {
+                Ok((value, connection)) => {
+                    self.connection = Some(connection);
                     return Ok(value);
                 }
                 Err(failure) => failure,
@@ -66,14 +68,40 @@ impl Database {
         }
     }
 
-    fn transact(&mut self, steps: &[Step]) -> Result<()> {
-        self.insist(self.patience, |client, halt| wait(halt, transact(client.clone(), steps.to_vec())))
+    fn run(&mut self, steps: &[Step]) -> Result<()> {
+        self.insist(self.patience, |connection, halt| wait(halt, transact(connection.clone(), None, steps.to_vec())))?;
+        Ok(())
+    }
+
+    /// Runs steps unless a marker has reached their number. Also says whether the database was tried more than once.
+    fn run_once(&mut self, marker: &Marker, number: u64, steps: &[Step]) -> Result<(Option<u64>, bool)> {
+        let attempts = Cell::new(0);
+        let reached = self.insist(self.patience, |connection, halt| {
+            attempts.set(attempts.get() + 1);
+            wait(halt, transact(connection.clone(), Some((marker.clone(), number)), steps.to_vec()))
+        })?;
+        Ok((reached, attempts.get() > 1))
     }
 }
 
-/// A connection on which this fails is dropped, which rolls back.
-async fn transact(client: Arc<Client>, steps: Vec<Step>) -> Result<(), Failure> {
-    client.batch_execute("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
+/// Raises a marker to a number and runs steps, in one transaction. If the marker has reached that number already,
+/// nothing changes, and its value is returned.
+async fn transact(
+    connection: Arc<Connection>,
+    mark: Option<(Marker, u64)>,
+    steps: Vec<Step>,
+) -> Result<Option<u64>, Failure> {
+    let client = connection.begin().await?;
+    if let Some((Marker { table, sink }, number)) = mark {
+        let raise = format!(
+            "INSERT INTO {table} AS own VALUES ($1, $2) ON CONFLICT (sink) DO UPDATE SET lot = $2 WHERE own.lot < $2"
+        );
+        if client.execute_typed(&raise, &[(&sink, Type::TEXT), (&(number as i64), Type::INT8)]).await? == 0 {
+            let read = format!("SELECT lot FROM {table} WHERE sink = $1");
+            let reached: i64 = client.query_typed_one(&read, &[(&sink, Type::TEXT)]).await?.try_get(0)?;
+            return connection.commit().await.map(|()| Some(reached as u64));
+        }
+    }
     for step in steps {
         match step {
             Step::Run(sql) => client.batch_execute(&sql).await?,
@@ -84,23 +112,15 @@ async fn transact(client: Arc<Client>, steps: Vec<Step>) -> Result<(), Failure> 
                 }
                 copy.finish().await?;
             }
-            Step::Mark(sql, id, number) => {
-                if client.execute(&sql, &[&id, &number]).await? == 0 {
-                    break;
-                }
-            }
         }
     }
-    Ok(client.batch_execute("COMMIT").await?)
+    connection.commit().await.map(|()| None)
 }
 
 struct Writer {
     database: Database,
-    id: String,
-    table: String,
-    markers: String,
-    columns: Vec<String>,
-    keys: Vec<String>,
+    target: Target,
+    marker: Option<Marker>,
 }
 
 pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
@@ -111,31 +131,26 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
         address,
         table: name.into(),
         patience,
-        client: None,
+        connection: None,
         halt: halt.clone(),
         notify: writing.notify.clone(),
     };
     // A database that a new job cannot reach is more likely misnamed than restarting.
     let resumes = writing.saved::<u64>()?.is_some();
-    let (relation, columns) = database.insist(if resumes { patience } else { Duration::ZERO }, |client, halt| {
-        let relation = Relation::find(client, name, halt)?;
-        let columns = fields.iter().map(|field| relation.column(field.name())).collect::<Result<Vec<_>, _>>()?;
-        Ok((relation, columns))
-    })?;
-    let key = |name: &String| {
-        let unknown = || Error::query(format!("the key's \"{name}\" is no stored column")).near(name);
-        find_field(fields, name).ok_or_else(unknown)
-    };
-    let keys = options.roles.key.iter().map(key).collect::<Result<Vec<_>>>()?;
-    let mut writer = Writer {
-        database,
-        id: writing.id(),
-        table: relation.name,
-        markers: format!("{}.tailrace_commits", relation.schema),
+    let (relation, columns) =
+        database.insist(if resumes { patience } else { Duration::ZERO }, |connection, halt| {
+            let relation = Relation::find(connection, name, halt)?;
+            let columns = relation.columns_for(fields).into_iter().collect::<Result<Vec<_>, _>>()?;
+            Ok((relation, columns))
+        })?;
+    let keys = options.roles.key_columns(fields)?;
+    let target = Target {
+        relation,
         columns: columns.iter().map(Column::quoted).collect(),
         keys: keys.iter().map(|key| columns[*key].quoted()).collect(),
     };
-    writer.check()?;
+    let mut writer = Writer { database, target, marker: None };
+    writer.check(&writing)?;
     lots::open(&writing, Box::new(move |batch| encode(batch, &columns, &keys)), writer, &halt)
 }
 
@@ -152,98 +167,75 @@ fn encode(batch: &RecordBatch, columns: &[Column], keys: &[usize]) -> Result<Rec
     types::batch(encoded, rows)
 }
 
-fn pieces(bytes: Bytes) -> impl Iterator<Item = Bytes> {
-    (0..bytes.len()).step_by(PIECE_BYTES).map(move |start| bytes.slice(start..bytes.len().min(start + PIECE_BYTES)))
-}
-
 impl Writer {
-    /// Has the database refuse now what it would refuse with rows.
-    fn check(&mut self) -> Result<()> {
-        if !self.keys.is_empty() {
-            let cure = "it takes the right to insert and update, and a unique index on just the columns of the key";
-            return self.database.transact(&self.upsert(vec![])).map_err(|error| error.hint(cure));
+    /// Has the database refuse now what it would refuse with rows, and sets up the marker.
+    fn check(&mut self, writing: &Writing) -> Result<()> {
+        let appends = self.target.keys.is_empty();
+        let cure = "it takes the right to insert and update, and a unique index on just the columns of the key";
+        self.database.run(&self.target.rehearsal()).map_err(|error| if appends { error } else { error.hint(cure) })?;
+        if !appends && writing.resumable.is_none() {
+            return Ok(());
         }
+        let marker = Marker { table: format!("{}.tailrace_commits", self.target.relation.schema), sink: writing.id() };
         let create =
-            format!("CREATE TABLE IF NOT EXISTS {} (sink text PRIMARY KEY, lot bigint NOT NULL)", self.markers);
-        let mark = [self.mark(0)];
+            format!("CREATE TABLE IF NOT EXISTS {} (sink text PRIMARY KEY, lot bigint NOT NULL)", marker.table);
         // Two sinks may make the table at once, or this one may lack the right to.
-        let marked = self.database.transact(&mark).or_else(|_| {
-            let created = self.database.transact(&[Step::Run(create.clone())]);
-            self.database.transact(&mark).map_err(|error| created.err().unwrap_or(error))
+        let marked = self.database.run_once(&marker, 0, &[]).or_else(|_| {
+            let created = self.database.run(&[Step::Run(create.clone())]);
+            self.database.run_once(&marker, 0, &[]).map_err(|error| created.err().unwrap_or(error))
         });
-        marked.map_err(|error| error.hint(format!("appends need all rights on this table: {create}")))?;
-        self.database.transact(&[self.append(&[])])
-    }
-
-    fn mark(&self, number: u64) -> Step {
-        let insert = format!("INSERT INTO {} AS own VALUES ($1, $2)", self.markers);
-        let sql = format!("{insert} ON CONFLICT (sink) DO UPDATE SET lot = $2 WHERE own.lot < $2");
-        Step::Mark(sql, self.id.clone(), number as i64)
-    }
-
-    fn append(&self, lot: &[RecordBatch]) -> Step {
-        let bytes = |batch: &RecordBatch| {
-            let lines = batch.column(0).as_binary::<i64>();
-            let range = lines.offsets()[0] as usize..lines.offsets()[lines.len()] as usize;
-            pieces(Bytes::from(lines.values().clone()).slice(range))
-        };
-        Step::Copy(format!("{} ({})", self.table, self.columns.join(", ")), lot.iter().flat_map(bytes).collect())
-    }
-
-    /// Copies lines into a temporary table with some of the columns.
-    fn stage(&self, name: &str, columns: &[String], lines: Vec<u8>) -> Vec<Step> {
-        let like = format!("SELECT {} FROM {} WITH NO DATA", columns.join(", "), self.table);
-        vec![
-            Step::Run(format!("CREATE TEMPORARY TABLE IF NOT EXISTS {name} ON COMMIT DELETE ROWS AS {like}")),
-            Step::Copy(format!("pg_temp.{name}"), pieces(lines.into()).collect()),
-        ]
-    }
-
-    fn upsert(&self, lines: Vec<u8>) -> Vec<Step> {
-        let others = self.columns.iter().filter(|column| !self.keys.contains(column));
-        let set = Vec::from_iter(others.map(|column| format!("{column} = excluded.{column}"))).join(", ");
-        let action = if set.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {set}") };
-        let (table, columns, keys) = (&self.table, self.columns.join(", "), self.keys.join(", "));
-        let sql =
-            format!("INSERT INTO {table} ({columns}) TABLE pg_temp.tailrace_rows ON CONFLICT ({keys}) DO {action}");
-        [self.stage("tailrace_rows", &self.columns, lines), vec![Step::Run(sql)]].concat()
-    }
-
-    fn delete(&self, lines: Vec<u8>) -> Vec<Step> {
-        let sql =
-            format!("DELETE FROM {} WHERE ({}) IN (TABLE pg_temp.tailrace_keys)", self.table, self.keys.join(", "));
-        [self.stage("tailrace_keys", &self.keys, lines), vec![Step::Run(sql)]].concat()
-    }
-
-    /// The steps that leave each key as its last change does.
-    fn changes(&self, lot: &[RecordBatch]) -> Vec<Step> {
-        let (mut seen, mut coming, mut going) = (HashSet::new(), vec![], vec![]);
-        for batch in lot.iter().rev() {
-            let ([lines, keys], comes) =
-                ([0, 1].map(|at| batch.column(at).as_binary::<i64>()), batch.column(2).as_boolean());
-            for row in (0..batch.num_rows()).rev().filter(|row| seen.insert(keys.value(*row))) {
-                if comes.value(row) { coming.push(lines.value(row)) } else { going.push(keys.value(row)) }
-            }
+        match marked {
+            Ok(_) => self.marker = Some(marker),
+            Err(error) if appends => return Err(error.hint(format!("appends need all rights on this table: {create}"))),
+            Err(_) => (writing.notify)(format!(
+                "an older copy of the state folder will not be recognised without all rights on this table: {create}"
+            )),
         }
-        coming.reverse();
-        let deletes = (!going.is_empty()).then(|| self.delete(going.concat()));
-        deletes.into_iter().chain((!coming.is_empty()).then(|| self.upsert(coming.concat()))).flatten().collect()
+        Ok(())
+    }
+
+    fn steps(&self, lot: &[RecordBatch]) -> Result<Vec<Step>> {
+        let appends = self.target.keys.is_empty();
+        if lot.iter().any(|batch| (batch.num_columns() == 1) != appends) {
+            return Err(Error::query("the stored state is of a table with another key").hint("change the table back"));
+        }
+        Ok(if appends { self.target.append(lot) } else { self.target.changes(lot) })
     }
 }
 
 impl Courier for Writer {
-    fn deliver(&mut self, number: u64, lot: &[RecordBatch]) -> Result<()> {
-        if lot.iter().any(|batch| (batch.num_columns() == 1) != self.keys.is_empty()) {
-            return Err(Error::query("the stored state is of a table with another key").hint("change the table back"));
+    fn resume(&mut self, last: u64, writing: &Writing) -> Result<u64> {
+        let steps = self.steps(writing.pending())?;
+        let Some(marker) = &self.marker else { return self.database.run(&steps).map(|()| last) };
+        let reached = self.database.run_once(marker, last, &steps)?.0.unwrap_or(last);
+        if reached > last {
+            writing.allow_repeats(&format!("the table {} in PostgreSQL", self.database.table))?;
         }
-        let steps = if self.keys.is_empty() { vec![self.mark(number), self.append(lot)] } else { self.changes(lot) };
-        self.database.transact(&steps)
+        Ok(reached)
+    }
+
+    fn deliver(&mut self, number: u64, lot: &[RecordBatch]) -> Result<()> {
+        let steps = self.steps(lot)?;
+        let Some(marker) = &self.marker else { return self.database.run(&steps) };
+        match self.database.run_once(marker, number, &steps)? {
+            (None, _) => Ok(()),
+            // An attempt has committed, and only its answer was lost.
+            (Some(reached), true) if reached == number => Ok(()),
+            _ => {
+                let action = format!("write {} in PostgreSQL", self.database.table);
+                let error = Error::io(action, "a run from another copy of the state folder writes it too");
+                Err(error.hint("run one copy at a time, or start the second job with an empty folder"))
+            }
+        }
     }
 
     fn retire(&mut self) {
-        let (sql, id) = (format!("DELETE FROM {} WHERE sink = $1", self.markers), self.id.clone());
-        if let Some(client) = self.database.client.take().filter(|_| self.keys.is_empty()) {
-            let _ = wait(&self.database.halt, async move { Ok(client.execute(&sql, &[&id]).await?) });
+        if let Some((connection, Marker { table, sink })) = self.database.connection.take().zip(self.marker.take()) {
+            let _ = wait(&self.database.halt, async move {
+                let delete = format!("DELETE FROM {table} WHERE sink = $1");
+                connection.begin().await?.execute_typed(&delete, &[(&sink, Type::TEXT)]).await?;
+                connection.commit().await
+            });
         }
     }
 }

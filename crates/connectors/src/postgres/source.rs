@@ -3,14 +3,16 @@
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 
-use arrow::datatypes::{DataType, Field, Fields};
+use arrow::datatypes::{Field, Fields};
 use futures::TryStreamExt;
-use tailrace_plan::source::{Decoded, Kind, Next, Partition, Request, Source};
+use tailrace_plan::source::{Decoded, Kind, Next, Notify, Partition, Request, Source};
 use tailrace_plan::{Error, Result};
-use tokio_postgres::{Client, RowStream};
+use tokio_postgres::RowStream;
+use tokio_postgres::types::Type;
 
-use super::client::{Address, Failure, wait};
+use super::client::{Address, Connection, Failure, wait};
 use super::relation::Relation;
+use super::special;
 use crate::Declaration;
 use crate::connector::Readable;
 use crate::fed::{self, Feeder};
@@ -36,8 +38,8 @@ pub fn connect(Declaration { fields, options, zone, interrupt, .. }: Declaration
     let (halt, fields, size_bytes) = (Halt::after(&interrupt), fields.unwrap_or_default(), OnceLock::new());
     let mut table = Table { address, name: name.into(), fields, hints, halt, size_bytes };
     if table.fields.is_empty() {
-        let (_, relation) = table.find().map_err(|failure| table.unreadable(failure))?;
-        table.fields = relation.columns.iter().map(|column| column.field(zone)).collect();
+        let fields = table.find().and_then(|(connection, relation)| relation.fields(&connection, zone, &table.halt));
+        table.fields = fields.map_err(|failure| table.unreadable(failure))?;
     }
     Ok((table.fields.clone(), Arc::new(Table { halt: Halt::default(), ..table })))
 }
@@ -47,47 +49,74 @@ impl Table {
         Error::io(format!("read {} from PostgreSQL at {}", self.name, self.address.name), failure.cause)
     }
 
-    fn find(&self) -> Result<(Arc<Client>, Relation), Failure> {
-        let client = self.address.connect(self.hints.zone.postgres_name(), &self.halt)?;
-        Relation::find(&client, &self.name, &self.halt).map(|relation| (client, relation))
+    fn find(&self) -> Result<(Arc<Connection>, Relation), Failure> {
+        let connection = self.address.connect(self.hints.zone, &self.halt)?;
+        Relation::find(&connection, &self.name, &self.halt).map(|relation| (connection, relation))
     }
 
     /// Also returns the columns that are asked for, under the names that they have in its rows.
-    fn query(&self, request: &Request) -> Result<(Arc<Client>, String, Fields), Failure> {
-        let ((client, relation), mut values, mut fields) = (self.find()?, vec![], vec![]);
-        for own in request.columns.iter().map(|column| &self.fields[*column]) {
-            let column = relation.column(own.name())?;
-            let cast = if own.data_type() == &DataType::Utf8 { "::text" } else { "" };
-            values.push(format!("{}{cast}", column.quoted()));
-            fields.push(Field::new(column.name, own.data_type().clone(), true));
+    fn query(&self, request: &Request) -> Result<(Arc<Connection>, String, Fields), Failure> {
+        let ((connection, relation), mut values, mut fields) = (self.find()?, vec![], vec![]);
+        let columns = relation.columns_for(&self.fields).into_iter().zip(&self.fields).enumerate();
+        for (_, (column, field)) in columns.filter(|(at, _)| request.columns.contains(at)) {
+            let column = column?;
+            values.push(column.read_as(field.data_type()));
+            fields.push(Field::new(column.name, field.data_type().clone(), true));
         }
         let rows = format!("SELECT {} FROM {}", values.join(", "), relation.name);
-        Ok((client, format!("SELECT row_to_json(\"a row\".*)::text FROM ({rows}) \"a row\""), fields.into()))
+        Ok((connection, format!("SELECT row_to_json(\"a row\".*)::text FROM ({rows}) \"a row\""), fields.into()))
     }
 
     fn pump(
         &self,
-        client: Arc<Client>,
+        connection: Arc<Connection>,
         query: String,
-        lines: Arc<Lines>,
+        decoder: Arc<Decoder>,
         most_rows: usize,
         feeder: &Feeder,
     ) -> Result<()> {
-        let (own, mut position) = (client.clone(), 0);
-        let started = wait(&self.halt, async move { Ok(Box::pin(own.query_raw(&query, [0i32; 0]).await?)) });
-        let mut stream = started.map_err(|failure| self.unreadable(failure))?;
+        let (reader, mut position) = (connection.clone(), 0);
+        let start =
+            async move { Ok(Box::pin(reader.begin().await?.query_typed_raw(&query, [(0, Type::INT4); 0]).await?)) };
+        let mut stream = wait(&self.halt, start).map_err(|failure| self.unreadable(failure))?;
         loop {
             let (mut bytes, rows);
             (stream, bytes, rows) = wait(&self.halt, gather(stream, most_rows)).map_err(|own| self.unreadable(own))?;
-            let (span, lines) = (position..position + rows as u64, lines.clone());
+            let (span, decoder) = (position..position + rows as u64, decoder.clone());
             let is_last = rows < most_rows && bytes.len() < MORSEL_BYTES;
             position = span.end;
-            let decode = move |_| Ok(Decoded { span: span.clone(), ..lines.decode(std::mem::take(&mut bytes))? });
+            let decode = move |_| Ok(Decoded { span: span.clone(), ..decoder.decode(std::mem::take(&mut bytes))? });
             feeder.give(Ok(Next::Morsel(Box::new(decode))))?;
             if is_last {
-                return Ok(());
+                // A pooler closes a session that is left in a transaction.
+                return wait(&self.halt, async move { connection.commit().await }).map_err(|own| self.unreadable(own));
             }
         }
+    }
+}
+
+/// Makes columns of the rows that the database sends.
+struct Decoder {
+    lines: Lines,
+    /// A row, as one field.
+    row: Field,
+    notify: Notify,
+}
+
+impl Decoder {
+    fn decode(&self, bytes: Vec<u8>) -> Result<Decoded> {
+        if !special::may_be_in(&bytes) {
+            return self.lines.decode(bytes);
+        }
+        let mut replaced = Vec::with_capacity(bytes.len());
+        for line in std::str::from_utf8(&bytes).map_err(Error::internal)?.lines() {
+            match special::may_be_in(line.as_bytes()) {
+                true => special::replace(line, &self.row, &self.notify, &mut replaced)?,
+                false => replaced.extend(line.as_bytes()),
+            }
+            replaced.push(b'\n');
+        }
+        self.lines.decode(replaced)
     }
 }
 
@@ -108,13 +137,14 @@ async fn gather(mut stream: Rows, most_rows: usize) -> Result<(Rows, Vec<u8>, us
 
 impl Source for Table {
     fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
-        let (client, query, fields) = self.query(request).map_err(|failure| self.unreadable(failure))?;
+        let (connection, query, fields) = self.query(request).map_err(|failure| self.unreadable(failure))?;
         let (table, most_rows) = (Table { halt: Halt::default(), ..self.clone() }, request.morsel_rows);
         let own = Request { columns: Vec::from_iter(0..fields.len()), ..request.clone() };
-        let (lines, interest) =
-            (Arc::new(Lines::new(fields, self.hints.clone(), own)), Some(table.halt.interest().into()));
+        let (row, notify) = (Field::new_struct("", fields.clone(), true), request.notify.clone());
+        let decoder = Arc::new(Decoder { lines: Lines::new(fields, self.hints.clone(), own), row, notify });
+        let interest = Some(table.halt.interest().into());
         let (partition, feeder) = fed::partition(self.name.clone(), Kind::Instant, interest, request);
-        fed::spawn("postgres", move || feeder.end(table.pump(client, query, lines, most_rows, &feeder)))?;
+        fed::spawn("postgres", move || feeder.end(table.pump(connection, query, decoder, most_rows, &feeder)))?;
         Ok(vec![partition])
     }
 
@@ -124,6 +154,9 @@ impl Source for Table {
 
     /// It settles which side of a join is looked up.
     fn size_bytes(&self) -> Option<u64> {
-        *self.size_bytes.get_or_init(|| self.find().ok().map(|(_, relation)| relation.size_bytes))
+        *self.size_bytes.get_or_init(|| {
+            let (connection, relation) = self.find().ok()?;
+            relation.size_bytes(&connection, &self.halt)
+        })
     }
 }

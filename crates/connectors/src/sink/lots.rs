@@ -22,6 +22,10 @@ const MOST_WAITING: usize = 4;
 pub type Encode = Box<dyn Fn(&RecordBatch) -> Result<RecordBatch> + Send>;
 
 pub trait Courier: Send + 'static {
+    /// Takes up a job whose checkpoint has the number `last`, and delivers [`Writing::pending`] under that number.
+    /// Returns a number to count on from. The checkpoint may be an old copy, whose next numbers another run has used.
+    fn resume(&mut self, last: u64, writing: &Writing) -> Result<u64>;
+
     /// Returns once a lot has arrived.
     fn deliver(&mut self, number: u64, lot: &[RecordBatch]) -> Result<()>;
 
@@ -53,16 +57,15 @@ struct Lots {
     held: Vec<RecordBatch>,
     held_bytes: usize,
     is_endless: bool,
+    /// The number of its columns, which a batch of changes exceeds.
+    width: usize,
     _interest: Interest,
 }
 
 /// `halt` is that of the courier's waits.
 pub fn open(writing: &Writing, encode: Encode, mut courier: impl Courier, halt: &Halt) -> Result<Box<dyn Sink>> {
     let route = if writing.resumable.is_some() {
-        let last = writing.saved()?.unwrap_or(0);
-        if !writing.pending().is_empty() {
-            courier.deliver(last, writing.pending())?;
-        }
+        let last = writing.saved()?.map_or(Ok(0), |last| courier.resume(last, writing))?;
         Route::Stored(Arc::new(Mutex::new(courier)), last)
     } else {
         let ((errands, receiver), failure) = (sync_channel(MOST_WAITING), Arc::<Mutex<_>>::default());
@@ -74,8 +77,8 @@ pub fn open(writing: &Writing, encode: Encode, mut courier: impl Courier, halt: 
         })?;
         Route::Direct(thread)
     };
-    let (is_endless, _interest) = (writing.is_endless, halt.interest());
-    Ok(Box::new(Lots { encode, route, held: vec![], held_bytes: 0, is_endless, _interest }))
+    let (is_endless, width, _interest) = (writing.is_endless, writing.schema.fields().len(), halt.interest());
+    Ok(Box::new(Lots { encode, route, held: vec![], held_bytes: 0, is_endless, width, _interest }))
 }
 
 fn run(mut courier: impl Courier, receiver: &Receiver<Errand>, errands: &mut Vec<Errand>) -> Result<()> {
@@ -118,7 +121,9 @@ impl Sink for Lots {
         if batch.num_rows() > 0 {
             self.held_bytes += self.held.push_mut((self.encode)(batch)?).get_array_memory_size();
         }
-        if self.held_bytes > DUE_BYTES { self.settle() } else { Ok(()) }
+        // An update is a row that goes and a later one that comes. Delivered apart, they would delete a live key.
+        let is_mid_instant = self.is_endless && batch.num_columns() > self.width;
+        if self.held_bytes > DUE_BYTES && !is_mid_instant { self.settle() } else { Ok(()) }
     }
 
     fn settle(&mut self) -> Result<()> {

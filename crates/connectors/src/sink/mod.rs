@@ -15,7 +15,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Fields, SchemaRef};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tailrace_plan::source::Notify;
@@ -23,7 +23,7 @@ use tailrace_plan::{Error, Result};
 
 pub(crate) use self::encoder::Style;
 pub use self::print::{Format, Printer};
-use crate::Options;
+use crate::{Options, Roles};
 
 /// What becomes of a file that is already there.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,13 +60,20 @@ pub struct Resumable {
     pub id: String,
     /// What it gave the checkpoint that the job carries on from.
     pub saved: Option<Saved>,
+    /// Whether it may go on though its target has rows from after that checkpoint, which it then writes again.
+    pub may_repeat: bool,
 }
 
 impl Resumable {
     /// For a sink that has had no earlier run.
     pub fn fresh() -> Resumable {
-        Resumable { id: format!("{:016x}", RandomState::new().hash_one(SystemTime::now())), saved: None }
+        Resumable { id: format!("{:016x}", random_number()), saved: None, may_repeat: false }
     }
+}
+
+/// A number that no other run or sink draws.
+pub(crate) fn random_number() -> u64 {
+    RandomState::new().hash_one(SystemTime::now())
 }
 
 /// A sink's part of a checkpoint.
@@ -143,9 +150,33 @@ impl Writing<'_> {
         self.resumable.as_ref().and_then(|own| own.saved.as_ref()).map_or(&[], |saved| &saved.rows)
     }
 
+    /// Reports that `target` has rows from after the checkpoint, as it does when an older copy of the state folder is
+    /// resumed. That is an error, unless the user has allowed those rows to be written again.
+    pub(crate) fn allow_repeats(&self, target: &str) -> Result<()> {
+        let problem = format!("{target} has rows that were written after this state folder's last checkpoint");
+        if !self.resumable.as_ref().is_some_and(|resumable| resumable.may_repeat) {
+            return Err(Error::query(problem).hint(
+                "resume from the newest copy of the folder, or give --allow-non-restored-state to write them again",
+            ));
+        }
+        (self.notify)(format!("{problem}; they are written again"));
+        Ok(())
+    }
+
     /// Its [`Resumable::id`], or else one for this run.
     pub(crate) fn id(&self) -> String {
         self.resumable.as_ref().map_or_else(|| Resumable::fresh().id, |own| own.id.clone())
+    }
+}
+
+impl Roles {
+    /// Where the columns of `PRIMARY KEY` stand among those that are written.
+    pub fn key_columns(&self, fields: &Fields) -> Result<Vec<usize>> {
+        let position = |name: &String| {
+            let unknown = || Error::query(format!("the key's \"{name}\" is no stored column")).near(name);
+            crate::find_field(fields, name).ok_or_else(unknown)
+        };
+        self.key.iter().map(position).collect()
     }
 }
 

@@ -148,7 +148,7 @@ impl Slot {
                 rows.push(batch);
             }
         }
-        Ok(Resumable { id, saved: Some(Saved { value, rows }) })
+        Ok(Resumable { id, saved: Some(Saved { value, rows }), may_repeat: self.owner.state.may_drop })
     }
 
     /// Takes what the job starts from, and cuts some `rejects` files back to that.
