@@ -110,7 +110,8 @@ def test_values_are_read_as_psql_shows_them(tailrace, postgres, name):
 @pytest.mark.parametrize("zone", ["Europe/Amsterdam", "+05:30"])
 def test_an_instant_is_the_same_in_any_zone(tailrace, postgres, name, zone):
     postgres.run(f"CREATE TABLE {name} AS SELECT unnest('{{1880-01-01 00:00Z,infinity}}'::timestamptz[]) AS at")
-    sql = f"CREATE TABLE t WITH ({postgres.options(name)}); SELECT at = TIMESTAMPTZ '1880-01-01 00:00Z', at > now() FROM t"
+    sql = f"""CREATE TABLE t WITH ({postgres.options(name)});
+        SELECT at = TIMESTAMPTZ '1880-01-01 00:00Z', at > now() FROM t"""
     assert tailrace.lines(sql, f"--set=timezone={zone}") == ["true,false", "false,true"]
 
 

@@ -72,7 +72,8 @@ def test_a_large_update_deletes_no_row_on_its_way(tailrace, postgres, write):
     lines = "".join(f"{k},x\n" for k in range(20000))
     write("in.csv", lines)
     run = tailrace.start(
-        f"""{INPUT} CREATE TABLE o (k INT, n BIGINT, wide TEXT, PRIMARY KEY (k) NOT ENFORCED) WITH ({postgres.options(name)});
+        f"""{INPUT} CREATE TABLE o (k INT, n BIGINT, wide TEXT, PRIMARY KEY (k) NOT ENFORCED)
+        WITH ({postgres.options(name)});
         INSERT INTO o SELECT id, count(*), repeat('w', 300) FROM t GROUP BY id"""
     )
     digest = f"SELECT sum(n), max(serial) FROM {name}"
