@@ -6,6 +6,7 @@ import psycopg
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from servers import Message
 
 ROWS = [
     {"ts": "2026-03-01 00:00:01", "id": 1},
@@ -71,3 +72,15 @@ def test_clients_get_the_codes_of_postgresql(db):
         copy.write_row(["abc"])
     with pytest.raises(psycopg.errors.NotNullViolation):
         db.execute("INSERT INTO t VALUES (NULL)")
+
+
+def test_a_change_that_deletes_needs_only_its_key(tailrace, kafka):
+    topic = kafka.topic()
+    changes = [("1", '{"id":1,"name":"ann"}'), ("2", '{"id":2,"name":"bo"}'), ("1", None), ("3", '{"id":3}')]
+    kafka.send(topic, [Message(value and value.encode(), f'{{"id":{key}}}'.encode()) for key, value in changes])
+    done = tailrace.run(f"""CREATE TABLE t (id INT, name TEXT NOT NULL, PRIMARY KEY (id) NOT ENFORCED) WITH (
+        connector = 'upsert-kafka', topic = '{topic}', 'properties.bootstrap.servers' = '{kafka.address}',
+        'key.format' = 'json', 'value.format' = 'json', 'scan.bounded.mode' = 'latest-offset', on_error = 'skip');
+        SELECT * FROM t""")
+    assert done.stdout == "id,name\n2,bo\n"
+    assert "offset 3" in done.stderr
