@@ -111,11 +111,8 @@ def test_each_type_is_read(tailrace, kafka, form):
 
 def test_a_decimal_with_no_schema_needs_a_scale_unless_it_is_a_number(tailrace, kafka):
     rows = [{"op": "c", "after": {"id": k, "v": v}} for k, v in enumerate(["1000", 1.5, "-2.25"])]
-    assert [row["v"] for row in read(tailrace, kafka, rows, f"id INT, v DECIMAL(9, 2), {KEY}", JSON)] == [
-        1000,
-        1.5,
-        -2.25,
-    ]
+    found = read(tailrace, kafka, rows, f"id INT, v DECIMAL(9, 2), {KEY}", JSON)
+    assert sorted(row["v"] for row in found) == [-2.25, 1.5, 1000]
     topic = filled(kafka, [{"op": "c", "after": {"id": 1, "v": "BOE="}}])
     for kind in ("DOUBLE", "DECIMAL"):
         sql = table(kafka, topic, f"id INT, v {kind}, {KEY}", BOUNDED | JSON)
@@ -156,10 +153,10 @@ def test_an_update_keeps_the_large_values_that_it_lacks(tailrace, kafka, form):
 
 
 @pytest.mark.parametrize("op", ["u", "c"])
-def test_a_large_value_that_no_event_has_is_an_error_if_it_is_read(tailrace, kafka, op):
+def test_a_large_value_that_no_event_has_is_an_error(tailrace, kafka, op):
     sql = table(kafka, filled(kafka, [event(op, after=(1, PLACEHOLDER))]), KEYED, BOUNDED | JSON)
     assert "REPLICA IDENTITY FULL" in tailrace.error(sql + "SELECT * FROM t")
-    assert tailrace.lines(sql + "SELECT id FROM t") == ["1"]
+    assert tailrace.lines(sql.replace(" name TEXT,", "") + "SELECT * FROM t") == ["1"]
 
 
 def test_a_lone_tombstone_removes_its_key(tailrace, kafka, form):

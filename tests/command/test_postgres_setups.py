@@ -16,7 +16,7 @@ def name():
 
 
 def test_nothing_is_left_in_a_pooled_session(tailrace, postgres, name):
-    postgres.run(f"CREATE SCHEMA {name}")
+    postgres.run(f"CREATE SCHEMA {name}; CREATE TABLE {name}.tailrace_commits (sink text PRIMARY KEY, lot bigint)")
     for table, kind in [("whole", "numeric(9, 0)"), ("cents", "numeric(9, 2)")]:
         postgres.run(f"CREATE TYPE {name}.{table}_mood AS ENUM ('ok')")
         postgres.run(f"CREATE TABLE {name}.{table} (k int PRIMARY KEY, v {kind}, mood {name}.{table}_mood)")
