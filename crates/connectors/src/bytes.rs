@@ -167,7 +167,8 @@ impl Text {
     fn settle(&mut self) -> io::Result<()> {
         let (mut head, mut coding) = (self.peek()?, Coding::default());
         let buffered = |stream| io::BufReader::with_capacity(64 << 10, stream);
-        if head.starts_with(&[0x1f, 0x8b]) || head.starts_with(&[0x28, 0xb5, 0x2f, 0xfd]) {
+        // A zstd stream may start with a skippable frame, as those of pzstd do.
+        if matches!(head[..], [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]) {
             self.wrap(|stream| match head[0] {
                 0x1f => Ok(Box::new(flate2::bufread::MultiGzDecoder::new(buffered(stream)))),
                 _ => Ok(Box::new(zstd::Decoder::with_buffer(buffered(stream))?)),

@@ -1,9 +1,7 @@
 //! What a connector is, and the list of them all.
 
-use std::sync::Arc;
-
 use arrow::datatypes::Fields;
-use tailrace_plan::source::Source;
+pub use tailrace_plan::source::Readable;
 use tailrace_plan::{Error, Result};
 
 use crate::network::{Rdma, Socket, ZeroMq};
@@ -22,13 +20,26 @@ const CONNECTORS: [(&str, &dyn Connector); 9] = [
     ("webhook", &webhook::Webhook),
 ];
 
-/// A table's columns, and its rows.
-pub type Readable = (Fields, Arc<dyn Source>);
-
 /// A kind of table whose rows are outside the engine.
 pub trait Connector: Sync {
     /// The names of its own options. One that ends in a dot stands for all that start with it.
     fn options(&self) -> Vec<&'static str>;
+
+    /// The names of Flink's options that only tune it, and could change neither a row nor a target. Each is a warning.
+    /// Any other name that it does not know is an error.
+    fn tuning_options(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Options that are taken with just one value, which says what Tailrace does anyway.
+    fn fixed_options(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+
+    /// If it reads or writes CSV or JSON, what may stand before the names of those formats' options.
+    fn format_prefixes(&self) -> &'static [&'static str] {
+        &[]
+    }
 
     /// What is to be said of some options, besides that a name is unknown.
     fn warnings(&self, _: &Options) -> Vec<String> {

@@ -1,8 +1,8 @@
 //! The `filesystem` connector: which files a table is, in which format, with its folders' columns.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arrow::array::{ArrayRef, StringArray};
@@ -10,7 +10,8 @@ use arrow::datatypes::{DataType, Field, Fields};
 use parking_lot::Mutex;
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::functions::cast;
-use tailrace_plan::source::{Bookmark, Next, Partition, Request, Sampled, Source};
+use tailrace_plan::names::{match_names, names_of};
+use tailrace_plan::source::{Bookmark, Census, Next, Partition, Request, Sampled, Source};
 use tailrace_plan::text::Spelling;
 use tailrace_plan::{Error, Result, types};
 
@@ -20,7 +21,7 @@ use crate::format::FileFormat;
 use crate::infer::{Evidence, Hints};
 use crate::listing::{self, File, Listing};
 use crate::scout::{self, Partitions};
-use crate::{Declaration, columnar, find_field, same_name, text};
+use crate::{Declaration, columnar, find_name, same_name, text};
 use crate::{Options, Sink, Writing};
 
 /// The most files of a table that are sampled.
@@ -32,6 +33,8 @@ const LOOKS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)
 pub trait Survey: Send + Sync {
     /// The columns that the files hold.
     fn fields(&self) -> &Fields;
+    /// The same with all that any of the files has besides, which a sample may have missed.
+    fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields>;
     fn sampled(&self, column: usize) -> Sampled;
     /// A partition for each of some files, which may have come since.
     fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>>;
@@ -61,6 +64,8 @@ struct Surveyed {
     is_text: bool,
     survey: Box<dyn Survey>,
     folders: Fields,
+    /// What [`Source::with_all_columns`] has found in these files.
+    completed: OnceLock<Option<Readable>>,
 }
 
 const OPTIONS: &[&str] = &[
@@ -69,8 +74,8 @@ const OPTIONS: &[&str] = &[
     "follow",
     "scan.startup.mode",
     "encoding",
-    "delimiter",
     "header",
+    "csv.ignore-first-line",
     "skip_lines",
     "decimal_separator",
     "timestamp_format",
@@ -89,6 +94,18 @@ pub struct Filesystem;
 impl Connector for Filesystem {
     fn options(&self) -> Vec<&'static str> {
         OPTIONS.into()
+    }
+
+    fn tuning_options(&self) -> &'static [&'static str] {
+        &["source.report-statistics", "sink.shuffle-by-partition.enable", "parquet.batch-size"]
+    }
+
+    fn fixed_options(&self) -> &'static [(&'static str, &'static str)] {
+        &[("parquet.compression", "snappy"), ("parquet.utc-timezone", "true")]
+    }
+
+    fn format_prefixes(&self) -> &'static [&'static str] {
+        &[""]
     }
 
     fn source(&self, declaration: Declaration, inferred: Option<Fields>) -> Result<Readable> {
@@ -167,35 +184,42 @@ impl Files {
         let format = FileFormat::of_input(&declaration.options, &files)?;
         let is_text = !matches!(format, Some(FileFormat::Parquet | FileFormat::Arrow));
         let survey = match format {
-            _ if is_text => text::survey(
-                &self.listing.path,
+            _ if is_text => {
+                text::survey(&self.listing.path, &files, format, &declaration, &folders, self.is_sampled())?
+            }
+            _ if self.is_pipe => return Err(Error::unsupported("reading Parquet or Arrow from a pipe")),
+            _ => columnar::survey(
                 &files,
-                format,
+                format == Some(FileFormat::Parquet),
                 &declaration,
                 &folders,
-                self.declaration.fields.is_none(),
+                self.is_sampled(),
             )?,
-            _ if self.is_pipe => return Err(Error::unsupported("reading Parquet or Arrow from a pipe")),
-            _ => columnar::survey(&files, format == Some(FileFormat::Parquet), &declaration, &folders)?,
         };
-        Ok(surveyed.insert(Arc::new(Surveyed { files, is_text, survey, folders })).clone())
+        Ok(surveyed.insert(Arc::new(Surveyed { files, is_text, survey, folders, completed: OnceLock::new() })).clone())
     }
 
     fn folder_fields(&self, files: &[File]) -> Result<Fields> {
         let hints = Hints::new(&self.declaration.options, self.declaration.zone)?;
         let mut found: Vec<(String, Evidence)> = vec![];
-        for (name, value) in files.iter().flat_map(File::folder_values) {
-            let index = found.iter().position(|(known, _)| same_name(known, &name)).unwrap_or(found.len());
-            if index == found.len() {
-                found.push((name, Evidence::default()));
+        for values in files.iter().map(File::folder_values) {
+            let is_twin =
+                |known: &String, name: &String| known != name && values.iter().any(|(other, _)| other == known);
+            for (name, value) in &values {
+                let is_same = |(known, _): &(String, Evidence)| same_name(known, name) && !is_twin(known, name);
+                let index = found.iter().position(is_same).unwrap_or(found.len());
+                if index == found.len() {
+                    found.push((name.clone(), Evidence::default()));
+                }
+                found[index].1.observe(value.as_deref().unwrap_or_default().as_bytes(), None, &hints);
             }
-            found[index].1.observe(value.unwrap_or_default().as_bytes(), None, &hints);
         }
-        let field = |(name, evidence): (String, Evidence)| match self.fields.is_empty() {
-            true => Some(Arc::new(Field::new(name, evidence.data_type(hints.zone), true))),
-            false => Some(self.fields[find_field(&self.fields, &name)?].clone()),
-        };
-        Ok(found.into_iter().filter_map(field).collect())
+        let matches = match_names(&names_of(&self.fields), &Vec::from_iter(found.iter().map(|(name, _)| name)));
+        if !self.fields.is_empty() {
+            let matched = self.fields.iter().zip(matches).filter_map(|(field, at)| Some((at.ok()??, field.clone())));
+            return Ok(BTreeMap::from_iter(matched).into_values().collect());
+        }
+        Ok(found.into_iter().map(|(name, evidence)| Field::new(name, evidence.data_type(hints.zone), true)).collect())
     }
 }
 
@@ -278,6 +302,25 @@ impl Source for Files {
         Ok(partitions)
     }
 
+    fn is_sampled(&self) -> bool {
+        self.declaration.fields.is_none()
+    }
+
+    fn with_all_columns(&self, census: &Census) -> Result<Option<Readable>> {
+        let surveyed = self.survey()?;
+        if let Some(completed) = surveyed.completed.get() {
+            return Ok(completed.clone());
+        }
+        let found = surveyed.survey.all_fields(&surveyed.files, census)?;
+        let fields: Fields = found.iter().chain(&surveyed.folders).cloned().collect();
+        if fields.len() > types::MAX_COLUMNS {
+            return Err(Error::data(format!("{} has more than {} columns", self.name(), types::MAX_COLUMNS)));
+        }
+        let source = Files { fields: fields.clone(), surveyed: Arc::default(), ..self.clone() };
+        let completed = (found != *surveyed.survey.fields()).then(|| (fields, Arc::new(source) as Arc<dyn Source>));
+        Ok(if census.first_rows.is_some() { completed } else { surveyed.completed.get_or_init(|| completed).clone() })
+    }
+
     fn is_outside(&self) -> bool {
         true
     }
@@ -314,8 +357,10 @@ impl Source for Files {
 }
 
 fn folder_value(file: &File, field: &Field) -> Result<ScalarValue> {
-    let value =
-        file.folder_values().into_iter().rfind(|(name, _)| same_name(name, field.name())).and_then(|(_, value)| value);
+    // Of two folders with one name, the inner counts.
+    let values = Vec::from_iter(file.folder_values().into_iter().rev());
+    let found = find_name(values.iter().map(|(name, _)| name.as_str()), field.name());
+    let value = found.and_then(|at| values[at].1.clone());
     let value = value.filter(|value| !value.is_empty() || *field.data_type() == DataType::Utf8);
     let text: ArrayRef = Arc::new(StringArray::from(vec![value]));
     let value =

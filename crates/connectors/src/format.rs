@@ -25,6 +25,12 @@ const NAMES: [(FileFormat, &[&str]); 5] = [
     (FileFormat::Arrow, &["arrow", "arrows", "ipc", "feather"]),
 ];
 
+/// Whether a name is that of a log, which may have been rotated or compressed: `app.log`, `app.log.1` or `app.log-2026.gz`.
+pub fn is_log_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.match_indices(".log").any(|(at, found)| !name[at + found.len()..].starts_with(char::is_alphabetic))
+}
+
 impl FileFormat {
     fn named(name: &str) -> Option<FileFormat> {
         NAMES.iter().find(|(_, names)| names.contains(&name)).map(|(format, _)| *format)

@@ -1,8 +1,11 @@
 //! What a column's sampled values say of its type and spelling.
 
+use std::collections::HashSet;
+use std::sync::{Arc, Once};
+
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use tailrace_plan::error::quoted;
-use tailrace_plan::source::Sampled;
+use tailrace_plan::source::{Notify, Sampled};
 use tailrace_plan::text::number::{self, Point};
 use tailrace_plan::text::time::{self, DayOrder, EpochUnit, Moment, Pattern};
 use tailrace_plan::text::{Spelling, is_null_word};
@@ -20,6 +23,10 @@ pub struct Hints {
     pub point: Option<Point>,
     pub pattern: Option<Pattern>,
     pub unit: Option<EpochUnit>,
+    /// Flink's `ignore-parse-errors`.
+    pub ignores_parse_errors: bool,
+    /// See [`Options::is_legacy`].
+    pub is_legacy: bool,
     pub zone: Zone,
 }
 
@@ -32,6 +39,8 @@ impl Hints {
                 .map(|sign| if sign == "," { Point::Comma } else { Point::Dot }),
             pattern: options.get("timestamp_format").map(Pattern::new).transpose()?,
             unit: EpochUnit::ALL.into_iter().find(|known| unit == Some(known.symbol)),
+            is_legacy: options.is_legacy,
+            ignores_parse_errors: options.ignores_parse_errors()?,
             zone,
         })
     }
@@ -43,6 +52,31 @@ impl Hints {
             unit_declared: self.unit.is_some(),
             ..Sampled::default()
         }
+    }
+}
+
+/// Decides whether a value that cannot be read is NULL, or makes its row a bad one. The user is told of the first.
+pub struct Tolerance {
+    /// Present if such a value is NULL.
+    notify: Option<Notify>,
+    notice: Once,
+}
+
+impl Tolerance {
+    pub fn new(hints: &Hints, notify: &Notify) -> Tolerance {
+        Tolerance { notify: hints.ignores_parse_errors.then(|| notify.clone()), notice: Once::new() }
+    }
+
+    pub fn tolerates(&self, problem: impl FnOnce() -> String) -> bool {
+        let Some(notify) = &self.notify else { return false };
+        self.notice.call_once(|| {
+            notify(format!("ignore-parse-errors gives NULL for what cannot be read, as here: {}", problem()))
+        });
+        true
+    }
+
+    pub fn tolerates_value(&self, value: &[u8], field: &Field) -> bool {
+        self.tolerates(|| format!("{} in \"{}\" is no {}", quoted(value), field.name(), types::name(field.data_type())))
     }
 }
 
@@ -95,6 +129,8 @@ pub struct Reading {
     pub doubt: Option<Error>,
     /// What a query that uses it is told.
     pub notice: Option<String>,
+    /// The names that the sample has beside another of the same letters, which therefore match only exactly.
+    pub twins: Arc<HashSet<String>>,
 }
 
 impl Evidence {

@@ -19,6 +19,7 @@ mod network;
 mod options;
 mod postgres;
 mod s3;
+mod schema;
 mod scout;
 mod sink;
 mod state;

@@ -14,6 +14,50 @@ use crate::connector::{self, Connector, Destination};
 /// The options of every connector.
 const COMMON: &[&str] = &["connector", "on_error", "rejects", "max_time_jump", "idle_timeout"];
 
+/// The options of CSV and JSON, under our names and Flink's.
+const FORMAT_OPTIONS: &[&str] = &[
+    "delimiter",
+    "quote",
+    "escape",
+    "comment",
+    "null",
+    "skip_empty_rows",
+    "csv.field-delimiter",
+    "csv.quote-character",
+    "csv.disable-quote-character",
+    "csv.escape-character",
+    "csv.allow-comments",
+    "csv.null-literal",
+    "json.timestamp-format.standard",
+];
+
+/// Flink's options of formats that are taken with just one value, which says what Tailrace does anyway.
+const FIXED_FORMAT_OPTIONS: &[(&str, &str)] = &[
+    ("csv.trim-spaces", "true"),
+    ("csv.allow-trailing-comma", "true"),
+    ("csv.fail-on-missing-columns", "true"),
+    ("csv.ignore-trailing-unmappable", "false"),
+    ("csv.write-bigdecimal-in-scientific-notation", "false"),
+    ("json.fail-on-missing-field", "false"),
+    ("json.encode.decimal-as-plain-number", "true"),
+    ("json.encode.ignore-null-fields", "false"),
+];
+
+/// Flink's options that only tune a table of any connector, or bear on nothing that Tailrace has.
+const TUNING: &[&str] = &[
+    "scan.parallelism",
+    "sink.parallelism",
+    "scan.watermark.emit.strategy",
+    "scan.watermark.alignment.group",
+    "scan.watermark.alignment.update-interval",
+    "json.decode.json-parser.enabled",
+    "json.map-null-key.mode",
+    "json.map-null-key.literal",
+];
+
+/// How the name of Flink's option ends, after that of any format.
+const IGNORE_PARSE_ERRORS: &str = ".ignore-parse-errors";
+
 /// Options by their lower-case names. They may hold secrets.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Options {
@@ -22,6 +66,9 @@ pub struct Options {
     pub roles: Roles,
     /// Whether a client of the server gave them. The environment is then not read for it.
     pub is_clients: bool,
+    /// Whether a state folder has kept them from revision 0 of SQL's rules. Columns are then inferred as they were
+    /// then, since the stored state has those types.
+    pub is_legacy: bool,
 }
 
 /// Some of a table's columns, by name.
@@ -59,37 +106,104 @@ pub struct Metadata {
     pub is_virtual: bool,
 }
 
+fn unknown(name: &str, known: &[&str]) -> Error {
+    let error = Error::query(format!("unknown option \"{name}\"")).suggest(name, known).near(name);
+    match name.contains('.') {
+        true => error.hint("an option of Flink's that Tailrace cannot honour is refused; remove it to do without"),
+        false => error,
+    }
+}
+
 impl Options {
-    /// Checks the names. Also returns a warning for each of Flink's that has no meaning here.
-    pub fn new(pairs: impl IntoIterator<Item = (String, String)>) -> Result<(Options, Vec<String>)> {
-        let mut options = BTreeMap::new();
+    /// Takes the pairs of a `WITH` clause, whose names [`Options::check`] then checks.
+    pub fn new(pairs: impl IntoIterator<Item = (String, String)>) -> Result<Options> {
+        let mut values = BTreeMap::new();
         for (written, value) in pairs {
-            let (name, value) = match written.to_lowercase().as_str() {
-                "csv.field-delimiter" => ("delimiter".into(), value),
-                "scan.watermark.idle-timeout" => ("idle_timeout".into(), value),
-                "raw.charset" => ("encoding".into(), value),
-                name if name.ends_with(".ignore-parse-errors") => {
-                    ("on_error".into(), if settings::flag(&written, &value)? { "skip" } else { "fail" }.into())
-                }
-                name => (name.to_owned(), value),
+            let name = match written.to_lowercase().as_str() {
+                "scan.watermark.idle-timeout" => "idle_timeout".into(),
+                "raw.charset" => "encoding".into(),
+                name => name.to_owned(),
             };
-            if options.insert(name, value).is_some() {
+            if values.insert(name, value).is_some() {
                 return Err(Error::query(format!("the option '{written}' is given twice")).near(written));
             }
         }
-        let options = Options { values: options, ..Options::default() };
-        let connector = options.connector()?;
-        let (starts, own): (Vec<_>, Vec<_>) = connector.options().into_iter().partition(|own| own.ends_with('.'));
-        let (known, mut warnings) = (|| COMMON.iter().chain(&own), connector.warnings(&options));
-        let is_known =
-            |name: &&str| known().any(|own| own == name) || starts.iter().any(|start| name.starts_with(start));
-        for name in options.names().filter(|name| !is_known(name)) {
-            if !name.contains('.') {
-                return Err(Error::query(format!("unknown option \"{name}\"")).suggest(name, known()).near(name));
+        Ok(Options { values, ..Options::default() })
+    }
+
+    /// Refuses each option that the connector would not honour. Returns a warning for each that only tunes Flink.
+    pub fn check(&self) -> Result<Vec<String>> {
+        let connector = self.connector()?;
+        let (starts, mut known): (Vec<_>, Vec<_>) =
+            connector.options().into_iter().partition(|name| name.ends_with('.'));
+        known.extend(COMMON);
+        let (prefixes, mut warnings) = (connector.format_prefixes(), connector.warnings(self));
+        for (name, value) in &self.values {
+            let bare = prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix)).min_by_key(|bare| bare.len());
+            let is_formats =
+                bare.is_some_and(|bare| FORMAT_OPTIONS.contains(&bare) || bare.ends_with(IGNORE_PARSE_ERRORS));
+            if is_formats || known.contains(&name.as_str()) || starts.iter().any(|start| name.starts_with(start)) {
+                continue;
             }
-            warnings.push(format!("the option '{name}' has no effect in Tailrace"));
+            let fixed = connector.fixed_options().iter().find(|(fixed, _)| fixed == name);
+            if let Some((_, only)) = fixed.or(FIXED_FORMAT_OPTIONS.iter().find(|(fixed, _)| Some(*fixed) == bare)) {
+                if !only.eq_ignore_ascii_case(value) {
+                    let error = Error::unsupported(format!("the option '{name}' = '{value}'"));
+                    return Err(error.hint(format!("Tailrace always does what '{only}' says")).near(name));
+                }
+            } else if TUNING.contains(&bare.unwrap_or(name)) || connector.tuning_options().contains(&name.as_str()) {
+                warnings.push(format!("the option '{name}' has no effect in Tailrace"));
+            } else {
+                known.extend(FORMAT_OPTIONS.iter().filter(|_| !prefixes.is_empty()));
+                return Err(unknown(name, &known));
+            }
         }
-        Ok((options, warnings))
+        Ok(warnings)
+    }
+
+    /// The same for a stream that is pushed to, which has no connector and no format.
+    pub fn check_for_stream(&self) -> Result<Vec<String>> {
+        match self.names().find(|name| !COMMON[1..].contains(name) && !TUNING.contains(name)) {
+            Some(name) => {
+                Err(Error::query(format!("a stream has no option \"{name}\"")).suggest(name, &COMMON[1..]).near(name))
+            }
+            None => self.check(),
+        }
+    }
+
+    /// Returns the name under which one option with several `names` is given, or else the first of them.
+    /// A name with the `prefix` before it counts ahead of one without.
+    pub(crate) fn given_as(&self, prefix: &str, names: &[&str]) -> Result<String> {
+        for prefix in [prefix, ""] {
+            let mut given = names.iter().map(|name| format!("{prefix}{name}")).filter(|name| self.get(name).is_some());
+            match (given.next(), given.next()) {
+                (Some(first), Some(second)) => {
+                    return Err(
+                        Error::query(format!("the option '{first}' is given twice, once as '{second}'")).near(second)
+                    );
+                }
+                (Some(name), None) => return Ok(name),
+                _ => {}
+            }
+        }
+        Ok(names[0].into())
+    }
+
+    /// Returns what Flink's `ignore-parse-errors` says, for whichever format it is given.
+    fn parse_errors_flag(&self) -> Result<Option<bool>> {
+        let mut names = self.names().filter(|name| name.ends_with(IGNORE_PARSE_ERRORS));
+        names.try_fold(None, |ignores, name| Ok(ignores.max(self.flag(name)?)))
+    }
+
+    /// Whether a value that cannot be read is NULL.
+    pub(crate) fn ignores_parse_errors(&self) -> Result<bool> {
+        Ok(self.parse_errors_flag()? == Some(true))
+    }
+
+    /// Whether JSON is written with the times of ISO 8601. Both spellings are always read.
+    pub(crate) fn writes_iso_times(&self, prefix: &str) -> Result<bool> {
+        let name = self.given_as(prefix, &["json.timestamp-format.standard"])?;
+        Ok(self.choice(&name, &["SQL", "ISO-8601"])? == Some("ISO-8601"))
     }
 
     /// Only a path.
@@ -156,25 +270,8 @@ impl Options {
         self.parsed(name, "give a whole number", |value| value.parse().ok())
     }
 
-    pub(crate) fn delimiter(&self, name: &str) -> Result<Option<u8>> {
-        self.parsed(name, "give one ASCII character, or '\\t'", |value| match value.as_bytes() {
-            b"\\t" | b"tab" => Some(b'\t'),
-            [byte] if !b"\"\r\n".contains(byte) => Some(*byte),
-            _ => None,
-        })
-    }
-
-    /// The policy of a stream that is pushed to, which has no other options.
-    pub fn of_stream(&self) -> Result<Policy> {
-        match self.names().find(|name| !COMMON[1..].contains(name) && !name.contains('.')) {
-            Some(name) => {
-                Err(Error::query(format!("a stream has no option \"{name}\"")).suggest(name, &COMMON[1..]).near(name))
-            }
-            None => self.policy(),
-        }
-    }
-
-    pub(crate) fn policy(&self) -> Result<Policy> {
+    /// Says what becomes of rows that cannot be used.
+    pub fn policy(&self) -> Result<Policy> {
         let real = |name| self.get(name).and_then(|path| std::fs::canonicalize(path).ok());
         if real("rejects").zip(real("path")).is_some_and(|(rejects, path)| rejects.starts_with(path)) {
             return Err(Error::query("the rejects file would be among the table's own files").near("rejects"));
@@ -186,7 +283,7 @@ impl Options {
         }
         Ok(Policy {
             max_drift_nanos: self.duration("scan.watermark.alignment.max-drift")?.map(|own| own.as_nanos() as i128),
-            skip_errors: self.get("on_error").map(settings::skips_errors).transpose()?,
+            skip_errors: self.get("on_error").map(settings::skips_errors).transpose()?.or(self.parse_errors_flag()?),
             rejects: self.get("rejects").map(Into::into),
             idle_timeout_nanos: self
                 .get("idle_timeout")
@@ -195,6 +292,7 @@ impl Options {
                 .get("max_time_jump")
                 .map(|value| settings::duration("max_time_jump", value))
                 .transpose()?,
+            ..Policy::default()
         })
     }
 }

@@ -50,7 +50,7 @@ impl Connector for Webhook {
         let client = Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(settings.timeout).build();
         let client = client.map_err(|error| Error::io("start an HTTP client", net::causes(&error)))?;
         let encode = move |batch: &RecordBatch| {
-            types::batch(vec![lots::column(batch.num_rows(), json_row(batch, &schema))?], batch.num_rows())
+            types::batch(vec![lots::column(batch.num_rows(), json_row(batch, &schema, false))?], batch.num_rows())
         };
         let poster = Poster { settings, client, id: writing.id(), halt: halt.clone(), notify: writing.notify.clone() };
         lots::open(&writing, Box::new(encode), poster, &halt)

@@ -48,6 +48,19 @@ pub struct Settings {
     pub revision: u32,
 }
 
+/// How the names start of Flink's settings that change rows, or where a job starts. Its others only tune it.
+const RESULT_SETTINGS: [&str; 9] = [
+    "table.exec.emit.",
+    "table.exec.sink.not-null-enforcer",
+    "table.exec.sink.type-length-enforcer",
+    "table.exec.sink.nested-constraint-enforcer",
+    "table.exec.legacy-cast-behaviour",
+    "table.exec.sort.default-limit",
+    "table.exec.source.cdc-events-duplicate",
+    "execution.savepoint.path",
+    "execution.state-recovery.path",
+];
+
 /// The revision of SQL's rules that new statements get.
 const REVISION: u32 = 1;
 
@@ -155,6 +168,10 @@ impl Settings {
             "checkpoint_interval" | "execution.checkpointing.interval" => {
                 let refusal = || bad_value(name, value).hint("write a length of time above zero, like '5 seconds'");
                 self.checkpoint_interval = std_duration(timeout(name, value)?.ok_or_else(refusal)?);
+            }
+            dotted if RESULT_SETTINGS.iter().any(|start| dotted.starts_with(start)) => {
+                let cure = "Tailrace cannot honour it, and it could change a result; remove it to do without";
+                return Err(Error::unsupported(format!("the setting '{name}'")).hint(cure).near(name));
             }
             dotted if dotted.contains('.') => {
                 return Ok(Some(format!("the setting '{name}' has no effect in Tailrace")));

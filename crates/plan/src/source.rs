@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Fields};
@@ -131,7 +132,36 @@ pub struct Policy {
     pub idle_timeout_nanos: Option<i128>,
     /// How far a partition is read ahead of one that is [`Next::Fetching`], if not the default.
     pub max_drift_nanos: Option<i128>,
+    /// How much of each row the queries that read it want.
+    pub coverage: Coverage,
 }
+
+/// How much of a table's rows a query wants. Where that is more than a table has inferred, the row is a bad one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Coverage {
+    /// It wants only the columns and fields that it names.
+    #[default]
+    Named,
+    /// It also wants every field of the ROWs that it reads.
+    Rows,
+    /// It has a `*`, which wants every column unless an outer query uses only some.
+    Star,
+    /// It has a `*` that leaves some columns out, and wants all others.
+    StarExcept,
+}
+
+/// How a source is searched for the columns that its sample has missed.
+pub struct Census<'a> {
+    /// How many threads may search.
+    pub threads: usize,
+    /// If only the first rows matter, how many.
+    pub first_rows: Option<usize>,
+    /// Ends the search.
+    pub interrupt: &'a AtomicBool,
+}
+
+/// A table's columns, and its rows.
+pub type Readable = (Fields, Arc<dyn Source>);
 
 /// Something that can be read, perhaps only once.
 pub trait Source: Send + Sync {
@@ -191,6 +221,16 @@ pub trait Source: Send + Sync {
     /// Its size, if known. [`Decoded::progress_bytes`] adds up to this.
     fn size_bytes(&self) -> Option<u64>;
 
+    /// Whether its columns were inferred from a sample, so that it may have others.
+    fn is_sampled(&self) -> bool {
+        false
+    }
+
+    /// If it has columns or fields that its sample has missed, returns a source of all of them. It must be one that ends.
+    fn with_all_columns(&self, _: &Census) -> Result<Option<Readable>> {
+        Ok(None)
+    }
+
     /// What was seen of a column in the sample that its type was inferred from.
     fn sampled(&self, _column: usize) -> Sampled {
         Sampled::default()
@@ -215,6 +255,8 @@ pub struct Sampled {
 pub struct Request {
     /// The columns to decode, ascending.
     pub columns: Vec<usize>,
+    /// How much it wants besides, if the columns were inferred.
+    pub coverage: Coverage,
     /// What every row that is used passes. A source may leave out others.
     pub tests: Vec<Test>,
     /// The rows that a morsel should not exceed.

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, TimeUnit};
+use arrow::datatypes::{DataType, Field, Fields, IntervalUnit, Schema, TimeUnit};
 
 use crate::Result;
+use crate::names::{match_names, names_of};
 use crate::zone::Zone;
 
 /// The most columns that a table or a result may have.
@@ -91,7 +92,8 @@ pub fn canonical(ty: &DataType, zone: Zone) -> DataType {
         UInt64 => Decimal128(20, 0),
         Float16 => Float32,
         Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) | Decimal256(p, s) => match *s {
-            0..=38 => Decimal128((*p).min(MAX_DIGITS), *s),
+            // One with too many digits stays exact only if that leaves it the whole digits of a BIGINT.
+            0..=38 if *p <= MAX_DIGITS || *s <= 20 => Decimal128((*p).min(MAX_DIGITS), *s),
             _ => Float64,
         },
         LargeUtf8 | Utf8View | Time32(_) | Time64(_) => Utf8,
@@ -142,7 +144,7 @@ pub fn batch(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
 }
 
 /// A batch that may have no columns.
-pub fn named_batch(fields: arrow::datatypes::Fields, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+pub fn named_batch(fields: Fields, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);
     Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns, &options)?)
 }
@@ -177,6 +179,40 @@ pub fn name(ty: &DataType) -> String {
     }
 }
 
+/// Returns the fields of both ROWs, paired by name, unless they have no name in common or have the same names in order.
+/// The inner result is absent if a pair has no common type.
+fn common_by_name(x: &Fields, y: &Fields) -> Option<Option<Fields>> {
+    let matches = Vec::from_iter(match_names(&names_of(y), &names_of(x)).into_iter().map(|at| at.ok().flatten()));
+    if names_of(x) == names_of(y) || matches.iter().all(Option::is_none) {
+        return None;
+    }
+    let mut fields = Vec::from_iter(x.iter().map(|field| (field.name(), Some(field.data_type().clone()))));
+    for (field, at) in y.iter().zip(matches) {
+        match at {
+            Some(at) => fields[at].1 = common(x[at].data_type(), field.data_type()),
+            None => fields.push((field.name(), Some(field.data_type().clone()))),
+        }
+    }
+    Some(fields.into_iter().map(|(name, ty)| Some(Field::new(name, ty?, true))).collect())
+}
+
+/// For each field of the ROW `to`, returns the field of `from` that it is converted from, or nothing if it is NULL.
+///
+/// Fields are paired by name if `to` has all those of `from`. Otherwise they are paired by position, unless that would
+/// give a value the name of another field.
+pub fn field_sources(from: &Fields, to: &Fields) -> Option<Vec<Option<usize>>> {
+    let by_position = Vec::from_iter((0..from.len()).map(Some));
+    if names_of(from) == names_of(to) {
+        return Some(by_position);
+    }
+    let by_name = Vec::from_iter(match_names(&names_of(to), &names_of(from)).into_iter().map(|at| at.ok().flatten()));
+    if by_position.iter().all(|at| by_name.contains(at)) {
+        return Some(by_name);
+    }
+    let keeps_names = by_name.iter().zip(&by_position).all(|(named, placed)| named.is_none() || named == placed);
+    (from.len() == to.len() && keeps_names).then_some(by_position)
+}
+
 /// The type that holds values of both `a` and `b`, if there is one.
 pub fn common(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::*;
@@ -194,6 +230,7 @@ pub fn common(a: &DataType, b: &DataType) -> Option<DataType> {
         (Date32, time @ Timestamp(..)) | (time @ Timestamp(..), Date32) => time.clone(),
         (Timestamp(u1, z1), Timestamp(u2, z2)) => Timestamp(*u1.max(u2), z1.clone().or(z2.clone())),
         (List(x), List(y)) => array_of(common(x.data_type(), y.data_type())?),
+        (Struct(x), Struct(y)) if let Some(fields) = common_by_name(x, y) => Struct(fields?),
         (Struct(x), Struct(y)) if x.len() == y.len() => {
             let field = |(x, y): (&Arc<Field>, &Arc<Field>)| {
                 Some(Field::new(x.name(), common(x.data_type(), y.data_type())?, true))

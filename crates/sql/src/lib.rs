@@ -6,8 +6,10 @@
 //!
 //! SQL that nests as deeply as the limits allow needs a stack of many megabytes.
 
+mod coverage;
 mod errors;
 mod group_window;
+mod hints;
 mod ignored;
 mod lower;
 mod mentions;

@@ -39,6 +39,18 @@ impl Names {
         }
     }
 
+    /// The same for the fields of each ROW within a type.
+    pub fn meet_fields(&mut self, ty: &arrow::datatypes::DataType) {
+        match ty {
+            arrow::datatypes::DataType::List(element) => self.meet_fields(element.data_type()),
+            arrow::datatypes::DataType::Struct(fields) => {
+                self.meet(fields.iter().map(|field| field.name().as_str()));
+                fields.iter().for_each(|field| self.meet_fields(field.data_type()));
+            }
+            _ => {}
+        }
+    }
+
     pub fn fold(&self, name: &str) -> String {
         if self.exact.contains(name) { name.into() } else { name.to_lowercase() }
     }

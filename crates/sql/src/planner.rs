@@ -7,11 +7,12 @@ use arrow::datatypes::DataType;
 use datafusion_sql::sqlparser::ast::{self, Visit};
 use tailrace_plan::error::Anchor;
 use tailrace_plan::functions::Context;
-use tailrace_plan::node::Plan;
+use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
-use tailrace_plan::source::Notify;
+use tailrace_plan::source::{Coverage, Notify};
 use tailrace_plan::{Error, Result};
 
+use crate::coverage::Demands;
 use crate::errors::translate;
 use crate::lower::Lowering;
 use crate::mentions::Mentions;
@@ -21,10 +22,24 @@ use crate::recursion::{self, Overlay};
 use crate::relation::Relations;
 use crate::{Query, TableName, parameters};
 
+const UNDEFINED_COLUMN: &str = "42703";
+
 /// Where a planner finds tables and views.
 pub trait Catalog {
     /// The rows of a table, a view or a path.
     fn table(&mut self, name: &TableName) -> Result<Plan>;
+
+    /// If a table's columns were inferred from a sample, returns it with all that it has, or else such that a row which
+    /// has more than `coverage` allows is a bad one. `plan` is what [`Catalog::table`] has given.
+    fn complete(
+        &mut self,
+        _: &TableName,
+        _plan: &Plan,
+        _: Coverage,
+        _first_rows: Option<usize>,
+    ) -> Result<Option<Plan>> {
+        Ok(None)
+    }
 
     /// Is told the type that a parameter with no value should have.
     fn expect(&mut self, _parameter: usize, _ty: DataType) {}
@@ -57,7 +72,7 @@ impl Planner<'_> {
     pub(crate) fn plan(&self, query: &ast::Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
         let (mut query, mut catalog) = (Box::new(query.clone()), Overlay { below: catalog, tables: HashMap::new() });
         recursion::plan_all(self, &mut query, &mut catalog, runs_now)?;
-        let (mut mentions, mut names, mut tables) = (Mentions::default(), Names::default(), HashMap::new());
+        let (mut mentions, mut tables) = (Mentions::default(), HashMap::new());
         let _ = query.visit(&mut mentions);
         for (name, span) in &mentions.tables {
             match catalog.table(name) {
@@ -66,7 +81,43 @@ impl Planner<'_> {
                 Err(error) => return Err(error.anchored(Anchor::At(span.start.line, span.start.column))),
             }
         }
+        if !tables.values().any(|plan| plan.any(&is_sampled)) {
+            return self.plan_over(query, tables, &mentions, &mut catalog, runs_now);
+        }
+        let demands = Demands::of(&query);
+        let complete = |tables: &mut HashMap<TableName, Plan>, catalog: &mut Overlay, is_name_missing: bool| {
+            for (name, plan) in tables {
+                let coverage = demands.coverage(plan);
+                if (is_name_missing || coverage > Coverage::Named || demands.misspells(plan))
+                    && let Some(completed) = catalog.complete(name, plan, coverage, demands.first_rows)?
+                {
+                    *plan = completed;
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        complete(&mut tables, &mut catalog, false)?;
+        match self.plan_over(query.clone(), tables.clone(), &mentions, &mut catalog, runs_now) {
+            Err(error) if error.sqlstate() == UNDEFINED_COLUMN => {
+                complete(&mut tables, &mut catalog, true)?;
+                self.plan_over(query, tables, &mentions, &mut catalog, runs_now)
+            }
+            planned => planned,
+        }
+    }
+
+    /// Plans a query whose tables have been found.
+    fn plan_over(
+        &self,
+        mut query: Box<ast::Query>,
+        tables: HashMap<TableName, Plan>,
+        mentions: &Mentions,
+        catalog: &mut dyn Catalog,
+        runs_now: bool,
+    ) -> Result<Plan> {
+        let mut names = Names::default();
         for (name, plan) in &tables {
+            plan.columns.iter().for_each(|column| names.meet_fields(&column.ty));
             let columns = || plan.columns.iter().map(|column| column.name.as_str());
             names.meet(columns());
             if !matches!(name, TableName::Named(name) if mentions.defined.contains(name)) {
@@ -102,8 +153,12 @@ impl Planner<'_> {
             notify: self.notify,
             nodes: 0,
         };
-        lowering.lower(&logical).and_then(Plan::within_limits).map_err(|error| explain_text(error, &tables, &mentions))
+        lowering.lower(&logical).and_then(Plan::within_limits).map_err(|error| explain_text(error, &tables, mentions))
     }
+}
+
+fn is_sampled(plan: &Plan) -> bool {
+    matches!(&plan.node, Node::Scan(table, _) if table.source.is_sampled())
 }
 
 /// An error about TEXT may come from a column that is text only for one odd value. Say so.

@@ -10,9 +10,9 @@ use tailrace_plan::{Error, Result};
 
 use crate::parameters::{self, Parameter};
 use crate::reader::Reader;
-use crate::secrets;
 use crate::statement::Statement;
 use crate::tokens::{is_word, place_after, respell};
+use crate::{hints, secrets};
 
 const MAX_SCRIPT_BYTES: usize = 4 << 20;
 /// How deeply brackets and subqueries may nest.
@@ -30,6 +30,8 @@ pub struct Located {
     pub has_secret: bool,
     /// Whether its script was given the values of parameters, which its text lacks too.
     pub has_parameters: bool,
+    /// The error for a hint that it has and that cannot be honoured.
+    pub refused_hint: Option<Error>,
     tokens: Range<usize>,
     bytes: Range<usize>,
 }
@@ -40,6 +42,7 @@ impl Located {
         if let (Statement::Insert(together), Statement::Insert(more)) = (&mut self.statement, next.statement) {
             together.extend(more);
             self.has_secret |= next.has_secret;
+            self.refused_hint = self.refused_hint.take().or(next.refused_hint);
             (self.tokens.end, self.bytes.end) = (next.tokens.end, next.bytes.end);
         }
     }
@@ -94,6 +97,7 @@ impl Script {
                 false => error.anchored(Anchor::At(line, column)),
             }
         })?;
+        let mut hints = hints::refused(&self.tokens).into_iter().peekable();
         self.text = secrets::blank_comments(&self.text, &self.tokens);
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
         let secrets = secrets::find(&self.tokens);
@@ -132,6 +136,11 @@ impl Script {
             if !matches!(reader.0.peek_token().token, Token::SemiColon | Token::EOF) {
                 return Err(reader.expected("the end of the statement"));
             }
+            let (end, mut refused_hint) = (reader.0.peek_token(), None);
+            while let Some((_, error)) = hints.next_if(|(place, _)| end.token == Token::EOF || *place < end.span.start)
+            {
+                refused_hint.get_or_insert(error);
+            }
             let is_insert = is_word(self.tokens.get(start), "insert");
             let spans = || self.tokens.iter().take(reader.0.index()).skip(start).map(|token| token.span);
             let bytes = [spans().map(|span| span.start).min(), spans().map(|span| span.end).max()].map(&mut offset);
@@ -140,6 +149,7 @@ impl Script {
                 is_insert,
                 has_secret: !secrets.is_empty() && spans().any(|span| secrets.binary_search(&span).is_ok()),
                 has_parameters,
+                refused_hint,
                 tokens: start..reader.0.index(),
                 bytes: bytes[0]..bytes[1],
             });

@@ -164,6 +164,7 @@ impl Planner<'_> {
         let (mut names, mut expr) = (Names::default(), expr.clone());
         let declared: Vec<String> = columns.iter().map(|(name, _)| name.clone()).collect();
         names.meet(declared.iter().map(String::as_str));
+        columns.iter().for_each(|(_, value)| names.meet_fields(&value.ty));
         names.prepare(&mut expr)?;
         let folded = names.fold_all(declared.iter().map(String::as_str));
         let fields: Fields =

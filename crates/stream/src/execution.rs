@@ -231,8 +231,17 @@ impl Execution {
             let is_shared = !(crew.is_alone() || one_by_one) && table.source.description().is_some();
             // Another process finds a partition's start as a later run would.
             let is_durable = is_durable || is_shared;
-            let request =
-                Request { columns, tests, morsel_rows, wake, may_be_cut_off, notify, is_durable, known: None };
+            let request = Request {
+                columns,
+                coverage: table.policy.coverage,
+                tests,
+                morsel_rows,
+                wake,
+                may_be_cut_off,
+                notify,
+                is_durable,
+                known: None,
+            };
             if allotted.is_none() {
                 let (delay, readings) = (input.clock.as_ref().map(|clock| clock.delay), origin.take_readings(index));
                 let (source, request) = (&*table.source, request.clone());

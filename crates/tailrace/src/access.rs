@@ -3,8 +3,9 @@
 use std::path::{Component, Path, PathBuf};
 
 use tailrace_connectors::Options;
-use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
+
+use crate::runner::Runner;
 
 /// Whose SQL it is.
 #[derive(Clone, Debug)]
@@ -25,12 +26,28 @@ impl Access {
     pub const NOTHING: Access = Access::Client { folders: vec![], hosts: vec![] };
 
     /// The options of a table or a `COPY`, checked.
-    pub(crate) fn options(&self, pairs: &[(String, String)], notify: &Notify) -> Result<Options> {
+    pub(crate) fn options(&self, pairs: &[(String, String)], runner: &Runner) -> Result<Options> {
+        self.checked(pairs, Options::check, runner)
+    }
+
+    /// The same for a stream.
+    pub(crate) fn stream_options(&self, pairs: &[(String, String)], runner: &Runner) -> Result<Options> {
+        self.checked(pairs, Options::check_for_stream, runner)
+    }
+
+    fn checked(
+        &self,
+        pairs: &[(String, String)],
+        check: fn(&Options) -> Result<Vec<String>>,
+        runner: &Runner,
+    ) -> Result<Options> {
         let value =
             |value: &String| if matches!(self, Access::Operator) { with_environment(value) } else { Ok(value.clone()) };
         let pairs = pairs.iter().map(|(name, written)| Ok((name.clone(), value(written)?)));
-        let (mut options, warnings) = Options::new(pairs.collect::<Result<Vec<_>>>()?)?;
-        warnings.into_iter().for_each(|warning| notify(warning));
+        let mut options = Options::new(pairs.collect::<Result<Vec<_>>>()?)?;
+        options.is_legacy = runner.settings.is_legacy();
+        let warnings = check(&options).or_else(|refusal| runner.refuse(refusal).map(|()| vec![]))?;
+        warnings.into_iter().for_each(|warning| (runner.notify)(warning));
         let paths = options.get("path").filter(|_| !options.is_remote()).into_iter().chain(options.get("rejects"));
         paths.into_iter().try_for_each(|path| self.check(path))?;
         let Access::Client { hosts, .. } = self else { return Ok(options) };

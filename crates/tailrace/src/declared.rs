@@ -38,8 +38,12 @@ impl Declared {
         Arc::new(Declared { definition, zone, external, plans: Mutex::default() })
     }
 
+    pub fn is_external(&self) -> bool {
+        self.external.is_some()
+    }
+
     /// Plans the table in the zone of `runner`, given the table of its stored columns in any zone.
-    fn plan(&self, stored: &Table, session: &Session, runner: &Runner) -> Result<Plan> {
+    pub fn plan(&self, stored: &Table, session: &Session, runner: &Runner) -> Result<Plan> {
         // The user was told what was inferred when the table was created.
         let silent: Notify = Arc::new(|_| {});
         let planner = Planner { notify: &silent, ..runner.planner() };
@@ -56,7 +60,7 @@ impl Declared {
 }
 
 /// The table at the bottom of the plan of a table or a stream.
-fn stored_table(plan: &Plan) -> &Table {
+pub fn stored_table(plan: &Plan) -> &Table {
     match &plan.node {
         Node::Scan(table, _) => table,
         _ => stored_table(&plan.inputs[0]),

@@ -25,7 +25,7 @@ use crate::door::Outcome;
 use crate::durable::{Owner, Part, Record};
 use crate::insert::{Place, Target};
 use crate::maintained::Upkeep;
-use crate::resolver::{Resolver, open};
+use crate::resolver::{Resolver, completed, open};
 use crate::runner::Runner;
 use crate::session::Session;
 use crate::statement::{done, typed};
@@ -172,12 +172,10 @@ impl Session {
             }
             Creation::Stream(definition) => {
                 let (columns, options) =
-                    (declared(definition, runner)?, self.access.options(&definition.options, &runner.notify)?);
+                    (declared(definition, runner)?, self.access.stream_options(&definition.options, runner)?);
                 let stream = Arc::new(Stream::new(name, owner)?);
-                let table = Table {
-                    policy: Options::of_stream(&options)?,
-                    ..Table::new(name, columns.fields.clone(), stream.clone())
-                };
+                let table =
+                    Table { policy: options.policy()?, ..Table::new(name, columns.fields.clone(), stream.clone()) };
                 (planner.table(definition, table)?, Body::Stream(stream, columns))
             }
             Creation::Snapshot(names, query) => {
@@ -230,7 +228,7 @@ impl Session {
         definition: &TableDefinition,
         runner: &Runner,
     ) -> Result<(Plan, Body, (Options, bool))> {
-        let (planner, mut options) = (runner.planner(), self.access.options(&definition.options, &runner.notify)?);
+        let (planner, mut options) = (runner.planner(), self.access.options(&definition.options, runner)?);
         let metadata =
             definition.metadata.iter().cloned().map(|(column, key, is_virtual)| Metadata { column, key, is_virtual });
         options.roles = Roles {
@@ -249,7 +247,17 @@ impl Session {
         let written = table.fields[..keyed::own_columns(&table.fields)].iter().filter(is_written);
         let written = written.map(|field| field.as_ref().clone().with_nullable(!is_required(field))).collect();
         let sink = options.target().is_some().then(|| (options.clone(), Columns::plain(written)));
-        let plan = if is_changelog { planner.changelog(definition, table) } else { planner.table(definition, table) };
+        let plan = match if is_changelog {
+            planner.changelog(definition, table.clone())
+        } else {
+            planner.table(definition, table.clone())
+        } {
+            // A computed column may name one that the sample has missed.
+            Err(error) if error.sqlstate() == "42703" && table.source.is_sampled() => {
+                planner.table(definition, completed(&table, None, runner)?)
+            }
+            plan => plan,
+        };
         Ok((plan?, Body::External(sink), (options, is_changelog)))
     }
 

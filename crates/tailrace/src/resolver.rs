@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
 use tailrace_connectors::{Declaration, Options, connect};
-use tailrace_plan::node::Plan;
+use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
-use tailrace_plan::source::Table;
+use tailrace_plan::source::{Census, Coverage, Table};
 use tailrace_plan::{Error, Result};
 use tailrace_sql::{Object, TableName};
 
 use crate::catalog::Entry;
+use crate::declared::stored_table;
 use crate::runner::Runner;
 use crate::session::Session;
 use crate::system;
@@ -33,6 +34,16 @@ pub fn open(
     ))
 }
 
+/// Returns a table whose columns were inferred with all that its files have, if it ends and can be read twice.
+pub fn completed(table: &Table, first_rows: Option<usize>, runner: &Runner) -> Result<Table> {
+    let census = Census { threads: runner.runtime.workers.threads(), first_rows, interrupt: runner.interrupt() };
+    let can_search = table.source.is_repeatable() && !table.source.is_endless();
+    Ok(match can_search.then(|| table.source.with_all_columns(&census)).transpose()?.flatten() {
+        Some((fields, source)) => Table { fields, source, ..table.clone() },
+        None => table.clone(),
+    })
+}
+
 /// The catalog as one statement sees it. A path that it names twice is one table.
 pub struct Resolver<'a> {
     session: &'a Session,
@@ -51,7 +62,9 @@ impl<'a> Resolver<'a> {
 
     fn path(&self, name: &str, path: &str) -> Result<Plan> {
         self.session.access.check(path)?;
-        Ok(Plan::scan(Arc::new(open(name, None, Options::path(path), &self.runner.settings, self.session)?.0)))
+        let mut options = Options::path(path);
+        options.is_legacy = self.runner.settings.is_legacy();
+        Ok(Plan::scan(Arc::new(open(name, None, options, &self.runner.settings, self.session)?.0)))
     }
 
     /// Standard input has columns only as long as it is not read twice.
@@ -94,6 +107,31 @@ impl tailrace_sql::Catalog for Resolver<'_> {
                 }
             },
         }
+    }
+
+    fn complete(
+        &mut self,
+        name: &TableName,
+        plan: &Plan,
+        coverage: Coverage,
+        first_rows: Option<usize>,
+    ) -> Result<Option<Plan>> {
+        let entry = if let TableName::Named(name) = name { self.session.entry(name).ok() } else { None };
+        let declared =
+            entry.as_ref().and_then(|entry| entry.declared.as_ref()).filter(|declared| declared.is_external());
+        let is_input = declared.is_some() || (entry.is_none() && matches!(plan.node, Node::Scan(..)));
+        if !is_input || !stored_table(plan).source.is_sampled() || self.runner.settings.is_legacy() {
+            return Ok(None);
+        }
+        let mut table = completed(stored_table(plan), first_rows, self.runner)?;
+        // Rows past those that have been searched may have any field, and are in no result.
+        if first_rows.is_none() || table.source.is_endless() || !table.source.is_repeatable() {
+            table.policy.coverage = coverage;
+        }
+        Ok(Some(match declared {
+            Some(declared) => declared.plan(&table, self.session, self.runner)?,
+            None => Plan::scan(table.into()).in_zone(self.runner.settings.zone)?,
+        }))
     }
 
     fn expect(&mut self, parameter: usize, ty: DataType) {

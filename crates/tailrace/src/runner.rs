@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use tailrace_plan::Result;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
+use tailrace_plan::{Error, Result};
 use tailrace_sql::Planner;
 use tailrace_storage::{Edit, Ticket};
 use tailrace_stream::{Budget, Options};
@@ -31,6 +31,16 @@ pub struct Runner {
 impl Runner {
     pub fn planner(&self) -> Planner<'_> {
         Planner { settings: &self.settings, notify: &self.notify }
+    }
+
+    /// Fails with the refusal of an option or a hint. A statement that was stored when those were passed over must
+    /// still be restored, and so it only gets a warning.
+    pub fn refuse(&self, refusal: Error) -> Result<()> {
+        if !self.settings.is_legacy() {
+            return Err(refusal);
+        }
+        (self.notify)(format!("{}; a stored statement goes on without it", refusal.message()));
+        Ok(())
     }
 
     pub fn interrupt(&self) -> &Arc<AtomicBool> {

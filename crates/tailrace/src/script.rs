@@ -150,6 +150,7 @@ impl Script {
         if let Some(occasion) = &runner.occasion {
             runner.settings.revision = occasion.definition().settings.revision;
         }
+        located.refused_hint.iter().try_for_each(|refusal| runner.refuse(refusal.clone()))?;
         let was_marked = runner.occasion.as_ref().is_some_and(|occasion| occasion.is_marked());
         let outcome = with_large_stack(|| self.session.run(&located.statement, &runner))?;
         runner.occasion.iter().for_each(|occasion| occasion.conclude(was_marked));

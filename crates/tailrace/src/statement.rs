@@ -84,7 +84,7 @@ impl Session {
                     .into_iter()
                     .map(|at| own.fields[at].as_ref().clone().with_nullable(true))
                     .collect();
-                let options = self.access.options(options, &runner.notify)?;
+                let options = self.access.options(options, runner)?;
                 let (file, _) =
                     open(options.get("path").unwrap_or(table), Some(fields), options.clone(), &runner.settings, self)?;
                 done("COPY", Some(self.load(table, columns, Plan::scan(file.into()), runner)?))
@@ -178,7 +178,7 @@ impl Session {
         match statement {
             Statement::Insert(inserts) => inserts.iter().map(|insert| self.inserted(insert, tables, runner)).collect(),
             Statement::CopyTo(query, pairs) => {
-                let options = self.access.options(pairs, &runner.notify)?;
+                let options = self.access.options(pairs, runner)?;
                 let plan = appending(typed(runner.planner().query(query, tables)?)?, "a file")?;
                 let name = options.target().map(|own| own.name).unwrap_or_default().to_owned();
                 let target = Target::new(&name, &plan, Place::Sink(options, WriteMode::Replace));

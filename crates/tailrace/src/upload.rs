@@ -41,7 +41,7 @@ impl<'a> Upload<'a> {
     fn plan(&self, fields: Option<Fields>, runner: &Runner) -> Result<Plan> {
         let pairs = [("path", &*self.path()), ("format", self.format), ("on_error", "fail")]
             .map(|(name, value)| (name.into(), value.into()));
-        let (options, zone, interrupt) = (Options::new(pairs)?.0, runner.settings.zone, runner.interrupt().clone());
+        let (options, zone, interrupt) = (Options::new(pairs)?, runner.settings.zone, runner.interrupt().clone());
         let own = connect(Declaration { fields, options, zone, interrupt, allows: std::sync::Arc::new(|_| true) })?;
         Plan::scan(Table { policy: own.policy, ..Table::new(NAME, own.fields, own.source) }.into()).within_limits()
     }

@@ -1,25 +1,40 @@
 //! Finds a table's columns among those of a batch, by name, and converts them to the table's types.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null_array};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, new_empty_array, new_null_array};
 use arrow::compute::filter;
-use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
-use tailrace_plan::functions::cast;
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Float64Type, Schema};
+use tailrace_plan::names::{match_names, names_of};
 use tailrace_plan::source::{BadRow, Decoded, Extent, Request, Test};
+use tailrace_plan::text::Spelling;
 use tailrace_plan::text::time::EpochUnit;
-use tailrace_plan::text::{self, Spelling};
 use tailrace_plan::{Error, Result, types};
 
+use super::convert::{Conversion, Misfit, is_time, sql_type};
 use crate::find_field;
-use crate::infer::{Hints, misfit};
+use crate::infer::{Hints, Tolerance, misfit};
+use crate::schema::{Merge, RefusesUnknown, unknown_column, without_folders};
 
-/// For each wanted column, its place among those that are read.
-pub type Places = Arc<[Option<usize>]>;
+/// Where the wanted columns are in the batches of one schema.
+pub struct Places {
+    /// The schema's columns that are read, ascending.
+    pub columns: Vec<usize>,
+    /// For each wanted column, its place among those that are read, and how it is stored.
+    sources: Vec<Option<(usize, FieldRef)>>,
+    /// Why every row is bad, if the schema has a column that the result would lose.
+    refusal: Option<Error>,
+}
 
+/// The columns that a query reads.
 pub struct Wanted {
-    columns: Vec<(Arc<Field>, Spelling)>,
+    all: Fields,
+    /// If the columns were inferred, those that come from the names of folders.
+    inferred_beside: Option<Fields>,
+    /// How each requested column is spelt, where it is stored as text or as a count of time.
+    spellings: Vec<Spelling>,
     hints: Hints,
+    tolerance: Tolerance,
     pub request: Request,
 }
 
@@ -31,19 +46,22 @@ pub fn first_number(column: &ArrayRef) -> Option<f64> {
     types::recast(column, &DataType::Float64).ok()?.as_primitive::<Float64Type>().iter().flatten().next()
 }
 
-fn is_time(ty: &DataType) -> bool {
-    matches!(ty, DataType::Timestamp(..) | DataType::Date32)
+/// Returns the columns of a schema with their SQL types, but for those that the names of folders give.
+pub fn sql_fields(schema: &Schema, folders: &Fields, hints: &Hints) -> Fields {
+    let fields = schema.fields().iter().map(|field| Field::new(field.name(), sql_type(field, hints), true));
+    without_folders(&fields.collect(), folders)
 }
 
 impl Wanted {
     /// `typical` gives a value of a column that is stored as numbers.
     pub fn new(
         fields: &Fields,
+        inferred_beside: Option<Fields>,
         hints: &Hints,
         request: &Request,
         typical: impl Fn(&Field) -> Option<f64>,
     ) -> Result<Wanted> {
-        let wanted = |column: &usize| {
+        let spelling = |column: &usize| {
             let field = &fields[*column];
             let mut spelling = Spelling { pattern: hints.pattern.clone(), unit: hints.unit, ..Spelling::default() };
             if let Some(typical) =
@@ -53,77 +71,96 @@ impl Wanted {
                 (request.notify)(unit.notice(field.name()));
                 spelling.unit = Some(unit);
             }
-            Ok((field.clone(), spelling))
+            Ok(spelling)
         };
-        let columns = request.columns.iter().map(wanted).collect::<Result<_>>()?;
-        Ok(Wanted { columns, hints: hints.clone(), request: request.clone() })
+        Ok(Wanted {
+            all: fields.clone(),
+            inferred_beside,
+            spellings: request.columns.iter().map(spelling).collect::<Result<_>>()?,
+            hints: hints.clone(),
+            tolerance: Tolerance::new(hints, &request.notify),
+            request: request.clone(),
+        })
     }
 
-    /// The columns of a schema that are to be read, ascending. `origin` names it in warnings.
-    pub fn find(&self, schema: &Schema, origin: &str) -> Result<(Vec<usize>, Places)> {
-        let mut sources = vec![];
-        for (field, spelling) in &self.columns {
-            let source = position(schema, field);
-            let (name, to) = (field.name(), field.data_type());
-            match source.map(|source| types::canonical(schema.field(source).data_type(), self.hints.zone)) {
-                None => {
-                    (self.request.notify)(format!("{origin}: it has no column \"{name}\", which is NULL in its rows",))
-                }
-                Some(from)
-                    if cast::can_convert(&from, to)
-                        || (from.is_numeric() && is_time(to) && spelling.unit.is_some()) => {}
-                Some(from) => {
-                    return Err(Error::data(format!(
-                        "column \"{name}\" is {}, which cannot be read as {}",
-                        types::name(&from),
-                        types::name(to)
-                    )));
-                }
+    fn columns(&self) -> impl Iterator<Item = (&FieldRef, Conversion<'_>)> {
+        let conversion = |spelling| Conversion::new(spelling, &self.hints, self.inferred_beside.is_some());
+        self.request.columns.iter().map(|column| &self.all[*column]).zip(self.spellings.iter().map(conversion))
+    }
+
+    /// Finds the wanted columns in a schema, which `origin` names in warnings.
+    pub fn find(&self, schema: &Schema, origin: &str) -> Result<Places> {
+        let (matches, mut sources) = (match_names(&names_of(&self.all), &names_of(schema.fields())), vec![]);
+        let notify = |notice: String| (self.request.notify)(format!("{origin}: {notice}"));
+        for ((field, mut conversion), column) in self.columns().zip(&self.request.columns) {
+            let (name, source) = (field.name(), *sources.push_mut(matches[*column].clone()?));
+            let Some(stored) = source.map(|source| schema.field(source)) else {
+                notify(format!("it has no column \"{name}\", which is NULL in its rows"));
+                continue;
+            };
+            conversion.convert(&new_empty_array(stored.data_type()), stored, field.data_type()).map_err(|error| {
+                error.hints().iter().fold(Error::data(format!("column \"{name}\": {}", error.message())), Error::hint)
+            })?;
+            for missing in conversion.missing {
+                notify(format!("its column \"{name}\" has no field \"{missing}\", which is NULL in its rows"));
             }
-            sources.push(source);
+            if let (DataType::Decimal256(digits, scale), DataType::Float64, Some(_)) =
+                (stored.data_type(), field.data_type(), &self.inferred_beside)
+            {
+                notify(format!(
+                    "column \"{name}\" is DECIMAL({digits}, {scale}), and is read as DOUBLE; for exact values, declare it as a DECIMAL or as TEXT"
+                ));
+            }
         }
         let mut columns: Vec<usize> = sources.iter().flatten().copied().collect();
         columns.sort_unstable();
-        columns.dedup();
-        let places = sources.into_iter().map(|source| columns.binary_search(&source?).ok()).collect();
-        Ok((columns, places))
+        let place =
+            |source: Option<usize>| Some((columns.binary_search(&source?).ok()?, schema.fields()[source?].clone()));
+        Ok(Places { sources: sources.into_iter().map(place).collect(), columns, refusal: self.refusal(schema) })
+    }
+
+    fn refusal(&self, schema: &Schema) -> Option<Error> {
+        let refuses = RefusesUnknown::new(&self.request, self.all.len(), true);
+        let folders = self.inferred_beside.as_ref().filter(|_| refuses.fields)?;
+        let found = sql_fields(schema, folders, &self.hints);
+        let all = Merge { folds_case: true, keeps_types: true }.fields(&self.all, &found);
+        let has_more_fields = self.request.columns.iter().any(|column| all[*column] != self.all[*column]);
+        (has_more_fields || (refuses.columns && all.len() > self.all.len())).then(|| unknown_column(&self.all, &all))
     }
 
     /// The request's tests on columns that a schema has with the table's own types, each with its position there.
-    pub fn tests(&self, schema: &Schema) -> Vec<(usize, &DataType, &Test)> {
+    pub fn tests(&self, places: &Places) -> Vec<(usize, &DataType, &Test)> {
         let found = self.request.tests.iter().filter_map(|test| {
-            let (field, _) = self.columns.iter().find(|(field, _)| *field.name() == test.column)?;
-            let (column, ty) = (position(schema, field)?, field.data_type());
-            (types::canonical(schema.field(column).data_type(), self.hints.zone) == *ty).then_some((column, ty, test))
+            let at = self.request.columns.iter().position(|column| *self.all[*column].name() == test.column)?;
+            let ((place, stored), ty) = (places.sources[at].as_ref()?, self.all[self.request.columns[at]].data_type());
+            (types::canonical(stored.data_type(), self.hints.zone) == *ty).then_some((places.columns[*place], ty, test))
         });
         found.collect()
     }
 
     /// The wanted columns of a batch. Rows with a value that does not convert are bad.
-    pub fn conform(&self, batch: &RecordBatch, places: &[Option<usize>]) -> Result<Decoded> {
-        let (mut columns, mut flaws) = (vec![], std::collections::BTreeMap::new());
-        for ((field, spelling), place) in self.columns.iter().zip(places) {
-            let Some(stored) = place.map(|place| batch.column(place)) else {
-                columns.push(new_null_array(field.data_type(), batch.num_rows()));
-                continue;
-            };
-            let own = types::canonical(stored.data_type(), self.hints.zone);
-            if own == *field.data_type() {
-                columns.push(types::recast_coded(stored, &own)?);
-                continue;
-            }
-            let stored = types::recast(stored, &own)?;
-            let converted = convert(&stored, field.data_type(), spelling)?;
-            for row in (0..stored.len())
-                .filter(|row| converted.is_null(*row) && stored.is_valid(*row) && own != DataType::Null)
-            {
-                let mut value = vec![];
-                text::show(&stored)(row, &mut value);
-                if !text::is_null_word(&value) {
-                    flaws.entry(row).or_insert_with(|| (field.name().clone(), misfit(&value, field, &self.hints)));
+    pub fn conform(&self, batch: &RecordBatch, places: &Places) -> Result<Decoded> {
+        let (mut columns, mut flaws) = (vec![], BTreeMap::new());
+        if let Some(refusal) = &places.refusal {
+            flaws.extend((0..batch.num_rows()).map(|row| (row, (None, refusal.clone()))));
+        }
+        for ((field, mut conversion), source) in self.columns().zip(&places.sources) {
+            let to = field.data_type();
+            columns.push(match source {
+                None => new_null_array(to, batch.num_rows()),
+                Some((place, stored)) if matches!(stored.data_type(), DataType::Dictionary(_, values) if types::canonical(values, self.hints.zone) == DataType::Utf8) && *to == DataType::Utf8 => {
+                    types::recast_coded(batch.column(*place), to)?
+                }
+                Some((place, stored)) => conversion.convert(batch.column(*place), stored, to)?,
+            });
+            for Misfit { row, value, ty } in conversion.misfits {
+                let field = Field::new(field.name(), ty, true);
+                if !self.tolerance.tolerates_value(&value, &field) {
+                    flaws
+                        .entry(row)
+                        .or_insert_with(|| (Some(field.name().clone()), misfit(&value, &field, &self.hints)));
                 }
             }
-            columns.push(converted);
         }
         if !flaws.is_empty() {
             let good: BooleanArray = (0..batch.num_rows()).map(|row| Some(!flaws.contains_key(&row))).collect();
@@ -132,7 +169,7 @@ impl Wanted {
         let bad = |(before, (row, (column, error)))| BadRow {
             position: row - before,
             extent: Extent { bytes: 0..0, line: row as u32 },
-            column: Some(column),
+            column,
             error,
             fatal: false,
         };
@@ -142,16 +179,5 @@ impl Wanted {
             bad: flaws.into_iter().enumerate().map(bad).collect(),
             ..Decoded::default()
         })
-    }
-}
-
-/// Converts a column, with NULL for what does not fit. Where a direct cast would cut a fraction
-/// off or know no unit, values go by their text, and so by the same rules as in CSV.
-fn convert(stored: &ArrayRef, to: &DataType, spelling: &Spelling) -> Result<ArrayRef> {
-    let from = stored.data_type();
-    let by_text = (from.is_numeric() && is_time(to)) || (to.is_integer() && from.is_numeric() && !from.is_integer());
-    match by_text || (*from == DataType::Utf8 && types::is_scalar(to)) {
-        true => cast::parse(&cast::convert(stored, &DataType::Utf8, true)?, to, spelling.clone(), true),
-        false => cast::convert(stored, to, !to.is_nested()),
     }
 }

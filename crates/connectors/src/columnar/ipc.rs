@@ -1,14 +1,14 @@
-//! Arrow IPC, in its file form or its stream form. Each piece is one of the file's batches.
+//! Arrow IPC, in its file form or its stream form. Each piece is one of the file's batches, or part of a large one.
 
 use std::io::{BufReader, Read};
 
-use arrow::array::RecordBatchReader;
+use arrow::array::{RecordBatch, RecordBatchReader};
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use tailrace_plan::{Error, Result};
 
-use super::{Piece, Reader};
+use super::{PIECE_BYTES, Piece, Reader};
 use crate::bytes::Reopening;
 use crate::listing::File;
 
@@ -18,6 +18,8 @@ struct Ipc {
     file: File,
     schema: SchemaRef,
     batches: Option<Batches>,
+    /// What no piece has yet of the latest batch, and how many rows of it make a piece.
+    rest: Option<(RecordBatch, usize)>,
 }
 
 fn failure(file: &File, cause: ArrowError) -> Error {
@@ -37,7 +39,7 @@ fn batches(file: &File, columns: Option<Vec<usize>>) -> Result<Batches, ArrowErr
 
 pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
     let schema = batches(file, None).map_err(|error| failure(file, error))?.schema();
-    Ok(Box::new(Ipc { file: file.clone(), schema, batches: None }))
+    Ok(Box::new(Ipc { file: file.clone(), schema, batches: None, rest: None }))
 }
 
 impl Reader for Ipc {
@@ -56,7 +58,18 @@ impl Reader for Ipc {
                 .batches
                 .insert(batches(&self.file, Some(columns.to_vec())).map_err(|error| failure(&self.file, error))?),
         };
-        let batch = batches.next().transpose().map_err(|error| failure(&self.file, error))?;
-        Ok(batch.map(|batch| Piece { rows: batch.num_rows(), decode: Some(Box::new(|| Ok(batch))) }))
+        let (batch, most_rows) = match self.rest.take() {
+            Some(rest) => rest,
+            None => {
+                let Some(batch) = batches.next().transpose().map_err(|error| failure(&self.file, error))? else {
+                    return Ok(None);
+                };
+                let most_rows = batch.num_rows() / batch.get_array_memory_size().div_ceil(PIECE_BYTES).max(1);
+                (batch, most_rows.max(1))
+            }
+        };
+        let rows = batch.num_rows().min(most_rows);
+        self.rest = (rows < batch.num_rows()).then(|| (batch.slice(rows, batch.num_rows() - rows), most_rows));
+        Ok(Some(Piece { rows, decode: Some(Box::new(move || Ok(batch.slice(0, rows)))) }))
     }
 }

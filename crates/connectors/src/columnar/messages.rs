@@ -64,7 +64,7 @@ pub struct Messages {
     schema: Option<SchemaRef>,
     dictionaries: HashMap<i64, ArrayRef>,
     /// Settled by the schema's first rows.
-    wanted: Option<(Arc<Wanted>, Vec<usize>, Places)>,
+    wanted: Option<(Arc<Wanted>, Arc<Places>)>,
     rows: u64,
 }
 
@@ -122,7 +122,7 @@ impl Messages {
         let read = |columns: &[usize]| {
             read_record_batch(body, batch, schema.clone(), &self.dictionaries, Some(columns), &version).map_err(flawed)
         };
-        let (_, columns, _) = match &mut self.wanted {
+        let (_, places) = match &mut self.wanted {
             Some(wanted) => wanted,
             none => {
                 if self.fields.iter().all(|field| position(&schema, field).is_none()) {
@@ -132,16 +132,16 @@ impl Messages {
                     let column = position(&schema, field).filter(|own| schema.field(*own).data_type().is_numeric())?;
                     first_number(read(&[column]).ok()?.column(0))
                 };
-                let wanted = Wanted::new(&self.fields, &self.hints, &self.request, typical)?;
-                let (columns, places) = wanted.find(&schema, &self.name)?;
-                none.insert((wanted.into(), columns, places))
+                let wanted = Wanted::new(&self.fields, None, &self.hints, &self.request, typical)?;
+                let places = wanted.find(&schema, &self.name)?;
+                none.insert((wanted.into(), places.into()))
             }
         };
-        read(columns).map(Some)
+        read(&places.columns).map(Some)
     }
 
     fn hand_out(&mut self, batch: RecordBatch, give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
-        let Some((wanted, _, places)) = &self.wanted else { return Ok(()) };
+        let Some((wanted, places)) = &self.wanted else { return Ok(()) };
         for start in (0..batch.num_rows()).step_by(self.request.morsel_rows) {
             let rows = batch.slice(start, self.request.morsel_rows.min(batch.num_rows() - start));
             let (span, wanted, places) =

@@ -1,7 +1,9 @@
 //! Tables of Parquet or Arrow IPC files. Their columns match by name, and convert to the table's types.
 
 mod conform;
+mod convert;
 mod ipc;
+mod leaves;
 mod messages;
 mod parquet;
 
@@ -10,15 +12,22 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, Schema};
-use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Sampled, Test};
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::source::{Bookmark, Census, Decoded, Next, Partition, Request, Sampled, Test};
+use tailrace_plan::{Error, Result};
 
-use self::conform::{Places, Wanted, first_number, position};
+use self::conform::{Places, Wanted, first_number, position, sql_fields};
+pub use self::leaves::change_arrow_leaves;
 pub use self::messages::{MAX_MESSAGE_BYTES, Messages, body_bytes, too_large};
+use crate::Declaration;
 use crate::files::{Survey, spread};
 use crate::infer::Hints;
 use crate::listing::File;
-use crate::{Declaration, find_name, same_name};
+use crate::schema::{Merge, merge_parts};
+
+/// About the most bytes in a piece. Arrow's text cannot pass 2 GB in one array, and rows differ in length.
+const PIECE_BYTES: usize = 128 << 20;
+/// Files' columns of one name are one column, whose type holds the values of all.
+const UNION: Merge = Merge { folds_case: true, keeps_types: false };
 
 /// Rows of a file that can be decoded on any thread.
 struct Piece {
@@ -50,6 +59,9 @@ struct Columnar {
     files: Vec<File>,
     is_parquet: bool,
     fields: Fields,
+    /// The columns that come from the names of folders.
+    folders: Fields,
+    is_inferred: bool,
     hints: Hints,
 }
 
@@ -58,28 +70,14 @@ pub fn survey(
     is_parquet: bool,
     declaration: &Declaration,
     folders: &Fields,
+    is_inferred: bool,
 ) -> Result<Box<dyn Survey>> {
     let hints = Hints::new(&declaration.options, declaration.zone)?;
-    let mut fields: Vec<Field> = vec![];
+    let mut fields = declaration.fields.clone().unwrap_or_default();
     for file in spread(files).filter(|_| declaration.fields.is_none()) {
-        let known = fields.len();
-        for field in open(file, is_parquet)?
-            .schema()
-            .fields()
-            .iter()
-            .filter(|f| !folders.iter().any(|folder| same_name(folder.name(), f.name())))
-        {
-            let ty = types::canonical(field.data_type(), hints.zone);
-            match find_name(fields[..known].iter().map(|field| field.name().as_str()), field.name())
-                .map(|index| &mut fields[index])
-            {
-                Some(known) => known.set_data_type(types::common(known.data_type(), &ty).unwrap_or(DataType::Utf8)),
-                None => fields.push(Field::new(field.name(), ty, true)),
-            }
-        }
+        fields = UNION.fields(&fields, &sql_fields(open(file, is_parquet)?.schema(), folders, &hints));
     }
-    let fields = declaration.fields.clone().unwrap_or(fields.into());
-    Ok(Box::new(Columnar { files: files.to_vec(), is_parquet, fields, hints }))
+    Ok(Box::new(Columnar { files: files.to_vec(), is_parquet, fields, folders: folders.clone(), is_inferred, hints }))
 }
 
 impl Columnar {
@@ -98,12 +96,19 @@ impl Survey for Columnar {
         &self.fields
     }
 
+    fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields> {
+        let fields_of = |file: &File| Ok(sql_fields(open(file, self.is_parquet)?.schema(), &self.folders, &self.hints));
+        Ok(UNION.fields(&self.fields, &merge_parts(files, UNION, census, fields_of)?))
+    }
+
     fn sampled(&self, column: usize) -> Sampled {
         self.hints.unit_of(self.typical(&self.fields[column]))
     }
 
     fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
-        let wanted = Arc::new(Wanted::new(&self.fields, &self.hints, request, |field| self.typical(field))?);
+        let inferred_beside = self.is_inferred.then(|| self.folders.clone());
+        let wanted =
+            Arc::new(Wanted::new(&self.fields, inferred_beside, &self.hints, request, |field| self.typical(field))?);
         let partition = |file: &File| {
             Box::new(FilePartition {
                 file: file.clone(),
@@ -124,9 +129,7 @@ type SharedPiece = Arc<std::sync::LazyLock<Result<RecordBatch>, Box<dyn FnOnce()
 
 struct Opened {
     reader: Box<dyn Reader>,
-    /// The file's columns that are read.
-    columns: Vec<usize>,
-    places: Places,
+    places: Arc<Places>,
 }
 
 struct FilePartition {
@@ -143,11 +146,11 @@ struct FilePartition {
 impl FilePartition {
     fn opened(&self) -> Result<Opened> {
         let mut reader = open(&self.file, self.is_parquet)?;
-        let (columns, places) = self.wanted.find(reader.schema(), &self.file.name())?;
-        for (column, ty, test) in self.wanted.tests(reader.schema()) {
+        let places = self.wanted.find(reader.schema(), &self.file.name())?;
+        for (column, ty, test) in self.wanted.tests(&places) {
             reader.narrow(column, ty, test);
         }
-        Ok(Opened { reader, columns, places })
+        Ok(Opened { reader, places: places.into() })
     }
 }
 
@@ -160,12 +163,12 @@ impl Partition for FilePartition {
         if self.open.is_none() {
             self.open = Some(self.opened()?);
         }
-        let Opened { reader, columns, places } = self.open.as_mut().expect("it was just opened");
+        let Opened { reader, places } = self.open.as_mut().expect("it was just opened");
         let (piece, left) = loop {
             if let Some(current) = self.piece.as_mut().filter(|(_, left)| left.start < left.end) {
                 break current;
             }
-            let Some(Piece { rows, decode }) = reader.next(columns)? else { return Ok(Next::End) };
+            let Some(Piece { rows, decode }) = reader.next(&places.columns)? else { return Ok(Next::End) };
             let Some(decode) = decode else {
                 self.row += rows as u64;
                 continue;

@@ -10,13 +10,18 @@ use arrow::datatypes::{DataType, Field, Int64Type, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
+use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::statistics::Statistics;
+use parquet::schema::types::Type;
 use tailrace_plan::expr::Op;
 use tailrace_plan::source::Test;
 use tailrace_plan::{Error, Result, types};
 
-use super::{Piece, Reader};
+use super::convert::Packed;
+use super::leaves::{change_arrow_leaves, change_parquet_leaves, leaf_like};
+use super::{PIECE_BYTES, Piece, Reader};
 use crate::bytes::Reopening;
 use crate::listing::File;
 
@@ -24,10 +29,14 @@ use crate::listing::File;
 const PIECE_ROWS: usize = 1 << 18;
 /// A dictionary page past this size has many values, or overflowed into plain pages.
 const MOST_DICTIONARY_BYTES: i64 = 64 << 10;
+/// The longest that the header of a dictionary page is.
+const MOST_HEADER_BYTES: i64 = 100;
 
 struct Parquet {
     file: File,
     metadata: ArrowReaderMetadata,
+    /// The schema of its batches, with each [`Packed`] leaf marked.
+    schema: Schema,
     group: usize,
     row: usize,
     /// The row groups whose statistics show that no row is wanted.
@@ -61,10 +70,66 @@ fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
-    let metadata = ArrowReaderMetadata::load(file, ArrowReaderOptions::new()).map_err(|error| failure(file, error))?;
+    let metadata = ArrowReaderMetadata::load(file, ArrowReaderOptions::new()).and_then(readable);
+    let (metadata, packed) = metadata.map_err(|error| failure(file, error))?;
     let options = ArrowReaderOptions::new().with_schema(Arc::new(with_dictionaries(&metadata)));
     let metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).unwrap_or(metadata);
-    Ok(Box::new(Parquet { file: file.clone(), metadata, group: 0, row: 0, skipped: HashSet::new() }))
+    let mut packed = packed.into_iter();
+    let mark = &mut |leaf: Field| packed.next().flatten().into_iter().fold(leaf, |leaf, packed| packed.mark(leaf));
+    let schema =
+        Schema::new(Vec::from_iter(metadata.schema().fields().iter().map(|field| change_arrow_leaves(field, mark))));
+    Ok(Box::new(Parquet { file: file.clone(), metadata, schema, group: 0, row: 0, skipped: HashSet::new() }))
+}
+
+/// Has INT96 and INTERVAL read as the bytes that they are stored as, and ENUM as text. Also mends what some
+/// writers get wrong, and returns what each leaf's bytes are.
+fn readable(metadata: ArrowReaderMetadata) -> parquet::errors::Result<(ArrowReaderMetadata, Vec<Option<Packed>>)> {
+    // Only Arrow's schema, if the writer has left one, says that an INT96 has a zone.
+    let mut has_zone = vec![];
+    for field in metadata.schema().fields() {
+        change_arrow_leaves(field, &mut |leaf| {
+            has_zone.push(matches!(leaf.data_type(), DataType::Timestamp(_, Some(_))));
+            leaf
+        });
+    }
+    let (mut packed, mut is_changed) = (vec![], false);
+    let schema = change_parquet_leaves(metadata.parquet_schema(), &mut |leaf: &Type| {
+        let info = leaf.get_basic_info();
+        let kind = match (leaf.get_physical_type(), info.converted_type(), info.logical_type_ref()) {
+            (Physical::INT96, ..) if has_zone.get(packed.len()) == Some(&true) => Some(Packed::ZonedInt96),
+            (Physical::INT96, ..) => Some(Packed::Int96),
+            (_, ConvertedType::INTERVAL, _) => Some(Packed::Interval),
+            (.., Some(LogicalType::Uuid)) => Some(Packed::Uuid),
+            _ => None,
+        };
+        let changed = match *packed.push_mut(kind) {
+            None if info.converted_type() == ConvertedType::ENUM => {
+                leaf_like(leaf, Physical::BYTE_ARRAY).with_converted_type(ConvertedType::UTF8)
+            }
+            None | Some(Packed::Uuid) => return None,
+            Some(_) => leaf_like(leaf, Physical::FIXED_LEN_BYTE_ARRAY).with_length(12),
+        };
+        is_changed = true;
+        Some(changed.build())
+    })?;
+    let (file, groups) = (metadata.metadata().file_metadata(), metadata.metadata().row_groups());
+    // The row groups have the true count of rows. The earliest parquet-mr left a page's header out of a chunk's length.
+    let rows = groups.iter().fold(0i64, |rows, group| rows.saturating_add(group.num_rows()));
+    let has_short_chunks = file.created_by() == Some("parquet-mr");
+    if !is_changed && !has_short_chunks && rows == file.num_rows() {
+        return Ok((metadata, packed));
+    }
+    let mut groups = groups.to_vec();
+    for chunk in groups.iter_mut().flat_map(|group| group.columns_mut()).filter(|_| has_short_chunks) {
+        *chunk = chunk
+            .clone()
+            .into_builder()
+            .set_total_compressed_size(chunk.compressed_size().saturating_add(MOST_HEADER_BYTES))
+            .build()?;
+    }
+    let (writer, pairs) = (file.created_by().map(Into::into), file.key_value_metadata().cloned());
+    let file = FileMetaData::new(file.version(), rows, writer, pairs, schema.into(), file.column_orders().cloned());
+    Ok((ArrowReaderMetadata::try_new(ParquetMetaData::new(file, groups).into(), ArrowReaderOptions::new())?, packed))
 }
 
 /// The file's schema, with text that has few values left as codes.
@@ -98,6 +163,16 @@ fn compare(values: &ArrayRef, ty: &DataType, test: &Test) -> Option<Vec<Option<O
 }
 
 impl Parquet {
+    /// The most rows of the current row group that one piece of some columns has.
+    fn piece_rows(&self, mask: &ProjectionMask) -> usize {
+        let group = self.metadata.metadata().row_group(self.group);
+        let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
+        let bytes = chunks.map(|(_, chunk)| {
+            chunk.uncompressed_size().max(chunk.unencoded_byte_array_data_bytes().unwrap_or(0)) as f64
+        });
+        ((PIECE_BYTES as f64 * group.num_rows() as f64 / bytes.sum::<f64>().max(1.0)) as usize).clamp(1, PIECE_ROWS)
+    }
+
     /// The row groups in which no row passes a test.
     fn failing(&self, column: usize, ty: &DataType, test: &Test) -> Option<Vec<usize>> {
         let (schema, groups) = (self.metadata.schema(), self.metadata.metadata().row_groups());
@@ -124,7 +199,7 @@ impl Parquet {
 
 impl Reader for Parquet {
     fn schema(&self) -> &Schema {
-        self.metadata.schema()
+        &self.schema
     }
 
     fn rows(&self) -> Option<u64> {
@@ -143,9 +218,9 @@ impl Reader for Parquet {
                 Some(_) => (self.group, self.row) = (self.group + 1, 0),
             }
         };
-        let (group, offset, rows) = (self.group, self.row, PIECE_ROWS.min(group_rows - self.row));
         let (file, metadata) = (self.file.clone(), self.metadata.clone());
         let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
+        let (group, offset, rows) = (self.group, self.row, self.piece_rows(&mask).min(group_rows - self.row));
         self.row += rows;
         let decode = move || {
             let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), metadata);

@@ -225,6 +225,7 @@ impl Decoder {
         let (Shape { fields, value: (format, _), is_changelog, .. }, mut json, mut key_json) =
             (&*self.shape, vec![], vec![]);
         match value {
+            Some(value) if format.is_comment(value) => return Ok(()),
             Some(value) => format.to_json(value, &mut json)?,
             None if *is_changelog => json.extend(b"{}"),
             None => {

@@ -39,7 +39,6 @@ const OPTIONS: &[&str] = &[
     "sink.delivery-guarantee",
     "sink.transactional-id-prefix",
     "sink.partitioner",
-    "delimiter",
     "timestamp_format",
     "timestamp_unit",
     "properties.",
@@ -54,6 +53,10 @@ pub struct Kafka;
 impl Connector for Kafka {
     fn options(&self) -> Vec<&'static str> {
         OPTIONS.iter().copied().chain(message::OPTIONS.iter().map(String::as_str)).collect()
+    }
+
+    fn format_prefixes(&self) -> &'static [&'static str] {
+        &["", "key.", "value."]
     }
 
     fn warnings(&self, options: &Options) -> Vec<String> {

@@ -21,8 +21,9 @@ use tailrace_plan::{Error, Result};
 
 use self::connect::Encoding;
 use self::registry::Registry;
-use crate::sink::print::{csv_row, json_row};
-use crate::{Options, text};
+use crate::Options;
+use crate::sink::print::json_row;
+use crate::text::{self, CsvOptions, CsvWriter};
 
 const FORMATS: [&str; 7] =
     ["json", "csv", "raw", "avro-confluent", "protobuf-confluent", "debezium-json", "debezium-avro-confluent"];
@@ -39,7 +40,6 @@ const FORMAT_OPTIONS: [&str; 6] = [
 /// The names of all the formats' options.
 pub static OPTIONS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let own = FORMATS.iter().flat_map(|format| FORMAT_OPTIONS.map(|option| format!("{format}.{option}")));
-    let own = own.chain(["csv.field-delimiter".into()]);
     own.flat_map(|name| ["", "key.", "value."].map(|part| format!("{part}{name}"))).collect()
 });
 
@@ -55,8 +55,8 @@ pub struct Format {
 }
 
 enum Codec {
-    Json,
-    Csv(u8),
+    Json { has_iso_times: bool },
+    Csv { options: CsvOptions, fills_short_records: bool },
     Raw,
     Avro(Registry<avro::Decoder>),
     Protobuf(Registry<protobuf::Decoder>),
@@ -96,19 +96,19 @@ impl Format {
             url.ok_or(lack.hint(format!("give the option '{name}.url'")).near(name))
         };
         options.choice(&option("basic-auth.credentials-source"), &["USER_INFO", "URL"])?;
-        let login = get("basic-auth.user-info");
+        let (login, prefix) = (get("basic-auth.user-info"), format!("{part}."));
         let codec = match name {
-            "csv" => {
-                let own = options.delimiter(&option("field-delimiter"))?;
-                Codec::Csv(own.or(options.delimiter("delimiter")?).unwrap_or(b','))
-            }
+            "csv" => Codec::Csv {
+                options: CsvOptions::new(options, &prefix)?,
+                fills_short_records: options.ignores_parse_errors()?,
+            },
             "raw" if matches!(&fields[..], [own] if matches!(own.data_type(), DataType::Utf8 | DataType::Binary)) => {
                 Codec::Raw
             }
             "raw" => return Err(Error::query(format!("a raw {part} is one column, of TEXT or BYTES")).near(name)),
             "protobuf-confluent" => Codec::Protobuf(Registry::new(url()?, login)?),
             _ if name.ends_with("confluent") => Codec::Avro(Registry::new(url()?, login)?),
-            _ => Codec::Json,
+            _ => Codec::Json { has_iso_times: options.writes_iso_times(&prefix)? },
         };
         let subject = get("subject").map(Into::into);
         Ok(Format { fields, is_debezium: name.starts_with("debezium"), millisecond_times: vec![], subject, codec })
@@ -116,7 +116,12 @@ impl Format {
 
     /// Whether a message is JSON already.
     pub fn is_json(&self) -> bool {
-        matches!(self.codec, Codec::Json)
+        matches!(self.codec, Codec::Json { .. })
+    }
+
+    /// Whether a message is a comment, and no row.
+    pub fn is_comment(&self, message: &[u8]) -> bool {
+        matches!(&self.codec, Codec::Csv { options, .. } if options.comment.flatten().is_some_and(|mark| message.first() == Some(&mark)))
     }
 
     /// Appends a message as JSON. An error of the kind `Data` is the message's fault.
@@ -128,12 +133,15 @@ impl Format {
         };
         let names = self.fields.iter().map(|field| field.name());
         match &self.codec {
-            Codec::Json => out.extend_from_slice(message),
+            Codec::Json { .. } => out.extend_from_slice(message),
             Codec::Raw if self.fields[0].data_type() == &DataType::Binary => object(names.zip([message]), out, hex)?,
             Codec::Raw => object(names.zip([message]), out, text)?,
-            Codec::Csv(delimiter) => {
-                let (cells, wanted) = (text::cells(message, *delimiter)?, self.fields.len());
-                if cells.len() < wanted || cells[wanted..].iter().any(Option::is_some) {
+            Codec::Csv { options, fills_short_records } => {
+                let (cells, wanted) = (text::cells(message, options)?, self.fields.len());
+                if cells
+                    .get(wanted..)
+                    .map_or(!fills_short_records, |extra| extra.iter().flatten().any(|cell| !cell.is_empty()))
+                {
                     return Err(Error::data(format!(
                         "it has {}, and the table {wanted}",
                         counted(cells.len() as u64, "cell")
@@ -169,8 +177,14 @@ impl Format {
             _ if self.is_debezium => {
                 return Err(Error::unsupported("writing Debezium's events").hint("use the connector upsert-kafka"));
             }
-            Codec::Json => Box::new(move |batch| always(json_row(batch, &schema))),
-            &Codec::Csv(delimiter) => Box::new(move |batch| always(csv_row(batch, delimiter))),
+            &Codec::Json { has_iso_times } => Box::new(move |batch| always(json_row(batch, &schema, has_iso_times))),
+            Codec::Csv { options, .. } => {
+                let writer = CsvWriter::new(options, b',');
+                Box::new(move |batch| {
+                    let record = writer.rows(batch);
+                    Ok(Box::new(move |row, out| record(row, out).map(|()| true)))
+                })
+            }
             Codec::Raw => Box::new(|batch| {
                 let bytes = arrow::compute::cast(batch.column(0), &DataType::Binary)?.as_binary::<i32>().clone();
                 Ok(Box::new(move |row, out| {

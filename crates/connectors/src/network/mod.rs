@@ -21,14 +21,13 @@ use crate::connector::{Connector, Destination, Readable};
 use crate::format::FileFormat;
 use crate::{Declaration, Options, Sink, Writing};
 
-const OPTIONS: [&str; 12] = [
+const OPTIONS: [&str; 11] = [
     "listen",
     "connect",
     "connections",
     "timeout",
     "format",
     "encoding",
-    "delimiter",
     "header",
     "skip_lines",
     "decimal_separator",
@@ -81,6 +80,10 @@ fn format<P: Protocol>(options: &Options) -> Result<Option<FileFormat>> {
 impl<P: Protocol> Connector for P {
     fn options(&self) -> Vec<&'static str> {
         OPTIONS.into()
+    }
+
+    fn format_prefixes(&self) -> &'static [&'static str] {
+        &[""]
     }
 
     fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {

@@ -5,19 +5,21 @@ use std::marker::PhantomData;
 use arrow::array::RecordBatch;
 use arrow::ipc::writer::StreamWriter;
 use tailrace_plan::source::Notify;
-use tailrace_plan::text::Show;
 use tailrace_plan::{Error, Result};
 
 use super::door::{Door, Endpoint};
 use super::{Outlet, Protocol};
 use crate::format::FileFormat;
 use crate::halt::Halt;
-use crate::sink::print::{csv_row, json_row};
-use crate::sink::{Format, Printer, Style};
+use crate::sink::Style;
+use crate::sink::print::json_row;
 use crate::{Moment, Prepared, Saved, Sink, Writing};
 
 /// The bytes that end an Arrow stream.
 const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
+
+/// Appends one row of a batch.
+type Encode<'a> = Box<dyn Fn(usize, &mut Vec<u8>) -> Result<()> + 'a>;
 
 struct Receiver {
     outlet: Box<dyn Outlet>,
@@ -58,9 +60,13 @@ impl<P: Protocol> Sender<P> {
             let begun = P::outlet(line).and_then(|outlet| {
                 let mut receiver = Receiver { outlet, name: name.clone(), stream: None, has_had_bytes: false };
                 if self.style.has_header {
-                    let mut header = Printer::new(Format::Csv, self.style.schema.clone(), vec![]);
-                    header.delimiter = self.style.delimiter;
-                    receiver.send(&header.finish().map_err(Error::internal)?)?;
+                    receiver.send(
+                        &self
+                            .style
+                            .printer(vec![], true)
+                            .finish()
+                            .map_err(|error| Error::io("write a header", error))?,
+                    )?;
                 } else if self.style.format == FileFormat::Arrow && P::MESSAGE_BYTES.is_none() {
                     receiver.stream = Some(StreamWriter::try_new(vec![], &self.style.schema)?);
                 }
@@ -106,14 +112,20 @@ impl Receiver {
             let bytes = std::mem::take(stream.get_mut());
             return self.send(&bytes);
         }
-        let row: Show = match style.format {
-            FileFormat::Csv => Box::new(csv_row(batch, style.delimiter)),
-            FileFormat::Json => Box::new(json_row(batch, &style.schema)),
+        let row: Encode = match style.format {
+            FileFormat::Csv => Box::new(style.csv.rows(batch)),
+            FileFormat::Json => {
+                let object = json_row(batch, &style.schema, style.has_iso_times);
+                Box::new(move |row, out| {
+                    object(row, out);
+                    Ok(())
+                })
+            }
             _ => return self.write_stream(batch, style, message_bytes.unwrap_or(usize::MAX)),
         };
         let mut bytes = vec![];
         for index in 0..batch.num_rows() {
-            row(index, &mut bytes);
+            row(index, &mut bytes)?;
             match message_bytes {
                 Some(_) => self.send(&bytes).map(|()| bytes.clear())?,
                 None => bytes.push(b'\n'),

@@ -7,22 +7,22 @@ use std::path::Path;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::{FileWriter, StreamWriter};
-use parquet::arrow::ArrowWriter;
-use parquet::basic::Compression;
-use parquet::file::properties::WriterProperties;
 use tailrace_plan::{Error, Result};
 
+use super::parquet::ParquetWriter;
 use super::{Format, Printer, Writing};
 use crate::Options;
 use crate::bytes::Text;
 use crate::format::FileFormat;
 use crate::listing::extensions;
+use crate::text::{CsvOptions, CsvWriter};
 
 /// How a sink's files are written.
 pub struct Style {
     pub format: FileFormat,
     pub schema: SchemaRef,
-    pub delimiter: u8,
+    pub csv: CsvWriter,
+    pub has_iso_times: bool,
     pub has_header: bool,
     pub compression: Option<String>,
     threads: usize,
@@ -57,9 +57,11 @@ impl Style {
                 .hint("text is written in UTF-8, with decimal points and ISO times"));
         }
         let (extension, compression) = extensions(Path::new(path));
-        let delimiter = options.delimiter("delimiter")?.unwrap_or(if extension == "tsv" { b'\t' } else { b',' });
+        let csv = CsvWriter::new(&CsvOptions::new(options, "")?, if extension == "tsv" { b'\t' } else { b',' });
+        let csv = if schema.fields().len() == 1 { csv.quoting_any_delimiter() } else { csv };
+        let has_iso_times = options.writes_iso_times("")?;
         let has_header = format == FileFormat::Csv && options.flag("header")?.unwrap_or(true);
-        Ok(Style { format, schema, delimiter, has_header, compression, threads })
+        Ok(Style { format, schema, csv, has_iso_times, has_header, compression, threads })
     }
 
     /// Whether a file can be finished and then added to.
@@ -67,10 +69,11 @@ impl Style {
         matches!(self.format, FileFormat::Csv | FileFormat::Json)
     }
 
-    fn printer<W: Write>(&self, out: W, owes_header: bool) -> Printer<W> {
+    pub fn printer<W: Write>(&self, out: W, owes_header: bool) -> Printer<W> {
         let format = if self.format == FileFormat::Csv { Format::Csv } else { Format::Json };
         let mut printer = Printer::new(format, self.schema.clone(), out);
-        (printer.delimiter, printer.owes_header, printer.threads) = (self.delimiter, owes_header, self.threads);
+        (printer.csv, printer.has_iso_times) = (self.csv.clone(), self.has_iso_times);
+        (printer.owes_header, printer.threads) = (owes_header, self.threads);
         printer
     }
 
@@ -127,7 +130,7 @@ impl Write for Bytes {
 
 pub enum Encoder {
     Text(Box<Printer<Bytes>>),
-    Parquet(Box<ArrowWriter<File>>),
+    Parquet(Box<ParquetWriter>),
     Arrow(Box<FileWriter<BufWriter<File>>>),
     /// Batches that are to be converted later. Like text, these can be added to.
     Spool(Box<StreamWriter<BufWriter<File>>>),
@@ -137,12 +140,7 @@ impl Encoder {
     /// Writes at the end of a file.
     pub fn new(style: &Style, file: File) -> io::Result<Encoder> {
         Ok(match style.format {
-            FileFormat::Parquet => {
-                let properties = WriterProperties::builder()
-                    .set_compression(Compression::SNAPPY)
-                    .set_max_row_group_row_count(Some(1 << 17));
-                Encoder::Parquet(ArrowWriter::try_new(file, style.schema.clone(), Some(properties.build()))?.into())
-            }
+            FileFormat::Parquet => Encoder::Parquet(ParquetWriter::new(file, &style.schema)?.into()),
             FileFormat::Arrow => {
                 Encoder::Arrow(FileWriter::try_new_buffered(file, &style.schema).map_err(io::Error::other)?.into())
             }
@@ -165,7 +163,7 @@ impl Encoder {
     pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
         match self {
             Encoder::Text(printer) => printer.write(batch),
-            Encoder::Parquet(writer) => Ok(writer.write(batch)?),
+            Encoder::Parquet(writer) => writer.write(batch),
             Encoder::Arrow(writer) => writer.write(batch).map_err(io::Error::other),
             Encoder::Spool(writer) => writer.write(batch).map_err(io::Error::other),
         }
@@ -180,7 +178,7 @@ impl Encoder {
     pub fn held_bytes(&self) -> u64 {
         match self {
             Encoder::Text(printer) => printer.held_bytes() as u64,
-            Encoder::Parquet(writer) => writer.in_progress_size() as u64,
+            Encoder::Parquet(writer) => writer.held_bytes() as u64,
             _ => 0,
         }
     }
@@ -188,7 +186,7 @@ impl Encoder {
     pub fn finish(self) -> io::Result<File> {
         match self {
             Encoder::Text(printer) => printer.finish()?.finish(),
-            Encoder::Parquet(writer) => Ok(writer.into_inner()?),
+            Encoder::Parquet(writer) => writer.finish(),
             Encoder::Arrow(writer) => Ok(writer.into_inner().map_err(io::Error::other)?.into_inner()?),
             Encoder::Spool(writer) => Ok(writer.into_inner().map_err(io::Error::other)?.into_inner()?),
         }

@@ -2,6 +2,7 @@
 
 mod encoder;
 pub(crate) mod lots;
+mod parquet;
 mod parts;
 pub(crate) mod print;
 mod shelf;

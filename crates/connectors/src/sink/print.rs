@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 
-use arrow::array::{Array, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef};
-use tailrace_plan::text::{show, show_json, write_json_string};
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use tailrace_plan::Error;
+use tailrace_plan::text::{show_json_with, write_json_string};
 
 use super::table::Table;
+use crate::text::CsvWriter;
 
 /// How results are printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +27,8 @@ pub struct Printer<W> {
     out: W,
     format: Format,
     schema: SchemaRef,
-    pub(crate) delimiter: u8,
+    pub(crate) csv: CsvWriter,
+    pub(crate) has_iso_times: bool,
     pub(crate) owes_header: bool,
     /// How many threads may share a large batch.
     pub threads: usize,
@@ -41,7 +44,8 @@ impl<W: Write> Printer<W> {
             format,
             table: Table::new(&schema),
             schema,
-            delimiter: b',',
+            csv: CsvWriter::default(),
+            has_iso_times: false,
             owes_header: format == Format::Csv,
             threads: 1,
             buffer: vec![],
@@ -52,14 +56,14 @@ impl<W: Write> Printer<W> {
     pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
         const MOST_HELD_BYTES: usize = 64 << 10;
         const CELLS_OF_A_THREAD: usize = 16 << 10;
-        self.header();
+        self.header()?;
         let parts = (batch.num_rows() * batch.num_columns() / CELLS_OF_A_THREAD).min(self.threads);
         if self.format == Format::Table {
             self.table.add(batch, &mut self.buffer);
         } else if parts > 1 {
             self.write_in_parts(batch, parts)?;
         } else {
-            self.lines()(batch, &mut self.buffer);
+            self.lines()(batch, &mut self.buffer)?;
         }
         if self.buffer.len() > MOST_HELD_BYTES { self.drain() } else { Ok(()) }
     }
@@ -68,27 +72,36 @@ impl<W: Write> Printer<W> {
     fn write_in_parts(&mut self, batch: &RecordBatch, count: usize) -> io::Result<()> {
         let (lines, start) = (self.lines(), |part: usize| batch.num_rows() * part / count);
         let print = |part: usize, mut out: Vec<u8>| {
-            lines(&batch.slice(start(part), start(part + 1) - start(part)), &mut out);
-            out
+            lines(&batch.slice(start(part), start(part + 1) - start(part)), &mut out).map(|()| out)
         };
         std::thread::scope(|scope| {
             let spawn = |part| std::thread::Builder::new().spawn_scoped(scope, move || print(part, vec![]));
             let others = (1..count).map(spawn).collect::<io::Result<Vec<_>>>()?;
-            self.buffer = print(0, std::mem::take(&mut self.buffer));
+            self.buffer = print(0, std::mem::take(&mut self.buffer))?;
             self.drain()?;
             for other in others {
-                self.out.write_all(&other.join().map_err(|_| io::Error::other("printing panicked"))?)?;
+                self.out.write_all(&other.join().map_err(|_| io::Error::other("printing panicked"))??)?;
             }
             Ok(())
         })
     }
 
     /// What appends a line for each row of a batch.
-    fn lines(&self) -> impl Fn(&RecordBatch, &mut Vec<u8>) + Sync + use<W> {
-        let (format, delimiter, schema) = (self.format, self.delimiter, self.schema.clone());
-        move |batch, out| match format {
-            Format::Json => each_line(batch, json_row(batch, &schema), out),
-            _ => each_line(batch, csv_row(batch, delimiter), out),
+    fn lines(&self) -> impl Fn(&RecordBatch, &mut Vec<u8>) -> io::Result<()> + Sync + use<W> {
+        let (format, csv, schema, has_iso_times) =
+            (self.format, self.csv.clone(), self.schema.clone(), self.has_iso_times);
+        move |batch, out| {
+            if format == Format::Json {
+                let object = json_row(batch, &schema, has_iso_times);
+                for row in 0..batch.num_rows() {
+                    object(row, out);
+                    out.push(b'\n');
+                }
+                return Ok(());
+            }
+            let (record, start) = (csv.rows(batch), out.len());
+            let written = (0..batch.num_rows()).try_for_each(|row| record(row, out).map(|()| out.push(b'\n')));
+            written.inspect_err(|_| out.truncate(start)).map_err(unwritable)
         }
     }
 
@@ -100,7 +113,7 @@ impl<W: Write> Printer<W> {
 
     /// Ends the output.
     pub fn finish(mut self) -> io::Result<W> {
-        self.header();
+        self.header()?;
         if self.format == Format::Table {
             self.table.close(&mut self.buffer);
         }
@@ -117,57 +130,32 @@ impl<W: Write> Printer<W> {
         written
     }
 
-    fn header(&mut self) {
+    fn header(&mut self) -> io::Result<()> {
         if std::mem::take(&mut self.owes_header) {
-            for field in self.schema.fields() {
-                let start = self.buffer.len();
-                self.buffer.extend(field.name().bytes());
-                quote(&mut self.buffer, start, self.delimiter);
-                self.buffer.push(self.delimiter);
-            }
-            self.buffer.pop();
-            self.buffer.push(b'\n');
+            self.csv
+                .header(self.schema.fields().iter().map(|field| field.name()), &mut self.buffer)
+                .map_err(unwritable)?;
         }
+        Ok(())
     }
 }
 
-fn each_line(batch: &RecordBatch, write: impl Fn(usize, &mut Vec<u8>), out: &mut Vec<u8>) {
-    for row in 0..batch.num_rows() {
-        write(row, out);
-        out.push(b'\n');
-    }
-}
-
-/// Writes a row as a record, with no line end.
-pub fn csv_row(batch: &RecordBatch, delimiter: u8) -> impl Fn(usize, &mut Vec<u8>) {
-    let plain = |ty: &DataType| delimiter == b',' && (ty.is_numeric() || ty.is_temporal());
-    let columns: Vec<_> = batch
-        .columns()
-        .iter()
-        .map(|column| (show(column), column.logical_nulls(), plain(column.data_type())))
-        .collect();
-    move |row, out| {
-        for (show, nulls, plain) in &columns {
-            if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
-                let start = out.len();
-                show(row, out);
-                if !plain {
-                    quote(out, start, delimiter);
-                }
-            }
-            out.push(delimiter);
-        }
-        out.pop();
-    }
+/// Turns the error for a value that a format cannot hold into that of a writer, with its hints.
+pub(super) fn unwritable(error: Error) -> io::Error {
+    io::Error::other([&[error.message().to_owned()], error.hints()].concat().join("; "))
 }
 
 /// Writes a row as an object, with the names in `schema`.
-pub fn json_row<'a>(batch: &'a RecordBatch, schema: &SchemaRef) -> impl Fn(usize, &mut Vec<u8>) + use<'a> {
+pub fn json_row<'a>(
+    batch: &'a RecordBatch,
+    schema: &SchemaRef,
+    has_iso_times: bool,
+) -> impl Fn(usize, &mut Vec<u8>) + use<'a> {
     let column = |(index, values): (usize, _)| {
         let mut key = vec![if index == 0 { b'{' } else { b',' }];
         write_json_string(schema.field(index).name().as_bytes(), &mut key);
         key.push(b':');
-        (key, show_json(values))
+        (key, show_json_with(values, has_iso_times))
     };
     let columns: Vec<_> = batch.columns().iter().map(AsRef::as_ref).enumerate().map(column).collect();
     move |row, out| {
@@ -176,19 +164,5 @@ pub fn json_row<'a>(batch: &'a RecordBatch, schema: &SchemaRef) -> impl Fn(usize
             show(row, out);
         }
         out.push(b'}');
-    }
-}
-
-/// Puts the cell at `buffer[start..]` in quotes, if it would not read back the same without.
-fn quote(buffer: &mut Vec<u8>, start: usize, delimiter: u8) {
-    let cell = &buffer[start..];
-    if cell.is_empty()
-        || cell.trim_ascii().len() < cell.len()
-        || cell.iter().any(|byte| [delimiter, b'"', b'\n', b'\r'].contains(byte))
-    {
-        let cell = buffer.split_off(start);
-        buffer.push(b'"');
-        cell.into_iter().for_each(|byte| buffer.extend(&[byte, b'"'][..1 + usize::from(byte == b'"')]));
-        buffer.push(b'"');
     }
 }

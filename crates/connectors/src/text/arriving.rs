@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
@@ -40,9 +40,7 @@ impl Arriving {
         format: Option<FileFormat>,
         request: Arc<Request>,
     ) -> Self {
-        let (format, readings, tray) =
-            (format.map(OnceLock::from).unwrap_or_default(), OnceLock::new(), Tray::default());
-        let table = Table { settings, format, fields, inferred: false, comma_likely: false, readings };
+        let (table, tray) = (Table::new(settings, format, fields), Tray::default());
         let input = Input::new(name.into(), None, Box::new(tray.clone()), &table);
         Arriving { tray, partition: TextPartition::new(input, table.into(), None, request) }
     }

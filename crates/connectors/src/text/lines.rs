@@ -1,7 +1,7 @@
 //! JSON lines that come in pieces, and from no file. The first piece that has a value in a column settles how that
 //! column is spelt.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use arrow::array::new_empty_array;
 use arrow::datatypes::Fields;
@@ -31,10 +31,10 @@ struct Settled {
 impl Lines {
     /// The request's columns are among `fields`.
     pub fn new(fields: Fields, hints: Hints, request: Request) -> Lines {
-        let (encoding, delimiter, header, skip_lines, follows, starts_at_end) = Default::default();
-        let settings = Settings { hints, encoding, delimiter, header, skip_lines, follows, starts_at_end };
-        let (format, readings) = (FileFormat::Json.into(), OnceLock::new());
-        let table = Table { settings, format, fields, inferred: false, comma_likely: false, readings };
+        let (encoding, csv, header, ignores_first_line, skip_lines, follows, starts_at_end) = Default::default();
+        let settings =
+            Settings { hints, encoding, csv, header, ignores_first_line, skip_lines, follows, starts_at_end };
+        let table = Table::new(settings, Some(FileFormat::Json), fields);
         let settled = Settled { readings: vec![None; table.fields.len()], columns: None }.into();
         Lines { table, request, settled }
     }

@@ -4,6 +4,7 @@
 //! lines settle its layout: the separator and the header, or how its JSON values are set out.
 
 mod arriving;
+mod census;
 mod csv;
 mod followed;
 mod json;
@@ -13,6 +14,7 @@ mod raw;
 mod rows;
 mod sample;
 
+use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -20,12 +22,12 @@ use std::time::{Duration, Instant};
 use arrow::datatypes::{Field, Fields};
 use encoding_rs::Encoding;
 use parking_lot::Mutex;
-use tailrace_plan::source::{Notify, Partition, Request, Sampled};
+use tailrace_plan::source::{Census, Notify, Partition, Request, Sampled};
 use tailrace_plan::text::number::Point;
 use tailrace_plan::{Error, Result};
 
 pub use self::arriving::Arriving;
-pub use self::csv::cells;
+pub use self::csv::{CsvOptions, CsvWriter, cells};
 use self::followed::Followed;
 pub use self::lines::Lines;
 use self::partition::{Input, TextPartition};
@@ -34,9 +36,10 @@ use self::rows::Rows;
 use self::sample::Sample;
 use crate::Declaration;
 use crate::files::{Survey, spread};
-use crate::format::FileFormat;
-use crate::infer::{Hints, Reading, SAMPLE_ROWS};
+use crate::format::{FileFormat, is_log_name};
+use crate::infer::{Hints, Reading, SAMPLE_ROWS, Tolerance};
 use crate::listing::File;
+use crate::schema::{RefusesUnknown, without_folders};
 
 /// The longest line, CSV row or JSON value.
 const MAX_RECORD_BYTES: usize = 64 << 20;
@@ -46,8 +49,10 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 pub struct Settings {
     hints: Hints,
     encoding: Option<&'static Encoding>,
-    delimiter: Option<u8>,
+    csv: CsvOptions,
     header: Option<bool>,
+    /// Whether the first record is left out, and names nothing.
+    ignores_first_line: bool,
     skip_lines: Option<u64>,
     follows: bool,
     starts_at_end: bool,
@@ -62,7 +67,8 @@ impl Settings {
                 "give a name such as 'utf-8', 'utf-16' or 'windows-1252'",
                 |label| Encoding::for_label_no_replacement(label.replace("latin-", "latin").as_bytes()),
             )?,
-            delimiter: options.delimiter("delimiter")?,
+            csv: CsvOptions::new(options, "")?,
+            ignores_first_line: options.flag("csv.ignore-first-line")?.unwrap_or(false),
             header: options.flag("header")?,
             skip_lines: options.count("skip_lines")?,
             follows: options.flag("follow")?.unwrap_or(false) && !options.is_remote(),
@@ -105,6 +111,15 @@ trait Layout: Send + Sync {
     /// Adds whole records to a sample. `line` is the number of their first line, if known.
     fn sample(&self, bytes: &[u8], line: Option<u64>, sample: &mut Sample);
 
+    /// Whether its header names a column that is not among those `known`.
+    fn names_other_columns(&self, _known: &Fields) -> bool {
+        false
+    }
+
+    fn as_json(&self) -> Option<json::Json> {
+        None
+    }
+
     /// Makes ready to decode the given columns.
     fn decoder(&self, columns: Arc<Columns>, notify: &dyn Fn(String)) -> Result<Box<Decoder>>;
 }
@@ -130,8 +145,17 @@ fn newline_of(head: &[u8]) -> u8 {
 /// The columns that a query reads.
 struct Columns {
     fields: Vec<(Arc<Field>, Reading)>,
-    /// The names of the table's other columns.
-    unwanted: Vec<String>,
+    /// All the columns that the table's text holds, and where the wanted ones stand among those.
+    all: Fields,
+    positions: Vec<usize>,
+    /// The columns that come from the names of folders, whatever the text holds.
+    folders: Fields,
+    /// Whether a JSON key may differ in case from its column, and the columns for which it may not even so.
+    folds_case: bool,
+    twins: Arc<HashSet<String>>,
+    refuses_unknown: RefusesUnknown,
+    tolerance: Tolerance,
+    notify: Notify,
     /// Whether decimal commas were inferred from files with another separator than the comma.
     foreign_commas: bool,
     hints: Hints,
@@ -144,6 +168,9 @@ struct Table {
     /// The columns; none while they are being inferred.
     fields: Fields,
     inferred: bool,
+    folders: Fields,
+    /// Whether its files are named as logs are.
+    is_named_log: bool,
     /// Whether a sampled file had a separator that goes with decimal commas.
     comma_likely: bool,
     /// How each is read. For a live input that has had no rows, its first rows settle it.
@@ -151,6 +178,40 @@ struct Table {
 }
 
 impl Table {
+    /// A table that declares its columns.
+    fn new(settings: Settings, format: Option<FileFormat>, fields: Fields) -> Table {
+        Table {
+            settings,
+            format: format.map(OnceLock::from).unwrap_or_default(),
+            fields,
+            inferred: false,
+            folders: Fields::empty(),
+            is_named_log: false,
+            comma_likely: false,
+            readings: OnceLock::new(),
+        }
+    }
+
+    /// The format of text whose options and names do not say.
+    fn guess_format(&self, head: &[u8], start: usize, newline: u8, ended: bool) -> FileFormat {
+        let Settings { csv, header, ignores_first_line, .. } = &self.settings;
+        let may_be_log = match self.inferred {
+            true => self.fields.is_empty() || raw::fields(&Fields::empty()).is_ok_and(|line| line == self.fields),
+            false => self.is_named_log && raw::fields(&self.fields).is_ok(),
+        };
+        if json::is_json(&head[start..]) {
+            FileFormat::Json
+        } else if may_be_log
+            && !self.settings.hints.is_legacy
+            && !(csv.is_given() || header.is_some() || *ignores_first_line)
+            && csv::is_log(head, start, newline, ended, self, self.is_named_log)
+        {
+            FileFormat::Raw
+        } else {
+            FileFormat::Csv
+        }
+    }
+
     /// The layout of a file that starts with `head`, which is all of it if `ended`.
     fn layout(&self, head: &[u8], ended: bool) -> Result<Box<dyn Layout>> {
         let mut start = if head.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 };
@@ -173,16 +234,11 @@ impl Table {
                 Error::data(format!("this is {kind}, not text")).hint("unpack or convert it first; Parquet and Arrow are read from files, by their extension or the option format")
             );
         }
-        Ok(
-            match self
-                .format
-                .get_or_init(|| if json::is_json(&head[start..]) { FileFormat::Json } else { FileFormat::Csv })
-            {
-                FileFormat::Json => Box::new(json::Json::sniff(head, start, newline)),
-                FileFormat::Raw => Box::new(raw::Raw { start, newline }),
-                _ => Box::new(csv::sniff(head, start, newline, ended, self)?),
-            },
-        )
+        Ok(match self.format.get_or_init(|| self.guess_format(head, start, newline, ended)) {
+            FileFormat::Json => Box::new(json::Json::sniff(head, start, newline)),
+            FileFormat::Raw => Box::new(raw::Raw { start, newline }),
+            _ => Box::new(csv::sniff(head, start, newline, ended, self)?),
+        })
     }
 
     /// The columns of a request. Fails if one of them is in doubt.
@@ -193,14 +249,25 @@ impl Table {
             reading.doubt.clone().map_or_else(|| Ok((self.fields[*index].clone(), reading.clone())), Err)
         };
         let fields = request.columns.iter().map(column).collect::<Result<_>>()?;
-        let unwanted = (0..self.fields.len()).filter(|index| request.columns.binary_search(index).is_err());
-        let unwanted = unwanted.map(|index| self.fields[index].name().clone()).collect();
         let commas = |index: &usize| {
             self.fields[*index].data_type().is_numeric() && readings[*index].spelling.point == Point::Comma
         };
         let foreign_commas =
             self.comma_likely && self.settings.hints.point.is_none() && request.columns.iter().any(commas);
-        Ok(Arc::new(Columns { fields, unwanted, foreign_commas, hints: self.settings.hints.clone() }))
+        Ok(Arc::new(Columns {
+            fields,
+            all: self.fields.clone(),
+            positions: request.columns.clone(),
+            folders: self.folders.clone(),
+            // Inferred columns are spelt as their keys are, and another spelling is another column.
+            folds_case: !self.inferred,
+            twins: readings.first().map(|reading| reading.twins.clone()).unwrap_or_default(),
+            refuses_unknown: RefusesUnknown::new(request, self.fields.len(), self.inferred),
+            tolerance: Tolerance::new(&self.settings.hints, &request.notify),
+            notify: request.notify.clone(),
+            foreign_commas,
+            hints: self.settings.hints.clone(),
+        }))
     }
 }
 
@@ -222,14 +289,8 @@ pub fn survey(
     inferred: bool,
 ) -> Result<Box<dyn Survey>> {
     let (settings, fields) = (Settings::new(declaration)?, declaration.fields.clone().unwrap_or_default());
-    let mut table = Table {
-        settings,
-        format: format.map(OnceLock::from).unwrap_or_default(),
-        fields,
-        inferred,
-        comma_likely: false,
-        readings: OnceLock::new(),
-    };
+    let is_named_log = is_log_name(files.first().map_or(path.as_ref(), |file| &file.path));
+    let mut table = Table { inferred, folders: folders.clone(), is_named_log, ..Table::new(settings, format, fields) };
     if format == Some(FileFormat::Raw) {
         table.fields = raw::fields(&table.fields)?;
     }
@@ -257,7 +318,11 @@ pub fn survey(
     }
 
     table.comma_likely = sample.comma_likely;
-    if needs_rows {
+    if needs_rows && table.format.get() == Some(&FileFormat::Raw) {
+        table.fields = raw::fields(&table.fields)?;
+        let notice = "is read as raw lines, in the column \"line\"; if that is wrong, set the option format";
+        sample.warnings.push(format!("{name} {notice}"));
+    } else if needs_rows {
         table.fields = sample.fields(folders, table.settings.follows);
     }
     if needs_rows || sample.rows > 0 || !is_live {
@@ -296,6 +361,13 @@ fn await_rows(input: &mut Input, declaration: &Declaration) -> Result<()> {
 impl Survey for TextSurvey {
     fn fields(&self) -> &Fields {
         &self.table.fields
+    }
+
+    fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields> {
+        match self.table.format.get() {
+            Some(FileFormat::Raw) => Ok(self.table.fields.clone()),
+            _ => Ok(without_folders(&census::all_columns(&self.table, files, census)?, &self.table.folders)),
+        }
     }
 
     fn sampled(&self, column: usize) -> Sampled {

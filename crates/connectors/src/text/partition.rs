@@ -78,6 +78,11 @@ impl Input {
         &self.buffer[self.used..]
     }
 
+    /// Passes over some of the unread bytes.
+    pub fn consume(&mut self, bytes: usize) {
+        self.used += bytes;
+    }
+
     /// Reads until `bytes` are unread, or there is no more for now.
     pub fn fill(&mut self, bytes: usize) -> Result<()> {
         let missing = bytes.saturating_sub(self.unread().len());

@@ -1,8 +1,9 @@
 //! The rows that a table's types and spelling are inferred from.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use arrow::datatypes::{DataType, Field, Fields};
+use tailrace_plan::names::folded;
 use tailrace_plan::source::Sampled;
 use tailrace_plan::text::number::Point;
 use tailrace_plan::{Error, Result, types};
@@ -12,12 +13,15 @@ use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};
 use crate::bytes::HEAD_BYTES;
 use crate::format::FileFormat;
 use crate::infer::{Evidence, Hints, Reading};
-use crate::same_name;
+use crate::schema::{Merge, without_folders};
 
 /// The places in a file that are sampled.
 const BLOCKS: u64 = 20;
 /// The most bytes sampled from a file, unless its first record is longer.
 const MOST_BYTES: usize = 16 << 20;
+
+/// An object with more members than this is a map, and no record.
+const MOST_MEMBERS: usize = 1000;
 
 /// What has been seen of a column, or of a place within JSON values.
 #[derive(Default)]
@@ -33,6 +37,8 @@ pub struct Members {
     shapes: Vec<(String, Shape)>,
     positions: HashMap<String, usize>,
     by_lower_case: HashMap<String, usize>,
+    /// The members that one object has had side by side with another of the same name but for case.
+    twins: HashSet<usize>,
 }
 
 impl Members {
@@ -54,9 +60,63 @@ impl Members {
         &mut self.shapes[position].1
     }
 
-    fn fields(&self, hints: &Hints) -> impl Iterator<Item = Field> {
-        self.shapes.iter().map(|(name, shape)| Field::new(name, shape.data_type(hints), true))
+    pub fn len(&self) -> usize {
+        self.shapes.len()
     }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.shapes.iter().map(|(name, _)| name.as_str()).collect()
+    }
+
+    /// Takes note of the members that one object has.
+    pub fn note_twins(&mut self, positions: &[usize]) {
+        if self.by_lower_case.len() == self.shapes.len() {
+            return;
+        }
+        let mut seen = HashMap::new();
+        for position in positions {
+            if let Some(other) =
+                seen.insert(folded(&self.shapes[*position].0), *position).filter(|other| other != position)
+            {
+                self.twins.extend([*position, other]);
+            }
+        }
+    }
+
+    /// Adds the names of its twins, at any depth.
+    pub fn add_twins(&self, twins: &mut HashSet<String>) {
+        twins.extend(self.twins.iter().map(|position| self.shapes[*position].0.clone()));
+        for (_, shape) in &self.shapes {
+            let shapes = std::iter::successors(Some(shape), |shape| shape.elements.as_deref());
+            shapes.filter_map(|shape| shape.members.as_ref()).for_each(|members| members.add_twins(twins));
+        }
+    }
+
+    /// Returns its members as fields, with the type NULL wherever there has been no value.
+    pub fn open_fields(&self, hints: &Hints) -> Fields {
+        self.shapes.iter().map(|(name, shape)| Field::new(name, shape.open_type(hints), true)).collect()
+    }
+}
+
+/// Returns the `known` columns with those that were `found` besides, in which a place with no value is TEXT.
+pub fn settled(known: &Fields, found: &Fields, folds_case: bool) -> Fields {
+    fn settle(field: &Field) -> Field {
+        let ty = match field.data_type() {
+            DataType::List(element) => DataType::List(settle(element).into()),
+            DataType::Struct(fields) if (1..=MOST_MEMBERS).contains(&fields.len()) => {
+                DataType::Struct(fields.iter().map(|field| settle(field)).collect())
+            }
+            DataType::Null | DataType::Struct(_) => DataType::Utf8,
+            ty => ty.clone(),
+        };
+        field.clone().with_data_type(ty)
+    }
+    let merged = Merge { folds_case, keeps_types: true }.fields(known, found);
+    merged
+        .iter()
+        .enumerate()
+        .map(|(at, field)| if known.get(at) == Some(field) { field.clone() } else { settle(field).into() })
+        .collect()
 }
 
 impl Shape {
@@ -73,16 +133,13 @@ impl Shape {
     }
 
     /// A place that holds values of several shapes is text, and keeps them as JSON.
-    fn data_type(&self, hints: &Hints) -> DataType {
-        /// An object with more members than this is a map, not a record.
-        const MOST_MEMBERS: usize = 1000;
+    fn open_type(&self, hints: &Hints) -> DataType {
         match (&self.elements, &self.members) {
+            (None, None) if self.scalars.is_empty() => DataType::Null,
             (None, None) => self.scalars.data_type(hints.zone),
             _ if !self.scalars.is_empty() => DataType::Utf8,
-            (Some(elements), None) => types::array_of(elements.data_type(hints)),
-            (None, Some(members)) if (1..=MOST_MEMBERS).contains(&members.shapes.len()) => {
-                DataType::Struct(members.fields(hints).collect())
-            }
+            (Some(elements), None) => types::array_of(elements.open_type(hints)),
+            (None, Some(members)) if members.len() <= MOST_MEMBERS => DataType::Struct(members.open_fields(hints)),
             _ => DataType::Utf8,
         }
     }
@@ -99,6 +156,21 @@ pub struct Sample {
     /// The first record that could not be read, which explains a sample with no rows.
     pub flaw: Option<Error>,
     pub warnings: Vec<String>,
+}
+
+/// Reads until the first record is whole, unless there is no more for now.
+fn fill_first_record(input: &mut Input, layout: &dyn Layout) -> Result<()> {
+    while !input.ended && layout.cut(&input.unread()[layout.start()..], 1) == 0 {
+        let had = input.unread().len();
+        if had > MAX_RECORD_BYTES {
+            return Err(super::partition::too_long());
+        }
+        input.fill(2 * had)?;
+        if input.unread().len() == had {
+            break;
+        }
+    }
+    Ok(())
 }
 
 impl Sample {
@@ -119,6 +191,7 @@ impl Sample {
     pub fn add_file(&mut self, input: &mut Input, table: &Table, rows: usize) -> Result<()> {
         input.fill_head()?;
         let layout = table.layout(input.unread(), input.ended)?;
+        fill_first_record(input, layout.as_ref())?;
         let line_bytes = input.line_bytes(layout.as_ref());
         let wanted = (rows * line_bytes).min(MOST_BYTES);
         let Some(file) = input
@@ -128,8 +201,8 @@ impl Sample {
             input.fill(wanted + wanted / 2)?;
             return self.add_head(input, table, rows + rows / 2);
         };
-        let block = (wanted as u64 / BLOCKS).max(2 * line_bytes as u64);
-        self.add_records(layout.as_ref(), input, rows / BLOCKS as usize);
+        let block = (wanted as u64 / BLOCKS).max((2 * line_bytes).min(MOST_BYTES / 4) as u64);
+        self.add_records(layout.as_ref(), input, (rows / BLOCKS as usize).max(1));
         for index in 1..BLOCKS {
             let (start, mut bytes) = (file.size_bytes.saturating_sub(block) * index / (BLOCKS - 1), vec![]);
             file.read_range(start, block, &mut bytes).map_err(|error| file.unreadable(error))?;
@@ -148,16 +221,7 @@ impl Sample {
     /// Adds up to `rows` of the rows that have been read of an input.
     pub fn add_head(&mut self, input: &mut Input, table: &Table, rows: usize) -> Result<()> {
         let layout = table.layout(input.unread(), input.ended)?;
-        while !input.ended && layout.cut(&input.unread()[layout.start()..], 1) == 0 {
-            let had = input.unread().len();
-            if had > MAX_RECORD_BYTES {
-                return Err(super::partition::too_long());
-            }
-            input.fill(2 * had)?;
-            if input.unread().len() == had {
-                break;
-            }
-        }
+        fill_first_record(input, layout.as_ref())?;
         self.add_records(layout.as_ref(), input, rows);
         self.flaw.take().filter(|_| self.rows == 0 && table.fields.is_empty()).map_or(Ok(()), Err)
     }
@@ -171,17 +235,15 @@ impl Sample {
 
     /// The inferred columns. With no rows at all and none to come, they have no type, and fit any use.
     pub fn fields(&self, folders: &Fields, follows: bool) -> Fields {
-        let fields = self
-            .columns
-            .fields(&self.hints)
-            .filter(|field| !folders.iter().any(|folder| same_name(folder.name(), field.name())));
-        fields
-            .map(|field| if self.rows == 0 && !follows { field.with_data_type(DataType::Null) } else { field })
-            .collect()
+        let fields = without_folders(&self.columns.open_fields(&self.hints), folders);
+        if self.rows == 0 && !follows { fields } else { settled(&Fields::empty(), &fields, false) }
     }
 
     /// How to read each of a table's columns.
     pub fn readings(&self, table: &Table) -> Vec<Reading> {
+        let mut twins = HashSet::new();
+        self.columns.add_twins(&mut twins);
+        let twins = std::sync::Arc::new(twins);
         let nothing = Evidence::default();
         let evidence =
             |field: &Field| self.columns.find(field.name()).map_or(&nothing, |at| &self.columns.shapes[at].1.scalars);
@@ -193,13 +255,14 @@ impl Sample {
                 reading.sampled = self.columns.shapes[position].1.sampled(&self.hints);
             }
             if self.rows > 0
+                && !table.inferred
                 && table.format.get() == Some(&FileFormat::Json)
                 && self.columns.find(field.name()).is_none()
             {
                 reading.notice =
                     Some(format!("no sampled row has a field \"{}\"; where it is missing it is NULL", field.name()));
             }
-            reading
+            Reading { twins: twins.clone(), ..reading }
         };
         table.fields.iter().map(reading).collect()
     }

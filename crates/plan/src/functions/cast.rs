@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray, StructArray, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{Float64Type, Int64Type};
+use arrow::datatypes::{FieldRef, Float64Type, Int64Type};
 
 use super::{array, bytes};
 use crate::error::quoted;
@@ -104,9 +104,12 @@ pub fn can_convert(from: &DataType, to: &DataType) -> bool {
         (Utf8, List(item)) => can_convert(from, item.data_type()),
         (Utf8, _) => types::is_scalar(to),
         (List(from), List(to)) => can_convert(from.data_type(), to.data_type()),
-        (Struct(from), Struct(to)) => {
-            from.len() == to.len() && from.iter().zip(to).all(|(f, t)| can_convert(f.data_type(), t.data_type()))
-        }
+        (Struct(from), Struct(to)) => types::field_sources(from, to).is_some_and(|sources| {
+            let converts = |(at, field): (&Option<usize>, &FieldRef)| {
+                at.is_none_or(|at| can_convert(from[at].data_type(), field.data_type()))
+            };
+            sources.iter().zip(to).all(converts)
+        }),
         _ => from == to || (is_time(from) && is_time(to)) || (is_number(from) && is_number(to)),
     }
 }
@@ -138,9 +141,11 @@ pub fn convert(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayR
             let (_, offsets, elements, nulls) = values.as_list::<i32>().clone().into_parts();
             Arc::new(ListArray::try_new(item.clone(), offsets, convert(&elements, item.data_type(), lenient)?, nulls)?)
         }
-        (Struct(_), Struct(fields)) => {
-            let columns = values.as_struct().columns().iter().zip(fields);
-            let columns = columns.map(|(column, field)| convert(column, field.data_type(), lenient));
+        (Struct(from), Struct(fields)) if let Some(sources) = types::field_sources(from, fields) => {
+            let columns = sources.into_iter().zip(fields).map(|(at, field)| match at {
+                Some(at) => convert(values.as_struct().column(at), field.data_type(), lenient),
+                None => Ok(new_null_array(field.data_type(), values.len())),
+            });
             Arc::new(StructArray::try_new(fields.clone(), columns.collect::<Result<_>>()?, values.nulls().cloned())?)
         }
         (from, _) if is_time(from) => change_clock(values, to, lenient)?,

@@ -25,7 +25,10 @@ fn field(row: Expr, name: Expr) -> Result<Expr> {
     let index = names().position(|name| name == wanted);
     let index =
         index.or_else(|| names().position(|name| name.to_lowercase() == wanted.to_lowercase())).ok_or_else(|| {
-            Error::query(format!("field \"{wanted}\" does not exist")).suggest(wanted, names()).near(wanted)
+            Error::query(format!("field \"{wanted}\" does not exist"))
+                .coded("42703")
+                .suggest(wanted, names())
+                .near(wanted)
         })?;
     let ty = fields[index].data_type().clone();
     Ok(Expr::call(

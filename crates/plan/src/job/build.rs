@@ -243,6 +243,11 @@ impl Builder {
             self.inputs.push(InputDraft { origin: Origin::Table(table.clone()), watermark: None, clock: None });
             self.inputs.len() - 1
         });
+        if let Origin::Table(read) = &mut self.inputs[index].origin
+            && read.policy.coverage < table.policy.coverage
+        {
+            Arc::make_mut(read).policy.coverage = table.policy.coverage;
+        }
         self.taken.insert(index);
         let mut flow = self.read(plan, index)?;
         for column in table.not_null.columns.iter().chain(&table.not_null.unless) {

@@ -12,4 +12,4 @@ pub mod time;
 
 pub(crate) use column::parse_bool;
 pub use column::{ColumnReader, Spelling, is_null_word};
-pub use show::{Show, of_scalar, show, show_json, write_json_string};
+pub use show::{Show, of_scalar, show, show_json, show_json_with, write_json_string};

@@ -52,7 +52,7 @@ pub fn show(array: &dyn Array) -> Show<'_> {
             out.extend(b"\\x");
             array.as_binary::<i32>().value(row).iter().for_each(|byte| put(out, format_args!("{byte:02x}")));
         }),
-        DataType::List(_) | DataType::Struct(_) => show_json(array),
+        DataType::List(_) | DataType::Struct(_) | DataType::Map(..) => show_json(array),
         _ => match ArrayFormatter::try_new(array, &FormatOptions::new()) {
             Ok(formatter) => Box::new(move |row, out| put(out, format_args!("{}", formatter.value(row)))),
             Err(error) => Box::new(move |_, out| put(out, format_args!("<{error}>"))),
@@ -62,23 +62,63 @@ pub fn show(array: &dyn Array) -> Show<'_> {
 
 /// Writes the array's values as JSON. Floats that JSON lacks become `"NaN"` and `"Infinity"`.
 pub fn show_json(array: &dyn Array) -> Show<'_> {
+    show_json_with(array, false)
+}
+
+/// The same. With `has_iso_times`, a timestamp has a `T` before its time, and an instant is in UTC and ends in `Z`.
+pub fn show_json_with(array: &dyn Array, has_iso_times: bool) -> Show<'_> {
+    let show_json = |array| show_json_with(array, has_iso_times);
     let value: Show = match array.data_type() {
         DataType::List(_) => {
             let lists = array.as_list::<i32>();
-            let element = show_json(lists.values());
+            let element = show_json(lists.values().as_ref());
             Box::new(move |row, out| {
                 let elements = lists.offsets()[row] as usize..lists.offsets()[row + 1] as usize;
                 enclosed(b"[]", elements, out, |index, out| element(index, out));
             })
         }
         DataType::Struct(fields) => {
-            let values: Vec<Show> = array.as_struct().columns().iter().map(|column| show_json(column)).collect();
+            let values: Vec<Show> =
+                array.as_struct().columns().iter().map(|column| show_json(column.as_ref())).collect();
             Box::new(move |row, out| {
                 enclosed(b"{}", 0..values.len(), out, |index, out| {
                     write_json_string(fields[index].name().as_bytes(), out);
                     out.push(b':');
                     values[index](row, out);
                 });
+            })
+        }
+        DataType::Map(..) => {
+            let maps = array.as_map();
+            let (key, value) = (show(maps.keys()), show_json(maps.values().as_ref()));
+            Box::new(move |row, out| {
+                let entries = maps.offsets()[row] as usize..maps.offsets()[row + 1] as usize;
+                enclosed(b"{}", entries, out, |index, out| {
+                    let mut text = vec![];
+                    key(index, &mut text);
+                    write_json_string(&text, out);
+                    out.push(b':');
+                    value(index, out);
+                });
+            })
+        }
+        DataType::Timestamp(unit @ (TimeUnit::Microsecond | TimeUnit::Nanosecond), zone) if has_iso_times => {
+            let (ticks, per_second) = match unit {
+                TimeUnit::Microsecond => (array.as_primitive::<TimestampMicrosecondType>().values(), 1_000_000),
+                _ => (array.as_primitive::<TimestampNanosecondType>().values(), 1_000_000_000),
+            };
+            Box::new(move |row, out| {
+                out.push(b'"');
+                timestamp(
+                    ticks[row].div_euclid(per_second),
+                    ticks[row].rem_euclid(per_second) * (1_000_000_000 / per_second),
+                    None,
+                    out,
+                );
+                if let Some(space) = out.iter_mut().rfind(|byte| **byte == b' ') {
+                    *space = b'T';
+                }
+                out.extend(if zone.is_some() { &b"Z\""[..] } else { b"\"" });
             })
         }
         ty => {

@@ -277,7 +277,7 @@ impl Reader<'_> {
     fn value(&mut self) -> Result<String> {
         let sign = if self.0.consume_token(&Token::Minus) { "-" } else { "" };
         let value = match self.0.peek_token().token {
-            Token::SingleQuotedString(text) | Token::Number(text, _) => text,
+            Token::SingleQuotedString(text) | Token::UnicodeStringLiteral(text) | Token::Number(text, _) => text,
             Token::Word(word) => word.value,
             _ => return Err(self.expected("a name or a value")),
         };

@@ -10,6 +10,7 @@ use arrow::datatypes::DataType;
 use datafusion_sql::sqlparser::ast::{self, Cte, SetExpr, SetOperator, Visit, VisitMut, VisitorMut};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Column;
+use tailrace_plan::source::Coverage;
 use tailrace_plan::{Error, Result, types};
 
 use self::rounds::ByRounds;
@@ -32,6 +33,19 @@ impl Catalog for Overlay<'_> {
         match name {
             TableName::Named(own) if let Some(plan) = self.tables.get(own) => Ok(plan.clone()),
             _ => self.below.table(name),
+        }
+    }
+
+    fn complete(
+        &mut self,
+        name: &TableName,
+        plan: &Plan,
+        coverage: Coverage,
+        first_rows: Option<usize>,
+    ) -> Result<Option<Plan>> {
+        match name {
+            TableName::Named(name) if self.tables.contains_key(name) => Ok(None),
+            _ => self.below.complete(name, plan, coverage, first_rows),
         }
     }
 

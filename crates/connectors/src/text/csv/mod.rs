@@ -1,239 +1,221 @@
-//! Separated values: splitting records into cells, and reading the wanted cells into columns.
-//!
-//! A quote opens a cell only at its start. Cells with no quotes lose the spaces around them.
+//! Separated values: reading the wanted cells of records into columns.
 
+mod dialect;
+mod options;
 mod sniff;
+mod write;
 
 use std::borrow::Cow;
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
+use arrow::array::ArrayRef;
+use arrow::datatypes::{Field, Fields};
 use tailrace_plan::error::counted;
+use tailrace_plan::names::{match_names, names_of};
 use tailrace_plan::text::{ColumnReader, is_null_word};
 use tailrace_plan::{Error, Result};
 
-pub(super) use self::sniff::sniff;
-use super::rows::{Flaw, Rows, find_either};
+use self::dialect::{Cell, Dialect, Record};
+pub use self::options::CsvOptions;
+pub(super) use self::sniff::{is_log, sniff};
+pub use self::write::CsvWriter;
+use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, Sample, cut_lines};
-use crate::infer::misfit;
-use crate::{find_name, same_name};
+use crate::infer::{Evidence, misfit};
+use crate::same_name;
+use crate::schema::unknown_column;
 
-/// The bytes that end a cell and a record. A run of spaces is one separator.
-#[derive(Clone, Copy)]
-struct Dialect {
-    delimiter: u8,
-    newline: u8,
-}
-
-/// Where a cell's text is, inside any quotes.
-#[derive(Clone, Copy)]
-struct Cell {
-    start: u32,
-    end: u32,
-    quoted: bool,
-}
-
-/// A record that has been split.
-struct Record {
-    /// Where its text ends, and where the next record starts.
-    end: usize,
-    next: usize,
-    /// Whether a line end closed it.
-    closed: bool,
-    /// The line ends inside its quotes.
-    inner_lines: u32,
-    flaw: Option<&'static str>,
-}
-
-impl Cell {
-    #[inline]
-    fn text(self, bytes: &[u8]) -> Cow<'_, [u8]> {
-        let text = &bytes[self.start as usize..self.end as usize];
-        if !self.quoted {
-            return text.trim_ascii().into();
-        }
-        if !text.contains(&b'"') {
-            return text.into();
-        }
-        let mut quotes = 0;
-        let first_of_pair = |byte: &u8| {
-            quotes += usize::from(*byte == b'"');
-            *byte != b'"' || quotes % 2 == 1
-        };
-        text.iter().copied().filter(first_of_pair).collect()
+/// Returns the cells of text that is one record, with `None` for NULL.
+pub fn cells<'a>(bytes: &'a [u8], options: &CsvOptions) -> Result<Vec<Option<Cow<'a, [u8]>>>> {
+    let (dialect, mut cells) = (Dialect { comment: None, ..options.dialect(b',', b'\n') }, vec![]);
+    let record = dialect.split(bytes, 0, &mut cells);
+    let has_more = !bytes[record.next..].trim_ascii().is_empty();
+    if let Some(flaw) = record.flaw.or(has_more.then_some("it has more than one record")) {
+        return Err(Error::data(flaw));
     }
-
-    #[inline]
-    fn is_blank(self, bytes: &[u8]) -> bool {
-        !self.quoted && bytes[self.start as usize..self.end as usize].trim_ascii_start().is_empty()
-    }
-}
-
-impl Dialect {
-    /// Splits the record at `at` into `cells`.
-    #[inline]
-    fn split(self, bytes: &[u8], mut at: usize, cells: &mut Vec<Cell>) -> Record {
-        let mut record = Record { end: 0, next: 0, closed: false, inner_lines: 0, flaw: None };
-        cells.clear();
-        loop {
-            while bytes.get(at) == Some(&b' ') {
-                at += 1;
-            }
-            let start = at;
-            if bytes.get(at) == Some(&b'"') {
-                at = self.quoted(bytes, at, cells, &mut record);
-            } else {
-                at = find_either(bytes, at, self.delimiter, self.newline);
-                cells.push(Cell { start: start as u32, end: at as u32, quoted: false });
-            }
-            if bytes.get(at) != Some(&self.delimiter) {
-                (record.closed, record.next) = (at < bytes.len(), bytes.len().min(at + 1));
-                record.end = at - usize::from(at > start && bytes[at - 1] == b'\r');
-                return record;
-            }
-            at += 1;
-        }
-    }
-
-    /// Takes the quoted cell at `open`, and returns where it ends.
-    fn quoted(self, bytes: &[u8], open: usize, cells: &mut Vec<Cell>, record: &mut Record) -> usize {
-        let mut at = open + 1;
-        let close = loop {
-            let Some(found) = memchr::memchr2(b'"', self.newline, &bytes[at..]).map(|found| at + found) else {
-                record.flaw = Some("a quote is never closed");
-                return bytes.len();
-            };
-            match (bytes[found], bytes.get(found + 1)) {
-                (b'"', Some(b'"')) => at = found + 2,
-                (b'"', _) => break found,
-                _ => (at, record.inner_lines) = (found + 1, record.inner_lines + 1),
-            }
-        };
-        cells.push(Cell { start: open as u32 + 1, end: close as u32, quoted: true });
-        let end = find_either(bytes, close + 1, self.delimiter, self.newline);
-        if !bytes[close + 1..end].trim_ascii().is_empty() {
-            record.flaw = Some("text follows a closing quote");
-        }
-        end
-    }
-}
-
-/// The cells of text that is one record. One that is empty, with no quotes, is `None`.
-pub fn cells(bytes: &[u8], delimiter: u8) -> Result<Vec<Option<Cow<'_, [u8]>>>> {
-    let mut cells = vec![];
-    let record = Dialect { delimiter, newline: b'\n' }.split(bytes, 0, &mut cells);
-    match record.flaw.or((!bytes[record.next..].trim_ascii().is_empty()).then_some("it has more than one record")) {
-        Some(flaw) => Err(Error::data(flaw)),
-        None => Ok(cells.into_iter().map(|cell| (!cell.is_blank(bytes)).then(|| cell.text(bytes))).collect()),
-    }
+    let null = options.null.as_deref().unwrap_or_default();
+    let value = |cell: &Cell| (cell.is_quoted || cell.written(bytes) != null).then(|| cell.text(bytes, &dialect));
+    Ok(cells.iter().map(value).collect())
 }
 
 /// One file of separated values.
 #[derive(Clone)]
 pub struct Csv {
     dialect: Dialect,
+    /// The text of NULL, if that is not an empty cell.
+    null: Option<Vec<u8>>,
     start: usize,
     /// The name of each cell of a record: from the header, or else by position.
     names: Vec<String>,
     has_header: bool,
-    /// The lines above the header that are not blank.
-    title_lines: usize,
-    /// A guess about the header that could well be wrong.
-    doubt: Option<&'static str>,
+    /// Whether records with only empty cells are left out, and whether that is a guess.
+    skips_empty_rows: bool,
+    guesses_empty_rows: bool,
+    /// What was guessed of the file, and could be wrong.
+    notices: Vec<String>,
     /// Whether a column that the header lacks is NULL, and not an error.
     lenient: bool,
 }
 
+/// Reads one file's records into the columns of one query.
+struct CsvDecoder {
+    csv: Csv,
+    columns: Arc<Columns>,
+    /// The cell of each column.
+    sources: Vec<Option<usize>>,
+    /// The cells that must be empty, since the query wants every column and the table lacks these.
+    unknown: Vec<usize>,
+    empty_row_notice: Once,
+}
+
 impl Csv {
+    /// Whether a record is a row, be it good or bad.
+    #[inline]
+    fn is_row(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> bool {
+        record.flaw.is_some()
+            || !cells.iter().all(|cell| cell.is_blank(bytes) || (cells.len() > 1 && cell.is_empty(bytes)))
+            || (!self.skips_empty_rows && cells.len() == self.names.len())
+    }
+
     /// What is wrong with a record's cells, if anything. Empty cells past the last are nothing.
     #[inline]
     fn check(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> Result<(), Box<Flaw>> {
-        let width = self.names.len();
-        if record.flaw.is_none()
-            && cells
-                .get(width..)
-                .is_some_and(|extra| extra.iter().all(|cell| cell.start == cell.end || cell.is_blank(bytes)))
-        {
-            return Ok(());
+        let extra = cells.get(self.names.len()..);
+        match record.flaw.is_none() && extra.is_some_and(|extra| extra.iter().all(|cell| cell.is_empty(bytes))) {
+            true => Ok(()),
+            false => Err(self.flaw(bytes, cells, record)),
         }
-        let error = match record.flaw {
-            Some(flaw) => Error::data(flaw).hint("inside quotes, write a quote twice"),
-            None => Error::data(format!(
-                "the row has {}, where the {} has {width}",
-                counted(cells.len() as u64, "cell"),
-                if self.has_header { "header" } else { "table" }
-            ))
-            .hint(
-                "put quotes around a value that holds the separator; or set the option delimiter, header or skip_lines",
-            ),
-        };
-        Err(Box::new(Flaw {
-            error,
-            column: None,
-            fatal: record.flaw.is_some() && record.inner_lines > u32::from(!record.closed),
-        }))
     }
 
-    fn decode(
+    #[cold]
+    fn flaw(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> Box<Flaw> {
+        let error = match record.flaw {
+            Some(flaw) => Error::data(flaw)
+                .hint("inside quotes, write a quote twice; or set the option escape, or quote = '' if the file has none"),
+            None => Error::data(format!(
+                "the row has {}, where the {} has {}",
+                counted(cells.len() as u64, "cell"),
+                if self.has_header { "header" } else { "table" },
+                self.names.len()
+            ))
+            .hint(match cells[0].written(bytes).starts_with(b"#") {
+                true => "if it is a comment, set the option comment = '#'",
+                false => {
+                    "put quotes around a value that holds the separator; or set the option delimiter, header or skip_lines"
+                }
+            }),
+        };
+        let fatal = record.flaw.is_some() && record.inner_lines > u32::from(!record.closed);
+        Box::new(Flaw { error, column: None, fatal })
+    }
+
+    #[inline]
+    fn is_null_literal(&self, cell: Cell, bytes: &[u8]) -> bool {
+        self.null.as_ref().is_some_and(|null| cell.written(bytes) == null)
+    }
+
+    /// Appends a cell's value, or gives the text that does not fit.
+    #[inline]
+    fn read_cell<'a>(
         &self,
-        columns: &Columns,
-        sources: &[Option<usize>],
-        bytes: &[u8],
-        mut at: usize,
-        rows: &mut Rows,
-    ) -> Result<Vec<arrow::array::ArrayRef>> {
-        let expected = memchr::memchr_iter(self.dialect.newline, &bytes[at..]).count() + 1;
-        let mut readers: Vec<_> = columns
-            .fields
-            .iter()
-            .map(|(field, reading)| ColumnReader::new(field.data_type(), reading.spelling.clone(), expected))
-            .collect();
+        reader: &mut ColumnReader,
+        cell: Option<&Cell>,
+        bytes: &'a [u8],
+        rows: &Rows,
+    ) -> Result<(), Cow<'a, [u8]>> {
+        let is_null = |cell: &Cell| self.is_null_literal(*cell, bytes) && !(cell.is_quoted && reader.is_text());
+        let Some(cell) = cell.filter(|cell| !is_null(cell)) else {
+            reader.push_null();
+            return Ok(());
+        };
+        let text = cell.text(bytes, &self.dialect);
+        if text.is_empty() && !(reader.is_text() && (cell.is_quoted || self.null.is_some())) {
+            reader.push_null();
+        } else if reader.is_text() {
+            rows.allows(&text).then(|| reader.push(&text)).ok_or(text)?;
+        } else if reader.push(&text).is_none() {
+            is_null_word(cell.written(bytes)).then(|| reader.push_null()).ok_or(text)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the cells that are no column among `known`.
+    fn unknown_cells(&self, known: &Fields) -> Vec<usize> {
+        let matches = match_names(&self.names, &names_of(known));
+        (0..self.names.len()).filter(|cell| !matches!(matches[*cell], Ok(Some(_)))).collect()
+    }
+}
+
+impl CsvDecoder {
+    fn decode(&self, bytes: &[u8], mut at: usize, rows: &mut Rows) -> Result<Vec<ArrayRef>> {
+        let csv = &self.csv;
+        let expected = memchr::memchr_iter(csv.dialect.newline, &bytes[at..]).count() + 1;
+        let fields = self.columns.fields.iter();
+        let mut readers = Vec::from_iter(
+            fields.map(|(field, reading)| ColumnReader::new(field.data_type(), reading.spelling.clone(), expected)),
+        );
         let mut cells = vec![];
         rows.good.reserve(expected);
         while at < bytes.len() {
-            let record = self.dialect.split(bytes, at, &mut cells);
-            if record.flaw.is_some()
-                || !cells.iter().all(|cell| cell.is_blank(bytes) || (cell.start == cell.end && cells.len() > 1))
-            {
-                let outcome = self.check(bytes, &cells, &record).and_then(|()| {
-                    let mut each = readers.iter_mut().zip(sources).zip(&columns.fields);
-                    each.try_for_each(|((reader, source), (field, _))| {
-                        read_cell(reader, source.map(|source| cells[source]), bytes, rows).map_err(|value| {
-                            Flaw::in_column(
-                                if reader.is_text() { Flaw::not_utf8() } else { misfit(&value, field, &columns.hints) },
-                                field.name(),
-                            )
-                        })
-                    })
-                });
+            let record = csv.dialect.split(bytes, at, &mut cells);
+            if csv.is_row(bytes, &cells, &record) {
+                let outcome = self.read_record(bytes, &cells, &record, &mut readers, rows);
                 if outcome.is_err() {
                     readers.iter_mut().for_each(|reader| reader.truncate(rows.good.len()));
                 }
                 rows.add(at..record.end, outcome);
+            } else if csv.guesses_empty_rows && cells.len() == csv.names.len() {
+                let notice = "rows with only empty cells are left out, as in a spreadsheet; \
+                    to read them as NULLs, set the option skip_empty_rows = false";
+                self.empty_row_notice.call_once(|| (self.columns.notify)(notice.into()));
             }
             (at, rows.line) = (record.next, rows.line + record.inner_lines + 1);
         }
         readers.into_iter().map(ColumnReader::finish).collect()
     }
-}
 
-/// Appends a cell's value, or gives the text that does not fit.
-#[inline]
-fn read_cell<'a>(
-    reader: &mut ColumnReader,
-    cell: Option<Cell>,
-    bytes: &'a [u8],
-    rows: &Rows,
-) -> Result<(), Cow<'a, [u8]>> {
-    let text = cell.map(|cell| cell.text(bytes)).unwrap_or_default();
-    if text.is_empty() && !(reader.is_text() && cell.is_some_and(|cell| cell.quoted)) {
-        reader.push_null();
-    } else if reader.is_text() {
-        rows.allows(&text).then(|| reader.push(&text)).ok_or(text)?;
-    } else if reader.push(&text).is_none() {
-        is_null_word(&text).then(|| reader.push_null()).ok_or(text)?;
+    #[inline]
+    fn read_record(
+        &self,
+        bytes: &[u8],
+        cells: &[Cell],
+        record: &Record,
+        readers: &mut [ColumnReader],
+        rows: &Rows,
+    ) -> Result<(), Box<Flaw>> {
+        let (csv, columns) = (&self.csv, &*self.columns);
+        if let Err(flaw) = csv.check(bytes, cells, record) {
+            let is_short = record.flaw.is_none() && cells.len() < csv.names.len();
+            if !(is_short && columns.tolerance.tolerates(|| flaw.error.message().into())) {
+                return Err(flaw);
+            }
+        }
+        for position in &self.unknown {
+            if let Some(cell) = cells.get(*position).filter(|cell| !cell.is_blank(bytes)) {
+                return Err(self.unknown_cell(&csv.names[*position], &cell.text(bytes, &csv.dialect)));
+            }
+        }
+        for ((reader, source), (field, _)) in readers.iter_mut().zip(&self.sources).zip(&columns.fields) {
+            if let Err(value) = csv.read_cell(reader, source.and_then(|source| cells.get(source)), bytes, rows) {
+                if reader.is_text() {
+                    return Err(Flaw::in_column(Flaw::not_utf8(), field.name()));
+                } else if !columns.tolerance.tolerates_value(&value, field) {
+                    return Err(Flaw::in_column(misfit(&value, field, &columns.hints), field.name()));
+                }
+                reader.push_null();
+            }
+        }
+        Ok(())
     }
-    Ok(())
+
+    #[cold]
+    fn unknown_cell(&self, name: &str, value: &[u8]) -> Box<Flaw> {
+        let mut evidence = Evidence::default();
+        evidence.observe(value, None, &self.columns.hints);
+        let found = Field::new(name, evidence.data_type(self.columns.hints.zone), true);
+        let all = self.columns.all.iter().cloned().chain([found.into()]).collect();
+        unknown_column(&self.columns.all, &all).into()
+    }
 }
 
 impl Layout for Csv {
@@ -245,11 +227,11 @@ impl Layout for Csv {
         self.dialect.newline
     }
 
-    /// Up to the first quote every line end is the end of a record. From there, records are split.
+    /// Up to the first quote or escape every line end is the end of a record. From there, records are split.
     fn cut(&self, bytes: &[u8], target: usize) -> usize {
         let end = cut_lines(bytes, target, self.dialect.newline);
-        let Some(quote) = memchr::memchr(b'"', &bytes[..end]) else { return end };
-        let (mut at, mut cells) = (cut_lines(&bytes[..quote], usize::MAX, self.dialect.newline), vec![]);
+        let Some(special) = self.dialect.first_special(&bytes[..end]) else { return end };
+        let (mut at, mut cells) = (cut_lines(&bytes[..special], usize::MAX, self.dialect.newline), vec![]);
         while at < target.max(1) {
             match self.dialect.split(bytes, at, &mut cells) {
                 Record { closed: true, next, .. } => at = next,
@@ -262,24 +244,24 @@ impl Layout for Csv {
     fn sample(&self, bytes: &[u8], mut line: Option<u64>, sample: &mut Sample) {
         sample.comma_likely |= self.dialect.delimiter == b';';
         // Another file's column of the same name but for case is the same; this file's own is not.
-        let (mut positions, mut taken) = (vec![], HashSet::new());
-        for name in &self.names {
-            let known = sample.columns.find(name).filter(|position| !taken.contains(position));
-            taken.extend(*positions.push_mut(known.or_else(|| sample.columns.position(name))));
-        }
+        let known = match_names(&self.names, &sample.columns.names());
+        let position = |(name, known): (&String, Result<Option<usize>>)| {
+            known.ok().flatten().or_else(|| sample.columns.position(name))
+        };
+        let positions = Vec::from_iter(self.names.iter().zip(known).map(position));
         let (mut at, mut cells) = (0, vec![]);
         while at < bytes.len() && sample.rows < sample.most_rows {
             let record = self.dialect.split(bytes, at, &mut cells);
-            if !cells.iter().all(|cell| cell.is_blank(bytes)) && self.check(bytes, &cells, &record).is_ok() {
+            if self.is_row(bytes, &cells, &record) && self.check(bytes, &cells, &record).is_ok() {
                 sample.rows += 1;
-                for (cell, position) in
-                    cells.iter().zip(&positions).filter_map(|(cell, position)| Some((cell, (*position)?)))
-                {
-                    sample.columns.shape(position).scalars.observe(&cell.text(bytes), line, &sample.hints);
+                for (cell, position) in cells.iter().zip(&positions) {
+                    if let Some(position) = position.filter(|_| !self.is_null_literal(*cell, bytes)) {
+                        sample.columns.shape(position).scalars.observe(cell.written(bytes), line, &sample.hints);
+                    }
                 }
                 let is_total = ["total", "totals", "grand total", "sum"]
                     .iter()
-                    .any(|word| cells[0].text(bytes).eq_ignore_ascii_case(word.as_bytes()));
+                    .any(|word| cells[0].written(bytes).eq_ignore_ascii_case(word.as_bytes()));
                 if is_total && bytes[record.next..].trim_ascii().is_empty() && sample.warnings.is_empty() {
                     sample.warnings.push(
                         "the last row looks like a total of the others, and is read as a row like any other".into(),
@@ -290,43 +272,41 @@ impl Layout for Csv {
         }
     }
 
+    fn names_other_columns(&self, known: &Fields) -> bool {
+        !self.unknown_cells(known).is_empty()
+    }
+
     fn decoder(&self, columns: Arc<Columns>, notify: &dyn Fn(String)) -> Result<Box<Decoder>> {
-        if self.title_lines > 0 {
-            notify(format!(
-                "{} above the header left out; to read them, set the option skip_lines",
-                counted(self.title_lines as u64, "line")
-            ));
-        }
-        self.doubt.iter().for_each(|doubt| notify(format!("{doubt}; if that is wrong, set the option header")));
+        self.notices.iter().cloned().for_each(notify);
         if columns.foreign_commas && self.dialect.delimiter == b',' && self.names.len() > 1 {
             let error =
                 Error::data("other files of this table have decimal commas, and this one has commas as separators");
             return Err(error.hint("read them as two tables, or set the option decimal_separator"));
         }
-        let mut sources = vec![];
-        for (field, _) in &columns.fields {
+        let (matches, mut sources) = (match_names(&names_of(&columns.all), &self.names), vec![]);
+        for ((field, _), position) in columns.fields.iter().zip(&columns.positions) {
             if field.data_type().is_nested() {
                 return Err(Error::unsupported(format!("a ROW or ARRAY column, \"{}\", in CSV", field.name()))
                     .hint("declare it as TEXT, and use JSON_VALUE"));
             }
-            let source = find_name(self.names.iter().map(String::as_str), field.name());
+            let source = matches[*position].clone()?;
             match source {
                 None if self.lenient => {
                     notify(format!("it has no column \"{}\", which is NULL in its rows", field.name()))
                 }
                 None => {
-                    return Err(Error::data(format!("the header has no column \"{}\"", field.name())).suggest(
-                        field.name(),
-                        self.names
-                            .iter()
-                            .filter(|name| !columns.fields.iter().any(|(own, _)| same_name(own.name(), name))),
-                    ));
+                    let is_free =
+                        |name: &&String| !columns.fields.iter().any(|(field, _)| same_name(field.name(), name));
+                    let error = Error::data(format!("the header has no column \"{}\"", field.name()));
+                    return Err(error.suggest(field.name(), self.names.iter().filter(is_free)));
                 }
                 Some(_) => {}
             }
             sources.push(source);
         }
-        let csv = self.clone();
-        Ok(Box::new(move |bytes, start, rows| csv.decode(&columns, &sources, bytes, start, rows)))
+        let mut unknown = if columns.refuses_unknown.columns { self.unknown_cells(&columns.all) } else { vec![] };
+        unknown.retain(|cell| !columns.folders.iter().any(|folder| same_name(folder.name(), &self.names[*cell])));
+        let decoder = CsvDecoder { csv: self.clone(), columns, sources, unknown, empty_row_notice: Once::new() };
+        Ok(Box::new(move |bytes, start, rows| decoder.decode(bytes, start, rows)))
     }
 }

@@ -1,18 +1,26 @@
-//! Finds a file's separator and header from its first records.
+//! Finds a file's separator, escape, comments and header from its first records.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
+use tailrace_plan::error::counted;
 use tailrace_plan::text::is_null_word;
 use tailrace_plan::{Error, Result, types};
 
-use super::{Csv, Dialect};
+use super::Csv;
+use super::dialect::{Dialect, Escape};
+use crate::bytes::HEAD_BYTES;
 use crate::infer::{Evidence, Hints, Kind};
 use crate::same_name;
 use crate::text::Table;
+use crate::text::rows::lines;
 
 /// The records that are looked at, and how far down a header may be.
 const MOST_RECORDS: usize = 200;
 const MOST_TITLE_RECORDS: usize = 50;
+/// The separators that are tried, besides spaces.
+pub(super) const DELIMITERS: [u8; 4] = *b",|;\t";
+const BACKSLASH: Escape = Escape { byte: b'\\', is_everywhere: false };
 
 struct Row {
     start: usize,
@@ -33,18 +41,22 @@ impl Row {
     }
 }
 
-/// The first records that are not blank.
+/// The first records that are neither blank nor comments.
 fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) -> Vec<Row> {
     let (mut rows, mut cells, mut after_blank) = (vec![], vec![], false);
     while at < head.len() && rows.len() < MOST_RECORDS {
         let record = dialect.split(head, at, &mut cells);
         if !record.closed && !ended && !rows.is_empty() {
             break;
+        } else if cells.is_empty() {
+            at = record.next;
+            continue;
         }
         // A separator that misplaces quotes is the wrong one, so such a row is one cell.
         let count = if record.flaw.is_some() { 1 } else { types::MAX_COLUMNS + 1 };
-        let cells = cells.iter().take(count).map(|cell| String::from_utf8_lossy(&cell.text(head)).trim().to_owned());
-        let mut row = Row { start: at, next: record.next, cells: cells.collect(), after_blank };
+        let texts = cells.iter().take(count).map(|cell| cell.text(head, &dialect));
+        let cells = texts.map(|text| String::from_utf8_lossy(&text).trim().to_owned()).collect();
+        let mut row = Row { start: at, next: record.next, cells, after_blank };
         if dialect.delimiter == b' ' {
             row.cells.truncate(row.width());
         }
@@ -69,7 +81,12 @@ fn kind(cell: &str, hints: &Hints) -> Kind {
 /// The separator that gives most rows the same number of cells. Of two as good, a comma is the
 /// less likely, since it may be a decimal sign.
 fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table) -> u8 {
-    let split = |delimiter| rows(head, start, Dialect { delimiter, newline }, ended);
+    let split = |delimiter| {
+        let dialect = with_escape(head, start, table.settings.csv.dialect(delimiter, newline), table);
+        // Lines that may be comments are no evidence, unless there is little else.
+        let plain = rows(head, start, Dialect { comment: dialect.comment.or(Some(b'#')), ..dialect }, ended);
+        if plain.len() > 1 { plain } else { rows(head, start, dialect, ended) }
+    };
     let score = |delimiter: u8| {
         let rows = split(delimiter);
         let (all, ends_wide) = (rows.len(), rows.last().is_some_and(|row| row.cells.len() > 1));
@@ -77,7 +94,7 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
         let (width, count) = usual_width(&wide);
         (count > 0 && (ends_wide || 2 * count >= all)).then_some(((count, width == table.fields.len()), delimiter))
     };
-    let best = b",|;\t".iter().filter_map(|delimiter| score(*delimiter)).max_by_key(|(score, _)| *score);
+    let best = DELIMITERS.into_iter().filter_map(score).max_by_key(|(score, _)| *score);
     let spaced = split(b' ');
     let whole = |row: &Row| kind(&row.cells.join(" "), &table.settings.hints) != Kind::Text;
     let has_number = |row: &Row| row.cells.iter().any(|cell| kind(cell, &table.settings.hints) == Kind::Number);
@@ -88,6 +105,64 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
         && !spaced.iter().any(whole)
         && spaced.iter().any(has_number);
     best.map_or(if is_spaced { b' ' } else { b',' }, |(_, delimiter)| delimiter)
+}
+
+/// Adds a backslash as the escape if the quotes are broken without it, and far less so with it.
+fn with_escape(head: &[u8], start: usize, dialect: Dialect, table: &Table) -> Dialect {
+    let has_sign = |quote: u8| memchr::memmem::find(head, &[BACKSLASH.byte, quote]).is_some();
+    if table.settings.csv.escape.is_some() || !dialect.quote.is_some_and(has_sign) {
+        return dialect;
+    }
+    let flaws = |dialect: Dialect| {
+        let (mut at, mut cells, mut flaws) = (start, vec![], 0);
+        while at < head.len() {
+            let record = dialect.split(head, at, &mut cells);
+            // The last record may be broken only because the head ends in it.
+            flaws += usize::from(record.flaw.is_some() && (record.closed || head.len() < HEAD_BYTES));
+            at = record.next;
+        }
+        flaws
+    };
+    let escaping = Dialect { escape: Some(BACKSLASH), ..dialect };
+    if 2 * flaws(escaping) < flaws(dialect) { escaping } else { dialect }
+}
+
+/// Adds `#` as the start of a comment if some such line has too few cells for a row, and none among the rows has enough.
+/// A later line that has enough is still a row.
+fn with_comments(head: &[u8], start: usize, dialect: Dialect, ended: bool, table: &Table) -> Dialect {
+    let is_marked = |line: &Range<usize>| head[line.clone()].starts_with(b"#");
+    let marked = Vec::from_iter(lines(head, start, dialect.newline).filter(is_marked));
+    if table.settings.csv.comment.is_some() || marked.is_empty() {
+        return dialect;
+    }
+    let others = rows(head, start, Dialect { comment: Some(b'#'), ..dialect }, ended);
+    let guess = Dialect { comment: Some(b'#'), least_data_cells: usual_width(&others).0, ..dialect };
+    let (mut at, mut cells, mut has_comment) = (start, vec![], false);
+    while at < head.len() {
+        let record = guess.split(head, at, &mut cells);
+        if head[at] == b'#' && !cells.is_empty() && others.first().is_none_or(|first| first.start < at) {
+            return dialect;
+        }
+        has_comment |= cells.is_empty() && (record.closed || ended);
+        at = record.next;
+    }
+    if has_comment { guess } else { dialect }
+}
+
+/// Whether a file was laid out for people to read, so that its rows of empty cells are only spacing. A program that
+/// writes a table, as we do, writes no byte-order mark, carriage return, title or blank line.
+fn is_laid_out(head: &[u8], header: Option<&Row>, first: usize, dialect: Dialect, width: usize) -> bool {
+    let first_line = &head[..memchr::memchr(b'\n', head).unwrap_or(head.len())];
+    let (mut at, mut cells, mut has_blank_line) = (first, vec![], false);
+    let has_sign = width > 1 && memchr::memmem::find(head.trim_ascii_end(), b"\n\n").is_some();
+    while has_sign && !has_blank_line && at < head.trim_ascii_end().len() {
+        has_blank_line = head[at] == dialect.newline;
+        at = dialect.split(head, at, &mut cells).next;
+    }
+    head.starts_with(b"\xef\xbb\xbf")
+        || first_line.contains(&b'\r')
+        || has_blank_line
+        || header.is_some_and(|header| header.after_blank)
 }
 
 /// The row that looks like a header: the fullest one above the rows that look like data.
@@ -158,13 +233,24 @@ fn distinct_names(cells: &[String]) -> Vec<String> {
 /// The layout of a file whose text starts at `head[start..]`.
 pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: bool, table: &Table) -> Result<Csv> {
     let settings = &table.settings;
-    let mut told = settings.delimiter;
+    let mut told = settings.csv.delimiter;
     // Excel's own way to name the separator.
     if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = head[start..] {
         (told, start) = (told.or(Some(delimiter)), start + 6);
     }
-    let dialect = Dialect { delimiter: told.unwrap_or_else(|| delimiter(head, start, newline, ended, table)), newline };
+    let dialect = settings.csv.dialect(told.unwrap_or_else(|| delimiter(head, start, newline, ended, table)), newline);
+    let dialect = with_comments(head, start, with_escape(head, start, dialect, table), ended, table);
     let mut rows = rows(head, start, dialect, ended);
+    // Above the rows, a guessed comment that has enough cells is the header only if no other line is.
+    let remarks = rows.iter().take_while(|row| dialect.comment == Some(head[row.start])).count();
+    if remarks > 0 {
+        let has_header = header_by_looks(&rows[remarks..], &settings.hints).is_some();
+        let is_data = rows[remarks - 1].cells[1..].iter().any(|cell| kind(cell, &settings.hints) == Kind::Number);
+        if has_header || !is_data {
+            rows.drain(..remarks - usize::from(!has_header));
+            start = rows.first().map_or(start, |row| row.start);
+        }
+    }
     if rows.iter().any(|row| row.cells.len() > types::MAX_COLUMNS) {
         return Err(Error::data(format!("a row has more than {} cells, which is the limit", types::MAX_COLUMNS)));
     }
@@ -174,8 +260,9 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
     let by_looks =
         by_looks.or((settings.skip_lines.is_some() && rows.first().is_some_and(|row| !is_data(row))).then_some(0));
     rows.truncate(if settings.skip_lines.is_some() && !table.inferred { 1 } else { rows.len() });
-    let by_names = header_by_names(&rows, table).filter(|_| !table.inferred);
+    let by_names = header_by_names(&rows, table).filter(|_| !table.inferred && !settings.ignores_first_line);
     let header = match settings.header {
+        _ if settings.ignores_first_line && !rows.is_empty() => Some(0),
         Some(false) => None,
         _ if rows.is_empty() => None,
         Some(true) => by_names.or(by_looks.filter(|index| *index < rows.len())).or(Some(0)),
@@ -204,14 +291,62 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
         }
         Some(_) => None,
     };
-    let start = header.map_or(rows.first().map_or(start, |row| row.start), |index| rows[index].next);
+    let mut notices = Vec::from_iter(doubt.map(|doubt| format!("{doubt}; if that is wrong, set the option header")));
+    if title_lines > 0 {
+        let lines = counted(title_lines as u64, "line");
+        notices.insert(0, format!("{lines} above the header left out; to read them, set the option skip_lines"));
+    }
+    if dialect.comment.is_some() && settings.csv.comment.is_none() {
+        notices.push(
+            "lines that start with # are left out as comments; if that is wrong, set the option comment = ''".into(),
+        );
+    }
+    let start = header.map_or(start, |index| rows[index].next);
+    let is_laid_out =
+        title_lines > 0 || is_laid_out(head, header.map(|index| &rows[index]), start, dialect, names.len());
     Ok(Csv {
         dialect,
+        null: settings.csv.null.clone(),
         start,
+        // Where NULL has a text of its own, a blank line is not how a lone NULL is written.
+        skips_empty_rows: settings
+            .csv
+            .skips_empty_rows
+            .unwrap_or(is_laid_out || (settings.csv.null.is_some() && names.len() == 1)),
+        guesses_empty_rows: settings.csv.skips_empty_rows.is_none() && names.len() > 1,
         names,
         has_header: header.is_some(),
-        title_lines,
-        doubt,
+        notices,
         lenient: table.inferred && shares_a_name,
     })
+}
+
+/// Whether text of no known format is a log, whose lines are best left whole. `is_named_so` says that its name ends in
+/// `.log`: then only a header of plain names above columns of numbers or times makes it CSV.
+pub(in crate::text) fn is_log(
+    head: &[u8],
+    start: usize,
+    newline: u8,
+    ended: bool,
+    table: &Table,
+    is_named_so: bool,
+) -> bool {
+    let hints = &table.settings.hints;
+    let dialect = table.settings.csv.dialect(delimiter(head, start, newline, ended, table), newline);
+    let rows =
+        rows(head, start, with_comments(head, start, with_escape(head, start, dialect, table), ended, table), ended);
+    let (Some(first), (width, count)) = (rows.first(), usual_width(&rows)) else { return is_named_so };
+    let header = header_by_looks(&rows, hints);
+    if !is_named_so {
+        let is_clock = |text: &[u8]| {
+            text.iter().enumerate().all(|(at, byte)| if at % 3 == 2 { *byte == b':' } else { byte.is_ascii_digit() })
+        };
+        return header
+            .is_some_and(|header| rows[header].cells.iter().any(|cell| cell.as_bytes().windows(8).any(is_clock)));
+    }
+    let is_name = |cell: &String| cell.starts_with(char::is_alphabetic) && !cell.contains([':', '=', '[']);
+    let has_values = |row: &Row| row.cells.iter().any(|cell| matches!(kind(cell, hints), Kind::Number | Kind::Time));
+    let is_table =
+        width > 1 && 10 * count >= 9 * rows.len() && dialect.delimiter != b' ' && rows[1..].iter().any(has_values);
+    !(is_table && header == Some(0) && first.cells.len() == width && first.cells.iter().all(is_name))
 }

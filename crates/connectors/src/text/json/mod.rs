@@ -1,7 +1,8 @@
-//! JSON: an object on each line, an array of objects, or objects that span lines. Each is a row.
+//! JSON: objects on lines, an array of objects, or objects that span lines. Each is a row.
 
 mod build;
 mod scan;
+mod unknown;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,18 +10,32 @@ use std::sync::Arc;
 use tailrace_plan::error::quoted;
 use tailrace_plan::{Error, Result};
 
-use self::build::{Builder, Members, Problem};
+use self::build::{Members, Problem};
 use self::scan::{Scanned, Scanner};
+pub(super) use self::unknown::UnknownFields;
 use super::rows::{Flaw, Rows, lines};
 use super::sample::{self, Shape};
 use super::{Columns, Decoder, Layout, Sample, cut_lines};
 use crate::infer::{Hints, misfit};
+use crate::schema::unknown_column;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
+    /// Each line has one object, or several with nothing but spaces between them.
     Lines,
+    /// Each line is a message, and has just one object.
+    Messages,
     Array,
     Documents,
+}
+
+/// What follows the visit of a record.
+#[derive(PartialEq)]
+enum Step {
+    Next,
+    /// The record is not one good object. If it is a line of several, each of those is visited.
+    Split,
+    Stop,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +55,7 @@ pub fn is_json(text: &[u8]) -> bool {
 
 impl Json {
     /// An object on each line, from the start.
-    pub const LINES: Json = Json { form: Form::Lines, start: 0, newline: b'\n' };
+    pub const LINES: Json = Json { form: Form::Messages, start: 0, newline: b'\n' };
 
     pub fn sniff(head: &[u8], start: usize, newline: u8) -> Json {
         let mut scanner = Scanner { bytes: head, at: start };
@@ -56,13 +71,20 @@ impl Json {
         let is_broken = outcome.is_err();
         let spans_lines = head[first..scanner.at].contains(&newline)
             && !(is_broken && lines(head, start, newline).take(20).any(is_whole));
-        Json { form: if spans_lines { Form::Documents } else { Form::Lines }, start, newline }
+        // Objects with no line ends between them would make one line of any length.
+        let is_unlined = !is_broken && scanner.peek() == Some(b'{') && !head[first..].contains(&newline);
+        Json { form: if spans_lines || is_unlined { Form::Documents } else { Form::Lines }, start, newline }
     }
 
     /// The next value from `at` when values span lines, and whether it is whole. Only brackets and
     /// quotes are looked at, so that a flaw inside a value does not hide where it ends.
     fn next_value(&self, bytes: &[u8], at: usize) -> Option<(Range<usize>, bool)> {
-        let between = |byte: &&u8| byte.is_ascii_whitespace() || (self.form == Form::Array && b",]".contains(byte));
+        let mut last = None;
+        // One array may follow another, as when files have been joined.
+        let between = |byte: &&u8| {
+            let is_joint = |last: Option<u8>| b",]".contains(byte) || (**byte == b'[' && last == Some(b']'));
+            byte.is_ascii_whitespace() || (self.form == Form::Array && is_joint(last.replace(**byte)))
+        };
         let start = at + bytes[at..].iter().take_while(between).count();
         let (mut depth, mut at) = (0usize, start);
         while let Some(byte) = bytes.get(at) {
@@ -89,16 +111,34 @@ impl Json {
         (start < bytes.len()).then_some((start..bytes.len(), false))
     }
 
-    /// Calls `visit` with each record, the line ends before it, and whether it is whole. Stops when that says no.
+    /// Returns the objects of a line that starts with several. The last may be broken.
+    #[cold]
+    fn several(&self, bytes: &[u8], line: Range<usize>) -> Option<Vec<Range<usize>>> {
+        let (mut scanner, mut objects) = (Scanner { bytes: &bytes[..line.end], at: line.start }, vec![]);
+        while self.form == Form::Lines && scanner.peek() == Some(b'{') {
+            let start = scanner.at;
+            if scanner.skip(0).is_err() || scanner.peek() != Some(b'{') {
+                scanner.at = line.end;
+            }
+            objects.push(start..scanner.at);
+        }
+        (objects.len() > 1).then_some(objects)
+    }
+
+    /// Calls `visit` with each record, the line ends before it, and whether it is whole.
     #[inline]
-    fn each_record(&self, bytes: &[u8], mut at: usize, mut visit: impl FnMut(Range<usize>, u32, bool) -> bool) -> u32 {
+    fn each_object(&self, bytes: &[u8], mut at: usize, mut visit: impl FnMut(Range<usize>, u32, bool) -> Step) -> u32 {
         let mut line = 0;
-        if self.form == Form::Lines {
-            for range in lines(bytes, at, self.newline) {
-                if !bytes[range.clone()].trim_ascii_start().is_empty() && !visit(range, line, true) {
-                    break;
+        if self.is_splittable() {
+            let (mut lines, mut rest_of_line) = (lines(bytes, at, self.newline), Vec::new().into_iter());
+            while let Some(range) = rest_of_line.next().or_else(|| lines.next()) {
+                let is_blank = bytes[range.clone()].trim_ascii_start().is_empty();
+                match if is_blank { Step::Next } else { visit(range.clone(), line, true) } {
+                    Step::Split if let Some(objects) = self.several(bytes, range) => rest_of_line = objects.into_iter(),
+                    Step::Stop => break,
+                    _ => {}
                 }
-                line += 1;
+                line += u32::from(rest_of_line.len() == 0);
             }
             return line;
         }
@@ -106,7 +146,7 @@ impl Json {
             (|range: Range<usize>| memchr::memchr_iter(self.newline, &bytes[range]).count() as u32, at);
         while let Some((range, whole)) = self.next_value(bytes, at) {
             (line, counted, at) = (line + count(counted..range.start), range.start, range.end);
-            if !visit(range, line, whole) {
+            if visit(range, line, whole) == Step::Stop {
                 break;
             }
         }
@@ -120,34 +160,51 @@ impl Json {
         start: usize,
         rows: &mut Rows,
     ) -> Result<Vec<arrow::array::ArrayRef>> {
-        let builders = columns.fields.iter().map(|(field, reading)| Builder::new(field, &reading.spelling)).collect();
-        let (mut members, mut scratch, first_line) = (Members::new(builders, &columns.unwanted), vec![], rows.line);
-        let lines = self.each_record(bytes, start, |range, line, whole| {
+        let (mut members, mut scratch, first_line) = (Members::of_table(columns), vec![], rows.line);
+        let lines = self.each_object(bytes, start, |range, line, whole| {
             let mut scanner = Scanner { bytes: &bytes[range.clone()], at: 0 };
             rows.line = first_line + line;
             let outcome = match object(&mut scanner, |scanner| members.read(scanner, 0, &mut scratch)) {
                 Ok(()) if rows.allows(scanner.bytes) => Ok(()),
                 Ok(()) => Err(Flaw::not_utf8().into()),
+                Err(_) if self.several(bytes, range.clone()).is_some() => {
+                    members.truncate(rows.good.len());
+                    return Step::Split;
+                }
                 Err(problem) => {
                     rows.line += memchr::memchr_iter(self.newline, &scanner.bytes[..scanner.at]).count() as u32;
-                    Err(match problem {
-                        Problem::Syntax(expected) => {
-                            Box::new(Flaw { error: broken(expected, &scanner), column: None, fatal: !whole })
-                        }
-                        Problem::Misfit(field, value) => {
-                            Flaw::in_column(misfit(&value, &field, &columns.hints), field.name())
-                        }
-                    })
+                    Err(flaw(problem, &scanner, whole, columns))
                 }
             };
             if outcome.is_err() {
                 members.truncate(rows.good.len());
             }
             rows.add(range, outcome);
-            true
+            Step::Next
         });
         rows.line = first_line + lines;
         members.finish()
+    }
+}
+
+#[cold]
+fn flaw(problem: Problem, scanner: &Scanner, is_whole: bool, columns: &Columns) -> Box<Flaw> {
+    match problem {
+        Problem::Syntax(expected) => {
+            Box::new(Flaw { error: broken(expected, scanner), column: None, fatal: !is_whole })
+        }
+        Problem::Misfit(field, value) => Flaw::in_column(misfit(&value, &field, &columns.hints), field.name()),
+        Problem::Ambiguous(error) => error.into(),
+        Problem::Unknown => {
+            let mut whole = Scanner { bytes: scanner.bytes, at: 0 };
+            match object(&mut whole, |whole| whole.skip(0).map(drop)) {
+                Ok(()) => {
+                    unknown_column(&columns.all, &unknown::with_fields_of(scanner.bytes, &columns.all, &columns.hints))
+                        .into()
+                }
+                Err(expected) => flaw(Problem::Syntax(expected), &whole, is_whole, columns),
+            }
+        }
     }
 }
 
@@ -178,13 +235,14 @@ fn observe_members(
     line: Option<u64>,
     hints: &Hints,
 ) -> Scanned<()> {
-    let (mut first, mut scratch) = (true, vec![]);
+    let (mut first, mut scratch, mut positions) = (true, vec![], vec![]);
     while scanner.next_item(b'}', std::mem::take(&mut first), depth)? {
         match members.position(&String::from_utf8_lossy(scanner.key()?.text(&mut scratch))) {
-            Some(position) => observe(scanner, members.shape(position), depth + 1, line, hints)?,
+            Some(position) => observe(scanner, members.shape(*positions.push_mut(position)), depth + 1, line, hints)?,
             None => _ = scanner.skip(depth + 1)?,
         }
     }
+    members.note_twins(&positions);
     Ok(())
 }
 
@@ -213,11 +271,15 @@ impl Layout for Json {
     }
 
     fn is_splittable(&self) -> bool {
-        self.form == Form::Lines
+        matches!(self.form, Form::Lines | Form::Messages)
+    }
+
+    fn as_json(&self) -> Option<Json> {
+        Some(*self)
     }
 
     fn cut(&self, bytes: &[u8], target: usize) -> usize {
-        if self.form == Form::Lines {
+        if self.is_splittable() {
             return cut_lines(bytes, target, self.newline);
         }
         let mut end = 0;
@@ -236,9 +298,9 @@ impl Layout for Json {
 
     fn sample(&self, bytes: &[u8], first_line: Option<u64>, sample: &mut Sample) {
         let hints = sample.hints.clone();
-        self.each_record(bytes, 0, |range, line, _| {
+        self.each_object(bytes, 0, |range, line, _| {
             let (mut scanner, line) =
-                (Scanner { bytes: &bytes[range], at: 0 }, first_line.map(|first| first + u64::from(line)));
+                (Scanner { bytes: &bytes[range.clone()], at: 0 }, first_line.map(|first| first + u64::from(line)));
             // A broken record is no evidence, so it is checked before anything is learnt from it.
             match object(&mut scanner, |scanner| scanner.skip(0).map(drop)) {
                 Ok(()) => {
@@ -247,6 +309,7 @@ impl Layout for Json {
                         object(&mut scanner, |s| observe_members(s, &mut sample.columns, 0, line, &hints)).is_ok(),
                     );
                 }
+                Err(_) if self.several(bytes, range).is_some() => return Step::Split,
                 Err(expected) => {
                     let line = line.unwrap_or(1)
                         + memchr::memchr_iter(self.newline, &scanner.bytes[..scanner.at]).count() as u64;
@@ -255,7 +318,7 @@ impl Layout for Json {
                     });
                 }
             }
-            sample.rows < sample.most_rows
+            if sample.rows < sample.most_rows { Step::Next } else { Step::Stop }
         });
     }
 
