@@ -122,7 +122,20 @@ def test_flink_script(tailrace):
         ("REGEXP_REPLACE('aaa', 'a', 'b')", "baa"),
         ("REGEXP_REPLACE('aaa', 'a', 'b', 'g')", "bbb"),
         ("LOG(100)", 2),
+        ("ROUND(2.5e0) || ' ' || ROUND(2.5e0, 0)", "2.0 3.0"),
+        ("(ARRAY_AGG(NULLIF(x, 1) ORDER BY NULLIF(x, 1) DESC))[1]", None),
+        ("EXTRACT(DOW FROM DATE '2026-03-01')", 0),
+        ("EXTRACT(MILLISECOND FROM TIMESTAMP '2026-03-01 00:00:05.9') % 1000", 900),
+        ("DATE '2026-03-01' + INTERVAL '1' DAY", "2026-03-02 00:00:00"),
+        ("LEFT(ENCODE(SHA256('a'), 'hex'), 8)", "ca978112"),
+        ("ARRAY_POSITION(ARRAY[1], 2)", None),
+        ("ARRAY_SORT(ARRAY[1, NULL, 2], 'DESC', 'NULLS LAST')", [2, 1, None]),
     ],
 )
 def test_flink_differences(tailrace, expression, value):
     assert tailrace.objects(f"SELECT {expression} AS v FROM (VALUES (1), (2)) t(x)")[0]["v"] == value
+
+
+def test_time_patterns(tailrace):
+    [query], [output] = blocks("functions.md", "sql"), blocks("functions.md", "text")
+    assert tailrace.run(query).stdout == output

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use chrono::{DateTime, FixedOffset, LocalResult, Offset, TimeZone};
+use chrono::{DateTime, Datelike, FixedOffset, LocalResult, NaiveDateTime, Offset, TimeZone, Utc};
 use chrono_tz::Tz;
 
 use crate::text::calendar::DAY_SECONDS;
@@ -111,18 +111,20 @@ impl Zone {
 
     /// Its abbreviation at an instant, such as `CEST`, or else its offset.
     pub(crate) fn abbreviation_at(self, utc_seconds: i64) -> String {
-        match (self, DateTime::from_timestamp(utc_seconds, 0)) {
-            (Zone::Named(zone), Some(time)) => zone.offset_from_utc_datetime(&time.naive_utc()).to_string(),
+        match (self, within_tables(utc_seconds)) {
+            (Zone::Named(zone), Some(time)) => zone.offset_from_utc_datetime(&time).to_string(),
             _ => self.name(),
         }
     }
 
     /// Seconds that it is east of UTC at an instant.
     pub fn offset_at(self, utc_seconds: i64) -> i64 {
-        let offset = match (self, DateTime::from_timestamp(utc_seconds, 0)) {
-            (Zone::Fixed(offset), _) => offset,
-            (Zone::UTC, _) | (_, None) => return 0,
-            (Zone::Named(zone), Some(time)) => zone.offset_from_utc_datetime(&time.naive_utc()).fix(),
+        let offset = match self {
+            Zone::UTC => return 0,
+            Zone::Fixed(offset) => offset,
+            Zone::Named(zone) => {
+                within_tables(utc_seconds).map_or(Utc.fix(), |time| zone.offset_from_utc_datetime(&time).fix())
+            }
         };
         offset.local_minus_utc().into()
     }
@@ -130,14 +132,15 @@ impl Zone {
     /// The instant at which its clocks show a time: the first if they show it twice, and by the earlier offset if they
     /// skip it.
     pub fn to_utc(self, local_seconds: i64) -> i64 {
-        let offset = match (self, DateTime::from_timestamp(local_seconds, 0)) {
-            (Zone::UTC | Zone::Fixed(_), _) | (_, None) => self.offset_at(local_seconds),
-            (Zone::Named(zone), Some(local)) => match zone.offset_from_local_datetime(&local.naive_utc()) {
-                LocalResult::Single(offset) | LocalResult::Ambiguous(offset, _) => {
-                    offset.fix().local_minus_utc().into()
-                }
-                LocalResult::None => self.offset_at(local_seconds - DAY_SECONDS),
-            },
+        let offsets = match self {
+            Zone::UTC | Zone::Fixed(_) => None,
+            Zone::Named(zone) => within_tables(local_seconds).map(|local| zone.offset_from_local_datetime(&local)),
+        };
+        let offset = match offsets {
+            Some(LocalResult::Single(offset) | LocalResult::Ambiguous(offset, _)) => {
+                offset.fix().local_minus_utc().into()
+            }
+            _ => self.offset_at(local_seconds - DAY_SECONDS),
         };
         local_seconds - offset
     }
@@ -150,6 +153,18 @@ impl fmt::Display for Zone {
             Zone::Fixed(offset) => offset.fmt(f),
         }
     }
+}
+
+/// A time for which chrono-tz knows the rules. Its tables end with 2099, so a later time moves back to a year whose days
+/// fall on the same weekdays.
+fn within_tables(seconds: i64) -> Option<NaiveDateTime> {
+    const LAST_YEAR: i32 = 2099;
+    let time = DateTime::from_timestamp(seconds, 0)?.naive_utc();
+    if time.year() <= LAST_YEAR {
+        return Some(time);
+    }
+    let mut earlier = (LAST_YEAR - 27..=LAST_YEAR).filter_map(|year| time.with_year(year));
+    earlier.find(|earlier| earlier.weekday() == time.weekday())
 }
 
 /// Seconds east of UTC of an abbreviation such as `PST`.

@@ -9,7 +9,7 @@ use tailrace_plan::text::number;
 use tailrace_plan::{Result, types};
 
 use crate::names::MADE_UP;
-use crate::rewrite::{cut_length, has_subquery};
+use crate::rewrite::{casts, has_subquery};
 use crate::statement::Upsert;
 use crate::{Planner, Query, parameters, sql_types};
 
@@ -59,9 +59,13 @@ impl Planner<'_> {
         match expr {
             ast::Expr::Value(value) => constant(&value.value),
             ast::Expr::UnaryOp { op: UnaryOperator::Minus, expr } => self.constant(expr)?.signed(Op::Negate).ok(),
+            // The rewriter sees to a declared length or precision.
+            ast::Expr::Cast { data_type, .. } | ast::Expr::TypedString(ast::TypedString { data_type, .. })
+                if casts::does_more(data_type) =>
+            {
+                None
+            }
             ast::Expr::TypedString(typed) => cast(constant(&typed.value.value)?, &typed.data_type),
-            // The rewriter cuts text to a declared length.
-            ast::Expr::Cast { data_type, .. } if cut_length(data_type).is_some() => None,
             ast::Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => {
                 cast(self.constant(expr)?, data_type)
             }

@@ -51,6 +51,12 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
         let args = Expr::unify(args, "the arrays")?;
         conditional::unless_null(&args, datafusion::bind("array_concat", args.clone(), context)?)
     }),
+    // DataFusion takes the order of the longer array, and Flink that of the first.
+    ("array_intersect", |args, context| {
+        let [first, second] = exactly(Expr::unify(args, "the arrays")?, "array_intersect(array, array)")?;
+        let only_first = datafusion::bind("array_except", vec![first.clone(), second], context)?;
+        datafusion::bind("array_except", vec![first, only_first], context)
+    }),
     ("array_position", |args, _| position(args)),
     ("array_contains", |args, _| {
         let [list, value] = exactly(args, "array_contains(array, value)")?;

@@ -14,7 +14,7 @@ use crate::expr::{ColumnarValue, Expr, Purity};
 use crate::{Error, Result, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
-    ("||", |args, context| exactly(args, "a || b").and_then(|[left, right]| concatenate(left, right, context))),
+    ("||", concatenate),
     ("split", |args, context| {
         let [value, separator] = exactly(args, "split(text, separator)")?;
         // PostgreSQL splits into characters at a NULL separator, and Flink at an empty one.
@@ -144,7 +144,8 @@ fn past_nth(text: &[u8], byte: u8, count: usize) -> usize {
 }
 
 /// `left || right`.
-pub fn concatenate(left: Expr, right: Expr, context: &Context) -> Result<Expr> {
+pub(super) fn concatenate(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let [left, right] = exactly(args, "a || b")?;
     let args = match (&left.ty, &right.ty) {
         (List(_), _) | (_, List(_)) => return arrays::concatenate(left, right, context),
         (Binary, Binary | Null) | (Null, Binary) => vec![left.cast(&Binary)?, right.cast(&Binary)?],

@@ -2,7 +2,6 @@
 
 use chrono::NaiveDate;
 
-pub use super::pattern::Pattern;
 use crate::Error;
 use crate::text::calendar::{DAY_SECONDS, SECOND_NANOS};
 use crate::zone::Zone;

@@ -52,7 +52,6 @@ pub fn call(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     match (op, <[Expr; 2]>::try_from(args)) {
         (Some(op), Ok([left, right])) => Expr::binary(op, left, right),
         (_, Ok([cast, _])) if name == crate::rewrite::NAMED_CAST => Ok(cast),
-        (_, Ok([left, right])) if name == "||" => strings::concatenate(left, right, context),
         (_, args) => {
             let call = functions::call(name, args.map_or_else(|args| args, Vec::from), context)?;
             // A user's function gives its instants in the zone that it was registered under.

@@ -68,6 +68,8 @@ pub fn finish(cast: Expr, ty: &DataType, is_legacy: bool) -> Expr {
     let is_varying = matches!(ty, DataType::Varchar(_) | DataType::CharacterVarying(_) | DataType::CharVarying(_));
     match finisher(ty).filter(|_| is_varying || !is_legacy) {
         Some((function @ "date_trunc", unit)) => call(function, vec![unit, cast]),
+        // The spaces at the end of a CHAR mean nothing.
+        Some(("left", length)) if !is_varying => call("rtrim", vec![call("left", vec![cast, length])]),
         Some((function, constant)) => call(function, vec![cast, constant]),
         None => cast,
     }

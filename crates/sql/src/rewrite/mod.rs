@@ -224,10 +224,6 @@ impl VisitorMut for Rewriter {
     }
 }
 
-pub fn cut_length(ty: &DataType) -> Option<()> {
-    casts::does_more(ty).then_some(())
-}
-
 pub fn has_subquery(syntax: &impl Visit) -> bool {
     let find = |expr: &Expr| match expr {
         Expr::Subquery(_) | Expr::Exists { .. } | Expr::InSubquery { .. } => Break(()),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray};
+use arrow::compute::binary;
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{
     ArrowPrimitiveType, Decimal128Type, Float64Type, Int32Type, Int64Type, IntervalMonthDayNano,
@@ -13,9 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Clock, instant, out_of_range, timestamp};
 use crate::expr::{ColumnarValue, Expr, Purity};
-use crate::functions::{Bind, Context, array, exactly, misuse};
+use crate::functions::{Bind, Context, array, datafusion, exactly, interval, misuse};
 use crate::text::calendar::{DAY_SECONDS, Field, LocalTime, SECOND_NANOS};
-use crate::text::interval::{MONTH_DAYS, Unit};
+use crate::text::interval::{MONTH_DAYS, Unit, fixed_nanos};
 use crate::zone::Zone;
 use crate::{Error, Result, kernel, types};
 
@@ -38,6 +39,7 @@ pub(in crate::functions) const FUNCTIONS: &[(&str, Bind)] = &[
     ("epoch", |args, _| field("epoch", args)),
     ("date_trunc", date_trunc),
     ("datetrunc", date_trunc),
+    ("date_bin", date_bin),
 ];
 
 /// What `EXTRACT` gives.
@@ -204,6 +206,37 @@ fn date_trunc(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
         Date32 => truncate("date_trunc", Field::IsoWeekday, name, instant(time, context.zone)?),
         _ => truncate("date_trunc", Field::IsoWeekday, name, timestamp(time)?),
     }
+}
+
+/// The start of the step that a time is in, counted from an origin. DataFusion takes steps of months, but it counts in
+/// nanoseconds, and so fails on a time after 2262.
+fn date_bin(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let Some(step) = args.first().and_then(interval::constant).and_then(fixed_nanos).filter(|_| args.len() > 1) else {
+        return datafusion::bind("date_bin", args, context);
+    };
+    let mut times = Expr::unify(args[1..].to_vec(), "the time and the origin of date_bin")?.into_iter().map(timestamp);
+    let (Some(time), origin, None) = (times.next().transpose()?, times.next().transpose()?, times.next()) else {
+        return Err(misuse("date_bin(INTERVAL '15 minutes', time [, origin])"));
+    };
+    let ticks = i64::try_from(step / i128::from(types::tick_nanos(&time.ty))).ok().filter(|ticks| *ticks > 0);
+    let ticks = ticks.ok_or_else(|| Error::query("the step of date_bin must be above zero"))?;
+    let body = kernel!(ticks, |&step: &i64, args, rows| {
+        let times = array(&args[1], rows)?;
+        let origins =
+            args.get(2).map_or(Ok(Arc::new(Int64Array::from_value(0, rows)) as _), |origin| array(origin, rows))?;
+        let (ticks, origins) = (types::recast(&times, &Int64)?, types::recast(&origins, &Int64)?);
+        let start = |time: i64, origin: i64| time.wrapping_sub(time.wrapping_sub(origin).rem_euclid(step));
+        let starts: Int64Array = binary(ticks.as_primitive::<Int64Type>(), origins.as_primitive::<Int64Type>(), start)?;
+        types::recast(&(Arc::new(starts) as ArrayRef), times.data_type())
+    });
+    let ty = time.ty.clone();
+    Ok(Expr::call(
+        "date_bin",
+        Purity::Total,
+        Vec::from_iter([args[0].clone(), time].into_iter().chain(origin)),
+        ty,
+        body,
+    ))
 }
 
 /// Flink's `FLOOR(time TO unit)`, in which a week begins on Sunday and a DATE stays one.

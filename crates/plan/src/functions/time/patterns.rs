@@ -10,7 +10,7 @@ use super::{Clock, instant, out_of_range, timestamp};
 use crate::error::quoted;
 use crate::expr::{ColumnarValue, Expr, Purity};
 use crate::functions::scalar::{Argument, Text};
-use crate::functions::{Bind, Context, array, cast, exactly, misuse, text};
+use crate::functions::{Bind, Context, array, cast, datafusion, exactly, misuse, text};
 use crate::text::pattern::{Language, Pattern, Subject};
 use crate::text::time::EpochUnit;
 use crate::types::{self, TIMESTAMP};
@@ -29,6 +29,11 @@ pub(in crate::functions) const FUNCTIONS: &[(&str, Bind)] = &[
     ("try_strptime", |args, context| strptime(args, None, context, true)),
     ("to_timestamp", to_timestamp),
     ("to_timestamp_ltz", to_timestamp_ltz),
+    ("to_timestamp_seconds", |args, context| in_unit("to_timestamp_seconds", args, context)),
+    ("to_timestamp_millis", |args, context| in_unit("to_timestamp_millis", args, context)),
+    ("to_timestamp_micros", |args, context| in_unit("to_timestamp_micros", args, context)),
+    ("to_timestamp_nanos", |args, context| in_unit("to_timestamp_nanos", args, context)),
+    ("to_unixtime", |args, context| in_unit("to_unixtime", args, context)),
     ("to_date", |args, _| match <[Expr; 1]>::try_from(args) {
         Ok([value]) if value.ty.is_integer() => Ok(value.cast(&Int32)?.retype(Date32)),
         Ok([value]) => value.cast(&Date32),
@@ -170,6 +175,12 @@ fn to_timestamp(args: Vec<Expr>, context: &Context) -> Result<Expr> {
             if pattern.has_offset() || pattern.language == Language::Postgres { instant.clone() } else { TIMESTAMP }
         }),
     }
+}
+
+/// One of DataFusion's functions that give a time in some unit. If it has a pattern, that is read here.
+fn in_unit(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let args = if args.len() > 1 { vec![read(name, args, None, false, |_| TIMESTAMP)?] } else { args };
+    datafusion::bind(name, args, context)
 }
 
 fn to_timestamp_ltz(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {

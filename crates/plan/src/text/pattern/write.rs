@@ -92,7 +92,9 @@ fn write_number(number: Number, value: i64, out: &mut String) {
     let mut buffer = itoa::Buffer::new();
     let digits = buffer.format(value.unsigned_abs());
     let pad = number.pad.or(number.has_comma.then_some('0'));
-    out.extend((digits.len()..number.width.into()).filter_map(|_| pad));
+    // In PostgreSQL the minus of an interval's days takes the place of a digit.
+    let is_signed = value < 0 && matches!(number.field, Field::Day | Field::DayOfYear);
+    out.extend((digits.len() + usize::from(is_signed)..number.width.into()).filter_map(|_| pad));
     out.push_str(digits);
     if number.has_comma {
         out.insert(out.len() - 3, ',');
