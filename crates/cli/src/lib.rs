@@ -162,8 +162,8 @@ fn dispatch(engine: &Engine, cli: Cli, script: (String, String)) -> Result<(), F
         Some(OutputFormat::Csv) | None => Format::Csv,
     };
 
-    let (name, sql) = match cli.command {
-        Some(Command::Run(_)) => script,
+    let ((name, sql), path) = match cli.command {
+        Some(Command::Run(source)) => (script, source.script),
         Some(Command::Serve(options)) => return serve::serve(engine, options, script, &cli.state, format),
         None if io::stdin().is_terminal() => {
             cli.state.open(engine, Access::NOTHING)?;
@@ -171,16 +171,23 @@ fn dispatch(engine: &Engine, cli: Cli, script: (String, String)) -> Result<(), F
         }
         None => {
             let unreadable = |error| Failure(1, format!("cannot read standard input: {error}"));
-            ("stdin".into(), read_text(io::stdin()).map_err(unreadable)?)
+            (("stdin".into(), read_text(io::stdin()).map_err(unreadable)?), None)
         }
     };
     cli.state.open(engine, Access::NOTHING)?;
-    run_script(engine, &name, &sql, format, cli.state.folder.is_some())
+    run_script(engine, &name, path.as_deref(), &sql, format, cli.state.folder.is_some())
 }
 
-fn run_script(engine: &Engine, name: &str, sql: &str, format: Format, has_state: bool) -> Result<(), Failure> {
+fn run_script(
+    engine: &Engine,
+    name: &str,
+    path: Option<&Path>,
+    sql: &str,
+    format: Format,
+    has_state: bool,
+) -> Result<(), Failure> {
     let status = Status::show(engine);
-    let mut script = tailrace::door::resumable(engine, name, sql)?;
+    let mut script = tailrace::door::resumable(engine, name, path, sql)?;
     let (stopped_engine, stopped_status) = (engine.clone(), status.clone());
     stop_when_told(engine, move || {
         stopped_status.note_stop();
@@ -190,6 +197,10 @@ fn run_script(engine: &Engine, name: &str, sql: &str, format: Format, has_state:
         rows.and_then(|rows| rows.print(format, status.stdout())).map(|whole| (!whole).then_some(())).transpose()
     });
     status.clear();
+    let closed = match closed {
+        Some(Err(_)) => closed,
+        _ => script.end().err().map(Err).or(closed),
+    };
     drop(script);
     tailrace::door::close(engine);
     match closed {

@@ -72,7 +72,7 @@ pub fn serve(
     state.open(engine, server.access())?;
     let session = Session::open(engine, Access::Operator);
     session.engine().on_warning(status::warn);
-    let mut script = tailrace::door::resumable(session.engine(), &name, &sql)?;
+    let mut script = tailrace::door::resumable(session.engine(), &name, options.script.as_deref(), &sql)?;
     let stop = Arc::new(AtomicBool::new(false));
     let (stopped, operator) = (stop.clone(), session.engine().clone());
     stop_when_told(engine, move || {

@@ -99,7 +99,7 @@ fn is_pattern(part: Component) -> bool {
 }
 
 /// Puts an environment variable in the place of each `{{ NAME }}`.
-fn with_environment(value: &str) -> Result<String> {
+pub(crate) fn with_environment(value: &str) -> Result<String> {
     let Some((before, (name, after))) =
         value.split_once("{{").and_then(|(before, rest)| Some((before, rest.split_once("}}")?)))
     else {

@@ -48,7 +48,7 @@ impl Binder<'_> {
     /// A query's rows, and then their changes. It starts with how they differ from those that a slot's owner has given.
     pub fn changelog(mut self, plan: Plan, leeway: Leeway, slot: Option<&Slot>) -> Result<Reading> {
         let (runner, owner) = (self.runner.clone(), slot.map(|slot| &slot.owner));
-        let own = self.maintain(NAME, &plan, leeway, Upkeep { retention_nanos: None, owner })?;
+        let own = self.maintain(NAME, &plan, leeway, Upkeep { owner, ..Upkeep::default() })?;
         let (collection, layout) = (owner.map(|owner| owner.collection("output")), &own.arrangement.layout);
         let given = owner.zip(collection.as_ref()).map(|(owner, name)| owner.take(name)).transpose()?;
         let (mut given, mut unsaved) = (given.unwrap_or_default().batches, vec![]);

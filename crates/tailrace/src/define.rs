@@ -1,5 +1,6 @@
 //! `CREATE` and `DROP`. They take effect at once, in a transaction too.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -14,7 +15,7 @@ use tailrace_plan::source::Table;
 use tailrace_plan::view::{Op, Relation};
 use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result, keyed};
-use tailrace_sql::{Creation, Object, Script, Statement, TableDefinition};
+use tailrace_sql::{Creation, Object, TableDefinition, hash};
 use tailrace_storage::Edit;
 use tailrace_views::{Arrangement, Blueprint};
 
@@ -22,7 +23,8 @@ use crate::bind::Binder;
 use crate::catalog::{Body, Catalog, Columns, Entry, taken};
 use crate::declared::Declared;
 use crate::door::Outcome;
-use crate::durable::{Owner, Part, Record};
+use crate::durable::{Owner, Part, Record, creation_in};
+use crate::feeder::Lineage;
 use crate::insert::{Place, Target};
 use crate::maintained::Upkeep;
 use crate::resolver::{Resolver, completed, open};
@@ -49,7 +51,8 @@ impl Session {
             Creation::MaterializedView(..) => "CREATE MATERIALIZED VIEW",
             Creation::Index(..) => "CREATE INDEX",
         };
-        let forerunner = runner.occasion.as_ref().and_then(|occasion| occasion.forerunner(name, replace, what));
+        let forerunner =
+            runner.occasion.as_ref().map_or(Ok(None), |occasion| occasion.forerunner(name, replace, what))?;
         let name = match (what, &forerunner) {
             (_, Some(record)) if name.is_empty() => record.name.clone(),
             (Creation::Index(table, columns), _) if name.is_empty() => {
@@ -199,7 +202,9 @@ impl Session {
             Creation::View(names, query) => (renamed(planner.view(query, tables)?, names)?, Body::View),
             Creation::MaterializedView(names, query, options) => {
                 let plan = distinctly(renamed(typed(planner.view(query, tables)?)?, names)?)?;
-                materialize(name, plan, Upkeep { retention_nanos: retention(options)?, owner }, runner)?
+                let old = self.shared.catalog.lock().find(name).cloned();
+                let lineage = Some(self.lineage(name, what, &tables.used, old.as_deref())?);
+                materialize(name, plan, Upkeep { retention_nanos: retention(options)?, owner, lineage }, runner)?
             }
             Creation::Index(table, columns) => {
                 let of = tables.used.push_mut(self.entry(table)?);
@@ -261,6 +266,35 @@ impl Session {
         Ok((plan?, Body::External(sink), (options, is_changelog)))
     }
 
+    /// For a materialized view that is defined by `what` and some entries, and that may take the place of `old`.
+    fn lineage<'a>(
+        &self,
+        name: &'a str,
+        what: &Creation,
+        used: &[Arc<Entry>],
+        old: Option<&'a Entry>,
+    ) -> Result<Lineage<'a>> {
+        let (mut below, mut unvisited) = (BTreeMap::new(), used.to_vec());
+        while let Some(entry) = unvisited.pop() {
+            if entry.is_plain() && !below.contains_key(&entry.name.to_lowercase()) {
+                let computation = creation_in(&entry.sql).map(|what| what.computation());
+                below.insert(entry.name.to_lowercase(), computation.unwrap_or_default());
+                unvisited.extend(entry.uses.iter().cloned());
+            }
+        }
+        let stored = self.state().map_or(Ok(None), |state| state.store.get::<Record>(&Record::key(name)))?;
+        let stored = stored.and_then(|record| creation_in(&record.definition.sql));
+        Ok(Lineage {
+            name,
+            computation: hash(below.into_values().chain([what.computation()])),
+            is_edited: stored.is_some_and(|stored| stored.computation() != what.computation()),
+            predecessor: old.and_then(|old| match &old.body {
+                Body::MaterializedView(maintained, _) => maintained.feeder(),
+                _ => None,
+            }),
+        })
+    }
+
     fn free_name(&self, wanted: &str) -> String {
         let mut names = std::iter::once(wanted.to_owned()).chain((1..).map(|number| format!("{wanted}{number}")));
         names
@@ -307,9 +341,7 @@ fn other_kind(name: &str, noun: &str, own: Object, asked: Object) -> Error {
 /// Fails if an entry that could not be restored is not of the kind that a `DROP` names. One whose statement cannot
 /// be read is of any kind, so that it can still be dropped.
 fn check_kind(record: &Record, object: Object) -> Result<()> {
-    let parsed = Script::parse(&record.name, &record.definition.sql, Some(&[]));
-    let statement = parsed.ok().and_then(|(_, mut all)| all.pop()).map(|located| located.statement);
-    let Some(Statement::Create { what, .. }) = statement else { return Ok(()) };
+    let Some(what) = creation_in(&record.definition.sql) else { return Ok(()) };
     let (own, noun) = match &*what {
         Creation::External(_) | Creation::View(..) if matches!(object, Object::Table | Object::View) => return Ok(()),
         Creation::External(_) => (Object::Table, "a table outside Tailrace"),

@@ -38,9 +38,15 @@ pub fn open_state(engine: &Engine, path: &Path, may_drop: bool, clients: Access)
     engine.0.keep_state(State::open(path, may_drop, clients, engine.0.notifier())?)
 }
 
-/// As [`Engine::script`]. With a state folder, it carries on where an earlier run of it stopped.
-pub fn resumable(engine: &Engine, name: &str, sql: &str) -> Result<Script> {
-    engine.script(name, sql)?.resumable(name)
+/// As [`Engine::script`]. With a state folder, it carries on where an earlier run of it stopped. `path` is its file's.
+pub fn resumable(engine: &Engine, name: &str, path: Option<&Path>, sql: &str) -> Result<Script> {
+    engine.script(name, sql)?.resumable(path)
+}
+
+/// Some SQL with blanks for its comments, unless it may spell out a secret.
+pub fn without_secrets(sql: &str) -> Option<String> {
+    let (sql, has_secret) = tailrace_sql::Script::without_comments(sql);
+    (!has_secret).then_some(sql)
 }
 
 /// One user of an engine's tables, with settings, a transaction and an interruption of their own.

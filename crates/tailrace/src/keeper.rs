@@ -92,6 +92,11 @@ impl Keeper {
         Ok(self.is_awaited)
     }
 
+    /// Returns true while a checkpoint is on its way from the job.
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited
+    }
+
     /// Has the job end after one more.
     pub fn stop(&mut self) {
         self.must_stop = true;

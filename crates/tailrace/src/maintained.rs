@@ -16,7 +16,7 @@ use crate::activity::Purpose;
 use crate::bind::Binder;
 use crate::counted::{batch_changes, changes_bytes};
 use crate::durable::Owner;
-use crate::feeder::Feeder;
+use crate::feeder::{Feeder, Lineage};
 use crate::pump::Pump;
 
 pub struct Maintained {
@@ -31,6 +31,10 @@ impl Maintained {
     pub fn is_fed(&self) -> bool {
         self.feeder.is_some()
     }
+
+    pub fn feeder(&self) -> Option<&Mutex<Feeder>> {
+        self.feeder.as_deref()
+    }
 }
 
 /// What becomes of the rows of inputs that never end.
@@ -40,6 +44,8 @@ pub struct Upkeep<'a> {
     pub retention_nanos: Option<i128>,
     /// Whose they are in the state folder.
     pub owner: Option<&'a Owner>,
+    /// If they are a materialized view's, what it was before.
+    pub lineage: Option<Lineage<'a>>,
 }
 
 impl Binder<'_> {
@@ -54,7 +60,7 @@ impl Binder<'_> {
             name,
             plan,
             Leeway { watches_clock: true, retires, ..Leeway::default() },
-            Upkeep { retention_nanos: retires.then_some(0), owner: None },
+            Upkeep { retention_nanos: retires.then_some(0), ..Upkeep::default() },
         )?;
         Ok(self.lines.unwrap_or_default())
     }
@@ -88,6 +94,9 @@ impl Binder<'_> {
             return Ok(Maintained { _pump: None, feeder: None, arrangement });
         }
 
+        if let Some(Lineage { name, predecessor: Some(old), .. }) = upkeep.lineage.filter(|_| endless.is_empty()) {
+            old.lock().refuse_loss(name)?;
+        }
         let began = views.install(
             &blueprint,
             &Vec::from_iter(ending.iter().map(|feed| feed.id)),

@@ -1,6 +1,7 @@
 //! A script's statements, run one after the other.
 
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,7 +13,7 @@ use tailrace_sql::{Located, Parameter, Statement};
 use crate::access::Access;
 use crate::catalog::Body;
 use crate::door::{Description, Outcome, STACK_BYTES};
-use crate::durable::{Course, Occasion};
+use crate::durable::{Occasion, ScriptProgress};
 use crate::rows::Rows;
 use crate::runner::Runner;
 use crate::session::Session;
@@ -28,10 +29,10 @@ pub fn with_large_stack<T>(work: impl FnOnce() -> T) -> T {
 pub struct Script {
     session: Arc<Session>,
     text: tailrace_sql::Script,
-    /// Each with the id that its course knows it by.
+    /// Each with the id that the state folder knows it by.
     statements: VecDeque<(Located, Option<String>)>,
     notify: Notify,
-    course: Option<Arc<Course>>,
+    progress: Option<Arc<ScriptProgress>>,
     /// If it is a stored job, its occasion.
     revived: Option<Occasion>,
 }
@@ -52,17 +53,18 @@ impl Script {
             text,
             statements,
             notify: session.notifier(),
-            course: None,
+            progress: None,
             revived: None,
         };
-        if session.state().is_some_and(|state| state.is_programs) { script.resumable(name) } else { Ok(script) }
+        if session.state().is_some_and(|state| state.is_programs) { script.resumable(None) } else { Ok(script) }
     }
 
-    /// As one that carries on where an earlier run stopped, if the engine has a state folder.
-    pub(crate) fn resumable(mut self, name: &str) -> Result<Script> {
+    /// As one that carries on where an earlier run stopped, if the engine has a state folder. `path` is its file's.
+    pub(crate) fn resumable(mut self, path: Option<&Path>) -> Result<Script> {
         let Some(state) = self.session.state() else { return Ok(self) };
-        let (course, ids) =
-            Course::new(state, name, self.statements.iter().map(|(own, _)| self.text.fingerprint(own)))?;
+        let statements = Vec::from_iter(self.statements.iter().map(|(located, _)| located));
+        let (progress, ids) =
+            with_large_stack(|| ScriptProgress::new(state, path, &self.text, &statements, &self.notify))?;
         for ((located, own), id) in self.statements.iter_mut().zip(ids) {
             *own = Some(id).filter(|_| match &located.statement {
                 Statement::Set(..) | Statement::Begin { .. } | Statement::Commit | Statement::Rollback => false,
@@ -71,7 +73,7 @@ impl Script {
                 _ => true,
             });
         }
-        self.course = Some(course.into());
+        self.progress = Some(progress.into());
         Ok(self)
     }
 
@@ -86,6 +88,13 @@ impl Script {
         self.statements.is_empty()
     }
 
+    /// Tells the state folder that the last result has been read as far as it will be, unless it was interrupted.
+    #[doc(hidden)]
+    pub fn end(&self) -> Result<()> {
+        let progress = self.progress.as_ref().filter(|_| !self.session.interrupt().load(Relaxed));
+        progress.map_or(Ok(()), |progress| progress.end())
+    }
+
     /// Whether a statement is a lone `INSERT` into a file or a topic. Those that follow each other run together.
     fn fills_file(&self, located: &Located) -> bool {
         let Statement::Insert(inserts) = &located.statement else { return false };
@@ -96,8 +105,8 @@ impl Script {
     /// Passes over the next statements, as far as an earlier run has done them.
     fn skip_done(&mut self) -> Result<()> {
         let mut skipped = 0;
-        while let (Some(course), Some((located, Some(id)))) = (&self.course, self.statements.front())
-            && course.has_done(id, &located.statement)?
+        while let (Some(progress), Some((located, Some(id)))) = (&self.progress, self.statements.front())
+            && progress.has_done(id, &located.statement, self.session.detaches)?
         {
             skipped += u64::from(!matches!(located.statement, Statement::Create { .. }));
             self.statements.pop_front();
@@ -135,8 +144,8 @@ impl Script {
         let occasion =
             Occasion::new(state, sql, located, &session.settings.lock(), !matches!(session.access, Access::Operator));
         let is_in_transaction = session.transaction.lock().is_some() && !matches!(located.statement, Statement::Commit);
-        match &self.course {
-            Some(course) => occasion.within(course, ids, is_in_transaction).map(Some),
+        match &self.progress {
+            Some(progress) => occasion.within(progress, ids, is_in_transaction).map(Some),
             None => Ok(Some(occasion)),
         }
     }
@@ -154,6 +163,9 @@ impl Script {
         let was_marked = runner.occasion.as_ref().is_some_and(|occasion| occasion.is_marked());
         let outcome = with_large_stack(|| self.session.run(&located.statement, &runner))?;
         runner.occasion.iter().for_each(|occasion| occasion.conclude(was_marked));
+        if matches!(located.statement, Statement::Create { .. } | Statement::Drop { .. }) {
+            self.session.state().map_or(Ok(()), |state| state.purge_secrets())?;
+        }
         Ok(outcome)
     }
 

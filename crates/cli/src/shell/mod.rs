@@ -125,12 +125,11 @@ impl Shell<'_> {
         }
     }
 
-    /// An entry that may hold a secret is not kept.
+    /// An entry that may hold a secret is not kept, nor is any comment.
     fn remember(&mut self, entry: &str) {
-        let folded = entry.to_lowercase();
-        if ["password", "secret"].iter().any(|word| folded.contains(word)) {
-            return;
-        }
+        let names_secret =
+            |entry: &String| ["password", "secret"].iter().any(|word| entry.to_lowercase().contains(word));
+        let Some(entry) = tailrace::door::without_secrets(entry).filter(|entry| !names_secret(entry)) else { return };
         let added = self.editor.add_history_entry(entry.trim());
         let saved = added.and_then(|_| self.history.as_ref().map_or(Ok(()), |path| self.editor.append_history(path)));
         if let Err(error) = saved {

@@ -9,6 +9,7 @@ use tailrace_plan::{Error, Result};
 
 use super::Durability;
 use super::journal::Ledger;
+use super::rewind::{Rewind, rewind};
 use super::segment::Segment;
 use crate::morsel::Places;
 use crate::operator::Reached;
@@ -32,6 +33,12 @@ struct Input {
     delay: i64,
     /// Absent until it has been opened.
     partitions: Option<Vec<Reading>>,
+}
+
+impl Input {
+    fn rows(&self) -> i64 {
+        self.partitions.iter().flatten().map(|reading| reading.carry.rows).sum()
+    }
 }
 
 /// An operator or an output.
@@ -92,9 +99,46 @@ fn pair<'a, S>(
 impl Manifest {
     /// What a job starts from, with a place for each of its steps. It fails if the job cannot carry on as it should.
     pub fn of(job: &Job, durability: Option<&Durability>, notify: &Notify) -> Result<Manifest> {
-        let (outlines, mut differences, nothing) = (job.outlines(), vec![], Manifest::default());
-        let resume = durability.and_then(|own| own.resume.as_deref());
-        let earlier = resume.unwrap_or(&nothing);
+        let Some((durability, earlier)) = durability.and_then(|it| Some((it, it.resume.as_deref()?))) else {
+            return Ok(Manifest::default().fitted(job).0);
+        };
+        let (manifest, differences) = earlier.fitted(job);
+        durability.allow(differences, notify).map(|()| manifest)
+    }
+
+    /// The reasons why a job cannot carry on from it.
+    pub fn differences(&self, job: &Job) -> Vec<String> {
+        self.fitted(job).1
+    }
+
+    /// What a job starts from to read again all that has been read, with no state. There is none if some rows are gone.
+    pub fn rewound(&self, job: &Job) -> Result<Option<Manifest>> {
+        let (mut rewound, outlines) = (Manifest::default().fitted(job).0, job.outlines().inputs);
+        let pairs = pair(&outlines, &self.inputs, |input| &input.outline, &mut vec![]);
+        let is_paired = |input: &Input| pairs.iter().flatten().any(|(paired, _)| std::ptr::eq(*paired, input));
+        if self.inputs.iter().any(|input| input.rows() > 0 && !is_paired(input)) {
+            return Ok(None);
+        }
+        for ((input, paired), planned) in rewound.inputs.iter_mut().zip(&pairs).zip(&job.inputs) {
+            let readings = paired.and_then(|(earlier, _)| earlier.partitions.as_ref());
+            let (job::Origin::Table(table), Some(readings)) = (&planned.origin, readings) else { continue };
+            match rewind(&*table.source, readings)? {
+                Rewind::Afresh => {}
+                Rewind::To(readings) => input.partitions = Some(readings),
+                Rewind::Impossible => return Ok(None),
+            }
+        }
+        Ok(Some(rewound))
+    }
+
+    /// The rows that had been read.
+    pub fn rows(&self) -> i64 {
+        self.inputs.iter().map(Input::rows).sum()
+    }
+
+    /// Gives each step of a job its state, and says what does not fit.
+    fn fitted(&self, job: &Job) -> (Manifest, Vec<String>) {
+        let (outlines, mut differences, earlier) = (job.outlines(), vec![], self);
         let inputs = pair(&outlines.inputs, &earlier.inputs, |input| &input.outline, &mut differences);
         let input = |((outline, paired), own): ((Outline, Paired<Input>), &job::Input)| {
             let delay = own.clock.as_ref().map_or(0, |clock| clock.delay);
@@ -126,10 +170,7 @@ impl Manifest {
             places: earlier.places,
             tallies: earlier.tallies.clone(),
         };
-        match durability.filter(|_| resume.is_some()) {
-            Some(durability) => durability.allow(differences, notify).map(|()| manifest),
-            None => Ok(manifest),
-        }
+        (manifest, differences)
     }
 
     pub(crate) fn take_readings(&mut self, input: usize) -> Option<Vec<Reading>> {

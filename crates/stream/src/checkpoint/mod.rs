@@ -8,9 +8,11 @@
 mod journal;
 mod manifest;
 mod restore;
+mod rewind;
 mod segment;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tailrace_plan::source::Acknowledge;
@@ -100,16 +102,25 @@ impl Execution {
     }
 
     /// Writes what each operator has handed in, with numbers from `first` on.
-    fn write(&self, operators: Vec<Handed>, first: u64) -> Result<Vec<Option<Segment>>> {
-        let durability = self.options.durability.as_ref().ok_or_else(|| Error::internal("a job keeps no state"))?;
+    fn write(&self, operators: Vec<Handed>, segments: &Segments, first: u64) -> Result<Vec<Option<Segment>>> {
         let each = operators.into_iter().zip(&self.stations).zip(first..);
-        each.map(|((handed, station), number)| segment::write(handed, &station.sides, (&durability.segments, number)))
-            .collect()
+        each.map(|((handed, station), number)| segment::write(handed, &station.sides, (segments, number))).collect()
     }
 
     /// A follower's part of [`Checkpoint::write`].
     pub(crate) fn write_share(&self, first: u64) -> Result<Vec<Option<Segment>>> {
-        self.write(self.stations.iter().map(|station| station.ledger.take()).collect(), first)
+        let durability = self.options.durability.as_ref().ok_or_else(|| Error::internal("a job keeps no state"))?;
+        self.write(self.stations.iter().map(|station| station.ledger.take()).collect(), &durability.segments, first)
+    }
+
+    /// Has its operators keep no input for the next checkpoint, which may never come. That will take whole copies.
+    pub fn skip_journals(&self) {
+        self.stations.iter().for_each(|station| station.ledger.give_up());
+    }
+
+    /// The rows that this run of it has read.
+    pub fn rows_read(&self) -> u64 {
+        self.report.rows_read.load(Relaxed)
     }
 
     /// Whether state is saved after an epoch.
@@ -144,7 +155,7 @@ impl Checkpoint {
         let ask =
             |process: usize| (process, execution.crew.ask(process, Question::Write(first + steps * process as u64)));
         let asked = Vec::from_iter((1..execution.crew.processes).filter(|_| !heads.is_empty()).map(ask));
-        let mut written = vec![execution.write(std::mem::take(&mut self.operators), first)?];
+        let mut written = vec![execution.write(std::mem::take(&mut self.operators), &store.segments, first)?];
         for (process, answer) in asked {
             let cure = "give every node the same folder, on a disk that they share or on S3";
             let theirs: &Vec<Option<Segment>> = written.push_mut(answer.wait().map_err(|error| error.hint(cure))?);

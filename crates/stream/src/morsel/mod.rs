@@ -32,6 +32,9 @@ use crate::stage::Pass;
 pub struct Carry {
     /// Where the previous morsel's span ended.
     pub position: u64,
+    /// Where the first morsel's span began. The first release did not store this.
+    #[serde(default)]
+    pub first_position: Option<u64>,
     /// The lines so far, or the rows if the input is not text.
     pub lines: u64,
     /// The good rows so far.
@@ -49,7 +52,16 @@ pub struct Carry {
 
 impl Default for Carry {
     fn default() -> Self {
-        Carry { position: 0, lines: 0, rows: 0, greatest: NO_WATERMARK, greatest_line: 0, jump: None, held: None }
+        Carry {
+            position: 0,
+            first_position: None,
+            lines: 0,
+            rows: 0,
+            greatest: NO_WATERMARK,
+            greatest_line: 0,
+            jump: None,
+            held: None,
+        }
     }
 }
 
@@ -196,6 +208,9 @@ impl Prepared {
             self.frame.columns.insert(clock.time, types::recast(&times.slice(0, self.frame.rows), &clock.ty)?);
         } else {
             self.take_times(carry, Following::Unknown, reader, simd)?;
+        }
+        if carry.rows == 0 {
+            carry.first_position.get_or_insert(carry.position);
         }
         (carry.position, carry.rows) = (self.decoded.span.end, carry.rows + self.decoded.rows as i64);
         carry.lines +=

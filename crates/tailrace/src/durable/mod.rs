@@ -2,9 +2,14 @@
 //!
 //! Each table, stream, view and job has a number, and *owns* the values and collections whose names start with it.
 
+mod identity;
 mod occasion;
+mod progress;
 mod record;
+mod resolution;
 mod revive;
+mod scrub;
+mod site;
 mod slot;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -18,8 +23,9 @@ use tailrace_plan::{Error, Result};
 use tailrace_storage::{Edit, Rows, Store, Ticket};
 use tailrace_stream::{Durability, Manifest};
 
-pub use self::occasion::{Course, Occasion};
-pub use self::record::{Definition, JobRecord, Record};
+pub use self::occasion::Occasion;
+pub use self::progress::ScriptProgress;
+pub use self::record::{Definition, JobRecord, Record, creation_in};
 pub use self::slot::{Part, Slot, results_of};
 use crate::access::Access;
 
@@ -36,6 +42,8 @@ pub struct State {
     /// Held while an entry is brought back, and with it those that it names.
     reviving: ReentrantMutex<()>,
     owners: Mutex<Owners>,
+    /// How many definitions of the first release still spell out a secret.
+    exposed: Mutex<usize>,
 }
 
 #[derive(Default)]
@@ -80,7 +88,10 @@ impl State {
             clients,
             reviving: ReentrantMutex::new(()),
             owners: Mutex::default(),
+            exposed: Mutex::default(),
         };
+        state.scrub_comments()?;
+        *state.exposed.lock() = state.count_exposed()?;
         let (keys, collections) = (state.store.list::<IgnoredAny>("")?, state.store.collections());
         let mut live = HashSet::from_iter(state.dormant.lock().values().map(|(record, _)| record.number));
         live.extend(state.jobs()?.iter().map(|job| job.number));

@@ -1,10 +1,5 @@
 //! What the folder knows of a statement, and is to know of it.
-//!
-//! A script that is run again passes over its statements that have a *mark*. A mark is committed with the
-//! statement's effect, and with marks for those before it: a query must not run again after a `DROP` that followed it.
-//! A program decides for itself what to run, so it has no marks: only its definitions and its jobs are known again.
 
-use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,67 +9,14 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
-use tailrace_sql::{Creation, Located, Statement};
+use tailrace_sql::{Creation, Located};
 use tailrace_storage::Edit;
 
 use super::record::Kept;
-use super::{Definition, JobRecord, Record, Slot, State, slot};
-
-const DONE: &str = "done/";
-
-/// A script that carries on where an earlier run of it stopped.
-pub struct Course {
-    state: Arc<State>,
-    name: String,
-    ids: HashSet<String>,
-    /// The statements that have run and have no mark, and the marks of those that it no longer has.
-    unmarked: Mutex<(Vec<String>, Vec<String>)>,
-}
-
-impl Course {
-    /// Also gives each statement's id: its fingerprint, and how many before it have the same.
-    pub fn new(
-        state: &Arc<State>,
-        name: &str,
-        fingerprints: impl Iterator<Item = u64>,
-    ) -> Result<(Course, Vec<String>)> {
-        let mut counts = HashMap::<u64, usize>::new();
-        let id = |own| format!("{own:016x}-{}", counts.entry(own).and_modify(|count| *count += 1).or_default());
-        let listed: Vec<String> = fingerprints.map(id).collect();
-        let (ids, marks) = (HashSet::from_iter(listed.iter().cloned()), state.store.list::<String>(DONE)?);
-        let absent = marks.into_iter().filter(|(id, script)| script == name && !ids.contains(id)).map(|(id, _)| id);
-        let unmarked = Mutex::new((vec![], absent.collect()));
-        Ok((Course { state: state.clone(), name: name.into(), ids, unmarked }, listed))
-    }
-
-    fn is_marked(&self, id: &str) -> bool {
-        !self.state.is_programs
-            && self.state.store.get::<String>(&format!("{DONE}{id}")).is_ok_and(|mark| mark.is_some())
-    }
-
-    /// Whether an earlier run has done all that a statement would.
-    pub fn has_done(&self, id: &String, statement: &Statement) -> Result<bool> {
-        Ok(match statement {
-            Statement::Create { name, replace, .. } => match self.state.dormant_by(std::slice::from_ref(id)) {
-                Some(record) => record.has_rows,
-                None => {
-                    let record = self.state.store.get::<Record>(&Record::key(name))?;
-                    let is_same = record.is_some_and(|record| record.definition.ids.contains(id));
-                    self.is_marked(id) || (is_same && !(self.state.is_programs && *replace == Some(true)))
-                }
-            },
-            _ => self.is_marked(id) && !self.state.jobs()?.iter().any(|job| job.definition.ids.contains(id)),
-        })
-    }
-
-    /// Whether something was made by a script's statement that this script does not have.
-    fn lacks(&self, definition: &Definition) -> bool {
-        !definition.ids.is_empty() && !definition.ids.iter().any(|id| self.ids.contains(id))
-    }
-}
+use super::{Definition, JobRecord, Record, ScriptProgress, Slot, State, slot};
 
 impl State {
-    fn dormant_by(&self, ids: &[String]) -> Option<Record> {
+    pub(super) fn dormant_by(&self, ids: &[String]) -> Option<Record> {
         let dormant = self.dormant.lock();
         dormant
             .values()
@@ -98,7 +40,7 @@ pub struct Occasion {
     pub state: Arc<State>,
     definition: Mutex<Definition>,
     has_parameters: bool,
-    course: Option<Arc<Course>>,
+    progress: Option<Arc<ScriptProgress>>,
     is_in_transaction: bool,
     /// If it is a stored statement, its number.
     pub revives: Option<u64>,
@@ -110,9 +52,16 @@ pub struct Occasion {
 
 impl Occasion {
     pub fn new(state: &Arc<State>, sql: &str, located: &Located, settings: &Settings, is_clients: bool) -> Occasion {
-        let (sql, has_secret, settings, (widths, ids)) =
-            (sql.into(), located.has_secret, Kept::of(settings), Default::default());
-        let definition = Definition { sql, has_secret, is_clients, settings, widths, ids };
+        let definition = Definition {
+            sql: sql.into(),
+            has_secret: located.has_secret,
+            is_clients,
+            settings: Kept::of(settings),
+            widths: Default::default(),
+            ids: vec![],
+            script: None,
+            resolution: Default::default(),
+        };
         Occasion { has_parameters: located.has_parameters, ..Occasion::of(state, definition, None) }
     }
 
@@ -122,7 +71,7 @@ impl Occasion {
             state,
             definition,
             has_parameters: false,
-            course: None,
+            progress: None,
             is_in_transaction: false,
             revives,
             is_repeated,
@@ -131,23 +80,32 @@ impl Occasion {
     }
 
     /// As a statement of a script. A `COMMIT` has no ids, and marks those before it.
-    pub fn within(mut self, course: &Arc<Course>, ids: Vec<String>, is_in_transaction: bool) -> Result<Occasion> {
-        let job =
-            self.state.jobs()?.into_iter().map(|job| job.definition).find(|own| !ids.is_empty() && own.ids == ids);
-        let earlier = job.or_else(|| self.state.dormant_by(&ids).map(|record| record.definition));
+    pub fn within(
+        mut self,
+        progress: &Arc<ScriptProgress>,
+        ids: Vec<String>,
+        is_in_transaction: bool,
+    ) -> Result<Occasion> {
+        let jobs = self.state.jobs()?;
+        let job = progress.own_job(&jobs, &ids, true).map(|job| job.definition.clone()).filter(|job| job.ids == ids);
+        let entry = self.state.dormant_by(&ids).map(|record| record.definition);
+        // An entry that several scripts define alike stays with the first.
+        let script = entry.as_ref().and_then(|entry| entry.script.clone()).unwrap_or_else(|| progress.key().into());
+        let earlier = job.or(entry);
         let own = self.definition.get_mut();
         own.settings.revision = earlier.as_ref().unwrap_or(own).settings.revision;
+        (own.script, own.resolution) = (Some(script), progress.resolution(&ids));
         (own.ids, own.widths) = (ids, earlier.map(|own| own.widths).unwrap_or_default());
-        Ok(Occasion { course: Some(course.clone()), is_in_transaction, ..self })
+        Ok(Occasion { progress: Some(progress.clone()), is_in_transaction, ..self })
     }
 
     pub fn is_in_script(&self) -> bool {
-        self.course.is_some() && !self.state.is_programs
+        self.progress.is_some() && !self.state.is_programs
     }
 
     /// Whether a later run can know it again.
     pub fn has_course(&self) -> bool {
-        self.course.is_some()
+        self.progress.is_some()
     }
 
     /// How many of a table's columns it sees: those that there were when it was first run.
@@ -161,7 +119,7 @@ impl Occasion {
             return Err(Error::query("a statement that is kept in the state folder can have no parameters")
                 .hint("write the values out"));
         }
-        if self.definition.lock().has_secret && self.course.is_none() {
+        if self.definition.lock().has_secret && self.progress.is_none() {
             return Err(Error::query("the statement spells out a secret, and the state folder keeps none").hint(
                 "put it in the operator's script; or, as the operator, write '{{ NAME }}' and set that variable",
             ));
@@ -186,59 +144,54 @@ impl Occasion {
 
     /// What is committed with its effect.
     pub fn marks(&self) -> Result<Vec<Edit>> {
-        let (ids, mut edits) = (self.definition.lock().ids.clone(), self.rejects.lock().clone());
-        let is_new = |course: &&Arc<Course>| {
-            !self.is_repeated.load(Relaxed) && (ids.is_empty() || !ids.iter().all(|id| course.is_marked(id)))
-        };
-        let Some(course) = self.course.as_ref().filter(|_| self.is_in_script()).filter(is_new) else {
-            return Ok(edits);
-        };
-        let (unmarked, absent) = &*course.unmarked.lock();
-        edits.extend(absent.iter().map(|id| Edit::remove(&format!("{DONE}{id}"))));
-        for id in unmarked.iter().filter(|_| !self.is_in_transaction).chain(&ids) {
-            edits.push(Edit::put(&format!("{DONE}{id}"), &course.name, vec![])?);
+        let (ids, mut edits) = (self.definition().ids, self.first_edits()?);
+        let is_new = !self.is_repeated.load(Relaxed) && (ids.is_empty() || !self.is_marked());
+        if let Some(progress) = self.progress.as_ref().filter(|_| self.is_in_script() && is_new) {
+            edits.extend(progress.completion(&ids, !self.is_in_transaction)?);
         }
         Ok(edits)
     }
 
+    /// What goes into whichever of its commits comes first.
+    fn first_edits(&self) -> Result<Vec<Edit>> {
+        let script = self.progress.as_ref().map(|progress| progress.introduction()).transpose()?;
+        Ok(self.rejects.lock().iter().cloned().chain(script.flatten()).collect())
+    }
+
     /// Tells its script that it has run. `was_marked` is what [`Occasion::is_marked`] said before.
     pub fn conclude(&self, was_marked: bool) {
-        let Some(course) = self.course.as_ref().filter(|_| !was_marked && !self.is_repeated.load(Relaxed)) else {
-            return;
-        };
-        match self.is_marked() && !self.is_in_transaction {
-            true => *course.unmarked.lock() = Default::default(),
-            false => course.unmarked.lock().0.extend(self.definition().ids),
+        if let Some(progress) = self.progress.as_ref().filter(|_| !was_marked && !self.is_repeated.load(Relaxed)) {
+            progress.conclude(self.definition().ids, self.is_marked() && !self.is_in_transaction);
         }
     }
 
     pub fn is_marked(&self) -> bool {
-        self.course.as_ref().is_some_and(|course| self.definition.lock().ids.iter().all(|id| course.is_marked(id)))
+        self.progress
+            .as_ref()
+            .is_some_and(|progress| self.definition.lock().ids.iter().all(|id| progress.is_finished(id)))
     }
 
     /// The dormant entry whose place a `CREATE` takes: its own, or that of a statement that it is an edit of.
-    pub fn forerunner(&self, name: &str, replace: Option<bool>, what: &Creation) -> Option<Record> {
-        let course = self.course.as_ref()?;
-
-        let is_edited = |record: &Record| {
-            replace != Some(false) && !what.has_rows() && !record.has_rows && course.lacks(&record.definition)
-        };
+    pub fn forerunner(&self, name: &str, replace: Option<bool>, what: &Creation) -> Result<Option<Record>> {
+        let Some(progress) = &self.progress else { return Ok(None) };
         let named = self.state.dormant.lock().get(&name.to_lowercase()).map(|(record, _)| record.clone());
-        self.state.dormant_by(&self.definition().ids).or(named.filter(is_edited))
+        Ok(match (self.state.dormant_by(&self.definition().ids), named) {
+            (None, Some(named)) if replace != Some(false) && progress.replaces(&named, what)? => Some(named),
+            (same, _) => same,
+        })
     }
 
     /// The stored job that it carries on, if any.
     pub fn job(&self, targets: &[String], runs_on: bool) -> Result<Option<JobRecord>> {
         let (mut jobs, ids) = (self.state.jobs()?, self.definition().ids);
         jobs.retain(|job| !self.state.owners.lock().running.contains(&job.number));
-        let is_own =
-            |job: &&JobRecord| Some(job.number) == self.revives || job.definition.ids.iter().any(|id| ids.contains(id));
-        let is_left = |job: &&JobRecord| {
-            job.id.is_some() == runs_on && self.course.as_ref().is_some_and(|own| own.lacks(&job.definition))
+        let found = match &self.progress {
+            Some(progress) => {
+                progress.own_job(&jobs, &ids, runs_on).or_else(|| progress.edited_job(&jobs, &ids, targets, runs_on))
+            }
+            None => jobs.iter().find(|job| Some(job.number) == self.revives),
         };
-        let mut left = jobs.iter().filter(is_left);
-        let edited = left.clone().find(|job| job.targets == targets).or_else(|| left.find(|_| !runs_on));
-        Ok(jobs.iter().find(is_own).or(edited).cloned())
+        Ok(found.cloned())
     }
 
     /// Where its checkpoints go, which is where those of `earlier` went. `id` is its own, if it runs on by itself.
@@ -264,6 +217,6 @@ impl Occasion {
 
     /// What is committed with its first checkpoint. A job that runs on by itself is done once it has been started.
     pub fn beginning(&self, runs_on: bool) -> Result<Vec<Edit>> {
-        if runs_on { self.marks() } else { Ok(self.rejects.lock().clone()) }
+        if runs_on { self.marks() } else { self.first_edits() }
     }
 }

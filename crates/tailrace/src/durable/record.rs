@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 use tailrace_plan::Result;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::zone::Zone;
+use tailrace_sql::{Creation, Script, Statement};
+
+use super::progress::is_plain;
+use super::resolution::Resolution;
 
 /// A statement, with all else that its meaning rests on.
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,6 +24,19 @@ pub struct Definition {
     pub widths: BTreeMap<String, usize>,
     /// What a script of the operator's knows it by: several, if they run together.
     pub ids: Vec<String>,
+    /// The key of that script, and what the statement resolved to there.
+    #[serde(default)]
+    pub script: Option<String>,
+    #[serde(default)]
+    pub resolution: Resolution,
+}
+
+/// What a `CREATE` makes, if that is what some SQL is.
+pub fn creation_in(sql: &str) -> Option<Box<Creation>> {
+    match Script::parse("", sql, Some(&[])).ok()?.1.pop()?.statement {
+        Statement::Create { what, .. } => Some(what),
+        _ => None,
+    }
 }
 
 /// The settings that are no hints. Times are in nanoseconds.
@@ -92,6 +109,11 @@ impl Record {
 
     pub fn key(name: &str) -> String {
         format!("{}{}", Record::PREFIX, name.to_lowercase())
+    }
+
+    /// Returns true for a plain view or a table outside the engine.
+    pub fn is_plain(&self) -> bool {
+        creation_in(&self.definition.sql).is_some_and(|what| is_plain(&what))
     }
 }
 

@@ -145,10 +145,11 @@ impl Session {
         state: &Arc<State>,
     ) -> Result<(Session, Statement, Runner)> {
         let session = self.reenact(definition, state)?;
-        let statement = tailrace_sql::Script::parse(&record.name, &definition.sql, Some(&[]))?.1.pop();
+        let (text, mut statements) = tailrace_sql::Script::parse(&record.name, &definition.sql, Some(&[]))?;
+        let located = statements.pop().ok_or_else(misfit)?;
         let occasion = Some(Occasion::of(state, definition.clone(), Some(record.number)).into());
-        let runner = Runner { occasion, ..session.runner(&definition.sql, &self.notifier()) };
-        Ok((session, statement.ok_or_else(misfit)?.statement, runner))
+        let runner = Runner { occasion, ..session.runner(text.text(&located), &self.notifier()) };
+        Ok((session, located.statement, runner))
     }
 
     fn rebuild(&self, record: &Record, state: &Arc<State>) -> Result<Entry> {

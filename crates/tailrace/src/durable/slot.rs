@@ -28,8 +28,12 @@ pub enum Part {
 }
 
 impl Part {
+    pub fn name(self) -> &'static str {
+        NAMES[self as usize]
+    }
+
     fn key(self, owner: &Owner) -> String {
-        owner.key(NAMES[self as usize])
+        owner.key(self.name())
     }
 
     pub fn is_stored(self, owner: &Owner) -> Result<bool> {

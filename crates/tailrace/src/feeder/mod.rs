@@ -5,6 +5,8 @@
 //!
 //! With a state folder, each checkpoint of the job comes with the changes that it has fed since the last.
 
+mod inherit;
+
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::{Arc, Weak};
@@ -12,17 +14,18 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
-use tailrace_plan::job::Job;
 use tailrace_plan::view::Feed;
 use tailrace_plan::{Result, types};
 use tailrace_storage::Edit;
-use tailrace_stream::{Durability, Execution, Manifest, Ranker};
+use tailrace_stream::{Execution, Manifest, Ranker};
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Arrangement, Changes, Committer, Diff, consolidate};
 
+pub use self::inherit::Lineage;
+use self::inherit::{Inputs, Scratch, Start};
 use crate::bind::Binder;
 use crate::counted;
-use crate::durable::{Owner, Part, Slot, results_of};
+use crate::durable::{Owner, Slot};
 use crate::keeper::{Commit, Keeper};
 use crate::maintained::Upkeep;
 use crate::run::{Run, Step, TICK};
@@ -41,6 +44,12 @@ pub struct Feeder {
     retention_nanos: i128,
     keeper: Keeper,
     owner: Option<Owner>,
+    /// What a view that takes its view's place must know of it.
+    inputs: Inputs,
+    results: Vec<String>,
+    /// With no state folder, the last checkpoint that it has handed over or started from, if it can take any.
+    manifest: Option<Manifest>,
+    scratch: Option<Arc<Scratch>>,
 }
 
 struct Outlet {
@@ -48,6 +57,8 @@ struct Outlet {
     has_op: bool,
     /// If its rows are retired: the nanoseconds in a tick of their time, and the rows behind that time.
     retained: Option<(i128, BTreeMap<Row, Diff>)>,
+    /// Rows that were given before it started or outside a commit, until they are fed.
+    unfed: Changes,
     ledger: Option<Ledger>,
     /// If its reader wants only the top of each key.
     ranker: Option<Ranker>,
@@ -57,8 +68,6 @@ struct Outlet {
 struct Ledger {
     collection: String,
     columns: Vec<(usize, DataType)>,
-    /// Those that an earlier process has stored, until they are fed.
-    restored: Changes,
     unsaved: Changes,
     unsaved_bytes: usize,
 }
@@ -69,52 +78,51 @@ impl Ledger {
     }
 }
 
-/// The slot of the job that has some feeds as its outputs. Its rows and its state go together: all fit, or all are dropped.
-fn open_slot(owner: &Owner, job: &Job, feeds: &[Feed], runner: &Runner) -> Result<Slot> {
-    let mut slot = Slot::open(owner.clone(), Part::Feeds)?;
-    let results = feeds.iter().zip(1..).map(|(feed, number)| results_of(&format!("input {number}"), &feed.plan));
-    let strict = Durability { may_drop: false, ..slot.durability() };
-    let fit = slot
-        .expect(results.collect(), &strict, &runner.notify)
-        .and_then(|()| Manifest::of(job, Some(&strict), &runner.notify));
-    match fit {
-        Err(error) if owner.state.may_drop => {
-            (runner.notify)(format!("{}; the view starts afresh", error.message()));
-            slot.start_afresh();
-        }
-        fit => _ = fit?,
-    }
-    Ok(slot)
-}
-
 impl Feeder {
     pub fn start(arrangement: &Arc<Arrangement>, feeds: &[Feed], upkeep: Upkeep, runner: &Runner) -> Result<Feeder> {
         let (mut binder, plans) = (Binder::new(runner), Vec::from_iter(feeds.iter().map(|feed| feed.plan.clone())));
         let bound = binder.bind(plans)?;
-        let slot = upkeep
-            .owner
-            .map(|owner| open_slot(owner, &Job::new(&bound, &runner.settings)?, feeds, runner))
-            .transpose()?;
-        let run = binder.start(&bound, slot.as_ref().map(Slot::durability))?;
-        let (mut outlets, mut edits) = (vec![], vec![]);
+        let Start { slot, durability, rows, scratch, writes } =
+            Start::find(arrangement, feeds, &bound, upkeep, runner)?;
+        let can_hand_over = slot.is_none() && durability.is_some();
+        let run = binder.start(&bound, durability)?;
+        drop(writes);
+        if can_hand_over {
+            run.results.execution().skip_journals();
+        }
+        let (mut outlets, mut edits, mut rows) = (vec![], vec![], rows.into_iter());
         for (index, feed) in feeds.iter().enumerate() {
             let retained = feed.retired.then(|| (types::tick_nanos(&feed.plan.columns[0].ty).into(), BTreeMap::new()));
             let (id, has_op, ranker) = (feed.id, feed.plan.updates(), feed.top.as_ref().map(Ranker::of_top));
-            let outlet = outlets.push_mut(Outlet { id, has_op, retained, ledger: None, ranker });
+            let outlet = outlets.push_mut(Outlet {
+                id,
+                has_op,
+                retained,
+                unfed: rows.next().unwrap_or_default(),
+                ledger: None,
+                ranker,
+            });
             let Some(Slot { owner, resumes, .. }) = &slot else { continue };
-            let collection = owner.collection(&format!("feed-{index}"));
+            let collection = inherit::collection(owner, index);
             let columns = Vec::from_iter(feed.plan.columns.iter().map(|column| column.ty.clone()).enumerate());
-            let stored = owner.take(&collection)?.batches.into_iter().filter(|_| *resumes);
-            let mut restored = counted::changes(stored, &Vec::from_iter(0..columns.len()))?;
-            consolidate(&mut restored);
             edits.extend((!resumes).then(|| Edit::clear(&collection)));
-            outlet.ledger = Some(Ledger { collection, columns, restored, unsaved: vec![], unsaved_bytes: 0 });
+            outlet.ledger = Some(Ledger { collection, columns, unsaved: vec![], unsaved_bytes: 0 });
         }
         // What the job rejects after its checkpoint is not cut off again: others may write to the same file.
         let mut keeper = Keeper::new(slot, &[], upkeep.owner.is_some(), runner);
         keeper.begin(Some(&run), Commit { edits, ..Commit::default() }, runner)?;
-        let (retention_nanos, owner) = (upkeep.retention_nanos.unwrap_or(0), upkeep.owner.cloned());
-        Ok(Feeder { run: Some(run), arrangement: Arc::downgrade(arrangement), outlets, retention_nanos, keeper, owner })
+        Ok(Feeder {
+            manifest: can_hand_over.then(|| run.results.origin().clone()),
+            run: Some(run),
+            arrangement: Arc::downgrade(arrangement),
+            outlets,
+            retention_nanos: upkeep.retention_nanos.unwrap_or(0),
+            keeper,
+            owner: upkeep.owner.cloned(),
+            inputs: Inputs::of(feeds),
+            results: inherit::results(feeds),
+            scratch,
+        })
     }
 
     /// Its job, until that ends or fails.
@@ -165,8 +173,8 @@ impl Feeder {
         parts.into_iter().filter(is_fed).try_for_each(|part| part.check_memory())?;
         let (execution, mut has_ended) = (run.results.execution().clone(), false);
         for outlet in &mut self.outlets {
-            let restored = outlet.ledger.as_mut().map(|ledger| std::mem::take(&mut ledger.restored));
-            outlet.feed(restored.unwrap_or_default(), committer);
+            let unfed = std::mem::take(&mut outlet.unfed);
+            outlet.feed(unfed, committer);
         }
         if self.outlets.iter().flat_map(|outlet| &outlet.ledger).any(|ledger| ledger.unsaved_bytes > MOST_UNSAVED_BYTES)
         {

@@ -1,0 +1,64 @@
+//! Finds out whether an input can give again all the rows that a job has read of it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tailrace_plan::Result;
+use tailrace_plan::source::{Bookmark, Kind, Request, Source};
+
+use crate::morsel::Carry;
+use crate::part::Reading;
+
+/// How an input is read again.
+pub enum Rewind {
+    /// It is opened as if for the first time.
+    Afresh,
+    /// Its partitions go back to these places, since a first read might start later now.
+    To(Vec<Reading>),
+    /// Some of its rows are gone.
+    Impossible,
+}
+
+/// `readings` say how far each of its partitions has been read.
+pub fn rewind(source: &dyn Source, readings: &[Reading]) -> Result<Rewind> {
+    if !source.is_repeatable() {
+        return Ok(Rewind::Impossible);
+    }
+    let request = Request {
+        columns: vec![],
+        coverage: Default::default(),
+        tests: vec![],
+        morsel_rows: 1,
+        wake: Arc::new(|| {}),
+        may_be_cut_off: false,
+        notify: Arc::new(|_| {}),
+        is_durable: true,
+        known: None,
+    };
+    let mut partitions = HashMap::<_, _>::from_iter(source.open(&request)?.into_iter().map(|it| (it.name(), it)));
+    let (mut rewound, mut has_offsets) = (vec![], false);
+    for reading in readings {
+        let Reading { carry, detail, .. } = reading;
+        let first = if carry.rows == 0 { Some(carry.position) } else { carry.first_position };
+        let is_there = match (partitions.get_mut(&reading.name), first) {
+            (Some(partition), Some(position)) if partition.kind() == Kind::Messages => {
+                has_offsets = true;
+                partition.seek(&Bookmark { position, detail: detail.clone() }).is_ok()
+            }
+            _ if carry.rows == 0 => true,
+            (Some(partition), _) => {
+                let start = partition.start()?;
+                // A followed name that has been rotated has another file, whose lines are counted from 0.
+                let is_rotated = start.detail["inode"] != detail["inode"] || carry.rows as u64 > carry.lines;
+                start.position == first.unwrap_or(0) && !is_rotated
+            }
+            (None, _) => false,
+        };
+        if !is_there {
+            return Ok(Rewind::Impossible);
+        }
+        let carry = Carry { position: first.unwrap_or(0), ..Carry::default() };
+        rewound.push(Reading { carry, has_ended: false, ..reading.clone() });
+    }
+    Ok(if has_offsets { Rewind::To(rewound) } else { Rewind::Afresh })
+}
