@@ -167,6 +167,12 @@ def test_a_lone_tombstone_removes_its_key(tailrace, kafka, form):
     assert read(tailrace, kafka, messages, f"id DATE, {KEY}", form.options) == [{"id": "1970-01-03"}]
 
 
+def test_a_delete_that_lacks_the_declared_key_is_an_error(tailrace, kafka):
+    topic = filled(kafka, [event("c", after=(1, "ann")), event("d", before=(1, None))])
+    sql = table(kafka, topic, KEYED.replace("(id)", "(name)"), BOUNDED | JSON)
+    assert "lacks the row's key" in tailrace.error(sql + "SELECT * FROM t")
+
+
 def test_a_truncation_removes_the_rows_before_it(tailrace, kafka):
     many = [event("c", after=(k, "x")) for k in range(3000)]
     events = [*many, TRUNCATE, event("c", after=(1, "ann")), {"op": "m"}, TRUNCATE, event("c", after=(2, "bo"))]
@@ -198,10 +204,10 @@ def test_a_truncation_that_cannot_be_applied_is_an_error(tailrace, kafka):
     assert "have expired" in run.finish(status=1)[1]
 
 
-@pytest.mark.parametrize("options", [JSON, {}], ids=["debezium", "json"])
+@pytest.mark.parametrize("options", [JSON, {}, {"json.ignore-parse-errors": "true"}], ids=str)
 def test_a_time_may_be_null_at_first(tailrace, kafka, options):
     def message(k, at):
-        return {"op": "c", "after": {"id": k, "at": at}} if options else {"id": k, "at": at}
+        return {"op": "c", "after": {"id": k, "at": at}} if options == JSON else {"id": k, "at": at}
 
     topic = filled(kafka, [message(1, None)])
     run = tailrace.start(table(kafka, topic, f"id INT, at TIMESTAMP, {KEY}", options) + "SELECT id, at FROM t")

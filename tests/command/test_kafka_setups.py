@@ -67,6 +67,7 @@ def test_a_partition_with_no_end_is_not_read(tailrace, kafka):
         {"scan.startup.timestamp-millis": 5},
         {"scan.bounded.specific-offsets": "partition:0,offset:1"},
         {"value.format": "csv"},
+        {"timestamp_unit": "ms"},
         {"sink.partitioner": "fixed"},
         {"properties.partitioner.class": "a.B"},
         {"properties.value.deserializer": "a.Decrypting"},

@@ -41,9 +41,9 @@ pub trait Connector: Sync {
         &[]
     }
 
-    /// What is to be said of some options, besides that a name is unknown.
-    fn warnings(&self, _: &Options) -> Vec<String> {
-        vec![]
+    /// Refuses the options that it knows and would not honour as they are given. Returns warnings of those that only tune.
+    fn check(&self, _: &Options) -> Result<Vec<String>> {
+        Ok(vec![])
     }
 
     /// Checks a table's options. It is touched only if it neither declares its columns nor has had them `inferred`.

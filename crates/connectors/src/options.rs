@@ -137,7 +137,7 @@ impl Options {
         let (starts, mut known): (Vec<_>, Vec<_>) =
             connector.options().into_iter().partition(|name| name.ends_with('.'));
         known.extend(COMMON);
-        let (prefixes, mut warnings) = (connector.format_prefixes(), connector.warnings(self));
+        let (prefixes, mut warnings) = (connector.format_prefixes(), connector.check(self)?);
         for (name, value) in &self.values {
             let bare = prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix)).min_by_key(|bare| bare.len());
             let is_formats =

@@ -76,15 +76,11 @@ fn usual_name(name: &str) -> &str {
     ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual)
 }
 
-/// The properties under their usual names. It refuses those that would change messages, and that only Java can honour.
+/// The properties under their usual names.
 fn usual_properties(options: &Options) -> Result<BTreeMap<&str, &str>> {
     let mut all = BTreeMap::new();
     for (name, value) in properties(options) {
         let (usual, option) = (usual_name(name), format!("properties.{name}"));
-        let converts = name.ends_with("serializer") && !value.contains("ByteArray");
-        if converts || matches!(name, "partitioner.class" | "partitioner.ignore.keys" | "interceptor.classes") {
-            return Err(Error::unsupported(format!("the option '{option}'")).hint("leave it out").near(option));
-        }
         if all.insert(usual, value).is_some_and(|other| !other.eq_ignore_ascii_case(value)) {
             return Err(Error::query(format!("the Kafka property {usual} is given under two names")).near(option));
         }
@@ -105,10 +101,19 @@ fn is_passed(name: &str, value: &str) -> bool {
         && !ClientConfig::new().set(name, value).create_native_config().is_err_and(is_unknown)
 }
 
-/// A warning for each property that is left out.
-pub fn unknown_properties(options: &Options) -> Vec<String> {
+/// Refuses the properties that would change messages, and that only Java can honour. Warns of others that are left out.
+pub fn check(options: &Options) -> Result<Vec<String>> {
+    let changes_messages = |(name, value): &(&str, &str)| match *name {
+        "partitioner.class" | "interceptor.classes" => !value.is_empty(),
+        "partitioner.ignore.keys" => value.eq_ignore_ascii_case("true"),
+        _ => name.ends_with("serializer") && !value.contains("ByteArray"),
+    };
+    if let Some((name, _)) = properties(options).find(changes_messages) {
+        let option = format!("properties.{name}");
+        return Err(Error::unsupported(format!("the option '{option}'")).hint("leave it out").near(option));
+    }
     let unknown = properties(options).filter(|(name, value)| !JAVAS.contains(name) && !is_passed(name, value));
-    unknown.map(|(name, _)| format!("the option 'properties.{name}' has no effect in Tailrace")).collect()
+    Ok(unknown.map(|(name, _)| format!("the option 'properties.{name}' has no effect in Tailrace")).collect())
 }
 
 pub fn refuse_properties_of_client(options: &Options) -> Result<()> {

@@ -93,8 +93,10 @@ impl Events {
         else {
             return key.map_or(Ok(vec![]), |key| self.tombstone(key));
         };
-        let event = members(event)?;
-        let mut image = |name| member(&event, name).map(|json| self.image(json.as_bytes(), encoding.of(name), recent));
+        let mut image = |name| {
+            member(&event, name)
+                .map(|json| Ok::<_, Error>(self.image(members(json.as_bytes())?, encoding.of(name), recent)))
+        };
         let (before, after) = (image("before").transpose()?, image("after").transpose()?);
         let op = member(&event, "op");
         match (op.map(|op| op.trim_matches('"')), before, after) {
@@ -104,7 +106,13 @@ impl Events {
                 let line = self.line(&after, before.as_ref(), op, moved.is_some())?;
                 Ok(moved.map(Change::Remove).into_iter().chain([Change::Upsert(key, line)]).collect())
             }
-            (Some("d"), Some(before), _) => Ok(vec![Change::Remove(self.key(&before)?)]),
+            (Some("d"), Some(before), _) => match self.key(&before)? {
+                key if key.iter().all(|value| value == b"null") => {
+                    Err(Error::data("the delete event lacks the row's key")
+                        .hint("declare the source's PRIMARY KEY, or give its table REPLICA IDENTITY FULL"))
+                }
+                key => Ok(vec![Change::Remove(key)]),
+            },
             (Some("t"), ..) => Ok(vec![Change::Truncate]),
             // That is a message that an application has put in the database's log, and no row.
             (Some("m"), ..) => Ok(vec![]),
@@ -112,22 +120,22 @@ impl Events {
         }
     }
 
-    /// The JSON of a key or a value without its `schema` and `payload` wrapping, and its encoding, unless it is null.
+    /// The members of a key or a value without its `schema` and `payload` wrapping, and its encoding, unless it is null.
     fn open<'a>(
         &self,
         message: &'a [u8],
         buffer: &'a mut Vec<u8>,
         recent: &mut Recent,
-    ) -> Result<Option<(&'a [u8], Arc<Encoding>)>> {
+    ) -> Result<Option<(Members<'a>, Arc<Encoding>)>> {
         // Keys and values have converters of their own, so a key may be JSON beside a value in Avro.
         let format = &self.shape.value.0;
         if !format.is_json() && !message.starts_with(b"{") {
             format.to_json(message, buffer)?;
-            return Ok(Some((buffer, format.encoding(message)?.unwrap_or_default())));
+            return Ok(Some((members(buffer)?, format.encoding(message)?.unwrap_or_default())));
         }
         let wrapping = members(message)?;
         if !wrapping.iter().any(|(name, _)| name == "payload") || member(&wrapping, "op").is_some() {
-            return Ok(Some((message, Arc::default())));
+            return Ok(Some((wrapping, Arc::default())));
         }
         let schema = member(&wrapping, "schema").unwrap_or("null");
         if recent.schema.0 != schema {
@@ -135,25 +143,24 @@ impl Events {
                 serde_json::from_str(schema).map_err(|error| Error::data(format!("broken schema: {error}")))?;
             recent.schema = (schema.into(), Encoding::of_json(&parsed).into());
         }
-        Ok(member(&wrapping, "payload").map(|payload| (payload.as_bytes(), recent.schema.1.clone())))
+        member(&wrapping, "payload").map(|json| Ok((members(json.as_bytes())?, recent.schema.1.clone()))).transpose()
     }
 
-    fn image<'a>(&self, json: &'a [u8], encoding: &'a Encoding, recent: &mut Recent) -> Result<Image<'a>> {
-        let members = members(json)?;
+    fn image<'a>(&self, members: Members<'a>, encoding: &'a Encoding, recent: &mut Recent) -> Image<'a> {
         let names = || members.iter().map(|(name, _)| &**name);
         if recent.positions.is_empty() || !names().eq(recent.names.iter().map(String::as_str)) {
             recent.names = names().map(String::from).collect();
             recent.positions = match_members(&self.shape.value.0.fields, &members).into();
         }
-        Ok(Image { members, positions: recent.positions.clone(), encoding })
+        Image { members, positions: recent.positions.clone(), encoding }
     }
 
     /// A tombstone follows a delete event, and is all that is left of it once the topic has been compacted.
     fn tombstone(&self, message: &[u8]) -> Result<Vec<Change>> {
         let (mut json, mut recent) = (vec![], Recent::default());
         let key = self.open(message, &mut json, &mut recent).and_then(|opened| {
-            let Some((json, encoding)) = opened else { return Ok(None) };
-            let image = self.image(json, &encoding, &mut recent)?;
+            let Some((members, encoding)) = opened else { return Ok(None) };
+            let image = self.image(members, &encoding, &mut recent);
             let is_whole = self.key.iter().all(|column| matches!(image.get(*column), Ok(Some(_))));
             is_whole.then(|| self.key(&image)).transpose()
         });

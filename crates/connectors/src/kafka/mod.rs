@@ -12,7 +12,7 @@ mod truncation;
 use std::sync::Arc;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::Result;
+use tailrace_plan::{Error, Result};
 
 pub use self::client::await_kafka_clients;
 use self::shape::Shape;
@@ -38,7 +38,6 @@ const OPTIONS: &[&str] = &[
     "scan.watermark.alignment.max-drift",
     "sink.delivery-guarantee",
     "sink.transactional-id-prefix",
-    "sink.partitioner",
     "timestamp_format",
     "timestamp_unit",
     "properties.",
@@ -59,8 +58,22 @@ impl Connector for Kafka {
         &["", "key.", "value."]
     }
 
-    fn warnings(&self, options: &Options) -> Vec<String> {
-        client::unknown_properties(options)
+    fn tuning_options(&self) -> &'static [&'static str] {
+        &["sink.buffer-flush.interval", "sink.buffer-flush.max-rows", "sink.transaction-naming-strategy"]
+    }
+
+    fn fixed_options(&self) -> &'static [(&'static str, &'static str)] {
+        &[("sink.partitioner", "default")]
+    }
+
+    fn check(&self, options: &Options) -> Result<Vec<String>> {
+        if is_upsert(options) && options.get("key.fields").is_some() {
+            let error = Error::query("the key of upsert-kafka is its PRIMARY KEY");
+            return Err(error.hint("leave 'key.fields' out").near("key.fields"));
+        }
+        message::check(options)?;
+        offsets::check(options)?;
+        client::check(options)
     }
 
     /// No broker is asked anything until the table is used.

@@ -26,6 +26,19 @@ pub enum Mode {
     Specific(HashMap<i32, i64>),
 }
 
+/// Refuses a time or offsets that the table's modes would not use.
+pub fn check(options: &Options) -> Result<()> {
+    for stem in ["scan.startup", "scan.bounded"] {
+        for (detail, needed) in [("timestamp-millis", "timestamp"), ("specific-offsets", "specific-offsets")] {
+            let (name, mode) = (format!("{stem}.{detail}"), options.get(&format!("{stem}.mode")));
+            if options.get(&name).is_some() && !mode.is_some_and(|mode| mode.eq_ignore_ascii_case(needed)) {
+                return Err(Error::query(format!("the option '{name}' needs '{stem}.mode' = '{needed}'")).near(name));
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Mode {
     /// That of `scan.startup` or of `scan.bounded`, if it is given.
     pub fn of(options: &Options, stem: &str) -> Result<Option<Mode>> {
@@ -40,14 +53,7 @@ impl Mode {
             };
             text.replace(' ', "").split(';').map(pair).collect()
         };
-        let mode = options.choice(&format!("{stem}.mode"), &modes)?;
-        for (detail, needed) in [("timestamp-millis", "timestamp"), ("specific-offsets", "specific-offsets")] {
-            let name = format!("{stem}.{detail}");
-            if options.get(&name).is_some() && mode != Some(needed) {
-                return Err(Error::query(format!("the option '{name}' needs '{stem}.mode' = '{needed}'")).near(name));
-            }
-        }
-        Ok(Some(match mode {
+        Ok(Some(match options.choice(&format!("{stem}.mode"), &modes)? {
             None | Some("unbounded") => return Ok(None),
             Some("earliest-offset") => Mode::Earliest,
             Some("latest-offset") => Mode::Latest,

@@ -75,14 +75,6 @@ impl Shape {
             return Err(Error::query("a changelog needs to know its key").hint("add PRIMARY KEY (column) NOT ENFORCED"));
         }
         let names = match options.get("key.fields") {
-            Some(names)
-                if is_upsert
-                    && !names.split(';').map(position).eq(options.roles.key.iter().map(|name| position(name))) =>
-            {
-                return Err(Error::query("the key of upsert-kafka is its PRIMARY KEY")
-                    .hint("leave 'key.fields' out")
-                    .near("key.fields"));
-            }
             _ if is_upsert => options.roles.key.iter().map(String::as_str).collect(),
             names => Vec::from_iter(names.iter().flat_map(|names| names.split(';'))),
         };
@@ -97,7 +89,8 @@ impl Shape {
             };
             let field = |at: &usize| Field::new(bare(fields[*at].name()), fields[*at].data_type().clone(), true);
             let mut format = Format::new(options, part, name, columns.iter().map(field).collect())?;
-            let times = options.roles.millisecond_times.iter();
+            // The keys of a stored job must keep their bytes, or its later messages would not replace its earlier ones.
+            let times = options.roles.millisecond_times.iter().filter(|_| !(options.is_legacy && part == "key"));
             let times = times.filter(|path| columns.iter().any(|column| *fields[*column].name() == path[0]));
             format.millisecond_times = times.map(|path| [&[bare(&path[0])], &path[1..]].concat()).collect();
             Ok::<_, Error>((format, columns))

@@ -197,7 +197,12 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
         let name = shape.fields[*column].name();
         return Err(Error::query(format!("the metadata in \"{name}\" cannot be written")).hint("declare it VIRTUAL"));
     }
-    options.choice("sink.partitioner", &["default"])?;
+    let only_read = ["timestamp_format", "timestamp_unit"].into_iter().find(|name| options.get(name).is_some());
+    if let Some(name) = only_read.filter(|_| !options.is_legacy) {
+        return Err(
+            Error::unsupported(format!("writing with the option {name}")).hint("declare another table to write")
+        );
+    }
     let guarantee = options.choice("sink.delivery-guarantee", &["exactly-once", "at-least-once", "none"])?;
     let has_pending = !writing.pending().is_empty();
     let is_transactional = has_pending || guarantee.map_or(writing.resumable.is_some(), |own| own == "exactly-once");

@@ -28,7 +28,8 @@ use crate::text::{self, CsvOptions, CsvWriter};
 const FORMATS: [&str; 7] =
     ["json", "csv", "raw", "avro-confluent", "protobuf-confluent", "debezium-json", "debezium-avro-confluent"];
 /// What may follow a format's name in an option.
-const FORMAT_OPTIONS: [&str; 6] = [
+const FORMAT_OPTIONS: [&str; 7] = [
+    "timestamp-format.standard",
     "url",
     "schema-registry.url",
     "subject",
@@ -67,14 +68,18 @@ pub type Encode<'a> = Box<dyn Fn(usize, &mut Vec<u8>) -> Result<bool> + 'a>;
 /// Makes that ready for a batch.
 pub type Encoder = Box<dyn for<'a> Fn(&'a RecordBatch) -> Result<Encode<'a>> + Send>;
 
+/// Refuses options of formats that contradict each other, or that ask for a login that is not read.
+pub fn check(options: &Options) -> Result<()> {
+    if options.get("format").zip(options.get("value.format")).is_some_and(|(a, b)| !a.eq_ignore_ascii_case(b)) {
+        return Err(Error::query("the options 'format' and 'value.format' differ").hint("give one").near("format"));
+    }
+    let mut sources = options.names().filter(|name| name.ends_with(".basic-auth.credentials-source"));
+    sources.try_for_each(|name| options.choice(name, &["USER_INFO", "URL"]).map(drop))
+}
+
 /// The name of the format of `part`, which is `key` or `value`.
 pub fn name(options: &Options, part: &str) -> Result<Option<&'static str>> {
-    let name = match (options.get(&format!("{part}.format")), options.get("format").filter(|_| part == "value")) {
-        (Some(long), Some(short)) if !long.eq_ignore_ascii_case(short) => {
-            return Err(Error::query("the options 'format' and 'value.format' differ").hint("give one").near("format"));
-        }
-        (long, short) => long.or(short),
-    };
+    let name = options.get(&format!("{part}.format")).or(options.get("format").filter(|_| part == "value"));
     let known = |name: &str| {
         let unknown =
             || Error::unsupported(format!("the format '{name}', in Kafka,")).suggest(name, FORMATS).near(name);
@@ -95,7 +100,6 @@ impl Format {
             let lack = Error::query(format!("the format '{name}' needs a schema registry"));
             url.ok_or(lack.hint(format!("give the option '{name}.url'")).near(name))
         };
-        options.choice(&option("basic-auth.credentials-source"), &["USER_INFO", "URL"])?;
         let (login, prefix) = (get("basic-auth.user-info"), format!("{part}."));
         let codec = match name {
             "csv" => Codec::Csv {

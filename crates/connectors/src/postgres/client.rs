@@ -79,8 +79,8 @@ pub struct Address {
     /// The file of `sslrootcert`.
     pub authorities: Option<String>,
     schema: Option<String>,
-    /// The URL's parameters that have no effect.
-    pub ignored: Vec<String>,
+    /// The URL's other parameters.
+    others: Vec<String>,
 }
 
 impl Address {
@@ -95,7 +95,7 @@ impl Address {
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let (host, port) = (url.host_str().unwrap_or("localhost"), url.port().unwrap_or(5432));
         let (mut user, mut password) = (decoded(url.username()), url.password().map(decoded));
-        let (mut ssl_mode, mut authorities, mut schema, mut ignored) = (None, None, None, vec![]);
+        let (mut ssl_mode, mut authorities, mut schema, mut others) = (None, None, None, vec![]);
         let mut config = Config::new();
         config.host(host.trim_matches(['[', ']'])).port(port).application_name("tailrace");
         for (name, value) in url.query_pairs().into_owned() {
@@ -109,13 +109,7 @@ impl Address {
                 "ssl" => {}
                 "ApplicationName" | "application_name" => _ = config.application_name(value),
                 "options" => _ = config.options(value),
-                _ if TUNING.iter().any(|known| known.eq_ignore_ascii_case(&name)) => ignored.push(name),
-                _ => {
-                    let error = Error::unsupported(format!("the URL's parameter '{name}'")).near("url");
-                    return Err(
-                        error.hint("leave it out; the URL's own parts name the host, the port and the database")
-                    );
-                }
+                _ => others.push(name),
             }
         }
         let user = options.get("username").or(Some(user.as_str()).filter(|own| !own.is_empty()));
@@ -130,7 +124,18 @@ impl Address {
             "allow" | "prefer" => SslMode::Prefer,
             _ => SslMode::Require,
         });
-        Ok(Address { name: format!("{host}:{port}"), config, ssl_mode, authorities, schema, ignored })
+        Ok(Address { name: format!("{host}:{port}"), config, ssl_mode, authorities, schema, others })
+    }
+
+    /// Refuses the URL's parameters that are not read, but for those that only tune a driver. Each of them gets a warning.
+    pub fn check_parameters(&self) -> Result<Vec<String>> {
+        let check = |name: &String| match TUNING.iter().any(|known| known.eq_ignore_ascii_case(name)) {
+            true => Ok(format!("the URL's parameter '{name}' has no effect in Tailrace")),
+            false => Err(Error::unsupported(format!("the URL's parameter '{name}'"))
+                .hint("leave it out; the URL's own parts name the host, the port and the database")
+                .near("url")),
+        };
+        self.others.iter().map(check).collect()
     }
 
     fn tls(&self) -> Result<MakeTlsConnector, Box<dyn std::error::Error>> {

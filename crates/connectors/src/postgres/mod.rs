@@ -22,9 +22,29 @@ impl Connector for Postgres {
         vec!["url", "table-name", "username", "password", "driver", "connection.max-retry-timeout"]
     }
 
-    fn warnings(&self, options: &Options) -> Vec<String> {
-        let ignored = Address::new(options).map(|address| address.ignored).unwrap_or_default();
-        ignored.iter().map(|name| format!("the URL's parameter '{name}' has no effect in Tailrace")).collect()
+    fn tuning_options(&self) -> &'static [&'static str] {
+        &[
+            "scan.auto-commit",
+            "scan.fetch-size",
+            "scan.partition.column",
+            "scan.partition.num",
+            "lookup.cache",
+            "lookup.cache.caching-missing-key",
+            "lookup.cache.max-rows",
+            "lookup.cache.ttl",
+            "lookup.max-retries",
+            "lookup.partial-cache.cache-missing-key",
+            "lookup.partial-cache.expire-after-access",
+            "lookup.partial-cache.expire-after-write",
+            "lookup.partial-cache.max-rows",
+            "sink.buffer-flush.interval",
+            "sink.buffer-flush.max-rows",
+            "sink.max-retries",
+        ]
+    }
+
+    fn check(&self, options: &Options) -> Result<Vec<String>> {
+        Address::new(options).map_or(Ok(vec![]), |address| address.check_parameters())
     }
 
     fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {

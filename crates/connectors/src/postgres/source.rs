@@ -88,8 +88,9 @@ impl Table {
             let decode = move |_| Ok(Decoded { span: span.clone(), ..decoder.decode(std::mem::take(&mut bytes))? });
             feeder.give(Ok(Next::Morsel(Box::new(decode))))?;
             if is_last {
-                // A pooler closes a session that is left in a transaction.
-                return wait(&self.halt, async move { connection.commit().await }).map_err(|own| self.unreadable(own));
+                // A pooler closes a session that is left in a transaction. All rows have come, however this ends.
+                let _ = wait(&self.halt, async move { connection.commit().await });
+                return Ok(());
             }
         }
     }

@@ -67,7 +67,12 @@ impl Lines {
         };
         let (known, is_final) = {
             let settled = self.settled.lock();
-            (settled.columns.clone(), self.request.columns.iter().all(|column| settled.readings[*column].is_some()))
+            let mut unsettled = self.request.columns.iter().filter(|column| settled.readings[**column].is_none());
+            let is_final = unsettled.clone().next().is_none();
+            // Under `ignore-parse-errors`, no bad row would tell of a time's first value.
+            let must_look = self.table.settings.hints.ignores_parse_errors
+                && unsettled.any(|column| self.table.fields[*column].data_type().is_temporal());
+            (settled.columns.clone().filter(|_| !must_look), is_final)
         };
         let (columns, rows) = match known.map(|columns| decode(&columns)).transpose()? {
             _ if bytes.is_empty() => {
