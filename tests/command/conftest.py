@@ -57,8 +57,11 @@ class Command:
         return self.run(sql, *arguments, status=1, **options).stderr
 
     def start(self, sql, *arguments, **options):
+        return self.launch("run", "-c", sql, *arguments, **options)
+
+    def launch(self, *arguments, **options):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        process = Live([BINARY, "run", "-c", sql, *arguments], cwd=self.folder, bufsize=0, **pipes | options)
+        process = Live([BINARY, *arguments], cwd=self.folder, bufsize=0, **pipes | options)
         self.started.append(process)
         return process
 
