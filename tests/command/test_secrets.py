@@ -58,13 +58,28 @@ def test_an_error_does_not_quote_a_secret(tailrace, fault):
         assert SECRET not in tailrace.error(f"CREATE TABLE t (n INT) WITH ({options}{fault}")
 
 
+@pytest.mark.parametrize(
+    "sql",
+    [
+        f"SELECT * FROM 'https://ann:{SECRET}@127.0.0.1:1/t.csv'",
+        f"COPY (SELECT 1) TO 'ftp://127.0.0.1:1/t.csv?sig={SECRET}'",
+        "CREATE TABLE t (n INT) WITH (connector = 'webhook', url = 'htp://127.0.0.1:1/#{{ TOKEN }}')",
+        f"CREATE TABLE t (n INT) WITH (password = $${SECRET}$$)",
+    ],
+)
+def test_an_error_about_a_value_does_not_show_its_secret(tailrace, monkeypatch, sql):
+    monkeypatch.setenv("TOKEN", SECRET)
+    assert SECRET not in tailrace.error(sql)
+
+
 def test_what_holds_no_secret_is_restored_without_its_script(tailrace, monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
     hook = HOOK.format("?sig={{ TOKEN }}")
     hook += ", 'headers.Authorization' = 'Bearer {{ TOKEN }}', 'headers.Content-Type' = 'text/plain'"
     sql = f"""CREATE TABLE a (n INT) WITH ({hook});
         CREATE TABLE b (n INT) WITH ({DATABASE.format("127.0.0.1:1/db?sslmode=require")});
-        CREATE VIEW c AS SELECT 'http://ann:x@host/?a=-- /* b' AS url"""
+        CREATE VIEW c AS SELECT 'http://ann:x@host/?a=-- /* b' AS url
+            WHERE trim(BOTH 'x' FROM 'http://a@b') IS DISTINCT FROM 'http://host/?a=b'"""
     tailrace.run(sql, STATE)
     assert "restored" not in tailrace.run("SHOW TABLES", STATE).stderr
     assert tailrace.lines("SELECT * FROM c", STATE) == ["http://ann:x@host/?a=-- /* b"]

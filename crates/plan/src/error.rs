@@ -100,6 +100,13 @@ impl Error {
         self
     }
 
+    /// Has `redact` take what must not be shown out of its message, its place and its hints.
+    pub fn redacted(mut self, redact: impl Fn(&str) -> String) -> Self {
+        let Parts { message, place, hints, .. } = &mut *self.0;
+        [message].into_iter().chain(place).chain(hints).for_each(|text| *text = redact(text));
+        self
+    }
+
     /// Hints at the candidate nearest to a misspelt `name`, or else lists the candidates.
     pub fn suggest<S: AsRef<str>>(self, name: &str, candidates: impl IntoIterator<Item = S>) -> Self {
         const MOST_LISTED: usize = 24;

@@ -55,6 +55,8 @@ pub struct Script {
     tokens: Vec<TokenWithSpan>,
     /// The text with stars only for the secrets that the first release knew of, if it has others.
     former_text: Option<String>,
+    /// The secrets that it spells out.
+    secrets: Vec<String>,
 }
 
 impl Script {
@@ -74,7 +76,7 @@ impl Script {
 
     fn new(name: &str, text: &str) -> Script {
         let text = text.trim_start_matches('\u{feff}').into();
-        Script { name: name.into(), text, tokens: vec![], former_text: None }
+        Script { name: name.into(), text, tokens: vec![], former_text: None, secrets: vec![] }
     }
 
     /// Some SQL with blanks for its comments, and whether it may spell out a secret.
@@ -102,6 +104,8 @@ impl Script {
         self.tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
         let secrets = secrets::find(&self.tokens);
         if !secrets.is_empty() {
+            let hidden = self.tokens.iter().filter(|token| secrets.binary_search(&token.span).is_ok());
+            self.secrets = hidden.map(secrets::text_of).collect();
             let former = secrets::find_assigned(&self.tokens);
             self.former_text = (former != secrets).then(|| secrets::hide(&self.text, &former));
             self.text = secrets::hide(&self.text, &secrets);
@@ -188,6 +192,7 @@ impl Script {
     }
 
     fn place(&self, error: Error, tokens: Range<usize>) -> Error {
+        let error = error.redacted(|text| secrets::redact(text, &self.secrets));
         let tokens = &self.tokens[tokens.start..tokens.end.min(self.tokens.len())];
         let says = |token: &&TokenWithSpan, word: &str| match &token.token {
             Token::Word(found) => found.value.to_lowercase() == word.to_lowercase(),

@@ -145,6 +145,10 @@ pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
             Some(Token::SingleQuotedString(_)) => token.token == Token::LParen,
             _ => token.token == Token::LParen && is_word(previous, "with"),
         };
+        if matches!(&token.token, Token::SingleQuotedString(path) if is_in_url(path)) && precedes_path(&tokens[..index])
+        {
+            spans.push(token.span);
+        }
         if starts_list {
             let is_end =
                 |token: &TokenWithSpan| matches!(token.token, Token::LParen | Token::RParen | Token::SemiColon);
@@ -157,7 +161,35 @@ pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
     spans
 }
 
-fn text_of(token: &TokenWithSpan) -> String {
+/// Whether a string after some tokens is the path of a file that is read or written.
+fn precedes_path(tokens: &[TokenWithSpan]) -> bool {
+    let is_any = |token: Option<&TokenWithSpan>, words: &[&str]| words.iter().any(|word| is_word(token, word));
+    let (mut before, mut depth) = (tokens.iter().rev(), 0);
+    if !is_any(before.next(), &["from", "join", "to"]) || is_any(before.clone().next(), &["distinct", "similar"]) {
+        return false;
+    }
+    let opens = |token: &&TokenWithSpan| {
+        depth += i32::from(token.token == Token::RParen) - i32::from(token.token == Token::LParen);
+        depth < 0 || token.token == Token::SemiColon
+    };
+    before.find(opens);
+    !is_any(before.next(), &["substring", "trim", "overlay"])
+}
+
+/// A message with stars for each of some values, and without the user and the query of any URL that has a secret.
+pub fn redact(message: &str, values: &[String]) -> String {
+    // A shorter value is as likely to be a part of the message's own words.
+    const LEAST_BYTES: usize = 6;
+    let values = values.iter().filter(|value| value.len() >= LEAST_BYTES);
+    let message = values.fold(message.to_owned(), |message, value| message.replace(value, "***"));
+    let redact = |piece: &str| {
+        let word = piece.trim_end_matches([' ', '\'', '"']);
+        if is_in_url(word) { public_part("", word) + &piece[word.len()..] } else { piece.into() }
+    };
+    message.split_inclusive([' ', '\'', '"']).map(redact).collect()
+}
+
+pub fn text_of(token: &TokenWithSpan) -> String {
     match &token.token {
         Token::SingleQuotedString(text) => text.clone(),
         Token::Word(word) => word.value.clone(),
