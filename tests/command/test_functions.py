@@ -70,8 +70,8 @@ REGEX = texts(
     *["", "b", "b*", "^", "$", ".", "(a)(x)?(b)", "a|ab|abc", r"(\d+)", "r.b", "^baz", "bar$", "[[:upper:]]", r"\yba"],
     *["a+?", r"(.*?)(\d+)(.*)", "[^a]+", "[]a[]", "a{2}", "{", "(?i)AB", r"o\M", r"\w+\s", "(", "[a-c&&b]"],
 )
-FIELDS = words("""century day decade dow doy epoch hour isodow isoyear julian microseconds millennium milliseconds minute
-month quarter second timezone timezone_hour timezone_minute week year ms secs mons nonsense""")
+FIELDS = words("""century day decade dow doy epoch hour isodow isoyear julian microseconds millennium milliseconds
+minute month quarter second timezone timezone_hour timezone_minute week year ms secs mons nonsense""")
 UNITS = words("""microseconds milliseconds second minute hour day week month quarter year decade century millennium DAYS
 nonsense""")
 PATTERNS = [
@@ -133,8 +133,8 @@ INTERVALS = texts(
 )
 
 NUMBERS = [DOUBLE, REAL, DECIMAL, INT]
-REAL_FUNCTIONS = words("""acos acosh asin asinh atan atanh cbrt cos cosh cot degrees ln log log10 radians sin sinh sqrt tan
-tanh""")
+REAL_FUNCTIONS = words("""acos acosh asin asinh atan atanh cbrt cos cosh cot degrees ln log log10 radians sin sinh
+sqrt tan tanh""")
 CALLS = [
     *((f"{name}({{}})", numbers) for name in REAL_FUNCTIONS for numbers in NUMBERS),
     *((f"{name}({{}})", numbers) for name in words("abs ceil ceiling floor round sign trunc") for numbers in NUMBERS),

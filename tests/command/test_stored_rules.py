@@ -45,3 +45,19 @@ def test_stored_statements_keep_their_meaning_and_new_ones_get_todays(tailrace, 
         assert rows("SELECT id, code, more, hour(ts) FROM codes") == [(2, "too long", "long", 5)]
         with pytest.raises(psycopg.errors.StringDataRightTruncation):
             db.execute("INSERT INTO codes VALUES (3, 'too long', NULL, NULL)")
+
+
+@pytest.mark.parametrize("script", [[], ["init.sql"]])
+def test_stored_statements_keep_the_functions_that_made_their_state(tailrace, tmp_path, script):
+    """The archive's `init.sql` groups by calls whose values or types have changed since. Its stream has had one row."""
+    subprocess.run(
+        ["tar", "--extract", "--file", ARCHIVE.with_name("revision-0-functions.tar.xz")], cwd=tmp_path, check=True
+    )
+    server = tailrace.serve(*script, "--state=state")
+    assert "restored" not in server.said
+    with server.connect() as db:
+        db.execute("INSERT INTO s VALUES (1772323260, 'a b', ARRAY[1, 2, 1]), (1772409600, '', NULL)")
+        start = MIDNIGHT.replace(tzinfo=None)
+        kept = (start, start, start.replace(minute=1), "2026-01", "[a] b", True, 2, 1, False, 0, "a b", 2)
+        assert db.execute("SELECT * FROM keys").fetchall() == [kept]
+        assert db.execute("SELECT to_char(TIMESTAMP '2026-03-01 00:01', 'yyyy-mm')").fetchone() == ("2026-03",)

@@ -24,8 +24,6 @@ pub struct Names {
     pub columns: HashMap<TableName, HashSet<String>>,
     /// The tables and columns that a `USING` join must keep a copy of.
     pub copies: HashSet<(String, String)>,
-    /// Whether the statement keeps the rules under which a state folder stored it.
-    pub is_legacy: bool,
 }
 
 impl Names {
@@ -77,10 +75,10 @@ impl Names {
     }
 
     /// Names each result of a `SELECT`, folds every name, and rewrites what DataFusion would misread.
-    pub fn prepare(&mut self, syntax: &mut impl VisitMut) -> tailrace_plan::Result<()> {
+    pub fn prepare(&mut self, syntax: &mut impl VisitMut, is_legacy: bool) -> tailrace_plan::Result<()> {
         let _ = syntax.visit(&mut Naming(self, vec![]));
         let _ = syntax.visit(&mut Folding(self));
-        self.copies = crate::rewrite::rewrite(syntax, self.is_legacy)?;
+        self.copies = crate::rewrite::rewrite(syntax, is_legacy)?;
         Ok(())
     }
 

@@ -124,13 +124,10 @@ impl Planner<'_> {
                 names.columns.insert(name.clone(), columns().map(str::to_lowercase).collect());
             }
         }
-        names.prepare(&mut query)?;
+        names.prepare(&mut query, self.settings.is_legacy())?;
 
-        let context = Context {
-            zone: self.settings.zone,
-            now: self.settings.now_micros.filter(|_| runs_now && !tables.values().any(Plan::is_endless)),
-            functions: self.settings.functions.clone(),
-        };
+        let now = self.settings.now_micros.filter(|_| runs_now && !tables.values().any(Plan::is_endless));
+        let context = Context::new(self.settings, now);
         let tables = Arc::new(tables);
         let provider = Provider::new(context.clone(), Relations { tables: tables.clone(), names: names.clone() });
         let logical = provider.planner().sql_statement_to_plan(ast::Statement::Query(query)).map_err(|error| {

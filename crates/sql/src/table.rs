@@ -165,12 +165,12 @@ impl Planner<'_> {
         let declared: Vec<String> = columns.iter().map(|(name, _)| name.clone()).collect();
         names.meet(declared.iter().map(String::as_str));
         columns.iter().for_each(|(_, value)| names.meet_fields(&value.ty));
-        names.prepare(&mut expr)?;
+        names.prepare(&mut expr, self.settings.is_legacy())?;
         let folded = names.fold_all(declared.iter().map(String::as_str));
         let fields: Fields =
             folded.iter().zip(columns).map(|(name, (_, value))| Field::new(name, value.ty.clone(), true)).collect();
         let schema = DFSchema::try_from(Schema::new(fields)).map_err(Error::internal)?;
-        let context = Context { zone: self.settings.zone, now, functions: self.settings.functions.clone() };
+        let context = Context::new(self.settings, now);
         let planned = Provider::new(context.clone(), Relations::default()).planner().sql_to_expr(
             expr,
             &schema,

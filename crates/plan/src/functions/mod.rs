@@ -10,6 +10,7 @@ mod conditional;
 mod datafusion;
 pub mod interval;
 mod json;
+mod legacy;
 mod math;
 pub(crate) mod nested;
 pub mod order;
@@ -23,6 +24,7 @@ use arrow::datatypes::DataType;
 
 pub use self::conditional::in_list;
 use crate::expr::{ColumnarValue, Expr};
+use crate::settings::Settings;
 use crate::user::Functions;
 use crate::zone::Zone;
 use crate::{Error, Result, types};
@@ -36,6 +38,15 @@ pub struct Context {
     pub now: Option<i64>,
     /// Those that users have registered.
     pub functions: Functions,
+    /// Whether the statement [is legacy](Settings::is_legacy), and binds as it did when it was stored.
+    pub is_legacy: bool,
+}
+
+impl Context {
+    /// That of a statement under these settings.
+    pub fn new(settings: &Settings, now: Option<i64>) -> Context {
+        Context { zone: settings.zone, now, functions: settings.functions.clone(), is_legacy: settings.is_legacy() }
+    }
 }
 
 /// The function whose value is processing time.
@@ -75,6 +86,11 @@ pub fn names() -> Vec<String> {
 
 /// A call of the function with this lower-case name.
 pub fn call(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    if context.is_legacy
+        && let Some(call) = legacy::bind(name, args.clone(), context)?
+    {
+        return Ok(call);
+    }
     let call = match own().find(|(own, _)| *own == name) {
         Some((_, bind)) => bind(args, context),
         None if let Some(function) = context.functions.scalar(name) => {

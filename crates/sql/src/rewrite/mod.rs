@@ -151,11 +151,13 @@ impl VisitorMut for Rewriter {
                 return Break(Error::unsupported("the operator ^").hint("use power(a, b)").near(left.to_string()));
             }
             Expr::AnyOp { left, compare_op, right, .. }
-                if let Some(test) = quantified(left, compare_op, right, false) =>
+                if let Some(test) = quantified(left, compare_op, right, false, self.is_legacy) =>
             {
                 *expr = test
             }
-            Expr::AllOp { left, compare_op, right } if let Some(test) = quantified(left, compare_op, right, true) => {
+            Expr::AllOp { left, compare_op, right }
+                if let Some(test) = quantified(left, compare_op, right, true, self.is_legacy) =>
+            {
                 *expr = test
             }
             Expr::Interval(interval) if !self.is_legacy => {
@@ -251,11 +253,12 @@ fn as_selects(rows: &[&[Expr]]) -> SetExpr {
 }
 
 /// `value op ANY (array)` or `ALL`, unless that is a subquery.
-fn quantified(value: &Expr, op: &BinaryOperator, array: &Expr, is_all: bool) -> Option<Expr> {
+fn quantified(value: &Expr, op: &BinaryOperator, array: &Expr, is_all: bool, is_legacy: bool) -> Option<Expr> {
     let is_membership = *op == if is_all { BinaryOperator::NotEq } else { BinaryOperator::Eq };
     match array {
         Expr::Subquery(_) => None,
-        Expr::Nested(inner) => quantified(value, op, inner, is_all),
+        _ if is_legacy && !is_membership => None,
+        Expr::Nested(inner) => quantified(value, op, inner, is_all, is_legacy),
         Expr::Array(Array { elem, .. }) if is_membership && !elem.is_empty() => {
             Some(Expr::InList { expr: value.clone().into(), list: elem.clone(), negated: is_all })
         }

@@ -59,7 +59,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     (ROUND, |args, _| with_digits(args, true)),
     (CUT, |args, _| with_digits(args, false)),
     ("timestampdiff", timestampdiff),
-    ("timestampadd", |args, _| add_units(args)),
+    ("timestampadd", timestampadd),
 ];
 
 /// How the ticks of a DATE or a timestamp type stand to the clock on the wall.
@@ -195,17 +195,22 @@ fn with_digits(args: Vec<Expr>, rounds: bool) -> Result<Expr> {
 }
 
 /// An interval of one `unit`.
-fn one(unit: &Expr) -> Result<Expr> {
+pub(super) fn one(unit: &Expr) -> Result<Expr> {
     let name = unit.as_text().filter(|name| Unit::named(name).is_some());
     let name = name.ok_or_else(|| Error::query("the first argument must be a unit, such as SECOND"))?;
     Expr::literal(format!("1 {name}")).cast(&types::INTERVAL)
 }
 
-/// Flink's `timestampadd`, in which a DATE stays one if the unit is a day or longer.
-pub(super) fn add_units(args: Vec<Expr>) -> Result<Expr> {
+/// Flink's, in which a day is 24 hours in any zone, and a DATE stays one if the unit is a day or longer.
+fn timestampadd(args: Vec<Expr>, _: &Context) -> Result<Expr> {
     let [unit, count, time] = exactly(args, "timestampadd(unit, count, timestamp)")?;
-    let stays_date = time.ty == Date32 && interval::constant(&one(&unit)?).is_some_and(|one| one.nanoseconds == 0);
-    let later = Expr::binary(Op::Add, timestamp(time)?, Expr::binary(Op::Multiply, one(&unit)?, count)?)?;
+    let one = one(&unit)?;
+    let length = interval::constant(&one).unwrap_or_default();
+    let in_hours = Expr::literal(format!("{} hours", length.days * 24));
+    let one =
+        if length.days != 0 && types::zone_of(&time.ty).is_some() { in_hours.cast(&types::INTERVAL)? } else { one };
+    let stays_date = time.ty == Date32 && length.nanoseconds == 0;
+    let later = Expr::binary(Op::Add, timestamp(time)?, Expr::binary(Op::Multiply, one, count)?)?;
     if stays_date { later.cast(&Date32) } else { Ok(later) }
 }
 
