@@ -30,6 +30,12 @@ def test_standard_input_is_read_in_the_zone_of_the_query(tailrace):
     assert tailrace.lines(script, stdin="ts\n2026-03-01 12:00:00\n") == ["2026-03-01 12:00:00+05:30"]
 
 
+def test_a_pipe_gives_all_its_rows_to_readers_in_two_zones(tailrace):
+    script = """CREATE TABLE t (ts TIMESTAMPTZ) WITH (path = '-'); CREATE VIEW v AS SELECT hour(ts) FROM t;
+        SET time_zone = 'Asia/Kolkata'; SELECT * FROM v UNION ALL SELECT hour(ts) FROM t"""
+    assert sorted(tailrace.lines(script, stdin="ts\n2026-03-01 12:00:00Z\n")) == ["12", "17"]
+
+
 def test_clients_in_different_zones_share_tables_and_streams(tailrace):
     server = tailrace.serve("--state=state")
     with server.connect() as utc, server.connect(options="-c TimeZone=Asia/Tokyo") as tokyo:

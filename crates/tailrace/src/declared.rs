@@ -42,20 +42,44 @@ impl Declared {
         self.external.is_some()
     }
 
+    /// The table's plan for the zone of `runner`, given the plan that it was created with.
+    fn in_zone(&self, created: &Plan, session: &Session, runner: &Runner) -> Result<Plan> {
+        let (zone, mut plans) = (runner.settings.zone, self.plans.lock());
+        if let Some(plan) = plans.get(&zone) {
+            return Ok(plan.clone());
+        }
+        // Two sources on one pipe would each get a part of its rows, so the first one that is used serves every zone.
+        let plan = match plans.values().map(stored_table).find(|table| !table.source.is_repeatable()) {
+            Some(pipe) => self.with_source(pipe, runner)?,
+            None if zone == self.zone => created.clone().in_zone(zone)?,
+            None => self.plan(stored_table(created), session, runner)?,
+        };
+        Ok(plans.entry(zone).or_insert(plan).clone())
+    }
+
     /// Plans the table in the zone of `runner`, given the table of its stored columns in any zone.
     pub fn plan(&self, stored: &Table, session: &Session, runner: &Runner) -> Result<Plan> {
+        // A source reads text with no offset in the zone that it was opened in. Inferred instants have offsets.
+        let (fields, mut table) = (runner.planner().stored_fields(&self.definition)?, stored.clone());
+        if let Some((options, _)) = &self.external
+            && fields.iter().flatten().any(|field| has_instants(field.data_type()))
+        {
+            table.source = open(&table.name, fields, options.clone(), &runner.settings, session)?.0.source;
+        }
+        self.with_source(&table, runner)
+    }
+
+    /// Plans the table in the zone of `runner`, over the very source that `stored` has.
+    fn with_source(&self, stored: &Table, runner: &Runner) -> Result<Plan> {
         // The user was told what was inferred when the table was created.
         let silent: Notify = Arc::new(|_| {});
         let planner = Planner { notify: &silent, ..runner.planner() };
         let fields = fields_in_zone(&stored.fields, runner.settings.zone);
-        let mut table = Table { fields, watermark: None, key: vec![], ..stored.clone() };
-        let Some((options, is_changelog)) = &self.external else { return planner.table(&self.definition, table) };
-        // A source reads text with no offset in the zone that it was opened in. Inferred instants have offsets.
-        let declared = planner.stored_fields(&self.definition)?;
-        if declared.iter().flatten().any(|field| has_instants(field.data_type())) {
-            table.source = open(&table.name, declared, options.clone(), &runner.settings, session)?.0.source;
+        let table = Table { fields, watermark: None, key: vec![], ..stored.clone() };
+        match self.external {
+            Some((_, true)) => planner.changelog(&self.definition, table),
+            _ => planner.table(&self.definition, table),
         }
-        if *is_changelog { planner.changelog(&self.definition, table) } else { planner.table(&self.definition, table) }
     }
 }
 
@@ -73,15 +97,8 @@ impl Entry {
         let zone = runner.settings.zone;
         match &self.declared {
             _ if runner.settings.is_legacy() => Ok(self.plan.clone()),
-            Some(declared) if declared.zone != zone => {
-                let mut plans = declared.plans.lock();
-                if let Some(plan) = plans.get(&zone) {
-                    return Ok(plan.clone());
-                }
-                let plan = declared.plan(stored_table(&self.plan), session, runner)?;
-                Ok(plans.entry(zone).or_insert(plan).clone())
-            }
-            _ => self.plan.clone().in_zone(zone),
+            Some(declared) => declared.in_zone(&self.plan, session, runner),
+            None => self.plan.clone().in_zone(zone),
         }
     }
 

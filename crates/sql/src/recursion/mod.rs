@@ -8,19 +8,21 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use arrow::datatypes::DataType;
 use datafusion_sql::sqlparser::ast::{self, Cte, SetExpr, SetOperator, Visit, VisitMut, VisitorMut};
-use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::node::{Node, Plan, SortKey};
 use tailrace_plan::source::Column;
 use tailrace_plan::source::Coverage;
 use tailrace_plan::{Error, Result, types};
 
-use self::rounds::ByRounds;
-use crate::mentions::Mentions;
+use self::rounds::{ByRounds, takes_first_rows};
+use crate::mentions::free_tables;
 use crate::names::MADE_UP;
 use crate::reader::all_of;
 use crate::{Catalog, Planner, TableName};
 
 /// How often the types of a recursion may widen.
 const MOST_WIDENINGS: usize = 4;
+/// The places of a DECIMAL that gains some in each round, as `balance * 1.05` does.
+const GROWING_PLACES: i8 = 16;
 
 /// A catalog with more tables.
 pub struct Overlay<'a> {
@@ -76,7 +78,7 @@ impl VisitorMut for Finder<'_, '_> {
         let mut with = query.with.take();
         if let Some(with) = &mut with {
             if std::mem::take(&mut with.recursive)
-                && let Err(error) = self.plan(with)
+                && let Err(error) = self.plan(with, takes_first_rows(query))
             {
                 return Break(error);
             }
@@ -102,10 +104,7 @@ fn name(cte: &Cte) -> String {
 
 /// The tables that some syntax names and does not define.
 fn named(syntax: &impl Visit) -> BTreeSet<String> {
-    let mut mentions = Mentions::default();
-    let _ = syntax.visit(&mut mentions);
-    let name = |(name, _)| if let TableName::Named(name) = name { Some(name) } else { None };
-    mentions.tables.into_iter().filter_map(name).filter(|name| !mentions.defined.contains(name)).collect()
+    free_tables(syntax).into_iter().collect()
 }
 
 fn has_variable(plan: &Plan) -> bool {
@@ -114,7 +113,7 @@ fn has_variable(plan: &Plan) -> bool {
 }
 
 impl Finder<'_, '_> {
-    fn plan(&mut self, with: &mut ast::With) -> Result<()> {
+    fn plan(&mut self, with: &mut ast::With, in_order: bool) -> Result<()> {
         let (mut left, mut done): (Vec<&Cte>, HashMap<String, Plan>) =
             (with.cte_tables.iter().collect(), HashMap::new());
         while !left.is_empty() {
@@ -138,9 +137,9 @@ impl Finder<'_, '_> {
                 [one] if !named(&one.query).contains(&name(one)) => vec![self.member(one, &one.query, with, &done)?],
                 [one]
                     if !settings.is_legacy()
-                        && let Some(query) = ByRounds::of(one, &settings.functions) =>
+                        && let Some(query) = ByRounds::of(one, in_order, &settings.functions) =>
                 {
-                    vec![self.by_rounds(one, &query, with, &done)?]
+                    vec![self.by_rounds(one, &query, in_order, with, &done)?]
                 }
                 _ => self.recursion(&group, with, &done)?,
             };
@@ -195,12 +194,15 @@ impl Finder<'_, '_> {
         &mut self,
         cte: &Cte,
         query: &ByRounds,
+        in_order: bool,
         with: &ast::With,
         done: &HashMap<String, Plan>,
     ) -> Result<Plan> {
         let names =
             Vec::from_iter(self.member(cte, &query.base(), with, done)?.columns.into_iter().map(|column| column.name));
         let numbered = self.recursion(&[&query.numbered(&names)?], with, done)?.remove(0);
+        let round = SortKey::ascending(numbered.column(names.len()));
+        let numbered = if in_order { numbered.sort(vec![round]) } else { numbered };
         let outputs = names.into_iter().enumerate().map(|(at, name)| (name, numbered.column(at))).collect();
         Ok(numbered.project(outputs))
     }
@@ -236,6 +238,8 @@ impl Finder<'_, '_> {
             tables.insert(names[index].clone(), variable(index, columns));
             unknown.remove(&names[index]);
         }
+        let places = |ty: &DataType| types::digits(ty).map(|(_, scale)| scale);
+        let is_legacy = self.planner.settings.is_legacy();
         let mut definitions = vec![];
         for round in 0..=MOST_WIDENINGS {
             definitions = group.iter().map(|cte| self.member(cte, &cte.query, with, &tables)).collect::<Result<_>>()?;
@@ -246,6 +250,8 @@ impl Finder<'_, '_> {
                 {
                     let ty = match types::common(&own.ty, &given.ty).unwrap_or_else(|| given.ty.clone()) {
                         DataType::Decimal128(_, scale) if own.ty != given.ty => {
+                            let keeps_growing = round > 0 && places(&given.ty) > places(&own.ty) && !is_legacy;
+                            let scale = if keeps_growing { scale.max(GROWING_PLACES) } else { scale };
                             DataType::Decimal128(types::MAX_DIGITS, scale)
                         }
                         ty => ty,

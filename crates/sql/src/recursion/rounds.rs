@@ -15,7 +15,7 @@ use tailrace_plan::{Error, Result, aggregate};
 
 use super::name;
 use crate::TableName;
-use crate::mentions::Mentions;
+use crate::mentions::free_tables;
 use crate::names::{MADE_UP, table_name};
 use crate::reader::all_of;
 
@@ -29,8 +29,9 @@ pub struct ByRounds<'a> {
 }
 
 impl<'a> ByRounds<'a> {
-    /// Takes a recursive query apart, if PostgreSQL accepts it and its step does not treat each row on its own.
-    pub fn of(cte: &'a Cte, functions: &Functions) -> Option<ByRounds<'a>> {
+    /// Takes a recursive query apart, if PostgreSQL accepts it and either its step does not treat each row on its own
+    /// or its rows are wanted `in_order` of their rounds.
+    pub fn of(cte: &'a Cte, in_order: bool, functions: &Functions) -> Option<ByRounds<'a>> {
         let mut query = &*cte.query;
         while let (SetExpr::Query(inner), None, false) = (&*query.body, &query.with, is_limited(query)) {
             query = inner;
@@ -54,7 +55,7 @@ impl<'a> ByRounds<'a> {
         };
         survey.set_operations(step);
         let _ = step.visit(&mut survey);
-        (survey.is_accepted && survey.mixes_rows).then(|| ByRounds {
+        (survey.is_accepted && (survey.mixes_rows || in_order)).then(|| ByRounds {
             cte,
             with: query.with.clone(),
             base,
@@ -128,11 +129,16 @@ fn is_limited(query: &Query) -> bool {
     query.limit_clause.is_some() || query.fetch.is_some()
 }
 
+/// Returns true if a query takes the first rows of one table as they come, which in PostgreSQL is round by round.
+pub fn takes_first_rows(query: &Query) -> bool {
+    let SetExpr::Select(select) = &*query.body else { return false };
+    let is_plain = select.selection.is_none() && matches!(&select.from[..], [table] if table.joins.is_empty());
+    is_plain && is_limited(query) && query.order_by.is_none()
+}
+
 /// How many times some syntax names any of some tables.
 fn uses(syntax: &impl Visit, names: &BTreeSet<String>) -> usize {
-    let mut mentions = Mentions::default();
-    let _ = syntax.visit(&mut mentions);
-    mentions.tables.iter().filter(|(name, _)| matches!(name, TableName::Named(name) if names.contains(name))).count()
+    free_tables(syntax).iter().filter(|name| names.contains(*name)).count()
 }
 
 /// Looks at how a step uses the recursion's rows.
@@ -212,6 +218,8 @@ impl Visitor for Survey<'_> {
             if self.reads(&cte.query) {
                 self.readers.insert(name(cte));
             }
+            // Once the name stands for two things, its uses tell nothing, and numbering the rounds is always right.
+            self.mixes_rows |= self.itself.remove(&name(cte));
         }
         self.mixes_rows |= is_limited(query) && self.reads(&query.body);
         self.set_operations(&query.body);
