@@ -34,7 +34,7 @@ def test_stored_statements_keep_their_meaning_and_new_ones_get_todays(tailrace, 
         db.execute("""CREATE MATERIALIZED VIEW new AS
             SELECT window_start FROM TUMBLE(local, ts, INTERVAL '1 hour') GROUP BY window_start""")
         for stream in ["s", "local"]:
-            db.execute(f"INSERT INTO {stream} VALUES ('2026-03-01 00:50:00Z'), ('2026-03-03 00:00:00Z')")
+            db.execute(f"INSERT INTO {stream} VALUES ('2026-03-01 00:50:00Z'), ('2026-03-02 00:00:00Z')")
         assert rows("SELECT * FROM days") == rows("SELECT * FROM hours") == [(MIDNIGHT, 2)]
         server.until(lambda: rows("SELECT * FROM counts") == [(MIDNIGHT, 2)])
         assert rows("SELECT * FROM new") == [(MIDNIGHT.replace(minute=30),)]
