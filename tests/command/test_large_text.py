@@ -15,6 +15,12 @@ def test_lines_of_nine_megabytes(tailrace, write, name):
     assert tailrace.lines(f"SELECT sum(n), sum(length(s)) FROM '{name}'") == ["3,27000000"]
 
 
+def test_more_text_in_one_batch_than_an_array_holds(tailrace, write):
+    write("t.csv", "n\n" + "".join(f"{n}\n" for n in range(3000)))
+    sql = "SELECT sum(octet_length(repeat('0123456789', 75000 + n))), sum(n) FROM 't.csv'"
+    assert tailrace.lines(sql) == [f"{sum(750_000 + 10 * n for n in range(3000))},{sum(range(3000))}"]
+
+
 def test_skippable_frames_of_zstd(tailrace, write):
     def skippable(number):
         return struct.pack("<2I", 0x184D2A50 + number, 4) + b"1,2\n"

@@ -27,6 +27,7 @@ mod memory;
 mod morsel;
 mod operator;
 mod outbox;
+mod oversize;
 mod panes;
 mod parcel;
 mod part;

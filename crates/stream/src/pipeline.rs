@@ -18,6 +18,7 @@ use crate::groups::nodes::Meeting;
 use crate::memory::{Budget, Holder, Meter, State};
 use crate::operator::Reached;
 use crate::outbox::{Key, Piece};
+use crate::oversize::Pieces;
 use crate::panes::{Code, Panes};
 use crate::parcel::{Parcel, Parcels, Post};
 use crate::portable::Partials;
@@ -90,6 +91,17 @@ impl Pipeline {
         let (holder, stages) = (site.budget.mover(gauge), Stages::new(pipeline.stages, &site.workshop));
         Ok(Arc::new(Pipeline { needs: pipeline.needs, stages, ending, feeds, progress, holder }))
     }
+
+    /// Runs the stages, and for an output also takes its text out of any dictionary.
+    fn compute(&self, frame: Frame, pass: &mut Pass) -> Result<Frame> {
+        let mut frame = self.stages.run(frame, pass)?;
+        if let Ending::Output { .. } = self.ending {
+            for column in frame.columns.values_mut() {
+                *column = types::decoded(column)?;
+            }
+        }
+        Ok(frame)
+    }
 }
 
 /// A pipeline on one worker.
@@ -144,9 +156,25 @@ impl Running {
 
     /// Runs a frame through. Its rows have the key `key`, unless they are an operator's results.
     pub fn push(&mut self, frame: Frame, key: Key, pass: &mut Pass) -> Result<()> {
+        let mut pieces = Pieces::new(frame.rows);
+        loop {
+            let rejected = pass.rejected.len();
+            let computed = pieces.next(|rows| {
+                pass.rejected.truncate(rejected);
+                let whole = frame.clone();
+                let piece =
+                    if rows.len() == frame.rows { whole } else { whole.take(rows.map(|row| row as u32).collect())? };
+                self.pipeline.compute(piece, pass)
+            })?;
+            let Some(computed) = computed else { return Ok(()) };
+            self.deliver(computed, key, pass)?;
+        }
+    }
+
+    /// Gives rows that have passed all stages to the pipeline's ending.
+    fn deliver(&mut self, frame: Frame, key: Key, pass: &mut Pass) -> Result<()> {
         // About what a row adds to the state, if it adds anything.
         const ROW_BYTES: usize = 64;
-        let frame = self.pipeline.stages.run(frame, pass)?;
         let rows = pass.fatal_row().map_or(frame.rows, |row| frame.rows_before(row));
         let began = Instant::now();
         self.meter.expect(rows * ROW_BYTES);
@@ -169,7 +197,7 @@ impl Running {
                 self.meter.keep(shipper, true)?;
             }
             (Ending::Output { columns, end, with_place, .. }, Some(lane), ..) => {
-                let column = |slot: &Slot| types::decoded(&frame.column(*slot)?.slice(0, rows));
+                let column = |slot: &Slot| Ok(frame.column(*slot)?.slice(0, rows));
                 let mut columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
                 let bytes = columns.iter().map(|column| column_bytes(column) + 128).sum();
                 let places =

@@ -11,6 +11,7 @@ use tailrace_plan::{Result, types};
 
 use crate::frame::Frame;
 use crate::memory::{Disk, Run};
+use crate::oversize::interleave;
 
 pub const BATCH_ROWS: usize = 8192;
 
@@ -56,7 +57,10 @@ pub fn gather<'a>(
     rows: usize,
 ) -> impl Iterator<Item = Result<RecordBatch>> + 'a {
     let batches: Vec<&RecordBatch> = batches.iter().collect();
-    positions.chunks(rows).map(move |some| Ok(interleave_record_batch(&batches, some)?))
+    positions.chunks(rows).flat_map(move |some| match interleave(&batches, some) {
+        Ok(batches) => batches.into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
+    })
 }
 
 /// The positions of the first `wanted` rows, in order. Rows that tie keep theirs.
@@ -120,7 +124,8 @@ impl Runs {
             }
             self.enqueue(run);
         }
-        let batch = gather(&self.pieces, &positions, positions.len().max(1)).next().transpose()?;
+        let pieces = Vec::from_iter(&self.pieces);
+        let batch = (!positions.is_empty()).then(|| interleave_record_batch(&pieces, &positions)).transpose()?;
         used_up.into_iter().try_for_each(|run| self.load(run, terms))?;
         Ok(batch)
     }

@@ -248,6 +248,9 @@ impl ColumnReader {
             Values::Time { values, tick_nanos: 1, .. } => primitive!(TimestampNanosecondType, values),
             Values::Time { values, .. } => primitive!(TimestampMicrosecondType, values),
             Values::Interval(values) => primitive!(IntervalMonthDayNanoType, values),
+            Values::Bytes { data, .. } if i32::try_from(data.len()).is_err() => {
+                return Err(crate::Error::data("one batch of a column has more than 2 GB of text"));
+            }
             Values::Bytes { mut ends, data } => {
                 ends.insert(0, 0);
                 let offsets = OffsetBuffer::new(ends.into());

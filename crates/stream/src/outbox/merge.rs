@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use arrow::array::RecordBatch;
-use arrow::compute::interleave_record_batch;
 use tailrace_plan::Result;
 
 use super::Piece;
+use crate::oversize::interleave;
 
 /// The most rows of a run that is copied, and of one that shows lanes to take turns row by row.
 const SHORT_ROWS: usize = 256;
@@ -42,7 +42,7 @@ pub fn merge(lanes: Vec<Vec<Piece>>) -> Result<Vec<RecordBatch>> {
         }
         if rows > SHORT_ROWS || short.len() >= BATCH_ROWS || heads.is_empty() {
             for rows in std::mem::take(&mut short).chunks(2 * BATCH_ROWS) {
-                batches.push(interleave_record_batch(&all, rows)?);
+                batches.extend(interleave(&all, rows)?);
             }
         }
         batches.extend((rows > SHORT_ROWS).then(|| piece.batch.slice(start, rows)));

@@ -1,0 +1,56 @@
+//! Work whose result is too large for one batch. An array holds at most 2 GB of text, and how much some rows will make
+//! is known only by trying. So work that fails in that way is done again on fewer rows at a time.
+
+use std::ops::Range;
+
+use arrow::array::RecordBatch;
+use arrow::compute::interleave_record_batch;
+use tailrace_plan::{Error, Result};
+
+use crate::execution::guarded;
+
+/// Into how many pieces rows are cut each time that they prove too many.
+const PIECES: usize = 8;
+
+/// Arrow and DataFusion tell this failure from others only by its words, and some of their kernels panic with them.
+fn is_oversize(error: &Error) -> bool {
+    let message = error.message().to_lowercase();
+    message.contains("offset overflow") || message.contains("more than 2 gb of text")
+}
+
+/// Hands out the rows of a batch: all at once, unless that proves too many.
+pub struct Pieces {
+    left: Option<Range<usize>>,
+    most_rows: usize,
+}
+
+impl Pieces {
+    pub fn new(rows: usize) -> Pieces {
+        Pieces { left: Some(0..rows), most_rows: rows }
+    }
+
+    /// Returns the result of `compute` for the next rows. It may be called several times, so it must change nothing.
+    pub fn next<T>(&mut self, mut compute: impl FnMut(Range<usize>) -> Result<T>) -> Result<Option<T>> {
+        let Some(left) = self.left.take() else { return Ok(None) };
+        loop {
+            let rows = left.start..left.end.min(left.start + self.most_rows);
+            match guarded(|| compute(rows.clone())) {
+                Err(error) if is_oversize(&error) && rows.len() > 1 => self.most_rows = rows.len().div_ceil(PIECES),
+                Err(error) if is_oversize(&error) => {
+                    return Err(Error::data("one row makes more than 2 GB of text in a column"));
+                }
+                result => {
+                    self.left = Some(rows.end..left.end).filter(|left| !left.is_empty());
+                    return result.map(Some);
+                }
+            }
+        }
+    }
+}
+
+/// Copies rows of some batches into one batch, or into several if they must be.
+pub fn interleave(batches: &[&RecordBatch], positions: &[(usize, usize)]) -> Result<Vec<RecordBatch>> {
+    let mut pieces = Pieces::new(positions.len());
+    std::iter::from_fn(|| pieces.next(|rows| Ok(interleave_record_batch(batches, &positions[rows])?)).transpose())
+        .collect()
+}
