@@ -1,5 +1,7 @@
 """CSV with other quotes, escapes, comments and NULLs is read right, and our own reads back."""
 
+import json
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -61,6 +63,27 @@ def test_a_value_that_would_not_read_back_is_refused(tailrace, tmp_path, value, 
     assert not (tmp_path / "t.csv").exists()
 
 
+def test_a_lone_column_with_spaces_reads_back(tailrace):
+    sql = """COPY (SELECT 'Room 1' AS "room name") TO 't.csv'; SELECT * FROM 't.csv'"""
+    assert tailrace.objects(sql) == [{"room name": "Room 1"}]
+
+
+def test_rows_and_arrays_read_back_if_they_are_declared(tailrace, write):
+    objects = [{"r": {"s": 'a,"b"', "n": 1}, "a": [1, None]}, {"r": None, "a": []}, {"r": None, "a": None}]
+    write("t.json", json.dumps(objects))
+    tailrace.run("COPY (SELECT * FROM 't.json') TO 't.csv'")
+    write("t.csv", '{},[3]x\n,"[4,5]"\n')
+    sql = "CREATE TABLE t (r ROW<s TEXT, n INT>, a ARRAY<INT>) WITH (path = 't.csv'); SELECT * FROM t"
+    assert 'line 5, column "a"' in tailrace.error(sql)
+    assert tailrace.objects(sql, "--set=on_error=skip") == [*objects, {"r": None, "a": [4, 5]}]
+
+
+def test_an_empty_log_leaves_the_format_to_the_next(tailrace, write):
+    write("a.log", "")
+    write("b.log", '{"n": 1}\n')
+    assert tailrace.objects("SELECT * FROM '*.log'") == [{"n": 1}]
+
+
 def test_the_empty_rows_of_a_spreadsheet_are_left_out_with_a_warning(tailrace, write):
     write("t.csv", "a,b\r\n1,x\r\n,\r\n")
     done = tailrace.run("SELECT count(*) AS n FROM 't.csv'")
@@ -78,10 +101,16 @@ def test_the_empty_rows_of_a_spreadsheet_are_left_out_with_a_warning(tailrace, w
         ('# by "Al\n# at 5, or so\nn,s\n1,a\n#\n2,"b\n# c"\n# end', [(1, "a"), (2, "b\n# c")]),
         ("s,n\n#fff,1\n#000,2\n", [("#fff", 1), ("#000", 2)]),
         ("# colours\ns,n\n#fff,1\nred,2\n", [("#fff", 1), ("red", 2)]),
+        ("# by Al, today\nn,m\n1,2\n# 3,4\n", [(1, 2)]),
+        ("# one column\nn\n1\n# more\n2\n", [(1,), (2,)]),
+        ("# from Excel\nn,m\n1,2\n#N/A,4\n", [("1", 2), ("#N/A", 4)]),
+        ('n\ts\n1\t"Blue\n2\t12"\n3\t"Heroes" live\n', [(1, '"Blue'), (2, '12"'), (3, '"Heroes" live')]),
+        ('n\ts\n1\t"two\nlines"\n', [(1, "two\nlines")]),
+        ("s,n\n,\nx,\ny,1\n", [(None, None), ("x", None), ("y", 1)]),
         ("tag\n#rust\nsql\n", [("#rust",), ("sql",)]),
     ],
 )
-def test_escapes_and_comments_are_inferred_only_where_they_are_needed(tailrace, write, text, expected):
+def test_quotes_escapes_and_comments_are_inferred_only_where_they_are_needed(tailrace, write, text, expected):
     write("t.csv", text)
     assert rows(tailrace, "SELECT * FROM 't.csv'") == expected
 
@@ -122,6 +151,7 @@ def test_escapes_and_comments_across_morsels(tailrace, write):
     [
         ("app.log", "starting up\nready\n"),
         ("app.log.1", "2026-03-01 12:00:00,123 INFO start\n2026-03-01 12:00:01,500 WARN slow\n"),
+        ("app.log", "{main} started\n[] ready\n"),
         ("app.log", "INFO|main|started\nWARN|db|slow, again\n"),
         ("messages", "Mar  1 12:00:00 host sshd[7]: hello\nMar  1 12:00:05 host cron[9]: job, done\n"),
     ],

@@ -199,7 +199,8 @@ impl Table {
             true => self.fields.is_empty() || raw::fields(&Fields::empty()).is_ok_and(|line| line == self.fields),
             false => self.is_named_log && raw::fields(&self.fields).is_ok(),
         };
-        if json::is_json(&head[start..]) {
+        let is_json = if self.is_named_log && may_be_log { json::is_json_log } else { json::is_json };
+        if is_json(&head[start..]) {
             FileFormat::Json
         } else if may_be_log
             && !self.settings.hints.is_legacy
@@ -277,6 +278,8 @@ struct TextSurvey {
     /// A pipe, with what has been read of it, until a query takes it.
     pipe: Option<Mutex<Option<Input>>>,
     warnings: Vec<String>,
+    /// Whether the columns were inferred from a sample of each of its files.
+    is_inferred_from_all: bool,
 }
 
 /// Samples the files, or the pipe at `path` if there are none. Inferred columns leave out `folders`.
@@ -329,7 +332,14 @@ pub fn survey(
         table.readings = sample.readings(&table).into();
     }
     let warnings = sample.warnings;
-    Ok(Box::new(TextSurvey { name, table: Arc::new(table), pipe: pipe.map(|pipe| Mutex::new(Some(pipe))), warnings }))
+    let is_inferred_from_all = needs_rows && spread(files).count() == files.len();
+    Ok(Box::new(TextSurvey {
+        is_inferred_from_all,
+        name,
+        table: Arc::new(table),
+        pipe: pipe.map(|pipe| Mutex::new(Some(pipe))),
+        warnings,
+    }))
 }
 
 /// Waits until a live input has a row, and then for a moment's silence.
@@ -366,6 +376,7 @@ impl Survey for TextSurvey {
     fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields> {
         match self.table.format.get() {
             Some(FileFormat::Raw) => Ok(self.table.fields.clone()),
+            Some(FileFormat::Csv) if self.is_inferred_from_all => Ok(self.table.fields.clone()),
             _ => Ok(without_folders(&census::all_columns(&self.table, files, census)?, &self.table.folders)),
         }
     }

@@ -190,6 +190,10 @@ impl Sample {
     /// Adds about `rows` rows from across a file, or from its start if it must be read in order.
     pub fn add_file(&mut self, input: &mut Input, table: &Table, rows: usize) -> Result<()> {
         input.fill_head()?;
+        if table.format.get().is_none() && input.unread().trim_ascii().is_empty() {
+            // An empty file, such as a log that has just been rotated, leaves the format to the next.
+            return Ok(());
+        }
         let layout = table.layout(input.unread(), input.ended)?;
         fill_first_record(input, layout.as_ref())?;
         let line_bytes = input.line_bytes(layout.as_ref());

@@ -16,6 +16,8 @@ pub struct Dialect {
     /// A line that starts with this is a comment, unless it has at least `least_data_cells` cells.
     pub comment: Option<u8>,
     pub least_data_cells: usize,
+    /// Whether such a line is a comment even so, if a space follows the mark.
+    pub has_spaced_comments: bool,
 }
 
 /// A character that takes the meaning from the next.
@@ -138,7 +140,8 @@ impl Dialect {
         let line = &rest[..memchr::memchr(self.newline, rest).unwrap_or(rest.len())];
         let end = at + line.len();
         let record = Record { end, next: bytes.len().min(end + 1), closed: end < bytes.len(), ..Record::default() };
-        (memchr::memchr_iter(self.delimiter, line).count() + 1 < self.least_data_cells).then_some(record)
+        let is_spaced = self.has_spaced_comments && line.get(1).is_none_or(u8::is_ascii_whitespace);
+        (is_spaced || memchr::memchr_iter(self.delimiter, line).count() + 1 < self.least_data_cells).then_some(record)
     }
 
     /// Takes the quoted cell at `open`, and returns where it ends.

@@ -1,6 +1,7 @@
 //! Separated values: reading the wanted cells of records into columns.
 
 mod dialect;
+mod marks;
 mod options;
 mod sniff;
 mod write;
@@ -9,7 +10,7 @@ use std::borrow::Cow;
 use std::sync::{Arc, Once};
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::{Field, Fields};
+use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_plan::error::counted;
 use tailrace_plan::names::{match_names, names_of};
 use tailrace_plan::text::{ColumnReader, is_null_word};
@@ -19,6 +20,7 @@ use self::dialect::{Cell, Dialect, Record};
 pub use self::options::CsvOptions;
 pub(super) use self::sniff::{is_log, sniff};
 pub use self::write::CsvWriter;
+use super::json::JsonCells;
 use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, Sample, cut_lines};
 use crate::infer::{Evidence, misfit};
@@ -69,12 +71,15 @@ struct CsvDecoder {
 }
 
 impl Csv {
-    /// Whether a record is a row, be it good or bad.
+    /// Whether a record has some value, or some flaw. Any other is a row only as [`Csv::keeps_empty`] says.
     #[inline]
-    fn is_row(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> bool {
+    fn has_content(bytes: &[u8], cells: &[Cell], record: &Record) -> bool {
         record.flaw.is_some()
             || !cells.iter().all(|cell| cell.is_blank(bytes) || (cells.len() > 1 && cell.is_empty(bytes)))
-            || (!self.skips_empty_rows && cells.len() == self.names.len())
+    }
+
+    fn keeps_empty(&self, cells: &[Cell]) -> bool {
+        !self.skips_empty_rows && cells.len() == self.names.len()
     }
 
     /// What is wrong with a record's cells, if anything. Empty cells past the last are nothing.
@@ -150,28 +155,57 @@ impl CsvDecoder {
     fn decode(&self, bytes: &[u8], mut at: usize, rows: &mut Rows) -> Result<Vec<ArrayRef>> {
         let csv = &self.csv;
         let expected = memchr::memchr_iter(csv.dialect.newline, &bytes[at..]).count() + 1;
-        let fields = self.columns.fields.iter();
-        let mut readers = Vec::from_iter(
-            fields.map(|(field, reading)| ColumnReader::new(field.data_type(), reading.spelling.clone(), expected)),
-        );
-        let mut cells = vec![];
+        let (mut readers, mut nested, mut cells) = (vec![], vec![], vec![]);
+        for (column, (field, reading)) in self.columns.fields.iter().enumerate() {
+            let is_nested = field.data_type().is_nested();
+            nested.extend(is_nested.then(|| (column, JsonCells::new(field, &reading.spelling, &self.columns))));
+            readers.push(ColumnReader::new(
+                if is_nested { &DataType::Utf8 } else { field.data_type() },
+                reading.spelling.clone(),
+                expected,
+            ));
+        }
         rows.good.reserve(expected);
         while at < bytes.len() {
             let record = csv.dialect.split(bytes, at, &mut cells);
-            if csv.is_row(bytes, &cells, &record) {
-                let outcome = self.read_record(bytes, &cells, &record, &mut readers, rows);
+            if Csv::has_content(bytes, &cells, &record) || self.keeps_empty(&cells) {
+                let mut outcome = self.read_record(bytes, &cells, &record, &mut readers, rows);
+                for (column, reader) in &mut nested {
+                    let cell = self.sources[*column].and_then(|source| cells.get(source));
+                    let text = cell
+                        .filter(|cell| !csv.is_null_literal(**cell, bytes))
+                        .map(|cell| cell.text(bytes, &csv.dialect));
+                    outcome = outcome.and_then(|()| reader.push(rows.good.len(), &text.unwrap_or_default()));
+                }
                 if outcome.is_err() {
                     readers.iter_mut().for_each(|reader| reader.truncate(rows.good.len()));
+                    nested.iter_mut().for_each(|(_, reader)| reader.truncate(rows.good.len()));
                 }
                 rows.add(at..record.end, outcome);
-            } else if csv.guesses_empty_rows && cells.len() == csv.names.len() {
-                let notice = "rows with only empty cells are left out, as in a spreadsheet; \
-                    to read them as NULLs, set the option skip_empty_rows = false";
-                self.empty_row_notice.call_once(|| (self.columns.notify)(notice.into()));
             }
             (at, rows.line) = (record.next, rows.line + record.inner_lines + 1);
         }
-        readers.into_iter().map(ColumnReader::finish).collect()
+        let mut columns = readers.into_iter().map(ColumnReader::finish).collect::<Result<Vec<_>>>()?;
+        for (column, reader) in nested {
+            columns[column] = reader.finish()?;
+        }
+        Ok(columns)
+    }
+
+    /// The same as [`Csv::keeps_empty`], and tells the user if that is a guess.
+    #[cold]
+    fn keeps_empty(&self, cells: &[Cell]) -> bool {
+        let csv = &self.csv;
+        if csv.guesses_empty_rows && cells.len() == csv.names.len() {
+            let (fate, cure) = if csv.skips_empty_rows { ("left out", false) } else { ("read as rows of NULLs", true) };
+            let notice = || {
+                format!(
+                    "rows with only empty cells are {fate}; if that is wrong, set the option skip_empty_rows = {cure}"
+                )
+            };
+            self.empty_row_notice.call_once(|| (self.columns.notify)(notice()));
+        }
+        csv.keeps_empty(cells)
     }
 
     #[inline]
@@ -252,7 +286,9 @@ impl Layout for Csv {
         let (mut at, mut cells) = (0, vec![]);
         while at < bytes.len() && sample.rows < sample.most_rows {
             let record = self.dialect.split(bytes, at, &mut cells);
-            if self.is_row(bytes, &cells, &record) && self.check(bytes, &cells, &record).is_ok() {
+            if (Csv::has_content(bytes, &cells, &record) || self.keeps_empty(&cells))
+                && self.check(bytes, &cells, &record).is_ok()
+            {
                 sample.rows += 1;
                 for (cell, position) in cells.iter().zip(&positions) {
                     if let Some(position) = position.filter(|_| !self.is_null_literal(*cell, bytes)) {
@@ -285,10 +321,6 @@ impl Layout for Csv {
         }
         let (matches, mut sources) = (match_names(&names_of(&columns.all), &self.names), vec![]);
         for ((field, _), position) in columns.fields.iter().zip(&columns.positions) {
-            if field.data_type().is_nested() {
-                return Err(Error::unsupported(format!("a ROW or ARRAY column, \"{}\", in CSV", field.name()))
-                    .hint("declare it as TEXT, and use JSON_VALUE"));
-            }
             let source = matches[*position].clone()?;
             match source {
                 None if self.lenient => {

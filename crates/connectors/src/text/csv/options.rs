@@ -105,6 +105,7 @@ impl CsvOptions {
             escape: self.escape.flatten(),
             comment: self.comment.flatten(),
             least_data_cells: usize::MAX,
+            has_spaced_comments: false,
         }
     }
 }

@@ -1,31 +1,28 @@
-//! Finds a file's separator, escape, comments and header from its first records.
+//! Finds a file's separator and header from its first records.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
 
 use tailrace_plan::error::counted;
 use tailrace_plan::text::is_null_word;
 use tailrace_plan::{Error, Result, types};
 
 use super::Csv;
-use super::dialect::{Dialect, Escape};
-use crate::bytes::HEAD_BYTES;
+use super::dialect::Dialect;
+use super::marks::Head;
 use crate::infer::{Evidence, Hints, Kind};
 use crate::same_name;
 use crate::text::Table;
-use crate::text::rows::lines;
 
 /// The records that are looked at, and how far down a header may be.
 const MOST_RECORDS: usize = 200;
 const MOST_TITLE_RECORDS: usize = 50;
 /// The separators that are tried, besides spaces.
 pub(super) const DELIMITERS: [u8; 4] = *b",|;\t";
-const BACKSLASH: Escape = Escape { byte: b'\\', is_everywhere: false };
 
-struct Row {
-    start: usize,
+pub(super) struct Row {
+    pub start: usize,
     next: usize,
-    cells: Vec<String>,
+    pub cells: Vec<String>,
     /// Whether a blank row is before it.
     after_blank: bool,
 }
@@ -42,7 +39,7 @@ impl Row {
 }
 
 /// The first records that are neither blank nor comments.
-fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) -> Vec<Row> {
+pub(super) fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) -> Vec<Row> {
     let (mut rows, mut cells, mut after_blank) = (vec![], vec![], false);
     while at < head.len() && rows.len() < MOST_RECORDS {
         let record = dialect.split(head, at, &mut cells);
@@ -68,13 +65,13 @@ fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) -> Vec<Row> {
 }
 
 /// The commonest number of cells, the greater of two as common, and how many rows have it.
-fn usual_width(rows: &[Row]) -> (usize, usize) {
+pub(super) fn usual_width(rows: &[Row]) -> (usize, usize) {
     let mut counts: HashMap<usize, usize> = HashMap::new();
     rows.iter().for_each(|row| *counts.entry(row.cells.len()).or_default() += 1);
     counts.into_iter().max_by_key(|(width, count)| (*count, *width)).unwrap_or((0, 0))
 }
 
-fn kind(cell: &str, hints: &Hints) -> Kind {
+pub(super) fn kind(cell: &str, hints: &Hints) -> Kind {
     Evidence::default().observe(cell.as_bytes(), None, hints)
 }
 
@@ -82,7 +79,8 @@ fn kind(cell: &str, hints: &Hints) -> Kind {
 /// less likely, since it may be a decimal sign.
 fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table) -> u8 {
     let split = |delimiter| {
-        let dialect = with_escape(head, start, table.settings.csv.dialect(delimiter, newline), table);
+        let dialect =
+            Head { bytes: head, start, ended }.with_quoting(table.settings.csv.dialect(delimiter, newline), table);
         // Lines that may be comments are no evidence, unless there is little else.
         let plain = rows(head, start, Dialect { comment: dialect.comment.or(Some(b'#')), ..dialect }, ended);
         if plain.len() > 1 { plain } else { rows(head, start, dialect, ended) }
@@ -107,48 +105,6 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
     best.map_or(if is_spaced { b' ' } else { b',' }, |(_, delimiter)| delimiter)
 }
 
-/// Adds a backslash as the escape if the quotes are broken without it, and far less so with it.
-fn with_escape(head: &[u8], start: usize, dialect: Dialect, table: &Table) -> Dialect {
-    let has_sign = |quote: u8| memchr::memmem::find(head, &[BACKSLASH.byte, quote]).is_some();
-    if table.settings.csv.escape.is_some() || !dialect.quote.is_some_and(has_sign) {
-        return dialect;
-    }
-    let flaws = |dialect: Dialect| {
-        let (mut at, mut cells, mut flaws) = (start, vec![], 0);
-        while at < head.len() {
-            let record = dialect.split(head, at, &mut cells);
-            // The last record may be broken only because the head ends in it.
-            flaws += usize::from(record.flaw.is_some() && (record.closed || head.len() < HEAD_BYTES));
-            at = record.next;
-        }
-        flaws
-    };
-    let escaping = Dialect { escape: Some(BACKSLASH), ..dialect };
-    if 2 * flaws(escaping) < flaws(dialect) { escaping } else { dialect }
-}
-
-/// Adds `#` as the start of a comment if some such line has too few cells for a row, and none among the rows has enough.
-/// A later line that has enough is still a row.
-fn with_comments(head: &[u8], start: usize, dialect: Dialect, ended: bool, table: &Table) -> Dialect {
-    let is_marked = |line: &Range<usize>| head[line.clone()].starts_with(b"#");
-    let marked = Vec::from_iter(lines(head, start, dialect.newline).filter(is_marked));
-    if table.settings.csv.comment.is_some() || marked.is_empty() {
-        return dialect;
-    }
-    let others = rows(head, start, Dialect { comment: Some(b'#'), ..dialect }, ended);
-    let guess = Dialect { comment: Some(b'#'), least_data_cells: usual_width(&others).0, ..dialect };
-    let (mut at, mut cells, mut has_comment) = (start, vec![], false);
-    while at < head.len() {
-        let record = guess.split(head, at, &mut cells);
-        if head[at] == b'#' && !cells.is_empty() && others.first().is_none_or(|first| first.start < at) {
-            return dialect;
-        }
-        has_comment |= cells.is_empty() && (record.closed || ended);
-        at = record.next;
-    }
-    if has_comment { guess } else { dialect }
-}
-
 /// Whether a file was laid out for people to read, so that its rows of empty cells are only spacing. A program that
 /// writes a table, as we do, writes no byte-order mark, carriage return, title or blank line.
 fn is_laid_out(head: &[u8], header: Option<&Row>, first: usize, dialect: Dialect, width: usize) -> bool {
@@ -166,7 +122,7 @@ fn is_laid_out(head: &[u8], header: Option<&Row>, first: usize, dialect: Dialect
 }
 
 /// The row that looks like a header: the fullest one above the rows that look like data.
-fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
+pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
     let (width, _) = usual_width(rows);
     let body: Vec<&Row> =
         rows.iter().rev().filter(|row| row.cells.len() == width).take(rows.len().div_ceil(2).max(2)).collect();
@@ -194,6 +150,8 @@ fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
     };
     let above = rows[..data].iter().rposition(|row| row.after_blank).unwrap_or(0)..data;
     let fullest = above.rev().max_by_key(|index| rows[*index].filled())?;
+    // What looks like a blank row under a title may be a row of NULLs under the header.
+    let fullest = if rows[0].width() == width && rows[0].filled() > rows[fullest].filled() { 0 } else { fullest };
     (agreement(&rows[fullest]).0 == 0).then_some(
         if rows[fullest].filled() == 1 && width > 1 && rows[fullest].cells.len() < width { 0 } else { fullest },
     )
@@ -239,10 +197,12 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
         (told, start) = (told.or(Some(delimiter)), start + 6);
     }
     let dialect = settings.csv.dialect(told.unwrap_or_else(|| delimiter(head, start, newline, ended, table)), newline);
-    let dialect = with_comments(head, start, with_escape(head, start, dialect, table), ended, table);
+    let marked = Head { bytes: head, start, ended };
+    let dialect = marked.with_comments(marked.with_quoting(dialect, table), table);
     let mut rows = rows(head, start, dialect, ended);
     // Above the rows, a guessed comment that has enough cells is the header only if no other line is.
-    let remarks = rows.iter().take_while(|row| dialect.comment == Some(head[row.start])).count();
+    let remarks =
+        rows.iter().take_while(|row| dialect.comment.is_some() && head[row.start..].starts_with(b"# ")).count();
     if remarks > 0 {
         let has_header = header_by_looks(&rows[remarks..], &settings.hints).is_some();
         let is_data = rows[remarks - 1].cells[1..].iter().any(|cell| kind(cell, &settings.hints) == Kind::Number);
@@ -301,6 +261,9 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
             "lines that start with # are left out as comments; if that is wrong, set the option comment = ''".into(),
         );
     }
+    if dialect.quote.is_none() && settings.csv.quote.is_none() {
+        notices.push("quotes are read as ordinary characters; if that is wrong, set the option quote = '\"'".into());
+    }
     let start = header.map_or(start, |index| rows[index].next);
     let is_laid_out =
         title_lines > 0 || is_laid_out(head, header.map(|index| &rows[index]), start, dialect, names.len());
@@ -313,7 +276,7 @@ pub(in crate::text) fn sniff(head: &[u8], mut start: usize, newline: u8, ended: 
             .csv
             .skips_empty_rows
             .unwrap_or(is_laid_out || (settings.csv.null.is_some() && names.len() == 1)),
-        guesses_empty_rows: settings.csv.skips_empty_rows.is_none() && names.len() > 1,
+        guesses_empty_rows: settings.csv.skips_empty_rows.is_none(),
         names,
         has_header: header.is_some(),
         notices,
@@ -333,8 +296,8 @@ pub(in crate::text) fn is_log(
 ) -> bool {
     let hints = &table.settings.hints;
     let dialect = table.settings.csv.dialect(delimiter(head, start, newline, ended, table), newline);
-    let rows =
-        rows(head, start, with_comments(head, start, with_escape(head, start, dialect, table), ended, table), ended);
+    let marked = Head { bytes: head, start, ended };
+    let rows = rows(head, start, marked.with_comments(marked.with_quoting(dialect, table), table), ended);
     let (Some(first), (width, count)) = (rows.first(), usual_width(&rows)) else { return is_named_so };
     let header = header_by_looks(&rows, hints);
     if !is_named_so {

@@ -16,6 +16,7 @@ pub struct CsvWriter {
     null: Vec<u8>,
     /// For each byte, whether a cell that holds it needs quotes or escapes.
     is_special: [bool; 256],
+    quotes_any_delimiter: bool,
 }
 
 impl Default for CsvWriter {
@@ -32,23 +33,27 @@ impl CsvWriter {
         for byte in [Some(dialect.delimiter), Some(b'\n'), Some(b'\r'), dialect.quote, escape].into_iter().flatten() {
             is_special[usize::from(byte)] = true;
         }
-        CsvWriter { dialect, null: options.null.clone().unwrap_or_default(), is_special }
+        CsvWriter { dialect, null: options.null.clone().unwrap_or_default(), is_special, quotes_any_delimiter: false }
     }
 
     /// Also quotes what a reader could take for the separator. A file of one column needs that, since it has none.
+    /// Spaces are quoted only in the header, which is enough to rule them out.
     pub fn quoting_any_delimiter(mut self) -> CsvWriter {
+        self.quotes_any_delimiter = self.dialect.quote.is_some();
         for byte in DELIMITERS {
-            self.is_special[usize::from(byte)] |= self.dialect.quote.is_some();
+            self.is_special[usize::from(byte)] |= self.quotes_any_delimiter;
         }
         self
     }
 
     /// Appends a header, with its line end.
     pub fn header<'a>(&self, names: impl Iterator<Item = &'a String>, out: &mut Vec<u8>) -> Result<()> {
+        let mut writer = self.clone();
+        writer.is_special[usize::from(b' ')] |= self.quotes_any_delimiter;
         for name in names {
             let start = out.len();
             out.extend(name.bytes());
-            self.protect(out, start)?;
+            writer.protect(out, start)?;
             out.push(self.dialect.delimiter);
         }
         out.pop();

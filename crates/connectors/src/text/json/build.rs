@@ -32,7 +32,7 @@ impl From<&'static str> for Problem {
     }
 }
 
-struct Builder<'a> {
+pub struct Builder<'a> {
     field: Arc<Field>,
     values: Values<'a>,
     columns: &'a Columns,
@@ -237,7 +237,7 @@ impl<'a> Members<'a> {
 
 impl<'a> Builder<'a> {
     /// `ty` is the type of `field`.
-    fn new(field: Arc<Field>, ty: &'a DataType, spelling: &Spelling, columns: &'a Columns) -> Self {
+    pub fn new(field: Arc<Field>, ty: &'a DataType, spelling: &Spelling, columns: &'a Columns) -> Self {
         let values = match ty {
             DataType::List(element) => {
                 let named = Arc::new(element.as_ref().clone().with_name(field.name()));
@@ -262,7 +262,7 @@ impl<'a> Builder<'a> {
 
     /// A text column takes any value, as it is written.
     #[inline]
-    fn read(&mut self, scanner: &mut Scanner, depth: usize, scratch: &mut Vec<u8>) -> Result<(), Problem> {
+    pub fn read(&mut self, scanner: &mut Scanner, depth: usize, scratch: &mut Vec<u8>) -> Result<(), Problem> {
         let first = scanner.peek();
         match (&mut self.values, first) {
             (_, Some(b'n')) => scanner.word().map(|_| self.push_null())?,
@@ -317,7 +317,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn truncate(&mut self, rows: usize) {
+    pub fn truncate(&mut self, rows: usize) {
         match &mut self.values {
             Values::Scalars(reader) => reader.truncate(rows),
             Values::Lists { ends, valid, elements } => {
@@ -332,7 +332,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn finish(self) -> Result<ArrayRef> {
+    pub fn finish(self) -> Result<ArrayRef> {
         Ok(match (self.values, self.field.data_type()) {
             (Values::Lists { ends, valid, elements }, DataType::List(element)) => {
                 let offsets = OffsetBuffer::new([0].into_iter().chain(ends).collect());

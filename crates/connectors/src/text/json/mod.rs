@@ -1,6 +1,7 @@
 //! JSON: objects on lines, an array of objects, or objects that span lines. Each is a row.
 
 mod build;
+mod cells;
 mod scan;
 mod unknown;
 
@@ -11,6 +12,7 @@ use tailrace_plan::error::quoted;
 use tailrace_plan::{Error, Result};
 
 use self::build::{Members, Problem};
+pub(super) use self::cells::JsonCells;
 use self::scan::{Scanned, Scanner};
 pub(super) use self::unknown::UnknownFields;
 use super::rows::{Flaw, Rows, lines};
@@ -51,6 +53,12 @@ pub fn is_json(text: &[u8]) -> bool {
         [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [b'{' | b']', ..] | []),
         text => text.starts_with(b"{"),
     }
+}
+
+/// The same for a log, whose plain lines may well start with a bracket.
+pub fn is_json_log(text: &[u8]) -> bool {
+    let marks = Vec::from_iter(text.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(3));
+    matches!(marks[..], [b'{', b'"' | b'}', ..] | [b'[', b'{', b'"'])
 }
 
 impl Json {
