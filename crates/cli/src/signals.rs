@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tailrace::Engine;
 
@@ -10,6 +10,8 @@ use crate::Failure;
 
 /// Gives the signals to `watch`, on a thread of its own.
 pub fn watch_signals(signals: &[i32], watch: impl FnOnce(Signals) + Send + 'static) -> Result<(), Failure> {
+    // A write past `ulimit -f` is then an error like that of a full disk, and does not kill the process in mid-row.
+    signal_hook::flag::register(SIGXFSZ, std::sync::Arc::default()).map_err(unwatchable)?;
     let started = Signals::new(signals).and_then(|signals| std::thread::Builder::new().spawn(move || watch(signals)));
     started.map(drop).map_err(unwatchable)
 }

@@ -1,5 +1,6 @@
 //! Streams of bytes. One that has nothing for now says `WouldBlock`; none waits.
 
+use std::collections::VecDeque;
 use std::io::{self, Cursor, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -160,7 +161,7 @@ impl Text {
         let mut head = vec![0; HEAD_BYTES];
         let count = self.stream.read(&mut head)?;
         head.truncate(count);
-        self.wrap(|rest| Ok(Box::new(Cursor::new(head.clone()).chain(rest))))?;
+        self.wrap(|rest| Ok(Box::new(Replay(head.clone().into()).chain(rest))))?;
         Ok(head)
     }
 
@@ -196,6 +197,19 @@ impl Read for Text {
             self.settle()?;
         }
         self.stream.read(buffer)
+    }
+}
+
+/// Bytes that are read a second time, and then freed.
+struct Replay(VecDeque<u8>);
+
+impl Read for Replay {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        if self.0.is_empty() {
+            self.0.shrink_to_fit();
+        }
+        Ok(count)
     }
 }
 

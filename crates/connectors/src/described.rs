@@ -33,5 +33,6 @@ impl Declaration {
 pub fn connect_again(description: &[u8]) -> Result<Arc<dyn Source>> {
     let Description { declared, inferred, options, zone } = wire::unpack(description)?;
     let (interrupt, allows) = (Arc::default(), Arc::new(|_: &std::path::Path| true));
-    Ok(options.connector()?.source(Declaration { fields: declared, options, zone, interrupt, allows }, inferred)?.1)
+    let (connector, notify) = (options.connector()?, Arc::new(drop));
+    Ok(connector.source(Declaration { fields: declared, options, zone, interrupt, notify, allows }, inferred)?.1)
 }

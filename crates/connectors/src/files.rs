@@ -1,7 +1,7 @@
 //! The `filesystem` connector: which files a table is, in which format, with its folders' columns.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,17 +16,18 @@ use tailrace_plan::text::Spelling;
 use tailrace_plan::{Error, Result, types};
 
 use crate::connector::{Connector, Destination, Readable};
-use crate::follow::is_rotation_of;
+use crate::follow::{self, Scope, Tracker};
 use crate::format::FileFormat;
+use crate::halt::GLANCE;
 use crate::infer::{Evidence, Hints};
-use crate::listing::{self, File, Listing};
+use crate::listing::{self, File, Listed, Listing};
 use crate::scout::{self, Partitions};
 use crate::{Declaration, columnar, find_name, same_name, text};
 use crate::{Options, Sink, Writing};
 
 /// The most files of a table that are sampled.
 const SAMPLE_FILES: usize = 20;
-/// How often `follow` looks for new files, on this machine and on S3.
+/// How often `follow` looks for new files that are read whole, on this machine and on S3.
 const LOOKS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
 
 /// Files of one format that have been looked into.
@@ -83,8 +84,12 @@ const OPTIONS: &[&str] = &[
     "source.monitor-interval",
     "sink.rolling-policy.file-size",
     "sink.rolling-policy.rollover-interval",
+    "append",
+    "overwrite",
+    "overwrite_or_ignore",
     "s3.access-key",
     "s3.secret-key",
+    "s3.session-token",
     "s3.region",
     "s3.endpoint",
 ];
@@ -97,11 +102,21 @@ impl Connector for Filesystem {
     }
 
     fn tuning_options(&self) -> &'static [&'static str] {
-        &["source.report-statistics", "sink.shuffle-by-partition.enable", "parquet.batch-size"]
+        &[
+            "source.report-statistics",
+            "sink.shuffle-by-partition.enable",
+            "sink.rolling-policy.check-interval",
+            "parquet.batch-size",
+        ]
     }
 
     fn fixed_options(&self) -> &'static [(&'static str, &'static str)] {
-        &[("parquet.compression", "snappy"), ("parquet.utc-timezone", "true")]
+        &[
+            ("parquet.compression", "snappy"),
+            ("parquet.utc-timezone", "true"),
+            ("auto-compaction", "false"),
+            ("partition.default-name", listing::NULL_FOLDER),
+        ]
     }
 
     fn format_prefixes(&self) -> &'static [&'static str] {
@@ -142,6 +157,7 @@ fn connect(declaration: Declaration, inferred: Option<Fields>) -> Result<Readabl
     let interval = interval.or(follows.then_some(LOOKS[usize::from(listing.is_remote())]));
     let mut files = Files { listing, fields, interval, is_pipe, declaration, surveyed: Arc::default() };
     if files.fields.is_empty() {
+        files.await_file()?;
         let surveyed = files.survey()?;
         files.fields = surveyed.survey.fields().iter().chain(&surveyed.folders).cloned().collect();
         if files.fields.is_empty() {
@@ -161,18 +177,41 @@ impl Files {
         if self.listing.path == "-" { "stdin" } else { &self.listing.path }
     }
 
-    fn list(&self) -> Result<Vec<File>> {
-        let files = if self.is_pipe { vec![] } else { self.listing.list(self.interval.is_some())? };
-        if !files.iter().all(|file| file.is_remote() || (self.declaration.allows)(&file.path)) {
-            let message = format!("a link in '{}' leads out of the folders that clients may use", self.listing.path);
-            return Err(Error::query(message).coded("42501").near(&self.listing.path));
+    fn follows(&self) -> bool {
+        let is_asked = self.declaration.options.flag("follow").is_ok_and(|flag| flag == Some(true));
+        is_asked && !self.listing.is_remote() && !self.is_pipe
+    }
+
+    fn list(&self) -> Result<Listed> {
+        let listed = if self.is_pipe { Listed::default() } else { self.listing.list(self.interval.is_some())? };
+        match listed.files.iter().all(|file| file.is_remote() || (self.declaration.allows)(&file.path)) {
+            true => Ok(listed),
+            false => Err(listing::leads_out(&self.listing.path)),
         }
-        Ok(files)
+    }
+
+    /// Waits until a followed table has a file to infer its columns from.
+    fn await_file(&self) -> Result<()> {
+        while self.follows() && self.list()?.files.is_empty() {
+            if self.declaration.interrupt.load(Relaxed) {
+                return Err(Error::interrupted());
+            }
+            (self.declaration.notify)(self.absence());
+            std::thread::sleep(GLANCE);
+        }
+        Ok(())
+    }
+
+    fn absence(&self) -> String {
+        format!("there is no file at {} yet, so one is waited for", self.name())
     }
 
     /// Looks into the files, unless they are as they were the last time.
     fn survey(&self) -> Result<Arc<Surveyed>> {
-        let files = self.list()?;
+        let mut files = self.list()?.files;
+        // The names of rotated files need not tell their format, and some may be compressed in a way that cannot be read.
+        let unrotated = self.follows().then(|| follow::without_rotated(&files));
+        files.retain(|file| !(self.follows() && follow::is_unreadable(&file.path)));
         let mut surveyed = self.surveyed.lock();
         if let Some(same) = surveyed.as_ref().filter(|surveyed| surveyed.files == files) {
             return Ok(same.clone());
@@ -181,7 +220,7 @@ impl Files {
         let in_files = |field: &&Arc<Field>| !folders.iter().any(|folder| folder.name() == field.name());
         let fields = (!self.fields.is_empty()).then(|| self.fields.iter().filter(in_files).cloned().collect());
         let declaration = Declaration { fields, ..self.declaration.clone() };
-        let format = FileFormat::of_input(&declaration.options, &files)?;
+        let format = FileFormat::of_input(&declaration.options, unrotated.as_ref().unwrap_or(&files))?;
         let is_text = !matches!(format, Some(FileFormat::Parquet | FileFormat::Arrow));
         let survey = match format {
             _ if is_text => {
@@ -223,40 +262,70 @@ impl Files {
     }
 }
 
-/// Whether a file's name is that of one of some others, rotated.
-fn is_rotated(file: &File, others: &HashSet<PathBuf>) -> bool {
-    let name = file.name();
-    let mut originals = name.match_indices(['.', '-', '_']).map(|(at, _)| Path::new(&name[..at]));
-    originals.any(|original| is_rotation_of(&file.path, original) && others.contains(original))
-}
-
 impl Files {
-    /// Whether its files are read as they grow.
-    fn grows(&self, surveyed: &Surveyed) -> bool {
-        surveyed.is_text
-            && !self.listing.is_remote()
-            && self.declaration.options.flag("follow").is_ok_and(|own| own == Some(true))
-    }
-
-    /// Gives the partitions of the files that have appeared since it last did.
-    fn looker(self, mut surveyed: Arc<Surveyed>, request: Request) -> impl FnMut() -> Result<Partitions> {
-        let mut known: HashSet<PathBuf> = surveyed.files.iter().map(|file| file.path.clone()).collect();
-        let request = Request { known: Some(request.known.unwrap_or_default()), ..request };
-        move || {
-            let mut files = match self.list() {
-                Err(error) if error.kind() == tailrace_plan::ErrorKind::Io => {
-                    (request.notify)(format!("new files are not seen for now: {}", error.message()));
-                    vec![]
-                }
-                files => files?,
-            };
-            files.retain(|file| known.insert(file.path.clone()));
+    /// Gives the partitions of some files that have appeared. They are the first to be looked into if it had none.
+    fn opener(
+        self,
+        mut surveyed: Arc<Surveyed>,
+        request: &Request,
+    ) -> impl FnMut(Vec<File>) -> Result<Partitions> + use<> {
+        let request = Request { known: Some(request.known.clone().unwrap_or_default()), ..request.clone() };
+        move |files| {
             if surveyed.files.is_empty() && !files.is_empty() {
                 surveyed = self.survey()?;
             }
-            files.retain(|file| !(self.grows(&surveyed) && is_rotated(file, &known)));
             if files.is_empty() { Ok(vec![]) } else { self.partitions(&surveyed, &request, &files) }
         }
+    }
+
+    /// The partition that finds the files which appear, each of which is read once, whole.
+    fn monitor(&self, surveyed: Arc<Surveyed>, request: &Request, interval: Duration) -> Result<Box<dyn Partition>> {
+        let mut known: HashSet<_> = surveyed.files.iter().map(|file| file.path.clone().into_os_string()).collect();
+        let (table, notify, mut open) = (self.clone(), request.notify.clone(), self.clone().opener(surveyed, request));
+        scout::start(interval, request, move || {
+            let mut files = match table.list() {
+                Err(error) if error.kind() == tailrace_plan::ErrorKind::Io => {
+                    notify(format!("new files are not seen for now: {}", error.message()));
+                    vec![]
+                }
+                listed => listed?.files,
+            };
+            files.retain(|file| known.insert(file.path.clone().into_os_string()));
+            open(files)
+        })
+    }
+
+    /// The partitions of a table whose files are read as they grow.
+    fn follow(&self, surveyed: Arc<Surveyed>, request: &Request) -> Result<Partitions> {
+        let (table, allows) = (self.clone(), self.declaration.allows.clone());
+        let scope = Scope { only: self.listing.only_file(), list: Box::new(move || table.list()), allows };
+        let (tracker, files, interest) = Tracker::open(scope, request)?;
+        let mut partitions = self.partitions(&surveyed, request, &files)?;
+        partitions.extend(self.rotated_partitions(&surveyed, request)?);
+        let (scout, feeder) = tracker.discovers.then(|| scout::holding(interest, request)).unzip();
+        partitions.extend(scout);
+        let mut open = self.clone().opener(surveyed, request);
+        follow::watch(tracker, move |files| {
+            let found = files.and_then(&mut open).map(Next::Found);
+            let _ = feeder.as_ref().map(|feeder| feeder.give(found));
+        })?;
+        Ok(partitions)
+    }
+
+    /// A checkpoint may have rotated files as partitions of their own, with no inode. Those are read to their ends.
+    fn rotated_partitions(&self, surveyed: &Surveyed, request: &Request) -> Result<Partitions> {
+        let is_partition = |file: &&File| {
+            let bookmark = request.known.as_ref().and_then(|known| known.bookmarks.get(&file.name()));
+            bookmark.is_some_and(|bookmark| bookmark.detail["inode"].is_null())
+        };
+        let rotated = Vec::from_iter(surveyed.files.iter().filter(is_partition).cloned());
+        if rotated.is_empty() {
+            return Ok(vec![]);
+        }
+        let options = self.declaration.options.clone().without(&["follow", "scan.startup.mode"]);
+        let declaration = Declaration { options, ..self.declaration.clone() };
+        let still = Files { declaration, surveyed: Arc::default(), ..self.clone() };
+        still.partitions(&*still.survey()?, request, &rotated)
     }
 
     fn partitions(&self, surveyed: &Surveyed, request: &Request, files: &[File]) -> Result<Partitions> {
@@ -280,24 +349,15 @@ impl Files {
 impl Source for Files {
     fn open(&self, request: &Request) -> Result<Partitions> {
         let surveyed = self.survey()?;
-        let (mut files, mut past) = (surveyed.files.clone(), vec![]);
-        if self.grows(&surveyed) {
-            // A rotated file would come twice if it were followed, since the next takes its name.
-            let names = files.iter().map(|file| file.path.clone()).collect();
-            past.extend(files.extract_if(.., |file| is_rotated(file, &names)));
-            past.retain(|file| request.known.as_ref().is_none_or(|known| known.contains(&file.name())));
+        if self.interval.is_some() && surveyed.files.is_empty() && self.listing.is_missing() {
+            (request.notify)(self.absence());
         }
-        let mut partitions = self.partitions(&surveyed, request, &files)?;
-        if !past.is_empty() {
-            let options = self.declaration.options.clone().without(&["follow", "scan.startup.mode"]);
-            let declaration = Declaration { options, ..self.declaration.clone() };
-            let still = Files { declaration, surveyed: Arc::default(), ..self.clone() };
-            partitions.extend(still.partitions(&*still.survey()?, request, &past)?);
+        if self.follows() && surveyed.is_text {
+            return self.follow(surveyed, request);
         }
-        if let Some(interval) =
-            self.interval.filter(|_| !(self.is_pipe || self.listing.is_one_file() && self.grows(&surveyed)))
-        {
-            partitions.push(scout::start(interval, request, self.clone().looker(surveyed, request.clone()))?);
+        let mut partitions = self.partitions(&surveyed, request, &surveyed.files)?;
+        if let Some(interval) = self.interval.filter(|_| !self.is_pipe) {
+            partitions.push(self.monitor(surveyed, request, interval)?);
         }
         Ok(partitions)
     }
@@ -321,6 +381,10 @@ impl Source for Files {
         Ok(if census.first_rows.is_some() { completed } else { surveyed.completed.get_or_init(|| completed).clone() })
     }
 
+    fn is_pipe(&self) -> bool {
+        self.is_pipe && !(self.listing.path == "-" && std::path::Path::new("/dev/stdin").is_file())
+    }
+
     fn is_outside(&self) -> bool {
         true
     }
@@ -342,8 +406,8 @@ impl Source for Files {
     }
 
     fn size_bytes(&self) -> Option<u64> {
-        let files = (self.interval.is_none() && !self.is_pipe).then(|| self.listing.list(false).ok())??;
-        Some(files.iter().map(|file| file.size_bytes).sum())
+        let listed = (self.interval.is_none() && !self.is_pipe).then(|| self.listing.list(false).ok())??;
+        Some(listed.files.iter().map(|file| file.size_bytes).sum())
     }
 
     fn sampled(&self, column: usize) -> Sampled {

@@ -31,7 +31,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::source::{Policy, Source};
+use tailrace_plan::source::{Notify, Policy, Source};
 use tailrace_plan::zone::Zone;
 use tailrace_plan::{Error, Result};
 
@@ -54,8 +54,10 @@ pub struct Declaration {
     pub zone: Zone,
     /// Ends a wait for the first rows of a live input.
     pub interrupt: Arc<AtomicBool>,
+    /// Tells the user what that wait is for.
+    pub notify: Notify,
     /// Whether a file that its path leads to may be read.
-    pub allows: Arc<dyn Fn(&std::path::Path) -> bool + Send + Sync>,
+    pub allows: listing::Allows,
 }
 
 impl Declaration {

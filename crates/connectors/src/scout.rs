@@ -1,18 +1,24 @@
 //! The partition that finds others. A thread looks for them, so that no worker waits for a listing.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tailrace_plan::Result;
 use tailrace_plan::source::{Kind, Next, Partition, Request};
 
 use crate::fed::{self, Feeder};
-use crate::halt::Halt;
+use crate::halt::{Halt, Interest};
 
 pub type Partitions = Vec<Box<dyn Partition>>;
 
 /// One that is given [`Next::Found`]. `halt` is due once it is read no more.
 pub fn new(halt: &Halt, request: &Request) -> (Box<dyn Partition>, Feeder) {
-    fed::partition("the search for new partitions".into(), Kind::Scout, Some(halt.interest().into()), request)
+    holding(halt.interest().into(), request)
+}
+
+/// The same, with an interest that other partitions may share.
+pub fn holding(interest: Arc<Interest>, request: &Request) -> (Box<dyn Partition>, Feeder) {
+    fed::partition("the search for new partitions".into(), Kind::Scout, Some(interest), request)
 }
 
 /// One that calls `look` so often for the partitions that have appeared.

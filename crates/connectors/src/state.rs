@@ -36,7 +36,7 @@ impl Prefix {
 impl Objects for Prefix {
     fn list(&self) -> io::Result<Vec<String>> {
         let objects = self.bucket.list(&self.folder)?;
-        Ok(objects.iter().filter_map(|own| Some(own.location.as_ref().strip_prefix(&self.folder)?.into())).collect())
+        Ok(objects.iter().filter_map(|object| Some(object.key.strip_prefix(&self.folder)?.into())).collect())
     }
 
     fn length(&self, name: &str) -> io::Result<Option<u64>> {
@@ -45,8 +45,18 @@ impl Objects for Prefix {
 
     fn download(&self, name: &str, mut file: &File) -> io::Result<()> {
         let object = self.bucket.find(&self.key(name))?.ok_or(io::ErrorKind::NotFound)?;
-        let mut starts = (0..object.size).step_by(RANGE_BYTES as usize);
-        starts.try_for_each(|start| file.write_all(&self.bucket.read(&object, start..start + RANGE_BYTES)?))
+        for start in (0..object.size).step_by(RANGE_BYTES as usize) {
+            let mut bytes = vec![];
+            self.bucket.read(&object, start..start + RANGE_BYTES, &mut bytes)?;
+            file.write_all(&bytes)?;
+        }
+        Ok(())
+    }
+
+    fn has_bytes(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
+        let (found, mut stored) = (self.bucket.find(&self.key(name))?, vec![]);
+        let Some(object) = found.filter(|object| object.size == bytes.len() as u64) else { return Ok(false) };
+        self.bucket.read(&object, 0..object.size, &mut stored).map(|()| stored == bytes)
     }
 
     fn upload(&self, name: &str, file: &File) -> io::Result<()> {

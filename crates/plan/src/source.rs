@@ -1,6 +1,6 @@
 //! What a connector gives the engine: partitions, cut into morsels that any worker can decode.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -173,6 +173,11 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// Whether it is a pipe, which ends when its writer does. That may be never.
+    fn is_pipe(&self) -> bool {
+        false
+    }
+
     /// Whether its rows are made or kept outside the engine.
     fn is_outside(&self) -> bool {
         false
@@ -269,8 +274,17 @@ pub struct Request {
     pub notify: Notify,
     /// Whether the job's positions will be stored.
     pub is_durable: bool,
-    /// If the job carries on from a checkpoint, the names of the partitions that it had.
-    pub known: Option<Arc<HashSet<String>>>,
+    /// If the job carries on from a checkpoint, the partitions that it had.
+    pub known: Option<Arc<Known>>,
+}
+
+/// The partitions that a read carries on with. Each is also given its bookmark through [`Partition::seek`].
+#[derive(Default)]
+pub struct Known {
+    /// Where each had come to, by its name.
+    pub bookmarks: HashMap<String, Bookmark>,
+    /// Whether no others are wanted, since another process of the cluster looks for those.
+    pub is_share: bool,
 }
 
 /// A comparison of a column, by name, with a constant.
@@ -350,11 +364,16 @@ pub enum Next {
     Pending,
     /// The same, but rows are on their way. So it is not idle, and the others should not run far ahead.
     Fetching,
+    /// Nothing until it is woken. It is given the means to say so, and is not asked meanwhile.
+    Asleep(Box<dyn FnOnce(Wake) + Send>),
     /// Partitions that have appeared.
     Found(Vec<Box<dyn Partition>>),
     /// Nothing more, ever.
     End,
 }
+
+/// Has a partition that is [`Next::Asleep`] asked again. It may be called at once, and from any thread.
+pub type Wake = Box<dyn FnOnce() + Send>;
 
 /// Rows that are not decoded yet.
 pub trait Morsel: Send {

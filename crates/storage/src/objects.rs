@@ -21,9 +21,11 @@ pub trait Objects: Send + Sync {
     fn length(&self, name: &str) -> io::Result<Option<u64>>;
     /// Writes one to a file.
     fn download(&self, name: &str, file: &File) -> io::Result<()>;
+    /// Whether one is there, with just these bytes.
+    fn has_bytes(&self, name: &str, bytes: &[u8]) -> io::Result<bool>;
     /// Makes one of the rest of a file.
     fn upload(&self, name: &str, file: &File) -> io::Result<()>;
-    /// Makes one, or fails with [`ErrorKind::AlreadyExists`].
+    /// Makes one, or fails with [`ErrorKind::AlreadyExists`]. It may also fail so if it has made it on an earlier try.
     fn create(&self, name: &str, bytes: Vec<u8>) -> io::Result<()>;
     /// Removes one.
     fn remove(&self, name: &str) -> io::Result<()>;
@@ -31,12 +33,19 @@ pub trait Objects: Send + Sync {
 
 /// Writes the log of a number. Says whether it counts.
 fn try_log(folder: &Folder, objects: &dyn Objects, number: u64, commits: &[u8]) -> Result<bool> {
-    let path = folder.file(Kind::Log, number);
-    match objects.create(&name(Kind::Log, number), [&preamble(), commits].concat()) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-        Err(error) => Err(unwritable(&path, error)),
-        Ok(()) if number == 1 => Ok(folder.numbers(Kind::Base)?.is_empty()),
-        Ok(()) => Ok(objects.length(&name(Kind::Log, number - 1)).map_err(|error| unreadable(&path, error))?.is_some()),
+    let (path, log, bytes) = (folder.file(Kind::Log, number), name(Kind::Log, number), [&preamble(), commits].concat());
+    let unreadable = |error| unreadable(&path, error);
+    let is_made = match objects.create(&log, bytes.clone()) {
+        // Another process can only take this name with an empty log, so one with these commits is from an earlier try.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            !commits.is_empty() && objects.has_bytes(&log, &bytes).map_err(unreadable)?
+        }
+        created => created.map(|()| true).map_err(|error| unwritable(&path, error))?,
+    };
+    match number {
+        _ if !is_made => Ok(false),
+        1 => Ok(folder.numbers(Kind::Base)?.is_empty()),
+        _ => Ok(objects.length(&name(Kind::Log, number - 1)).map_err(unreadable)?.is_some()),
     }
 }
 

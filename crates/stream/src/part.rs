@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tailrace_plan::source::{Acknowledge, Bookmark, Kind, Partition, Request, Source};
+use tailrace_plan::source::{Acknowledge, Bookmark, Kind, Known, Partition, Request, Source};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 use tailrace_plan::{Error, ErrorKind, Result};
 
@@ -27,6 +27,13 @@ pub struct Reading {
     pub carry: Carry,
     pub detail: Value,
     pub has_ended: bool,
+}
+
+impl Reading {
+    /// Its name, and where it had come to.
+    pub fn bookmark(&self) -> (String, Bookmark) {
+        (self.name.clone(), Bookmark { position: self.carry.position, detail: self.detail.clone() })
+    }
 }
 
 pub struct Part {
@@ -159,7 +166,8 @@ impl Opening<'_> {
                 |(number, reader)| Ok(Part { number, ..Part::new(self.input, reader, self.request.is_durable)? });
             return self.source.open(&self.request)?.into_iter().enumerate().map(part).collect();
         };
-        self.request.known = Some(Arc::new(readings.iter().map(|own| own.name.clone()).collect()));
+        let bookmarks = readings.iter().map(Reading::bookmark).collect();
+        self.request.known = Some(Arc::new(Known { bookmarks, is_share: false }));
         let mut numbers = readings.iter().map(|own| own.number + 1).max().unwrap_or(0)..;
         let mut readings: HashMap<String, Reading> = readings.into_iter().map(|own| (own.name.clone(), own)).collect();
         let (mut parts, mut appeared) = (vec![], vec![]);

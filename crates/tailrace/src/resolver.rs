@@ -25,9 +25,9 @@ pub fn open(
     settings: &Settings,
     session: &Session,
 ) -> Result<(Table, bool)> {
-    let (access, interrupt) = (session.access.clone(), session.interrupt());
+    let (access, interrupt, notify) = (session.access.clone(), session.interrupt(), session.notifier());
     let allows = Arc::new(move |path: &std::path::Path| access.allows(path));
-    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, allows })?;
+    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, notify, allows })?;
     Ok((
         Table { policy: connection.policy, ..Table::new(name, connection.fields, connection.source) },
         connection.is_changelog,

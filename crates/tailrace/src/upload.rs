@@ -42,7 +42,8 @@ impl<'a> Upload<'a> {
         let pairs = [("path", &*self.path()), ("format", self.format), ("on_error", "fail")]
             .map(|(name, value)| (name.into(), value.into()));
         let (options, zone, interrupt) = (Options::new(pairs)?, runner.settings.zone, runner.interrupt().clone());
-        let own = connect(Declaration { fields, options, zone, interrupt, allows: std::sync::Arc::new(|_| true) })?;
+        let (notify, allows) = (runner.notify.clone(), std::sync::Arc::new(|_: &std::path::Path| true));
+        let own = connect(Declaration { fields, options, zone, interrupt, notify, allows })?;
         Plan::scan(Table { policy: own.policy, ..Table::new(NAME, own.fields, own.source) }.into()).within_limits()
     }
 

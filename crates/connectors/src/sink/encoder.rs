@@ -57,7 +57,8 @@ impl Style {
                 .hint("text is written in UTF-8, with decimal points and ISO times"));
         }
         let (extension, compression) = extensions(Path::new(path));
-        let csv = CsvWriter::new(&CsvOptions::new(options, "")?, if extension == "tsv" { b'\t' } else { b',' });
+        let is_tsv = extension == "tsv" || options.get("format").is_some_and(|name| name.eq_ignore_ascii_case("tsv"));
+        let csv = CsvWriter::new(&CsvOptions::new(options, "")?, if is_tsv { b'\t' } else { b',' });
         let csv = if schema.fields().len() == 1 { csv.quoting_any_delimiter() } else { csv };
         let has_iso_times = options.writes_iso_times("")?;
         let has_header = format == FileFormat::Csv && options.flag("header")?.unwrap_or(true);
@@ -89,7 +90,10 @@ impl Style {
             FileFormat::Json => matches!(line.trim_ascii(), [b'{', .., b'}']),
             format => format == FileFormat::Csv,
         };
-        Ok(fits && coding.lock().is_some_and(|coding| coding.encoding.is_none()))
+        Ok(fits
+            && coding
+                .lock()
+                .is_some_and(|coding| coding.encoding.is_none() && coding.compressed == self.compression.is_some()))
     }
 }
 

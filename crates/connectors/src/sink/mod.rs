@@ -1,16 +1,18 @@
 //! Where results go. A sink commits in two phases, between which a checkpoint is stored.
 
+mod disk;
 mod encoder;
+mod files;
 pub(crate) mod lots;
 mod parquet;
 mod parts;
 pub(crate) mod print;
 mod shelf;
 mod single;
+mod spool;
 mod table;
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
@@ -23,10 +25,11 @@ use tailrace_plan::source::Notify;
 use tailrace_plan::{Error, Result};
 
 pub(crate) use self::encoder::Style;
+pub(crate) use self::files::open_files;
 pub use self::print::{Format, Printer};
 use crate::{Options, Roles};
 
-/// What becomes of a file that is already there.
+/// What becomes of a file that is already there, unless the options say.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WriteMode {
     /// It is replaced, once the new one is whole.
@@ -41,7 +44,7 @@ pub struct Writing<'a> {
     pub options: &'a Options,
     /// Its columns. A batch of a changelog has `op` before them.
     pub schema: SchemaRef,
-    /// For a single file.
+    /// That of `COPY TO`, or of `INSERT`.
     pub mode: WriteMode,
     /// Whether its rows never end.
     pub is_endless: bool,
@@ -179,22 +182,6 @@ impl Roles {
         };
         self.key.iter().map(position).collect()
     }
-}
-
-pub(crate) fn open_files(writing: Writing) -> Result<Box<dyn Sink>> {
-    let options = writing.options;
-    let path = options.required("path")?;
-    if (path.contains("://") && !options.is_remote()) || path.contains('*') || path == "-" {
-        return Err(Error::unsupported(format!("writing to '{path}'"))
-            .hint("give the path of a file, or of a folder with / at its end"));
-    }
-    let is_folder = path.ends_with('/') || Path::new(path).is_dir();
-    let is_partitioned =
-        !options.roles.partitions.is_empty() && crate::listing::extensions(Path::new(path)).0.is_empty();
-    Ok(match is_folder || (is_partitioned && !Path::new(path).exists()) {
-        true => Box::new(parts::Parts::open(path, writing)?),
-        false => Box::new(single::Single::open(path, writing)?),
-    })
 }
 
 fn unwritable(path: impl std::fmt::Display, cause: std::io::Error) -> Error {

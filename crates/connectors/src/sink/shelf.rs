@@ -10,25 +10,15 @@ use serde::{Deserialize, Serialize};
 use tailrace_plan::Result;
 use tempfile::{TempDir, TempPath};
 
+use super::disk::{create_folders, sync_folder};
 use super::unwritable;
 use crate::Options;
+use crate::listing::is_data;
 use crate::s3::{self, Bucket};
 
-pub fn append_to(path: &Path) -> io::Result<File> {
-    File::options().append(true).create(true).open(path)
-}
-
-pub fn sync_folder(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
-/// Takes a file back to the length that it had at a checkpoint.
-pub fn cut_back(path: &Path, bytes: u64) -> io::Result<()> {
-    match path.metadata().map_or(0, |own| own.len()) {
-        length if length == bytes => Ok(()),
-        length if length > bytes => File::options().write(true).open(path)?.set_len(bytes),
-        _ => Err(io::Error::other(format!("{} has lost rows that the last checkpoint had in it", path.display()))),
-    }
+/// Whether a path below a folder of parts is that of a part.
+pub fn is_part(path: &str) -> bool {
+    path.rsplit('/').next().is_some_and(|name| name.starts_with("part-"))
 }
 
 /// A part: its number among its sink's, and the folder below the shelf that it is for.
@@ -54,9 +44,10 @@ impl Shelf {
         let (path, failure) = (format!("{}/", path.trim_end_matches('/')), |error| unwritable(path, error));
         let remote = match options.is_remote().then(|| s3::open(options, &path)).transpose()? {
             Some((bucket, key)) => Some((bucket, key, TempDir::new().map_err(failure)?)),
-            None => {
-                fs::create_dir_all(&path).and_then(|()| tempfile::tempfile_in(&path)).map(|_| None).map_err(failure)?
-            }
+            None => create_folders(Path::new(&path))
+                .and_then(|()| tempfile::tempfile_in(&path))
+                .map(|_| None)
+                .map_err(failure)?,
         };
         Ok(Shelf { path, prefix: format!(".part-{id}-"), extension, remote, taken: Mutex::default() })
     }
@@ -86,6 +77,58 @@ impl Shelf {
             }
         }
         if self.is_remote() || numbers.is_empty() { Ok(()) } else { sync_folder(Path::new(&self.path)) }
+    }
+
+    /// The paths below the folder of the visible files in it, and in its partitions' folders.
+    pub fn visible_files(&self) -> io::Result<Vec<String>> {
+        let is_partition = |name: &str| is_data(name) && name.contains('=');
+        if let Some((bucket, key, _)) = &self.remote {
+            let objects = bucket.list(key)?.into_iter();
+            let mut paths = Vec::from_iter(objects.filter_map(|object| Some(object.key.strip_prefix(key)?.to_owned())));
+            paths.retain(|path| {
+                path.rsplit('/').enumerate().all(|(up, name)| if up == 0 { is_data(name) } else { is_partition(name) })
+            });
+            return Ok(paths);
+        }
+        let (mut paths, mut folders) = (vec![], vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(format!("{}{folder}", self.path))? {
+                let entry = entry?;
+                match (entry.file_name().into_string(), entry.file_type()?.is_dir()) {
+                    (Ok(name), true) if is_partition(&name) => folders.push(format!("{folder}{name}/")),
+                    (Ok(name), false) if is_data(&name) => paths.push(format!("{folder}{name}")),
+                    _ => {}
+                }
+            }
+        }
+        Ok(paths)
+    }
+
+    /// Removes the parts that the folder has, and perhaps those of its partitions, to make room for `successors`.
+    /// Once the first of those has its name, this has been done, and is not done again.
+    pub fn remove_parts(&self, successors: &[Part], in_partitions: bool) -> io::Result<()> {
+        let is_hidden = |part: &Part| match &self.remote {
+            Some((bucket, key, _)) => {
+                bucket.find(&format!("{key}{}", self.hidden(part.number))).map(|found| found.is_some())
+            }
+            None => self.file(part.number).try_exists(),
+        };
+        if !successors.first().map_or(Ok(true), is_hidden)? {
+            return Ok(());
+        }
+        let mut folders = BTreeSet::new();
+        for path in self.visible_files()?.iter().filter(|path| is_part(path) && (in_partitions || !path.contains('/')))
+        {
+            match &self.remote {
+                Some((bucket, key, _)) => bucket.remove(&format!("{key}{path}"))?,
+                None => {
+                    let file = Path::new(&self.path).join(path);
+                    fs::remove_file(&file)?;
+                    folders.extend(file.parent().map(PathBuf::from));
+                }
+            }
+        }
+        folders.iter().try_for_each(|folder| sync_folder(folder))
     }
 
     /// Gives parts their names, but for those that have them already.
@@ -135,10 +178,9 @@ impl Shelf {
             name.strip_prefix(&self.prefix).and_then(|own| own.parse().ok()).is_some_and(|own| !kept.contains(&own))
         };
         if let Some((bucket, key, _)) = &self.remote {
-            let objects = bucket.list(key)?.into_iter().map(|object| object.location);
-            return objects
-                .filter(|own| own.filename().is_some_and(is_stale))
-                .try_for_each(|own| bucket.remove(own.as_ref()));
+            let mut stale =
+                bucket.list(key)?.into_iter().filter(|object| object.key.strip_prefix(key).is_some_and(is_stale));
+            return stale.try_for_each(|object| bucket.remove(&object.key));
         }
         for entry in fs::read_dir(&self.path)? {
             let entry = entry?;

@@ -4,19 +4,19 @@
 //! so a job that may be resumed spools their batches, and converts them at its end.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamReader;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tailrace_plan::{Error, Result};
 
+use super::disk::{append_to, create_folders, create_private, cut_back, follow_links, replace, sync_folder};
 use super::encoder::{Encoder, Style};
-use super::shelf::{append_to, cut_back, sync_folder};
-use super::{Moment, Prepared, Saved, Sink, WriteMode, Writing, unwritable};
+use super::files::check_style;
+use super::{Moment, Prepared, Saved, Sink, Writing, spool, unwritable};
 use crate::listing::folder_of;
 use crate::s3::{self, Bucket};
 
@@ -29,6 +29,8 @@ struct State {
 
 pub struct Single {
     path: PathBuf,
+    /// Where the path's links lead, unless that is to an open descriptor.
+    real: Option<PathBuf>,
     style: Style,
     /// What is written to: the path itself, a hidden file or a spool.
     target: PathBuf,
@@ -36,6 +38,8 @@ pub struct Single {
     hidden: [PathBuf; 2],
     remote: Option<(Bucket, String)>,
     encoder: Option<Encoder>,
+    /// If it is a regular file that is written in place, the length at which it last ended with a whole row.
+    whole_bytes: Option<u64>,
     /// Whether what is hidden stays when this is dropped.
     is_kept: bool,
 }
@@ -43,28 +47,37 @@ pub struct Single {
 /// Gives a finished file its name, unless that has been done.
 fn publish([hidden, spool]: &[PathBuf; 2], path: &Path) -> io::Result<()> {
     if hidden.exists() {
-        fs::rename(hidden, path).and_then(|()| sync_folder(folder_of(path)))?;
+        replace(hidden, path)?;
     }
     if spool.exists() { fs::remove_file(spool) } else { Ok(()) }
 }
 
 impl Single {
-    pub fn open(written: &str, writing: Writing) -> Result<Single> {
+    pub fn open(written: &str, writing: Writing, adds: bool) -> Result<Single> {
         let (path, style) = (PathBuf::from(written), Style::new(&writing, written, false, writing.schema.clone())?);
+        check_style(&writing, &style)?;
         let remote = writing.options.is_remote().then(|| s3::open(writing.options, written)).transpose()?;
         let is_kept = writing.resumable.is_some();
         if is_kept && writing.is_endless && !(style.is_text() && remote.is_none()) {
             return Err(Error::query(format!("{written} is whole only at its end, and the query has none"))
                 .hint("with --state, end the path with / to write a part at each checkpoint"));
         }
-        let folder = if remote.is_some() { std::env::temp_dir() } else { folder_of(&path).into() };
-        let hidden = ["", "-spool"].map(|ending| folder.join(format!(".part-{}{ending}", writing.id())));
+        let real = follow_links(&path).map_err(|error| unwritable(written, error))?;
+        let hidden_in =
+            |folder: &Path| ["", "-spool"].map(|ending| folder.join(format!(".part-{}{ending}", writing.id())));
+        let hidden = match (hidden_in(folder_of(&path)), &real) {
+            _ if remote.is_some() => hidden_in(&std::env::temp_dir()),
+            // A checkpoint may have been taken with its hidden files beside the link.
+            (beside, Some(real)) if !beside.iter().any(|file| file.exists()) => hidden_in(folder_of(real)),
+            (beside, _) => beside,
+        };
         let target = hidden[usize::from(is_kept && !style.is_text() && remote.is_none())].clone();
         let is_kept = is_kept && remote.is_none();
-        let mut single = Single { path, style, target, hidden, remote, encoder: None, is_kept };
+        let mut single =
+            Single { path, real, style, target, hidden, remote, encoder: None, whole_bytes: None, is_kept };
         match writing.saved()? {
             Some(state) => single.resume(state).map_err(|error| unwritable(written, error))?,
-            None => single.begin(&writing).map_err(|error| unwritable(written, error))??,
+            None => single.begin(&writing, adds).map_err(|error| unwritable(written, error))??,
         }
         Ok(single)
     }
@@ -72,14 +85,19 @@ impl Single {
     fn resume(&mut self, state: State) -> io::Result<()> {
         self.target = if state.is_in_place { self.path.clone() } else { self.target.clone() };
         match state.is_finished {
-            true if self.remote.is_none() => publish(&self.hidden, &self.path),
-            _ if self.target.metadata().is_ok_and(|own| !own.is_file()) => Ok(()),
+            true if self.remote.is_none() => publish(&self.hidden, self.real.as_ref().unwrap_or(&self.path)),
+            _ if self.is_device() => Ok(()),
             _ => cut_back(&self.target, if self.remote.is_some() { 0 } else { state.bytes }),
         }
     }
 
-    fn begin(&mut self, writing: &Writing) -> io::Result<Result<()>> {
-        let (existing, adds) = (fs::metadata(&self.path).ok(), writing.mode == WriteMode::Append);
+    /// Whether the path is no file of its own, but a pipe, a terminal or an open descriptor.
+    fn is_device(&self) -> bool {
+        self.real.is_none() || self.path.metadata().is_ok_and(|metadata| !metadata.is_file())
+    }
+
+    fn begin(&mut self, writing: &Writing, adds: bool) -> io::Result<Result<()>> {
+        let existing = fs::metadata(&self.path).ok().filter(|_| !self.is_device());
         let is_there = match &self.remote {
             Some((bucket, key)) => adds && bucket.find(key)?.is_some(),
             None => existing.as_ref().is_some_and(|file| file.len() > 0),
@@ -90,14 +108,18 @@ impl Single {
             let hint = "end the path with / to write a new part each time, or use COPY to replace the file";
             return Ok(Err(Error::query(message).hint(hint)));
         }
-        fs::create_dir_all(folder_of(&self.target))?;
+        create_folders(folder_of(&self.target))?;
         let is_live = writing.is_endless && self.style.is_text() && self.remote.is_none();
         if let Some(existing) = existing.as_ref().filter(|_| adds && is_there) {
             let (mut file, mut last) = (File::options().read(true).append(true).open(&self.path)?, [0]);
             file.read_exact_at(&mut last, existing.len() - 1)?;
             file.write_all(if last == *b"\n" || self.style.compression.is_some() { b"" } else { b"\n" })?;
-        } else if is_live || existing.is_some_and(|file| !file.is_file()) {
-            self.encoder = Some(Encoder::new(&self.style, File::create(&self.path)?)?);
+        } else if is_live || self.is_device() {
+            if !self.is_device() {
+                File::create(&self.path)?;
+            }
+            self.target = self.path.clone();
+            self.encoder()?;
         } else {
             return tempfile::tempfile_in(folder_of(&self.target)).map(|_| Ok(()));
         }
@@ -106,23 +128,48 @@ impl Single {
     }
 
     fn encoder(&mut self) -> io::Result<&mut Encoder> {
-        let encoder = match self.encoder.take() {
-            Some(encoder) => encoder,
-            None if self.target == self.hidden[1] => Encoder::spool(&self.style, append_to(&self.target)?)?,
-            None => Encoder::new(&self.style, append_to(&self.target)?)?,
+        if let Some(encoder) = self.encoder.take() {
+            return Ok(self.encoder.insert(encoder));
+        }
+        let is_in_place = self.target == self.path;
+        if !is_in_place {
+            self.hide(&self.target)?;
+        }
+        let file = append_to(&self.target)?;
+        self.whole_bytes = (is_in_place && !self.is_device()).then_some(file.metadata()?.len());
+        let encoder = if self.target == self.hidden[1] {
+            Encoder::spool(&self.style, file)
+        } else {
+            Encoder::new(&self.style, file)
         };
-        Ok(self.encoder.insert(encoder))
+        Ok(self.encoder.insert(encoder?))
     }
 
-    fn convert_spool(&self) -> io::Result<File> {
-        let mut encoder = Encoder::new(&self.style, File::create(&self.hidden[0])?)?;
-        let mut spool = BufReader::new(File::open(&self.hidden[1])?);
-        while !spool.fill_buf()?.is_empty() {
-            for batch in StreamReader::try_new(&mut spool, None).map_err(io::Error::other)? {
-                encoder.write(&batch.map_err(io::Error::other)?)?;
-            }
+    /// Keeps other users out of a hidden file, unless it is to be a new file with the usual mode.
+    fn hide(&self, file: &Path) -> io::Result<()> {
+        if self.remote.is_some() || self.path.exists() { create_private(file) } else { Ok(()) }
+    }
+
+    fn add(&mut self, batch: &RecordBatch) -> io::Result<()> {
+        self.encoder()?;
+        // A compressed file is whole only where an encoder has finished.
+        if self.whole_bytes.is_some() && self.style.compression.is_none() {
+            self.whole_bytes = Some(self.path.metadata().map_or(u64::MAX, |metadata| metadata.len()));
         }
-        encoder.finish()
+        let is_in_place = self.target == self.path;
+        let encoder = self.encoder()?;
+        encoder.write(batch)?;
+        if is_in_place { encoder.flush() } else { Ok(()) }
+    }
+
+    /// Takes away the half of a row that a failed write may have left in a file that others read.
+    fn failure(&mut self, cause: io::Error) -> Error {
+        // An encoder writes what it holds as it goes, so it must go first.
+        self.encoder = None;
+        if let Some(bytes) = self.whole_bytes.take() {
+            let _ = cut_back(&self.path, bytes);
+        }
+        unwritable(self.path.display(), cause)
     }
 
     /// Ends what has been written, and gives the file if it has had any of it.
@@ -130,19 +177,20 @@ impl Single {
         if is_end {
             self.encoder()?;
         }
-        let is_plain = self.target.metadata().is_ok_and(|own| own.is_file());
-        let file = self.encoder.take_if(|_| is_end || is_plain).map(Encoder::finish).transpose()?.filter(|_| is_plain);
-        if is_end && self.target == self.hidden[1] { self.convert_spool().map(Some) } else { Ok(file) }
+        let is_device = self.is_device();
+        let file = self.encoder.take_if(|_| is_end || !is_device).map(Encoder::finish).transpose()?;
+        self.whole_bytes = None;
+        if is_end && self.target == self.hidden[1] {
+            self.hide(&self.hidden[0])?;
+            return spool::convert(&self.hidden[1], &self.hidden[0], &self.style).map(Some);
+        }
+        Ok(file.filter(|_| !is_device))
     }
 }
 
 impl Sink for Single {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        let is_in_place = self.target == self.path;
-        let written = self
-            .encoder()
-            .and_then(|own| own.write(batch).and_then(|()| if is_in_place { own.flush() } else { Ok(()) }));
-        written.map_err(|error| unwritable(self.path.display(), error))
+        self.add(batch).map_err(|error| self.failure(error))
     }
 
     fn can_pause(&self) -> bool {
@@ -151,23 +199,23 @@ impl Sink for Single {
 
     fn prepare(&mut self, moment: Moment) -> Result<Prepared> {
         let (is_finished, is_in_place) = (moment == Moment::End, self.target == self.path);
-        let file = if is_finished || self.is_kept { self.pause(is_finished) } else { Ok(None) };
-        let file = file.map_err(|error| unwritable(self.path.display(), error))?;
+        let pauses = is_finished || self.is_kept || (is_in_place && self.style.compression.is_some());
+        let file = if pauses { self.pause(is_finished).map_err(|error| self.failure(error))? } else { None };
         let state = State { bytes: self.target.metadata().map_or(0, |own| own.len()), is_in_place, is_finished };
-        let (path, hidden, remote, is_kept) =
-            (self.path.clone(), self.hidden.clone(), self.remote.clone(), self.is_kept);
+        let real = self.real.clone().unwrap_or_else(|| self.path.clone());
+        let (path, hidden, remote) = (self.path.clone(), self.hidden.clone(), self.remote.clone());
+        let folder = folder_of(if is_in_place { &real } else { &self.target }).to_owned();
         let secure = move || {
             let secured = file.map_or(Ok(()), |file| match remote {
                 // Doing this twice does no harm, so it needs no second phase.
                 Some((bucket, key)) => File::open(&hidden[0]).and_then(|file| bucket.upload(&file, &key)),
-                None if is_in_place && !is_kept => Ok(()),
-                None => file.sync_data().and_then(|()| sync_folder(folder_of(&path))),
+                None => file.sync_data().and_then(|()| sync_folder(&folder)),
             });
             secured.map_err(|error| unwritable(path.display(), error))
         };
         let (path, hidden, publishes) = (self.path.clone(), self.hidden.clone(), is_finished && self.remote.is_none());
         let commit = move || match publishes {
-            true => publish(&hidden, &path).map_err(|error| unwritable(path.display(), error)),
+            true => publish(&hidden, &real).map_err(|error| unwritable(path.display(), error)),
             false => Ok(()),
         };
         Ok(Prepared {
@@ -180,6 +228,13 @@ impl Sink for Single {
 
 impl Drop for Single {
     fn drop(&mut self) {
+        // The rows that a query has added before it failed stay, and compressed ones can only be read once they are ended.
+        if self.whole_bytes.is_some()
+            && self.style.compression.is_some()
+            && let Some(Err(error)) = self.encoder.take().map(Encoder::finish)
+        {
+            self.failure(error);
+        }
         self.hidden.iter().filter(|_| !self.is_kept).for_each(|hidden| _ = fs::remove_file(hidden));
     }
 }

@@ -1,28 +1,27 @@
-//! A followed file as one partition, through all its generations. Each has a header, and lines, of its own.
+//! A followed name as one partition, through all its generations. Each has a header, and lines, of its own.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use serde::Deserialize;
-use serde_json::json;
+use arrow::array::new_empty_array;
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request};
 use tailrace_plan::{Error, Result};
 
 use super::partition::{Input, TextPartition};
 use super::{Columns, Table};
-use crate::follow::{Generation, Growing, Identity};
+use crate::follow::{LogReader, Turn};
 use crate::listing::File;
 
 pub struct Followed {
-    path: PathBuf,
+    name: String,
+    log: Arc<LogReader>,
     table: Arc<Table>,
     columns: Option<Arc<Columns>>,
     request: Arc<Request>,
-    current: Option<(TextPartition, Arc<Mutex<Generation>>)>,
-    /// Where its first read starts, and whether the current generation is yet to give a morsel.
-    first_position: u64,
+    /// The id of the generation that is being read, and its text.
+    current: Option<(u64, Box<TextPartition>)>,
+    /// Whether that generation is yet to give a morsel, and where the last morsel of any has ended.
     is_new: bool,
+    position: u64,
 }
 
 impl Followed {
@@ -32,67 +31,81 @@ impl Followed {
         columns: &Option<Arc<Columns>>,
         request: &Arc<Request>,
     ) -> Result<Followed> {
+        let log = file.log.clone().ok_or_else(|| Error::internal("a followed file is not tracked"))?;
         // What appears later has no end to start from.
-        let first_position = if table.settings.starts_at_end && request.known.is_none() { file.size_bytes } else { 0 };
-        let (path, table, columns, request) = (file.path.clone(), table.clone(), columns.clone(), request.clone());
-        let mut followed = Followed { path, table, columns, request, current: None, first_position, is_new: true };
-        followed.begin(&file.path)?.skip(first_position, true);
-        Ok(followed)
+        if table.settings.starts_at_end && request.known.is_none() {
+            log.skip_to_end();
+        }
+        let (table, columns, request) = (table.clone(), columns.clone(), request.clone());
+        Ok(Followed { name: file.name(), log, table, columns, request, current: None, is_new: true, position: 0 })
     }
 
-    fn begin(&mut self, name: &Path) -> Result<&mut TextPartition> {
-        let growing = Growing::open(&self.path, name, Some(self.request.notify.clone()));
-        let growing = growing.map_err(|error| Error::io(format!("read {}", name.display()), error))?;
-        let (generation, input) =
-            (growing.state.clone(), Input::new(self.name(), None, Box::new(growing), &self.table));
-        let partition = TextPartition::new(input, self.table.clone(), self.columns.clone(), self.request.clone());
-        Ok(&mut self.current.insert((partition, generation)).0)
+    /// The text of the generation whose turn it is, from where its last morsel ended.
+    fn text(&mut self, turn: &Turn) -> &mut TextPartition {
+        self.current.take_if(|(id, _)| *id != turn.id);
+        let begin = || {
+            let input = Input::new(self.name.clone(), None, self.log.stream(turn), &self.table);
+            let mut text = TextPartition::new(input, self.table.clone(), self.columns.clone(), self.request.clone());
+            text.skip(turn.position, true);
+            self.is_new = true;
+            (turn.id, Box::new(text))
+        };
+        &mut self.current.get_or_insert_with(begin).1
+    }
+
+    /// A morsel with no rows, which tells the next checkpoint where the log's generations are.
+    fn empty_morsel(&self) -> Next {
+        let empty = |column: &usize| new_empty_array(self.table.fields[*column].data_type());
+        let (columns, detail) = (Vec::from_iter(self.request.columns.iter().map(empty)), self.log.detail());
+        let span = self.position..self.position;
+        Next::Morsel(Box::new(move |_| {
+            Ok(Decoded {
+                columns: columns.clone(),
+                span: span.clone(),
+                detail: Some(detail.clone()),
+                ..Decoded::default()
+            })
+        }))
     }
 }
 
 impl Partition for Followed {
     fn name(&self) -> String {
-        self.path.display().to_string()
+        self.name.clone()
     }
 
     fn next(&mut self) -> Result<Next> {
-        while let Some((partition, generation)) = &mut self.current {
-            let mut morsel = match partition.next()? {
-                Next::Morsel(morsel) => morsel,
-                Next::End => {
-                    let name = generation.lock().successor(&self.path);
-                    if !name.exists() {
+        while let Some(turn) = self.log.turn()? {
+            let text = self.text(&turn);
+            match text.next()? {
+                Next::Morsel(mut morsel) => {
+                    self.position = text.position();
+                    self.log.advance(&turn, self.position);
+                    let detail = self.request.is_durable.then(|| self.log.detail());
+                    let lines_before = std::mem::take(&mut self.is_new).then_some(0);
+                    return Ok(Next::Morsel(Box::new(move |start| {
+                        Ok(Decoded { detail: detail.clone(), lines_before, ..morsel.decode(start)? })
+                    })));
+                }
+                next => {
+                    text.release_buffer();
+                    if !self.log.rest(&turn, matches!(next, Next::End)) {
                         break;
                     }
-                    self.begin(&name)?;
-                    self.is_new = true;
-                    continue;
+                    self.current = None;
                 }
-                _ => break,
-            };
-            let detail = self.request.is_durable.then(|| json!(generation.lock().identity));
-            let lines_before = std::mem::take(&mut self.is_new).then_some(0);
-            return Ok(Next::Morsel(Box::new(move |start| {
-                Ok(Decoded { detail: detail.clone(), lines_before, ..morsel.decode(start)? })
-            })));
+            }
         }
-        Ok(Next::Pending)
+        Ok(if self.request.is_durable && self.log.is_unsaved() { self.empty_morsel() } else { self.log.sleep() })
     }
 
     fn start(&self) -> Result<Bookmark> {
-        let identity = self.current.as_ref().map(|(_, own)| Identity::of(&own.lock().file, self.first_position));
-        let identity = identity.transpose().map_err(|error| Error::io(format!("read {}", self.name()), error))?;
-        Ok(Bookmark { position: self.first_position, detail: json!(identity) })
+        Ok(self.log.start())
     }
 
+    /// The log has been made from the same bookmark, since a file can only be told from others if all are known.
     fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
-        let name = Identity::deserialize(&bookmark.detail).ok().and_then(|identity| identity.find(&self.path));
-        let name = name.ok_or_else(|| {
-            let message = "has been replaced or truncated since it was last read, and no rotated file has its rows";
-            Error::data(format!("{} {message}", self.name()))
-        })?;
-        self.begin(&name)?.skip(bookmark.position, bookmark.position == 0);
-        self.is_new = false;
-        Ok(())
+        self.position = bookmark.position;
+        self.log.check_whole()
     }
 }

@@ -15,7 +15,7 @@ use tailrace_plan::{Error, Result};
 use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, MAX_RECORD_BYTES, Sample, Table};
 use crate::bytes::{Coding, HEAD_BYTES, Pipe, Reopening, Stream, Text, Waker};
-use crate::follow::Growing;
+use crate::follow::Unfinished;
 use crate::format::FileFormat;
 use crate::infer::SAMPLE_ROWS;
 use crate::listing::File;
@@ -57,7 +57,7 @@ impl Input {
 
     pub fn file(file: &File, table: &Table, follows: bool) -> Result<Input> {
         let stream: Stream = match follows {
-            true => Box::new(Growing::open(&file.path, &file.path, None).map_err(|error| file.unreadable(error))?),
+            true => Box::new(Unfinished::new(&file.path)),
             false => Box::new(Reopening::new(file)),
         };
         Ok(Input::new(file.name(), Some(file.clone()), stream, table))
@@ -240,6 +240,17 @@ impl TextPartition {
     /// Has it pass over the records that end at or before a position. `counts_lines` says that no earlier run has.
     pub(super) fn skip(&mut self, position: u64, counts_lines: bool) {
         self.skip = (position, counts_lines);
+    }
+
+    /// Where its last morsel ends.
+    pub(super) fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Frees the memory that it does not need while it waits, as thousands of followed files may.
+    pub(super) fn release_buffer(&mut self) {
+        self.input.buffer.drain(..std::mem::take(&mut self.input.used));
+        self.input.buffer.shrink_to_fit();
     }
 
     /// What has been read and is in no morsel.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 
 use serde::{Deserialize, Serialize};
-use tailrace_plan::source::{Bookmark, Kind, Next, Partition, Request};
+use tailrace_plan::source::{Bookmark, Kind, Known, Next, Partition, Request};
 use tailrace_plan::{Error, Result, wire};
 
 use super::Crew;
@@ -50,7 +50,7 @@ pub fn adopt(all: Vec<Allotted>, readers: &[Reader], crew: &Crew) -> Result<Vec<
         }
     }
     for (input, wanted) in wanted {
-        let known = wanted.iter().map(|(reading, _)| reading.name.clone()).collect();
+        let known = Known { bookmarks: wanted.iter().map(|(reading, _)| reading.bookmark()).collect(), is_share: true };
         let request = Request { known: Some(std::sync::Arc::new(known)), ..readers[input].request.clone() };
         let (description, connect) = (readers[input].table.source.description(), crew.connect);
         let cure = format!("node {} reads it, and every node must find a table's files as node 0 does", crew.process);

@@ -9,6 +9,7 @@
 mod epochs;
 mod shared;
 mod silence;
+mod sleep;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use tailrace_plan::{Error, Result, types};
 
 use self::shared::Sharing;
 pub use self::shared::{Seal, Standing};
+use self::sleep::Sleeping;
 use crate::crew::{Allotted, Word};
 use crate::execution::{Execution, guarded};
 use crate::morsel::{Prepared, Ticket};
@@ -58,9 +60,13 @@ struct State {
     /// Partitions to read, by least watermark, and those that had nothing.
     ready: BTreeSet<((i64, u64), usize)>,
     pending: Vec<usize>,
-    /// When those were last made ready, and how often they have been.
+    /// Those that are not asked again until they say so.
+    sleeping: Sleeping,
+    /// When the pending ones were last made ready, and how often they have been.
     polled: Instant,
     polls: u64,
+    /// When a partition that holds the results back was last searched for.
+    searched: Instant,
     /// The first partition that has not given its last morsel, and how many have not.
     first_unread: usize,
     unread: usize,
@@ -98,8 +104,10 @@ impl Feed {
         let state = State {
             ready: unread().filter(|(_, part)| part.reader.is_some()).map(|(index, part)| (part.turn, index)).collect(),
             pending: vec![],
+            sleeping: Sleeping::default(),
             polled: Instant::now(),
             polls: 0,
+            searched: Instant::now(),
             first_unread: unread().next().map_or(parts.len(), |(index, _)| index),
             unread: unread().count(),
             being_read: 0,
@@ -139,6 +147,7 @@ impl Feed {
                 (state.polled, state.polls) = (Instant::now(), state.polls + 1);
                 std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part, execution));
             }
+            state.tend_sleeping(execution);
             if let Some(task) = state.unpark(worker, Some(execution.options.homes[worker])) {
                 return task;
             }
@@ -169,7 +178,7 @@ impl Feed {
                 let reader = &execution.readers[state.parts[*part].input];
                 !reader.table.source.is_pushed() || reader.has_timer()
             };
-            return Task::Wait { polling: state.pending.iter().any(is_polled) };
+            return Task::Wait { polling: state.sleeping.has_timer() || state.pending.iter().any(is_polled) };
         }
     }
 
@@ -204,7 +213,7 @@ impl Feed {
                 state.admit(found, index, execution);
                 match state.parts[index].is_fetching {
                     true => state.parts[index].silent = None,
-                    false => state.wait_on(index, execution),
+                    false => state.wait_on(&[index], execution),
                 }
                 // Another worker may have heeded an arrival meanwhile that was this partition's, and came after it looked.
                 if state.polls == polls {
@@ -212,6 +221,11 @@ impl Feed {
                 } else {
                     state.make_ready(index, execution)
                 }
+                return None;
+            }
+            Ok(Next::Asleep(subscribe)) => {
+                state.parts[index].reader = Some(reader);
+                subscribe(state.put_to_sleep(index, execution));
                 return None;
             }
             Ok(Next::Morsel(morsel)) => {
@@ -239,7 +253,8 @@ impl Feed {
         let is_idle =
             state.ready.is_empty() && state.unsettled.is_empty() && state.being_read == 0 && state.epoch_morsels == 0;
         let is_read_elsewhere = state.parts.iter().any(|part| part.owner > 0 && !part.has_ended());
-        (is_idle && !(is_read_elsewhere || state.done || has_arrival())).then_some(state.epoch)
+        (is_idle && !(is_read_elsewhere || state.done || state.sleeping.has_woken() || has_arrival()))
+            .then_some(state.epoch)
     }
 
     pub fn watermark_nanos(&self, execution: &Execution) -> Option<i128> {
@@ -310,19 +325,21 @@ impl State {
     /// Takes the partitions that a scout has found. They start at its watermark, which is their input's.
     fn admit(&mut self, found: Vec<Part>, scout: usize, execution: &Execution) {
         let (input, greatest, mut allotted) = (self.parts[scout].input, self.parts[scout].carry.greatest, vec![]);
-        for mut part in found {
-            let numbers = self.parts.iter().filter(|own| own.input == input).map(|own| own.number + 1);
-            part.number = numbers.max().unwrap_or(0);
+        if found.is_empty() {
+            return;
+        }
+        let first_number = self.parts.iter().filter(|part| part.input == input).map(|part| part.number + 1).max();
+        let is_spent = |part: &Part| part.input == input && part.kind == Kind::Connection && part.has_ended();
+        let mut spent = Vec::from_iter((0..self.parts.len()).filter(|index| is_spent(&self.parts[*index]))).into_iter();
+        for (mut part, number) in found.into_iter().zip(first_number.unwrap_or(0)..) {
+            part.number = number;
             execution.readers[input].clock.iter().for_each(|clock| _ = part.raise(greatest, clock.delay));
-            let is_spent = |own: &Part| own.input == input && own.kind == Kind::Connection && own.has_ended();
-            let index = self.parts.iter().position(is_spent).unwrap_or(self.parts.len());
+            let index = spent.next().unwrap_or(self.parts.len());
             part.allot(index - 1, &execution.readers[input], &execution.crew);
             allotted.push((index, Allotted::of(&part)));
             self.add(index, part, execution);
         }
-        if !allotted.is_empty() {
-            execution.crew.tell(&Word::Adopt(allotted));
-        }
+        execution.crew.tell(&Word::Adopt(allotted));
     }
 
     /// At the end, or in the place of a connection that has ended.

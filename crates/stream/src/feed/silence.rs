@@ -10,17 +10,27 @@ use tailrace_plan::window::NO_WATERMARK;
 
 use super::{Feed, State};
 use crate::clock::{now, watermark};
-use crate::execution::Execution;
+use crate::execution::{Clock, Execution};
 use crate::morsel::DAY_NANOS;
 use crate::part::Part;
 
 /// How long a silent partition holds results back before the user is told.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// The time from one search for such a partition to the next grows by this much with each partition.
+const SEARCH_TIME: Duration = Duration::from_micros(100);
+
+fn is_active(part: &Part) -> bool {
+    !part.is_idle && !part.has_ended() && part.kind != Kind::Scout
+}
 
 impl Feed {
     /// A partition, not named before, that has long been silent while another is ahead of it.
     pub fn laggard(&self, execution: &Execution) -> Option<Arc<str>> {
-        let parts = &mut self.state.lock().parts;
+        let State { parts, searched, .. } = &mut *self.state.lock();
+        if searched.elapsed() < SEARCH_TIME * parts.len() as u32 {
+            return None;
+        }
+        *searched = Instant::now();
         let timed = |part: &&mut Part| {
             execution.readers[part.input].clock.is_some() && !part.has_ended() && part.kind != Kind::Scout
         };
@@ -59,62 +69,65 @@ impl State {
         has_moved
     }
 
-    /// Notes that a partition has nothing. By processing time, or once it is idle, its watermark moves on all the same.
-    pub(super) fn wait_on(&mut self, index: usize, execution: &Execution) {
-        let (since, asked) = *self.parts[index].silent.get_or_insert_with(|| (Instant::now(), Instant::now()));
-        self.parts[index].silent = Some((since, Instant::now()));
-        let Some(clock) = &execution.readers[self.parts[index].input].clock else { return };
-        self.parts[index].is_idle =
-            execution.readers[self.parts[index].input].idle_timeout.is_some_and(|own| since.elapsed() >= own);
-        let (input, is_scout) = (self.parts[index].input, self.parts[index].kind == Kind::Scout);
-        let is_open = |part: &Part| part.input == input && part.kind != Kind::Scout && !part.has_ended();
-        let greatest = if is_scout && self.parts.iter().any(is_open) {
-            return;
-        } else if clock.processing {
-            now()
-        } else if self.parts[index].is_idle && self.unsettled.iter().all(|(part, ..)| *part != index) {
-            // It keeps up with the slowest partition that is not idle. If there is none, the clock moves them all.
-            let tick_nanos = i128::from(types::tick_nanos(&clock.ty));
-            let is_active = |part: &Part| !part.is_idle && !part.has_ended() && part.kind != Kind::Scout;
-            // No row may ever come to confirm its last time. Once all are idle that counts, unless it lies in the future.
-            let (tomorrow_nanos, all_are_idle) =
-                (i128::from(now()) * 1000 + DAY_NANOS, !self.parts.iter().any(is_active));
+    /// Notes that some partitions have nothing. By processing time, or once idle, their watermarks move on all the same.
+    pub(super) fn wait_on(&mut self, indexes: &[usize], execution: &Execution) {
+        let (instant, mut idle) = (Instant::now(), vec![]);
+        for index in indexes.iter().copied() {
             let part = &mut self.parts[index];
-            let is_past = |time: i64| i128::from(time) * tick_nanos <= tomorrow_nanos;
-            if let Some(jump) = part.carry.jump.take_if(|jump| all_are_idle && is_past(jump.time)) {
-                part.raise(jump.time, clock.delay);
+            let (reader, (since, asked)) = (&execution.readers[part.input], part.silent.unwrap_or((instant, instant)));
+            part.silent = Some((since, instant));
+            let Some(clock) = &reader.clock else { continue };
+            part.is_idle = reader.idle_timeout.is_some_and(|timeout| instant - since >= timeout);
+            let (input, is_scout, is_idle) = (part.input, part.kind == Kind::Scout, part.is_idle);
+            let is_open = |part: &Part| part.input == input && part.kind != Kind::Scout && !part.has_ended();
+            if is_scout && self.parts.iter().any(is_open) {
+                continue;
+            } else if clock.processing {
+                self.raise(index, now(), clock.delay);
+            } else if is_idle && self.unsettled.iter().all(|(part, ..)| *part != index) {
+                idle.push((index, clock, instant - asked));
+            }
+        }
+        if !idle.is_empty() {
+            self.move_idle(&idle, execution);
+        }
+    }
+
+    /// Has idle partitions keep up with the slowest that is not idle. If there is none, the clock moves them all.
+    /// Each comes with its clock, and the time since it was last moved.
+    fn move_idle(&mut self, idle: &[(usize, &Clock, Duration)], execution: &Execution) {
+        let tick_nanos = |clock: &Clock| i128::from(types::tick_nanos(&clock.ty));
+        // No row may ever come to confirm a last time. Once all are idle that counts, unless it lies in the future.
+        let (tomorrow_nanos, all_are_idle) = (i128::from(now()) * 1000 + DAY_NANOS, !self.parts.iter().any(is_active));
+        for (index, clock, _) in idle.iter().filter(|_| all_are_idle) {
+            let jump = &mut self.parts[*index].carry.jump;
+            if let Some(jump) = jump.take_if(|jump| i128::from(jump.time) * tick_nanos(clock) <= tomorrow_nanos) {
+                self.raise(*index, jump.time, clock.delay);
                 (self.epoch_morsels, self.has_moved) = (self.epoch_morsels.max(1), true);
             }
-            let in_ticks = |part: &Part| {
-                let own = execution.readers[part.input].clock.as_ref().filter(|own| !own.processing)?;
-                let ticks = i128::from(watermark(part.carry.greatest, own.delay))
-                    * i128::from(types::tick_nanos(&own.ty))
-                    / tick_nanos;
-                Some(if part.carry.greatest == NO_WATERMARK {
-                    NO_WATERMARK
-                } else {
-                    ticks.clamp(i64::MIN.into(), i64::MAX.into()) as i64
-                })
-            };
-            let active = self.parts.iter().filter(|part| is_active(part));
-            let own = self.parts[index].watermark;
-            let moved = if own == NO_WATERMARK {
-                own
-            } else {
-                own.saturating_add((asked.elapsed().as_nanos() as i128 / tick_nanos) as i64)
-            };
-            match active
-                .filter_map(in_ticks)
-                .min()
-                .unwrap_or_else(|| self.parts.iter().filter_map(in_ticks).fold(moved, i64::max))
-            {
-                NO_WATERMARK => return,
-                watermark => watermark.saturating_add(clock.delay),
-            }
-        } else {
-            return;
+        }
+        // A partition with no watermark gives `Some(None)`, which is less than any time.
+        let watermark_nanos = |part: &Part| {
+            let clock = execution.readers[part.input].clock.as_ref().filter(|clock| !clock.processing)?;
+            let nanos = i128::from(watermark(part.carry.greatest, clock.delay)) * tick_nanos(clock);
+            Some((part.carry.greatest != NO_WATERMARK).then_some(nanos))
         };
-        if self.parts[index].raise(greatest, clock.delay) {
+        let slowest = self.parts.iter().filter(|part| is_active(part)).filter_map(watermark_nanos).min();
+        let target = slowest.or_else(|| self.parts.iter().filter_map(watermark_nanos).max()).flatten();
+        for (index, clock, elapsed) in idle {
+            let ticks = |nanos: i128| (nanos / tick_nanos(clock)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+            let moved = Some(self.parts[*index].watermark)
+                .filter(|watermark| slowest.is_none() && *watermark != NO_WATERMARK)
+                .map(|watermark| watermark.saturating_add(ticks(elapsed.as_nanos() as i128)));
+            if let Some(watermark) = target.map(ticks).max(moved).filter(|watermark| *watermark != NO_WATERMARK) {
+                self.raise(*index, watermark.saturating_add(clock.delay), clock.delay);
+            }
+        }
+    }
+
+    /// Moves a partition's greatest time on with no row, so that the epoch ends if it has moved.
+    fn raise(&mut self, index: usize, greatest: i64, delay: i64) {
+        if self.parts[index].raise(greatest, delay) {
             (self.epoch_morsels, self.has_moved) = (self.epoch_morsels.max(1), true);
         }
     }

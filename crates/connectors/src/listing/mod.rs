@@ -1,42 +1,83 @@
 //! The files that a path names, and what their names say.
 
+mod pattern;
+
 use std::fs;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use object_store::ObjectMeta;
 use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tailrace_plan::{Error, Result};
 
-use crate::s3::Bucket;
+pub use self::pattern::is_data;
+use self::pattern::{Pattern, is_glob};
+use crate::follow::LogReader;
+use crate::s3::{Bucket, Object};
 
 /// How a folder's name spells NULL.
 pub const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
-const GLOB: glob::MatchOptions =
-    glob::MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
+
+/// Says whether a file that a table's path leads to may be read.
+pub type Allows = Arc<dyn Fn(&Path) -> bool + Send + Sync>;
+
+/// The error for a link that leads to a file which may not be read.
+pub fn leads_out(path: &str) -> Error {
+    Error::query(format!("a link in '{path}' leads out of the folders that clients may use")).coded("42501").near(path)
+}
+
+/// What a local file's metadata says of which file it is, and of whether it has changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    /// It is not stored, since it may be another after the machine has restarted.
+    #[serde(skip)]
+    pub device: u64,
+    pub inode: u64,
+    pub size_bytes: u64,
+    pub modified_nanos: i64,
+}
+
+impl Stamp {
+    pub fn of(metadata: &fs::Metadata) -> Stamp {
+        let modified_nanos = metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec());
+        Stamp { device: metadata.dev(), inode: metadata.ino(), size_bytes: metadata.len(), modified_nanos }
+    }
+
+    pub fn is_unchanged_from(&self, earlier: &Stamp) -> bool {
+        *self == Stamp { device: self.device, ..*earlier }
+    }
+}
 
 /// A file or an object, as it was when it was listed.
 #[derive(Clone, Debug)]
 pub struct File {
     pub path: PathBuf,
     pub size_bytes: u64,
-    modified: Option<SystemTime>,
-    object: Option<Arc<(Bucket, ObjectMeta)>>,
+    pub stamp: Stamp,
+    /// If it is followed, what reads it through its rotations.
+    pub log: Option<Arc<LogReader>>,
+    object: Option<Arc<(Bucket, Object)>>,
 }
 
 impl PartialEq for File {
     fn eq(&self, other: &File) -> bool {
-        (&self.path, self.size_bytes, self.modified, self.tag())
-            == (&other.path, other.size_bytes, other.modified, other.tag())
+        // Keys that differ only by a doubled slash are equal as paths.
+        (self.path.as_os_str(), self.size_bytes, self.stamp, self.tag())
+            == (other.path.as_os_str(), other.size_bytes, other.stamp, other.tag())
     }
 }
 
 impl File {
     pub fn local(path: PathBuf, metadata: &fs::Metadata) -> File {
-        File { size_bytes: metadata.len(), modified: metadata.modified().ok(), path, object: None }
+        File { size_bytes: metadata.len(), stamp: Stamp::of(metadata), path, log: None, object: None }
+    }
+
+    /// A followed name, which may have no file for now.
+    pub fn followed(path: PathBuf, stamp: Stamp, log: LogReader) -> File {
+        File { size_bytes: stamp.size_bytes, stamp, path, log: Some(log.into()), object: None }
     }
 
     pub fn name(&self) -> String {
@@ -48,7 +89,7 @@ impl File {
     }
 
     fn tag(&self) -> Option<&String> {
-        self.object.as_ref()?.1.e_tag.as_ref()
+        self.object.as_ref()?.1.tag.as_ref()
     }
 
     pub fn unreadable(&self, cause: io::Error) -> Error {
@@ -58,9 +99,8 @@ impl File {
     /// Appends up to `count` of its bytes, from `start`.
     pub fn read_range(&self, start: u64, count: u64, bytes: &mut Vec<u8>) -> io::Result<usize> {
         if let Some((bucket, object)) = self.object.as_deref() {
-            let read = bucket.read(object, start..start.saturating_add(count))?;
-            bytes.extend_from_slice(&read);
-            return Ok(read.len());
+            let before = bytes.len();
+            return bucket.read(object, start..start.saturating_add(count), bytes).map(|()| bytes.len() - before);
         }
         let mut file = fs::File::open(&self.path)?;
         file.seek(SeekFrom::Start(start))?;
@@ -148,12 +188,14 @@ pub struct Listing {
     remote: Option<(Bucket, String)>,
 }
 
-fn is_glob(path: &str) -> bool {
-    path.contains(['*', '?', '['])
-}
-
-fn is_data(name: &str) -> bool {
-    !name.starts_with('.') && (!name.starts_with('_') || name.contains('='))
+/// What a look at a path has found.
+#[derive(Default)]
+pub struct Listed {
+    pub files: Vec<File>,
+    /// The local folders in which other files of it may appear. Some may not exist.
+    pub folders: Vec<PathBuf>,
+    /// A link among its files that leads nowhere.
+    broken_link: Option<PathBuf>,
 }
 
 impl Listing {
@@ -166,88 +208,70 @@ impl Listing {
         self.remote.is_some()
     }
 
-    /// Whether it is one local file, and no others can come.
-    pub fn is_one_file(&self) -> bool {
-        Path::new(&self.path).is_file()
+    /// Its path if that is one local file, which need not exist yet, so that no others can come.
+    pub fn only_file(&self) -> Option<PathBuf> {
+        let path = Path::new(&self.path);
+        let is_file = path.is_file() || !(path.exists() || is_glob(&self.path) || self.path.ends_with('/'));
+        is_file.then(|| path.into())
     }
 
-    /// The files, in order. Unless it `may_be_empty`, a glob must match one.
-    pub fn list(&self, may_be_empty: bool) -> Result<Vec<File>> {
-        let (path, mut files) = (&self.path, vec![]);
-        let bad_glob = |error: glob::PatternError| Error::query(format!("bad glob: {}", error.msg)).near(path);
+    /// Whether it is local, and no file or folder has it as its name.
+    pub fn is_missing(&self) -> bool {
+        !(self.is_remote() || Path::new(&self.path).exists())
+    }
+
+    /// The files, in order. Unless it `may_be_empty`, there must be one, or else a folder.
+    pub fn list(&self, may_be_empty: bool) -> Result<Listed> {
+        let (path, mut listed) = (&self.path, Listed::default());
         if let Some((bucket, key)) = &self.remote {
-            let pattern = is_glob(key).then(|| glob::Pattern::new(key)).transpose().map_err(bad_glob)?;
-            files =
-                objects(bucket, key, pattern).map_err(|error| Error::io(format!("list {path}"), error).near(path))?;
+            let pattern = Pattern::new(key).map_err(|error| error.near(path))?;
+            listed.files =
+                objects(bucket, key, &pattern).map_err(|error| Error::io(format!("list {path}"), error).near(path))?;
         } else if path.contains("://") {
             let hint = "paths are local or on S3; download the file, or pipe it in and read FROM stdin";
             return Err(Error::unsupported("reading from this kind of URL").hint(hint).near(path));
         } else if Path::new(path).exists() || !is_glob(path) {
-            add(path.into(), 0, &mut files).map_err(|error| error.near(path))?;
-        } else {
-            for found in glob::glob_with(path, GLOB).map_err(bad_glob)? {
-                let found =
-                    found.map_err(|error| Error::io(format!("list {}", error.path().display()), error.error()))?;
-                if !found.ends_with("_SUCCESS") {
-                    add(found, 1, &mut files)?;
-                }
+            if !may_be_empty {
+                fs::metadata(path).map_err(|error| Error::io(format!("read {path}"), error).near(path))?;
             }
+            listed.folders.push(Path::new(path).components().collect());
+            pattern::add(path.into(), 0, &mut listed).map_err(|error| error.near(path))?;
+        } else {
+            let walked = Pattern::new(path).and_then(|pattern| pattern.walk(path.starts_with('/'), &mut listed));
+            walked.map_err(|error| error.near(path))?;
         }
-        if files.is_empty() && !may_be_empty && (self.is_remote() || !Path::new(path).exists()) {
+        if let Some(link) = listed.broken_link.as_ref().filter(|_| !may_be_empty) {
+            return Err(Error::io(format!("read {}", link.display()), "it is a link that leads nowhere").near(path));
+        }
+        if listed.files.is_empty() && !may_be_empty && (self.is_remote() || !Path::new(path).exists()) {
             return Err(Error::io(format!("read {path}"), "no file matches").near(path));
         }
-        files.sort_by(|a, b| a.path.cmp(&b.path));
-        files.dedup();
-        Ok(files)
+        listed.files.sort_by(|a, b| a.path.cmp(&b.path));
+        listed.files.dedup();
+        Ok(listed)
     }
 }
 
-fn objects(bucket: &Bucket, key: &str, pattern: Option<glob::Pattern>) -> io::Result<Vec<File>> {
-    let file = |object: ObjectMeta| File {
-        path: format!("{}{}", bucket.url, object.location).into(),
+fn objects(bucket: &Bucket, key: &str, pattern: &Pattern) -> io::Result<Vec<File>> {
+    let file = |object: Object| File {
+        path: format!("{}{}", bucket.url, object.key).into(),
         size_bytes: object.size,
-        modified: None,
+        stamp: Stamp::default(),
+        log: None,
         object: Some(Arc::new((bucket.clone(), object))),
     };
-    let may_be_one = pattern.is_none() && !key.is_empty() && !key.ends_with('/');
-    if let Some(object) = may_be_one.then(|| bucket.find(key)).transpose()?.flatten() {
-        return Ok(vec![file(object)]);
-    }
+    let may_be_one = !is_glob(key) && !key.is_empty() && !key.ends_with('/');
+    // Some tools mark a folder with an empty object of its name.
+    let marker = match may_be_one.then(|| bucket.find(key)).transpose()?.flatten() {
+        Some(object) if object.size > 0 => return Ok(vec![file(object)]),
+        marker => marker,
+    };
     let folder = Vec::from_iter(key.split('/').take_while(|name| !is_glob(name))).join("/");
-    // It is in the table if it, or a folder that it is in, matches, and no name below that hides it.
-    let is_named = |own: &str| match &pattern {
-        Some(pattern) => pattern.matches_with(own, GLOB) && !own.ends_with("_SUCCESS"),
-        None => own == folder.trim_end_matches('/'),
+    let mut objects = match bucket.list(&folder) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && marker.is_some() => vec![],
+        objects => objects?,
     };
-    let is_in = |object: &ObjectMeta| {
-        let key = object.location.as_ref();
-        let ends = [0].into_iter().chain(key.match_indices('/').map(|(at, _)| at)).chain([key.len()]);
-        ends.into_iter().any(|end| is_named(&key[..end]) && key[end..].split('/').all(is_data))
-    };
-    Ok(bucket.list(&folder)?.into_iter().filter(|object| object.size > 0 && is_in(object)).map(file).collect())
-}
-
-fn add(path: PathBuf, depth: usize, files: &mut Vec<File>) -> Result<()> {
-    const MOST_DEPTH: usize = 32;
-    let failure = |error| Error::io(format!("read {}", path.display()), error);
-    let metadata = match fs::metadata(&path) {
-        // It went between the listing and now.
-        Err(_) if depth > 0 && path.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) => {
-            return Ok(());
-        }
-        metadata => metadata.map_err(failure)?,
-    };
-    if metadata.is_file() {
-        files.push(File::local(path, &metadata));
-    } else if depth > MOST_DEPTH {
-        return Err(Error::io(format!("read {}", path.display()), format!("folders nest more than {MOST_DEPTH} deep")));
-    } else if metadata.is_dir() {
-        for entry in fs::read_dir(&path).map_err(failure)? {
-            let entry = entry.map_err(failure)?;
-            if is_data(&entry.file_name().to_string_lossy()) {
-                add(entry.path(), depth + 1, files)?;
-            }
-        }
-    }
-    Ok(())
+    objects.retain(|object| object.size > 0 && pattern.names(&object.key));
+    objects.extend(marker.filter(|_| objects.is_empty()));
+    Ok(objects.into_iter().map(file).collect())
 }

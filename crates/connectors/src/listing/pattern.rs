@@ -1,0 +1,150 @@
+//! Which files a path names, by the same rules on this machine and on S3.
+//!
+//! A path names what it matches, and all the data in the folders that it matches. Writers keep their unfinished files and
+//! their bookkeeping under names that start with `.` or `_`, such as `_temporary/` and `_SUCCESS`. Those are no data.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use tailrace_plan::{Error, Result};
+
+use super::{File, Listed, folder_of};
+
+const MOST_DEPTH: usize = 32;
+
+pub fn is_glob(path: &str) -> bool {
+    path.contains(['*', '?', '['])
+}
+
+pub fn is_data(name: &str) -> bool {
+    !name.starts_with('.') && (!name.starts_with('_') || name.contains('='))
+}
+
+/// What stands between two slashes of a path.
+enum Step {
+    Name(String),
+    Wildcard(glob::Pattern),
+    /// `**`, for any number of folders.
+    Folders,
+}
+
+/// Whether a wildcard matches a name. It matches one that is no data only if it says more of that name than `*` does.
+fn matches(wildcard: &glob::Pattern, name: &str, is_folder: bool) -> bool {
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let is_specific = wildcard.as_str().starts_with(['.', '_']) || (!is_folder && wildcard.as_str() != "*");
+    wildcard.matches_with(name, options) && (is_data(name) || (is_specific && name != "_SUCCESS"))
+}
+
+pub struct Pattern {
+    steps: Vec<Step>,
+    /// Whether it ends in a slash, and so matches only folders.
+    is_folder: bool,
+}
+
+impl Pattern {
+    pub fn new(path: &str) -> Result<Pattern> {
+        let step = |name: &str| match name {
+            "**" => Ok(Step::Folders),
+            _ if is_glob(name) => glob::Pattern::new(name).map(Step::Wildcard),
+            _ => Ok(Step::Name(name.into())),
+        };
+        let steps = path.split('/').filter(|name| !name.is_empty()).map(step).collect::<Result<Vec<_>, _>>();
+        let mut steps = steps.map_err(|error| Error::query(format!("bad glob: {}", error.msg)))?;
+        steps.dedup_by(|a, b| matches!((a, b), (Step::Folders, Step::Folders)));
+        // At the end, `**` adds nothing to the folder before it.
+        let is_folder = steps.pop_if(|last| matches!(last, Step::Folders)).is_some() || path.ends_with('/');
+        Ok(Pattern { steps, is_folder })
+    }
+
+    /// Whether it names the object with a key.
+    pub fn names(&self, key: &str) -> bool {
+        self.names_from(&self.steps, &Vec::from_iter(key.split('/').filter(|name| !name.is_empty())))
+    }
+
+    fn names_from(&self, steps: &[Step], names: &[&str]) -> bool {
+        match (steps, names) {
+            ([], []) => !self.is_folder,
+            ([], _) => names.iter().all(|name| is_data(name)),
+            (_, []) => false,
+            ([Step::Name(wanted), steps @ ..], [name, rest @ ..]) => wanted == name && self.names_from(steps, rest),
+            ([Step::Wildcard(wildcard), steps @ ..], [name, rest @ ..]) => {
+                matches(wildcard, name, !rest.is_empty()) && self.names_from(steps, rest)
+            }
+            ([Step::Folders, after @ ..], [name, rest @ ..]) => {
+                self.names_from(after, names) || (is_data(name) && self.names_from(steps, rest))
+            }
+        }
+    }
+
+    /// Adds the local files that it names, from the root or from the working folder.
+    pub fn walk(&self, is_absolute: bool, listed: &mut Listed) -> Result<()> {
+        self.walk_from(&self.steps, if is_absolute { "/" } else { "" }.into(), 0, listed)
+    }
+
+    fn walk_from(&self, steps: &[Step], path: PathBuf, depth: usize, listed: &mut Listed) -> Result<()> {
+        match steps {
+            [] if self.is_folder && !path.join(".").is_dir() => Ok(()),
+            [] => add(path, depth, listed),
+            [Step::Name(name), steps @ ..] => {
+                let inner = path.join(name);
+                if !inner.exists() || steps.is_empty() {
+                    listed.folders.push(path);
+                }
+                self.walk_from(steps, inner, depth, listed)
+            }
+            [Step::Wildcard(wildcard), steps @ ..] => {
+                for (name, inner, is_folder) in entries(&path, depth, listed)? {
+                    if matches(wildcard, &name, is_folder) && (is_folder || steps.is_empty()) {
+                        self.walk_from(steps, inner, depth + 1, listed)?;
+                    }
+                }
+                Ok(())
+            }
+            [Step::Folders, after @ ..] => {
+                for (name, inner, is_folder) in entries(&path, depth, listed)? {
+                    if is_folder && is_data(&name) {
+                        self.walk_from(steps, inner, depth + 1, listed)?;
+                    }
+                }
+                self.walk_from(after, path, depth, listed)
+            }
+        }
+    }
+}
+
+/// The names in a folder, each with its path and whether it leads to a folder. What is no folder has none.
+fn entries(folder: &Path, depth: usize, listed: &mut Listed) -> Result<Vec<(String, PathBuf, bool)>> {
+    let action = || format!("read {}", folder.display());
+    if depth > MOST_DEPTH {
+        return Err(Error::io(action(), format!("folders nest more than {MOST_DEPTH} deep")));
+    }
+    listed.folders.push(folder.into());
+    let describe = |entry: fs::DirEntry| {
+        let path = folder.join(entry.file_name());
+        let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir() || (kind.is_symlink() && path.is_dir()));
+        (entry.file_name().to_string_lossy().into_owned(), path, is_folder)
+    };
+    let entries = fs::read_dir(folder_of(&folder.join("name")));
+    match entries.and_then(|entries| entries.map(|entry| entry.map(describe)).collect()) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(vec![]),
+        entries => entries.map_err(|error| Error::io(action(), error)),
+    }
+}
+
+/// Adds a file, or all the data in a folder. One that has gone since it was named adds nothing.
+pub fn add(path: PathBuf, depth: usize, listed: &mut Listed) -> Result<()> {
+    match fs::metadata(if path.as_os_str().is_empty() { Path::new(".") } else { &path }) {
+        Ok(metadata) if metadata.is_file() => listed.files.push(File::local(path, &metadata)),
+        Ok(_) => {
+            for (_, inner, _) in entries(&path, depth, listed)?.into_iter().filter(|(name, ..)| is_data(name)) {
+                add(inner, depth + 1, listed)?;
+            }
+        }
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            listed.broken_link = listed.broken_link.take().or(path.is_symlink().then_some(path));
+        }
+        Err(error) => return Err(Error::io(format!("read {}", path.display()), error)),
+    }
+    Ok(())
+}
