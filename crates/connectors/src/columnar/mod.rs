@@ -6,6 +6,7 @@ mod ipc;
 mod leaves;
 mod messages;
 mod parquet;
+mod ranges;
 
 use std::ops::Range;
 use std::sync::Arc;

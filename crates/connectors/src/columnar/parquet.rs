@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering::{self, *};
 use std::collections::HashSet;
-use std::io::BufReader;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray};
@@ -12,7 +12,6 @@ use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
-use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::statistics::Statistics;
 use parquet::schema::types::Type;
 use tailrace_plan::expr::Op;
@@ -21,8 +20,8 @@ use tailrace_plan::{Error, Result, types};
 
 use super::convert::Packed;
 use super::leaves::{change_arrow_leaves, change_parquet_leaves, leaf_like};
+use super::ranges::Ranges;
 use super::{PIECE_BYTES, Piece, Reader};
-use crate::bytes::Reopening;
 use crate::listing::File;
 
 /// The most rows in a piece, so that a huge row group is shared out and never whole in memory.
@@ -41,28 +40,8 @@ struct Parquet {
     row: usize,
     /// The row groups whose statistics show that no row is wanted.
     skipped: HashSet<usize>,
-}
-
-impl Length for File {
-    fn len(&self) -> u64 {
-        self.size_bytes
-    }
-}
-
-impl ChunkReader for File {
-    type T = BufReader<Reopening>;
-
-    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
-        Ok(BufReader::new(Reopening::at(self, start, 0)))
-    }
-
-    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<bytes::Bytes> {
-        let mut bytes = vec![];
-        match self.read_range(start, length as u64, &mut bytes)? {
-            count if count == length => Ok(bytes.into()),
-            _ => Err(parquet::errors::ParquetError::EOF("it is cut short".into())),
-        }
-    }
+    /// Once it has been asked for rows, the chunks that are wanted of this row group and those after it.
+    ranges: Option<Ranges>,
 }
 
 fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
@@ -70,7 +49,7 @@ fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
-    let metadata = ArrowReaderMetadata::load(file, ArrowReaderOptions::new()).and_then(readable);
+    let metadata = ArrowReaderMetadata::load(&Ranges::of_footer(file), ArrowReaderOptions::new()).and_then(readable);
     let (metadata, packed) = metadata.map_err(|error| failure(file, error))?;
     let options = ArrowReaderOptions::new().with_schema(Arc::new(with_dictionaries(&metadata)));
     let metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).unwrap_or(metadata);
@@ -78,7 +57,15 @@ pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
     let mark = &mut |leaf: Field| packed.next().flatten().into_iter().fold(leaf, |leaf, packed| packed.mark(leaf));
     let schema =
         Schema::new(Vec::from_iter(metadata.schema().fields().iter().map(|field| change_arrow_leaves(field, mark))));
-    Ok(Box::new(Parquet { file: file.clone(), metadata, schema, group: 0, row: 0, skipped: HashSet::new() }))
+    Ok(Box::new(Parquet {
+        file: file.clone(),
+        metadata,
+        schema,
+        group: 0,
+        row: 0,
+        skipped: HashSet::new(),
+        ranges: None,
+    }))
 }
 
 /// Has INT96 and INTERVAL read as the bytes that they are stored as, and ENUM as text. Also mends what some
@@ -173,6 +160,26 @@ impl Parquet {
         ((PIECE_BYTES as f64 * group.num_rows() as f64 / bytes.sum::<f64>().max(1.0)) as usize).clamp(1, PIECE_ROWS)
     }
 
+    /// Where the chunks of some columns of a row group are in the file.
+    fn chunks(&self, group: usize, mask: &ProjectionMask) -> impl Iterator<Item = Range<u64>> {
+        let chunks = self.metadata.metadata().row_group(group).columns().iter().enumerate();
+        chunks.filter(|(leaf, _)| mask.leaf_included(*leaf)).map(|(_, chunk)| {
+            let start = chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()).max(0) as u64;
+            start..start + chunk.compressed_size().max(0) as u64
+        })
+    }
+
+    /// What the current row group is read from. What was fetched only for earlier ones is let go.
+    fn group_ranges(&mut self, mask: &ProjectionMask) -> Ranges {
+        let ranges = self.ranges.take().unwrap_or_else(|| {
+            let wanted = (0..self.metadata.metadata().num_row_groups()).filter(|group| !self.skipped.contains(group));
+            Ranges::new(&self.file, wanted.flat_map(|group| self.chunks(group, mask)))
+        });
+        let extent =
+            self.chunks(self.group, mask).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
+        self.ranges.insert(ranges.within(extent.start..u64::MAX)).within(extent)
+    }
+
     /// The row groups in which no row passes a test.
     fn failing(&self, column: usize, ty: &DataType, test: &Test) -> Option<Vec<usize>> {
         let (schema, groups) = (self.metadata.schema(), self.metadata.metadata().row_groups());
@@ -221,9 +228,10 @@ impl Reader for Parquet {
         let (file, metadata) = (self.file.clone(), self.metadata.clone());
         let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
         let (group, offset, rows) = (self.group, self.row, self.piece_rows(&mask).min(group_rows - self.row));
+        let ranges = self.group_ranges(&mask);
         self.row += rows;
         let decode = move || {
-            let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), metadata);
+            let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(ranges, metadata);
             if rows < group_rows {
                 builder = builder.with_offset(offset).with_limit(rows);
             }
