@@ -207,7 +207,11 @@ fn run_script(
         // A closed pipe ends the run quietly.
         Some(Ok(())) => Ok(()),
         Some(Err(error)) if error.kind() != ErrorKind::Interrupted => Err(error.into()),
-        _ => {
+        Some(Err(_)) => {
+            status.summarise(has_state);
+            Err(Failure(1, "the query was stopped before its end".into()))
+        }
+        None => {
             status.summarise(has_state);
             Ok(())
         }

@@ -20,6 +20,7 @@ use crate::run::{Reading, Step};
 use crate::runner::Runner;
 
 /// The rows of a result, in batches. Iterating waits for the next; dropping it cancels the query.
+/// If a query that would have ended is interrupted, its last item is an error.
 ///
 /// Windows come in order of their end. A result that updates over input that never ends is a
 /// changelog, whose first column, `op`, is `+` or `-`.
@@ -147,7 +148,10 @@ impl Rows {
 impl Rows {
     /// Waits a moment at most.
     pub fn poll(&mut self) -> Result<Polled> {
-        let step = self.step();
+        let step = match self.step() {
+            Ok(Step::End) if self.reading.is_cut_short() => Err(Error::interrupted()),
+            step => step,
+        };
         match (&step, &self.runner) {
             (Ok(Step::Rows(_, batch)), Some(runner)) => {
                 _ = runner.runtime.activity.rows_out.fetch_add(batch.num_rows() as u64, Relaxed)

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use arrow::array::{Array, RecordBatch, new_empty_array};
 use arrow::compute::concat;
 use arrow::datatypes::{Fields, SchemaRef};
-use tailrace_plan::job::{Job, Lookup, Origin};
+use tailrace_plan::job::{Closing, Job, Lookup, Origin, Task};
 use tailrace_plan::memory::Batches;
 use tailrace_plan::{Error, Result, types};
 use tailrace_stream::{
@@ -84,6 +84,11 @@ impl Reading {
         }
     }
 
+    /// Whether it was stopped before an end that it would have come to, so that its result only looks whole.
+    pub fn is_cut_short(&self) -> bool {
+        self.job().is_some_and(|run| run.interrupted.is_some() && run.would_end)
+    }
+
     pub fn job(&self) -> Option<&Run> {
         if let Reading::Job(run) = self { Some(run) } else { None }
     }
@@ -109,6 +114,8 @@ pub struct Run {
     pub runner: Runner,
     rejects: HashMap<PathBuf, File>,
     interrupted: Option<Instant>,
+    /// Whether it is meant to come to an end by itself.
+    would_end: bool,
     /// What the results of its earlier jobs take.
     _kept: Vec<Meter>,
 }
@@ -131,6 +138,7 @@ impl Run {
             Ok::<_, Error>((fields, batches, meter))
         };
         let meter = |what: &str, cure, gauge| Meter::new(&options.budget.holder(what.into(), cure, &gauge));
+        let would_end = would_end(&job);
         let origin = Manifest::of(&job, options.durability.as_ref(), &options.notify)?;
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
         let (leader, planned) = (runner.runtime.workers.leader.as_ref(), std::mem::take(&mut job.lookups));
@@ -173,7 +181,7 @@ impl Run {
         let results = Execution::open(Materials { job, lookups, staged }, origin, options.clone(), report, crew)?;
         runner.runtime.workers.install(results.execution(), commissioned)?;
         *runner.account.query.execution.lock() = Arc::downgrade(results.execution());
-        Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None, _kept: kept })
+        Ok(Run { results, held: vec![], runner: runner.clone(), rejects, interrupted: None, would_end, _kept: kept })
     }
 
     pub fn step_until(&mut self, deadline: Instant) -> Result<Step> {
@@ -204,6 +212,16 @@ impl Run {
             Event::End => Step::End,
         })
     }
+}
+
+/// A pipe may or may not end. A job that gives its results by a watermark on one is taken to go on until it is stopped.
+fn would_end(job: &Job) -> bool {
+    let is_pipe = |origin: &Origin| matches!(origin, Origin::Table(table) if table.source.is_pipe());
+    let is_at_end = |task: &Task| matches!(task, Task::Groups(groups) if groups.closing == Closing::AtEnd);
+    let streams_from_pipe = job.inputs.iter().any(|input| is_pipe(&input.origin) && input.clock.is_some())
+        && !job.operators.iter().any(|operator| is_at_end(&operator.task))
+        && job.outputs.iter().all(|output| output.order.is_empty() && output.limit.is_none());
+    !(streams_from_pipe || job.outputs.iter().any(|output| output.endless))
 }
 
 fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow::array::ArrayRef>> {

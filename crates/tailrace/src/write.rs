@@ -217,8 +217,10 @@ impl Writer {
         self.keeper.wait()?;
         // Stopping is the only end that an endless job has. Any other would leave a result that only looks whole.
         match (self.reading.is_stopped(), self.is_endless) {
-            (true, false) => return Err(Error::interrupted()),
-            (true, true) if self.is_durable => return Ok(self.count),
+            (true, false) if self.keeper.moment() != Moment::Stop || self.reading.is_cut_short() => {
+                return Err(Error::interrupted());
+            }
+            (true, _) if self.is_durable => return Ok(self.count),
             (false, false) if !self.is_durable && self.targets.iter().any(is_stored) => {
                 let marks = self.runner.marks()?;
                 self.count -= self.take_load().commit(transaction, marks, &self.runner)?
