@@ -128,8 +128,16 @@ impl Parts {
             partitions,
             stored,
         };
-        match writing.saved()? {
-            Some(state) => parts.resume(state).map_err(|error| unwritable(path, error))?,
+        match writing.saved::<State>()? {
+            Some(mut state) => {
+                if let Some(last) = parts.shelf.last_uploaded().map_err(|error| unwritable(path, error))?
+                    && last >= state.next
+                {
+                    writing.allow_repeats(path)?;
+                    state.next = last + 1;
+                }
+                parts.resume(state).map_err(|error| unwritable(path, error))?
+            }
             None => parts.check_folder(existing)?,
         }
         Ok(parts)

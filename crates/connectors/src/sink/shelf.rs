@@ -104,6 +104,13 @@ impl Shelf {
         Ok(paths)
     }
 
+    /// On S3, the greatest number among its sink's visible parts. A new part with such a number would replace one.
+    pub fn last_uploaded(&self) -> io::Result<Option<u64>> {
+        let number =
+            |path: &String| path.rsplit('/').next()?.strip_prefix(&self.prefix[1..])?.split('.').next()?.parse().ok();
+        Ok(if self.is_remote() { self.visible_files()?.iter().filter_map(number).max() } else { None })
+    }
+
     /// Removes the parts that the folder has, and perhaps those of its partitions, to make room for `successors`.
     /// Once the first of those has its name, this has been done, and is not done again.
     pub fn remove_parts(&self, successors: &[Part], in_partitions: bool) -> io::Result<()> {

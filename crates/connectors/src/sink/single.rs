@@ -25,6 +25,18 @@ struct State {
     bytes: u64,
     is_in_place: bool,
     is_finished: bool,
+    /// Whether the job stopped at this checkpoint, and so wrote nothing after it.
+    #[serde(default)]
+    is_stopped: bool,
+}
+
+impl State {
+    /// Whether a file has had rows from some other run since the job stopped. No restart may cut those off.
+    fn is_outgrown(&self, path: &Path) -> bool {
+        self.is_stopped
+            && self.is_in_place
+            && path.metadata().is_ok_and(|file| file.is_file() && file.len() > self.bytes)
+    }
 }
 
 pub struct Single {
@@ -75,7 +87,11 @@ impl Single {
         let is_kept = is_kept && remote.is_none();
         let mut single =
             Single { path, real, style, target, hidden, remote, encoder: None, whole_bytes: None, is_kept };
-        match writing.saved()? {
+        match writing.saved::<State>()? {
+            Some(state) if state.is_outgrown(&single.path) && !single.is_device() => {
+                writing.allow_repeats(written)?;
+                single.begin(&writing, true).map_err(|error| unwritable(written, error))??
+            }
             Some(state) => single.resume(state).map_err(|error| unwritable(written, error))?,
             None => single.begin(&writing, adds).map_err(|error| unwritable(written, error))??,
         }
@@ -201,7 +217,8 @@ impl Sink for Single {
         let (is_finished, is_in_place) = (moment == Moment::End, self.target == self.path);
         let pauses = is_finished || self.is_kept || (is_in_place && self.style.compression.is_some());
         let file = if pauses { self.pause(is_finished).map_err(|error| self.failure(error))? } else { None };
-        let state = State { bytes: self.target.metadata().map_or(0, |own| own.len()), is_in_place, is_finished };
+        let bytes = self.target.metadata().map_or(0, |file| file.len());
+        let state = State { bytes, is_in_place, is_finished, is_stopped: moment == Moment::Stop };
         let real = self.real.clone().unwrap_or_else(|| self.path.clone());
         let (path, hidden, remote) = (self.path.clone(), self.hidden.clone(), self.remote.clone());
         let folder = folder_of(if is_in_place { &real } else { &self.target }).to_owned();
