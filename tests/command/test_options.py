@@ -3,6 +3,7 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from test_kafka_formats import copy, read
 
 TABLE = "CREATE TABLE t (n INT, s TEXT) WITH (path = 't.csv'{}); SELECT * FROM t"
 
@@ -95,3 +96,12 @@ def test_json_is_written_with_iso_times_if_asked(tailrace, tmp_path):
         f"SET time_zone = 'Asia/Tokyo'; COPY ({query}) TO 't.json' ('json.timestamp-format.standard' 'ISO-8601')"
     )
     assert (tmp_path / "t.json").read_text() == '{"a":"2026-03-01T12:00:00.5","b":["2026-03-01T11:00:00Z"]}\n'
+
+
+def test_the_options_of_csv_hold_for_a_part_of_a_message(tailrace, kafka):
+    spelling = {"value.csv.null-literal": "-", "csv.quote-character": "|", "value.csv.allow-comments": "true"}
+    options = {"format": "csv", "value.csv.ignore-parse-errors": "true", **spelling}
+    rows = [{"n": None, "s": "a,b"}, {"n": 2, "s": None}]
+    assert read(tailrace, kafka, [b"x,|a,b|", b"# note", b"2"], "n INT, s TEXT", options) == rows
+    topic = copy(tailrace, kafka, rows, "n INT, s TEXT", options)
+    assert [message.value for message in kafka.read(topic)] == [b"-,|a,b|", b"2,-"]

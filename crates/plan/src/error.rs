@@ -200,7 +200,13 @@ impl std::error::Error for Error {}
 
 impl From<arrow::error::ArrowError> for Error {
     fn from(error: arrow::error::ArrowError) -> Self {
-        Self::data(error.to_string())
+        match error {
+            arrow::error::ArrowError::OffsetOverflowError(_) => {
+                Self::data("one batch of a column has more than 2 GB of text")
+                    .hint("keep less text in a window or an aggregate, such as its md5 or its start")
+            }
+            _ => Self::data(error.to_string()),
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::io::{BufReader, Read};
 
-use arrow::array::{RecordBatch, RecordBatchReader};
+use arrow::array::{RecordBatch, RecordBatchReader, UInt32Array};
+use arrow::compute::take_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
@@ -37,6 +38,12 @@ fn batches(file: &File, columns: Option<Vec<usize>>) -> Result<Batches, ArrowErr
     })
 }
 
+/// The size of a batch's columns whose values vary in length.
+fn text_bytes(batch: &RecordBatch) -> usize {
+    let varying = batch.columns().iter().filter(|column| !column.data_type().is_primitive());
+    varying.map(|column| column.to_data().get_slice_memory_size().unwrap_or(0)).sum()
+}
+
 pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
     let schema = batches(file, None).map_err(|error| failure(file, error))?.schema();
     Ok(Box::new(Ipc { file: file.clone(), schema, batches: None, rest: None }))
@@ -58,18 +65,25 @@ impl Reader for Ipc {
                 .batches
                 .insert(batches(&self.file, Some(columns.to_vec())).map_err(|error| failure(&self.file, error))?),
         };
+        let is_rest = self.rest.is_some();
         let (batch, most_rows) = match self.rest.take() {
             Some(rest) => rest,
             None => {
                 let Some(batch) = batches.next().transpose().map_err(|error| failure(&self.file, error))? else {
                     return Ok(None);
                 };
-                let most_rows = batch.num_rows() / batch.get_array_memory_size().div_ceil(PIECE_BYTES).max(1);
+                let most_rows = batch.num_rows() / text_bytes(&batch).div_ceil(PIECE_BYTES).max(1);
                 (batch, most_rows.max(1))
             }
         };
         let rows = batch.num_rows().min(most_rows);
         self.rest = (rows < batch.num_rows()).then(|| (batch.slice(rows, batch.num_rows() - rows), most_rows));
-        Ok(Some(Piece { rows, decode: Some(Box::new(move || Ok(batch.slice(0, rows)))) }))
+        let is_cut = is_rest || self.rest.is_some();
+        // A slice would keep the offsets of the whole batch, which may be too large to convert.
+        let decode = move || match is_cut {
+            true => Ok(take_record_batch(&batch, &UInt32Array::from_iter_values(0..rows as u32))?),
+            false => Ok(batch),
+        };
+        Ok(Some(Piece { rows, decode: Some(Box::new(decode)) }))
     }
 }

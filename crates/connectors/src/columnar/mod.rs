@@ -63,6 +63,8 @@ struct Columnar {
     /// The columns that come from the names of folders.
     folders: Fields,
     is_inferred: bool,
+    /// Whether the columns were inferred from the schema of each of its files.
+    is_inferred_from_all: bool,
     hints: Hints,
 }
 
@@ -78,7 +80,16 @@ pub fn survey(
     for file in spread(files).filter(|_| declaration.fields.is_none()) {
         fields = UNION.fields(&fields, &sql_fields(open(file, is_parquet)?.schema(), folders, &hints));
     }
-    Ok(Box::new(Columnar { files: files.to_vec(), is_parquet, fields, folders: folders.clone(), is_inferred, hints }))
+    let is_inferred_from_all = declaration.fields.is_none() && spread(files).count() == files.len();
+    Ok(Box::new(Columnar {
+        is_inferred_from_all,
+        files: files.to_vec(),
+        is_parquet,
+        fields,
+        folders: folders.clone(),
+        is_inferred,
+        hints,
+    }))
 }
 
 impl Columnar {
@@ -98,6 +109,9 @@ impl Survey for Columnar {
     }
 
     fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields> {
+        if self.is_inferred_from_all {
+            return Ok(self.fields.clone());
+        }
         let fields_of = |file: &File| Ok(sql_fields(open(file, self.is_parquet)?.schema(), &self.folders, &self.hints));
         Ok(UNION.fields(&self.fields, &merge_parts(files, UNION, census, fields_of)?))
     }
