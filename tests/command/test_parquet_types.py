@@ -25,6 +25,12 @@ def test_int96_reaches_every_year(tailrace, tmp_path, has_dictionary):
     assert 't.parquet, row 1, column "ts"' in tailrace.error(sql)
 
 
+def test_int96_keeps_the_zone_that_arrow_has_noted(tailrace, tmp_path):
+    table = pa.table({"ts": pa.array([0], pa.timestamp("us", "Asia/Tokyo"))})
+    pq.write_table(table, tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)
+    assert tailrace.lines("SELECT * FROM 't.parquet'") == ["1970-01-01 00:00:00+00:00"]
+
+
 def test_int96_has_its_nanoseconds_if_they_are_declared(tailrace, tmp_path):
     table = pa.table({"ts": pa.array([10**9 + 1], pa.timestamp("ns"))})
     pq.write_table(table, tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)

@@ -1,5 +1,6 @@
 //! Converts a stored column to a table's type. The fields of a ROW match by name, at any depth.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::*;
@@ -14,23 +15,23 @@ use crate::infer::Hints;
 
 /// The key in a field's metadata that names its extension type.
 const EXTENSION: &str = "ARROW:extension:name";
+/// The key for the type that Arrow would read a leaf of Parquet as, where we have it read as another.
+const USUAL_TYPE: &str = "tailrace:usual_type";
 
 /// A type that is read as bytes of a fixed length, since Arrow's own reading of it would lose something.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Packed {
     Uuid,
-    /// Parquet's nanoseconds of the day and Julian day, with no zone and with one.
+    /// Parquet's nanoseconds of the day and Julian day.
     Int96,
-    ZonedInt96,
     /// Parquet's months, days and milliseconds.
     Interval,
 }
 
 impl Packed {
-    const ALL: [(Packed, &str, i32); 4] = [
+    const ALL: [(Packed, &str, i32); 3] = [
         (Packed::Uuid, "arrow.uuid", 16),
         (Packed::Int96, "parquet.int96", 12),
-        (Packed::ZonedInt96, "parquet.zoned_int96", 12),
         (Packed::Interval, "parquet.interval", 12),
     ];
 
@@ -41,14 +42,14 @@ impl Packed {
         };
         Packed::ALL.into_iter().find(is_it).map(|(packed, ..)| packed)
     }
+}
 
-    /// Returns a field that says that its bytes are of this type.
-    pub fn mark(self, field: Field) -> Field {
-        field.with_metadata(std::collections::HashMap::from([(
-            EXTENSION.to_owned(),
-            Packed::ALL[self as usize].1.to_owned(),
-        )]))
-    }
+/// Returns a leaf that says what its bytes are, and what type Arrow would usually give it.
+pub fn marked(leaf: Field, packed: Option<Packed>, usual: &DataType) -> Field {
+    let extension = packed.map(|packed| (EXTENSION.to_owned(), Packed::ALL[packed as usize].1.to_owned()));
+    let is_changed = packed.is_some() || matches!(usual, DataType::Binary) && leaf.data_type() != usual;
+    let usual = (USUAL_TYPE.to_owned(), usual.to_string());
+    if is_changed { leaf.with_metadata(extension.into_iter().chain([usual]).collect::<HashMap<_, _>>()) } else { leaf }
 }
 
 fn element_of(ty: &DataType) -> Option<&FieldRef> {
@@ -64,12 +65,17 @@ fn element_of(ty: &DataType) -> Option<&FieldRef> {
 /// Returns the SQL type of a stored field.
 pub fn sql_type(field: &Field, hints: &Hints) -> DataType {
     let converted = |field: &FieldRef| Field::new(field.name(), sql_type(field, hints), field.is_nullable());
+    let usual: Option<DataType> = field.metadata().get(USUAL_TYPE).and_then(|ty| ty.parse().ok());
     match (Packed::of(field), field.data_type()) {
-        (Some(Packed::Uuid), _) if hints.is_legacy => DataType::Binary,
-        (Some(Packed::Int96), _) if hints.is_legacy => DataType::Timestamp(TimeUnit::Nanosecond, None),
+        (packed, ty) if hints.is_legacy && (packed.is_some() || usual.is_some()) => {
+            types::canonical(usual.as_ref().unwrap_or(ty), hints.zone)
+        }
         (Some(Packed::Uuid), _) => DataType::Utf8,
+        // Only Arrow's schema, if the writer has left one, says that an INT96 has a zone.
+        (Some(Packed::Int96), _) if matches!(usual, Some(DataType::Timestamp(_, Some(_)))) => {
+            types::timestamptz(hints.zone)
+        }
         (Some(Packed::Int96), _) => types::TIMESTAMP,
-        (Some(Packed::ZonedInt96), _) => types::timestamptz(hints.zone),
         (Some(Packed::Interval), _) => types::INTERVAL,
         (_, DataType::Struct(fields)) => {
             DataType::Struct(fields.iter().map(|field| converted(field).with_nullable(true)).collect())

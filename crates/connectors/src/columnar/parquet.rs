@@ -18,7 +18,7 @@ use tailrace_plan::expr::Op;
 use tailrace_plan::source::Test;
 use tailrace_plan::{Error, Result, types};
 
-use super::convert::Packed;
+use super::convert::{Packed, marked};
 use super::leaves::{change_arrow_leaves, change_parquet_leaves, leaf_like};
 use super::ranges::Ranges;
 use super::{PIECE_BYTES, Piece, Reader};
@@ -49,12 +49,21 @@ fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
-    let metadata = ArrowReaderMetadata::load(&Ranges::of_footer(file), ArrowReaderOptions::new()).and_then(readable);
-    let (metadata, packed) = metadata.map_err(|error| failure(file, error))?;
+    let metadata = ArrowReaderMetadata::load(&Ranges::of_footer(file), ArrowReaderOptions::new());
+    let metadata = metadata.map_err(|error| failure(file, error))?;
+    let mut usual_types = vec![];
+    for field in metadata.schema().fields() {
+        change_arrow_leaves(field, &mut |leaf| {
+            usual_types.push(leaf.data_type().clone());
+            leaf
+        });
+    }
+    let (metadata, packed) = readable(metadata).map_err(|error| failure(file, error))?;
     let options = ArrowReaderOptions::new().with_schema(Arc::new(with_dictionaries(&metadata)));
     let metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).unwrap_or(metadata);
-    let mut packed = packed.into_iter();
-    let mark = &mut |leaf: Field| packed.next().flatten().into_iter().fold(leaf, |leaf, packed| packed.mark(leaf));
+    let mut leaves = packed.into_iter().zip(usual_types);
+    let mark =
+        &mut |leaf: Field| leaves.next().into_iter().fold(leaf, |leaf, (packed, usual)| marked(leaf, packed, &usual));
     let schema =
         Schema::new(Vec::from_iter(metadata.schema().fields().iter().map(|field| change_arrow_leaves(field, mark))));
     Ok(Box::new(Parquet {
@@ -71,19 +80,10 @@ pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
 /// Has INT96 and INTERVAL read as the bytes that they are stored as, and ENUM as text. Also mends what some
 /// writers get wrong, and returns what each leaf's bytes are.
 fn readable(metadata: ArrowReaderMetadata) -> parquet::errors::Result<(ArrowReaderMetadata, Vec<Option<Packed>>)> {
-    // Only Arrow's schema, if the writer has left one, says that an INT96 has a zone.
-    let mut has_zone = vec![];
-    for field in metadata.schema().fields() {
-        change_arrow_leaves(field, &mut |leaf| {
-            has_zone.push(matches!(leaf.data_type(), DataType::Timestamp(_, Some(_))));
-            leaf
-        });
-    }
     let (mut packed, mut is_changed) = (vec![], false);
     let schema = change_parquet_leaves(metadata.parquet_schema(), &mut |leaf: &Type| {
         let info = leaf.get_basic_info();
         let kind = match (leaf.get_physical_type(), info.converted_type(), info.logical_type_ref()) {
-            (Physical::INT96, ..) if has_zone.get(packed.len()) == Some(&true) => Some(Packed::ZonedInt96),
             (Physical::INT96, ..) => Some(Packed::Int96),
             (_, ConvertedType::INTERVAL, _) => Some(Packed::Interval),
             (.., Some(LogicalType::Uuid)) => Some(Packed::Uuid),
