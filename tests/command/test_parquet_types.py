@@ -98,3 +98,23 @@ def test_a_file_that_the_sample_missed_is_not_rounded_to_the_inferred_type(tailr
         price = pa.array([Decimal("1.2345") if n == 1 else Decimal("1.25")])
         pq.write_table(pa.table({"price": price}), tmp_path / f"{n:02}.parquet")
     assert "01.parquet, row 1" in tailrace.error("SELECT sum(price) FROM '*.parquet'")
+
+
+@pytest.mark.parametrize(
+    ("written", "flawed"),
+    [
+        # In Thrift, the file's count of 3 rows, before its list of one row group.
+        (b"\x16\x06\x19\x1c\x19", b"\x16\x00\x19\x1c\x19"),
+        # The offset of a column's data page, and then no dictionary at 0, and Dremio's list of one struct in field 15.
+        (b"\x26\x08\x49\x1c", b"\x26\x08\x26\x00\x49\x1c\x00\x09\x1a\x1c"),
+    ],
+)
+def test_a_footer_with_a_known_flaw_of_its_writer(tailrace, tmp_path, written, flawed):
+    path = tmp_path / "t.parquet"
+    pq.write_table(pa.table({"n": [1, 2, 4]}), path, use_dictionary=False, write_statistics=False, store_schema=False)
+    content = path.read_bytes()
+    assert content.count(written) == 1
+    length = struct.unpack("<I", content[-8:-4])[0] + len(flawed) - len(written)
+    path.write_bytes(content.replace(written, flawed)[:-8] + struct.pack("<I", length) + b"PAR1")
+    assert pq.read_table(path)["n"].to_pylist() == [1, 2, 4]
+    assert tailrace.lines("SELECT n FROM 't.parquet'") == ["1", "2", "4"]

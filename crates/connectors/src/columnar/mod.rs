@@ -2,6 +2,7 @@
 
 mod conform;
 mod convert;
+mod footer;
 mod ipc;
 mod leaves;
 mod messages;

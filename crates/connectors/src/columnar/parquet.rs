@@ -11,7 +11,6 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
-use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::file::statistics::Statistics;
 use parquet::schema::types::Type;
 use tailrace_plan::expr::Op;
@@ -19,6 +18,7 @@ use tailrace_plan::source::Test;
 use tailrace_plan::{Error, Result, types};
 
 use super::convert::{Packed, marked};
+use super::footer;
 use super::leaves::{change_arrow_leaves, change_parquet_leaves, leaf_like};
 use super::ranges::Ranges;
 use super::{PIECE_BYTES, Piece, Reader};
@@ -28,8 +28,6 @@ use crate::listing::File;
 const PIECE_ROWS: usize = 1 << 18;
 /// A dictionary page past this size has many values, or overflowed into plain pages.
 const MOST_DICTIONARY_BYTES: i64 = 64 << 10;
-/// The longest that the header of a dictionary page is.
-const MOST_HEADER_BYTES: i64 = 100;
 
 struct Parquet {
     file: File,
@@ -49,7 +47,9 @@ fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
-    let metadata = ArrowReaderMetadata::load(&Ranges::of_footer(file), ArrowReaderOptions::new());
+    let metadata = footer::read(&Ranges::of_footer(file));
+    let metadata =
+        metadata.and_then(|metadata| ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new()));
     let metadata = metadata.map_err(|error| failure(file, error))?;
     let mut usual_types = vec![];
     for field in metadata.schema().fields() {
@@ -77,8 +77,8 @@ pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
     }))
 }
 
-/// Has INT96 and INTERVAL read as the bytes that they are stored as, and ENUM as text. Also mends what some
-/// writers get wrong, and returns what each leaf's bytes are.
+/// Has INT96 and INTERVAL read as the bytes that they are stored as, and ENUM as text. Also returns what each
+/// leaf's bytes are.
 fn readable(metadata: ArrowReaderMetadata) -> parquet::errors::Result<(ArrowReaderMetadata, Vec<Option<Packed>>)> {
     let (mut packed, mut is_changed) = (vec![], false);
     let schema = change_parquet_leaves(metadata.parquet_schema(), &mut |leaf: &Type| {
@@ -99,24 +99,11 @@ fn readable(metadata: ArrowReaderMetadata) -> parquet::errors::Result<(ArrowRead
         is_changed = true;
         Some(changed.build())
     })?;
-    let (file, groups) = (metadata.metadata().file_metadata(), metadata.metadata().row_groups());
-    // The row groups have the true count of rows. The earliest parquet-mr left a page's header out of a chunk's length.
-    let rows = groups.iter().fold(0i64, |rows, group| rows.saturating_add(group.num_rows()));
-    let has_short_chunks = file.created_by() == Some("parquet-mr");
-    if !is_changed && !has_short_chunks && rows == file.num_rows() {
+    if !is_changed {
         return Ok((metadata, packed));
     }
-    let mut groups = groups.to_vec();
-    for chunk in groups.iter_mut().flat_map(|group| group.columns_mut()).filter(|_| has_short_chunks) {
-        *chunk = chunk
-            .clone()
-            .into_builder()
-            .set_total_compressed_size(chunk.compressed_size().saturating_add(MOST_HEADER_BYTES))
-            .build()?;
-    }
-    let (writer, pairs) = (file.created_by().map(Into::into), file.key_value_metadata().cloned());
-    let file = FileMetaData::new(file.version(), rows, writer, pairs, schema.into(), file.column_orders().cloned());
-    Ok((ArrowReaderMetadata::try_new(ParquetMetaData::new(file, groups).into(), ArrowReaderOptions::new())?, packed))
+    let metadata = footer::with_schema(metadata.metadata(), schema.into());
+    Ok((ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new())?, packed))
 }
 
 /// The file's schema, with text that has few values left as codes.
