@@ -203,6 +203,25 @@ def test_a_copy_that_lacks_the_last_rows_is_not_read_again(tailrace, log, count)
     stop(run)
 
 
+@pytest.mark.parametrize("path", ["logs/app.log", "logs/"])
+@pytest.mark.parametrize("written", [20, None], ids=["begun", "whole"])
+def test_a_restart_while_the_copy_is_being_compressed(tailrace, log, write, path, written):
+    run = tailrace.start(follow(path), STATE)
+    run.expect("n", "1")
+    stop(run)
+    add(log, 2)
+    SCHEMES["copytruncate"](log, 1)
+    copy = log.with_name("app.log.1")
+    write("logs/app.log.1.gz", gzip.compress(copy.read_bytes())[:written])
+    add(log, 3)
+    run = tailrace.start(follow(path), STATE)
+    run.expect("n", "2", "3")
+    compress(copy)
+    add(log, 4)
+    run.expect("4")
+    stop(run)
+
+
 def test_a_second_writer_still_adds_to_the_rotated_file(tailrace, log):
     run = tailrace.start(follow(), STATE)
     run.expect("n", "1")

@@ -30,6 +30,14 @@ impl Entry {
     pub fn age(&self) -> (bool, i64, i128) {
         (!is_archive(&self.path), self.stamp.modified_nanos, names::rank(&self.path))
     }
+
+    /// Whether it was rotated before another. Of an archive and a plain file, only their names can tell.
+    pub fn is_older_than(&self, other: &Entry) -> bool {
+        match is_archive(&self.path) == is_archive(&other.path) {
+            true => self.age() < other.age(),
+            false => names::rank(&self.path) < names::rank(&other.path),
+        }
+    }
 }
 
 /// What a folder had at one moment. Links are left out.

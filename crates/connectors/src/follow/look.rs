@@ -118,7 +118,7 @@ impl Look {
         state.since_nanos = current.as_ref().map_or(0, |entry| entry.stamp.modified_nanos);
         let rotated = current.filter(|entry| entry.path != log.path);
         let mut older = self.disk.kin(&log.path, Kinship::Numbered)?;
-        older.retain(|entry| rotated.as_ref().is_none_or(|rotated| entry.age() < rotated.age()));
+        older.retain(|entry| rotated.as_ref().is_none_or(|rotated| entry.is_older_than(rotated)));
         // A file of the table with any other kind of name was a partition of its own, if it was read.
         older.retain(|entry| {
             !self.listed.contains(&entry.path) || file_name(&entry.path).starts_with(file_name(&log.path))

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::disk::parent;
 use super::generation::{Form, Generation};
+use super::identity::is_archive;
 use super::log::{Log, LogState};
 use super::look::{Look, Occasion};
 use super::names::Kinship;
@@ -127,7 +128,11 @@ impl Look {
             kin.extend(self.disk.kin(&path, Kinship::Related)?);
         }
         // If it has only a header, each later generation starts with its bytes too. It is the oldest that does.
-        kin.sort_by_cached_key(|entry| (entry.stamp.modified_nanos < written_nanos, entry.age()));
+        // An archive that is still being made comes after the file that it is made from.
+        kin.sort_by_cached_key(|entry| {
+            let has_source = is_archive(&entry.path) && self.disk.entry(&entry.path.with_extension("")).is_some();
+            (entry.stamp.modified_nanos < written_nanos, has_source, entry.age())
+        });
         let mut strangers = vec![];
         for folder in self.folders_around(&path, log) {
             // A copy or an archive was last written when its original was, or soon after.
