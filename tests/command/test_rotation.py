@@ -291,16 +291,35 @@ def test_a_file_that_is_replaced_by_a_longer_version_goes_on(tailrace, log, writ
     stop(run)
 
 
-def test_a_deleted_file_is_read_to_its_end_and_blocks_no_restart(tailrace, log):
-    run = tailrace.start(follow(), STATE)
+def test_a_deleted_file_is_read_to_its_end_and_blocks_no_restart(tailrace, log, tmp_path):
+    run = tailrace.start(follow(), STATE, "--set=checkpoint_interval=20 milliseconds")
     run.expect("n", "1")
     with log.open("a") as writer:
         log.unlink()
         writer.write(lines(2))
     run.expect("2")
+    # A checkpoint has no inode for the log once the query has noticed that its file is gone.
+    run.until(lambda: any(b'"inode":0' in file.read_bytes() for file in tmp_path.glob("state/log-*")))
     stop(run)
     add(log, 3)
     tailrace.start(follow(), STATE).expect("n", "3")
+
+
+def test_a_deleted_file_stops_holding_the_watermark_and_its_name_may_come_again(tailrace, write):
+    sql = """CREATE TABLE t (ts TIMESTAMP, WATERMARK FOR ts AS ts) WITH (path = 'logs/', format = 'csv', follow = true);
+        SELECT hour(window_start) AS h, count(*) AS n FROM TUMBLE(t, ts, INTERVAL '1 hour') GROUP BY window_start"""
+    old = write("logs/a.csv", "ts\n2026-03-01 00:00:00\n2026-03-01 01:00:00\n")
+    write("logs/b.csv", "ts\n2026-03-01 02:00:00\n2026-03-01 02:10:00\n")
+    run = tailrace.start(sql, STATE)
+    run.expect("h,n", "0,1")
+    # A deleted file that has just been written to would be held open for a while.
+    os.utime(old, (0, 0))
+    old.unlink()
+    run.expect("1,1")
+    stop(run)
+    write("logs/a.csv", "ts\n2026-03-01 02:30:00\n2026-03-01 03:00:00\n")
+    write("logs/b.csv", "2026-03-01 03:00:00\n")
+    tailrace.start(sql, STATE).expect("h,n", "2,3")
 
 
 def test_a_logger_that_rotates_many_times_a_second(tailrace, log):

@@ -346,6 +346,18 @@ def test_ctrl_c_interrupts_one_statement_while_other_threads_run(db, sql):
     assert next(iter(changes)).fetchall() == [("+", 1)]
 
 
+@pytest.mark.parametrize("sql", ["SELECT sum(n % 7) FROM g", "SELECT n FROM g"])
+def test_a_result_that_is_stopped_before_its_end_raises(db, sql):
+    db.execute(LONG)
+    result = db.sql(sql)
+    [query] = [row[0] for row in db.sql("SHOW QUERIES").fetchall() if sql in row]
+    db.execute(f"STOP JOB {query}")
+    for _ in range(2):
+        with pytest.raises(tailrace.Error) as raised:
+            result.fetchall()
+        assert raised.value.sqlstate == "57014"
+
+
 def test_ctrl_c_loses_no_rows_of_a_result(db):
     result = db.sql(f"{LONG.replace('1000000000000', '5000000')}; SELECT n FROM g")
     # The timer counts the process's own time, so it goes off while rows are being made.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tailrace_plan::expr::ScalarValue;
 use tailrace_plan::functions::cast;
 use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::source::{Bookmark, Census, Next, Partition, Request, Sampled, Source};
+use tailrace_plan::source::{Bookmark, Census, Kind, Next, Partition, Request, Sampled, Source};
 use tailrace_plan::text::Spelling;
 use tailrace_plan::{Error, Result, types};
 
@@ -441,6 +441,10 @@ struct WithFolders {
 impl Partition for WithFolders {
     fn name(&self) -> String {
         self.inner.name()
+    }
+
+    fn kind(&self) -> Kind {
+        self.inner.kind()
     }
 
     fn next(&mut self) -> Result<Next> {

@@ -281,7 +281,7 @@ pub struct Request {
 /// The partitions that a read carries on with. Each is also given its bookmark through [`Partition::seek`].
 #[derive(Default)]
 pub struct Known {
-    /// Where each had come to, by its name.
+    /// Where each that has not ended had come to, by its name.
     pub bookmarks: HashMap<String, Bookmark>,
     /// Whether no others are wanted, since another process of the cluster looks for those.
     pub is_share: bool,
@@ -341,8 +341,9 @@ pub enum Kind {
     Messages,
     /// Rows of an instant, which a later run would not find again. No checkpoint is taken in their midst.
     Instant,
-    /// Rows that never come again. Once it has ended, it may be forgotten.
-    Connection,
+    /// Rows that never come again once it has ended, as those of a connection or a deleted log. It may then be
+    /// forgotten, and a later partition may have its name.
+    Transient,
     /// No rows: it gives [`Next::Found`], and keeps its input's watermark for those. It comes last.
     Scout,
 }

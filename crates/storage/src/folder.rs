@@ -58,19 +58,20 @@ pub fn name(kind: Kind, number: u64) -> String {
     format!("{}-{number:06}", NAMES[kind as usize])
 }
 
+/// Makes the names in a folder survive the machine. A folder that may be written but not read cannot be synced.
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+        folder => folder?.sync_all(),
+    }
+}
+
 /// Makes a folder and those above it. A name survives the machine only once the folder that holds it is synced.
 fn create_lasting(path: &Path) -> io::Result<()> {
     let missing = Vec::from_iter(path.ancestors().take_while(|own| !own.as_os_str().is_empty() && !own.exists()));
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path)?;
-    for own in missing {
-        match File::open(own.join("..")) {
-            // One that may be written but not read cannot be synced.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
-            parent => parent?.sync_all()?,
-        }
-    }
-    Ok(())
+    missing.into_iter().try_for_each(|folder| sync_folder(&folder.join("..")))
 }
 
 impl Folder {

@@ -16,7 +16,7 @@ mod tail;
 mod tests;
 
 pub use contents::{Edit, Rows};
-pub use folder::Location;
+pub use folder::{Location, sync_folder};
 pub use objects::Objects;
 pub use segment::{SegmentReader, SegmentWriter, Segments};
 pub use store::{Store, Ticket};

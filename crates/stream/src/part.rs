@@ -161,18 +161,23 @@ pub struct Opening<'a> {
 
 impl Opening<'_> {
     pub fn open(mut self) -> Result<Vec<Part>> {
-        let Some(readings) = self.readings.take() else {
+        let Some(mut readings) = self.readings.take() else {
             let part =
                 |(number, reader)| Ok(Part { number, ..Part::new(self.input, reader, self.request.is_durable)? });
             return self.source.open(&self.request)?.into_iter().enumerate().map(part).collect();
         };
-        let bookmarks = readings.iter().map(Reading::bookmark).collect();
+        let bookmarks = readings.iter().filter(|reading| !reading.has_ended).map(Reading::bookmark).collect();
         self.request.known = Some(Arc::new(Known { bookmarks, is_share: false }));
         let mut numbers = readings.iter().map(|own| own.number + 1).max().unwrap_or(0)..;
+        // Of two with one name, the later has taken it from a transient one that had ended.
+        readings.sort_by_key(|reading| reading.number);
         let mut readings: HashMap<String, Reading> = readings.into_iter().map(|own| (own.name.clone(), own)).collect();
         let (mut parts, mut appeared) = (vec![], vec![]);
         for reader in self.source.open(&self.request)? {
-            match readings.remove(&reader.name()) {
+            match readings
+                .remove(&reader.name())
+                .filter(|reading| !reading.has_ended || reader.kind() != Kind::Transient)
+            {
                 Some(reading) => parts.push(self.resume(reader, reading)?),
                 None => appeared.push(reader),
             }

@@ -14,6 +14,7 @@ use arrow::datatypes::{Fields, SchemaRef};
 use tailrace_plan::job::{Closing, Job, Lookup, Origin, Task};
 use tailrace_plan::memory::Batches;
 use tailrace_plan::{Error, Result, types};
+use tailrace_storage::sync_folder;
 use tailrace_stream::{
     Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
 };
@@ -239,7 +240,11 @@ fn open_rejects(path: &Path, runner: &Runner) -> Result<File> {
     let is_kept = runner.runtime.state.get().map_or(Ok(false), |state| state.has_rejects(path))?;
     runner.occasion.iter().try_for_each(|occasion| occasion.note_rejects(path))?;
     if runner.runtime.rejects_files.lock().insert(path.into()) && !is_kept {
-        File::create(path).map_err(failure)?;
+        let is_regular = File::create(path).and_then(|file| file.metadata()).map_err(failure)?.is_file();
+        // A checkpoint counts on the rows in it, so its name must survive the machine too.
+        if is_regular && runner.runtime.state.get().is_some() {
+            path.canonicalize().and_then(|real| real.parent().map_or(Ok(()), sync_folder)).map_err(failure)?;
+        }
     }
     File::options().append(true).create(true).open(path).map_err(failure)
 }

@@ -47,6 +47,9 @@ pub struct LogState {
     pub has_news: bool,
     /// Whether its generations have changed since its reader last stored them.
     pub is_unsaved: bool,
+    /// Since when it has had no generation, and whether that has been so long that it is followed no more.
+    empty_since: Option<Instant>,
+    has_ended: bool,
     last_id: u64,
     wake: Option<Wake>,
     /// Until then, no finished generation is read again.
@@ -80,6 +83,18 @@ impl LogState {
     /// Whether a writer has begun a generation after the one at an index, and so has finished that.
     pub fn is_succeeded(&self, index: usize) -> bool {
         self.generations[index + 1..].iter().any(|later| later.identity.bytes > 0 && !later.is_passed_over())
+    }
+
+    /// Ends a log that has had no generation for some time. Returns `None` if it has one, and else whether it has ended.
+    pub fn expire(&mut self) -> Option<bool> {
+        /// A name that is deleted and soon made again stays one partition, so the watermark waits for it.
+        const PATIENCE: Duration = Duration::from_secs(2);
+        self.empty_since = self.generations.is_empty().then(|| self.empty_since.unwrap_or_else(Instant::now));
+        self.has_ended = self.empty_since?.elapsed() >= PATIENCE;
+        if self.has_ended {
+            self.wake();
+        }
+        Some(self.has_ended)
     }
 
     pub fn wake(&mut self) {
@@ -181,12 +196,16 @@ impl LogReader {
         generation.finished = Some(if is_final { generation.identity.bytes } else { generation.taken });
         self.log.shared.open_files.close(&mut generation.open);
         state.generations.retain(|generation| !(generation.is_lost() && generation.finished.is_some()));
+        self.log.shared.wants_look.fetch_or(state.generations.is_empty(), Relaxed);
         state.is_unsaved = true;
         true
     }
 
     /// What a partition says when it has nothing to read.
     pub fn sleep(&self) -> Next {
+        if self.log.state.lock().has_ended {
+            return Next::End;
+        }
         let log = self.log.clone();
         Next::Asleep(Box::new(move |wake| {
             // The engine holds a lock now, so this does not wait for a tracker that is busy with the log.

@@ -115,7 +115,11 @@ impl Look {
     pub fn pass_over_older(&mut self, log: &Log) -> io::Result<()> {
         let state = &mut *log.state.lock();
         let current = state.generations.last().and_then(Generation::entry);
-        state.since_nanos = current.as_ref().map_or(0, |entry| entry.stamp.modified_nanos);
+        // An archive may be newer than the files after it. If it has a usual name, those before it are passed over below.
+        let has_usual_name =
+            |entry: &Entry| names::kinship(file_name(&entry.path), file_name(&log.path)) >= Some(Kinship::Numbered);
+        state.since_nanos =
+            current.as_ref().filter(|entry| !has_usual_name(entry)).map_or(0, |entry| entry.stamp.modified_nanos);
         let rotated = current.filter(|entry| entry.path != log.path);
         let mut older = self.disk.kin(&log.path, Kinship::Numbered)?;
         older.retain(|entry| rotated.as_ref().is_none_or(|rotated| entry.is_older_than(rotated)));

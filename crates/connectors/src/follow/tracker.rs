@@ -171,8 +171,11 @@ impl Tracker {
             let extended = if look.undecided.contains(&log.path) { Ok(()) } else { look.extend(log) };
             look.note(&log.path, extended);
         }
-        self.index_paths();
         self.is_unsettled = false;
+        if self.discovers && occasion == Occasion::Running {
+            self.end_empty_logs(&look);
+        }
+        self.index_paths();
         let started = if look.is_stale { vec![] } else { self.start_logs(&mut look) };
         self.is_unsettled |= look.is_stale;
         if let Some(path) = self.scope.only.as_ref().filter(|path| path.is_dir()) {
@@ -195,6 +198,16 @@ impl Tracker {
             look.note(&log.path, found);
         }
         Ok(look)
+    }
+
+    /// Forgets the logs whose files have all been deleted. One that another process reads goes on there, and so stays.
+    fn end_empty_logs(&mut self, look: &Look) {
+        self.logs.retain(|path, log| {
+            let mut state = log.state.lock();
+            let has_ended = if state.is_unread || look.undecided.contains(path) { None } else { state.expire() };
+            self.is_unsettled |= has_ended == Some(false);
+            has_ended != Some(true)
+        });
     }
 
     fn start_logs(&mut self, look: &mut Look) -> Vec<Arc<Log>> {

@@ -177,7 +177,7 @@ impl Reading {
                 let outcome = self.read(inlet, name, &mut |next| match &seat {
                     Some(seat) => seat.give(Ok(next)),
                     None => {
-                        let (partition, feeder) = fed::partition(name.into(), Kind::Connection, None, &self.request);
+                        let (partition, feeder) = fed::partition(name.into(), Kind::Transient, None, &self.request);
                         seat.insert(feeder).give(Ok(next))?;
                         scout.give(Ok(Next::Found(vec![partition])))
                     }

@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use tailrace_storage::sync_folder;
+
 use crate::listing::folder_of;
 
 pub fn append_to(path: &Path) -> io::Result<File> {
@@ -14,14 +16,6 @@ pub fn append_to(path: &Path) -> io::Result<File> {
 /// Makes a file that only its owner can read, unless it is there.
 pub fn create_private(path: &Path) -> io::Result<()> {
     File::options().append(true).create(true).mode(0o600).open(path).map(drop)
-}
-
-/// Makes the names in a folder survive the machine. A folder that may be written but not read cannot be synced.
-pub fn sync_folder(path: &Path) -> io::Result<()> {
-    match File::open(path) {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
-        folder => folder?.sync_all(),
-    }
 }
 
 /// Makes a folder and those above it, and syncs each folder that has got a new name.

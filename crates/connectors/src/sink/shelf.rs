@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tailrace_plan::Result;
+use tailrace_storage::sync_folder;
 use tempfile::{TempDir, TempPath};
 
-use super::disk::{create_folders, sync_folder};
+use super::disk::create_folders;
 use super::unwritable;
 use crate::Options;
 use crate::listing::is_data;

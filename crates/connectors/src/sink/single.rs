@@ -12,8 +12,9 @@ use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tailrace_plan::{Error, Result};
+use tailrace_storage::sync_folder;
 
-use super::disk::{append_to, create_folders, create_private, cut_back, follow_links, replace, sync_folder};
+use super::disk::{append_to, create_folders, create_private, cut_back, follow_links, replace};
 use super::encoder::{Encoder, Style};
 use super::files::check_style;
 use super::{Moment, Prepared, Saved, Sink, Writing, spool, unwritable};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::new_empty_array;
-use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request};
+use tailrace_plan::source::{Bookmark, Decoded, Kind, Next, Partition, Request};
 use tailrace_plan::{Error, Result};
 
 use super::partition::{Input, TextPartition};
@@ -72,6 +72,10 @@ impl Followed {
 impl Partition for Followed {
     fn name(&self) -> String {
         self.name.clone()
+    }
+
+    fn kind(&self) -> Kind {
+        Kind::Transient
     }
 
     fn next(&mut self) -> Result<Next> {

@@ -24,6 +24,8 @@ use crate::operator::Reached;
 /// memory is tight, it ends after one for each.
 const EPOCH_MORSELS: usize = 4;
 const EPOCH_TIME: Duration = Duration::from_millis(20);
+/// The end of an epoch visits every partition. So an epoch may have one morsel for each so many of them, if that is more.
+const PARTITIONS_PER_MORSEL: usize = 128;
 
 impl Feed {
     /// Takes the result of a [`Task::Decode`].
@@ -64,7 +66,10 @@ impl State {
     }
 
     pub(super) fn epoch_size(&self, is_tight: bool) -> usize {
-        self.queues.len() * if is_tight { 1 } else { EPOCH_MORSELS }
+        match is_tight {
+            true => self.queues.len(),
+            false => (self.queues.len() * EPOCH_MORSELS).max(self.parts.len() / PARTITIONS_PER_MORSEL),
+        }
     }
 
     pub(super) fn settle(&mut self, execution: &Execution) {

@@ -329,20 +329,20 @@ impl State {
             return;
         }
         let first_number = self.parts.iter().filter(|part| part.input == input).map(|part| part.number + 1).max();
-        let is_spent = |part: &Part| part.input == input && part.kind == Kind::Connection && part.has_ended();
+        let is_spent = |part: &Part| part.input == input && part.kind == Kind::Transient && part.has_ended();
         let mut spent = Vec::from_iter((0..self.parts.len()).filter(|index| is_spent(&self.parts[*index]))).into_iter();
         for (mut part, number) in found.into_iter().zip(first_number.unwrap_or(0)..) {
             part.number = number;
             execution.readers[input].clock.iter().for_each(|clock| _ = part.raise(greatest, clock.delay));
             let index = spent.next().unwrap_or(self.parts.len());
-            part.allot(index - 1, &execution.readers[input], &execution.crew);
+            part.allot(index.saturating_sub(1), &execution.readers[input], &execution.crew);
             allotted.push((index, Allotted::of(&part)));
             self.add(index, part, execution);
         }
         execution.crew.tell(&Word::Adopt(allotted));
     }
 
-    /// At the end, or in the place of a connection that has ended.
+    /// At the end, or in the place of a transient partition that has ended.
     fn add(&mut self, index: usize, part: Part, execution: &Execution) {
         let has_reader = part.reader.is_some();
         self.unread += usize::from(self.parts.get(index).is_none_or(Part::has_ended));
