@@ -69,6 +69,8 @@ def test_twins_that_the_sample_missed(tailrace):
 def test_a_folder_hides_only_the_column_with_its_spelling(tailrace, write):
     write("in/t=1/a.csv", "t,T\n5,6\n")
     assert tailrace.objects("SELECT * FROM 'in'") == [{"T": 6, "t": 1}]
+    write("other/day=1/a.jsonl", '{"n": 5, "Day": 1}')
+    assert tailrace.objects("SELECT * FROM 'other'") == [{"n": 5, "day": 1}]
 
 
 @pytest.mark.parametrize("kind", NESTING)

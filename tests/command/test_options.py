@@ -30,6 +30,13 @@ def test_every_connector_refuses_a_dotted_option_that_it_lacks(tailrace, connect
     assert 'unknown option "sink.partition-commit.trigger"' in tailrace.error(sql)
 
 
+@pytest.mark.parametrize(("name", "option"), [("t.json", "comment = '#'"), ("t.parquet", "skip_lines = 1")])
+def test_an_option_of_another_format_is_refused(tailrace, write, tmp_path, name, option):
+    write("t.json", '{"n": 1}')
+    pq.write_table(pa.table({"n": [1]}), tmp_path / "t.parquet")
+    assert "does not apply to" in tailrace.error(f"CREATE TABLE t WITH (path = '{name}', {option})")
+
+
 def test_a_stream_has_no_options_of_a_format(tailrace):
     assert "a stream has no option" in tailrace.error("CREATE STREAM s (n INT) WITH ('csv.null-literal' = 'x')")
 

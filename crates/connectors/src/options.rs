@@ -49,6 +49,7 @@ const TUNING: &[&str] = &[
     "sink.parallelism",
     "scan.watermark.emit.strategy",
     "scan.watermark.alignment.group",
+    "scan.watermark.alignment.max-drift",
     "scan.watermark.alignment.update-interval",
     "json.decode.json-parser.enabled",
     "json.map-null-key.mode",
@@ -169,6 +170,15 @@ impl Options {
             }
             None => self.check(),
         }
+    }
+
+    /// Returns the error for the first option among `names`, none of which applies to what is read.
+    pub(crate) fn misplaced(&self, names: &[&str], format: &str) -> Option<Error> {
+        let name = names.iter().find(|name| self.get(name).is_some() && !self.is_legacy)?;
+        Some(
+            Error::query(format!("the option '{name}' does not apply to {format}"))
+                .hint("remove it, or set the option format"),
+        )
     }
 
     /// Returns the name under which one option with several `names` is given, or else the first of them.

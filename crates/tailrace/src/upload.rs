@@ -15,6 +15,7 @@ use tempfile::NamedTempFile;
 
 use crate::bind::Binder;
 use crate::catalog::Columns;
+use crate::resolver::completed;
 use crate::runner::Runner;
 use crate::script::with_large_stack;
 use crate::session::Session;
@@ -44,7 +45,9 @@ impl<'a> Upload<'a> {
         let (options, zone, interrupt) = (Options::new(pairs)?, runner.settings.zone, runner.interrupt().clone());
         let (notify, allows) = (runner.notify.clone(), std::sync::Arc::new(|_: &std::path::Path| true));
         let own = connect(Declaration { fields, options, zone, interrupt, notify, allows })?;
-        Plan::scan(Table { policy: own.policy, ..Table::new(NAME, own.fields, own.source) }.into()).within_limits()
+        let table = Table { policy: own.policy, ..Table::new(NAME, own.fields, own.source) };
+        Plan::scan(if table.source.is_sampled() { completed(&table, None, runner)? } else { table }.into())
+            .within_limits()
     }
 
     fn renamed(&self, error: Error) -> Error {

@@ -25,6 +25,7 @@ use crate::files::{Survey, spread};
 use crate::infer::Hints;
 use crate::listing::File;
 use crate::schema::{Merge, merge_parts};
+use crate::text::CsvOptions;
 
 /// About the most bytes in a piece. Arrow's text cannot pass 2 GB in one array, and rows differ in length.
 const PIECE_BYTES: usize = 128 << 20;
@@ -77,6 +78,8 @@ pub fn survey(
     is_inferred: bool,
 ) -> Result<Box<dyn Survey>> {
     let hints = Hints::new(&declaration.options, declaration.zone)?;
+    let of_text = [&CsvOptions::OF_ROWS[..], &["skip_lines"]].concat();
+    declaration.options.misplaced(&of_text, "Parquet or Arrow").map_or(Ok(()), Err)?;
     let mut fields = declaration.fields.clone().unwrap_or_default();
     for file in spread(files).filter(|_| declaration.fields.is_none()) {
         fields = UNION.fields(&fields, &sql_fields(open(file, is_parquet)?.schema(), folders, &hints));

@@ -31,9 +31,19 @@ struct Settled {
 impl Lines {
     /// The request's columns are among `fields`.
     pub fn new(fields: Fields, hints: Hints, request: Request) -> Lines {
-        let (encoding, csv, header, ignores_first_line, skip_lines, follows, starts_at_end) = Default::default();
-        let settings =
-            Settings { hints, encoding, csv, header, ignores_first_line, skip_lines, follows, starts_at_end };
+        let (encoding, csv, needs_csv, header, ignores_first_line, skip_lines, follows, starts_at_end) =
+            Default::default();
+        let settings = Settings {
+            hints,
+            encoding,
+            csv,
+            needs_csv,
+            header,
+            ignores_first_line,
+            skip_lines,
+            follows,
+            starts_at_end,
+        };
         let table = Table::new(settings, Some(FileFormat::Json), fields);
         let settled = Settled { readings: vec![None; table.fields.len()], columns: None }.into();
         Lines { table, request, settled }

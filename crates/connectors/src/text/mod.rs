@@ -50,6 +50,8 @@ pub struct Settings {
     hints: Hints,
     encoding: Option<&'static Encoding>,
     csv: CsvOptions,
+    /// Why the text must be CSV, if it must.
+    needs_csv: Option<Error>,
     header: Option<bool>,
     /// Whether the first record is left out, and names nothing.
     ignores_first_line: bool,
@@ -68,6 +70,7 @@ impl Settings {
                 |label| Encoding::for_label_no_replacement(label.replace("latin-", "latin").as_bytes()),
             )?,
             csv: CsvOptions::new(options, "")?,
+            needs_csv: options.misplaced(&CsvOptions::OF_ROWS, "JSON or raw lines"),
             ignores_first_line: options.flag("csv.ignore-first-line")?.unwrap_or(false),
             header: options.flag("header")?,
             skip_lines: options.count("skip_lines")?,
@@ -236,6 +239,9 @@ impl Table {
             );
         }
         Ok(match self.format.get_or_init(|| self.guess_format(head, start, newline, ended)) {
+            FileFormat::Json | FileFormat::Raw if let Some(error) = &self.settings.needs_csv => {
+                return Err(error.clone());
+            }
             FileFormat::Json => Box::new(json::Json::sniff(head, start, newline)),
             FileFormat::Raw => Box::new(raw::Raw { start, newline }),
             _ => Box::new(csv::sniff(head, start, newline, ended, self)?),

@@ -32,6 +32,10 @@ fn character(value: &str) -> Option<u8> {
 }
 
 impl CsvOptions {
+    /// The options that a user could expect to change the rows of another format too.
+    pub const OF_ROWS: [&str; 6] =
+        ["comment", "csv.allow-comments", "null", "csv.null-literal", "skip_empty_rows", "csv.ignore-first-line"];
+
     /// `prefix` is `key.` or `value.` for a part of a message, and is empty otherwise.
     pub fn new(options: &Options, prefix: &str) -> Result<CsvOptions> {
         let given = |names: &[&str]| options.given_as(prefix, names);

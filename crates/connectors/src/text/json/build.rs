@@ -198,9 +198,12 @@ impl<'a> Members<'a> {
         if let Some((_, builder)) = self.names.iter().find(|(name, _)| *name == key) {
             return builder.map_or(Target::Skipped, Target::Exact);
         }
-        let mut folded = self.names.iter().filter(|(name, _)| self.columns.folds_case && same_name(name, key));
+        let mut folded = self.names.iter().filter(|(name, _)| same_name(name, key));
         match (folded.next(), folded.next()) {
-            (Some((name, Some(builder))), None) if !self.columns.twins.contains(*name) => Target::Folded(*builder),
+            (Some((name, Some(builder))), None) if self.columns.folds_case && !self.columns.twins.contains(*name) => {
+                Target::Folded(*builder)
+            }
+            (Some((name, None)), _) if self.columns.folders.find(name).is_some() => Target::Skipped,
             _ if self.refuses_unknown => Target::Unknown,
             _ => Target::Skipped,
         }
