@@ -72,7 +72,7 @@ impl Write for Written {
 }
 
 enum Encoder {
-    Text(Printer<Written>),
+    Text(Box<Printer<Written>>),
     Arrow(Box<StreamWriter<Written>>),
 }
 
@@ -91,7 +91,7 @@ impl Encoder {
 
 pub fn send(mut rows: Rows, shape: Shape, reply: &mut Reply) -> Result<()> {
     let (written, is_endless, mut count) = (Written::default(), rows.is_endless(), 0);
-    let text = |format| Encoder::Text(Printer::new(format, rows.schema(), written.clone()));
+    let text = |format| Encoder::Text(Printer::new(format, rows.schema(), written.clone()).into());
     let (content_type, mut encoder) = match shape {
         Shape::Json | Shape::Events => ("application/x-ndjson", text(Format::Json)),
         Shape::Csv => ("text/csv; charset=utf-8", text(Format::Csv)),

@@ -81,15 +81,16 @@ fn write_all(
             texts.append_null();
             continue;
         };
+        let ticks = ticks.get(row).copied().unwrap_or_default();
         let subject = match intervals {
             Some(intervals) => Subject::Interval(intervals.value(row)),
-            None if is_by_second && latest_second == Some(clock.seconds(ticks[row])) => {
+            None if is_by_second && latest_second == Some(clock.seconds(ticks)) => {
                 texts.append_value(&text);
                 continue;
             }
             None => {
-                let time = clock.read(ticks[row]);
-                latest_second = Some(clock.seconds(ticks[row]));
+                let time = clock.read(ticks);
+                latest_second = Some(clock.seconds(ticks));
                 Subject::Time(time, time.date().ok_or_else(out_of_range)?, clock.zone)
             }
         };
