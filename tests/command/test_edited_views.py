@@ -1,6 +1,7 @@
 """What becomes of a materialized view over a stream when its query is edited or replaced."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -56,6 +57,20 @@ def test_a_replaced_filter_keeps_the_totals(tailrace, options):
         db = Views(tailrace, *options)
         db.push(50, 500)
         assert db.rows() == [("a", total + 500)]
+
+
+@either_way
+def test_each_row_counts_once_that_is_pushed_while_a_view_is_replaced(tailrace, options):
+    db = Views(tailrace, *options)
+    db.execute(STREAM)
+    db.replace(TOTALS.format("s", 0))
+    with ThreadPoolExecutor(1) as pool, db.server.connect() as other:
+        pushes = [pool.submit(other.execute, "INSERT INTO s (k, n) VALUES ('a', 1)") for _ in range(200)]
+        for least in range(-8, 0):
+            db.replace(TOTALS.format("s", least))
+        for push in pushes:
+            push.result()
+    assert db.rows() == [("a", 200)]
 
 
 @either_way

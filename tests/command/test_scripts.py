@@ -153,6 +153,29 @@ def test_a_script_that_changes_a_view_after_reading_it_stays_finished(tailrace, 
     assert kept() == [3]
 
 
+@pytest.mark.parametrize(
+    "staging",
+    [
+        "CREATE TABLE s (n BIGINT); INSERT INTO s SELECT n FROM t; {}; DROP TABLE s",
+        "CREATE TABLE s AS SELECT n FROM t; {}; DROP TABLE s",
+        "CREATE OR REPLACE TABLE s AS SELECT n FROM t; {}",
+        "DROP TABLE IF EXISTS s; CREATE TABLE s AS SELECT n FROM t; {}",
+        "CREATE VIEW s AS SELECT n FROM t; {}; DROP VIEW s",
+    ],
+)
+def test_what_a_script_stages_is_made_again_for_another_input(script, kept, staging):
+    for file in ["a.csv", "a.csv", "b.csv", "b.csv"]:
+        script("job.sql", SOURCE.format("{{ F }}", "") + staging.format("INSERT INTO kept SELECT n FROM s"), F=file)
+    assert kept() == [1, 2]
+
+
+def test_a_snapshot_that_the_script_does_not_discard_is_kept(script, kept):
+    sql = SOURCE.format("{{ F }}", "") + "CREATE TABLE s AS SELECT n FROM t; INSERT INTO kept SELECT n FROM s"
+    for file in ["a.csv", "b.csv"]:
+        script("job.sql", sql, F=file)
+    assert kept() == [1]
+
+
 def test_a_command_runs_each_time(tailrace, kept):
     for _ in range(2):
         tailrace.run("CREATE TABLE IF NOT EXISTS kept (n BIGINT);" + SEED, STATE)

@@ -6,6 +6,7 @@ import signal
 from datetime import datetime, timedelta
 
 import pytest
+from servers import Message
 
 COLUMNS = "ts TIMESTAMP, n BIGINT, WATERMARK FOR ts AS ts"
 SUMS = "SELECT window_start, sum(n) AS n FROM TUMBLE(t, ts, INTERVAL '1 minute') GROUP BY window_start"
@@ -143,3 +144,19 @@ def test_a_stray_time_does_not_empty_a_view_with_retention(db, place):
     assert sorted(db.execute("SELECT n FROM recent")) == [(1,), (2,), (99,)]
     db.execute(f"INSERT INTO t VALUES ('{FRIDAY(6)}', 3)")
     assert sorted(db.execute("SELECT n FROM recent")) == [(2,), (3,), (99,)]
+
+
+def test_a_stray_time_in_a_partition_of_a_topic_makes_no_row_late(tailrace, kafka):
+    def send(partition, *times):
+        kafka.send(topic, [Message({"ts": time, "n": 1}, None, partition) for time in times])
+
+    topic = kafka.topic(2)
+    send(0, STRAY)
+    send(1, FRIDAY(0), FRIDAY(1), FRIDAY(2), STRAY)
+    options = f"topic = '{topic}', 'properties.bootstrap.servers' = '{kafka.address}', format = 'json'"
+    run = tailrace.start(f"CREATE TABLE t ({COLUMNS}) WITH (connector = 'kafka', {options}); {SUMS}")
+    send(0, FRIDAY(0), FRIDAY(1))
+    run.expect(HEADER, f"{FRIDAY(0)},2")
+    for partition in (0, 1):
+        send(partition, FRIDAY(3))
+    run.expect(f"{FRIDAY(1)},2", f"{FRIDAY(2)},1")

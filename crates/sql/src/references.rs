@@ -36,10 +36,23 @@ impl Statement {
             Statement::CopyFrom { table, .. } => named(table),
             Statement::Explain { statement, .. } => statement.tables(),
             Statement::Create { what, .. } => match &**what {
-                Creation::View(_, query) | Creation::MaterializedView(_, query, _) => query.tables(),
+                Creation::View(_, query) | Creation::MaterializedView(_, query, _) | Creation::Snapshot(_, query) => {
+                    query.tables()
+                }
                 _ => vec![],
             },
             _ => vec![],
+        }
+    }
+
+    /// Returns true if it changes the rows of a table, whose name is given in lower case.
+    pub fn writes(&self, name: &str) -> bool {
+        match self {
+            Statement::Insert(inserts) => inserts.iter().any(|insert| insert.table.to_lowercase() == name),
+            Statement::Update { table, .. } | Statement::Delete { table, .. } | Statement::CopyFrom { table, .. } => {
+                table.to_lowercase() == name
+            }
+            _ => false,
         }
     }
 

@@ -177,7 +177,7 @@ impl Occasion {
         let named = self.state.dormant.lock().get(&name.to_lowercase()).map(|(record, _)| record.clone());
         Ok(match (self.state.dormant_by(&self.definition().ids), named) {
             (None, Some(named)) if replace != Some(false) && progress.replaces(&named, what)? => Some(named),
-            (same, _) => same,
+            (same, _) => same.filter(|record| !record.has_rows),
         })
     }
 

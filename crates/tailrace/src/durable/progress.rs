@@ -86,12 +86,9 @@ impl ScriptProgress {
         };
         let known = HashSet::<&String>::from_iter(&ids);
         let is_scripts = |definition: &Definition| definition.ids.iter().any(|id| known.contains(id));
-        let mut resolver = StaticResolver::new(state, &is_scripts);
-        let resolve = |(id, located): (&String, &&Located)| {
-            let resolution = resolver.next(script, located)?;
-            Ok((id.clone(), StatementProgress { resolution, ..StatementProgress::default() }))
-        };
-        let statements = ids.iter().zip(statements).map(resolve).collect::<Result<_>>()?;
+        let resolutions = StaticResolver::new(state, &is_scripts).script(script, statements)?.into_iter();
+        let unstarted = |resolution| StatementProgress { resolution, ..StatementProgress::default() };
+        let statements = ids.iter().cloned().zip(resolutions.map(unstarted)).collect();
         let (mut resolver, mut former_jobs) = (StaticResolver::new(state, &|_| false), HashMap::new());
         for job in state.jobs()?.iter().filter(|job| job.definition.script.is_none() && !job.definition.ids.is_empty())
         {
@@ -210,7 +207,8 @@ impl ScriptProgress {
             return Ok(self.is_finished(id) && self.own_job(&self.state.jobs()?, ids, runs_on).is_none());
         };
         if let Some(record) = self.state.dormant_by(ids) {
-            return Ok(record.has_rows);
+            let is_stale = *replace == Some(true) && !self.resolution(ids).is_same(&record.definition.resolution);
+            return Ok(record.has_rows && !is_stale);
         }
         let record = self.state.store.get::<Record>(&Record::key(name))?;
         if record.as_ref().is_some_and(|record| record.definition.ids.contains(id)) {

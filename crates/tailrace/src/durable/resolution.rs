@@ -38,8 +38,17 @@ struct Referent {
 }
 
 impl Resolution {
+    /// Of a name with no referent.
+    fn unknown(name: &str) -> Resolution {
+        Resolution { names: [(name.into(), None)].into(), directory: None }
+    }
+
+    /// Takes in another. A name that has a referent already keeps it.
     pub fn add(&mut self, other: &Resolution) {
-        self.names.extend(other.names.clone());
+        for (name, referent) in &other.names {
+            let known = self.names.entry(name.clone()).or_default();
+            *known = known.or(*referent);
+        }
         self.directory = self.directory.take().or_else(|| other.directory.clone());
     }
 
@@ -90,6 +99,25 @@ impl Resolution {
     }
 }
 
+/// Takes the statements from the `CREATE` of a name to its `DROP`. If one that uses it is to run again, it must be made and
+/// filled again, and then dropped. Those that read it must run again if it is filled otherwise.
+fn tie_together(name: &str, statements: &[&Located], resolutions: &mut [Resolution]) {
+    let keeps_rows = matches!(&statements[0].statement, Statement::Create { what, .. } if what.has_rows());
+    let fills = |index: usize| index == 0 || (keeps_rows && statements[index].statement.writes(name));
+    let users = Vec::from_iter((0..statements.len()).filter(|index| resolutions[*index].has(name)));
+    let (mut all, mut contents) = (Resolution::default(), Resolution::default());
+    for index in &users {
+        all.add(&resolutions[*index]);
+        if fills(*index) {
+            contents.add(&resolutions[*index]);
+        }
+    }
+    for index in users {
+        resolutions[index].add(if fills(index) { &all } else { &contents });
+    }
+    resolutions[statements.len() - 1].add(&all);
+}
+
 /// Resolves the statements of a script in order.
 pub struct StaticResolver<'a> {
     state: &'a State,
@@ -107,19 +135,42 @@ impl<'a> StaticResolver<'a> {
         StaticResolver { state, directory, is_scripts, defined: HashMap::new(), stored: HashMap::new() }
     }
 
-    /// Resolves the script's next statement, and notes what that defines or drops.
-    pub fn next(&mut self, script: &Script, located: &Located) -> Result<Resolution> {
-        let mut resolution = self.resolve(script, located)?;
-        match &located.statement {
-            Statement::Create { name, .. } => _ = self.defined.insert(name.to_lowercase(), resolution.clone()),
-            Statement::Drop { names, .. } => {
-                for dropped in names.iter().filter_map(|name| self.defined.remove(&name.to_lowercase())) {
-                    resolution.add(&dropped);
+    /// Resolves each statement of a script.
+    pub fn script(&mut self, script: &Script, statements: &[&Located]) -> Result<Vec<Resolution>> {
+        // The position of the last `CREATE` of each name, with all that it resolves to, and that of the last `DROP`.
+        let (mut created, mut dropped) =
+            (HashMap::<String, (usize, Resolution)>::new(), HashMap::<String, usize>::new());
+        let mut resolutions = Vec::<Resolution>::new();
+        for (index, located) in statements.iter().enumerate() {
+            resolutions.push(self.resolve(script, located)?);
+            match &located.statement {
+                Statement::Create { name, replace, what } => {
+                    let name = name.to_lowercase();
+                    let whole = created.entry(name.clone()).insert_entry((index, resolutions[index].clone()));
+                    match dropped.remove(&name) {
+                        // A snapshot is taken again only if the script says to discard the last one.
+                        Some(drop) if what.has_rows() => resolutions[drop].add(&whole.get().1),
+                        None if what.has_rows() && *replace != Some(true) => {
+                            resolutions[index] = Resolution::unknown(&name)
+                        }
+                        _ => {}
+                    }
+                    self.defined.insert(name, resolutions[index].clone());
                 }
+                Statement::Drop { names, .. } => {
+                    for name in names.iter().map(|name| name.to_lowercase()) {
+                        if let Some((first, whole)) = created.remove(&name) {
+                            resolutions[first].add(&whole);
+                            tie_together(&name, &statements[first..=index], &mut resolutions[first..]);
+                        }
+                        self.defined.remove(&name);
+                        dropped.insert(name, index);
+                    }
+                }
+                _ => {}
             }
-            _ => {}
         }
-        Ok(resolution)
+        Ok(resolutions)
     }
 
     /// Resolves a stored statement. One that can no longer be read resolves to nothing.
@@ -162,7 +213,7 @@ impl<'a> StaticResolver<'a> {
         if let Some(known) = self.defined.get(name).or(self.stored.get(name)) {
             return Ok(known.clone());
         }
-        let mut resolution = Resolution { names: [(name.into(), None)].into(), directory: None };
+        let mut resolution = Resolution::unknown(name);
         // This ends the search if definitions name each other.
         self.stored.insert(name.into(), resolution.clone());
         let record = self.state.store.get::<Record>(&Record::key(name))?;
@@ -178,7 +229,7 @@ impl<'a> StaticResolver<'a> {
         let (mut place, mut values, mut directory) = (vec![], vec![], None);
         for (option, written) in BTreeMap::from_iter(options.iter().map(|(name, value)| (name.to_lowercase(), value))) {
             let Ok(value) = with_environment(written) else {
-                return Resolution { names: [(name, None)].into(), directory: None };
+                return Resolution::unknown(&name);
             };
             if option == "path" && !(value == "-" || value.starts_with('/') || value.contains("://")) {
                 directory = Some(self.directory.clone());
