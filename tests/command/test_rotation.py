@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 STATE = "--state=state"
@@ -347,6 +348,29 @@ def test_a_file_that_does_not_exist_yet_is_waited_for(tailrace, write, path, col
     run.warning("is waited for")
     write("logs/new/app.log", lines(1))
     run.expect("n", "1")
+
+
+@pytest.mark.parametrize("path", ["in/t.parquet", "in/"])
+def test_a_parquet_file_is_waited_for_too(tailrace, tmp_path, path):
+    run = tailrace.start(f"CREATE TABLE t (n BIGINT) WITH (path = '{path}', follow = true); SELECT * FROM t")
+    run.warning("is waited for")
+    (tmp_path / "ready").mkdir()
+    pq.write_table(pa.table({"n": [1]}), tmp_path / "ready/t.parquet")
+    (tmp_path / "ready").rename(tmp_path / "in")
+    run.expect("n", "1")
+
+
+@pytest.mark.parametrize("new", [None, "", "n\n"], ids=["missing", "empty", "header"])
+def test_columns_are_inferred_from_the_rotated_file_until_the_new_one_has_a_row(tailrace, write, new):
+    sql, log = "CREATE TABLE t WITH (path = 't.csv', follow = true); SELECT n + 1 AS m FROM t", write("t.csv", "n\n1\n")
+    run = tailrace.start(sql, STATE)
+    run.expect("m", "2")
+    stop(run)
+    write("t.csv", "2\n")
+    compress(log.rename(log.with_name("t.csv.1")))
+    if new is not None:
+        write("t.csv", new)
+    tailrace.start(sql, STATE).expect("m", "3")
 
 
 def test_more_files_than_may_be_open_are_followed_without_being_read_while_idle(tailrace, write):

@@ -192,7 +192,7 @@ impl Files {
 
     /// Waits until a followed table has a file to infer its columns from.
     fn await_file(&self) -> Result<()> {
-        while self.follows() && self.list()?.files.is_empty() {
+        while self.follows() && self.list()?.files.is_empty() && self.stand_in().is_none() {
             if self.declaration.interrupt.load(Relaxed) {
                 return Err(Error::interrupted());
             }
@@ -200,6 +200,12 @@ impl Files {
             std::thread::sleep(GLANCE);
         }
         Ok(())
+    }
+
+    /// The rotated file that the columns of a followed file are inferred from while that has no row.
+    fn stand_in(&self) -> Option<File> {
+        let log = self.listing.only_file().filter(|_| self.follows() && self.is_sampled())?;
+        follow::stand_in(&log, &self.declaration.allows)
     }
 
     fn absence(&self) -> String {
@@ -212,6 +218,7 @@ impl Files {
         // The names of rotated files need not tell their format, and some may be compressed in a way that cannot be read.
         let unrotated = self.follows().then(|| follow::without_rotated(&files));
         files.retain(|file| !(self.follows() && follow::is_unreadable(&file.path)));
+        let files = self.stand_in().map_or(files, |rotated| vec![rotated]);
         let mut surveyed = self.surveyed.lock();
         if let Some(same) = surveyed.as_ref().filter(|surveyed| surveyed.files == files) {
             return Ok(same.clone());
@@ -220,7 +227,10 @@ impl Files {
         let in_files = |field: &&Arc<Field>| !folders.iter().any(|folder| folder.name() == field.name());
         let fields = (!self.fields.is_empty()).then(|| self.fields.iter().filter(in_files).cloned().collect());
         let declaration = Declaration { fields, ..self.declaration.clone() };
-        let format = FileFormat::of_input(&declaration.options, unrotated.as_ref().unwrap_or(&files))?;
+        let format = match (unrotated.as_ref().unwrap_or(&files).as_slice(), self.listing.only_file()) {
+            ([], Some(awaited)) => FileFormat::of_path(&declaration.options, &awaited)?,
+            (files, _) => FileFormat::of_input(&declaration.options, files)?,
+        };
         let is_text = !matches!(format, Some(FileFormat::Parquet | FileFormat::Arrow));
         let survey = match format {
             _ if is_text => {
@@ -300,6 +310,8 @@ impl Files {
         let (table, allows) = (self.clone(), self.declaration.allows.clone());
         let scope = Scope { only: self.listing.only_file(), list: Box::new(move || table.list()), allows };
         let (tracker, files, interest) = Tracker::open(scope, request)?;
+        // The table's first files may have come just now.
+        let surveyed = if surveyed.files.is_empty() && tracker.discovers { self.survey()? } else { surveyed };
         let mut partitions = self.partitions(&surveyed, request, &files)?;
         partitions.extend(self.rotated_partitions(&surveyed, request)?);
         let (scout, feeder) = tracker.discovers.then(|| scout::holding(interest, request)).unzip();

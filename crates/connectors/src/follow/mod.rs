@@ -12,6 +12,7 @@ mod log;
 mod look;
 mod names;
 mod notifications;
+mod sample;
 mod search;
 mod stream;
 mod tracker;
@@ -19,6 +20,6 @@ mod watcher;
 
 pub use self::log::{LogReader, Turn};
 pub use self::names::{is_unreadable, without_rotated};
-pub use self::stream::Unfinished;
+pub use self::sample::{Unfinished, stand_in};
 pub use self::tracker::{Scope, Tracker};
 pub use self::watcher::watch;

@@ -1,14 +1,13 @@
-//! The bytes of followed files, as streams that say `WouldBlock` while they have no more.
+//! The bytes of a generation, as a stream that says `WouldBlock` while it has no more.
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::generation::{Form, Generation};
-use super::identity::{Positioned, decompressed, skip_padding};
+use super::identity::{Positioned, decompressed};
 use super::log::Log;
 use crate::bytes::Stream;
 
@@ -96,36 +95,6 @@ impl Read for GenerationStream {
                 log.shared.wants_look.store(true, Relaxed);
                 Err(ErrorKind::WouldBlock.into())
             }
-        }
-    }
-}
-
-/// A followed file for a sample. It has no end, so that a last line that is still being written is no row.
-pub struct Unfinished {
-    path: PathBuf,
-    /// Set once the file has had some text.
-    text: Option<Positioned>,
-}
-
-impl Unfinished {
-    pub fn new(path: &Path) -> Unfinished {
-        Unfinished { path: path.into(), text: None }
-    }
-}
-
-impl Read for Unfinished {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.text.is_none() {
-            let file = match File::open(&self.path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Err(ErrorKind::WouldBlock.into()),
-                file => Arc::new(file?),
-            };
-            let padding = skip_padding(&mut BufReader::new(Positioned(file.clone(), 0)))?;
-            self.text = (file.metadata()?.len() > padding).then_some(Positioned(file, padding));
-        }
-        match self.text.as_mut().map_or(Ok(0), |text| text.read(buffer))? {
-            0 => Err(ErrorKind::WouldBlock.into()),
-            count => Ok(count),
         }
     }
 }

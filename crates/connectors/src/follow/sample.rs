@@ -1,0 +1,59 @@
+//! What a followed table's columns are inferred from.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::disk::{Disk, Entry};
+use super::identity::{Positioned, skip_padding};
+use super::names::{Kinship, is_unreadable};
+use crate::bytes::Text;
+use crate::listing::{self, Allows};
+
+/// A followed file for a sample. It has no end, so that a last line that is still being written is no row.
+pub struct Unfinished {
+    path: PathBuf,
+    /// Set once the file has had some text.
+    text: Option<Positioned>,
+}
+
+impl Unfinished {
+    pub fn new(path: &Path) -> Unfinished {
+        Unfinished { path: path.into(), text: None }
+    }
+}
+
+impl Read for Unfinished {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.text.is_none() {
+            let file = match File::open(&self.path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Err(ErrorKind::WouldBlock.into()),
+                file => Arc::new(file?),
+            };
+            let padding = skip_padding(&mut BufReader::new(Positioned(file.clone(), 0)))?;
+            self.text = (file.metadata()?.len() > padding).then_some(Positioned(file, padding));
+        }
+        match self.text.as_mut().map_or(Ok(0), |text| text.read(buffer))? {
+            0 => Err(ErrorKind::WouldBlock.into()),
+            count => Ok(count),
+        }
+    }
+}
+
+/// Whether a file has a row for sure: two lines, of which the first may be a header, or one that is a JSON object.
+fn has_row(path: &Path) -> bool {
+    const MOST_BYTES: u64 = 1 << 20;
+    let text = BufReader::new(Text::new(Box::new(Unfinished::new(path)), None, true).0.take(MOST_BYTES));
+    let mut lines = text.split(b'\n').map_while(Result::ok).filter(|line| !line.trim_ascii().is_empty());
+    lines.next().is_some_and(|first| first.trim_ascii_end().ends_with(b"}") || lines.next().is_some())
+}
+
+/// The newest rotated file that has a row, if the log itself has none, as just after a rotation.
+pub fn stand_in(log: &Path, allows: &Allows) -> Option<listing::File> {
+    let mut rotated = if has_row(log) { vec![] } else { Disk::default().kin(log, Kinship::Rotated).ok()? };
+    rotated.sort_by_cached_key(Entry::age);
+    let mut paths = rotated.into_iter().rev().map(|entry| entry.path);
+    let path = paths.find(|path| !is_unreadable(path) && allows(path) && has_row(path))?;
+    path.metadata().ok().map(|metadata| listing::File::local(path, &metadata))
+}
