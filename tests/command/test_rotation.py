@@ -10,9 +10,11 @@ import signal
 import time
 from pathlib import Path
 
+import psycopg
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from conftest import DEADLINE_SECONDS
 
 STATE = "--state=state"
 
@@ -163,13 +165,30 @@ def test_rotated_files_that_the_path_does_not_name_stay_unread(tailrace, log, wr
 def test_a_log_with_no_rows_yet_is_rotated_while_the_query_is_stopped(tailrace, write, tmp_path, scheme, start):
     log = write("logs/app.log", start)
     run = tailrace.start(follow(form="csv"), STATE)
-    run.until(lambda: any(b"checkpoint" in file.read_bytes() for file in tmp_path.glob("state/log-*")))
+    run.until(lambda: any(b"since_nanos" in file.read_bytes() for file in tmp_path.glob("state/log-*")))
     run.finish(signal.SIGTERM)
     write("logs/app.log", "n\n1\n".removeprefix(start))
     SCHEMES[scheme](log, 1)
     write("logs/app.log", "n\n2\n")
     run = tailrace.start(follow(form="csv"), STATE)
     run.expect("n", "1", "2")
+    stop(run)
+
+
+def test_a_file_that_comes_beside_a_log_with_no_rows_is_not_its_copy(tailrace, write):
+    write("logs/app.log", "n\n")
+    run = tailrace.start(follow(form="csv"))
+    time.sleep(0.3)
+    write("logs/app-20260301.log", "n\n100\n")
+    # Each new name makes the query look at the folder, and find the log unchanged.
+    for name in "abcde":
+        time.sleep(0.1)
+        write(f"logs/{name}", "")
+    write("logs/app.log", "1\n")
+    run.expect("n", "1")
+    write("logs/f", "")
+    write("logs/app.log", "2\n")
+    run.expect("2")
     stop(run)
 
 
@@ -259,6 +278,18 @@ def test_a_link_that_moves_from_file_to_file(tailrace, write, tmp_path, path):
     run.expect("n")
     assert {run.line() for _ in range(3)} == {"20", "3", "4"}
     stop(run)
+
+
+def test_a_clients_log_may_not_become_a_link_that_leads_out(tailrace, log, write):
+    with tailrace.serve("--allow", "logs").connect() as db:
+        db.execute(f"SET statement_timeout = '{DEADLINE_SECONDS}s'")
+        db.execute(follow().partition(";")[0])
+        rows = db.cursor().stream("SELECT * FROM t")
+        assert next(rows) == (1,)
+        log.rename(log.with_name("app.log.1"))
+        log.symlink_to(write("private.log", lines(2)))
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            next(rows)
 
 
 def test_a_dated_file_that_is_compressed_is_not_read_again(tailrace, write):

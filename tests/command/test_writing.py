@@ -125,6 +125,17 @@ def test_an_append_that_runs_out_of_room_leaves_whole_rows(tailrace, write, name
     ]
 
 
+def test_a_rejects_file_that_runs_out_of_room_has_whole_lines(tailrace, write):
+    write("in.csv", "n\n" + "many\n" * 1000)
+    error = tailrace.error(
+        "CREATE TABLE t (n INT) WITH (path = 'in.csv', on_error = 'skip', rejects = 'bad.jsonl'); SELECT * FROM t",
+        "--set=batch_rows=10",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_001, 20_001)),
+    )
+    assert "cannot write bad.jsonl" in error
+    assert (tailrace.folder / "bad.jsonl").read_text()[-2:] in ("", "}\n")
+
+
 @pytest.mark.parametrize("name", ["out.csv.gz", "out.csv.zst"])
 def test_a_compressed_file_is_whole_after_a_query_has_failed(tailrace, write, name):
     write("in.csv", "n\n" + "1\n" * 5000 + "0\n")

@@ -206,7 +206,7 @@ impl Run {
             Event::Checkpoint(checkpoint) => Step::Checkpoint(Some(checkpoint)),
             Event::Rows(output, batch) => Step::Rows(output, batch),
             Event::Rejects(path, lines) => {
-                let written = self.rejects.get_mut(&path).map_or(Ok(()), |file| file.write_all(&lines));
+                let written = self.rejects.get_mut(&path).map_or(Ok(()), |file| append_whole(file, &lines));
                 written.map(|()| Step::Idle).map_err(|error| Error::io(format!("write {}", path.display()), error))?
             }
             Event::Nothing => Step::Idle,
@@ -232,6 +232,12 @@ fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow
             parts => Ok(concat(&parts)?),
         };
     (0..fields.len()).map(column).collect()
+}
+
+/// Adds lines to a file. If that fails, as on a full disk, no half of one is left.
+fn append_whole(file: &mut File, lines: &[u8]) -> std::io::Result<()> {
+    let length = file.metadata()?.len();
+    file.write_all(lines).inspect_err(|_| _ = file.set_len(length))
 }
 
 /// The first use of a `rejects` file by an engine, or by those with its state folder, empties it. Later ones add to it.

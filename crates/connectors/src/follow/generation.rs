@@ -50,7 +50,7 @@ pub struct Generation {
     pub id: u64,
     #[serde(skip)]
     pub taken: u64,
-    /// Whether its file has been checked while it had too few bytes for a truncation to show.
+    /// Whether its file has been written to while it had too few bytes for a truncation to show.
     #[serde(skip)]
     pub may_hide_truncation: bool,
     /// The file, while it is among the [`OpenFiles`]. It can then be read even if it has no name any more.
@@ -143,7 +143,8 @@ impl Generation {
         // The check comes second, so that it also notices a truncation while the new bytes were read.
         let holds = extended.bytes >= self.identity.bytes && self.identity.holds(file)?;
         if holds {
-            self.may_hide_truncation |= self.identity.is_vague(file)?;
+            let is_written = !Stamp::of(&file.metadata()?).is_unchanged_from(&self.stamp);
+            self.may_hide_truncation |= is_written && self.identity.is_vague(file)?;
             self.identity = extended;
         }
         Ok(holds)

@@ -12,7 +12,7 @@ use crate::bytes::Stream;
 use crate::listing::extensions;
 
 /// How many of a file's first bytes, and of its latest, have a checksum.
-const HEAD_BYTES: u64 = 4096;
+pub const HEAD_BYTES: u64 = 4096;
 const TAIL_BYTES: u64 = 256;
 /// How many of its first bytes are held in memory, for a copy that is too short for the checksum.
 const HELD_BYTES: usize = 256;
@@ -125,6 +125,11 @@ impl Content {
     }
 }
 
+/// Whether the start of a file has a row for sure: it has a second line, or its first is a JSON object.
+pub fn has_row(text: &[u8]) -> bool {
+    text.trim_ascii().contains(&b'\n') || text.trim_ascii().ends_with(b"}")
+}
+
 /// The length of the head of so many bytes, and where their tail starts.
 fn bounds(bytes: u64) -> (u64, u64) {
     let head = bytes.min(HEAD_BYTES);
@@ -193,9 +198,9 @@ impl Identity {
         Ok(self.compare(Content::Plain(file.clone()))?.is_whole())
     }
 
-    /// Whether it covers one line at most, such as a header. The next generation may then start with the same bytes.
+    /// Whether it covers no more than what may be a header. The next generation may then start with the same bytes.
     pub fn is_vague(&self, file: &Arc<File>) -> io::Result<bool> {
         let head = || Content::Plain(file.clone()).read(self.padding, self.bytes);
-        Ok(self.bytes <= HEAD_BYTES && !head()?.trim_ascii().contains(&b'\n'))
+        Ok(self.bytes <= HEAD_BYTES && !has_row(&head()?))
     }
 }

@@ -143,9 +143,10 @@ impl LogReader {
 
     /// The oldest generation that has more to read, or may get more.
     pub fn turn(&self) -> Result<Option<Turn>> {
-        self.log.shared.failure.lock().clone().map_or(Ok(()), Err)?;
         let state = &mut *self.log.state.lock();
+        // All is checked after this, so that no news is missed.
         state.has_news = false;
+        self.log.shared.failure.lock().clone().map_or(Ok(()), Err)?;
         let may_revisit = state.revisit_at.is_none_or(|time| Instant::now() >= time);
         let is_due = |generation: &Generation| generation.is_due() && (may_revisit || generation.finished.is_none());
         let Some(index) = state.generations.iter().position(is_due) else { return Ok(None) };

@@ -5,12 +5,13 @@
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use tailrace_plan::Error;
 
 use super::disk::{Disk, Entry, parent};
 use super::generation::{Form, Generation};
-use super::identity::is_archive;
+use super::identity::{HEAD_BYTES, is_archive};
 use super::log::{Log, LogState};
 use super::names::{self, Kinship, Scheme, file_name};
 use crate::listing::{Allows, File};
@@ -27,6 +28,8 @@ pub struct Look {
     pub occasion: Occasion,
     pub disk: Disk,
     pub allows: Allows,
+    /// A time a little before it began, since the times of files lag behind the clock.
+    began_nanos: i64,
     /// The paths of the table's files.
     pub listed: HashSet<PathBuf>,
     /// The files, by device and inode, that have a known generation.
@@ -58,7 +61,19 @@ impl Look {
     pub fn new(occasion: Occasion, files: Vec<File>, allows: Allows) -> Look {
         let (disk, listed) = (Disk::with(&files), files.into_iter().map(|file| file.path).collect());
         let (claimed, undecided) = Default::default();
-        Look { occasion, disk, allows, listed, claimed, undecided, is_stale: false, failure: None }
+        const LAG: Duration = Duration::from_millis(100);
+        let began = (SystemTime::now() - LAG).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Look {
+            occasion,
+            disk,
+            allows,
+            began_nanos: began.as_nanos() as i64,
+            listed,
+            claimed,
+            undecided,
+            is_stale: false,
+            failure: None,
+        }
     }
 
     /// Notes why a step for a path has failed, if it has.
@@ -155,6 +170,10 @@ impl Look {
         let is_last = |named: &Entry| last.as_ref().is_some_and(|last| last.stamp.inode == named.stamp.inode);
         let named = self.disk.entry(&log.path);
         if named.as_ref().map_or(last.is_none(), |named| is_last(named) && !may_hide_truncation) {
+            // Only its time tells the copy of a log with no rows from another file that has a rotated name.
+            if named.is_some() && state.generations.last().is_some_and(|last| last.identity.bytes <= HEAD_BYTES) {
+                state.since_nanos = state.since_nanos.max(self.began_nanos);
+            }
             return Ok(());
         }
         let (named, mut between) = self.family(log)?;

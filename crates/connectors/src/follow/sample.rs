@@ -1,12 +1,12 @@
 //! What a followed table's columns are inferred from.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::disk::{Disk, Entry};
-use super::identity::{Positioned, skip_padding};
+use super::identity::{self, Positioned, skip_padding};
 use super::names::{Kinship, is_unreadable};
 use crate::bytes::Text;
 use crate::listing::{self, Allows};
@@ -41,12 +41,12 @@ impl Read for Unfinished {
     }
 }
 
-/// Whether a file has a row for sure: two lines, of which the first may be a header, or one that is a JSON object.
 fn has_row(path: &Path) -> bool {
     const MOST_BYTES: u64 = 1 << 20;
-    let text = BufReader::new(Text::new(Box::new(Unfinished::new(path)), None, true).0.take(MOST_BYTES));
-    let mut lines = text.split(b'\n').map_while(Result::ok).filter(|line| !line.trim_ascii().is_empty());
-    lines.next().is_some_and(|first| first.trim_ascii_end().ends_with(b"}") || lines.next().is_some())
+    let mut text = vec![];
+    // The read ends with an error where the file does.
+    let _ = Text::new(Box::new(Unfinished::new(path)), None, true).0.take(MOST_BYTES).read_to_end(&mut text);
+    identity::has_row(&text)
 }
 
 /// The newest rotated file that has a row, if the log itself has none, as just after a rotation.

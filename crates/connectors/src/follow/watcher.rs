@@ -2,10 +2,11 @@
 //!
 //! A look costs as much as the table has files, so the time until the next is a multiple of what the last has taken.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use tailrace_plan::Result;
+use tailrace_plan::{Error, Result};
 
 use super::notifications::{Change, Notifications};
 use super::tracker::Tracker;
@@ -48,7 +49,9 @@ pub fn watch(mut tracker: Tracker, mut found: impl FnMut(Result<Vec<File>>) + Se
                 continue;
             }
             let began = Instant::now();
-            match tracker.look() {
+            // The readers would sleep for ever if this thread ended without a word.
+            let outcome = catch_unwind(AssertUnwindSafe(|| tracker.look()));
+            match outcome.unwrap_or_else(|_| Err(Error::internal("the tracking of files has panicked"))) {
                 Ok(files) if files.is_empty() => {}
                 Ok(files) => found(Ok(files)),
                 Err(error) => {
