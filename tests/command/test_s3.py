@@ -120,6 +120,32 @@ def test_inserts_add_parts_to_partition_folders(tailrace, s3, folder, kind):
     assert tailrace.objects(sink + "SELECT * FROM t ORDER BY n") == [row for row in ROWS for _ in range(2)]
 
 
+def test_copy_refuses_a_folder_with_parts_unless_told(tailrace, s3, folder):
+    copy = f"COPY ({VALUES}) TO '{s3.url(folder)}/'"
+    tailrace.run(copy)
+    assert "OVERWRITE" in tailrace.error(copy)
+    tailrace.run(copy + " (APPEND)")
+    assert written(s3, folder, "csv") == ROWS * 2
+    tailrace.run(copy + " (OVERWRITE, FORMAT parquet)", "--state=state")
+    assert written(s3, folder, "parquet") == ROWS
+
+
+def test_a_part_stays_open_only_without_state(tailrace, s3, folder, write, tmp_path):
+    sql = f"""CREATE TABLE t (n INT) WITH (path = 'in.csv', follow = true);
+        CREATE TABLE w (n INT) WITH (path = 'witness/', format = 'csv');
+        CREATE TABLE o (n INT) WITH (
+            path = '{s3.url(folder)}/', format = 'parquet', 'sink.rolling-policy.rollover-interval' = '1 hour');
+        INSERT INTO o SELECT * FROM t; INSERT INTO w SELECT * FROM t"""
+    write("in.csv", "n\n")
+    assert "checkpoint_interval" in tailrace.error(sql, *RESUMING)
+    run = tailrace.start(sql, RESUMING[1])
+    for n in range(2):
+        write("in.csv", f"{n}\n")
+        run.until((tmp_path / f"witness/part-0000{n}.csv").exists)
+    run.finish(signal.SIGTERM)
+    assert (len(s3.list(folder)), written(s3, folder, "parquet")) == (1, [{"n": 0}, {"n": 1}])
+
+
 def test_an_object_cannot_be_added_to(tailrace, s3, folder):
     s3.put(f"{folder}/t.csv", "n\n1\n")
     assert "add" in tailrace.error(
