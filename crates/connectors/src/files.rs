@@ -215,7 +215,7 @@ impl Files {
     /// Looks into the files, unless they are as they were the last time.
     fn survey(&self) -> Result<Arc<Surveyed>> {
         let mut files = self.list()?.files;
-        // The names of rotated files need not tell their format, and some may be compressed in a way that cannot be read.
+        // The names of rotated files need not tell their format, and some archives cannot be read.
         let unrotated = self.follows().then(|| follow::without_rotated(&files));
         files.retain(|file| !(self.follows() && follow::is_unreadable(&file.path)));
         let files = self.stand_in().map_or(files, |rotated| vec![rotated]);
