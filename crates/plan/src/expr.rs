@@ -99,6 +99,19 @@ impl Op {
         }
     }
 
+    /// The comparison that is true where this one is false.
+    pub fn opposite(self) -> Op {
+        match self {
+            Op::Equal => Op::NotEqual,
+            Op::NotEqual => Op::Equal,
+            Op::Less => Op::GreaterOrEqual,
+            Op::LessOrEqual => Op::Greater,
+            Op::Greater => Op::LessOrEqual,
+            Op::GreaterOrEqual => Op::Less,
+            other => other,
+        }
+    }
+
     /// How SQL writes it between operands, if it does.
     pub fn symbol(self) -> Option<&'static str> {
         Some(match self {

@@ -143,6 +143,11 @@ impl SortKey {
     pub fn ascending(value: Expr) -> SortKey {
         SortKey { value, descending: false, nulls_first: false }
     }
+
+    /// The same order, by a value whose bits compare as SQL compares it.
+    pub fn comparable(self) -> Result<SortKey> {
+        Ok(if self.value.ty.is_nested() { self } else { SortKey { value: self.value.comparable()?, ..self } })
+    }
 }
 
 impl Plan {

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow::{self, Continue};
 
 use arrow::datatypes::DataType;
-use datafusion_sql::sqlparser::ast::*;
+use sqlparser::ast::*;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Coverage;
 

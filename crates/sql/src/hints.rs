@@ -1,6 +1,6 @@
 //! Hints, which are comments that start with `/*+`. One that could change a result is refused.
 
-use datafusion_sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
+use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
 use tailrace_plan::Error;
 
 use crate::script::at;

@@ -3,11 +3,10 @@
 use std::collections::HashSet;
 use std::ops::ControlFlow::{self, Continue};
 
-use datafusion_sql::sqlparser::ast::*;
-use datafusion_sql::sqlparser::tokenizer::Span;
+use sqlparser::ast::*;
+use sqlparser::tokenizer::Span;
 
 use crate::TableName;
-use crate::names::table_name;
 
 /// The tables that a query names, each with its place, and the names of its `WITH` queries.
 #[derive(Default)]
@@ -15,7 +14,8 @@ pub struct Mentions {
     pub tables: Vec<(TableName, Span)>,
     pub defined: HashSet<String>,
     pub words: HashSet<String>,
-    pub has_parameters: bool,
+    /// The tables whose rows it counts with `count(t.*)`, in lower case.
+    pub counted: HashSet<String>,
 }
 
 impl Visitor for Mentions {
@@ -29,13 +29,18 @@ impl Visitor for Mentions {
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
         if let TableFactor::Table { name, args: None, .. } = factor {
-            self.tables.push((table_name(name), name.span()));
+            self.tables.push((TableName::of(name), name.span()));
         }
         Continue(())
     }
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        self.has_parameters |= matches!(expr, Expr::Value(ValueWithSpan { value: Value::Placeholder(_), .. }));
+        if let Expr::Function(Function { args: FunctionArguments::List(list), .. }) = expr
+            && let [FunctionArg::Unnamed(FunctionArgExpr::QualifiedWildcard(table))] = &list.args[..]
+        {
+            self.counted
+                .extend(table.0.last().and_then(ObjectNamePart::as_ident).map(|name| name.value.to_lowercase()));
+        }
         Continue(())
     }
 
@@ -81,7 +86,7 @@ impl Visitor for FreeTables {
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
         if let TableFactor::Table { name, args: None, .. } = factor
-            && let TableName::Named(name) = table_name(name)
+            && let TableName::Named(name) = TableName::of(name)
             && !self
                 .scopes
                 .iter()

@@ -1,8 +1,8 @@
 //! `$1` and the like. Each becomes the tokens of a constant, so a value is never read as SQL.
 
 use arrow::datatypes::DataType;
-use datafusion_sql::sqlparser::dialect::GenericDialect;
-use datafusion_sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use sqlparser::dialect::GenericDialect;
+use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use tailrace_plan::{Error, Result, types};
 
 use crate::script::at;

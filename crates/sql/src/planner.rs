@@ -1,10 +1,9 @@
 //! Plans one query.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_sql::sqlparser::ast::{self, Visit};
+use sqlparser::ast::{self, Visit};
 use tailrace_plan::error::Anchor;
 use tailrace_plan::functions::Context;
 use tailrace_plan::node::{Node, Plan};
@@ -12,17 +11,12 @@ use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Coverage, Notify};
 use tailrace_plan::{Error, Result};
 
+use crate::bind::{Binder, UNDEFINED_COLUMN};
 use crate::coverage::Demands;
-use crate::errors::translate;
 use crate::lower::Lowering;
 use crate::mentions::Mentions;
-use crate::names::Names;
-use crate::provider::Provider;
 use crate::recursion::{self, Overlay};
-use crate::relation::Relations;
-use crate::{Query, TableName, parameters};
-
-const UNDEFINED_COLUMN: &str = "42703";
+use crate::{Query, TableName};
 
 /// Where a planner finds tables and views.
 pub trait Catalog {
@@ -82,7 +76,7 @@ impl Planner<'_> {
             }
         }
         if !tables.values().any(|plan| plan.any(&is_sampled)) {
-            return self.plan_over(query, tables, &mentions, &mut catalog, runs_now);
+            return self.plan_over(&query, &tables, &mentions, &mut catalog, runs_now);
         }
         let demands = Demands::of(&query);
         let complete = |tables: &mut HashMap<TableName, Plan>, catalog: &mut Overlay, is_name_missing: bool| {
@@ -97,10 +91,10 @@ impl Planner<'_> {
             Ok::<_, Error>(())
         };
         complete(&mut tables, &mut catalog, false)?;
-        match self.plan_over(query.clone(), tables.clone(), &mentions, &mut catalog, runs_now) {
+        match self.plan_over(&query, &tables, &mentions, &mut catalog, runs_now) {
             Err(error) if error.sqlstate() == UNDEFINED_COLUMN => {
                 complete(&mut tables, &mut catalog, true)?;
-                self.plan_over(query, tables, &mentions, &mut catalog, runs_now)
+                self.plan_over(&query, &tables, &mentions, &mut catalog, runs_now)
             }
             planned => planned,
         }
@@ -109,48 +103,20 @@ impl Planner<'_> {
     /// Plans a query whose tables have been found.
     fn plan_over(
         &self,
-        mut query: Box<ast::Query>,
-        tables: HashMap<TableName, Plan>,
+        query: &ast::Query,
+        tables: &HashMap<TableName, Plan>,
         mentions: &Mentions,
         catalog: &mut dyn Catalog,
         runs_now: bool,
     ) -> Result<Plan> {
-        let mut names = Names::default();
-        for (name, plan) in &tables {
-            plan.columns.iter().for_each(|column| names.meet_fields(&column.ty));
-            let columns = || plan.columns.iter().map(|column| column.name.as_str());
-            names.meet(columns());
-            if !matches!(name, TableName::Named(name) if mentions.defined.contains(name)) {
-                names.columns.insert(name.clone(), columns().map(str::to_lowercase).collect());
-            }
-        }
-        names.prepare(&mut query, self.settings.is_legacy())?;
-
         let now = self.settings.now_micros.filter(|_| runs_now && !tables.values().any(Plan::is_endless));
         let context = Context::new(self.settings, now);
-        let tables = Arc::new(tables);
-        let provider = Provider::new(context.clone(), Relations { tables: tables.clone(), names: names.clone() });
-        let logical = provider.planner().sql_statement_to_plan(ast::Statement::Query(query)).map_err(|error| {
-            translate(
-                error,
-                &tables.values().flat_map(|plan| &plan.columns).map(|column| column.name.clone()).collect::<Vec<_>>(),
-            )
-        })?;
-        for (name, ty) in
-            if mentions.has_parameters { logical.get_parameter_types().unwrap_or_default() } else { HashMap::new() }
-        {
-            parameters::position(&name).zip(ty).into_iter().for_each(|(position, ty)| catalog.expect(position, ty));
-        }
-        let mut lowering = Lowering {
-            outer: None,
-            tables: &tables,
-            names: &names,
-            context: &context,
-            settings: self.settings,
-            notify: self.notify,
-            nodes: 0,
-        };
-        lowering.lower(&logical).and_then(Plan::within_limits).map_err(|error| explain_text(error, &tables, mentions))
+        let mut binder = Binder::new(&context, tables, &mentions.counted);
+        let bound = binder.query(query, None);
+        binder.parameters.drain(..).for_each(|(position, ty)| catalog.expect(position, ty));
+        let mut lowering = Lowering::new(&binder.definitions, &context, self.settings, self.notify);
+        let plan = bound.and_then(|bound| lowering.lower(&bound.relation)).and_then(Plan::within_limits);
+        plan.map_err(|error| explain_text(error, tables, mentions))
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a statement refers to and what a definition says, as far as their text tells.
 
-use datafusion_sql::sqlparser::ast::Visit;
+use sqlparser::ast::Visit;
 
 use crate::mentions::Mentions;
 use crate::statement::{ColumnDefinition, Creation, Pairs, Query, Statement, TableName};

@@ -2,8 +2,8 @@
 //!
 //! This works on tokens, since a statement that cannot be parsed must not be quoted with its secrets either.
 
-use datafusion_sql::sqlparser::keywords::Keyword;
-use datafusion_sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Whitespace};
+use sqlparser::keywords::Keyword;
+use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Whitespace};
 
 use crate::tokens::{is_word, place_after};
 

@@ -1,7 +1,7 @@
 //! SQL's type names as our types.
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
-use datafusion_sql::sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
+use sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
 use tailrace_plan::constraints::Length;
 use tailrace_plan::types::{self, MAX_DIGITS};
 use tailrace_plan::zone::Zone;

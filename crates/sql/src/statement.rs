@@ -1,6 +1,6 @@
 //! Statements, as they are parsed.
 
-use datafusion_sql::sqlparser::ast::{self, Ident};
+use sqlparser::ast::{self, Ident};
 use tailrace_plan::constraints::Length;
 
 use crate::sql_types;
@@ -19,6 +19,17 @@ pub enum TableName {
     Named(String),
     /// A path in single quotes.
     Path(String),
+}
+
+impl TableName {
+    pub(crate) fn of(name: &ast::ObjectName) -> TableName {
+        let parts = Vec::from_iter(name.0.iter().filter_map(ast::ObjectNamePart::as_ident));
+        if let [ast::Ident { value, quote_style: Some('\''), span: _ }] = parts[..] {
+            return TableName::Path(value.clone());
+        }
+        let parts = Vec::from_iter(parts.iter().map(|part| part.value.to_lowercase()));
+        TableName::Named(parts[usize::from(parts.len() == 2 && parts[0] == "public")..].join("."))
+    }
 }
 
 /// The clause after `WITH`.

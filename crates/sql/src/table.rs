@@ -1,23 +1,18 @@
 //! `CREATE TABLE`: its stored columns, its computed ones and its watermark.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::datatypes::{Field, Fields, Schema};
-use datafusion_common::DFSchema;
-use datafusion_sql::planner::PlannerContext;
-use datafusion_sql::sqlparser::ast::{self, BinaryOperator};
+use arrow::datatypes::{Field, Fields};
+use sqlparser::ast::{self, BinaryOperator};
 use tailrace_plan::expr::Expr;
 use tailrace_plan::functions::Context;
 use tailrace_plan::node::Plan;
-use tailrace_plan::source::{Column, Table, Watermark};
+use tailrace_plan::source::{Table, Watermark};
 use tailrace_plan::{Error, Result, keyed, window};
 
-use crate::errors::translate;
+use crate::bind::{Binder, Entry, Scope};
 use crate::lower::event_time;
-use crate::lower::expr::Scope;
-use crate::names::Names;
-use crate::provider::Provider;
-use crate::relation::Relations;
 use crate::statement::ColumnDefinition;
 use crate::{Planner, TableDefinition, sql_types};
 
@@ -56,7 +51,7 @@ fn millisecond_times(ty: &ast::DataType, path: Vec<String>) -> Vec<Vec<String>> 
 impl Planner<'_> {
     /// The stored columns that a table declares; `None` if they are to be inferred.
     pub fn stored_fields(&self, definition: &TableDefinition) -> Result<Option<Fields>> {
-        let (mut fields, mut names) = (vec![], std::collections::HashSet::new());
+        let (mut fields, mut names) = (vec![], HashSet::new());
         for (name, column) in &definition.columns {
             if !names.insert(if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }) {
                 return Err(Error::query(format!("there are two columns \"{}\"", name.value)).near(&name.value));
@@ -160,31 +155,28 @@ impl Planner<'_> {
 
     /// An expression that names `columns`, as one over what those are computed from.
     pub(crate) fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)], now: Option<i64>) -> Result<Expr> {
+        let entries = columns.iter().enumerate().map(|(id, (name, _))| Entry::new(None, name, id));
+        self.over_entries(expr, entries.collect(), columns, now)
+    }
+
+    /// The same, where `entries` are the names that lead to the columns, by their positions.
+    pub(crate) fn over_entries(
+        &self,
+        expr: &ast::Expr,
+        entries: Vec<Entry>,
+        columns: &[(String, Expr)],
+        now: Option<i64>,
+    ) -> Result<Expr> {
         const MOST_NODES: usize = 100_000;
-        let (mut names, mut expr) = (Names::default(), expr.clone());
-        let declared: Vec<String> = columns.iter().map(|(name, _)| name.clone()).collect();
-        names.meet(declared.iter().map(String::as_str));
-        columns.iter().for_each(|(_, value)| names.meet_fields(&value.ty));
-        names.prepare(&mut expr, self.settings.is_legacy())?;
-        let folded = names.fold_all(declared.iter().map(String::as_str));
-        let fields: Fields =
-            folded.iter().zip(columns).map(|(name, (_, value))| Field::new(name, value.ty.clone(), true)).collect();
-        let schema = DFSchema::try_from(Schema::new(fields)).map_err(Error::internal)?;
-        let context = Context::new(self.settings, now);
-        let planned = Provider::new(context.clone(), Relations::default()).planner().sql_to_expr(
-            expr,
-            &schema,
-            &mut PlannerContext::new(),
-        );
-        let own: Vec<Column> =
-            columns.iter().map(|(name, value)| Column { name: name.clone(), ty: value.ty.clone() }).collect();
-        let lowered =
-            Scope::new(&schema, &own, &context).lower(&planned.map_err(|error| translate(error, &declared))?)?;
-        if lowered.columns().iter().map(|column| columns[*column].1.size()).sum::<usize>() > MOST_NODES {
+        let (context, tables, counted) = (Context::new(self.settings, now), HashMap::new(), HashSet::new());
+        let mut binder = Binder::new(&context, &tables, &counted);
+        columns.iter().for_each(|(name, value)| _ = binder.definitions.add(name, value.ty.clone()));
+        let bound = binder.lone_expr(expr, &Scope::new(entries, None, true))?;
+        if bound.columns().iter().map(|column| columns[*column].1.size()).sum::<usize>() > MOST_NODES {
             return Err(Error::query(format!(
                 "a computed column has more than {MOST_NODES} parts, which is the limit"
             )));
         }
-        Ok(lowered.substitute(&|column, _| columns[column].1.clone()))
+        Ok(bound.substitute(&|column, _| columns[column].1.clone()))
     }
 }

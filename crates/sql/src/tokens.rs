@@ -1,9 +1,12 @@
 //! Respells what Flink writes and the parser does not know. Tokens keep their places in the text.
 
-use datafusion_sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
+use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 /// The table functions that take a table as their first argument.
 pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session", "count_window"];
+
+/// Starts a name that no user's can equal.
+pub const MADE_UP: char = '\u{1}';
 
 /// A call that starts the condition of an `ASOF` join, and a column that starts its `USING`.
 pub const ASOF: &str = "\u{1}asof";

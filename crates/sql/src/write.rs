@@ -1,17 +1,14 @@
 //! The expressions of statements that write: the cells of `VALUES`, defaults, and `ON CONFLICT`.
 
-use std::ops::ControlFlow::Continue;
+use std::ops::ControlFlow::{Break, Continue};
 
-use arrow::datatypes::DataType;
-use datafusion_sql::sqlparser::ast::{self, CastKind, UnaryOperator, Value, visit_expressions_mut};
-use tailrace_plan::expr::{Expr, Op, ScalarValue};
-use tailrace_plan::text::number;
-use tailrace_plan::{Result, types};
+use sqlparser::ast::{self, Value, visit_expressions};
+use tailrace_plan::Result;
+use tailrace_plan::expr::Expr;
 
-use crate::names::MADE_UP;
-use crate::rewrite::{casts, has_subquery};
+use crate::bind::Entry;
 use crate::statement::Upsert;
-use crate::{Planner, Query, parameters, sql_types};
+use crate::{Planner, Query, parameters};
 
 /// A cell of `VALUES`.
 pub enum Cell {
@@ -48,29 +45,9 @@ impl Planner<'_> {
             {
                 Ok(Cell::Parameter(at))
             }
-            _ => self.constant(expr).map_or_else(|| self.over_columns(expr, &[], now), Ok).map(Cell::Value),
+            _ => self.over_columns(expr, &[], now).map(Cell::Value),
         };
         values.rows.iter().map(|row| row.iter().map(cell).collect()).collect::<Result<_>>().map(Some)
-    }
-
-    /// A plain constant, which needs no planner.
-    fn constant(&self, expr: &ast::Expr) -> Option<Expr> {
-        let cast = |value: Expr, ty: &ast::DataType| value.cast(&sql_types::convert(ty, self.settings.zone).ok()?).ok();
-        match expr {
-            ast::Expr::Value(value) => constant(&value.value),
-            ast::Expr::UnaryOp { op: UnaryOperator::Minus, expr } => self.constant(expr)?.signed(Op::Negate).ok(),
-            // The rewriter sees to a declared length or precision.
-            ast::Expr::Cast { data_type, .. } | ast::Expr::TypedString(ast::TypedString { data_type, .. })
-                if casts::does_more(data_type) =>
-            {
-                None
-            }
-            ast::Expr::TypedString(typed) => cast(constant(&typed.value.value)?, &typed.data_type),
-            ast::Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => {
-                cast(self.constant(expr)?, data_type)
-            }
-            _ => None,
-        }
     }
 
     /// `columns` are the table's, as expressions over its so many stored ones.
@@ -81,27 +58,14 @@ impl Planner<'_> {
         columns: &[(String, Expr)],
         width: usize,
     ) -> Result<Resolution> {
-        let excluded = |name: &str| format!("{MADE_UP}excluded.{name}");
-        let new = columns.iter().map(|(name, value)| (excluded(name), value.renumber(|column| width + column)));
+        let new = columns.iter().map(|(name, value)| (name.clone(), value.renumber(|column| width + column)));
         let both: Vec<(String, Expr)> = columns.iter().cloned().chain(new).collect();
-        let lower = |expr: &ast::Expr| {
-            let mut expr = expr.clone();
-            let _ = visit_expressions_mut(&mut expr, |expr| {
-                if let ast::Expr::CompoundIdentifier(parts) = expr {
-                    if parts[0].value.eq_ignore_ascii_case("excluded") {
-                        parts[1].value = excluded(&parts[1].value);
-                        parts.remove(0);
-                    } else if parts[0].value.to_lowercase() == table.to_lowercase() {
-                        parts.remove(0);
-                    }
-                    if let [name] = &parts[..] {
-                        *expr = ast::Expr::Identifier(name.clone());
-                    }
-                }
-                Continue::<()>(())
-            });
-            self.over_columns(&expr, &both, self.settings.now_micros)
+        let entry = |(id, (name, _)): (usize, &(String, Expr))| match id < columns.len() {
+            true => Entry::new(Some(table), name, id),
+            false => Entry::new(Some("excluded"), name, id).qualified(),
         };
+        let entries = Vec::from_iter(both.iter().enumerate().map(entry));
+        let lower = |expr: &ast::Expr| self.over_entries(expr, entries.clone(), &both, self.settings.now_micros);
         Ok(Resolution {
             values: upsert
                 .values
@@ -116,26 +80,10 @@ impl Planner<'_> {
     }
 }
 
-fn constant(value: &Value) -> Option<Expr> {
-    Some(match value {
-        Value::Null => Expr::null(&DataType::Null),
-        Value::Boolean(value) => Expr::literal(*value),
-        Value::SingleQuotedString(text) => Expr::literal(text.as_str()),
-        Value::Number(digits, _) if let Ok(whole) = digits.parse::<i64>() => {
-            i32::try_from(whole).map_or(Expr::literal(whole), Expr::literal)
-        }
-        Value::Number(digits, _) if digits.contains(['e', 'E']) => {
-            Expr::literal(digits.parse::<f64>().ok().filter(|value| value.is_finite())?)
-        }
-        Value::Number(digits, _) => {
-            let precision = u8::try_from(digits.len()).ok().filter(|precision| *precision <= types::MAX_DIGITS)?;
-            let scale = digits.split_once('.').map_or(0, |(_, places)| places.len() as u8);
-            Expr::literal(ScalarValue::Decimal128(
-                Some(number::scaled(digits.as_bytes(), scale)?.0),
-                precision,
-                scale as i8,
-            ))
-        }
-        _ => return None,
-    })
+fn has_subquery(rows: &ast::SetExpr) -> bool {
+    let find = |expr: &ast::Expr| match expr {
+        ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => Break(()),
+        _ => Continue(()),
+    };
+    visit_expressions(rows, find).is_break()
 }

@@ -153,7 +153,7 @@ impl Cell {
 }
 
 /// A call of an aggregate, or of a function that only `OVER` takes.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Call {
     /// The function, in lower case.
     pub name: String,
@@ -177,8 +177,18 @@ impl Call {
         !self.distinct && ordered::FUNCTIONS.iter().any(|(name, ..)| *name == self.name)
     }
 
+    /// The type of an aggregate's result.
+    pub fn result_type(&self) -> Result<DataType> {
+        Ok(Cells::new(vec![], None, false).call(self)?.ty)
+    }
+
     /// Every expression in it.
-    pub(crate) fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        self.args.iter().chain(&self.filter).chain(self.order.iter().map(|key| &key.value))
+    }
+
+    /// The same, to be changed.
+    pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         self.args.iter_mut().chain(&mut self.filter).chain(self.order.iter_mut().map(|key| &mut key.value))
     }
 

@@ -11,21 +11,21 @@ use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Float64Type, Int64Type};
 
 use super::scalar::{Argument, BigInt, Bool, Text};
-use super::{Bind, Context, array, conditional, datafusion, exactly, in_list, interval, misuse, order};
+use super::{Bind, Context, array, conditional, datafusion, exactly, in_list, interval, legacy, misuse, order};
 use crate::expr::{ColumnarValue, Expr, Op, Purity, ScalarValue};
 use crate::{Error, Result, kernel, types};
 
-/// The function behind `value op ANY (array)`. It takes the operator's symbol, the value and the array.
-pub const ANY: &str = "any(array)";
-/// The same for `ALL`.
-pub const ALL: &str = "all(array)";
+/// The function behind `array[index]`.
+pub const ELEMENT: &str = "[]";
+/// The function behind `array[first:last:stride]`.
+pub const SLICE: &str = "[:]";
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("make_array", |args, context| match args.is_empty() {
         true => datafusion::bind("make_array", args, context),
         false => datafusion::bind("make_array", Expr::unify(args, "the elements of an ARRAY")?, context),
     }),
-    ("[]", |args, context| {
+    (ELEMENT, |args, context| {
         let [list, index] = exactly(args, "array[index]")?;
         // DataFusion counts a negative index from the end.
         let is_plain = index.as_integer().is_some_and(|index| index >= 0);
@@ -35,7 +35,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
             context,
         )
     }),
-    ("[:]", |args, context| match &args[..] {
+    (SLICE, |args, context| match &args[..] {
         [.., stride] if stride.as_integer() == Some(1) => slice("slice", false, args[..3].to_vec()),
         _ => datafusion::bind("array_slice", args, context),
     }),
@@ -90,8 +90,6 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("array_join", |args, context| {
         conditional::unless_null(&args[1.min(args.len())..], join("array_join", args.clone(), context)?)
     }),
-    (ANY, |args, _| quantified(false, args)),
-    (ALL, |args, _| quantified(true, args)),
 ];
 
 fn element_type(list: &Expr) -> Option<DataType> {
@@ -263,16 +261,12 @@ fn position(mut args: Vec<Expr>) -> Result<Expr> {
     Ok(Expr::call("array_position", Purity::Total, args, Int64, body))
 }
 
-/// `ALL` is the negation of `ANY` with the opposite comparison.
-fn quantified(is_all: bool, args: Vec<Expr>) -> Result<Expr> {
-    use Op::*;
-    let [symbol, value, list] = exactly(args, "value = ANY (array)")?;
-    let opposites = [(Equal, NotEqual), (Less, GreaterOrEqual), (Greater, LessOrEqual)];
-    let mut pairs = opposites.into_iter().flat_map(|(op, opposite)| [(op, opposite), (opposite, op)]);
-    let (op, opposite) = pairs.find(|(op, _)| op.symbol() == symbol.as_text()).ok_or_else(|| {
-        Error::unsupported(format!("{} with ANY or ALL", symbol.as_text().unwrap_or_default())).hint("use a comparison")
-    })?;
-    let any = any(if is_all { opposite } else { op }, with_elements(vec![value, list], 1)?)?;
+/// `value op ANY (list)` or `ALL`, which is the negation of `ANY` with the opposite comparison.
+pub fn quantified(value: Expr, op: Op, list: Expr, is_all: bool, context: &Context) -> Result<Expr> {
+    if context.is_legacy {
+        return legacy::quantified(value, op, list, is_all, context);
+    }
+    let any = any(if is_all { op.opposite() } else { op }, with_elements(vec![value, list], 1)?)?;
     Ok(if is_all { any.negated() } else { any })
 }
 

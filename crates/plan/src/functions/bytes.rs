@@ -16,15 +16,7 @@ use crate::expr::{Expr, Purity};
 use crate::text::postgres;
 use crate::{Error, Result, kernel};
 
-/// The function that reads the operand of a cast to `STRING` as UTF-8, if that is BYTES. It also takes whether the cast is
-/// lenient.
-pub const DECODED: &str = "string(utf8)";
-/// The function that takes the UTF-8 of the operand of a cast to `BYTES`, if that is TEXT.
-pub const ENCODED: &str = "bytes(utf8)";
-
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
-    (DECODED, |args, _| cast_operand(&Binary, args)),
-    (ENCODED, |args, _| cast_operand(&Utf8, args)),
     ("encode", |args, _| encode(args)),
     ("decode", |args, _| decode(args)),
     ("convert_from", |args, _| {
@@ -41,11 +33,6 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("sha512", |args, context| hash("sha512", args, context)),
 ];
 
-fn cast_operand(from: &DataType, args: Vec<Expr>) -> Result<Expr> {
-    let [value, is_lenient] = exactly(args, "CAST(value AS type)")?;
-    if value.ty == *from { as_utf8(value, is_lenient == Expr::literal(true)) } else { Ok(value) }
-}
-
 fn check_utf8(encoding: &Expr) -> Result<()> {
     match encoding.as_text() {
         Some(name) if name.replace('-', "").eq_ignore_ascii_case("utf8") => Ok(()),
@@ -54,7 +41,7 @@ fn check_utf8(encoding: &Expr) -> Result<()> {
 }
 
 /// The text that bytes are in UTF-8, or the other way round. Bytes that are no UTF-8 are an error, or NULL if `lenient`.
-pub(super) fn as_utf8(value: Expr, lenient: bool) -> Result<Expr> {
+pub fn as_utf8(value: Expr, lenient: bool) -> Result<Expr> {
     let to = if value.ty == Binary { Utf8 } else { Binary };
     let body = kernel!(lenient, |lenient: &bool, args, rows| {
         let values = array(&args[0], rows)?;

@@ -3,7 +3,7 @@
 //! Such a statement's stored rows have the types that its calls had then, and its operators' state is known by the wording
 //! of those calls. So it must bind as it did, which is mostly to DataFusion's function of the same name.
 
-use arrow::datatypes::DataType::{Binary, Decimal128, Float64, Int64, Interval, List, Timestamp, Utf8};
+use arrow::datatypes::DataType::{Binary, Boolean, Decimal128, Float64, Int64, Interval, List, Null, Timestamp, Utf8};
 
 use super::time::{in_zone, patterns, timestamp};
 use super::{Context, arrays, cast, datafusion, exactly, interval, math, time};
@@ -41,15 +41,13 @@ pub(super) fn bind(name: &str, mut args: Vec<Expr>, context: &Context) -> Result
     let field = |name: &str, args: Vec<Expr>| date_part([vec![Expr::literal(name)], args].concat(), context);
     let all_text = |args: Vec<Expr>| args.into_iter().map(as_text).collect::<Result<Vec<_>>>();
     let call = match (name, &args[..]) {
-        ("[]", _) => theirs("array_element", args),
-        ("[:]", _) => theirs("array_slice", args),
+        (arrays::ELEMENT, _) => theirs("array_element", args),
+        (arrays::SLICE, _) => theirs("array_slice", args),
         ("||", [left, right]) => match (&left.ty, &right.ty) {
             (List(_), List(_)) => theirs("array_concat", args),
             (Binary, Binary) => return Ok(None),
             _ => all_text(args).and_then(|args| super::strings::concatenate(args, context)),
         },
-        (arrays::ANY, [_, value, list]) => theirs("array_has", vec![list.clone(), value.clone()]),
-        (arrays::ALL, [_, value, list]) => theirs("array_has", vec![list.clone(), value.clone()]).map(Expr::negated),
         ("concat" | "concat_ws", _) => theirs(name, all_text(args)?),
         ("regexp_matches", _) => theirs("regexp_like", args),
         ("split", _) => theirs("string_to_array", args),
@@ -91,6 +89,36 @@ pub(super) fn bind(name: &str, mut args: Vec<Expr>, context: &Context) -> Result
         _ => return Ok(None),
     };
     call.map(Some)
+}
+
+/// `value op ANY (list)` or `ALL`, by the least and the greatest element.
+pub(super) fn quantified(value: Expr, op: Op, list: Expr, is_all: bool, context: &Context) -> Result<Expr> {
+    let of_list =
+        |name: &str, more: &[Expr]| datafusion::bind(name, [std::slice::from_ref(&list), more].concat(), context);
+    if op == if is_all { Op::NotEqual } else { Op::Equal } {
+        return of_list("array_has", &[value]).map(|has| if is_all { has.negated() } else { has });
+    }
+    let (least, greatest) = (of_list("array_min", &[])?, of_list("array_max", &[])?);
+    let test = |op, bound: &Expr| Expr::binary(op, bound.clone(), value.clone());
+    let (is_above, is_known) =
+        (matches!(op, Op::Greater | Op::GreaterOrEqual), |value: &Expr| value.clone().is_null().negated());
+    let (yes, no, unknown) = (Expr::literal(true), Expr::literal(false), Expr::null(&Boolean));
+    if !is_all {
+        let bound = if is_above { &least } else { &greatest };
+        let holds = match op {
+            Op::NotEqual => Expr::connect(Op::Or, [test(op, &least)?, test(op, &greatest)?]),
+            _ => test(op.mirrored(), bound)?,
+        };
+        return Expr::case(vec![is_known(bound), is_known(&list)], vec![holds, no, unknown]);
+    }
+    let holds = match op {
+        Op::Equal => Expr::connect(Op::And, [test(op, &least)?, test(op, &greatest)?]),
+        _ => Expr::binary(op, value.clone(), if is_above { greatest } else { least })?,
+    };
+    let is_empty = Expr::binary(Op::Equal, of_list("cardinality", &[])?, Expr::literal(0i64))?;
+    let has_null = is_known(&of_list("array_position", &[Expr::null(&Null), Expr::literal(1)])?);
+    let conditions = vec![list.clone().is_null(), is_empty, value.is_null(), holds.negated(), has_null];
+    Expr::case(conditions, vec![unknown.clone(), yes.clone(), unknown.clone(), no, unknown, yes])
 }
 
 fn as_text(value: Expr) -> Result<Expr> {

@@ -2,7 +2,7 @@
 
 mod draft;
 
-use arrow::datatypes::DataType::{Int64, Timestamp};
+use arrow::datatypes::DataType::{self, Int64, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use self::draft::{Draft, Value};
@@ -156,6 +156,13 @@ impl Over {
             && self.picks.is_empty()
             && self.frames.iter().all(slides)
     }
+}
+
+/// The type of the result of a call with `OVER`.
+pub fn result_type(call: &Call) -> Result<DataType> {
+    let (over, fresh) = (Over::new(vec![], vec![], Pace::End), Cells::new(vec![], None, true));
+    let mut draft = Draft { over, cells: vec![], fresh, has_order: true, results: vec![] };
+    draft.call(call, Frame::default()).map(|result| result.ty).map_err(|error| error.near(&call.name))
 }
 
 impl Plan {

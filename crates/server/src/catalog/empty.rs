@@ -5,7 +5,7 @@
 
 use std::ops::ControlFlow;
 
-use datafusion_sql::sqlparser::ast::*;
+use sqlparser::ast::*;
 use tailrace_plan::aggregate;
 
 use super::syntax::{base_name, table_named, verbatim};

@@ -12,9 +12,9 @@ mod syntax;
 mod tables;
 
 use arrow::array::RecordBatch;
-use datafusion_sql::sqlparser::ast::Statement;
-use datafusion_sql::sqlparser::dialect::PostgreSqlDialect;
-use datafusion_sql::sqlparser::parser::Parser;
+use sqlparser::ast::Statement;
+use sqlparser::dialect::PostgreSqlDialect;
+use sqlparser::parser::Parser;
 use tailrace::door::Parameter;
 use tailrace_plan::text::postgres::{Builder, Value};
 

@@ -5,7 +5,7 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
-use datafusion_sql::sqlparser::ast::*;
+use sqlparser::ast::*;
 use tailrace::door::Parameter;
 use tailrace_plan::types;
 

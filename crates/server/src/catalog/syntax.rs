@@ -1,6 +1,6 @@
 //! Small questions about a query's syntax, and nodes to put into it.
 
-use datafusion_sql::sqlparser::ast::*;
+use sqlparser::ast::*;
 
 use super::functions::Reg;
 use super::tables::VECTORS;

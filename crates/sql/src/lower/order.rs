@@ -4,108 +4,96 @@
 //! unless that would pair every row with every row. Otherwise the stream, or the largest table,
 //! comes first and looks up the others, and each table is filtered before it is joined.
 
-use datafusion_common::Column;
-use datafusion_expr::utils::split_conjunction;
-use datafusion_expr::{self as df, JoinType, LogicalPlan};
+use std::collections::{BTreeSet, HashMap};
+
 use tailrace_plan::Result;
-use tailrace_plan::expr::{Expr, Kind as ExprKind, Op};
+use tailrace_plan::expr::{Expr, Kind, Op};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
 
-use super::expr::Scope;
-use super::join::mark;
-use super::subquery::{free, has_subquery};
-use super::{Lowering, as_unnest, custom};
-use crate::relation::Kind;
+use super::Lowering;
+use crate::logical::{Definitions, Operator, Pairing, Relation};
 
 /// The tables of inner joins, and the terms of their conditions.
 #[derive(Default)]
 pub struct Tables<'a> {
-    pub leaves: Vec<&'a LogicalPlan>,
-    pub terms: Vec<&'a df::Expr>,
+    pub leaves: Vec<&'a Relation>,
+    pub terms: Vec<&'a Expr>,
 }
 
 impl<'a> Tables<'a> {
-    pub fn add(&mut self, plan: &'a LogicalPlan) {
-        if let LogicalPlan::Join(join) = plan {
-            let terms: Vec<&df::Expr> = join.filter.iter().flat_map(split_conjunction).collect();
-            let is_plain = mark(&terms).is_none() && !terms.iter().any(|term| has_subquery(term)) && join.on.is_empty();
-            if join.join_type == JoinType::Inner
-                && is_plain
-                && as_unnest(&join.right).is_none()
-                && free(&join.right).is_empty()
-            {
-                self.add(&join.left);
-                self.leaves.push(&join.right);
-                return self.terms.extend(terms);
-            }
+    pub fn add(&mut self, relation: &'a Relation, definitions: &Definitions) {
+        if let Operator::Join(join) = &relation.operator
+            && (join.kind, &join.pairing) == (JoinKind::Inner, &Pairing::All)
+            && !join.conditions.iter().any(|term| definitions.has_subquery(term))
+            && !matches!(join.right.operator, Operator::Unnest { .. })
+            && join.right.free.is_empty()
+        {
+            self.add(&join.left, definitions);
+            self.leaves.push(&join.right);
+            return self.terms.extend(&join.conditions);
         }
-        self.leaves.push(plan);
+        self.leaves.push(relation);
     }
 
     /// Whether some table has a term in common with a later one, but none with those before it.
     fn has_gap(&self) -> bool {
-        let leaf_of = |column: &Column| self.leaves.iter().position(|leaf| leaf.schema().has_column(column));
-        let named: Vec<Vec<usize>> =
-            self.terms.iter().map(|term| term.column_refs().into_iter().filter_map(leaf_of).collect()).collect();
+        let owners =
+            self.leaves.iter().enumerate().flat_map(|(leaf, rows)| rows.columns.iter().map(move |id| (*id, leaf)));
+        let owners: HashMap<_, _> = owners.collect();
+        let leaves_of = |term: &&Expr| Vec::from_iter(term.columns().iter().filter_map(|id| owners.get(id).copied()));
+        let named: Vec<Vec<usize>> = self.terms.iter().map(leaves_of).collect();
         let meets = |leaf: usize, is_other: &dyn Fn(&usize) -> bool| {
             named.iter().any(|own| own.contains(&leaf) && own.iter().any(is_other))
         };
-        let hides_key = |term: &&df::Expr| matches!(term, df::Expr::BinaryExpr(or) if or.op == df::Operator::Or && has_common_term(term));
+        let hides_key =
+            |term: &&Expr| common_terms(term).iter().any(|term| BTreeSet::from_iter(term.columns()).len() > 1);
         (1..self.leaves.len()).any(|leaf| !meets(leaf, &|other| *other < leaf) && meets(leaf, &|other| *other > leaf))
             || self.terms.iter().any(hides_key)
     }
 }
 
-fn has_common_term(or: &df::Expr) -> bool {
-    let branches: Vec<Vec<&df::Expr>> =
-        df::utils::split_binary(or, df::Operator::Or).into_iter().map(split_conjunction).collect();
-    branches[0].iter().any(|term| term.column_refs().len() > 1 && branches.iter().all(|branch| branch.contains(term)))
+/// The terms that every branch of an `OR` has.
+fn common_terms(condition: &Expr) -> Vec<Expr> {
+    if condition.kind != Kind::Op(Op::Or) {
+        return vec![];
+    }
+    let branches = Vec::from_iter(condition.args.iter().map(|branch| branch.clone().conjuncts()));
+    branches[0].iter().filter(|term| branches.iter().all(|branch| branch.contains(term))).cloned().collect()
 }
 
 /// A condition, behind the terms that every branch of its `OR` has, if those cannot fail.
 fn factored(condition: Expr) -> Vec<Expr> {
-    let branches: Vec<Vec<Expr>> = match condition.kind {
-        ExprKind::Op(Op::Or) => condition.args.iter().map(|branch| branch.clone().conjuncts()).collect(),
-        _ => return vec![condition],
-    };
-    let common =
-        branches[0].iter().filter(|term| term.is_safe() && branches.iter().all(|branch| branch.contains(term)));
-    common.cloned().chain([condition]).collect()
+    common_terms(&condition).into_iter().filter(Expr::is_safe).chain([condition]).collect()
+}
+
+fn reads_changes(relation: &Relation) -> bool {
+    match &relation.operator {
+        Operator::Table(rows) => rows.changes() || rows.updates(),
+        operator => operator.inputs().into_iter().any(reads_changes),
+    }
 }
 
 impl Lowering<'_> {
-    fn reads_changes(&self, plan: &LogicalPlan) -> bool {
-        match custom(plan).map(|node| &node.kind) {
-            Some(Kind::Table(name)) => self.tables[name].changes() || self.tables[name].updates(),
-            _ => plan.inputs().into_iter().any(|input| self.reads_changes(input)),
-        }
-    }
-
     /// Whether to choose the order of these joins.
     pub(super) fn reorders(&self, tables: &Tables) -> bool {
         self.outer.is_none()
             && tables.leaves.len() > 1
-            && (tables.has_gap() || tables.leaves.iter().any(|leaf| self.reads_changes(leaf)))
+            && (tables.has_gap() || tables.leaves.iter().any(|leaf| reads_changes(leaf)))
     }
 
-    /// The joins that `plan` is, with all the terms applied.
-    pub(super) fn reordered(&mut self, plan: &LogicalPlan, tables: &Tables) -> Result<Plan> {
+    /// The joins that `relation` is, with all the terms applied.
+    pub(super) fn reordered(&mut self, relation: &Relation, tables: &Tables) -> Result<Plan> {
         let mut leaves = tables.leaves.iter().map(|leaf| self.lower(leaf).map(Some)).collect::<Result<Vec<_>>>()?;
         let columns: Vec<_> = leaves.iter().flatten().flat_map(|leaf| leaf.columns.clone()).collect();
         let owners: Vec<usize> =
             leaves.iter().flatten().enumerate().flat_map(|(at, leaf)| vec![at; leaf.columns.len()]).collect();
         let own =
             |expr: &Expr| expr.renumber(|column| column - owners.partition_point(|owner| *owner < owners[column]));
-        let leaves_of = |expr: &Expr| {
-            std::collections::BTreeSet::from_iter(expr.columns().into_iter().map(|column| owners[column]))
-        };
+        let leaves_of = |expr: &Expr| BTreeSet::from_iter(expr.columns().into_iter().map(|column| owners[column]));
         let mut terms: Vec<Expr> = vec![];
-        for term in Scope::new(plan.schema(), &columns, self.context)
-            .all(&tables.terms)?
-            .conjuncts()
-            .into_iter()
-            .flat_map(factored)
+        for term in
+            self.layout(&relation.columns).place_all(tables.terms.iter().copied())?.into_iter().flat_map(factored)
         {
             match Vec::from_iter(leaves_of(&term))[..] {
                 [leaf] if term.is_safe() => {

@@ -4,11 +4,9 @@
 //! has those columns after its own. They start as the outer rows' different values, the *domain*;
 //! or, where `WHERE` equates each with a value of the subquery, as that value, which needs no domain.
 
+use std::collections::BTreeSet;
+
 use arrow::datatypes::DataType;
-use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion_common::{Column, DFSchema};
-use datafusion_expr::expr::SetQuantifier;
-use datafusion_expr::{self as df, LogicalPlan, Operator};
 use tailrace_plan::aggregate::Call;
 use tailrace_plan::expr::{Expr, Op, Purity};
 use tailrace_plan::functions::array;
@@ -17,19 +15,16 @@ use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
 use tailrace_plan::{Error, Result, kernel, types};
 
-use super::Lowering;
-use super::expr::Scope;
+use super::{Layout, Lowering, conform};
+use crate::logical::{ColumnId, Operator, Relation, Subquery, Test};
 
 /// The outer columns that the subquery in hand names.
 pub struct Outer {
-    pub columns: Vec<Column>,
+    pub columns: Vec<ColumnId>,
     pub domain: Plan,
     /// Whether the domain is read. Only then can the columns be NULL.
     is_read: bool,
 }
-
-/// Outer columns, each with its position in the outer rows.
-pub type References = Vec<(Column, usize)>;
 
 /// Which of a subquery's results are for which outer row.
 pub struct Belonging {
@@ -48,59 +43,6 @@ impl Belonging {
     }
 }
 
-fn subquery_of(expr: &df::Expr) -> Option<&LogicalPlan> {
-    match expr {
-        df::Expr::Exists(exists) => Some(&exists.subquery.subquery),
-        df::Expr::InSubquery(within) => Some(&within.subquery.subquery),
-        df::Expr::SetComparison(comparison) => Some(&comparison.subquery.subquery),
-        df::Expr::ScalarSubquery(scalar) => Some(&scalar.subquery),
-        _ => None,
-    }
-}
-
-/// Gives each part of an expression, the inner ones first.
-fn each_part<'a>(expr: &'a df::Expr, take: &mut impl FnMut(&'a df::Expr)) {
-    let _ = expr.apply_children(|child| {
-        each_part(child, take);
-        Ok(TreeNodeRecursion::Continue)
-    });
-    take(expr);
-}
-
-pub fn has_subquery(expr: &df::Expr) -> bool {
-    expr.exists(|part| Ok(subquery_of(part).is_some())).unwrap_or(false)
-}
-
-/// The outer columns that an expression over `schemas` names.
-pub fn free_in(expr: &df::Expr, schemas: &[&DFSchema]) -> Vec<Column> {
-    let mut found = vec![];
-    each_part(expr, &mut |part| match (part, subquery_of(part)) {
-        (df::Expr::OuterReferenceColumn(_, column), _) => found.push(column.clone()),
-        (_, Some(plan)) => {
-            found.extend(free(plan).into_iter().filter(|own| !schemas.iter().any(|schema| schema.has_column(own))))
-        }
-        _ => {}
-    });
-    found
-}
-
-/// The outer columns that a plan names, each once.
-pub fn free(plan: &LogicalPlan) -> Vec<Column> {
-    let schemas: Vec<&DFSchema> = plan.inputs().into_iter().map(|input| &**input.schema()).collect();
-    let mut found: Vec<Column> = match plan {
-        LogicalPlan::Subquery(lateral) => free(&lateral.subquery),
-        LogicalPlan::Join(join) => {
-            let right = free(&join.right).into_iter().filter(|own| !join.left.schema().has_column(own));
-            free(&join.left).into_iter().chain(right).collect()
-        }
-        _ => plan.inputs().into_iter().flat_map(free).collect(),
-    };
-    found.extend(plan.expressions().iter().flat_map(|expr| free_in(expr, &schemas)));
-    found.sort();
-    found.dedup();
-    found
-}
-
 pub fn call(name: &str, arg: Expr) -> Call {
     Call { name: name.into(), args: vec![arg], ..Call::default() }
 }
@@ -116,7 +58,7 @@ pub fn or_empty(name: &str, result: Expr) -> Result<Expr> {
     if counts { Expr::coalesce(vec![result, Expr::literal(0)]) } else { Ok(result) }
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
     /// How many outer columns each plan has after its own.
     pub(super) fn outer_width(&self) -> usize {
         self.outer.as_ref().map_or(0, |outer| outer.columns.len())
@@ -136,27 +78,21 @@ impl Lowering<'_> {
         lowered
     }
 
-    /// Where the outer columns of a subquery stand in rows of `schema`.
-    pub(super) fn references(&self, subquery: &LogicalPlan, schema: &DFSchema) -> Result<References> {
-        let place = |column: Column| {
-            let further =
-                || Some(schema.fields().len() + self.outer.as_ref()?.columns.iter().position(|own| *own == column)?);
-            let position = schema.maybe_index_of_column(&column).or_else(further);
-            let unknown =
-                || Error::unsupported(format!("naming \"{}\" in this subquery", column.name)).near(&column.name);
-            Ok((column.clone(), position.ok_or_else(unknown)?))
-        };
-        free(subquery).into_iter().map(place).collect()
-    }
-
-    /// Lowers a subquery of `rows`.
+    /// Lowers a subquery of `rows` that names the columns `free`.
     pub(super) fn inside(
         &mut self,
         rows: &Plan,
-        references: &References,
+        layout: &Layout,
+        free: &BTreeSet<ColumnId>,
         lower: impl FnOnce(&mut Self) -> Result<Plan>,
     ) -> Result<(Plan, Belonging)> {
-        let (columns, positions): (Vec<_>, Vec<_>) = references.iter().cloned().unzip();
+        let mut columns = Vec::from_iter(free.iter().copied());
+        columns.sort_by_cached_key(|id| self.definitions.columns[*id].name.to_lowercase());
+        let position = |id: &ColumnId| {
+            let value = layout.place(&self.definitions.column(*id))?;
+            value.as_column().ok_or_else(|| Error::internal("an outer column is computed"))
+        };
+        let positions = columns.iter().map(position).collect::<Result<Vec<_>>>()?;
         let values = rows.named(positions.iter().copied());
         let outer = match values.iter().all(|(_, value)| types::is_scalar(&value.ty)) {
             _ if columns.is_empty() => None,
@@ -175,47 +111,48 @@ impl Lowering<'_> {
         Ok((lowered?.within_limits()?, Belonging { positions, is_read }))
     }
 
-    /// Adds columns for the subqueries in some expressions, and gives each subquery's value.
+    /// Adds columns for the subqueries in some expressions, and adds each subquery's value to the layout.
     pub(super) fn with_subqueries<'e>(
         &mut self,
         mut rows: Plan,
-        schema: &DFSchema,
-        exprs: impl IntoIterator<Item = &'e df::Expr>,
-    ) -> Result<(Plan, Vec<(df::Expr, Expr)>)> {
-        let (mut found, mut values) = (vec![], Vec::<(df::Expr, Expr)>::new());
-        exprs
-            .into_iter()
-            .for_each(|expr| each_part(expr, &mut |part| found.extend(subquery_of(part).map(|plan| (part, plan)))));
-        for (expr, subquery) in found {
-            if values.iter().any(|(known, _)| known == expr) {
+        mut layout: Layout<'a>,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+    ) -> Result<(Plan, Layout<'a>)> {
+        let (definitions, mut found) = (self.definitions, vec![]);
+        exprs.into_iter().for_each(|expr| definitions.list_subqueries(expr, &mut found));
+        // Each domain is of the rows as they came. Of the rows so far, the plan would double with each subquery.
+        let first = (found.len() > 1 && !self.settings.is_legacy()).then(|| rows.clone());
+        for id in found {
+            if layout.values.contains_key(&id) {
                 continue;
             }
-            let references = self.references(subquery, schema)?;
-            let lower = |value: &df::Expr| Scope { subqueries: &values, ..self.scope(schema, &rows) }.lower(value);
-            let value = match expr {
-                df::Expr::Exists(exists) => {
-                    let (results, belongs) = self.inside(&rows, &references, |this| this.lower(subquery))?;
-                    let found = self.mark(&mut rows, results, references.len(), None, &belongs)?;
-                    if exists.negated { found.negated() } else { found }
+            let (Subquery { rows: subquery, test }, origin) =
+                (&definitions.subqueries[&id], first.as_ref().unwrap_or(&rows));
+            let as_aggregate = if let Test::Scalar = test { self.as_aggregate(subquery) } else { None };
+            let (results, belongs) = self.inside(origin, &layout, &subquery.free, |this| match as_aggregate {
+                Some((groups @ Relation { operator: Operator::Aggregate(aggregate), .. }, _)) => {
+                    this.groups(groups, aggregate)
                 }
-                df::Expr::InSubquery(within) => {
-                    let value = lower(&within.expr)?;
-                    let found = self.compare_any(&mut rows, subquery, &references, Op::Equal, value)?;
-                    if within.negated { found.negated() } else { found }
+                _ => this.lower(subquery),
+            })?;
+            let value = match (test, as_aggregate) {
+                (Test::Scalar, Some((groups, value))) => {
+                    self.of_aggregate(&mut rows, results, &belongs, (&groups.columns, &layout), value)?
                 }
-                df::Expr::SetComparison(comparison) => {
-                    let is_any = comparison.quantifier == SetQuantifier::Any;
-                    let operator = if is_any { Some(comparison.op) } else { comparison.op.negate() };
-                    let (op, value) = (comparison_of(operator)?, lower(&comparison.expr)?);
-                    let found = self.compare_any(&mut rows, subquery, &references, op, value)?;
-                    if is_any { found } else { found.negated() }
-                }
-                _ => self.scalar(&mut rows, subquery, &references)?,
+                (Test::Scalar, None) => self.scalar(&mut rows, results, &belongs)?,
+                (Test::Exists, _) => self.mark(&mut rows, results, None, &belongs)?,
+                (Test::Any(op, values), _) => match &values[..] {
+                    [value] => self.compare_any(&mut rows, results, &belongs, *op, layout.place(value)?)?,
+                    _ => {
+                        let error = Error::unsupported("comparing several values with a subquery in this place");
+                        return Err(error.hint("make (a, b) IN (SELECT ...) a term of WHERE on its own"));
+                    }
+                },
             };
-            values.push((expr.clone(), value));
+            layout.values.insert(id, conform(value, &definitions.columns[id].ty)?);
             rows = rows.within_limits()?;
         }
-        Ok((rows, values))
+        Ok((rows, layout))
     }
 
     /// Joins `rows` with at most one result each, and gives the results' columns.
@@ -236,14 +173,7 @@ impl Lowering<'_> {
     }
 
     /// Whether a row has a result: any, or one whose first column is `value`.
-    fn mark(
-        &self,
-        rows: &mut Plan,
-        results: Plan,
-        outer: usize,
-        value: Option<Expr>,
-        belongs: &Belonging,
-    ) -> Result<Expr> {
+    fn mark(&self, rows: &mut Plan, results: Plan, value: Option<Expr>, belongs: &Belonging) -> Result<Expr> {
         let mut keys = vec![Expr::literal(true)];
         if let Some(value) = &value {
             keys.push(
@@ -252,7 +182,7 @@ impl Lowering<'_> {
                     .cast(&Expr::common_type(&[value.clone(), results.column(0)], "the operands of IN")?)?,
             );
         }
-        let results = self.summary(results, outer, keys, vec![])?;
+        let results = self.summary(results, belongs.positions.len(), keys, vec![])?;
         let mut conditions = belongs.conditions(rows, &results)?;
         if let Some(value) = value {
             conditions.push(Expr::binary(
@@ -265,23 +195,15 @@ impl Lowering<'_> {
     }
 
     /// `value op ANY (subquery)`.
-    fn compare_any(
-        &mut self,
-        rows: &mut Plan,
-        subquery: &LogicalPlan,
-        references: &References,
-        op: Op,
-        value: Expr,
-    ) -> Result<Expr> {
-        let (results, belongs) = self.inside(rows, references, |this| this.lower(subquery))?;
-        let (outer, own) = (references.len(), one_column(&results, subquery)?);
+    fn compare_any(&self, rows: &mut Plan, results: Plan, belongs: &Belonging, op: Op, value: Expr) -> Result<Expr> {
+        let (outer, own) = (belongs.positions.len(), results.column(0));
         let mut calls = vec![call("count", Expr::literal(1)), call("count", own.clone())];
         calls.extend(["min", "max"].into_iter().filter(|_| op != Op::Equal).map(|name| call(name, own.clone())));
         let summary = self.summary(results.clone(), outer, vec![], calls)?;
         let conditions = belongs.conditions(rows, &summary)?;
         let summary = self.beside(rows, summary, JoinKind::Left, conditions)?;
         let found = match op {
-            Op::Equal => self.mark(rows, results, outer, Some(value.clone()), &belongs)?,
+            Op::Equal => self.mark(rows, results, Some(value.clone()), belongs)?,
             _ => {
                 let with = |extreme: &Expr| Expr::binary(op, value.clone(), extreme.clone());
                 Expr::connect(Op::Or, [with(&summary[2])?, with(&summary[3])?])
@@ -294,41 +216,39 @@ impl Lowering<'_> {
         Expr::case(vec![found, Expr::connect(Op::And, [has_rows, has_null])], answers)
     }
 
-    fn scalar(&mut self, rows: &mut Plan, subquery: &LogicalPlan, references: &References) -> Result<Expr> {
-        // An aggregate with no keys has one row, and what is made of it can wait until after the join.
-        if let LogicalPlan::Projection(projection) = subquery
-            && let (LogicalPlan::Aggregate(aggregate), [value]) = (&*projection.input, &projection.expr[..])
-            && aggregate.group_expr.is_empty()
-            && !has_subquery(value)
-            && free(&projection.input).len() == references.len()
-        {
-            let (results, belongs) = self.inside(rows, references, |this| this.groups(aggregate))?;
-            let (kind, first) =
-                (if references.is_empty() { JoinKind::Inner } else { JoinKind::Left }, rows.columns.len());
-            let (names, conditions) = (results.columns.clone(), belongs.conditions(rows, &results)?);
-            let results = self.beside(rows, results, kind, conditions)?;
-            let results = names
-                .iter()
-                .zip(results)
-                .map(|(call, result)| or_empty(&call.name, result))
-                .collect::<Result<Vec<_>>>()?;
-            let scope = Scope {
-                first,
-                outer: references.clone(),
-                ..Scope::new(&aggregate.schema, &rows.columns, self.context)
-            };
-            let own = |column: usize, ty: &DataType| {
-                column.checked_sub(first).map_or(Expr::column(column, ty.clone()), |own| results[own].clone())
-            };
-            return Ok(scope.lower(value)?.substitute(&own));
+    /// The groups and the value of a subquery that computes something of an aggregate with no keys. That has one row, and
+    /// what is made of it can wait until after the join.
+    fn as_aggregate<'r>(&self, subquery: &'r Relation) -> Option<(&'r Relation, &'r Expr)> {
+        let Operator::Project(groups, outputs) = &subquery.operator else { return None };
+        let (Operator::Aggregate(aggregate), [(_, value)]) = (&groups.operator, &outputs[..]) else { return None };
+        (aggregate.keys.is_empty() && !self.definitions.has_subquery(value) && groups.free == subquery.free)
+            .then_some((groups, value))
+    }
+
+    /// The value of such a subquery, given its groups, their identities and the layout of `rows`.
+    fn of_aggregate(
+        &self,
+        rows: &mut Plan,
+        groups: Plan,
+        belongs: &Belonging,
+        (ids, layout): (&[ColumnId], &Layout),
+        value: &Expr,
+    ) -> Result<Expr> {
+        let kind = if belongs.positions.is_empty() { JoinKind::Inner } else { JoinKind::Left };
+        let (conditions, mut layout) = (belongs.conditions(rows, &groups)?, layout.clone());
+        for (id, result) in ids.iter().zip(self.beside(rows, groups, kind, conditions)?) {
+            layout.values.insert(*id, or_empty(&self.definitions.columns[*id].name, result)?);
         }
-        let (results, belongs) = self.inside(rows, references, |this| this.lower(subquery))?;
-        let own = one_column(&results, subquery)?;
+        layout.place(value)
+    }
+
+    fn scalar(&self, rows: &mut Plan, results: Plan, belongs: &Belonging) -> Result<Expr> {
+        let own = results.column(0);
         let calls = vec![
             call(if types::is_scalar(&own.ty) { "min" } else { "any_value" }, own),
             call("count", Expr::literal(1)),
         ];
-        let summary = self.summary(results, references.len(), vec![], calls)?;
+        let summary = self.summary(results, belongs.positions.len(), vec![], calls)?;
         let conditions = belongs.conditions(rows, &summary)?;
         let summary = self.beside(rows, summary, JoinKind::Left, conditions)?;
         let args = [summary[0].clone(), Expr::binary(Op::Greater, summary[1].clone(), Expr::literal(1))?];
@@ -348,18 +268,4 @@ impl Lowering<'_> {
             }),
         ))
     }
-}
-
-fn one_column(results: &Plan, subquery: &LogicalPlan) -> Result<Expr> {
-    match subquery.schema().fields().len() {
-        1 => Ok(results.column(0)),
-        count => Err(Error::query(format!("this subquery must have one column, not {count}"))),
-    }
-}
-
-fn comparison_of(operator: Option<Operator>) -> Result<Op> {
-    operator
-        .and_then(super::expr::op_of)
-        .filter(|op| op.compares())
-        .ok_or_else(|| Error::query("ANY and ALL take a comparison"))
 }

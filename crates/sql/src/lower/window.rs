@@ -1,31 +1,50 @@
 //! The functions that put rows in windows: by time, by session or by count.
 
-use std::collections::HashMap;
-
-use datafusion_common::DFSchema;
-use datafusion_expr as df;
+use arrow::datatypes::DataType;
+use tailrace_plan::expr::Expr;
+use tailrace_plan::functions::cast;
 use tailrace_plan::node::Plan;
+use tailrace_plan::source::{Notify, Sampled};
+use tailrace_plan::text::time::EpochUnit;
 use tailrace_plan::window::Windows;
-use tailrace_plan::{Error, Result};
+use tailrace_plan::{Error, Result, types};
 
-use super::expr::anchor;
-use super::{Lowering, event_time};
+use super::{Lowering, with_names};
+use crate::logical::{Relation, Window};
+
+/// A column or expression as an event time. `sampled` is what is known of it if it is a number.
+pub fn event_time(time: Expr, name: &str, sampled: impl FnOnce() -> Vec<Sampled>, notify: &Notify) -> Result<Expr> {
+    match &time.ty {
+        DataType::Timestamp(..) => Ok(time),
+        DataType::Date32 | DataType::Null => time.cast(&types::TIMESTAMP),
+        ty if ty.is_numeric() => {
+            let sampled = sampled();
+            let agreed = sampled.first().filter(|first| sampled.iter().all(|other| other.unit == first.unit));
+            let Some(Sampled { unit: Some(unit), unit_declared, .. }) = agreed else {
+                return Err(EpochUnit::unknown(name).hint("or convert it yourself, as with to_timestamp_millis").near(name));
+            };
+            if !unit_declared {
+                notify(unit.notice(name));
+            }
+            cast::from_epoch(time, *unit, &types::TIMESTAMP)
+        }
+        ty => Err(Error::query(format!("\"{name}\" is used as a time, but it is {}", types::name(ty)))
+            .hint("declare it as TIMESTAMP, with the option timestamp_format if it is spelt unusually; or convert it with strptime")
+            .near(name)),
+    }
+}
 
 impl Lowering<'_> {
-    /// A window function, with its arguments by their parameters' names.
-    pub(super) fn window(
-        &self,
-        input: Plan,
-        schema: &DFSchema,
-        function: &str,
-        keys: &[df::Expr],
-        args: &HashMap<&str, &df::Expr>,
-    ) -> Result<Plan> {
-        let scope = self.scope(schema, &input);
-        let arg = |name: &str| args.get(name).map(|arg| scope.lower(arg)).transpose();
+    pub(super) fn window(&mut self, input: &Relation, window: &Window) -> Result<Plan> {
+        let Window { function, keys, args, anchor } = window;
+        if self.outer.is_some() {
+            return Err(Error::unsupported("naming an outer column under a window function").near(function));
+        }
+        let (input, layout) = (self.lower(input)?, self.layout(&input.columns));
+        let arg = |name: &str| args.iter().find(|(own, _)| *own == name).map(|(_, arg)| layout.place(arg)).transpose();
         let missing = || Error::query(format!("wrong arguments for {}", function.to_uppercase())).near(function);
-        let keys = scope.lower_all(keys)?;
-        let Some(time) = args.get("timecol") else {
+        let keys = layout.place_all(keys)?;
+        let Some(time) = arg("timecol")? else {
             let rows = |name: &str| {
                 let bad = || {
                     Error::query(format!("a count window's {name} must be a constant number of rows, under 2^60"))
@@ -40,8 +59,8 @@ impl Lowering<'_> {
                 Windows::counts(size, rows("slide")?.unwrap_or(size)).map_err(|error| error.near(function))?;
             return input.count_windows(keys, windows, self.settings);
         };
-        let anchored = |error| anchor(time).into_iter().fold(error, Error::anchored);
-        let (name, time) = self.named(&[(*time).clone()], &scope)?.remove(0);
+        let anchored = |error| anchor.iter().cloned().fold(error, Error::anchored);
+        let (name, time) = with_names(vec![time], &input).remove(0);
         let time = event_time(time.clone(), &name, || input.sampled(&time), self.notify)?;
         if let Some(gap) = arg("gap")? {
             return input.sessions(keys, time, &gap, self.settings).map_err(anchored);

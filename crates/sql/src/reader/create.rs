@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use datafusion_sql::sqlparser::keywords::Keyword::*;
-use datafusion_sql::sqlparser::tokenizer::Token;
+use sqlparser::keywords::Keyword::*;
+use sqlparser::tokenizer::Token;
 use tailrace_plan::{Error, Result};
 
 use super::Reader;

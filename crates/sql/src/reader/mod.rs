@@ -5,11 +5,11 @@ mod write;
 
 use std::ops::ControlFlow;
 
-use datafusion_sql::sqlparser::ast::{self, Visit, Visitor};
-use datafusion_sql::sqlparser::dialect::GenericDialect;
-use datafusion_sql::sqlparser::keywords::Keyword::{self, *};
-use datafusion_sql::sqlparser::parser::{Parser, ParserError};
-use datafusion_sql::sqlparser::tokenizer::Token;
+use sqlparser::ast::{self, Visit, Visitor};
+use sqlparser::dialect::GenericDialect;
+use sqlparser::keywords::Keyword::{self, *};
+use sqlparser::parser::{Parser, ParserError};
+use sqlparser::tokenizer::Token;
 use tailrace_plan::error::Anchor;
 use tailrace_plan::{Error, Result};
 

@@ -1,13 +1,13 @@
 //! `INSERT`, `UPDATE`, `DELETE` and `COPY`.
 
-use datafusion_sql::sqlparser::ast::{self, Ident};
-use datafusion_sql::sqlparser::keywords::Keyword::*;
-use datafusion_sql::sqlparser::tokenizer::Token;
+use sqlparser::ast::{self, Ident};
+use sqlparser::keywords::Keyword::*;
+use sqlparser::tokenizer::Token;
 use tailrace_plan::Result;
 
 use super::{Reader, all_of};
-use crate::names::MADE_UP;
 use crate::statement::{Insert, Query, Statement, Upsert};
+use crate::tokens::MADE_UP;
 use crate::tokens::is_word;
 
 /// A column and its new value.

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use arrow::datatypes::DataType;
-use datafusion_sql::sqlparser::ast::{self, Cte, SetExpr, SetOperator, Visit, VisitMut, VisitorMut};
+use sqlparser::ast::{self, Cte, SetExpr, SetOperator, Visit, VisitMut, VisitorMut};
 use tailrace_plan::node::{Node, Plan, SortKey};
 use tailrace_plan::source::Column;
 use tailrace_plan::source::Coverage;
@@ -15,8 +15,8 @@ use tailrace_plan::{Error, Result, types};
 
 use self::rounds::{ByRounds, takes_first_rows};
 use crate::mentions::free_tables;
-use crate::names::MADE_UP;
 use crate::reader::all_of;
+use crate::tokens::MADE_UP;
 use crate::{Catalog, Planner, TableName};
 
 /// How often the types of a recursion may widen.

@@ -7,17 +7,17 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow::{self, Continue};
 
-use datafusion_sql::sqlparser::ast::*;
-use datafusion_sql::sqlparser::dialect::GenericDialect;
-use datafusion_sql::sqlparser::parser::Parser;
+use sqlparser::ast::*;
+use sqlparser::dialect::GenericDialect;
+use sqlparser::parser::Parser;
 use tailrace_plan::user::Functions;
 use tailrace_plan::{Error, Result, aggregate};
 
 use super::name;
 use crate::TableName;
 use crate::mentions::free_tables;
-use crate::names::{MADE_UP, table_name};
 use crate::reader::all_of;
+use crate::tokens::MADE_UP;
 
 /// `base UNION [ALL] step`, whose step must see one round at a time.
 pub struct ByRounds<'a> {
@@ -117,7 +117,7 @@ impl VisitorMut for Filler<'_> {
         if let SetExpr::Select(select) = &*query.body
             && let [TableWithJoins { relation: TableFactor::Table { name, .. }, .. }] = &select.from[..]
             && let Some((_, body)) =
-                self.0.iter().find(|(word, _)| table_name(name) == TableName::Named(format!("{MADE_UP}{word}")))
+                self.0.iter().find(|(word, _)| TableName::of(name) == TableName::Named(format!("{MADE_UP}{word}")))
         {
             *query = query_of(body);
         }

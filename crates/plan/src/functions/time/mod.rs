@@ -23,10 +23,6 @@ use crate::{Error, Result, kernel};
 
 /// The function behind `FLOOR(time TO unit)`.
 pub const FLOOR: &str = "floor(to)";
-/// The function that finishes a cast to `TIMESTAMP(digits)`.
-pub const ROUND: &str = "timestamp(digits)";
-/// The function that finishes a cast to `TIMESTAMP_LTZ(digits)`.
-pub const CUT: &str = "timestamp_ltz(digits)";
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("now", now),
@@ -56,8 +52,6 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
         [time] => whole_units(timestamp(time)?, 1_000_000),
     }),
     (FLOOR, |args, _| exactly(args, "FLOOR(time TO unit)").and_then(|[time, unit]| parts::floor(time, unit))),
-    (ROUND, |args, _| with_digits(args, true)),
-    (CUT, |args, _| with_digits(args, false)),
     ("timestampdiff", timestampdiff),
     ("timestampadd", timestampadd),
 ];
@@ -173,12 +167,11 @@ pub(super) fn in_zone(time: Expr, zone: Zone, context: &Context) -> Result<Expr>
 
 /// A timestamp with so many digits after the second. PostgreSQL rounds the others, away from the year 2000, and Flink
 /// cuts them off.
-fn with_digits(args: Vec<Expr>, rounds: bool) -> Result<Expr> {
-    let [time, digits] = exactly(args, "CAST(value AS TIMESTAMP(3))")?;
-    let dropped = 9 - digits.as_integer().unwrap_or(9).clamp(0, 9);
+pub fn with_digits(time: Expr, digits: u64, rounds: bool) -> Expr {
+    let (dropped, digits) = (9 - digits.min(9), Expr::literal(digits.min(9) as i32));
     let step = 10i64.pow(dropped as u32) / types::tick_nanos(&time.ty);
     if step <= 1 {
-        return Ok(time);
+        return time;
     }
     let body = kernel!((step, rounds), |&(step, rounds): &(i64, bool), args, rows| {
         const SECONDS_TO_2000: i64 = 946_684_800;
@@ -191,7 +184,7 @@ fn with_digits(args: Vec<Expr>, rounds: bool) -> Result<Expr> {
         types::recast(&(Arc::new(whole) as ArrayRef), times.data_type())
     });
     let (name, ty) = (if rounds { "round" } else { "trunc" }, time.ty.clone());
-    Ok(Expr::call(name, Purity::Total, [time, digits], ty, body))
+    Expr::call(name, Purity::Total, [time, digits], ty, body)
 }
 
 /// An interval of one `unit`.

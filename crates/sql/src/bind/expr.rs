@@ -1,0 +1,653 @@
+//! Expressions, typed from the leaves up.
+
+use std::ops::ControlFlow;
+
+use arrow::datatypes::DataType;
+use sqlparser::ast::{self, AccessExpr, BinaryOperator, CeilFloorKind, DateTimeField, Ident, Subscript, UnaryOperator};
+use tailrace_plan::error::Anchor;
+use tailrace_plan::expr::{Expr, Op};
+use tailrace_plan::functions::{self, arrays, strings, time};
+use tailrace_plan::{Error, Result, types};
+
+use super::scope::anchor;
+use super::select::{Select, Source};
+use super::{Binder, Scope, literal};
+use crate::logical::{Subquery, Test};
+use crate::parameters;
+
+/// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.
+const MAX_NODES: usize = 100_000;
+
+/// When a name in an expression means the result with that alias.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Aliases {
+    Never,
+    /// If no column that the expression could use has the name.
+    Fallback,
+    First,
+}
+
+/// Binds the expressions of one clause.
+pub(super) struct Clause<'a, 'b, 'q> {
+    pub binder: &'a mut Binder<'b>,
+    pub scope: &'a Scope<'a>,
+    /// Where it is, for messages: `in WHERE`.
+    pub place: &'static str,
+    /// The `SELECT` that it is a clause of.
+    pub select: Option<&'a mut Select<'q>>,
+    pub takes_aggregates: bool,
+    pub takes_over: bool,
+    pub takes_unnest: bool,
+    pub aliases: Aliases,
+    /// The values of the results, once those are bound.
+    results: &'a [Expr],
+}
+
+impl<'b> Binder<'b> {
+    /// A clause that takes no aggregate, no `OVER` and no alias.
+    pub(super) fn clause<'a, 'q>(&'a mut self, scope: &'a Scope<'a>, place: &'static str) -> Clause<'a, 'b, 'q> {
+        let (takes_aggregates, takes_over, takes_unnest) = (false, false, false);
+        Clause {
+            binder: self,
+            scope,
+            place,
+            select: None,
+            takes_aggregates,
+            takes_over,
+            takes_unnest,
+            aliases: Aliases::Never,
+            results: &[],
+        }
+    }
+}
+
+/// Where the first column in an expression is written.
+pub(super) fn first_column(expr: &ast::Expr) -> Option<Anchor> {
+    let find = |part: &ast::Expr| match part {
+        ast::Expr::Identifier(name) => ControlFlow::Break(anchor(name)),
+        ast::Expr::CompoundIdentifier(parts) => ControlFlow::Break(anchor(&parts[0])),
+        _ => ControlFlow::Continue(()),
+    };
+    ast::visit_expressions(expr, find).break_value()
+}
+
+/// The position of a parameter that has no value, as in a statement that is only described.
+fn parameter(expr: &ast::Expr) -> Option<usize> {
+    match expr {
+        ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), span: _ }) => {
+            parameters::position(name)
+        }
+        ast::Expr::Nested(inner) => parameter(inner),
+        _ => None,
+    }
+}
+
+fn negated_if(is_negated: bool, test: Expr) -> Expr {
+    if is_negated { test.negated() } else { test }
+}
+
+/// The fields of `(a, b)` or `ROW(a, b)`.
+fn row_fields(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
+    match (expr, super::call::plain_call(expr)) {
+        (ast::Expr::Tuple(fields), _) => Some(fields.iter().collect()),
+        (_, Some((name, args))) if super::call::function_name(name) == "row" => {
+            args.iter().map(super::call::plain_argument).collect()
+        }
+        _ => None,
+    }
+}
+
+fn wrong_width(wanted: usize, given: usize) -> Error {
+    let wanted = if wanted == 1 { "one column".into() } else { format!("{wanted} columns") };
+    Error::query(format!("this subquery must have {wanted}, not {given}"))
+}
+
+fn comparison(operator: &BinaryOperator) -> Option<Op> {
+    Some(match operator {
+        BinaryOperator::Eq => Op::Equal,
+        BinaryOperator::NotEq => Op::NotEqual,
+        BinaryOperator::Lt => Op::Less,
+        BinaryOperator::LtEq => Op::LessOrEqual,
+        BinaryOperator::Gt => Op::Greater,
+        BinaryOperator::GtEq => Op::GreaterOrEqual,
+        _ => return None,
+    })
+}
+
+impl<'a, 'q> Clause<'a, '_, 'q> {
+    pub fn within(self, select: &'a mut Select<'q>) -> Self {
+        Clause { select: Some(select), ..self }
+    }
+
+    /// Lets it have all that may stand among the results.
+    pub fn taking_results(self) -> Self {
+        Clause { takes_aggregates: true, takes_over: true, takes_unnest: true, ..self }
+    }
+
+    pub fn with_aliases(self, aliases: Aliases, results: &'a [Expr]) -> Self {
+        Clause { aliases, results, ..self }
+    }
+
+    pub fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
+        if let Some((_, known)) =
+            self.select.iter().flat_map(|select| &select.known).find(|(written, _)| written == expr)
+        {
+            return Ok(known.clone());
+        }
+        let bound = self.node(expr).map_err(|error| first_column(expr).into_iter().fold(error, Error::anchored))?;
+        if let (ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. }, Some(select)) =
+            (expr, &mut self.select)
+        {
+            select.known.push((expr.clone(), bound.clone()));
+        }
+        if matches!(expr, ast::Expr::BinaryOp { .. }) || bound.size() <= MAX_NODES {
+            return Ok(bound);
+        }
+        Err(Error::query(format!("an expression has more than {MAX_NODES} parts, which is the limit")))
+    }
+
+    pub fn exprs<'e>(&mut self, exprs: impl IntoIterator<Item = &'e ast::Expr>) -> Result<Vec<Expr>> {
+        exprs.into_iter().map(|expr| self.expr(expr)).collect()
+    }
+
+    pub fn source(&mut self, source: Source) -> Result<Expr> {
+        match source {
+            Source::Written(expr) => self.expr(expr),
+            Source::Column(id) => Ok(self.binder.definitions.column(id)),
+        }
+    }
+
+    /// Binds an expression that should have some type. A parameter with no value takes that type.
+    pub fn expr_like(&mut self, expr: &ast::Expr, ty: &DataType) -> Result<Expr> {
+        let Some(position) = parameter(expr).filter(|_| *ty != DataType::Null) else { return self.expr(expr) };
+        self.binder.parameters.push((position, ty.clone()));
+        Ok(Expr::null(ty))
+    }
+
+    /// Binds expressions that should have one type. The parameters among them take that of the others.
+    pub fn alike(&mut self, exprs: &[&ast::Expr]) -> Result<Vec<Expr>> {
+        let mut bound = self.exprs(exprs.iter().copied())?;
+        if exprs.iter().any(|expr| parameter(expr).is_some()) {
+            let ty = Expr::common_type(&bound, "").unwrap_or(DataType::Null);
+            for (value, expr) in bound.iter_mut().zip(exprs).filter(|(_, expr)| parameter(expr).is_some()) {
+                *value = self.expr_like(expr, &ty)?;
+            }
+        }
+        Ok(bound)
+    }
+
+    fn pair(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<(Expr, Expr)> {
+        let mut both = self.alike(&[left, right])?;
+        Ok((both.remove(0), both.remove(0)))
+    }
+
+    pub fn condition(&mut self, expr: &ast::Expr) -> Result<Expr> {
+        let condition = self.expr_like(expr, &DataType::Boolean)?.condition();
+        condition.map_err(|error| {
+            first_column(expr)
+                .into_iter()
+                .fold(error.hint("compare the value with something, as in x <> 0"), Error::anchored)
+        })
+    }
+
+    pub fn call(&self, name: &str, args: impl Into<Vec<Expr>>) -> Result<Expr> {
+        functions::call(name, args.into(), self.binder.context)
+    }
+
+    fn call_of<'e>(&mut self, name: &str, args: impl IntoIterator<Item = &'e ast::Expr>) -> Result<Expr> {
+        let args = self.exprs(args)?;
+        self.call(name, args)
+    }
+
+    /// Each arm only names what binds it, so that the frame stays small where expressions nest deeply.
+    fn node(&mut self, expr: &ast::Expr) -> Result<Expr> {
+        use ast::Expr::*;
+        match expr {
+            Identifier(name) => self.name(std::slice::from_ref(name)),
+            CompoundIdentifier(parts) => self.name(parts),
+            CompoundFieldAccess { root, access_chain } => self.access(root, access_chain),
+            Value(ast::ValueWithSpan { value, span: _ }) => literal::value(value, false),
+            TypedString(typed) => self.typed_string(typed),
+            Interval(interval) => self.interval(interval),
+            Cast { kind, expr, data_type, format: None } => self.cast(expr, kind, data_type),
+            Nested(inner) => self.expr(inner),
+            UnaryOp { op, expr } => self.unary(op, expr),
+            BinaryOp { left, op, right } => self.binary(left, op, right),
+            IsNull(inner) | IsUnknown(inner) => self.null_test(inner, false),
+            IsNotNull(inner) | IsNotUnknown(inner) => self.null_test(inner, true),
+            IsTrue(inner) => self.truth_test(inner, true, false),
+            IsFalse(inner) => self.truth_test(inner, false, false),
+            IsNotTrue(inner) => self.truth_test(inner, true, true),
+            IsNotFalse(inner) => self.truth_test(inner, false, true),
+            IsDistinctFrom(left, right) => self.not_distinct(left, right).map(Expr::negated),
+            IsNotDistinctFrom(left, right) => self.not_distinct(left, right),
+            Between { expr, negated, low, high } => {
+                self.between(expr, low, high).map(|test| negated_if(*negated, test))
+            }
+            InList { expr, list, negated } => self.in_list(expr, list).map(|test| negated_if(*negated, test)),
+            Like { negated, any: false, expr, pattern, escape_char } => {
+                self.like(expr, pattern, escape_char.as_deref(), false, *negated)
+            }
+            ILike { negated, any: false, expr, pattern, escape_char } => {
+                self.like(expr, pattern, escape_char.as_deref(), true, *negated)
+            }
+            AnyOp { left, compare_op, right, is_some: _ } => self.quantified(left, compare_op, right, false),
+            AllOp { left, compare_op, right } => self.quantified(left, compare_op, right, true),
+            Case { case_token: _, end_token: _, operand, conditions, else_result } => {
+                self.case(operand.as_deref(), conditions, else_result.as_deref())
+            }
+            Function(function) => self.function(function),
+            Subquery(query) => self.subquery(query, Test::Scalar),
+            Exists { subquery, negated } => {
+                self.subquery(subquery, Test::Exists).map(|test| negated_if(*negated, test))
+            }
+            InSubquery { expr: value, subquery, negated } => self.compare_any(value, Op::Equal, subquery, *negated),
+            other => self.special_form(other),
+        }
+    }
+
+    /// SQL's own spellings of functions, and what is refused.
+    fn special_form(&mut self, expr: &ast::Expr) -> Result<Expr> {
+        use ast::Expr::*;
+        let unsupported = |what: &str, word: &str| Err(Error::unsupported(what).near(word));
+        match expr {
+            AtTimeZone { timestamp, time_zone } => self.call_of("timezone", [&**time_zone, timestamp]),
+            Extract { field, syntax: _, expr } => {
+                let time = self.expr(expr)?;
+                self.call("date_part", [Expr::literal(field.to_string()), time])
+            }
+            Ceil { expr, field: CeilFloorKind::DateTimeField(DateTimeField::NoDateTime) } => {
+                self.call_of("ceil", [&**expr])
+            }
+            Floor { expr, field: CeilFloorKind::DateTimeField(DateTimeField::NoDateTime) } => {
+                self.call_of("floor", [&**expr])
+            }
+            Floor { expr, field: CeilFloorKind::DateTimeField(unit) } => {
+                let time = self.expr(expr)?;
+                self.call(time::FLOOR, [time, Expr::literal(unit.to_string())])
+            }
+            Position { expr, r#in } => self.call_of("strpos", [&**r#in, expr]),
+            Substring { expr, substring_from, substring_for, special: _, shorthand: _ } => {
+                let mut args =
+                    self.exprs([expr].into_iter().chain(substring_from).chain(substring_for).map(AsRef::as_ref))?;
+                if substring_from.is_none() && substring_for.is_some() {
+                    args.insert(1, Expr::literal(1));
+                }
+                self.call("substr", args)
+            }
+            Trim { trim_where, trim_what, expr, trim_characters } => {
+                let name = match trim_where {
+                    Some(ast::TrimWhereField::Leading) => "ltrim",
+                    Some(ast::TrimWhereField::Trailing) => "rtrim",
+                    Some(ast::TrimWhereField::Both) => "btrim",
+                    None => "trim",
+                };
+                self.call_of(
+                    name,
+                    [&**expr].into_iter().chain(trim_what.as_deref()).chain(trim_characters.iter().flatten()),
+                )
+            }
+            Overlay { expr, overlay_what, overlay_from, overlay_for } => self.call_of(
+                "overlay",
+                [expr, overlay_what, overlay_from].into_iter().chain(overlay_for).map(AsRef::as_ref),
+            ),
+            Array(ast::Array { elem, named: _ }) => {
+                let elements = self.alike(&Vec::from_iter(elem))?;
+                self.call("make_array", elements)
+            }
+            Tuple(values) => self.call_of("struct", values),
+            Struct { values, fields } if fields.is_empty() => {
+                let field = |(index, value)| match value {
+                    &Named { ref expr, ref name } => (name.value.clone(), &**expr),
+                    value => (format!("c{index}"), value),
+                };
+                self.row(values.iter().enumerate().map(field))
+            }
+            Dictionary(fields) => {
+                self.row(fields.iter().map(|ast::DictionaryField { key, value }| (key.value.clone(), &**value)))
+            }
+            SimilarTo { .. } => {
+                Err(Error::unsupported("SIMILAR TO").hint("use ~ with a regular expression").near("similar"))
+            }
+            RLike { .. } => Err(Error::unsupported("RLIKE or REGEXP").hint("use ~")),
+            GroupingSets(_) | Cube(_) | Rollup(_) => unsupported("ROLLUP, CUBE or GROUPING SETS", "group"),
+            Like { any: true, .. } | ILike { any: true, .. } => unsupported("LIKE ANY", "any"),
+            Cast { format: Some(_), .. } => unsupported("FORMAT in a cast", "format"),
+            Ceil { .. } => unsupported("this form of CEIL", "ceil"),
+            Floor { .. } => unsupported("FLOOR with a scale", "floor"),
+            Collate { .. } => Err(Error::unsupported("COLLATE").hint("text is compared by its bytes").near("collate")),
+            Wildcard(_) | QualifiedWildcard(..) => Err(Error::query("* cannot stand here")),
+            other => Err(Error::unsupported(format!("the expression {other}"))),
+        }
+    }
+
+    fn row<'e>(&mut self, fields: impl Iterator<Item = (String, &'e ast::Expr)>) -> Result<Expr> {
+        let mut args = vec![];
+        for (name, value) in fields {
+            args.extend([Expr::literal(name), self.expr(value)?]);
+        }
+        self.call("named_struct", args)
+    }
+
+    /// A column, perhaps with its table before it and fields after it.
+    pub fn name(&mut self, parts: &[Ident]) -> Result<Expr> {
+        if let [name] = parts
+            && let Some(result) = self.result(name)?
+        {
+            return Ok(result);
+        }
+        let Some((entry, fields)) = self.scope.find(parts)? else {
+            let items = self.select.iter().filter(|_| self.aliases != Aliases::Never).flat_map(|select| &select.items);
+            let aliases = Vec::from_iter(items.filter(|item| item.has_alias).map(|item| &*item.entry.name));
+            return Err(self.scope.undefined(parts, &aliases));
+        };
+        fields.iter().try_fold(self.binder.definitions.column(entry.id), |row, name| self.field(row, &name.value))
+    }
+
+    /// The value of the result that a name means in this clause, if it means one.
+    fn result(&mut self, name: &Ident) -> Result<Option<Expr>> {
+        let Some(select) = self.select.as_deref().filter(|_| self.aliases != Aliases::Never) else { return Ok(None) };
+        let lower = name.value.to_lowercase();
+        let aliased = || {
+            select
+                .items
+                .iter()
+                .enumerate()
+                .filter(|(_, item)| item.has_alias && item.entry.name.to_lowercase() == lower)
+        };
+        let implicit =
+            || select.items.iter().enumerate().find(|(_, item)| item.entry.implicit_name.as_ref() == Some(&lower));
+        let alias = aliased().find(|(_, item)| item.entry.name == name.value).or_else(|| aliased().next());
+        let Some((index, item)) = alias.or_else(implicit) else { return Ok(None) };
+        let is_grouped = self.takes_aggregates && !(select.keys.is_empty() && select.aggregates.is_empty());
+        let yields = match self.scope.own(None, name) {
+            _ if item.has_alias
+                && self.takes_aggregates
+                && (self.aliases == Aliases::First || self.binder.context.is_legacy) =>
+            {
+                true
+            }
+            Ok(Some(column)) => is_grouped && !select.keys.contains(&self.binder.definitions.column(column.id)),
+            Ok(None) => true,
+            Err(_) => item.has_alias && self.takes_aggregates,
+        };
+        if !yields {
+            return Ok(None);
+        }
+        if let Some(value) = self.results.get(index) {
+            return Ok(Some(value.clone()));
+        }
+        // The keys of GROUP BY are bound before the results are.
+        let (source, aliases) = (item.source, std::mem::replace(&mut self.aliases, Aliases::Never));
+        let value = self.source(source);
+        self.aliases = aliases;
+        if let (Source::Written(written), Ok(value), Some(select)) = (source, &value, &mut self.select) {
+            select.known.extend(value.is_volatile().then(|| (written.clone(), value.clone())));
+        }
+        value.map(Some)
+    }
+
+    /// The name is in lower case unless that would be ambiguous, since stored outlines have it so.
+    fn field(&self, row: Expr, name: &str) -> Result<Expr> {
+        let lower = name.to_lowercase();
+        let has_twins = matches!(&row.ty, DataType::Struct(fields) if fields.iter().filter(|field| field.name().to_lowercase() == lower).count() > 1);
+        self.call("get_field", [row, Expr::literal(if has_twins { name } else { &lower })])
+    }
+
+    fn access(&mut self, root: &ast::Expr, mut chain: &[AccessExpr]) -> Result<Expr> {
+        let mut value = match root {
+            // After a name, a dot may still be the one between a table and its column.
+            ast::Expr::Identifier(first) => {
+                let mut parts = vec![first.clone()];
+                while let [AccessExpr::Dot(ast::Expr::Identifier(next)), rest @ ..] = chain {
+                    parts.push(next.clone());
+                    chain = rest;
+                }
+                self.name(&parts)?
+            }
+            root => self.expr(root)?,
+        };
+        for step in chain {
+            value = match step {
+                AccessExpr::Dot(ast::Expr::Identifier(name)) => self.field(value, &name.value)?,
+                AccessExpr::Dot(other) | AccessExpr::Subscript(Subscript::Index { index: other }) => {
+                    let index = self.expr_like(other, &DataType::Int32)?;
+                    match (&value.ty, step) {
+                        (DataType::List(_), AccessExpr::Subscript(_)) | (DataType::Null, _) => self.call(
+                            arrays::ELEMENT,
+                            [value, if index.ty == DataType::Utf8 { index.cast(&DataType::Int64)? } else { index }],
+                        )?,
+                        _ if index.as_text().is_some() => self.call("get_field", [value, index])?,
+                        (ty, _) => return Err(Error::query(format!("{} has no element {other}", types::name(ty)))),
+                    }
+                }
+                AccessExpr::Subscript(Subscript::Slice { lower_bound, upper_bound, stride }) => {
+                    let mut args = vec![value];
+                    for (bound, default) in [(lower_bound, 1), (upper_bound, i32::MAX), (stride, 1)] {
+                        args.push(
+                            bound
+                                .as_ref()
+                                .map_or(Ok(Expr::literal(default)), |bound| self.expr_like(bound, &DataType::Int32))?,
+                        );
+                    }
+                    self.call(arrays::SLICE, args)?
+                }
+            };
+        }
+        Ok(value)
+    }
+
+    fn unary(&mut self, operator: &UnaryOperator, operand: &ast::Expr) -> Result<Expr> {
+        match (operator, operand) {
+            (UnaryOperator::Not, _) => Ok(self.condition(operand)?.negated()),
+            (
+                UnaryOperator::Minus,
+                ast::Expr::Value(ast::ValueWithSpan { value: number @ ast::Value::Number(..), span: _ }),
+            ) => literal::value(number, true),
+            (UnaryOperator::Minus, _) => self.expr(operand)?.signed(Op::Negate),
+            (UnaryOperator::Plus, _) => {
+                self.expr(operand).and_then(|number| number.clone().signed(Op::Negate).and(Ok(number)))
+            }
+            (other, _) => Err(Error::unsupported(format!("the operator {other}"))),
+        }
+    }
+
+    fn binary(&mut self, left: &ast::Expr, operator: &BinaryOperator, right: &ast::Expr) -> Result<Expr> {
+        use BinaryOperator::*;
+        let op = match operator {
+            And => return Ok(Expr::connect(Op::And, [self.condition(left)?, self.condition(right)?])),
+            Or => return Ok(Expr::connect(Op::Or, [self.condition(left)?, self.condition(right)?])),
+            Plus => Op::Add,
+            Minus => Op::Subtract,
+            Multiply => Op::Multiply,
+            Divide => Op::Divide,
+            Modulo => Op::Remainder,
+            BitwiseAnd => Op::BitAnd,
+            BitwiseOr => Op::BitOr,
+            other => match comparison(other) {
+                Some(op) => return self.compare(left, op, right),
+                None => return self.text_operator(left, operator, right),
+            },
+        };
+        let (mut a, mut b) = (self.expr(left)?, self.expr(right)?);
+        // A parameter moves a time by an interval, and scales an interval by a number.
+        let partner = |other: &Expr| match (&other.ty, op) {
+            (DataType::Timestamp(..), Op::Add) => types::INTERVAL,
+            (DataType::Date32, Op::Add) => DataType::Int32,
+            (DataType::Interval(_), Op::Multiply | Op::Divide) => DataType::Float64,
+            (ty, _) => ty.clone(),
+        };
+        if parameter(left).is_some() {
+            a = self.expr_like(left, &partner(&b))?;
+        } else if parameter(right).is_some() {
+            b = self.expr_like(right, &partner(&a))?;
+        }
+        // So does a constant in quotes, unless it is a time to subtract.
+        let is_length = |text: &Expr| op != Op::Subtract || functions::interval::constant(text).is_some();
+        if a.ty.is_temporal() && b.as_text().is_some() {
+            let ty =
+                if matches!(a.ty, DataType::Timestamp(..)) && is_length(&b) { types::INTERVAL } else { partner(&a) };
+            b = b.cast(&ty)?;
+        } else if b.ty.is_temporal() && a.as_text().is_some() {
+            a = a.cast(&partner(&b))?;
+        }
+        Expr::binary(op, a, b)
+    }
+
+    fn text_operator(&mut self, left: &ast::Expr, operator: &BinaryOperator, right: &ast::Expr) -> Result<Expr> {
+        use BinaryOperator::*;
+        match operator {
+            StringConcat => self.call_of("||", [left, right]),
+            Spaceship => self.not_distinct(left, right),
+            PGRegexMatch | PGRegexIMatch | PGRegexNotMatch | PGRegexNotIMatch => {
+                let mut args = vec![self.expr_like(left, &DataType::Utf8)?, self.expr_like(right, &DataType::Utf8)?];
+                args.extend(matches!(operator, PGRegexIMatch | PGRegexNotIMatch).then(|| Expr::literal("i")));
+                Ok(negated_if(matches!(operator, PGRegexNotMatch | PGRegexNotIMatch), self.call("regexp_like", args)?))
+            }
+            PGLikeMatch | PGILikeMatch | PGNotLikeMatch | PGNotILikeMatch => {
+                let any_case = matches!(operator, PGILikeMatch | PGNotILikeMatch);
+                self.like(left, right, None, any_case, matches!(operator, PGNotLikeMatch | PGNotILikeMatch))
+            }
+            BitwiseXor => Err(Error::unsupported("the operator ^").hint("use power(a, b)")),
+            other => Err(Error::unsupported(format!("the operator {other}"))),
+        }
+    }
+
+    /// Rows are compared field by field, and the first that differs decides.
+    fn compare(&mut self, left: &ast::Expr, op: Op, right: &ast::Expr) -> Result<Expr> {
+        let Some((left, right)) = row_fields(left).zip(row_fields(right)) else {
+            return self.pair(left, right).and_then(|(left, right)| Expr::binary(op, left, right));
+        };
+        if left.len() != right.len() || left.is_empty() {
+            return Err(Error::query(format!(
+                "a row of {} cannot be compared with one of {}",
+                left.len(),
+                right.len()
+            )));
+        }
+        let pairs =
+            left.into_iter().zip(right).map(|(left, right)| self.pair(left, right)).collect::<Result<Vec<_>>>()?;
+        let test = |op, (left, right): &(Expr, Expr)| Expr::binary(op, left.clone(), right.clone());
+        if let Op::Equal | Op::NotEqual = op {
+            let tests = pairs.iter().map(|pair| test(op, pair)).collect::<Result<Vec<_>>>()?;
+            return Ok(Expr::connect(if op == Op::Equal { Op::And } else { Op::Or }, tests));
+        }
+        let strict = if matches!(op, Op::Less | Op::LessOrEqual) { Op::Less } else { Op::Greater };
+        pairs.iter().rev().skip(1).try_fold(test(op, &pairs[pairs.len() - 1])?, |later, pair| {
+            Ok(Expr::connect(Op::Or, [test(strict, pair)?, Expr::connect(Op::And, [test(Op::Equal, pair)?, later])]))
+        })
+    }
+
+    /// A row that is written out is NULL if all its fields are, and not NULL if none is.
+    fn null_test(&mut self, operand: &ast::Expr, is_negated: bool) -> Result<Expr> {
+        let operands = self.exprs(row_fields(operand).unwrap_or_else(|| vec![operand]))?;
+        Ok(Expr::connect(Op::And, operands.into_iter().map(|operand| negated_if(is_negated, operand.is_null()))))
+    }
+
+    fn truth_test(&mut self, operand: &ast::Expr, truth: bool, is_negated: bool) -> Result<Expr> {
+        Ok(negated_if(is_negated, negated_if(!truth, self.condition(operand)?).is_true()))
+    }
+
+    fn not_distinct(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<Expr> {
+        self.pair(left, right).and_then(|(left, right)| Expr::not_distinct(left, right))
+    }
+
+    fn between(&mut self, value: &ast::Expr, low: &ast::Expr, high: &ast::Expr) -> Result<Expr> {
+        let all = self.alike(&[value, low, high])?;
+        let bound = |op, index: usize| Expr::binary(op, all[0].clone(), all[index].clone());
+        Ok(Expr::connect(Op::And, [bound(Op::GreaterOrEqual, 1)?, bound(Op::LessOrEqual, 2)?]))
+    }
+
+    fn in_list(&mut self, value: &ast::Expr, list: &[ast::Expr]) -> Result<Expr> {
+        if row_fields(value).is_some() {
+            let tests = list.iter().map(|row| self.compare(value, Op::Equal, row));
+            return Ok(Expr::connect(Op::Or, tests.collect::<Result<Vec<_>>>()?));
+        }
+        let mut list = self.alike(&Vec::from_iter([value].into_iter().chain(list)))?;
+        functions::in_list(list.remove(0), list)
+    }
+
+    fn like(
+        &mut self,
+        value: &ast::Expr,
+        pattern: &ast::Expr,
+        escape: Option<&ast::Expr>,
+        any_case: bool,
+        is_negated: bool,
+    ) -> Result<Expr> {
+        let (value, pattern) = (self.expr_like(value, &DataType::Utf8)?, self.expr_like(pattern, &DataType::Utf8)?);
+        let escape = escape.map(|escape| {
+            let character = self.expr(escape)?.as_text().and_then(|text| text.parse().ok());
+            character.ok_or_else(|| Error::query("ESCAPE takes one character in quotes").near("escape"))
+        });
+        Ok(negated_if(is_negated, strings::like(value, pattern, escape.transpose()?, any_case)?))
+    }
+
+    fn case(
+        &mut self,
+        subject: Option<&ast::Expr>,
+        branches: &[ast::CaseWhen],
+        otherwise: Option<&ast::Expr>,
+    ) -> Result<Expr> {
+        let subject = subject.map(|subject| self.expr(subject)).transpose()?;
+        let test = |ast::CaseWhen { condition, result: _ }: &ast::CaseWhen| match &subject {
+            Some(subject) => Expr::binary(Op::Equal, subject.clone(), self.expr_like(condition, &subject.ty)?),
+            None => self.condition(condition),
+        };
+        let conditions = branches.iter().map(test).collect::<Result<_>>()?;
+        let mut values = self.alike(&Vec::from_iter(branches.iter().map(|branch| &branch.result).chain(otherwise)))?;
+        values.extend(otherwise.is_none().then(|| Expr::null(&DataType::Null)));
+        Expr::case(conditions, values)
+    }
+
+    /// `value op ANY (...)` or `ALL`, of a subquery or an array.
+    fn quantified(
+        &mut self,
+        value: &ast::Expr,
+        operator: &BinaryOperator,
+        right: &ast::Expr,
+        is_all: bool,
+    ) -> Result<Expr> {
+        let op = comparison(operator).ok_or_else(|| Error::query("ANY and ALL take a comparison"))?;
+        // `ALL` is the negation of `ANY` with the opposite comparison.
+        let any = if is_all { op.opposite() } else { op };
+        match right {
+            ast::Expr::Nested(inner) => self.quantified(value, operator, inner, is_all),
+            ast::Expr::Subquery(query) => self.compare_any(value, any, query, is_all),
+            ast::Expr::Array(array) if any == Op::Equal && !array.elem.is_empty() => {
+                Ok(negated_if(is_all, self.in_list(value, &array.elem)?))
+            }
+            _ => {
+                let value = self.expr(value)?;
+                let list = self.expr_like(right, &types::array_of(value.ty.clone()))?;
+                arrays::quantified(value, op, list, is_all, self.binder.context)
+            }
+        }
+    }
+
+    fn compare_any(&mut self, value: &ast::Expr, op: Op, query: &ast::Query, is_negated: bool) -> Result<Expr> {
+        let values = self.exprs(row_fields(value).unwrap_or_else(|| vec![value]))?;
+        let rows = self.binder.query(query, Some(self.scope))?.relation;
+        if rows.columns.len() != values.len() {
+            return Err(wrong_width(values.len(), rows.columns.len()));
+        }
+        Ok(negated_if(is_negated, self.define(Subquery { rows, test: Test::Any(op, values) }, DataType::Boolean)))
+    }
+
+    fn subquery(&mut self, query: &ast::Query, test: Test) -> Result<Expr> {
+        let rows = self.binder.query(query, Some(self.scope))?.relation;
+        let ty = match (&test, &rows.columns[..]) {
+            (Test::Scalar, [only]) => self.binder.definitions.columns[*only].ty.clone(),
+            (Test::Scalar, columns) => return Err(wrong_width(1, columns.len())),
+            _ => DataType::Boolean,
+        };
+        Ok(self.define(Subquery { rows, test }, ty))
+    }
+
+    fn define(&mut self, subquery: Subquery, ty: DataType) -> Expr {
+        let definitions = &mut self.binder.definitions;
+        let id = definitions.add("subquery", ty);
+        definitions.subqueries.insert(id, subquery);
+        definitions.column(id)
+    }
+}

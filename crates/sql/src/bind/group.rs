@@ -1,0 +1,150 @@
+//! `GROUP BY`: its keys, and the check that the clauses after it use only those and aggregates.
+
+use std::collections::{HashMap, HashSet};
+
+use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
+use tailrace_plan::expr::Expr;
+use tailrace_plan::window::BOUND_NAMES;
+use tailrace_plan::{Error, Result, find_or_push};
+
+use super::expr::Aliases;
+use super::select::{Outputs, Select, Source, position};
+use super::{Binder, Scope, replace_parts};
+use crate::logical::{Aggregate, ColumnId, Operator, Relation};
+
+impl Binder<'_> {
+    /// Binds the keys. Returns true for `GROUP BY ALL`, whose keys are known only once the results are bound.
+    pub(super) fn group_keys(&mut self, group_by: &GroupByExpr, scope: &Scope, select: &mut Select) -> Result<bool> {
+        let (keys, modifiers) = match group_by {
+            GroupByExpr::All(modifiers) => (None, modifiers),
+            GroupByExpr::Expressions(keys, modifiers) => (Some(keys), modifiers),
+        };
+        match modifiers.first() {
+            Some(GroupByWithModifier::Totals) => return Err(Error::unsupported("WITH TOTALS").near("totals")),
+            Some(_) => return Err(Error::unsupported("ROLLUP, CUBE or GROUPING SETS").near("group")),
+            None => {}
+        }
+        select.is_binding_keys = true;
+        let written = keys
+            .into_iter()
+            .flatten()
+            .flat_map(|key| if let ast::Expr::Tuple(keys) = key { &keys[..] } else { std::slice::from_ref(key) });
+        for key in written {
+            let source = position(key, select.items.len(), "GROUP BY")?
+                .map_or(Source::Written(key), |index| select.items[index].source);
+            let value =
+                self.clause(scope, "in GROUP BY").within(select).with_aliases(Aliases::Fallback, &[]).source(source)?;
+            if let (Source::Written(written), true) = (source, value.is_volatile()) {
+                select.known.push((written.clone(), value.clone()));
+            }
+            find_or_push(&mut select.keys, value, PartialEq::eq);
+        }
+        select.is_binding_keys = false;
+        // `GROUP BY ()` makes one group, as an aggregate with no key does.
+        if keys.is_some_and(|keys| !keys.is_empty()) && select.keys.is_empty() {
+            let count = tailrace_plan::aggregate::Call {
+                name: "count".into(),
+                args: vec![Expr::literal(1)],
+                ..Default::default()
+            };
+            select.aggregates.push((self.definitions.add("count", arrow::datatypes::DataType::Int64), count));
+        }
+        Ok(keys.is_none())
+    }
+
+    /// Makes a key of each result that has no aggregate and no call with `OVER`.
+    pub(super) fn group_by_all(&self, values: &[Expr], select: &mut Select) {
+        let calls = select.aggregates.iter().map(|(id, _)| *id).chain(select.overs.iter().map(|(id, _)| *id));
+        let calls = HashSet::<ColumnId>::from_iter(calls.chain(select.unnest.iter().map(|(id, _)| *id)));
+        for value in values
+            .iter()
+            .filter(|value| self.definitions.named_by([*value]).is_disjoint(&calls.iter().copied().collect()))
+        {
+            find_or_push(&mut select.keys, value.clone(), PartialEq::eq);
+        }
+    }
+
+    /// Groups the rows, and makes the later clauses name the groups' columns in the place of the rows'.
+    pub(super) fn group(
+        &mut self,
+        mut input: Relation,
+        scope: &Scope,
+        select: &mut Select,
+        outputs: &mut Outputs,
+    ) -> Result<Relation> {
+        if let Some(mut group_window) = select.group_window.take() {
+            let is_bound = |key: &&Expr| key.as_column().is_some_and(|id| group_window.bounds.contains(&id));
+            group_window.window.keys = select.keys.iter().filter(|key| !is_bound(key)).cloned().collect();
+            input = self.extend(input, &group_window.bounds, |input| Operator::Window(input, group_window.window));
+        }
+        // A key that is a column keeps its identity, so that a subquery among the results can name it.
+        let (mut keys, given) =
+            (std::mem::take(&mut select.keys), HashSet::<ColumnId>::from_iter(input.columns.iter().copied()));
+        let identity = |key: &Expr| {
+            key.as_column()
+                .filter(|id| given.contains(id))
+                .unwrap_or_else(|| self.definitions.add("key", key.ty.clone()))
+        };
+        let mut columns = Vec::from_iter(keys.iter().map(identity));
+        let computed = keys.iter().zip(&columns).filter(|(key, id)| key.as_column() != Some(**id));
+        let computed = HashMap::<&Expr, Expr>::from_iter(computed.map(|(key, id)| (key, self.definitions.column(*id))));
+
+        let overs = select.overs.iter_mut().flat_map(|(_, over)| {
+            let order = over.order.iter_mut().map(|key| &mut key.value);
+            over.call.exprs_mut().chain(&mut over.keys).chain(order)
+        });
+        let mut named = vec![];
+        for expr in outputs.exprs_mut().chain(overs).chain(select.unnest.iter_mut().map(|(_, list)| list)) {
+            if !computed.is_empty() {
+                *expr = replace_parts(expr, &|part| computed.get(part).cloned());
+            }
+            named.extend(
+                expr.columns().into_iter().flat_map(|id| self.definitions.named_by([&self.definitions.column(id)])),
+            );
+        }
+        let mut grouped = HashSet::<ColumnId>::from_iter(columns.iter().copied());
+        for id in named.into_iter().filter(|id| given.contains(id)) {
+            if grouped.contains(&id) {
+                continue;
+            }
+            if !self.is_fixed_by(id, &grouped, &input, scope) {
+                let name = &self.definitions.columns[id].name;
+                let error = Error::query(format!("column \"{name}\" must be in GROUP BY, or inside an aggregate"));
+                return Err(error.coded("42803").near(name));
+            }
+            grouped.insert(id);
+            columns.push(id);
+            keys.push(self.definitions.column(id));
+        }
+        let (results, calls): (Vec<_>, _) = std::mem::take(&mut select.aggregates).into_iter().unzip();
+        Ok(self
+            .definitions
+            .relation(Operator::Aggregate(Aggregate { input, keys, calls }.into()), [columns, results].concat()))
+    }
+
+    /// Whether a column has one value in each group: one bound of a window fixes the others, and a stored table's primary
+    /// key fixes its row.
+    fn is_fixed_by(&self, id: ColumnId, keys: &HashSet<ColumnId>, input: &Relation, scope: &Scope) -> bool {
+        let is_bound = |id: &ColumnId| {
+            let name = scope
+                .entries
+                .iter()
+                .find(|entry| entry.id == *id)
+                .map_or(&self.definitions.columns[*id].name, |entry| &entry.name);
+            BOUND_NAMES.contains(&&*name.to_lowercase())
+        };
+        fn has_key(relation: &Relation, id: ColumnId, keys: &HashSet<ColumnId>) -> bool {
+            let Operator::Table(plan) = &relation.operator else {
+                return relation
+                    .operator
+                    .inputs()
+                    .into_iter()
+                    .any(|input| input.columns.contains(&id) && has_key(input, id, keys));
+            };
+            let grouped =
+                (0..).zip(&relation.columns).filter(|(_, id)| keys.contains(id)).map(|(index, _)| plan.column(index));
+            plan.changes() && plan.is_keyed_by(&Vec::from_iter(grouped))
+        }
+        (is_bound(&id) && keys.iter().any(is_bound)) || has_key(input, id, keys)
+    }
+}

@@ -1,0 +1,266 @@
+//! A whole query: `WITH`, set operations, `VALUES`, and the `ORDER BY` and `LIMIT` after those.
+
+use std::rc::Rc;
+
+use arrow::datatypes::DataType;
+use sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, SetOperator, SetQuantifier};
+use tailrace_plan::error::counted;
+use tailrace_plan::expr::{Expr, ScalarValue};
+use tailrace_plan::node::Plan;
+use tailrace_plan::{Error, Result, types};
+
+use super::{Binder, Bound, Cte, Entry, Scope, refuse};
+use crate::logical::{Operator, SetOperation};
+
+impl Binder<'_> {
+    /// Binds a query, which may name the columns of `outer`.
+    pub fn query(&mut self, query: &ast::Query, outer: Option<&Scope>) -> Result<Bound> {
+        let ast::Query {
+            with,
+            body,
+            order_by,
+            limit_clause,
+            fetch,
+            locks,
+            for_clause,
+            settings,
+            format_clause,
+            pipe_operators,
+        } = query;
+        refuse([
+            (!locks.is_empty() && !self.context.is_legacy, "FOR UPDATE or FOR SHARE"),
+            (for_clause.is_some(), "FOR after a query"),
+            (settings.is_some(), "SETTINGS after a query"),
+            (format_clause.is_some(), "FORMAT after a query"),
+            (!pipe_operators.is_empty(), "the operator |>"),
+        ])?;
+        let order = match order_by {
+            None => &[][..],
+            Some(ast::OrderBy { kind: OrderByKind::Expressions(terms), interpolate: None }) => terms,
+            Some(ast::OrderBy { kind: OrderByKind::All(_), interpolate: _ }) => {
+                return Err(Error::unsupported("ORDER BY ALL").near("order"));
+            }
+            Some(ast::OrderBy { kind: _, interpolate: Some(_) }) => {
+                return Err(Error::unsupported("INTERPOLATE").near("interpolate"));
+            }
+        };
+        let in_sight = self.ctes.len();
+        if let Some(with) = with {
+            self.with(with, outer)?;
+        }
+        let rows = match &**body {
+            SetExpr::Select(select) => self.select(select, order, outer)?,
+            body => {
+                let rows = self.set_expr(body, outer)?;
+                self.sort_results(rows, order, outer)?
+            }
+        };
+        self.ctes.truncate(in_sight);
+        self.limit(rows, limit_clause.as_ref(), fetch.as_ref())
+    }
+
+    /// Recursive queries have become tables by now, so each query here sees only those before it.
+    fn with(&mut self, with: &ast::With, outer: Option<&Scope>) -> Result<()> {
+        let (ast::With { with_token: _, recursive: _, cte_tables }, first) = (with, self.ctes.len());
+        // `MATERIALIZED` says how PostgreSQL should plan, and changes no result.
+        for ast::Cte { alias, query, from, materialized: _, closing_paren_token: _ } in cte_tables {
+            refuse([(from.is_some(), "FROM after a WITH query")])?;
+            let name = alias.name.value.to_lowercase();
+            if self.ctes[first..].iter().any(|cte| cte.name == name) {
+                return Err(Error::query(format!("there are two WITH queries \"{}\"", alias.name.value)).near(name));
+            }
+            let rows = self.query(query, outer)?;
+            let Bound { relation, entries } = self.aliased(rows, alias)?;
+            self.ctes.push(Cte { name, relation: Rc::new(relation), entries });
+        }
+        Ok(())
+    }
+
+    fn set_expr(&mut self, body: &SetExpr, outer: Option<&Scope>) -> Result<Bound> {
+        match body {
+            SetExpr::Select(select) => self.select(select, &[], outer),
+            SetExpr::Query(query) => self.query(query, outer),
+            SetExpr::Values(values) => self.values(values, outer),
+            SetExpr::SetOperation { left, op, set_quantifier, right } => {
+                use SetQuantifier::*;
+                let (is_all, by_name) = (
+                    matches!(set_quantifier, All | AllByName),
+                    matches!(set_quantifier, ByName | AllByName | DistinctByName),
+                );
+                if *op != SetOperator::Union {
+                    refuse([(by_name, "BY NAME with EXCEPT or INTERSECT")])?;
+                    let sides = vec![self.set_expr(left, outer)?, self.set_expr(right, outer)?];
+                    return self.set_operation(sides, *op, is_all);
+                }
+                let mut branches = vec![];
+                for side in [left, right] {
+                    self.branches(side, by_name, outer, &mut branches)?;
+                }
+                let branches = if by_name { self.align_by_name(branches) } else { branches };
+                let union = self.union(branches)?;
+                Ok(if is_all { union } else { self.distinct(union) })
+            }
+            SetExpr::Table(_) => Err(Error::unsupported("TABLE as a query").hint("write SELECT * FROM").near("table")),
+            SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_) => {
+                Err(Error::unsupported("a statement that writes, inside a query,"))
+            }
+        }
+    }
+
+    /// Adds one side of a `UNION`, or its own branches if it is a `UNION ALL`. All branches then get their types at once.
+    fn branches(
+        &mut self,
+        side: &SetExpr,
+        is_whole: bool,
+        outer: Option<&Scope>,
+        branches: &mut Vec<Bound>,
+    ) -> Result<()> {
+        match side {
+            SetExpr::SetOperation { left, op: SetOperator::Union, set_quantifier: SetQuantifier::All, right }
+                if !is_whole =>
+            {
+                [left, right].into_iter().try_for_each(|side| self.branches(side, false, outer, branches))
+            }
+            _ => self.set_expr(side, outer).map(|branch| branches.push(branch)),
+        }
+    }
+
+    /// Gives each branch the columns of all, with NULL in those that it lacks.
+    fn align_by_name(&mut self, branches: Vec<Bound>) -> Vec<Bound> {
+        let mut names: Vec<String> = vec![];
+        for entry in branches.iter().flat_map(|branch| &branch.entries) {
+            tailrace_plan::find_or_push(&mut names, entry.name.clone(), |a, b| a.to_lowercase() == b.to_lowercase());
+        }
+        let align = |branch: Bound| {
+            let output = |name: &String| {
+                let own = branch.entries.iter().find(|entry| entry.name.to_lowercase() == name.to_lowercase());
+                (name.clone(), own.map_or(Expr::null(&DataType::Null), |own| self.definitions.column(own.id)))
+            };
+            let outputs = names.iter().map(output).collect();
+            self.project(branch.relation, outputs)
+        };
+        branches.into_iter().map(align).collect()
+    }
+
+    /// Converts the branches of a set operation to the same types, and defines the columns of its result.
+    fn unify(&mut self, branches: Vec<Bound>, operation: &str) -> Result<(Vec<Bound>, Vec<Entry>)> {
+        let width = branches[0].entries.len();
+        if let Some(other) = branches.iter().find(|branch| branch.entries.len() != width) {
+            let (first, other) = (counted(width as u64, "column"), other.entries.len());
+            return Err(
+                Error::query(format!("one side of {operation} has {first}, and another has {other}")).near(operation)
+            );
+        }
+        // A constant in quotes takes the type of the other branches.
+        let value = |branch: &Bound, index: usize| match &branch.relation.operator {
+            Operator::Project(_, outputs) if outputs[index].1.as_literal().is_some() => outputs[index].1.clone(),
+            _ => self.definitions.column(branch.entries[index].id),
+        };
+        let common_type = |(index, entry): (usize, &Entry)| {
+            let values = Vec::from_iter(branches.iter().map(|branch| value(branch, index)));
+            Expr::common_type(&values, &format!("the branches of {operation}, in column \"{}\",", entry.name))
+        };
+        let types = branches[0].entries.iter().enumerate().map(common_type).collect::<Result<Vec<_>>>()?;
+        let entry = |(first, ty): (&Entry, &DataType)| Entry {
+            implicit_name: first.implicit_name.clone(),
+            ..self.entry(None, &first.name, ty.clone())
+        };
+        let entries = Vec::from_iter(branches[0].entries.iter().zip(&types).map(entry));
+        let convert = |branch: Bound| {
+            let cast = |((own, entry), ty): ((&Entry, &Entry), _)| {
+                Ok((entry.name.clone(), self.definitions.column(own.id).cast(ty)?))
+            };
+            let outputs = branch.entries.iter().zip(&entries).zip(&types).map(cast).collect::<Result<_>>()?;
+            Ok(self.project(branch.relation, outputs))
+        };
+        Ok((branches.into_iter().map(convert).collect::<Result<_>>()?, entries))
+    }
+
+    fn union(&mut self, branches: Vec<Bound>) -> Result<Bound> {
+        let (branches, entries) = self.unify(branches, "UNION")?;
+        Ok(self.bound(Operator::Union(branches.into_iter().map(|branch| branch.relation).collect()), entries))
+    }
+
+    fn set_operation(&mut self, sides: Vec<Bound>, operator: SetOperator, keeps_duplicates: bool) -> Result<Bound> {
+        let (mut sides, entries) = self.unify(sides, &operator.to_string())?;
+        let (right, left) = (sides.remove(1).relation, sides.remove(0));
+        let left = if keeps_duplicates { left } else { self.distinct(left) }.relation;
+        let operation = SetOperation { left, right, is_except: operator != SetOperator::Intersect, keeps_duplicates };
+        Ok(self.bound(Operator::SetOperation(operation.into()), entries))
+    }
+
+    pub(super) fn distinct(&self, rows: Bound) -> Bound {
+        self.bound(Operator::Distinct(rows.relation.into()), rows.entries)
+    }
+
+    /// A table of constants if it is one, and otherwise a union of single rows.
+    fn values(&mut self, values: &ast::Values, outer: Option<&Scope>) -> Result<Bound> {
+        let ast::Values { explicit_row: _, value_keyword: _, rows } = values;
+        let width = rows.first().map_or(0, |row| row.len());
+        if width == 0 || rows.iter().any(|row| row.len() != width) {
+            return Err(Error::query("the rows of VALUES must all have the same number of values").near("values"));
+        }
+        let scope = self.scope(vec![], outer);
+        let mut columns = vec![];
+        for index in 0..width {
+            let mut clause = self.clause(&scope, "in VALUES");
+            let cells = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<_>>()?;
+            columns.push((format!("column{}", index + 1), Expr::unify(cells, "the rows of VALUES")?));
+        }
+        let array = |(_, cells): &(String, Vec<Expr>)| {
+            let constants = cells.iter().map(|cell| cell.as_literal().cloned()).collect::<Option<Vec<_>>>()?;
+            ScalarValue::iter_to_array(constants).ok()
+        };
+        if let Some(arrays) = columns.iter().map(array).collect() {
+            let table = Plan::constant(types::batch(arrays, rows.len())?);
+            let outputs = columns.into_iter().zip(0..).map(|((name, _), index)| (name, table.column(index))).collect();
+            return Ok(self.table(table.project(outputs)));
+        }
+        let mut branches = vec![];
+        for row in 0..rows.len() {
+            let (single, outputs) =
+                (self.single_row()?, columns.iter().map(|(name, cells)| (name.clone(), cells[row].clone())));
+            branches.push(self.project(single.relation, outputs.collect()));
+        }
+        self.union(branches)
+    }
+
+    fn limit(&mut self, rows: Bound, clause: Option<&LimitClause>, fetch: Option<&ast::Fetch>) -> Result<Bound> {
+        let (mut limit, offset) = match clause {
+            None => (None, None),
+            Some(LimitClause::OffsetCommaLimit { offset, limit }) => (Some(limit), Some(offset)),
+            Some(LimitClause::LimitOffset { limit, offset, limit_by }) => {
+                refuse([(!limit_by.is_empty(), "LIMIT BY")])?;
+                (limit.as_ref(), offset.as_ref().map(|ast::Offset { value, rows: _ }| value))
+            }
+        };
+        let one = ast::Expr::value(ast::Value::Number("1".into(), false));
+        if let Some(ast::Fetch { with_ties, percent, quantity }) = fetch {
+            refuse([(*with_ties, "FETCH with ties"), (*percent, "FETCH of a percentage")])?;
+            if limit.replace(quantity.as_ref().unwrap_or(&one)).is_some() {
+                return Err(Error::query("a query takes LIMIT or FETCH, not both").near("fetch"));
+            }
+        }
+        let [limit, offset] = [limit, offset].map(|count| count.map_or(Ok(None), |count| self.row_count(count)));
+        Ok(match (limit?, offset?) {
+            (None, None) => rows,
+            (limit, offset) => self.bound(
+                Operator::Limit { input: rows.relation.into(), offset: offset.unwrap_or(0), limit },
+                rows.entries,
+            ),
+        })
+    }
+
+    /// The number after `LIMIT` or `OFFSET`, unless it is NULL.
+    fn row_count(&mut self, count: &ast::Expr) -> Result<Option<usize>> {
+        let scope = self.scope(vec![], None);
+        let count = self.clause(&scope, "in LIMIT").expr_like(count, &DataType::Int64)?;
+        if count.as_literal().is_some_and(ScalarValue::is_null) {
+            return Ok(None);
+        }
+        let is_whole = count.ty.is_integer() || matches!(count.ty, DataType::Utf8 | DataType::Decimal128(_, 0));
+        let digits = count.as_literal().filter(|_| is_whole).map(tailrace_plan::text::of_scalar);
+        let count = digits.and_then(|digits| digits.parse().ok());
+        count.map(Some).ok_or_else(|| Error::query("LIMIT and OFFSET take a whole number, 0 or more").near("limit"))
+    }
+}

@@ -1,0 +1,465 @@
+//! One `SELECT`: its clauses in the order in which they apply, its results' names, and its `ORDER BY`.
+
+use sqlparser::ast::{self, Ident, SelectItem, WildcardAdditionalOptions};
+use tailrace_plan::aggregate::Call;
+use tailrace_plan::expr::Expr;
+use tailrace_plan::join::JoinKind;
+use tailrace_plan::node::SortKey;
+use tailrace_plan::{Error, Result};
+
+use super::expr::Aliases;
+use super::scope::{Reach, anchor};
+use super::window::GroupWindow;
+use super::{Binder, Bound, Entry, Scope, refuse, replace_parts};
+use crate::logical::{ColumnId, DistinctOn, Operator, OverCall, Pairing, Relation};
+
+/// What the expressions of one `SELECT` have in common, and the operators that they call for.
+#[derive(Default)]
+pub(super) struct Select<'a> {
+    pub items: Vec<Item<'a>>,
+    pub named_windows: &'a [ast::NamedWindowDefinition],
+    /// The keys of `GROUP BY`, and whether those are being bound.
+    pub keys: Vec<Expr>,
+    pub is_binding_keys: bool,
+    pub group_window: Option<GroupWindow>,
+    /// The calls that its expressions have, each with the column of its result.
+    pub aggregates: Vec<(ColumnId, Call)>,
+    pub overs: Vec<(ColumnId, OverCall)>,
+    pub unnest: Option<(ColumnId, Expr)>,
+    /// Subqueries, and keys that change with each call, as they are written and bound. The same text means the same value.
+    pub known: Vec<(ast::Expr, Expr)>,
+}
+
+/// One of its results.
+#[derive(Clone)]
+pub(super) struct Item<'a> {
+    /// Its names. The identity is not yet its own.
+    pub entry: Entry,
+    pub has_alias: bool,
+    pub source: Source<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Source<'a> {
+    Written(&'a ast::Expr),
+    /// A column that a `*` stands for.
+    Column(ColumnId),
+}
+
+/// The expressions of the clauses that apply to groups, if there are groups.
+pub(super) struct Outputs {
+    pub values: Vec<Expr>,
+    pub having: Option<Expr>,
+    pub qualify: Option<Expr>,
+    pub distinct_on: Vec<Expr>,
+    pub order: Vec<SortKey>,
+}
+
+impl Outputs {
+    pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let conditions = self.having.iter_mut().chain(&mut self.qualify);
+        self.values
+            .iter_mut()
+            .chain(conditions)
+            .chain(self.order.iter_mut().map(|key| &mut key.value))
+            .chain(&mut self.distinct_on)
+    }
+}
+
+impl Binder<'_> {
+    pub(super) fn select(
+        &mut self,
+        select: &ast::Select,
+        order: &[ast::OrderByExpr],
+        outer: Option<&Scope>,
+    ) -> Result<Bound> {
+        // Hints have been judged with the script's comments, and the order of clauses in the text means nothing.
+        let ast::Select {
+            select_token: _,
+            optimizer_hints: _,
+            top_before_distinct: _,
+            window_before_qualify: _,
+            flavor,
+            distinct,
+            select_modifiers,
+            top,
+            projection,
+            exclude,
+            into,
+            from,
+            lateral_views,
+            prewhere,
+            selection,
+            connect_by,
+            group_by,
+            cluster_by,
+            distribute_by,
+            sort_by,
+            having,
+            named_window,
+            qualify,
+            value_table_mode,
+        } = select;
+        refuse([
+            (select_modifiers.is_some(), "a modifier after SELECT"),
+            (top.is_some(), "TOP"),
+            (exclude.is_some(), "EXCLUDE after the results"),
+            (into.is_some(), "INTO after the results"),
+            (!lateral_views.is_empty(), "LATERAL VIEW"),
+            (prewhere.is_some(), "PREWHERE"),
+            (!connect_by.is_empty(), "CONNECT BY"),
+            (!cluster_by.is_empty(), "CLUSTER BY"),
+            (!distribute_by.is_empty(), "DISTRIBUTE BY"),
+            (!sort_by.is_empty(), "SORT BY"),
+            (value_table_mode.is_some(), "SELECT AS"),
+        ])?;
+        let Bound { mut relation, entries } = self.from(from, outer)?;
+        let scope = self.scope(entries, outer);
+        let mut state = Select { named_windows: named_window, ..Select::default() };
+        if let Some(condition) = selection {
+            let condition = self.clause(&scope, "in WHERE").within(&mut state).condition(condition)?;
+            relation = self.filter(relation, condition);
+        }
+        state.items = match flavor {
+            ast::SelectFlavor::FromFirstNoSelect => star(&scope, None, None)?,
+            ast::SelectFlavor::Standard | ast::SelectFlavor::FromFirst => items(projection, &scope, !from.is_empty())?,
+        };
+        let groups_by_all = self.group_keys(group_by, &scope, &mut state)?;
+        let mut outputs = self.outputs(&scope, &mut state, [having, qualify], distinct.as_ref(), order)?;
+        if groups_by_all {
+            self.group_by_all(&outputs.values, &mut state);
+        }
+        if !state.keys.is_empty() || !state.aggregates.is_empty() || having.is_some() {
+            relation = self.group(relation, &scope, &mut state, &mut outputs)?;
+        }
+        let Outputs { values, having, qualify, distinct_on, order } = outputs;
+        relation = having.into_iter().fold(relation, |relation, condition| self.filter(relation, condition));
+        if qualify.is_some() && state.overs.is_empty() {
+            return Err(Error::query("QUALIFY needs a call with OVER").hint("use WHERE or HAVING").near("qualify"));
+        }
+        relation = self.over(relation, state.overs);
+        relation = qualify.into_iter().fold(relation, |relation, condition| self.filter(relation, condition));
+        if let Some((element, list)) = state.unnest {
+            let right = self.definitions.relation(Operator::Unnest { list, spreads: false }, vec![element]);
+            let columns = [&relation.columns[..], &[element]].concat();
+            let join = crate::logical::Join {
+                left: relation,
+                right,
+                kind: JoinKind::Inner,
+                pairing: Pairing::All,
+                conditions: vec![],
+            };
+            relation = self.definitions.relation(Operator::Join(join.into()), columns);
+        }
+        let entry = |(Item { entry, .. }, value): (Item, &Expr)| {
+            let id = self.definitions.add(&entry.name, value.ty.clone());
+            let origin = value.as_column().and_then(|own| scope.entries.iter().find(|entry| entry.id == own));
+            Entry { table: None, id, origin: origin.map_or(id, |own| own.origin), reach: Reach::Any, ..entry }
+        };
+        let entries = Vec::from_iter(state.items.into_iter().zip(&values).map(entry));
+        let outputs = entries.iter().map(|entry| entry.name.clone()).zip(values).collect();
+        match distinct {
+            Some(ast::Distinct::On(_)) => {
+                self.distinct_on(DistinctOn { input: relation, outputs, keys: distinct_on, order }, entries)
+            }
+            Some(ast::Distinct::Distinct) => self.project_and_sort(relation, outputs, entries, true, order),
+            Some(ast::Distinct::All) | None => self.project_and_sort(relation, outputs, entries, false, order),
+        }
+    }
+
+    fn outputs(
+        &mut self,
+        scope: &Scope,
+        state: &mut Select,
+        [having, qualify]: [&Option<ast::Expr>; 2],
+        distinct: Option<&ast::Distinct>,
+        order: &[ast::OrderByExpr],
+    ) -> Result<Outputs> {
+        let sources = Vec::from_iter(state.items.iter().map(|item| item.source));
+        let mut clause = self.clause(scope, "among the results").within(state).taking_results();
+        let values = sources.into_iter().map(|source| clause.source(source)).collect::<Result<Vec<_>>>()?;
+        let mut condition = |condition: &Option<ast::Expr>, place, aliases, takes_over| {
+            let mut clause = self.clause(scope, place).within(state).taking_results().with_aliases(aliases, &values);
+            (clause.takes_over, clause.takes_unnest) = (takes_over, false);
+            condition.as_ref().map(|condition| clause.condition(condition)).transpose()
+        };
+        let (having, qualify) = (
+            condition(having, "in HAVING", Aliases::Fallback, false)?,
+            condition(qualify, "in QUALIFY", Aliases::First, true)?,
+        );
+        let entries = state.items.iter().zip(0..).map(|(item, index)| Entry {
+            id: index,
+            origin: values[..index].iter().position(|earlier| *earlier == values[index]).unwrap_or(index),
+            ..item.entry.clone()
+        });
+        let results = if order.is_empty() && distinct.is_none() { vec![] } else { entries.collect() };
+        let results = self.scope(results, None);
+        let mut clause =
+            self.clause(scope, "in ORDER BY").within(state).taking_results().with_aliases(Aliases::Fallback, &values);
+        let mut value = |term: &ast::Expr| {
+            result_index(term, &results, "ORDER BY")?
+                .map_or_else(|| clause.expr(term), |index| Ok(values[index].clone()))
+        };
+        let order = order.iter().map(|term| super::call::sort_key(term, value(&term.expr)?)).collect::<Result<_>>()?;
+        let keys = if let Some(ast::Distinct::On(keys)) = distinct { &keys[..] } else { &[] };
+        let distinct_on = keys.iter().map(value).collect::<Result<_>>()?;
+        Ok(Outputs { values, having, qualify, distinct_on, order })
+    }
+
+    /// Calls with the same keys and order are computed together, and those whose keys come first in the input go first.
+    fn over(&self, mut input: Relation, mut calls: Vec<(ColumnId, OverCall)>) -> Relation {
+        let position = |id| input.columns.iter().position(|own| *own == id);
+        let rank = |(_, call): &(ColumnId, OverCall)| {
+            let keys = call.keys.iter().map(|key| (key, false, false));
+            let terms = keys.chain(call.order.iter().map(|key| (&key.value, key.descending, key.nulls_first)));
+            let term = |(value, descending, nulls_first): (&Expr, bool, bool)| {
+                (false, Vec::from_iter(value.columns().into_iter().map(position)), !descending, !nulls_first)
+            };
+            // Of two orders of which one starts with the other, the longer goes first.
+            Vec::from_iter(terms.map(term).chain([(true, vec![], false, false)]))
+        };
+        calls.sort_by_cached_key(rank);
+        while let Some((_, first)) = calls.first().cloned() {
+            let same = calls.extract_if(.., |(_, call)| (&call.keys, &call.order) == (&first.keys, &first.order));
+            let (ids, calls): (Vec<_>, _) = same.unzip();
+            input = self.extend(input, &ids, |input| Operator::Over(input, calls));
+        }
+        input
+    }
+
+    fn distinct_on(&self, mut distinct: DistinctOn, entries: Vec<Entry>) -> Result<Bound> {
+        let mut keys: Vec<Expr> = vec![];
+        for term in &distinct.order {
+            match distinct.keys.contains(&term.value) {
+                true => _ = tailrace_plan::find_or_push(&mut keys, term.value.clone(), PartialEq::eq),
+                false if distinct.keys.iter().all(|key| keys.contains(key)) => break,
+                false => {
+                    return Err(Error::query("ORDER BY must start with the expressions of DISTINCT ON").near("order"));
+                }
+            }
+        }
+        distinct.keys.retain(|key| !keys.contains(key));
+        distinct.keys.splice(..0, keys);
+        Ok(self.bound(Operator::DistinctOn(distinct.into()), entries))
+    }
+
+    /// Computes the results and sorts them. What the order needs besides is computed with them, and dropped afterwards.
+    fn project_and_sort(
+        &mut self,
+        input: Relation,
+        mut outputs: Vec<(String, Expr)>,
+        entries: Vec<Entry>,
+        is_distinct: bool,
+        mut order: Vec<SortKey>,
+    ) -> Result<Bound> {
+        let mut columns = Vec::from_iter(entries.iter().map(|entry| entry.id));
+        for key in &mut order {
+            let output = |part: &Expr| {
+                Some(self.definitions.column(columns[outputs.iter().position(|(_, value)| value == part)?]))
+            };
+            key.value = replace_parts(&key.value, &output);
+        }
+        for id in order.iter().flat_map(|key| key.value.columns()) {
+            let is_needed =
+                self.definitions.named_by([&self.definitions.column(id)]).iter().any(|own| input.columns.contains(own));
+            if !is_needed || columns.contains(&id) {
+                continue;
+            }
+            let name = &self.definitions.columns[id].name;
+            if is_distinct {
+                return Err(Error::query(format!("with DISTINCT, ORDER BY may name only results, and not \"{name}\""))
+                    .near("order"));
+            }
+            outputs.push((name.clone(), self.definitions.column(id)));
+            columns.push(id);
+        }
+        let has_more = columns.len() > entries.len();
+        let mut relation = self.definitions.relation(Operator::Project(input.into(), outputs), columns);
+        if is_distinct {
+            relation = self.extend(relation, &[], Operator::Distinct);
+        }
+        if !order.is_empty() {
+            relation = self.extend(relation, &[], |input| Operator::Sort(input, order));
+        }
+        Ok(if has_more { self.keep(relation, entries) } else { Bound { relation, entries } })
+    }
+
+    /// The `ORDER BY` of a set operation or a query in brackets, which sees only its results.
+    pub(super) fn sort_results(
+        &mut self,
+        rows: Bound,
+        order: &[ast::OrderByExpr],
+        outer: Option<&Scope>,
+    ) -> Result<Bound> {
+        if order.is_empty() {
+            return Ok(rows);
+        }
+        let scope = self.scope(rows.entries.clone(), outer);
+        let mut keys = vec![];
+        for term in order {
+            let value = match position(&term.expr, rows.entries.len(), "ORDER BY")? {
+                Some(index) => self.definitions.column(rows.entries[index].id),
+                None => self.clause(&scope, "in this ORDER BY").expr(&term.expr)?,
+            };
+            keys.push(super::call::sort_key(term, value)?);
+        }
+        Ok(self.bound(Operator::Sort(rows.relation.into(), keys), rows.entries))
+    }
+}
+
+/// The index of the result that a number stands for.
+pub(super) fn position(term: &ast::Expr, results: usize, clause: &str) -> Result<Option<usize>> {
+    let ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), span: _ }) = term else {
+        return Ok(None);
+    };
+    let index = digits.parse::<usize>().ok().filter(|position| (1..=results).contains(position));
+    let error = || {
+        Error::query(format!("{clause} {digits} is no position of a result, of which there are {results}"))
+            .coded("42P10")
+            .near(digits)
+    };
+    index.map(|position| Some(position - 1)).ok_or_else(error)
+}
+
+/// The index of the result that a term names by its position or its name. `results` has their indices for identities.
+fn result_index(term: &ast::Expr, results: &Scope, clause: &str) -> Result<Option<usize>> {
+    let ast::Expr::Identifier(name) = term else { return position(term, results.entries.len(), clause) };
+    Ok(results.own(None, name)?.map(|entry| entry.id))
+}
+
+/// The results, with each `*` written out.
+fn items<'a>(projection: &'a [SelectItem], scope: &Scope, has_from: bool) -> Result<Vec<Item<'a>>> {
+    let mut items = vec![];
+    for item in projection {
+        match item {
+            SelectItem::UnnamedExpr(expr) => items.push(unnamed(expr, scope)),
+            SelectItem::ExprWithAlias { expr, alias } => items.push(aliased(expr, alias)),
+            SelectItem::ExprWithAliases { expr: _, aliases: _ } => {
+                return Err(Error::unsupported("a result with several aliases"));
+            }
+            SelectItem::Wildcard(_) if !has_from => return Err(Error::query("SELECT * needs a FROM").near("select")),
+            SelectItem::Wildcard(options) => items.extend(star(scope, None, Some(options))?),
+            SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(table), options) => {
+                items.extend(star(scope, table.0.last().and_then(|part| part.as_ident()), Some(options))?)
+            }
+            SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::Expr(_), _) => {
+                return Err(Error::unsupported("* after an expression").hint("list the fields"));
+            }
+        }
+    }
+    Ok(items)
+}
+
+fn aliased<'a>(expr: &'a ast::Expr, alias: &Ident) -> Item<'a> {
+    Item { entry: Entry::new(None, &alias.value, 0), has_alias: true, source: Source::Written(expr) }
+}
+
+/// A column keeps the name that it was declared with, a field has its own, and any other result is named by its text.
+fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope) -> Item<'a> {
+    fn implicit_name(expr: &ast::Expr) -> Option<String> {
+        match expr {
+            ast::Expr::Identifier(name) => Some(name.value.to_lowercase()),
+            ast::Expr::CompoundIdentifier(parts) => Some(parts.last()?.value.to_lowercase()),
+            ast::Expr::Function(call) => Some(super::call::function_name(&call.name)),
+            ast::Expr::Cast { expr, .. } | ast::Expr::Nested(expr) => implicit_name(expr),
+            _ => None,
+        }
+    }
+    let parts = match expr {
+        ast::Expr::Identifier(name) => std::slice::from_ref(name),
+        ast::Expr::CompoundIdentifier(parts) => parts,
+        _ => &[],
+    };
+    let entry = match parts.last().map(|last| (last, scope.find(parts))) {
+        Some((last, Ok(Some((entry, []))))) if entry.name.to_lowercase() == last.value.to_lowercase() => {
+            Entry::new(None, &entry.name, 0)
+        }
+        Some((last, _)) => Entry::new(None, &last.value, 0),
+        None => Entry { implicit_name: implicit_name(expr), ..Entry::new(None, &expr.to_string(), 0) },
+    };
+    Item { entry, has_alias: false, source: Source::Written(expr) }
+}
+
+/// The results that `*` or `table.*` stands for.
+fn star<'a>(
+    scope: &Scope,
+    table: Option<&Ident>,
+    options: Option<&'a WildcardAdditionalOptions>,
+) -> Result<Vec<Item<'a>>> {
+    let mut entries = match table {
+        None => Vec::from_iter(scope.entries.iter().filter(|entry| matches!(entry.reach, Reach::Any | Reach::Star))),
+        Some(written) => {
+            let name = written.value.to_lowercase();
+            let missing = || {
+                Error::query(format!("there is no table \"{}\" in FROM", written.value))
+                    .coded("42P01")
+                    .anchored(anchor(written))
+            };
+            let is_own = |entry: &&Entry| entry.table.as_ref() == Some(&name) && entry.reach != Reach::RowMarker;
+            let mut entries =
+                Vec::from_iter(scope.with_table(&name).ok_or_else(missing)?.entries.iter().filter(is_own));
+            // Identities are in the table's own order, which a `USING` join changes.
+            entries.sort_by_key(|entry| entry.id);
+            entries
+        }
+    };
+    let item = |entry: &Entry| Item {
+        entry: Entry { table: None, reach: Reach::Any, ..entry.clone() },
+        has_alias: false,
+        source: Source::Column(entry.id),
+    };
+    let Some(WildcardAdditionalOptions {
+        wildcard_token: _,
+        opt_ilike,
+        opt_exclude,
+        opt_except,
+        opt_replace,
+        opt_rename,
+        opt_alias,
+    }) = options
+    else {
+        return Ok(entries.into_iter().map(item).collect());
+    };
+    refuse([(opt_ilike.is_some(), "ILIKE after *"), (opt_alias.is_some(), "an alias for *")])?;
+    let table = table.map(|table| table.value.to_lowercase());
+    let find = |parts: &[Ident]| {
+        let found = match parts {
+            [name] if table.is_some() => scope.own(table.as_deref(), name)?,
+            _ => scope.find(parts)?.map(|(entry, _)| entry),
+        };
+        found.map(|entry| entry.id).ok_or_else(|| scope.undefined(parts, &[]))
+    };
+    let excluded = match opt_exclude {
+        None => &[][..],
+        Some(ast::ExcludeSelectItem::Single(name)) => std::slice::from_ref(name),
+        Some(ast::ExcludeSelectItem::Multiple(names)) => names,
+    };
+    let excluded =
+        excluded.iter().map(|name| Vec::from_iter(name.0.iter().filter_map(|part| part.as_ident()).cloned()));
+    let excepted = opt_except.iter().flat_map(|ast::ExceptSelectItem { first_element, additional_elements }| {
+        [first_element].into_iter().chain(additional_elements)
+    });
+    for parts in excluded.chain(excepted.map(|name| vec![name.clone()])) {
+        let id = find(&parts)?;
+        entries.retain(|entry| entry.id != id);
+    }
+    let mut items = Vec::from_iter(entries.iter().copied().map(item));
+    let index = |name: &Ident| {
+        let id = find(std::slice::from_ref(name))?;
+        entries.iter().position(|entry| entry.id == id).ok_or_else(|| scope.undefined(std::slice::from_ref(name), &[]))
+    };
+    for replacement in opt_replace.iter().flat_map(|ast::ReplaceSelectItem { items }| items) {
+        let ast::ReplaceSelectElement { expr, column_name, as_keyword: _ } = &**replacement;
+        items[index(column_name)?].source = Source::Written(expr);
+    }
+    let renamed = match opt_rename {
+        None => &[][..],
+        Some(ast::RenameSelectItem::Single(name)) => std::slice::from_ref(name),
+        Some(ast::RenameSelectItem::Multiple(names)) => names,
+    };
+    for ast::IdentWithAlias { ident, alias } in renamed {
+        let item = &mut items[index(ident)?];
+        (item.entry, item.has_alias) = (Entry::new(None, &alias.value, 0), true);
+    }
+    Ok(items)
+}

@@ -1,0 +1,254 @@
+//! The logical plan that the binder makes: relational operators over columns that have identities.
+//!
+//! Each column of a statement has a number of its own, its [`ColumnId`], and an expression here names columns by those. So
+//! an expression means the same wherever it stands, and one in a subquery may name the columns of any query around it. The
+//! result of an aggregate, of a call with `OVER` and of a subquery is a column too. Nothing here says how a query will run.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
+
+use tailrace_plan::aggregate::Call;
+use tailrace_plan::error::Anchor;
+use tailrace_plan::expr::{Expr, Op};
+use tailrace_plan::join::JoinKind;
+use tailrace_plan::node::{Plan, SortKey};
+use tailrace_plan::over::Frame;
+use tailrace_plan::source::Column;
+
+/// The identity of a column: its index in [`Definitions::columns`].
+pub type ColumnId = usize;
+
+/// What the identities of a statement stand for.
+#[derive(Default)]
+pub struct Definitions {
+    /// Each column's name and type.
+    pub columns: Vec<Column>,
+    /// The columns that are the value of a subquery. Such a column is computed wherever an expression names it.
+    pub subqueries: HashMap<ColumnId, Subquery>,
+}
+
+/// A subquery in an expression.
+pub struct Subquery {
+    pub rows: Relation,
+    pub test: Test,
+}
+
+/// How a subquery's rows give a value.
+pub enum Test {
+    /// The one value of its one row, or NULL.
+    Scalar,
+    Exists,
+    /// Whether some values compare so with those of any row.
+    Any(Op, Vec<Expr>),
+}
+
+/// An operator and the columns of its rows.
+pub struct Relation {
+    pub operator: Operator,
+    pub columns: Vec<ColumnId>,
+    /// The columns of the queries around it that it names.
+    pub free: BTreeSet<ColumnId>,
+}
+
+/// What a [`Relation`] does.
+pub enum Operator {
+    /// A table, a view or constant rows.
+    Table(Plan),
+    /// The rows of a `WITH` query, under this use's own identities.
+    Shared(Rc<Relation>),
+    /// The elements of an array, or with `spreads` the fields of each. As the right side of a join it names the left's columns.
+    Unnest {
+        list: Expr,
+        spreads: bool,
+    },
+    /// Computes named columns.
+    Project(Box<Relation>, Vec<(String, Expr)>),
+    /// Keeps the rows that meet all of some conditions, which are tested in turn.
+    Filter(Box<Relation>, Vec<Expr>),
+    Join(Box<Join>),
+    /// Adds the bounds of each row's windows.
+    Window(Box<Relation>, Window),
+    /// Gives the keys, and then the result of each call.
+    Aggregate(Box<Aggregate>),
+    /// Adds the result of each call.
+    Over(Box<Relation>, Vec<OverCall>),
+    Distinct(Box<Relation>),
+    DistinctOn(Box<DistinctOn>),
+    /// `UNION ALL`.
+    Union(Vec<Relation>),
+    SetOperation(Box<SetOperation>),
+    Sort(Box<Relation>, Vec<SortKey>),
+    Limit {
+        input: Box<Relation>,
+        offset: usize,
+        limit: Option<usize>,
+    },
+}
+
+/// Gives the left's columns and then the right's, or for a semi or an anti join only the left's.
+pub struct Join {
+    pub left: Relation,
+    pub right: Relation,
+    pub kind: JoinKind,
+    pub pairing: Pairing,
+    pub conditions: Vec<Expr>,
+}
+
+/// Which of the rows that meet a join's conditions are paired.
+#[derive(PartialEq)]
+pub enum Pairing {
+    All,
+    /// `ASOF`: the nearest, by the one inequality.
+    Nearest,
+    /// `FOR SYSTEM_TIME AS OF`: the version that held at a time.
+    Version(Expr),
+}
+
+/// A call of `TUMBLE`, `HOP`, `CUMULATE`, `SESSION` or `COUNT_WINDOW`.
+pub struct Window {
+    pub function: String,
+    /// `PARTITION BY`.
+    pub keys: Vec<Expr>,
+    /// The arguments but for the input, by their parameters' names.
+    pub args: Vec<(&'static str, Expr)>,
+    /// Where its time is written.
+    pub anchor: Option<Anchor>,
+}
+
+/// `GROUP BY`.
+pub struct Aggregate {
+    pub input: Relation,
+    pub keys: Vec<Expr>,
+    pub calls: Vec<Call>,
+}
+
+/// A call with `OVER`.
+#[derive(Clone, PartialEq)]
+pub struct OverCall {
+    pub call: Call,
+    pub keys: Vec<Expr>,
+    pub order: Vec<SortKey>,
+    pub frame: Frame<(i64, String)>,
+}
+
+/// `SELECT DISTINCT ON (keys) outputs ... ORDER BY order`. The first terms of the order are the first keys.
+pub struct DistinctOn {
+    pub input: Relation,
+    pub outputs: Vec<(String, Expr)>,
+    pub keys: Vec<Expr>,
+    pub order: Vec<SortKey>,
+}
+
+/// `EXCEPT` or `INTERSECT`, of rows with the same types.
+pub struct SetOperation {
+    pub left: Relation,
+    pub right: Relation,
+    pub is_except: bool,
+    /// Whether it has `ALL`. If not, the left has no duplicates.
+    pub keeps_duplicates: bool,
+}
+
+impl OverCall {
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        self.call.exprs().chain(&self.keys).chain(self.order.iter().map(|key| &key.value))
+    }
+}
+
+impl Operator {
+    pub fn inputs(&self) -> Vec<&Relation> {
+        use Operator::*;
+        match self {
+            Table(_) | Unnest { .. } => vec![],
+            Shared(input) => vec![input],
+            Project(input, _)
+            | Filter(input, _)
+            | Window(input, _)
+            | Over(input, _)
+            | Distinct(input)
+            | Sort(input, _) => vec![input],
+            Limit { input, .. } => vec![input],
+            Join(join) => vec![&join.left, &join.right],
+            Aggregate(aggregate) => vec![&aggregate.input],
+            DistinctOn(distinct) => vec![&distinct.input],
+            Union(inputs) => inputs.iter().collect(),
+            SetOperation(operation) => vec![&operation.left, &operation.right],
+        }
+    }
+
+    /// Its own expressions, without those of its inputs.
+    pub fn exprs(&self) -> Vec<&Expr> {
+        use Operator::*;
+        match self {
+            Table(_) | Shared(_) | Distinct(_) | Union(_) | SetOperation(_) | Limit { .. } => vec![],
+            Unnest { list, .. } => vec![list],
+            Project(_, outputs) => outputs.iter().map(|(_, value)| value).collect(),
+            Filter(_, conditions) => conditions.iter().collect(),
+            Join(join) => {
+                let time = if let Pairing::Version(time) = &join.pairing { Some(time) } else { None };
+                join.conditions.iter().chain(time).collect()
+            }
+            Window(_, window) => window.keys.iter().chain(window.args.iter().map(|(_, arg)| arg)).collect(),
+            Aggregate(aggregate) => aggregate.keys.iter().chain(aggregate.calls.iter().flat_map(Call::exprs)).collect(),
+            Over(_, calls) => calls.iter().flat_map(OverCall::exprs).collect(),
+            DistinctOn(distinct) => {
+                let (outputs, order) = (distinct.outputs.iter().map(|(_, value)| value), distinct.order.iter());
+                outputs.chain(&distinct.keys).chain(order.map(|key| &key.value)).collect()
+            }
+            Sort(_, keys) => keys.iter().map(|key| &key.value).collect(),
+        }
+    }
+}
+
+impl Definitions {
+    /// Defines a new column.
+    pub fn add(&mut self, name: &str, ty: arrow::datatypes::DataType) -> ColumnId {
+        self.columns.push(Column { name: name.into(), ty });
+        self.columns.len() - 1
+    }
+
+    /// A column as an expression.
+    pub fn column(&self, id: ColumnId) -> Expr {
+        Expr::column(id, self.columns[id].ty.clone())
+    }
+
+    /// Makes a relation, and finds the outer columns that it names.
+    pub fn relation(&self, operator: Operator, columns: Vec<ColumnId>) -> Relation {
+        let inputs = operator.inputs();
+        let given: HashSet<ColumnId> = inputs.iter().flat_map(|input| &input.columns).copied().collect();
+        let mut free = self.named_by(operator.exprs());
+        free.extend(inputs.iter().flat_map(|input| &input.free));
+        free.retain(|id| !given.contains(id));
+        Relation { operator, columns, free }
+    }
+
+    /// The columns that some expressions name, with those that their subqueries name in the place of those.
+    pub fn named_by<'a>(&self, exprs: impl IntoIterator<Item = &'a Expr>) -> BTreeSet<ColumnId> {
+        let mut named = BTreeSet::new();
+        for id in exprs.into_iter().flat_map(Expr::columns) {
+            match self.subqueries.get(&id) {
+                Some(Subquery { rows, test }) => {
+                    named.extend(&rows.free);
+                    if let Test::Any(_, values) = test {
+                        named.extend(self.named_by(values));
+                    }
+                }
+                None => _ = named.insert(id),
+            }
+        }
+        named
+    }
+
+    /// Adds the subqueries of an expression to a list, each after those in the values that it is compared with.
+    pub fn list_subqueries(&self, expr: &Expr, found: &mut Vec<ColumnId>) {
+        for (id, subquery) in expr.columns().into_iter().filter_map(|id| Some((id, self.subqueries.get(&id)?))) {
+            if let Test::Any(_, values) = &subquery.test {
+                values.iter().for_each(|value| self.list_subqueries(value, found));
+            }
+            found.push(id);
+        }
+    }
+
+    pub fn has_subquery(&self, expr: &Expr) -> bool {
+        expr.any(&mut |part| part.as_column().is_some_and(|id| self.subqueries.contains_key(&id)))
+    }
+}
