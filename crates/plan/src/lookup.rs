@@ -81,6 +81,9 @@ impl Plan {
             }
         }
         let rest = Expr::connect(Op::And, rest);
+        if outer && !self.is_endless() && calls_after_probe(&rest, width, false) {
+            return Ok(self.left_join(table, keys, rest));
+        }
         let columns = self.columns.iter().chain(&table.columns).cloned().collect();
         let node = Node::Lookup { keys, outer: outer.then(|| rest.clone()) };
         let joined = Plan::new(node, vec![self, table], columns);
@@ -176,4 +179,19 @@ pub(crate) fn into_key(conjunct: &Expr, width: usize) -> Option<(Expr, Expr)> {
 /// Whether a side of a comparison can fail, the conversion to the type of both sides apart.
 pub(crate) fn can_fail_past_widening(side: &Expr) -> bool {
     if side.kind == Kind::Op(Op::Cast) { side.args[0].can_fail() } else { side.can_fail() }
+}
+
+/// Whether a condition has a call that needs a looked-up column, one from `width` on: as an argument, or in its guard. A probe
+/// is compiled code, and can make no call. `is_guarded` says that the whole condition has such a guard.
+pub(crate) fn calls_after_probe(condition: &Expr, width: usize, mut is_guarded: bool) -> bool {
+    let is_looked_up = |expr: &Expr| expr.columns().iter().any(|column| *column >= width);
+    if let Kind::Call(_) = condition.kind {
+        return is_looked_up(condition) || (is_guarded && condition.can_fail());
+    }
+    let guards = matches!(condition.kind, Kind::Op(Op::And | Op::Or | Op::Case | Op::Coalesce));
+    condition.args.iter().any(|arg| {
+        let calls = calls_after_probe(arg, width, is_guarded);
+        is_guarded |= guards && is_looked_up(arg);
+        calls
+    })
 }

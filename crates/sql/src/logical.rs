@@ -144,7 +144,7 @@ pub struct SetOperation {
     pub left: Relation,
     pub right: Relation,
     pub is_except: bool,
-    /// Whether it has `ALL`. If not, the left has no duplicates.
+    /// Whether it has `ALL`.
     pub keeps_duplicates: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Respells what Flink writes and the parser does not know. Tokens keep their places in the text.
+//! Respells what Flink or PostgreSQL writes and the parser does not know. Tokens keep their places in the text.
 
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
@@ -63,6 +63,12 @@ pub fn respell(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
             row_type(&mut tokens, at);
         } else if WINDOW_FUNCTIONS.iter().any(|name| word(0, name)) && is(&tokens, at + 1, Token::LParen) {
             window_input(&mut tokens, at + 1);
+        } else if (word(0, "isnull") || word(0, "notnull")) && at > 0 && ends_operand(&tokens[at - 1]) {
+            let words = if word(0, "isnull") { &["IS"][..] } else { &["IS", "NOT"] };
+            tokens[at].token = Token::make_keyword("NULL");
+            insert(&mut tokens, at, words.iter().map(|word| Token::make_keyword(word)));
+        } else if word(0, "in") && is(&tokens, at + 1, Token::LParen) && is(&tokens, at + 2, Token::LParen) {
+            in_list(&mut tokens, at + 1);
         } else if word(0, "emit") && word(1, "on") && word(2, "update") {
             tokens[at] = TokenWithSpan::new(EMIT_ON_UPDATE, tokens[at].span.union(&tokens[at + 2].span));
             tokens.drain(at + 1..at + 3);
@@ -74,6 +80,27 @@ pub fn respell(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
         at += 1;
     }
     tokens
+}
+
+/// Whether a token can be the last of an operand, so that a word after it is an operator and not a name.
+fn ends_operand(token: &TokenWithSpan) -> bool {
+    const BEFORE_NAMES: &str = "and as between by case column distinct else exists from having into join not on or select \
+        set stream table then to update view when where with";
+    match token.token {
+        Token::Word(_) => !BEFORE_NAMES.split(' ').any(|word| is_word(Some(token), word)),
+        Token::RParen | Token::RBracket | Token::Number(..) | Token::SingleQuotedString(_) => true,
+        _ => false,
+    }
+}
+
+/// The parser takes a list that starts with a subquery for that subquery alone. So `IN ((SELECT ...), b)` gets a call around it.
+fn in_list(tokens: &mut Vec<TokenWithSpan>, open: usize) {
+    let starts_query = ["select", "with"].iter().any(|word| is_word(tokens.get(open + 2), word));
+    let end = starts_query.then(|| arguments(tokens, open + 1)?.pop()).flatten();
+    if let Some(end) = end.filter(|end| is(tokens, *end, Token::Comma)) {
+        insert(tokens, end, [Token::RParen]);
+        insert(tokens, open + 1, [Token::make_word("coalesce", None), Token::LParen]);
+    }
 }
 
 /// `ROW<a INT>` and `ROW(a INT)` become `STRUCT<a INT>`.

@@ -5,7 +5,7 @@
 
 use std::fmt::Write;
 
-use arrow::datatypes::DataType::{self, Binary, Utf8};
+use arrow::datatypes::DataType::{Binary, Utf8};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 

@@ -332,11 +332,9 @@ impl Builder {
         for (column, field) in payload.iter().enumerate() {
             flow.columns.push(self.slots.add(Definition::Payload { lookup, column }, field.clone()));
         }
-        let is_call = |expr: &Expr| matches!(expr.kind, crate::expr::Kind::Call(_));
-        if outer.is_some_and(|rest| rest.any(&mut |expr| is_call(expr) && expr.columns().iter().any(|c| *c >= width))) {
-            return Err(Error::unsupported("an outer join's condition that applies a function to the looked-up side")
-                .hint("compute the function in a subquery over that table")
-                .near("on"));
+        if outer.is_some_and(|rest| crate::lookup::calls_after_probe(rest, width, false)) {
+            let what = "on an input that never ends, an outer join whose condition calls a function after the look-up";
+            return Err(Error::unsupported(what).hint("compute the function in a subquery over its table").near("on"));
         }
         let outer = outer.map(|rest| self.compiled(flow, &flow.bind(rest)));
         flow.actions.push(Action::Compiled(Step::Probe { lookup, keys, outer }));

@@ -178,13 +178,25 @@ impl Plan {
                 let moved = |column: usize| if column < left_width { column } else { column + added };
                 terms.rest = terms.rest.iter().map(|conjunct| conjunct.renumber(moved)).collect();
                 let reach = Reach::Ever(watermark::ttl(&own[0], settings));
-                let joined = stream_join(marked, kind, terms, Some(own), [true; 2], reach)?;
+                let joined = stream_join(marked, kind, terms, Some(own), [true; 2], reach);
                 let outputs = joined.named((0..left_width + if kind.pairs() { right_width } else { 0 }).map(moved));
                 return Ok(joined.project(outputs));
             }
         }
         terms.key_one_sided(width);
-        stream_join(inputs, kind, terms, times, timed, reach)
+        Ok(stream_join(inputs, kind, terms, times, timed, reach))
+    }
+
+    /// A left join that keeps the rows of both sides, and so takes any condition.
+    pub(crate) fn left_join(self, right: Plan, keys: Vec<(Expr, Expr)>, rest: Expr) -> Plan {
+        stream_join(
+            [self, right],
+            JoinKind::Left,
+            Terms { keys, rest: vec![rest] },
+            None,
+            [false; 2],
+            Reach::Ever(None),
+        )
     }
 
     /// Joins each row with the nearest of its key in `right`, by the one inequality in `condition`.
@@ -321,14 +333,8 @@ fn nearest(
         times = [ordinal(&times[0])?.ok_or_else(unordered)?, ordinal(&times[1])?.ok_or_else(unordered)?];
     }
     let (forward, strict) = (matches!(op, Op::Less | Op::LessOrEqual), matches!(op, Op::Less | Op::Greater));
-    stream_join(
-        inputs,
-        kind,
-        terms,
-        Some(times),
-        timed,
-        Reach::Nearest { forward, strict, ttl: ttl.filter(|_| timed == [true; 2]) },
-    )
+    let reach = Reach::Nearest { forward, strict, ttl: ttl.filter(|_| timed == [true; 2]) };
+    Ok(stream_join(inputs, kind, terms, Some(times), timed, reach))
 }
 
 fn stream_join(
@@ -338,9 +344,9 @@ fn stream_join(
     times: Option<[Expr; 2]>,
     timed: [bool; 2],
     reach: Reach,
-) -> Result<Plan> {
+) -> Plan {
     let columns = inputs[..1 + usize::from(kind.pairs())].iter().flat_map(|input| input.columns.clone()).collect();
     let rest = (!terms.rest.is_empty()).then(|| Expr::connect(Op::And, terms.rest));
     let keys = <(Vec<_>, Vec<_>)>::from_iter(terms.keys).into();
-    Ok(Plan::new(Node::Join(Join { kind, keys, times, timed, reach, rest }.into()), inputs.into(), columns))
+    Plan::new(Node::Join(Join { kind, keys, times, timed, reach, rest }.into()), inputs.into(), columns)
 }

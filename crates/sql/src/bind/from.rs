@@ -161,6 +161,7 @@ impl Binder<'_> {
         rows.entries.iter_mut().for_each(|entry| entry.table = Some(name.value.to_lowercase()));
         for (entry, column) in rows.entries.iter_mut().zip(columns) {
             *entry = Entry::new(Some(&name.value), &column.name.value, entry.id);
+            self.definitions.columns[entry.id].name.clone_from(&entry.name);
         }
         Ok(if columns.is_empty() && count == rows.entries.len() {
             rows

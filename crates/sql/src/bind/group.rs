@@ -56,12 +56,8 @@ impl Binder<'_> {
     pub(super) fn group_by_all(&self, values: &[Expr], select: &mut Select) {
         let calls = select.aggregates.iter().map(|(id, _)| *id).chain(select.overs.iter().map(|(id, _)| *id));
         let calls = HashSet::<ColumnId>::from_iter(calls.chain(select.unnest.iter().map(|(id, _)| *id)));
-        for value in values
-            .iter()
-            .filter(|value| self.definitions.named_by([*value]).is_disjoint(&calls.iter().copied().collect()))
-        {
-            find_or_push(&mut select.keys, value.clone(), PartialEq::eq);
-        }
+        let is_key = |value: &&Expr| self.definitions.named_by([*value]).iter().all(|id| !calls.contains(id));
+        select.keys.extend(values.iter().filter(is_key).cloned());
     }
 
     /// Groups the rows, and makes the later clauses name the groups' columns in the place of the rows'.
@@ -80,10 +76,11 @@ impl Binder<'_> {
         // A key that is a column keeps its identity, so that a subquery among the results can name it.
         let (mut keys, given) =
             (std::mem::take(&mut select.keys), HashSet::<ColumnId>::from_iter(input.columns.iter().copied()));
+        let names = Vec::from_iter(self.definitions.columns.iter().map(|column| column.name.clone()));
         let identity = |key: &Expr| {
             key.as_column()
                 .filter(|id| given.contains(id))
-                .unwrap_or_else(|| self.definitions.add("key", key.ty.clone()))
+                .unwrap_or_else(|| self.definitions.add(&key.show(&names), key.ty.clone()))
         };
         let mut columns = Vec::from_iter(keys.iter().map(identity));
         let computed = keys.iter().zip(&columns).filter(|(key, id)| key.as_column() != Some(**id));

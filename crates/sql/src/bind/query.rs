@@ -152,9 +152,12 @@ impl Binder<'_> {
             );
         }
         // A constant in quotes takes the type of the other branches.
-        let value = |branch: &Bound, index: usize| match &branch.relation.operator {
-            Operator::Project(_, outputs) if outputs[index].1.as_literal().is_some() => outputs[index].1.clone(),
-            _ => self.definitions.column(branch.entries[index].id),
+        let value = |branch: &Bound, index: usize| {
+            let rows = if let Operator::Distinct(rows) = &branch.relation.operator { rows } else { &branch.relation };
+            match &rows.operator {
+                Operator::Project(_, outputs) if outputs[index].1.as_literal().is_some() => outputs[index].1.clone(),
+                _ => self.definitions.column(branch.entries[index].id),
+            }
         };
         let common_type = |(index, entry): (usize, &Entry)| {
             let values = Vec::from_iter(branches.iter().map(|branch| value(branch, index)));
@@ -181,10 +184,11 @@ impl Binder<'_> {
         Ok(self.bound(Operator::Union(branches.into_iter().map(|branch| branch.relation).collect()), entries))
     }
 
-    fn set_operation(&mut self, sides: Vec<Bound>, operator: SetOperator, keeps_duplicates: bool) -> Result<Bound> {
+    fn set_operation(&mut self, mut sides: Vec<Bound>, operator: SetOperator, keeps_duplicates: bool) -> Result<Bound> {
+        let left = sides.remove(0);
+        sides.insert(0, if keeps_duplicates { left } else { self.distinct(left) });
         let (mut sides, entries) = self.unify(sides, &operator.to_string())?;
-        let (right, left) = (sides.remove(1).relation, sides.remove(0));
-        let left = if keeps_duplicates { left } else { self.distinct(left) }.relation;
+        let (right, left) = (sides.remove(1).relation, sides.remove(0).relation);
         let operation = SetOperation { left, right, is_except: operator != SetOperator::Intersect, keeps_duplicates };
         Ok(self.bound(Operator::SetOperation(operation.into()), entries))
     }

@@ -215,7 +215,9 @@ impl<'a> Lowering<'a> {
         let counted = both.aggregate(keys, calls, self.settings)?;
         let (left, right, outputs) = (counted.column(width), counted.column(width + 1), counted.named(0..width));
         let copies = match operation.is_except {
-            true => Expr::binary(Op::Subtract, left, right)?,
+            true if operation.keeps_duplicates => Expr::binary(Op::Subtract, left, right)?,
+            // The left's rows may have become equal when they were converted to the right's types.
+            true => Expr::binary(Op::Subtract, Expr::literal(1), right)?,
             false => Expr::case(vec![Expr::binary(Op::Less, left.clone(), right.clone())?], vec![left, right])?,
         };
         let kept = counted.filter(Expr::binary(Op::Greater, copies.clone(), Expr::literal(0))?)?;
