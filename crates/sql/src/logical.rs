@@ -23,6 +23,8 @@ pub type ColumnId = usize;
 pub struct Definitions {
     /// Each column's name and type.
     pub columns: Vec<Column>,
+    /// The tables through which expressions have named columns.
+    pub tables: HashMap<ColumnId, String>,
     /// The columns that are the value of a subquery. Such a column is computed wherever an expression names it.
     pub subqueries: HashMap<ColumnId, Subquery>,
 }

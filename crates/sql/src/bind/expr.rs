@@ -190,6 +190,22 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         })
     }
 
+    /// The conditions that `AND` joins. A `BETWEEN` with subqueries stays one, so that each of those is computed once.
+    pub fn terms(&mut self, condition: &ast::Expr) -> Result<Vec<Expr>> {
+        let (mut left, mut terms) = (vec![condition], vec![]);
+        while let Some(written) = left.pop() {
+            match written {
+                ast::Expr::Nested(inner) => left.push(inner),
+                ast::Expr::BinaryOp { left: first, op: BinaryOperator::And, right } => left.extend([&**right, first]),
+                _ => match self.condition(written)? {
+                    term if self.binder.definitions.has_subquery(&term) => terms.push(term),
+                    term => terms.extend(term.conjuncts()),
+                },
+            }
+        }
+        Ok(terms)
+    }
+
     pub fn call(&self, name: &str, args: impl Into<Vec<Expr>>) -> Result<Expr> {
         functions::call(name, args.into(), self.binder.context)
     }
@@ -341,6 +357,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
             let aliases = Vec::from_iter(items.filter(|item| item.has_alias).map(|item| &*item.entry.name));
             return Err(self.scope.undefined(parts, &aliases));
         };
+        self.binder.definitions.tables.extend(entry.table.clone().map(|table| (entry.id, table)));
         fields.iter().try_fold(self.binder.definitions.column(entry.id), |row, name| self.field(row, &name.value))
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use arrow::datatypes::DataType;
 use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
 use tailrace_plan::expr::Expr;
 use tailrace_plan::window::BOUND_NAMES;
@@ -47,7 +48,7 @@ impl Binder<'_> {
                 args: vec![Expr::literal(1)],
                 ..Default::default()
             };
-            select.aggregates.push((self.definitions.add("count", arrow::datatypes::DataType::Int64), count));
+            select.aggregates.push((self.definitions.add("count", DataType::Int64), count));
         }
         Ok(keys.is_none())
     }
@@ -68,6 +69,12 @@ impl Binder<'_> {
         select: &mut Select,
         outputs: &mut Outputs,
     ) -> Result<Relation> {
+        // In revision 0 a plain NULL among the keys was a BOOLEAN.
+        for value in outputs.values.iter_mut().filter(|value| self.context.is_legacy && value.ty == DataType::Null) {
+            if select.keys.contains(value) {
+                *value = Expr::null(&DataType::Boolean);
+            }
+        }
         if let Some(mut group_window) = select.group_window.take() {
             let is_bound = |key: &&Expr| key.as_column().is_some_and(|id| group_window.bounds.contains(&id));
             group_window.window.keys = select.keys.iter().filter(|key| !is_bound(key)).cloned().collect();

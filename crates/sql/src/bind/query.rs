@@ -208,7 +208,12 @@ impl Binder<'_> {
         let mut columns = vec![];
         for index in 0..width {
             let mut clause = self.clause(&scope, "in VALUES");
-            let cells = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<_>>()?;
+            let mut cells = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<Vec<_>>>()?;
+            // Revision 0 left room for a BIGINT beside a DECIMAL.
+            if self.context.is_legacy && cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..))) {
+                let widen = |cell: Expr| cell.as_integer().map_or(cell, Expr::literal);
+                cells = cells.into_iter().map(widen).collect();
+            }
             columns.push((format!("column{}", index + 1), Expr::unify(cells, "the rows of VALUES")?));
         }
         let array = |(_, cells): &(String, Vec<Expr>)| {

@@ -117,8 +117,8 @@ impl Binder<'_> {
         let scope = self.scope(entries, outer);
         let mut state = Select { named_windows: named_window, ..Select::default() };
         if let Some(condition) = selection {
-            let condition = self.clause(&scope, "in WHERE").within(&mut state).condition(condition)?;
-            relation = self.filter(relation, condition);
+            let terms = self.clause(&scope, "in WHERE").within(&mut state).terms(condition)?;
+            relation = self.extend(relation, &[], |input| Operator::Filter(input, terms));
         }
         state.items = match flavor {
             ast::SelectFlavor::FromFirstNoSelect => star(&scope, None, None)?,
@@ -257,7 +257,7 @@ impl Binder<'_> {
             let output = |part: &Expr| {
                 Some(self.definitions.column(columns[outputs.iter().position(|(_, value)| value == part)?]))
             };
-            key.value = replace_parts(&key.value, &output);
+            key.value = output(&key.value).unwrap_or_else(|| replace_parts(&key.value, &output));
         }
         for id in order.iter().flat_map(|key| key.value.columns()) {
             let is_needed =

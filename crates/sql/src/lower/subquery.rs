@@ -16,7 +16,7 @@ use tailrace_plan::node::Plan;
 use tailrace_plan::{Error, Result, kernel, types};
 
 use super::{Layout, Lowering, conform};
-use crate::logical::{ColumnId, Operator, Relation, Subquery, Test};
+use crate::logical::{ColumnId, Definitions, Operator, Relation, Subquery, Test};
 
 /// The outer columns that the subquery in hand names.
 pub struct Outer {
@@ -87,7 +87,9 @@ impl<'a> Lowering<'a> {
         lower: impl FnOnce(&mut Self) -> Result<Plan>,
     ) -> Result<(Plan, Belonging)> {
         let mut columns = Vec::from_iter(free.iter().copied());
-        columns.sort_by_cached_key(|id| self.definitions.columns[*id].name.to_lowercase());
+        // They may become the keys of stored state, so their order must not change.
+        let Definitions { columns: all, tables, .. } = self.definitions;
+        columns.sort_by_cached_key(|id| (tables.get(id), all[*id].name.to_lowercase()));
         let position = |id: &ColumnId| {
             let value = layout.place(&self.definitions.column(*id))?;
             value.as_column().ok_or_else(|| Error::internal("an outer column is computed"))
