@@ -33,6 +33,8 @@ pub struct Definitions {
 pub struct Subquery {
     pub rows: Relation,
     pub test: Test,
+    /// Whether it may be a semi join where it is a term of `WHERE`. In revision 0, `= ANY` was none.
+    pub may_join: bool,
 }
 
 /// How a subquery's rows give a value.
@@ -228,7 +230,7 @@ impl Definitions {
         let mut named = BTreeSet::new();
         for id in exprs.into_iter().flat_map(Expr::columns) {
             match self.subqueries.get(&id) {
-                Some(Subquery { rows, test }) => {
+                Some(Subquery { rows, test, .. }) => {
                     named.extend(&rows.free);
                     if let Test::Any(_, values) = test {
                         named.extend(self.named_by(values));

@@ -257,7 +257,9 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
             Exists { subquery, negated } => {
                 self.subquery(subquery, Test::Exists).map(|test| negated_if(*negated, test))
             }
-            InSubquery { expr: value, subquery, negated } => self.compare_any(value, Op::Equal, subquery, *negated),
+            InSubquery { expr: value, subquery, negated } => {
+                self.compare_any(value, Op::Equal, subquery, *negated, true)
+            }
             other => self.special_form(other),
         }
     }
@@ -630,7 +632,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         let any = if is_all { op.opposite() } else { op };
         match right {
             ast::Expr::Nested(inner) => self.quantified(value, operator, inner, is_all),
-            ast::Expr::Subquery(query) => self.compare_any(value, any, query, is_all),
+            ast::Expr::Subquery(query) => self.compare_any(value, any, query, is_all, !self.binder.context.is_legacy),
             ast::Expr::Array(array) if any == Op::Equal && !array.elem.is_empty() => {
                 Ok(negated_if(is_all, self.in_list(value, &array.elem)?))
             }
@@ -642,13 +644,23 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         }
     }
 
-    fn compare_any(&mut self, value: &ast::Expr, op: Op, query: &ast::Query, is_negated: bool) -> Result<Expr> {
+    fn compare_any(
+        &mut self,
+        value: &ast::Expr,
+        op: Op,
+        query: &ast::Query,
+        is_negated: bool,
+        may_join: bool,
+    ) -> Result<Expr> {
         let values = self.exprs(row_fields(value).unwrap_or_else(|| vec![value]))?;
         let rows = self.binder.query(query, Some(self.scope))?.relation;
         if rows.columns.len() != values.len() {
             return Err(wrong_width(values.len(), rows.columns.len()));
         }
-        Ok(negated_if(is_negated, self.define(Subquery { rows, test: Test::Any(op, values) }, DataType::Boolean)))
+        Ok(negated_if(
+            is_negated,
+            self.define(Subquery { rows, test: Test::Any(op, values), may_join }, DataType::Boolean),
+        ))
     }
 
     fn subquery(&mut self, query: &ast::Query, test: Test) -> Result<Expr> {
@@ -658,7 +670,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
             (Test::Scalar, columns) => return Err(wrong_width(1, columns.len())),
             _ => DataType::Boolean,
         };
-        Ok(self.define(Subquery { rows, test }, ty))
+        Ok(self.define(Subquery { rows, test, may_join: true }, ty))
     }
 
     fn define(&mut self, subquery: Subquery, ty: DataType) -> Expr {

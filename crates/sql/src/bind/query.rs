@@ -115,7 +115,7 @@ impl Binder<'_> {
         outer: Option<&Scope>,
         branches: &mut Vec<Bound>,
     ) -> Result<()> {
-        match side {
+        match unbracketed(side) {
             SetExpr::SetOperation { left, op: SetOperator::Union, set_quantifier: SetQuantifier::All, right }
                 if !is_whole =>
             {
@@ -271,5 +271,25 @@ impl Binder<'_> {
         let digits = count.as_literal().filter(|_| is_whole).map(tailrace_plan::text::of_scalar);
         let count = digits.and_then(|digits| digits.parse().ok());
         count.map(Some).ok_or_else(|| Error::query("LIMIT and OFFSET take a whole number, 0 or more").near("limit"))
+    }
+}
+
+/// What stands inside brackets that hold no other clause.
+fn unbracketed(body: &SetExpr) -> &SetExpr {
+    let SetExpr::Query(query) = body else { return body };
+    match &**query {
+        ast::Query {
+            with: None,
+            body,
+            order_by: None,
+            limit_clause: None,
+            fetch: None,
+            locks,
+            for_clause: None,
+            settings: None,
+            format_clause: None,
+            pipe_operators,
+        } if locks.is_empty() && pipe_operators.is_empty() => unbracketed(body),
+        _ => body,
     }
 }

@@ -29,8 +29,8 @@ impl<'a> Lowering<'a> {
             return self.as_membership(&term.args[0]).map(|(rows, values, is_negated)| (rows, values, !is_negated));
         }
         match self.definitions.subqueries.get(&term.as_column()?)? {
-            Subquery { rows, test: Test::Exists } => Some((rows, &[], false)),
-            Subquery { rows, test: Test::Any(Op::Equal, values) } => Some((rows, values, false)),
+            Subquery { rows, test: Test::Exists, .. } => Some((rows, &[], false)),
+            Subquery { rows, test: Test::Any(Op::Equal, values), may_join: true } => Some((rows, values, false)),
             _ => None,
         }
     }

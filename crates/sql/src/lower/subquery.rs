@@ -128,7 +128,7 @@ impl<'a> Lowering<'a> {
             if layout.values.contains_key(&id) {
                 continue;
             }
-            let (Subquery { rows: subquery, test }, origin) =
+            let (Subquery { rows: subquery, test, .. }, origin) =
                 (&definitions.subqueries[&id], first.as_ref().unwrap_or(&rows));
             let as_aggregate = if let Test::Scalar = test { self.as_aggregate(subquery) } else { None };
             let (results, belongs) = self.inside(origin, &layout, &subquery.free, |this| match as_aggregate {

@@ -210,7 +210,7 @@ impl Occasion {
         let record = JobRecord { number: owner.number, id, targets, definition: self.definition() };
         let mut slot = Slot::open(owner, slot::Part::Results)?;
         self.state.owners.lock().running.insert(record.number);
-        slot.expect(results, &self.state.durability(None), notify)?;
+        slot.expect(results, record.definition.settings.revision == 0, &self.state.durability(None), notify)?;
         slot.edits.push(Edit::put(&JobRecord::key(record.number), &record, vec![])?);
         Ok(slot)
     }

@@ -49,6 +49,9 @@ struct Stored {
     manifest: Option<Manifest>,
     /// What must stay the same of each result.
     results: Vec<String>,
+    /// Whether they say how today's planner computes them. Those of revision 0 of SQL's rules have other steps.
+    #[serde(default)]
+    has_current_steps: bool,
     /// By the name of each sink, its id and what it has saved.
     sinks: BTreeMap<String, (String, Value)>,
     /// The lengths of `rejects` files.
@@ -62,6 +65,8 @@ pub fn stored_manifest(store: &Store, key: &str) -> Result<Option<Manifest>> {
         super::owner_of(key).is_some() && key.rsplit('/').next().is_some_and(|name| NAMES.contains(&name));
     Ok(if is_checkpoint { store.get::<Stored>(key)?.and_then(|own| own.manifest) } else { None })
 }
+
+const STEP_SEPARATOR: &str = " of ";
 
 /// What must stay the same of rows that are kept: their types, and if they update, how they are computed from what does.
 pub fn results_of(name: &str, plan: &Plan) -> String {
@@ -77,7 +82,7 @@ pub fn results_of(name: &str, plan: &Plan) -> String {
         own.into_iter().chain(plan.inputs.iter().flat_map(steps)).collect()
     }
     let columns = Vec::from_iter(plan.columns.iter().map(|column| types::name(&column.ty))).join(", ");
-    [vec![format!("{name} ({columns})")], steps(plan)].concat().join(" of ")
+    [vec![format!("{name} ({columns})")], steps(plan)].concat().join(STEP_SEPARATOR)
 }
 
 pub struct Slot {
@@ -115,8 +120,21 @@ impl Slot {
     }
 
     /// Says what the results are now. They must be what they were, unless `durability` lets state be dropped.
-    pub fn expect(&mut self, results: Vec<String>, durability: &Durability, notify: &Notify) -> Result<()> {
-        let earlier = std::mem::replace(&mut self.stored.results, results.clone());
+    pub fn expect(
+        &mut self,
+        results: Vec<String>,
+        is_legacy: bool,
+        durability: &Durability,
+        notify: &Notify,
+    ) -> Result<()> {
+        let mut earlier = std::mem::replace(&mut self.stored.results, results.clone());
+        if !std::mem::replace(&mut self.stored.has_current_steps, true) && is_legacy {
+            // The statement is as it was, so only the types can tell of a change.
+            let types = |result: &String| result.split(STEP_SEPARATOR).next().map(String::from);
+            for own in &mut earlier {
+                results.iter().find(|result| types(result) == types(own)).inspect(|result| own.clone_from(result));
+            }
+        }
         let gone =
             earlier.iter().filter(|own| !results.contains(own)).map(|own| format!("the query no longer gives {own}"));
         let new = results.iter().filter(|own| !earlier.contains(own)).map(|own| format!("the query now gives {own}"));

@@ -163,7 +163,7 @@ fn open_slot(
     let (mut slot, state) = (Slot::open(owner.clone(), Part::Feeds)?, &owner.state);
     let strict = Durability { may_drop: false, ..slot.durability() };
     let fit = slot
-        .expect(results(feeds), &strict, &runner.notify)
+        .expect(results(feeds), runner.settings.is_legacy(), &strict, &runner.notify)
         .and_then(|()| Manifest::of(job, Some(&strict), &runner.notify));
     if let Some(Lineage { name, computation, is_edited, .. }) = lineage {
         let stored = state.store.get::<u64>(&owner.key(COMPUTATION))?;
