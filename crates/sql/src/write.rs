@@ -1,12 +1,10 @@
 //! The expressions of statements that write: the cells of `VALUES`, defaults, and `ON CONFLICT`.
 
-use std::ops::ControlFlow::{Break, Continue};
-
-use sqlparser::ast::{self, Value, visit_expressions};
+use sqlparser::ast::{self, Value};
 use tailrace_plan::Result;
 use tailrace_plan::expr::Expr;
 
-use crate::bind::Entry;
+use crate::bind::{Entry, has_subquery};
 use crate::statement::Upsert;
 use crate::{Planner, Query, parameters};
 
@@ -78,12 +76,4 @@ impl Planner<'_> {
                 .map_or(Ok(Expr::literal(true)), |condition| lower(condition)?.condition())?,
         })
     }
-}
-
-fn has_subquery(rows: &ast::SetExpr) -> bool {
-    let find = |expr: &ast::Expr| match expr {
-        ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => Break(()),
-        _ => Continue(()),
-    };
-    visit_expressions(rows, find).is_break()
 }

@@ -24,6 +24,7 @@ pub(super) enum Aliases {
     Never,
     /// If no column that the expression could use has the name.
     Fallback,
+    /// Always, as in the `ORDER BY` of a `SELECT DISTINCT`, and in any of revision 0.
     First,
 }
 
@@ -69,6 +70,15 @@ pub(super) fn first_column(expr: &ast::Expr) -> Option<Anchor> {
         _ => ControlFlow::Continue(()),
     };
     ast::visit_expressions(expr, find).break_value()
+}
+
+/// Whether some syntax has a subquery in an expression.
+pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
+    let find = |expr: &ast::Expr| match expr {
+        ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    };
+    ast::visit_expressions(syntax, find).is_break()
 }
 
 /// The position of a parameter that has no value, as in a statement that is only described.
@@ -134,6 +144,9 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         {
             return Ok(known.clone());
         }
+        if let Some(key) = self.as_key(expr) {
+            return Ok(key);
+        }
         let bound = self.node(expr).map_err(|error| first_column(expr).into_iter().fold(error, Error::anchored))?;
         if let (ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. }, Some(select)) =
             (expr, &mut self.select)
@@ -144,6 +157,16 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
             return Ok(bound);
         }
         Err(Error::query(format!("an expression has more than {MAX_NODES} parts, which is the limit")))
+    }
+
+    /// The key of `GROUP BY` that an expression repeats. Its names are columns, even those that are aliases too.
+    fn as_key(&mut self, expr: &ast::Expr) -> Option<Expr> {
+        let select = self.select.as_deref().filter(|select| select.has_alias_of_column && self.takes_aggregates)?;
+        let is_name = matches!(expr, ast::Expr::Identifier(_));
+        if self.aliases == Aliases::Never || select.keys.is_empty() || is_name || has_subquery(expr) {
+            return None;
+        }
+        self.binder.clause(self.scope, self.place).expr(expr).ok().filter(|value| select.keys.contains(value))
     }
 
     pub fn exprs<'e>(&mut self, exprs: impl IntoIterator<Item = &'e ast::Expr>) -> Result<Vec<Expr>> {
@@ -380,12 +403,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         let Some((index, item)) = alias.or_else(implicit) else { return Ok(None) };
         let is_grouped = self.takes_aggregates && !(select.keys.is_empty() && select.aggregates.is_empty());
         let yields = match self.scope.own(None, name) {
-            _ if item.has_alias
-                && self.takes_aggregates
-                && (self.aliases == Aliases::First || self.binder.context.is_legacy) =>
-            {
-                true
-            }
+            _ if item.has_alias && self.aliases == Aliases::First => true,
             Ok(Some(column)) => is_grouped && !select.keys.contains(&self.binder.definitions.column(column.id)),
             Ok(None) => true,
             Err(_) => item.has_alias && self.takes_aggregates,

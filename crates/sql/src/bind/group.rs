@@ -33,8 +33,9 @@ impl Binder<'_> {
         for key in written {
             let source = position(key, select.items.len(), "GROUP BY")?
                 .map_or(Source::Written(key), |index| select.items[index].source);
-            let value =
-                self.clause(scope, "in GROUP BY").within(select).with_aliases(Aliases::Fallback, &[]).source(source)?;
+            let mut clause = self.clause(scope, "in GROUP BY").within(select).with_aliases(Aliases::Fallback, &[]);
+            clause.takes_unnest = true;
+            let value = clause.source(source)?;
             if let (Source::Written(written), true) = (source, value.is_volatile()) {
                 select.known.push((written.clone(), value.clone()));
             }
@@ -56,7 +57,9 @@ impl Binder<'_> {
     /// Makes a key of each result that has no aggregate and no call with `OVER`.
     pub(super) fn group_by_all(&self, values: &[Expr], select: &mut Select) {
         let calls = select.aggregates.iter().map(|(id, _)| *id).chain(select.overs.iter().map(|(id, _)| *id));
-        let calls = HashSet::<ColumnId>::from_iter(calls.chain(select.unnest.iter().map(|(id, _)| *id)));
+        let mut calls = HashSet::<ColumnId>::from_iter(calls);
+        let of_calls = select.unnest.iter().filter(|(_, list)| list.columns().iter().any(|id| calls.contains(id)));
+        calls.extend(Vec::from_iter(of_calls.map(|(element, _)| *element)));
         let is_key = |value: &&Expr| self.definitions.named_by([*value]).iter().all(|id| !calls.contains(id));
         select.keys.extend(values.iter().filter(is_key).cloned());
     }

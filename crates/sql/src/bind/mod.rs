@@ -22,6 +22,7 @@ use tailrace_plan::functions::Context;
 use tailrace_plan::node::Plan;
 use tailrace_plan::{Error, Result, types};
 
+pub use self::expr::has_subquery;
 pub use self::scope::{Entry, Scope, UNDEFINED_COLUMN};
 use crate::TableName;
 use crate::logical::{ColumnId, Definitions, Operator, Relation};
@@ -59,11 +60,10 @@ impl<'a> Binder<'a> {
 
     /// Binds an expression that stands on its own, such as a computed column. It may have no aggregate and no subquery.
     pub fn lone_expr(&mut self, expr: &ast::Expr, scope: &Scope) -> Result<Expr> {
-        let bound = self.clause(scope, "here").expr(expr)?;
-        if self.definitions.has_subquery(&bound) {
+        if has_subquery(expr) {
             return Err(Error::unsupported("a subquery in this place").hint("put it in FROM, and join with it"));
         }
-        Ok(bound)
+        self.clause(scope, "here").expr(expr)
     }
 
     /// Defines a column of the table of this name.

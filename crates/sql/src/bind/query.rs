@@ -269,7 +269,7 @@ impl Binder<'_> {
         }
         let is_whole = count.ty.is_integer() || matches!(count.ty, DataType::Utf8 | DataType::Decimal128(_, 0));
         let digits = count.as_literal().filter(|_| is_whole).map(tailrace_plan::text::of_scalar);
-        let count = digits.and_then(|digits| digits.parse().ok());
+        let count = digits.and_then(|digits| digits.parse::<i64>().ok()?.try_into().ok());
         count.map(Some).ok_or_else(|| Error::query("LIMIT and OFFSET take a whole number, 0 or more").near("limit"))
     }
 }

@@ -11,12 +11,14 @@ use super::expr::Aliases;
 use super::scope::{Reach, anchor};
 use super::window::GroupWindow;
 use super::{Binder, Bound, Entry, Scope, refuse, replace_parts};
-use crate::logical::{ColumnId, DistinctOn, Operator, OverCall, Pairing, Relation};
+use crate::logical::{ColumnId, DistinctOn, Join, Operator, OverCall, Pairing, Relation};
 
 /// What the expressions of one `SELECT` have in common, and the operators that they call for.
 #[derive(Default)]
 pub(super) struct Select<'a> {
     pub items: Vec<Item<'a>>,
+    /// Whether some result's alias is the name of a column too.
+    pub has_alias_of_column: bool,
     pub named_windows: &'a [ast::NamedWindowDefinition],
     /// The keys of `GROUP BY`, and whether those are being bound.
     pub keys: Vec<Expr>,
@@ -124,11 +126,20 @@ impl Binder<'_> {
             ast::SelectFlavor::FromFirstNoSelect => star(&scope, None, None)?,
             ast::SelectFlavor::Standard | ast::SelectFlavor::FromFirst => items(projection, &scope, !from.is_empty())?,
         };
+        let is_column = |item: &Item| !matches!(scope.own(None, &Ident::new(&item.entry.name)), Ok(None));
+        state.has_alias_of_column = state.items.iter().any(|item| item.has_alias && is_column(item));
         let groups_by_all = self.group_keys(group_by, &scope, &mut state)?;
-        let mut outputs = self.outputs(&scope, &mut state, [having, qualify], distinct.as_ref(), order)?;
+        let sources = Vec::from_iter(state.items.iter().map(|item| item.source));
+        let mut clause = self.clause(&scope, "among the results").within(&mut state).taking_results();
+        let values = sources.into_iter().map(|source| clause.source(source)).collect::<Result<Vec<_>>>()?;
         if groups_by_all {
-            self.group_by_all(&outputs.values, &mut state);
+            self.group_by_all(&values, &mut state);
         }
+        let mut outputs = self.outputs(values, &scope, &mut state, [having, qualify], distinct.as_ref(), order)?;
+        // An array's elements make rows before the groups if they are keys, and otherwise after all else.
+        let is_key = |(element, _): &mut (ColumnId, Expr)| state.keys.iter().any(|key| key.columns().contains(element));
+        relation =
+            state.unnest.take_if(is_key).into_iter().fold(relation, |rows, unnest| self.with_elements(rows, unnest));
         if !state.keys.is_empty() || !state.aggregates.is_empty() || having.is_some() {
             relation = self.group(relation, &scope, &mut state, &mut outputs)?;
         }
@@ -139,18 +150,7 @@ impl Binder<'_> {
         }
         relation = self.over(relation, state.overs);
         relation = qualify.into_iter().fold(relation, |relation, condition| self.filter(relation, condition));
-        if let Some((element, list)) = state.unnest {
-            let right = self.definitions.relation(Operator::Unnest { list, spreads: false }, vec![element]);
-            let columns = [&relation.columns[..], &[element]].concat();
-            let join = crate::logical::Join {
-                left: relation,
-                right,
-                kind: JoinKind::Inner,
-                pairing: Pairing::All,
-                conditions: vec![],
-            };
-            relation = self.definitions.relation(Operator::Join(join.into()), columns);
-        }
+        relation = state.unnest.into_iter().fold(relation, |rows, unnest| self.with_elements(rows, unnest));
         let entry = |(Item { entry, .. }, value): (Item, &Expr)| {
             let id = self.definitions.add(&entry.name, value.ty.clone());
             let origin = value.as_column().and_then(|own| scope.entries.iter().find(|entry| entry.id == own));
@@ -167,26 +167,31 @@ impl Binder<'_> {
         }
     }
 
+    fn with_elements(&self, left: Relation, (element, list): (ColumnId, Expr)) -> Relation {
+        let right = self.definitions.relation(Operator::Unnest { list, spreads: false }, vec![element]);
+        let columns = [&left.columns[..], &[element]].concat();
+        let join = Join { left, right, kind: JoinKind::Inner, pairing: Pairing::All, conditions: vec![] };
+        self.definitions.relation(Operator::Join(join.into()), columns)
+    }
+
+    /// Binds the clauses that come after the results, whose `values` are bound.
     fn outputs(
         &mut self,
+        values: Vec<Expr>,
         scope: &Scope,
         state: &mut Select,
         [having, qualify]: [&Option<ast::Expr>; 2],
         distinct: Option<&ast::Distinct>,
         order: &[ast::OrderByExpr],
     ) -> Result<Outputs> {
-        let sources = Vec::from_iter(state.items.iter().map(|item| item.source));
-        let mut clause = self.clause(scope, "among the results").within(state).taking_results();
-        let values = sources.into_iter().map(|source| clause.source(source)).collect::<Result<Vec<_>>>()?;
-        let mut condition = |condition: &Option<ast::Expr>, place, aliases, takes_over| {
-            let mut clause = self.clause(scope, place).within(state).taking_results().with_aliases(aliases, &values);
+        let mut condition = |condition: &Option<ast::Expr>, place, takes_over| {
+            let mut clause =
+                self.clause(scope, place).within(state).taking_results().with_aliases(Aliases::Fallback, &values);
             (clause.takes_over, clause.takes_unnest) = (takes_over, false);
             condition.as_ref().map(|condition| clause.condition(condition)).transpose()
         };
-        let (having, qualify) = (
-            condition(having, "in HAVING", Aliases::Fallback, false)?,
-            condition(qualify, "in QUALIFY", Aliases::First, true)?,
-        );
+        let (having, qualify) = (condition(having, "in HAVING", false)?, condition(qualify, "in QUALIFY", true)?);
+        let aliases = if self.context.is_legacy { Aliases::First } else { Aliases::Fallback };
         let entries = state.items.iter().zip(0..).map(|(item, index)| Entry {
             id: index,
             origin: values[..index].iter().position(|earlier| *earlier == values[index]).unwrap_or(index),
@@ -195,10 +200,20 @@ impl Binder<'_> {
         let results = if order.is_empty() && distinct.is_none() { vec![] } else { entries.collect() };
         let results = self.scope(results, None);
         let mut clause =
-            self.clause(scope, "in ORDER BY").within(state).taking_results().with_aliases(Aliases::Fallback, &values);
+            self.clause(scope, "in ORDER BY").within(state).taking_results().with_aliases(aliases, &values);
         let mut value = |term: &ast::Expr| {
-            result_index(term, &results, "ORDER BY")?
-                .map_or_else(|| clause.expr(term), |index| Ok(values[index].clone()))
+            if let Some(index) = result_index(term, &results, "ORDER BY")? {
+                return Ok(values[index].clone());
+            }
+            let value = clause.expr(term);
+            if distinct != Some(&ast::Distinct::Distinct) || value.as_ref().is_ok_and(|value| values.contains(value)) {
+                return value;
+            }
+            // After DISTINCT, only the results are left to name.
+            clause.aliases = Aliases::First;
+            let value = clause.expr(term);
+            clause.aliases = aliases;
+            value
         };
         let order = order.iter().map(|term| super::call::sort_key(term, value(&term.expr)?)).collect::<Result<_>>()?;
         let keys = if let Some(ast::Distinct::On(keys)) = distinct { &keys[..] } else { &[] };

@@ -149,7 +149,9 @@ impl Clause<'_, '_, '_> {
         args: &[&ast::Expr],
     ) -> Result<Expr> {
         let (parameters, ..) = signature(function).unwrap_or_default();
-        let given = parameters.iter().filter(|name| **name != "fill").copied().zip(self.exprs(args.iter().copied())?);
+        // The time is a column, even if a result has its name.
+        let values = self.binder.clause(self.scope, "in a window's arguments").exprs(args.iter().copied())?;
+        let given = parameters.iter().filter(|name| **name != "fill").copied().zip(values);
         let window = Window {
             function: function.into(),
             keys: vec![],
