@@ -115,7 +115,8 @@ pub(super) fn quantified(value: Expr, op: Op, list: Expr, is_all: bool, context:
         Op::Equal => Expr::connect(Op::And, [test(op, &least)?, test(op, &greatest)?]),
         _ => Expr::binary(op, value.clone(), if is_above { greatest } else { least })?,
     };
-    let is_empty = Expr::binary(Op::Equal, of_list("cardinality", &[])?, Expr::literal(0i64))?;
+    let zero = Expr::literal(0).cast(&Decimal128(20, 0))?;
+    let is_empty = Expr::binary(Op::Equal, of_list("cardinality", &[])?, zero)?;
     let has_null = is_known(&of_list("array_position", &[Expr::null(&Null), Expr::literal(1)])?);
     let conditions = vec![list.clone().is_null(), is_empty, value.is_null(), holds.negated(), has_null];
     Expr::case(conditions, vec![unknown.clone(), yes.clone(), unknown.clone(), no, unknown, yes])
