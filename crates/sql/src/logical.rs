@@ -57,7 +57,7 @@ pub struct Relation {
 /// What a [`Relation`] does.
 pub enum Operator {
     /// A table, a view or constant rows.
-    Table(Plan),
+    Table(Box<Plan>),
     /// The rows of a `WITH` query, under this use's own identities.
     Shared(Rc<Relation>),
     /// The elements of an array, or with `spreads` the fields of each. As the right side of a join it names the left's columns.

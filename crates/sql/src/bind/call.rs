@@ -11,6 +11,7 @@ use tailrace_plan::{Error, Result, functions, text};
 
 use super::expr::{Aliases, Clause};
 use super::scope::{Reach, anchor};
+use super::select::Select;
 use super::window::group_window_part;
 use super::{from, refuse};
 use crate::logical::{ColumnId, OverCall};
@@ -193,7 +194,11 @@ impl Clause<'_, '_, '_> {
 
     /// The element of an array, of which each makes a row.
     fn unnest(&mut self, list: Expr) -> Result<Expr> {
-        let Some(select) = self.select.as_deref_mut().filter(|_| self.takes_unnest) else {
+        let is_key = |select: &Select| {
+            let same = select.unnest.iter().filter(|(_, known)| *known == list);
+            same.into_iter().any(|(element, _)| select.keys.iter().any(|key| key.columns().contains(element)))
+        };
+        let Some(select) = self.select.as_deref_mut().filter(|select| self.takes_unnest || is_key(select)) else {
             return Err(Error::query(format!("UNNEST cannot stand {}", self.place))
                 .hint("put it in FROM")
                 .near("unnest"));

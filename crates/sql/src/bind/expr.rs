@@ -12,7 +12,7 @@ use tailrace_plan::{Error, Result, types};
 use super::scope::anchor;
 use super::select::{Select, Source};
 use super::{Binder, Scope, literal};
-use crate::logical::{Subquery, Test};
+use crate::logical::{Relation, Subquery, Test};
 use crate::parameters;
 
 /// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.
@@ -32,6 +32,8 @@ pub(super) enum Aliases {
 pub(super) struct Clause<'a, 'b, 'q> {
     pub binder: &'a mut Binder<'b>,
     pub scope: &'a Scope<'a>,
+    /// What its subqueries see: that scope, and in `ORDER BY` the aliases too.
+    pub subquery_scope: &'a Scope<'a>,
     /// Where it is, for messages: `in WHERE`.
     pub place: &'static str,
     /// The `SELECT` that it is a clause of.
@@ -51,6 +53,7 @@ impl<'b> Binder<'b> {
         Clause {
             binder: self,
             scope,
+            subquery_scope: scope,
             place,
             select: None,
             takes_aggregates,
@@ -338,10 +341,12 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
             }
             Tuple(values) => self.call_of("struct", values),
             Struct { values, fields } if fields.is_empty() => {
-                let field = |(index, value)| match value {
-                    &Named { ref expr, ref name } => (name.value.clone(), &**expr),
-                    value => (format!("c{index}"), value),
-                };
+                fn field((index, value): (usize, &ast::Expr)) -> (String, &ast::Expr) {
+                    match value {
+                        Named { expr, name } => (name.value.clone(), expr),
+                        value => (format!("c{index}"), value),
+                    }
+                }
                 self.row(values.iter().enumerate().map(field))
             }
             Dictionary(fields) => {
@@ -377,11 +382,19 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         {
             return Ok(result);
         }
-        let Some((entry, fields)) = self.scope.find(parts)? else {
+        let Some((mut entry, mut fields)) = self.scope.find(parts)? else {
             let items = self.select.iter().filter(|_| self.aliases != Aliases::Never).flat_map(|select| &select.items);
             let aliases = Vec::from_iter(items.filter(|item| item.has_alias).map(|item| &*item.entry.name));
             return Err(self.scope.undefined(parts, &aliases));
         };
+        // A column that has no fields does not hide an outer table of its name.
+        if fields.len() + 1 == parts.len()
+            && !fields.is_empty()
+            && !matches!(self.binder.definitions.columns[entry.id].ty, DataType::Struct(_))
+            && let Some(outer) = self.scope.with_table(&parts[0].value.to_lowercase())
+        {
+            (entry, fields) = outer.find(parts)?.unwrap_or((entry, fields));
+        }
         self.binder.definitions.tables.extend(entry.table.clone().map(|table| (entry.id, table)));
         fields.iter().try_fold(self.binder.definitions.column(entry.id), |row, name| self.field(row, &name.value))
     }
@@ -399,14 +412,17 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         };
         let implicit =
             || select.items.iter().enumerate().find(|(_, item)| item.entry.implicit_name.as_ref() == Some(&lower));
+        // A result that is a column or a field has the name of that.
+        let mut plain = select.items.iter().enumerate().filter(|(_, item)| item.entry.name.to_lowercase() == lower);
+        let plain =
+            plain.next().filter(|_| plain.next().is_none() && !matches!(self.scope.own(None, name), Ok(Some(_))));
         let alias = aliased().find(|(_, item)| item.entry.name == name.value).or_else(|| aliased().next());
-        let Some((index, item)) = alias.or_else(implicit) else { return Ok(None) };
+        let Some((index, item)) = alias.or(plain).or_else(implicit) else { return Ok(None) };
         let is_grouped = self.takes_aggregates && !(select.keys.is_empty() && select.aggregates.is_empty());
         let yields = match self.scope.own(None, name) {
             _ if item.has_alias && self.aliases == Aliases::First => true,
             Ok(Some(column)) => is_grouped && !select.keys.contains(&self.binder.definitions.column(column.id)),
-            Ok(None) => true,
-            Err(_) => item.has_alias && self.takes_aggregates,
+            Ok(None) | Err(_) => true,
         };
         if !yields {
             return Ok(None);
@@ -508,25 +524,29 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         };
         let (mut a, mut b) = (self.expr(left)?, self.expr(right)?);
         // A parameter moves a time by an interval, and scales an interval by a number.
-        let partner = |other: &Expr| match (&other.ty, op) {
+        let partner = |other: &Expr, op| match (&other.ty, op) {
             (DataType::Timestamp(..), Op::Add) => types::INTERVAL,
             (DataType::Date32, Op::Add) => DataType::Int32,
             (DataType::Interval(_), Op::Multiply | Op::Divide) => DataType::Float64,
             (ty, _) => ty.clone(),
         };
         if parameter(left).is_some() {
-            a = self.expr_like(left, &partner(&b))?;
+            a = self.expr_like(left, &partner(&b, op))?;
         } else if parameter(right).is_some() {
-            b = self.expr_like(right, &partner(&a))?;
+            let moves = matches!((&a.ty, op), (DataType::Timestamp(..) | DataType::Date32, Op::Subtract));
+            b = self.expr_like(right, &partner(&a, if moves { Op::Add } else { op }))?;
         }
         // So does a constant in quotes, unless it is a time to subtract.
         let is_length = |text: &Expr| op != Op::Subtract || functions::interval::constant(text).is_some();
         if a.ty.is_temporal() && b.as_text().is_some() {
-            let ty =
-                if matches!(a.ty, DataType::Timestamp(..)) && is_length(&b) { types::INTERVAL } else { partner(&a) };
+            let ty = if matches!(a.ty, DataType::Timestamp(..)) && is_length(&b) {
+                types::INTERVAL
+            } else {
+                partner(&a, op)
+            };
             b = b.cast(&ty)?;
         } else if b.ty.is_temporal() && a.as_text().is_some() {
-            a = a.cast(&partner(&b))?;
+            a = a.cast(&partner(&b, op))?;
         }
         Expr::binary(op, a, b)
     }
@@ -670,11 +690,12 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         is_negated: bool,
         may_join: bool,
     ) -> Result<Expr> {
-        let values = self.exprs(row_fields(value).unwrap_or_else(|| vec![value]))?;
-        let rows = self.binder.query(query, Some(self.scope))?.relation;
+        let (values, rows) = (row_fields(value).unwrap_or_else(|| vec![value]), self.rows(query)?);
         if rows.columns.len() != values.len() {
             return Err(wrong_width(values.len(), rows.columns.len()));
         }
+        let value = |(value, id): (&ast::Expr, &usize)| self.expr_like(value, &self.binder.definitions.column(*id).ty);
+        let values = values.into_iter().zip(&rows.columns).map(value).collect::<Result<_>>()?;
         Ok(negated_if(
             is_negated,
             self.define(Subquery { rows, test: Test::Any(op, values), may_join }, DataType::Boolean),
@@ -682,13 +703,17 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
     }
 
     fn subquery(&mut self, query: &ast::Query, test: Test) -> Result<Expr> {
-        let rows = self.binder.query(query, Some(self.scope))?.relation;
+        let rows = self.rows(query)?;
         let ty = match (&test, &rows.columns[..]) {
             (Test::Scalar, [only]) => self.binder.definitions.columns[*only].ty.clone(),
             (Test::Scalar, columns) => return Err(wrong_width(1, columns.len())),
             _ => DataType::Boolean,
         };
         Ok(self.define(Subquery { rows, test, may_join: true }, ty))
+    }
+
+    fn rows(&mut self, subquery: &ast::Query) -> Result<Relation> {
+        Ok(self.binder.query(subquery, Some(self.subquery_scope))?.relation)
     }
 
     fn define(&mut self, subquery: Subquery, ty: DataType) -> Expr {

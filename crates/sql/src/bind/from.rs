@@ -196,10 +196,8 @@ impl Binder<'_> {
             let (given, has) = (counted(names.len() as u64, "column"), columns.len());
             return Err(Error::query(format!("\"{table}\" names {given}, but its array gives {has}")).near(table));
         }
-        // With no name for its column, `u.field` is a field of the element `u`.
-        let table = Some(table).filter(|_| !names.is_empty() || !matches!(columns[0].1, DataType::Struct(_)));
         let entry = |(index, (own, ty)): (usize, (String, _))| {
-            self.entry(table, names.get(index).map_or(&own, |name| &name.name.value), ty)
+            self.entry(Some(table), names.get(index).map_or(&own, |name| &name.name.value), ty)
         };
         let entries = columns.into_iter().enumerate().map(entry).collect();
         Ok(self.bound(Operator::Unnest { list, spreads: names.len() > 1 }, entries))

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
-use tailrace_plan::expr::Expr;
+use tailrace_plan::expr::{Expr, Kind, Op};
 use tailrace_plan::window::BOUND_NAMES;
 use tailrace_plan::{Error, Result, find_or_push};
 
@@ -103,6 +103,9 @@ impl Binder<'_> {
         let mut named = vec![];
         for expr in outputs.exprs_mut().chain(overs).chain(select.unnest.iter_mut().map(|(_, list)| list)) {
             if !computed.is_empty() {
+                keys.iter()
+                    .filter(|key| matches!(key.kind, Kind::Op(Op::And | Op::Or)))
+                    .for_each(|key| bracket(expr, key));
                 *expr = replace_parts(expr, &|part| computed.get(part).cloned());
             }
             named.extend(
@@ -154,4 +157,15 @@ impl Binder<'_> {
         }
         (is_bound(&id) && keys.iter().any(is_bound)) || has_key(input, id, keys)
     }
+}
+
+/// Makes one part of a key that is an `AND` or an `OR`, wherever its terms stand among others of the same connective.
+fn bracket(expr: &mut Expr, key: &Expr) {
+    if expr.kind == key.kind
+        && expr.args.len() > key.args.len()
+        && let Some(first) = expr.args.windows(key.args.len()).position(|terms| terms == key.args)
+    {
+        expr.args.splice(first..first + key.args.len(), [key.clone()]);
+    }
+    expr.args.iter_mut().for_each(|arg| bracket(arg, key));
 }

@@ -110,7 +110,7 @@ impl<'a> Binder<'a> {
             let entry = self.entry(None, &column.name, column.ty.clone());
             entries.push(if names.insert(&column.name) { entry } else { entry.nameless() });
         }
-        self.bound(Operator::Table(plan), entries)
+        self.bound(Operator::Table(plan.into()), entries)
     }
 
     /// One row with no column, which a `SELECT` without `FROM` reads.

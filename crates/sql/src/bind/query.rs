@@ -10,7 +10,7 @@ use tailrace_plan::node::Plan;
 use tailrace_plan::{Error, Result, types};
 
 use super::{Binder, Bound, Cte, Entry, Scope, refuse};
-use crate::logical::{Operator, SetOperation};
+use crate::logical::{Operator, Relation, SetOperation};
 
 impl Binder<'_> {
     /// Binds a query, which may name the columns of `outer`.
@@ -48,7 +48,7 @@ impl Binder<'_> {
         if let Some(with) = with {
             self.with(with, outer)?;
         }
-        let rows = match &**body {
+        let rows = match unbracketed(body) {
             SetExpr::Select(select) => self.select(select, order, outer)?,
             body => {
                 let rows = self.set_expr(body, outer)?;
@@ -125,6 +125,22 @@ impl Binder<'_> {
         }
     }
 
+    /// A branch's result. One that is a constant in quotes takes the type of the other branches.
+    fn constant_or_column(&self, branch: &Bound, index: usize) -> Expr {
+        fn constant(rows: &Relation, index: usize) -> Option<&Expr> {
+            match &rows.operator {
+                Operator::Project(_, outputs) if outputs[index].1.as_literal().is_some() => Some(&outputs[index].1),
+                Operator::Project(input, outputs) => {
+                    constant(input, input.columns.iter().position(|id| Some(*id) == outputs[index].1.as_column())?)
+                }
+                Operator::Shared(input) => constant(input, index),
+                Operator::Distinct(input) => constant(input, index),
+                _ => None,
+            }
+        }
+        constant(&branch.relation, index).cloned().unwrap_or_else(|| self.definitions.column(branch.entries[index].id))
+    }
+
     /// Gives each branch the columns of all, with NULL in those that it lacks.
     fn align_by_name(&mut self, branches: Vec<Bound>) -> Vec<Bound> {
         let mut names: Vec<String> = vec![];
@@ -133,8 +149,11 @@ impl Binder<'_> {
         }
         let align = |branch: Bound| {
             let output = |name: &String| {
-                let own = branch.entries.iter().find(|entry| entry.name.to_lowercase() == name.to_lowercase());
-                (name.clone(), own.map_or(Expr::null(&DataType::Null), |own| self.definitions.column(own.id)))
+                let index = branch.entries.iter().position(|entry| entry.name.to_lowercase() == name.to_lowercase());
+                (
+                    name.clone(),
+                    index.map_or(Expr::null(&DataType::Null), |index| self.constant_or_column(&branch, index)),
+                )
             };
             let outputs = names.iter().map(output).collect();
             self.project(branch.relation, outputs)
@@ -151,16 +170,8 @@ impl Binder<'_> {
                 Error::query(format!("one side of {operation} has {first}, and another has {other}")).near(operation)
             );
         }
-        // A constant in quotes takes the type of the other branches.
-        let value = |branch: &Bound, index: usize| {
-            let rows = if let Operator::Distinct(rows) = &branch.relation.operator { rows } else { &branch.relation };
-            match &rows.operator {
-                Operator::Project(_, outputs) if outputs[index].1.as_literal().is_some() => outputs[index].1.clone(),
-                _ => self.definitions.column(branch.entries[index].id),
-            }
-        };
         let common_type = |(index, entry): (usize, &Entry)| {
-            let values = Vec::from_iter(branches.iter().map(|branch| value(branch, index)));
+            let values = Vec::from_iter(branches.iter().map(|branch| self.constant_or_column(branch, index)));
             Expr::common_type(&values, &format!("the branches of {operation}, in column \"{}\",", entry.name))
         };
         let types = branches[0].entries.iter().enumerate().map(common_type).collect::<Result<Vec<_>>>()?;
@@ -209,8 +220,10 @@ impl Binder<'_> {
         for index in 0..width {
             let mut clause = self.clause(&scope, "in VALUES");
             let mut cells = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<Vec<_>>>()?;
-            // Revision 0 left room for a BIGINT beside a DECIMAL.
-            if self.context.is_legacy && cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..))) {
+            // Revision 0 left room for a BIGINT beside a DECIMAL or a NULL.
+            if self.context.is_legacy
+                && cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..) | DataType::Null))
+            {
                 let widen = |cell: Expr| cell.as_integer().map_or(cell, Expr::literal);
                 cells = cells.into_iter().map(widen).collect();
             }

@@ -7,7 +7,7 @@ use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::SortKey;
 use tailrace_plan::{Error, Result};
 
-use super::expr::Aliases;
+use super::expr::{Aliases, has_subquery};
 use super::scope::{Reach, anchor};
 use super::window::GroupWindow;
 use super::{Binder, Bound, Entry, Scope, refuse, replace_parts};
@@ -35,7 +35,7 @@ pub(super) struct Select<'a> {
 /// One of its results.
 #[derive(Clone)]
 pub(super) struct Item<'a> {
-    /// Its names. The identity is not yet its own.
+    /// Its names, and once its value is bound its identity.
     pub entry: Entry,
     pub has_alias: bool,
     pub source: Source<'a>,
@@ -130,8 +130,13 @@ impl Binder<'_> {
         state.has_alias_of_column = state.items.iter().any(|item| item.has_alias && is_column(item));
         let groups_by_all = self.group_keys(group_by, &scope, &mut state)?;
         let sources = Vec::from_iter(state.items.iter().map(|item| item.source));
+        state.is_binding_keys = groups_by_all;
         let mut clause = self.clause(&scope, "among the results").within(&mut state).taking_results();
         let values = sources.into_iter().map(|source| clause.source(source)).collect::<Result<Vec<_>>>()?;
+        state.is_binding_keys = false;
+        for (item, value) in state.items.iter_mut().zip(&values) {
+            item.entry.id = self.definitions.add(&item.entry.name, value.ty.clone());
+        }
         if groups_by_all {
             self.group_by_all(&values, &mut state);
         }
@@ -152,9 +157,9 @@ impl Binder<'_> {
         relation = qualify.into_iter().fold(relation, |relation, condition| self.filter(relation, condition));
         relation = state.unnest.into_iter().fold(relation, |rows, unnest| self.with_elements(rows, unnest));
         let entry = |(Item { entry, .. }, value): (Item, &Expr)| {
-            let id = self.definitions.add(&entry.name, value.ty.clone());
+            self.definitions.columns[entry.id].ty = value.ty.clone();
             let origin = value.as_column().and_then(|own| scope.entries.iter().find(|entry| entry.id == own));
-            Entry { table: None, id, origin: origin.map_or(id, |own| own.origin), reach: Reach::Any, ..entry }
+            Entry { origin: origin.map_or(entry.id, |own| own.origin), ..entry }
         };
         let entries = Vec::from_iter(state.items.into_iter().zip(&values).map(entry));
         let outputs = entries.iter().map(|entry| entry.name.clone()).zip(values).collect();
@@ -199,8 +204,15 @@ impl Binder<'_> {
         });
         let results = if order.is_empty() && distinct.is_none() { vec![] } else { entries.collect() };
         let results = self.scope(results, None);
+        let with_aliases = order.iter().any(has_subquery).then(|| {
+            let is_new = |item: &&Item| matches!(scope.own(None, &Ident::new(&item.entry.name)), Ok(None));
+            let aliases =
+                state.items.iter().filter(is_new).map(|item| Entry { origin: item.entry.id, ..item.entry.clone() });
+            self.scope(scope.entries.iter().cloned().chain(aliases).collect(), scope.outer)
+        });
         let mut clause =
             self.clause(scope, "in ORDER BY").within(state).taking_results().with_aliases(aliases, &values);
+        clause.subquery_scope = with_aliases.as_ref().unwrap_or(scope);
         let mut value = |term: &ast::Expr| {
             if let Some(index) = result_index(term, &results, "ORDER BY")? {
                 return Ok(values[index].clone());
@@ -419,7 +431,11 @@ fn star<'a>(
         }
     };
     let item = |entry: &Entry| Item {
-        entry: Entry { table: None, reach: Reach::Any, ..entry.clone() },
+        entry: Entry {
+            table: None,
+            reach: if entry.reach == Reach::Star { Reach::Star } else { Reach::Any },
+            ..entry.clone()
+        },
         has_alias: false,
         source: Source::Column(entry.id),
     };

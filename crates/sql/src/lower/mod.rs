@@ -136,7 +136,7 @@ impl<'a> Lowering<'a> {
             return self.with_outer(rows, &relation.columns, &mut vec![]);
         }
         match &relation.operator {
-            Operator::Table(rows) => Ok(rows.clone()),
+            Operator::Table(rows) => Ok(Plan::clone(rows)),
             Operator::Shared(query) => self.lower(query),
             Operator::Unnest { .. } => {
                 let rows =
