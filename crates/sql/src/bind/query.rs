@@ -220,12 +220,10 @@ impl Binder<'_> {
         for index in 0..width {
             let mut clause = self.clause(&scope, "in VALUES");
             let mut cells = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<Vec<_>>>()?;
-            // Revision 0 left room for a BIGINT beside a DECIMAL or a NULL.
-            if self.context.is_legacy
-                && cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..) | DataType::Null))
-            {
-                let widen = |cell: Expr| cell.as_integer().map_or(cell, Expr::literal);
-                cells = cells.into_iter().map(widen).collect();
+            let plain = || rows.iter().filter(|row| row[index].to_string().parse::<i64>().is_ok()).count();
+            let is_float = |cell: &Expr| cell.ty.is_floating();
+            if self.context.is_legacy && ((1..rows.len()).contains(&plain()) || cells.iter().any(is_float)) {
+                cells = widened(cells)?;
             }
             columns.push((format!("column{}", index + 1), Expr::unify(cells, "the rows of VALUES")?));
         }
@@ -285,6 +283,18 @@ impl Binder<'_> {
         let count = digits.and_then(|digits| digits.parse::<i64>().ok()?.try_into().ok());
         count.map(Some).ok_or_else(|| Error::query("LIMIT and OFFSET take a whole number, 0 or more").near("limit"))
     }
+}
+
+/// The cells of a column of `VALUES` that mixes kinds of numbers, with the types that revision 0 gave them.
+fn widened(cells: Vec<Expr>) -> Result<Vec<Expr>> {
+    let has_decimal = cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..)));
+    let widen = |cell: Expr| match cell.ty {
+        DataType::Int32 if cell.as_literal().is_some() => cell.cast(&DataType::Int64),
+        DataType::Float32 if has_decimal => cell.cast(&DataType::Decimal128(14, 7)),
+        DataType::Float64 if has_decimal => cell.cast(&DataType::Decimal128(30, 15)),
+        _ => Ok(cell),
+    };
+    cells.into_iter().map(widen).collect()
 }
 
 /// What stands inside brackets that hold no other clause.
