@@ -113,7 +113,8 @@ impl Planner<'_> {
         let context = Context::new(self.settings, now);
         let mut binder = Binder::new(&context, tables, &mentions.counted);
         let bound = binder.query(query, None);
-        binder.parameters.drain(..).for_each(|(position, ty)| catalog.expect(position, ty));
+        // A parameter's first use decides its type, so that is told last.
+        binder.parameters.drain(..).rev().for_each(|(position, ty)| catalog.expect(position, ty));
         let mut lowering = Lowering::new(&binder.definitions, &context, self.settings, self.notify);
         let plan = bound.and_then(|bound| lowering.lower(&bound.relation)).and_then(Plan::within_limits);
         plan.map_err(|error| explain_text(error, tables, mentions))

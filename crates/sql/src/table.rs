@@ -171,7 +171,7 @@ impl Planner<'_> {
         let (context, tables, counted) = (Context::new(self.settings, now), HashMap::new(), HashSet::new());
         let mut binder = Binder::new(&context, &tables, &counted);
         columns.iter().for_each(|(name, value)| _ = binder.definitions.add(name, value.ty.clone()));
-        let bound = binder.lone_expr(expr, &Scope::new(entries, None, true))?;
+        let bound = binder.lone_expr(expr, &Scope::new(entries, None, context.is_legacy))?;
         if bound.columns().iter().map(|column| columns[*column].1.size()).sum::<usize>() > MOST_NODES {
             return Err(Error::query(format!(
                 "a computed column has more than {MOST_NODES} parts, which is the limit"

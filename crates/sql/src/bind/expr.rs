@@ -24,7 +24,7 @@ pub(super) enum Aliases {
     Never,
     /// If no column that the expression could use has the name.
     Fallback,
-    /// Always, as in the `ORDER BY` of a `SELECT DISTINCT`, and in any of revision 0.
+    /// Always: in an `ORDER BY` that makes no sense otherwise, and in any of revision 0.
     First,
 }
 

@@ -163,6 +163,15 @@ impl Binder<'_> {
             *entry = Entry::new(Some(&name.value), &column.name.value, entry.id);
             self.definitions.columns[entry.id].name.clone_from(&entry.name);
         }
+        if !rows.entries.is_sorted_by_key(|entry| entry.id) {
+            // A table's identities are in the order of its columns, and a join in brackets is a table now.
+            let outputs =
+                rows.entries.iter().map(|entry| (entry.name.clone(), self.definitions.column(entry.id))).collect();
+            for entry in &mut rows.entries {
+                entry.id = self.definitions.add(&entry.name, self.definitions.columns[entry.id].ty.clone());
+            }
+            return Ok(self.bound(Operator::Project(rows.relation.into(), outputs), rows.entries));
+        }
         Ok(if columns.is_empty() && count == rows.entries.len() {
             rows
         } else {
@@ -265,7 +274,15 @@ impl Binder<'_> {
                 names(&left).into_iter().filter(|name| theirs.remove(&name.to_lowercase())).map(Ident::new).collect()
             }
         };
-        self.using(left, right, kind, shared)
+        let written = Vec::from_iter(left.entries.iter().map(|entry| entry.name.to_lowercase()));
+        let mut joined = self.using(left, right, kind, shared)?;
+        if self.context.is_legacy && *constraint == JoinConstraint::Natural {
+            // Revision 0 left the shared columns where the left side has them.
+            let position = |entry: &Entry| written.iter().position(|name| *name == entry.name.to_lowercase());
+            joined.entries.sort_by_key(|entry| position(entry).unwrap_or(usize::MAX));
+            joined = self.keep(joined.relation, joined.entries);
+        }
+        Ok(joined)
     }
 
     /// The terms of `ON`. The first may be the mark that `tokens` leaves of `ASOF` or `FOR SYSTEM_TIME AS OF`.

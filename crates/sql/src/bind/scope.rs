@@ -62,17 +62,18 @@ pub struct Scope<'a> {
     /// For each name in lower case, the entries that have it.
     by_name: HashMap<String, Vec<usize>>,
     pub outer: Option<&'a Scope<'a>>,
-    /// Whether a name that two columns of one table have means the first, as it did in revision 0.
-    takes_first: bool,
+    /// Whether names are found as in revision 0: one that two columns of a table have means the first, a table hides none
+    /// of the queries around it, and `t.*` has only what `*` has of that table.
+    pub is_legacy: bool,
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(entries: Vec<Entry>, outer: Option<&'a Scope<'a>>, takes_first: bool) -> Scope<'a> {
+    pub fn new(entries: Vec<Entry>, outer: Option<&'a Scope<'a>>, is_legacy: bool) -> Scope<'a> {
         let mut by_name = HashMap::<String, Vec<usize>>::new();
         for (index, entry) in entries.iter().enumerate() {
             by_name.entry(entry.name.to_lowercase()).or_default().push(index);
         }
-        Scope { entries, by_name, outer, takes_first }
+        Scope { entries, by_name, outer, is_legacy }
     }
 
     /// Itself, and then the scopes around it.
@@ -104,7 +105,7 @@ impl<'a> Scope<'a> {
             found.retain(|entry| entry.name == name.value);
         }
         let is_same = |entry: &&Entry| {
-            (entry.origin == found[0].origin || (self.takes_first && entry.name == found[0].name)) && is_one_table
+            (entry.origin == found[0].origin || (self.is_legacy && entry.name == found[0].name)) && is_one_table
         };
         if !found.iter().all(is_same) {
             return Err(ambiguous(name));
@@ -145,7 +146,7 @@ impl<'a> Scope<'a> {
                 return Ok(Some((entry, &parts[1..])));
             }
             // A table hides those of its name in the queries around it.
-            if parts.len() > 1 && scope.has_table(&first) {
+            if parts.len() > 1 && scope.has_table(&first) && !self.is_legacy {
                 break;
             }
         }

@@ -217,15 +217,16 @@ impl Binder<'_> {
             if let Some(index) = result_index(term, &results, "ORDER BY")? {
                 return Ok(values[index].clone());
             }
+            // A name means an alias where the column will not do: after DISTINCT, or for its type.
             let value = clause.expr(term);
-            if distinct != Some(&ast::Distinct::Distinct) || value.as_ref().is_ok_and(|value| values.contains(value)) {
+            let is_distinct = distinct == Some(&ast::Distinct::Distinct);
+            if value.as_ref().is_ok_and(|value| !is_distinct || values.contains(value)) {
                 return value;
             }
-            // After DISTINCT, only the results are left to name.
             clause.aliases = Aliases::First;
-            let value = clause.expr(term);
+            let of_aliases = clause.expr(term);
             clause.aliases = aliases;
-            value
+            of_aliases.or(value)
         };
         let order = order.iter().map(|term| super::call::sort_key(term, value(&term.expr)?)).collect::<Result<_>>()?;
         let keys = if let Some(ast::Distinct::On(keys)) = distinct { &keys[..] } else { &[] };
@@ -426,7 +427,10 @@ fn star<'a>(
             let mut entries =
                 Vec::from_iter(scope.with_table(&name).ok_or_else(missing)?.entries.iter().filter(is_own));
             // Identities are in the table's own order, which a `USING` join changes.
-            entries.sort_by_key(|entry| entry.id);
+            match scope.is_legacy {
+                true => entries.retain(|entry| entry.reach != Reach::Qualified),
+                false => entries.sort_by_key(|entry| entry.id),
+            }
             entries
         }
     };
