@@ -61,3 +61,25 @@ def test_stored_statements_keep_the_functions_that_made_their_state(tailrace, tm
         kept = (start, start, start.replace(minute=1), "2026-01", "[a] b", True, 2, 1, False, 0, "a b", 2)
         assert db.execute("SELECT * FROM keys").fetchall() == [kept]
         assert db.execute("SELECT to_char(TIMESTAMP '2026-03-01 00:01', 'yyyy-mm')").fetchone() == ("2026-03",)
+
+
+@pytest.mark.parametrize("script", [[], ["init.sql"]])
+def test_stored_statements_keep_their_columns_and_the_shape_of_their_state(tailrace, tmp_path, script):
+    """The archive's `init.sql` has views that a new statement would bind otherwise. Its stream has had 1 and 2."""
+    archive = ARCHIVE.with_name("revision-0-names.tar.xz")
+    subprocess.run(["tar", "--extract", "--file", archive], cwd=tmp_path, check=True)
+    server = tailrace.serve(*script, "--state=state")
+    assert "restored" not in server.said
+    views = {
+        "stars": {("a", 1, "first"), ("b", 2, "second"), ("a", 4, "first")},
+        "shared": {(1, "first", "a"), (2, "second", "b"), (4, "first", "a")},
+        "top": {(-4,)},
+        "others": {(1,), (4,)},
+        "totals": {(None, 1, 2), (None, None, 1)},
+        "known": {(6,)},
+        "below": {(1, 0), (2, 2), (4, 2)},
+        "compared": {(False, 2), (True, 1)},
+    }
+    with server.connect() as db:
+        db.execute("INSERT INTO s VALUES (4, 'a')")
+        assert {name: set(db.execute(f"SELECT * FROM {name}")) for name in views} == views

@@ -274,12 +274,14 @@ impl Binder<'_> {
                 names(&left).into_iter().filter(|name| theirs.remove(&name.to_lowercase())).map(Ident::new).collect()
             }
         };
-        let written = Vec::from_iter(left.entries.iter().map(|entry| entry.name.to_lowercase()));
+        let written = [&left.entries[..], &right.entries].concat();
         let mut joined = self.using(left, right, kind, shared)?;
         if self.context.is_legacy && *constraint == JoinConstraint::Natural {
-            // Revision 0 left the shared columns where the left side has them.
-            let position = |entry: &Entry| written.iter().position(|name| *name == entry.name.to_lowercase());
-            joined.entries.sort_by_key(|entry| position(entry).unwrap_or(usize::MAX));
+            // Revision 0 left a shared column in its place in the table whose name sorts first.
+            joined.entries.sort_by_cached_key(|entry| {
+                let same = (0..written.len()).filter(|index| written[*index].name.eq_ignore_ascii_case(&entry.name));
+                same.min_by_key(|index| &written[*index].table)
+            });
             joined = self.keep(joined.relation, joined.entries);
         }
         Ok(joined)
