@@ -163,15 +163,7 @@ impl Binder<'_> {
             *entry = Entry::new(Some(&name.value), &column.name.value, entry.id);
             self.definitions.columns[entry.id].name.clone_from(&entry.name);
         }
-        if !rows.entries.is_sorted_by_key(|entry| entry.id) {
-            // A table's identities are in the order of its columns, and a join in brackets is a table now.
-            let outputs =
-                rows.entries.iter().map(|entry| (entry.name.clone(), self.definitions.column(entry.id))).collect();
-            for entry in &mut rows.entries {
-                entry.id = self.definitions.add(&entry.name, self.definitions.columns[entry.id].ty.clone());
-            }
-            return Ok(self.bound(Operator::Project(rows.relation.into(), outputs), rows.entries));
-        }
+        rows.entries.iter_mut().zip(0..).for_each(|(entry, rank)| entry.rank = Some(rank));
         Ok(if columns.is_empty() && count == rows.entries.len() {
             rows
         } else {
@@ -283,6 +275,11 @@ impl Binder<'_> {
                 same.min_by_key(|index| &written[*index].table)
             });
             joined = self.keep(joined.relation, joined.entries);
+        } else if self.context.is_legacy {
+            // There, `table.*` had only what `*` has of that table.
+            for (entry, rank) in joined.entries.iter_mut().zip(0..) {
+                entry.rank = (entry.reach != Reach::Qualified).then_some(rank);
+            }
         }
         Ok(joined)
     }

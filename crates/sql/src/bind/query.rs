@@ -289,6 +289,7 @@ impl Binder<'_> {
 fn widened(cells: Vec<Expr>) -> Result<Vec<Expr>> {
     let has_decimal = cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..)));
     let widen = |cell: Expr| match cell.ty {
+        DataType::Int32 | DataType::Int64 if has_decimal => cell.cast(&DataType::Decimal128(20, 0)),
         DataType::Int32 if cell.as_literal().is_some() => cell.cast(&DataType::Int64),
         DataType::Float32 if has_decimal => cell.cast(&DataType::Decimal128(14, 7)),
         DataType::Float64 if has_decimal => cell.cast(&DataType::Decimal128(30, 15)),

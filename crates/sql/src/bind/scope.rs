@@ -25,6 +25,8 @@ pub struct Entry {
     /// The column that it is a copy of, or else itself. Two copies of one column are not ambiguous.
     pub origin: ColumnId,
     pub reach: Reach,
+    /// What orders it in `table.*`, if it is among those columns. A `USING` join changes only the order of `*`.
+    pub rank: Option<usize>,
 }
 
 /// Which ways lead to a column.
@@ -43,7 +45,7 @@ pub enum Reach {
 impl Entry {
     pub fn new(table: Option<&str>, name: &str, id: ColumnId) -> Entry {
         let table = table.map(str::to_lowercase);
-        Entry { table, name: name.into(), implicit_name: None, id, origin: id, reach: Reach::Any }
+        Entry { table, name: name.into(), implicit_name: None, id, origin: id, reach: Reach::Any, rank: Some(id) }
     }
 
     pub fn nameless(self) -> Entry {
@@ -62,9 +64,9 @@ pub struct Scope<'a> {
     /// For each name in lower case, the entries that have it.
     by_name: HashMap<String, Vec<usize>>,
     pub outer: Option<&'a Scope<'a>>,
-    /// Whether names are found as in revision 0: one that two columns of a table have means the first, a table hides none
-    /// of the queries around it, and `t.*` has only what `*` has of that table.
-    pub is_legacy: bool,
+    /// Whether names are found as in revision 0: one that two columns of a table have means the first, and a table hides
+    /// none of the queries around it.
+    is_legacy: bool,
 }
 
 impl<'a> Scope<'a> {

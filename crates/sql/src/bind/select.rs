@@ -426,11 +426,8 @@ fn star<'a>(
             let is_own = |entry: &&Entry| entry.table.as_ref() == Some(&name) && entry.reach != Reach::RowMarker;
             let mut entries =
                 Vec::from_iter(scope.with_table(&name).ok_or_else(missing)?.entries.iter().filter(is_own));
-            // Identities are in the table's own order, which a `USING` join changes.
-            match scope.is_legacy {
-                true => entries.retain(|entry| entry.reach != Reach::Qualified),
-                false => entries.sort_by_key(|entry| entry.id),
-            }
+            entries.retain(|entry| entry.rank.is_some());
+            entries.sort_by_key(|entry| entry.rank);
             entries
         }
     };
