@@ -3,11 +3,11 @@
 use std::ops::ControlFlow;
 
 use arrow::datatypes::DataType;
-use sqlparser::ast::{self, AccessExpr, BinaryOperator, CeilFloorKind, DateTimeField, Ident, Subscript, UnaryOperator};
+use sqlparser::ast::{self, BinaryOperator, CeilFloorKind, DateTimeField};
 use tailrace_plan::error::Anchor;
 use tailrace_plan::expr::{Expr, Op};
-use tailrace_plan::functions::{self, arrays, strings, time};
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::functions::{self, time};
+use tailrace_plan::{Error, Result};
 
 use super::scope::anchor;
 use super::select::{Select, Source};
@@ -43,7 +43,7 @@ pub(super) struct Clause<'a, 'b, 'q> {
     pub takes_unnest: bool,
     pub aliases: Aliases,
     /// The values of the results, once those are bound.
-    results: &'a [Expr],
+    pub results: &'a [Expr],
 }
 
 impl<'b> Binder<'b> {
@@ -85,7 +85,7 @@ pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
 }
 
 /// The position of a parameter that has no value, as in a statement that is only described.
-fn parameter(expr: &ast::Expr) -> Option<usize> {
+pub(super) fn parameter(expr: &ast::Expr) -> Option<usize> {
     match expr {
         ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), span: _ }) => {
             parameters::position(name)
@@ -95,12 +95,12 @@ fn parameter(expr: &ast::Expr) -> Option<usize> {
     }
 }
 
-fn negated_if(is_negated: bool, test: Expr) -> Expr {
+pub(super) fn negated_if(is_negated: bool, test: Expr) -> Expr {
     if is_negated { test.negated() } else { test }
 }
 
 /// The fields of `(a, b)` or `ROW(a, b)`.
-fn row_fields(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
+pub(super) fn row_fields(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
     match (expr, super::call::plain_call(expr)) {
         (ast::Expr::Tuple(fields), _) => Some(fields.iter().collect()),
         (_, Some((name, args))) if super::call::function_name(name) == "row" => {
@@ -113,18 +113,6 @@ fn row_fields(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
 fn wrong_width(wanted: usize, given: usize) -> Error {
     let wanted = if wanted == 1 { "one column".into() } else { format!("{wanted} columns") };
     Error::query(format!("this subquery must have {wanted}, not {given}"))
-}
-
-fn comparison(operator: &BinaryOperator) -> Option<Op> {
-    Some(match operator {
-        BinaryOperator::Eq => Op::Equal,
-        BinaryOperator::NotEq => Op::NotEqual,
-        BinaryOperator::Lt => Op::Less,
-        BinaryOperator::LtEq => Op::LessOrEqual,
-        BinaryOperator::Gt => Op::Greater,
-        BinaryOperator::GtEq => Op::GreaterOrEqual,
-        _ => return None,
-    })
 }
 
 impl<'a, 'q> Clause<'a, '_, 'q> {
@@ -162,16 +150,6 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         Err(Error::query(format!("an expression has more than {MAX_NODES} parts, which is the limit")))
     }
 
-    /// The key of `GROUP BY` that an expression repeats. Its names are columns, even those that are aliases too.
-    fn as_key(&mut self, expr: &ast::Expr) -> Option<Expr> {
-        let select = self.select.as_deref().filter(|select| select.has_alias_of_column && self.takes_aggregates)?;
-        let is_name = matches!(expr, ast::Expr::Identifier(_));
-        if self.aliases == Aliases::Never || select.keys.is_empty() || is_name || has_subquery(expr) {
-            return None;
-        }
-        self.binder.clause(self.scope, self.place).expr(expr).ok().filter(|value| select.keys.contains(value))
-    }
-
     pub fn exprs<'e>(&mut self, exprs: impl IntoIterator<Item = &'e ast::Expr>) -> Result<Vec<Expr>> {
         exprs.into_iter().map(|expr| self.expr(expr)).collect()
     }
@@ -202,7 +180,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         Ok(bound)
     }
 
-    fn pair(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<(Expr, Expr)> {
+    pub fn pair(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<(Expr, Expr)> {
         let mut both = self.alike(&[left, right])?;
         Ok((both.remove(0), both.remove(0)))
     }
@@ -236,7 +214,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         functions::call(name, args.into(), self.binder.context)
     }
 
-    fn call_of<'e>(&mut self, name: &str, args: impl IntoIterator<Item = &'e ast::Expr>) -> Result<Expr> {
+    pub fn call_of<'e>(&mut self, name: &str, args: impl IntoIterator<Item = &'e ast::Expr>) -> Result<Expr> {
         let args = self.exprs(args)?;
         self.call(name, args)
     }
@@ -375,271 +353,6 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         self.call("named_struct", args)
     }
 
-    /// A column, perhaps with its table before it and fields after it.
-    pub fn name(&mut self, parts: &[Ident]) -> Result<Expr> {
-        if let [name] = parts
-            && let Some(result) = self.result(name)?
-        {
-            return Ok(result);
-        }
-        let Some((mut entry, mut fields)) = self.scope.find(parts)? else {
-            let items = self.select.iter().filter(|_| self.aliases != Aliases::Never).flat_map(|select| &select.items);
-            let aliases = Vec::from_iter(items.filter(|item| item.has_alias).map(|item| &*item.entry.name));
-            return Err(self.scope.undefined(parts, &aliases));
-        };
-        // A column that has no fields does not hide an outer table of its name.
-        if fields.len() + 1 == parts.len()
-            && !fields.is_empty()
-            && !matches!(self.binder.definitions.columns[entry.id].ty, DataType::Struct(_))
-            && let Some(outer) = self.scope.with_table(&parts[0].value.to_lowercase())
-        {
-            (entry, fields) = outer.find(parts)?.unwrap_or((entry, fields));
-        }
-        self.binder.definitions.tables.extend(entry.table.clone().map(|table| (entry.id, table)));
-        fields.iter().try_fold(self.binder.definitions.column(entry.id), |row, name| self.field(row, &name.value))
-    }
-
-    /// The value of the result that a name means in this clause, if it means one.
-    fn result(&mut self, name: &Ident) -> Result<Option<Expr>> {
-        let Some(select) = self.select.as_deref().filter(|_| self.aliases != Aliases::Never) else { return Ok(None) };
-        let lower = name.value.to_lowercase();
-        let aliased = || {
-            select
-                .items
-                .iter()
-                .enumerate()
-                .filter(|(_, item)| item.has_alias && item.entry.name.to_lowercase() == lower)
-        };
-        let implicit =
-            || select.items.iter().enumerate().find(|(_, item)| item.entry.implicit_name.as_ref() == Some(&lower));
-        // A result that is a column or a field has the name of that.
-        let mut plain = select.items.iter().enumerate().filter(|(_, item)| item.entry.name.to_lowercase() == lower);
-        let plain =
-            plain.next().filter(|_| plain.next().is_none() && !matches!(self.scope.own(None, name), Ok(Some(_))));
-        let alias = aliased().find(|(_, item)| item.entry.name == name.value).or_else(|| aliased().next());
-        let Some((index, item)) = alias.or(plain).or_else(implicit) else { return Ok(None) };
-        let is_grouped = self.takes_aggregates && !(select.keys.is_empty() && select.aggregates.is_empty());
-        let yields = match self.scope.own(None, name) {
-            _ if item.has_alias && self.aliases == Aliases::First => true,
-            Ok(Some(column)) => is_grouped && !select.keys.contains(&self.binder.definitions.column(column.id)),
-            Ok(None) | Err(_) => true,
-        };
-        if !yields {
-            return Ok(None);
-        }
-        if let Some(value) = self.results.get(index) {
-            return Ok(Some(value.clone()));
-        }
-        // The keys of GROUP BY are bound before the results are.
-        let (source, aliases) = (item.source, std::mem::replace(&mut self.aliases, Aliases::Never));
-        let value = self.source(source);
-        self.aliases = aliases;
-        if let (Source::Written(written), Ok(value), Some(select)) = (source, &value, &mut self.select) {
-            select.known.extend(value.is_volatile().then(|| (written.clone(), value.clone())));
-        }
-        value.map(Some)
-    }
-
-    /// The name is in lower case unless that would be ambiguous, since stored outlines have it so.
-    fn field(&self, row: Expr, name: &str) -> Result<Expr> {
-        let lower = name.to_lowercase();
-        let has_twins = matches!(&row.ty, DataType::Struct(fields) if fields.iter().filter(|field| field.name().to_lowercase() == lower).count() > 1);
-        self.call("get_field", [row, Expr::literal(if has_twins { name } else { &lower })])
-    }
-
-    fn access(&mut self, root: &ast::Expr, mut chain: &[AccessExpr]) -> Result<Expr> {
-        let mut value = match root {
-            // After a name, a dot may still be the one between a table and its column.
-            ast::Expr::Identifier(first) => {
-                let mut parts = vec![first.clone()];
-                while let [AccessExpr::Dot(ast::Expr::Identifier(next)), rest @ ..] = chain {
-                    parts.push(next.clone());
-                    chain = rest;
-                }
-                self.name(&parts)?
-            }
-            root => self.expr(root)?,
-        };
-        for step in chain {
-            value = match step {
-                AccessExpr::Dot(ast::Expr::Identifier(name)) => self.field(value, &name.value)?,
-                AccessExpr::Dot(other) | AccessExpr::Subscript(Subscript::Index { index: other }) => {
-                    let index = self.expr_like(other, &DataType::Int32)?;
-                    match (&value.ty, step) {
-                        (DataType::List(_), AccessExpr::Subscript(_)) | (DataType::Null, _) => self.call(
-                            arrays::ELEMENT,
-                            [value, if index.ty == DataType::Utf8 { index.cast(&DataType::Int64)? } else { index }],
-                        )?,
-                        _ if index.as_text().is_some() => self.call("get_field", [value, index])?,
-                        (ty, _) => return Err(Error::query(format!("{} has no element {other}", types::name(ty)))),
-                    }
-                }
-                AccessExpr::Subscript(Subscript::Slice { lower_bound, upper_bound, stride }) => {
-                    let mut args = vec![value];
-                    for (bound, default) in [(lower_bound, 1), (upper_bound, i32::MAX), (stride, 1)] {
-                        args.push(
-                            bound
-                                .as_ref()
-                                .map_or(Ok(Expr::literal(default)), |bound| self.expr_like(bound, &DataType::Int32))?,
-                        );
-                    }
-                    self.call(arrays::SLICE, args)?
-                }
-            };
-        }
-        Ok(value)
-    }
-
-    fn unary(&mut self, operator: &UnaryOperator, operand: &ast::Expr) -> Result<Expr> {
-        match (operator, operand) {
-            (UnaryOperator::Not, _) => Ok(self.condition(operand)?.negated()),
-            (
-                UnaryOperator::Minus,
-                ast::Expr::Value(ast::ValueWithSpan { value: number @ ast::Value::Number(..), span: _ }),
-            ) => literal::value(number, true),
-            (UnaryOperator::Minus, _) => self.expr(operand)?.signed(Op::Negate),
-            (UnaryOperator::Plus, _) => {
-                self.expr(operand).and_then(|number| number.clone().signed(Op::Negate).and(Ok(number)))
-            }
-            (other, _) => Err(Error::unsupported(format!("the operator {other}"))),
-        }
-    }
-
-    fn binary(&mut self, left: &ast::Expr, operator: &BinaryOperator, right: &ast::Expr) -> Result<Expr> {
-        use BinaryOperator::*;
-        let op = match operator {
-            And => return Ok(Expr::connect(Op::And, [self.condition(left)?, self.condition(right)?])),
-            Or => return Ok(Expr::connect(Op::Or, [self.condition(left)?, self.condition(right)?])),
-            Plus => Op::Add,
-            Minus => Op::Subtract,
-            Multiply => Op::Multiply,
-            Divide => Op::Divide,
-            Modulo => Op::Remainder,
-            BitwiseAnd => Op::BitAnd,
-            BitwiseOr => Op::BitOr,
-            other => match comparison(other) {
-                Some(op) => return self.compare(left, op, right),
-                None => return self.text_operator(left, operator, right),
-            },
-        };
-        let (mut a, mut b) = (self.expr(left)?, self.expr(right)?);
-        // A parameter moves a time by an interval, and scales an interval by a number.
-        let partner = |other: &Expr, op| match (&other.ty, op) {
-            (DataType::Timestamp(..), Op::Add) => types::INTERVAL,
-            (DataType::Date32, Op::Add) => DataType::Int32,
-            (DataType::Interval(_), Op::Multiply | Op::Divide) => DataType::Float64,
-            (ty, _) => ty.clone(),
-        };
-        if parameter(left).is_some() {
-            a = self.expr_like(left, &partner(&b, op))?;
-        } else if parameter(right).is_some() {
-            let moves = matches!((&a.ty, op), (DataType::Timestamp(..) | DataType::Date32, Op::Subtract));
-            b = self.expr_like(right, &partner(&a, if moves { Op::Add } else { op }))?;
-        }
-        // So does a constant in quotes, unless it is a time to subtract.
-        let is_length = |text: &Expr| op != Op::Subtract || functions::interval::constant(text).is_some();
-        if a.ty.is_temporal() && b.as_text().is_some() {
-            let ty = if matches!(a.ty, DataType::Timestamp(..)) && is_length(&b) {
-                types::INTERVAL
-            } else {
-                partner(&a, op)
-            };
-            b = b.cast(&ty)?;
-        } else if b.ty.is_temporal() && a.as_text().is_some() {
-            a = a.cast(&partner(&b, op))?;
-        }
-        Expr::binary(op, a, b)
-    }
-
-    fn text_operator(&mut self, left: &ast::Expr, operator: &BinaryOperator, right: &ast::Expr) -> Result<Expr> {
-        use BinaryOperator::*;
-        match operator {
-            StringConcat => self.call_of("||", [left, right]),
-            Spaceship => self.not_distinct(left, right),
-            PGRegexMatch | PGRegexIMatch | PGRegexNotMatch | PGRegexNotIMatch => {
-                let mut args = vec![self.expr_like(left, &DataType::Utf8)?, self.expr_like(right, &DataType::Utf8)?];
-                args.extend(matches!(operator, PGRegexIMatch | PGRegexNotIMatch).then(|| Expr::literal("i")));
-                Ok(negated_if(matches!(operator, PGRegexNotMatch | PGRegexNotIMatch), self.call("regexp_like", args)?))
-            }
-            PGLikeMatch | PGILikeMatch | PGNotLikeMatch | PGNotILikeMatch => {
-                let any_case = matches!(operator, PGILikeMatch | PGNotILikeMatch);
-                self.like(left, right, None, any_case, matches!(operator, PGNotLikeMatch | PGNotILikeMatch))
-            }
-            BitwiseXor => Err(Error::unsupported("the operator ^").hint("use power(a, b)")),
-            other => Err(Error::unsupported(format!("the operator {other}"))),
-        }
-    }
-
-    /// Rows are compared field by field, and the first that differs decides.
-    fn compare(&mut self, left: &ast::Expr, op: Op, right: &ast::Expr) -> Result<Expr> {
-        let Some((left, right)) = row_fields(left).zip(row_fields(right)) else {
-            return self.pair(left, right).and_then(|(left, right)| Expr::binary(op, left, right));
-        };
-        if left.len() != right.len() || left.is_empty() {
-            return Err(Error::query(format!(
-                "a row of {} cannot be compared with one of {}",
-                left.len(),
-                right.len()
-            )));
-        }
-        let pairs =
-            left.into_iter().zip(right).map(|(left, right)| self.pair(left, right)).collect::<Result<Vec<_>>>()?;
-        let test = |op, (left, right): &(Expr, Expr)| Expr::binary(op, left.clone(), right.clone());
-        if let Op::Equal | Op::NotEqual = op {
-            let tests = pairs.iter().map(|pair| test(op, pair)).collect::<Result<Vec<_>>>()?;
-            return Ok(Expr::connect(if op == Op::Equal { Op::And } else { Op::Or }, tests));
-        }
-        let strict = if matches!(op, Op::Less | Op::LessOrEqual) { Op::Less } else { Op::Greater };
-        pairs.iter().rev().skip(1).try_fold(test(op, &pairs[pairs.len() - 1])?, |later, pair| {
-            Ok(Expr::connect(Op::Or, [test(strict, pair)?, Expr::connect(Op::And, [test(Op::Equal, pair)?, later])]))
-        })
-    }
-
-    /// A row that is written out is NULL if all its fields are, and not NULL if none is.
-    fn null_test(&mut self, operand: &ast::Expr, is_negated: bool) -> Result<Expr> {
-        let operands = self.exprs(row_fields(operand).unwrap_or_else(|| vec![operand]))?;
-        Ok(Expr::connect(Op::And, operands.into_iter().map(|operand| negated_if(is_negated, operand.is_null()))))
-    }
-
-    fn truth_test(&mut self, operand: &ast::Expr, truth: bool, is_negated: bool) -> Result<Expr> {
-        Ok(negated_if(is_negated, negated_if(!truth, self.condition(operand)?).is_true()))
-    }
-
-    fn not_distinct(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<Expr> {
-        self.pair(left, right).and_then(|(left, right)| Expr::not_distinct(left, right))
-    }
-
-    fn between(&mut self, value: &ast::Expr, low: &ast::Expr, high: &ast::Expr) -> Result<Expr> {
-        let all = self.alike(&[value, low, high])?;
-        let bound = |op, index: usize| Expr::binary(op, all[0].clone(), all[index].clone());
-        Ok(Expr::connect(Op::And, [bound(Op::GreaterOrEqual, 1)?, bound(Op::LessOrEqual, 2)?]))
-    }
-
-    fn in_list(&mut self, value: &ast::Expr, list: &[ast::Expr]) -> Result<Expr> {
-        if row_fields(value).is_some() {
-            let tests = list.iter().map(|row| self.compare(value, Op::Equal, row));
-            return Ok(Expr::connect(Op::Or, tests.collect::<Result<Vec<_>>>()?));
-        }
-        let mut list = self.alike(&Vec::from_iter([value].into_iter().chain(list)))?;
-        functions::in_list(list.remove(0), list)
-    }
-
-    fn like(
-        &mut self,
-        value: &ast::Expr,
-        pattern: &ast::Expr,
-        escape: Option<&ast::Expr>,
-        any_case: bool,
-        is_negated: bool,
-    ) -> Result<Expr> {
-        let (value, pattern) = (self.expr_like(value, &DataType::Utf8)?, self.expr_like(pattern, &DataType::Utf8)?);
-        let escape = escape.map(|escape| {
-            let character = self.expr(escape)?.as_text().and_then(|text| text.parse().ok());
-            character.ok_or_else(|| Error::query("ESCAPE takes one character in quotes").near("escape"))
-        });
-        Ok(negated_if(is_negated, strings::like(value, pattern, escape.transpose()?, any_case)?))
-    }
-
     fn case(
         &mut self,
         subject: Option<&ast::Expr>,
@@ -657,32 +370,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         Expr::case(conditions, values)
     }
 
-    /// `value op ANY (...)` or `ALL`, of a subquery or an array.
-    fn quantified(
-        &mut self,
-        value: &ast::Expr,
-        operator: &BinaryOperator,
-        right: &ast::Expr,
-        is_all: bool,
-    ) -> Result<Expr> {
-        let op = comparison(operator).ok_or_else(|| Error::query("ANY and ALL take a comparison"))?;
-        // `ALL` is the negation of `ANY` with the opposite comparison.
-        let any = if is_all { op.opposite() } else { op };
-        match right {
-            ast::Expr::Nested(inner) => self.quantified(value, operator, inner, is_all),
-            ast::Expr::Subquery(query) => self.compare_any(value, any, query, is_all, !self.binder.context.is_legacy),
-            ast::Expr::Array(array) if any == Op::Equal && !array.elem.is_empty() => {
-                Ok(negated_if(is_all, self.in_list(value, &array.elem)?))
-            }
-            _ => {
-                let value = self.expr(value)?;
-                let list = self.expr_like(right, &types::array_of(value.ty.clone()))?;
-                arrays::quantified(value, op, list, is_all, self.binder.context)
-            }
-        }
-    }
-
-    fn compare_any(
+    pub fn compare_any(
         &mut self,
         value: &ast::Expr,
         op: Op,

@@ -1,6 +1,6 @@
-//! One `SELECT`: its clauses in the order in which they apply, its results' names, and its `ORDER BY`.
+//! One `SELECT`: its clauses in the order in which they apply, and its `ORDER BY`.
 
-use sqlparser::ast::{self, Ident, SelectItem, WildcardAdditionalOptions};
+use sqlparser::ast::{self, Ident};
 use tailrace_plan::aggregate::Call;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::join::JoinKind;
@@ -8,7 +8,7 @@ use tailrace_plan::node::SortKey;
 use tailrace_plan::{Error, Result};
 
 use super::expr::{Aliases, has_subquery};
-use super::scope::{Reach, anchor};
+use super::results::{items, star};
 use super::window::GroupWindow;
 use super::{Binder, Bound, Entry, Scope, refuse, replace_parts};
 use crate::logical::{ColumnId, DistinctOn, Join, Operator, OverCall, Pairing, Relation};
@@ -353,145 +353,4 @@ pub(super) fn position(term: &ast::Expr, results: usize, clause: &str) -> Result
 fn result_index(term: &ast::Expr, results: &Scope, clause: &str) -> Result<Option<usize>> {
     let ast::Expr::Identifier(name) = term else { return position(term, results.entries.len(), clause) };
     Ok(results.own(None, name)?.map(|entry| entry.id))
-}
-
-/// The results, with each `*` written out.
-fn items<'a>(projection: &'a [SelectItem], scope: &Scope, has_from: bool) -> Result<Vec<Item<'a>>> {
-    let mut items = vec![];
-    for item in projection {
-        match item {
-            SelectItem::UnnamedExpr(expr) => items.push(unnamed(expr, scope)),
-            SelectItem::ExprWithAlias { expr, alias } => items.push(aliased(expr, alias)),
-            SelectItem::ExprWithAliases { expr: _, aliases: _ } => {
-                return Err(Error::unsupported("a result with several aliases"));
-            }
-            SelectItem::Wildcard(_) if !has_from => return Err(Error::query("SELECT * needs a FROM").near("select")),
-            SelectItem::Wildcard(options) => items.extend(star(scope, None, Some(options))?),
-            SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(table), options) => {
-                items.extend(star(scope, table.0.last().and_then(|part| part.as_ident()), Some(options))?)
-            }
-            SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::Expr(_), _) => {
-                return Err(Error::unsupported("* after an expression").hint("list the fields"));
-            }
-        }
-    }
-    Ok(items)
-}
-
-fn aliased<'a>(expr: &'a ast::Expr, alias: &Ident) -> Item<'a> {
-    Item { entry: Entry::new(None, &alias.value, 0), has_alias: true, source: Source::Written(expr) }
-}
-
-/// A column keeps the name that it was declared with, a field has its own, and any other result is named by its text.
-fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope) -> Item<'a> {
-    fn implicit_name(expr: &ast::Expr) -> Option<String> {
-        match expr {
-            ast::Expr::Identifier(name) => Some(name.value.to_lowercase()),
-            ast::Expr::CompoundIdentifier(parts) => Some(parts.last()?.value.to_lowercase()),
-            ast::Expr::Function(call) => Some(super::call::function_name(&call.name)),
-            ast::Expr::Cast { expr, .. } | ast::Expr::Nested(expr) => implicit_name(expr),
-            _ => None,
-        }
-    }
-    let parts = match expr {
-        ast::Expr::Identifier(name) => std::slice::from_ref(name),
-        ast::Expr::CompoundIdentifier(parts) => parts,
-        _ => &[],
-    };
-    let entry = match parts.last().map(|last| (last, scope.find(parts))) {
-        Some((last, Ok(Some((entry, []))))) if entry.name.to_lowercase() == last.value.to_lowercase() => {
-            Entry::new(None, &entry.name, 0)
-        }
-        Some((last, _)) => Entry::new(None, &last.value, 0),
-        None => Entry { implicit_name: implicit_name(expr), ..Entry::new(None, &expr.to_string(), 0) },
-    };
-    Item { entry, has_alias: false, source: Source::Written(expr) }
-}
-
-/// The results that `*` or `table.*` stands for.
-fn star<'a>(
-    scope: &Scope,
-    table: Option<&Ident>,
-    options: Option<&'a WildcardAdditionalOptions>,
-) -> Result<Vec<Item<'a>>> {
-    let mut entries = match table {
-        None => Vec::from_iter(scope.entries.iter().filter(|entry| matches!(entry.reach, Reach::Any | Reach::Star))),
-        Some(written) => {
-            let name = written.value.to_lowercase();
-            let missing = || {
-                Error::query(format!("there is no table \"{}\" in FROM", written.value))
-                    .coded("42P01")
-                    .anchored(anchor(written))
-            };
-            let is_own = |entry: &&Entry| entry.table.as_ref() == Some(&name) && entry.reach != Reach::RowMarker;
-            let mut entries =
-                Vec::from_iter(scope.with_table(&name).ok_or_else(missing)?.entries.iter().filter(is_own));
-            entries.retain(|entry| entry.rank.is_some());
-            entries.sort_by_key(|entry| entry.rank);
-            entries
-        }
-    };
-    let item = |entry: &Entry| Item {
-        entry: Entry {
-            table: None,
-            reach: if entry.reach == Reach::Star { Reach::Star } else { Reach::Any },
-            ..entry.clone()
-        },
-        has_alias: false,
-        source: Source::Column(entry.id),
-    };
-    let Some(WildcardAdditionalOptions {
-        wildcard_token: _,
-        opt_ilike,
-        opt_exclude,
-        opt_except,
-        opt_replace,
-        opt_rename,
-        opt_alias,
-    }) = options
-    else {
-        return Ok(entries.into_iter().map(item).collect());
-    };
-    refuse([(opt_ilike.is_some(), "ILIKE after *"), (opt_alias.is_some(), "an alias for *")])?;
-    let table = table.map(|table| table.value.to_lowercase());
-    let find = |parts: &[Ident]| {
-        let found = match parts {
-            [name] if table.is_some() => scope.own(table.as_deref(), name)?,
-            _ => scope.find(parts)?.map(|(entry, _)| entry),
-        };
-        found.map(|entry| entry.id).ok_or_else(|| scope.undefined(parts, &[]))
-    };
-    let excluded = match opt_exclude {
-        None => &[][..],
-        Some(ast::ExcludeSelectItem::Single(name)) => std::slice::from_ref(name),
-        Some(ast::ExcludeSelectItem::Multiple(names)) => names,
-    };
-    let excluded =
-        excluded.iter().map(|name| Vec::from_iter(name.0.iter().filter_map(|part| part.as_ident()).cloned()));
-    let excepted = opt_except.iter().flat_map(|ast::ExceptSelectItem { first_element, additional_elements }| {
-        [first_element].into_iter().chain(additional_elements)
-    });
-    for parts in excluded.chain(excepted.map(|name| vec![name.clone()])) {
-        let id = find(&parts)?;
-        entries.retain(|entry| entry.id != id);
-    }
-    let mut items = Vec::from_iter(entries.iter().copied().map(item));
-    let index = |name: &Ident| {
-        let id = find(std::slice::from_ref(name))?;
-        entries.iter().position(|entry| entry.id == id).ok_or_else(|| scope.undefined(std::slice::from_ref(name), &[]))
-    };
-    for replacement in opt_replace.iter().flat_map(|ast::ReplaceSelectItem { items }| items) {
-        let ast::ReplaceSelectElement { expr, column_name, as_keyword: _ } = &**replacement;
-        items[index(column_name)?].source = Source::Written(expr);
-    }
-    let renamed = match opt_rename {
-        None => &[][..],
-        Some(ast::RenameSelectItem::Single(name)) => std::slice::from_ref(name),
-        Some(ast::RenameSelectItem::Multiple(names)) => names,
-    };
-    for ast::IdentWithAlias { ident, alias } in renamed {
-        let item = &mut items[index(ident)?];
-        (item.entry, item.has_alias) = (Entry::new(None, &alias.value, 0), true);
-    }
-    Ok(items)
 }

@@ -1,0 +1,200 @@
+//! Operators: arithmetic, comparisons and the tests that SQL writes with words.
+
+use arrow::datatypes::DataType;
+use sqlparser::ast::{self, BinaryOperator, UnaryOperator};
+use tailrace_plan::expr::{Expr, Op};
+use tailrace_plan::functions::{self, arrays, strings};
+use tailrace_plan::{Error, Result, types};
+
+use super::literal;
+
+use super::expr::{Clause, negated_if, parameter, row_fields};
+
+fn comparison(operator: &BinaryOperator) -> Option<Op> {
+    Some(match operator {
+        BinaryOperator::Eq => Op::Equal,
+        BinaryOperator::NotEq => Op::NotEqual,
+        BinaryOperator::Lt => Op::Less,
+        BinaryOperator::LtEq => Op::LessOrEqual,
+        BinaryOperator::Gt => Op::Greater,
+        BinaryOperator::GtEq => Op::GreaterOrEqual,
+        _ => return None,
+    })
+}
+
+impl Clause<'_, '_, '_> {
+    pub fn unary(&mut self, operator: &UnaryOperator, operand: &ast::Expr) -> Result<Expr> {
+        match (operator, operand) {
+            (UnaryOperator::Not, _) => Ok(self.condition(operand)?.negated()),
+            (
+                UnaryOperator::Minus,
+                ast::Expr::Value(ast::ValueWithSpan { value: number @ ast::Value::Number(..), span: _ }),
+            ) => literal::value(number, true),
+            (UnaryOperator::Minus, _) => self.expr(operand)?.signed(Op::Negate),
+            (UnaryOperator::Plus, _) => {
+                self.expr(operand).and_then(|number| number.clone().signed(Op::Negate).and(Ok(number)))
+            }
+            (other, _) => Err(Error::unsupported(format!("the operator {other}"))),
+        }
+    }
+
+    pub fn binary(&mut self, left: &ast::Expr, operator: &BinaryOperator, right: &ast::Expr) -> Result<Expr> {
+        use BinaryOperator::*;
+        let op = match operator {
+            And => return Ok(Expr::connect(Op::And, [self.condition(left)?, self.condition(right)?])),
+            Or => return Ok(Expr::connect(Op::Or, [self.condition(left)?, self.condition(right)?])),
+            Plus => Op::Add,
+            Minus => Op::Subtract,
+            Multiply => Op::Multiply,
+            Divide => Op::Divide,
+            Modulo => Op::Remainder,
+            BitwiseAnd => Op::BitAnd,
+            BitwiseOr => Op::BitOr,
+            other => match comparison(other) {
+                Some(op) => return self.compare(left, op, right),
+                None => return self.text_operator(left, operator, right),
+            },
+        };
+        let (mut a, mut b) = (self.expr(left)?, self.expr(right)?);
+        // A parameter moves a time by an interval, and scales an interval by a number.
+        let partner = |other: &Expr, op| match (&other.ty, op) {
+            (DataType::Timestamp(..), Op::Add) => types::INTERVAL,
+            (DataType::Date32, Op::Add) => DataType::Int32,
+            (DataType::Interval(_), Op::Multiply | Op::Divide) => DataType::Float64,
+            (ty, _) => ty.clone(),
+        };
+        if parameter(left).is_some() {
+            a = self.expr_like(left, &partner(&b, op))?;
+        } else if parameter(right).is_some() {
+            let moves = matches!((&a.ty, op), (DataType::Timestamp(..) | DataType::Date32, Op::Subtract));
+            b = self.expr_like(right, &partner(&a, if moves { Op::Add } else { op }))?;
+        }
+        // So does a constant in quotes, unless it is a time to subtract.
+        let is_length = |text: &Expr| op != Op::Subtract || functions::interval::constant(text).is_some();
+        if a.ty.is_temporal() && b.as_text().is_some() {
+            let ty = if matches!(a.ty, DataType::Timestamp(..)) && is_length(&b) {
+                types::INTERVAL
+            } else {
+                partner(&a, op)
+            };
+            b = b.cast(&ty)?;
+        } else if b.ty.is_temporal() && a.as_text().is_some() {
+            a = a.cast(&partner(&b, op))?;
+        }
+        Expr::binary(op, a, b)
+    }
+
+    fn text_operator(&mut self, left: &ast::Expr, operator: &BinaryOperator, right: &ast::Expr) -> Result<Expr> {
+        use BinaryOperator::*;
+        match operator {
+            StringConcat => self.call_of("||", [left, right]),
+            Spaceship => self.not_distinct(left, right),
+            PGRegexMatch | PGRegexIMatch | PGRegexNotMatch | PGRegexNotIMatch => {
+                let mut args = vec![self.expr_like(left, &DataType::Utf8)?, self.expr_like(right, &DataType::Utf8)?];
+                args.extend(matches!(operator, PGRegexIMatch | PGRegexNotIMatch).then(|| Expr::literal("i")));
+                Ok(negated_if(matches!(operator, PGRegexNotMatch | PGRegexNotIMatch), self.call("regexp_like", args)?))
+            }
+            PGLikeMatch | PGILikeMatch | PGNotLikeMatch | PGNotILikeMatch => {
+                let any_case = matches!(operator, PGILikeMatch | PGNotILikeMatch);
+                self.like(left, right, None, any_case, matches!(operator, PGNotLikeMatch | PGNotILikeMatch))
+            }
+            BitwiseXor => Err(Error::unsupported("the operator ^").hint("use power(a, b)")),
+            other => Err(Error::unsupported(format!("the operator {other}"))),
+        }
+    }
+
+    /// Rows are compared field by field, and the first that differs decides.
+    fn compare(&mut self, left: &ast::Expr, op: Op, right: &ast::Expr) -> Result<Expr> {
+        let Some((left, right)) = row_fields(left).zip(row_fields(right)) else {
+            return self.pair(left, right).and_then(|(left, right)| Expr::binary(op, left, right));
+        };
+        if left.len() != right.len() || left.is_empty() {
+            return Err(Error::query(format!(
+                "a row of {} cannot be compared with one of {}",
+                left.len(),
+                right.len()
+            )));
+        }
+        let pairs =
+            left.into_iter().zip(right).map(|(left, right)| self.pair(left, right)).collect::<Result<Vec<_>>>()?;
+        let test = |op, (left, right): &(Expr, Expr)| Expr::binary(op, left.clone(), right.clone());
+        if let Op::Equal | Op::NotEqual = op {
+            let tests = pairs.iter().map(|pair| test(op, pair)).collect::<Result<Vec<_>>>()?;
+            return Ok(Expr::connect(if op == Op::Equal { Op::And } else { Op::Or }, tests));
+        }
+        let strict = if matches!(op, Op::Less | Op::LessOrEqual) { Op::Less } else { Op::Greater };
+        pairs.iter().rev().skip(1).try_fold(test(op, &pairs[pairs.len() - 1])?, |later, pair| {
+            Ok(Expr::connect(Op::Or, [test(strict, pair)?, Expr::connect(Op::And, [test(Op::Equal, pair)?, later])]))
+        })
+    }
+
+    /// A row that is written out is NULL if all its fields are, and not NULL if none is.
+    pub fn null_test(&mut self, operand: &ast::Expr, is_negated: bool) -> Result<Expr> {
+        let operands = self.exprs(row_fields(operand).unwrap_or_else(|| vec![operand]))?;
+        Ok(Expr::connect(Op::And, operands.into_iter().map(|operand| negated_if(is_negated, operand.is_null()))))
+    }
+
+    pub fn truth_test(&mut self, operand: &ast::Expr, truth: bool, is_negated: bool) -> Result<Expr> {
+        Ok(negated_if(is_negated, negated_if(!truth, self.condition(operand)?).is_true()))
+    }
+
+    pub fn not_distinct(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<Expr> {
+        self.pair(left, right).and_then(|(left, right)| Expr::not_distinct(left, right))
+    }
+
+    pub fn between(&mut self, value: &ast::Expr, low: &ast::Expr, high: &ast::Expr) -> Result<Expr> {
+        let all = self.alike(&[value, low, high])?;
+        let bound = |op, index: usize| Expr::binary(op, all[0].clone(), all[index].clone());
+        Ok(Expr::connect(Op::And, [bound(Op::GreaterOrEqual, 1)?, bound(Op::LessOrEqual, 2)?]))
+    }
+
+    pub fn in_list(&mut self, value: &ast::Expr, list: &[ast::Expr]) -> Result<Expr> {
+        if row_fields(value).is_some() {
+            let tests = list.iter().map(|row| self.compare(value, Op::Equal, row));
+            return Ok(Expr::connect(Op::Or, tests.collect::<Result<Vec<_>>>()?));
+        }
+        let mut list = self.alike(&Vec::from_iter([value].into_iter().chain(list)))?;
+        functions::in_list(list.remove(0), list)
+    }
+
+    pub fn like(
+        &mut self,
+        value: &ast::Expr,
+        pattern: &ast::Expr,
+        escape: Option<&ast::Expr>,
+        any_case: bool,
+        is_negated: bool,
+    ) -> Result<Expr> {
+        let (value, pattern) = (self.expr_like(value, &DataType::Utf8)?, self.expr_like(pattern, &DataType::Utf8)?);
+        let escape = escape.map(|escape| {
+            let character = self.expr(escape)?.as_text().and_then(|text| text.parse().ok());
+            character.ok_or_else(|| Error::query("ESCAPE takes one character in quotes").near("escape"))
+        });
+        Ok(negated_if(is_negated, strings::like(value, pattern, escape.transpose()?, any_case)?))
+    }
+
+    /// `value op ANY (...)` or `ALL`, of a subquery or an array.
+    pub fn quantified(
+        &mut self,
+        value: &ast::Expr,
+        operator: &BinaryOperator,
+        right: &ast::Expr,
+        is_all: bool,
+    ) -> Result<Expr> {
+        let op = comparison(operator).ok_or_else(|| Error::query("ANY and ALL take a comparison"))?;
+        // `ALL` is the negation of `ANY` with the opposite comparison.
+        let any = if is_all { op.opposite() } else { op };
+        match right {
+            ast::Expr::Nested(inner) => self.quantified(value, operator, inner, is_all),
+            ast::Expr::Subquery(query) => self.compare_any(value, any, query, is_all, !self.binder.context.is_legacy),
+            ast::Expr::Array(array) if any == Op::Equal && !array.elem.is_empty() => {
+                Ok(negated_if(is_all, self.in_list(value, &array.elem)?))
+            }
+            _ => {
+                let value = self.expr(value)?;
+                let list = self.expr_like(right, &types::array_of(value.ty.clone()))?;
+                arrays::quantified(value, op, list, is_all, self.binder.context)
+            }
+        }
+    }
+}
