@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, TimeUnit};
 use sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, SetOperator, SetQuantifier};
 use tailrace_plan::error::counted;
 use tailrace_plan::expr::{Expr, ScalarValue};
@@ -221,8 +221,8 @@ impl Binder<'_> {
             let mut clause = self.clause(&scope, "in VALUES");
             let mut cells = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<Vec<_>>>()?;
             let plain = || rows.iter().filter(|row| row[index].to_string().parse::<i64>().is_ok()).count();
-            let is_float = |cell: &Expr| cell.ty.is_floating();
-            if self.context.is_legacy && ((1..rows.len()).contains(&plain()) || cells.iter().any(is_float)) {
+            let may_widen = |cell: &Expr| cell.ty.is_floating() || cell.ty == DataType::Date32;
+            if self.context.is_legacy && ((1..rows.len()).contains(&plain()) || cells.iter().any(may_widen)) {
                 cells = widened(cells)?;
             }
             columns.push((format!("column{}", index + 1), Expr::unify(cells, "the rows of VALUES")?));
@@ -285,14 +285,16 @@ impl Binder<'_> {
     }
 }
 
-/// The cells of a column of `VALUES` that mixes kinds of numbers, with the types that revision 0 gave them.
+/// The cells of a column of `VALUES` that mixes kinds of numbers or times, with the types that revision 0 gave them.
 fn widened(cells: Vec<Expr>) -> Result<Vec<Expr>> {
     let has_decimal = cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..)));
+    let has_timestamp = cells.iter().any(|cell| matches!(cell.ty, DataType::Timestamp(_, None)));
     let widen = |cell: Expr| match cell.ty {
         DataType::Int32 | DataType::Int64 if has_decimal => cell.cast(&DataType::Decimal128(20, 0)),
-        DataType::Int32 if cell.as_literal().is_some() => cell.cast(&DataType::Int64),
+        DataType::Int32 => cell.cast(&DataType::Int64),
         DataType::Float32 if has_decimal => cell.cast(&DataType::Decimal128(14, 7)),
         DataType::Float64 if has_decimal => cell.cast(&DataType::Decimal128(30, 15)),
+        DataType::Date32 if has_timestamp => cell.cast(&DataType::Timestamp(TimeUnit::Nanosecond, None)),
         _ => Ok(cell),
     };
     cells.into_iter().map(widen).collect()

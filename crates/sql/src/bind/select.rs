@@ -327,6 +327,13 @@ impl Binder<'_> {
         for term in order {
             let value = match position(&term.expr, rows.entries.len(), "ORDER BY")? {
                 Some(index) => self.definitions.column(rows.entries[index].id),
+                // In revision 0, results kept the names of their tables.
+                None if self.context.is_legacy
+                    && let ast::Expr::CompoundIdentifier(parts) = &term.expr
+                    && scope.find(parts)?.is_none() =>
+                {
+                    self.clause(&scope, "in this ORDER BY").name(&parts[1..])?
+                }
                 None => self.clause(&scope, "in this ORDER BY").expr(&term.expr)?,
             };
             keys.push(super::call::sort_key(term, value)?);
