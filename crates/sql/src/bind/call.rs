@@ -10,7 +10,7 @@ use tailrace_plan::over::{self, Frame};
 use tailrace_plan::{Error, Result, functions, text};
 
 use super::expr::{Aliases, Clause};
-use super::scope::{Reach, anchor};
+use super::scope::{Reach, anchor, undefined_table};
 use super::select::Select;
 use super::window::group_window_part;
 use super::{from, refuse};
@@ -271,16 +271,8 @@ impl Clause<'_, '_, '_> {
     fn row_marker(&self, table: &ast::ObjectName) -> Result<Expr> {
         let written =
             table.0.last().and_then(|part| part.as_ident()).ok_or_else(|| Error::query("count(t.*) takes a table"))?;
-        let name = written.value.to_lowercase();
-        let entries = self.scope.with_table(&name).into_iter().flat_map(|scope| &scope.entries);
-        let marker =
-            entries.into_iter().find(|entry| entry.reach == Reach::RowMarker && entry.table.as_ref() == Some(&name));
-        let missing = || {
-            Error::query(format!("there is no table \"{}\" in FROM", written.value))
-                .coded("42P01")
-                .anchored(anchor(written))
-        };
-        marker.map(|marker| self.binder.definitions.column(marker.id)).ok_or_else(missing)
+        let marker = self.scope.columns_of(written)?.into_iter().find(|entry| entry.reach == Reach::RowMarker);
+        marker.map(|marker| self.binder.definitions.column(marker.id)).ok_or_else(|| undefined_table(written))
     }
 
     fn aggregate(&mut self, parts: &Parts) -> Result<Expr> {

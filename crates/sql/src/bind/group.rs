@@ -86,11 +86,13 @@ impl Binder<'_> {
         // A key that is a column keeps its identity, so that a subquery among the results can name it.
         let (mut keys, given) =
             (std::mem::take(&mut select.keys), HashSet::<ColumnId>::from_iter(input.columns.iter().copied()));
-        let names = Vec::from_iter(self.definitions.columns.iter().map(|column| column.name.clone()));
+        let mut names: Option<Vec<String>> = None;
         let identity = |key: &Expr| {
-            key.as_column()
-                .filter(|id| given.contains(id))
-                .unwrap_or_else(|| self.definitions.add(&key.show(&names), key.ty.clone()))
+            key.as_column().filter(|id| given.contains(id)).unwrap_or_else(|| {
+                let all = || self.definitions.columns.iter().map(|column| column.name.clone()).collect();
+                let name = key.show(names.get_or_insert_with(all));
+                self.definitions.add(&name, key.ty.clone())
+            })
         };
         let mut columns = Vec::from_iter(keys.iter().map(identity));
         let computed = keys.iter().zip(&columns).filter(|(key, id)| key.as_column() != Some(**id));

@@ -6,9 +6,8 @@ use tailrace_plan::expr::Expr;
 use tailrace_plan::functions::arrays;
 use tailrace_plan::{Error, Result, types};
 
-use super::select::Source;
-
 use super::expr::{Aliases, Clause, has_subquery};
+use super::select::Source;
 
 impl Clause<'_, '_, '_> {
     /// The key of `GROUP BY` that an expression repeats. Its names are columns, even those that are aliases too.
@@ -58,14 +57,14 @@ impl Clause<'_, '_, '_> {
         };
         let implicit =
             || select.items.iter().enumerate().find(|(_, item)| item.entry.implicit_name.as_ref() == Some(&lower));
+        let column = self.scope.own(None, name);
         // A result that is a column or a field has the name of that.
         let mut plain = select.items.iter().enumerate().filter(|(_, item)| item.entry.name.to_lowercase() == lower);
-        let plain =
-            plain.next().filter(|_| plain.next().is_none() && !matches!(self.scope.own(None, name), Ok(Some(_))));
+        let plain = plain.next().filter(|_| plain.next().is_none() && !matches!(column, Ok(Some(_))));
         let alias = aliased().find(|(_, item)| item.entry.name == name.value).or_else(|| aliased().next());
         let Some((index, item)) = alias.or(plain).or_else(implicit) else { return Ok(None) };
         let is_grouped = self.takes_aggregates && !(select.keys.is_empty() && select.aggregates.is_empty());
-        let yields = match self.scope.own(None, name) {
+        let yields = match column {
             _ if item.has_alias && self.aliases == Aliases::First => true,
             Ok(Some(column)) => is_grouped && !select.keys.contains(&self.binder.definitions.column(column.id)),
             Ok(None) | Err(_) => true,

@@ -3,10 +3,9 @@
 use sqlparser::ast::{self, Ident, SelectItem, WildcardAdditionalOptions};
 use tailrace_plan::{Error, Result};
 
-use super::scope::{Reach, anchor};
-use super::{Entry, Scope, refuse};
-
+use super::scope::Reach;
 use super::select::{Item, Source};
+use super::{Entry, Scope, refuse};
 
 /// The results, with each `*` written out.
 pub(super) fn items<'a>(projection: &'a [SelectItem], scope: &Scope, has_from: bool) -> Result<Vec<Item<'a>>> {
@@ -70,16 +69,8 @@ pub(super) fn star<'a>(
     let mut entries = match table {
         None => Vec::from_iter(scope.entries.iter().filter(|entry| matches!(entry.reach, Reach::Any | Reach::Star))),
         Some(written) => {
-            let name = written.value.to_lowercase();
-            let missing = || {
-                Error::query(format!("there is no table \"{}\" in FROM", written.value))
-                    .coded("42P01")
-                    .anchored(anchor(written))
-            };
-            let is_own = |entry: &&Entry| entry.table.as_ref() == Some(&name) && entry.reach != Reach::RowMarker;
-            let mut entries =
-                Vec::from_iter(scope.with_table(&name).ok_or_else(missing)?.entries.iter().filter(is_own));
-            entries.retain(|entry| entry.rank.is_some());
+            let mut entries = scope.columns_of(written)?;
+            entries.retain(|entry| entry.reach != Reach::RowMarker && entry.rank.is_some());
             entries.sort_by_key(|entry| entry.rank);
             entries
         }

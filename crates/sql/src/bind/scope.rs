@@ -92,6 +92,18 @@ impl<'a> Scope<'a> {
         self.levels().find(|scope| scope.has_table(table))
     }
 
+    /// The columns of the innermost table of a name.
+    pub fn columns_of(&self, table: &Ident) -> Result<Vec<&Entry>> {
+        let name = table.value.to_lowercase();
+        let scope = self.with_table(&name).ok_or_else(|| undefined_table(table))?;
+        Ok(scope.entries.iter().filter(|entry| entry.table.as_ref() == Some(&name)).collect())
+    }
+
+    /// Whether a name alone leads to any column of its own, or to several.
+    pub fn has_column(&self, name: &str) -> bool {
+        !matches!(self.own(None, &Ident::new(name)), Ok(None))
+    }
+
     /// Its own column of a name, in the table of a lower-case name if one is given.
     pub fn own(&self, table: Option<&str>, name: &Ident) -> Result<Option<&Entry>> {
         let is_reached = |entry: &&Entry| match (table, entry.reach) {
@@ -173,6 +185,10 @@ impl<'a> Scope<'a> {
             if name.contains(' ') { error.hint("double quotes make a name; text takes single quotes") } else { error };
         error.anchored(anchor(&parts[0]))
     }
+}
+
+pub fn undefined_table(table: &Ident) -> Error {
+    Error::query(format!("there is no table \"{}\" in FROM", table.value)).coded("42P01").anchored(anchor(table))
 }
 
 fn ambiguous(name: &Ident) -> Error {

@@ -1,6 +1,6 @@
 //! One `SELECT`: its clauses in the order in which they apply, and its `ORDER BY`.
 
-use sqlparser::ast::{self, Ident};
+use sqlparser::ast;
 use tailrace_plan::aggregate::Call;
 use tailrace_plan::expr::Expr;
 use tailrace_plan::join::JoinKind;
@@ -126,8 +126,7 @@ impl Binder<'_> {
             ast::SelectFlavor::FromFirstNoSelect => star(&scope, None, None)?,
             ast::SelectFlavor::Standard | ast::SelectFlavor::FromFirst => items(projection, &scope, !from.is_empty())?,
         };
-        let is_column = |item: &Item| !matches!(scope.own(None, &Ident::new(&item.entry.name)), Ok(None));
-        state.has_alias_of_column = state.items.iter().any(|item| item.has_alias && is_column(item));
+        state.has_alias_of_column = state.items.iter().any(|item| item.has_alias && scope.has_column(&item.entry.name));
         let groups_by_all = self.group_keys(group_by, &scope, &mut state)?;
         let sources = Vec::from_iter(state.items.iter().map(|item| item.source));
         state.is_binding_keys = groups_by_all;
@@ -205,7 +204,7 @@ impl Binder<'_> {
         let results = if order.is_empty() && distinct.is_none() { vec![] } else { entries.collect() };
         let results = self.scope(results, None);
         let with_aliases = order.iter().any(has_subquery).then(|| {
-            let is_new = |item: &&Item| matches!(scope.own(None, &Ident::new(&item.entry.name)), Ok(None));
+            let is_new = |item: &&Item| !scope.has_column(&item.entry.name);
             let aliases =
                 state.items.iter().filter(is_new).map(|item| Entry { origin: item.entry.id, ..item.entry.clone() });
             self.scope(scope.entries.iter().cloned().chain(aliases).collect(), scope.outer)
