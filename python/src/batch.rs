@@ -11,8 +11,8 @@ use arrow_pyarrow::FromPyArrow;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 use tailrace::{Error, Format};
+use tailrace_common::{text, types};
 use tailrace_connectors::Printer;
-use tailrace_plan::{text, types};
 
 use crate::{raised, released, values};
 

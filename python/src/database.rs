@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyTuple};
 use tailrace::door::{self, Access, Outcome, Parameter, Session};
 use tailrace::{Engine, Error, Result};
-use tailrace_plan::types;
+use tailrace_common::types;
 
 use crate::batch::Batches;
 use crate::results::Reader;

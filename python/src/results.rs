@@ -15,7 +15,7 @@ pub struct Reader {
     schema: SchemaRef,
     job: Option<Job>,
     #[pyo3(get)]
-    is_endless: bool,
+    is_unbounded: bool,
     /// The rows that it has written.
     #[pyo3(get)]
     written: Option<u64>,
@@ -28,8 +28,8 @@ impl Reader {
             Outcome::Done { rows, .. } => (None, rows),
         };
         let schema = rows.as_ref().map_or_else(|| arrow::datatypes::Schema::empty().into(), Rows::schema);
-        let (job, is_endless) = (rows.as_ref().and_then(Rows::job), rows.as_ref().is_some_and(Rows::is_endless));
-        Reader { rows: Held(rows.into()), schema, job, is_endless, written }
+        let (job, is_unbounded) = (rows.as_ref().and_then(Rows::job), rows.as_ref().is_some_and(Rows::is_unbounded));
+        Reader { rows: Held(rows.into()), schema, job, is_unbounded, written }
     }
 }
 

@@ -5,7 +5,7 @@ use arrow::datatypes::*;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
-use tailrace_plan::types;
+use tailrace_common::types;
 
 use crate::raised;
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::net::TcpStream;
 
 use serde::{Deserialize, Serialize};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::link::{SILENCE, Sealed, read_frame};
 use crate::watch::Watch;

@@ -7,8 +7,8 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 
 use crate::handshake::{Hello, Purpose, Refusal, Terms, shake};
 use crate::link::{Link, SILENCE, Sealed};

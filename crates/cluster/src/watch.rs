@@ -1,9 +1,10 @@
 //! What all of a process's links share: the count of their bytes, and what is done when one is lost.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use tailrace_plan::{Error, ErrorKind};
+use tailrace_common::{Error, ErrorKind};
 
 /// How long a loss waits to be told, if node 0 may be about to say what has caused it.
 const HEARSAY: Duration = Duration::from_secs(1);

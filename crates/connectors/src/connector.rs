@@ -1,8 +1,8 @@
 //! What a connector is, and the list of them all.
 
 use arrow::datatypes::Fields;
+use tailrace_common::{Error, Result};
 pub use tailrace_plan::source::Readable;
-use tailrace_plan::{Error, Result};
 
 use crate::network::{Rdma, Socket, ZeroMq};
 use crate::{Declaration, Options, Sink, Writing, files, generator, kafka, postgres, webhook};

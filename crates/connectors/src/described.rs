@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use arrow::datatypes::Fields;
 use serde::{Deserialize, Serialize};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Result, wire};
 use tailrace_plan::source::Source;
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Result, wire};
 
 use crate::{Declaration, Options};
 

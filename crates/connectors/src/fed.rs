@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 
-use tailrace_plan::source::{Bookmark, Kind, Next, Partition, Request};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, Next, Partition, PartitionKind, ScanRequest};
 
 use crate::halt::Interest;
 
@@ -12,7 +12,7 @@ const MOST_WAITING: usize = 2;
 
 struct Fed {
     name: String,
-    kind: Kind,
+    kind: PartitionKind,
     receiver: Receiver<Result<Next>>,
     _interest: Option<Arc<Interest>>,
 }
@@ -26,9 +26,9 @@ pub struct Feeder {
 /// The partition holds on to `interest` until it is read no more.
 pub fn partition(
     name: String,
-    kind: Kind,
+    kind: PartitionKind,
     interest: Option<Arc<Interest>>,
-    request: &Request,
+    request: &ScanRequest,
 ) -> (Box<dyn Partition>, Feeder) {
     let (sender, receiver) = sync_channel(MOST_WAITING);
     (Box::new(Fed { name, kind, receiver, _interest: interest }), Feeder { sender, wake: request.wake.clone() })
@@ -57,7 +57,7 @@ impl Partition for Fed {
         self.name.clone()
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> PartitionKind {
         self.kind
     }
 

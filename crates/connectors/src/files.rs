@@ -8,12 +8,12 @@ use std::time::Duration;
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::{DataType, Field, Fields};
 use parking_lot::Mutex;
-use tailrace_plan::expr::ScalarValue;
-use tailrace_plan::functions::cast;
-use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::source::{Bookmark, Census, Kind, Next, Partition, Request, Sampled, Source};
-use tailrace_plan::text::Spelling;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::text::Spelling;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::ScalarValue;
+use tailrace_expr::functions::cast;
+use tailrace_plan::source::{Bookmark, ColumnSearch, Next, Partition, PartitionKind, Sampled, ScanRequest, Source};
 
 use crate::connector::{Connector, Destination, Readable};
 use crate::follow::{self, Scope, Tracker};
@@ -22,8 +22,7 @@ use crate::halt::GLANCE;
 use crate::infer::{Evidence, Hints};
 use crate::listing::{self, File, Listed, Listing};
 use crate::scout::{self, Partitions};
-use crate::{Declaration, columnar, find_name, same_name, text};
-use crate::{Options, Sink, Writing};
+use crate::{Declaration, Options, Sink, Writing, columnar, find_name, same_name, text};
 
 /// The most files of a table that are sampled.
 const SAMPLE_FILES: usize = 20;
@@ -35,10 +34,10 @@ pub trait Survey: Send + Sync {
     /// The columns that the files hold.
     fn fields(&self) -> &Fields;
     /// The same with all that any of the files has besides, which a sample may have missed.
-    fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields>;
+    fn all_fields(&self, files: &[File], census: &ColumnSearch) -> Result<Fields>;
     fn sampled(&self, column: usize) -> Sampled;
     /// A partition for each of some files, which may have come since.
-    fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>>;
+    fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>>;
 }
 
 /// Some files from across a table, the first and the last among them.
@@ -277,9 +276,9 @@ impl Files {
     fn opener(
         self,
         mut surveyed: Arc<Surveyed>,
-        request: &Request,
+        request: &ScanRequest,
     ) -> impl FnMut(Vec<File>) -> Result<Partitions> + use<> {
-        let request = Request { known: Some(request.known.clone().unwrap_or_default()), ..request.clone() };
+        let request = ScanRequest { known: Some(request.known.clone().unwrap_or_default()), ..request.clone() };
         move |files| {
             if surveyed.files.is_empty() && !files.is_empty() {
                 surveyed = self.survey()?;
@@ -289,12 +288,17 @@ impl Files {
     }
 
     /// The partition that finds the files which appear, each of which is read once, whole.
-    fn monitor(&self, surveyed: Arc<Surveyed>, request: &Request, interval: Duration) -> Result<Box<dyn Partition>> {
+    fn monitor(
+        &self,
+        surveyed: Arc<Surveyed>,
+        request: &ScanRequest,
+        interval: Duration,
+    ) -> Result<Box<dyn Partition>> {
         let mut known: HashSet<_> = surveyed.files.iter().map(|file| file.path.clone().into_os_string()).collect();
         let (table, notify, mut open) = (self.clone(), request.notify.clone(), self.clone().opener(surveyed, request));
         scout::start(interval, request, move || {
             let mut files = match table.list() {
-                Err(error) if error.kind() == tailrace_plan::ErrorKind::Io => {
+                Err(error) if error.kind() == tailrace_common::ErrorKind::Io => {
                     notify(format!("new files are not seen for now: {}", error.message()));
                     vec![]
                 }
@@ -306,7 +310,7 @@ impl Files {
     }
 
     /// The partitions of a table whose files are read as they grow.
-    fn follow(&self, surveyed: Arc<Surveyed>, request: &Request) -> Result<Partitions> {
+    fn follow(&self, surveyed: Arc<Surveyed>, request: &ScanRequest) -> Result<Partitions> {
         let (table, allows) = (self.clone(), self.declaration.allows.clone());
         let scope = Scope { only: self.listing.only_file(), list: Box::new(move || table.list()), allows };
         let (tracker, files, interest) = Tracker::open(scope, request)?;
@@ -325,7 +329,7 @@ impl Files {
     }
 
     /// A checkpoint may have rotated files as partitions of their own, with no inode. Those are read to their ends.
-    fn rotated_partitions(&self, surveyed: &Surveyed, request: &Request) -> Result<Partitions> {
+    fn rotated_partitions(&self, surveyed: &Surveyed, request: &ScanRequest) -> Result<Partitions> {
         let is_partition = |file: &&File| {
             let bookmark = request.known.as_ref().and_then(|known| known.bookmarks.get(&file.name()));
             bookmark.is_some_and(|bookmark| bookmark.detail["inode"].is_null())
@@ -340,12 +344,12 @@ impl Files {
         still.partitions(&*still.survey()?, request, &rotated)
     }
 
-    fn partitions(&self, surveyed: &Surveyed, request: &Request, files: &[File]) -> Result<Partitions> {
+    fn partitions(&self, surveyed: &Surveyed, request: &ScanRequest, files: &[File]) -> Result<Partitions> {
         let wanted = request.columns.iter().map(|column| &self.fields[*column]);
         let in_files = |field: &Arc<Field>| surveyed.survey.fields().find(field.name()).map(|(index, _)| index);
         let partitions = surveyed
             .survey
-            .open(&Request { columns: wanted.clone().filter_map(in_files).collect(), ..request.clone() }, files)?;
+            .open(&ScanRequest { columns: wanted.clone().filter_map(in_files).collect(), ..request.clone() }, files)?;
         let from_folders: Vec<_> = wanted.enumerate().filter(|(_, field)| in_files(field).is_none()).collect();
         if from_folders.is_empty() {
             return Ok(partitions);
@@ -359,7 +363,7 @@ impl Files {
 }
 
 impl Source for Files {
-    fn open(&self, request: &Request) -> Result<Partitions> {
+    fn open(&self, request: &ScanRequest) -> Result<Partitions> {
         let surveyed = self.survey()?;
         if self.interval.is_some() && surveyed.files.is_empty() && self.listing.is_missing() {
             (request.notify)(self.absence());
@@ -378,7 +382,7 @@ impl Source for Files {
         self.declaration.fields.is_none()
     }
 
-    fn with_all_columns(&self, census: &Census) -> Result<Option<Readable>> {
+    fn with_all_columns(&self, census: &ColumnSearch) -> Result<Option<Readable>> {
         let surveyed = self.survey()?;
         if let Some(completed) = surveyed.completed.get() {
             return Ok(completed.clone());
@@ -405,7 +409,7 @@ impl Source for Files {
         (!self.is_pipe).then(|| self.declaration.describe(Some(self.fields.clone())))
     }
 
-    fn is_endless(&self) -> bool {
+    fn is_unbounded(&self) -> bool {
         self.interval.is_some()
     }
 
@@ -455,7 +459,7 @@ impl Partition for WithFolders {
         self.inner.name()
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> PartitionKind {
         self.inner.kind()
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::Options;
 use crate::listing::{File, extensions};

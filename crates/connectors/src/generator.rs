@@ -10,11 +10,12 @@ use std::time::Instant;
 use arrow::array::{ArrayRef, BooleanArray, DictionaryArray, Float64Array, Int32Array, Int64Array, StringArray};
 use arrow::compute::nullif;
 use arrow::datatypes::{DataType, Field, Fields};
-use tailrace_plan::functions::cast;
-use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Source};
-use tailrace_plan::text::time::{self, DayOrder};
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result, settings, types};
+use tailrace_common::text::time::{self, DayOrder};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::cast;
+use tailrace_plan::settings;
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, ScanRequest, Source};
 
 use crate::connector::{Connector, Readable};
 use crate::{Declaration, Options};
@@ -203,7 +204,7 @@ impl Column {
 }
 
 impl Source for Generator {
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         Ok(vec![Box::new(Rows {
             generator: self.clone(),
             request: request.clone(),
@@ -220,7 +221,7 @@ impl Source for Generator {
         Some(Ok(self.description.clone()))
     }
 
-    fn is_endless(&self) -> bool {
+    fn is_unbounded(&self) -> bool {
         self.rows.is_none()
     }
 
@@ -231,7 +232,7 @@ impl Source for Generator {
 
 struct Rows {
     generator: Generator,
-    request: Request,
+    request: ScanRequest,
     next: u64,
     /// When the read began, and at which row.
     began: (Instant, u64),

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::sync::{Arc, Once};
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
-use tailrace_plan::error::quoted;
+use tailrace_common::error::quoted;
+use tailrace_common::text::number::{self, Point};
+use tailrace_common::text::pattern::Pattern;
+use tailrace_common::text::time::{self, DayOrder, EpochUnit, Moment};
+use tailrace_common::text::{Spelling, is_null_word};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::source::{Notify, Sampled};
-use tailrace_plan::text::number::{self, Point};
-use tailrace_plan::text::pattern::Pattern;
-use tailrace_plan::text::time::{self, DayOrder, EpochUnit, Moment};
-use tailrace_plan::text::{Spelling, is_null_word};
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result, types};
 
 use crate::Options;
 

@@ -31,9 +31,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::source::{Notify, Policy, Source};
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{InputPolicy, Notify, Source};
 
 pub use self::connector::Destination;
 pub use self::described::connect_again;
@@ -76,7 +76,7 @@ pub struct Connection {
     /// Its rows.
     pub source: Arc<dyn Source>,
     /// What becomes of rows that cannot be used.
-    pub policy: Policy,
+    pub policy: InputPolicy,
     /// Whether each row replaces the one before with its key. A last column then says whether it only removes that.
     pub is_changelog: bool,
 }

@@ -5,8 +5,8 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{HeaderMap, RETRY_AFTER};
+use tailrace_common::{Error, Result};
 use tailrace_plan::settings::bad_value;
-use tailrace_plan::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::halt::{GLANCE, Halt};

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use arrow::datatypes::Fields;
 use serde::{Deserialize, Serialize};
+use tailrace_common::{Error, Result};
 use tailrace_plan::settings::{self, bad_value};
-use tailrace_plan::source::Policy;
-use tailrace_plan::{Error, Result};
+use tailrace_plan::source::InputPolicy;
 
 use crate::connector::{self, Connector, Destination};
 
@@ -281,7 +281,7 @@ impl Options {
     }
 
     /// Says what becomes of rows that cannot be used.
-    pub fn policy(&self) -> Result<Policy> {
+    pub fn policy(&self) -> Result<InputPolicy> {
         let real = |name| self.get(name).and_then(|path| std::fs::canonicalize(path).ok());
         if real("rejects").zip(real("path")).is_some_and(|(rejects, path)| rejects.starts_with(path)) {
             return Err(Error::query("the rejects file would be among the table's own files").near("rejects"));
@@ -291,7 +291,7 @@ impl Options {
         {
             return Err(Error::unsupported("a METADATA column outside Kafka").near(&column.column));
         }
-        Ok(Policy {
+        Ok(InputPolicy {
             max_drift_nanos: self.duration("scan.watermark.alignment.max-drift")?.map(|own| own.as_nanos() as i128),
             skip_errors: self.get("on_error").map(settings::skips_errors).transpose()?.or(self.parse_errors_flag()?),
             rejects: self.get("rejects").map(Into::into),
@@ -302,7 +302,7 @@ impl Options {
                 .get("max_time_jump")
                 .map(|value| settings::duration("max_time_jump", value))
                 .transpose()?,
-            ..Policy::default()
+            ..InputPolicy::default()
         })
     }
 }

@@ -1,12 +1,13 @@
 //! Merges the columns that several files, or several parts of one, are found to have.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::{DataType, Field, Fields};
-use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::source::{Census, Coverage, Request};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::source::{ColumnSearch, Coverage, ScanRequest};
 
 /// How two lists of columns are merged. The fields of ROWs are merged in the same way, at any depth.
 #[derive(Clone, Copy)]
@@ -62,7 +63,7 @@ pub struct RefusesUnknown {
 
 impl RefusesUnknown {
     /// For a table of `width` columns. One that declares its columns has chosen them, and refuses nothing.
-    pub fn new(request: &Request, width: usize, is_inferred: bool) -> RefusesUnknown {
+    pub fn new(request: &ScanRequest, width: usize, is_inferred: bool) -> RefusesUnknown {
         let coverage = if is_inferred { request.coverage } else { Coverage::Named };
         // The star of a view or a subquery does not reach the result if the query uses only some of its columns.
         let columns =
@@ -115,7 +116,7 @@ fn declared<'a>(fields: impl Iterator<Item = &'a Arc<Field>>) -> String {
 pub fn merge_parts<T: Sync>(
     parts: &[T],
     merge: Merge,
-    census: &Census,
+    census: &ColumnSearch,
     columns_of: impl Fn(&T) -> Result<Fields> + Sync,
 ) -> Result<Fields> {
     let next = AtomicUsize::new(0);

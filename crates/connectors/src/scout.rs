@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tailrace_plan::Result;
-use tailrace_plan::source::{Kind, Next, Partition, Request};
+use tailrace_common::Result;
+use tailrace_plan::source::{Next, Partition, PartitionKind, ScanRequest};
 
 use crate::fed::{self, Feeder};
 use crate::halt::{Halt, Interest};
@@ -12,19 +12,19 @@ use crate::halt::{Halt, Interest};
 pub type Partitions = Vec<Box<dyn Partition>>;
 
 /// One that is given [`Next::Found`]. `halt` is due once it is read no more.
-pub fn new(halt: &Halt, request: &Request) -> (Box<dyn Partition>, Feeder) {
+pub fn new(halt: &Halt, request: &ScanRequest) -> (Box<dyn Partition>, Feeder) {
     holding(halt.interest().into(), request)
 }
 
 /// The same, with an interest that other partitions may share.
-pub fn holding(interest: Arc<Interest>, request: &Request) -> (Box<dyn Partition>, Feeder) {
-    fed::partition("the search for new partitions".into(), Kind::Scout, Some(interest), request)
+pub fn holding(interest: Arc<Interest>, request: &ScanRequest) -> (Box<dyn Partition>, Feeder) {
+    fed::partition("the search for new partitions".into(), PartitionKind::Discovery, Some(interest), request)
 }
 
 /// One that calls `look` so often for the partitions that have appeared.
 pub fn start(
     interval: Duration,
-    request: &Request,
+    request: &ScanRequest,
     mut look: impl FnMut() -> Result<Partitions> + Send + 'static,
 ) -> Result<Box<dyn Partition>> {
     let halt = Halt::default();

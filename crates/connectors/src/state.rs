@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_storage::{Location, Objects};
 
 use crate::Options;

@@ -7,8 +7,8 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Fields;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, StatusCode, Url};
-use tailrace_plan::source::{Notify, Partition, Request, Source};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::source::{Notify, Partition, ScanRequest, Source};
 
 use crate::connector::{Connector, Destination, Readable};
 use crate::halt::{Halt, backoff};
@@ -58,7 +58,7 @@ impl Connector for Webhook {
 }
 
 impl Source for Webhook {
-    fn open(&self, _: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, _: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         Err(Error::query("a webhook can only be written to").hint("to take rows over HTTP, push them into a stream"))
     }
 
@@ -143,7 +143,7 @@ impl Poster {
                 (self.notify)(format!("the webhook at {origin} is failing, and results wait for it: {cause}"));
             }
             if !asked.is_some_and(|asked| retries < self.settings.retries && self.halt.sleep(asked.max(own))) {
-                let tries = tailrace_plan::error::counted(retries as u64 + 1, "attempt");
+                let tries = tailrace_common::error::counted(retries as u64 + 1, "attempt");
                 return Err(Error::io(format!("post to the webhook at {origin}"), format!("{cause}, after {tries}")));
             }
         }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, UInt32Array};
 use arrow::compute::{concat, take};
 use arrow::datatypes::UInt32Type;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
 use tailrace_kernels::Selection;
-use tailrace_plan::expr::Expr;
 use tailrace_plan::job::{Slot, Step};
-use tailrace_plan::{Error, Result, types};
 
 use crate::column::Columns;
 use crate::program::{Bound, Ending, Program, Scope};

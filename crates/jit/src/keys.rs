@@ -1,12 +1,12 @@
-//! Numbers for keys: the same compiled hash table as for groups, with no cells.
+//! Numbers for keys: the same compiled hash table as for groups, with no accumulators.
 
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Int32Type, Int64Type};
+use tailrace_common::Result;
+use tailrace_expr::Expr;
 use tailrace_kernels::{CHUNK_ROWS, HashTable, Selection};
-use tailrace_plan::Result;
-use tailrace_plan::expr::Expr;
 use tailrace_plan::source::Column;
 
 use crate::places::Places;

@@ -8,8 +8,8 @@ use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::buffer::NullBuffer;
 use arrow::compute::{max, min, take};
 use arrow::datatypes::{DataType, Int64Type};
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::job::Slot;
-use tailrace_plan::{Error, Result, types};
 
 use crate::column::Pinned;
 use crate::keys::{KeyCode, KeyTable};

@@ -9,11 +9,11 @@ use cranelift_codegen::settings::{self, Configurable};
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::Module;
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
 use tailrace_kernels::{CHUNK_ROWS, Selection, prefetch};
-use tailrace_plan::expr::Expr;
 use tailrace_plan::job::{Slot, Step};
 use tailrace_plan::source::Column;
-use tailrace_plan::{Error, Result, types};
 
 use crate::codegen;
 use crate::column::{Addresses, Columns, Layout, Pinned};
@@ -35,7 +35,7 @@ pub struct Scope {
 pub(crate) enum Ending {
     /// Writes its number, its row in each of these look-up tables, and the values.
     Emit(Vec<usize>),
-    /// Adds it to the cells of the group whose key is the values.
+    /// Adds it to the accumulators of the group whose key is the values.
     Accumulate(Finder),
     /// Writes the number of the entry whose key is the values.
     Identify,
@@ -55,8 +55,8 @@ pub(crate) struct Program {
 
 impl Program {
     pub fn new(scope: Arc<Scope>, steps: Vec<Step>, values: Vec<Expr>, shape: Shape, ending: Ending) -> Arc<Program> {
-        let cell_args = shape.cells.iter().flat_map(|(cell, _)| &cell.args);
-        let exprs = steps.iter().flat_map(Step::exprs).chain(&values).chain(cell_args);
+        let accumulator_args = shape.accumulators.iter().flat_map(|(accumulator, _)| &accumulator.args);
+        let exprs = steps.iter().flat_map(Step::exprs).chain(&values).chain(accumulator_args);
         let mut inputs: BTreeSet<Slot> = exprs.flat_map(Expr::columns).collect();
         for step in &steps {
             match step {

@@ -6,8 +6,8 @@
 use std::ptr::{null, null_mut};
 
 use arrow::datatypes::i256;
+use tailrace_common::text::number;
 use tailrace_kernels::HashTable;
-use tailrace_plan::text::number;
 
 use crate::column::Addresses;
 
@@ -30,7 +30,7 @@ pub struct Axis {
 /// A hash table, and what its entries own.
 pub struct Store {
     pub table: HashTable,
-    /// The values of `MIN` and `MAX` over text. Cells point to the boxes.
+    /// The values of `MIN` and `MAX` over text. Accumulators point to the boxes.
     #[allow(clippy::vec_box)]
     pub extremes: Vec<Box<Vec<u8>>>,
 }
@@ -172,21 +172,21 @@ pub unsafe extern "C" fn keep(context: &mut Context, address: u64, length: u64) 
     unsafe { (*context.store).table.keep(text(address, length)).as_ptr() }
 }
 
-/// Replaces the text in `cell` if there is none, or if the new one compares with it as `wanted`.
+/// Replaces the text in `accumulator` if there is none, or if the new one compares with it as `wanted`.
 pub unsafe extern "C" fn extreme(
     context: &mut Context,
-    cell: *mut Vec<u8>,
+    accumulator: *mut Vec<u8>,
     address: u64,
     length: u64,
     wanted: i64,
 ) -> *mut Vec<u8> {
-    // SAFETY: a loop that groups has a store, the text is a live value, and a cell is null or was returned here.
-    let (store, value, kept) = unsafe { (&mut *context.store, text(address, length), cell.as_mut()) };
+    // SAFETY: a loop that groups has a store, the text is a live value, and an accumulator is null or was returned here.
+    let (store, value, kept) = unsafe { (&mut *context.store, text(address, length), accumulator.as_mut()) };
     let Some(kept) = kept else { return &mut **store.extremes.push_mut(Box::new(value.to_vec())) };
     if value.cmp(kept) as i64 == wanted {
         value.clone_into(kept);
     }
-    cell
+    accumulator
 }
 
 /// -1, 0 or 1.

@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::Float64Type;
+use tailrace_expr::aggregate::{Accumulator, Fold};
+use tailrace_expr::{Expr, Kind, Op};
 use tailrace_kernels::Simd;
-use tailrace_plan::aggregate::{Cell, Fold};
-use tailrace_plan::expr::{Expr, Kind, Op};
 
 use crate::program::{Bound, Program};
 
-/// What a cell gets from a run of rows that has no NULL.
+/// What an accumulator gets from a run of rows that has no NULL.
 pub(crate) enum Total {
     /// Their number.
     Rows,
@@ -21,31 +21,31 @@ pub(crate) enum Total {
     Sum(usize),
 }
 
-/// One for each of a loop's cells, if that is all it does.
+/// One for each of a loop's accumulators, if that is all it does.
 pub(crate) fn of(program: &Program) -> Option<Vec<Total>> {
     let input = |value: &Expr| program.inputs.iter().position(|slot| value.as_column() == Some(*slot));
-    let total = |cell: &Cell| match (cell.fold, &cell.args[0].kind) {
-        (Fold::Count, _) if cell.args[0] == Expr::literal(true) => Some(Total::Rows),
-        (Fold::Count, Kind::Op(Op::IsNull)) => input(&cell.args[0].args[0]).map(|_| Total::Nothing),
-        (Fold::SumFloat, _) => input(&cell.args[0]).map(Total::Sum),
+    let total = |accumulator: &Accumulator| match (accumulator.fold, &accumulator.args[0].kind) {
+        (Fold::Count, _) if accumulator.args[0] == Expr::literal(true) => Some(Total::Rows),
+        (Fold::Count, Kind::Op(Op::IsNull)) => input(&accumulator.args[0].args[0]).map(|_| Total::Nothing),
+        (Fold::SumFloat, _) => input(&accumulator.args[0]).map(Total::Sum),
         _ => None,
     };
     let is_plain = program.steps.is_empty() && program.values.is_empty();
-    program.shape.cells.iter().map(|(cell, _)| total(cell).filter(|_| is_plain)).collect()
+    program.shape.accumulators.iter().map(|(accumulator, _)| total(accumulator).filter(|_| is_plain)).collect()
 }
 
-/// Adds rows to the cells of the one group, unless some column has a NULL. Says whether it has.
-pub(crate) fn add(totals: &[Total], bound: &Bound, rows: Range<usize>, simd: Simd, cells: &mut [u64]) -> bool {
+/// Adds rows to the accumulators of the one group, unless some column has a NULL. Says whether it has.
+pub(crate) fn add(totals: &[Total], bound: &Bound, rows: Range<usize>, simd: Simd, accumulators: &mut [u64]) -> bool {
     if bound.pinned.iter().any(|column| column.array.logical_null_count() > 0) {
         return false;
     }
-    for (total, (_, word)) in totals.iter().zip(&bound.program.shape.cells) {
+    for (total, (_, word)) in totals.iter().zip(&bound.program.shape.accumulators) {
         match total {
-            Total::Rows => cells[*word] += rows.len() as u64,
+            Total::Rows => accumulators[*word] += rows.len() as u64,
             Total::Nothing => {}
             Total::Sum(input) => {
                 let values = &bound.pinned[*input].array.as_primitive::<Float64Type>().values()[rows.clone()];
-                cells[*word] = (f64::from_bits(cells[*word]) + simd.sum(values)).to_bits();
+                accumulators[*word] = (f64::from_bits(accumulators[*word]) + simd.sum(values)).to_bits();
             }
         }
     }

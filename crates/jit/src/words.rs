@@ -1,6 +1,6 @@
 //! Rows of 64-bit words, which compiled loops write, and their way back to Arrow.
 //!
-//! A row is a bit for each NULL value, then the values, then any cells. Integers and floats take a
+//! A row is a bit for each NULL value, then the values, then any accumulators. Integers and floats take a
 //! word, decimals and intervals two, and text three: its length, its address and its first bytes.
 
 use std::sync::Arc;
@@ -10,19 +10,19 @@ use arrow::array::{
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::*;
-use tailrace_plan::aggregate::{Cell, Fold};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_expr::aggregate::{Accumulator, Fold};
 
 use crate::runtime::text;
 
 /// The doubles of a [`Fold::Comoment`]: the count, the two means and the sum.
 const MOMENTS: usize = 4;
 
-/// The type of a cell in the portable form of state.
-fn portable_type(cell: &Cell) -> DataType {
-    match cell.fold {
+/// The type of an accumulator in the portable form of state.
+fn portable_type(accumulator: &Accumulator) -> DataType {
+    match accumulator.fold {
         Fold::Comoment => DataType::new_fixed_size_list(DataType::Float64, MOMENTS as i32, true),
-        _ => cell.result_type(),
+        _ => accumulator.result_type(),
     }
 }
 
@@ -39,11 +39,11 @@ pub(crate) fn value_words(ty: &DataType) -> usize {
     }
 }
 
-/// The words of a cell that has taken no row.
-fn empty_cell(cell: &Cell) -> Vec<u64> {
-    let least = cell.fold == Fold::Min;
+/// The words of an accumulator that has taken no row.
+fn empty_accumulator(accumulator: &Accumulator) -> Vec<u64> {
+    let least = accumulator.fold == Fold::Min;
     let wide = |value: i128| vec![value as u64, (value >> 64) as u64];
-    match (cell.fold, cell.result_type()) {
+    match (accumulator.fold, accumulator.result_type()) {
         (Fold::Comoment, _) => vec![0; MOMENTS],
         (Fold::SumExact, _) => wide(0),
         (Fold::BitAnd, _) => vec![u64::MAX],
@@ -59,16 +59,16 @@ fn empty_cell(cell: &Cell) -> Vec<u64> {
 pub(crate) struct Shape {
     /// The type and first word of each value.
     pub values: Vec<(DataType, usize)>,
-    /// Each cell and its first word, counted from the first cell's.
-    pub cells: Vec<(Cell, usize)>,
-    /// The words before the cells.
+    /// Each accumulator and its first word, counted from the first accumulator's.
+    pub accumulators: Vec<(Accumulator, usize)>,
+    /// The words before the accumulators.
     pub key_words: usize,
-    /// A row of zeros and empty cells.
+    /// A row of zeros and empty accumulators.
     pub blank: Vec<u64>,
 }
 
 impl Shape {
-    pub fn new(types: impl ExactSizeIterator<Item = DataType>, cells: &[Cell]) -> Shape {
+    pub fn new(types: impl ExactSizeIterator<Item = DataType>, accumulators: &[Accumulator]) -> Shape {
         let mut blank = vec![0; types.len().div_ceil(64)];
         let mut append = |words: Vec<u64>| {
             blank.extend(&words);
@@ -76,8 +76,11 @@ impl Shape {
         };
         let values = types.map(|ty| (append(vec![0; value_words(&ty)]), ty)).map(|(at, ty)| (ty, at)).collect();
         let key_words = append(vec![]);
-        let cells = cells.iter().map(|cell| (cell.clone(), append(empty_cell(cell)) - key_words)).collect();
-        Shape { values, cells, key_words, blank }
+        let accumulators = accumulators
+            .iter()
+            .map(|accumulator| (accumulator.clone(), append(empty_accumulator(accumulator)) - key_words))
+            .collect();
+        Shape { values, accumulators, key_words, blank }
     }
 
     #[inline]
@@ -85,7 +88,7 @@ impl Shape {
         self.blank.len()
     }
 
-    pub fn cell_words(&self) -> usize {
+    pub fn accumulator_words(&self) -> usize {
         self.width() - self.key_words
     }
 
@@ -107,14 +110,14 @@ impl Shape {
         self.values.iter().enumerate().map(array).collect()
     }
 
-    /// The cells of some rows, in their portable types.
+    /// The accumulators of some rows, in their portable types.
     ///
     /// # Safety
-    /// The rows have this shape, and the stores that their cells point into are live.
-    pub unsafe fn cells<'a>(&self, rows: impl Rows<'a>) -> Result<Vec<ArrayRef>> {
-        let array = |(cell, at): &(Cell, usize)| {
+    /// The rows have this shape, and the stores that their accumulators point into are live.
+    pub unsafe fn accumulators<'a>(&self, rows: impl Rows<'a>) -> Result<Vec<ArrayRef>> {
+        let array = |(accumulator, at): &(Accumulator, usize)| {
             let at = self.key_words + at;
-            match portable_type(cell) {
+            match portable_type(accumulator) {
                 DataType::FixedSizeList(item, size) => {
                     let own = |row: &[u64]| std::array::from_fn(|word| f64::from_bits(row[at + word]));
                     let moments: Vec<[f64; MOMENTS]> = rows.clone().map(own).collect();
@@ -122,7 +125,7 @@ impl Shape {
                     Ok(Arc::new(FixedSizeListArray::new(item, size, moments, None)) as _)
                 }
                 ty if is_text(&ty) => {
-                    // SAFETY: such a cell is null or points to one of its store's extremes.
+                    // SAFETY: such an accumulator is null or points to one of its store's extremes.
                     let kept = rows.clone().map(|row| unsafe { (row[at] as *const Vec<u8>).as_ref() });
                     let nulls = kept.clone().map(|text| text.is_some()).collect();
                     texts(&ty, kept.map(|text| text.map_or(&[][..], Vec::as_slice)), Some(nulls))
@@ -130,7 +133,7 @@ impl Shape {
                 ty => Ok(fixed(&ty, rows.clone(), at, None)),
             }
         };
-        self.cells.iter().map(array).collect()
+        self.accumulators.iter().map(array).collect()
     }
 }
 

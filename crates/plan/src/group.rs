@@ -1,15 +1,16 @@
 //! `GROUP BY`: which keys are a window's bounds, and which operator then does the grouping.
 
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
+use tailrace_expr::aggregate::{Accumulators, Call};
+use tailrace_expr::{Expr, Op, SortKey};
 
-use crate::aggregate::{Call, Cells};
-use crate::expr::{Expr, Op};
-use crate::node::{Aggregate, Node, Plan, SortKey, bounds};
+use crate::node::{Aggregate, Node, Plan, bounds};
 use crate::over::Over;
 use crate::settings::Settings;
 use crate::source::Column;
+use crate::watermark;
 use crate::window::{BOUND_NAMES, Windows};
-use crate::{Result, watermark};
 
 /// How groups end.
 enum By {
@@ -103,10 +104,10 @@ impl Grouping {
             (input, time) =
                 if let By::Sessions(time, _) = &by { (input, Some(time.clone())) } else { input.with_event_time() };
             order.extend(time.map(SortKey::ascending));
-            let (placed, column) = input.with_place();
+            let (placed, column) = input.with_sequence_number();
             (input, place) = (placed, Some(column));
         }
-        if matches!(by, By::Nothing) && input.is_endless() && settings.state_ttl_nanos.is_some() {
+        if matches!(by, By::Nothing) && input.is_unbounded() && settings.state_ttl_nanos.is_some() {
             let time;
             (input, time) = input.with_event_time();
             if let Some((time, timed)) =
@@ -121,9 +122,9 @@ impl Grouping {
             }
             calls.push(Call { name: "count_if".into(), args: vec![condition.clone()], ..Call::default() });
         }
-        let mut cells = Cells::new(order, place, matches!(by, By::Counts(..)));
-        let results = calls.iter().map(|call| cells.call(call)).collect::<Result<Vec<_>>>()?;
-        let cells = cells.cells;
+        let mut accumulators = Accumulators::new(order, place, matches!(by, By::Counts(..)));
+        let results = calls.iter().map(|call| accumulators.call(call)).collect::<Result<Vec<_>>>()?;
+        let accumulators = accumulators.accumulators;
 
         let (mut values, mut columns) = (vec![], vec![]);
         for (key, name) in keys.iter().zip(&names) {
@@ -132,9 +133,14 @@ impl Grouping {
                 values.push(value.clone());
             }
         }
-        let (first_cell, first_bound, input_names) = (values.len(), values.len() + cells.len(), input.names());
-        columns.extend(cells.iter().map(|cell| Column { name: cell.show(&input_names), ty: cell.result_type() }));
-        let plain = Aggregate { keys: values, cells, windows: None, sessions: None, ttl, open: false };
+        let (first_accumulator, first_bound, input_names) =
+            (values.len(), values.len() + accumulators.len(), input.names());
+        columns.extend(
+            accumulators
+                .iter()
+                .map(|accumulator| Column { name: accumulator.show(&input_names), ty: accumulator.result_type() }),
+        );
+        let plain = Aggregate { keys: values, accumulators, windows: None, sessions: None, ttl, open: false };
         let (node, bound_type) = match by {
             By::Nothing => (Node::Aggregate(plain), None),
             By::Windows(windows, ty) => (Node::Aggregate(Aggregate { windows: Some(windows), ..plain }), Some(ty)),
@@ -143,8 +149,12 @@ impl Grouping {
                 (Node::Aggregate(Aggregate { windows, sessions: Some((time, gap)), ..plain }), Some(ty))
             }
             By::Counts(over, windows) => {
-                let over =
-                    Over { keys: plain.keys, ranks: vec![], frames: vec![(Default::default(), plain.cells)], ..*over };
+                let over = Over {
+                    keys: plain.keys,
+                    ranks: vec![],
+                    frames: vec![(Default::default(), plain.accumulators)],
+                    ..*over
+                };
                 (Node::Counts(over.into(), windows), Some(DataType::Int64))
             }
         };
@@ -157,7 +167,7 @@ impl Grouping {
             Key::Bound(which) => grouped.column(first_bound + which),
         };
         let mut outputs: Vec<Expr> = keys.iter().map(key).collect();
-        outputs.extend(results.iter().map(|result| result.renumber(|cell| first_cell + cell)));
+        outputs.extend(results.iter().map(|result| result.renumber(|accumulator| first_accumulator + accumulator)));
         if let Some(counted) = outputs.pop_if(|_| condition.is_some()) {
             grouped = grouped.filter(Expr::binary(Op::Greater, counted, Expr::literal(0))?)?;
         }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, FieldRef, Fields};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Result, types};
+use tailrace_expr::Expr;
 
-use crate::expr::Expr;
 use crate::node::{Node, Plan};
 use crate::source::Table;
-use crate::zone::Zone;
-use crate::{Result, types};
 
 /// Returns true if a type is TIMESTAMPTZ, or holds one at any depth.
 pub fn has_instants(ty: &DataType) -> bool {
@@ -41,12 +41,10 @@ pub fn relabel(values: ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     if has_instants(ty) { types::recast(&values, ty) } else { Ok(values) }
 }
 
-impl Expr {
-    /// The same value with its instants in a zone.
-    pub fn in_zone(self, zone: Zone) -> Result<Expr> {
-        let ty = type_in_zone(&self.ty, zone);
-        self.cast(&ty)
-    }
+/// The same value with its instants in a zone.
+pub fn value_in_zone(value: Expr, zone: Zone) -> Result<Expr> {
+    let ty = type_in_zone(&value.ty, zone);
+    value.cast(&ty)
 }
 
 impl Plan {
@@ -63,7 +61,7 @@ impl Plan {
                 Ok(scan)
             }
             _ => {
-                let moved = |(name, value): (String, Expr)| Ok((name, value.in_zone(zone)?));
+                let moved = |(name, value): (String, Expr)| Ok((name, value_in_zone(value, zone)?));
                 let outputs = self.named(0..self.columns.len()).into_iter().map(moved).collect::<Result<_>>()?;
                 Ok(self.project(outputs))
             }

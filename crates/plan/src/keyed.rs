@@ -4,23 +4,19 @@ use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, BooleanArray};
 use arrow::datatypes::{DataType, Field, Fields, Int32Type};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::aggregate::Call;
+use tailrace_expr::functions::array;
+use tailrace_expr::{Expr, GUARD, Kind, Op, Purity, kernel};
 
-use crate::aggregate::Call;
-use crate::expr::{Expr, Kind, Op, Purity};
-use crate::functions::array;
 use crate::node::{Node, Plan};
-use crate::over::{Pace, Rank};
+use crate::over::{Rank, Trigger};
 use crate::settings::Settings;
-use crate::{Error, Result, kernel, types};
 
 /// A column of a changelog, after the table's own: whether the change removes its key.
 pub const REMOVES: &str = "the change removes its key";
 /// A column that may follow that one: the numbers of the columns whose values the change leaves as they were.
 pub const UNCHANGED: &str = "the change leaves columns as they were";
-
-/// The name of the kernels that only keep or check their first argument. Plans show that argument in their place, since
-/// the state of an aggregate means the same with them and without.
-pub(crate) const GUARD: &str = "guard";
 
 /// The columns that a changelog has after the table's own. `is_partial` says that a change may lack values.
 pub fn change_fields(is_partial: bool) -> Vec<Field> {
@@ -80,11 +76,15 @@ impl Plan {
             return Err(unexpected());
         };
         for (output, column) in outputs[key.len()..].iter_mut().zip(others).filter(|(_, at)| names[**at] != REMOVES) {
-            // Each output unpacks one cell, which is the greatest of the packed values.
-            let cell = output.columns().first().and_then(|cell| aggregate.cells.get_mut(cell - key.len()));
-            let packed = &mut cell.ok_or_else(unexpected)?.args[0];
+            // Each output unpacks one accumulator, which is the greatest of the packed values.
+            let accumulator = output
+                .columns()
+                .first()
+                .and_then(|accumulator| aggregate.accumulators.get_mut(accumulator - key.len()));
+            let packed = &mut accumulator.ok_or_else(unexpected)?.args[0];
             *packed = unless_unchanged(packed.clone(), unchanged.clone(), *column);
-            *output = output.substitute(&|cell, _| known(Expr::column(cell, DataType::Binary), &names[*column]));
+            *output = output
+                .substitute(&|accumulator, _| known(Expr::column(accumulator, DataType::Binary), &names[*column]));
         }
         Ok(rows)
     }
@@ -96,14 +96,14 @@ impl Plan {
                 let sources = columns.iter().filter_map(|column| told_by(exprs.get(*column)?));
                 self.inputs[0].is_unique(&Vec::from_iter(sources))
             }
-            Node::Filter(_) | Node::Sort(_) | Node::Place => self.inputs[0].is_unique(columns),
+            Node::Filter(_) | Node::Sort(_) | Node::SequenceNumber => self.inputs[0].is_unique(columns),
             Node::Aggregate(aggregate) => {
                 let tells_window = |at: &usize| *at < self.columns.len() && self.fixed_by(&self.column(*at)).is_some();
                 (0..aggregate.keys.len()).all(|key| columns.contains(&key))
                     && (aggregate.windows.is_none() || columns.iter().any(tells_window))
             }
             Node::Over(over) => {
-                let is_numbered = over.pace != Pace::Window && over.ranks.first() == Some(&Rank::Row);
+                let is_numbered = over.trigger != Trigger::Window && over.ranks.first() == Some(&Rank::Row);
                 let has_number = over.limit == Some(1) || columns.contains(&self.inputs[0].columns.len());
                 let has = |key: &Expr| key.as_column().is_some_and(|column| columns.contains(&column));
                 (is_numbered && has_number && over.keys.iter().all(has)) || self.inputs[0].is_unique(columns)

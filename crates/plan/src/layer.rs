@@ -1,13 +1,14 @@
 //! Which layer runs a plan: a job over append-only input, or views, which can take rows back.
 
-use crate::join::Reach;
+use tailrace_common::{Error, Result};
+
+use crate::join::TimeBound;
 use crate::node::{Node, Plan};
-use crate::over::Pace;
-use crate::{Error, Result};
+use crate::over::Trigger;
 
 /// What a job may be given, of a query that runs on while tables change.
 #[derive(Clone, Copy, Default)]
-pub struct Leeway {
+pub struct JobLimits {
     /// Whether a table may be read once, as it is when the job starts.
     pub snapshots: bool,
     /// Whether a filter on `now()` must go on watching the rows that it has seen.
@@ -27,18 +28,20 @@ impl Plan {
         self.any(&|plan| matches!(plan.node, Node::Recursive(_)))
     }
 
-    /// Whether it takes back rows that it gave, as more of an endless input comes or a recursion goes round.
+    /// Whether it takes back rows that it gave, as more of an unbounded input comes or a recursion goes round.
     pub fn updates(&self) -> bool {
         let revises = match &self.node {
             Node::Variable(_) => return true,
-            Node::Recursive(_) => return self.is_endless(),
+            Node::Recursive(_) => return self.is_unbounded(),
             Node::Aggregate(aggregate) => aggregate.windows.is_none() || aggregate.open,
-            Node::Over(over) => over.pace == Pace::End,
-            Node::Join(join) => matches!(join.reach, Reach::Ever(_)) && (join.kind.keeps(0) || join.kind.keeps(1)),
+            Node::Over(over) => over.trigger == Trigger::End,
+            Node::Join(join) => {
+                matches!(join.time_bound, TimeBound::Unbounded(_)) && (join.kind.keeps(0) || join.kind.keeps(1))
+            }
             Node::Sort(sort) => !sort.keys.is_empty() && sort.limit.is_some(),
             _ => false,
         };
-        (revises && self.is_endless()) || self.inputs.iter().any(Plan::updates)
+        (revises && self.is_unbounded()) || self.inputs.iter().any(Plan::updates)
     }
 
     pub(crate) fn refuse_updates(&self, what: &str) -> Result<()> {
@@ -50,10 +53,10 @@ impl Plan {
     }
 
     /// Refuses an `ORDER BY` that would wait for ever.
-    pub fn refuse_endless_order(&self) -> Result<()> {
+    pub fn refuse_unbounded_order(&self) -> Result<()> {
         let waits =
             |plan: &Plan| matches!(&plan.node, Node::Sort(sort) if !sort.keys.is_empty() && sort.limit.is_none());
-        if self.any(&|plan| waits(plan) && plan.is_endless()) {
+        if self.any(&|plan| waits(plan) && plan.is_unbounded()) {
             return Err(Error::query("ORDER BY needs an input that ends, or a LIMIT")
                 .hint("leave it out: windows already come out in order of window_end")
                 .near("order"));
@@ -63,51 +66,55 @@ impl Plan {
 
     /// Whether it is a look-up, by rows that never end, in what only views can keep.
     pub fn looks_up_views(&self) -> bool {
-        let (Node::Lookup { .. }, [rows, table]) = (&self.node, &self.inputs[..]) else { return false };
-        (table.changes() || table.recurses()) && !table.updates() && rows.is_endless() && !rows.updates()
+        let (Node::HashJoin { .. }, [rows, table]) = (&self.node, &self.inputs[..]) else { return false };
+        (table.changes() || table.recurses()) && !table.updates() && rows.is_unbounded() && !rows.updates()
     }
 
     /// Whether a job can run all of it.
-    pub fn is_job(&self, leeway: Leeway) -> bool {
-        let inputs = |leeway| self.inputs.iter().all(|input| input.is_job(leeway));
+    pub fn is_job(&self, limits: JobLimits) -> bool {
+        let inputs = |limits| self.inputs.iter().all(|input| input.is_job(limits));
         let appends = || !self.inputs.iter().any(Plan::updates);
         // What is under a window, or the like, passes once.
-        let timed =
-            || appends() && inputs(Leeway { snapshots: leeway.snapshots || self.is_endless(), ..Leeway::default() });
-        let holds = || !(leeway.retires && self.is_endless());
+        let timed = || {
+            appends()
+                && inputs(JobLimits { snapshots: limits.snapshots || self.is_unbounded(), ..JobLimits::default() })
+        };
+        let holds = || !(limits.retires && self.is_unbounded());
         match &self.node {
-            Node::Scan(table, _) => leeway.snapshots || table.source.stored().is_none(),
+            Node::Scan(table, _) => limits.snapshots || table.source.stored().is_none(),
             Node::Variable(_) => false,
-            Node::Recursive(_) => leeway.snapshots && !self.is_endless(),
-            Node::Lookup { .. } if self.looks_up_views() => self.inputs[0].is_job(leeway),
-            Node::Filter(condition) if leeway.watches_clock && condition.reads_clock() => false,
-            Node::Project(_) | Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Union => {
-                inputs(leeway)
+            Node::Recursive(_) => limits.snapshots && !self.is_unbounded(),
+            Node::HashJoin { .. } if self.looks_up_views() => self.inputs[0].is_job(limits),
+            Node::Filter(condition) if limits.watches_clock && condition.reads_clock() => false,
+            Node::Project(_) | Node::Filter(_) | Node::Unnest { .. } | Node::HashJoin { .. } | Node::Union => {
+                inputs(limits)
             }
-            Node::Aggregate(aggregate) if aggregate.windows.is_none() => holds() && appends() && inputs(leeway),
+            Node::Aggregate(aggregate) if aggregate.windows.is_none() => holds() && appends() && inputs(limits),
             Node::Aggregate(_) | Node::Window(..) | Node::Sessions(_) | Node::Counts(..) => timed(),
-            Node::Join(join) if !matches!(join.reach, Reach::Ever(_)) => timed(),
-            Node::Join(_) => holds() && !self.updates() && inputs(leeway),
-            Node::Over(over) if over.pace != Pace::End && self.is_endless() => timed(),
-            Node::Over(_) | Node::Sort(_) | Node::Place => !self.updates() && inputs(leeway),
+            Node::Join(join) if !matches!(join.time_bound, TimeBound::Unbounded(_)) => timed(),
+            Node::Join(_) => holds() && !self.updates() && inputs(limits),
+            Node::Over(over) if over.trigger != Trigger::End && self.is_unbounded() => timed(),
+            Node::Over(_) | Node::Sort(_) | Node::SequenceNumber => !self.updates() && inputs(limits),
         }
     }
 
     /// `EMIT ON UPDATE`: its last aggregates by window give their groups as they fill.
     pub fn emit_on_update(mut self) -> Result<Plan> {
         fn open(plan: &mut Plan) -> bool {
-            let endless = plan.is_endless();
+            let unbounded = plan.is_unbounded();
             match &mut plan.node {
                 Node::Aggregate(aggregate) if let Some(windows) = aggregate.windows => {
-                    aggregate.open = endless && aggregate.sessions.is_none() && !windows.are_instants();
+                    aggregate.open = unbounded && aggregate.sessions.is_none() && !windows.are_instants();
                     aggregate.open
                 }
                 Node::Window(..) | Node::Sessions(_) | Node::Counts(..) => false,
-                Node::Join(join) if matches!(join.reach, Reach::Nearest { .. } | Reach::Within(..)) => false,
+                Node::Join(join) if matches!(join.time_bound, TimeBound::Nearest { .. } | TimeBound::Within(..)) => {
+                    false
+                }
                 _ => plan.inputs.iter_mut().fold(false, |found, input| open(input) | found),
             }
         }
-        if !open(&mut self) && self.is_endless() && !self.updates() {
+        if !open(&mut self) && self.is_unbounded() && !self.updates() {
             return Err(
                 Error::unsupported("EMIT ON UPDATE without an aggregate by TUMBLE, HOP or CUMULATE").near("emit")
             );

@@ -1,8 +1,8 @@
 //! Joins as look-ups: which side is looked up, and which parts of a condition become keys.
 
-use crate::expr::{Expr, Kind, Op};
+use tailrace_common::Result;
+use tailrace_expr::{Expr, Kind, Op};
 
-use crate::Result;
 use crate::join::JoinKind;
 use crate::node::{Node, Plan};
 use crate::settings::Settings;
@@ -16,11 +16,11 @@ impl Plan {
                 Node::Scan(table, _) => table.watermark.is_some(),
                 node => matches!(node, Node::Window(..)),
             });
-            (plan.is_endless(), timed, plan.size_bytes())
+            (plan.is_unbounded(), timed, plan.size_bytes())
         };
         let (width, conjuncts) = (self.columns.len(), condition.clone().conjuncts());
         let (own, theirs): (Vec<_>, Vec<_>) = conjuncts.iter().filter_map(|conjunct| into_key(conjunct, width)).unzip();
-        let probes = match self.is_endless() || right.is_endless() {
+        let probes = match self.is_unbounded() || right.is_unbounded() {
             false if right.is_worth_seeking(&theirs, &self) => true,
             false if self.is_worth_seeking(&own, &right) => false,
             _ => weight(&self) >= weight(&right),
@@ -60,7 +60,7 @@ impl Plan {
         let table = table.aggregate(marked.collect(), vec![], settings)?;
         let keys = own.into_iter().enumerate().map(|(index, key)| (key, table.column(index))).collect();
         let columns = self.columns.iter().chain(&table.columns).cloned().collect();
-        let joined = Plan::new(Node::Lookup { keys, outer: Some(Expr::literal(true)) }, vec![self, table], columns);
+        let joined = Plan::new(Node::HashJoin { keys, outer: Some(Expr::literal(true)) }, vec![self, table], columns);
         let (missing, outputs) = (joined.column(joined.columns.len() - 1).is_null(), joined.named(0..width));
         Ok(joined.filter(if anti { missing } else { missing.negated() })?.project(outputs))
     }
@@ -81,11 +81,11 @@ impl Plan {
             }
         }
         let rest = Expr::connect(Op::And, rest);
-        if outer && !self.is_endless() && calls_after_probe(&rest, width, false) {
+        if outer && !self.is_unbounded() && calls_after_probe(&rest, width, false) {
             return Ok(self.left_join(table, keys, rest));
         }
         let columns = self.columns.iter().chain(&table.columns).cloned().collect();
-        let node = Node::Lookup { keys, outer: outer.then(|| rest.clone()) };
+        let node = Node::HashJoin { keys, outer: outer.then(|| rest.clone()) };
         let joined = Plan::new(node, vec![self, table], columns);
         if outer { Ok(joined) } else { joined.filter(rest) }
     }
@@ -101,7 +101,7 @@ impl Plan {
             Node::Project(exprs) if exprs.iter().all(|expr| expr.as_column().is_some()) => {
                 self.inputs[0].absorb(&conjunct.substitute(&|index, _| exprs[index].clone()))
             }
-            Node::Lookup { keys, outer } => {
+            Node::HashJoin { keys, outer } => {
                 let width = self.inputs[0].columns.len();
                 if conjunct.columns().iter().all(|column| *column < width) {
                     return self.inputs[0].absorb(conjunct);
@@ -158,7 +158,7 @@ impl Plan {
         const SOUGHT_SHARE: u64 = 1000;
         match &self.node {
             Node::Filter(_) if self.is_sought() => self.inputs[0].size_bytes() / SOUGHT_SHARE,
-            Node::Lookup { keys, .. } if self.changes() && !keys.is_empty() => self.inputs[0].size_bytes(),
+            Node::HashJoin { keys, .. } if self.changes() && !keys.is_empty() => self.inputs[0].size_bytes(),
             Node::Scan(table, _) => table.source.size_bytes().unwrap_or(u64::MAX),
             _ => self.inputs.iter().fold(0, |sum, input| sum.saturating_add(input.size_bytes())),
         }

@@ -4,18 +4,17 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields};
-use serde::{Deserialize, Serialize};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::aggregate::Accumulator;
+use tailrace_expr::{Expr, Kind, Op, SortKey};
 
-use crate::aggregate::Cell;
-use crate::expr::{Expr, Kind, Op};
 use crate::join::Join;
-use crate::over::{Over, Pace};
-
-use crate::memory::Batches;
+use crate::over::{Over, Trigger};
 use crate::settings::Settings;
+use crate::source::memory::Batches;
 use crate::source::{Column, Sampled, Table, Watermark};
+use crate::watermark;
 use crate::window::{BOUND_NAMES, START, Windows};
-use crate::{Error, Result, types, watermark};
 
 /// The most operators in a plan, with its views written out.
 pub const MAX_NODES: usize = 10_000;
@@ -58,7 +57,7 @@ pub enum Node {
         outer: bool,
     },
     /// Joins each row of the first input with its matches in the second, which ends.
-    Lookup {
+    HashJoin {
         /// Pairs that must be equal: one over each input alone.
         keys: Vec<(Expr, Expr)>,
         /// For a left join, the rest of its condition.
@@ -69,14 +68,14 @@ pub enum Node {
     /// Adds the bounds of each row's session.
     Sessions(Sessions),
     /// Adds each row's place in the input.
-    Place,
+    SequenceNumber,
     /// Adds values that are computed from the rows around each row.
     Over(Box<Over>),
-    /// Aggregates count windows, whose cells are those of the one frame. Gives the keys, the cells and the bounds.
+    /// Aggregates count windows, whose accumulators are those of the one frame. Gives the keys, the accumulators and the bounds.
     Counts(Box<Over>, Windows),
     /// Joins two inputs as their rows come.
     Join(Box<Join>),
-    /// Groups rows. Gives the keys, the cells and, if by window, the bounds.
+    /// Groups rows. Gives the keys, the accumulators and, if by window, the bounds.
     Aggregate(Aggregate),
     /// The rows of each input in turn.
     Union,
@@ -94,7 +93,7 @@ pub struct Aggregate {
     /// The keys, but for the window.
     pub keys: Vec<Expr>,
     /// The state of each group.
-    pub cells: Vec<Cell>,
+    pub accumulators: Vec<Accumulator>,
     /// The windows that it groups by.
     pub windows: Option<Windows>,
     /// If the windows are sessions of its keys, their time and gap.
@@ -125,29 +124,6 @@ pub struct Sort {
     pub offset: usize,
     /// The most rows to keep.
     pub limit: Option<usize>,
-}
-
-/// One term of `ORDER BY`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SortKey {
-    /// The value to compare.
-    pub value: Expr,
-    /// Whether the greatest comes first.
-    pub descending: bool,
-    /// Whether NULL comes first.
-    pub nulls_first: bool,
-}
-
-impl SortKey {
-    /// With NULL last.
-    pub fn ascending(value: Expr) -> SortKey {
-        SortKey { value, descending: false, nulls_first: false }
-    }
-
-    /// The same order, by a value whose bits compare as SQL compares it.
-    pub fn comparable(self) -> Result<SortKey> {
-        Ok(if self.value.ty.is_nested() { self } else { SortKey { value: self.value.comparable()?, ..self } })
-    }
 }
 
 impl Plan {
@@ -240,9 +216,9 @@ impl Plan {
     }
 
     /// Adds each row's place in the input, and gives that column.
-    pub(crate) fn with_place(self) -> (Plan, Expr) {
+    pub(crate) fn with_sequence_number(self) -> (Plan, Expr) {
         let place = Expr::column(self.columns.len(), DataType::Int64);
-        (self.above(Node::Place, [Column { name: "place".into(), ty: DataType::Int64 }]), place)
+        (self.above(Node::SequenceNumber, [Column { name: "place".into(), ty: DataType::Int64 }]), place)
     }
 
     /// The names of its columns.
@@ -312,8 +288,8 @@ impl Plan {
                 Some((windows, which()?))
             }
             Node::Project(exprs) => self.inputs[0].bound(exprs[column].unzoned().as_column()?),
-            Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place => passed(),
-            Node::Over(over) => passed().filter(|_| over.pace == Pace::Window),
+            Node::Filter(_) | Node::Unnest { .. } | Node::HashJoin { .. } | Node::SequenceNumber => passed(),
+            Node::Over(over) => passed().filter(|_| over.trigger == Trigger::Window),
             Node::Join(join) => join.bound(&self.inputs, column),
             Node::Union => {
                 self.inputs[0].bound(column).filter(|b| self.inputs.iter().all(|i| i.bound(column) == Some(*b)))
@@ -355,11 +331,11 @@ impl Plan {
     }
 
     /// Whether its rows never end.
-    pub fn is_endless(&self) -> bool {
+    pub fn is_unbounded(&self) -> bool {
         match &self.node {
-            Node::Scan(table, _) => table.source.is_endless(),
+            Node::Scan(table, _) => table.source.is_unbounded(),
             Node::Sort(Sort { limit: Some(_), keys, .. }) if keys.is_empty() && !self.inputs[0].updates() => false,
-            _ => self.inputs.iter().any(Plan::is_endless),
+            _ => self.inputs.iter().any(Plan::is_unbounded),
         }
     }
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-
-use crate::text::{interval, parse_bool, size};
-use crate::user::Functions;
-use crate::zone::Zone;
-use crate::{Error, Result};
+use tailrace_common::text::{interval, parse_bool, size};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result};
+use tailrace_expr::functions::Context;
+use tailrace_expr::user::Functions;
 
 /// The settings of a session.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub struct Settings {
     /// Whether bad rows are counted and kept aside, or fail the query.
     pub skip_errors: bool,
     /// The zone of TIMESTAMPTZ text and windows.
-    #[serde(with = "crate::wire")]
+    #[serde(with = "tailrace_common::wire")]
     pub zone: Zone,
     /// How long a silent key of an unbounded aggregate, join or deduplication is kept.
     pub state_ttl_nanos: Option<i128>,
@@ -126,6 +126,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Returns what the functions of a statement may depend on. `now` is the value of `now()`, if that stands still.
+    pub fn context(&self, now: Option<i64>) -> Context {
+        Context { zone: self.zone, now, functions: self.functions.clone(), is_legacy: self.is_legacy() }
+    }
+
     /// Returns true for a statement that a state folder has kept from revision 0. It is planned by the rules of that
     /// revision, since its stored state and rows were made by them. docs/format.md lists the differences.
     pub fn is_legacy(&self) -> bool {

@@ -1,21 +1,21 @@
 //! Event time in a plan: which column has it, and its watermark, found by tracing it down to each table.
 
 use arrow::datatypes::DataType;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::PROCTIME;
+use tailrace_expr::{Expr, Kind, Op};
 
-use crate::expr::{Expr, Kind, Op};
-use crate::functions::PROCTIME;
 use crate::node::{Node, Plan};
-use crate::over::Pace;
+use crate::over::Trigger;
 use crate::settings::Settings;
 use crate::source::Watermark;
 use crate::window::{START, TIME};
-use crate::{Error, Result, types};
 
 /// Marks each scan and operator below `plan` whose watermark is on `time`, and says if there is one.
 /// Fails if an input that never ends has none, since its results would never come.
 pub(crate) fn attach(plan: &mut Plan, time: &Expr, settings: &Settings) -> Result<bool> {
     let live =
-        plan.any(&|plan| matches!(&plan.node, Node::Scan(t, _) if t.watermark.is_some() || t.source.is_endless()));
+        plan.any(&|plan| matches!(&plan.node, Node::Scan(t, _) if t.watermark.is_some() || t.source.is_unbounded()));
     let name = time.columns().first().map_or("time".into(), |column| plan.columns[*column].name.clone());
     Tracer { delay_nanos: settings.watermark_delay_nanos, live, name }.trace(plan, time)
 }
@@ -41,9 +41,10 @@ struct Tracer {
 impl Tracer {
     fn trace(&self, plan: &mut Plan, time: &Expr) -> Result<bool> {
         const MOST_NODES: usize = 10_000;
-        let endless = plan.is_endless();
+        let unbounded = plan.is_unbounded();
         let from_first = |plan: &Plan| time.columns().iter().all(|column| *column < plan.inputs[0].columns.len());
-        let passes = matches!(plan.node, Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place);
+        let passes =
+            matches!(plan.node, Node::Filter(_) | Node::Unnest { .. } | Node::HashJoin { .. } | Node::SequenceNumber);
         if passes && from_first(plan) {
             return self.trace(&mut plan.inputs[0], time);
         }
@@ -63,7 +64,7 @@ impl Tracer {
                         Some(i128::from(declared.delay) * i128::from(types::tick_nanos(&declared.time.ty)))
                     }
                     Some(_) => None,
-                    None => self.delay_nanos.filter(|_| endless || !self.live),
+                    None => self.delay_nanos.filter(|_| unbounded || !self.live),
                 };
                 if let Some(nanos) = delay_nanos {
                     let delay = (nanos / i128::from(types::tick_nanos(&time.ty))).try_into().unwrap_or(i64::MAX);
@@ -77,7 +78,7 @@ impl Tracer {
                 if plan.lag.is_some() {
                     return Ok(true);
                 }
-                if endless {
+                if unbounded {
                     let message =
                         format!("\"{}\" has no watermark after the join or aggregate that gives it", self.name);
                     return Err(Error::query(message)
@@ -87,7 +88,7 @@ impl Tracer {
             }
             _ => {}
         }
-        if !endless {
+        if !unbounded {
             return Ok(false);
         }
         let name = &self.name;
@@ -104,10 +105,12 @@ fn lag(plan: &Plan, time: &Expr) -> Option<i64> {
         return Some(if which == START { windows.longest() } else { 0 });
     }
     match &plan.node {
-        Node::Over(over) if over.pace == Pace::Time && over.limit.is_none() => {
+        Node::Over(over) if over.trigger == Trigger::Time && over.limit.is_none() => {
             (bare(&over.order[0].value) == time).then_some(0)
         }
-        Node::Over(over) if over.pace == Pace::Time => (bare(&over.order[0].value) == time).then_some(LATE_ROWS_PASS),
+        Node::Over(over) if over.trigger == Trigger::Time => {
+            (bare(&over.order[0].value) == time).then_some(LATE_ROWS_PASS)
+        }
         Node::Join(join) => join.lag(plan.inputs[0].columns.len(), time),
         _ => None,
     }
@@ -131,7 +134,7 @@ impl Plan {
             Node::Scan(table, _) => table.watermark.as_ref().map(|watermark| watermark.time.clone()),
             Node::Project(exprs) => through(&self.inputs[0].event_time()?, exprs),
             Node::Over(over) if over.timed => Some(over.order[0].value.clone()),
-            Node::Filter(_) | Node::Unnest { .. } | Node::Lookup { .. } | Node::Place | Node::Over(_) => {
+            Node::Filter(_) | Node::Unnest { .. } | Node::HashJoin { .. } | Node::SequenceNumber | Node::Over(_) => {
                 self.inputs[0].event_time()
             }
             Node::Window(_, windows) if windows.are_counts() => self.inputs[0].event_time(),

@@ -112,7 +112,7 @@ impl Connection<'_> {
             State::Done(tag) => tag.clone(),
             State::Fetch(name, count) => format!("FETCH {}", self.fetch(name, *count, &Layout::Rows(formats))?),
             State::Rows(cursor, word) => {
-                if cursor.is_endless && limit.is_none() && self.settings.get("application_name")?.1 == "psql" {
+                if cursor.is_unbounded && limit.is_none() && self.settings.get("application_name")?.1 == "psql" {
                     let warning = Failure::new(code::WARNING, "this result never ends, and psql waits for its end");
                     self.warn(warning.hint("press Ctrl-C, and write COPY (...) TO STDOUT to see rows as they come"))?;
                 }

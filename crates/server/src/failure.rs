@@ -3,7 +3,7 @@
 use std::io;
 
 use pgwire::error::PgWireError;
-use tailrace_plan::error::Printable;
+use tailrace_common::error::Printable;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 

@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::row::{OwnedRow, RowConverter, SortField};
 use tailrace::{Error, Result};
-use tailrace_plan::types;
+use tailrace_common::types;
 
 /// The most different rows that it holds.
 const MAX_ROWS: usize = 1_000_000;

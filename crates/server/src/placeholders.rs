@@ -1,7 +1,7 @@
 //! What the text of a statement says about its `$1`s.
 
 use arrow::datatypes::DataType;
-use tailrace_plan::types;
+use tailrace_common::types;
 
 use crate::command::Query;
 use crate::failure::{Failure, Result, code};

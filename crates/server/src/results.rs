@@ -7,8 +7,8 @@ use arrow::datatypes::{Schema, SchemaRef};
 use pgwire::messages::data::{FieldDescription, RowDescription};
 use tailrace::Rows;
 use tailrace::door::Polled;
-use tailrace_plan::functions::cast;
-use tailrace_plan::types;
+use tailrace_common::types;
+use tailrace_expr::functions::cast;
 
 use crate::connection::Connection;
 use crate::failure::{Failure, Result, code};
@@ -61,18 +61,18 @@ pub enum Layout<'a> {
 /// The rows of a result that are still to be sent. Dropping it cancels the query.
 pub struct Cursor {
     pub schema: SchemaRef,
-    pub is_endless: bool,
+    pub is_unbounded: bool,
     held: Option<RecordBatch>,
     running: Option<Rows>,
 }
 
 impl Cursor {
     pub fn running(rows: Rows) -> Cursor {
-        Cursor { schema: rows.schema(), is_endless: rows.is_endless(), held: None, running: Some(rows) }
+        Cursor { schema: rows.schema(), is_unbounded: rows.is_unbounded(), held: None, running: Some(rows) }
     }
 
     pub fn known(batch: RecordBatch) -> Cursor {
-        Cursor { schema: batch.schema(), is_endless: false, held: Some(batch), running: None }
+        Cursor { schema: batch.schema(), is_unbounded: false, held: Some(batch), running: None }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -126,12 +126,12 @@ impl Connection<'_> {
                 Polled::Rows(batch) => {
                     self.send_batch(&batch, layout)?;
                     sent += batch.num_rows() as u64;
-                    cursor.is_endless && !cursor.has_rows()
+                    cursor.is_unbounded && !cursor.has_rows()
                 }
                 Polled::Idle => true,
                 Polled::End => break,
             };
-            if must_wait && cursor.is_endless && limit.is_some() && sent > 0 {
+            if must_wait && cursor.is_unbounded && limit.is_some() && sent > 0 {
                 break;
             }
             if must_wait {

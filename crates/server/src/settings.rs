@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use tailrace::door::Session;
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{settings as engine_settings, types};
+use tailrace_common::types;
+use tailrace_common::zone::Zone;
+use tailrace_plan::settings as engine_settings;
 
 use crate::command::Mode;
 use crate::failure::{Failure, Result, code};

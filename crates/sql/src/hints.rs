@@ -1,7 +1,7 @@
 //! Hints, which are comments that start with `/*+`. One that could change a result is refused.
 
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
-use tailrace_plan::Error;
+use tailrace_common::Error;
 
 use crate::script::at;
 

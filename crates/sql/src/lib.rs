@@ -30,4 +30,4 @@ pub use references::hash;
 pub use script::{Located, Script};
 pub use secrets::public_part;
 pub use statement::{Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, TableName, Upsert};
-pub use write::{Cell, Resolution};
+pub use write::{Accumulator, Resolution};

@@ -7,11 +7,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
-use tailrace_plan::aggregate::Call;
-use tailrace_plan::error::Anchor;
-use tailrace_plan::expr::{Expr, Op};
+use tailrace_common::error::Anchor;
+use tailrace_expr::aggregate::Call;
+use tailrace_expr::{Expr, Op, SortKey};
 use tailrace_plan::join::JoinKind;
-use tailrace_plan::node::{Plan, SortKey};
+use tailrace_plan::node::Plan;
 use tailrace_plan::over::Frame;
 use tailrace_plan::source::Column;
 

@@ -3,7 +3,7 @@
 use arrow::datatypes::DataType;
 use sqlparser::dialect::GenericDialect;
 use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
 
 use crate::script::at;
 

@@ -4,12 +4,11 @@ use std::collections::HashMap;
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, Visit};
-use tailrace_plan::error::Anchor;
-use tailrace_plan::functions::Context;
+use tailrace_common::error::Anchor;
+use tailrace_common::{Error, Result};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Coverage, Notify};
-use tailrace_plan::{Error, Result};
 
 use crate::bind::{Binder, UNDEFINED_COLUMN};
 use crate::coverage::Demands;
@@ -109,8 +108,8 @@ impl Planner<'_> {
         catalog: &mut dyn Catalog,
         runs_now: bool,
     ) -> Result<Plan> {
-        let now = self.settings.now_micros.filter(|_| runs_now && !tables.values().any(Plan::is_endless));
-        let context = Context::new(self.settings, now);
+        let now = self.settings.now_micros.filter(|_| runs_now && !tables.values().any(Plan::is_unbounded));
+        let context = self.settings.context(now);
         let mut binder = Binder::new(&context, tables, &mentions.counted);
         let bound = binder.query(query, None);
         // A parameter's first use decides its type, so that is told last.

@@ -5,8 +5,8 @@ use std::ops::Range;
 use sqlparser::dialect::GenericDialect;
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
-use tailrace_plan::error::Anchor;
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::Anchor;
+use tailrace_common::{Error, Result};
 
 use crate::parameters::{self, Parameter};
 use crate::reader::Reader;
@@ -205,7 +205,11 @@ impl Script {
             Some(Anchor::Word(word)) if let Some(token) = tokens.iter().find(|token| says(token, word)) => {
                 (token.span.start.line, token.span.start.column)
             }
-            _ if matches!(error.kind(), tailrace_plan::ErrorKind::Query | tailrace_plan::ErrorKind::Unsupported) => {
+            _ if matches!(
+                error.kind(),
+                tailrace_common::ErrorKind::Query | tailrace_common::ErrorKind::Unsupported
+            ) =>
+            {
                 let Some(first) = tokens.first() else { return error };
                 (first.span.start.line, first.span.start.column)
             }

@@ -2,10 +2,10 @@
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
-use tailrace_plan::constraints::Length;
-use tailrace_plan::types::{self, MAX_DIGITS};
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result};
+use tailrace_common::types::{self, MAX_DIGITS};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result};
+use tailrace_expr::constraints::Length;
 
 const NAMES: [&str; 16] = [
     "BOOLEAN",

@@ -1,7 +1,7 @@
 //! Statements, as they are parsed.
 
 use sqlparser::ast::{self, Ident};
-use tailrace_plan::constraints::Length;
+use tailrace_expr::constraints::Length;
 
 use crate::sql_types;
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Field, Fields};
 use sqlparser::ast::{self, BinaryOperator};
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::Context;
+use tailrace_common::{Error, Result};
+use tailrace_expr::Expr;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::{Table, Watermark};
-use tailrace_plan::{Error, Result, keyed, window};
+use tailrace_plan::{keyed, window};
 
 use crate::bind::{Binder, Entry, Scope};
 use crate::lower::event_time;
@@ -168,7 +168,7 @@ impl Planner<'_> {
         now: Option<i64>,
     ) -> Result<Expr> {
         const MOST_NODES: usize = 100_000;
-        let (context, tables, counted) = (Context::new(self.settings, now), HashMap::new(), HashSet::new());
+        let (context, tables, counted) = (self.settings.context(now), HashMap::new(), HashSet::new());
         let mut binder = Binder::new(&context, &tables, &counted);
         columns.iter().for_each(|(name, value)| _ = binder.definitions.add(name, value.ty.clone()));
         let bound = binder.lone_expr(expr, &Scope::new(entries, None, context.is_legacy))?;

@@ -1,15 +1,15 @@
-//! The expressions of statements that write: the cells of `VALUES`, defaults, and `ON CONFLICT`.
+//! The expressions of statements that write: the accumulators of `VALUES`, defaults, and `ON CONFLICT`.
 
 use sqlparser::ast::{self, Value};
-use tailrace_plan::Result;
-use tailrace_plan::expr::Expr;
+use tailrace_common::Result;
+use tailrace_expr::Expr;
 
 use crate::bind::{Entry, has_subquery};
 use crate::statement::Upsert;
 use crate::{Planner, Query, parameters};
 
-/// A cell of `VALUES`.
-pub enum Cell {
+/// An accumulator of `VALUES`.
+pub enum Accumulator {
     /// Its value.
     Value(Expr),
     /// `DEFAULT`.
@@ -27,25 +27,25 @@ pub struct Resolution {
 }
 
 impl Planner<'_> {
-    /// The rows of a query that is only `VALUES`, with no subquery. Each cell then takes its column's type on its own.
-    pub fn cells(&self, query: &Query) -> Result<Option<Vec<Vec<Cell>>>> {
+    /// The rows of a query that is only `VALUES`, with no subquery. Each accumulator then takes its column's type on its own.
+    pub fn accumulators(&self, query: &Query) -> Result<Option<Vec<Vec<Accumulator>>>> {
         let ast::Query { body, with: None, order_by: None, limit_clause: None, fetch: None, .. } = &*query.body else {
             return Ok(None);
         };
         let (ast::SetExpr::Values(values), false) = (&**body, has_subquery(body)) else { return Ok(None) };
         let now = self.settings.now_micros;
-        let cell = |expr: &ast::Expr| match expr {
+        let accumulator = |expr: &ast::Expr| match expr {
             ast::Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default") => {
-                Ok(Cell::Default)
+                Ok(Accumulator::Default)
             }
             ast::Expr::Value(ast::ValueWithSpan { value: Value::Placeholder(name), .. })
                 if let Some(at) = parameters::position(name) =>
             {
-                Ok(Cell::Parameter(at))
+                Ok(Accumulator::Parameter(at))
             }
-            _ => self.over_columns(expr, &[], now).map(Cell::Value),
+            _ => self.over_columns(expr, &[], now).map(Accumulator::Value),
         };
-        values.rows.iter().map(|row| row.iter().map(cell).collect()).collect::<Result<_>>().map(Some)
+        values.rows.iter().map(|row| row.iter().map(accumulator).collect()).collect::<Result<_>>().map(Some)
     }
 
     /// `columns` are the table's, as expressions over its so many stored ones.

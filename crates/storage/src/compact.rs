@@ -8,10 +8,11 @@ use std::fs::File;
 use std::io::Write;
 
 use arrow::array::{AsArray, Int64Array, RecordBatch};
-use arrow::compute::{concat_batches, filter_record_batch, kernels::cmp};
+use arrow::compute::kernels::cmp;
+use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::datatypes::Int64Type;
 use arrow::row::{RowConverter, SortField};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::contents::{Edit, Head, Values};
 use crate::folder::{Folder, Kind, unwritable};

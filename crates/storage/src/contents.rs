@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 /// The head of a frame in a log or a base.
 #[derive(Clone, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::io::{self, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::frame::{Frames, preamble, unreadable};
 use crate::objects::Objects;

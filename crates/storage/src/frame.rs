@@ -5,11 +5,10 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatch;
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tailrace_plan::wire::{read_ipc, write_ipc};
-use tailrace_plan::{Error, Result};
+use tailrace_common::wire::{read_ipc, write_ipc};
+use tailrace_common::{Error, Result};
 
 const MAGIC: &[u8; 8] = b"TAILRACE";
 /// The version that is written, and the latest that is read.

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 
-use tailrace_plan::Result;
+use tailrace_common::Result;
 
 use crate::contents::{Edit, Head};
 use crate::folder::{Folder, Kind};

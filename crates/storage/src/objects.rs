@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 
-use tailrace_plan::Result;
+use tailrace_common::Result;
 
 use crate::folder::{Folder, Kind, name, unwritable};
 use crate::frame::{preamble, unreadable};

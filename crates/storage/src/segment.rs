@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 
 use crate::folder::{Folder, Kind, Location, unwritable};
 use crate::frame::{self, Frames, PREAMBLE_BYTES};
@@ -97,7 +97,7 @@ impl SegmentReader {
     }
 
     /// The error for a batch that is not what it should be.
-    pub fn flaw(&self, why: &str) -> tailrace_plan::Error {
+    pub fn flaw(&self, why: &str) -> tailrace_common::Error {
         self.0.flaw(why)
     }
 }

@@ -6,13 +6,14 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arrow::array::RecordBatch;
 use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 
 use crate::compact::compact;
 use crate::contents::{self, Edit, Head, Rows, Values};

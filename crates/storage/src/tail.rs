@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::contents::Values;
 use crate::folder::{Folder, Kind, unwritable};

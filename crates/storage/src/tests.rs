@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, Int64Array, RecordBatch};
 use arrow::datatypes::Int64Type;
 use rand::prelude::*;
-use tailrace_plan::{Result, types};
+use tailrace_common::{Result, types};
 
 use crate::contents::Head;
 use crate::{Edit, Store, frame};

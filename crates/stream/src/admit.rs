@@ -8,26 +8,25 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, Int64Array};
 use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::DataType;
-use tailrace_plan::job::{Progress, Slot, Timing};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::job::{Slot, WatermarkSource, WindowAssigner};
 use tailrace_plan::window::{NO_WATERMARK, Pane, START, TIME, Windows};
-use tailrace_plan::{Error, Result, types};
 
 use crate::clock::{Times, chunks, watermark};
 use crate::frame::Frame;
 use crate::report::Reason;
-
 use crate::stage::Pass;
 
 /// Finds the panes of a frame's rows.
 pub struct Placer {
-    timing: Timing,
+    timing: WindowAssigner,
     pub times: Arc<Times>,
     /// The pane last found, and the times in it.
     recent: (Pane, Range<i64>),
 }
 
 impl Placer {
-    pub fn new(timing: Timing, frame: &Frame, pass: &mut Pass) -> Result<Placer> {
+    pub fn new(timing: WindowAssigner, frame: &Frame, pass: &mut Pass) -> Result<Placer> {
         let times = pass.times(frame.column(timing.time)?);
         Ok(Placer { timing, times, recent: (Pane::default(), 0..0) })
     }
@@ -46,7 +45,7 @@ impl Placer {
     }
 
     fn can_be_late(&self) -> bool {
-        self.timing.progress == Progress::Clock && !self.timing.assigned
+        self.timing.progress == WatermarkSource::Clock && !self.timing.assigned
     }
 
     /// Whether no row of a chunk can have missed a window.
@@ -77,7 +76,7 @@ fn too_far() -> Reason {
 }
 
 /// Takes out the rows that are late or have no time, and notes them. `members` share the panes.
-pub fn admit(timing: Timing, members: &[Windows], frame: Frame, pass: &mut Pass) -> Result<Frame> {
+pub fn admit(timing: WindowAssigner, members: &[Windows], frame: Frame, pass: &mut Pass) -> Result<Frame> {
     let mut placer = Placer::new(timing, &frame, pass)?;
     let (times, allowed) = (placer.times.clone(), timing.windows.times());
     let mut dropped = vec![];
@@ -152,7 +151,13 @@ pub fn judge(time: Slot, can_be_late: bool, raised: Option<Slot>, mut frame: Fra
 }
 
 /// Repeats each admitted row for each of its windows, with the window's bounds.
-pub fn expand(timing: Timing, bounds: [Slot; 3], mut frame: Frame, live: &[Slot], pass: &mut Pass) -> Result<Frame> {
+pub fn expand(
+    timing: WindowAssigner,
+    bounds: [Slot; 3],
+    mut frame: Frame,
+    live: &[Slot],
+    pass: &mut Pass,
+) -> Result<Frame> {
     let mut placer = Placer::new(timing, &frame, pass)?;
     let ty = frame.column(timing.time)?.data_type().clone();
     // Runs of results that have one window, and the row of each result once that is not just its own.

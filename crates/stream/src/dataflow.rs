@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tailrace_common::Result;
 use tailrace_kernels::Selection;
-use tailrace_plan::Result;
-use tailrace_plan::job::Progress;
+use tailrace_plan::job::WatermarkSource;
 use tailrace_plan::window::FINAL_WATERMARK;
 use timely::dataflow::channels::pact::Exchange;
 use timely::dataflow::channels::pushers::Output;
@@ -181,7 +181,7 @@ fn read_turn(host: &mut Host, inputs: &[usize], poll_at: &mut Instant) -> Result
                 };
                 let began = Instant::now();
                 let prepared = guarded(prepare);
-                execution.readers[input].gauge.count(0, 0, began.elapsed());
+                execution.readers[input].metrics.count(0, 0, began.elapsed());
                 execution.feed.post(sequence, morsel, prepared, &execution);
             }
             Task::Process(ticket, prepared) => {
@@ -294,7 +294,7 @@ impl Hosted {
                     operator.accept(side, partials)?;
                     self.meter.keep(operator.as_mut(), true)?;
                 }
-                station.holder.gauge.count(rows, 0, began.elapsed());
+                station.holder.metrics.count(rows, 0, began.elapsed());
                 if Some(epoch) == frontier {
                     return Ok(false);
                 }
@@ -343,13 +343,13 @@ fn give(host: &mut Host, index: usize, operator: &mut dyn Operator, reached: Rea
         (std::cell::OnceCell::new(), Pass::new(execution.simd, &mut host.selection, skips_errors));
     let began = Instant::now();
     let results = operator.next(reached, &mut pass)?;
-    station.holder.gauge.count(0, results.as_ref().map_or(0, |frame| frame.rows), began.elapsed());
+    station.holder.metrics.count(0, results.as_ref().map_or(0, |frame| frame.rows), began.elapsed());
     let had_any = results.is_some();
     if let Some(frame) = results.filter(|frame| frame.rows > 0 && pass.fatal_row().is_none()) {
         if let Some(at) = station.at.and_then(|at| frame.columns.get(&at)) {
             host.key.1 = values::<i64>(at)[0].saturating_sub(1);
             // A deduplication lets late rows through, each at its watermark.
-            if station.pipeline.progress == Progress::Clock {
+            if station.pipeline.progress == WatermarkSource::Clock {
                 pass.watermarks = Some(Watermarks::given(watermarks.get_or_init(|| pass.times(at))));
             }
         }

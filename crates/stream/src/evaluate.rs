@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, UInt32Array, new_empty_array};
+use tailrace_common::{Error, Result, types};
 use tailrace_jit::Scope;
 use tailrace_kernels::{Selection, Simd};
 use tailrace_plan::instants::relabel;
 use tailrace_plan::job::{Job, Slot, Target};
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
-use tailrace_plan::{Error, Result, types};
 
 use crate::adapt::Workshop;
 use crate::dice::Dice;

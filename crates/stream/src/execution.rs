@@ -2,17 +2,20 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use arrow::datatypes::DataType;
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result, types, wire};
 use tailrace_jit::{LookupTable, Scope};
 use tailrace_kernels::{Simd, node_of};
-use tailrace_plan::job::{self, Closing, Gauge, Input, Job, Origin, Progress, Slot, Step, Task, Work};
+use tailrace_plan::job::{
+    self, EmitMode, Input, Job, Metrics, OperatorKind, Origin, Slot, StageKind, Step, WatermarkSource,
+};
 use tailrace_plan::settings::{Settings, std_duration};
-use tailrace_plan::source::{self, Morsel, Notify, Request, Table};
-use tailrace_plan::{Error, Result, types, wire};
+use tailrace_plan::source::{self, Morsel, Notify, ScanRequest, Table};
 
 use crate::adapt::Workshop;
 use crate::checkpoint::{Cuts, Durability, Manifest};
@@ -72,7 +75,7 @@ pub struct Materials {
 /// An input, ready to run.
 pub(crate) struct Reader {
     pub table: Arc<Table>,
-    pub request: Request,
+    pub request: ScanRequest,
     /// Whether other processes read some of its partitions.
     pub is_shared: bool,
     pub columns: Vec<(usize, Slot)>,
@@ -82,7 +85,7 @@ pub(crate) struct Reader {
     pub idle_timeout: Option<Duration>,
     /// Whether its rows count as read: not if an earlier job gave them.
     pub counts_rows: bool,
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Reader {
@@ -93,7 +96,7 @@ impl Reader {
 
     /// Fails if it is taken in input order, in which a partition that appears has no place.
     pub fn refuse_input_order(&self) -> Result<()> {
-        refuse_endless_order([self, self].into_iter())
+        refuse_unbounded_order([self, self].into_iter())
     }
 }
 
@@ -129,10 +132,10 @@ pub struct Execution {
     pub(crate) cuts: Cuts,
     pub(crate) crew: Arc<Crew>,
     /// If there are other processes: the job's gauges, what this one has not told the leader of, and its parcels to them.
-    pub(crate) gauges: Vec<Arc<Gauge>>,
+    pub(crate) gauges: Vec<Arc<Metrics>>,
     pub(crate) unsent: Mutex<Unsent>,
     pub(crate) debts: Debts,
-    endless: bool,
+    unbounded: bool,
 }
 
 /// Turns a panic into an error, so that a bug or a library's assertion ends one job and no more.
@@ -187,10 +190,10 @@ impl Execution {
         let (threads, budget) = (options.homes.len(), &options.budget);
         let (workers, gauges) = (threads * crew.processes, if crew.is_alone() { vec![] } else { job.gauges() });
         crew.share_kernels(&mut job);
-        let is_endless = |input: &Input| matches!(&input.origin, Origin::Table(table) if table.source.is_endless());
-        let endless = job.inputs.iter().any(is_endless);
-        let one_by_one = !endless && job.outputs.iter().any(|output| output.in_input_order);
-        let merges_panes = |operator: &job::Operator| matches!(&operator.task, Task::Groups(own) if matches!(own.closing, Closing::Windows(_) | Closing::AtEnd));
+        let is_unbounded = |input: &Input| matches!(&input.origin, Origin::Table(table) if table.source.is_unbounded());
+        let unbounded = job.inputs.iter().any(is_unbounded);
+        let one_by_one = !unbounded && job.outputs.iter().any(|output| output.in_input_order);
+        let merges_panes = |operator: &job::Operator| matches!(&operator.task, OperatorKind::Groups(own) if matches!(own.closing, EmitMode::Windows(_) | EmitMode::AtEnd));
         let mut site = Site {
             workshop: Workshop::new(
                 Scope { slots: job.slots, lookups },
@@ -231,7 +234,7 @@ impl Execution {
             let is_shared = !(crew.is_alone() || one_by_one) && table.source.description().is_some();
             // Another process finds a partition's start as a later run would.
             let is_durable = is_durable || is_shared;
-            let request = Request {
+            let request = ScanRequest {
                 columns,
                 coverage: table.policy.coverage,
                 tests,
@@ -281,7 +284,7 @@ impl Execution {
                 skips_errors,
                 idle_timeout,
                 counts_rows,
-                gauge: input.gauge,
+                metrics: input.metrics,
             });
         }
         let station = |operator| Station::new(operator, &mut site);
@@ -294,9 +297,9 @@ impl Execution {
                     .fold(0, |turn, part| turn + usize::from(part.allot(turn, &readers[part.input], &crew)))
             }
         }
-        let is_scout = |part: &&Part| part.kind == source::Kind::Scout;
+        let is_scout = |part: &&Part| part.kind == source::PartitionKind::Discovery;
         let of_rows = parts.iter().filter(|part| !is_scout(part)).map(|part| &readers[part.input]);
-        refuse_endless_order(of_rows.filter(|reader| reader.table.source.is_endless()))?;
+        refuse_unbounded_order(of_rows.filter(|reader| reader.table.source.is_unbounded()))?;
         let most_partitions =
             parts.iter().map(|part| if is_scout(&part) { GROWING_PARTITIONS } else { part.number + 1 });
         let places = origin.begin(Places::new(job.branches, most_partitions.max().unwrap_or(1)), &parts, &report);
@@ -320,7 +323,7 @@ impl Execution {
             sleepers,
             report,
             arrived,
-            endless,
+            unbounded,
         };
         Ok((execution, job.outputs))
     }
@@ -348,7 +351,7 @@ impl Execution {
 
     /// Whether every input that never ends is pushed to.
     pub fn is_pushed(&self) -> bool {
-        self.readers.iter().all(|reader| reader.table.source.is_pushed() || !reader.table.source.is_endless())
+        self.readers.iter().all(|reader| reader.table.source.is_pushed() || !reader.table.source.is_unbounded())
     }
 
     /// Whether it may have results with no push.
@@ -416,7 +419,7 @@ impl Execution {
     /// Has `add` count so many rows of an epoch. A job that never ends tells of the first at once.
     pub(crate) fn tally(&self, kind: Kind, epoch: u64, rows: u64, add: impl FnOnce(&mut Tally)) {
         let first = self.cuts.count(epoch, kind, rows, || self.report.tally(kind, add));
-        if let Some(first) = first.filter(|_| self.endless) {
+        if let Some(first) = first.filter(|_| self.unbounded) {
             let what = ["is late", "missed some of its windows", "is in no window", "was skipped"][kind as usize];
             (self.options.notify)(format!("a row {what}, {first}. Others like it are counted until the query stops"));
         }
@@ -424,11 +427,11 @@ impl Execution {
 }
 
 /// In input order, one partition that never ends would hold back those after it for ever.
-fn refuse_endless_order<'a>(partitions: impl Iterator<Item = &'a Reader>) -> Result<()> {
+fn refuse_unbounded_order<'a>(partitions: impl Iterator<Item = &'a Reader>) -> Result<()> {
     let mut fed = std::collections::HashSet::new();
     let mut ordered = partitions
         .flat_map(|reader| &reader.pipelines)
-        .filter(|pipeline| matches!(pipeline.progress, Progress::Place(_)));
+        .filter(|pipeline| matches!(pipeline.progress, WatermarkSource::SequenceNumber(_)));
     if ordered.all(|pipeline| fed.insert(pipeline.feeds[0])) {
         return Ok(());
     }
@@ -441,9 +444,9 @@ fn morsel_rows(input: &Input, scope: &Scope, options: &Options) -> usize {
     let matches = |step: &Step| {
         if let Step::Probe { lookup, .. } = step { scope.lookups[*lookup].most_matches().max(1) } else { 1 }
     };
-    let growth = |work: &Work| match work {
-        Work::Expand(timing, _) => timing.windows.per_row() as usize,
-        Work::Loop(body) => body.steps.iter().map(matches).fold(1, usize::saturating_mul),
+    let growth = |work: &StageKind| match work {
+        StageKind::Expand(timing, _) => timing.windows.per_row() as usize,
+        StageKind::Loop(body) => body.steps.iter().map(matches).fold(1, usize::saturating_mul),
         _ => 1,
     };
     let growths = input

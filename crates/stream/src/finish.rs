@@ -7,7 +7,7 @@ use arrow::array::{AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{Schema, SchemaRef};
 use foldhash::HashMap;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::job::Output;
 
 use crate::checkpoint::{Journal, Ledger};
@@ -55,7 +55,7 @@ impl Finish {
             .filter_map(|key| Some((key.value.as_column()?, options(key.descending, key.nulls_first))));
         let ties = [output.fields.len() + output.order.len()].into_iter().chain(0..output.fields.len());
         let ties = ties.filter(|_| !output.in_input_order).map(|column| (column, options(false, false)));
-        let (holder, ledger) = (budget.mover(&output.gauge), Arc::new(Ledger::new(&output.gauge, false, false)));
+        let (holder, ledger) = (budget.mover(&output.metrics), Arc::new(Ledger::new(&output.metrics, false, false)));
         Finish {
             passed: 0,
             journal: (is_kept && !output.order.is_empty()).then(|| Journal::new(&ledger, budget)),
@@ -126,7 +126,7 @@ impl Finish {
         if !by_epoch && self.held_bytes >= 4 * budget.unit_bytes && budget.is_tight() {
             self.spill()?;
         }
-        self.output.gauge.count(0, 0, began.elapsed());
+        self.output.metrics.count(0, 0, began.elapsed());
         Ok(vec![])
     }
 
@@ -157,7 +157,7 @@ impl Finish {
             false => self.spill().map(|()| vec![])?,
         };
         self.release()?;
-        self.output.gauge.count(0, 0, began.elapsed());
+        self.output.metrics.count(0, 0, began.elapsed());
         self.limit(batches)
     }
 
@@ -170,7 +170,7 @@ impl Finish {
         {
             next = self.limit(vec![batch])?.pop();
         }
-        self.output.gauge.count(0, 0, began.elapsed());
+        self.output.metrics.count(0, 0, began.elapsed());
         Ok(next)
     }
 
@@ -210,7 +210,7 @@ impl Finish {
             let (limit, skipped) = (self.output.limit.unwrap_or(usize::MAX), self.pass(batch.num_rows()));
             let rows = (batch.num_rows() - skipped).min(limit);
             if rows > 0 {
-                self.output.gauge.count(0, rows, Duration::ZERO);
+                self.output.metrics.count(0, rows, Duration::ZERO);
                 let columns =
                     batch.columns()[..self.schema.fields().len()].iter().map(|column| column.slice(skipped, rows));
                 let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);

@@ -5,10 +5,10 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::compute::{concat, take};
 use arrow::datatypes::UInt32Type;
+use tailrace_common::{Error, Result};
+use tailrace_expr::Expr;
 use tailrace_jit::Columns;
-use tailrace_plan::expr::Expr;
 use tailrace_plan::job::Slot;
-use tailrace_plan::{Error, Result};
 
 /// The live slots of some rows.
 #[derive(Clone, Debug, Default)]

@@ -1,5 +1,5 @@
-//! One worker's panes, where some cell keeps values or a sketch. Compiled code finds each row's
-//! group, and each cell then takes many rows at once.
+//! One worker's panes, where some accumulator keeps values or a sketch. Compiled code finds each row's
+//! group, and each accumulator then takes many rows at once.
 //!
 //! With many groups, rows wait, so that each group grows once for many of them. With more than the cache
 //! holds, they are partitioned by their group's number as they come, and added a part at a time.
@@ -7,14 +7,14 @@
 use std::collections::BTreeMap;
 
 use arrow::buffer::ScalarBuffer;
+use tailrace_common::Result;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::{Parts, Simd};
-use tailrace_plan::Result;
 use tailrace_plan::job::Grouping;
 use tailrace_plan::window::Pane;
 
-use crate::cells::Args;
-use crate::cells::stacks::{self, BACK, Stacks};
+use crate::accumulators::Args;
+use crate::accumulators::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::portable::Partials;
 use crate::split::{hashes, part_of};
@@ -22,7 +22,7 @@ use crate::split::{hashes, part_of};
 /// The groups in one exported batch, but for the last.
 const BATCH_ROWS: usize = 1 << 11;
 
-/// The groups whose cells fit the cache, and the most parts that rows are split into.
+/// The groups whose accumulators fit the cache, and the most parts that rows are split into.
 const CACHED_GROUPS: usize = 1 << 11;
 const MOST_PARTS: usize = 64;
 const SPLIT_ROWS: usize = 1 << 16;
@@ -32,7 +32,7 @@ const MOST_WAITING_ROWS: usize = 1 << 22;
 
 pub struct Gathered {
     keys: KeyTable,
-    cells: Vec<Box<dyn Stacks>>,
+    accumulators: Vec<Box<dyn Stacks>>,
     /// For each part, rows that wait, with their groups.
     waiting: Vec<Vec<(Frame, ScalarBuffer<u32>)>>,
     waiting_rows: usize,
@@ -40,24 +40,29 @@ pub struct Gathered {
 
 impl Gathered {
     pub fn new(code: &KeyCode, grouping: &Grouping, simd: Simd) -> Gathered {
-        let cells = grouping.cells.iter().map(|cell| stacks::of(cell, simd)).collect();
-        Gathered { keys: KeyTable::new(code), cells, waiting: vec![], waiting_rows: 0 }
+        let accumulators = grouping.accumulators.iter().map(|accumulator| stacks::of(accumulator, simd)).collect();
+        Gathered { keys: KeyTable::new(code), accumulators, waiting: vec![], waiting_rows: 0 }
     }
 
     pub fn size_bytes(&self) -> usize {
         let waiting = self.waiting.iter().flatten().map(|(frame, ids)| frame.size_bytes() + 4 * ids.len());
-        self.keys.size_bytes() + waiting.chain(self.cells.iter().map(|cell| cell.size_bytes(&[BACK]))).sum::<usize>()
+        self.keys.size_bytes()
+            + waiting.chain(self.accumulators.iter().map(|accumulator| accumulator.size_bytes(&[BACK]))).sum::<usize>()
     }
 
     pub fn add(&mut self, grouping: &Grouping, mut frame: Frame) -> Result<()> {
         let keys = grouping.keys.iter().map(|key| frame.value(key).cloned()).collect::<Result<Vec<_>>>()?;
         let (ids, groups) = (self.keys.identify(&keys, frame.rows)?, self.keys.bound());
-        self.cells.iter_mut().for_each(|cell| cell.resize(BACK, groups));
+        self.accumulators.iter_mut().for_each(|accumulator| accumulator.resize(BACK, groups));
         if groups < CACHED_GROUPS || frame.rows < SPLIT_ROWS / 8 {
             return self.add_now(grouping, &frame, &ids);
         }
         frame.columns.retain(|slot, _| {
-            grouping.cells.iter().flat_map(|cell| &cell.args).any(|arg| arg.as_column() == Some(*slot))
+            grouping
+                .accumulators
+                .iter()
+                .flat_map(|accumulator| &accumulator.args)
+                .any(|arg| arg.as_column() == Some(*slot))
         });
         self.waiting.resize_with(MOST_PARTS, Vec::new);
         self.waiting_rows += frame.rows;
@@ -87,8 +92,10 @@ impl Gathered {
     }
 
     fn add_now(&mut self, grouping: &Grouping, frame: &Frame, ids: &[u32]) -> Result<()> {
-        let mut cells = grouping.cells.iter().zip(&mut self.cells);
-        cells.try_for_each(|(cell, states)| Args::new(cell, frame).map(|args| states.add_rows(BACK, &args, ids)))
+        let mut accumulators = grouping.accumulators.iter().zip(&mut self.accumulators);
+        accumulators.try_for_each(|(accumulator, states)| {
+            Args::new(accumulator, frame).map(|args| states.add_rows(BACK, &args, ids))
+        })
     }
 
     fn add_waiting(&mut self, grouping: &Grouping) -> Result<()> {
@@ -97,7 +104,7 @@ impl Gathered {
         }
         let mut rows = vec![0; self.keys.bound()];
         self.waiting.iter().flatten().flat_map(|(_, ids)| ids).for_each(|id| rows[*id as usize] += 1);
-        self.cells.iter_mut().for_each(|cell| cell.expect(BACK, &rows));
+        self.accumulators.iter_mut().for_each(|accumulator| accumulator.expect(BACK, &rows));
         std::mem::take(&mut self.waiting)
             .into_iter()
             .flatten()
@@ -113,7 +120,7 @@ impl Gathered {
         let mut batches = vec![];
         for (pane, mut groups) in panes {
             groups.add_waiting(grouping)?;
-            let Gathered { keys, mut cells, .. } = groups;
+            let Gathered { keys, mut accumulators, .. } = groups;
             let mut owners = vec![];
             for ids in Vec::from_iter(0..keys.bound() as u32).chunks(BATCH_ROWS) {
                 let own = Frame::new(keys.keys(ids)?.into_iter().enumerate(), ids.len());
@@ -124,9 +131,9 @@ impl Gathered {
             for (worker, own) in parts.ranges().enumerate() {
                 for ids in parts.pointers[own].chunks(BATCH_ROWS) {
                     let mut columns = keys.keys(ids)?;
-                    for cell in &mut cells {
-                        cell.move_out(BACK, ids);
-                        columns.push(cell.take_out(true)?);
+                    for accumulator in &mut accumulators {
+                        accumulator.move_out(BACK, ids);
+                        columns.push(accumulator.take_out(true)?);
                     }
                     batches.push((worker, Partials { columns, panes: vec![(pane, ids.len())] }));
                 }

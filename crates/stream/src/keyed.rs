@@ -1,7 +1,7 @@
 //! The keys that an operator has state for, numbered from zero, and how long each must be kept.
 
+use tailrace_common::Result;
 use tailrace_jit::{KeyCode, KeyTable};
-use tailrace_plan::Result;
 use tailrace_plan::job::Slot;
 
 use crate::frame::Frame;

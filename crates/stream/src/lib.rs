@@ -7,9 +7,9 @@
 //!
 //! Timely's timestamp is the epoch: a run of morsels, with the watermarks that hold after them.
 
+mod accumulators;
 mod adapt;
 mod admit;
-mod cells;
 mod checkpoint;
 mod clock;
 mod crew;

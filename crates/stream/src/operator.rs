@@ -6,13 +6,13 @@ use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Int64Type};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tailrace_common::{Error, Result, types};
 use tailrace_jit::KeyCode;
 use tailrace_kernels::has_fast_tier;
-use tailrace_plan::job::{self, Closing, Gauge, Side, Slot, Task};
-use tailrace_plan::join::Reach;
+use tailrace_plan::job::{self, EmitMode, Metrics, OperatorKind, Side, Slot};
+use tailrace_plan::join::TimeBound;
 use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
-use tailrace_plan::{Error, Result, types};
 
 use crate::checkpoint::Ledger;
 use crate::execution::Execution;
@@ -22,8 +22,14 @@ use crate::groups::merge::Merging;
 use crate::memory::{Buckets, Disk, Holder, State};
 use crate::pipeline::{Pipeline, Site};
 use crate::portable::{Partials, Saved};
-use crate::rows::{asof::Asof, counts::Counts, join::Join, lags::Lags, over::Over};
-use crate::rows::{sessions::SessionRows, sliding::Sliding, tumbles::Tumbles};
+use crate::rows::asof::Asof;
+use crate::rows::counts::Counts;
+use crate::rows::join::Join;
+use crate::rows::lags::Lags;
+use crate::rows::over::Over;
+use crate::rows::sessions::SessionRows;
+use crate::rows::sliding::Sliding;
+use crate::rows::tumbles::Tumbles;
 use crate::sessions::Sessions;
 use crate::stage::{Pass, Stages};
 
@@ -85,7 +91,7 @@ pub struct Rest {
 
 /// An operator, ready to run.
 pub struct Station {
-    pub task: Task,
+    pub task: OperatorKind,
     pub sides: Vec<Side>,
     pub results: Vec<Slot>,
     pub at: Option<Slot>,
@@ -108,40 +114,44 @@ pub struct Station {
 
 impl Station {
     pub fn new(operator: job::Operator, site: &mut Site) -> Result<Arc<Station>> {
-        let (job::Operator { mut task, sides, results, at, hoard, pipeline, gauge }, scope) =
+        let (job::Operator { mut task, sides, results, at, unbounded_state, pipeline, metrics }, scope) =
             (operator, &site.workshop.scope);
         let (keys, time) = match &task {
-            Task::Groups(aggregation) => (&results[..aggregation.keys], None),
+            OperatorKind::Groups(aggregation) => (&results[..aggregation.keys], None),
             _ => (&sides[0].keys[..], sides[0].time),
         };
         let holder = holder(
             &task,
             Vec::from_iter(keys.iter().map(|key| scope.slots[*key].name.as_str())),
-            hoard.as_deref(),
+            unbounded_state.as_deref(),
             site,
-            &gauge,
+            &metrics,
         );
         let code = |time: Option<Slot>| {
             KeyCode::new(keys.iter().chain(&time).map(|slot| scope.slots[*slot].ty.clone()).collect())
         };
         let (code, code_with_time) = (code(None), code(time));
-        let rest = if let Task::Join(_, rest) = &mut task { rest.take() } else { None };
+        let rest = if let OperatorKind::Join(_, rest) = &mut task { rest.take() } else { None };
         let rest = rest.map(|rest| Rest { needs: rest.needs, stages: Stages::new(rest.stages, &site.workshop) });
         // When these forget a key depends on how the input was cut up, so their input would not bring them back.
         let is_always_whole = match &task {
-            Task::Groups(aggregation) => matches!(aggregation.closing, Closing::Updates(Some(_))) && !aggregation.open,
-            Task::Join(join, _) => matches!(join.reach, Reach::Nearest { forward: true, ttl: Some(_), .. }),
+            OperatorKind::Groups(aggregation) => {
+                matches!(aggregation.closing, EmitMode::Updates(Some(_))) && !aggregation.open
+            }
+            OperatorKind::Join(join, _) => {
+                matches!(join.time_bound, TimeBound::Nearest { forward: true, ttl: Some(_), .. })
+            }
             _ => false,
         };
         let (pipeline, ledger) =
-            (Pipeline::new(pipeline, site)?, Arc::new(Ledger::new(&gauge, is_always_whole, site.follows)));
+            (Pipeline::new(pipeline, site)?, Arc::new(Ledger::new(&metrics, is_always_whole, site.follows)));
         let workers = if sides.iter().any(|side| side.broadcast) { site.threads } else { site.workers };
         Ok(Arc::new(Station {
             task,
             sides,
             results,
             at,
-            hoards: hoard.is_some(),
+            hoards: unbounded_state.is_some(),
             sorts: site.forced.map_or_else(has_fast_tier, |forced| forced == Strategy::Sort),
             workers,
             ledger,
@@ -160,8 +170,8 @@ impl Station {
     }
 
     /// How its groups end, if it takes groups.
-    pub fn closing(&self) -> Option<Closing> {
-        if let Task::Groups(aggregation) = &self.task { Some(aggregation.closing) } else { None }
+    pub fn closing(&self) -> Option<EmitMode> {
+        if let OperatorKind::Groups(aggregation) = &self.task { Some(aggregation.closing) } else { None }
     }
 
     /// The slots of a side that its results must have, ascending.
@@ -171,7 +181,7 @@ impl Station {
 
     /// If its groups leave it by window: the first that a watermark leaves open, and the least `last` of a pane that counts then.
     pub fn open_panes(&self, watermark: i64) -> Option<(i64, i64)> {
-        let Some(Closing::Windows(windows)) = self.closing() else { return None };
+        let Some(EmitMode::Windows(windows)) = self.closing() else { return None };
         Some((windows.first_open(watermark), windows.first_open(watermark).saturating_sub(windows.fill)))
     }
 
@@ -179,23 +189,23 @@ impl Station {
     pub fn start(self: &Arc<Self>, execution: &Execution, worker: usize, has_ended: bool) -> Result<Box<dyn Operator>> {
         let (scope, simd) = (&execution.scope, execution.simd);
         Ok(match &self.task {
-            Task::Groups(aggregation) => {
+            OperatorKind::Groups(aggregation) => {
                 let time_type = self.at.map_or(DataType::Null, |at| scope.slots[at].ty.clone());
                 match aggregation.closing {
-                    Closing::Sessions(gap) => Box::new(Sessions::new(self, aggregation, gap, time_type, simd)),
+                    EmitMode::Sessions(gap) => Box::new(Sessions::new(self, aggregation, gap, time_type, simd)),
                     _ => Box::new(Groups::new(self, aggregation, time_type, worker == 0 && !has_ended, simd)?),
                 }
             }
-            Task::Sessions(gap) => Box::new(SessionRows::new(self, *gap, scope, simd)),
-            Task::Over(over) if self.sides[0].broadcast => Box::new(Sliding::new(self, over, worker, simd)),
-            Task::Over(over) if Lags::suits(over) => Box::new(Lags::new(self, over, simd)),
-            Task::Over(over) => Box::new(Over::new(self, over, simd)),
-            Task::Counts(over, windows) if Tumbles::suits(over, windows) => {
+            OperatorKind::Sessions(gap) => Box::new(SessionRows::new(self, *gap, scope, simd)),
+            OperatorKind::Over(over) if self.sides[0].broadcast => Box::new(Sliding::new(self, over, worker, simd)),
+            OperatorKind::Over(over) if Lags::suits(over) => Box::new(Lags::new(self, over, simd)),
+            OperatorKind::Over(over) => Box::new(Over::new(self, over, simd)),
+            OperatorKind::Counts(over, windows) if Tumbles::suits(over, windows) => {
                 Box::new(Tumbles::new(self, over, windows, simd))
             }
-            Task::Counts(over, windows) => Box::new(Counts::new(self, over, *windows, scope, simd)),
-            Task::Join(join, _) => match join.reach {
-                Reach::Nearest { forward, strict, ttl } => {
+            OperatorKind::Counts(over, windows) => Box::new(Counts::new(self, over, *windows, scope, simd)),
+            OperatorKind::Join(join, _) => match join.time_bound {
+                TimeBound::Nearest { forward, strict, ttl } => {
                     Box::new(Asof::new(self, join.kind, (forward, strict, ttl), scope, simd))
                 }
                 _ => Box::new(Join::new(self, join, scope, simd)),
@@ -205,24 +215,34 @@ impl Station {
 }
 
 /// What an error calls the state of an operator with these keys.
-fn holder(task: &Task, keys: Vec<&str>, hoard: Option<&str>, site: &Site, gauge: &Arc<Gauge>) -> Arc<Holder> {
+fn holder(
+    task: &OperatorKind,
+    keys: Vec<&str>,
+    unbounded_state: Option<&str>,
+    site: &Site,
+    metrics: &Arc<Metrics>,
+) -> Arc<Holder> {
     let (what, cure) = match task {
-        Task::Groups(aggregation) => match aggregation.closing {
-            Closing::Updates(_) => {
+        OperatorKind::Groups(aggregation) => match aggregation.closing {
+            EmitMode::Updates(_) => {
                 ("the groups without a window", "forget silent keys with SET state_ttl, or group by a window")
             }
-            Closing::Sessions(_) => ("the open sessions", "use a shorter gap"),
+            EmitMode::Sessions(_) => ("the open sessions", "use a shorter gap"),
             _ => ("the groups of one window", "use a shorter window, or an APPROX_ aggregate"),
         },
-        Task::Sessions(_) => ("the rows of open sessions", "use a shorter gap"),
-        Task::Counts(..) => ("the open count windows", "use fewer keys, or shorter windows"),
-        Task::Over(_) if hoard.is_some() => ("the keys of OVER", "forget silent keys with SET state_ttl"),
-        Task::Over(_) => ("the rows of OVER", "split them with PARTITION BY, or use a shorter frame"),
-        Task::Join(..) if hoard.is_some() => ("the rows of the join", "bound it in time, or SET state_ttl"),
-        Task::Join(..) => ("the rows of the join", "join within a shorter time"),
+        OperatorKind::Sessions(_) => ("the rows of open sessions", "use a shorter gap"),
+        OperatorKind::Counts(..) => ("the open count windows", "use fewer keys, or shorter windows"),
+        OperatorKind::Over(_) if unbounded_state.is_some() => {
+            ("the keys of OVER", "forget silent keys with SET state_ttl")
+        }
+        OperatorKind::Over(_) => ("the rows of OVER", "split them with PARTITION BY, or use a shorter frame"),
+        OperatorKind::Join(..) if unbounded_state.is_some() => {
+            ("the rows of the join", "bound it in time, or SET state_ttl")
+        }
+        OperatorKind::Join(..) => ("the rows of the join", "join within a shorter time"),
     };
     let by = if keys.is_empty() { String::new() } else { format!(" by ({})", keys.join(", ")) };
-    site.budget.holder(format!("{what}{by}"), cure, gauge)
+    site.budget.holder(format!("{what}{by}"), cure, metrics)
 }
 
 /// The three bounds of sessions or count windows, as values of type `ty`.

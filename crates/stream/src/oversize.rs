@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::execution::guarded;
 

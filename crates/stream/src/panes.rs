@@ -10,10 +10,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use tailrace_common::Result;
 use tailrace_jit::{Grouper, Groups, KeyCode};
 use tailrace_kernels::Selection;
-use tailrace_plan::Result;
-use tailrace_plan::job::{Gauge, Grouping};
+use tailrace_plan::job::{Grouping, Metrics};
 use tailrace_plan::window::Pane;
 
 use crate::adapt::{Groupings, Tuned};
@@ -45,13 +45,13 @@ enum Compiled {
 }
 
 impl Code {
-    pub fn new(grouping: Box<Grouping>, site: &Site, gauge: &Arc<Gauge>) -> Code {
+    pub fn new(grouping: Box<Grouping>, site: &Site, metrics: &Arc<Metrics>) -> Code {
         let compiled = if grouping.is_compiled() {
             let has_panes = grouping.feeds.iter().all(|operator| site.merges_panes[*operator]);
             let room = (has_panes, site.threads, (DENSE_UNITS * site.budget.unit_bytes).clamp(1 << 16, 1 << 30));
-            Compiled::Whole(Groupings::tuned(&grouping, site.forced, room, &site.workshop, gauge))
+            Compiled::Whole(Groupings::tuned(&grouping, site.forced, room, &site.workshop, metrics))
         } else {
-            gauge.choose("grouping", "local, in hash tables, since an aggregate keeps values or a sketch".into());
+            metrics.choose("grouping", "local, in hash tables, since an aggregate keeps values or a sketch".into());
             Compiled::Keys(KeyCode::new(grouping.keys.iter().map(|key| key.ty.clone()).collect()))
         };
         Code { grouping, compiled }

@@ -4,12 +4,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tailrace_plan::wire::Portable;
-use tailrace_plan::{Error, Result};
+use tailrace_common::wire::Portable;
+use tailrace_common::{Error, Result};
 
 use crate::crew::Word;
 use crate::execution::Execution;

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tailrace_plan::source::{Acknowledge, Bookmark, Kind, Known, Partition, Request, Source};
+use tailrace_common::{Error, ErrorKind, Result};
+use tailrace_plan::source::{Acknowledge, Bookmark, KnownPartitions, Partition, PartitionKind, ScanRequest, Source};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
-use tailrace_plan::{Error, ErrorKind, Result};
 
 use crate::clock::watermark;
 use crate::crew::Crew;
@@ -39,7 +39,7 @@ impl Reading {
 pub struct Part {
     pub input: usize,
     pub name: Arc<str>,
-    pub kind: Kind,
+    pub kind: PartitionKind,
     pub number: usize,
     /// The process that reads it, and what the others were last told of it.
     pub owner: usize,
@@ -75,7 +75,7 @@ impl Part {
     }
 
     /// One with no reader, and no watermark.
-    pub fn unopened(input: usize, kind: Kind, Reading { name, number, carry, detail, .. }: Reading) -> Part {
+    pub fn unopened(input: usize, kind: PartitionKind, Reading { name, number, carry, detail, .. }: Reading) -> Part {
         Part {
             input,
             name: name.into(),
@@ -98,7 +98,7 @@ impl Part {
 
     /// Gives it to the process whose turn it is, if any but the leader can read it. Says whether it has taken the turn.
     pub fn allot(&mut self, turn: usize, reader: &Reader, crew: &Crew) -> bool {
-        let is_dealt = reader.is_shared && self.kind != Kind::Scout && !self.has_ended();
+        let is_dealt = reader.is_shared && self.kind != PartitionKind::Discovery && !self.has_ended();
         self.owner = if is_dealt { turn % crew.processes } else { 0 };
         self.reader.take_if(|_| self.owner > 0);
         is_dealt
@@ -150,7 +150,7 @@ impl Receipts {
 pub struct Opening<'a> {
     pub input: usize,
     pub source: &'a dyn Source,
-    pub request: Request,
+    pub request: ScanRequest,
     /// Its watermark's delay, if it has one.
     pub delay: Option<i64>,
     /// Its partitions in the checkpoint that it carries on from, with their times as this job counts them.
@@ -167,7 +167,7 @@ impl Opening<'_> {
             return self.source.open(&self.request)?.into_iter().enumerate().map(part).collect();
         };
         let bookmarks = readings.iter().filter(|reading| !reading.has_ended).map(Reading::bookmark).collect();
-        self.request.known = Some(Arc::new(Known { bookmarks, is_share: false }));
+        self.request.known = Some(Arc::new(KnownPartitions { bookmarks, is_share: false }));
         let mut numbers = readings.iter().map(|own| own.number + 1).max().unwrap_or(0)..;
         // Of two with one name, the later has taken it from a transient one that had ended.
         readings.sort_by_key(|reading| reading.number);
@@ -176,26 +176,26 @@ impl Opening<'_> {
         for reader in self.source.open(&self.request)? {
             match readings
                 .remove(&reader.name())
-                .filter(|reading| !reading.has_ended || reader.kind() != Kind::Transient)
+                .filter(|reading| !reading.has_ended || reader.kind() != PartitionKind::Transient)
             {
                 Some(reading) => parts.push(self.resume(reader, reading)?),
                 None => appeared.push(reader),
             }
         }
         // They start at the watermark that the input had.
-        let scout = parts.iter().find(|part| part.kind == Kind::Scout).map(|scout| scout.carry.greatest);
+        let scout = parts.iter().find(|part| part.kind == PartitionKind::Discovery).map(|scout| scout.carry.greatest);
         let all =
             || parts.iter().map(|part| part.carry.greatest).chain(readings.values().map(|own| own.carry.greatest));
         let greatest = scout.or_else(|| all().min()).unwrap_or(NO_WATERMARK);
         for reading in readings.values().filter(|reading| !reading.has_ended) {
             let message = format!("{} was being read, and is no longer in its table", reading.name);
-            if !(self.source.is_endless() || self.may_drop) {
+            if !(self.source.is_unbounded() || self.may_drop) {
                 return Err(Error::data(message).hint(START_ANEW));
             }
             (self.request.notify)(message);
         }
         for reader in appeared {
-            if !(self.source.is_endless() || (self.may_drop && parts.iter().all(|part| !part.has_ended()))) {
+            if !(self.source.is_unbounded() || (self.may_drop && parts.iter().all(|part| !part.has_ended()))) {
                 (self.request.notify)(format!("{} has come since the query began, and is left out", reader.name()));
                 continue;
             }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::array::{ArrayRef, Int64Array};
-use tailrace_plan::job::{self, Closing, Gauge, Progress, Slot, Target, Task};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::job::{self, EmitMode, Metrics, OperatorKind, Slot, Target, WatermarkSource};
 use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
-use tailrace_plan::{Error, Result, types};
 
 use crate::adapt::Workshop;
 use crate::admit::Placer;
@@ -50,7 +50,7 @@ pub struct Pipeline {
     ending: Ending,
     /// The operators that it feeds, and what says that no earlier row will come.
     pub feeds: Vec<usize>,
-    pub progress: Progress,
+    pub progress: WatermarkSource,
     /// What its ending holds and does.
     holder: Arc<Holder>,
 }
@@ -62,7 +62,7 @@ enum Ending {
         columns: Vec<Slot>,
         end: Option<Slot>,
         /// Whether each row also carries its place, for settling ties.
-        with_place: bool,
+        with_sequence_number: bool,
     },
     Panes(Arc<Code>, Meeting),
     Rows {
@@ -73,22 +73,26 @@ enum Ending {
 
 impl Pipeline {
     pub fn new(pipeline: job::Pipeline, site: &mut Site) -> Result<Arc<Pipeline>> {
-        let mut gauge: &Arc<Gauge> = &pipeline.gauge;
+        let mut metrics: &Arc<Metrics> = &pipeline.metrics;
         let (feeds, progress, ending) = match pipeline.target {
             Target::Output { index, columns, end } => {
                 site.lanes.push(index);
-                gauge = &site.outputs[index].gauge;
-                let with_place = !site.outputs[index].in_input_order;
-                (vec![], Progress::None, Ending::Output { lane: site.lanes.len() - 1, columns, end, with_place })
+                metrics = &site.outputs[index].metrics;
+                let with_sequence_number = !site.outputs[index].in_input_order;
+                (
+                    vec![],
+                    WatermarkSource::None,
+                    Ending::Output { lane: site.lanes.len() - 1, columns, end, with_sequence_number },
+                )
             }
             Target::Panes(grouping) => {
                 let (feeds, progress) = (grouping.feeds.clone(), grouping.progress);
-                (feeds, progress, Ending::Panes(Code::new(grouping, site, gauge).into(), Meeting::default()))
+                (feeds, progress, Ending::Panes(Code::new(grouping, site, metrics).into(), Meeting::default()))
             }
             Target::Rows { index, side, columns, progress } => (vec![index], progress, Ending::Rows { side, columns }),
             Target::Unset => return Err(Error::internal("a pipeline has no end")),
         };
-        let (holder, stages) = (site.budget.mover(gauge), Stages::new(pipeline.stages, &site.workshop));
+        let (holder, stages) = (site.budget.mover(metrics), Stages::new(pipeline.stages, &site.workshop));
         Ok(Arc::new(Pipeline { needs: pipeline.needs, stages, ending, feeds, progress, holder }))
     }
 
@@ -196,13 +200,13 @@ impl Running {
                 shipper.push(&frame, rows, columns)?;
                 self.meter.keep(shipper, true)?;
             }
-            (Ending::Output { columns, end, with_place, .. }, Some(lane), ..) => {
+            (Ending::Output { columns, end, with_sequence_number, .. }, Some(lane), ..) => {
                 let column = |slot: &Slot| Ok(frame.column(*slot)?.slice(0, rows));
                 let mut columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
                 let bytes = columns.iter().map(|column| column_bytes(column) + 128).sum();
                 let places =
                     end.as_ref().map(column).transpose()?.map_or_else(|| vec![key.1].into(), |ends| values(&ends));
-                if *with_place {
+                if *with_sequence_number {
                     let ties = if end.is_some() { places.clone() } else { vec![0; rows].into() };
                     columns.push(Arc::new(Int64Array::new(ties, None)));
                 }
@@ -212,7 +216,7 @@ impl Running {
             }
             _ => return Err(Error::internal("a pipeline lacks its state")),
         }
-        self.pipeline.holder.gauge.count(rows, 0, began.elapsed());
+        self.pipeline.holder.metrics.count(rows, 0, began.elapsed());
         Ok(())
     }
 
@@ -223,12 +227,15 @@ impl Running {
             self.execution.mark(lane, Some(epoch + 1));
         }
         let (watermark, latest) = match self.pipeline.progress {
-            Progress::None => (NO_WATERMARK, NO_WATERMARK),
-            Progress::Clock => (head.watermark, head.latest),
-            Progress::Behind(lag) => (head.watermark.saturating_sub(lag), head.latest),
-            Progress::Place(branch) => (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK),
+            WatermarkSource::None => (NO_WATERMARK, NO_WATERMARK),
+            WatermarkSource::Clock => (head.watermark, head.latest),
+            WatermarkSource::Behind(lag) => (head.watermark.saturating_sub(lag), head.latest),
+            WatermarkSource::SequenceNumber(branch) => {
+                (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK)
+            }
         };
-        let jump = head.jump.filter(|_| matches!(self.pipeline.progress, Progress::Clock | Progress::Behind(_)));
+        let jump =
+            head.jump.filter(|_| matches!(self.pipeline.progress, WatermarkSource::Clock | WatermarkSource::Behind(_)));
         let watermark = if head.watermark == FINAL_WATERMARK { FINAL_WATERMARK } else { watermark };
         self.panes.iter_mut().filter(|_| self.execution.saves_after(epoch)).try_for_each(Panes::flush)?;
         self.shipper.iter_mut().for_each(|shipper| shipper.advance(watermark));
@@ -254,7 +261,7 @@ impl Running {
         let (execution, first) = (&self.execution, || closed.iter().take(1).flatten());
         let rows = first().map(|(_, own)| own.rows()).sum();
         let bytes = first().filter(|(to, _)| execution.is_here(*to)).map(|(_, own)| own.size_bytes()).sum();
-        self.pipeline.holder.gauge.count(0, rows, began.elapsed());
+        self.pipeline.holder.metrics.count(0, rows, began.elapsed());
         if rows > 0 {
             self.panes.iter().try_for_each(|panes| self.meter.set(panes.size()))?;
             self.shipper.iter().try_for_each(|shipper| self.meter.set(shipper.size()))?;
@@ -277,17 +284,17 @@ impl Running {
         let closing = |operator: &usize| self.execution.stations[*operator].closing();
         let first = watermark.map_or(i64::MIN, |watermark| match (grouping.timing, closing(&grouping.feeds[0])) {
             // A session may close on any row before the watermark.
-            (Some(timing), Some(Closing::Sessions(_))) if watermark != NO_WATERMARK => {
+            (Some(timing), Some(EmitMode::Sessions(_))) if watermark != NO_WATERMARK => {
                 timing.windows.first_open(watermark).saturating_add(1)
             }
             (Some(timing), _) => timing.windows.first_open(watermark),
-            (None, Some(Closing::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
+            (None, Some(EmitMode::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
             (None, _) => i64::MAX,
         });
         let (mut closed, homes) = (panes.close(first)?, &self.execution.options.homes);
         let (node, station) = (homes[self.worker % homes.len()], &self.execution.stations[grouping.feeds[0]]);
         let peers = homes.iter().filter(|home| **home == node).count();
-        if let (Some(epoch), Task::Groups(aggregation), true) =
+        if let (Some(epoch), OperatorKind::Groups(aggregation), true) =
             (epoch, &station.task, (2..self.execution.workers()).contains(&peers))
         {
             closed = meeting.attend(
@@ -299,7 +306,7 @@ impl Running {
         }
         let own = |operator: &usize| {
             let mut own = closed.clone();
-            if let (Some(timing), Some(Closing::Windows(windows)), 2..) =
+            if let (Some(timing), Some(EmitMode::Windows(windows)), 2..) =
                 (grouping.timing, closing(operator), grouping.feeds.len())
             {
                 for (pane, _) in own.iter_mut().flat_map(|(_, partials)| &mut partials.panes) {

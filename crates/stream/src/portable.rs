@@ -8,11 +8,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Field, Int64Type};
-
+use tailrace_common::wire::{self, Blob, Portable};
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::job::Slot;
 use tailrace_plan::window::Pane;
-use tailrace_plan::wire::{self, Blob, Portable};
-use tailrace_plan::{Error, Result, types};
 
 use crate::frame::{Frame, column_bytes};
 use crate::memory::Run;
@@ -21,7 +20,7 @@ use crate::split::{hashes, part_of, split};
 /// Groups that each count in the windows of a pane, or else rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partials {
-    /// The keys, then the cells.
+    /// The keys, then the accumulators.
     pub columns: Vec<ArrayRef>,
     /// Each pane, and how many of the rows in turn are its own.
     pub panes: Vec<(Pane, usize)>,

@@ -1,12 +1,13 @@
 //! The account of rows that were not used, so that none is dropped in silence.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tailrace_plan::Error;
-use tailrace_plan::error::{Printable, counted};
-use tailrace_plan::text::interval::show_nanos;
+use tailrace_common::Error;
+use tailrace_common::error::{Printable, counted};
+use tailrace_common::text::interval::show_nanos;
 
 /// Why a row was not used in full.
 pub enum Reason {

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::checkpoint::{Checkpoint, Manifest, restore_output};
 use crate::execution::Execution;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, StringArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, Int32Type};
+use tailrace_common::{Error, Result};
+use tailrace_expr::{Expr, Kind, Op, ScalarValue};
 use tailrace_kernels::{Lane, Mask, Selection, Simd, prefetch};
-use tailrace_plan::expr::{Expr, Kind, Op, ScalarValue};
-use tailrace_plan::{Error, Result};
 
 use crate::adapt::Sifting;
 use crate::clock::chunks;

@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
 use tailrace_kernels::{Simd, Sorter};
-use tailrace_plan::Result;
 use tailrace_plan::job::{Aggregation, Slot};
 use tailrace_plan::window::Pane;
 
-use crate::cells::stacks::{self, BACK, Stacks};
+use crate::accumulators::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
 use crate::memory::{Disk, Run, Size, State, joined, vector_bytes};
@@ -31,7 +31,7 @@ const FREE: i64 = i64::MAX;
 
 pub struct Sessions {
     gap: i64,
-    /// The slots of the keys, the cells and the bounds.
+    /// The slots of the keys, the accumulators and the bounds.
     results: Vec<Slot>,
     key_count: usize,
     time_type: DataType,
@@ -42,10 +42,10 @@ pub struct Sessions {
     keys: Keyed,
     /// For each key, its latest open session.
     latest: Vec<u32>,
-    /// For each session, its place in its key's list, its end, and its cells but the last two, which are its least and greatest time.
+    /// For each session, its place in its key's list, its end, and its accumulators but the last two, which are its least and greatest time.
     sessions: Vec<Session>,
     ends: Vec<i64>,
-    cells: Vec<Box<dyn Stacks>>,
+    accumulators: Vec<Box<dyn Stacks>>,
     free: Vec<u32>,
     /// No open session ends before this.
     first_end: i64,
@@ -76,7 +76,10 @@ impl Sessions {
             latest: vec![],
             sessions: vec![],
             ends: vec![],
-            cells: aggregation.cells[..aggregation.cells.len() - 2].iter().map(|cell| stacks::of(cell, simd)).collect(),
+            accumulators: aggregation.accumulators[..aggregation.accumulators.len() - 2]
+                .iter()
+                .map(|accumulator| stacks::of(accumulator, simd))
+                .collect(),
             free: vec![],
             first_end: FREE,
             closed: vec![],
@@ -93,10 +96,10 @@ impl Sessions {
         let pieces = ids.iter().zip(&starts).zip(&lasts);
         let targets: Vec<u32> =
             pieces.map(|((key, start), last)| self.place(*key, *start, last + self.gap, &mut bridged)).collect();
-        for (cell, column) in self.cells.iter_mut().zip(groups.columns.values().skip(self.key_count)) {
-            cell.resize(BACK, self.sessions.len());
-            cell.take_in(BACK, column, 0, &targets);
-            cell.join(BACK, &bridged);
+        for (accumulator, column) in self.accumulators.iter_mut().zip(groups.columns.values().skip(self.key_count)) {
+            accumulator.resize(BACK, self.sessions.len());
+            accumulator.take_in(BACK, column, 0, &targets);
+            accumulator.join(BACK, &bridged);
         }
         self.free.extend(bridged.into_iter().map(|(_, absorbed)| absorbed));
         Ok(())
@@ -166,12 +169,12 @@ impl Sessions {
         ]
     }
 
-    /// Takes sessions out: their keys and their cells.
+    /// Takes sessions out: their keys and their accumulators.
     fn take_out(&mut self, sessions: &[u32]) -> Result<Vec<ArrayRef>> {
         let mut columns = self.keys_of(sessions)?;
-        for cell in &mut self.cells {
-            cell.move_out(BACK, sessions);
-            columns.push(cell.take_out(false)?);
+        for accumulator in &mut self.accumulators {
+            accumulator.move_out(BACK, sessions);
+            columns.push(accumulator.take_out(false)?);
         }
         columns.extend(self.bounds(sessions, self.gap).map(|times| Arc::new(times) as ArrayRef));
         for session in sessions {
@@ -218,8 +221,8 @@ impl Sessions {
 impl State for Sessions {
     fn size(&self) -> Size {
         let lists = vector_bytes(&self.latest) + vector_bytes(&self.sessions) + vector_bytes(&self.ends);
-        let cells: usize = self.cells.iter().map(|cell| cell.size_bytes(&[BACK])).sum();
-        Size::pinned(self.keys.size_bytes() + lists + cells)
+        let accumulators: usize = self.accumulators.iter().map(|accumulator| accumulator.size_bytes(&[BACK])).sum();
+        Size::pinned(self.keys.size_bytes() + lists + accumulators)
             + Size::movable(self.waiting.values().map(Run::hot_bytes).sum())
     }
 
@@ -283,9 +286,9 @@ impl Operator for Sessions {
         let mut pieces = Vec::from_iter(self.waiting.values().cloned());
         for sessions in open.chunks(8 * BATCH_ROWS) {
             let mut columns = self.keys_of(sessions)?;
-            for cell in &mut self.cells {
-                cell.emit(&[BACK], sessions);
-                columns.push(cell.take_out(true)?);
+            for accumulator in &mut self.accumulators {
+                accumulator.emit(&[BACK], sessions);
+                columns.push(accumulator.take_out(true)?);
             }
             columns.extend(self.bounds(sessions, self.gap).map(|times| Arc::new(times) as ArrayRef));
             pieces.push(Run::Hot(Frame::new(columns.into_iter().enumerate(), sessions.len())));

@@ -1,13 +1,13 @@
 //! `ORDER BY` on the reader's thread. Rows that pass the limit are sorted in runs, which spill and are merged.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{SortOptions, interleave_record_batch};
 use arrow::datatypes::{DataType, Float64Type};
 use arrow::row::{RowConverter, Rows, SortField};
-use std::sync::Arc;
-use tailrace_plan::{Result, types};
+use tailrace_common::{Result, types};
 
 use crate::frame::Frame;
 use crate::memory::{Disk, Run};

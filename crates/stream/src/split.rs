@@ -4,8 +4,8 @@ use arrow::array::{Array, ArrayRef, Int64Array, UInt32Array};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::take;
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
 use tailrace_kernels::Parts;
-use tailrace_plan::Result;
 use tailrace_plan::job::Slot;
 
 use crate::frame::Frame;

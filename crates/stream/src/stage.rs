@@ -9,11 +9,11 @@ use arrow::array::{
 };
 use arrow::compute::{concat, take};
 use arrow::datatypes::DataType;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::PROCTIME;
+use tailrace_expr::{ColumnarValue, Expr, Purity, ScalarValue};
 use tailrace_kernels::{Selection, Simd};
-use tailrace_plan::expr::{ColumnarValue, Expr, Purity, ScalarValue};
-use tailrace_plan::functions::PROCTIME;
-use tailrace_plan::job::{Call, Loop, Slot, Stage, Work};
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::job::{Call, Loop, Slot, Stage, StageKind};
 
 use crate::adapt::{Calls, Loops, Subject, Tuned, Workshop};
 use crate::admit::{admit, expand, judge};
@@ -89,8 +89,8 @@ impl Stages {
     pub fn new(stages: Vec<Stage>, workshop: &Workshop) -> Stages {
         let with_code = |stage: Stage| {
             let code = match &stage.work {
-                Work::Loop(body) => Code::Loop(Loops::tuned(body, &stage.live, workshop, &stage.gauge)),
-                Work::Call(_, call) => Calls::tuned(call, workshop, &stage.gauge).map_or(Code::None, Code::Call),
+                StageKind::Loop(body) => Code::Loop(Loops::tuned(body, &stage.live, workshop, &stage.metrics)),
+                StageKind::Call(_, call) => Calls::tuned(call, workshop, &stage.metrics).map_or(Code::None, Code::Call),
                 _ => Code::None,
             };
             (stage, code)
@@ -100,7 +100,7 @@ impl Stages {
 
     /// The rows that get through. If none does, slots may be missing.
     pub fn run(&self, mut frame: Frame, pass: &mut Pass) -> Result<Frame> {
-        for (Stage { work, live, gauge }, code) in &self.0 {
+        for (Stage { work, live, metrics }, code) in &self.0 {
             if frame.rows == 0 {
                 break;
             }
@@ -111,7 +111,7 @@ impl Stages {
                     tuned.observe(&frame, began.elapsed(), false);
                     results
                 }
-                (Work::Call(slot, call), Code::Call(tuned)) => {
+                (StageKind::Call(slot, call), Code::Call(tuned)) => {
                     let by_value =
                         (*tuned.variant()).then(|| tuned.subject.by_value(frame.column(tuned.subject.slot)?));
                     let (has_missed, mut results) = (matches!(by_value, Some(Ok(None))), frame.clone());
@@ -122,25 +122,27 @@ impl Stages {
                     tuned.observe(&frame, began.elapsed(), has_missed);
                     results
                 }
-                (Work::Loop(_), _) => return Err(Error::internal("a loop has no code")),
-                (Work::Call(slot, call), _)
+                (StageKind::Loop(_), _) => return Err(Error::internal("a loop has no code")),
+                (StageKind::Call(slot, call), _)
                     if let Some(time) = pass.read_at.filter(|_| call.kernel.name == PROCTIME) =>
                 {
                     let times: ArrayRef = Arc::new(Int64Array::from_value(time, rows));
                     frame.columns.insert(*slot, types::recast(&times, &call.ty)?);
                     frame
                 }
-                (Work::Call(slot, call), _) => run_call(*slot, call, frame, pass)?,
-                (Work::Unnest { list, element, outer }, _) => unnest(*list, *element, *outer, frame, live)?,
-                (Work::Admit(timing, members), _) => admit(*timing, members, frame, pass)?,
-                (Work::Judge { time, can_be_late, raised }, _) => judge(*time, *can_be_late, *raised, frame, pass)?,
-                (Work::Place(slot, branch), _) => {
+                (StageKind::Call(slot, call), _) => run_call(*slot, call, frame, pass)?,
+                (StageKind::Unnest { list, element, outer }, _) => unnest(*list, *element, *outer, frame, live)?,
+                (StageKind::RejectUnwindowed(timing, members), _) => admit(*timing, members, frame, pass)?,
+                (StageKind::RejectLate { time, can_be_late, raised }, _) => {
+                    judge(*time, *can_be_late, *raised, frame, pass)?
+                }
+                (StageKind::SequenceNumber(slot, branch), _) => {
                     place(*slot, pass.first_place.0.of(*branch) + pass.first_place.1, frame)
                 }
-                (Work::Expand(timing, bounds), _) => expand(*timing, *bounds, frame, live, pass)?,
+                (StageKind::Expand(timing, bounds), _) => expand(*timing, *bounds, frame, live, pass)?,
             };
             frame.keep(live);
-            gauge.count(rows, frame.rows, began.elapsed());
+            metrics.count(rows, frame.rows, began.elapsed());
         }
         Ok(frame)
     }

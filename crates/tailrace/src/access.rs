@@ -2,8 +2,8 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
-use tailrace_plan::{Error, Result};
 
 use crate::runner::Runner;
 

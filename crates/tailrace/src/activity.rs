@@ -1,13 +1,14 @@
 //! What is running, and what it has read and could not use.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tailrace_plan::Error;
-use tailrace_plan::job::Line;
+use tailrace_common::Error;
+use tailrace_plan::job::PlanLine;
 use tailrace_plan::source::Notify;
 use tailrace_stream::{Execution, Report};
 
@@ -64,7 +65,7 @@ pub struct Query {
     pub interrupt: Arc<AtomicBool>,
     pub failure: Mutex<Option<Error>>,
     /// The steps of the jobs that it has started.
-    pub steps: Mutex<Vec<Line>>,
+    pub steps: Mutex<Vec<PlanLine>>,
     /// The last of those.
     pub execution: Mutex<Weak<Execution>>,
     pub has_ended: AtomicBool,
@@ -73,13 +74,13 @@ pub struct Query {
 impl Query {
     /// Its steps with what each has done so far.
     pub fn analysed(&self) -> Vec<String> {
-        self.steps.lock().iter().flat_map(Line::analysed).collect()
+        self.steps.lock().iter().flat_map(PlanLine::analysed).collect()
     }
 
     /// The bytes that its steps hold, and those that they have spilled.
     pub fn bytes(&self) -> (u64, u64) {
         let add = |(held, spilled), (own, written)| (held + own, spilled + written);
-        self.steps.lock().iter().filter_map(|line| Some(line.gauge.as_ref()?.bytes())).fold((0, 0), add)
+        self.steps.lock().iter().filter_map(|line| Some(line.metrics.as_ref()?.bytes())).fold((0, 0), add)
     }
 }
 

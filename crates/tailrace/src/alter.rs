@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::expr::Expr;
+use tailrace_common::{Error, Result};
+use tailrace_expr::Expr;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
-use tailrace_plan::{Error, Result};
 use tailrace_sql::TableDefinition;
 use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};
@@ -205,7 +205,7 @@ impl Succession<'_> {
                 (uses[0].plan.clone(), Body::Index(index(&entry.name, &uses[0], own.layout.key(), self.runner)?, *of))
             }
             // Its job's state cannot be built again. It goes on with the table's earlier version, which is kept up for it.
-            Body::MaterializedView(_, query) if query.0.any(&Plan::is_endless) || !is_outdated(&query.0, &tables) => {
+            Body::MaterializedView(_, query) if query.0.any(&Plan::is_unbounded) || !is_outdated(&query.0, &tables) => {
                 if is_outdated(&query.0, &tables) && !matches!(self.old.body, Body::Table(..)) {
                     let message = format!(
                         "\"{}\" cannot be replaced, since \"{}\" reads it beside a stream",

@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use tailrace_plan::expr::{Expr, Op};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::{Expr, Op};
 use tailrace_plan::job::Job;
-use tailrace_plan::layer::Leeway;
+use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
-use tailrace_plan::{Error, Result, types};
 use tailrace_stream::{Durability, Evaluator};
 use tailrace_views::{Snapshot, World, chosen_keys};
 
@@ -40,7 +40,7 @@ impl Session {
         let entries = if uncommitted.is_empty() { vec![] } else { self.shared.catalog.lock().entries() };
         let stale = |entry: &Arc<Entry>| match &entry.body {
             Body::MaterializedView(own, plan)
-                if !plan.0.is_endless() && !uncommitted.contains_key(&own.arrangement.id) =>
+                if !plan.0.is_unbounded() && !uncommitted.contains_key(&own.arrangement.id) =>
             {
                 uncommitted
                     .keys()
@@ -76,17 +76,17 @@ impl<'a> Binder<'a> {
 
     /// Whether a job runs a query. If not, views do, and its result is a changelog.
     pub fn is_job(plan: &Plan) -> bool {
-        !plan.is_endless() || plan.is_job(Leeway::default())
+        !plan.is_unbounded() || plan.is_job(JobLimits::default())
     }
 
     /// Starts queries that run together, from the checkpoint in a slot if they have one.
     pub fn open(mut self, mut plans: Vec<Plan>, slot: Option<&Slot>) -> Result<Reading> {
         if let Some(plan) = self.for_views(&mut plans)? {
-            return self.changelog(plan, Leeway::default(), slot);
+            return self.changelog(plan, JobLimits::default(), slot);
         }
         let plans = self.bind(plans)?;
         if let ([plan], None) = (&plans[..], slot)
-            && let Some(batch) = self.at_hand(plan)
+            && let Some(batch) = self.small_contents(plan)
         {
             return Ok(Reading::Known(batch.schema(), Some(batch)));
         }
@@ -103,7 +103,7 @@ impl<'a> Binder<'a> {
 
     pub fn explain(mut self, mut plans: Vec<Plan>) -> Result<Vec<String>> {
         if let Some(plan) = self.for_views(&mut plans)? {
-            self.maintain("the result", &plan, Leeway::default(), Upkeep::default())?;
+            self.maintain("the result", &plan, JobLimits::default(), Upkeep::default())?;
             return Ok(self.lines.unwrap_or_default());
         }
         let job = Job::new(&self.bind(plans)?, &self.runner.settings)?;
@@ -114,7 +114,7 @@ impl<'a> Binder<'a> {
     fn for_views(&self, plans: &mut Vec<Plan>) -> Result<Option<Plan>> {
         match &plans[..] {
             all if all.iter().all(Binder::is_job) => Ok(None),
-            [plan] => plan.refuse_endless_order().map(|()| plans.pop()),
+            [plan] => plan.refuse_unbounded_order().map(|()| plans.pop()),
             _ => Err(Error::unsupported("running this query, which views must keep up, together with others")),
         }
     }
@@ -125,7 +125,7 @@ impl<'a> Binder<'a> {
         plans.iter_mut().try_for_each(|plan| self.delegate(plan))?;
         let world = self.runner.runtime.views.world();
         plans.iter_mut().try_for_each(|plan| self.read(plan, &world))?;
-        if !plans.iter().any(Plan::is_endless) {
+        if !plans.iter().any(Plan::is_unbounded) {
             self.held.truncate(kept);
         }
         Ok(plans)
@@ -138,13 +138,15 @@ impl<'a> Binder<'a> {
             self.delegate(&mut plan.inputs[0])?;
             return self.look_up_live(plan);
         }
-        if plan.is_endless() || !narrows_recursion(plan) {
+        if plan.is_unbounded() || !narrows_recursion(plan) {
             return plan.inputs.iter_mut().try_for_each(|input| self.delegate(input));
         }
         self.read_uncommitted(plan)?;
-        let own = self.maintain("a query", plan, Leeway::default(), Upkeep::default())?;
+        let own = self.maintain("a query", plan, JobLimits::default(), Upkeep::default())?;
         *plan = match self.lines {
-            Some(_) => Plan::scan(tailrace_plan::memory::Batches::new("that", plan.fields(), vec![]).into_table()),
+            Some(_) => {
+                Plan::scan(tailrace_plan::source::memory::Batches::new("that", plan.fields(), vec![]).into_table())
+            }
             None => Plan::scan(
                 stored::table("a recursion", &plan.fields(), &own.arrangement, &self.runner.runtime.views).into(),
             ),
@@ -211,15 +213,15 @@ impl<'a> Binder<'a> {
     }
 
     /// The result of a plan that only filters and projects a few rows, unless it fails: a job says better why.
-    fn at_hand(&self, plan: &Plan) -> Option<arrow::array::RecordBatch> {
+    fn small_contents(&self, plan: &Plan) -> Option<arrow::array::RecordBatch> {
         let mut scan = plan;
         while let Node::Project(_) | Node::Filter(_) = scan.node {
             scan = &scan.inputs[0];
         }
         let Node::Scan(table, _) = &scan.node else { return None };
-        table.source.at_hand(&[])?;
+        table.source.small_contents(&[])?;
         let evaluator = Evaluator::new(plan, &self.runner.settings).ok()?;
-        let (columns, rows) = table.source.at_hand(&Vec::from_iter(evaluator.needs()))?;
+        let (columns, rows) = table.source.small_contents(&Vec::from_iter(evaluator.needs()))?;
         let results = evaluator.run(columns, rows).ok().filter(|results| results.failures.is_empty())?;
         self.runner.account.query.report.rows_read.fetch_add(rows as u64, std::sync::atomic::Ordering::Relaxed);
         types::named_batch(plan.fields(), results.columns, results.origins.len()).ok()
@@ -240,7 +242,7 @@ fn narrows_recursion(plan: &Plan) -> bool {
             exprs.iter().all(|expr| expr.as_column().is_some()) && narrows_recursion(input)
         }
         (Node::Filter(condition), [input]) => is_pure(condition) && narrows_recursion(input),
-        (Node::Lookup { keys, outer: None }, [a, b]) if keys.iter().all(|(a, b)| is_pure(a) && is_pure(b)) => {
+        (Node::HashJoin { keys, outer: None }, [a, b]) if keys.iter().all(|(a, b)| is_pure(a) && is_pure(b)) => {
             (narrows_recursion(a) && is_argument(b)) || (narrows_recursion(b) && is_argument(a))
         }
         _ => false,

@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
-use tailrace_plan::constraints::Length;
-use tailrace_plan::expr::Expr;
+use tailrace_expr::Expr;
+use tailrace_expr::constraints::Length;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Table;
-use tailrace_plan::{Error, Result};
 use tailrace_sql::Object;
 use tailrace_views::Arrangement;
 

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use tailrace_plan::expr::Expr;
-use tailrace_plan::layer::Leeway;
+use tailrace_common::{Error, Result};
+use tailrace_expr::Expr;
+use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::{Error, Result};
 use tailrace_storage::Edit;
 use tailrace_views::row::Row;
 use tailrace_views::{Subscription, codec};
@@ -36,19 +36,19 @@ impl Binder<'_> {
     /// `SUBSCRIBE`.
     pub fn subscribe(self, plan: Plan, slot: Option<&Slot>) -> Result<Reading> {
         // Rows that only come need not be kept to be reported.
-        let leeway = Leeway { watches_clock: true, ..Leeway::default() };
-        if plan.is_endless() && plan.is_job(leeway) && !matches!(plan.node, Node::Sort(_)) {
+        let limits = JobLimits { watches_clock: true, ..JobLimits::default() };
+        if plan.is_unbounded() && plan.is_job(limits) && !matches!(plan.node, Node::Sort(_)) {
             let op = (!plan.updates()).then(|| ("op".into(), Expr::literal("+")));
             let outputs = op.into_iter().chain(plan.named(0..plan.columns.len())).collect();
             return self.open(vec![plan.project(outputs)], slot);
         }
-        self.changelog(plan, leeway, slot)
+        self.changelog(plan, limits, slot)
     }
 
     /// A query's rows, and then their changes. It starts with how they differ from those that a slot's owner has given.
-    pub fn changelog(mut self, plan: Plan, leeway: Leeway, slot: Option<&Slot>) -> Result<Reading> {
+    pub fn changelog(mut self, plan: Plan, limits: JobLimits, slot: Option<&Slot>) -> Result<Reading> {
         let (runner, owner) = (self.runner.clone(), slot.map(|slot| &slot.owner));
-        let own = self.maintain(NAME, &plan, leeway, Upkeep { owner, ..Upkeep::default() })?;
+        let own = self.maintain(NAME, &plan, limits, Upkeep { owner, ..Upkeep::default() })?;
         let (collection, layout) = (owner.map(|owner| owner.collection("output")), &own.arrangement.layout);
         let given = owner.zip(collection.as_ref()).map(|(owner, name)| owner.take(name)).transpose()?;
         let (mut given, mut unsaved) = (given.unwrap_or_default().batches, vec![]);
@@ -60,7 +60,7 @@ impl Binder<'_> {
         let subscription = runner.runtime.views.committer(runner.interrupt())?.subscribe(&own.arrangement, given)?;
         let (schema, read) = (with_op(&plan), self.client.unwrap_or_default());
         Ok(Reading::Changes(
-            Changelog { schema, subscription, unsaved, collection, query: (plan, leeway), read, own, runner }.into(),
+            Changelog { schema, subscription, unsaved, collection, query: (plan, limits), read, own, runner }.into(),
         ))
     }
 }
@@ -71,7 +71,7 @@ pub struct Changelog {
     /// If what it gives is stored, the edits that have not been committed, and their collection.
     pub unsaved: Vec<Edit>,
     collection: Option<String>,
-    query: (Plan, Leeway),
+    query: (Plan, JobLimits),
     read: Vec<Arc<Standing>>,
     own: Maintained,
     runner: Runner,
@@ -107,14 +107,14 @@ impl Changelog {
 
     /// If a view that it reads has been replaced, goes on with the new one. A job's state cannot be built again.
     fn renew(&mut self) -> Result<()> {
-        let (tables, (plan, leeway)) =
+        let (tables, (plan, limits)) =
             (Vec::from_iter(self.read.iter().filter_map(|own| own.successor.lock().clone())), &mut self.query);
         if self.own.is_fed() || !is_outdated(plan, &tables) {
             return Ok(());
         }
         let own = with_large_stack(|| {
             *plan = renew(plan.clone(), &tables);
-            Binder::new(&self.runner).maintain(NAME, plan, *leeway, Upkeep::default())
+            Binder::new(&self.runner).maintain(NAME, plan, *limits, Upkeep::default())
         })?;
         let mut committer = self.runner.runtime.views.committer(self.runner.interrupt())?;
         let given = counted::batches(&committer.given(&self.subscription)?, &self.own.arrangement.layout.positions())?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Int64Type};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
 use tailrace_views::row::Row;
 use tailrace_views::{Changes, codec};
 

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::Field;
 use parking_lot::Mutex;
+use tailrace_common::Result;
+use tailrace_common::zone::Zone;
 use tailrace_connectors::Options;
-use tailrace_plan::Result;
-use tailrace_plan::expr::Expr;
+use tailrace_expr::Expr;
 use tailrace_plan::instants::{fields_in_zone, has_instants};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::{Notify, Table};
-use tailrace_plan::zone::Zone;
 use tailrace_sql::{Planner, TableDefinition};
 
 use crate::catalog::{Columns, Entry};
@@ -114,7 +114,7 @@ impl Entry {
             Some(declared) if declared.zone != zone && value.as_literal().is_none() => {
                 runner.planner().default(&declared.definition, field)
             }
-            _ => value.clone().in_zone(zone),
+            _ => tailrace_plan::instants::value_in_zone(value.clone(), zone),
         };
         let defaults = fields.iter().zip(&columns.defaults).map(default).collect::<Result<_>>()?;
         Ok(Columns { fields, defaults, ..columns.clone() })

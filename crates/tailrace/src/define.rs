@@ -6,15 +6,16 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Fields, Schema};
 use parking_lot::MutexGuard;
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result};
 use tailrace_connectors::{Metadata, Options, Roles};
 use tailrace_plan::instants::fields_in_zone;
-use tailrace_plan::layer::Leeway;
+use tailrace_plan::keyed;
+use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::{self, Settings};
 use tailrace_plan::source::Table;
 use tailrace_plan::view::{Op, Relation};
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result, keyed};
 use tailrace_sql::{Creation, Object, TableDefinition, hash};
 use tailrace_storage::Edit;
 use tailrace_views::{Arrangement, Blueprint};
@@ -189,7 +190,7 @@ impl Session {
                         first_rows.insert(distinctly(renamed(typed(planner.query(query, tables)?)?, names)?)?).fields()
                     }
                 };
-                if first_rows.as_ref().is_some_and(Plan::is_endless) {
+                if first_rows.as_ref().is_some_and(Plan::is_unbounded) {
                     return Err(Error::query("CREATE TABLE AS takes a snapshot, and the query never ends")
                         .hint("write CREATE MATERIALIZED VIEW"));
                 }
@@ -371,8 +372,8 @@ fn amend(
 }
 
 pub fn materialize(name: &str, plan: Plan, upkeep: Upkeep, runner: &Runner) -> Result<(Plan, Body)> {
-    let leeway = Leeway { watches_clock: true, retires: upkeep.retention_nanos.is_some(), ..Leeway::default() };
-    let maintained = Binder::new(runner).maintain(name, &plan, leeway, upkeep)?;
+    let limits = JobLimits { watches_clock: true, retires: upkeep.retention_nanos.is_some(), ..JobLimits::default() };
+    let maintained = Binder::new(runner).maintain(name, &plan, limits, upkeep)?;
     let table = stored::table(name, &plan.fields(), &maintained.arrangement, &runner.runtime.views);
     Ok((Plan::scan(table.into()), Body::MaterializedView(maintained, (plan, runner.settings.clone()).into())))
 }

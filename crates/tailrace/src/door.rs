@@ -2,16 +2,17 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Acquire};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Acquire;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result};
 pub use tailrace_connectors::IS_SIGNALLED;
 use tailrace_plan::instants::fields_in_zone;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Table;
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result};
 pub use tailrace_sql::Parameter;
 
 pub use crate::access::Access;
@@ -50,7 +51,7 @@ pub fn without_secrets(sql: &str) -> Option<String> {
 }
 
 /// One user of an engine's tables, with settings, a transaction and an interruption of their own.
-/// An endless `INSERT` gives its job's id, and runs on.
+/// An unbounded `INSERT` gives its job's id, and runs on.
 pub struct Session(Engine);
 
 /// What a statement takes and gives.

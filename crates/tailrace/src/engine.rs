@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::access::Access;
 use crate::activity::Progress;

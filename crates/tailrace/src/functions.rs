@@ -6,8 +6,8 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tailrace_plan::user::{Accumulate, Body, Folding};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::user::{Accumulate, Body, Folding};
 
 use crate::Engine;
 

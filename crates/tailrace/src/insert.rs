@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
+use tailrace_common::{Error, Result, types};
 use tailrace_connectors::{Destination, Options, WriteMode};
-use tailrace_plan::constraints::require;
-use tailrace_plan::expr::{Expr, Op, ScalarValue};
+use tailrace_expr::constraints::require;
+use tailrace_expr::{Expr, Op, ScalarValue};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Source;
 use tailrace_plan::view::{columns, substitute};
-use tailrace_plan::{Error, Result, types};
-use tailrace_sql::{Catalog, Cell, Insert, Upsert};
+use tailrace_sql::{Accumulator, Catalog, Insert, Upsert};
 use tailrace_stream::Evaluator;
 use tailrace_views::{Arrangement, Mapper};
 
@@ -60,7 +60,7 @@ impl Session {
         if insert.columns.is_empty() && !entry.is_plain() {
             given.truncate(runner.width(&format!("into {}", entry.name), given.len()));
         }
-        let rows = match runner.planner().cells(&insert.query)?.filter(|_| !entry.is_plain()) {
+        let rows = match runner.planner().accumulators(&insert.query)?.filter(|_| !entry.is_plain()) {
             Some(rows) => {
                 let named = std::mem::replace(&mut given, own.positions(&[])?);
                 values(rows, &entry.name, own, &named, tables, runner)?
@@ -173,33 +173,33 @@ pub fn converted(value: Expr, own: &Columns, column: usize) -> Result<Expr> {
 
 /// The rows of `VALUES`, which give some columns, as a table of all of them.
 fn values(
-    rows: Vec<Vec<Cell>>,
+    rows: Vec<Vec<Accumulator>>,
     table: &str,
     own: &Columns,
     given: &[usize],
     tables: &mut Resolver,
     runner: &Runner,
 ) -> Result<Plan> {
-    const CELLS_AT_ONCE: usize = 256;
-    let (count, width, mut cells) = (rows.len(), own.fields.len(), Vec::<Expr>::new());
+    const ACCUMULATORS_AT_ONCE: usize = 256;
+    let (count, width, mut accumulators) = (rows.len(), own.fields.len(), Vec::<Expr>::new());
     // A default that is no constant, such as `uuid()`, is computed for each row that takes it.
     let mut defaulted = vec![vec![]; width];
     for row in rows {
         if row.len() != given.len() {
             return Err(miscount(table, given.len(), row.len()));
         }
-        let first = cells.len();
+        let first = accumulators.len();
         let mut has_value = vec![false; width];
-        cells.extend_from_slice(&own.defaults);
-        for (cell, column) in row.into_iter().zip(given) {
-            has_value[*column] = !matches!(cell, Cell::Default);
-            match cell {
-                Cell::Value(value) => cells[first + column] = converted(value, own, *column)?,
-                Cell::Parameter(position) => {
+        accumulators.extend_from_slice(&own.defaults);
+        for (accumulator, column) in row.into_iter().zip(given) {
+            has_value[*column] = !matches!(accumulator, Accumulator::Default);
+            match accumulator {
+                Accumulator::Value(value) => accumulators[first + column] = converted(value, own, *column)?,
+                Accumulator::Parameter(position) => {
                     tables.expect(position, own.fields[*column].data_type().clone());
-                    cells[first + column] = Expr::null(own.fields[*column].data_type());
+                    accumulators[first + column] = Expr::null(own.fields[*column].data_type());
                 }
-                Cell::Default => {}
+                Accumulator::Default => {}
             }
         }
         let computed = (0..width).filter(|column| !has_value[*column] && own.defaults[*column].as_literal().is_none());
@@ -208,19 +208,21 @@ fn values(
     for (default, positions) in own.defaults.iter().zip(defaulted).filter(|(_, positions)| !positions.is_empty()) {
         let values = evaluate(vec![default.clone()], positions.len(), runner)?.remove(0);
         for (row, position) in positions.into_iter().enumerate() {
-            cells[position] = Expr::literal(ScalarValue::try_from_array(&values, row).map_err(Error::internal)?);
+            accumulators[position] = Expr::literal(ScalarValue::try_from_array(&values, row).map_err(Error::internal)?);
         }
     }
     // What is no constant yet is computed as the columns of one row.
-    let mut computed: Vec<&mut Expr> = cells.iter_mut().filter(|cell| cell.as_literal().is_none()).collect();
-    for chunk in computed.chunks_mut(CELLS_AT_ONCE) {
-        let values = evaluate(chunk.iter().map(|cell| (**cell).clone()).collect(), 1, runner)?;
-        for (cell, value) in chunk.iter_mut().zip(&values) {
-            **cell = Expr::literal(ScalarValue::try_from_array(value, 0).map_err(Error::internal)?);
+    let mut computed: Vec<&mut Expr> =
+        accumulators.iter_mut().filter(|accumulator| accumulator.as_literal().is_none()).collect();
+    for chunk in computed.chunks_mut(ACCUMULATORS_AT_ONCE) {
+        let values = evaluate(chunk.iter().map(|accumulator| (**accumulator).clone()).collect(), 1, runner)?;
+        for (accumulator, value) in chunk.iter_mut().zip(&values) {
+            **accumulator = Expr::literal(ScalarValue::try_from_array(value, 0).map_err(Error::internal)?);
         }
     }
     let column = |column: usize| {
-        let values = cells.iter().skip(column).step_by(width).filter_map(|cell| cell.as_literal().cloned());
+        let values =
+            accumulators.iter().skip(column).step_by(width).filter_map(|accumulator| accumulator.as_literal().cloned());
         types::recast(&ScalarValue::iter_to_array(values).map_err(Error::internal)?, own.fields[column].data_type())
     };
     Ok(Plan::constant(types::batch((0..width).map(column).collect::<Result<_>>()?, count)?))

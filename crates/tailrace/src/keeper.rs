@@ -11,9 +11,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
 use tailrace_connectors::{Moment, Prepared};
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::{Error, Result};
 use tailrace_storage::Edit;
 use tailrace_stream::Checkpoint;
 

@@ -65,5 +65,5 @@ pub use engine::Engine;
 pub use functions::Aggregate;
 pub use rows::Rows;
 pub use script::Script;
+pub use tailrace_common::{Error, ErrorKind, Result};
 pub use tailrace_connectors::Format;
-pub use tailrace_plan::{Error, ErrorKind, Result};

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use tailrace_plan::constraints::null_violation;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_expr::constraints::null_violation;
 use tailrace_storage::Edit;
 use tailrace_stream::{Meter, Size, column_bytes};
 use tailrace_views::row::{self, Row};

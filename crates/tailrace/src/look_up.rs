@@ -10,13 +10,13 @@ use arrow::array::{ArrayBuilder, ArrayRef, AsArray, BinaryBuilder, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field};
 use foldhash::HashMap;
-use tailrace_plan::expr::{Body, ColumnarValue, Expr, Purity};
-use tailrace_plan::functions::array;
-use tailrace_plan::layer::Leeway;
+use tailrace_common::wire::Wire;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::array;
+use tailrace_expr::{Body, ColumnarValue, Expr, Purity, kernel};
+use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{Definition, Op, Relation, substitute};
-use tailrace_plan::wire::Wire;
-use tailrace_plan::{Error, Result, kernel, types};
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec};
 
@@ -52,19 +52,19 @@ impl Table {
 }
 
 impl Binder<'_> {
-    fn looked_up(&self, plan: &Plan, keys: &[(Expr, Expr)], leeway: Leeway) -> Result<(Definition, Table)> {
+    fn looked_up(&self, plan: &Plan, keys: &[(Expr, Expr)], limits: JobLimits) -> Result<(Definition, Table)> {
         let named = keys.iter().map(|(_, key)| (String::from("key"), key.clone()));
         let outputs = named.chain(plan.named(0..plan.columns.len())).collect();
-        let definition = Definition::new(&plan.clone().project(outputs), leeway, &self.runner.settings)?;
+        let definition = Definition::new(&plan.clone().project(outputs), limits, &self.runner.settings)?;
         let table = Table::new(&definition.relation, keys.len());
         Ok((definition, table))
     }
 
     /// Makes a look-up read the latest commit, in an arrangement that is kept up for it.
     pub fn look_up_live(&mut self, plan: &mut Plan) -> Result<()> {
-        let Node::Lookup { keys, .. } = &plan.node else { return Ok(()) };
+        let Node::HashJoin { keys, .. } = &plan.node else { return Ok(()) };
         let (definition, table) =
-            self.looked_up(&plan.inputs[1], keys, Leeway { watches_clock: true, ..Leeway::default() })?;
+            self.looked_up(&plan.inputs[1], keys, JobLimits { watches_clock: true, ..JobLimits::default() })?;
         let existing =
             self.runner.runtime.views.arrangements_of(&table.base).into_iter().find(|own| table.fits(&own.layout));
         let key = existing.map_or(table.key.clone(), |own| own.layout.key().to_vec());
@@ -83,11 +83,11 @@ impl Binder<'_> {
 
     /// Makes a look-up by a few rows seek them in an index of a stored table, if there is one. Says whether it has.
     pub fn look_up_snapshot(&self, plan: &mut Plan, world: &World) -> Result<bool> {
-        let (Node::Lookup { keys, .. }, [rows, other]) = (&plan.node, &plan.inputs[..]) else { return Ok(false) };
+        let (Node::HashJoin { keys, .. }, [rows, other]) = (&plan.node, &plan.inputs[..]) else { return Ok(false) };
         if !other.is_worth_seeking(&Vec::from_iter(keys.iter().map(|(_, key)| key.clone())), rows) {
             return Ok(false);
         }
-        let Ok((_, table)) = self.looked_up(other, keys, Leeway::default()) else { return Ok(false) };
+        let Ok((_, table)) = self.looked_up(other, keys, JobLimits::default()) else { return Ok(false) };
         let Op::Stored(id) = table.base.op else { return Ok(false) };
         let Some((index, layout)) = self.indexes(id, world).into_iter().find(|(_, layout)| table.fits(layout)) else {
             return Ok(false);
@@ -106,7 +106,7 @@ impl Binder<'_> {
         name: &str,
         snapshot: impl Fn() -> Result<Snapshot> + Send + Sync + 'static,
     ) -> Result<Plan> {
-        let (Node::Lookup { keys, outer }, rows) = (&plan.node, plan.inputs[0].clone()) else {
+        let (Node::HashJoin { keys, outer }, rows) = (&plan.node, plan.inputs[0].clone()) else {
             return Ok(plan.clone());
         };
         let (width, stored, outputs) =

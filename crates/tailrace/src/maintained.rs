@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::job::Job;
-use tailrace_plan::layer::Leeway;
+use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::Plan;
 use tailrace_plan::view::{CLOCK, Definition, Feed};
 use tailrace_stream::{Meter, Size};
@@ -50,16 +50,16 @@ pub struct Upkeep<'a> {
 
 impl Binder<'_> {
     /// Starts to keep a query up. It is complete when this returns, but for inputs that never end.
-    pub fn maintain(&mut self, name: &str, plan: &Plan, leeway: Leeway, upkeep: Upkeep) -> Result<Maintained> {
+    pub fn maintain(&mut self, name: &str, plan: &Plan, limits: JobLimits, upkeep: Upkeep) -> Result<Maintained> {
         let names = Vec::from_iter(plan.columns.iter().map(|column| column.name.clone()));
-        self.keep(Definition::new(plan, leeway, &self.runner.settings)?, None, (name, &names), upkeep)
+        self.keep(Definition::new(plan, limits, &self.runner.settings)?, None, (name, &names), upkeep)
     }
 
     pub fn explain_view(mut self, name: &str, plan: &Plan, retires: bool) -> Result<Vec<String>> {
         self.maintain(
             name,
             plan,
-            Leeway { watches_clock: true, retires, ..Leeway::default() },
+            JobLimits { watches_clock: true, retires, ..JobLimits::default() },
             Upkeep { retention_nanos: retires.then_some(0), ..Upkeep::default() },
         )?;
         Ok(self.lines.unwrap_or_default())
@@ -77,16 +77,17 @@ impl Binder<'_> {
         let plans = |feeds: &[Feed]| Vec::from_iter(feeds.iter().map(|feed| feed.plan.clone()));
         let arrangement = blueprint.result.clone();
         let feeds = definition.feeds.into_iter().filter(|feed| arrangement.reads(feed.id));
-        let (endless, ending): (Vec<Feed>, Vec<Feed>) =
-            feeds.partition(|feed| feed.plan.any(&|plan| plan.is_endless()));
-        if !endless.is_empty() && upkeep.retention_nanos.is_none() && (self.client.is_some() || self.lines.is_some()) {
+        let (unbounded, ending): (Vec<Feed>, Vec<Feed>) =
+            feeds.partition(|feed| feed.plan.any(&|plan| plan.is_unbounded()));
+        if !unbounded.is_empty() && upkeep.retention_nanos.is_none() && (self.client.is_some() || self.lines.is_some())
+        {
             let warning = String::from(
                 "the query's state grows without end: it keeps what it needs of every row. A materialized view can have a retention",
             );
             self.lines.as_mut().map_or_else(|| (runner.notify)(warning.clone()), |lines| lines.push(warning.clone()));
         }
         if self.lines.is_some() {
-            for feeds in [ending, endless].iter().filter(|feeds| !feeds.is_empty()) {
+            for feeds in [ending, unbounded].iter().filter(|feeds| !feeds.is_empty()) {
                 let job = Job::new(&self.bind(plans(feeds))?, &runner.settings)?;
                 self.lines.iter_mut().for_each(|lines| lines.extend(job.explain()));
             }
@@ -94,7 +95,7 @@ impl Binder<'_> {
             return Ok(Maintained { _pump: None, feeder: None, arrangement });
         }
 
-        if let Some(Lineage { name, predecessor: Some(old), .. }) = upkeep.lineage.filter(|_| endless.is_empty()) {
+        if let Some(Lineage { name, predecessor: Some(old), .. }) = upkeep.lineage.filter(|_| unbounded.is_empty()) {
             old.lock().refuse_loss(name)?;
         }
         let began = views.install(
@@ -117,10 +118,10 @@ impl Binder<'_> {
             ending.iter().for_each(|feed| views.close(feed.id));
         }
         let mut feeder = None;
-        if !endless.is_empty() {
+        if !unbounded.is_empty() {
             // A client's own query is stopped and reported as its other queries are.
             let own = if self.client.is_some() { runner.clone() } else { runner.lasting(Purpose::View, None) };
-            feeder = Some(Arc::new(Mutex::new(Feeder::start(&arrangement, &endless, upkeep, &own)?)));
+            feeder = Some(Arc::new(Mutex::new(Feeder::start(&arrangement, &unbounded, upkeep, &own)?)));
         }
         let mut committer = views.go_live(&arrangement, began, runner.interrupt())?;
         if let Some(feeder) = &feeder {

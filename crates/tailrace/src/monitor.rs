@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
-use tailrace_plan::expr::ScalarValue;
-use tailrace_plan::job::Line;
-use tailrace_plan::text::of_scalar;
+use tailrace_common::text::of_scalar;
+use tailrace_expr::ScalarValue;
+use tailrace_plan::job::PlanLine;
 
 use crate::activity::Query;
 use crate::catalog::Entry;
@@ -66,9 +66,9 @@ pub struct Arranged {
     pub readers: Vec<String>,
 }
 
-fn step(Line { text, gauge }: &Line) -> Step {
-    let (rows_in, rows_out) = gauge.as_ref().map(|gauge| gauge.rows()).unzip();
-    let (memory_bytes, notes) = gauge.as_ref().map(|gauge| (gauge.bytes().0, gauge.choices())).unzip();
+fn step(PlanLine { text, metrics }: &PlanLine) -> Step {
+    let (rows_in, rows_out) = metrics.as_ref().map(|metrics| metrics.rows()).unzip();
+    let (memory_bytes, notes) = metrics.as_ref().map(|metrics| (metrics.bytes().0, metrics.choices())).unzip();
     Step { text: text.clone(), rows_in, rows_out, memory_bytes, notes: notes.unwrap_or_default() }
 }
 

@@ -6,8 +6,8 @@ use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 use arrow::array::RecordBatch;
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
-use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, Source};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, ScanRequest, Source};
 
 /// The batches that are pulled ahead of the query.
 const MOST_AHEAD: usize = 2;
@@ -21,7 +21,7 @@ pub struct Pulled {
 }
 
 impl Source for Pulled {
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         let used = || {
             Error::query(format!("\"{}\" is an iterator, which has been read", self.name)).hint("register a new one")
         };
@@ -62,7 +62,7 @@ impl Source for Pulled {
 struct Reader {
     name: String,
     fields: Fields,
-    request: Request,
+    request: ScanRequest,
     receiver: Receiver<Result<RecordBatch>>,
     /// What is left of a batch that is too long for one morsel.
     rest: Option<RecordBatch>,

@@ -1,12 +1,13 @@
 //! Commits to views what comes of itself: the results of a job that reads a file or has a timer, and the time.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 use tailrace_views::Views;
 
 use crate::feeder::Feeder;

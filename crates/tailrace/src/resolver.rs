@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
+use tailrace_common::{Error, Result};
 use tailrace_connectors::{Declaration, Options, connect};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
-use tailrace_plan::source::{Census, Coverage, Table};
-use tailrace_plan::{Error, Result};
+use tailrace_plan::source::{ColumnSearch, Coverage, Table};
 use tailrace_sql::{Object, TableName};
 
 use crate::catalog::Entry;
@@ -36,8 +36,8 @@ pub fn open(
 
 /// Returns a table whose columns were inferred with all that its files have, if it ends and can be read twice.
 pub fn completed(table: &Table, first_rows: Option<usize>, runner: &Runner) -> Result<Table> {
-    let census = Census { threads: runner.runtime.workers.threads(), first_rows, interrupt: runner.interrupt() };
-    let can_search = table.source.is_repeatable() && !table.source.is_endless();
+    let census = ColumnSearch { threads: runner.runtime.workers.threads(), first_rows, interrupt: runner.interrupt() };
+    let can_search = table.source.is_repeatable() && !table.source.is_unbounded();
     Ok(match can_search.then(|| table.source.with_all_columns(&census)).transpose()?.flatten() {
         Some((fields, source)) => Table { fields, source, ..table.clone() },
         None => table.clone(),
@@ -125,7 +125,7 @@ impl tailrace_sql::Catalog for Resolver<'_> {
         }
         let mut table = completed(stored_table(plan), first_rows, self.runner)?;
         // Rows past those that have been searched may have any field, and are in no result.
-        if first_rows.is_none() || table.source.is_endless() || !table.source.is_repeatable() {
+        if first_rows.is_none() || table.source.is_unbounded() || !table.source.is_repeatable() {
             table.policy.coverage = coverage;
         }
         Ok(Some(match declared {

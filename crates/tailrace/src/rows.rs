@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
+use tailrace_common::{Error, Result};
 use tailrace_connectors::{Format, Printer};
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::{Error, Result};
 
 use crate::activity::Query;
 use crate::bind::Binder;
@@ -61,7 +61,7 @@ impl Rows {
     /// Starts a `SELECT` or a `SUBSCRIBE`. In a script that is resumable it has checkpoints, unless it reads only stored rows.
     pub(crate) fn start(plan: Plan, subscribes: bool, binder: Binder) -> Result<Rows> {
         let (runner, plans) = (binder.runner, std::slice::from_ref(&plan));
-        let is_passing = |plan: &Plan| matches!(&plan.node, Node::Scan(own, _) if own.source.is_outside() || own.source.is_endless());
+        let is_passing = |plan: &Plan| matches!(&plan.node, Node::Scan(own, _) if own.source.is_outside() || own.source.is_unbounded());
         let occasion =
             runner.occasion.as_ref().filter(|own| own.is_in_script() && (subscribes || plan.any(&is_passing)));
         let mut slot = None;
@@ -168,7 +168,7 @@ impl Rows {
 
     /// Runs it to its end, for a statement that is not the last.
     pub fn discard(mut self) -> Result<()> {
-        if self.is_endless() {
+        if self.is_unbounded() {
             return Err(Error::query("only the last statement may be a query that never ends"));
         }
         self.try_for_each(|batch| batch.map(drop))
@@ -182,9 +182,9 @@ impl Rows {
         self.reading.has_rows()
     }
 
-    pub fn is_endless(&self) -> bool {
+    pub fn is_unbounded(&self) -> bool {
         match &self.reading {
-            Reading::Job(run) => run.results.output(0).endless,
+            Reading::Job(run) => run.results.output(0).unbounded,
             reading => matches!(reading, Reading::Changes(_)),
         }
     }

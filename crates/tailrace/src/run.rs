@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use arrow::array::{Array, RecordBatch, new_empty_array};
 use arrow::compute::concat;
 use arrow::datatypes::{Fields, SchemaRef};
-use tailrace_plan::job::{Closing, Job, Lookup, Origin, Task};
-use tailrace_plan::memory::Batches;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::job::{BuildSide, EmitMode, Job, OperatorKind, Origin};
+use tailrace_plan::source::memory::Batches;
 use tailrace_storage::sync_folder;
 use tailrace_stream::{
     Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
@@ -138,20 +138,21 @@ impl Run {
             })?;
             Ok::<_, Error>((fields, batches, meter))
         };
-        let meter = |what: &str, cure, gauge| Meter::new(&options.budget.holder(what.into(), cure, &gauge));
+        let meter = |what: &str, cure, metrics| Meter::new(&options.budget.holder(what.into(), cure, &metrics));
         let would_end = would_end(&job);
         let origin = Manifest::of(&job, options.durability.as_ref(), &options.notify)?;
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
-        let (leader, planned) = (runner.runtime.workers.leader.as_ref(), std::mem::take(&mut job.lookups));
+        let (leader, planned) = (runner.runtime.workers.leader.as_ref(), std::mem::take(&mut job.build_sides));
         let (mut lookups, mut shipped, mut kept) = (vec![], vec![], vec![]);
-        for Lookup { job, keys, payload, gauge } in planned {
+        for BuildSide { job, keys, payload, metrics } in planned {
             let cure = "filter that side of the join, or join within windows";
-            let (fields, batches, mut meter) = collect(job, meter("the look-up table of a join", cure, gauge.clone()))?;
+            let (fields, batches, mut meter) =
+                collect(job, meter("the look-up table of a join", cure, metrics.clone()))?;
             let (began, rows) = (Instant::now(), batches.iter().map(RecordBatch::num_rows).sum());
             let own = LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload };
             let table = lookups.push_mut(own.table()?);
             shipped.extend(leader.map(|_| own));
-            gauge.count(rows, rows, began.elapsed());
+            metrics.count(rows, rows, began.elapsed());
             meter.set(Size::pinned(table.size_bytes()))?;
             kept.push(meter);
         }
@@ -162,7 +163,7 @@ impl Run {
                     let own = meter(
                         "the result of a subquery",
                         "give it a LIMIT, or leave its ORDER BY out",
-                        input.gauge.clone(),
+                        input.metrics.clone(),
                     );
                     let (fields, batches, meter) = collect(std::mem::take(inner), own)?;
                     kept.push(meter);
@@ -218,11 +219,12 @@ impl Run {
 /// A pipe may or may not end. A job that gives its results by a watermark on one is taken to go on until it is stopped.
 fn would_end(job: &Job) -> bool {
     let is_pipe = |origin: &Origin| matches!(origin, Origin::Table(table) if table.source.is_pipe());
-    let is_at_end = |task: &Task| matches!(task, Task::Groups(groups) if groups.closing == Closing::AtEnd);
+    let is_at_end =
+        |task: &OperatorKind| matches!(task, OperatorKind::Groups(groups) if groups.closing == EmitMode::AtEnd);
     let streams_from_pipe = job.inputs.iter().any(|input| is_pipe(&input.origin) && input.clock.is_some())
         && !job.operators.iter().any(|operator| is_at_end(&operator.task))
         && job.outputs.iter().all(|output| output.order.is_empty() && output.limit.is_none());
-    !(streams_from_pipe || job.outputs.iter().any(|output| output.endless))
+    !(streams_from_pipe || job.outputs.iter().any(|output| output.unbounded))
 }
 
 fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow::array::ArrayRef>> {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use tailrace_common::{Error, Result};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 use tailrace_sql::Planner;
 use tailrace_storage::{Edit, Ticket};
 use tailrace_stream::{Budget, Options};

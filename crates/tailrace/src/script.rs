@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tailrace_plan::error::counted;
+use tailrace_common::error::counted;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 use tailrace_sql::{Located, Parameter, Statement};
 
 use crate::access::Access;

@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -10,13 +11,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Fields, SchemaRef};
 use parking_lot::Mutex;
-use tailrace_plan::error::Printable;
-use tailrace_plan::memory::Batches;
+use tailrace_common::error::Printable;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::user::Functions;
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
-use tailrace_plan::user::Functions;
-use tailrace_plan::{Error, Result, types};
+use tailrace_plan::source::memory::Batches;
 use tailrace_stream::Memory;
 use tailrace_views::Views;
 
@@ -39,7 +40,7 @@ pub struct Session {
     pub interrupt: Mutex<Arc<AtomicBool>>,
     pub on_warning: Mutex<Notify>,
     pub access: Access,
-    /// Whether an endless `INSERT` runs on by itself.
+    /// Whether an unbounded `INSERT` runs on by itself.
     pub detaches: bool,
     pub shared: Arc<Shared>,
 }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::{DataType, Schema, SchemaRef};
+use tailrace_common::error::counted;
+use tailrace_common::text::size::show_bytes;
+use tailrace_common::{Error, Result, types};
 use tailrace_connectors::WriteMode;
-use tailrace_plan::error::counted;
-use tailrace_plan::expr::Expr;
+use tailrace_expr::Expr;
 use tailrace_plan::node::Plan;
-use tailrace_plan::text::size::show_bytes;
-use tailrace_plan::{Error, Result, types};
 use tailrace_sql::{Creation, Query, Statement};
 use tailrace_stream::Topology;
 
@@ -155,7 +155,7 @@ impl Session {
             }
             Statement::Update { query, .. } | Statement::Delete { query, .. } => plan(query).map(|_| None)?,
             Statement::Insert(_) | Statement::CopyTo(..) => {
-                let is_job = self.detaches && self.outputs(statement, tables, runner)?.0.iter().any(Plan::is_endless);
+                let is_job = self.detaches && self.outputs(statement, tables, runner)?.0.iter().any(Plan::is_unbounded);
                 is_job.then(|| system::job_id(0).map(|batch| batch.schema())).transpose()?
             }
             Statement::Explain { .. } => Some(system::texts(["plan"], [])?.schema()),
@@ -209,7 +209,7 @@ impl Session {
             Statement::Insert(_) | Statement::CopyTo(..) => self.outputs(statement, tables, runner)?,
             _ => return Err(Error::query("EXPLAIN ANALYZE takes a SELECT, an INSERT or a COPY TO")),
         };
-        if plans.iter().any(Plan::is_endless) {
+        if plans.iter().any(Plan::is_unbounded) {
             return Err(Error::query("EXPLAIN ANALYZE needs a query that ends")
                 .hint("add a LIMIT; or start the query, and read its plan in system.queries"));
         }

@@ -4,9 +4,9 @@ use std::sync::{Arc, Weak};
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Fields};
-use tailrace_plan::source::{Bookmark, Decoded, Kind, Next, Partition, Request, Source, Table};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, PartitionKind, ScanRequest, Source, Table};
 use tailrace_plan::view::{Op, Relation};
-use tailrace_plan::{Error, Result};
 use tailrace_views::row::Row;
 use tailrace_views::{Arrangement, Bytes, Scan, Snapshot, Views, codec};
 
@@ -28,7 +28,7 @@ pub fn table(name: &str, fields: &Fields, arrangement: &Arrangement, views: &Arc
 }
 
 impl Source for Stored {
-    fn open(&self, _: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, _: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         Err(Error::internal("a stored table is read without a snapshot"))
     }
 
@@ -72,11 +72,11 @@ impl Rows {
 }
 
 impl Source for Rows {
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         Ok(vec![Box::new(self.reader(&request.columns, request.morsel_rows.min(MORSEL_ROWS)))])
     }
 
-    fn at_hand(&self, columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
+    fn small_contents(&self, columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
         let mut reader = (self.count <= MOST_AT_HAND as u64).then(|| self.reader(columns, MOST_AT_HAND))?;
         let rows = Some(reader.take()).filter(|_| reader.take().iter().len() == 0)?;
         Some((codec::decode(rows.iter(), &reader.wanted).ok()?, rows.iter().len()))
@@ -128,8 +128,8 @@ impl Partition for Reader {
         Ok(if rows == 0 { Next::End } else { Next::Morsel(Box::new(decode)) })
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Instant
+    fn kind(&self) -> PartitionKind {
+        PartitionKind::Instant
     }
 
     /// A checkpoint has none of its rows, or all.

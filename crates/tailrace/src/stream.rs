@@ -3,15 +3,16 @@
 //! It keeps none, but for those that some checkpoint has not had: the state folder's log has them.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use serde_json::json;
-use tailrace_plan::source::{Acknowledge, Bookmark, Decoded, Next, Partition, Request, Source};
-use tailrace_plan::{Error, ErrorKind, Result};
+use tailrace_common::{Error, ErrorKind, Result};
+use tailrace_plan::source::{Acknowledge, Bookmark, Decoded, Next, Partition, ScanRequest, Source};
 use tailrace_storage::{Edit, Rows};
 
 use crate::durable::Owner;
@@ -39,7 +40,7 @@ struct Flow {
 }
 
 struct Tap {
-    request: Request,
+    request: ScanRequest,
     waiting: Mutex<Waiting>,
     /// The first row that it would need after a crash.
     needed: AtomicU64,
@@ -154,7 +155,7 @@ impl Flow {
 }
 
 impl Source for Stream {
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         let mut flow = self.flow.lock();
         let (position, number) = (flow.position, self.owner.as_ref().map(|(owner, _)| owner.number));
         let needed = AtomicU64::new(if request.is_durable { position } else { u64::MAX });
@@ -164,7 +165,7 @@ impl Source for Stream {
         Ok(vec![Box::new(Reader { name: self.name.clone(), number, flow: self.flow.clone(), tap, position })])
     }
 
-    fn is_endless(&self) -> bool {
+    fn is_unbounded(&self) -> bool {
         true
     }
 

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
-use tailrace_plan::memory::Batches;
+use tailrace_common::{Error, Result};
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::source::{Partition, Request, Source, Table};
-use tailrace_plan::{Error, Result};
+use tailrace_plan::source::memory::Batches;
+use tailrace_plan::source::{Partition, ScanRequest, Source, Table};
 
 use crate::catalog::{Body, Entry};
 use crate::door::{Kind, kind};
@@ -53,7 +53,7 @@ struct System {
 }
 
 impl Source for System {
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         let now = (self.read)(&*self.shared.upgrade().ok_or_else(Error::interrupted)?)?;
         Batches::new("a system table", now.schema().fields().clone(), vec![now]).open(request)
     }
@@ -160,7 +160,7 @@ fn sources(shared: &Shared) -> Result<RecordBatch> {
     batch([
         ("name", text(&all, |own| Some(own.name.clone()))),
         ("kind", text(&all, |own| Some(if stream(own).is_some() { "stream" } else { "external table" }.into()))),
-        ("is_endless", flags(&|own| own.plan.is_endless())),
+        ("is_endless", flags(&|own| own.plan.is_unbounded())),
         ("has_watermark", flags(&has_watermark)),
         ("rows", number(&all, |own| Some(stream(own)?.rows()))),
         ("readers", number(&all, |own| Some(stream(own)?.readers() as u64))),

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use parking_lot::MutexGuard;
-use tailrace_plan::{Error, Result, text};
+use tailrace_common::{Error, Result, text};
 use tailrace_storage::Edit;
 use tailrace_stream::Meter;
 use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};

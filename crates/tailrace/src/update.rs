@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
-use tailrace_plan::expr::Expr;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_expr::Expr;
 use tailrace_sql::Query;
 use tailrace_stream::Size;
 
@@ -30,7 +30,7 @@ impl Session {
         let (arrangement, own) = entry.table()?;
         let written = entry.written(runner)?;
         let plan = runner.planner().query(query, tables)?;
-        if plan.is_endless() {
+        if plan.is_unbounded() {
             return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
         }
         let position = |field: &Arc<Field>| entry.plan.columns.iter().position(|column| column.name == *field.name());

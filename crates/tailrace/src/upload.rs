@@ -6,11 +6,11 @@ use std::io::Write;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Fields, SchemaRef};
 use serde::de::IgnoredAny;
+use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_connectors::{Declaration, Options, connect};
 use tailrace_plan::instants::fields_in_zone;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Table;
-use tailrace_plan::{Error, ErrorKind, Result};
 use tempfile::NamedTempFile;
 
 use crate::bind::Binder;

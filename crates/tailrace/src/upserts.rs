@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, SchemaRef};
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::node::Plan;
 use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Arrangement, Changes, consolidate};

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailrace_cluster::{Link, Watch};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 use tailrace_stream::{Execution, Topology};
 use tailrace_views::{Command, Host};
 use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
+use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_connectors::{Moment, Sink, Writing, open_sink};
 use tailrace_plan::node::Plan;
-use tailrace_plan::{Error, ErrorKind, Result};
 
 use crate::activity::Purpose;
 use crate::bind::Binder;
@@ -23,7 +23,6 @@ use crate::run::{Reading, Step};
 use crate::runner::Runner;
 use crate::session::Session;
 use crate::statement::done;
-
 use crate::transaction::Transaction;
 use crate::upserts::Materializer;
 
@@ -39,7 +38,7 @@ impl Session {
         command: &'static str,
         runner: &Runner,
     ) -> Result<Outcome> {
-        if !(self.detaches && plans.iter().any(Plan::is_endless)) {
+        if !(self.detaches && plans.iter().any(Plan::is_unbounded)) {
             return done(command, Some(self.write(plans, targets, runner)?));
         }
         let earlier = earlier(&targets, true, runner)?;
@@ -66,19 +65,19 @@ impl Session {
 
     /// Returns the number of rows that were written.
     pub fn write(&self, plans: Vec<Plan>, targets: Vec<Target>, runner: &Runner) -> Result<u64> {
-        let (is_endless, stored) =
-            (plans.iter().any(Plan::is_endless), targets.iter().filter(|own| is_stored(own)).count());
+        let (is_unbounded, stored) =
+            (plans.iter().any(Plan::is_unbounded), targets.iter().filter(|own| is_stored(own)).count());
         let is_one_write =
-            !is_endless && (stored == targets.len() || (stored > 0 && self.transaction.lock().is_some()));
+            !is_unbounded && (stored == targets.len() || (stored > 0 && self.transaction.lock().is_some()));
         runner.occasion.iter().for_each(|occasion| occasion.note_plans(&plans));
         let resumes =
-            |own: &Arc<Occasion>| if is_endless { own.has_course() } else { own.is_in_script() && !is_one_write };
+            |own: &Arc<Occasion>| if is_unbounded { own.has_course() } else { own.is_in_script() && !is_one_write };
         let slot = match runner.occasion.as_ref().is_some_and(resumes) {
             true => slot(earlier(&targets, false, runner)?, &targets, runner)?,
             false => None,
         };
         let Some(mut writer) = Writer::open(self.binder(runner), plans, targets, slot)? else { return Ok(0) };
-        let Some(mut transaction) = self.transaction.lock().take_if(|_| !is_endless) else { return writer.run(None) };
+        let Some(mut transaction) = self.transaction.lock().take_if(|_| !is_unbounded) else { return writer.run(None) };
         let written = writer.run(Some(&mut transaction));
         *self.transaction.lock() = Some(transaction);
         written
@@ -114,14 +113,14 @@ fn slot(earlier: Option<JobRecord>, targets: &[Target], runner: &Runner) -> Resu
 type Sinks = BTreeMap<String, Box<dyn Sink>>;
 
 fn open_sinks(plans: &[Plan], targets: &[Target], mut slot: Option<&mut Slot>, runner: &Runner) -> Result<Sinks> {
-    let (is_endless, mut sinks) = (plans.iter().any(Plan::is_endless), Sinks::new());
+    let (is_unbounded, mut sinks) = (plans.iter().any(Plan::is_unbounded), Sinks::new());
     for (Target { name, place, .. }, plan) in targets.iter().zip(plans) {
         let (Place::Sink(options, mode), false) = (place, sinks.contains_key(name)) else { continue };
         let (schema, resumable) =
             (Schema::new(plan.fields()).into(), slot.as_mut().map(|slot| slot.sink(name)).transpose()?);
         let (notify, interrupt, threads) =
             (runner.notify.clone(), runner.interrupt().clone(), runner.runtime.workers.threads());
-        let writing = Writing { options, schema, mode: *mode, is_endless, resumable, notify, threads, interrupt };
+        let writing = Writing { options, schema, mode: *mode, is_unbounded, resumable, notify, threads, interrupt };
         sinks.insert(name.clone(), open_sink(writing)?);
     }
     Ok(sinks)
@@ -150,7 +149,7 @@ struct Writer {
     // The commit under way ends before the sinks go.
     keeper: Keeper,
     reading: Reading,
-    is_endless: bool,
+    is_unbounded: bool,
     /// Whether rows for tables and streams wait for a checkpoint.
     is_durable: bool,
     targets: Arc<[Target]>,
@@ -164,8 +163,8 @@ struct Writer {
 impl Writer {
     /// One, unless its slot says that only the last commit of its sinks was left to do.
     fn open(binder: Binder, plans: Vec<Plan>, targets: Vec<Target>, mut slot: Option<Slot>) -> Result<Option<Writer>> {
-        let (runner, is_endless, is_durable) =
-            (binder.runner.clone(), plans.iter().any(Plan::is_endless), slot.is_some());
+        let (runner, is_unbounded, is_durable) =
+            (binder.runner.clone(), plans.iter().any(Plan::is_unbounded), slot.is_some());
         if let Some(slot) = slot.as_mut().filter(|slot| slot.is_finished()) {
             open_sinks(&plans, &targets, Some(slot), &runner)?;
             return slot.owner.forget(runner.marks()?).map(|()| None);
@@ -182,11 +181,11 @@ impl Writer {
         let (sinks, reading) = opened.inspect_err(|_| fresh.iter().for_each(|owner| _ = owner.forget(vec![])))?;
         let materializers = open_materializers(&plans, &targets, slot.as_mut())?;
         let can_pause = !targets.iter().any(is_stored) && sinks.values().all(|sink| sink.can_pause());
-        let keeper = Keeper::new(slot, &plans, is_endless || (is_durable && can_pause), &runner);
+        let keeper = Keeper::new(slot, &plans, is_unbounded || (is_durable && can_pause), &runner);
         let targets: Arc<[Target]> = targets.into();
         let load = Load::new(&targets, &runner);
         let mut writer =
-            Writer { keeper, reading, is_endless, is_durable, targets, sinks, materializers, load, count: 0, runner };
+            Writer { keeper, reading, is_unbounded, is_durable, targets, sinks, materializers, load, count: 0, runner };
         if let Some(occasion) = writer.runner.occasion.clone().filter(|_| is_durable) {
             let edits = occasion.beginning(writer.runner.account.query.purpose == Purpose::Job)?;
             let mut commit = writer.prepare(Moment::Checkpoint)?;
@@ -207,7 +206,7 @@ impl Writer {
                 Step::Idle => {}
                 Step::End => break,
             }
-            if (self.is_endless && self.load.bytes > 0) || self.sinks.values().any(|sink| sink.is_due()) {
+            if (self.is_unbounded && self.load.bytes > 0) || self.sinks.values().any(|sink| sink.is_due()) {
                 self.keeper.hurry();
             }
             if self.load.bytes > MOST_HELD_BYTES || self.sinks.values().any(|sink| sink.is_full()) {
@@ -215,8 +214,8 @@ impl Writer {
             }
         }
         self.keeper.wait()?;
-        // Stopping is the only end that an endless job has. Any other would leave a result that only looks whole.
-        match (self.reading.is_stopped(), self.is_endless) {
+        // Stopping is the only end that an unbounded job has. Any other would leave a result that only looks whole.
+        match (self.reading.is_stopped(), self.is_unbounded) {
             (true, false) if self.keeper.moment() != Moment::Stop || self.reading.is_cut_short() => {
                 return Err(Error::interrupted());
             }
@@ -245,7 +244,7 @@ impl Writer {
             Some(sink) => sink.write(&batch)?,
             None => self.load.add(output, batch)?,
         }
-        if self.is_endless && !self.reading.has_rows() {
+        if self.is_unbounded && !self.reading.has_rows() {
             self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
             if !self.is_durable && self.load.bytes > 0 {
                 self.count -= self.take_load().commit(None, vec![], &self.runner)?;

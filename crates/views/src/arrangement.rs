@@ -1,12 +1,13 @@
 //! An arrangement as its readers hold it. It is kept up for as long as one of them does.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::DataType;
 use parking_lot::Mutex;
-use tailrace_plan::Result;
-use tailrace_plan::expr::Expr;
+use tailrace_common::Result;
+use tailrace_expr::Expr;
 use tailrace_plan::view::{Op, Relation};
 use tailrace_stream::{Budget, Meter, Size};
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arrow::array::*;
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::*;
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::order::{float_of_ordinal, float_ordinal};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
+use tailrace_expr::functions::order::{float_of_ordinal, float_ordinal};
 
 use crate::row::{self, END, NULL, OPEN, Row, put_integer, put_text};
 

@@ -4,13 +4,14 @@
 //! its epoch. So a view costs nothing to the writes that have no bearing on it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::MutexGuard;
+use tailrace_common::{Error, Result};
 use tailrace_plan::view::CLOCK;
-use tailrace_plan::{Error, Result};
 
 use crate::Changes;
 use crate::arrangement::Arrangement;

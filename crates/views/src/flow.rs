@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use serde::{Deserialize, Serialize};
-use tailrace_plan::expr::Op;
+use tailrace_common::wire;
+use tailrace_expr::Op;
 use tailrace_plan::view::Folding;
-use tailrace_plan::wire;
 
 use crate::mapper::{Mapper, Picks};
 use crate::row::Row;

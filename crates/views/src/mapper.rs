@@ -3,13 +3,13 @@
 
 use arrow::datatypes::{DataType, Field};
 use serde::{Deserialize, Serialize};
-use tailrace_plan::expr::{Expr, Op};
-use tailrace_plan::memory::Batches;
+use tailrace_common::wire::Wire;
+use tailrace_common::{Error, Result};
+use tailrace_expr::{Expr, Op};
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
+use tailrace_plan::source::memory::Batches;
 use tailrace_plan::view::Expansion;
-use tailrace_plan::wire::Wire;
-use tailrace_plan::{Error, Result};
 use tailrace_stream::Evaluator;
 
 use crate::codec;

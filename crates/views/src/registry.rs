@@ -4,23 +4,23 @@
 //! from that commit on every commit waits for it, and it is in the [`World`].
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
 use tailrace_plan::view::{Op, Relation};
-use tailrace_plan::{Error, Result};
 use tailrace_stream::Budget;
 
 use crate::arrangement::Arrangement;
 use crate::commit::Timeline;
 use crate::host::{Command, Finish, Order, Report};
 use crate::planner::Blueprint;
-use crate::row;
 use crate::snapshot::World;
-use crate::{Changes, Committer};
+use crate::{Changes, Committer, row};
 
 /// How often a wait looks whether it is still wanted.
 pub(crate) const TICK: Duration = Duration::from_millis(50);

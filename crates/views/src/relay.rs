@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tailrace_plan::{Result, wire};
+use tailrace_common::{Result, wire};
 
 use crate::Changes;
 use crate::flow::Dataflow;

@@ -7,8 +7,8 @@ use differential_dataflow::consolidation::consolidate;
 use differential_dataflow::trace::Builder;
 use differential_dataflow::trace::implementations::BatchContainer;
 use differential_dataflow::trace::implementations::spine_fueled::SpineBatch;
+use tailrace_common::{Error, Result};
 use tailrace_plan::view::Op;
-use tailrace_plan::{Error, Result};
 
 use crate::arrangement::{Arrangement, Layout};
 use crate::flat::Bytes;

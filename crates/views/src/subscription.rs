@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::arrangement::Arrangement;
 use crate::flat::Bytes;
@@ -46,7 +46,7 @@ impl Queue {
             Ok(batches) if batches.is_empty() => return true,
             Ok(_) if waiting.bytes - waiting.largest > MOST_BYTES => {
                 let error = Error::new(
-                    tailrace_plan::ErrorKind::Io,
+                    tailrace_common::ErrorKind::Io,
                     format!(
                         "the subscriber is too slow: it fell more than {} MB behind, and was cut off",
                         MOST_BYTES >> 20

@@ -1,14 +1,13 @@
 //! A result that updates, drawn in place: its changelog is applied to a copy, whose first rows are shown.
 
 use std::io::{self, Write};
-
 use std::time::{Duration, Instant};
 
 use tailrace::arrow::array::RecordBatch;
 use tailrace::door::Polled;
 use tailrace::{Error, Format, Result, Rows};
+use tailrace_common::error::counted;
 use tailrace_connectors::Printer;
-use tailrace_plan::error::counted;
 use tailrace_server::Picture;
 
 const REFRESH: Duration = Duration::from_millis(100);

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, new_empty_array, new_null_array};
 use arrow::compute::filter;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Float64Type, Schema};
-use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::source::{BadRow, Decoded, Extent, Request, Test};
-use tailrace_plan::text::Spelling;
-use tailrace_plan::text::time::EpochUnit;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::text::Spelling;
+use tailrace_common::text::time::EpochUnit;
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::source::{BadRow, ColumnPredicate, Decoded, Extent, ScanRequest};
 
 use super::convert::{Conversion, Misfit, is_time, sql_type};
 use crate::find_field;
@@ -35,7 +35,7 @@ pub struct Wanted {
     spellings: Vec<Spelling>,
     hints: Hints,
     tolerance: Tolerance,
-    pub request: Request,
+    pub request: ScanRequest,
 }
 
 pub fn position(schema: &Schema, field: &Field) -> Option<usize> {
@@ -58,7 +58,7 @@ impl Wanted {
         fields: &Fields,
         inferred_beside: Option<Fields>,
         hints: &Hints,
-        request: &Request,
+        request: &ScanRequest,
         typical: impl Fn(&Field) -> Option<f64>,
     ) -> Result<Wanted> {
         let spelling = |column: &usize| {
@@ -129,7 +129,7 @@ impl Wanted {
     }
 
     /// The request's tests on columns that a schema has with the table's own types, each with its position there.
-    pub fn tests(&self, places: &Places) -> Vec<(usize, &DataType, &Test)> {
+    pub fn tests(&self, places: &Places) -> Vec<(usize, &DataType, &ColumnPredicate)> {
         let found = self.request.tests.iter().filter_map(|test| {
             let at = self.request.columns.iter().position(|column| *self.all[*column].name() == test.column)?;
             let ((place, stored), ty) = (places.sources[at].as_ref()?, self.all[self.request.columns[at]].data_type());

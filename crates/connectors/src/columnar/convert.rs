@@ -6,10 +6,10 @@ use std::sync::Arc;
 use arrow::array::*;
 use arrow::compute::kernels::cmp::distinct;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, IntervalMonthDayNano, TimeUnit};
-use tailrace_plan::functions::cast;
-use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::text::{self, Spelling};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::text::{self, Spelling};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::cast;
 
 use crate::infer::Hints;
 

@@ -7,7 +7,7 @@ use arrow::compute::take_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::{PIECE_BYTES, Piece, Reader};
 use crate::bytes::Reopening;

@@ -9,8 +9,8 @@ use arrow::buffer::Buffer;
 use arrow::datatypes::{Field, Fields, SchemaRef};
 use arrow::ipc::reader::{read_dictionary, read_record_batch};
 use arrow::ipc::{self, Message, root_as_message};
-use tailrace_plan::source::{Decoded, Next, Request};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Decoded, Next, ScanRequest};
 
 use super::conform::{Places, Wanted, first_number, position};
 use crate::infer::Hints;
@@ -60,7 +60,7 @@ pub struct Messages {
     name: String,
     fields: Fields,
     hints: Hints,
-    request: Arc<Request>,
+    request: Arc<ScanRequest>,
     schema: Option<SchemaRef>,
     dictionaries: HashMap<i64, ArrayRef>,
     /// Settled by the schema's first rows.
@@ -69,7 +69,7 @@ pub struct Messages {
 }
 
 impl Messages {
-    pub fn new(name: &str, fields: Fields, hints: Hints, request: Arc<Request>) -> Messages {
+    pub fn new(name: &str, fields: Fields, hints: Hints, request: Arc<ScanRequest>) -> Messages {
         let (schema, dictionaries, wanted, rows) = Default::default();
         Messages { name: name.into(), fields, hints, request, schema, dictionaries, wanted, rows }
     }

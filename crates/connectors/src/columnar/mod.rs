@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, Schema};
-use tailrace_plan::source::{Bookmark, Census, Decoded, Next, Partition, Request, Sampled, Test};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, ColumnPredicate, ColumnSearch, Decoded, Next, Partition, Sampled, ScanRequest};
 
 use self::conform::{Places, Wanted, first_number, position, sql_fields};
 pub use self::leaves::change_arrow_leaves;
@@ -47,7 +47,7 @@ trait Reader: Send {
     fn rows(&self) -> Option<u64>;
 
     /// Says that no row is wanted unless a column, read as a type, passes a test.
-    fn narrow(&mut self, _column: usize, _: &DataType, _: &Test) {}
+    fn narrow(&mut self, _column: usize, _: &DataType, _: &ColumnPredicate) {}
 
     /// The next rows, with the given columns (ascending) of the file.
     fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>>;
@@ -112,7 +112,7 @@ impl Survey for Columnar {
         &self.fields
     }
 
-    fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields> {
+    fn all_fields(&self, files: &[File], census: &ColumnSearch) -> Result<Fields> {
         if self.is_inferred_from_all {
             return Ok(self.fields.clone());
         }
@@ -124,7 +124,7 @@ impl Survey for Columnar {
         self.hints.unit_of(self.typical(&self.fields[column]))
     }
 
-    fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
         let inferred_beside = self.is_inferred.then(|| self.folders.clone());
         let wanted =
             Arc::new(Wanted::new(&self.fields, inferred_beside, &self.hints, request, |field| self.typical(field))?);

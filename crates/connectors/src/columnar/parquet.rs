@@ -13,15 +13,14 @@ use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, Parq
 use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
 use parquet::file::statistics::Statistics;
 use parquet::schema::types::Type;
-use tailrace_plan::expr::Op;
-use tailrace_plan::source::Test;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Op;
+use tailrace_plan::source::ColumnPredicate;
 
 use super::convert::{Packed, marked};
-use super::footer;
 use super::leaves::{change_arrow_leaves, change_parquet_leaves, leaf_like};
 use super::ranges::Ranges;
-use super::{PIECE_BYTES, Piece, Reader};
+use super::{PIECE_BYTES, Piece, Reader, footer};
 use crate::listing::File;
 
 /// The most rows in a piece, so that a huge row group is shared out and never whole in memory.
@@ -126,7 +125,7 @@ fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
 }
 
 /// How each of some values compares with a test's constant. Floats are left out, since statistics leave NaN out.
-fn compare(values: &ArrayRef, ty: &DataType, test: &Test) -> Option<Vec<Option<Ordering>>> {
+fn compare(values: &ArrayRef, ty: &DataType, test: &ColumnPredicate) -> Option<Vec<Option<Ordering>>> {
     let values = types::recast(values, ty).ok().filter(|_| !ty.is_floating())?;
     if let Some(texts) = values.as_string_opt::<i32>() {
         let constant = test.value.as_text()?;
@@ -168,7 +167,7 @@ impl Parquet {
     }
 
     /// The row groups in which no row passes a test.
-    fn failing(&self, column: usize, ty: &DataType, test: &Test) -> Option<Vec<usize>> {
+    fn failing(&self, column: usize, ty: &DataType, test: &ColumnPredicate) -> Option<Vec<usize>> {
         let (schema, groups) = (self.metadata.schema(), self.metadata.metadata().row_groups());
         let statistics =
             StatisticsConverter::try_new(schema.field(column).name(), schema, self.metadata.parquet_schema()).ok()?;
@@ -200,7 +199,7 @@ impl Reader for Parquet {
         self.metadata.metadata().file_metadata().num_rows().try_into().ok()
     }
 
-    fn narrow(&mut self, column: usize, ty: &DataType, test: &Test) {
+    fn narrow(&mut self, column: usize, ty: &DataType, test: &ColumnPredicate) {
         self.skipped.extend(self.failing(column, ty, test).unwrap_or_default());
     }
 

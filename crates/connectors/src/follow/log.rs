@@ -3,14 +3,15 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::{Bookmark, Next, Notify, Wake};
-use tailrace_plan::{Error, Result};
 
 use super::generation::{Form, Generation, OpenFiles};
 use super::stream::GenerationStream;

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use tailrace_plan::Error;
+use tailrace_common::Error;
 
 use super::disk::{Disk, Entry, parent};
 use super::generation::{Form, Generation};

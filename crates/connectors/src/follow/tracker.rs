@@ -11,8 +11,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
-use tailrace_plan::source::{Bookmark, Request};
-use tailrace_plan::{Error, ErrorKind, Result};
+use tailrace_common::{Error, ErrorKind, Result};
+use tailrace_plan::source::{Bookmark, ScanRequest};
 
 use super::disk::{Entry, parent};
 use super::generation::Generation;
@@ -61,7 +61,7 @@ fn is_fresh(path: &Path) -> bool {
 
 impl Tracker {
     /// Takes the first look. Gives a file for each log, and what else keeps the watching going.
-    pub fn open(scope: Scope, request: &Request) -> Result<(Tracker, Vec<File>, Arc<Interest>)> {
+    pub fn open(scope: Scope, request: &ScanRequest) -> Result<(Tracker, Vec<File>, Arc<Interest>)> {
         const MOST_LOOKS: usize = 100;
         let (halt, (open_files, wants_look, failure)) = (Halt::default(), Default::default());
         let interest = Arc::new(halt.interest());

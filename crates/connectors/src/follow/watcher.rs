@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::notifications::{Change, Notifications};
 use super::tracker::Tracker;

@@ -1,7 +1,8 @@
 //! librdkafka's configuration from Flink's `properties.*`, and the first word with a broker.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -9,9 +10,9 @@ use rdkafka::client::Client;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, ClientContext};
+use tailrace_common::{Error, Result};
 use tailrace_plan::settings::choice;
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 
 use crate::Options;
 

@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::json;
+use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_plan::keyed::{REMOVES, UNCHANGED};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, ErrorKind, Result};
 
 use super::shape::Shape;
 use crate::message::connect::{Converter, Encoding};

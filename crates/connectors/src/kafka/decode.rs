@@ -8,11 +8,11 @@ use arrow::array::*;
 use arrow::buffer::OffsetBuffer;
 use rdkafka::message::{BorrowedMessage, Headers, Message};
 use rdkafka::{ClientConfig, Timestamp};
-use tailrace_plan::functions::cast;
+use tailrace_common::text::write_json_string;
+use tailrace_common::{Error, ErrorKind, Result, types};
+use tailrace_expr::functions::cast;
 use tailrace_plan::keyed::REMOVES;
-use tailrace_plan::source::{Decoded, Request};
-use tailrace_plan::text::write_json_string;
-use tailrace_plan::{Error, ErrorKind, Result, types};
+use tailrace_plan::source::{Decoded, ScanRequest};
 
 use super::debezium::{Change, Events, Recent};
 use super::offsets::Place;
@@ -165,7 +165,7 @@ impl Decoder {
         hints: &Hints,
         options: &Options,
         config: &ClientConfig,
-        request: &Request,
+        request: &ScanRequest,
     ) -> Result<Decoder> {
         let fact = |column: &usize| shape.facts.iter().find(|(own, _)| own == column).map(|(_, fact)| *fact);
         let facts =
@@ -178,7 +178,7 @@ impl Decoder {
             let of_keys = Events::new(shape, &[], key.clone(), notify);
             (Events::new(shape, &columns, key, notify), Truncations::new(of_keys, config, options, notify))
         });
-        let lines = Lines::new(shape.fields.clone(), hints.clone(), Request { columns, ..request.clone() });
+        let lines = Lines::new(shape.fields.clone(), hints.clone(), ScanRequest { columns, ..request.clone() });
         Ok(Decoder { shape: shape.clone(), lines, facts, wants_keys, debezium })
     }
 

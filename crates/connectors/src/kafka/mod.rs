@@ -12,7 +12,7 @@ mod truncation;
 use std::sync::Arc;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 pub use self::client::await_kafka_clients;
 use self::shape::Shape;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::client::{Contact, PATIENCE};
 use crate::Options;

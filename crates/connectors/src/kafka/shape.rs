@@ -1,10 +1,10 @@
 //! Which of a table's columns are in a message's key, which in its value, and which are said of it.
 
 use arrow::datatypes::{DataType, Field, Fields};
-use tailrace_plan::functions::cast;
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::cast;
 use tailrace_plan::keyed::change_fields;
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result, types};
 
 use crate::connector::Connector;
 use crate::message::{self, Format};

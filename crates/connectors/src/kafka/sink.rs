@@ -7,7 +7,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use arrow::array::*;
@@ -19,8 +20,8 @@ use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use serde_json::json;
-use tailrace_plan::functions::cast;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::cast;
 
 use super::client::{self, Contact, PATIENCE};
 use super::offsets::{Mode, Reader};

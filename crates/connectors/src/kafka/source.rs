@@ -13,8 +13,10 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use regex::Regex;
 use serde_json::json;
-use tailrace_plan::source::{Acknowledge, Bookmark, Kind, Next, Notify, Partition, Request, Sampled, Source};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{
+    Acknowledge, Bookmark, Next, Notify, Partition, PartitionKind, Sampled, ScanRequest, Source,
+};
 
 use super::client::{self, Contact};
 use super::decode::{Decoder, Messages};
@@ -169,7 +171,7 @@ fn name((topic, partition): &Place) -> String {
 }
 
 impl Source for Topics {
-    fn open(&self, request: &Request) -> Result<Partitions> {
+    fn open(&self, request: &ScanRequest) -> Result<Partitions> {
         let contact = Contact::new(&self.declaration.options, &request.notify)?;
         let reader: Arc<Reader> = Arc::new(self.config.create_with_context(contact).map_err(client::unusable)?);
         let (places, commits) = (self.places(&reader)?, attend(reader.clone(), request.notify.clone())?);
@@ -201,7 +203,7 @@ impl Source for Topics {
         Some(self.declaration.describe(None))
     }
 
-    fn is_endless(&self) -> bool {
+    fn is_unbounded(&self) -> bool {
         self.end.is_none()
     }
 
@@ -257,7 +259,7 @@ fn commit(commits: &SyncSender<Commit>, positions: &[(Arc<str>, u64)]) {
 /// What the partitions of one read share.
 struct Reading {
     reader: Arc<Reader>,
-    request: Request,
+    request: ScanRequest,
     decoder: Arc<Decoder>,
     acknowledge: Option<Acknowledge>,
     _commits: SyncSender<Commit>,
@@ -342,8 +344,8 @@ impl Partition for TopicPartition {
         name(&self.place)
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Messages
+    fn kind(&self) -> PartitionKind {
+        PartitionKind::Messages
     }
 
     fn next(&mut self) -> Result<Next> {

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, ErrorKind, Result};
 
 use super::client::{self, Contact, PATIENCE};
 use super::debezium::{Change, Events, Key, Recent};

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 pub use self::pattern::is_data;
 use self::pattern::{Pattern, is_glob};

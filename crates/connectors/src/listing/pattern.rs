@@ -7,7 +7,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::{File, Listed, folder_of};
 

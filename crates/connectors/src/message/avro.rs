@@ -11,7 +11,7 @@ use apache_avro::{AvroResult, Decimal, Schema, validator};
 use arrow::array::{Array, AsArray, StructArray};
 use arrow::datatypes::{DataType, Decimal128Type, Fields, Float32Type, Float64Type, TimeUnit};
 use serde_json::json;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::connect::Encoding;
 use super::{

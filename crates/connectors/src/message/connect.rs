@@ -5,15 +5,16 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::{DataType, Field, Fields};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result, types};
 
 use super::{date, decimal, enclosed, hex, match_members, member, members, object, time, time_of_day};
 use crate::postgres::special::end_of_time;
@@ -205,7 +206,7 @@ impl Converter {
     /// The bytes of a string in a column of numbers, if it is base64 and no number.
     fn unscaled(&self, json: &str) -> Option<Vec<u8>> {
         let (bytes, text) = (bytes_of(json).filter(|bytes| !bytes.is_empty())?, json.trim_matches('"'));
-        if text.parse::<f64>().is_err() && !tailrace_plan::text::is_null_word(text.as_bytes()) {
+        if text.parse::<f64>().is_err() && !tailrace_common::text::is_null_word(text.as_bytes()) {
             self.has_base64_decimals.store(true, Relaxed);
         }
         self.has_base64_decimals.load(Relaxed).then_some(bytes)

@@ -14,10 +14,10 @@ use arrow::datatypes::{DataType, Fields};
 use num_bigint::BigInt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
-use tailrace_plan::error::counted;
-use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::text::write_json_string;
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::counted;
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::text::write_json_string;
+use tailrace_common::{Error, Result};
 
 use self::connect::Encoding;
 use self::registry::Registry;
@@ -347,7 +347,7 @@ fn check_name(name: &str, format: &str) -> Result<()> {
 /// A value as text.
 fn shown(array: &dyn Array, row: usize) -> String {
     let mut text = vec![];
-    tailrace_plan::text::show(array)(row, &mut text);
+    tailrace_common::text::show(array)(row, &mut text);
     String::from_utf8_lossy(&text).into_owned()
 }
 

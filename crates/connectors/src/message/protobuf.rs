@@ -9,7 +9,7 @@ use prost_reflect::prost::Message;
 use prost_reflect::prost::encoding::decode_varint;
 use prost_reflect::{DynamicMessage, FileDescriptor, Kind, MapKey, MessageDescriptor, ReflectMessage, Value};
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
 
 use super::{
     Encoder, check_name, decimal, enclosed, float, hex, imports, integer, object, put, registry, shown, time,

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use reqwest::{Client, Method, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::halt::backoff;
 use crate::net;

@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tailrace_common::{Error, Result};
 use tailrace_plan::settings::bad_value;
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 
 use super::Line;
 use crate::Options;

@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use socket2::{SockRef, TcpKeepalive};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use crate::halt::{GLANCE, Halt};
 
@@ -76,7 +76,7 @@ impl Line {
     }
 
     /// What can be read with no wait.
-    pub fn at_hand(&self) -> &[u8] {
+    pub fn small_contents(&self) -> &[u8] {
         self.reader.buffer()
     }
 

@@ -10,7 +10,7 @@ mod zeromq;
 
 use arrow::buffer::Buffer;
 use arrow::datatypes::Fields;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use self::door::Endpoint;
 use self::line::Line;

@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 
 use arrow::array::RecordBatch;
 use arrow::ipc::writer::StreamWriter;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 
 use super::door::{Door, Endpoint};
 use super::{Outlet, Protocol};
@@ -33,18 +33,18 @@ struct Sender<P> {
     door: Door,
     style: Style,
     receiver: Option<Receiver>,
-    is_endless: bool,
+    is_unbounded: bool,
     notify: Notify,
     protocol: PhantomData<P>,
 }
 
 pub fn open<P: Protocol>(writing: Writing) -> Result<Box<dyn Sink>> {
-    let Writing { options, schema, is_endless, notify, interrupt, threads, .. } = writing;
+    let Writing { options, schema, is_unbounded, notify, interrupt, threads, .. } = writing;
     let mut style =
         Style::of_format(options, super::format::<P>(options)?.unwrap_or(FileFormat::Json), "", schema, threads)?;
     style.has_header &= options.flag("header")?.unwrap_or(P::MESSAGE_BYTES.is_none());
     let door = Door::open(&Endpoint::new(options)?, &Halt::after(&interrupt), &notify)?;
-    let mut sender = Sender::<P> { door, style, receiver: None, is_endless, notify, protocol: PhantomData };
+    let mut sender = Sender::<P> { door, style, receiver: None, is_unbounded, notify, protocol: PhantomData };
     if !sender.door.endpoint.listens {
         sender.receiver = Some(sender.meet()?);
     }
@@ -88,7 +88,7 @@ impl<P: Protocol> Sender<P> {
                     self.receiver = Some(receiver);
                     return Ok(());
                 }
-                Err(error) if !self.is_endless || error.kind() != tailrace_plan::ErrorKind::Io => {
+                Err(error) if !self.is_unbounded || error.kind() != tailrace_common::ErrorKind::Io => {
                     return Err(error.at(receiver.name));
                 }
                 Err(error) => (self.notify)(format!(
@@ -171,7 +171,7 @@ impl<P: Protocol> Sink for Sender<P> {
 
     fn prepare(&mut self, moment: Moment) -> Result<Prepared> {
         self.settle()?;
-        let is_owed = self.receiver.is_some() || (moment == Moment::End && !self.is_endless);
+        let is_owed = self.receiver.is_some() || (moment == Moment::End && !self.is_unbounded);
         if moment != Moment::Checkpoint && is_owed {
             let mut receiver = self.receiver.take().map_or_else(|| self.meet(), Ok)?;
             receiver.close(P::MESSAGE_BYTES.is_some()).map_err(|error| error.at(receiver.name))?;

@@ -1,7 +1,7 @@
 //! Plain TCP: lines of text, or an Arrow stream.
 
 use arrow::buffer::Buffer;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 
 use super::{Inlet, Line, Outlet, Protocol};
 use crate::columnar::{MAX_MESSAGE_BYTES, body_bytes, too_large};

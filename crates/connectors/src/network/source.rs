@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
-use tailrace_plan::source::{Kind, Next, Request, Sampled, Source};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Next, PartitionKind, Sampled, ScanRequest, Source};
 
 use super::door::{Door, Endpoint};
 use super::{Inlet, Line, Protocol};
@@ -66,20 +66,20 @@ enum Seats {
 
 struct Reading {
     table: Table,
-    request: Arc<Request>,
+    request: Arc<ScanRequest>,
     seats: Seats,
     halt: Halt,
 }
 
 impl<P: Protocol> Source for Connections<P> {
-    fn open(&self, request: &Request) -> Result<Partitions> {
+    fn open(&self, request: &ScanRequest) -> Result<Partitions> {
         let (table, halt) = (self.0.clone(), Halt::default());
         let door = Door::open(&table.endpoint, &halt, &request.notify)?;
         let (partitions, seats) = match table.connections {
             Some(count) => {
                 let interest = Arc::new(halt.interest());
                 let seat = |number| {
-                    fed::partition(format!("connection {number}"), Kind::Rows, Some(interest.clone()), request)
+                    fed::partition(format!("connection {number}"), PartitionKind::Rows, Some(interest.clone()), request)
                 };
                 let (partitions, feeders): (_, VecDeque<_>) = (1..=count).map(seat).unzip();
                 (partitions, Seats::Counted(feeders.into()))
@@ -90,7 +90,7 @@ impl<P: Protocol> Source for Connections<P> {
             }
             None => {
                 let (name, interest) = (table.endpoint.address.clone(), Some(halt.interest().into()));
-                let (partition, feeder) = fed::partition(name, Kind::Rows, interest, request);
+                let (partition, feeder) = fed::partition(name, PartitionKind::Rows, interest, request);
                 (vec![partition], Seats::Same(feeder))
             }
         };
@@ -99,7 +99,7 @@ impl<P: Protocol> Source for Connections<P> {
         Ok(partitions)
     }
 
-    fn is_endless(&self) -> bool {
+    fn is_unbounded(&self) -> bool {
         self.0.connections.is_none()
     }
 
@@ -177,7 +177,8 @@ impl Reading {
                 let outcome = self.read(inlet, name, &mut |next| match &seat {
                     Some(seat) => seat.give(Ok(next)),
                     None => {
-                        let (partition, feeder) = fed::partition(name.into(), Kind::Transient, None, &self.request);
+                        let (partition, feeder) =
+                            fed::partition(name.into(), PartitionKind::Transient, None, &self.request);
                         seat.insert(feeder).give(Ok(next))?;
                         scout.give(Ok(Next::Found(vec![partition])))
                     }

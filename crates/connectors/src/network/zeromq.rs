@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 
 use arrow::buffer::Buffer;
 use parking_lot::Mutex;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::{Inlet, Line, Outlet, Protocol};
 use crate::columnar::{MAX_MESSAGE_BYTES, too_large};
@@ -84,7 +84,7 @@ fn handshake(line: &mut Line, own: &str, wanted: &str) -> Result<bool> {
     if !line.write(&greeting).and_then(|()| line.has_more()).unwrap_or(false) {
         return Ok(false);
     }
-    if line.at_hand()[0] != 0xff || !matches!(line.array::<11>()?, [.., mark, 3..=255] if mark & 1 == 1) {
+    if line.small_contents()[0] != 0xff || !matches!(line.array::<11>()?, [.., mark, 3..=255] if mark & 1 == 1) {
         return Err(stranger());
     }
     if !line.array::<53>()?[1..].starts_with(b"NULL\0") {
@@ -120,7 +120,7 @@ struct Pull {
 
 impl Pull {
     fn has_whole_frame(&self) -> bool {
-        match self.line.at_hand() {
+        match self.line.small_contents() {
             [flags, length, body @ ..] if flags & LONG == 0 => body.len() >= (*length).into(),
             [_, rest @ ..] => {
                 rest.split_first_chunk().is_some_and(|(length, body)| body.len() as u64 >= u64::from_be_bytes(*length))

@@ -1,7 +1,7 @@
 //! Rows in the text format of `COPY`.
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use tailrace_plan::text::{Show, show};
+use tailrace_common::text::{Show, show};
 
 /// Puts a backslash and what `escape` gives in the place of some of the bytes from `start` on.
 fn escape(out: &mut Vec<u8>, start: usize, escape: impl Fn(u8) -> Option<u8>) {

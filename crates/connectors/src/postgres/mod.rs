@@ -9,7 +9,7 @@ pub mod special;
 mod statements;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use self::client::Address;
 use crate::connector::{Connector, Destination, Readable};

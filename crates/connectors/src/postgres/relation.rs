@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
-use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::types;
-use tailrace_plan::zone::Zone;
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::types;
+use tailrace_common::zone::Zone;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Row, SimpleQueryMessage};
 
@@ -102,7 +102,7 @@ impl Relation {
     /// The column for each of the declared ones.
     pub fn columns_for(&self, declared: &Fields) -> Vec<Result<Column, Failure>> {
         let names = Vec::from_iter(self.columns.iter().map(|column| column.name.as_str()));
-        let column = |(found, field): (tailrace_plan::Result<Option<usize>>, &FieldRef)| match found {
+        let column = |(found, field): (tailrace_common::Result<Option<usize>>, &FieldRef)| match found {
             Ok(Some(at)) => Ok(self.columns[at].clone()),
             Ok(None) => {
                 Err(Failure::lasting(format!("it has no column \"{}\", only {}", field.name(), names.join(", "))))

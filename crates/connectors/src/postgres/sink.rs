@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use futures::SinkExt;
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::source::Notify;
-use tailrace_plan::zone::Zone;
-use tailrace_plan::{Error, Result, types};
 use tokio_postgres::types::Type;
 
 use super::client::{Address, Connection, Failure, wait};

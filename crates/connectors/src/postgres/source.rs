@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::{Field, Fields};
 use futures::TryStreamExt;
-use tailrace_plan::source::{Decoded, Kind, Next, Notify, Partition, Request, Source};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Decoded, Next, Notify, Partition, PartitionKind, ScanRequest, Source};
 use tokio_postgres::RowStream;
 use tokio_postgres::types::Type;
 
@@ -55,7 +55,7 @@ impl Table {
     }
 
     /// Also returns the columns that are asked for, under the names that they have in its rows.
-    fn query(&self, request: &Request) -> Result<(Arc<Connection>, String, Fields), Failure> {
+    fn query(&self, request: &ScanRequest) -> Result<(Arc<Connection>, String, Fields), Failure> {
         let ((connection, relation), mut values, mut fields) = (self.find()?, vec![], vec![]);
         let columns = relation.columns_for(&self.fields).into_iter().zip(&self.fields).enumerate();
         for (_, (column, field)) in columns.filter(|(at, _)| request.columns.contains(at)) {
@@ -137,14 +137,14 @@ async fn gather(mut stream: Rows, most_rows: usize) -> Result<(Rows, Vec<u8>, us
 }
 
 impl Source for Table {
-    fn open(&self, request: &Request) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         let (connection, query, fields) = self.query(request).map_err(|failure| self.unreadable(failure))?;
         let (table, most_rows) = (Table { halt: Halt::default(), ..self.clone() }, request.morsel_rows);
-        let own = Request { columns: Vec::from_iter(0..fields.len()), ..request.clone() };
+        let own = ScanRequest { columns: Vec::from_iter(0..fields.len()), ..request.clone() };
         let (row, notify) = (Field::new_struct("", fields.clone(), true), request.notify.clone());
         let decoder = Arc::new(Decoder { lines: Lines::new(fields, self.hints.clone(), own), row, notify });
         let interest = Some(table.halt.interest().into());
-        let (partition, feeder) = fed::partition(self.name.clone(), Kind::Instant, interest, request);
+        let (partition, feeder) = fed::partition(self.name.clone(), PartitionKind::Instant, interest, request);
         fed::spawn("postgres", move || feeder.end(table.pump(connection, query, decoder, most_rows, &feeder)))?;
         Ok(vec![partition])
     }

@@ -2,8 +2,8 @@
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use serde_json::value::RawValue;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 
 use crate::find_field;
 use crate::message::{enclosed, members, object};

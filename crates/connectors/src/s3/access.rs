@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use object_store::StaticCredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::profile::{Profile, variable};
 use crate::{Options, net};

@@ -15,7 +15,7 @@ use object_store::client::{HttpError, HttpErrorKind};
 use object_store::{
     BackoffConfig, GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, WriteMultipart,
 };
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use self::keys::path;
 use crate::halt::backoff;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 /// A variable of the environment. One that is empty counts as not set.
 pub fn variable(name: &str) -> Option<String> {

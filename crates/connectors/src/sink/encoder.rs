@@ -7,7 +7,7 @@ use std::path::Path;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::{FileWriter, StreamWriter};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::parquet::ParquetWriter;
 use super::{Format, Printer, Writing};

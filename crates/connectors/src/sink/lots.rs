@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use serde_json::json;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::{Moment, Prepared, Saved, Sink, Writing};
 use crate::halt::{Halt, Interest};
@@ -56,7 +56,7 @@ struct Lots {
     route: Route,
     held: Vec<RecordBatch>,
     held_bytes: usize,
-    is_endless: bool,
+    is_unbounded: bool,
     /// The number of its columns, which a batch of changes exceeds.
     width: usize,
     _interest: Interest,
@@ -77,8 +77,8 @@ pub fn open(writing: &Writing, encode: Encode, mut courier: impl Courier, halt: 
         })?;
         Route::Direct(thread)
     };
-    let (is_endless, width, _interest) = (writing.is_endless, writing.schema.fields().len(), halt.interest());
-    Ok(Box::new(Lots { encode, route, held: vec![], held_bytes: 0, is_endless, width, _interest }))
+    let (is_unbounded, width, _interest) = (writing.is_unbounded, writing.schema.fields().len(), halt.interest());
+    Ok(Box::new(Lots { encode, route, held: vec![], held_bytes: 0, is_unbounded, width, _interest }))
 }
 
 fn run(mut courier: impl Courier, receiver: &Receiver<Errand>, errands: &mut Vec<Errand>) -> Result<()> {
@@ -122,7 +122,7 @@ impl Sink for Lots {
             self.held_bytes += self.held.push_mut((self.encode)(batch)?).get_array_memory_size();
         }
         // An update is a row that goes and a later one that comes. Delivered apart, they would delete a live key.
-        let is_mid_instant = self.is_endless && batch.num_columns() > self.width;
+        let is_mid_instant = self.is_unbounded && batch.num_columns() > self.width;
         if self.held_bytes > DUE_BYTES && !is_mid_instant { self.settle() } else { Ok(()) }
     }
 
@@ -135,7 +135,7 @@ impl Sink for Lots {
 
     fn is_due(&self) -> bool {
         match &self.route {
-            Route::Stored(..) => self.held_bytes > if self.is_endless { 0 } else { DUE_BYTES },
+            Route::Stored(..) => self.held_bytes > if self.is_unbounded { 0 } else { DUE_BYTES },
             Route::Direct(thread) => thread.failure.lock().is_some(),
         }
     }

@@ -21,8 +21,8 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Fields, SchemaRef};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 
 pub(crate) use self::encoder::Style;
 pub(crate) use self::files::open_files;
@@ -47,7 +47,7 @@ pub struct Writing<'a> {
     /// That of `COPY TO`, or of `INSERT`.
     pub mode: WriteMode,
     /// Whether its rows never end.
-    pub is_endless: bool,
+    pub is_unbounded: bool,
     /// If its job's state is kept.
     pub resumable: Option<Resumable>,
     /// Tells the user something.

@@ -10,8 +10,8 @@ use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
-use tailrace_plan::text::interval;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::text::interval;
+use tailrace_common::{Error, Result, types};
 
 use super::print::unwritable;
 use crate::columnar::change_arrow_leaves;

@@ -10,8 +10,8 @@ use arrow::array::{Array, RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tailrace_plan::text::{show, size};
-use tailrace_plan::{Error, Result};
+use tailrace_common::text::{show, size};
+use tailrace_common::{Error, Result};
 
 use super::disk::{append_to, cut_back};
 use super::encoder::{Encoder, Style};
@@ -85,7 +85,7 @@ pub struct Parts {
     next: u64,
     /// What is to be replaced, until a commit has done so. A query that ends does that at its end.
     overwrites: Option<Overwrite>,
-    is_endless: bool,
+    is_unbounded: bool,
     /// Whether hidden parts stay when it is dropped.
     is_kept: bool,
 }
@@ -122,7 +122,7 @@ impl Parts {
                 Existing::OverwriteOrIgnore => Some(Overwrite::Top),
                 Existing::Unsaid | Existing::Append => None,
             },
-            is_endless: writing.is_endless,
+            is_unbounded: writing.is_unbounded,
             shelf,
             style,
             partitions,
@@ -175,7 +175,7 @@ impl Parts {
             self.open.insert(folder, Open { number, began: Instant::now(), is_spool, encoder: None, rows: 0, bytes });
         }
         // The parts in the folder are now the job's own, unless it is to start again from its beginning.
-        self.overwrites.take_if(|_| self.is_endless || state.next > 0);
+        self.overwrites.take_if(|_| self.is_unbounded || state.next > 0);
         self.next = state.next;
         Ok(())
     }
@@ -237,7 +237,7 @@ impl Parts {
             Vec::from_iter(self.partitions.iter().map(|(own, _)| (batch.column(*own), show(batch.column(*own)))));
         let mut rows: BTreeMap<Vec<Option<Vec<u8>>>, Vec<u32>> = BTreeMap::new();
         for row in 0..batch.num_rows() {
-            let value = |(column, show): &(&arrow::array::ArrayRef, tailrace_plan::text::Show)| {
+            let value = |(column, show): &(&arrow::array::ArrayRef, tailrace_common::text::Show)| {
                 let mut text = vec![];
                 column.is_valid(row).then(|| show(row, &mut text)).map(|()| text)
             };
@@ -270,7 +270,7 @@ impl Parts {
             finished: std::mem::take(&mut self.finished),
             open: vec![],
             is_spooled: self.open.values().any(|open| open.is_spool),
-            overwrites: self.overwrites.take_if(|_| self.is_endless || moment == Moment::End),
+            overwrites: self.overwrites.take_if(|_| self.is_unbounded || moment == Moment::End),
         };
         for (folder, open) in self.open.iter_mut().filter(|_| self.is_kept) {
             open.encoder.take().map(Encoder::finish).transpose()?;

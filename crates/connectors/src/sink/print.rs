@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use tailrace_plan::Error;
-use tailrace_plan::text::{show_json_with, write_json_string};
+use tailrace_common::Error;
+use tailrace_common::text::{show_json_with, write_json_string};
 
 use super::table::Table;
 use crate::text::CsvWriter;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_storage::sync_folder;
 use tempfile::{TempDir, TempPath};
 

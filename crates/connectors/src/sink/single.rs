@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 use tailrace_storage::sync_folder;
 
 use super::disk::{append_to, create_folders, create_private, cut_back, follow_links, replace};
@@ -71,7 +71,7 @@ impl Single {
         check_style(&writing, &style)?;
         let remote = writing.options.is_remote().then(|| s3::open(writing.options, written)).transpose()?;
         let is_kept = writing.resumable.is_some();
-        if is_kept && writing.is_endless && !(style.is_text() && remote.is_none()) {
+        if is_kept && writing.is_unbounded && !(style.is_text() && remote.is_none()) {
             return Err(Error::query(format!("{written} is whole only at its end, and the query has none"))
                 .hint("with --state, end the path with / to write a part at each checkpoint"));
         }
@@ -126,7 +126,7 @@ impl Single {
             return Ok(Err(Error::query(message).hint(hint)));
         }
         create_folders(folder_of(&self.target))?;
-        let is_live = writing.is_endless && self.style.is_text() && self.remote.is_none();
+        let is_live = writing.is_unbounded && self.style.is_text() && self.remote.is_none();
         if let Some(existing) = existing.as_ref().filter(|_| adds && is_there) {
             let (mut file, mut last) = (File::options().read(true).append(true).open(&self.path)?, [0]);
             file.read_exact_at(&mut last, existing.len() - 1)?;

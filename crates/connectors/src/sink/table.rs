@@ -3,8 +3,8 @@
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::Schema;
-use tailrace_plan::error::Printable;
-use tailrace_plan::text::show;
+use tailrace_common::error::Printable;
+use tailrace_common::text::show;
 use unicode_width::UnicodeWidthStr;
 
 /// The most rows that wait so that their widths are known together.
@@ -30,7 +30,7 @@ impl Table {
     pub fn add(&mut self, batch: &RecordBatch, out: &mut Vec<u8>) {
         let columns: Vec<_> = batch.columns().iter().map(|column| (show(column), column.logical_nulls())).collect();
         for row in 0..batch.num_rows() {
-            let cell = |(show, nulls): &(tailrace_plan::text::Show, Option<arrow::buffer::NullBuffer>)| {
+            let cell = |(show, nulls): &(tailrace_common::text::Show, Option<arrow::buffer::NullBuffer>)| {
                 let mut text = vec![];
                 if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
                     text.extend(b"NULL")

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
-use tailrace_plan::source::{Next, Partition, Request};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Next, Partition, ScanRequest};
 
 use super::partition::{Input, TextPartition, too_long};
 use super::{MAX_RECORD_BYTES, Settings, Table};
@@ -38,7 +38,7 @@ impl Arriving {
         fields: Fields,
         settings: Settings,
         format: Option<FileFormat>,
-        request: Arc<Request>,
+        request: Arc<ScanRequest>,
     ) -> Self {
         let (table, tray) = (Table::new(settings, format, fields), Tray::default());
         let input = Input::new(name.into(), None, Box::new(tray.clone()), &table);

@@ -3,11 +3,12 @@
 //! A CSV file names its columns in its header. JSON must be read whole, so a large file is shared out in parts.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::Fields;
-use tailrace_plan::Result;
-use tailrace_plan::source::Census;
+use tailrace_common::Result;
+use tailrace_plan::source::ColumnSearch;
 
 use super::json::{Json, UnknownFields};
 use super::partition::Input;
@@ -24,7 +25,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 const SAMPLE_ROWS: usize = 2000;
 
 /// Returns the table's columns, with all that its files have besides.
-pub fn all_columns(table: &Table, files: &[File], census: &Census) -> Result<Fields> {
+pub fn all_columns(table: &Table, files: &[File], census: &ColumnSearch) -> Result<Fields> {
     let is_json = table.format.get() == Some(&FileFormat::Json);
     let mut parts = vec![];
     for file in files {
@@ -33,7 +34,8 @@ pub fn all_columns(table: &Table, files: &[File], census: &Census) -> Result<Fie
     }
     // The first rows are those of the first parts, so those are read in turn.
     let rows_left = AtomicUsize::new(census.first_rows.unwrap_or(usize::MAX));
-    let census = Census { threads: if is_json && census.first_rows.is_some() { 1 } else { census.threads }, ..*census };
+    let census =
+        ColumnSearch { threads: if is_json && census.first_rows.is_some() { 1 } else { census.threads }, ..*census };
     let columns_of = |(file, range): &(&File, Range<u64>)| {
         let mut input = Input::file(file, table, false)?;
         if rows_left.load(Relaxed) == 0 {
@@ -63,7 +65,7 @@ fn unknown_in_json(
     mut input: Input,
     range: Range<u64>,
     rows_left: &AtomicUsize,
-    census: &Census,
+    census: &ColumnSearch,
 ) -> Result<Fields> {
     let (mut position, mut end) = (0, range.end);
     let mut start = json.start();

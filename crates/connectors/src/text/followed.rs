@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::new_empty_array;
-use tailrace_plan::source::{Bookmark, Decoded, Kind, Next, Partition, Request};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, PartitionKind, ScanRequest};
 
 use super::partition::{Input, TextPartition};
 use super::{Columns, Table};
@@ -16,7 +16,7 @@ pub struct Followed {
     log: Arc<LogReader>,
     table: Arc<Table>,
     columns: Option<Arc<Columns>>,
-    request: Arc<Request>,
+    request: Arc<ScanRequest>,
     /// The id of the generation that is being read, and its text.
     current: Option<(u64, Box<TextPartition>)>,
     /// Whether that generation is yet to give a morsel, and where the last morsel of any has ended.
@@ -29,7 +29,7 @@ impl Followed {
         file: &File,
         table: &Arc<Table>,
         columns: &Option<Arc<Columns>>,
-        request: &Arc<Request>,
+        request: &Arc<ScanRequest>,
     ) -> Result<Followed> {
         let log = file.log.clone().ok_or_else(|| Error::internal("a followed file is not tracked"))?;
         // What appears later has no end to start from.
@@ -74,8 +74,8 @@ impl Partition for Followed {
         self.name.clone()
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Transient
+    fn kind(&self) -> PartitionKind {
+        PartitionKind::Transient
     }
 
     fn next(&mut self) -> Result<Next> {

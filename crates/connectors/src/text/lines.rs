@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow::array::new_empty_array;
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
-use tailrace_plan::Result;
-use tailrace_plan::source::{Decoded, Request, RowText};
+use tailrace_common::Result;
+use tailrace_plan::source::{Decoded, RowText, ScanRequest};
 
 use super::json::Json;
 use super::rows::Rows;
@@ -17,7 +17,7 @@ use crate::infer::{Hints, Reading};
 
 pub struct Lines {
     table: Table,
-    request: Request,
+    request: ScanRequest,
     settled: Mutex<Settled>,
 }
 
@@ -30,7 +30,7 @@ struct Settled {
 
 impl Lines {
     /// The request's columns are among `fields`.
-    pub fn new(fields: Fields, hints: Hints, request: Request) -> Lines {
+    pub fn new(fields: Fields, hints: Hints, request: ScanRequest) -> Lines {
         let (encoding, csv, needs_csv, header, ignores_first_line, skip_lines, follows, starts_at_end) =
             Default::default();
         let settings = Settings {

@@ -22,9 +22,9 @@ use std::time::{Duration, Instant};
 use arrow::datatypes::{Field, Fields};
 use encoding_rs::Encoding;
 use parking_lot::Mutex;
-use tailrace_plan::source::{Census, Notify, Partition, Request, Sampled};
-use tailrace_plan::text::number::Point;
-use tailrace_plan::{Error, Result};
+use tailrace_common::text::number::Point;
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{ColumnSearch, Notify, Partition, Sampled, ScanRequest};
 
 pub use self::arriving::Arriving;
 pub use self::csv::{CsvOptions, CsvWriter, cells};
@@ -249,7 +249,7 @@ impl Table {
     }
 
     /// The columns of a request. Fails if one of them is in doubt.
-    fn columns(&self, readings: &[Reading], request: &Request) -> Result<Arc<Columns>> {
+    fn columns(&self, readings: &[Reading], request: &ScanRequest) -> Result<Arc<Columns>> {
         let column = |index: &usize| {
             let reading = &readings[*index];
             reading.notice.iter().for_each(|notice| (request.notify)(notice.clone()));
@@ -379,7 +379,7 @@ impl Survey for TextSurvey {
         &self.table.fields
     }
 
-    fn all_fields(&self, files: &[File], census: &Census) -> Result<Fields> {
+    fn all_fields(&self, files: &[File], census: &ColumnSearch) -> Result<Fields> {
         match self.table.format.get() {
             Some(FileFormat::Raw) => Ok(self.table.fields.clone()),
             Some(FileFormat::Csv) if self.is_inferred_from_all => Ok(self.table.fields.clone()),
@@ -394,9 +394,9 @@ impl Survey for TextSurvey {
             .map_or_else(|| self.table.settings.hints.unit_of(None), |readings| readings[column].sampled.clone())
     }
 
-    fn open(&self, request: &Request, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
+    fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
         self.warnings.iter().for_each(|warning| (request.notify)(warning.clone()));
-        let request = Request { notify: first_few(request.notify.clone()), ..request.clone() };
+        let request = ScanRequest { notify: first_few(request.notify.clone()), ..request.clone() };
         let columns = self.table.readings.get().map(|readings| self.table.columns(readings, &request));
         let columns = columns.transpose().map_err(|error| error.at(&self.name))?;
         let request = Arc::new(request);

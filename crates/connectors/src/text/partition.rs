@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, Request, RowText};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, RowText, ScanRequest};
 
 use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, MAX_RECORD_BYTES, Sample, Table};
@@ -200,7 +200,7 @@ pub struct TextPartition {
     input: Input,
     table: Arc<Table>,
     columns: Option<Arc<Columns>>,
-    request: Arc<Request>,
+    request: Arc<ScanRequest>,
     format: Option<Arc<Format>>,
     /// The file, if it is read by ranges.
     ranged: Option<Arc<File>>,
@@ -218,7 +218,12 @@ pub struct TextPartition {
 }
 
 impl TextPartition {
-    pub(super) fn new(input: Input, table: Arc<Table>, columns: Option<Arc<Columns>>, request: Arc<Request>) -> Self {
+    pub(super) fn new(
+        input: Input,
+        table: Arc<Table>,
+        columns: Option<Arc<Columns>>,
+        request: Arc<ScanRequest>,
+    ) -> Self {
         let (format, ranged, last_byte, unreported_bytes) = (None, None, None, None);
         TextPartition {
             input,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields};
-use tailrace_plan::text::{ColumnReader, Spelling};
-use tailrace_plan::{Error, Result};
+use tailrace_common::text::{ColumnReader, Spelling};
+use tailrace_common::{Error, Result};
 
 use super::rows::{Flaw, lines};
 use super::{Columns, Decoder, Layout, Sample};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tailrace_plan::Error;
+use tailrace_common::Error;
 use tailrace_plan::source::{BadRow, Extent};
 
 /// Why a record cannot be read.

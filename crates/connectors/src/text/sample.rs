@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use arrow::datatypes::{DataType, Field, Fields};
-use tailrace_plan::names::folded;
+use tailrace_common::names::folded;
+use tailrace_common::text::number::Point;
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::source::Sampled;
-use tailrace_plan::text::number::Point;
-use tailrace_plan::{Error, Result, types};
 
 use super::partition::Input;
 use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};

@@ -4,8 +4,8 @@ use arrow::datatypes::DataType;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{F32, F64, I64, I128};
 use cranelift_codegen::ir::{InstBuilder, StackSlotData, StackSlotKind, Value};
-use tailrace_plan::expr::{Expr, Op};
-use tailrace_plan::{Error, types};
+use tailrace_common::{Error, types};
+use tailrace_expr::{Expr, Op};
 
 use super::value::Val;
 use super::{Generator, MEMORY};

@@ -4,8 +4,8 @@ use arrow::datatypes::DataType::{self, *};
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, F64, I64, I128};
 use cranelift_codegen::ir::{InstBuilder, Value};
-use tailrace_plan::expr::{Expr, Op};
-use tailrace_plan::types::{self, DAY_NANOS, MAX_DIGITS};
+use tailrace_common::types::{self, DAY_NANOS, MAX_DIGITS};
+use tailrace_expr::{Expr, Op};
 
 use super::Generator;
 use super::arithmetic::Checked;

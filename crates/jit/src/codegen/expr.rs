@@ -5,7 +5,7 @@ use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{I8, I64};
 use cranelift_codegen::ir::{Block, InstBuilder, Value};
 use cranelift_frontend::Variable;
-use tailrace_plan::expr::{Expr, Kind, Op};
+use tailrace_expr::{Expr, Kind, Op};
 
 use super::value::{Data, Val, register};
 use super::{Generator, Source};

@@ -6,7 +6,7 @@ use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{Block, InstBuilder, Value};
 
-use super::cells::OpenGroups;
+use super::accumulators::OpenGroups;
 use super::hash::SEED;
 use super::value::{Data, Val};
 use super::{Generator, MEMORY};
@@ -25,7 +25,7 @@ impl Generator<'_> {
             && keys.iter().zip(&self.program.shape.values).all(has_axis)
     }
 
-    /// Goes on with the address of the cells of the group of `keys`, unless the row is put off.
+    /// Goes on with the address of the accumulators of the group of `keys`, unless the row is put off.
     pub(super) fn group(&mut self, groups: &OpenGroups, keys: &[Val]) -> Value {
         let shape = &self.program.shape;
         if !self.has_slot(groups, keys) {
@@ -35,9 +35,9 @@ impl Generator<'_> {
         let slot = self.slot(groups, keys, missed);
         let address = match groups.finder {
             finder if finder.hashes_slots() => self.claim(groups, slot, missed),
-            _ => self.element(groups.dense, slot, 8 * shape.cell_words()),
+            _ => self.element(groups.dense, slot, 8 * shape.accumulator_words()),
         };
-        let cells = self.variable(address);
+        let accumulators = self.variable(address);
         self.b.ins().jump(found, &[]);
 
         self.b.switch_to_block(missed);
@@ -52,14 +52,14 @@ impl Generator<'_> {
             let rows = self.b.ins().iadd_imm_s(rows, 1);
             self.set_field(offset_of!(Context, missed_rows), rows);
             let address = self.hashed(keys);
-            self.b.def_var(cells, address);
+            self.b.def_var(accumulators, address);
             self.b.ins().jump(found, &[]);
         }
         // Out of line, so that the usual path falls straight through.
         let after_missed = self.b.func.layout.blocks().skip_while(|block| *block != missed).collect::<Vec<_>>();
         after_missed.into_iter().for_each(|block| self.b.set_cold_block(block));
         self.b.switch_to_block(found);
-        self.b.use_var(cells)
+        self.b.use_var(accumulators)
     }
 
     /// Goes on with the keys' places on their axes as one number, or goes to `missed`.
@@ -101,7 +101,7 @@ impl Generator<'_> {
             let (_, position) = self.first_position(slot);
             self.slot_entry(groups, position)
         } else {
-            self.element(groups.dense, slot, 8 * self.program.shape.cell_words())
+            self.element(groups.dense, slot, 8 * self.program.shape.accumulator_words())
         };
         // No compiler drops an atomic load, and on its own it is as cheap as any.
         self.b.ins().atomic_load(I64, MEMORY, address);
@@ -119,11 +119,11 @@ impl Generator<'_> {
     fn slot_entry(&mut self, groups: &OpenGroups, position: Value) -> Value {
         let mask = self.field(offset_of!(Context, dense_mask));
         let within = self.b.ins().band(position, mask);
-        self.element(groups.dense, within, 8 * (1 + self.program.shape.cell_words()))
+        self.element(groups.dense, within, 8 * (1 + self.program.shape.accumulator_words()))
     }
 
-    /// Goes on with the cells for `slot` in a table of slots, or goes to `full`. An entry is one more
-    /// than its slot, or zero while it is free, and then its cells.
+    /// Goes on with the accumulators for `slot` in a table of slots, or goes to `full`. An entry is one more
+    /// than its slot, or zero while it is free, and then its accumulators.
     fn claim(&mut self, groups: &OpenGroups, slot: Value, full: Block) -> Value {
         let (key, first) = self.first_position(slot);
         let [top, other, found] = [(); 3].map(|()| self.b.create_block());

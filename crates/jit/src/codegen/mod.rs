@@ -2,9 +2,9 @@
 //! inside it. Others before it may fetch what it will need, and one after it may take its rare rows.
 //! Integers are 64 bits wide in registers, whatever their type.
 
+mod accumulators;
 mod arithmetic;
 mod cast;
-mod cells;
 mod expr;
 mod group;
 mod hash;
@@ -21,8 +21,8 @@ use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{AbiParam, Block, Function, InstBuilder, MemFlagsData, Signature, Type, Value};
 use cranelift_codegen::isa::TargetFrontendConfig;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
-use tailrace_plan::Error;
-use tailrace_plan::expr::Expr;
+use tailrace_common::Error;
+use tailrace_expr::Expr;
 use tailrace_plan::job::{Slot, Step};
 
 use self::value::{Buffers, Val};

@@ -2,7 +2,7 @@
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::{Block, InstBuilder, Value};
-use tailrace_plan::expr::Expr;
+use tailrace_expr::Expr;
 
 use super::hash::Table;
 use super::value::Val;

@@ -6,8 +6,8 @@ use arrow::datatypes::DataType;
 use cranelift_codegen::ir::condcodes::FloatCC;
 use cranelift_codegen::ir::types::{F32, F64, I8, I16, I32, I64, I128};
 use cranelift_codegen::ir::{InstBuilder, MemFlagsData, Type, Value};
-use tailrace_plan::expr::{Expr, ScalarValue};
-use tailrace_plan::types;
+use tailrace_common::types;
+use tailrace_expr::{Expr, ScalarValue};
 
 use super::{Generator, MEMORY};
 use crate::column::{Addresses, Layout};

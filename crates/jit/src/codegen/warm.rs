@@ -7,7 +7,7 @@ use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::{InstBuilder, Value};
-use tailrace_plan::expr::Expr;
+use tailrace_expr::Expr;
 use tailrace_plan::job::Step;
 
 use super::{Generator, MEMORY, Rows};

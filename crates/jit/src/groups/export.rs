@@ -1,7 +1,7 @@
 //! Turns a pane's groups into their portable form, wherever they stand.
 
 use arrow::array::ArrayRef;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::window::Pane;
 
 use super::{Grouper, Groups};
@@ -11,7 +11,7 @@ use crate::words::{Shape, is_text};
 /// The groups that are copied at a time.
 const STEP_ROWS: usize = 1 << 12;
 
-/// Takes groups in their portable form: the keys and then the cells; and each pane, with how many of the rows in turn are its own.
+/// Takes groups in their portable form: the keys and then the accumulators; and each pane, with how many of the rows in turn are its own.
 type Give<'a> = &'a mut dyn FnMut(Vec<ArrayRef>, Vec<(Pane, usize)>) -> Result<()>;
 
 /// Entries of whole keys, on their way into a batch.
@@ -42,7 +42,7 @@ impl Batch<'_> {
         }
         let rows = self.entries.chunks_exact(self.shape.width());
         // SAFETY: the entries have the shape, and `count` has had each of them.
-        let columns = unsafe { [self.shape.values(rows.clone())?, self.shape.cells(rows)?] }.concat();
+        let columns = unsafe { [self.shape.values(rows.clone())?, self.shape.accumulators(rows)?] }.concat();
         self.entries.clear();
         (self.give)(columns, std::mem::take(&mut self.panes))
     }
@@ -78,9 +78,9 @@ impl Grouper {
     /// table of whole keys. Says how many there were.
     fn widen(&self, axes: &[Axis], words: &[u64], pane: Pane, batch: &mut Batch) -> Result<usize> {
         let (shape, key_words) = (batch.shape, usize::from(self.method.finder.hashes_slots()));
-        let (width, mut used, mut slots, mut total) = (key_words + shape.cell_words(), vec![], vec![], 0);
+        let (width, mut used, mut slots, mut total) = (key_words + shape.accumulator_words(), vec![], vec![], 0);
         for (words, first) in words.chunks(STEP_ROWS * width).zip((0..).step_by(STEP_ROWS)) {
-            // The first cell counts rows. Whether it has any cannot be predicted, so that takes no branch.
+            // The first accumulator counts rows. Whether it has any cannot be predicted, so that takes no branch.
             used.resize(words.len() / width, 0);
             let count = words.chunks_exact(width).zip(0..).fold(0, |count, (group, position)| {
                 used[count] = position;
@@ -89,7 +89,7 @@ impl Grouper {
             let start = batch.entries.len();
             batch.entries.resize(start + count * shape.width(), 0);
             let entries = &mut batch.entries[start..];
-            for word in 0..shape.cell_words() {
+            for word in 0..shape.accumulator_words() {
                 for (entry, position) in entries.chunks_exact_mut(shape.width()).zip(&used) {
                     entry[shape.key_words + word] = words[position * width + key_words + word];
                 }

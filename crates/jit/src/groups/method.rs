@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 
 use arrow::datatypes::DataType;
 use parking_lot::Mutex;
-use tailrace_plan::aggregate::Fold;
+use tailrace_common::types;
+use tailrace_expr::aggregate::Fold;
 use tailrace_plan::job::Grouping;
-use tailrace_plan::types;
 use tailrace_plan::window::Pane;
 
 use crate::runtime::{Axis, MAX_AXES};
@@ -30,7 +30,7 @@ pub enum Finder {
 }
 
 impl Finder {
-    /// Whether cells are changed by atomic instructions.
+    /// Whether accumulators are changed by atomic instructions.
     pub fn is_shared(self) -> bool {
         matches!(self, Finder::SharedDense | Finder::SharedHashed)
     }
@@ -48,9 +48,11 @@ impl Finder {
     pub fn suits(self, grouping: &Grouping) -> bool {
         let has_axes =
             (1..=MAX_AXES).contains(&grouping.keys.len()) && grouping.keys.iter().all(|key| is_axis(&key.ty));
-        let mut cells = grouping.cells.iter().map(|cell| (cell.fold, cell.result_type()));
-        let are_words = cells.all(|cell| {
-            matches!(cell, (Fold::SumExact, _) | (_, DataType::Int64 | DataType::Float64)) && cell.0 != Fold::Comoment
+        let mut accumulators =
+            grouping.accumulators.iter().map(|accumulator| (accumulator.fold, accumulator.result_type()));
+        let are_words = accumulators.all(|accumulator| {
+            matches!(accumulator, (Fold::SumExact, _) | (_, DataType::Int64 | DataType::Float64))
+                && accumulator.0 != Fold::Comoment
         });
         match self {
             Finder::Dense => true,

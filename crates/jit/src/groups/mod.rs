@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 use arrow::array::Array;
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
 use tailrace_kernels::{HashTable, Selection, Simd};
-use tailrace_plan::Result;
 use tailrace_plan::job::{Grouping, Step};
 use tailrace_plan::window::Pane;
 
@@ -42,7 +42,7 @@ impl Accumulator {
     /// For a finder that suits the grouping. `steps` stand for its own, and the caller applies its SIMD tests.
     pub fn new(scope: &Arc<Scope>, grouping: &Grouping, steps: Vec<Step>, finder: Finder) -> Accumulator {
         assert!(finder.suits(grouping));
-        let shape = Shape::new(grouping.keys.iter().map(|key| key.ty.clone()), &grouping.cells);
+        let shape = Shape::new(grouping.keys.iter().map(|key| key.ty.clone()), &grouping.accumulators);
         Accumulator(Program::new(scope.clone(), steps, grouping.keys.clone(), shape, Ending::Accumulate(finder)))
     }
 
@@ -51,9 +51,9 @@ impl Accumulator {
         self.0.prepare(columns, rows, with_nulls)
     }
 
-    /// The words of a group's key, and those of its cells.
+    /// The words of a group's key, and those of its accumulators.
     pub fn words(&self) -> (usize, usize) {
-        (self.0.shape.key_words, self.0.shape.cell_words())
+        (self.0.shape.key_words, self.0.shape.accumulator_words())
     }
 }
 
@@ -71,7 +71,7 @@ pub struct Grouper {
     most_dense_bytes: usize,
     /// How many keys the latest pane hashed whole.
     hashed_keys: usize,
-    /// If the loop only counts and sums columns, what each cell gets.
+    /// If the loop only counts and sums columns, what each accumulator gets.
     totals: Option<Vec<Total>>,
     /// The rows so far whose keys have failed the method's guard.
     pub missed_rows: usize,
@@ -126,7 +126,9 @@ impl Grouper {
         let (program, is_own) = (&accumulator.0, Arc::ptr_eq(method, &self.method));
         if is_own && !Arc::ptr_eq(program, &self.program) {
             assert!(matches!(program.ending, Ending::Accumulate(finder) if finder == method.finder));
-            assert!(program.values == self.program.values && program.shape.cells == self.program.shape.cells);
+            assert!(
+                program.values == self.program.values && program.shape.accumulators == self.program.shape.accumulators
+            );
             self.program = program.clone();
         }
         is_own
@@ -174,7 +176,7 @@ impl Grouper {
             groups.shared = self.method.join(groups.pane.1, groups.pane.0, &entry(), &mut self.credit);
         } else if finder == Finder::Narrow {
             if let Some((_, table)) = groups.arrays.last() {
-                let keys = table.iter().step_by(1 + shape.cell_words());
+                let keys = table.iter().step_by(1 + shape.accumulator_words());
                 if 2 * keys.clone().take(1024).filter(|key| **key != 0).count() < keys.len().min(1024) {
                     return;
                 }
@@ -190,7 +192,7 @@ impl Grouper {
     /// Gives a pane a dense array, if there is credit for it.
     fn add_array(&mut self, groups: &mut Groups, axes: Vec<Axis>) {
         let (shape, slots) = (&self.program.shape, slots(&axes));
-        if axes.is_empty() || (slots <= self.credit && 8 * slots * shape.cell_words() <= self.most_dense_bytes) {
+        if axes.is_empty() || (slots <= self.credit && 8 * slots * shape.accumulator_words() <= self.most_dense_bytes) {
             self.credit = self.credit.saturating_sub(slots);
             groups.arrays.push((axes.clone(), shape.blank[shape.key_words..].repeat(slots)));
             self.axes = Some(axes);
@@ -205,9 +207,9 @@ impl Grouper {
     pub fn add(&mut self, bound: &mut Bound, selection: &Selection, base: usize, groups: &mut Groups, simd: Simd) {
         assert!(Arc::ptr_eq(&bound.program, &self.program));
         self.check(groups);
-        if let (Some(totals), Some(run), Some((_, cells))) =
+        if let (Some(totals), Some(run), Some((_, accumulators))) =
             (&self.totals, selection.as_run(), groups.arrays.last_mut())
-            && totals::add(totals, bound, base + run.start..base + run.end, simd, cells)
+            && totals::add(totals, bound, base + run.start..base + run.end, simd, accumulators)
         {
             return;
         }
@@ -220,7 +222,7 @@ impl Grouper {
         };
         if let Some((axes, address, words)) = slotted {
             context.axes[..axes.len()].copy_from_slice(axes);
-            let entries = words / (1 + self.program.shape.cell_words());
+            let entries = words / (1 + self.program.shape.accumulator_words());
             (context.dense, context.dense_mask, context.is_far) =
                 (address, entries.wrapping_sub(1), (8 * words > CACHED_BYTES).into());
         }

@@ -7,22 +7,22 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
+use tailrace_common::{Error, Result};
+use tailrace_expr::functions::PROCTIME;
 
 use super::operators::Shipment;
 use super::slots::{Definition, Slots};
 use super::stages::{Action, before_loop, fuse};
 use super::*;
-use crate::functions::PROCTIME;
 use crate::node::{Node, Plan, Sort};
 use crate::settings::Settings;
 use crate::source::Watermark;
 use crate::window::TIME;
-use crate::{Error, Result};
 
 impl Job {
     /// Plans queries that run together. Output `i` is the result of `plans[i]`.
     pub fn new(plans: &[Plan], settings: &Settings) -> Result<Job> {
-        let inputs_end = !plans.iter().any(|plan| plan.any(&Plan::is_endless));
+        let inputs_end = !plans.iter().any(|plan| plan.any(&Plan::is_unbounded));
         let slots = Slots::new(settings.now_micros.filter(|_| inputs_end));
         let mut builder = Builder { settings: settings.clone(), slots, ..Builder::default() };
         let outputs =
@@ -36,7 +36,7 @@ pub(super) struct Builder {
     pub settings: Settings,
     pub slots: Slots,
     inputs: Vec<InputDraft>,
-    lookups: Vec<LookupDraft>,
+    build_sides: Vec<LookupDraft>,
     pub operators: Vec<Operator>,
     /// For each operator, the flows into its sides, which stay open until it is known what they carry.
     pub shipments: Vec<Vec<Shipment>>,
@@ -82,10 +82,10 @@ pub(super) struct Flow {
     ready: HashSet<Slot>,
     /// The slot of each column of the plan so far.
     pub columns: Vec<Slot>,
-    pub progress: Progress,
-    pub window: Option<(Timing, [Slot; 3])>,
+    pub progress: WatermarkSource,
+    pub window: Option<(WindowAssigner, [Slot; 3])>,
     /// The slot of each row's place, and what says that no earlier place will come.
-    pub place: Option<(Slot, Progress)>,
+    pub place: Option<(Slot, WatermarkSource)>,
 }
 
 impl Flow {
@@ -95,7 +95,7 @@ impl Flow {
             actions: vec![],
             ready: HashSet::new(),
             columns,
-            progress: Progress::None,
+            progress: WatermarkSource::None,
             window: None,
             place: None,
         }
@@ -109,7 +109,7 @@ impl Flow {
     /// Repeats each row for each of its windows, unless that is done.
     pub fn expand(&mut self) {
         if let Some((timing, bounds)) = self.window.as_mut().filter(|(timing, _)| !timing.assigned) {
-            self.actions.push(Action::Vector(Work::Expand(*timing, *bounds)));
+            self.actions.push(Action::Vector(StageKind::Expand(*timing, *bounds)));
             (timing.time, timing.assigned) = (bounds[TIME], true);
         }
     }
@@ -118,7 +118,7 @@ impl Flow {
 impl Builder {
     fn output(&mut self, index: usize, plan: &Plan) -> Result<Output> {
         self.taken.clear();
-        plan.refuse_endless_order()?;
+        plan.refuse_unbounded_order()?;
         let (sort, rows) = match &plan.node {
             Node::Sort(sort) => (sort.clone(), &plan.inputs[0]),
             _ => (Sort::default(), plan),
@@ -134,7 +134,7 @@ impl Builder {
             in_input_order &= operator.is_none();
             match operator {
                 Some(Operator {
-                    task: Task::Groups(Aggregation { closing: Closing::Updates(_), .. }),
+                    task: OperatorKind::Groups(Aggregation { closing: EmitMode::Updates(_), .. }),
                     results,
                     ..
                 }) => columns.insert(0, results[results.len() - 1]),
@@ -147,10 +147,10 @@ impl Builder {
         let op = updates.then(|| Arc::new(Field::new("op", DataType::Utf8, true)));
         let position = |(at, key): (usize, SortKey)| SortKey { value: Expr::column(at, key.value.ty), ..key };
         Ok(Output {
-            gauge: Arc::default(),
+            metrics: Arc::default(),
             fields: op.into_iter().chain(plan.fields().iter().cloned()).collect(),
             updates,
-            endless: plan.is_endless(),
+            unbounded: plan.is_unbounded(),
             in_input_order,
             order: (plan.columns.len()..).zip(sort.keys).map(position).collect(),
             offset: sort.offset,
@@ -161,7 +161,7 @@ impl Builder {
     pub fn flows(&mut self, plan: &Plan, wants: Wants) -> Result<Vec<Flow>> {
         let mut flows = match &plan.node {
             Node::Scan(table, watermark) => return Ok(vec![self.scan(plan, table, watermark, wants)?]),
-            Node::Sort(_) if plan.is_endless() => {
+            Node::Sort(_) if plan.is_unbounded() => {
                 return Err(Error::unsupported("OFFSET in a subquery that never ends"));
             }
             Node::Sort(_) => {
@@ -180,15 +180,15 @@ impl Builder {
             Node::Counts(over, windows) => return Ok(vec![self.over(plan, over, Some(*windows), wants)?]),
             Node::Join(join) => return Ok(vec![self.join(plan, join, wants)?]),
             Node::Recursive(_) | Node::Variable(_) => return Err(Error::internal("a job has a recursion")),
-            Node::Place => self.flows(&plan.inputs[0], Wants { place: true, ..wants })?,
+            Node::SequenceNumber => self.flows(&plan.inputs[0], Wants { place: true, ..wants })?,
             _ => self.flows(&plan.inputs[0], wants)?,
         };
         let added = plan.columns.get(plan.inputs[0].columns.len()..).unwrap_or_default();
         let lookup =
-            if let Node::Lookup { keys, .. } = &plan.node { self.lookup(&plan.inputs[1], keys, &flows) } else { 0 };
+            if let Node::HashJoin { keys, .. } = &plan.node { self.lookup(&plan.inputs[1], keys, &flows) } else { 0 };
         for flow in &mut flows {
             // All the copies of a row must have the same value of a call such as `random()`.
-            if matches!(plan.node, Node::Unnest { .. } | Node::Lookup { .. } | Node::Window(..)) {
+            if matches!(plan.node, Node::Unnest { .. } | Node::HashJoin { .. } | Node::Window(..)) {
                 self.slots.random_sources(&flow.columns).into_iter().for_each(|slot| self.fill(flow, slot));
             }
             match &plan.node {
@@ -199,21 +199,21 @@ impl Builder {
                 Node::Unnest { list, outer } => {
                     let (list, element) =
                         (self.computed(flow, list), self.slots.add(Definition::Given, added[0].clone()));
-                    flow.actions.push(Action::Vector(Work::Unnest { list, element, outer: *outer }));
+                    flow.actions.push(Action::Vector(StageKind::Unnest { list, element, outer: *outer }));
                     flow.columns.push(element);
                 }
-                Node::Lookup { keys, outer } => self.probe(flow, lookup, added, keys, outer.as_ref())?,
-                Node::Place => flow.columns.extend(flow.place.map(|(place, _)| place)),
+                Node::HashJoin { keys, outer } => self.probe(flow, lookup, added, keys, outer.as_ref())?,
+                Node::SequenceNumber => flow.columns.extend(flow.place.map(|(place, _)| place)),
                 Node::Window(time, windows) => {
                     flow.expand();
                     let time = self.computed(flow, time);
-                    let progress = std::mem::replace(&mut flow.progress, Progress::None);
-                    let timing = Timing { time, windows: *windows, assigned: false, progress };
+                    let progress = std::mem::replace(&mut flow.progress, WatermarkSource::None);
+                    let timing = WindowAssigner { time, windows: *windows, assigned: false, progress };
                     let bounds = [0, 1, 2].map(|which| self.slots.add(Definition::Bound, added[which].clone()));
                     if let Some((_, earlier)) = flow.window.replace((timing, bounds)) {
                         flow.ready.extend(earlier);
                     }
-                    flow.actions.push(Action::Vector(Work::Admit(timing, vec![*windows])));
+                    flow.actions.push(Action::Vector(StageKind::RejectUnwindowed(timing, vec![*windows])));
                     flow.columns.extend(bounds);
                 }
                 _ => unreachable!("returned above"),
@@ -260,7 +260,7 @@ impl Builder {
         if let Some(watermark) = watermark {
             let mut clock = flow.clone();
             let time = self.computed(&mut clock, &watermark.time);
-            (flow.ready, flow.progress) = (clock.ready.clone(), Progress::Clock);
+            (flow.ready, flow.progress) = (clock.ready.clone(), WatermarkSource::Clock);
             (self.inputs[index].watermark, self.inputs[index].clock) = (Some(watermark.clone()), Some((clock, time)));
         }
         Ok(self.branch(flow, wants))
@@ -269,8 +269,8 @@ impl Builder {
     fn branch(&mut self, mut flow: Flow, wants: Wants) -> Flow {
         if wants.place {
             let place = self.slots.given("place", &DataType::Int64);
-            flow.actions.push(Action::Vector(Work::Place(place, self.branches)));
-            flow.place = Some((place, Progress::Place(self.branches)));
+            flow.actions.push(Action::Vector(StageKind::SequenceNumber(place, self.branches)));
+            flow.place = Some((place, WatermarkSource::SequenceNumber(self.branches)));
             self.branches += 1;
         }
         flow
@@ -286,9 +286,9 @@ impl Builder {
         };
         let serves =
             |(index, draft): (usize, &LookupDraft)| draft.keys == keys && draft.plan == *plan && !probed(index);
-        self.lookups.iter().enumerate().position(serves).unwrap_or_else(|| {
-            self.lookups.push(LookupDraft { plan: plan.clone(), keys, used: BTreeMap::new() });
-            self.lookups.len() - 1
+        self.build_sides.iter().enumerate().position(serves).unwrap_or_else(|| {
+            self.build_sides.push(LookupDraft { plan: plan.clone(), keys, used: BTreeMap::new() });
+            self.build_sides.len() - 1
         })
     }
 
@@ -307,9 +307,9 @@ impl Builder {
         let reads = condition.columns();
         let holds_back = |action: &Action| match action {
             Action::Compiled(Step::Filter(_)) => false,
-            Action::Compiled(Step::Compute(slot, _)) | Action::Vector(Work::Call(slot, _)) => reads.contains(slot),
+            Action::Compiled(Step::Compute(slot, _)) | Action::Vector(StageKind::Call(slot, _)) => reads.contains(slot),
             Action::Compiled(Step::Probe { lookup, .. }) => {
-                self.lookups[*lookup].used.values().any(|s| reads.contains(s))
+                self.build_sides[*lookup].used.values().any(|s| reads.contains(s))
             }
             Action::Vector(_) => true,
         };
@@ -361,7 +361,7 @@ impl Builder {
         }
         match self.slots.definitions[slot].clone() {
             Definition::Input { .. } | Definition::Given => {}
-            Definition::Payload { lookup, column } => _ = self.lookups[lookup].used.insert(column, slot),
+            Definition::Payload { lookup, column } => _ = self.build_sides[lookup].used.insert(column, slot),
             Definition::Carried { operator, side, column } => self.carry(operator, side, column, slot),
             Definition::Bound => flow.expand(),
             Definition::Compute(expr) => {
@@ -370,7 +370,7 @@ impl Builder {
             }
             Definition::Call(call) => {
                 call.guard.into_iter().chain(call.args.iter().flat_map(Expr::columns)).for_each(|s| self.fill(flow, s));
-                flow.actions.push(Action::Vector(Work::Call(slot, call)));
+                flow.actions.push(Action::Vector(StageKind::Call(slot, call)));
             }
         }
     }
@@ -379,7 +379,7 @@ impl Builder {
         // What an operator must carry is known once those after it are done.
         (0..self.operators.len()).rev().for_each(|operator| self.ship(operator));
         let payloads: Vec<Vec<Slot>> =
-            self.lookups.iter().map(|lookup| lookup.used.values().copied().collect()).collect();
+            self.build_sides.iter().map(|lookup| lookup.used.values().copied().collect()).collect();
         let mut readers: Vec<(Vec<Pipeline>, BTreeSet<Slot>)> =
             self.inputs.iter().map(|_| Default::default()).collect();
         for (flow, target) in self.closed {
@@ -387,7 +387,7 @@ impl Builder {
             match &target {
                 Target::Output { columns, end, .. } => live.extend(columns.iter().chain(end)),
                 Target::Panes(grouping) => {
-                    let args = grouping.cells.iter().flat_map(|cell| &cell.args);
+                    let args = grouping.accumulators.iter().flat_map(|accumulator| &accumulator.args);
                     live.extend(grouping.keys.iter().chain(args).flat_map(Expr::columns));
                     before_loop(&grouping.body, &mut live, &payloads);
                     live.extend(grouping.timing.map(|timing| timing.time));
@@ -396,7 +396,7 @@ impl Builder {
                 Target::Unset => {}
             }
             let stages = fuse(flow.actions, &mut live, &payloads);
-            let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target, gauge: Arc::default() };
+            let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target, metrics: Arc::default() };
             match flow.head {
                 Head::Operator(index) => self.operators[index].pipeline = pipeline,
                 Head::Input(index) => {
@@ -425,7 +425,7 @@ impl Builder {
                 columns: live.into_iter().filter_map(column).collect(),
                 clock,
                 pipelines,
-                gauge: Arc::default(),
+                metrics: Arc::default(),
             }
         };
         let inputs = self.inputs.into_iter().zip(readers).map(input).collect();
@@ -433,18 +433,18 @@ impl Builder {
             let names = draft.plan.names();
             let mut columns: Vec<_> = draft.keys.iter().map(|key| (key.show(&names), key.clone())).collect();
             columns.extend(draft.plan.named(draft.used.into_keys()));
-            Ok(Lookup {
-                gauge: Arc::default(),
+            Ok(BuildSide {
+                metrics: Arc::default(),
                 job: Job::new(&[draft.plan.project(columns)], &self.settings)?,
                 keys: draft.keys.len(),
                 payload,
             })
         };
-        let lookups = self.lookups.into_iter().zip(payloads.clone()).map(lookup).collect::<Result<_>>()?;
+        let build_sides = self.build_sides.into_iter().zip(payloads.clone()).map(lookup).collect::<Result<_>>()?;
         Ok(Job {
             slots: self.slots.columns,
             inputs,
-            lookups,
+            build_sides,
             operators: self.operators,
             branches: self.branches,
             outputs,

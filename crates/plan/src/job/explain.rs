@@ -1,10 +1,11 @@
 //! `EXPLAIN`: a job as lines of text, in the order that rows meet its steps.
 
+use tailrace_common::text::interval::show_nanos;
+use tailrace_common::types;
+
 use super::*;
-use crate::join::Reach;
-use crate::over::{Frame, Pace};
-use crate::text::interval::show_nanos;
-use crate::types;
+use crate::join::TimeBound;
+use crate::over::{Frame, Trigger};
 
 impl Job {
     /// The job, one line for each step.
@@ -13,11 +14,11 @@ impl Job {
     }
 
     /// The same, with the gauges that its steps will move as it runs.
-    pub fn lines(&self) -> Vec<Line> {
+    pub fn lines(&self) -> Vec<PlanLine> {
         let mut text = Text { names: self.slots.iter().map(|slot| slot.name.clone()).collect(), lines: vec![] };
-        for (index, lookup) in self.lookups.iter().enumerate() {
+        for (index, lookup) in self.build_sides.iter().enumerate() {
             text.line(0, format!("build look-up table {}, once, from:", index + 1));
-            text.gauge(text.lines.len() - 1, &lookup.gauge);
+            text.metrics(text.lines.len() - 1, &lookup.metrics);
             text.nested(&lookup.job);
         }
         for input in &self.inputs {
@@ -30,7 +31,7 @@ impl Job {
                     text.nested(job);
                 }
             }
-            text.gauge(first, &input.gauge);
+            text.metrics(first, &input.metrics);
             if let Some(clock) = &input.clock {
                 text.stages(&clock.stages);
                 let delay = i128::from(clock.delay) * i128::from(types::tick_nanos(&self.slots[clock.time].ty));
@@ -48,27 +49,27 @@ impl Job {
     /// A warning for each kind of state that grows for as long as the job runs.
     pub fn warnings(&self) -> Vec<String> {
         let warning = |what: &String| format!("the query's state grows without end: it keeps {what}");
-        self.operators.iter().filter_map(|operator| operator.hoard.as_ref()).map(warning).collect()
+        self.operators.iter().filter_map(|operator| operator.unbounded_state.as_ref()).map(warning).collect()
     }
 }
 
 struct Text {
     names: Vec<String>,
-    lines: Vec<Line>,
+    lines: Vec<PlanLine>,
 }
 
 impl Text {
     fn line(&mut self, depth: usize, line: String) {
-        self.lines.push(Line { text: "  ".repeat(depth) + &line, gauge: None });
+        self.lines.push(PlanLine { text: "  ".repeat(depth) + &line, metrics: None });
     }
 
-    /// Gives a step's gauge to its first line, if it has one.
-    fn gauge(&mut self, first: usize, gauge: &Arc<Gauge>) {
-        self.lines.get_mut(first).into_iter().for_each(|line| line.gauge = Some(gauge.clone()));
+    /// Gives a step's metrics to its first line, if it has one.
+    fn metrics(&mut self, first: usize, metrics: &Arc<Metrics>) {
+        self.lines.get_mut(first).into_iter().for_each(|line| line.metrics = Some(metrics.clone()));
     }
 
     fn nested(&mut self, job: &Job) {
-        self.lines.extend(job.lines().into_iter().map(|line| Line { text: format!("    {}", line.text), ..line }));
+        self.lines.extend(job.lines().into_iter().map(|line| PlanLine { text: format!("    {}", line.text), ..line }));
     }
 
     fn slots<'a>(&self, slots: impl IntoIterator<Item = &'a Slot>) -> String {
@@ -89,57 +90,59 @@ impl Text {
             false => format!("by ({})", self.slots(&side.keys)),
         };
         let line = match &operator.task {
-            Task::Groups(aggregation) => {
+            OperatorKind::Groups(aggregation) => {
                 let when = match aggregation.closing {
-                    Closing::Windows(windows) => format!("into {windows}"),
-                    Closing::Sessions(_) => "into sessions".into(),
-                    Closing::AtEnd => "when the input ends".into(),
-                    Closing::Updates(None) => "as they change".into(),
-                    Closing::Updates(_) => "as they change, until a key has been silent for state_ttl".into(),
+                    EmitMode::Windows(windows) => format!("into {windows}"),
+                    EmitMode::Sessions(_) => "into sessions".into(),
+                    EmitMode::AtEnd => "when the input ends".into(),
+                    EmitMode::Updates(None) => "as they change".into(),
+                    EmitMode::Updates(_) => "as they change, until a key has been silent for state_ttl".into(),
                 };
                 format!("merge groups by key, on every worker, {when}")
             }
-            Task::Sessions(gap) => format!("keep rows {by} until their session ends, after {}", length(*gap)),
-            Task::Over(over) | Task::Counts(over, _) => {
-                let when = match over.pace {
-                    Pace::Time => "as the watermark passes them",
-                    Pace::Input => "in input order",
-                    Pace::Window => "as each window closes",
-                    Pace::End => "when the input ends",
+            OperatorKind::Sessions(gap) => format!("keep rows {by} until their session ends, after {}", length(*gap)),
+            OperatorKind::Over(over) | OperatorKind::Counts(over, _) => {
+                let when = match over.trigger {
+                    Trigger::Time => "as the watermark passes them",
+                    Trigger::Input => "in input order",
+                    Trigger::Window => "as each window closes",
+                    Trigger::End => "when the input ends",
                 };
                 let what = match (&operator.task, over.limit) {
-                    (Task::Counts(_, windows), _) => format!("aggregate {windows}"),
+                    (OperatorKind::Counts(_, windows), _) => format!("aggregate {windows}"),
                     (_, Some(limit)) => format!("keep the top {limit}"),
                     _ => format!("compute ({})", self.slots(&operator.results)),
                 };
                 format!("order rows {by} {when}, and {what}")
             }
-            Task::Join(join, _) => {
-                let with = match join.reach {
-                    Reach::Window => "within each window".into(),
-                    Reach::Within(low, high) => format!("from {} to {} apart", length(low), length(high)),
-                    Reach::Ever(None) => "at any distance".into(),
-                    Reach::Ever(Some(ttl)) => format!("at most {} apart", length(ttl)),
-                    Reach::Nearest { .. } => "with the nearest in time".into(),
+            OperatorKind::Join(join, _) => {
+                let with = match join.time_bound {
+                    TimeBound::Window => "within each window".into(),
+                    TimeBound::Within(low, high) => format!("from {} to {} apart", length(low), length(high)),
+                    TimeBound::Unbounded(None) => "at any distance".into(),
+                    TimeBound::Unbounded(Some(ttl)) => format!("at most {} apart", length(ttl)),
+                    TimeBound::Nearest { .. } => "with the nearest in time".into(),
                 };
                 format!("{} join {by}, {with}", format!("{:?}", join.kind).to_lowercase())
             }
         };
         self.line(0, format!("operator {number}: {line}"));
-        self.gauge(self.lines.len() - 1, &operator.gauge);
+        self.metrics(self.lines.len() - 1, &operator.metrics);
         match &operator.task {
-            Task::Join(_, Some(rest)) => self.stages(&rest.stages),
-            Task::Over(over) => over.frames.iter().for_each(|(frame, cells)| self.frame(frame, cells)),
+            OperatorKind::Join(_, Some(rest)) => self.stages(&rest.stages),
+            OperatorKind::Over(over) => {
+                over.frames.iter().for_each(|(frame, accumulators)| self.frame(frame, accumulators))
+            }
             _ => {}
         }
-        operator.hoard.iter().for_each(|what| self.line(1, format!("unbounded state: it keeps {what}")));
+        operator.unbounded_state.iter().for_each(|what| self.line(1, format!("unbounded state: it keeps {what}")));
     }
 
-    fn frame(&mut self, frame: &Frame, cells: &[Cell]) {
-        let cells: Vec<String> = cells.iter().map(|cell| cell.show(&self.names)).collect();
+    fn frame(&mut self, frame: &Frame, accumulators: &[Accumulator]) {
+        let accumulators: Vec<String> = accumulators.iter().map(|accumulator| accumulator.show(&self.names)).collect();
         let kind = if frame.by_range { "RANGE" } else { "ROWS" };
         let slides = if frame.start.is_some() { "slide" } else { "accumulate" };
-        self.line(1, format!("{slides} over {kind}: {}", cells.join(", ")));
+        self.line(1, format!("{slides} over {kind}: {}", accumulators.join(", ")));
     }
 
     fn pipeline(&mut self, pipeline: &Pipeline, job: &Job) {
@@ -147,14 +150,15 @@ impl Text {
         match &pipeline.target {
             Target::Panes(grouping) => {
                 self.body(&grouping.body, grouping.is_compiled());
-                let cells: Vec<String> = grouping.cells.iter().map(|cell| cell.show(&self.names)).collect();
+                let accumulators: Vec<String> =
+                    grouping.accumulators.iter().map(|accumulator| accumulator.show(&self.names)).collect();
                 let by = if grouping.timing.is_some() { "pane and " } else { "" };
                 let feeds: Vec<String> = grouping.feeds.iter().map(|index| (index + 1).to_string()).collect();
                 let whose = if feeds.len() > 1 { "shared by operators" } else { "for operator" };
                 let (keys, depth) = (self.exprs(&grouping.keys, ", "), 1 + usize::from(grouping.is_compiled()));
                 self.line(
                     depth,
-                    format!("add to groups by {by}({keys}), {whose} {}: {}", feeds.join(", "), cells.join(", ")),
+                    format!("add to groups by {by}({keys}), {whose} {}: {}", feeds.join(", "), accumulators.join(", ")),
                 );
             }
             Target::Rows { index, columns, .. } => {
@@ -170,38 +174,41 @@ impl Text {
             Target::Unset => return,
         }
         let own = if let Target::Output { index, .. } = pipeline.target {
-            &job.outputs[index].gauge
+            &job.outputs[index].metrics
         } else {
-            &pipeline.gauge
+            &pipeline.metrics
         };
-        self.gauge(self.lines.len() - 1, own);
+        self.metrics(self.lines.len() - 1, own);
     }
 
     fn stages(&mut self, stages: &[Stage]) {
         for stage in stages {
             let line = match &stage.work {
-                Work::Loop(body) => {
+                StageKind::Loop(body) => {
                     let first = self.lines.len();
                     self.body(body, false);
-                    self.gauge(first, &stage.gauge);
+                    self.metrics(first, &stage.metrics);
                     continue;
                 }
-                Work::Call(slot, _) => format!("vector kernel: {}", self.names[*slot]),
-                Work::Unnest { list, .. } => format!("unnest {}", self.names[*list]),
-                Work::Admit(Timing { time, progress, .. }, windows) => {
-                    let closing =
-                        if *progress == Progress::None { "; no watermark, so they close at the end" } else { "" };
+                StageKind::Call(slot, _) => format!("vector kernel: {}", self.names[*slot]),
+                StageKind::Unnest { list, .. } => format!("unnest {}", self.names[*list]),
+                StageKind::RejectUnwindowed(WindowAssigner { time, progress, .. }, windows) => {
+                    let closing = if *progress == WatermarkSource::None {
+                        "; no watermark, so they close at the end"
+                    } else {
+                        ""
+                    };
                     let windows: Vec<String> = windows.iter().map(Windows::to_string).collect();
                     format!("windows on {}: {}{closing}", self.names[*time], windows.join(", "))
                 }
-                Work::Judge { time, can_be_late: true, raised: None } => {
+                StageKind::RejectLate { time, can_be_late: true, raised: None } => {
                     format!("set aside rows late by {}", self.names[*time])
                 }
-                Work::Judge { .. } | Work::Place(..) => continue,
-                Work::Expand(..) => "repeat each row for each of its windows".into(),
+                StageKind::RejectLate { .. } | StageKind::SequenceNumber(..) => continue,
+                StageKind::Expand(..) => "repeat each row for each of its windows".into(),
             };
             self.line(1, line);
-            self.gauge(self.lines.len() - 1, &stage.gauge);
+            self.metrics(self.lines.len() - 1, &stage.metrics);
         }
     }
 

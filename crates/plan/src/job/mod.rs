@@ -6,7 +6,7 @@
 
 mod build;
 mod explain;
-mod gauge;
+mod metrics;
 mod operators;
 mod outline;
 mod share;
@@ -18,15 +18,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
 use serde::{Deserialize, Serialize};
+use tailrace_expr::aggregate::Accumulator;
+use tailrace_expr::{Expr, Kernel, Kind, SortKey};
 
-pub use self::gauge::{Gauge, Line};
+pub use self::metrics::{Metrics, PlanLine};
 pub use self::outline::{Outline, Outlines};
-use crate::aggregate::Cell;
-use crate::expr::{Expr, Kernel, Kind};
 use crate::join::Join;
-use crate::node::SortKey;
 use crate::over::Over;
-use crate::source::{Column, Table, Test};
+use crate::source::{Column, ColumnPredicate, Table};
 use crate::window::Windows;
 
 /// The number of a column within a job.
@@ -40,7 +39,7 @@ pub struct Job {
     /// What is read.
     pub inputs: Vec<Input>,
     /// Look-up tables, which are built first. Each job's output is the keys, then the payload.
-    pub lookups: Vec<Lookup>,
+    pub build_sides: Vec<BuildSide>,
     /// What keeps state. An operator feeds only later ones.
     pub operators: Vec<Operator>,
     /// How many times its statements name an input. A row's place starts with which of those it came by.
@@ -62,25 +61,28 @@ pub struct Input {
     pub pipelines: Vec<Pipeline>,
     /// What has been read.
     #[serde(skip)]
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Input {
     /// What a row must pass to have any effect. With a watermark every row has one: it moves that, or may be late.
-    pub fn tests(&self) -> Vec<Test> {
+    pub fn tests(&self) -> Vec<ColumnPredicate> {
         let (Origin::Table(table), None, [pipeline]) = (&self.origin, &self.clock, &self.pipelines[..]) else {
             return vec![];
         };
         let mut works = pipeline.stages.iter().map(|stage| &stage.work);
-        let first = match (works.find(|work| !matches!(work, Work::Admit(..) | Work::Place(..))), &pipeline.target) {
-            (Some(Work::Loop(first)), _) => first,
+        let first = match (
+            works.find(|work| !matches!(work, StageKind::RejectUnwindowed(..) | StageKind::SequenceNumber(..))),
+            &pipeline.target,
+        ) {
+            (Some(StageKind::Loop(first)), _) => first,
             (None, Target::Panes(grouping)) => &grouping.body,
             _ => return vec![],
         };
         let test = |test: &Expr| {
             let (Kind::Op(op), [slot, value]) = (&test.kind, &test.args[..]) else { return None };
             let (column, _) = self.columns.iter().find(|(_, own)| Some(*own) == slot.as_column())?;
-            Some(Test { column: table.fields[*column].name().clone(), op: *op, value: value.clone() })
+            Some(ColumnPredicate { column: table.fields[*column].name().clone(), op: *op, value: value.clone() })
         };
         first.tests.iter().filter_map(test).collect()
     }
@@ -90,7 +92,7 @@ impl Input {
 #[derive(Serialize, Deserialize)]
 pub enum Origin {
     /// A table.
-    Table(#[serde(with = "crate::wire")] Arc<Table>),
+    Table(#[serde(with = "tailrace_common::wire")] Arc<Table>),
     /// A job that runs to its end first, since its rows are sorted or limited.
     Job(Box<Job>),
 }
@@ -110,7 +112,7 @@ pub struct Clock {
 
 /// A table that is built once and probed by every worker.
 #[derive(Serialize, Deserialize)]
-pub struct Lookup {
+pub struct BuildSide {
     /// The job that gives its rows.
     pub job: Job,
     /// How many of the job's columns are keys.
@@ -119,14 +121,14 @@ pub struct Lookup {
     pub payload: Vec<Slot>,
     /// What building it took.
     #[serde(skip)]
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<Metrics>,
 }
 
 /// State that is spread over the workers by key.
 #[derive(Serialize, Deserialize)]
 pub struct Operator {
     /// What it does.
-    pub task: Task,
+    pub task: OperatorKind,
     /// The rows that it takes, unless it takes groups.
     pub sides: Vec<Side>,
     /// The slots of the columns that it computes. Its results also have its sides' slots.
@@ -134,24 +136,24 @@ pub struct Operator {
     /// A time or a place by which its results are in order.
     pub at: Option<Slot>,
     /// What it keeps without end, if its input never ends.
-    pub hoard: Option<String>,
+    pub unbounded_state: Option<String>,
     /// The pipeline that takes its results.
     pub pipeline: Pipeline,
     /// What it has done.
     #[serde(skip)]
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<Metrics>,
 }
 
 /// What an operator does. Its expressions are slots of its sides.
 #[derive(Serialize, Deserialize)]
-pub enum Task {
-    /// Merges groups. Its results are the keys, the cells, and then the bounds or the sign.
+pub enum OperatorKind {
+    /// Merges groups. Its results are the keys, the accumulators, and then the bounds or the sign.
     Groups(Aggregation),
     /// Keeps rows until their session, with this gap, ends. Its results are the bounds.
     Sessions(i64),
     /// Computes ranks, picks and frames.
     Over(Box<Over>),
-    /// Aggregates count windows. Its results are the keys, the cells and the bounds.
+    /// Aggregates count windows. Its results are the keys, the accumulators and the bounds.
     Counts(Box<Over>, Windows),
     /// Joins. The pipeline keeps the pairs that meet the rest of the condition.
     Join(Box<Join>, Option<Pipeline>),
@@ -177,17 +179,17 @@ pub struct Side {
 pub struct Aggregation {
     /// The number of keys.
     pub keys: usize,
-    /// The cells. For sessions, the last two are the least and the greatest time.
-    pub cells: Vec<Cell>,
+    /// The accumulators. For sessions, the last two are the least and the greatest time.
+    pub accumulators: Vec<Accumulator>,
     /// How its groups end.
-    pub closing: Closing,
+    pub closing: EmitMode,
     /// Whether its groups that update are windows. No row comes for one of those once it may be forgotten.
     pub open: bool,
 }
 
 /// When an aggregation gives its results.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Closing {
+pub enum EmitMode {
     /// As the watermark passes each window.
     Windows(Windows),
     /// As it passes each session, with this gap.
@@ -202,12 +204,12 @@ pub enum Closing {
 #[derive(Serialize, Deserialize)]
 pub struct Output {
     /// Its columns.
-    #[serde(with = "crate::wire")]
+    #[serde(with = "tailrace_common::wire")]
     pub fields: Fields,
     /// Whether it is a changelog, whose first column is `op`.
     pub updates: bool,
     /// Whether it never ends.
-    pub endless: bool,
+    pub unbounded: bool,
     /// Whether its rows come in the order of their input. Groups come in no fixed order.
     pub in_input_order: bool,
     /// `ORDER BY`, over the columns of its pipelines; those past `fields` are only for this.
@@ -218,7 +220,7 @@ pub struct Output {
     pub limit: Option<usize>,
     /// What sorting and limiting it has taken.
     #[serde(skip)]
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<Metrics>,
 }
 
 /// Stages, and where their rows go.
@@ -232,7 +234,7 @@ pub struct Pipeline {
     pub target: Target,
     /// What its target has done.
     #[serde(skip)]
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<Metrics>,
 }
 
 /// The end of a pipeline.
@@ -261,7 +263,7 @@ pub enum Target {
         /// The slot for each of that side's.
         columns: Vec<Slot>,
         /// What says that no earlier row will come.
-        progress: Progress,
+        progress: WatermarkSource,
     },
 }
 
@@ -274,24 +276,24 @@ pub struct Grouping {
     pub body: Loop,
     /// The keys.
     pub keys: Vec<Expr>,
-    /// The cells.
-    pub cells: Vec<Cell>,
+    /// The accumulators.
+    pub accumulators: Vec<Accumulator>,
     /// How a row's pane is found. With none, there is one pane.
-    pub timing: Option<Timing>,
+    pub timing: Option<WindowAssigner>,
     /// What says that no earlier row will come.
-    pub progress: Progress,
+    pub progress: WatermarkSource,
 }
 
 impl Grouping {
-    /// Whether a compiled loop adds rows to its cells. If not, its keys and arguments are slots.
+    /// Whether a compiled loop adds rows to its accumulators. If not, its keys and arguments are slots.
     pub fn is_compiled(&self) -> bool {
-        self.cells.iter().all(|cell| cell.fold.is_compiled())
+        self.accumulators.iter().all(|accumulator| accumulator.fold.is_compiled())
     }
 }
 
 /// How rows are put in windows.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Timing {
+pub struct WindowAssigner {
     /// The time.
     pub time: Slot,
     /// The windows.
@@ -299,12 +301,12 @@ pub struct Timing {
     /// Whether the row is for one window alone: the one whose last tick is its time.
     pub assigned: bool,
     /// What says that no earlier time will come.
-    pub progress: Progress,
+    pub progress: WatermarkSource,
 }
 
 /// Where a pipeline's watermark comes from.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Progress {
+pub enum WatermarkSource {
     /// Nowhere: its windows close when it ends.
     None,
     /// From its input's clock. Only then can rows be late.
@@ -312,24 +314,24 @@ pub enum Progress {
     /// From the operator at its start, less so many ticks.
     Behind(i64),
     /// From how far its input has been read, as a place of this branch.
-    Place(usize),
+    SequenceNumber(usize),
 }
 
 /// One step over a batch of rows.
 #[derive(Serialize, Deserialize)]
 pub struct Stage {
     /// What it does.
-    pub work: Work,
+    pub work: StageKind,
     /// The slots that later stages use, ascending.
     pub live: Vec<Slot>,
     /// What it has done.
     #[serde(skip)]
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<Metrics>,
 }
 
 /// What a stage does.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub enum Work {
+pub enum StageKind {
     /// Runs a compiled loop.
     Loop(Loop),
     /// Runs a vector kernel.
@@ -344,9 +346,9 @@ pub enum Work {
         outer: bool,
     },
     /// Takes out and reports the rows that are in no window. With shared panes, it lists their windows.
-    Admit(Timing, Vec<Windows>),
+    RejectUnwindowed(WindowAssigner, Vec<Windows>),
     /// Takes out and reports the rows that have no time, or one behind their watermark.
-    Judge {
+    RejectLate {
         /// The time.
         time: Slot,
         /// Whether rows have watermarks.
@@ -355,9 +357,9 @@ pub enum Work {
         raised: Option<Slot>,
     },
     /// Fills a slot with each row's place, in this branch.
-    Place(Slot, usize),
+    SequenceNumber(Slot, usize),
     /// Repeats each row for each of its windows, with the bounds in these slots.
-    Expand(Timing, [Slot; 3]),
+    Expand(WindowAssigner, [Slot; 3]),
 }
 
 /// A call of a vector kernel.
@@ -370,7 +372,7 @@ pub struct Call {
     /// A condition. Where it is not true the kernel does not run, and the result is NULL.
     pub guard: Option<Slot>,
     /// The type of the result.
-    #[serde(with = "crate::wire")]
+    #[serde(with = "tailrace_common::wire")]
     pub ty: DataType,
 }
 

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
+use tailrace_expr::aggregate::Fold;
 
 use super::build::{Builder, Flow, Head, Wants};
 use super::slots::Definition;
 use super::stages::{Action, fuse, last_loop};
 use super::*;
-use crate::Result;
-use crate::aggregate::Fold;
-use crate::join::Reach;
+use crate::join::TimeBound;
 use crate::node::{Aggregate, Plan, Sessions};
-use crate::over::Pace;
+use crate::over::Trigger;
 use crate::watermark::LATE_ROWS_PASS;
 use crate::window::{BOUND_NAMES, END, TIME};
 
@@ -22,7 +22,7 @@ const VALUES: &str = "every value. Use a window, or an APPROX_ aggregate";
 /// The flows into one side of an operator.
 pub(super) struct Shipment {
     /// Each flow, its progress, and its slot for each of the side's so far.
-    flows: Vec<(Flow, Progress, Vec<Slot>)>,
+    flows: Vec<(Flow, WatermarkSource, Vec<Slot>)>,
     side: Side,
     /// The side's slot for each column of its input.
     columns: Vec<Slot>,
@@ -34,13 +34,13 @@ pub(super) struct Shipment {
 impl Builder {
     /// Adds an operator, and starts the flow of its results, of which `columns` are the plan's.
     fn add(&mut self, plan: &Plan, operator: Operator, shipments: Vec<Shipment>, columns: Vec<Slot>) -> Flow {
-        let hoard = operator.hoard.filter(|_| plan.is_endless());
-        self.operators.push(Operator { hoard, ..operator });
+        let unbounded_state = operator.unbounded_state.filter(|_| plan.is_unbounded());
+        self.operators.push(Operator { unbounded_state, ..operator });
         self.shipments.push(shipments);
         let mut flow = Flow::new(Head::Operator(self.operators.len() - 1), columns);
         flow.progress = match plan.lag {
-            Some(LATE_ROWS_PASS) => Progress::Clock,
-            lag => lag.map_or(Progress::None, Progress::Behind),
+            Some(LATE_ROWS_PASS) => WatermarkSource::Clock,
+            lag => lag.map_or(WatermarkSource::None, WatermarkSource::Behind),
         };
         flow
     }
@@ -51,10 +51,10 @@ impl Builder {
 
     pub(super) fn aggregate(&mut self, plan: &Plan, aggregate: &Aggregate, wants: Wants) -> Result<Flow> {
         let flows = self.flows(&plan.inputs[0], Wants { order: false, ..wants })?;
-        let mut cells = vec![];
+        let mut accumulators = vec![];
         for mut flow in flows {
-            // Cells that compiled code does not add to take their keys and arguments from slots.
-            let is_compiled = aggregate.cells.iter().all(|cell| cell.fold.is_compiled());
+            // Accumulators that compiled code does not add to take their keys and arguments from slots.
+            let is_compiled = aggregate.accumulators.iter().all(|accumulator| accumulator.fold.is_compiled());
             let mut prepare = |this: &mut Self, expr: &Expr| {
                 let bound = if is_compiled {
                     flow.bind(expr)
@@ -64,12 +64,18 @@ impl Builder {
                 this.compiled(&mut flow, &bound)
             };
             let mut keys: Vec<Expr> = aggregate.keys.iter().map(|key| prepare(self, key)).collect();
-            cells = aggregate.cells.clone();
-            for arg in cells.iter_mut().filter(|cell| !cell.counts_rows()).flat_map(|cell| &mut cell.args) {
+            accumulators = aggregate.accumulators.clone();
+            for arg in accumulators
+                .iter_mut()
+                .filter(|accumulator| !accumulator.counts_rows())
+                .flat_map(|accumulator| &mut accumulator.args)
+            {
                 *arg = prepare(self, arg);
             }
-            cells.extend(
-                flow.place.filter(|_| wants.place).map(|(place, _)| Cell::new(Fold::Min, [self.slots.expr(place)])),
+            accumulators.extend(
+                flow.place
+                    .filter(|_| wants.place)
+                    .map(|(place, _)| Accumulator::new(Fold::Min, [self.slots.expr(place)])),
             );
             let timing = match (&aggregate.sessions, aggregate.windows.and(flow.window)) {
                 // Rows of one key in a pane as long as the gap are all of one session.
@@ -79,8 +85,8 @@ impl Builder {
                     let ticks = self.slots.expr(slot);
                     let ticks =
                         if is_compiled { ticks.retype(DataType::Int64) } else { Expr { ty: DataType::Int64, ..ticks } };
-                    cells.extend([Fold::Min, Fold::Max].map(|fold| Cell::new(fold, [ticks.clone()])));
-                    Some(Timing { time: slot, windows, assigned: false, progress: Progress::None })
+                    accumulators.extend([Fold::Min, Fold::Max].map(|fold| Accumulator::new(fold, [ticks.clone()])));
+                    Some(WindowAssigner { time: slot, windows, assigned: false, progress: WatermarkSource::None })
                 }
                 // Open windows are groups that never close, with their bounds among the keys.
                 (_, Some((timing, bounds))) if aggregate.open => {
@@ -97,46 +103,57 @@ impl Builder {
             };
             let progress = match timing {
                 _ if aggregate.sessions.is_some() || aggregate.ttl.is_some() || aggregate.open => flow.progress,
-                timing => timing.map_or(Progress::None, |timing| timing.progress),
+                timing => timing.map_or(WatermarkSource::None, |timing| timing.progress),
             };
             let body = if is_compiled { last_loop(&mut flow.actions) } else { Loop::default() };
-            let grouping =
-                Grouping { feeds: vec![self.operators.len()], body, keys, cells: cells.clone(), timing, progress };
+            let grouping = Grouping {
+                feeds: vec![self.operators.len()],
+                body,
+                keys,
+                accumulators: accumulators.clone(),
+                timing,
+                progress,
+            };
             if !self.share(&flow, &grouping) {
                 self.closed.push((flow, Target::Panes(grouping.into())));
             }
         }
 
-        let (columns, own) = (self.given(&plan.columns), aggregate.keys.len() + aggregate.cells.len());
-        let added: Vec<Slot> =
-            (aggregate.cells.len()..cells.len()).map(|_| self.slots.given("cell", &DataType::Int64)).collect();
+        let (columns, own) = (self.given(&plan.columns), aggregate.keys.len() + aggregate.accumulators.len());
+        let added: Vec<Slot> = (aggregate.accumulators.len()..accumulators.len())
+            .map(|_| self.slots.given("cell", &DataType::Int64))
+            .collect();
         let mut results = [&columns[..own], &added, &columns[own..]].concat();
         let closing = match (&aggregate.sessions, aggregate.windows) {
-            (Some((_, gap)), _) => Closing::Sessions(*gap),
+            (Some((_, gap)), _) => EmitMode::Sessions(*gap),
             (_, Some(windows)) if aggregate.open => {
                 results[aggregate.keys.len()..].rotate_right(BOUND_NAMES.len());
                 results.push(self.slots.given("op", &DataType::Utf8));
-                Closing::Updates(Some(windows.longest()))
+                EmitMode::Updates(Some(windows.longest()))
             }
-            (_, Some(windows)) => Closing::Windows(windows),
-            _ if plan.is_endless() => {
+            (_, Some(windows)) => EmitMode::Windows(windows),
+            _ if plan.is_unbounded() => {
                 results.push(self.slots.given("op", &DataType::Utf8));
-                Closing::Updates(aggregate.ttl)
+                EmitMode::Updates(aggregate.ttl)
             }
-            _ => Closing::AtEnd,
+            _ => EmitMode::AtEnd,
         };
-        let hoard = match closing {
-            Closing::Updates(_) if !aggregate.open && cells.iter().any(|cell| cell.fold.is_holistic()) => Some(VALUES),
-            Closing::Updates(None) if !aggregate.keys.is_empty() => Some(KEYS),
+        let unbounded_state = match closing {
+            EmitMode::Updates(_)
+                if !aggregate.open && accumulators.iter().any(|accumulator| accumulator.fold.is_holistic()) =>
+            {
+                Some(VALUES)
+            }
+            EmitMode::Updates(None) if !aggregate.keys.is_empty() => Some(KEYS),
             _ => None,
         };
         let bounds = <[Slot; 3]>::try_from(&columns[own..]).ok().filter(|_| !aggregate.open);
         let keys = aggregate.keys.len() + if aggregate.open { BOUND_NAMES.len() } else { 0 };
-        let task = Task::Groups(Aggregation { keys, cells, closing, open: aggregate.open });
+        let task = OperatorKind::Groups(Aggregation { keys, accumulators, closing, open: aggregate.open });
         let mut flow =
-            self.add(plan, operator(task, results, bounds.map(|bounds| bounds[END]), hoard), vec![], columns);
+            self.add(plan, operator(task, results, bounds.map(|bounds| bounds[END]), unbounded_state), vec![], columns);
         flow.window = aggregate.windows.zip(bounds).map(|(windows, bounds)| assigned(windows, bounds[TIME]));
-        flow.place = added.first().filter(|_| wants.place).map(|place| (*place, Progress::None));
+        flow.place = added.first().filter(|_| wants.place).map(|place| (*place, WatermarkSource::None));
         Ok(flow)
     }
 
@@ -147,10 +164,10 @@ impl Builder {
         self.pace_by_time(&mut rows, &sessions.time, false);
         let bounds = self.given(&plan.columns[rows.columns.len()..]);
         let (columns, place) = ([&rows.columns[..], &bounds].concat(), rows.side.place);
-        let operator = operator(Task::Sessions(sessions.gap), bounds.clone(), Some(bounds[END]), None);
+        let operator = operator(OperatorKind::Sessions(sessions.gap), bounds.clone(), Some(bounds[END]), None);
         let mut flow = self.add(plan, operator, vec![rows], columns);
         flow.window = Some(assigned(Windows::instants(&sessions.time.ty), bounds[TIME]));
-        flow.place = place.map(|place| (place, Progress::None));
+        flow.place = place.map(|place| (place, WatermarkSource::None));
         Ok(flow)
     }
 
@@ -162,26 +179,28 @@ impl Builder {
         rows.side.keys = own.keys.iter().filter_map(Expr::as_column).collect();
         rows.side.broadcast = counts.is_none() && over.is_sliding();
         let mut windows = None;
-        match over.pace {
-            Pace::Time => self.pace_by_time(&mut rows, &over.order[0].value, over.limit.is_some()),
-            Pace::Window => windows = self.pace_by_window(&mut rows),
-            Pace::Input => {
+        match over.trigger {
+            Trigger::Time => self.pace_by_time(&mut rows, &over.order[0].value, over.limit.is_some()),
+            Trigger::Window => windows = self.pace_by_window(&mut rows),
+            Trigger::Input => {
                 rows.side.time = rows.side.place;
                 rows.flows
                     .iter_mut()
                     .for_each(|(flow, progress, _)| *progress = flow.place.map_or(*progress, |(_, own)| own));
             }
-            Pace::End if over.timed => {
+            Trigger::End if over.timed => {
                 rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.judge(flow, &over.order[0].value, None));
             }
-            Pace::End => {}
+            Trigger::End => {}
         }
 
-        let keeps_values = |(frame, cells): &(crate::over::Frame, Vec<Cell>)| {
-            counts.is_none() && frame.start.is_none() && cells.iter().any(|cell| cell.fold.is_holistic())
+        let keeps_values = |(frame, accumulators): &(crate::over::Frame, Vec<Accumulator>)| {
+            counts.is_none()
+                && frame.start.is_none()
+                && accumulators.iter().any(|accumulator| accumulator.fold.is_holistic())
         };
-        let hoard = match over.pace {
-            Pace::Window | Pace::End => None,
+        let unbounded_state = match over.trigger {
+            Trigger::Window | Trigger::End => None,
             _ if over.frames.iter().any(keeps_values) => Some(VALUES),
             _ if over.keys.is_empty() => None,
             _ if counts.is_some() => Some("every key, since a count window may go on at any time"),
@@ -191,36 +210,36 @@ impl Builder {
         let (task, results, columns) = match counts {
             None => {
                 let results = self.given(&plan.columns[rows.columns.len()..]);
-                (Task::Over(own.into()), results.clone(), [rows.columns.clone(), results].concat())
+                (OperatorKind::Over(own.into()), results.clone(), [rows.columns.clone(), results].concat())
             }
             Some(windows) => {
                 let columns = self.given(&plan.columns);
                 let mut results = columns.clone();
                 if let Some(row_place) = place.take().filter(|_| wants.place) {
-                    own.frames[0].1.push(Cell::new(Fold::Min, [self.slots.expr(row_place)]));
+                    own.frames[0].1.push(Accumulator::new(Fold::Min, [self.slots.expr(row_place)]));
                     place = Some(*results.insert_mut(columns.len() - 3, self.slots.given("place", &DataType::Int64)));
                 }
                 at = Some(self.slots.given("the last row's time", &DataType::Int64));
-                (Task::Counts(own.into(), windows), results, columns)
+                (OperatorKind::Counts(own.into(), windows), results, columns)
             }
         };
-        let mut flow = self.add(plan, operator(task, results, at, hoard), vec![rows], columns);
+        let mut flow = self.add(plan, operator(task, results, at, unbounded_state), vec![rows], columns);
         flow.window = windows.zip(at).map(|(windows, time)| assigned(windows, time));
-        flow.place = place.map(|place| (place, Progress::None));
+        flow.place = place.map(|place| (place, WatermarkSource::None));
         Ok(flow)
     }
 
     pub(super) fn join(&mut self, plan: &Plan, join: &Join, wants: Wants) -> Result<Flow> {
         // Only which of several rows is the nearest depends on their order.
-        let wants = Wants { place: wants.place || matches!(join.reach, Reach::Nearest { .. }), order: false };
+        let wants = Wants { place: wants.place || matches!(join.time_bound, TimeBound::Nearest { .. }), order: false };
         let flows = [self.flows(&plan.inputs[0], wants)?, self.flows(&plan.inputs[1], wants)?];
         let (mut sides, mut windows) = (vec![], vec![]);
         for (side, flows) in flows.into_iter().enumerate() {
             let mut rows = self.shipment(&plan.inputs[side], flows, side, wants.place);
             rows.side.keys = join.keys[side].iter().map(|key| self.value(&mut rows, key)).collect();
-            match (&join.times, join.reach) {
-                (_, Reach::Window) => windows.push(self.pace_by_window(&mut rows)),
-                (Some(times), Reach::Ever(_)) => self.pace_by_time(&mut rows, &times[side], true),
+            match (&join.times, join.time_bound) {
+                (_, TimeBound::Window) => windows.push(self.pace_by_window(&mut rows)),
+                (Some(times), TimeBound::Unbounded(_)) => self.pace_by_time(&mut rows, &times[side], true),
                 (Some(times), _) if join.timed[side] => self.pace_by_time(&mut rows, &times[side], false),
                 // With no watermark, a row with no time is kept, and matches none.
                 (Some(times), _) => {
@@ -234,41 +253,47 @@ impl Builder {
         let (mut both, place) = ([&sides[0].columns[..], &sides[1].columns].concat(), sides[0].side.place);
         let time_type = sides[0].side.time.map(|time| self.slots.columns[time].ty.clone());
         let at = time_type.map(|ty| self.slots.given("time", &ty));
-        let hoard = match join.reach {
-            Reach::Ever(None) => Some("every row. Bound the join in time, or SET state_ttl on inputs with watermarks"),
-            Reach::Nearest { ttl: None, forward, .. } if !join.keys[0].is_empty() => {
-                Some(KEYS).filter(|_| plan.inputs[usize::from(!forward)].is_endless())
+        let unbounded_state = match join.time_bound {
+            TimeBound::Unbounded(None) => {
+                Some("every row. Bound the join in time, or SET state_ttl on inputs with watermarks")
+            }
+            TimeBound::Nearest { ttl: None, forward, .. } if !join.keys[0].is_empty() => {
+                Some(KEYS).filter(|_| plan.inputs[usize::from(!forward)].is_unbounded())
             }
             _ => None,
         };
-        let mut flow =
-            self.add(plan, operator(Task::Join(join.clone().into(), None), vec![], at, hoard), sides, both.clone());
+        let mut flow = self.add(
+            plan,
+            operator(OperatorKind::Join(join.clone().into(), None), vec![], at, unbounded_state),
+            sides,
+            both.clone(),
+        );
         if let Some(rest) = &join.rest {
             let (mut pairs, mut needs) = (flow.clone(), BTreeSet::new());
             flow.bind(rest).conjuncts().iter().for_each(|conjunct| self.filter(&mut pairs, conjunct));
             let stages = fuse(pairs.actions, &mut needs, &[]);
             let rest = Pipeline { needs: needs.into_iter().collect(), stages, ..Pipeline::default() };
             let index = self.operators.len() - 1;
-            self.operators[index].task = Task::Join(join.clone().into(), Some(rest));
+            self.operators[index].task = OperatorKind::Join(join.clone().into(), Some(rest));
         }
         both.truncate(plan.columns.len());
         let windows = windows.get(usize::from(join.kind == crate::join::JoinKind::Right)).copied().flatten();
         (flow.columns, flow.window) = (both, windows.zip(at).map(|(windows, time)| assigned(windows, time)));
-        flow.place = place.map(|place| (place, Progress::None));
+        flow.place = place.map(|place| (place, WatermarkSource::None));
         Ok(flow)
     }
 
     /// Starts a side of the next operator, with the flows of `input`.
-    fn shipment(&mut self, input: &Plan, mut flows: Vec<Flow>, side: usize, with_place: bool) -> Shipment {
+    fn shipment(&mut self, input: &Plan, mut flows: Vec<Flow>, side: usize, with_sequence_number: bool) -> Shipment {
         flows.iter_mut().for_each(Flow::expand);
         let operator = self.operators.len();
         let slot = |(column, own): (usize, &Column)| {
             self.slots.add(Definition::Carried { operator, side, column }, own.clone())
         };
         let columns = input.columns.iter().enumerate().map(slot).collect();
-        let flows = flows.into_iter().map(|flow| (flow, Progress::None, vec![])).collect();
+        let flows = flows.into_iter().map(|flow| (flow, WatermarkSource::None, vec![])).collect();
         let mut rows = Shipment { flows, side: Side::default(), columns, carried: BTreeMap::new(), computed: vec![] };
-        if with_place {
+        if with_sequence_number {
             let place = |_: &mut Self, flow: &mut Flow| flow.place.expect("the flows were asked for places").0;
             rows.side.place = Some(self.column(&mut rows, "place", &DataType::Int64, place));
         }
@@ -304,7 +329,11 @@ impl Builder {
     /// Judges a flow's rows by `time`, and gives its slot.
     fn judge(&mut self, flow: &mut Flow, time: &Expr, raised: Option<Slot>) -> Slot {
         let time = self.computed(flow, time);
-        flow.actions.push(Action::Vector(Work::Judge { time, can_be_late: flow.progress == Progress::Clock, raised }));
+        flow.actions.push(Action::Vector(StageKind::RejectLate {
+            time,
+            can_be_late: flow.progress == WatermarkSource::Clock,
+            raised,
+        }));
         time
     }
 
@@ -352,20 +381,25 @@ impl Builder {
     }
 }
 
-fn operator(task: Task, results: Vec<Slot>, at: Option<Slot>, hoard: Option<&'static str>) -> Operator {
+fn operator(
+    task: OperatorKind,
+    results: Vec<Slot>,
+    at: Option<Slot>,
+    unbounded_state: Option<&'static str>,
+) -> Operator {
     Operator {
         task,
         sides: vec![],
         results,
         at,
-        hoard: hoard.map(String::from),
+        unbounded_state: unbounded_state.map(String::from),
         pipeline: Pipeline::default(),
-        gauge: Default::default(),
+        metrics: Default::default(),
     }
 }
 
 /// A flow's window, where each row is for the one whose last tick is `time`.
-fn assigned(mut windows: Windows, time: Slot) -> (Timing, [Slot; 3]) {
+fn assigned(mut windows: Windows, time: Slot) -> (WindowAssigner, [Slot; 3]) {
     windows.fill = 0;
-    (Timing { time, windows, assigned: true, progress: Progress::Behind(0) }, [time; 3])
+    (WindowAssigner { time, windows, assigned: true, progress: WatermarkSource::Behind(0) }, [time; 3])
 }

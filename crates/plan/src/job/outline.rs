@@ -2,10 +2,11 @@
 //!
 //! Outlines are stored, so their wording is part of the format: a change needs a migration.
 
+use tailrace_common::types;
+
 use super::*;
-use crate::join::Reach;
+use crate::join::TimeBound;
 use crate::over::Frame;
-use crate::types;
 
 /// Facts about a step, each with its name. The first says what kind of step it is.
 pub type Outline = Vec<(String, String)>;
@@ -77,8 +78,10 @@ impl Words<'_> {
         list(slots.into_iter().map(|slot| format!("{} {}", self.names[*slot], types::name(&self.job.slots[*slot].ty))))
     }
 
-    fn cells(&self, cells: &[Cell]) -> String {
-        list(cells.iter().map(|cell| format!("{} {}", cell.show(&self.names), types::name(&cell.result_type()))))
+    fn accumulators(&self, accumulators: &[Accumulator]) -> String {
+        list(accumulators.iter().map(|accumulator| {
+            format!("{} {}", accumulator.show(&self.names), types::name(&accumulator.result_type()))
+        }))
     }
 
     fn input(&self, input: &Input) -> Outline {
@@ -102,13 +105,13 @@ impl Words<'_> {
     fn operator(&self, index: usize) -> Outline {
         let operator = &self.job.operators[index];
         let mut facts = match &operator.task {
-            Task::Groups(aggregation) => {
+            OperatorKind::Groups(aggregation) => {
                 let windows = match aggregation.closing {
-                    Closing::Windows(windows) => windows.to_string(),
-                    Closing::Sessions(gap) => format!("sessions with a gap of {gap} ticks"),
-                    Closing::Updates(longest) if aggregation.open => format!("open ones of {}", ticks(longest)),
-                    Closing::Updates(_) => "none, and groups update".into(),
-                    Closing::AtEnd => "none".into(),
+                    EmitMode::Windows(windows) => windows.to_string(),
+                    EmitMode::Sessions(gap) => format!("sessions with a gap of {gap} ticks"),
+                    EmitMode::Updates(longest) if aggregation.open => format!("open ones of {}", ticks(longest)),
+                    EmitMode::Updates(_) => "none, and groups update".into(),
+                    EmitMode::AtEnd => "none".into(),
                 };
                 let keys = |grouping: &Grouping| list(grouping.keys.iter().map(|key| self.value(key)));
                 let time = |grouping: &Grouping| self.slots(grouping.timing.iter().map(|timing| &timing.time));
@@ -116,22 +119,24 @@ impl Words<'_> {
                     ("step", "an aggregate".into()),
                     ("keys", self.of_groupings(index, keys)),
                     ("windows", format!("{windows} on {}", self.of_groupings(index, time))),
-                    ("aggregates", self.of_groupings(index, |grouping| self.cells(&grouping.cells))),
+                    ("aggregates", self.of_groupings(index, |grouping| self.accumulators(&grouping.accumulators))),
                 ])
             }
-            Task::Sessions(gap) => outline([("step", "the rows of sessions".into()), ("gaps", ticks(Some(*gap)))]),
-            Task::Over(over) => self.over("OVER", over, "none".into()),
-            Task::Counts(over, windows) => self.over("count windows", over, windows.to_string()),
-            Task::Join(join, _) => {
-                let reach = match join.reach {
-                    Reach::Window => "each window".into(),
-                    Reach::Within(low, high) => format!("{low} to {high} ticks"),
-                    Reach::Ever(ttl) => format!("any time, with a limit of {}", ticks(ttl)),
-                    Reach::Nearest { forward, strict, .. } => {
+            OperatorKind::Sessions(gap) => {
+                outline([("step", "the rows of sessions".into()), ("gaps", ticks(Some(*gap)))])
+            }
+            OperatorKind::Over(over) => self.over("OVER", over, "none".into()),
+            OperatorKind::Counts(over, windows) => self.over("count windows", over, windows.to_string()),
+            OperatorKind::Join(join, _) => {
+                let time_bound = match join.time_bound {
+                    TimeBound::Window => "each window".into(),
+                    TimeBound::Within(low, high) => format!("{low} to {high} ticks"),
+                    TimeBound::Unbounded(ttl) => format!("any time, with a limit of {}", ticks(ttl)),
+                    TimeBound::Nearest { forward, strict, .. } => {
                         format!("the nearest {}{}", if forward { ">" } else { "<" }, if strict { "" } else { "=" })
                     }
                 };
-                outline([("step", format!("a join, {:?}", join.kind).to_lowercase()), ("bounds", reach)])
+                outline([("step", format!("a join, {:?}", join.kind).to_lowercase()), ("bounds", time_bound)])
             }
         };
         let sides = |fact: &dyn Fn(&Side) -> String| Vec::from_iter(operator.sides.iter().map(fact)).join(" and ");
@@ -147,18 +152,21 @@ impl Words<'_> {
 
     fn over(&self, step: &str, over: &Over, windows: String) -> Outline {
         let order = over.order.iter().map(|key| format!("{}{}", self.value(&key.value), direction(key)));
-        let picks = over.picks.iter().map(|pick| {
+        let value_functions = over.value_functions.iter().map(|pick| {
             let (end, nulls) =
                 (["first", "last"][pick.from_end as usize], ["", " not NULL"][pick.skips_nulls as usize]);
             format!("{} {} after the {end}{nulls} of {}", self.value(&pick.value), pick.skipped, frame(&pick.frame))
         });
-        let cells = over.frames.iter().map(|(own, cells)| format!("{} of {}", self.cells(cells), frame(own)));
+        let accumulators = over
+            .frames
+            .iter()
+            .map(|(own, accumulators)| format!("{} of {}", self.accumulators(accumulators), frame(own)));
         let ranks = over.ranks.iter().map(|rank| rank.name().into());
         outline([
             ("step", step.into()),
             ("windows", windows),
-            ("orders", format!("{} by {}", list(order), ["time", "input", "window", "end"][over.pace as usize])),
-            ("aggregates", list(ranks.chain(picks).chain(cells))),
+            ("orders", format!("{} by {}", list(order), ["time", "input", "window", "end"][over.trigger as usize])),
+            ("aggregates", list(ranks.chain(value_functions).chain(accumulators))),
             ("limits", over.limit.map_or("none".into(), |limit| limit.to_string())),
         ])
     }

@@ -1,19 +1,21 @@
-//! Windows of any sizes over the same rows, keys and cells add those rows to one set of panes.
+//! Windows of any sizes over the same rows, keys and accumulators add those rows to one set of panes.
 
 use super::build::{Builder, Flow};
 use super::stages::Action;
-use super::{Grouping, Target, Timing, Work};
+use super::{Grouping, StageKind, Target, WindowAssigner};
 use crate::window::Windows;
 
 /// A flow's actions, but for which windows its rows are admitted to.
 fn without_windows(flow: &Flow) -> impl Iterator<Item = Option<&Action>> {
-    flow.actions.iter().map(|action| Some(action).filter(|_| !matches!(action, Action::Vector(Work::Admit(..)))))
+    flow.actions
+        .iter()
+        .map(|action| Some(action).filter(|_| !matches!(action, Action::Vector(StageKind::RejectUnwindowed(..)))))
 }
 
 /// The panes' windows, and those of the operators that share them.
-fn admission(flow: &mut Flow) -> Option<(&mut Timing, &mut Vec<Windows>)> {
+fn admission(flow: &mut Flow) -> Option<(&mut WindowAssigner, &mut Vec<Windows>)> {
     flow.actions.iter_mut().rev().find_map(|action| match action {
-        Action::Vector(Work::Admit(timing, members)) => Some((timing, members)),
+        Action::Vector(StageKind::RejectUnwindowed(timing, members)) => Some((timing, members)),
         _ => None,
     })
 }
@@ -27,8 +29,9 @@ impl Builder {
         self.closed.iter_mut().any(|(earlier, target)| {
             let Target::Panes(shared) = target else { return false };
             let same = earlier.head == flow.head
-                && shared.timing.is_some_and(|timing| Timing { windows: own.windows, ..timing } == own)
-                && (&shared.body, &shared.keys, &shared.cells) == (&grouping.body, &grouping.keys, &grouping.cells)
+                && shared.timing.is_some_and(|timing| WindowAssigner { windows: own.windows, ..timing } == own)
+                && (&shared.body, &shared.keys, &shared.accumulators)
+                    == (&grouping.body, &grouping.keys, &grouping.accumulators)
                 && without_windows(earlier).eq(without_windows(flow));
             let Some((timing, members)) = admission(earlier).filter(|_| same) else { return false };
             let slide = own.windows.slide();

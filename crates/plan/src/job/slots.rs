@@ -9,13 +9,12 @@ use std::sync::Arc;
 
 use arrow::array::TimestampMicrosecondArray;
 use arrow::datatypes::DataType;
+use tailrace_common::wire::Wire;
+use tailrace_expr::functions::PROCTIME;
+use tailrace_expr::{Expr, Kernel, Kind, NOW, Op, Purity, kernel};
 
 use super::{Call, Slot};
-use crate::expr::{Expr, Kernel, Kind, NOW, Op, Purity};
-use crate::functions::PROCTIME;
-use crate::kernel;
 use crate::source::Column;
-use crate::wire::Wire;
 
 /// Where a slot's values come from.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -103,7 +102,7 @@ impl Slots {
                 self.expr(slot)
             }
             // Compiled code cannot hold a ROW or an ARRAY: guarding its computation is all that is asked.
-            Kind::Op(Op::Case) if !crate::types::is_scalar(&expr.ty) => {
+            Kind::Op(Op::Case) if !tailrace_common::types::is_scalar(&expr.ty) => {
                 let condition = self.hoist(&expr.args[0], guard);
                 let guard = self.narrow(guard, condition);
                 self.hoist(&expr.args[1], Some(guard))

@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 
 use arrow::datatypes::DataType;
+use tailrace_common::types;
+use tailrace_expr::{Expr, Kind, Op};
 
-use super::{Loop, Slot, Stage, Step, Work};
-use crate::expr::{Expr, Kind, Op};
-use crate::types;
+use super::{Loop, Slot, Stage, StageKind, Step};
 
 /// One thing that a pipeline does, before fusing.
 #[derive(Clone, PartialEq)]
 pub(super) enum Action {
     Compiled(Step),
-    Vector(Work),
+    Vector(StageKind),
 }
 
 /// Takes the compiled steps off the end of `actions`, as one loop.
@@ -65,31 +65,31 @@ pub(super) fn fuse(mut actions: Vec<Action>, live: &mut BTreeSet<Slot>, payloads
     while !actions.is_empty() {
         let work = match actions.pop_if(|action| matches!(action, Action::Vector(_))) {
             Some(Action::Vector(work)) => work,
-            _ => Work::Loop(last_loop(&mut actions)),
+            _ => StageKind::Loop(last_loop(&mut actions)),
         };
         let after = live.iter().copied().collect();
         match &work {
-            Work::Loop(body) => before_loop(body, live, payloads),
-            Work::Call(slot, call) => {
+            StageKind::Loop(body) => before_loop(body, live, payloads),
+            StageKind::Call(slot, call) => {
                 live.remove(slot);
                 live.extend(call.args.iter().flat_map(Expr::columns).chain(call.guard));
             }
-            Work::Unnest { list, element, .. } => {
+            StageKind::Unnest { list, element, .. } => {
                 live.remove(element);
                 live.insert(*list);
             }
-            Work::Admit(timing, _) => _ = live.insert(timing.time),
-            Work::Judge { time, raised, .. } => {
+            StageKind::RejectUnwindowed(timing, _) => _ = live.insert(timing.time),
+            StageKind::RejectLate { time, raised, .. } => {
                 live.retain(|slot| Some(*slot) != *raised);
                 live.insert(*time);
             }
-            Work::Place(slot, _) => _ = live.remove(slot),
-            Work::Expand(timing, bounds) => {
+            StageKind::SequenceNumber(slot, _) => _ = live.remove(slot),
+            StageKind::Expand(timing, bounds) => {
                 live.retain(|slot| !bounds.contains(slot));
                 live.insert(timing.time);
             }
         }
-        stages.push(Stage { work, live: after, gauge: Default::default() });
+        stages.push(Stage { work, live: after, metrics: Default::default() });
     }
     stages.reverse();
     stages

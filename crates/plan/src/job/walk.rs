@@ -3,22 +3,22 @@
 use super::*;
 
 impl Job {
-    /// Every gauge.
-    pub fn gauges(&mut self) -> Vec<Arc<Gauge>> {
-        let mut gauges = Vec::from_iter(self.stages().map(|stage| stage.gauge.clone()));
+    /// Every metrics.
+    pub fn gauges(&mut self) -> Vec<Arc<Metrics>> {
+        let mut gauges = Vec::from_iter(self.stages().map(|stage| stage.metrics.clone()));
         let pipelines = self.inputs.iter().flat_map(|input| &input.pipelines);
         let pipelines = pipelines.chain(self.operators.iter().map(|operator| &operator.pipeline));
-        gauges.extend(pipelines.map(|pipeline| pipeline.gauge.clone()));
-        gauges.extend(self.inputs.iter().map(|input| input.gauge.clone()));
-        gauges.extend(self.operators.iter().map(|operator| operator.gauge.clone()));
-        gauges.extend(self.outputs.iter().map(|output| output.gauge.clone()));
+        gauges.extend(pipelines.map(|pipeline| pipeline.metrics.clone()));
+        gauges.extend(self.inputs.iter().map(|input| input.metrics.clone()));
+        gauges.extend(self.operators.iter().map(|operator| operator.metrics.clone()));
+        gauges.extend(self.outputs.iter().map(|output| output.metrics.clone()));
         gauges
     }
 
     /// The kernels that only the process which planned it can run.
     pub fn local_kernels(&mut self) -> impl Iterator<Item = &mut Kernel> {
         self.stages().filter_map(|stage| match &mut stage.work {
-            Work::Call(_, call) if call.kernel.body.is_local() => Some(&mut call.kernel),
+            StageKind::Call(_, call) if call.kernel.body.is_local() => Some(&mut call.kernel),
             _ => None,
         })
     }
@@ -29,7 +29,7 @@ impl Job {
             of_clock.chain(input.pipelines.iter_mut().flat_map(|pipeline| &mut pipeline.stages))
         });
         of_inputs.chain(self.operators.iter_mut().flat_map(|operator| {
-            let rest = if let Task::Join(_, rest) = &mut operator.task { rest.as_mut() } else { None };
+            let rest = if let OperatorKind::Join(_, rest) = &mut operator.task { rest.as_mut() } else { None };
             rest.into_iter().chain([&mut operator.pipeline]).flat_map(|pipeline| &mut pipeline.stages)
         }))
     }

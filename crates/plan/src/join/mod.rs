@@ -4,17 +4,17 @@ mod terms;
 
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::PROCTIME;
+use tailrace_expr::functions::order::ordinal;
+use tailrace_expr::{Expr, Op};
 
 use self::terms::{Terms, across, distance};
-use crate::expr::{Expr, Op};
-use crate::functions::PROCTIME;
-use crate::functions::order::ordinal;
 use crate::lookup::{can_fail_past_widening, into_key};
 use crate::node::{Node, Plan};
 use crate::settings::Settings;
 use crate::watermark::{self, bare};
 use crate::window::Windows;
-use crate::{Error, Result, types};
 
 /// Which rows a join gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,13 +47,13 @@ impl JoinKind {
 
 /// Which right rows of its key a left row can match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reach {
+pub enum TimeBound {
     /// Those of its window.
     Window,
     /// Those whose time, less its own, is from the first number of ticks to the second.
     Within(i64, i64),
     /// All, or with a number of ticks those that have not been forgotten after so many.
-    Ever(Option<i64>),
+    Unbounded(Option<i64>),
     /// The nearest in time, on one side of it.
     Nearest {
         /// Whether that is after it.
@@ -77,7 +77,7 @@ pub struct Join {
     /// Whether each time has a watermark.
     pub timed: [bool; 2],
     /// Which rows can match.
-    pub reach: Reach,
+    pub time_bound: TimeBound,
     /// The rest of the condition, over both inputs' columns.
     pub rest: Option<Expr>,
 }
@@ -90,7 +90,7 @@ impl Join {
         let bound = inputs[side].bound(column - side * width)?;
         let left = || (0..width).find_map(|column| inputs[0].bound(column)).map(|(windows, _)| windows);
         let agrees = side == 0 || self.kind == JoinKind::Right || left() == Some(bound.0);
-        (self.reach == Reach::Window && !self.kind.keeps(1 - side) && agrees).then_some(bound)
+        (self.time_bound == TimeBound::Window && !self.kind.keeps(1 - side) && agrees).then_some(bound)
     }
 
     /// How far behind the watermark a side's time may be in its results.
@@ -99,10 +99,10 @@ impl Join {
         let side =
             [bare(left).clone(), bare(right).renumber(|column| width + column)].iter().position(|own| own == time)?;
         let same_ticks = types::tick_nanos(&left.ty) == types::tick_nanos(&time.ty);
-        match (self.reach, side) {
-            (Reach::Within(_, high), 0) => Some(high.max(0)),
-            (Reach::Within(low, _), 1) => Some(-low.min(0)),
-            (Reach::Nearest { forward: false, .. }, 0) | (Reach::Nearest { forward: true, .. }, 1) => Some(0),
+        match (self.time_bound, side) {
+            (TimeBound::Within(_, high), 0) => Some(high.max(0)),
+            (TimeBound::Within(low, _), 1) => Some(-low.min(0)),
+            (TimeBound::Nearest { forward: false, .. }, 0) | (TimeBound::Nearest { forward: true, .. }, 1) => Some(0),
             _ => None,
         }
         .filter(|_| same_ticks)
@@ -120,8 +120,8 @@ impl Plan {
         settings: &Settings,
     ) -> Result<Plan> {
         let (width, mut inputs) = (self.columns.len(), [self, right]);
-        let endless = inputs.each_ref().map(Plan::is_endless);
-        let streams = [0, 1].map(|side| endless[side] && !inputs[side].updates());
+        let unbounded = inputs.each_ref().map(Plan::is_unbounded);
+        let streams = [0, 1].map(|side| unbounded[side] && !inputs[side].updates());
         // Rows that can be taken back have no time after which they are settled.
         let revisable = inputs.iter().any(|input| input.updates() || input.changes()) && streams != [true; 2];
         let conjuncts = condition.clone().condition()?.conjuncts();
@@ -134,33 +134,33 @@ impl Plan {
         let mut plain = Terms { keys: terms.keys.clone(), rest: own_rest };
         plain.key_one_sided(width);
         let own_keys = Vec::from_iter(plain.keys.iter().map(|(own, _)| own.clone()));
-        let seeks = kind == JoinKind::Semi && !endless[0] && inputs[0].is_worth_seeking(&own_keys, &inputs[1]);
+        let seeks = kind == JoinKind::Semi && !unbounded[0] && inputs[0].is_worth_seeking(&own_keys, &inputs[1]);
         let looks_up = match kind {
-            JoinKind::Inner => endless != [true; 2],
-            JoinKind::Right => !endless[0],
-            JoinKind::Left => !endless[1],
+            JoinKind::Inner => unbounded != [true; 2],
+            JoinKind::Right => !unbounded[0],
+            JoinKind::Left => !unbounded[1],
             JoinKind::Semi | JoinKind::Anti => {
-                !endless[1] && plain.rest.is_empty() && (streams[0] || !revisable || seeks)
+                !unbounded[1] && plain.rest.is_empty() && (streams[0] || !revisable || seeks)
             }
             JoinKind::Full => false,
         };
 
-        let (mut times, mut timed, mut reach) = (None, [false; 2], Reach::Ever(None));
+        let (mut times, mut timed, mut time_bound) = (None, [false; 2], TimeBound::Unbounded(None));
         if !revisable && terms.take_window(&inputs) {
-            reach = Reach::Window;
+            time_bound = TimeBound::Window;
         } else if !revisable && let Some((own, within)) = terms.take_interval(width) {
             let attached = [0, 1].map(|side| watermark::attached(&inputs[side], &own[side], settings));
             let marked = attached.each_ref().map(Option::is_some);
-            let is_range = !matches!(within, Reach::Within(low, high) if low == high);
-            if marked == [true; 2] || !looks_up || (is_range && marked == [false; 2] && endless == [false; 2]) {
+            let is_range = !matches!(within, TimeBound::Within(low, high) if low == high);
+            if marked == [true; 2] || !looks_up || (is_range && marked == [false; 2] && unbounded == [false; 2]) {
                 timed = [
                     watermark::attach(&mut inputs[0], &own[0], settings)?,
                     watermark::attach(&mut inputs[1], &own[1], settings)?,
                 ];
-                (times, reach) = (Some(own), within);
+                (times, time_bound) = (Some(own), within);
             }
         }
-        if reach == Reach::Ever(None) {
+        if time_bound == TimeBound::Unbounded(None) {
             terms = plain;
             let [left, right] = inputs;
             match kind {
@@ -171,20 +171,21 @@ impl Plan {
                 _ if looks_up => return left.join_by_lookup(right, kind, condition),
                 _ => inputs = [left, right],
             }
-            if let Some((marked, own)) = with_times(&inputs, settings).filter(|_| endless.contains(&true) && !revisable)
+            if let Some((marked, own)) =
+                with_times(&inputs, settings).filter(|_| unbounded.contains(&true) && !revisable)
             {
                 let [left_width, right_width] = inputs.each_ref().map(|input| input.columns.len());
                 let added = marked[0].columns.len() - left_width;
                 let moved = |column: usize| if column < left_width { column } else { column + added };
                 terms.rest = terms.rest.iter().map(|conjunct| conjunct.renumber(moved)).collect();
-                let reach = Reach::Ever(watermark::ttl(&own[0], settings));
-                let joined = stream_join(marked, kind, terms, Some(own), [true; 2], reach);
+                let time_bound = TimeBound::Unbounded(watermark::ttl(&own[0], settings));
+                let joined = stream_join(marked, kind, terms, Some(own), [true; 2], time_bound);
                 let outputs = joined.named((0..left_width + if kind.pairs() { right_width } else { 0 }).map(moved));
                 return Ok(joined.project(outputs));
             }
         }
         terms.key_one_sided(width);
-        Ok(stream_join(inputs, kind, terms, times, timed, reach))
+        Ok(stream_join(inputs, kind, terms, times, timed, time_bound))
     }
 
     /// A left join that keeps the rows of both sides, and so takes any condition.
@@ -195,7 +196,7 @@ impl Plan {
             Terms { keys, rest: vec![rest] },
             None,
             [false; 2],
-            Reach::Ever(None),
+            TimeBound::Unbounded(None),
         )
     }
 
@@ -228,7 +229,7 @@ impl Plan {
             return Err(Error::query("FOR SYSTEM_TIME AS OF takes a time of the table on its left").near("join"));
         }
         if self.is_processing_time(&time) {
-            if right.is_endless() {
+            if right.is_unbounded() {
                 return Err(Error::unsupported("FOR SYSTEM_TIME AS OF PROCTIME() with a table that never ends")
                     .hint("join as of the left table's event time, or with a materialized view of the right one")
                     .near("join"));
@@ -263,7 +264,7 @@ impl Plan {
     pub(crate) fn is_processing_time(&self, time: &Expr) -> bool {
         match (&self.node, time.as_column()) {
             (Node::Project(exprs), Some(column)) => self.inputs[0].is_processing_time(exprs[column].unzoned()),
-            (Node::Filter(_) | Node::Lookup { .. }, Some(column)) if column < self.inputs[0].columns.len() => {
+            (Node::Filter(_) | Node::HashJoin { .. }, Some(column)) if column < self.inputs[0].columns.len() => {
                 self.inputs[0].is_processing_time(time)
             }
             _ => time.calls(PROCTIME),
@@ -320,7 +321,7 @@ fn nearest(
         return Err(Error::unsupported("an ASOF or temporal join that is neither inner nor left").near("join"));
     }
     inputs.iter().try_for_each(|input| input.refuse_updates("an ASOF or temporal join"))?;
-    if !times[0].ty.is_temporal() && inputs.iter().any(Plan::is_endless) {
+    if !times[0].ty.is_temporal() && inputs.iter().any(Plan::is_unbounded) {
         let by = types::name(&times[0].ty);
         return Err(Error::unsupported(format!("an ASOF join by {by} on an input that never ends")).near("on"));
     }
@@ -333,8 +334,8 @@ fn nearest(
         times = [ordinal(&times[0])?.ok_or_else(unordered)?, ordinal(&times[1])?.ok_or_else(unordered)?];
     }
     let (forward, strict) = (matches!(op, Op::Less | Op::LessOrEqual), matches!(op, Op::Less | Op::Greater));
-    let reach = Reach::Nearest { forward, strict, ttl: ttl.filter(|_| timed == [true; 2]) };
-    Ok(stream_join(inputs, kind, terms, Some(times), timed, reach))
+    let time_bound = TimeBound::Nearest { forward, strict, ttl: ttl.filter(|_| timed == [true; 2]) };
+    Ok(stream_join(inputs, kind, terms, Some(times), timed, time_bound))
 }
 
 fn stream_join(
@@ -343,10 +344,10 @@ fn stream_join(
     terms: Terms,
     times: Option<[Expr; 2]>,
     timed: [bool; 2],
-    reach: Reach,
+    time_bound: TimeBound,
 ) -> Plan {
     let columns = inputs[..1 + usize::from(kind.pairs())].iter().flat_map(|input| input.columns.clone()).collect();
     let rest = (!terms.rest.is_empty()).then(|| Expr::connect(Op::And, terms.rest));
     let keys = <(Vec<_>, Vec<_>)>::from_iter(terms.keys).into();
-    Plan::new(Node::Join(Join { kind, keys, times, timed, reach, rest }.into()), inputs.into(), columns)
+    Plan::new(Node::Join(Join { kind, keys, times, timed, time_bound, rest }.into()), inputs.into(), columns)
 }

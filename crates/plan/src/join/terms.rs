@@ -1,13 +1,13 @@
 //! A join's condition, taken apart into keys, a window or a distance in time, and the rest.
 
 use arrow::datatypes::DataType;
+use tailrace_common::types;
+use tailrace_expr::functions::interval;
+use tailrace_expr::{Expr, Kind, Op};
 
-use super::Reach;
-use crate::expr::{Expr, Kind, Op};
-use crate::functions::interval;
+use super::TimeBound;
 use crate::lookup::{can_fail_past_widening, into_key};
 use crate::node::Plan;
-use crate::types;
 use crate::window::START;
 
 pub(super) struct Terms {
@@ -42,7 +42,7 @@ impl Terms {
     }
 
     /// Takes out the comparisons that bound the distance between a time of each side both ways.
-    pub fn take_interval(&mut self, width: usize) -> Option<([Expr; 2], Reach)> {
+    pub fn take_interval(&mut self, width: usize) -> Option<([Expr; 2], TimeBound)> {
         let distances: Vec<_> = self.rest.iter().map(|conjunct| distance(conjunct, width)).collect();
         let equal = |(left, right): &(Expr, Expr)| {
             let ((left, a), (right, b)) = (shifted(left)?, shifted(right)?);
@@ -60,7 +60,7 @@ impl Terms {
             self.rest.iter().zip(&distances).filter(|(_, found)| stays(found)).map(|(rest, _)| rest.clone()).collect();
         self.keys =
             self.keys.iter().zip(&equalities).filter(|(_, found)| stays(found)).map(|(key, _)| key.clone()).collect();
-        Some((times, Reach::Within(low, high)))
+        Some((times, TimeBound::Within(low, high)))
     }
 
     /// Makes keys of the conditions on one side alone, so that rows that fail them meet no others.

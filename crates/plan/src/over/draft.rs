@@ -1,18 +1,19 @@
-//! The functions that `OVER` takes, as ranks, picks and cells; and their frames.
+//! The functions that `OVER` takes, as ranks, picks and accumulators; and their frames.
 
 use arrow::datatypes::DataType::{self, *};
+use tailrace_common::text::number;
+use tailrace_common::{Error, Result, find_or_push, types};
+use tailrace_expr::aggregate::{Accumulators, Call, WINDOW_FUNCTIONS};
+use tailrace_expr::{Expr, Op};
 
-use super::{FUNCTIONS, Frame, Over, Pick, Rank};
-use crate::aggregate::{Call, Cells};
-use crate::expr::{Expr, Op};
-use crate::text::number;
-use crate::{Error, Result, find_or_push, types, window};
+use super::{Frame, Over, Rank, ValueFunction};
+use crate::window;
 
 /// An [`Over`] that is being built. Its results are numbered in the order that they were asked for.
 pub(super) struct Draft {
     pub over: Over,
-    pub cells: Vec<(Frame, Cells)>,
-    pub fresh: Cells,
+    pub accumulators: Vec<(Frame, Accumulators)>,
+    pub fresh: Accumulators,
     /// Whether the order is the query's own, so that rows have peers.
     pub has_order: bool,
     pub results: Vec<Value>,
@@ -21,8 +22,8 @@ pub(super) struct Draft {
 #[derive(Clone, Copy)]
 pub(super) enum Value {
     Rank(usize),
-    Pick(usize),
-    Cell(usize, usize),
+    ValueFunction(usize),
+    Accumulator(usize, usize),
 }
 
 impl Draft {
@@ -39,16 +40,20 @@ impl Draft {
         self.value(Value::Rank(index), Int64)
     }
 
-    fn pick(&mut self, pick: Pick) -> Expr {
-        let ty = self.over.picks.push_mut(pick).value.ty.clone();
-        self.value(Value::Pick(self.over.picks.len() - 1), ty)
+    fn pick(&mut self, pick: ValueFunction) -> Expr {
+        let ty = self.over.value_functions.push_mut(pick).value.ty.clone();
+        self.value(Value::ValueFunction(self.over.value_functions.len() - 1), ty)
     }
 
     fn aggregate(&mut self, frame: Frame, call: &Call) -> Result<Expr> {
-        let index = find_or_push(&mut self.cells, (frame, self.fresh.clone()), |known, fresh| known.0 == fresh.0);
-        let (result, first) = (self.cells[index].1.call(call)?, self.results.len());
-        self.results.extend((0..self.cells[index].1.cells.len()).map(|cell| Value::Cell(index, cell)));
-        Ok(result.renumber(|cell| first + cell))
+        let index =
+            find_or_push(&mut self.accumulators, (frame, self.fresh.clone()), |known, fresh| known.0 == fresh.0);
+        let (result, first) = (self.accumulators[index].1.call(call)?, self.results.len());
+        self.results.extend(
+            (0..self.accumulators[index].1.accumulators.len())
+                .map(|accumulator| Value::Accumulator(index, accumulator)),
+        );
+        Ok(result.renumber(|accumulator| first + accumulator))
     }
 
     fn count(&mut self, frame: Frame) -> Result<Expr> {
@@ -57,7 +62,7 @@ impl Draft {
 
     pub(super) fn call(&mut self, call: &Call, frame: Frame) -> Result<Expr> {
         let name = call.name.as_str();
-        if !FUNCTIONS.contains(&name) {
+        if !WINDOW_FUNCTIONS.contains(&name) {
             return self.aggregate(frame, call);
         }
         call.check_arity(&match name {
@@ -77,7 +82,7 @@ impl Draft {
                 .filter(|number| (least..1 << 40).contains(number));
             number.ok_or_else(|| Error::query(format!("the number in {name} must be a constant of {least} or more")))
         };
-        let pick = |value: &Expr, frame, nth: i64, from_end| Pick {
+        let pick = |value: &Expr, frame, nth: i64, from_end| ValueFunction {
             value: if value.ty == Null { Expr::null(&Int32) } else { value.clone() },
             frame,
             skipped: nth as usize - 1,

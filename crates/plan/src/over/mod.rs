@@ -4,32 +4,18 @@ mod draft;
 
 use arrow::datatypes::DataType::{self, Int64, Timestamp};
 use serde::{Deserialize, Serialize};
+use tailrace_common::Result;
+use tailrace_expr::aggregate::{Accumulator, Accumulators, Call, WINDOW_FUNCTIONS};
+use tailrace_expr::{Expr, Kind, Op, SortKey};
 
 use self::draft::{Draft, Value};
-use crate::aggregate::{Call, Cell, Cells};
-use crate::expr::{Expr, Kind, Op};
-use crate::node::{Node, Plan, SortKey, bounds};
+use crate::node::{Node, Plan, bounds};
 use crate::settings::Settings;
 use crate::source::Column;
+use crate::watermark;
 use crate::window::Windows;
-use crate::{Result, watermark};
 
-/// The functions that only `OVER` takes, or that it takes in its own way.
-pub const FUNCTIONS: [&str; 11] = [
-    "row_number",
-    "rank",
-    "dense_rank",
-    "percent_rank",
-    "cume_dist",
-    "ntile",
-    "lag",
-    "lead",
-    "first_value",
-    "last_value",
-    "nth_value",
-];
-
-/// Values computed from the rows of each key, in an order. They are the ranks, the picks, then the cells.
+/// Values computed from the rows of each key, in an order. They are the ranks, the picks, then the accumulators.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Over {
     /// `PARTITION BY`, but for a window's bounds.
@@ -37,7 +23,7 @@ pub struct Over {
     /// The order. Ties go by input order.
     pub order: Vec<SortKey>,
     /// When a row's values are known.
-    pub pace: Pace,
+    pub trigger: Trigger,
     /// Whether the first term of the order has a watermark, by which rows may be late.
     pub timed: bool,
     /// That term as a BIGINT or a DOUBLE, if a `RANGE` frame has an offset.
@@ -45,9 +31,9 @@ pub struct Over {
     /// Positions of the row.
     pub ranks: Vec<Rank>,
     /// Values of other rows.
-    pub picks: Vec<Pick>,
+    pub value_functions: Vec<ValueFunction>,
     /// Aggregates.
-    pub frames: Vec<(Frame, Vec<Cell>)>,
+    pub frames: Vec<(Frame, Vec<Accumulator>)>,
     /// For Top-N, the greatest value of the first rank that is wanted.
     pub limit: Option<u64>,
     /// The ticks for which a silent key is kept.
@@ -56,7 +42,7 @@ pub struct Over {
 
 /// When a row's values are known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Pace {
+pub enum Trigger {
     /// When the watermark passes the first term of the order.
     Time,
     /// When the rows before it in the input have come.
@@ -102,7 +88,7 @@ pub struct Frame<T = i64> {
 
 /// The value of one row in a frame.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Pick {
+pub struct ValueFunction {
     /// The value.
     pub value: Expr,
     /// The frame.
@@ -117,51 +103,70 @@ pub struct Pick {
 
 impl Over {
     /// One that computes nothing yet.
-    pub fn new(keys: Vec<Expr>, order: Vec<SortKey>, pace: Pace) -> Over {
-        let (ranks, picks, frames) = Default::default();
-        Over { keys, order, pace, timed: false, measure: None, ranks, picks, frames, limit: None, ttl: None }
+    pub fn new(keys: Vec<Expr>, order: Vec<SortKey>, trigger: Trigger) -> Over {
+        let (ranks, value_functions, frames) = Default::default();
+        Over {
+            keys,
+            order,
+            trigger,
+            timed: false,
+            measure: None,
+            ranks,
+            value_functions,
+            frames,
+            limit: None,
+            ttl: None,
+        }
     }
 
     /// Every expression that it reads from a row.
     pub(crate) fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
-        let cells = self.frames.iter_mut().flat_map(|(_, cells)| cells).filter(|cell| !cell.counts_rows());
+        let accumulators = self
+            .frames
+            .iter_mut()
+            .flat_map(|(_, accumulators)| accumulators)
+            .filter(|accumulator| !accumulator.counts_rows());
         let order = self.order.iter_mut().map(|key| &mut key.value);
-        let values = self.picks.iter_mut().map(|pick| &mut pick.value).chain(cells.flat_map(|cell| &mut cell.args));
+        let values = self
+            .value_functions
+            .iter_mut()
+            .map(|pick| &mut pick.value)
+            .chain(accumulators.flat_map(|accumulator| &mut accumulator.args));
         self.keys.iter_mut().chain(order).chain(&mut self.measure).chain(values)
     }
 
-    /// The frames of its picks and its cells.
+    /// The frames of its picks and its accumulators.
     pub fn all_frames(&self) -> impl Iterator<Item = Frame> {
-        self.picks.iter().map(|pick| pick.frame).chain(self.frames.iter().map(|(frame, _)| *frame))
+        self.value_functions.iter().map(|pick| pick.frame).chain(self.frames.iter().map(|(frame, _)| *frame))
     }
 
     /// The ticks after which a silent key's state has no more use, or is given up.
     pub fn key_lifetime(&self) -> Option<i64> {
         let reach = |frame: Frame| frame.start.filter(|_| frame.by_range).map(|start| -start.min(0));
         let longest = self.all_frames().try_fold(0, |longest, frame| Some(reach(frame)?.max(longest)));
-        longest.filter(|_| self.ranks.is_empty()).or(self.ttl).filter(|_| self.pace == Pace::Time)
+        longest.filter(|_| self.ranks.is_empty()).or(self.ttl).filter(|_| self.trigger == Trigger::Time)
     }
 
     /// Whether all it computes is aggregates of the last so many rows of one key, which workers can share out.
     pub(crate) fn is_sliding(&self) -> bool {
-        let slides = |(frame, cells): &(Frame, Vec<Cell>)| {
+        let slides = |(frame, accumulators): &(Frame, Vec<Accumulator>)| {
             !frame.by_range
                 && frame.start.is_some()
                 && frame.end == Some(0)
-                && cells.iter().all(|cell| !cell.fold.is_holistic())
+                && accumulators.iter().all(|accumulator| !accumulator.fold.is_holistic())
         };
-        matches!((self.pace, self.order.len()), (Pace::Time, 1) | (Pace::Input, 0))
+        matches!((self.trigger, self.order.len()), (Trigger::Time, 1) | (Trigger::Input, 0))
             && self.keys.is_empty()
             && self.ranks.is_empty()
-            && self.picks.is_empty()
+            && self.value_functions.is_empty()
             && self.frames.iter().all(slides)
     }
 }
 
 /// The type of the result of a call with `OVER`.
 pub fn result_type(call: &Call) -> Result<DataType> {
-    let (over, fresh) = (Over::new(vec![], vec![], Pace::End), Cells::new(vec![], None, true));
-    let mut draft = Draft { over, cells: vec![], fresh, has_order: true, results: vec![] };
+    let (over, fresh) = (Over::new(vec![], vec![], Trigger::End), Accumulators::new(vec![], None, true));
+    let mut draft = Draft { over, accumulators: vec![], fresh, has_order: true, results: vec![] };
     draft.call(call, Frame::default()).map(|result| result.ty).map_err(|error| error.near(&call.name))
 }
 
@@ -187,34 +192,35 @@ impl Plan {
             && input.is_processing_time(&key.value)
             && !calls.iter().any(has_offset)
         {
-            let (placed, value) = input.with_place();
+            let (placed, value) = input.with_sequence_number();
             input = placed;
             over.order.push(SortKey { value, ..key.clone() });
         }
         let mut place = None;
-        if calls.iter().any(|(call, _)| call.needs_order() && !FUNCTIONS.contains(&call.name.as_str())) {
-            let (placed, column) = input.with_place();
+        if calls.iter().any(|(call, _)| call.needs_order() && !WINDOW_FUNCTIONS.contains(&call.name.as_str())) {
+            let (placed, column) = input.with_sequence_number();
             (input, place) = (placed, Some(column));
         }
-        let fresh = Cells::new(over.order.clone(), place, true);
-        let mut draft = Draft { over, cells: vec![], fresh, has_order, results: vec![] };
+        let fresh = Accumulators::new(over.order.clone(), place, true);
+        let mut draft = Draft { over, accumulators: vec![], fresh, has_order, results: vec![] };
         let mut result = |(call, frame): &(Call, _)| {
             let frame = draft.frame(frame)?;
             draft.call(call, frame).map_err(|error| error.near(&call.name))
         };
         let results = calls.iter().map(&mut result).collect::<Result<Vec<_>>>()?;
 
-        let Draft { mut over, cells, results: values, .. } = draft;
-        over.frames = cells.into_iter().map(|(frame, cells)| (frame, cells.cells)).collect();
+        let Draft { mut over, accumulators, results: values, .. } = draft;
+        over.frames =
+            accumulators.into_iter().map(|(frame, accumulators)| (frame, accumulators.accumulators)).collect();
         let first_pick = input.columns.len() + over.ranks.len();
         let position = |value: Value| match value {
             Value::Rank(index) => first_pick - over.ranks.len() + index,
-            Value::Pick(index) => first_pick + index,
-            Value::Cell(frame, cell) => {
+            Value::ValueFunction(index) => first_pick + index,
+            Value::Accumulator(frame, accumulator) => {
                 first_pick
-                    + over.picks.len()
-                    + over.frames[..frame].iter().map(|(_, cells)| cells.len()).sum::<usize>()
-                    + cell
+                    + over.value_functions.len()
+                    + over.frames[..frame].iter().map(|(_, accumulators)| accumulators.len()).sum::<usize>()
+                    + accumulator
             }
         };
         let mut outputs = input.named(0..width);
@@ -271,7 +277,7 @@ impl Plan {
         let keys = keys.into_iter().map(Expr::into_key).collect::<Result<_>>()?;
         let (input, time) = if order.is_empty() { self.with_event_time() } else { (self, None) };
         order.extend(time.map(SortKey::ascending));
-        Ok((input, Over::new(keys, order, if by_window { Pace::Window } else { Pace::End })))
+        Ok((input, Over::new(keys, order, if by_window { Trigger::Window } else { Trigger::End })))
     }
 
     /// Computes `over` as early as its order and its frames allow.
@@ -285,25 +291,32 @@ impl Plan {
             )
         };
         match &time {
-            _ if over.pace == Pace::Window || (looks_ahead && !has_order) || self.updates() => {}
+            _ if over.trigger == Trigger::Window || (looks_ahead && !has_order) || self.updates() => {}
             Some(time) if let Some(timed) = watermark::attached(&self, time, settings) => {
                 (self, over.timed, over.ttl) = (timed, true, watermark::ttl(time, settings));
-                over.pace = if looks_ahead { Pace::End } else { Pace::Time };
+                over.trigger = if looks_ahead { Trigger::End } else { Trigger::Time };
             }
             Some(time) if matches!(time.ty, Timestamp(..)) && !looks_ahead => {
                 _ = watermark::attach(&mut self, time, settings)?
             }
-            None if over.order.is_empty() && !self.any(&|plan| has_state(plan) && plan.is_endless()) => {
-                over.pace = Pace::Input
+            None if over.order.is_empty() && !self.any(&|plan| has_state(plan) && plan.is_unbounded()) => {
+                over.trigger = Trigger::Input
             }
             _ => {}
         }
         let names = self.names();
         let ranks = over.ranks.iter().map(|rank| (rank.name().into(), Int64));
-        let picks =
-            over.picks.iter().map(|pick| (format!("another row's {}", pick.value.show(&names)), pick.value.ty.clone()));
-        let cells = over.frames.iter().flat_map(|(_, cells)| cells).map(|cell| (cell.show(&names), cell.result_type()));
-        let added: Vec<Column> = ranks.chain(picks).chain(cells).map(|(name, ty)| Column { name, ty }).collect();
+        let value_functions = over
+            .value_functions
+            .iter()
+            .map(|pick| (format!("another row's {}", pick.value.show(&names)), pick.value.ty.clone()));
+        let accumulators = over
+            .frames
+            .iter()
+            .flat_map(|(_, accumulators)| accumulators)
+            .map(|accumulator| (accumulator.show(&names), accumulator.result_type()));
+        let added: Vec<Column> =
+            ranks.chain(value_functions).chain(accumulators).map(|(name, ty)| Column { name, ty }).collect();
         Ok(self.above(Node::Over(over.into()), added))
     }
 
@@ -324,8 +337,8 @@ impl Plan {
                 Node::Over(over) if column == plan.inputs[0].columns.len() && over.all_frames().next().is_none() => {
                     over.limit = Some((limit.max(1) as u64).min(over.limit.unwrap_or(u64::MAX)));
                     // Nothing is late for it, so where it can wait for every row it does.
-                    if over.pace == Pace::Time && over.ttl.is_none() && !plan.inputs[0].is_endless() {
-                        (over.pace, over.timed) = (Pace::End, false);
+                    if over.trigger == Trigger::Time && over.ttl.is_none() && !plan.inputs[0].is_unbounded() {
+                        (over.trigger, over.timed) = (Trigger::End, false);
                     }
                     return;
                 }

@@ -5,9 +5,10 @@
 //! that variable. So every row that a wanted row is made from is wanted too. If some use of a
 //! variable binds none of its columns, the recursion is left as it is.
 
+use tailrace_common::find_or_push;
+use tailrace_expr::{self as expr, Expr};
+
 use super::{Op, Relation};
-use crate::expr::{self, Expr};
-use crate::find_or_push;
 
 pub(super) fn apply(relation: &Relation) -> Relation {
     let mut inputs: Vec<Relation> = relation.inputs.iter().map(apply).collect();

@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
+use tailrace_expr::aggregate::Accumulator;
+use tailrace_expr::{self as expr, Expr};
 
 pub use self::convert::{Definition, Feed, Top};
-use crate::aggregate::Cell;
-use crate::expr::{self, Expr};
 use crate::join::JoinKind;
 use crate::over::Over;
 use crate::window::Windows;
@@ -94,9 +94,9 @@ pub enum Expansion {
 /// What is computed from the rows of a key. Its expressions are columns, or TRUE.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub enum Folding {
-    /// One row: the key and the cells.
-    Groups(Vec<Cell>),
-    /// Each row with its ranks, picks and cells. If no row is ever taken back, those past the limit are forgotten.
+    /// One row: the key and the accumulators.
+    Groups(Vec<Accumulator>),
+    /// Each row with its ranks, picks and accumulators. If no row is ever taken back, those past the limit are forgotten.
     Over {
         /// What is computed.
         over: Box<Over>,

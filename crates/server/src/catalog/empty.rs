@@ -6,7 +6,7 @@
 use std::ops::ControlFlow;
 
 use sqlparser::ast::*;
-use tailrace_plan::aggregate;
+use tailrace_expr::aggregate;
 
 use super::syntax::{base_name, table_named, verbatim};
 use super::tables::NULL_ARRAYS;

@@ -16,7 +16,7 @@ use sqlparser::ast::Statement;
 use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::parser::Parser;
 use tailrace::door::Parameter;
-use tailrace_plan::text::postgres::{Builder, Value};
+use tailrace_common::text::postgres::{Builder, Value};
 
 use self::snapshot::Snapshot;
 use crate::connection::Connection;

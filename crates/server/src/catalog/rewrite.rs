@@ -7,7 +7,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use sqlparser::ast::*;
 use tailrace::door::Parameter;
-use tailrace_plan::types;
+use tailrace_common::types;
 
 use super::Table;
 use super::empty::{fold, is_empty};

@@ -1,7 +1,7 @@
 //! The tables of `information_schema`.
 
 use arrow::datatypes::DataType;
-use tailrace_plan::types;
+use tailrace_common::types;
 
 use super::snapshot::{SCHEMAS, Snapshot};
 use super::{Row, Table, row};

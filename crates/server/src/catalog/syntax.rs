@@ -1,12 +1,12 @@
 //! Small questions about a query's syntax, and nodes to put into it.
 
 use sqlparser::ast::*;
+use tailrace_common::text::postgres::{Value as Element, array};
 
 use super::functions::Reg;
 use super::tables::VECTORS;
 use super::{Table, all_tables};
 use crate::lexer::literal;
-use tailrace_plan::text::postgres::{Value as Element, array};
 
 /// An expression that prints as `sql`.
 pub fn verbatim(sql: impl Into<String>) -> Expr {

@@ -2,9 +2,9 @@
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::FieldRef;
-use tailrace_plan::error::{counted, quoted};
-use tailrace_plan::text::postgres::{Builder, Value};
-use tailrace_plan::types;
+use tailrace_common::error::{counted, quoted};
+use tailrace_common::text::postgres::{Builder, Value};
+use tailrace_common::types;
 
 use super::records::Records;
 use super::{Format, Options};

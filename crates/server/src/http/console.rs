@@ -10,7 +10,7 @@ use arrow::datatypes::Fields;
 use serde_json::{Value, json};
 use tailrace::door::{Outcome, Polled};
 use tailrace::{Result, Rows};
-use tailrace_plan::{text, types};
+use tailrace_common::{text, types};
 
 use super::answer::describe;
 use super::reply::Reply;
@@ -116,13 +116,13 @@ impl Shown {
 
 /// Sends pictures of a result until it ends, and returns its number of rows.
 fn watch(mut rows: Rows, reply: &mut Reply) -> Result<u64> {
-    let (schema, endless, updates) = (rows.schema(), rows.is_endless(), rows.updates());
-    let (mut shown, fields) = match (updates, endless) {
+    let (schema, unbounded, updates) = (rows.schema(), rows.is_unbounded(), rows.updates());
+    let (mut shown, fields) = match (updates, unbounded) {
         (true, _) => (Shown::Picture(Picture::new(&schema)?), schema.fields()[1..].into()),
         (false, true) => (Shown::Latest(VecDeque::new()), schema.fields().clone()),
         (false, false) => (Shown::First(vec![]), schema.fields().clone()),
     };
-    reply.event("columns", json!({ "columns": columns(&fields), "endless": endless, "updates": updates }))?;
+    reply.event("columns", json!({ "columns": columns(&fields), "endless": unbounded, "updates": updates }))?;
     let (mut changes, mut sent) = (0, None::<(u64, Instant)>);
     loop {
         let polled = reply.keep_up().and_then(|()| rows.poll())?;

@@ -90,7 +90,7 @@ impl Encoder {
 }
 
 pub fn send(mut rows: Rows, shape: Shape, reply: &mut Reply) -> Result<()> {
-    let (written, is_endless, mut count) = (Written::default(), rows.is_endless(), 0);
+    let (written, is_unbounded, mut count) = (Written::default(), rows.is_unbounded(), 0);
     let text = |format| Encoder::Text(Printer::new(format, rows.schema(), written.clone()).into());
     let (content_type, mut encoder) = match shape {
         Shape::Json | Shape::Events => ("application/x-ndjson", text(Format::Json)),
@@ -117,7 +117,7 @@ pub fn send(mut rows: Rows, shape: Shape, reply: &mut Reply) -> Result<()> {
         if is_last {
             encoder.write(None)?;
         }
-        if !(is_last || written.0.borrow().len() > HELD_BYTES || (is_endless && !rows.has_rows())) {
+        if !(is_last || written.0.borrow().len() > HELD_BYTES || (is_unbounded && !rows.has_rows())) {
             continue;
         }
         match written.0.take() {

@@ -9,8 +9,8 @@ mod read;
 mod write;
 
 use arrow::datatypes::{DataType, TimeUnit};
-use tailrace_plan::types;
-use tailrace_plan::zone::Zone;
+use tailrace_common::types;
+use tailrace_common::zone::Zone;
 
 pub use self::read::{from_binary, utf8};
 pub use self::write::Writer;

@@ -2,11 +2,11 @@
 
 use arrow::datatypes::DataType;
 use tailrace::door::Parameter;
-use tailrace_plan::error::quoted;
-use tailrace_plan::text::postgres::{self, Value, array, without_offset};
-use tailrace_plan::text::write_json_string;
-use tailrace_plan::types::{self, MAX_DIGITS};
-use tailrace_plan::zone::Zone;
+use tailrace_common::error::quoted;
+use tailrace_common::text::postgres::{self, Value, array, without_offset};
+use tailrace_common::text::write_json_string;
+use tailrace_common::types::{self, MAX_DIGITS};
+use tailrace_common::zone::Zone;
 
 use super::read::{self, utf8};
 use super::{element_of, oid, oid_of, type_of};

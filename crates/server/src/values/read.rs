@@ -1,13 +1,13 @@
 //! Values from a client. Binary ones become text, so that the engine has one reader of each type.
 
 use arrow::datatypes::IntervalMonthDayNano;
-use tailrace_plan::expr::ScalarValue;
-use tailrace_plan::text::{interval, of_scalar};
+use tailrace_common::text::postgres::Value;
+use tailrace_common::text::postgres::array::MAX_DIMENSIONS;
+use tailrace_common::text::{interval, of_scalar};
+use tailrace_expr::ScalarValue;
 
 use super::{EPOCH_DAYS, EPOCH_MICROS, element_of, find, numeric, oid, sql_name};
 use crate::failure::{Failure, Result, code};
-use tailrace_plan::text::postgres::Value;
-use tailrace_plan::text::postgres::array::MAX_DIMENSIONS;
 
 pub fn utf8(bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(|_| Failure::new(code::BAD_ENCODING, "the text is not UTF-8"))

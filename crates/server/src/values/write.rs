@@ -3,8 +3,8 @@
 use arrow::array::{Array, AsArray};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::*;
-use tailrace_plan::text::postgres::array;
-use tailrace_plan::text::{Show, show};
+use tailrace_common::text::postgres::array;
+use tailrace_common::text::{Show, show};
 
 use super::{EPOCH_DAYS, EPOCH_MICROS, numeric, oid_of};
 

@@ -1,13 +1,14 @@
 //! Calls: of scalar functions, of aggregates, and with `OVER`.
 
 use arrow::datatypes::DataType;
-use sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, OrderBySort};
-use sqlparser::ast::{NamedWindowExpr, WindowFrameBound, WindowFrameUnits, WindowSpec, WindowType};
-use tailrace_plan::aggregate::{self, Call};
-use tailrace_plan::expr::Expr;
-use tailrace_plan::node::SortKey;
+use sqlparser::ast::{
+    self, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, NamedWindowExpr, OrderBySort,
+    WindowFrameBound, WindowFrameUnits, WindowSpec, WindowType,
+};
+use tailrace_common::{Error, Result, text};
+use tailrace_expr::aggregate::{self, Call};
+use tailrace_expr::{Expr, SortKey, functions};
 use tailrace_plan::over::{self, Frame};
-use tailrace_plan::{Error, Result, functions, text};
 
 use super::expr::{Aliases, Clause};
 use super::scope::{Reach, anchor, undefined_table};
@@ -129,7 +130,7 @@ impl Clause<'_, '_, '_> {
         let is_aggregate = aggregate::names().any(|known| known == name) || registered.aggregate(name).is_some();
         let value = match parts.over {
             _ if is_scalar || name == "unnest" || group_window_part(name).is_some() => self.scalar(&parts)?,
-            Some(over) if is_aggregate || over::FUNCTIONS.contains(&name) => self.over(&parts, over)?,
+            Some(over) if is_aggregate || aggregate::WINDOW_FUNCTIONS.contains(&name) => self.over(&parts, over)?,
             None if is_aggregate => self.aggregate(&parts)?,
             // The parser takes such words as `user` for calls with no brackets.
             None if let (FunctionArguments::None, [part]) = (&function.args, &function.name.0[..])
@@ -177,7 +178,9 @@ impl Clause<'_, '_, '_> {
         };
         match self.call(name, args)? {
             // A user's function gives its instants in the zone that it was registered under.
-            value if context.functions.scalar(name).is_some() => value.in_zone(context.zone),
+            value if context.functions.scalar(name).is_some() => {
+                tailrace_plan::instants::value_in_zone(value, context.zone)
+            }
             // Among results, PostgreSQL's gives a row for each value.
             series if name == "generate_series" && self.takes_unnest && !context.is_legacy => self.unnest(series),
             value => Ok(value),
@@ -429,7 +432,7 @@ impl Clause<'_, '_, '_> {
 }
 
 fn undefined(name: &str) -> Error {
-    if over::FUNCTIONS.contains(&name) {
+    if aggregate::WINDOW_FUNCTIONS.contains(&name) {
         Error::query(format!("{name} needs OVER")).hint("write OVER (PARTITION BY key ORDER BY time)").near(name)
     } else if WINDOW_FUNCTIONS.contains(&name) {
         let error = Error::query(format!("{} stands in FROM", name.to_uppercase()));

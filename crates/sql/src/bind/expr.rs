@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, BinaryOperator, CeilFloorKind, DateTimeField};
-use tailrace_plan::error::Anchor;
-use tailrace_plan::expr::{Expr, Op};
-use tailrace_plan::functions::{self, time};
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::Anchor;
+use tailrace_common::{Error, Result};
+use tailrace_expr::functions::{self, time};
+use tailrace_expr::{Expr, Op};
 
 use super::scope::anchor;
 use super::select::{Select, Source};

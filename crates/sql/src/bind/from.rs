@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, Ident, JoinConstraint, JoinOperator, TableAlias, TableFactor, TableWithJoins};
-use tailrace_plan::error::counted;
-use tailrace_plan::expr::{Expr, Op};
+use tailrace_common::error::counted;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::{Expr, Op};
 use tailrace_plan::join::JoinKind;
-use tailrace_plan::{Error, Result, types};
 
 use super::scope::{Reach, anchor};
 use super::{Binder, Bound, Entry, Scope, refuse};

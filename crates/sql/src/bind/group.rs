@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
-use tailrace_plan::expr::{Expr, Kind, Op};
+use tailrace_common::{Error, Result, find_or_push};
+use tailrace_expr::{Expr, Kind, Op};
 use tailrace_plan::window::BOUND_NAMES;
-use tailrace_plan::{Error, Result, find_or_push};
 
 use super::expr::Aliases;
 use super::select::{Outputs, Select, Source, position};
@@ -44,7 +44,7 @@ impl Binder<'_> {
         select.is_binding_keys = false;
         // `GROUP BY ()` makes one group, as an aggregate with no key does.
         if keys.is_some_and(|keys| !keys.is_empty()) && select.keys.is_empty() {
-            let count = tailrace_plan::aggregate::Call {
+            let count = tailrace_expr::aggregate::Call {
                 name: "count".into(),
                 args: vec![Expr::literal(1)],
                 ..Default::default()

@@ -2,11 +2,11 @@
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, CastKind, CharacterLength, Value};
-use tailrace_plan::expr::{Expr, Op, ScalarValue};
-use tailrace_plan::functions::{bytes, time};
-use tailrace_plan::text::interval::{self, Unit};
-use tailrace_plan::text::{number, postgres};
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::text::interval::{self, Unit};
+use tailrace_common::text::{number, postgres};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::{bytes, time};
+use tailrace_expr::{Expr, Op, ScalarValue};
 
 use super::expr::Clause;
 use crate::sql_types;
@@ -122,7 +122,7 @@ impl Clause<'_, '_, '_> {
         let count = self.expr_like(value, &DataType::Utf8)?;
         let written = match count.as_literal() {
             Some(null) if null.is_null() => return Ok(literal(None)),
-            Some(constant) => tailrace_plan::text::of_scalar(constant),
+            Some(constant) => tailrace_common::text::of_scalar(constant),
             None if count.ty.is_numeric() && units.len() == 1 => {
                 return Expr::binary(Op::Multiply, literal(read("1")), count);
             }

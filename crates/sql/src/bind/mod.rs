@@ -20,10 +20,10 @@ use std::rc::Rc;
 
 use arrow::datatypes::DataType;
 use sqlparser::ast;
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::Context;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
+use tailrace_expr::functions::Context;
 use tailrace_plan::node::Plan;
-use tailrace_plan::{Error, Result, types};
 
 pub use self::expr::has_subquery;
 pub use self::scope::{Entry, Scope, UNDEFINED_COLUMN};

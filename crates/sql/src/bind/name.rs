@@ -2,9 +2,9 @@
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, AccessExpr, Ident, Subscript};
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::arrays;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
+use tailrace_expr::functions::arrays;
 
 use super::expr::{Aliases, Clause, has_subquery};
 use super::select::Source;

@@ -2,13 +2,12 @@
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, BinaryOperator, UnaryOperator};
-use tailrace_plan::expr::{Expr, Op};
-use tailrace_plan::functions::{self, arrays, strings};
-use tailrace_plan::{Error, Result, types};
-
-use super::literal;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::{self, arrays, strings};
+use tailrace_expr::{Expr, Op};
 
 use super::expr::{Clause, negated_if, parameter, row_fields};
+use super::literal;
 
 fn comparison(operator: &BinaryOperator) -> Option<Op> {
     Some(match operator {

@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use arrow::datatypes::{DataType, TimeUnit};
 use sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, SetOperator, SetQuantifier};
-use tailrace_plan::error::counted;
-use tailrace_plan::expr::{Expr, ScalarValue};
+use tailrace_common::error::counted;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::{Expr, ScalarValue};
 use tailrace_plan::node::Plan;
-use tailrace_plan::{Error, Result, types};
 
 use super::{Binder, Bound, Cte, Entry, Scope, refuse};
 use crate::logical::{Operator, Relation, SetOperation};
@@ -145,7 +145,7 @@ impl Binder<'_> {
     fn align_by_name(&mut self, branches: Vec<Bound>) -> Vec<Bound> {
         let mut names: Vec<String> = vec![];
         for entry in branches.iter().flat_map(|branch| &branch.entries) {
-            tailrace_plan::find_or_push(&mut names, entry.name.clone(), |a, b| a.to_lowercase() == b.to_lowercase());
+            tailrace_common::find_or_push(&mut names, entry.name.clone(), |a, b| a.to_lowercase() == b.to_lowercase());
         }
         let align = |branch: Bound| {
             let output = |name: &String| {
@@ -219,16 +219,17 @@ impl Binder<'_> {
         let mut columns = vec![];
         for index in 0..width {
             let mut clause = self.clause(&scope, "in VALUES");
-            let mut cells = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<Vec<_>>>()?;
+            let mut accumulators = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<Vec<_>>>()?;
             let plain = || rows.iter().filter(|row| row[index].to_string().parse::<i64>().is_ok()).count();
-            let may_widen = |cell: &Expr| cell.ty.is_floating() || cell.ty == DataType::Date32;
-            if self.context.is_legacy && ((1..rows.len()).contains(&plain()) || cells.iter().any(may_widen)) {
-                cells = widened(cells)?;
+            let may_widen = |accumulator: &Expr| accumulator.ty.is_floating() || accumulator.ty == DataType::Date32;
+            if self.context.is_legacy && ((1..rows.len()).contains(&plain()) || accumulators.iter().any(may_widen)) {
+                accumulators = widened(accumulators)?;
             }
-            columns.push((format!("column{}", index + 1), Expr::unify(cells, "the rows of VALUES")?));
+            columns.push((format!("column{}", index + 1), Expr::unify(accumulators, "the rows of VALUES")?));
         }
-        let array = |(_, cells): &(String, Vec<Expr>)| {
-            let constants = cells.iter().map(|cell| cell.as_literal().cloned()).collect::<Option<Vec<_>>>()?;
+        let array = |(_, accumulators): &(String, Vec<Expr>)| {
+            let constants =
+                accumulators.iter().map(|accumulator| accumulator.as_literal().cloned()).collect::<Option<Vec<_>>>()?;
             ScalarValue::iter_to_array(constants).ok()
         };
         if let Some(arrays) = columns.iter().map(array).collect() {
@@ -238,8 +239,10 @@ impl Binder<'_> {
         }
         let mut branches = vec![];
         for row in 0..rows.len() {
-            let (single, outputs) =
-                (self.single_row()?, columns.iter().map(|(name, cells)| (name.clone(), cells[row].clone())));
+            let (single, outputs) = (
+                self.single_row()?,
+                columns.iter().map(|(name, accumulators)| (name.clone(), accumulators[row].clone())),
+            );
             branches.push(self.project(single.relation, outputs.collect()));
         }
         self.union(branches)
@@ -279,25 +282,25 @@ impl Binder<'_> {
             return Ok(None);
         }
         let is_whole = count.ty.is_integer() || matches!(count.ty, DataType::Utf8 | DataType::Decimal128(_, 0));
-        let digits = count.as_literal().filter(|_| is_whole).map(tailrace_plan::text::of_scalar);
+        let digits = count.as_literal().filter(|_| is_whole).map(tailrace_common::text::of_scalar);
         let count = digits.and_then(|digits| digits.parse::<i64>().ok()?.try_into().ok());
         count.map(Some).ok_or_else(|| Error::query("LIMIT and OFFSET take a whole number, 0 or more").near("limit"))
     }
 }
 
-/// The cells of a column of `VALUES` that mixes kinds of numbers or times, with the types that revision 0 gave them.
-fn widened(cells: Vec<Expr>) -> Result<Vec<Expr>> {
-    let has_decimal = cells.iter().any(|cell| matches!(cell.ty, DataType::Decimal128(..)));
-    let has_timestamp = cells.iter().any(|cell| matches!(cell.ty, DataType::Timestamp(_, None)));
-    let widen = |cell: Expr| match cell.ty {
-        DataType::Int32 | DataType::Int64 if has_decimal => cell.cast(&DataType::Decimal128(20, 0)),
-        DataType::Int32 => cell.cast(&DataType::Int64),
-        DataType::Float32 if has_decimal => cell.cast(&DataType::Decimal128(14, 7)),
-        DataType::Float64 if has_decimal => cell.cast(&DataType::Decimal128(30, 15)),
-        DataType::Date32 if has_timestamp => cell.cast(&DataType::Timestamp(TimeUnit::Nanosecond, None)),
-        _ => Ok(cell),
+/// The accumulators of a column of `VALUES` that mixes kinds of numbers or times, with the types that revision 0 gave them.
+fn widened(accumulators: Vec<Expr>) -> Result<Vec<Expr>> {
+    let has_decimal = accumulators.iter().any(|accumulator| matches!(accumulator.ty, DataType::Decimal128(..)));
+    let has_timestamp = accumulators.iter().any(|accumulator| matches!(accumulator.ty, DataType::Timestamp(_, None)));
+    let widen = |accumulator: Expr| match accumulator.ty {
+        DataType::Int32 | DataType::Int64 if has_decimal => accumulator.cast(&DataType::Decimal128(20, 0)),
+        DataType::Int32 => accumulator.cast(&DataType::Int64),
+        DataType::Float32 if has_decimal => accumulator.cast(&DataType::Decimal128(14, 7)),
+        DataType::Float64 if has_decimal => accumulator.cast(&DataType::Decimal128(30, 15)),
+        DataType::Date32 if has_timestamp => accumulator.cast(&DataType::Timestamp(TimeUnit::Nanosecond, None)),
+        _ => Ok(accumulator),
     };
-    cells.into_iter().map(widen).collect()
+    accumulators.into_iter().map(widen).collect()
 }
 
 /// What stands inside brackets that hold no other clause.

@@ -1,7 +1,7 @@
 //! The results of a `SELECT`: their names, and what a `*` stands for.
 
 use sqlparser::ast::{self, Ident, SelectItem, WildcardAdditionalOptions};
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::scope::Reach;
 use super::select::{Item, Source};

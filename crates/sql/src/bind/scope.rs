@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 
 use sqlparser::ast::Ident;
-use tailrace_plan::error::Anchor;
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::Anchor;
+use tailrace_common::{Error, Result};
 
 use crate::logical::ColumnId;
 

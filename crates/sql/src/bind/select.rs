@@ -1,11 +1,10 @@
 //! One `SELECT`: its clauses in the order in which they apply, and its `ORDER BY`.
 
 use sqlparser::ast;
-use tailrace_plan::aggregate::Call;
-use tailrace_plan::expr::Expr;
+use tailrace_common::{Error, Result};
+use tailrace_expr::aggregate::Call;
+use tailrace_expr::{Expr, SortKey};
 use tailrace_plan::join::JoinKind;
-use tailrace_plan::node::SortKey;
-use tailrace_plan::{Error, Result};
 
 use super::expr::{Aliases, has_subquery};
 use super::results::{items, star};
@@ -258,7 +257,7 @@ impl Binder<'_> {
         let mut keys: Vec<Expr> = vec![];
         for term in &distinct.order {
             match distinct.keys.contains(&term.value) {
-                true => _ = tailrace_plan::find_or_push(&mut keys, term.value.clone(), PartialEq::eq),
+                true => _ = tailrace_common::find_or_push(&mut keys, term.value.clone(), PartialEq::eq),
                 false if distinct.keys.iter().all(|key| keys.contains(key)) => break,
                 false => {
                     return Err(Error::query("ORDER BY must start with the expressions of DISTINCT ON").near("order"));

@@ -3,9 +3,9 @@
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, FunctionArg, FunctionArgExpr, GroupByExpr};
-use tailrace_plan::expr::Expr;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
 use tailrace_plan::window::{BOUND_NAMES, END, START, TIME};
-use tailrace_plan::{Error, Result, types};
 
 use super::call::{function_name, plain_call};
 use super::expr::{Clause, first_column};

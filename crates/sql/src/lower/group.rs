@@ -1,8 +1,8 @@
 //! `GROUP BY`, and calls with `OVER`.
 
-use tailrace_plan::Result;
-use tailrace_plan::aggregate::Call;
-use tailrace_plan::expr::{Expr, Op};
+use tailrace_common::Result;
+use tailrace_expr::aggregate::Call;
+use tailrace_expr::{Expr, Op};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
 
@@ -40,7 +40,7 @@ impl Lowering<'_> {
         let (rows, layout) = self.input_of(relation, &aggregate.input)?;
         let mut keys = with_names(layout.place_all(&aggregate.keys)?, &rows);
         let mut calls = aggregate.calls.iter().map(|call| layout.place_call(call)).collect::<Result<Vec<_>>>()?;
-        // `HAVING` alone makes one group too, which an operator with no cell would not give.
+        // `HAVING` alone makes one group too, which an operator with no accumulator would not give.
         if keys.is_empty() && calls.is_empty() {
             calls.push(super::subquery::call("count", Expr::literal(1)));
         }

@@ -1,10 +1,9 @@
 //! Joins, and what is made of them: `WHERE` across tables, `EXISTS`, `IN`, `EXCEPT` and `INTERSECT`.
 
-use tailrace_plan::expr::{Expr, Kind, Op};
-use tailrace_plan::functions;
+use tailrace_common::{Error, Result};
+use tailrace_expr::{Expr, Kind, Op, functions};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
-use tailrace_plan::{Error, Result};
 
 use super::order::Tables;
 use super::subquery::{call, same};

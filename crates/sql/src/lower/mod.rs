@@ -11,12 +11,12 @@ mod window;
 use std::collections::HashMap;
 
 use arrow::datatypes::DataType;
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::{self, Context};
-use tailrace_plan::node::{MAX_NODES, Plan, SortKey};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::{self, Context};
+use tailrace_expr::{Expr, SortKey};
+use tailrace_plan::node::{MAX_NODES, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result, types};
 
 use self::subquery::Outer;
 pub use self::window::event_time;
@@ -198,7 +198,7 @@ impl<'a> Lowering<'a> {
             SortKey { value: first.column(width + index), ..term }.comparable()
         });
         let (order, outputs) = (order.collect::<Result<Vec<_>>>()?, first.named(0..width));
-        Ok(if order.is_empty() || first.is_endless() { first } else { first.sort(order) }.project(outputs))
+        Ok(if order.is_empty() || first.is_unbounded() { first } else { first.sort(order) }.project(outputs))
     }
 
     /// Rows that have these columns, with those of an `UNNEST` after all that they have.

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use tailrace_plan::Result;
-use tailrace_plan::expr::{Expr, Kind, Op};
+use tailrace_common::Result;
+use tailrace_expr::{Expr, Kind, Op};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
 
@@ -103,7 +103,7 @@ impl Lowering<'_> {
             }
         }
 
-        let rank = |leaf: &Plan| (leaf.is_endless() && !leaf.updates(), leaf.is_sought(), leaf.size_bytes());
+        let rank = |leaf: &Plan| (leaf.is_unbounded() && !leaf.updates(), leaf.is_sought(), leaf.size_bytes());
         let first = (0..leaves.len()).rev().max_by_key(|leaf| leaves[*leaf].as_ref().map(rank)).unwrap_or(0);
         let (mut joined, mut order) = (None::<Plan>, Vec::<usize>::new());
         // Where each column stands in the rows joined so far.
@@ -148,7 +148,7 @@ impl Lowering<'_> {
             terms = waiting;
             joined = Some(left.join(rows, JoinKind::Inner, Expr::connect(Op::And, now), &later, self.settings)?);
         }
-        let joined = joined.ok_or_else(|| tailrace_plan::Error::internal("a join has no table"))?;
+        let joined = joined.ok_or_else(|| tailrace_common::Error::internal("a join has no table"))?;
         let outputs = joined.named(positions);
         joined.project(outputs).filter(Expr::connect(Op::And, terms))
     }

@@ -7,13 +7,13 @@
 use std::collections::BTreeSet;
 
 use arrow::datatypes::DataType;
-use tailrace_plan::aggregate::Call;
-use tailrace_plan::expr::{Expr, Op, Purity};
-use tailrace_plan::functions::array;
-use tailrace_plan::functions::order::Packing;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::aggregate::Call;
+use tailrace_expr::functions::array;
+use tailrace_expr::functions::order::Packing;
+use tailrace_expr::{Expr, Op, Purity, kernel};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::node::Plan;
-use tailrace_plan::{Error, Result, kernel, types};
 
 use super::{Layout, Lowering, conform};
 use crate::logical::{ColumnId, Definitions, Operator, Relation, Subquery, Test};

@@ -1,13 +1,13 @@
 //! The functions that put rows in windows: by time, by session or by count.
 
 use arrow::datatypes::DataType;
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::cast;
+use tailrace_common::text::time::EpochUnit;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
+use tailrace_expr::functions::cast;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::{Notify, Sampled};
-use tailrace_plan::text::time::EpochUnit;
 use tailrace_plan::window::Windows;
-use tailrace_plan::{Error, Result, types};
 
 use super::{Lowering, with_names};
 use crate::logical::{Relation, Window};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use sqlparser::keywords::Keyword::*;
 use sqlparser::tokenizer::Token;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::Reader;
 use crate::statement::{ColumnDefinition, Creation, Object, Statement, TableDefinition};

@@ -10,8 +10,8 @@ use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword::{self, *};
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
-use tailrace_plan::error::Anchor;
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::Anchor;
+use tailrace_common::{Error, Result};
 
 use crate::script::{MAX_CHAIN, at, too_deep};
 use crate::statement::{Query, Statement};

@@ -3,12 +3,11 @@
 use sqlparser::ast::{self, Ident};
 use sqlparser::keywords::Keyword::*;
 use sqlparser::tokenizer::Token;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 
 use super::{Reader, all_of};
 use crate::statement::{Insert, Query, Statement, Upsert};
-use crate::tokens::MADE_UP;
-use crate::tokens::is_word;
+use crate::tokens::{MADE_UP, is_word};
 
 /// A column and its new value.
 type Assignment = (String, ast::Expr);

@@ -8,10 +8,10 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, Cte, SetExpr, SetOperator, Visit, VisitMut, VisitorMut};
-use tailrace_plan::node::{Node, Plan, SortKey};
-use tailrace_plan::source::Column;
-use tailrace_plan::source::Coverage;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::SortKey;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::{Column, Coverage};
 
 use self::rounds::{ByRounds, takes_first_rows};
 use crate::mentions::free_tables;

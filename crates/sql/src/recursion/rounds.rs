@@ -10,8 +10,9 @@ use std::ops::ControlFlow::{self, Continue};
 use sqlparser::ast::*;
 use sqlparser::dialect::GenericDialect;
 use sqlparser::parser::Parser;
-use tailrace_plan::user::Functions;
-use tailrace_plan::{Error, Result, aggregate};
+use tailrace_common::{Error, Result};
+use tailrace_expr::aggregate;
+use tailrace_expr::user::Functions;
 
 use super::name;
 use crate::TableName;

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{Array, ArrayRef, DictionaryArray, Int32Array};
 use arrow::datatypes::DataType;
+use tailrace_common::{Result, types};
+use tailrace_expr::{Expr, Purity};
 use tailrace_jit::{KeyCode, KeyTable};
-use tailrace_plan::expr::{Expr, Purity};
-use tailrace_plan::job::{Call, Gauge, Slot};
-use tailrace_plan::{Result, types};
+use tailrace_plan::job::{Call, Metrics, Slot};
 
 use super::{Subject, Tuned, Workshop};
 use crate::dice::Dice;
@@ -28,11 +28,11 @@ pub struct Calls {
 
 impl Calls {
     /// If the call is a function of one text alone.
-    pub fn tuned(call: &Call, workshop: &Workshop, gauge: &Arc<Gauge>) -> Option<Arc<Tuned<Calls>>> {
+    pub fn tuned(call: &Call, workshop: &Workshop, metrics: &Arc<Metrics>) -> Option<Arc<Tuned<Calls>>> {
         let [slot] = call.args.iter().filter_map(Expr::as_column).collect::<Vec<_>>()[..] else { return None };
         (workshop.scope.slots[slot].ty == DataType::Utf8 && call.kernel.purity != Purity::Volatile).then(|| {
             let (code, dice) = (KeyCode::new(vec![DataType::Utf8]), workshop.dice.clone());
-            Tuned::new(Calls { call: call.clone(), slot, code, dice }, false, true, workshop, gauge)
+            Tuned::new(Calls { call: call.clone(), slot, code, dice }, false, true, workshop, metrics)
         })
     }
 
@@ -66,11 +66,11 @@ fn timed<T>(work: impl Fn() -> T) -> Duration {
 impl Subject for Calls {
     type Variant = bool;
 
-    fn study(&self, sample: &Frame, current: &bool, gauge: &Gauge) -> Result<Option<bool>> {
+    fn study(&self, sample: &Frame, current: &bool, metrics: &Metrics) -> Result<Option<bool>> {
         const SAMPLE_ROWS: usize = 4096;
         let texts = sample.column(self.slot)?.slice(0, sample.rows.min(SAMPLE_ROWS));
         if *texts.data_type() == types::coded_text() {
-            gauge.choose("text", "once for each value if they are few, since it comes with a dictionary".into());
+            metrics.choose("text", "once for each value if they are few, since it comes with a dictionary".into());
             return Ok(None);
         }
         let (codes, why) = match self.by_value(&texts)? {
@@ -86,7 +86,7 @@ impl Subject for Calls {
             None => (false, "few values repeat".into()),
         };
         let codes = self.dice.roll(2).map_or(codes, |roll| roll == 0);
-        gauge.choose("text", format!("once for each {}, since {why}", if codes { "value" } else { "row" }));
+        metrics.choose("text", format!("once for each {}, since {why}", if codes { "value" } else { "row" }));
         Ok((codes != *current).then_some(codes))
     }
 }

@@ -8,11 +8,11 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
+use tailrace_expr::{Expr, Op};
 use tailrace_jit::{Columns, Emitter};
 use tailrace_kernels::{CHUNK_ROWS, Mask, Selection};
-use tailrace_plan::Result;
-use tailrace_plan::expr::{Expr, Op};
-use tailrace_plan::job::{Gauge, Loop, Slot, Step};
+use tailrace_plan::job::{Loop, Metrics, Slot, Step};
 
 use super::{Cache, Subject, Tuned, Workshop, percent};
 use crate::frame::Frame;
@@ -149,10 +149,10 @@ impl Filters {
     }
 
     /// How to sift rows like these. That is as now, unless another way is clearly better.
-    pub fn study(&self, sample: &Frame, current: &Sifting, gauge: &Gauge) -> Result<Sifting> {
+    pub fn study(&self, sample: &Frame, current: &Sifting, metrics: &Metrics) -> Result<Sifting> {
         let mut sifting = current.clone();
         if !self.body.tests.is_empty() {
-            self.study_tests(sample, &mut sifting, gauge)?;
+            self.study_tests(sample, &mut sifting, metrics)?;
         }
         let mut said = vec![];
         for ((run, probe), branches) in self.runs.iter().zip(&mut sifting.branches) {
@@ -177,12 +177,12 @@ impl Filters {
             said.extend(branches.iter().map(|own| own.iter().map(show).collect::<Vec<_>>().join(" with ")));
         }
         if !said.is_empty() {
-            gauge.choose("filters", said.join(", then "));
+            metrics.choose("filters", said.join(", then "));
         }
         Ok(sifting)
     }
 
-    fn study_tests(&self, sample: &Frame, sifting: &mut Sifting, gauge: &Gauge) -> Result<()> {
+    fn study_tests(&self, sample: &Frame, sifting: &mut Sifting, metrics: &Metrics) -> Result<()> {
         let (tests, chunks) = (&self.body.tests, spread_chunks(sample.rows, SAMPLE_CHUNKS));
         let bound = Tests::bind(tests, &self.generic(), sample, self.workshop.simd)?;
         let bits = |at| chunks.clone().flat_map(|rows| Vec::from(Mask::words(&bound.alone(at, rows)))).collect();
@@ -217,7 +217,7 @@ impl Filters {
             let how = if done < sifting.masked { "mask" } else { "selection vector" };
             format!("{} by {how} ({} pass)", tests[*at].show(&names), percent(outcomes.share([at])))
         };
-        gauge.choose("tests", sifting.tests.iter().enumerate().map(show).collect::<Vec<_>>().join(", then "));
+        metrics.choose("tests", sifting.tests.iter().enumerate().map(show).collect::<Vec<_>>().join(", then "));
         Ok(())
     }
 
@@ -264,11 +264,11 @@ fn emitter(workshop: &Workshop, steps: &[Step], live: &[Slot]) -> Option<Arc<Emi
 }
 
 impl Loops {
-    pub fn tuned(body: &Loop, live: &[Slot], workshop: &Workshop, gauge: &Arc<Gauge>) -> Arc<Tuned<Loops>> {
+    pub fn tuned(body: &Loop, live: &[Slot], workshop: &Workshop, metrics: &Arc<Metrics>) -> Arc<Tuned<Loops>> {
         let (filters, code) = (Filters::new(body, workshop), emitter(workshop, &body.steps, live));
         let (generic, has_choices) = ((filters.generic(), code.clone()), filters.has_choices() || code.is_some());
         let loops = Loops { filters, live: live.to_vec(), code: Cache::with(body.steps.clone(), code) };
-        Tuned::new(loops, generic, has_choices, workshop, gauge)
+        Tuned::new(loops, generic, has_choices, workshop, metrics)
     }
 }
 
@@ -276,8 +276,8 @@ impl Subject for Loops {
     /// With no compiled step, it has no code.
     type Variant = (Sifting, Option<Arc<Emitter>>);
 
-    fn study(&self, sample: &Frame, (current, _): &Self::Variant, gauge: &Gauge) -> Result<Option<Self::Variant>> {
-        let sifting = Sifting { prefetches: true, ..self.filters.study(sample, current, gauge)? };
+    fn study(&self, sample: &Frame, (current, _): &Self::Variant, metrics: &Metrics) -> Result<Option<Self::Variant>> {
+        let sifting = Sifting { prefetches: true, ..self.filters.study(sample, current, metrics)? };
         let code =
             self.code.get(self.filters.steps(&sifting), |steps| emitter(&self.filters.workshop, steps, &self.live));
         let is_new = sifting.branches != current.branches;

@@ -4,9 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
 use tailrace_jit::{Accumulator, Axis, Emitter, Finder, MAX_AXES, Method, are_narrow, is_axis, slots};
-use tailrace_plan::Result;
-use tailrace_plan::job::{Gauge, Grouping, Progress, Step};
+use tailrace_plan::job::{Grouping, Metrics, Step, WatermarkSource};
 use tailrace_plan::settings::Strategy;
 
 use super::filters::spread_chunks;
@@ -112,7 +112,7 @@ impl Variant {
     }
 }
 
-/// The last loop of a pipeline, if all its cells are compiled.
+/// The last loop of a pipeline, if all its accumulators are compiled.
 pub struct Groupings {
     grouping: Grouping,
     filters: Filters,
@@ -141,7 +141,7 @@ impl Groupings {
         forced: Option<Strategy>,
         (has_panes, workers, most_dense_bytes): (bool, usize, usize),
         workshop: &Workshop,
-        gauge: &Arc<Gauge>,
+        metrics: &Arc<Metrics>,
     ) -> Arc<Tuned<Groupings>> {
         const FIRST_SHARED_KEYS: f64 = 256.0;
         let asked = match forced {
@@ -155,7 +155,7 @@ impl Groupings {
             Some(strategy) => format!("these keys and aggregates cannot be grouped as '{}'", strategy.name()),
             None => "every grouping starts so".into(),
         };
-        gauge.choose("grouping", format!("{}, since {why}", way.describe()));
+        metrics.choose("grouping", format!("{}, since {why}", way.describe()));
         // With no profile, the keys have equal parts of a word, around zero.
         let extent = u64::MAX >> (64 - 64 / grouping.keys.len().clamp(1, 64));
         let axis = Axis { base: -((extent / 2) as i64), extent };
@@ -175,7 +175,7 @@ impl Groupings {
         let (sifting, method) = (groupings.filters.generic(), method(way, &axes, FIRST_SHARED_KEYS));
         let may_sort = forced.is_none() && matches!(&grouping.keys[..], [key] if is_axis(&key.ty));
         let generic = Variant { sifting, accumulator, method, way, may_sort, axes, keys: FIRST_SHARED_KEYS };
-        Tuned::new(groupings, generic, true, workshop, gauge)
+        Tuned::new(groupings, generic, true, workshop, metrics)
     }
 
     fn profile(&self, sample: &Frame) -> Result<Option<Profile>> {
@@ -193,7 +193,7 @@ impl Groupings {
                 seen as f64 * length / (greatest as f64 - least as f64 + 1.0) / self.workers as f64
             }
             // Groups that update leave with each epoch.
-            None if !self.has_panes || *progress != Progress::None => 4.0 * sample.rows as f64,
+            None if !self.has_panes || *progress != WatermarkSource::None => 4.0 * sample.rows as f64,
             None => f64::INFINITY,
         };
         // The input may end long before a pane would.
@@ -201,7 +201,7 @@ impl Groupings {
         let keys_seen = Keys::new(&Frame::new(columns, rows), workshop.simd)?;
         let axes = keys_seen.axes(1.0 / 256.0);
         // Coded text has an axis too. So has a look-up's, which is no column of the frame.
-        let extent = |(key, axis): (&tailrace_plan::expr::Expr, &Option<Axis>)| match (axis, key.as_column()) {
+        let extent = |(key, axis): (&tailrace_expr::Expr, &Option<Axis>)| match (axis, key.as_column()) {
             (Some(axis), _) => axis.extent as f64,
             (None, Some(slot)) if key.ty == DataType::Utf8 => {
                 let dictionary = sample
@@ -224,8 +224,8 @@ impl Groupings {
     fn choose(&self, Profile { keys, rows, axes, slots }: &Profile, current: &Variant) -> (Way, &'static str) {
         let slack = |holds: bool| if holds { 1.5 } else { 1.0 };
         let allows = |strategy| self.forced.is_none_or(|forced| forced == strategy);
-        let (key_words, cell_words) = current.accumulator.words();
-        let (array_bytes, workers) = (8.0 * slots * cell_words as f64, self.workers as f64);
+        let (key_words, accumulator_words) = current.accumulator.words();
+        let (array_bytes, workers) = (8.0 * slots * accumulator_words as f64, self.workers as f64);
         let was_dense = matches!(current.way.finder(), Finder::Dense | Finder::SharedDense);
         // Keys that are always new outrun any array.
         let pays_array = |rows: f64| {
@@ -246,8 +246,8 @@ impl Groupings {
         }
         let narrows = Finder::Narrow.suits(&self.grouping) && axes.as_deref().is_some_and(are_narrow);
         let (key_bytes, most_bytes) = match narrows {
-            true => (24 * (1 + cell_words), MOST_SLOT_TABLE_BYTES),
-            false => (24 + 8 * (key_words + cell_words), MOST_TABLE_BYTES),
+            true => (24 * (1 + accumulator_words), MOST_SLOT_TABLE_BYTES),
+            false => (24 + 8 * (key_words + accumulator_words), MOST_TABLE_BYTES),
         };
         let most_bytes = slack(matches!(current.way, Way::Find(_))) * most_bytes.min(self.most_dense_bytes as f64);
         let (bytes, repeats) = (keys.among(*rows) * key_bytes as f64, rows / keys.among(*rows));
@@ -283,7 +283,7 @@ impl Groupings {
     }
 
     /// The way for rows like these, its axes and its keys, if those of the variant that runs will not do.
-    fn regroup(&self, sample: &Frame, current: &Variant, gauge: &Gauge) -> Result<Option<(Way, Vec<Axis>, f64)>> {
+    fn regroup(&self, sample: &Frame, current: &Variant, metrics: &Metrics) -> Result<Option<(Way, Vec<Axis>, f64)>> {
         if self.grouping.keys.is_empty() {
             return Ok(None);
         }
@@ -295,7 +295,7 @@ impl Groupings {
         };
         way = by_chance.filter(is_possible).unwrap_or(way);
         let Some(axes) = Groupings::axes(way, &profile) else { return Ok(None) };
-        gauge.choose("grouping", self.explain(way, why, &profile));
+        metrics.choose("grouping", self.explain(way, why, &profile));
         let sharers = if way.finder().is_shared() { self.workers } else { 1 };
         let most_keys = (self.most_dense_bytes * sharers / 16 / (1 + current.accumulator.words().1)) as f64;
         let keys = profile.keys.among(profile.rows * sharers as f64).min(most_keys);
@@ -303,7 +303,7 @@ impl Groupings {
         Ok(changes.then_some((way, axes, keys)))
     }
 
-    /// What the gauge says of a way that has been chosen.
+    /// What the metrics says of a way that has been chosen.
     fn explain(&self, way: Way, why: &str, profile: &Profile) -> String {
         let keys = profile.keys.among(profile.rows * self.workers as f64);
         let why = self.forced.map_or(why.into(), |forced| format!("grouping = '{}'", forced.name()));
@@ -325,9 +325,9 @@ fn method(way: Way, axes: &[Axis], keys: f64) -> Arc<Method> {
 impl Subject for Groupings {
     type Variant = Variant;
 
-    fn study(&self, sample: &Frame, current: &Variant, gauge: &Gauge) -> Result<Option<Variant>> {
+    fn study(&self, sample: &Frame, current: &Variant, metrics: &Metrics) -> Result<Option<Variant>> {
         let (sifting, regrouped) =
-            (self.filters.study(sample, &current.sifting, gauge)?, self.regroup(sample, current, gauge)?);
+            (self.filters.study(sample, &current.sifting, metrics)?, self.regroup(sample, current, metrics)?);
         let changes = sifting != current.sifting || regrouped.is_some();
         let (method, (way, axes, keys)) = match regrouped {
             Some((way, axes, keys)) => (method(way, &axes, keys), (way, axes, keys)),

@@ -1,9 +1,9 @@
 //! What a sample tells of a grouping's keys.
 
 use arrow::array::{Array, ArrayRef};
+use tailrace_common::Result;
 use tailrace_jit::{Axis, is_axis};
 use tailrace_kernels::Simd;
-use tailrace_plan::Result;
 
 use crate::frame::Frame;
 use crate::rows::order::words;

@@ -16,11 +16,11 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
+use tailrace_common::Result;
+use tailrace_common::error::counted;
 use tailrace_jit::Scope;
 use tailrace_kernels::Simd;
-use tailrace_plan::Result;
-use tailrace_plan::error::counted;
-use tailrace_plan::job::Gauge;
+use tailrace_plan::job::Metrics;
 use tailrace_plan::settings::Settings;
 
 pub use self::calls::Calls;
@@ -65,8 +65,8 @@ impl Workshop {
 pub trait Subject: Send + Sync + 'static {
     type Variant: Send + Sync;
 
-    /// A variant that is clearly better for rows like these, compiled. It tells the gauge what it found.
-    fn study(&self, sample: &Frame, current: &Self::Variant, gauge: &Gauge) -> Result<Option<Self::Variant>>;
+    /// A variant that is clearly better for rows like these, compiled. It tells the metrics what it found.
+    fn study(&self, sample: &Frame, current: &Self::Variant, metrics: &Metrics) -> Result<Option<Self::Variant>>;
 }
 
 /// A step, and the variant of it that workers should run.
@@ -76,7 +76,7 @@ pub struct Tuned<S: Subject> {
     /// If it is watched at all.
     pace: Option<Mutex<Pace>>,
     dice: Dice,
-    gauge: Arc<Gauge>,
+    metrics: Arc<Metrics>,
 }
 
 type Errand = Box<dyn FnOnce() + Send>;
@@ -97,15 +97,15 @@ impl<S: Subject> Tuned<S> {
         generic: S::Variant,
         has_choices: bool,
         workshop: &Workshop,
-        gauge: &Arc<Gauge>,
+        metrics: &Arc<Metrics>,
     ) -> Arc<Self> {
         if has_choices {
             let why = if workshop.adaptive { "it has not run long enough to be profiled" } else { "adaptive is off" };
-            gauge.choose("code", format!("generic, since {why}"));
+            metrics.choose("code", format!("generic, since {why}"));
         }
         let pace = (has_choices && workshop.adaptive).then(Mutex::default);
         let (variant, dice) = (RwLock::new(generic.into()), workshop.dice.clone());
-        Arc::new(Tuned { subject, variant, pace, dice, gauge: gauge.clone() })
+        Arc::new(Tuned { subject, variant, pace, dice, metrics: metrics.clone() })
     }
 
     pub fn variant(&self) -> Arc<S::Variant> {
@@ -132,7 +132,7 @@ impl<S: Subject> Tuned<S> {
     /// If the study fails, the variant that runs stays.
     fn study(&self, sample: &Frame) {
         let (Some(pace), began) = (&self.pace, Instant::now()) else { return };
-        let outcome = guarded(|| self.subject.study(sample, &self.variant(), &self.gauge));
+        let outcome = guarded(|| self.subject.study(sample, &self.variant(), &self.metrics));
         assert!(
             outcome.is_ok() || self.dice.roll(1).is_none(),
             "{}",
@@ -142,7 +142,7 @@ impl<S: Subject> Tuned<S> {
         let mut pace = pace.lock();
         pace.studied(began.elapsed(), switches, Instant::now());
         let profiles = counted(pace.studies, "profile");
-        self.gauge.choose(
+        self.metrics.choose(
             "code",
             match pace.switches {
                 0 => format!("generic, since {profiles} found nothing better"),

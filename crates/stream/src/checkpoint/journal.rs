@@ -8,8 +8,8 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_plan::Result;
-use tailrace_plan::job::Gauge;
+use tailrace_common::Result;
+use tailrace_plan::job::Metrics;
 use tailrace_plan::window::FINAL_WATERMARK;
 
 use super::segment::Segment;
@@ -27,7 +27,7 @@ const SEGMENT_BYTES: usize = 1 << 20;
 /// What the journals of one step share. They all hand in their input, or all a whole copy.
 pub struct Ledger {
     /// Of the step's state.
-    gauge: Arc<Gauge>,
+    metrics: Arc<Metrics>,
     is_always_whole: bool,
     /// Whether only the leader may give the input up, since all processes must agree.
     follows: bool,
@@ -53,12 +53,12 @@ pub struct Handed {
 }
 
 impl Ledger {
-    pub fn new(gauge: &Arc<Gauge>, is_always_whole: bool, follows: bool) -> Ledger {
-        Ledger { gauge: gauge.clone(), is_always_whole, follows, account: Mutex::default() }
+    pub fn new(metrics: &Arc<Metrics>, is_always_whole: bool, follows: bool) -> Ledger {
+        Ledger { metrics: metrics.clone(), is_always_whole, follows, account: Mutex::default() }
     }
 
     fn is_too_long(&self, account: &Account) -> bool {
-        let state_bytes = account.whole_bytes.max(self.gauge.bytes().0 as usize);
+        let state_bytes = account.whole_bytes.max(self.metrics.bytes().0 as usize);
         account.written_bytes + account.noted_bytes > 2 * state_bytes + SLACK_BYTES
     }
 

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tailrace_common::{Error, Result};
 use tailrace_plan::job::{self, Job, Outline};
 use tailrace_plan::source::Notify;
 use tailrace_plan::window::NO_WATERMARK;
-use tailrace_plan::{Error, Result};
 
 use super::Durability;
 use super::journal::Ledger;

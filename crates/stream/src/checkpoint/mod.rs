@@ -15,9 +15,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Acknowledge;
 use tailrace_plan::window::FINAL_WATERMARK;
-use tailrace_plan::{Error, Result};
 use tailrace_storage::{Segments, Store};
 
 use self::journal::Handed;
@@ -28,7 +28,6 @@ use self::segment::Segment;
 use crate::crew::{Question, Word};
 use crate::execution::Execution;
 use crate::finish::Finish;
-
 use crate::part::{Part, Reading, Receipts};
 use crate::report::{Kind, Tally};
 

@@ -1,9 +1,9 @@
 //! Brings a step back from its segments. Each worker reads them all, and takes the keys that are now its own.
 
+use tailrace_common::{Result, types};
 use tailrace_kernels::Sorter;
-use tailrace_plan::job::{Closing, Task};
+use tailrace_plan::job::{EmitMode, OperatorKind};
 use tailrace_plan::window::{FINAL_WATERMARK, MAX_WINDOWS_PER_ROW, NO_WATERMARK, Pane};
-use tailrace_plan::{Result, types};
 
 use super::segment;
 use crate::execution::Execution;
@@ -65,7 +65,7 @@ pub fn restore(
             }
         }
         // A whole copy owes no results, but for groups that update: they come as if they were new.
-        if open.is_none() && (!segment.is_whole || matches!(station.closing(), Some(Closing::Updates(_)))) {
+        if open.is_none() && (!segment.is_whole || matches!(station.closing(), Some(EmitMode::Updates(_)))) {
             own.pass_over(segment.reached)?;
         }
         passed = Some(segment.reached);
@@ -112,7 +112,7 @@ impl Restoring<'_, '_> {
                 *pane = if pane.last < least { Pane::NONE } else { Pane { first: pane.first.max(first), ..*pane } };
             }
         }
-        let Task::Groups(aggregation) = &self.station.task else { return Ok(()) };
+        let OperatorKind::Groups(aggregation) = &self.station.task else { return Ok(()) };
         if groups.panes.iter().all(|(pane, _)| *pane == Pane::NONE) {
             return Ok(());
         }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tailrace_plan::Result;
-use tailrace_plan::source::{Bookmark, Kind, Request, Source};
+use tailrace_common::Result;
+use tailrace_plan::source::{Bookmark, PartitionKind, ScanRequest, Source};
 
 use crate::morsel::Carry;
 use crate::part::Reading;
@@ -24,7 +24,7 @@ pub fn rewind(source: &dyn Source, readings: &[Reading]) -> Result<Rewind> {
     if !source.is_repeatable() {
         return Ok(Rewind::Impossible);
     }
-    let request = Request {
+    let request = ScanRequest {
         columns: vec![],
         coverage: Default::default(),
         tests: vec![],
@@ -41,7 +41,7 @@ pub fn rewind(source: &dyn Source, readings: &[Reading]) -> Result<Rewind> {
         let Reading { carry, detail, .. } = reading;
         let first = if carry.rows == 0 { Some(carry.position) } else { carry.first_position };
         let is_there = match (partitions.get_mut(&reading.name), first) {
-            (Some(partition), Some(position)) if partition.kind() == Kind::Messages => {
+            (Some(partition), Some(position)) if partition.kind() == PartitionKind::Messages => {
                 has_offsets = true;
                 partition.seek(&Bookmark { position, detail: detail.clone() }).is_ok()
             }

@@ -1,9 +1,9 @@
 //! The parts of a step's state as a file. Columns are known by their place in their side, and never by a slot.
 
 use serde::{Deserialize, Serialize};
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::job::Side;
 use tailrace_plan::window::Pane;
-use tailrace_plan::{Error, Result, types};
 use tailrace_storage::{SegmentReader, Segments};
 
 use super::journal::Handed;

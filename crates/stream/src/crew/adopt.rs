@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 
 use serde::{Deserialize, Serialize};
-use tailrace_plan::source::{Bookmark, Kind, Known, Next, Partition, Request};
-use tailrace_plan::{Error, Result, wire};
+use tailrace_common::{Error, Result, wire};
+use tailrace_plan::source::{Bookmark, KnownPartitions, Next, Partition, PartitionKind, ScanRequest};
 
 use super::Crew;
 use crate::execution::{Reader, guarded};
@@ -18,7 +18,7 @@ use crate::part::{Part, Reading};
 pub struct Allotted {
     input: usize,
     owner: usize,
-    kind: Kind,
+    kind: PartitionKind,
     watermark: i64,
     #[serde(with = "wire::json")]
     reading: Reading,
@@ -50,8 +50,11 @@ pub fn adopt(all: Vec<Allotted>, readers: &[Reader], crew: &Crew) -> Result<Vec<
         }
     }
     for (input, wanted) in wanted {
-        let known = Known { bookmarks: wanted.iter().map(|(reading, _)| reading.bookmark()).collect(), is_share: true };
-        let request = Request { known: Some(std::sync::Arc::new(known)), ..readers[input].request.clone() };
+        let known = KnownPartitions {
+            bookmarks: wanted.iter().map(|(reading, _)| reading.bookmark()).collect(),
+            is_share: true,
+        };
+        let request = ScanRequest { known: Some(std::sync::Arc::new(known)), ..readers[input].request.clone() };
         let (description, connect) = (readers[input].table.source.description(), crew.connect);
         let cure = format!("node {} reads it, and every node must find a table's files as node 0 does", crew.process);
         let open = move || {

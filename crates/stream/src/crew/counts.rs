@@ -36,7 +36,7 @@ impl Execution {
         let since = |sent: &mut u64, now: u64| now.wrapping_sub(std::mem::replace(sent, now));
         let unsent = &mut *self.unsent.lock();
         unsent.gauges.resize(self.gauges.len(), [0; 5]);
-        let moved = unsent.gauges.iter_mut().zip(self.gauges.iter().map(|gauge| gauge.counts()));
+        let moved = unsent.gauges.iter_mut().zip(self.gauges.iter().map(|metrics| metrics.counts()));
         let moved = moved.map(|(sent, now)| std::array::from_fn(|at| since(&mut sent[at], now[at])));
         self.crew.tell(&Word::Counts(Counts {
             gauges: moved.enumerate().filter(|(_, counts)| *counts != [0; 5]).collect(),

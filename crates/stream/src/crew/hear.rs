@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use tailrace_plan::expr::{ColumnarValue, ScalarValue};
-use tailrace_plan::wire::{self, Wire};
-use tailrace_plan::{Error, Result};
+use tailrace_common::wire::{self, Wire};
+use tailrace_common::{Error, Result};
+use tailrace_expr::{ColumnarValue, ScalarValue};
 
 use super::{Question, Word};
 use crate::execution::{Execution, guarded};

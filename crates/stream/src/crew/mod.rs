@@ -15,11 +15,11 @@ use arrow::array::{ArrayRef, RecordBatch};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tailrace_plan::expr::{Body, ColumnarValue, Kernel};
+use tailrace_common::wire::{self, Blob, Wire};
+use tailrace_common::{Error, Result};
+use tailrace_expr::{Body, ColumnarValue, Kernel};
 use tailrace_plan::job::Job;
 use tailrace_plan::source::Source;
-use tailrace_plan::wire::{self, Blob, Wire};
-use tailrace_plan::{Error, Result};
 
 pub use self::adopt::{Allotted, adopt};
 pub use self::counts::{Counts, Unsent};

@@ -9,8 +9,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tailrace_plan::Result;
-use tailrace_plan::source::{Kind, Morsel};
+use tailrace_common::Result;
+use tailrace_plan::source::{Morsel, PartitionKind};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 
 use super::{Feed, Posted, Seal, State, Task};
@@ -62,7 +62,7 @@ impl Feed {
 
 impl State {
     fn can_cut(&self) -> bool {
-        !self.done && self.parts.iter().all(|part| part.kind != Kind::Instant || part.has_ended())
+        !self.done && self.parts.iter().all(|part| part.kind != PartitionKind::Instant || part.has_ended())
     }
 
     pub(super) fn epoch_size(&self, is_tight: bool) -> usize {
@@ -163,7 +163,7 @@ impl State {
         Ticket {
             input: part.input,
             partition: part.name.clone(),
-            has_offsets: part.kind == Kind::Messages,
+            has_offsets: part.kind == PartitionKind::Messages,
             sequence: self.settled,
             epoch: self.epoch,
             place: execution.places.of_partition(part.number) + carry.rows,

@@ -16,9 +16,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use tailrace_plan::source::{Kind, Morsel, Next};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::source::{Morsel, Next, PartitionKind};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
-use tailrace_plan::{Error, Result, types};
 
 use self::shared::Sharing;
 pub use self::shared::{Seal, Standing};
@@ -297,7 +297,7 @@ impl State {
         let source = &execution.readers[part.input].table.source;
         part.turn = (
             part.watermark,
-            if source.is_endless() || part.kind == Kind::Messages {
+            if source.is_unbounded() || part.kind == PartitionKind::Messages {
                 self.settled + self.unsettled.len() as u64 + 1
             } else {
                 0
@@ -316,9 +316,10 @@ impl State {
         let is_behind =
             |other: &&Part| other.input == part.input && part.watermark > other.watermark.saturating_add(clock.drift);
         let mut pending = self.pending.iter().map(|other| &self.parts[*other]).filter(is_behind);
-        let is_busy_elsewhere =
-            |other: &Part| other.owner != crew.process && other.kind != Kind::Scout && other.silent.is_none();
-        (part.kind == Kind::Messages && pending.any(|other| other.is_fetching))
+        let is_busy_elsewhere = |other: &Part| {
+            other.owner != crew.process && other.kind != PartitionKind::Discovery && other.silent.is_none()
+        };
+        (part.kind == PartitionKind::Messages && pending.any(|other| other.is_fetching))
             || (is_tight && !crew.is_alone() && self.parts.iter().filter(is_behind).any(is_busy_elsewhere))
     }
 
@@ -329,7 +330,7 @@ impl State {
             return;
         }
         let first_number = self.parts.iter().filter(|part| part.input == input).map(|part| part.number + 1).max();
-        let is_spent = |part: &Part| part.input == input && part.kind == Kind::Transient && part.has_ended();
+        let is_spent = |part: &Part| part.input == input && part.kind == PartitionKind::Transient && part.has_ended();
         let mut spent = Vec::from_iter((0..self.parts.len()).filter(|index| is_spent(&self.parts[*index]))).into_iter();
         for (mut part, number) in found.into_iter().zip(first_number.unwrap_or(0)..) {
             part.number = number;

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tailrace_plan::source::Kind;
-use tailrace_plan::types;
+use tailrace_common::types;
+use tailrace_plan::source::PartitionKind;
 use tailrace_plan::window::NO_WATERMARK;
 
 use super::{Feed, State};
@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const SEARCH_TIME: Duration = Duration::from_micros(100);
 
 fn is_active(part: &Part) -> bool {
-    !part.is_idle && !part.has_ended() && part.kind != Kind::Scout
+    !part.is_idle && !part.has_ended() && part.kind != PartitionKind::Discovery
 }
 
 impl Feed {
@@ -32,7 +32,7 @@ impl Feed {
         }
         *searched = Instant::now();
         let timed = |part: &&mut Part| {
-            execution.readers[part.input].clock.is_some() && !part.has_ended() && part.kind != Kind::Scout
+            execution.readers[part.input].clock.is_some() && !part.has_ended() && part.kind != PartitionKind::Discovery
         };
         let ahead = parts.iter_mut().filter(timed).map(|part| part.watermark).max()?;
         let part = parts.iter_mut().filter(timed).min_by_key(|part| part.watermark)?;
@@ -46,9 +46,13 @@ impl State {
     /// Says whether one has moved.
     pub(super) fn move_scouts(&mut self, execution: &Execution) -> bool {
         let mut has_moved = false;
-        for scout in (0..self.parts.len()).filter(|index| self.parts[*index].kind == Kind::Scout).collect::<Vec<_>>() {
+        for scout in (0..self.parts.len())
+            .filter(|index| self.parts[*index].kind == PartitionKind::Discovery)
+            .collect::<Vec<_>>()
+        {
             let input = self.parts[scout].input;
-            let others = || self.parts.iter().filter(|part| part.input == input && part.kind != Kind::Scout);
+            let others =
+                || self.parts.iter().filter(|part| part.input == input && part.kind != PartitionKind::Discovery);
             let slowest = others().filter(|part| !part.has_ended()).map(|part| part.carry.greatest).min();
             let greatest = slowest.or_else(|| others().map(|part| part.carry.greatest).max());
             let Some((greatest, clock)) = greatest.zip(execution.readers[input].clock.as_ref()) else { continue };
@@ -78,8 +82,9 @@ impl State {
             part.silent = Some((since, instant));
             let Some(clock) = &reader.clock else { continue };
             part.is_idle = reader.idle_timeout.is_some_and(|timeout| instant - since >= timeout);
-            let (input, is_scout, is_idle) = (part.input, part.kind == Kind::Scout, part.is_idle);
-            let is_open = |part: &Part| part.input == input && part.kind != Kind::Scout && !part.has_ended();
+            let (input, is_scout, is_idle) = (part.input, part.kind == PartitionKind::Discovery, part.is_idle);
+            let is_open =
+                |part: &Part| part.input == input && part.kind != PartitionKind::Discovery && !part.has_ended();
             if is_scout && self.parts.iter().any(is_open) {
                 continue;
             } else if clock.processing {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use tailrace_common::Result;
 use tailrace_jit::KeyTable;
 use tailrace_kernels::{Simd, Sorter};
-use tailrace_plan::Result;
 use tailrace_plan::job::Aggregation;
 
-use crate::cells::stacks::{self, OUT, Stacks};
+use crate::accumulators::stacks::{self, OUT, Stacks};
 use crate::frame::Frame;
 use crate::operator::Station;
 use crate::rows::order::{Order, by};
@@ -29,7 +29,7 @@ pub struct Merger {
     station: Arc<Station>,
     key_count: usize,
     keys: KeyTable,
-    cells: Vec<Box<dyn Stacks>>,
+    accumulators: Vec<Box<dyn Stacks>>,
     sorter: Sorter,
     /// The large buckets that it has timed, and the nanoseconds of a row by hashing and by sorting.
     timed: usize,
@@ -42,25 +42,25 @@ impl Merger {
             station: station.clone(),
             key_count: aggregation.keys,
             keys: KeyTable::new(&station.code),
-            cells: aggregation.cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
+            accumulators: aggregation.accumulators.iter().map(|accumulator| stacks::of(accumulator, simd)).collect(),
             sorter: Sorter::new(simd),
             timed: 0,
             costs: [0.0; 2],
         }
     }
 
-    /// Takes groups whose columns are numbered from 0. Gives their cells in the portable form, or as results.
+    /// Takes groups whose columns are numbered from 0. Gives their accumulators in the portable form, or as results.
     pub fn merge(&mut self, groups: Vec<Frame>, portable: bool) -> Result<Frame> {
         let mut groups = Frame::concat(groups)?;
         if groups.rows == 0 {
             return Ok(groups);
         }
-        let cells = groups.columns.split_off(&self.key_count);
+        let accumulators = groups.columns.split_off(&self.key_count);
         let (ids, mut merged) = self.identify(groups)?;
-        for (cell, (slot, column)) in self.cells.iter_mut().zip(cells) {
-            cell.resize(OUT, merged.rows);
-            cell.take_in(OUT, &column, 0, &ids);
-            merged.columns.insert(slot, cell.take_out(portable)?);
+        for (accumulator, (slot, column)) in self.accumulators.iter_mut().zip(accumulators) {
+            accumulator.resize(OUT, merged.rows);
+            accumulator.take_in(OUT, &column, 0, &ids);
+            merged.columns.insert(slot, accumulator.take_out(portable)?);
         }
         Ok(merged)
     }
@@ -88,7 +88,7 @@ impl Merger {
                     (self.costs, if self.costs[1] < self.costs[0] { "sorting" } else { "hashing" });
                 let why =
                     format!("a row takes {hashing:.0} ns to hash and {sorting:.0} ns to sort as a key/pointer pair");
-                self.station.holder.gauge.choose("partitions", format!("merged by {way}, since {why}"));
+                self.station.holder.metrics.choose("partitions", format!("merged by {way}, since {why}"));
             }
         }
         found

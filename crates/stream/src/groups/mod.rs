@@ -12,9 +12,9 @@ use std::sync::Arc;
 
 use arrow::array::StringArray;
 use arrow::datatypes::DataType;
+use tailrace_common::Result;
 use tailrace_kernels::Simd;
-use tailrace_plan::Result;
-use tailrace_plan::job::{Aggregation, Closing};
+use tailrace_plan::job::{Aggregation, EmitMode};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 
 use self::backlog::Backlog;
@@ -35,7 +35,7 @@ pub struct Groups {
     station: Arc<Station>,
     slide: Slide,
     backlog: Backlog,
-    closing: Closing,
+    closing: EmitMode,
     /// Whether a group that updates starts again when a row comes after its time is up.
     expires: bool,
     /// Whether each window's groups are just those of its panes. Only then can keys leave the slide.
@@ -53,9 +53,9 @@ impl Groups {
         is_first: bool,
         simd: Simd,
     ) -> Result<Groups> {
-        let fill = if let Closing::Windows(windows) = aggregation.closing { windows.fill } else { 0 };
+        let fill = if let EmitMode::Windows(windows) = aggregation.closing { windows.fill } else { 0 };
         let mut slide = Slide::new(station, aggregation, fill, simd);
-        if is_first && aggregation.keys == 0 && !matches!(aggregation.closing, Closing::Windows(_)) {
+        if is_first && aggregation.keys == 0 && !matches!(aggregation.closing, EmitMode::Windows(_)) {
             slide.accept_empty_group()?;
         }
         let buckets = station.buckets((0..aggregation.keys).collect());
@@ -127,8 +127,8 @@ impl Groups {
     }
 }
 
-fn updates(closing: Closing) -> bool {
-    matches!(closing, Closing::Updates(_))
+fn updates(closing: EmitMode) -> bool {
+    matches!(closing, EmitMode::Updates(_))
 }
 
 impl State for Groups {
@@ -168,11 +168,11 @@ impl Operator for Groups {
         let ended = watermark == FINAL_WATERMARK;
         let groups = match self.closing {
             // Empty windows stop at the last that had begun.
-            Closing::Windows(windows) if ended && windows.fill > 0 && windows.times().contains(&latest) => {
+            EmitMode::Windows(windows) if ended && windows.fill > 0 && windows.times().contains(&latest) => {
                 self.windows(windows.pane(latest).last + 1)?
             }
-            Closing::Windows(windows) => self.windows(windows.first_open(watermark))?,
-            Closing::Updates(ttl) => {
+            EmitMode::Windows(windows) => self.windows(windows.first_open(watermark))?,
+            EmitMode::Updates(ttl) => {
                 // The key of a row whose time is confirmed later must last as long as if it had been at once.
                 let latest = jump.map_or(latest, |jump| jump.max(latest));
                 self.slide.update(watermark, self.expires, ttl.map_or(i64::MAX, |ttl| latest.saturating_add(ttl)))?
@@ -184,7 +184,7 @@ impl Operator for Groups {
         let mut frame =
             Frame::new(slots.iter().copied().zip(groups.columns), groups.windows.iter().map(|(_, rows)| rows).sum());
         match (self.closing, others) {
-            (Closing::Windows(windows), &[start, end, time]) => {
+            (EmitMode::Windows(windows), &[start, end, time]) => {
                 let needs = &self.station.pipeline.needs;
                 frame.columns.extend(bound_columns(
                     &windows,

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use parking_lot::Mutex;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::window::Pane;
 
 use super::merge::Merger;

@@ -8,8 +8,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use tailrace_common::{Error, Result};
 use tailrace_plan::job::Slot;
-use tailrace_plan::{Error, Result};
 
 use super::Holder;
 use crate::frame::Frame;
@@ -129,7 +129,7 @@ impl Disk {
             runs.push(Run::Cold(Cold { file: file_of_run, offset, bytes: bytes.len() - start, rows, slots }));
             if bytes.len() >= CALL_BYTES || frames.peek().is_none() {
                 file.write_all_at(&bytes, self.length).map_err(|error| failure(&folders()[0], error))?;
-                self.holder.gauge.spill(bytes.len());
+                self.holder.metrics.spill(bytes.len());
                 self.length += bytes.len() as u64;
                 bytes.clear();
             }

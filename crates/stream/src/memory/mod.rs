@@ -8,15 +8,16 @@ mod disk;
 mod pile;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tailrace_plan::job::Gauge;
+use tailrace_common::text::size::show_bytes;
+use tailrace_common::{Error, Result};
+use tailrace_plan::job::Metrics;
 use tailrace_plan::settings::Settings;
-use tailrace_plan::text::size::show_bytes;
-use tailrace_plan::{Error, Result};
 
 pub use self::disk::{Disk, Run};
 pub use self::pile::{Buckets, MOST_BUCKETS, Pile, joined};
@@ -92,9 +93,9 @@ impl Budget {
     }
 
     /// For a step of the query. An error calls its state `what`, and gives the `cure`.
-    pub fn holder(&self, what: String, cure: &'static str, gauge: &Arc<Gauge>) -> Arc<Holder> {
+    pub fn holder(&self, what: String, cure: &'static str, metrics: &Arc<Metrics>) -> Arc<Holder> {
         let holder =
-            Arc::new(Holder { budget: self.clone(), what, cure, gauge: gauge.clone(), pinned_bytes: 0.into() });
+            Arc::new(Holder { budget: self.clone(), what, cure, metrics: metrics.clone(), pinned_bytes: 0.into() });
         let mut holders = self.pool.holders.lock();
         holders.retain(|holder| holder.strong_count() > 0);
         holders.push(Arc::downgrade(&holder));
@@ -102,12 +103,12 @@ impl Budget {
     }
 
     /// For a step that pins nothing.
-    pub(crate) fn mover(&self, gauge: &Arc<Gauge>) -> Arc<Holder> {
+    pub(crate) fn mover(&self, metrics: &Arc<Metrics>) -> Arc<Holder> {
         Arc::new(Holder {
             budget: self.clone(),
             what: String::new(),
             cure: "",
-            gauge: gauge.clone(),
+            metrics: metrics.clone(),
             pinned_bytes: 0.into(),
         })
     }
@@ -138,7 +139,7 @@ pub struct Holder {
     pub(crate) budget: Budget,
     what: String,
     cure: &'static str,
-    pub(crate) gauge: Arc<Gauge>,
+    pub(crate) metrics: Arc<Metrics>,
     pinned_bytes: AtomicUsize,
 }
 
@@ -222,14 +223,14 @@ impl Meter {
 
     /// Says how large the state is, whatever the limit.
     pub fn record(&mut self, size: Size) {
-        let (Holder { budget, gauge, pinned_bytes, .. }, before) =
+        let (Holder { budget, metrics, pinned_bytes, .. }, before) =
             (&*self.holder, std::mem::replace(&mut self.size, size));
         let pinned = size.pinned.wrapping_sub(before.pinned);
         let all = pinned.wrapping_add(size.movable.wrapping_sub(before.movable));
         pinned_bytes.fetch_add(pinned, Relaxed);
         budget.pool.pinned_bytes.fetch_add(pinned, Relaxed);
         budget.pool.bytes.fetch_add(all, Relaxed);
-        gauge.grow(all as i64);
+        metrics.grow(all as i64);
     }
 
     /// Says how large the state is. If it has grown too large, the query must fail.

@@ -2,7 +2,7 @@
 //!
 //! A bucket fits the cache if it can. If any of the rows have spilled, the buckets are on disk too.
 
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::job::Slot;
 
 use super::{Disk, Run};

@@ -6,8 +6,8 @@
 use arrow::array::{ArrayRef, new_empty_array};
 use arrow::datatypes::Field;
 use serde::{Deserialize, Serialize};
+use tailrace_common::{Error, Result, types, wire};
 use tailrace_plan::source::{BadRow, Decoded, Extent, RowText};
-use tailrace_plan::{Error, Result, types, wire};
 
 use crate::execution::Reader;
 

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int64Array};
 use serde::{Deserialize, Serialize};
+use tailrace_common::text::interval::show_nanos;
+use tailrace_common::{Error, Result, types};
 use tailrace_kernels::{Selection, Simd, touched};
 use tailrace_plan::instants::relabel;
 use tailrace_plan::source::Decoded;
-use tailrace_plan::text::interval::show_nanos;
 use tailrace_plan::window::NO_WATERMARK;
-use tailrace_plan::{Error, Result, types};
 
 use self::held::HeldRow;
 pub use self::jumps::{DAY_NANOS, Following, JumpRule};
@@ -296,7 +296,7 @@ impl Prepared {
         }
         process(&frame, &mut pass)?;
         let rows = self.decoded.rows - usize::from(self.holds_last);
-        reader.gauge.count(rows + self.decoded.bad.len(), rows, Duration::ZERO);
+        reader.metrics.count(rows + self.decoded.bad.len(), rows, Duration::ZERO);
         touched(self.decoded.columns.iter().map(|column| column_bytes(column)).sum());
         execution.report.bytes_read.fetch_add(self.decoded.progress_bytes, Relaxed);
         execution

@@ -1,8 +1,8 @@
 //! `NOT NULL` on an input. A row that breaks it is a bad row, and does not move the watermark.
 
 use arrow::array::{Array, AsArray};
-use tailrace_plan::constraints::null_violation;
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
+use tailrace_expr::constraints::null_violation;
 
 use crate::execution::Reader;
 use crate::frame::Frame;

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tailrace_plan::expr::ScalarValue;
+use tailrace_common::text::{self, write_json_string};
+use tailrace_common::{Result, types};
+use tailrace_expr::ScalarValue;
 use tailrace_plan::source::Extent;
-use tailrace_plan::text::{self, write_json_string};
-use tailrace_plan::{Result, types};
 
 use super::{Prepared, Ticket};
 use crate::execution::{Clock, Execution, Reader};
@@ -40,7 +40,7 @@ impl Prepared {
     pub(super) fn warn_of_stray(&self, ticket: &Ticket, execution: &Execution) {
         let reader = &execution.readers[ticket.input];
         let Some((stray, clock)) = self.stray.zip(reader.clock.as_ref()) else { return };
-        if !reader.table.source.is_endless() || clock.has_warned.swap(true, Relaxed) {
+        if !reader.table.source.is_unbounded() || clock.has_warned.swap(true, Relaxed) {
             return;
         }
         let (unit, line) = (self.unit(ticket), stray.line.saturating_sub(ticket.has_offsets.into()));

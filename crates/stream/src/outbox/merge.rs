@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use arrow::array::RecordBatch;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 
 use super::Piece;
 use crate::oversize::interleave;
@@ -75,7 +75,7 @@ mod tests {
     use arrow::array::{AsArray, Int64Array};
     use arrow::datatypes::Int64Type;
     use rand::prelude::*;
-    use tailrace_plan::types;
+    use tailrace_common::types;
 
     use super::*;
 

@@ -12,14 +12,15 @@ mod merge;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::ScalarBuffer;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tailrace_plan::wire::Wire;
-use tailrace_plan::{Error, Result};
+use tailrace_common::wire::Wire;
+use tailrace_common::{Error, Result};
 
 use self::merge::merge;
 use crate::crew::{Crew, Word};

@@ -6,14 +6,14 @@
 use std::ops::Range;
 
 use arrow::array::ArrayRef;
+use tailrace_common::Result;
 use tailrace_kernels::{Parts, Simd};
-use tailrace_plan::Result;
-use tailrace_plan::over::{Over, Pace};
+use tailrace_plan::over::{Over, Trigger};
 
 use super::order::Order;
 use super::rank::Ranker;
 use super::sequence::{Sequencer, complete_through, next_batch};
-use crate::cells::queues::gather;
+use crate::accumulators::queues::gather;
 use crate::frame::Frame;
 use crate::keyed::Keyed;
 use crate::memory::{Pile, Size, State, vector_bytes};
@@ -70,7 +70,7 @@ impl Arranger {
         Arranger {
             waiting: Sequencer::new(station, 0),
             ranker: Ranker::new(station, over, simd),
-            streams: matches!(over.pace, Pace::Time | Pace::Input),
+            streams: matches!(over.trigger, Trigger::Time | Trigger::Input),
             lifetime,
             keys: Keyed::new(&station.code),
             counts: vec![],

@@ -6,9 +6,9 @@
 
 use std::sync::Arc;
 
+use tailrace_common::Result;
 use tailrace_jit::Scope;
 use tailrace_kernels::Simd;
-use tailrace_plan::Result;
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::window::FINAL_WATERMARK;
 

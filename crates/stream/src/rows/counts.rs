@@ -1,10 +1,10 @@
 //! Aggregates of count windows. A window is a span of its key's rows, and comes out with its last row.
 
 use arrow::array::{ArrayRef, new_empty_array};
+use tailrace_common::Result;
+use tailrace_expr::aggregate::Accumulator;
 use tailrace_jit::Scope;
 use tailrace_kernels::{Simd, Sorter};
-use tailrace_plan::Result;
-use tailrace_plan::aggregate::Cell;
 use tailrace_plan::over::Over;
 use tailrace_plan::window::{FINAL_WATERMARK, Windows};
 
@@ -12,8 +12,8 @@ use super::arrange::{Arranger, Segment};
 use super::order::{by, sorted};
 use super::outlet::Outlet;
 use super::sequence::BATCH_ROWS;
-use crate::cells::Args;
-use crate::cells::queues::{self, Queues, Script, Turn};
+use crate::accumulators::Args;
+use crate::accumulators::queues::{self, Queues, Script, Turn};
 use crate::frame::Frame;
 use crate::memory::{Size, State};
 use crate::operator::{Operator, Reached, Station};
@@ -23,7 +23,7 @@ use crate::stage::Pass;
 pub struct Counts {
     windows: Windows,
     arranger: Arranger,
-    cells: Vec<(Cell, Box<dyn Queues>)>,
+    accumulators: Vec<(Accumulator, Box<dyn Queues>)>,
     outlet: Outlet,
     sorter: Sorter,
     /// No rows, with the columns of the input.
@@ -43,11 +43,12 @@ struct Closed<'a> {
 
 impl Counts {
     pub fn new(station: &Station, over: &Over, windows: Windows, scope: &Scope, simd: Simd) -> Counts {
-        let cell = |cell: &Cell| (cell.clone(), queues::of(cell, windows.per_row() > 1, simd));
+        let accumulator =
+            |accumulator: &Accumulator| (accumulator.clone(), queues::of(accumulator, windows.per_row() > 1, simd));
         Counts {
             windows,
             arranger: Arranger::new(station, over, None, simd),
-            cells: over.frames[0].1.iter().map(cell).collect(),
+            accumulators: over.frames[0].1.iter().map(accumulator).collect(),
             outlet: Outlet::new(station),
             sorter: Sorter::new(simd),
             nothing: Frame::new(
@@ -76,8 +77,8 @@ impl Counts {
     }
 
     fn results(&mut self, closed: Closed, frame: &Frame, mut columns: Vec<ArrayRef>) -> Result<Frame> {
-        for (cell, queue) in &mut self.cells {
-            columns.push(queue.run(&Args::new(cell, frame)?, &closed.script)?);
+        for (accumulator, queue) in &mut self.accumulators {
+            columns.push(queue.run(&Args::new(accumulator, frame)?, &closed.script)?);
         }
         let starts = closed.numbers.iter().map(|window| self.windows.start(*window)).collect();
         let ends = closed.numbers.iter().map(|window| self.windows.end(*window)).collect();
@@ -88,7 +89,7 @@ impl Counts {
 
 impl State for Counts {
     fn size(&self) -> Size {
-        self.arranger.size() + Size::pinned(self.cells.iter().map(|(_, queues)| queues.size_bytes()).sum())
+        self.arranger.size() + Size::pinned(self.accumulators.iter().map(|(_, queues)| queues.size_bytes()).sum())
     }
 
     fn spill(&mut self) -> Result<()> {
@@ -133,14 +134,17 @@ impl Operator for Counts {
     }
 
     fn export(&mut self) -> Result<Vec<Saved>> {
-        let cells = self.cells.iter_mut().map(|(_, queues)| queues.export(self.arranger.counts.len()));
-        let columns = cells.collect::<Result<Vec<_>>>()?.into_flattened();
+        let accumulators = self.accumulators.iter_mut().map(|(_, queues)| queues.export(self.arranger.counts.len()));
+        let columns = accumulators.collect::<Result<Vec<_>>>()?.into_flattened();
         self.arranger.export(columns)
     }
 
     fn restore(&mut self, _: usize, kept: Frame) -> Result<()> {
         let columns = self.arranger.restore(kept)?;
-        self.cells.iter_mut().zip(columns.as_chunks().0).for_each(|((_, queues), columns)| queues.import(columns));
+        self.accumulators
+            .iter_mut()
+            .zip(columns.as_chunks().0)
+            .for_each(|((_, queues), columns)| queues.import(columns));
         Ok(())
     }
 }

@@ -12,10 +12,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, BooleanArray};
+use tailrace_common::Result;
 use tailrace_jit::Scope;
 use tailrace_kernels::Simd;
-use tailrace_plan::Result;
-use tailrace_plan::join::{self as plan, JoinKind, Reach};
+use tailrace_plan::join::{self as plan, JoinKind, TimeBound};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 
 use super::order::{by, sorted, words};
@@ -85,17 +85,17 @@ impl Chains {
 
 impl Join {
     pub fn new(station: &Arc<Station>, join: &plan::Join, scope: &Arc<Scope>, simd: Simd) -> Join {
-        let (low, high) = match join.reach {
-            Reach::Within(low, high) => (low, high),
-            Reach::Ever(Some(ttl)) => (-ttl, ttl),
+        let (low, high) = match join.time_bound {
+            TimeBound::Within(low, high) => (low, high),
+            TimeBound::Unbounded(Some(ttl)) => (-ttl, ttl),
             _ => (0, 0),
         };
-        let is_timeless = join.reach == Reach::Ever(None) && station.hoards;
+        let is_timeless = join.time_bound == TimeBound::Unbounded(None) && station.hoards;
         Join {
             kind: join.kind,
             first_is_enough: !join.kind.pairs() && join.rest.is_none(),
             reach: [(low, high), (-high, -low)],
-            is_whole: matches!(join.reach, Reach::Window | Reach::Ever(None)) && !is_timeless,
+            is_whole: matches!(join.time_bound, TimeBound::Window | TimeBound::Unbounded(None)) && !is_timeless,
             is_timeless,
             sides: Sides::new(station, scope, simd),
             chains: Default::default(),

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, Int32Array, Int64Array, make_array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::{DataType, Int32Type, ToByteSlice};
+use tailrace_common::{Result, types};
+use tailrace_expr::Expr;
 use tailrace_kernels::{Simd, prefetch};
-use tailrace_plan::expr::Expr;
 use tailrace_plan::job::Slot;
-use tailrace_plan::over::{self, Over, Pace, Pick};
-use tailrace_plan::{Result, types};
+use tailrace_plan::over::{self, Over, Trigger, ValueFunction};
 
 use super::arrange::{Arranger, Numbered};
 use crate::frame::Frame;
@@ -40,20 +40,20 @@ struct History {
 
 impl Lags {
     pub fn suits(over: &Over) -> bool {
-        let is_lag = |Pick { value, frame, skipped, from_end, skips_nulls }: &Pick| {
+        let is_lag = |ValueFunction { value, frame, skipped, from_end, skips_nulls }: &ValueFunction| {
             let is_word = value.ty == DataType::Boolean || value.ty.primitive_width().is_some_and(|width| width <= 8);
             let all_before = over::Frame { by_range: false, start: None, end: Some(-1) };
             is_word && *frame == all_before && *from_end && !skips_nulls && *skipped < MOST_DEPTH
         };
-        matches!(over.pace, Pace::Time | Pace::Input)
+        matches!(over.trigger, Trigger::Time | Trigger::Input)
             && over.ranks.is_empty()
             && over.frames.is_empty()
-            && over.picks.iter().all(is_lag)
+            && over.value_functions.iter().all(is_lag)
     }
 
     pub fn new(station: &Station, over: &Over, simd: Simd) -> Lags {
         let mut histories: Vec<History> = vec![];
-        for (Pick { value, skipped, .. }, slot) in over.picks.iter().zip(&station.results) {
+        for (ValueFunction { value, skipped, .. }, slot) in over.value_functions.iter().zip(&station.results) {
             let own = match histories.iter().position(|known| known.value == *value) {
                 Some(known) => &mut histories[known],
                 None => histories.push_mut(History { value: value.clone(), lags: vec![], depth: 0, words: vec![] }),

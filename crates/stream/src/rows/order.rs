@@ -7,12 +7,11 @@ use arrow::array::{Array, ArrayRef, AsArray, DynComparator, Int64Array, make_com
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
+use tailrace_common::{Result, types};
+use tailrace_expr::functions::order::float_ordinal;
+use tailrace_expr::{Expr, SortKey};
 use tailrace_kernels::{Simd, Sorter};
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::order::float_ordinal;
 use tailrace_plan::job::Slot;
-use tailrace_plan::node::SortKey;
-use tailrace_plan::{Result, types};
 
 use crate::frame::Frame;
 use crate::select::{bytes, values};

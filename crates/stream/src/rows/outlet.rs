@@ -1,11 +1,11 @@
-//! The results of count windows as a frame: the keys, the cells, the three bounds, and the time.
+//! The results of count windows as a frame: the keys, the accumulators, the three bounds, and the time.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::DataType;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::job::Slot;
 
 use crate::frame::Frame;
@@ -31,7 +31,7 @@ impl Outlet {
         self.keys.iter().map(|slot| Ok(take(frame.column(*slot)?, &rows, None)?)).collect()
     }
 
-    /// `columns` has the keys and then the cells.
+    /// `columns` has the keys and then the accumulators.
     pub fn frame(
         &self,
         mut columns: Vec<ArrayRef>,

@@ -1,27 +1,25 @@
 //! `OVER`: ranks, other rows' values and aggregates of frames, for rows that are arranged by key.
 //!
 //! A frame is a span of positions among the rows of a key. Spans are found once for each different
-//! frame, and every pick and cell then follows them.
+//! frame, and every pick and accumulator then follows them.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, UInt32Array};
 use arrow::compute::take;
-use tailrace_plan::Result;
-
+use tailrace_common::Result;
 use tailrace_plan::job::Slot;
 use tailrace_plan::over::{self as plan, Rank};
 
 use super::arrange::{Arranged, Arranger};
 use super::picks::Picker;
 use super::spans::{Framer, Measure};
-use crate::cells::Args;
-use crate::cells::queues::{self, Queues, Script, Span, Turn, entry, gather};
+use crate::accumulators::Args;
+use crate::accumulators::queues::{self, Queues, Script, Span, Turn, entry, gather};
 use crate::frame::Frame;
 use crate::memory::{Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station};
 use crate::portable::{Partials, Saved, integer_lists, read_integer_lists};
-
 use crate::stage::Pass;
 
 pub struct Over {
@@ -31,10 +29,10 @@ pub struct Over {
     arranger: Arranger,
     /// For each key, its dense rank so far.
     dense: Vec<u64>,
-    /// The frames that have a pick or a cell.
+    /// The frames that have a pick or an accumulator.
     frames: Vec<Framer>,
-    picks: Vec<Picker>,
-    cells: Vec<Vec<Box<dyn Queues>>>,
+    value_functions: Vec<Picker>,
+    accumulators: Vec<Vec<Box<dyn Queues>>>,
 }
 
 impl Over {
@@ -43,8 +41,8 @@ impl Over {
         for frame in plan.all_frames() {
             frames.extend(frames.iter().all(|known| known.frame != frame).then(|| Framer::new(frame)));
         }
-        let cells = |(frame, cells): &(plan::Frame, Vec<_>)| {
-            cells.iter().map(|cell| queues::of(cell, frame.start.is_some(), simd)).collect()
+        let accumulators = |(frame, accumulators): &(plan::Frame, Vec<_>)| {
+            accumulators.iter().map(|accumulator| queues::of(accumulator, frame.start.is_some(), simd)).collect()
         };
         Over {
             arranger: Arranger::new(station, plan, plan.key_lifetime(), simd),
@@ -52,8 +50,8 @@ impl Over {
             needs: station.pipeline.needs.clone(),
             dense: vec![],
             frames,
-            picks: plan.picks.iter().map(|_| Picker::default()).collect(),
-            cells: plan.frames.iter().map(cells).collect(),
+            value_functions: plan.value_functions.iter().map(|_| Picker::default()).collect(),
+            accumulators: plan.frames.iter().map(accumulators).collect(),
             plan: plan.clone(),
         }
     }
@@ -92,15 +90,15 @@ impl Over {
         let measure = measure.map(|column| Measure::new(column, &self.plan.order[0]));
         let spans: Vec<Vec<Span>> = self.frames.iter_mut().map(|frame| frame.spans(&batch, measure.as_ref())).collect();
         let spans_of = |frame| &spans[self.frames.iter().position(|known| known.frame == frame).unwrap_or(0)];
-        for (pick, picker) in self.plan.picks.iter().zip(&mut self.picks) {
+        for (pick, picker) in self.plan.value_functions.iter().zip(&mut self.value_functions) {
             results.push(picker.pick(pick, &batch, spans_of(pick.frame), positions.values())?);
         }
-        for ((frame, cells), queues) in self.plan.frames.iter().zip(&mut self.cells) {
+        for ((frame, accumulators), queues) in self.plan.frames.iter().zip(&mut self.accumulators) {
             let (script, wanted) = script(&batch, spans_of(*frame));
             let wanted =
                 UInt32Array::from_iter_values(positions.values().iter().map(|position| wanted[*position as usize]));
-            for (cell, queue) in cells.iter().zip(queues) {
-                results.push(take(&queue.run(&Args::new(cell, &batch.frame)?, &script)?, &wanted, None)?);
+            for (accumulator, queue) in accumulators.iter().zip(queues) {
+                results.push(take(&queue.run(&Args::new(accumulator, &batch.frame)?, &script)?, &wanted, None)?);
             }
         }
         let (mut frame, time) = (batch.frame, self.arranger.waiting.side.time);
@@ -131,8 +129,9 @@ fn script<'a>(batch: &'a Arranged, spans: &[Span]) -> (Script<'a>, Vec<u32>) {
 
 impl State for Over {
     fn size(&self) -> Size {
-        let frames = self.frames.iter().map(Framer::size_bytes).chain(self.picks.iter().map(Picker::size_bytes));
-        let kept: usize = frames.chain(self.cells.iter().flatten().map(|queues| queues.size_bytes())).sum();
+        let frames =
+            self.frames.iter().map(Framer::size_bytes).chain(self.value_functions.iter().map(Picker::size_bytes));
+        let kept: usize = frames.chain(self.accumulators.iter().flatten().map(|queues| queues.size_bytes())).sum();
         // Whole keys leave nothing but what the latest batch had in hand.
         self.arranger.size()
             + if self.arranger.streams { Size::pinned(kept + vector_bytes(&self.dense)) } else { Size::movable(kept) }
@@ -155,8 +154,8 @@ impl Operator for Over {
         if let Some(ids) = self.arranger.sweep(&rows)? {
             gather(&mut self.dense, &ids);
             self.frames.iter_mut().for_each(|frame| frame.gather(&ids));
-            self.picks.iter_mut().for_each(|picker| picker.gather(&ids));
-            self.cells.iter_mut().flatten().for_each(|queues| queues.gather(&ids));
+            self.value_functions.iter_mut().for_each(|picker| picker.gather(&ids));
+            self.accumulators.iter_mut().flatten().for_each(|queues| queues.gather(&ids));
         }
         Ok(Some(frame))
     }
@@ -166,10 +165,10 @@ impl Operator for Over {
         self.dense.resize(keys, 0);
         let mut columns = vec![integer_lists(self.dense.iter().map(|rank| [*rank as i64]))];
         columns.extend(self.frames.iter_mut().map(|frame| frame.export(keys)));
-        for (picker, pick) in self.picks.iter_mut().zip(&self.plan.picks) {
+        for (picker, pick) in self.value_functions.iter_mut().zip(&self.plan.value_functions) {
             columns.extend(picker.export(pick, keys)?);
         }
-        for queues in self.cells.iter_mut().flatten() {
+        for queues in self.accumulators.iter_mut().flatten() {
             columns.extend(queues.export(keys)?);
         }
         self.arranger.export(columns)
@@ -179,9 +178,16 @@ impl Operator for Over {
         let columns = self.arranger.restore(kept)?;
         self.dense = read_integer_lists(&columns[0]).map(|rank| rank[0] as u64).collect();
         let (frames, rest) = columns[1..].split_at(self.frames.len());
-        let (picks, cells) = rest.split_at(2 * self.picks.len());
+        let (value_functions, accumulators) = rest.split_at(2 * self.value_functions.len());
         self.frames.iter_mut().zip(frames).for_each(|(frame, column)| frame.import(column));
-        self.cells.iter_mut().flatten().zip(cells.as_chunks().0).for_each(|(queues, columns)| queues.import(columns));
-        self.picks.iter_mut().zip(picks.as_chunks().0).try_for_each(|(picker, columns)| picker.import(columns))
+        self.accumulators
+            .iter_mut()
+            .flatten()
+            .zip(accumulators.as_chunks().0)
+            .for_each(|(queues, columns)| queues.import(columns));
+        self.value_functions
+            .iter_mut()
+            .zip(value_functions.as_chunks().0)
+            .try_for_each(|(picker, columns)| picker.import(columns))
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, Int64Array, UInt32Array};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
+use tailrace_common::{Result, types};
 use tailrace_jit::Scope;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::job::Slot;
-use tailrace_plan::{Result, types};
 
 use super::order::{by, sorted};
 use super::sequence::Sequencer;

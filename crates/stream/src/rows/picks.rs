@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use tailrace_plan::Result;
-use tailrace_plan::over::Pick;
+use tailrace_common::Result;
+use tailrace_plan::over::ValueFunction;
 
 use super::arrange::Arranged;
 use super::store::{NOWHERE, Store};
-use crate::cells::queues::{Span, entry, gather};
+use crate::accumulators::queues::{Span, entry, gather};
 use crate::frame::Frame;
 use crate::memory::vector_bytes;
 use crate::portable::{integer_lists, lists, read_integer_lists};
@@ -29,7 +29,13 @@ impl Picker {
     }
 
     /// The chosen values, for the arranged rows at `positions`.
-    pub fn pick(&mut self, pick: &Pick, batch: &Arranged, spans: &[Span], positions: &[u32]) -> Result<ArrayRef> {
+    pub fn pick(
+        &mut self,
+        pick: &ValueFunction,
+        batch: &Arranged,
+        spans: &[Span],
+        positions: &[u32],
+    ) -> Result<ArrayRef> {
         let column = batch.frame.value(&pick.value)?;
         if batch.is_whole {
             self.store = Store::default();
@@ -74,7 +80,7 @@ impl Picker {
     }
 
     /// The positions and the values of the rows of the first so many keys.
-    pub fn export(&mut self, pick: &Pick, keys: usize) -> Result<[ArrayRef; 2]> {
+    pub fn export(&mut self, pick: &ValueFunction, keys: usize) -> Result<[ArrayRef; 2]> {
         self.keys.resize_with(keys, VecDeque::new);
         let pointers: Vec<u64> = self.keys.iter().flatten().map(|(_, pointer)| *pointer).collect();
         let (_, values) = self.store.gather(&pointers, &[0], |_| pick.value.ty.clone())?.remove(0);

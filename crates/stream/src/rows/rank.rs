@@ -2,12 +2,11 @@
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
+use tailrace_common::Result;
+use tailrace_expr::{Expr, SortKey};
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::{Parts, Simd, Sorter};
-use tailrace_plan::Result;
-use tailrace_plan::expr::Expr;
 use tailrace_plan::job::{Side, Slot};
-use tailrace_plan::node::SortKey;
 use tailrace_plan::over::{Over, Rank};
 use tailrace_plan::view::Top;
 

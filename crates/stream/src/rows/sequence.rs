@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 
 use arrow::buffer::ScalarBuffer;
+use tailrace_common::Result;
+use tailrace_expr::SortKey;
 use tailrace_kernels::Sorter;
-use tailrace_plan::Result;
 use tailrace_plan::job::Side;
-use tailrace_plan::node::SortKey;
 use tailrace_plan::window::FINAL_WATERMARK;
 
 use super::order::{by, sorted};

@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::Int64Array;
+use tailrace_common::Result;
 use tailrace_jit::Scope;
 use tailrace_kernels::{Simd, Sorter};
-use tailrace_plan::Result;
 use tailrace_plan::job::Slot;
 use tailrace_plan::window::FINAL_WATERMARK;
 
 use super::Store;
 use super::sequence::{BATCH_ROWS, Sequencer, complete_through, next_batch};
-use crate::cells::queues::{entry, gather};
+use crate::accumulators::queues::{entry, gather};
 use crate::frame::Frame;
 use crate::keyed::{Keyed, renumbering};
 use crate::memory::{Run, Size, State, vector_bytes};

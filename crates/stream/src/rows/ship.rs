@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
+use tailrace_common::{Result, types};
 use tailrace_kernels::{Simd, Sorter, Urgency};
-use tailrace_plan::job::{Side, Slot, Task};
-use tailrace_plan::join::Reach;
-use tailrace_plan::over::{Pace, Rank};
+use tailrace_plan::job::{OperatorKind, Side, Slot};
+use tailrace_plan::join::TimeBound;
+use tailrace_plan::over::{Rank, Trigger};
 use tailrace_plan::window::{NO_WATERMARK, Pane};
-use tailrace_plan::{Result, types};
 
 use super::order::{by, sorted};
 use super::sequence::BATCH_ROWS;
@@ -26,8 +26,10 @@ pub fn deal(station: &Station, side: usize, rows: Frame) -> Result<Vec<Frame>> {
     let (side, (by_window, waits)) = (
         &station.sides[side],
         match &station.task {
-            Task::Over(over) => (over.pace == Pace::Window, over.pace == Pace::End),
-            Task::Join(join, _) => (join.reach == Reach::Window, join.reach == Reach::Ever(None)),
+            OperatorKind::Over(over) => (over.trigger == Trigger::Window, over.trigger == Trigger::End),
+            OperatorKind::Join(join, _) => {
+                (join.time_bound == TimeBound::Window, join.time_bound == TimeBound::Unbounded(None))
+            }
             _ => (false, false),
         },
     );
@@ -70,8 +72,9 @@ pub struct Shipper {
 impl Shipper {
     pub fn new(station: &Arc<Station>, side: usize, simd: Simd) -> Shipper {
         let sieve = match &station.task {
-            Task::Over(over)
-                if matches!(over.pace, Pace::Window | Pace::End) && over.ranks.first() != Some(&Rank::Dense) =>
+            OperatorKind::Over(over)
+                if matches!(over.trigger, Trigger::Window | Trigger::End)
+                    && over.ranks.first() != Some(&Rank::Dense) =>
             {
                 over.limit.map(|limit| Sieve::new(&station.code, &over.order, limit as usize))
             }

@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 
 use arrow::datatypes::ToByteSlice;
+use tailrace_common::Result;
+use tailrace_expr::SortKey;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::prefetch;
-use tailrace_plan::Result;
 use tailrace_plan::job::Side;
-use tailrace_plan::node::SortKey;
 
 use super::order::Order;
 use crate::frame::Frame;

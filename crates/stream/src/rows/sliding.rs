@@ -5,14 +5,14 @@
 
 use std::ops::Range;
 
+use tailrace_common::Result;
 use tailrace_kernels::{Simd, Sorter};
-use tailrace_plan::Result;
 use tailrace_plan::job::Slot;
 use tailrace_plan::over::Over;
 
 use super::Store;
 use super::sequence::{Sequencer, complete_through, next_batch};
-use crate::cells::ranges::{self, Ranges};
+use crate::accumulators::ranges::{self, Ranges};
 use crate::frame::Frame;
 use crate::memory::{Size, State};
 use crate::operator::{Operator, Reached, Station};
@@ -25,8 +25,8 @@ const RANGE_ROWS: u64 = 1 << 15;
 pub struct Sliding {
     waiting: Sequencer,
     sorter: Sorter,
-    /// Each cell, and the slot of its results.
-    cells: Vec<(Box<dyn Ranges>, Slot)>,
+    /// Each accumulator, and the slot of its results.
+    accumulators: Vec<(Box<dyn Ranges>, Slot)>,
     /// The slots of their arguments, and those of the rows that are still in some frame.
     args: Vec<Slot>,
     store: Store,
@@ -40,19 +40,24 @@ pub struct Sliding {
 impl Sliding {
     pub fn new(station: &Station, over: &Over, worker: usize, simd: Simd) -> Sliding {
         let rows = |frame: &tailrace_plan::over::Frame| 1 + frame.start.map_or(0, |start| start.min(0).unsigned_abs());
-        let cells = || over.frames.iter().flat_map(|(frame, cells)| cells.iter().map(move |cell| (cell, rows(frame))));
-        let mut args: Vec<Slot> = cells().flat_map(|(cell, _)| &cell.args).filter_map(|arg| arg.as_column()).collect();
+        let accumulators = || {
+            over.frames.iter().flat_map(|(frame, accumulators)| {
+                accumulators.iter().map(move |accumulator| (accumulator, rows(frame)))
+            })
+        };
+        let mut args: Vec<Slot> =
+            accumulators().flat_map(|(accumulator, _)| &accumulator.args).filter_map(|arg| arg.as_column()).collect();
         args.sort_unstable();
         Sliding {
             waiting: Sequencer::new(station, 0),
             sorter: Sorter::new(simd),
-            cells: cells()
-                .map(|(cell, rows)| ranges::of(cell, rows, simd))
+            accumulators: accumulators()
+                .map(|(accumulator, rows)| ranges::of(accumulator, rows, simd))
                 .zip(station.results.iter().copied())
                 .collect(),
             args,
             store: Store::default(),
-            longest: cells().map(|(_, rows)| rows).max().unwrap_or(0),
+            longest: accumulators().map(|(_, rows)| rows).max().unwrap_or(0),
             batch: Default::default(),
             worker: worker as u64,
             workers: station.workers as u64,
@@ -96,8 +101,8 @@ impl Operator for Sliding {
             left.start = rows.end;
             if rows.start / RANGE_ROWS % self.workers == self.worker {
                 let mut results = frame.slice((rows.start - *first) as usize..(rows.end - *first) as usize);
-                for (cell, slot) in &mut self.cells {
-                    results.columns.insert(*slot, cell.run(&self.store, rows.clone())?);
+                for (accumulator, slot) in &mut self.accumulators {
+                    results.columns.insert(*slot, accumulator.run(&self.store, rows.clone())?);
                 }
                 return Ok(Some(results));
             }

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef};
-use tailrace_plan::functions::order::float_ordinal;
+use tailrace_expr::functions::order::float_ordinal;
 use tailrace_plan::over as plan;
 
 use super::arrange::Arranged;
-use crate::cells::queues::{Span, entry, gather};
+use crate::accumulators::queues::{Span, entry, gather};
 use crate::memory::vector_bytes;
 use crate::portable::{integer_lists, read_integer_lists};
 use crate::select::values;
@@ -22,7 +22,7 @@ pub struct Measure {
 }
 
 impl Measure {
-    pub fn new(column: &ArrayRef, key: &tailrace_plan::node::SortKey) -> Measure {
+    pub fn new(column: &ArrayRef, key: &tailrace_expr::SortKey) -> Measure {
         let (sign, null) = (if key.descending { -1 } else { 1 }, if key.nulls_first { i128::MIN } else { i128::MAX });
         Measure { column: column.clone(), bits: values(column), sign, null }
     }

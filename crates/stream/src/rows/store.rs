@@ -6,7 +6,7 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, UInt32Array, new_null_array};
 use arrow::compute::{interleave, take};
 use arrow::datatypes::DataType;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::job::Slot;
 
 use crate::frame::Frame;

@@ -1,20 +1,20 @@
 //! Count windows that follow one another, over keys that go on from batch to batch.
 //!
 //! A key has one open window, so rows are added as they come, with no need to arrange them by key. Each open window
-//! has a *seat* among the cells' states. When it fills, its key takes another, and the seat is free after the batch.
+//! has a *seat* among the accumulators' states. When it fills, its key takes another, and the seat is free after the batch.
 
 use arrow::array::ArrayRef;
+use tailrace_common::Result;
+use tailrace_expr::aggregate::Accumulator;
 use tailrace_kernels::Simd;
-use tailrace_plan::Result;
-use tailrace_plan::aggregate::Cell;
-use tailrace_plan::over::{Over, Pace};
+use tailrace_plan::over::{Over, Trigger};
 use tailrace_plan::window::{FINAL_WATERMARK, Windows};
 
 use super::arrange::{Arranger, Numbered};
 use super::outlet::Outlet;
 use super::sequence::BATCH_ROWS;
-use crate::cells::Args;
-use crate::cells::stacks::{self, BACK, Stacks};
+use crate::accumulators::Args;
+use crate::accumulators::stacks::{self, BACK, Stacks};
 use crate::frame::Frame;
 use crate::memory::{Size, State, vector_bytes};
 use crate::operator::{Operator, Reached, Station};
@@ -24,7 +24,7 @@ use crate::stage::Pass;
 pub struct Tumbles {
     size: u64,
     arranger: Arranger,
-    cells: Vec<(Cell, Box<dyn Stacks>)>,
+    accumulators: Vec<(Accumulator, Box<dyn Stacks>)>,
     outlet: Outlet,
     /// For each key, its window's seat, and the key's count of rows when that is full.
     open: Vec<(u32, u64)>,
@@ -49,14 +49,20 @@ impl Seats {
 
 impl Tumbles {
     pub fn suits(over: &Over, windows: &Windows) -> bool {
-        matches!(over.pace, Pace::Time | Pace::Input) && windows.start(0) == 0 && windows.start(1) == windows.end(0)
+        matches!(over.trigger, Trigger::Time | Trigger::Input)
+            && windows.start(0) == 0
+            && windows.start(1) == windows.end(0)
     }
 
     pub fn new(station: &Station, over: &Over, windows: &Windows, simd: Simd) -> Tumbles {
         Tumbles {
             size: windows.end(0) as u64,
             arranger: Arranger::new(station, over, None, simd),
-            cells: over.frames[0].1.iter().map(|cell| (cell.clone(), stacks::of(cell, simd))).collect(),
+            accumulators: over.frames[0]
+                .1
+                .iter()
+                .map(|accumulator| (accumulator.clone(), stacks::of(accumulator, simd)))
+                .collect(),
             outlet: Outlet::new(station),
             open: vec![],
             seats: Seats::default(),
@@ -77,9 +83,9 @@ impl Tumbles {
             seat
         };
         let seats = Vec::from_iter(keys.iter().zip(&positions).zip(0..keys.len() as u32).map(seat));
-        for (cell, states) in &mut self.cells {
+        for (accumulator, states) in &mut self.accumulators {
             states.resize(BACK, self.seats.count as usize);
-            states.add_rows(BACK, &Args::new(cell, &frame)?, &seats);
+            states.add_rows(BACK, &Args::new(accumulator, &frame)?, &seats);
         }
         let times = self.arranger.waiting.times(&frame);
         let times = last_rows.iter().map(|row| times[*row as usize]).collect();
@@ -98,7 +104,7 @@ impl Tumbles {
 
     fn give(&mut self, mut columns: Vec<ArrayRef>, windows: &[(u32, u64)], times: Vec<i64>) -> Result<Frame> {
         let seats = Vec::from_iter(windows.iter().map(|(seat, _)| *seat));
-        for (_, states) in &mut self.cells {
+        for (_, states) in &mut self.accumulators {
             states.move_out(BACK, &seats);
             columns.push(states.take_out(false)?);
         }
@@ -110,8 +116,8 @@ impl Tumbles {
 
 impl State for Tumbles {
     fn size(&self) -> Size {
-        let cells: usize = self.cells.iter().map(|(_, states)| states.size_bytes(&[BACK])).sum();
-        self.arranger.size() + Size::pinned(cells + vector_bytes(&self.open) + vector_bytes(&self.seats.free))
+        let accumulators: usize = self.accumulators.iter().map(|(_, states)| states.size_bytes(&[BACK])).sum();
+        self.arranger.size() + Size::pinned(accumulators + vector_bytes(&self.open) + vector_bytes(&self.seats.free))
     }
 
     fn spill(&mut self) -> Result<()> {
@@ -136,11 +142,11 @@ impl Operator for Tumbles {
 
     fn export(&mut self) -> Result<Vec<Saved>> {
         let seats = Vec::from_iter(self.open.iter().map(|(seat, _)| *seat));
-        let cell = |(_, states): &mut (Cell, Box<dyn Stacks>)| {
+        let accumulator = |(_, states): &mut (Accumulator, Box<dyn Stacks>)| {
             states.emit(&[BACK], &seats);
             states.take_out(true)
         };
-        let columns = self.cells.iter_mut().map(cell).collect::<Result<_>>()?;
+        let columns = self.accumulators.iter_mut().map(accumulator).collect::<Result<_>>()?;
         self.arranger.export(columns)
     }
 
@@ -149,7 +155,7 @@ impl Operator for Tumbles {
         let open = |count: &u64| (self.seats.take(), (count + 1).next_multiple_of(self.size));
         self.open = self.arranger.counts.iter().map(open).collect();
         let seats = Vec::from_iter(0..self.seats.count);
-        for ((_, states), column) in self.cells.iter_mut().zip(&columns) {
+        for ((_, states), column) in self.accumulators.iter_mut().zip(&columns) {
             states.resize(BACK, seats.len());
             states.take_in(BACK, column, 0, &seats);
         }

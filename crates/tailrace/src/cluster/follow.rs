@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tailrace_cluster::{Line, Mesh, Watch};
+use tailrace_common::wire::{self, Wire};
+use tailrace_common::{Error, Result};
 use tailrace_plan::job::Job;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Table;
-use tailrace_plan::wire::{self, Wire};
-use tailrace_plan::{Error, Result};
 use tailrace_storage::Segments;
 use tailrace_stream::{Crew, Durability, Execution, Materials, Memory, Meter, Options, Report, Size};
 use tailrace_views::Command;

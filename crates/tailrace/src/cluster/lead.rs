@@ -1,16 +1,17 @@
 //! Node 0's side.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use tailrace_cluster::{Line, Link, Watch};
+use tailrace_common::wire::{self, Wire};
+use tailrace_common::{Error, Result};
 use tailrace_plan::job::Job;
 use tailrace_plan::source::Table;
-use tailrace_plan::wire::{self, Wire};
-use tailrace_plan::{Error, Result};
 use tailrace_stream::{Crew, Execution, Options};
 use tailrace_views::{Command, Relay};
 

@@ -13,10 +13,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 pub use tailrace_cluster::Terms;
 use tailrace_cluster::{Mesh, Watch};
+use tailrace_common::wire::{self, Blob};
+use tailrace_common::{Error, Result};
 use tailrace_plan::job::Slot;
 use tailrace_plan::source::Notify;
-use tailrace_plan::wire::{self, Blob};
-use tailrace_plan::{Error, Result};
 use tailrace_stream::{LookupTable, Memory, Simd};
 
 pub(crate) use self::lead::{Commissioned, Leader};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
 use tailrace_cluster::{Link, Watch};
-use tailrace_plan::{Error, Result, wire};
+use tailrace_common::{Error, Result, wire};
 
 use super::Talk;
 

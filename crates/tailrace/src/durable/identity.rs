@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::source::Notify;
 use tailrace_storage::Edit;
 

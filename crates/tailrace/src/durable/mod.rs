@@ -18,8 +18,8 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, ReentrantMutex};
 use serde::de::IgnoredAny;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 use tailrace_storage::{Edit, Rows, Store, Ticket};
 use tailrace_stream::{Durability, Manifest};
 

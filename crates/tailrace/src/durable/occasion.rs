@@ -2,13 +2,14 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 use tailrace_sql::{Creation, Located};
 use tailrace_storage::Edit;
 

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
+use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result};
 use tailrace_sql::{Creation, Located, Script, Statement, hash};
 use tailrace_storage::Edit;
 

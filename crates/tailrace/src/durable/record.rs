@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tailrace_plan::Result;
+use tailrace_common::Result;
+use tailrace_common::zone::Zone;
 use tailrace_plan::settings::Settings;
-use tailrace_plan::zone::Zone;
 use tailrace_sql::{Creation, Script, Statement};
 
 use super::progress::is_plain;

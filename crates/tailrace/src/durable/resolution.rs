@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_sql::{Creation, Located, Script, Statement, TableName, hash, public_part};
 
 use super::site::Site;

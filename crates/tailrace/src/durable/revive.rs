@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 use tailrace_sql::Statement;
 
 use super::{Definition, Occasion, Record, State};

@@ -3,7 +3,7 @@
 //! Comments go when the folder is opened. A secret stays for as long as nothing else can give it: until the operator's
 //! script runs its `CREATE` again, or it is dropped.
 
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_sql::Script;
 use tailrace_storage::Edit;
 

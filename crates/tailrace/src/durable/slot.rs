@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tailrace_common::{Error, Result, types};
 use tailrace_connectors::{Resumable, Saved};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Notify;
-use tailrace_plan::{Error, Result, types};
 use tailrace_storage::{Edit, Store};
 use tailrace_stream::{Checkpoint, Durability, Manifest};
 

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
+use tailrace_common::{Error, Result};
 use tailrace_plan::job::Job;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Source;
 use tailrace_plan::view::{Feed, Op};
-use tailrace_plan::{Error, Result};
 use tailrace_storage::{Edit, Segments, Store};
 use tailrace_stream::{Durability, Manifest};
 use tailrace_views::{Arrangement, Changes, Committer, consolidate};
@@ -52,7 +52,7 @@ pub struct Inputs {
 impl Inputs {
     pub fn of(feeds: &[Feed]) -> Inputs {
         let all = |holds: fn(&dyn Source) -> bool| {
-            let fails = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_endless() && !holds(&*table.source));
+            let fails = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_unbounded() && !holds(&*table.source));
             !feeds.iter().any(|feed| feed.plan.any(&fails))
         };
         Inputs {

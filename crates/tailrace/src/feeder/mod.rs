@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
+use tailrace_common::{Result, types};
 use tailrace_plan::view::Feed;
-use tailrace_plan::{Result, types};
 use tailrace_storage::Edit;
 use tailrace_stream::{Execution, Manifest, Ranker};
 use tailrace_views::row::{self, Row};

@@ -13,8 +13,8 @@ use std::time::Instant;
 use arrow::array::*;
 use arrow::compute::cast;
 use rand::prelude::*;
+use tailrace_common::types::coded_text;
 use tailrace_plan::job::Job;
-use tailrace_plan::types::coded_text;
 use tailrace_storage::Store;
 use tailrace_stream::{Dice, Durability, Manifest, Options};
 

@@ -11,7 +11,7 @@ use super::{Row, both_ways, partition, seeds, watermarks};
 
 const CASES: u64 = 400;
 
-type Cells = Vec<Option<i64>>;
+type Accumulators = Vec<Option<i64>>;
 
 /// A row with its watermark. A table's rows are in input order.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ struct Event {
 }
 
 /// A query, its rows, and how many rows it sets aside besides those with no time.
-type Case = (String, Vec<Cells>, usize);
+type Case = (String, Vec<Accumulators>, usize);
 
 struct Maker<'a> {
     random: &'a mut StdRng,
@@ -92,17 +92,17 @@ impl Maker<'_> {
     }
 
     /// `rows` are in the order in which they are taken.
-    fn answer(&self, rows: &[Event]) -> Cells {
+    fn answer(&self, rows: &[Event]) -> Accumulators {
         let values = || rows.iter().filter_map(|row| row.value);
         let count = |count: usize| Some(count as i64);
-        let mut cells = vec![
+        let mut accumulators = vec![
             count(rows.len()),
             count(values().count()),
             values().reduce(|a, b| a + b),
             values().min(),
             values().max(),
         ];
-        cells.push(values().reduce(|a, b| a ^ b));
+        accumulators.push(values().reduce(|a, b| a ^ b));
         if self.holistic {
             let mut sorted: Vec<i64> = values().collect();
             sorted.sort();
@@ -111,7 +111,7 @@ impl Maker<'_> {
                 .iter()
                 .filter(|row| row.value.is_some())
                 .min_by_key(|row| (row.value.map(|v| -v.abs()), row.place));
-            cells.extend([
+            accumulators.extend([
                 (n > 0).then(|| sorted[(n - 1) / 2] + sorted[n / 2]),
                 count(runs().count()),
                 runs().min_by_key(|run| usize::MAX - run.len()).map(|run| run[0]),
@@ -121,7 +121,7 @@ impl Maker<'_> {
                 widest.and_then(|row| row.value),
             ]);
         }
-        cells
+        accumulators
     }
 
     /// The rows of `t` that are in time, by key and in order of time, and the number of late ones.
@@ -171,10 +171,10 @@ impl Maker<'_> {
                     .filter(|(start, _)| *start <= rows[rows.len() - 1].time)
                     .for_each(|window| _ = groups.entry((window, key)).or_default());
             }
-            let cells = |(((start, end), key), rows): (_, Vec<Event>)| {
+            let accumulators = |(((start, end), key), rows): (_, Vec<Event>)| {
                 [vec![Some(number), Some(start), Some(end), key], self.answer(&rows)].concat()
             };
-            results.extend(groups.into_iter().map(cells));
+            results.extend(groups.into_iter().map(accumulators));
             let (function, fill) = (
                 if cumulates { "CUMULATE" } else { "HOP" },
                 (fill > 0).then(|| format!(", FILL => {}", ticks(fill * slide))),
@@ -255,16 +255,16 @@ impl Maker<'_> {
                     positions.partition_point(|other| measure(*other) <= measure(at) + offset)
                 });
                 let (frame, before) = (&rows[from..to.max(from)], rows.partition_point(|other| other.time < row.time));
-                let mut cells = [vec![Some(row.time), row.value], self.answer(frame)].concat();
+                let mut accumulators = [vec![Some(row.time), row.value], self.answer(frame)].concat();
                 if others {
                     let ranks = [at, before, rows[..before].chunk_by(|a, b| a.time == b.time).count()];
-                    cells.extend(ranks.map(|rank| Some(rank as i64 + 1)));
-                    cells.extend([
+                    accumulators.extend(ranks.map(|rank| Some(rank as i64 + 1)));
+                    accumulators.extend([
                         at.checked_sub(2).map_or(Some(99), |at| rows[at].value),
                         frame.get(1).and_then(|row| row.value),
                     ]);
                 }
-                results.push(cells);
+                results.push(accumulators);
             }
         }
         let bound = |offset: Option<i64>, side: &str| match offset {
@@ -347,20 +347,22 @@ impl Maker<'_> {
             near && (!self.keyed || (a.key.is_some() && a.key == b.key))
                 && (!has_rest || (a.value.is_some() && a.value < b.value))
         };
-        let cells = |row: Option<&Event>| vec![row.map(|row| row.time), row.and_then(|row| row.value)];
+        let accumulators = |row: Option<&Event>| vec![row.map(|row| row.time), row.and_then(|row| row.value)];
         let (mut results, pairs) = (vec![], !["SEMI", "ANTI"].contains(&kind));
         for a in &left {
             let mut found: Vec<&Event> = right.iter().copied().filter(|b| meets(a, b)).collect();
             if nearest.is_some() {
                 found = Vec::from_iter(found.into_iter().max_by_key(|b| (-(b.time - a.time).abs(), b.place)));
             }
-            results.extend(found.iter().filter(|_| pairs).map(|b| [cells(Some(a)), cells(Some(b))].concat()));
+            results.extend(
+                found.iter().filter(|_| pairs).map(|b| [accumulators(Some(a)), accumulators(Some(b))].concat()),
+            );
             if if found.is_empty() { ["LEFT", "FULL", "ANTI"].contains(&kind) } else { kind == "SEMI" } {
-                results.push([cells(Some(a)), if pairs { cells(None) } else { vec![] }].concat());
+                results.push([accumulators(Some(a)), if pairs { accumulators(None) } else { vec![] }].concat());
             }
         }
         let unmatched = right.iter().filter(|b| ["RIGHT", "FULL"].contains(&kind) && !left.iter().any(|a| meets(a, b)));
-        results.extend(unmatched.map(|b| [cells(None), cells(Some(b))].concat()));
+        results.extend(unmatched.map(|b| [accumulators(None), accumulators(Some(b))].concat()));
 
         let input = |table: &str| {
             let timed = format!("(SELECT * FROM {table} WHERE time IS NOT NULL)");
@@ -385,15 +387,17 @@ impl Maker<'_> {
     }
 }
 
-fn integers(batches: &[RecordBatch]) -> Vec<Cells> {
+fn integers(batches: &[RecordBatch]) -> Vec<Accumulators> {
     let mut rows = vec![];
     for batch in batches {
-        let columns: Vec<Cells> = batch
+        let columns: Vec<Accumulators> = batch
             .columns()
             .iter()
             .map(|column| cast(column, &DataType::Int64).unwrap().as_primitive::<Int64Type>().iter().collect())
             .collect();
-        rows.extend((0..batch.num_rows()).map(|row| columns.iter().map(|column| column[row]).collect::<Cells>()));
+        rows.extend(
+            (0..batch.num_rows()).map(|row| columns.iter().map(|column| column[row]).collect::<Accumulators>()),
+        );
     }
     rows.sort();
     rows

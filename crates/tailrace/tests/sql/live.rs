@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tailrace::ErrorKind;
 
-use crate::cells;
+use crate::accumulators;
 use crate::session::{Changelog, DEADLINE, eventually, interrupt_after, quiet_engine, run, try_run};
 
 const ARRANGEMENTS: &str = "SELECT count(*) FROM system.arrangements";
@@ -148,7 +148,7 @@ fn a_cancelled_runaway_leaves_nothing() {
 }
 
 #[test]
-fn an_endless_query_that_updates_is_a_changelog_and_its_state_goes_with_it() {
+fn an_unbounded_query_that_updates_is_a_changelog_and_its_state_goes_with_it() {
     let engine = quiet_engine(2);
     run(&engine, "CREATE STREAM s (k TEXT, v INT)");
     let mut changes = Changelog::new(&engine, "SELECT k, sum(v) FROM s GROUP BY k ORDER BY 2 DESC LIMIT 1");
@@ -168,6 +168,6 @@ fn a_query_on_a_pushed_stream_gives_the_rows_that_come_next() {
     run(&engine, "INSERT INTO s VALUES (2), (3); INSERT INTO s VALUES (4), (5)");
     let batches = interrupt_after(&engine, DEADLINE, || rows.collect::<Result<Vec<_>, _>>()).unwrap();
     let values: Vec<_> =
-        batches.iter().flat_map(|batch| (0..batch.num_rows()).flat_map(|row| cells(batch, row))).collect();
+        batches.iter().flat_map(|batch| (0..batch.num_rows()).flat_map(|row| accumulators(batch, row))).collect();
     assert_eq!(values, ["20", "40"]);
 }

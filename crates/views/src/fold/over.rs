@@ -3,12 +3,12 @@
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use tailrace_plan::expr::Expr;
-use tailrace_plan::functions::order::float_of_ordinal;
-use tailrace_plan::over::{Frame, Over, Pick, Rank};
+use tailrace_expr::Expr;
+use tailrace_expr::functions::order::float_of_ordinal;
+use tailrace_plan::over::{Frame, Over, Rank, ValueFunction};
 
+use super::accumulators::Retractable;
 use super::bag::Bag;
-use super::cells::Accumulator;
 use crate::row::{self, NULL, Row, put_integer};
 
 /// A row as it is kept: bytes that compare in its order, the row, and the length of the former.
@@ -64,33 +64,35 @@ pub fn results(over: &Over, rows: &Bag, bytes: &mut Vec<u8>, mut take: impl FnMu
     let ranked: Vec<_> = ranked(over, rows).collect();
     let framed = if over.all_frames().next().is_some() { &ranked[..] } else { &[] };
     let partition = Partition::new(over, framed);
-    let present = |pick: &Pick| {
+    let present = |pick: &ValueFunction| {
         let counts = |at: &usize| !(pick.skips_nulls && row::is_null(read(&pick.value, &partition.rows[*at])));
         (0..framed.len()).filter(counts).collect()
     };
-    let present: Vec<Vec<usize>> = over.picks.iter().map(present).collect();
-    let fresh = |(_, cells): &(_, Vec<_>)| (0..0, cells.iter().map(Accumulator::new).collect());
-    let mut frames: Vec<(Range<usize>, Vec<Accumulator>)> = over.frames.iter().map(fresh).collect();
+    let present: Vec<Vec<usize>> = over.value_functions.iter().map(present).collect();
+    let fresh = |(_, accumulators): &(_, Vec<_>)| (0..0, accumulators.iter().map(Retractable::new).collect());
+    let mut frames: Vec<(Range<usize>, Vec<Retractable>)> = over.frames.iter().map(fresh).collect();
     for (at, (entry, ranks)) in ranked.iter().enumerate() {
         bytes.clear();
         bytes.extend_from_slice(parts(entry).1);
         over.ranks.iter().for_each(|rank| put_integer(ranks[*rank as usize].into(), bytes));
-        for (pick, present) in over.picks.iter().zip(&present) {
+        for (pick, present) in over.value_functions.iter().zip(&present) {
             let span = partition.span(pick.frame, at);
             let [start, end] = [span.start, span.end].map(|bound| present.partition_point(|row| *row < bound));
             let mut within = present[start..end].iter();
             let found = if pick.from_end { within.nth_back(pick.skipped) } else { within.nth(pick.skipped) };
             bytes.extend(found.map_or(&[NULL][..], |found| read(&pick.value, &partition.rows[*found])));
         }
-        for ((frame, cells), (held, own)) in over.frames.iter().zip(&mut frames) {
+        for ((frame, accumulators), (held, own)) in over.frames.iter().zip(&mut frames) {
             // Neither end of a frame ever moves back.
             let span = partition.span(*frame, at);
             let (entering, leaving) = (held.end.max(span.start)..span.end, held.start..span.start.min(held.end));
             for (row, diff) in entering.map(|row| (row, 1)).chain(leaving.map(|row| (row, -1))) {
-                own.iter_mut().zip(cells).for_each(|(own, cell)| own.add(cell, &partition.rows[row], diff));
+                own.iter_mut()
+                    .zip(accumulators)
+                    .for_each(|(own, accumulator)| own.add(accumulator, &partition.rows[row], diff));
             }
             *held = span;
-            own.iter().zip(cells).for_each(|(own, cell)| own.put(cell, bytes));
+            own.iter().zip(accumulators).for_each(|(own, accumulator)| own.put(accumulator, bytes));
         }
         take(bytes);
     }
@@ -140,7 +142,7 @@ impl<'a> Partition<'a> {
         let order = match self.over.measure.as_ref().is_some_and(|measure| measure.ty.is_floating()) {
             true => {
                 let place = float_of_ordinal(from as i64) + f64::from(sign) * f64::from_bits(offset as u64);
-                own.cmp(&tailrace_plan::functions::order::float_ordinal(place).into())
+                own.cmp(&tailrace_expr::functions::order::float_ordinal(place).into())
             }
             false => own.cmp(&(from + i128::from(sign) * i128::from(offset))),
         };

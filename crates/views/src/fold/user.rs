@@ -1,10 +1,10 @@
-//! The cell of an aggregate that a user has written. It keeps every row, and without an inverse adds them all anew.
+//! The accumulator of an aggregate that a user has written. It keeps every row, and without an inverse adds them all anew.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BinaryArray};
-use tailrace_plan::aggregate::Cell;
-use tailrace_plan::user::State;
+use tailrace_expr::aggregate::Accumulator;
+use tailrace_expr::user::State;
 
 use super::bag::Bag;
 use crate::row::{self, Row};
@@ -18,10 +18,10 @@ pub struct User {
 }
 
 /// The state of some rows, each so many times.
-fn fold<'a>(cell: &Cell, rows: impl Iterator<Item = (&'a [u8], Diff)>) -> State {
+fn fold<'a>(accumulator: &Accumulator, rows: impl Iterator<Item = (&'a [u8], Diff)>) -> State {
     let (mut state, (rows, counts)): (_, (Vec<_>, Vec<_>)) = (State::default(), rows.unzip());
-    let types = Vec::from_iter(cell.args.iter().map(|arg| arg.ty.clone()).enumerate());
-    if let (Some(function), Ok(args)) = (&cell.user, codec::decode(rows.into_iter(), &types)) {
+    let types = Vec::from_iter(accumulator.args.iter().map(|arg| arg.ty.clone()).enumerate());
+    if let (Some(function), Ok(args)) = (&accumulator.user, codec::decode(rows.into_iter(), &types)) {
         counts
             .into_iter()
             .enumerate()
@@ -31,29 +31,29 @@ fn fold<'a>(cell: &Cell, rows: impl Iterator<Item = (&'a [u8], Diff)>) -> State 
 }
 
 impl User {
-    fn is_current(&self, cell: &Cell) -> bool {
-        cell.user.as_ref().is_some_and(|function| function.has_inverse()) && !self.state.has_failed()
+    fn is_current(&self, accumulator: &Accumulator) -> bool {
+        accumulator.user.as_ref().is_some_and(|function| function.has_inverse()) && !self.state.has_failed()
     }
 
-    pub fn add(&mut self, cell: &Cell, columns: &[&[u8]], diff: Diff) {
-        let args = Vec::from_iter(cell.args.iter().filter_map(|arg| Some(columns[arg.as_column()?])));
+    pub fn add(&mut self, accumulator: &Accumulator, columns: &[&[u8]], diff: Diff) {
+        let args = Vec::from_iter(accumulator.args.iter().filter_map(|arg| Some(columns[arg.as_column()?])));
         if args.iter().any(|arg| row::is_null(arg)) {
             return;
         }
         let row = Row::new(&args.concat());
-        if self.is_current(cell) {
-            let change = fold(cell, [(&row[..], diff.abs())].into_iter());
+        if self.is_current(accumulator) {
+            let change = fold(accumulator, [(&row[..], diff.abs())].into_iter());
             // A row may go before it comes, within one commit.
-            cell.user.iter().for_each(|function| self.state.begin(function));
+            accumulator.user.iter().for_each(|function| self.state.begin(function));
             self.state.merge(&change, diff < 0);
         }
         self.rows.add(row, diff);
     }
 
-    pub fn put(&self, cell: &Cell, out: &mut Vec<u8>) {
-        let bytes = match self.is_current(cell) && self.rows.total() > 0 {
+    pub fn put(&self, accumulator: &Accumulator, out: &mut Vec<u8>) {
+        let bytes = match self.is_current(accumulator) && self.rows.total() > 0 {
             true => self.state.write(),
-            false => fold(cell, self.rows.iter().map(|(row, count)| (&row[..], *count))).write(),
+            false => fold(accumulator, self.rows.iter().map(|(row, count)| (&row[..], *count))).write(),
         };
         let column: ArrayRef = Arc::new(BinaryArray::from_iter([bytes]));
         codec::encode(&[column], 1, |value| out.extend_from_slice(value)).expect("bytes can be encoded");

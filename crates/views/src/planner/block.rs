@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use tailrace_plan::Result;
-use tailrace_plan::expr::{Expr, Op};
+use tailrace_common::Result;
+use tailrace_expr::{Expr, Op};
 use tailrace_plan::view::{Relation, columns};
 
 use crate::arrangement::Arrangement;

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeSet;
 
-use tailrace_plan::Result;
-use tailrace_plan::expr::{self, Expr};
+use tailrace_common::Result;
+use tailrace_expr::{self as expr, Expr};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::view::{Op, Relation, columns, substitute};
 
@@ -177,7 +177,7 @@ impl Planner<'_> {
                     waiting.extract_if(.., |rest| rest.is_safe() && block.is_within(rest, known)).collect();
                 let index = block
                     .index(known, path[at])
-                    .ok_or_else(|| tailrace_plan::Error::internal("a path lacks its index"))?;
+                    .ok_or_else(|| tailrace_common::Error::internal("a path lacks its index"))?;
                 let mut spare = block.keys(known, path[at]);
                 let own = |column: &usize| {
                     Some(spare.remove(spare.iter().position(|[_, own]| input.column(own) == Some(*column))?)[0].clone())

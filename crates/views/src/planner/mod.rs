@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use tailrace_plan::Result;
+use tailrace_common::Result;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::view::{Folding, Op, Relation, columns, fresh_id};
 
@@ -289,7 +289,7 @@ impl Planner<'_> {
     fn compute(&mut self, draft: &mut Draft, relation: &Relation) -> Result<Rows> {
         let step = match (&relation.op, &relation.inputs[..]) {
             (Op::Stored(_), _) => {
-                let gone = || tailrace_plan::Error::query("a table or view that the query reads has been dropped");
+                let gone = || tailrace_common::Error::query("a table or view that the query reads has been dropped");
                 let own = self.stored(relation).ok_or_else(gone)?;
                 return Ok(Rows::of_arrangement(draft.source(&own), &own.layout));
             }

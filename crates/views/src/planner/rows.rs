@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use arrow::datatypes::DataType;
-use tailrace_plan::Result;
-use tailrace_plan::expr::Expr;
+use tailrace_common::Result;
+use tailrace_expr::Expr;
 use tailrace_plan::view::{columns, substitute};
 
 use super::{Draft, Planner};
@@ -113,7 +113,7 @@ impl Planner<'_> {
             && let Some((wanted, used)) =
                 chosen_keys(&conditions, &Vec::from_iter(0..keys)).filter(|(_, used)| used.len() == keys)
         {
-            draft.notes.push(format!("seek {}", tailrace_plan::error::counted(wanted.len() as u64, "key")));
+            draft.notes.push(format!("seek {}", tailrace_common::error::counted(wanted.len() as u64, "key")));
             conditions = (0..).zip(conditions).filter(|(at, _)| !used.contains(at)).map(|(_, rest)| rest).collect();
             sought = Some(wanted);
         }

@@ -206,7 +206,7 @@ impl<T: Time, N: Stored<T>, O: Stored<T>> Iterator for Pairs<T, N, O> {
                 let count = diff.checked_mul(*other_diff).unwrap_or_else(|| {
                     self.pairing
                         .context
-                        .fail(tailrace_plan::Error::data("overflow: a join has too many rows to count"), 1);
+                        .fail(tailrace_common::Error::data("overflow: a join has too many rows to count"), 1);
                     0
                 });
                 updates.push((Row::new(self.pairing.picks.apply(parts, &mut bytes)), time, count));

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use arrow::buffer::Buffer;
 use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
 use tailrace_kernels::verbs::{self, Link, Offer, Region};
-use tailrace_plan::{Error, Result};
 
 use super::{BUFFER_BYTES, Inlet, Line, Outlet};
 use crate::columnar::too_large;

@@ -3,7 +3,7 @@
 #[cfg(feature = "rdma")]
 mod ends;
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::{Inlet, Line, Outlet, Protocol};
 use crate::format::FileFormat;

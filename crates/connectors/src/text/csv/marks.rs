@@ -1,6 +1,6 @@
 //! Infers a file's quote, escape and comment character. Each differs from the usual only on the evidence of the file.
 
-use tailrace_plan::text::is_null_word;
+use tailrace_common::text::is_null_word;
 
 use super::dialect::{Dialect, Escape};
 use super::sniff::{Row, header_by_looks, kind, rows, usual_width};

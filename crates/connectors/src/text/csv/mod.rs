@@ -11,10 +11,10 @@ use std::sync::{Arc, Once};
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field, Fields};
-use tailrace_plan::error::counted;
-use tailrace_plan::names::{match_names, names_of};
-use tailrace_plan::text::{ColumnReader, is_null_word};
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::counted;
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::text::{ColumnReader, is_null_word};
+use tailrace_common::{Error, Result};
 
 use self::dialect::{Cell, Dialect, Record};
 pub use self::options::CsvOptions;

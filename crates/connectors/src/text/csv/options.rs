@@ -1,6 +1,6 @@
 //! The options that say how CSV is spelt, under our names and under Flink's.
 
-use tailrace_plan::{Error, Result};
+use tailrace_common::{Error, Result};
 
 use super::dialect::{Dialect, Escape};
 use crate::Options;

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tailrace_plan::error::counted;
-use tailrace_plan::text::is_null_word;
-use tailrace_plan::{Error, Result, types};
+use tailrace_common::error::counted;
+use tailrace_common::text::is_null_word;
+use tailrace_common::{Error, Result, types};
 
 use super::Csv;
 use super::dialect::Dialect;

@@ -1,9 +1,9 @@
 //! Writes records that read back as the same values under the same options.
 
 use arrow::array::{Array, RecordBatch};
-use tailrace_plan::error::quoted;
-use tailrace_plan::text::show;
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::quoted;
+use tailrace_common::text::show;
+use tailrace_common::{Error, Result};
 
 use super::CsvOptions;
 use super::dialect::Dialect;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, ListArray, StructArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, Fields};
-use tailrace_plan::names::ambiguous;
-use tailrace_plan::text::number::Point;
-use tailrace_plan::text::{ColumnReader, Spelling, is_null_word};
-use tailrace_plan::{Error, Result};
+use tailrace_common::names::ambiguous;
+use tailrace_common::text::number::Point;
+use tailrace_common::text::{ColumnReader, Spelling, is_null_word};
+use tailrace_common::{Error, Result};
 
 use super::scan::{Expected, Scanned, Scanner};
 use crate::same_name;

@@ -8,8 +8,8 @@ mod unknown;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tailrace_plan::error::quoted;
-use tailrace_plan::{Error, Result};
+use tailrace_common::error::quoted;
+use tailrace_common::{Error, Result};
 
 use self::build::{Members, Problem};
 pub(super) use self::cells::JsonCells;

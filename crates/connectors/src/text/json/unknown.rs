@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, Fields};
-use tailrace_plan::types;
+use tailrace_common::types;
 
 use super::scan::{Expected, Scanned, Scanner};
 use super::{Json, Step, observe_members};

@@ -1,11 +1,11 @@
 //! Conditions on `now()`. The time is a feed, so rows come and go as it passes.
 
 use arrow::datatypes::DataType;
+use tailrace_common::{Error, Result};
+use tailrace_expr::{self as expr, Expr, Kind};
 
 use super::{Gathered, Needs, reads};
-use crate::expr::{self, Expr, Kind};
 use crate::view::{CLOCK, Op, Relation, columns};
-use crate::{Error, Result};
 
 /// The rows that meet a conjunct of `condition` that compares them with a value made from `now()`.
 pub(super) fn by_clock(rows: Relation, needs: &Needs, condition: &Expr, conjunct: Expr) -> Result<Relation> {
@@ -14,7 +14,7 @@ pub(super) fn by_clock(rows: Relation, needs: &Needs, condition: &Expr, conjunct
             .hint("compare a value of the row with one made from now() alone: ts > now() - INTERVAL '1 hour'")
             .near("now")
     };
-    let conjunct = crate::functions::interval::compared_as_times(&conjunct).unwrap_or(conjunct);
+    let conjunct = tailrace_expr::functions::interval::compared_as_times(&conjunct).unwrap_or(conjunct);
     let conjunct = if conjunct.kind == Kind::Op(expr::Op::Coalesce) { conjunct.args[0].clone() } else { conjunct };
     let (Kind::Op(op), [a, b]) = (&conjunct.kind, &conjunct.args[..]) else { return Err(refusal()) };
     let (op, value, bound) = if a.reads_clock() { (op.mirrored(), b, a) } else { (*op, a, b) };

@@ -8,17 +8,18 @@ mod purity;
 use std::collections::BTreeSet;
 
 use arrow::datatypes::DataType;
+use tailrace_common::{Error, Result, find_or_push};
+use tailrace_expr::{self as expr, Expr, SortKey};
 
 use self::clock::by_clock;
 use self::purity::{refuse_volatile, volatile};
 use super::{Expansion, Folding, Op, Relation, columns, fresh_id, magic, substitute};
-use crate::expr::{self, Expr};
-use crate::join::{Join, JoinKind, Reach};
-use crate::layer::Leeway;
-use crate::node::{Aggregate, Node, Plan, Sort, SortKey};
-use crate::over::{Over, Pace, Rank};
+use crate::join::{Join, JoinKind, TimeBound};
+use crate::layer::JobLimits;
+use crate::node::{Aggregate, Node, Plan, Sort};
+use crate::over::{Over, Rank, Trigger};
 use crate::settings::Settings;
-use crate::{Error, Result, find_or_push, watermark};
+use crate::watermark;
 
 /// A query as views run it.
 pub struct Definition {
@@ -57,7 +58,7 @@ impl Top {
     /// For a ranking with a limit, over a feed that has just the columns `kept` of its input. All must be plain columns.
     fn of(over: &Over, kept: &Needs) -> Option<Top> {
         let column = |value: &Expr| {
-            let is_plain = crate::types::is_scalar(&value.ty) && !matches!(value.ty, DataType::Interval(_));
+            let is_plain = tailrace_common::types::is_scalar(&value.ty) && !matches!(value.ty, DataType::Interval(_));
             Some(Expr::column(kept.range(..value.as_column().filter(|_| is_plain)?).count(), value.ty.clone()))
         };
         let term = |key: &SortKey| Some(SortKey { value: column(&key.value)?, ..key.clone() });
@@ -72,11 +73,11 @@ impl Top {
 
 impl Definition {
     /// Plans what views do of `plan`.
-    pub fn new(plan: &Plan, leeway: Leeway, settings: &Settings) -> Result<Definition> {
-        let mut converter = Converter { leeway, settings, feeds: vec![] };
+    pub fn new(plan: &Plan, limits: JobLimits, settings: &Settings) -> Result<Definition> {
+        let mut converter = Converter { limits, settings, feeds: vec![] };
         let relation = converter.convert(plan, &(0..plan.columns.len()).collect())?;
         refuse_volatile(&relation)?;
-        if leeway.retires && !converter.feeds.iter().any(|feed| feed.retired) {
+        if limits.retires && !converter.feeds.iter().any(|feed| feed.retired) {
             return Err(Error::query("retention counts back from a watermark, and the view reads no stream")
                 .hint("to let a table's rows leave, write WHERE ts > now() - INTERVAL '1 day'")
                 .near("retention"));
@@ -88,7 +89,7 @@ impl Definition {
 type Needs = BTreeSet<usize>;
 
 struct Converter<'a> {
-    leeway: Leeway,
+    limits: JobLimits,
     settings: &'a Settings,
     feeds: Vec<Feed>,
 }
@@ -126,7 +127,7 @@ fn bounds(plan: &Plan) -> impl Iterator<Item = (usize, Expr)> {
 
 impl Converter<'_> {
     fn is_feed(&self, plan: &Plan) -> bool {
-        plan.is_job(self.leeway) && plan.refuse_endless_order().is_ok()
+        plan.is_job(self.limits) && plan.refuse_unbounded_order().is_ok()
     }
 
     fn convert(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
@@ -162,20 +163,20 @@ impl Converter<'_> {
             Node::Window(time, windows) if !windows.are_counts() && windows.fill == 0 => {
                 self.expand(plan, needs, time, |time| Expansion::Windows(time, *windows))
             }
-            Node::Place => {
+            Node::SequenceNumber => {
                 let width = plan.inputs[0].columns.len();
                 let rows = self.convert(&plan.inputs[0], &needs.range(..width).copied().collect())?;
                 let outputs = columns(&rows.types).into_iter().chain([Expr::literal(0i64)]).collect();
                 Ok(rows.project(outputs))
             }
-            Node::Lookup { keys, outer } => {
+            Node::HashJoin { keys, outer } => {
                 let kind = if outer.is_some() { JoinKind::Left } else { JoinKind::Inner };
                 self.join(plan, needs, kind, keys.clone(), outer.clone())
             }
-            Node::Join(join) if matches!(join.reach, Reach::Ever(_) | Reach::Window) => {
-                let Join { kind, keys: [left, right], rest, reach, .. } = &**join;
+            Node::Join(join) if matches!(join.time_bound, TimeBound::Unbounded(_) | TimeBound::Window) => {
+                let Join { kind, keys: [left, right], rest, time_bound, .. } = &**join;
                 let mut keys: Vec<_> = left.iter().cloned().zip(right.iter().cloned()).collect();
-                if *reach == Reach::Window {
+                if *time_bound == TimeBound::Window {
                     let theirs: Vec<_> = bounds(&plan.inputs[1]).collect();
                     let pair = |(which, own)| Some((own, theirs.iter().find(|(other, _)| *other == which)?.1.clone()));
                     keys.extend(bounds(&plan.inputs[0]).filter_map(pair));
@@ -187,7 +188,8 @@ impl Converter<'_> {
             Node::Sort(Sort { offset: 0, limit: None, .. }) => self.convert(&plan.inputs[0], needs),
             Node::Sort(Sort { keys, offset, limit }) => {
                 let last = limit.map(|limit| limit.saturating_add(*offset).min(1 << 62) as u64);
-                let over = Over { ranks: vec![Rank::Row], limit: last, ..Over::new(vec![], keys.clone(), Pace::End) };
+                let over =
+                    Over { ranks: vec![Rank::Row], limit: last, ..Over::new(vec![], keys.clone(), Trigger::End) };
                 let types = [types(plan), vec![DataType::Int64]].concat();
                 let (mut outputs, ranked) = (columns(&types), self.over(&plan.inputs[0], needs, over, &types)?);
                 let past = Expr::literal((*offset).min(1 << 62) as i64);
@@ -222,7 +224,7 @@ impl Converter<'_> {
         // A changelog must have a column.
         outputs.extend(needs.is_empty().then(|| ("row".into(), Expr::literal(true))));
         let (types, retired) =
-            (outputs.iter().map(|(_, value)| value.ty.clone()).collect(), self.leeway.retires && plan.is_endless());
+            (outputs.iter().map(|(_, value)| value.ty.clone()).collect(), self.limits.retires && plan.is_unbounded());
         if retired {
             let (timed, time) = rows.with_event_time();
             let time = time.ok_or_else(|| {
@@ -304,49 +306,57 @@ impl Converter<'_> {
     fn aggregate(&mut self, plan: &Plan, needs: &Needs, aggregate: &Aggregate) -> Result<Relation> {
         let (input, mut row) = (&plan.inputs[0], Gathered::default());
         let keys: Vec<Expr> = aggregate.keys.iter().map(|key| row.column(key)).collect();
-        let own = keys.len()..keys.len() + aggregate.cells.len();
+        let own = keys.len()..keys.len() + aggregate.accumulators.len();
         let bound = |(which, column): (usize, &crate::source::Column)| {
             bounds(input).find(|(own, _)| *own == which).map_or(Expr::null(&column.ty), |(_, bound)| row.column(&bound))
         };
         let bounds: Vec<Expr> = plan.columns[own.end..].iter().enumerate().map(bound).collect();
         let key_count = row.0.len();
-        let mut cells = if needs.range(own).next().is_some() { aggregate.cells.clone() } else { vec![] };
+        let mut accumulators = if needs.range(own).next().is_some() { aggregate.accumulators.clone() } else { vec![] };
         // Arguments stand after the keys, even if they are keys too.
         let mut args = Gathered::default();
-        for arg in cells.iter_mut().filter(|cell| key_count == 0 || !cell.counts_rows()).flat_map(|cell| &mut cell.args)
+        for arg in accumulators
+            .iter_mut()
+            .filter(|accumulator| key_count == 0 || !accumulator.counts_rows())
+            .flat_map(|accumulator| &mut accumulator.args)
         {
             *arg = args.column(arg);
         }
         let values = [row.0, args.0].concat();
         let mut rows = self.convert(input, &reads(&values))?.project(values);
         if key_count == 0 {
-            // A row that no cell counts keeps the one group there.
+            // A row that no accumulator counts keeps the one group there.
             let nothing = Relation::row(rows.types.iter().map(Expr::null).collect());
             rows = Relation::union(vec![rows, nothing]);
         }
-        let types =
-            rows.types[..key_count].iter().cloned().chain(cells.iter().map(|cell| cell.result_type())).collect();
-        let result = |(at, cell): (usize, &crate::aggregate::Cell)| match at < cells.len() {
-            true => Expr::column(key_count + at, cell.result_type()),
-            false => Expr::null(&cell.result_type()),
+        let types = rows.types[..key_count]
+            .iter()
+            .cloned()
+            .chain(accumulators.iter().map(|accumulator| accumulator.result_type()))
+            .collect();
+        let result = |(at, accumulator): (usize, &tailrace_expr::aggregate::Accumulator)| match at < accumulators.len()
+        {
+            true => Expr::column(key_count + at, accumulator.result_type()),
+            false => Expr::null(&accumulator.result_type()),
         };
-        let outputs = keys.into_iter().chain(aggregate.cells.iter().enumerate().map(result)).chain(bounds).collect();
-        Ok(Relation::new(Op::Fold(key_count, Folding::Groups(cells).into()), vec![rows], types).project(outputs))
+        let outputs =
+            keys.into_iter().chain(aggregate.accumulators.iter().enumerate().map(result)).chain(bounds).collect();
+        Ok(Relation::new(Op::Fold(key_count, Folding::Groups(accumulators).into()), vec![rows], types).project(outputs))
     }
 
     /// `types` are those of the input's columns and of the results.
     fn over(&mut self, input: &Plan, needs: &Needs, mut over: Over, types: &[DataType]) -> Result<Relation> {
         let (mut input, width, mut row) = (input.clone(), input.columns.len(), Gathered::default());
-        if over.pace == Pace::Window {
+        if over.trigger == Trigger::Window {
             over.keys.extend(bounds(&input).map(|(_, bound)| bound));
         }
-        let is_feed = input.is_job(self.leeway) && !input.updates();
+        let is_feed = input.is_job(self.limits) && !input.updates();
         if is_feed && over.ranks == [Rank::Row] && over.all_frames().all(|frame| !frame.by_range) {
-            let (placed, place) = input.with_place();
+            let (placed, place) = input.with_sequence_number();
             input = placed;
             over.order.push(SortKey::ascending(place));
         }
-        let (written, appends) = (over.clone(), is_feed && !self.leeway.retires);
+        let (written, appends) = (over.clone(), is_feed && !self.limits.retires);
         std::mem::take(&mut over.keys).iter().for_each(|key| _ = row.column(key));
         let (keys, mut values) = (row.0.len(), Gathered::default());
         over.exprs_mut().for_each(|expr| *expr = values.column(expr));

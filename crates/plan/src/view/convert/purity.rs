@@ -1,8 +1,9 @@
 //! Finds the functions that may give another value each time, and refuses them over rows that change.
 
-use crate::expr::{Expr, Kind, Purity};
+use tailrace_common::{Error, Result};
+use tailrace_expr::{Expr, Kind, Purity};
+
 use crate::view::{Expansion, Op, Relation};
-use crate::{Error, Result};
 
 /// The name of a function in an expression that may give another value each time.
 pub(super) fn volatile(expr: &Expr) -> Option<&str> {

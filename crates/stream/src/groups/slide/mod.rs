@@ -8,7 +8,7 @@
 //!
 //! The stacks need panes to leave in the order that they entered. A pane of rows that missed their
 //! first windows may break that order; it then waits aside, and is merged into each window. So do
-//! all panes whose cells keep their values, of which the stacks would hold many copies.
+//! all panes whose accumulators keep their values, of which the stacks would hold many copies.
 //!
 //! A pane in a stack is cold between those three touches, and may wait for the next on disk.
 
@@ -20,13 +20,13 @@ use std::rc::Rc;
 
 use arrow::array::ArrayRef;
 use arrow::compute::concat;
+use tailrace_common::Result;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::Simd;
-use tailrace_plan::Result;
 use tailrace_plan::job::Aggregation;
 use tailrace_plan::window::Pane;
 
-use crate::cells::stacks::{self, BACK, FIXED_PLACES, FRONT, ONCE, Place, Stacks};
+use crate::accumulators::stacks::{self, BACK, FIXED_PLACES, FRONT, ONCE, Place, Stacks};
 use crate::memory::Disk;
 use crate::operator::Station;
 use crate::portable::Partials;
@@ -44,7 +44,7 @@ pub struct Slide {
     has_spilled: bool,
     keys: KeyTable,
     key_count: usize,
-    cells: Vec<Box<dyn Stacks>>,
+    accumulators: Vec<Box<dyn Stacks>>,
     is_holistic: bool,
     /// How many empty windows a key is in after its last rows.
     fill: i64,
@@ -83,11 +83,11 @@ struct Held {
     last: i64,
     ids: Vec<u32>,
     place: Place,
-    /// If it has spilled, its cells and then its ids.
+    /// If it has spilled, its accumulators and then its ids.
     cold: Option<crate::memory::Run>,
 }
 
-/// Rows of results: the keys, then the cells.
+/// Rows of results: the keys, then the accumulators.
 pub struct Groups {
     pub columns: Vec<ArrayRef>,
     /// Each window, and how many of the rows in turn are its own.
@@ -96,15 +96,15 @@ pub struct Groups {
 
 impl Slide {
     pub fn new(station: &Station, aggregation: &Aggregation, fill: i64, simd: Simd) -> Slide {
-        let (code, key_count, cells) = (&station.code, aggregation.keys, &aggregation.cells);
+        let (code, key_count, accumulators) = (&station.code, aggregation.keys, &aggregation.accumulators);
         Slide {
             code: code.clone(),
             disk: Disk::new(&station.holder),
             keys: KeyTable::new(code),
             key_count,
-            cells: cells.iter().map(|cell| stacks::of(cell, simd)).collect(),
+            accumulators: accumulators.iter().map(|accumulator| stacks::of(accumulator, simd)).collect(),
             has_spilled: false,
-            is_holistic: cells.iter().any(|cell| cell.fold.is_holistic()),
+            is_holistic: accumulators.iter().any(|accumulator| accumulator.fold.is_holistic()),
             fill,
             waiting: BTreeMap::new(),
             front: vec![],
@@ -136,7 +136,7 @@ impl Slide {
 
     /// Takes a group with no key and no rows: an aggregate with no `GROUP BY` always gives a row.
     pub fn accept_empty_group(&mut self) -> Result<()> {
-        self.each_cell(|cell| cell.resize(stacks::OUT, 1));
+        self.each_accumulator(|accumulator| accumulator.resize(stacks::OUT, 1));
         let columns = self.take_out(&[], true)?;
         self.accept(Partials { columns, panes: vec![(Pane::default(), 1)] });
         Ok(())
@@ -149,12 +149,12 @@ impl Slide {
             let part = &self.live[self.emitted..self.live.len().min(self.emitted + BATCH_ROWS - ids.len())];
             let used = [(FRONT, !self.front.is_empty()), (BACK, !self.back.is_empty()), (ONCE, self.has_once)];
             let places: Vec<Place> = used.into_iter().filter(|(_, used)| *used).map(|(place, _)| place).collect();
-            for cell in &mut self.cells {
+            for accumulator in &mut self.accumulators {
                 if matches!(places[..], [] | [ONCE]) {
-                    cell.move_out(ONCE, part);
+                    accumulator.move_out(ONCE, part);
                 } else {
-                    cell.emit(&places, part);
-                    cell.clear(ONCE, if self.has_once { part } else { &[] });
+                    accumulator.emit(&places, part);
+                    accumulator.clear(ONCE, if self.has_once { part } else { &[] });
                 }
             }
             ids.extend(part);
@@ -191,16 +191,20 @@ impl Slide {
                 .is_some_and(|until| until != NEVER && (until >= now || !expires || self.key_count == 0))
         };
         let (mut rows, fresh): (Vec<u32>, Vec<u32>) = changed.iter().copied().partition(is_kept);
-        self.each_cell(|cell| cell.clear(BACK, &fresh));
-        let before = self.cells.iter_mut().map(|cell| cell.peek(BACK, &rows)).collect::<Result<Vec<_>>>()?;
+        self.each_accumulator(|accumulator| accumulator.clear(BACK, &fresh));
+        let before = self
+            .accumulators
+            .iter_mut()
+            .map(|accumulator| accumulator.peek(BACK, &rows))
+            .collect::<Result<Vec<_>>>()?;
         runs.iter().zip(&ids).for_each(|(run, ids)| self.take_in(BACK, run, ids));
-        self.each_cell(|cell| cell.tidy(BACK, &changed));
+        self.each_accumulator(|accumulator| accumulator.tidy(BACK, &changed));
         changed.iter().for_each(|id| self.until[*id as usize] = until.max(NEVER + 1));
         let windows = vec![(-1, rows.len()), (1, changed.len())];
         rows.extend(&changed);
         let mut columns = self.keys.keys(&rows)?;
-        for (cell, before) in self.cells.iter_mut().zip(before) {
-            columns.push(concat(&[&before, &cell.peek(BACK, &changed)?])?);
+        for (accumulator, before) in self.accumulators.iter_mut().zip(before) {
+            columns.push(concat(&[&before, &accumulator.peek(BACK, &changed)?])?);
         }
         Ok(Some(Groups { columns, windows }))
     }
@@ -235,7 +239,7 @@ impl Slide {
             self.enter(pane.last, &runs)?;
         }
         for pane in &self.aside {
-            self.cells.iter_mut().for_each(|cell| cell.fold(ONCE, pane.place, &pane.ids));
+            self.accumulators.iter_mut().for_each(|accumulator| accumulator.fold(ONCE, pane.place, &pane.ids));
             self.has_once = true;
         }
         self.most_live = self.most_live.max(self.live.len());
@@ -246,18 +250,20 @@ impl Slide {
     fn evict(&mut self, window: i64) -> Result<()> {
         while let Some(mut pane) = self.front.pop_if(|pane| pane.last < window) {
             self.thaw(&mut pane)?;
-            self.each_cell(|cell| cell.pop_front(pane.place, &pane.ids));
+            self.each_accumulator(|accumulator| accumulator.pop_front(pane.place, &pane.ids));
             self.release(pane);
         }
         let mut expired: Vec<Held> = self.aside.extract_if(.., |pane| pane.last < window).collect();
         if self.back_expires < window {
             // No pane of the front outlasts one of the back, so the front is empty.
-            self.cells.iter_mut().for_each(|cell| cell.clear(BACK, &self.live));
+            self.accumulators.iter_mut().for_each(|accumulator| accumulator.clear(BACK, &self.live));
             expired.extend(self.back.extract_if(.., |pane| pane.last < window));
             let mut flipped = std::mem::take(&mut self.back);
             flipped.sort_by_key(|pane| -pane.last);
             for pane in &mut flipped {
-                self.with_hot(pane, |slide, pane| slide.each_cell(|cell| cell.push_front(pane.place, &pane.ids)))?;
+                self.with_hot(pane, |slide, pane| {
+                    slide.each_accumulator(|accumulator| accumulator.push_front(pane.place, &pane.ids))
+                })?;
             }
             (self.front, self.back_expires) = (flipped, i64::MAX);
         }
@@ -295,7 +301,7 @@ impl Slide {
                 self.has_once = true;
             } else if last > self.window {
                 let targets = self.distinct(&ids, &mut pane.ids);
-                self.each_cell(|cell| cell.resize(pane.place, pane.ids.len()));
+                self.each_accumulator(|accumulator| accumulator.resize(pane.place, pane.ids.len()));
                 self.take_in(pane.place, run, &targets);
                 self.take_in(BACK, run, if is_joined { &ids } else { &[] });
             }
@@ -307,7 +313,7 @@ impl Slide {
             if self.is_holistic || self.front.first().is_some_and(|newest| newest.last > last) {
                 self.aside.push(pane);
             } else {
-                self.each_cell(|cell| cell.fold(BACK, pane.place, &pane.ids));
+                self.each_accumulator(|accumulator| accumulator.fold(BACK, pane.place, &pane.ids));
                 self.back_expires = self.back_expires.min(last);
                 self.back.push(pane);
             }
@@ -322,7 +328,9 @@ impl Slide {
         if bound > self.until.len() {
             self.until.resize(bound, NEVER);
             self.positions.resize(bound, 0);
-            self.each_cell(|cell| [FRONT, BACK, ONCE].into_iter().for_each(|place| cell.resize(place, bound)));
+            self.each_accumulator(|accumulator| {
+                [FRONT, BACK, ONCE].into_iter().for_each(|place| accumulator.resize(place, bound))
+            });
         }
         Ok(ids)
     }
@@ -341,23 +349,23 @@ impl Slide {
     }
 
     fn take_in(&mut self, into: Place, run: &Run, targets: &[u32]) {
-        for (cell, array) in self.cells.iter_mut().zip(&run.columns[self.key_count..]) {
-            cell.take_in(into, array, run.rows.start, targets);
+        for (accumulator, array) in self.accumulators.iter_mut().zip(&run.columns[self.key_count..]) {
+            accumulator.take_in(into, array, run.rows.start, targets);
         }
     }
 
     fn take_out(&mut self, ids: &[u32], portable: bool) -> Result<Vec<ArrayRef>> {
         let keys = self.keys.keys(ids)?.into_iter().map(Ok);
-        keys.chain(self.cells.iter_mut().map(|cell| cell.take_out(portable))).collect()
+        keys.chain(self.accumulators.iter_mut().map(|accumulator| accumulator.take_out(portable))).collect()
     }
 
     fn release(&mut self, pane: Held) {
-        self.each_cell(|cell| cell.resize(pane.place, 0));
+        self.each_accumulator(|accumulator| accumulator.resize(pane.place, 0));
         self.free_places.push(pane.place);
     }
 
-    fn each_cell(&mut self, visit: impl Fn(&mut dyn Stacks)) {
-        self.cells.iter_mut().for_each(|cell| visit(cell.as_mut()));
+    fn each_accumulator(&mut self, visit: impl Fn(&mut dyn Stacks)) {
+        self.accumulators.iter_mut().for_each(|accumulator| visit(accumulator.as_mut()));
     }
 
     /// Renumbers the keys of the current window from zero, once most of the table is other keys.
@@ -377,7 +385,9 @@ impl Slide {
         [self.front, self.back, self.aside] = held;
         self.until = old.iter().map(|id| self.until[*id as usize]).collect();
         self.positions = vec![0; old.len()];
-        self.each_cell(|cell| [FRONT, BACK, ONCE].into_iter().for_each(|place| cell.gather(place, &old)));
+        self.each_accumulator(|accumulator| {
+            [FRONT, BACK, ONCE].into_iter().for_each(|place| accumulator.gather(place, &old))
+        });
         Ok(())
     }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, UInt32Array};
+use tailrace_common::Result;
 use tailrace_jit::KeyTable;
-use tailrace_plan::Result;
 use tailrace_plan::window::Pane;
 
 use super::{Held, NEVER, Run, Slide};
-use crate::cells::stacks::{BACK, FRONT, ONCE, Place};
+use crate::accumulators::stacks::{BACK, FRONT, ONCE, Place};
 use crate::frame::{Frame, column_bytes};
 use crate::memory::vector_bytes;
 use crate::select::values;
@@ -24,7 +24,7 @@ impl Slide {
     pub fn size_bytes(&self) -> (usize, usize) {
         let of_panes = |panes: &mut dyn Iterator<Item = &Held>, mut places: Vec<Place>| {
             let ids: usize = panes.inspect(|pane| places.push(pane.place)).map(|pane| vector_bytes(&pane.ids)).sum();
-            ids + self.cells.iter().map(|cell| cell.size_bytes(&places)).sum::<usize>()
+            ids + self.accumulators.iter().map(|accumulator| accumulator.size_bytes(&places)).sum::<usize>()
         };
         let numbers = vector_bytes(&self.until) + vector_bytes(&self.positions) + vector_bytes(&self.live);
         let keyed = self.keys.size_bytes() + numbers + of_panes(&mut self.aside.iter(), vec![FRONT, BACK, ONCE]);
@@ -53,10 +53,10 @@ impl Slide {
     fn freeze(&mut self, pane: &mut Held) -> Result<()> {
         let (ids, mut columns) = (std::mem::take(&mut pane.ids), vec![]);
         let positions = Vec::from_iter(0..ids.len() as u32);
-        for cell in &mut self.cells {
-            cell.move_out(pane.place, &positions);
-            cell.resize(pane.place, 0);
-            columns.push(cell.take_out(true)?);
+        for accumulator in &mut self.accumulators {
+            accumulator.move_out(pane.place, &positions);
+            accumulator.resize(pane.place, 0);
+            columns.push(accumulator.take_out(true)?);
         }
         columns.push(Arc::new(UInt32Array::from(ids)) as ArrayRef);
         self.has_spilled = true;
@@ -68,11 +68,11 @@ impl Slide {
     pub(super) fn thaw(&mut self, pane: &mut Held) -> Result<bool> {
         let Some(frame) = pane.cold.take().map(|run| run.load()).transpose()? else { return Ok(false) };
         let positions = Vec::from_iter(0..frame.rows as u32);
-        for (cell, column) in self.cells.iter_mut().zip(frame.columns.values()) {
-            cell.resize(pane.place, frame.rows);
-            cell.take_in(pane.place, column, 0, &positions);
+        for (accumulator, column) in self.accumulators.iter_mut().zip(frame.columns.values()) {
+            accumulator.resize(pane.place, frame.rows);
+            accumulator.take_in(pane.place, column, 0, &positions);
         }
-        pane.ids = values::<u32>(frame.column(self.cells.len())?).to_vec();
+        pane.ids = values::<u32>(frame.column(self.accumulators.len())?).to_vec();
         Ok(true)
     }
 
@@ -110,7 +110,7 @@ impl Slide {
             for (first, groups) in by(pane.ids.iter().copied(), first) {
                 self.give(FRONT, &groups, Pane { first, last: pane.last }, give)?;
             }
-            self.each_cell(|cell| cell.pop_front(pane.place, &pane.ids));
+            self.each_accumulator(|accumulator| accumulator.pop_front(pane.place, &pane.ids));
             self.release(pane);
         }
         // A key that is due empty windows has a pane that has left, and that holds nothing.
@@ -121,7 +121,9 @@ impl Slide {
         }
         if !self.until.is_empty() {
             self.keys = KeyTable::new(&self.code);
-            self.each_cell(|cell| [FRONT, BACK, ONCE].into_iter().for_each(|place| cell.resize(place, 0)));
+            self.each_accumulator(|accumulator| {
+                [FRONT, BACK, ONCE].into_iter().for_each(|place| accumulator.resize(place, 0))
+            });
         }
         (self.until, self.positions, self.live, self.emitted, self.most_live) = Default::default();
         (self.last_window, self.back_expires) = (NEVER, i64::MAX);
@@ -140,7 +142,7 @@ impl Slide {
     fn give(&mut self, place: Place, groups: &[(u32, u32)], pane: Pane, give: Give) -> Result<()> {
         for some in groups.chunks(FRAME_ROWS).filter(|_| !pane.is_void() || place == ONCE) {
             let (positions, ids): (Vec<u32>, Vec<u32>) = some.iter().copied().unzip();
-            self.each_cell(|cell| cell.emit(&[place], &positions));
+            self.each_accumulator(|accumulator| accumulator.emit(&[place], &positions));
             give(pane, Frame::new(self.take_out(&ids, true)?.into_iter().enumerate(), ids.len()))?;
         }
         Ok(())

@@ -1,0 +1,150 @@
+//! Functions of numbers that DataFusion lacks or defines otherwise.
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::DataType::{Decimal128, Float32, Float64, Int32, Null};
+use arrow::datatypes::Float64Type;
+use tailrace_common::text::number;
+use tailrace_common::{Error, Result, types};
+
+use super::scalar::{Argument, BigInt, Double, scalar};
+use super::{Bind, Context, datafusion, exactly};
+use crate::expr::{ColumnarValue, Expr, Kind, Op};
+use crate::{Kernel, kernel};
+
+pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
+    ("abs", |args, _| exactly(args, "abs(number)").and_then(|[number]| number.signed(Op::Abs))),
+    ("mod", |args, _| exactly(args, "mod(a, b)").and_then(|[a, b]| Expr::binary(Op::Remainder, a, b))),
+    ("sign", |args, _| exactly(args, "sign(number)").and_then(|[number]| sign(number, true))),
+    ("floor", |args, context| whole("floor", args, context)),
+    ("ceil", |args, context| whole("ceil", args, context)),
+    ("ceiling", |args, context| whole("ceil", args, context)),
+    ("trunc", |args, context| whole("trunc", args, context)),
+    ("round", round),
+];
+
+/// DataFusion's functions of real numbers that PostgreSQL has too.
+const REAL: &[&str] = &[
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "cot", "degrees", "exp", "ln",
+    "log", "log10", "pow", "power", "radians", "sin", "sinh", "sqrt", "tan", "tanh",
+];
+/// Those among them that may give an infinity for a finite number.
+const UNBOUNDED: &[&str] = &["atanh", "cosh", "cot", "sinh"];
+
+/// Whether [`real`] binds the function of this name.
+pub(super) fn is_real(name: &str) -> bool {
+    REAL.contains(&name)
+}
+
+/// As in PostgreSQL, it computes in DOUBLE, and a number outside its domain or a result that overflows is an error.
+pub(super) fn real(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let widen = |arg: Expr| if arg.ty.is_numeric() || arg.ty == Null { arg.cast(&Float64) } else { Ok(arg) };
+    let args = args.into_iter().map(widen).collect::<Result<Vec<_>>>()?;
+    // Columns in the place of the arguments keep the call from being folded before it is checked.
+    let columns = args.iter().enumerate().map(|(index, arg)| Expr::column(index, arg.ty.clone())).collect();
+    let Kind::Call(unchecked) = datafusion::bind(name, columns, context)?.kind else {
+        return Err(Error::internal("a function of columns is no call"));
+    };
+    Ok(Expr::call(name, unchecked.purity, args, Float64, kernel!(unchecked, run_checked)))
+}
+
+fn run_checked(unchecked: &Kernel, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
+    let results = unchecked.run(args, rows)?;
+    let values = results.as_primitive::<Float64Type>();
+    let name = unchecked.name.as_str();
+    // A logarithm to the base 0 is 0 in floating point.
+    let has_base = name == "log" && args.len() == 2;
+    if !has_base && values.values().iter().fold(true, |all, value| all & value.is_finite()) {
+        return Ok(results);
+    }
+    let args = args.iter().map(Argument::<Double>::new).collect::<Result<Vec<_>>>()?;
+    for (row, value) in values.values().iter().enumerate().filter(|(row, _)| values.is_valid(*row)) {
+        let given = || args.iter().filter_map(|arg| arg.get(row));
+        let is_logarithm = matches!(name, "ln" | "log" | "log10");
+        let is_undefined = (value.is_nan() && !given().any(f64::is_nan)) || (is_logarithm && given().any(|n| n <= 0.0));
+        if is_undefined || (value.is_infinite() && given().all(f64::is_finite) && !UNBOUNDED.contains(&name)) {
+            let given = Vec::from_iter(given().map(|number| format!("{number:?}"))).join(", ");
+            let fault = if is_undefined { "is not defined" } else { "is out of the range of DOUBLE" };
+            return Err(Error::data(format!("{name}({given}) {fault}")).hint("guard it with CASE or WHERE"));
+        }
+    }
+    Ok(results)
+}
+
+/// NaN is greater than every number, but has no sign.
+pub(super) fn sign(number: Expr, minds_nan: bool) -> Result<Expr> {
+    let test = |op, other: Expr| Expr::binary(op, number.clone(), other);
+    let mut branches = vec![(test(Op::Greater, Expr::literal(0))?, 1), (test(Op::Less, Expr::literal(0))?, -1)];
+    branches.push((test(Op::Equal, Expr::literal(0))?, 0));
+    if minds_nan && number.ty.is_floating() {
+        branches.insert(0, (test(Op::Equal, Expr::literal(f64::NAN))?, 0));
+    }
+    let (conditions, signs): (Vec<_>, Vec<_>) = branches.into_iter().unzip();
+    Expr::case(conditions, signs.into_iter().map(Expr::literal).chain([Expr::null(&Int32)]).collect())
+}
+
+/// An integer is whole already, and would lose digits on its way through a DOUBLE.
+fn whole(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let ty = args.first().map_or(Null, |number| number.ty.clone());
+    match types::digits(&ty).filter(|_| ty.is_integer()) {
+        Some(_) if args.len() == 1 => Ok(args.remove(0)),
+        Some((digits, _)) => {
+            args[0] = args[0].clone().cast(&Decimal128(digits, 0))?;
+            datafusion::bind(name, args, context)?.cast(&ty)
+        }
+        None => datafusion::bind(name, args, context),
+    }
+}
+
+/// A float that is halfway goes to the even number, as in PostgreSQL. With a number of places, which only Flink has for
+/// floats, its decimal digits are rounded away from zero.
+fn round(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    match &args[..] {
+        [number] if number.ty.is_floating() => {
+            scalar!("round", Total, args, |number: Double| -> Double { Some(number.round_ties_even()) })
+        }
+        [number, _] if number.ty == Float64 => {
+            scalar!("round", Total, args, |number: Double, places: BigInt| -> Double {
+                Some(round_digits(number, places))
+            })
+        }
+        [number, _] if number.ty == Float32 => {
+            scalar!("round", Total, args, |number: Double, places: BigInt| -> Double {
+                Some(round_text(ryu::Buffer::new().format(number as f32), places).unwrap_or(number))
+            })?
+            .cast(&Float32)
+        }
+        _ => datafusion::bind("round", args, context),
+    }
+}
+
+fn round_digits(number: f64, places: i64) -> f64 {
+    let unit = 10f64.powi(places.clamp(0, 22) as i32);
+    let scaled = number * unit;
+    // Only a number that is close to halfway, or large, needs its digits.
+    if (0..=22).contains(&places) && scaled.abs() < 1e9 && (scaled.fract().abs() - 0.5).abs() > 1e-6 {
+        return scaled.round() / unit + 0.0;
+    }
+    round_text(ryu::Buffer::new().format(number), places).unwrap_or(number)
+}
+
+/// The rounded value of a float's shortest text. There is none if it is not finite, or has no digits at that place.
+fn round_text(text: &str, places: i64) -> Option<f64> {
+    let (digits, exponent) = text.split_once('e').unwrap_or((text, "0"));
+    let places = places.clamp(-400, 400);
+    let shifted = format!("{digits}e{}", exponent.parse::<i64>().ok()? + places);
+    format!("{}e{}", number::scaled(shifted.as_bytes(), 0)?.0, -places).parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_by_arithmetic_agrees_with_rounding_the_digits() {
+        for thousandths in -30_000..30_000 {
+            for (number, places) in [(f64::from(thousandths) / 1000.0, 2), (f64::from(thousandths) / 7.0, 3)] {
+                assert_eq!(Some(round_digits(number, places)), round_text(ryu::Buffer::new().format(number), places));
+            }
+        }
+    }
+}

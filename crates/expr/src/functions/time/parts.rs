@@ -1,0 +1,300 @@
+//! Taking times and intervals apart, and cutting them down to a unit.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray};
+use arrow::compute::binary;
+use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::{
+    ArrowPrimitiveType, Decimal128Type, Float64Type, Int32Type, Int64Type, IntervalMonthDayNano,
+    IntervalMonthDayNanoType,
+};
+use chrono::{Datelike, NaiveDate};
+use serde::{Deserialize, Serialize};
+use tailrace_common::text::calendar::{DAY_SECONDS, Field, LocalTime, SECOND_NANOS};
+use tailrace_common::text::interval::{MONTH_DAYS, Unit, fixed_nanos};
+use tailrace_common::zone::Zone;
+use tailrace_common::{Error, Result, types};
+
+use super::{Clock, instant, out_of_range, timestamp};
+use crate::expr::{ColumnarValue, Expr};
+use crate::functions::{Bind, Context, array, datafusion, exactly, interval, misuse};
+use crate::{Purity, kernel};
+
+pub(in crate::functions) const FUNCTIONS: &[(&str, Bind)] = &[
+    ("date_part", |args, _| date_part(args)),
+    ("datepart", |args, _| date_part(args)),
+    ("year", |args, _| field("year", args)),
+    ("quarter", |args, _| field("quarter", args)),
+    ("month", |args, _| field("month", args)),
+    ("week", |args, _| field("week", args)),
+    ("day", |args, _| field("day", args)),
+    ("dayofmonth", |args, _| field("day", args)),
+    ("dayofyear", |args, _| field("doy", args)),
+    ("hour", |args, _| field("hour", args)),
+    ("minute", |args, _| field("minute", args)),
+    ("second", |args, _| {
+        let [time] = exactly(args, "second(timestamp)")?;
+        extract(Part::Whole(Field::Second), Expr::literal("whole second"), time)
+    }),
+    ("epoch", |args, _| field("epoch", args)),
+    ("date_trunc", date_trunc),
+    ("datetrunc", date_trunc),
+    ("date_bin", date_bin),
+];
+
+/// What `EXTRACT` gives.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Part {
+    Whole(Field),
+    /// The seconds with their fraction, in a unit of so many nanoseconds.
+    Seconds(i64),
+    Epoch,
+    Julian,
+}
+
+impl Part {
+    fn named(name: &str) -> Option<Part> {
+        use Field::*;
+        Some(Part::Whole(match (Unit::named(name), &*name.to_lowercase()) {
+            (Some(Unit::Nanos(unit @ ..=SECOND_NANOS)), _) => return Some(Part::Seconds(unit)),
+            (Some(Unit::Nanos(unit)), _) => [Hour, Minute][usize::from(unit == 60 * SECOND_NANOS)],
+            (Some(Unit::Days(1)), _) => Day,
+            (Some(Unit::Days(_)), _) | (_, "isoweek") => IsoWeek,
+            (Some(Unit::Months(1)), _) => Month,
+            (Some(Unit::Months(3)), _) => Quarter,
+            (Some(Unit::Months(12)), _) => Year,
+            (Some(Unit::Months(120)), _) => Decade,
+            (Some(Unit::Months(1200)), _) => Century,
+            (Some(Unit::Months(_)), _) => Millennium,
+            (_, "dow") => Weekday,
+            (_, "isodow") => IsoWeekday,
+            (_, "doy") => DayOfYear,
+            (_, "isoyear") => IsoYear,
+            (_, "timezone") => Offset,
+            (_, "timezone_hour") => OffsetHour,
+            (_, "timezone_minute") => OffsetMinute,
+            (_, "epoch") => return Some(Part::Epoch),
+            (_, "julian") => return Some(Part::Julian),
+            _ => return None,
+        }))
+    }
+
+    fn ty(self) -> DataType {
+        match self {
+            Part::Whole(_) | Part::Seconds(1000) => Int32,
+            Part::Seconds(1) => Int64,
+            Part::Seconds(unit) => Decimal128(8, unit.ilog10() as i8 - 3),
+            Part::Epoch | Part::Julian => Float64,
+        }
+    }
+
+    fn applies_to(self, ty: &DataType) -> bool {
+        match (self, ty) {
+            (Part::Whole(field), Interval(_)) => {
+                field != Field::DayOfYear && field.of_interval(IntervalMonthDayNano::ZERO).is_some()
+            }
+            (Part::Julian, Interval(_)) => false,
+            (Part::Whole(field), _) if field >= Field::Offset => types::zone_of(ty).is_some(),
+            _ => true,
+        }
+    }
+
+    fn run(&self, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
+        fn each<T: ArrowPrimitiveType>(
+            values: &ArrayRef,
+            of_time: impl Fn(LocalTime) -> Option<T::Native>,
+            of_interval: impl Fn(IntervalMonthDayNano) -> T::Native,
+        ) -> Result<PrimitiveArray<T>> {
+            if let Some(intervals) = values.as_primitive_opt::<IntervalMonthDayNanoType>() {
+                return Ok(intervals.unary(of_interval));
+            }
+            let (clock, ticks) = (Clock::of(values.data_type()), types::recast(values, &Int64)?);
+            ticks.as_primitive::<Int64Type>().try_unary(|ticks| of_time(clock.read(ticks)).ok_or_else(out_of_range))
+        }
+        let values = &array(&args[1], rows)?;
+        let of_time = |time: LocalTime| time.seconds.rem_euclid(60) * SECOND_NANOS + time.nanos;
+        let of_interval = |interval: IntervalMonthDayNano| interval.nanoseconds % (60 * SECOND_NANOS);
+        let fraction = |nanos: i64| nanos as f64 / SECOND_NANOS as f64;
+        Ok(match *self {
+            Part::Whole(field) => Arc::new(each::<Int32Type>(
+                values,
+                // PostgreSQL has no year 0: the year before 1 is -1.
+                |time| {
+                    time.get(field)
+                        .map(|n| n as i32 - i32::from(n <= 0 && matches!(field, Field::Year | Field::IsoYear)))
+                },
+                |interval| field.of_interval(interval).unwrap_or(0) as i32,
+            )?),
+            Part::Seconds(1) => Arc::new(each::<Int64Type>(values, |time| Some(of_time(time)), of_interval)?),
+            Part::Seconds(1000) => Arc::new(each::<Int32Type>(
+                values,
+                |time| Some((of_time(time) / 1000) as i32),
+                |interval| (of_interval(interval) / 1000) as i32,
+            )?),
+            Part::Seconds(_) => Arc::new(
+                each::<Decimal128Type>(
+                    values,
+                    |time| Some((of_time(time) / 1000).into()),
+                    |interval| (of_interval(interval) / 1000).into(),
+                )?
+                .with_data_type(self.ty()),
+            ),
+            Part::Epoch => Arc::new(each::<Float64Type>(
+                values,
+                |time| Some((time.seconds - time.offset) as f64 + fraction(time.nanos)),
+                |IntervalMonthDayNano { months, days, nanoseconds }| {
+                    let days = f64::from(months / 12) * 365.25 + f64::from(months % 12 * MONTH_DAYS) + f64::from(days);
+                    days * DAY_SECONDS as f64 + fraction(nanoseconds)
+                },
+            )?),
+            Part::Julian => Arc::new(each::<Float64Type>(
+                values,
+                |time| {
+                    Some(time.get(Field::Julian)? as f64 + time.get(Field::NanoOfDay)? as f64 / types::DAY_NANOS as f64)
+                },
+                |_| 0.0,
+            )?),
+        })
+    }
+}
+
+fn field(name: &str, mut args: Vec<Expr>) -> Result<Expr> {
+    args.insert(0, Expr::literal(name));
+    date_part(args)
+}
+
+fn date_part(args: Vec<Expr>) -> Result<Expr> {
+    const USAGE: &str = "date_part('hour', timestamp), with a constant field";
+    let [name, time] = exactly(args, USAGE)?;
+    let written = name.as_text().ok_or_else(|| misuse(USAGE))?.trim_matches(['\'', '"']);
+    let part = Part::named(written).ok_or_else(|| {
+        Error::query(format!("\"{written}\" is no field of a time"))
+            .hint("use a unit such as year or second, or dow, isodow, doy, isoyear, epoch, julian or timezone")
+            .near(written)
+    })?;
+    extract(part, name, time)
+}
+
+fn extract(part: Part, name: Expr, time: Expr) -> Result<Expr> {
+    let time = if matches!(time.ty, Date32 | Interval(_)) { time } else { timestamp(time)? };
+    if !part.applies_to(&time.ty) {
+        let name = name.as_text().unwrap_or_default();
+        return Err(Error::query(format!("{} has no field \"{name}\"", types::name(&time.ty))).near(name));
+    }
+    Ok(Expr::call("date_part", Purity::Fallible, [name, time], part.ty(), kernel!(part, Part::run)))
+}
+
+fn unit(name: &Expr) -> Result<Unit> {
+    let name = name.as_text().ok_or_else(|| misuse("date_trunc('hour', timestamp), with a constant unit"))?;
+    Unit::named(name).ok_or_else(|| {
+        Error::query(format!("\"{name}\" is no unit of time")).hint("use one from microsecond to millennium").near(name)
+    })
+}
+
+fn date_trunc(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    const USAGE: &str = "date_trunc('hour', timestamp [, 'zone']), with a constant unit and zone";
+    let zone = if args.len() == 3 { args.pop() } else { None };
+    let [name, time] = exactly(args, USAGE)?;
+    if let Some(zone) = zone {
+        let zone = Zone::parse_postgres_argument(zone.as_text().ok_or_else(|| misuse(USAGE))?)?;
+        let time = instant(time, context.zone)?;
+        let here = time.ty.clone();
+        return truncate("date_trunc", Field::IsoWeekday, name, instant(time, zone)?)?.cast(&here);
+    }
+    match time.ty {
+        Interval(_) => truncate_interval(name, time),
+        Date32 => truncate("date_trunc", Field::IsoWeekday, name, instant(time, context.zone)?),
+        _ => truncate("date_trunc", Field::IsoWeekday, name, timestamp(time)?),
+    }
+}
+
+/// The start of the step that a time is in, counted from an origin. DataFusion takes steps of months, but it counts in
+/// nanoseconds, and so fails on a time after 2262.
+fn date_bin(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let Some(step) = args.first().and_then(interval::constant).and_then(fixed_nanos).filter(|_| args.len() > 1) else {
+        return datafusion::bind("date_bin", args, context);
+    };
+    let mut times = Expr::unify(args[1..].to_vec(), "the time and the origin of date_bin")?.into_iter().map(timestamp);
+    let (Some(time), origin, None) = (times.next().transpose()?, times.next().transpose()?, times.next()) else {
+        return Err(misuse("date_bin(INTERVAL '15 minutes', time [, origin])"));
+    };
+    let ticks = i64::try_from(step / i128::from(types::tick_nanos(&time.ty))).ok().filter(|ticks| *ticks > 0);
+    let ticks = ticks.ok_or_else(|| Error::query("the step of date_bin must be above zero"))?;
+    let body = kernel!(ticks, |&step: &i64, args, rows| {
+        let times = array(&args[1], rows)?;
+        let origins =
+            args.get(2).map_or(Ok(Arc::new(Int64Array::from_value(0, rows)) as _), |origin| array(origin, rows))?;
+        let (ticks, origins) = (types::recast(&times, &Int64)?, types::recast(&origins, &Int64)?);
+        let start = |time: i64, origin: i64| time.wrapping_sub(time.wrapping_sub(origin).rem_euclid(step));
+        let starts: Int64Array = binary(ticks.as_primitive::<Int64Type>(), origins.as_primitive::<Int64Type>(), start)?;
+        types::recast(&(Arc::new(starts) as ArrayRef), times.data_type())
+    });
+    let ty = time.ty.clone();
+    Ok(Expr::call(
+        "date_bin",
+        Purity::Total,
+        Vec::from_iter([args[0].clone(), time].into_iter().chain(origin)),
+        ty,
+        body,
+    ))
+}
+
+/// Flink's `FLOOR(time TO unit)`, in which a week begins on Sunday and a DATE stays one.
+pub(in crate::functions) fn floor(time: Expr, name: Expr) -> Result<Expr> {
+    let (is_date, is_week) = (time.ty == Date32, unit(&name)? == Unit::Days(7));
+    let start = truncate(if is_week { "floor" } else { "date_trunc" }, Field::UsWeekday, name, timestamp(time)?)?;
+    if is_date { start.cast(&Date32) } else { Ok(start) }
+}
+
+/// The start of the unit that a time is in. A week begins where `weekday` is 1.
+fn truncate(function: &str, weekday: Field, name: Expr, time: Expr) -> Result<Expr> {
+    let body = kernel!((unit(&name)?, weekday), |&(unit, weekday): &(Unit, Field), args, rows| {
+        let times = array(&args[1], rows)?;
+        let (clock, ticks) = (Clock::of(times.data_type()), types::recast(&times, &Int64)?);
+        let (ticks, tick_nanos) = (ticks.as_primitive::<Int64Type>(), types::tick_nanos(times.data_type()));
+        let starts: Int64Array = match unit {
+            Unit::Nanos(length) => {
+                let (length, second) = ((length / tick_nanos).max(1), SECOND_NANOS / tick_nanos);
+                ticks.unary(|ticks| {
+                    let local = ticks.wrapping_add(clock.offset_at(ticks) * second);
+                    ticks.wrapping_sub(local.rem_euclid(length))
+                })
+            }
+            _ => ticks.try_unary(|ticks| {
+                let day = first_day(clock.read(ticks), unit, weekday);
+                day.and_then(|day| clock.ticks_at(day * DAY_SECONDS)).ok_or_else(out_of_range)
+            })?,
+        };
+        types::recast(&(Arc::new(starts) as ArrayRef), times.data_type())
+    });
+    let ty = time.ty.clone();
+    Ok(Expr::call(function, Purity::Fallible, [name, time], ty, body))
+}
+
+/// The days since 1970 at which a time's day, week or longer unit begins.
+fn first_day(time: LocalTime, unit: Unit, weekday: Field) -> Option<i64> {
+    let day = time.seconds.div_euclid(DAY_SECONDS);
+    let Unit::Months(length) = unit else {
+        return Some(if unit == Unit::Days(1) { day } else { day + 1 - time.get(weekday)? });
+    };
+    // Centuries and millennia count from the year 1.
+    let (date, origin) = (time.date()?, if length > 120 { 12 } else { 0 });
+    let months = i64::from(date.year()) * 12 + i64::from(date.month0());
+    let months = months - (months - origin).rem_euclid(length);
+    let first = NaiveDate::from_ymd_opt(months.div_euclid(12) as i32, months.rem_euclid(12) as u32 + 1, 1)?;
+    Some(first.to_epoch_days().into())
+}
+
+fn truncate_interval(name: Expr, interval: Expr) -> Result<Expr> {
+    if unit(&name)? == Unit::Days(7) {
+        return Err(Error::query("an INTERVAL cannot be cut to weeks, since its months are no whole number of them"));
+    }
+    let body = kernel!(unit(&name)?, |unit: &Unit, args, rows| {
+        let cut = |interval| unit.truncate(interval);
+        let intervals: IntervalMonthDayNanoArray =
+            array(&args[1], rows)?.as_primitive::<IntervalMonthDayNanoType>().unary(cut);
+        Ok(Arc::new(intervals))
+    });
+    Ok(Expr::call("date_trunc", Purity::Total, [name, interval], types::INTERVAL, body))
+}

@@ -1,0 +1,263 @@
+//! Constructors of expressions that check their operands' types and convert them.
+
+use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::TimeUnit;
+use tailrace_common::types::{self, INTERVAL, MAX_DIGITS, WIDE};
+use tailrace_common::{Error, Result};
+
+use crate::expr::{Expr, Kind, Op, ScalarValue};
+use crate::functions::{cast, interval};
+
+impl Expr {
+    /// `CAST(self AS ty)`.
+    pub fn cast(self, ty: &DataType) -> Result<Expr> {
+        cast::build(self, ty, false)
+    }
+
+    /// `TRY_CAST(self AS ty)`.
+    pub fn try_cast(self, ty: &DataType) -> Result<Expr> {
+        cast::build(self, ty, true)
+    }
+
+    /// The same integer as another type.
+    pub fn retype(self, ty: DataType) -> Expr {
+        if self.ty == ty { self } else { Expr::op(Op::Retype, [self], ty) }
+    }
+
+    /// Checks that it is a condition.
+    pub fn condition(self) -> Result<Expr> {
+        match self.ty {
+            Boolean | Null => self.cast(&Boolean),
+            _ => Err(Error::query(format!("a condition must be BOOLEAN, not {}", types::name(&self.ty)))),
+        }
+    }
+
+    /// `NOT self`, of a condition.
+    pub fn negated(self) -> Expr {
+        Expr::op(Op::Not, [self], Boolean)
+    }
+
+    /// `self IS NULL`.
+    pub fn is_null(self) -> Expr {
+        match self.as_literal() {
+            Some(value) => Expr::literal(value.is_null()),
+            None => Expr::op(Op::IsNull, [self], Boolean),
+        }
+    }
+
+    /// `self IS TRUE`, of a condition.
+    pub fn is_true(self) -> Expr {
+        Expr::op(Op::IsTrue, [self], Boolean)
+    }
+
+    /// Conditions joined by `AND` or `OR`.
+    pub fn connect(op: Op, conditions: impl IntoIterator<Item = Expr>) -> Expr {
+        let flatten = |expr: Expr| if expr.kind == Kind::Op(op) { expr.args } else { vec![expr] };
+        let mut conditions: Vec<Expr> = conditions.into_iter().flat_map(flatten).collect();
+        match conditions.len() {
+            0 => Expr::literal(op == Op::And),
+            1 => conditions.remove(0),
+            _ => Expr::op(op, conditions, Boolean),
+        }
+    }
+
+    /// `CASE WHEN condition THEN self END`.
+    pub fn only_if(self, condition: Expr) -> Expr {
+        let ty = self.ty.clone();
+        Expr::op(Op::Case, [condition, self, Expr::null(&ty)], ty)
+    }
+
+    /// `CASE`, from its conditions and one more value than that.
+    pub fn case(conditions: Vec<Expr>, values: Vec<Expr>) -> Result<Expr> {
+        let values = Expr::unify(values, "the branches of CASE")?;
+        let ty = values[0].ty.clone();
+        if ty == Null {
+            return Ok(Expr::null(&Null));
+        }
+        if !types::is_scalar(&ty) {
+            return crate::functions::nested::case(conditions, values);
+        }
+        let mut conditions = conditions.into_iter();
+        let mut args = vec![];
+        for value in values {
+            args.extend(conditions.next().map(Expr::condition).transpose()?);
+            args.push(value);
+        }
+        Ok(Expr::op(Op::Case, args, ty))
+    }
+
+    /// `COALESCE(values)`.
+    pub fn coalesce(values: Vec<Expr>) -> Result<Expr> {
+        let values = Expr::unify(values, "the arguments of COALESCE")?;
+        let ty = values[0].ty.clone();
+        if types::is_scalar(&ty) {
+            return Ok(Expr::op(Op::Coalesce, values, ty));
+        }
+        let present = values[..values.len() - 1].iter().map(|value| value.clone().is_null().negated());
+        Expr::case(present.collect(), values)
+    }
+
+    /// Converts expressions to one type. Constants in quotes take the type of the others.
+    pub fn unify(exprs: Vec<Expr>, what: &str) -> Result<Vec<Expr>> {
+        let ty = Expr::common_type(&exprs, what)?;
+        exprs.into_iter().map(|expr| expr.cast(&ty)).collect()
+    }
+
+    /// The type that [`Expr::unify`] converts to.
+    pub fn common_type(exprs: &[Expr], what: &str) -> Result<DataType> {
+        let mut ty = Null;
+        let (constants, others): (Vec<_>, Vec<_>) = exprs.iter().partition(|expr| expr.as_literal().is_some());
+        let (texts, constants): (Vec<_>, Vec<_>) = constants.into_iter().partition(|expr| expr.ty == Utf8);
+        let variable = others.iter().any(|expr| expr.ty != Null);
+        for expr in others.iter().chain(&constants) {
+            // A constant that fits a column's type leaves the column as it is.
+            let fits = match (expr.as_integer(), types::integer_range(&ty)) {
+                (Some(v), Some((low, high))) => expr.ty.is_integer() && ty.is_integer() && (low..=high).contains(&v),
+                _ => ty == Float32 && expr.as_literal().is_some() && types::digits(&expr.ty).is_some(),
+            };
+            if !(fits && variable) {
+                ty = types::common(&ty, &expr.ty).ok_or_else(|| mismatch(what, &ty, &expr.ty))?;
+            }
+        }
+        let has_time = |text: &&Expr| text.as_text().is_some_and(|text| text.contains(':'));
+        Ok(match ty {
+            Null if !texts.is_empty() => Utf8,
+            Date32 if texts.iter().any(has_time) => types::TIMESTAMP,
+            _ => ty,
+        })
+    }
+
+    /// The value by which it is compared: an interval's is its length, with months of 30 days.
+    pub fn comparable(self) -> Result<Expr> {
+        match &self.ty {
+            Interval(_) => Ok(interval::to_nanos(self)),
+            Null => self.cast(&Boolean),
+            ty if types::is_scalar(ty) => Ok(self),
+            ty => Err(Error::unsupported(format!("comparing or grouping by {}", types::name(ty)))
+                .hint("use its fields or elements instead")),
+        }
+    }
+
+    /// The same value, in the form in which equal keys are the same.
+    pub fn into_key(self) -> Result<Expr> {
+        match self.ty {
+            Interval(_) => Ok(interval::from_nanos(self.comparable()?)),
+            _ => self.comparable(),
+        }
+    }
+
+    /// A comparison or arithmetic.
+    pub fn binary(op: Op, left: Expr, right: Expr) -> Result<Expr> {
+        let what = format!("the operands of {}", op.symbol().unwrap_or_default());
+        if op.compares() {
+            let args = [left, right];
+            let ty = Expr::common_type(&args, &what)?;
+            if let Some(roomier) = args.iter().find_map(|arg| roomier(arg, &ty)) {
+                // A value that does not fit the common type is far from every value that does.
+                let (near, far) = (args.clone().map(|arg| arg.try_cast(&ty)), args.map(|arg| arg.cast(&roomier)));
+                let compare = |[a, b]: [Result<Expr>; 2]| Result::<_>::Ok(Expr::op(op, [a?, b?], Boolean));
+                return Expr::coalesce(vec![compare(near)?, compare(far)?]);
+            }
+            let [left, right] = args;
+            let args = Expr::unify(vec![left, right], &what)?.into_iter().map(Expr::comparable);
+            return Ok(Expr::op(op, args.collect::<Result<Vec<_>>>()?, Boolean));
+        }
+        if left.ty.is_temporal() || right.ty.is_temporal() {
+            return interval::arithmetic(op, left, right);
+        }
+        let args = [left, right];
+        let bitwise = matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor);
+        match Expr::common_type(&args, &what)? {
+            Null => Ok(Expr::null(&Null)),
+            Decimal128(..) if !bitwise => decimal(op, args),
+            ty if ty.is_integer() || (ty.is_floating() && !bitwise) => {
+                // A constant widens a narrow integer here, so that `tiny * 100` does not overflow.
+                let widen = |ty, arg: &Expr| if arg.ty.is_integer() { DataType::max(ty, arg.ty.clone()) } else { ty };
+                let ty = if ty.is_integer() { args.iter().fold(ty, widen) } else { ty };
+                let [left, right] = args;
+                Ok(Expr::op(op, [left.cast(&ty)?, right.cast(&ty)?], ty))
+            }
+            ty => Err(Error::query(format!("{what} cannot be {}", types::name(&ty))).hint("convert them with CAST")),
+        }
+    }
+
+    /// `-self`, or `abs(self)`.
+    pub fn signed(self, op: Op) -> Result<Expr> {
+        let ty = self.ty.clone();
+        if op == Op::Negate
+            && let Some(Ok(value)) = self
+                .as_literal()
+                .filter(|v| v.data_type().is_floating() || *v != &minimum(&ty))
+                .map(ScalarValue::arithmetic_negate)
+        {
+            return Ok(Expr::literal(value));
+        }
+        match ty {
+            Null => Ok(self),
+            Interval(_) if op == Op::Negate => interval::arithmetic(Op::Multiply, self, Expr::literal(-1)),
+            Interval(_) => Ok(interval::from_nanos(Expr::op(op, [interval::to_nanos(self)], WIDE))),
+            _ if ty.is_numeric() => Ok(Expr::op(op, [self], ty)),
+            _ => Err(Error::query(format!("{} has no sign", types::name(&ty))).hint("convert it with CAST")),
+        }
+    }
+
+    /// `left IS NOT DISTINCT FROM right`.
+    pub fn not_distinct(left: Expr, right: Expr) -> Result<Expr> {
+        let both_null = Expr::connect(Op::And, [left.clone().is_null(), right.clone().is_null()]);
+        Ok(Expr::op(Op::Coalesce, [Expr::binary(Op::Equal, left, right)?, both_null], Boolean))
+    }
+}
+
+/// A coarser type with a wider range, if a side of a comparison might not fit their common type.
+fn roomier(side: &Expr, common: &DataType) -> Option<DataType> {
+    let coarser = match (&side.ty, common) {
+        (Timestamp(TimeUnit::Microsecond, _) | Date32, Timestamp(TimeUnit::Nanosecond, zone)) => {
+            Timestamp(TimeUnit::Microsecond, zone.clone())
+        }
+        (_, Decimal128(precision, scale)) => {
+            let (own_precision, own_scale) = types::digits(&side.ty)?;
+            (own_precision - own_scale > precision - *scale as u8).then_some(Float64)?
+        }
+        _ => return None,
+    };
+    let fits = side.as_literal().is_some() && side.clone().cast(common).is_ok_and(|cast| cast.as_literal().is_some());
+    (!fits).then_some(coarser)
+}
+
+/// The least value of a type, whose negation may overflow.
+fn minimum(ty: &DataType) -> ScalarValue {
+    if *ty == INTERVAL { ScalarValue::Null } else { ScalarValue::min(ty).unwrap_or(ScalarValue::Null) }
+}
+
+fn mismatch(what: &str, a: &DataType, b: &DataType) -> Error {
+    Error::query(format!("{what} mix {} and {}", types::name(a), types::name(b)))
+        .hint("convert one with CAST or TRY_CAST")
+}
+
+/// Arithmetic on decimals. Past 38 digits, a product or quotient gives up places, down to six.
+fn decimal(op: Op, args: [Expr; 2]) -> Result<Expr> {
+    const LEAST_PLACES: u8 = 6;
+    let common = Expr::common_type(&args, "")?;
+    let [left, right] = args.map(|arg| {
+        let (precision, scale) = match arg.as_integer() {
+            Some(value) => (value.unsigned_abs().max(1).ilog10() as u8 + 1, 0),
+            None => types::digits(&arg.ty).or(types::digits(&common)).unwrap_or_default(),
+        };
+        arg.cast(&Decimal128(precision, scale as i8))
+    });
+    let (left, right) = (left?, right?);
+    let ((p1, s1), (p2, s2)) =
+        (types::digits(&left.ty).unwrap_or_default(), types::digits(&right.ty).unwrap_or_default());
+    let (whole, scale) = match op {
+        Op::Multiply => (p1 - s1 + p2 - s2, s1 + s2),
+        Op::Divide => (p1 - s1 + s2, (s1 + p2 + 1).max(LEAST_PLACES)),
+        _ => ((p1 - s1).max(p2 - s2) + 1, s1.max(s2)),
+    };
+    if matches!(op, Op::Multiply | Op::Divide) {
+        let keep = if op == Op::Divide { LEAST_PLACES } else { LEAST_PLACES.max(s1).max(s2) };
+        let scale = scale.min(MAX_DIGITS.saturating_sub(whole).max(keep));
+        return Ok(Expr::op(op, [left, right], Decimal128((whole + scale).clamp(1, MAX_DIGITS), scale as i8)));
+    }
+    let ty = Decimal128((whole + scale).min(MAX_DIGITS), scale as i8);
+    Ok(Expr::op(op, [left.cast(&ty)?, right.cast(&ty)?], ty))
+}
