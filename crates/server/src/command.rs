@@ -1,8 +1,12 @@
 //! Tells the statements that the server runs by itself from those that it passes to the engine.
 
-use crate::failure::{Failure, Result, code};
+use tailrace_plan::settings::{choice, flag};
+
+use crate::catalog;
+use crate::copy::{self, Format, Options};
+use crate::error::{ClientError, Result, code};
 use crate::lexer::{self, Kind, Token};
-use crate::{catalog, copy, settings};
+use crate::settings::{self, Mode};
 
 /// How queries start, how other statements that only read do, and how those do that are never rolled back.
 const SELECTING: [&str; 5] = ["select", "with", "values", "from", "("];
@@ -22,13 +26,6 @@ pub struct Query {
     pub is_change: bool,
     /// Whether it may name a table, a type or a function of PostgreSQL's catalog.
     pub names_catalog: bool,
-}
-
-/// Whether a transaction may write.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Mode {
-    ReadOnly,
-    ReadWrite,
 }
 
 pub enum Command {
@@ -173,9 +170,9 @@ impl Reader<'_> {
         if self.take(text) { Ok(()) } else { Err(self.expected(&text.to_uppercase())) }
     }
 
-    fn expected(&self, what: &str) -> Failure {
+    fn expected(&self, what: &str) -> ClientError {
         let found = self.rest.first().map_or("the end", |token| token.text);
-        Failure::new(code::SYNTAX, format!("syntax error: expected {what}, found {found}"))
+        ClientError::new(code::SYNTAX, format!("syntax error: expected {what}, found {found}"))
     }
 
     /// The next token's value, if it is of one of these kinds.
@@ -222,7 +219,7 @@ impl Reader<'_> {
     fn reading_query(&self, tokens: &[Token]) -> Result<Query> {
         match tokens.first() {
             Some(first) if SELECTING.iter().chain(&READING).any(|word| first.is(word)) => Ok(self.query(tokens)),
-            _ => Err(Failure::new(code::SYNTAX, "expected a SELECT or a SUBSCRIBE")),
+            _ => Err(ClientError::new(code::SYNTAX, "expected a SELECT or a SUBSCRIBE")),
         }
     }
 
@@ -255,7 +252,7 @@ impl Reader<'_> {
         if is_default || self.take("transaction") {
             let modes = std::mem::take(&mut self.rest);
             if modes.iter().any(|mode| mode.is("serializable") || mode.is("repeatable")) {
-                return Err(Failure::unsupported("this isolation level").hint("transactions are READ COMMITTED"));
+                return Err(ClientError::unsupported("this isolation level").hint("transactions are READ COMMITTED"));
             }
             return Ok(Some(Command::SetTransaction { mode: mode_in(modes), is_default }));
         }
@@ -272,7 +269,7 @@ impl Reader<'_> {
         self.take_any(&["asensitive", "insensitive"]);
         self.take_all(&["no", "scroll"]);
         if self.take("scroll") {
-            return Err(Failure::unsupported("a cursor that scrolls"));
+            return Err(ClientError::unsupported("a cursor that scrolls"));
         }
         self.expect("cursor")?;
         let is_held = !self.take_all(&["without", "hold"]) && self.take_all(&["with", "hold"]);
@@ -284,10 +281,12 @@ impl Reader<'_> {
     fn fetch(&mut self, only_moves: bool) -> Result<Command> {
         self.take_any(&["next", "forward"]);
         if self.rest.len() > 1 && self.take_any(&["prior", "first", "last", "absolute", "relative", "backward", "-"]) {
-            return Err(Failure::unsupported("a cursor that scrolls").hint("write FETCH count FROM cursor"));
+            return Err(ClientError::unsupported("a cursor that scrolls").hint("write FETCH count FROM cursor"));
         }
         let count = match self.take_kind(&[Kind::Number]) {
-            Some(digits) => digits.parse().map_err(|_| Failure::new(code::SYNTAX, format!("{digits} is no count")))?,
+            Some(digits) => {
+                digits.parse().map_err(|_| ClientError::new(code::SYNTAX, format!("{digits} is no count")))?
+            }
             None if self.take("all") => u64::MAX,
             None => 1,
         };
@@ -303,7 +302,7 @@ impl Reader<'_> {
         if !is_in && !self.take_all(&["to", "stdout"]) {
             return Ok(None);
         }
-        let options = copy::Options::read(self)?;
+        let options = copy_options(self)?;
         if let [open, query @ .., close] = source
             && open.is("(")
             && close.is(")")
@@ -333,5 +332,59 @@ impl Reader<'_> {
             self.expect(")")?;
         }
         if self.rest.is_empty() { Ok((table, columns)) } else { Err(self.expected("FROM or TO")) }
+    }
+}
+
+/// Reads `(FORMAT csv, HEADER)`, or the older `CSV HEADER`.
+fn copy_options(reader: &mut Reader) -> Result<Options> {
+    let (mut format, mut has_header, mut delimiter, mut null, mut quote, mut escape) =
+        (Format::Text, false, None, None, b'"', None);
+    reader.take("with");
+    let in_brackets = reader.take("(");
+    while let Some(name) = reader.take_kind(&[Kind::Word]) {
+        reader.take("as");
+        match name.as_str() {
+            "csv" => format = Format::Csv,
+            "binary" => format = Format::Binary,
+            "format" => {
+                format = match choice("FORMAT", &reader.value()?, &["text", "csv", "binary"])? {
+                    "text" => Format::Text,
+                    "csv" => Format::Csv,
+                    _ => Format::Binary,
+                }
+            }
+            "header" | "freeze" => {
+                let value = in_brackets.then(|| reader.value().ok()).flatten();
+                has_header |= value.map_or(Ok(true), |value| flag(&name, &value))? && name == "header";
+            }
+            "delimiter" => delimiter = Some(character(&name, reader)?),
+            "quote" => quote = character(&name, reader)?,
+            "escape" => escape = Some(character(&name, reader)?),
+            "null" => null = Some(reader.value()?),
+            "encoding" => _ = choice("ENCODING", &reader.value()?, &["utf8", "utf-8"])?,
+            _ => return Err(ClientError::unsupported(&format!("the COPY option {}", name.to_uppercase()))),
+        }
+        reader.take(",");
+    }
+    if in_brackets {
+        reader.expect(")")?;
+    }
+    let is_csv = format == Format::Csv;
+    let delimiter = delimiter.unwrap_or(if is_csv { b',' } else { b'\t' });
+    let clashes = if is_csv { delimiter == quote } else { delimiter == b'\\' || delimiter.is_ascii_alphanumeric() };
+    if clashes {
+        return Err(ClientError::new(code::BAD_SETTING, format!("the delimiter cannot be {}", char::from(delimiter))));
+    }
+    let null = null.unwrap_or_else(|| if is_csv { "" } else { "\\N" }.into());
+    Ok(Options { format, has_header, delimiter, null, quote, escape: escape.unwrap_or(quote) })
+}
+
+fn character(option: &str, reader: &mut Reader) -> Result<u8> {
+    match reader.value()?.as_bytes() {
+        [byte] if !matches!(byte, b'\n' | b'\r') => Ok(*byte),
+        _ => Err(ClientError::new(
+            code::BAD_SETTING,
+            format!("{} must be one byte, and no line end", option.to_uppercase()),
+        )),
     }
 }

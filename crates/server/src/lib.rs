@@ -8,27 +8,22 @@
 //! PostgreSQL's sessions, and `catalog` rewrites the queries that clients ask of its system tables.
 
 mod catalog;
+mod clients;
 mod command;
 mod connection;
+mod context;
 mod copy;
-mod execute;
-mod extended;
-mod failure;
+mod error;
 mod http;
 mod lexer;
 mod listener;
-mod peers;
-mod picture;
-mod placeholders;
-mod results;
+mod materialized;
 mod security;
 mod settings;
-mod startup;
-mod transaction;
 mod values;
 mod warnings;
 mod wire;
 
 pub use lexer::{is_complete, split};
 pub use listener::{Config, Server};
-pub use picture::Picture;
+pub use materialized::Picture;

@@ -8,22 +8,20 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
-use socket2::{SockRef, TcpKeepalive};
-use tailrace::door::{self, Access, Session};
-use tailrace::{Engine, Error, Result};
+use socket2::SockRef;
+use tailrace::door::{Access, Session};
+use tailrace::{Error, Result};
 
+use crate::clients::{Client, Clients};
+use crate::context::{KEEPALIVE, ServerContext, session_thread};
 use crate::http::Http;
-use crate::peers::{Peer, Peers};
 use crate::security::Security;
-use crate::{settings, startup};
+use crate::{connection, settings};
 
 /// How often the connections are looked over.
 const TICK_MILLIS: u16 = 100;
 /// How long connections have to end when the server does.
 const GRACE: Duration = Duration::from_secs(3);
-/// A client whose machine has gone is noticed after about two minutes.
-pub(crate) const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
 
 /// What the operator chooses.
 pub struct Config {
@@ -48,16 +46,6 @@ pub struct Server {
     access: Access,
 }
 
-/// What all connections share.
-pub(crate) struct Shared {
-    /// Each session starts with its settings.
-    pub engine: Engine,
-    pub time_zone: String,
-    pub security: Security,
-    pub access: Access,
-    pub peers: Peers,
-}
-
 impl Server {
     /// Checks the configuration, and takes the address.
     pub fn bind(config: &Config) -> Result<Server> {
@@ -66,7 +54,7 @@ impl Server {
             found.map_err(|error| Error::io(format!("open the folder {path:?}"), error))
         };
         let folders = config.folders.iter().map(folder).collect::<Result<_>>()?;
-        let security = Security::new(config)?;
+        let security = Security::new(config.password.clone(), config.tls.as_ref())?;
         let (listener, address) = listen(&config.listen, &security)?;
         Ok(Server {
             listener,
@@ -98,26 +86,26 @@ impl Server {
     pub fn run(self, operator: &Session, stop: &AtomicBool) -> Result<()> {
         let Server { listener, http, security, access, .. } = self;
         let (engine, time_zone) = (operator.engine().clone(), settings::time_zone_of(operator)?);
-        let shared = Arc::new(Shared { engine, time_zone, security, access, peers: Peers::default() });
-        let http = http.map(|listener| Http::start(listener, &shared)).transpose()?;
+        let context = Arc::new(ServerContext { engine, time_zone, security, access, clients: Clients::default() });
+        let http = http.map(|listener| Http::start(listener, &context)).transpose()?;
         let (tick, mut watched) = (Duration::from_millis(TICK_MILLIS.into()), Instant::now());
         while !stop.load(Relaxed) {
             if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], TICK_MILLIS) == Ok(1) {
                 match listener.accept() {
-                    Ok((socket, _)) => welcome(socket, &shared),
+                    Ok((socket, _)) => welcome(socket, &context),
                     // Most likely there is no file descriptor to spare until a connection ends.
                     Err(_) => std::thread::sleep(tick),
                 }
             }
             if watched.elapsed() >= tick {
-                shared.peers.watch();
+                context.clients.watch();
                 watched = Instant::now();
             }
         }
         drop((listener, http));
         let deadline = Instant::now() + GRACE;
-        while !shared.peers.is_empty() && Instant::now() < deadline {
-            shared.peers.shut_down();
+        while !context.clients.is_empty() && Instant::now() < deadline {
+            context.clients.shut_down();
             std::thread::sleep(tick / 10);
         }
         Ok(())
@@ -137,32 +125,27 @@ fn listen(address: &str, security: &Security) -> Result<(TcpListener, SocketAddr
 }
 
 /// A connection's place among the peers, which it gives up however its thread ends.
-struct Place(Arc<Shared>, i32);
+struct Place(Arc<ServerContext>, i32);
 
 impl Place {
-    fn serve(self, peer: &Peer) {
-        startup::serve(&self.0, peer);
+    fn serve(self, client: &Client) {
+        connection::serve(&self.0, client);
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.0.peers.remove(self.1);
+        self.0.clients.remove(self.1);
     }
 }
 
 /// Starts a connection's thread. If that cannot be done, the socket is closed.
-fn welcome(socket: TcpStream, shared: &Arc<Shared>) {
+fn welcome(socket: TcpStream, context: &Arc<ServerContext>) {
     let tuned = socket
         .set_nonblocking(false)
         .and_then(|()| socket.set_nodelay(true))
         .and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE));
-    let Some(peer) = tuned.ok().and_then(|()| shared.peers.add(socket)) else { return };
-    let place = Place(shared.clone(), peer.id);
-    let _ = session_thread("client").spawn(move || place.serve(&peer));
-}
-
-/// A thread that runs statements. The extra megabyte is for the server's own frames, under the engine's.
-pub(crate) fn session_thread(name: &str) -> std::thread::Builder {
-    std::thread::Builder::new().name(name.into()).stack_size(door::STACK_BYTES + (1 << 20))
+    let Some(client) = tuned.ok().and_then(|()| context.clients.add(socket)) else { return };
+    let place = Place(context.clone(), client.id);
+    let _ = session_thread("client").spawn(move || place.serve(&client));
 }

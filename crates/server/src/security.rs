@@ -1,6 +1,6 @@
 //! Who may connect, and how: a SCRAM password and TLS.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramSecret, ScramServerAuth, gen_salted_password};
@@ -15,8 +15,7 @@ use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyD
 use subtle::ConstantTimeEq;
 use tailrace::Error;
 
-use crate::failure::{Failure, Result, code};
-use crate::listener::Config;
+use crate::error::{ClientError, Result, code};
 use crate::wire::Wire;
 
 pub struct Security {
@@ -28,18 +27,12 @@ pub struct Security {
 }
 
 impl Security {
-    pub fn new(config: &Config) -> tailrace::Result<Security> {
+    pub fn new(password: Option<String>, tls: Option<&(PathBuf, PathBuf)>) -> tailrace::Result<Security> {
         let salt = rand::random::<[u8; 16]>().to_vec();
         let salted = |password: &String| gen_salted_password(password, &salt, SCRAM_ITERATIONS);
-        let salted_password = config.password.as_ref().map(salted);
-        let mut security = Security {
-            password: config.password.clone(),
-            tls: None,
-            scram: ScramServerAuth::new(),
-            salt,
-            salted_password,
-        };
-        if let Some((certificate, key)) = &config.tls {
+        let salted_password = password.as_ref().map(salted);
+        let mut security = Security { password, tls: None, scram: ScramServerAuth::new(), salt, salted_password };
+        if let Some((certificate, key)) = tls {
             security.use_tls(certificate, key)?;
         }
         Ok(security)
@@ -79,8 +72,8 @@ impl Security {
     /// Has the client prove that it knows the password, if there is one.
     pub fn authenticate(&self, wire: &mut Wire, user: &str) -> Result<()> {
         if self.tls.is_some() && !wire.is_encrypted() {
-            let failure = Failure::fatal(code::NOT_AUTHORIZED, "this server takes only connections with TLS");
-            return Err(failure.hint("connect with sslmode=require"));
+            let error = ClientError::fatal(code::NOT_AUTHORIZED, "this server takes only connections with TLS");
+            return Err(error.hint("connect with sslmode=require"));
         }
         if let Some(salted) = &self.salted_password {
             let bound = wire.is_encrypted().then_some(SCRAM_SHA_256_PLUS_METHOD);
@@ -95,7 +88,7 @@ impl Security {
                 self.scram.on_client_first_message_with_secret(&first.data.unwrap_or_default(), secret)?;
             let proof = ask(wire, Authentication::SASLContinue(challenge.into()))?.into_sasl_response()?;
             let signature = exchange.on_client_final_message(&proof.data).map_err(|_| {
-                Failure::fatal(code::BAD_PASSWORD, format!("password authentication failed for user \"{user}\""))
+                ClientError::fatal(code::BAD_PASSWORD, format!("password authentication failed for user \"{user}\""))
             })?;
             wire.send(Authentication::SASLFinal(signature.into()))?;
         }
@@ -107,6 +100,6 @@ fn ask(wire: &mut Wire, question: Authentication) -> Result<PasswordMessageFamil
     wire.send(question)?;
     match wire.receive()? {
         PgWireFrontendMessage::PasswordMessageFamily(answer) => Ok(answer),
-        _ => Err(Failure::fatal(code::PROTOCOL_VIOLATION, "expected a password")),
+        _ => Err(ClientError::fatal(code::PROTOCOL_VIOLATION, "expected a password")),
     }
 }

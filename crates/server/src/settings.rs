@@ -8,8 +8,7 @@ use tailrace_common::types;
 use tailrace_common::zone::Zone;
 use tailrace_plan::settings as engine_settings;
 
-use crate::command::Mode;
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 
 /// The release of PostgreSQL that clients should take the server for, and what it is.
 pub const VERSION: &str = concat!("15.0 (Tailrace ", env!("CARGO_PKG_VERSION"), ")");
@@ -18,6 +17,13 @@ pub const VERSION: &str = concat!("15.0 (Tailrace ", env!("CARGO_PKG_VERSION"), 
 pub const ENGINE_TIME_ZONE: &str = "time_zone";
 
 const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
+
+/// Whether a transaction may write.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    ReadOnly,
+    ReadWrite,
+}
 
 enum Takes {
     Nothing,
@@ -63,7 +69,7 @@ fn position(name: &str) -> Result<usize> {
     let name = if name == ENGINE_TIME_ZONE { "TimeZone" } else { name };
     let found = SETTINGS.iter().position(|(known, ..)| known.eq_ignore_ascii_case(name));
     found.ok_or_else(|| {
-        Failure::new(code::NO_OBJECT, format!("\"{name}\" is no setting of PostgreSQL's that Tailrace has"))
+        ClientError::new(code::NO_OBJECT, format!("\"{name}\" is no setting of PostgreSQL's that Tailrace has"))
     })
 }
 
@@ -132,14 +138,14 @@ impl Settings {
         let value = zone.as_deref().or(value);
         let (name, fixed, takes, _) = &SETTINGS[at];
         let value = match (takes, value) {
-            (Nothing, _) => return Err(Failure::new(code::FIXED_SETTING, format!("{name} cannot be changed"))),
+            (Nothing, _) => return Err(ClientError::new(code::FIXED_SETTING, format!("{name} cannot be changed"))),
             (_, None) => self.initial[at].clone(),
             (Anything, Some(value)) if value.len() <= MAX_VALUE_BYTES && !value.contains('\0') => value.into(),
-            (Anything, _) => return Err(Failure::new(code::BAD_SETTING, format!("that is no value for {name}"))),
+            (Anything, _) => return Err(ClientError::new(code::BAD_SETTING, format!("that is no value for {name}"))),
             (Only(starts), Some(value)) if starts.iter().any(|start| value.to_lowercase().starts_with(start)) => {
                 fixed.to_string()
             }
-            (Only(_), _) => return Err(Failure::new(code::BAD_SETTING, format!("{name} can only be '{fixed}'"))),
+            (Only(_), _) => return Err(ClientError::new(code::BAD_SETTING, format!("{name} can only be '{fixed}'"))),
         };
         let old = self.apply(at, value, session)?;
         if is_local {

@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage};
 use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, ServerConnection, Stream};
 
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 
 /// The longest message from a client that has not logged in.
 const MAX_LOGIN_BYTES: usize = 10_000;
@@ -45,7 +45,7 @@ impl Wire {
     pub fn encrypt(&mut self, config: Arc<ServerConfig>) -> Result<()> {
         // Whoever sent these bytes, they must not pass for a part of the encrypted session.
         if !self.input.is_empty() {
-            return Err(Failure::fatal(code::PROTOCOL_VIOLATION, "plain text came after the request for TLS"));
+            return Err(ClientError::fatal(code::PROTOCOL_VIOLATION, "plain text came after the request for TLS"));
         }
         self.flush()?;
         self.tls = Some(ServerConnection::new(config).map_err(io::Error::other)?.into());
@@ -94,12 +94,12 @@ impl Wire {
         let length = u32::from_be_bytes(*length) as usize;
         if length > self.most_bytes {
             let message = format!("a message is longer than the limit of {} bytes", self.most_bytes);
-            return Err(Failure::fatal(code::PROTOCOL_VIOLATION, message));
+            return Err(ClientError::fatal(code::PROTOCOL_VIOLATION, message));
         }
         if let ([b'Q' | b'P'], Some(body)) = (&self.input[..start], self.input.get(5..=length))
             && body.split(|byte| *byte == 0).take(2).any(|text| str::from_utf8(text).is_err())
         {
-            return Err(Failure::fatal(code::BAD_ENCODING, "the SQL is not UTF-8"));
+            return Err(ClientError::fatal(code::BAD_ENCODING, "the SQL is not UTF-8"));
         }
         Ok(())
     }
@@ -119,7 +119,7 @@ impl Wire {
         body(&mut self.output);
         let Ok(length) = i32::try_from(self.output.len() - start - 1) else {
             self.output.truncate(start);
-            return Err(Failure::new(code::LIMIT, "a row is longer than the limit of 2 GB"));
+            return Err(ClientError::new(code::LIMIT, "a row is longer than the limit of 2 GB"));
         };
         self.output[start + 1..start + 5].copy_from_slice(&length.to_be_bytes());
         self.flush_if_full()

@@ -8,8 +8,8 @@ use std::ops::ControlFlow;
 use sqlparser::ast::*;
 use tailrace_expr::aggregate;
 
+use super::pg_catalog::NULL_ARRAYS;
 use super::syntax::{base_name, table_named, verbatim};
-use super::tables::NULL_ARRAYS;
 
 pub fn is_empty(body: &SetExpr) -> bool {
     match body {

@@ -2,9 +2,9 @@
 //!
 //! One that looks something up becomes a `CASE` over the snapshot, or the answer if its argument is a constant.
 
+use super::pg_catalog::TABLES;
 use super::snapshot::{SCHEMAS, Snapshot, spelt};
-use super::tables::TABLES;
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 use crate::lexer::{self, literal};
 use crate::settings::VERSION;
 use crate::values::{self, TYPES, oid};
@@ -187,7 +187,7 @@ impl Reg {
         let Some(name) = &value.constant else { return Ok(format!("CAST({} AS BIGINT)", value.sql)) };
         let code = if self == Reg::Class { code::NO_TABLE } else { code::NO_OBJECT };
         let found =
-            self.find(name, snapshot).ok_or_else(|| Failure::new(code, format!("\"{name}\" does not exist")))?;
+            self.find(name, snapshot).ok_or_else(|| ClientError::new(code, format!("\"{name}\" does not exist")))?;
         Ok(format!("CAST({found} AS BIGINT)"))
     }
 

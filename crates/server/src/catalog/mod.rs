@@ -5,22 +5,21 @@
 
 mod empty;
 mod functions;
+mod information_schema;
+mod pg_catalog;
 mod rewrite;
 mod snapshot;
-mod standard;
 mod syntax;
-mod tables;
 
 use arrow::array::RecordBatch;
 use sqlparser::ast::Statement;
 use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::parser::Parser;
-use tailrace::door::Parameter;
+use tailrace::door::{Parameter, Session};
 use tailrace_common::text::postgres::{Builder, Value};
 
-use self::snapshot::Snapshot;
-use crate::connection::Connection;
-use crate::failure::{Failure, Result, code};
+pub use self::snapshot::Snapshot;
+use crate::error::{ClientError, Result, code};
 use crate::lexer::{self, Kind, Token};
 use crate::values;
 
@@ -47,7 +46,7 @@ struct Table {
 }
 
 fn all_tables() -> impl Iterator<Item = &'static Table> {
-    tables::TABLES.iter().chain(standard::TABLES)
+    pg_catalog::TABLES.iter().chain(information_schema::TABLES)
 }
 
 impl Table {
@@ -58,7 +57,7 @@ impl Table {
     fn batch(&self, snapshot: &Snapshot) -> Result<RecordBatch> {
         let rows = self.rows.map_or(vec![], |rows| rows(snapshot));
         let column = |(index, declaration): (usize, &'static str)| {
-            let wrong = || Failure::new(code::INTERNAL, format!("bad column in {}: {declaration}", self.name));
+            let wrong = || ClientError::new(code::INTERNAL, format!("bad column in {}: {declaration}", self.name));
             let mut words = declaration.split_whitespace();
             let (name, ty) = words.next().zip(words.next().and_then(values::named)).ok_or_else(wrong)?;
             let default = words.next().map(|word| word.trim_matches('\''));
@@ -99,20 +98,19 @@ pub fn is_named_in(tokens: &[Token]) -> bool {
         matches!(token.kind, Kind::Word | Kind::Name)
             && (WORDS.iter().any(is)
                 || (is_call && (is_system || functions::UNPREFIXED.iter().any(is)))
-                || (is_system && tables::TABLES.iter().any(|table| is(&table.name))))
+                || (is_system && pg_catalog::TABLES.iter().any(|table| is(&table.name))))
     })
 }
 
 /// Attaches the tables that a query names, and returns it as the engine takes it. SQL that is not
 /// PostgreSQL's, or is too long, is left for the engine to run or to explain.
-pub fn prepare(sql: &str, parameters: &[Parameter], connection: &Connection) -> Result<Option<String>> {
+pub fn prepare(sql: &str, parameters: &[Parameter], session: &Session, snapshot: &Snapshot) -> Result<Option<String>> {
     let is_part = |token: &Token| matches!(token.kind, Kind::Word | Kind::Name | Kind::Symbol) && !token.is(",");
     let parts = lexer::tokens(sql).filter(is_part).count();
     let parsed = (parts <= MAX_PARTS).then(|| Parser::parse_sql(&PostgreSqlDialect {}, sql));
     let Some(Statement::Query(mut query)) = parsed.and_then(|parsed| parsed.ok()?.pop()) else { return Ok(None) };
-    let snapshot = Snapshot::take(connection);
-    for table in rewrite::rewrite(&mut query, &snapshot, parameters)? {
-        connection.session.attach(&table.full_name(), table.batch(&snapshot)?);
+    for table in rewrite::rewrite(&mut query, snapshot, parameters)? {
+        session.attach(&table.full_name(), table.batch(snapshot)?);
     }
     Ok(Some(query.to_string()))
 }

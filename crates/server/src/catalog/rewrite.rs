@@ -14,7 +14,7 @@ use super::empty::{fold, is_empty};
 use super::functions::{self, Argument, Reg};
 use super::snapshot::Snapshot;
 use super::syntax::{as_printed, base_name, elements, result_name, table_named, type_name, verbatim, verbatim_factor};
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 use crate::lexer::{literal, quoted_name};
 use crate::values;
 
@@ -41,14 +41,14 @@ struct Rewriter<'a> {
 }
 
 impl VisitorMut for Rewriter<'_> {
-    type Break = Failure;
+    type Break = ClientError;
 
-    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Failure> {
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<ClientError> {
         query.order_by.take_if(|_| is_empty(&query.body));
         Continue(())
     }
 
-    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Failure> {
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<ClientError> {
         for item in &mut select.projection {
             if let SelectItem::UnnamedExpr(expr) = item
                 && !matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_))
@@ -61,7 +61,7 @@ impl VisitorMut for Rewriter<'_> {
         Continue(())
     }
 
-    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Failure> {
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<ClientError> {
         if let Some(array) = self.spread.pop().flatten() {
             let positions = format!("UNNEST(range(1, cardinality{array} + 1)) AS positions({POSITION})");
             select.from.push(TableWithJoins { relation: verbatim_factor(positions), joins: vec![] });
@@ -69,7 +69,7 @@ impl VisitorMut for Rewriter<'_> {
         Continue(())
     }
 
-    fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Failure> {
+    fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<ClientError> {
         let TableFactor::Table { name, alias, args, .. } = factor else { return Continue(()) };
         if let Some(table) = table_named(name) {
             *name = vec![Ident::new(table.schema), Ident::new(table.name)].into();
@@ -95,7 +95,7 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     /// What must be seen before its parts are rewritten.
-    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Failure> {
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<ClientError> {
         match expr {
             Expr::Subquery(query) if is_empty(&query.body) => *expr = verbatim("NULL"),
             Expr::Exists { subquery, negated } | Expr::InSubquery { subquery, negated, .. }
@@ -119,18 +119,18 @@ impl VisitorMut for Rewriter<'_> {
         Continue(())
     }
 
-    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Failure> {
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<ClientError> {
         match self.replacement(expr) {
             Ok(None) => {}
             Ok(Some(sql)) if sql.len() <= MAX_EXPRESSION_BYTES => *expr = verbatim(sql),
-            Ok(Some(_)) => return Break(Failure::new(code::LIMIT, "the query of the catalog is too large")),
-            Err(failure) => return Break(failure),
+            Ok(Some(_)) => return Break(ClientError::new(code::LIMIT, "the query of the catalog is too large")),
+            Err(error) => return Break(error),
         }
         Continue(())
     }
 
     /// The parser's own printing guesses whether a quote is already doubled, so quotes are written here.
-    fn pre_visit_value(&mut self, value: &mut ValueWithSpan) -> ControlFlow<Failure> {
+    fn pre_visit_value(&mut self, value: &mut ValueWithSpan) -> ControlFlow<ClientError> {
         if let Some(text) = value.value.clone().into_string()
             && !matches!(value.value, Value::HexStringLiteral(_) | Value::SingleQuotedByteStringLiteral(_))
         {
@@ -140,7 +140,7 @@ impl VisitorMut for Rewriter<'_> {
         Continue(())
     }
 
-    fn pre_visit_ident(&mut self, ident: &mut Ident) -> ControlFlow<Failure> {
+    fn pre_visit_ident(&mut self, ident: &mut Ident) -> ControlFlow<ClientError> {
         match ident.quote_style {
             Some('"') if ident.value.contains('"') => *ident = Ident::new(quoted_name(&ident.value)),
             Some('\'') => *ident = Ident::new(literal(&ident.value)),

@@ -3,7 +3,6 @@
 use arrow::datatypes::{FieldRef, Fields};
 use tailrace::door::{Kind, Relation};
 
-use crate::connection::Connection;
 use crate::lexer;
 use crate::settings::Settings;
 
@@ -54,13 +53,8 @@ pub struct Index {
 }
 
 impl<'a> Snapshot<'a> {
-    pub fn take(connection: &'a Connection) -> Snapshot<'a> {
-        Snapshot {
-            classes: connection.session.relations().iter().flat_map(classes_of).collect(),
-            settings: &connection.settings,
-            process: connection.peer.id,
-            cursors: connection.portals.keys().map(String::as_str).filter(|name| !name.is_empty()).collect(),
-        }
+    pub fn new(relations: &[Relation], settings: &'a Settings, process: i32, cursors: Vec<&'a str>) -> Snapshot<'a> {
+        Snapshot { classes: relations.iter().flat_map(classes_of).collect(), settings, process, cursors }
     }
 
     /// The tables and views.

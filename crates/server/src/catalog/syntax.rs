@@ -4,7 +4,7 @@ use sqlparser::ast::*;
 use tailrace_common::text::postgres::{Value as Element, array};
 
 use super::functions::Reg;
-use super::tables::VECTORS;
+use super::pg_catalog::VECTORS;
 use super::{Table, all_tables};
 use crate::lexer::literal;
 

@@ -8,7 +8,7 @@ use tailrace_common::types;
 
 use super::records::Records;
 use super::{Format, Options};
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 use crate::values;
 
 const BATCH_ROWS: usize = 1 << 16;
@@ -55,7 +55,7 @@ impl<'a> Load<'a> {
         self.records.close();
         self.read_rows()?;
         if self.records.has_remains() {
-            return Err(Failure::new(code::BAD_COPY, "the data ends inside a row").at(self.place()));
+            return Err(ClientError::new(code::BAD_COPY, "the data ends inside a row").at(self.place()));
         }
         self.seal().map(|()| self.batches)
     }
@@ -66,16 +66,16 @@ impl<'a> Load<'a> {
     }
 
     fn read_rows(&mut self) -> Result<()> {
-        while self.records.advance().map_err(|failure| failure.at(self.place()))? {
+        while self.records.advance().map_err(|error| error.at(self.place()))? {
             let (found, wanted) = (self.records.cells().len(), self.fields.len());
             if found != wanted {
                 let message = format!("expected {}, found {found}", counted(wanted as u64, "column"));
-                return Err(Failure::new(code::BAD_COPY, message).at(self.place()));
+                return Err(ClientError::new(code::BAD_COPY, message).at(self.place()));
             }
             for (index, cell) in self.records.cells().enumerate() {
                 let field = &self.fields[index];
                 push(&mut self.columns[index], field, cell, self.options.format)
-                    .map_err(|failure| failure.at(format!("{}, column {}", self.place(), field.name())))?;
+                    .map_err(|error| error.at(format!("{}, column {}", self.place(), field.name())))?;
                 self.size_bytes += 8 + cell.map_or(0, <[u8]>::len);
             }
             (self.rows, self.rows_read) = (self.rows + 1, self.rows_read + 1);
@@ -95,7 +95,7 @@ impl<'a> Load<'a> {
         self.batches.push(batch);
         if self.held_bytes > MAX_BYTES {
             let message = format!("the rows of a COPY take more than the limit of {} GB", MAX_BYTES >> 30);
-            return Err(Failure::new(code::LIMIT, message).hint("send them in several"));
+            return Err(ClientError::new(code::LIMIT, message).hint("send them in several"));
         }
         Ok(())
     }
@@ -115,6 +115,6 @@ fn push(column: &mut Builder, field: &FieldRef, cell: Option<&[u8]>, format: For
     };
     pushed.ok_or_else(|| {
         let value = cell.filter(|_| format != Format::Binary).map_or("the value".into(), quoted);
-        Failure::new(code::BAD_TEXT, format!("cannot read {value} as {}", types::name(field.data_type())))
+        ClientError::new(code::BAD_TEXT, format!("cannot read {value} as {}", types::name(field.data_type())))
     })
 }

@@ -1,10 +1,5 @@
 //! The options of a `COPY`, and the lines that they make of rows.
 
-use tailrace_plan::settings::{choice, flag};
-
-use crate::command::Reader;
-use crate::failure::{Failure, Result, code};
-use crate::lexer::Kind;
 use crate::values::Writer;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,50 +20,6 @@ pub struct Options {
 }
 
 impl Options {
-    /// Reads `(FORMAT csv, HEADER)`, or the older `CSV HEADER`.
-    pub fn read(reader: &mut Reader) -> Result<Options> {
-        let (mut format, mut has_header, mut delimiter, mut null, mut quote, mut escape) =
-            (Format::Text, false, None, None, b'"', None);
-        reader.take("with");
-        let in_brackets = reader.take("(");
-        while let Some(name) = reader.take_kind(&[Kind::Word]) {
-            reader.take("as");
-            match name.as_str() {
-                "csv" => format = Format::Csv,
-                "binary" => format = Format::Binary,
-                "format" => {
-                    format = match choice("FORMAT", &reader.value()?, &["text", "csv", "binary"])? {
-                        "text" => Format::Text,
-                        "csv" => Format::Csv,
-                        _ => Format::Binary,
-                    }
-                }
-                "header" | "freeze" => {
-                    let value = in_brackets.then(|| reader.value().ok()).flatten();
-                    has_header |= value.map_or(Ok(true), |value| flag(&name, &value))? && name == "header";
-                }
-                "delimiter" => delimiter = Some(character(&name, reader)?),
-                "quote" => quote = character(&name, reader)?,
-                "escape" => escape = Some(character(&name, reader)?),
-                "null" => null = Some(reader.value()?),
-                "encoding" => _ = choice("ENCODING", &reader.value()?, &["utf8", "utf-8"])?,
-                _ => return Err(Failure::unsupported(&format!("the COPY option {}", name.to_uppercase()))),
-            }
-            reader.take(",");
-        }
-        if in_brackets {
-            reader.expect(")")?;
-        }
-        let is_csv = format == Format::Csv;
-        let delimiter = delimiter.unwrap_or(if is_csv { b',' } else { b'\t' });
-        let clashes = if is_csv { delimiter == quote } else { delimiter == b'\\' || delimiter.is_ascii_alphanumeric() };
-        if clashes {
-            return Err(Failure::new(code::BAD_SETTING, format!("the delimiter cannot be {}", char::from(delimiter))));
-        }
-        let null = null.unwrap_or_else(|| if is_csv { "" } else { "\\N" }.into());
-        Ok(Options { format, has_header, delimiter, null, quote, escape: escape.unwrap_or(quote) })
-    }
-
     /// Appends a row as text or CSV.
     pub fn write_line(&self, columns: &[Writer], row: usize, out: &mut Vec<u8>) {
         for column in columns {
@@ -108,15 +59,6 @@ impl Options {
                     _ => out.push(byte),
                 }
             }
-        }
-    }
-}
-
-fn character(option: &str, reader: &mut Reader) -> Result<u8> {
-    match reader.value()?.as_bytes() {
-        [byte] if !matches!(byte, b'\n' | b'\r') => Ok(*byte),
-        _ => {
-            Err(Failure::new(code::BAD_SETTING, format!("{} must be one byte, and no line end", option.to_uppercase())))
         }
     }
 }

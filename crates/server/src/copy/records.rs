@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use super::{Format, HEADER, Options};
-use crate::failure::{Failure, Result, code};
-use crate::lexer::unescape;
+use crate::error::{ClientError, Result, code};
 use crate::wire::MAX_MESSAGE_BYTES;
 
 pub struct Records<'a> {
@@ -42,7 +41,7 @@ impl<'a> Records<'a> {
         (self.searched, self.start) = (self.searched - self.start, 0);
         if self.input.len() > MAX_MESSAGE_BYTES {
             let message = format!("a row is longer than the limit of {} MB", MAX_MESSAGE_BYTES >> 20);
-            return Err(Failure::new(code::LIMIT, message));
+            return Err(ClientError::new(code::LIMIT, message));
         }
         if !self.has_ended || self.options.format == Format::Binary {
             self.input.extend_from_slice(piece);
@@ -84,7 +83,7 @@ impl<'a> Records<'a> {
             }
         }
         if self.has_ended && self.options.format == Format::Binary && self.start < self.input.len() {
-            return Err(Failure::new(code::BAD_COPY, "there is data after the end of a binary COPY"));
+            return Err(ClientError::new(code::BAD_COPY, "there is data after the end of a binary COPY"));
         }
         Ok(false)
     }
@@ -94,7 +93,7 @@ impl<'a> Records<'a> {
         const LENGTH: usize = HEADER.len();
         let Some(header @ [.., a, b, c, d]) = self.input.first_chunk::<LENGTH>() else { return Ok(None) };
         if !header.starts_with(&HEADER[..LENGTH - 8]) {
-            return Err(Failure::new(code::BAD_COPY, "the data does not start as a binary COPY does"));
+            return Err(ClientError::new(code::BAD_COPY, "the data does not start as a binary COPY does"));
         }
         Ok(Some(LENGTH + u32::from_be_bytes([*a, *b, *c, *d]) as usize).filter(|end| *end <= self.input.len()))
     }
@@ -124,8 +123,8 @@ impl<'a> Records<'a> {
         let line = &self.input[self.start..end];
         let mut line = line.strip_suffix(b"\r").unwrap_or(line);
         if line.contains(&b'\r') && options.find(b'\r', line, &mut false).is_ok() {
-            let failure = Failure::new(code::BAD_COPY, "a carriage return stands inside a line");
-            return Err(failure.hint("end lines with a line feed; in a value, quote or escape it"));
+            let error = ClientError::new(code::BAD_COPY, "a carriage return stands inside a line");
+            return Err(error.hint("end lines with a line feed; in a value, quote or escape it"));
         }
         self.has_ended = line == b"\\.";
         loop {
@@ -172,5 +171,33 @@ impl Options {
                 out.push(byte);
             }
         }
+    }
+}
+
+/// Reads the backslash escapes of COPY's text format.
+pub fn unescape(mut text: &[u8], out: &mut Vec<u8>) {
+    let number = |digits: &[u8], radix: u32, most: usize| {
+        let digits = digits.iter().take(most).map_while(|digit| char::from(*digit).to_digit(radix));
+        let (value, count) = digits.fold((0, 0), |(value, count), digit| (value * radix + digit, count + 1));
+        (value as u8, count)
+    };
+    loop {
+        let (byte, length) = match text {
+            [] => return,
+            [b'\\', b'0'..=b'7', ..] => {
+                let (byte, digits) = number(&text[1..], 8, 3);
+                (byte, 1 + digits)
+            }
+            [b'\\', b'x', digit, ..] if digit.is_ascii_hexdigit() => {
+                let (byte, digits) = number(&text[2..], 16, 2);
+                (byte, 2 + digits)
+            }
+            [b'\\', letter, ..] => {
+                (b"btnvfr".iter().position(|known| known == letter).map_or(*letter, |at| 8 + at as u8), 2)
+            }
+            [byte, ..] => (*byte, 1),
+        };
+        out.push(byte);
+        text = &text[length..];
     }
 }

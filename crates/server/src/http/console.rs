@@ -12,8 +12,8 @@ use tailrace::door::{Outcome, Polled};
 use tailrace::{Result, Rows};
 use tailrace_common::{text, types};
 
-use super::answer::describe;
 use super::reply::Reply;
+use super::response::describe;
 use crate::Picture;
 
 const REFRESH: Duration = Duration::from_millis(250);

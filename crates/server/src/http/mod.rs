@@ -3,13 +3,13 @@
 //! One thread speaks HTTP for all connections. A request that needs the engine gets a thread and a session
 //! of its own, and hands its answer over through a short queue, so a slow client holds up only itself.
 
-mod answer;
+mod access;
+mod assets;
 mod console;
-mod guard;
 mod metrics;
-mod page;
 mod queries;
 mod reply;
+mod response;
 mod routes;
 
 use std::convert::Infallible;
@@ -29,7 +29,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use crate::listener::{KEEPALIVE, Shared};
+use crate::context::{KEEPALIVE, ServerContext};
 
 /// Further connections wait to be accepted.
 const MOST_CONNECTIONS: usize = 256;
@@ -44,19 +44,19 @@ const GRACE: Duration = Duration::from_secs(3);
 pub struct Http(Option<Runtime>, Arc<Site>);
 
 struct Site {
-    shared: Arc<Shared>,
+    context: Arc<ServerContext>,
     uploads: Arc<Semaphore>,
     began: Instant,
 }
 
 impl Http {
-    pub fn start(listener: std::net::TcpListener, shared: &Arc<Shared>) -> Result<Http> {
+    pub fn start(listener: std::net::TcpListener, context: &Arc<ServerContext>) -> Result<Http> {
         let failure = |error| Error::io("serve HTTP", error);
         let runtime =
             Builder::new_multi_thread().worker_threads(1).thread_name("http").enable_all().build().map_err(failure)?;
         let listener = runtime.block_on(async { TcpListener::from_std(listener) }).map_err(failure)?;
         let site = Arc::new(Site {
-            shared: shared.clone(),
+            context: context.clone(),
             uploads: Semaphore::new(MOST_UPLOADS).into(),
             began: Instant::now(),
         });
@@ -82,7 +82,7 @@ async fn accept(listener: TcpListener, site: Arc<Site>) {
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         TlsAcceptor::from(Arc::new(config))
     };
-    let (tls, places) = (site.shared.security.tls.as_ref().map(for_http), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+    let (tls, places) = (site.context.security.tls.as_ref().map(for_http), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             // Most likely there is no file descriptor to spare until a connection ends.

@@ -11,8 +11,8 @@ use tailrace::door::{Outcome, Polled};
 use tailrace::{Error, Format, Result, Rows};
 use tailrace_connectors::Printer;
 
-use super::answer::Refusal;
 use super::reply::Reply;
+use super::response::Refusal;
 
 /// So much of a result that ends is held back, so that an early error gets its status, and a warning its header.
 const HELD_BYTES: usize = 1 << 20;

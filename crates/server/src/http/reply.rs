@@ -17,8 +17,8 @@ use tailrace::{Engine, Error, Result};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Site;
-use super::answer::{JSON, Refusal, Response, describe, typed, whole};
-use crate::listener::session_thread;
+use super::response::{JSON, Refusal, Response, describe, typed, whole};
+use crate::context::session_thread;
 use crate::warnings::Warnings;
 
 const WARNING: HeaderName = HeaderName::from_static("tailrace-warning");
@@ -58,7 +58,7 @@ pub async fn worked(
     site: &Arc<Site>,
     work: impl FnOnce(&mut Reply) -> Result<()> + Send + 'static,
 ) -> Result<Response, Refusal> {
-    let session = Session::open(&site.shared.engine, site.shared.access.clone());
+    let session = Session::open(&site.context.engine, site.context.access.clone());
     let warnings = Arc::new(Mutex::new(Warnings::new(MOST_WARNINGS)));
     let (noted, attendance) = (warnings.clone(), Attendance(session.engine().clone()));
     session.engine().on_warning(move |warning| noted.lock().push(warning));

@@ -13,11 +13,11 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 use tailrace::Error;
 
-use super::answer::{Refusal, Response, whole};
 use super::queries::{self, Shape};
 use super::reply::worked;
-use super::{Site, console, guard, metrics, page};
-use crate::connection::MAX_SQL_BYTES;
+use super::response::{Refusal, Response, whole};
+use super::{Site, access, assets, console, metrics};
+use crate::context::MAX_SQL_BYTES;
 
 const MOST_UPLOAD_BYTES: usize = 64 << 20;
 /// How long a client has to send a body.
@@ -55,7 +55,7 @@ pub async fn answer(request: Request<Incoming>, site: Arc<Site>) -> Response {
 async fn route(request: &Parts, body: Incoming, site: &Arc<Site>) -> Result<Response, Refusal> {
     let path = request.uri.path();
     if path != "/healthz" {
-        guard::check(request, &site.shared.security)?;
+        access::check(request, &site.context.security)?;
     }
     let only =
         |method: Method| match request.method == method || (request.method == Method::HEAD && method == Method::GET) {
@@ -64,7 +64,7 @@ async fn route(request: &Parts, body: Incoming, site: &Arc<Site>) -> Result<Resp
         };
     match Vec::from_iter(path.split('/').skip(1))[..] {
         ["healthz"] => only(Method::GET).map(|()| whole("text/plain", "ok\n")),
-        [name] if let Some(file) = page::file(name) => only(Method::GET).and(file),
+        [name] if let Some(file) = assets::file(name) => only(Method::GET).and(file),
         ["sql"] => {
             let shape = only(Method::POST).and_then(|()| Shape::of(format(request, header::ACCEPT)?.as_deref()))?;
             let sql = text(body).await?;

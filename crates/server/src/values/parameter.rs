@@ -10,7 +10,7 @@ use tailrace_common::zone::Zone;
 
 use super::read::{self, utf8};
 use super::{element_of, oid, oid_of, type_of};
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 
 /// The type that a Parse message gives, unless it leaves the choice to the server.
 pub fn declared(oid: u32) -> Option<u32> {
@@ -75,7 +75,7 @@ fn decode(oid: u32, bytes: &[u8], is_binary: bool) -> Result<Value> {
         _ => Some(Value::Text(text.into())),
     };
     let message = || format!("cannot read {} as {}", quoted(bytes), super::sql_name(oid));
-    value.ok_or_else(|| Failure::new(code::BAD_TEXT, message()))
+    value.ok_or_else(|| ClientError::new(code::BAD_TEXT, message()))
 }
 
 fn dimensions(value: &Value) -> usize {

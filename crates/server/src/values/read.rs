@@ -7,19 +7,21 @@ use tailrace_common::text::{interval, of_scalar};
 use tailrace_expr::ScalarValue;
 
 use super::{EPOCH_DAYS, EPOCH_MICROS, element_of, find, numeric, oid, sql_name};
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 
 pub fn utf8(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes).map_err(|_| Failure::new(code::BAD_ENCODING, "the text is not UTF-8"))
+    str::from_utf8(bytes).map_err(|_| ClientError::new(code::BAD_ENCODING, "the text is not UTF-8"))
 }
 
 pub fn from_binary(oid: u32, bytes: &[u8]) -> Result<Value> {
     let value = match element_of(oid) {
         Some(_) => array(bytes),
         None if find(oid).is_some() => scalar(oid, bytes).map(Value::Text),
-        None => return Err(Failure::unsupported(&format!("a binary value of the type {oid}")).hint("send it as text")),
+        None => {
+            return Err(ClientError::unsupported(&format!("a binary value of the type {oid}")).hint("send it as text"));
+        }
     };
-    value.ok_or_else(|| Failure::new(code::BAD_BINARY, format!("cannot read the bytes as {}", sql_name(oid))))
+    value.ok_or_else(|| ClientError::new(code::BAD_BINARY, format!("cannot read the bytes as {}", sql_name(oid))))
 }
 
 fn scalar(oid: u32, mut bytes: &[u8]) -> Option<String> {

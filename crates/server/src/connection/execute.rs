@@ -9,15 +9,15 @@ use pgwire::messages::extendedquery::PortalSuspended;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 use tailrace::door::{Description, Outcome, Parameter, Transaction};
 
+use super::Connection;
+use super::extended::Portal;
+use super::results::{Cursor, Formats, Layout};
 use crate::command::{Command, Query};
-use crate::connection::Connection;
-use crate::extended::Portal;
-use crate::failure::{Failure, Result, code};
-use crate::results::{Cursor, Formats, Layout};
+use crate::error::{ClientError, Result, code};
 use crate::{catalog, settings};
 
 /// What is left of a statement that has started.
-pub enum State {
+pub enum Execution {
     Empty,
     /// Only its tag.
     Done(String),
@@ -29,12 +29,12 @@ pub enum State {
 
 impl Connection<'_> {
     /// Does all of a command but send its rows. `more_follow` says that its round may have other statements.
-    pub fn start(&mut self, command: &Command, parameters: &[Parameter], more_follow: bool) -> Result<State> {
+    pub fn start(&mut self, command: &Command, parameters: &[Parameter], more_follow: bool) -> Result<Execution> {
         if !matches!(command, Command::Empty | Command::End(_) | Command::RollbackTo(_)) {
             self.refuse_if_failed()?;
         }
         let tag = match command {
-            Command::Empty => return Ok(State::Empty),
+            Command::Empty => return Ok(Execution::Empty),
             Command::Engine(query) => {
                 if query.is_change {
                     self.refuse_if_read_only()?;
@@ -61,7 +61,7 @@ impl Connection<'_> {
                 self.set_mode(*mode, more_follow).map(|()| "SET")?
             }
             Command::ResetAll => self.settings.reset_all(&self.session).map(|()| "RESET")?,
-            Command::Show(name) => return Ok(State::Rows(Cursor::known(self.show(name)?), "SHOW")),
+            Command::Show(name) => return Ok(Execution::Rows(Cursor::known(self.show(name)?), "SHOW")),
             Command::Deallocate(Some(name)) => {
                 self.statement(name)?;
                 self.statements.remove(name);
@@ -79,13 +79,13 @@ impl Connection<'_> {
                     self.require_transaction("a cursor without WITH HOLD")?;
                 }
                 self.check_new_portal(name)?;
-                let state = State::Rows(self.open_cursor(query, parameters)?, "SELECT");
+                let state = Execution::Rows(self.open_cursor(query, parameters)?, "SELECT");
                 self.portals.insert(name.clone(), Portal::cursor(state, *is_binary, *is_held));
                 "DECLARE CURSOR"
             }
-            Command::Fetch { name, count, only_moves: false } => return Ok(State::Fetch(name.clone(), *count)),
+            Command::Fetch { name, count, only_moves: false } => return Ok(Execution::Fetch(name.clone(), *count)),
             Command::Fetch { name, count, only_moves: true } => {
-                return Ok(State::Done(format!("MOVE {}", self.fetch(name, *count, &Layout::Nothing)?)));
+                return Ok(Execution::Done(format!("MOVE {}", self.fetch(name, *count, &Layout::Nothing)?)));
             }
             Command::Close(Some(name)) => self.take_portal(name).map(|_| "CLOSE CURSOR")?,
             Command::Close(None) => {
@@ -95,25 +95,25 @@ impl Connection<'_> {
             Command::CopyIn { table, columns, options } => {
                 self.refuse_if_read_only()?;
                 self.before_write(more_follow)?;
-                return Ok(State::Done(format!("COPY {}", self.copy_in(table, columns, options)?)));
+                return Ok(Execution::Done(format!("COPY {}", self.copy_in(table, columns, options)?)));
             }
             Command::CopyOut(query, options) => {
                 let cursor = self.open_cursor(query, parameters)?;
-                return Ok(State::Done(format!("COPY {}", self.copy_out(cursor, options)?)));
+                return Ok(Execution::Done(format!("COPY {}", self.copy_out(cursor, options)?)));
             }
         };
-        Ok(State::Done(tag.into()))
+        Ok(Execution::Done(tag.into()))
     }
 
     /// Sends rows, up to a `limit`, and then the tag, or word that there are more.
-    pub fn proceed(&mut self, state: &mut State, formats: &Formats, limit: Option<u64>) -> Result<()> {
+    pub fn proceed(&mut self, state: &mut Execution, formats: &Formats, limit: Option<u64>) -> Result<()> {
         let tag = match state {
-            State::Empty => return self.wire.send(EmptyQueryResponse::new()),
-            State::Done(tag) => tag.clone(),
-            State::Fetch(name, count) => format!("FETCH {}", self.fetch(name, *count, &Layout::Rows(formats))?),
-            State::Rows(cursor, word) => {
+            Execution::Empty => return self.wire.send(EmptyQueryResponse::new()),
+            Execution::Done(tag) => tag.clone(),
+            Execution::Fetch(name, count) => format!("FETCH {}", self.fetch(name, *count, &Layout::Rows(formats))?),
+            Execution::Rows(cursor, word) => {
                 if cursor.is_unbounded && limit.is_none() && self.settings.get("application_name")?.1 == "psql" {
-                    let warning = Failure::new(code::WARNING, "this result never ends, and psql waits for its end");
+                    let warning = ClientError::new(code::WARNING, "this result never ends, and psql waits for its end");
                     self.warn(warning.hint("press Ctrl-C, and write COPY (...) TO STDOUT to see rows as they come"))?;
                 }
                 let count = self.send_rows(cursor, limit, &Layout::Rows(formats))?;
@@ -127,46 +127,57 @@ impl Connection<'_> {
         self.wire.send(CommandComplete::new(tag))
     }
 
-    pub fn run_query(&mut self, query: &Query, parameters: &[Parameter]) -> Result<State> {
+    pub fn run_query(&mut self, query: &Query, parameters: &[Parameter]) -> Result<Execution> {
         let (sql, before) = self.for_engine(query, parameters)?;
-        Ok(match self.session.execute(&sql, parameters).map_err(|error| Failure::from(error).within(&sql, before))? {
-            Outcome::Rows(rows) => State::Rows(Cursor::running(rows), "SELECT"),
-            Outcome::Done { command: "INSERT", rows } => State::Done(format!("INSERT 0 {}", rows.unwrap_or(0))),
-            Outcome::Done { command, rows: Some(rows) } => State::Done(format!("{command} {rows}")),
-            Outcome::Done { command, rows: None } => State::Done(command.into()),
-        })
+        Ok(
+            match self
+                .session
+                .execute(&sql, parameters)
+                .map_err(|error| ClientError::from(error).within(&sql, before))?
+            {
+                Outcome::Rows(rows) => Execution::Rows(Cursor::running(rows), "SELECT"),
+                Outcome::Done { command: "INSERT", rows } => Execution::Done(format!("INSERT 0 {}", rows.unwrap_or(0))),
+                Outcome::Done { command, rows: Some(rows) } => Execution::Done(format!("{command} {rows}")),
+                Outcome::Done { command, rows: None } => Execution::Done(command.into()),
+            },
+        )
     }
 
     pub fn describe_query(&self, query: &Query) -> Result<Description> {
         let (sql, before) = self.for_engine(query, &[])?;
-        self.session.describe(&sql).map_err(|error| Failure::from(error).within(&sql, before))
+        self.session.describe(&sql).map_err(|error| ClientError::from(error).within(&sql, before))
     }
 
     /// A query as the engine takes it, and the characters before it if it is still the client's own text.
     fn for_engine<'q>(&self, query: &'q Query, parameters: &[Parameter]) -> Result<(Cow<'q, str>, Option<usize>)> {
-        let rewritten = if query.names_catalog { catalog::prepare(&query.sql, parameters, self)? } else { None };
+        let rewrite = || {
+            let cursors = self.portals.keys().map(String::as_str).filter(|name| !name.is_empty()).collect();
+            let snapshot = catalog::Snapshot::new(&self.session.relations(), &self.settings, self.client.id, cursors);
+            catalog::prepare(&query.sql, parameters, &self.session, &snapshot)
+        };
+        let rewritten = if query.names_catalog { rewrite()? } else { None };
         Ok(rewritten.map_or((Cow::Borrowed(&query.sql), query.before), |sql| (Cow::Owned(sql), None)))
     }
 
     fn open_cursor(&mut self, query: &Query, parameters: &[Parameter]) -> Result<Cursor> {
         match self.run_query(query, parameters)? {
-            State::Rows(cursor, _) => Ok(cursor),
-            _ => Err(Failure::new(code::SYNTAX, "the statement gives no rows")),
+            Execution::Rows(cursor, _) => Ok(cursor),
+            _ => Err(ClientError::new(code::SYNTAX, "the statement gives no rows")),
         }
     }
 
     /// The columns of a statement that has started, if it has any.
-    pub fn schema_of(&self, state: &State) -> Result<Option<SchemaRef>> {
+    pub fn schema_of(&self, state: &Execution) -> Result<Option<SchemaRef>> {
         match state {
-            State::Rows(cursor, _) => Ok(Some(cursor.schema.clone())),
-            State::Fetch(name, _) => self.cursor_schema(name).map(Some),
-            State::Empty | State::Done(_) => Ok(None),
+            Execution::Rows(cursor, _) => Ok(Some(cursor.schema.clone())),
+            Execution::Fetch(name, _) => self.cursor_schema(name).map(Some),
+            Execution::Empty | Execution::Done(_) => Ok(None),
         }
     }
 
     pub fn cursor_schema(&self, name: &str) -> Result<SchemaRef> {
         match self.portals.get(name).and_then(|portal| portal.state.as_ref()) {
-            Some(State::Rows(cursor, _)) => Ok(cursor.schema.clone()),
+            Some(Execution::Rows(cursor, _)) => Ok(cursor.schema.clone()),
             _ => Err(no_cursor(name)),
         }
     }
@@ -182,7 +193,7 @@ impl Connection<'_> {
     /// A cursor that fails is closed.
     fn fetch(&mut self, name: &str, count: u64, layout: &Layout) -> Result<u64> {
         let mut portal = self.take_portal(name)?;
-        let Some(State::Rows(cursor, _)) = &mut portal.state else { return Err(no_cursor(name)) };
+        let Some(Execution::Rows(cursor, _)) = &mut portal.state else { return Err(no_cursor(name)) };
         let sent = self.send_rows(cursor, Some(count), layout)?;
         self.portals.insert(name.into(), portal);
         Ok(sent)
@@ -197,7 +208,7 @@ impl Connection<'_> {
         match value {
             _ if settings::is_known(name) => self.settings.set(name, value, is_local, &self.session),
             Some(value) if !is_local => Ok(self.session.engine().set(name, value)?),
-            _ => Err(Failure::unsupported(&format!("RESET or SET LOCAL of {name}")).hint("SET it, or DISCARD ALL")),
+            _ => Err(ClientError::unsupported(&format!("RESET or SET LOCAL of {name}")).hint("SET it, or DISCARD ALL")),
         }
     }
 
@@ -214,7 +225,7 @@ impl Connection<'_> {
 
     fn discard(&mut self) -> Result<()> {
         if self.session.transaction() != Transaction::None {
-            return Err(Failure::new(code::IN_TRANSACTION, "DISCARD ALL cannot run inside a transaction"));
+            return Err(ClientError::new(code::IN_TRANSACTION, "DISCARD ALL cannot run inside a transaction"));
         }
         self.statements.clear();
         self.portals.clear();
@@ -222,6 +233,6 @@ impl Connection<'_> {
     }
 }
 
-fn no_cursor(name: &str) -> Failure {
-    Failure::new(code::NO_CURSOR, format!("cursor \"{name}\" does not exist"))
+fn no_cursor(name: &str) -> ClientError {
+    ClientError::new(code::NO_CURSOR, format!("cursor \"{name}\" does not exist"))
 }

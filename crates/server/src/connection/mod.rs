@@ -1,5 +1,13 @@
 //! A client that has logged in: its state, the loop over its messages, and simple queries.
 
+mod copy;
+mod execute;
+mod extended;
+mod placeholders;
+mod results;
+mod startup;
+mod transaction;
+
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,26 +18,25 @@ use pgwire::messages::response::{ErrorResponse, NoticeResponse, ReadyForQuery, T
 use pgwire::messages::startup::{BackendKeyData, ParameterStatus, SecretKey};
 use tailrace::door::{Session, Transaction};
 
+use self::extended::{Portal, Prepared};
+pub use self::startup::serve;
+use self::transaction::Block;
+use crate::clients::Client;
 use crate::command::Command;
-use crate::extended::{Portal, Prepared};
-use crate::failure::{Failure, Result, code};
+use crate::context::{MAX_SQL_BYTES, ServerContext};
+use crate::error::{ClientError, Result, code};
 use crate::lexer;
-use crate::listener::Shared;
-use crate::peers::Peer;
 use crate::settings::Settings;
-use crate::transaction::Block;
 use crate::warnings::Warnings;
 use crate::wire::Wire;
 
 /// The most warnings that wait for the client. A job may give them while the client is idle.
 const MAX_WARNINGS: usize = 100;
-/// The engine's own limit on a script. Nothing longer is worth taking apart.
-pub const MAX_SQL_BYTES: usize = 4 << 20;
 
 pub struct Connection<'a> {
     pub wire: &'a mut Wire,
-    pub peer: &'a Peer,
-    shared: &'a Shared,
+    pub client: &'a Client,
+    context: &'a ServerContext,
     pub statements: HashMap<String, Rc<Prepared>>,
     /// Cursors too. They come before the session, so that their queries end before it does.
     pub portals: HashMap<String, Portal>,
@@ -42,23 +49,23 @@ pub struct Connection<'a> {
 impl<'a> Connection<'a> {
     pub fn open(
         wire: &'a mut Wire,
-        shared: &'a Shared,
-        peer: &'a Peer,
+        context: &'a ServerContext,
+        client: &'a Client,
         mut parameters: BTreeMap<String, String>,
     ) -> Result<Connection<'a>> {
         let warnings = Arc::new(Mutex::new(Warnings::new(MAX_WARNINGS)));
-        let session = open_session(shared, &warnings);
-        shared.peers.admit(peer, session.engine())?;
+        let session = open_session(context, &warnings);
+        context.clients.admit(client, session.engine())?;
         let user = parameters.remove("user").unwrap_or_default();
         let database = parameters.remove("database").unwrap_or_else(|| user.clone());
         let mut connection = Connection {
             wire,
-            peer,
-            shared,
+            client,
+            context,
             statements: HashMap::new(),
             portals: HashMap::new(),
             session,
-            settings: Settings::new(user, database, &shared.time_zone),
+            settings: Settings::new(user, database, &context.time_zone),
             block: Block::default(),
             warnings,
         };
@@ -70,14 +77,14 @@ impl<'a> Connection<'a> {
             connection.set(name, Some(value), false)?;
         }
         connection.settings.keep();
-        connection.wire.send(BackendKeyData::new(peer.id, SecretKey::I32(peer.secret)))?;
+        connection.wire.send(BackendKeyData::new(client.id, SecretKey::I32(client.secret)))?;
         Ok(connection)
     }
 
     /// Starts again with a session like the first.
     pub fn renew_session(&mut self) -> Result<()> {
-        self.session = open_session(self.shared, &self.warnings);
-        self.peer.use_engine(self.session.engine());
+        self.session = open_session(self.context, &self.warnings);
+        self.client.use_engine(self.session.engine());
         self.settings.reset_all(&self.session)
     }
 
@@ -108,23 +115,23 @@ impl<'a> Connection<'a> {
 
     /// Does work that may be cancelled. Says whether it succeeded; if not, the client has been told why.
     fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
-        self.peer.begin_work(self.settings.statement_timeout);
-        let (outcome, stop) = (work(self), self.peer.end_work());
+        self.client.begin_work(self.settings.statement_timeout);
+        let (outcome, stop) = (work(self), self.client.end_work());
         if stop.is_err() {
             // The interruption has reached every query of the session, and none may pass for complete.
             self.portals.clear();
         }
-        let failure = match (outcome, stop) {
+        let error = match (outcome, stop) {
             (Ok(()), _) => return Ok(true),
-            (Err(failure), Err(stop)) if !failure.is_fatal => stop,
-            (Err(failure), _) => failure,
+            (Err(error), Err(stop)) if !error.is_fatal => stop,
+            (Err(error), _) => error,
         };
-        if failure.is_fatal {
-            return Err(failure);
+        if error.is_fatal {
+            return Err(error);
         }
         self.session.fail();
         self.send_warnings()?;
-        self.wire.send(ErrorResponse::new(failure.fields("ERROR")))?;
+        self.wire.send(ErrorResponse::new(error.fields("ERROR")))?;
         self.wire.flush().map(|()| false)
     }
 
@@ -133,8 +140,8 @@ impl<'a> Connection<'a> {
         self.portals.remove("");
         let commands = read(sql)?;
         for (index, command) in commands.iter().enumerate() {
-            self.peer.check()?;
-            self.peer.begin_work(self.settings.statement_timeout);
+            self.client.check()?;
+            self.client.begin_work(self.settings.statement_timeout);
             let mut state = self.start(command, &[], index + 1 < commands.len())?;
             let formats = self.formats_of(command);
             if let Some(schema) = self.schema_of(&state)? {
@@ -162,16 +169,16 @@ impl<'a> Connection<'a> {
 
     pub fn send_warnings(&mut self) -> Result<()> {
         let warnings = self.warnings.lock().take();
-        warnings.into_iter().try_for_each(|warning| self.warn(Failure::new(code::WARNING, warning)))
+        warnings.into_iter().try_for_each(|warning| self.warn(ClientError::new(code::WARNING, warning)))
     }
 
-    pub fn warn(&mut self, warning: Failure) -> Result<()> {
+    pub fn warn(&mut self, warning: ClientError) -> Result<()> {
         self.wire.send(NoticeResponse::new(warning.fields("WARNING")))
     }
 }
 
-fn open_session(shared: &Shared, warnings: &Arc<Mutex<Warnings>>) -> Session {
-    let (session, warnings) = (Session::open(&shared.engine, shared.access.clone()), warnings.clone());
+fn open_session(context: &ServerContext, warnings: &Arc<Mutex<Warnings>>) -> Session {
+    let (session, warnings) = (Session::open(&context.engine, context.access.clone()), warnings.clone());
     session.engine().on_warning(move |warning| warnings.lock().push(warning));
     session
 }
@@ -180,7 +187,7 @@ fn open_session(shared: &Shared, warnings: &Arc<Mutex<Warnings>>) -> Session {
 pub fn read(sql: &str) -> Result<Vec<Command>> {
     if sql.len() > MAX_SQL_BYTES {
         let message = format!("the SQL is longer than the limit of {} MB", MAX_SQL_BYTES >> 20);
-        return Err(Failure::new(code::LIMIT, message).hint("load many rows with COPY"));
+        return Err(ClientError::new(code::LIMIT, message).hint("load many rows with COPY"));
     }
     let (mut commands, mut counted_bytes, mut before) = (vec![], 0, 0);
     for tokens in lexer::statements(sql).0 {

@@ -8,7 +8,7 @@ use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 use hyper::{Method, StatusCode};
 
-use super::answer::Refusal;
+use super::response::Refusal;
 use crate::security::Security;
 
 fn is_loopback(host: &str) -> bool {

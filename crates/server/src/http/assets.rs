@@ -2,7 +2,7 @@
 
 use hyper::StatusCode;
 
-use super::answer::{Refusal, Response, whole};
+use super::response::{Refusal, Response, whole};
 
 const SCRIPT: &str = include_str!(concat!(env!("OUT_DIR"), "/console.js"));
 const STYLES: &str = include_str!(concat!(env!("OUT_DIR"), "/console.css"));

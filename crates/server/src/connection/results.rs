@@ -10,8 +10,8 @@ use tailrace::door::Polled;
 use tailrace_common::types;
 use tailrace_expr::functions::cast;
 
-use crate::connection::Connection;
-use crate::failure::{Failure, Result, code};
+use super::Connection;
+use crate::error::{ClientError, Result, code};
 use crate::{copy, values};
 
 /// The most rows that are sent without a look at whether the statement has been cancelled.
@@ -24,7 +24,7 @@ pub struct Formats(Vec<bool>);
 impl Formats {
     pub fn new(codes: &[i16]) -> Result<Formats> {
         match codes.iter().find(|code| !matches!(code, 0 | 1)) {
-            Some(other) => Err(Failure::new(code::PROTOCOL_VIOLATION, format!("there is no format {other}"))),
+            Some(other) => Err(ClientError::new(code::PROTOCOL_VIOLATION, format!("there is no format {other}"))),
             None => Ok(Formats(codes.iter().map(|code| *code == 1).collect())),
         }
     }
@@ -36,9 +36,10 @@ impl Formats {
     /// Fails unless there is a format for each of so many values.
     pub fn check(&self, values: usize) -> Result<()> {
         match self.0.len() {
-            given @ 2.. if given != values => {
-                Err(Failure::new(code::PROTOCOL_VIOLATION, format!("{given} formats were given for {values} values")))
-            }
+            given @ 2.. if given != values => Err(ClientError::new(
+                code::PROTOCOL_VIOLATION,
+                format!("{given} formats were given for {values} values"),
+            )),
             _ => Ok(()),
         }
     }
@@ -121,7 +122,7 @@ impl Connection<'_> {
             let wanted = limit.map_or(STEP_ROWS, |limit| (limit - sent).min(STEP_ROWS as u64) as usize);
             let polled = cursor.poll(wanted)?;
             // An interrupted query may end as if it were complete.
-            self.peer.check()?;
+            self.client.check()?;
             let must_wait = match polled {
                 Polled::Rows(batch) => {
                     self.send_batch(&batch, layout)?;

@@ -5,10 +5,11 @@
 
 use tailrace::door::Transaction;
 
-use crate::command::{Mode, Query};
-use crate::connection::Connection;
-use crate::execute::State;
-use crate::failure::{Failure, Result, code};
+use super::Connection;
+use super::execute::Execution;
+use crate::command::Query;
+use crate::error::{ClientError, Result, code};
+use crate::settings::Mode;
 
 const MAX_SAVEPOINTS: usize = 1000;
 
@@ -52,7 +53,7 @@ impl Connection<'_> {
     /// Outside a transaction, the mode lasts until the round's end.
     pub fn set_mode(&mut self, mode: Mode, more_follow: bool) -> Result<()> {
         if !more_follow && self.session.transaction() == Transaction::None {
-            let warning = Failure::new(code::NO_TRANSACTION, "SET TRANSACTION has no effect outside a transaction");
+            let warning = ClientError::new(code::NO_TRANSACTION, "SET TRANSACTION has no effect outside a transaction");
             return self.warn(warning.hint("write BEGIN first"));
         }
         self.block.mode = Some(mode);
@@ -61,15 +62,13 @@ impl Connection<'_> {
 
     pub fn refuse_if_read_only(&self) -> Result<()> {
         match self.mode() {
-            Mode::ReadOnly => {
-                Err(Failure::new(code::READ_ONLY, "the transaction is READ ONLY")
-                    .hint("write in one that is READ WRITE"))
-            }
+            Mode::ReadOnly => Err(ClientError::new(code::READ_ONLY, "the transaction is READ ONLY")
+                .hint("write in one that is READ WRITE")),
             Mode::ReadWrite => Ok(()),
         }
     }
 
-    pub fn begin(&mut self, query: &Query, mode: Option<Mode>) -> Result<State> {
+    pub fn begin(&mut self, query: &Query, mode: Option<Mode>) -> Result<Execution> {
         let mode = Some(mode.unwrap_or(self.mode()));
         match self.session.transaction() {
             Transaction::None => {
@@ -77,13 +76,13 @@ impl Connection<'_> {
                 return self.run_query(query, &[]);
             }
             _ if std::mem::take(&mut self.block.is_implicit) => {}
-            _ => self.warn(Failure::new(code::IN_TRANSACTION, "there is already a transaction in progress"))?,
+            _ => self.warn(ClientError::new(code::IN_TRANSACTION, "there is already a transaction in progress"))?,
         }
         self.block.mode = mode;
-        Ok(State::Done("BEGIN".into()))
+        Ok(Execution::Done("BEGIN".into()))
     }
 
-    pub fn end(&mut self, query: &Query) -> Result<State> {
+    pub fn end(&mut self, query: &Query) -> Result<Execution> {
         let ended = self.run_query(query, &[]);
         self.tidy().and(ended)
     }
@@ -91,7 +90,7 @@ impl Connection<'_> {
     /// Ends a round. An implicit transaction commits, which rolls it back if it has failed.
     pub fn settle(&mut self) -> Result<()> {
         let ended = match std::mem::take(&mut self.block.is_implicit) {
-            true => self.session.execute("COMMIT", &[]).map(drop).map_err(Failure::from),
+            true => self.session.execute("COMMIT", &[]).map(drop).map_err(ClientError::from),
             false => Ok(()),
         };
         self.tidy().and(ended)
@@ -110,7 +109,8 @@ impl Connection<'_> {
     pub fn require_transaction(&self, what: &str) -> Result<()> {
         match self.session.transaction() {
             Transaction::None => {
-                Err(Failure::new(code::NO_TRANSACTION, format!("{what} needs a transaction")).hint("write BEGIN first"))
+                Err(ClientError::new(code::NO_TRANSACTION, format!("{what} needs a transaction"))
+                    .hint("write BEGIN first"))
             }
             _ => Ok(()),
         }
@@ -119,7 +119,7 @@ impl Connection<'_> {
     pub fn refuse_if_failed(&self) -> Result<()> {
         let message = "current transaction is aborted, commands ignored until end of transaction block";
         match self.session.transaction() {
-            Transaction::Failed => Err(Failure::new(code::FAILED_TRANSACTION, message)),
+            Transaction::Failed => Err(ClientError::new(code::FAILED_TRANSACTION, message)),
             _ => Ok(()),
         }
     }
@@ -127,7 +127,10 @@ impl Connection<'_> {
     pub fn savepoint(&mut self, name: &str) -> Result<()> {
         self.require_transaction("SAVEPOINT")?;
         if self.block.savepoints.len() >= MAX_SAVEPOINTS {
-            return Err(Failure::new(code::LIMIT, format!("a transaction has {MAX_SAVEPOINTS} savepoints at most")));
+            return Err(ClientError::new(
+                code::LIMIT,
+                format!("a transaction has {MAX_SAVEPOINTS} savepoints at most"),
+            ));
         }
         self.block.savepoints.push((name.into(), self.block.writes, self.block.mode));
         Ok(())
@@ -148,7 +151,7 @@ impl Connection<'_> {
             self.session.execute("ROLLBACK", &[])?;
             self.session.execute(self.block.opening.as_deref().unwrap_or("BEGIN"), &[])?;
         } else if writes != self.block.writes || self.session.transaction() == Transaction::Failed {
-            return Err(Failure::unsupported("undoing a part of a transaction's writes").hint("ROLLBACK all of it"));
+            return Err(ClientError::unsupported("undoing a part of a transaction's writes").hint("ROLLBACK all of it"));
         }
         (self.block.writes, self.block.mode) = (writes, self.block.savepoints[at].2);
         self.block.savepoints.truncate(at + 1);
@@ -157,6 +160,6 @@ impl Connection<'_> {
 
     fn find_savepoint(&self, name: &str) -> Result<usize> {
         let found = self.block.savepoints.iter().rposition(|(known, ..)| known == name);
-        found.ok_or_else(|| Failure::new(code::NO_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
+        found.ok_or_else(|| ClientError::new(code::NO_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
     }
 }

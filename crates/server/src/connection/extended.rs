@@ -14,12 +14,12 @@ use pgwire::messages::extendedquery::{
 };
 use tailrace::door::{Description, Parameter};
 
+use super::Connection;
+use super::execute::Execution;
+use super::placeholders;
+use super::results::Formats;
 use crate::command::Command;
-use crate::connection::{self, Connection};
-use crate::execute::State;
-use crate::failure::{Failure, Result, code};
-use crate::placeholders;
-use crate::results::Formats;
+use crate::error::{ClientError, Result, code};
 use crate::values::{self, parameter};
 
 const MAX_STATEMENTS: usize = 10_000;
@@ -38,14 +38,14 @@ pub struct Prepared {
 pub struct Portal {
     /// What it runs, until it starts.
     bound: Option<(Rc<Prepared>, Vec<Parameter>)>,
-    pub state: Option<State>,
+    pub state: Option<Execution>,
     pub formats: Formats,
     /// Whether it outlasts its transaction.
     pub is_held: bool,
 }
 
 impl Portal {
-    pub fn cursor(state: State, is_binary: bool, is_held: bool) -> Portal {
+    pub fn cursor(state: Execution, is_binary: bool, is_held: bool) -> Portal {
         Portal { bound: None, state: Some(state), formats: Formats::all(is_binary), is_held }
     }
 }
@@ -71,12 +71,12 @@ impl Connection<'_> {
                 }
                 self.wire.send(CloseComplete::new())
             }
-            _ => Err(Failure::fatal(code::PROTOCOL_VIOLATION, "the message has no place here")),
+            _ => Err(ClientError::fatal(code::PROTOCOL_VIOLATION, "the message has no place here")),
         }
     }
 
     pub fn statement(&self, name: &str) -> Result<Rc<Prepared>> {
-        let missing = || Failure::new(code::NO_STATEMENT, format!("prepared statement \"{name}\" does not exist"));
+        let missing = || ClientError::new(code::NO_STATEMENT, format!("prepared statement \"{name}\" does not exist"));
         self.statements.get(name).cloned().ok_or_else(missing)
     }
 
@@ -84,17 +84,17 @@ impl Connection<'_> {
         let name = parse.name.unwrap_or_default();
         self.statements.remove("");
         if self.statements.contains_key(&name) {
-            return Err(Failure::new(
+            return Err(ClientError::new(
                 code::DUPLICATE_STATEMENT,
                 format!("prepared statement \"{name}\" already exists"),
             ));
         }
         if self.statements.len() >= MAX_STATEMENTS && !name.is_empty() {
             let message = format!("a connection has {MAX_STATEMENTS} prepared statements at most");
-            return Err(Failure::new(code::LIMIT, message));
+            return Err(ClientError::new(code::LIMIT, message));
         }
-        let Ok([command]) = <[Command; 1]>::try_from(connection::read(&parse.query)?) else {
-            return Err(Failure::new(code::SYNTAX, "a prepared statement cannot be several statements"));
+        let Ok([command]) = <[Command; 1]>::try_from(super::read(&parse.query)?) else {
+            return Err(ClientError::new(code::SYNTAX, "a prepared statement cannot be several statements"));
         };
         let mut declared: Vec<_> = parse.type_oids.into_iter().map(parameter::declared).collect();
         declared.resize(declared.len().max(placeholders::count(&parse.query)?), None);
@@ -111,7 +111,7 @@ impl Connection<'_> {
         let (given, wanted) = (bind.parameters.len(), prepared.declared.len());
         if given != wanted {
             let message = format!("the statement takes {wanted} parameters, but was given {given}");
-            return Err(Failure::new(code::PROTOCOL_VIOLATION, message));
+            return Err(ClientError::new(code::PROTOCOL_VIOLATION, message));
         }
         let formats = Formats::new(&bind.parameter_format_codes)?;
         formats.check(given)?;
@@ -125,7 +125,7 @@ impl Connection<'_> {
                 }
                 (None, _) => parameter::untyped(bytes),
             };
-            parameters.push(read.map_err(|failure| failure.at(format!("parameter ${}", index + 1)))?);
+            parameters.push(read.map_err(|error| error.at(format!("parameter ${}", index + 1)))?);
         }
         let formats = Formats::new(&bind.result_column_format_codes)?;
         self.portals.insert(name, Portal { bound: Some((prepared, parameters)), state: None, formats, is_held: false });
@@ -134,10 +134,10 @@ impl Connection<'_> {
 
     pub fn check_new_portal(&self, name: &str) -> Result<()> {
         if self.portals.contains_key(name) {
-            return Err(Failure::new(code::DUPLICATE_CURSOR, format!("cursor \"{name}\" already exists")));
+            return Err(ClientError::new(code::DUPLICATE_CURSOR, format!("cursor \"{name}\" already exists")));
         }
         if self.portals.len() >= MAX_PORTALS && !name.is_empty() {
-            return Err(Failure::new(code::LIMIT, format!("a connection has {MAX_PORTALS} cursors at most")));
+            return Err(ClientError::new(code::LIMIT, format!("a connection has {MAX_PORTALS} cursors at most")));
         }
         Ok(())
     }
@@ -184,7 +184,7 @@ impl Connection<'_> {
             (Some((prepared, _)), _) => {
                 self.describe(prepared).inspect(|schema| _ = prepared.promised.set(oids_of(schema.as_ref())))?
             }
-            (_, state) => self.schema_of(state.as_ref().unwrap_or(&State::Empty))?,
+            (_, state) => self.schema_of(state.as_ref().unwrap_or(&Execution::Empty))?,
         };
         self.send_description(schema, &portal.formats)?;
         self.portals.insert(name.into(), portal);
@@ -215,13 +215,13 @@ impl Connection<'_> {
             if describes {
                 prepared.promised.get_or_init(|| oids);
             } else if prepared.promised.get().is_some_and(|promised| *promised != oids) {
-                let failure = Failure::new(code::UNSUPPORTED, "cached plan must not change result type");
-                return Err(failure.hint("prepare the statement again"));
+                let error = ClientError::new(code::UNSUPPORTED, "cached plan must not change result type");
+                return Err(error.hint("prepare the statement again"));
             }
         } else {
             self.refuse_if_failed()?;
         }
-        let state = portal.state.get_or_insert(State::Empty);
+        let state = portal.state.get_or_insert(Execution::Empty);
         if must_describe {
             self.send_description(self.schema_of(state)?, &portal.formats)?;
         }

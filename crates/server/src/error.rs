@@ -5,7 +5,7 @@ use std::io;
 use pgwire::error::PgWireError;
 use tailrace_common::error::Printable;
 
-pub type Result<T> = std::result::Result<T, Failure>;
+pub type Result<T> = std::result::Result<T, ClientError>;
 
 /// The SQLSTATE codes that the server gives by itself.
 pub mod code {
@@ -42,7 +42,7 @@ pub mod code {
 }
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct ClientError {
     code: String,
     message: String,
     hint: Option<String>,
@@ -53,36 +53,43 @@ pub struct Failure {
     pub is_fatal: bool,
 }
 
-impl Failure {
-    pub fn new(code: &str, message: impl Into<String>) -> Failure {
-        Failure { code: code.into(), message: message.into(), hint: None, place: None, position: None, is_fatal: false }
+impl ClientError {
+    pub fn new(code: &str, message: impl Into<String>) -> ClientError {
+        ClientError {
+            code: code.into(),
+            message: message.into(),
+            hint: None,
+            place: None,
+            position: None,
+            is_fatal: false,
+        }
     }
 
-    pub fn fatal(code: &str, message: impl Into<String>) -> Failure {
-        Failure { is_fatal: true, ..Failure::new(code, message) }
+    pub fn fatal(code: &str, message: impl Into<String>) -> ClientError {
+        ClientError { is_fatal: true, ..ClientError::new(code, message) }
     }
 
-    pub fn unsupported(what: &str) -> Failure {
-        Failure::new(code::UNSUPPORTED, format!("{what} is not supported"))
+    pub fn unsupported(what: &str) -> ClientError {
+        ClientError::new(code::UNSUPPORTED, format!("{what} is not supported"))
     }
 
-    pub fn hint(self, hint: impl Into<String>) -> Failure {
-        Failure { hint: Some(hint.into()), ..self }
+    pub fn hint(self, hint: impl Into<String>) -> ClientError {
+        ClientError { hint: Some(hint.into()), ..self }
     }
 
-    pub fn at(self, place: String) -> Failure {
-        Failure { place: Some(place), ..self }
+    pub fn at(self, place: String) -> ClientError {
+        ClientError { place: Some(place), ..self }
     }
 
     /// Turns a place in `sql` into a position, given the characters that stand `before` it in the client's text.
-    pub fn within(self, sql: &str, before: Option<usize>) -> Failure {
+    pub fn within(self, sql: &str, before: Option<usize>) -> ClientError {
         let place = self.place.as_deref().and_then(|place| place.strip_prefix("SQL:")?.split_once(':'));
         let Some((Ok(line @ 1..), Ok(column))) = place.map(|(line, column)| (line.parse(), column.parse::<usize>()))
         else {
             return self;
         };
         let above: usize = sql.split_inclusive('\n').take(line - 1).map(|line| line.chars().count()).sum();
-        Failure { place: None, position: before.map(|before| before + above + column), ..self }
+        ClientError { place: None, position: before.map(|before| before + above + column), ..self }
     }
 
     /// The fields of an error or a notice.
@@ -100,30 +107,30 @@ impl Failure {
     }
 }
 
-impl From<tailrace::Error> for Failure {
-    fn from(error: tailrace::Error) -> Failure {
-        Failure {
+impl From<tailrace::Error> for ClientError {
+    fn from(error: tailrace::Error) -> ClientError {
+        ClientError {
             hint: (!error.hints().is_empty()).then(|| error.hints().join("; ")),
             place: error.place().map(String::from),
-            ..Failure::new(error.sqlstate(), error.message())
+            ..ClientError::new(error.sqlstate(), error.message())
         }
     }
 }
 
-impl From<arrow::error::ArrowError> for Failure {
-    fn from(error: arrow::error::ArrowError) -> Failure {
+impl From<arrow::error::ArrowError> for ClientError {
+    fn from(error: arrow::error::ArrowError) -> ClientError {
         tailrace::Error::from(error).into()
     }
 }
 
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Failure {
-        Failure::fatal(code::CONNECTION_FAILURE, format!("the connection failed: {error}"))
+impl From<io::Error> for ClientError {
+    fn from(error: io::Error) -> ClientError {
+        ClientError::fatal(code::CONNECTION_FAILURE, format!("the connection failed: {error}"))
     }
 }
 
-impl From<PgWireError> for Failure {
-    fn from(error: PgWireError) -> Failure {
-        Failure::fatal(code::PROTOCOL_VIOLATION, format!("bad message: {error}"))
+impl From<PgWireError> for ClientError {
+    fn from(error: PgWireError) -> ClientError {
+        ClientError::fatal(code::PROTOCOL_VIOLATION, format!("bad message: {error}"))
     }
 }

@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use tailrace::Engine;
 
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 
 const MAX_SESSIONS: usize = 256;
 /// Connections that have not logged in. Requests to cancel are among them, so they work on a full server.
@@ -27,17 +27,17 @@ enum Stop {
     Shutdown,
 }
 
-pub struct Peer {
+pub struct Client {
     pub id: i32,
     /// What a request to cancel must know.
     pub secret: i32,
     pub socket: Arc<TcpStream>,
     arrived: Instant,
-    state: Mutex<State>,
+    activity: Mutex<Activity>,
 }
 
 #[derive(Default)]
-struct State {
+struct Activity {
     /// The session's engine, once the client has logged in.
     engine: Option<Engine>,
     is_busy: bool,
@@ -45,46 +45,47 @@ struct State {
     stop: Option<Stop>,
 }
 
-impl Peer {
+impl Client {
     /// Names the engine that a cancellation interrupts.
     pub fn use_engine(&self, engine: &Engine) {
-        self.state.lock().engine = Some(engine.clone());
+        self.activity.lock().engine = Some(engine.clone());
     }
 
     /// Starts work that can be cancelled, or starts its clock again.
     pub fn begin_work(&self, timeout: Option<Duration>) {
-        let mut state = self.state.lock();
-        state.is_busy = true;
-        state.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let mut activity = self.activity.lock();
+        activity.is_busy = true;
+        activity.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     }
 
     /// Ends the work, and says why it was stopped if it was.
     pub fn end_work(&self) -> Result<()> {
-        let mut state = self.state.lock();
-        state.is_busy = false;
-        let stop = state.stop;
-        state.stop.take_if(|stop| matches!(stop, Stop::Request | Stop::Timeout));
+        let mut activity = self.activity.lock();
+        activity.is_busy = false;
+        let stop = activity.stop;
+        activity.stop.take_if(|stop| matches!(stop, Stop::Request | Stop::Timeout));
         explain(stop)
     }
 
     /// Fails if the work is being stopped.
     pub fn check(&self) -> Result<()> {
-        explain(self.state.lock().stop)
+        explain(self.activity.lock().stop)
     }
 
     fn watch(&self) {
-        let mut state = self.state.lock();
-        if state.engine.is_none() && self.arrived.elapsed() > LOGIN_TIME {
+        let mut activity = self.activity.lock();
+        if activity.engine.is_none() && self.arrived.elapsed() > LOGIN_TIME {
             let _ = self.socket.shutdown(Shutdown::Both);
         }
-        if !state.is_busy {
+        if !activity.is_busy {
             return;
         }
-        let is_late = state.deadline.is_some_and(|deadline| deadline < Instant::now());
-        let stop = state.stop.or(is_late.then_some(Stop::Timeout)).or_else(|| self.has_hung_up().then_some(Stop::Gone));
+        let is_late = activity.deadline.is_some_and(|deadline| deadline < Instant::now());
+        let stop =
+            activity.stop.or(is_late.then_some(Stop::Timeout)).or_else(|| self.has_hung_up().then_some(Stop::Gone));
         // The engine forgets an interruption as a statement starts, so it is repeated until the work ends.
         if let Some(stop) = stop {
-            state.interrupt(stop);
+            activity.interrupt(stop);
         }
     }
 
@@ -98,7 +99,7 @@ impl Peer {
     }
 }
 
-impl State {
+impl Activity {
     fn interrupt(&mut self, stop: Stop) {
         self.stop = Some(stop);
         self.engine.iter().for_each(Engine::interrupt);
@@ -108,46 +109,46 @@ impl State {
 fn explain(stop: Option<Stop>) -> Result<()> {
     Err(match stop {
         None => return Ok(()),
-        Some(Stop::Request) => Failure::new(code::CANCELLED, "canceling statement due to user request"),
-        Some(Stop::Timeout) => Failure::new(code::CANCELLED, "canceling statement due to statement timeout"),
-        Some(Stop::Gone) => Failure::fatal(code::CONNECTION_FAILURE, "the client closed the connection"),
-        Some(Stop::Shutdown) => Failure::fatal(code::SHUTDOWN, "the server is shutting down"),
+        Some(Stop::Request) => ClientError::new(code::CANCELLED, "canceling statement due to user request"),
+        Some(Stop::Timeout) => ClientError::new(code::CANCELLED, "canceling statement due to statement timeout"),
+        Some(Stop::Gone) => ClientError::fatal(code::CONNECTION_FAILURE, "the client closed the connection"),
+        Some(Stop::Shutdown) => ClientError::fatal(code::SHUTDOWN, "the server is shutting down"),
     })
 }
 
 /// The open connections.
 #[derive(Default)]
-pub struct Peers {
-    by_id: Mutex<HashMap<i32, Arc<Peer>>>,
+pub struct Clients {
+    by_id: Mutex<HashMap<i32, Arc<Client>>>,
     arrivals: AtomicU32,
 }
 
-impl Peers {
+impl Clients {
     /// Takes a connection, unless too many are still logging in.
-    pub fn add(&self, socket: TcpStream) -> Option<Arc<Peer>> {
-        let mut peers = self.by_id.lock();
+    pub fn add(&self, socket: TcpStream) -> Option<Arc<Client>> {
+        let mut clients = self.by_id.lock();
         let id = (self.arrivals.fetch_add(1, Relaxed) % i32::MAX as u32) as i32 + 1;
-        if peers.len() - sessions(&peers) >= MAX_ARRIVALS || peers.contains_key(&id) {
+        if clients.len() - sessions(&clients) >= MAX_ARRIVALS || clients.contains_key(&id) {
             return None;
         }
-        let peer = Peer {
+        let client = Client {
             id,
             secret: rand::random(),
             socket: socket.into(),
             arrived: Instant::now(),
-            state: Mutex::default(),
+            activity: Mutex::default(),
         };
-        Some(peers.entry(id).or_insert(peer.into()).clone())
+        Some(clients.entry(id).or_insert(client.into()).clone())
     }
 
     /// Counts a connection that has logged in as a session.
-    pub fn admit(&self, peer: &Peer, engine: &Engine) -> Result<()> {
-        let peers = self.by_id.lock();
-        if sessions(&peers) >= MAX_SESSIONS {
+    pub fn admit(&self, client: &Client, engine: &Engine) -> Result<()> {
+        let clients = self.by_id.lock();
+        if sessions(&clients) >= MAX_SESSIONS {
             let message = format!("the server has {MAX_SESSIONS} clients, which is the limit");
-            return Err(Failure::fatal(code::TOO_MANY_CONNECTIONS, message));
+            return Err(ClientError::fatal(code::TOO_MANY_CONNECTIONS, message));
         }
-        peer.use_engine(engine);
+        client.use_engine(engine);
         Ok(())
     }
 
@@ -161,28 +162,28 @@ impl Peers {
 
     /// Cancels a connection's statement. A wrong secret, or a connection that is idle, is passed over.
     pub fn cancel(&self, id: i32, secret: i32) {
-        if let Some(peer) = self.by_id.lock().get(&id).filter(|peer| peer.secret == secret) {
-            let mut state = peer.state.lock();
-            if state.is_busy && state.stop.is_none() {
-                state.interrupt(Stop::Request);
+        if let Some(client) = self.by_id.lock().get(&id).filter(|client| client.secret == secret) {
+            let mut activity = client.activity.lock();
+            if activity.is_busy && activity.stop.is_none() {
+                activity.interrupt(Stop::Request);
             }
         }
     }
 
     /// Stops the statements whose time is up or whose client has gone, and ends logins that take too long.
     pub fn watch(&self) {
-        self.by_id.lock().values().for_each(|peer| peer.watch());
+        self.by_id.lock().values().for_each(|client| client.watch());
     }
 
     /// Has every connection say farewell and end.
     pub fn shut_down(&self) {
-        for peer in self.by_id.lock().values() {
-            peer.state.lock().interrupt(Stop::Shutdown);
-            let _ = peer.socket.shutdown(Shutdown::Read);
+        for client in self.by_id.lock().values() {
+            client.activity.lock().interrupt(Stop::Shutdown);
+            let _ = client.socket.shutdown(Shutdown::Read);
         }
     }
 }
 
-fn sessions(peers: &HashMap<i32, Arc<Peer>>) -> usize {
-    peers.values().filter(|peer| peer.state.lock().engine.is_some()).count()
+fn sessions(clients: &HashMap<i32, Arc<Client>>) -> usize {
+    clients.values().filter(|client| client.activity.lock().engine.is_some()).count()
 }

@@ -4,7 +4,7 @@ use arrow::datatypes::DataType;
 use tailrace_common::types;
 
 use crate::command::Query;
-use crate::failure::{Failure, Result, code};
+use crate::error::{ClientError, Result, code};
 use crate::lexer::{self, Kind, Token};
 use crate::values::{self, parameter};
 
@@ -17,7 +17,7 @@ fn position(token: &Token) -> Option<usize> {
 pub fn count(sql: &str) -> Result<usize> {
     match lexer::tokens(sql).filter_map(|token| position(&token)).max().map_or(0, |last| last + 1) {
         count if count <= u16::MAX.into() => Ok(count),
-        _ => Err(Failure::new(code::LIMIT, format!("a statement has {} parameters at most", u16::MAX))),
+        _ => Err(ClientError::new(code::LIMIT, format!("a statement has {} parameters at most", u16::MAX))),
     }
 }
 
