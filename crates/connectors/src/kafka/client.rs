@@ -14,7 +14,7 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::settings::choice;
 use tailrace_plan::source::Notify;
 
-use crate::Options;
+use crate::api::Options;
 
 /// How long a broker is waited for at the start.
 pub const PATIENCE: Duration = Duration::from_secs(15);

@@ -10,8 +10,8 @@ use tailrace_plan::keyed::{REMOVES, UNCHANGED};
 use tailrace_plan::source::Notify;
 
 use super::shape::Shape;
-use crate::message::connect::{Converter, Encoding};
-use crate::message::{Members, match_members, member, members, object};
+use crate::formats::message::connect::{Converter, Encoding};
+use crate::formats::message::{Members, match_members, member, members, object};
 
 /// What Debezium writes for a large value that an update has not changed, since PostgreSQL's log then lacks it (TOAST).
 const PLACEHOLDER: &str = "__debezium_unavailable_value";

@@ -18,10 +18,10 @@ use super::debezium::{Change, Events, Recent};
 use super::offsets::Place;
 use super::shape::{Fact, Shape, header_fields};
 use super::truncation::Truncations;
-use crate::Options;
-use crate::infer::Hints;
-use crate::message::{match_members, members};
-use crate::text::Lines;
+use crate::api::Options;
+use crate::formats::infer::Hints;
+use crate::formats::message::{match_members, members};
+use crate::formats::text::Lines;
 
 type Header = (String, Option<Vec<u8>>);
 

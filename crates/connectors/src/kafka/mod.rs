@@ -16,8 +16,8 @@ use tailrace_common::{Error, Result};
 
 pub use self::client::await_kafka_clients;
 use self::shape::Shape;
-use crate::connector::{Connector, Destination, Readable};
-use crate::{Declaration, Options, Sink, Writing, message};
+use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing};
+use crate::formats::message;
 
 const OPTIONS: &[&str] = &[
     "topic",
@@ -97,7 +97,7 @@ impl Connector for Kafka {
         let brokers =
             client::brokers(options)?.split([',', ' ']).filter(|host| !host.is_empty()).map(with_port).map(Ok);
         let urls = message::OPTIONS.iter().filter(|name| name.ends_with("url"));
-        brokers.chain(urls.filter_map(|name| Some(crate::net::host_of(name, options.get(name)?)))).collect()
+        brokers.chain(urls.filter_map(|name| Some(crate::runtime::net::host_of(name, options.get(name)?)))).collect()
     }
 
     fn target<'a>(&self, options: &'a Options) -> Option<Destination<'a>> {

@@ -9,7 +9,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use tailrace_common::{Error, Result};
 
 use super::client::{Contact, PATIENCE};
-use crate::Options;
+use crate::api::Options;
 
 impl ConsumerContext for Contact {}
 

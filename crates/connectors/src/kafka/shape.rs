@@ -6,9 +6,8 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::cast;
 use tailrace_plan::keyed::change_fields;
 
-use crate::connector::Connector;
-use crate::message::{self, Format};
-use crate::{Options, find_field};
+use crate::api::{Connector, Options, find_field};
+use crate::formats::message::{self, Format};
 
 /// What a `METADATA` column holds.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -26,8 +26,8 @@ use tailrace_expr::functions::cast;
 use super::client::{self, Contact, PATIENCE};
 use super::offsets::{Mode, Reader};
 use super::shape::{Fact, Shape};
-use crate::message::Encoder;
-use crate::{Moment, Prepared, Saved, Sink, Writing};
+use crate::api::{Moment, Prepared, Saved, Sink, Writing};
+use crate::formats::message::Encoder;
 
 /// With this much waiting for a checkpoint, one is asked for.
 const DUE_BYTES: usize = 16 << 20;
@@ -226,7 +226,7 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     let interrupt = writing.interrupt.clone();
     let outlet = Arc::new(Outlet { topic: topic.into(), producer, marker: marker.transpose()?, interrupt });
     await_topic(&outlet)?;
-    let encoder = |(format, columns): (crate::message::Format, Vec<usize>), part: &str| {
+    let encoder = |(format, columns): (crate::formats::message::Format, Vec<usize>), part: &str| {
         Ok::<_, Error>((format.encoder(&format!("{topic}-{part}"))?, columns))
     };
     let (key, value) = (shape.key.map(|key| encoder(key, "key")).transpose()?, encoder(shape.value, "value")?);

@@ -22,9 +22,9 @@ use super::client::{self, Contact};
 use super::decode::{Decoder, Messages};
 use super::offsets::{Mode, Place, Reader};
 use super::shape::Shape;
-use crate::Declaration;
-use crate::infer::Hints;
-use crate::scout::{self, Partitions};
+use crate::api::Declaration;
+use crate::formats::infer::Hints;
+use crate::runtime::discovery::{self, Partitions};
 
 const MORSEL_BYTES: usize = 1 << 20;
 /// How long a checkpoint waits for its offsets to be committed.
@@ -190,7 +190,7 @@ impl Source for Topics {
                 let found = topics.partitions(&reading, &places, false).inspect(|_| known.extend(places));
                 Ok(found.unwrap_or_default())
             };
-            partitions.push(scout::start(interval, request, look)?);
+            partitions.push(discovery::start(interval, request, look)?);
         }
         Ok(partitions)
     }
@@ -239,7 +239,7 @@ fn attend(reader: Arc<Reader>, notify: Notify) -> Result<SyncSender<Commit>> {
             }
         }
     };
-    crate::fed::spawn("kafka", attend).map(|()| sender)
+    crate::runtime::background::spawn("kafka", attend).map(|()| sender)
 }
 
 /// They are only for those who watch, so they are passed over while an earlier commit waits for a broker.

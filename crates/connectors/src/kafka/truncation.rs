@@ -15,7 +15,7 @@ use tailrace_plan::source::Notify;
 use super::client::{self, Contact, PATIENCE};
 use super::debezium::{Change, Events, Key, Recent};
 use super::offsets::{Mode, Place, Reader};
-use crate::Options;
+use crate::api::Options;
 
 pub struct Truncations {
     /// A reader of only the keys.

@@ -11,8 +11,8 @@ use tailrace_plan::settings::bad_value;
 use tailrace_plan::source::Notify;
 
 use super::Line;
-use crate::Options;
-use crate::halt::{GLANCE, Halt, backoff};
+use crate::api::Options;
+use crate::runtime::cancellation::{Cancellation, POLL_INTERVAL, backoff};
 
 /// An earlier query on the port has let go of it by then, and a peer that is starting has started.
 const A_MOMENT: Duration = Duration::from_secs(1);
@@ -55,18 +55,18 @@ impl Endpoint {
 pub struct Door {
     pub endpoint: Endpoint,
     listener: Option<TcpListener>,
-    halt: Halt,
+    cancellation: Cancellation,
     notify: Notify,
 }
 
 impl Door {
-    pub fn open(endpoint: &Endpoint, halt: &Halt, notify: &Notify) -> Result<Door> {
+    pub fn open(endpoint: &Endpoint, cancellation: &Cancellation, notify: &Notify) -> Result<Door> {
         let (mut endpoint, began) = (endpoint.clone(), Instant::now());
         let failure = |error| Error::io(format!("listen on {}", endpoint.address), error);
         let listener = loop {
             match endpoint.listens.then(|| TcpListener::bind(&endpoint.address)).transpose() {
                 Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < A_MOMENT => {
-                    std::thread::sleep(GLANCE / 4)
+                    std::thread::sleep(POLL_INTERVAL / 4)
                 }
                 bound => break bound.map_err(failure)?,
             }
@@ -78,7 +78,7 @@ impl Door {
             }
             endpoint.address = address.to_string();
         }
-        Ok(Door { endpoint, listener, halt: halt.clone(), notify: notify.clone() })
+        Ok(Door { endpoint, listener, cancellation: cancellation.clone(), notify: notify.clone() })
     }
 
     /// Waits for the next connection.
@@ -92,15 +92,15 @@ impl Door {
 
     fn accept(&self, listener: &TcpListener) -> io::Result<Line> {
         loop {
-            self.halt.check()?;
-            match listener.accept().and_then(|(stream, _)| Line::new(stream, &self.halt)) {
+            self.cancellation.check()?;
+            match listener.accept().and_then(|(stream, _)| Line::new(stream, &self.cancellation)) {
                 Ok(line) => return Ok(line),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    let timeout = PollTimeout::from(GLANCE.as_millis() as u16);
+                    let timeout = PollTimeout::from(POLL_INTERVAL.as_millis() as u16);
                     let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], timeout);
                 }
                 // The caller has left already, or there are no descriptors for now.
-                Err(_) => std::thread::sleep(GLANCE / 10),
+                Err(_) => std::thread::sleep(POLL_INTERVAL / 10),
             }
         }
     }
@@ -111,12 +111,13 @@ impl Door {
         loop {
             let mut failure = io::Error::other("the name has no address");
             for own in address.to_socket_addrs()? {
-                match TcpStream::connect_timeout(&own, 3 * A_MOMENT).and_then(|own| Line::new(own, &self.halt)) {
+                match TcpStream::connect_timeout(&own, 3 * A_MOMENT).and_then(|own| Line::new(own, &self.cancellation))
+                {
                     Ok(line) => return Ok(line),
                     Err(error) => failure = error,
                 }
             }
-            if began.elapsed() >= *patience || !self.halt.sleep(pauses.next().unwrap_or_default()) {
+            if began.elapsed() >= *patience || !self.cancellation.sleep(pauses.next().unwrap_or_default()) {
                 return Err(failure);
             }
             if began.elapsed() > A_MOMENT && !std::mem::replace(&mut has_told, true) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use socket2::{SockRef, TcpKeepalive};
 use tailrace_common::{Error, Result};
 
-use crate::halt::{GLANCE, Halt};
+use crate::runtime::cancellation::{Cancellation, POLL_INTERVAL};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// What is set aside for a message before its bytes have come.
@@ -16,13 +16,13 @@ const MOST_RESERVED_BYTES: usize = 16 << 20;
 pub struct Line {
     reader: BufReader<TcpStream>,
     pub peer: SocketAddr,
-    pub halt: Halt,
+    pub cancellation: Cancellation,
     /// When a read gives up, while the other end has yet to greet.
     deadline: Option<Instant>,
 }
 
 impl Line {
-    pub fn new(stream: TcpStream, halt: &Halt) -> io::Result<Line> {
+    pub fn new(stream: TcpStream, cancellation: &Cancellation) -> io::Result<Line> {
         let peer = stream.peer_addr()?;
         // A call to a free port of this machine may be answered by the caller itself.
         if peer == stream.local_addr()? {
@@ -30,16 +30,21 @@ impl Line {
         }
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(GLANCE))?;
-        stream.set_write_timeout(Some(GLANCE))?;
+        stream.set_read_timeout(Some(POLL_INTERVAL))?;
+        stream.set_write_timeout(Some(POLL_INTERVAL))?;
         let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5));
         SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
-        Ok(Line { reader: BufReader::with_capacity(BUFFER_BYTES, stream), peer, halt: halt.clone(), deadline: None })
+        Ok(Line {
+            reader: BufReader::with_capacity(BUFFER_BYTES, stream),
+            peer,
+            cancellation: cancellation.clone(),
+            deadline: None,
+        })
     }
 
-    /// Another handle on the connection, for a thread that reads while this one writes. `halt` ends its waits.
-    pub fn share(&self, halt: &Halt) -> Result<Line> {
-        let shared = self.stream().try_clone().and_then(|stream| Line::new(stream, halt));
+    /// Another handle on the connection, for a thread that reads while this one writes. `cancellation` ends its waits.
+    pub fn share(&self, cancellation: &Cancellation) -> Result<Line> {
+        let shared = self.stream().try_clone().and_then(|stream| Line::new(stream, cancellation));
         shared.map_err(|error| Error::io("use the connection", error))
     }
 
@@ -52,7 +57,7 @@ impl Line {
         loop {
             match step(&mut self.reader) {
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                    self.halt.check().map_err(failure)?;
+                    self.cancellation.check().map_err(failure)?;
                     if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
                         return Err(failure(ErrorKind::TimedOut.into()));
                     }

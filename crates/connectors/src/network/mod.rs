@@ -17,9 +17,8 @@ use self::line::Line;
 pub use self::rdma::Rdma;
 pub use self::socket::Socket;
 pub use self::zeromq::ZeroMq;
-use crate::connector::{Connector, Destination, Readable};
-use crate::format::FileFormat;
-use crate::{Declaration, Options, Sink, Writing};
+use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing};
+use crate::formats::FileFormat;
 
 const OPTIONS: [&str; 11] = [
     "listen",

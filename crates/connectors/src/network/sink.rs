@@ -9,11 +9,11 @@ use tailrace_plan::source::Notify;
 
 use super::door::{Door, Endpoint};
 use super::{Outlet, Protocol};
-use crate::format::FileFormat;
-use crate::halt::Halt;
-use crate::sink::Style;
-use crate::sink::print::json_row;
-use crate::{Moment, Prepared, Saved, Sink, Writing};
+use crate::api::{Moment, Prepared, Saved, Sink, Writing};
+use crate::formats::FileFormat;
+use crate::formats::write::encoder::Style;
+use crate::formats::write::print::json_row;
+use crate::runtime::cancellation::Cancellation;
 
 /// The bytes that end an Arrow stream.
 const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
@@ -43,7 +43,7 @@ pub fn open<P: Protocol>(writing: Writing) -> Result<Box<dyn Sink>> {
     let mut style =
         Style::of_format(options, super::format::<P>(options)?.unwrap_or(FileFormat::Json), "", schema, threads)?;
     style.has_header &= options.flag("header")?.unwrap_or(P::MESSAGE_BYTES.is_none());
-    let door = Door::open(&Endpoint::new(options)?, &Halt::after(&interrupt), &notify)?;
+    let door = Door::open(&Endpoint::new(options)?, &Cancellation::after(&interrupt), &notify)?;
     let mut sender = Sender::<P> { door, style, receiver: None, is_unbounded, notify, protocol: PhantomData };
     if !sender.door.endpoint.listens {
         sender.receiver = Some(sender.meet()?);

@@ -4,7 +4,7 @@ use arrow::buffer::Buffer;
 use tailrace_common::Result;
 
 use super::{Inlet, Line, Outlet, Protocol};
-use crate::columnar::{MAX_MESSAGE_BYTES, body_bytes, too_large};
+use crate::formats::columnar::{MAX_MESSAGE_BYTES, body_bytes, too_large};
 
 const TEXT_BYTES: usize = 1 << 20;
 

@@ -12,14 +12,13 @@ use tailrace_plan::source::{Next, PartitionKind, Sampled, ScanRequest, Source};
 
 use super::door::{Door, Endpoint};
 use super::{Inlet, Line, Protocol};
-use crate::columnar::Messages;
-use crate::connector::Readable;
-use crate::fed::{self, Feeder};
-use crate::format::FileFormat;
-use crate::halt::Halt;
-use crate::infer::Hints;
-use crate::scout::{self, Partitions};
-use crate::{Declaration, text};
+use crate::api::{Declaration, Readable};
+use crate::formats::columnar::Messages;
+use crate::formats::infer::Hints;
+use crate::formats::{FileFormat, text};
+use crate::runtime::background::{self, PartitionSender};
+use crate::runtime::cancellation::Cancellation;
+use crate::runtime::discovery::{self, Partitions};
 
 const MOST_CONNECTIONS: usize = 1000;
 
@@ -57,45 +56,51 @@ pub fn connect<P: Protocol>(declaration: Declaration) -> Result<Readable> {
 /// The partitions that connections get.
 enum Seats {
     /// Each takes the next of these.
-    Counted(Mutex<VecDeque<Feeder>>),
+    Counted(Mutex<VecDeque<PartitionSender>>),
     /// Each is given to this scout once it has a whole row.
-    Found(Feeder),
+    Found(PartitionSender),
     /// One after the other, they feed this.
-    Same(Feeder),
+    Same(PartitionSender),
 }
 
 struct Reading {
     table: Table,
     request: Arc<ScanRequest>,
     seats: Seats,
-    halt: Halt,
+    cancellation: Cancellation,
 }
 
 impl<P: Protocol> Source for Connections<P> {
     fn open(&self, request: &ScanRequest) -> Result<Partitions> {
-        let (table, halt) = (self.0.clone(), Halt::default());
-        let door = Door::open(&table.endpoint, &halt, &request.notify)?;
+        let (table, cancellation) = (self.0.clone(), Cancellation::default());
+        let door = Door::open(&table.endpoint, &cancellation, &request.notify)?;
         let (partitions, seats) = match table.connections {
             Some(count) => {
-                let interest = Arc::new(halt.interest());
+                let cancel_on_drop = Arc::new(cancellation.cancel_on_drop());
                 let seat = |number| {
-                    fed::partition(format!("connection {number}"), PartitionKind::Rows, Some(interest.clone()), request)
+                    background::partition(
+                        format!("connection {number}"),
+                        PartitionKind::Rows,
+                        Some(cancel_on_drop.clone()),
+                        request,
+                    )
                 };
                 let (partitions, feeders): (_, VecDeque<_>) = (1..=count).map(seat).unzip();
                 (partitions, Seats::Counted(feeders.into()))
             }
             None if table.endpoint.listens => {
-                let (scout, feeder) = scout::new(&halt, request);
-                (vec![scout], Seats::Found(feeder))
+                let (discovery, feeder) = discovery::new(&cancellation, request);
+                (vec![discovery], Seats::Found(feeder))
             }
             None => {
-                let (name, interest) = (table.endpoint.address.clone(), Some(halt.interest().into()));
-                let (partition, feeder) = fed::partition(name, PartitionKind::Rows, interest, request);
+                let (name, cancel_on_drop) =
+                    (table.endpoint.address.clone(), Some(cancellation.cancel_on_drop().into()));
+                let (partition, feeder) = background::partition(name, PartitionKind::Rows, cancel_on_drop, request);
                 (vec![partition], Seats::Same(feeder))
             }
         };
-        let reading = Arc::new(Reading { table, request: request.clone().into(), seats, halt });
-        fed::spawn("door", move || reading.admit::<P>(door).unwrap_or_else(|error| reading.fail(error)))?;
+        let reading = Arc::new(Reading { table, request: request.clone().into(), seats, cancellation });
+        background::spawn("door", move || reading.admit::<P>(door).unwrap_or_else(|error| reading.fail(error)))?;
         Ok(partitions)
     }
 
@@ -132,10 +137,10 @@ impl Reading {
                 format!("{} {}", if door.endpoint.listens { "the sender at" } else { "the server at" }, line.peer);
             if !door.endpoint.listens {
                 self.serve::<P>(line, &name);
-                self.halt.sleep(crate::halt::GLANCE);
+                self.cancellation.sleep(crate::runtime::cancellation::POLL_INTERVAL);
             } else if Arc::strong_count(self) > MOST_CONNECTIONS + 2 {
                 self.warn(&name, Error::data(format!("the limit is {MOST_CONNECTIONS} connections at once")));
-            } else if let Err(error) = fed::spawn("receive", move || own.serve::<P>(line, &name)) {
+            } else if let Err(error) = background::spawn("receive", move || own.serve::<P>(line, &name)) {
                 self.warn("a sender", error);
             }
         }
@@ -150,7 +155,7 @@ impl Reading {
     }
 
     fn warn(&self, name: &str, error: Error) {
-        if !self.halt.is_due() {
+        if !self.cancellation.is_due() {
             (self.request.notify)(format!("{name} is cut off: {error}"));
         }
     }
@@ -172,15 +177,15 @@ impl Reading {
                 }
             }
             Seats::Same(seat) => self.read(inlet, name, &mut |next| seat.give(Ok(next))),
-            Seats::Found(scout) => {
-                let mut seat: Option<Feeder> = None;
+            Seats::Found(discovery) => {
+                let mut seat: Option<PartitionSender> = None;
                 let outcome = self.read(inlet, name, &mut |next| match &seat {
                     Some(seat) => seat.give(Ok(next)),
                     None => {
                         let (partition, feeder) =
-                            fed::partition(name.into(), PartitionKind::Transient, None, &self.request);
+                            background::partition(name.into(), PartitionKind::Transient, None, &self.request);
                         seat.insert(feeder).give(Ok(next))?;
-                        scout.give(Ok(Next::Found(vec![partition])))
+                        discovery.give(Ok(Next::Found(vec![partition])))
                     }
                 });
                 seat.iter().for_each(|seat| seat.end(Ok(())));

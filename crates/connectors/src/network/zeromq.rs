@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 
 use super::{Inlet, Line, Outlet, Protocol};
-use crate::columnar::{MAX_MESSAGE_BYTES, too_large};
-use crate::halt::{Halt, Interest};
+use crate::formats::columnar::{MAX_MESSAGE_BYTES, too_large};
+use crate::runtime::cancellation::{CancelOnDrop, Cancellation};
 
 /// The flags of a frame: that its length has eight bytes, and that it is a command.
 const LONG: u8 = 2;
@@ -155,18 +155,18 @@ struct Push {
     line: Arc<Mutex<Line>>,
     held: Vec<u8>,
     /// What keeps the thread that answers heartbeats going, and where that reports a connection that has failed.
-    heartbeats: Option<(Interest, Receiver<Error>)>,
+    heartbeats: Option<(CancelOnDrop, Receiver<Error>)>,
 }
 
 impl Push {
     fn new(line: Line) -> Result<Push> {
-        let (halt, writer) = (Halt::default(), line.share(&line.halt)?);
+        let (cancellation, writer) = (Cancellation::default(), line.share(&line.cancellation)?);
         let (mut reader, writer) = (line, Arc::new(Mutex::new(writer)));
-        reader.halt = halt.clone();
+        reader.cancellation = cancellation.clone();
         let (answerer, (failed, failure)) = (writer.clone(), sync_channel(1));
-        crate::fed::spawn("zeromq", move || {
+        crate::runtime::background::spawn("zeromq", move || {
             let mut answer_all = || {
-                while !reader.halt.is_due() && reader.has_more()? {
+                while !reader.cancellation.is_due() && reader.has_more()? {
                     let mut frame = vec![];
                     if read_frame(&mut reader, &mut frame)? {
                         answer_ping(&frame, &mut answerer.lock())?;
@@ -174,11 +174,11 @@ impl Push {
                 }
                 Ok(())
             };
-            if let Some(error) = answer_all().err().filter(|_| !reader.halt.is_due()) {
+            if let Some(error) = answer_all().err().filter(|_| !reader.cancellation.is_due()) {
                 let _ = failed.send(error);
             }
         })?;
-        Ok(Push { line: writer, held: vec![], heartbeats: Some((halt.interest(), failure)) })
+        Ok(Push { line: writer, held: vec![], heartbeats: Some((cancellation.cancel_on_drop(), failure)) })
     }
 
     /// Writes the frames that are held, and then the rest of the last.
@@ -204,8 +204,8 @@ impl Outlet for Push {
 
     fn close(&mut self) -> Result<()> {
         // A reset is reported only to the first read after it, which may have been the thread's.
-        if let Some((interest, failure)) = self.heartbeats.take() {
-            drop(interest);
+        if let Some((cancel_on_drop, failure)) = self.heartbeats.take() {
+            drop(cancel_on_drop);
             failure.recv().map_or(Ok(()), Err)?;
         }
         self.line.lock().close()

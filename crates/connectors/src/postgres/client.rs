@@ -17,8 +17,9 @@ use tokio_postgres::config::SslMode;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Config};
 
-use crate::halt::Halt;
-use crate::{Options, net};
+use crate::api::Options;
+use crate::runtime::cancellation::Cancellation;
+use crate::runtime::net;
 
 const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 /// The URL's parameters that only tune a driver. Any other that is not read here might choose a database or change rows.
@@ -150,9 +151,9 @@ impl Address {
     }
 
     /// Connects, for transactions in a time zone.
-    pub fn connect(&self, zone: Zone, halt: &Halt) -> Result<Arc<Connection>, Failure> {
+    pub fn connect(&self, zone: Zone, cancellation: &Cancellation) -> Result<Arc<Connection>, Failure> {
         let (tls, config, schema) = (self.tls().map_err(Failure::lasting)?, self.config.clone(), self.schema.clone());
-        wait(halt, async move {
+        wait(cancellation, async move {
             let silent = |_| Failure { cause: "it does not answer".into(), may_pass: true };
             let (client, connection) =
                 tokio::time::timeout(CONNECT_TIME, config.connect(tls)).await.map_err(silent)??;
@@ -190,8 +191,8 @@ impl Connection {
 }
 
 pub fn wait<T: Send + 'static>(
-    halt: &Halt,
+    cancellation: &Cancellation,
     request: impl Future<Output = Result<T, Failure>> + Send + 'static,
 ) -> Result<T, Failure> {
-    net::wait_unless(halt, request).map_err(Failure::lasting)?
+    net::wait_unless(cancellation, request).map_err(Failure::lasting)?
 }

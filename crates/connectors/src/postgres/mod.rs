@@ -12,8 +12,7 @@ use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result};
 
 use self::client::Address;
-use crate::connector::{Connector, Destination, Readable};
-use crate::{Declaration, Options, Sink, Writing};
+use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing};
 
 pub struct Postgres;
 

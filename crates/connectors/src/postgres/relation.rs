@@ -10,7 +10,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Row, SimpleQueryMessage};
 
 use super::client::{Connection, Failure, wait};
-use crate::halt::Halt;
+use crate::runtime::cancellation::Cancellation;
 
 const FIND: &str = "SELECT c.oid, nspname::text, relname::text, \
     CASE WHEN relkind IN ('r', 'm') AND NOT relhassubclass THEN pg_relation_size(c.oid) END, \
@@ -61,9 +61,13 @@ fn quoted(name: &str) -> String {
 }
 
 /// Runs a query in a transaction of its own, and gives the values of its first row as text.
-fn first_row(connection: &Arc<Connection>, query: String, halt: &Halt) -> Result<Vec<Option<String>>, Failure> {
+fn first_row(
+    connection: &Arc<Connection>,
+    query: String,
+    cancellation: &Cancellation,
+) -> Result<Vec<Option<String>>, Failure> {
     let connection = connection.clone();
-    wait(halt, async move {
+    wait(cancellation, async move {
         let messages = connection.begin().await?.simple_query(&query).await?;
         connection.commit().await?;
         let values = messages.iter().find_map(|message| match message {
@@ -76,9 +80,9 @@ fn first_row(connection: &Arc<Connection>, query: String, halt: &Halt) -> Result
 
 impl Relation {
     /// The table with just that name, or else the one that it means in SQL, as with `schema.table`.
-    pub fn find(connection: &Arc<Connection>, name: &str, halt: &Halt) -> Result<Relation, Failure> {
+    pub fn find(connection: &Arc<Connection>, name: &str, cancellation: &Cancellation) -> Result<Relation, Failure> {
         let (connection, name) = (connection.clone(), name.to_owned());
-        wait(halt, async move {
+        wait(cancellation, async move {
             let client = connection.begin().await?;
             let found = match client.query_typed_opt(FIND, &[(&quoted(&name), Type::TEXT)]).await? {
                 None => client.query_typed_opt(FIND, &[(&name, Type::TEXT)]).await?,
@@ -114,14 +118,19 @@ impl Relation {
 
     /// The columns of a table that declares none. Arrays have the dimensions of those in the first rows, and are TEXT
     /// if those differ.
-    pub fn fields(&self, connection: &Arc<Connection>, zone: Zone, halt: &Halt) -> Result<Fields, Failure> {
+    pub fn fields(
+        &self,
+        connection: &Arc<Connection>,
+        zone: Zone,
+        cancellation: &Cancellation,
+    ) -> Result<Fields, Failure> {
         let arrays = Vec::from_iter(self.columns.iter().filter(|column| column.is_array()).map(Column::quoted));
         let mut sampled = vec![];
         if !arrays.is_empty() {
             let distinct = |name| format!("string_agg(DISTINCT array_ndims({name})::text, ',')");
             let rows = format!("SELECT {} FROM {} LIMIT {SAMPLE_ROWS}", arrays.join(", "), self.name);
             let query = format!("SELECT {} FROM ({rows}) s", Vec::from_iter(arrays.iter().map(distinct)).join(", "));
-            sampled = first_row(connection, query, halt)?;
+            sampled = first_row(connection, query, cancellation)?;
         }
         let mut sampled = sampled.into_iter();
         let field = |column: &Column| {
@@ -136,11 +145,12 @@ impl Relation {
     }
 
     /// The size of its rows. For a view, or a table with partitions or children, that is the planner's estimate.
-    pub fn size_bytes(&self, connection: &Arc<Connection>, halt: &Halt) -> Option<u64> {
+    pub fn size_bytes(&self, connection: &Arc<Connection>, cancellation: &Cancellation) -> Option<u64> {
         if let Some(bytes) = self.file_bytes {
             return Some(bytes as u64);
         }
-        let row = first_row(connection, format!("EXPLAIN (FORMAT JSON) SELECT * FROM {}", self.name), halt).ok()?;
+        let row =
+            first_row(connection, format!("EXPLAIN (FORMAT JSON) SELECT * FROM {}", self.name), cancellation).ok()?;
         let explained: serde_json::Value = serde_json::from_str(row.first()?.as_ref()?).ok()?;
         let plan = &explained[0]["Plan"];
         // A stored row has a header of about this size, which the size of a file includes.

@@ -19,9 +19,9 @@ use super::client::{Address, Connection, Failure, wait};
 use super::copy;
 use super::relation::{Column, Relation};
 use super::statements::{Step, Target};
-use crate::halt::{Halt, backoff};
-use crate::sink::lots::{self, Courier};
-use crate::{Sink, Writing};
+use crate::api::{Sink, Writing};
+use crate::runtime::cancellation::{Cancellation, backoff};
+use crate::runtime::delivery::{self, DeliveryClient};
 
 /// A sink's row in `tailrace_commits`.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ struct Database {
     table: String,
     patience: Duration,
     connection: Option<Arc<Connection>>,
-    halt: Halt,
+    cancellation: Cancellation,
     notify: Notify,
 }
 
@@ -44,13 +44,14 @@ impl Database {
     fn insist<T>(
         &mut self,
         patience: Duration,
-        work: impl Fn(&Arc<Connection>, &Halt) -> Result<T, Failure>,
+        work: impl Fn(&Arc<Connection>, &Cancellation) -> Result<T, Failure>,
     ) -> Result<T> {
         let (mut since, mut pauses) = (None, backoff(Duration::from_secs(1)));
         loop {
             // Times that have no zone are in UTC to a column that has one.
-            let connection = self.connection.take().map_or_else(|| self.address.connect(Zone::UTC, &self.halt), Ok);
-            let outcome = connection.and_then(|connection| Ok((work(&connection, &self.halt)?, connection)));
+            let connection =
+                self.connection.take().map_or_else(|| self.address.connect(Zone::UTC, &self.cancellation), Ok);
+            let outcome = connection.and_then(|connection| Ok((work(&connection, &self.cancellation)?, connection)));
             let Failure { cause, may_pass } = match outcome {
                 Ok((value, connection)) => {
                     self.connection = Some(connection);
@@ -60,7 +61,7 @@ impl Database {
             };
             let (is_first, name) = (since.is_none(), &self.address.name);
             let has_time = since.get_or_insert_with(Instant::now).elapsed() < patience;
-            if !(may_pass && has_time && self.halt.sleep(pauses.next().unwrap_or_default())) {
+            if !(may_pass && has_time && self.cancellation.sleep(pauses.next().unwrap_or_default())) {
                 return Err(Error::io(format!("write {} in PostgreSQL at {name}", self.table), cause));
             } else if is_first {
                 (self.notify)(format!("PostgreSQL at {name} is tried again for up to {patience:?}: {cause}"));
@@ -69,16 +70,18 @@ impl Database {
     }
 
     fn run(&mut self, steps: &[Step]) -> Result<()> {
-        self.insist(self.patience, |connection, halt| wait(halt, transact(connection.clone(), None, steps.to_vec())))?;
+        self.insist(self.patience, |connection, cancellation| {
+            wait(cancellation, transact(connection.clone(), None, steps.to_vec()))
+        })?;
         Ok(())
     }
 
     /// Runs steps unless a marker has reached their number. Also says whether the database was tried more than once.
     fn run_once(&mut self, marker: &Marker, number: u64, steps: &[Step]) -> Result<(Option<u64>, bool)> {
         let attempts = Cell::new(0);
-        let reached = self.insist(self.patience, |connection, halt| {
+        let reached = self.insist(self.patience, |connection, cancellation| {
             attempts.set(attempts.get() + 1);
-            wait(halt, transact(connection.clone(), Some((marker.clone(), number)), steps.to_vec()))
+            wait(cancellation, transact(connection.clone(), Some((marker.clone(), number)), steps.to_vec()))
         })?;
         Ok((reached, attempts.get() > 1))
     }
@@ -124,7 +127,8 @@ struct Writer {
 }
 
 pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
-    let (options, halt, fields) = (writing.options, Halt::after(&writing.interrupt), writing.schema.fields());
+    let (options, cancellation, fields) =
+        (writing.options, Cancellation::after(&writing.interrupt), writing.schema.fields());
     let (address, name) = (Address::new(options)?, options.required("table-name")?);
     let patience = options.duration("connection.max-retry-timeout")?.unwrap_or(Duration::from_secs(60));
     let mut database = Database {
@@ -132,14 +136,14 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
         table: name.into(),
         patience,
         connection: None,
-        halt: halt.clone(),
+        cancellation: cancellation.clone(),
         notify: writing.notify.clone(),
     };
     // A database that a new job cannot reach is more likely misnamed than restarting.
     let resumes = writing.saved::<u64>()?.is_some();
     let (relation, columns) =
-        database.insist(if resumes { patience } else { Duration::ZERO }, |connection, halt| {
-            let relation = Relation::find(connection, name, halt)?;
+        database.insist(if resumes { patience } else { Duration::ZERO }, |connection, cancellation| {
+            let relation = Relation::find(connection, name, cancellation)?;
             let columns = relation.columns_for(fields).into_iter().collect::<Result<Vec<_>, _>>()?;
             Ok((relation, columns))
         })?;
@@ -151,14 +155,15 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     };
     let mut writer = Writer { database, target, marker: None };
     writer.check(&writing)?;
-    lots::open(&writing, Box::new(move |batch| encode(batch, &columns, &keys)), writer, &halt)
+    delivery::open(&writing, Box::new(move |batch| encode(batch, &columns, &keys)), writer, &cancellation)
 }
 
 /// Each row's line; and if there are keys, its key's line and whether it comes or goes.
 fn encode(batch: &RecordBatch, columns: &[Column], keys: &[usize]) -> Result<RecordBatch> {
     let (rows, (ops, values)) = (batch.num_rows(), batch.columns().split_at(batch.num_columns() - columns.len()));
-    let lines =
-        |all: &[usize]| lots::column(rows, copy::line(all.iter().map(|at| (&values[*at], columns[*at].is_array()))));
+    let lines = |all: &[usize]| {
+        delivery::column(rows, copy::line(all.iter().map(|at| (&values[*at], columns[*at].is_array()))))
+    };
     let mut encoded = vec![lines(&Vec::from_iter(0..columns.len()))?];
     if !keys.is_empty() {
         let comes = |ops: &arrow::array::ArrayRef| BooleanArray::from_unary(ops.as_string::<i32>(), |op| op == "+");
@@ -203,7 +208,7 @@ impl Writer {
     }
 }
 
-impl Courier for Writer {
+impl DeliveryClient for Writer {
     fn resume(&mut self, last: u64, writing: &Writing) -> Result<u64> {
         let steps = self.steps(writing.pending())?;
         let Some(marker) = &self.marker else { return self.database.run(&steps).map(|()| last) };
@@ -231,7 +236,7 @@ impl Courier for Writer {
 
     fn retire(&mut self) {
         if let Some((connection, Marker { table, sink })) = self.database.connection.take().zip(self.marker.take()) {
-            let _ = wait(&self.database.halt, async move {
+            let _ = wait(&self.database.cancellation, async move {
                 let delete = format!("DELETE FROM {table} WHERE sink = $1");
                 connection.begin().await?.execute_typed(&delete, &[(&sink, Type::TEXT)]).await?;
                 connection.commit().await

@@ -13,12 +13,11 @@ use tokio_postgres::types::Type;
 use super::client::{Address, Connection, Failure, wait};
 use super::relation::Relation;
 use super::special;
-use crate::Declaration;
-use crate::connector::Readable;
-use crate::fed::{self, Feeder};
-use crate::halt::Halt;
-use crate::infer::Hints;
-use crate::text::Lines;
+use crate::api::{Declaration, Readable};
+use crate::formats::infer::Hints;
+use crate::formats::text::Lines;
+use crate::runtime::background::{self, PartitionSender};
+use crate::runtime::cancellation::Cancellation;
 
 const MORSEL_BYTES: usize = 1 << 20;
 
@@ -28,20 +27,22 @@ struct Table {
     name: String,
     fields: Fields,
     hints: Hints,
-    halt: Halt,
+    cancellation: Cancellation,
     size_bytes: OnceLock<Option<u64>>,
 }
 
 pub fn connect(Declaration { fields, options, zone, interrupt, .. }: Declaration) -> Result<Readable> {
     let (address, name, hints) =
         (Address::new(&options)?, options.required("table-name")?, Hints::new(&options, zone)?);
-    let (halt, fields, size_bytes) = (Halt::after(&interrupt), fields.unwrap_or_default(), OnceLock::new());
-    let mut table = Table { address, name: name.into(), fields, hints, halt, size_bytes };
+    let (cancellation, fields, size_bytes) =
+        (Cancellation::after(&interrupt), fields.unwrap_or_default(), OnceLock::new());
+    let mut table = Table { address, name: name.into(), fields, hints, cancellation, size_bytes };
     if table.fields.is_empty() {
-        let fields = table.find().and_then(|(connection, relation)| relation.fields(&connection, zone, &table.halt));
+        let fields =
+            table.find().and_then(|(connection, relation)| relation.fields(&connection, zone, &table.cancellation));
         table.fields = fields.map_err(|failure| table.unreadable(failure))?;
     }
-    Ok((table.fields.clone(), Arc::new(Table { halt: Halt::default(), ..table })))
+    Ok((table.fields.clone(), Arc::new(Table { cancellation: Cancellation::default(), ..table })))
 }
 
 impl Table {
@@ -50,8 +51,8 @@ impl Table {
     }
 
     fn find(&self) -> Result<(Arc<Connection>, Relation), Failure> {
-        let connection = self.address.connect(self.hints.zone, &self.halt)?;
-        Relation::find(&connection, &self.name, &self.halt).map(|relation| (connection, relation))
+        let connection = self.address.connect(self.hints.zone, &self.cancellation)?;
+        Relation::find(&connection, &self.name, &self.cancellation).map(|relation| (connection, relation))
     }
 
     /// Also returns the columns that are asked for, under the names that they have in its rows.
@@ -73,15 +74,16 @@ impl Table {
         query: String,
         decoder: Arc<Decoder>,
         most_rows: usize,
-        feeder: &Feeder,
+        feeder: &PartitionSender,
     ) -> Result<()> {
         let (reader, mut position) = (connection.clone(), 0);
         let start =
             async move { Ok(Box::pin(reader.begin().await?.query_typed_raw(&query, [(0, Type::INT4); 0]).await?)) };
-        let mut stream = wait(&self.halt, start).map_err(|failure| self.unreadable(failure))?;
+        let mut stream = wait(&self.cancellation, start).map_err(|failure| self.unreadable(failure))?;
         loop {
             let (mut bytes, rows);
-            (stream, bytes, rows) = wait(&self.halt, gather(stream, most_rows)).map_err(|own| self.unreadable(own))?;
+            (stream, bytes, rows) =
+                wait(&self.cancellation, gather(stream, most_rows)).map_err(|own| self.unreadable(own))?;
             let (span, decoder) = (position..position + rows as u64, decoder.clone());
             let is_last = rows < most_rows && bytes.len() < MORSEL_BYTES;
             position = span.end;
@@ -89,7 +91,7 @@ impl Table {
             feeder.give(Ok(Next::Morsel(Box::new(decode))))?;
             if is_last {
                 // A pooler closes a session that is left in a transaction. All rows have come, however this ends.
-                let _ = wait(&self.halt, async move { connection.commit().await });
+                let _ = wait(&self.cancellation, async move { connection.commit().await });
                 return Ok(());
             }
         }
@@ -139,13 +141,14 @@ async fn gather(mut stream: Rows, most_rows: usize) -> Result<(Rows, Vec<u8>, us
 impl Source for Table {
     fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         let (connection, query, fields) = self.query(request).map_err(|failure| self.unreadable(failure))?;
-        let (table, most_rows) = (Table { halt: Halt::default(), ..self.clone() }, request.morsel_rows);
+        let (table, most_rows) = (Table { cancellation: Cancellation::default(), ..self.clone() }, request.morsel_rows);
         let own = ScanRequest { columns: Vec::from_iter(0..fields.len()), ..request.clone() };
         let (row, notify) = (Field::new_struct("", fields.clone(), true), request.notify.clone());
         let decoder = Arc::new(Decoder { lines: Lines::new(fields, self.hints.clone(), own), row, notify });
-        let interest = Some(table.halt.interest().into());
-        let (partition, feeder) = fed::partition(self.name.clone(), PartitionKind::Instant, interest, request);
-        fed::spawn("postgres", move || feeder.end(table.pump(connection, query, decoder, most_rows, &feeder)))?;
+        let cancel_on_drop = Some(table.cancellation.cancel_on_drop().into());
+        let (partition, feeder) =
+            background::partition(self.name.clone(), PartitionKind::Instant, cancel_on_drop, request);
+        background::spawn("postgres", move || feeder.end(table.pump(connection, query, decoder, most_rows, &feeder)))?;
         Ok(vec![partition])
     }
 
@@ -157,7 +160,7 @@ impl Source for Table {
     fn size_bytes(&self) -> Option<u64> {
         *self.size_bytes.get_or_init(|| {
             let (connection, relation) = self.find().ok()?;
-            relation.size_bytes(&connection, &self.halt)
+            relation.size_bytes(&connection, &self.cancellation)
         })
     }
 }

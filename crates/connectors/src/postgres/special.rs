@@ -5,8 +5,8 @@ use serde_json::value::RawValue;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 
-use crate::find_field;
-use crate::message::{enclosed, members, object};
+use crate::api::find_field;
+use crate::formats::message::{enclosed, members, object};
 
 /// The time, as JSON, that stands for `infinity` or `-infinity` in a column of a type. Other times compare with it alike.
 pub fn end_of_time(ty: &DataType, is_future: bool) -> Option<&'static str> {

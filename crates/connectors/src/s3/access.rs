@@ -7,7 +7,8 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential
 use tailrace_common::{Error, Result};
 
 use super::profile::{Profile, variable};
-use crate::{Options, net};
+use crate::api::Options;
+use crate::runtime::net;
 
 /// A builder that has the region, the endpoint and the credentials. A client of the server has only the options.
 pub fn builder(options: &Options) -> Result<AmazonS3Builder> {

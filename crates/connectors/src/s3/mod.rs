@@ -3,6 +3,7 @@
 mod access;
 mod keys;
 mod profile;
+mod state;
 
 use std::io::{self, Read};
 use std::ops::Range;
@@ -18,8 +19,10 @@ use object_store::{
 use tailrace_common::{Error, Result};
 
 use self::keys::path;
-use crate::halt::backoff;
-use crate::{Options, net};
+pub use self::state::locate_state;
+use crate::api::Options;
+use crate::runtime::cancellation::backoff;
+use crate::runtime::net;
 
 /// A larger file goes up, and a larger range comes down, in parts of this size. S3 takes 10,000 parts of a file.
 const PART_BYTES: u64 = 16 << 20;

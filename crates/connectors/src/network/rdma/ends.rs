@@ -10,7 +10,7 @@ use tailrace_common::{Error, Result};
 use tailrace_kernels::verbs::{self, Link, Offer, Region};
 
 use super::{BUFFER_BYTES, Inlet, Line, Outlet};
-use crate::columnar::too_large;
+use crate::formats::columnar::too_large;
 
 const GREETING: &[u8; 16] = b"tailrace rdma 1\n";
 const SENDERS_BUFFERS: usize = 3;
@@ -95,7 +95,7 @@ impl Inlet for Receiver {
             _ => {}
         }
         let region = self.pool.lock().pop().ok_or_else(|| Error::internal("no buffer is free"))?;
-        let region = self.link.read(offer, region, || self.line.halt.check()).map_err(failure)?;
+        let region = self.link.read(offer, region, || self.line.cancellation.check()).map_err(failure)?;
         self.line.write(&[0])?;
         let lent = Lent { region: Some(region), length: offer.length(), pool: self.pool.clone() };
         // A join may keep columns for long, so the last buffer is never lent.

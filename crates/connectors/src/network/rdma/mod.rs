@@ -6,7 +6,7 @@ mod ends;
 use tailrace_common::{Error, Result};
 
 use super::{Inlet, Line, Outlet, Protocol};
-use crate::format::FileFormat;
+use crate::formats::FileFormat;
 
 /// The most that one read fetches.
 const BUFFER_BYTES: usize = 4 << 20;

@@ -1,0 +1,328 @@
+//! A folder of parts, perhaps in folders by the values of some columns. A commit shows those that are finished.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::{Array, RecordBatch, UInt32Array};
+use arrow::compute::take_record_batch;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tailrace_common::text::{show, size};
+use tailrace_common::{Error, Result};
+
+use super::disk::{append_to, cut_back, unwritable};
+use super::staging::{Part, Shelf, is_part};
+use super::{Existing, FILE_SIZE, ROLLOVER_INTERVAL, check_style, refuse, spool};
+use crate::api::{Moment, Options, Prepared, Saved, Sink, Writing};
+use crate::formats::FileFormat;
+use crate::formats::write::encoder::{Encoder, Style};
+use crate::io::listing::{NULL_FOLDER, escape};
+
+/// With more folders under way, the part that was begun first is finished.
+const MOST_OPEN_PARTS: usize = 128;
+
+#[derive(Default, Serialize, Deserialize)]
+struct State {
+    /// The number of the next part.
+    next: u64,
+    /// Those that the commit shows, and those that go on, with their lengths.
+    finished: Vec<Part>,
+    open: Vec<(Part, u64)>,
+    /// Whether the open parts are spools.
+    #[serde(default)]
+    is_spooled: bool,
+    /// Whether the commit first removes the parts that the folder has.
+    #[serde(default)]
+    overwrites: Option<Overwrite>,
+}
+
+/// Which of a folder's earlier parts are replaced.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Overwrite {
+    All,
+    /// Those that are in no partition's folder.
+    Top,
+}
+
+impl State {
+    /// Shows the finished parts. It may be called again after a crash.
+    fn commit(&self, shelf: &Shelf) -> io::Result<()> {
+        if let Some(overwrite) = self.overwrites {
+            shelf.remove_parts(&self.finished, overwrite == Overwrite::All)?;
+        }
+        shelf.publish(&self.finished)
+    }
+}
+
+struct Open {
+    number: u64,
+    began: Instant,
+    is_spool: bool,
+    encoder: Option<Encoder>,
+    /// Its rows so far, and about how many bytes they have.
+    rows: u64,
+    bytes: u64,
+}
+
+pub struct Parts {
+    shelf: Arc<Shelf>,
+    style: Style,
+    /// The columns that name folders, with their names, and the others.
+    partitions: Vec<(usize, String)>,
+    stored: Vec<usize>,
+    most_bytes: u64,
+    /// How long a part stays open through commits.
+    lifetime: Duration,
+    open: BTreeMap<String, Open>,
+    finished: Vec<Part>,
+    /// The spools that have been converted, which are needed until the next checkpoint is stored.
+    converted: Vec<u64>,
+    next: u64,
+    /// What is to be replaced, until a commit has done so. A query that ends does that at its end.
+    overwrites: Option<Overwrite>,
+    is_unbounded: bool,
+    /// Whether hidden parts stay when it is dropped.
+    is_kept: bool,
+}
+
+impl Parts {
+    pub fn open(path: &str, writing: Writing, existing: Existing) -> Result<Parts> {
+        let (options, fields) = (writing.options, writing.schema.fields());
+        let named = |column: usize| (column, escape(fields[column].name().as_bytes()));
+        let partitions = Vec::from_iter(options.roles.partition_columns(fields)?.into_iter().map(named));
+        let stored = Vec::from_iter((0..fields.len()).filter(|column| partitions.iter().all(|(own, _)| own != column)));
+        if stored.is_empty() {
+            return Err(Error::query("PARTITIONED BY leaves no column for the files").hint("leave one out of it"));
+        }
+        let style = Style::new(&writing, path, true, writing.schema.project(&stored)?.into())?;
+        check_style(&writing, &style)?;
+        let parse = |text: &str| size::parse_bytes(text).filter(|bytes| *bytes > 0);
+        let most_bytes = options.parsed(FILE_SIZE, "write an amount like '128MB'", parse)?;
+        let mut lifetime = options.duration(ROLLOVER_INTERVAL)?;
+        if lifetime.take_if(|_| options.is_remote() && writing.resumable.is_some()).is_some() {
+            let cure = "each checkpoint must put its parts on S3, so set checkpoint_interval in its place";
+            refuse(&writing, &format!("the option '{ROLLOVER_INTERVAL}'"), "a folder on S3 under --state", cure)?;
+        }
+        let shelf = Arc::new(Shelf::open(options, path, &writing.id(), style.format.extension())?);
+        let mut parts = Parts {
+            lifetime: lifetime.unwrap_or_default(),
+            most_bytes: most_bytes.unwrap_or(128 << 20),
+            is_kept: writing.resumable.is_some(),
+            open: BTreeMap::new(),
+            finished: vec![],
+            converted: vec![],
+            next: 0,
+            overwrites: match existing {
+                Existing::Overwrite => Some(Overwrite::All),
+                Existing::OverwriteOrIgnore => Some(Overwrite::Top),
+                Existing::Unsaid | Existing::Append => None,
+            },
+            is_unbounded: writing.is_unbounded,
+            shelf,
+            style,
+            partitions,
+            stored,
+        };
+        match writing.saved::<State>()? {
+            Some(mut state) => {
+                if let Some(last) = parts.shelf.last_uploaded().map_err(|error| unwritable(path, error))?
+                    && last >= state.next
+                {
+                    writing.allow_repeats(path)?;
+                    state.next = last + 1;
+                }
+                parts.resume(state).map_err(|error| unwritable(path, error))?
+            }
+            None => parts.check_folder(existing)?,
+        }
+        Ok(parts)
+    }
+
+    /// Refuses a folder in which the new rows would stand beside earlier ones, unless that is what the user has asked for.
+    fn check_folder(&self, existing: Existing) -> Result<()> {
+        let path = &self.shelf.path;
+        let files = || self.shelf.visible_files().map_err(|error| unwritable(path, error));
+        let has_format =
+            |file: &str| FileFormat::of_path(&Options::default(), Path::new(file)).is_ok_and(|found| found.is_some());
+        match existing {
+            Existing::Unsaid if files()?.iter().any(|file| is_part(file)) => {
+                Err(Error::query(format!("{path} has parts already"))
+                    .hint("give the option (OVERWRITE) to replace them, or (APPEND) to add to them"))
+            }
+            Existing::Overwrite
+                if let Some(other) = files()?.iter().find(|file| !is_part(file) && has_format(file)) =>
+            {
+                Err(Error::query(format!(
+                    "{path} cannot be overwritten: {other} is no part, and only parts are removed"
+                ))
+                .hint("remove that file, or give the option (OVERWRITE_OR_IGNORE) to leave it there"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn resume(&mut self, state: State) -> io::Result<()> {
+        state.commit(&self.shelf)?;
+        self.shelf.clear(&Vec::from_iter(state.open.iter().map(|(part, _)| part.number)))?;
+        for (Part { number, folder }, bytes) in state.open {
+            cut_back(&self.shelf.file(number), bytes)?;
+            let is_spool = state.is_spooled;
+            self.open.insert(folder, Open { number, began: Instant::now(), is_spool, encoder: None, rows: 0, bytes });
+        }
+        // The parts in the folder are now the job's own, unless it is to start again from its beginning.
+        self.overwrites.take_if(|_| self.is_unbounded || state.next > 0);
+        self.next = state.next;
+        Ok(())
+    }
+
+    /// Whether a new part is spooled, since it must outlast checkpoints in a format that cannot be added to.
+    fn spools(&self) -> bool {
+        self.is_kept && !self.lifetime.is_zero() && !self.style.is_text()
+    }
+
+    fn finish(&mut self, folder: &str) -> io::Result<()> {
+        let Some((folder, open)) = self.open.remove_entry(folder) else { return Ok(()) };
+        let number = if open.is_spool { self.next } else { open.number };
+        self.finished.push(Part { number, folder });
+        open.encoder.map(Encoder::finish).transpose()?;
+        if open.is_spool {
+            self.next += 1;
+            self.converted.push(open.number);
+            spool::convert(&self.shelf.file(open.number), &self.shelf.file(number), &self.style)?;
+        }
+        Ok(())
+    }
+
+    /// Adds rows to a folder's part, and to the next when that is full.
+    fn add(&mut self, folder: &str, mut rest: RecordBatch) -> io::Result<()> {
+        const FIRST_ROWS: u64 = 64;
+        loop {
+            if self.open.len() >= MOST_OPEN_PARTS && !self.open.contains_key(folder) {
+                let oldest = self.open.iter().min_by_key(|(_, own)| own.number).map(|(folder, _)| folder.clone());
+                self.finish(&oldest.unwrap_or_default())?;
+            }
+            let is_spool = self.spools();
+            let open = self.open.entry(folder.into()).or_insert_with(|| {
+                self.next += 1;
+                Open { number: self.next - 1, began: Instant::now(), is_spool, encoder: None, rows: 0, bytes: 0 }
+            });
+            let file = self.shelf.file(open.number);
+            let encoder = match open.encoder.take() {
+                Some(encoder) => open.encoder.insert(encoder),
+                None if open.is_spool => open.encoder.insert(Encoder::spool(&self.style, append_to(&file)?)?),
+                None => open.encoder.insert(Encoder::new(&self.style, append_to(&file)?)?),
+            };
+            let room = self.most_bytes.saturating_sub(open.bytes).saturating_mul(open.rows) / open.bytes.max(1);
+            let rows = rest.num_rows().min(room.min(4 * open.rows).max(FIRST_ROWS) as usize);
+            encoder.write(&rest.slice(0, rows))?;
+            (open.rows, open.bytes) = (open.rows + rows as u64, file.metadata()?.len() + encoder.held_bytes());
+            if open.bytes >= self.most_bytes {
+                self.finish(folder)?;
+            }
+            rest = rest.slice(rows, rest.num_rows() - rows);
+            if rest.num_rows() == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The rows of each folder.
+    fn split(&self, batch: &RecordBatch) -> BTreeMap<String, Vec<u32>> {
+        let columns =
+            Vec::from_iter(self.partitions.iter().map(|(own, _)| (batch.column(*own), show(batch.column(*own)))));
+        let mut rows: BTreeMap<Vec<Option<Vec<u8>>>, Vec<u32>> = BTreeMap::new();
+        for row in 0..batch.num_rows() {
+            let value = |(column, show): &(&arrow::array::ArrayRef, tailrace_common::text::Show)| {
+                let mut text = vec![];
+                column.is_valid(row).then(|| show(row, &mut text)).map(|()| text)
+            };
+            rows.entry(columns.iter().map(value).collect()).or_default().push(row as u32);
+        }
+        let mut folders: BTreeMap<String, Vec<u32>> = BTreeMap::new();
+        for (values, rows) in rows {
+            let folder = self.partitions.iter().zip(values).map(|((_, name), value)| {
+                format!("{name}={}/", value.map_or(NULL_FOLDER.into(), |value| escape(&value)))
+            });
+            folders.entry(folder.collect()).or_default().extend(rows);
+        }
+        folders
+    }
+
+    fn is_old(&self, open: &Open) -> bool {
+        open.began.elapsed() >= self.lifetime
+    }
+
+    /// Finishes the parts that a commit shows, and gives the lengths of the others.
+    fn roll(&mut self, moment: Moment) -> io::Result<State> {
+        // A result with no rows still says what its columns are.
+        if moment == Moment::End && self.next == 0 && self.partitions.is_empty() {
+            self.add("", RecordBatch::new_empty(self.style.schema.clone()))?;
+        }
+        let due = self.open.iter().filter(|(_, own)| moment != Moment::Checkpoint || self.is_old(own));
+        Vec::from_iter(due.map(|(folder, _)| folder.clone())).iter().try_for_each(|folder| self.finish(folder))?;
+        let mut state = State {
+            next: self.next,
+            finished: std::mem::take(&mut self.finished),
+            open: vec![],
+            is_spooled: self.open.values().any(|open| open.is_spool),
+            overwrites: self.overwrites.take_if(|_| self.is_unbounded || moment == Moment::End),
+        };
+        for (folder, open) in self.open.iter_mut().filter(|_| self.is_kept) {
+            open.encoder.take().map(Encoder::finish).transpose()?;
+            let part = Part { number: open.number, folder: folder.clone() };
+            state.open.push((part, self.shelf.file(open.number).metadata()?.len()));
+        }
+        Ok(state)
+    }
+}
+
+impl Sink for Parts {
+    fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let stored = batch.project(&self.stored)?;
+        if self.partitions.is_empty() {
+            return self.add("", stored).map_err(|error| unwritable(&self.shelf.path, error));
+        }
+        for (folder, rows) in self.split(batch) {
+            let rows = take_record_batch(&stored, &UInt32Array::from(rows))?;
+            self.add(&folder, rows).map_err(|error| unwritable(format_args!("{}{folder}", self.shelf.path), error))?;
+        }
+        Ok(())
+    }
+
+    fn is_due(&self) -> bool {
+        !self.lifetime.is_zero() && self.open.values().any(|open| self.is_old(open))
+    }
+
+    fn can_pause(&self) -> bool {
+        self.overwrites.is_none()
+    }
+
+    fn prepare(&mut self, moment: Moment) -> Result<Prepared> {
+        let state = self.roll(moment).map_err(|error| unwritable(&self.shelf.path, error))?;
+        let numbers =
+            Vec::from_iter(state.finished.iter().chain(state.open.iter().map(|(own, _)| own)).map(|own| own.number));
+        let (first, second) = (self.shelf.clone(), self.shelf.clone());
+        let (value, converted) = (json!(state), std::mem::take(&mut self.converted));
+        let commit = move || {
+            state.commit(&second).map_err(|error| unwritable(&second.path, error))?;
+            converted.into_iter().for_each(|number| _ = std::fs::remove_file(second.file(number)));
+            Ok(())
+        };
+        Ok(Prepared {
+            saved: Saved { value, rows: vec![] },
+            secure: Box::new(move || first.secure(&numbers).map_err(|error| unwritable(&first.path, error))),
+            commit: Box::new(commit),
+        })
+    }
+}
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        let numbers = self.open.values().map(|own| own.number).chain(self.finished.iter().map(|own| own.number));
+        numbers.filter(|_| !self.is_kept).for_each(|number| _ = std::fs::remove_file(self.shelf.file(number)));
+    }
+}

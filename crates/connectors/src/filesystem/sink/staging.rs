@@ -1,0 +1,202 @@
+//! A folder that parts are put in, on this machine or on S3. A part is hidden there first, and then given its name.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tailrace_common::Result;
+use tailrace_storage::sync_folder;
+use tempfile::{TempDir, TempPath};
+
+use super::disk::{create_folders, unwritable};
+use crate::api::Options;
+use crate::io::listing::is_data;
+use crate::s3::{self, Bucket};
+
+/// Whether a path below a folder of parts is that of a part.
+pub fn is_part(path: &str) -> bool {
+    path.rsplit('/').next().is_some_and(|name| name.starts_with("part-"))
+}
+
+/// A part: its number among its sink's, and the folder below the shelf that it is for.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Part {
+    pub number: u64,
+    pub folder: String,
+}
+
+pub struct Shelf {
+    pub path: String,
+    /// What the names of its sink's hidden parts start with.
+    prefix: String,
+    extension: &'static str,
+    /// The bucket, the start of the keys, and where parts are until they go up.
+    remote: Option<(Bucket, String, TempDir)>,
+    /// For each local folder, a number before which no part's name is free.
+    taken: Mutex<HashMap<String, u64>>,
+}
+
+impl Shelf {
+    pub fn open(options: &Options, path: &str, id: &str, extension: &'static str) -> Result<Shelf> {
+        let (path, failure) = (format!("{}/", path.trim_end_matches('/')), |error| unwritable(path, error));
+        let remote = match options.is_remote().then(|| s3::open(options, &path)).transpose()? {
+            Some((bucket, key)) => Some((bucket, key, TempDir::new().map_err(failure)?)),
+            None => create_folders(Path::new(&path))
+                .and_then(|()| tempfile::tempfile_in(&path))
+                .map(|_| None)
+                .map_err(failure)?,
+        };
+        Ok(Shelf { path, prefix: format!(".part-{id}-"), extension, remote, taken: Mutex::default() })
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    fn hidden(&self, number: u64) -> String {
+        format!("{}{number}", self.prefix)
+    }
+
+    /// The file that a part is written to.
+    pub fn file(&self, number: u64) -> PathBuf {
+        self.remote.as_ref().map_or(Path::new(&self.path), |(.., staging)| staging.path()).join(self.hidden(number))
+    }
+
+    /// Makes sure that hidden parts will be there after a crash.
+    pub fn secure(&self, numbers: &[u64]) -> io::Result<()> {
+        for number in numbers {
+            let file = self.file(*number);
+            match &self.remote {
+                Some((bucket, key, _)) => bucket
+                    .upload(&File::open(&file)?, &format!("{key}{}", self.hidden(*number)))
+                    .and_then(|()| fs::remove_file(file))?,
+                None => File::open(file)?.sync_data()?,
+            }
+        }
+        if self.is_remote() || numbers.is_empty() { Ok(()) } else { sync_folder(Path::new(&self.path)) }
+    }
+
+    /// The paths below the folder of the visible files in it, and in its partitions' folders.
+    pub fn visible_files(&self) -> io::Result<Vec<String>> {
+        let is_partition = |name: &str| is_data(name) && name.contains('=');
+        if let Some((bucket, key, _)) = &self.remote {
+            let objects = bucket.list(key)?.into_iter();
+            let mut paths = Vec::from_iter(objects.filter_map(|object| Some(object.key.strip_prefix(key)?.to_owned())));
+            paths.retain(|path| {
+                path.rsplit('/').enumerate().all(|(up, name)| if up == 0 { is_data(name) } else { is_partition(name) })
+            });
+            return Ok(paths);
+        }
+        let (mut paths, mut folders) = (vec![], vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(format!("{}{folder}", self.path))? {
+                let entry = entry?;
+                match (entry.file_name().into_string(), entry.file_type()?.is_dir()) {
+                    (Ok(name), true) if is_partition(&name) => folders.push(format!("{folder}{name}/")),
+                    (Ok(name), false) if is_data(&name) => paths.push(format!("{folder}{name}")),
+                    _ => {}
+                }
+            }
+        }
+        Ok(paths)
+    }
+
+    /// On S3, the greatest number among its sink's visible parts. A new part with such a number would replace one.
+    pub fn last_uploaded(&self) -> io::Result<Option<u64>> {
+        let number =
+            |path: &String| path.rsplit('/').next()?.strip_prefix(&self.prefix[1..])?.split('.').next()?.parse().ok();
+        Ok(if self.is_remote() { self.visible_files()?.iter().filter_map(number).max() } else { None })
+    }
+
+    /// Removes the parts that the folder has, and perhaps those of its partitions, to make room for `successors`.
+    /// Once the first of those has its name, this has been done, and is not done again.
+    pub fn remove_parts(&self, successors: &[Part], in_partitions: bool) -> io::Result<()> {
+        let is_hidden = |part: &Part| match &self.remote {
+            Some((bucket, key, _)) => {
+                bucket.find(&format!("{key}{}", self.hidden(part.number))).map(|found| found.is_some())
+            }
+            None => self.file(part.number).try_exists(),
+        };
+        if !successors.first().map_or(Ok(true), is_hidden)? {
+            return Ok(());
+        }
+        let mut folders = BTreeSet::new();
+        for path in self.visible_files()?.iter().filter(|path| is_part(path) && (in_partitions || !path.contains('/')))
+        {
+            match &self.remote {
+                Some((bucket, key, _)) => bucket.remove(&format!("{key}{path}"))?,
+                None => {
+                    let file = Path::new(&self.path).join(path);
+                    fs::remove_file(&file)?;
+                    folders.extend(file.parent().map(PathBuf::from));
+                }
+            }
+        }
+        folders.iter().try_for_each(|folder| sync_folder(folder))
+    }
+
+    /// Gives parts their names, but for those that have them already.
+    pub fn publish(&self, parts: &[Part]) -> io::Result<()> {
+        let mut folders = BTreeSet::new();
+        for part in parts {
+            let Some((bucket, key, _)) = &self.remote else {
+                let folder = Path::new(&self.path).join(&part.folder);
+                folders.extend(folder.ancestors().take_while(|own| own.starts_with(&self.path)).map(PathBuf::from));
+                self.rename(part, &folder)?;
+                continue;
+            };
+            let name = format!("{key}{}{}{:06}.{}", part.folder, &self.prefix[1..], part.number, self.extension);
+            match bucket.rename(&format!("{key}{}", self.hidden(part.number)), &name) {
+                Err(_) if bucket.find(&format!("{key}{}", self.hidden(part.number)))?.is_none() => {}
+                renamed => renamed?,
+            }
+        }
+        folders.iter().filter(|folder| folder.exists()).try_for_each(|folder| sync_folder(folder))
+    }
+
+    fn rename(&self, part: &Part, folder: &Path) -> io::Result<()> {
+        const MOST_FOLDERS: usize = 1 << 12;
+        if !self.file(part.number).exists() {
+            return Ok(());
+        }
+        fs::create_dir_all(folder)?;
+        let (mut hidden, mut taken) = (TempPath::try_from_path(self.file(part.number))?, self.taken.lock());
+        hidden.disable_cleanup(true);
+        if taken.len() > MOST_FOLDERS {
+            taken.clear();
+        }
+        let number = taken.entry(part.folder.clone()).or_default();
+        loop {
+            let name = folder.join(format!("part-{number:05}.{}", self.extension));
+            *number += 1;
+            match hidden.persist_noclobber(name) {
+                Err(refused) if refused.error.kind() == io::ErrorKind::AlreadyExists => hidden = refused.path,
+                renamed => return Ok(renamed?),
+            }
+        }
+    }
+
+    /// Removes its sink's hidden parts, but for some.
+    pub fn clear(&self, kept: &[u64]) -> io::Result<()> {
+        let is_stale = |name: &str| {
+            name.strip_prefix(&self.prefix).and_then(|own| own.parse().ok()).is_some_and(|own| !kept.contains(&own))
+        };
+        if let Some((bucket, key, _)) = &self.remote {
+            let mut stale =
+                bucket.list(key)?.into_iter().filter(|object| object.key.strip_prefix(key).is_some_and(is_stale));
+            return stale.try_for_each(|object| bucket.remove(&object.key));
+        }
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            entry
+                .file_name()
+                .to_str()
+                .filter(|name| is_stale(name))
+                .map_or(Ok(()), |_| fs::remove_file(entry.path()))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! Finds a table's columns among those of a batch, by name, and converts them to the table's types.
+
+use std::collections::BTreeMap;
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, new_empty_array, new_null_array};
+use arrow::compute::filter;
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Float64Type, Schema};
+use tailrace_common::names::{match_names, names_of};
+use tailrace_common::text::Spelling;
+use tailrace_common::text::time::EpochUnit;
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::source::{BadRow, ColumnPredicate, Decoded, Extent, ScanRequest};
+
+use super::convert::{Conversion, Misfit, is_time, sql_type};
+use crate::api::find_field;
+use crate::formats::infer::{Hints, Tolerance, misfit};
+use crate::formats::schema::{Merge, RefusesUnknown, unknown_column, without_folders};
+
+/// Where the wanted columns are in the batches of one schema.
+pub struct Places {
+    /// The schema's columns that are read, ascending.
+    pub columns: Vec<usize>,
+    /// For each wanted column, its place among those that are read, and how it is stored.
+    sources: Vec<Option<(usize, FieldRef)>>,
+    /// Why every row is bad, if the schema has a column that the result would lose.
+    refusal: Option<Error>,
+}
+
+/// The columns that a query reads.
+pub struct Wanted {
+    all: Fields,
+    /// If the columns were inferred, those that come from the names of folders.
+    inferred_beside: Option<Fields>,
+    /// How each requested column is spelt, where it is stored as text or as a count of time.
+    spellings: Vec<Spelling>,
+    hints: Hints,
+    tolerance: Tolerance,
+    pub request: ScanRequest,
+}
+
+pub fn position(schema: &Schema, field: &Field) -> Option<usize> {
+    find_field(schema.fields(), field.name())
+}
+
+pub fn first_number(column: &ArrayRef) -> Option<f64> {
+    types::recast(column, &DataType::Float64).ok()?.as_primitive::<Float64Type>().iter().flatten().next()
+}
+
+/// Returns the columns of a schema with their SQL types, but for those that the names of folders give.
+pub fn sql_fields(schema: &Schema, folders: &Fields, hints: &Hints) -> Fields {
+    let fields = schema.fields().iter().map(|field| Field::new(field.name(), sql_type(field, hints), true));
+    without_folders(&fields.collect(), folders)
+}
+
+impl Wanted {
+    /// `typical` gives a value of a column that is stored as numbers.
+    pub fn new(
+        fields: &Fields,
+        inferred_beside: Option<Fields>,
+        hints: &Hints,
+        request: &ScanRequest,
+        typical: impl Fn(&Field) -> Option<f64>,
+    ) -> Result<Wanted> {
+        let spelling = |column: &usize| {
+            let field = &fields[*column];
+            let mut spelling = Spelling { pattern: hints.pattern.clone(), unit: hints.unit, ..Spelling::default() };
+            if let Some(typical) =
+                (is_time(field.data_type()) && spelling.unit.is_none()).then(|| typical(field)).flatten()
+            {
+                let unit = EpochUnit::infer(typical).ok_or_else(|| EpochUnit::unknown(field.name()))?;
+                (request.notify)(unit.notice(field.name()));
+                spelling.unit = Some(unit);
+            }
+            Ok(spelling)
+        };
+        Ok(Wanted {
+            all: fields.clone(),
+            inferred_beside,
+            spellings: request.columns.iter().map(spelling).collect::<Result<_>>()?,
+            hints: hints.clone(),
+            tolerance: Tolerance::new(hints, &request.notify),
+            request: request.clone(),
+        })
+    }
+
+    fn columns(&self) -> impl Iterator<Item = (&FieldRef, Conversion<'_>)> {
+        let conversion = |spelling| Conversion::new(spelling, &self.hints, self.inferred_beside.is_some());
+        self.request.columns.iter().map(|column| &self.all[*column]).zip(self.spellings.iter().map(conversion))
+    }
+
+    /// Finds the wanted columns in a schema, which `origin` names in warnings.
+    pub fn find(&self, schema: &Schema, origin: &str) -> Result<Places> {
+        let (matches, mut sources) = (match_names(&names_of(&self.all), &names_of(schema.fields())), vec![]);
+        let notify = |notice: String| (self.request.notify)(format!("{origin}: {notice}"));
+        for ((field, mut conversion), column) in self.columns().zip(&self.request.columns) {
+            let (name, source) = (field.name(), *sources.push_mut(matches[*column].clone()?));
+            let Some(stored) = source.map(|source| schema.field(source)) else {
+                notify(format!("it has no column \"{name}\", which is NULL in its rows"));
+                continue;
+            };
+            conversion.convert(&new_empty_array(stored.data_type()), stored, field.data_type()).map_err(|error| {
+                error.hints().iter().fold(Error::data(format!("column \"{name}\": {}", error.message())), Error::hint)
+            })?;
+            for missing in conversion.missing {
+                notify(format!("its column \"{name}\" has no field \"{missing}\", which is NULL in its rows"));
+            }
+            if let (DataType::Decimal256(digits, scale), DataType::Float64, Some(_)) =
+                (stored.data_type(), field.data_type(), &self.inferred_beside)
+            {
+                notify(format!(
+                    "column \"{name}\" is DECIMAL({digits}, {scale}), and is read as DOUBLE; for exact values, declare it as a DECIMAL or as TEXT"
+                ));
+            }
+        }
+        let mut columns: Vec<usize> = sources.iter().flatten().copied().collect();
+        columns.sort_unstable();
+        let place =
+            |source: Option<usize>| Some((columns.binary_search(&source?).ok()?, schema.fields()[source?].clone()));
+        Ok(Places { sources: sources.into_iter().map(place).collect(), columns, refusal: self.refusal(schema) })
+    }
+
+    fn refusal(&self, schema: &Schema) -> Option<Error> {
+        let refuses = RefusesUnknown::new(&self.request, self.all.len(), true);
+        let folders = self.inferred_beside.as_ref().filter(|_| refuses.fields)?;
+        let found = sql_fields(schema, folders, &self.hints);
+        let all = Merge { folds_case: true, keeps_types: true }.fields(&self.all, &found);
+        let has_more_fields = self.request.columns.iter().any(|column| all[*column] != self.all[*column]);
+        (has_more_fields || (refuses.columns && all.len() > self.all.len())).then(|| unknown_column(&self.all, &all))
+    }
+
+    /// The request's tests on columns that a schema has with the table's own types, each with its position there.
+    pub fn tests(&self, places: &Places) -> Vec<(usize, &DataType, &ColumnPredicate)> {
+        let found = self.request.tests.iter().filter_map(|test| {
+            let at = self.request.columns.iter().position(|column| *self.all[*column].name() == test.column)?;
+            let ((place, stored), ty) = (places.sources[at].as_ref()?, self.all[self.request.columns[at]].data_type());
+            (types::canonical(stored.data_type(), self.hints.zone) == *ty).then_some((places.columns[*place], ty, test))
+        });
+        found.collect()
+    }
+
+    /// The wanted columns of a batch. Rows with a value that does not convert are bad.
+    pub fn conform(&self, batch: &RecordBatch, places: &Places) -> Result<Decoded> {
+        let (mut columns, mut flaws) = (vec![], BTreeMap::new());
+        if let Some(refusal) = &places.refusal {
+            flaws.extend((0..batch.num_rows()).map(|row| (row, (None, refusal.clone()))));
+        }
+        for ((field, mut conversion), source) in self.columns().zip(&places.sources) {
+            let to = field.data_type();
+            columns.push(match source {
+                None => new_null_array(to, batch.num_rows()),
+                Some((place, stored)) if matches!(stored.data_type(), DataType::Dictionary(_, values) if types::canonical(values, self.hints.zone) == DataType::Utf8) && *to == DataType::Utf8 => {
+                    types::recast_coded(batch.column(*place), to)?
+                }
+                Some((place, stored)) => conversion.convert(batch.column(*place), stored, to)?,
+            });
+            for Misfit { row, value, ty } in conversion.misfits {
+                let field = Field::new(field.name(), ty, true);
+                if !self.tolerance.tolerates_value(&value, &field) {
+                    flaws
+                        .entry(row)
+                        .or_insert_with(|| (Some(field.name().clone()), misfit(&value, &field, &self.hints)));
+                }
+            }
+        }
+        if !flaws.is_empty() {
+            let good: BooleanArray = (0..batch.num_rows()).map(|row| Some(!flaws.contains_key(&row))).collect();
+            columns = columns.iter().map(|column| filter(column, &good)).collect::<Result<_, _>>()?;
+        }
+        let bad = |(before, (row, (column, error)))| BadRow {
+            position: row - before,
+            extent: Extent { bytes: 0..0, line: row as u32 },
+            column,
+            error,
+            fatal: false,
+        };
+        Ok(Decoded {
+            columns,
+            rows: batch.num_rows() - flaws.len(),
+            bad: flaws.into_iter().enumerate().map(bad).collect(),
+            ..Decoded::default()
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! Tables of Parquet or Arrow IPC files. Their columns match by name, and convert to the table's types.
+
+mod conform;
+mod convert;
+mod footer;
+mod ipc;
+mod leaves;
+mod messages;
+mod parquet;
+mod ranges;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, ColumnPredicate, ColumnSearch, Decoded, Next, Partition, Sampled, ScanRequest};
+
+use self::conform::{Places, Wanted, first_number, position, sql_fields};
+pub use self::leaves::change_arrow_leaves;
+pub use self::messages::{MAX_MESSAGE_BYTES, Messages, body_bytes, too_large};
+use crate::api::Declaration;
+use crate::formats::infer::Hints;
+use crate::formats::schema::{Merge, merge_parts};
+use crate::formats::survey::{Survey, spread};
+use crate::formats::text::CsvOptions;
+use crate::io::listing::File;
+
+/// About the most bytes in a piece. Arrow's text cannot pass 2 GB in one array, and rows differ in length.
+const PIECE_BYTES: usize = 128 << 20;
+/// Files' columns of one name are one column, whose type holds the values of all.
+const UNION: Merge = Merge { folds_case: true, keeps_types: false };
+
+/// Rows of a file that can be decoded on any thread.
+struct Piece {
+    rows: usize,
+    /// Absent if none of them is wanted.
+    decode: Option<Box<dyn FnOnce() -> Result<RecordBatch> + Send>>,
+}
+
+/// An open file.
+trait Reader: Send {
+    fn schema(&self) -> &Schema;
+
+    /// The number of rows, if the file says.
+    fn rows(&self) -> Option<u64>;
+
+    /// Says that no row is wanted unless a column, read as a type, passes a test.
+    fn narrow(&mut self, _column: usize, _: &DataType, _: &ColumnPredicate) {}
+
+    /// The next rows, with the given columns (ascending) of the file.
+    fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>>;
+}
+
+fn open(file: &File, is_parquet: bool) -> Result<Box<dyn Reader>> {
+    if is_parquet { self::parquet::open(file) } else { ipc::open(file) }
+}
+
+#[derive(Clone)]
+struct Columnar {
+    files: Vec<File>,
+    is_parquet: bool,
+    fields: Fields,
+    /// The columns that come from the names of folders.
+    folders: Fields,
+    is_inferred: bool,
+    /// Whether the columns were inferred from the schema of each of its files.
+    is_inferred_from_all: bool,
+    hints: Hints,
+}
+
+pub fn survey(
+    files: &[File],
+    is_parquet: bool,
+    declaration: &Declaration,
+    folders: &Fields,
+    is_inferred: bool,
+) -> Result<Box<dyn Survey>> {
+    let hints = Hints::new(&declaration.options, declaration.zone)?;
+    let of_text = [&CsvOptions::OF_ROWS[..], &["skip_lines"]].concat();
+    declaration.options.misplaced(&of_text, "Parquet or Arrow").map_or(Ok(()), Err)?;
+    let mut fields = declaration.fields.clone().unwrap_or_default();
+    for file in spread(files).filter(|_| declaration.fields.is_none()) {
+        fields = UNION.fields(&fields, &sql_fields(open(file, is_parquet)?.schema(), folders, &hints));
+    }
+    let is_inferred_from_all = declaration.fields.is_none() && spread(files).count() == files.len();
+    Ok(Box::new(Columnar {
+        is_inferred_from_all,
+        files: files.to_vec(),
+        is_parquet,
+        fields,
+        folders: folders.clone(),
+        is_inferred,
+        hints,
+    }))
+}
+
+impl Columnar {
+    /// A number from the start of a column that is stored as numbers.
+    fn typical(&self, field: &Field) -> Option<f64> {
+        let mut reader = open(self.files.first()?, self.is_parquet).ok()?;
+        let column = position(reader.schema(), field)
+            .filter(|column| reader.schema().field(*column).data_type().is_numeric())?;
+        let batch = (reader.next(&[column]).ok()??.decode?)().ok()?;
+        first_number(batch.column(0))
+    }
+}
+
+impl Survey for Columnar {
+    fn fields(&self) -> &Fields {
+        &self.fields
+    }
+
+    fn all_fields(&self, files: &[File], census: &ColumnSearch) -> Result<Fields> {
+        if self.is_inferred_from_all {
+            return Ok(self.fields.clone());
+        }
+        let fields_of = |file: &File| Ok(sql_fields(open(file, self.is_parquet)?.schema(), &self.folders, &self.hints));
+        Ok(UNION.fields(&self.fields, &merge_parts(files, UNION, census, fields_of)?))
+    }
+
+    fn sampled(&self, column: usize) -> Sampled {
+        self.hints.unit_of(self.typical(&self.fields[column]))
+    }
+
+    fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
+        let inferred_beside = self.is_inferred.then(|| self.folders.clone());
+        let wanted =
+            Arc::new(Wanted::new(&self.fields, inferred_beside, &self.hints, request, |field| self.typical(field))?);
+        let partition = |file: &File| {
+            Box::new(FilePartition {
+                file: file.clone(),
+                is_parquet: self.is_parquet,
+                wanted: wanted.clone(),
+                open: None,
+                piece: None,
+                row: 0,
+                skip: 0,
+            }) as _
+        };
+        Ok(files.iter().map(partition).collect())
+    }
+}
+
+/// A piece that several morsels take parts of. The first to need it decodes it.
+type SharedPiece = Arc<std::sync::LazyLock<Result<RecordBatch>, Box<dyn FnOnce() -> Result<RecordBatch> + Send>>>;
+
+struct Opened {
+    reader: Box<dyn Reader>,
+    places: Arc<Places>,
+}
+
+struct FilePartition {
+    file: File,
+    is_parquet: bool,
+    wanted: Arc<Wanted>,
+    open: Option<Opened>,
+    /// The current piece, and its rows that no morsel has yet.
+    piece: Option<(SharedPiece, Range<usize>)>,
+    row: u64,
+    skip: u64,
+}
+
+impl FilePartition {
+    fn opened(&self) -> Result<Opened> {
+        let mut reader = open(&self.file, self.is_parquet)?;
+        let places = self.wanted.find(reader.schema(), &self.file.name())?;
+        for (column, ty, test) in self.wanted.tests(&places) {
+            reader.narrow(column, ty, test);
+        }
+        Ok(Opened { reader, places: places.into() })
+    }
+}
+
+impl Partition for FilePartition {
+    fn name(&self) -> String {
+        self.file.name()
+    }
+
+    fn next(&mut self) -> Result<Next> {
+        if self.open.is_none() {
+            self.open = Some(self.opened()?);
+        }
+        let Opened { reader, places } = self.open.as_mut().expect("it was just opened");
+        let (piece, left) = loop {
+            if let Some(current) = self.piece.as_mut().filter(|(_, left)| left.start < left.end) {
+                break current;
+            }
+            let Some(Piece { rows, decode }) = reader.next(&places.columns)? else { return Ok(Next::End) };
+            let Some(decode) = decode else {
+                self.row += rows as u64;
+                continue;
+            };
+            let skipped = self.skip.saturating_sub(self.row).min(rows as u64);
+            self.row += skipped;
+            self.piece = Some((Arc::new(std::sync::LazyLock::new(decode)), skipped as usize..rows));
+        };
+        // Cutting a piece up makes workers wait for each other, so it is done only when asked for.
+        let most = Some(self.wanted.request.morsel_rows).filter(|rows| *rows < 1 << 16 || !self.is_parquet);
+        let rows = left.start..left.end.min(left.start.saturating_add(most.unwrap_or(usize::MAX)));
+        let span = self.row..self.row + rows.len() as u64;
+        let progress_bytes =
+            reader.rows().map_or(0, |all| (self.file.size_bytes as f64 * rows.len() as f64 / all as f64) as u64);
+        let (mut piece, wanted, places) = (Some(piece.clone()), self.wanted.clone(), places.clone());
+        (left.start, self.row) = (rows.end, span.end);
+        self.piece.take_if(|(_, left)| left.start == left.end);
+        Ok(Next::Morsel(Box::new(move |_| {
+            let piece = piece.take().ok_or_else(|| Error::internal("a piece is decoded twice"))?;
+            let batch =
+                std::sync::LazyLock::force(&piece).as_ref().map_err(Error::clone)?.slice(rows.start, rows.len());
+            Ok(Decoded {
+                span: span.clone(),
+                progress_bytes,
+                lines_before: Some(span.start),
+                ..wanted.conform(&batch, &places)?
+            })
+        })))
+    }
+
+    fn start(&self) -> Result<Bookmark> {
+        Ok(Bookmark { position: 0, detail: self.file.fingerprint()? })
+    }
+
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
+        self.file.as_it_was(&bookmark.detail, false).map(|_| self.skip = bookmark.position)
+    }
+}

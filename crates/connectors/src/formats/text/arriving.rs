@@ -1,0 +1,78 @@
+//! The text of one connection, which is handed in as it comes. Only whole records become morsels.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Next, Partition, ScanRequest};
+
+use super::partition::{Input, TextPartition, too_long};
+use super::{MAX_RECORD_BYTES, Settings, Table};
+use crate::formats::FileFormat;
+
+const PIECE_BYTES: usize = 1 << 20;
+
+/// The bytes that have come, and whether they are the last.
+#[derive(Clone, Default)]
+struct Tray(Arc<Mutex<(VecDeque<u8>, bool)>>);
+
+impl Read for Tray {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (bytes, has_ended) = &mut *self.0.lock();
+        if bytes.is_empty() && !*has_ended { Err(ErrorKind::WouldBlock.into()) } else { bytes.read(buffer) }
+    }
+}
+
+pub struct Arriving {
+    tray: Tray,
+    partition: TextPartition,
+}
+
+impl Arriving {
+    /// With no format, its first line tells CSV from JSON.
+    pub fn new(
+        name: &str,
+        fields: Fields,
+        settings: Settings,
+        format: Option<FileFormat>,
+        request: Arc<ScanRequest>,
+    ) -> Self {
+        let (table, tray) = (Table::new(settings, format, fields), Tray::default());
+        let input = Input::new(name.into(), None, Box::new(tray.clone()), &table);
+        Arriving { tray, partition: TextPartition::new(input, table.into(), None, request) }
+    }
+
+    pub fn take(&mut self, bytes: &[u8], give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
+        for piece in bytes.chunks(PIECE_BYTES) {
+            if self.partition.unread().len() + piece.len() > MAX_RECORD_BYTES {
+                return Err(too_long());
+            }
+            self.tray.0.lock().0.extend(piece);
+            self.drain(give)?;
+        }
+        Ok(())
+    }
+
+    /// A last line with no end may have been cut short, unless it is a whole JSON object.
+    pub fn finish(&mut self, give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
+        let rest = self.partition.unread().trim_ascii();
+        let is_whole = matches!(rest, [] | [b']'])
+            || (matches!(rest, [b'{' | b'[', ..]) && serde_json::from_slice::<serde::de::IgnoredAny>(rest).is_ok());
+        if !is_whole && self.partition.has_unended_record() {
+            return Err(Error::data(format!("it ended in the middle of a row, {} bytes long so far", rest.len()))
+                .hint("end each row with a line break, the last too"));
+        }
+        self.tray.0.lock().1 = true;
+        self.drain(give)
+    }
+
+    fn drain(&mut self, give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
+        while let morsel @ Next::Morsel(_) = self.partition.next()? {
+            give(morsel)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! Splits records into cells.
+//!
+//! A quote opens a cell only at its start. Cells with no quotes lose the spaces around them.
+
+use std::borrow::Cow;
+
+use crate::formats::text::rows::find_either;
+
+/// The characters that have a meaning in one file. A run of spaces is one separator.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub delimiter: u8,
+    pub newline: u8,
+    pub quote: Option<u8>,
+    pub escape: Option<Escape>,
+    /// A line that starts with this is a comment, unless it has at least `least_data_cells` cells.
+    pub comment: Option<u8>,
+    pub least_data_cells: usize,
+    /// Whether such a line is a comment even so, if a space follows the mark.
+    pub has_spaced_comments: bool,
+}
+
+/// A character that takes the meaning from the next.
+#[derive(Clone, Copy)]
+pub struct Escape {
+    pub byte: u8,
+    /// Whether it works in every cell and before any character, and makes `n`, `r`, `t` and `0` control characters.
+    /// Otherwise it works only inside quotes, before a quote or before itself.
+    pub is_everywhere: bool,
+}
+
+/// Where a cell's text is, inside any quotes.
+#[derive(Clone, Copy)]
+pub struct Cell {
+    start: u32,
+    end: u32,
+    pub is_quoted: bool,
+    /// Whether it has an escape or a doubled quote.
+    is_escaped: bool,
+}
+
+/// A record that has been split. A comment is a record with no cells.
+#[derive(Default)]
+pub struct Record {
+    /// Where its text ends, and where the next record starts.
+    pub end: usize,
+    pub next: usize,
+    /// Whether a line end closed it.
+    pub closed: bool,
+    /// The line ends inside its cells.
+    pub inner_lines: u32,
+    pub flaw: Option<&'static str>,
+}
+
+impl Cell {
+    /// Returns the text as it is written, without its quotes or its padding.
+    #[inline]
+    pub fn written(self, bytes: &[u8]) -> &[u8] {
+        let text = &bytes[self.start as usize..self.end as usize];
+        if self.is_quoted { text } else { text.trim_ascii() }
+    }
+
+    #[inline]
+    pub fn text<'a>(self, bytes: &'a [u8], dialect: &Dialect) -> Cow<'a, [u8]> {
+        if self.is_escaped { self.unescaped(bytes, dialect).into() } else { self.written(bytes).into() }
+    }
+
+    fn unescaped(self, bytes: &[u8], dialect: &Dialect) -> Vec<u8> {
+        let mut rest = &bytes[self.start as usize..self.end as usize];
+        // Padding is trimmed only after the last escaped character.
+        let (mut text, mut kept) = (Vec::with_capacity(rest.len()), 0);
+        let quote = dialect.quote.filter(|_| self.is_quoted);
+        while let [byte, after @ ..] = rest {
+            let escape = dialect.escape.filter(|escape| escape.byte == *byte);
+            let meant = after.first().and_then(|next| match escape {
+                Some(Escape { is_everywhere: true, .. }) => {
+                    Some(b"nrt0".iter().position(|letter| letter == next).map_or(*next, |at| b"\n\r\t\0"[at]))
+                }
+                Some(_) => (next == byte || Some(*next) == quote).then_some(*next),
+                None => (Some(*byte) == quote).then_some(*next),
+            });
+            text.push(meant.unwrap_or(*byte));
+            rest = &after[usize::from(meant.is_some())..];
+            if meant.is_some() || self.is_quoted || !byte.is_ascii_whitespace() {
+                kept = text.len();
+            }
+        }
+        text.truncate(kept);
+        text
+    }
+
+    #[inline]
+    pub fn is_blank(self, bytes: &[u8]) -> bool {
+        !self.is_quoted && bytes[self.start as usize..self.end as usize].trim_ascii_start().is_empty()
+    }
+
+    /// Whether it is blank, or has nothing between its quotes.
+    #[inline]
+    pub fn is_empty(self, bytes: &[u8]) -> bool {
+        self.start == self.end || self.is_blank(bytes)
+    }
+}
+
+impl Dialect {
+    /// Splits the record at `at` into `cells`.
+    #[inline]
+    pub fn split(&self, bytes: &[u8], mut at: usize, cells: &mut Vec<Cell>) -> Record {
+        let mut record = Record::default();
+        cells.clear();
+        if self.comment.is_some()
+            && let Some(comment) = self.comment_at(bytes, at)
+        {
+            return comment;
+        }
+        let escape = self.escape.filter(|escape| escape.is_everywhere);
+        loop {
+            while bytes.get(at) == Some(&b' ') {
+                at += 1;
+            }
+            let start = at;
+            if let Some(quote) = self.quote.filter(|quote| bytes.get(at) == Some(quote)) {
+                at = self.quoted(bytes, at, quote, cells, &mut record);
+            } else if let Some(escape) = escape {
+                at = self.escaped(bytes, at, escape.byte, cells, &mut record);
+            } else {
+                at = find_either(bytes, at, self.delimiter, self.newline);
+                cells.push(Cell { start: start as u32, end: at as u32, is_quoted: false, is_escaped: false });
+            }
+            if bytes.get(at) != Some(&self.delimiter) {
+                (record.closed, record.next) = (at < bytes.len(), bytes.len().min(at + 1));
+                record.end = at - usize::from(at > start && bytes[at - 1] == b'\r');
+                return record;
+            }
+            at += 1;
+        }
+    }
+
+    fn comment_at(&self, bytes: &[u8], at: usize) -> Option<Record> {
+        let rest = bytes.get(at..).filter(|rest| rest.first() == self.comment.as_ref())?;
+        let line = &rest[..memchr::memchr(self.newline, rest).unwrap_or(rest.len())];
+        let end = at + line.len();
+        let record = Record { end, next: bytes.len().min(end + 1), closed: end < bytes.len(), ..Record::default() };
+        let is_spaced = self.has_spaced_comments && line.get(1).is_none_or(u8::is_ascii_whitespace);
+        (is_spaced || memchr::memchr_iter(self.delimiter, line).count() + 1 < self.least_data_cells).then_some(record)
+    }
+
+    /// Takes the quoted cell at `open`, and returns where it ends.
+    fn quoted(&self, bytes: &[u8], open: usize, quote: u8, cells: &mut Vec<Cell>, record: &mut Record) -> usize {
+        let (mut at, mut is_escaped) = (open + 1, false);
+        let escape = self.escape.map_or(quote, |escape| escape.byte);
+        let close = loop {
+            let Some(found) = memchr::memchr3(quote, escape, self.newline, &bytes[at..]).map(|found| at + found) else {
+                record.flaw = Some("a quote is never closed");
+                cells.push(Cell { start: open as u32 + 1, end: bytes.len() as u32, is_quoted: true, is_escaped });
+                return bytes.len();
+            };
+            let (byte, next) = (bytes[found], bytes.get(found + 1).copied());
+            at = found + 1;
+            if byte == self.newline {
+                record.inner_lines += 1;
+            } else if byte == quote && next != Some(quote) {
+                break found;
+            } else {
+                is_escaped = true;
+                at += usize::from(next == Some(quote) || next == Some(escape));
+            }
+        };
+        cells.push(Cell { start: open as u32 + 1, end: close as u32, is_quoted: true, is_escaped });
+        let end = find_either(bytes, close + 1, self.delimiter, self.newline);
+        if !bytes[close + 1..end].trim_ascii().is_empty() {
+            record.flaw = Some("text follows a closing quote");
+        }
+        end
+    }
+
+    /// Takes the cell at `start`, which has no quotes and may have escapes, and returns where it ends.
+    fn escaped(&self, bytes: &[u8], start: usize, escape: u8, cells: &mut Vec<Cell>, record: &mut Record) -> usize {
+        let (mut at, mut is_escaped) = (start, false);
+        loop {
+            at += memchr::memchr3(escape, self.delimiter, self.newline, &bytes[at..]).unwrap_or(bytes.len() - at);
+            if bytes.get(at) != Some(&escape) {
+                cells.push(Cell { start: start as u32, end: at as u32, is_quoted: false, is_escaped });
+                return at;
+            }
+            record.inner_lines += u32::from(bytes.get(at + 1) == Some(&self.newline));
+            (at, is_escaped) = (bytes.len().min(at + 2), true);
+        }
+    }
+
+    /// Returns the first place at which a line end may stop being the end of a record.
+    pub fn first_special(&self, bytes: &[u8]) -> Option<usize> {
+        match (self.quote, self.escape) {
+            (Some(quote), Some(escape)) => memchr::memchr2(quote, escape.byte, bytes),
+            (quote, escape) => memchr::memchr(quote.or(escape.map(|escape| escape.byte))?, bytes),
+        }
+    }
+}

@@ -1,0 +1,422 @@
+//! One file or pipe of text, cut into morsels.
+//!
+//! A plain file is cut into ranges of bytes, which workers read and decode at the same time. Each
+//! takes the records that start in its range, guessing that the first starts after a line end.
+//! Anything else can only be read in order, and is cut at the true ends of records as it is read.
+
+use std::io::{ErrorKind, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, RowText, ScanRequest};
+
+use super::rows::{Flaw, Rows};
+use super::{Columns, Decoder, Layout, MAX_RECORD_BYTES, Sample, Table};
+use crate::formats::FileFormat;
+use crate::formats::infer::SAMPLE_ROWS;
+use crate::io::bytes::{Coding, HEAD_BYTES, Pipe, Reopening, Stream, Text, Waker};
+use crate::io::follow::Unfinished;
+use crate::io::listing::File;
+
+/// The most bytes in a morsel, unless a record is longer.
+const MORSEL_BYTES: usize = 1 << 20;
+
+pub fn too_long() -> Error {
+    Error::data(format!("a row is longer than the limit of {} MB", MAX_RECORD_BYTES >> 20))
+        .hint("look for a quote that is never closed; write a large JSON document as an array or as lines")
+}
+
+/// A stream of text, and what has been read of it but not used.
+pub struct Input {
+    pub name: String,
+    file: Option<File>,
+    stream: Stream,
+    coding: Arc<Mutex<Option<Coding>>>,
+    pub waker: Waker,
+    buffer: Vec<u8>,
+    used: usize,
+    pub ended: bool,
+}
+
+impl Input {
+    pub(super) fn new(name: String, file: Option<File>, stream: Stream, table: &Table) -> Input {
+        let (text, coding) = Text::new(stream, table.settings.encoding, table.format.get() != Some(&FileFormat::Json));
+        Input {
+            name,
+            file,
+            stream: Box::new(text),
+            coding,
+            waker: Waker::default(),
+            buffer: vec![],
+            used: 0,
+            ended: false,
+        }
+    }
+
+    pub fn file(file: &File, table: &Table, follows: bool) -> Result<Input> {
+        let stream: Stream = match follows {
+            true => Box::new(Unfinished::new(&file.path)),
+            false => Box::new(Reopening::new(file)),
+        };
+        Ok(Input::new(file.name(), Some(file.clone()), stream, table))
+    }
+
+    /// Standard input if the path is `-`.
+    pub fn pipe(path: &str, table: &Table) -> Result<Input> {
+        let failure = |error| Error::io(format!("read {path}"), error);
+        let mut input = match path {
+            "-" => Input::new("stdin".into(), None, Box::new(crate::io::stdin::Stdin), table),
+            _ => Input::new(path.into(), None, Box::new(std::fs::File::open(path).map_err(failure)?), table),
+        };
+        input.stream = Box::new(Pipe::spawn(input.stream, input.waker.clone()).map_err(failure)?);
+        Ok(input)
+    }
+
+    pub fn unread(&self) -> &[u8] {
+        &self.buffer[self.used..]
+    }
+
+    /// Passes over some of the unread bytes.
+    pub fn consume(&mut self, bytes: usize) {
+        self.used += bytes;
+    }
+
+    /// Reads until `bytes` are unread, or there is no more for now.
+    pub fn fill(&mut self, bytes: usize) -> Result<()> {
+        let missing = bytes.saturating_sub(self.unread().len());
+        if missing == 0 || self.ended {
+            return Ok(());
+        }
+        self.buffer.drain(..std::mem::take(&mut self.used));
+        let wanted = missing.max(64 << 10);
+        match self.stream.by_ref().take(wanted as u64).read_to_end(&mut self.buffer) {
+            Ok(count) => self.ended = count < wanted,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) => return Err(Error::io(format!("read {}", self.name), error)),
+        }
+        Ok(())
+    }
+
+    /// Reads enough to tell the layout: some whole lines, unless there are no more.
+    pub fn fill_head(&mut self) -> Result<()> {
+        let mut wanted = HEAD_BYTES;
+        loop {
+            self.fill(wanted)?;
+            let lines = memchr::memchr2_iter(b'\n', b'\r', self.unread()).take(8).count();
+            if lines == 8 || self.unread().len() < wanted || wanted >= 4 << 20 {
+                return Ok(());
+            }
+            wanted *= 2;
+        }
+    }
+
+    /// The usual length of a line.
+    pub fn line_bytes(&self, layout: &dyn Layout) -> usize {
+        self.unread().len() / (memchr::memchr_iter(layout.newline(), self.unread()).count() + 1) + 1
+    }
+
+    /// The file, if the text is its own bytes.
+    pub fn plain_file(&self) -> Option<File> {
+        let coding = (*self.coding.lock())?;
+        self.file.clone().filter(|_| !coding.compressed && coding.encoding.is_none())
+    }
+}
+
+/// What a partition's morsels share.
+struct Format {
+    layout: Box<dyn Layout>,
+    decoder: Box<Decoder>,
+}
+
+impl Format {
+    /// Decodes `bytes[start..]`, which come after `lines` lines that no other morsel has counted.
+    fn decode(&self, bytes: Vec<u8>, start: usize, lines: u32, span: Range<u64>) -> Result<Decoded> {
+        let mut rows =
+            Rows { line: lines, is_utf8: simdutf8::basic::from_utf8(&bytes[start..]).is_ok(), ..Rows::default() };
+        let columns = (self.decoder)(&bytes, start, &mut rows)?;
+        Ok(Self::decoded(columns, rows, bytes, span))
+    }
+
+    /// A morsel that is only a record past the limit, so that the error has its line.
+    fn refuse(&self, lines: u32, span: Range<u64>) -> Result<Decoded> {
+        let mut rows = Rows { line: lines, ..Rows::default() };
+        let columns = (self.decoder)(&[], 0, &mut rows)?;
+        rows.add(0..0, Err(Box::new(Flaw { error: too_long(), column: None, fatal: true })));
+        Ok(Self::decoded(columns, rows, vec![], span))
+    }
+
+    fn decoded(columns: Vec<arrow::array::ArrayRef>, rows: Rows, bytes: Vec<u8>, span: Range<u64>) -> Decoded {
+        let count = rows.good.len();
+        let text = Some(RowText { bytes, rows: rows.good, lines: rows.line.into() });
+        Decoded {
+            columns,
+            rows: count,
+            progress_bytes: span.end - span.start,
+            span,
+            text,
+            bad: rows.bad,
+            ..Decoded::default()
+        }
+    }
+
+    /// Decodes the records that start in `range` of a file.
+    fn decode_range(&self, file: &File, range: Range<u64>, start: Option<u64>, lines: u32) -> Result<Decoded> {
+        let size = &file.size_bytes;
+        let from = start.unwrap_or(range.start - 1);
+        let (mut bytes, mut slack) = (vec![], 4096);
+        let target = range.end.saturating_sub(from) as usize;
+        let decoded = loop {
+            let wanted = ((target + slack) as u64).min(size - from) - bytes.len() as u64;
+            let count = file.read_range(from + bytes.len() as u64, wanted, &mut bytes);
+            if count.map_err(|error| file.unreadable(error))? < wanted as usize {
+                return Err(Error::io(format!("read {}", file.name()), "it shrank while it was read"));
+            }
+            let first =
+                if start.is_some() { Some(0) } else { memchr::memchr(self.layout.newline(), &bytes).map(|at| at + 1) };
+            let Some(first) = first else { break self.decode(vec![], 0, lines, u64::MAX..u64::MAX)? };
+            let mut end = first + if first < target { self.layout.cut(&bytes[first..], target - first) } else { 0 };
+            if end < target && from + bytes.len() as u64 == *size {
+                end = bytes.len();
+            }
+            let span = from + first as u64..from + end as u64;
+            if end >= target {
+                bytes.truncate(end);
+                break self.decode(bytes, first, lines, span)?;
+            }
+            if slack > MAX_RECORD_BYTES {
+                let before = memchr::memchr_iter(self.layout.newline(), &bytes[first..end]).count();
+                break self.refuse(lines + before as u32, span)?;
+            }
+            slack *= 4;
+            slack = slack.min(MAX_RECORD_BYTES + 1);
+        };
+        Ok(Decoded { guessed: start.is_none(), ..decoded })
+    }
+}
+
+pub struct TextPartition {
+    input: Input,
+    table: Arc<Table>,
+    columns: Option<Arc<Columns>>,
+    request: Arc<ScanRequest>,
+    format: Option<Arc<Format>>,
+    /// The file, if it is read by ranges.
+    ranged: Option<Arc<File>>,
+    morsel_bytes: usize,
+    /// Where the next morsel starts, and whether that is known to be the start of a record.
+    position: u64,
+    at_record: bool,
+    /// Records that end at or before this are passed over, and whether their lines are to be counted.
+    skip: (u64, bool),
+    /// Lines that have been passed, and that the next morsel counts.
+    lines: u32,
+    last_byte: Option<u8>,
+    /// What is still to be reported of the file's size, if its text has another length.
+    unreported_bytes: Option<u64>,
+}
+
+impl TextPartition {
+    pub(super) fn new(
+        input: Input,
+        table: Arc<Table>,
+        columns: Option<Arc<Columns>>,
+        request: Arc<ScanRequest>,
+    ) -> Self {
+        let (format, ranged, last_byte, unreported_bytes) = (None, None, None, None);
+        TextPartition {
+            input,
+            table,
+            columns,
+            request,
+            format,
+            ranged,
+            morsel_bytes: 0,
+            position: 0,
+            at_record: true,
+            skip: (0, true),
+            lines: 0,
+            last_byte,
+            unreported_bytes,
+        }
+    }
+
+    /// Has it pass over the records that end at or before a position. `counts_lines` says that no earlier run has.
+    pub(super) fn skip(&mut self, position: u64, counts_lines: bool) {
+        self.skip = (position, counts_lines);
+    }
+
+    /// Where its last morsel ends.
+    pub(super) fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Frees the memory that it does not need while it waits, as thousands of followed files may.
+    pub(super) fn release_buffer(&mut self) {
+        self.input.buffer.drain(..std::mem::take(&mut self.input.used));
+        self.input.buffer.shrink_to_fit();
+    }
+
+    /// What has been read and is in no morsel.
+    pub(super) fn unread(&self) -> &[u8] {
+        self.input.unread()
+    }
+
+    /// Whether that is part of a record, and not just lines that come before any.
+    pub(super) fn has_unended_record(&self) -> bool {
+        self.format.is_some()
+            || !self.unread().ends_with(b"\n")
+            || memchr::memchr_iter(b'"', self.unread()).count() % 2 == 1
+    }
+
+    /// Settles the layout, if enough has come.
+    fn settle(&mut self) -> Result<Option<Arc<Format>>> {
+        let (input, table) = (&mut self.input, &self.table);
+        input.fill_head()?;
+        let head = input.unread();
+        let lines = memchr::memchr_iter(super::newline_of(head), head.trim_ascii_start()).count() as u64;
+        if !input.ended && head.len() < HEAD_BYTES && lines <= table.settings.skip_lines.unwrap_or(0) {
+            return Ok(None);
+        }
+        let layout = table.layout(head, input.ended)?;
+        let columns = match self.columns.take() {
+            Some(columns) => columns,
+            None => {
+                let mut sample = Sample::new(table);
+                sample.add_head(input, table, SAMPLE_ROWS)?;
+                if sample.rows == 0 && !input.ended && layout.cut(&input.unread()[layout.start()..], 1) == 0 {
+                    return Ok(None);
+                }
+                table.columns(table.readings.get_or_init(|| sample.readings(table)), &self.request)?
+            }
+        };
+        let notify = |notice: String| (self.request.notify)(format!("{}: {notice}", input.name));
+        if let Some(Coding { encoding: Some(encoding), guessed: true, .. }) = *input.coding.lock() {
+            notify(format!(
+                "the text is not UTF-8, and is read as {}; if that is wrong, set the option encoding",
+                encoding.name()
+            ));
+        }
+        let decoder = layout.decoder(columns, &notify)?;
+        self.morsel_bytes =
+            self.request.morsel_rows.saturating_mul(input.line_bytes(layout.as_ref())).min(MORSEL_BYTES);
+        self.ranged = input
+            .plain_file()
+            .filter(|_| layout.is_splittable() && !input.ended && !table.settings.follows)
+            .map(Arc::new);
+        self.unreported_bytes =
+            input.file.as_ref().filter(|_| input.plain_file().is_none()).map(|file| file.size_bytes);
+        self.pass(layout.start(), layout.newline());
+        if self.ranged.is_some() {
+            self.position = self.position.max(self.skip.0);
+            (self.input.buffer, self.input.used, self.input.stream) = (vec![], 0, Box::new(std::io::empty()));
+        }
+        Ok(Some(self.format.insert(Arc::new(Format { layout, decoder })).clone()))
+    }
+
+    /// Passes over bytes that no morsel gets.
+    fn pass(&mut self, bytes: usize, newline: u8) {
+        if self.skip.1 {
+            self.lines += memchr::memchr_iter(newline, &self.input.unread()[..bytes]).count() as u32;
+        }
+        self.take(bytes);
+    }
+
+    fn take(&mut self, bytes: usize) -> &[u8] {
+        let taken = &self.input.buffer[self.input.used..][..bytes];
+        self.last_byte = taken.trim_ascii_end().last().copied().or(self.last_byte);
+        (self.input.used, self.position) = (self.input.used + bytes, self.position + bytes as u64);
+        taken
+    }
+
+    fn next_range(&mut self, format: Arc<Format>, file: Arc<File>) -> Next {
+        if self.position >= file.size_bytes {
+            return Next::End;
+        }
+        let range = self.position..file.size_bytes.min(self.position + self.morsel_bytes as u64);
+        let (known, lines) =
+            (std::mem::take(&mut self.at_record).then_some(range.start), std::mem::take(&mut self.lines));
+        self.position = range.end;
+        Next::Morsel(Box::new(move |start: Option<u64>| {
+            format.decode_range(&file, range.clone(), start.or(known), lines)
+        }))
+    }
+
+    fn next_block(&mut self, format: Arc<Format>) -> Result<Next> {
+        let mut wanted = self.morsel_bytes + 4096;
+        let length = loop {
+            self.input.fill(wanted)?;
+            let (unread, skipping) = (self.input.unread(), self.skip.0.saturating_sub(self.position) as usize);
+            let skipped = format.layout.cut(&unread[..skipping.min(unread.len())], usize::MAX);
+            let skipped = if self.input.ended && skipping >= unread.len() { unread.len() } else { skipped };
+            if skipped > 0 {
+                self.pass(skipped, format.layout.newline());
+                continue;
+            }
+            match format.layout.cut(unread, self.morsel_bytes) {
+                _ if unread.is_empty() && self.input.ended => {
+                    return format.layout.check_end(self.last_byte).map(|()| Next::End);
+                }
+                0 if self.input.ended => break unread.len(),
+                0 if unread.len() > MAX_RECORD_BYTES => {
+                    let (lines, at) = (self.lines, self.position);
+                    (self.input.buffer, self.input.used, self.input.ended) = (vec![], 0, true);
+                    return Ok(Next::Morsel(Box::new(move |_| format.refuse(lines, at..at))));
+                }
+                0 if unread.len() < wanted => return Ok(Next::Pending),
+                0 => wanted = (2 * unread.len()).min(MAX_RECORD_BYTES + 1),
+                length => break length,
+            }
+        };
+        let (span, lines) = (self.position..self.position + length as u64, std::mem::take(&mut self.lines));
+        let mut bytes = self.take(length).to_vec();
+        // Compressed text is taken to be five times its file; the last morsel makes up the rest.
+        let is_last = self.input.ended && self.input.unread().is_empty();
+        let progress = self.unreported_bytes.as_mut().map(|left| {
+            let share = if is_last { *left } else { (length as u64 / 5).min(*left / 4) };
+            *left -= share;
+            share
+        });
+        Ok(Next::Morsel(Box::new(move |_| {
+            let decoded = format.decode(std::mem::take(&mut bytes), 0, lines, span.clone())?;
+            Ok(Decoded { progress_bytes: progress.unwrap_or(decoded.progress_bytes), ..decoded })
+        })))
+    }
+}
+
+impl Partition for TextPartition {
+    fn name(&self) -> String {
+        self.input.name.clone()
+    }
+
+    fn next(&mut self) -> Result<Next> {
+        let Some(format) = self.format.clone().map_or_else(|| self.settle(), |format| Ok(Some(format)))? else {
+            return Ok(Next::Pending);
+        };
+        let next = match self.ranged.clone() {
+            Some(file) => self.next_range(format, file),
+            None => self.next_block(format)?,
+        };
+        if self.input.ended && self.input.unread().is_empty() {
+            // Ten thousand files may wait for their turn to end; none keeps its buffers meanwhile.
+            (self.input.buffer, self.input.used, self.input.stream) = (vec![], 0, Box::new(std::io::empty()));
+        }
+        Ok(next)
+    }
+
+    fn start(&self) -> Result<Bookmark> {
+        let detail = self.input.file.as_ref().map(File::fingerprint).transpose()?;
+        Ok(Bookmark { position: 0, detail: detail.unwrap_or_default() })
+    }
+
+    /// A pipe cannot go back, so what it has now is taken to come next.
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
+        let Some(file) = &self.input.file else { return Ok(()) };
+        let file = file.as_it_was(&bookmark.detail, true)?;
+        let stream = Box::new(Reopening::new(&file).take(file.size_bytes));
+        self.input = Input::new(file.name(), Some(file), stream, &self.table);
+        self.skip(bookmark.position, bookmark.position == 0);
+        Ok(())
+    }
+}

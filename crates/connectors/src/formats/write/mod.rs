@@ -1,0 +1,6 @@
+//! Writes rows as files of each format, and as text for a terminal.
+
+pub mod encoder;
+mod parquet;
+pub mod print;
+mod table;

@@ -1,0 +1,110 @@
+//! Writes Parquet. Arrow's writer takes no INTERVAL, so those are packed into Parquet's twelve bytes here.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, FixedSizeBinaryBuilder, RecordBatch, make_array};
+use arrow::datatypes::{DataType, Field, Fields, IntervalMonthDayNano, IntervalMonthDayNanoType, Schema, SchemaRef};
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+use tailrace_common::text::interval;
+use tailrace_common::{Error, Result, types};
+
+use super::print::unwritable;
+use crate::formats::columnar::change_arrow_leaves;
+
+const PACKED: DataType = DataType::FixedSizeBinary(12);
+const GROUP_ROWS: usize = 1 << 17;
+const GROUP_BYTES: usize = 256 << 20;
+
+pub struct ParquetWriter {
+    writer: ArrowWriter<File>,
+    /// The schema with bytes in the place of intervals, if it has any.
+    packed: Option<SchemaRef>,
+}
+
+impl ParquetWriter {
+    pub fn new(file: File, schema: &SchemaRef) -> io::Result<ParquetWriter> {
+        let pack =
+            &mut |leaf: Field| if *leaf.data_type() == types::INTERVAL { leaf.with_data_type(PACKED) } else { leaf };
+        let fields: Fields = schema.fields().iter().map(|field| change_arrow_leaves(field, pack)).collect();
+        let packed = (fields != *schema.fields()).then(|| Arc::new(Schema::new(fields)));
+        let properties = WriterProperties::builder()
+            .set_compression(Compression::SNAPPY)
+            .set_max_row_group_row_count(Some(GROUP_ROWS))
+            .set_max_row_group_bytes(Some(GROUP_BYTES));
+        let options = ArrowWriterOptions::new()
+            .with_properties(properties.build())
+            .with_parquet_schema(ArrowSchemaConverter::new().convert(schema)?)
+            .with_skip_arrow_metadata(packed.is_some());
+        let writer = ArrowWriter::try_new_with_options(file, packed.as_ref().unwrap_or(schema).clone(), options)?;
+        Ok(ParquetWriter { writer, packed })
+    }
+
+    pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
+        let Some(schema) = &self.packed else { return Ok(self.writer.write(batch)?) };
+        // A copy holds only the values of its own rows, where a slice of lists holds those of other rows too.
+        let all = arrow::array::UInt32Array::from_iter_values(0..batch.num_rows() as u32);
+        let column = |(column, field): (&ArrayRef, &Arc<Field>)| {
+            packed(&arrow::compute::take(column, &all, None)?, field.data_type())
+        };
+        let columns = batch.columns().iter().zip(schema.fields()).map(column).collect::<Result<_>>();
+        let batch = columns.and_then(|columns| types::named_batch(schema.fields().clone(), columns, batch.num_rows()));
+        Ok(self.writer.write(&batch.map_err(unwritable)?)?)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.writer.in_progress_size()
+    }
+
+    pub fn finish(self) -> io::Result<File> {
+        Ok(self.writer.into_inner()?)
+    }
+}
+
+/// Returns an array as the type `to`, which has bytes in the place of its intervals.
+fn packed(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    let fields = match to {
+        _ if array.data_type() == to => return Ok(array.clone()),
+        DataType::Struct(fields) => &fields[..],
+        DataType::List(field) | DataType::Map(field, _) => std::slice::from_ref(field),
+        _ => {
+            let mut bytes = FixedSizeBinaryBuilder::with_capacity(array.len(), 12);
+            for value in array.as_primitive::<IntervalMonthDayNanoType>() {
+                match value {
+                    Some(value) => bytes
+                        .append_value(words(value).ok_or_else(|| unfit(value))?.map(u32::to_le_bytes).as_flattened())?,
+                    None => bytes.append_null(),
+                }
+            }
+            return Ok(Arc::new(bytes.finish()));
+        }
+    };
+    let data = array.to_data();
+    let children = data.child_data().iter().zip(fields);
+    let children = children.map(|(child, field)| Ok(packed(&make_array(child.clone()), field.data_type())?.to_data()));
+    let children = children.collect::<Result<_>>()?;
+    Ok(make_array(data.into_builder().data_type(to.clone()).child_data(children).build()?))
+}
+
+/// Returns the months, days and milliseconds of an interval. Whole days leave the milliseconds only if they must.
+fn words(interval: IntervalMonthDayNano) -> Option<[u32; 3]> {
+    const DAY_MILLIS: i64 = types::DAY_NANOS / 1_000_000;
+    let (mut days, mut millis) = (i64::from(interval.days), interval.nanoseconds / 1_000_000);
+    if days < 0 || i32::try_from(millis).is_err() || millis < 0 {
+        (days, millis) = (days + millis.div_euclid(DAY_MILLIS), millis.rem_euclid(DAY_MILLIS));
+    }
+    let words = [interval.months.try_into().ok()?, days.try_into().ok()?, millis.try_into().ok()?];
+    (interval.nanoseconds % 1_000_000 == 0).then_some(words)
+}
+
+fn unfit(value: IntervalMonthDayNano) -> Error {
+    Error::data(format!(
+        "Parquet has no INTERVAL that is negative or finer than a millisecond, as '{}' is",
+        interval::show(value)
+    ))
+    .hint("cast it to TEXT, or write extract(epoch FROM ...)")
+}

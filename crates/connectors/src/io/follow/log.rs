@@ -1,0 +1,256 @@
+//! A followed name with its generations, which the tracker keeps up to date and one partition reads.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, Next, Notify, Wake};
+
+use super::generation::{Form, Generation, OpenFiles};
+use super::stream::GenerationStream;
+use crate::io::bytes::Stream;
+use crate::runtime::cancellation::CancelOnDrop;
+
+/// What the logs of a table share.
+pub struct Shared {
+    pub open_files: OpenFiles,
+    /// Set by a reader that has found a generation moved or truncated.
+    pub wants_look: AtomicBool,
+    /// Why the table can be followed no more.
+    pub failure: Mutex<Option<Error>>,
+    pub notify: Notify,
+}
+
+pub struct Log {
+    pub path: PathBuf,
+    pub state: Mutex<LogState>,
+    pub shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+pub struct LogState {
+    /// From the oldest. The last is under the log's name, or was until it was rotated.
+    pub generations: Vec<Generation>,
+    /// When the last was written to, as it was first seen. No later generation was written to before that.
+    pub since_nanos: i64,
+    /// Whether a checkpoint had rows still to read in a generation that cannot be found.
+    pub has_gap: bool,
+    /// Whether no partition of this process reads it.
+    pub is_unread: bool,
+    /// Whether its files may have changed since its reader last asked for its turn.
+    pub has_news: bool,
+    /// Whether its generations have changed since its reader last stored them.
+    pub is_unsaved: bool,
+    /// Since when it has had no generation, and whether that has been so long that it is followed no more.
+    empty_since: Option<Instant>,
+    has_ended: bool,
+    last_id: u64,
+    wake: Option<Wake>,
+    /// Until then, no finished generation is read again.
+    revisit_at: Option<Instant>,
+}
+
+/// A log in a checkpoint.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Saved {
+    #[serde(flatten)]
+    pub last: Generation,
+    #[serde(default)]
+    pub earlier: Vec<Generation>,
+    /// Absent from a checkpoint that lists no generation but the one that was being read.
+    #[serde(default)]
+    pub since_nanos: Option<i64>,
+}
+
+impl LogState {
+    /// Adds a generation at an index.
+    pub fn insert(&mut self, index: usize, generation: Generation) -> &mut Generation {
+        (self.last_id, self.is_unsaved) = (self.last_id + 1, true);
+        self.generations.insert(index, Generation { id: self.last_id, ..generation });
+        &mut self.generations[index]
+    }
+
+    pub fn index_of(&self, id: u64) -> Option<usize> {
+        self.generations.iter().position(|generation| generation.id == id)
+    }
+
+    /// Whether a writer has begun a generation after the one at an index, and so has finished that.
+    pub fn is_succeeded(&self, index: usize) -> bool {
+        self.generations[index + 1..].iter().any(|later| later.identity.bytes > 0 && !later.is_passed_over())
+    }
+
+    /// Ends a log that has had no generation for some time. Returns `None` if it has one, and else whether it has ended.
+    pub fn expire(&mut self) -> Option<bool> {
+        /// A name that is deleted and soon made again stays one partition, so the watermark waits for it.
+        const PATIENCE: Duration = Duration::from_secs(2);
+        self.empty_since = self.generations.is_empty().then(|| self.empty_since.unwrap_or_else(Instant::now));
+        self.has_ended = self.empty_since?.elapsed() >= PATIENCE;
+        if self.has_ended {
+            self.wake();
+        }
+        Some(self.has_ended)
+    }
+
+    pub fn wake(&mut self) {
+        self.has_news = true;
+        if let Some(wake) = self.wake.take() {
+            wake();
+        }
+    }
+}
+
+/// The reading end of a log. A table's files are watched for as long as one of these is left.
+pub struct LogReader {
+    log: Arc<Log>,
+    _cancel_on_drop: Arc<CancelOnDrop>,
+}
+
+impl std::fmt::Debug for LogReader {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.log.path.fmt(formatter)
+    }
+}
+
+/// The generation that is to be read now.
+pub struct Turn {
+    pub id: u64,
+    pub position: u64,
+}
+
+impl LogReader {
+    pub(super) fn new(log: &Arc<Log>, cancel_on_drop: &Arc<CancelOnDrop>) -> LogReader {
+        LogReader { log: log.clone(), _cancel_on_drop: cancel_on_drop.clone() }
+    }
+
+    /// Leaves out all that its generations have now.
+    pub fn skip_to_end(&self) {
+        let generations = &mut self.log.state.lock().generations;
+        for (age, generation) in generations.iter_mut().rev().enumerate().filter(|(_, generation)| generation.is_due())
+        {
+            generation.position = generation.identity.bytes;
+            match generation.form {
+                Form::Growing => generation.finished = (age > 0).then_some(generation.identity.bytes),
+                Form::Copy | Form::Archive => generation.pass_over(),
+            }
+        }
+    }
+
+    /// The oldest generation that has more to read, or may get more.
+    pub fn turn(&self) -> Result<Option<Turn>> {
+        let state = &mut *self.log.state.lock();
+        // All is checked after this, so that no news is missed.
+        state.has_news = false;
+        self.log.shared.failure.lock().clone().map_or(Ok(()), Err)?;
+        let may_revisit = state.revisit_at.is_none_or(|time| Instant::now() >= time);
+        let is_due = |generation: &Generation| generation.is_due() && (may_revisit || generation.finished.is_none());
+        let Some(index) = state.generations.iter().position(is_due) else { return Ok(None) };
+        // The first bytes of the last generation are the sign that the one before it has ended.
+        if let Some(last) = state.generations[index + 1..].last_mut().filter(|last| last.identity.bytes == 0) {
+            let refreshed = last.growing_file().and_then(|file| file.map(|file| last.refresh(&file)).transpose());
+            refreshed.map_err(|error| self.unreadable(error))?;
+        }
+        Ok(Some(Turn { id: state.generations[index].id, position: state.generations[index].position }))
+    }
+
+    fn unreadable(&self, cause: io::Error) -> Error {
+        Error::io(format!("read {}", self.log.path.display()), cause)
+    }
+
+    /// The bytes of a generation, from its start.
+    pub fn stream(&self, turn: &Turn) -> Stream {
+        Box::new(GenerationStream::new(self.log.clone(), turn.id))
+    }
+
+    /// Notes where the last morsel of a generation ends.
+    pub fn advance(&self, turn: &Turn, position: u64) {
+        let mut state = self.log.state.lock();
+        if let Some(index) = state.index_of(turn.id) {
+            state.generations[index].position = position;
+            state.is_unsaved = true;
+        }
+    }
+
+    /// Takes the news that a generation has no whole record for now, or that it `has_ended`. Returns whether its turn is over.
+    pub fn rest(&self, turn: &Turn, has_ended: bool) -> bool {
+        /// Going back to a generation reads it and the present one from their starts, so large ones wait longer.
+        const BYTES_PER_MICROSECOND: u64 = 50;
+        const LEAST_WAIT: Duration = Duration::from_millis(100);
+        let state = &mut *self.log.state.lock();
+        let Some(index) = state.index_of(turn.id) else { return true };
+        let last_bytes = state.generations.last().map_or(0, |last| last.identity.bytes);
+        let generation = &mut state.generations[index];
+        let is_revisited = generation.finished.is_some();
+        if !(has_ended || is_revisited || generation.is_lost()) {
+            return false;
+        }
+        if is_revisited {
+            let wait = Duration::from_micros((generation.identity.bytes + last_bytes) / BYTES_PER_MICROSECOND);
+            state.revisit_at = Some(Instant::now() + wait.max(LEAST_WAIT));
+        }
+        let is_final = has_ended && generation.form != Form::Growing;
+        generation.finished = Some(if is_final { generation.identity.bytes } else { generation.taken });
+        self.log.shared.open_files.close(&mut generation.open);
+        state.generations.retain(|generation| !(generation.is_lost() && generation.finished.is_some()));
+        self.log.shared.wants_look.fetch_or(state.generations.is_empty(), Relaxed);
+        state.is_unsaved = true;
+        true
+    }
+
+    /// What a partition says when it has nothing to read.
+    pub fn sleep(&self) -> Next {
+        if self.log.state.lock().has_ended {
+            return Next::End;
+        }
+        let log = self.log.clone();
+        Next::Asleep(Box::new(move |wake| {
+            // The engine holds a lock now, so this does not wait for a tracker that is busy with the log.
+            match log.state.try_lock() {
+                Some(mut state) if !state.has_news => state.wake = Some(wake),
+                _ => wake(),
+            }
+        }))
+    }
+
+    /// Whether [`LogReader::detail`] would differ from the last.
+    pub fn is_unsaved(&self) -> bool {
+        self.log.state.lock().is_unsaved
+    }
+
+    /// What a checkpoint keeps of the log.
+    pub fn detail(&self) -> Value {
+        let mut state = self.log.state.lock();
+        state.is_unsaved = false;
+        // A later run must not look for a generation that has no name any more and has been read to its end.
+        let is_kept = |kept: &&Generation| kept.path.is_some() || kept.position < kept.identity.bytes;
+        let mut earlier = Vec::from_iter(state.generations.iter().filter(is_kept).cloned());
+        json!(Saved { last: earlier.pop().unwrap_or_default(), earlier, since_nanos: Some(state.since_nanos) })
+    }
+
+    pub fn start(&self) -> Bookmark {
+        let position = self.log.state.lock().generations.last().map_or(0, |last| last.position);
+        Bookmark { position, detail: self.detail() }
+    }
+
+    /// Fails if the checkpoint that the log was opened from had rows to read that are gone.
+    pub fn check_whole(&self) -> Result<()> {
+        let message = "has been replaced or truncated since it was last read, and no rotated file has its rows";
+        match self.log.state.lock().has_gap {
+            true => Err(Error::data(format!("{} {message}", self.log.path.display()))),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Drop for LogReader {
+    fn drop(&mut self) {
+        self.log.state.lock().is_unread = true;
+        self.log.shared.wants_look.store(true, Relaxed);
+    }
+}
