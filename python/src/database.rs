@@ -12,7 +12,7 @@ use arrow_pyarrow::{FromPyArrow, ToPyArrow};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyTuple};
-use tailrace::door::{self, Access, Outcome, Parameter, Session};
+use tailrace::frontend::{self, Access, Outcome, Parameter, Session};
 use tailrace::{Engine, Error, Result};
 use tailrace_common::types;
 
@@ -80,7 +80,7 @@ impl Database {
         py.detach(move || {
             let (interrupt, (sender, receiver), session) = (session.new_interrupt(), channel(), &*session);
             std::thread::scope(|scope| {
-                let thread = std::thread::Builder::new().stack_size(door::STACK_BYTES + (1 << 20));
+                let thread = std::thread::Builder::new().stack_size(frontend::STACK_BYTES + (1 << 20));
                 thread.spawn_scoped(scope, move || _ = sender.send(work(session)))?;
                 let mut signalled = Ok(());
                 loop {
@@ -126,7 +126,7 @@ impl Database {
 
     fn close(&self, py: Python) {
         let session = self.session.0.lock().take();
-        py.detach(|| session.into_iter().for_each(|session| door::close(session.engine())))
+        py.detach(|| session.into_iter().for_each(|session| frontend::close(session.engine())))
     }
 
     fn take_warnings(&self) -> Vec<String> {

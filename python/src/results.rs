@@ -3,7 +3,7 @@
 use arrow::datatypes::SchemaRef;
 use pyo3::prelude::*;
 use tailrace::Rows;
-use tailrace::door::{Job, Outcome, Polled};
+use tailrace::frontend::{Job, Outcome, Polled};
 
 use crate::batch::Batches;
 use crate::{Held, raised, released};

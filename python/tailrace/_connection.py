@@ -70,7 +70,7 @@ class Connection:
         An `INSERT` from input that never ends runs on as a job, and its result can `wait()` and `cancel()`.
         """
         result = self._run(query, parameters)
-        if not result._reader.is_endless:
+        if not result._reader.is_unbounded:
             result._all()
         return result
 

@@ -21,7 +21,7 @@ class Batches:
     def capsule(self) -> object: ...
 
 class Reader:
-    is_endless: bool
+    is_unbounded: bool
     written: int | None
     job_id: int | None
     def empty(self) -> Batches: ...

@@ -180,7 +180,7 @@ class Result(_Table):
         self._connection._warn()
 
     def _all(self) -> Batches:
-        if self._reader.is_endless:
+        if self._reader.is_unbounded:
             raise QueryError(
                 "the result never ends, so it cannot be collected\n  hint: iterate over it, or add a LIMIT"
             )
@@ -193,8 +193,8 @@ class Result(_Table):
     def _preview(self) -> tuple[Batches, str]:
         if not self.columns:
             return self._empty, "done" if self.rowcount is None else f"{counted(self.rowcount)} written"
-        if self._reader.is_endless or self._has_given:
-            return self._empty, "it never ends: iterate over it" if self._reader.is_endless else "it has been read"
+        if self._reader.is_unbounded or self._has_given:
+            return self._empty, "it never ends: iterate over it" if self._reader.is_unbounded else "it has been read"
         while not self._has_ended and sum(map(len, self._fetched)) <= SHOWN_ROWS:
             self._fetch()
         rows = self._empty.joined(list(self._fetched))

@@ -9,7 +9,7 @@ use tailrace::Engine;
 use tailrace::arrow::array::{ArrayRef, AsArray, RecordBatch};
 use tailrace::arrow::compute::concat_batches;
 use tailrace::arrow::datatypes::{Int64Type, TimestampMicrosecondType};
-use tailrace::door::{Access, Session};
+use tailrace::frontend::{Access, Session};
 
 use super::{Arrival, report, wait_for};
 use crate::{Result, files};

@@ -11,7 +11,7 @@ use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use tailrace::door::Access;
+use tailrace::frontend::Access;
 use tailrace::{Engine, ErrorKind, Format};
 
 use crate::cluster::{Cluster, Role};
@@ -53,7 +53,7 @@ impl State {
     /// `clients` is what the stored statements of clients may reach.
     fn open(&self, engine: &Engine, clients: Access) -> tailrace::Result<()> {
         self.folder.iter().try_for_each(|path| {
-            tailrace::door::open_state(engine, path, self.allow_non_restored_state, clients.clone())
+            tailrace::frontend::open_state(engine, path, self.allow_non_restored_state, clients.clone())
         })
     }
 }
@@ -135,7 +135,8 @@ fn run(mut cli: Cli) -> Result<(), Failure> {
         }
         None => Default::default(),
     };
-    let (threads, state) = (cli.threads.map_or_else(tailrace::door::cores, usize::from), cli.state.folder.as_deref());
+    let (threads, state) =
+        (cli.threads.map_or_else(tailrace::frontend::cores, usize::from), cli.state.folder.as_deref());
     let work = command.map(|command| format!("{command} {}", script.1));
     let engine = match std::mem::take(&mut cli.cluster).join(work, threads, state.is_some())? {
         Role::Alone => Engine::with_threads(threads)?,
@@ -145,7 +146,7 @@ fn run(mut cli: Cli) -> Result<(), Failure> {
     engine.on_warning(status::warn);
     let outcome = dispatch(&engine, cli, script);
     // The threads that watch for signals keep the engine from being dropped.
-    tailrace::door::close(&engine);
+    tailrace::frontend::close(&engine);
     tailrace::cluster::part(&engine, outcome.as_ref().err().map(|Failure(_, message)| message.as_str()));
     outcome
 }
@@ -187,7 +188,7 @@ fn run_script(
     has_state: bool,
 ) -> Result<(), Failure> {
     let status = Status::show(engine);
-    let mut script = tailrace::door::resumable(engine, name, path, sql)?;
+    let mut script = tailrace::frontend::resumable(engine, name, path, sql)?;
     let (stopped_engine, stopped_status) = (engine.clone(), status.clone());
     stop_when_told(engine, move || {
         stopped_status.note_stop();
@@ -202,7 +203,7 @@ fn run_script(
         _ => script.end().err().map(Err).or(closed),
     };
     drop(script);
-    tailrace::door::close(engine);
+    tailrace::frontend::close(engine);
     match closed {
         // A closed pipe ends the run quietly.
         Some(Ok(())) => Ok(()),

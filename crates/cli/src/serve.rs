@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use clap::Args;
-use tailrace::door::{Access, Session, Transaction};
+use tailrace::frontend::{Access, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 use tailrace_server::{Config, Server};
 
@@ -72,7 +72,7 @@ pub fn serve(
     state.open(engine, server.access())?;
     let session = Session::open(engine, Access::Operator);
     session.engine().on_warning(status::warn);
-    let mut script = tailrace::door::resumable(session.engine(), &name, options.script.as_deref(), &sql)?;
+    let mut script = tailrace::frontend::resumable(session.engine(), &name, options.script.as_deref(), &sql)?;
     let stop = Arc::new(AtomicBool::new(false));
     let (stopped, operator) = (stop.clone(), session.engine().clone());
     stop_when_told(engine, move || {

@@ -30,7 +30,7 @@ pub fn stop_when_told(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'sta
 pub fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
     const PATIENCE: Duration = Duration::from_secs(10);
     for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, tailrace::door::IS_SIGNALLED.clone()).map_err(unwatchable)?;
+        signal_hook::flag::register(signal, tailrace::frontend::IS_SIGNALLED.clone()).map_err(unwatchable)?;
     }
     watch_signals(&[SIGINT, SIGTERM], |mut signals| {
         let Some(signal) = signals.forever().next() else { return };

@@ -14,56 +14,31 @@
 //! ```
 
 mod access;
-mod activity;
-mod alter;
-mod bind;
+mod api;
 mod catalog;
-mod changelog;
 #[doc(hidden)]
 pub mod cluster;
-mod counted;
-mod declared;
-mod define;
-#[doc(hidden)]
-pub mod door;
-mod durable;
-mod engine;
-mod feeder;
-mod functions;
-mod insert;
-mod keeper;
-mod load;
-mod look_up;
-mod maintained;
+mod ddl;
+mod dml;
+mod ingest;
 #[cfg(test)]
 mod model;
-mod monitor;
-mod pull;
-mod pump;
-mod resolver;
-mod rows;
-mod run;
-mod runner;
-mod script;
+mod query;
+mod recovery;
+mod runtime;
 mod session;
-mod statement;
-mod stored;
-mod stream;
-mod system;
-mod transaction;
-mod update;
-mod upload;
-mod upserts;
-mod version;
-mod workers;
-mod write;
+mod tables;
 
-pub use activity::Progress;
+pub use api::engine::Engine;
+#[doc(hidden)]
+pub use api::frontend;
+#[doc(hidden)]
+pub use api::frontend as door;
+pub use api::functions::Aggregate;
 /// The version of Arrow that batches are in.
 pub use arrow;
-pub use engine::Engine;
-pub use functions::Aggregate;
-pub use rows::Rows;
-pub use script::Script;
+pub use query::rows::Rows;
+pub use runtime::activity::Progress;
+pub use session::script::Script;
 pub use tailrace_common::{Error, ErrorKind, Result};
 pub use tailrace_connectors::Format;

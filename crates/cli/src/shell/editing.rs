@@ -7,7 +7,7 @@ use rustyline::highlight::Highlighter;
 use rustyline::hint::Hinter;
 use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{Context, Helper};
-use tailrace::door::{Relation, Session};
+use tailrace::frontend::{Relation, Session};
 
 const KEYWORDS: &str = "ALL AND ARRAY AS ASC ASOF BEGIN BETWEEN BIGINT BOOLEAN BY BYTES CASE CAST COMMIT CONFLICT COPY \
     COUNT_WINDOW CREATE CROSS CUMULATE DATE DECIMAL DELETE DESC DESCRIBE DISTINCT DOUBLE DROP ELSE EMIT END EXCEPT \

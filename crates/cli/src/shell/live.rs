@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use tailrace::arrow::array::RecordBatch;
-use tailrace::door::Polled;
+use tailrace::frontend::Polled;
 use tailrace::{Error, Format, Result, Rows};
 use tailrace_common::error::counted;
 use tailrace_connectors::Printer;

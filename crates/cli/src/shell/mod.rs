@@ -13,7 +13,7 @@ use rustyline::error::ReadlineError;
 use rustyline::history::DefaultHistory;
 use rustyline::{CompletionType, Config, Editor};
 use signal_hook::consts::SIGINT;
-use tailrace::door::{Access, Outcome, Session, Transaction};
+use tailrace::frontend::{Access, Outcome, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 
 use self::editing::{Editing, Word};
@@ -129,7 +129,9 @@ impl Shell<'_> {
     fn remember(&mut self, entry: &str) {
         let names_secret =
             |entry: &String| ["password", "secret"].iter().any(|word| entry.to_lowercase().contains(word));
-        let Some(entry) = tailrace::door::without_secrets(entry).filter(|entry| !names_secret(entry)) else { return };
+        let Some(entry) = tailrace::frontend::without_secrets(entry).filter(|entry| !names_secret(entry)) else {
+            return;
+        };
         let added = self.editor.add_history_entry(entry.trim());
         let saved = added.and_then(|_| self.history.as_ref().map_or(Ok(()), |path| self.editor.append_history(path)));
         if let Err(error) = saved {

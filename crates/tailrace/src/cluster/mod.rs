@@ -4,9 +4,10 @@
 //! the views to the others as an *order*, in the order in which its own workers get them. The others *follow*, and are
 //! workers and no more. All else is *talk*, which never waits.
 
-mod follow;
-mod lead;
-mod talk;
+mod control;
+mod follower;
+mod leader;
+pub(crate) mod workers;
 
 use std::sync::Arc;
 
@@ -19,10 +20,11 @@ use tailrace_plan::job::Slot;
 use tailrace_plan::source::Notify;
 use tailrace_stream::{LookupTable, Memory, Simd};
 
-pub(crate) use self::lead::{Commissioned, Leader};
+pub use self::NodeStatus as Vitals;
+pub(crate) use self::leader::{Leader, PackedJob};
 use crate::Engine;
+use crate::cluster::workers::Workers;
 use crate::session::Session;
-use crate::workers::Workers;
 
 /// A process that has joined all the others.
 pub struct Member {
@@ -64,16 +66,16 @@ pub fn on_stop(engine: &Engine, stop: impl FnOnce() + Send + 'static) {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Order {
-    /// A job's number, its [`Commission`](follow::Commission) and its briefing.
+enum Instruction {
+    /// A job's number, its [`JobPackage`](follower::Commission) and its briefing.
     Job(u64, Blob, Blob),
     Views(Blob),
 }
 
 #[derive(Serialize, Deserialize)]
-enum Talk {
+enum ControlMessage {
     /// Within a job. Between followers it goes by way of the leader.
-    Word {
+    Peer {
         job: u64,
         from: usize,
         to: usize,
@@ -83,11 +85,11 @@ enum Talk {
     Release(u64),
     Reports(Blob),
     /// The leader asks with none, and a follower answers.
-    Vitals(Option<Vitals>),
+    NodeStatus(Option<NodeStatus>),
     /// A follower has been told to stop.
     Stop,
     /// From the leader with its failure, and in answer. A follower then ends when the leader has.
-    Farewell(Option<String>),
+    Shutdown(Option<String>),
 }
 
 /// The rows of a look-up table, of which each process builds its own.
@@ -110,7 +112,7 @@ impl LookupRows {
 /// What a process is and has done.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Vitals {
+pub struct NodeStatus {
     pub node: usize,
     pub address: Option<String>,
     pub threads: usize,
@@ -121,11 +123,11 @@ pub struct Vitals {
     pub received_bytes: u64,
 }
 
-impl Vitals {
-    pub(crate) fn new(watch: Option<&Watch>, threads: usize, rows_in: u64, memory: &Memory) -> Vitals {
+impl NodeStatus {
+    pub(crate) fn new(watch: Option<&Watch>, threads: usize, rows_in: u64, memory: &Memory) -> NodeStatus {
         let (node, [sent_bytes, received_bytes]) = watch.map_or((0, [0; 2]), |own| (own.node, own.traffic()));
         let (address, simd) = (watch.map(|own| own.addresses[node].clone()), Simd::choose(None).name());
-        Vitals {
+        NodeStatus {
             node,
             address,
             threads,

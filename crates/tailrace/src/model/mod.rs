@@ -19,8 +19,8 @@ use tailrace_storage::Store;
 use tailrace_stream::{Dice, Durability, Manifest, Options};
 
 use crate::Engine;
-use crate::resolver::Resolver;
-use crate::run::{Run, Step, TICK};
+use crate::query::resolver::Resolver;
+use crate::runtime::job::{RunningJob, Step, TICK};
 
 const WORDS: [&str; 5] = ["", "a", "seven b", "longer than sixteen bytes", "longer than sixteen bytez"];
 
@@ -139,18 +139,18 @@ fn run(
     let (_, statements) = tailrace_sql::Script::parse("test", sql, None).unwrap();
     let notify: tailrace_plan::source::Notify = Arc::new(|_| {});
     let tailrace_sql::Statement::Select(query) = &statements[0].statement else { panic!("the query is a SELECT") };
-    let runner = engine.0.runner(sql, &notify);
-    let plan = runner.planner().query(query, &mut Resolver::new(&engine.0, &runner)).unwrap();
+    let context = engine.0.context(sql, &notify);
+    let plan = context.planner().query(query, &mut Resolver::new(&engine.0, &context)).unwrap();
     // Half the runs switch their code and spill at random morsels, and some have several nodes.
     let dice = if random.random() { Dice::seeded(random.random()) } else { Dice::default() };
-    let (workers, nodes) = (runner.runtime.workers.count(), *[1, 2, 3].choose(random).unwrap());
+    let (workers, nodes) = (context.runtime.workers.count(), *[1, 2, 3].choose(random).unwrap());
     let options = Options {
         homes: (0..workers).map(|worker| worker * nodes / workers).collect(),
-        budget: runner.budget.clone().by_chance(dice),
+        budget: context.budget.clone().by_chance(dice),
         durability,
-        ..runner.options()
+        ..context.options()
     };
-    let mut run = Run::start(Job::new(&[plan], &runner.settings).unwrap(), &options, &runner).unwrap();
+    let mut run = RunningJob::start(Job::new(&[plan], &context.settings).unwrap(), &options, &context).unwrap();
     let (mut batches, mut manifest, mut committed) = (vec![], run.results.origin().clone(), 0);
     let (mut checkpoints, mut is_awaited) = (*[1, 2, 4, 12].choose(random).unwrap(), false);
     while checkpoints > 0 {
@@ -168,7 +168,7 @@ fn run(
     batches.truncate(if crashes.is_some() { committed } else { usize::MAX });
     // As it is stored.
     let manifest = serde_json::from_str(&serde_json::to_string(&manifest).unwrap()).unwrap();
-    (batches, runner.account.query.report.rejected_rows(), manifest)
+    (batches, context.guard.query.report.rejected_rows(), manifest)
 }
 
 /// Checks a query's results and its count of rejected rows, straight through and across crashes.

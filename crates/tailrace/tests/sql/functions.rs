@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tailrace::arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use tailrace::arrow::datatypes::{DataType, Field, Int64Type, Schema};
-use tailrace::door::{Access, Session};
+use tailrace::frontend::{Access, Session};
 use tailrace::{Aggregate, Engine};
 
 use crate::session::{quiet_engine, run, try_run};

@@ -1,0 +1,109 @@
+//! The public face of a session.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use tailrace_common::{Error, Result};
+
+use crate::access::Access;
+use crate::cluster::workers::Workers;
+use crate::query::rows::Rows;
+use crate::recovery::StateFolder;
+use crate::runtime::activity::Progress;
+use crate::session::Session;
+use crate::session::script::Script;
+
+const MAX_THREADS: usize = 1024;
+
+/// The cores that the process may use.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
+}
+
+/// Runs SQL. Its clones share its tables, settings, transaction and threads.
+#[derive(Clone)]
+pub struct Engine(pub(crate) Arc<Session>);
+
+impl Engine {
+    /// An engine with a thread for each core that the process may use.
+    pub fn new() -> Result<Engine> {
+        Engine::with_threads(cores())
+    }
+
+    /// An engine with so many threads, from 1 to 1,024.
+    pub fn with_threads(threads: usize) -> Result<Engine> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::query(format!("the number of threads must be from 1 to {MAX_THREADS}")));
+        }
+        Ok(Engine(Arc::new(Session::start(Workers::start(threads, None, None)?))))
+    }
+
+    /// Has a new engine keep its tables, streams and views in a folder, with the checkpoints of each `INSERT` that never
+    /// ends. In a later process, such an `INSERT` carries on when it is run again, and a `CREATE` that has not changed keeps
+    /// what is there.
+    pub fn with_state(self, folder: impl AsRef<Path>) -> Result<Engine> {
+        let mut state = StateFolder::open(folder.as_ref(), false, Access::NOTHING, self.0.notifier())?;
+        state.is_embedded = true;
+        self.0.keep_state(state).map(|()| self)
+    }
+
+    /// Sends warnings, such as the count of late rows, to `handler` and not to standard error.
+    pub fn on_warning(&self, handler: impl Fn(&str) + Send + Sync + 'static) {
+        *self.0.on_warning.lock() = Arc::new(move |warning| handler(&warning));
+    }
+
+    /// Changes a setting, as SQL's `SET` does.
+    pub fn set(&self, name: &str, value: &str) -> Result<()> {
+        let warning = self.0.settings.lock().set(name, value)?;
+        warning.into_iter().for_each(|warning| self.0.notifier()(warning));
+        Ok(())
+    }
+
+    /// Makes batches a table, in the place of any with that name. They are not copied.
+    pub fn register(&self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
+        self.0.register(name, self.0.batches(name, &schema, batches)?)
+    }
+
+    /// Writes batches to a table or a stream, as one statement, and returns the number of rows. Columns are matched by
+    /// name, and those that the batches lack get their defaults.
+    pub fn insert(&self, table: &str, batches: Vec<RecordBatch>) -> Result<u64> {
+        let Some(schema) = batches.first().map(RecordBatch::schema) else { return self.0.entry(table).map(|_| 0) };
+        let columns = Vec::from_iter(schema.fields().iter().map(|field| field.name().clone()));
+        self.0.copy(table, |_| Ok((columns, self.0.batches("the data", &schema, batches)?)))
+    }
+
+    /// The rows of a table, a stream or a view, and then their changes, as `SUBSCRIBE` gives them.
+    pub fn subscribe(&self, name: &str) -> Result<Rows> {
+        self.sql(&format!("SUBSCRIBE \"{}\"", name.replace('"', "\"\"")))
+    }
+
+    /// Runs statements, and returns the result of the last. If that has none, it has no columns.
+    pub fn sql(&self, sql: &str) -> Result<Rows> {
+        let mut script = self.script("SQL", sql)?;
+        while let Some(mut rows) = script.next().transpose()? {
+            if script.is_done() {
+                return Ok(rows);
+            }
+            rows.try_for_each(|batch| batch.map(drop))?;
+        }
+        Ok(Rows::none())
+    }
+
+    /// Parses a whole script, which messages call `name`. Its statements run as it is iterated.
+    pub fn script(&self, name: &str, sql: &str) -> Result<Script> {
+        Script::parse(&self.0, name, sql, Some(&[]))
+    }
+
+    /// Stops what is running, as Ctrl-C does: no more is read, and no open window closes.
+    pub fn interrupt(&self) {
+        self.0.interrupt().store(true, Relaxed);
+    }
+
+    /// What its statements have done so far.
+    pub fn progress(&self) -> Progress {
+        self.0.shared.runtime.activity.progress()
+    }
+}

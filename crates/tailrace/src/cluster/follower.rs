@@ -1,0 +1,177 @@
+//! The side of every node but node 0.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tailrace_cluster::{Line, Mesh, Watch};
+use tailrace_common::wire::{self, Wire};
+use tailrace_common::{Error, Result};
+use tailrace_plan::job::Job;
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Table;
+use tailrace_storage::Segments;
+use tailrace_stream::{Crew, Durability, Execution, Materials, Memory, Meter, Options, Report, Size};
+use tailrace_views::Command;
+
+use super::control::{ControlSender, spawn};
+use super::{ControlMessage, Instruction, LookupRows, Member, NodeStatus};
+use crate::cluster::workers::Workers;
+use crate::session::script::with_large_stack;
+
+/// What [`Leader::package`](super::Leader::commission) has packed.
+#[derive(Deserialize)]
+pub struct JobPackage {
+    job: Job,
+    lookups: Vec<LookupRows>,
+    staged: Wire<Vec<Arc<Table>>>,
+    settings: Settings,
+    is_durable: bool,
+}
+
+struct Follower {
+    watch: Arc<Watch>,
+    sender: ControlSender,
+    workers: Workers,
+    memory: Memory,
+    segments: Option<Segments>,
+    jobs: Mutex<HashMap<u64, Joined>>,
+    /// The rows that the jobs which are gone have read.
+    rows_in: AtomicU64,
+}
+
+enum Joined {
+    /// Talk has come before the order.
+    Early(Vec<ControlMessage>),
+    Running {
+        execution: Arc<Execution>,
+        crew: Arc<Crew>,
+        report: Arc<Report>,
+        _lookups: Meter,
+    },
+}
+
+impl Member {
+    /// For any node but node 0: works until that ends, and gives its failure, if any. `state` is where this process finds
+    /// the state folder. `watch_signals` is given what asks node 0 to stop.
+    pub fn follow(
+        self,
+        state: Option<&Path>,
+        watch_signals: impl FnOnce(Box<dyn Fn() + Send>),
+    ) -> Result<Option<String>> {
+        let (Mesh { exchange, mut lines, threads }, watch) = (self.mesh, self.watch);
+        let Line { orders, talk } = lines.pop().ok_or_else(|| Error::internal("a follower has no leader"))?;
+        let segments = state.map(tailrace_connectors::locate_state).transpose()?.map(Segments::at);
+        let (workers, sender) =
+            (Workers::start(threads, Some((exchange, watch.clone())), None)?.0, ControlSender::new(&talk, &watch)?);
+        let (memory, jobs, rows_in) = Default::default();
+        let follower = Arc::new(Follower {
+            watch: watch.clone(),
+            sender: sender.clone(),
+            workers,
+            memory,
+            segments,
+            jobs,
+            rows_in,
+        });
+        let (own, asking) = (follower.clone(), sender.clone());
+        spawn(&watch, move || {
+            with_large_stack(|| {
+                loop {
+                    own.obey(wire::unpack(&orders.receive())?)?
+                }
+            })
+        })?;
+        watch_signals(Box::new(move || asking.send(&ControlMessage::Stop)));
+        loop {
+            match wire::unpack(&talk.receive())? {
+                ControlMessage::Shutdown(failure) => {
+                    watch.part();
+                    sender.send(&ControlMessage::Shutdown(None));
+                    talk.wait_for_end();
+                    return Ok(failure);
+                }
+                ControlMessage::NodeStatus(_) => sender.send(&ControlMessage::NodeStatus(Some(follower.status()))),
+                talk => follower.hear(&mut follower.jobs.lock(), talk),
+            }
+        }
+    }
+}
+
+impl Follower {
+    fn obey(&self, order: Instruction) -> Result<()> {
+        match order {
+            Instruction::Job(number, package, briefing) => self.join(number, wire::unpack(&package)?, &briefing)?,
+            Instruction::Views(bytes) => {
+                let (sender, watch) = (self.sender.clone(), self.watch.clone());
+                let reply = move |bytes: Result<Vec<u8>>| {
+                    sender.send(&ControlMessage::Reports(bytes.unwrap_or_else(|error| watch.fail(error)).into()))
+                };
+                self.workers.command(Command::unpack(&bytes, reply)?)
+            }
+        }
+        Ok(())
+    }
+
+    fn join(
+        &self,
+        number: u64,
+        JobPackage { job, lookups, staged, settings, is_durable }: JobPackage,
+        briefing: &[u8],
+    ) -> Result<()> {
+        let (sender, from) = (self.sender.clone(), self.watch.node);
+        let send =
+            move |to, bytes: Vec<u8>| sender.send(&ControlMessage::Peer { job: number, from, to, bytes: bytes.into() });
+        let crew = Crew::new((from, self.watch.addresses.len()), tailrace_connectors::connect_again, send);
+        let (budget, report, teller) =
+            (self.memory.budget(&settings, self.workers.threads()), Arc::<Report>::default(), crew.clone());
+        let lookups = lookups.iter().map(LookupRows::table).collect::<Result<Vec<_>>>()?;
+        let mut meter = Meter::alone(&budget, "the look-up tables of a job".into(), "filter them");
+        meter.record(Size::pinned(lookups.iter().map(|table| table.size_bytes()).sum()));
+        let durable = |segments| Durability { segments, resume: None, may_drop: false };
+        let options = Options {
+            homes: self.workers.homes.clone(),
+            budget,
+            settings,
+            notify: Arc::new(move |warning| teller.notify(warning)),
+            may_be_cut_off: false,
+            durability: self.segments.clone().filter(|_| is_durable).map(durable),
+        };
+        let materials = Materials { job, lookups, staged: staged.0 };
+        let execution = Execution::join(materials, briefing, options, report.clone(), crew.clone())?;
+        let mut jobs = self.jobs.lock();
+        let running = Joined::Running { execution: execution.clone(), crew, report, _lookups: meter };
+        if let Some(Joined::Early(early)) = jobs.insert(number, running) {
+            early.into_iter().for_each(|talk| self.hear(&mut jobs, talk));
+        }
+        drop(jobs);
+        self.workers.install(&execution, None)
+    }
+
+    fn hear(&self, jobs: &mut HashMap<u64, Joined>, talk: ControlMessage) {
+        let (ControlMessage::Peer { job, .. } | ControlMessage::Release(job)) = talk else { return };
+        match (jobs.entry(job).or_insert(Joined::Early(vec![])), talk) {
+            (Joined::Early(early), talk) => early.push(talk),
+            (Joined::Running { execution, .. }, ControlMessage::Peer { from, bytes, .. }) => {
+                execution.hear(from, &bytes)
+            }
+            (Joined::Running { crew, report, .. }, _) => {
+                crew.disband();
+                self.rows_in.fetch_add(report.rows_read.load(Relaxed), Relaxed);
+                jobs.remove(&job);
+            }
+        }
+    }
+
+    fn status(&self) -> NodeStatus {
+        let jobs = self.jobs.lock();
+        let read =
+            |job: &Joined| if let Joined::Running { report, .. } = job { report.rows_read.load(Relaxed) } else { 0 };
+        let rows_in = self.rows_in.load(Relaxed) + jobs.values().map(read).sum::<u64>();
+        NodeStatus::new(Some(&self.watch), self.workers.threads(), rows_in, &self.memory)
+    }
+}

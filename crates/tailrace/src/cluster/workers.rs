@@ -1,0 +1,157 @@
+//! The timely workers, one for each thread. They build the same jobs and views in the same order, and park
+//! when none has work.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
+use std::thread::Thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tailrace_cluster::{Link, Watch};
+use tailrace_common::{Error, Result};
+use tailrace_stream::{Execution, Topology};
+use tailrace_views::{Command, Host};
+use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
+use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
+use timely::communication::{Hooks, WorkerGuards};
+use timely::worker::Worker;
+use timely::{CommunicationConfig, WorkerConfig};
+
+use crate::cluster::{Leader, PackedJob};
+
+/// Compiling the deepest expression takes more stack than a thread has by default.
+const STACK_BYTES: usize = 64 << 20;
+/// How long a worker looks for work before it parks. Waking it costs about as much.
+const IDLE_SPIN: Duration = Duration::from_micros(50);
+const MOST_WAITING_JOBS: usize = 64;
+
+#[derive(Clone)]
+enum Work {
+    Job(Arc<Execution>),
+    Views(Command),
+}
+
+pub struct Workers {
+    workers: Mutex<Vec<(SyncSender<Work>, Thread)>>,
+    /// The memory node of each.
+    pub homes: Arc<[usize]>,
+    /// Those of all processes.
+    count: usize,
+    /// If others follow this process.
+    pub leader: Option<Arc<Leader>>,
+    /// Dropping this waits for the threads to end. Those of a cluster last as long as their process.
+    _guards: Mutex<Option<WorkerGuards<()>>>,
+}
+
+/// A process's link to each of the others, for timely.
+pub type Exchange = (Vec<Option<Link>>, Arc<Watch>);
+
+/// What each worker sends with, and what must be kept for that.
+fn allocators(
+    threads: usize,
+    exchange: Option<Exchange>,
+) -> Result<(Vec<AllocatorBuilder>, Box<dyn std::any::Any + Send>), String> {
+    let Some((links, watch)) = exchange else { return CommunicationConfig::Process(threads).try_build() };
+    let hooks = Hooks::default();
+    let within = ProcessBuilder::new_typed_vector(threads, hooks.refill.clone(), hooks.spill.clone());
+    let (builders, guard) = initialize_networking_from_sockets(within, links, watch.node, threads, hooks)
+        .map_err(|error| error.to_string())?;
+    Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(guard)))
+}
+
+impl Workers {
+    /// Also returns what is set if one of them stops.
+    pub fn start(
+        threads: usize,
+        exchange: Option<Exchange>,
+        leader: Option<Arc<Leader>>,
+    ) -> Result<(Workers, Arc<AtomicBool>)> {
+        let (jobs, receivers): (Vec<_>, Vec<_>) =
+            (0..threads).map(|_| sync_channel(MOST_WAITING_JOBS)).map(|(s, r)| (s, Mutex::new(r))).unzip();
+        let mut config = WorkerConfig::default().idle_spin(IDLE_SPIN);
+        Host::configure(&mut config);
+        let (stopped, watch) = (Arc::<AtomicBool>::default(), exchange.as_ref().map(|(_, watch)| watch.clone()));
+        let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(threads).into());
+        let (nodes, processes) = (homes.clone(), watch.as_ref().map_or(1, |own| own.addresses.len()));
+        let run = move |worker: &mut Worker| {
+            let (thread, follows) = (worker.index() % threads, worker.index() >= threads);
+            Topology::get().settle(nodes[thread]);
+            let (jobs, _guard) = (receivers[thread].lock(), watch.as_deref().map(PanicGuard));
+            stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone(), follows), &jobs));
+        };
+        let guards = allocators(threads, exchange)
+            .and_then(|(builders, kept)| timely::execute::execute_from(builders, kept, config, run));
+        let guards = guards.map_err(|error| Error::io("start the workers", error))?;
+        let workers =
+            Mutex::new(jobs.into_iter().zip(guards.guards().iter().map(|handle| handle.thread().clone())).collect());
+        let mut guards = Some(guards);
+        std::mem::forget(guards.take_if(|_| processes > 1));
+        Ok((Workers { workers, homes, count: threads * processes, leader, _guards: guards.into() }, stopped))
+    }
+
+    /// Those of this process.
+    pub fn threads(&self) -> usize {
+        self.homes.len()
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The followers, if any, get it too.
+    pub fn install(&self, execution: &Arc<Execution>, packed: Option<PackedJob>) -> Result<()> {
+        let orders = self.leader.as_ref().zip(packed).map(|(leader, own)| leader.job_instructions(own, execution));
+        self.send(Work::Job(execution.clone()), &orders.transpose()?.unwrap_or_default())
+    }
+
+    /// If a worker has stopped, whoever waits for the command's effect finds that out.
+    pub fn command(&self, command: Command) {
+        let orders = self.leader.as_ref().map_or(vec![], |leader| leader.view_instructions(&command));
+        let _ = self.send(Work::Views(command), &orders);
+    }
+
+    fn send(&self, work: Work, orders: &[Arc<[u8]>]) -> Result<()> {
+        let workers = self.workers.lock();
+        self.leader.iter().for_each(|leader| leader.send(orders));
+        for (jobs, thread) in workers.iter() {
+            jobs.send(work.clone()).map_err(|_| Error::internal("a worker has stopped"))?;
+            thread.unpark();
+        }
+        Ok(())
+    }
+}
+
+/// Ends the process if a worker panics, since the other processes would wait for that for ever.
+struct PanicGuard<'a>(&'a Watch);
+
+impl Drop for PanicGuard<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.fail(Error::internal("a worker has stopped"))
+        }
+    }
+}
+
+fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>) {
+    loop {
+        // A step follows each piece of work, so that input comes no faster than it is used.
+        let patience = match jobs.try_recv() {
+            Ok(Work::Job(execution)) => Some(Duration::ZERO).inspect(|_| execution.build(worker)),
+            Ok(Work::Views(command)) => Some(Duration::ZERO).inspect(|_| host.obey(command, worker)),
+            Err(TryRecvError::Disconnected) if !worker.has_dataflows() => return,
+            Err(_) => None,
+        };
+        worker.step_or_park(patience);
+        host.answer(worker);
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        for (jobs, thread) in self.workers.get_mut().drain(..) {
+            drop(jobs);
+            thread.unpark();
+        }
+    }
+}

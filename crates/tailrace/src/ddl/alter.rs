@@ -1,0 +1,231 @@
+//! Changes a table or a view under its readers: `ALTER TABLE`, and `CREATE OR REPLACE MATERIALIZED VIEW`.
+//!
+//! The new entry has the old one's columns first. It and all that is defined by it are built beside the
+//! old ones, and take their places at once. Those keep their columns, and so do subscribers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::datatypes::Fields;
+use tailrace_common::{Error, Result};
+use tailrace_expr::Expr;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::Table;
+use tailrace_sql::TableDefinition;
+use tailrace_storage::Edit;
+use tailrace_views::row::{self, Row};
+use tailrace_views::{Changes, codec};
+
+use crate::api::frontend::Outcome;
+use crate::catalog::declared::Declared;
+use crate::catalog::{Body, Columns, Entry, changed_meanwhile};
+use crate::ddl::create::{declared, index, materialize, new_table};
+use crate::dml::insert::{converted, evaluate};
+use crate::query::maintain::Maintenance;
+use crate::recovery::EntryRecord;
+use crate::runtime::context::StatementContext;
+use crate::session::Session;
+use crate::session::statement::done;
+use crate::tables::stored;
+
+/// The most rows for which a default is computed in one batch.
+const DEFAULTS_AT_ONCE: usize = 1 << 16;
+
+impl Session {
+    pub fn add_column(
+        &self,
+        name: &str,
+        column: &TableDefinition,
+        if_not_exists: bool,
+        context: &StatementContext,
+    ) -> Result<Outcome> {
+        context.durable.iter().try_for_each(|durable| durable.refuse_unstorable())?;
+        self.restore_with_dependents(name);
+        let _locked = context.lock_writes()?;
+        let old = self.entry(name)?;
+        let (new, value) = match widened(&old, column, context) {
+            Err(error) if if_not_exists && error.sqlstate() == "42701" => return done("ALTER TABLE", None),
+            widened => widened?,
+        };
+        let ((before, _), (table, own)) = (old.table()?, new.table()?);
+        let mut rows = context.runtime.views.world().snapshot(before.id)?.changes();
+        if let Some(field) =
+            own.fields.last().filter(|field| !field.is_nullable() && row::is_null(&value) && !rows.is_empty())
+        {
+            let message = format!("column \"{}\" cannot be NULL, and \"{name}\" has rows", field.name());
+            return Err(Error::data(message).hint("give it a DEFAULT").coded("23502"));
+        }
+        match own.defaults.last().filter(|default| default.is_volatile()) {
+            Some(default) => rows = with_defaults(rows, default.clone(), own, context)?,
+            None => rows.iter_mut().for_each(|(row, _)| *row = Row::joined(row, &value)),
+        }
+        let (table, mut edits) = (table.clone(), table.edits(&rows, true)?);
+        table.fill(rows, context).and_then(|()| table.check_memory())?;
+        if let Some(durable) = &context.durable
+            && let Some(mut record) = durable.state.store.get::<EntryRecord>(&EntryRecord::key(name))?
+        {
+            record.additions.push(durable.definition());
+            edits.push(
+                Edit::put(&EntryRecord::key(name), &record, vec![])?
+                    .with(durable.state.store.batch(&EntryRecord::key(name))),
+            );
+        }
+        self.succeed(&old, new, edits, context, || table.succeed(value)).and_then(|()| done("ALTER TABLE", None))
+    }
+
+    /// Puts an entry in the place of one whose columns it starts with. `then` runs once that is certain.
+    pub fn succeed(
+        &self,
+        old: &Arc<Entry>,
+        new: Entry,
+        edits: Vec<Edit>,
+        context: &StatementContext,
+        then: impl FnOnce(),
+    ) -> Result<()> {
+        if new.needs.contains(&old.id) {
+            return Err(Error::query(format!("\"{}\" would be defined by itself", old.name)).coded("42P17"));
+        }
+        let forgotten = Vec::from_iter(old.number.filter(|_| old.number != new.number));
+        let (dependents, new) = (self.shared.catalog.lock().dependents(old), Arc::new(new.succeeding(old)));
+        let mut succession = Succession { old, new: [(old.id, new.clone())].into(), context };
+        let mut added = dependents.iter().map(|entry| succession.renew(entry)).collect::<Result<Vec<_>>>()?;
+        let mut catalog = self.shared.catalog.lock();
+        let is_same = catalog.dependents(old).iter().map(Arc::as_ptr).eq(dependents.iter().map(Arc::as_ptr));
+        if !(is_same && catalog.has(old) && new.uses.iter().all(|used| catalog.has(used))) {
+            return Err(changed_meanwhile(&old.name));
+        }
+        let ticket = context.log(&forgotten, edits)?;
+        then();
+        added.push(new);
+        // The subscribers of a table stay with its earlier version, and so get every commit.
+        for entry in added.iter().filter(|_| old.table().is_err()) {
+            *entry.status.successor.lock() = entry.scanned().cloned();
+        }
+        let replaced = catalog.amend(&[], added);
+        drop((catalog, replaced));
+        context.sync(ticket)
+    }
+}
+
+/// Adds a last column to each row, with a value of its own of a default such as `uuid()`.
+fn with_defaults(rows: Changes, default: Expr, columns: &Columns, context: &StatementContext) -> Result<Changes> {
+    let copies = rows.into_iter().flat_map(|(row, count)| std::iter::repeat_n((row, 1), count as usize));
+    let (mut rows, last) = (Changes::from_iter(copies), columns.fields.len() - 1);
+    let default = converted(default, columns, last)?;
+    for chunk in rows.chunks_mut(DEFAULTS_AT_ONCE) {
+        let (count, mut rows) = (chunk.len(), chunk.iter_mut());
+        codec::encode(&evaluate(vec![default.clone()], count, context)?, count, |value| {
+            if let Some((row, _)) = rows.next() {
+                *row = Row::joined(row, value);
+            }
+        })?;
+    }
+    Ok(rows)
+}
+
+/// A stored table with one more column and no rows, and the value that older rows have in it.
+pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext) -> Result<(Entry, Row)> {
+    let ((version, own), added) = (old.table()?, declared(column, context)?);
+    let name = added.fields[0].name();
+    if old.plan.columns.iter().any(|own| own.name.to_lowercase() == name.to_lowercase()) {
+        return Err(Error::query(format!("column \"{name}\" of \"{}\" already exists", old.name))
+            .coded("42701")
+            .near(name));
+    }
+    let first_value = if context.settings.is_legacy() {
+        added.defaults[0].clone()
+    } else {
+        converted(added.defaults[0].clone(), &added, 0)?
+    };
+    let fields: Fields = own.fields.iter().chain(&added.fields).cloned().collect();
+    let key = if version.is_unique { version.layout.key() } else { &[] };
+    let arrangement = new_table(&old.name, &fields, key, context)?;
+    let (table, before) = (stored::table(&old.name, &fields, &arrangement, &context.runtime.views), old.scanned());
+    let (watermark, key) = before.map(|own| (own.watermark.clone(), own.key.clone())).unwrap_or_default();
+    let scan = Plan::scan(Table { watermark, key, ..table }.into());
+    let mut outputs = match &old.plan.node {
+        Node::Project(exprs) => old.plan.columns.iter().map(|own| own.name.clone()).zip(exprs.clone()).collect(),
+        _ => scan.named(0..own.fields.len()),
+    };
+    outputs.extend(scan.named([own.fields.len()]));
+    let mut value = Row::new(&[]);
+    codec::encode(&evaluate(vec![first_value], 1, context)?, 1, |row| value = Row::new(row))?;
+    let columns = Columns {
+        fields,
+        defaults: [own.defaults.clone(), added.defaults].concat(),
+        lengths: [own.lengths.clone(), added.lengths].concat(),
+    };
+    let (plan, body) = (scan.project(outputs).within_limits()?, Body::Table(version.next(arrangement), columns));
+    let declared = old.declared.as_ref().map(|old| Declared::new(old.definition.extended(column), old.zone, None));
+    Ok((Entry { number: old.number, declared, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
+}
+
+/// The one of some tables that has succeeded the table that a plan is a scan of.
+fn successor<'a>(plan: &Plan, tables: &'a [Arc<Table>]) -> Option<&'a Arc<Table>> {
+    let Node::Scan(old, _) = &plan.node else { return None };
+    old.source.stored()?;
+    tables.iter().find(|new| new.name.to_lowercase() == old.name.to_lowercase() && *new != old)
+}
+
+/// Whether a plan reads a table that one of some has succeeded.
+pub fn is_outdated(plan: &Plan, tables: &[Arc<Table>]) -> bool {
+    plan.any(&|plan| successor(plan, tables).is_some())
+}
+
+/// Has a plan read those instead.
+pub fn renew(plan: Plan, tables: &[Arc<Table>]) -> Plan {
+    let (Some(new), Node::Scan(old, watermark)) = (successor(&plan, tables), &plan.node) else {
+        return Plan { inputs: plan.inputs.into_iter().map(|input| renew(input, tables)).collect(), ..plan };
+    };
+    // The plan goes on reading its instants in its own time zone.
+    let fields = old.fields.iter().chain(new.fields.iter().skip(old.fields.len())).cloned().collect();
+    let new = Arc::new(Table { fields, watermark: old.watermark.clone(), ..(**new).clone() });
+    let scan = Plan { node: Node::Scan(new.clone(), watermark.clone()), ..Plan::scan(new) };
+    let columns = scan.named(0..plan.columns.len());
+    Plan { columns: plan.columns, ..scan.project(columns) }
+}
+
+/// Builds anew what is defined by an entry that changes.
+struct Succession<'a> {
+    old: &'a Entry,
+    new: BTreeMap<u32, Arc<Entry>>,
+    context: &'a StatementContext,
+}
+
+impl Succession<'_> {
+    fn renew(&mut self, entry: &Arc<Entry>) -> Result<Arc<Entry>> {
+        match self.new.get(&entry.id) {
+            Some(new) => return Ok(new.clone()),
+            None if !entry.needs.contains(&self.old.id) => return Ok(entry.clone()),
+            None => {}
+        }
+        let uses = entry.uses.iter().map(|used| self.renew(used)).collect::<Result<Vec<_>>>()?;
+        let tables = Vec::from_iter(self.new.values().filter_map(|own| own.scanned().cloned()));
+        let (plan, body) = match &entry.body {
+            Body::Index(own, of) => {
+                (uses[0].plan.clone(), Body::Index(index(&entry.name, &uses[0], own.layout.key(), self.context)?, *of))
+            }
+            // Its job's state cannot be built again. It goes on with the table's earlier version, which is kept up for it.
+            Body::MaterializedView(_, query) if query.0.any(&Plan::is_unbounded) || !is_outdated(&query.0, &tables) => {
+                if is_outdated(&query.0, &tables) && !matches!(self.old.body, Body::Table(..)) {
+                    let message = format!(
+                        "\"{}\" cannot be replaced, since \"{}\" reads it beside a stream",
+                        self.old.name, entry.name
+                    );
+                    return Err(Error::query(message).hint("drop that first").coded("2BP01"));
+                }
+                return Ok(entry.clone());
+            }
+            Body::MaterializedView(_, query) => {
+                let context = StatementContext { settings: query.1.clone(), ..self.context.clone() };
+                materialize(&entry.name, renew(query.0.clone(), &tables), Maintenance::default(), &context)?
+            }
+            _ => (renew(entry.plan.clone(), &tables), Body::View),
+        };
+        let new = Arc::new(
+            Entry { number: entry.number, ..Entry::new(&entry.name, plan, body, &entry.sql, &uses) }.succeeding(entry),
+        );
+        self.new.insert(entry.id, new.clone());
+        Ok(new)
+    }
+}

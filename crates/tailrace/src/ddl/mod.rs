@@ -1,0 +1,4 @@
+//! Statements that change the catalog.
+
+pub mod alter;
+pub mod create;

@@ -1,0 +1,142 @@
+//! Upserts into a sink whose key is not that of its query.
+//!
+//! Such a result may have several rows with one key at a time, and the sink holds one. It must not lose the key when
+//! one of them goes. So the live rows of each key are kept here, and the sink is given the latest, until none is left.
+//! Flink calls this upsert materialization.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, SchemaRef};
+use tailrace_common::Result;
+use tailrace_plan::node::Plan;
+use tailrace_storage::Edit;
+use tailrace_views::row::{self, Row};
+use tailrace_views::{Changes, codec};
+
+use crate::query::changelog::with_op;
+use crate::recovery::CheckpointStore;
+use crate::tables::diffs;
+
+/// The live rows of a result, each with a sequence number that tells which came last.
+pub struct Materializer {
+    /// The columns of its changes, with `op` first.
+    schema: SchemaRef,
+    key: Vec<usize>,
+    by_key: BTreeMap<(Row, i64), Row>,
+    by_row: BTreeSet<(Row, i64)>,
+    next_number: i64,
+    /// Whether it has seen every row of the result. It has not if it began in the middle of a job.
+    is_complete: bool,
+    /// If it is stored, its collection, and the changes to that since the last commit.
+    unsaved: Option<(String, Changes)>,
+}
+
+impl Materializer {
+    /// For the rows of a plan, whose sink has a name and some columns as its key. It takes up what a slot has stored.
+    pub fn open(
+        name: &str,
+        plan: &Plan,
+        key: Vec<usize>,
+        checkpoints: Option<&mut CheckpointStore>,
+    ) -> Result<Materializer> {
+        let (schema, (by_key, by_row)) = (with_op(plan), Default::default());
+        let mut materializer =
+            Materializer { schema, key, by_key, by_row, next_number: 0, is_complete: true, unsaved: None };
+        let Some(checkpoints) = checkpoints else { return Ok(materializer) };
+        let collection = checkpoints.owner.collection(&format!("upserts/{name}"));
+        let stored = checkpoints.owner.take(&collection)?.batches;
+        if !checkpoints.resumes {
+            checkpoints.edits.push(Edit::put(&collection, &true, vec![])?);
+        } else if checkpoints.has_other_results {
+            checkpoints.edits.extend([Edit::clear(&collection), Edit::remove(&collection)]);
+            materializer.is_complete = false;
+        } else {
+            materializer.is_complete = checkpoints.owner.state.store.get::<bool>(&collection)?.is_some();
+            materializer.restore(stored.into())?;
+        }
+        Ok(Materializer { unsaved: Some((collection, vec![])), ..materializer })
+    }
+
+    fn restore(&mut self, stored: Vec<RecordBatch>) -> Result<()> {
+        let (width, mut counts) = (self.schema.fields().len() - 1, HashMap::<Row, i64>::new());
+        for (numbered, count) in diffs::changes(stored, &Vec::from_iter(0..=width))? {
+            *counts.entry(numbered).or_default() += count;
+        }
+        for (numbered, _) in counts.into_iter().filter(|(_, count)| *count > 0) {
+            let (row, number) = row::split(&numbered, width);
+            self.insert(Row::new(row), row::integer(number).unwrap_or_default() as i64);
+        }
+        Ok(())
+    }
+
+    fn key_of(&self, row: &Row) -> Row {
+        let values = row::values(row).enumerate().filter(|(column, _)| self.key.contains(column));
+        Row::new(&Vec::from_iter(values.flat_map(|(_, value)| value).copied()))
+    }
+
+    /// The numbers and the rows of a key, from the oldest.
+    fn rows_of(&self, key: &Row) -> impl DoubleEndedIterator<Item = (i64, &Row)> {
+        self.by_key.range((key.clone(), 0)..=(key.clone(), i64::MAX)).map(|((_, number), row)| (*number, row))
+    }
+
+    fn record(&mut self, row: &Row, number: i64, count: i64) {
+        if let Some((_, changes)) = &mut self.unsaved {
+            changes.push((Row::joined(row, &Row::integer(number.into())), count));
+        }
+    }
+
+    fn insert(&mut self, row: Row, number: i64) {
+        self.record(&row, number, 1);
+        self.by_key.insert((self.key_of(&row), number), row.clone());
+        self.by_row.insert((row, number));
+        self.next_number = self.next_number.max(number + 1);
+    }
+
+    /// Takes a row away, and gives the change that the sink needs, if any.
+    fn remove(&mut self, row: Row) -> Option<(&'static str, Row)> {
+        let key = self.key_of(&row);
+        let same = self.by_row.range((row.clone(), 0)..=(row.clone(), i64::MAX)).next().map(|(_, number)| *number);
+        // A row may go with other values than it came with, if it has `now()` or a look-up that has changed.
+        let oldest = || self.rows_of(&key).next().filter(|_| self.is_complete).map(|(number, _)| number);
+        let number = same.or_else(oldest);
+        if let Some((number, gone)) = number.and_then(|at| Some((at, self.by_key.remove(&(key.clone(), at))?))) {
+            self.record(&gone, number, -1);
+            self.by_row.remove(&(gone, number));
+        }
+        match self.rows_of(&key).next_back() {
+            None => Some(("-", row)),
+            Some((latest, left)) => number.is_some_and(|number| number > latest).then(|| ("+", left.clone())),
+        }
+    }
+
+    fn columns(&self) -> Vec<(usize, DataType)> {
+        self.schema.fields()[1..].iter().map(|field| field.data_type().clone()).enumerate().collect()
+    }
+
+    /// Takes a batch of results, and gives the changes for the sink. Each replaces or removes the row of its key.
+    pub fn apply(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let mut changes = vec![];
+        for (row, count) in diffs::batch_changes(batch, batch.num_columns() == self.schema.fields().len())? {
+            if count > 0 {
+                self.insert(row.clone(), self.next_number);
+                changes.push(("+", row));
+            } else {
+                changes.extend(self.remove(row));
+            }
+        }
+        let ops: ArrayRef = Arc::new(StringArray::from_iter_values(changes.iter().map(|(op, _)| op)));
+        let values = codec::decode(changes.iter().map(|(_, row)| &**row), &self.columns())?;
+        Ok(RecordBatch::try_new(self.schema.clone(), [vec![ops], values].concat())?)
+    }
+
+    /// The edits that store what has changed since the last call.
+    pub fn edits(&mut self) -> Result<Vec<Edit>> {
+        let mut columns = self.columns();
+        columns.push((columns.len(), DataType::Int64));
+        let Some((collection, changes)) = &mut self.unsaved else { return Ok(vec![]) };
+        let batches = diffs::batches(&std::mem::take(changes), &columns)?;
+        Ok(batches.into_iter().map(|rows| Edit::change(collection, rows)).collect())
+    }
+}

@@ -1,0 +1,311 @@
+//! Runs queries into their targets. Rows that end are one write to a table. Those that never do are committed
+//! as they come, or with each checkpoint if the job has a slot.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use tailrace_common::{Error, ErrorKind, Result};
+use tailrace_connectors::{Moment, Sink, Writing, open_sink};
+use tailrace_plan::node::Plan;
+
+use crate::api::frontend::Outcome;
+use crate::dml::buffer::WriteBuffer;
+use crate::dml::insert::{Target, TargetKind};
+use crate::dml::upserts::Materializer;
+use crate::query::launcher::Launcher;
+use crate::query::rows::Rows;
+use crate::recovery::{CheckpointStore, DurableStatement, JobRecord};
+use crate::runtime::activity::QueryKind;
+use crate::runtime::context::StatementContext;
+use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
+use crate::runtime::job::{Cursor, Step};
+use crate::session::Session;
+use crate::session::statement::done;
+use crate::tables::transaction::Transaction;
+
+/// A job waits for the commit under way when it holds this much for the next.
+const MOST_HELD_BYTES: usize = 32 << 20;
+
+impl Session {
+    /// `INSERT` or `COPY TO`, which may run on by itself.
+    pub fn insert(
+        &self,
+        plans: Vec<Plan>,
+        targets: Vec<Target>,
+        command: &'static str,
+        context: &StatementContext,
+    ) -> Result<Outcome> {
+        if !(self.detaches && plans.iter().any(Plan::is_unbounded)) {
+            return done(command, Some(self.write(plans, targets, context)?));
+        }
+        let earlier = earlier(&targets, true, context)?;
+        let own = context.lasting(QueryKind::Job, earlier.as_ref().and_then(|job| job.id));
+        let (checkpoints, query) = (checkpoints(earlier, &targets, &own)?, own.guard.query.clone());
+        let outcome = Outcome::Rows(Rows::of_job(&query)?);
+        let Some(mut writer) = Writer::open(Launcher::new(&own), plans, targets, checkpoints)? else {
+            return Ok(outcome);
+        };
+        let job = move || {
+            if let Some(error) = writer.run(None).err().filter(|error| error.kind() != ErrorKind::Interrupted) {
+                // No later start would find what has been dropped.
+                if error.sqlstate() == "42P01" {
+                    writer.coordinator.abandon();
+                }
+                (own.lasting)(format!("job {} has failed: {error}", own.guard.query.id));
+                *own.guard.query.failure.lock() = Some(error);
+            }
+        };
+        let thread = std::thread::Builder::new().spawn(job).map_err(|error| Error::io("start a thread", error))?;
+        let mut jobs = self.shared.jobs.lock();
+        jobs.retain(|(thread, _)| !thread.is_finished());
+        jobs.push((thread, query.interrupt.clone()));
+        Ok(outcome)
+    }
+
+    /// Returns the number of rows that were written.
+    pub fn write(&self, plans: Vec<Plan>, targets: Vec<Target>, context: &StatementContext) -> Result<u64> {
+        let (is_unbounded, stored) =
+            (plans.iter().any(Plan::is_unbounded), targets.iter().filter(|own| is_stored(own)).count());
+        let is_one_write =
+            !is_unbounded && (stored == targets.len() || (stored > 0 && self.transaction.lock().is_some()));
+        context.durable.iter().for_each(|durable| durable.note_plans(&plans));
+        let resumes = |own: &Arc<DurableStatement>| {
+            if is_unbounded { own.is_resumable() } else { own.is_in_script() && !is_one_write }
+        };
+        let checkpoints = match context.durable.as_ref().is_some_and(resumes) {
+            true => checkpoints(earlier(&targets, false, context)?, &targets, context)?,
+            false => None,
+        };
+        let Some(mut writer) = Writer::open(self.launcher(context), plans, targets, checkpoints)? else { return Ok(0) };
+        let Some(mut transaction) = self.transaction.lock().take_if(|_| !is_unbounded) else { return writer.run(None) };
+        let written = writer.run(Some(&mut transaction));
+        *self.transaction.lock() = Some(transaction);
+        written
+    }
+
+    /// Fills a new table, whatever becomes of the transaction.
+    pub fn fill(&self, rows: Plan, target: Target, context: &StatementContext) -> Result<u64> {
+        Writer::open(self.launcher(context), vec![rows], vec![target], None)?
+            .map_or(Ok(0), |mut writer| writer.run(None))
+    }
+}
+
+fn is_stored(target: &Target) -> bool {
+    matches!(target.kind, TargetKind::Stored(..))
+}
+
+fn names(targets: &[Target]) -> Vec<String> {
+    targets.iter().map(|target| target.name.clone()).collect()
+}
+
+/// The stored job that a statement carries on.
+fn earlier(targets: &[Target], runs_on: bool, context: &StatementContext) -> Result<Option<JobRecord>> {
+    context.durable.as_ref().map_or(Ok(None), |durable| durable.job(&names(targets), runs_on))
+}
+
+fn checkpoints(
+    earlier: Option<JobRecord>,
+    targets: &[Target],
+    context: &StatementContext,
+) -> Result<Option<CheckpointStore>> {
+    let (Some(durable), query) = (&context.durable, &context.guard.query) else { return Ok(None) };
+    let (id, results) =
+        ((query.kind == QueryKind::Job).then_some(query.id), targets.iter().map(|own| own.results.clone()));
+    durable.checkpoints(earlier, id, (names(targets), results.collect()), &context.notify).map(Some)
+}
+
+/// By the names of their targets.
+type Sinks = BTreeMap<String, Box<dyn Sink>>;
+
+fn open_sinks(
+    plans: &[Plan],
+    targets: &[Target],
+    mut checkpoints: Option<&mut CheckpointStore>,
+    context: &StatementContext,
+) -> Result<Sinks> {
+    let (is_unbounded, mut sinks) = (plans.iter().any(Plan::is_unbounded), Sinks::new());
+    for (Target { name, kind, .. }, plan) in targets.iter().zip(plans) {
+        let (TargetKind::Sink(options, mode), false) = (kind, sinks.contains_key(name)) else { continue };
+        let (schema, resumable) = (
+            Schema::new(plan.fields()).into(),
+            checkpoints.as_mut().map(|checkpoints| checkpoints.sink(name)).transpose()?,
+        );
+        let (notify, interrupt, threads) =
+            (context.notify.clone(), context.interrupt().clone(), context.runtime.workers.threads());
+        let writing = Writing { options, schema, mode: *mode, is_unbounded, resumable, notify, threads, interrupt };
+        sinks.insert(name.clone(), open_sink(writing)?);
+    }
+    Ok(sinks)
+}
+
+/// By the names of their targets, for the sinks that take a result that updates, under a key that may not be its own.
+type Materializers = BTreeMap<String, Materializer>;
+
+fn open_materializers(
+    plans: &[Plan],
+    targets: &[Target],
+    mut checkpoints: Option<&mut CheckpointStore>,
+) -> Result<Materializers> {
+    let mut materializers = Materializers::new();
+    for (Target { name, kind, .. }, plan) in targets.iter().zip(plans) {
+        let (TargetKind::Sink(options, _), false) = (kind, materializers.contains_key(name)) else { continue };
+        if !plan.updates() && Launcher::is_job(plan) {
+            continue;
+        }
+        let key = options.roles.key_columns(&plan.fields())?;
+        let is_shared = targets.iter().filter(|target| target.name == *name).count() > 1;
+        if is_shared || !plan.is_unique(&key) {
+            materializers.insert(name.clone(), Materializer::open(name, plan, key, checkpoints.as_deref_mut())?);
+        }
+    }
+    Ok(materializers)
+}
+
+struct Writer {
+    // The commit under way ends before the sinks go.
+    coordinator: CheckpointCoordinator,
+    cursor: Cursor,
+    is_unbounded: bool,
+    /// Whether rows for tables and streams wait for a checkpoint.
+    is_durable: bool,
+    targets: Arc<[Target]>,
+    sinks: Sinks,
+    materializers: Materializers,
+    buffer: WriteBuffer,
+    count: u64,
+    context: StatementContext,
+}
+
+impl Writer {
+    /// One, unless its slot says that only the last commit of its sinks was left to do.
+    fn open(
+        launcher: Launcher,
+        plans: Vec<Plan>,
+        targets: Vec<Target>,
+        mut checkpoints: Option<CheckpointStore>,
+    ) -> Result<Option<Writer>> {
+        let (context, is_unbounded, is_durable) =
+            (launcher.context.clone(), plans.iter().any(Plan::is_unbounded), checkpoints.is_some());
+        if let Some(checkpoints) = checkpoints.as_mut().filter(|checkpoints| checkpoints.is_finished()) {
+            open_sinks(&plans, &targets, Some(checkpoints), &context)?;
+            return checkpoints.owner.forget(context.completion_edits()?).map(|()| None);
+        }
+        // A new job reads no row if a sink is refused, and one that is refused leaves its sinks as they were.
+        let fresh = checkpoints
+            .as_ref()
+            .filter(|checkpoints| !checkpoints.resumes)
+            .map(|checkpoints| checkpoints.owner.clone());
+        let opened = match checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.resumes) {
+            true => launcher
+                .open(plans.clone(), checkpoints.as_ref())
+                .and_then(|own| Ok((open_sinks(&plans, &targets, checkpoints.as_mut(), &context)?, own))),
+            false => open_sinks(&plans, &targets, checkpoints.as_mut(), &context)
+                .and_then(|own| Ok((own, launcher.open(plans.clone(), checkpoints.as_ref())?))),
+        };
+        let (sinks, cursor) = opened.inspect_err(|_| fresh.iter().for_each(|owner| _ = owner.forget(vec![])))?;
+        let materializers = open_materializers(&plans, &targets, checkpoints.as_mut())?;
+        let can_pause = !targets.iter().any(is_stored) && sinks.values().all(|sink| sink.can_pause());
+        let coordinator =
+            CheckpointCoordinator::new(checkpoints, &plans, is_unbounded || (is_durable && can_pause), &context);
+        let targets: Arc<[Target]> = targets.into();
+        let buffer = WriteBuffer::new(&targets, &context);
+        let mut writer = Writer {
+            coordinator,
+            cursor,
+            is_unbounded,
+            is_durable,
+            targets,
+            sinks,
+            materializers,
+            buffer,
+            count: 0,
+            context,
+        };
+        if let Some(durable) = writer.context.durable.clone().filter(|_| is_durable) {
+            let edits = durable.beginning(writer.context.guard.query.kind == QueryKind::Job)?;
+            let mut commit = writer.prepare(Moment::Checkpoint)?;
+            commit.edits.extend(edits);
+            writer.coordinator.begin(writer.cursor.job(), commit, &writer.context)?;
+        }
+        Ok(Some(writer))
+    }
+
+    fn run(&mut self, transaction: Option<&mut Transaction>) -> Result<u64> {
+        loop {
+            match self.coordinator.step(&mut self.cursor)? {
+                Step::Rows(output, batch) => self.take(output, batch)?,
+                Step::Checkpoint(checkpoint) => {
+                    let commit = self.prepare(self.coordinator.moment())?;
+                    self.coordinator.commit(checkpoint, commit)?
+                }
+                Step::Idle => {}
+                Step::End => break,
+            }
+            if (self.is_unbounded && self.buffer.bytes > 0) || self.sinks.values().any(|sink| sink.is_due()) {
+                self.coordinator.expedite();
+            }
+            if self.buffer.bytes > MOST_HELD_BYTES || self.sinks.values().any(|sink| sink.is_full()) {
+                self.coordinator.wait()?;
+            }
+        }
+        self.coordinator.wait()?;
+        // Stopping is the only end that an unbounded job has. Any other would leave a result that only looks whole.
+        match (self.cursor.is_stopped(), self.is_unbounded) {
+            (true, false) if self.coordinator.moment() != Moment::Stop || self.cursor.is_cut_short() => {
+                return Err(Error::interrupted());
+            }
+            (true, _) if self.is_durable => return Ok(self.count),
+            (false, false) if !self.is_durable && self.targets.iter().any(is_stored) => {
+                let completion_edits = self.context.completion_edits()?;
+                self.count -= self.take_buffer().commit(transaction, completion_edits, &self.context)?
+            }
+            _ => {}
+        }
+        self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
+        let commit = self.prepare(Moment::End)?;
+        self.coordinator.finish(commit, self.context.completion_edits()?)?;
+        self.cursor.job().filter(|_| !self.cursor.is_stopped()).into_iter().for_each(|run| run.results.acknowledge());
+        Ok(self.count)
+    }
+
+    fn take(&mut self, output: usize, batch: RecordBatch) -> Result<()> {
+        self.context.runtime.activity.rows_out.fetch_add(batch.num_rows() as u64, Relaxed);
+        self.count += batch.num_rows() as u64;
+        let target = &self.targets[output];
+        match self.sinks.get_mut(&target.name).filter(|_| !is_stored(target)) {
+            Some(sink) if let Some(materializer) = self.materializers.get_mut(&target.name) => {
+                sink.write(&materializer.apply(&batch)?)?
+            }
+            Some(sink) => sink.write(&batch)?,
+            None => self.buffer.add(output, batch)?,
+        }
+        if self.is_unbounded && !self.cursor.has_rows() {
+            self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
+            if !self.is_durable && self.buffer.bytes > 0 {
+                self.count -= self.take_buffer().commit(None, vec![], &self.context)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_buffer(&mut self) -> WriteBuffer {
+        std::mem::replace(&mut self.buffer, WriteBuffer::new(&self.targets, &self.context))
+    }
+
+    /// The commit of all rows so far.
+    fn prepare(&mut self, moment: Moment) -> Result<Commit> {
+        let sinks = self.sinks.iter_mut().map(|(name, sink)| Ok((name.clone(), sink.prepare(moment)?)));
+        let mut commit = Commit { sinks: sinks.collect::<Result<_>>()?, ..Commit::default() };
+        for materializer in self.materializers.values_mut() {
+            commit.edits.extend(materializer.edits()?);
+        }
+        if self.is_durable && self.buffer.bytes > 0 {
+            let (buffer, context) = (self.take_buffer(), self.context.clone());
+            commit.writes = Some(Box::new(move |edits| buffer.commit(None, edits, &context).map(drop)));
+        }
+        Ok(commit)
+    }
+}

@@ -1,0 +1,290 @@
+//! What the job that feeds a view starts from, when the view has been stored before or takes another's place.
+//!
+//! An edited view is rebuilt if its inputs can be read again. If they cannot, it keeps its rows and its job's state, as
+//! far as the edit leaves their meaning the same. It never loses them unless the user says so.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use serde_json::Value;
+use tailrace_common::{Error, Result};
+use tailrace_plan::job::Job;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::Source;
+use tailrace_plan::view::{Feed, Op};
+use tailrace_storage::{Edit, Segments, Store};
+use tailrace_stream::{Durability, Manifest};
+use tailrace_views::{Arrangement, Changes, Committer, consolidate};
+use tempfile::TempDir;
+
+use super::ViewIngestion;
+use crate::query::maintain::Maintenance;
+use crate::recovery::{CheckpointKind, CheckpointStore, Owner, results_of};
+use crate::runtime::context::StatementContext;
+use crate::runtime::job::{Step, TICK};
+use crate::tables::diffs;
+
+/// The name of the value that has [`ViewHistory::computation`].
+const COMPUTATION: &str = "computation";
+
+/// What a materialized view is, beside the earlier ones of its name.
+#[derive(Clone, Copy)]
+pub struct ViewHistory<'a> {
+    pub name: &'a str,
+    /// A hash of its query, and of the plain views and computed columns under that.
+    pub computation: u64,
+    /// Whether the state folder has another query under its name. Only this tells, if the folder has no hash for it.
+    pub is_edited: bool,
+    /// What feeds the view that it replaces, if that is running.
+    pub predecessor: Option<&'a Mutex<ViewIngestion>>,
+}
+
+/// Whether the inputs of a job that never end are all of one kind.
+#[derive(Clone, Copy)]
+pub struct Inputs {
+    are_repeatable: bool,
+    are_pushed: bool,
+    /// Whether a checkpoint tells where each goes on. That of a pipe or a socket does not.
+    are_resumable: bool,
+}
+
+impl Inputs {
+    pub fn of(feeds: &[Feed]) -> Inputs {
+        let all = |holds: fn(&dyn Source) -> bool| {
+            let fails = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_unbounded() && !holds(&*table.source));
+            !feeds.iter().any(|feed| feed.plan.any(&fails))
+        };
+        Inputs {
+            are_repeatable: all(|source| source.is_repeatable()),
+            are_pushed: all(|source| source.is_pushed()),
+            are_resumable: all(|source| source.is_repeatable() || source.is_pushed()),
+        }
+    }
+}
+
+/// With no state folder, holds the checkpoint by which one view hands its job's state to the next.
+pub struct Scratch {
+    store: Store,
+    _folder: TempDir,
+}
+
+/// What a feeder starts from.
+#[derive(Default)]
+pub struct Start<'a> {
+    pub checkpoints: Option<CheckpointStore>,
+    pub durability: Option<Durability>,
+    /// The rows that each feed has given so far, unless it starts afresh.
+    pub rows: Vec<Changes>,
+    pub scratch: Option<Arc<Scratch>>,
+    /// Keeps rows from being pushed between the predecessor's checkpoint and the start of the new job.
+    pub writes: Option<MutexGuard<'a, ()>>,
+}
+
+/// What must stay the same of the rows that some feeds have given.
+pub fn results(feeds: &[Feed]) -> Vec<String> {
+    feeds.iter().zip(1..).map(|(feed, number)| results_of(&format!("input {number}"), &feed.plan)).collect()
+}
+
+pub fn collection(owner: &Owner, feed: usize) -> String {
+    owner.collection(&format!("feed-{feed}"))
+}
+
+fn needs_drop(name: &str, reason: &str) -> Error {
+    Error::query(format!("\"{name}\" cannot be replaced without losing its rows: {reason}"))
+        .hint(format!("to start it afresh, first write DROP MATERIALIZED VIEW {name}"))
+        .coded("55000")
+        .near(name)
+}
+
+impl<'a> Start<'a> {
+    /// For the job that has some feeds of an arrangement as its outputs. `bound` are their plans.
+    pub fn find(
+        arrangement: &Arrangement,
+        feeds: &[Feed],
+        bound: &[Plan],
+        maintenance: Maintenance,
+        context: &'a StatementContext,
+    ) -> Result<Start<'a>> {
+        let (mut start, mut inherited) = (Start::default(), None);
+        // With no state folder, a view's own rows are all that is left of what it was fed.
+        let can_hand_over = maintenance.history.is_some()
+            && Inputs::of(feeds).are_pushed
+            && context.runtime.workers.leader.is_none()
+            && matches!(feeds, [feed] if !feed.retired && arrangement.relation.op == Op::Feed(feed.id));
+        if maintenance.owner.is_none() && can_hand_over {
+            let segments = Segments::at(std::env::temp_dir().as_path().into());
+            start.durability = Some(Durability { segments, resume: None, may_drop: false });
+        }
+        let predecessor = maintenance.history.and_then(|history| Some((history.name, history.predecessor?)));
+        if maintenance.owner.is_none() && predecessor.is_none() {
+            return Ok(start);
+        }
+        let (job, mut mismatch) = (Job::new(bound, &context.settings)?, None);
+        if let Some((name, predecessor)) = predecessor {
+            start.writes = Some(context.lock_writes()?);
+            let committer = context.runtime.views.committer(context.interrupt())?;
+            let mut old = predecessor.lock();
+            mismatch = old.mismatch(&job, feeds).map(|reason| needs_drop(name, &reason));
+            match maintenance.owner {
+                _ if old.has_read_nothing() => mismatch = None,
+                Some(owner) if old.run.is_some() && old.inputs.are_resumable => {
+                    inherited = Some(old.copy_to(owner, committer)?)
+                }
+                _ if old.inputs.are_repeatable => mismatch = None,
+                _ if let Some(mismatch) = mismatch => return Err(mismatch),
+                _ if !old.inputs.are_resumable => return Err(needs_drop(name, "it reads a pipe or a connection")),
+                None if old.manifest.is_some() && can_hand_over => old.hand_over(&mut start, committer, context)?,
+                _ => return Err(needs_drop(name, "with no state folder, the rows under its query are not kept")),
+            }
+        }
+        let Some(owner) = maintenance.owner else { return Ok(start) };
+        let (checkpoints, durability) = open_checkpoints(owner, &job, feeds, maintenance.history, mismatch, context)?;
+        for (index, feed) in feeds.iter().enumerate() {
+            let stored = owner.take(&collection(owner, index))?.batches;
+            let stored = inherited.as_mut().and_then(|all| all.next()).unwrap_or(stored.into());
+            let order = Vec::from_iter(0..feed.plan.columns.len());
+            consolidate(
+                start.rows.push_mut(diffs::changes(stored.into_iter().filter(|_| checkpoints.resumes), &order)?),
+            );
+        }
+        Ok(Start { checkpoints: Some(checkpoints), durability: Some(durability), ..start })
+    }
+}
+
+/// Opens the slot of a job that has some feeds as its outputs. Its rows and its state go together: all are kept, or none.
+/// `mismatch` is why a predecessor's cannot be.
+fn open_checkpoints(
+    owner: &Owner,
+    job: &Job,
+    feeds: &[Feed],
+    history: Option<ViewHistory>,
+    mismatch: Option<Error>,
+    context: &StatementContext,
+) -> Result<(CheckpointStore, Durability)> {
+    let (mut checkpoints, state) = (CheckpointStore::open(owner.clone(), CheckpointKind::Feeds)?, &owner.state);
+    let strict = Durability { may_drop: false, ..checkpoints.durability() };
+    let fit = checkpoints
+        .expect(results(feeds), context.settings.is_legacy(), &strict, &context.notify)
+        .and_then(|()| Manifest::of(job, Some(&strict), &context.notify));
+    if let Some(ViewHistory { name, computation, is_edited, .. }) = history {
+        let stored = state.store.get::<u64>(&owner.key(COMPUTATION))?;
+        checkpoints.edits.push(Edit::put(&owner.key(COMPUTATION), &computation, vec![])?);
+        let is_edited = stored.map_or(is_edited, |stored| stored != computation);
+        if let Some(earlier) = strict.resume.as_ref().filter(|_| is_edited) {
+            if let Some(rewound) = earlier.rewound(job)? {
+                (context.notify)(format!("\"{name}\" has been edited, and is rebuilt from the start of its input"));
+                checkpoints.start_afresh();
+                return Ok((checkpoints, state.durability(Some(rewound))));
+            }
+            if fit.is_ok() {
+                (context.notify)(format!(
+                    "\"{name}\" keeps the rows that it has, since its input cannot be read again; the edit holds for the rows to come"
+                ));
+            }
+        }
+    }
+    match (fit, mismatch) {
+        (Ok(_), _) => {}
+        (Err(_), Some(mismatch)) => return Err(mismatch),
+        (Err(error), None) if state.may_drop => {
+            (context.notify)(format!("{}; the view starts afresh", error.message()));
+            checkpoints.start_afresh();
+        }
+        (Err(error), None) => return Err(error),
+    }
+    let durability = checkpoints.durability();
+    Ok((checkpoints, durability))
+}
+
+type StoredRows = Vec<arrow::array::RecordBatch>;
+
+impl ViewIngestion {
+    fn has_read_nothing(&self) -> bool {
+        let Some(run) = &self.run else { return false };
+        run.results.origin().rows() == 0 && run.results.execution().rows_read() == 0
+    }
+
+    /// Fails if its view would lose rows that no input can give again, were a view that reads no stream to replace it.
+    pub fn refuse_loss(&self, name: &str) -> Result<()> {
+        match self.inputs.are_repeatable || self.has_read_nothing() {
+            true => Ok(()),
+            false => Err(needs_drop(name, "the query no longer reads a stream")),
+        }
+    }
+
+    /// Says why another job cannot carry on with its state and its rows.
+    fn mismatch(&self, job: &Job, feeds: &[Feed]) -> Option<String> {
+        let Some(run) = &self.run else { return Some("the job that fed it has stopped".into()) };
+        let other_rows = || (results(feeds) != self.results).then(|| "the query now computes other results".into());
+        run.results.origin().differences(job).into_iter().next().or_else(other_rows)
+    }
+
+    /// Takes a checkpoint, and commits a copy of it and of its rows for another view. Gives the rows of each feed.
+    fn copy_to(&mut self, successor: &Owner, mut committer: Committer) -> Result<std::vec::IntoIter<StoredRows>> {
+        let mut save = || {
+            self.run.as_mut().map_or(Ok(false), |run| self.coordinator.request_now(run))?;
+            while self.coordinator.is_awaited() && self.run.is_some() {
+                self.take(&mut committer)?;
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            self.coordinator.wait()
+        };
+        let saved = save();
+        self.note(saved.clone(), &mut committer);
+        committer.commit().and(saved)?;
+        drop(committer);
+        let (store, mut edits, mut rows) = (&successor.state.store, vec![], vec![]);
+        let owner = self.owner.as_ref().ok_or_else(|| Error::internal("a view is not in the state folder"))?;
+        let segments = CheckpointStore::open(owner.clone(), CheckpointKind::Feeds)?
+            .durability()
+            .resume
+            .map(|manifest| manifest.segments());
+        for (name, segments) in [(CheckpointKind::Feeds.name(), segments.unwrap_or_default()), (COMPUTATION, vec![])] {
+            if let Some(value) = store.get::<Value>(&owner.key(name))? {
+                edits.push(Edit::put(&successor.key(name), &value, segments)?);
+            }
+        }
+        for feed in 0..self.feed_inputs.len() {
+            let batches: &StoredRows = rows.push_mut(store.read(&collection(owner, feed))?.batches.into());
+            let copy = collection(successor, feed);
+            edits.extend(batches.iter().map(|batch| Edit::change(&copy, batch.clone())));
+        }
+        successor.commit(edits).map(|()| rows.into_iter())
+    }
+
+    /// With no state folder, writes a checkpoint to a temporary one. No row may be pushed meanwhile.
+    fn hand_over(&mut self, start: &mut Start, mut committer: Committer, context: &StatementContext) -> Result<()> {
+        self.drain(&mut committer);
+        committer.commit()?;
+        drop(committer);
+        let stopped = || Error::internal("a view's job has stopped");
+        let scratch = match &self.scratch {
+            Some(scratch) => scratch.clone(),
+            None => {
+                let folder = tempfile::tempdir().map_err(|error| Error::io("make a temporary folder", error))?;
+                let store = Store::open(folder.path(), context.lasting.clone())?;
+                self.scratch.insert(Scratch { store, _folder: folder }.into()).clone()
+            }
+        };
+        let (run, manifest) = self.run.as_mut().zip(self.manifest.as_mut()).ok_or_else(stopped)?;
+        run.results.ask_for_checkpoint(true).then_some(()).ok_or_else(stopped)?;
+        // A timer may close windows until the cut. Their rows are the successor's, and the view's if it stays.
+        let mut late_rows = vec![];
+        loop {
+            match run.next(Instant::now() + TICK)? {
+                Step::Rows(_, batch) => late_rows.extend(self.feed_inputs[0].take(&batch)?),
+                Step::Checkpoint(Some(mut checkpoint)) => break checkpoint.write(&scratch.store, manifest)?,
+                Step::Idle | Step::Checkpoint(None) => {}
+                Step::End => return Err(stopped()),
+            }
+        }
+        self.feed_inputs[0].unfed.extend(late_rows.iter().cloned());
+        let id = self.arrangement.upgrade().ok_or_else(stopped)?.id;
+        start.rows = vec![[context.runtime.views.latest()().snapshot(id)?.changes(), late_rows].concat()];
+        let (segments, resume) = (scratch.store.segments.clone(), Some(Arc::new(manifest.clone())));
+        start.durability = Some(Durability { segments, resume, may_drop: false });
+        start.scratch = Some(scratch);
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! Commits to views what comes of itself: the results of a job that reads a file or has a timer, and the time.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
+use tailrace_views::Views;
+
+use crate::ingest::ViewIngestion;
+
+/// How often the clock is read for views that filter on it.
+const CLOCK_TICK: Duration = Duration::from_millis(100);
+
+/// The thread that commits what no write causes. It ends when this is dropped.
+pub struct IngestionThread(Arc<AtomicBool>, Option<JoinHandle<()>>);
+
+impl IngestionThread {
+    /// One, if a feeder has results of its own accord or the clock is to be read.
+    pub fn start(
+        views: &Arc<Views>,
+        ingestion: Option<&Arc<Mutex<ViewIngestion>>>,
+        reads_clock: bool,
+    ) -> Result<Option<IngestionThread>> {
+        let execution = ingestion.and_then(|ingestion| ingestion.lock().execution().cloned());
+        let mut source = ingestion.cloned().zip(execution.filter(|execution| execution.moves_unasked()));
+        if source.is_none() && !reads_clock {
+            return Ok(None);
+        }
+        let (views, stop) = (views.clone(), Arc::<AtomicBool>::default());
+        let stopped = stop.clone();
+        let thread = move || {
+            let (mut ticked, mut seen) = (Instant::now(), 0);
+            while !stopped.load(Relaxed) {
+                match &source {
+                    Some((_, execution)) => {
+                        execution.wait(CLOCK_TICK, || execution.epoch() > seen || execution.has_results())
+                    }
+                    None => std::thread::park_timeout(CLOCK_TICK),
+                }
+                let Ok(mut committer) = views.committer(&stopped) else { return };
+                if let Some((ingestion, execution)) = &source {
+                    seen = execution.epoch();
+                    ingestion.lock().drain(&mut committer);
+                }
+                source.take_if(|(ingestion, _)| ingestion.lock().execution().is_none());
+                if reads_clock && ticked.elapsed() >= CLOCK_TICK {
+                    committer.tick();
+                    ticked = Instant::now();
+                }
+                if committer.commit().is_err() {
+                    return;
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().spawn(thread).map_err(|error| Error::io("start a thread", error))?;
+        Ok(Some(IngestionThread(stop, Some(thread))))
+    }
+}
+
+impl Drop for IngestionThread {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+        if let Some(thread) = self.1.take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! From a plan to something that runs. A job does all that it can; it reads stored tables as they
+//! are at one instant, and views do for it what it cannot: recursion, and look-ups in what changes.
+
+use std::sync::Arc;
+
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::{Expr, Op};
+use tailrace_plan::job::Job;
+use tailrace_plan::layer::JobLimits;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::Table;
+use tailrace_stream::{Durability, Evaluator};
+use tailrace_views::{Snapshot, World, chosen_keys};
+
+use crate::catalog::{Body, Entry, EntryStatus};
+use crate::query::maintain::{MaintainedView, Maintenance};
+use crate::recovery::CheckpointStore;
+use crate::runtime::context::StatementContext;
+use crate::runtime::job::{Cursor, RunningJob};
+use crate::session::Session;
+use crate::tables::stored;
+use crate::tables::transaction::Uncommitted;
+
+pub struct Launcher<'a> {
+    pub context: &'a StatementContext,
+    /// What the session's transaction has written, and the views that it bears on, with their queries.
+    uncommitted: Uncommitted,
+    stale: Vec<(u64, Plan)>,
+    /// For a client's own result, what says that one of its tables has been dropped or changed.
+    pub client: Option<Vec<Arc<EntryStatus>>>,
+    /// What the plan reads while it runs.
+    pub held: Vec<MaintainedView>,
+    /// If nothing is to run, what would be built.
+    pub lines: Option<Vec<String>>,
+}
+
+impl Session {
+    pub fn launcher<'a>(&self, context: &'a StatementContext) -> Launcher<'a> {
+        let uncommitted = self.transaction.lock().as_ref().map(|own| own.uncommitted()).unwrap_or_default();
+        let entries = if uncommitted.is_empty() { vec![] } else { self.shared.catalog.lock().entries() };
+        let stale = |entry: &Arc<Entry>| match &entry.body {
+            Body::MaterializedView(own, plan)
+                if !plan.0.is_unbounded() && !uncommitted.contains_key(&own.arrangement.id) =>
+            {
+                uncommitted
+                    .keys()
+                    .any(|table| own.arrangement.reads(*table))
+                    .then(|| (own.arrangement.id, plan.0.clone()))
+            }
+            _ => None,
+        };
+        Launcher { stale: entries.iter().filter_map(stale).collect(), uncommitted, ..Launcher::new(context) }
+    }
+}
+
+fn stored_id(plan: &Plan) -> Option<u64> {
+    if let Node::Scan(table, _) = &plan.node { table.source.stored() } else { None }
+}
+
+impl<'a> Launcher<'a> {
+    /// Outside any transaction.
+    pub fn new(context: &'a StatementContext) -> Launcher<'a> {
+        Launcher { context, uncommitted: Uncommitted::new(), stale: vec![], client: None, held: vec![], lines: None }
+    }
+
+    pub fn for_client(self, used: &[Arc<Entry>]) -> Self {
+        fn read(entry: &Arc<Entry>) -> Vec<Arc<EntryStatus>> {
+            if entry.is_plain() { entry.uses.iter().flat_map(read).collect() } else { vec![entry.status.clone()] }
+        }
+        Launcher { client: Some(used.iter().flat_map(read).collect()), ..self }
+    }
+
+    pub fn explaining(self) -> Self {
+        Launcher { lines: Some(vec![]), ..self }
+    }
+
+    /// Whether a job runs a query. If not, views do, and its result is a changelog.
+    pub fn is_job(plan: &Plan) -> bool {
+        !plan.is_unbounded() || plan.is_job(JobLimits::default())
+    }
+
+    /// Starts queries that run together, from the checkpoint in a slot if they have one.
+    pub fn open(mut self, mut plans: Vec<Plan>, checkpoints: Option<&CheckpointStore>) -> Result<Cursor> {
+        if let Some(plan) = self.for_views(&mut plans)? {
+            return self.changelog(plan, JobLimits::default(), checkpoints);
+        }
+        let plans = self.bind(plans)?;
+        if let ([plan], None) = (&plans[..], checkpoints)
+            && let Some(batch) = self.small_contents(plan)
+        {
+            return Ok(Cursor::Known(batch.schema(), Some(batch)));
+        }
+        Ok(Cursor::Job(self.start(&plans, checkpoints.map(CheckpointStore::durability))?))
+    }
+
+    pub fn start(self, bound: &[Plan], durability: Option<Durability>) -> Result<Box<RunningJob>> {
+        let options =
+            tailrace_stream::Options { may_be_cut_off: self.client.is_some(), durability, ..self.context.options() };
+        let mut run = RunningJob::start(Job::new(bound, &self.context.settings)?, &options, self.context)?;
+        run.held = self.held;
+        Ok(run.into())
+    }
+
+    pub fn explain(mut self, mut plans: Vec<Plan>) -> Result<Vec<String>> {
+        if let Some(plan) = self.for_views(&mut plans)? {
+            self.maintain("the result", &plan, JobLimits::default(), Maintenance::default())?;
+            return Ok(self.lines.unwrap_or_default());
+        }
+        let job = Job::new(&self.bind(plans)?, &self.context.settings)?;
+        Ok([self.lines.unwrap_or_default(), job.explain()].concat())
+    }
+
+    /// The one of some queries, if no job can run it.
+    fn for_views(&self, plans: &mut Vec<Plan>) -> Result<Option<Plan>> {
+        match &plans[..] {
+            all if all.iter().all(Launcher::is_job) => Ok(None),
+            [plan] => plan.refuse_unbounded_order().map(|()| plans.pop()),
+            _ => Err(Error::unsupported("running this query, which views must keep up, together with others")),
+        }
+    }
+
+    /// Makes plans such that a job can run them.
+    pub fn bind(&mut self, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
+        let kept = self.held.len();
+        plans.iter_mut().try_for_each(|plan| self.delegate(plan))?;
+        let world = self.context.runtime.views.world();
+        plans.iter_mut().try_for_each(|plan| self.read(plan, &world))?;
+        if !plans.iter().any(Plan::is_unbounded) {
+            self.held.truncate(kept);
+        }
+        Ok(plans)
+    }
+
+    /// Has views do the parts of a plan that they must.
+    fn delegate(&mut self, plan: &mut Plan) -> Result<()> {
+        self.recompute_stale(plan);
+        if plan.looks_up_views() {
+            self.delegate(&mut plan.inputs[0])?;
+            return self.lookup_live(plan);
+        }
+        if plan.is_unbounded() || !narrows_recursion(plan) {
+            return plan.inputs.iter_mut().try_for_each(|input| self.delegate(input));
+        }
+        self.read_uncommitted(plan)?;
+        let own = self.maintain("a query", plan, JobLimits::default(), Maintenance::default())?;
+        *plan = match self.lines {
+            Some(_) => {
+                Plan::scan(tailrace_plan::source::memory::Batches::new("that", plan.fields(), vec![]).into_table())
+            }
+            None => Plan::scan(
+                stored::table("a recursion", &plan.fields(), &own.arrangement, &self.context.runtime.views).into(),
+            ),
+        };
+        self.held.push(own);
+        Ok(())
+    }
+
+    /// A view has no write before its commit, so the transaction that wrote reads the view's query.
+    fn recompute_stale(&self, plan: &mut Plan) {
+        while let Some((_, query)) = self.stale.iter().find(|(id, _)| stored_id(plan) == Some(*id)) {
+            *plan = Plan { columns: plan.columns.clone(), ..query.clone() };
+        }
+    }
+
+    fn read_uncommitted(&self, plan: &mut Plan) -> Result<()> {
+        self.recompute_stale(plan);
+        match stored_id(plan) {
+            Some(id) if self.uncommitted.contains_key(&id) => self.read(plan, &self.context.runtime.views.world()),
+            _ => plan.inputs.iter_mut().try_for_each(|input| self.read_uncommitted(input)),
+        }
+    }
+
+    /// The arrangements in which a stored table can be read. Only its own has what is not committed.
+    pub fn indexes(&self, id: u64, world: &World) -> Vec<(u64, Arc<tailrace_views::Layout>)> {
+        let mut indexes = world.indexes(id);
+        indexes.truncate(if self.uncommitted.contains_key(&id) { 1 } else { usize::MAX });
+        indexes
+    }
+
+    pub fn snapshot(&self, id: u64, world: &World) -> Result<Snapshot> {
+        let snapshot = world.snapshot(id)?;
+        Ok(self.uncommitted.get(&id).into_iter().fold(snapshot, Snapshot::with))
+    }
+
+    /// Puts snapshots in the place of stored tables.
+    fn read(&self, plan: &mut Plan, world: &World) -> Result<()> {
+        if self.lookup_snapshot(plan, world)? {
+            return self.read(plan, world);
+        }
+        let mut conditions =
+            if let Node::Filter(condition) = &plan.node { condition.clone().conjuncts() } else { vec![] };
+        let scan = if conditions.is_empty() { &*plan } else { &plan.inputs[0] };
+        let (Node::Scan(table, _), Some(id)) = (&scan.node, stored_id(scan)) else {
+            return plan.inputs.iter_mut().try_for_each(|input| self.read(input, world));
+        };
+        let indexes = self.indexes(id, world).into_iter().rev();
+        let sought = indexes
+            .filter_map(|(own, layout)| Some((own, chosen_keys(&conditions, layout.key())?)))
+            .max_by_key(|(_, (_, used))| used.len());
+        let (index, keys, count) = match sought {
+            Some((index, (keys, used))) => {
+                conditions = (0..).zip(conditions).filter(|(at, _)| !used.contains(at)).map(|(_, rest)| rest).collect();
+                (index, Some(Arc::from(&keys[..])), keys.len() as u64)
+            }
+            None => (id, None, world.rows(id).unwrap_or(0)),
+        };
+        let name = if keys.is_some() { format!("{} by index", table.name) } else { table.name.clone() };
+        let source = Arc::new(stored::SnapshotSource {
+            name: table.name.clone(),
+            snapshot: self.snapshot(index, world)?,
+            keys,
+            count,
+        });
+        let rows = Plan { node: Node::Scan(Table { name, source, ..(**table).clone() }.into(), None), ..scan.clone() };
+        *plan = Plan { columns: plan.columns.clone(), ..rows.filter(Expr::connect(Op::And, conditions))? };
+        Ok(())
+    }
+
+    /// The result of a plan that only filters and projects a few rows, unless it fails: a job says better why.
+    fn small_contents(&self, plan: &Plan) -> Option<arrow::array::RecordBatch> {
+        let mut scan = plan;
+        while let Node::Project(_) | Node::Filter(_) = scan.node {
+            scan = &scan.inputs[0];
+        }
+        let Node::Scan(table, _) = &scan.node else { return None };
+        table.source.small_contents(&[])?;
+        let evaluator = Evaluator::new(plan, &self.context.settings).ok()?;
+        let (columns, rows) = table.source.small_contents(&Vec::from_iter(evaluator.needs()))?;
+        let results = evaluator.run(columns, rows).ok().filter(|results| results.failures.is_empty())?;
+        self.context.guard.query.report.rows_read.fetch_add(rows as u64, std::sync::atomic::Ordering::Relaxed);
+        types::named_batch(plan.fields(), results.columns, results.origins.len()).ok()
+    }
+}
+
+/// Whether a plan is a recursion, or filters or joins one in a way that may say which of its rows are wanted.
+fn narrows_recursion(plan: &Plan) -> bool {
+    const MOST_ARGUMENT_BYTES: u64 = 1 << 20;
+    let is_pure = |expr: &Expr| !expr.is_volatile();
+    let is_argument = |other: &Plan| {
+        (stored_id(other).is_some() || (!other.changes() && other.size_bytes() < MOST_ARGUMENT_BYTES))
+            || is_filtered_table(other)
+    };
+    match (&plan.node, &plan.inputs[..]) {
+        (Node::Recursive(_), _) => true,
+        (Node::Project(exprs), [input]) => {
+            exprs.iter().all(|expr| expr.as_column().is_some()) && narrows_recursion(input)
+        }
+        (Node::Filter(condition), [input]) => is_pure(condition) && narrows_recursion(input),
+        (Node::HashJoin { keys, outer: None }, [a, b]) if keys.iter().all(|(a, b)| is_pure(a) && is_pure(b)) => {
+            (narrows_recursion(a) && is_argument(b)) || (narrows_recursion(b) && is_argument(a))
+        }
+        _ => false,
+    }
+}
+
+fn is_filtered_table(plan: &Plan) -> bool {
+    match &plan.node {
+        Node::Filter(condition) => !condition.is_volatile() && is_filtered_table(&plan.inputs[0]),
+        _ => stored_id(plan).is_some(),
+    }
+}

@@ -1,0 +1,216 @@
+//! A job's look-up in an arrangement. Whichever worker has a row reads the arrangement's batches
+//! where they are, so the row keeps its place and its watermark.
+//!
+//! A kernel gives each row's matches as bytes, `UNNEST` repeats the row for each, and a kernel for
+//! each column that is used decodes it.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayBuilder, ArrayRef, AsArray, BinaryBuilder, ListArray};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::{DataType, Field};
+use foldhash::HashMap;
+use tailrace_common::wire::Wire;
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::array;
+use tailrace_expr::{Body, ColumnarValue, Expr, Purity, kernel};
+use tailrace_plan::layer::JobLimits;
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::view::{Definition, Op, Relation, substitute};
+use tailrace_views::row::{self, Row};
+use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec};
+
+use crate::query::launcher::Launcher;
+use crate::query::maintain::Maintenance;
+
+/// What is looked up: a relation whose first columns are the keys, as a reader of another.
+struct LookupSide {
+    base: Relation,
+    /// The columns of that which the keys are.
+    key: Vec<usize>,
+    conditions: Vec<Expr>,
+    /// The columns after the keys.
+    outputs: Vec<Expr>,
+}
+
+impl LookupSide {
+    fn new(relation: &Relation, keys: usize) -> LookupSide {
+        let (mut inputs, conditions, mut outputs) = relation.parts();
+        let key: Option<Vec<usize>> = outputs[..keys].iter().map(|key| key.unwidened().as_column()).collect();
+        match key.filter(|key| inputs.len() == 1 && (0..keys).all(|at| !key[..at].contains(&key[at]))) {
+            Some(key) => LookupSide { base: inputs.remove(0), key, conditions, outputs: outputs.split_off(keys) },
+            None => {
+                let outputs = tailrace_plan::view::columns(&relation.types).split_off(keys);
+                LookupSide { base: relation.clone(), key: Vec::from_iter(0..keys), conditions: vec![], outputs }
+            }
+        }
+    }
+
+    fn fits(&self, layout: &Layout) -> bool {
+        layout.keys == self.key.len() && layout.key().iter().all(|column| self.key.contains(column))
+    }
+}
+
+impl Launcher<'_> {
+    fn looked_up(&self, plan: &Plan, keys: &[(Expr, Expr)], limits: JobLimits) -> Result<(Definition, LookupSide)> {
+        let named = keys.iter().map(|(_, key)| (String::from("key"), key.clone()));
+        let outputs = named.chain(plan.named(0..plan.columns.len())).collect();
+        let definition = Definition::new(&plan.clone().project(outputs), limits, &self.context.settings)?;
+        let table = LookupSide::new(&definition.relation, keys.len());
+        Ok((definition, table))
+    }
+
+    /// Makes a look-up read the latest commit, in an arrangement that is kept up for it.
+    pub fn lookup_live(&mut self, plan: &mut Plan) -> Result<()> {
+        let Node::HashJoin { keys, .. } = &plan.node else { return Ok(()) };
+        let (definition, table) =
+            self.looked_up(&plan.inputs[1], keys, JobLimits { watches_clock: true, ..JobLimits::default() })?;
+        let existing =
+            self.context.runtime.views.arrangements_of(&table.base).into_iter().find(|own| table.fits(&own.layout));
+        let key = existing.map_or(table.key.clone(), |own| own.layout.key().to_vec());
+        let own = self.keep(
+            Definition { relation: table.base.clone(), ..definition },
+            Some(&key),
+            ("a look-up", &[]),
+            Maintenance::default(),
+        )?;
+        let (id, latest) = (own.arrangement.id, self.context.runtime.views.latest());
+        *plan =
+            self.through(plan, &table, &own.arrangement.layout, &own.arrangement.name, move || latest().snapshot(id))?;
+        self.held.push(own);
+        Ok(())
+    }
+
+    /// Makes a look-up by a few rows seek them in an index of a stored table, if there is one. Says whether it has.
+    pub fn lookup_snapshot(&self, plan: &mut Plan, world: &World) -> Result<bool> {
+        let (Node::HashJoin { keys, .. }, [rows, other]) = (&plan.node, &plan.inputs[..]) else { return Ok(false) };
+        if !other.is_worth_seeking(&Vec::from_iter(keys.iter().map(|(_, key)| key.clone())), rows) {
+            return Ok(false);
+        }
+        let Ok((_, table)) = self.looked_up(other, keys, JobLimits::default()) else { return Ok(false) };
+        let Op::Stored(id) = table.base.op else { return Ok(false) };
+        let Some((index, layout)) = self.indexes(id, world).into_iter().find(|(_, layout)| table.fits(layout)) else {
+            return Ok(false);
+        };
+        let snapshot = self.snapshot(index, world)?;
+        let name = self.context.runtime.views.arrangement(index).map_or(String::new(), |own| own.name.clone());
+        *plan = self.through(plan, &table, &layout, &name, move || Ok(snapshot.clone()))?;
+        Ok(true)
+    }
+
+    fn through(
+        &self,
+        plan: &Plan,
+        table: &LookupSide,
+        layout: &Layout,
+        name: &str,
+        snapshot: impl Fn() -> Result<Snapshot> + Send + Sync + 'static,
+    ) -> Result<Plan> {
+        let (Node::HashJoin { keys, outer }, rows) = (&plan.node, plan.inputs[0].clone()) else {
+            return Ok(plan.clone());
+        };
+        let (width, stored, outputs) =
+            (rows.columns.len(), layout.columns(), substitute(&table.outputs, &layout.columns()));
+        let key_of = |column: &usize| Some(keys[table.key.iter().position(|own| own == column)?].0.clone());
+        let (mut args, mut types): (Vec<Expr>, _) =
+            (layout.key().iter().filter_map(key_of).collect(), layout.stored_types());
+        // The rest of an outer join's condition is tried on each match, with the row's own columns after it.
+        let mut conditions = substitute(&table.conditions, &stored);
+        if let Some(rest) = outer {
+            let own: Vec<usize> =
+                std::collections::BTreeSet::from_iter(rest.columns()).range(..width).copied().collect();
+            let value = |column: usize, ty: &DataType| match column.checked_sub(width) {
+                Some(theirs) => outputs[theirs].clone(),
+                None => Expr::column(stored.len() + own.partition_point(|other| *other < column), ty.clone()),
+            };
+            conditions.extend(Some(rest.substitute(&value)).filter(|rest| *rest != Expr::literal(true)));
+            args.extend(own.iter().map(|column| rows.column(*column)));
+            types.extend(own.iter().map(|column| rows.columns[*column].ty.clone()));
+        }
+        let (mapper, keys) = (Mapper::new(&types, None, &conditions, &outputs, &self.context.settings)?, layout.keys);
+        let find = move |args: &[ColumnarValue], rows: usize| matches(&snapshot()?, keys, &mapper, args, rows);
+        let found = Expr::call(
+            &format!("reuse_index_of_{name}"),
+            Purity::Volatile,
+            args,
+            types::array_of(DataType::Binary),
+            Body::local(find),
+        );
+        let matched = rows.unnest("match", found, outer.is_some())?;
+        let column = |(position, own): (usize, &tailrace_plan::source::Column)| {
+            let decode = kernel!(
+                (position, Wire(own.ty.clone())),
+                |(position, Wire(ty)): &(usize, Wire<DataType>), args, rows| {
+                    let (all, absent) = (array(&args[0], rows)?, vec![row::NULL; position + 1]);
+                    let rows = all.as_binary::<i32>().iter().map(|row| row.unwrap_or(&absent));
+                    Ok(codec::decode(rows, &[(*position, ty.clone())])?.remove(0))
+                }
+            );
+            (
+                own.name.clone(),
+                Expr::call(
+                    &format!("column_{}", position + 1),
+                    Purity::Total,
+                    [matched.column(width)],
+                    own.ty.clone(),
+                    decode,
+                ),
+            )
+        };
+        let outputs =
+            matched.named(0..width).into_iter().chain(plan.columns[width..].iter().enumerate().map(column)).collect();
+        Ok(matched.project(outputs))
+    }
+}
+
+/// For each row of `args`, which start with so many keys, a list of its matches.
+fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
+    let args = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
+    // Rows with the same arguments are looked up once.
+    let (mut numbers, mut different, mut own) = (HashMap::<Row, u32>::default(), Bytes::default(), vec![]);
+    codec::encode(&args, rows, |row| {
+        let count = numbers.len() as u32;
+        own.push(numbers.get(row).copied().unwrap_or_else(|| {
+            numbers.insert(Row::new(row), count);
+            different.push(&[row]);
+            count
+        }))
+    })?;
+    let (mut candidates, mut owners, mut found) = (Bytes::default(), vec![], vec![]);
+    for (number, (key, rest)) in different.iter().map(|row| row::split(row, keys)).enumerate() {
+        if !row::has_null(key) {
+            snapshot.find(key, &mut found);
+            let values = found.iter().flat_map(|(value, count)| std::iter::repeat_n(value, *count as usize));
+            values.for_each(|value| candidates.push(&[key, value, rest]));
+            owners.resize(candidates.iter().len(), number);
+            refuse_many(candidates.size_bytes())?;
+        }
+    }
+    let (all, mut starts, mut matched) =
+        (Vec::from_iter(candidates.iter()), vec![0; numbers.len() + 1], Bytes::default());
+    let take = |at: usize, row: &[u8]| {
+        starts[owners[at] + 1] += 1;
+        matched.push(&[row]);
+    };
+    if let Some((_, error)) = mapper.run(all.len(), |at| all[at], take)?.pop() {
+        return Err(error);
+    }
+    (1..starts.len()).for_each(|number| starts[number] += starts[number - 1]);
+    let (matched, mut values) = (Vec::from_iter(matched.iter()), BinaryBuilder::with_capacity(rows, 0));
+    let of = |number: &u32| &matched[starts[*number as usize]..starts[*number as usize + 1]];
+    for row in own.iter().flat_map(of) {
+        refuse_many(values.values_slice().len() + values.len() + row.len())?;
+        values.append_value(row);
+    }
+    let (field, offsets) = (
+        Field::new_list_field(DataType::Binary, true),
+        OffsetBuffer::from_lengths(own.iter().map(|own| of(own).len())),
+    );
+    Ok(Arc::new(ListArray::try_new(field.into(), offsets, Arc::new(values.finish()), None)?))
+}
+
+/// The rows of a kernel that fails are halved until one is left.
+#[inline]
+fn refuse_many(matched_bytes: usize) -> Result<()> {
+    if matched_bytes < 1 << 30 { Ok(()) } else { Err(Error::data("one row has more than 1 GB of matches")) }
+}

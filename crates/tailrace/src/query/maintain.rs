@@ -1,0 +1,149 @@
+//! A query that views keep up: its arrangement, and the job that feeds it.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use parking_lot::Mutex;
+use tailrace_common::Result;
+use tailrace_plan::job::Job;
+use tailrace_plan::layer::JobLimits;
+use tailrace_plan::node::Plan;
+use tailrace_plan::view::{CLOCK, Definition, Feed};
+use tailrace_stream::{Meter, Size};
+use tailrace_views::{Arrangement, Blueprint};
+
+use crate::ingest::thread::IngestionThread;
+use crate::ingest::{ViewHistory, ViewIngestion};
+use crate::query::launcher::Launcher;
+use crate::recovery::Owner;
+use crate::runtime::activity::QueryKind;
+use crate::tables::diffs::{batch_changes, changes_bytes};
+
+pub struct MaintainedView {
+    // The pump stops first, since it commits to the arrangement.
+    _thread: Option<IngestionThread>,
+    ingestion: Option<Arc<Mutex<ViewIngestion>>>,
+    pub arrangement: Arc<Arrangement>,
+}
+
+impl MaintainedView {
+    /// Whether it reads something that never ends.
+    pub fn is_fed(&self) -> bool {
+        self.ingestion.is_some()
+    }
+
+    pub fn ingestion(&self) -> Option<&Mutex<ViewIngestion>> {
+        self.ingestion.as_deref()
+    }
+}
+
+/// What becomes of the rows of inputs that never end.
+#[derive(Clone, Copy, Default)]
+pub struct Maintenance<'a> {
+    /// How far behind the watermark they are kept.
+    pub retention_nanos: Option<i128>,
+    /// Whose they are in the state folder.
+    pub owner: Option<&'a Owner>,
+    /// If they are a materialized view's, what it was before.
+    pub history: Option<ViewHistory<'a>>,
+}
+
+impl Launcher<'_> {
+    /// Starts to keep a query up. It is complete when this returns, but for inputs that never end.
+    pub fn maintain(
+        &mut self,
+        name: &str,
+        plan: &Plan,
+        limits: JobLimits,
+        maintenance: Maintenance,
+    ) -> Result<MaintainedView> {
+        let names = Vec::from_iter(plan.columns.iter().map(|column| column.name.clone()));
+        self.keep(Definition::new(plan, limits, &self.context.settings)?, None, (name, &names), maintenance)
+    }
+
+    pub fn explain_view(mut self, name: &str, plan: &Plan, retires: bool) -> Result<Vec<String>> {
+        self.maintain(
+            name,
+            plan,
+            JobLimits { watches_clock: true, retires, ..JobLimits::default() },
+            Maintenance { retention_nanos: retires.then_some(0), ..Maintenance::default() },
+        )?;
+        Ok(self.lines.unwrap_or_default())
+    }
+
+    pub fn keep(
+        &mut self,
+        definition: Definition,
+        key: Option<&[usize]>,
+        names: (&str, &[String]),
+        maintenance: Maintenance,
+    ) -> Result<MaintainedView> {
+        let (context, views) = (self.context, &self.context.runtime.views);
+        let blueprint = Blueprint::new(views, &definition.relation, key, names, &context.settings)?;
+        let plans = |feeds: &[Feed]| Vec::from_iter(feeds.iter().map(|feed| feed.plan.clone()));
+        let arrangement = blueprint.result.clone();
+        let feeds = definition.feeds.into_iter().filter(|feed| arrangement.reads(feed.id));
+        let (unbounded, ending): (Vec<Feed>, Vec<Feed>) =
+            feeds.partition(|feed| feed.plan.any(&|plan| plan.is_unbounded()));
+        if !unbounded.is_empty()
+            && maintenance.retention_nanos.is_none()
+            && (self.client.is_some() || self.lines.is_some())
+        {
+            let warning = String::from(
+                "the query's state grows without end: it keeps what it needs of every row. A materialized view can have a retention",
+            );
+            self.lines.as_mut().map_or_else(|| (context.notify)(warning.clone()), |lines| lines.push(warning.clone()));
+        }
+        if self.lines.is_some() {
+            for feeds in [ending, unbounded].iter().filter(|feeds| !feeds.is_empty()) {
+                let job = Job::new(&self.bind(plans(feeds))?, &context.settings)?;
+                self.lines.iter_mut().for_each(|lines| lines.extend(job.explain()));
+            }
+            self.lines.iter_mut().for_each(|lines| lines.extend(blueprint.lines.iter().cloned()));
+            return Ok(MaintainedView { _thread: None, ingestion: None, arrangement });
+        }
+
+        if let Some(ViewHistory { name, predecessor: Some(old), .. }) =
+            maintenance.history.filter(|_| unbounded.is_empty())
+        {
+            old.lock().refuse_loss(name)?;
+        }
+        let began = views.install(
+            &blueprint,
+            &Vec::from_iter(ending.iter().map(|feed| feed.id)),
+            &context.budget,
+            context.interrupt(),
+        )?;
+        let built = Vec::from_iter(arrangement.parts().filter(|part| blueprint.builds(part.id)));
+        drop(blueprint);
+        if !ending.is_empty() {
+            let mut meter = Meter::alone(&context.budget, format!("the rows that {} reads", names.0), "filter them");
+            let load = |output: usize, batch: RecordBatch| {
+                let rows = batch_changes(&batch, false)?;
+                meter.set(meter.size() + Size::pinned(changes_bytes(&rows)))?;
+                views.load(ending[output].id, began, rows);
+                Ok(())
+            };
+            Launcher::new(context).open(plans(&ending), None)?.drain(load)?;
+            ending.iter().for_each(|feed| views.close(feed.id));
+        }
+        let mut ingestion = None;
+        if !unbounded.is_empty() {
+            // A client's own query is stopped and reported as its other queries are.
+            let own = if self.client.is_some() { context.clone() } else { context.lasting(QueryKind::View, None) };
+            ingestion = Some(Arc::new(Mutex::new(ViewIngestion::start(&arrangement, &unbounded, maintenance, &own)?)));
+        }
+        let mut committer = views.go_live(&arrangement, began, context.interrupt())?;
+        if let Some(ingestion) = &ingestion {
+            ingestion.lock().drain(&mut committer);
+            committer.commit()?;
+            let mut ingestions = context.runtime.ingestions.lock();
+            ingestions.retain(|other| other.strong_count() > 0);
+            ingestions.push(Arc::downgrade(ingestion));
+        }
+        drop(committer);
+        built.iter().try_for_each(|part| part.check_memory())?;
+        let thread = IngestionThread::start(views, ingestion.as_ref(), arrangement.reads(CLOCK))?;
+        Ok(MaintainedView { _thread: thread, ingestion, arrangement })
+    }
+}

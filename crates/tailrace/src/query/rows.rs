@@ -1,0 +1,215 @@
+//! A query's result, as it comes.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Schema, SchemaRef};
+use tailrace_common::{Error, Result};
+use tailrace_connectors::{Format, Printer};
+use tailrace_plan::node::{Node, Plan};
+
+use crate::api::frontend::{Job, Polled};
+use crate::query::launcher::Launcher;
+use crate::recovery::results_of;
+use crate::runtime::activity::QueryStatus;
+use crate::runtime::context::StatementContext;
+use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
+use crate::runtime::job::{Cursor, Step};
+
+/// The rows of a result, in batches. Iterating waits for the next; dropping it cancels the query.
+/// If a query that would have ended is interrupted, its last item is an error.
+///
+/// Windows come in order of their end. A result that updates over input that never ends is a
+/// changelog, whose first column, `op`, is `+` or `-`.
+pub struct Rows {
+    schema: SchemaRef,
+    coordinator: Box<CheckpointCoordinator>,
+    cursor: Cursor,
+    /// A checkpoint or the end, which is committed once the reader has put out the rows before it and asks for more.
+    deferred: Option<Step>,
+    /// Until its end.
+    context: Option<Box<StatementContext>>,
+    /// The job whose id it gives.
+    job: Option<Job>,
+}
+
+impl Rows {
+    pub(crate) fn none() -> Rows {
+        Rows::known(RecordBatch::new_empty(Arc::new(Schema::empty())))
+    }
+
+    pub(crate) fn known(batch: RecordBatch) -> Rows {
+        let (schema, coordinator) = (batch.schema(), Box::default());
+        Rows {
+            cursor: Cursor::Known(schema.clone(), Some(batch)),
+            schema,
+            coordinator,
+            deferred: None,
+            context: None,
+            job: None,
+        }
+    }
+
+    /// The result of an `INSERT` that runs on.
+    pub(crate) fn of_job(query: &Arc<QueryStatus>) -> Result<Rows> {
+        Ok(Rows { job: Some(Job(query.clone())), ..Rows::known(crate::session::system::job_id(query.id)?) })
+    }
+
+    /// Starts a `SELECT` or a `SUBSCRIBE`. In a script that is resumable it has checkpoints, unless it reads only stored rows.
+    pub(crate) fn start(plan: Plan, subscribes: bool, launcher: Launcher) -> Result<Rows> {
+        let (context, plans) = (launcher.context, std::slice::from_ref(&plan));
+        let is_passing = |plan: &Plan| matches!(&plan.node, Node::Scan(own, _) if own.source.is_outside() || own.source.is_unbounded());
+        let durable =
+            context.durable.as_ref().filter(|own| own.is_in_script() && (subscribes || plan.any(&is_passing)));
+        let mut checkpoints = None;
+        if let Some(durable) = durable {
+            durable.note_plans(plans);
+            let updates = subscribes || plan.updates() || !Launcher::is_job(&plan);
+            let results = Vec::from_iter(updates.then(|| results_of("the result", &plan)));
+            checkpoints =
+                Some(durable.checkpoints(durable.job(&[], false)?, None, (vec![], results), &context.notify)?);
+        }
+        let cursor = match subscribes {
+            true => launcher.subscribe(plan.clone(), checkpoints.as_ref())?,
+            false => launcher.open(plans.to_vec(), checkpoints.as_ref())?,
+        };
+        let mut coordinator = Box::new(CheckpointCoordinator::new(checkpoints, plans, durable.is_some(), context));
+        let edits = durable.map_or(Ok(vec![]), |durable| durable.beginning(false))?;
+        coordinator.begin(cursor.job(), Commit { edits, ..Commit::default() }, context)?;
+        Ok(Rows {
+            schema: cursor.schema(),
+            coordinator,
+            cursor,
+            deferred: None,
+            context: Some(context.clone().into()),
+            job: None,
+        })
+    }
+
+    fn step(&mut self) -> Result<Step> {
+        match (self.deferred.take(), &self.context) {
+            (Some(Step::Checkpoint(checkpoint)), _) => self.coordinator.commit(checkpoint, Commit::default())?,
+            (Some(_), Some(context)) => {
+                self.coordinator.wait()?;
+                if !self.cursor.is_stopped() {
+                    self.coordinator.finish(Commit::default(), context.completion_edits()?)?;
+                    self.cursor.job().into_iter().for_each(|run| run.results.acknowledge());
+                }
+                return Ok(Step::End);
+            }
+            _ => {}
+        }
+        Ok(match self.coordinator.step(&mut self.cursor)? {
+            step @ (Step::Checkpoint(_) | Step::End) if self.coordinator.is_durable() => {
+                self.deferred = Some(step);
+                Step::Idle
+            }
+            step => step,
+        })
+    }
+
+    /// The columns.
+    pub fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    /// Prints the rows as they come. Returns `false` if `out` is a pipe that was closed before their end.
+    pub fn print(mut self, format: Format, out: impl Write) -> Result<bool> {
+        // A table waits a little, so that its columns' widths are known from many rows.
+        let patience = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
+        let (mut printer, mut held_since) = (Printer::new(format, self.schema(), out), None);
+        printer.threads = self.context.as_ref().map_or(1, |context| context.runtime.workers.threads());
+        let printed: io::Result<()> = loop {
+            let written = match self.poll().inspect_err(|_| _ = printer.flush())? {
+                Polled::Rows(batch) => {
+                    printer.write(&batch).inspect(|()| _ = held_since.get_or_insert_with(Instant::now))
+                }
+                Polled::Idle => Ok(()),
+                Polled::End => break printer.finish().map(drop),
+            };
+            let is_due =
+                |since: &mut Instant| self.deferred.is_some() || (!self.has_rows() && since.elapsed() >= patience);
+            let due = held_since.take_if(is_due).is_some();
+            if let Err(error) = written.and_then(|()| if due { printer.flush() } else { Ok(()) }) {
+                break Err(error);
+            }
+        };
+        match printed {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("write the results", error)),
+            printed => Ok(printed.is_ok()),
+        }
+    }
+}
+
+/// For the front doors; no part of the public API.
+#[doc(hidden)]
+impl Rows {
+    /// Waits a moment at most.
+    pub fn poll(&mut self) -> Result<Polled> {
+        let step = match self.step() {
+            Ok(Step::End) if self.cursor.is_cut_short() => Err(Error::interrupted()),
+            step => step,
+        };
+        match (&step, &self.context) {
+            (Ok(Step::Rows(_, batch)), Some(context)) => {
+                _ = context.runtime.activity.rows_out.fetch_add(batch.num_rows() as u64, Relaxed)
+            }
+            (Ok(Step::End) | Err(_), _) => *self = Rows::known(RecordBatch::new_empty(self.schema())),
+            _ => {}
+        }
+        Ok(match step? {
+            Step::Rows(_, batch) => Polled::Rows(batch),
+            Step::Idle | Step::Checkpoint(_) => Polled::Idle,
+            Step::End => Polled::End,
+        })
+    }
+
+    /// Runs it to its end, for a statement that is not the last.
+    pub fn discard(mut self) -> Result<()> {
+        if self.is_unbounded() {
+            return Err(Error::query("only the last statement may be a query that never ends"));
+        }
+        self.try_for_each(|batch| batch.map(drop))
+    }
+
+    pub fn job(&self) -> Option<Job> {
+        self.job.clone()
+    }
+
+    pub fn has_rows(&self) -> bool {
+        self.cursor.has_rows()
+    }
+
+    pub fn is_unbounded(&self) -> bool {
+        match &self.cursor {
+            Cursor::Job(run) => run.results.output(0).unbounded,
+            cursor => matches!(cursor, Cursor::Changes(_)),
+        }
+    }
+
+    /// Whether it is a changelog.
+    pub fn updates(&self) -> bool {
+        match &self.cursor {
+            Cursor::Job(run) => run.results.output(0).updates,
+            cursor => matches!(cursor, Cursor::Changes(_)),
+        }
+    }
+}
+
+impl Iterator for Rows {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Result<RecordBatch>> {
+        loop {
+            match self.poll() {
+                Ok(Polled::Rows(batch)) => return Some(Ok(batch)),
+                Ok(Polled::Idle) => {}
+                Ok(Polled::End) => return None,
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! What an engine keeps in its state folder. `docs/format.md` lists the keys.
+//!
+//! Each table, stream, view and job has a number, and *owns* the values and collections whose names start with it.
+
+mod checkpoint;
+mod identity;
+mod location;
+mod progress;
+mod record;
+mod resolution;
+mod scrub;
+mod statement;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, ReentrantMutex};
+use serde::de::IgnoredAny;
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::Notify;
+use tailrace_storage::{Edit, Rows, Store, Ticket};
+use tailrace_stream::{Durability, Manifest};
+
+pub use self::checkpoint::{CheckpointKind, CheckpointStore, results_of};
+pub use self::progress::ScriptProgress;
+pub use self::record::{EntryRecord, JobRecord, StoredStatement, creation_in};
+pub use self::statement::DurableStatement;
+use crate::access::Access;
+
+pub struct StateFolder {
+    pub store: Arc<Store>,
+    /// Whether state that has no place is dropped.
+    pub may_drop: bool,
+    /// Whether a program gives it statements one by one, and not a script or a server's clients.
+    pub is_embedded: bool,
+    /// What the stored statements of clients may reach.
+    pub clients: Access,
+    /// By lower-case name, the entries that are not in the catalog yet, and why if that has been tried.
+    pub unrestored: Mutex<BTreeMap<String, (EntryRecord, Option<Error>)>>,
+    /// Held while an entry is brought back, and with it those that it names.
+    pub restoring: ReentrantMutex<()>,
+    owners: Mutex<Owners>,
+    /// How many definitions of the first release still spell out a secret.
+    exposed: Mutex<usize>,
+}
+
+#[derive(Default)]
+struct Owners {
+    last: u64,
+    live: HashSet<u64>,
+    /// The jobs that have a slot open.
+    running: HashSet<u64>,
+    taken: HashSet<String>,
+    collections: BTreeSet<String>,
+    /// By the key of each checkpoint.
+    holds: HashMap<String, Hold>,
+}
+
+/// Where a checkpoint has come to in the streams that it reads.
+struct Hold {
+    positions: Vec<(u64, u64)>,
+    /// Whether its job has not been resumed.
+    is_unrestored: bool,
+}
+
+/// A table, a stream, a view or a job.
+#[derive(Clone)]
+pub struct Owner {
+    pub state: Arc<StateFolder>,
+    pub number: u64,
+}
+
+fn owner_of(name: &str) -> Option<u64> {
+    name.split_once('/')?.0.parse().ok()
+}
+
+impl StateFolder {
+    pub fn open(path: &Path, may_drop: bool, clients: Access, notify: Notify) -> Result<StateFolder> {
+        let store = Arc::new(Store::open(tailrace_connectors::locate_state(path)?, notify)?);
+        let unrestored =
+            store.list::<EntryRecord>(EntryRecord::PREFIX)?.into_iter().map(|(name, record)| (name, (record, None)));
+        let state = StateFolder {
+            unrestored: Mutex::new(unrestored.collect()),
+            store,
+            may_drop,
+            is_embedded: false,
+            clients,
+            restoring: ReentrantMutex::new(()),
+            owners: Mutex::default(),
+            exposed: Mutex::default(),
+        };
+        state.scrub_comments()?;
+        *state.exposed.lock() = state.count_exposed()?;
+        let (keys, collections) = (state.store.list::<IgnoredAny>("")?, state.store.collections());
+        let mut live = HashSet::from_iter(state.unrestored.lock().values().map(|(record, _)| record.number));
+        live.extend(state.jobs()?.iter().map(|job| job.number));
+        let named =
+            HashSet::from_iter(keys.iter().map(|(key, _)| key).chain(&collections).filter_map(|name| owner_of(name)));
+        // A crash in the midst of a `CREATE` leaves these.
+        let (last, unowned) = (live.union(&named).copied().max().unwrap_or(0), Vec::from_iter(&named - &live));
+        *state.owners.lock() =
+            Owners { last, live, collections: collections.into_iter().collect(), ..Owners::default() };
+        for (key, _) in &keys {
+            checkpoint::stored_manifest(&state.store, key)?.iter().for_each(|manifest| state.hold(key, manifest, true));
+        }
+        state.store.sync(state.forget(&unowned, vec![])?).map(|()| state)
+    }
+
+    pub fn jobs(&self) -> Result<Vec<JobRecord>> {
+        Ok(self.store.list(JobRecord::PREFIX)?.into_iter().map(|(_, job)| job).collect())
+    }
+
+    /// The owner of a number, or else of a new one.
+    pub fn owner(self: &Arc<Self>, number: Option<u64>) -> Owner {
+        let mut owners = self.owners.lock();
+        let number = number.unwrap_or(owners.last + 1);
+        owners.last = owners.last.max(number);
+        owners.live.insert(number);
+        Owner { state: self.clone(), number }
+    }
+
+    /// Takes away all that some numbers own, and then makes edits, in one commit.
+    pub fn forget(&self, numbers: &[u64], edits: Vec<Edit>) -> Result<Ticket> {
+        let (mut owners, mut all) = (self.owners.lock(), vec![]);
+        let is_theirs = |name: &String| owner_of(name).is_some_and(|number| numbers.contains(&number));
+        for number in numbers {
+            let keys = self.store.list::<IgnoredAny>(&format!("{number}/"))?;
+            all.extend(keys.iter().map(|(name, _)| Edit::remove(&format!("{number}/{name}"))));
+            all.push(Edit::remove(&JobRecord::key(*number)));
+        }
+        all.extend(owners.collections.iter().filter(|name| is_theirs(name)).map(|name| Edit::clear(name)));
+        all.extend(edits);
+        let ticket = self.store.append(all)?;
+        owners.collections.extract_if(.., is_theirs).for_each(|name| _ = self.store.take(&name));
+        owners.holds.retain(|key, _| !is_theirs(key));
+        owners.live.retain(|number| !numbers.contains(number));
+        Ok(ticket)
+    }
+
+    fn hold(&self, key: &str, manifest: &Manifest, is_unrestored: bool) {
+        let positions =
+            manifest.bookmarks().filter_map(|(position, detail)| Some((detail["stream"].as_u64()?, position)));
+        let mut owners = self.owners.lock();
+        if is_unrestored || owner_of(key).is_some_and(|number| owners.live.contains(&number)) {
+            owners.holds.insert(key.into(), Hold { positions: positions.collect(), is_unrestored });
+        }
+    }
+
+    pub fn durability(&self, resume: Option<Manifest>) -> Durability {
+        Durability { segments: self.store.segments.clone(), resume: resume.map(Arc::new), may_drop: self.may_drop }
+    }
+
+    /// Fails, unless the state that a difference leaves no place for may be dropped.
+    pub fn allow(&self, difference: String, notify: &Notify) -> Result<()> {
+        self.durability(None).allow(vec![difference], notify)
+    }
+}
+
+impl Owner {
+    pub fn key(&self, name: &str) -> String {
+        format!("{}/{name}", self.number)
+    }
+
+    pub fn collection(&self, name: &str) -> String {
+        self.state.owners.lock().collections.insert(self.key(name));
+        self.key(name)
+    }
+
+    /// The rows that a collection had at the start. What has had them and failed cannot have them again.
+    pub fn take(&self, collection: &str) -> Result<Rows> {
+        match self.state.owners.lock().taken.insert(collection.into()) {
+            true => Ok(self.state.store.take(collection)),
+            false => {
+                Err(Error::query("its stored rows are read only once by each process")
+                    .hint("open the state folder again"))
+            }
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.state.owners.lock().live.contains(&self.number)
+    }
+
+    /// Makes edits, unless it has been forgotten.
+    pub fn commit(&self, edits: Vec<Edit>) -> Result<()> {
+        let owners = self.state.owners.lock();
+        let ticket = self.state.store.append(if owners.live.contains(&self.number) { edits } else { vec![] })?;
+        drop(owners);
+        self.state.store.sync(ticket)
+    }
+
+    /// Takes away all that it owns, with some edits.
+    pub fn forget(&self, edits: Vec<Edit>) -> Result<()> {
+        self.state.store.sync(self.state.forget(&[self.number], edits)?)
+    }
+
+    /// For a stream, the first row that some checkpoint has not had, and whether one's job has not been resumed.
+    pub fn held(&self) -> (u64, bool) {
+        let owners = self.state.owners.lock();
+        let holds = owners.holds.values().flat_map(|hold| hold.positions.iter().map(|own| (own, hold.is_unrestored)));
+        let own = holds.filter(|((stream, _), _)| *stream == self.number);
+        own.fold((u64::MAX, false), |(least, any), ((_, position), is_unrestored)| {
+            (least.min(*position), any || is_unrestored)
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! Tables, views and jobs as they are stored: as the SQL that makes them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tailrace_common::Result;
+use tailrace_common::zone::Zone;
+use tailrace_plan::settings::Settings;
+use tailrace_sql::{Creation, Script, Statement};
+
+use super::progress::is_plain;
+use super::resolution::Resolution;
+
+/// A statement, with all else that its meaning rests on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoredStatement {
+    pub sql: String,
+    /// Whether its text has stars in the place of a secret.
+    pub has_secret: bool,
+    pub is_clients: bool,
+    pub settings: StoredSettings,
+    /// The number of columns that each table that it names had then.
+    pub widths: BTreeMap<String, usize>,
+    /// What a script of the operator's knows it by: several, if they run together.
+    pub ids: Vec<String>,
+    /// The key of that script, and what the statement resolved to there.
+    #[serde(default)]
+    pub script: Option<String>,
+    #[serde(default)]
+    pub resolution: Resolution,
+}
+
+/// What a `CREATE` makes, if that is what some SQL is.
+pub fn creation_in(sql: &str) -> Option<Box<Creation>> {
+    match Script::parse("", sql, Some(&[])).ok()?.1.pop()?.statement {
+        Statement::Create { what, .. } => Some(what),
+        _ => None,
+    }
+}
+
+/// The settings that are no hints. Times are in nanoseconds.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoredSettings {
+    time_zone: String,
+    skips_errors: bool,
+    watermark_delay: Option<u64>,
+    state_ttl: Option<u64>,
+    idle_timeout: Option<u64>,
+    recursion_limit: u32,
+    memory_limit: Option<u64>,
+    checkpoint_interval: u64,
+    #[serde(default)]
+    pub revision: u32,
+}
+
+impl StoredSettings {
+    pub fn of(settings: &Settings) -> StoredSettings {
+        let nanos = |nanos: i128| u64::try_from(nanos).unwrap_or(u64::MAX);
+        StoredSettings {
+            time_zone: settings.zone.name(),
+            skips_errors: settings.skip_errors,
+            watermark_delay: settings.watermark_delay_nanos.map(nanos),
+            state_ttl: settings.state_ttl_nanos.map(nanos),
+            idle_timeout: settings.idle_timeout_nanos.map(nanos),
+            recursion_limit: settings.recursion_limit,
+            memory_limit: settings.memory_limit_bytes,
+            checkpoint_interval: nanos(settings.checkpoint_interval.as_nanos() as i128),
+            revision: settings.revision,
+        }
+    }
+
+    /// With the hints of today's settings, and their limit and interval if those have been set.
+    pub fn over(&self, today: Settings) -> Result<Settings> {
+        let interval = Some(today.checkpoint_interval).filter(|own| *own != Settings::default().checkpoint_interval);
+        Ok(Settings {
+            zone: Zone::parse(&self.time_zone)?,
+            skip_errors: self.skips_errors,
+            watermark_delay_nanos: self.watermark_delay.map(i128::from),
+            state_ttl_nanos: self.state_ttl.map(i128::from),
+            idle_timeout_nanos: self.idle_timeout.map(i128::from),
+            recursion_limit: self.recursion_limit,
+            memory_limit_bytes: today.memory_limit_bytes.or(self.memory_limit),
+            checkpoint_interval: interval.unwrap_or(Duration::from_nanos(self.checkpoint_interval)),
+            revision: self.revision,
+            ..today
+        })
+    }
+}
+
+/// An entry of the catalog.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct EntryRecord {
+    pub name: String,
+    pub number: u64,
+    /// Whether it is a stored table or a stream, whose rows no query can give again.
+    pub has_rows: bool,
+    /// For an index, the lower-case name of its table.
+    pub index_of: Option<String>,
+    /// The lower-case names of the entries that its definition names.
+    pub uses: Vec<String>,
+    pub definition: StoredStatement,
+    /// Each `ALTER TABLE` since.
+    pub additions: Vec<StoredStatement>,
+}
+
+impl EntryRecord {
+    pub const PREFIX: &str = "entry/";
+
+    pub fn key(name: &str) -> String {
+        format!("{}{}", EntryRecord::PREFIX, name.to_lowercase())
+    }
+
+    /// Returns true for a plain view or a table outside the engine.
+    pub fn is_plain(&self) -> bool {
+        creation_in(&self.definition.sql).is_some_and(|what| is_plain(&what))
+    }
+}
+
+/// A statement that has checkpoints, and has not finished.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub number: u64,
+    /// Its id, if it runs on by itself.
+    pub id: Option<u64>,
+    /// The names of what it writes to.
+    pub targets: Vec<String>,
+    pub definition: StoredStatement,
+}
+
+impl JobRecord {
+    pub const PREFIX: &str = "job/";
+
+    pub fn key(number: u64) -> String {
+        format!("{}{number}", JobRecord::PREFIX)
+    }
+}

@@ -1,0 +1,229 @@
+//! What the folder knows of a statement, and is to know of it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Notify;
+use tailrace_sql::{Creation, Located};
+use tailrace_storage::Edit;
+
+use super::record::StoredSettings;
+use super::{CheckpointStore, EntryRecord, JobRecord, ScriptProgress, StateFolder, StoredStatement, checkpoint};
+
+impl StateFolder {
+    pub(super) fn unrestored_by_ids(&self, ids: &[String]) -> Option<EntryRecord> {
+        let unrestored = self.unrestored.lock();
+        unrestored
+            .values()
+            .map(|(record, _)| record)
+            .find(|record| !ids.is_empty() && record.definition.ids == ids)
+            .cloned()
+    }
+
+    /// Whether a `rejects` file has rows of statements that will not run again.
+    pub fn has_rejects(&self, path: &Path) -> Result<bool> {
+        Ok(self.store.get::<bool>(&rejects_key(path))?.is_some())
+    }
+}
+
+fn rejects_key(path: &Path) -> String {
+    format!("rejects/{}", path.display())
+}
+
+/// A statement of an engine that has a state folder.
+pub struct DurableStatement {
+    pub state: Arc<StateFolder>,
+    definition: Mutex<StoredStatement>,
+    has_parameters: bool,
+    progress: Option<Arc<ScriptProgress>>,
+    is_in_transaction: bool,
+    /// If it is a stored statement, its number.
+    pub restored_number: Option<u64>,
+    /// Set if it reads what a later run would not get again, so that it is never done.
+    is_repeated: AtomicBool,
+    /// Notes of the `rejects` files that it has begun.
+    rejects: Mutex<Vec<Edit>>,
+}
+
+impl DurableStatement {
+    pub fn new(
+        state: &Arc<StateFolder>,
+        sql: &str,
+        located: &Located,
+        settings: &Settings,
+        is_clients: bool,
+    ) -> DurableStatement {
+        let definition = StoredStatement {
+            sql: sql.into(),
+            has_secret: located.has_secret,
+            is_clients,
+            settings: StoredSettings::of(settings),
+            widths: Default::default(),
+            ids: vec![],
+            script: None,
+            resolution: Default::default(),
+        };
+        DurableStatement { has_parameters: located.has_parameters, ..DurableStatement::of(state, definition, None) }
+    }
+
+    pub fn of(state: &Arc<StateFolder>, definition: StoredStatement, restored_number: Option<u64>) -> DurableStatement {
+        let (state, definition, (is_repeated, rejects)) = (state.clone(), definition.into(), Default::default());
+        DurableStatement {
+            state,
+            definition,
+            has_parameters: false,
+            progress: None,
+            is_in_transaction: false,
+            restored_number,
+            is_repeated,
+            rejects,
+        }
+    }
+
+    /// As a statement of a script. A `COMMIT` has no ids, and marks those before it.
+    pub fn within(
+        mut self,
+        progress: &Arc<ScriptProgress>,
+        ids: Vec<String>,
+        is_in_transaction: bool,
+    ) -> Result<DurableStatement> {
+        let jobs = self.state.jobs()?;
+        let job = progress.own_job(&jobs, &ids, true).map(|job| job.definition.clone()).filter(|job| job.ids == ids);
+        let entry = self.state.unrestored_by_ids(&ids).map(|record| record.definition);
+        // An entry that several scripts define alike stays with the first.
+        let script = entry.as_ref().and_then(|entry| entry.script.clone()).unwrap_or_else(|| progress.key().into());
+        let earlier = job.or(entry);
+        let own = self.definition.get_mut();
+        own.settings.revision = earlier.as_ref().unwrap_or(own).settings.revision;
+        (own.script, own.resolution) = (Some(script), progress.resolution(&ids));
+        (own.ids, own.widths) = (ids, earlier.map(|own| own.widths).unwrap_or_default());
+        Ok(DurableStatement { progress: Some(progress.clone()), is_in_transaction, ..self })
+    }
+
+    pub fn is_in_script(&self) -> bool {
+        self.progress.is_some() && !self.state.is_embedded
+    }
+
+    /// Whether a later run can know it again.
+    pub fn is_resumable(&self) -> bool {
+        self.progress.is_some()
+    }
+
+    /// How many of a table's columns it sees: those that there were when it was first run.
+    pub fn width(&self, name: &str, now: usize) -> usize {
+        now.min(*self.definition.lock().widths.entry(name.to_lowercase()).or_insert(now))
+    }
+
+    /// Fails if its text would not make it again.
+    pub fn refuse_unstorable(&self) -> Result<()> {
+        if self.has_parameters {
+            return Err(Error::query("a statement that is kept in the state folder can have no parameters")
+                .hint("write the values out"));
+        }
+        if self.definition.lock().has_secret && self.progress.is_none() {
+            return Err(Error::query("the statement spells out a secret, and the state folder keeps none").hint(
+                "put it in the operator's script; or, as the operator, write '{{ NAME }}' and set that variable",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn definition(&self) -> StoredStatement {
+        self.definition.lock().clone()
+    }
+
+    /// Takes note of what its queries read.
+    pub fn note_plans(&self, plans: &[Plan]) {
+        let is_pipe = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_outside() && !table.source.is_repeatable());
+        self.is_repeated.store(plans.iter().any(|plan| plan.any(&is_pipe)), Relaxed);
+    }
+
+    pub fn note_rejects(&self, path: &Path) -> Result<()> {
+        self.rejects.lock().push(Edit::put(&rejects_key(path), &true, vec![])?);
+        Ok(())
+    }
+
+    /// What is committed with its effect.
+    pub fn completion_edits(&self) -> Result<Vec<Edit>> {
+        let (ids, mut edits) = (self.definition().ids, self.first_edits()?);
+        let is_new = !self.is_repeated.load(Relaxed) && (ids.is_empty() || !self.is_recorded());
+        if let Some(progress) = self.progress.as_ref().filter(|_| self.is_in_script() && is_new) {
+            edits.extend(progress.completion(&ids, !self.is_in_transaction)?);
+        }
+        Ok(edits)
+    }
+
+    /// What goes into whichever of its commits comes first.
+    fn first_edits(&self) -> Result<Vec<Edit>> {
+        let script = self.progress.as_ref().map(|progress| progress.introduction()).transpose()?;
+        Ok(self.rejects.lock().iter().cloned().chain(script.flatten()).collect())
+    }
+
+    /// Tells its script that it has run. `was_recorded` is what [`DurableStatement::is_recorded`] said before.
+    pub fn conclude(&self, was_recorded: bool) {
+        if let Some(progress) = self.progress.as_ref().filter(|_| !was_recorded && !self.is_repeated.load(Relaxed)) {
+            progress.conclude(self.definition().ids, self.is_recorded() && !self.is_in_transaction);
+        }
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.progress
+            .as_ref()
+            .is_some_and(|progress| self.definition.lock().ids.iter().all(|id| progress.is_finished(id)))
+    }
+
+    /// The dormant entry whose place a `CREATE` takes: its own, or that of a statement that it is an edit of.
+    pub fn predecessor(&self, name: &str, replace: Option<bool>, what: &Creation) -> Result<Option<EntryRecord>> {
+        let Some(progress) = &self.progress else { return Ok(None) };
+        let named = self.state.unrestored.lock().get(&name.to_lowercase()).map(|(record, _)| record.clone());
+        Ok(match (self.state.unrestored_by_ids(&self.definition().ids), named) {
+            (None, Some(named)) if replace != Some(false) && progress.replaces(&named, what)? => Some(named),
+            (same, _) => same.filter(|record| !record.has_rows),
+        })
+    }
+
+    /// The stored job that it carries on, if any.
+    pub fn job(&self, targets: &[String], runs_on: bool) -> Result<Option<JobRecord>> {
+        let (mut jobs, ids) = (self.state.jobs()?, self.definition().ids);
+        jobs.retain(|job| !self.state.owners.lock().running.contains(&job.number));
+        let found = match &self.progress {
+            Some(progress) => {
+                progress.own_job(&jobs, &ids, runs_on).or_else(|| progress.edited_job(&jobs, &ids, targets, runs_on))
+            }
+            None => jobs.iter().find(|job| Some(job.number) == self.restored_number),
+        };
+        Ok(found.cloned())
+    }
+
+    /// Where its checkpoints go, which is where those of `earlier` went. `id` is its own, if it runs on by itself.
+    pub fn checkpoints(
+        &self,
+        earlier: Option<JobRecord>,
+        id: Option<u64>,
+        (targets, results): (Vec<String>, Vec<String>),
+        notify: &Notify,
+    ) -> Result<CheckpointStore> {
+        if id.is_some() && self.restored_number.is_none() {
+            self.refuse_unstorable()?;
+        }
+        let owner = self.state.owner(earlier.map(|job| job.number));
+
+        let record = JobRecord { number: owner.number, id, targets, definition: self.definition() };
+        let mut checkpoints = CheckpointStore::open(owner, checkpoint::CheckpointKind::Results)?;
+        self.state.owners.lock().running.insert(record.number);
+        checkpoints.expect(results, record.definition.settings.revision == 0, &self.state.durability(None), notify)?;
+        checkpoints.edits.push(Edit::put(&JobRecord::key(record.number), &record, vec![])?);
+        Ok(checkpoints)
+    }
+
+    /// What is committed with its first checkpoint. A job that runs on by itself is done once it has been started.
+    pub fn beginning(&self, runs_on: bool) -> Result<Vec<Edit>> {
+        if runs_on { self.completion_edits() } else { self.first_edits() }
+    }
+}

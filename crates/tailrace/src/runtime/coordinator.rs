@@ -1,0 +1,229 @@
+//! Takes the checkpoints of a running statement, and commits them beside it, one at a time.
+//!
+//! A commit writes its segments, has the sinks secure their rows, makes one entry in the log with the
+//! rows for tables and streams, has the sinks show their rows, and tells the sources.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tailrace_common::{Error, Result};
+use tailrace_connectors::{Moment, Prepared};
+use tailrace_plan::node::{Node, Plan};
+use tailrace_storage::Edit;
+use tailrace_stream::Checkpoint;
+
+use crate::recovery::CheckpointStore;
+use crate::runtime::activity::QueryKind;
+use crate::runtime::context::StatementContext;
+use crate::runtime::job::{Cursor, RunningJob, Step, TICK};
+
+/// The time from one checkpoint to the next while rows wait for it.
+const EXPEDITED_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What is committed with a checkpoint.
+#[derive(Default)]
+pub struct Commit {
+    pub sinks: Vec<(String, Prepared)>,
+    pub edits: Vec<Edit>,
+    /// Commits rows to tables and streams, with the edits that it is given.
+    pub writes: Option<Box<Writes>>,
+}
+
+type Writes = dyn FnOnce(Vec<Edit>) -> Result<()> + Send;
+
+/// By default it takes no checkpoints.
+#[derive(Default)]
+pub struct CheckpointCoordinator {
+    checkpoints: Option<Arc<Mutex<CheckpointStore>>>,
+    /// The files that only this statement adds rejected rows to.
+    rejects: Vec<PathBuf>,
+    /// The interval, and when the last was asked for.
+    pace: Option<(Duration, Instant)>,
+    is_expedited: bool,
+    /// Whether one is on its way from the job, or for views, whether one would hold anything.
+    is_awaited: bool,
+    /// Whether it is to stop though no one has interrupted it, and whether it has begun to.
+    must_stop: bool,
+    is_stopping: bool,
+    writing: Option<JoinHandle<Result<()>>>,
+}
+
+fn rejects_of(plan: &Plan) -> Vec<PathBuf> {
+    let own = if let Node::Scan(table, _) = &plan.node { table.policy.rejects.clone() } else { None };
+    own.into_iter().chain(plan.inputs.iter().flat_map(rejects_of)).collect()
+}
+
+impl CheckpointCoordinator {
+    /// One that stores its checkpoints if it has a slot, and takes any if it `may_pause`.
+    pub fn new(
+        checkpoints: Option<CheckpointStore>,
+        plans: &[Plan],
+        may_pause: bool,
+        context: &StatementContext,
+    ) -> CheckpointCoordinator {
+        let is_alone = checkpoints.is_some() && context.guard.query.kind == QueryKind::Query;
+        let mut coordinator = CheckpointCoordinator::default();
+        coordinator.rejects = plans.iter().filter(|_| is_alone).flat_map(rejects_of).collect();
+        coordinator.checkpoints = checkpoints.map(|checkpoints| Arc::new(checkpoints.into()));
+        coordinator.pace = may_pause.then(|| (context.settings.checkpoint_interval, Instant::now()));
+        coordinator
+    }
+
+    pub fn is_durable(&self) -> bool {
+        self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.lock().owner.is_live())
+    }
+
+    /// Commits the checkpoint that a job, or else a changelog, starts from.
+    pub fn begin(&mut self, run: Option<&RunningJob>, commit: Commit, context: &StatementContext) -> Result<()> {
+        let Some(checkpoints) = &self.checkpoints else { return Ok(()) };
+        checkpoints.lock().begin(run.map(|run| run.results.origin().clone()), &self.rejects, &context.notify)?;
+        self.work(None, commit)()
+    }
+
+    /// Has the next checkpoint come soon, even if nothing is read.
+    pub fn expedite(&mut self) {
+        self.is_expedited = true;
+    }
+
+    /// Asks for one now, if anything has been read. Says whether one is on its way.
+    pub fn request_now(&mut self, run: &mut RunningJob) -> Result<bool> {
+        self.wait()?;
+        self.is_awaited = self.is_awaited || run.results.ask_for_checkpoint(false);
+        Ok(self.is_awaited)
+    }
+
+    /// Returns true while a checkpoint is on its way from the job.
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited
+    }
+
+    /// Has the job end after one more.
+    pub fn stop(&mut self) {
+        self.must_stop = true;
+    }
+
+    /// Takes away all that the statement has stored.
+    pub fn abandon(&mut self) {
+        let _ = self.wait();
+        self.checkpoints.iter().for_each(|checkpoints| _ = checkpoints.lock().owner.forget(vec![]));
+    }
+
+    /// Whether it is time for one. From then on it is not, until the next.
+    fn is_due(&mut self) -> Result<bool> {
+        if self.writing.as_ref().is_some_and(JoinHandle::is_finished) {
+            self.wait()?;
+        }
+        let Some((interval, last)) = self.pace.as_mut().filter(|_| self.writing.is_none()) else { return Ok(false) };
+        let is_due = last.elapsed() >= if self.is_expedited { EXPEDITED_INTERVAL.min(*interval) } else { *interval };
+        *last = if is_due { Instant::now() } else { *last };
+        Ok(is_due)
+    }
+
+    /// As [`Cursor::step`]. A [`Step::Checkpoint`] is to be given to [`CheckpointCoordinator::commit`].
+    pub fn step(&mut self, cursor: &mut Cursor) -> Result<Step> {
+        match cursor {
+            Cursor::Job(run) => self.step_job(run, Instant::now() + TICK),
+            Cursor::Changes(changelog) if self.pace.is_some() => {
+                let is_between = !changelog.subscription.has_rows();
+                self.is_stopping = is_between && changelog.is_interrupted();
+                if is_between && (self.is_awaited || self.is_expedited) && (self.is_stopping || self.is_due()?) {
+                    self.wait()?;
+                    self.checkpoints
+                        .iter()
+                        .for_each(|checkpoints| checkpoints.lock().edits.append(&mut changelog.unsaved));
+                    self.is_awaited = false;
+                    return Ok(Step::Checkpoint(None));
+                }
+                let step = if self.is_stopping { Step::End } else { changelog.step()? };
+                self.is_awaited |= matches!(step, Step::Rows(..));
+                Ok(step)
+            }
+            _ => cursor.step(),
+        }
+    }
+
+    pub fn step_job(&mut self, run: &mut RunningJob, deadline: Instant) -> Result<Step> {
+        let is_interrupted = run.context.interrupt().load(Relaxed);
+        if self.pace.is_none() || (is_interrupted && self.checkpoints.is_none()) {
+            return run.step_until(deadline);
+        }
+        if !(self.is_awaited || self.is_stopping) {
+            if is_interrupted || self.must_stop {
+                self.wait()?;
+                self.is_stopping = true;
+                run.suspend();
+            } else if self.is_due()? {
+                self.is_awaited = run.results.ask_for_checkpoint(self.is_expedited);
+            }
+        }
+        run.next(deadline).inspect(|step| self.is_awaited &= !matches!(step, Step::Checkpoint(_)))
+    }
+
+    /// What the checkpoint in hand is to a sink.
+    pub fn moment(&self) -> Moment {
+        if self.is_stopping && self.checkpoints.is_some() { Moment::Stop } else { Moment::Checkpoint }
+    }
+
+    pub fn commit(&mut self, checkpoint: Option<Box<Checkpoint>>, commit: Commit) -> Result<()> {
+        let thread =
+            std::thread::Builder::new().name("tailrace-checkpoint".into()).spawn(self.work(checkpoint, commit));
+        (self.writing, self.is_expedited) = (Some(thread.map_err(|error| Error::io("start a thread", error))?), false);
+        Ok(())
+    }
+
+    /// Returns when the commit under way, if any, has ended.
+    pub fn wait(&mut self) -> Result<()> {
+        self.writing
+            .take()
+            .map_or(Ok(()), |thread| thread.join().map_err(|_| Error::internal("a checkpoint panicked"))?)
+    }
+
+    /// Makes the last commit of a statement that has ended, and leaves only its marks.
+    pub fn finish(&mut self, commit: Commit, completion_edits: Vec<Edit>) -> Result<()> {
+        let Some(checkpoints) = &self.checkpoints else { return self.work(None, commit)() };
+        if !commit.sinks.is_empty() || commit.writes.is_some() {
+            checkpoints.lock().finish();
+            self.work(None, commit)()?;
+        }
+        checkpoints.lock().owner.forget(completion_edits)
+    }
+
+    fn work(
+        &self,
+        mut checkpoint: Option<Box<Checkpoint>>,
+        commit: Commit,
+    ) -> impl FnOnce() -> Result<()> + Send + use<> {
+        let length = |path: &PathBuf| Some((path.clone(), path.metadata().ok().filter(|own| own.is_file())?.len()));
+        let (checkpoints, rejects) =
+            (self.checkpoints.clone(), BTreeMap::from_iter(self.rejects.iter().filter_map(length)));
+        move || {
+            let (Commit { sinks, mut edits, writes }, mut checkpoints) =
+                (commit, checkpoints.as_ref().map(|checkpoints| checkpoints.lock()));
+            let parts = |(name, Prepared { saved, secure, commit })| ((name, saved), secure, commit);
+            let (saved, secures, commits): (Vec<_>, Vec<_>, Vec<_>) = sinks.into_iter().map(parts).collect();
+            if let Some(checkpoints) = &mut checkpoints {
+                edits = [checkpoints.write(checkpoint.as_deref_mut(), saved, rejects)?, edits].concat();
+            }
+            secures.into_iter().try_for_each(|secure| secure())?;
+            match writes {
+                Some(writes) => writes(edits)?,
+                None => checkpoints.as_ref().map_or(Ok(()), |checkpoints| checkpoints.owner.commit(edits))?,
+            }
+            commits.into_iter().try_for_each(|commit| commit())?;
+            checkpoints.map_or(Ok(()), |checkpoints| checkpoints.settle())?;
+            checkpoint.into_iter().for_each(|checkpoint| checkpoint.acknowledge());
+            Ok(())
+        }
+    }
+}
+
+impl Drop for CheckpointCoordinator {
+    fn drop(&mut self) {
+        let _ = self.wait();
+    }
+}

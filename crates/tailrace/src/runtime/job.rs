@@ -1,0 +1,264 @@
+//! Runs a job: first the jobs that it needs the results of, then itself.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use arrow::array::{Array, RecordBatch, new_empty_array};
+use arrow::compute::concat;
+use arrow::datatypes::{Fields, SchemaRef};
+use tailrace_common::{Error, Result, types};
+use tailrace_plan::job::{BuildSide, EmitMode, Job, OperatorKind, Origin};
+use tailrace_plan::source::memory::Batches;
+use tailrace_storage::sync_folder;
+use tailrace_stream::{
+    Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
+};
+
+use crate::cluster::LookupRows;
+use crate::query::changelog::Changelog;
+use crate::query::maintain::MaintainedView;
+use crate::runtime::context::StatementContext;
+
+/// How often a wait looks whether the user has interrupted it.
+pub const TICK: Duration = Duration::from_millis(50);
+/// How long results may still come after an interruption.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Where results come from.
+pub enum Cursor {
+    Known(SchemaRef, Option<RecordBatch>),
+    Job(Box<RunningJob>),
+    Changes(Box<Changelog>),
+}
+
+/// What there is for a reader.
+pub enum Step {
+    Rows(usize, RecordBatch),
+    /// All rows so far are to be committed, with a job's state.
+    Checkpoint(Option<Box<Checkpoint>>),
+    Idle,
+    End,
+}
+
+impl Cursor {
+    /// The columns of its first output.
+    pub fn schema(&self) -> SchemaRef {
+        match self {
+            Cursor::Known(schema, _) => schema.clone(),
+            Cursor::Job(run) => run.results.schema(0),
+            Cursor::Changes(changelog) => changelog.schema.clone(),
+        }
+    }
+
+    /// Waits a moment at most.
+    pub fn step(&mut self) -> Result<Step> {
+        match self {
+            Cursor::Known(_, batch) => {
+                Ok(batch.take().filter(|batch| batch.num_rows() > 0).map_or(Step::End, |batch| Step::Rows(0, batch)))
+            }
+            Cursor::Job(run) => run.step_until(Instant::now() + TICK),
+            Cursor::Changes(changelog) if changelog.is_interrupted() => Ok(Step::End),
+            Cursor::Changes(changelog) => changelog.step(),
+        }
+    }
+
+    /// Whether more is in hand. If not, a changelog is at a consistent instant.
+    pub fn has_rows(&self) -> bool {
+        match self {
+            Cursor::Known(..) => true,
+            Cursor::Job(run) => run.results.has_rows(),
+            Cursor::Changes(changelog) => changelog.subscription.has_rows(),
+        }
+    }
+
+    /// Whether its end is only where it was stopped.
+    pub fn is_stopped(&self) -> bool {
+        match self {
+            Cursor::Known(..) => false,
+            Cursor::Job(run) => run.interrupted.is_some(),
+            Cursor::Changes(_) => true,
+        }
+    }
+
+    /// Whether it was stopped before an end that it would have come to, so that its result only looks whole.
+    pub fn is_cut_short(&self) -> bool {
+        self.job().is_some_and(|run| run.interrupted.is_some() && run.would_end)
+    }
+
+    pub fn job(&self) -> Option<&RunningJob> {
+        if let Cursor::Job(run) = self { Some(run) } else { None }
+    }
+
+    /// Gives every row to `take`.
+    pub fn drain(&mut self, mut take: impl FnMut(usize, RecordBatch) -> Result<()>) -> Result<()> {
+        loop {
+            match self.step()? {
+                Step::Rows(output, batch) => take(output, batch)?,
+                Step::Idle | Step::Checkpoint(_) => {}
+                Step::End => return if self.is_stopped() { Err(Error::interrupted()) } else { Ok(()) },
+            }
+        }
+    }
+}
+
+/// A running job.
+pub struct RunningJob {
+    // The job is cancelled before the workers, which the rest may be the last to hold, are waited for.
+    pub results: Results,
+    /// The arrangements that it looks up.
+    pub held: Vec<MaintainedView>,
+    pub context: StatementContext,
+    rejects: HashMap<PathBuf, File>,
+    interrupted: Option<Instant>,
+    /// Whether it is meant to come to an end by itself.
+    would_end: bool,
+    /// What the results of its earlier jobs take.
+    _kept: Vec<Meter>,
+}
+
+impl RunningJob {
+    pub fn start(job: Job, options: &Options, context: &StatementContext) -> Result<RunningJob> {
+        context.guard.query.steps.lock().extend(job.lines());
+        RunningJob::launch(job, options, context)
+    }
+
+    fn launch(mut job: Job, options: &Options, context: &StatementContext) -> Result<RunningJob> {
+        let collect = |job: Job, mut meter: Meter| {
+            let (fields, mut batches) = (job.outputs[0].fields.clone(), vec![]);
+            let options = Options { durability: None, ..options.clone() };
+            Cursor::Job(RunningJob::launch(job, &options, context)?.into()).drain(|_, batch| {
+                let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
+                batches.push(batch);
+                meter.set(meter.size() + Size::pinned(bytes))
+            })?;
+            Ok::<_, Error>((fields, batches, meter))
+        };
+        let meter = |what: &str, cure, metrics| Meter::new(&options.budget.holder(what.into(), cure, &metrics));
+        let would_end = would_end(&job);
+        let origin = Manifest::of(&job, options.durability.as_ref(), &options.notify)?;
+        job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
+        let (leader, planned) = (context.runtime.workers.leader.as_ref(), std::mem::take(&mut job.build_sides));
+        let (mut lookups, mut shipped, mut kept) = (vec![], vec![], vec![]);
+        for BuildSide { job, keys, payload, metrics } in planned {
+            let cure = "filter that side of the join, or join within windows";
+            let (fields, batches, mut meter) =
+                collect(job, meter("the look-up table of a join", cure, metrics.clone()))?;
+            let (began, rows) = (Instant::now(), batches.iter().map(RecordBatch::num_rows).sum());
+            let own = LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload };
+            let table = lookups.push_mut(own.table()?);
+            shipped.extend(leader.map(|_| own));
+            metrics.count(rows, rows, began.elapsed());
+            meter.set(Size::pinned(table.size_bytes()))?;
+            kept.push(meter);
+        }
+        let (mut staged, mut rejects) = (vec![], HashMap::new());
+        for input in &mut job.inputs {
+            match &mut input.origin {
+                Origin::Job(inner) => {
+                    let own = meter(
+                        "the result of a subquery",
+                        "give it a LIMIT, or leave its ORDER BY out",
+                        input.metrics.clone(),
+                    );
+                    let (fields, batches, meter) = collect(std::mem::take(inner), own)?;
+                    kept.push(meter);
+                    staged.push(Batches::new("a subquery", fields, batches).into_table());
+                }
+                Origin::Table(table) if let Some(path) = &table.policy.rejects => {
+                    _ = rejects.insert(path.clone(), open_rejects(path, context)?)
+                }
+                Origin::Table(_) => {}
+            }
+        }
+        let packed = leader.map(|leader| leader.package(&job, &shipped, &staged, options)).transpose()?;
+        let (crew, report) =
+            (packed.as_ref().map_or_else(Crew::alone, |own| own.crew.clone()), context.guard.query.report.clone());
+        let results = Execution::open(Materials { job, lookups, staged }, origin, options.clone(), report, crew)?;
+        context.runtime.workers.install(results.execution(), packed)?;
+        *context.guard.query.execution.lock() = Arc::downgrade(results.execution());
+        Ok(RunningJob {
+            results,
+            held: vec![],
+            context: context.clone(),
+            rejects,
+            interrupted: None,
+            would_end,
+            _kept: kept,
+        })
+    }
+
+    pub fn step_until(&mut self, deadline: Instant) -> Result<Step> {
+        if self.context.interrupt().load(Relaxed) {
+            self.results.stop();
+            if self.interrupted.get_or_insert_with(Instant::now).elapsed() > GRACE {
+                return Ok(Step::End);
+            }
+        }
+        self.next(deadline)
+    }
+
+    /// Stops it after a last checkpoint, unless its input has ended already.
+    pub fn suspend(&mut self) {
+        self.interrupted = self.results.suspend().then(Instant::now);
+    }
+
+    /// The next step, whether or not it has been interrupted.
+    pub fn next(&mut self, deadline: Instant) -> Result<Step> {
+        Ok(match self.results.next(deadline)? {
+            Event::Checkpoint(checkpoint) => Step::Checkpoint(Some(checkpoint)),
+            Event::Rows(output, batch) => Step::Rows(output, batch),
+            Event::Rejects(path, lines) => {
+                let written = self.rejects.get_mut(&path).map_or(Ok(()), |file| append_whole(file, &lines));
+                written.map(|()| Step::Idle).map_err(|error| Error::io(format!("write {}", path.display()), error))?
+            }
+            Event::Nothing => Step::Idle,
+            Event::End => Step::End,
+        })
+    }
+}
+
+/// A pipe may or may not end. A job that gives its results by a watermark on one is taken to go on until it is stopped.
+fn would_end(job: &Job) -> bool {
+    let is_pipe = |origin: &Origin| matches!(origin, Origin::Table(table) if table.source.is_pipe());
+    let is_at_end =
+        |task: &OperatorKind| matches!(task, OperatorKind::Groups(groups) if groups.closing == EmitMode::AtEnd);
+    let streams_from_pipe = job.inputs.iter().any(|input| is_pipe(&input.origin) && input.clock.is_some())
+        && !job.operators.iter().any(|operator| is_at_end(&operator.task))
+        && job.outputs.iter().all(|output| output.order.is_empty() && output.limit.is_none());
+    !(streams_from_pipe || job.outputs.iter().any(|output| output.unbounded))
+}
+
+fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow::array::ArrayRef>> {
+    let column =
+        |index: usize| match batches.iter().map(|batch| batch.column(index).as_ref()).collect::<Vec<&dyn Array>>() {
+            parts if parts.is_empty() => Ok(new_empty_array(fields[index].data_type())),
+            parts => Ok(concat(&parts)?),
+        };
+    (0..fields.len()).map(column).collect()
+}
+
+/// Adds lines to a file. If that fails, as on a full disk, no half of one is left.
+fn append_whole(file: &mut File, lines: &[u8]) -> std::io::Result<()> {
+    let length = file.metadata()?.len();
+    file.write_all(lines).inspect_err(|_| _ = file.set_len(length))
+}
+
+/// The first use of a `rejects` file by an engine, or by those with its state folder, empties it. Later ones add to it.
+fn open_rejects(path: &Path, context: &StatementContext) -> Result<File> {
+    let failure = |error| Error::io(format!("write {}", path.display()), error);
+    let is_kept = context.runtime.state.get().map_or(Ok(false), |state| state.has_rejects(path))?;
+    context.durable.iter().try_for_each(|durable| durable.note_rejects(path))?;
+    if context.runtime.rejects_files.lock().insert(path.into()) && !is_kept {
+        let is_regular = File::create(path).and_then(|file| file.metadata()).map_err(failure)?.is_file();
+        // A checkpoint counts on the rows in it, so its name must survive the machine too.
+        if is_regular && context.runtime.state.get().is_some() {
+            path.canonicalize().and_then(|real| real.parent().map_or(Ok(()), sync_folder)).map_err(failure)?;
+        }
+    }
+    File::options().append(true).create(true).open(path).map_err(failure)
+}

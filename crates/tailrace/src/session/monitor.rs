@@ -1,0 +1,128 @@
+//! What the console and the metrics show of an engine.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Serialize;
+use tailrace_common::text::of_scalar;
+use tailrace_expr::ScalarValue;
+use tailrace_plan::job::PlanLine;
+
+use crate::catalog::Entry;
+use crate::cluster::NodeStatus;
+use crate::runtime::activity::QueryStatus;
+use crate::session::Database;
+
+/// An engine at one moment.
+#[derive(Serialize)]
+#[allow(missing_docs)]
+pub struct Overview {
+    /// Those that run, and those that have failed and are remembered.
+    pub queries: Vec<Running>,
+    pub arrangements: Vec<Arranged>,
+    pub nodes: Vec<NodeStatus>,
+}
+
+/// A query, a job, or the job of a view.
+#[derive(Serialize)]
+#[allow(missing_docs)]
+pub struct Running {
+    pub id: u64,
+    pub kind: &'static str,
+    pub sql: String,
+    pub age_seconds: f64,
+    pub rows_in: u64,
+    pub late_rows: u64,
+    pub rejected_rows: u64,
+    pub memory_bytes: u64,
+    pub spilled_bytes: u64,
+    pub watermark: Option<String>,
+    /// How far that is behind the clock.
+    pub watermark_lag_seconds: Option<f64>,
+    pub error: Option<String>,
+    steps: Vec<StepStatus>,
+}
+
+#[derive(Serialize)]
+struct StepStatus {
+    text: String,
+    rows_in: Option<u64>,
+    rows_out: Option<u64>,
+    memory_bytes: Option<u64>,
+    notes: Vec<String>,
+}
+
+/// An arrangement.
+#[derive(Serialize)]
+#[allow(missing_docs)]
+pub struct Arranged {
+    pub id: u64,
+    pub name: String,
+    pub key: String,
+    pub rows: u64,
+    pub bytes: u64,
+    /// The views and indexes whose rows come through it.
+    pub readers: Vec<String>,
+}
+
+fn step(PlanLine { text, metrics }: &PlanLine) -> StepStatus {
+    let (rows_in, rows_out) = metrics.as_ref().map(|metrics| metrics.rows()).unzip();
+    let (memory_bytes, notes) = metrics.as_ref().map(|metrics| (metrics.bytes().0, metrics.choices())).unzip();
+    StepStatus { text: text.clone(), rows_in, rows_out, memory_bytes, notes: notes.unwrap_or_default() }
+}
+
+fn running(query: &Arc<QueryStatus>) -> Running {
+    let (execution, (memory_bytes, spilled_bytes)) = (query.execution.lock().upgrade(), query.bytes());
+    let micros = execution.and_then(|own| i64::try_from(own.watermark_nanos()?.div_euclid(1000)).ok());
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Running {
+        id: query.id,
+        kind: query.kind.name(),
+        sql: query.sql.clone(),
+        age_seconds: query.began.elapsed().as_secs_f64(),
+        rows_in: query.report.rows_read.load(Relaxed),
+        late_rows: query.report.late_rows(),
+        rejected_rows: query.report.rejected_rows(),
+        memory_bytes,
+        spilled_bytes,
+        watermark: micros.map(|micros| of_scalar(&ScalarValue::TimestampMicrosecond(Some(micros), None))),
+        watermark_lag_seconds: micros.map(|micros| now.as_secs_f64() - micros as f64 / 1e6),
+        error: query.failure.lock().as_ref().map(|error| error.message().into()),
+        steps: query.steps.lock().iter().map(step).collect(),
+    }
+}
+
+pub fn overview(shared: &Database) -> Overview {
+    let (entries, views) = (shared.catalog.lock().entries(), &shared.runtime.views);
+    let parts = |entry: &Arc<Entry>| {
+        Some((entry.name.clone(), Vec::from_iter(entry.arrangement()?.parts().map(|part| part.id))))
+    };
+    let (read, world) = (Vec::from_iter(entries.iter().filter_map(parts)), views.world());
+    let arrangements = views.arrangements().into_iter().map(|own| Arranged {
+        id: own.id,
+        name: own.name.clone(),
+        key: own.key_names(),
+        rows: world.rows(own.id).unwrap_or(0),
+        bytes: world.size_bytes(own.id).unwrap_or(0),
+        readers: read
+            .iter()
+            .filter(|(name, parts)| *name != own.name && parts.contains(&own.id))
+            .map(|(name, _)| name.clone())
+            .collect(),
+    });
+    Overview {
+        queries: shared.runtime.activity.listed().iter().map(running).collect(),
+        arrangements: arrangements.collect(),
+        nodes: nodes(shared),
+    }
+}
+
+/// This process, and those that follow it.
+pub fn nodes(shared: &Database) -> Vec<NodeStatus> {
+    let (runtime, leader) = (&shared.runtime, shared.runtime.workers.leader.as_ref());
+    let others = leader.map_or(vec![], |leader| leader.status());
+    let rows_in = runtime.activity.progress().rows_in.saturating_sub(others.iter().map(|own| own.rows_in).sum());
+    let own = NodeStatus::new(leader.map(|leader| &*leader.watch), runtime.workers.threads(), rows_in, &runtime.memory);
+    [vec![own], others].concat()
+}

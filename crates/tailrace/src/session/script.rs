@@ -1,0 +1,214 @@
+//! A script's statements, run one after the other.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tailrace_common::error::counted;
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::Notify;
+use tailrace_sql::{Located, Parameter, Statement};
+
+use crate::access::Access;
+use crate::api::frontend::{Description, Outcome, STACK_BYTES};
+use crate::catalog::Body;
+use crate::query::rows::Rows;
+use crate::recovery::{DurableStatement, ScriptProgress};
+use crate::runtime::context::StatementContext;
+use crate::session::Session;
+
+/// Runs `work` on a stack that is large enough for SQL that nests as deeply as the limits allow.
+pub fn with_large_stack<T>(work: impl FnOnce() -> T) -> T {
+    const SLACK_BYTES: usize = 4 << 20;
+    stacker::maybe_grow(STACK_BYTES - SLACK_BYTES, STACK_BYTES, work)
+}
+
+/// The statements of a script that have not run. Each step runs those up to the next that has a
+/// result, and gives that; read it before the next step. An error ends the script.
+pub struct Script {
+    session: Arc<Session>,
+    text: tailrace_sql::Script,
+    /// Each with the id that the state folder knows it by.
+    statements: VecDeque<(Located, Option<String>)>,
+    notify: Notify,
+    progress: Option<Arc<ScriptProgress>>,
+    /// If it is a stored job, its occasion.
+    restored: Option<DurableStatement>,
+}
+
+impl Script {
+    pub(crate) fn parse(
+        session: &Arc<Session>,
+        name: &str,
+        sql: &str,
+        parameters: Option<&[Parameter]>,
+    ) -> Result<Script> {
+        let (text, statements) =
+            with_large_stack(|| tailrace_sql::Script::parse(name, sql, parameters)).inspect_err(|_| session.fail())?;
+        session.interrupt().store(false, Relaxed);
+        let statements = statements.into_iter().map(|located| (located, None)).collect();
+        let script = Script {
+            session: session.clone(),
+            text,
+            statements,
+            notify: session.notifier(),
+            progress: None,
+            restored: None,
+        };
+        if session.state().is_some_and(|state| state.is_embedded) { script.resumable(None) } else { Ok(script) }
+    }
+
+    /// As one that carries on where an earlier run stopped, if the engine has a state folder. `path` is its file's.
+    pub(crate) fn resumable(mut self, path: Option<&Path>) -> Result<Script> {
+        let Some(state) = self.session.state() else { return Ok(self) };
+        let statements = Vec::from_iter(self.statements.iter().map(|(located, _)| located));
+        let (progress, ids) =
+            with_large_stack(|| ScriptProgress::new(state, path, &self.text, &statements, &self.notify))?;
+        for ((located, own), id) in self.statements.iter_mut().zip(ids) {
+            *own = Some(id).filter(|_| match &located.statement {
+                Statement::Set(..) | Statement::Begin { .. } | Statement::Commit | Statement::Rollback => false,
+                // A program that replaces a table means to lose its rows.
+                Statement::Create { replace: Some(true), what, .. } if state.is_embedded => !what.has_rows(),
+                _ => true,
+            });
+        }
+        self.progress = Some(progress.into());
+        Ok(self)
+    }
+
+    /// Starts the job that it is the text of.
+    pub(crate) fn restore(mut self, durable: DurableStatement) -> Result<()> {
+        self.restored = Some(durable);
+        self.step().transpose().map(drop)
+    }
+
+    #[doc(hidden)]
+    pub fn is_done(&self) -> bool {
+        self.statements.is_empty()
+    }
+
+    /// Tells the state folder that the last result has been read as far as it will be, unless it was interrupted.
+    #[doc(hidden)]
+    pub fn end(&self) -> Result<()> {
+        let progress = self.progress.as_ref().filter(|_| !self.session.interrupt().load(Relaxed));
+        progress.map_or(Ok(()), |progress| progress.end())
+    }
+
+    /// Whether a statement is a lone `INSERT` into a file or a topic. Those that follow each other run together.
+    fn fills_file(&self, located: &Located) -> bool {
+        let Statement::Insert(inserts) = &located.statement else { return false };
+        located.is_insert
+            && self.session.entry(&inserts[0].table).is_ok_and(|entry| matches!(entry.body, Body::External(_)))
+    }
+
+    /// Passes over the next statements, as far as an earlier run has done them.
+    fn skip_done(&mut self) -> Result<()> {
+        let mut skipped = 0;
+        while let (Some(progress), Some((located, Some(id)))) = (&self.progress, self.statements.front())
+            && progress.has_done(id, &located.statement, self.session.detaches)?
+        {
+            skipped += u64::from(!matches!(located.statement, Statement::Create { .. }));
+            self.statements.pop_front();
+        }
+        if skipped > 0 {
+            let statements = counted(skipped, "statement");
+            (self.notify)(format!(
+                "passing over {statements} that an earlier run has done; to start afresh, remove the state folder"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The next statements that run as one, and their ids.
+    fn take(&mut self) -> Result<Option<(Located, Vec<String>)>> {
+        self.skip_done()?;
+        let Some((mut located, id)) = self.statements.pop_front() else { return Ok(None) };
+        let mut ids = Vec::from_iter(id);
+        while self.fills_file(&located) {
+            self.skip_done()?;
+            if !self.statements.front().is_some_and(|(next, _)| self.fills_file(next)) {
+                break;
+            }
+            if let Some((next, id)) = self.statements.pop_front() {
+                located.join(next);
+                ids.extend(id);
+            }
+        }
+        Ok(Some((located, ids)))
+    }
+
+    fn durable(&mut self, located: &Located, ids: Vec<String>) -> Result<Option<DurableStatement>> {
+        let (session, sql) = (&self.session, self.text.text(located));
+        let Some(state) = session.state().filter(|_| self.restored.is_none()) else { return Ok(self.restored.take()) };
+        let durable = DurableStatement::new(
+            state,
+            sql,
+            located,
+            &session.settings.lock(),
+            !matches!(session.access, Access::Operator),
+        );
+        let is_in_transaction = session.transaction.lock().is_some() && !matches!(located.statement, Statement::Commit);
+        match &self.progress {
+            Some(progress) => durable.within(progress, ids, is_in_transaction).map(Some),
+            None => Ok(Some(durable)),
+        }
+    }
+
+    fn run(&mut self, located: &Located, ids: Vec<String>) -> Result<Outcome> {
+        if self.session.interrupt().load(Relaxed) {
+            return Err(Error::interrupted());
+        }
+        let durable = self.durable(located, ids)?.map(Arc::new);
+        let mut context = StatementContext { durable, ..self.session.context(self.text.text(located), &self.notify) };
+        if let Some(durable) = &context.durable {
+            context.settings.revision = durable.definition().settings.revision;
+        }
+        located.refused_hint.iter().try_for_each(|refusal| context.refuse(refusal.clone()))?;
+        let was_recorded = context.durable.as_ref().is_some_and(|durable| durable.is_recorded());
+        let outcome = with_large_stack(|| self.session.run(&located.statement, &context))?;
+        context.durable.iter().for_each(|durable| durable.conclude(was_recorded));
+        if matches!(located.statement, Statement::Create { .. } | Statement::Drop { .. }) {
+            self.session.state().map_or(Ok(()), |state| state.purge_secrets())?;
+        }
+        Ok(outcome)
+    }
+
+    /// Runs the next statement. It is for the front doors, and no part of the public API.
+    #[doc(hidden)]
+    pub fn step(&mut self) -> Option<Result<Outcome>> {
+        let next = self.take().inspect_err(|_| self.statements.clear()).transpose()?;
+        Some(next.and_then(|(located, ids)| self.run(&located, ids).map_err(|error| self.failure(error, &located))))
+    }
+
+    /// What its first statement takes and gives.
+    pub(crate) fn describe(&mut self) -> Result<Description> {
+        let Some((located, _)) = self.statements.pop_front() else {
+            return Ok(Description { parameters: vec![], schema: None });
+        };
+        let context = self.session.context(self.text.text(&located), &self.notify);
+        let description =
+            with_large_stack(|| self.session.describe(&located.statement, self.text.parameters(), &context));
+        description.map_err(|error| self.failure(error, &located))
+    }
+
+    fn failure(&mut self, error: Error, located: &Located) -> Error {
+        self.statements.clear();
+        self.session.fail();
+        self.text.locate(error, located)
+    }
+}
+
+impl Iterator for Script {
+    type Item = Result<Rows>;
+
+    fn next(&mut self) -> Option<Result<Rows>> {
+        loop {
+            match self.step()? {
+                Ok(Outcome::Done { .. }) => {}
+                Ok(Outcome::Rows(rows)) => return Some(Ok(rows)),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The `system` tables, and `SHOW`.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use tailrace_common::{Error, Result};
+use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::source::memory::Batches;
+use tailrace_plan::source::{Partition, ScanRequest, Source, Table};
+
+use crate::api::frontend::{Kind, kind};
+use crate::catalog::{Body, Entry};
+use crate::session::Database;
+
+pub const NAMES: [&str; 5] =
+    ["system.arrangements", "system.nodes", "system.queries", "system.rejects", "system.sources"];
+
+fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
+    Arc::new(rows.iter().map(value).collect::<StringArray>())
+}
+
+fn number<T>(rows: &[T], value: impl Fn(&T) -> Option<u64>) -> ArrayRef {
+    Arc::new(rows.iter().map(|row| value(row).map(|number| number as i64)).collect::<Int64Array>())
+}
+
+fn batch<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?)
+}
+
+/// A result that is all text.
+pub fn texts<const N: usize>(names: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<RecordBatch> {
+    let rows = Vec::from_iter(rows);
+    batch::<N>(std::array::from_fn(|column| (names[column], text(&rows, |row| Some(row[column].clone())))))
+}
+
+/// The result of an `INSERT` that runs on.
+pub fn job_id(id: u64) -> Result<RecordBatch> {
+    batch([("job_id", number(&[id], |id| Some(*id)))])
+}
+
+/// The system table of that name, if there is one.
+pub fn table(name: &str, shared: &Arc<Database>) -> Option<Result<Plan>> {
+    let read = [arrangements, nodes, queries, rejects, sources][NAMES.iter().position(|known| *known == name)?];
+    let source = Arc::new(SystemSource { read, shared: Arc::downgrade(shared) });
+    Some(read(shared).map(|now| Plan::scan(Table::new(name, now.schema().fields().clone(), source).into())))
+}
+
+/// Its rows are those of when it is read.
+struct SystemSource {
+    read: fn(&Database) -> Result<RecordBatch>,
+    shared: Weak<Database>,
+}
+
+impl Source for SystemSource {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
+        let now = (self.read)(&*self.shared.upgrade().ok_or_else(Error::interrupted)?)?;
+        Batches::new("a system table", now.schema().fields().clone(), vec![now]).open(request)
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        Some(0)
+    }
+}
+
+pub fn show(what: &str, shared: &Database) -> Result<RecordBatch> {
+    let entries = shared.catalog.lock().entries();
+    let listed = |kinds: &[Kind]| {
+        let row = |entry: &Arc<Entry>| {
+            Some([entry.name.clone(), kind(entry).filter(|own| kinds.contains(own))?.words().into()])
+        };
+        texts(["name", "kind"], entries.iter().filter_map(row))
+    };
+    let index = |entry: &Arc<Entry>| {
+        let Body::Index(arrangement, of) = &entry.body else { return None };
+        Some([entry.name.clone(), entries.iter().find(|other| other.id == *of)?.name.clone(), arrangement.key_names()])
+    };
+    match what {
+        "tables" => listed(&[Kind::Table, Kind::Stream, Kind::External]),
+        "views" => listed(&[Kind::View, Kind::MaterializedView]),
+        "indexes" => texts(["name", "table", "key"], entries.iter().filter_map(index)),
+        "queries" => queries(shared),
+        _ => Err(Error::query(format!("there is no SHOW {what}"))
+            .suggest(what, ["TABLES", "VIEWS", "INDEXES", "QUERIES"])
+            .coded("42704")
+            .near(what)),
+    }
+}
+
+fn arrangements(shared: &Database) -> Result<RecordBatch> {
+    let (all, world) = (shared.runtime.views.arrangements(), shared.runtime.views.world());
+    batch([
+        ("id", number(&all, |own| Some(own.id))),
+        ("name", text(&all, |own| Some(own.name.clone()))),
+        ("key", text(&all, |own| Some(own.key_names()))),
+        ("rows", number(&all, |own| world.rows(own.id))),
+        ("bytes", number(&all, |own| world.size_bytes(own.id))),
+        ("readers", number(&all, |own| Some(Arc::strong_count(own) as u64 - 1))),
+    ])
+}
+
+fn nodes(shared: &Database) -> Result<RecordBatch> {
+    let all = crate::session::monitor::nodes(shared);
+    batch([
+        ("node", number(&all, |own| Some(own.node as u64))),
+        ("address", text(&all, |own| own.address.clone())),
+        ("threads", number(&all, |own| Some(own.threads as u64))),
+        ("simd", text(&all, |own| Some(own.simd.clone()))),
+        ("rows_in", number(&all, |own| Some(own.rows_in))),
+        ("memory_bytes", number(&all, |own| Some(own.memory_bytes))),
+        ("sent_bytes", number(&all, |own| Some(own.sent_bytes))),
+        ("received_bytes", number(&all, |own| Some(own.received_bytes))),
+    ])
+}
+
+fn queries(shared: &Database) -> Result<RecordBatch> {
+    let all = shared.runtime.activity.listed();
+    batch([
+        ("id", number(&all, |own| Some(own.id))),
+        ("kind", text(&all, |own| Some(own.kind.name().into()))),
+        (
+            "age_seconds",
+            Arc::new(Float64Array::from_iter_values(
+                all.iter().map(|own| own.began.elapsed().as_millis() as f64 / 1000.0),
+            )),
+        ),
+        ("rows_in", number(&all, |own| Some(own.report.rows_read.load(Relaxed)))),
+        ("rows_rejected", number(&all, |own| Some(own.report.rejected_rows()))),
+        ("error", text(&all, |own| own.failure.lock().as_ref().map(|error| error.message().into()))),
+        ("sql", text(&all, |own| Some(own.sql.clone()))),
+        ("memory_bytes", number(&all, |own| Some(own.bytes().0))),
+        ("spilled_bytes", number(&all, |own| Some(own.bytes().1))),
+        ("plan", text(&all, |own| Some(own.analysed().join("\n")).filter(|plan| !plan.is_empty()))),
+    ])
+}
+
+fn rejects(shared: &Database) -> Result<RecordBatch> {
+    let queries = shared.runtime.activity.queries().concat();
+    let all = Vec::from_iter(
+        queries.iter().flat_map(|query| query.report.tallies().into_iter().map(move |tally| (query, tally))),
+    );
+    batch([
+        ("query_id", number(&all, |(query, _)| Some(query.id))),
+        ("reason", text(&all, |(_, (reason, ..))| Some((*reason).into()))),
+        ("rows", number(&all, |(_, (_, rows, _))| Some(*rows))),
+        ("first", text(&all, |(_, (.., first))| Some(first.clone()))),
+        ("sql", text(&all, |(query, _)| Some(query.sql.clone()))),
+    ])
+}
+
+fn sources(shared: &Database) -> Result<RecordBatch> {
+    let mut all = shared.catalog.lock().entries();
+    all.retain(|entry| matches!(entry.body, Body::External(_) | Body::Stream(..)));
+    let stream = |entry: &Entry| if let Body::Stream(stream, _) = &entry.body { Some(stream.clone()) } else { None };
+    let has_watermark =
+        |entry: &Entry| entry.plan.any(&|plan| matches!(&plan.node, Node::Scan(table, _) if table.watermark.is_some()));
+    let flags = |flag: &dyn Fn(&Entry) -> bool| {
+        Arc::new(all.iter().map(|entry| Some(flag(entry))).collect::<arrow::array::BooleanArray>()) as ArrayRef
+    };
+    batch([
+        ("name", text(&all, |own| Some(own.name.clone()))),
+        ("kind", text(&all, |own| Some(if stream(own).is_some() { "stream" } else { "external table" }.into()))),
+        ("is_endless", flags(&|own| own.plan.is_unbounded())),
+        ("has_watermark", flags(&has_watermark)),
+        ("rows", number(&all, |own| Some(stream(own)?.rows()))),
+        ("readers", number(&all, |own| Some(stream(own)?.readers() as u64))),
+    ])
+}

@@ -1,0 +1,139 @@
+//! A stored table or a materialized view as a source. A plan names it, and a job reads a snapshot of it.
+
+use std::sync::{Arc, Weak};
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Fields};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, PartitionKind, ScanRequest, Source, Table};
+use tailrace_plan::view::{Op, Relation};
+use tailrace_views::row::Row;
+use tailrace_views::{Arrangement, Bytes, Scan, Snapshot, Views, codec};
+
+/// Rows stand in for bytes in sizes and progress, at this rate.
+const BYTES_PER_ROW: u64 = 32;
+const MORSEL_ROWS: usize = 1 << 14;
+/// No more rows than this are read without a job.
+const MOST_AT_HAND: usize = 1024;
+
+/// It keeps nothing alive: whoever has the table's name does that.
+struct StoredSource {
+    relation: Relation,
+    views: Weak<Views>,
+}
+
+pub fn table(name: &str, fields: &Fields, arrangement: &Arrangement, views: &Arc<Views>) -> Table {
+    let relation = Relation::new(Op::Stored(arrangement.id), vec![], arrangement.layout.types.clone());
+    Table::new(name, fields.clone(), Arc::new(StoredSource { relation, views: Arc::downgrade(views) }))
+}
+
+impl Source for StoredSource {
+    fn open(&self, _: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
+        Err(Error::internal("a stored table is read without a snapshot"))
+    }
+
+    fn stored(&self) -> Option<u64> {
+        if let Op::Stored(id) = self.relation.op { Some(id) } else { None }
+    }
+
+    fn stored_types(&self) -> &[DataType] {
+        &self.relation.types
+    }
+
+    fn is_indexed(&self, columns: &[usize]) -> bool {
+        let fits = |own: &Arc<Arrangement>| {
+            own.layout.keys == columns.len() && own.layout.key().iter().all(|key| columns.contains(key))
+        };
+        self.views.upgrade().is_some_and(|views| views.arrangements_of(&self.relation).iter().any(fits))
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        Some(self.views.upgrade()?.world().rows(self.stored()?)?.saturating_mul(BYTES_PER_ROW))
+    }
+}
+
+/// The rows of a snapshot in the order of its key: all, or those whose key starts with one of some values.
+#[derive(Clone)]
+pub struct SnapshotSource {
+    pub name: String,
+    pub snapshot: Snapshot,
+    pub keys: Option<Arc<[Row]>>,
+    /// A guess at their number.
+    pub count: u64,
+}
+
+impl SnapshotSource {
+    fn reader(&self, columns: &[usize], morsel_rows: usize) -> SnapshotReader {
+        let positions = self.snapshot.layout.positions();
+        let wanted = columns.iter().map(|column| positions[*column].clone()).collect();
+        let scan = self.keys.is_none().then(|| self.snapshot.scan());
+        SnapshotReader { rows: self.clone(), wanted, morsel_rows, scan, next_key: 0, position: 0 }
+    }
+}
+
+impl Source for SnapshotSource {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
+        Ok(vec![Box::new(self.reader(&request.columns, request.morsel_rows.min(MORSEL_ROWS)))])
+    }
+
+    fn small_contents(&self, columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
+        let mut reader = (self.count <= MOST_AT_HAND as u64).then(|| self.reader(columns, MOST_AT_HAND))?;
+        let rows = Some(reader.take()).filter(|_| reader.take().iter().len() == 0)?;
+        Some((codec::decode(rows.iter(), &reader.wanted).ok()?, rows.iter().len()))
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        Some(self.count.saturating_mul(BYTES_PER_ROW))
+    }
+}
+
+struct SnapshotReader {
+    rows: SnapshotSource,
+    wanted: Arc<[(usize, DataType)]>,
+    morsel_rows: usize,
+    scan: Option<Scan>,
+    next_key: usize,
+    position: u64,
+}
+
+impl SnapshotReader {
+    fn take(&mut self) -> Bytes {
+        let mut rows = Bytes::default();
+        loop {
+            if let Some(scan) = &mut self.scan {
+                scan.fill(&mut rows, self.morsel_rows);
+                if scan.has_more() {
+                    return rows;
+                }
+            }
+            let Some(key) = self.rows.keys.as_ref().and_then(|keys| keys.get(self.next_key)) else { return rows };
+            (self.scan, self.next_key) = (Some(self.rows.snapshot.seek(key)), self.next_key + 1);
+        }
+    }
+}
+
+impl Partition for SnapshotReader {
+    fn name(&self) -> String {
+        self.rows.name.clone()
+    }
+
+    fn next(&mut self) -> Result<Next> {
+        let (all, wanted) = (self.take(), self.wanted.clone());
+        let (rows, start) = (all.iter().len(), self.position);
+        self.position += rows as u64;
+        let decode = move |_| {
+            let (columns, progress_bytes) = (codec::decode(all.iter(), &wanted)?, rows as u64 * BYTES_PER_ROW);
+            Ok(Decoded { columns, rows, span: start..start + rows as u64, progress_bytes, ..Decoded::default() })
+        };
+        Ok(if rows == 0 { Next::End } else { Next::Morsel(Box::new(decode)) })
+    }
+
+    fn kind(&self) -> PartitionKind {
+        PartitionKind::Instant
+    }
+
+    /// A checkpoint has none of its rows, or all.
+    fn seek(&mut self, _: &Bookmark) -> Result<()> {
+        Ok(())
+    }
+}

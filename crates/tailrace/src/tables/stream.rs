@@ -1,0 +1,270 @@
+//! A stream that rows are pushed to. Each job that reads it gets the same batches.
+//!
+//! It keeps none, but for those that some checkpoint has not had: the state folder's log has them.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use parking_lot::Mutex;
+use serde_json::json;
+use tailrace_common::{Error, ErrorKind, Result};
+use tailrace_plan::source::{Acknowledge, Bookmark, Decoded, Next, Partition, ScanRequest, Source};
+use tailrace_storage::{Edit, Rows};
+
+use crate::recovery::Owner;
+
+/// When this much waits for a reader, a client's is cut off, and a push waits for any other.
+const MOST_BYTES: usize = 16 << 20;
+
+/// No more than this is pushed to the rows that are kept in memory for jobs that have not been resumed.
+const MOST_PAST_BYTES: usize = 256 << 20;
+
+pub struct Stream {
+    name: String,
+    /// With the name of its collection.
+    owner: Option<(Owner, String)>,
+    shared: Arc<Mutex<StreamState>>,
+}
+
+#[derive(Default)]
+struct StreamState {
+    queues: Vec<Weak<ReaderQueue>>,
+    /// The rows that have been pushed.
+    position: u64,
+    /// The last of them, while a job that needs them has not been resumed, and the bytes that have been added.
+    past: Option<(Rows, usize)>,
+}
+
+struct ReaderQueue {
+    request: ScanRequest,
+    waiting: Mutex<Waiting>,
+    /// The first row that it would need after a crash.
+    needed: AtomicU64,
+}
+
+#[derive(Default)]
+struct Waiting {
+    batches: VecDeque<(RecordBatch, usize)>,
+    bytes: usize,
+    failure: Option<Error>,
+}
+
+impl Stream {
+    pub fn new(name: &str, owner: Option<&Owner>) -> Result<Stream> {
+        let owner = owner.map(|owner| (owner.clone(), owner.collection("rows")));
+        let past = owner.as_ref().map(|(owner, collection)| owner.take(collection)).transpose()?.map(|rows| (rows, 0));
+        let position = past.as_ref().map_or(0, |(rows, _)| rows.first + count(&rows.batches));
+        Ok(Stream {
+            name: name.into(),
+            owner,
+            shared: Mutex::new(StreamState { queues: vec![], position, past }).into(),
+        })
+    }
+
+    /// The rows that have been pushed.
+    pub fn rows(&self) -> u64 {
+        self.shared.lock().position
+    }
+
+    /// What the log is to have of batches that are about to be pushed.
+    pub fn edits(&self, batches: &[RecordBatch]) -> Vec<Edit> {
+        let Some((owner, collection)) = &self.owner else { return vec![] };
+        let mut position = self.rows();
+        let needed =
+            self.queues().iter().map(|queue| queue.needed.load(Relaxed)).fold(position.min(owner.held().0), u64::min);
+        let append = |batch: &RecordBatch| {
+            position += batch.num_rows() as u64;
+            Edit::append(collection, position - batch.num_rows() as u64, batch.clone())
+        };
+        [Edit::trim(collection, needed)].into_iter().chain(batches.iter().map(append)).collect()
+    }
+
+    fn queues(&self) -> Vec<Arc<ReaderQueue>> {
+        let queues = &mut self.shared.lock().queues;
+        queues.retain(|queue| queue.strong_count() > 0);
+        queues.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn readers(&self) -> usize {
+        self.queues().len()
+    }
+
+    /// Waits until the readers that must lose no row have room for more.
+    pub fn wait_for_room(&self, interrupt: &AtomicBool) -> Result<()> {
+        while self.queues().iter().any(|queue| !queue.request.may_be_cut_off && queue.waiting.lock().bytes > MOST_BYTES)
+        {
+            if interrupt.load(Relaxed) {
+                return Err(Error::interrupted());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+
+    pub fn push(&self, batches: &[RecordBatch]) {
+        let sized: Vec<_> = batches.iter().map(|batch| (batch.clone(), size(batch))).collect();
+        let (bytes, mut shared) = (sized.iter().map(|(_, bytes)| bytes).sum::<usize>(), self.shared.lock());
+        shared.position += count(batches);
+        shared
+            .past
+            .take_if(|(_, added)| *added > MOST_PAST_BYTES || self.owner.as_ref().is_none_or(|(own, _)| !own.held().1));
+        if let Some((rows, added)) = &mut shared.past {
+            rows.batches.extend(batches.iter().cloned());
+            *added += bytes;
+        }
+        shared.for_each_queue(|queue, waiting| {
+            if queue.request.may_be_cut_off && waiting.bytes > MOST_BYTES {
+                let message = format!(
+                    "the reader is too slow: it fell more than {} MB behind, and was cut off",
+                    MOST_BYTES >> 20
+                );
+                *waiting =
+                    Waiting { failure: Some(Error::new(ErrorKind::Io, message).coded("53000")), ..Waiting::default() };
+            } else {
+                waiting.bytes += bytes;
+                waiting.batches.extend(sized.iter().cloned());
+            }
+        });
+    }
+
+    /// Ends its readers, once they have the rows so far.
+    pub fn close(&self) {
+        self.shared.lock().for_each_queue(|_, waiting| {
+            waiting.failure = Some(Error::data("the stream has been dropped").coded("42P01"))
+        });
+    }
+}
+
+fn count<'a>(batches: impl IntoIterator<Item = &'a RecordBatch>) -> u64 {
+    batches.into_iter().map(|batch| batch.num_rows() as u64).sum()
+}
+
+fn size(batch: &RecordBatch) -> usize {
+    const BATCH_BYTES: usize = 256;
+    batch.columns().iter().map(|column| column.to_data().get_slice_memory_size().unwrap_or(0) + BATCH_BYTES).sum()
+}
+
+impl StreamState {
+    fn for_each_queue(&self, change: impl Fn(&ReaderQueue, &mut Waiting)) {
+        for queue in self.queues.iter().filter_map(Weak::upgrade) {
+            Some(&mut *queue.waiting.lock())
+                .filter(|waiting| waiting.failure.is_none())
+                .into_iter()
+                .for_each(|waiting| change(&queue, waiting));
+            (queue.request.wake)();
+        }
+    }
+}
+
+impl Source for Stream {
+    fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
+        let mut shared = self.shared.lock();
+        let (position, number) = (shared.position, self.owner.as_ref().map(|(owner, _)| owner.number));
+        let needed = AtomicU64::new(if request.is_durable { position } else { u64::MAX });
+        let queue = Arc::new(ReaderQueue { request: request.clone(), waiting: Mutex::default(), needed });
+        shared.queues.retain(|queue| queue.strong_count() > 0);
+        shared.queues.push(Arc::downgrade(&queue));
+        Ok(vec![Box::new(StreamReader {
+            name: self.name.clone(),
+            number,
+            shared: self.shared.clone(),
+            queue,
+            position,
+        })])
+    }
+
+    fn is_unbounded(&self) -> bool {
+        true
+    }
+
+    fn is_pushed(&self) -> bool {
+        true
+    }
+
+    fn is_repeatable(&self) -> bool {
+        false
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        None
+    }
+}
+
+struct StreamReader {
+    name: String,
+    /// Its stream's, in the state folder.
+    number: Option<u64>,
+    shared: Arc<Mutex<StreamState>>,
+    queue: Arc<ReaderQueue>,
+    position: u64,
+}
+
+impl Partition for StreamReader {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn next(&mut self) -> Result<Next> {
+        let mut waiting = self.queue.waiting.lock();
+        let Some((batch, bytes)) = waiting.batches.pop_front() else {
+            return waiting.failure.clone().map_or(Ok(Next::Pending), Err);
+        };
+        let rows = batch.num_rows().min(self.queue.request.morsel_rows);
+        match batch.num_rows() - rows {
+            0 => waiting.bytes -= bytes,
+            rest => waiting.batches.push_front((batch.slice(rows, rest), bytes)),
+        }
+        let columns: Vec<_> =
+            self.queue.request.columns.iter().map(|column| batch.column(*column).slice(0, rows)).collect();
+        let span = self.position..self.position + rows as u64;
+        self.position = span.end;
+        Ok(Next::Morsel(Box::new(move |_| {
+            Ok(Decoded { columns: columns.clone(), rows, span: span.clone(), ..Decoded::default() })
+        })))
+    }
+
+    fn start(&self) -> Result<Bookmark> {
+        Ok(Bookmark { position: self.position, detail: json!({ "stream": self.number }) })
+    }
+
+    fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
+        if bookmark.detail["stream"].as_u64() != self.number || bookmark.position > self.position {
+            return Err(Error::data(format!("{} is not the stream that was being read", self.name)));
+        }
+        let shared = self.shared.lock();
+        let mut waiting = self.queue.waiting.lock();
+        let (mut end, past) = (shared.position, shared.past.iter().flat_map(|(rows, _)| &rows.batches));
+        for batch in past.rev() {
+            let span = end - batch.num_rows() as u64..end;
+            let wanted = span.start.max(bookmark.position)..span.end.min(self.position);
+            if !wanted.is_empty() {
+                let rows = batch.slice((wanted.start - span.start) as usize, (wanted.end - wanted.start) as usize);
+                // They are in memory whoever reads them, so they do not count against the reader.
+                waiting.batches.push_front((rows, 0));
+                self.position = wanted.start;
+            }
+            end = span.start;
+        }
+        if self.position > bookmark.position {
+            let message = format!("the rows of {} since the checkpoint are no longer in memory", self.name);
+            return Err(Error::new(ErrorKind::Io, message).hint("start Tailrace again"));
+        }
+        self.queue.needed.fetch_min(self.position, Relaxed);
+        Ok(())
+    }
+
+    fn acknowledger(&self) -> Option<Acknowledge> {
+        let queue = Some(Arc::downgrade(&self.queue)).filter(|_| self.queue.request.is_durable)?;
+        Some(Arc::new(move |positions| {
+            queue
+                .upgrade()
+                .iter()
+                .zip(positions)
+                .for_each(|(queue, (_, position))| queue.needed.store(*position, Relaxed))
+        }))
+    }
+}

@@ -1,0 +1,222 @@
+//! Writes that are committed together.
+//!
+//! Each statement reads the latest commit, and over it the transaction's own writes. Nothing is
+//! locked between statements: the commit fails if another has since changed one of the same rows.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::RecordBatch;
+use parking_lot::MutexGuard;
+use tailrace_common::{Error, Result, text};
+use tailrace_storage::Edit;
+use tailrace_stream::Meter;
+use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};
+
+use crate::runtime::context::StatementContext;
+use crate::runtime::job::TICK;
+use crate::tables::stream::Stream;
+use crate::tables::version::TableVersion;
+
+/// The changes to each table that are not committed.
+pub type Uncommitted = HashMap<u64, Pending>;
+
+/// What one statement writes.
+#[derive(Default)]
+pub struct Writes {
+    tables: BTreeMap<u64, (TableVersion, Changes)>,
+    streams: Vec<(Arc<Stream>, Vec<RecordBatch>)>,
+}
+
+#[derive(Default)]
+pub struct Transaction {
+    tables: BTreeMap<u64, (TableVersion, Pending)>,
+    pushed: Writes,
+    pub has_failed: bool,
+    pub is_read_only: bool,
+}
+
+impl StatementContext {
+    /// For a statement's rows until it commits.
+    pub fn write_meter(&self) -> Meter {
+        Meter::alone(&self.budget, "the rows that are being written".into(), "write fewer at a time")
+    }
+
+    /// Keeps other writers out, so that what is read stays so until it is changed.
+    pub fn lock_writes(&self) -> Result<MutexGuard<'_, ()>> {
+        loop {
+            match self.runtime.writes.try_lock_for(TICK) {
+                Some(guard) => return Ok(guard),
+                None if self.interrupt().load(Relaxed) => return Err(Error::interrupted()),
+                None => {}
+            }
+        }
+    }
+}
+
+impl Writes {
+    /// Takes changes to a table, in the order of its layout.
+    pub fn change(&mut self, table: &TableVersion, changes: Changes) {
+        let latest = table.latest();
+        let (own, all) = self.tables.entry(table.table()).or_insert_with(|| (latest.clone(), vec![]));
+        let (earlier, mut changes) = (own.convert(std::mem::take(all), &latest), table.convert(changes, &latest));
+        (*own, *all) = (latest, earlier);
+        if all.is_empty() { *all = changes } else { all.append(&mut changes) }
+    }
+
+    pub fn push(&mut self, stream: &Arc<Stream>, batches: impl IntoIterator<Item = RecordBatch>) {
+        match self.streams.iter_mut().find(|(own, _)| Arc::ptr_eq(own, stream)) {
+            Some((_, all)) => all.extend(batches),
+            None => self.streams.push((stream.clone(), batches.into_iter().collect())),
+        }
+    }
+
+    /// To be called before writers are locked out: the readers of a stream may be among them.
+    pub fn wait_for_room(&self, context: &StatementContext) -> Result<()> {
+        self.streams.iter().try_for_each(|(stream, _)| stream.wait_for_room(context.interrupt()))
+    }
+
+    /// The log has them first, with some more edits. Then tables change, so that the rows of streams find them changed.
+    /// Readers see both at once. Other writers go on while this waits for the disk.
+    pub fn commit(mut self, mut edits: Vec<Edit>, context: &StatementContext, locked: MutexGuard<()>) -> Result<()> {
+        let world = context.runtime.views.world();
+        for (table, changes) in self.tables.values_mut() {
+            let latest = table.latest();
+            (*changes, *table) = (table.convert(std::mem::take(changes), &latest), latest);
+            consolidate(changes);
+            check(table, &world.snapshot(table.id)?, changes)?;
+            // A write that adds no rows is always taken, so that there is a way back under the limit.
+            if changes.iter().map(|(_, diff)| diff).sum::<i64>() > 0 {
+                for own in context.runtime.views.arrangements().into_iter().filter(|own| own.reads(table.id)) {
+                    // A low limit is the writer's own affair, and must not fail the views of others.
+                    let (old, new) = (own.limit_bytes(), context.budget.limit_bytes());
+                    if new > old || (new < old && own.id == table.id) {
+                        own.charge(&context.budget);
+                    }
+                    own.check_memory()?;
+                }
+            }
+            edits.extend(table.edits(changes, false)?);
+        }
+        drop(world);
+        edits.extend(self.streams.iter().flat_map(|(stream, batches)| stream.edits(batches)));
+        // The last holder of a feeder must not drop it while it has the right to commit.
+        let mut ingestions = vec![];
+        let mut committer = context.runtime.views.committer(context.interrupt())?;
+        let is_durable = context.runtime.state.get().is_some();
+        if is_durable || !self.streams.is_empty() {
+            ingestions.extend(context.runtime.ingestions.lock().iter().filter_map(std::sync::Weak::upgrade));
+        }
+        if is_durable && !self.tables.is_empty() {
+            let tables = Vec::from_iter(self.tables.values().flat_map(|(table, _)| table.all()).map(|own| own.id));
+            ingestions.iter().for_each(|ingestion| ingestion.lock().save_before(&tables, &mut committer));
+        }
+        let ticket = context.runtime.state.get().map(|state| state.store.append(edits)).transpose()?;
+        for (table, changes) in self.tables.values_mut() {
+            for older in table.all().iter().filter(|own| own.id != table.id) {
+                committer.change(older.id, table.convert(changes.clone(), older), Some(older.layout.keys));
+            }
+            committer.change(table.id, std::mem::take(changes), Some(table.layout.keys));
+        }
+        committer.commit()?;
+        self.streams.iter().for_each(|(stream, batches)| stream.push(batches));
+        ingestions
+            .iter()
+            .filter(|_| !self.streams.is_empty())
+            .map(|ingestion| ingestion.lock())
+            .filter(|ingestion| ingestion.is_pushed())
+            .for_each(|mut ingestion| ingestion.drain(&mut committer));
+        committer.commit()?;
+        drop((committer, locked));
+        context.sync(ticket)
+    }
+}
+
+impl Transaction {
+    pub fn failed() -> Transaction {
+        Transaction { has_failed: true, ..Transaction::default() }
+    }
+
+    pub fn has_writes(&self) -> bool {
+        !(self.tables.is_empty() && self.pushed.streams.is_empty())
+    }
+
+    pub fn uncommitted(&self) -> Uncommitted {
+        let versions = self
+            .tables
+            .values()
+            .flat_map(|(table, pending)| table.all().into_iter().map(move |own| (table, pending, own)));
+        versions.map(|(table, pending, own)| (own.id, converted(pending, table, &own))).collect()
+    }
+
+    /// Takes a statement's writes.
+    pub fn add(&mut self, writes: Writes, context: &StatementContext) -> Result<()> {
+        let world = context.runtime.views.world();
+        for (id, (latest, mut changes)) in writes.tables {
+            let (table, pending) = self.tables.entry(id).or_insert((latest.clone(), Pending::default()));
+            (*pending, *table) = (converted(pending, table, &latest), latest);
+            consolidate(&mut changes);
+            check(table, &world.snapshot(table.id)?.with(pending), &changes)?;
+            pending.add(changes, table.layout.keys);
+        }
+        writes.streams.into_iter().for_each(|(stream, batches)| self.pushed.push(&stream, batches));
+        Ok(())
+    }
+
+    pub fn commit(self, context: &StatementContext) -> Result<()> {
+        if !self.has_writes() {
+            return Ok(());
+        }
+        let mut writes = self.pushed;
+        self.tables.into_values().for_each(|(table, pending)| writes.change(&table, pending.changes()));
+        writes.wait_for_room(context)?;
+        writes.commit(context.completion_edits()?, context, context.lock_writes()?)
+    }
+}
+
+fn converted(pending: &Pending, from: &TableVersion, to: &TableVersion) -> Pending {
+    if from.id == to.id {
+        return pending.clone();
+    }
+    let mut own = Pending::default();
+    own.add(from.convert(pending.changes(), to), to.layout.keys);
+    own
+}
+
+/// Refuses changes, which are in order, that take away a row that is not there or give a key two rows.
+fn check(table: &Arrangement, rows: &Snapshot, changes: &Changes) -> Result<()> {
+    let (key_of, mut found) = (|(row, _): &'_ (row::Row, i64)| row::split(row, table.layout.keys).0.len(), vec![]);
+    for same in changes.chunk_by(|a, b| b.0.starts_with(&a.0[..key_of(a)])) {
+        if !table.is_unique && same[0].1 > 0 {
+            continue;
+        }
+        let key = &same[0].0[..key_of(&same[0])];
+        rows.find(key, &mut found);
+        let count =
+            |row: &[u8]| found.iter().find(|(value, _)| **value == row[key.len()..]).map_or(0, |(_, count)| *count);
+        if same.iter().any(|(row, diff)| count(row) + diff < 0) {
+            let message = format!("another transaction has changed a row of \"{}\" that this one changes", table.name);
+            return Err(Error::data(message).hint("run the transaction again").coded("40001"));
+        }
+        if table.is_unique
+            && found.iter().map(|(_, count)| count).chain(same.iter().map(|(_, diff)| diff)).sum::<i64>() > 1
+        {
+            let types = Vec::from_iter(table.layout.stored_types().into_iter().take(table.layout.keys).enumerate());
+            let show = |column: &arrow::array::ArrayRef| {
+                let mut shown = vec![];
+                text::show(column)(0, &mut shown);
+                String::from_utf8_lossy(&shown).into_owned()
+            };
+            let values: Vec<String> = codec::decode([key].into_iter(), &types)?.iter().map(show).collect();
+            let message = format!(
+                "duplicate key: \"{}\" would have two rows with ({}) = ({})",
+                table.name,
+                table.key_names(),
+                values.join(", ")
+            );
+            return Err(Error::data(message).hint("to keep one of them, write INSERT ... ON CONFLICT").coded("23505"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! A stored table as it is between one `ALTER TABLE` and the next.
+//!
+//! What still holds an earlier version goes on with it: its writes are widened to the latest version,
+//! and each commit is narrowed to it. Added columns come last in a row, so that is a matter of the row's end.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tailrace_common::Result;
+use tailrace_storage::Edit;
+use tailrace_views::row::{self, Row};
+use tailrace_views::{Arrangement, Changes, consolidate};
+
+use crate::recovery::Owner;
+use crate::runtime::context::StatementContext;
+use crate::tables::diffs;
+
+#[derive(Clone)]
+pub struct TableVersion {
+    pub arrangement: Arc<Arrangement>,
+    index: usize,
+    history: Arc<TableHistory>,
+}
+
+struct TableHistory {
+    /// That of the first arrangement.
+    id: u64,
+    /// With the name of its collection.
+    owner: Option<(Owner, String)>,
+    /// Each with what it adds to the rows of the one before.
+    versions: Mutex<Vec<(Weak<Arrangement>, Row)>>,
+}
+
+impl std::ops::Deref for TableVersion {
+    type Target = Arrangement;
+
+    fn deref(&self) -> &Arrangement {
+        &self.arrangement
+    }
+}
+
+impl TableVersion {
+    pub fn first(arrangement: Arc<Arrangement>, owner: Option<&Owner>) -> TableVersion {
+        let (versions, id) = (Mutex::new(vec![(Arc::downgrade(&arrangement), Row::new(&[]))]), arrangement.id);
+        let owner = owner.map(|owner| (owner.clone(), owner.collection("rows")));
+        TableVersion { arrangement, index: 0, history: TableHistory { id, owner, versions }.into() }
+    }
+
+    /// One with a column more, which no write reaches until it [succeeds](Version::succeed).
+    pub fn next(&self, arrangement: Arc<Arrangement>) -> TableVersion {
+        TableVersion { arrangement, index: self.index + 1, ..self.clone() }
+    }
+
+    /// Makes it the latest, with the value that older rows have in its last column.
+    pub fn succeed(&self, value: Row) {
+        self.history.versions.lock().push((Arc::downgrade(&self.arrangement), value));
+    }
+
+    /// What all its versions have in common.
+    pub fn table(&self) -> u64 {
+        self.history.id
+    }
+
+    /// Those that are in use, oldest first.
+    pub fn all(&self) -> Vec<TableVersion> {
+        let version = |(index, (own, _)): (usize, &(Weak<Arrangement>, Row))| {
+            Some(TableVersion { arrangement: own.upgrade()?, index, history: self.history.clone() })
+        };
+        self.history.versions.lock().iter().enumerate().filter_map(version).collect()
+    }
+
+    pub fn latest(&self) -> TableVersion {
+        self.all().pop().unwrap_or_else(|| self.clone())
+    }
+
+    /// Its changes as those of another version.
+    pub fn convert(&self, mut changes: Changes, other: &TableVersion) -> Changes {
+        if other.index == self.index {
+            return changes;
+        }
+        let versions = self.history.versions.lock();
+        let added = Vec::from_iter(
+            versions.iter().take(other.index + 1).skip(self.index + 1).flat_map(|(_, value)| value.to_vec()),
+        );
+        let width = self.layout.types.len().min(other.layout.types.len());
+        changes.iter_mut().for_each(|(row, _)| *row = Row::joined(row::split(row, width).0, &added));
+        consolidate(&mut changes);
+        changes
+    }
+
+    /// Its changes, for the log. If they `are_all`, they take the place of those before.
+    pub fn edits(&self, changes: &Changes, are_all: bool) -> Result<Vec<Edit>> {
+        let Some((_, collection)) = &self.history.owner else { return Ok(vec![]) };
+        let batches = diffs::batches(changes, &self.layout.positions())?;
+        let changes = batches.into_iter().map(|batch| Edit::change(collection, batch));
+        Ok(are_all.then(|| Edit::clear(collection)).into_iter().chain(changes).collect())
+    }
+
+    /// Gives it its first rows, past the log.
+    pub fn fill(&self, mut rows: Changes, context: &StatementContext) -> Result<()> {
+        consolidate(&mut rows);
+        let mut committer = context.runtime.views.committer(context.interrupt())?;
+        committer.change(self.id, rows, Some(self.layout.keys));
+        committer.commit()
+    }
+
+    /// Gives it the rows that the log has.
+    pub fn restore(&self, context: &StatementContext) -> Result<()> {
+        let Some((owner, collection)) = &self.history.owner else { return Ok(()) };
+        self.fill(diffs::changes(owner.take(collection)?.batches, &self.layout.order)?, context)
+    }
+}
