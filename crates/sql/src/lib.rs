@@ -6,28 +6,17 @@
 //! SQL that nests as deeply as the limits allow needs a stack of many megabytes.
 
 mod bind;
-mod coverage;
-mod hints;
+mod catalog;
 mod logical;
 mod lower;
-mod mentions;
-mod parameters;
+mod parse;
 mod planner;
-mod reader;
 mod recursion;
-mod references;
-mod script;
-mod secrets;
-mod sql_types;
 mod statement;
-mod table;
-mod tokens;
-mod write;
+mod syntax;
 
-pub use parameters::Parameter;
-pub use planner::{Catalog, Planner};
-pub use references::hash;
-pub use script::{Located, Script};
-pub use secrets::public_part;
-pub use statement::{Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, TableName, Upsert};
-pub use write::{Accumulator, Resolution};
+pub use catalog::Catalog;
+pub use parse::{Located, Parameter, Script, public_part};
+pub use planner::{Accumulator, Planner, Resolution};
+pub use statement::{Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, Upsert, hash};
+pub use syntax::TableName;

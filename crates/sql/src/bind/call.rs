@@ -16,7 +16,7 @@ use super::select::Select;
 use super::window::group_window_part;
 use super::{from, refuse};
 use crate::logical::{ColumnId, OverCall};
-use crate::tokens::{ASOF, VERSION, WINDOW_FUNCTIONS};
+use crate::syntax::{ASOF, VERSION, WINDOW_FUNCTIONS};
 
 /// The aggregates to which `WITHIN GROUP` gives an order. It gives any other its first argument.
 const LISTS: [&str; 5] = ["array_agg", "list", "string_agg", "listagg", "group_concat"];

@@ -13,7 +13,7 @@ use super::scope::anchor;
 use super::select::{Select, Source};
 use super::{Binder, Scope, literal};
 use crate::logical::{Relation, Subquery, Test};
-use crate::parameters;
+use crate::syntax::parameter_position;
 
 /// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.
 const MAX_NODES: usize = 100_000;
@@ -75,20 +75,11 @@ pub(super) fn first_column(expr: &ast::Expr) -> Option<Anchor> {
     ast::visit_expressions(expr, find).break_value()
 }
 
-/// Whether some syntax has a subquery in an expression.
-pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
-    let find = |expr: &ast::Expr| match expr {
-        ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => ControlFlow::Break(()),
-        _ => ControlFlow::Continue(()),
-    };
-    ast::visit_expressions(syntax, find).is_break()
-}
-
 /// The position of a parameter that has no value, as in a statement that is only described.
 pub(super) fn parameter(expr: &ast::Expr) -> Option<usize> {
     match expr {
         ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), span: _ }) => {
-            parameters::position(name)
+            parameter_position(name)
         }
         ast::Expr::Nested(inner) => parameter(inner),
         _ => None,

@@ -11,9 +11,8 @@ use tailrace_plan::join::JoinKind;
 
 use super::scope::{Reach, anchor};
 use super::{Binder, Bound, Entry, Scope, refuse};
-use crate::TableName;
 use crate::logical::{Join, Operator, Pairing};
-use crate::tokens::{ASOF, VERSION};
+use crate::syntax::{ASOF, TableName, VERSION};
 
 /// The scopes that an item of `FROM` may name columns in.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use tailrace_expr::functions::{bytes, time};
 use tailrace_expr::{Expr, Op, ScalarValue};
 
 use super::expr::Clause;
-use crate::sql_types;
+use crate::syntax::types as sql_types;
 
 /// A constant, after a minus if `is_negative`. A parameter that has no value is NULL.
 pub(super) fn value(value: &Value, is_negative: bool) -> Result<Expr> {

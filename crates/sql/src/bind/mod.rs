@@ -25,10 +25,9 @@ use tailrace_expr::Expr;
 use tailrace_expr::functions::Context;
 use tailrace_plan::node::Plan;
 
-pub use self::expr::has_subquery;
 pub use self::scope::{Entry, Scope, UNDEFINED_COLUMN};
-use crate::TableName;
 use crate::logical::{ColumnId, Definitions, Operator, Relation};
+use crate::syntax::{TableName, has_subquery};
 
 /// Binds one statement.
 pub struct Binder<'a> {

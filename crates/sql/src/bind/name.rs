@@ -6,8 +6,9 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::Expr;
 use tailrace_expr::functions::arrays;
 
-use super::expr::{Aliases, Clause, has_subquery};
+use super::expr::{Aliases, Clause};
 use super::select::Source;
+use crate::syntax::has_subquery;
 
 impl Clause<'_, '_, '_> {
     /// The key of `GROUP BY` that an expression repeats. Its names are columns, even those that are aliases too.

@@ -11,61 +11,37 @@ use sqlparser::ast::{self, Cte, SetExpr, SetOperator, Visit, VisitMut, VisitorMu
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::SortKey;
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::source::{Column, Coverage};
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Column;
 
 use self::rounds::{ByRounds, takes_first_rows};
-use crate::mentions::free_tables;
-use crate::reader::all_of;
-use crate::tokens::MADE_UP;
-use crate::{Catalog, Planner, TableName};
+use crate::catalog::{Catalog, Overlay};
+use crate::syntax::mentions::free_tables;
+use crate::syntax::{MADE_UP, TableName, all_of};
 
 /// How often the types of a recursion may widen.
 const MOST_WIDENINGS: usize = 4;
 /// The places of a DECIMAL that gains some in each round, as `balance * 1.05` does.
 const GROWING_PLACES: i8 = 16;
 
-/// A catalog with more tables.
-pub struct Overlay<'a> {
-    pub below: &'a mut dyn Catalog,
-    pub tables: HashMap<String, Plan>,
-}
-
-impl Catalog for Overlay<'_> {
-    fn table(&mut self, name: &TableName) -> Result<Plan> {
-        match name {
-            TableName::Named(own) if let Some(plan) = self.tables.get(own) => Ok(plan.clone()),
-            _ => self.below.table(name),
-        }
-    }
-
-    fn complete(
-        &mut self,
-        name: &TableName,
-        plan: &Plan,
-        coverage: Coverage,
-        first_rows: Option<usize>,
-    ) -> Result<Option<Plan>> {
-        match name {
-            TableName::Named(name) if self.tables.contains_key(name) => Ok(None),
-            _ => self.below.complete(name, plan, coverage, first_rows),
-        }
-    }
-
-    fn expect(&mut self, parameter: usize, ty: DataType) {
-        self.below.expect(parameter, ty);
-    }
-}
+/// Plans a query over the tables of a catalog.
+type PlanQuery<'a> = dyn Fn(&ast::Query, &mut dyn Catalog) -> Result<Plan> + 'a;
 
 /// Puts a table of `catalog` in the place of each recursive query.
-pub fn plan_all(planner: &Planner, query: &mut ast::Query, catalog: &mut Overlay, runs_now: bool) -> Result<()> {
-    let mut finder = Finder { planner, catalog, runs_now, in_scope: vec![], taken: vec![] };
+pub fn plan_all(
+    query: &mut ast::Query,
+    catalog: &mut Overlay,
+    settings: &Settings,
+    plan_query: &PlanQuery,
+) -> Result<()> {
+    let mut finder = Finder { settings, plan_query, catalog, in_scope: vec![], taken: vec![] };
     VisitMut::visit(query, &mut finder).break_value().map_or(Ok(()), Err)
 }
 
 struct Finder<'a, 'b> {
-    planner: &'a Planner<'a>,
+    settings: &'a Settings,
+    plan_query: &'a PlanQuery<'a>,
     catalog: &'a mut Overlay<'b>,
-    runs_now: bool,
     in_scope: Vec<Cte>,
     /// The `WITH` of each query that is being visited.
     taken: Vec<Option<ast::With>>,
@@ -132,7 +108,7 @@ impl Finder<'_, '_> {
             };
             let names = left.iter().map(reach).min_by_key(Vec::len).unwrap_or_default();
             let group: Vec<&Cte> = left.extract_if(.., |cte| names.contains(&name(cte))).collect();
-            let settings = self.planner.settings;
+            let settings = self.settings;
             let plans = match group[..] {
                 [one] if !named(&one.query).contains(&name(one)) => vec![self.member(one, &one.query, with, &done)?],
                 [one]
@@ -172,8 +148,7 @@ impl Finder<'_, '_> {
             let empty = || ast::With { cte_tables: vec![], ..like.clone() };
             query.with.get_or_insert_with(empty).cte_tables.splice(0..0, outer);
         }
-        let mut plan =
-            self.planner.plan(&query, &mut Overlay { below: self.catalog, tables: tables.clone() }, self.runs_now)?;
+        let mut plan = (self.plan_query)(&query, &mut Overlay { below: self.catalog, tables: tables.clone() })?;
         if cte.alias.columns.len() > plan.columns.len() {
             let message = format!(
                 "\"{}\" names {} columns, but its query has {}",
@@ -239,7 +214,7 @@ impl Finder<'_, '_> {
             unknown.remove(&names[index]);
         }
         let places = |ty: &DataType| types::digits(ty).map(|(_, scale)| scale);
-        let is_legacy = self.planner.settings.is_legacy();
+        let is_legacy = self.settings.is_legacy();
         let mut definitions = vec![];
         for round in 0..=MOST_WIDENINGS {
             definitions = group.iter().map(|cte| self.member(cte, &cte.query, with, &tables)).collect::<Result<_>>()?;

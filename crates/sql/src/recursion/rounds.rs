@@ -15,10 +15,8 @@ use tailrace_expr::aggregate;
 use tailrace_expr::user::Functions;
 
 use super::name;
-use crate::TableName;
-use crate::mentions::free_tables;
-use crate::reader::all_of;
-use crate::tokens::MADE_UP;
+use crate::syntax::mentions::free_tables;
+use crate::syntax::{MADE_UP, TableName, all_of};
 
 /// `base UNION [ALL] step`, whose step must see one round at a time.
 pub struct ByRounds<'a> {

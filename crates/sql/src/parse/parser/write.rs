@@ -5,14 +5,15 @@ use sqlparser::keywords::Keyword::*;
 use sqlparser::tokenizer::Token;
 use tailrace_common::Result;
 
-use super::{Reader, all_of};
+use super::StatementParser;
+use crate::parse::tokens::is_word;
 use crate::statement::{Insert, Query, Statement, Upsert};
-use crate::tokens::{MADE_UP, is_word};
+use crate::syntax::{MADE_UP, all_of};
 
 /// A column and its new value.
 type Assignment = (String, ast::Expr);
 
-impl Reader<'_> {
+impl StatementParser<'_> {
     pub(super) fn copy(&mut self) -> Result<Statement> {
         let start = self.0.index();
         let is_table = matches!(self.0.peek_token().token, Token::Word(_)) && !self.starts_query(0);

@@ -6,16 +6,16 @@ mod write;
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{self, Visit, Visitor};
-use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword::{self, *};
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
 use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
 
-use crate::script::{MAX_CHAIN, at, too_deep};
+use super::limits::{MAX_CHAIN, too_deep};
+use super::tokens::{EMIT_ON_UPDATE, at, is_word};
 use crate::statement::{Query, Statement};
-use crate::tokens::{EMIT_ON_UPDATE, is_word};
+use crate::syntax::all_of;
 
 /// Finds how deeply expressions stand on each other.
 struct Depth(usize);
@@ -34,21 +34,9 @@ impl Visitor for Depth {
     }
 }
 
-/// `SELECT * FROM name`.
-pub fn all_of(name: Vec<ast::Ident>) -> Box<ast::Query> {
-    let parsed =
-        Parser::new(&GenericDialect).try_with_sql("SELECT * FROM t").and_then(|mut parser| parser.parse_query());
-    let mut query = parsed.expect("the text is a query");
-    let _ = ast::visit_relations_mut(&mut query, |own| {
-        *own = name.clone().into();
-        ControlFlow::<()>::Continue(())
-    });
-    query
-}
+pub struct StatementParser<'a>(pub Parser<'a>);
 
-pub struct Reader<'a>(pub Parser<'a>);
-
-impl Reader<'_> {
+impl StatementParser<'_> {
     /// Runs one of the library's parsers. Its messages end in their place.
     fn parse<T>(&mut self, parse: impl FnOnce(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
         parse(&mut self.0).map_err(|error| {

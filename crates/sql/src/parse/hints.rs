@@ -3,7 +3,7 @@
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
 use tailrace_common::Error;
 
-use crate::script::at;
+use super::tokens::at;
 
 /// Flink's hints that only choose how a join is run. Tailrace chooses that itself, and the rows are the same.
 const JOIN_HINTS: [&str; 6] = ["BROADCAST", "SHUFFLE_HASH", "SHUFFLE_MERGE", "NEST_LOOP", "MULTI_JOIN", "LOOKUP"];

@@ -5,7 +5,7 @@
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Whitespace};
 
-use crate::tokens::{is_word, place_after};
+use super::tokens::{is_word, place_after};
 
 /// An option whose name has one of these holds a secret.
 const SECRET_WORDS: [&str; 13] = [

@@ -6,11 +6,11 @@ use sqlparser::keywords::Keyword::*;
 use sqlparser::tokenizer::Token;
 use tailrace_common::{Error, Result};
 
-use super::Reader;
+use super::StatementParser;
+use crate::parse::tokens::is_word;
 use crate::statement::{ColumnDefinition, Creation, Object, Statement, TableDefinition};
-use crate::tokens::is_word;
 
-impl Reader<'_> {
+impl StatementParser<'_> {
     fn object(&mut self, verb: &str) -> Result<Object> {
         let objects = [Object::Table, Object::Stream, Object::View, Object::MaterializedView, Object::Index];
         let found = objects.into_iter().find(|object| object.words().split(' ').all(|word| self.take_word(word)));

@@ -8,17 +8,15 @@ use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
 
-use crate::parameters::{self, Parameter};
-use crate::reader::Reader;
+use super::limits::{MAX_NESTING, check_nesting};
+use super::parameters::{self, Parameter};
+use super::parser::StatementParser;
+use super::tokens::{at, is_word, place_after, respell};
+use super::{hints, secrets};
 use crate::statement::Statement;
-use crate::tokens::{is_word, place_after, respell};
-use crate::{hints, secrets};
+use crate::syntax::parameter_position;
 
 const MAX_SCRIPT_BYTES: usize = 4 << 20;
-/// How deeply brackets and subqueries may nest.
-const MAX_NESTING: usize = 100;
-/// The most operators that may stand on each other in an expression, and the most `UNION`s.
-pub(crate) const MAX_CHAIN: usize = 1000;
 
 /// A statement, and where it stands in its script.
 pub struct Located {
@@ -120,7 +118,7 @@ impl Script {
         let parser = Parser::new(&GenericDialect)
             .with_recursion_limit(8 * MAX_NESTING)
             .with_tokens_with_locations(self.tokens.clone());
-        let (mut reader, mut statements) = (Reader(parser), Vec::<Located>::new());
+        let (mut reader, mut statements) = (StatementParser(parser), Vec::<Located>::new());
         // Places never go back, so the text is walked once.
         let (mut at, mut here) = (0, Location::new(1, 1));
         let mut offset = |place: Option<Location>| {
@@ -163,7 +161,7 @@ impl Script {
     /// How many parameters it has.
     pub fn parameters(&self) -> usize {
         let number = |token: &TokenWithSpan| {
-            if let Token::Placeholder(name) = &token.token { parameters::position(name) } else { None }
+            if let Token::Placeholder(name) = &token.token { parameter_position(name) } else { None }
         };
         self.tokens.iter().filter_map(number).max().map_or(0, |last| last + 1)
     }
@@ -238,41 +236,6 @@ fn fingerprint(text: &str, has_secret: bool) -> u64 {
     twox_hash::XxHash64::oneshot(0, Vec::from_iter(tokens.into_iter().filter_map(word)).join("\0").as_bytes())
 }
 
-pub(crate) fn at(token: &TokenWithSpan) -> Anchor {
-    Anchor::At(token.span.start.line, token.span.start.column)
-}
-
-fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
-    let (mut depth, mut chained, mut brackets) = (0usize, 0, 0);
-    for token in tokens {
-        // Each pair in `INT[][]` or `INT[2][2]` is a level of the type.
-        brackets = match token.token {
-            Token::LBracket => brackets + 1,
-            Token::RBracket | Token::Number(..) => brackets,
-            _ => 0,
-        };
-        match token.token {
-            Token::LParen | Token::LBracket => depth += 1,
-            Token::RParen | Token::RBracket => depth = depth.saturating_sub(1),
-            Token::SemiColon => chained = 0,
-            _ => {
-                chained +=
-                    usize::from(["union", "except", "intersect", "join"].iter().any(|word| is_word(Some(token), word)))
-            }
-        }
-        if depth.max(brackets) > MAX_NESTING {
-            return Err(too_deep().anchored(at(token)));
-        }
-        if chained > MAX_CHAIN {
-            return Err(Error::query(format!(
-                "a statement has more than {MAX_CHAIN} unions and joins, which is the limit"
-            ))
-            .anchored(at(token)));
-        }
-    }
-    Ok(())
-}
-
 /// What the parser would only call a syntax error, or would misread.
 fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
     for (index, token) in tokens.iter().enumerate() {
@@ -291,8 +254,4 @@ fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-pub(crate) fn too_deep() -> Error {
-    Error::query(format!("the SQL nests more than {MAX_NESTING} levels deep, which is the limit"))
 }

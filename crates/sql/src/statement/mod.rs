@@ -1,35 +1,18 @@
 //! Statements, as they are parsed.
 
+mod references;
+
 use sqlparser::ast::{self, Ident};
 use tailrace_expr::constraints::Length;
 
-use crate::sql_types;
+pub use self::references::hash;
+use crate::syntax::types as sql_types;
 
 /// A `SELECT`.
 #[derive(Clone)]
 pub struct Query {
     pub(crate) body: Box<ast::Query>,
     pub(crate) emits_on_update: bool,
-}
-
-/// What a query reads from.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum TableName {
-    /// A table or a view, in lower case.
-    Named(String),
-    /// A path in single quotes.
-    Path(String),
-}
-
-impl TableName {
-    pub(crate) fn of(name: &ast::ObjectName) -> TableName {
-        let parts = Vec::from_iter(name.0.iter().filter_map(ast::ObjectNamePart::as_ident));
-        if let [ast::Ident { value, quote_style: Some('\''), span: _ }] = parts[..] {
-            return TableName::Path(value.clone());
-        }
-        let parts = Vec::from_iter(parts.iter().map(|part| part.value.to_lowercase()));
-        TableName::Named(parts[usize::from(parts.len() == 2 && parts[0] == "public")..].join("."))
-    }
 }
 
 /// The clause after `WITH`.
@@ -62,6 +45,15 @@ impl TableDefinition {
             ColumnDefinition::Computed(_) => None,
         };
         self.columns.iter().filter_map(length).collect()
+    }
+
+    /// The times that it declares with at most three digits after the second, each as a path through ROW fields.
+    pub fn millisecond_times(&self) -> Vec<Vec<String>> {
+        let paths = |(name, column): &(Ident, ColumnDefinition)| match column {
+            ColumnDefinition::Stored(ty) => sql_types::millisecond_times(ty, vec![name.value.clone()]),
+            ColumnDefinition::Computed(_) => vec![],
+        };
+        self.columns.iter().flat_map(paths).collect()
     }
 
     /// Returns true if a column is declared `NOT NULL`.

@@ -1,8 +1,10 @@
 //! Plans one query.
 
+mod table;
+mod write;
+
 use std::collections::HashMap;
 
-use arrow::datatypes::DataType;
 use sqlparser::ast::{self, Visit};
 use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
@@ -10,33 +12,15 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Coverage, Notify};
 
+pub use self::write::{Accumulator, Resolution};
 use crate::bind::{Binder, UNDEFINED_COLUMN};
-use crate::coverage::Demands;
+use crate::catalog::{Catalog, Overlay};
 use crate::lower::Lowering;
-use crate::mentions::Mentions;
-use crate::recursion::{self, Overlay};
-use crate::{Query, TableName};
-
-/// Where a planner finds tables and views.
-pub trait Catalog {
-    /// The rows of a table, a view or a path.
-    fn table(&mut self, name: &TableName) -> Result<Plan>;
-
-    /// If a table's columns were inferred from a sample, returns it with all that it has, or else such that a row which
-    /// has more than `coverage` allows is a bad one. `plan` is what [`Catalog::table`] has given.
-    fn complete(
-        &mut self,
-        _: &TableName,
-        _plan: &Plan,
-        _: Coverage,
-        _first_rows: Option<usize>,
-    ) -> Result<Option<Plan>> {
-        Ok(None)
-    }
-
-    /// Is told the type that a parameter with no value should have.
-    fn expect(&mut self, _parameter: usize, _ty: DataType) {}
-}
+use crate::recursion;
+use crate::statement::Query;
+use crate::syntax::TableName;
+use crate::syntax::coverage::Demands;
+use crate::syntax::mentions::Mentions;
 
 /// Plans statements under a session's settings.
 pub struct Planner<'a> {
@@ -62,9 +46,10 @@ impl Planner<'_> {
         if query.emits_on_update { plan.emit_on_update() } else { Ok(plan) }
     }
 
-    pub(crate) fn plan(&self, query: &ast::Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
+    fn plan(&self, query: &ast::Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
         let (mut query, mut catalog) = (Box::new(query.clone()), Overlay { below: catalog, tables: HashMap::new() });
-        recursion::plan_all(self, &mut query, &mut catalog, runs_now)?;
+        let plan = |query: &ast::Query, catalog: &mut dyn Catalog| self.plan(query, catalog, runs_now);
+        recursion::plan_all(&mut query, &mut catalog, self.settings, &plan)?;
         let (mut mentions, mut tables) = (Mentions::default(), HashMap::new());
         let _ = query.visit(&mut mentions);
         for (name, span) in &mentions.tables {

@@ -6,7 +6,7 @@ use std::ops::ControlFlow::{self, Continue};
 use sqlparser::ast::*;
 use sqlparser::tokenizer::Span;
 
-use crate::TableName;
+use super::TableName;
 
 /// The tables that a query names, each with its place, and the names of its `WITH` queries.
 #[derive(Default)]

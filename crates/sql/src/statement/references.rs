@@ -2,8 +2,9 @@
 
 use sqlparser::ast::Visit;
 
-use crate::mentions::Mentions;
-use crate::statement::{ColumnDefinition, Creation, Pairs, Query, Statement, TableName};
+use super::{ColumnDefinition, Creation, Pairs, Query, Statement};
+use crate::syntax::TableName;
+use crate::syntax::mentions::Mentions;
 
 /// A hash of some texts that may be stored, since it stays the same from version to version.
 pub fn hash(texts: impl IntoIterator<Item = impl AsRef<str>>) -> u64 {

@@ -5,10 +5,8 @@ use sqlparser::dialect::GenericDialect;
 use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use tailrace_common::{Error, Result, types};
 
-use crate::script::at;
-
-/// The most parameters of a statement, as in PostgreSQL.
-const MOST_PARAMETERS: usize = 65_535;
+use super::tokens::at;
+use crate::syntax::parameter_position;
 
 /// The value of a parameter.
 #[derive(Clone, Debug)]
@@ -17,11 +15,6 @@ pub struct Parameter {
     pub text: Option<String>,
     /// Without one it takes the type that it needs, like a constant in quotes.
     pub ty: Option<DataType>,
-}
-
-/// The position of the parameter that a placeholder names.
-pub fn position(placeholder: &str) -> Option<usize> {
-    placeholder.strip_prefix('$')?.parse::<usize>().ok().filter(|number| *number <= MOST_PARAMETERS)?.checked_sub(1)
 }
 
 pub fn bind(tokens: Vec<TokenWithSpan>, parameters: &[Parameter]) -> Result<Vec<TokenWithSpan>> {
@@ -38,7 +31,7 @@ pub fn bind(tokens: Vec<TokenWithSpan>, parameters: &[Parameter]) -> Result<Vec<
                 .anchored(at(&token))
         };
         let Parameter { text, ty } =
-            position(name).and_then(|position| parameters.get(position)).ok_or_else(missing)?;
+            parameter_position(name).and_then(|position| parameters.get(position)).ok_or_else(missing)?;
         bound
             .extend(constant(text.as_deref(), ty.as_ref())?.into_iter().map(|own| TokenWithSpan::new(own, token.span)));
     }

@@ -4,9 +4,10 @@ use sqlparser::ast::{self, Value};
 use tailrace_common::Result;
 use tailrace_expr::Expr;
 
-use crate::bind::{Entry, has_subquery};
-use crate::statement::Upsert;
-use crate::{Planner, Query, parameters};
+use super::Planner;
+use crate::bind::Entry;
+use crate::statement::{Query, Upsert};
+use crate::syntax::{has_subquery, parameter_position};
 
 /// An accumulator of `VALUES`.
 pub enum Accumulator {
@@ -39,7 +40,7 @@ impl Planner<'_> {
                 Ok(Accumulator::Default)
             }
             ast::Expr::Value(ast::ValueWithSpan { value: Value::Placeholder(name), .. })
-                if let Some(at) = parameters::position(name) =>
+                if let Some(at) = parameter_position(name) =>
             {
                 Ok(Accumulator::Parameter(at))
             }

@@ -11,42 +11,11 @@ use tailrace_plan::node::Plan;
 use tailrace_plan::source::{Table, Watermark};
 use tailrace_plan::{keyed, window};
 
+use super::Planner;
 use crate::bind::{Binder, Entry, Scope};
 use crate::lower::event_time;
-use crate::statement::ColumnDefinition;
-use crate::{Planner, TableDefinition, sql_types};
-
-impl TableDefinition {
-    /// The times that it declares with at most three digits after the second, each as a path through ROW fields.
-    pub fn millisecond_times(&self) -> Vec<Vec<String>> {
-        let paths = |(name, column): &(ast::Ident, ColumnDefinition)| match column {
-            ColumnDefinition::Stored(ty) => millisecond_times(ty, vec![name.value.clone()]),
-            ColumnDefinition::Computed(_) => vec![],
-        };
-        self.columns.iter().flat_map(paths).collect()
-    }
-}
-
-fn millisecond_times(ty: &ast::DataType, path: Vec<String>) -> Vec<Vec<String>> {
-    use ast::ArrayElemTypeDef::{AngleBracket, Parenthesis, SquareBracket};
-    use ast::DataType::{Array, Custom, Datetime, Struct, Timestamp, TimestampNtz};
-    match ty {
-        Timestamp(Some(..=3), _) | Datetime(Some(..=3)) | TimestampNtz(Some(..=3)) => vec![path],
-        // TIMESTAMP_LTZ is the only such type.
-        Custom(_, digits) if digits.first().is_some_and(|digits| matches!(digits.parse(), Ok(..=3u8))) => vec![path],
-        Array(AngleBracket(element) | SquareBracket(element, _) | Parenthesis(element)) => {
-            millisecond_times(element, path)
-        }
-        Struct(fields, _) => {
-            let within = |(index, field): (usize, &ast::StructField)| {
-                let name = field.field_name.as_ref().map_or(format!("f{index}"), |name| name.value.clone());
-                millisecond_times(&field.field_type, [path.clone(), vec![name]].concat())
-            };
-            fields.iter().enumerate().flat_map(within).collect()
-        }
-        _ => vec![],
-    }
-}
+use crate::statement::{ColumnDefinition, TableDefinition};
+use crate::syntax::types as sql_types;
 
 impl Planner<'_> {
     /// The stored columns that a table declares; `None` if they are to be inferred.
@@ -154,13 +123,13 @@ impl Planner<'_> {
     }
 
     /// An expression that names `columns`, as one over what those are computed from.
-    pub(crate) fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)], now: Option<i64>) -> Result<Expr> {
+    pub(super) fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)], now: Option<i64>) -> Result<Expr> {
         let entries = columns.iter().enumerate().map(|(id, (name, _))| Entry::new(None, name, id));
         self.over_entries(expr, entries.collect(), columns, now)
     }
 
     /// The same, where `entries` are the names that lead to the columns, by their positions.
-    pub(crate) fn over_entries(
+    pub(super) fn over_entries(
         &self,
         expr: &ast::Expr,
         entries: Vec<Entry>,

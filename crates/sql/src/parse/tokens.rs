@@ -1,17 +1,9 @@
 //! Respells what Flink or PostgreSQL writes and the parser does not know. Tokens keep their places in the text.
 
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
+use tailrace_common::error::Anchor;
 
-/// The table functions that take a table as their first argument.
-pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session", "count_window"];
-
-/// Starts a name that no user's can equal.
-pub const MADE_UP: char = '\u{1}';
-
-/// A call that starts the condition of an `ASOF` join, and a column that starts its `USING`.
-pub const ASOF: &str = "\u{1}asof";
-/// A call, of the time, that starts the condition of a join `FOR SYSTEM_TIME AS OF`.
-pub const VERSION: &str = "\u{1}version";
+use crate::syntax::{ASOF, VERSION, WINDOW_FUNCTIONS};
 
 /// What stands for these three words, so that the parser ends the query before them.
 pub const EMIT_ON_UPDATE: Token = Token::Char('\u{1}');
@@ -19,6 +11,10 @@ pub const EMIT_ON_UPDATE: Token = Token::Char('\u{1}');
 /// The place after the character `c`, which stands at `here`, as the tokenizer counts.
 pub fn place_after(here: Location, c: char) -> Location {
     if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) }
+}
+
+pub fn at(token: &TokenWithSpan) -> Anchor {
+    Anchor::At(token.span.start.line, token.span.start.column)
 }
 
 pub fn is_word(token: Option<&TokenWithSpan>, word: &str) -> bool {

@@ -103,3 +103,24 @@ pub fn convert(ty: &ast::DataType, zone: Zone) -> Result<DataType> {
         _ => return Err(Error::unsupported(format!("the type {written}")).suggest(first_word, NAMES).near(first_word)),
     })
 }
+
+pub fn millisecond_times(ty: &ast::DataType, path: Vec<String>) -> Vec<Vec<String>> {
+    use ast::ArrayElemTypeDef::{AngleBracket, Parenthesis, SquareBracket};
+    use ast::DataType::{Array, Custom, Datetime, Struct, Timestamp, TimestampNtz};
+    match ty {
+        Timestamp(Some(..=3), _) | Datetime(Some(..=3)) | TimestampNtz(Some(..=3)) => vec![path],
+        // TIMESTAMP_LTZ is the only such type.
+        Custom(_, digits) if digits.first().is_some_and(|digits| matches!(digits.parse(), Ok(..=3u8))) => vec![path],
+        Array(AngleBracket(element) | SquareBracket(element, _) | Parenthesis(element)) => {
+            millisecond_times(element, path)
+        }
+        Struct(fields, _) => {
+            let within = |(index, field): (usize, &ast::StructField)| {
+                let name = field.field_name.as_ref().map_or(format!("f{index}"), |name| name.value.clone());
+                millisecond_times(&field.field_type, [path.clone(), vec![name]].concat())
+            };
+            fields.iter().enumerate().flat_map(within).collect()
+        }
+        _ => vec![],
+    }
+}

@@ -1,0 +1,54 @@
+//! Questions about `sqlparser`'s tree that can be answered before any name is resolved, and ways to build such a tree.
+
+pub mod coverage;
+pub mod mentions;
+mod table_name;
+pub mod types;
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast;
+use sqlparser::dialect::GenericDialect;
+use sqlparser::parser::Parser;
+
+pub use self::table_name::TableName;
+
+/// The table functions that take a table as their first argument.
+pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session", "count_window"];
+
+/// Starts a name that no user's can equal.
+pub const MADE_UP: char = '\u{1}';
+
+/// A call that starts the condition of an `ASOF` join, and a column that starts its `USING`.
+pub const ASOF: &str = "\u{1}asof";
+/// A call, of the time, that starts the condition of a join `FOR SYSTEM_TIME AS OF`.
+pub const VERSION: &str = "\u{1}version";
+
+/// The most parameters of a statement, as in PostgreSQL.
+const MOST_PARAMETERS: usize = 65_535;
+
+/// `SELECT * FROM name`.
+pub fn all_of(name: Vec<ast::Ident>) -> Box<ast::Query> {
+    let parsed =
+        Parser::new(&GenericDialect).try_with_sql("SELECT * FROM t").and_then(|mut parser| parser.parse_query());
+    let mut query = parsed.expect("the text is a query");
+    let _ = ast::visit_relations_mut(&mut query, |own| {
+        *own = name.clone().into();
+        ControlFlow::<()>::Continue(())
+    });
+    query
+}
+
+/// Whether some syntax has a subquery in an expression.
+pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
+    let find = |expr: &ast::Expr| match expr {
+        ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    };
+    ast::visit_expressions(syntax, find).is_break()
+}
+
+/// The position of the parameter that a placeholder names.
+pub fn parameter_position(placeholder: &str) -> Option<usize> {
+    placeholder.strip_prefix('$')?.parse::<usize>().ok().filter(|number| *number <= MOST_PARAMETERS)?.checked_sub(1)
+}
