@@ -8,6 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tailrace_common::Result;
+use tailrace_exec::columns::values;
+use tailrace_exec::event_time::Watermarks;
+use tailrace_exec::memory::Meter;
+use tailrace_exec::panics::catch_panic;
+use tailrace_exec::stages::{Rejection, StageContext};
 use tailrace_kernels::Selection;
 use tailrace_plan::job::WatermarkSource;
 use tailrace_plan::window::FINAL_WATERMARK;
@@ -20,18 +25,14 @@ use timely::scheduling::Activator;
 use timely::worker::Worker;
 
 use crate::checkpoint::{Journal, restore};
-use crate::clock::Watermarks;
-use crate::execution::{Execution, guarded};
-use crate::feed::{POLL_TIME, Task};
-use crate::memory::Meter;
-use crate::morsel::Prepared;
-use crate::operator::{Operator, Reached};
-use crate::outbox::Key;
-use crate::parcel::{Parcel, Parcels};
+use crate::exchange::message::{Parcel, Parcels};
+use crate::execution::Execution;
+use crate::operators::{Operator, Reached};
 use crate::pipeline::{Pipeline, Running};
-use crate::report::{Kind, Reason};
-use crate::select::values;
-use crate::stage::Pass;
+use crate::report::Kind;
+use crate::sink::queue::Key;
+use crate::source::morsel::Prepared;
+use crate::source::scheduler::{POLL_TIME, Task};
 use crate::wake::Sleeper;
 
 /// How long an operator works before it lets the others have the worker.
@@ -137,10 +138,10 @@ impl Host {
     }
 }
 
-/// Gives an operator a turn. It is dropped once `turn` says that it has ended, or fails.
-fn take_turn<S>(state: &mut Option<(Host, S)>, turn: impl FnOnce(&mut Host, &mut S) -> Result<bool>) {
+/// Gives an operator a turn. It is dropped once `work` says that it has ended, or fails.
+fn take_turn<S>(state: &mut Option<(Host, S)>, work: impl FnOnce(&mut Host, &mut S) -> Result<bool>) {
     let Some((host, own)) = state else { return };
-    match guarded(|| turn(host, own)) {
+    match catch_panic(|| work(host, own)) {
         Ok(false) => return,
         Ok(true) => {}
         Err(error) => host.execution.fail(host.key, error),
@@ -180,7 +181,7 @@ fn read_turn(host: &mut Host, inputs: &[usize], poll_at: &mut Instant) -> Result
                     Prepared::new(morsel.decode(start)?, &execution.readers[input], execution.simd, &mut host.selection)
                 };
                 let began = Instant::now();
-                let prepared = guarded(prepare);
+                let prepared = catch_panic(prepare);
                 execution.readers[input].metrics.count(0, 0, began.elapsed());
                 execution.feed.post(sequence, morsel, prepared, &execution);
             }
@@ -230,7 +231,7 @@ fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope
         Host::new(execution, [&execution.stations[index].pipeline].into_iter(), &mut builder, scope, feeders);
     builder.build(move |capabilities| {
         host.capabilities = capabilities;
-        let meter = Meter::new(&host.execution.stations[index].holder);
+        let meter = Meter::new(&host.execution.stations[index].consumer);
         let (station, budget) = (&host.execution.stations[index], &host.execution.options.budget);
         // Where every worker gets every row, the first speaks for all.
         let is_echo = host.worker > 0 && station.sides.iter().any(|side| side.broadcast);
@@ -250,7 +251,7 @@ fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope
                 }
             });
             let frontier = frontiers[0].frontier().first().copied();
-            take_turn(&mut state, |host, hosted| hosted.turn(host, &mut epochs, frontier));
+            take_turn(&mut state, |host, hosted| hosted.work(host, &mut epochs, frontier));
             if state.is_none() {
                 epochs.clear();
             }
@@ -260,7 +261,7 @@ fn operate<'scope>(execution: &Arc<Execution>, index: usize, scope: Scope<'scope
 
 impl Hosted {
     /// Applies the epochs before `frontier`, in order.
-    fn turn(
+    fn work(
         &mut self,
         host: &mut Host,
         epochs: &mut BTreeMap<u64, Vec<Parcel>>,
@@ -271,7 +272,7 @@ impl Hosted {
         let operator = match &mut self.operator {
             Some(operator) => operator,
             None => {
-                let mut pass = Pass::new(execution.simd, &mut host.selection, true);
+                let mut pass = StageContext::new(execution.simd, &mut host.selection, true);
                 let (operator, latest) = restore(&execution, self.index, host.worker, &mut self.meter, &mut pass)?;
                 self.reached.latest = latest;
                 self.operator.insert(operator)
@@ -289,12 +290,12 @@ impl Hosted {
                 for parcel in entry.get_mut().extract_if(.., |parcel| parcel.has_rows()) {
                     let (side, partials) = parcel.open(&execution)?;
                     rows += partials.rows();
-                    self.meter.expect(partials.size_bytes());
+                    self.meter.note_input(partials.size_bytes());
                     self.journal.iter_mut().try_for_each(|own| own.note_input(epoch, station, side, &partials))?;
                     operator.accept(side, partials)?;
-                    self.meter.keep(operator.as_mut(), true)?;
+                    self.meter.enforce(operator.as_mut(), true)?;
                 }
-                station.holder.metrics.count(rows, 0, began.elapsed());
+                station.consumer.metrics.count(rows, 0, began.elapsed());
                 if Some(epoch) == frontier {
                     return Ok(false);
                 }
@@ -316,7 +317,7 @@ impl Hosted {
             }
             host.sleeper.waiting(false);
             let has_more = give(host, self.index, operator.as_mut(), self.reached)?;
-            self.meter.keep(operator.as_mut(), has_more)?;
+            self.meter.enforce(operator.as_mut(), has_more)?;
             if has_more {
                 host.send(epoch)?;
             } else {
@@ -340,10 +341,10 @@ fn give(host: &mut Host, index: usize, operator: &mut dyn Operator, reached: Rea
     let execution = &host.execution;
     let (station, skips_errors) = (&execution.stations[index], execution.options.settings.skip_errors);
     let (watermarks, mut pass) =
-        (std::cell::OnceCell::new(), Pass::new(execution.simd, &mut host.selection, skips_errors));
+        (std::cell::OnceCell::new(), StageContext::new(execution.simd, &mut host.selection, skips_errors));
     let began = Instant::now();
     let results = operator.next(reached, &mut pass)?;
-    station.holder.metrics.count(0, results.as_ref().map_or(0, |frame| frame.rows), began.elapsed());
+    station.consumer.metrics.count(0, results.as_ref().map_or(0, |frame| frame.rows), began.elapsed());
     let had_any = results.is_some();
     if let Some(frame) = results.filter(|frame| frame.rows > 0 && pass.fatal_row().is_none()) {
         if let Some(at) = station.at.and_then(|at| frame.columns.get(&at)) {
@@ -357,11 +358,11 @@ fn give(host: &mut Host, index: usize, operator: &mut dyn Operator, reached: Rea
     }
     for (_, reason) in pass.rejected {
         match reason {
-            Reason::Failed(error) if !skips_errors => return Err(error),
-            Reason::Failed(error) => execution
+            Rejection::Failed(error) if !skips_errors => return Err(error),
+            Rejection::Failed(error) => execution
                 .count(Kind::Skipped, (host.key.0, (u64::MAX, 0)), 0, || format!("in a result: {}", error.message())),
             other => execution
-                .count(other.kind(), (host.key.0, (u64::MAX, 0)), 0, || "in the result of an earlier step".into()),
+                .count(Kind::of(&other), (host.key.0, (u64::MAX, 0)), 0, || "in the result of an earlier step".into()),
         }
     }
     Ok(had_any)

@@ -1,6 +1,5 @@
 //! One run of a job: what its workers share.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -9,6 +8,9 @@ use std::time::Duration;
 use arrow::datatypes::DataType;
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types, wire};
+use tailrace_exec::adaptive::CompileContext;
+use tailrace_exec::memory::Budget;
+use tailrace_exec::stages::{SequenceLayout, Stages};
 use tailrace_jit::{LookupTable, Scope};
 use tailrace_kernels::{Simd, node_of};
 use tailrace_plan::job::{
@@ -17,21 +19,18 @@ use tailrace_plan::job::{
 use tailrace_plan::settings::{Settings, std_duration};
 use tailrace_plan::source::{self, Morsel, Notify, ScanRequest, Table};
 
-use crate::adapt::Workshop;
 use crate::checkpoint::{Cuts, Durability, Manifest};
-use crate::crew::{Allotted, Crew, Unsent, adopt};
-use crate::feed::Feed;
-use crate::finish::Finish;
-use crate::memory::Budget;
-use crate::morsel::{JumpRule, Places};
-use crate::operator::Station;
-use crate::outbox::{Key, Outbox};
-use crate::parcel::Debts;
-use crate::part::{Opening, Part};
+use crate::exchange::message::Debts;
+use crate::exchange::peers::{Allotted, Crew, Unsent, adopt};
+use crate::operators::Station;
 use crate::pipeline::{Pipeline, Site};
 use crate::report::{Kind, Report, Tally};
-use crate::results::Results;
-use crate::stage::Stages;
+use crate::sink::finish::Finish;
+use crate::sink::queue::{Key, Outbox};
+use crate::sink::results::Results;
+use crate::source::morsel::JumpRule;
+use crate::source::partition::{Opening, Part};
+use crate::source::scheduler::Feed;
 use crate::wake::Sleepers;
 
 /// The rows in a morsel, unless a hint or the source says fewer.
@@ -120,7 +119,7 @@ pub struct Execution {
     pub(crate) scope: Arc<Scope>,
     pub(crate) readers: Vec<Reader>,
     pub(crate) stations: Vec<Arc<Station>>,
-    pub(crate) places: Places,
+    pub(crate) places: SequenceLayout,
     pub(crate) feed: Feed,
     pub(crate) outbox: Outbox,
     pub(crate) sleepers: Arc<Sleepers>,
@@ -136,14 +135,6 @@ pub struct Execution {
     pub(crate) unsent: Mutex<Unsent>,
     pub(crate) debts: Debts,
     unbounded: bool,
-}
-
-/// Turns a panic into an error, so that a bug or a library's assertion ends one job and no more.
-pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::internal(message.unwrap_or("a worker panicked")))
-    })
 }
 
 impl Execution {
@@ -195,12 +186,12 @@ impl Execution {
         let one_by_one = !unbounded && job.outputs.iter().any(|output| output.in_input_order);
         let merges_panes = |operator: &job::Operator| matches!(&operator.task, OperatorKind::Groups(own) if matches!(own.closing, EmitMode::Windows(_) | EmitMode::AtEnd));
         let mut site = Site {
-            workshop: Workshop::new(
+            compile_context: CompileContext::new(
                 Scope { slots: job.slots, lookups },
                 &options.settings,
-                budget.dice.clone(),
-                report.clone(),
+                budget.faults.clone(),
             ),
+            report: report.clone(),
             budget,
             threads,
             workers,
@@ -210,7 +201,7 @@ impl Execution {
             merges_panes: job.operators.iter().map(merges_panes).collect(),
             lanes: vec![],
         };
-        let (scope, simd) = (site.workshop.scope.clone(), site.workshop.simd);
+        let (scope, simd) = (site.compile_context.scope.clone(), site.compile_context.simd);
         let (sleepers, arrived) = (Arc::new(Sleepers::default()), Arc::new(AtomicBool::new(false)));
         let wake = {
             let (sleepers, arrived) = (sleepers.clone(), arrived.clone());
@@ -256,7 +247,7 @@ impl Execution {
                 None => report.open_ended.store(true, Relaxed),
             }
             let clock = input.clock.map(|clock| Clock {
-                stages: Stages::new(clock.stages, &site.workshop),
+                stages: Stages::new(clock.stages, &site.compile_context),
                 time: clock.time,
                 ty: scope.slots[clock.time].ty.clone(),
                 delay: clock.delay,
@@ -294,7 +285,7 @@ impl Execution {
             None => {
                 _ = parts
                     .iter_mut()
-                    .fold(0, |turn, part| turn + usize::from(part.allot(turn, &readers[part.input], &crew)))
+                    .fold(0, |work, part| work + usize::from(part.allot(work, &readers[part.input], &crew)))
             }
         }
         let is_scout = |part: &&Part| part.kind == source::PartitionKind::Discovery;
@@ -302,7 +293,8 @@ impl Execution {
         refuse_unbounded_order(of_rows.filter(|reader| reader.table.source.is_unbounded()))?;
         let most_partitions =
             parts.iter().map(|part| if is_scout(&part) { GROWING_PARTITIONS } else { part.number + 1 });
-        let places = origin.begin(Places::new(job.branches, most_partitions.max().unwrap_or(1)), &parts, &report);
+        let places =
+            origin.begin(SequenceLayout::new(job.branches, most_partitions.max().unwrap_or(1)), &parts, &report);
 
         let lane_outputs = site.lanes.into_iter().flat_map(|output| std::iter::repeat_n(output, workers));
         let execution = Execution {
@@ -345,7 +337,7 @@ impl Execution {
     pub(crate) fn home_of(&self, morsel: &dyn Morsel) -> Option<usize> {
         let homes = &self.options.homes;
         let column = morsel.resident().filter(|_| homes.first() != homes.last())?.to_data();
-        let by_chance = self.options.budget.dice.roll(homes.len()).map(|worker| homes[worker]);
+        let by_chance = self.options.budget.faults.pick(&homes);
         by_chance.or_else(|| node_of(column.buffers().first()?)).filter(|node| homes.contains(node))
     }
 

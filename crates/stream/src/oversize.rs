@@ -6,8 +6,7 @@ use std::ops::Range;
 use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
 use tailrace_common::{Error, Result};
-
-use crate::execution::guarded;
+use tailrace_exec::panics::catch_panic;
 
 /// Into how many pieces rows are cut each time that they prove too many.
 const PIECES: usize = 8;
@@ -34,7 +33,7 @@ impl Pieces {
         let Some(left) = self.left.take() else { return Ok(None) };
         loop {
             let rows = left.start..left.end.min(left.start + self.most_rows);
-            match guarded(|| compute(rows.clone())) {
+            match catch_panic(|| compute(rows.clone())) {
                 Err(error) if is_oversize(&error) && rows.len() > 1 => self.most_rows = rows.len().div_ceil(PIECES),
                 Err(error) if is_oversize(&error) => {
                     return Err(Error::data("one row makes more than 2 GB of text in a column"));

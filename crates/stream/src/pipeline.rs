@@ -5,30 +5,32 @@ use std::time::Instant;
 
 use arrow::array::{ArrayRef, Int64Array};
 use tailrace_common::{Error, Result, types};
+use tailrace_exec::adaptive::CompileContext;
+use tailrace_exec::batch::Batch;
+use tailrace_exec::columns::{column_bytes, values};
+use tailrace_exec::memory::{Budget, Consumer, Meter, Spillable};
+use tailrace_exec::stages::windows::PaneFinder;
+use tailrace_exec::stages::{StageContext, Stages};
 use tailrace_plan::job::{self, EmitMode, Metrics, OperatorKind, Slot, Target, WatermarkSource};
 use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 
-use crate::adapt::Workshop;
-use crate::admit::Placer;
+use crate::exchange::message::{Parcel, Parcels, Post};
+use crate::exchange::rows::Shipper;
 use crate::execution::Execution;
-use crate::frame::{Frame, column_bytes};
-use crate::groups::merge::Merger;
-use crate::groups::nodes::Meeting;
-use crate::memory::{Budget, Holder, Meter, State};
-use crate::operator::Reached;
-use crate::outbox::{Key, Piece};
+use crate::operators::Reached;
+use crate::operators::aggregate::merge::Merger;
+use crate::operators::aggregate::numa::Meeting;
+use crate::operators::aggregate::panes::{Code, Panes};
 use crate::oversize::Pieces;
-use crate::panes::{Code, Panes};
-use crate::parcel::{Parcel, Parcels, Post};
-use crate::portable::Partials;
-use crate::rows::ship::Shipper;
-use crate::select::values;
-use crate::stage::{Pass, Stages};
+use crate::report::Report;
+use crate::sink::queue::{Key, Piece};
+use crate::state::portable::Partials;
 
 /// What a job's pipelines and operators are built with.
 pub struct Site<'a> {
-    pub workshop: Workshop,
+    pub compile_context: CompileContext,
+    pub report: Arc<Report>,
     pub budget: &'a Budget,
     /// The workers of this process, and those of all.
     pub threads: usize,
@@ -52,7 +54,7 @@ pub struct Pipeline {
     pub feeds: Vec<usize>,
     pub progress: WatermarkSource,
     /// What its ending holds and does.
-    holder: Arc<Holder>,
+    consumer: Arc<Consumer>,
 }
 
 enum Ending {
@@ -92,12 +94,13 @@ impl Pipeline {
             Target::Rows { index, side, columns, progress } => (vec![index], progress, Ending::Rows { side, columns }),
             Target::Unset => return Err(Error::internal("a pipeline has no end")),
         };
-        let (holder, stages) = (site.budget.mover(metrics), Stages::new(pipeline.stages, &site.workshop));
-        Ok(Arc::new(Pipeline { needs: pipeline.needs, stages, ending, feeds, progress, holder }))
+        let (consumer, stages) =
+            (site.budget.unpinned_consumer(metrics), Stages::new(pipeline.stages, &site.compile_context));
+        Ok(Arc::new(Pipeline { needs: pipeline.needs, stages, ending, feeds, progress, consumer }))
     }
 
     /// Runs the stages, and for an output also takes its text out of any dictionary.
-    fn compute(&self, frame: Frame, pass: &mut Pass) -> Result<Frame> {
+    fn compute(&self, frame: Batch, pass: &mut StageContext) -> Result<Batch> {
         let mut frame = self.stages.run(frame, pass)?;
         if let Ending::Output { .. } = self.ending {
             for column in frame.columns.values_mut() {
@@ -135,7 +138,7 @@ impl Running {
             }
             Ending::Output { .. } => {}
         }
-        let (meter, post) = (Meter::new(&pipeline.holder), Post::new(&pipeline.holder, execution));
+        let (meter, post) = (Meter::new(&pipeline.consumer), Post::new(&pipeline.consumer, execution));
         Running {
             pipeline: pipeline.clone(),
             execution: execution.clone(),
@@ -159,7 +162,7 @@ impl Running {
     }
 
     /// Runs a frame through. Its rows have the key `key`, unless they are an operator's results.
-    pub fn push(&mut self, frame: Frame, key: Key, pass: &mut Pass) -> Result<()> {
+    pub fn push(&mut self, frame: Batch, key: Key, pass: &mut StageContext) -> Result<()> {
         let mut pieces = Pieces::new(frame.rows);
         loop {
             let rejected = pass.rejected.len();
@@ -176,21 +179,21 @@ impl Running {
     }
 
     /// Gives rows that have passed all stages to the pipeline's ending.
-    fn deliver(&mut self, frame: Frame, key: Key, pass: &mut Pass) -> Result<()> {
+    fn deliver(&mut self, frame: Batch, key: Key, pass: &mut StageContext) -> Result<()> {
         // About what a row adds to the state, if it adds anything.
         const ROW_BYTES: usize = 64;
         let rows = pass.fatal_row().map_or(frame.rows, |row| frame.rows_before(row));
         let began = Instant::now();
-        self.meter.expect(rows * ROW_BYTES);
+        self.meter.note_input(rows * ROW_BYTES);
         match (&self.pipeline.ending, self.lane(), &mut self.panes, &mut self.shipper) {
             _ if rows == 0 => {}
             (Ending::Panes(code, _), _, Some(panes), _) => {
                 if let Some((latest, timing)) = self.latest.as_mut().zip(code.grouping.timing) {
-                    let (time, windows) = (Placer::new(timing, &frame, pass)?.times.greatest(), timing.windows);
+                    let (time, windows) = (PaneFinder::new(timing, &frame, pass)?.times.greatest(), timing.windows);
                     *latest = if timing.assigned { windows.start(windows.pane(time).first) } else { time }.max(*latest);
                 }
                 panes.add(&frame, pass)?;
-                self.meter.keep(panes, true)?;
+                self.meter.enforce(panes, true)?;
                 self.pipeline
                     .feeds
                     .iter()
@@ -198,7 +201,7 @@ impl Running {
             }
             (Ending::Rows { columns, .. }, .., Some(shipper)) => {
                 shipper.push(&frame, rows, columns)?;
-                self.meter.keep(shipper, true)?;
+                self.meter.enforce(shipper, true)?;
             }
             (Ending::Output { columns, end, with_sequence_number, .. }, Some(lane), ..) => {
                 let column = |slot: &Slot| Ok(frame.column(*slot)?.slice(0, rows));
@@ -216,7 +219,7 @@ impl Running {
             }
             _ => return Err(Error::internal("a pipeline lacks its state")),
         }
-        self.pipeline.holder.metrics.count(rows, 0, began.elapsed());
+        self.pipeline.consumer.metrics.count(rows, 0, began.elapsed());
         Ok(())
     }
 
@@ -261,7 +264,7 @@ impl Running {
         let (execution, first) = (&self.execution, || closed.iter().take(1).flatten());
         let rows = first().map(|(_, own)| own.rows()).sum();
         let bytes = first().filter(|(to, _)| execution.is_here(*to)).map(|(_, own)| own.size_bytes()).sum();
-        self.pipeline.holder.metrics.count(0, rows, began.elapsed());
+        self.pipeline.consumer.metrics.count(0, rows, began.elapsed());
         if rows > 0 {
             self.panes.iter().try_for_each(|panes| self.meter.set(panes.size()))?;
             self.shipper.iter().try_for_each(|shipper| self.meter.set(shipper.size()))?;

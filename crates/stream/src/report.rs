@@ -5,19 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tailrace_common::Error;
 use tailrace_common::error::{Printable, counted};
 use tailrace_common::text::interval::show_nanos;
-
-/// Why a row was not used in full.
-pub enum Reason {
-    /// It missed all its windows, or some. `greatest` is the time that set its watermark.
-    Late { time: i64, greatest: i64, wholly: bool },
-    /// Its event time is NULL.
-    NoTime,
-    /// It could not be read, or an expression failed on it.
-    Failed(Error),
-}
+use tailrace_exec::stages::Rejection;
 
 /// The kinds of rows that are counted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,13 +18,13 @@ pub enum Kind {
     Skipped,
 }
 
-impl Reason {
-    pub fn kind(&self) -> Kind {
-        match self {
-            Reason::Late { wholly: true, .. } => Kind::Late,
-            Reason::Late { .. } => Kind::PartlyLate,
-            Reason::NoTime => Kind::NoTime,
-            Reason::Failed(_) => Kind::Skipped,
+impl Kind {
+    pub fn of(reason: &Rejection) -> Kind {
+        match reason {
+            Rejection::Late { wholly: true, .. } => Kind::Late,
+            Rejection::Late { .. } => Kind::PartlyLate,
+            Rejection::NoTime => Kind::NoTime,
+            Rejection::Failed(_) => Kind::Skipped,
         }
     }
 }

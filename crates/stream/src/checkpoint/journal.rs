@@ -9,14 +9,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tailrace_common::Result;
+use tailrace_exec::batch::Batch;
+use tailrace_exec::memory::{Budget, Meter, Size, Spillable};
 use tailrace_plan::job::Metrics;
 use tailrace_plan::window::FINAL_WATERMARK;
 
 use super::segment::Segment;
-use crate::frame::Frame;
-use crate::memory::{Budget, Disk, Meter, Run, Size, State};
-use crate::operator::{Reached, Station};
-use crate::portable::{Partials, Role, Saved};
+use crate::operators::{Reached, Station};
+use crate::state::disk::{Disk, Run};
+use crate::state::portable::{Partials, Role, Saved};
 
 /// What input may come to beyond twice the state.
 const SLACK_BYTES: usize = 8 << 20;
@@ -138,18 +139,18 @@ struct Entries {
 
 impl Journal {
     pub fn new(ledger: &Arc<Ledger>, budget: &Budget) -> Journal {
-        let holder = budget.mover(&Arc::default());
-        let entries = Entries { parts: vec![], hot_bytes: 0, disk: Disk::new(&holder) };
-        Journal { ledger: ledger.clone(), entries, meter: Meter::new(&holder), least_window: i64::MIN }
+        let consumer = budget.unpinned_consumer(&Arc::default());
+        let entries = Entries { parts: vec![], hot_bytes: 0, disk: Disk::new(&consumer) };
+        Journal { ledger: ledger.clone(), entries, meter: Meter::new(&consumer), least_window: i64::MIN }
     }
 
     /// Takes what an operator is about to.
     pub fn note_input(&mut self, epoch: u64, station: &Station, side: usize, input: &Partials) -> Result<()> {
         let (columns, rows) = (input.columns.iter().cloned(), input.rows());
         let part = match station.sides.get(side) {
-            Some(own) => Saved::waiting(side, Run::Hot(Frame::new(own.slots.iter().copied().zip(columns), rows))),
+            Some(own) => Saved::waiting(side, Run::Hot(Batch::new(own.slots.iter().copied().zip(columns), rows))),
             None => {
-                Saved { role: Role::Groups(input.panes.clone()), rows: Run::Hot(Frame::new(columns.enumerate(), rows)) }
+                Saved { role: Role::Groups(input.panes.clone()), rows: Run::Hot(Batch::new(columns.enumerate(), rows)) }
             }
         };
         self.note(epoch, part)
@@ -162,8 +163,8 @@ impl Journal {
         }
         self.entries.parts.push((part, last_window));
         self.entries.hot_bytes += bytes;
-        self.meter.expect(bytes);
-        self.meter.keep(&mut self.entries, true)
+        self.meter.note_input(bytes);
+        self.meter.enforce(&mut self.entries, true)
     }
 
     fn take(&mut self) -> Result<Vec<Saved>> {
@@ -205,7 +206,7 @@ impl Journal {
     }
 }
 
-impl State for Entries {
+impl Spillable for Entries {
     fn size(&self) -> Size {
         Size::movable(self.hot_bytes)
     }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tailrace_common::{Error, Result};
+use tailrace_exec::stages::SequenceLayout;
 use tailrace_plan::job::{self, Job, Outline};
 use tailrace_plan::source::Notify;
 use tailrace_plan::window::NO_WATERMARK;
@@ -11,10 +12,9 @@ use super::Durability;
 use super::journal::Ledger;
 use super::rewind::{Rewind, rewind};
 use super::segment::Segment;
-use crate::morsel::Places;
-use crate::operator::Reached;
-use crate::part::{Part, Reading};
+use crate::operators::Reached;
 use crate::report::{Report, Tally};
+use crate::source::partition::{Part, Reading};
 
 /// All of a checkpoint but the contents of its segments.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub struct Manifest {
     inputs: Vec<Input>,
     pub(crate) operators: Vec<Step>,
     pub(crate) outputs: Vec<Step>,
-    places: Option<Places>,
+    places: Option<SequenceLayout>,
     pub(crate) tallies: [Tally; 4],
 }
 
@@ -183,7 +183,7 @@ impl Manifest {
     }
 
     /// Takes a job's partitions as they have been opened, and the places that they need. Gives those to use.
-    pub(crate) fn begin(&mut self, places: Places, parts: &[Part], report: &Report) -> Places {
+    pub(crate) fn begin(&mut self, places: SequenceLayout, parts: &[Part], report: &Report) -> SequenceLayout {
         if self.places.is_some() {
             report.restore(&self.tallies);
         }

@@ -25,11 +25,11 @@ pub use self::journal::{Journal, Ledger};
 pub use self::manifest::Manifest;
 pub use self::restore::{restore, restore_output};
 use self::segment::Segment;
-use crate::crew::{Question, Word};
+use crate::exchange::peers::{Question, Word};
 use crate::execution::Execution;
-use crate::finish::Finish;
-use crate::part::{Part, Reading, Receipts};
 use crate::report::{Kind, Tally};
+use crate::sink::finish::Finish;
+use crate::source::partition::{Part, Reading, Receipts};
 
 /// Where a job's state is kept.
 #[derive(Clone)]

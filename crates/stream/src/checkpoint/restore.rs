@@ -1,20 +1,20 @@
 //! Brings a step back from its segments. Each worker reads them all, and takes the keys that are now its own.
 
 use tailrace_common::{Result, types};
+use tailrace_exec::batch::Batch;
+use tailrace_exec::memory::Meter;
+use tailrace_exec::stages::StageContext;
 use tailrace_kernels::Sorter;
 use tailrace_plan::job::{EmitMode, OperatorKind};
 use tailrace_plan::window::{FINAL_WATERMARK, MAX_WINDOWS_PER_ROW, NO_WATERMARK, Pane};
 
 use super::segment;
+use crate::exchange::rows::{deal, parcel};
 use crate::execution::Execution;
-use crate::finish::Finish;
-use crate::frame::Frame;
-use crate::memory::Meter;
-use crate::operator::{Operator, Reached, Station};
-use crate::portable::{Partials, Role};
-use crate::rows::order::{by, sorted};
-use crate::rows::ship::{deal, parcel};
-use crate::stage::Pass;
+use crate::operators::sort::order::{by, sorted};
+use crate::operators::{Operator, Reached, Station};
+use crate::sink::finish::Finish;
+use crate::state::portable::{Partials, Role};
 
 /// One worker's state of an operator as it is before the first epoch, and the greatest time that it has seen.
 pub fn restore(
@@ -22,7 +22,7 @@ pub fn restore(
     index: usize,
     worker: usize,
     meter: &mut Meter,
-    pass: &mut Pass,
+    pass: &mut StageContext,
 ) -> Result<(Box<dyn Operator>, i64)> {
     let (station, step) = (&execution.stations[index], &execution.origin.operators[index]);
     let has_ended = step.reached.is_some_and(|reached| reached.watermark == FINAL_WATERMARK);
@@ -81,24 +81,24 @@ struct Restoring<'a, 'b> {
     worker: usize,
     operator: &'a mut dyn Operator,
     meter: &'a mut Meter,
-    pass: &'a mut Pass<'b>,
+    pass: &'a mut StageContext<'b>,
 }
 
 impl Restoring<'_, '_> {
     fn accept(&mut self, side: usize, input: Partials) -> Result<()> {
-        self.meter.expect(input.size_bytes());
+        self.meter.note_input(input.size_bytes());
         self.operator.accept(side, input)?;
-        self.meter.keep(self.operator, true)
+        self.meter.enforce(self.operator, true)
     }
 
-    fn keep(&mut self, kept: [Vec<Frame>; 2]) -> Result<()> {
+    fn keep(&mut self, kept: [Vec<Batch>; 2]) -> Result<()> {
         for (side, kept) in kept.into_iter().enumerate().filter(|(_, kept)| kept.iter().any(|rows| rows.rows > 0)) {
-            self.operator.restore(side, Frame::concat(kept)?)?;
+            self.operator.restore(side, Batch::concat(kept)?)?;
         }
         Ok(())
     }
 
-    fn wait(&mut self, side: usize, rows: Frame) -> Result<()> {
+    fn wait(&mut self, side: usize, rows: Batch) -> Result<()> {
         let own = &self.station.sides[side];
         let rows = sorted(rows, &Vec::from_iter(own.time.map(by)), None, &mut Sorter::new(self.pass.simd))?;
         let rows = deal(self.station, side, rows)?.into_iter().nth(self.worker).filter(|rows| rows.rows > 0);
@@ -126,7 +126,7 @@ impl Restoring<'_, '_> {
         while self.operator.next(reached, self.pass)?.is_some() {
             self.pass.rejected.clear();
         }
-        self.meter.keep(self.operator, true)
+        self.meter.enforce(self.operator, true)
     }
 }
 

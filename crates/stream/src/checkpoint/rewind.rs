@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tailrace_common::Result;
 use tailrace_plan::source::{Bookmark, PartitionKind, ScanRequest, Source};
 
-use crate::morsel::Carry;
-use crate::part::Reading;
+use crate::source::morsel::Carry;
+use crate::source::partition::Reading;
 
 /// How an input is read again.
 pub enum Rewind {

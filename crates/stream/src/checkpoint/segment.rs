@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 use tailrace_common::{Error, Result, types};
+use tailrace_exec::batch::Batch;
 use tailrace_plan::job::Side;
 use tailrace_plan::window::Pane;
 use tailrace_storage::{SegmentReader, Segments};
 
 use super::journal::Handed;
-use crate::frame::Frame;
-use crate::memory::Run;
-use crate::operator::Reached;
-use crate::portable::{KEPT, Role, Saved};
+use crate::operators::Reached;
+use crate::state::disk::Run;
+use crate::state::portable::{KEPT, Role, Saved};
 
 /// Smaller parts are joined.
 const FEW_ROWS: usize = 1 << 12;
@@ -80,7 +80,7 @@ pub fn write(
             }
             rows += runs.push_mut(next.rows).rows();
         }
-        let frame = Frame::concat(runs.into_iter().map(Run::load).collect::<Result<_>>()?)?;
+        let frame = Batch::concat(runs.into_iter().map(Run::load).collect::<Result<_>>()?)?;
         let places = |side: usize| {
             let place = |slot| sides.get(side).map_or(Some(slot), |own| own.slots.iter().position(|own| *own == slot));
             let places = frame.columns.range(..KEPT).map(|(slot, _)| place(*slot)).collect::<Option<Vec<_>>>();
@@ -99,7 +99,7 @@ pub fn write(
 }
 
 /// The next part. Those that are [`Role::Kept`] come first.
-pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(Role, Frame)>> {
+pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(Role, Batch)>> {
     let Some((head, batch)) = file.read::<Head>()? else { return Ok(None) };
     let slots = |side: usize, places: Vec<usize>| {
         if (0..places.len()).any(|at| places[..at].contains(&places[at])) {
@@ -120,5 +120,5 @@ pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(Role, Fr
         Head::Kept(side, places) => (Role::Kept(side), slots(side, places)?),
     };
     let columns = slots.into_iter().chain(KEPT..).zip(batch.columns().iter().cloned());
-    Ok(Some((role, Frame::new(columns, batch.num_rows()))))
+    Ok(Some((role, Batch::new(columns, batch.num_rows()))))
 }

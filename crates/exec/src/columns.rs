@@ -1,0 +1,63 @@
+//! Reads and builds the Arrow arrays that operators and accumulators share.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, ListArray};
+use arrow::buffer::{OffsetBuffer, ScalarBuffer};
+use arrow::datatypes::{ArrowNativeType, Field, Int64Type};
+use tailrace_common::{Error, Result};
+
+/// Returns the raw values of a fixed-width column, whatever its logical type.
+pub fn values<T: ArrowNativeType>(column: &dyn Array) -> ScalarBuffer<T> {
+    let data = column.to_data();
+    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+/// Returns a column of text or bytes as bytes.
+pub fn bytes(column: &dyn Array) -> BinaryArray {
+    column.as_binary_opt().cloned().unwrap_or_else(|| BinaryArray::from(column.as_string::<i32>().clone()))
+}
+
+/// Returns the memory that a column's rows take, including the array's own overhead.
+pub fn column_bytes(column: &dyn Array) -> usize {
+    const ARRAY_BYTES: usize = 128;
+    let rows_bytes = match (column.data_type().primitive_width(), column.as_list_opt::<i32>()) {
+        (Some(width), _) => width * column.len(),
+        // Arrow would count the values of all lists that this is a slice of.
+        (_, Some(lists)) => {
+            let (start, end) = (lists.offsets()[0] as usize, lists.offsets()[lists.len()] as usize);
+            4 * lists.len() + column_bytes(&lists.values().slice(start, end - start))
+        }
+        _ => column.to_data().get_slice_memory_size().unwrap_or(0),
+    };
+    ARRAY_BYTES + rows_bytes
+}
+
+/// Builds a column of lists of integers.
+pub fn integer_lists<I: IntoIterator<Item = i64>>(each: impl Iterator<Item = I>) -> ArrayRef {
+    Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(each.map(|list| Some(list.into_iter().map(Some)))))
+}
+
+/// Reads the lists that [`integer_lists`] built.
+pub fn read_integer_lists(lists: &ArrayRef) -> impl Iterator<Item = &[i64]> {
+    let lists = lists.as_list::<i32>();
+    let values = lists.values().as_primitive::<Int64Type>().values();
+    lists.offsets().windows(2).map(|ends| &values[ends[0] as usize..ends[1] as usize])
+}
+
+/// Builds a column of lists from all their values and the length of each.
+pub fn lists(values: ArrayRef, lengths: Vec<usize>) -> Result<ArrayRef> {
+    let field = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+    Ok(Arc::new(ListArray::try_new(
+        field,
+        OffsetBuffer::try_from_lengths(lengths).map_err(|_| too_many())?,
+        values,
+        None,
+    )?))
+}
+
+/// Returns the error for lists that are too long for an Arrow array.
+pub fn too_many() -> Error {
+    Error::data("an aggregate keeps more than two billion values or bytes")
+        .hint("use a shorter window, or an APPROX_ aggregate")
+}

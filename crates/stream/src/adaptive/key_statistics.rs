@@ -1,0 +1,97 @@
+//! What a sample tells of a grouping's keys.
+
+use arrow::array::{Array, ArrayRef};
+use tailrace_common::Result;
+use tailrace_exec::batch::Batch;
+use tailrace_jit::{Axis, is_axis};
+use tailrace_kernels::Simd;
+
+use crate::exchange::hash::hashes;
+use crate::operators::sort::order::words;
+
+pub struct Keys {
+    /// How many there are, by Chao's estimate from those that the sample has once and twice.
+    pub distinct: f64,
+    /// The share of rows that the commonest has, and of those whose key the sample has only once.
+    pub top_share: f64,
+    pub rare_share: f64,
+    /// The least and the greatest value of each that is an integer.
+    bounds: Vec<Option<(i64, i64)>>,
+}
+
+impl Keys {
+    pub fn new(keys: &Batch, simd: Simd) -> Result<Keys> {
+        let mut hashes: Vec<i64> =
+            hashes(keys, &Vec::from_iter(keys.columns.keys().copied()))?.into_iter().map(i64::from).collect();
+        simd.sort(&mut hashes);
+        let (mut seen, mut once, mut twice, mut most) = (0.0, 0.0, 0.0, 0);
+        for run in hashes.chunk_by(|a, b| a == b).map(<[i64]>::len) {
+            (seen, once, twice, most) =
+                (seen + 1.0, once + f64::from(run == 1), twice + f64::from(run == 2), most.max(run));
+        }
+        let bounds = |column: &ArrayRef| {
+            if !is_axis(column.data_type()) {
+                return Ok(None);
+            }
+            let values = words(column)?.0;
+            let valid: Vec<i64> =
+                values.iter().enumerate().filter(|(row, _)| column.is_valid(*row)).map(|(_, value)| *value).collect();
+            Ok(Some(if valid.is_empty() { (0, 0) } else { simd.bounds(&valid) }))
+        };
+        let rows = keys.rows.max(1) as f64;
+        Ok(Keys {
+            distinct: (seen + once * (once - 1.0f64).max(0.0) / (2.0 * (twice + 1.0))).max(1.0),
+            top_share: most as f64 / rows,
+            rare_share: once / rows,
+            bounds: keys.columns.values().map(bounds).collect::<Result<_>>()?,
+        })
+    }
+
+    /// How many different ones so many rows have.
+    pub fn among(&self, rows: f64) -> f64 {
+        -self.distinct * (-rows / self.distinct).exp_m1()
+    }
+
+    /// The axis of each key that is an integer, with this share of its length to spare at each end.
+    pub fn axes(&self, margin: f64) -> Vec<Option<Axis>> {
+        let axis = |(least, greatest): (i64, i64)| {
+            let spare = (greatest.abs_diff(least) as f64 * margin) as u64;
+            let (base, last) = (least.saturating_sub_unsigned(spare), greatest.saturating_add_unsigned(spare));
+            Axis { base, extent: last.abs_diff(base).saturating_add(1) }
+        };
+        self.bounds.iter().map(|bounds| bounds.map(axis)).collect()
+    }
+
+    /// Whether axes hold them all.
+    pub fn are_on(&self, axes: &[Axis]) -> bool {
+        let holds = |axis: &Axis, value: i64| (value.wrapping_sub(axis.base) as u64) < axis.extent;
+        axes.len() == self.bounds.len()
+            && (self.bounds.iter().zip(axes)).all(|(bounds, axis)| {
+                bounds.is_some_and(|(least, greatest)| holds(axis, least) && holds(axis, greatest))
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    use std::sync::Arc;
+
+    use arrow::array::Int64Array;
+
+    use super::*;
+
+    #[test]
+    fn a_sample_gives_the_count_of_keys_and_their_skew() {
+        for (count, hot_tenths) in [(10, 0), (5_000, 0), (1_000_000, 0), (1_000_000, 6)] {
+            let random = |row: u64| BuildHasherDefault::<DefaultHasher>::default().hash_one(row);
+            let key = |row: u64| if row % 10 < hot_tenths { 0 } else { (random(row) % count) as i64 };
+            let column: ArrayRef = Arc::new(Int64Array::from_iter_values((0..20_000).map(key)));
+            let keys = Keys::new(&Batch::new([(0, column)], 20_000), Simd::choose(None)).unwrap();
+            assert!((0.6..1.6).contains(&(keys.distinct / count as f64)), "{} for {count}", keys.distinct);
+            assert!((keys.top_share - (hot_tenths as f64 / 10.0).max(1.0 / count as f64)).abs() < 0.02);
+            let axes: Vec<Axis> = keys.axes(0.01).into_iter().flatten().collect();
+            assert!(keys.are_on(&axes) && axes[0].base <= 0 && axes[0].extent < count * 11 / 10);
+        }
+    }
+}

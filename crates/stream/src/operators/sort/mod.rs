@@ -1,0 +1,5 @@
+//! Sorts rows: within a batch, by event time as the watermark moves, and for `ORDER BY`.
+
+pub mod external;
+pub mod order;
+pub mod time_buffer;

@@ -1,0 +1,225 @@
+//! The last steps of an output, on the reader's thread: `ORDER BY`, `LIMIT`, and tidying changes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::{AsArray, RecordBatch, RecordBatchOptions};
+use arrow::compute::SortOptions;
+use arrow::datatypes::{Schema, SchemaRef};
+use foldhash::HashMap;
+use tailrace_common::Result;
+use tailrace_exec::batch::Batch;
+use tailrace_exec::columns::column_bytes;
+use tailrace_exec::memory::{Budget, Meter, Size};
+use tailrace_plan::job::Output;
+
+use crate::checkpoint::{Journal, Ledger};
+use crate::operators::Reached;
+use crate::operators::sort::external::{self as sort, BATCH_ROWS, Runs, Terms, positions};
+use crate::state::disk::{Disk, Run};
+use crate::state::portable::Saved;
+
+pub struct Finish {
+    pub output: Output,
+    schema: SchemaRef,
+    /// Rows that wait for the end of their epoch, or of the input.
+    held: Vec<RecordBatch>,
+    held_rows: usize,
+    held_bytes: usize,
+    /// Those that have spilled.
+    runs: Runs,
+    terms: Terms,
+    meter: Meter,
+    disk: Disk,
+    /// The rows that `OFFSET` and `LIMIT` have had.
+    pub passed: usize,
+    /// If state is kept, the rows that have come to be sorted since the last checkpoint.
+    journal: Option<Journal>,
+    pub ledger: Arc<Ledger>,
+}
+
+/// The memory that a batch takes while it is sorted.
+fn sorting_bytes(batch: &RecordBatch) -> usize {
+    2 * batch.columns().iter().map(|column| column_bytes(column)).sum::<usize>() + 48 * batch.num_rows()
+}
+
+fn as_run(batch: &RecordBatch) -> Run {
+    Run::Hot(Batch::new(batch.columns().iter().cloned().enumerate(), batch.num_rows()))
+}
+
+impl Finish {
+    pub fn new(output: Output, budget: &Budget, is_kept: bool) -> Finish {
+        // Groups have no input order to settle ties, so their window's end, the last column, and their values do.
+        let options = |descending, nulls_first| SortOptions { descending, nulls_first };
+        let asked = output
+            .order
+            .iter()
+            .filter_map(|key| Some((key.value.as_column()?, options(key.descending, key.nulls_first))));
+        let ties = [output.fields.len() + output.order.len()].into_iter().chain(0..output.fields.len());
+        let ties = ties.filter(|_| !output.in_input_order).map(|column| (column, options(false, false)));
+        let (consumer, ledger) =
+            (budget.unpinned_consumer(&output.metrics), Arc::new(Ledger::new(&output.metrics, false, false)));
+        Finish {
+            passed: 0,
+            journal: (is_kept && !output.order.is_empty()).then(|| Journal::new(&ledger, budget)),
+            ledger,
+            schema: Arc::new(Schema::new(output.fields.clone())),
+            terms: asked.chain(ties).collect(),
+            output,
+            held: vec![],
+            held_rows: 0,
+            held_bytes: 0,
+            runs: Runs::default(),
+            meter: Meter::new(&consumer),
+            disk: Disk::new(&consumer),
+        }
+    }
+
+    pub fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    /// Whether `LIMIT` has had its rows.
+    pub fn is_full(&self) -> bool {
+        self.output.limit == Some(0)
+    }
+
+    /// Takes rows, which may end their epoch, and gives those that are ready.
+    pub fn push(&mut self, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<Vec<RecordBatch>> {
+        if let Some(journal) = &mut self.journal {
+            batches.iter().try_for_each(|batch| journal.note(0, Saved::waiting(0, as_run(batch))))?;
+        }
+        self.take(batches, ends_epoch)
+    }
+
+    /// At a barrier, gives its ledger what a checkpoint needs.
+    pub fn cut(&mut self) -> Result<()> {
+        self.ledger.cut(0);
+        let held =
+            || Ok(self.held.iter().map(as_run).chain(self.runs.export()).map(|run| Saved::waiting(0, run)).collect());
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.end_epoch(0, Reached::NOWHERE, held))
+    }
+
+    /// Passes over so many rows of `OFFSET` and `LIMIT`, and says how many of them `OFFSET` took.
+    pub fn pass(&mut self, rows: usize) -> usize {
+        let skipped = self.output.offset.min(rows);
+        self.output.limit = self.output.limit.map(|limit| limit.saturating_sub(rows - skipped));
+        (self.output.offset, self.passed) = (self.output.offset - skipped, self.passed + rows);
+        skipped
+    }
+
+    /// The same as [`Finish::push`], for rows that a checkpoint has already.
+    pub fn take(&mut self, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<Vec<RecordBatch>> {
+        let Output { updates, in_input_order, ref order, offset, limit, .. } = self.output;
+        let limited = limit.is_some() || offset > 0;
+        if self.is_full() || (order.is_empty() && !updates && (in_input_order || !limited)) {
+            return self.limit(batches);
+        }
+        let (by_epoch, began) = (order.is_empty(), Instant::now());
+        self.hold(batches)?;
+        if by_epoch && ends_epoch {
+            return self.flush();
+        }
+        if self.wanted().is_some_and(|wanted| self.held_rows / 2 > wanted.saturating_add(BATCH_ROWS)) {
+            let first = self.sorted()?;
+            self.release()?;
+            self.hold(first)?;
+        }
+        let budget = &self.disk.consumer.budget;
+        if !by_epoch && self.held_bytes >= 4 * budget.unit_bytes && budget.is_under_pressure() {
+            self.spill()?;
+        }
+        self.output.metrics.count(0, 0, began.elapsed());
+        Ok(vec![])
+    }
+
+    fn hold(&mut self, batches: Vec<RecordBatch>) -> Result<()> {
+        self.held_rows += batches.iter().map(RecordBatch::num_rows).sum::<usize>();
+        self.held_bytes += batches.iter().map(sorting_bytes).sum::<usize>();
+        self.held.extend(batches);
+        self.meter.set(Size::movable(self.held_bytes))
+    }
+
+    fn release(&mut self) -> Result<()> {
+        (self.held, self.held_rows, self.held_bytes) = (vec![], 0, 0);
+        self.meter.set(Size::default())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.runs.push(&self.held, &sort::sorted(&self.held, &self.terms, self.wanted())?, &mut self.disk)?;
+        self.release()
+    }
+
+    /// Gives all that is held, unless some has spilled: see [`Finish::next_merged`].
+    pub fn flush(&mut self) -> Result<Vec<RecordBatch>> {
+        let began = Instant::now();
+        let batches = match self.held.is_empty() {
+            true => vec![],
+            false if self.output.updates => self.consolidated()?,
+            false if self.runs.is_empty() => self.sorted()?,
+            false => self.spill().map(|()| vec![])?,
+        };
+        self.release()?;
+        self.output.metrics.count(0, 0, began.elapsed());
+        self.limit(batches)
+    }
+
+    /// After the last flush, the next of the rows that have spilled.
+    pub fn next_merged(&mut self) -> Result<Option<RecordBatch>> {
+        let (began, mut next) = (Instant::now(), None);
+        while next.is_none()
+            && !self.is_full()
+            && let Some(batch) = self.runs.next(&self.terms)?
+        {
+            next = self.limit(vec![batch])?.pop();
+        }
+        self.output.metrics.count(0, 0, began.elapsed());
+        Ok(next)
+    }
+
+    fn wanted(&self) -> Option<usize> {
+        self.output.limit.map(|limit| limit.saturating_add(self.output.offset))
+    }
+
+    fn sorted(&self) -> Result<Vec<RecordBatch>> {
+        sort::gather(&self.held, &sort::sorted(&self.held, &self.terms, self.wanted())?, BATCH_ROWS).collect()
+    }
+
+    /// An epoch's changes, less those that cancel out, with every `-` before every `+`.
+    fn consolidated(&self) -> Result<Vec<RecordBatch>> {
+        let columns: Vec<_> = (1..self.schema.fields().len()).map(|column| (column, SortOptions::default())).collect();
+        let encoded = sort::encode(&self.held, &columns)?;
+        let adds = |(batch, row): (usize, usize)| self.held[batch].column(0).as_string::<i32>().value(row) == "+";
+        let mut net: HashMap<&[u8], i64> = HashMap::default();
+        for (row, position) in encoded.iter().zip(positions(&self.held)) {
+            *net.entry(row.data()).or_default() += if adds(position) { 1 } else { -1 };
+        }
+        let mut kept = vec![];
+        for (row, position) in encoded.iter().zip(positions(&self.held)) {
+            let sign = if adds(position) { 1 } else { -1 };
+            if let Some(left) = net.get_mut(row.data()).filter(|left| left.signum() == sign) {
+                *left -= sign;
+                kept.push(position);
+            }
+        }
+        kept.sort_by_key(|position| adds(*position));
+        sort::gather(&self.held, &kept, BATCH_ROWS).collect()
+    }
+
+    /// Applies `OFFSET` and `LIMIT`, and leaves only the output's own columns.
+    fn limit(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
+        let mut ready = vec![];
+        for batch in batches {
+            let (limit, skipped) = (self.output.limit.unwrap_or(usize::MAX), self.pass(batch.num_rows()));
+            let rows = (batch.num_rows() - skipped).min(limit);
+            if rows > 0 {
+                self.output.metrics.count(0, rows, Duration::ZERO);
+                let columns =
+                    batch.columns()[..self.schema.fields().len()].iter().map(|column| column.slice(skipped, rows));
+                let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);
+                ready.push(RecordBatch::try_new_with_options(self.schema.clone(), columns.collect(), &options)?);
+            }
+        }
+        Ok(ready)
+    }
+}
