@@ -92,7 +92,7 @@ impl Budget {
 
     /// Registers a step of the query that holds state. An out-of-memory error calls that state `what`, and suggests
     /// `cure`.
-    pub fn consumer(&self, what: String, cure: &'static str, metrics: &Arc<Metrics>) -> Arc<Consumer> {
+    pub fn holder(&self, what: String, cure: &'static str, metrics: &Arc<Metrics>) -> Arc<Consumer> {
         let consumer =
             Arc::new(Consumer { budget: self.clone(), what, cure, metrics: metrics.clone(), pinned_bytes: 0.into() });
         let mut consumers = self.pool.consumers.lock();
@@ -209,9 +209,9 @@ impl Meter {
         Meter { consumer: consumer.clone(), size: Size::default(), arrived_bytes: 0, due: Instant::now() }
     }
 
-    /// Returns a meter for state that only one thread holds. See [`Budget::consumer`] for `what` and `cure`.
+    /// Returns a meter for state that only one thread holds. See [`Budget::holder`] for `what` and `cure`.
     pub fn alone(budget: &Budget, what: String, cure: &'static str) -> Meter {
-        Meter::new(&budget.consumer(what, cure, &Arc::default()))
+        Meter::new(&budget.holder(what, cure, &Arc::default()))
     }
 
     /// Returns the limit that the state counts against.

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::datatypes::DataType;
 use parking_lot::Mutex;
 use tailrace_common::Result;
+use tailrace_exec::memory::{Budget, Meter, Size};
 use tailrace_expr::Expr;
 use tailrace_plan::view::{Op, Relation};
-use tailrace_stream::{Budget, Meter, Size};
 
 use crate::registry::Views;
 

@@ -5,12 +5,12 @@ use arrow::datatypes::{DataType, Field};
 use serde::{Deserialize, Serialize};
 use tailrace_common::wire::Wire;
 use tailrace_common::{Error, Result};
+use tailrace_exec::Evaluator;
 use tailrace_expr::{Expr, Op};
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::memory::Batches;
 use tailrace_plan::view::Expansion;
-use tailrace_stream::Evaluator;
 
 use crate::codec;
 use crate::row::{self, Row};

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
+use tailrace_exec::memory::Budget;
 use tailrace_plan::view::{Op, Relation};
-use tailrace_stream::Budget;
 
 use crate::arrangement::Arrangement;
 use crate::commit::Timeline;

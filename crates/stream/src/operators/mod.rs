@@ -251,7 +251,7 @@ fn consumer(
         OperatorKind::Join(..) => ("the rows of the join", "join within a shorter time"),
     };
     let by = if keys.is_empty() { String::new() } else { format!(" by ({})", keys.join(", ")) };
-    site.budget.consumer(format!("{what}{by}"), cure, metrics)
+    site.budget.holder(format!("{what}{by}"), cure, metrics)
 }
 
 /// The three bounds of sessions or count windows, as values of type `ty`.
