@@ -1,19 +1,15 @@
-//! What a query means: plan nodes and the job that runs them.
+//! The forms that a query takes on its way from the binder to the workers. Nothing here does I/O.
 //!
-//! Nothing here does I/O. Every choice that can be made before running is made here, so that
-//! building a dataflow from a [`job::Job`] is mechanical.
+//! 1. [`logical`] is what the binder makes. Columns have identities, and subqueries are still expressions.
+//! 2. [`node::Plan`] is a tree of operators over columns by position. The optimiser makes it, and rewrites it.
+//! 3. A [`job::Job`] is what the stream engine runs, and a [`view::Relation`] is what the view engine keeps up to date.
 
-mod group;
-pub mod instants;
 pub mod job;
-pub mod join;
-pub mod keyed;
-pub mod layer;
-mod lookup;
-pub mod node;
-pub mod over;
+pub mod logical;
+mod operators;
 pub mod settings;
 pub mod source;
 pub mod view;
-mod watermark;
 pub mod window;
+
+pub use operators::{instants, join, keyed, layer, node, over, substitute};

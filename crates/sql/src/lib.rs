@@ -1,14 +1,12 @@
 //! From SQL text to plans.
 //!
 //! `script` parses statements. `bind` resolves a query's names, decides its types and takes it apart into the
-//! relational operators of `logical`. `lower` turns those into the plan that runs.
+//! logical plan, which `tailrace_optimizer` turns into the plan that runs.
 //!
 //! SQL that nests as deeply as the limits allow needs a stack of many megabytes.
 
 mod bind;
 mod catalog;
-mod logical;
-mod lower;
 mod parse;
 mod planner;
 mod recursion;

@@ -14,7 +14,7 @@ use super::operators::Shipment;
 use super::slots::{Definition, Slots};
 use super::stages::{Action, before_loop, fuse};
 use super::*;
-use crate::node::{Node, Plan, Sort};
+use crate::operators::node::{Node, Plan, Sort};
 use crate::settings::Settings;
 use crate::source::Watermark;
 use crate::window::TIME;
@@ -332,7 +332,7 @@ impl Builder {
         for (column, field) in payload.iter().enumerate() {
             flow.columns.push(self.slots.add(Definition::Payload { lookup, column }, field.clone()));
         }
-        if outer.is_some_and(|rest| crate::lookup::calls_after_probe(rest, width, false)) {
+        if outer.is_some_and(|rest| crate::operators::join::hash::calls_after_probe(rest, width, false)) {
             let what = "on an input that never ends, an outer join whose condition calls a function after the look-up";
             return Err(Error::unsupported(what).hint("compute the function in a subquery over its table").near("on"));
         }

@@ -4,8 +4,8 @@ use tailrace_common::text::interval::show_nanos;
 use tailrace_common::types;
 
 use super::*;
-use crate::join::TimeBound;
-use crate::over::{Frame, Trigger};
+use crate::operators::join::TimeBound;
+use crate::operators::over::{Frame, Trigger};
 
 impl Job {
     /// The job, one line for each step.

@@ -10,10 +10,10 @@ use super::build::{Builder, Flow, Head, Wants};
 use super::slots::Definition;
 use super::stages::{Action, fuse, last_loop};
 use super::*;
-use crate::join::TimeBound;
-use crate::node::{Aggregate, Plan, Sessions};
-use crate::over::Trigger;
-use crate::watermark::LATE_ROWS_PASS;
+use crate::operators::join::TimeBound;
+use crate::operators::node::{Aggregate, Plan, Sessions};
+use crate::operators::over::Trigger;
+use crate::operators::watermark::LATE_ROWS_PASS;
 use crate::window::{BOUND_NAMES, END, TIME};
 
 const KEYS: &str = "every key. SET state_ttl, on an input with a watermark, to forget silent ones";
@@ -194,7 +194,7 @@ impl Builder {
             Trigger::End => {}
         }
 
-        let keeps_values = |(frame, accumulators): &(crate::over::Frame, Vec<Accumulator>)| {
+        let keeps_values = |(frame, accumulators): &(crate::operators::over::Frame, Vec<Accumulator>)| {
             counts.is_none()
                 && frame.start.is_none()
                 && accumulators.iter().any(|accumulator| accumulator.fold.is_holistic())
@@ -277,7 +277,7 @@ impl Builder {
             self.operators[index].task = OperatorKind::Join(join.clone().into(), Some(rest));
         }
         both.truncate(plan.columns.len());
-        let windows = windows.get(usize::from(join.kind == crate::join::JoinKind::Right)).copied().flatten();
+        let windows = windows.get(usize::from(join.kind == crate::operators::join::JoinKind::Right)).copied().flatten();
         (flow.columns, flow.window) = (both, windows.zip(at).map(|(windows, time)| assigned(windows, time)));
         flow.place = place.map(|place| (place, WatermarkSource::None));
         Ok(flow)

@@ -5,8 +5,8 @@
 use tailrace_common::types;
 
 use super::*;
-use crate::join::TimeBound;
-use crate::over::Frame;
+use crate::operators::join::TimeBound;
+use crate::operators::over::Frame;
 
 /// Facts about a step, each with its name. The first says what kind of step it is.
 pub type Outline = Vec<(String, String)>;

@@ -15,8 +15,9 @@ use tailrace_expr::aggregate::Accumulator;
 use tailrace_expr::{self as expr, Expr};
 
 pub use self::convert::{Definition, Feed, Top};
-use crate::join::JoinKind;
-use crate::over::Over;
+use crate::operators::join::JoinKind;
+use crate::operators::over::Over;
+pub use crate::operators::substitute;
 use crate::window::Windows;
 
 /// The feed that gives the time, in microseconds, at each commit.
@@ -134,11 +135,6 @@ impl Hash for Relation {
 /// The first columns of some types, as expressions.
 pub fn columns(types: &[DataType]) -> Vec<Expr> {
     types.iter().enumerate().map(|(index, ty)| Expr::column(index, ty.clone())).collect()
-}
-
-/// Expressions with `values` in the place of their columns.
-pub fn substitute(exprs: &[Expr], values: &[Expr]) -> Vec<Expr> {
-    exprs.iter().map(|expr| expr.substitute(&|column, _| values[column].clone())).collect()
 }
 
 impl Relation {

@@ -8,6 +8,7 @@ use sqlparser::ast::{
 use tailrace_common::{Error, Result, text};
 use tailrace_expr::aggregate::{self, Call};
 use tailrace_expr::{Expr, SortKey, functions};
+use tailrace_plan::logical::{ColumnId, OverCall};
 use tailrace_plan::over::{self, Frame};
 
 use super::expr::{Aliases, Clause};
@@ -15,7 +16,6 @@ use super::scope::{Reach, anchor, undefined_table};
 use super::select::Select;
 use super::window::group_window_part;
 use super::{from, refuse};
-use crate::logical::{ColumnId, OverCall};
 use crate::syntax::{ASOF, VERSION, WINDOW_FUNCTIONS};
 
 /// The aggregates to which `WITHIN GROUP` gives an order. It gives any other its first argument.

@@ -8,11 +8,11 @@ use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
 use tailrace_expr::functions::{self, time};
 use tailrace_expr::{Expr, Op};
+use tailrace_plan::logical::{Relation, Subquery, Test};
 
 use super::scope::anchor;
 use super::select::{Select, Source};
 use super::{Binder, Scope, literal};
-use crate::logical::{Relation, Subquery, Test};
 use crate::syntax::parameter_position;
 
 /// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.

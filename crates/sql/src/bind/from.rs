@@ -8,10 +8,10 @@ use tailrace_common::error::counted;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::{Expr, Op};
 use tailrace_plan::join::JoinKind;
+use tailrace_plan::logical::{Join, Operator, Pairing};
 
 use super::scope::{Reach, anchor};
 use super::{Binder, Bound, Entry, Scope, refuse};
-use crate::logical::{Join, Operator, Pairing};
 use crate::syntax::{ASOF, TableName, VERSION};
 
 /// The scopes that an item of `FROM` may name columns in.

@@ -6,12 +6,12 @@ use arrow::datatypes::DataType;
 use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
 use tailrace_common::{Error, Result, find_or_push};
 use tailrace_expr::{Expr, Kind, Op};
+use tailrace_plan::logical::{Aggregate, ColumnId, Operator, Relation};
 use tailrace_plan::window::BOUND_NAMES;
 
 use super::expr::Aliases;
 use super::select::{Outputs, Select, Source, position};
 use super::{Binder, Scope, replace_parts};
-use crate::logical::{Aggregate, ColumnId, Operator, Relation};
 
 impl Binder<'_> {
     /// Binds the keys. Returns true for `GROUP BY ALL`, whose keys are known only once the results are bound.

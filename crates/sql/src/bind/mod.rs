@@ -23,10 +23,10 @@ use sqlparser::ast;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::Expr;
 use tailrace_expr::functions::Context;
+use tailrace_plan::logical::{ColumnId, Definitions, Operator, Relation};
 use tailrace_plan::node::Plan;
 
 pub use self::scope::{Entry, Scope, UNDEFINED_COLUMN};
-use crate::logical::{ColumnId, Definitions, Operator, Relation};
 use crate::syntax::{TableName, has_subquery};
 
 /// Binds one statement.

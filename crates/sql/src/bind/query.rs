@@ -7,10 +7,10 @@ use sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, SetOperator, SetQu
 use tailrace_common::error::counted;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::{Expr, ScalarValue};
+use tailrace_plan::logical::{Operator, Relation, SetOperation};
 use tailrace_plan::node::Plan;
 
 use super::{Binder, Bound, Cte, Entry, Scope, refuse};
-use crate::logical::{Operator, Relation, SetOperation};
 
 impl Binder<'_> {
     /// Binds a query, which may name the columns of `outer`.

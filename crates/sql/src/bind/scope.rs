@@ -7,8 +7,7 @@ use std::collections::HashMap;
 use sqlparser::ast::Ident;
 use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
-
-use crate::logical::ColumnId;
+use tailrace_plan::logical::ColumnId;
 
 /// The SQLSTATE of a name that no column has.
 pub const UNDEFINED_COLUMN: &str = "42703";

@@ -5,12 +5,12 @@ use tailrace_common::{Error, Result};
 use tailrace_expr::aggregate::Call;
 use tailrace_expr::{Expr, SortKey};
 use tailrace_plan::join::JoinKind;
+use tailrace_plan::logical::{ColumnId, DistinctOn, Join, Operator, OverCall, Pairing, Relation};
 
 use super::expr::Aliases;
 use super::results::{items, star};
 use super::window::GroupWindow;
 use super::{Binder, Bound, Entry, Scope, refuse, replace_parts};
-use crate::logical::{ColumnId, DistinctOn, Join, Operator, OverCall, Pairing, Relation};
 use crate::syntax::has_subquery;
 
 /// What the expressions of one `SELECT` have in common, and the operators that they call for.

@@ -5,13 +5,13 @@ use arrow::datatypes::DataType;
 use sqlparser::ast::{self, FunctionArg, FunctionArgExpr, GroupByExpr};
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::Expr;
+use tailrace_plan::logical::{ColumnId, Operator, Window};
 use tailrace_plan::window::{BOUND_NAMES, END, START, TIME};
 
 use super::call::{function_name, plain_call};
 use super::expr::{Clause, first_column};
 use super::from::Sight;
 use super::{Binder, Bound, Entry};
-use crate::logical::{ColumnId, Operator, Window};
 
 /// A window function's parameters after its input, how many of those are required, and how it is written.
 fn signature(function: &str) -> Option<(&'static [&'static str], usize, &'static str)> {

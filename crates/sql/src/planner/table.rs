@@ -7,13 +7,13 @@ use arrow::datatypes::{Field, Fields};
 use sqlparser::ast::{self, BinaryOperator};
 use tailrace_common::{Error, Result};
 use tailrace_expr::Expr;
+use tailrace_optimizer::event_time;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::{Table, Watermark};
 use tailrace_plan::{keyed, window};
 
 use super::Planner;
 use crate::bind::{Binder, Entry, Scope};
-use crate::lower::event_time;
 use crate::statement::{ColumnDefinition, TableDefinition};
 use crate::syntax::types as sql_types;
 

@@ -14,12 +14,12 @@ use tailrace_expr::{self as expr, Expr, SortKey};
 use self::clock::by_clock;
 use self::purity::{refuse_volatile, volatile};
 use super::{Expansion, Folding, Op, Relation, columns, fresh_id, magic, substitute};
-use crate::join::{Join, JoinKind, TimeBound};
-use crate::layer::JobLimits;
-use crate::node::{Aggregate, Node, Plan, Sort};
-use crate::over::{Over, Rank, Trigger};
+use crate::operators::join::{Join, JoinKind, TimeBound};
+use crate::operators::layer::JobLimits;
+use crate::operators::node::{Aggregate, Node, Plan, Sort};
+use crate::operators::over::{Over, Rank, Trigger};
+use crate::operators::watermark;
 use crate::settings::Settings;
-use crate::watermark;
 
 /// A query as views run it.
 pub struct Definition {

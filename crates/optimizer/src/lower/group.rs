@@ -4,11 +4,11 @@ use tailrace_common::Result;
 use tailrace_expr::aggregate::Call;
 use tailrace_expr::{Expr, Op};
 use tailrace_plan::join::JoinKind;
+use tailrace_plan::logical::{Aggregate, OverCall, Relation};
 use tailrace_plan::node::Plan;
 
 use super::subquery::{or_empty, same};
 use super::{Layout, Lowering, with_names};
-use crate::logical::{Aggregate, OverCall, Relation};
 
 impl Layout<'_> {
     fn place_call(&self, call: &Call) -> Result<Call> {

@@ -5,12 +5,12 @@ use tailrace_common::text::time::EpochUnit;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::Expr;
 use tailrace_expr::functions::cast;
+use tailrace_plan::logical::{Relation, Window};
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::{Notify, Sampled};
 use tailrace_plan::window::Windows;
 
 use super::{Lowering, with_names};
-use crate::logical::{Relation, Window};
 
 /// A column or expression as an event time. `sampled` is what is known of it if it is a number.
 pub fn event_time(time: Expr, name: &str, sampled: impl FnOnce() -> Vec<Sampled>, notify: &Notify) -> Result<Expr> {

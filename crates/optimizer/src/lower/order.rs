@@ -9,10 +9,10 @@ use std::collections::{BTreeSet, HashMap};
 use tailrace_common::Result;
 use tailrace_expr::{Expr, Kind, Op};
 use tailrace_plan::join::JoinKind;
+use tailrace_plan::logical::{Definitions, Operator, Pairing, Relation};
 use tailrace_plan::node::Plan;
 
 use super::Lowering;
-use crate::logical::{Definitions, Operator, Pairing, Relation};
 
 /// The tables of inner joins, and the terms of their conditions.
 #[derive(Default)]

@@ -13,10 +13,10 @@ use tailrace_expr::functions::array;
 use tailrace_expr::functions::order::Packing;
 use tailrace_expr::{Expr, Op, Purity, kernel};
 use tailrace_plan::join::JoinKind;
+use tailrace_plan::logical::{ColumnId, Definitions, Operator, Relation, Subquery, Test};
 use tailrace_plan::node::Plan;
 
 use super::{Layout, Lowering, conform};
-use crate::logical::{ColumnId, Definitions, Operator, Relation, Subquery, Test};
 
 /// The outer columns that the subquery in hand names.
 pub struct Outer {

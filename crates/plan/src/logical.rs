@@ -10,10 +10,11 @@ use std::rc::Rc;
 use tailrace_common::error::Anchor;
 use tailrace_expr::aggregate::Call;
 use tailrace_expr::{Expr, Op, SortKey};
-use tailrace_plan::join::JoinKind;
-use tailrace_plan::node::Plan;
-use tailrace_plan::over::Frame;
-use tailrace_plan::source::Column;
+
+use crate::operators::join::JoinKind;
+use crate::operators::node::Plan;
+use crate::operators::over::Frame;
+use crate::source::Column;
 
 /// The identity of a column: its index in [`Definitions::columns`].
 pub type ColumnId = usize;
@@ -31,7 +32,9 @@ pub struct Definitions {
 
 /// A subquery in an expression.
 pub struct Subquery {
+    /// The rows of the subquery.
     pub rows: Relation,
+    /// How those rows give a value.
     pub test: Test,
     /// Whether it may be a semi join where it is a term of `WHERE`. In revision 0, `= ANY` was none.
     pub may_join: bool,
@@ -41,6 +44,7 @@ pub struct Subquery {
 pub enum Test {
     /// The one value of its one row, or NULL.
     Scalar,
+    /// Whether it has any row.
     Exists,
     /// Whether some values compare so with those of any row.
     Any(Op, Vec<Expr>),
@@ -48,7 +52,9 @@ pub enum Test {
 
 /// An operator and the columns of its rows.
 pub struct Relation {
+    /// What it does.
     pub operator: Operator,
+    /// The columns of its rows, in order.
     pub columns: Vec<ColumnId>,
     /// The columns of the queries around it that it names.
     pub free: BTreeSet<ColumnId>,
@@ -62,13 +68,16 @@ pub enum Operator {
     Shared(Rc<Relation>),
     /// The elements of an array, or with `spreads` the fields of each. As the right side of a join it names the left's columns.
     Unnest {
+        /// The array.
         list: Expr,
+        /// Whether each field of a ROW becomes a column.
         spreads: bool,
     },
     /// Computes named columns.
     Project(Box<Relation>, Vec<(String, Expr)>),
     /// Keeps the rows that meet all of some conditions, which are tested in turn.
     Filter(Box<Relation>, Vec<Expr>),
+    /// Joins two relations.
     Join(Box<Join>),
     /// Adds the bounds of each row's windows.
     Window(Box<Relation>, Window),
@@ -76,31 +85,45 @@ pub enum Operator {
     Aggregate(Box<Aggregate>),
     /// Adds the result of each call.
     Over(Box<Relation>, Vec<OverCall>),
+    /// `SELECT DISTINCT`.
     Distinct(Box<Relation>),
+    /// `SELECT DISTINCT ON`.
     DistinctOn(Box<DistinctOn>),
     /// `UNION ALL`.
     Union(Vec<Relation>),
+    /// `EXCEPT` or `INTERSECT`.
     SetOperation(Box<SetOperation>),
+    /// `ORDER BY`.
     Sort(Box<Relation>, Vec<SortKey>),
+    /// `OFFSET` and `LIMIT`.
     Limit {
+        /// The rows.
         input: Box<Relation>,
+        /// How many rows are skipped.
         offset: usize,
+        /// The most rows that are kept.
         limit: Option<usize>,
     },
 }
 
 /// Gives the left's columns and then the right's, or for a semi or an anti join only the left's.
 pub struct Join {
+    /// The left side.
     pub left: Relation,
+    /// The right side, which may name the left's columns as `LATERAL` does.
     pub right: Relation,
+    /// Which rows the join gives.
     pub kind: JoinKind,
+    /// Which of the matches of a row count.
     pub pairing: Pairing,
+    /// The terms of `ON`, which are tested in turn.
     pub conditions: Vec<Expr>,
 }
 
 /// Which of the rows that meet a join's conditions are paired.
 #[derive(PartialEq)]
 pub enum Pairing {
+    /// Every pair.
     All,
     /// `ASOF`: the nearest, by the one inequality.
     Nearest,
@@ -110,6 +133,7 @@ pub enum Pairing {
 
 /// A call of `TUMBLE`, `HOP`, `CUMULATE`, `SESSION` or `COUNT_WINDOW`.
 pub struct Window {
+    /// The function's name in lower case.
     pub function: String,
     /// `PARTITION BY`.
     pub keys: Vec<Expr>,
@@ -121,44 +145,60 @@ pub struct Window {
 
 /// `GROUP BY`.
 pub struct Aggregate {
+    /// The rows that are grouped.
     pub input: Relation,
+    /// What they are grouped by.
     pub keys: Vec<Expr>,
+    /// The aggregate functions.
     pub calls: Vec<Call>,
 }
 
 /// A call with `OVER`.
 #[derive(Clone, PartialEq)]
 pub struct OverCall {
+    /// The function and its arguments.
     pub call: Call,
+    /// `PARTITION BY`.
     pub keys: Vec<Expr>,
+    /// `ORDER BY`.
     pub order: Vec<SortKey>,
+    /// The frame. Each offset comes with its text, for messages.
     pub frame: Frame<(i64, String)>,
 }
 
 /// `SELECT DISTINCT ON (keys) outputs ... ORDER BY order`. The first terms of the order are the first keys.
 pub struct DistinctOn {
+    /// The rows to choose from.
     pub input: Relation,
+    /// The results and their names.
     pub outputs: Vec<(String, Expr)>,
+    /// One row is kept for each value of these.
     pub keys: Vec<Expr>,
+    /// The order in which that row is the first.
     pub order: Vec<SortKey>,
 }
 
 /// `EXCEPT` or `INTERSECT`, of rows with the same types.
 pub struct SetOperation {
+    /// The first query.
     pub left: Relation,
+    /// The second query.
     pub right: Relation,
+    /// Whether it is `EXCEPT`.
     pub is_except: bool,
     /// Whether it has `ALL`.
     pub keeps_duplicates: bool,
 }
 
 impl OverCall {
+    /// Returns every expression that the call evaluates.
     pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
         self.call.exprs().chain(&self.keys).chain(self.order.iter().map(|key| &key.value))
     }
 }
 
 impl Operator {
+    /// Returns the relations that the operator reads.
     pub fn inputs(&self) -> Vec<&Relation> {
         use Operator::*;
         match self {
@@ -252,6 +292,7 @@ impl Definitions {
         }
     }
 
+    /// Returns true if an expression names the value of a subquery.
     pub fn has_subquery(&self, expr: &Expr) -> bool {
         expr.any(&mut |part| part.as_column().is_some_and(|id| self.subqueries.contains_key(&id)))
     }

@@ -6,8 +6,8 @@ use tailrace_expr::functions::interval;
 use tailrace_expr::{Expr, Kind, Op};
 
 use super::TimeBound;
-use crate::lookup::{can_fail_past_widening, into_key};
-use crate::node::Plan;
+use crate::operators::join::hash::{can_fail_past_widening, into_key};
+use crate::operators::node::Plan;
 use crate::window::START;
 
 pub(super) struct Terms {

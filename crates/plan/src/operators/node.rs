@@ -8,12 +8,12 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::aggregate::Accumulator;
 use tailrace_expr::{Expr, Kind, Op, SortKey};
 
-use crate::join::Join;
-use crate::over::{Over, Trigger};
+use crate::operators::join::Join;
+use crate::operators::over::{Over, Trigger};
+use crate::operators::watermark;
 use crate::settings::Settings;
 use crate::source::memory::Batches;
 use crate::source::{Column, Sampled, Table, Watermark};
-use crate::watermark;
 use crate::window::{BOUND_NAMES, START, Windows};
 
 /// The most operators in a plan, with its views written out.

@@ -3,8 +3,8 @@
 use tailrace_common::Result;
 use tailrace_expr::{Expr, Kind, Op};
 
-use crate::join::JoinKind;
-use crate::node::{Node, Plan};
+use crate::operators::join::JoinKind;
+use crate::operators::node::{Node, Plan};
 use crate::settings::Settings;
 use crate::source::Table;
 
@@ -122,7 +122,7 @@ impl Plan {
     fn origin(&self, values: &[Expr]) -> Option<(&Table, Vec<usize>)> {
         match &self.node {
             Node::Filter(_) => self.inputs[0].origin(values),
-            Node::Project(exprs) => self.inputs[0].origin(&crate::view::substitute(values, exprs)),
+            Node::Project(exprs) => self.inputs[0].origin(&crate::operators::substitute(values, exprs)),
             Node::Scan(table, _) => {
                 Some((table, values.iter().map(|value| value.unwidened().as_column()).collect::<Option<_>>()?))
             }

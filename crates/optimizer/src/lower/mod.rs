@@ -14,14 +14,15 @@ use arrow::datatypes::DataType;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::{self, Context};
 use tailrace_expr::{Expr, SortKey};
+use tailrace_plan::logical::{ColumnId, Definitions, DistinctOn, Operator, Relation};
 use tailrace_plan::node::{MAX_NODES, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
 
 use self::subquery::Outer;
 pub use self::window::event_time;
-use crate::logical::{ColumnId, Definitions, DistinctOn, Operator, Relation};
 
+/// Lowers the relations of one statement.
 pub struct Lowering<'a> {
     definitions: &'a Definitions,
     context: &'a Context,
@@ -90,6 +91,7 @@ fn conform(value: Expr, ty: &DataType) -> Result<Expr> {
 }
 
 impl<'a> Lowering<'a> {
+    /// Starts on a statement. `notify` is told what was inferred, such as the unit of a number that is used as a time.
     pub fn new(definitions: &'a Definitions, context: &'a Context, settings: &'a Settings, notify: &'a Notify) -> Self {
         Lowering { definitions, context, settings, notify, nodes: 0, outer: None }
     }
@@ -109,6 +111,7 @@ impl<'a> Lowering<'a> {
         rows.named((own..).take(self.outer_width()))
     }
 
+    /// Returns the plan of a relation.
     pub fn lower(&mut self, relation: &Relation) -> Result<Plan> {
         self.nodes += 1;
         if self.nodes > MAX_NODES {

@@ -9,8 +9,8 @@ use tailrace_expr::aggregate::Call;
 use tailrace_expr::functions::array;
 use tailrace_expr::{Expr, GUARD, Kind, Op, Purity, kernel};
 
-use crate::node::{Node, Plan};
-use crate::over::{Rank, Trigger};
+use crate::operators::node::{Node, Plan};
+use crate::operators::over::{Rank, Trigger};
 use crate::settings::Settings;
 
 /// A column of a changelog, after the table's own: whether the change removes its key.

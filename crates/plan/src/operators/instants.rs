@@ -12,7 +12,7 @@ use tailrace_common::zone::Zone;
 use tailrace_common::{Result, types};
 use tailrace_expr::Expr;
 
-use crate::node::{Node, Plan};
+use crate::operators::node::{Node, Plan};
 use crate::source::Table;
 
 /// Returns true if a type is TIMESTAMPTZ, or holds one at any depth.

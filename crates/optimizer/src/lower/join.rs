@@ -3,12 +3,12 @@
 use tailrace_common::{Error, Result};
 use tailrace_expr::{Expr, Kind, Op, functions};
 use tailrace_plan::join::JoinKind;
+use tailrace_plan::logical::{ColumnId, Join, Operator, Pairing, Relation, SetOperation, Subquery, Test};
 use tailrace_plan::node::Plan;
 
 use super::order::Tables;
 use super::subquery::{call, same};
 use super::{Layout, Lowering};
-use crate::logical::{ColumnId, Join, Operator, Pairing, Relation, SetOperation, Subquery, Test};
 
 impl Layout<'_> {
     fn all(&self, terms: &[&Expr]) -> Result<Expr> {

@@ -5,11 +5,11 @@ use tailrace_common::Result;
 use tailrace_expr::aggregate::{Accumulators, Call};
 use tailrace_expr::{Expr, Op, SortKey};
 
-use crate::node::{Aggregate, Node, Plan, bounds};
-use crate::over::Over;
+use crate::operators::node::{Aggregate, Node, Plan, bounds};
+use crate::operators::over::Over;
+use crate::operators::watermark;
 use crate::settings::Settings;
 use crate::source::Column;
-use crate::watermark;
 use crate::window::{BOUND_NAMES, Windows};
 
 /// How groups end.

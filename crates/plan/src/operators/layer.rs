@@ -2,9 +2,9 @@
 
 use tailrace_common::{Error, Result};
 
-use crate::join::TimeBound;
-use crate::node::{Node, Plan};
-use crate::over::Trigger;
+use crate::operators::join::TimeBound;
+use crate::operators::node::{Node, Plan};
+use crate::operators::over::Trigger;
 
 /// What a job may be given, of a query that runs on while tables change.
 #[derive(Clone, Copy, Default)]

@@ -9,10 +9,10 @@ use tailrace_expr::aggregate::{Accumulator, Accumulators, Call, WINDOW_FUNCTIONS
 use tailrace_expr::{Expr, Kind, Op, SortKey};
 
 use self::draft::{Draft, Value};
-use crate::node::{Node, Plan, bounds};
+use crate::operators::node::{Node, Plan, bounds};
+use crate::operators::watermark;
 use crate::settings::Settings;
 use crate::source::Column;
-use crate::watermark;
 use crate::window::Windows;
 
 /// Values computed from the rows of each key, in an order. They are the ranks, the picks, then the accumulators.

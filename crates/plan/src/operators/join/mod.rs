@@ -1,5 +1,6 @@
 //! Joins: which kind of operator a condition calls for, and what bounds the state of one over streams.
 
+pub(crate) mod hash;
 mod terms;
 
 use arrow::datatypes::DataType;
@@ -10,10 +11,10 @@ use tailrace_expr::functions::order::ordinal;
 use tailrace_expr::{Expr, Op};
 
 use self::terms::{Terms, across, distance};
-use crate::lookup::{can_fail_past_widening, into_key};
-use crate::node::{Node, Plan};
+use crate::operators::join::hash::{can_fail_past_widening, into_key};
+use crate::operators::node::{Node, Plan};
+use crate::operators::watermark::{self, bare};
 use crate::settings::Settings;
-use crate::watermark::{self, bare};
 use crate::window::Windows;
 
 /// Which rows a join gives.

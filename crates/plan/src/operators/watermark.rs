@@ -5,8 +5,8 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::PROCTIME;
 use tailrace_expr::{Expr, Kind, Op};
 
-use crate::node::{Node, Plan};
-use crate::over::Trigger;
+use crate::operators::node::{Node, Plan};
+use crate::operators::over::Trigger;
 use crate::settings::Settings;
 use crate::source::Watermark;
 use crate::window::{START, TIME};
