@@ -11,17 +11,17 @@ use tailrace_plan::job::Slot;
 /// The arrays in a batch's slots, all of one length.
 pub type Columns = BTreeMap<Slot, ArrayRef>;
 
-/// What code must be compiled for, to read a column.
+/// The properties of a column that machine code is specialised for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Layout {
-    /// How it is stored: as its SQL type, as a narrower integer, or as coded text.
+pub(crate) struct ColumnLayout {
+    /// The column's physical type: its SQL type, a narrower integer, or dictionary-encoded text.
     pub stored: DataType,
     pub nullable: bool,
 }
 
-impl Layout {
-    pub fn of(array: &dyn Array) -> Layout {
-        Layout { stored: array.data_type().clone(), nullable: array.logical_null_count() > 0 }
+impl ColumnLayout {
+    pub fn of(array: &dyn Array) -> ColumnLayout {
+        ColumnLayout { stored: array.data_type().clone(), nullable: array.logical_null_count() > 0 }
     }
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Addresses {
 /// An array whose buffers compiled code may read.
 pub(crate) struct Pinned {
     pub addresses: Addresses,
-    /// The values, if they have a fixed width; for prefetching.
+    /// The buffer of values, if they have a fixed width. It is used for prefetching.
     pub fixed: Option<Buffer>,
     pub array: ArrayRef,
     _nulls: Option<NullBuffer>,
@@ -51,11 +51,12 @@ pub(crate) struct Pinned {
 
 // SAFETY: the addresses point into immutable buffers that the same value keeps alive.
 unsafe impl Send for Pinned {}
-// SAFETY: as above.
+// SAFETY: nothing is written through the addresses.
 unsafe impl Sync for Pinned {}
 
 impl Pinned {
-    /// For code that reads validity if `nullable`, whether or not this array has NULLs.
+    /// Pins an array. If `nullable`, the array gets a validity bitmap even if it has no NULLs, since the code reads
+    /// one.
     pub fn new(array: ArrayRef, nullable: bool) -> Pinned {
         let nulls = nullable.then(|| array.logical_nulls().unwrap_or_else(|| NullBuffer::new_valid(array.len())));
         let (rows, texts): (&dyn Array, &dyn Array) = match array.as_dictionary_opt::<Int32Type>() {

@@ -11,32 +11,34 @@ use tailrace_kernels::Selection;
 use tailrace_plan::job::{Slot, Step};
 
 use crate::column::Columns;
-use crate::program::{Bound, Ending, Program, Scope};
-use crate::runtime::Context;
-use crate::words::{Shape, too_much_text};
+use crate::compiled::{BoundLoop, CompiledLoop};
+use crate::program::{LoopOutput, Program, Scope};
+use crate::runtime::LoopContext;
+use crate::words::{RowLayout, too_much_text};
 
-/// Rows become columns when they have so many words, while they are in the cache: each column is a pass over them.
+/// Written rows are turned into columns once they fill this many words. Each column is a pass over the rows, so they
+/// should still be in the cache.
 const PIECE_WORDS: usize = 1 << 14;
 
-/// A loop that gives the slots which its steps fill, for the rows that get through them.
+/// A loop that outputs the slots that its steps fill, for the rows that pass those steps.
 pub struct Emitter {
-    program: Arc<Program>,
+    compiled: Arc<CompiledLoop>,
     computed: Vec<Slot>,
     constants: Vec<(Slot, Expr)>,
-    /// The look-up tables with wanted columns, and those columns' positions.
+    /// Each lookup table that has wanted columns, and the positions of those columns.
     looked_up: Vec<(usize, Vec<usize>)>,
 }
 
 /// The rows that a loop has written.
 pub struct Emitted {
-    /// The row of the input that each came from.
+    /// For each row, the input row that it came from.
     pub origins: UInt32Array,
     /// The wanted slots that the loop fills.
     pub columns: Columns,
 }
 
 impl Emitter {
-    /// A loop of `steps`, after which the slots in `wanted` (ascending) are used.
+    /// Creates a loop that runs `steps` and outputs the slots in `wanted`, which is sorted.
     pub fn new(scope: &Arc<Scope>, steps: &[Step], wanted: &[Slot]) -> Emitter {
         let is_wanted = |slot: &Slot| wanted.binary_search(slot).is_ok();
         let (mut computed, mut constants, mut looked_up) = (vec![], vec![], vec![]);
@@ -56,30 +58,35 @@ impl Emitter {
         looked_up.retain(|(_, columns)| !columns.is_empty());
         let values: Vec<Expr> =
             computed.iter().map(|slot| Expr::column(*slot, scope.slots[*slot].ty.clone())).collect();
-        let shape = Shape::new(values.iter().map(|value| value.ty.clone()), &[]);
-        let ending = Ending::Emit(looked_up.iter().map(|(lookup, _)| *lookup).collect());
+        let shape = RowLayout::new(values.iter().map(|value| value.ty.clone()), &[]);
+        let output = LoopOutput::Emit(looked_up.iter().map(|(lookup, _)| *lookup).collect());
         Emitter {
-            program: Program::new(scope.clone(), steps.to_vec(), values, shape, ending),
+            compiled: CompiledLoop::new(Program::new(scope.clone(), steps.to_vec(), values, shape, output)),
             computed,
             constants,
             looked_up,
         }
     }
 
-    /// A loop that gives `values`, numbered from zero, for the rows that get through `steps`.
+    /// Creates a loop that outputs `values`, in slots numbered from zero, for the rows that pass `steps`.
     pub fn of_values(scope: &Arc<Scope>, steps: &[Step], values: &[Expr]) -> Emitter {
-        let shape = Shape::new(values.iter().map(|value| value.ty.clone()), &[]);
-        let program = Program::new(scope.clone(), steps.to_vec(), values.to_vec(), shape, Ending::Emit(vec![]));
-        Emitter { program, computed: (0..values.len()).collect(), constants: vec![], looked_up: vec![] }
+        let shape = RowLayout::new(values.iter().map(|value| value.ty.clone()), &[]);
+        let program = Program::new(scope.clone(), steps.to_vec(), values.to_vec(), shape, LoopOutput::Emit(vec![]));
+        Emitter {
+            compiled: CompiledLoop::new(program),
+            computed: (0..values.len()).collect(),
+            constants: vec![],
+            looked_up: vec![],
+        }
     }
 
-    /// Compiles it for batches like this one, and `with_nulls` for any that differ only in their NULLs.
+    /// Compiles the loop for batches like this one and, if `with_nulls`, for any that differ only in their NULLs.
     pub fn prepare(&self, columns: &Columns, rows: usize, with_nulls: bool) -> Result<()> {
-        self.program.prepare(columns, rows, with_nulls)
+        self.compiled.prepare(columns, rows, with_nulls)
     }
 
-    /// Runs the loop on each selection that `next` fills, which returns its first row.
-    /// Gives the rows, and those on which an expression failed.
+    /// Runs the loop on each selection that `next` fills; `next` returns the first row of the selection's chunk.
+    /// Returns the output rows, and the input rows on which an expression failed.
     pub fn run(
         &self,
         columns: &Columns,
@@ -87,14 +94,14 @@ impl Emitter {
         selection: &mut Selection,
         mut next: impl FnMut(&mut Selection) -> Option<usize>,
     ) -> Result<(Emitted, Vec<(usize, Error)>)> {
-        let mut bound: Bound = self.program.bind(columns, rows)?;
-        let shape = &self.program.shape;
+        let mut bound: BoundLoop = self.compiled.bind(columns, rows)?;
+        let Program { shape, scope, .. } = &self.compiled.program;
         let width = shape.width() + 1 + self.looked_up.len();
         let (mut words, mut pieces) = (Vec::<u64>::new(), vec![]);
-        // The values, the origins, and then the matches in each table.
+        // A piece holds the values, then the origins, and then the matching row of each lookup table.
         let piece = |words: &[u64]| {
             let written = words.chunks_exact(width);
-            // SAFETY: the text is in the bound columns, the look-up tables or the program, which are all live.
+            // SAFETY: the text is in the bound columns, the lookup tables or the program, which are all live.
             let mut piece = unsafe { shape.values(written.clone()) }?;
             let numbers = |at: usize| UInt32Array::from_iter_values(written.clone().map(|row| row[at] as u32));
             piece.extend((shape.width()..width).map(|at| Arc::new(numbers(at)) as ArrayRef));
@@ -106,7 +113,7 @@ impl Emitter {
                 words.clear();
             }
             words.reserve(selection.rows().len() * width);
-            let mut context = Context::new();
+            let mut context = LoopContext::new();
             context.point_at_buffer(&mut words);
             // SAFETY: the program emits, to the buffer, and writes every word of each row.
             unsafe {
@@ -121,10 +128,10 @@ impl Emitter {
         let mut columns = computed.collect::<Result<Columns>>()?;
         let origins = whole(shape.values.len())?.as_primitive::<UInt32Type>().clone();
         for (at, (lookup, wanted)) in (shape.values.len() + 1..).zip(&self.looked_up) {
-            let (table, matches) = (&self.program.scope.lookups[*lookup], whole(at)?);
+            let (table, matches) = (&scope.lookups[*lookup], whole(at)?);
             for column in wanted {
                 let (slot, values) = (table.slots[*column], take(&table.columns[*column].array, &matches, None)?);
-                columns.insert(slot, types::recast_coded(&values, &self.program.scope.slots[slot].ty)?);
+                columns.insert(slot, types::recast_coded(&values, &scope.slots[slot].ty)?);
             }
         }
         for (slot, constant) in &self.constants {

@@ -1,106 +1,47 @@
-//! A look-up table: built once, then probed inline by every worker's loops.
+//! The build side of a join: a table that is built once, and then probed inline by every worker's loops.
 //!
 //! A key leads to a number, by subtraction if the keys are close integers and by hashing if not.
 //! Rows are stored in the order of those numbers, so that when each number has exactly one row, as
 //! with most dimension tables, a probe is a bounds check and a load.
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
-use arrow::buffer::NullBuffer;
-use arrow::compute::{max, min, take};
-use arrow::datatypes::{DataType, Int64Type};
-use tailrace_common::{Error, Result, types};
+use arrow::array::Array;
 use tailrace_plan::job::Slot;
 
 use crate::column::Pinned;
-use crate::keys::{KeyCode, KeyTable};
-use crate::runtime::Axis;
+use crate::runtime::{Axis, EntryStore};
+use crate::words::RowLayout;
 
-/// See the module's description.
+/// The rows of a join's build side, ordered and indexed by key.
 pub struct LookupTable {
-    pub(crate) index: Index,
-    /// The rows of number `n` are `starts[n]..starts[n + 1]`; without this, row `n` alone.
+    pub(crate) index: KeyIndex,
+    /// The rows of key number `n` are `starts[n]..starts[n + 1]`. If this is `None`, key `n` has row `n` alone.
     pub(crate) starts: Option<Vec<u32>>,
     pub(crate) slots: Vec<Slot>,
     pub(crate) columns: Vec<Pinned>,
-    /// The last row, which is all NULL: what a left join gives when nothing matches.
+    /// The last row, which is all NULL. A left join outputs it when nothing matches.
     pub(crate) null_row: u32,
-    most_matches: usize,
+    pub(crate) most_matches: usize,
 }
 
+/// How a key is turned into its number.
 #[expect(clippy::large_enum_variant, reason = "there is one for a table")]
-pub(crate) enum Index {
+pub(crate) enum KeyIndex {
+    /// The key's number is its distance from the start of the axis.
     Dense(Axis),
-    Hashed(KeyTable),
+    /// The key's number is that of its entry in a hash table, whose entries have this layout.
+    Hashed(EntryStore, RowLayout),
 }
 
 impl LookupTable {
-    /// A table of `rows` rows, whose payload goes to `slots`. Rows with a NULL key match nothing.
-    pub fn new(keys: &[ArrayRef], payload: &[ArrayRef], rows: usize, slots: Vec<Slot>) -> Result<LookupTable> {
-        if rows >= u32::MAX as usize / 2 {
-            return Err(Error::unsupported("a look-up table of two billion rows"));
-        }
-        let (index, numbers, bound) = match dense_axis(keys, rows)? {
-            Some((axis, numbers)) => (Index::Dense(axis), numbers, axis.extent as usize),
-            None => {
-                let mut table = KeyTable::new(&KeyCode::new(keys.iter().map(|key| key.data_type().clone()).collect()));
-                let numbers = if keys.is_empty() { vec![0; rows] } else { table.by_hash(keys, rows)? };
-                let bound = table.bound();
-                (Index::Hashed(table), numbers, bound)
-            }
-        };
-        let valid = keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls()));
-        let mut order: Vec<u32> =
-            (0..rows as u32).filter(|row| valid.as_ref().is_none_or(|v| v.is_valid(*row as usize))).collect();
-        order.sort_by_key(|row| numbers[*row as usize]);
-        let mut starts = vec![0u32; bound + 1];
-        order.iter().for_each(|row| starts[numbers[*row as usize] as usize + 1] += 1);
-        let most_matches = starts.iter().copied().max().unwrap_or(0) as usize;
-        (0..bound).for_each(|number| starts[number + 1] += starts[number]);
-        let null_row = order.len() as u32;
-        let order: UInt32Array = order.into_iter().map(Some).chain([None]).collect();
-        let column = |values: &ArrayRef| Ok(Pinned::new(take(&compact(values)?, &order, None)?, true));
-        let columns = payload.iter().map(column).collect::<Result<_>>()?;
-        let starts = (most_matches > 1 || null_row as usize != bound).then_some(starts);
-        Ok(LookupTable { index, starts, slots, columns, null_row, most_matches })
-    }
-
-    /// The memory that it holds.
+    /// Returns the memory that the table holds.
     pub fn size_bytes(&self) -> usize {
-        let keys = if let Index::Hashed(keys) = &self.index { keys.size_bytes() } else { 0 };
+        let keys = if let KeyIndex::Hashed(keys, _) = &self.index { keys.size_bytes() } else { 0 };
         let columns = self.columns.iter().map(|column| column.array.get_buffer_memory_size());
         keys + 4 * self.starts.as_ref().map_or(0, Vec::len) + columns.sum::<usize>()
     }
 
-    /// The most rows that one key has.
+    /// Returns the most rows that one probe can match.
     pub fn most_matches(&self) -> usize {
         self.most_matches
     }
-}
-
-/// The range of a single integer key and each row's place in it, if few places are empty.
-fn dense_axis(keys: &[ArrayRef], rows: usize) -> Result<Option<(Axis, Vec<u32>)>> {
-    let [key] = keys else { return Ok(None) };
-    if types::integer_range(key.data_type()).is_none() {
-        return Ok(None);
-    }
-    let key = types::recast(key, &DataType::Int64)?;
-    let key = key.as_primitive::<Int64Type>();
-    let range =
-        min(key).zip(max(key)).filter(|(low, high)| high.abs_diff(*low) < (8 * rows as u64 + 1024).min(1 << 31));
-    Ok(range.map(|(base, high)| {
-        let places = key.values().iter().map(|value| value.wrapping_sub(base) as u32).collect();
-        (Axis { base, extent: high.abs_diff(base) + 1 }, places)
-    }))
-}
-
-/// A column in as little memory as it fits, so that more of the table stays in the cache.
-/// Coded text also lets a query group by it in a dense array.
-fn compact(values: &ArrayRef) -> Result<ArrayRef> {
-    let smaller: &[DataType] = match values.data_type() {
-        DataType::Int64 => &[DataType::Int16, DataType::Int32],
-        DataType::Int32 => &[DataType::Int16],
-        DataType::Utf8 if values.null_count() < values.len() => &[types::coded_text()],
-        _ => &[],
-    };
-    Ok(smaller.iter().find_map(|ty| types::recast(values, ty).ok()).unwrap_or_else(|| values.clone()))
 }

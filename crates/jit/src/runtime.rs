@@ -1,7 +1,7 @@
-//! What a compiled loop is called with, and the Rust functions that it calls.
+//! The context that a compiled loop is called with, and the Rust functions that the loop calls.
 //!
-//! Every function here is called only by code from `codegen`, with a [`Context`] that
-//! `Bound::run` filled, and with pointers and lengths that the code read from live arrays.
+//! Every function here is called only by code from `codegen`, with a [`LoopContext`] that
+//! `BoundLoop::run` filled, and with pointers and lengths that the code read from live arrays.
 
 use std::ptr::{null, null_mut};
 
@@ -11,7 +11,7 @@ use tailrace_kernels::HashTable;
 
 use crate::column::Addresses;
 
-/// The most keys of a dense array of groups.
+/// The most key columns that a dense array of groups can have.
 pub const MAX_AXES: usize = 4;
 
 /// A table that is larger than this makes a loop wait for memory.
@@ -21,23 +21,23 @@ pub const CACHED_BYTES: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Axis {
-    /// The least value.
+    /// The least value of the key.
     pub base: i64,
-    /// How many there are from that on.
+    /// The number of consecutive values, starting at `base`.
     pub extent: u64,
 }
 
-/// A hash table, and what its entries own.
-pub struct Store {
+/// A hash table, and the text that its accumulators point to.
+pub struct EntryStore {
     pub table: HashTable,
     /// The values of `MIN` and `MAX` over text. Accumulators point to the boxes.
     #[allow(clippy::vec_box)]
     pub extremes: Vec<Box<Vec<u8>>>,
 }
 
-impl Store {
-    pub fn new(table: HashTable) -> Store {
-        Store { table, extremes: vec![] }
+impl EntryStore {
+    pub fn new(table: HashTable) -> EntryStore {
+        EntryStore { table, extremes: vec![] }
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -47,42 +47,42 @@ impl Store {
 
 /// The one argument of a compiled loop.
 #[repr(C)]
-pub struct Context {
+pub struct LoopContext {
     pub columns: *const Addresses,
     /// The loop takes the rows `base + selection[i]`, for `i` below `count`.
     pub selection: *const u32,
     pub count: usize,
     pub base: usize,
-    /// For each row of the chunk, zero or the number of its failure, from 1.
+    /// For each row of the chunk, zero if it has not failed, or else the number of its error, counted from 1.
     pub failures: *mut u32,
     pub failed: usize,
-    /// Room for a word for each selected row, which one loop leaves for the next.
+    /// Scratch space of one word for each selected row, in which one loop leaves data for the next.
     pub scratch: *mut u64,
     /// Where the next output row goes, and the end of the room for it in `buffer`.
     pub out: *mut u64,
     pub out_end: *mut u64,
     pub buffer: *mut Vec<u64>,
-    /// Copies of what `store` holds, kept up to date by [`insert`].
+    /// The addresses and size of `store`'s buffers, which [`insert`] keeps up to date.
     pub index: *const u64,
     pub index_mask: usize,
     pub entries: *mut u64,
-    pub store: *mut Store,
-    /// A new entry.
+    pub store: *mut EntryStore,
+    /// The words that a new entry starts with.
     pub blank: *const [u64],
-    /// The rows whose key failed its guard.
+    /// The number of rows whose key failed the finder's guard.
     pub missed_rows: usize,
-    /// A dense array or a table of slots, the mask of a position in the latter, and whether it is too large for the cache.
+    /// The dense array or table of slots, the mask of a position in such a table, and whether it exceeds the cache.
     pub dense: *mut u64,
     pub dense_mask: usize,
-    pub is_far: usize,
+    pub exceeds_cache: usize,
     pub axes: [Axis; MAX_AXES],
-    /// For a coded key, the position on its axis of each dictionary code.
+    /// For each dictionary-encoded key, the position of each dictionary code on the key's axis.
     pub positions: [*const u32; MAX_AXES],
 }
 
-impl Context {
-    pub fn new() -> Context {
-        Context {
+impl LoopContext {
+    pub fn new() -> LoopContext {
+        LoopContext {
             columns: null(),
             selection: null(),
             count: 0,
@@ -101,14 +101,14 @@ impl Context {
             missed_rows: 0,
             dense: null_mut(),
             dense_mask: 0,
-            is_far: 0,
+            exceeds_cache: 0,
             axes: Default::default(),
             positions: [null(); MAX_AXES],
         }
     }
 
     #[inline]
-    pub fn point_at_store(&mut self, store: &mut Store) {
+    pub fn point_at_store(&mut self, store: &mut EntryStore) {
         (self.index, self.index_mask) = (store.table.index().as_ptr(), store.table.index().len() - 1);
         (self.entries, self.store) = (store.table.entries_mut().as_mut_ptr(), store);
     }
@@ -128,7 +128,7 @@ impl Context {
     }
 }
 
-/// The text at an address.
+/// Returns the text at an address.
 ///
 /// # Safety
 /// `length` bytes at `address` are live for `'a`. If there are none, the address may be anything.
@@ -138,7 +138,7 @@ pub unsafe fn text<'a>(address: u64, length: u64) -> &'a [u8] {
 }
 
 /// Makes room for `words` more words of output.
-pub unsafe extern "C" fn grow(context: &mut Context, words: usize) -> u64 {
+pub unsafe extern "C" fn grow(context: &mut LoopContext, words: usize) -> u64 {
     // SAFETY: a loop that writes rows has a buffer, and writes whole rows.
     let buffer = unsafe {
         context.commit_buffer();
@@ -150,7 +150,7 @@ pub unsafe extern "C" fn grow(context: &mut Context, words: usize) -> u64 {
 }
 
 /// Adds a blank entry, and returns its number.
-pub unsafe extern "C" fn insert(context: &mut Context, hash: u64) -> usize {
+pub unsafe extern "C" fn insert(context: &mut LoopContext, hash: u64) -> usize {
     // SAFETY: a loop that groups has a store and a blank entry.
     let (store, blank) = unsafe { (&mut *context.store, &*context.blank) };
     let entry = store.table.insert(hash, blank);
@@ -158,8 +158,15 @@ pub unsafe extern "C" fn insert(context: &mut Context, hash: u64) -> usize {
     entry
 }
 
-/// [`HashTable::warm`], for the hashes in the scratch words before `end`. No text is at word 0.
-pub unsafe extern "C" fn warm(context: &mut Context, store: &Store, end: *mut u64, width: usize, text: usize) -> u64 {
+/// Calls [`HashTable::warm`] with the hashes in the scratch words before `end`. `text` is the word of an entry at which
+/// its first text starts, or 0 if it has none.
+pub unsafe extern "C" fn warm(
+    context: &mut LoopContext,
+    store: &EntryStore,
+    end: *mut u64,
+    width: usize,
+    text: usize,
+) -> u64 {
     // SAFETY: the loop before this call has written those words.
     let hashes = unsafe { std::slice::from_raw_parts_mut(context.scratch, end.offset_from_unsigned(context.scratch)) };
     store.table.warm(hashes, width, Some(text).filter(|at| *at > 0));
@@ -167,14 +174,14 @@ pub unsafe extern "C" fn warm(context: &mut Context, store: &Store, end: *mut u6
 }
 
 /// Copies a key's text into the table.
-pub unsafe extern "C" fn keep(context: &mut Context, address: u64, length: u64) -> *const u8 {
+pub unsafe extern "C" fn keep(context: &mut LoopContext, address: u64, length: u64) -> *const u8 {
     // SAFETY: a loop that groups has a store, and the text is a live value.
     unsafe { (*context.store).table.keep(text(address, length)).as_ptr() }
 }
 
-/// Replaces the text in `accumulator` if there is none, or if the new one compares with it as `wanted`.
+/// Replaces the text in `accumulator` if there is none yet, or if comparing the new text with it gives `wanted`.
 pub unsafe extern "C" fn extreme(
-    context: &mut Context,
+    context: &mut LoopContext,
     accumulator: *mut Vec<u8>,
     address: u64,
     length: u64,
@@ -189,7 +196,7 @@ pub unsafe extern "C" fn extreme(
     accumulator
 }
 
-/// -1, 0 or 1.
+/// Returns -1, 0 or 1 as text `a` is less than, equal to or greater than text `b`.
 pub unsafe extern "C" fn compare(a: u64, a_length: u64, b: u64, b_length: u64) -> i64 {
     // SAFETY: both texts are live values.
     unsafe { text(a, a_length).cmp(text(b, b_length)) as i64 }
@@ -211,19 +218,19 @@ fn answer(operands: &mut [i128; 2], result: impl FnOnce(i256, i256) -> Option<i2
     result.map(|result| operands[0] = result).is_some().into()
 }
 
-/// Rounds half away from zero.
+/// Divides `a` by `b`, rounding half away from zero.
 fn divide(a: i256, b: i256) -> Option<i256> {
     let (quotient, remainder) = (a.checked_div(b)?, a.checked_rem(b)?.checked_abs()?);
     let away = remainder >= b.checked_abs()? - remainder;
     Some(if away { quotient + a.signum() * b.signum() } else { quotient })
 }
 
-/// `a * b / 10^shift`.
+/// Computes `a * b / 10^shift`.
 pub extern "C" fn decimal_multiply(operands: &mut [i128; 2], shift: i64) -> u64 {
     answer(operands, |a, b| if shift == 0 { a.checked_mul(b) } else { divide(a.checked_mul(b)?, ten_to(shift)?) })
 }
 
-/// `a * 10^shift / b`.
+/// Computes `a * 10^shift / b`.
 pub extern "C" fn decimal_divide(operands: &mut [i128; 2], shift: i64) -> u64 {
     answer(operands, |a, b| divide(a.checked_mul(ten_to(shift.max(0))?)?, b.checked_mul(ten_to((-shift).max(0))?)?))
 }
@@ -232,7 +239,8 @@ pub extern "C" fn decimal_remainder(operands: &mut [i128; 2], _: i64) -> u64 {
     answer(operands, i256::checked_rem)
 }
 
-/// The float in the lower half of `a`, by its shortest digits. `b` is 1 for a FLOAT.
+/// Converts a float to a decimal through its shortest digits. The first operand holds the bits of a double, and the
+/// second is 1 if that double was a FLOAT.
 pub extern "C" fn decimal_from_float(operands: &mut [i128; 2], scale: i64) -> u64 {
     let (value, mut digits) = (f64::from_bits(operands[0] as u64), ryu::Buffer::new());
     let digits = if operands[1] == 1 { digits.format(value as f32) } else { digits.format(value) };

@@ -1,4 +1,4 @@
-//! Rows of 64-bit words, which compiled loops write, and their way back to Arrow.
+//! The rows of 64-bit words that compiled loops write, and their conversion to Arrow.
 //!
 //! A row is a bit for each NULL value, then the values, then any accumulators. Integers and floats take a
 //! word, decimals and intervals two, and text three: its length, its address and its first bytes.
@@ -15,10 +15,10 @@ use tailrace_expr::aggregate::{Accumulator, Fold};
 
 use crate::runtime::text;
 
-/// The doubles of a [`Fold::Comoment`]: the count, the two means and the sum.
+/// The number of doubles in a [`Fold::Comoment`]: the count, the two means and the sum.
 const MOMENTS: usize = 4;
 
-/// The type of an accumulator in the portable form of state.
+/// Returns the type of an accumulator in the portable form of state.
 fn portable_type(accumulator: &Accumulator) -> DataType {
     match accumulator.fold {
         Fold::Comoment => DataType::new_fixed_size_list(DataType::Float64, MOMENTS as i32, true),
@@ -39,7 +39,7 @@ pub(crate) fn value_words(ty: &DataType) -> usize {
     }
 }
 
-/// The words of an accumulator that has taken no row.
+/// Returns the words of an accumulator that has taken no row.
 fn empty_accumulator(accumulator: &Accumulator) -> Vec<u64> {
     let least = accumulator.fold == Fold::Min;
     let wide = |value: i128| vec![value as u64, (value >> 64) as u64];
@@ -54,21 +54,21 @@ fn empty_accumulator(accumulator: &Accumulator) -> Vec<u64> {
     }
 }
 
-/// Where everything is in a row.
+/// The position of each value and accumulator in a row of words.
 #[derive(Clone)]
-pub(crate) struct Shape {
+pub(crate) struct RowLayout {
     /// The type and first word of each value.
     pub values: Vec<(DataType, usize)>,
     /// Each accumulator and its first word, counted from the first accumulator's.
     pub accumulators: Vec<(Accumulator, usize)>,
-    /// The words before the accumulators.
+    /// The number of words before the accumulators.
     pub key_words: usize,
     /// A row of zeros and empty accumulators.
     pub blank: Vec<u64>,
 }
 
-impl Shape {
-    pub fn new(types: impl ExactSizeIterator<Item = DataType>, accumulators: &[Accumulator]) -> Shape {
+impl RowLayout {
+    pub fn new(types: impl ExactSizeIterator<Item = DataType>, accumulators: &[Accumulator]) -> RowLayout {
         let mut blank = vec![0; types.len().div_ceil(64)];
         let mut append = |words: Vec<u64>| {
             blank.extend(&words);
@@ -80,7 +80,7 @@ impl Shape {
             .iter()
             .map(|accumulator| (accumulator.clone(), append(empty_accumulator(accumulator)) - key_words))
             .collect();
-        Shape { values, accumulators, key_words, blank }
+        RowLayout { values, accumulators, key_words, blank }
     }
 
     #[inline]
@@ -92,11 +92,11 @@ impl Shape {
         self.width() - self.key_words
     }
 
-    /// The values of some rows, as arrays.
+    /// Converts the values of `rows` to arrays.
     ///
     /// # Safety
     /// The rows have this shape, and the text that they point to is live.
-    pub unsafe fn values<'a>(&self, rows: impl Rows<'a>) -> Result<Vec<ArrayRef>> {
+    pub unsafe fn values<'a>(&self, rows: impl WordRows<'a>) -> Result<Vec<ArrayRef>> {
         let any_null = rows.clone().any(|row| row[..self.values.len().div_ceil(64)].iter().any(|bits| *bits != 0));
         let array = |(index, (ty, at)): (usize, &(DataType, usize))| {
             let valid = || NullBuffer::new(bits(rows.clone(), |row| row[index / 64] >> (index % 64) & 1 == 0));
@@ -110,17 +110,17 @@ impl Shape {
         self.values.iter().enumerate().map(array).collect()
     }
 
-    /// The accumulators of some rows, in their portable types.
+    /// Converts the accumulators of `rows` to arrays of their portable types.
     ///
     /// # Safety
     /// The rows have this shape, and the stores that their accumulators point into are live.
-    pub unsafe fn accumulators<'a>(&self, rows: impl Rows<'a>) -> Result<Vec<ArrayRef>> {
+    pub unsafe fn accumulators<'a>(&self, rows: impl WordRows<'a>) -> Result<Vec<ArrayRef>> {
         let array = |(accumulator, at): &(Accumulator, usize)| {
             let at = self.key_words + at;
             match portable_type(accumulator) {
                 DataType::FixedSizeList(item, size) => {
-                    let own = |row: &[u64]| std::array::from_fn(|word| f64::from_bits(row[at + word]));
-                    let moments: Vec<[f64; MOMENTS]> = rows.clone().map(own).collect();
+                    let moments_of = |row: &[u64]| std::array::from_fn(|word| f64::from_bits(row[at + word]));
+                    let moments: Vec<[f64; MOMENTS]> = rows.clone().map(moments_of).collect();
                     let moments = Arc::new(Float64Array::from(moments.into_flattened()));
                     Ok(Arc::new(FixedSizeListArray::new(item, size, moments, None)) as _)
                 }
@@ -137,16 +137,16 @@ impl Shape {
     }
 }
 
-/// Rows of words that can be gone through once for each column.
-pub(crate) trait Rows<'a>: ExactSizeIterator<Item = &'a [u64]> + Clone {}
-impl<'a, T: ExactSizeIterator<Item = &'a [u64]> + Clone> Rows<'a> for T {}
+/// An iterator over rows of words, which can be repeated for each column.
+pub(crate) trait WordRows<'a>: ExactSizeIterator<Item = &'a [u64]> + Clone {}
+impl<'a, T: ExactSizeIterator<Item = &'a [u64]> + Clone> WordRows<'a> for T {}
 
-/// Collecting them would set each bit in memory by itself, which is several times as slow.
-fn bits<'a>(mut rows: impl Rows<'a>, bit: impl Fn(&[u64]) -> bool) -> BooleanBuffer {
+/// Packs one bit for each row. `Iterator::collect` would set each bit in memory by itself, several times as slowly.
+fn bits<'a>(mut rows: impl WordRows<'a>, bit: impl Fn(&[u64]) -> bool) -> BooleanBuffer {
     BooleanBuffer::collect_bool(rows.len(), |_| rows.next().is_some_and(&bit))
 }
 
-fn fixed<'a>(ty: &DataType, rows: impl Rows<'a>, at: usize, nulls: Option<NullBuffer>) -> ArrayRef {
+fn fixed<'a>(ty: &DataType, rows: impl WordRows<'a>, at: usize, nulls: Option<NullBuffer>) -> ArrayRef {
     macro_rules! array {
         ($type:ty, |$row:ident| $value:expr) => {{
             let values: Vec<_> = rows.map(|$row| $value).collect();

@@ -1,4 +1,4 @@
-//! Adding a row to the accumulators of its group.
+//! Generates the code that adds a row to the accumulators of its group.
 
 use std::mem::{offset_of, size_of};
 
@@ -11,25 +11,25 @@ use tailrace_expr::{Kind, Op};
 use tailrace_plan::job::Step;
 
 use super::value::{Data, Val, register};
-use super::{Generator, MEMORY, Rows};
-use crate::groups::Finder;
+use super::{Generator, MEMORY, RowPositions};
+use crate::finder::Finder;
 use crate::program::Program;
-use crate::runtime::{self, Axis, Context, MAX_AXES};
+use crate::runtime::{self, Axis, LoopContext, MAX_AXES};
 use crate::words::is_text;
 
-/// What stays the same for every row of a call.
+/// The values that stay the same for every row of one call of a grouping loop.
 pub(super) struct OpenGroups {
     pub finder: Finder,
     pub dense: Value,
     /// The base and extent of each key's axis.
     pub axes: Vec<(Value, Value)>,
-    /// If rows whose key fails its guard are put off, where the next one's position goes.
-    pub put_off: Option<Variable>,
-    /// With no keys, the one group lives in registers: the parts of each accumulator.
+    /// The address for the next deferred row's position, if rows whose key fails its guard are deferred.
+    pub deferred: Option<Variable>,
+    /// The parts of each accumulator, if there are no keys and the one group lives in registers.
     registers: Option<Vec<Vec<Variable>>>,
 }
 
-/// The register types of an accumulator's parts, which lie end to end.
+/// Returns the register types of an accumulator's parts, which lie end to end in memory.
 fn parts(accumulator: &Accumulator) -> Vec<Type> {
     match (accumulator.fold, accumulator.result_type()) {
         (Fold::Comoment, _) => vec![F64; 4],
@@ -39,31 +39,35 @@ fn parts(accumulator: &Accumulator) -> Vec<Type> {
 }
 
 impl Generator<'_> {
-    /// Rows whose key fails its guard are hashed by a loop of their own. With no call in it, the first loop keeps all that
-    /// it needs in registers. A row with several matches cannot be put off, since some may have been added.
-    pub(super) fn accumulate_rows(&mut self, rows: Rows, finder: Finder) {
-        let (Program { steps, values: keys, scope, .. }, mut groups) = (self.program, self.open_groups(finder));
+    /// Generates the loops that add `rows` to their groups. Rows whose key fails its guard are deferred to a second
+    /// loop, which hashes them, so the first loop has no call and keeps all that it needs in registers. A row with
+    /// several matches cannot be deferred, since some of them may have been added already.
+    pub(super) fn accumulate_rows(&mut self, rows: RowPositions, finder: Finder) {
+        let Program { steps, values: keys, scope, .. } = self.program;
+        let mut groups = self.open_groups(finder);
         if finder.waits_for_memory() {
-            let is_far = self.field(offset_of!(Context, is_far));
-            self.when(is_far, false, |this| {
+            let exceeds_cache = self.field(offset_of!(LoopContext, exceeds_cache));
+            self.when(exceeds_cache, false, |this| {
                 this.each_result(rows, steps, keys, &mut |this, keys| this.touch(&groups, keys))
             });
         }
         let repeats =
             |step: &Step| matches!(step, Step::Probe { lookup, .. } if scope.lookups[*lookup].most_matches() > 1);
-        let (first, mut has_guard) = (self.field(offset_of!(Context, scratch)), false);
-        groups.put_off = (!steps.iter().any(repeats)).then(|| self.variable(first));
+        let first = self.field(offset_of!(LoopContext, scratch));
+        let mut has_guard = false;
+        groups.deferred = (!steps.iter().any(repeats)).then(|| self.variable(first));
         self.each_result(rows, steps, keys, &mut |this, keys| {
             has_guard = !keys.is_empty() && this.has_slot(&groups, keys);
             this.accumulate(&groups, keys)
         });
-        if let Some(end) = groups.put_off.filter(|_| has_guard) {
-            let (end, first) = (self.b.use_var(end), self.field(offset_of!(Context, scratch)));
+        if let Some(end) = groups.deferred.filter(|_| has_guard) {
+            let (end, first) = (self.b.use_var(end), self.field(offset_of!(LoopContext, scratch)));
             let bytes = self.b.ins().isub(end, first);
             let count = self.b.ins().ushr_imm_u(bytes, 2);
-            self.set_field(offset_of!(Context, missed_rows), count);
+            self.set_field(offset_of!(LoopContext, missed_rows), count);
             groups.finder = Finder::Hashed;
-            // What the first loop has found would otherwise have to outlast this one's calls.
+            // The addresses are loaded again, since the first loop's registers would otherwise have to survive this
+            // one's calls.
             self.find_inputs();
             self.each_result((first, count), steps, keys, &mut |this, keys| this.accumulate(&groups, keys));
         }
@@ -71,9 +75,10 @@ impl Generator<'_> {
     }
 
     fn open_groups(&mut self, finder: Finder) -> OpenGroups {
-        let (dense, program) = (self.field(offset_of!(Context, dense)), self.program);
+        let program = self.program;
+        let dense = self.field(offset_of!(LoopContext, dense));
         let axis = |key: usize| {
-            let axis = offset_of!(Context, axes) + key * size_of::<Axis>();
+            let axis = offset_of!(LoopContext, axes) + key * size_of::<Axis>();
             (self.field(axis + offset_of!(Axis, base)), self.field(axis + offset_of!(Axis, extent)))
         };
         let axes = (0..program.values.len().min(MAX_AXES)).map(axis).collect();
@@ -83,7 +88,7 @@ impl Generator<'_> {
             };
             program.shape.accumulators.iter().map(load).collect()
         });
-        OpenGroups { finder, dense, axes, put_off: None, registers }
+        OpenGroups { finder, dense, axes, deferred: None, registers }
     }
 
     fn close_groups(&mut self, groups: &OpenGroups) {
@@ -93,7 +98,7 @@ impl Generator<'_> {
         }
     }
 
-    /// Evaluates every argument before it touches a group, so that a row which fails leaves no trace.
+    /// Adds the current row to its group. Every argument is evaluated first, so that a row which fails leaves no trace.
     fn accumulate(&mut self, groups: &OpenGroups, keys: &[Val]) {
         let accumulators = &self.program.shape.accumulators;
         let args: Vec<Option<Vec<Val>>> =
@@ -127,7 +132,7 @@ impl Generator<'_> {
         }
     }
 
-    /// An accumulator's arguments; none if no row of this layout changes it.
+    /// Evaluates an accumulator's arguments. Returns `None` if no row of this layout can change the accumulator.
     fn arguments(&mut self, accumulator: &Accumulator) -> Option<Vec<Val>> {
         if let [x, y] = &accumulator.args[..]
             && x == y
@@ -164,7 +169,8 @@ impl Generator<'_> {
                 });
             }
             fold => {
-                let (again, is_float) = (self.b.create_block(), self.type_of(value).is_float());
+                let again = self.b.create_block();
+                let is_float = self.type_of(value).is_float();
                 self.continue_at(again);
                 let before = self.b.ins().atomic_load(I64, MEMORY, address);
                 let state = if is_float { self.float_of(before) } else { before };
@@ -189,7 +195,7 @@ impl Generator<'_> {
         }
     }
 
-    /// An accumulator's state after one more row.
+    /// Returns an accumulator's state after one more row.
     fn fold(&mut self, fold: Fold, state: &[Value], args: &[Val]) -> Vec<Value> {
         let Data::Scalar(value) = args[0].data else {
             let ((address, length), wanted) = (self.text(&args[0]), self.int(if fold == Fold::Min { -1 } else { 1 }));
@@ -222,7 +228,7 @@ impl Generator<'_> {
                     (distance, self.b.ins().fadd(mean, step))
                 };
                 let (distance, mean_x) = moved(value, state[1]);
-                // A variance has one value twice.
+                // A variance passes the same value as both arguments.
                 let mean_y = if args[1].scalar() == value { mean_x } else { moved(args[1].scalar(), state[2]).1 };
                 let remaining = self.b.ins().fsub(args[1].scalar(), mean_y);
                 let product = self.b.ins().fmul(distance, remaining);

@@ -1,4 +1,4 @@
-//! Checked arithmetic. An operation runs on NULL's leftover data too, so it may not trap on any.
+//! Generates checked arithmetic. An operation also runs on the arbitrary data of a NULL, so it may never trap.
 
 use arrow::datatypes::DataType;
 use cranelift_codegen::ir::condcodes::IntCC;
@@ -11,7 +11,7 @@ use super::value::Val;
 use super::{Generator, MEMORY};
 use crate::runtime::{self, DecimalFunction};
 
-/// A result, and whether it is lost to overflow.
+/// A result, and whether it has overflowed, if it can.
 pub(super) type Checked = (Value, Option<Value>);
 
 impl Generator<'_> {
@@ -44,7 +44,8 @@ impl Generator<'_> {
         self.fail_if(overflow, error.hint("CAST the operands to a wider type, such as DECIMAL(38, 0) or DOUBLE"));
     }
 
-    /// Whether an integer or a decimal is outside its type, if the register can hold one that is.
+    /// Returns whether an integer or a decimal is outside the range of `ty`, or `None` if its register cannot hold such
+    /// a value.
     pub(super) fn outside(&mut self, value: Value, ty: &DataType) -> Option<Value> {
         let (low, high) = match (ty, types::integer_range(ty)) {
             (DataType::Decimal128(precision, _), _) => {

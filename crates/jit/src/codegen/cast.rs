@@ -102,7 +102,7 @@ impl Generator<'_> {
         (value, self.either(lost, outside))
     }
 
-    /// From an integer or a decimal with these digits and scale.
+    /// Converts an integer or a decimal of this precision and scale to the type `to`.
     fn exact_to(&mut self, value: Value, (precision, scale): (u8, u8), to: &DataType) -> Checked {
         let Some((to_precision, to_scale)) = types::digits(to) else {
             if *to == Boolean {

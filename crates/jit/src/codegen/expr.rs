@@ -1,4 +1,4 @@
-//! Expressions: logic with three values, comparisons, and the branches that make guards hold.
+//! Generates expressions: three-valued logic, comparisons, and the branches that let a guard protect an operand.
 
 use arrow::datatypes::DataType;
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
@@ -8,7 +8,7 @@ use cranelift_frontend::Variable;
 use tailrace_expr::{Expr, Kind, Op};
 
 use super::value::{Data, Val, register};
-use super::{Generator, Source};
+use super::{Generator, SlotValue};
 use crate::runtime;
 use crate::words::is_text;
 
@@ -26,8 +26,8 @@ impl Generator<'_> {
         let op = match &expr.kind {
             Kind::Column(slot) => {
                 return match self.slots[slot].clone() {
-                    Source::Column(buffers, layout, row) => self.load(&buffers, &layout, row),
-                    Source::Computed(value) => value,
+                    SlotValue::Column(buffers, layout, row) => self.load(&buffers, &layout, row),
+                    SlotValue::Computed(value) => value,
                 };
             }
             Kind::Literal(value) => return self.constant(expr, value),
@@ -56,24 +56,24 @@ impl Generator<'_> {
         }
     }
 
-    /// Whether a value is NULL. A column's value is not loaded for it.
+    /// Returns whether `expr` is NULL, or `None` if it never is. A column's value is not loaded for this.
     pub(super) fn null_of(&mut self, expr: &Expr) -> Option<Value> {
         match expr.as_column().map(|slot| self.slots[&slot].clone()) {
-            Some(Source::Column(buffers, layout, row)) => self.load_null(&buffers, &layout, row),
+            Some(SlotValue::Column(buffers, layout, row)) => self.load_null(&buffers, &layout, row),
             _ => self.expr(expr).null,
         }
     }
 
-    /// Whether a condition is true.
+    /// Returns whether `condition` is true, as opposed to false or NULL.
     pub(super) fn holds(&mut self, condition: &Expr) -> Value {
         let value = self.expr(condition);
         self.and_not(value.scalar(), value.null)
     }
 
-    /// `AND` and `OR` have no branches, except before an operand that can fail.
+    /// Generates `AND` or `OR`. There is no branch, except before an operand that can fail.
     fn connect(&mut self, op: Op, operands: &[Expr]) -> Val {
         let no = self.b.ins().iconst(I8, 0);
-        // Decided: some operand was false, for AND, or true, for OR.
+        // The result is decided once an operand is false, for AND, or true, for OR.
         let (decided, unknown, done) = (self.variable(no), self.variable(no), self.b.create_block());
         let mut nullable = false;
         for operand in operands {
@@ -134,7 +134,7 @@ impl Generator<'_> {
         Choice { parts, null: self.b.declare_var(I8), nullable: false, done: self.b.create_block() }
     }
 
-    /// Ends a branch with its value, and goes on to write the next one.
+    /// Ends a branch with its value, and continues in the next branch, `otherwise`, if there is one.
     fn choose(&mut self, choice: &mut Choice, value: Val, otherwise: Option<Block>) {
         let parts = match value.data {
             Data::Scalar(scalar) => vec![scalar],

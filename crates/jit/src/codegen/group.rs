@@ -1,4 +1,4 @@
-//! Finding a row's group, in the way of a [`Finder`]. A key that fails that way's guard is hashed whole.
+//! Generates the search for a row's group, as a [`Finder`] prescribes. A key that fails its guard is hashed whole.
 
 use std::mem::offset_of;
 
@@ -10,14 +10,14 @@ use super::accumulators::OpenGroups;
 use super::hash::SEED;
 use super::value::{Data, Val};
 use super::{Generator, MEMORY};
-use crate::groups::{Finder, is_axis};
-use crate::runtime::{Context, MAX_AXES};
+use crate::finder::{Finder, is_axis};
+use crate::runtime::{LoopContext, MAX_AXES};
 
-/// The entries of a table of slots that a key may have.
+/// The most entries of a table of slots that are tried for one key.
 const MOST_PROBES: i64 = 16;
 
 impl Generator<'_> {
-    /// Whether such keys are first sought by their slot.
+    /// Returns true if these keys are first sought by their slot.
     pub(super) fn has_slot(&self, groups: &OpenGroups, keys: &[Val]) -> bool {
         let has_axis = |(key, (ty, _)): (&Val, &(_, _))| is_axis(ty) || matches!(key.data, Data::Coded(..));
         groups.finder != Finder::Hashed
@@ -25,7 +25,7 @@ impl Generator<'_> {
             && keys.iter().zip(&self.program.shape.values).all(has_axis)
     }
 
-    /// Goes on with the address of the accumulators of the group of `keys`, unless the row is put off.
+    /// Returns the address of the accumulators of the group of `keys`, or defers the row.
     pub(super) fn group(&mut self, groups: &OpenGroups, keys: &[Val]) -> Value {
         let shape = &self.program.shape;
         if !self.has_slot(groups, keys) {
@@ -41,28 +41,28 @@ impl Generator<'_> {
         self.b.ins().jump(found, &[]);
 
         self.b.switch_to_block(missed);
-        if let Some(end) = groups.put_off {
+        if let Some(end) = groups.deferred {
             let at = self.b.use_var(end);
             self.b.ins().istore32(MEMORY, self.position, at, 0);
             let after = self.b.ins().iadd_imm_s(at, 4);
             self.b.def_var(end, after);
             self.b.ins().jump(self.next, &[]);
         } else {
-            let rows = self.field(offset_of!(Context, missed_rows));
+            let rows = self.field(offset_of!(LoopContext, missed_rows));
             let rows = self.b.ins().iadd_imm_s(rows, 1);
-            self.set_field(offset_of!(Context, missed_rows), rows);
+            self.set_field(offset_of!(LoopContext, missed_rows), rows);
             let address = self.hashed(keys);
             self.b.def_var(accumulators, address);
             self.b.ins().jump(found, &[]);
         }
-        // Out of line, so that the usual path falls straight through.
+        // The miss is moved out of line, so that the usual path falls straight through.
         let after_missed = self.b.func.layout.blocks().skip_while(|block| *block != missed).collect::<Vec<_>>();
         after_missed.into_iter().for_each(|block| self.b.set_cold_block(block));
         self.b.switch_to_block(found);
         self.b.use_var(accumulators)
     }
 
-    /// Goes on with the keys' places on their axes as one number, or goes to `missed`.
+    /// Returns the slot that the keys' offsets on their axes make, or jumps to `missed`.
     fn slot(&mut self, groups: &OpenGroups, keys: &[Val], missed: Block) -> Value {
         let mut slot = self.int(0);
         for (index, (key, (base, extent))) in keys.iter().zip(&groups.axes).enumerate() {
@@ -71,18 +71,18 @@ impl Generator<'_> {
             }
             let value = match key.data {
                 Data::Coded(code, _) => {
-                    let positions = self.field(offset_of!(Context, positions) + 8 * index);
+                    let positions = self.field(offset_of!(LoopContext, positions) + 8 * index);
                     let at = self.element(positions, code, 4);
                     self.b.ins().uload32(MEMORY, at, 0)
                 }
                 _ if self.type_of(key.scalar()) == I64 => key.scalar(),
                 _ => self.b.ins().uextend(I64, key.scalar()),
             };
-            let place = self.b.ins().isub(value, *base);
-            let within = self.b.ins().icmp(IntCC::UnsignedLessThan, place, *extent);
+            let offset = self.b.ins().isub(value, *base);
+            let within = self.b.ins().icmp(IntCC::UnsignedLessThan, offset, *extent);
             self.unless(within, missed);
             let before = self.b.ins().imul(slot, *extent);
-            slot = self.b.ins().iadd(before, place);
+            slot = self.b.ins().iadd(before, offset);
         }
         slot
     }
@@ -93,8 +93,8 @@ impl Generator<'_> {
         self.b.ins().iadd_imm_s(entry, 8 * self.program.shape.key_words as i64)
     }
 
-    /// Reads where the group of `keys` most likely is. A loop of only this waits for many rows' groups
-    /// at once, where one with a search or an atomic instruction would wait for each in turn.
+    /// Loads the address at which the group of `keys` most likely is. A loop that does only this waits for many rows'
+    /// groups at once, where one with a search or an atomic instruction would wait for each in turn.
     pub(super) fn touch(&mut self, groups: &OpenGroups, keys: &[Val]) {
         let slot = self.slot(groups, keys, self.next);
         let address = if groups.finder.hashes_slots() {
@@ -103,11 +103,11 @@ impl Generator<'_> {
         } else {
             self.element(groups.dense, slot, 8 * self.program.shape.accumulator_words())
         };
-        // No compiler drops an atomic load, and on its own it is as cheap as any.
+        // The load is atomic so that it is not optimised away. It costs no more than a plain one.
         self.b.ins().atomic_load(I64, MEMORY, address);
     }
 
-    /// A slot's key in a table of slots, and where the search for it starts.
+    /// Returns a slot's key in a table of slots, and the position at which the search for it starts.
     fn first_position(&mut self, slot: Value) -> (Value, Value) {
         let (key, seed) = (self.b.ins().iadd_imm_s(slot, 1), self.int(*SEED));
         // One round would leave keys that are evenly spaced in long runs.
@@ -117,13 +117,13 @@ impl Generator<'_> {
     }
 
     fn slot_entry(&mut self, groups: &OpenGroups, position: Value) -> Value {
-        let mask = self.field(offset_of!(Context, dense_mask));
+        let mask = self.field(offset_of!(LoopContext, dense_mask));
         let within = self.b.ins().band(position, mask);
         self.element(groups.dense, within, 8 * (1 + self.program.shape.accumulator_words()))
     }
 
-    /// Goes on with the accumulators for `slot` in a table of slots, or goes to `full`. An entry is one more
-    /// than its slot, or zero while it is free, and then its accumulators.
+    /// Returns the address of the accumulators for `slot` in a table of slots, or jumps to `full`. An entry is one word
+    /// that holds the slot plus one, or zero while the entry is free, followed by the accumulators.
     fn claim(&mut self, groups: &OpenGroups, slot: Value, full: Block) -> Value {
         let (key, first) = self.first_position(slot);
         let [top, other, found] = [(); 3].map(|()| self.b.create_block());
@@ -133,11 +133,11 @@ impl Generator<'_> {
         let position = self.b.use_var(cursor);
         let entry = self.slot_entry(groups, position);
         let there = self.b.ins().atomic_load(I64, MEMORY, entry);
-        let is_own = self.b.ins().icmp(IntCC::Equal, there, key);
-        self.leave_if(is_own, found);
+        let is_match = self.b.ins().icmp(IntCC::Equal, there, key);
+        self.leave_if(is_match, found);
         self.leave_if(there, other);
         if groups.finder.is_shared() {
-            // Whoever has it after this, a second look tells.
+            // Another worker may win the entry, so it is read again after the exchange.
             self.b.ins().atomic_cas(MEMORY, entry, there, key);
             self.b.ins().jump(top, &[]);
         } else {

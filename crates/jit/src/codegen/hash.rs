@@ -1,4 +1,4 @@
-//! Hashing a key and searching a [`HashTable`](tailrace_kernels::HashTable) for it, inline.
+//! Generates the inline code that hashes a key and searches a [`HashTable`](tailrace_kernels::HashTable) for it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::mem::offset_of;
@@ -10,22 +10,22 @@ use cranelift_codegen::ir::{Block, InstBuilder, Value};
 
 use super::value::Val;
 use super::{Generator, MEMORY};
-use crate::runtime::{self, Context};
-use crate::words::{Shape, is_text};
+use crate::runtime::{self, LoopContext};
+use crate::words::{RowLayout, is_text};
 
-/// Differs from run to run, so that no input collides every time.
+/// The seed of every hash. It differs from run to run, so that no input collides every time.
 pub(super) static SEED: LazyLock<i64> = LazyLock::new(|| RandomState::new().hash_one(0) as i64);
 
 /// A key's words and their hash.
-pub(super) struct Key {
+pub(super) struct HashedKey {
     words: Vec<Value>,
-    /// Where each text's length is; its address and head follow.
+    /// The index of each text's length among the words. Its address and its first bytes follow.
     texts: Vec<usize>,
     pub hash: Value,
 }
 
 /// A table's index, the mask of a position in it, and its entries.
-pub(super) struct Table {
+pub(super) struct HashTableAddresses {
     pub index: Value,
     pub mask: Value,
     pub entries: Value,
@@ -33,7 +33,7 @@ pub(super) struct Table {
 }
 
 impl Generator<'_> {
-    pub(super) fn key(&mut self, values: &[Val], shape: &Shape) -> Key {
+    pub(super) fn key(&mut self, values: &[Val], shape: &RowLayout) -> HashedKey {
         let values: Vec<Val> = values.iter().map(|value| self.normalised(value)).collect();
         let words = self.row_words(&values);
         let texts: Vec<usize> = shape.values.iter().filter(|(ty, _)| is_text(ty)).map(|(_, at)| *at).collect();
@@ -51,18 +51,18 @@ impl Generator<'_> {
             });
             hash = self.b.use_var(running);
         }
-        Key { words, texts, hash }
+        HashedKey { words, texts, hash }
     }
 
-    /// Folds the 128-bit product with a constant.
+    /// Mixes a word into a hash, by folding the halves of a 128-bit product with a constant.
     pub(super) fn mix(&mut self, hash: Value, word: Value) -> Value {
         let (mixed, factor) = (self.b.ins().bxor(hash, word), self.int(0x9e37_79b9_7f4a_7c15_u64 as i64));
         let (lower, upper) = (self.b.ins().imul(mixed, factor), self.b.ins().umulhi(mixed, factor));
         self.b.ins().bxor(lower, upper)
     }
 
-    /// Goes on with the number of the key's entry, or goes to `absent`.
-    pub(super) fn find(&mut self, key: &Key, table: &Table, absent: Block) -> Value {
+    /// Returns the number of the key's entry, or jumps to `absent`.
+    pub(super) fn find(&mut self, key: &HashedKey, table: &HashTableAddresses, absent: Block) -> Value {
         let tag = self.b.ins().ushr_imm_u(key.hash, 32);
         let (cursor, top, other) = (self.variable(tag), self.b.create_block(), self.b.create_block());
         self.b.ins().jump(top, &[]);
@@ -99,15 +99,15 @@ impl Generator<'_> {
         id
     }
 
-    /// The number of the entry for `values` in the context's table, which gets one if it has none.
+    /// Returns the number of the entry for `values` in the context's table, and inserts the entry if it is missing.
     pub(super) fn find_or_insert(&mut self, values: &[Val]) -> Value {
         let shape = &self.program.shape;
         let key = self.key(values, shape);
         let [index, mask, entries] =
-            [offset_of!(Context, index), offset_of!(Context, index_mask), offset_of!(Context, entries)]
+            [offset_of!(LoopContext, index), offset_of!(LoopContext, index_mask), offset_of!(LoopContext, entries)]
                 .map(|offset| self.field(offset));
         let (absent, done) = (self.b.create_block(), self.b.create_block());
-        let found = self.find(&key, &Table { index, mask, entries, width: shape.width() }, absent);
+        let found = self.find(&key, &HashTableAddresses { index, mask, entries, width: shape.width() }, absent);
         let id = self.variable(found);
         self.b.ins().jump(done, &[]);
 
@@ -127,9 +127,9 @@ impl Generator<'_> {
         self.b.use_var(id)
     }
 
-    /// The address of an entry of the context's table.
+    /// Returns the address of an entry of the context's table.
     pub(super) fn entry(&mut self, id: Value) -> Value {
-        let entries = self.field(offset_of!(Context, entries));
+        let entries = self.field(offset_of!(LoopContext, entries));
         self.element(entries, id, 8 * self.program.shape.width())
     }
 }

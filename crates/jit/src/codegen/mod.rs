@@ -1,6 +1,6 @@
-//! Writes a [`Program`] in Cranelift's IR: a loop over the selected rows, with the steps nested
-//! inside it. Others before it may fetch what it will need, and one after it may take its rare rows.
-//! Integers are 64 bits wide in registers, whatever their type.
+//! Translates a [`Program`] to Cranelift's IR: a loop over the selected rows, with the steps nested inside it. A loop
+//! before it may prefetch, and a loop after it may handle the rows that it deferred. Integers are 64 bits wide in
+//! registers, whatever their type.
 
 mod accumulators;
 mod arithmetic;
@@ -8,10 +8,10 @@ mod cast;
 mod expr;
 mod group;
 mod hash;
+mod prefetch;
 mod probe;
 mod text;
 mod value;
-mod warm;
 
 use std::collections::HashMap;
 use std::mem::offset_of;
@@ -26,21 +26,21 @@ use tailrace_expr::Expr;
 use tailrace_plan::job::{Slot, Step};
 
 use self::value::{Buffers, Val};
-use crate::column::Layout;
-use crate::program::{Ending, Program};
-use crate::runtime::{self, Context};
+use crate::column::ColumnLayout;
+use crate::program::{LoopOutput, Program};
+use crate::runtime::{self, LoopContext};
 
-/// Memory that is known to be there. Text is read at any alignment.
+/// The flags of an access that cannot trap. It may be unaligned, since text is read at any address.
 const MEMORY: MemFlagsData = MemFlagsData::new().with_notrap();
 
-/// The address of some positions in a chunk, and their number.
-type Rows = (Value, Value);
+/// The address of an array of row positions in a chunk, and its length.
+type RowPositions = (Value, Value);
 
 /// Where a slot's value is found.
 #[derive(Clone)]
-enum Source {
-    /// In a row of a column; it is loaded where it is used.
-    Column(Buffers, Layout, Value),
+enum SlotValue {
+    /// The value is in a row of a column, and is loaded where it is used.
+    Column(Buffers, ColumnLayout, Value),
     Computed(Val),
 }
 
@@ -49,23 +49,23 @@ struct Generator<'a> {
     program: &'a Program,
     names: Vec<String>,
     context: Value,
-    /// Those of the program's inputs.
-    layouts: &'a [Layout],
+    /// The layouts of the program's inputs.
+    layouts: &'a [ColumnLayout],
     inputs: Vec<Buffers>,
     /// The current row's position in its chunk.
     position: Value,
-    /// Where to go when the current row, or its current match, is done with.
+    /// The block to jump to when the current row, or its current match, is finished.
     next: Block,
-    slots: HashMap<Slot, Source>,
-    /// The current row of each look-up table.
+    slots: HashMap<Slot, SlotValue>,
+    /// The current match in each lookup table.
     matches: HashMap<usize, Value>,
     errors: Vec<Error>,
 }
 
-/// Fills `function`, which takes a [`Context`]. Returns the errors that its failures stand for.
+/// Fills `function`, which takes a [`LoopContext`]. Returns the errors that its failures stand for.
 pub(crate) fn generate(
     program: &Program,
-    layouts: &[Layout],
+    layouts: &[ColumnLayout],
     function: &mut Function,
     target: TargetFrontendConfig,
 ) -> Vec<Error> {
@@ -101,12 +101,12 @@ impl Generator<'_> {
     fn whole_function(&mut self) {
         let program = self.program;
         let base = self.find_inputs();
-        let rows = (self.field(offset_of!(Context, selection)), self.field(offset_of!(Context, count)));
-        self.warm_first_search(rows);
-        match &program.ending {
-            Ending::Accumulate(finder) => self.accumulate_rows(rows, *finder),
-            Ending::Emit(lookups) => self.writing(|this, out| this.emit_rows(rows, base, lookups, out)),
-            Ending::Identify => self.writing(|this, out| {
+        let rows = (self.field(offset_of!(LoopContext, selection)), self.field(offset_of!(LoopContext, count)));
+        self.prefetch_first_search(rows);
+        match &program.output {
+            LoopOutput::Accumulate(finder) => self.accumulate_rows(rows, *finder),
+            LoopOutput::Emit(lookups) => self.writing(|this, out| this.emit_rows(rows, base, lookups, out)),
+            LoopOutput::Identify => self.writing(|this, out| {
                 this.each_result(rows, &program.steps, &program.values, &mut |this, keys| {
                     let id = this.find_or_insert(keys);
                     this.write(out, &[id], None);
@@ -116,26 +116,27 @@ impl Generator<'_> {
         self.b.ins().return_(&[]);
     }
 
-    /// Reads where the chunk's columns are. Gives its first row.
+    /// Loads the addresses of the chunk's columns. Returns the number of the chunk's first row.
     fn find_inputs(&mut self) -> Value {
-        let (columns, base) = (self.field(offset_of!(Context, columns)), self.field(offset_of!(Context, base)));
+        let (columns, base) = (self.field(offset_of!(LoopContext, columns)), self.field(offset_of!(LoopContext, base)));
         let layouts = self.layouts.iter().enumerate();
         self.inputs = layouts.map(|(at, layout)| self.buffers(columns, at, layout, base)).collect();
         base
     }
 
-    /// Gives `body` the place of the next row in the output buffer, to move on.
+    /// Calls `body` with a variable that holds the address of the next output row, which `body` advances.
     fn writing(&mut self, body: impl FnOnce(&mut Self, Variable)) {
-        let out = self.field(offset_of!(Context, out));
+        let out = self.field(offset_of!(LoopContext, out));
         let out = self.variable(out);
         body(self, out);
         let out = self.b.use_var(out);
-        self.set_field(offset_of!(Context, out), out);
+        self.set_field(offset_of!(LoopContext, out), out);
     }
 
-    fn emit_rows(&mut self, rows: Rows, base: Value, lookups: &[usize], out: Variable) {
+    fn emit_rows(&mut self, rows: RowPositions, base: Value, lookups: &[usize], out: Variable) {
         let program = self.program;
-        // Where a row is no more than its number, a last filter takes no branch: it decides whether the row stays.
+        // If an output row is only its number, a final filter takes no branch: it decides whether the written row is
+        // kept.
         let (steps, last) = match program.steps.split_last() {
             Some((Step::Filter(last), steps)) if program.values.is_empty() => (steps, Some(last)),
             _ => (&program.steps[..], None),
@@ -148,21 +149,27 @@ impl Generator<'_> {
         });
     }
 
-    /// A loop that gives `ending` the `values` of each row that gets through `steps`.
-    fn each_result(&mut self, rows: Rows, steps: &[Step], values: &[Expr], ending: &mut dyn FnMut(&mut Self, &[Val])) {
+    /// Generates a loop that calls `output` with the `values` of each row that passes `steps`.
+    fn each_result(
+        &mut self,
+        rows: RowPositions,
+        steps: &[Step],
+        values: &[Expr],
+        output: &mut dyn FnMut(&mut Self, &[Val]),
+    ) {
         self.each_row(rows, |this| {
             for ((slot, layout), buffers) in this.program.inputs.iter().zip(this.layouts).zip(&this.inputs) {
-                this.slots.insert(*slot, Source::Column(*buffers, layout.clone(), this.position));
+                this.slots.insert(*slot, SlotValue::Column(*buffers, layout.clone(), this.position));
             }
             this.steps(steps, &mut |this| {
                 let values: Vec<Val> = values.iter().map(|value| this.expr(value)).collect();
-                ending(this, &values)
+                output(this, &values)
             })
         })
     }
 
-    /// `body` ends by going to what comes next.
-    fn each_row(&mut self, (first, count): Rows, body: impl FnOnce(&mut Self)) {
+    /// Generates a loop over the rows. `body` must end with a jump to `self.next`.
+    fn each_row(&mut self, (first, count): RowPositions, body: impl FnOnce(&mut Self)) {
         let (end, cursor) = (self.element(first, count, 4), self.variable(first));
         let [top, next_row, done] = [(); 3].map(|()| self.b.create_block());
         self.b.ins().brif(count, top, &[], done, &[]);
@@ -180,13 +187,13 @@ impl Generator<'_> {
         self.b.switch_to_block(done);
     }
 
-    /// The steps, then the ending, then a jump to what comes next.
-    fn steps(&mut self, steps: &[Step], ending: &mut dyn FnMut(&mut Self)) {
+    /// Generates the steps, then `output`, and then a jump to the next row or match.
+    fn steps(&mut self, steps: &[Step], output: &mut dyn FnMut(&mut Self)) {
         for (index, step) in steps.iter().enumerate() {
             match step {
                 Step::Compute(slot, expr) => {
                     let value = self.expr(expr);
-                    self.slots.insert(*slot, Source::Computed(value));
+                    self.slots.insert(*slot, SlotValue::Computed(value));
                 }
                 Step::Filter(condition) => {
                     let passes = self.holds(condition);
@@ -194,26 +201,27 @@ impl Generator<'_> {
                 }
                 Step::Probe { lookup, keys, outer } => {
                     return self
-                        .probe(*lookup, keys, outer.as_ref(), &mut |this| this.steps(&steps[index + 1..], ending));
+                        .probe(*lookup, keys, outer.as_ref(), &mut |this| this.steps(&steps[index + 1..], output));
                 }
             }
         }
-        ending(self);
+        output(self);
         self.b.ins().jump(self.next, &[]);
     }
 
-    /// Appends a row to the output buffer, if it `stays`. The caller made room for one for each selected row.
+    /// Appends a row to the output buffer, unless `stays` is false. The caller has reserved one row for each selected
+    /// row, so only a loop that probes has to grow the buffer.
     fn write(&mut self, out: Variable, words: &[Value], stays: Option<Value>) {
         let bytes = 8 * words.len() as i64;
         if self.program.steps.iter().any(|step| matches!(step, Step::Probe { .. })) {
-            let (at, end) = (self.b.use_var(out), self.field(offset_of!(Context, out_end)));
+            let (at, end) = (self.b.use_var(out), self.field(offset_of!(LoopContext, out_end)));
             let room = self.b.ins().isub(end, at);
             let full = self.b.ins().icmp_imm_s(IntCC::SignedLessThan, room, bytes);
             self.when(full, true, |this| {
-                this.set_field(offset_of!(Context, out), at);
+                this.set_field(offset_of!(LoopContext, out), at);
                 let count = this.int(words.len() as i64);
                 this.call(runtime::grow as *const (), &[this.context, count]);
-                let at = this.field(offset_of!(Context, out));
+                let at = this.field(offset_of!(LoopContext, out));
                 this.b.def_var(out, at);
             });
         }
@@ -226,36 +234,36 @@ impl Generator<'_> {
         self.b.def_var(out, after);
     }
 
-    /// If `condition` holds, notes the error against the row and leaves the row.
+    /// If `condition` holds, records the error against the current row and skips the rest of that row.
     fn fail_if(&mut self, condition: Value, error: Error) {
         self.errors.push(error);
         let (failed, fine) = (self.b.create_block(), self.b.create_block());
         self.b.set_cold_block(failed);
         self.b.ins().brif(condition, failed, &[], fine, &[]);
         self.b.switch_to_block(failed);
-        let failures = self.field(offset_of!(Context, failures));
+        let failures = self.field(offset_of!(LoopContext, failures));
         let (at, code) = (self.element(failures, self.position, 4), self.b.ins().iconst(I32, self.errors.len() as i64));
         self.b.ins().store(MEMORY, code, at, 0);
-        self.set_field(offset_of!(Context, failed), at);
+        self.set_field(offset_of!(LoopContext, failed), at);
         self.b.ins().jump(self.next, &[]);
         self.b.switch_to_block(fine);
     }
 
-    /// Goes on if `condition` holds, and to `otherwise` if not.
+    /// Continues if `condition` holds, and jumps to `otherwise` if not.
     fn unless(&mut self, condition: Value, otherwise: Block) {
         let then = self.b.create_block();
         self.b.ins().brif(condition, then, &[], otherwise, &[]);
         self.b.switch_to_block(then);
     }
 
-    /// Goes to `target` if `condition` holds, and on if not.
+    /// Jumps to `target` if `condition` holds, and continues if not.
     fn leave_if(&mut self, condition: Value, target: Block) {
         let otherwise = self.b.create_block();
         self.b.ins().brif(condition, target, &[], otherwise, &[]);
         self.b.switch_to_block(otherwise);
     }
 
-    /// Does `body` if `condition` holds.
+    /// Runs `body` if `condition` holds. A `rare` body is moved out of line.
     fn when(&mut self, condition: Value, rare: bool, body: impl FnOnce(&mut Self)) {
         let after = self.b.create_block();
         self.unless(condition, after);
@@ -295,7 +303,7 @@ impl Generator<'_> {
         self.b.ins().iconst(I64, value)
     }
 
-    /// The address of `array[index]`.
+    /// Returns the address of `array[index]`.
     fn element(&mut self, array: Value, index: Value, size_bytes: usize) -> Value {
         let offset = self.b.ins().imul_imm_s(index, size_bytes as i64);
         self.b.ins().iadd(array, offset)

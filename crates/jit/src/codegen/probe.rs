@@ -1,17 +1,17 @@
-//! Probing a [`LookupTable`], whose addresses are constants in the code.
+//! Generates the probe of a [`LookupTable`], whose addresses are constants in the code.
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::{Block, InstBuilder, Value};
 use tailrace_expr::Expr;
 
-use super::hash::Table;
+use super::hash::HashTableAddresses;
 use super::value::Val;
-use super::{Generator, MEMORY, Source};
-use crate::column::Layout;
-use crate::lookup::{Index, LookupTable};
+use super::{Generator, MEMORY, SlotValue};
+use crate::column::ColumnLayout;
+use crate::lookup::{KeyIndex, LookupTable};
 
 impl Generator<'_> {
-    /// Does `rest` for each match. For a left join, `outer` is the rest of the condition.
+    /// Generates a probe that runs `rest` for each match. For a left join, `outer` is the rest of the join condition.
     pub(super) fn probe(
         &mut self,
         lookup: usize,
@@ -28,7 +28,7 @@ impl Generator<'_> {
             return rest(self);
         }
 
-        // The matches are the rows from `cursor` to `end`, which is none until the key is found.
+        // The matches are the rows from `cursor` to `end`, a range that is empty until the key is found.
         let zero = self.int(0);
         let (cursor, end, unmatched) = (self.variable(zero), self.variable(zero), self.variable(self.context));
         let (top, exhausted, joined) = (self.b.create_block(), self.b.create_block(), self.b.create_block());
@@ -76,39 +76,39 @@ impl Generator<'_> {
         rest(self);
     }
 
-    /// Goes on with the number of a key, or goes to `absent`.
+    /// Returns the number of a key, or jumps to `absent` if the table does not have the key.
     fn number(&mut self, table: &LookupTable, keys: &[Val], absent: Block) -> Value {
         if let Some(null) = keys.iter().fold(None, |null, key| self.either(null, key.null)) {
             self.leave_if(null, absent);
         }
         let keys: Vec<Val> = keys.iter().map(|key| Val { null: None, ..*key }).collect();
         match &table.index {
-            Index::Dense(axis) => {
+            KeyIndex::Dense(axis) => {
                 let number = self.b.ins().iadd_imm_s(keys[0].scalar(), axis.base.wrapping_neg());
                 let within = self.b.ins().icmp_imm_u(IntCC::UnsignedLessThan, number, axis.extent as i64);
                 self.unless(within, absent);
                 number
             }
-            Index::Hashed(_) if keys.is_empty() => self.int(0),
-            Index::Hashed(known) => {
-                let (hashed, shape) = (&known.store.table, &known.program.shape);
+            KeyIndex::Hashed(..) if keys.is_empty() => self.int(0),
+            KeyIndex::Hashed(store, shape) => {
+                let hashed = &store.table;
                 let key = self.key(&keys, shape);
                 let [index, mask, entries] =
                     [hashed.index().as_ptr() as usize, hashed.index().len() - 1, hashed.entries().as_ptr() as usize]
                         .map(|word| self.int(word as i64));
-                self.find(&key, &Table { index, mask, entries, width: shape.width() }, absent)
+                self.find(&key, &HashTableAddresses { index, mask, entries, width: shape.width() }, absent)
             }
         }
     }
 
-    /// Makes a table's slots stand for one of its rows.
+    /// Makes the table's slots refer to its row `row`.
     fn enter_row(&mut self, lookup: usize, row: Value, may_be_null_row: bool) {
         let table = &self.program.scope.lookups[lookup];
         self.matches.insert(lookup, row);
         for (slot, column) in table.slots.iter().zip(&table.columns) {
             let nullable = may_be_null_row || column.array.logical_null_count() > 1;
-            let layout = Layout { stored: column.array.data_type().clone(), nullable };
-            let source = Source::Column(self.constant_buffers(&column.addresses), layout, row);
+            let layout = ColumnLayout { stored: column.array.data_type().clone(), nullable };
+            let source = SlotValue::Column(self.constant_buffers(&column.addresses), layout, row);
             self.slots.insert(*slot, source);
         }
     }

@@ -1,4 +1,4 @@
-//! Text a word at a time, without reading past its end.
+//! Generates code that reads text a word at a time, and never past its end.
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I8, I64};
@@ -7,7 +7,8 @@ use cranelift_codegen::ir::{Block, InstBuilder, Value};
 use super::{Generator, MEMORY};
 
 impl Generator<'_> {
-    /// A word that, with the length, settles the first eight bytes. Short loads may overlap.
+    /// Returns a word that, together with the length, determines the text's first eight bytes. The loads of a shorter
+    /// text may overlap.
     pub(super) fn head(&mut self, address: Value, length: Value) -> Value {
         let zero = self.int(0);
         let (head, done) = (self.variable(zero), self.b.create_block());
@@ -61,13 +62,13 @@ impl Generator<'_> {
         self.b.ins().load(I64, MEMORY, at, 0)
     }
 
-    /// Goes to `differ` unless two words are equal.
+    /// Jumps to `differ` unless two words are equal.
     pub(super) fn require_equal(&mut self, a: Value, b: Value, differ: Block) {
         let same = self.b.ins().icmp(IntCC::Equal, a, b);
         self.unless(same, differ);
     }
 
-    /// Goes to `differ` unless two texts of one length are equal after their heads.
+    /// Jumps to `differ` unless two texts of one length are equal after their first eight bytes.
     pub(super) fn require_equal_tails(&mut self, a: Value, b: Value, length: Value, differ: Block) {
         self.each_tail_word(length, |this, offset| {
             let (a, b) = (this.word_at(a, offset), this.word_at(b, offset));

@@ -10,14 +10,14 @@ use tailrace_common::types;
 use tailrace_expr::{Expr, ScalarValue};
 
 use super::{Generator, MEMORY};
-use crate::column::{Addresses, Layout};
+use crate::column::{Addresses, ColumnLayout};
 use crate::words::is_text;
 
-/// A value. Where it is NULL its data is anything, but text can still be read.
+/// A SQL value in registers. If it is NULL its data is arbitrary, but text can still be read safely.
 #[derive(Clone, Copy)]
 pub(super) struct Val {
     pub data: Data,
-    /// 1 if it is NULL; absent if it never is.
+    /// Is 1 if the value is NULL. It is `None` if the value can never be NULL.
     pub null: Option<Value>,
 }
 
@@ -29,7 +29,7 @@ pub(super) enum Data {
     Text(Value, Value),
     /// A code in a dictionary, which is read only if the text is needed.
     Coded(Value, Buffers),
-    /// A ROW or an ARRAY, of which only NULL can be told.
+    /// A ROW or an ARRAY, which compiled code can only test for NULL.
     Opaque,
 }
 
@@ -57,7 +57,7 @@ pub(super) struct Buffers {
     bytes: Value,
 }
 
-/// The register type of a SQL type that is not text.
+/// Returns the register type of a SQL type that is not text.
 pub(super) fn register(ty: &DataType) -> Type {
     match ty {
         DataType::Boolean => I8,
@@ -69,8 +69,8 @@ pub(super) fn register(ty: &DataType) -> Type {
 }
 
 impl Generator<'_> {
-    /// The buffers of the batch's column number `at`, moved on by `base` rows.
-    pub(super) fn buffers(&mut self, columns: Value, at: usize, layout: &Layout, base: Value) -> Buffers {
+    /// Loads the buffers of the batch's column number `at`, advanced by `base` rows.
+    pub(super) fn buffers(&mut self, columns: Value, at: usize, layout: &ColumnLayout, base: Value) -> Buffers {
         let flags = MEMORY.with_readonly().with_can_move();
         let mut field =
             |offset: usize| self.b.ins().load(I64, flags, columns, (at * size_of::<Addresses>() + offset) as i32);
@@ -96,7 +96,7 @@ impl Generator<'_> {
         if size_bytes == 0 { array } else { self.element(array, rows, size_bytes) }
     }
 
-    /// The buffers of a column that outlives the code.
+    /// Returns the buffers of a column that outlives the code, as constants.
     pub(super) fn constant_buffers(&mut self, addresses: &Addresses) -> Buffers {
         Buffers {
             values: self.int(addresses.values as i64),
@@ -108,13 +108,13 @@ impl Generator<'_> {
         }
     }
 
-    /// Whether a column's row is NULL.
-    pub(super) fn load_null(&mut self, buffers: &Buffers, layout: &Layout, row: Value) -> Option<Value> {
+    /// Loads whether a column is NULL in `row`. Returns `None` if the column has no NULLs.
+    pub(super) fn load_null(&mut self, buffers: &Buffers, layout: &ColumnLayout, row: Value) -> Option<Value> {
         let valid = layout.nullable.then(|| self.bit(buffers.validity, buffers.first_validity_bit, row))?;
         Some(self.not(valid))
     }
 
-    pub(super) fn load(&mut self, buffers: &Buffers, layout: &Layout, row: Value) -> Val {
+    pub(super) fn load(&mut self, buffers: &Buffers, layout: &ColumnLayout, row: Value) -> Val {
         let null = self.load_null(buffers, layout, row);
         let data = match &layout.stored {
             DataType::Boolean => Data::Scalar(self.bit(buffers.values, buffers.first_value_bit, row)),
@@ -157,7 +157,7 @@ impl Generator<'_> {
         (self.b.ins().iadd(buffers.bytes, start), self.b.ins().isub(end, start))
     }
 
-    /// The address and length of a text.
+    /// Returns the address and length of a text.
     pub(super) fn text(&mut self, value: &Val) -> (Value, Value) {
         match value.data {
             Data::Text(address, length) => (address, length),
@@ -166,7 +166,7 @@ impl Generator<'_> {
         }
     }
 
-    /// A constant. Its text stays in the program, which outlives the code.
+    /// Generates a constant. Its text stays in the program, which outlives the code.
     pub(super) fn constant(&mut self, expr: &Expr, value: &ScalarValue) -> Val {
         let null = value.is_null().then(|| self.b.ins().iconst(I8, 1));
         let mut text = |bytes: Option<&[u8]>| {
@@ -196,7 +196,8 @@ impl Generator<'_> {
         self.b.ins().iconcat(lower, upper)
     }
 
-    /// Cranelift would turn a 128-bit `select` into `smin` or `smax`, for which it has no code.
+    /// Selects `a` or `b`. A 128-bit value is selected in halves, since Cranelift would turn its `select` into `smin`
+    /// or `smax`, for which it has no code.
     pub(super) fn select(&mut self, condition: Value, a: Value, b: Value) -> Value {
         if self.type_of(a) != I128 {
             return self.b.ins().select(condition, a, b);
@@ -214,7 +215,7 @@ impl Generator<'_> {
         a.zip(b).map(|(a, b)| self.b.ins().bor(a, b)).or(a).or(b)
     }
 
-    /// `truth`, and not NULL.
+    /// Returns `truth && !null`.
     pub(super) fn and_not(&mut self, truth: Value, null: Option<Value>) -> Value {
         null.map_or(truth, |null| {
             let valid = self.not(null);
@@ -239,7 +240,7 @@ impl Generator<'_> {
         self.b.ins().bitcast(F64, MemFlagsData::new(), bits)
     }
 
-    /// A key in which equal values have equal bits: one zero, and one NaN.
+    /// Returns the key with -0.0 as 0.0 and every NaN as one NaN, so that equal values have equal bits.
     pub(super) fn normalised(&mut self, key: &Val) -> Val {
         let Data::Scalar(value) = key.data else { return *key };
         let (zero, nan) = match self.type_of(value) {
@@ -251,7 +252,7 @@ impl Generator<'_> {
         Val::new(self.b.ins().select(is_nan, nan, value), key.null)
     }
 
-    /// The words of a row of `values`, as `words` describes them. NULL values are zeros.
+    /// Returns the words of a row of `values`, laid out as [`crate::words`] describes. NULL values are zeros.
     pub(super) fn row_words(&mut self, values: &[Val]) -> Vec<Value> {
         let mut words = vec![];
         for some in values.chunks(64) {

@@ -1,29 +1,28 @@
-//! Text keys that come as codes in a dictionary, and so can have an axis.
+//! Dictionary-encoded text keys, which can have an axis in a dense array.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
 
-use crate::program::Bound;
-
-/// The most distinct values of a coded key that get a place on its axis.
+/// The most distinct values of one key that get a position on its axis.
 const MOST_CODED_VALUES: usize = 1 << 20;
 
-/// Gives the values of a coded key places that do not change from one dictionary to the next.
+/// Gives the values of a dictionary-encoded key positions that do not change from one dictionary to the next.
 #[derive(Default)]
 pub(super) struct CodedKey {
-    places: HashMap<Arc<str>, u32>,
+    known_positions: HashMap<Arc<str>, u32>,
     pub values: Vec<Arc<str>>,
     /// The current dictionary, if the key is coded in this batch.
     pub dictionary: Option<ArrayRef>,
-    /// The place of each of its codes, or one that is outside any array.
+    /// The position of each code of the dictionary, or `u32::MAX`, which is outside any array.
     pub positions: Vec<u32>,
-    /// The rows seen with it while it was not yet worth translating.
+    /// The number of rows seen with this dictionary, while they are still too few to be worth translating it.
     waited_rows: Option<usize>,
 }
 
 impl CodedKey {
+    /// Takes note of a batch's dictionary, and translates it to positions once enough rows have used it.
     pub fn meet(&mut self, dictionary: Option<&ArrayRef>, rows: usize) {
         let same = self.dictionary.as_ref().zip(dictionary).is_some_and(|(a, b)| a.to_data().ptr_eq(&b.to_data()));
         if !same {
@@ -36,23 +35,12 @@ impl CodedKey {
             self.waited_rows = None;
             for (position, value) in self.positions.iter_mut().zip(dictionary.as_string::<i32>()) {
                 let value = value.unwrap_or_default();
-                if !self.places.contains_key(value) && self.values.len() < MOST_CODED_VALUES {
-                    self.places.insert(self.values.push_mut(value.into()).clone(), self.values.len() as u32 - 1);
+                if !self.known_positions.contains_key(value) && self.values.len() < MOST_CODED_VALUES {
+                    self.known_positions
+                        .insert(self.values.push_mut(value.into()).clone(), self.values.len() as u32 - 1);
                 }
-                *position = self.places.get(value).copied().unwrap_or(u32::MAX);
+                *position = self.known_positions.get(value).copied().unwrap_or(u32::MAX);
             }
         }
-    }
-}
-
-impl Bound {
-    /// The dictionary of a key that is a coded column.
-    pub(super) fn dictionary(&self, key: usize) -> Option<&ArrayRef> {
-        let slot = self.program.values[key].as_column()?;
-        let input = self.program.inputs.binary_search(&slot).ok().map(|at| &self.pinned[at]);
-        let payloads = self.program.scope.lookups.iter().flat_map(|table| table.slots.iter().zip(&table.columns));
-        let column =
-            input.or_else(|| payloads.into_iter().find(|(known, _)| **known == slot).map(|(_, column)| column))?;
-        column.array.as_any_dictionary_opt().map(|coded| coded.values())
     }
 }

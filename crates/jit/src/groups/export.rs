@@ -1,4 +1,4 @@
-//! Turns a pane's groups into their portable form, wherever they stand.
+//! Converts a pane's groups to their portable form, from whichever tables and arrays hold them.
 
 use arrow::array::ArrayRef;
 use tailrace_common::Result;
@@ -6,28 +6,29 @@ use tailrace_plan::window::Pane;
 
 use super::{Grouper, Groups};
 use crate::runtime::Axis;
-use crate::words::{Shape, is_text};
+use crate::words::{RowLayout, is_text};
 
-/// The groups that are copied at a time.
+/// The number of groups that are copied at a time.
 const STEP_ROWS: usize = 1 << 12;
 
-/// Takes groups in their portable form: the keys and then the accumulators; and each pane, with how many of the rows in turn are its own.
-type Give<'a> = &'a mut dyn FnMut(Vec<ArrayRef>, Vec<(Pane, usize)>) -> Result<()>;
+/// Receives groups in their portable form: the columns of keys and then of accumulators, and each pane with the number
+/// of consecutive rows that belong to it.
+type ExportSink<'a> = &'a mut dyn FnMut(Vec<ArrayRef>, Vec<(Pane, usize)>) -> Result<()>;
 
-/// Entries of whole keys, on their way into a batch.
-struct Batch<'a> {
-    shape: &'a Shape,
+/// Collects entries of whole keys until they fill a batch.
+struct ExportBatch<'a> {
+    shape: &'a RowLayout,
     most_rows: usize,
     entries: Vec<u64>,
     panes: Vec<(Pane, usize)>,
-    give: Give<'a>,
+    sink: ExportSink<'a>,
 }
 
-impl Batch<'_> {
-    /// Notes that so many of the latest entries are of a pane.
+impl ExportBatch<'_> {
+    /// Records that the latest `rows` entries belong to `pane`, and flushes the batch if it is full.
     ///
     /// # Safety
-    /// What the entries point to stays live until the last [`Batch::flush`].
+    /// What the entries point to stays live until the last [`ExportBatch::flush`].
     unsafe fn count(&mut self, pane: Pane, rows: usize) -> Result<()> {
         match self.panes.last_mut() {
             Some((last, before)) if *last == pane => *before += rows,
@@ -44,15 +45,15 @@ impl Batch<'_> {
         // SAFETY: the entries have the shape, and `count` has had each of them.
         let columns = unsafe { [self.shape.values(rows.clone())?, self.shape.accumulators(rows)?] }.concat();
         self.entries.clear();
-        (self.give)(columns, std::mem::take(&mut self.panes))
+        (self.sink)(columns, std::mem::take(&mut self.panes))
     }
 }
 
 impl Grouper {
-    /// Gives panes up, in batches of about so many rows. A shared table goes with the last worker to do so.
-    pub fn export(&mut self, mut panes: Vec<(Pane, Groups)>, most_rows: usize, give: Give) -> Result<()> {
-        let program = self.program.clone();
-        let mut batch = Batch { shape: &program.shape, most_rows, entries: vec![], panes: vec![], give };
+    /// Exports `panes` in batches of about `most_rows` rows. The last worker to leave a shared table exports it.
+    pub fn export(&mut self, mut panes: Vec<(Pane, Groups)>, most_rows: usize, sink: ExportSink) -> Result<()> {
+        let compiled = self.compiled.clone();
+        let mut batch = ExportBatch { shape: &compiled.program.shape, most_rows, entries: vec![], panes: vec![], sink };
         for (pane, groups) in &mut panes {
             self.check(groups);
             let shared = groups.shared.take().and_then(|table| self.method.leave(self.node, *pane, table));
@@ -74,13 +75,18 @@ impl Grouper {
         batch.flush()
     }
 
-    /// Adds the groups of an array or a table of slots, each as the entry that it would be in a
-    /// table of whole keys. Says how many there were.
-    fn widen(&self, axes: &[Axis], words: &[u64], pane: Pane, batch: &mut Batch) -> Result<usize> {
-        let (shape, key_words) = (batch.shape, usize::from(self.method.finder.hashes_slots()));
-        let (width, mut used, mut slots, mut total) = (key_words + shape.accumulator_words(), vec![], vec![], 0);
+    /// Adds the groups of an array or a table of slots to `batch`, each as the entry that it would be in a table of
+    /// whole keys. Returns the number of groups.
+    fn widen(&self, axes: &[Axis], words: &[u64], pane: Pane, batch: &mut ExportBatch) -> Result<usize> {
+        let shape = batch.shape;
+        let key_words = usize::from(self.method.finder.hashes_slots());
+        let width = key_words + shape.accumulator_words();
+        let mut used = vec![];
+        let mut slots = vec![];
+        let mut total = 0;
         for (words, first) in words.chunks(STEP_ROWS * width).zip((0..).step_by(STEP_ROWS)) {
-            // The first accumulator counts rows. Whether it has any cannot be predicted, so that takes no branch.
+            // The first accumulator counts rows. Whether a group has any cannot be predicted, so the test takes no
+            // branch.
             used.resize(words.len() / width, 0);
             let count = words.chunks_exact(width).zip(0..).fold(0, |count, (group, position)| {
                 used[count] = position;
@@ -94,16 +100,16 @@ impl Grouper {
                     entry[shape.key_words + word] = words[position * width + key_words + word];
                 }
             }
-            // The keys come off the slots from the last to the first, which is then all that is left.
+            // The keys are divided out of the slot from the last to the first, which is the quotient that remains.
             let slot =
                 |position: &usize| if key_words == 0 { (first + position) as u64 } else { words[position * width] - 1 };
             slots.clear();
             slots.extend(used[..count].iter().map(slot));
             for (key, ((ty, at), axis)) in shape.values.iter().zip(axes).enumerate().rev() {
                 for (entry, slot) in entries.chunks_exact_mut(shape.width()).zip(&mut slots) {
-                    let place =
+                    let offset =
                         if key == 0 { *slot } else { std::mem::replace(slot, *slot / axis.extent) % axis.extent };
-                    entry[*at] = (axis.base as u64).wrapping_add(place);
+                    entry[*at] = (axis.base as u64).wrapping_add(offset);
                     if is_text(ty) {
                         let text = &self.coded[key].values[entry[*at] as usize];
                         (entry[*at], entry[at + 1]) = (text.len() as u64, text.as_ptr() as u64);

@@ -1,7 +1,7 @@
 //! Loops that end by adding rows to groups, and the groups of one pane on one worker.
 //!
-//! A pane has a hash table of whole keys, and what its [`Method`] tries first. A key may thus stand
-//! in several places, which is harmless: partials are merged by key later anyway.
+//! A pane has a hash table of whole keys, and the array or table of slots that its [`Method`] tries first. A key may
+//! thus stand in several of them, which is harmless: partial results are merged by key later anyway.
 //!
 //! The generic method learns the bounds of dense arrays from the keys that were hashed. Each row
 //! earns a little credit, and each array or table of slots costs its length, so those take time and
@@ -10,6 +10,7 @@
 mod coded;
 mod export;
 mod method;
+mod totals;
 
 use std::sync::Arc;
 
@@ -21,77 +22,81 @@ use tailrace_plan::job::{Grouping, Step};
 use tailrace_plan::window::Pane;
 
 use self::coded::CodedKey;
-use self::method::Shared;
-pub use self::method::{Finder, Method, are_narrow, is_axis, slots};
+pub use self::method::Method;
+use self::method::SharedTable;
+use self::totals::Total;
 use crate::column::Columns;
-use crate::program::{Bound, Ending, Program, Scope};
-use crate::runtime::{Axis, CACHED_BYTES, Context, MAX_AXES, Store};
-use crate::totals::{self, Total};
-use crate::words::{Shape, is_text};
+use crate::compiled::{BoundLoop, CompiledLoop};
+use crate::finder::{Finder, is_axis, slots};
+use crate::program::{LoopOutput, Program, Scope};
+use crate::runtime::{Axis, CACHED_BYTES, EntryStore, LoopContext, MAX_AXES};
+use crate::words::{RowLayout, is_text};
 
 const CREDIT_PER_ROW: usize = 4;
 const MOST_CREDIT: usize = 1 << 24;
-/// The hashed rows after which a pane first considers a dense array.
+/// The number of hashed rows after which a pane first considers a dense array.
 const FIRST_REVIEW_ROWS: usize = 256;
 
-/// A loop of a [`Grouping`], which all workers share.
+/// The compiled loop of a [`Grouping`], which all workers share.
 #[derive(Clone)]
-pub struct Accumulator(Arc<Program>);
+pub struct Accumulator(Arc<CompiledLoop>);
 
 impl Accumulator {
-    /// For a finder that suits the grouping. `steps` stand for its own, and the caller applies its SIMD tests.
+    /// Creates the loop for a finder that suits the grouping. `steps` replace the grouping's own steps, and the caller
+    /// applies the grouping's SIMD filters.
     pub fn new(scope: &Arc<Scope>, grouping: &Grouping, steps: Vec<Step>, finder: Finder) -> Accumulator {
         assert!(finder.suits(grouping));
-        let shape = Shape::new(grouping.keys.iter().map(|key| key.ty.clone()), &grouping.accumulators);
-        Accumulator(Program::new(scope.clone(), steps, grouping.keys.clone(), shape, Ending::Accumulate(finder)))
+        let shape = RowLayout::new(grouping.keys.iter().map(|key| key.ty.clone()), &grouping.accumulators);
+        let program = Program::new(scope.clone(), steps, grouping.keys.clone(), shape, LoopOutput::Accumulate(finder));
+        Accumulator(CompiledLoop::new(program))
     }
 
-    /// Compiles it for batches like this one, and `with_nulls` for any that differ only in their NULLs.
+    /// Compiles the loop for batches like this one and, if `with_nulls`, for any that differ only in their NULLs.
     pub fn prepare(&self, columns: &Columns, rows: usize, with_nulls: bool) -> Result<()> {
         self.0.prepare(columns, rows, with_nulls)
     }
 
-    /// The words of a group's key, and those of its accumulators.
+    /// Returns the number of words in a group's key, and in its accumulators.
     pub fn words(&self) -> (usize, usize) {
-        (self.0.shape.key_words, self.0.shape.accumulator_words())
+        (self.0.program.shape.key_words, self.0.program.shape.accumulator_words())
     }
 }
 
-/// One worker's use of a [`Method`]: what it has learnt about the keys.
+/// Runs a grouping loop on one worker with one [`Method`], and keeps what it has learnt about the keys.
 pub struct Grouper {
-    program: Arc<Program>,
+    compiled: Arc<CompiledLoop>,
     method: Arc<Method>,
     node: usize,
-    /// The entries of its next table of slots.
+    /// The number of entries that the next table of slots will have.
     capacity: usize,
-    /// Bounds that have held the keys, if they can be dense.
+    /// The axes that have covered the keys so far, if the keys can be dense.
     axes: Option<Vec<Axis>>,
     coded: Vec<CodedKey>,
     credit: usize,
     most_dense_bytes: usize,
-    /// How many keys the latest pane hashed whole.
+    /// The number of keys that the latest pane hashed whole.
     hashed_keys: usize,
-    /// If the loop only counts and sums columns, what each accumulator gets.
+    /// What each accumulator gains from a run of rows, if the loop only counts and sums columns.
     totals: Option<Vec<Total>>,
-    /// The rows so far whose keys have failed the method's guard.
+    /// The number of rows so far whose keys have failed the method's guard.
     pub missed_rows: usize,
 }
 
 /// The groups of one pane.
 pub struct Groups {
     method: Arc<Method>,
-    store: Store,
+    store: EntryStore,
     /// Dense arrays, or tables of slots. Only the last takes rows.
     arrays: Vec<(Vec<Axis>, Vec<u64>)>,
-    shared: Option<Arc<Shared>>,
-    /// Its pane, and the node whose table it may share.
+    shared: Option<Arc<SharedTable>>,
+    /// The pane, and the NUMA node whose shared table it may use.
     pane: (Pane, Option<usize>),
     missed_rows: usize,
     review_rows: usize,
 }
 
 impl Groups {
-    /// The memory that it holds, with its part of what it shares.
+    /// Returns the memory that the groups hold, including this worker's part of a shared table.
     pub fn size_bytes(&self) -> usize {
         let shared = self.shared.as_ref().map_or(0, |table| table.len() / Arc::strong_count(table));
         let dense: usize = self.arrays.iter().map(|(_, array)| array.len()).sum();
@@ -100,10 +105,12 @@ impl Groups {
 }
 
 impl Grouper {
-    /// For a worker on a node, whose own arrays may each be so large. The accumulator has the method's finder.
+    /// Creates a grouper for a worker on NUMA node `node`, whose dense arrays may each take `most_dense_bytes`. The
+    /// loop must have been made for the method's finder.
     pub fn new(accumulator: &Accumulator, method: &Arc<Method>, node: usize, most_dense_bytes: usize) -> Grouper {
-        let (program, is_dense) = (accumulator.0.clone(), method.finder == Finder::Dense);
-        assert!(matches!(program.ending, Ending::Accumulate(finder) if finder == method.finder));
+        let program = &accumulator.0.program;
+        let is_dense = method.finder == Finder::Dense;
+        assert!(matches!(program.output, LoopOutput::Accumulate(finder) if finder == method.finder));
         let has_axes = method.axes.len() == program.values.len();
         assert!(has_axes || (method.axes.is_empty() && (is_dense || method.finder == Finder::Hashed)));
         Grouper {
@@ -111,9 +118,9 @@ impl Grouper {
             coded: program.values.iter().take(MAX_AXES).map(|_| CodedKey::default()).collect(),
             credit: method.entries().max(4096),
             capacity: method.capacity,
-            totals: totals::of(&program),
+            totals: totals::of(program),
             method: method.clone(),
-            program,
+            compiled: accumulator.0.clone(),
             node,
             most_dense_bytes,
             hashed_keys: 0,
@@ -121,40 +128,43 @@ impl Grouper {
         }
     }
 
-    /// Goes on with another loop for the same grouping, if its method is this one's. Says whether it is.
+    /// Switches to another loop for the same grouping. Returns false, and changes nothing, if `method` is not the one
+    /// that this grouper uses.
     pub fn adopt(&mut self, accumulator: &Accumulator, method: &Arc<Method>) -> bool {
-        let (program, is_own) = (&accumulator.0, Arc::ptr_eq(method, &self.method));
-        if is_own && !Arc::ptr_eq(program, &self.program) {
-            assert!(matches!(program.ending, Ending::Accumulate(finder) if finder == method.finder));
+        let program = &accumulator.0.program;
+        let is_same_method = Arc::ptr_eq(method, &self.method);
+        if is_same_method && !Arc::ptr_eq(&accumulator.0, &self.compiled) {
+            assert!(matches!(program.output, LoopOutput::Accumulate(finder) if finder == method.finder));
             assert!(
-                program.values == self.program.values && program.shape.accumulators == self.program.shape.accumulators
+                program.values == self.compiled.program.values
+                    && program.shape.accumulators == self.compiled.program.shape.accumulators
             );
-            self.program = program.clone();
+            self.compiled = accumulator.0.clone();
         }
-        is_own
+        is_same_method
     }
 
-    /// From now on it shares tables with the workers that give this number in the place of their node. No pane may be open.
+    /// Shares tables from now on with the workers that pass the same number as their node. No pane may be open.
     pub fn share_as(&mut self, node: usize) {
         self.node = node;
     }
 
-    /// Makes the loop ready for a batch. Only the latest [`Bound`] may be used.
-    pub fn bind(&mut self, columns: &Columns, rows: usize) -> Result<Bound> {
-        let bound = self.program.bind(columns, rows)?;
+    /// Binds the loop to a batch. Only the latest [`BoundLoop`] may be used.
+    pub fn bind(&mut self, columns: &Columns, rows: usize) -> Result<BoundLoop> {
+        let bound = self.compiled.bind(columns, rows)?;
         for (key, coded) in self.coded.iter_mut().enumerate().filter(|_| self.method.finder == Finder::Dense) {
             coded.meet(bound.dictionary(key), rows);
         }
         Ok(bound)
     }
 
-    /// A pane with no groups of its own. It `may_share` a table only if all workers will close it in the same epoch.
+    /// Opens an empty pane. `may_share` is allowed only if all workers will close the pane in the same epoch.
     pub fn open(&mut self, pane: Pane, may_share: bool) -> Groups {
-        let shape = &self.program.shape;
+        let shape = &self.compiled.program.shape;
         let table = if self.method.passes { HashTable::forgetful } else { HashTable::with_capacity };
         let mut groups = Groups {
             method: self.method.clone(),
-            store: Store::new(table(std::mem::take(&mut self.hashed_keys), shape.width())),
+            store: EntryStore::new(table(std::mem::take(&mut self.hashed_keys), shape.width())),
             arrays: vec![],
             shared: None,
             pane: (pane, may_share.then_some(self.node)),
@@ -168,9 +178,11 @@ impl Grouper {
         groups
     }
 
-    /// Gives a pane the table of a specialised method, if there is credit for it. One of its own that is filling gets a larger one.
+    /// Gives a pane the table of a specialised method, if there is credit for it. A private table that is half full is
+    /// followed by a larger one.
     fn add_table(&mut self, groups: &mut Groups) {
-        let (shape, finder) = (&self.program.shape, self.method.finder);
+        let shape = &self.compiled.program.shape;
+        let finder = self.method.finder;
         let entry = || [&[0][..finder.hashes_slots().into()], &shape.blank[shape.key_words..]].concat();
         if finder.is_shared() && groups.shared.is_none() {
             groups.shared = self.method.join(groups.pane.1, groups.pane.0, &entry(), &mut self.credit);
@@ -191,7 +203,8 @@ impl Grouper {
 
     /// Gives a pane a dense array, if there is credit for it.
     fn add_array(&mut self, groups: &mut Groups, axes: Vec<Axis>) {
-        let (shape, slots) = (&self.program.shape, slots(&axes));
+        let shape = &self.compiled.program.shape;
+        let slots = slots(&axes);
         if axes.is_empty() || (slots <= self.credit && 8 * slots * shape.accumulator_words() <= self.most_dense_bytes) {
             self.credit = self.credit.saturating_sub(slots);
             groups.arrays.push((axes.clone(), shape.blank[shape.key_words..].repeat(slots)));
@@ -204,8 +217,8 @@ impl Grouper {
     }
 
     /// Runs the loop on the rows `base + selection`, which all belong to this pane.
-    pub fn add(&mut self, bound: &mut Bound, selection: &Selection, base: usize, groups: &mut Groups, simd: Simd) {
-        assert!(Arc::ptr_eq(&bound.program, &self.program));
+    pub fn add(&mut self, bound: &mut BoundLoop, selection: &Selection, base: usize, groups: &mut Groups, simd: Simd) {
+        assert!(Arc::ptr_eq(&bound.compiled, &self.compiled));
         self.check(groups);
         if let (Some(totals), Some(run), Some((_, accumulators))) =
             (&self.totals, selection.as_run(), groups.arrays.last_mut())
@@ -213,20 +226,22 @@ impl Grouper {
         {
             return;
         }
-        let mut context = Context::new();
+        let mut context = LoopContext::new();
         context.point_at_store(&mut groups.store);
-        context.blank = &self.program.shape.blank[..];
+        context.blank = &self.compiled.program.shape.blank[..];
         let slotted = match (&groups.shared, groups.arrays.last_mut()) {
             (Some(table), _) => Some((&self.method.axes, table.as_ptr().cast_mut().cast(), table.len())),
-            (None, own) => own.map(|(axes, words)| (&*axes, words.as_mut_ptr(), words.len())),
+            (None, array) => array.map(|(axes, words)| (&*axes, words.as_mut_ptr(), words.len())),
         };
         if let Some((axes, address, words)) = slotted {
             context.axes[..axes.len()].copy_from_slice(axes);
-            let entries = words / (1 + self.program.shape.accumulator_words());
-            (context.dense, context.dense_mask, context.is_far) =
+            let entries = words / (1 + self.compiled.program.shape.accumulator_words());
+            (context.dense, context.dense_mask, context.exceeds_cache) =
                 (address, entries.wrapping_sub(1), (8 * words > CACHED_BYTES).into());
         }
-        for (key, coded) in self.coded.iter().enumerate().filter(|(key, _)| is_text(&self.program.values[*key].ty)) {
+        for (key, coded) in
+            self.coded.iter().enumerate().filter(|(key, _)| is_text(&self.compiled.program.values[*key].ty))
+        {
             let codes = bound.dictionary(key).map_or(0, |values| values.len());
             assert!(coded.positions.len() == codes || self.method.finder == Finder::Hashed);
             context.positions[key] = coded.positions.as_ptr();
@@ -245,10 +260,10 @@ impl Grouper {
         }
     }
 
-    /// Widens the bounds to the keys that were hashed, or moves them there if those are far away.
+    /// Widens the axes to cover the keys that were hashed, or moves the axes there if those keys are far away.
     fn review(&mut self, groups: &mut Groups) {
         const SAMPLE_KEYS: usize = 1 << 12;
-        let shape = &self.program.shape;
+        let shape = &self.compiled.program.shape;
         let latest =
             groups.store.table.entries().rchunks_exact(shape.width()).take(SAMPLE_KEYS).filter(|entry| entry[0] == 0);
         let axis = |(key, (ty, at)): (usize, &(DataType, usize))| {

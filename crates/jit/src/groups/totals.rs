@@ -9,20 +9,21 @@ use tailrace_expr::aggregate::{Accumulator, Fold};
 use tailrace_expr::{Expr, Kind, Op};
 use tailrace_kernels::Simd;
 
-use crate::program::{Bound, Program};
+use crate::compiled::BoundLoop;
+use crate::program::Program;
 
-/// What an accumulator gets from a run of rows that has no NULL.
-pub(crate) enum Total {
-    /// Their number.
+/// What an accumulator gains from a run of rows that has no NULL.
+pub(super) enum Total {
+    /// The number of rows.
     Rows,
-    /// Nothing: it counts NULLs.
+    /// Nothing, because the accumulator counts NULLs.
     Nothing,
-    /// The sum of this one of the loop's inputs.
+    /// The sum of the loop's input at this index.
     Sum(usize),
 }
 
-/// One for each of a loop's accumulators, if that is all it does.
-pub(crate) fn of(program: &Program) -> Option<Vec<Total>> {
+/// Returns a total for each of the program's accumulators, if counting and summing columns is all that it does.
+pub(super) fn of(program: &Program) -> Option<Vec<Total>> {
     let input = |value: &Expr| program.inputs.iter().position(|slot| value.as_column() == Some(*slot));
     let total = |accumulator: &Accumulator| match (accumulator.fold, &accumulator.args[0].kind) {
         (Fold::Count, _) if accumulator.args[0] == Expr::literal(true) => Some(Total::Rows),
@@ -34,12 +35,18 @@ pub(crate) fn of(program: &Program) -> Option<Vec<Total>> {
     program.shape.accumulators.iter().map(|(accumulator, _)| total(accumulator).filter(|_| is_plain)).collect()
 }
 
-/// Adds rows to the accumulators of the one group, unless some column has a NULL. Says whether it has.
-pub(crate) fn add(totals: &[Total], bound: &Bound, rows: Range<usize>, simd: Simd, accumulators: &mut [u64]) -> bool {
+/// Adds `rows` to the accumulators of the one group. Returns false, and adds nothing, if a column has a NULL.
+pub(super) fn add(
+    totals: &[Total],
+    bound: &BoundLoop,
+    rows: Range<usize>,
+    simd: Simd,
+    accumulators: &mut [u64],
+) -> bool {
     if bound.pinned.iter().any(|column| column.array.logical_null_count() > 0) {
         return false;
     }
-    for (total, (_, word)) in totals.iter().zip(&bound.program.shape.accumulators) {
+    for (total, (_, word)) in totals.iter().zip(&bound.compiled.program.shape.accumulators) {
         match total {
             Total::Rows => accumulators[*word] += rows.len() as u64,
             Total::Nothing => {}

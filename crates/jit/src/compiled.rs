@@ -1,0 +1,210 @@
+//! Compiles a [`Program`] for each layout of columns that it meets, and calls the machine code.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{ArrayRef, AsArray};
+use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_codegen::settings::{self, Configurable};
+use cranelift_jit::{JITBuilder, JITModule};
+use cranelift_module::Module;
+use parking_lot::Mutex;
+use tailrace_common::{Error, Result, types};
+use tailrace_kernels::{CHUNK_ROWS, Selection, prefetch};
+
+use crate::codegen;
+use crate::column::{Addresses, ColumnLayout, Columns, Pinned};
+use crate::program::Program;
+use crate::runtime::LoopContext;
+
+/// A program, and its machine code for each layout of columns that it has met.
+pub(crate) struct CompiledLoop {
+    pub program: Program,
+    variants: Mutex<Vec<Arc<Code>>>,
+}
+
+impl CompiledLoop {
+    /// Wraps a program. Nothing is compiled until the loop is prepared for a batch or bound to one.
+    pub fn new(program: Program) -> Arc<CompiledLoop> {
+        Arc::new(CompiledLoop { program, variants: Mutex::default() })
+    }
+
+    /// Returns the loop's input arrays from a batch, and checks their types and lengths.
+    fn arrays(&self, columns: &Columns, rows: usize) -> Result<Vec<ArrayRef>> {
+        let mut arrays = vec![];
+        for slot in &self.program.inputs {
+            let ty = &self.program.scope.slots[*slot].ty;
+            let fits = |array: &&ArrayRef| {
+                let coded = *ty == arrow::datatypes::DataType::Utf8 && *array.data_type() == types::coded_text();
+                array.len() == rows && (array.data_type().equals_datatype(ty) || coded)
+            };
+            let array =
+                columns.get(slot).filter(fits).ok_or_else(|| Error::internal(format!("slot {slot} is not {ty}")))?;
+            arrays
+                .push(types::recast_coded(array, if array.data_type().is_nested() { array.data_type() } else { ty })?);
+        }
+        Ok(arrays)
+    }
+
+    /// Compiles the loop for exactly this batch's layout. If `with_nulls`, it also compiles a variant that allows NULLs
+    /// in every column, which fits any similar batch.
+    pub fn prepare(&self, columns: &Columns, rows: usize, with_nulls: bool) -> Result<()> {
+        const MOST_VARIANTS: usize = 16;
+        let exact: Vec<ColumnLayout> =
+            self.arrays(columns, rows)?.iter().map(|array| ColumnLayout::of(array)).collect();
+        let nullable =
+            exact.iter().map(|layout| ColumnLayout { nullable: with_nulls || layout.nullable, ..layout.clone() });
+        for layouts in [nullable.collect(), exact] {
+            let is_wanted = |variants: &[Arc<Code>]| {
+                variants.len() < MOST_VARIANTS && variants.iter().all(|code| code.layouts != layouts)
+            };
+            // The lock is not held while compiling, so that workers keep running the existing variants.
+            if is_wanted(&self.variants.lock()) {
+                let code = Code::compile(&self.program, layouts)?.into();
+                self.variants.lock().push(code);
+            }
+        }
+        Ok(())
+    }
+
+    /// Binds the loop to a batch, and compiles it first if no variant fits the batch's layout.
+    pub fn bind(self: &Arc<Self>, columns: &Columns, rows: usize) -> Result<BoundLoop> {
+        let arrays = self.arrays(columns, rows)?;
+        let code = self.code_for(arrays.iter().map(|array| ColumnLayout::of(array)).collect())?;
+        let pinned: Vec<Pinned> =
+            arrays.into_iter().zip(&code.layouts).map(|(a, l)| Pinned::new(a, l.nullable)).collect();
+        let addresses = pinned.iter().map(|column| column.addresses).collect();
+        Ok(BoundLoop {
+            compiled: self.clone(),
+            code,
+            pinned,
+            addresses,
+            rows,
+            failure_codes: vec![0; rows.min(CHUNK_ROWS)],
+            scratch: Vec::with_capacity(rows.min(CHUNK_ROWS)),
+            failures: vec![],
+        })
+    }
+
+    /// Returns the variant that fits `layouts` and checks the fewest columns for NULLs. A new variant checks every
+    /// column that has ever had a NULL, so there are no more variants than columns.
+    fn code_for(&self, mut layouts: Vec<ColumnLayout>) -> Result<Arc<Code>> {
+        let mut variants = self.variants.lock();
+        let fits = |code: &&Arc<Code>| {
+            code.layouts
+                .iter()
+                .zip(&layouts)
+                .all(|(known, met)| known.stored == met.stored && known.nullable >= met.nullable)
+        };
+        let nullable = |code: &&Arc<Code>| code.layouts.iter().filter(|layout| layout.nullable).count();
+        if let Some(code) = variants.iter().filter(fits).min_by_key(nullable) {
+            return Ok(code.clone());
+        }
+        for code in variants.iter() {
+            layouts.iter_mut().zip(&code.layouts).for_each(|(layout, known)| layout.nullable |= known.nullable);
+        }
+        let code = Arc::new(Code::compile(&self.program, layouts)?);
+        variants.push(code.clone());
+        Ok(code)
+    }
+}
+
+/// One variant's machine code, which is freed when the last worker drops it.
+struct Code {
+    layouts: Vec<ColumnLayout>,
+    entry: unsafe extern "C" fn(*mut LoopContext),
+    /// The error that each failure code stands for.
+    errors: Vec<Error>,
+    module: Mutex<Option<JITModule>>,
+}
+
+static ISA: LazyLock<Result<OwnedTargetIsa, String>> = LazyLock::new(|| {
+    let mut flags = settings::builder();
+    let verify = if cfg!(debug_assertions) { "true" } else { "false" };
+    for (name, value) in [("opt_level", "speed"), ("enable_verifier", verify), ("unwind_info", "false")] {
+        flags.set(name, value).map_err(|error| error.to_string())?;
+    }
+    cranelift_native::builder()?.finish(settings::Flags::new(flags)).map_err(|error| error.to_string())
+});
+
+impl Code {
+    fn compile(program: &Program, layouts: Vec<ColumnLayout>) -> Result<Code> {
+        let isa = ISA.clone().map_err(|cause| Error::unsupported(format!("this processor ({cause})")))?;
+        let mut module = JITModule::new(JITBuilder::with_isa(isa, cranelift_module::default_libcall_names()));
+        let mut context = module.make_context();
+        let errors = codegen::generate(program, &layouts, &mut context.func, module.target_config());
+        // Code that is not well formed would be undefined behaviour, so it is always checked.
+        cranelift_codegen::verify_function(&context.func, module.isa()).map_err(Error::internal)?;
+        let id = module.declare_anonymous_function(&context.func.signature).map_err(Error::internal)?;
+        module.define_function(id, &mut context).map_err(Error::internal)?;
+        module.finalize_definitions().map_err(Error::internal)?;
+        // SAFETY: `generate` gave the function this signature, in the platform's calling convention.
+        let entry = unsafe {
+            std::mem::transmute::<*const u8, unsafe extern "C" fn(*mut LoopContext)>(module.get_finalized_function(id))
+        };
+        Ok(Code { layouts, entry, errors, module: Mutex::new(Some(module)) })
+    }
+}
+
+impl Drop for Code {
+    fn drop(&mut self) {
+        if let Some(module) = self.module.get_mut().take() {
+            // SAFETY: `entry` is called only through a `BoundLoop`, which holds this `Code`.
+            unsafe { module.free_memory() }
+        }
+    }
+}
+
+/// A loop that is ready to run on one batch.
+pub struct BoundLoop {
+    pub(crate) compiled: Arc<CompiledLoop>,
+    code: Arc<Code>,
+    pub(crate) pinned: Vec<Pinned>,
+    addresses: Vec<Addresses>,
+    rows: usize,
+    failure_codes: Vec<u32>,
+    scratch: Vec<u64>,
+    /// The rows on which an expression has failed, and why.
+    pub failures: Vec<(usize, Error)>,
+}
+
+impl BoundLoop {
+    /// Returns the dictionary of the loop's key number `key`, if that key is a dictionary-encoded column.
+    pub(crate) fn dictionary(&self, key: usize) -> Option<&ArrayRef> {
+        let program = &self.compiled.program;
+        let slot = program.values[key].as_column()?;
+        let input = program.inputs.binary_search(&slot).ok().map(|at| &self.pinned[at]);
+        let payloads = program.scope.lookups.iter().flat_map(|table| table.slots.iter().zip(&table.columns));
+        let column =
+            input.or_else(|| payloads.into_iter().find(|(known, _)| **known == slot).map(|(_, column)| column))?;
+        column.array.as_any_dictionary_opt().map(|coded| coded.values())
+    }
+
+    /// Starts to fetch the given rows of the columns that the loop reads.
+    pub fn prefetch(&self, rows: std::ops::Range<usize>) {
+        for values in self.pinned.iter().filter_map(|column| column.fixed.as_ref()) {
+            let width = values.len() / self.rows.max(1);
+            prefetch(&values[rows.start.min(self.rows) * width..rows.end.min(self.rows) * width]);
+        }
+    }
+
+    /// Runs the loop on the rows `base + selection`.
+    ///
+    /// # Safety
+    /// The context points at what the program's output writes to, in the program's row layout.
+    pub(crate) unsafe fn run(&mut self, context: &mut LoopContext, selection: &Selection, base: usize) {
+        assert!(base + selection.bound() <= self.rows && selection.bound() <= self.failure_codes.len());
+        assert!(selection.rows().len() <= self.scratch.capacity());
+        context.scratch = self.scratch.as_mut_ptr();
+        (context.columns, context.failures) = (self.addresses.as_ptr(), self.failure_codes.as_mut_ptr());
+        (context.selection, context.count, context.base) = (selection.rows().as_ptr(), selection.rows().len(), base);
+        // SAFETY: the code was compiled for these columns' layouts, and the rows are within them.
+        unsafe { (self.code.entry)(context) };
+        if context.failed != 0 {
+            for row in selection.rows() {
+                let failure = std::mem::take(&mut self.failure_codes[*row as usize]).checked_sub(1);
+                self.failures
+                    .extend(failure.map(|code| (base + *row as usize, self.code.errors[code as usize].clone())));
+            }
+        }
+    }
+}
