@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::Args;
-use tailrace::cluster::{Member, Terms};
+use tailrace::frontend::cluster::{Member, Terms};
 
 use crate::signals::stop_on_signal;
 use crate::{Failure, status};

@@ -147,7 +147,7 @@ fn run(mut cli: Cli) -> Result<(), Failure> {
     let outcome = dispatch(&engine, cli, script);
     // The threads that watch for signals keep the engine from being dropped.
     tailrace::frontend::close(&engine);
-    tailrace::cluster::part(&engine, outcome.as_ref().err().map(|Failure(_, message)| message.as_str()));
+    tailrace::frontend::cluster::part(&engine, outcome.as_ref().err().map(|Failure(_, message)| message.as_str()));
     outcome
 }
 

@@ -22,7 +22,7 @@ fn unwatchable(error: std::io::Error) -> Failure {
 
 /// A signal to any node of a cluster stops them all.
 pub fn stop_when_told(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'static) -> Result<(), Failure> {
-    tailrace::cluster::on_stop(engine, stop.clone());
+    tailrace::frontend::cluster::on_stop(engine, stop.clone());
     stop_on_signal(stop)
 }
 

@@ -5,8 +5,6 @@ use std::path::{Component, Path, PathBuf};
 use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
 
-use crate::runtime::context::StatementContext;
-
 /// Whose SQL it is.
 #[derive(Clone, Debug)]
 pub enum Access {
@@ -25,29 +23,16 @@ impl Access {
     /// That of a client who may reach nothing.
     pub const NOTHING: Access = Access::Client { folders: vec![], hosts: vec![] };
 
-    /// The options of a table or a `COPY`, checked.
-    pub(crate) fn options(&self, pairs: &[(String, String)], context: &StatementContext) -> Result<Options> {
-        self.checked(pairs, Options::check, context)
-    }
-
-    /// The same for a stream.
-    pub(crate) fn stream_options(&self, pairs: &[(String, String)], context: &StatementContext) -> Result<Options> {
-        self.checked(pairs, Options::check_for_stream, context)
-    }
-
-    fn checked(
-        &self,
-        pairs: &[(String, String)],
-        check: fn(&Options) -> Result<Vec<String>>,
-        context: &StatementContext,
-    ) -> Result<Options> {
+    /// Reads the options of a table or a `COPY`. Only the operator's may refer to environment variables.
+    pub(crate) fn expand(&self, pairs: &[(String, String)]) -> Result<Options> {
         let value =
             |value: &String| if matches!(self, Access::Operator) { with_environment(value) } else { Ok(value.clone()) };
         let pairs = pairs.iter().map(|(name, written)| Ok((name.clone(), value(written)?)));
-        let mut options = Options::new(pairs.collect::<Result<Vec<_>>>()?)?;
-        options.is_legacy = context.settings.is_legacy();
-        let warnings = check(&options).or_else(|refusal| context.refuse(refusal).map(|()| vec![]))?;
-        warnings.into_iter().for_each(|warning| (context.notify)(warning));
+        Options::new(pairs.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// Fails if the options name a path or a host that is out of bounds.
+    pub(crate) fn authorize(&self, mut options: Options) -> Result<Options> {
         let paths = options.get("path").filter(|_| !options.is_remote()).into_iter().chain(options.get("rejects"));
         paths.into_iter().try_for_each(|path| self.check(path))?;
         let Access::Client { hosts, .. } = self else { return Ok(options) };

@@ -16,8 +16,7 @@
 mod access;
 mod api;
 mod catalog;
-#[doc(hidden)]
-pub mod cluster;
+mod cluster;
 mod ddl;
 mod dml;
 mod ingest;
@@ -27,6 +26,7 @@ mod query;
 mod recovery;
 mod runtime;
 mod session;
+mod stack;
 mod tables;
 
 pub use api::engine::Engine;

@@ -1,7 +1,7 @@
 //! The page that Prometheus reads.
 
-use tailrace::cluster::Vitals;
 use tailrace::door::{Arranged, Running, Session};
+use tailrace::frontend::NodeStatus;
 
 /// A metric's name, its help, and its value for something. It is a counter if its name says so.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
@@ -22,7 +22,7 @@ const OF_ARRANGEMENTS: [Metric<Arranged>; 2] = [
     ("arrangement_bytes", "The memory that they take.", |own| Some(own.bytes as f64)),
 ];
 
-const OF_NODES: [Metric<Vitals>; 4] = [
+const OF_NODES: [Metric<NodeStatus>; 4] = [
     ("node_rows_in_total", "Rows that a process has read.", |own| Some(own.rows_in as f64)),
     ("node_memory_bytes", "The state that it holds.", |own| Some(own.memory_bytes as f64)),
     ("node_sent_bytes_total", "What it has sent to the others of its cluster.", |own| Some(own.sent_bytes as f64)),

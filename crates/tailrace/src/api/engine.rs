@@ -10,11 +10,13 @@ use tailrace_common::{Error, Result};
 
 use crate::access::Access;
 use crate::cluster::workers::Workers;
+use crate::query::resolver::Namespace;
 use crate::query::rows::Rows;
 use crate::recovery::StateFolder;
 use crate::runtime::activity::Progress;
-use crate::session::Session;
+use crate::session::copy;
 use crate::session::script::Script;
+use crate::session::state::SessionState;
 
 const MAX_THREADS: usize = 1024;
 
@@ -25,7 +27,7 @@ pub fn cores() -> usize {
 
 /// Runs SQL. Its clones share its tables, settings, transaction and threads.
 #[derive(Clone)]
-pub struct Engine(pub(crate) Arc<Session>);
+pub struct Engine(pub(crate) Arc<SessionState>);
 
 impl Engine {
     /// An engine with a thread for each core that the process may use.
@@ -38,7 +40,7 @@ impl Engine {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::query(format!("the number of threads must be from 1 to {MAX_THREADS}")));
         }
-        Ok(Engine(Arc::new(Session::start(Workers::start(threads, None, None)?))))
+        Ok(Engine(Arc::new(SessionState::start(Workers::start(threads, None, None)?))))
     }
 
     /// Has a new engine keep its tables, streams and views in a folder, with the checkpoints of each `INSERT` that never
@@ -47,7 +49,7 @@ impl Engine {
     pub fn with_state(self, folder: impl AsRef<Path>) -> Result<Engine> {
         let mut state = StateFolder::open(folder.as_ref(), false, Access::NOTHING, self.0.notifier())?;
         state.is_embedded = true;
-        self.0.keep_state(state).map(|()| self)
+        self.0.database.keep_state(state).map(|()| self)
     }
 
     /// Sends warnings, such as the count of late rows, to `handler` and not to standard error.
@@ -64,7 +66,7 @@ impl Engine {
 
     /// Makes batches a table, in the place of any with that name. They are not copied.
     pub fn register(&self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
-        self.0.register(name, self.0.batches(name, &schema, batches)?)
+        self.0.database.register(name, self.0.batches(name, &schema, batches)?)
     }
 
     /// Writes batches to a table or a stream, as one statement, and returns the number of rows. Columns are matched by
@@ -72,7 +74,7 @@ impl Engine {
     pub fn insert(&self, table: &str, batches: Vec<RecordBatch>) -> Result<u64> {
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return self.0.entry(table).map(|_| 0) };
         let columns = Vec::from_iter(schema.fields().iter().map(|field| field.name().clone()));
-        self.0.copy(table, |_| Ok((columns, self.0.batches("the data", &schema, batches)?)))
+        copy::insert(&self.0, table, columns, &schema, batches)
     }
 
     /// The rows of a table, a stream or a view, and then their changes, as `SUBSCRIBE` gives them.
@@ -104,6 +106,6 @@ impl Engine {
 
     /// What its statements have done so far.
     pub fn progress(&self) -> Progress {
-        self.0.shared.runtime.activity.progress()
+        self.0.database.runtime.activity.progress()
     }
 }

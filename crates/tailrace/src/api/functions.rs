@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::user::{Accumulate, Body, Folding};
 
-use crate::Engine;
+use super::engine::Engine;
 
 /// The state of an aggregate function, whose default is that of no rows.
 ///
@@ -126,6 +126,6 @@ impl Engine {
             let message = format!("SQL has no type that is stored as {ty}");
             return Err(Error::query(message).hint(format!("use {}", types::canonical(ty, zone))));
         }
-        self.0.shared.runtime.functions.lock().add(name, parameters.to_vec(), types::canonical(&result, zone), body)
+        self.0.database.runtime.functions.lock().add(name, parameters.to_vec(), types::canonical(&result, zone), body)
     }
 }

@@ -6,21 +6,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::Field;
 use parking_lot::Mutex;
 use tailrace_common::Result;
 use tailrace_common::zone::Zone;
 use tailrace_connectors::Options;
-use tailrace_expr::Expr;
 use tailrace_plan::instants::{fields_in_zone, has_instants};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::{Notify, Table};
 use tailrace_sql::{Planner, TableDefinition};
 
-use crate::catalog::{Columns, Entry};
-use crate::query::resolver::open;
 use crate::runtime::context::StatementContext;
-use crate::session::Session;
+use crate::tables::external::open;
 
 /// What a table or a stream was created from.
 pub struct Declared {
@@ -43,7 +39,7 @@ impl Declared {
     }
 
     /// The table's plan for the zone of `context`, given the plan that it was created with.
-    fn in_zone(&self, created: &Plan, session: &Session, context: &StatementContext) -> Result<Plan> {
+    pub fn in_zone(&self, created: &Plan, context: &StatementContext) -> Result<Plan> {
         let (zone, mut plans) = (context.settings.zone, self.plans.lock());
         if let Some(plan) = plans.get(&zone) {
             return Ok(plan.clone());
@@ -52,19 +48,19 @@ impl Declared {
         let plan = match plans.values().map(stored_table).find(|table| !table.source.is_repeatable()) {
             Some(pipe) => self.with_source(pipe, context)?,
             None if zone == self.zone => created.clone().in_zone(zone)?,
-            None => self.plan(stored_table(created), session, context)?,
+            None => self.plan(stored_table(created), context)?,
         };
         Ok(plans.entry(zone).or_insert(plan).clone())
     }
 
     /// Plans the table in the zone of `context`, given the table of its stored columns in any zone.
-    pub fn plan(&self, stored: &Table, session: &Session, context: &StatementContext) -> Result<Plan> {
+    pub fn plan(&self, stored: &Table, context: &StatementContext) -> Result<Plan> {
         // A source reads text with no offset in the zone that it was opened in. Inferred instants have offsets.
         let (fields, mut table) = (context.planner().stored_fields(&self.definition)?, stored.clone());
         if let Some((options, _)) = &self.external
             && fields.iter().flatten().any(|field| has_instants(field.data_type()))
         {
-            table.source = open(&table.name, fields, options.clone(), &context.settings, session)?.0.source;
+            table.source = open(&table.name, fields, options.clone(), context)?.0.source;
         }
         self.with_source(&table, context)
     }
@@ -88,35 +84,5 @@ pub fn stored_table(plan: &Plan) -> &Table {
     match &plan.node {
         Node::Scan(table, _) => table,
         _ => stored_table(&plan.inputs[0]),
-    }
-}
-
-impl Entry {
-    /// Its rows, as a statement reads them.
-    pub fn rows(&self, session: &Session, context: &StatementContext) -> Result<Plan> {
-        let zone = context.settings.zone;
-        match &self.declared {
-            _ if context.settings.is_legacy() => Ok(self.plan.clone()),
-            Some(declared) => declared.in_zone(&self.plan, session, context),
-            None => self.plan.clone().in_zone(zone),
-        }
-    }
-
-    /// Its columns, as a statement writes them.
-    pub fn written(&self, context: &StatementContext) -> Result<Columns> {
-        let (columns, zone) = (self.columns()?, context.settings.zone);
-        if context.settings.is_legacy() {
-            return Ok(columns.unconstrained());
-        }
-        let fields = fields_in_zone(&columns.fields, zone);
-        let default = |(field, value): (&Arc<Field>, &Expr)| match &self.declared {
-            // A constant was fixed when the table was created, as in PostgreSQL.
-            Some(declared) if declared.zone != zone && value.as_literal().is_none() => {
-                context.planner().default(&declared.definition, field)
-            }
-            _ => tailrace_plan::instants::value_in_zone(value.clone(), zone),
-        };
-        let defaults = fields.iter().zip(&columns.defaults).map(default).collect::<Result<_>>()?;
-        Ok(Columns { fields, defaults, ..columns.clone() })
     }
 }

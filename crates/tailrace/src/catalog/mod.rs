@@ -1,202 +1,23 @@
 //! The tables, streams, views and indexes that all sessions share.
 
+mod columns;
 pub mod declared;
+mod entry;
+pub mod succession;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use arrow::datatypes::Fields;
-use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
-use tailrace_connectors::Options;
-use tailrace_expr::Expr;
-use tailrace_expr::constraints::Length;
-use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::settings::Settings;
-use tailrace_plan::source::Table;
 use tailrace_sql::Object;
-use tailrace_views::Arrangement;
 
-use crate::catalog::declared::Declared;
-use crate::query::maintain::MaintainedView;
-use crate::session::system;
-use crate::tables::stream::Stream;
-use crate::tables::version::TableVersion;
+pub use self::columns::Columns;
+pub use self::entry::{Body, Entry, EntryStatus, Kind};
 
-/// Something with a name.
-pub struct Entry {
-    pub id: u32,
-    pub name: String,
-    /// Its rows; for an index, its table's.
-    pub plan: Plan,
-    pub body: Body,
-    /// For a table or a stream, what it was created from.
-    pub declared: Option<Arc<Declared>>,
-    pub sql: String,
-    /// What it is known by in the state folder.
-    pub number: Option<u64>,
-    /// What its definition names, and the ids of all that it is defined by, directly or not.
-    pub uses: Vec<Arc<Entry>>,
-    pub needs: BTreeSet<u32>,
-    pub status: Arc<EntryStatus>,
-}
-
-/// What an entry shares with those that succeed it, and with its subscribers.
-#[derive(Default)]
-pub struct EntryStatus {
-    /// Set when it leaves the catalog.
-    pub dropped: AtomicBool,
-    /// Once it or a view under it has been replaced, what it is now scanned as.
-    pub successor: Mutex<Option<Arc<Table>>>,
-}
-
-pub enum Body {
-    /// Batches, a file or the like. One with a path or a topic can be written to.
-    External(Option<(Options, Columns)>),
-    Table(TableVersion, Columns),
-    Stream(Arc<Stream>, Columns),
-    View,
-    /// With the plan of its query, and the settings that it was made with.
-    MaterializedView(MaintainedView, Box<(Plan, Settings)>),
-    /// With the entry that it is of.
-    Index(Arc<Arrangement>, u32),
-}
-
-/// The columns that can be written. Those that must have a value are not nullable.
-#[derive(Clone)]
-pub struct Columns {
-    pub fields: Fields,
-    pub defaults: Vec<Expr>,
-    pub lengths: Vec<Length>,
-}
-
-impl Columns {
-    pub fn plain(fields: Fields) -> Columns {
-        let defaults = fields.iter().map(|field| Expr::null(field.data_type())).collect();
-        Columns { defaults, lengths: vec![Length::Any; fields.len()], fields }
-    }
-
-    /// The same columns with no declared length, and with NULL allowed.
-    pub fn unconstrained(&self) -> Columns {
-        let fields = self.fields.iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
-        Columns { defaults: self.defaults.clone(), ..Columns::plain(fields) }
-    }
-
-    /// The positions of some, or with no names of all.
-    pub fn positions(&self, names: &[String]) -> Result<Vec<usize>> {
-        let known: Vec<String> = self.fields.iter().map(|field| field.name().clone()).collect();
-        if names.is_empty() { Ok(Vec::from_iter(0..known.len())) } else { positions(names, &known) }
-    }
-}
-
-/// Where some names, none of them twice, stand among those `known`.
-fn positions(names: &[String], known: &[String]) -> Result<Vec<usize>> {
-    let mut found = vec![];
-    for name in names {
-        let position = known
-            .iter()
-            .position(|own| own == name)
-            .or_else(|| known.iter().position(|own| own.to_lowercase() == name.to_lowercase()));
-        let unknown =
-            || Error::query(format!("column \"{name}\" does not exist")).coded("42703").suggest(name, known).near(name);
-        if found.contains(&position.ok_or_else(unknown)?) {
-            return Err(Error::query(format!("column \"{name}\" is named twice")).coded("42701").near(name));
-        }
-        found.extend(position);
-    }
-    Ok(found)
-}
-
-impl Entry {
-    pub fn new(name: &str, plan: Plan, body: Body, sql: &str, uses: &[Arc<Entry>]) -> Entry {
-        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
-        let needs = uses.iter().flat_map(|used| used.needs.iter().copied().chain([used.id])).collect();
-        Entry {
-            id: NEXT_ID.fetch_add(1, Relaxed),
-            name: name.into(),
-            plan,
-            body,
-            declared: None,
-            sql: sql.into(),
-            number: None,
-            uses: uses.to_vec(),
-            needs,
-            status: Arc::default(),
-        }
-    }
-
-    /// As the same thing as an earlier one, to all that is defined by that.
-    pub fn succeeding(self, old: &Entry) -> Entry {
-        Entry { id: old.id, status: old.status.clone(), ..self }
-    }
-
-    pub fn is_dropped(&self) -> bool {
-        self.status.dropped.load(Relaxed)
-    }
-
-    /// What plans scan it as, if it keeps rows.
-    pub fn scanned(&self) -> Option<&Arc<Table>> {
-        match (&self.body, &self.plan.inputs.first().unwrap_or(&self.plan).node) {
-            (Body::Table(..) | Body::MaterializedView(..), Node::Scan(table, _)) => Some(table),
-            _ => None,
-        }
-    }
-
-    pub fn table(&self) -> Result<(&TableVersion, &Columns)> {
-        let Body::Table(table, columns) = &self.body else {
-            let message = format!("\"{}\" is {}, and only a stored table can be changed", self.name, self.noun());
-            return Err(Error::query(message).coded("42809").near(&self.name));
-        };
-        Ok((table, columns))
-    }
-
-    pub fn object(&self) -> Object {
-        match self.body {
-            Body::External(_) | Body::Table(..) => Object::Table,
-            Body::Stream(..) => Object::Stream,
-            Body::View => Object::View,
-            Body::MaterializedView(..) => Object::MaterializedView,
-            Body::Index(..) => Object::Index,
-        }
-    }
-
-    /// What it is, in a message.
-    pub fn noun(&self) -> &'static str {
-        match self.body {
-            Body::External(_) => "a table outside Tailrace",
-            Body::Table(..) => "a table",
-            Body::Stream(..) => "a stream",
-            Body::View => "a view",
-            Body::MaterializedView(..) => "a materialized view",
-            Body::Index(..) => "an index",
-        }
-    }
-
-    /// Whether it is only a definition, which what is defined by it can do without.
-    pub fn is_plain(&self) -> bool {
-        matches!(self.body, Body::External(_) | Body::View)
-    }
-
-    pub fn arrangement(&self) -> Option<&Arc<Arrangement>> {
-        match &self.body {
-            Body::Table(TableVersion { arrangement, .. }, _) | Body::Index(arrangement, _) => Some(arrangement),
-            Body::MaterializedView(maintained, _) => Some(&maintained.arrangement),
-            _ => None,
-        }
-    }
-
-    pub fn columns(&self) -> Result<&Columns> {
-        match &self.body {
-            Body::External(Some((_, columns))) | Body::Table(_, columns) | Body::Stream(_, columns) => Ok(columns),
-            _ => Err(Error::query(format!("\"{}\" cannot be written to", self.name))
-                .hint("only a stored table, a stream, or a table with a path or a topic can")
-                .coded("42809")
-                .near(&self.name)),
-        }
-    }
-}
+/// The tables through which the engine describes itself.
+pub const SYSTEM_TABLES: [&str; 5] =
+    ["system.arrangements", "system.nodes", "system.queries", "system.rejects", "system.sources"];
 
 /// By lower-case name. What is taken out is returned, to be dropped once the catalog is unlocked.
 #[derive(Default)]
@@ -219,7 +40,7 @@ impl Catalog {
         self.find(name).cloned().ok_or_else(|| {
             let error = Error::query(format!("table \"{name}\" does not exist")).coded("42P01");
             match name.split_once('.') {
-                Some(("system", _)) => error.suggest(name, system::NAMES),
+                Some(("system", _)) => error.suggest(name, SYSTEM_TABLES),
                 _ if name.contains(['.', '/']) => error.hint("to read a file, put its path in single quotes"),
                 _ => error.suggest(name, self.entries.keys()),
             }

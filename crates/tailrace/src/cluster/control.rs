@@ -6,7 +6,7 @@ use std::sync::mpsc::{Sender, channel};
 use tailrace_cluster::{Link, Watch};
 use tailrace_common::{Error, Result, wire};
 
-use super::ControlMessage;
+use super::protocol::ControlMessage;
 
 /// Says things in order, and never waits. What waits in it is bounded by those who talk: results by the outbox's
 /// credit, and the rest by the epochs and the commits that may be under way.

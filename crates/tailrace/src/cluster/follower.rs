@@ -19,11 +19,11 @@ use tailrace_stream::{Crew, Durability, Execution, Materials, Memory, Meter, Opt
 use tailrace_views::Command;
 
 use super::control::{ControlSender, spawn};
-use super::{ControlMessage, Instruction, LookupRows, Member, NodeStatus};
-use crate::cluster::workers::Workers;
-use crate::session::script::with_large_stack;
+use super::protocol::{ControlMessage, Instruction, LookupRows, NodeStatus};
+use super::workers::Workers;
+use crate::stack::with_large_stack;
 
-/// What [`Leader::package`](super::Leader::commission) has packed.
+/// What [`Leader::package`](super::leader::Leader::package) has packed.
 #[derive(Deserialize)]
 pub struct JobPackage {
     job: Job,
@@ -55,49 +55,40 @@ enum Joined {
     },
 }
 
-impl Member {
-    /// For any node but node 0: works until that ends, and gives its failure, if any. `state` is where this process finds
-    /// the state folder. `watch_signals` is given what asks node 0 to stop.
-    pub fn follow(
-        self,
-        state: Option<&Path>,
-        watch_signals: impl FnOnce(Box<dyn Fn() + Send>),
-    ) -> Result<Option<String>> {
-        let (Mesh { exchange, mut lines, threads }, watch) = (self.mesh, self.watch);
-        let Line { orders, talk } = lines.pop().ok_or_else(|| Error::internal("a follower has no leader"))?;
-        let segments = state.map(tailrace_connectors::locate_state).transpose()?.map(Segments::at);
-        let (workers, sender) =
-            (Workers::start(threads, Some((exchange, watch.clone())), None)?.0, ControlSender::new(&talk, &watch)?);
-        let (memory, jobs, rows_in) = Default::default();
-        let follower = Arc::new(Follower {
-            watch: watch.clone(),
-            sender: sender.clone(),
-            workers,
-            memory,
-            segments,
-            jobs,
-            rows_in,
-        });
-        let (own, asking) = (follower.clone(), sender.clone());
-        spawn(&watch, move || {
-            with_large_stack(|| {
-                loop {
-                    own.obey(wire::unpack(&orders.receive())?)?
-                }
-            })
-        })?;
-        watch_signals(Box::new(move || asking.send(&ControlMessage::Stop)));
-        loop {
-            match wire::unpack(&talk.receive())? {
-                ControlMessage::Shutdown(failure) => {
-                    watch.part();
-                    sender.send(&ControlMessage::Shutdown(None));
-                    talk.wait_for_end();
-                    return Ok(failure);
-                }
-                ControlMessage::NodeStatus(_) => sender.send(&ControlMessage::NodeStatus(Some(follower.status()))),
-                talk => follower.hear(&mut follower.jobs.lock(), talk),
+/// Runs a follower until the leader ends, and returns the leader's failure, if any.
+pub fn run(
+    mesh: Mesh,
+    watch: Arc<Watch>,
+    state: Option<&Path>,
+    watch_signals: impl FnOnce(Box<dyn Fn() + Send>),
+) -> Result<Option<String>> {
+    let Mesh { exchange, mut lines, threads } = mesh;
+    let Line { orders, talk } = lines.pop().ok_or_else(|| Error::internal("a follower has no leader"))?;
+    let segments = state.map(tailrace_connectors::locate_state).transpose()?.map(Segments::at);
+    let (workers, sender) =
+        (Workers::start(threads, Some((exchange, watch.clone())), None)?.0, ControlSender::new(&talk, &watch)?);
+    let (memory, jobs, rows_in) = Default::default();
+    let follower =
+        Arc::new(Follower { watch: watch.clone(), sender: sender.clone(), workers, memory, segments, jobs, rows_in });
+    let (own, asking) = (follower.clone(), sender.clone());
+    spawn(&watch, move || {
+        with_large_stack(|| {
+            loop {
+                own.obey(wire::unpack(&orders.receive())?)?
             }
+        })
+    })?;
+    watch_signals(Box::new(move || asking.send(&ControlMessage::Stop)));
+    loop {
+        match wire::unpack(&talk.receive())? {
+            ControlMessage::Shutdown(failure) => {
+                watch.part();
+                sender.send(&ControlMessage::Shutdown(None));
+                talk.wait_for_end();
+                return Ok(failure);
+            }
+            ControlMessage::NodeStatus(_) => sender.send(&ControlMessage::NodeStatus(Some(follower.status()))),
+            talk => follower.hear(&mut follower.jobs.lock(), talk),
         }
     }
 }

@@ -16,8 +16,8 @@ use tailrace_stream::{Crew, Execution, Options};
 use tailrace_views::{Command, Relay};
 
 use super::control::{ControlSender, spawn};
-use super::{ControlMessage, Instruction, LookupRows, NodeStatus};
-use crate::session::script::with_large_stack;
+use super::protocol::{ControlMessage, Instruction, LookupRows, NodeStatus};
+use crate::stack::with_large_stack;
 
 /// How long the followers are waited for, where their answer can be done without.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -65,7 +65,7 @@ impl Drop for JobGuard {
 }
 
 impl Leader {
-    pub(super) fn start(lines: Vec<Line>, watch: Arc<Watch>, threads: usize) -> Result<Arc<Leader>> {
+    pub fn start(lines: Vec<Line>, watch: Arc<Watch>, threads: usize) -> Result<Arc<Leader>> {
         let senders = lines.iter().map(|line| ControlSender::new(&line.talk, &watch)).collect::<Result<_>>()?;
         let unknown =
             |node: usize| NodeStatus { node, address: Some(watch.addresses[node].clone()), ..NodeStatus::default() };
@@ -177,13 +177,13 @@ impl Leader {
         replies.status.clone()
     }
 
-    pub(super) fn on_stop(&self, stop: Box<dyn FnOnce() + Send>) {
+    pub fn on_stop(&self, stop: Box<dyn FnOnce() + Send>) {
         let mut replies = self.replies.lock();
         if replies.must_stop { stop() } else { replies.stop = Some(stop) }
     }
 
     /// No process may end before all know that the others will.
-    pub(super) fn part(&self, failure: Option<&str>) {
+    pub fn part(&self, failure: Option<&str>) {
         self.watch.part();
         self.broadcast(&ControlMessage::Shutdown(failure.map(String::from)));
         self.has_reply.wait_while_for(

@@ -18,7 +18,7 @@ use timely::communication::{Hooks, WorkerGuards};
 use timely::worker::Worker;
 use timely::{CommunicationConfig, WorkerConfig};
 
-use crate::cluster::{Leader, PackedJob};
+use super::leader::{Leader, PackedJob};
 
 /// Compiling the deepest expression takes more stack than a thread has by default.
 const STACK_BYTES: usize = 64 << 20;

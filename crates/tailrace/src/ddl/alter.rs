@@ -16,35 +16,30 @@ use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Changes, codec};
 
-use crate::api::frontend::Outcome;
+use super::CatalogEditor;
+use super::build::{declared, index, materialize, new_table};
 use crate::catalog::declared::Declared;
+use crate::catalog::succession::{is_outdated, renew};
 use crate::catalog::{Body, Columns, Entry, changed_meanwhile};
-use crate::ddl::create::{declared, index, materialize, new_table};
-use crate::dml::insert::{converted, evaluate};
-use crate::query::maintain::Maintenance;
+use crate::dml::values::{converted, evaluate};
+use crate::ingest::Maintenance;
+use crate::query::rows::Outcome;
 use crate::recovery::EntryRecord;
 use crate::runtime::context::StatementContext;
-use crate::session::Session;
-use crate::session::statement::done;
 use crate::tables::stored;
 
 /// The most rows for which a default is computed in one batch.
 const DEFAULTS_AT_ONCE: usize = 1 << 16;
 
-impl Session {
-    pub fn add_column(
-        &self,
-        name: &str,
-        column: &TableDefinition,
-        if_not_exists: bool,
-        context: &StatementContext,
-    ) -> Result<Outcome> {
-        context.durable.iter().try_for_each(|durable| durable.refuse_unstorable())?;
-        self.restore_with_dependents(name);
+impl CatalogEditor<'_> {
+    pub fn add_column(&self, name: &str, column: &TableDefinition, if_not_exists: bool) -> Result<Outcome> {
+        let context = self.context;
+        context.refuse_unstorable()?;
+        self.names.restore_with_dependents(name);
         let _locked = context.lock_writes()?;
-        let old = self.entry(name)?;
+        let old = self.names.entry(name)?;
         let (new, value) = match widened(&old, column, context) {
-            Err(error) if if_not_exists && error.sqlstate() == "42701" => return done("ALTER TABLE", None),
+            Err(error) if if_not_exists && error.sqlstate() == "42701" => return Ok(Outcome::done("ALTER TABLE")),
             widened => widened?,
         };
         let ((before, _), (table, own)) = (old.table()?, new.table()?);
@@ -70,26 +65,20 @@ impl Session {
                     .with(durable.state.store.batch(&EntryRecord::key(name))),
             );
         }
-        self.succeed(&old, new, edits, context, || table.succeed(value)).and_then(|()| done("ALTER TABLE", None))
+        self.succeed(&old, new, edits, || table.succeed(value)).map(|()| Outcome::done("ALTER TABLE"))
     }
 
     /// Puts an entry in the place of one whose columns it starts with. `then` runs once that is certain.
-    pub fn succeed(
-        &self,
-        old: &Arc<Entry>,
-        new: Entry,
-        edits: Vec<Edit>,
-        context: &StatementContext,
-        then: impl FnOnce(),
-    ) -> Result<()> {
+    pub fn succeed(&self, old: &Arc<Entry>, new: Entry, edits: Vec<Edit>, then: impl FnOnce()) -> Result<()> {
+        let context = self.context;
         if new.needs.contains(&old.id) {
             return Err(Error::query(format!("\"{}\" would be defined by itself", old.name)).coded("42P17"));
         }
         let forgotten = Vec::from_iter(old.number.filter(|_| old.number != new.number));
-        let (dependents, new) = (self.shared.catalog.lock().dependents(old), Arc::new(new.succeeding(old)));
+        let (dependents, new) = (self.catalog.lock().dependents(old), Arc::new(new.succeeding(old)));
         let mut succession = Succession { old, new: [(old.id, new.clone())].into(), context };
         let mut added = dependents.iter().map(|entry| succession.renew(entry)).collect::<Result<Vec<_>>>()?;
-        let mut catalog = self.shared.catalog.lock();
+        let mut catalog = self.catalog.lock();
         let is_same = catalog.dependents(old).iter().map(Arc::as_ptr).eq(dependents.iter().map(Arc::as_ptr));
         if !(is_same && catalog.has(old) && new.uses.iter().all(|used| catalog.has(used))) {
             return Err(changed_meanwhile(&old.name));
@@ -158,31 +147,6 @@ pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext
     let (plan, body) = (scan.project(outputs).within_limits()?, Body::Table(version.next(arrangement), columns));
     let declared = old.declared.as_ref().map(|old| Declared::new(old.definition.extended(column), old.zone, None));
     Ok((Entry { number: old.number, declared, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
-}
-
-/// The one of some tables that has succeeded the table that a plan is a scan of.
-fn successor<'a>(plan: &Plan, tables: &'a [Arc<Table>]) -> Option<&'a Arc<Table>> {
-    let Node::Scan(old, _) = &plan.node else { return None };
-    old.source.stored()?;
-    tables.iter().find(|new| new.name.to_lowercase() == old.name.to_lowercase() && *new != old)
-}
-
-/// Whether a plan reads a table that one of some has succeeded.
-pub fn is_outdated(plan: &Plan, tables: &[Arc<Table>]) -> bool {
-    plan.any(&|plan| successor(plan, tables).is_some())
-}
-
-/// Has a plan read those instead.
-pub fn renew(plan: Plan, tables: &[Arc<Table>]) -> Plan {
-    let (Some(new), Node::Scan(old, watermark)) = (successor(&plan, tables), &plan.node) else {
-        return Plan { inputs: plan.inputs.into_iter().map(|input| renew(input, tables)).collect(), ..plan };
-    };
-    // The plan goes on reading its instants in its own time zone.
-    let fields = old.fields.iter().chain(new.fields.iter().skip(old.fields.len())).cloned().collect();
-    let new = Arc::new(Table { fields, watermark: old.watermark.clone(), ..(**new).clone() });
-    let scan = Plan { node: Node::Scan(new.clone(), watermark.clone()), ..Plan::scan(new) };
-    let columns = scan.named(0..plan.columns.len());
-    Plan { columns: plan.columns, ..scan.project(columns) }
 }
 
 /// Builds anew what is defined by an entry that changes.

@@ -11,8 +11,8 @@ use tailrace_stream::{Meter, Size, column_bytes};
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Arrangement, Changes, Diff, Snapshot, codec};
 
+use super::target::{OnConflict, Target, TargetKind};
 use crate::catalog::{Body, Columns};
-use crate::dml::insert::{OnConflict, Target, TargetKind};
 use crate::runtime::context::StatementContext;
 use crate::tables::diffs::changes_bytes;
 use crate::tables::transaction::{Transaction, Writes};

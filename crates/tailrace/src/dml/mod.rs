@@ -1,8 +1,10 @@
-//! Statements that write rows.
+//! The statements that write rows: `INSERT`, `COPY`, `UPDATE` and `DELETE`.
 
-pub mod buffer;
+mod buffer;
 pub mod insert;
+pub mod target;
 pub mod update;
 pub mod upload;
-pub mod upserts;
+mod upserts;
+pub mod values;
 pub mod write;

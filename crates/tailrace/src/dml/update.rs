@@ -3,66 +3,65 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
+use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_expr::Expr;
 use tailrace_sql::Query;
 use tailrace_stream::Size;
 
-use crate::dml::buffer::rows_of;
-use crate::dml::insert::converted;
+use super::buffer::rows_of;
+use super::values::converted;
+use crate::query::launcher::Launcher;
 use crate::query::resolver::Resolver;
-use crate::runtime::context::StatementContext;
-use crate::session::Session;
 use crate::tables::diffs::changes_bytes;
-use crate::tables::transaction::Writes;
+use crate::tables::transaction::{Transaction, Writes};
 
-impl Session {
-    /// `UPDATE`, which sets some columns, or else `DELETE`.
-    pub fn update(
-        &self,
-        table: &str,
-        set: Option<&[String]>,
-        query: &Query,
-        tables: &mut Resolver,
-        context: &StatementContext,
-    ) -> Result<u64> {
-        let entry = self.entry(table)?;
-        let (arrangement, own) = entry.table()?;
-        let written = entry.written(context)?;
-        let plan = context.planner().query(query, tables)?;
-        if plan.is_unbounded() {
-            return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
-        }
-        let position = |field: &Arc<Field>| entry.plan.columns.iter().position(|column| column.name == *field.name());
-        let old: Vec<Expr> = own.fields.iter().filter_map(position).map(|column| plan.column(column)).collect();
-        let mut new = old.clone();
-        for (column, value) in
-            set.map_or(Ok(vec![]), |names| own.positions(names))?.into_iter().zip(entry.plan.columns.len()..)
-        {
-            new[column] = converted(plan.column(value), &written, column)?;
-        }
-        let stored = |row: &[Expr]| {
-            Vec::from_iter(arrangement.layout.order.iter().map(|column| (String::new(), row[*column].clone())))
-        };
-        let outputs = [stored(&old), if set.is_some() { stored(&new) } else { vec![] }].concat();
-
-        let commits = self.transaction.lock().is_none();
-        let locked = commits.then(|| context.lock_writes()).transpose()?;
-        let (mut writes, mut count, mut meter) = (Writes::default(), 0, context.write_meter());
-        self.launcher(context).open(vec![plan.project(outputs)], None)?.drain(|_, batch| {
-            count += batch.num_rows() as u64;
-            for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {
-                let rows = rows_of(arrangement, own, columns, diff)?;
-                // Rows that are deleted count already.
-                meter.set(meter.size() + Size::pinned(if diff > 0 { changes_bytes(&rows) } else { 0 }))?;
-                writes.change(arrangement, rows);
-            }
-            Ok(())
-        })?;
-        match locked {
-            Some(locked) => writes.commit(context.completion_edits()?, context, locked)?,
-            None => self.transaction.lock().get_or_insert_default().add(writes, context)?,
-        }
-        Ok(count)
+/// `UPDATE`, which sets some columns, or else `DELETE`.
+pub fn update(
+    table: &str,
+    set: Option<&[String]>,
+    query: &Query,
+    tables: &mut Resolver,
+    launcher: Launcher,
+    transaction: &Mutex<Option<Transaction>>,
+) -> Result<u64> {
+    let context = tables.context;
+    let entry = tables.names.entry(table)?;
+    let (arrangement, own) = entry.table()?;
+    let written = entry.written(context)?;
+    let plan = context.planner().query(query, tables)?;
+    if plan.is_unbounded() {
+        return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
     }
+    let position = |field: &Arc<Field>| entry.plan.columns.iter().position(|column| column.name == *field.name());
+    let old: Vec<Expr> = own.fields.iter().filter_map(position).map(|column| plan.column(column)).collect();
+    let mut new = old.clone();
+    for (column, value) in
+        set.map_or(Ok(vec![]), |names| own.positions(names))?.into_iter().zip(entry.plan.columns.len()..)
+    {
+        new[column] = converted(plan.column(value), &written, column)?;
+    }
+    let stored = |row: &[Expr]| {
+        Vec::from_iter(arrangement.layout.order.iter().map(|column| (String::new(), row[*column].clone())))
+    };
+    let outputs = [stored(&old), if set.is_some() { stored(&new) } else { vec![] }].concat();
+
+    let commits = transaction.lock().is_none();
+    let locked = commits.then(|| context.lock_writes()).transpose()?;
+    let (mut writes, mut count, mut meter) = (Writes::default(), 0, context.write_meter());
+    launcher.open(vec![plan.project(outputs)], None)?.drain(|_, batch| {
+        count += batch.num_rows() as u64;
+        for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {
+            let rows = rows_of(arrangement, own, columns, diff)?;
+            // Rows that are deleted count already.
+            meter.set(meter.size() + Size::pinned(if diff > 0 { changes_bytes(&rows) } else { 0 }))?;
+            writes.change(arrangement, rows);
+        }
+        Ok(())
+    })?;
+    match locked {
+        Some(locked) => writes.commit(context.completion_edits()?, context, locked)?,
+        None => transaction.lock().get_or_insert_default().add(writes, context)?,
+    }
+    Ok(count)
 }

@@ -15,23 +15,58 @@ use tempfile::NamedTempFile;
 
 use crate::catalog::Columns;
 use crate::query::launcher::Launcher;
-use crate::query::resolver::completed;
 use crate::runtime::context::StatementContext;
-use crate::session::Session;
-use crate::session::script::with_large_stack;
+use crate::tables::external::completed;
 
 /// What messages call the file.
-const NAME: &str = "the data";
+pub const NAME: &str = "the data";
 
-struct Upload<'a> {
+/// The bytes of a file, in a temporary file.
+pub struct Upload<'a> {
     file: NamedTempFile,
     format: &'a str,
+    /// The keys of all objects, if the file is JSON.
+    keys: Option<Vec<String>>,
+    /// Whether the file is known to have no rows.
+    pub is_empty: bool,
 }
 
 impl<'a> Upload<'a> {
-    fn new(format: &'a str, bytes: &[u8]) -> Result<Upload<'a>> {
+    pub fn new(format: &'a str, bytes: &[u8]) -> Result<Upload<'a>> {
         let file = NamedTempFile::new().and_then(|mut file| file.write_all(bytes).map(|()| file));
-        Ok(Upload { file: file.map_err(|error| Error::io("write a temporary file", error))?, format })
+        let file = file.map_err(|error| Error::io("write a temporary file", error))?;
+        let keys = (format == "json").then(|| keys(bytes)).flatten();
+        let is_empty = bytes.trim_ascii().is_empty() || (keys.is_some() && !bytes.contains(&b'{'));
+        Ok(Upload { file, format, keys, is_empty })
+    }
+
+    /// Plans the file's rows for a table, and also returns the names of the table's columns that they have. Columns
+    /// are matched by name, and the table must have every one.
+    pub fn rows_for(&self, table: &Columns, context: &StatementContext) -> Result<(Vec<String>, Plan)> {
+        let names = match &self.keys {
+            Some(keys) => keys.clone(),
+            None => self.plan(None, context)?.columns.into_iter().map(|column| column.name).collect(),
+        };
+        let given = names.chunks(1).map(|name| Ok(table.positions(name)?[0])).collect::<Result<BTreeSet<_>>>()?;
+        let fields: Fields = given.iter().map(|at| table.fields[*at].as_ref().clone().with_nullable(true)).collect();
+        let fields = fields_in_zone(&fields, context.settings.zone);
+        Ok((fields.iter().map(|field| field.name().clone()).collect(), self.plan(Some(fields), context)?))
+    }
+
+    /// Reads the file into batches, with the columns `fields`, or else with inferred ones.
+    pub fn decode(&self, fields: Option<Fields>, context: &StatementContext) -> Result<(SchemaRef, Vec<RecordBatch>)> {
+        let plan = self.plan(fields, context)?;
+        let columns = Columns::plain(plan.fields());
+        for name in self.keys.as_deref().unwrap_or_default().chunks(1) {
+            columns.positions(name)?;
+        }
+        let mut cursor = Launcher::new(context).open(vec![plan], None)?;
+        let mut batches = vec![];
+        cursor.drain(|_, batch| {
+            batches.push(batch);
+            Ok(())
+        })?;
+        Ok((cursor.schema(), batches))
     }
 
     fn path(&self) -> String {
@@ -50,7 +85,8 @@ impl<'a> Upload<'a> {
             .within_limits()
     }
 
-    fn renamed(&self, error: Error) -> Error {
+    /// Replaces the temporary file's path in an error with [`NAME`].
+    pub fn renamed(&self, error: Error) -> Error {
         let (path, message) = (self.path(), error.message());
         let renamed = match error.kind() {
             ErrorKind::Io if message.contains(&path) => Error::data(message.replace(&path, NAME)),
@@ -74,42 +110,4 @@ fn keys(json: &[u8]) -> Option<Vec<String>> {
         }
     }
     Some(keys.into_iter().collect())
-}
-
-impl Session {
-    /// Writes the rows of a file to a table or a stream. Its columns are matched by name, and none is left unused.
-    pub fn upload(&self, table: &str, format: &str, bytes: &[u8]) -> Result<u64> {
-        let (upload, entry) = (Upload::new(format, bytes)?, self.entry(table)?);
-        let (own, keys) = (entry.columns()?, (format == "json").then(|| keys(bytes)).flatten());
-        if bytes.trim_ascii().is_empty() || (keys.is_some() && !bytes.contains(&b'{')) {
-            return Ok(0);
-        }
-        let rows = |context: &StatementContext| {
-            let found =
-                || Ok::<_, Error>(upload.plan(None, context)?.columns.into_iter().map(|column| column.name).collect());
-            let names: Vec<String> = keys.map_or_else(found, Ok)?;
-            let given = names.chunks(1).map(|name| Ok(own.positions(name)?[0])).collect::<Result<BTreeSet<_>>>()?;
-            let fields: Fields = given.iter().map(|at| own.fields[*at].as_ref().clone().with_nullable(true)).collect();
-            let fields = fields_in_zone(&fields, context.settings.zone);
-            Ok((fields.iter().map(|field| field.name().clone()).collect(), upload.plan(Some(fields), context)?))
-        };
-        self.copy(table, rows).map_err(|error| upload.renamed(error))
-    }
-
-    /// JSON objects as batches, with these columns or else those that they are found to have.
-    pub fn decode(&self, json: &[u8], fields: Option<Fields>) -> Result<(SchemaRef, Vec<RecordBatch>)> {
-        let (upload, context, mut batches) = (Upload::new("json", json)?, self.context(NAME, &self.notifier()), vec![]);
-        let decode = || {
-            let plan = upload.plan(fields, &context)?;
-            let own = Columns::plain(plan.fields());
-            keys(json).unwrap_or_default().chunks(1).try_for_each(|name| own.positions(name).map(drop))?;
-            let mut cursor = Launcher::new(&context).open(vec![plan], None)?;
-            let take = |_, batch| {
-                batches.push(batch);
-                Ok(())
-            };
-            cursor.drain(take).map(|()| cursor.schema())
-        };
-        Ok((with_large_stack(decode).map_err(|error| upload.renamed(error))?, batches))
-    }
 }

@@ -7,90 +7,85 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
+use parking_lot::Mutex;
 use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_connectors::{Moment, Sink, Writing, open_sink};
 use tailrace_plan::node::Plan;
 
-use crate::api::frontend::Outcome;
-use crate::dml::buffer::WriteBuffer;
-use crate::dml::insert::{Target, TargetKind};
-use crate::dml::upserts::Materializer;
+use super::buffer::WriteBuffer;
+use super::target::{Target, TargetKind};
+use super::upserts::Materializer;
+use crate::query::cursor::Cursor;
 use crate::query::launcher::Launcher;
 use crate::query::rows::Rows;
-use crate::recovery::{CheckpointStore, DurableStatement, JobRecord};
+use crate::recovery::{CheckpointStore, JobRecord};
 use crate::runtime::activity::QueryKind;
+use crate::runtime::background::BackgroundJobs;
 use crate::runtime::context::StatementContext;
 use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
-use crate::runtime::job::{Cursor, Step};
-use crate::session::Session;
-use crate::session::statement::done;
+use crate::runtime::job::Step;
 use crate::tables::transaction::Transaction;
 
 /// A job waits for the commit under way when it holds this much for the next.
 const MOST_HELD_BYTES: usize = 32 << 20;
 
-impl Session {
-    /// `INSERT` or `COPY TO`, which may run on by itself.
-    pub fn insert(
-        &self,
-        plans: Vec<Plan>,
-        targets: Vec<Target>,
-        command: &'static str,
-        context: &StatementContext,
-    ) -> Result<Outcome> {
-        if !(self.detaches && plans.iter().any(Plan::is_unbounded)) {
-            return done(command, Some(self.write(plans, targets, context)?));
-        }
-        let earlier = earlier(&targets, true, context)?;
-        let own = context.lasting(QueryKind::Job, earlier.as_ref().and_then(|job| job.id));
-        let (checkpoints, query) = (checkpoints(earlier, &targets, &own)?, own.guard.query.clone());
-        let outcome = Outcome::Rows(Rows::of_job(&query)?);
-        let Some(mut writer) = Writer::open(Launcher::new(&own), plans, targets, checkpoints)? else {
-            return Ok(outcome);
-        };
-        let job = move || {
-            if let Some(error) = writer.run(None).err().filter(|error| error.kind() != ErrorKind::Interrupted) {
-                // No later start would find what has been dropped.
-                if error.sqlstate() == "42P01" {
-                    writer.coordinator.abandon();
-                }
-                (own.lasting)(format!("job {} has failed: {error}", own.guard.query.id));
-                *own.guard.query.failure.lock() = Some(error);
+/// Starts an `INSERT` or a `COPY TO` whose input never ends as a background job. Its result is the job's id.
+pub fn start_job(
+    plans: Vec<Plan>,
+    targets: Vec<Target>,
+    jobs: &BackgroundJobs,
+    context: &StatementContext,
+) -> Result<Rows> {
+    let earlier = earlier(&targets, true, context)?;
+    let context = context.for_background(QueryKind::Job, earlier.as_ref().and_then(|job| job.id));
+    let checkpoints = checkpoints(earlier, &targets, &context)?;
+    let result = Rows::of_job(&context.guard.query)?;
+    let Some(mut writer) = Writer::open(Launcher::new(&context), plans, targets, checkpoints)? else {
+        return Ok(result);
+    };
+    jobs.spawn(context.interrupt().clone(), move || {
+        if let Some(error) = writer.run(None).err().filter(|error| error.kind() != ErrorKind::Interrupted) {
+            // No later start would find a table that has been dropped.
+            if error.sqlstate() == "42P01" {
+                writer.coordinator.abandon();
             }
-        };
-        let thread = std::thread::Builder::new().spawn(job).map_err(|error| Error::io("start a thread", error))?;
-        let mut jobs = self.shared.jobs.lock();
-        jobs.retain(|(thread, _)| !thread.is_finished());
-        jobs.push((thread, query.interrupt.clone()));
-        Ok(outcome)
-    }
+            (context.on_background_warning)(format!("job {} has failed: {error}", context.guard.query.id));
+            *context.guard.query.failure.lock() = Some(error);
+        }
+    })?;
+    Ok(result)
+}
 
-    /// Returns the number of rows that were written.
-    pub fn write(&self, plans: Vec<Plan>, targets: Vec<Target>, context: &StatementContext) -> Result<u64> {
-        let (is_unbounded, stored) =
-            (plans.iter().any(Plan::is_unbounded), targets.iter().filter(|own| is_stored(own)).count());
-        let is_one_write =
-            !is_unbounded && (stored == targets.len() || (stored > 0 && self.transaction.lock().is_some()));
-        context.durable.iter().for_each(|durable| durable.note_plans(&plans));
-        let resumes = |own: &Arc<DurableStatement>| {
-            if is_unbounded { own.is_resumable() } else { own.is_in_script() && !is_one_write }
-        };
-        let checkpoints = match context.durable.as_ref().is_some_and(resumes) {
-            true => checkpoints(earlier(&targets, false, context)?, &targets, context)?,
-            false => None,
-        };
-        let Some(mut writer) = Writer::open(self.launcher(context), plans, targets, checkpoints)? else { return Ok(0) };
-        let Some(mut transaction) = self.transaction.lock().take_if(|_| !is_unbounded) else { return writer.run(None) };
-        let written = writer.run(Some(&mut transaction));
-        *self.transaction.lock() = Some(transaction);
-        written
+/// Runs queries into their targets, and returns the number of rows written. Rows that end are part of the open
+/// `transaction`, if there is one.
+pub fn write(
+    plans: Vec<Plan>,
+    targets: Vec<Target>,
+    launcher: Launcher,
+    transaction: &Mutex<Option<Transaction>>,
+) -> Result<u64> {
+    let context = launcher.context;
+    let is_unbounded = plans.iter().any(Plan::is_unbounded);
+    let stored = targets.iter().filter(|target| is_stored(target)).count();
+    let is_one_write = !is_unbounded && (stored == targets.len() || (stored > 0 && transaction.lock().is_some()));
+    let mut store = None;
+    if let Some(durable) = &context.durable {
+        durable.note_plans(&plans);
+        let resumes = if is_unbounded { durable.is_resumable() } else { durable.is_in_script() && !is_one_write };
+        if resumes {
+            store = checkpoints(earlier(&targets, false, context)?, &targets, context)?;
+        }
     }
+    let Some(mut writer) = Writer::open(launcher, plans, targets, store)? else { return Ok(0) };
+    let Some(mut open) = transaction.lock().take_if(|_| !is_unbounded) else { return writer.run(None) };
+    let written = writer.run(Some(&mut open));
+    *transaction.lock() = Some(open);
+    written
+}
 
-    /// Fills a new table, whatever becomes of the transaction.
-    pub fn fill(&self, rows: Plan, target: Target, context: &StatementContext) -> Result<u64> {
-        Writer::open(self.launcher(context), vec![rows], vec![target], None)?
-            .map_or(Ok(0), |mut writer| writer.run(None))
-    }
+/// Fills the new table of a `CREATE TABLE AS`. The rows are committed at once, whatever becomes of a transaction.
+pub fn fill(rows: Plan, target: Target, launcher: Launcher) -> Result<u64> {
+    Writer::open(launcher, vec![rows], vec![target], None)?.map_or(Ok(0), |mut writer| writer.run(None))
 }
 
 fn is_stored(target: &Target) -> bool {
@@ -235,7 +230,7 @@ impl Writer {
 
     fn run(&mut self, transaction: Option<&mut Transaction>) -> Result<u64> {
         loop {
-            match self.coordinator.step(&mut self.cursor)? {
+            match self.cursor.step_with(&mut self.coordinator)? {
                 Step::Rows(output, batch) => self.take(output, batch)?,
                 Step::Checkpoint(checkpoint) => {
                     let commit = self.prepare(self.coordinator.moment())?;

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_views::Views;
 
-use crate::ingest::ViewIngestion;
+use super::ingestion::ViewIngestion;
+use crate::runtime::Ingestion;
 
 /// How often the clock is read for views that filter on it.
 const CLOCK_TICK: Duration = Duration::from_millis(100);

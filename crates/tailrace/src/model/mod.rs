@@ -20,7 +20,8 @@ use tailrace_stream::{Dice, Durability, Manifest, Options};
 
 use crate::Engine;
 use crate::query::resolver::Resolver;
-use crate::runtime::job::{RunningJob, Step, TICK};
+use crate::runtime::TICK;
+use crate::runtime::job::{RunningJob, Step};
 
 const WORDS: [&str; 5] = ["", "a", "seven b", "longer than sixteen bytes", "longer than sixteen bytez"];
 
@@ -140,7 +141,7 @@ fn run(
     let notify: tailrace_plan::source::Notify = Arc::new(|_| {});
     let tailrace_sql::Statement::Select(query) = &statements[0].statement else { panic!("the query is a SELECT") };
     let context = engine.0.context(sql, &notify);
-    let plan = context.planner().query(query, &mut Resolver::new(&engine.0, &context)).unwrap();
+    let plan = context.planner().query(query, &mut Resolver::new(&*engine.0, &context)).unwrap();
     // Half the runs switch their code and spill at random morsels, and some have several nodes.
     let dice = if random.random() { Dice::seeded(random.random()) } else { Dice::default() };
     let (workers, nodes) = (context.runtime.workers.count(), *[1, 2, 3].choose(random).unwrap());
@@ -148,7 +149,7 @@ fn run(
         homes: (0..workers).map(|worker| worker * nodes / workers).collect(),
         budget: context.budget.clone().by_chance(dice),
         durability,
-        ..context.options()
+        ..context.job_options()
     };
     let mut run = RunningJob::start(Job::new(&[plan], &context.settings).unwrap(), &options, &context).unwrap();
     let (mut batches, mut manifest, mut committed) = (vec![], run.results.origin().clone(), 0);

@@ -6,24 +6,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use tailrace_common::{Error, Result};
-use tailrace_expr::Expr;
-use tailrace_plan::layer::JobLimits;
-use tailrace_plan::node::{Node, Plan};
+use tailrace_plan::node::Plan;
 use tailrace_storage::Edit;
 use tailrace_views::row::Row;
 use tailrace_views::{Subscription, codec};
 
 use crate::catalog::EntryStatus;
-use crate::ddl::alter::{is_outdated, renew};
-use crate::query::launcher::Launcher;
-use crate::query::maintain::{MaintainedView, Maintenance};
-use crate::recovery::CheckpointStore;
+use crate::catalog::succession::{is_outdated, renew};
+use crate::ingest::MaintainedView;
+use crate::runtime::TICK;
 use crate::runtime::context::StatementContext;
-use crate::runtime::job::{Cursor, Step, TICK};
-use crate::session::script::with_large_stack;
+use crate::runtime::coordinator::ChangeStream;
+use crate::runtime::job::Step;
+use crate::stack::with_large_stack;
 use crate::tables::diffs;
-
-const NAME: &str = "a subscription";
 
 /// The columns of a plan's changelog.
 pub fn with_op(plan: &Plan) -> SchemaRef {
@@ -32,60 +28,40 @@ pub fn with_op(plan: &Plan) -> SchemaRef {
     )))
 }
 
-impl Launcher<'_> {
-    /// `SUBSCRIBE`.
-    pub fn subscribe(self, plan: Plan, checkpoints: Option<&CheckpointStore>) -> Result<Cursor> {
-        // Rows that only come need not be kept to be reported.
-        let limits = JobLimits { watches_clock: true, ..JobLimits::default() };
-        if plan.is_unbounded() && plan.is_job(limits) && !matches!(plan.node, Node::Sort(_)) {
-            let op = (!plan.updates()).then(|| ("op".into(), Expr::literal("+")));
-            let outputs = op.into_iter().chain(plan.named(0..plan.columns.len())).collect();
-            return self.open(vec![plan.project(outputs)], checkpoints);
-        }
-        self.changelog(plan, limits, checkpoints)
-    }
+/// Starts to maintain a plan in views.
+pub type Maintain = dyn Fn(&Plan) -> Result<MaintainedView> + Send + Sync;
 
-    /// A query's rows, and then their changes. It starts with how they differ from those that a slot's owner has given.
-    pub fn changelog(mut self, plan: Plan, limits: JobLimits, checkpoints: Option<&CheckpointStore>) -> Result<Cursor> {
-        let (context, owner) = (self.context.clone(), checkpoints.map(|checkpoints| &checkpoints.owner));
-        let own = self.maintain(NAME, &plan, limits, Maintenance { owner, ..Maintenance::default() })?;
-        let (collection, layout) = (owner.map(|owner| owner.collection("output")), &own.arrangement.layout);
-        let given = owner.zip(collection.as_ref()).map(|(owner, name)| owner.take(name)).transpose()?;
-        let (mut given, mut unsaved) = (given.unwrap_or_default().batches, vec![]);
-        if let Some(collection) =
-            collection.as_ref().filter(|_| checkpoints.is_some_and(|checkpoints| checkpoints.has_other_results))
-        {
-            given.clear();
-            unsaved.push(Edit::clear(collection));
-        }
-        let given = diffs::changes(given, &layout.order)?;
-        let subscription = context.runtime.views.committer(context.interrupt())?.subscribe(&own.arrangement, given)?;
-        let (schema, read) = (with_op(&plan), self.client.unwrap_or_default());
-        Ok(Cursor::Changes(
-            Changelog { schema, subscription, unsaved, collection, query: (plan, limits), read, own, context }.into(),
-        ))
-    }
-}
-
+/// A subscription to the arrangement of a query.
 pub struct Changelog {
     pub schema: SchemaRef,
     pub subscription: Subscription,
-    /// If what it gives is stored, the edits that have not been committed, and their collection.
+    /// The edits that store the changes which have been read since the last checkpoint.
     pub unsaved: Vec<Edit>,
-    collection: Option<String>,
-    query: (Plan, JobLimits),
-    read: Vec<Arc<EntryStatus>>,
-    own: MaintainedView,
-    context: StatementContext,
+    /// The collection in the state folder that those edits change, if the result is stored.
+    pub collection: Option<String>,
+    pub plan: Plan,
+    /// Builds the query's arrangement again, when a view that it reads has been replaced.
+    pub maintain: Box<Maintain>,
+    /// The status of each table and view that the query reads.
+    pub read: Vec<Arc<EntryStatus>>,
+    pub view: MaintainedView,
+    pub context: StatementContext,
 }
 
-impl Changelog {
-    pub fn is_interrupted(&self) -> bool {
+impl ChangeStream for Changelog {
+    fn has_rows(&self) -> bool {
+        self.subscription.has_rows()
+    }
+
+    fn is_interrupted(&self) -> bool {
         self.context.interrupt().load(Relaxed)
     }
 
-    /// Waits a moment at most.
-    pub fn step(&mut self) -> Result<Step> {
+    fn take_edits(&mut self) -> Vec<Edit> {
+        std::mem::take(&mut self.unsaved)
+    }
+
+    fn step(&mut self) -> Result<Step> {
         const BATCH_ROWS: usize = 8192;
         let has_rows = self.subscription.wait(TICK);
         if !self.subscription.has_rows() {
@@ -106,24 +82,26 @@ impl Changelog {
         let columns = [vec![op], codec::decode(rows.iter(), &wanted)?].concat();
         Ok(Step::Rows(0, RecordBatch::try_new(self.schema.clone(), columns)?))
     }
+}
 
-    /// If a view that it reads has been replaced, goes on with the new one. A job's state cannot be built again.
+impl Changelog {
+    /// Goes on with the new view if one that the query reads has been replaced. A query that a job feeds stays with
+    /// the old one, since the job's state cannot be built again.
     fn renew(&mut self) -> Result<()> {
-        let (tables, (plan, limits)) =
-            (Vec::from_iter(self.read.iter().filter_map(|own| own.successor.lock().clone())), &mut self.query);
-        if self.own.is_fed() || !is_outdated(plan, &tables) {
+        let tables = Vec::from_iter(self.read.iter().filter_map(|status| status.successor.lock().clone()));
+        if self.view.is_fed() || !is_outdated(&self.plan, &tables) {
             return Ok(());
         }
-        let own = with_large_stack(|| {
-            *plan = renew(plan.clone(), &tables);
-            Launcher::new(&self.context).maintain(NAME, plan, *limits, Maintenance::default())
+        let view = with_large_stack(|| {
+            self.plan = renew(self.plan.clone(), &tables);
+            (self.maintain)(&self.plan)
         })?;
         let mut committer = self.context.runtime.views.committer(self.context.interrupt())?;
-        let given = diffs::batches(&committer.given(&self.subscription)?, &self.own.arrangement.layout.positions())?;
+        let given = diffs::batches(&committer.given(&self.subscription)?, &self.view.arrangement.layout.positions())?;
         let subscription =
-            committer.subscribe(&own.arrangement, diffs::changes(given, &own.arrangement.layout.order)?)?;
+            committer.subscribe(&view.arrangement, diffs::changes(given, &view.arrangement.layout.order)?)?;
         drop(committer);
-        (self.subscription, self.own) = (subscription, own);
+        (self.subscription, self.view) = (subscription, view);
         Ok(())
     }
 }

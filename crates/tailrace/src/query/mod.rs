@@ -1,8 +1,7 @@
-//! Plans queries, starts them, and reads their results.
+//! Finds the tables of a query, starts the query, and reads its result.
 
 pub mod changelog;
+pub mod cursor;
 pub mod launcher;
-pub mod lookup;
-pub mod maintain;
 pub mod resolver;
 pub mod rows;

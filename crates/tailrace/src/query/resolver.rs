@@ -3,51 +3,39 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Fields};
+use arrow::datatypes::DataType;
+use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
-use tailrace_connectors::{Declaration, Options, connect};
+use tailrace_connectors::Options;
+use tailrace_expr::Expr;
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::settings::Settings;
-use tailrace_plan::source::{ColumnSearch, Coverage, Table};
-use tailrace_sql::{Object, TableName};
+use tailrace_plan::source::Coverage;
+use tailrace_sql::{Object, Query, TableName};
 
 use crate::catalog::Entry;
 use crate::catalog::declared::stored_table;
 use crate::runtime::context::StatementContext;
-use crate::session::{Session, system};
+use crate::tables::external::{completed, open};
 
-/// Opens the table that a declaration describes, and says whether its rows are changes.
-pub fn open(
-    name: &str,
-    fields: Option<Fields>,
-    options: Options,
-    settings: &Settings,
-    session: &Session,
-) -> Result<(Table, bool)> {
-    let (access, interrupt, notify) = (session.access.clone(), session.interrupt(), session.notifier());
-    let allows = Arc::new(move |path: &std::path::Path| access.allows(path));
-    let connection = connect(Declaration { fields, options, zone: settings.zone, interrupt, notify, allows })?;
-    Ok((
-        Table { policy: connection.policy, ..Table::new(name, connection.fields, connection.source) },
-        connection.is_changelog,
-    ))
-}
+/// The names that a statement can use.
+pub trait Namespace {
+    /// Returns the entry of a name, after restoring it from the state folder if need be.
+    fn entry(&self, name: &str) -> Result<Arc<Entry>>;
 
-/// Returns a table whose columns were inferred with all that its files have, if it ends and can be read twice.
-pub fn completed(table: &Table, first_rows: Option<usize>, context: &StatementContext) -> Result<Table> {
-    let census =
-        ColumnSearch { threads: context.runtime.workers.threads(), first_rows, interrupt: context.interrupt() };
-    let can_search = table.source.is_repeatable() && !table.source.is_unbounded();
-    Ok(match can_search.then(|| table.source.with_all_columns(&census)).transpose()?.flatten() {
-        Some((fields, source)) => Table { fields, source, ..table.clone() },
-        None => table.clone(),
-    })
+    /// Restores an entry and all that depends on it, for a statement that is about to change or drop it.
+    fn restore_with_dependents(&self, name: &str);
+
+    /// Returns a table that is not in the catalog, such as a system table, if there is one of that name.
+    fn virtual_table(&self, name: &str) -> Option<Result<Plan>>;
+
+    /// Returns where the plan of standard input is kept once its columns have been inferred.
+    fn stdin(&self) -> &Mutex<Option<Plan>>;
 }
 
 /// The catalog as one statement sees it. A path that it names twice is one table.
 pub struct Resolver<'a> {
-    session: &'a Session,
-    context: &'a StatementContext,
+    pub names: &'a dyn Namespace,
+    pub context: &'a StatementContext,
     paths: HashMap<String, Plan>,
     /// The entries that it has named.
     pub used: Vec<Arc<Entry>>,
@@ -56,20 +44,25 @@ pub struct Resolver<'a> {
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(session: &'a Session, context: &'a StatementContext) -> Resolver<'a> {
-        Resolver { session, context, paths: HashMap::new(), used: vec![], parameters: HashMap::new() }
+    pub fn new(names: &'a dyn Namespace, context: &'a StatementContext) -> Resolver<'a> {
+        Resolver { names, context, paths: HashMap::new(), used: vec![], parameters: HashMap::new() }
+    }
+
+    /// Plans a query that runs now, and whose result a user sees.
+    pub fn plan_result(&mut self, query: &Query) -> Result<Plan> {
+        typed(self.context.planner().query(query, self)?)
     }
 
     fn path(&self, name: &str, path: &str) -> Result<Plan> {
-        self.session.access.check(path)?;
+        self.context.access.check(path)?;
         let mut options = Options::path(path);
         options.is_legacy = self.context.settings.is_legacy();
-        Ok(Plan::scan(Arc::new(open(name, None, options, &self.context.settings, self.session)?.0)))
+        Ok(Plan::scan(Arc::new(open(name, None, options, self.context)?.0)))
     }
 
     /// Standard input has columns only as long as it is not read twice.
     fn stdin(&self) -> Result<Plan> {
-        let mut stdin = self.session.stdin.lock();
+        let mut stdin = self.names.stdin().lock();
         match &*stdin {
             Some(plan) => plan.clone().in_zone(self.context.settings.zone),
             None => Ok(stdin.insert(self.path("stdin", "-")?).clone()),
@@ -89,23 +82,18 @@ impl tailrace_sql::Catalog for Resolver<'_> {
                 return Ok(self.paths[path].clone());
             }
         };
-        match self.session.entry(name) {
+        match self.names.entry(name) {
             Ok(entry) if entry.object() == Object::Index => {
                 Err(Error::query(format!("\"{name}\" is an index")).coded("42809").near(name))
             }
-            Ok(entry) if entry.is_plain() => self.used.push_mut(entry).rows(self.session, self.context),
+            Ok(entry) if entry.is_plain() => self.used.push_mut(entry).rows(self.context),
             Ok(entry) => {
-                let plan = self.used.push_mut(entry).rows(self.session, self.context)?;
+                let plan = self.used.push_mut(entry).rows(self.context)?;
                 let columns = plan.named(0..self.context.width(name, plan.columns.len()));
                 Ok(plan.project(columns))
             }
             Err(_) if name == "stdin" => self.stdin(),
-            Err(error) => match self.session.attached.lock().get(name) {
-                Some(plan) => plan.clone().in_zone(self.context.settings.zone),
-                None => {
-                    system::table(name, &self.session.shared).unwrap_or(Err(error))?.in_zone(self.context.settings.zone)
-                }
-            },
+            Err(error) => self.names.virtual_table(name).unwrap_or(Err(error))?.in_zone(self.context.settings.zone),
         }
     }
 
@@ -116,7 +104,7 @@ impl tailrace_sql::Catalog for Resolver<'_> {
         coverage: Coverage,
         first_rows: Option<usize>,
     ) -> Result<Option<Plan>> {
-        let entry = if let TableName::Named(name) = name { self.session.entry(name).ok() } else { None };
+        let entry = if let TableName::Named(name) = name { self.names.entry(name).ok() } else { None };
         let declared =
             entry.as_ref().and_then(|entry| entry.declared.as_ref()).filter(|declared| declared.is_external());
         let is_input = declared.is_some() || (entry.is_none() && matches!(plan.node, Node::Scan(..)));
@@ -129,7 +117,7 @@ impl tailrace_sql::Catalog for Resolver<'_> {
             table.policy.coverage = coverage;
         }
         Ok(Some(match declared {
-            Some(declared) => declared.plan(&table, self.session, self.context)?,
+            Some(declared) => declared.plan(&table, self.context)?,
             None => Plan::scan(table.into()).in_zone(self.context.settings.zone)?,
         }))
     }
@@ -137,4 +125,16 @@ impl tailrace_sql::Catalog for Resolver<'_> {
     fn expect(&mut self, parameter: usize, ty: DataType) {
         self.parameters.insert(parameter, ty);
     }
+}
+
+/// A result whose columns of bare NULLs are text.
+pub fn typed(plan: Plan) -> Result<Plan> {
+    if plan.columns.is_empty() {
+        return Err(Error::query("the query selects no column"));
+    }
+    let with_type = |(name, value): (String, Expr)| {
+        (name, if value.ty == DataType::Null { Expr::null(&DataType::Utf8) } else { value })
+    };
+    let outputs = plan.named(0..plan.columns.len()).into_iter().map(with_type).collect();
+    Ok(plan.project(outputs))
 }

@@ -2,22 +2,79 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
 use tailrace_common::{Error, Result};
 use tailrace_connectors::{Format, Printer};
 use tailrace_plan::node::{Node, Plan};
 
-use crate::api::frontend::{Job, Polled};
-use crate::query::launcher::Launcher;
+use super::cursor::Cursor;
+use super::launcher::Launcher;
 use crate::recovery::results_of;
 use crate::runtime::activity::QueryStatus;
 use crate::runtime::context::StatementContext;
 use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
-use crate::runtime::job::{Cursor, Step};
+use crate::runtime::job::Step;
+
+/// What a statement has done.
+pub enum Outcome {
+    /// It has no result.
+    Done {
+        /// Its name.
+        command: &'static str,
+        /// The rows that it wrote.
+        rows: Option<u64>,
+    },
+    /// It has one.
+    Rows(Rows),
+}
+
+/// An `INSERT` that runs on by itself.
+#[derive(Clone)]
+pub struct Job(Arc<QueryStatus>);
+
+impl Job {
+    /// What `STOP JOB` knows it by.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// How it has ended, if it has.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.0.has_ended.load(Acquire).then(|| self.0.failure.lock().clone().map_or(Ok(()), Err))
+    }
+}
+
+/// What a result has.
+pub enum Polled {
+    /// More rows.
+    Rows(RecordBatch),
+    /// Nothing yet.
+    Idle,
+    /// Nothing more.
+    End,
+}
+
+impl Outcome {
+    /// Returns the outcome of a statement that has no result, and counts no rows.
+    pub(crate) fn done(command: &'static str) -> Outcome {
+        Outcome::Done { command, rows: None }
+    }
+
+    /// Returns the outcome of a statement that has written `rows` rows.
+    pub(crate) fn written(command: &'static str, rows: u64) -> Outcome {
+        Outcome::Done { command, rows: Some(rows) }
+    }
+}
+
+/// Returns the result of an `INSERT` that has started a background job.
+pub fn job_id(id: u64) -> Result<RecordBatch> {
+    let ids: ArrayRef = Arc::new(Int64Array::from(vec![id as i64]));
+    Ok(RecordBatch::try_from_iter_with_nullable([("job_id", ids, true)])?)
+}
 
 /// The rows of a result, in batches. Iterating waits for the next; dropping it cancels the query.
 /// If a query that would have ended is interrupted, its last item is an error.
@@ -55,7 +112,7 @@ impl Rows {
 
     /// The result of an `INSERT` that runs on.
     pub(crate) fn of_job(query: &Arc<QueryStatus>) -> Result<Rows> {
-        Ok(Rows { job: Some(Job(query.clone())), ..Rows::known(crate::session::system::job_id(query.id)?) })
+        Ok(Rows { job: Some(Job(query.clone())), ..Rows::known(job_id(query.id)?) })
     }
 
     /// Starts a `SELECT` or a `SUBSCRIBE`. In a script that is resumable it has checkpoints, unless it reads only stored rows.
@@ -102,7 +159,7 @@ impl Rows {
             }
             _ => {}
         }
-        Ok(match self.coordinator.step(&mut self.cursor)? {
+        Ok(match self.cursor.step_with(&mut self.coordinator)? {
             step @ (Step::Checkpoint(_) | Step::End) if self.coordinator.is_durable() => {
                 self.deferred = Some(step);
                 Step::Idle

@@ -102,7 +102,7 @@ struct Queries {
 pub struct QueryGuard {
     pub query: Arc<QueryStatus>,
     activity: Arc<Activity>,
-    warn: Notify,
+    pub warn: Notify,
 }
 
 impl Activity {

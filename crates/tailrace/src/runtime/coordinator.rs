@@ -17,10 +17,10 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_storage::Edit;
 use tailrace_stream::Checkpoint;
 
+use super::activity::QueryKind;
+use super::context::StatementContext;
+use super::job::{RunningJob, Step};
 use crate::recovery::CheckpointStore;
-use crate::runtime::activity::QueryKind;
-use crate::runtime::context::StatementContext;
-use crate::runtime::job::{Cursor, RunningJob, Step, TICK};
 
 /// The time from one checkpoint to the next while rows wait for it.
 const EXPEDITED_INTERVAL: Duration = Duration::from_millis(100);
@@ -35,6 +35,20 @@ pub struct Commit {
 }
 
 type Writes = dyn FnOnce(Vec<Edit>) -> Result<()> + Send;
+
+/// The changes to the result of a query that views maintain.
+pub trait ChangeStream {
+    /// Returns true while some changes of the current commit have not been read.
+    fn has_rows(&self) -> bool;
+
+    fn is_interrupted(&self) -> bool;
+
+    /// Returns the next changes, or [`Step::Idle`] after a short wait.
+    fn step(&mut self) -> Result<Step>;
+
+    /// Returns the edits that store the changes which have been read since the last call.
+    fn take_edits(&mut self) -> Vec<Edit>;
+}
 
 /// By default it takes no checkpoints.
 #[derive(Default)]
@@ -124,29 +138,28 @@ impl CheckpointCoordinator {
         Ok(is_due)
     }
 
-    /// As [`Cursor::step`]. A [`Step::Checkpoint`] is to be given to [`CheckpointCoordinator::commit`].
-    pub fn step(&mut self, cursor: &mut Cursor) -> Result<Step> {
-        match cursor {
-            Cursor::Job(run) => self.step_job(run, Instant::now() + TICK),
-            Cursor::Changes(changelog) if self.pace.is_some() => {
-                let is_between = !changelog.subscription.has_rows();
-                self.is_stopping = is_between && changelog.is_interrupted();
-                if is_between && (self.is_awaited || self.is_expedited) && (self.is_stopping || self.is_due()?) {
-                    self.wait()?;
-                    self.checkpoints
-                        .iter()
-                        .for_each(|checkpoints| checkpoints.lock().edits.append(&mut changelog.unsaved));
-                    self.is_awaited = false;
-                    return Ok(Step::Checkpoint(None));
-                }
-                let step = if self.is_stopping { Step::End } else { changelog.step()? };
-                self.is_awaited |= matches!(step, Step::Rows(..));
-                Ok(step)
-            }
-            _ => cursor.step(),
-        }
+    pub fn takes_checkpoints(&self) -> bool {
+        self.pace.is_some()
     }
 
+    /// Takes a step of a changelog, or returns a checkpoint if one is due and the changelog is between two commits.
+    pub fn step_changes(&mut self, changes: &mut impl ChangeStream) -> Result<Step> {
+        let is_between = !changes.has_rows();
+        self.is_stopping = is_between && changes.is_interrupted();
+        if is_between && (self.is_awaited || self.is_expedited) && (self.is_stopping || self.is_due()?) {
+            self.wait()?;
+            if let Some(checkpoints) = &self.checkpoints {
+                checkpoints.lock().edits.extend(changes.take_edits());
+            }
+            self.is_awaited = false;
+            return Ok(Step::Checkpoint(None));
+        }
+        let step = if self.is_stopping { Step::End } else { changes.step()? };
+        self.is_awaited |= matches!(step, Step::Rows(..));
+        Ok(step)
+    }
+
+    /// Takes a step of a job, after asking it for a checkpoint if one is due or the job is to stop.
     pub fn step_job(&mut self, run: &mut RunningJob, deadline: Instant) -> Result<Step> {
         let is_interrupted = run.context.interrupt().load(Relaxed);
         if self.pace.is_none() || (is_interrupted && self.checkpoints.is_none()) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{Array, RecordBatch, new_empty_array};
 use arrow::compute::concat;
-use arrow::datatypes::{Fields, SchemaRef};
+use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result, types};
 use tailrace_plan::job::{BuildSide, EmitMode, Job, OperatorKind, Origin};
 use tailrace_plan::source::memory::Batches;
@@ -18,23 +18,14 @@ use tailrace_storage::sync_folder;
 use tailrace_stream::{
     Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
 };
+use tailrace_views::Arrangement;
 
-use crate::cluster::LookupRows;
-use crate::query::changelog::Changelog;
-use crate::query::maintain::MaintainedView;
-use crate::runtime::context::StatementContext;
+use super::context::StatementContext;
+use super::shared::TICK;
+use crate::cluster::protocol::LookupRows;
 
-/// How often a wait looks whether the user has interrupted it.
-pub const TICK: Duration = Duration::from_millis(50);
 /// How long results may still come after an interruption.
 const GRACE: Duration = Duration::from_secs(1);
-
-/// Where results come from.
-pub enum Cursor {
-    Known(SchemaRef, Option<RecordBatch>),
-    Job(Box<RunningJob>),
-    Changes(Box<Changelog>),
-}
 
 /// What there is for a reader.
 pub enum Step {
@@ -45,73 +36,12 @@ pub enum Step {
     End,
 }
 
-impl Cursor {
-    /// The columns of its first output.
-    pub fn schema(&self) -> SchemaRef {
-        match self {
-            Cursor::Known(schema, _) => schema.clone(),
-            Cursor::Job(run) => run.results.schema(0),
-            Cursor::Changes(changelog) => changelog.schema.clone(),
-        }
-    }
-
-    /// Waits a moment at most.
-    pub fn step(&mut self) -> Result<Step> {
-        match self {
-            Cursor::Known(_, batch) => {
-                Ok(batch.take().filter(|batch| batch.num_rows() > 0).map_or(Step::End, |batch| Step::Rows(0, batch)))
-            }
-            Cursor::Job(run) => run.step_until(Instant::now() + TICK),
-            Cursor::Changes(changelog) if changelog.is_interrupted() => Ok(Step::End),
-            Cursor::Changes(changelog) => changelog.step(),
-        }
-    }
-
-    /// Whether more is in hand. If not, a changelog is at a consistent instant.
-    pub fn has_rows(&self) -> bool {
-        match self {
-            Cursor::Known(..) => true,
-            Cursor::Job(run) => run.results.has_rows(),
-            Cursor::Changes(changelog) => changelog.subscription.has_rows(),
-        }
-    }
-
-    /// Whether its end is only where it was stopped.
-    pub fn is_stopped(&self) -> bool {
-        match self {
-            Cursor::Known(..) => false,
-            Cursor::Job(run) => run.interrupted.is_some(),
-            Cursor::Changes(_) => true,
-        }
-    }
-
-    /// Whether it was stopped before an end that it would have come to, so that its result only looks whole.
-    pub fn is_cut_short(&self) -> bool {
-        self.job().is_some_and(|run| run.interrupted.is_some() && run.would_end)
-    }
-
-    pub fn job(&self) -> Option<&RunningJob> {
-        if let Cursor::Job(run) = self { Some(run) } else { None }
-    }
-
-    /// Gives every row to `take`.
-    pub fn drain(&mut self, mut take: impl FnMut(usize, RecordBatch) -> Result<()>) -> Result<()> {
-        loop {
-            match self.step()? {
-                Step::Rows(output, batch) => take(output, batch)?,
-                Step::Idle | Step::Checkpoint(_) => {}
-                Step::End => return if self.is_stopped() { Err(Error::interrupted()) } else { Ok(()) },
-            }
-        }
-    }
-}
-
 /// A running job.
 pub struct RunningJob {
     // The job is cancelled before the workers, which the rest may be the last to hold, are waited for.
     pub results: Results,
     /// The arrangements that it looks up.
-    pub held: Vec<MaintainedView>,
+    pub held: Vec<Box<dyn AsRef<Arrangement> + Send + Sync>>,
     pub context: StatementContext,
     rejects: HashMap<PathBuf, File>,
     interrupted: Option<Instant>,
@@ -131,7 +61,7 @@ impl RunningJob {
         let collect = |job: Job, mut meter: Meter| {
             let (fields, mut batches) = (job.outputs[0].fields.clone(), vec![]);
             let options = Options { durability: None, ..options.clone() };
-            Cursor::Job(RunningJob::launch(job, &options, context)?.into()).drain(|_, batch| {
+            RunningJob::launch(job, &options, context)?.drain(|_, batch| {
                 let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
                 batches.push(batch);
                 meter.set(meter.size() + Size::pinned(bytes))
@@ -192,6 +122,28 @@ impl RunningJob {
         })
     }
 
+    /// Returns true if the job was stopped before its input ended.
+    pub fn is_stopped(&self) -> bool {
+        self.interrupted.is_some()
+    }
+
+    /// Returns true if the job was stopped before an end that it would have reached, so that its result is incomplete.
+    pub fn is_cut_short(&self) -> bool {
+        self.is_stopped() && self.would_end
+    }
+
+    /// Passes every batch to `take`, with the index of its output. Fails if the job is interrupted.
+    pub fn drain(&mut self, mut take: impl FnMut(usize, RecordBatch) -> Result<()>) -> Result<()> {
+        loop {
+            match self.step_until(Instant::now() + TICK)? {
+                Step::Rows(output, batch) => take(output, batch)?,
+                Step::Idle | Step::Checkpoint(_) => {}
+                Step::End => return if self.is_stopped() { Err(Error::interrupted()) } else { Ok(()) },
+            }
+        }
+    }
+
+    /// Waits for the next step until `deadline`, and stops the job if its statement has been interrupted.
     pub fn step_until(&mut self, deadline: Instant) -> Result<Step> {
         if self.context.interrupt().load(Relaxed) {
             self.results.stop();

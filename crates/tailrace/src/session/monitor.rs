@@ -9,10 +9,10 @@ use tailrace_common::text::of_scalar;
 use tailrace_expr::ScalarValue;
 use tailrace_plan::job::PlanLine;
 
+use super::database::Database;
 use crate::catalog::Entry;
-use crate::cluster::NodeStatus;
+use crate::cluster::protocol::NodeStatus;
 use crate::runtime::activity::QueryStatus;
-use crate::session::Database;
 
 /// An engine at one moment.
 #[derive(Serialize)]
@@ -93,8 +93,8 @@ fn running(query: &Arc<QueryStatus>) -> Running {
     }
 }
 
-pub fn overview(shared: &Database) -> Overview {
-    let (entries, views) = (shared.catalog.lock().entries(), &shared.runtime.views);
+pub fn overview(database: &Database) -> Overview {
+    let (entries, views) = (database.catalog.lock().entries(), &database.runtime.views);
     let parts = |entry: &Arc<Entry>| {
         Some((entry.name.clone(), Vec::from_iter(entry.arrangement()?.parts().map(|part| part.id))))
     };
@@ -112,15 +112,15 @@ pub fn overview(shared: &Database) -> Overview {
             .collect(),
     });
     Overview {
-        queries: shared.runtime.activity.listed().iter().map(running).collect(),
+        queries: database.runtime.activity.listed().iter().map(running).collect(),
         arrangements: arrangements.collect(),
-        nodes: nodes(shared),
+        nodes: nodes(database),
     }
 }
 
 /// This process, and those that follow it.
-pub fn nodes(shared: &Database) -> Vec<NodeStatus> {
-    let (runtime, leader) = (&shared.runtime, shared.runtime.workers.leader.as_ref());
+pub fn nodes(database: &Database) -> Vec<NodeStatus> {
+    let (runtime, leader) = (&database.runtime, database.runtime.workers.leader.as_ref());
     let others = leader.map_or(vec![], |leader| leader.status());
     let rows_in = runtime.activity.progress().rows_in.saturating_sub(others.iter().map(|own| own.rows_in).sum());
     let own = NodeStatus::new(leader.map(|leader| &*leader.watch), runtime.workers.threads(), rows_in, &runtime.memory);

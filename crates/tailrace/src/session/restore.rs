@@ -3,79 +3,48 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
+use tailrace_plan::node::Plan;
+use tailrace_plan::settings::Settings;
+use tailrace_plan::source::Notify;
 use tailrace_sql::Statement;
 
+use super::database::Database;
+use super::system;
 use crate::access::Access;
 use crate::catalog::{Body, Entry};
 use crate::ddl::alter::widened;
-use crate::query::resolver::Resolver;
+use crate::ddl::build::build;
+use crate::query::resolver::{Namespace, Resolver};
 use crate::recovery::{DurableStatement, EntryRecord, StateFolder, StoredStatement};
-use crate::runtime::context::StatementContext;
-use crate::runtime::job::TICK;
-use crate::session::Session;
-use crate::session::script::{Script, with_large_stack};
+use crate::runtime::TICK;
+use crate::runtime::context::{Caller, StatementContext, deduplicated};
+use crate::stack::with_large_stack;
 
-impl Session {
-    pub fn state(&self) -> Option<&Arc<StateFolder>> {
-        self.shared.runtime.state.get()
-    }
+/// Restores entries from the state folder. It is also the namespace of their definitions.
+pub struct Restorer<'a> {
+    database: &'a Arc<Database>,
+    /// The settings of the session that needs the entries. Their hints hold for the stored statements too.
+    settings: &'a Mutex<Settings>,
+    interrupt: Arc<AtomicBool>,
+    on_warning: Notify,
+    stdin: Mutex<Option<Plan>>,
+}
 
-    pub fn entry(&self, name: &str) -> Result<Arc<Entry>> {
+impl Namespace for Restorer<'_> {
+    fn entry(&self, name: &str) -> Result<Arc<Entry>> {
         self.restore(name)?;
-        self.shared.catalog.lock().get(name)
+        self.database.catalog.lock().get(name)
     }
 
-    /// Puts an entry in the catalog, with its indexes, if it is dormant.
-    pub fn restore(&self, name: &str) -> Result<()> {
-        let (Some(state), key) = (self.state(), name.to_lowercase()) else { return Ok(()) };
-        if !state.unrestored.lock().contains_key(&key) {
-            return Ok(());
-        }
-        let _restoring = loop {
-            match state.restoring.try_lock_for(TICK) {
-                Some(guard) => break guard,
-                None if self.interrupt().load(Relaxed) => return Err(Error::interrupted()),
-                None => {}
-            }
-        };
-        let record = match state.unrestored.lock().get_mut(&key) {
-            None => return Ok(()),
-            Some((_, Some(failure))) => return Err(failure.clone()),
-            Some((record, failure)) => {
-                *failure = Some(Error::query(format!("\"{name}\" is defined by itself")));
-                record.clone()
-            }
-        };
-        let built = with_large_stack(|| self.rebuild(&record, state))
-            .map_err(|error| not_restored(&format!("\"{name}\""), error));
-        let entry = built.inspect_err(|error| {
-            // A program may yet register the frame or the function that it lacks.
-            state.unrestored.lock().insert(key.clone(), (record, Some(error.clone()).filter(|_| !state.is_embedded)));
-        })?;
-        // In this order, other threads always find it in one place or the other.
-        self.shared.catalog.lock().amend(&[], vec![entry.into()]);
-        let mut unrestored = state.unrestored.lock();
-        unrestored.remove(&key);
-        let indexes =
-            unrestored.values().filter(|(own, failure)| own.index_of.as_ref() == Some(&key) && failure.is_none());
-        let indexes = Vec::from_iter(indexes.map(|(own, _)| own.name.clone()));
-        drop(unrestored);
-        indexes.iter().for_each(|index| self.restore_or_warn(index));
-        Ok(())
-    }
-
-    fn restore_or_warn(&self, name: &str) {
-        self.restore(name).err().into_iter().for_each(|error| self.notifier()(error.message().into()));
-    }
-
-    /// For a statement that changes an entry, or drops it.
-    pub fn restore_with_dependents(&self, name: &str) {
-        let Some(state) = self.state() else { return };
+    fn restore_with_dependents(&self, name: &str) {
+        let Some(state) = self.database.state() else { return };
         let _restoring = state.restoring.lock();
-        let (mut names, catalog) = (BTreeSet::from([name.to_lowercase()]), self.shared.catalog.lock());
+        let (mut names, catalog) = (BTreeSet::from([name.to_lowercase()]), self.database.catalog.lock());
         names.extend(
             catalog
                 .find(name)
@@ -95,9 +64,73 @@ impl Session {
         names.iter().filter(|name| is_untried(name)).for_each(|name| self.restore_or_warn(name));
     }
 
+    fn virtual_table(&self, name: &str) -> Option<Result<Plan>> {
+        system::table(name, self.database)
+    }
+
+    fn stdin(&self) -> &Mutex<Option<Plan>> {
+        &self.stdin
+    }
+}
+
+impl<'a> Restorer<'a> {
+    pub fn new(
+        database: &'a Arc<Database>,
+        settings: &'a Mutex<Settings>,
+        interrupt: Arc<AtomicBool>,
+        on_warning: Notify,
+    ) -> Self {
+        Restorer { database, settings, interrupt, on_warning, stdin: Mutex::default() }
+    }
+
+    /// Puts an entry in the catalog, with its indexes, if it is dormant.
+    fn restore(&self, name: &str) -> Result<()> {
+        let (Some(state), key) = (self.database.state(), name.to_lowercase()) else { return Ok(()) };
+        if !state.unrestored.lock().contains_key(&key) {
+            return Ok(());
+        }
+        let _restoring = loop {
+            match state.restoring.try_lock_for(TICK) {
+                Some(guard) => break guard,
+                None if self.interrupt.load(Relaxed) => return Err(Error::interrupted()),
+                None => {}
+            }
+        };
+        let record = match state.unrestored.lock().get_mut(&key) {
+            None => return Ok(()),
+            Some((_, Some(failure))) => return Err(failure.clone()),
+            Some((record, failure)) => {
+                *failure = Some(Error::query(format!("\"{name}\" is defined by itself")));
+                record.clone()
+            }
+        };
+        let built = with_large_stack(|| self.rebuild(&record, state))
+            .map_err(|error| not_restored(&format!("\"{name}\""), error));
+        let entry = built.inspect_err(|error| {
+            // A program may yet register the frame or the function that it lacks.
+            state.unrestored.lock().insert(key.clone(), (record, Some(error.clone()).filter(|_| !state.is_embedded)));
+        })?;
+        // In this order, other threads always find it in one place or the other.
+        self.database.catalog.lock().amend(&[], vec![entry.into()]);
+        let mut unrestored = state.unrestored.lock();
+        unrestored.remove(&key);
+        let indexes =
+            unrestored.values().filter(|(own, failure)| own.index_of.as_ref() == Some(&key) && failure.is_none());
+        let indexes = Vec::from_iter(indexes.map(|(own, _)| own.name.clone()));
+        drop(unrestored);
+        indexes.iter().for_each(|index| self.restore_or_warn(index));
+        Ok(())
+    }
+
+    fn restore_or_warn(&self, name: &str) {
+        if let Err(error) = self.restore(name) {
+            deduplicated(self.on_warning.clone())(error.message().into());
+        }
+    }
+
     /// For a statement that must know of every entry.
     pub fn restore_all(&self) {
-        let Some(state) = self.state() else { return };
+        let Some(state) = self.database.state() else { return };
         let _restoring = state.restoring.lock();
         let untried = Vec::from_iter(
             state.unrestored.lock().iter().filter(|(_, (_, failure))| failure.is_none()).map(|(name, _)| name.clone()),
@@ -105,62 +138,59 @@ impl Session {
         untried.iter().for_each(|name| self.restore_or_warn(name));
     }
 
-    /// Brings back every entry, and every job that runs on by itself.
-    pub fn resume(&self) -> Result<()> {
-        let Some(state) = self.state() else { return Ok(()) };
+    /// Restores every entry, including those that have failed before.
+    pub fn retry_all(&self) {
+        let Some(state) = self.database.state() else { return };
         let restoring = state.restoring.lock();
-        state.unrestored.lock().values_mut().for_each(|(_, failure)| *failure = None);
+        for (_, failure) in state.unrestored.lock().values_mut() {
+            *failure = None;
+        }
         drop(restoring);
         self.restore_all();
-        let queries = self.shared.runtime.activity.queries().concat();
-        for job in state.jobs()? {
-            let Some(id) = job.id.filter(|id| !queries.iter().any(|query| query.id == *id)) else { continue };
-            let started = self.original_session(&job.definition, state).and_then(|session| {
-                let durable = DurableStatement::of(state, job.definition.clone(), Some(job.number));
-                Script::parse(&session.into(), "the job", &job.definition.sql, Some(&[]))?.restore(durable)
-            });
-            started
-                .err()
-                .into_iter()
-                .for_each(|error| self.notifier()(not_restored(&format!("job {id}"), error).message().into()));
-        }
-        Ok(())
     }
 
-    /// A session like the one that a definition was given in.
-    fn original_session(&self, definition: &StoredStatement, state: &StateFolder) -> Result<Session> {
-        if definition.has_secret {
+    /// Returns the settings and the rights that a stored statement runs with.
+    pub fn environment(&self, stored: &StoredStatement, state: &StateFolder) -> Result<(Settings, Access)> {
+        if stored.has_secret {
             return Err(Error::query("its secret is only in the script that made it"));
         }
-        let access = if definition.is_clients { state.clients.clone() } else { Access::Operator };
-        let settings = definition.settings.over(self.settings.lock().clone())?;
-        let session = Session::new(self.shared.clone(), settings, access, true);
-        *session.interrupt.lock() = self.interrupt();
-        Ok(session)
+        let access = if stored.is_clients { state.clients.clone() } else { Access::Operator };
+        Ok((stored.settings.over(self.settings.lock().clone())?, access))
     }
 
+    /// Parses a stored statement of an entry, and returns it with a context like the one that it first ran in.
     fn reread(
         &self,
-        definition: &StoredStatement,
+        stored: &StoredStatement,
         record: &EntryRecord,
         state: &Arc<StateFolder>,
-    ) -> Result<(Session, Statement, StatementContext)> {
-        let session = self.original_session(definition, state)?;
-        let (text, mut statements) = tailrace_sql::Script::parse(&record.name, &definition.sql, Some(&[]))?;
+    ) -> Result<(Statement, StatementContext)> {
+        let (settings, access) = self.environment(stored, state)?;
+        let (text, mut statements) = tailrace_sql::Script::parse(&record.name, &stored.sql, Some(&[]))?;
         let located = statements.pop().ok_or_else(mismatch)?;
-        let durable = Some(DurableStatement::of(state, definition.clone(), Some(record.number)).into());
-        let context = StatementContext { durable, ..session.context(text.text(&located), &self.notifier()) };
-        Ok((session, located.statement, context))
+        let caller = Caller {
+            settings,
+            access: access.into(),
+            interrupt: self.interrupt.clone(),
+            on_warning: self.database.on_warning.clone(),
+            on_background_warning: self.database.on_warning.clone(),
+        };
+        let notify = deduplicated(self.on_warning.clone());
+        let mut context = StatementContext::new(&self.database.runtime, text.text(&located), caller, notify);
+        context.durable = Some(DurableStatement::of(state, stored.clone(), Some(record.number)).into());
+        Ok((located.statement, context))
     }
 
+    /// Builds an entry from its `CREATE` and each `ALTER TABLE` since, and gives a table its rows.
     fn rebuild(&self, record: &EntryRecord, state: &Arc<StateFolder>) -> Result<Entry> {
-        let (session, Statement::Create { what, .. }, context) = self.reread(&record.definition, record, state)? else {
+        let (Statement::Create { what, .. }, context) = self.reread(&record.definition, record, state)? else {
             return Err(mismatch());
         };
-        let (owner, tables) = (state.owner(Some(record.number)), &mut Resolver::new(&session, &context));
-        let mut entry = session.build(&record.name, &what, Some(&owner), tables, &context)?.0;
+        let owner = state.owner(Some(record.number));
+        let tables = &mut Resolver::new(self, &context);
+        let mut entry = build(&record.name, &what, Some(&owner), &self.database.catalog, tables)?.0;
         for addition in &record.additions {
-            let (_, Statement::AddColumn { column, .. }, context) = self.reread(addition, record, state)? else {
+            let (Statement::AddColumn { column, .. }, context) = self.reread(addition, record, state)? else {
                 return Err(mismatch());
             };
             let (wider, value) = widened(&entry, &column, &context)?;
@@ -178,7 +208,8 @@ fn mismatch() -> Error {
     Error::data("its stored statement is of another kind")
 }
 
-fn not_restored(what: &str, cause: Error) -> Error {
+/// Returns the error for an entry or a job, `what`, that could not be restored.
+pub fn not_restored(what: &str, cause: Error) -> Error {
     let cures = cause.hints().iter().map(|hint| format!("; {hint}")).collect::<String>();
     let error = Error::new(cause.kind(), format!("{what} cannot be restored: {}{cures}", cause.message()));
     error.hint("mend the cause and start Tailrace again, or drop it").coded("55000")

@@ -10,24 +10,20 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 use tailrace_sql::{Located, Parameter, Statement};
 
+use super::state::SessionState;
+use super::statement::{self, Description};
 use crate::access::Access;
-use crate::api::frontend::{Description, Outcome, STACK_BYTES};
 use crate::catalog::Body;
-use crate::query::rows::Rows;
+use crate::query::resolver::Namespace;
+use crate::query::rows::{Outcome, Rows};
 use crate::recovery::{DurableStatement, ScriptProgress};
 use crate::runtime::context::StatementContext;
-use crate::session::Session;
-
-/// Runs `work` on a stack that is large enough for SQL that nests as deeply as the limits allow.
-pub fn with_large_stack<T>(work: impl FnOnce() -> T) -> T {
-    const SLACK_BYTES: usize = 4 << 20;
-    stacker::maybe_grow(STACK_BYTES - SLACK_BYTES, STACK_BYTES, work)
-}
+use crate::stack::with_large_stack;
 
 /// The statements of a script that have not run. Each step runs those up to the next that has a
 /// result, and gives that; read it before the next step. An error ends the script.
 pub struct Script {
-    session: Arc<Session>,
+    session: Arc<SessionState>,
     text: tailrace_sql::Script,
     /// Each with the id that the state folder knows it by.
     statements: VecDeque<(Located, Option<String>)>,
@@ -39,7 +35,7 @@ pub struct Script {
 
 impl Script {
     pub(crate) fn parse(
-        session: &Arc<Session>,
+        session: &Arc<SessionState>,
         name: &str,
         sql: &str,
         parameters: Option<&[Parameter]>,
@@ -56,12 +52,16 @@ impl Script {
             progress: None,
             restored: None,
         };
-        if session.state().is_some_and(|state| state.is_embedded) { script.resumable(None) } else { Ok(script) }
+        if session.database.state().is_some_and(|state| state.is_embedded) {
+            script.resumable(None)
+        } else {
+            Ok(script)
+        }
     }
 
     /// As one that carries on where an earlier run stopped, if the engine has a state folder. `path` is its file's.
     pub(crate) fn resumable(mut self, path: Option<&Path>) -> Result<Script> {
-        let Some(state) = self.session.state() else { return Ok(self) };
+        let Some(state) = self.session.database.state() else { return Ok(self) };
         let statements = Vec::from_iter(self.statements.iter().map(|(located, _)| located));
         let (progress, ids) =
             with_large_stack(|| ScriptProgress::new(state, path, &self.text, &statements, &self.notify))?;
@@ -140,13 +140,15 @@ impl Script {
 
     fn durable(&mut self, located: &Located, ids: Vec<String>) -> Result<Option<DurableStatement>> {
         let (session, sql) = (&self.session, self.text.text(located));
-        let Some(state) = session.state().filter(|_| self.restored.is_none()) else { return Ok(self.restored.take()) };
+        let Some(state) = session.database.state().filter(|_| self.restored.is_none()) else {
+            return Ok(self.restored.take());
+        };
         let durable = DurableStatement::new(
             state,
             sql,
             located,
             &session.settings.lock(),
-            !matches!(session.access, Access::Operator),
+            !matches!(*session.access, Access::Operator),
         );
         let is_in_transaction = session.transaction.lock().is_some() && !matches!(located.statement, Statement::Commit);
         match &self.progress {
@@ -166,10 +168,10 @@ impl Script {
         }
         located.refused_hint.iter().try_for_each(|refusal| context.refuse(refusal.clone()))?;
         let was_recorded = context.durable.as_ref().is_some_and(|durable| durable.is_recorded());
-        let outcome = with_large_stack(|| self.session.run(&located.statement, &context))?;
+        let outcome = with_large_stack(|| statement::run(&self.session, &located.statement, &context))?;
         context.durable.iter().for_each(|durable| durable.conclude(was_recorded));
         if matches!(located.statement, Statement::Create { .. } | Statement::Drop { .. }) {
-            self.session.state().map_or(Ok(()), |state| state.purge_secrets())?;
+            self.session.database.state().map_or(Ok(()), |state| state.purge_secrets())?;
         }
         Ok(outcome)
     }
@@ -187,8 +189,9 @@ impl Script {
             return Ok(Description { parameters: vec![], schema: None });
         };
         let context = self.session.context(self.text.text(&located), &self.notify);
-        let description =
-            with_large_stack(|| self.session.describe(&located.statement, self.text.parameters(), &context));
+        let description = with_large_stack(|| {
+            statement::describe(&self.session, &located.statement, self.text.parameters(), &context)
+        });
         description.map_err(|error| self.failure(error, &located))
     }
 

@@ -9,12 +9,9 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::memory::Batches;
 use tailrace_plan::source::{Partition, ScanRequest, Source, Table};
 
-use crate::api::frontend::{Kind, kind};
-use crate::catalog::{Body, Entry};
-use crate::session::Database;
-
-pub const NAMES: [&str; 5] =
-    ["system.arrangements", "system.nodes", "system.queries", "system.rejects", "system.sources"];
+use super::database::Database;
+use super::monitor;
+use crate::catalog::{Body, Entry, Kind, SYSTEM_TABLES};
 
 fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
     Arc::new(rows.iter().map(value).collect::<StringArray>())
@@ -34,27 +31,23 @@ pub fn texts<const N: usize>(names: [&str; N], rows: impl IntoIterator<Item = [S
     batch::<N>(std::array::from_fn(|column| (names[column], text(&rows, |row| Some(row[column].clone())))))
 }
 
-/// The result of an `INSERT` that runs on.
-pub fn job_id(id: u64) -> Result<RecordBatch> {
-    batch([("job_id", number(&[id], |id| Some(*id)))])
-}
-
 /// The system table of that name, if there is one.
-pub fn table(name: &str, shared: &Arc<Database>) -> Option<Result<Plan>> {
-    let read = [arrangements, nodes, queries, rejects, sources][NAMES.iter().position(|known| *known == name)?];
-    let source = Arc::new(SystemSource { read, shared: Arc::downgrade(shared) });
-    Some(read(shared).map(|now| Plan::scan(Table::new(name, now.schema().fields().clone(), source).into())))
+pub fn table(name: &str, database: &Arc<Database>) -> Option<Result<Plan>> {
+    let read =
+        [arrangements, nodes, queries, rejects, sources][SYSTEM_TABLES.iter().position(|known| *known == name)?];
+    let source = Arc::new(SystemSource { read, database: Arc::downgrade(database) });
+    Some(read(database).map(|now| Plan::scan(Table::new(name, now.schema().fields().clone(), source).into())))
 }
 
 /// Its rows are those of when it is read.
 struct SystemSource {
     read: fn(&Database) -> Result<RecordBatch>,
-    shared: Weak<Database>,
+    database: Weak<Database>,
 }
 
 impl Source for SystemSource {
     fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
-        let now = (self.read)(&*self.shared.upgrade().ok_or_else(Error::interrupted)?)?;
+        let now = (self.read)(&*self.database.upgrade().ok_or_else(Error::interrupted)?)?;
         Batches::new("a system table", now.schema().fields().clone(), vec![now]).open(request)
     }
 
@@ -63,11 +56,11 @@ impl Source for SystemSource {
     }
 }
 
-pub fn show(what: &str, shared: &Database) -> Result<RecordBatch> {
-    let entries = shared.catalog.lock().entries();
+pub fn show(what: &str, database: &Database) -> Result<RecordBatch> {
+    let entries = database.catalog.lock().entries();
     let listed = |kinds: &[Kind]| {
         let row = |entry: &Arc<Entry>| {
-            Some([entry.name.clone(), kind(entry).filter(|own| kinds.contains(own))?.words().into()])
+            Some([entry.name.clone(), entry.kind().filter(|own| kinds.contains(own))?.words().into()])
         };
         texts(["name", "kind"], entries.iter().filter_map(row))
     };
@@ -79,7 +72,7 @@ pub fn show(what: &str, shared: &Database) -> Result<RecordBatch> {
         "tables" => listed(&[Kind::Table, Kind::Stream, Kind::External]),
         "views" => listed(&[Kind::View, Kind::MaterializedView]),
         "indexes" => texts(["name", "table", "key"], entries.iter().filter_map(index)),
-        "queries" => queries(shared),
+        "queries" => queries(database),
         _ => Err(Error::query(format!("there is no SHOW {what}"))
             .suggest(what, ["TABLES", "VIEWS", "INDEXES", "QUERIES"])
             .coded("42704")
@@ -87,8 +80,8 @@ pub fn show(what: &str, shared: &Database) -> Result<RecordBatch> {
     }
 }
 
-fn arrangements(shared: &Database) -> Result<RecordBatch> {
-    let (all, world) = (shared.runtime.views.arrangements(), shared.runtime.views.world());
+fn arrangements(database: &Database) -> Result<RecordBatch> {
+    let (all, world) = (database.runtime.views.arrangements(), database.runtime.views.world());
     batch([
         ("id", number(&all, |own| Some(own.id))),
         ("name", text(&all, |own| Some(own.name.clone()))),
@@ -99,8 +92,8 @@ fn arrangements(shared: &Database) -> Result<RecordBatch> {
     ])
 }
 
-fn nodes(shared: &Database) -> Result<RecordBatch> {
-    let all = crate::session::monitor::nodes(shared);
+fn nodes(database: &Database) -> Result<RecordBatch> {
+    let all = monitor::nodes(database);
     batch([
         ("node", number(&all, |own| Some(own.node as u64))),
         ("address", text(&all, |own| own.address.clone())),
@@ -113,8 +106,8 @@ fn nodes(shared: &Database) -> Result<RecordBatch> {
     ])
 }
 
-fn queries(shared: &Database) -> Result<RecordBatch> {
-    let all = shared.runtime.activity.listed();
+fn queries(database: &Database) -> Result<RecordBatch> {
+    let all = database.runtime.activity.listed();
     batch([
         ("id", number(&all, |own| Some(own.id))),
         ("kind", text(&all, |own| Some(own.kind.name().into()))),
@@ -134,8 +127,8 @@ fn queries(shared: &Database) -> Result<RecordBatch> {
     ])
 }
 
-fn rejects(shared: &Database) -> Result<RecordBatch> {
-    let queries = shared.runtime.activity.queries().concat();
+fn rejects(database: &Database) -> Result<RecordBatch> {
+    let queries = database.runtime.activity.queries().concat();
     let all = Vec::from_iter(
         queries.iter().flat_map(|query| query.report.tallies().into_iter().map(move |tally| (query, tally))),
     );
@@ -148,8 +141,8 @@ fn rejects(shared: &Database) -> Result<RecordBatch> {
     ])
 }
 
-fn sources(shared: &Database) -> Result<RecordBatch> {
-    let mut all = shared.catalog.lock().entries();
+fn sources(database: &Database) -> Result<RecordBatch> {
+    let mut all = database.catalog.lock().entries();
     all.retain(|entry| matches!(entry.body, Body::External(_) | Body::Stream(..)));
     let stream = |entry: &Entry| if let Body::Stream(stream, _) = &entry.body { Some(stream.clone()) } else { None };
     let has_watermark =

@@ -1,7 +1,9 @@
-//! The tables and streams that the engine stores, and the commits that change them.
+//! The sources of the engine's tables and streams, and the commits that change those which it stores.
 
 pub mod diffs;
+pub mod external;
 pub mod iterator;
+pub mod memory;
 pub mod stored;
 pub mod stream;
 pub mod transaction;

@@ -5,19 +5,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use parking_lot::MutexGuard;
 use tailrace_common::{Error, Result, text};
 use tailrace_storage::Edit;
-use tailrace_stream::Meter;
 use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};
 
+use super::stream::Stream;
+use super::version::TableVersion;
 use crate::runtime::context::StatementContext;
-use crate::runtime::job::TICK;
-use crate::tables::stream::Stream;
-use crate::tables::version::TableVersion;
 
 /// The changes to each table that are not committed.
 pub type Uncommitted = HashMap<u64, Pending>;
@@ -35,24 +32,6 @@ pub struct Transaction {
     pushed: Writes,
     pub has_failed: bool,
     pub is_read_only: bool,
-}
-
-impl StatementContext {
-    /// For a statement's rows until it commits.
-    pub fn write_meter(&self) -> Meter {
-        Meter::alone(&self.budget, "the rows that are being written".into(), "write fewer at a time")
-    }
-
-    /// Keeps other writers out, so that what is read stays so until it is changed.
-    pub fn lock_writes(&self) -> Result<MutexGuard<'_, ()>> {
-        loop {
-            match self.runtime.writes.try_lock_for(TICK) {
-                Some(guard) => return Ok(guard),
-                None if self.interrupt().load(Relaxed) => return Err(Error::interrupted()),
-                None => {}
-            }
-        }
-    }
 }
 
 impl Writes {

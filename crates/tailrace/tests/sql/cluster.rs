@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use tailrace::cluster::{Member, Terms, part};
+use tailrace::frontend::cluster::{Member, Terms, part};
 
 use crate::{MODES, check_files, run_file};
 

@@ -1,8 +1,13 @@
 //! From a plan to something that runs. A job does all that it can; it reads stored tables as they
 //! are at one instant, and views do for it what it cannot: recursion, and look-ups in what changes.
 
+mod lookup;
+mod maintain;
+mod subscribe;
+
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::{Expr, Op};
 use tailrace_plan::job::Job;
@@ -12,14 +17,14 @@ use tailrace_plan::source::Table;
 use tailrace_stream::{Durability, Evaluator};
 use tailrace_views::{Snapshot, World, chosen_keys};
 
-use crate::catalog::{Body, Entry, EntryStatus};
-use crate::query::maintain::{MaintainedView, Maintenance};
+use super::cursor::Cursor;
+use crate::catalog::{Body, Catalog, Entry, EntryStatus};
+use crate::ingest::{MaintainedView, Maintenance};
 use crate::recovery::CheckpointStore;
 use crate::runtime::context::StatementContext;
-use crate::runtime::job::{Cursor, RunningJob};
-use crate::session::Session;
+use crate::runtime::job::RunningJob;
 use crate::tables::stored;
-use crate::tables::transaction::Uncommitted;
+use crate::tables::transaction::{Transaction, Uncommitted};
 
 pub struct Launcher<'a> {
     pub context: &'a StatementContext,
@@ -34,25 +39,6 @@ pub struct Launcher<'a> {
     pub lines: Option<Vec<String>>,
 }
 
-impl Session {
-    pub fn launcher<'a>(&self, context: &'a StatementContext) -> Launcher<'a> {
-        let uncommitted = self.transaction.lock().as_ref().map(|own| own.uncommitted()).unwrap_or_default();
-        let entries = if uncommitted.is_empty() { vec![] } else { self.shared.catalog.lock().entries() };
-        let stale = |entry: &Arc<Entry>| match &entry.body {
-            Body::MaterializedView(own, plan)
-                if !plan.0.is_unbounded() && !uncommitted.contains_key(&own.arrangement.id) =>
-            {
-                uncommitted
-                    .keys()
-                    .any(|table| own.arrangement.reads(*table))
-                    .then(|| (own.arrangement.id, plan.0.clone()))
-            }
-            _ => None,
-        };
-        Launcher { stale: entries.iter().filter_map(stale).collect(), uncommitted, ..Launcher::new(context) }
-    }
-}
-
 fn stored_id(plan: &Plan) -> Option<u64> {
     if let Node::Scan(table, _) = &plan.node { table.source.stored() } else { None }
 }
@@ -63,6 +49,25 @@ impl<'a> Launcher<'a> {
         Launcher { context, uncommitted: Uncommitted::new(), stale: vec![], client: None, held: vec![], lines: None }
     }
 
+    /// Returns a launcher whose queries see the uncommitted writes of `transaction`, if one is open.
+    pub fn in_transaction(
+        context: &'a StatementContext,
+        transaction: &Mutex<Option<Transaction>>,
+        catalog: &Mutex<Catalog>,
+    ) -> Launcher<'a> {
+        let uncommitted = transaction.lock().as_ref().map(Transaction::uncommitted).unwrap_or_default();
+        let entries = if uncommitted.is_empty() { vec![] } else { catalog.lock().entries() };
+        let stale = |entry: &Arc<Entry>| {
+            let Body::MaterializedView(MaintainedView { arrangement, .. }, query) = &entry.body else { return None };
+            let is_stale = !query.0.is_unbounded()
+                && !uncommitted.contains_key(&arrangement.id)
+                && uncommitted.keys().any(|table| arrangement.reads(*table));
+            is_stale.then(|| (arrangement.id, query.0.clone()))
+        };
+        Launcher { stale: entries.iter().filter_map(stale).collect(), uncommitted, ..Launcher::new(context) }
+    }
+
+    /// Marks the query as one whose result a client reads. `used` are the entries that it names.
     pub fn for_client(self, used: &[Arc<Entry>]) -> Self {
         fn read(entry: &Arc<Entry>) -> Vec<Arc<EntryStatus>> {
             if entry.is_plain() { entry.uses.iter().flat_map(read).collect() } else { vec![entry.status.clone()] }
@@ -94,10 +99,13 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn start(self, bound: &[Plan], durability: Option<Durability>) -> Result<Box<RunningJob>> {
-        let options =
-            tailrace_stream::Options { may_be_cut_off: self.client.is_some(), durability, ..self.context.options() };
+        let options = tailrace_stream::Options {
+            may_be_cut_off: self.client.is_some(),
+            durability,
+            ..self.context.job_options()
+        };
         let mut run = RunningJob::start(Job::new(bound, &self.context.settings)?, &options, self.context)?;
-        run.held = self.held;
+        run.held = self.held.into_iter().map(|view| Box::new(view) as _).collect();
         Ok(run.into())
     }
 

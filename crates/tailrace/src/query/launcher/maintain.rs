@@ -8,45 +8,15 @@ use tailrace_common::Result;
 use tailrace_plan::job::Job;
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::Plan;
-use tailrace_plan::view::{CLOCK, Definition, Feed};
+use tailrace_plan::view::{Definition, Feed};
 use tailrace_stream::{Meter, Size};
-use tailrace_views::{Arrangement, Blueprint};
+use tailrace_views::Blueprint;
 
-use crate::ingest::thread::IngestionThread;
-use crate::ingest::{ViewHistory, ViewIngestion};
-use crate::query::launcher::Launcher;
-use crate::recovery::Owner;
+use super::Launcher;
+use crate::ingest::{MaintainedView, Maintenance, ViewHistory, ViewIngestion};
+use crate::runtime::Ingestion;
 use crate::runtime::activity::QueryKind;
 use crate::tables::diffs::{batch_changes, changes_bytes};
-
-pub struct MaintainedView {
-    // The pump stops first, since it commits to the arrangement.
-    _thread: Option<IngestionThread>,
-    ingestion: Option<Arc<Mutex<ViewIngestion>>>,
-    pub arrangement: Arc<Arrangement>,
-}
-
-impl MaintainedView {
-    /// Whether it reads something that never ends.
-    pub fn is_fed(&self) -> bool {
-        self.ingestion.is_some()
-    }
-
-    pub fn ingestion(&self) -> Option<&Mutex<ViewIngestion>> {
-        self.ingestion.as_deref()
-    }
-}
-
-/// What becomes of the rows of inputs that never end.
-#[derive(Clone, Copy, Default)]
-pub struct Maintenance<'a> {
-    /// How far behind the watermark they are kept.
-    pub retention_nanos: Option<i128>,
-    /// Whose they are in the state folder.
-    pub owner: Option<&'a Owner>,
-    /// If they are a materialized view's, what it was before.
-    pub history: Option<ViewHistory<'a>>,
-}
 
 impl Launcher<'_> {
     /// Starts to keep a query up. It is complete when this returns, but for inputs that never end.
@@ -100,7 +70,7 @@ impl Launcher<'_> {
                 self.lines.iter_mut().for_each(|lines| lines.extend(job.explain()));
             }
             self.lines.iter_mut().for_each(|lines| lines.extend(blueprint.lines.iter().cloned()));
-            return Ok(MaintainedView { _thread: None, ingestion: None, arrangement });
+            return Ok(MaintainedView::unstarted(arrangement));
         }
 
         if let Some(ViewHistory { name, predecessor: Some(old), .. }) =
@@ -130,8 +100,13 @@ impl Launcher<'_> {
         let mut ingestion = None;
         if !unbounded.is_empty() {
             // A client's own query is stopped and reported as its other queries are.
-            let own = if self.client.is_some() { context.clone() } else { context.lasting(QueryKind::View, None) };
-            ingestion = Some(Arc::new(Mutex::new(ViewIngestion::start(&arrangement, &unbounded, maintenance, &own)?)));
+            let context =
+                if self.client.is_some() { context.clone() } else { context.for_background(QueryKind::View, None) };
+            let mut launcher = Launcher::new(&context);
+            let bound = launcher.bind(plans(&unbounded))?;
+            let launch = |durability| launcher.start(&bound, durability);
+            let started = ViewIngestion::start(&arrangement, &unbounded, &bound, maintenance, &context, launch)?;
+            ingestion = Some(Arc::new(Mutex::new(started)));
         }
         let mut committer = views.go_live(&arrangement, began, context.interrupt())?;
         if let Some(ingestion) = &ingestion {
@@ -139,11 +114,10 @@ impl Launcher<'_> {
             committer.commit()?;
             let mut ingestions = context.runtime.ingestions.lock();
             ingestions.retain(|other| other.strong_count() > 0);
-            ingestions.push(Arc::downgrade(ingestion));
+            ingestions.push(Arc::downgrade(ingestion) as _);
         }
         drop(committer);
         built.iter().try_for_each(|part| part.check_memory())?;
-        let thread = IngestionThread::start(views, ingestion.as_ref(), arrangement.reads(CLOCK))?;
-        Ok(MaintainedView { _thread: thread, ingestion, arrangement })
+        MaintainedView::start(views, arrangement, ingestion)
     }
 }

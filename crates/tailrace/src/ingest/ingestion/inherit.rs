@@ -18,11 +18,11 @@ use tailrace_stream::{Durability, Manifest};
 use tailrace_views::{Arrangement, Changes, Committer, consolidate};
 use tempfile::TempDir;
 
-use super::ViewIngestion;
-use crate::query::maintain::Maintenance;
+use super::{Maintenance, ViewIngestion};
 use crate::recovery::{CheckpointKind, CheckpointStore, Owner, results_of};
 use crate::runtime::context::StatementContext;
-use crate::runtime::job::{Step, TICK};
+use crate::runtime::job::Step;
+use crate::runtime::{Ingestion, TICK};
 use crate::tables::diffs;
 
 /// The name of the value that has [`ViewHistory::computation`].
@@ -263,7 +263,7 @@ impl ViewIngestion {
             Some(scratch) => scratch.clone(),
             None => {
                 let folder = tempfile::tempdir().map_err(|error| Error::io("make a temporary folder", error))?;
-                let store = Store::open(folder.path(), context.lasting.clone())?;
+                let store = Store::open(folder.path(), context.on_background_warning.clone())?;
                 self.scratch.insert(Scratch { store, _folder: folder }.into()).clone()
             }
         };

@@ -20,8 +20,8 @@ use tailrace_plan::view::{Definition, Op, Relation, substitute};
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec};
 
-use crate::query::launcher::Launcher;
-use crate::query::maintain::Maintenance;
+use super::Launcher;
+use crate::ingest::Maintenance;
 
 /// What is looked up: a relation whose first columns are the keys, as a reader of another.
 struct LookupSide {

@@ -1,0 +1,63 @@
+//! Starts an engine on several processes. Only the command uses this, and it is no part of the public API.
+
+use std::path::Path;
+use std::sync::Arc;
+pub use tailrace_cluster::Terms;
+use tailrace_cluster::{Mesh, Watch};
+use tailrace_common::{Error, Result};
+use tailrace_plan::source::Notify;
+
+use crate::api::engine::Engine;
+use crate::cluster::follower;
+use crate::cluster::leader::Leader;
+use crate::cluster::workers::Workers;
+use crate::session::state::SessionState;
+
+/// A process that has joined all the others.
+pub struct Member {
+    mesh: Mesh,
+    watch: Arc<Watch>,
+}
+
+impl Member {
+    /// Waits for every node at `addresses`. If one is lost afterwards, `on_loss` must end the process.
+    pub fn join(
+        addresses: Vec<String>,
+        node: usize,
+        terms: &Terms,
+        notify: Notify,
+        on_loss: impl Fn(Error) + Send + Sync + 'static,
+    ) -> Result<Member> {
+        let watch = Arc::new(Watch::new(addresses, node, on_loss));
+        Ok(Member { mesh: Mesh::join(terms, &watch, &notify)?, watch })
+    }
+
+    /// For node 0: the cluster's engine. Its process must [`part`] before it ends.
+    pub fn lead(self) -> Result<Engine> {
+        let Mesh { exchange, lines, threads } = self.mesh;
+        let leader = Leader::start(lines, self.watch.clone(), threads)?;
+        Ok(Engine(SessionState::start(Workers::start(threads, Some((exchange, self.watch)), Some(leader))?).into()))
+    }
+
+    /// Runs any node but node 0 until the leader ends, and returns the leader's failure, if any. `state` is where this
+    /// process finds the state folder. `watch_signals` is given a function that asks the leader to stop.
+    pub fn follow(
+        self,
+        state: Option<&Path>,
+        watch_signals: impl FnOnce(Box<dyn Fn() + Send>),
+    ) -> Result<Option<String>> {
+        follower::run(self.mesh, self.watch, state, watch_signals)
+    }
+}
+
+/// Ends the other processes of an engine's cluster, if it has any. They fail too if this has a `failure`.
+pub fn part(engine: &Engine, failure: Option<&str>) {
+    engine.0.database.runtime.workers.leader.iter().for_each(|leader| leader.part(failure));
+}
+
+/// Calls `stop` when another node is told to stop, or now if one has been.
+pub fn on_stop(engine: &Engine, stop: impl FnOnce() + Send + 'static) {
+    if let Some(leader) = &engine.0.database.runtime.workers.leader {
+        leader.on_stop(Box::new(stop));
+    }
+}

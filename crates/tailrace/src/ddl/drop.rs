@@ -1,0 +1,59 @@
+//! `DROP`.
+
+use tailrace_common::{Error, Result};
+use tailrace_sql::{Creation, Object};
+use tailrace_storage::Edit;
+
+use super::CatalogEditor;
+use crate::query::rows::Outcome;
+use crate::recovery::{EntryRecord, creation_in};
+
+impl CatalogEditor<'_> {
+    pub fn drop_all(&self, object: Object, names: &[String], if_exists: bool, cascade: bool) -> Result<Outcome> {
+        let context = self.context;
+        names.iter().for_each(|name| self.names.restore_with_dependents(name));
+        let failed = Vec::from_iter(names.iter().filter_map(|name| self.unrestored(name)));
+        failed.iter().try_for_each(|record| check_kind(record, object))?;
+        let names = Vec::from_iter(names.iter().filter(|name| self.unrestored(name).is_none()));
+        let (mut entries, catalog) = (vec![], self.catalog.lock());
+        for name in names.into_iter().filter(|name| !if_exists || catalog.find(name).is_some()) {
+            let entry = entries.push_mut(catalog.get(name)?);
+            if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
+                return Err(other_kind(name, entry.noun(), entry.object(), object));
+            }
+        }
+        let dropped = catalog.with_dependents(&entries, cascade)?;
+        let (forgotten, edits) =
+            failed.iter().map(|record| (record.number, Edit::remove(&EntryRecord::key(&record.name)))).unzip();
+        self.amend(catalog, &dropped, vec![], forgotten, edits)?;
+        context.state().into_iter().for_each(|state| {
+            state.unrestored.lock().retain(|_, (own, _)| failed.iter().all(|gone| gone.number != own.number))
+        });
+        Ok(Outcome::done(
+            ["DROP TABLE", "DROP STREAM", "DROP VIEW", "DROP MATERIALIZED VIEW", "DROP INDEX"][object as usize],
+        ))
+    }
+}
+
+fn other_kind(name: &str, noun: &str, own: Object, asked: Object) -> Error {
+    Error::query(format!("\"{name}\" is {noun}, which DROP {} does not drop", asked.words()))
+        .hint(format!("write DROP {}", own.words()))
+        .coded("42809")
+        .near(name)
+}
+
+/// Fails if an entry that could not be restored is not of the kind that a `DROP` names. One whose statement cannot
+/// be read is of any kind, so that it can still be dropped.
+fn check_kind(record: &EntryRecord, object: Object) -> Result<()> {
+    let Some(what) = creation_in(&record.definition.sql) else { return Ok(()) };
+    let (own, noun) = match &*what {
+        Creation::External(_) | Creation::View(..) if matches!(object, Object::Table | Object::View) => return Ok(()),
+        Creation::External(_) => (Object::Table, "a table outside Tailrace"),
+        Creation::Table(_) | Creation::Snapshot(..) => (Object::Table, "a table"),
+        Creation::Stream(_) => (Object::Stream, "a stream"),
+        Creation::View(..) => (Object::View, "a view"),
+        Creation::MaterializedView(..) => (Object::MaterializedView, "a materialized view"),
+        Creation::Index(..) => (Object::Index, "an index"),
+    };
+    if own == object { Ok(()) } else { Err(other_kind(&record.name, noun, own, object)) }
+}

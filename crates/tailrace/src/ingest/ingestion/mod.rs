@@ -1,0 +1,229 @@
+//! Takes the results of a job that never ends into views.
+//!
+//! Results are taken only by whoever has the right to commit. A write to a stream takes all that it
+//! causes, into its own commit. What comes of itself, from a file or a timer, a pump takes.
+//!
+//! With a state folder, each checkpoint of the job comes with the changes that it has fed since the last.
+
+mod inherit;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use tailrace_common::{Result, types};
+use tailrace_plan::node::Plan;
+use tailrace_plan::view::Feed;
+use tailrace_storage::Edit;
+use tailrace_stream::Durability;
+use tailrace_stream::{Execution, Manifest, Ranker};
+use tailrace_views::{Arrangement, Committer};
+
+use self::inherit::{Inputs, Scratch, Start};
+use super::feed::{FeedInput, FeedLog, unsaved};
+use crate::recovery::{CheckpointStore, Owner};
+use crate::runtime::context::StatementContext;
+use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
+use crate::runtime::job::{RunningJob, Step};
+use crate::runtime::{Ingestion, TICK};
+
+pub use self::inherit::ViewHistory;
+
+/// A checkpoint comes early when a feed has this much to store.
+const MOST_UNSAVED_BYTES: usize = 32 << 20;
+/// How long a pump gathers results for one commit.
+const GATHERING: Duration = Duration::from_millis(10);
+
+/// What becomes of the rows of inputs that never end.
+#[derive(Clone, Copy, Default)]
+pub struct Maintenance<'a> {
+    /// How far behind the watermark they are kept.
+    pub retention_nanos: Option<i128>,
+    /// Whose they are in the state folder.
+    pub owner: Option<&'a Owner>,
+    /// If they are a materialized view's, what it was before.
+    pub history: Option<ViewHistory<'a>>,
+}
+
+/// The job that feeds a view, and the inputs of the view that its results go to.
+pub struct ViewIngestion {
+    /// Until it ends or fails.
+    run: Option<Box<RunningJob>>,
+    arrangement: Weak<Arrangement>,
+    feed_inputs: Vec<FeedInput>,
+    retention_nanos: i128,
+    coordinator: CheckpointCoordinator,
+    owner: Option<Owner>,
+    /// What a view that takes its view's place must know of it.
+    inputs: Inputs,
+    results: Vec<String>,
+    /// With no state folder, the last checkpoint that it has handed over or started from, if it can take any.
+    manifest: Option<Manifest>,
+    scratch: Option<Arc<Scratch>>,
+}
+
+impl ViewIngestion {
+    /// Starts the job whose outputs are `feeds`. `bound` are their plans as a job can run them, and `launch` runs those.
+    pub fn start(
+        arrangement: &Arc<Arrangement>,
+        feeds: &[Feed],
+        bound: &[Plan],
+        maintenance: Maintenance,
+        context: &StatementContext,
+        launch: impl FnOnce(Option<Durability>) -> Result<Box<RunningJob>>,
+    ) -> Result<ViewIngestion> {
+        let Start { checkpoints, durability, rows, scratch, writes } =
+            Start::find(arrangement, feeds, bound, maintenance, context)?;
+        let can_hand_over = checkpoints.is_none() && durability.is_some();
+        let run = launch(durability)?;
+        drop(writes);
+        if can_hand_over {
+            run.results.execution().skip_journals();
+        }
+        let (mut feed_inputs, mut edits, mut rows) = (vec![], vec![], rows.into_iter());
+        for (index, feed) in feeds.iter().enumerate() {
+            let retained = feed.retired.then(|| (types::tick_nanos(&feed.plan.columns[0].ty).into(), BTreeMap::new()));
+            let (id, has_op, ranker) = (feed.id, feed.plan.updates(), feed.top.as_ref().map(Ranker::of_top));
+            let input = feed_inputs.push_mut(FeedInput {
+                id,
+                has_op,
+                retained,
+                unfed: rows.next().unwrap_or_default(),
+                log: None,
+                ranker,
+            });
+            let Some(CheckpointStore { owner, resumes, .. }) = &checkpoints else { continue };
+            let collection = inherit::collection(owner, index);
+            let columns = Vec::from_iter(feed.plan.columns.iter().map(|column| column.ty.clone()).enumerate());
+            edits.extend((!resumes).then(|| Edit::clear(&collection)));
+            input.log = Some(FeedLog { collection, columns, unsaved: vec![], unsaved_bytes: 0 });
+        }
+        // What the job rejects after its checkpoint is not cut off again: others may write to the same file.
+        let mut coordinator = CheckpointCoordinator::new(checkpoints, &[], maintenance.owner.is_some(), context);
+        coordinator.begin(Some(&run), Commit { edits, ..Commit::default() }, context)?;
+        Ok(ViewIngestion {
+            manifest: can_hand_over.then(|| run.results.origin().clone()),
+            run: Some(run),
+            arrangement: Arc::downgrade(arrangement),
+            feed_inputs,
+            retention_nanos: maintenance.retention_nanos.unwrap_or(0),
+            coordinator,
+            owner: maintenance.owner.cloned(),
+            inputs: Inputs::of(feeds),
+            results: inherit::results(feeds),
+            scratch,
+        })
+    }
+
+    /// Its job, until that ends or fails.
+    pub fn execution(&self) -> Option<&Arc<Execution>> {
+        self.run.as_ref().map(|run| run.results.execution())
+    }
+
+    fn note(&mut self, outcome: Result<()>, committer: &mut Committer) {
+        if let Err(error) = outcome {
+            self.feed_inputs.iter().for_each(|input| committer.fail(input.id, &error));
+            if let Some(run) = self.run.take() {
+                *run.context.guard.query.failure.lock() = Some(error);
+            }
+        }
+    }
+
+    fn take(&mut self, committer: &mut Committer) -> Result<()> {
+        let (Some(run), began) = (&mut self.run, Instant::now()) else { return Ok(()) };
+        let parts = self.arrangement.upgrade().map_or(vec![], |arrangement| arrangement.parts().collect());
+        let is_fed = |part: &Arc<Arrangement>| self.feed_inputs.iter().any(|input| part.reads(input.id));
+        parts.into_iter().filter(is_fed).try_for_each(|part| part.check_memory())?;
+        let (execution, mut has_ended) = (run.results.execution().clone(), false);
+        for input in &mut self.feed_inputs {
+            let unfed = std::mem::take(&mut input.unfed);
+            input.feed(unfed, committer);
+        }
+        if self.feed_inputs.iter().flat_map(|input| &input.log).any(|log| log.unsaved_bytes > MOST_UNSAVED_BYTES) {
+            self.coordinator.wait()?;
+            self.coordinator.expedite();
+        }
+        loop {
+            let was_settled = execution.is_settled();
+            match self.coordinator.step_job(run, Instant::now())? {
+                Step::Rows(output, batch) => {
+                    let changes = self.feed_inputs[output].take(&batch)?;
+                    self.feed_inputs[output].feed(changes, committer)
+                }
+                Step::Checkpoint(checkpoint) => {
+                    self.coordinator.commit(checkpoint, unsaved(&mut self.feed_inputs, self.owner.clone()))?
+                }
+                // A checkpoint has just been asked for.
+                Step::Idle if execution.is_pushed() && was_settled && !execution.is_settled() => {}
+                Step::Idle if execution.is_pushed() && !was_settled => {
+                    execution.wait(Duration::from_millis(1), || execution.is_settled() || execution.has_results())
+                }
+                Step::Idle if execution.has_results() => {}
+                Step::Idle => break,
+                Step::End => {
+                    has_ended = true;
+                    break;
+                }
+            }
+            if !execution.is_pushed() && !run.results.has_rows() && began.elapsed() > GATHERING {
+                break;
+            }
+        }
+        if let Some(watermark) = execution.watermark_nanos() {
+            self.feed_inputs.iter_mut().for_each(|input| input.retire(watermark - self.retention_nanos, committer));
+        }
+        self.run.take_if(|_| has_ended);
+        Ok(())
+    }
+
+    /// Stops the job after a last checkpoint.
+    fn suspend(&mut self) -> Result<()> {
+        let Some(run) = self.run.as_mut().filter(|_| self.coordinator.is_durable()) else { return Ok(()) };
+        self.coordinator.stop();
+        loop {
+            match self.coordinator.step_job(run, Instant::now() + TICK)? {
+                Step::Rows(output, batch) => _ = self.feed_inputs[output].take(&batch)?,
+                Step::Checkpoint(checkpoint) => {
+                    self.coordinator.commit(checkpoint, unsaved(&mut self.feed_inputs, self.owner.clone()))?
+                }
+                Step::Idle => {}
+                Step::End => return self.coordinator.wait(),
+            }
+        }
+    }
+}
+
+impl Ingestion for ViewIngestion {
+    fn is_pushed(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.results.execution().is_pushed())
+    }
+
+    fn drain(&mut self, committer: &mut Committer) {
+        let taken = self.take(committer);
+        self.note(taken, committer)
+    }
+
+    fn save_before(&mut self, tables: &[u64], committer: &mut Committer) {
+        let looks_up =
+            |run: &RunningJob| run.held.iter().any(|own| tables.iter().any(|id| (**own).as_ref().reads(*id)));
+        let mut save = || {
+            while self.is_pushed()
+                && let Some(run) = self.run.as_mut().filter(|run| self.owner.is_some() && looks_up(run))
+                && self.coordinator.request_now(run)?
+            {
+                self.take(committer)?;
+            }
+            Ok(())
+        };
+        let saved = save();
+        self.note(saved, committer)
+    }
+}
+
+impl Drop for ViewIngestion {
+    fn drop(&mut self) {
+        if let (Err(error), Some(run)) = (self.suspend(), &self.run) {
+            (run.context.notify)(format!("a view's last checkpoint has failed: {}", error.message()));
+        }
+    }
+}
