@@ -9,13 +9,14 @@ use tailrace_plan::source::Coverage;
 
 use crate::syntax::TableName;
 
-/// Where a planner finds tables and views.
+/// The tables and views that a planner can look up.
 pub trait Catalog {
-    /// The rows of a table, a view or a path.
+    /// Returns the plan that reads a table, a view or a path.
     fn table(&mut self, name: &TableName) -> Result<Plan>;
 
-    /// If a table's columns were inferred from a sample, returns it with all that it has, or else such that a row which
-    /// has more than `coverage` allows is a bad one. `plan` is what [`Catalog::table`] has given.
+    /// Returns a fuller plan for a table whose columns were inferred from a sample, and `None` for any other table. The
+    /// new plan either has every column of the table, or treats a row with more than `coverage` allows as a bad row.
+    /// `plan` is the result of [`Catalog::table`].
     fn complete(
         &mut self,
         _: &TableName,
@@ -26,20 +27,20 @@ pub trait Catalog {
         Ok(None)
     }
 
-    /// Is told the type that a parameter with no value should have.
+    /// Receives the type that was inferred for a parameter that has no value yet.
     fn expect(&mut self, _parameter: usize, _ty: DataType) {}
 }
 
-/// A catalog with more tables.
-pub struct Overlay<'a> {
+/// A catalog with extra tables, which hide those of the same name in the catalog below.
+pub struct OverlayCatalog<'a> {
     pub below: &'a mut dyn Catalog,
     pub tables: HashMap<String, Plan>,
 }
 
-impl Catalog for Overlay<'_> {
+impl Catalog for OverlayCatalog<'_> {
     fn table(&mut self, name: &TableName) -> Result<Plan> {
         match name {
-            TableName::Named(own) if let Some(plan) = self.tables.get(own) => Ok(plan.clone()),
+            TableName::Named(name) if let Some(plan) = self.tables.get(name) => Ok(plan.clone()),
             _ => self.below.table(name),
         }
     }

@@ -1,7 +1,7 @@
-//! From SQL text to plans.
+//! Turns SQL text into plans.
 //!
-//! `script` parses statements. `bind` resolves a query's names, decides its types and takes it apart into the
-//! logical plan, which `tailrace_optimizer` turns into the plan that runs.
+//! `parse` turns a script into statements. `bind` resolves a query's names, decides its types and builds the logical
+//! plan, which `tailrace_optimizer` turns into the plan that runs. `planner` takes a statement through those steps.
 //!
 //! SQL that nests as deeply as the limits allow needs a stack of many megabytes.
 

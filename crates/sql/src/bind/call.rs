@@ -1,4 +1,4 @@
-//! Calls: of scalar functions, of aggregates, and with `OVER`.
+//! Binds calls of scalar functions, of aggregates, and with `OVER`.
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{
@@ -11,17 +11,17 @@ use tailrace_expr::{Expr, SortKey, functions};
 use tailrace_plan::logical::{ColumnId, OverCall};
 use tailrace_plan::over::{self, Frame};
 
-use super::expr::{Aliases, Clause};
-use super::scope::{Reach, anchor, undefined_table};
-use super::select::Select;
+use super::expr::{Aliases, ClauseBinder};
+use super::scope::{Visibility, anchor, undefined_table};
+use super::select::SelectState;
 use super::window::group_window_part;
 use super::{from, refuse};
 use crate::syntax::{ASOF, VERSION, WINDOW_FUNCTIONS};
 
-/// The aggregates to which `WITHIN GROUP` gives an order. It gives any other its first argument.
+/// The aggregates for which `WITHIN GROUP` is an order. For any other aggregate it supplies the first argument.
 const LISTS: [&str; 5] = ["array_agg", "list", "string_agg", "listagg", "group_concat"];
 
-/// A function's name in lower case.
+/// Returns a function's name in lower case, without the schema `pg_catalog`.
 pub(super) fn function_name(name: &ast::ObjectName) -> String {
     let parts =
         name.0.iter().map(|part| part.as_ident().map_or_else(|| part.to_string(), |ident| ident.value.to_lowercase()));
@@ -29,7 +29,7 @@ pub(super) fn function_name(name: &ast::ObjectName) -> String {
     name.strip_prefix("pg_catalog.").map_or_else(|| name.clone(), String::from)
 }
 
-/// The name and the arguments of a call that has no other clause.
+/// Returns the name and the arguments of a call that has no other clause.
 pub(super) fn plain_call(expr: &ast::Expr) -> Option<(&ast::ObjectName, &[FunctionArg])> {
     let ast::Expr::Function(function) = expr else { return None };
     let ast::Function {
@@ -53,7 +53,8 @@ pub(super) fn plain_argument(arg: &FunctionArg) -> Option<&ast::Expr> {
     if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = arg { Some(expr) } else { None }
 }
 
-/// A term of `ORDER BY`, given its value. As in PostgreSQL, NULL is greater than every value.
+/// Makes the sort key for a term of `ORDER BY` whose value is bound. As in PostgreSQL, NULL is greater than every
+/// value.
 pub(super) fn sort_key(term: &ast::OrderByExpr, value: Expr) -> Result<SortKey> {
     let ast::OrderByExpr { expr: _, options: ast::OrderByOptions { sort, nulls_first }, with_fill } = term;
     refuse([(with_fill.is_some(), "WITH FILL"), (matches!(sort, Some(OrderBySort::Using(_))), "USING in ORDER BY")])?;
@@ -61,9 +62,9 @@ pub(super) fn sort_key(term: &ast::OrderByExpr, value: Expr) -> Result<SortKey> 
     Ok(SortKey { value, descending, nulls_first: nulls_first.unwrap_or(descending) })
 }
 
-/// A call's syntax, taken apart.
+/// The clauses of a call that we support.
 #[derive(Default)]
-struct Parts<'a> {
+struct CallSyntax<'a> {
     name: String,
     args: &'a [FunctionArg],
     is_distinct: bool,
@@ -75,21 +76,21 @@ struct Parts<'a> {
     over: Option<&'a WindowType>,
 }
 
-impl<'a> Parts<'a> {
-    fn of(function: &'a ast::Function) -> Result<Parts<'a>> {
+impl<'a> CallSyntax<'a> {
+    fn of(function: &'a ast::Function) -> Result<CallSyntax<'a>> {
         let ast::Function { name, uses_odbc_syntax: _, parameters, args, within_group, filter, null_treatment, over } =
             function;
         let name = function_name(name);
         if !matches!(parameters, FunctionArguments::None) {
             return Err(Error::unsupported("a call with two lists of arguments").near(name));
         }
-        let mut parts = Parts {
+        let mut parts = CallSyntax {
             name,
             within_group,
             filter: filter.as_deref(),
             nulls: *null_treatment,
             over: over.as_ref(),
-            ..Parts::default()
+            ..CallSyntax::default()
         };
         let ast::FunctionArgumentList { duplicate_treatment, args, clauses } = match args {
             FunctionArguments::None => return Ok(parts),
@@ -122,10 +123,11 @@ impl<'a> Parts<'a> {
     }
 }
 
-impl Clause<'_, '_, '_> {
+impl ClauseBinder<'_, '_, '_> {
     pub(super) fn function(&mut self, function: &ast::Function) -> Result<Expr> {
-        let parts = Parts::of(function)?;
-        let (name, registered) = (&*parts.name, &self.binder.context.functions);
+        let parts = CallSyntax::of(function)?;
+        let name = &*parts.name;
+        let registered = &self.binder.context.functions;
         let is_scalar = functions::exists(name) || registered.scalar(name).is_some();
         let is_aggregate = aggregate::names().any(|known| known == name) || registered.aggregate(name).is_some();
         let value = match parts.over {
@@ -146,8 +148,8 @@ impl Clause<'_, '_, '_> {
         }
     }
 
-    fn scalar(&mut self, parts: &Parts) -> Result<Expr> {
-        let Parts { name, args: _, is_distinct, order, within_group, filter, nulls, returning: _, over } = parts;
+    fn scalar(&mut self, parts: &CallSyntax) -> Result<Expr> {
+        let CallSyntax { name, args: _, is_distinct, order, within_group, filter, nulls, returning: _, over } = parts;
         if *is_distinct
             || over.is_some()
             || filter.is_some()
@@ -181,13 +183,15 @@ impl Clause<'_, '_, '_> {
             value if context.functions.scalar(name).is_some() => {
                 tailrace_plan::instants::value_in_zone(value, context.zone)
             }
-            // Among results, PostgreSQL's gives a row for each value.
-            series if name == "generate_series" && self.takes_unnest && !context.is_legacy => self.unnest(series),
+            // In a select list, PostgreSQL's `generate_series` gives a row for each value.
+            series if name == "generate_series" && self.takes_unnest && self.binder.revision.unnests_series() => {
+                self.unnest(series)
+            }
             value => Ok(value),
         }
     }
 
-    /// The argument of `UNNEST`, in which `generate_series` is an array.
+    /// Binds the argument of `UNNEST`, in which `generate_series` gives an array.
     pub(super) fn array(&mut self, list: &ast::Expr) -> Result<Expr> {
         let takes_unnest = std::mem::take(&mut self.takes_unnest);
         let list = self.expr(list);
@@ -195,18 +199,19 @@ impl Clause<'_, '_, '_> {
         list
     }
 
-    /// The element of an array, of which each makes a row.
+    /// Binds `UNNEST` in a select list, and returns the column that holds each element in turn.
     fn unnest(&mut self, list: Expr) -> Result<Expr> {
-        let is_key = |select: &Select| {
+        let is_key = |select: &SelectState| {
             let same = select.unnest.iter().filter(|(_, known)| *known == list);
             same.into_iter().any(|(element, _)| select.keys.iter().any(|key| key.columns().contains(element)))
         };
         let Some(select) = self.select.as_deref_mut().filter(|select| self.takes_unnest || is_key(select)) else {
-            return Err(Error::query(format!("UNNEST cannot stand {}", self.place))
+            return Err(Error::query(format!("UNNEST cannot stand {}", self.description))
                 .hint("put it in FROM")
                 .near("unnest"));
         };
-        let (element, definitions) = (from::element_type(&list)?, &mut self.binder.definitions);
+        let element = from::element_type(&list)?;
+        let definitions = &mut self.binder.definitions;
         let (id, known) = select.unnest.get_or_insert_with(|| (definitions.add("unnest", element), list.clone()));
         if *known != list {
             return Err(Error::unsupported("UNNEST of several arrays in one SELECT")
@@ -216,19 +221,19 @@ impl Clause<'_, '_, '_> {
         Ok(definitions.column(*id))
     }
 
-    /// Binds what stands inside a call, where no `OVER` may, and an aggregate only if `takes_aggregates`.
+    /// Binds the inside of a call, which allows no `OVER`, and allows aggregates only if `takes_aggregates`.
     fn inside<T>(
         &mut self,
-        place: &'static str,
+        description: &'static str,
         takes_aggregates: bool,
         bind: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let around = (self.place, self.takes_aggregates, self.takes_over, self.takes_unnest, self.aliases);
+        let around = (self.description, self.takes_aggregates, self.takes_over, self.takes_unnest, self.aliases);
         let aliases = if self.aliases == Aliases::First { Aliases::Fallback } else { self.aliases };
-        (self.place, self.takes_aggregates, self.takes_over, self.takes_unnest, self.aliases) =
-            (place, takes_aggregates, false, false, aliases);
+        (self.description, self.takes_aggregates, self.takes_over, self.takes_unnest, self.aliases) =
+            (description, takes_aggregates, false, false, aliases);
         let bound = bind(self);
-        (self.place, self.takes_aggregates, self.takes_over, self.takes_unnest, self.aliases) = around;
+        (self.description, self.takes_aggregates, self.takes_over, self.takes_unnest, self.aliases) = around;
         bound
     }
 
@@ -236,7 +241,7 @@ impl Clause<'_, '_, '_> {
         terms.iter().map(|term| sort_key(term, self.expr(&term.expr)?)).collect()
     }
 
-    fn arguments(&mut self, parts: &Parts) -> Result<Call> {
+    fn arguments(&mut self, parts: &CallSyntax) -> Result<Call> {
         let name = parts.name.clone();
         let mut args = match parts.args {
             [FunctionArg::Unnamed(FunctionArgExpr::Wildcard | FunctionArgExpr::QualifiedWildcard(_))]
@@ -270,23 +275,24 @@ impl Clause<'_, '_, '_> {
         })
     }
 
-    /// What `count(table.*)` counts.
+    /// Returns the column that `count(table.*)` counts.
     fn row_marker(&self, table: &ast::ObjectName) -> Result<Expr> {
         let written =
             table.0.last().and_then(|part| part.as_ident()).ok_or_else(|| Error::query("count(t.*) takes a table"))?;
-        let marker = self.scope.columns_of(written)?.into_iter().find(|entry| entry.reach == Reach::RowMarker);
+        let marker =
+            self.scope.columns_of(written)?.into_iter().find(|entry| entry.visibility == Visibility::RowMarker);
         marker.map(|marker| self.binder.definitions.column(marker.id)).ok_or_else(|| undefined_table(written))
     }
 
-    fn aggregate(&mut self, parts: &Parts) -> Result<Expr> {
+    fn aggregate(&mut self, parts: &CallSyntax) -> Result<Expr> {
         const INSIDE: &str = "inside another aggregate";
         if !self.takes_aggregates {
-            return Err(match self.place {
+            return Err(match self.description {
                 INSIDE => {
                     Error::query("an aggregate cannot stand inside another").hint("compute the inner one in a subquery")
                 }
                 "in WHERE" => Error::query("an aggregate cannot stand in WHERE").hint("use HAVING"),
-                place => Error::query(format!("an aggregate cannot stand {place}")),
+                description => Error::query(format!("an aggregate cannot stand {description}")),
             }
             .coded("42803")
             .near(&parts.name));
@@ -297,14 +303,15 @@ impl Clause<'_, '_, '_> {
             return Err(Error::internal("an aggregate has no SELECT"));
         };
         let is_result = |id: &ColumnId| {
-            select.aggregates.iter().any(|(own, _)| own == id) || select.overs.iter().any(|(own, _)| own == id)
+            select.aggregates.iter().any(|(result, _)| result == id)
+                || select.overs.iter().any(|(result, _)| result == id)
         };
         if self.aliases != Aliases::Never && named.iter().any(is_result) {
             return Err(Error::query("an aggregate cannot stand inside another")
                 .hint("compute the inner one in a subquery")
                 .near(&call.name));
         }
-        // SQL makes such a call the outer query's, which then has one row.
+        // SQL makes such a call an aggregate of the outer query, which then has one row.
         let is_outer =
             |id: &ColumnId| self.scope.outer.is_some() && self.scope.entries.iter().all(|entry| entry.id != *id);
         if !named.is_empty() && named.iter().all(is_outer) {
@@ -319,19 +326,23 @@ impl Clause<'_, '_, '_> {
         Ok(definitions.column(id))
     }
 
-    fn over(&mut self, parts: &Parts, window: &WindowType) -> Result<Expr> {
+    fn over(&mut self, parts: &CallSyntax, window: &WindowType) -> Result<Expr> {
         if !self.takes_over {
-            let hint =
-                if matches!(self.place, "in WHERE" | "in HAVING") { "use QUALIFY" } else { "compute it in a subquery" };
-            return Err(Error::query(format!("OVER cannot stand {}", self.place))
+            let hint = if matches!(self.description, "in WHERE" | "in HAVING") {
+                "use QUALIFY"
+            } else {
+                "compute it in a subquery"
+            };
+            return Err(Error::query(format!("OVER cannot stand {}", self.description))
                 .coded("42P20")
                 .hint(hint)
                 .near("over"));
         }
         let WindowSpec { window_name: _, partition_by, order_by, window_frame } = &self.window_spec(window, 0)?;
         let over = self.inside("inside a call with OVER", true, |clause| {
-            let (call, keys, order) =
-                (clause.arguments(parts)?, clause.exprs(partition_by)?, clause.sort_keys(order_by)?);
+            let call = clause.arguments(parts)?;
+            let keys = clause.exprs(partition_by)?;
+            let order = clause.sort_keys(order_by)?;
             Ok(OverCall { call, keys, frame: clause.frame(window_frame.as_ref(), !order.is_empty())?, order })
         })?;
         if !over.call.order.is_empty() {
@@ -341,7 +352,7 @@ impl Clause<'_, '_, '_> {
         }
         let Some(select) = self.select.as_deref_mut() else { return Err(Error::internal("OVER has no SELECT")) };
         let definitions = &mut self.binder.definitions;
-        if definitions.named_by(over.exprs()).iter().any(|id| select.overs.iter().any(|(own, _)| own == id)) {
+        if definitions.named_by(over.exprs()).iter().any(|id| select.overs.iter().any(|(result, _)| result == id)) {
             return Err(Error::query("OVER cannot stand inside a call with OVER")
                 .hint("compute it in a subquery")
                 .near("over"));
@@ -353,11 +364,14 @@ impl Clause<'_, '_, '_> {
         Ok(definitions.column(id))
     }
 
-    /// A window with what it takes from those that it names, of which so many have been followed.
+    /// Merges a window with the named windows that it refers to. `followed` counts the references so far, to detect a
+    /// cycle.
     fn window_spec(&self, window: &WindowType, followed: usize) -> Result<WindowSpec> {
-        let (name, own) = match window {
-            WindowType::WindowSpec(own @ WindowSpec { window_name: Some(name), .. }) => (name, Some(own)),
-            WindowType::WindowSpec(own) => return Ok(own.clone()),
+        let (name, written) = match window {
+            WindowType::WindowSpec(written) => match &written.window_name {
+                Some(name) => (name, Some(written)),
+                None => return Ok(written.clone()),
+            },
             WindowType::NamedWindow(name) => (name, None),
         };
         let refusal = |fault: &str| {
@@ -377,8 +391,8 @@ impl Clause<'_, '_, '_> {
             _ => return Err(refusal("is defined twice")),
         };
         let mut spec = self.window_spec(&base, followed + 1)?;
-        let Some(own) = own else { return Ok(spec) };
-        let WindowSpec { window_name: _, partition_by, order_by, window_frame } = own.clone();
+        let Some(written) = written else { return Ok(spec) };
+        let WindowSpec { window_name: _, partition_by, order_by, window_frame } = written.clone();
         if !partition_by.is_empty()
             || (!order_by.is_empty() && !spec.order_by.is_empty())
             || (window_frame.is_some() && spec.window_frame.is_some())
@@ -390,7 +404,8 @@ impl Clause<'_, '_, '_> {
         Ok(spec)
     }
 
-    /// With no frame, a call sees the rows up to the last peer of its own, or all rows if there is no order.
+    /// Binds a frame. Without one, a call sees the rows up to the current row's last peer, or all rows if there is no
+    /// order.
     fn frame(&mut self, frame: Option<&ast::WindowFrame>, has_order: bool) -> Result<Frame<(i64, String)>> {
         let Some(ast::WindowFrame { units, start_bound, end_bound }) = frame else {
             return Ok(Frame { by_range: has_order, start: None, end: has_order.then(|| (0, String::new())) });
@@ -419,7 +434,7 @@ impl Clause<'_, '_, '_> {
         Ok(Frame { by_range, start: bound(start_bound)?, end: bound(end_bound)? })
     }
 
-    /// The text of a frame's offset.
+    /// Returns the text of a frame's offset, which must be a constant.
     fn offset(&mut self, offset: &ast::Expr, by_range: bool) -> Result<String> {
         let written = self.expr_like(offset, &DataType::Int64)?;
         let constant = written.as_literal().filter(|constant| !constant.is_null()).map(text::of_scalar);
@@ -431,6 +446,7 @@ impl Clause<'_, '_, '_> {
     }
 }
 
+/// Returns the error for a call of a function that does not exist, or that cannot stand where it does.
 fn undefined(name: &str) -> Error {
     if aggregate::WINDOW_FUNCTIONS.contains(&name) {
         Error::query(format!("{name} needs OVER")).hint("write OVER (PARTITION BY key ORDER BY time)").near(name)

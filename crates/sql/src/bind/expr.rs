@@ -1,4 +1,4 @@
-//! Expressions, typed from the leaves up.
+//! Binds expressions, and decides their types from the leaves up.
 
 use std::ops::ControlFlow;
 
@@ -11,61 +11,64 @@ use tailrace_expr::{Expr, Op};
 use tailrace_plan::logical::{Relation, Subquery, Test};
 
 use super::scope::anchor;
-use super::select::{Select, Source};
+use super::select::{OutputSource, SelectState};
 use super::{Binder, Scope, literal};
 use crate::syntax::parameter_position;
 
 /// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.
 const MAX_NODES: usize = 100_000;
 
-/// When a name in an expression means the result with that alias.
+/// Says when a name in an expression refers to the output with that alias.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Aliases {
     Never,
-    /// If no column that the expression could use has the name.
+    /// Only if no column that the expression could use has that name.
     Fallback,
-    /// Always: in an `ORDER BY` that makes no sense otherwise, and in any of revision 0.
+    /// Always. This is for an `ORDER BY` that makes no sense otherwise, and for every `ORDER BY` of revision 0.
     First,
 }
 
 /// Binds the expressions of one clause.
-pub(super) struct Clause<'a, 'b, 'q> {
+pub(super) struct ClauseBinder<'a, 'b, 'q> {
     pub binder: &'a mut Binder<'b>,
     pub scope: &'a Scope<'a>,
-    /// What its subqueries see: that scope, and in `ORDER BY` the aliases too.
+    /// The scope that subqueries see. It is `scope`, but in `ORDER BY` it has the aliases too.
     pub subquery_scope: &'a Scope<'a>,
-    /// Where it is, for messages: `in WHERE`.
-    pub place: &'static str,
-    /// The `SELECT` that it is a clause of.
-    pub select: Option<&'a mut Select<'q>>,
+    /// The words that say in a message which clause this is, such as `in WHERE`.
+    pub description: &'static str,
+    /// The `SELECT` that the clause belongs to, if any.
+    pub select: Option<&'a mut SelectState<'q>>,
     pub takes_aggregates: bool,
     pub takes_over: bool,
     pub takes_unnest: bool,
     pub aliases: Aliases,
-    /// The values of the results, once those are bound.
+    /// The values of the select list, once those are bound.
     pub results: &'a [Expr],
 }
 
 impl<'b> Binder<'b> {
-    /// A clause that takes no aggregate, no `OVER` and no alias.
-    pub(super) fn clause<'a, 'q>(&'a mut self, scope: &'a Scope<'a>, place: &'static str) -> Clause<'a, 'b, 'q> {
-        let (takes_aggregates, takes_over, takes_unnest) = (false, false, false);
-        Clause {
+    /// Starts to bind a clause that allows no aggregate, no `OVER` and no alias.
+    pub(super) fn clause<'a, 'q>(
+        &'a mut self,
+        scope: &'a Scope<'a>,
+        description: &'static str,
+    ) -> ClauseBinder<'a, 'b, 'q> {
+        ClauseBinder {
             binder: self,
             scope,
             subquery_scope: scope,
-            place,
+            description,
             select: None,
-            takes_aggregates,
-            takes_over,
-            takes_unnest,
+            takes_aggregates: false,
+            takes_over: false,
+            takes_unnest: false,
             aliases: Aliases::Never,
             results: &[],
         }
     }
 }
 
-/// Where the first column in an expression is written.
+/// Returns the anchor of the first column that an expression names.
 pub(super) fn first_column(expr: &ast::Expr) -> Option<Anchor> {
     let find = |part: &ast::Expr| match part {
         ast::Expr::Identifier(name) => ControlFlow::Break(anchor(name)),
@@ -75,7 +78,8 @@ pub(super) fn first_column(expr: &ast::Expr) -> Option<Anchor> {
     ast::visit_expressions(expr, find).break_value()
 }
 
-/// The position of a parameter that has no value, as in a statement that is only described.
+/// Returns the index of the parameter that an expression is, if that has no value, as in a statement that is only
+/// described.
 pub(super) fn parameter(expr: &ast::Expr) -> Option<usize> {
     match expr {
         ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), span: _ }) => {
@@ -90,7 +94,7 @@ pub(super) fn negated_if(is_negated: bool, test: Expr) -> Expr {
     if is_negated { test.negated() } else { test }
 }
 
-/// The fields of `(a, b)` or `ROW(a, b)`.
+/// Returns the fields of an expression that is `(a, b)` or `ROW(a, b)`.
 pub(super) fn row_fields(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
     match (expr, super::call::plain_call(expr)) {
         (ast::Expr::Tuple(fields), _) => Some(fields.iter().collect()),
@@ -106,20 +110,22 @@ fn wrong_width(wanted: usize, given: usize) -> Error {
     Error::query(format!("this subquery must have {wanted}, not {given}"))
 }
 
-impl<'a, 'q> Clause<'a, '_, 'q> {
-    pub fn within(self, select: &'a mut Select<'q>) -> Self {
-        Clause { select: Some(select), ..self }
+impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
+    /// Makes the clause a part of a `SELECT`.
+    pub fn within(self, select: &'a mut SelectState<'q>) -> Self {
+        ClauseBinder { select: Some(select), ..self }
     }
 
-    /// Lets it have all that may stand among the results.
-    pub fn taking_results(self) -> Self {
-        Clause { takes_aggregates: true, takes_over: true, takes_unnest: true, ..self }
+    /// Allows all that a select list allows: aggregates, `OVER` and `UNNEST`.
+    pub fn as_select_list(self) -> Self {
+        ClauseBinder { takes_aggregates: true, takes_over: true, takes_unnest: true, ..self }
     }
 
     pub fn with_aliases(self, aliases: Aliases, results: &'a [Expr]) -> Self {
-        Clause { aliases, results, ..self }
+        ClauseBinder { aliases, results, ..self }
     }
 
+    /// Binds an expression. An error points at the expression's first column, unless it has a better anchor.
     pub fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
         if let Some((_, known)) =
             self.select.iter().flat_map(|select| &select.known).find(|(written, _)| written == expr)
@@ -145,10 +151,10 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         exprs.into_iter().map(|expr| self.expr(expr)).collect()
     }
 
-    pub fn source(&mut self, source: Source) -> Result<Expr> {
+    pub fn source(&mut self, source: OutputSource) -> Result<Expr> {
         match source {
-            Source::Written(expr) => self.expr(expr),
-            Source::Column(id) => Ok(self.binder.definitions.column(id)),
+            OutputSource::Written(expr) => self.expr(expr),
+            OutputSource::Column(id) => Ok(self.binder.definitions.column(id)),
         }
     }
 
@@ -185,9 +191,11 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         })
     }
 
-    /// The conditions that `AND` joins. A `BETWEEN` with subqueries stays one, so that each of those is computed once.
+    /// Binds the conditions that `AND` joins. A `BETWEEN` with subqueries stays whole, so that each subquery is
+    /// computed once.
     pub fn terms(&mut self, condition: &ast::Expr) -> Result<Vec<Expr>> {
-        let (mut left, mut terms) = (vec![condition], vec![]);
+        let mut left = vec![condition];
+        let mut terms = vec![];
         while let Some(written) = left.pop() {
             match written {
                 ast::Expr::Nested(inner) => left.push(inner),
@@ -210,7 +218,8 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         self.call(name, args)
     }
 
-    /// Each arm only names what binds it, so that the frame stays small where expressions nest deeply.
+    /// Binds one node. Each arm only calls another function, which keeps the stack frame small where expressions nest
+    /// deeply.
     fn node(&mut self, expr: &ast::Expr) -> Result<Expr> {
         use ast::Expr::*;
         match expr {
@@ -259,7 +268,8 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         }
     }
 
-    /// SQL's own spellings of functions, and what is refused.
+    /// Binds the functions that SQL spells with keywords, such as `EXTRACT`, and refuses the nodes that we do not
+    /// support.
     fn special_form(&mut self, expr: &ast::Expr) -> Result<Expr> {
         use ast::Expr::*;
         let unsupported = |what: &str, word: &str| Err(Error::unsupported(what).near(word));
@@ -361,6 +371,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         Expr::case(conditions, values)
     }
 
+    /// Binds `value op ANY (query)`, of which `IN` is a case. `may_join` says whether it may become a semi join.
     pub fn compare_any(
         &mut self,
         value: &ast::Expr,
@@ -369,7 +380,8 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         is_negated: bool,
         may_join: bool,
     ) -> Result<Expr> {
-        let (values, rows) = (row_fields(value).unwrap_or_else(|| vec![value]), self.rows(query)?);
+        let values = row_fields(value).unwrap_or_else(|| vec![value]);
+        let rows = self.rows(query)?;
         if rows.columns.len() != values.len() {
             return Err(wrong_width(values.len(), rows.columns.len()));
         }
@@ -395,6 +407,7 @@ impl<'a, 'q> Clause<'a, '_, 'q> {
         Ok(self.binder.query(subquery, Some(self.subquery_scope))?.relation)
     }
 
+    /// Defines the column that stands for a subquery's value.
     fn define(&mut self, subquery: Subquery, ty: DataType) -> Expr {
         let definitions = &mut self.binder.definitions;
         let id = definitions.add("subquery", ty);

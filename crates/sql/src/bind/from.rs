@@ -1,4 +1,4 @@
-//! `FROM`: tables, subqueries, `UNNEST` and joins.
+//! Binds `FROM`: tables, subqueries, `UNNEST` and joins.
 
 use std::collections::HashSet;
 
@@ -10,42 +10,43 @@ use tailrace_expr::{Expr, Op};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::logical::{Join, Operator, Pairing};
 
-use super::scope::{Reach, anchor};
-use super::{Binder, Bound, Entry, Scope, refuse};
+use super::scope::{Visibility, anchor};
+use super::{Binder, BoundRelation, Scope, ScopeColumn, refuse};
 use crate::syntax::{ASOF, TableName, VERSION};
 
 /// The scopes that an item of `FROM` may name columns in.
 #[derive(Clone, Copy)]
-pub(super) struct Sight<'a> {
-    /// That of the queries around this one.
+pub(super) struct FromScopes<'a> {
+    /// The scope of the queries around this one.
     pub outer: Option<&'a Scope<'a>>,
-    /// That, behind the items to the left. Only `LATERAL` and `UNNEST` see those.
+    /// The items to the left, in front of the outer scope. Only `LATERAL` and `UNNEST` see those items.
     pub lateral: Option<&'a Scope<'a>>,
 }
 
 impl Binder<'_> {
-    pub(super) fn scope<'s>(&self, entries: Vec<Entry>, outer: Option<&'s Scope<'s>>) -> Scope<'s> {
-        Scope::new(entries, outer, self.context.is_legacy)
+    /// Makes a scope of some columns, inside the scope `outer`.
+    pub fn scope<'s>(&self, entries: Vec<ScopeColumn>, outer: Option<&'s Scope<'s>>) -> Scope<'s> {
+        Scope::new(entries, outer, self.revision)
     }
 
-    pub(super) fn from(&mut self, items: &[TableWithJoins], outer: Option<&Scope>) -> Result<Bound> {
+    pub(super) fn from(&mut self, items: &[TableWithJoins], outer: Option<&Scope>) -> Result<BoundRelation> {
         let Some((first, others)) = items.split_first() else { return self.single_row() };
-        let mut left = self.joins(first, Sight { outer, lateral: outer })?;
+        let mut left = self.joins(first, FromScopes { outer, lateral: outer })?;
         for item in others {
             let lateral = self.scope(left.entries.clone(), outer);
-            let right = self.joins(item, Sight { outer, lateral: Some(&lateral) })?;
+            let right = self.joins(item, FromScopes { outer, lateral: Some(&lateral) })?;
             left = self.pair(left, right, JoinKind::Inner, Pairing::All, vec![])?;
         }
         Ok(left)
     }
 
-    fn joins(&mut self, item: &TableWithJoins, sight: Sight) -> Result<Bound> {
+    fn joins(&mut self, item: &TableWithJoins, scopes: FromScopes) -> Result<BoundRelation> {
         let TableWithJoins { relation, joins } = item;
-        let first = self.factor(relation, sight)?;
-        joins.iter().try_fold(first, |left, join| self.join(left, join, sight))
+        let first = self.factor(relation, scopes)?;
+        joins.iter().try_fold(first, |left, join| self.join(left, join, scopes))
     }
 
-    pub(super) fn factor(&mut self, factor: &TableFactor, sight: Sight) -> Result<Bound> {
+    pub(super) fn factor(&mut self, factor: &TableFactor, scopes: FromScopes) -> Result<BoundRelation> {
         let (rows, alias) = match factor {
             TableFactor::Table {
                 name,
@@ -71,25 +72,25 @@ impl Binder<'_> {
                     None => self.named_table(name)?,
                     Some(ast::TableFunctionArgs { args, settings }) => {
                         refuse([(settings.is_some(), "SETTINGS in a call")])?;
-                        self.table_function(name, args, sight)?
+                        self.table_function(name, args, scopes)?
                     }
                 };
                 (rows, alias)
             }
             TableFactor::TableFunction { expr, alias } => match super::call::plain_call(expr) {
-                Some((name, args)) => (self.table_function(name, args, sight)?, alias),
+                Some((name, args)) => (self.table_function(name, args, scopes)?, alias),
                 None => return Err(Error::query("TABLE(...) takes a call of a window function").near("table")),
             },
             TableFactor::Derived { lateral, subquery, alias, sample } => {
                 refuse([(sample.is_some(), "TABLESAMPLE")])?;
-                (self.query(subquery, if *lateral { sight.lateral } else { sight.outer })?, alias)
+                (self.query(subquery, if *lateral { scopes.lateral } else { scopes.outer })?, alias)
             }
-            TableFactor::NestedJoin { table_with_joins, alias } => (self.joins(table_with_joins, sight)?, alias),
+            TableFactor::NestedJoin { table_with_joins, alias } => (self.joins(table_with_joins, scopes)?, alias),
             TableFactor::UNNEST { alias, array_exprs, with_offset, with_offset_alias: _, with_ordinality } => {
                 let ([list], false) = (&array_exprs[..], *with_offset || *with_ordinality) else {
                     return Err(Error::unsupported("UNNEST of several arrays, or with positions").near("unnest"));
                 };
-                return self.unnest_in_from(list, alias.as_ref(), sight);
+                return self.unnest_in_from(list, alias.as_ref(), scopes);
             }
             TableFactor::Function { name, .. } => {
                 return Err(Error::unsupported(format!("LATERAL {name}"))
@@ -113,16 +114,18 @@ impl Binder<'_> {
             Some(alias) => self.aliased(rows, alias)?,
             None => rows,
         };
-        Ok(self.marked(rows))
+        Ok(self.with_row_marker(rows))
     }
 
-    /// A `WITH` query, a table, a view or a path. Its columns go by the last part of its name, or by its file's stem.
-    fn named_table(&mut self, written: &ast::ObjectName) -> Result<Bound> {
+    /// Binds a `WITH` query, a table, a view or a path. Its columns are qualified by the last part of its name, or by
+    /// its file's stem.
+    fn named_table(&mut self, written: &ast::ObjectName) -> Result<BoundRelation> {
         let name = TableName::of(written);
         let is_named = |cte: &str| written.0.len() == 1 && matches!(&name, TableName::Named(name) if name == cte);
         let mut rows = match self.ctes.iter().rfind(|cte| is_named(&cte.name)) {
             Some(cte) => {
-                let (relation, mut entries) = (cte.relation.clone(), cte.entries.clone());
+                let relation = cte.relation.clone();
+                let mut entries = cte.entries.clone();
                 for entry in &mut entries {
                     entry.id = self.definitions.add(&entry.name, self.definitions.columns[entry.id].ty.clone());
                 }
@@ -144,22 +147,23 @@ impl Binder<'_> {
     }
 
     /// Gives a table its alias, and its first columns their new names.
-    pub(super) fn aliased(&mut self, mut rows: Bound, alias: &TableAlias) -> Result<Bound> {
+    pub(super) fn aliased(&mut self, mut rows: BoundRelation, alias: &TableAlias) -> Result<BoundRelation> {
         let TableAlias { explicit: _, name, columns, at } = alias;
         refuse([
             (at.is_some(), "AT after an alias"),
             (columns.iter().any(|column| column.data_type.is_some()), "a type in an alias"),
         ])?;
         let count = rows.entries.len();
-        rows.entries.retain(|entry| matches!(entry.reach, Reach::Any | Reach::Star));
+        rows.entries.retain(|entry| matches!(entry.visibility, Visibility::Any | Visibility::Star));
         if columns.len() > rows.entries.len() {
-            let (given, has) = (counted(columns.len() as u64, "column"), rows.entries.len());
+            let given = counted(columns.len() as u64, "column");
+            let has = rows.entries.len();
             return Err(Error::query(format!("\"{}\" names {given}, but its table has {has}", name.value))
                 .anchored(anchor(name)));
         }
         rows.entries.iter_mut().for_each(|entry| entry.table = Some(name.value.to_lowercase()));
         for (entry, column) in rows.entries.iter_mut().zip(columns) {
-            *entry = Entry::new(Some(&name.value), &column.name.value, entry.id);
+            *entry = ScopeColumn::new(Some(&name.value), &column.name.value, entry.id);
             self.definitions.columns[entry.id].name.clone_from(&entry.name);
         }
         rows.entries.iter_mut().zip(0..).for_each(|(entry, rank)| entry.rank = Some(rank));
@@ -171,19 +175,25 @@ impl Binder<'_> {
     }
 
     /// Adds the column that `count(t.*)` counts, if the statement has that for this table.
-    fn marked(&mut self, rows: Bound) -> Bound {
-        let is_marked = rows.entries.iter().any(|entry| entry.reach == Reach::RowMarker);
+    fn with_row_marker(&mut self, rows: BoundRelation) -> BoundRelation {
+        let is_marked = rows.entries.iter().any(|entry| entry.visibility == Visibility::RowMarker);
         let table = rows.entries.first().and_then(|entry| entry.table.clone());
         let Some(table) = table.filter(|table| !is_marked && self.counted.contains(table)) else { return rows };
         let kept = rows.entries.iter().map(|entry| (entry.name.clone(), self.definitions.column(entry.id)));
         let outputs = kept.chain([(table.clone(), Expr::literal(true))]).collect();
-        let marker = Entry { reach: Reach::RowMarker, ..self.entry(Some(&table), &table, DataType::Boolean) };
+        let marker =
+            ScopeColumn { visibility: Visibility::RowMarker, ..self.entry(Some(&table), &table, DataType::Boolean) };
         self.bound(Operator::Project(rows.relation.into(), outputs), [rows.entries, vec![marker]].concat())
     }
 
-    /// With several names in its alias, an array of ROWs gives a column for each field.
-    fn unnest_in_from(&mut self, list: &ast::Expr, alias: Option<&TableAlias>, sight: Sight) -> Result<Bound> {
-        let scope = self.scope(vec![], sight.lateral);
+    /// Binds `UNNEST` in `FROM`. If the alias lists several names, an array of ROWs gives a column for each field.
+    fn unnest_in_from(
+        &mut self,
+        list: &ast::Expr,
+        alias: Option<&TableAlias>,
+        scopes: FromScopes,
+    ) -> Result<BoundRelation> {
+        let scope = self.scope(vec![], scopes.lateral);
         let list = self.clause(&scope, "in FROM").array(list)?;
         let (table, names) = alias.map_or(("unnest", &[][..]), |alias| (&alias.name.value, &alias.columns));
         let columns = match element_type(&list)? {
@@ -193,17 +203,18 @@ impl Binder<'_> {
             element => vec![(table.into(), element)],
         };
         if names.len() > columns.len() {
-            let (given, has) = (counted(names.len() as u64, "column"), columns.len());
+            let given = counted(names.len() as u64, "column");
+            let has = columns.len();
             return Err(Error::query(format!("\"{table}\" names {given}, but its array gives {has}")).near(table));
         }
-        let entry = |(index, (own, ty)): (usize, (String, _))| {
-            self.entry(Some(table), names.get(index).map_or(&own, |name| &name.name.value), ty)
+        let entry = |(index, (default, ty)): (usize, (String, _))| {
+            self.entry(Some(table), names.get(index).map_or(&default, |name| &name.name.value), ty)
         };
         let entries = columns.into_iter().enumerate().map(entry).collect();
         Ok(self.bound(Operator::Unnest { list, spreads: names.len() > 1 }, entries))
     }
 
-    fn join(&mut self, left: Bound, join: &ast::Join, sight: Sight) -> Result<Bound> {
+    fn join(&mut self, left: BoundRelation, join: &ast::Join, scopes: FromScopes) -> Result<BoundRelation> {
         use JoinOperator::*;
         let ast::Join { relation, global, join_operator } = join;
         refuse([(*global, "GLOBAL JOIN")])?;
@@ -225,8 +236,8 @@ impl Binder<'_> {
                 return Err(Error::query("an ASOF join needs ON or USING").near("asof"));
             }
         };
-        let lateral = self.scope(left.entries.clone(), sight.lateral);
-        let right = self.factor(relation, Sight { lateral: Some(&lateral), ..sight })?;
+        let lateral = self.scope(left.entries.clone(), scopes.lateral);
+        let right = self.factor(relation, FromScopes { lateral: Some(&lateral), ..scopes })?;
         let (left, right) = if is_swapped { (right, left) } else { (left, right) };
         if (kind.keeps(1) || is_swapped)
             && [&left, &right]
@@ -243,7 +254,7 @@ impl Binder<'_> {
             }
             JoinConstraint::None => return Err(Error::query("this join needs ON or USING").near("join")),
             JoinConstraint::On(condition) => {
-                let scope = self.scope([&left.entries[..], &right.entries].concat(), sight.outer);
+                let scope = self.scope([&left.entries[..], &right.entries].concat(), scopes.outer);
                 let (pairing, conditions) = self.on(condition, &scope)?;
                 return self.pair(left, right, kind, pairing, conditions);
             }
@@ -256,9 +267,12 @@ impl Binder<'_> {
                     .ok_or_else(|| Error::query("USING takes plain names").near("using"))?
             }
             JoinConstraint::Natural => {
-                let names = |side: &Bound| {
+                let names = |side: &BoundRelation| {
                     Vec::from_iter(
-                        side.entries.iter().filter(|entry| entry.reach == Reach::Any).map(|entry| entry.name.clone()),
+                        side.entries
+                            .iter()
+                            .filter(|entry| entry.visibility == Visibility::Any)
+                            .map(|entry| entry.name.clone()),
                     )
                 };
                 let mut theirs = HashSet::<String>::from_iter(names(&right).iter().map(|name| name.to_lowercase()));
@@ -266,21 +280,8 @@ impl Binder<'_> {
             }
         };
         let written = [&left.entries[..], &right.entries].concat();
-        let mut joined = self.using(left, right, kind, shared)?;
-        if self.context.is_legacy && *constraint == JoinConstraint::Natural {
-            // Revision 0 left a shared column in its place in the table whose name sorts first.
-            joined.entries.sort_by_cached_key(|entry| {
-                let same = (0..written.len()).filter(|index| written[*index].name.eq_ignore_ascii_case(&entry.name));
-                same.min_by_key(|index| &written[*index].table)
-            });
-            joined = self.keep(joined.relation, joined.entries);
-        } else if self.context.is_legacy {
-            // There, `table.*` had only what `*` has of that table.
-            for (entry, rank) in joined.entries.iter_mut().zip(0..) {
-                entry.rank = (entry.reach != Reach::Qualified).then_some(rank);
-            }
-        }
-        Ok(joined)
+        let joined = self.using(left, right, kind, shared)?;
+        Ok(self.order_shared_columns(joined, &written, *constraint == JoinConstraint::Natural))
     }
 
     /// The terms of `ON`. The first may be the mark that `tokens` leaves of `ASOF` or `FOR SYSTEM_TIME AS OF`.
@@ -306,15 +307,16 @@ impl Binder<'_> {
         Ok((pairing, conditions.into_iter().flat_map(Expr::conjuncts).collect()))
     }
 
+    /// Makes the join of two bound sides, unless a table's name and a column's name occur on both.
     pub(super) fn pair(
         &self,
-        left: Bound,
-        right: Bound,
+        left: BoundRelation,
+        right: BoundRelation,
         kind: JoinKind,
         pairing: Pairing,
         conditions: Vec<Expr>,
-    ) -> Result<Bound> {
-        let key = |entry: &Entry| Some((entry.table.clone()?, entry.name.to_lowercase()));
+    ) -> Result<BoundRelation> {
+        let key = |entry: &ScopeColumn| Some((entry.table.clone()?, entry.name.to_lowercase()));
         let theirs = HashSet::<_>::from_iter(right.entries.iter().filter_map(key));
         if let Some((table, _)) = left.entries.iter().filter_map(key).find(|key| theirs.contains(key)) {
             let error = Error::query(format!("there are two tables \"{table}\"")).coded("42712");
@@ -325,16 +327,24 @@ impl Binder<'_> {
         Ok(self.bound(Operator::Join(join.into()), entries))
     }
 
-    /// A join on columns of the same name. Its result has those first, once, from the side that keeps its rows, or from
-    /// either in a full join. Each side's own column can still be named with its table.
-    fn using(&mut self, left: Bound, right: Bound, kind: JoinKind, mut names: Vec<Ident>) -> Result<Bound> {
+    /// Binds a join on the columns that both sides have under `names`. The result has each of those once and first,
+    /// taken from the side that keeps its rows, or from either in a full join. Each side's column can still be named
+    /// with its table.
+    fn using(
+        &mut self,
+        left: BoundRelation,
+        right: BoundRelation,
+        kind: JoinKind,
+        mut names: Vec<Ident>,
+    ) -> Result<BoundRelation> {
         let is_asof = names.first().is_some_and(|name| name.value == ASOF);
         names.drain(..usize::from(is_asof));
         let scopes = [&left, &right].map(|side| self.scope(side.entries.clone(), None));
-        let (mut pairs, mut conditions) = (Vec::<[Entry; 2]>::new(), vec![]);
+        let mut pairs = Vec::<[ScopeColumn; 2]>::new();
+        let mut conditions = vec![];
         for (index, name) in names.iter().enumerate() {
             let [a, b] = scopes.each_ref().map(|scope| {
-                scope.own(None, name)?.cloned().ok_or_else(|| scope.undefined(std::slice::from_ref(name), &[]))
+                scope.local(None, name)?.cloned().ok_or_else(|| scope.undefined(std::slice::from_ref(name), &[]))
             });
             let [a, b] = pairs.push_mut([a?, b?]).each_ref().map(|entry| self.definitions.column(entry.id));
             // As in DuckDB, the last column of an ASOF join is its time.
@@ -348,7 +358,8 @@ impl Binder<'_> {
         if !kind.pairs() {
             return Ok(joined);
         }
-        let (mut columns, mut copies) = (vec![], vec![]);
+        let mut columns = vec![];
+        let mut copies = vec![];
         for [a, b] in pairs.iter().cloned() {
             let [a, b] = if kind == JoinKind::Right { [b, a] } else { [a, b] };
             if kind == JoinKind::Full {
@@ -362,14 +373,14 @@ impl Binder<'_> {
         }
         let others =
             joined.entries.into_iter().filter(|entry| pairs.iter().flatten().all(|paired| paired.id != entry.id));
-        let kept = others.chain(copies.into_iter().map(Entry::qualified));
+        let kept = others.chain(copies.into_iter().map(ScopeColumn::qualified));
         columns.extend(kept.map(|entry| (entry.clone(), self.definitions.column(entry.id))));
         let (entries, outputs) = columns.into_iter().map(|(entry, value)| (entry.clone(), (entry.name, value))).unzip();
         Ok(self.bound(Operator::Project(joined.relation.into(), outputs), entries))
     }
 }
 
-/// The type of the elements of what `UNNEST` is given.
+/// Returns the type of the elements of `UNNEST`'s argument, which must be an array.
 pub(super) fn element_type(list: &Expr) -> Result<DataType> {
     match &list.ty {
         DataType::List(element) => Ok(element.data_type().clone()),

@@ -1,4 +1,4 @@
-//! `GROUP BY`: its keys, and the check that the clauses after it use only those and aggregates.
+//! Binds `GROUP BY`, and checks that the clauses after it use only its keys and aggregates.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,12 +10,17 @@ use tailrace_plan::logical::{Aggregate, ColumnId, Operator, Relation};
 use tailrace_plan::window::BOUND_NAMES;
 
 use super::expr::Aliases;
-use super::select::{Outputs, Select, Source, position};
+use super::select::{OutputSource, PostGrouping, SelectState, position};
 use super::{Binder, Scope, replace_parts};
 
 impl Binder<'_> {
-    /// Binds the keys. Returns true for `GROUP BY ALL`, whose keys are known only once the results are bound.
-    pub(super) fn group_keys(&mut self, group_by: &GroupByExpr, scope: &Scope, select: &mut Select) -> Result<bool> {
+    /// Binds the keys. Returns true for `GROUP BY ALL`, whose keys are known only once the select list is bound.
+    pub(super) fn group_keys(
+        &mut self,
+        group_by: &GroupByExpr,
+        scope: &Scope,
+        select: &mut SelectState,
+    ) -> Result<bool> {
         let (keys, modifiers) = match group_by {
             GroupByExpr::All(modifiers) => (None, modifiers),
             GroupByExpr::Expressions(keys, modifiers) => (Some(keys), modifiers),
@@ -32,11 +37,11 @@ impl Binder<'_> {
             .flat_map(|key| if let ast::Expr::Tuple(keys) = key { &keys[..] } else { std::slice::from_ref(key) });
         for key in written {
             let source = position(key, select.items.len(), "GROUP BY")?
-                .map_or(Source::Written(key), |index| select.items[index].source);
+                .map_or(OutputSource::Written(key), |index| select.items[index].source);
             let mut clause = self.clause(scope, "in GROUP BY").within(select).with_aliases(Aliases::Fallback, &[]);
             clause.takes_unnest = true;
             let value = clause.source(source)?;
-            if let (Source::Written(written), true) = (source, value.is_volatile()) {
+            if let (OutputSource::Written(written), true) = (source, value.is_volatile()) {
                 select.known.push((written.clone(), value.clone()));
             }
             find_or_push(&mut select.keys, value, PartialEq::eq);
@@ -54,8 +59,8 @@ impl Binder<'_> {
         Ok(keys.is_none())
     }
 
-    /// Makes a key of each result that has no aggregate and no call with `OVER`.
-    pub(super) fn group_by_all(&self, values: &[Expr], select: &mut Select) {
+    /// Makes a key of each output that has no aggregate and no call with `OVER`.
+    pub(super) fn group_by_all(&self, values: &[Expr], select: &mut SelectState) {
         let calls = select.aggregates.iter().map(|(id, _)| *id).chain(select.overs.iter().map(|(id, _)| *id));
         let mut calls = HashSet::<ColumnId>::from_iter(calls);
         let of_calls = select.unnest.iter().filter(|(_, list)| list.columns().iter().any(|id| calls.contains(id)));
@@ -64,28 +69,23 @@ impl Binder<'_> {
         select.keys.extend(values.iter().filter(is_key).cloned());
     }
 
-    /// Groups the rows, and makes the later clauses name the groups' columns in the place of the rows'.
+    /// Groups the rows, and rewrites the later clauses to read the columns of the groups.
     pub(super) fn group(
         &mut self,
         mut input: Relation,
         scope: &Scope,
-        select: &mut Select,
-        outputs: &mut Outputs,
+        select: &mut SelectState,
+        outputs: &mut PostGrouping,
     ) -> Result<Relation> {
-        // In revision 0 a plain NULL among the keys was a BOOLEAN.
-        for value in outputs.values.iter_mut().filter(|value| self.context.is_legacy && value.ty == DataType::Null) {
-            if select.keys.contains(value) {
-                *value = Expr::null(&DataType::Boolean);
-            }
-        }
+        self.revision.type_null_keys(&mut outputs.values, &select.keys);
         if let Some(mut group_window) = select.group_window.take() {
             let is_bound = |key: &&Expr| key.as_column().is_some_and(|id| group_window.bounds.contains(&id));
             group_window.window.keys = select.keys.iter().filter(|key| !is_bound(key)).cloned().collect();
             input = self.extend(input, &group_window.bounds, |input| Operator::Window(input, group_window.window));
         }
-        // A key that is a column keeps its identity, so that a subquery among the results can name it.
-        let (mut keys, given) =
-            (std::mem::take(&mut select.keys), HashSet::<ColumnId>::from_iter(input.columns.iter().copied()));
+        // A key that is a column keeps its identity, so that a subquery in the select list can name it.
+        let mut keys = std::mem::take(&mut select.keys);
+        let given = HashSet::<ColumnId>::from_iter(input.columns.iter().copied());
         let mut names: Option<Vec<String>> = None;
         let identity = |key: &Expr| {
             key.as_column().filter(|id| given.contains(id)).unwrap_or_else(|| {
@@ -134,8 +134,8 @@ impl Binder<'_> {
             .relation(Operator::Aggregate(Aggregate { input, keys, calls }.into()), [columns, results].concat()))
     }
 
-    /// Whether a column has one value in each group: one bound of a window fixes the others, and a stored table's primary
-    /// key fixes its row.
+    /// Returns true if `keys` determine the column `id`. One bound of a window determines the others, and a stored
+    /// table's primary key determines its row.
     fn is_fixed_by(&self, id: ColumnId, keys: &HashSet<ColumnId>, input: &Relation, scope: &Scope) -> bool {
         let is_bound = |id: &ColumnId| {
             let name = scope
@@ -161,7 +161,8 @@ impl Binder<'_> {
     }
 }
 
-/// Makes one part of a key that is an `AND` or an `OR`, wherever its terms stand among others of the same connective.
+/// Brackets the terms of a key that is an `AND` or an `OR` wherever they occur in a longer chain, so that the key can
+/// be found there.
 fn bracket(expr: &mut Expr, key: &Expr) {
     if expr.kind == key.kind
         && expr.args.len() > key.args.len()

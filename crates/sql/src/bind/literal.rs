@@ -1,4 +1,5 @@
-//! Constants and casts, with what a type's spelling adds: a length, a precision, an interval's fields, or Flink's meaning.
+//! Binds constants and casts, with what a type's spelling adds: a length, a precision, an interval's fields, or Flink's
+//! meaning.
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, CastKind, CharacterLength, Value};
@@ -8,10 +9,10 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::{bytes, time};
 use tailrace_expr::{Expr, Op, ScalarValue};
 
-use super::expr::Clause;
+use super::expr::ClauseBinder;
 use crate::syntax::types as sql_types;
 
-/// A constant, after a minus if `is_negative`. A parameter that has no value is NULL.
+/// Binds a constant, which `is_negative` if a minus stands before it. A parameter that has no value is NULL.
 pub(super) fn value(value: &Value, is_negative: bool) -> Result<Expr> {
     Ok(match value {
         Value::Null | Value::Placeholder(_) => Expr::null(&DataType::Null),
@@ -33,7 +34,8 @@ pub(super) fn value(value: &Value, is_negative: bool) -> Result<Expr> {
     })
 }
 
-/// A whole number is an INT if it fits one, as in PostgreSQL. One with an exponent, or with over 38 digits, is a DOUBLE.
+/// Binds a number. A whole number is an INT if it fits one, as in PostgreSQL. One with an exponent, or with over 38
+/// digits, is a DOUBLE.
 fn numeral(text: &str) -> Result<Expr> {
     if let Ok(whole) = text.parse::<i64>() {
         return Ok(i32::try_from(whole).map_or(Expr::literal(whole), Expr::literal));
@@ -50,7 +52,7 @@ fn numeral(text: &str) -> Result<Expr> {
     decimal.map_or_else(|| Expr::literal(text).cast(&DataType::Float64), Ok)
 }
 
-impl Clause<'_, '_, '_> {
+impl ClauseBinder<'_, '_, '_> {
     pub(super) fn typed_string(&mut self, typed: &ast::TypedString) -> Result<Expr> {
         let ast::TypedString { data_type, value, uses_odbc_syntax: _ } = typed;
         self.cast(&ast::Expr::Value(value.clone()), &CastKind::Cast, data_type)
@@ -61,14 +63,17 @@ impl Clause<'_, '_, '_> {
         self.convert(operand, written, matches!(kind, CastKind::TryCast | CastKind::SafeCast))
     }
 
-    /// Converts a value to a type as that is written.
+    /// Converts a value to a written type, and applies the type's length or precision.
     pub(super) fn convert(&self, value: Expr, written: &ast::DataType, is_lenient: bool) -> Result<Expr> {
         use ast::DataType::*;
-        let (ty, is_legacy) = (sql_types::convert(written, self.binder.context.zone)?, self.binder.context.is_legacy);
+        let ty = sql_types::convert(written, self.binder.context.zone)?;
+        let revision = self.binder.revision;
         let takes_utf8 = match (written, &value.ty, &ty) {
-            (Bytea, DataType::Utf8, _) => is_legacy && value.as_text().is_none_or(|text| !text.starts_with("\\x")),
+            (Bytea, DataType::Utf8, _) => {
+                revision.casts_bytes_as_utf8() && value.as_text().is_none_or(|text| !text.starts_with("\\x"))
+            }
             (_, DataType::Utf8, DataType::Binary) | (String(_), DataType::Binary, _) => true,
-            (_, DataType::Binary, DataType::Utf8) => is_legacy,
+            (_, DataType::Binary, DataType::Utf8) => revision.casts_bytes_as_utf8(),
             _ => false,
         };
         let value = match takes_utf8 {
@@ -85,13 +90,13 @@ impl Clause<'_, '_, '_> {
             Varchar(most) | CharacterVarying(most) | CharVarying(most) if let Some(most) = length(most) => {
                 cut(value, most)
             }
-            _ if is_legacy => Ok(value),
+            _ if !revision.applies_type_modifiers() => Ok(value),
             // The spaces at the end of a CHAR mean nothing.
             Char(most) | Character(most) => self.call("rtrim", [cut(value, length(most).unwrap_or(1))?]),
             Timestamp(Some(digits), _) | Datetime(Some(digits)) | TimestampNtz(Some(digits)) => {
                 Ok(time::with_digits(value, *digits, true))
             }
-            // TIMESTAMP_LTZ is the only such type.
+            // TIMESTAMP_LTZ is the only custom type that we accept.
             Custom(_, digits) if let Some(Ok(digits)) = digits.first().map(|digits| digits.parse()) => {
                 Ok(time::with_digits(value, digits, false))
             }
@@ -105,7 +110,7 @@ impl Clause<'_, '_, '_> {
         }
     }
 
-    /// The precision of a leading field only limits its digits.
+    /// Binds an `INTERVAL` constant. The precision of its leading field only limits the digits, and so has no effect.
     pub(super) fn interval(&mut self, interval: &ast::Interval) -> Result<Expr> {
         let ast::Interval { value, leading_field, leading_precision: _, last_field, fractional_seconds_precision: _ } =
             interval;
@@ -139,7 +144,7 @@ impl Clause<'_, '_, '_> {
         })?;
         // PostgreSQL would drop what is finer than the last field, which its writer cannot have meant.
         if units.last().is_some_and(|last| last.is_field() && last.truncate(interval) != interval)
-            && !self.binder.context.is_legacy
+            && self.binder.revision.checks_interval_fields()
         {
             return Err(Error::query(format!("INTERVAL '{written}' is no whole number of its last field"))
                 .hint("put the unit inside the quotes, as in INTERVAL '1.5 hours'")

@@ -6,13 +6,15 @@ mod call;
 mod expr;
 mod from;
 mod group;
+mod legacy;
 mod literal;
 mod name;
 mod operator;
 mod query;
-mod results;
+
 mod scope;
 mod select;
+mod select_list;
 mod window;
 
 use std::collections::{HashMap, HashSet};
@@ -26,38 +28,51 @@ use tailrace_expr::functions::Context;
 use tailrace_plan::logical::{ColumnId, Definitions, Operator, Relation};
 use tailrace_plan::node::Plan;
 
-pub use self::scope::{Entry, Scope, UNDEFINED_COLUMN};
+pub use self::legacy::Revision;
+use self::scope::Scope;
+pub use self::scope::{ScopeColumn, UNDEFINED_COLUMN};
 use crate::syntax::{TableName, has_subquery};
 
 /// Binds one statement.
 pub struct Binder<'a> {
     context: &'a Context,
-    /// The tables and views that it names.
+    revision: Revision,
+    /// The tables and views that the statement names.
     tables: &'a HashMap<TableName, Plan>,
-    /// The tables whose rows it counts with `count(t.*)`, by their names in lower case.
+    /// The lower-case names of the tables whose rows the statement counts with `count(t.*)`.
     counted: &'a HashSet<String>,
-    /// The `WITH` queries in sight, of which a later one hides an earlier.
+    /// The `WITH` queries that are in scope. A later one hides an earlier one of the same name.
     ctes: Vec<Cte>,
     pub definitions: Definitions,
-    /// The type that each parameter with no value should have, by its position.
+    /// The index and the inferred type of each use of a parameter that has no value.
     pub parameters: Vec<(usize, DataType)>,
 }
 
+/// A bound `WITH` query.
 struct Cte {
     name: String,
     relation: Rc<Relation>,
-    entries: Vec<Entry>,
+    entries: Vec<ScopeColumn>,
 }
 
-/// A relation, and the names of its columns in their order.
-pub struct Bound {
+/// A bound relation, and the names of its columns in their order.
+pub struct BoundRelation {
     pub relation: Relation,
-    entries: Vec<Entry>,
+    entries: Vec<ScopeColumn>,
 }
 
 impl<'a> Binder<'a> {
     pub fn new(context: &'a Context, tables: &'a HashMap<TableName, Plan>, counted: &'a HashSet<String>) -> Binder<'a> {
-        Binder { context, tables, counted, ctes: vec![], definitions: Definitions::default(), parameters: vec![] }
+        let revision = Revision::of(context.is_legacy);
+        Binder {
+            context,
+            revision,
+            tables,
+            counted,
+            ctes: vec![],
+            definitions: Definitions::default(),
+            parameters: vec![],
+        }
     }
 
     /// Binds an expression that stands on its own, such as a computed column. It may have no aggregate and no subquery.
@@ -68,16 +83,20 @@ impl<'a> Binder<'a> {
         self.clause(scope, "here").expr(expr)
     }
 
-    /// Defines a column of the table of this name.
-    pub fn entry(&mut self, table: Option<&str>, name: &str, ty: DataType) -> Entry {
-        Entry::new(table, name, self.definitions.add(name, ty))
+    /// Defines a new column, which can be named with `table` before it.
+    pub fn entry(&mut self, table: Option<&str>, name: &str, ty: DataType) -> ScopeColumn {
+        ScopeColumn::new(table, name, self.definitions.add(name, ty))
     }
 
-    fn bound(&self, operator: Operator, entries: Vec<Entry>) -> Bound {
-        Bound { relation: self.definitions.relation(operator, entries.iter().map(|entry| entry.id).collect()), entries }
+    /// Makes the relation that `operator` gives, whose columns are `entries`.
+    fn bound(&self, operator: Operator, entries: Vec<ScopeColumn>) -> BoundRelation {
+        BoundRelation {
+            relation: self.definitions.relation(operator, entries.iter().map(|entry| entry.id).collect()),
+            entries,
+        }
     }
 
-    /// A relation with its input's columns, and then some more.
+    /// Makes a relation that has the columns of `input`, followed by the `added` ones.
     fn extend(
         &self,
         input: Relation,
@@ -92,21 +111,21 @@ impl<'a> Binder<'a> {
         self.extend(input, &[], |input| Operator::Filter(input, condition.conjuncts()))
     }
 
-    /// Computes new columns.
-    fn project(&mut self, input: Relation, outputs: Vec<(String, Expr)>) -> Bound {
+    /// Makes a projection, each of whose outputs is a new column.
+    fn project(&mut self, input: Relation, outputs: Vec<(String, Expr)>) -> BoundRelation {
         let entries = outputs.iter().map(|(name, value)| self.entry(None, name, value.ty.clone())).collect();
         self.bound(Operator::Project(input.into(), outputs), entries)
     }
 
-    /// Some of a relation's columns, with their identities, under the names that they have now.
-    fn keep(&self, input: Relation, entries: Vec<Entry>) -> Bound {
+    /// Makes a projection that keeps some columns of `input`, with their identities, under the names in `entries`.
+    fn keep(&self, input: Relation, entries: Vec<ScopeColumn>) -> BoundRelation {
         let outputs = entries.iter().map(|entry| (entry.name.clone(), self.definitions.column(entry.id))).collect();
         self.bound(Operator::Project(input.into(), outputs), entries)
     }
 
-    fn table(&mut self, plan: Plan) -> Bound {
-        let mut entries: Vec<Entry> = vec![];
-        // Of a view's columns with one name, the first is the one meant.
+    fn table(&mut self, plan: Plan) -> BoundRelation {
+        let mut entries: Vec<ScopeColumn> = vec![];
+        // If several columns of a view have one name, that name means the first.
         let mut names = HashSet::new();
         for column in &plan.columns {
             let entry = self.entry(None, &column.name, column.ty.clone());
@@ -115,13 +134,13 @@ impl<'a> Binder<'a> {
         self.bound(Operator::Table(plan.into()), entries)
     }
 
-    /// One row with no column, which a `SELECT` without `FROM` reads.
-    fn single_row(&mut self) -> Result<Bound> {
+    /// Makes the one row with no columns that a `SELECT` without `FROM` reads.
+    fn single_row(&mut self) -> Result<BoundRelation> {
         Ok(self.table(Plan::constant(types::batch(vec![], 1)?)))
     }
 }
 
-/// Refuses the first of some clauses that is present. Each comes with the word that marks its place.
+/// Refuses the first clause that is present. The error points at the first word of the clause's name.
 fn refuse<const N: usize>(clauses: [(bool, &str); N]) -> Result<()> {
     match clauses.into_iter().find(|(is_present, _)| *is_present) {
         Some((_, clause)) => Err(Error::unsupported(clause).near(clause.split(' ').next().unwrap_or(clause))),
@@ -129,9 +148,9 @@ fn refuse<const N: usize>(clauses: [(bool, &str); N]) -> Result<()> {
     }
 }
 
-/// Puts the column that `computed` gives for a part of an expression in the place of that part, the largest parts first.
+/// Replaces each part of an expression for which `computed` gives a column with that column, the largest parts first.
 fn replace_parts(expr: &Expr, computed: &impl Fn(&Expr) -> Option<Expr>) -> Expr {
-    // A constant stays one, since some functions need theirs to be.
+    // Constants are not replaced, since some functions need a constant argument.
     computed(expr).filter(|_| expr.as_literal().is_none()).unwrap_or_else(|| Expr {
         kind: expr.kind.clone(),
         args: expr.args.iter().map(|arg| replace_parts(arg, computed)).collect(),

@@ -1,4 +1,4 @@
-//! Names in expressions: columns, aliases of results, and the fields and elements of values.
+//! Binds names in expressions: columns, aliases from the select list, and the fields and elements of values.
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, AccessExpr, Ident, Subscript};
@@ -6,27 +6,28 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::Expr;
 use tailrace_expr::functions::arrays;
 
-use super::expr::{Aliases, Clause};
-use super::select::Source;
+use super::expr::{Aliases, ClauseBinder};
+use super::select::OutputSource;
 use crate::syntax::has_subquery;
 
-impl Clause<'_, '_, '_> {
-    /// The key of `GROUP BY` that an expression repeats. Its names are columns, even those that are aliases too.
+impl ClauseBinder<'_, '_, '_> {
+    /// Returns the key of `GROUP BY` that an expression repeats, if any. Names in it mean columns, even if they are
+    /// aliases too.
     pub fn as_key(&mut self, expr: &ast::Expr) -> Option<Expr> {
         let select = self.select.as_deref().filter(|select| select.has_alias_of_column && self.takes_aggregates)?;
         let is_name = matches!(expr, ast::Expr::Identifier(_));
         if self.aliases == Aliases::Never || select.keys.is_empty() || is_name || has_subquery(expr) {
             return None;
         }
-        self.binder.clause(self.scope, self.place).expr(expr).ok().filter(|value| select.keys.contains(value))
+        self.binder.clause(self.scope, self.description).expr(expr).ok().filter(|value| select.keys.contains(value))
     }
 
-    /// A column, perhaps with its table before it and fields after it.
+    /// Binds a column's name, which may have its table before it and fields after it.
     pub fn name(&mut self, parts: &[Ident]) -> Result<Expr> {
         if let [name] = parts
-            && let Some(result) = self.result(name)?
+            && let Some(output) = self.output_named(name)?
         {
-            return Ok(result);
+            return Ok(output);
         }
         let Some((mut entry, mut fields)) = self.scope.find(parts)? else {
             let items = self.select.iter().filter(|_| self.aliases != Aliases::Never).flat_map(|select| &select.items);
@@ -45,8 +46,8 @@ impl Clause<'_, '_, '_> {
         fields.iter().try_fold(self.binder.definitions.column(entry.id), |row, name| self.field(row, &name.value))
     }
 
-    /// The value of the result that a name means in this clause, if it means one.
-    fn result(&mut self, name: &Ident) -> Result<Option<Expr>> {
+    /// Returns the value of the output that a name refers to in this clause, if it refers to one.
+    fn output_named(&mut self, name: &Ident) -> Result<Option<Expr>> {
         let Some(select) = self.select.as_deref().filter(|_| self.aliases != Aliases::Never) else { return Ok(None) };
         let lower = name.value.to_lowercase();
         let aliased = || {
@@ -58,8 +59,8 @@ impl Clause<'_, '_, '_> {
         };
         let implicit =
             || select.items.iter().enumerate().find(|(_, item)| item.entry.implicit_name.as_ref() == Some(&lower));
-        let column = self.scope.own(None, name);
-        // A result that is a column or a field has the name of that.
+        let column = self.scope.local(None, name);
+        // An output that is a plain column or field goes by that name.
         let mut plain = select.items.iter().enumerate().filter(|(_, item)| item.entry.name.to_lowercase() == lower);
         let plain = plain.next().filter(|_| plain.next().is_none() && !matches!(column, Ok(Some(_))));
         let alias = aliased().find(|(_, item)| item.entry.name == name.value).or_else(|| aliased().next());
@@ -76,23 +77,26 @@ impl Clause<'_, '_, '_> {
         if let Some(value) = self.results.get(index) {
             return Ok(Some(value.clone()));
         }
-        // The keys of GROUP BY are bound before the results are.
-        let (source, aliases) = (item.source, std::mem::replace(&mut self.aliases, Aliases::Never));
+        // The keys of GROUP BY are bound before the select list, so the output has no value yet.
+        let source = item.source;
+        let aliases = std::mem::replace(&mut self.aliases, Aliases::Never);
         let value = self.source(source);
         self.aliases = aliases;
-        if let (Source::Written(written), Ok(value), Some(select)) = (source, &value, &mut self.select) {
+        if let (OutputSource::Written(written), Ok(value), Some(select)) = (source, &value, &mut self.select) {
             select.known.extend(value.is_volatile().then(|| (written.clone(), value.clone())));
         }
         value.map(Some)
     }
 
-    /// The name is in lower case unless that would be ambiguous, since stored outlines have it so.
+    /// Binds `row.name`. The call gets the name in lower case unless that is ambiguous, since stored outlines spell it
+    /// so.
     fn field(&self, row: Expr, name: &str) -> Result<Expr> {
         let lower = name.to_lowercase();
         let has_twins = matches!(&row.ty, DataType::Struct(fields) if fields.iter().filter(|field| field.name().to_lowercase() == lower).count() > 1);
         self.call("get_field", [row, Expr::literal(if has_twins { name } else { &lower })])
     }
 
+    /// Binds a value followed by fields, subscripts and slices, such as `t.a[1].b`.
     pub fn access(&mut self, root: &ast::Expr, mut chain: &[AccessExpr]) -> Result<Expr> {
         let mut value = match root {
             // After a name, a dot may still be the one between a table and its column.

@@ -1,4 +1,4 @@
-//! Operators: arithmetic, comparisons and the tests that SQL writes with words.
+//! Binds operators: arithmetic, comparisons and the tests that SQL writes with words.
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, BinaryOperator, UnaryOperator};
@@ -6,7 +6,7 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::{self, arrays, strings};
 use tailrace_expr::{Expr, Op};
 
-use super::expr::{Clause, negated_if, parameter, row_fields};
+use super::expr::{ClauseBinder, negated_if, parameter, row_fields};
 use super::literal;
 
 fn comparison(operator: &BinaryOperator) -> Option<Op> {
@@ -21,7 +21,7 @@ fn comparison(operator: &BinaryOperator) -> Option<Op> {
     })
 }
 
-impl Clause<'_, '_, '_> {
+impl ClauseBinder<'_, '_, '_> {
     pub fn unary(&mut self, operator: &UnaryOperator, operand: &ast::Expr) -> Result<Expr> {
         match (operator, operand) {
             (UnaryOperator::Not, _) => Ok(self.condition(operand)?.negated()),
@@ -54,8 +54,9 @@ impl Clause<'_, '_, '_> {
                 None => return self.text_operator(left, operator, right),
             },
         };
-        let (mut a, mut b) = (self.expr(left)?, self.expr(right)?);
-        // A parameter moves a time by an interval, and scales an interval by a number.
+        let mut a = self.expr(left)?;
+        let mut b = self.expr(right)?;
+        // A parameter is an interval if it moves a time, and a number if it scales an interval.
         let partner = |other: &Expr, op| match (&other.ty, op) {
             (DataType::Timestamp(..), Op::Add) => types::INTERVAL,
             (DataType::Date32, Op::Add) => DataType::Int32,
@@ -68,7 +69,7 @@ impl Clause<'_, '_, '_> {
             let moves = matches!((&a.ty, op), (DataType::Timestamp(..) | DataType::Date32, Op::Subtract));
             b = self.expr_like(right, &partner(&a, if moves { Op::Add } else { op }))?;
         }
-        // So does a constant in quotes, unless it is a time to subtract.
+        // A constant in quotes is typed like a parameter, unless it is a time that is subtracted.
         let is_length = |text: &Expr| op != Op::Subtract || functions::interval::constant(text).is_some();
         if a.ty.is_temporal() && b.as_text().is_some() {
             let ty = if matches!(a.ty, DataType::Timestamp(..)) && is_length(&b) {
@@ -102,7 +103,7 @@ impl Clause<'_, '_, '_> {
         }
     }
 
-    /// Rows are compared field by field, and the first that differs decides.
+    /// Binds a comparison. Rows are compared field by field, and the first pair that differs decides.
     fn compare(&mut self, left: &ast::Expr, op: Op, right: &ast::Expr) -> Result<Expr> {
         let Some((left, right)) = row_fields(left).zip(row_fields(right)) else {
             return self.pair(left, right).and_then(|(left, right)| Expr::binary(op, left, right));
@@ -127,7 +128,7 @@ impl Clause<'_, '_, '_> {
         })
     }
 
-    /// A row that is written out is NULL if all its fields are, and not NULL if none is.
+    /// Binds `IS [NOT] NULL`. A row that is written out is NULL if all its fields are, and is not NULL if none is.
     pub fn null_test(&mut self, operand: &ast::Expr, is_negated: bool) -> Result<Expr> {
         let operands = self.exprs(row_fields(operand).unwrap_or_else(|| vec![operand]))?;
         Ok(Expr::connect(Op::And, operands.into_iter().map(|operand| negated_if(is_negated, operand.is_null()))))
@@ -164,7 +165,8 @@ impl Clause<'_, '_, '_> {
         any_case: bool,
         is_negated: bool,
     ) -> Result<Expr> {
-        let (value, pattern) = (self.expr_like(value, &DataType::Utf8)?, self.expr_like(pattern, &DataType::Utf8)?);
+        let value = self.expr_like(value, &DataType::Utf8)?;
+        let pattern = self.expr_like(pattern, &DataType::Utf8)?;
         let escape = escape.map(|escape| {
             let character = self.expr(escape)?.as_text().and_then(|text| text.parse().ok());
             character.ok_or_else(|| Error::query("ESCAPE takes one character in quotes").near("escape"))
@@ -172,7 +174,7 @@ impl Clause<'_, '_, '_> {
         Ok(negated_if(is_negated, strings::like(value, pattern, escape.transpose()?, any_case)?))
     }
 
-    /// `value op ANY (...)` or `ALL`, of a subquery or an array.
+    /// Binds `value op ANY (...)` or `ALL`, over a subquery or an array.
     pub fn quantified(
         &mut self,
         value: &ast::Expr,
@@ -185,7 +187,9 @@ impl Clause<'_, '_, '_> {
         let any = if is_all { op.opposite() } else { op };
         match right {
             ast::Expr::Nested(inner) => self.quantified(value, operator, inner, is_all),
-            ast::Expr::Subquery(query) => self.compare_any(value, any, query, is_all, !self.binder.context.is_legacy),
+            ast::Expr::Subquery(query) => {
+                self.compare_any(value, any, query, is_all, self.binder.revision.joins_quantified())
+            }
             ast::Expr::Array(array) if any == Op::Equal && !array.elem.is_empty() => {
                 Ok(negated_if(is_all, self.in_list(value, &array.elem)?))
             }

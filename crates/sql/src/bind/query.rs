@@ -1,8 +1,8 @@
-//! A whole query: `WITH`, set operations, `VALUES`, and the `ORDER BY` and `LIMIT` after those.
+//! Binds a whole query: `WITH`, set operations, `VALUES`, and the `ORDER BY` and `LIMIT` after those.
 
 use std::rc::Rc;
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::DataType;
 use sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, SetOperator, SetQuantifier};
 use tailrace_common::error::counted;
 use tailrace_common::{Error, Result, types};
@@ -10,11 +10,11 @@ use tailrace_expr::{Expr, ScalarValue};
 use tailrace_plan::logical::{Operator, Relation, SetOperation};
 use tailrace_plan::node::Plan;
 
-use super::{Binder, Bound, Cte, Entry, Scope, refuse};
+use super::{Binder, BoundRelation, Cte, Scope, ScopeColumn, refuse};
 
 impl Binder<'_> {
     /// Binds a query, which may name the columns of `outer`.
-    pub fn query(&mut self, query: &ast::Query, outer: Option<&Scope>) -> Result<Bound> {
+    pub fn query(&mut self, query: &ast::Query, outer: Option<&Scope>) -> Result<BoundRelation> {
         let ast::Query {
             with,
             body,
@@ -28,7 +28,7 @@ impl Binder<'_> {
             pipe_operators,
         } = query;
         refuse([
-            (!locks.is_empty() && !self.context.is_legacy, "FOR UPDATE or FOR SHARE"),
+            (!locks.is_empty() && self.revision.refuses_locks(), "FOR UPDATE or FOR SHARE"),
             (for_clause.is_some(), "FOR after a query"),
             (settings.is_some(), "SETTINGS after a query"),
             (format_clause.is_some(), "FORMAT after a query"),
@@ -44,7 +44,7 @@ impl Binder<'_> {
                 return Err(Error::unsupported("INTERPOLATE").near("interpolate"));
             }
         };
-        let in_sight = self.ctes.len();
+        let outer_ctes = self.ctes.len();
         if let Some(with) = with {
             self.with(with, outer)?;
         }
@@ -52,16 +52,18 @@ impl Binder<'_> {
             SetExpr::Select(select) => self.select(select, order, outer)?,
             body => {
                 let rows = self.set_expr(body, outer)?;
-                self.sort_results(rows, order, outer)?
+                self.sort_outputs(rows, order, outer)?
             }
         };
-        self.ctes.truncate(in_sight);
+        self.ctes.truncate(outer_ctes);
         self.limit(rows, limit_clause.as_ref(), fetch.as_ref())
     }
 
-    /// Recursive queries have become tables by now, so each query here sees only those before it.
+    /// Binds the queries of a `WITH`. Recursive queries have become tables by now, so each query sees only those before
+    /// it.
     fn with(&mut self, with: &ast::With, outer: Option<&Scope>) -> Result<()> {
-        let (ast::With { with_token: _, recursive: _, cte_tables }, first) = (with, self.ctes.len());
+        let ast::With { with_token: _, recursive: _, cte_tables } = with;
+        let first = self.ctes.len();
         // `MATERIALIZED` says how PostgreSQL should plan, and changes no result.
         for ast::Cte { alias, query, from, materialized: _, closing_paren_token: _ } in cte_tables {
             refuse([(from.is_some(), "FROM after a WITH query")])?;
@@ -70,23 +72,21 @@ impl Binder<'_> {
                 return Err(Error::query(format!("there are two WITH queries \"{}\"", alias.name.value)).near(name));
             }
             let rows = self.query(query, outer)?;
-            let Bound { relation, entries } = self.aliased(rows, alias)?;
+            let BoundRelation { relation, entries } = self.aliased(rows, alias)?;
             self.ctes.push(Cte { name, relation: Rc::new(relation), entries });
         }
         Ok(())
     }
 
-    fn set_expr(&mut self, body: &SetExpr, outer: Option<&Scope>) -> Result<Bound> {
+    fn set_expr(&mut self, body: &SetExpr, outer: Option<&Scope>) -> Result<BoundRelation> {
         match body {
             SetExpr::Select(select) => self.select(select, &[], outer),
             SetExpr::Query(query) => self.query(query, outer),
             SetExpr::Values(values) => self.values(values, outer),
             SetExpr::SetOperation { left, op, set_quantifier, right } => {
                 use SetQuantifier::*;
-                let (is_all, by_name) = (
-                    matches!(set_quantifier, All | AllByName),
-                    matches!(set_quantifier, ByName | AllByName | DistinctByName),
-                );
+                let is_all = matches!(set_quantifier, All | AllByName);
+                let by_name = matches!(set_quantifier, ByName | AllByName | DistinctByName);
                 if *op != SetOperator::Union {
                     refuse([(by_name, "BY NAME with EXCEPT or INTERSECT")])?;
                     let sides = vec![self.set_expr(left, outer)?, self.set_expr(right, outer)?];
@@ -107,13 +107,14 @@ impl Binder<'_> {
         }
     }
 
-    /// Adds one side of a `UNION`, or its own branches if it is a `UNION ALL`. All branches then get their types at once.
+    /// Adds one side of a `UNION` to `branches`. Unless `is_whole`, a side that is a `UNION ALL` adds each of its
+    /// branches, so that all get their types at once.
     fn branches(
         &mut self,
         side: &SetExpr,
         is_whole: bool,
         outer: Option<&Scope>,
-        branches: &mut Vec<Bound>,
+        branches: &mut Vec<BoundRelation>,
     ) -> Result<()> {
         match unbracketed(side) {
             SetExpr::SetOperation { left, op: SetOperator::Union, set_quantifier: SetQuantifier::All, right }
@@ -125,8 +126,9 @@ impl Binder<'_> {
         }
     }
 
-    /// A branch's result. One that is a constant in quotes takes the type of the other branches.
-    fn constant_or_column(&self, branch: &Bound, index: usize) -> Expr {
+    /// Returns a column of a branch, or the constant that it always holds, since a constant in quotes takes the other
+    /// branches' type.
+    fn constant_or_column(&self, branch: &BoundRelation, index: usize) -> Expr {
         fn constant(rows: &Relation, index: usize) -> Option<&Expr> {
             match &rows.operator {
                 Operator::Project(_, outputs) if outputs[index].1.as_literal().is_some() => Some(&outputs[index].1),
@@ -142,12 +144,12 @@ impl Binder<'_> {
     }
 
     /// Gives each branch the columns of all, with NULL in those that it lacks.
-    fn align_by_name(&mut self, branches: Vec<Bound>) -> Vec<Bound> {
+    fn align_by_name(&mut self, branches: Vec<BoundRelation>) -> Vec<BoundRelation> {
         let mut names: Vec<String> = vec![];
         for entry in branches.iter().flat_map(|branch| &branch.entries) {
             tailrace_common::find_or_push(&mut names, entry.name.clone(), |a, b| a.to_lowercase() == b.to_lowercase());
         }
-        let align = |branch: Bound| {
+        let align = |branch: BoundRelation| {
             let output = |name: &String| {
                 let index = branch.entries.iter().position(|entry| entry.name.to_lowercase() == name.to_lowercase());
                 (
@@ -162,27 +164,32 @@ impl Binder<'_> {
     }
 
     /// Converts the branches of a set operation to the same types, and defines the columns of its result.
-    fn unify(&mut self, branches: Vec<Bound>, operation: &str) -> Result<(Vec<Bound>, Vec<Entry>)> {
+    fn unify(
+        &mut self,
+        branches: Vec<BoundRelation>,
+        operation: &str,
+    ) -> Result<(Vec<BoundRelation>, Vec<ScopeColumn>)> {
         let width = branches[0].entries.len();
         if let Some(other) = branches.iter().find(|branch| branch.entries.len() != width) {
-            let (first, other) = (counted(width as u64, "column"), other.entries.len());
+            let first = counted(width as u64, "column");
+            let other = other.entries.len();
             return Err(
                 Error::query(format!("one side of {operation} has {first}, and another has {other}")).near(operation)
             );
         }
-        let common_type = |(index, entry): (usize, &Entry)| {
+        let common_type = |(index, entry): (usize, &ScopeColumn)| {
             let values = Vec::from_iter(branches.iter().map(|branch| self.constant_or_column(branch, index)));
             Expr::common_type(&values, &format!("the branches of {operation}, in column \"{}\",", entry.name))
         };
         let types = branches[0].entries.iter().enumerate().map(common_type).collect::<Result<Vec<_>>>()?;
-        let entry = |(first, ty): (&Entry, &DataType)| Entry {
+        let entry = |(first, ty): (&ScopeColumn, &DataType)| ScopeColumn {
             implicit_name: first.implicit_name.clone(),
             ..self.entry(None, &first.name, ty.clone())
         };
         let entries = Vec::from_iter(branches[0].entries.iter().zip(&types).map(entry));
-        let convert = |branch: Bound| {
-            let cast = |((own, entry), ty): ((&Entry, &Entry), _)| {
-                Ok((entry.name.clone(), self.definitions.column(own.id).cast(ty)?))
+        let convert = |branch: BoundRelation| {
+            let cast = |((given, entry), ty): ((&ScopeColumn, &ScopeColumn), _)| {
+                Ok((entry.name.clone(), self.definitions.column(given.id).cast(ty)?))
             };
             let outputs = branch.entries.iter().zip(&entries).zip(&types).map(cast).collect::<Result<_>>()?;
             Ok(self.project(branch.relation, outputs))
@@ -190,12 +197,17 @@ impl Binder<'_> {
         Ok((branches.into_iter().map(convert).collect::<Result<_>>()?, entries))
     }
 
-    fn union(&mut self, branches: Vec<Bound>) -> Result<Bound> {
+    fn union(&mut self, branches: Vec<BoundRelation>) -> Result<BoundRelation> {
         let (branches, entries) = self.unify(branches, "UNION")?;
         Ok(self.bound(Operator::Union(branches.into_iter().map(|branch| branch.relation).collect()), entries))
     }
 
-    fn set_operation(&mut self, mut sides: Vec<Bound>, operator: SetOperator, keeps_duplicates: bool) -> Result<Bound> {
+    fn set_operation(
+        &mut self,
+        mut sides: Vec<BoundRelation>,
+        operator: SetOperator,
+        keeps_duplicates: bool,
+    ) -> Result<BoundRelation> {
         let left = sides.remove(0);
         sides.insert(0, if keeps_duplicates { left } else { self.distinct(left) });
         let (mut sides, entries) = self.unify(sides, &operator.to_string())?;
@@ -204,12 +216,12 @@ impl Binder<'_> {
         Ok(self.bound(Operator::SetOperation(operation.into()), entries))
     }
 
-    pub(super) fn distinct(&self, rows: Bound) -> Bound {
+    pub(super) fn distinct(&self, rows: BoundRelation) -> BoundRelation {
         self.bound(Operator::Distinct(rows.relation.into()), rows.entries)
     }
 
-    /// A table of constants if it is one, and otherwise a union of single rows.
-    fn values(&mut self, values: &ast::Values, outer: Option<&Scope>) -> Result<Bound> {
+    /// Binds `VALUES` as a table of constants if it is one, and otherwise as a union of single rows.
+    fn values(&mut self, values: &ast::Values, outer: Option<&Scope>) -> Result<BoundRelation> {
         let ast::Values { explicit_row: _, value_keyword: _, rows } = values;
         let width = rows.first().map_or(0, |row| row.len());
         if width == 0 || rows.iter().any(|row| row.len() != width) {
@@ -219,17 +231,13 @@ impl Binder<'_> {
         let mut columns = vec![];
         for index in 0..width {
             let mut clause = self.clause(&scope, "in VALUES");
-            let mut accumulators = rows.iter().map(|row| clause.expr(&row[index])).collect::<Result<Vec<_>>>()?;
-            let plain = || rows.iter().filter(|row| row[index].to_string().parse::<i64>().is_ok()).count();
-            let may_widen = |accumulator: &Expr| accumulator.ty.is_floating() || accumulator.ty == DataType::Date32;
-            if self.context.is_legacy && ((1..rows.len()).contains(&plain()) || accumulators.iter().any(may_widen)) {
-                accumulators = widened(accumulators)?;
-            }
-            columns.push((format!("column{}", index + 1), Expr::unify(accumulators, "the rows of VALUES")?));
+            let written = Vec::from_iter(rows.iter().map(|row| &row[index]));
+            let items = clause.exprs(written.iter().copied())?;
+            let items = self.revision.type_values(items, &written)?;
+            columns.push((format!("column{}", index + 1), Expr::unify(items, "the rows of VALUES")?));
         }
-        let array = |(_, accumulators): &(String, Vec<Expr>)| {
-            let constants =
-                accumulators.iter().map(|accumulator| accumulator.as_literal().cloned()).collect::<Option<Vec<_>>>()?;
+        let array = |(_, items): &(String, Vec<Expr>)| {
+            let constants = items.iter().map(|item| item.as_literal().cloned()).collect::<Option<Vec<_>>>()?;
             ScalarValue::iter_to_array(constants).ok()
         };
         if let Some(arrays) = columns.iter().map(array).collect() {
@@ -239,16 +247,19 @@ impl Binder<'_> {
         }
         let mut branches = vec![];
         for row in 0..rows.len() {
-            let (single, outputs) = (
-                self.single_row()?,
-                columns.iter().map(|(name, accumulators)| (name.clone(), accumulators[row].clone())),
-            );
+            let single = self.single_row()?;
+            let outputs = columns.iter().map(|(name, items)| (name.clone(), items[row].clone()));
             branches.push(self.project(single.relation, outputs.collect()));
         }
         self.union(branches)
     }
 
-    fn limit(&mut self, rows: Bound, clause: Option<&LimitClause>, fetch: Option<&ast::Fetch>) -> Result<Bound> {
+    fn limit(
+        &mut self,
+        rows: BoundRelation,
+        clause: Option<&LimitClause>,
+        fetch: Option<&ast::Fetch>,
+    ) -> Result<BoundRelation> {
         let (mut limit, offset) = match clause {
             None => (None, None),
             Some(LimitClause::OffsetCommaLimit { offset, limit }) => (Some(limit), Some(offset)),
@@ -274,7 +285,7 @@ impl Binder<'_> {
         })
     }
 
-    /// The number after `LIMIT` or `OFFSET`, unless it is NULL.
+    /// Returns the number after `LIMIT` or `OFFSET`, or `None` if it is NULL.
     fn row_count(&mut self, count: &ast::Expr) -> Result<Option<usize>> {
         let scope = self.scope(vec![], None);
         let count = self.clause(&scope, "in LIMIT").expr_like(count, &DataType::Int64)?;
@@ -288,22 +299,7 @@ impl Binder<'_> {
     }
 }
 
-/// The accumulators of a column of `VALUES` that mixes kinds of numbers or times, with the types that revision 0 gave them.
-fn widened(accumulators: Vec<Expr>) -> Result<Vec<Expr>> {
-    let has_decimal = accumulators.iter().any(|accumulator| matches!(accumulator.ty, DataType::Decimal128(..)));
-    let has_timestamp = accumulators.iter().any(|accumulator| matches!(accumulator.ty, DataType::Timestamp(_, None)));
-    let widen = |accumulator: Expr| match accumulator.ty {
-        DataType::Int32 | DataType::Int64 if has_decimal => accumulator.cast(&DataType::Decimal128(20, 0)),
-        DataType::Int32 => accumulator.cast(&DataType::Int64),
-        DataType::Float32 if has_decimal => accumulator.cast(&DataType::Decimal128(14, 7)),
-        DataType::Float64 if has_decimal => accumulator.cast(&DataType::Decimal128(30, 15)),
-        DataType::Date32 if has_timestamp => accumulator.cast(&DataType::Timestamp(TimeUnit::Nanosecond, None)),
-        _ => Ok(accumulator),
-    };
-    accumulators.into_iter().map(widen).collect()
-}
-
-/// What stands inside brackets that hold no other clause.
+/// Removes the brackets around a query, as long as they hold no other clause.
 fn unbracketed(body: &SetExpr) -> &SetExpr {
     let SetExpr::Query(query) = body else { return body };
     match &**query {

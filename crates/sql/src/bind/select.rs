@@ -1,4 +1,4 @@
-//! One `SELECT`: its clauses in the order in which they apply, and its `ORDER BY`.
+//! Binds one `SELECT`: its clauses in the order in which they apply, and its `ORDER BY`.
 
 use sqlparser::ast;
 use tailrace_common::{Error, Result};
@@ -8,48 +8,55 @@ use tailrace_plan::join::JoinKind;
 use tailrace_plan::logical::{ColumnId, DistinctOn, Join, Operator, OverCall, Pairing, Relation};
 
 use super::expr::Aliases;
-use super::results::{items, star};
+use super::select_list::{items, star};
 use super::window::GroupWindow;
-use super::{Binder, Bound, Entry, Scope, refuse, replace_parts};
+use super::{Binder, BoundRelation, Scope, ScopeColumn, refuse, replace_parts};
 use crate::syntax::has_subquery;
 
-/// What the expressions of one `SELECT` have in common, and the operators that they call for.
+/// The state that the clauses of one `SELECT` share while they are bound, such as the aggregates that they have called.
 #[derive(Default)]
-pub(super) struct Select<'a> {
-    pub items: Vec<Item<'a>>,
-    /// Whether some result's alias is the name of a column too.
+pub(super) struct SelectState<'a> {
+    /// The select list, with each `*` expanded.
+    pub items: Vec<SelectListItem<'a>>,
+    /// Whether some output's alias is also the name of an input column.
     pub has_alias_of_column: bool,
     pub named_windows: &'a [ast::NamedWindowDefinition],
-    /// The keys of `GROUP BY`, and whether those are being bound.
+    /// The keys of `GROUP BY`.
     pub keys: Vec<Expr>,
+    /// Whether the keys are being bound, so that `TUMBLE(...)` or the like may declare the group's window.
     pub is_binding_keys: bool,
     pub group_window: Option<GroupWindow>,
-    /// The calls that its expressions have, each with the column of its result.
+    /// The aggregates that the clauses call, each with the column of its result.
     pub aggregates: Vec<(ColumnId, Call)>,
+    /// The calls with `OVER`, each with the column of its result.
     pub overs: Vec<(ColumnId, OverCall)>,
+    /// The column for the element of an `UNNEST` in the select list, and its array.
     pub unnest: Option<(ColumnId, Expr)>,
-    /// Subqueries, and keys that change with each call, as they are written and bound. The same text means the same value.
+    /// The syntax and the bound form of each subquery and each volatile key. The same text, when repeated, means the
+    /// same value.
     pub known: Vec<(ast::Expr, Expr)>,
 }
 
-/// One of its results.
+/// One item of the select list.
 #[derive(Clone)]
-pub(super) struct Item<'a> {
-    /// Its names, and once its value is bound its identity.
-    pub entry: Entry,
+pub(super) struct SelectListItem<'a> {
+    /// The output's names. Its id is set once its value is bound.
+    pub entry: ScopeColumn,
     pub has_alias: bool,
-    pub source: Source<'a>,
+    pub source: OutputSource<'a>,
 }
 
+/// Where an output's value comes from.
 #[derive(Clone, Copy)]
-pub(super) enum Source<'a> {
+pub(super) enum OutputSource<'a> {
+    /// An expression in the query's text.
     Written(&'a ast::Expr),
     /// A column that a `*` stands for.
     Column(ColumnId),
 }
 
-/// The expressions of the clauses that apply to groups, if there are groups.
-pub(super) struct Outputs {
+/// The bound expressions of the clauses that come after `GROUP BY`.
+pub(super) struct PostGrouping {
     pub values: Vec<Expr>,
     pub having: Option<Expr>,
     pub qualify: Option<Expr>,
@@ -57,7 +64,7 @@ pub(super) struct Outputs {
     pub order: Vec<SortKey>,
 }
 
-impl Outputs {
+impl PostGrouping {
     pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let conditions = self.having.iter_mut().chain(&mut self.qualify);
         self.values
@@ -74,8 +81,8 @@ impl Binder<'_> {
         select: &ast::Select,
         order: &[ast::OrderByExpr],
         outer: Option<&Scope>,
-    ) -> Result<Bound> {
-        // Hints have been judged with the script's comments, and the order of clauses in the text means nothing.
+    ) -> Result<BoundRelation> {
+        // Hints were checked with the script's comments, and the order of clauses in the text has no meaning.
         let ast::Select {
             select_token: _,
             optimizer_hints: _,
@@ -115,9 +122,9 @@ impl Binder<'_> {
             (!sort_by.is_empty(), "SORT BY"),
             (value_table_mode.is_some(), "SELECT AS"),
         ])?;
-        let Bound { mut relation, entries } = self.from(from, outer)?;
+        let BoundRelation { mut relation, entries } = self.from(from, outer)?;
         let scope = self.scope(entries, outer);
-        let mut state = Select { named_windows: named_window, ..Select::default() };
+        let mut state = SelectState { named_windows: named_window, ..SelectState::default() };
         if let Some(condition) = selection {
             let terms = self.clause(&scope, "in WHERE").within(&mut state).terms(condition)?;
             relation = self.extend(relation, &[], |input| Operator::Filter(input, terms));
@@ -130,7 +137,7 @@ impl Binder<'_> {
         let groups_by_all = self.group_keys(group_by, &scope, &mut state)?;
         let sources = Vec::from_iter(state.items.iter().map(|item| item.source));
         state.is_binding_keys = groups_by_all;
-        let mut clause = self.clause(&scope, "among the results").within(&mut state).taking_results();
+        let mut clause = self.clause(&scope, "among the results").within(&mut state).as_select_list();
         let values = sources.into_iter().map(|source| clause.source(source)).collect::<Result<Vec<_>>>()?;
         state.is_binding_keys = false;
         for (item, value) in state.items.iter_mut().zip(&values) {
@@ -140,25 +147,32 @@ impl Binder<'_> {
             self.group_by_all(&values, &mut state);
         }
         let mut outputs = self.outputs(values, &scope, &mut state, [having, qualify], distinct.as_ref(), order)?;
-        // An array's elements make rows before the groups if they are keys, and otherwise after all else.
+        // An UNNEST is applied before grouping if its element is a key, and otherwise after all other clauses.
         let is_key = |(element, _): &mut (ColumnId, Expr)| state.keys.iter().any(|key| key.columns().contains(element));
-        relation =
-            state.unnest.take_if(is_key).into_iter().fold(relation, |rows, unnest| self.with_elements(rows, unnest));
+        if let Some(unnest) = state.unnest.take_if(is_key) {
+            relation = self.with_elements(relation, unnest);
+        }
         if !state.keys.is_empty() || !state.aggregates.is_empty() || having.is_some() {
             relation = self.group(relation, &scope, &mut state, &mut outputs)?;
         }
-        let Outputs { values, having, qualify, distinct_on, order } = outputs;
-        relation = having.into_iter().fold(relation, |relation, condition| self.filter(relation, condition));
+        let PostGrouping { values, having, qualify, distinct_on, order } = outputs;
+        if let Some(condition) = having {
+            relation = self.filter(relation, condition);
+        }
         if qualify.is_some() && state.overs.is_empty() {
             return Err(Error::query("QUALIFY needs a call with OVER").hint("use WHERE or HAVING").near("qualify"));
         }
         relation = self.over(relation, state.overs);
-        relation = qualify.into_iter().fold(relation, |relation, condition| self.filter(relation, condition));
-        relation = state.unnest.into_iter().fold(relation, |rows, unnest| self.with_elements(rows, unnest));
-        let entry = |(Item { entry, .. }, value): (Item, &Expr)| {
+        if let Some(condition) = qualify {
+            relation = self.filter(relation, condition);
+        }
+        if let Some(unnest) = state.unnest {
+            relation = self.with_elements(relation, unnest);
+        }
+        let entry = |(SelectListItem { entry, .. }, value): (SelectListItem, &Expr)| {
             self.definitions.columns[entry.id].ty = value.ty.clone();
-            let origin = value.as_column().and_then(|own| scope.entries.iter().find(|entry| entry.id == own));
-            Entry { origin: origin.map_or(entry.id, |own| own.origin), ..entry }
+            let origin = value.as_column().and_then(|id| scope.entries.iter().find(|entry| entry.id == id));
+            ScopeColumn { origin: origin.map_or(entry.id, |input| input.origin), ..entry }
         };
         let entries = Vec::from_iter(state.items.into_iter().zip(&values).map(entry));
         let outputs = entries.iter().map(|entry| entry.name.clone()).zip(values).collect();
@@ -171,6 +185,7 @@ impl Binder<'_> {
         }
     }
 
+    /// Pairs each row of `left` with each element of its array.
     fn with_elements(&self, left: Relation, (element, list): (ColumnId, Expr)) -> Relation {
         let right = self.definitions.relation(Operator::Unnest { list, spreads: false }, vec![element]);
         let columns = [&left.columns[..], &[element]].concat();
@@ -178,25 +193,26 @@ impl Binder<'_> {
         self.definitions.relation(Operator::Join(join.into()), columns)
     }
 
-    /// Binds the clauses that come after the results, whose `values` are bound.
+    /// Binds the clauses that may refer to the select list, whose bound expressions are `values`.
     fn outputs(
         &mut self,
         values: Vec<Expr>,
         scope: &Scope,
-        state: &mut Select,
+        state: &mut SelectState,
         [having, qualify]: [&Option<ast::Expr>; 2],
         distinct: Option<&ast::Distinct>,
         order: &[ast::OrderByExpr],
-    ) -> Result<Outputs> {
-        let mut condition = |condition: &Option<ast::Expr>, place, takes_over| {
+    ) -> Result<PostGrouping> {
+        let mut condition = |condition: &Option<ast::Expr>, description, takes_over| {
             let mut clause =
-                self.clause(scope, place).within(state).taking_results().with_aliases(Aliases::Fallback, &values);
+                self.clause(scope, description).within(state).as_select_list().with_aliases(Aliases::Fallback, &values);
             (clause.takes_over, clause.takes_unnest) = (takes_over, false);
             condition.as_ref().map(|condition| clause.condition(condition)).transpose()
         };
-        let (having, qualify) = (condition(having, "in HAVING", false)?, condition(qualify, "in QUALIFY", true)?);
-        let aliases = if self.context.is_legacy { Aliases::First } else { Aliases::Fallback };
-        let entries = state.items.iter().zip(0..).map(|(item, index)| Entry {
+        let having = condition(having, "in HAVING", false)?;
+        let qualify = condition(qualify, "in QUALIFY", true)?;
+        let aliases = if self.revision.prefers_aliases_in_order() { Aliases::First } else { Aliases::Fallback };
+        let entries = state.items.iter().zip(0..).map(|(item, index)| ScopeColumn {
             id: index,
             origin: values[..index].iter().position(|earlier| *earlier == values[index]).unwrap_or(index),
             ..item.entry.clone()
@@ -204,19 +220,23 @@ impl Binder<'_> {
         let results = if order.is_empty() && distinct.is_none() { vec![] } else { entries.collect() };
         let results = self.scope(results, None);
         let with_aliases = order.iter().any(has_subquery).then(|| {
-            let is_new = |item: &&Item| !scope.has_column(&item.entry.name);
-            let aliases =
-                state.items.iter().filter(is_new).map(|item| Entry { origin: item.entry.id, ..item.entry.clone() });
+            let is_new = |item: &&SelectListItem| !scope.has_column(&item.entry.name);
+            let aliases = state
+                .items
+                .iter()
+                .filter(is_new)
+                .map(|item| ScopeColumn { origin: item.entry.id, ..item.entry.clone() });
             self.scope(scope.entries.iter().cloned().chain(aliases).collect(), scope.outer)
         });
         let mut clause =
-            self.clause(scope, "in ORDER BY").within(state).taking_results().with_aliases(aliases, &values);
+            self.clause(scope, "in ORDER BY").within(state).as_select_list().with_aliases(aliases, &values);
         clause.subquery_scope = with_aliases.as_ref().unwrap_or(scope);
         let mut value = |term: &ast::Expr| {
-            if let Some(index) = result_index(term, &results, "ORDER BY")? {
+            if let Some(index) = output_index(term, &results, "ORDER BY")? {
                 return Ok(values[index].clone());
             }
-            // A name means an alias where the column will not do: after DISTINCT, or for its type.
+            // A name means an alias if the column will not do, because it has the wrong type or DISTINCT has dropped
+            // it.
             let value = clause.expr(term);
             let is_distinct = distinct == Some(&ast::Distinct::Distinct);
             if value.as_ref().is_ok_and(|value| !is_distinct || values.contains(value)) {
@@ -230,12 +250,13 @@ impl Binder<'_> {
         let order = order.iter().map(|term| super::call::sort_key(term, value(&term.expr)?)).collect::<Result<_>>()?;
         let keys = if let Some(ast::Distinct::On(keys)) = distinct { &keys[..] } else { &[] };
         let distinct_on = keys.iter().map(value).collect::<Result<_>>()?;
-        Ok(Outputs { values, having, qualify, distinct_on, order })
+        Ok(PostGrouping { values, having, qualify, distinct_on, order })
     }
 
-    /// Calls with the same keys and order are computed together, and those whose keys come first in the input go first.
+    /// Adds the calls with `OVER`. Calls with the same keys and order share an operator, and the operators are sorted
+    /// by the positions of their keys in the input.
     fn over(&self, mut input: Relation, mut calls: Vec<(ColumnId, OverCall)>) -> Relation {
-        let position = |id| input.columns.iter().position(|own| *own == id);
+        let position = |id| input.columns.iter().position(|column| *column == id);
         let rank = |(_, call): &(ColumnId, OverCall)| {
             let keys = call.keys.iter().map(|key| (key, false, false));
             let terms = keys.chain(call.order.iter().map(|key| (&key.value, key.descending, key.nulls_first)));
@@ -254,7 +275,8 @@ impl Binder<'_> {
         input
     }
 
-    fn distinct_on(&self, mut distinct: DistinctOn, entries: Vec<Entry>) -> Result<Bound> {
+    /// Checks that `ORDER BY` starts with the keys of `DISTINCT ON`, and puts the keys in that order.
+    fn distinct_on(&self, mut distinct: DistinctOn, entries: Vec<ScopeColumn>) -> Result<BoundRelation> {
         let mut keys: Vec<Expr> = vec![];
         for term in &distinct.order {
             match distinct.keys.contains(&term.value) {
@@ -270,15 +292,16 @@ impl Binder<'_> {
         Ok(self.bound(Operator::DistinctOn(distinct.into()), entries))
     }
 
-    /// Computes the results and sorts them. What the order needs besides is computed with them, and dropped afterwards.
+    /// Computes the outputs and sorts them. Other columns that the order needs are computed with them, and dropped
+    /// afterwards.
     fn project_and_sort(
         &mut self,
         input: Relation,
         mut outputs: Vec<(String, Expr)>,
-        entries: Vec<Entry>,
+        entries: Vec<ScopeColumn>,
         is_distinct: bool,
         mut order: Vec<SortKey>,
-    ) -> Result<Bound> {
+    ) -> Result<BoundRelation> {
         let mut columns = Vec::from_iter(entries.iter().map(|entry| entry.id));
         for key in &mut order {
             let output = |part: &Expr| {
@@ -287,8 +310,11 @@ impl Binder<'_> {
             key.value = output(&key.value).unwrap_or_else(|| replace_parts(&key.value, &output));
         }
         for id in order.iter().flat_map(|key| key.value.columns()) {
-            let is_needed =
-                self.definitions.named_by([&self.definitions.column(id)]).iter().any(|own| input.columns.contains(own));
+            let is_needed = self
+                .definitions
+                .named_by([&self.definitions.column(id)])
+                .iter()
+                .any(|named| input.columns.contains(named));
             if !is_needed || columns.contains(&id) {
                 continue;
             }
@@ -308,16 +334,16 @@ impl Binder<'_> {
         if !order.is_empty() {
             relation = self.extend(relation, &[], |input| Operator::Sort(input, order));
         }
-        Ok(if has_more { self.keep(relation, entries) } else { Bound { relation, entries } })
+        Ok(if has_more { self.keep(relation, entries) } else { BoundRelation { relation, entries } })
     }
 
-    /// The `ORDER BY` of a set operation or a query in brackets, which sees only its results.
-    pub(super) fn sort_results(
+    /// Binds the `ORDER BY` of a set operation or of a query in brackets, which sees only that query's outputs.
+    pub(super) fn sort_outputs(
         &mut self,
-        rows: Bound,
+        rows: BoundRelation,
         order: &[ast::OrderByExpr],
         outer: Option<&Scope>,
-    ) -> Result<Bound> {
+    ) -> Result<BoundRelation> {
         if order.is_empty() {
             return Ok(rows);
         }
@@ -326,8 +352,7 @@ impl Binder<'_> {
         for term in order {
             let value = match position(&term.expr, rows.entries.len(), "ORDER BY")? {
                 Some(index) => self.definitions.column(rows.entries[index].id),
-                // In revision 0, results kept the names of their tables.
-                None if self.context.is_legacy
+                None if self.revision.orders_by_qualified_outputs()
                     && let ast::Expr::CompoundIdentifier(parts) = &term.expr
                     && scope.find(parts)?.is_none() =>
                 {
@@ -341,7 +366,7 @@ impl Binder<'_> {
     }
 }
 
-/// The index of the result that a number stands for.
+/// Returns the index of the output that a term such as `2` refers to, or `None` if the term is no number.
 pub(super) fn position(term: &ast::Expr, results: usize, clause: &str) -> Result<Option<usize>> {
     let ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), span: _ }) = term else {
         return Ok(None);
@@ -355,8 +380,8 @@ pub(super) fn position(term: &ast::Expr, results: usize, clause: &str) -> Result
     index.map(|position| Some(position - 1)).ok_or_else(error)
 }
 
-/// The index of the result that a term names by its position or its name. `results` has their indices for identities.
-fn result_index(term: &ast::Expr, results: &Scope, clause: &str) -> Result<Option<usize>> {
+/// Returns the index of the output that a term names by position or by name. The ids in `results` are those indices.
+fn output_index(term: &ast::Expr, results: &Scope, clause: &str) -> Result<Option<usize>> {
     let ast::Expr::Identifier(name) = term else { return position(term, results.entries.len(), clause) };
-    Ok(results.own(None, name)?.map(|entry| entry.id))
+    Ok(results.local(None, name)?.map(|entry| entry.id))
 }

@@ -1,5 +1,5 @@
-//! The functions that put rows in windows: `TUMBLE(table, ...)` and its kind in `FROM`, and Flink's older
-//! `GROUP BY TUMBLE(...)`, whose bounds are `TUMBLE_START(...)` and the like.
+//! Binds the functions that put rows in windows: `TUMBLE(table, ...)` and its kind in `FROM`, and Flink's older `GROUP
+//! BY TUMBLE(...)`, whose bounds are `TUMBLE_START(...)` and the like.
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, FunctionArg, FunctionArgExpr, GroupByExpr};
@@ -9,11 +9,11 @@ use tailrace_plan::logical::{ColumnId, Operator, Window};
 use tailrace_plan::window::{BOUND_NAMES, END, START, TIME};
 
 use super::call::{function_name, plain_call};
-use super::expr::{Clause, first_column};
-use super::from::Sight;
-use super::{Binder, Bound, Entry};
+use super::expr::{ClauseBinder, first_column};
+use super::from::FromScopes;
+use super::{Binder, BoundRelation, ScopeColumn};
 
-/// A window function's parameters after its input, how many of those are required, and how it is written.
+/// Returns a window function's parameters after its input, how many of those are required, and its usage for messages.
 fn signature(function: &str) -> Option<(&'static [&'static str], usize, &'static str)> {
     Some(match function {
         "tumble" => {
@@ -35,7 +35,8 @@ fn signature(function: &str) -> Option<(&'static [&'static str], usize, &'static
     })
 }
 
-/// The arguments in the order of `parameters`. `fill` is given only by name.
+/// Puts the arguments in the order of `parameters`, or returns `None` if they do not fit. `fill` can be given only by
+/// name.
 fn in_order<'a>(args: &'a [FunctionArg], parameters: &[&str]) -> Option<Vec<Option<&'a ast::Expr>>> {
     let mut ordered = vec![None; parameters.len()];
     for (position, arg) in args.iter().enumerate() {
@@ -54,7 +55,7 @@ fn in_order<'a>(args: &'a [FunctionArg], parameters: &[&str]) -> Option<Vec<Opti
     Some(ordered)
 }
 
-/// The type of a window's bounds.
+/// Returns the type of a window's bounds.
 fn bound_type(window: &Window) -> DataType {
     match window.args.iter().find(|(name, _)| *name == "timecol") {
         None => DataType::Int64,
@@ -64,13 +65,14 @@ fn bound_type(window: &Window) -> DataType {
 }
 
 impl Binder<'_> {
-    /// `tokens` has made the input into `(SELECT * FROM input GROUP BY keys)`, which the parser takes as an argument.
+    /// Binds a window function in `FROM`. Its input has been respelt as `(SELECT * FROM input GROUP BY keys)`, since
+    /// the parser's tree has no table arguments.
     pub(super) fn table_function(
         &mut self,
         name: &ast::ObjectName,
         args: &[FunctionArg],
-        sight: Sight,
-    ) -> Result<Bound> {
+        scopes: FromScopes,
+    ) -> Result<BoundRelation> {
         let function = function_name(name);
         let (parameters, required, usage) = signature(&function).ok_or_else(|| {
             let hint = "there are TUMBLE, HOP, CUMULATE, SESSION and COUNT_WINDOW; to read a file, write its path in single quotes";
@@ -93,8 +95,8 @@ impl Binder<'_> {
         if !from.joins.is_empty() || !(keys.is_empty() || ["session", "count_window"].contains(&&*function)) {
             return Err(misuse());
         }
-        let Bound { relation, mut entries } = self.factor(&from.relation, sight)?;
-        let scope = self.scope(entries.clone(), sight.outer);
+        let BoundRelation { relation, mut entries } = self.factor(&from.relation, scopes)?;
+        let scope = self.scope(entries.clone(), scopes.outer);
         let mut clause = self.clause(&scope, "in a window function");
         let keys = keys
             .iter()
@@ -112,12 +114,13 @@ impl Binder<'_> {
             let ty = if function == "count_window" { DataType::Int64 } else { types::INTERVAL };
             window.args.push((parameter, clause.expr_like(arg, &ty)?));
         }
-        // The bounds hide those of an earlier window, and go by the input's name as its own columns do.
+        // The new bounds hide those of an earlier window, and are qualified by the input's name, like its other
+        // columns.
         for entry in entries.iter_mut().filter(|entry| BOUND_NAMES.contains(&&*entry.name.to_lowercase())) {
             *entry = entry.clone().nameless();
         }
         let table = entries.first().and_then(|entry| entry.table.clone());
-        let bounds: [Entry; 3] = BOUND_NAMES.map(|name| self.entry(table.as_deref(), name, bound_type(&window)));
+        let bounds: [ScopeColumn; 3] = BOUND_NAMES.map(|name| self.entry(table.as_deref(), name, bound_type(&window)));
         Ok(self.bound(Operator::Window(relation.into(), window), [entries, bounds.into()].concat()))
     }
 }
@@ -128,7 +131,7 @@ pub(super) struct GroupWindow {
     pub bounds: [ColumnId; 3],
 }
 
-/// The window function that a name such as `tumble_start` belongs to, and the bound that it stands for.
+/// Splits a name such as `tumble_start` into its window function and the index of the bound that it stands for.
 pub(super) fn group_window_part(name: &str) -> Option<(&str, usize)> {
     let (function, suffix) = name.split_once('_').unwrap_or((name, ""));
     let bound = match suffix {
@@ -140,8 +143,8 @@ pub(super) fn group_window_part(name: &str) -> Option<(&str, usize)> {
     ["tumble", "hop", "session"].contains(&function).then_some((function, bound))
 }
 
-impl Clause<'_, '_, '_> {
-    /// A bound of the window in `GROUP BY`. The first call there says what that window is.
+impl ClauseBinder<'_, '_, '_> {
+    /// Binds a bound of the window in `GROUP BY`. The first such call there declares the window.
     pub(super) fn group_window_bound(
         &mut self,
         name: &str,
@@ -149,7 +152,7 @@ impl Clause<'_, '_, '_> {
         args: &[&ast::Expr],
     ) -> Result<Expr> {
         let (parameters, ..) = signature(function).unwrap_or_default();
-        // The time is a column, even if a result has its name.
+        // The time is always an input column, even if an output has the same name.
         let values = self.binder.clause(self.scope, "in a window's arguments").exprs(args.iter().copied())?;
         let given = parameters.iter().filter(|name| **name != "fill").copied().zip(values);
         let window = Window {

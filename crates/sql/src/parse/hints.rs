@@ -1,4 +1,4 @@
-//! Hints, which are comments that start with `/*+`. One that could change a result is refused.
+//! Checks optimiser hints, which are comments that start with `/*+`. A hint that could change a result is refused.
 
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
 use tailrace_common::Error;
@@ -8,7 +8,7 @@ use super::tokens::at;
 /// Flink's hints that only choose how a join is run. Tailrace chooses that itself, and the rows are the same.
 const JOIN_HINTS: [&str; 6] = ["BROADCAST", "SHUFFLE_HASH", "SHUFFLE_MERGE", "NEST_LOOP", "MULTI_JOIN", "LOOKUP"];
 
-/// Returns the place and the error of each hint that is refused, in order.
+/// Returns the location and the error of each hint that is refused, in order.
 pub fn refused(tokens: &[TokenWithSpan]) -> Vec<(Location, Error)> {
     let refusal = |token: &TokenWithSpan| {
         let Token::Whitespace(Whitespace::MultiLineComment(comment)) = &token.token else { return None };
@@ -17,6 +17,7 @@ pub fn refused(tokens: &[TokenWithSpan]) -> Vec<(Location, Error)> {
     tokens.iter().filter_map(refusal).collect()
 }
 
+/// Returns the error for the first hint in a comment that cannot be honoured.
 fn refusal(hints: &str) -> Option<Error> {
     let name = names(hints)
         .into_iter()
@@ -31,7 +32,9 @@ fn refusal(hints: &str) -> Option<Error> {
 
 /// Returns the words that stand outside brackets.
 fn names(hints: &str) -> Vec<&str> {
-    let (mut names, mut depth, mut is_quoted) = (vec![], 0usize, false);
+    let mut names = vec![];
+    let mut depth = 0usize;
+    let mut is_quoted = false;
     for piece in hints.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_') {
         let word = piece.trim_end_matches(|c: char| !c.is_alphanumeric() && c != '_');
         names.extend((depth == 0 && !word.is_empty()).then_some(word));

@@ -7,11 +7,14 @@ use super::tokens::{at, is_word};
 
 /// How deeply brackets and subqueries may nest.
 pub const MAX_NESTING: usize = 100;
-/// The most operators that may stand on each other in an expression, and the most `UNION`s.
+/// The most operators that may be chained in an expression, and the most set operations and joins in a statement.
 pub const MAX_CHAIN: usize = 1000;
 
+/// Refuses a script whose brackets nest too deeply, or that chains too many set operations and joins.
 pub fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
-    let (mut depth, mut chained, mut brackets) = (0usize, 0, 0);
+    let mut depth = 0usize;
+    let mut chained = 0;
+    let mut brackets = 0;
     for token in tokens {
         // Each pair in `INT[][]` or `INT[2][2]` is a level of the type.
         brackets = match token.token {
@@ -41,6 +44,7 @@ pub fn check_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
     Ok(())
 }
 
+/// Returns the error for SQL that nests too deeply.
 pub fn too_deep() -> Error {
     Error::query(format!("the SQL nests more than {MAX_NESTING} levels deep, which is the limit"))
 }

@@ -11,7 +11,7 @@ use tailrace_common::{Error, Result};
 use super::limits::{MAX_NESTING, check_nesting};
 use super::parameters::{self, Parameter};
 use super::parser::StatementParser;
-use super::tokens::{at, is_word, place_after, respell};
+use super::tokens::{at, is_word, location_after, respell};
 use super::{hints, secrets};
 use crate::statement::Statement;
 use crate::syntax::parameter_position;
@@ -20,15 +20,15 @@ const MAX_SCRIPT_BYTES: usize = 4 << 20;
 
 /// A statement, and where it stands in its script.
 pub struct Located {
-    /// The statement.
+    /// The parsed statement.
     pub statement: Statement,
-    /// Whether it is a lone `INSERT`, which may run together with the next.
+    /// Whether the statement is a single `INSERT`, which may run together with the next one.
     pub is_insert: bool,
-    /// Whether it spells out a secret, which its text lacks.
+    /// Whether the statement spells out a secret. [`Script::text`] has stars in its place.
     pub has_secret: bool,
-    /// Whether its script was given the values of parameters, which its text lacks too.
+    /// Whether the script has parameters. [`Script::text`] does not have their values.
     pub has_parameters: bool,
-    /// The error for a hint that it has and that cannot be honoured.
+    /// The error for the statement's first hint that cannot be honoured.
     pub refused_hint: Option<Error>,
     tokens: Range<usize>,
     bytes: Range<usize>,
@@ -51,14 +51,14 @@ pub struct Script {
     name: String,
     text: String,
     tokens: Vec<TokenWithSpan>,
-    /// The text with stars only for the secrets that the first release knew of, if it has others.
+    /// The text as the first release masked it, if that release missed some of its secrets.
     former_text: Option<String>,
-    /// The secrets that it spells out.
+    /// The secrets that the script spells out, which no message may show.
     secrets: Vec<String>,
 }
 
 impl Script {
-    /// Parses `text`, which messages call `name`. Without `parameters` it can only be described.
+    /// Parses `text`, which messages call `name`. Without `parameters`, a script that has some can only be described.
     pub fn parse(name: &str, text: &str, parameters: Option<&[Parameter]>) -> Result<(Script, Vec<Located>)> {
         if text.len() > MAX_SCRIPT_BYTES {
             return Err(
@@ -68,7 +68,7 @@ impl Script {
         let mut script = Script::new(name, text);
         match script.statements(parameters) {
             Ok(statements) => Ok((script, statements)),
-            Err(error) => Err(script.place(error, 0..script.tokens.len())),
+            Err(error) => Err(script.quote(error, 0..script.tokens.len())),
         }
     }
 
@@ -77,7 +77,7 @@ impl Script {
         Script { name: name.into(), text, tokens: vec![], former_text: None, secrets: vec![] }
     }
 
-    /// Some SQL with blanks for its comments, and whether it may spell out a secret.
+    /// Returns `text` with blanks in place of its comments, and whether it may spell out a secret.
     pub fn without_comments(text: &str) -> (String, bool) {
         let Ok(mut tokens) = Tokenizer::new(&GenericDialect, text).tokenize_with_location() else {
             return (text.into(), secrets::may_be_in(text));
@@ -90,8 +90,8 @@ impl Script {
     fn statements(&mut self, parameters: Option<&[Parameter]>) -> Result<Vec<Located>> {
         let tokens = Tokenizer::new(&GenericDialect, &self.text).tokenize_with_location();
         self.tokens = tokens.map_err(|error| {
-            let (Location { line, column }, error) =
-                (error.location, Error::query(error.message.to_lowercase()).coded("42601"));
+            let Location { line, column } = error.location;
+            let error = Error::query(error.message.to_lowercase()).coded("42601");
             match secrets::may_be_in(&self.text) {
                 true => error.at(format!("{}:{line}:{column}", self.name)),
                 false => error.anchored(Anchor::At(line, column)),
@@ -118,33 +118,36 @@ impl Script {
         let parser = Parser::new(&GenericDialect)
             .with_recursion_limit(8 * MAX_NESTING)
             .with_tokens_with_locations(self.tokens.clone());
-        let (mut reader, mut statements) = (StatementParser(parser), Vec::<Located>::new());
-        // Places never go back, so the text is walked once.
-        let (mut at, mut here) = (0, Location::new(1, 1));
+        let mut reader = StatementParser { parser };
+        let mut statements = Vec::<Located>::new();
+        // Locations are asked for in ascending order, so the text is walked only once.
+        let mut at = 0;
+        let mut here = Location::new(1, 1);
         let mut offset = |place: Option<Location>| {
             while let Some(next) = self.text[at..].chars().next().filter(|_| Some(here) < place) {
-                here = place_after(here, next);
+                here = location_after(here, next);
                 at += next.len_utf8();
             }
             at
         };
         loop {
-            while reader.0.consume_token(&Token::SemiColon) {}
-            let start = reader.0.index();
-            if reader.0.peek_token().token == Token::EOF {
+            while reader.parser.consume_token(&Token::SemiColon) {}
+            let start = reader.parser.index();
+            if reader.parser.peek_token().token == Token::EOF {
                 return Ok(statements);
             }
             let statement = reader.statement()?;
-            if !matches!(reader.0.peek_token().token, Token::SemiColon | Token::EOF) {
+            if !matches!(reader.parser.peek_token().token, Token::SemiColon | Token::EOF) {
                 return Err(reader.expected("the end of the statement"));
             }
-            let (end, mut refused_hint) = (reader.0.peek_token(), None);
+            let end = reader.parser.peek_token();
+            let mut refused_hint = None;
             while let Some((_, error)) = hints.next_if(|(place, _)| end.token == Token::EOF || *place < end.span.start)
             {
                 refused_hint.get_or_insert(error);
             }
             let is_insert = is_word(self.tokens.get(start), "insert");
-            let spans = || self.tokens.iter().take(reader.0.index()).skip(start).map(|token| token.span);
+            let spans = || self.tokens.iter().take(reader.parser.index()).skip(start).map(|token| token.span);
             let bytes = [spans().map(|span| span.start).min(), spans().map(|span| span.end).max()].map(&mut offset);
             statements.push(Located {
                 statement,
@@ -152,13 +155,13 @@ impl Script {
                 has_secret: !secrets.is_empty() && spans().any(|span| secrets.binary_search(&span).is_ok()),
                 has_parameters,
                 refused_hint,
-                tokens: start..reader.0.index(),
+                tokens: start..reader.parser.index(),
                 bytes: bytes[0]..bytes[1],
             });
         }
     }
 
-    /// How many parameters it has.
+    /// Returns the number of parameters, which is the greatest `n` of any `$n`.
     pub fn parameters(&self) -> usize {
         let number = |token: &TokenWithSpan| {
             if let Token::Placeholder(name) = &token.token { parameter_position(name) } else { None }
@@ -166,30 +169,34 @@ impl Script {
         self.tokens.iter().filter_map(number).max().map_or(0, |last| last + 1)
     }
 
-    /// A hash of a statement's words, whatever their case, spacing, comments and secrets. It is stored, and must not change.
+    /// Hashes a statement's words, ignoring their case, spacing, comments and secrets. The hash is stored, and must not
+    /// change.
     pub fn fingerprint(&self, statement: &Located) -> u64 {
         fingerprint(self.text(statement), statement.has_secret)
     }
 
-    /// The fingerprint that the first release gave a statement, if that took some of its secrets for words.
+    /// Returns the fingerprint that the first release gave a statement, if it differs because that release missed a
+    /// secret.
     pub fn former_fingerprint(&self, statement: &Located) -> Option<u64> {
-        let (former, text) = (self.former_text.as_ref().filter(|_| statement.has_secret)?, self.text(statement));
+        let former = self.former_text.as_ref().filter(|_| statement.has_secret)?;
+        let text = self.text(statement);
         let before = self.text[..statement.bytes.start].chars().count();
         let former = String::from_iter(former.chars().skip(before).take(text.chars().count()));
         (former != text).then(|| fingerprint(&former, former.contains("'*")))
     }
 
-    /// A statement as it was written, but for its secrets and its comments.
+    /// Returns a statement as it was written, but with its secrets masked and its comments blanked.
     pub fn text(&self, statement: &Located) -> &str {
         self.text.get(statement.bytes.clone()).unwrap_or_default()
     }
 
-    /// Makes an error that arose in a statement quote the script, unless it has a place in the data.
+    /// Makes an error that arose in a statement quote the script, unless the error already points into some input data.
     pub fn locate(&self, error: Error, statement: &Located) -> Error {
-        self.place(error, statement.tokens.clone())
+        self.quote(error, statement.tokens.clone())
     }
 
-    fn place(&self, error: Error, tokens: Range<usize>) -> Error {
+    /// Removes secrets from an error, and makes it quote the token that it is about, which is sought among `tokens`.
+    fn quote(&self, error: Error, tokens: Range<usize>) -> Error {
         let error = error.redacted(|text| secrets::redact(text, &self.secrets));
         let tokens = &self.tokens[tokens.start..tokens.end.min(self.tokens.len())];
         let says = |token: &&TokenWithSpan, word: &str| match &token.token {
@@ -236,7 +243,7 @@ fn fingerprint(text: &str, has_secret: bool) -> u64 {
     twox_hash::XxHash64::oneshot(0, Vec::from_iter(tokens.into_iter().filter_map(word)).join("\0").as_bytes())
 }
 
-/// What the parser would only call a syntax error, or would misread.
+/// Refuses, by name, syntax that the parser would misread or would only call a syntax error.
 fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
     for (index, token) in tokens.iter().enumerate() {
         if is_word(Some(token), "match_recognize")
@@ -245,7 +252,7 @@ fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
             let hint = "most patterns can be found with LAG: see \"Patterns\" in docs/streams.md";
             return Err(Error::unsupported("MATCH_RECOGNIZE").hint(hint).anchored(at(token)));
         }
-        // `1_000` would be 1, under the name `_000`.
+        // The parser would read `1_000` as 1 with the alias `_000`.
         if let (Token::Number(..), Some(next)) = (&token.token, tokens.get(index + 1))
             && next.span.start == token.span.end
             && matches!(&next.token, Token::Word(word) if word.quote_style.is_none() && word.value.starts_with('_'))

@@ -5,7 +5,7 @@
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Whitespace};
 
-use super::tokens::{is_word, place_after};
+use super::tokens::{is_word, location_after};
 
 /// An option whose name has one of these holds a secret.
 const SECRET_WORDS: [&str; 13] = [
@@ -23,12 +23,12 @@ const SECRET_WORDS: [&str; 13] = [
     "privatekey",
     "oauthbearerconfig",
 ];
-/// The headers that describe a request's body or its answer. Any other may hold a secret.
+/// The HTTP headers that only describe a request's body or its answer. Any other header may hold a secret.
 const PUBLIC_HEADERS: [&str; 2] = ["content-type", "accept"];
-/// The parameters of a PostgreSQL URL that are known to hold none. Any other parameter of any URL may.
+/// The parameters of a PostgreSQL URL that hold no secret. Any other parameter of any URL may hold one.
 const PUBLIC_PARAMETERS: [&str; 6] = ["user", "ssl", "sslmode", "sslrootcert", "currentSchema", "ApplicationName"];
 
-/// Whether an option's value is a secret, and not only the name of a variable that holds one.
+/// Returns true if a Kafka or S3 option's value is a secret, and not just the name of a variable that holds one.
 fn is_secret(name: &str, value: &str) -> bool {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     let secret = match value.split_once("password") {
@@ -41,7 +41,7 @@ fn is_secret(name: &str, value: &str) -> bool {
     secret.is_some_and(|secret| !secret.starts_with("{{"))
 }
 
-/// The same of the options whose names could as well be those of columns.
+/// Is like [`is_secret`], for options such as `password` whose names a column could have too.
 fn is_plain_secret(name: &str, value: &str) -> bool {
     let secret = match name.strip_prefix("headers.") {
         Some(header) => {
@@ -57,14 +57,14 @@ fn password_in(url: &str) -> Option<&str> {
     url.split_once("://")?.1.split_once('@')?.0.rsplit(':').next()
 }
 
-/// A value less its `{{ NAME }}`s.
+/// Returns a value without its `{{ NAME }}` variables.
 fn written_out(value: &str) -> String {
     let mut parts = value.split("{{");
     let first = parts.next().unwrap_or_default();
     [first].into_iter().chain(parts.map(|part| part.split_once("}}").map_or(part, |(_, rest)| rest))).collect()
 }
 
-/// Whether the user part, the query or the fragment of a URL spells out what may be a secret.
+/// Returns true if the user part, the query or the fragment of a URL spells out what may be a secret.
 fn is_in_url(url: &str) -> bool {
     let Some((scheme, rest)) = url.split_once("://") else { return false };
     let user = rest.rsplit_once('@').map(|(user, _)| user);
@@ -82,18 +82,18 @@ fn is_in_url(url: &str) -> bool {
         || rest.split_once(['?', '#']).is_some_and(|(_, query)| query.split(['&', '#']).any(is_secret))
 }
 
-/// Whether an option, by its lower-case name, is one that holds a secret.
+/// Returns true if the option with this lower-case name holds a secret.
 fn names_secret(name: &str) -> bool {
     let letters = name.replace(['.', '-', '_'], "");
     match name.strip_prefix("headers.") {
         Some(header) => !PUBLIC_HEADERS.contains(&header),
-        // These say where a secret is to be had.
+        // These options only say where a secret can be found.
         None if ["source", "location", "provider", "url"].iter().any(|end| letters.ends_with(end)) => false,
         None => SECRET_WORDS.iter().any(|word| letters.contains(word)),
     }
 }
 
-/// Whether the value of an option in a list spells out what may be a secret.
+/// Returns true if the value of an option in a list spells out what may be a secret.
 fn is_listed_secret(name: &str, value: &str) -> bool {
     let is_spelt_out = match value.contains("{{") {
         _ if name.contains("userinfo") || name.contains("user-info") => {
@@ -113,7 +113,7 @@ fn is_listed_secret(name: &str, value: &str) -> bool {
         || (name.contains("jaas") && value.split_whitespace().any(is_login))
 }
 
-/// What an option's value is without its secrets, once its variables have been filled in.
+/// Returns an option's value without its secrets. The value's variables must have been filled in.
 pub fn public_part(name: &str, value: &str) -> String {
     let name = name.to_lowercase();
     match value.split_once("://") {
@@ -128,14 +128,14 @@ pub fn public_part(name: &str, value: &str) -> String {
     }
 }
 
-/// Whether text that could not be read as SQL may have one.
+/// Returns true if text that could not be split into tokens may hold a secret.
 pub fn may_be_in(text: &str) -> bool {
     let text = text.to_lowercase();
     let signs = ["properties.", "s3.", "confluent.", "jdbc", "webhook", "headers.", "://"];
     signs.iter().chain(&SECRET_WORDS).any(|sign| text.contains(sign))
 }
 
-/// Where the secrets are, in order.
+/// Returns the spans of the tokens that are secrets, in order.
 pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
     let mut spans = find_assigned(tokens);
     for (index, token) in tokens.iter().enumerate() {
@@ -161,10 +161,11 @@ pub fn find(tokens: &[TokenWithSpan]) -> Vec<Span> {
     spans
 }
 
-/// Whether a string after some tokens is the path of a file that is read or written.
+/// Returns true if a string that follows `tokens` is the path of a file that is read or written.
 fn precedes_path(tokens: &[TokenWithSpan]) -> bool {
     let is_any = |token: Option<&TokenWithSpan>, words: &[&str]| words.iter().any(|word| is_word(token, word));
-    let (mut before, mut depth) = (tokens.iter().rev(), 0);
+    let mut before = tokens.iter().rev();
+    let mut depth = 0;
     if !is_any(before.next(), &["from", "join", "to"]) || is_any(before.clone().next(), &["distinct", "similar"]) {
         return false;
     }
@@ -176,7 +177,8 @@ fn precedes_path(tokens: &[TokenWithSpan]) -> bool {
     !is_any(before.next(), &["substring", "trim", "overlay"])
 }
 
-/// A message with stars for each of some values, and without the user and the query of any URL that has a secret.
+/// Replaces each of `values` in a message with stars, and removes the user and the query from any URL that has a
+/// secret.
 pub fn redact(message: &str, values: &[String]) -> String {
     // A shorter value is as likely to be a part of the message's own words.
     const LEAST_BYTES: usize = 6;
@@ -189,6 +191,7 @@ pub fn redact(message: &str, values: &[String]) -> String {
     message.split_inclusive([' ', '\'', '"']).map(redact).collect()
 }
 
+/// Returns a token's text without its quotes.
 pub fn text_of(token: &TokenWithSpan) -> String {
     match &token.token {
         Token::SingleQuotedString(text) => text.clone(),
@@ -197,7 +200,8 @@ pub fn text_of(token: &TokenWithSpan) -> String {
     }
 }
 
-/// The tokens of an option's value, if that is a secret. It is written `name = value`, `name TO value` or `name value`.
+/// Returns the spans of an option's value if that is a secret. An option is `name = value`, `name TO value` or `name
+/// value`.
 fn secrets_of_option(tokens: &[TokenWithSpan]) -> Vec<Span> {
     let joints =
         tokens.iter().skip(1).step_by(2).take_while(|token| matches!(token.token, Token::Period | Token::Minus));
@@ -208,14 +212,15 @@ fn secrets_of_option(tokens: &[TokenWithSpan]) -> Vec<Span> {
     value.iter().filter(|_| is_listed_secret(&name.to_lowercase(), &text)).map(|token| token.span).collect()
 }
 
-/// Where the secrets of well-known options are, wherever these are given a value with `=`.
+/// Returns the spans of the secrets that are assigned with `=` to well-known options. The first release found only
+/// these.
 pub fn find_assigned(tokens: &[TokenWithSpan]) -> Vec<Span> {
-    const MOST_NAME_TOKENS: usize = 16;
+    const MAX_NAME_TOKENS: usize = 16;
     let mut is_in_options = false;
     let secret = |(index, token): (usize, &TokenWithSpan)| {
         if matches!(token.token, Token::LParen | Token::RParen) {
             let is_with =
-                |own: &TokenWithSpan| matches!(&own.token, Token::Word(word) if word.keyword == Keyword::WITH);
+                |token: &TokenWithSpan| matches!(&token.token, Token::Word(word) if word.keyword == Keyword::WITH);
             is_in_options = token.token == Token::LParen && tokens[..index].last().is_some_and(is_with);
         }
         let value = match &token.token {
@@ -224,10 +229,10 @@ pub fn find_assigned(tokens: &[TokenWithSpan]) -> Vec<Span> {
             _ => return None,
         };
         let before = tokens[..index].split_last().filter(|(last, _)| last.token == Token::Eq)?.1;
-        let name = before.iter().rev().take(MOST_NAME_TOKENS).map_while(|own| match &own.token {
+        let name = before.iter().rev().take(MAX_NAME_TOKENS).map_while(|part| match &part.token {
             Token::SingleQuotedString(text) => Some(text.to_lowercase()),
             Token::Word(word) => Some(word.value.to_lowercase()),
-            Token::Period | Token::Minus => Some(own.to_string()),
+            Token::Period | Token::Minus => Some(part.to_string()),
             _ => None,
         });
         let name: String = Vec::from_iter(name).into_iter().rev().collect();
@@ -236,26 +241,29 @@ pub fn find_assigned(tokens: &[TokenWithSpan]) -> Vec<Span> {
     tokens.iter().enumerate().filter_map(secret).collect()
 }
 
-/// The text with blanks for its comments, since one may hold a secret. Every other character keeps its line and its column.
+/// Replaces comments with blanks, since a comment may hold a secret. Every other character keeps its line and its
+/// column.
 pub fn blank_comments(text: &str, tokens: &[TokenWithSpan]) -> String {
     let is_comment = |token: &&TokenWithSpan| {
         matches!(token.token, Token::Whitespace(Whitespace::SingleLineComment { .. } | Whitespace::MultiLineComment(_)))
     };
-    let (mut here, mut comments) = (Location::new(1, 1), tokens.iter().filter(is_comment).peekable());
+    let mut here = Location::new(1, 1);
+    let mut comments = tokens.iter().filter(is_comment).peekable();
     let blank = |c: char| {
         comments.next_if(|comment| comment.span.end <= here);
         let is_blanked = comments.peek().is_some_and(|comment| comment.span.start <= here) && !"\r\n".contains(c);
-        here = place_after(here, c);
+        here = location_after(here, c);
         if is_blanked { ' ' } else { c }
     };
     text.chars().map(blank).collect()
 }
 
-/// The text with each secret as stars in quotes. Every other character keeps its line and its column.
+/// Replaces each secret with stars in quotes. Every other character keeps its line and its column.
 pub fn hide(text: &str, secrets: &[Span]) -> String {
-    let (mut here, mut secrets) = (Location::new(1, 1), secrets.iter().peekable());
+    let mut here = Location::new(1, 1);
+    let mut secrets = secrets.iter().peekable();
     let hide = |c: char| {
-        let next = place_after(here, c);
+        let next = location_after(here, c);
         secrets.next_if(|secret| secret.end <= here);
         let shown = match secrets.peek().filter(|secret| secret.start <= here && c != '\n') {
             Some(secret) if (secret.start == here) != (secret.end == next) => '\'',

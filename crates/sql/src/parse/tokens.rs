@@ -8,15 +8,17 @@ use crate::syntax::{ASOF, VERSION, WINDOW_FUNCTIONS};
 /// What stands for these three words, so that the parser ends the query before them.
 pub const EMIT_ON_UPDATE: Token = Token::Char('\u{1}');
 
-/// The place after the character `c`, which stands at `here`, as the tokenizer counts.
-pub fn place_after(here: Location, c: char) -> Location {
+/// Returns the location after the character `c`, which stands at `here`, counted as the tokenizer counts.
+pub fn location_after(here: Location, c: char) -> Location {
     if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) }
 }
 
+/// Returns the anchor for an error about a token.
 pub fn at(token: &TokenWithSpan) -> Anchor {
     Anchor::At(token.span.start.line, token.span.start.column)
 }
 
+/// Returns true if a token is this word, without quotes and in any letter case.
 pub fn is_word(token: Option<&TokenWithSpan>, word: &str) -> bool {
     matches!(token.map(|token| &token.token), Some(Token::Word(found)) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
 }

@@ -1,4 +1,4 @@
-//! Plans one query.
+//! Takes a query from its syntax to its plan: finds its tables, binds it and optimises it.
 
 mod table;
 mod write;
@@ -15,43 +15,47 @@ use tailrace_plan::source::{Coverage, Notify};
 
 pub use self::write::{Accumulator, Resolution};
 use crate::bind::{Binder, UNDEFINED_COLUMN};
-use crate::catalog::{Catalog, Overlay};
+use crate::catalog::{Catalog, OverlayCatalog};
 use crate::recursion;
 use crate::statement::Query;
 use crate::syntax::TableName;
-use crate::syntax::coverage::Demands;
+use crate::syntax::coverage::ColumnUsage;
 use crate::syntax::mentions::Mentions;
 
 /// Plans statements under a session's settings.
 pub struct Planner<'a> {
-    /// The settings.
+    /// The session's settings.
     pub settings: &'a Settings,
-    /// Where to say what was inferred.
+    /// Receives notices for the user, such as what was inferred about a column.
     pub notify: &'a Notify,
 }
 
 impl Planner<'_> {
-    /// Plans a query that runs now. If its inputs end, `now()` stands still in it.
+    /// Plans a query that runs now. If its inputs are bounded, `now()` is a constant in it.
     pub fn query(&self, query: &Query, catalog: &mut dyn Catalog) -> Result<Plan> {
-        self.whole(query, catalog, true)
+        self.plan_statement(query, catalog, true)
     }
 
-    /// Plans a query that runs whenever it is named.
+    /// Plans the query of a view, which runs later, so `now()` is no constant in it.
     pub fn view(&self, query: &Query, catalog: &mut dyn Catalog) -> Result<Plan> {
-        self.whole(query, catalog, false)
+        self.plan_statement(query, catalog, false)
     }
 
-    fn whole(&self, query: &Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
+    fn plan_statement(&self, query: &Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
         let plan = self.plan(&query.body, catalog, runs_now)?;
         if query.emits_on_update { plan.emit_on_update() } else { Ok(plan) }
     }
 
+    /// Finds a query's tables and plans it. A sampled table is inferred in full if the query may need more of its
+    /// columns.
     fn plan(&self, query: &ast::Query, catalog: &mut dyn Catalog, runs_now: bool) -> Result<Plan> {
-        let (mut query, mut catalog) = (Box::new(query.clone()), Overlay { below: catalog, tables: HashMap::new() });
+        let mut query = Box::new(query.clone());
+        let mut catalog = OverlayCatalog { below: catalog, tables: HashMap::new() };
         let plan = |query: &ast::Query, catalog: &mut dyn Catalog| self.plan(query, catalog, runs_now);
         recursion::plan_all(&mut query, &mut catalog, self.settings, &plan)?;
-        let (mut mentions, mut tables) = (Mentions::default(), HashMap::new());
+        let mut mentions = Mentions::default();
         let _ = query.visit(&mut mentions);
+        let mut tables = HashMap::new();
         for (name, span) in &mentions.tables {
             match catalog.table(name) {
                 Ok(plan) => _ = tables.insert(name.clone(), plan),
@@ -62,12 +66,12 @@ impl Planner<'_> {
         if !tables.values().any(|plan| plan.any(&is_sampled)) {
             return self.plan_over(&query, &tables, &mentions, &mut catalog, runs_now);
         }
-        let demands = Demands::of(&query);
-        let complete = |tables: &mut HashMap<TableName, Plan>, catalog: &mut Overlay, is_name_missing: bool| {
+        let usage = ColumnUsage::of(&query);
+        let complete = |tables: &mut HashMap<TableName, Plan>, catalog: &mut OverlayCatalog, is_name_missing: bool| {
             for (name, plan) in tables {
-                let coverage = demands.coverage(plan);
-                if (is_name_missing || coverage > Coverage::Named || demands.misspells(plan))
-                    && let Some(completed) = catalog.complete(name, plan, coverage, demands.first_rows)?
+                let coverage = usage.coverage(plan);
+                if (is_name_missing || coverage > Coverage::Named || usage.misspells(plan))
+                    && let Some(completed) = catalog.complete(name, plan, coverage, usage.first_rows)?
                 {
                     *plan = completed;
                 }
@@ -97,7 +101,7 @@ impl Planner<'_> {
         let context = self.settings.context(now);
         let mut binder = Binder::new(&context, tables, &mentions.counted);
         let bound = binder.query(query, None);
-        // A parameter's first use decides its type, so that is told last.
+        // A parameter's first use decides its type, so the catalog hears of that use last.
         binder.parameters.drain(..).rev().for_each(|(position, ty)| catalog.expect(position, ty));
         let mut lowering = Lowering::new(&binder.definitions, &context, self.settings, self.notify);
         let plan = bound.and_then(|bound| lowering.lower(&bound.relation)).and_then(Plan::within_limits);
@@ -109,9 +113,9 @@ fn is_sampled(plan: &Plan) -> bool {
     matches!(&plan.node, Node::Scan(table, _) if table.source.is_sampled())
 }
 
-/// An error about TEXT may come from a column that is text only for one odd value. Say so.
+/// Adds hints to an error about TEXT, if a column was inferred as text only because of one odd value.
 fn explain_text(error: Error, tables: &HashMap<TableName, Plan>, mentions: &Mentions) -> Error {
-    const MOST_REMARKS: usize = 3;
+    const MAX_REMARKS: usize = 3;
     if !error.to_string().contains("TEXT") {
         return error;
     }
@@ -120,5 +124,5 @@ fn explain_text(error: Error, tables: &HashMap<TableName, Plan>, mentions: &Ment
             plan.columns.iter().enumerate().filter(|(_, column)| mentions.words.contains(&column.name.to_lowercase()));
         mentioned.flat_map(|(index, _)| plan.sampled(&plan.column(index))).filter_map(|sampled| sampled.remark)
     });
-    remarks.collect::<std::collections::BTreeSet<_>>().into_iter().take(MOST_REMARKS).fold(error, Error::hint)
+    remarks.collect::<std::collections::BTreeSet<_>>().into_iter().take(MAX_REMARKS).fold(error, Error::hint)
 }

@@ -1,4 +1,4 @@
-//! `CREATE TABLE`: its stored columns, its computed ones and its watermark.
+//! Plans `CREATE TABLE`: its stored columns, its computed columns and its watermark.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -13,14 +13,15 @@ use tailrace_plan::source::{Table, Watermark};
 use tailrace_plan::{keyed, window};
 
 use super::Planner;
-use crate::bind::{Binder, Entry, Scope};
+use crate::bind::{Binder, ScopeColumn};
 use crate::statement::{ColumnDefinition, TableDefinition};
 use crate::syntax::types as sql_types;
 
 impl Planner<'_> {
-    /// The stored columns that a table declares; `None` if they are to be inferred.
+    /// Returns the stored columns that a table declares, or `None` if they are to be inferred.
     pub fn stored_fields(&self, definition: &TableDefinition) -> Result<Option<Fields>> {
-        let (mut fields, mut names) = (vec![], HashSet::new());
+        let mut fields = vec![];
+        let mut names = HashSet::new();
         for (name, column) in &definition.columns {
             if !names.insert(if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }) {
                 return Err(Error::query(format!("there are two columns \"{}\"", name.value)).near(&name.value));
@@ -32,13 +33,14 @@ impl Planner<'_> {
         Ok((!fields.is_empty()).then(|| fields.into()))
     }
 
-    /// All of a table's columns, given the table of its stored ones.
+    /// Returns the plan that reads `table`, which has the stored columns, and adds the computed ones.
     pub fn table(&self, definition: &TableDefinition, table: Table) -> Result<Plan> {
         let (table, columns) = self.columns(definition, table)?;
         Plan::scan(Arc::new(table)).project(columns).within_limits()
     }
 
-    /// The same for a table of changes, which ends with [`keyed::change_fields`]. It has each key's latest row.
+    /// Returns the plan that gives the latest row of each key in a table of changes, with its computed columns. The
+    /// last columns of `changes` are [`keyed::change_fields`].
     pub fn changelog(&self, definition: &TableDefinition, mut changes: Table) -> Result<Plan> {
         let width = keyed::own_columns(&changes.fields);
         changes.not_null.unless = Some(width).filter(|_| !changes.not_null.columns.is_empty());
@@ -47,16 +49,15 @@ impl Planner<'_> {
         if watermark.is_some() {
             (self.notify)(format!("the watermark of {} has no effect, since its rows update", changes.name));
         }
-        let (changes, others) =
-            (Plan::scan(changes.into()), Vec::from_iter((0..=width).filter(|own| !key.contains(own))));
-        let rows = changes.latest(&key, &others)?;
+        let others = Vec::from_iter((0..=width).filter(|column| !key.contains(column)));
+        let rows = Plan::scan(changes.into()).latest(&key, &others)?;
         let order = [key, others].concat();
-        let stored = |column: usize| rows.column(order.iter().position(|own| *own == column).unwrap_or(column));
+        let stored = |column: usize| rows.column(order.iter().position(|stored| *stored == column).unwrap_or(column));
         let columns = columns.into_iter().map(|(name, value)| (name, value.substitute(&|column, _| stored(column))));
         rows.clone().filter(stored(width).negated())?.project(columns.collect()).within_limits()
     }
 
-    /// The table with its watermark and its key, and all its columns over the stored ones.
+    /// Sets the table's watermark and key. Also returns each column as an expression over the stored columns.
     fn columns(&self, definition: &TableDefinition, mut table: Table) -> Result<(Table, Vec<(String, Expr)>)> {
         let stored = table
             .fields
@@ -67,7 +68,7 @@ impl Planner<'_> {
         for (name, column) in &definition.columns {
             if let ColumnDefinition::Computed(expr) = column {
                 let value = self.over_columns(expr, &columns, None)?;
-                // A computed column takes the place of an inferred one with its name.
+                // A computed column replaces an inferred one with the same name.
                 columns.retain(|(known, _)| known.to_lowercase() != name.value.to_lowercase());
                 columns.push((name.value.clone(), value));
             }
@@ -95,7 +96,7 @@ impl Planner<'_> {
         Ok((table, columns))
     }
 
-    /// The delay in `column - INTERVAL delay`, in ticks of `time`.
+    /// Returns the delay in `column - INTERVAL delay`, in ticks of `time`.
     fn delay(&self, column: &ast::Ident, strategy: &ast::Expr, time: &Expr) -> Result<i64> {
         let is_column = |expr: &ast::Expr| matches!(expr, ast::Expr::Identifier(name) if name.value.to_lowercase() == column.value.to_lowercase());
         let delay = match strategy {
@@ -114,7 +115,7 @@ impl Planner<'_> {
         })
     }
 
-    /// The value that a column gets when a row gives it none.
+    /// Returns the value that a column gets when an `INSERT` gives it none.
     pub fn default(&self, definition: &TableDefinition, field: &Field) -> Result<Expr> {
         let found = definition.defaults.iter().find(|(name, _)| name == field.name());
         found.map_or(Ok(Expr::null(field.data_type())), |(_, value)| {
@@ -122,29 +123,33 @@ impl Planner<'_> {
         })
     }
 
-    /// An expression that names `columns`, as one over what those are computed from.
+    /// Binds an expression that names `columns`, and replaces each of those with its definition.
     pub(super) fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)], now: Option<i64>) -> Result<Expr> {
-        let entries = columns.iter().enumerate().map(|(id, (name, _))| Entry::new(None, name, id));
+        let entries = columns.iter().enumerate().map(|(id, (name, _))| ScopeColumn::new(None, name, id));
         self.over_entries(expr, entries.collect(), columns, now)
     }
 
-    /// The same, where `entries` are the names that lead to the columns, by their positions.
+    /// Is like [`Planner::over_columns`], but the columns go by the names in `entries`, whose ids are positions in
+    /// `columns`.
     pub(super) fn over_entries(
         &self,
         expr: &ast::Expr,
-        entries: Vec<Entry>,
+        entries: Vec<ScopeColumn>,
         columns: &[(String, Expr)],
         now: Option<i64>,
     ) -> Result<Expr> {
-        const MOST_NODES: usize = 100_000;
-        let (context, tables, counted) = (self.settings.context(now), HashMap::new(), HashSet::new());
+        const MAX_NODES: usize = 100_000;
+        let context = self.settings.context(now);
+        let tables = HashMap::new();
+        let counted = HashSet::new();
         let mut binder = Binder::new(&context, &tables, &counted);
-        columns.iter().for_each(|(name, value)| _ = binder.definitions.add(name, value.ty.clone()));
-        let bound = binder.lone_expr(expr, &Scope::new(entries, None, context.is_legacy))?;
-        if bound.columns().iter().map(|column| columns[*column].1.size()).sum::<usize>() > MOST_NODES {
-            return Err(Error::query(format!(
-                "a computed column has more than {MOST_NODES} parts, which is the limit"
-            )));
+        for (name, value) in columns {
+            binder.definitions.add(name, value.ty.clone());
+        }
+        let scope = binder.scope(entries, None);
+        let bound = binder.lone_expr(expr, &scope)?;
+        if bound.columns().iter().map(|column| columns[*column].1.size()).sum::<usize>() > MAX_NODES {
+            return Err(Error::query(format!("a computed column has more than {MAX_NODES} parts, which is the limit")));
         }
         Ok(bound.substitute(&|column, _| columns[column].1.clone()))
     }

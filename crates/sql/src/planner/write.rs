@@ -1,41 +1,43 @@
-//! The expressions of statements that write: the accumulators of `VALUES`, defaults, and `ON CONFLICT`.
+//! Binds the expressions of statements that write: the items of `VALUES`, and `ON CONFLICT`.
 
 use sqlparser::ast::{self, Value};
 use tailrace_common::Result;
 use tailrace_expr::Expr;
 
 use super::Planner;
-use crate::bind::Entry;
+use crate::bind::ScopeColumn;
 use crate::statement::{Query, Upsert};
 use crate::syntax::{has_subquery, parameter_position};
 
-/// An accumulator of `VALUES`.
+/// One item in a row of `INSERT ... VALUES`.
 pub enum Accumulator {
-    /// Its value.
+    /// An expression that names no column.
     Value(Expr),
-    /// `DEFAULT`.
+    /// The keyword `DEFAULT`.
     Default,
-    /// A parameter that has no value yet, by its position.
+    /// The index of a parameter that has no value yet.
     Parameter(usize),
 }
 
-/// `DO UPDATE`, over the columns of the row that is there and then those of the row that is new.
+/// A bound `ON CONFLICT DO UPDATE`. Its expressions read the columns of the existing row, and then those of the new
+/// row.
 pub struct Resolution {
     /// The columns that are set, and their values.
     pub values: Vec<(String, Expr)>,
-    /// Its `WHERE`.
+    /// The condition after `WHERE`, or true.
     pub condition: Expr,
 }
 
 impl Planner<'_> {
-    /// The rows of a query that is only `VALUES`, with no subquery. Each accumulator then takes its column's type on its own.
+    /// Binds the rows of a query that is only `VALUES`, with no subquery, and returns `None` for any other query. The
+    /// items keep their types, so that each can be converted to its column's type separately.
     pub fn accumulators(&self, query: &Query) -> Result<Option<Vec<Vec<Accumulator>>>> {
         let ast::Query { body, with: None, order_by: None, limit_clause: None, fetch: None, .. } = &*query.body else {
             return Ok(None);
         };
         let (ast::SetExpr::Values(values), false) = (&**body, has_subquery(body)) else { return Ok(None) };
         let now = self.settings.now_micros;
-        let accumulator = |expr: &ast::Expr| match expr {
+        let item = |expr: &ast::Expr| match expr {
             ast::Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default") => {
                 Ok(Accumulator::Default)
             }
@@ -46,10 +48,10 @@ impl Planner<'_> {
             }
             _ => self.over_columns(expr, &[], now).map(Accumulator::Value),
         };
-        values.rows.iter().map(|row| row.iter().map(accumulator).collect()).collect::<Result<_>>().map(Some)
+        values.rows.iter().map(|row| row.iter().map(item).collect()).collect::<Result<_>>().map(Some)
     }
 
-    /// `columns` are the table's, as expressions over its so many stored ones.
+    /// Binds `ON CONFLICT DO UPDATE`. `columns` are the table's columns, as expressions over its `width` stored ones.
     pub fn resolution(
         &self,
         upsert: &Upsert,
@@ -60,8 +62,8 @@ impl Planner<'_> {
         let new = columns.iter().map(|(name, value)| (name.clone(), value.renumber(|column| width + column)));
         let both: Vec<(String, Expr)> = columns.iter().cloned().chain(new).collect();
         let entry = |(id, (name, _)): (usize, &(String, Expr))| match id < columns.len() {
-            true => Entry::new(Some(table), name, id),
-            false => Entry::new(Some("excluded"), name, id).qualified(),
+            true => ScopeColumn::new(Some(table), name, id),
+            false => ScopeColumn::new(Some("excluded"), name, id).qualified(),
         };
         let entries = Vec::from_iter(both.iter().enumerate().map(entry));
         let lower = |expr: &ast::Expr| self.over_entries(expr, entries.clone(), &both, self.settings.now_micros);

@@ -1,5 +1,5 @@
-//! `WITH RECURSIVE`. DataFusion knows only one query that names itself once, so each query is
-//! planned on its own, with the others as tables, and the outer query then reads the results as tables.
+//! Plans `WITH RECURSIVE`. Its queries may name each other, so each is planned separately, with the others as tables,
+//! until their types settle. The outer query then reads the results as tables.
 
 mod rounds;
 
@@ -14,40 +14,44 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Column;
 
-use self::rounds::{ByRounds, takes_first_rows};
-use crate::catalog::{Catalog, Overlay};
+use self::rounds::{RoundByRound, takes_first_rows};
+use crate::bind::Revision;
+use crate::catalog::{Catalog, OverlayCatalog};
 use crate::syntax::mentions::free_tables;
-use crate::syntax::{MADE_UP, TableName, all_of};
+use crate::syntax::{INTERNAL_PREFIX, TableName, select_all_from};
 
-/// How often the types of a recursion may widen.
-const MOST_WIDENINGS: usize = 4;
-/// The places of a DECIMAL that gains some in each round, as `balance * 1.05` does.
+/// How many times the types of a recursion's columns may widen.
+const MAX_WIDENINGS: usize = 4;
+/// The scale of a DECIMAL that gains places in each round, as `balance * 1.05` does.
 const GROWING_PLACES: i8 = 16;
 
 /// Plans a query over the tables of a catalog.
 type PlanQuery<'a> = dyn Fn(&ast::Query, &mut dyn Catalog) -> Result<Plan> + 'a;
 
-/// Puts a table of `catalog` in the place of each recursive query.
+/// Plans each recursive query within `query`, adds it to `catalog` as a table, and makes `query` read that table.
 pub fn plan_all(
     query: &mut ast::Query,
-    catalog: &mut Overlay,
+    catalog: &mut OverlayCatalog,
     settings: &Settings,
     plan_query: &PlanQuery,
 ) -> Result<()> {
-    let mut finder = Finder { settings, plan_query, catalog, in_scope: vec![], taken: vec![] };
+    let mut finder = RecursionPlanner { settings, plan_query, catalog, in_scope: vec![], taken: vec![] };
     VisitMut::visit(query, &mut finder).break_value().map_or(Ok(()), Err)
 }
 
-struct Finder<'a, 'b> {
+/// Visits a query, and plans each `WITH RECURSIVE` in it.
+struct RecursionPlanner<'a, 'b> {
     settings: &'a Settings,
     plan_query: &'a PlanQuery<'a>,
-    catalog: &'a mut Overlay<'b>,
+    catalog: &'a mut OverlayCatalog<'b>,
+    /// The `WITH` queries around the one that is being visited.
     in_scope: Vec<Cte>,
-    /// The `WITH` of each query that is being visited.
+    /// The `WITH` clause of each query that is being visited. It is taken out meanwhile, so that it is not visited
+    /// twice.
     taken: Vec<Option<ast::With>>,
 }
 
-impl VisitorMut for Finder<'_, '_> {
+impl VisitorMut for RecursionPlanner<'_, '_> {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<Error> {
@@ -78,23 +82,26 @@ fn name(cte: &Cte) -> String {
     cte.alias.name.value.to_lowercase()
 }
 
-/// The tables that some syntax names and does not define.
+/// Returns the tables that `syntax` names and does not define.
 fn named(syntax: &impl Visit) -> BTreeSet<String> {
     free_tables(syntax).into_iter().collect()
 }
 
+/// Returns true if a plan reads the rows of a recursion that is still being planned.
 fn has_variable(plan: &Plan) -> bool {
     matches!(plan.node, Node::Variable(_))
         || (!matches!(plan.node, Node::Recursive(_)) && plan.inputs.iter().any(has_variable))
 }
 
-impl Finder<'_, '_> {
+impl RecursionPlanner<'_, '_> {
+    /// Plans the queries of one `WITH RECURSIVE`. With `in_order`, the rows must come round by round.
     fn plan(&mut self, with: &mut ast::With, in_order: bool) -> Result<()> {
-        let (mut left, mut done): (Vec<&Cte>, HashMap<String, Plan>) =
-            (with.cte_tables.iter().collect(), HashMap::new());
+        let mut left = Vec::from_iter(&with.cte_tables);
+        let mut done = HashMap::<String, Plan>::new();
         while !left.is_empty() {
-            // The least set of queries that name no others is one that is not recursive, or one recursion.
-            let reach = |start: &&Cte| {
+            // The smallest set of queries that names no query outside itself is either one plain query or one
+            // recursion.
+            let reachable = |start: &&Cte| {
                 let mut names = BTreeSet::from([name(start)]);
                 while let Some(more) = left
                     .iter()
@@ -104,16 +111,16 @@ impl Finder<'_, '_> {
                 {
                     names.extend(more);
                 }
-                left.iter().map(|cte| name(cte)).filter(|own| names.contains(own)).collect::<Vec<_>>()
+                left.iter().map(|cte| name(cte)).filter(|name| names.contains(name)).collect::<Vec<_>>()
             };
-            let names = left.iter().map(reach).min_by_key(Vec::len).unwrap_or_default();
+            let names = left.iter().map(reachable).min_by_key(Vec::len).unwrap_or_default();
             let group: Vec<&Cte> = left.extract_if(.., |cte| names.contains(&name(cte))).collect();
             let settings = self.settings;
             let plans = match group[..] {
                 [one] if !named(&one.query).contains(&name(one)) => vec![self.member(one, &one.query, with, &done)?],
                 [one]
-                    if !settings.is_legacy()
-                        && let Some(query) = ByRounds::of(one, in_order, &settings.functions) =>
+                    if Revision::of(settings.is_legacy()).recurses_by_rounds()
+                        && let Some(query) = RoundByRound::of(one, in_order, &settings.functions) =>
                 {
                     vec![self.by_rounds(one, &query, in_order, with, &done)?]
                 }
@@ -122,14 +129,14 @@ impl Finder<'_, '_> {
             done.extend(names.into_iter().zip(plans));
         }
         for cte in &mut with.cte_tables {
-            let table = format!("{MADE_UP}recursion {}", self.catalog.tables.len());
+            let table = format!("{INTERNAL_PREFIX}recursion {}", self.catalog.tables.len());
             self.catalog.tables.insert(table.clone(), done[&name(cte)].clone());
-            (cte.query, cte.alias.columns) = (all_of(vec![ast::Ident::with_quote('"', table)]), vec![]);
+            (cte.query, cte.alias.columns) = (select_all_from(vec![ast::Ident::with_quote('"', table)]), vec![]);
         }
         Ok(())
     }
 
-    /// Plans `query` as that of `cte`, given more tables.
+    /// Plans `query` as the definition of `cte`, one of the queries of `like`. It can also read `tables`.
     fn member(
         &mut self,
         cte: &Cte,
@@ -141,14 +148,14 @@ impl Finder<'_, '_> {
         let outer: Vec<Cte> = self
             .in_scope
             .iter()
-            .filter(|outer| !like.cte_tables.iter().any(|own| name(own) == name(outer)))
+            .filter(|outer| !like.cte_tables.iter().any(|inner| name(inner) == name(outer)))
             .cloned()
             .collect();
         if !outer.is_empty() {
             let empty = || ast::With { cte_tables: vec![], ..like.clone() };
             query.with.get_or_insert_with(empty).cte_tables.splice(0..0, outer);
         }
-        let mut plan = (self.plan_query)(&query, &mut Overlay { below: self.catalog, tables: tables.clone() })?;
+        let mut plan = (self.plan_query)(&query, &mut OverlayCatalog { below: self.catalog, tables: tables.clone() })?;
         if cte.alias.columns.len() > plan.columns.len() {
             let message = format!(
                 "\"{}\" names {} columns, but its query has {}",
@@ -158,17 +165,17 @@ impl Finder<'_, '_> {
             );
             return Err(Error::query(message).near(name(cte)));
         }
-        plan.columns
-            .iter_mut()
-            .zip(&cte.alias.columns)
-            .for_each(|(column, own)| column.name.clone_from(&own.name.value));
+        for (column, alias) in plan.columns.iter_mut().zip(&cte.alias.columns) {
+            column.name.clone_from(&alias.name.value);
+        }
         Ok(plan)
     }
 
+    /// Plans a recursion whose step must see one round at a time.
     fn by_rounds(
         &mut self,
         cte: &Cte,
-        query: &ByRounds,
+        query: &RoundByRound,
         in_order: bool,
         with: &ast::With,
         done: &HashMap<String, Plan>,
@@ -182,6 +189,8 @@ impl Finder<'_, '_> {
         Ok(numbered.project(outputs))
     }
 
+    /// Plans queries that name each other, and returns a plan for each. `done` has the queries that are planned
+    /// already.
     fn recursion(&mut self, group: &[&Cte], with: &ast::With, done: &HashMap<String, Plan>) -> Result<Vec<Plan>> {
         let names: Vec<String> = group.iter().map(|cte| name(cte)).collect();
         for other in group.iter().flat_map(|cte| named(&cte.query)).filter(|other| !names.contains(other)) {
@@ -195,13 +204,14 @@ impl Finder<'_, '_> {
                 return Err(error.hint("put both in one WITH RECURSIVE").near(other));
             }
         }
-        // The branches that name only queries whose columns are known give the next one's.
-        let (mut tables, mut unknown) = (done.clone(), BTreeSet::from_iter(names.clone()));
+        // A query's columns are those of its branches that name only queries whose columns are known already.
+        let mut tables = done.clone();
+        let mut unknown = BTreeSet::from_iter(names.clone());
         let variable = |index: usize, columns: Vec<Column>| Plan::new(Node::Variable(index), vec![], columns);
         while let Some(first) = unknown.first().cloned() {
             let start = |(index, cte): (usize, &&Cte)| {
                 let mut query = cte.query.clone();
-                let _ = VisitMut::visit(&mut query, &mut Pruner(&unknown));
+                let _ = VisitMut::visit(&mut query, &mut BranchPruner(&unknown));
                 (unknown.contains(&names[index]) && named(&query).is_disjoint(&unknown)).then_some((index, query))
             };
             let (index, query) = group.iter().enumerate().find_map(start).ok_or_else(|| {
@@ -214,24 +224,26 @@ impl Finder<'_, '_> {
             unknown.remove(&names[index]);
         }
         let places = |ty: &DataType| types::digits(ty).map(|(_, scale)| scale);
-        let is_legacy = self.settings.is_legacy();
+        let revision = Revision::of(self.settings.is_legacy());
         let mut definitions = vec![];
-        for round in 0..=MOST_WIDENINGS {
+        for round in 0..=MAX_WIDENINGS {
             definitions = group.iter().map(|cte| self.member(cte, &cte.query, with, &tables)).collect::<Result<_>>()?;
             let mut has_widened = false;
-            for (name, definition) in names.iter().zip(&definitions).filter(|_| round < MOST_WIDENINGS) {
-                for (own, given) in
-                    tables.get_mut(name).into_iter().flat_map(|own| &mut own.columns).zip(&definition.columns)
+            for (name, definition) in names.iter().zip(&definitions).filter(|_| round < MAX_WIDENINGS) {
+                for (column, given) in
+                    tables.get_mut(name).into_iter().flat_map(|table| &mut table.columns).zip(&definition.columns)
                 {
-                    let ty = match types::common(&own.ty, &given.ty).unwrap_or_else(|| given.ty.clone()) {
-                        DataType::Decimal128(_, scale) if own.ty != given.ty => {
-                            let keeps_growing = round > 0 && places(&given.ty) > places(&own.ty) && !is_legacy;
+                    let ty = match types::common(&column.ty, &given.ty).unwrap_or_else(|| given.ty.clone()) {
+                        DataType::Decimal128(_, scale) if column.ty != given.ty => {
+                            let keeps_growing = round > 0
+                                && places(&given.ty) > places(&column.ty)
+                                && revision.widens_growing_decimals();
                             let scale = if keeps_growing { scale.max(GROWING_PLACES) } else { scale };
                             DataType::Decimal128(types::MAX_DIGITS, scale)
                         }
                         ty => ty,
                     };
-                    has_widened |= std::mem::replace(&mut own.ty, ty) != own.ty;
+                    has_widened |= std::mem::replace(&mut column.ty, ty) != column.ty;
                 }
             }
             if !has_widened {
@@ -239,22 +251,24 @@ impl Finder<'_, '_> {
             }
         }
         let fit = |(name, definition): (&String, Plan)| {
-            let cast = |(index, own): (usize, &Column)| Ok((own.name.clone(), definition.column(index).cast(&own.ty)?));
+            let cast = |(index, column): (usize, &Column)| {
+                Ok((column.name.clone(), definition.column(index).cast(&column.ty)?))
+            };
             let outputs = tables[name].columns.iter().enumerate().map(cast).collect::<Result<_>>()?;
             Ok(definition.project(outputs))
         };
         let definitions = names.iter().zip(definitions).map(fit).collect::<Result<Vec<_>>>()?;
-        let result = |(which, own): (usize, &Plan)| {
-            Plan::new(Node::Recursive(which), definitions.clone(), own.columns.clone()).within_limits()
+        let result = |(which, definition): (usize, &Plan)| {
+            Plan::new(Node::Recursive(which), definitions.clone(), definition.columns.clone()).within_limits()
         };
         definitions.iter().enumerate().map(result).collect()
     }
 }
 
-/// Takes out of each `UNION` the branches that name some tables.
-struct Pruner<'a>(&'a BTreeSet<String>);
+/// Removes from each `UNION` the branches that name any of some tables.
+struct BranchPruner<'a>(&'a BTreeSet<String>);
 
-impl Pruner<'_> {
+impl BranchPruner<'_> {
     fn prune(&self, body: &mut SetExpr) {
         let SetExpr::SetOperation { left, right, op, .. } = body else { return };
         self.prune(left);
@@ -267,7 +281,7 @@ impl Pruner<'_> {
     }
 }
 
-impl VisitorMut for Pruner<'_> {
+impl VisitorMut for BranchPruner<'_> {
     type Break = ();
 
     fn post_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<()> {

@@ -16,10 +16,10 @@ use tailrace_expr::user::Functions;
 
 use super::name;
 use crate::syntax::mentions::free_tables;
-use crate::syntax::{MADE_UP, TableName, all_of};
+use crate::syntax::{INTERNAL_PREFIX, TableName, select_all_from};
 
-/// `base UNION [ALL] step`, whose step must see one round at a time.
-pub struct ByRounds<'a> {
+/// A recursive query of the form `base UNION [ALL] step`, whose step must see one round at a time.
+pub struct RoundByRound<'a> {
     cte: &'a Cte,
     with: Option<With>,
     base: &'a SetExpr,
@@ -27,10 +27,10 @@ pub struct ByRounds<'a> {
     keeps_duplicates: bool,
 }
 
-impl<'a> ByRounds<'a> {
+impl<'a> RoundByRound<'a> {
     /// Takes a recursive query apart, if PostgreSQL accepts it and either its step does not treat each row on its own
     /// or its rows are wanted `in_order` of their rounds.
-    pub fn of(cte: &'a Cte, in_order: bool, functions: &Functions) -> Option<ByRounds<'a>> {
+    pub fn of(cte: &'a Cte, in_order: bool, functions: &Functions) -> Option<RoundByRound<'a>> {
         let mut query = &*cte.query;
         while let (SetExpr::Query(inner), None, false) = (&*query.body, &query.with, is_limited(query)) {
             query = inner;
@@ -39,12 +39,12 @@ impl<'a> ByRounds<'a> {
         else {
             return None;
         };
-        let (name, keeps_duplicates) = (name(cte), *set_quantifier == SetQuantifier::All);
-        let itself = BTreeSet::from([name]);
+        let keeps_duplicates = *set_quantifier == SetQuantifier::All;
+        let itself = BTreeSet::from([name(cte)]);
         if is_limited(query) || query.order_by.is_some() || uses(query, &itself) != 1 || uses(step, &itself) != 1 {
             return None;
         }
-        let mut survey = Survey {
+        let mut analysis = StepAnalysis {
             readers: itself.clone(),
             itself,
             functions,
@@ -52,9 +52,9 @@ impl<'a> ByRounds<'a> {
             is_accepted: true,
             mixes_rows: false,
         };
-        survey.set_operations(step);
-        let _ = step.visit(&mut survey);
-        (survey.is_accepted && (survey.mixes_rows || in_order)).then(|| ByRounds {
+        analysis.set_operations(step);
+        let _ = step.visit(&mut analysis);
+        (analysis.is_accepted && (analysis.mixes_rows || in_order)).then(|| RoundByRound {
             cte,
             with: query.with.clone(),
             base,
@@ -63,19 +63,21 @@ impl<'a> ByRounds<'a> {
         })
     }
 
-    /// The query of its first rows.
+    /// Returns the query that gives the rows of the first round.
     pub fn base(&self) -> Query {
         Query { with: self.with.clone(), ..query_of(self.base) }
     }
 
-    /// The same recursion with the round as a last column, given the names of its own columns.
+    /// Returns the recursion with the number of the round as an extra last column. `names` are the names of its other
+    /// columns.
     pub fn numbered(&self, names: &[String]) -> Result<Cte> {
         let [rounds, round, base, step] =
-            ["rounds", "round", "base", "step"].map(|word| format!("\"{MADE_UP}{word}\""));
+            ["rounds", "round", "base", "step"].map(|word| format!("\"{INTERNAL_PREFIX}{word}\""));
         let columns = Vec::from_iter((0..names.len()).map(|at| format!("c{at}")));
         let renamed =
             columns.iter().zip(names).map(|(column, name)| format!("{column} AS {}", Ident::with_quote('"', name)));
-        let (renamed, columns) = (Vec::from_iter(renamed).join(", "), columns.join(", "));
+        let renamed = Vec::from_iter(renamed).join(", ");
+        let columns = columns.join(", ");
         let itself = &self.cte.alias.name;
         // The step runs once even if there are no first rows.
         let mut sql = format!(
@@ -91,10 +93,10 @@ impl<'a> ByRounds<'a> {
         }
         let parsed = Parser::new(&GenericDialect).try_with_sql(&sql).and_then(|mut parser| parser.parse_query());
         let mut query = parsed.map_err(Error::internal)?;
-        let _ = VisitMut::visit(&mut query, &mut Filler([("base", self.base), ("step", self.step)]));
+        let _ = VisitMut::visit(&mut query, &mut PlaceholderFiller([("base", self.base), ("step", self.step)]));
         query.with = self.with.clone();
         let alias = TableAlias {
-            name: Ident::with_quote('"', format!("{MADE_UP}rounds")),
+            name: Ident::with_quote('"', format!("{INTERNAL_PREFIX}rounds")),
             columns: vec![],
             ..self.cte.alias.clone()
         };
@@ -103,20 +105,22 @@ impl<'a> ByRounds<'a> {
 }
 
 fn query_of(body: &SetExpr) -> Query {
-    Query { body: body.clone().into(), ..*all_of(vec![]) }
+    Query { body: body.clone().into(), ..*select_all_from(vec![]) }
 }
 
-/// Puts a query in the place of each `SELECT * FROM` its made-up name.
-struct Filler<'a>([(&'a str, &'a SetExpr); 2]);
+/// Replaces each `SELECT * FROM placeholder` with the query that the placeholder stands for.
+struct PlaceholderFiller<'a>([(&'a str, &'a SetExpr); 2]);
 
-impl VisitorMut for Filler<'_> {
+impl VisitorMut for PlaceholderFiller<'_> {
     type Break = ();
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
         if let SetExpr::Select(select) = &*query.body
             && let [TableWithJoins { relation: TableFactor::Table { name, .. }, .. }] = &select.from[..]
-            && let Some((_, body)) =
-                self.0.iter().find(|(word, _)| TableName::of(name) == TableName::Named(format!("{MADE_UP}{word}")))
+            && let Some((_, body)) = self
+                .0
+                .iter()
+                .find(|(word, _)| TableName::of(name) == TableName::Named(format!("{INTERNAL_PREFIX}{word}")))
         {
             *query = query_of(body);
         }
@@ -135,31 +139,32 @@ pub fn takes_first_rows(query: &Query) -> bool {
     is_plain && is_limited(query) && query.order_by.is_none()
 }
 
-/// How many times some syntax names any of some tables.
+/// Counts how many times `syntax` reads any of the tables in `names`.
 fn uses(syntax: &impl Visit, names: &BTreeSet<String>) -> usize {
     free_tables(syntax).iter().filter(|name| names.contains(*name)).count()
 }
 
-/// Looks at how a step uses the recursion's rows.
-struct Survey<'a> {
+/// Finds out how the step of a recursion uses the recursion's rows.
+struct StepAnalysis<'a> {
     /// The name of the recursion.
     itself: BTreeSet<String>,
-    /// That name, and those of the step's `WITH` queries that read it.
+    /// The name of the recursion, and the names of the step's `WITH` queries that read it.
     readers: BTreeSet<String>,
     functions: &'a Functions,
     keeps_duplicates: bool,
     /// Whether PostgreSQL accepts the step.
     is_accepted: bool,
-    /// Whether the step's result for some rows may be other than its results for each of them, put together.
+    /// Whether the step's result for a set of rows may differ from the union of its results for each row.
     mixes_rows: bool,
 }
 
-impl Survey<'_> {
+impl StepAnalysis<'_> {
     fn reads(&self, syntax: &impl Visit) -> bool {
         uses(syntax, &self.readers) > 0
     }
 
-    /// Notes a place where PostgreSQL does not let a recursion be named. A `WITH` query that reads it may stand there.
+    /// Checks syntax in which PostgreSQL does not let a recursion be named. A `WITH` query that reads the recursion may
+    /// stand there.
     fn forbid(&mut self, syntax: &impl Visit) {
         self.is_accepted &= uses(syntax, &self.itself) == 0;
         self.mixes_rows |= self.reads(syntax);
@@ -167,7 +172,8 @@ impl Survey<'_> {
 
     fn set_operations(&mut self, body: &SetExpr) {
         let SetExpr::SetOperation { left, op, set_quantifier, right } = body else { return };
-        let (is_all, sides) = (*set_quantifier == SetQuantifier::All, [self.reads(left), self.reads(right)]);
+        let is_all = *set_quantifier == SetQuantifier::All;
+        let sides = [self.reads(left), self.reads(right)];
         match op {
             _ if sides == [false; 2] => return,
             // A branch that does not read the recursion gives its rows again in each round.
@@ -209,7 +215,7 @@ impl Survey<'_> {
     }
 }
 
-impl Visitor for Survey<'_> {
+impl Visitor for StepAnalysis<'_> {
     type Break = ();
 
     fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {

@@ -1,4 +1,4 @@
-//! Statements, as they are parsed.
+//! Parsed statements. Their queries and expressions are still in `sqlparser`'s form.
 
 mod references;
 
@@ -8,37 +8,37 @@ use tailrace_expr::constraints::Length;
 pub use self::references::hash;
 use crate::syntax::types as sql_types;
 
-/// A `SELECT`.
+/// A query, and whether it ends in `EMIT ON UPDATE`.
 #[derive(Clone)]
 pub struct Query {
     pub(crate) body: Box<ast::Query>,
     pub(crate) emits_on_update: bool,
 }
 
-/// The clause after `WITH`.
+/// The names and values of the options in `WITH (...)`.
 pub type Pairs = Vec<(String, String)>;
 
-/// `CREATE TABLE` or `CREATE STREAM`.
+/// What `CREATE TABLE` or `CREATE STREAM` declares.
 #[derive(Clone, Default)]
 pub struct TableDefinition {
-    /// The columns of its primary key.
+    /// The columns of the primary key.
     pub key: Vec<String>,
-    /// Those that are `NOT NULL`.
+    /// The columns that are `NOT NULL`.
     pub(crate) required: Vec<String>,
     pub(crate) defaults: Vec<(String, ast::Expr)>,
     pub(crate) columns: Vec<(Ident, ColumnDefinition)>,
-    /// The column, and the expression after `AS`.
+    /// The column of `WATERMARK FOR`, and the expression after its `AS`.
     pub(crate) watermark: Option<(Ident, ast::Expr)>,
-    /// Its options.
+    /// The options in `WITH (...)`.
     pub options: Pairs,
-    /// `PARTITIONED BY`.
+    /// The columns of `PARTITIONED BY`.
     pub partitions: Vec<String>,
-    /// Each `METADATA` column, what it holds, and whether it is `VIRTUAL`.
+    /// The name of each `METADATA` column, the key of the metadata that it holds, and whether it is `VIRTUAL`.
     pub metadata: Vec<(String, String, bool)>,
 }
 
 impl TableDefinition {
-    /// The lengths that its stored columns declare.
+    /// Returns the lengths of text that the stored columns declare, in their order.
     pub fn lengths(&self) -> Vec<Length> {
         let length = |(_, column): &(Ident, ColumnDefinition)| match column {
             ColumnDefinition::Stored(ty) => Some(sql_types::length(ty)),
@@ -47,7 +47,8 @@ impl TableDefinition {
         self.columns.iter().filter_map(length).collect()
     }
 
-    /// The times that it declares with at most three digits after the second, each as a path through ROW fields.
+    /// Returns each timestamp that is declared with at most three digits after the second, as a column's name and the
+    /// names of the ROW fields that lead to it.
     pub fn millisecond_times(&self) -> Vec<Vec<String>> {
         let paths = |(name, column): &(Ident, ColumnDefinition)| match column {
             ColumnDefinition::Stored(ty) => sql_types::millisecond_times(ty, vec![name.value.clone()]),
@@ -61,7 +62,7 @@ impl TableDefinition {
         self.required.iter().any(|name| name == column)
     }
 
-    /// The definition with the columns of an `ALTER TABLE` after its own.
+    /// Returns this definition with the columns of an `ALTER TABLE ADD COLUMN` at its end.
     pub fn extended(&self, added: &TableDefinition) -> TableDefinition {
         TableDefinition {
             required: [&self.required[..], &added.required].concat(),
@@ -78,29 +79,29 @@ pub(crate) enum ColumnDefinition {
     Computed(Box<ast::Expr>),
 }
 
-/// `INSERT INTO`.
+/// An `INSERT INTO` statement.
 #[derive(Clone)]
 pub struct Insert {
-    /// The table.
+    /// The table that is written to.
     pub table: String,
-    /// The columns that the query fills; with none, all in order.
+    /// The columns that the query fills. If the list is empty, the query fills all columns in order.
     pub columns: Vec<String>,
-    /// The rows.
+    /// The query that gives the new rows.
     pub query: Query,
-    /// `ON CONFLICT`.
+    /// What to do with a row whose key is taken.
     pub on_conflict: Option<Upsert>,
 }
 
-/// `ON CONFLICT`. If it sets no column, it is `DO NOTHING`.
+/// An `ON CONFLICT` clause. One that sets no column is `DO NOTHING`.
 #[derive(Clone)]
 pub struct Upsert {
-    /// The columns that it names as the key, if any.
+    /// The columns in brackets after `ON CONFLICT`, if any.
     pub key: Vec<String>,
     pub(crate) values: Vec<(String, ast::Expr)>,
     pub(crate) condition: Option<ast::Expr>,
 }
 
-/// What has a name.
+/// A kind of object in the catalog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Object {
@@ -112,7 +113,7 @@ pub enum Object {
 }
 
 impl Object {
-    /// As SQL spells it.
+    /// Returns the keywords for this kind, such as `MATERIALIZED VIEW`.
     pub fn words(self) -> &'static str {
         ["TABLE", "STREAM", "VIEW", "MATERIALIZED VIEW", "INDEX"][self as usize]
     }
@@ -121,19 +122,19 @@ impl Object {
 /// What a `CREATE` makes.
 #[derive(Clone)]
 pub enum Creation {
-    /// A table that is read from, or written to, where its options say.
+    /// A table whose rows are outside the engine, where its options say.
     External(TableDefinition),
-    /// A table that is stored.
+    /// A table whose rows the engine stores.
     Table(TableDefinition),
-    /// A stream that is pushed to.
+    /// A stream that gets its rows from `INSERT` and `COPY`.
     Stream(TableDefinition),
-    /// A table with a query's rows, and perhaps other names for its columns.
+    /// `CREATE TABLE AS`, with any new names for the query's columns.
     Snapshot(Vec<String>, Query),
-    /// A view, likewise.
+    /// A plain view, with any new names for the query's columns.
     View(Vec<String>, Query),
-    /// A view that is kept up, with its options.
+    /// A materialized view, with any new names for the query's columns, and its options.
     MaterializedView(Vec<String>, Query, Pairs),
-    /// An index of a table or a view, by some columns.
+    /// An index, with its table or view and its columns.
     Index(String, Vec<String>),
 }
 
@@ -155,20 +156,20 @@ pub enum Statement {
         if_exists: bool,
         cascade: bool,
     },
-    /// `ALTER TABLE`. The definition has one stored column.
+    /// `ALTER TABLE ADD COLUMN`. The definition has one stored column.
     AddColumn {
         table: String,
         column: Box<TableDefinition>,
         if_not_exists: bool,
     },
     Set(String, String),
-    /// `SHOW TABLES` and the like, in lower case.
+    /// `SHOW TABLES` and the like, with the word after `SHOW` in lower case.
     Show(String),
     Describe(Query),
     Explain {
-        /// What is explained.
+        /// The statement to explain.
         statement: Box<Statement>,
-        /// Whether it is run, and its steps measured.
+        /// Whether to run the statement and measure its steps.
         analyze: bool,
     },
     CopyTo(Query, Pairs),
@@ -177,15 +178,15 @@ pub enum Statement {
         columns: Vec<String>,
         options: Pairs,
     },
-    /// Inserts that run together.
+    /// One or more inserts that run together.
     Insert(Vec<Insert>),
-    /// The query gives the rows that change, and then a value for each of the columns.
+    /// `UPDATE`. Its query gives each row that changes, followed by the new value of each of `columns`.
     Update {
         table: String,
         columns: Vec<String>,
         query: Query,
     },
-    /// The query gives the rows that go.
+    /// `DELETE` or `TRUNCATE`. Its query gives the rows to remove.
     Delete {
         table: String,
         query: Query,
@@ -199,7 +200,7 @@ pub enum Statement {
 }
 
 impl Creation {
-    /// Whether it makes a stored table or a stream, whose rows no query can give again.
+    /// Returns true if the object is a stored table or a stream, whose rows no query can compute again.
     pub fn has_rows(&self) -> bool {
         matches!(self, Creation::Table(_) | Creation::Stream(_) | Creation::Snapshot(..))
     }

@@ -6,7 +6,7 @@ use super::{ColumnDefinition, Creation, Pairs, Query, Statement};
 use crate::syntax::TableName;
 use crate::syntax::mentions::Mentions;
 
-/// A hash of some texts that may be stored, since it stays the same from version to version.
+/// Hashes some texts. The result is stored, so it must stay the same from version to version.
 pub fn hash(texts: impl IntoIterator<Item = impl AsRef<str>>) -> u64 {
     let bytes = Vec::from_iter(texts.into_iter().flat_map(|text| [text.as_ref().as_bytes(), b"\0"].concat()));
     twox_hash::XxHash64::oneshot(0, &bytes)
@@ -16,13 +16,13 @@ impl Query {
     fn tables(&self) -> Vec<TableName> {
         let mut mentions = Mentions::default();
         let _ = self.body.visit(&mut mentions);
-        // A `WITH` query may hide a table of its name, or read it.
+        // The names of `WITH` queries stay in the list, since such a query may read the table that it hides.
         mentions.tables.into_iter().map(|(name, _)| name).collect()
     }
 }
 
 impl Statement {
-    /// The tables, views and paths that it reads or writes to.
+    /// Returns the tables, views and paths that the statement reads or writes.
     pub fn tables(&self) -> Vec<TableName> {
         let named = |name: &String| vec![TableName::Named(name.to_lowercase())];
         match self {
@@ -46,7 +46,7 @@ impl Statement {
         }
     }
 
-    /// Returns true if it changes the rows of a table, whose name is given in lower case.
+    /// Returns true if the statement changes the rows of the table with this lower-case name.
     pub fn writes(&self, name: &str) -> bool {
         match self {
             Statement::Insert(inserts) => inserts.iter().any(|insert| insert.table.to_lowercase() == name),
@@ -57,7 +57,7 @@ impl Statement {
         }
     }
 
-    /// The options of the file or the table outside the engine that it copies or defines.
+    /// Returns the options of a `COPY`, or of a `CREATE TABLE` for an external table.
     pub fn options(&self) -> Option<&Pairs> {
         match self {
             Statement::CopyTo(_, options) | Statement::CopyFrom { options, .. } => Some(options),
@@ -69,7 +69,7 @@ impl Statement {
 }
 
 impl Creation {
-    /// How it computes rows from what it reads, whatever its spacing and comments.
+    /// Returns a text that describes how the object computes its rows. Spacing and comments do not affect it.
     pub fn computation(&self) -> String {
         match self {
             Creation::View(names, query) => format!("{} {}", names.join(","), query.body),

@@ -11,23 +11,25 @@ use sqlparser::ast::*;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Coverage;
 
-/// What a query's syntax asks of its tables.
+/// How a query's text uses the columns of its tables.
 #[derive(Default)]
-pub struct Demands {
-    /// The stars that the user wrote. Each window function has one more, which stands for its input.
+pub struct ColumnUsage {
+    /// The number of `*`s that the user wrote. The parser adds one for each window function's input, which is not
+    /// counted.
     stars: isize,
+    /// Whether some `*` has `EXCLUDE`, `EXCEPT` or `REPLACE`.
     has_exclusions: bool,
     /// For each name in lower case, how many times its whole value is used.
     uses: HashMap<String, isize>,
-    /// The name of an element of an array, and that of the array.
+    /// For each `UNNEST`, the name of the element and the name of the array.
     elements: Vec<(String, String)>,
     /// The names that are written in quotes.
     quoted: HashSet<String>,
-    /// If the query only gives the first rows of one table, how many.
+    /// The `n` of a query that is only `SELECT * FROM table LIMIT n`.
     pub first_rows: Option<usize>,
 }
 
-/// The column or the field that an expression is.
+/// Returns the lower-case name of an expression that is a column or a field.
 fn name_of(expr: &Expr) -> Option<String> {
     match expr {
         Expr::Identifier(name) => Some(name.value.to_lowercase()),
@@ -36,11 +38,11 @@ fn name_of(expr: &Expr) -> Option<String> {
     }
 }
 
-impl Demands {
-    pub fn of(query: &Query) -> Demands {
-        let mut demands = Demands { first_rows: first_rows(query), ..Demands::default() };
-        let _ = query.visit(&mut demands);
-        demands
+impl ColumnUsage {
+    pub fn of(query: &Query) -> ColumnUsage {
+        let mut usage = ColumnUsage { first_rows: first_rows(query), ..ColumnUsage::default() };
+        let _ = query.visit(&mut usage);
+        usage
     }
 
     /// Returns how much of a table the result may hold.
@@ -53,19 +55,21 @@ impl Demands {
         }
     }
 
-    /// Whether a name in quotes matches a column only in another case, so that the table may have a better match.
+    /// Returns true if a quoted name matches a column only in another letter case, so that the whole table may have a
+    /// better match.
     pub fn misspells(&self, table: &Plan) -> bool {
         let is_near = |name: &String| table.columns.iter().any(|column| column.name.eq_ignore_ascii_case(name));
         self.quoted.iter().any(|name| is_near(name) && table.columns.iter().all(|column| column.name != *name))
     }
 
-    /// Whether the query uses a ROW whole, which is this column or field, or is within it.
+    /// Returns true if the query uses the whole of a ROW that is, or lies within, the column or field `name`.
     fn uses_row(&self, name: &str, mut ty: &DataType) -> bool {
         while let DataType::List(element) = ty {
             ty = element.data_type();
         }
         let DataType::Struct(fields) = ty else { return false };
-        let (name, is_used) = (name.to_lowercase(), |name: &String| self.uses.get(name).is_some_and(|uses| *uses > 0));
+        let name = name.to_lowercase();
+        let is_used = |name: &String| self.uses.get(name).is_some_and(|uses| *uses > 0);
         is_used(&name)
             || self.elements.iter().any(|(element, array)| *array == name && is_used(element))
             || fields.iter().any(|field| self.uses_row(field.name(), field.data_type()))
@@ -78,7 +82,7 @@ impl Demands {
     }
 }
 
-impl Visitor for Demands {
+impl Visitor for ColumnUsage {
     type Break = ();
 
     fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<()> {

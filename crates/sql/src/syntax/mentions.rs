@@ -8,13 +8,16 @@ use sqlparser::tokenizer::Span;
 
 use super::TableName;
 
-/// The tables that a query names, each with its place, and the names of its `WITH` queries.
+/// The names that occur in a query.
 #[derive(Default)]
 pub struct Mentions {
+    /// Each table that the query reads, and where it is written.
     pub tables: Vec<(TableName, Span)>,
+    /// The names of the query's `WITH` queries, in lower case.
     pub defined: HashSet<String>,
+    /// Every identifier in the query, in lower case.
     pub words: HashSet<String>,
-    /// The tables whose rows it counts with `count(t.*)`, in lower case.
+    /// The tables whose rows the query counts with `count(t.*)`, in lower case.
     pub counted: HashSet<String>,
 }
 
@@ -50,7 +53,7 @@ impl Visitor for Mentions {
     }
 }
 
-/// The name of each table that some syntax reads, but for those that a `WITH` inside it defines at that place.
+/// Returns the name of each table that `syntax` reads, except those that refer to a `WITH` query inside it.
 pub fn free_tables(syntax: &impl Visit) -> Vec<String> {
     let mut finder = FreeTables::default();
     let _ = syntax.visit(&mut finder);
@@ -75,7 +78,7 @@ impl Visitor for FreeTables {
         Continue(())
     }
 
-    /// The queries of a `WITH` are the first to be visited, and each is in scope once it has been.
+    /// The visitor reaches the queries of a `WITH` first, so each query that ends brings the next name into scope.
     fn post_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
         self.scopes.pop();
         if let Some((_, in_scope)) = self.scopes.last_mut() {

@@ -16,8 +16,8 @@ pub use self::table_name::TableName;
 /// The table functions that take a table as their first argument.
 pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session", "count_window"];
 
-/// Starts a name that no user's can equal.
-pub const MADE_UP: char = '\u{1}';
+/// The first character of each name that the planner invents, which keeps those apart from users' names.
+pub const INTERNAL_PREFIX: char = '\u{1}';
 
 /// A call that starts the condition of an `ASOF` join, and a column that starts its `USING`.
 pub const ASOF: &str = "\u{1}asof";
@@ -25,21 +25,21 @@ pub const ASOF: &str = "\u{1}asof";
 pub const VERSION: &str = "\u{1}version";
 
 /// The most parameters of a statement, as in PostgreSQL.
-const MOST_PARAMETERS: usize = 65_535;
+const MAX_PARAMETERS: usize = 65_535;
 
-/// `SELECT * FROM name`.
-pub fn all_of(name: Vec<ast::Ident>) -> Box<ast::Query> {
+/// Builds the query `SELECT * FROM name`.
+pub fn select_all_from(name: Vec<ast::Ident>) -> Box<ast::Query> {
     let parsed =
         Parser::new(&GenericDialect).try_with_sql("SELECT * FROM t").and_then(|mut parser| parser.parse_query());
     let mut query = parsed.expect("the text is a query");
-    let _ = ast::visit_relations_mut(&mut query, |own| {
-        *own = name.clone().into();
+    let _ = ast::visit_relations_mut(&mut query, |table| {
+        *table = name.clone().into();
         ControlFlow::<()>::Continue(())
     });
     query
 }
 
-/// Whether some syntax has a subquery in an expression.
+/// Returns true if any expression in `syntax` has a subquery.
 pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
     let find = |expr: &ast::Expr| match expr {
         ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => ControlFlow::Break(()),
@@ -48,7 +48,7 @@ pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
     ast::visit_expressions(syntax, find).is_break()
 }
 
-/// The position of the parameter that a placeholder names.
+/// Returns the index of the parameter that a placeholder names, such as 0 for `$1`.
 pub fn parameter_position(placeholder: &str) -> Option<usize> {
-    placeholder.strip_prefix('$')?.parse::<usize>().ok().filter(|number| *number <= MOST_PARAMETERS)?.checked_sub(1)
+    placeholder.strip_prefix('$')?.parse::<usize>().ok().filter(|number| *number <= MAX_PARAMETERS)?.checked_sub(1)
 }

@@ -2,16 +2,17 @@
 
 use sqlparser::ast;
 
-/// What a query reads from.
+/// The name of a table, a view or a file in `FROM`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TableName {
-    /// A table or a view, in lower case.
+    /// The name of a table or a view, in lower case.
     Named(String),
     /// A path in single quotes.
     Path(String),
 }
 
 impl TableName {
+    /// Converts a parsed name, and drops the schema `public` from it.
     pub(crate) fn of(name: &ast::ObjectName) -> TableName {
         let parts = Vec::from_iter(name.0.iter().filter_map(ast::ObjectNamePart::as_ident));
         if let [ast::Ident { value, quote_style: Some('\''), span: _ }] = parts[..] {

@@ -1,4 +1,4 @@
-//! SQL's type names as our types.
+//! Converts types as SQL spells them to the engine's types.
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
@@ -7,6 +7,7 @@ use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result};
 use tailrace_expr::constraints::Length;
 
+/// The type names that an error suggests.
 const NAMES: [&str; 16] = [
     "BOOLEAN",
     "TINYINT",
@@ -26,7 +27,7 @@ const NAMES: [&str; 16] = [
     "ARRAY",
 ];
 
-/// The lengths that a type declares for its text. `CHAR` alone is `CHAR(1)`.
+/// Returns the lengths that a type declares for its text. `CHAR` alone is `CHAR(1)`.
 pub fn length(ty: &ast::DataType) -> Length {
     use ast::CharacterLength::IntegerLength;
     use ast::DataType::*;
@@ -46,6 +47,7 @@ pub fn length(ty: &ast::DataType) -> Length {
     }
 }
 
+/// Returns the engine's type for a written one. A TIMESTAMPTZ is shown in `zone`.
 pub fn convert(ty: &ast::DataType, zone: Zone) -> Result<DataType> {
     use ast::DataType::*;
     let written = ty.to_string();
@@ -104,12 +106,13 @@ pub fn convert(ty: &ast::DataType, zone: Zone) -> Result<DataType> {
     })
 }
 
+/// Returns the path to each timestamp in `ty` that has at most three digits after the second. Each starts with `path`.
 pub fn millisecond_times(ty: &ast::DataType, path: Vec<String>) -> Vec<Vec<String>> {
     use ast::ArrayElemTypeDef::{AngleBracket, Parenthesis, SquareBracket};
     use ast::DataType::{Array, Custom, Datetime, Struct, Timestamp, TimestampNtz};
     match ty {
         Timestamp(Some(..=3), _) | Datetime(Some(..=3)) | TimestampNtz(Some(..=3)) => vec![path],
-        // TIMESTAMP_LTZ is the only such type.
+        // TIMESTAMP_LTZ is the only custom type that we accept.
         Custom(_, digits) if digits.first().is_some_and(|digits| matches!(digits.parse(), Ok(..=3u8))) => vec![path],
         Array(AngleBracket(element) | SquareBracket(element, _) | Parenthesis(element)) => {
             millisecond_times(element, path)

@@ -1,4 +1,4 @@
-//! `CREATE`, `ALTER` and `DROP`.
+//! Parses `CREATE`, `ALTER` and `DROP`.
 
 use std::collections::BTreeSet;
 
@@ -15,15 +15,16 @@ impl StatementParser<'_> {
         let objects = [Object::Table, Object::Stream, Object::View, Object::MaterializedView, Object::Index];
         let found = objects.into_iter().find(|object| object.words().split(' ').all(|word| self.take_word(word)));
         found.ok_or_else(|| {
-            self.unsupported(&format!("{verb} {}", self.0.peek_token().to_string().to_uppercase()))
+            self.unsupported(&format!("{verb} {}", self.parser.peek_token().to_string().to_uppercase()))
                 .hint("there are TABLE, STREAM, VIEW, MATERIALIZED VIEW and INDEX")
         })
     }
 
     pub(super) fn drop(&mut self) -> Result<Statement> {
-        let (object, if_exists) = (self.object("DROP")?, self.take(&[IF, EXISTS]));
+        let object = self.object("DROP")?;
+        let if_exists = self.take(&[IF, EXISTS]);
         let mut names = vec![self.table_name()?];
-        while self.0.consume_token(&Token::Comma) {
+        while self.parser.consume_token(&Token::Comma) {
             names.push(self.table_name()?);
         }
         Ok(Statement::Drop { object, names, if_exists, cascade: !self.take(&[RESTRICT]) && self.take(&[CASCADE]) })
@@ -34,9 +35,10 @@ impl StatementParser<'_> {
         let _ = self.take(&[TEMPORARY]) || self.take(&[TEMP]);
         let object = self.object("CREATE")?;
         let replace = if self.take(&[IF, NOT, EXISTS]) { Some(false) } else { or_replace.then_some(true) };
-        let name = if object == Object::Index && self.0.peek_keyword(ON) { String::new() } else { self.table_name()? };
-        let lists_names = matches!(self.0.peek_nth_token(2).token, Token::Comma | Token::RParen)
-            && self.0.peek_token().token == Token::LParen;
+        let name =
+            if object == Object::Index && self.parser.peek_keyword(ON) { String::new() } else { self.table_name()? };
+        let lists_names = matches!(self.parser.peek_nth_token(2).token, Token::Comma | Token::RParen)
+            && self.parser.peek_token().token == Token::LParen;
         let what = match object {
             Object::Index => {
                 self.expect(ON)?;
@@ -48,7 +50,7 @@ impl StatementParser<'_> {
                 Creation::Index(table, columns)
             }
             Object::Stream => Creation::Stream(self.definition()?.0),
-            Object::Table if !lists_names && !self.0.peek_keyword(AS) => match self.definition()? {
+            Object::Table if !lists_names && !self.parser.peek_keyword(AS) => match self.definition()? {
                 (definition, _) if definition.options.is_empty() => Creation::Table(definition),
                 (_, true) => {
                     return Err(Error::unsupported("a PRIMARY KEY that is enforced, on a table with options,")
@@ -79,7 +81,8 @@ impl StatementParser<'_> {
     }
 
     pub(super) fn alter(&mut self) -> Result<Statement> {
-        let (table, mut column) = (self.table_name()?, TableDefinition::default());
+        let table = self.table_name()?;
+        let mut column = TableDefinition::default();
         let refusal =
             self.unsupported("this ALTER TABLE").hint("there is ADD COLUMN name TYPE [NOT NULL] [DEFAULT value]");
         if !self.take(&[ADD]) {
@@ -96,9 +99,10 @@ impl StatementParser<'_> {
         }
     }
 
-    /// Also says whether it has a key that must be enforced.
+    /// Parses a table's columns and options. Also returns whether it has a primary key that must be enforced.
     fn definition(&mut self) -> Result<(TableDefinition, bool)> {
-        let (mut definition, mut enforced) = (TableDefinition::default(), false);
+        let mut definition = TableDefinition::default();
+        let mut enforced = false;
         self.list(|this| this.table_element(&mut definition, &mut enforced))?;
         self.comment()?;
         if self.take(&[PARTITIONED, BY]) {
@@ -113,9 +117,9 @@ impl StatementParser<'_> {
         Ok((definition, enforced))
     }
 
-    /// `enforced` is whether the table has a key so far that must be enforced.
+    /// Parses a column, a constraint or a watermark into `table`. Sets `enforced` if it is a key that must be enforced.
     fn table_element(&mut self, table: &mut TableDefinition, enforced: &mut bool) -> Result<()> {
-        if is_word(Some(&self.0.peek_nth_token(1)), "for") && self.take_word("watermark") {
+        if is_word(Some(&self.parser.peek_nth_token(1)), "for") && self.take_word("watermark") {
             self.expect(FOR)?;
             let column = self.parse(|parser| parser.parse_identifier())?;
             self.expect(AS)?;
@@ -125,22 +129,22 @@ impl StatementParser<'_> {
         if self.take(&[CONSTRAINT]) {
             self.name()?;
         }
-        let mut own = None;
-        let is_constraint = self.0.peek_keyword(PRIMARY)
-            || self.0.peek_nth_token(1).token == Token::LParen
-            || is_word(Some(&self.0.peek_nth_token(1)), "key");
+        let mut column_name = None;
+        let is_constraint = self.parser.peek_keyword(PRIMARY)
+            || self.parser.peek_nth_token(1).token == Token::LParen
+            || is_word(Some(&self.parser.peek_nth_token(1)), "key");
         if !is_constraint {
             let name = self.parse(|parser| parser.parse_identifier())?;
             let column = match self.take(&[AS]) {
                 true => ColumnDefinition::Computed(self.expr()?.into()),
                 false => ColumnDefinition::Stored(self.parse(|parser| parser.parse_data_type())?),
             };
-            own = Some(name.value.clone());
+            column_name = Some(name.value.clone());
             table.columns.push((name, column));
         }
         loop {
             if self.take(&[PRIMARY, KEY]) {
-                let key = own.clone().map_or_else(|| self.list(Self::name), |name| Ok(vec![name]))?;
+                let key = column_name.clone().map_or_else(|| self.list(Self::name), |name| Ok(vec![name]))?;
                 let is_enforced = !self.take(&[NOT, ENFORCED]);
                 let folded = |key: &[String]| key.iter().map(|name| name.to_lowercase()).collect::<BTreeSet<_>>();
                 let drops_enforced = *enforced && folded(&key) != folded(&table.key);
@@ -151,17 +155,17 @@ impl StatementParser<'_> {
                 }
                 table.key = key;
                 *enforced |= is_enforced;
-            } else if let Some(name) = own.as_ref().filter(|_| self.take(&[NOT, NULL])) {
+            } else if let Some(name) = column_name.as_ref().filter(|_| self.take(&[NOT, NULL])) {
                 table.required.push(name.clone());
-            } else if let Some(name) = own.as_ref().filter(|_| self.take(&[DEFAULT])) {
-                // Only what binds more tightly than NOT is its value.
+            } else if let Some(name) = column_name.as_ref().filter(|_| self.take(&[DEFAULT])) {
+                // The value ends before any operator that binds as loosely as NOT, so that `NOT NULL` may follow it.
                 let value = self.bounded(|parser| parser.parse_subexpr(25))?;
                 table.defaults.push((name.clone(), value));
-            } else if let Some(name) = own.as_ref().filter(|_| self.take(&[METADATA])) {
+            } else if let Some(name) = column_name.as_ref().filter(|_| self.take(&[METADATA])) {
                 let key = if self.take(&[FROM]) { self.value()? } else { name.clone() };
                 table.metadata.push((name.clone(), key, self.take_word("virtual")));
-            } else if [UNIQUE, CHECK, FOREIGN, REFERENCES].into_iter().any(|word| self.0.peek_keyword(word)) {
-                let what = format!("the constraint {}", self.0.peek_token().to_string().to_uppercase());
+            } else if [UNIQUE, CHECK, FOREIGN, REFERENCES].into_iter().any(|word| self.parser.peek_keyword(word)) {
+                let what = format!("the constraint {}", self.parser.peek_token().to_string().to_uppercase());
                 return Err(self.unsupported(&what).hint("there are PRIMARY KEY and NOT NULL"));
             } else if !self.take(&[NULL]) {
                 return self.comment();

@@ -1,4 +1,4 @@
-//! Parses one statement. Queries, expressions and types are left to the library's parser.
+//! Parses one statement. Queries, expressions and types are left to `sqlparser`.
 
 mod create;
 mod write;
@@ -15,9 +15,9 @@ use tailrace_common::{Error, Result};
 use super::limits::{MAX_CHAIN, too_deep};
 use super::tokens::{EMIT_ON_UPDATE, at, is_word};
 use crate::statement::{Query, Statement};
-use crate::syntax::all_of;
+use crate::syntax::select_all_from;
 
-/// Finds how deeply expressions stand on each other.
+/// Tracks how deeply expressions nest, and stops the visit at [`MAX_CHAIN`].
 struct Depth(usize);
 
 impl Visitor for Depth {
@@ -34,12 +34,15 @@ impl Visitor for Depth {
     }
 }
 
-pub struct StatementParser<'a>(pub Parser<'a>);
+/// Parses Tailrace's statements from the tokens that `sqlparser`'s parser holds.
+pub struct StatementParser<'a> {
+    pub parser: Parser<'a>,
+}
 
 impl StatementParser<'_> {
-    /// Runs one of the library's parsers. Its messages end in their place.
+    /// Runs one of `sqlparser`'s parsing functions, and converts its error, whose message ends in a line and a column.
     fn parse<T>(&mut self, parse: impl FnOnce(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
-        parse(&mut self.0).map_err(|error| {
+        parse(&mut self.parser).map_err(|error| {
             let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
                 return too_deep();
             };
@@ -53,34 +56,40 @@ impl StatementParser<'_> {
                 .replace("found: ", "found ");
             Error::query(format!("syntax error: {message}"))
                 .coded("42601")
-                .anchored(place.unwrap_or_else(|| self.last_place()))
+                .anchored(place.unwrap_or_else(|| self.next_anchor()))
         })
     }
 
-    fn last_place(&self) -> Anchor {
-        (0..=self.0.index())
+    /// Returns the location of the next token, or of the last one if the script has ended.
+    fn next_anchor(&self) -> Anchor {
+        (0..=self.parser.index())
             .rev()
-            .map(|index| self.0.token_at(index))
+            .map(|index| self.parser.token_at(index))
             .find(|token| token.span.start.line > 0)
             .map_or(Anchor::At(1, 1), at)
     }
 
+    /// Returns a syntax error that says what should have come next.
     pub fn expected(&self, what: &str) -> Error {
-        let found = self.0.peek_token();
+        let found = self.parser.peek_token();
         let found = if found.token == Token::EOF { "the end".into() } else { found.to_string() };
-        Error::query(format!("syntax error: expected {what}, found {found}")).coded("42601").anchored(self.last_place())
+        Error::query(format!("syntax error: expected {what}, found {found}"))
+            .coded("42601")
+            .anchored(self.next_anchor())
     }
 
     fn unsupported(&self, what: &str) -> Error {
-        Error::unsupported(what).anchored(self.last_place())
+        Error::unsupported(what).anchored(self.next_anchor())
     }
 
+    /// Consumes these keywords if they all come next, and returns true if they did.
     fn take(&mut self, keywords: &[Keyword]) -> bool {
-        self.0.parse_keywords(keywords)
+        self.parser.parse_keywords(keywords)
     }
 
+    /// Is like [`StatementParser::take`], for a word that need not be one of `sqlparser`'s keywords.
     fn take_word(&mut self, word: &str) -> bool {
-        is_word(Some(&self.0.peek_token()), word) && self.0.next_token().token != Token::EOF
+        is_word(Some(&self.parser.peek_token()), word) && self.parser.next_token().token != Token::EOF
     }
 
     fn expect(&mut self, keyword: Keyword) -> Result<()> {
@@ -91,22 +100,24 @@ impl StatementParser<'_> {
         Ok(self.parse(|parser| parser.parse_identifier())?.value)
     }
 
-    /// Items in brackets, between commas; none if no bracket comes next.
+    /// Parses a list in brackets, with commas between its items. Returns an empty list if no bracket comes next.
     fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = vec![];
-        let mut more = self.0.consume_token(&Token::LParen);
-        while more && !self.0.consume_token(&Token::RParen) {
+        let mut more = self.parser.consume_token(&Token::LParen);
+        while more && !self.parser.consume_token(&Token::RParen) {
             items.push(item(self)?);
-            more = self.0.consume_token(&Token::Comma);
-            if !more && !self.0.consume_token(&Token::RParen) {
+            more = self.parser.consume_token(&Token::Comma);
+            if !more && !self.parser.consume_token(&Token::RParen) {
                 return Err(self.expected("a comma or )"));
             }
         }
         Ok(items)
     }
 
+    /// Runs one of `sqlparser`'s parsing functions, and refuses the result if its expressions nest too deeply.
     fn bounded<T: Visit>(&mut self, parse: impl FnOnce(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
-        let (start, parsed) = (self.last_place(), self.parse(parse)?);
+        let start = self.next_anchor();
+        let parsed = self.parse(parse)?;
         if parsed.visit(&mut Depth(0)).is_break() {
             let error =
                 Error::query(format!("an expression has more than {MAX_CHAIN} operators in a row, which is the limit"));
@@ -119,10 +130,10 @@ impl StatementParser<'_> {
         self.bounded(|parser| parser.parse_expr())
     }
 
-    /// The name of a table or the like, which may have the one schema before it.
+    /// Parses the name of an object in the catalog, which may have the schema `public` before it.
     fn table_name(&mut self) -> Result<String> {
         let name = self.name()?;
-        if !self.0.consume_token(&Token::Period) {
+        if !self.parser.consume_token(&Token::Period) {
             return Ok(name);
         }
         if !name.eq_ignore_ascii_case("public") {
@@ -134,30 +145,30 @@ impl StatementParser<'_> {
     }
 
     fn starts_query(&self, ahead: usize) -> bool {
-        ["select", "with", "values"].iter().any(|word| is_word(Some(&self.0.peek_nth_token(ahead)), word))
+        ["select", "with", "values"].iter().any(|word| is_word(Some(&self.parser.peek_nth_token(ahead)), word))
     }
 
     fn query(&mut self) -> Result<Query> {
         let body = self.bounded(|parser| parser.parse_query())?;
-        Ok(Query { body, emits_on_update: self.0.consume_token(&EMIT_ON_UPDATE) })
+        Ok(Query { body, emits_on_update: self.parser.consume_token(&EMIT_ON_UPDATE) })
     }
 
-    /// A query, or all of a table.
+    /// Parses a query, or a table's name, which stands for all its rows.
     fn query_or_table(&mut self) -> Result<Query> {
-        if self.0.peek_token().token == Token::LParen || self.starts_query(0) {
+        if self.parser.peek_token().token == Token::LParen || self.starts_query(0) {
             return self.query();
         }
         let mut name = vec![];
-        while name.is_empty() || self.0.consume_token(&Token::Period) {
-            let span = self.0.peek_token().span;
+        while name.is_empty() || self.parser.consume_token(&Token::Period) {
+            let span = self.parser.peek_token().span;
             name.push(ast::Ident { span, ..self.parse(|parser| parser.parse_identifier())? });
         }
-        Ok(Query { body: all_of(name), emits_on_update: false })
+        Ok(Query { body: select_all_from(name), emits_on_update: false })
     }
 
     pub fn statement(&mut self) -> Result<Statement> {
-        let first = self.0.peek_token();
-        if first.token == Token::LParen || self.starts_query(0) || self.0.peek_keyword(FROM) {
+        let first = self.parser.peek_token();
+        if first.token == Token::LParen || self.starts_query(0) || self.parser.peek_keyword(FROM) {
             self.query().map(Statement::Select)
         } else if self.take(&[CREATE]) {
             self.create()
@@ -179,7 +190,7 @@ impl StatementParser<'_> {
             self.query_or_table().map(Statement::Subscribe)
         } else if self.take(&[EXPLAIN]) {
             let analyze = self.take_word("analyze") || self.take_word("analyse");
-            if is_word(Some(&self.0.peek_token()), "explain") {
+            if is_word(Some(&self.parser.peek_token()), "explain") {
                 return Err(self.unsupported("EXPLAIN EXPLAIN"));
             }
             self.take(&[PLAN, FOR]);
@@ -224,20 +235,20 @@ impl StatementParser<'_> {
 
     fn transaction(&mut self) -> Option<Result<Statement>> {
         const MODES: &str = "work transaction isolation level read committed uncommitted only write not deferrable";
-        let mut statement = match self.0.parse_one_of_keywords(&[BEGIN, START, COMMIT, END, ROLLBACK, ABORT])? {
+        let mut statement = match self.parser.parse_one_of_keywords(&[BEGIN, START, COMMIT, END, ROLLBACK, ABORT])? {
             BEGIN | START => Statement::Begin { read_only: false },
             COMMIT | END => Statement::Commit,
             _ => Statement::Rollback,
         };
         loop {
-            if self.0.peek_keyword(SERIALIZABLE) || self.0.peek_keyword(REPEATABLE) {
+            if self.parser.peek_keyword(SERIALIZABLE) || self.parser.peek_keyword(REPEATABLE) {
                 return Some(Err(self.unsupported("this isolation level").hint("transactions are READ COMMITTED")));
             }
             if let Statement::Begin { read_only } = &mut statement {
-                *read_only |= self.0.peek_keyword(ONLY);
+                *read_only |= self.parser.peek_keyword(ONLY);
             }
-            if !(MODES.split(' ').any(|word| self.take_word(word)) || self.0.consume_token(&Token::Comma)) {
-                return Some(if self.0.peek_keyword(TO) {
+            if !(MODES.split(' ').any(|word| self.take_word(word)) || self.parser.consume_token(&Token::Comma)) {
+                return Some(if self.parser.peek_keyword(TO) {
                     Err(self.unsupported("a savepoint"))
                 } else {
                     Ok(statement)
@@ -246,30 +257,31 @@ impl StatementParser<'_> {
         }
     }
 
-    /// `name = value`, where either may be in quotes and the name may have dots and dashes.
+    /// Parses `name = value`. Either may be in quotes, and the name may have dots and dashes.
     fn option(&mut self) -> Result<(String, String)> {
         let mut name = self.value()?;
-        while let joint @ (Token::Period | Token::Minus) = self.0.peek_token().token {
-            self.0.next_token();
+        while let joint @ (Token::Period | Token::Minus) = self.parser.peek_token().token {
+            self.parser.next_token();
             name = format!("{name}{joint}{}", self.value()?);
         }
-        if !self.0.consume_token(&Token::Eq)
+        if !self.parser.consume_token(&Token::Eq)
             && !self.take(&[TO])
-            && matches!(self.0.peek_token().token, Token::Comma | Token::RParen)
+            && matches!(self.parser.peek_token().token, Token::Comma | Token::RParen)
         {
             return Ok((name, "true".into()));
         }
         Ok((name, self.value()?))
     }
 
+    /// Parses a word, a number or a string, and returns its text.
     fn value(&mut self) -> Result<String> {
-        let sign = if self.0.consume_token(&Token::Minus) { "-" } else { "" };
-        let value = match self.0.peek_token().token {
+        let sign = if self.parser.consume_token(&Token::Minus) { "-" } else { "" };
+        let value = match self.parser.peek_token().token {
             Token::SingleQuotedString(text) | Token::UnicodeStringLiteral(text) | Token::Number(text, _) => text,
             Token::Word(word) => word.value,
             _ => return Err(self.expected("a name or a value")),
         };
-        self.0.next_token();
+        self.parser.next_token();
         Ok(format!("{sign}{value}"))
     }
 }

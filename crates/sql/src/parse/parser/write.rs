@@ -1,4 +1,4 @@
-//! `INSERT`, `UPDATE`, `DELETE` and `COPY`.
+//! Parses `INSERT`, `UPDATE`, `DELETE` and `COPY`.
 
 use sqlparser::ast::{self, Ident};
 use sqlparser::keywords::Keyword::*;
@@ -8,23 +8,23 @@ use tailrace_common::Result;
 use super::StatementParser;
 use crate::parse::tokens::is_word;
 use crate::statement::{Insert, Query, Statement, Upsert};
-use crate::syntax::{MADE_UP, all_of};
+use crate::syntax::{INTERNAL_PREFIX, select_all_from};
 
 /// A column and its new value.
 type Assignment = (String, ast::Expr);
 
 impl StatementParser<'_> {
     pub(super) fn copy(&mut self) -> Result<Statement> {
-        let start = self.0.index();
-        let is_table = matches!(self.0.peek_token().token, Token::Word(_)) && !self.starts_query(0);
+        let start = self.parser.index();
+        let is_table = matches!(self.parser.peek_token().token, Token::Word(_)) && !self.starts_query(0);
         if is_table
             && let (table, columns) = (self.table_name()?, self.list(Self::name)?)
             && self.take(&[FROM])
         {
             return Ok(Statement::CopyFrom { table, columns, options: self.file()? });
         }
-        while self.0.index() > start {
-            self.0.prev_token();
+        while self.parser.index() > start {
+            self.parser.prev_token();
         }
         let mut query = self.query_or_table()?;
         let columns = if is_table { self.list(|this| this.parse(|parser| parser.parse_identifier()))? } else { vec![] };
@@ -36,9 +36,9 @@ impl StatementParser<'_> {
         Ok(Statement::CopyTo(query, self.file()?))
     }
 
-    /// A path, and options.
+    /// Parses the path and the options of a `COPY`. The path becomes the first option.
     fn file(&mut self) -> Result<Vec<(String, String)>> {
-        if !matches!(self.0.peek_token().token, Token::SingleQuotedString(_)) {
+        if !matches!(self.parser.peek_token().token, Token::SingleQuotedString(_)) {
             return Err(self.expected("a path in single quotes"));
         }
         let path = ("path".into(), self.value()?);
@@ -50,7 +50,8 @@ impl StatementParser<'_> {
         self.expect(INTO)?;
         let table = self.table_name()?;
         let columns = if self.starts_query(1) { vec![] } else { self.list(Self::name)? };
-        let (query, mut on_conflict) = (self.query()?, None);
+        let query = self.query()?;
+        let mut on_conflict = None;
         if self.take(&[ON, CONFLICT]) {
             let key = self.list(Self::name)?;
             self.expect(DO)?;
@@ -83,7 +84,7 @@ impl StatementParser<'_> {
         if let ast::SetExpr::Select(select) = &mut *query.body.body {
             let item = |(at, expr)| ast::SelectItem::ExprWithAlias {
                 expr,
-                alias: Ident::with_quote('"', format!("{MADE_UP}value {at}")),
+                alias: Ident::with_quote('"', format!("{INTERNAL_PREFIX}value {at}")),
             };
             select.projection.extend(values.into_iter().enumerate().map(item));
             select.selection = condition;
@@ -100,12 +101,13 @@ impl StatementParser<'_> {
         Ok(Statement::Delete { table, query })
     }
 
-    /// A table, perhaps with an alias, and a query for all of it.
+    /// Parses the table of an `UPDATE` or a `DELETE`, with any alias. Also returns a query for all its rows.
     fn target(&mut self) -> Result<(String, Query)> {
-        let (span, table) = (self.0.peek_token().span, self.table_name()?);
-        let mut body = all_of(vec![Ident::with_quote_and_span('"', span, table.clone())]);
-        let is_next = |word: &&str| is_word(Some(&self.0.peek_token()), word);
-        let has_alias = matches!(self.0.peek_token().token, Token::Word(_))
+        let span = self.parser.peek_token().span;
+        let table = self.table_name()?;
+        let mut body = select_all_from(vec![Ident::with_quote_and_span('"', span, table.clone())]);
+        let is_next = |word: &&str| is_word(Some(&self.parser.peek_token()), word);
+        let has_alias = matches!(self.parser.peek_token().token, Token::Word(_))
             && !["set", "where", "using", "returning"].iter().any(is_next);
         if let (ast::SetExpr::Select(select), true) = (&mut *body.body, has_alias)
             && let ast::TableFactor::Table { alias, .. } = &mut select.from[0].relation
@@ -117,11 +119,11 @@ impl StatementParser<'_> {
         Ok((table, Query { body, emits_on_update: false }))
     }
 
-    /// `SET`, and `WHERE`.
+    /// Parses `SET` with its assignments, and the `WHERE` after them.
     fn assignments(&mut self) -> Result<(Vec<Assignment>, Option<ast::Expr>)> {
         self.expect(SET)?;
         let mut values = vec![];
-        while values.is_empty() || self.0.consume_token(&Token::Comma) {
+        while values.is_empty() || self.parser.consume_token(&Token::Comma) {
             let name = self.name()?;
             self.parse(|parser| parser.expect_token(&Token::Eq))?;
             values.push((name, self.expr()?));
@@ -133,10 +135,11 @@ impl StatementParser<'_> {
         self.take(&[WHERE]).then(|| self.expr()).transpose()
     }
 
+    /// Refuses the clauses that PostgreSQL allows at the end of a write, and we do not.
     fn refuse_more(&self) -> Result<()> {
-        if self.0.peek_keyword(FROM) || self.0.peek_keyword(USING) {
+        if self.parser.peek_keyword(FROM) || self.parser.peek_keyword(USING) {
             return Err(self.unsupported("a second table in UPDATE or DELETE").hint("name it in a subquery"));
         }
-        if self.0.peek_keyword(RETURNING) { Err(self.unsupported("RETURNING")) } else { Ok(()) }
+        if self.parser.peek_keyword(RETURNING) { Err(self.unsupported("RETURNING")) } else { Ok(()) }
     }
 }

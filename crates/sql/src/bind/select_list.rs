@@ -1,14 +1,18 @@
-//! The results of a `SELECT`: their names, and what a `*` stands for.
+//! Binds the names in a select list, and expands each `*`.
 
 use sqlparser::ast::{self, Ident, SelectItem, WildcardAdditionalOptions};
 use tailrace_common::{Error, Result};
 
-use super::scope::Reach;
-use super::select::{Item, Source};
-use super::{Entry, Scope, refuse};
+use super::scope::Visibility;
+use super::select::{OutputSource, SelectListItem};
+use super::{Scope, ScopeColumn, refuse};
 
-/// The results, with each `*` written out.
-pub(super) fn items<'a>(projection: &'a [SelectItem], scope: &Scope, has_from: bool) -> Result<Vec<Item<'a>>> {
+/// Returns the items of a select list, with each `*` expanded.
+pub(super) fn items<'a>(
+    projection: &'a [SelectItem],
+    scope: &Scope,
+    has_from: bool,
+) -> Result<Vec<SelectListItem<'a>>> {
     let mut items = vec![];
     for item in projection {
         match item {
@@ -30,18 +34,23 @@ pub(super) fn items<'a>(projection: &'a [SelectItem], scope: &Scope, has_from: b
     Ok(items)
 }
 
-fn aliased<'a>(expr: &'a ast::Expr, alias: &Ident) -> Item<'a> {
-    Item { entry: Entry::new(None, &alias.value, 0), has_alias: true, source: Source::Written(expr) }
+fn aliased<'a>(expr: &'a ast::Expr, alias: &Ident) -> SelectListItem<'a> {
+    SelectListItem {
+        entry: ScopeColumn::new(None, &alias.value, 0),
+        has_alias: true,
+        source: OutputSource::Written(expr),
+    }
 }
 
-/// A column keeps the name that it was declared with, a field has its own, and any other result is named by its text.
-fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope) -> Item<'a> {
+/// Makes the item for an expression with no alias. A column keeps its declared name, a field its own name, and any
+/// other expression is named by its text.
+fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope) -> SelectListItem<'a> {
     fn implicit_name(expr: &ast::Expr) -> Option<String> {
         match expr {
             ast::Expr::Identifier(name) => Some(name.value.to_lowercase()),
             ast::Expr::CompoundIdentifier(parts) => Some(parts.last()?.value.to_lowercase()),
             ast::Expr::Function(call) => Some(super::call::function_name(&call.name)),
-            ast::Expr::Cast { expr, .. } | ast::Expr::Nested(expr) => implicit_name(expr),
+            ast::Expr::Cast { expr, kind: _, data_type: _, format: _ } | ast::Expr::Nested(expr) => implicit_name(expr),
             _ => None,
         }
     }
@@ -52,37 +61,39 @@ fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope) -> Item<'a> {
     };
     let entry = match parts.last().map(|last| (last, scope.find(parts))) {
         Some((last, Ok(Some((entry, []))))) if entry.name.to_lowercase() == last.value.to_lowercase() => {
-            Entry::new(None, &entry.name, 0)
+            ScopeColumn::new(None, &entry.name, 0)
         }
-        Some((last, _)) => Entry::new(None, &last.value, 0),
-        None => Entry { implicit_name: implicit_name(expr), ..Entry::new(None, &expr.to_string(), 0) },
+        Some((last, _)) => ScopeColumn::new(None, &last.value, 0),
+        None => ScopeColumn { implicit_name: implicit_name(expr), ..ScopeColumn::new(None, &expr.to_string(), 0) },
     };
-    Item { entry, has_alias: false, source: Source::Written(expr) }
+    SelectListItem { entry, has_alias: false, source: OutputSource::Written(expr) }
 }
 
-/// The results that `*` or `table.*` stands for.
+/// Returns the items that `*` or `table.*` stands for.
 pub(super) fn star<'a>(
     scope: &Scope,
     table: Option<&Ident>,
     options: Option<&'a WildcardAdditionalOptions>,
-) -> Result<Vec<Item<'a>>> {
+) -> Result<Vec<SelectListItem<'a>>> {
     let mut entries = match table {
-        None => Vec::from_iter(scope.entries.iter().filter(|entry| matches!(entry.reach, Reach::Any | Reach::Star))),
+        None => Vec::from_iter(
+            scope.entries.iter().filter(|entry| matches!(entry.visibility, Visibility::Any | Visibility::Star)),
+        ),
         Some(written) => {
             let mut entries = scope.columns_of(written)?;
-            entries.retain(|entry| entry.reach != Reach::RowMarker && entry.rank.is_some());
+            entries.retain(|entry| entry.visibility != Visibility::RowMarker && entry.rank.is_some());
             entries.sort_by_key(|entry| entry.rank);
             entries
         }
     };
-    let item = |entry: &Entry| Item {
-        entry: Entry {
+    let item = |entry: &ScopeColumn| SelectListItem {
+        entry: ScopeColumn {
             table: None,
-            reach: if entry.reach == Reach::Star { Reach::Star } else { Reach::Any },
+            visibility: if entry.visibility == Visibility::Star { Visibility::Star } else { Visibility::Any },
             ..entry.clone()
         },
         has_alias: false,
-        source: Source::Column(entry.id),
+        source: OutputSource::Column(entry.id),
     };
     let Some(WildcardAdditionalOptions {
         wildcard_token: _,
@@ -100,7 +111,7 @@ pub(super) fn star<'a>(
     let table = table.map(|table| table.value.to_lowercase());
     let find = |parts: &[Ident]| {
         let found = match parts {
-            [name] if table.is_some() => scope.own(table.as_deref(), name)?,
+            [name] if table.is_some() => scope.local(table.as_deref(), name)?,
             _ => scope.find(parts)?.map(|(entry, _)| entry),
         };
         found.map(|entry| entry.id).ok_or_else(|| scope.undefined(parts, &[]))
@@ -126,7 +137,7 @@ pub(super) fn star<'a>(
     };
     for replacement in opt_replace.iter().flat_map(|ast::ReplaceSelectItem { items }| items) {
         let ast::ReplaceSelectElement { expr, column_name, as_keyword: _ } = &**replacement;
-        items[index(column_name)?].source = Source::Written(expr);
+        items[index(column_name)?].source = OutputSource::Written(expr);
     }
     let renamed = match opt_rename {
         None => &[][..],
@@ -135,7 +146,7 @@ pub(super) fn star<'a>(
     };
     for ast::IdentWithAlias { ident, alias } in renamed {
         let item = &mut items[index(ident)?];
-        (item.entry, item.has_alias) = (Entry::new(None, &alias.value, 0), true);
+        (item.entry, item.has_alias) = (ScopeColumn::new(None, &alias.value, 0), true);
     }
     Ok(items)
 }
