@@ -106,7 +106,7 @@ def test_a_file_that_was_cut_short(tailrace, save, tmp_path, kept):
         ("day = DATE '2026-01-04'", 1),
         ("ts < TIMESTAMP '2026-01-01 00:03:20'", 2),
         ("x > 5000", 10),
-        ("n = 5 OR n = 995", 10),
+        ("n = 5 OR n = 995", 2),
     ],
 )
 def test_row_groups_are_skipped_by_their_statistics(tailrace, tmp_path, condition, groups):

@@ -15,11 +15,13 @@ use tailrace_common::text::Spelling;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::ScalarValue;
 use tailrace_expr::functions::cast;
-use tailrace_plan::source::{Bookmark, ColumnSearch, Next, Partition, PartitionKind, Sampled, ScanRequest, Source};
+use tailrace_plan::source::{
+    Bookmark, ColumnSearch, ColumnStatistics, Next, Partition, PartitionKind, Sampled, ScanRequest, Source, Statistics,
+};
 
 use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing, find_name, same_name};
 use crate::formats::infer::{Evidence, Hints};
-use crate::formats::survey::Survey;
+use crate::formats::survey::{Survey, spread_over};
 use crate::formats::{FileFormat, columnar, text};
 use crate::io::follow::{self, Scope, Tracker};
 use crate::io::listing::{self, File, Listed, Listing};
@@ -49,6 +51,7 @@ struct Surveyed {
     folders: Fields,
     /// What [`Source::with_all_columns`] has found in these files.
     completed: OnceLock<Option<Readable>>,
+    statistics: OnceLock<Option<Arc<Statistics>>>,
 }
 
 const OPTIONS: &[&str] = &[
@@ -227,7 +230,16 @@ impl Files {
                 self.is_sampled(),
             )?,
         };
-        Ok(surveyed.insert(Arc::new(Surveyed { files, is_text, survey, folders, completed: OnceLock::new() })).clone())
+        Ok(surveyed
+            .insert(Arc::new(Surveyed {
+                files,
+                is_text,
+                survey,
+                folders,
+                completed: OnceLock::new(),
+                statistics: OnceLock::new(),
+            }))
+            .clone())
     }
 
     fn folder_fields(&self, files: &[File]) -> Result<Fields> {
@@ -327,12 +339,35 @@ impl Files {
         still.partitions(&*still.survey()?, request, &rotated)
     }
 
+    /// Extrapolates from a few of the files, by their share of all the bytes.
+    fn estimate(&self, surveyed: &Surveyed) -> Option<Statistics> {
+        const SAMPLE_FILES: usize = 8;
+        let Surveyed { files, survey, .. } = surveyed;
+        let sample = spread_over(files.len(), SAMPLE_FILES).map(|index| &files[index]);
+        let (sizes, parts): (Vec<u64>, Vec<_>) =
+            sample.filter_map(|file| Some((file.size_bytes, survey.statistics(file)?))).unzip();
+        if parts.is_empty() && !files.is_empty() {
+            return None;
+        }
+        let sampled_rows: f64 = parts.iter().map(|part| part.rows as f64).sum();
+        let bytes: u64 = files.iter().map(|file| file.size_bytes).sum();
+        let rows = (sampled_rows * (bytes as f64 / sizes.iter().sum::<u64>().max(1) as f64)) as u64;
+        let in_files = Statistics::combine(&parts, rows, survey.fields().len()).columns;
+        let column = |field: &Arc<Field>| match survey.fields().find(field.name()) {
+            Some((position, _)) => in_files[position].clone(),
+            None => ColumnStatistics::default(),
+        };
+        let is_exact = parts.len() == files.len() && parts.iter().all(|part| part.is_exact);
+        Some(Statistics { rows, is_exact, columns: self.fields.iter().map(column).collect() })
+    }
+
     fn partitions(&self, surveyed: &Surveyed, request: &ScanRequest, files: &[File]) -> Result<Partitions> {
         let wanted = request.columns.iter().map(|column| &self.fields[*column]);
         let in_files = |field: &Arc<Field>| surveyed.survey.fields().find(field.name()).map(|(index, _)| index);
-        let partitions = surveyed
-            .survey
-            .open(&ScanRequest { columns: wanted.clone().filter_map(in_files).collect(), ..request.clone() }, files)?;
+        let columns = wanted.clone().filter_map(in_files).collect();
+        let filter = request.filter().project(|column| in_files(&self.fields[column]));
+        let partitions =
+            surveyed.survey.open(&ScanRequest { columns, tests: vec![filter], ..request.clone() }, files)?;
         let from_folders: Vec<_> = wanted.enumerate().filter(|(_, field)| in_files(field).is_none()).collect();
         if from_folders.is_empty() {
             return Ok(partitions);
@@ -407,6 +442,15 @@ impl Source for Files {
     fn size_bytes(&self) -> Option<u64> {
         let listed = (self.interval.is_none() && !self.is_pipe).then(|| self.listing.list(false).ok())??;
         Some(listed.files.iter().map(|file| file.size_bytes).sum())
+    }
+
+    fn statistics(&self) -> Option<Arc<Statistics>> {
+        if self.is_pipe || self.interval.is_some() {
+            return None;
+        }
+        let known = self.surveyed.lock().clone();
+        let surveyed = known.or_else(|| self.survey().ok())?;
+        surveyed.statistics.get_or_init(|| self.estimate(&surveyed).map(Arc::new)).clone()
     }
 
     fn sampled(&self, column: usize) -> Sampled {

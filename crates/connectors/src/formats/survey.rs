@@ -1,27 +1,39 @@
-//! What a format has learnt from a sample of a table's files.
+//! The interface between the `filesystem` connector and the formats of files.
 
 use arrow::datatypes::Fields;
 use tailrace_common::Result;
-use tailrace_plan::source::{ColumnSearch, Partition, Sampled, ScanRequest};
+use tailrace_plan::source::{ColumnSearch, Partition, Sampled, ScanRequest, Statistics};
 
 use crate::io::listing::File;
 
-/// The most files of a table that are sampled.
+/// The most files of a table that its types and spelling are inferred from.
 const SAMPLE_FILES: usize = 20;
 
-/// Files of one format that have been looked into.
+/// What a format has learnt from a sample of a table's files, and the means to read them.
 pub trait Survey: Send + Sync {
-    /// The columns that the files hold.
+    /// Returns the columns that the files hold.
     fn fields(&self) -> &Fields;
-    /// The same with all that any of the files has besides, which a sample may have missed.
-    fn all_fields(&self, files: &[File], census: &ColumnSearch) -> Result<Fields>;
+
+    /// Returns those columns together with any others in `files`, which the sample may have missed.
+    fn all_fields(&self, files: &[File], search: &ColumnSearch) -> Result<Fields>;
+
+    /// Returns what the sample showed of a column.
     fn sampled(&self, column: usize) -> Sampled;
-    /// A partition for each of some files, which may have come since.
+
+    /// Returns estimates for one file, at a cost that does not grow with its size. A file that cannot be read has none.
+    fn statistics(&self, file: &File) -> Option<Statistics>;
+
+    /// Returns a partition for each of `files`, which may have appeared since the sample was taken.
     fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>>;
 }
 
-/// Some files from across a table, the first and the last among them.
+/// Returns the files that a table is sampled from.
 pub fn spread(files: &[File]) -> impl Iterator<Item = &File> {
-    let count = files.len().min(SAMPLE_FILES);
-    (0..count).map(move |index| &files[index * (files.len() - 1) / (count - 1).max(1)])
+    spread_over(files.len(), SAMPLE_FILES).map(|index| &files[index])
+}
+
+/// Returns up to `most` positions at even distances in `0..length`, including the first and the last.
+pub fn spread_over(length: usize, most: usize) -> impl Iterator<Item = usize> {
+    let count = length.min(most);
+    (0..count).map(move |index| index * (length - 1) / (count - 1).max(1))
 }

@@ -9,6 +9,7 @@ mod explain;
 mod metrics;
 mod operators;
 mod outline;
+mod pushdown;
 mod share;
 mod slots;
 mod stages;
@@ -19,13 +20,13 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Fields};
 use serde::{Deserialize, Serialize};
 use tailrace_expr::aggregate::Accumulator;
-use tailrace_expr::{Expr, Kernel, Kind, SortKey};
+use tailrace_expr::{Expr, Kernel, SortKey};
 
 pub use self::metrics::{Metrics, PlanLine};
 pub use self::outline::{Outline, Outlines};
 use crate::join::Join;
 use crate::over::Over;
-use crate::source::{Column, ColumnPredicate, Table};
+use crate::source::{Column, Table};
 use crate::window::Windows;
 
 /// The number of a column within a job.
@@ -62,30 +63,6 @@ pub struct Input {
     /// What has been read.
     #[serde(skip)]
     pub metrics: Arc<Metrics>,
-}
-
-impl Input {
-    /// What a row must pass to have any effect. With a watermark every row has one: it moves that, or may be late.
-    pub fn tests(&self) -> Vec<ColumnPredicate> {
-        let (Origin::Table(table), None, [pipeline]) = (&self.origin, &self.clock, &self.pipelines[..]) else {
-            return vec![];
-        };
-        let mut works = pipeline.stages.iter().map(|stage| &stage.work);
-        let first = match (
-            works.find(|work| !matches!(work, StageKind::RejectUnwindowed(..) | StageKind::SequenceNumber(..))),
-            &pipeline.target,
-        ) {
-            (Some(StageKind::Loop(first)), _) => first,
-            (None, Target::Panes(grouping)) => &grouping.body,
-            _ => return vec![],
-        };
-        let test = |test: &Expr| {
-            let (Kind::Op(op), [slot, value]) = (&test.kind, &test.args[..]) else { return None };
-            let (column, _) = self.columns.iter().find(|(_, own)| Some(*own) == slot.as_column())?;
-            Some(ColumnPredicate { column: table.fields[*column].name().clone(), op: *op, value: value.clone() })
-        };
-        first.tests.iter().filter_map(test).collect()
-    }
 }
 
 /// Where an input's rows come from.

@@ -9,7 +9,7 @@ use tailrace_common::names::{match_names, names_of};
 use tailrace_common::text::Spelling;
 use tailrace_common::text::time::EpochUnit;
 use tailrace_common::{Error, Result, types};
-use tailrace_plan::source::{BadRow, ColumnPredicate, Decoded, Extent, ScanRequest};
+use tailrace_plan::source::{BadRow, Decoded, Extent, Predicate, ScanRequest};
 
 use super::convert::{Conversion, Misfit, is_time, sql_type};
 use crate::api::find_field;
@@ -35,7 +35,23 @@ pub struct Wanted {
     spellings: Vec<Spelling>,
     hints: Hints,
     tolerance: Tolerance,
+    predicate: Predicate,
     pub request: ScanRequest,
+}
+
+/// A table's columns, and where they are in one file.
+pub struct TableColumns<'a> {
+    pub fields: &'a Fields,
+    /// For each of the table's columns, its position in the file's schema, unless the file lacks it.
+    pub positions: Vec<Option<usize>>,
+    pub hints: &'a Hints,
+}
+
+impl<'a> TableColumns<'a> {
+    pub fn new(fields: &'a Fields, schema: &Schema, hints: &'a Hints) -> TableColumns<'a> {
+        let matches = match_names(&names_of(fields), &names_of(schema.fields()));
+        TableColumns { fields, positions: matches.into_iter().map(|found| found.ok().flatten()).collect(), hints }
+    }
 }
 
 pub fn position(schema: &Schema, field: &Field) -> Option<usize> {
@@ -79,6 +95,7 @@ impl Wanted {
             spellings: request.columns.iter().map(spelling).collect::<Result<_>>()?,
             hints: hints.clone(),
             tolerance: Tolerance::new(hints, &request.notify),
+            predicate: request.filter().predicate(),
             request: request.clone(),
         })
     }
@@ -128,14 +145,14 @@ impl Wanted {
         (has_more_fields || (refuses.columns && all.len() > self.all.len())).then(|| unknown_column(&self.all, &all))
     }
 
-    /// The request's tests on columns that a schema has with the table's own types, each with its position there.
-    pub fn tests(&self, places: &Places) -> Vec<(usize, &DataType, &ColumnPredicate)> {
-        let found = self.request.tests.iter().filter_map(|test| {
-            let at = self.request.columns.iter().position(|column| *self.all[*column].name() == test.column)?;
-            let ((place, stored), ty) = (places.sources[at].as_ref()?, self.all[self.request.columns[at]].data_type());
-            (types::canonical(stored.data_type(), self.hints.zone) == *ty).then_some((places.columns[*place], ty, test))
-        });
-        found.collect()
+    /// Returns the part of the request's filter that statistics can decide, if there is one.
+    pub fn predicate(&self) -> Option<&Predicate> {
+        Some(&self.predicate).filter(|predicate| **predicate != Predicate::ALWAYS)
+    }
+
+    /// Returns where all the table's columns are in a schema.
+    pub fn table_columns(&self, schema: &Schema) -> TableColumns<'_> {
+        TableColumns::new(&self.all, schema, &self.hints)
     }
 
     /// The wanted columns of a batch. Rows with a value that does not convert are bad.

@@ -35,7 +35,7 @@ impl Packed {
         (Packed::Interval, "parquet.interval", 12),
     ];
 
-    fn of(field: &Field) -> Option<Packed> {
+    pub fn of(field: &Field) -> Option<Packed> {
         let name = field.metadata().get(EXTENSION)?;
         let is_it = |(_, known, length): &(_, &str, i32)| {
             known == name && *field.data_type() == DataType::FixedSizeBinary(*length)

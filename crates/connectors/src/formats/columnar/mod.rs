@@ -2,22 +2,22 @@
 
 mod conform;
 mod convert;
-mod footer;
 mod ipc;
 mod leaves;
 mod messages;
 mod parquet;
-mod ranges;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, Field, Fields, Schema};
+use arrow::datatypes::{Field, Fields, Schema};
 use tailrace_common::{Error, Result};
-use tailrace_plan::source::{Bookmark, ColumnPredicate, ColumnSearch, Decoded, Next, Partition, Sampled, ScanRequest};
+use tailrace_plan::source::{
+    Bookmark, ColumnSearch, Decoded, Next, Partition, Predicate, Sampled, ScanRequest, Statistics,
+};
 
-use self::conform::{Places, Wanted, first_number, position, sql_fields};
+use self::conform::{Places, TableColumns, Wanted, first_number, position, sql_fields};
 pub use self::leaves::change_arrow_leaves;
 pub use self::messages::{MAX_MESSAGE_BYTES, Messages, body_bytes, too_large};
 use crate::api::Declaration;
@@ -40,20 +40,24 @@ struct Piece {
 }
 
 /// An open file.
-trait Reader: Send {
+trait FileReader: Send {
     fn schema(&self) -> &Schema;
 
     /// The number of rows, if the file says.
     fn rows(&self) -> Option<u64>;
 
-    /// Says that no row is wanted unless a column, read as a type, passes a test.
-    fn narrow(&mut self, _column: usize, _: &DataType, _: &ColumnPredicate) {}
+    /// Returns estimates for a table's columns in this file. No rows may be asked for afterwards.
+    fn statistics(&mut self, table: &TableColumns) -> Option<Statistics>;
+
+    /// Leaves out the rows that cannot pass a predicate, as far as the file's statistics tell. The predicate is over the
+    /// table's columns, and `columns` are those of the file that will be decoded.
+    fn prune(&mut self, _: &Predicate, _: &TableColumns, _columns: &[usize]) {}
 
     /// The next rows, with the given columns (ascending) of the file.
     fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>>;
 }
 
-fn open(file: &File, is_parquet: bool) -> Result<Box<dyn Reader>> {
+fn open(file: &File, is_parquet: bool) -> Result<Box<dyn FileReader>> {
     if is_parquet { self::parquet::open(file) } else { ipc::open(file) }
 }
 
@@ -124,6 +128,11 @@ impl Survey for Columnar {
         self.hints.unit_of(self.typical(&self.fields[column]))
     }
 
+    fn statistics(&self, file: &File) -> Option<Statistics> {
+        let mut reader = open(file, self.is_parquet).ok()?;
+        reader.statistics(&TableColumns::new(&self.fields, reader.schema(), &self.hints))
+    }
+
     fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
         let inferred_beside = self.is_inferred.then(|| self.folders.clone());
         let wanted =
@@ -147,7 +156,7 @@ impl Survey for Columnar {
 type SharedPiece = Arc<std::sync::LazyLock<Result<RecordBatch>, Box<dyn FnOnce() -> Result<RecordBatch> + Send>>>;
 
 struct Opened {
-    reader: Box<dyn Reader>,
+    reader: Box<dyn FileReader>,
     places: Arc<Places>,
 }
 
@@ -166,8 +175,8 @@ impl FilePartition {
     fn opened(&self) -> Result<Opened> {
         let mut reader = open(&self.file, self.is_parquet)?;
         let places = self.wanted.find(reader.schema(), &self.file.name())?;
-        for (column, ty, test) in self.wanted.tests(&places) {
-            reader.narrow(column, ty, test);
+        if let Some(predicate) = self.wanted.predicate() {
+            reader.prune(predicate, &self.wanted.table_columns(reader.schema()), &places.columns);
         }
         Ok(Opened { reader, places: places.into() })
     }

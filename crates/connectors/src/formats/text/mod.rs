@@ -13,6 +13,7 @@ mod partition;
 mod raw;
 mod rows;
 mod sample;
+mod statistics;
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,7 +25,7 @@ use encoding_rs::Encoding;
 use parking_lot::Mutex;
 use tailrace_common::text::number::Point;
 use tailrace_common::{Error, Result};
-use tailrace_plan::source::{ColumnSearch, Notify, Partition, Sampled, ScanRequest};
+use tailrace_plan::source::{ColumnSearch, Notify, Partition, Sampled, ScanRequest, Statistics};
 
 pub use self::arriving::Arriving;
 pub use self::csv::{CsvOptions, CsvWriter, cells};
@@ -392,6 +393,10 @@ impl Survey for TextSurvey {
             .readings
             .get()
             .map_or_else(|| self.table.settings.hints.unit_of(None), |readings| readings[column].sampled.clone())
+    }
+
+    fn statistics(&self, file: &File) -> Option<Statistics> {
+        statistics::estimate(&self.table, file)
     }
 
     fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {

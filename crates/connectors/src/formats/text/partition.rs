@@ -196,6 +196,15 @@ impl Format {
     }
 }
 
+/// Some decoded morsels of a file.
+pub struct SampledMorsels {
+    pub morsels: Vec<Decoded>,
+    /// True if the morsels come from across the file, and not just from its start.
+    pub is_spread: bool,
+    /// True if they hold all of the file's rows.
+    pub is_whole: bool,
+}
+
 pub struct TextPartition {
     input: Input,
     table: Arc<Table>,
@@ -268,6 +277,22 @@ impl TextPartition {
         self.format.is_some()
             || !self.unread().ends_with(b"\n")
             || memchr::memchr_iter(b'"', self.unread()).count() % 2 == 1
+    }
+
+    /// Decodes up to `count` morsels from across a plain file, or from the start of any other.
+    pub(super) fn sample(mut self, count: u64) -> Result<SampledMorsels> {
+        let mut morsels = vec![];
+        while (morsels.len() as u64) < count {
+            let Next::Morsel(mut morsel) = self.next()? else {
+                return Ok(SampledMorsels { morsels, is_spread: true, is_whole: self.ranged.is_none() });
+            };
+            morsels.push(morsel.decode(None)?);
+            if let Some(file) = &self.ranged {
+                let last_start = file.size_bytes.saturating_sub(self.morsel_bytes as u64);
+                self.position = self.position.max(last_start * morsels.len() as u64 / (count - 1).max(1));
+            }
+        }
+        Ok(SampledMorsels { morsels, is_spread: self.ranged.is_some(), is_whole: false })
     }
 
     /// Settles the layout, if enough has come.

@@ -1,26 +1,28 @@
-//! Parquet: each piece is part of a row group, which a worker reads and decodes by itself.
+//! Reads Parquet files. Each piece is part of a row group, which a worker reads and decodes by itself.
 
-use std::cmp::Ordering::{self, *};
+mod bounds;
+mod footer;
+mod pruning;
+mod ranges;
+mod statistics;
+
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray};
-use arrow::datatypes::{DataType, Field, Int64Type, Schema};
+use arrow::datatypes::{DataType, Field, Schema};
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
-use parquet::file::statistics::Statistics;
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use parquet::schema::types::Type;
 use tailrace_common::{Error, Result, types};
-use tailrace_expr::Op;
-use tailrace_plan::source::ColumnPredicate;
+use tailrace_plan::source::{Predicate, Statistics};
 
+use self::ranges::Ranges;
 use super::convert::{Packed, marked};
 use super::leaves::{change_arrow_leaves, change_parquet_leaves, leaf_like};
-use super::ranges::Ranges;
-use super::{PIECE_BYTES, Piece, Reader, footer};
+use super::{FileReader, PIECE_BYTES, Piece, TableColumns};
 use crate::io::listing::File;
 
 /// The most rows in a piece, so that a huge row group is shared out and never whole in memory.
@@ -28,16 +30,19 @@ const PIECE_ROWS: usize = 1 << 18;
 /// A dictionary page past this size has many values, or overflowed into plain pages.
 const MOST_DICTIONARY_BYTES: i64 = 64 << 10;
 
-struct Parquet {
+struct ParquetReader {
     file: File,
     metadata: ArrowReaderMetadata,
-    /// The schema of its batches, with each [`Packed`] leaf marked.
+    /// The same metadata with the page index, if that has been read.
+    indexed: Option<ArrowReaderMetadata>,
+    /// The schema of the decoded batches, with each [`Packed`] leaf marked.
     schema: Schema,
+    /// The row group in which the next piece starts, and the row within it.
     group: usize,
     row: usize,
-    /// The row groups whose statistics show that no row is wanted.
-    skipped: HashSet<usize>,
-    /// Once it has been asked for rows, the chunks that are wanted of this row group and those after it.
+    /// For each row group, the ranges of its rows that may pass the filter.
+    wanted_rows: Vec<Vec<Range<usize>>>,
+    /// The wanted column chunks of the current row group and of those after it, once rows have been asked for.
     ranges: Option<Ranges>,
 }
 
@@ -45,7 +50,7 @@ fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
     Error::io(format!("read {} as Parquet", file.name()), cause)
 }
 
-pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
+pub(super) fn open(file: &File) -> Result<Box<dyn FileReader>> {
     let metadata = footer::read(&Ranges::of_footer(file));
     let metadata =
         metadata.and_then(|metadata| ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new()));
@@ -58,28 +63,28 @@ pub(super) fn open(file: &File) -> Result<Box<dyn Reader>> {
         });
     }
     let (metadata, packed) = readable(metadata).map_err(|error| failure(file, error))?;
-    let options = ArrowReaderOptions::new().with_schema(Arc::new(with_dictionaries(&metadata)));
-    let metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).unwrap_or(metadata);
+    let metadata = read_as(metadata.metadata().clone(), with_dictionaries(&metadata).into()).unwrap_or(metadata);
     let mut leaves = packed.into_iter().zip(usual_types);
     let mark =
         &mut |leaf: Field| leaves.next().into_iter().fold(leaf, |leaf, (packed, usual)| marked(leaf, packed, &usual));
     let schema =
         Schema::new(Vec::from_iter(metadata.schema().fields().iter().map(|field| change_arrow_leaves(field, mark))));
-    Ok(Box::new(Parquet {
-        file: file.clone(),
-        metadata,
-        schema,
-        group: 0,
-        row: 0,
-        skipped: HashSet::new(),
-        ranges: None,
-    }))
+    let whole = |rows: i64| Vec::from_iter(std::iter::once(0..rows.max(0) as usize));
+    let wanted_rows = metadata.metadata().row_groups().iter().map(|group| whole(group.num_rows())).collect();
+    let file = file.clone();
+    Ok(Box::new(ParquetReader { file, metadata, indexed: None, schema, group: 0, row: 0, wanted_rows, ranges: None }))
 }
 
-/// Has INT96 and INTERVAL read as the bytes that they are stored as, and ENUM as text. Also returns what each
-/// leaf's bytes are.
+/// Returns metadata that decodes a file to the given schema, if the file can be decoded so.
+fn read_as(metadata: Arc<ParquetMetaData>, schema: Arc<Schema>) -> Option<ArrowReaderMetadata> {
+    ArrowReaderMetadata::try_new(metadata, ArrowReaderOptions::new().with_schema(schema)).ok()
+}
+
+/// Changes the schema so that INT96 and INTERVAL are read as the bytes that they are stored as, and ENUM as text. Also
+/// returns what the bytes of each leaf are.
 fn readable(metadata: ArrowReaderMetadata) -> parquet::errors::Result<(ArrowReaderMetadata, Vec<Option<Packed>>)> {
-    let (mut packed, mut is_changed) = (vec![], false);
+    let mut packed = vec![];
+    let mut is_changed = false;
     let schema = change_parquet_leaves(metadata.parquet_schema(), &mut |leaf: &Type| {
         let info = leaf.get_basic_info();
         let kind = match (leaf.get_physical_type(), info.converted_type(), info.logical_type_ref()) {
@@ -105,14 +110,16 @@ fn readable(metadata: ArrowReaderMetadata) -> parquet::errors::Result<(ArrowRead
     Ok((ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new())?, packed))
 }
 
-/// The file's schema, with text that has few values left as codes.
+/// Returns true if a column chunk has a dictionary that is likely to hold all its values, and few of them.
+fn has_small_dictionary(chunk: &ColumnChunkMetaData) -> bool {
+    let dictionary_bytes = chunk.dictionary_page_offset().map(|offset| chunk.data_page_offset().saturating_sub(offset));
+    dictionary_bytes.is_some_and(|bytes| bytes < MOST_DICTIONARY_BYTES)
+}
+
+/// Returns the file's schema, in which text with few distinct values stays dictionary-encoded.
 fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
     let chunks = metadata.metadata().row_groups().first().map(|group| group.columns()).unwrap_or_default();
-    let small = |chunk: &&parquet::file::metadata::ColumnChunkMetaData| {
-        chunk
-            .dictionary_page_offset()
-            .is_some_and(|offset| chunk.data_page_offset().saturating_sub(offset) < MOST_DICTIONARY_BYTES)
-    };
+    let small = |chunk: &&ColumnChunkMetaData| has_small_dictionary(chunk);
     let coded: HashSet<String> = chunks.iter().filter(small).map(|chunk| chunk.column_path().string()).collect();
     let field = |field: &Arc<Field>| match field.data_type() {
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => field
@@ -124,19 +131,8 @@ fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
     Schema::new(metadata.schema().fields().iter().map(field).collect::<Vec<_>>())
 }
 
-/// How each of some values compares with a test's constant. Floats are left out, since statistics leave NaN out.
-fn compare(values: &ArrayRef, ty: &DataType, test: &ColumnPredicate) -> Option<Vec<Option<Ordering>>> {
-    let values = types::recast(values, ty).ok().filter(|_| !ty.is_floating())?;
-    if let Some(texts) = values.as_string_opt::<i32>() {
-        let constant = test.value.as_text()?;
-        return Some(texts.iter().map(|own| Some(own?.cmp(constant))).collect());
-    }
-    let (numbers, constant) = (types::recast(&values, &DataType::Int64).ok()?, test.value.as_integer()?);
-    Some(numbers.as_primitive::<Int64Type>().iter().map(|own| Some(own?.cmp(&constant))).collect())
-}
-
-impl Parquet {
-    /// The most rows of the current row group that one piece of some columns has.
+impl ParquetReader {
+    /// Returns how many rows of the current row group fit in one piece of the given columns.
     fn piece_rows(&self, mask: &ProjectionMask) -> usize {
         let group = self.metadata.metadata().row_group(self.group);
         let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
@@ -146,7 +142,7 @@ impl Parquet {
         ((PIECE_BYTES as f64 * group.num_rows() as f64 / bytes.sum::<f64>().max(1.0)) as usize).clamp(1, PIECE_ROWS)
     }
 
-    /// Where the chunks of some columns of a row group are in the file.
+    /// Returns the byte ranges of a row group's chunks of the given columns.
     fn chunks(&self, group: usize, mask: &ProjectionMask) -> impl Iterator<Item = Range<u64>> {
         let chunks = self.metadata.metadata().row_group(group).columns().iter().enumerate();
         chunks.filter(|(leaf, _)| mask.leaf_included(*leaf)).map(|(_, chunk)| {
@@ -155,42 +151,19 @@ impl Parquet {
         })
     }
 
-    /// What the current row group is read from. What was fetched only for earlier ones is let go.
+    /// Returns the bytes that the current row group is read from, and frees those that only earlier ones needed.
     fn group_ranges(&mut self, mask: &ProjectionMask) -> Ranges {
         let ranges = self.ranges.take().unwrap_or_else(|| {
-            let wanted = (0..self.metadata.metadata().num_row_groups()).filter(|group| !self.skipped.contains(group));
+            let wanted = (0..self.wanted_rows.len()).filter(|group| !self.wanted_rows[*group].is_empty());
             Ranges::new(&self.file, wanted.flat_map(|group| self.chunks(group, mask)))
         });
         let extent =
             self.chunks(self.group, mask).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
         self.ranges.insert(ranges.within(extent.start..u64::MAX)).within(extent)
     }
-
-    /// The row groups in which no row passes a test.
-    fn failing(&self, column: usize, ty: &DataType, test: &ColumnPredicate) -> Option<Vec<usize>> {
-        let (schema, groups) = (self.metadata.schema(), self.metadata.metadata().row_groups());
-        let statistics =
-            StatisticsConverter::try_new(schema.field(column).name(), schema, self.metadata.parquet_schema()).ok()?;
-        let least = compare(&statistics.row_group_mins(groups).ok()?, ty, test)?;
-        let (greatest, leaf) =
-            (compare(&statistics.row_group_maxes(groups).ok()?, ty, test)?, statistics.parquet_column_index()?);
-        // Old writers ordered some types wrongly.
-        let is_sound = |group: &usize| {
-            groups[*group]
-                .column(leaf)
-                .statistics()
-                .is_some_and(|own| !own.is_min_max_deprecated() && !matches!(own, Statistics::Int96(_)))
-        };
-        let fails = |group: &usize| match (test.op, least[*group], greatest[*group]) {
-            (Op::Equal | Op::LessOrEqual, Some(Greater), _) | (Op::Less, Some(Greater | Equal), _) => true,
-            (Op::Equal | Op::GreaterOrEqual, _, Some(Less)) | (Op::Greater, _, Some(Less | Equal)) => true,
-            other => other == (Op::NotEqual, Some(Equal), Some(Equal)),
-        };
-        Some((0..groups.len()).filter(is_sound).filter(fails).collect())
-    }
 }
 
-impl Reader for Parquet {
+impl FileReader for ParquetReader {
     fn schema(&self) -> &Schema {
         &self.schema
     }
@@ -199,8 +172,16 @@ impl Reader for Parquet {
         self.metadata.metadata().file_metadata().num_rows().try_into().ok()
     }
 
-    fn narrow(&mut self, column: usize, ty: &DataType, test: &ColumnPredicate) {
-        self.skipped.extend(self.failing(column, ty, test).unwrap_or_default());
+    fn statistics(&mut self, table: &TableColumns) -> Option<Statistics> {
+        Some(statistics::estimate(&self.file, self.metadata.metadata(), &self.schema, table))
+    }
+
+    fn prune(&mut self, predicate: &Predicate, table: &TableColumns, columns: &[usize]) {
+        let mask = ProjectionMask::roots(self.metadata.parquet_schema(), columns.iter().copied());
+        let file = Ranges::new(&self.file, std::iter::empty());
+        let pruned = pruning::prune(&file, self.metadata.metadata(), &self.schema, &mask, predicate, table);
+        self.wanted_rows = pruned.ranges;
+        self.indexed = pruned.indexed.and_then(|indexed| read_as(indexed, self.metadata.schema().clone()));
     }
 
     fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>> {
@@ -211,9 +192,17 @@ impl Reader for Parquet {
                 Some(_) => (self.group, self.row) = (self.group + 1, 0),
             }
         };
-        let (file, metadata) = (self.file.clone(), self.metadata.clone());
+        let (group, offset) = (self.group, self.row);
+        let wanted = self.wanted_rows[group].iter().find(|wanted| wanted.end > offset);
+        let wanted = wanted.cloned().unwrap_or(group_rows..group_rows);
+        if wanted.start > offset {
+            self.row = wanted.start;
+            return Ok(Some(Piece { rows: wanted.start - offset, decode: None }));
+        }
+        let file = self.file.clone();
+        let metadata = self.indexed.as_ref().filter(|_| wanted.len() < group_rows).unwrap_or(&self.metadata).clone();
         let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
-        let (group, offset, rows) = (self.group, self.row, self.piece_rows(&mask).min(group_rows - self.row));
+        let rows = self.piece_rows(&mask).min(wanted.end - offset);
         let ranges = self.group_ranges(&mask);
         self.row += rows;
         let decode = move || {
@@ -229,6 +218,6 @@ impl Reader for Parquet {
                 .map_err(|error| failure(&file, error))?;
             batch.filter(|batch| batch.num_rows() == rows).ok_or_else(|| failure(&file, "a row group lacks rows"))
         };
-        Ok(Some(Piece { rows, decode: (!self.skipped.contains(&group)).then(|| Box::new(decode) as _) }))
+        Ok(Some(Piece { rows, decode: Some(Box::new(decode)) }))
     }
 }
