@@ -1,4 +1,4 @@
-//! How two processes prove the secret to each other, and find that they belong together.
+//! The handshake, in which two processes prove the secret to each other and check that their settings agree.
 
 use std::io::{self, Write};
 use std::net::TcpStream;
@@ -6,26 +6,26 @@ use std::net::TcpStream;
 use serde::{Deserialize, Serialize};
 use tailrace_common::{Error, Result};
 
-use crate::link::{SILENCE, Sealed, read_frame};
-use crate::watch::Watch;
+use crate::link::{EncryptedStream, read_frame};
+use crate::watch::{SILENCE, Watch};
 
 const PROTOCOL: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const PROLOGUE: &[u8] = b"tailrace cluster";
-/// A key and a tag.
+/// The length of a handshake message: a public key and an authentication tag.
 const MESSAGE_BYTES: usize = 48;
 
-/// What a process comes to a cluster with.
+/// The settings with which a process joins a cluster.
 #[derive(Clone)]
 pub struct Terms {
-    /// What every process must know.
+    /// The cluster's shared secret.
     pub secret: Vec<u8>,
-    /// What must be the same in all: the build, the statements, and whether state is kept.
+    /// The version of Tailrace, which must be the same on every node.
     pub version: String,
-    #[allow(missing_docs)]
+    /// The statements to run, which must be the same on every node.
     pub script: String,
-    #[allow(missing_docs)]
+    /// True if state is kept, which must be the same on every node.
     pub has_state: bool,
-    /// The most workers that it runs.
+    /// The most worker threads that this process can run.
     pub threads: usize,
 }
 
@@ -33,11 +33,12 @@ pub struct Terms {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Purpose {
     Exchange,
-    Orders,
-    Talk,
+    Commands,
+    Control,
 }
 
-/// The first thing that each says once the secret is proved. It is JSON, so that every version can read its `version`.
+/// The first message that each side sends once the secret is proved. It is JSON, so that every version can read its
+/// `version`.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     version: String,
@@ -46,33 +47,33 @@ pub struct Hello {
     has_state: bool,
     pub threads: usize,
     pub node: usize,
-    /// From the one that has called.
+    /// What the connection is for. Only the side that connected sets it.
     pub purpose: Option<Purpose>,
 }
 
-/// Why there is no link.
-pub enum Refusal {
+/// Why a handshake failed.
+pub enum HandshakeError {
     /// The secrets differ.
     Secret,
     /// The peer knows the secret, but cannot be in this cluster.
     Terms(Error),
-    /// It is no Tailrace, or it has gone.
+    /// The peer is not Tailrace, or the connection was lost.
     Broken,
 }
 
-impl From<io::Error> for Refusal {
-    fn from(_: io::Error) -> Refusal {
-        Refusal::Broken
+impl From<io::Error> for HandshakeError {
+    fn from(_: io::Error) -> HandshakeError {
+        HandshakeError::Broken
     }
 }
 
-impl From<snow::Error> for Refusal {
-    fn from(_: snow::Error) -> Refusal {
-        Refusal::Broken
+impl From<snow::Error> for HandshakeError {
+    fn from(_: snow::Error) -> HandshakeError {
+        HandshakeError::Broken
     }
 }
 
-/// SHA-256.
+/// Returns the SHA-256 digest of `bytes`.
 fn digest(bytes: &[u8]) -> [u8; 32] {
     std::array::from_fn({
         let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
@@ -80,13 +81,13 @@ fn digest(bytes: &[u8]) -> [u8; 32] {
     })
 }
 
-/// Shakes hands, as the one that has called if it has a `purpose`.
-pub fn shake(
+/// Runs the handshake, as the initiator if there is a `purpose` and as the responder if not.
+pub fn handshake(
     mut socket: TcpStream,
     purpose: Option<Purpose>,
     terms: &Terms,
     watch: &Watch,
-) -> Result<(Sealed, Hello), Refusal> {
+) -> Result<(EncryptedStream, Hello), HandshakeError> {
     socket.set_nodelay(true).and(socket.set_read_timeout(Some(SILENCE)))?;
     let key = digest(&terms.secret);
     let builder = snow::Builder::new(PROTOCOL.parse()?).prologue(PROLOGUE)?.psk(0, &key)?;
@@ -100,17 +101,18 @@ pub fn shake(
             continue;
         }
         match read_frame(&mut socket, &mut room[..MESSAGE_BYTES])? {
-            [] if purpose.is_some() => return Err(Refusal::Secret),
-            message if message.len() != MESSAGE_BYTES => return Err(Refusal::Broken),
+            [] if purpose.is_some() => return Err(HandshakeError::Secret),
+            message if message.len() != MESSAGE_BYTES => return Err(HandshakeError::Broken),
             message if state.read_message(message, &mut [0; MESSAGE_BYTES]).is_ok() => {}
-            // An empty frame says so.
-            _ => return Err(socket.write_all(&[0, 0]).map_or(Refusal::Broken, |()| Refusal::Secret)),
+            // An empty frame tells the initiator that the secrets differ.
+            _ => return Err(socket.write_all(&[0, 0]).map_or(HandshakeError::Broken, |()| HandshakeError::Secret)),
         }
     }
-    // The first message may be a copy of an old one. Only the greeting proves that the caller has the keys.
-    let (sealed, own) = (Sealed::new(socket, state.into_stateless_transport_mode()?)?, hello(terms, watch, purpose));
-    let theirs = sealed.swap(&serde_json::to_vec(&own).map_err(io::Error::other)?)?;
-    agree(&own, &theirs, watch).map(|theirs| (sealed, theirs)).map_err(Refusal::Terms)
+    // The first message may be a replay of an old one. Only the `Hello` proves that the initiator has the keys.
+    let sealed = EncryptedStream::new(socket, state.into_stateless_transport_mode()?)?;
+    let ours = hello(terms, watch, purpose);
+    let theirs = sealed.exchange(&serde_json::to_vec(&ours).map_err(io::Error::other)?)?;
+    agree(&ours, &theirs, watch).map(|theirs| (sealed, theirs)).map_err(HandshakeError::Terms)
 }
 
 fn hello(terms: &Terms, watch: &Watch, purpose: Option<Purpose>) -> Hello {
@@ -125,22 +127,24 @@ fn hello(terms: &Terms, watch: &Watch, purpose: Option<Purpose>) -> Hello {
     }
 }
 
-fn agree(own: &Hello, theirs: &[u8], watch: &Watch) -> Result<Hello> {
+fn agree(ours: &Hello, theirs: &[u8], watch: &Watch) -> Result<Hello> {
     let said: serde_json::Value = serde_json::from_slice(theirs).unwrap_or_default();
     let refuse = |what: String, cure: &str| Error::query(format!("node {} {what}", said["node"])).hint(cure);
-    let Some(theirs) = Hello::deserialize(&said).ok().filter(|theirs| theirs.version == own.version) else {
-        let what = format!("runs version {} of Tailrace, and this node \"{}\"", said["version"], own.version);
+    let Some(theirs) = Hello::deserialize(&said).ok().filter(|theirs| theirs.version == ours.version) else {
+        let what = format!("runs version {} of Tailrace, and this node \"{}\"", said["version"], ours.version);
         return Err(refuse(what, "install the same version on every node"));
     };
     let (what, cure) = match () {
-        _ if theirs.cluster != own.cluster || theirs.node >= watch.addresses.len() => {
+        _ if theirs.cluster != ours.cluster || theirs.node >= watch.addresses.len() => {
             ("has a different cluster list", "give every process the same --cluster")
         }
-        _ if theirs.script != own.script => {
+        _ if theirs.script != ours.script => {
             ("has a different command or script", "give every process the same command, but for --node")
         }
-        _ if theirs.has_state != own.has_state => ("differs in having --state", "give it to every process, or to none"),
-        _ if theirs.node == own.node => ("is there twice", "give each process a --node of its own"),
+        _ if theirs.has_state != ours.has_state => {
+            ("differs in having --state", "give it to every process, or to none")
+        }
+        _ if theirs.node == ours.node => ("is there twice", "give each process a --node of its own"),
         _ => return Ok(theirs),
     };
     Err(refuse(what.into(), cure))
@@ -152,27 +156,27 @@ mod tests {
 
     use super::*;
 
-    /// What the caller and the called each make of the other.
+    /// Returns the outcome of a handshake for the initiator, whose settings `change` alters, and for the responder.
     fn meet(change: fn(&mut Terms)) -> [String; 2] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, script) = (listener.local_addr().unwrap(), "SELECT 1".into());
         let terms = Terms { secret: b"sesame".into(), version: "1".into(), script, has_state: false, threads: 1 };
-        let outcome = |socket, purpose, terms: &Terms, node| match shake(
+        let outcome = |socket, purpose, terms: &Terms, node| match handshake(
             socket,
             purpose,
             terms,
             &Watch::new(vec!["a".into(), "b".into()], node, drop),
         ) {
             Ok((_, hello)) => format!("node {}", hello.node),
-            Err(Refusal::Terms(error)) => error.message().into(),
-            Err(Refusal::Secret) => "secret".into(),
-            Err(Refusal::Broken) => "broken".into(),
+            Err(HandshakeError::Terms(error)) => error.message().into(),
+            Err(HandshakeError::Secret) => "secret".into(),
+            Err(HandshakeError::Broken) => "broken".into(),
         };
         let mut changed = terms.clone();
         change(&mut changed);
         std::thread::scope(|scope| {
             let called = scope.spawn(|| outcome(listener.accept().unwrap().0, None, &terms, 0));
-            [outcome(TcpStream::connect(address).unwrap(), Some(Purpose::Talk), &changed, 1), called.join().unwrap()]
+            [outcome(TcpStream::connect(address).unwrap(), Some(Purpose::Control), &changed, 1), called.join().unwrap()]
         })
     }
 

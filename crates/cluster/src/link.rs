@@ -1,4 +1,4 @@
-//! One connection: frames of a length and Noise's ciphertext. An empty frame is a heartbeat.
+//! One encrypted connection. A frame is a length and Noise's ciphertext, and a frame with no plaintext is a heartbeat.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -13,13 +13,12 @@ use timely::communication::allocator::zero_copy::stream::Stream;
 use crate::watch::Watch;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
-/// A peer that says nothing for so long is lost.
-pub const SILENCE: Duration = Duration::from_secs(5);
+
 const TAG_BYTES: usize = 16;
 const FRAME_BYTES: usize = u16::MAX as usize;
 
 /// A connection whose handshake is done. One thread may read while others write.
-pub struct Sealed {
+pub struct EncryptedStream {
     keys: StatelessTransportState,
     reading: Mutex<Reading>,
     writing: Mutex<Writing>,
@@ -30,7 +29,7 @@ struct Reading {
     nonce: u64,
     cipher: Vec<u8>,
     plain: Vec<u8>,
-    /// What has not been taken of that.
+    /// The part of `plain` that has not been read yet.
     left: std::ops::Range<usize>,
 }
 
@@ -40,7 +39,7 @@ struct Writing {
     frame: Vec<u8>,
 }
 
-/// Reads a frame as it is.
+/// Reads one frame into `room`, without decrypting it.
 pub fn read_frame<'a>(socket: &mut impl Read, room: &'a mut [u8]) -> io::Result<&'a [u8]> {
     let mut length = [0; 2];
     socket.read_exact(&mut length)?;
@@ -48,17 +47,18 @@ pub fn read_frame<'a>(socket: &mut impl Read, room: &'a mut [u8]) -> io::Result<
     socket.read_exact(frame).map(|()| &*frame)
 }
 
-impl Sealed {
-    pub fn new(socket: TcpStream, keys: StatelessTransportState) -> io::Result<Sealed> {
-        let (cipher, plain, reader) = (vec![0; FRAME_BYTES], vec![0; FRAME_BYTES], BufReader::new(socket.try_clone()?));
-        Ok(Sealed {
+impl EncryptedStream {
+    pub fn new(socket: TcpStream, keys: StatelessTransportState) -> io::Result<EncryptedStream> {
+        let [cipher, plain] = [(); 2].map(|()| vec![0; FRAME_BYTES]);
+        let reader = BufReader::new(socket.try_clone()?);
+        Ok(EncryptedStream {
             keys,
             reading: Reading { socket: reader, nonce: 0, cipher, plain, left: 0..0 }.into(),
             writing: Writing { socket, nonce: 0, frame: vec![0; 2 + FRAME_BYTES] }.into(),
         })
     }
 
-    /// Sends some bytes, or a heartbeat. Counts what that takes.
+    /// Sends `bytes`, or a heartbeat if there are none. Calls `count` with the size of each frame.
     fn write(&self, bytes: &[u8], count: impl Fn(usize)) -> io::Result<()> {
         let Writing { socket, nonce, frame } = &mut *self.writing.lock();
         for part in bytes.chunks(FRAME_BYTES - TAG_BYTES).chain(bytes.is_empty().then_some(bytes)) {
@@ -71,7 +71,7 @@ impl Sealed {
         Ok(())
     }
 
-    /// Waits for some bytes.
+    /// Blocks until some bytes arrive. Calls `count` with the size of each frame.
     fn read(&self, into: &mut [u8], count: impl Fn(usize)) -> io::Result<usize> {
         let Reading { socket, nonce, cipher, plain, left } = &mut *self.reading.lock();
         while left.start == left.end {
@@ -87,24 +87,24 @@ impl Sealed {
         Ok(length)
     }
 
-    /// Sends a message, and gives the peer's. Each fits a frame.
-    pub fn swap(&self, message: &[u8]) -> io::Result<Vec<u8>> {
+    /// Sends a message, and returns the peer's. Each must fit in one frame.
+    pub fn exchange(&self, message: &[u8]) -> io::Result<Vec<u8>> {
         let mut theirs = vec![0; FRAME_BYTES];
         self.write(message, drop)?;
         self.read(&mut theirs, drop).map(|length| theirs[..length].to_vec())
     }
 }
 
-/// A connection that does not fail: whoever would meet an error has the process end.
+/// A connection whose operations never return an error: any failure ends the process.
 #[derive(Clone)]
 pub struct Link {
-    sealed: Arc<Sealed>,
+    sealed: Arc<EncryptedStream>,
     peer: usize,
     watch: Arc<Watch>,
 }
 
 impl Link {
-    pub(crate) fn new(sealed: Sealed, peer: usize, watch: &Arc<Watch>) -> io::Result<Link> {
+    pub(crate) fn new(sealed: EncryptedStream, peer: usize, watch: &Arc<Watch>) -> io::Result<Link> {
         let link = Link { sealed: sealed.into(), peer, watch: watch.clone() };
         let beating = link.clone();
         let beat = move || {
@@ -126,7 +126,7 @@ impl Link {
         self.sealed.read(into, count).unwrap_or_else(|error| self.watch.lose(self.peer, error))
     }
 
-    /// Sends some messages at once. This waits while the peer does not read.
+    /// Sends several messages in one write. Blocks while the peer does not read.
     pub fn send<M: AsRef<[u8]>>(&self, messages: impl IntoIterator<Item = M>) {
         let mut bytes = vec![];
         for message in messages {
@@ -136,12 +136,12 @@ impl Link {
         self.put(&bytes)
     }
 
-    /// Drops what comes until the peer has gone.
+    /// Discards incoming bytes until the peer closes the connection.
     pub fn wait_for_end(&self) {
         while self.sealed.read(&mut [0; 1024], drop).is_ok() {}
     }
 
-    /// Waits for the next.
+    /// Blocks until the next message arrives, and returns it.
     pub fn receive(&self) -> Vec<u8> {
         let fill = |mut rest: &mut [u8]| {
             while !rest.is_empty() {
@@ -176,7 +176,7 @@ impl Write for Link {
     }
 }
 
-/// It always waits, and lasts as long as the process.
+/// Lets timely use a link. A link always blocks, and lasts as long as the process.
 impl Stream for Link {
     fn try_clone(&self) -> io::Result<Link> {
         Ok(self.clone())

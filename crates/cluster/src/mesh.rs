@@ -1,4 +1,5 @@
-//! Makes all of a process's links. Each calls those before it until they answer, so they may start in any order.
+//! Makes all of a process's links. Each node dials the nodes before it until they answer, so they may start in any
+//! order.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
@@ -10,39 +11,39 @@ use std::time::Duration;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 
-use crate::handshake::{Hello, Purpose, Refusal, Terms, shake};
-use crate::link::{Link, SILENCE, Sealed};
-use crate::watch::Watch;
+use crate::handshake::{HandshakeError, Hello, Purpose, Terms, handshake};
+use crate::link::{EncryptedStream, Link};
+use crate::watch::{SILENCE, Watch};
 
-/// How often a node that does not answer is called.
+/// How often a node that does not answer is dialled again.
 const REDIAL: Duration = Duration::from_millis(50);
 /// How long nodes are missing before the user is told.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// The handshakes that may be under way. One more ends the oldest, so strangers who say nothing keep no node out.
+const NOTICE_DELAY: Duration = Duration::from_secs(5);
+/// The most handshakes under way at once. One more ends the oldest, so silent strangers cannot keep a node out.
 const MOST_CALLERS: usize = 128;
 
 /// A process's links.
 pub struct Mesh {
-    /// For timely, one to each node but itself.
+    /// The link to each other node, for timely's exchange.
     pub exchange: Vec<Option<Link>>,
-    /// On node 0, one for each other node. On those, one.
+    /// The links between leader and followers: on node 0 a pair for each other node, and on those one pair.
     pub lines: Vec<Line>,
-    /// The workers of each node: as many as the least has.
+    /// The number of workers on every node, which is the least that any node offers.
     pub threads: usize,
 }
 
 /// The links between node 0 and another.
 pub struct Line {
-    /// For what all workers must do in the same order. Whoever sends may have to wait.
+    /// Carries what all workers must do in the same order. A sender may block.
     pub orders: Link,
-    /// For all else. It is always read.
+    /// Carries all other messages. It is always being read.
     pub talk: Link,
 }
 
-type Made = Result<(Sealed, Hello, Purpose)>;
+type Connected = Result<(EncryptedStream, Hello, Purpose)>;
 
 fn purposes(a: usize, b: usize) -> &'static [Purpose] {
-    &[Purpose::Exchange, Purpose::Orders, Purpose::Talk][..if a.min(b) == 0 { 3 } else { 1 }]
+    &[Purpose::Exchange, Purpose::Commands, Purpose::Control][..if a.min(b) == 0 { 3 } else { 1 }]
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -51,29 +52,36 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
 }
 
 impl Mesh {
-    /// Waits for every other node, however long.
+    /// Connects to every other node, and waits for them without a time limit.
     pub fn join(terms: &Terms, watch: &Arc<Watch>, notify: &Notify) -> Result<Mesh> {
-        let (own, nodes, (made, arrivals)) = (watch.node, watch.addresses.len(), sync_channel::<Made>(0));
-        let listener = TcpListener::bind(&watch.addresses[own]).map_err(|error| {
-            Error::io(format!("listen on {}", watch.addresses[own]), error)
+        let this_node = watch.node;
+        let nodes = watch.addresses.len();
+        let (made, arrivals) = sync_channel::<Connected>(0);
+        let listener = TcpListener::bind(&watch.addresses[this_node]).map_err(|error| {
+            Error::io(format!("listen on {}", watch.addresses[this_node]), error)
                 .hint("the address in --cluster that --node picks must be one of this machine's, and free")
         })?;
         let shared = || (terms.clone(), watch.clone(), made.clone());
-        let ((own_terms, own_watch, sender), warn) = (shared(), notify.clone());
-        spawn(move || answer(&listener, &own_terms.into(), &own_watch, &sender, &warn))?;
-        for (node, purpose) in (0..own).flat_map(|node| purposes(node, own).iter().map(move |purpose| (node, *purpose)))
+        let (listener_terms, listener_watch, sender) = shared();
+        let warn = notify.clone();
+        spawn(move || accept(&listener, &listener_terms.into(), &listener_watch, &sender, &warn))?;
+        for (node, purpose) in
+            (0..this_node).flat_map(|node| purposes(node, this_node).iter().map(move |purpose| (node, *purpose)))
         {
             let (terms, watch, made) = shared();
-            spawn(move || _ = made.send(call(node, purpose, &terms, &watch)))?;
+            spawn(move || _ = made.send(dial(node, purpose, &terms, &watch)))?;
         }
-        let (mut links, mut threads, mut has_told) = (HashMap::new(), terms.threads, false);
+        let mut links = HashMap::new();
+        let mut threads = terms.threads;
+        let mut has_told = false;
         loop {
-            let lacks = |node: &usize| purposes(*node, own).iter().any(|own| !links.contains_key(&(*node, *own)));
-            let missing = Vec::from_iter((0..nodes).filter(|node| *node != own).filter(lacks));
+            let lacks =
+                |node: &usize| purposes(*node, this_node).iter().any(|purpose| !links.contains_key(&(*node, *purpose)));
+            let missing = Vec::from_iter((0..nodes).filter(|node| *node != this_node).filter(lacks));
             if missing.is_empty() {
                 break;
             }
-            let Ok(arrival) = arrivals.recv_timeout(PATIENCE) else {
+            let Ok(arrival) = arrivals.recv_timeout(NOTICE_DELAY) else {
                 let names = Vec::from_iter(missing.into_iter().map(|node| watch.name(node)));
                 if !std::mem::replace(&mut has_told, true) {
                     notify(format!("still waiting for {}", names.join(", ")));
@@ -85,40 +93,47 @@ impl Mesh {
             links.insert((hello.node, purpose), link);
             threads = threads.min(hello.threads);
         }
-        watch.is_whole.store(true, Relaxed);
+        watch.is_complete.store(true, Relaxed);
         if threads < terms.threads {
             notify(format!("every node runs as many threads as the one with the fewest, which has {threads}"));
         }
         let mut take = |node, purpose| links.remove(&(node, purpose));
-        let line = |node| Some(Line { orders: take(node, Purpose::Orders)?, talk: take(node, Purpose::Talk)? });
+        let line = |node| Some(Line { orders: take(node, Purpose::Commands)?, talk: take(node, Purpose::Control)? });
         let lines = (0..nodes).filter_map(line).collect();
         Ok(Mesh { exchange: (0..nodes).map(|node| take(node, Purpose::Exchange)).collect(), lines, threads })
     }
 }
 
-fn call(node: usize, purpose: Purpose, terms: &Terms, watch: &Watch) -> Made {
+fn dial(node: usize, purpose: Purpose, terms: &Terms, watch: &Watch) -> Connected {
     loop {
-        let mut places = watch.addresses[node].to_socket_addrs().into_iter().flatten();
-        let socket = places.find_map(|place| TcpStream::connect_timeout(&place, SILENCE).ok());
-        match socket.map(|socket| shake(socket, Some(purpose), terms, watch)) {
+        let mut addresses = watch.addresses[node].to_socket_addrs().into_iter().flatten();
+        let socket = addresses.find_map(|address| TcpStream::connect_timeout(&address, SILENCE).ok());
+        match socket.map(|socket| handshake(socket, Some(purpose), terms, watch)) {
             Some(Ok((sealed, hello))) if hello.node == node => return Ok((sealed, hello, purpose)),
             Some(Ok((_, hello))) => {
                 let message = format!("node {} answers at the address of {}", hello.node, watch.name(node));
                 return Err(Error::query(message).hint("give each node an address of its own"));
             }
-            Some(Err(Refusal::Terms(error))) => return Err(error),
-            Some(Err(Refusal::Secret)) => {
+            Some(Err(HandshakeError::Terms(error))) => return Err(error),
+            Some(Err(HandshakeError::Secret)) => {
                 return Err(Error::query(format!("{} has a different secret", watch.name(node)))
                     .hint("set TAILRACE_CLUSTER_SECRET to the same value for every process"));
             }
-            Some(Err(Refusal::Broken)) | None => std::thread::sleep(REDIAL),
+            Some(Err(HandshakeError::Broken)) | None => std::thread::sleep(REDIAL),
         }
     }
 }
 
-/// Takes calls for as long as the process lasts. Once the cluster is whole, it drops them all.
-fn answer(listener: &TcpListener, terms: &Arc<Terms>, watch: &Arc<Watch>, made: &SyncSender<Made>, notify: &Notify) {
-    let (mut callers, told) = (VecDeque::<std::sync::Weak<TcpStream>>::new(), Arc::new(Once::new()));
+/// Accepts connections for as long as the process lasts. Once every node has joined, new ones are dropped.
+fn accept(
+    listener: &TcpListener,
+    terms: &Arc<Terms>,
+    watch: &Arc<Watch>,
+    made: &SyncSender<Connected>,
+    notify: &Notify,
+) {
+    let mut callers = VecDeque::<std::sync::Weak<TcpStream>>::new();
+    let told = Arc::new(Once::new());
     for socket in listener.incoming() {
         let Ok((same, socket)) = socket.and_then(|socket| Ok((Arc::new(socket.try_clone()?), socket))) else {
             std::thread::sleep(REDIAL);
@@ -128,22 +143,22 @@ fn answer(listener: &TcpListener, terms: &Arc<Terms>, watch: &Arc<Watch>, made: 
         if callers.len() >= MOST_CALLERS {
             callers.pop_front().and_then(|oldest| oldest.upgrade()?.shutdown(Shutdown::Both).ok());
         }
-        if watch.is_whole.load(Relaxed) {
+        if watch.is_complete.load(Relaxed) {
             continue;
         }
         callers.push_back(Arc::downgrade(&same));
         let (terms, watch, made, notify, told) =
             (terms.clone(), watch.clone(), made.clone(), notify.clone(), told.clone());
         let _ = spawn(move || {
-            let outcome = shake(socket, None, &terms, &watch);
+            let outcome = handshake(socket, None, &terms, &watch);
             drop(same);
             match outcome {
                 Ok((sealed, hello)) => _ = hello.purpose.map(|purpose| made.send(Ok((sealed, hello, purpose))).is_ok()),
-                Err(Refusal::Terms(error)) => _ = made.send(Err(error)),
-                Err(Refusal::Secret) => {
+                Err(HandshakeError::Terms(error)) => _ = made.send(Err(error)),
+                Err(HandshakeError::Secret) => {
                     told.call_once(|| notify("a process with a different secret has called, and was dropped".into()))
                 }
-                Err(Refusal::Broken) => {}
+                Err(HandshakeError::Broken) => {}
             }
         });
     }

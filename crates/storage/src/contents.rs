@@ -1,4 +1,4 @@
-//! What commits do, and what they come to.
+//! The edits that a commit consists of, and the values and collections that they add up to.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,7 +10,7 @@ use tailrace_common::{Error, Result};
 /// The head of a frame in a log or a base.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Head {
+pub enum FrameHead {
     Put {
         key: String,
         value: Value,
@@ -33,97 +33,98 @@ pub enum Head {
     Clear {
         collection: String,
     },
-    /// The frames since the last such count, together.
+    /// Commits all the frames since the previous `Commit`, atomically.
     Commit,
-    /// So much of the file was on the disk when this was written.
+    /// Records that this many bytes of the file were on the disk when the frame was written.
     Synced(u64),
 }
 
-/// A part of a commit.
+/// One change to a value or a collection. A commit applies several atomically.
 #[derive(Clone)]
-pub struct Edit(pub(crate) Head, pub(crate) Option<RecordBatch>);
+pub struct Edit(pub(crate) FrameHead, pub(crate) Option<RecordBatch>);
 
 impl Edit {
-    /// The collection that it changes, if it is not of a value.
+    /// Returns the collection that the edit changes, or `None` if it changes a value.
     pub(crate) fn collection(&self) -> Option<&str> {
         match &self.0 {
-            Head::Change { collection }
-            | Head::Append { collection, .. }
-            | Head::Trim { collection, .. }
-            | Head::Clear { collection } => Some(collection),
+            FrameHead::Change { collection }
+            | FrameHead::Append { collection, .. }
+            | FrameHead::Trim { collection, .. }
+            | FrameHead::Clear { collection } => Some(collection),
             _ => None,
         }
     }
 
-    /// Sets a value. The segments that it names last as long as some value does.
+    /// Sets a value. The `segments` that it refers to are kept for as long as any value refers to them.
     pub fn put(key: &str, value: &impl Serialize, segments: Vec<u64>) -> Result<Edit> {
         let value = serde_json::to_value(value).map_err(Error::internal)?;
-        Ok(Edit(Head::Put { key: key.into(), value, segments }, None))
+        Ok(Edit(FrameHead::Put { key: key.into(), value, segments }, None))
     }
 
-    /// Gives a value a batch to keep with it.
+    /// Attaches a batch to the value that this edit sets.
     pub fn with(self, batch: Option<RecordBatch>) -> Edit {
         Edit(self.0, batch)
     }
 
-    /// Takes a value away.
+    /// Removes a value.
     pub fn remove(key: &str) -> Edit {
-        Edit(Head::Remove { key: key.into() }, None)
+        Edit(FrameHead::Remove { key: key.into() }, None)
     }
 
-    /// Changes a collection that is a multiset. The last column says how many times each row comes, or goes.
+    /// Changes a collection that is a multiset. The last column of `rows` is each row's count, which is negative for a
+    /// deletion.
     pub fn change(collection: &str, rows: RecordBatch) -> Edit {
-        Edit(Head::Change { collection: collection.into() }, Some(rows))
+        Edit(FrameHead::Change { collection: collection.into() }, Some(rows))
     }
 
-    /// Adds to a collection that is a sequence, in which the first of these rows has that number.
+    /// Appends to a collection that is a sequence. `first` is the sequence number of the first of `rows`.
     pub fn append(collection: &str, first: u64, rows: RecordBatch) -> Edit {
-        Edit(Head::Append { collection: collection.into(), first }, Some(rows))
+        Edit(FrameHead::Append { collection: collection.into(), first }, Some(rows))
     }
 
-    /// Says that a sequence's rows before a number are of no more use.
+    /// Allows the rows of a sequence that are numbered below `before` to be discarded.
     pub fn trim(collection: &str, before: u64) -> Edit {
-        Edit(Head::Trim { collection: collection.into(), before }, None)
+        Edit(FrameHead::Trim { collection: collection.into(), before }, None)
     }
 
-    /// Takes a collection away.
+    /// Removes a collection.
     pub fn clear(collection: &str) -> Edit {
-        Edit(Head::Clear { collection: collection.into() }, None)
+        Edit(FrameHead::Clear { collection: collection.into() }, None)
     }
 }
 
-/// A collection.
+/// The contents of a collection.
 #[derive(Clone, Default)]
 pub struct Rows {
-    /// Its batches, in order.
+    /// The batches, in the order in which they were committed.
     pub batches: std::collections::VecDeque<RecordBatch>,
     /// For a sequence, the number of the first batch's first row.
     pub first: u64,
 }
 
-/// The latest [`Head::Put`] of each key.
+/// The latest [`FrameHead::Put`] of each key.
 #[derive(Default)]
 pub struct Values(pub BTreeMap<String, Edit>);
 
 impl Values {
-    /// Whether an edit would leave them as they are.
+    /// Returns true if `edit` would leave the values as they are.
     pub fn has(&self, edit: &Edit) -> bool {
         match (&edit.0, &edit.1) {
-            (Head::Put { key, value, .. }, None) => self.get(key) == Some(value),
-            (Head::Remove { key }, _) => !self.0.contains_key(key),
+            (FrameHead::Put { key, value, .. }, None) => self.get(key) == Some(value),
+            (FrameHead::Remove { key }, _) => !self.0.contains_key(key),
             _ => false,
         }
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
-        if let Head::Put { value, .. } = &self.0.get(key)?.0 { Some(value) } else { None }
+        if let FrameHead::Put { value, .. } = &self.0.get(key)?.0 { Some(value) } else { None }
     }
 
-    /// Applies an edit if it is of a value. Gives the segments that the value no longer names.
+    /// Applies `edit` if it changes a value. Returns the segments that the value no longer refers to.
     pub fn apply(&mut self, edit: &Edit) -> Vec<u64> {
         let earlier = match &edit.0 {
-            Head::Put { key, .. } => self.0.insert(key.clone(), edit.clone()),
-            Head::Remove { key } => self.0.remove(key),
+            FrameHead::Put { key, .. } => self.0.insert(key.clone(), edit.clone()),
+            FrameHead::Remove { key } => self.0.remove(key),
             _ => None,
         };
         let kept = std::collections::HashSet::<&u64>::from_iter(segments(edit));
@@ -136,19 +137,19 @@ impl Values {
 }
 
 fn segments(edit: &Edit) -> &[u64] {
-    if let Head::Put { segments, .. } = &edit.0 { segments } else { &[] }
+    if let FrameHead::Put { segments, .. } = &edit.0 { segments } else { &[] }
 }
 
-/// Applies an edit if it is of a collection.
+/// Applies `edit` if it changes a collection.
 pub fn apply(collections: &mut HashMap<String, Rows>, edit: Edit) {
     match edit {
-        Edit(Head::Change { collection }, rows) => collections.entry(collection).or_default().batches.extend(rows),
-        Edit(Head::Append { collection, first }, rows) => {
-            let own = collections.entry(collection).or_default();
-            own.first = if own.batches.is_empty() { first } else { own.first };
-            own.batches.extend(rows);
+        Edit(FrameHead::Change { collection }, rows) => collections.entry(collection).or_default().batches.extend(rows),
+        Edit(FrameHead::Append { collection, first }, rows) => {
+            let sequence = collections.entry(collection).or_default();
+            sequence.first = if sequence.batches.is_empty() { first } else { sequence.first };
+            sequence.batches.extend(rows);
         }
-        Edit(Head::Trim { collection, before }, _) => {
+        Edit(FrameHead::Trim { collection, before }, _) => {
             let Rows { batches, first } = collections.entry(collection).or_default();
             while let Some(batch) = batches.pop_front_if(|rows| first.saturating_add(rows.num_rows() as u64) <= before)
             {
@@ -156,7 +157,7 @@ pub fn apply(collections: &mut HashMap<String, Rows>, edit: Edit) {
             }
             *first = if batches.is_empty() { before.max(*first) } else { *first };
         }
-        Edit(Head::Clear { collection }, _) => _ = collections.remove(&collection),
+        Edit(FrameHead::Clear { collection }, _) => _ = collections.remove(&collection),
         _ => {}
     }
 }

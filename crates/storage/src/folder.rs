@@ -7,17 +7,17 @@ use std::path::{Path, PathBuf};
 
 use tailrace_common::{Error, Result};
 
-use crate::frame::{Frames, preamble, unreadable};
+use crate::frame::{FrameReader, preamble, unreadable};
 use crate::objects::Objects;
 
 #[derive(Clone, Copy)]
-pub enum Kind {
-    /// The commits since the base of its number, or since the log before it.
+pub enum FileKind {
+    /// The commits since the base with the same number, or since the previous log.
     Log,
-    /// All that the logs before its number came to.
+    /// The combined effect of all the logs with lower numbers.
     Base,
     Segment,
-    /// A log or a base that is not whole yet.
+    /// A log or a base that is still being written.
     Draft,
 }
 
@@ -30,9 +30,9 @@ const FILE_MODE: u32 = 0o600;
 
 /// Where a state folder is.
 pub struct Location {
-    /// Its path, or its URL.
+    /// The folder's path, or its URL.
     pub path: PathBuf,
-    /// For a URL, what is there.
+    /// The object store behind a URL.
     pub objects: Option<Box<dyn Objects>>,
 }
 
@@ -54,11 +54,12 @@ pub fn unwritable(path: &Path, cause: io::Error) -> Error {
     if is_full { error.hint("make room on that disk; nothing acknowledged is lost").coded("53100") } else { error }
 }
 
-pub fn name(kind: Kind, number: u64) -> String {
+pub fn name(kind: FileKind, number: u64) -> String {
     format!("{}-{number:06}", NAMES[kind as usize])
 }
 
-/// Makes the names in a folder survive the machine. A folder that may be written but not read cannot be synced.
+/// Makes the file names in a folder durable. A folder that may be written but not read cannot be synced, and is
+/// skipped.
 pub fn sync_folder(path: &Path) -> io::Result<()> {
     match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
@@ -66,26 +67,29 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Makes a folder and those above it. A name survives the machine only once the folder that holds it is synced.
-fn create_lasting(path: &Path) -> io::Result<()> {
-    let missing = Vec::from_iter(path.ancestors().take_while(|own| !own.as_os_str().is_empty() && !own.exists()));
+/// Creates a folder and its ancestors durably. A new name survives a crash only once the folder that holds it is
+/// synced.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let missing =
+        Vec::from_iter(path.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists()));
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path)?;
     missing.into_iter().try_for_each(|folder| sync_folder(&folder.join("..")))
 }
 
 impl Folder {
-    /// Touches nothing.
+    /// Refers to a folder without creating or locking it.
     pub fn new(Location { path, objects }: Location) -> Folder {
         Folder { path, objects, _lock: None }
     }
 
-    /// Makes it if it is not there, and keeps other processes out until it is dropped. For objects, see [`crate::objects`].
+    /// Creates the folder if it is missing, and keeps other processes out until it is dropped. An object store has no
+    /// locks: see [`crate::object_log`].
     pub fn lock(self) -> Result<Folder> {
         if self.objects.is_some() {
             return Ok(self);
         }
-        let lock = create_lasting(&self.path)
+        let lock = create_durably(&self.path)
             .and_then(|()| File::options().append(true).create(true).mode(FILE_MODE).open(self.path.join(LOCK)))
             .map_err(|error| self.refusal(error))?;
         match lock.try_lock() {
@@ -95,7 +99,7 @@ impl Folder {
         }
     }
 
-    /// Takes the rights of other users from its files, and from the folder itself unless that holds anything else.
+    /// Removes other users' permissions from our files, and from the folder itself unless it holds other files too.
     pub fn make_private(&self) -> io::Result<()> {
         let restrict = |path: &Path| match path.metadata()?.permissions().mode() {
             mode if mode & 0o077 == 0 => Ok(()),
@@ -116,7 +120,7 @@ impl Folder {
         if is_shared { Ok(()) } else { restrict(&self.path) }
     }
 
-    /// The error for a folder that this process cannot have.
+    /// Returns the error for a folder that this process cannot use.
     pub fn refusal(&self, cause: impl std::fmt::Display) -> Error {
         Error::io(format!("keep state in {}", self.path.display()), cause)
     }
@@ -125,44 +129,48 @@ impl Folder {
         self.refusal("it is in use by another process").hint("stop that process, or give this one a folder of its own")
     }
 
-    pub fn file(&self, kind: Kind, number: u64) -> PathBuf {
+    pub fn file(&self, kind: FileKind, number: u64) -> PathBuf {
         self.path.join(name(kind, number))
     }
 
-    /// The numbers of the files of a kind, ascending.
-    pub fn numbers(&self, kind: Kind) -> Result<Vec<u64>> {
+    /// Returns the numbers of the files of a kind, in ascending order.
+    pub fn numbers(&self, kind: FileKind) -> Result<Vec<u64>> {
         const MOST: u64 = 1 << 60;
         let of_entry = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
         let names = match &self.objects {
             Some(objects) => objects.list(),
             None => fs::read_dir(&self.path).and_then(|entries| entries.map(of_entry).collect()),
         };
-        let number =
-            |own: &String| own.rsplit_once('-')?.1.parse().ok().filter(|n| *n < MOST && *own == name(kind, *n));
+        let number = |file_name: &String| {
+            file_name.rsplit_once('-')?.1.parse().ok().filter(|n| *n < MOST && *file_name == name(kind, *n))
+        };
         let mut numbers = Vec::from_iter(names.map_err(|e| unreadable(&self.path, e))?.iter().filter_map(number));
         numbers.sort_unstable();
         Ok(numbers)
     }
 
-    /// The length of a file, if it is there.
-    pub fn length(&self, kind: Kind, number: u64) -> Option<u64> {
+    /// Returns the length of a file, or `None` if it does not exist.
+    pub fn length(&self, kind: FileKind, number: u64) -> Option<u64> {
         match &self.objects {
             Some(objects) => objects.length(&name(kind, number)).ok()?,
-            None => File::open(self.file(kind, number)).and_then(|file| file.metadata()).ok().map(|own| own.len()),
+            None => {
+                File::open(self.file(kind, number)).and_then(|file| file.metadata()).ok().map(|metadata| metadata.len())
+            }
         }
     }
 
-    pub fn read(&self, kind: Kind, number: u64) -> Result<Frames> {
+    pub fn read(&self, kind: FileKind, number: u64) -> Result<FrameReader> {
         let download = |objects: &dyn Objects| {
             let mut file = tempfile::tempfile()?;
             objects.download(&name(kind, number), &file).and_then(|()| file.rewind()).map(|()| file)
         };
         let path = self.file(kind, number);
-        Frames::new(self.objects.as_deref().map_or_else(|| File::open(&path), download), &path)
+        FrameReader::new(self.objects.as_deref().map_or_else(|| File::open(&path), download), &path)
     }
 
-    /// Starts a file, with its preamble. A process from an earlier run can thus write over none.
-    pub fn create(&self, kind: Kind, number: u64) -> io::Result<File> {
+    /// Creates a file and writes its preamble. It fails if the file exists, so a process from an earlier run can
+    /// overwrite nothing.
+    pub fn create(&self, kind: FileKind, number: u64) -> io::Result<File> {
         let mut file = match self.objects {
             Some(_) => tempfile::tempfile()?,
             None => {
@@ -172,8 +180,8 @@ impl Folder {
         file.write_all(&preamble()).inspect_err(|_| _ = self.remove(kind, number)).map(|()| file)
     }
 
-    /// Makes a file that has been begun as one kind last, as another.
-    pub fn keep(&self, mut file: &File, [begun, kind]: [Kind; 2], number: u64) -> Result<()> {
+    /// Makes a file durable, and renames it from the kind `begun` to `kind`.
+    pub fn keep(&self, mut file: &File, [begun, kind]: [FileKind; 2], number: u64) -> Result<()> {
         let path = self.file(kind, number);
         let kept = match &self.objects {
             Some(objects) => file.rewind().and_then(|()| objects.upload(&name(kind, number), file)),
@@ -185,15 +193,15 @@ impl Folder {
         kept.map_err(|error| unwritable(&path, error))
     }
 
-    /// Makes a file that has its name only once `fill` has written it whole.
-    pub fn create_whole(&self, kind: Kind, number: u64, fill: impl FnOnce(&File) -> Result<()>) -> Result<File> {
-        let file = self.create(Kind::Draft, number).map_err(|error| unwritable(&self.file(kind, number), error))?;
-        let kept = fill(&file).and_then(|()| self.keep(&file, [Kind::Draft, kind], number));
-        kept.map(|()| file).inspect_err(|_| _ = self.remove(Kind::Draft, number))
+    /// Creates a file that gets its name only after `fill` has written all of it.
+    pub fn create_whole(&self, kind: FileKind, number: u64, fill: impl FnOnce(&File) -> Result<()>) -> Result<File> {
+        let file = self.create(FileKind::Draft, number).map_err(|error| unwritable(&self.file(kind, number), error))?;
+        let kept = fill(&file).and_then(|()| self.keep(&file, [FileKind::Draft, kind], number));
+        kept.map(|()| file).inspect_err(|_| _ = self.remove(FileKind::Draft, number))
     }
 
-    /// Says whether it has. A file that stays is removed after the next start.
-    pub fn remove(&self, kind: Kind, number: u64) -> bool {
+    /// Removes a file, and returns true if that succeeded. A file that stays is removed after the next start.
+    pub fn remove(&self, kind: FileKind, number: u64) -> bool {
         match &self.objects {
             Some(objects) => objects.remove(&name(kind, number)).is_ok(),
             None => fs::remove_file(self.file(kind, number)).is_ok(),

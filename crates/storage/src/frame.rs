@@ -1,4 +1,4 @@
-//! What every file is made of: a preamble, then frames, each a JSON head and perhaps an Arrow batch.
+//! The format of every file: a preamble, and then frames, each with a JSON head and optionally an Arrow batch.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -31,20 +31,21 @@ pub fn put(head: &impl Serialize, batch: Option<&RecordBatch>, bytes: &mut Vec<u
     header[..4].copy_from_slice(&u32::try_from(head_bytes).map_err(Error::internal)?.to_le_bytes());
     header[4..12].copy_from_slice(&((rest.len() - head_bytes) as u64).to_le_bytes());
     header[12..16].copy_from_slice(&crc32fast::hash(rest).to_le_bytes());
-    let own = crc32fast::hash(&header[..16]);
-    header[16..].copy_from_slice(&own.to_le_bytes());
+    let header_sum = crc32fast::hash(&header[..16]);
+    header[16..].copy_from_slice(&header_sum.to_le_bytes());
     Ok(())
 }
 
 /// A frame whose checksums hold.
-pub struct Frame {
+pub struct CheckedFrame {
     head: Vec<u8>,
     body: Vec<u8>,
 }
 
-impl Frame {
-    /// Reads one from an input that has so many bytes left. `None` if what is there is cut short, or is no frame.
-    pub fn read(input: &mut impl Read, left: u64) -> io::Result<Option<Frame>> {
+impl CheckedFrame {
+    /// Reads a frame from an input that has `left` bytes left. Returns `None` if the bytes are cut short or are not a
+    /// frame.
+    pub fn read(input: &mut impl Read, left: u64) -> io::Result<Option<CheckedFrame>> {
         let Some(left) = left.checked_sub(HEADER_BYTES as u64) else { return Ok(None) };
         let mut header = [0; HEADER_BYTES];
         input.read_exact(&mut header)?;
@@ -60,7 +61,7 @@ impl Frame {
             input.read_exact(part)?;
             sum.update(part);
         }
-        Ok((u64::from(sum.finalize()) == number(12..16)).then_some(Frame { head, body }))
+        Ok((u64::from(sum.finalize()) == number(12..16)).then_some(CheckedFrame { head, body }))
     }
 
     pub fn head<H: DeserializeOwned>(&self) -> serde_json::Result<H> {
@@ -68,8 +69,8 @@ impl Frame {
     }
 }
 
-/// A file's frames, in turn.
-pub struct Frames {
+/// Reads a file's frames in order.
+pub struct FrameReader {
     pub path: PathBuf,
     file: BufReader<File>,
     /// Where the next frame starts, and where the file ends.
@@ -87,9 +88,9 @@ pub fn damaged(path: &Path, what: impl std::fmt::Display) -> Error {
         .coded("XX001")
 }
 
-impl Frames {
-    /// Takes the outcome of opening the file that messages call `path`.
-    pub fn new(file: io::Result<File>, path: &Path) -> Result<Frames> {
+impl FrameReader {
+    /// Starts to read `file`, the result of opening what messages call `path`, and checks its preamble.
+    pub fn new(file: io::Result<File>, path: &Path) -> Result<FrameReader> {
         let file = file.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged(path, "is missing"),
             _ => unreadable(path, error),
@@ -101,7 +102,7 @@ impl Frames {
         }
         match u32::from_le_bytes([start[8], start[9], start[10], start[11]]) {
             0 => Err(damaged(path, "has no version")),
-            1..=VERSION => Ok(Frames { path: path.into(), file, position: PREAMBLE_BYTES, length }),
+            1..=VERSION => Ok(FrameReader { path: path.into(), file, position: PREAMBLE_BYTES, length }),
             version => Err(Error::data(format!(
                 "{} is of format version {version}, which is newer than this Tailrace's {VERSION}",
                 path.display()
@@ -110,9 +111,9 @@ impl Frames {
         }
     }
 
-    /// The next frame's head and batch. `None` at the end, or where `position` has no whole frame.
+    /// Returns the next frame's head and batch, or `None` at the end of the file or where there is no whole frame.
     pub fn next<H: DeserializeOwned>(&mut self) -> Result<Option<(H, Option<RecordBatch>)>> {
-        let frame = Frame::read(&mut self.file, self.length - self.position);
+        let frame = CheckedFrame::read(&mut self.file, self.length - self.position);
         let Some(frame) = frame.map_err(|error| unreadable(&self.path, error))? else { return Ok(None) };
         let bytes = HEADER_BYTES + frame.head.len() + frame.body.len();
         let head = frame.head().map_err(|error| self.flaw(&error.to_string()))?;
@@ -122,12 +123,12 @@ impl Frames {
         Ok(Some((head, batch)))
     }
 
-    /// The error for the frame at `position`.
+    /// Returns the error for the frame at `position`.
     pub fn flaw(&self, why: &str) -> Error {
         damaged(&self.path, format_args!("cannot be read at byte {}: {why}", self.position))
     }
 
-    /// The error for where [`Frames::next`] has stopped, if a frame was due.
+    /// Returns the error for a frame that was expected where [`FrameReader::next`] found none.
     pub fn broken(&self) -> Error {
         self.flaw("it is cut short, or its checksum is wrong")
     }

@@ -8,52 +8,54 @@ use std::thread::JoinHandle;
 use tailrace_common::{Error, Result};
 
 use crate::contents::Values;
-use crate::folder::{Folder, Kind, unwritable};
-use crate::log::Span;
+use crate::folder::{FileKind, Folder, unwritable};
+use crate::log::LogRange;
 
 pub struct Tail {
-    pub span: Option<Span>,
+    pub span: Option<LogRange>,
     /// The last log, once it has been opened for writing, and where its last commit ends.
     pub file: Option<Arc<File>>,
     pub length: u64,
-    /// On an object store, the commits for the next log. The length is then that of all logs since the base.
+    /// On an object store, the commits that wait for the next log. There, `length` is that of all the logs since the
+    /// base.
     pub unsent: Vec<u8>,
     pub base_bytes: u64,
     pub commits: u64,
     pub values: Values,
-    /// Segments that no value has named since some commit.
-    pub unnamed: Vec<(u64, u64)>,
+    /// The segments that no value refers to, each after the number of the commit that dropped its last reference.
+    pub unreferenced: Vec<(u64, u64)>,
     pub compaction: Option<JoinHandle<Option<(u64, u64)>>>,
     /// How many logs there were when a compaction was last tried, until one succeeds.
     pub tried_logs: u64,
-    /// After a failed sync the system may have dropped what it could not write, so no later one can be trusted.
+    /// The error that stopped all writing. After a failed sync the system may have dropped what it could not write, so
+    /// no later sync can be trusted.
     pub failure: Option<Error>,
 }
 
 impl Tail {
-    /// Makes the last log ready for writing, and clears what a crash has left.
+    /// Opens the last log for writing, and removes what a crash has left behind.
     pub fn open(&mut self, folder: &Folder) -> Result<Arc<File>> {
         self.check()?;
         if let Some(file) = &self.file {
             return Ok(file.clone());
         }
-        folder.numbers(Kind::Draft)?.into_iter().for_each(|number| _ = folder.remove(Kind::Draft, number));
+        folder.numbers(FileKind::Draft)?.into_iter().for_each(|number| _ = folder.remove(FileKind::Draft, number));
         let file = match self.span {
-            None => folder.create_whole(Kind::Log, 1, |_| Ok(()))?,
+            None => folder.create_whole(FileKind::Log, 1, |_| Ok(()))?,
             Some(span) => {
                 remove_before(folder, span.first)?;
-                let path = folder.file(Kind::Log, span.last);
+                let path = folder.file(FileKind::Log, span.last);
                 let file = File::options().write(true).open(&path);
                 let file = file.and_then(|file| file.set_len(self.length).map(|()| file));
                 file.map_err(|error| unwritable(&path, error))?
             }
         };
-        self.span.get_or_insert(Span { first: 1, last: 1 });
+        self.span.get_or_insert(LogRange { first: 1, last: 1 });
         Ok(self.file.insert(file.into()).clone())
     }
 
     fn path(&self, folder: &Folder) -> std::path::PathBuf {
-        folder.file(Kind::Log, self.span.map_or(1, |span| span.last))
+        folder.file(FileKind::Log, self.span.map_or(1, |span| span.last))
     }
 
     pub fn write(&mut self, folder: &Folder, bytes: &[u8]) -> Result<()> {
@@ -69,7 +71,7 @@ impl Tail {
         Ok(())
     }
 
-    /// Takes back what a write that failed may have left.
+    /// Truncates the log to `length`, which removes what a failed write may have left.
     pub fn cut(&mut self, length: u64, error: &Error) {
         self.unsent.truncate(self.unsent.len().saturating_sub((self.length - length) as usize));
         self.length = length;
@@ -78,7 +80,7 @@ impl Tail {
         }
     }
 
-    /// Waits for the compaction under way, if any, and takes its base.
+    /// Waits for the running compaction, if there is one, and adopts its base.
     pub fn end_compaction(&mut self) {
         let made = self.compaction.take().and_then(|thread| thread.join().ok()?);
         if let Some(((first, bytes), span)) = made.zip(self.span.as_mut()) {
@@ -96,11 +98,12 @@ impl Tail {
     }
 }
 
-/// Removes the logs and bases that a base has made needless.
+/// Removes the logs and bases that base number `base` replaces.
 pub fn remove_before(folder: &Folder, base: u64) -> Result<()> {
-    for kind in [Kind::Log, Kind::Base] {
-        // None goes while an earlier one stays.
-        let _ = folder.numbers(kind)?.into_iter().filter(|own| *own < base).all(|own| folder.remove(kind, own));
+    for kind in [FileKind::Log, FileKind::Base] {
+        // A file is removed only after all earlier ones, which the protocol for object stores relies on.
+        let _ =
+            folder.numbers(kind)?.into_iter().filter(|number| *number < base).all(|number| folder.remove(kind, number));
     }
     Ok(())
 }

@@ -9,14 +9,14 @@ use arrow::datatypes::Int64Type;
 use rand::prelude::*;
 use tailrace_common::{Result, types};
 
-use crate::contents::Head;
+use crate::contents::FrameHead;
 use crate::{Edit, Store, frame};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Model {
     values: BTreeMap<String, u64>,
     multiset: BTreeMap<i64, i64>,
-    /// The numbers of the sequence's rows that are of use. Each row is its number.
+    /// The numbers of the sequence's rows that are not trimmed. Each row holds its own number.
     sequence: std::ops::Range<i64>,
 }
 
@@ -59,7 +59,7 @@ impl Model {
         }
     }
 
-    /// Whether a store that has just been opened holds this. A sequence may have more of its past.
+    /// Returns true if a store that has just been opened matches the model. Its sequence may still have trimmed rows.
     fn is_in(&self, store: &Store) -> bool {
         let mut multiset = BTreeMap::new();
         for batch in store.take("multiset").batches {
@@ -78,7 +78,7 @@ fn open(path: &Path) -> Result<Store> {
     Store::open(path, Arc::new(|_| {}))
 }
 
-/// Commits at random, and gives the model after each.
+/// Makes random commits, and returns the model after each.
 fn fill(store: &Store, mut model: Model, commits: usize, random: &mut StdRng) -> Vec<Model> {
     let commit = |_| {
         store.commit((0..random.random_range(1..4)).map(|_| model.edit(random)).collect()).unwrap();
@@ -143,7 +143,7 @@ fn a_changed_byte_is_an_error_or_loses_nothing() {
     assert!(refused > 200);
 }
 
-/// With its checksums mended, so that the JSON and Arrow readers meet it.
+/// The frame's checksums are recomputed, so that the damage reaches the JSON and Arrow readers.
 #[test]
 fn a_mangled_frame_never_panics() {
     let (folder, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(4));
@@ -156,7 +156,7 @@ fn a_mangled_frame_never_panics() {
         bytes[12..16].copy_from_slice(&sum.to_le_bytes());
         let sum = crc32fast::hash(&bytes[..16]);
         bytes[16..20].copy_from_slice(&sum.to_le_bytes());
-        frame::put(&Head::Commit, None, &mut bytes).unwrap();
+        frame::put(&FrameHead::Commit, None, &mut bytes).unwrap();
         std::fs::write(folder.path().join("log-000001"), [frame::preamble(), bytes].concat()).unwrap();
         refused += usize::from(open(folder.path()).is_err());
     }

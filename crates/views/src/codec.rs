@@ -1,4 +1,5 @@
-//! Rows from Arrow's columns, and back. A float is stored as its ordinal, so there is one zero and one NaN.
+//! Converts between Arrow columns and rows. A float is stored as its ordinal, so -0.0 equals 0.0 and all NaNs are
+//! equal.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ pub fn check(ty: &DataType) -> Result<()> {
     }
 }
 
-/// Gives `take` each of so many rows. Text must not be dictionary-encoded.
+/// Calls `take` with each of the first `rows` rows of `columns`. Text must not be dictionary-encoded.
 pub fn encode(columns: &[ArrayRef], rows: usize, mut take: impl FnMut(&[u8])) -> Result<()> {
     let (writers, mut bytes) = (columns.iter().map(|column| writer(column)).collect::<Result<Vec<_>>>()?, vec![]);
     for row in 0..rows {
@@ -34,7 +35,7 @@ pub fn encode(columns: &[ArrayRef], rows: usize, mut take: impl FnMut(&[u8])) ->
     Ok(())
 }
 
-/// The row of some constants.
+/// Encodes literal expressions as a row.
 pub fn constants<'a>(literals: impl IntoIterator<Item = &'a Expr>) -> Result<Row> {
     let mut bytes = vec![];
     for literal in literals {
@@ -105,14 +106,18 @@ fn writer(array: &dyn Array) -> Result<Write<'_>> {
     })
 }
 
-/// The columns of `rows` that are `wanted`, each given by its position and its type.
+/// Decodes the `wanted` columns of `rows`, each of which is given by its position and its type.
 pub fn decode<'a>(rows: impl Iterator<Item = &'a [u8]>, wanted: &[(usize, DataType)]) -> Result<Vec<ArrayRef>> {
     let Some(last) = wanted.iter().map(|(position, _)| *position).max() else { return Ok(vec![]) };
-    let is_wanted = |position: usize| wanted.iter().any(|(own, _)| *own == position);
+    let is_wanted = |position: usize| wanted.iter().any(|(column, _)| *column == position);
     let room = |position| is_wanted(position).then(|| Vec::with_capacity(rows.size_hint().0));
     let mut values: Vec<Option<Vec<&[u8]>>> = (0..=last).map(room).collect();
     for row in rows {
-        values.iter_mut().zip(row::values(row)).for_each(|(all, value)| all.iter_mut().for_each(|all| all.push(value)));
+        for (column, value) in values.iter_mut().zip(row::values(row)) {
+            if let Some(column) = column {
+                column.push(value);
+            }
+        }
     }
     wanted.iter().map(|(position, ty)| column(values[*position].as_deref().unwrap_or_default(), ty)).collect()
 }
@@ -155,7 +160,7 @@ fn column(values: &[&[u8]], ty: &DataType) -> Result<ArrayRef> {
             if size_bytes > MOST_BYTES {
                 return Err(Error::data("one batch of a column has more than 2 GB of text"));
             }
-            // Few texts have an escape, so one search through all of them serves as a rule.
+            // Few texts have an escape, so one search through all of them usually proves that there is none.
             let mut bytes = Vec::with_capacity(size_bytes);
             values.iter().for_each(|value| bytes.extend_from_slice(row::escaped(value)));
             let bytes: BinaryArray = if row::has_escape(&bytes) {
@@ -173,9 +178,9 @@ fn column(values: &[&[u8]], ty: &DataType) -> Result<ArrayRef> {
         }
         DataType::Struct(fields) => {
             let field = |(index, field): (usize, &FieldRef)| {
-                let own: Vec<&[u8]> =
+                let field_values: Vec<&[u8]> =
                     values.iter().map(|value| row::elements(value).nth(index).unwrap_or(&[NULL])).collect();
-                column(&own, field.data_type())
+                column(&field_values, field.data_type())
             };
             let columns = fields.iter().enumerate().map(field).collect::<Result<_>>()?;
             Arc::new(StructArray::try_new_with_length(fields.clone(), columns, nulls(), values.len())?)
@@ -188,7 +193,7 @@ fn column(values: &[&[u8]], ty: &DataType) -> Result<ArrayRef> {
 mod tests {
     use super::*;
 
-    /// Columns whose values ascend.
+    /// Returns columns whose values are in ascending order.
     fn ascending() -> Vec<ArrayRef> {
         let wide = [i128::MIN / 2, -65_537, -65_536, -257, -256, -2, -1, 0, 1, 255, 256, i128::MAX / 2];
         let floats = [f64::NEG_INFINITY, -1e300, -5e-324, 0.0, 5e-324, 1.5, f64::INFINITY, f64::NAN];

@@ -2,42 +2,42 @@
 //!
 //! ```text
 //! relation -> planner -> a dataflow for each new arrangement -> hosts, one on each worker
-//! commit -> inputs -> dataflows -> batches -> world -> snapshots and subscriptions, on any thread
+//! commit -> inputs -> dataflows -> batches -> snapshots and subscriptions, on any thread
 //! ```
 //!
-//! An arrangement is a relation's rows, sorted by a key and spread over the workers by its hash.
-//! Its batches never change, so a reader takes a list of them and needs no worker.
+//! An arrangement is a relation's rows, sorted by a key and spread over the workers by the key's hash. Its batches
+//! never change, so a reader takes a list of them and needs no worker.
 
 mod arrangement;
 pub mod codec;
 mod commit;
-mod flat;
-mod flow;
+mod dataflow;
 mod fold;
 mod host;
 mod mapper;
 mod planner;
+mod protocol;
 mod registry;
-mod relay;
 mod render;
 pub mod row;
 mod snapshot;
 mod subscription;
 mod trace;
+mod views;
 
 pub use arrangement::{Arrangement, Layout};
 pub use commit::Committer;
 pub use differential_dataflow::consolidation::consolidate;
-pub use flat::Bytes;
-pub use host::{Command, Host};
+pub use host::Host;
 pub use mapper::Mapper;
 pub use planner::{Blueprint, chosen_keys};
-pub use registry::Views;
-pub use relay::Relay;
-pub use snapshot::{Pending, Scan, Snapshot, World};
+pub use protocol::{Command, Relay};
+pub use snapshot::{Snapshot, World};
 pub use subscription::Subscription;
+pub use trace::{Bytes, Pending, Scan};
+pub use views::Views;
 
-/// How many times a row is added, or taken away.
+/// The number of copies of a row that are inserted or, if negative, deleted.
 pub type Diff = i64;
 /// Rows with their counts.
 pub type Changes = Vec<(row::Row, Diff)>;

@@ -1,5 +1,5 @@
-//! Filters and projections of rows. Columns that only pass through are copied as bytes; those that
-//! expressions read are decoded, and go through the same compiled loops as a job's.
+//! Filters and projects rows. Columns that only pass through are copied as bytes; those that expressions read are
+//! decoded, and go through the same compiled loops as a job's.
 
 use arrow::datatypes::{DataType, Field};
 use serde::{Deserialize, Serialize};
@@ -18,10 +18,11 @@ use crate::row::{self, Row};
 /// The most parts that a row is made from.
 const PARTS: usize = 3;
 
-/// How a row is made of the columns of some parts.
+/// A projection that copies columns from up to three rows, called parts, without decoding them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Picks(Vec<Run>);
+pub struct Projection(Vec<Run>);
 
+/// Consecutive columns of one part.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Run {
     part: usize,
@@ -29,9 +30,9 @@ struct Run {
     is_last: bool,
 }
 
-impl Picks {
-    /// For parts with so many columns, which are numbered through all of them.
-    pub fn new(widths: &[usize], columns: impl IntoIterator<Item = usize>) -> Picks {
+impl Projection {
+    /// Selects `columns`, which are numbered consecutively through parts that have `widths` columns.
+    pub fn new(widths: &[usize], columns: impl IntoIterator<Item = usize>) -> Projection {
         let mut runs: Vec<Run> = vec![];
         for mut column in columns {
             let mut part = 0;
@@ -43,14 +44,14 @@ impl Picks {
                 .map_or(column, |run| run.columns.start);
             runs.push(Run { part, columns: first..column + 1, is_last: column + 1 == widths[part] });
         }
-        Picks(runs)
+        Projection(runs)
     }
 
-    /// Makes the row in `bytes`.
+    /// Writes the projected row to `bytes`, and returns it.
     #[inline]
     pub fn apply<'a>(&self, parts: [&[u8]; PARTS], bytes: &'a mut Vec<u8>) -> &'a [u8] {
         bytes.clear();
-        // What is left of each part, and its first column.
+        // For each part, the bytes after the last run, and the number of their first column.
         let mut left = parts.map(|part| (part, 0));
         for Run { part, columns, is_last } in &self.0 {
             let (rest, first) =
@@ -64,34 +65,35 @@ impl Picks {
     }
 }
 
-/// Repeats, filters and computes rows.
+/// Expands, filters and projects rows.
 pub struct Mapper {
-    /// What must be computed, and the columns that it reads.
+    /// The evaluator of the expressions, if there are any, and the columns that it reads.
     compiled: Option<(Evaluator, Vec<(usize, DataType)>)>,
     constants: Row,
-    /// Of the row, the constants and the computed columns.
-    picks: Picks,
-    recipe: Recipe,
+    /// Assembles the output from the input row, the constants and the computed columns.
+    projection: Projection,
+    arguments: MapperArguments,
 }
 
-/// What a mapper was made from. Another process compiles it for its own processor.
-type Recipe = (Wire<Vec<DataType>>, Option<Expansion>, Vec<Expr>, Vec<Expr>, Settings);
+/// The arguments of [`Mapper::new`], which are serialised so that another process compiles the mapper for its own
+/// processor.
+type MapperArguments = (Wire<Vec<DataType>>, Option<Expansion>, Vec<Expr>, Vec<Expr>, Settings);
 
 impl Serialize for Mapper {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.recipe.serialize(serializer)
+        self.arguments.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Mapper {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Mapper, D::Error> {
-        let (types, expansion, conditions, outputs, settings) = Recipe::deserialize(deserializer)?;
+        let (types, expansion, conditions, outputs, settings) = MapperArguments::deserialize(deserializer)?;
         Mapper::new(&types, expansion.as_ref(), &conditions, &outputs, &settings).map_err(serde::de::Error::custom)
     }
 }
 
 impl Mapper {
-    /// For rows of `types`. The expressions may also read the columns that an expansion adds.
+    /// Creates a mapper for rows of `types`. The expressions may also read the columns that `expansion` adds.
     pub fn new(
         types: &[DataType],
         expansion: Option<&Expansion>,
@@ -107,13 +109,14 @@ impl Mapper {
             copied(output)
                 .or_else(|| if output.as_literal().is_some() { next_constant.next() } else { next_computed.next() })
         };
-        let picks = Picks::new(&[types.len(), constants.len(), computed.len()], outputs.iter().filter_map(position));
+        let projection =
+            Projection::new(&[types.len(), constants.len(), computed.len()], outputs.iter().filter_map(position));
         outputs.iter().try_for_each(|output| codec::check(&output.ty))?;
-        let recipe =
+        let arguments =
             (Wire(types.to_vec()), expansion.cloned(), conditions.to_vec(), outputs.to_vec(), settings.clone());
-        let mut mapper = Mapper { compiled: None, constants: codec::constants(constants)?, picks, recipe };
+        let mut mapper = Mapper { compiled: None, constants: codec::constants(constants)?, projection, arguments };
         if expansion.is_some() || !conditions.is_empty() || !computed.is_empty() {
-            // Views share what they compute whatever they call its columns, so messages can name none.
+            // Views share computations whatever they call the columns, so error messages cannot name a column.
             let field = |ty: &DataType| Field::new("…", ty.clone(), true);
             let rows = Plan::scan(Batches::new("", types.iter().map(field).collect(), vec![]).into_table());
             let rows = match expansion.cloned() {
@@ -130,7 +133,8 @@ impl Mapper {
         Ok(mapper)
     }
 
-    /// Gives `take` each result with the position of its row. Returns the rows on which an expression failed.
+    /// Calls `take` with each output row and the index of its input row. Returns the rows on which an expression
+    /// failed.
     pub fn run<'a>(
         &self,
         rows: usize,
@@ -138,8 +142,9 @@ impl Mapper {
         mut take: impl FnMut(usize, &[u8]),
     ) -> Result<Vec<(usize, Error)>> {
         let mut bytes = vec![];
-        let mut give =
-            |at: usize, computed: &[u8]| take(at, self.picks.apply([row(at), &self.constants, computed], &mut bytes));
+        let mut give = |at: usize, computed: &[u8]| {
+            take(at, self.projection.apply([row(at), &self.constants, computed], &mut bytes))
+        };
         let Some((evaluator, needs)) = &self.compiled else {
             (0..rows).for_each(|at| give(at, &[]));
             return Ok(vec![]);
@@ -147,7 +152,9 @@ impl Mapper {
         let results = evaluator.run(codec::decode((0..rows).map(&row), needs)?, rows)?;
         let mut origins = results.origins.values().iter();
         codec::encode(&results.columns, results.origins.len(), |computed| {
-            origins.next().into_iter().for_each(|origin| give(*origin as usize, computed))
+            if let Some(origin) = origins.next() {
+                give(*origin as usize, computed);
+            }
         })?;
         Ok(results.failures)
     }

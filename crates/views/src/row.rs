@@ -24,42 +24,42 @@ pub const NULL: u8 = 0x70;
 
 const MOST_INLINE: usize = 22;
 
-/// A row on its way. A short one needs no allocation.
+/// An owned row. A short one needs no allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Row(Held);
+pub struct Row(Repr);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Held {
-    /// The bytes, zeros, and their number.
+enum Repr {
+    /// The bytes, padded with zeros, and then their length.
     Inline([u8; MOST_INLINE + 1]),
     Boxed(Box<[u8]>),
 }
 
 impl Row {
-    /// A copy of some values.
+    /// Copies encoded values into a row.
     #[inline]
     pub fn new(bytes: &[u8]) -> Row {
         if bytes.len() > MOST_INLINE {
-            return Row(Held::Boxed(bytes.into()));
+            return Row(Repr::Boxed(bytes.into()));
         }
         let mut inline = [0; MOST_INLINE + 1];
         inline[..bytes.len()].copy_from_slice(bytes);
         inline[MOST_INLINE] = bytes.len() as u8;
-        Row(Held::Inline(inline))
+        Row(Repr::Inline(inline))
     }
 
-    /// The values of one, then of the other.
+    /// Concatenates the values of two rows.
     pub fn joined(first: &[u8], second: &[u8]) -> Row {
         let mut inline = [0; MOST_INLINE];
         let Some(both) = inline.get_mut(..first.len() + second.len()) else {
-            return Row(Held::Boxed([first, second].concat().into()));
+            return Row(Repr::Boxed([first, second].concat().into()));
         };
         both[..first.len()].copy_from_slice(first);
         both[first.len()..].copy_from_slice(second);
         Row::new(both)
     }
 
-    /// A row of one integer.
+    /// Returns a row of one integer.
     pub fn integer(value: i128) -> Row {
         let mut bytes = vec![];
         put_integer(value, &mut bytes);
@@ -73,8 +73,8 @@ impl std::ops::Deref for Row {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Held::Inline(bytes) => &bytes[..usize::from(bytes[MOST_INLINE])],
-            Held::Boxed(bytes) => bytes,
+            Repr::Inline(bytes) => &bytes[..usize::from(bytes[MOST_INLINE])],
+            Repr::Boxed(bytes) => bytes,
         }
     }
 }
@@ -94,7 +94,7 @@ impl Hash for Row {
 impl Ord for Row {
     #[inline]
     fn cmp(&self, other: &Row) -> Ordering {
-        let (Held::Inline(a), Held::Inline(b)) = (&self.0, &other.0) else { return (**self).cmp(&**other) };
+        let (Repr::Inline(a), Repr::Inline(b)) = (&self.0, &other.0) else { return (**self).cmp(&**other) };
         let word = |bytes: &[u8], at: usize| bytes[at..].first_chunk().map_or(0, |word| u64::from_be_bytes(*word));
         let by = |at: usize| word(a, at).cmp(&word(b, at));
         by(0).then_with(|| by(8)).then_with(|| by(MOST_INLINE + 1 - 8))
@@ -108,7 +108,7 @@ impl PartialOrd for Row {
     }
 }
 
-/// Compares bytes without a call, which pays for keys: they differ early.
+/// Compares bytes inline. That beats `memcmp` for keys, which usually differ early.
 #[inline]
 pub(crate) fn compare(a: &[u8], b: &[u8]) -> Ordering {
     match a.iter().zip(b).find(|(a, b)| a != b) {
@@ -117,7 +117,7 @@ pub(crate) fn compare(a: &[u8], b: &[u8]) -> Ordering {
     }
 }
 
-/// The number of bytes in the first value.
+/// Returns the length of the first value in `bytes`.
 #[inline]
 fn length(bytes: &[u8]) -> usize {
     match bytes[0] {
@@ -135,29 +135,29 @@ fn enclosed_length(bytes: &[u8]) -> usize {
     }
 }
 
-/// The first so many values, and the rest.
+/// Splits a row after its first `count` values.
 #[inline]
 pub fn split(row: &[u8], count: usize) -> (&[u8], &[u8]) {
     row.split_at((0..count).fold(0, |at, _| at + length(&row[at..])))
 }
 
-/// A row's values.
+/// Iterates over a row's values.
 pub fn values(mut row: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || row.first().filter(|tag| **tag != END).and_then(|_| row.split_off(..length(row))))
 }
 
-/// The values in an array or a row. NULL has none.
+/// Iterates over the elements of an array or a nested row. NULL has none.
 pub(crate) fn elements(value: &[u8]) -> impl Iterator<Item = &[u8]> {
     values(&value[1..])
 }
 
-/// Whether a value is NULL.
+/// Returns true if a value is NULL.
 #[inline]
 pub fn is_null(value: &[u8]) -> bool {
     value[0] == NULL
 }
 
-/// Whether one of some values is NULL.
+/// Returns true if any of a row's values is NULL.
 #[inline]
 pub fn has_null(row: &[u8]) -> bool {
     values(row).any(is_null)
@@ -170,7 +170,7 @@ pub(crate) fn put_integer(value: i128, out: &mut Vec<u8>) {
     out.extend_from_slice(&value.to_be_bytes()[16 - usize::from(count)..]);
 }
 
-/// The value of an integer, or none for NULL.
+/// Decodes an integer, or returns `None` for NULL.
 #[inline]
 pub fn integer(value: &[u8]) -> Option<i128> {
     let sign = -i128::from(value[0] <= MINUS_ONE);
@@ -188,7 +188,7 @@ pub(crate) fn put_text(mut text: &[u8], out: &mut Vec<u8>) {
     out.push(END);
 }
 
-/// The bytes of a text as they are stored. NULL has none.
+/// Returns the bytes of a text, still escaped. NULL has none.
 #[inline]
 pub(crate) fn escaped(value: &[u8]) -> &[u8] {
     value.get(1..value.len() - 1).unwrap_or_default()
@@ -212,7 +212,7 @@ pub(crate) fn text(value: &[u8]) -> Option<Cow<'_, [u8]>> {
     )
 }
 
-/// Chooses a key's worker, by its remainder.
+/// Hashes a key. The hash modulo the number of workers is the key's worker.
 #[inline]
 pub(crate) fn hash(key: &[u8]) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;

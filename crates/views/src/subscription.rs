@@ -1,4 +1,4 @@
-//! An arrangement's rows, and then its changes. A commit never waits for a subscriber.
+//! Subscriptions, which deliver an arrangement's rows and then its changes. A commit never waits for a subscriber.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,14 +8,14 @@ use parking_lot::{Condvar, Mutex};
 use tailrace_common::{Error, Result};
 
 use crate::arrangement::Arrangement;
-use crate::flat::Bytes;
-use crate::snapshot::{Pending, Scan, Snapshot};
-use crate::trace::Batch;
+use crate::snapshot::Snapshot;
+use crate::trace::{Batch, Bytes, Pending, Scan};
 use crate::{Changes, Diff};
 
-/// A subscriber is cut off when a commit finds this much waiting for it, the largest commit aside.
+/// A subscriber is cut off when this much is queued for it, not counting the largest commit.
 const MOST_BYTES: usize = 16 << 20;
 
+/// The commits that one subscriber has not read yet.
 pub(crate) struct Queue {
     pub id: u64,
     waiting: Mutex<Waiting>,
@@ -26,20 +26,21 @@ pub(crate) struct Queue {
 struct Waiting {
     commits: VecDeque<(Vec<Batch>, usize)>,
     bytes: usize,
-    /// No less than the largest commit, and no more than `bytes`.
+    /// An upper bound on the size of the largest queued commit, which is at most `bytes`.
     largest: usize,
     failure: Option<Error>,
 }
 
 impl Queue {
-    /// All that waits.
+    /// Returns the net changes of all the queued commits.
     pub fn changes(&self) -> Result<Changes> {
         let waiting = self.waiting.lock();
         waiting.failure.clone().map_or(Ok(()), Err)?;
         Ok(Pending(waiting.commits.iter().flat_map(|(batches, _)| batches).cloned().collect()).changes())
     }
 
-    /// Takes a commit's batches, or the error that ends the subscription. Says whether it goes on.
+    /// Queues a commit's batches, or the error that ends the subscription. Returns false once the subscription has
+    /// ended.
     pub fn push(&self, batches: Result<Vec<Batch>>) -> bool {
         let mut waiting = self.waiting.lock();
         match batches {
@@ -67,38 +68,39 @@ impl Queue {
     }
 }
 
-/// The reader's end.
+/// The reader's end of a subscription.
 pub struct Subscription {
-    /// What it reads.
+    /// The arrangement that is subscribed to.
     pub arrangement: Arc<Arrangement>,
     pub(crate) queue: Arc<Queue>,
-    /// What is left of the commit in hand, last first: its rows of each sign.
+    /// The unread rows of the current commit, as one scan for each sign. The last scan is read first.
     scans: Vec<(Diff, Scan)>,
 }
 
 impl Subscription {
     pub(crate) fn new(arrangement: &Arc<Arrangement>, rows: Snapshot, had: Changes) -> Subscription {
         let queue = Arc::new(Queue { id: arrangement.id, waiting: Mutex::default(), changed: Condvar::new() });
-        let (signs, mut gone) = (if had.is_empty() { &[1][..] } else { &[1, -1] }, Pending::default());
+        let signs: &[Diff] = if had.is_empty() { &[1] } else { &[1, -1] };
+        let mut gone = Pending::default();
         gone.add(had.into_iter().map(|(row, count)| (row, -count)).collect(), arrangement.layout.keys);
         let rows = rows.with(&gone);
         let scans = signs.iter().map(|sign| (*sign, rows.signed(*sign))).collect();
         Subscription { arrangement: arrangement.clone(), queue, scans }
     }
 
-    /// Whether it is in the middle of a commit.
+    /// Returns true if part of the current commit is still unread.
     pub fn has_rows(&self) -> bool {
         !self.scans.is_empty()
     }
 
-    /// Waits so long for a commit. Says whether there is anything to read.
-    pub fn wait(&self, patience: Duration) -> bool {
-        let (mut waiting, is_idle) =
-            (self.queue.waiting.lock(), |own: &mut Waiting| own.commits.is_empty() && own.failure.is_none());
-        self.has_rows() || !self.queue.changed.wait_while_for(&mut waiting, is_idle, patience).timed_out()
+    /// Waits up to `timeout` for a commit. Returns true if there is anything to read.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let mut waiting = self.queue.waiting.lock();
+        let is_idle = |waiting: &mut Waiting| waiting.commits.is_empty() && waiting.failure.is_none();
+        self.has_rows() || !self.queue.changed.wait_while_for(&mut waiting, is_idle, timeout).timed_out()
     }
 
-    /// Some rows that all come, or all go. In a commit, those that go are first.
+    /// Returns some rows that are all inserted (1) or all deleted (-1). Within a commit, deletions come first.
     pub fn next(&mut self, most_rows: usize) -> Result<Option<(Diff, Bytes)>> {
         if self.scans.is_empty() {
             let mut waiting = self.queue.waiting.lock();

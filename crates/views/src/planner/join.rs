@@ -1,5 +1,5 @@
-//! Joins. Three or more inputs whose arrangements all exist make a delta join, which keeps no state:
-//! each input's changes are looked up in the others in turn. Otherwise inputs join two at a time.
+//! Plans joins. Three or more inputs whose arrangements all exist make a delta join, which keeps no state: each input's
+//! changes are looked up in the others in turn. Otherwise inputs are joined two at a time.
 
 use std::collections::BTreeSet;
 
@@ -8,17 +8,18 @@ use tailrace_expr::{self as expr, Expr};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::view::{Op, Relation, columns, substitute};
 
-use super::block::{Block, Input};
-use super::rows::{Head, Pairing, Rows};
-use super::{Draft, Planner};
+use super::join_graph::{JoinGraph, JoinInput};
+use super::rows::{JoinStep, LazyRows, RowSource};
+use super::{DataflowBuilder, Planner};
 use crate::arrangement::Layout;
-use crate::flow::{Source, Step};
+use crate::dataflow::{ArrangementRef, Step};
 
 fn reads<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> BTreeSet<usize> {
     exprs.into_iter().flat_map(Expr::columns).collect()
 }
 
-/// What a relation filters and projects, and the columns of that which some values of it are, if they all are.
+/// If `relation` filters and projects one input, and `values` are distinct plain columns of that input, returns the
+/// input and those columns.
 fn base(relation: &Relation, values: &[Expr]) -> Option<(Relation, Vec<usize>)> {
     let (mut inputs, _, outputs) = relation.parts();
     let key: Vec<usize> =
@@ -35,11 +36,14 @@ fn equalities(pairs: Vec<[Expr; 2]>) -> Result<Vec<Expr>> {
 }
 
 impl Planner<'_> {
-    /// A guess at a relation's rows. An empty table is taken to be one that is yet to be filled.
+    /// Estimates a relation's rows. An empty table is assumed to be one that has yet to be filled.
     fn estimate(&self, relation: &Relation) -> f64 {
         const UNKNOWN: f64 = 1000.0;
-        let known =
-            self.stored(relation).into_iter().chain(self.existing(relation)).find_map(|own| self.world.rows(own.id));
+        let known = self
+            .stored(relation)
+            .into_iter()
+            .chain(self.existing(relation))
+            .find_map(|found| self.world.rows(found.id));
         let inputs = || relation.inputs.iter().map(|input| self.estimate(input));
         match (&relation.op, known) {
             (_, Some(rows @ 1..)) => rows as f64,
@@ -49,11 +53,12 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn join(&mut self, draft: &mut Draft, relation: &Relation) -> Result<Rows> {
-        let ((inputs, conditions, outputs), mut width) = (relation.parts(), 0);
+    pub(super) fn join(&mut self, builder: &mut DataflowBuilder, relation: &Relation) -> Result<LazyRows> {
+        let (inputs, conditions, outputs) = relation.parts();
+        let mut width = 0;
         let input = |relation: Relation| {
             width += relation.types.len();
-            Input {
+            JoinInput {
                 first_column: width - relation.types.len(),
                 local: vec![],
                 rows: self.estimate(&relation),
@@ -62,47 +67,48 @@ impl Planner<'_> {
                 relation,
             }
         };
-        let block = Block::new(inputs.into_iter().map(input).collect(), conditions, outputs)?;
-        let (all, by_cost) = (0..block.inputs.len(), |a: &(_, f64), b: &(_, f64)| a.1.total_cmp(&b.1));
-        let paths: Option<Vec<_>> = all.clone().map(|start| block.order(start, true)).collect();
+        let graph = JoinGraph::new(inputs.into_iter().map(input).collect(), conditions, outputs)?;
+        let all = 0..graph.inputs.len();
+        let by_cost = |a: &(_, f64), b: &(_, f64)| a.1.total_cmp(&b.1);
+        let paths: Option<Vec<_>> = all.clone().map(|start| graph.order(start, true)).collect();
         let is_plain = |path: &(Vec<usize>, f64)| {
-            (1..all.end).all(|at| block.keys(&path.0[..at], path.0[at]).iter().flatten().all(Expr::is_safe))
+            (1..all.end).all(|at| graph.keys(&path.0[..at], path.0[at]).iter().flatten().all(Expr::is_safe))
         };
         if let Some(mut paths) = paths.filter(|paths| all.len() > 2 && !relation.in_loop && paths.iter().all(is_plain))
         {
             paths.sort_by(by_cost);
-            return self.delta(draft, &block, &Vec::from_iter(paths.into_iter().map(|(order, _)| order)));
+            return self.delta(builder, &graph, &Vec::from_iter(paths.into_iter().map(|(order, _)| order)));
         }
-        // Starting from a variable, a recursion joins only what it has reached.
-        let starts = all.filter(|start| !relation.in_loop || block.inputs[*start].relation.in_loop);
-        let (mut others, _) = starts.filter_map(|start| block.order(start, false)).min_by(by_cost).unwrap_or_default();
+        // Starting from a variable makes a recursion join only the rows that it has reached.
+        let starts = all.filter(|start| !relation.in_loop || graph.inputs[*start].relation.in_loop);
+        let (mut others, _) = starts.filter_map(|start| graph.order(start, false)).min_by(by_cost).unwrap_or_default();
         let last = others.pop().unwrap_or_default();
         others.sort_unstable();
 
-        let mut pairs = block.keys(&others, last);
+        let mut pairs = graph.keys(&others, last);
         let (early, late): (Vec<Expr>, Vec<Expr>) =
-            block.rest.iter().cloned().partition(|rest| rest.is_safe() && block.is_within(rest, &others));
-        let needed = reads(pairs.iter().flatten().chain(&late).chain(&block.outputs));
-        let sides = [block.part(&others, &early, &needed)?, block.part(&[last], &[], &needed)?];
+            graph.rest.iter().cloned().partition(|rest| rest.is_safe() && graph.is_within(rest, &others));
+        let needed = reads(pairs.iter().flatten().chain(&late).chain(&graph.outputs));
+        let sides = [graph.part(&others, &early, &needed)?, graph.part(&[last], &[], &needed)?];
         let spare = equalities(self.align(&mut pairs, [&sides[0], &sides[1]]))?;
-        let joined = self.pairs(draft, [&sides[0], &sides[1]], &pairs, false)?;
-        let width = block.columns.len();
-        let own = |column: &Expr| {
-            column.renumber(|at| if block.inputs[last].columns().contains(&at) { width + at } else { at })
+        let joined = self.pairs(builder, [&sides[0], &sides[1]], &pairs, false)?;
+        let width = graph.columns.len();
+        let from_side = |column: &Expr| {
+            column.renumber(|at| if graph.inputs[last].columns().contains(&at) { width + at } else { at })
         };
         Ok(joined
-            .then(&[], &Vec::from_iter(block.columns.iter().map(own)))
-            .then(&[spare, late].concat(), &block.outputs))
+            .then(&[], &Vec::from_iter(graph.columns.iter().map(from_side)))
+            .then(&[spare, late].concat(), &graph.outputs))
     }
 
-    /// Puts keys in the order of an arrangement that exists, the larger side's first. If that has
-    /// one row for each key, it needs no others, and those are returned.
+    /// Reorders the join keys to match an existing arrangement, preferring the larger side's. A unique arrangement may
+    /// need only some of the keys; the others are removed and returned.
     fn align(&self, pairs: &mut Vec<[Expr; 2]>, sides: [&Relation; 2]) -> Vec<[Expr; 2]> {
         pairs.sort_by_key(|[_, right]| right.as_column());
         let fitting = |side: usize| {
             let (base, bound) = base(sides[side], &side_of(pairs, side))?;
             let fits = |index: &std::sync::Arc<crate::Arrangement>| {
-                let order = index.layout.key().iter().map(|column| bound.iter().position(|own| own == column));
+                let order = index.layout.key().iter().map(|column| bound.iter().position(|known| known == column));
                 order
                     .collect::<Option<Vec<usize>>>()
                     .filter(|order| order.len() == bound.len() || (index.is_unique && !order.is_empty()))
@@ -117,8 +123,13 @@ impl Planner<'_> {
         (0..).zip(all).filter(|(at, _)| !order.contains(at)).map(|(_, pair)| pair).collect()
     }
 
-    /// A relation's rows as they are read from an arrangement by some of its values.
-    fn arranged(&mut self, draft: &mut Draft, relation: &Relation, values: &[Expr]) -> Result<(Source, Rows)> {
+    /// Plans an arrangement of `relation` by `values`, and returns it with the rows as they are read from it.
+    fn arranged(
+        &mut self,
+        builder: &mut DataflowBuilder,
+        relation: &Relation,
+        values: &[Expr],
+    ) -> Result<(ArrangementRef, LazyRows)> {
         let (_, mut conditions, mut outputs) = relation.parts();
         let (stored, key) = base(relation, values).unwrap_or_else(|| {
             let mut row: Vec<Expr> = values.iter().map(|value| value.unwidened().clone()).collect();
@@ -133,97 +144,100 @@ impl Planner<'_> {
             (relation.clone().project(row), Vec::from_iter(0..values.len()))
         });
         let source = match stored.in_loop {
-            true => self.local(draft, &stored, &key)?,
-            false => draft.source(&self.arrangement(&stored, &key)?),
+            true => self.local(builder, &stored, &key)?,
+            false => builder.source(&self.arrangement(&stored, &key)?),
         };
-        Ok((source, Rows::of_arrangement(source, &Layout::new(&stored.types, &key)).then(&conditions, &outputs)))
+        Ok((source, LazyRows::of_arrangement(source, &Layout::new(&stored.types, &key)).then(&conditions, &outputs)))
     }
 
-    /// The columns of both sides, for the rows that are equal in each pair of values.
+    /// Plans an equi-join on `pairs`, which outputs the columns of both sides.
     fn pairs(
         &mut self,
-        draft: &mut Draft,
+        builder: &mut DataflowBuilder,
         sides: [&Relation; 2],
         pairs: &[[Expr; 2]],
         nulls_match: bool,
-    ) -> Result<Rows> {
-        let (left_source, left) = self.arranged(draft, sides[0], &side_of(pairs, 0))?;
-        let (right_source, right) = self.arranged(draft, sides[1], &side_of(pairs, 1))?;
+    ) -> Result<LazyRows> {
+        let (left_source, left) = self.arranged(builder, sides[0], &side_of(pairs, 0))?;
+        let (right_source, right) = self.arranged(builder, sides[1], &side_of(pairs, 1))?;
         let note = String::from(if pairs.is_empty() { "join every row with every row" } else { "join by key" });
-        draft.notes.extend((!draft.notes.contains(&note)).then_some(note));
-        Ok(left.paired(&right, Pairing::Join { sides: [left_source, right_source], nulls_match }, pairs.len()))
+        builder.notes.extend((!builder.notes.contains(&note)).then_some(note));
+        Ok(left.paired(&right, JoinStep::Join { sides: [left_source, right_source], nulls_match }, pairs.len()))
     }
 
-    /// Each of the `paths` starts with an input. It sees the inputs of earlier paths as they were before a commit,
-    /// and the others as they are after it. So each combination changes once, and the first path makes the first rows.
-    fn delta(&mut self, draft: &mut Draft, block: &Block, paths: &[Vec<usize>]) -> Result<Rows> {
-        draft.notes.push(format!("delta join of {} inputs, with no state of its own", paths.len()));
+    /// Plans a delta join. Each of the `paths` starts with the changes of one input. It sees the inputs that start
+    /// earlier paths as they were before a commit, and the others as they are after it. So each combination changes
+    /// once, and the first path makes the initial rows.
+    fn delta(&mut self, builder: &mut DataflowBuilder, graph: &JoinGraph, paths: &[Vec<usize>]) -> Result<LazyRows> {
+        builder.notes.push(format!("delta join of {} inputs, with no state of its own", paths.len()));
         let mut steps = vec![];
         for (rank, path) in paths.iter().enumerate() {
-            let start = &block.inputs[path[0]];
-            let mut rows = self.rows(draft, &start.relation)?;
-            if let Head::Read { only_changes, .. } = &mut rows.head {
+            let start = &graph.inputs[path[0]];
+            let mut rows = self.rows(builder, &start.relation)?;
+            if let RowSource::Read { only_changes, .. } = &mut rows.origin {
                 *only_changes = rank > 0;
             }
-            let mut values: Vec<Expr> = block.columns.iter().map(|column| Expr::null(&column.ty)).collect();
+            let mut values: Vec<Expr> = graph.columns.iter().map(|column| Expr::null(&column.ty)).collect();
             values.splice(start.columns(), rows.outputs);
             rows.outputs = values;
-            // What can fail waits for whole combinations, which are the same on every path.
+            // A condition that can fail waits for whole combinations, which are the same on every path.
             let mut waiting: Vec<Expr> =
-                block.inputs.iter().flat_map(|input| &input.local).chain(&block.rest).cloned().collect();
+                graph.inputs.iter().flat_map(|input| &input.local).chain(&graph.rest).cloned().collect();
             for at in 1..path.len() {
-                let (known, input) = (&path[..at], &block.inputs[path[at]]);
+                let (known, input) = (&path[..at], &graph.inputs[path[at]]);
                 let ready: Vec<Expr> =
-                    waiting.extract_if(.., |rest| rest.is_safe() && block.is_within(rest, known)).collect();
-                let index = block
+                    waiting.extract_if(.., |rest| rest.is_safe() && graph.is_within(rest, known)).collect();
+                let index = graph
                     .index(known, path[at])
                     .ok_or_else(|| tailrace_common::Error::internal("a path lacks its index"))?;
-                let mut spare = block.keys(known, path[at]);
-                let own = |column: &usize| {
-                    Some(spare.remove(spare.iter().position(|[_, own]| input.column(own) == Some(*column))?)[0].clone())
+                let mut spare = graph.keys(known, path[at]);
+                let key_value = |column: &usize| {
+                    Some(
+                        spare.remove(spare.iter().position(|[_, value]| input.column(value) == Some(*column))?)[0]
+                            .clone(),
+                    )
                 };
-                let mut row: Vec<Expr> = index.layout.key().iter().filter_map(own).collect();
+                let mut row: Vec<Expr> = index.layout.key().iter().filter_map(key_value).collect();
                 waiting.splice(0..0, equalities(spare)?);
                 let later: Vec<[Expr; 2]> =
-                    (at + 1..path.len()).flat_map(|next| block.keys(&path[..next], path[next])).collect();
-                let needed = reads(later.iter().flatten().chain(&waiting).chain(&block.outputs));
+                    (at + 1..path.len()).flat_map(|next| graph.keys(&path[..next], path[next])).collect();
+                let needed = reads(later.iter().flatten().chain(&waiting).chain(&graph.outputs));
                 let mut carried =
-                    |(at, column): (usize, &Expr)| match needed.contains(&at) && block.is_within(column, known) {
+                    |(at, column): (usize, &Expr)| match needed.contains(&at) && graph.is_within(column, known) {
                         true => row.push_mut(column.clone()).clone().renumber(|_| row.len() - 1),
                         false => Expr::null(&column.ty),
                     };
-                let mut outputs: Vec<Expr> = block.columns.iter().enumerate().map(&mut carried).collect();
-                let (step, types) = (
-                    self.emit(draft, rows.then(&ready, &row))?,
-                    Vec::from_iter(row.iter().map(|value| value.ty.clone())),
-                );
+                let mut outputs: Vec<Expr> = graph.columns.iter().enumerate().map(&mut carried).collect();
+                let step = self.emit(builder, rows.then(&ready, &row))?;
+                let types = Vec::from_iter(row.iter().map(|value| value.ty.clone()));
                 let after = paths[rank..].iter().any(|later| later[0] == path[at]);
-                let theirs = Rows::of_arrangement(draft.source(index), &index.layout);
-                rows = Rows::of_step(step, &types).paired(
+                let theirs = LazyRows::of_arrangement(builder.source(index), &index.layout);
+                rows = LazyRows::of_step(step, &types).paired(
                     &theirs,
-                    Pairing::Half { rows: step, other: index.id, after },
+                    JoinStep::Half { rows: step, other: index.id, after },
                     index.layout.keys,
                 );
                 outputs.splice(input.columns(), rows.outputs.split_off(types.len()));
                 rows.outputs = outputs;
             }
-            steps.push(self.emit(draft, rows.then(&waiting, &block.outputs))?);
+            steps.push(self.emit(builder, rows.then(&waiting, &graph.outputs))?);
         }
-        Ok(Rows::of_step(
-            draft.push(Step::Union(steps)),
-            &Vec::from_iter(block.outputs.iter().map(|output| output.ty.clone())),
+        Ok(LazyRows::of_step(
+            builder.push(Step::Union(steps)),
+            &Vec::from_iter(graph.outputs.iter().map(|output| output.ty.clone())),
         ))
     }
 
-    /// A semi join is a join with each key once. An anti join is the left side less that, and a left join adds the pairs.
+    /// Plans a left, semi or anti join. A semi join is a join with the distinct keys of the right side. An anti join is
+    /// the left side minus that, and a left join adds the matching pairs to the anti join.
     pub(super) fn outer(
         &mut self,
-        draft: &mut Draft,
+        builder: &mut DataflowBuilder,
         kind: JoinKind,
         [left, right]: [&Relation; 2],
         conditions: &[Expr],
-    ) -> Result<Rows> {
-        let (width, own) = (left.types.len(), columns(&left.types));
+    ) -> Result<LazyRows> {
+        let (width, left_columns) = (left.types.len(), columns(&left.types));
         let is_of =
             |expr: &Expr, side: usize| expr.columns().iter().all(|column| usize::from(*column >= width) == side);
         let moved = |expr: &Expr| expr.renumber(|column| column - width);
@@ -248,30 +262,35 @@ impl Planner<'_> {
         let both = columns(&[&left.types[..], &right.types].concat());
         let is_unique = base(&filtered, &side_of(&pairs, 1)).is_some_and(|(base, key)| self.is_unique(&base, &key));
         let matched = if is_unique {
-            self.pairs(draft, [left, &filtered], &pairs, false)?.then(&rest, &both)
+            self.pairs(builder, [left, &filtered], &pairs, false)?.then(&rest, &both)
         } else {
             let (values, witnesses) = match rest.is_empty() {
                 true => (side_of(&pairs, 0), filtered.clone().project(side_of(&pairs, 1))),
                 false => {
-                    let used: Vec<Expr> = reads(conditions).range(..width).map(|column| own[*column].clone()).collect();
+                    let used: Vec<Expr> =
+                        reads(conditions).range(..width).map(|column| left_columns[*column].clone()).collect();
                     (used.clone(), Relation::select(vec![left.clone(), right.clone()], conditions.to_vec(), used))
                 }
             };
             let keys: Vec<[Expr; 2]> = values.into_iter().zip(columns(&witnesses.types)).map(Into::into).collect();
-            self.pairs(draft, [left, &witnesses.distinct()], &keys, !rest.is_empty())?
+            self.pairs(builder, [left, &witnesses.distinct()], &keys, !rest.is_empty())?
         };
-        let matched = matched.then(&[], &own);
+        let matched = matched.then(&[], &left_columns);
         if kind == JoinKind::Semi {
             return Ok(matched);
         }
-        let outputs = [own, if kind.pairs() { right.types.iter().map(Expr::null).collect() } else { vec![] }].concat();
-        let (all, matched) =
-            (self.rows(draft, left)?.then(&[], &outputs), self.emit(draft, matched.then(&[], &outputs))?);
-        let mut steps = vec![self.emit(draft, all)?, draft.push(Step::Negate(matched))];
+        let outputs =
+            [left_columns, if kind.pairs() { right.types.iter().map(Expr::null).collect() } else { vec![] }].concat();
+        let all = self.rows(builder, left)?.then(&[], &outputs);
+        let matched = self.emit(builder, matched.then(&[], &outputs))?;
+        let mut steps = vec![self.emit(builder, all)?, builder.push(Step::Negate(matched))];
         if kind.pairs() {
-            let joined = self.pairs(draft, [left, &filtered], &pairs, false)?.then(&rest, &both);
-            steps.push(self.emit(draft, joined)?);
+            let joined = self.pairs(builder, [left, &filtered], &pairs, false)?.then(&rest, &both);
+            steps.push(self.emit(builder, joined)?);
         }
-        Ok(Rows::of_step(draft.push(Step::Union(steps)), &Vec::from_iter(outputs.into_iter().map(|output| output.ty))))
+        Ok(LazyRows::of_step(
+            builder.push(Step::Union(steps)),
+            &Vec::from_iter(outputs.into_iter().map(|output| output.ty)),
+        ))
     }
 }

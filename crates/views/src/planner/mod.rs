@@ -1,10 +1,10 @@
-//! From a relation to the arrangements that keep it: those that exist, and a dataflow for each new one.
+//! Plans the arrangements that maintain a relation: it reuses those that exist, and makes a dataflow for each new one.
 //!
-//! Aggregates, recursions and the inputs of joins are arranged, whole: filters and projections are
-//! applied by their readers, so that one arrangement serves all of them.
+//! Aggregates, recursions and the inputs of joins are arranged whole. Their readers apply filters and projections, so
+//! that one arrangement serves all of them.
 
-mod block;
 mod join;
+mod join_graph;
 mod rows;
 
 use std::collections::HashMap;
@@ -15,28 +15,29 @@ use tailrace_common::Result;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::view::{Folding, Op, Relation, columns, fresh_id};
 
-use self::rows::Rows;
+use self::rows::LazyRows;
 pub use self::rows::chosen_keys;
 use crate::arrangement::{Arrangement, Layout};
 use crate::codec;
-use crate::flow::{Dataflow, Source, Step};
+use crate::dataflow::{ArrangementRef, Dataflow, Step};
 use crate::mapper::Mapper;
-use crate::registry::Views;
 use crate::snapshot::World;
+use crate::views::Views;
 
 /// An arrangement, and what must be built for it. Nothing runs until it is installed.
 pub struct Blueprint {
-    /// The arrangement.
+    /// The arrangement that was asked for.
     pub result: Arc<Arrangement>,
-    /// What it builds and reuses, in words.
+    /// The lines of `EXPLAIN` that say what is built and what is reused.
     pub lines: Vec<String>,
-    /// Each after those that it reads.
+    /// The new arrangements and their dataflows, each after those that it reads.
     pub(crate) new: Vec<(Arc<Arrangement>, Arc<Dataflow>)>,
     pub(crate) shares: bool,
 }
 
 impl Blueprint {
-    /// For a relation, by `key` or else by whichever suits it. What is new is named after `owner`.
+    /// Plans an arrangement of `relation` by `key`, or by any key that suits it. New arrangements are named after
+    /// `owner`.
     pub fn new(
         views: &Arc<Views>,
         relation: &Relation,
@@ -56,7 +57,8 @@ impl Blueprint {
         Ok(Blueprint { result, lines: planner.lines, new: planner.new, shares: settings.share_state })
     }
 
-    /// For an empty table, by its primary key if it has one. Its changes come in the order of its layout.
+    /// Plans the arrangement of an empty table, by its primary key if it has one. Changes to it must have their columns
+    /// in the order of its layout.
     pub fn table(
         views: &Arc<Views>,
         name: &str,
@@ -65,7 +67,8 @@ impl Blueprint {
         key: &[usize],
     ) -> Result<Blueprint> {
         types.iter().try_for_each(codec::check)?;
-        let (id, all) = (fresh_id(), Vec::from_iter(0..types.len()));
+        let id = fresh_id();
+        let all = Vec::from_iter(0..types.len());
         let layout = Arc::new(Layout::new(&types, if key.is_empty() { &all } else { key }));
         let dataflow = Dataflow { id, steps: vec![Step::Input(id)], keys: layout.keys, dropped: Arc::default() };
         let result = Arc::new(Arrangement {
@@ -79,15 +82,15 @@ impl Blueprint {
             lineage: [id].into(),
             inputs: [id].into(),
             dropped: dataflow.dropped.clone(),
-            views: views.clone(),
+            on_drop: views.remover(),
             meter: Default::default(),
         });
         Ok(Blueprint { new: vec![(result.clone(), dataflow.into())], result, lines: vec![], shares: true })
     }
 
-    /// Whether an arrangement is one of its new ones.
+    /// Returns true if the arrangement with this id is one that the blueprint builds.
     pub fn builds(&self, id: u64) -> bool {
-        self.new.iter().any(|(own, _)| own.id == id)
+        self.new.iter().any(|(arrangement, _)| arrangement.id == id)
     }
 }
 
@@ -104,61 +107,67 @@ struct Planner<'a> {
 
 /// A dataflow that is being planned.
 #[derive(Default)]
-struct Draft {
+struct DataflowBuilder {
     steps: Vec<Step>,
-    /// While a recursion is being planned, its own steps.
-    inside: Option<Inside>,
+    /// The steps of the recursion that is being planned, if one is.
+    recursion: Option<RecursionBuilder>,
     needs: Vec<Arc<Arrangement>>,
     inputs: Vec<u64>,
     notes: Vec<String>,
 }
 
 #[derive(Default)]
-struct Inside {
+struct RecursionBuilder {
     steps: Vec<Step>,
     arranged: HashMap<(Relation, Vec<usize>), usize>,
 }
 
-impl Draft {
+impl DataflowBuilder {
     fn push(&mut self, step: Step) -> usize {
-        let steps = self.inside.as_mut().map_or(&mut self.steps, |inside| &mut inside.steps);
+        let steps = self.recursion.as_mut().map_or(&mut self.steps, |recursion| &mut recursion.steps);
         steps.push(step);
         steps.len() - 1
     }
 
-    fn source(&mut self, arrangement: &Arc<Arrangement>) -> Source {
+    fn source(&mut self, arrangement: &Arc<Arrangement>) -> ArrangementRef {
         if !self.needs.iter().any(|known| known.id == arrangement.id) {
             self.needs.push(arrangement.clone());
         }
-        Source::Shared(arrangement.id)
+        ArrangementRef::Shared(arrangement.id)
     }
 }
 
-/// The key by which a fold's results come arranged.
-fn own_key(relation: &Relation) -> Option<Vec<usize>> {
+/// Returns the key by which a fold's results are naturally arranged.
+fn natural_key(relation: &Relation) -> Option<Vec<usize>> {
     if let Op::Fold(keys, _) = relation.op { Some(Vec::from_iter(0..keys)) } else { None }
 }
 
 impl Planner<'_> {
-    /// The arrangements of a relation that this query may use.
+    /// Returns the arrangements of a relation that this query may use.
     fn existing(&self, relation: &Relation) -> Vec<Arc<Arrangement>> {
         let mut found = if self.settings.share_state { self.views.arrangements_of(relation) } else { vec![] };
-        found.extend(self.new.iter().filter(|(own, _)| own.relation == *relation).map(|(own, _)| own.clone()));
+        found.extend(
+            self.new
+                .iter()
+                .filter(|(arrangement, _)| arrangement.relation == *relation)
+                .map(|(arrangement, _)| arrangement.clone()),
+        );
         found
     }
 
-    /// A table's or a view's own arrangement.
+    /// Returns the primary arrangement of a table or a view.
     fn stored(&self, relation: &Relation) -> Option<Arc<Arrangement>> {
         if let Op::Stored(id) = relation.op { self.views.arrangement(id) } else { None }
     }
 
-    /// Columns in which no two rows are the same, if some are known.
+    /// Returns columns that form a unique key of the relation, if any are known.
     fn unique_key(&self, relation: &Relation) -> Option<Vec<usize>> {
         match (&relation.op, &relation.inputs[..]) {
-            (Op::Stored(_), _) => {
-                self.stored(relation).filter(|own| own.is_unique).map(|own| own.layout.key().to_vec())
-            }
-            (Op::Fold(_, folding), _) if matches!(**folding, Folding::Groups(_)) => own_key(relation),
+            (Op::Stored(_), _) => self
+                .stored(relation)
+                .filter(|arrangement| arrangement.is_unique)
+                .map(|arrangement| arrangement.layout.key().to_vec()),
+            (Op::Fold(_, folding), _) if matches!(**folding, Folding::Groups(_)) => natural_key(relation),
             (Op::Outer(kind, _), [left, _]) if !kind.pairs() => self.unique_key(left),
             (Op::Select { outputs, .. }, [input]) => {
                 let position =
@@ -177,25 +186,27 @@ impl Planner<'_> {
         if let Some(found) = self.existing(relation).into_iter().next() {
             return Ok(found);
         }
-        let key = own_key(relation).or(self.unique_key(relation));
+        let key = natural_key(relation).or(self.unique_key(relation));
         self.arrangement(relation, &key.unwrap_or_else(|| Vec::from_iter(0..relation.types.len())))
     }
 
     fn arrangement(&mut self, relation: &Relation, key: &[usize]) -> Result<Arc<Arrangement>> {
         let existing = self.existing(relation);
-        if let Some(found) = existing.iter().find(|own| own.layout.key() == key) {
+        if let Some(found) = existing.iter().find(|arrangement| arrangement.layout.key() == key) {
             return Ok(found.clone());
         }
         relation.types.iter().try_for_each(codec::check)?;
-        let (mut draft, layout) = (Draft::default(), Arc::new(Layout::new(&relation.types, key)));
-        let is_first = existing.is_empty() && own_key(relation).is_none_or(|own| own == key);
-        let rows = if is_first { self.compute(&mut draft, relation)? } else { self.rows(&mut draft, relation)? };
-        let last = self.emit(&mut draft, rows.in_order(&layout))?;
-        if last + 1 < draft.steps.len() {
-            draft.push(Step::Union(vec![last]));
+        let mut builder = DataflowBuilder::default();
+        let layout = Arc::new(Layout::new(&relation.types, key));
+        let is_first = existing.is_empty() && natural_key(relation).is_none_or(|natural| natural == key);
+        let rows = if is_first { self.compute(&mut builder, relation)? } else { self.rows(&mut builder, relation)? };
+        let last = self.emit(&mut builder, rows.in_order(&layout))?;
+        if last + 1 < builder.steps.len() {
+            builder.push(Step::Union(vec![last]));
         }
 
-        let (id, Draft { steps, needs, mut inputs, notes, .. }) = (fresh_id(), draft);
+        let id = fresh_id();
+        let DataflowBuilder { steps, needs, mut inputs, notes, .. } = builder;
         let mut lineage: Vec<u64> = needs.iter().flat_map(|need| need.lineage.iter().copied()).chain([id]).collect();
         inputs.extend(needs.iter().flat_map(|need| need.inputs.iter()));
         for ids in [&mut lineage, &mut inputs] {
@@ -215,20 +226,20 @@ impl Planner<'_> {
             lineage: lineage.into(),
             inputs: inputs.into(),
             dropped: dataflow.dropped.clone(),
-            views: self.views.clone(),
+            on_drop: self.views.remover(),
             meter: Default::default(),
         });
         self.lines.push(format!("build {} by ({})", arrangement.name, arrangement.key_names()));
         self.lines.extend(notes.iter().map(|note| format!("  {note}")));
         for need in &arrangement.needs {
-            let verb = if self.new.iter().any(|(own, _)| own.id == need.id) { "read" } else { "reuse" };
+            let verb = if self.new.iter().any(|(arrangement, _)| arrangement.id == need.id) { "read" } else { "reuse" };
             self.lines.push(format!("  {verb} {} by ({})", need.name, need.key_names()));
         }
         self.new.push((arrangement.clone(), dataflow.into()));
         Ok(arrangement)
     }
 
-    /// What to call an arrangement of a relation, and its columns.
+    /// Returns a name for an arrangement of `relation`, and names for its columns.
     fn name(&self, relation: &Relation) -> (String, Vec<String>) {
         if *relation == self.root.0 && !self.root.1.is_empty() {
             return (self.owner.into(), self.root.1.to_vec());
@@ -247,130 +258,140 @@ impl Planner<'_> {
         (name, (0..relation.types.len()).map(|column| self.column_name(relation, column)).collect())
     }
 
-    /// The name of the stored column that a column is, or else its number.
+    /// Returns the name of the stored column that `column` comes from, or else a name made of its number.
     fn column_name(&self, relation: &Relation, column: usize) -> String {
         let mut inner = match &relation.op {
-            Op::Stored(_) => return self.stored(relation).map_or(String::new(), |own| own.names[column].clone()),
+            Op::Stored(_) => {
+                return self.stored(relation).map_or(String::new(), |arrangement| arrangement.names[column].clone());
+            }
             Op::Select { outputs, .. } => outputs[column].unwidened().as_column(),
             Op::Fold(keys, _) => Some(column).filter(|column| column < keys),
             _ => Some(column),
         };
         for input in &relation.inputs {
             match inner {
-                Some(own) if own < input.types.len() => return self.column_name(input, own),
-                _ => inner = inner.map(|own| own - input.types.len()),
+                Some(position) if position < input.types.len() => return self.column_name(input, position),
+                _ => inner = inner.map(|position| position - input.types.len()),
             }
         }
         format!("column {}", column + 1)
     }
 
-    /// A relation's rows, from an arrangement if it has one or ought to.
-    fn rows(&mut self, draft: &mut Draft, relation: &Relation) -> Result<Rows> {
+    /// Plans a relation's rows. They are read from an arrangement if the relation has one or deserves one.
+    fn rows(&mut self, builder: &mut DataflowBuilder, relation: &Relation) -> Result<LazyRows> {
         if relation.in_loop {
-            return self.compute(draft, relation);
+            return self.compute(builder, relation);
         }
-        if let Some(inside) = draft.inside.take() {
-            let outside = self.rows(draft, relation).and_then(|rows| self.emit(draft, rows))?;
-            draft.inside = Some(inside);
-            return Ok(Rows::of_step(draft.push(Step::Enter(outside)), &relation.types));
+        if let Some(recursion) = builder.recursion.take() {
+            let outside = self.rows(builder, relation).and_then(|rows| self.emit(builder, rows))?;
+            builder.recursion = Some(recursion);
+            return Ok(LazyRows::of_step(builder.push(Step::Enter(outside)), &relation.types));
         }
         if self.existing(relation).is_empty() && !matches!(relation.op, Op::Fold(..) | Op::Recursive(..)) {
-            return self.compute(draft, relation);
+            return self.compute(builder, relation);
         }
         let arrangement = self.any_arrangement(relation)?;
-        Ok(Rows::of_arrangement(draft.source(&arrangement), &arrangement.layout))
+        Ok(LazyRows::of_arrangement(builder.source(&arrangement), &arrangement.layout))
     }
 
-    fn step(&mut self, draft: &mut Draft, relation: &Relation) -> Result<usize> {
-        self.rows(draft, relation).and_then(|rows| self.emit(draft, rows))
+    fn step(&mut self, builder: &mut DataflowBuilder, relation: &Relation) -> Result<usize> {
+        self.rows(builder, relation).and_then(|rows| self.emit(builder, rows))
     }
 
-    /// A relation's rows, from its inputs'.
-    fn compute(&mut self, draft: &mut Draft, relation: &Relation) -> Result<Rows> {
+    /// Plans a relation's rows as a computation over its inputs.
+    fn compute(&mut self, builder: &mut DataflowBuilder, relation: &Relation) -> Result<LazyRows> {
         let step = match (&relation.op, &relation.inputs[..]) {
             (Op::Stored(_), _) => {
                 let gone = || tailrace_common::Error::query("a table or view that the query reads has been dropped");
-                let own = self.stored(relation).ok_or_else(gone)?;
-                return Ok(Rows::of_arrangement(draft.source(&own), &own.layout));
+                let arrangement = self.stored(relation).ok_or_else(gone)?;
+                return Ok(LazyRows::of_arrangement(builder.source(&arrangement), &arrangement.layout));
             }
-            (Op::Feed(id), _) => Step::Input(*draft.inputs.push_mut(*id)),
+            (Op::Feed(id), _) => Step::Input(*builder.inputs.push_mut(*id)),
             (Op::Unit, _) => Step::Unit,
             (Op::Select { conditions, outputs }, [input]) => {
-                let seeks = |own: &Arc<Arrangement>| {
-                    chosen_keys(conditions, own.layout.key()).is_some_and(|(_, used)| used.len() == own.layout.keys)
+                let seeks = |arrangement: &Arc<Arrangement>| {
+                    chosen_keys(conditions, arrangement.layout.key())
+                        .is_some_and(|(_, used)| used.len() == arrangement.layout.keys)
                 };
                 let rows = match self.existing(input).into_iter().find(seeks) {
-                    Some(index) if draft.inside.is_none() => Rows::of_arrangement(draft.source(&index), &index.layout),
-                    _ if matches!(input.op, Op::Select { .. }) => Rows::of_step(self.step(draft, input)?, &input.types),
-                    _ => self.rows(draft, input)?,
+                    Some(index) if builder.recursion.is_none() => {
+                        LazyRows::of_arrangement(builder.source(&index), &index.layout)
+                    }
+                    _ if matches!(input.op, Op::Select { .. }) => {
+                        LazyRows::of_step(self.step(builder, input)?, &input.types)
+                    }
+                    _ => self.rows(builder, input)?,
                 };
                 return Ok(rows.then(conditions, outputs));
             }
-            (Op::Select { .. }, _) => return self.join(draft, relation),
+            (Op::Select { .. }, _) => return self.join(builder, relation),
             (Op::Outer(kind, conditions), inputs) => {
-                return self.outer(draft, *kind, [&inputs[0], &inputs[1]], conditions);
+                return self.outer(builder, *kind, [&inputs[0], &inputs[1]], conditions);
             }
             (Op::Expand(expansion), inputs) => {
                 let mapper =
                     Mapper::new(&inputs[0].types, Some(expansion), &[], &columns(&relation.types), self.settings)?;
-                Step::Map(self.step(draft, &inputs[0])?, mapper.into())
+                Step::Map(self.step(builder, &inputs[0])?, mapper.into())
             }
             (Op::Union, inputs) => {
-                Step::Union(inputs.iter().map(|input| self.step(draft, input)).collect::<Result<_>>()?)
+                Step::Union(inputs.iter().map(|input| self.step(builder, input)).collect::<Result<_>>()?)
             }
             (Op::Fold(keys, _), _) if relation.in_loop => {
                 let key = Vec::from_iter(0..*keys);
-                return Ok(Rows::of_arrangement(
-                    self.local(draft, relation, &key)?,
+                return Ok(LazyRows::of_arrangement(
+                    self.local(builder, relation, &key)?,
                     &Layout::new(&relation.types, &key),
                 ));
             }
-            (Op::Fold(keys, folding), inputs) => Step::Fold(self.step(draft, &inputs[0])?, *keys, folding.clone()),
+            (Op::Fold(keys, folding), inputs) => Step::Fold(self.step(builder, &inputs[0])?, *keys, folding.clone()),
             (Op::Bounded { op, rises }, inputs) => {
-                let (rows, bound) = (self.step(draft, &inputs[0])?, self.step(draft, &inputs[1])?);
-                draft.notes.push("let rows come and go as time passes".into());
+                let (rows, bound) = (self.step(builder, &inputs[0])?, self.step(builder, &inputs[1])?);
+                builder.notes.push("let rows come and go as time passes".into());
                 Step::Bounded { rows, bound, op: *op, rises: *rises }
             }
             (Op::Variable(index), _) => Step::Variable(*index),
             (Op::Recursive(which, most_rounds), inputs) => {
-                draft.inside = Some(Inside::default());
+                builder.recursion = Some(RecursionBuilder::default());
                 let definitions =
-                    inputs.iter().map(|input| self.definition(draft, input)).collect::<Result<Vec<_>>>()?;
-                let steps = draft.inside.take().unwrap_or_default().steps;
-                draft.notes.push(format!("go round until nothing changes, {most_rounds} times at most"));
+                    inputs.iter().map(|input| self.definition(builder, input)).collect::<Result<Vec<_>>>()?;
+                let steps = builder.recursion.take().unwrap_or_default().steps;
+                builder.notes.push(format!("go round until nothing changes, {most_rounds} times at most"));
                 Step::Loop { steps, result: definitions[*which], definitions, most_rounds: *most_rounds }
             }
         };
-        Ok(Rows::of_step(draft.push(step), &relation.types))
+        Ok(LazyRows::of_step(builder.push(step), &relation.types))
     }
 
-    /// A round must end with its changes added up, or those that cancel out would go round for ever.
-    fn definition(&mut self, draft: &mut Draft, relation: &Relation) -> Result<usize> {
+    /// Plans a definition of a recursion. Each round must end by consolidating its changes, or those that cancel out
+    /// would circulate for ever.
+    fn definition(&mut self, builder: &mut DataflowBuilder, relation: &Relation) -> Result<usize> {
         if !relation.in_loop || matches!(relation.op, Op::Fold(..)) {
-            return self.step(draft, relation);
+            return self.step(builder, relation);
         }
         let key = Vec::from_iter(0..relation.types.len());
-        let rows = Rows::of_arrangement(self.local(draft, relation, &key)?, &Layout::new(&relation.types, &key));
-        self.emit(draft, rows)
+        let rows = LazyRows::of_arrangement(self.local(builder, relation, &key)?, &Layout::new(&relation.types, &key));
+        self.emit(builder, rows)
     }
 
-    /// An arrangement inside the recursion that is being planned.
-    fn local(&mut self, draft: &mut Draft, relation: &Relation, key: &[usize]) -> Result<Source> {
+    /// Plans an arrangement inside the current recursion.
+    fn local(&mut self, builder: &mut DataflowBuilder, relation: &Relation, key: &[usize]) -> Result<ArrangementRef> {
         let wanted = (relation.clone(), key.to_vec());
-        if let Some(known) = draft.inside.as_ref().and_then(|inside| inside.arranged.get(&wanted)) {
-            return Ok(Source::Local(*known));
+        if let Some(known) = builder.recursion.as_ref().and_then(|recursion| recursion.arranged.get(&wanted)) {
+            return Ok(ArrangementRef::Local(*known));
         }
         let step = match &relation.op {
-            Op::Fold(keys, folding) if own_key(relation).is_some_and(|own| own == key) => {
-                Step::Fold(self.step(draft, &relation.inputs[0])?, *keys, folding.clone())
+            Op::Fold(keys, folding) if natural_key(relation).is_some_and(|natural| natural == key) => {
+                Step::Fold(self.step(builder, &relation.inputs[0])?, *keys, folding.clone())
             }
             _ => {
-                let rows = self.rows(draft, relation)?.in_order(&Layout::new(&relation.types, key));
-                Step::Arrange(self.emit(draft, rows)?, key.len())
+                let rows = self.rows(builder, relation)?.in_order(&Layout::new(&relation.types, key));
+                Step::Arrange(self.emit(builder, rows)?, key.len())
             }
         };
-        let step = draft.push(step);
-        draft.inside.iter_mut().for_each(|inside| _ = inside.arranged.insert(wanted.clone(), step));
-        Ok(Source::Local(step))
+        let step = builder.push(step);
+        if let Some(recursion) = &mut builder.recursion {
+            recursion.arranged.insert(wanted, step);
+        }
+        Ok(ArrangementRef::Local(step))
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps the [`Group`] of each key, and gives the changes to its results.
+//! Keeps the [`Group`] of each key, and outputs the changes to its results.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -10,22 +10,22 @@ use foldhash::HashMap;
 use tailrace_plan::view::Folding;
 use timely::dataflow::operators::{Capability, Operator};
 
-use super::{Context, Rows, Updates, by_key};
-use crate::flat::Bytes;
+use super::{DataflowContext, UpdateStream, Updates, by_key};
 use crate::fold::Group;
 use crate::row::{self, Row};
-use crate::trace::{Local, Packer, Round};
+use crate::trace::Bytes;
+use crate::trace::{BatchBuilder, LocalTrace, Round};
 use crate::{Changes, Diff};
 
-/// Epochs come in order, so each group is kept and changed in place.
+/// Renders a fold outside a recursion. Epochs are totally ordered there, so each group is kept and updated in place.
 pub fn in_order<'scope>(
-    rows: Rows<'scope, u64>,
+    rows: UpdateStream<'scope, u64>,
     keys: usize,
     folding: &Arc<Folding>,
-    context: &Rc<Context>,
-) -> Rows<'scope, u64> {
+    context: &Rc<DataflowContext>,
+) -> UpdateStream<'scope, u64> {
     let context = context.clone();
-    let mut groups = Groups { keys, folding: folding.clone(), groups: HashMap::default(), touched: vec![] };
+    let mut groups = GroupTable { keys, folding: folding.clone(), groups: HashMap::default(), touched: vec![] };
     rows.unary_frontier(by_key::<u64>(keys), "fold", move |_, _| {
         let mut epochs: BTreeMap<u64, (Capability<u64>, Changes)> = BTreeMap::new();
         move |(input, frontier), output| {
@@ -34,7 +34,7 @@ pub fn in_order<'scope>(
                     epochs.entry(epoch).or_insert_with(|| (time.delayed(&epoch, 0), vec![])).1.push((row, diff));
                 }
             });
-            // The first epoch is applied as it comes, once no earlier one can.
+            // The earliest epoch's rows are applied as they arrive, once no earlier epoch can still come.
             let has_begun = |epoch: u64| !frontier.less_than(&epoch.max(context.began)) || epoch == context.began;
             while let Some(mut first) = epochs.first_entry().filter(|first| has_begun(*first.key())) {
                 groups.apply(&std::mem::take(&mut first.get_mut().1));
@@ -49,16 +49,16 @@ pub fn in_order<'scope>(
     })
 }
 
-struct Groups {
+struct GroupTable {
     keys: usize,
     folding: Arc<Folding>,
-    /// Each with whether this epoch has changed it.
+    /// Each key's group, and whether the current epoch has changed it.
     groups: HashMap<Row, (Group, bool)>,
-    /// Those, with their results before, negated.
+    /// The keys that the current epoch has changed, each with its earlier results negated.
     touched: Vec<(Row, Changes)>,
 }
 
-impl Groups {
+impl GroupTable {
     fn apply(&mut self, changes: &Changes) {
         let (mut columns, mut bytes) = (vec![], vec![]);
         for (row, diff) in changes {
@@ -97,21 +97,22 @@ impl Groups {
     }
 }
 
-/// Rounds are only partly ordered, so differential says when each group must be made anew.
+/// Renders a fold inside a recursion. Rounds are only partially ordered, so differential decides when each group is
+/// computed again.
 pub fn by_rounds<'scope>(
-    rows: Arranged<'scope, TraceAgent<Local>>,
+    rows: Arranged<'scope, TraceAgent<LocalTrace>>,
     folding: &Arc<Folding>,
-) -> Arranged<'scope, TraceAgent<Local>> {
+) -> Arranged<'scope, TraceAgent<LocalTrace>> {
     let (folding, mut bytes) = (folding.clone(), vec![]);
-    rows.reduce_abelian::<_, Packer<Round>, Local, Bytes, _>(
+    rows.reduce_abelian::<_, BatchBuilder<Round>, LocalTrace, Bytes, _>(
         "fold",
         move |_, values, results| {
             let (mut group, mut columns) = (Group::new(&folding), vec![]);
             values.iter().for_each(|(value, count)| group.add(&folding, value.0, *count, &mut columns));
             group.results(&folding, &[], 1, results, &mut bytes);
         },
-        |(own, updates), key, given| {
-            key.0.clone_into(own);
+        |(key_bytes, updates), key, given| {
+            key.0.clone_into(key_bytes);
             updates.append(given);
         },
     )

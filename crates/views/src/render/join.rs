@@ -1,7 +1,7 @@
 //! Joins of arrangements: differential's, and the half join that a delta join is made of.
 //!
-//! Both pair a new batch with the batches of the other side by seeking each side's next key in the
-//! other, so the work follows the smaller. Pairs come a chunk at a time, however many one key has.
+//! Both join a new batch with the other side's batches by seeking each side's next key in the other, so the work is
+//! proportional to the smaller side. Pairs are output a chunk at a time, however many one key has.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -15,76 +15,86 @@ use timely::dataflow::operators::Operator;
 use timely::progress::frontier::AntichainRef;
 
 use super::read::CHUNKS_IN_TURN;
-use super::{CHUNK_ROWS, Context, Rows, Updates, arrange};
+use super::{CHUNK_ROWS, DataflowContext, UpdateStream, Updates, arrange};
 use crate::Diff;
-use crate::mapper::Picks;
+use crate::mapper::Projection;
 use crate::row::{self, Row};
-use crate::trace::{Batch, Shared, Stored, Time};
+use crate::trace::{Batch, BatchAccess, SharedTrace, Time};
 
-/// When a pair changes.
+/// The time at which the update of a joined pair takes effect.
 #[derive(Clone, Copy, PartialEq)]
-enum Timing {
-    /// Once both of its rows have.
+enum PairTime {
+    /// The later of the times of its two rows.
     Later,
-    /// With its new row, if the other had changed by then, or else before then.
-    ByThen(bool),
+    /// The time of the new row. The pair exists only if the other row's time is earlier or, if the flag is set, equal.
+    AsOf(bool),
 }
 
 #[derive(Clone)]
-struct Pairing<T> {
-    picks: Picks,
+struct JoinLogic<T> {
+    projection: Projection,
     nulls_match: bool,
-    timing: Timing,
-    /// No pair changes before this.
+    timing: PairTime,
+    /// No output has a time before this.
     floor: T,
-    context: Rc<Context>,
+    context: Rc<DataflowContext>,
 }
 
 pub fn join<'scope, T: Time, L, R>(
     left: Arranged<'scope, L>,
     right: Arranged<'scope, R>,
-    picks: &Picks,
+    projection: &Projection,
     nulls_match: bool,
     began: T,
-    context: &Rc<Context>,
-) -> Rows<'scope, T>
+    context: &Rc<DataflowContext>,
+) -> UpdateStream<'scope, T>
 where
-    L: TraceReader<Time = T, Batch: Stored<T>> + 'static,
-    R: TraceReader<Time = T, Batch: Stored<T>> + 'static,
+    L: TraceReader<Time = T, Batch: BatchAccess<T>> + 'static,
+    R: TraceReader<Time = T, Batch: BatchAccess<T>> + 'static,
 {
-    let pairing =
-        Pairing { picks: picks.clone(), nulls_match, timing: Timing::Later, floor: began, context: context.clone() };
-    join_with_tactic(left, right, "join", pairing)
+    let logic = JoinLogic {
+        projection: projection.clone(),
+        nulls_match,
+        timing: PairTime::Later,
+        floor: began,
+        context: context.clone(),
+    };
+    join_with_tactic(left, right, "join", logic)
 }
 
-impl<T: Time, L: Stored<T>, R: Stored<T>> JoinTactic<T, L, R, Updates<T>> for Pairing<T> {
+impl<T: Time, L: BatchAccess<T>, R: BatchAccess<T>> JoinTactic<T, L, R, Updates<T>> for JoinLogic<T> {
     fn prep(&mut self, left: Vec<L>, right: Vec<R>, fresh: Fresh, meet: T) -> Box<dyn Iterator<Item = Updates<T>>> {
-        let pairing = Pairing { floor: self.floor.join(&meet), ..self.clone() };
+        let logic = JoinLogic { floor: self.floor.join(&meet), ..self.clone() };
         match fresh {
-            Fresh::Input0 => Box::new(left.into_iter().flat_map(move |new| Pairs::new(new, &right, true, &pairing))),
-            Fresh::Input1 => Box::new(right.into_iter().flat_map(move |new| Pairs::new(new, &left, false, &pairing))),
+            Fresh::Input0 => Box::new(left.into_iter().flat_map(move |new| Pairs::new(new, &right, true, &logic))),
+            Fresh::Input1 => Box::new(right.into_iter().flat_map(move |new| Pairs::new(new, &left, false, &logic))),
         }
     }
 }
 
-/// Joins each update with `other` as it is after the update's commit, or else before. It keeps no rows.
+/// Joins each update with `other` as it is after the update's commit if `after`, and before it if not. The operator
+/// keeps no rows.
 pub fn half<'scope>(
-    rows: Rows<'scope, u64>,
+    rows: UpdateStream<'scope, u64>,
     keys: usize,
-    other: Arranged<'scope, Shared>,
+    other: Arranged<'scope, SharedTrace>,
     after: bool,
-    picks: &Picks,
-    context: &Rc<Context>,
-) -> Rows<'scope, u64> {
-    let (scope, timing) = (rows.scope(), Timing::ByThen(after));
-    let pairing = Pairing { picks: picks.clone(), nulls_match: false, timing, floor: 0, context: context.clone() };
-    // With no handle to its trace, an arrangement only sorts.
-    let (sorted, mut trace) = (arrange::<_, Spine<Batch>>(rows, keys).stream, other.trace);
+    projection: &Projection,
+    context: &Rc<DataflowContext>,
+) -> UpdateStream<'scope, u64> {
+    let scope = rows.scope();
+    let timing = PairTime::AsOf(after);
+    let logic =
+        JoinLogic { projection: projection.clone(), nulls_match: false, timing, floor: 0, context: context.clone() };
+    // The trace's handle is dropped, so this arrangement only sorts each commit's rows.
+    let sorted = arrange::<_, Spine<Batch>>(rows, keys).stream;
+    let mut trace = other.trace;
     trace.set_physical_compaction(AntichainRef::new(&[]));
     sorted.binary_frontier(other.stream, Pipeline, Pipeline, "half join", move |_, info| {
-        let (activator, mut waiting, mut working) =
-            (scope.activator_for(info.address), VecDeque::new(), VecDeque::new());
-        move |(input, own), (other, theirs), output| {
+        let activator = scope.activator_for(info.address);
+        let mut waiting = VecDeque::new();
+        let mut working = VecDeque::new();
+        move |(input, input_frontier), (other, other_frontier), output| {
             other.for_each(|_, _| {});
             input.for_each(|time, spans| {
                 for (batch, lower) in spans.drain(..).filter_map(|span| Some((span.inner?, span.desc.lower()[0]))) {
@@ -92,13 +102,17 @@ pub fn half<'scope>(
                     waiting.push_back((time.retain_stamp(0), batch, lower, last));
                 }
             });
-            while let Some((capabilities, batch, ..)) = waiting.pop_front_if(|(.., last)| !theirs.less_equal(last)) {
+            while let Some((capabilities, batch, ..)) =
+                waiting.pop_front_if(|(.., last)| !other_frontier.less_equal(last))
+            {
                 let mut batches = vec![];
                 trace.map_spans(|span| batches.extend(span.inner.clone()));
-                working.push_back((capabilities, Pairs::new(batch, &batches, true, &pairing)));
+                working.push_back((capabilities, Pairs::new(batch, &batches, true, &logic)));
             }
-            // The commit before the next update's must stay apart from it.
-            if let Some(next) = waiting.front().map(|(.., lower, _)| *lower).or(own.frontier().first().copied()) {
+            // Compaction must keep the commit before the next update distinct from that update's commit.
+            if let Some(next) =
+                waiting.front().map(|(.., lower, _)| *lower).or(input_frontier.frontier().first().copied())
+            {
                 trace.set_logical_compaction(AntichainRef::new(&[next.saturating_sub(1)]));
             }
             for _ in 0..CHUNKS_IN_TURN {
@@ -113,47 +127,49 @@ pub fn half<'scope>(
     })
 }
 
-/// An update of a value, by its batch and its position there.
-type Edit<T> = (usize, usize, T, Diff);
+/// An update of a value: the index of its batch, its position there, its time and its count.
+type IndexedUpdate<T> = (usize, usize, T, Diff);
 
 struct Pairs<T, N, O> {
-    pairing: Pairing<T>,
+    logic: JoinLogic<T>,
     new: N,
     new_is_left: bool,
     next_key: usize,
-    /// Each with the position that it has been sought to.
+    /// The other side's batches, each with the position of its last seek.
     others: Vec<(O, usize)>,
-    /// The updates of the key before `next_key` on each side, and how many of their pairs are done.
-    edits: [Vec<Edit<T>>; 2],
+    /// Each side's updates for the key before `next_key`, and the number of their pairs that have been output.
+    key_updates: [Vec<IndexedUpdate<T>>; 2],
     done: usize,
 }
 
-impl<T: Time, N: Stored<T>, O: Stored<T>> Pairs<T, N, O> {
-    fn new(new: N, others: &[O], new_is_left: bool, pairing: &Pairing<T>) -> Self {
+impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
+    fn new(new: N, others: &[O], new_is_left: bool, logic: &JoinLogic<T>) -> Self {
         let others = others.iter().map(|batch| (batch.clone(), 0)).collect();
-        Pairs { pairing: pairing.clone(), new, new_is_left, next_key: 0, others, edits: Default::default(), done: 0 }
+        Pairs { logic: logic.clone(), new, new_is_left, next_key: 0, others, key_updates: Default::default(), done: 0 }
     }
 
     /// Moves to the next key that both sides have.
     fn advance(&mut self) -> Option<()> {
-        let (keys, floor, [own, theirs]) = (self.new.keys(), self.pairing.floor, &mut self.edits);
-        own.clear();
-        theirs.clear();
+        let keys = self.new.keys();
+        let floor = self.logic.floor;
+        let [new_updates, other_updates] = &mut self.key_updates;
+        new_updates.clear();
+        other_updates.clear();
         let mut sources = 0;
-        while theirs.is_empty() {
+        while other_updates.is_empty() {
             let key = keys.try_at(self.next_key)?;
-            let matches = self.pairing.nulls_match || !row::has_null(key);
+            let matches = self.logic.nulls_match || !row::has_null(key);
             for (index, (batch, at)) in self.others.iter_mut().enumerate() {
                 *at = batch.keys().seek(*at, key);
                 if matches && batch.keys().try_at(*at).is_some_and(|found| row::compare(found, key).is_eq()) {
                     sources += 1;
                     for value in batch.values_of(*at) {
-                        batch.updates(value, |time, diff| theirs.push((index, value, time.join(&floor), diff)));
+                        batch.updates(value, |time, diff| other_updates.push((index, value, time.join(&floor), diff)));
                     }
                 }
             }
             self.next_key += 1;
-            if theirs.is_empty() {
+            if other_updates.is_empty() {
                 let nearest = self
                     .others
                     .iter()
@@ -163,53 +179,57 @@ impl<T: Time, N: Stored<T>, O: Stored<T>> Pairs<T, N, O> {
             }
         }
         for value in self.new.values_of(self.next_key - 1) {
-            self.new.updates(value, |time, diff| own.push((0, value, time.join(&floor), diff)));
+            self.new.updates(value, |time, diff| new_updates.push((0, value, time.join(&floor), diff)));
         }
         if sources > 1 {
-            let update = |(batch, value, time, _): &Edit<T>| (self.others[*batch].0.values().at(*value), *time);
-            theirs.sort_by(|a, b| update(a).cmp(&update(b)));
-            theirs.dedup_by(|later, first| {
+            let update =
+                |(batch, value, time, _): &IndexedUpdate<T>| (self.others[*batch].0.values().at(*value), *time);
+            other_updates.sort_by(|a, b| update(a).cmp(&update(b)));
+            other_updates.dedup_by(|later, first| {
                 let same = update(later) == update(first);
                 first.3 += if same { later.3 } else { 0 };
                 same
             });
-            theirs.retain(|(.., diff)| *diff != 0);
+            other_updates.retain(|(.., diff)| *diff != 0);
         }
         self.done = 0;
         Some(())
     }
 }
 
-impl<T: Time, N: Stored<T>, O: Stored<T>> Iterator for Pairs<T, N, O> {
+impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Iterator for Pairs<T, N, O> {
     type Item = Updates<T>;
 
     fn next(&mut self) -> Option<Updates<T>> {
         let (mut updates, mut bytes) = (vec![], vec![]);
-        while updates.len() < CHUNK_ROWS && !self.pairing.context.is_dropped() {
-            let [own, theirs] = &self.edits;
-            if self.done >= own.len() * theirs.len() {
+        while updates.len() < CHUNK_ROWS && !self.logic.context.is_dropped() {
+            let [new_updates, other_updates] = &self.key_updates;
+            if self.done >= new_updates.len() * other_updates.len() {
                 if self.advance().is_none() {
                     break;
                 }
                 continue;
             }
-            let (key, (_, value, time, diff)) = (self.new.keys().at(self.next_key - 1), own[self.done / theirs.len()]);
-            for (batch, other, other_time, other_diff) in theirs[self.done % theirs.len()..].iter().take(CHUNK_ROWS) {
+            let key = self.new.keys().at(self.next_key - 1);
+            let (_, value, time, diff) = new_updates[self.done / other_updates.len()];
+            for (batch, other, other_time, other_diff) in
+                other_updates[self.done % other_updates.len()..].iter().take(CHUNK_ROWS)
+            {
                 self.done += 1;
-                let time = match self.pairing.timing {
-                    Timing::Later => time.join(other_time),
-                    Timing::ByThen(after) if *other_time < time || (after && *other_time == time) => time,
-                    Timing::ByThen(_) => continue,
+                let time = match self.logic.timing {
+                    PairTime::Later => time.join(other_time),
+                    PairTime::AsOf(after) if *other_time < time || (after && *other_time == time) => time,
+                    PairTime::AsOf(_) => continue,
                 };
-                let (own, other) = (self.new.values().at(value), self.others[*batch].0.values().at(*other));
-                let parts = if self.new_is_left { [key, own, other] } else { [key, other, own] };
+                let (new_value, other) = (self.new.values().at(value), self.others[*batch].0.values().at(*other));
+                let parts = if self.new_is_left { [key, new_value, other] } else { [key, other, new_value] };
                 let count = diff.checked_mul(*other_diff).unwrap_or_else(|| {
-                    self.pairing
+                    self.logic
                         .context
                         .fail(tailrace_common::Error::data("overflow: a join has too many rows to count"), 1);
                     0
                 });
-                updates.push((Row::new(self.pairing.picks.apply(parts, &mut bytes)), time, count));
+                updates.push((Row::new(self.logic.projection.apply(parts, &mut bytes)), time, count));
             }
         }
         (!updates.is_empty()).then_some(updates)

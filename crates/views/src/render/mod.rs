@@ -1,12 +1,12 @@
-//! From steps to timely operators.
+//! Renders the steps of a dataflow as timely operators.
 //!
 //! A dataflow begins at an epoch, and its operators read every earlier time of a shared arrangement
 //! as that one. Inside a recursion, arrangements from outside are read where they are.
 
-mod bounded;
 mod fold;
 mod join;
 mod read;
+mod temporal_filter;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -29,34 +29,35 @@ use timely::dataflow::{InputHandle, Scope, Stream};
 use timely::order::Product;
 
 use crate::Diff;
-use crate::flow::{Source, Step};
+use crate::dataflow::{ArrangementRef, Step};
 use crate::mapper::Mapper;
 use crate::row::{self, Row};
-use crate::trace::{Local, Round, Shared, Sorted, Sorter, Time};
+use crate::trace::{LocalTrace, Round, RowBatcher, SharedTrace, SortedBatch, Time};
 
-/// The rows that an operator gives at a time.
+/// The most rows that an operator outputs at a time.
 pub const CHUNK_ROWS: usize = 2048;
 
 pub type Updates<T> = Vec<(Row, T, Diff)>;
-pub type Rows<'scope, T> = Stream<'scope, T, Updates<T>>;
-pub type Input = InputHandle<u64, CapacityContainerBuilder<Updates<u64>>>;
+pub type UpdateStream<'scope, T> = Stream<'scope, T, Updates<T>>;
+pub type InputSender = InputHandle<u64, CapacityContainerBuilder<Updates<u64>>>;
 
 /// What the operators of a dataflow share on one worker.
-pub struct Context {
+pub struct DataflowContext {
     pub began: u64,
     pub dropped: Arc<AtomicBool>,
-    /// Each error by its message, with the count of the rows that cause it. Those of all workers
-    /// add up to zero once the rows are gone.
+    /// Each error by its message, with the number of rows that cause it. The counts of all workers add up to zero once
+    /// those rows are deleted.
     pub errors: RefCell<HashMap<String, (Error, Diff)>>,
 }
 
-impl Context {
+impl DataflowContext {
     fn is_dropped(&self) -> bool {
         self.dropped.load(Relaxed)
     }
 
     fn fail(&self, error: Error, diff: Diff) {
-        let (mut errors, message) = (self.errors.borrow_mut(), error.message().to_owned());
+        let mut errors = self.errors.borrow_mut();
+        let message = error.message().to_owned();
         let (_, count) = errors.entry(message.clone()).or_insert((error, 0));
         *count = count.wrapping_add(diff);
         if *count == 0 {
@@ -67,35 +68,45 @@ impl Context {
 
 pub struct Renderer<'a, 'scope> {
     pub scope: Scope<'scope, u64>,
-    pub context: Rc<Context>,
-    pub traces: &'a dyn Fn(u64) -> Shared,
-    pub imports: HashMap<u64, Arranged<'scope, Shared>>,
-    /// What must be pressed, and dropped, for the dataflow to end.
+    pub context: Rc<DataflowContext>,
+    pub traces: &'a dyn Fn(u64) -> SharedTrace,
+    pub imports: HashMap<u64, Arranged<'scope, SharedTrace>>,
+    /// The buttons that must be pressed, and the inputs that must be dropped, for the dataflow to end.
     pub buttons: Vec<ShutdownButton<CapabilitySet<u64>>>,
-    pub inputs: Vec<(u64, Input)>,
+    pub inputs: Vec<(u64, InputSender)>,
 }
 
 impl<'scope> Renderer<'_, 'scope> {
-    pub fn render(&mut self, steps: &[Step]) -> Rows<'scope, u64> {
-        let (mut done, context) = (Vec::<Rows<u64>>::new(), self.context.clone());
+    pub fn render(&mut self, steps: &[Step]) -> UpdateStream<'scope, u64> {
+        let mut done = Vec::<UpdateStream<u64>>::new();
+        let context = self.context.clone();
         for step in steps {
             let rows = match step {
-                Step::Input(id) => self.inputs.push_mut((*id, Input::new())).1.to_stream(self.scope),
+                Step::Input(id) => self.inputs.push_mut((*id, InputSender::new())).1.to_stream(self.scope),
                 Step::Unit => {
                     (self.scope.index() == 0).then(|| (Row::new(&[]), context.began, 1)).to_stream(self.scope)
                 }
-                Step::Read(Source::Shared(id), reading) => {
+                Step::Read(ArrangementRef::Shared(id), reading) => {
                     read::read(self.import(*id).stream, reading, context.began, &context)
                 }
-                Step::Join { sides: [Source::Shared(left), Source::Shared(right)], picks, nulls_match } => {
-                    join::join(self.import(*left), self.import(*right), picks, *nulls_match, context.began, &context)
-                }
-                Step::Half { rows, keys, other, after, picks } => {
-                    join::half(done[*rows].clone(), *keys, self.import(*other), *after, picks, &context)
+                Step::Join {
+                    sides: [ArrangementRef::Shared(left), ArrangementRef::Shared(right)],
+                    projection,
+                    nulls_match,
+                } => join::join(
+                    self.import(*left),
+                    self.import(*right),
+                    projection,
+                    *nulls_match,
+                    context.began,
+                    &context,
+                ),
+                Step::Half { rows, keys, other, after, projection } => {
+                    join::half(done[*rows].clone(), *keys, self.import(*other), *after, projection, &context)
                 }
                 Step::Fold(rows, keys, folding) => fold::in_order(done[*rows].clone(), *keys, folding, &context),
                 Step::Bounded { rows, bound, op, rises } => {
-                    bounded::bounded(done[*rows].clone(), done[*bound].clone(), *op, *rises)
+                    temporal_filter::bounded(done[*rows].clone(), done[*bound].clone(), *op, *rises)
                 }
                 Step::Loop { steps, definitions, result, most_rounds } => {
                     self.recursion(&done, steps, definitions, *result, *most_rounds)
@@ -107,7 +118,7 @@ impl<'scope> Renderer<'_, 'scope> {
         done.swap_remove(steps.len() - 1)
     }
 
-    fn import(&mut self, id: u64) -> Arranged<'scope, Shared> {
+    fn import(&mut self, id: u64) -> Arranged<'scope, SharedTrace> {
         let import = || {
             let (arranged, button) = (self.traces)(id).import_core(self.scope, "import");
             self.buttons.push(button);
@@ -118,18 +129,20 @@ impl<'scope> Renderer<'_, 'scope> {
 
     fn recursion(
         &mut self,
-        outside: &[Rows<'scope, u64>],
+        outside: &[UpdateStream<'scope, u64>],
         steps: &[Step],
         definitions: &[usize],
         result: usize,
         most_rounds: u32,
-    ) -> Rows<'scope, u64> {
-        let (outer, context, began) = (self.scope, self.context.clone(), Product::new(self.context.began, 0));
+    ) -> UpdateStream<'scope, u64> {
+        let outer = self.scope;
+        let context = self.context.clone();
+        let began = Product::new(context.began, 0);
         outer.iterative::<u32, _, _>(|scope| {
-            let (handles, variables): (Vec<_>, Vec<Rows<Round>>) =
+            let (handles, variables): (Vec<_>, Vec<UpdateStream<Round>>) =
                 definitions.iter().map(|_| scope.feedback(Product::new(0, 1))).unzip();
-            let (mut rows, mut arranged) =
-                (HashMap::<usize, Rows<Round>>::new(), HashMap::<usize, Arranged<TraceAgent<Local>>>::new());
+            let mut rows = HashMap::<usize, UpdateStream<Round>>::new();
+            let mut arranged = HashMap::<usize, Arranged<TraceAgent<LocalTrace>>>::new();
             for (at, step) in steps.iter().enumerate() {
                 let given = match step {
                     Step::Arrange(input, keys) => {
@@ -145,17 +158,22 @@ impl<'scope> Renderer<'_, 'scope> {
                         .enter(scope)
                         .map(|(row, epoch, diff)| (row, Product::new(epoch, 0), diff)),
                     Step::Variable(index) => variables[*index].clone(),
-                    Step::Read(Source::Local(own), reading) => {
-                        read::read(arranged[own].stream.clone(), reading, began, &context)
+                    Step::Read(ArrangementRef::Local(local), reading) => {
+                        read::read(arranged[local].stream.clone(), reading, began, &context)
                     }
-                    Step::Join { sides: [Source::Local(left), right], picks, nulls_match } => {
+                    Step::Join { sides: [ArrangementRef::Local(left), right], projection, nulls_match } => {
                         match (arranged[left].clone(), right) {
-                            (left, Source::Local(right)) => {
-                                join::join(left, arranged[right].clone(), picks, *nulls_match, began, &context)
+                            (left, ArrangementRef::Local(right)) => {
+                                join::join(left, arranged[right].clone(), projection, *nulls_match, began, &context)
                             }
-                            (left, Source::Shared(id)) => {
-                                join::join(left, self.import(*id).enter(scope), picks, *nulls_match, began, &context)
-                            }
+                            (left, ArrangementRef::Shared(id)) => join::join(
+                                left,
+                                self.import(*id).enter(scope),
+                                projection,
+                                *nulls_match,
+                                began,
+                                &context,
+                            ),
                         }
                     }
                     _ => stateless(step, scope, |step| rows[&step].clone(), &context),
@@ -173,9 +191,9 @@ impl<'scope> Renderer<'_, 'scope> {
 fn stateless<'scope, T: Time>(
     step: &Step,
     scope: Scope<'scope, T>,
-    rows: impl Fn(usize) -> Rows<'scope, T>,
-    context: &Rc<Context>,
-) -> Rows<'scope, T> {
+    rows: impl Fn(usize) -> UpdateStream<'scope, T>,
+    context: &Rc<DataflowContext>,
+) -> UpdateStream<'scope, T> {
     match step {
         Step::Map(input, mapper) => map(rows(*input), mapper.clone(), context.clone()),
         Step::Union(inputs) => scope.concatenate(inputs.iter().map(|input| rows(*input))),
@@ -184,7 +202,11 @@ fn stateless<'scope, T: Time>(
     }
 }
 
-fn map<'scope, T: Time>(rows: Rows<'scope, T>, mapper: Arc<Mapper>, context: Rc<Context>) -> Rows<'scope, T> {
+fn map<'scope, T: Time>(
+    rows: UpdateStream<'scope, T>,
+    mapper: Arc<Mapper>,
+    context: Rc<DataflowContext>,
+) -> UpdateStream<'scope, T> {
     rows.unary(Pipeline, "map", move |_, _| {
         move |input, output| {
             input.for_each(|time, updates: &mut Updates<T>| {
@@ -207,16 +229,20 @@ fn by_key<T: Time>(keys: usize) -> Exchange<Change<T>, impl FnMut(&Change<T>) ->
     Exchange::new(move |(row, ..): &Change<T>| row::hash(row::split(row, keys).0))
 }
 
-pub fn arrange<'scope, T: Time, Tr>(rows: Rows<'scope, T>, keys: usize) -> Arranged<'scope, TraceAgent<Tr>>
+pub fn arrange<'scope, T: Time, Tr>(rows: UpdateStream<'scope, T>, keys: usize) -> Arranged<'scope, TraceAgent<Tr>>
 where
-    Tr: Trace<Time = T, Batch: From<Sorted<T>>> + 'static,
+    Tr: Trace<Time = T, Batch: From<SortedBatch<T>>> + 'static,
 {
-    arrange_core(rows, by_key::<T>(keys), "arrange", |_, _| Sorter::new(keys))
+    arrange_core(rows, by_key::<T>(keys), "arrange", |_, _| RowBatcher::new(keys))
 }
 
-/// A definition's changes, for the next round. What would go round too often, or count a row more
-/// often than any result could hold it, is an error instead, for as long as its cause is there.
-fn next_round<'scope>(rows: Rows<'scope, Round>, most_rounds: u32, context: &Rc<Context>) -> Rows<'scope, Round> {
+/// Passes a definition's changes on to the next round. A change past the limit of rounds, or with more copies than any
+/// result could hold, becomes an error instead, which lasts as long as its cause.
+fn next_round<'scope>(
+    rows: UpdateStream<'scope, Round>,
+    most_rounds: u32,
+    context: &Rc<DataflowContext>,
+) -> UpdateStream<'scope, Round> {
     const MOST_COPIES: u64 = 1 << 31;
     let context = context.clone();
     rows.flat_map(move |(row, round, diff): (Row, Round, Diff)| {
@@ -225,7 +251,7 @@ fn next_round<'scope>(rows: Rows<'scope, Round>, most_rounds: u32, context: &Rc<
         }
         let error = Error::data(format!("the recursion does not end within {most_rounds} rounds"))
             .hint("bound it with WHERE, or write UNION for UNION ALL; if it does end, SET recursion_limit higher");
-        // The weight keeps one row's coming from cancelling another's going.
+        // Weighting by the row's hash keeps the insertion of one row from cancelling the deletion of another.
         context.fail(error.coded("54000"), diff.wrapping_mul(row::hash(&row) as Diff | 1));
         None
     })

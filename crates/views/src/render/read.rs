@@ -1,4 +1,4 @@
-//! An arrangement's batches as updates, a little at a time.
+//! Turns an arrangement's batches into a stream of updates, a few chunks at a time.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -9,29 +9,30 @@ use timely::dataflow::Stream;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 
-use super::{CHUNK_ROWS, Context, Rows, Updates};
-use crate::flow::Reading;
+use super::{CHUNK_ROWS, DataflowContext, UpdateStream, Updates};
+use crate::dataflow::ReadPlan;
 use crate::row::Row;
-use crate::trace::{Stored, Time};
+use crate::trace::{BatchAccess, Time};
 
-/// How many chunks an operator gives before it lets those after it have their turn.
+/// The number of chunks that an operator outputs before it yields to the operators after it.
 pub const CHUNKS_IN_TURN: usize = 16;
 
-pub fn read<'scope, T: Time, B: Stored<T>>(
+pub fn read<'scope, T: Time, B: BatchAccess<T>>(
     spans: Stream<'scope, T, Vec<Span<T, B>>>,
-    reading: &Reading,
+    reading: &ReadPlan,
     began: T,
-    context: &Rc<Context>,
-) -> Rows<'scope, T> {
+    context: &Rc<DataflowContext>,
+) -> UpdateStream<'scope, T> {
     let (scope, reading, context) = (spans.scope(), reading.clone(), context.clone());
     spans.unary(Pipeline, "read", move |_, info| {
-        let (activator, mut queue) = (scope.activator_for(info.address), VecDeque::new());
+        let activator = scope.activator_for(info.address);
+        let mut queue = VecDeque::new();
         move |input, output| {
             input.for_each(|time, spans: &mut Vec<Span<T, B>>| {
                 let is_wanted = |span: &Span<T, B>| !(reading.only_changes && span.upper().less_equal(&began));
                 let batches = spans.drain(..).filter(is_wanted).filter_map(|span| span.inner);
                 queue.extend(
-                    batches.map(|batch| (time.retain_stamp(0), Reader { batch, next: 0, key: 0, values: 0..0 })),
+                    batches.map(|batch| (time.retain_stamp(0), BatchReader { batch, next: 0, key: 0, values: 0..0 })),
                 );
             });
             for _ in 0..CHUNKS_IN_TURN {
@@ -46,20 +47,20 @@ pub fn read<'scope, T: Time, B: Stored<T>>(
     })
 }
 
-struct Reader<B> {
+struct BatchReader<B> {
     batch: B,
-    /// The next of the keys that are wanted, or of all.
+    /// The index of the next key to read: among the wanted keys if there is a list of them, and in the batch if not.
     next: usize,
     key: usize,
-    /// The values of that key that are left.
+    /// The unread values of the current key.
     values: std::ops::Range<usize>,
 }
 
-impl<B> Reader<B> {
-    /// Says whether there may be more.
-    fn fill<T: Time>(&mut self, reading: &Reading, began: T, updates: &mut Updates<T>) -> bool
+impl<B> BatchReader<B> {
+    /// Fills `updates` with up to a chunk of updates. Returns true if there may be more.
+    fn fill<T: Time>(&mut self, reading: &ReadPlan, began: T, updates: &mut Updates<T>) -> bool
     where
-        B: Stored<T>,
+        B: BatchAccess<T>,
     {
         let (keys, mut bytes) = (self.batch.keys(), vec![]);
         while updates.len() < CHUNK_ROWS {
@@ -76,7 +77,7 @@ impl<B> Reader<B> {
                     (self.next + 1, key, if is_there { self.batch.values_of(key) } else { 0..0 });
                 continue;
             };
-            let row = reading.picks.apply([keys.at(self.key), self.batch.values().at(value), &[]], &mut bytes);
+            let row = reading.projection.apply([keys.at(self.key), self.batch.values().at(value), &[]], &mut bytes);
             self.batch.updates(value, |time, diff| {
                 if !(reading.only_changes && time.less_equal(&began)) {
                     updates.push((Row::new(row), time.join(&began), diff));

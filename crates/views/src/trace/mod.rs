@@ -1,4 +1,7 @@
-//! How an arrangement is stored: differential's sorted batches, with their bytes laid flat.
+//! How an arrangement is stored: as differential's sorted batches, over flat containers of bytes.
+
+mod flat;
+mod scan;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,8 +21,11 @@ use timely::order::Product;
 use timely::progress::frontier::AntichainRef;
 use timely::progress::{Antichain, Timestamp};
 
+pub use self::flat::Bytes;
+use self::flat::Offsets;
+pub(crate) use self::scan::build_batch;
+pub use self::scan::{Pending, Scan};
 use crate::Diff;
-use crate::flat::{Bytes, Offsets};
 use crate::row::{self, Row};
 
 /// An epoch, or a [`Round`].
@@ -29,22 +35,22 @@ impl<T: Timestamp + Lattice + Copy> Time for T {}
 /// An epoch, and a round of a recursion within it.
 pub type Round = Product<u64, u32>;
 type Containers<T> = (Bytes, Bytes, Vec<T>, Vec<Diff>, Offsets);
-pub type Sorted<T> = OrdValBatch<Containers<T>>;
+pub type SortedBatch<T> = OrdValBatch<Containers<T>>;
 /// An arrangement that any dataflow may read.
-pub type Shared = TraceAgent<Spine<Batch>>;
-/// One inside a recursion.
-pub type Local = Spine<Rc<Sorted<Round>>>;
+pub type SharedTrace = TraceAgent<Spine<Batch>>;
+/// An arrangement inside a recursion, which only that recursion reads.
+pub type LocalTrace = Spine<Rc<SortedBatch<Round>>>;
 
 /// A batch that any thread may read.
 #[derive(Clone)]
-pub struct Batch(Arc<Sorted<u64>>);
+pub struct Batch(Arc<SortedBatch<u64>>);
 
-impl From<Sorted<u64>> for Batch {
-    fn from(mut sorted: Sorted<u64>) -> Batch {
+impl From<SortedBatch<u64>> for Batch {
+    fn from(mut sorted: SortedBatch<u64>) -> Batch {
         let OrdValStorage { keys, vals, upds } = &mut sorted.storage;
         [&mut *keys, &mut vals.vals].into_iter().for_each(Bytes::shrink);
         [&mut vals.offs, &mut upds.offs].into_iter().for_each(Offsets::shrink);
-        keys.mark();
+        keys.build_fences();
         upds.times.shrink_to_fit();
         upds.diffs.shrink_to_fit();
         Batch(Arc::new(sorted))
@@ -56,15 +62,15 @@ impl Batch {
         let OrdValStorage { keys, vals, upds } = &self.0.storage;
         let offsets = vals.offs.held_bytes() + upds.offs.held_bytes();
         let updates = size_of_val(&upds.times[..]) + size_of_val(&upds.diffs[..]);
-        size_of::<Sorted<u64>>() + keys.held_bytes() + vals.vals.held_bytes() + offsets + updates
+        size_of::<SortedBatch<u64>>() + keys.held_bytes() + vals.vals.held_bytes() + offsets + updates
     }
 
-    /// The sum of its counts.
+    /// Returns the sum of the counts of all rows.
     pub fn total(&self) -> Diff {
         (0..self.values().len()).fold(0, |total, value| total.wrapping_add(self.count(value)))
     }
 
-    /// A value's count over all times.
+    /// Returns a value's count, summed over all times.
     #[inline]
     pub fn count(&self, value: usize) -> Diff {
         let mut count = 0;
@@ -98,14 +104,14 @@ impl Merger<Batch> for Merging {
     }
 }
 
-/// A batch, read by position: keys in order, each with values in order, each with updates.
-pub trait Stored<T>: Clone + 'static {
-    /// Its times as they are stored.
-    type Own: Time;
+/// Reads a batch by position. It has sorted keys, each key has sorted values, and each value has updates.
+pub trait BatchAccess<T>: Clone + 'static {
+    /// The type in which the batch stores its times.
+    type StoredTime: Time;
 
-    fn sorted(&self) -> &Sorted<Self::Own>;
+    fn sorted(&self) -> &SortedBatch<Self::StoredTime>;
 
-    fn time(own: Self::Own) -> T;
+    fn time(time: Self::StoredTime) -> T;
 
     #[inline]
     fn keys(&self) -> &Bytes {
@@ -131,60 +137,60 @@ pub trait Stored<T>: Clone + 'static {
     }
 }
 
-impl Stored<u64> for Batch {
-    type Own = u64;
+impl BatchAccess<u64> for Batch {
+    type StoredTime = u64;
 
-    fn sorted(&self) -> &Sorted<u64> {
+    fn sorted(&self) -> &SortedBatch<u64> {
         &self.0
     }
 
-    fn time(own: u64) -> u64 {
-        own
+    fn time(time: u64) -> u64 {
+        time
     }
 }
 
-impl Stored<Round> for Rc<Sorted<Round>> {
-    type Own = Round;
+impl BatchAccess<Round> for Rc<SortedBatch<Round>> {
+    type StoredTime = Round;
 
-    fn sorted(&self) -> &Sorted<Round> {
+    fn sorted(&self) -> &SortedBatch<Round> {
         self
     }
 
-    fn time(own: Round) -> Round {
-        own
+    fn time(time: Round) -> Round {
+        time
     }
 }
 
-impl Stored<Round> for BatchEnter<Batch, Round> {
-    type Own = u64;
+impl BatchAccess<Round> for BatchEnter<Batch, Round> {
+    type StoredTime = u64;
 
-    fn sorted(&self) -> &Sorted<u64> {
+    fn sorted(&self) -> &SortedBatch<u64> {
         &self.inner().0
     }
 
-    fn time(own: u64) -> Round {
-        Product::new(own, 0)
+    fn time(time: u64) -> Round {
+        Product::new(time, 0)
     }
 }
 
-/// Makes a batch of updates that come in order, and of which none cancel out.
-pub struct Packer<T: Time> {
+/// Builds a batch from updates that arrive in order and do not cancel out.
+pub struct BatchBuilder<T: Time> {
     storage: OrdValStorage<Containers<T>>,
     updates: UpdsBuilder<Vec<T>, Vec<Diff>>,
 }
 
-impl<T: Time> Default for Packer<T> {
+impl<T: Time> Default for BatchBuilder<T> {
     fn default() -> Self {
         let storage = OrdValStorage { keys: Bytes::default(), vals: Vals::default(), upds: Upds::default() };
-        Packer { storage, updates: UpdsBuilder::default() }
+        BatchBuilder { storage, updates: UpdsBuilder::default() }
     }
 }
 
-impl<T: Time> Packer<T> {
+impl<T: Time> BatchBuilder<T> {
     #[inline]
     pub fn add(&mut self, key: &[u8], value: &[u8], time: T, diff: Diff) {
         let OrdValStorage { keys, vals, upds } = &mut self.storage;
-        let is_last = |all: &Bytes, own: &[u8]| all.last().is_some_and(|last| row::compare(last.0, own).is_eq());
+        let is_last = |all: &Bytes, bytes: &[u8]| all.last().is_some_and(|last| row::compare(last.0, bytes).is_eq());
         let is_new_key = !is_last(keys, key);
         if is_new_key || !is_last(&vals.vals, value) {
             if self.updates.seal(upds) && is_new_key {
@@ -199,17 +205,17 @@ impl<T: Time> Packer<T> {
     }
 }
 
-impl<T: Time> Builder for Packer<T> {
+impl<T: Time> Builder for BatchBuilder<T> {
     /// A key, and updates of its values.
     type Input = (Vec<u8>, Vec<(Row, T, Diff)>);
     type Time = T;
-    type Output = Sorted<T>;
+    type Output = SortedBatch<T>;
 
     fn push(&mut self, (key, updates): &mut Self::Input) {
         updates.drain(..).for_each(|(value, time, diff)| self.add(key, &value, time, diff));
     }
 
-    fn done(mut self) -> Option<Sorted<T>> {
+    fn done(mut self) -> Option<SortedBatch<T>> {
         self.updates.seal(&mut self.storage.upds);
         self.storage.vals.offs.push_ref(self.storage.vals.vals.len());
         let updates = self.updates.total();
@@ -217,22 +223,22 @@ impl<T: Time> Builder for Packer<T> {
     }
 }
 
-/// Sorts whole rows, which is by their key and then the rest, and cuts them only to pack them.
-pub struct Sorter<T> {
+/// Sorts updates into batches. Whole rows sort by key and then by value, so they are split only when a batch is built.
+pub struct RowBatcher<T> {
     keys: usize,
     held: Vec<(Row, T, Diff)>,
-    /// How many were left when equal ones were last added up.
+    /// The number of updates that remained after the last consolidation.
     consolidated: usize,
     frontier: Antichain<T>,
 }
 
-impl<T> Sorter<T> {
+impl<T> RowBatcher<T> {
     pub fn new(keys: usize) -> Self {
-        Sorter { keys, held: vec![], consolidated: 0, frontier: Antichain::new() }
+        RowBatcher { keys, held: vec![], consolidated: 0, frontier: Antichain::new() }
     }
 }
 
-impl<T: Time> Batcher<Vec<(Row, T, Diff)>> for Sorter<T> {
+impl<T: Time> Batcher<Vec<(Row, T, Diff)>> for RowBatcher<T> {
     fn insert(&mut self, updates: &mut Vec<(Row, T, Diff)>) {
         const ALWAYS_HELD: usize = 1 << 22;
         self.held.append(updates);
@@ -243,20 +249,20 @@ impl<T: Time> Batcher<Vec<(Row, T, Diff)>> for Sorter<T> {
     }
 }
 
-impl<T: Time> Extract for Sorter<T> {
+impl<T: Time> Extract for RowBatcher<T> {
     type Time = T;
-    type Output = Sorted<T>;
+    type Output = SortedBatch<T>;
 
-    fn extract<'a>(&'a mut self, upper: AntichainRef<'_, T>) -> (Option<Sorted<T>>, AntichainRef<'a, T>) {
+    fn extract<'a>(&'a mut self, upper: AntichainRef<'_, T>) -> (Option<SortedBatch<T>>, AntichainRef<'a, T>) {
         let mut ready = std::mem::take(&mut self.held);
         self.held = ready.extract_if(.., |(_, time, _)| upper.less_equal(time)).collect();
         (self.frontier, self.consolidated) = (self.held.iter().map(|(_, time, _)| *time).collect(), 0);
         consolidate_updates(&mut ready);
-        let mut packer = Packer::default();
+        let mut builder = BatchBuilder::default();
         for (row, time, diff) in ready {
             let (key, value) = row::split(&row, self.keys);
-            packer.add(key, value, time, diff);
+            builder.add(key, value, time, diff);
         }
-        (packer.done(), self.frontier.borrow())
+        (builder.done(), self.frontier.borrow())
     }
 }

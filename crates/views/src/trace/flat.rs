@@ -6,16 +6,16 @@ use differential_dataflow::trace::implementations::BatchContainer;
 
 use crate::row::{self, Row};
 
-/// One row in so many has a mark.
-const MARKED_EVERY: usize = 32;
+/// One row in this many has a fence pointer.
+const FENCE_ROWS: usize = 32;
 
-/// Offsets that never fall. Those that rise in equal steps and then stay take no room.
+/// A list of non-decreasing offsets. A prefix that rises in equal steps and then stays constant takes no memory.
 #[derive(Clone)]
 pub struct Offsets {
     step: usize,
     rising: usize,
     staying: usize,
-    /// The others, for as long as they fit, and then those that do not.
+    /// The remaining offsets: first those that fit in 32 bits, and then those that do not.
     narrow: Vec<u32>,
     wide: Vec<usize>,
 }
@@ -80,7 +80,7 @@ impl BatchContainer for Offsets {
     fn index(&self, index: usize) -> usize {
         match index.checked_sub(self.rising + self.staying) {
             Some(past) => {
-                self.narrow.get(past).map_or_else(|| self.wide[past - self.narrow.len()], |own| *own as usize)
+                self.narrow.get(past).map_or_else(|| self.wide[past - self.narrow.len()], |offset| *offset as usize)
             }
             None => self.step * index.min(self.rising - 1),
         }
@@ -92,21 +92,22 @@ impl BatchContainer for Offsets {
     }
 }
 
-/// Rows or parts of rows, end to end.
+/// A list of rows, or of parts of rows, stored end to end.
 #[derive(Clone)]
 pub struct Bytes {
     offsets: Offsets,
     bytes: Vec<u8>,
-    /// The heads of some rows at equal steps, or none. They stay in the cache when the rows do not.
-    marks: Vec<u64>,
+    /// The first eight bytes of every `FENCE_ROWS`th row, if they have been built. They stay in the cache when the
+    /// rows do not.
+    fences: Vec<u64>,
 }
 
-/// A row's first eight bytes. Of two rows, the one with the lesser head is the lesser.
+/// Returns a row's first eight bytes. Of two rows, the one with the lesser head is the lesser.
 fn head(row: &[u8]) -> u64 {
     (0..8).fold(0, |head, at| head << 8 | u64::from(row.get(at).copied().unwrap_or(0)))
 }
 
-/// One of [`Bytes`] as differential reads it. Short rows compare faster inline than by a call to `memcmp`.
+/// One row of [`Bytes`], as differential reads it. Short rows compare faster inline than by a call to `memcmp`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Item<'a>(pub &'a [u8]);
 
@@ -131,19 +132,19 @@ impl Default for Bytes {
 }
 
 impl Bytes {
-    /// Adds one that is made of some parts.
+    /// Appends the row that is the concatenation of `parts`.
     #[inline]
     pub fn push(&mut self, parts: &[&[u8]]) {
         parts.iter().for_each(|part| self.bytes.extend_from_slice(part));
         self.offsets.push_ref(self.bytes.len());
     }
 
-    /// All of them.
+    /// Iterates over the rows.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         (0..self.len()).map(|index| self.at(index))
     }
 
-    /// The number of their bytes.
+    /// Returns the total length of the rows.
     pub fn size_bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -164,28 +165,28 @@ impl Bytes {
         self.offsets.shrink();
     }
 
-    /// Makes seeking faster, once all rows are there. They must ascend.
-    pub(crate) fn mark(&mut self) {
-        self.marks = (0..self.len() / MARKED_EVERY).map(|mark| head(self.at(mark * MARKED_EVERY))).collect();
+    /// Builds the fence pointers that speed up [`Bytes::seek`]. All rows must have been added, in ascending order.
+    pub(crate) fn build_fences(&mut self) {
+        self.fences = (0..self.len() / FENCE_ROWS).map(|fence| head(self.at(fence * FENCE_ROWS))).collect();
     }
 
     pub(crate) fn held_bytes(&self) -> usize {
-        self.bytes.len() + self.offsets.held_bytes() + size_of_val(&self.marks[..])
+        self.bytes.len() + self.offsets.held_bytes() + size_of_val(&self.fences[..])
     }
 
-    /// Of those from `start` on, which ascend, the first that is not before `key`.
+    /// Returns the index of the first row from `start` on that is not less than `key`. Those rows must be sorted.
     #[inline]
     pub(crate) fn seek(&self, start: usize, key: &[u8]) -> usize {
         let is_before = |index: usize| row::compare(self.at(index), key).is_lt();
         let (mut low, mut high, mut step) = (start, if start == 0 { self.len() } else { start }, 1);
-        let next = start / MARKED_EVERY + 1;
-        if let Some(marks @ [first, ..]) = self.marks[..].get(next..)
-            && let (own, true) = (head(key), *first < head(key))
+        let next = start / FENCE_ROWS + 1;
+        if let Some(fences @ [first, ..]) = self.fences[..].get(next..)
+            && let (key_head, true) = (head(key), *first < head(key))
         {
-            low = (next + marks.partition_point(|mark| *mark < own) - 1) * MARKED_EVERY;
-            (high, step) = (low + MARKED_EVERY - 1, MARKED_EVERY);
+            low = (next + fences.partition_point(|fence| *fence < key_head) - 1) * FENCE_ROWS;
+            (high, step) = (low + FENCE_ROWS - 1, FENCE_ROWS);
         }
-        // The next key is often near, so steps double before they halve. The first is anywhere.
+        // A later key is often near `start`, so the search gallops before it bisects. A first key can be anywhere.
         while high < self.len() && is_before(high) {
             (low, high, step) = (high + 1, (high + step).min(self.len()), 4 * step);
         }
@@ -223,7 +224,7 @@ impl BatchContainer for Bytes {
     }
 
     fn with_capacity(_: usize) -> Self {
-        Bytes { offsets: Offsets { rising: 1, ..Offsets::with_capacity(0) }, bytes: vec![], marks: vec![] }
+        Bytes { offsets: Offsets { rising: 1, ..Offsets::with_capacity(0) }, bytes: vec![], fences: vec![] }
     }
 
     fn merge_capacity(first: &Self, second: &Self) -> Self {
@@ -247,18 +248,18 @@ mod tests {
 
     #[test]
     fn seeking_matches_a_plain_search() {
-        // Long runs of them have the same head.
+        // Long runs of these keys have the same first eight bytes.
         let key = |number: u32| [&(number / 150).to_be_bytes()[..], &[0; 4][..], &number.to_be_bytes()].concat();
         let (mut rows, keys) = (Bytes::default(), Vec::from_iter((0..700).map(|number| key(3 * number))));
         keys.iter().for_each(|key| rows.push(&[key]));
-        for is_marked in [false, true] {
+        for has_fences in [false, true] {
             for (start, sought) in
-                (0..=700).step_by(7).flat_map(|start| (0..2200).step_by(13).map(move |own| (start, own)))
+                (0..=700).step_by(7).flat_map(|start| (0..2200).step_by(13).map(move |sought| (start, sought)))
             {
-                let wanted = keys.partition_point(|own| *own < key(sought)).max(start);
-                assert_eq!(rows.seek(start, &key(sought)), wanted, "from {start}, marked: {is_marked}");
+                let wanted = keys.partition_point(|known| *known < key(sought)).max(start);
+                assert_eq!(rows.seek(start, &key(sought)), wanted, "from {start}, marked: {has_fences}");
             }
-            rows.mark();
+            rows.build_fences();
         }
     }
 

@@ -1,5 +1,5 @@
-//! Keeps the rows whose first column compares so with a bound that moves, such as `now()`. The rows
-//! are held in order, so a move costs only those that it passes.
+//! A temporal filter: keeps the rows whose first column passes a comparison with a moving bound, such as `now()`. The
+//! rows are held in order, so a move of the bound costs only the rows that it crosses.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -9,12 +9,17 @@ use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::vec::Broadcast;
 use timely::dataflow::operators::{Capability, Operator};
 
-use super::{Rows, Updates, by_key};
+use super::{UpdateStream, Updates, by_key};
 use crate::row::{self, NULL, Row};
 use crate::{Changes, Diff};
 
-pub fn bounded<'scope>(rows: Rows<'scope, u64>, bound: Rows<'scope, u64>, op: Op, rises: bool) -> Rows<'scope, u64> {
-    let mut sieve = Sieve { op, rises, bound: Row::new(&[NULL]), held: BTreeMap::new() };
+pub fn bounded<'scope>(
+    rows: UpdateStream<'scope, u64>,
+    bound: UpdateStream<'scope, u64>,
+    op: Op,
+    rises: bool,
+) -> UpdateStream<'scope, u64> {
+    let mut filter = TemporalFilter { op, rises, bound: Row::new(&[NULL]), held: BTreeMap::new() };
     rows.binary_frontier(bound.broadcast(), by_key::<u64>(1), Pipeline, "bounded", move |_, _| {
         let mut epochs: BTreeMap<u64, (Capability<u64>, [Changes; 2])> = BTreeMap::new();
         move |(rows, rows_frontier), (bound, bound_frontier), output| {
@@ -30,21 +35,21 @@ pub fn bounded<'scope>(rows: Rows<'scope, u64>, bound: Rows<'scope, u64>, op: Op
             while let Some(first) = epochs.first_entry().filter(|first| is_whole(first.key())) {
                 let (epoch, (capability, [rows, bound])) = first.remove_entry();
                 let mut session = output.session(&capability);
-                sieve.apply(rows, bound, |row, diff| session.give((row, epoch, diff)));
+                filter.apply(rows, bound, |row, diff| session.give((row, epoch, diff)));
             }
         }
     })
 }
 
-struct Sieve {
+struct TemporalFilter {
     op: Op,
-    /// If the bound never falls, the rows below it are settled and are not held.
+    /// True if the bound never decreases. Rows below it can then never change their status, and are not held.
     rises: bool,
     bound: Row,
     held: BTreeMap<Row, Diff>,
 }
 
-impl Sieve {
+impl TemporalFilter {
     fn passes(&self, row: &[u8], bound: &[u8]) -> bool {
         let order = row::split(row, 1).0.cmp(bound);
         !row::is_null(bound)

@@ -1,0 +1,96 @@
+//! The physical plan of an arrangement: a list of steps, each of which reads earlier ones. Rendering it cannot fail.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use serde::{Deserialize, Serialize};
+use tailrace_common::wire;
+use tailrace_expr::Op;
+use tailrace_plan::view::Folding;
+
+use crate::mapper::{Mapper, Projection};
+use crate::row::Row;
+
+/// The dataflow that maintains one arrangement.
+#[derive(Serialize, Deserialize)]
+pub struct Dataflow {
+    pub id: u64,
+    /// The steps. The last one outputs the arrangement's rows.
+    pub steps: Vec<Step>,
+    /// The number of leading columns that form the key.
+    pub keys: usize,
+    /// Once this is set, operators do no more work.
+    #[serde(skip)]
+    pub dropped: Arc<AtomicBool>,
+}
+
+/// An arrangement that a step reads.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum ArrangementRef {
+    /// The arrangement of another dataflow, by its id.
+    Shared(u64),
+    /// The arrangement that an earlier step of the same recursion makes.
+    Local(usize),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Step {
+    /// The changes to a table or a feed.
+    Input(u64),
+    /// One row with no columns.
+    Unit,
+    /// Reads an arrangement's updates.
+    Read(ArrangementRef, ReadPlan),
+    Map(usize, #[serde(with = "wire::shared")] Arc<Mapper>),
+    Union(Vec<usize>),
+    Negate(usize),
+    /// Joins two arrangements by key. The output is projected from the key and the other columns of each side. NULL
+    /// keys match only if `nulls_match`.
+    Join {
+        sides: [ArrangementRef; 2],
+        projection: Projection,
+        nulls_match: bool,
+    },
+    /// A half join: joins the updates of step `rows`, whose key is their first `keys` columns, with arrangement `other`
+    /// as it is `after` their commit, or else before it.
+    Half {
+        rows: usize,
+        keys: usize,
+        other: u64,
+        after: bool,
+        projection: Projection,
+    },
+    /// Folds a step's rows, grouped by a number of leading columns. Inside a recursion it makes a [`ArrangementRef::Local`].
+    Fold(usize, usize, #[serde(with = "wire::shared")] Arc<Folding>),
+    /// See [`tailrace_plan::view::Op::Bounded`].
+    Bounded {
+        rows: usize,
+        bound: usize,
+        op: Op,
+        rises: bool,
+    },
+    /// A recursion, with steps of its own. `definitions` are the steps that define its variables, and `result` is the
+    /// step that it outputs.
+    Loop {
+        steps: Vec<Step>,
+        definitions: Vec<usize>,
+        result: usize,
+        most_rounds: u32,
+    },
+    /// Inside a recursion: the rows of a step outside.
+    Enter(usize),
+    /// Inside a recursion: a definition's rows as of the previous round.
+    Variable(usize),
+    /// Inside a recursion: arranges a step's rows by a number of leading columns, as a [`ArrangementRef::Local`].
+    Arrange(usize, usize),
+}
+
+/// What a [`Step::Read`] takes from an arrangement.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ReadPlan {
+    pub projection: Projection,
+    /// The keys to read, in ascending order, or `None` for all.
+    pub keys: Option<Vec<Row>>,
+    /// True if the rows that existed when the dataflow began are skipped.
+    pub only_changes: bool,
+}
