@@ -5,22 +5,22 @@ use std::path::{Component, Path, PathBuf};
 use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
 
-/// Whose SQL it is.
+/// The rights of a session to files, hosts and the environment.
 #[derive(Clone, Debug)]
 pub enum Access {
-    /// The operator's: any file, standard input and the environment.
+    /// The operator may use any file, any host, standard input and the environment.
     Operator,
-    /// A client's.
+    /// A server's client may use only what the operator has listed.
     Client {
-        /// It reaches only the files under these.
+        /// The folders whose files the client may read and write.
         folders: Vec<PathBuf>,
-        /// It connects only to these, each a host or a host and a port.
+        /// The addresses that the client may connect to. Each is a host, or a host and a port.
         hosts: Vec<String>,
     },
 }
 
 impl Access {
-    /// That of a client who may reach nothing.
+    /// The rights of a client that may reach no file and no host.
     pub const NOTHING: Access = Access::Client { folders: vec![], hosts: vec![] };
 
     /// Reads the options of a table or a `COPY`. Only the operator's may refer to environment variables.
@@ -38,7 +38,7 @@ impl Access {
         let Access::Client { hosts, .. } = self else { return Ok(options) };
         let is_allowed = |address: &String| {
             let host = address.rsplit_once(':').map_or(&address[..], |(host, _)| host);
-            hosts.iter().any(|own| own.eq_ignore_ascii_case(address) || own.eq_ignore_ascii_case(host))
+            hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(address) || allowed.eq_ignore_ascii_case(host))
         };
         if let Some(address) = options.hosts_of_client()?.iter().find(|address| !is_allowed(address)) {
             return Err(Error::query(format!("clients may not connect to {address}"))
@@ -49,7 +49,7 @@ impl Access {
         Ok(options)
     }
 
-    /// Refuses a path, which may be a pattern or not exist yet, that leads outside the folders.
+    /// Fails if a path leads outside the allowed folders. The path may be a pattern, and need not exist yet.
     pub(crate) fn check(&self, written: &str) -> Result<()> {
         if matches!(self, Access::Operator) {
             return Ok(());
@@ -67,14 +67,14 @@ impl Access {
             .near(written))
     }
 
-    /// Whether a path is in one of the folders, once links are followed as far as it exists.
+    /// Returns true if a path is in an allowed folder. Links are followed in the part of the path that exists.
     pub(crate) fn allows(&self, path: &Path) -> bool {
         let Access::Client { folders, .. } = self else { return true };
-        // A link that leads nowhere exists, and has no real path.
+        // A dangling link counts as existing. It has no real path, so it is refused.
         let known = path.ancestors().find(|known| known.symlink_metadata().is_ok());
         let real = known.and_then(|known| known.canonicalize().ok());
         real.is_some_and(|real| {
-            folders.iter().any(|folder| folder.canonicalize().is_ok_and(|own| real.starts_with(own)))
+            folders.iter().any(|folder| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder)))
         })
     }
 }
@@ -83,7 +83,7 @@ fn is_pattern(part: Component) -> bool {
     part.as_os_str().to_string_lossy().contains(['*', '?', '['])
 }
 
-/// Puts an environment variable in the place of each `{{ NAME }}`.
+/// Replaces each `{{ NAME }}` with the value of that environment variable.
 pub(crate) fn with_environment(value: &str) -> Result<String> {
     let Some((before, (name, after))) =
         value.split_once("{{").and_then(|(before, rest)| Some((before, rest.split_once("}}")?)))

@@ -13,14 +13,14 @@ use crate::cluster::leader::Leader;
 use crate::cluster::workers::Workers;
 use crate::session::state::SessionState;
 
-/// A process that has joined all the others.
+/// A process that is connected to every other node of its cluster.
 pub struct Member {
     mesh: Mesh,
     watch: Arc<Watch>,
 }
 
 impl Member {
-    /// Waits for every node at `addresses`. If one is lost afterwards, `on_loss` must end the process.
+    /// Waits until every node at `addresses` is connected. If one is lost afterwards, `on_loss` must end the process.
     pub fn join(
         addresses: Vec<String>,
         node: usize,
@@ -32,7 +32,7 @@ impl Member {
         Ok(Member { mesh: Mesh::join(terms, &watch, &notify)?, watch })
     }
 
-    /// For node 0: the cluster's engine. Its process must [`part`] before it ends.
+    /// Returns the cluster's engine, for node 0. The process must call [`part`] before it ends.
     pub fn lead(self) -> Result<Engine> {
         let Mesh { exchange, lines, threads } = self.mesh;
         let leader = Leader::start(lines, self.watch.clone(), threads)?;
@@ -50,7 +50,7 @@ impl Member {
     }
 }
 
-/// Ends the other processes of an engine's cluster, if it has any. They fail too if this has a `failure`.
+/// Ends the other processes of an engine's cluster, if it has any. They exit with `failure`, if there is one.
 pub fn part(engine: &Engine, failure: Option<&str>) {
     engine.0.database.runtime.workers.leader.iter().for_each(|leader| leader.part(failure));
 }

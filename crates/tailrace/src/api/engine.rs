@@ -1,4 +1,4 @@
-//! The public face of a session.
+//! The entry point of the public API.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::session::state::SessionState;
 
 const MAX_THREADS: usize = 1024;
 
-/// The cores that the process may use.
+/// Returns the number of cores that the process may use.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
 }
@@ -30,12 +30,12 @@ pub fn cores() -> usize {
 pub struct Engine(pub(crate) Arc<SessionState>);
 
 impl Engine {
-    /// An engine with a thread for each core that the process may use.
+    /// Starts an engine with a thread for each core that the process may use.
     pub fn new() -> Result<Engine> {
         Engine::with_threads(cores())
     }
 
-    /// An engine with so many threads, from 1 to 1,024.
+    /// Starts an engine with a given number of threads, from 1 to 1,024.
     pub fn with_threads(threads: usize) -> Result<Engine> {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::query(format!("the number of threads must be from 1 to {MAX_THREADS}")));
@@ -43,9 +43,9 @@ impl Engine {
         Ok(Engine(Arc::new(SessionState::start(Workers::start(threads, None, None)?))))
     }
 
-    /// Has a new engine keep its tables, streams and views in a folder, with the checkpoints of each `INSERT` that never
-    /// ends. In a later process, such an `INSERT` carries on when it is run again, and a `CREATE` that has not changed keeps
-    /// what is there.
+    /// Makes a new engine keep its tables, streams and views in a folder, with the checkpoints of each `INSERT` that
+    /// never ends. In a later process, such an `INSERT` resumes when it is run again, and an unchanged `CREATE` keeps
+    /// what is stored.
     pub fn with_state(self, folder: impl AsRef<Path>) -> Result<Engine> {
         let mut state = StateFolder::open(folder.as_ref(), false, Access::NOTHING, self.0.notifier())?;
         state.is_embedded = true;
@@ -64,7 +64,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Makes batches a table, in the place of any with that name. They are not copied.
+    /// Registers batches as a table, which replaces any table of that name. The batches are not copied.
     pub fn register(&self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
         self.0.database.register(name, self.0.batches(name, &schema, batches)?)
     }
@@ -77,12 +77,12 @@ impl Engine {
         copy::insert(&self.0, table, columns, &schema, batches)
     }
 
-    /// The rows of a table, a stream or a view, and then their changes, as `SUBSCRIBE` gives them.
+    /// Returns the rows of a table, a stream or a view, and then their changes, as `SUBSCRIBE` does.
     pub fn subscribe(&self, name: &str) -> Result<Rows> {
         self.sql(&format!("SUBSCRIBE \"{}\"", name.replace('"', "\"\"")))
     }
 
-    /// Runs statements, and returns the result of the last. If that has none, it has no columns.
+    /// Runs statements, and returns the result of the last. If that statement has no result, the rows have no columns.
     pub fn sql(&self, sql: &str) -> Result<Rows> {
         let mut script = self.script("SQL", sql)?;
         while let Some(mut rows) = script.next().transpose()? {
@@ -104,7 +104,7 @@ impl Engine {
         self.0.interrupt().store(true, Relaxed);
     }
 
-    /// What its statements have done so far.
+    /// Returns how many rows the engine's statements have read, written and rejected so far.
     pub fn progress(&self) -> Progress {
         self.0.database.runtime.activity.progress()
     }

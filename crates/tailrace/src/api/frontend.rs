@@ -1,4 +1,5 @@
-//! What the server, the shell and the Python package need beyond [`Engine`]. It is no part of the public API.
+//! The front-end API: what the server, the shell and the Python package need beyond [`Engine`]. It is no part of the
+//! public API.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -30,34 +31,36 @@ pub use crate::stack::STACK_BYTES;
 use crate::tables::{iterator, memory};
 pub use tailrace_sql::Parameter;
 
-/// Does what dropping an engine and all its clones and sessions would, for a process that is about to exit.
+/// Stops an engine's jobs and drops its tables, even if clones and sessions still hold it. A process calls this before
+/// it exits.
 pub fn close(engine: &Engine) {
     engine.0.abandon();
     engine.0.database.close();
 }
 
-/// Has a new engine keep its state in a folder. With `may_drop`, state that has no place is dropped.
-/// `clients` is what the stored statements of clients may reach.
+/// Makes a new engine keep its state in a folder. With `may_drop`, stored state that fits no operator of an edited
+/// query is dropped. `clients` are the rights with which the stored statements of clients are restored.
 pub fn open_state(engine: &Engine, path: &Path, may_drop: bool, clients: Access) -> Result<()> {
     engine.0.database.keep_state(StateFolder::open(path, may_drop, clients, engine.0.notifier())?)
 }
 
-/// As [`Engine::script`]. With a state folder, it carries on where an earlier run of it stopped. `path` is its file's.
+/// Parses a script, as [`Engine::script`] does. With a state folder, the script resumes where an earlier run of it
+/// stopped. `path` is the script's file, if it has one.
 pub fn resumable(engine: &Engine, name: &str, path: Option<&Path>, sql: &str) -> Result<Script> {
     engine.script(name, sql)?.resumable(path)
 }
 
-/// Some SQL with blanks for its comments, unless it may spell out a secret.
+/// Returns `sql` with its comments blanked, or `None` if it may spell out a secret.
 pub fn without_secrets(sql: &str) -> Option<String> {
     let (sql, has_secret) = tailrace_sql::Script::without_comments(sql);
     (!has_secret).then_some(sql)
 }
 
-/// One user of an engine's tables, with settings, a transaction and an interruption of their own.
-/// An unbounded `INSERT` gives its job's id, and runs on.
+/// A session of an engine, with its own settings, transaction and interrupt flag. An `INSERT` whose input never ends
+/// starts a background job, and returns the job's id.
 pub struct Session(Engine);
 
-/// Where a session stands.
+/// The status of a session's transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Transaction {
@@ -67,13 +70,13 @@ pub enum Transaction {
 }
 
 impl Session {
-    /// With the settings that `engine` has now.
+    /// Opens a session that starts with the current settings of `engine`.
     pub fn open(engine: &Engine, access: Access) -> Session {
         let settings = engine.0.settings.lock().clone();
         Session(Engine(Arc::new(SessionState::new(engine.0.database.clone(), settings, access, true))))
     }
 
-    /// The same session, for its warnings, its interruption and whole scripts.
+    /// Returns this session as an [`Engine`], to set its warning handler, interrupt it or run whole scripts.
     pub fn engine(&self) -> &Engine {
         &self.0
     }
@@ -82,7 +85,7 @@ impl Session {
         &self.0.0
     }
 
-    /// Brings back all the tables, views and jobs of the state folder, if there is one.
+    /// Restores all the tables, views and jobs of the state folder, if there is one.
     pub fn resume(&self) -> Result<()> {
         resume::resume(self.state())
     }
@@ -99,7 +102,8 @@ impl Session {
         if script.is_done() { Ok(outcome) } else { Err(Error::internal("statements were not given one at a time")) }
     }
 
-    /// Inserts batches, as one statement. With no `columns` they have all of the table's.
+    /// Inserts batches into some `columns` of a table, as one statement. If none is named, the batches have every
+    /// column.
     pub fn insert(&self, table: &str, columns: &[String], batches: Vec<RecordBatch>) -> Result<u64> {
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(0) };
         copy::insert(self.state(), table, columns.to_vec(), &schema, batches)
@@ -110,12 +114,12 @@ impl Session {
         copy::upload(self.state(), table, format, bytes)
     }
 
-    /// JSON objects as batches, with these columns or else those that they are found to have.
+    /// Reads JSON objects into batches, with the columns `fields`, or else with inferred ones.
     pub fn decode(&self, json: &[u8], fields: Option<Fields>) -> Result<(SchemaRef, Vec<RecordBatch>)> {
         copy::decode(self.state(), json, fields)
     }
 
-    /// Makes an iterator a table, which one query can read.
+    /// Registers an iterator as a table. Only one query can read it.
     pub fn register(&self, name: &str, schema: &SchemaRef, batches: iterator::BatchIterator) -> Result<()> {
         let fields = memory::sql_fields(schema, self.state().settings.lock().zone);
         let batches = Some(batches).into();
@@ -128,39 +132,39 @@ impl Session {
         Script::parse(self.state(), "SQL", sql, Some(parameters))
     }
 
-    /// Gives what stops the statements that it begins from now on, and none that it has begun.
+    /// Returns a new flag that stops the statements which the session begins from now on, and none that it has begun.
     pub fn new_interrupt(&self) -> Arc<AtomicBool> {
         let mut interrupt = self.state().interrupt.lock();
         *interrupt = Arc::default();
         interrupt.clone()
     }
 
-    /// What the engine is doing and keeping.
+    /// Returns the engine's running queries, arrangements and nodes.
     pub fn overview(&self) -> Overview {
         monitor::overview(&self.state().database)
     }
 
-    /// Makes a batch a table that only this session sees, unless a real one has the name.
+    /// Makes a batch a table that only this session sees. An entry of the catalog with the same name hides it.
     pub fn attach(&self, name: &str, batch: RecordBatch) {
         let plan = self.state().batches(name, &batch.schema(), vec![batch]);
         self.state().attached.lock().extend(plan.ok().map(|plan| (name.into(), plan)));
     }
 
-    /// Whether it is in a transaction.
+    /// Returns whether the session has a transaction, and whether that has failed.
     pub fn transaction(&self) -> Transaction {
         match &*self.state().transaction.lock() {
-            Some(own) if own.has_failed => Transaction::Failed,
+            Some(transaction) if transaction.has_failed => Transaction::Failed,
             Some(_) => Transaction::Open,
             None => Transaction::None,
         }
     }
 
-    /// Marks its transaction, if it has one, as failed.
+    /// Marks the open transaction, if there is one, as failed.
     pub fn fail(&self) {
         self.state().fail();
     }
 
-    /// The catalog.
+    /// Lists the tables, streams and views that the session sees.
     pub fn relations(&self) -> Vec<Relation> {
         let entries = self.state().database.catalog.lock().entries();
         let zone = self.state().settings.lock().zone;

@@ -26,7 +26,7 @@ use super::engine::Engine;
 /// struct Squares(i64);
 ///
 /// impl tailrace::Aggregate for Squares {
-///     const INVERSE: Option<fn(&mut Self, &Self)> = Some(|own, other| own.0 -= other.0);
+///     const INVERSE: Option<fn(&mut Self, &Self)> = Some(|sum, other| sum.0 -= other.0);
 ///
 ///     fn add(&mut self, args: &[ArrayRef], row: usize) {
 ///         self.0 += args[0].as_primitive::<Int64Type>().value(row).pow(2);
@@ -37,7 +37,7 @@ use super::engine::Engine;
 ///     }
 ///
 ///     fn finish(states: Vec<Self>) -> ArrayRef {
-///         Arc::new(Int64Array::from_iter_values(states.iter().map(|own| own.0)))
+///         Arc::new(Int64Array::from_iter_values(states.iter().map(|sum| sum.0)))
 ///     }
 /// }
 ///
@@ -48,16 +48,17 @@ use super::engine::Engine;
 /// # Ok::<(), tailrace::Error>(())
 /// ```
 pub trait Aggregate: Clone + Default + Serialize + DeserializeOwned + Send + 'static {
-    /// Undoes a merge, if that can be done exactly. A view over a table then need not add all of a group's rows anew.
+    /// Undoes a merge, if that can be done exactly. A view over a table can then take rows back without adding up the
+    /// whole group again.
     const INVERSE: Option<fn(&mut Self, &Self)> = None;
 
-    /// Takes in one row of the arguments. A row in which any is NULL is passed over.
+    /// Adds one row of the arguments. This is not called for a row in which any argument is NULL.
     fn add(&mut self, args: &[ArrayRef], row: usize);
 
-    /// Takes in another's rows.
+    /// Adds the rows of another state.
     fn merge(&mut self, other: &Self);
 
-    /// A result for each of some states.
+    /// Returns an array with the result of each state.
     fn finish(states: Vec<Self>) -> ArrayRef;
 }
 
@@ -92,8 +93,8 @@ fn folding<A: Aggregate>() -> Folding {
             Err(error) => Err(Error::data(format!("its state cannot be read: {error}"))),
         },
         finish: |states| {
-            let own = |state: Box<dyn Accumulate>| (state as Box<dyn Any>).downcast::<Erased<A>>().expect(SAME).0;
-            A::finish(states.into_iter().map(own).collect())
+            let downcast = |state: Box<dyn Accumulate>| (state as Box<dyn Any>).downcast::<Erased<A>>().expect(SAME).0;
+            A::finish(states.into_iter().map(downcast).collect())
         },
         has_inverse: A::INVERSE.is_some(),
     }
@@ -115,7 +116,8 @@ impl Engine {
         self.create(name, parameters, result, Body::Scalar(Box::new(function)))
     }
 
-    /// The same for an aggregate, which then works in every window, in `OVER` and in views.
+    /// Makes an aggregate callable in SQL, as [`Engine::create_function`] does a function. It works in every window, in
+    /// `OVER` and in views.
     pub fn create_aggregate<A: Aggregate>(&self, name: &str, parameters: &[DataType], result: DataType) -> Result<()> {
         self.create(name, parameters, result, Body::Aggregate(folding::<A>()))
     }

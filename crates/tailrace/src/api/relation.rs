@@ -14,11 +14,11 @@ pub struct Relation {
     pub name: String,
     pub kind: Kind,
     pub fields: Fields,
-    /// Those of them that a write gives: all but the computed.
+    /// The columns that a write supplies, which are all but the computed ones.
     pub written: Fields,
-    /// The columns of its primary key.
+    /// The positions of the primary key's columns.
     pub key: Vec<usize>,
-    /// Each one's id, name and columns.
+    /// The id, the name and the columns of each index.
     pub indexes: Vec<(u32, String, Vec<usize>)>,
     pub sql: String,
 }
@@ -27,10 +27,10 @@ pub struct Relation {
 pub fn relation(entry: &Entry, all: &[Arc<Entry>], zone: Zone) -> Option<Relation> {
     let (kind, fields) = (entry.kind()?, entry.plan.fields());
     let stored = |name: &str| entry.columns().ok().and_then(|columns| columns.fields.find(name));
-    let field = |field: &Arc<Field>| stored(field.name()).map_or(field, |(_, own)| own).clone();
-    let key = |own: &tailrace_views::Arrangement| {
+    let field = |field: &Arc<Field>| stored(field.name()).map_or(field, |(_, stored)| stored).clone();
+    let key = |arrangement: &tailrace_views::Arrangement| {
         let names = entry.columns().map_or(&fields, |columns| &columns.fields);
-        own.layout.key().iter().filter_map(|column| Some(fields.find(names[*column].name())?.0)).collect()
+        arrangement.layout.key().iter().filter_map(|column| Some(fields.find(names[*column].name())?.0)).collect()
     };
     let index = |other: &Arc<Entry>| match &other.body {
         Body::Index(arrangement, of) if *of == entry.id => Some((other.id, other.name.clone(), key(arrangement))),
@@ -42,7 +42,10 @@ pub fn relation(entry: &Entry, all: &[Arc<Entry>], zone: Zone) -> Option<Relatio
         kind,
         fields: fields_in_zone(&fields.iter().map(field).collect(), zone),
         written: fields_in_zone(entry.columns().map_or(&fields, |columns| &columns.fields), zone),
-        key: entry.arrangement().filter(|own| kind == Kind::Table && own.is_unique).map_or(vec![], |own| key(own)),
+        key: entry
+            .arrangement()
+            .filter(|arrangement| kind == Kind::Table && arrangement.is_unique)
+            .map_or(vec![], |arrangement| key(arrangement)),
         indexes: all.iter().filter_map(index).collect(),
         sql: entry.sql.clone(),
     })

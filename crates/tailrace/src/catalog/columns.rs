@@ -5,7 +5,7 @@ use tailrace_common::{Error, Result};
 use tailrace_expr::Expr;
 use tailrace_expr::constraints::Length;
 
-/// The columns that can be written. Those that must have a value are not nullable.
+/// The columns that a write supplies. A field is not nullable if its column is `NOT NULL` or part of the key.
 #[derive(Clone)]
 pub struct Columns {
     pub fields: Fields,
@@ -19,27 +19,27 @@ impl Columns {
         Columns { defaults, lengths: vec![Length::Any; fields.len()], fields }
     }
 
-    /// The same columns with no declared length, and with NULL allowed.
+    /// Returns the same columns with no declared length, and with NULL allowed.
     pub fn unconstrained(&self) -> Columns {
         let fields = self.fields.iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
         Columns { defaults: self.defaults.clone(), ..Columns::plain(fields) }
     }
 
-    /// The positions of some, or with no names of all.
+    /// Returns the positions of the named columns, or of all columns if `names` is empty.
     pub fn positions(&self, names: &[String]) -> Result<Vec<usize>> {
         let known: Vec<String> = self.fields.iter().map(|field| field.name().clone()).collect();
         if names.is_empty() { Ok(Vec::from_iter(0..known.len())) } else { positions(names, &known) }
     }
 }
 
-/// Where some names, none of them twice, stand among those `known`.
+/// Returns the position of each name in `known`. Fails if a name is unknown or given twice.
 fn positions(names: &[String], known: &[String]) -> Result<Vec<usize>> {
     let mut found = vec![];
     for name in names {
         let position = known
             .iter()
-            .position(|own| own == name)
-            .or_else(|| known.iter().position(|own| own.to_lowercase() == name.to_lowercase()));
+            .position(|column| column == name)
+            .or_else(|| known.iter().position(|column| column.to_lowercase() == name.to_lowercase()));
         let unknown =
             || Error::query(format!("column \"{name}\" does not exist")).coded("42703").suggest(name, known).near(name);
         if found.contains(&position.ok_or_else(unknown)?) {

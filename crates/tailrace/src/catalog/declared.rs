@@ -18,14 +18,15 @@ use tailrace_sql::{Planner, TableDefinition};
 use crate::runtime::context::StatementContext;
 use crate::tables::external::open;
 
-/// What a table or a stream was created from.
+/// The definition that a table or a stream was created from.
 pub struct Declared {
     pub definition: TableDefinition,
-    /// The zone of the entry's own plan.
+    /// The time zone of the session that created the table, which the entry's plan has.
     pub zone: Zone,
-    /// For a table outside Tailrace, its options, and whether its rows are changes.
+    /// The options of an external table, and whether its rows are a changelog.
     external: Option<(Options, bool)>,
-    /// Statements that run together share a source only if they get the same one, so each zone is planned once.
+    /// The table's plan for each zone. Statements that run together share a source only if they get the same one, so
+    /// each zone is planned once.
     plans: Mutex<HashMap<Zone, Plan>>,
 }
 
@@ -38,7 +39,7 @@ impl Declared {
         self.external.is_some()
     }
 
-    /// The table's plan for the zone of `context`, given the plan that it was created with.
+    /// Returns the table's plan for the statement's time zone. `created` is the plan that the table was created with.
     pub fn in_zone(&self, created: &Plan, context: &StatementContext) -> Result<Plan> {
         let (zone, mut plans) = (context.settings.zone, self.plans.lock());
         if let Some(plan) = plans.get(&zone) {
@@ -53,7 +54,7 @@ impl Declared {
         Ok(plans.entry(zone).or_insert(plan).clone())
     }
 
-    /// Plans the table in the zone of `context`, given the table of its stored columns in any zone.
+    /// Plans the table in the statement's time zone. `stored` has its stored columns, in any zone.
     pub fn plan(&self, stored: &Table, context: &StatementContext) -> Result<Plan> {
         // A source reads text with no offset in the zone that it was opened in. Inferred instants have offsets.
         let (fields, mut table) = (context.planner().stored_fields(&self.definition)?, stored.clone());
@@ -65,7 +66,7 @@ impl Declared {
         self.with_source(&table, context)
     }
 
-    /// Plans the table in the zone of `context`, over the very source that `stored` has.
+    /// Plans the table in the statement's time zone, without opening the source of `stored` again.
     fn with_source(&self, stored: &Table, context: &StatementContext) -> Result<Plan> {
         // The user was told what was inferred when the table was created.
         let silent: Notify = Arc::new(|_| {});
@@ -79,7 +80,7 @@ impl Declared {
     }
 }
 
-/// The table at the bottom of the plan of a table or a stream.
+/// Returns the table that the plan of a table or a stream scans, below its computed columns.
 pub fn stored_table(plan: &Plan) -> &Table {
     match &plan.node {
         Node::Scan(table, _) => table,

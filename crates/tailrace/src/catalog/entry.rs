@@ -23,42 +23,44 @@ use crate::runtime::context::StatementContext;
 use crate::tables::stream::Stream;
 use crate::tables::version::TableVersion;
 
-/// Something with a name.
+/// A table, a stream, a view or an index.
 pub struct Entry {
     pub id: u32,
     pub name: String,
-    /// Its rows; for an index, its table's.
+    /// The plan that reads the entry's rows. An index has that of its table.
     pub plan: Plan,
     pub body: Body,
-    /// For a table or a stream, what it was created from.
+    /// The definition of a table or a stream.
     pub declared: Option<Arc<Declared>>,
     pub sql: String,
-    /// What it is known by in the state folder.
+    /// The number that identifies the entry in the state folder, if it is stored.
     pub number: Option<u64>,
-    /// What its definition names, and the ids of all that it is defined by, directly or not.
+    /// `uses` are the entries that the definition names. `needs` are the ids of all that it depends on, directly or
+    /// not.
     pub uses: Vec<Arc<Entry>>,
     pub needs: BTreeSet<u32>,
     pub status: Arc<EntryStatus>,
 }
 
-/// What an entry shares with those that succeed it, and with its subscribers.
+/// The status that an entry shares with its later versions and with its subscribers.
 #[derive(Default)]
 pub struct EntryStatus {
-    /// Set when it leaves the catalog.
+    /// Whether the entry has been dropped from the catalog.
     pub dropped: AtomicBool,
-    /// Once it or a view under it has been replaced, what it is now scanned as.
+    /// The table to scan from now on, once the entry or a view under it has been replaced.
     pub successor: Mutex<Option<Arc<Table>>>,
 }
 
 pub enum Body {
-    /// Batches, a file or the like. One with a path or a topic can be written to.
+    /// Registered batches, a file or the like. One with a path or a topic can be written to, with these options and
+    /// columns.
     External(Option<(Options, Columns)>),
     Table(TableVersion, Columns),
     Stream(Arc<Stream>, Columns),
     View,
-    /// With the plan of its query, and the settings that it was made with.
+    /// A materialized view, with the plan of its query and the settings that it was created with.
     MaterializedView(MaintainedView, Box<(Plan, Settings)>),
-    /// With the entry that it is of.
+    /// An index, with the id of the entry that it indexes.
     Index(Arc<Arrangement>, u32),
 }
 
@@ -74,7 +76,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Its name in listings.
+    /// Returns the kind's name in listings.
     pub fn words(self) -> &'static str {
         ["table", "stream", "external table", "view", "materialized view"][self as usize]
     }
@@ -98,7 +100,7 @@ impl Entry {
         }
     }
 
-    /// As the same thing as an earlier one, to all that is defined by that.
+    /// Gives the entry the identity of `old`, so that all that depends on `old` depends on this.
     pub fn succeeding(self, old: &Entry) -> Entry {
         Entry { id: old.id, status: old.status.clone(), ..self }
     }
@@ -107,7 +109,7 @@ impl Entry {
         self.status.dropped.load(Relaxed)
     }
 
-    /// What plans scan it as, if it keeps rows.
+    /// Returns the table that plans scan, if the entry is a stored table or a materialized view.
     pub fn scanned(&self) -> Option<&Arc<Table>> {
         match (&self.body, &self.plan.inputs.first().unwrap_or(&self.plan).node) {
             (Body::Table(..) | Body::MaterializedView(..), Node::Scan(table, _)) => Some(table),
@@ -133,7 +135,7 @@ impl Entry {
         }
     }
 
-    /// What it is, in a message.
+    /// Returns what messages call this kind of entry.
     pub fn noun(&self) -> &'static str {
         match self.body {
             Body::External(_) => "a table outside Tailrace",
@@ -145,7 +147,8 @@ impl Entry {
         }
     }
 
-    /// Whether it is only a definition, which what is defined by it can do without.
+    /// Returns true for a plain view or an external table. Those are only definitions: a plan that uses one has a copy
+    /// of it.
     pub fn is_plain(&self) -> bool {
         matches!(self.body, Body::External(_) | Body::View)
     }
@@ -168,7 +171,7 @@ impl Entry {
         }
     }
 
-    /// Its rows, as a statement reads them.
+    /// Returns the plan of the entry's rows, in the statement's time zone.
     pub fn rows(&self, context: &StatementContext) -> Result<Plan> {
         let zone = context.settings.zone;
         match &self.declared {
@@ -178,7 +181,7 @@ impl Entry {
         }
     }
 
-    /// Its columns, as a statement writes them.
+    /// Returns the columns that a statement writes, with their defaults, in the statement's time zone.
     pub fn written(&self, context: &StatementContext) -> Result<Columns> {
         let (columns, zone) = (self.columns()?, context.settings.zone);
         if context.settings.is_legacy() {
@@ -186,7 +189,7 @@ impl Entry {
         }
         let fields = fields_in_zone(&columns.fields, zone);
         let default = |(field, value): (&Arc<Field>, &Expr)| match &self.declared {
-            // A constant was fixed when the table was created, as in PostgreSQL.
+            // A constant default was fixed when the table was created, as in PostgreSQL.
             Some(declared) if declared.zone != zone && value.as_literal().is_none() => {
                 context.planner().default(&declared.definition, field)
             }

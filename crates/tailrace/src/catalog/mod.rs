@@ -19,11 +19,12 @@ pub use self::entry::{Body, Entry, EntryStatus, Kind};
 pub const SYSTEM_TABLES: [&str; 5] =
     ["system.arrangements", "system.nodes", "system.queries", "system.rejects", "system.sources"];
 
-/// By lower-case name. What is taken out is returned, to be dropped once the catalog is unlocked.
+/// The entries of an engine. Methods return the entries that they take out, so that the caller can drop them after it
+/// has unlocked the catalog.
 #[derive(Default)]
 pub struct Catalog {
     entries: BTreeMap<String, Arc<Entry>>,
-    /// Whether it is stored, as SQL. Every definition then needs all that it names.
+    /// Whether the catalog is stored, as SQL. An entry then cannot be dropped while any other refers to it.
     pub is_stored: bool,
 }
 
@@ -48,27 +49,29 @@ impl Catalog {
         })
     }
 
-    /// Whether it has that very entry.
+    /// Returns true if this very entry, and not another version of it, is in the catalog.
     pub fn has(&self, entry: &Arc<Entry>) -> bool {
-        self.find(&entry.name).is_some_and(|own| Arc::ptr_eq(own, entry))
+        self.find(&entry.name).is_some_and(|found| Arc::ptr_eq(found, entry))
     }
 
     pub fn dependents(&self, entry: &Entry) -> Vec<Arc<Entry>> {
         self.entries.values().filter(|other| other.needs.contains(&entry.id)).cloned().collect()
     }
 
-    /// What a `CREATE` would take away, unless it is not to go ahead. `replace` is what it says to do if the name is taken.
-    pub fn in_the_way(&self, name: &str, replace: Option<bool>) -> Result<Option<Vec<Arc<Entry>>>> {
+    /// Returns the entries that a `CREATE` of `name` would drop, or `None` if it should do nothing. `replace` is true
+    /// for `OR REPLACE`, and false for `IF NOT EXISTS`.
+    pub fn conflicts(&self, name: &str, replace: Option<bool>) -> Result<Option<Vec<Arc<Entry>>>> {
         let Some(entry) = self.find(name) else { return Ok(Some(vec![])) };
         let replaces = replace.ok_or_else(|| taken(name))?;
         replaces.then(|| self.with_dependents(std::slice::from_ref(entry), false)).transpose()
     }
 
-    /// The same for an entry that has been built.
+    /// Does what [`Catalog::conflicts`] does for an entry that has been built, and checks that all it uses will still
+    /// be there.
     pub fn displaced(&self, entry: &Entry, replace: Option<bool>) -> Result<Option<Vec<Arc<Entry>>>> {
-        let Some(all) = self.in_the_way(&entry.name, replace)? else { return Ok(None) };
+        let Some(all) = self.conflicts(&entry.name, replace)? else { return Ok(None) };
         for used in &entry.uses {
-            let is_displaced = all.iter().any(|own| own.id == used.id);
+            let is_displaced = all.iter().any(|displaced| displaced.id == used.id);
             if used.is_dropped() || (is_displaced && (self.is_stored || !used.is_plain())) {
                 let message = format!("\"{}\" needs \"{}\", which would be gone", entry.name, used.name);
                 return Err(Error::query(message).coded("2BP01"));
@@ -80,7 +83,8 @@ impl Catalog {
         Ok(Some(all))
     }
 
-    /// Drops some entries, and then adds others, which may succeed those of their names.
+    /// Drops some entries, and then adds others, which replace any of the same names. Returns all that it has taken
+    /// out.
     pub fn amend(&mut self, dropped: &[Arc<Entry>], added: Vec<Arc<Entry>>) -> Vec<Arc<Entry>> {
         let mut out = vec![];
         for entry in dropped {
@@ -94,7 +98,8 @@ impl Catalog {
         out
     }
 
-    /// Some entries and their indexes, and with `cascade` all else that is defined by them.
+    /// Returns `entries` and their indexes, and with `cascade` all else that depends on them. Without `cascade`, it
+    /// fails if something else does.
     pub fn with_dependents(&self, entries: &[Arc<Entry>], cascade: bool) -> Result<Vec<Arc<Entry>>> {
         let mut all = entries.to_vec();
         for other in self.entries.values().filter(|other| !entries.iter().any(|entry| entry.id == other.id)) {

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
 
-/// The one of some tables that has succeeded the table that a plan is a scan of.
+/// Returns the successor among `tables` of the table that `plan` scans, if `plan` is such a scan.
 fn successor<'a>(plan: &Plan, tables: &'a [Arc<Table>]) -> Option<&'a Arc<Table>> {
     let Node::Scan(old, _) = &plan.node else { return None };
     old.source.stored()?;
     tables.iter().find(|new| new.name.to_lowercase() == old.name.to_lowercase() && *new != old)
 }
 
-/// Whether a plan reads a table that one of some has succeeded.
+/// Returns true if a plan reads a table that one of `tables` has succeeded.
 pub fn is_outdated(plan: &Plan, tables: &[Arc<Table>]) -> bool {
     plan.any(&|plan| successor(plan, tables).is_some())
 }
 
-/// Has a plan read those instead.
+/// Rewrites a plan to read `tables` in the place of those that they have succeeded.
 pub fn renew(plan: Plan, tables: &[Arc<Table>]) -> Plan {
     let (Some(new), Node::Scan(old, watermark)) = (successor(&plan, tables), &plan.node) else {
         return Plan { inputs: plan.inputs.into_iter().map(|input| renew(input, tables)).collect(), ..plan };

@@ -1,4 +1,4 @@
-//! The threads of a link for talk.
+//! The threads that send and receive control messages.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
@@ -8,8 +8,8 @@ use tailrace_common::{Error, Result, wire};
 
 use super::protocol::ControlMessage;
 
-/// Says things in order, and never waits. What waits in it is bounded by those who talk: results by the outbox's
-/// credit, and the rest by the epochs and the commits that may be under way.
+/// Sends control messages in order, and never blocks. Its queue is bounded by those who send: results by the result
+/// queue's credit, and the rest by the epochs and commits that may be under way.
 #[derive(Clone)]
 pub struct ControlSender(Sender<Vec<u8>>, Arc<Watch>);
 
@@ -31,7 +31,7 @@ impl ControlSender {
     }
 }
 
-/// Starts a thread that the cluster cannot do without.
+/// Starts a thread that the cluster cannot do without. If the thread fails or panics, the process ends.
 pub fn spawn(watch: &Arc<Watch>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
     let watch = watch.clone();
     let work = move || match std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)) {

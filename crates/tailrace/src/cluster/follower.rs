@@ -1,4 +1,4 @@
-//! The side of every node but node 0.
+//! A follower: any node but node 0.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -40,12 +40,12 @@ struct Follower {
     memory: Memory,
     segments: Option<Segments>,
     jobs: Mutex<HashMap<u64, Joined>>,
-    /// The rows that the jobs which are gone have read.
+    /// The number of rows that released jobs have read.
     rows_in: AtomicU64,
 }
 
 enum Joined {
-    /// Talk has come before the order.
+    /// The control messages that have arrived before the job's instruction.
     Early(Vec<ControlMessage>),
     Running {
         execution: Arc<Execution>,
@@ -70,15 +70,15 @@ pub fn run(
     let (memory, jobs, rows_in) = Default::default();
     let follower =
         Arc::new(Follower { watch: watch.clone(), sender: sender.clone(), workers, memory, segments, jobs, rows_in });
-    let (own, asking) = (follower.clone(), sender.clone());
+    let (worker, stop_sender) = (follower.clone(), sender.clone());
     spawn(&watch, move || {
         with_large_stack(|| {
             loop {
-                own.obey(wire::unpack(&orders.receive())?)?
+                worker.execute(wire::unpack(&orders.receive())?)?
             }
         })
     })?;
-    watch_signals(Box::new(move || asking.send(&ControlMessage::Stop)));
+    watch_signals(Box::new(move || stop_sender.send(&ControlMessage::Stop)));
     loop {
         match wire::unpack(&talk.receive())? {
             ControlMessage::Shutdown(failure) => {
@@ -88,13 +88,13 @@ pub fn run(
                 return Ok(failure);
             }
             ControlMessage::NodeStatus(_) => sender.send(&ControlMessage::NodeStatus(Some(follower.status()))),
-            talk => follower.hear(&mut follower.jobs.lock(), talk),
+            talk => follower.receive(&mut follower.jobs.lock(), talk),
         }
     }
 }
 
 impl Follower {
-    fn obey(&self, order: Instruction) -> Result<()> {
+    fn execute(&self, order: Instruction) -> Result<()> {
         match order {
             Instruction::Job(number, package, briefing) => self.join(number, wire::unpack(&package)?, &briefing)?,
             Instruction::Views(bytes) => {
@@ -118,7 +118,7 @@ impl Follower {
         let send =
             move |to, bytes: Vec<u8>| sender.send(&ControlMessage::Peer { job: number, from, to, bytes: bytes.into() });
         let crew = Crew::new((from, self.watch.addresses.len()), tailrace_connectors::connect_again, send);
-        let (budget, report, teller) =
+        let (budget, report, peers) =
             (self.memory.budget(&settings, self.workers.threads()), Arc::<Report>::default(), crew.clone());
         let lookups = lookups.iter().map(LookupRows::table).collect::<Result<Vec<_>>>()?;
         let mut meter = Meter::alone(&budget, "the look-up tables of a job".into(), "filter them");
@@ -128,7 +128,7 @@ impl Follower {
             homes: self.workers.homes.clone(),
             budget,
             settings,
-            notify: Arc::new(move |warning| teller.notify(warning)),
+            notify: Arc::new(move |warning| peers.notify(warning)),
             may_be_cut_off: false,
             durability: self.segments.clone().filter(|_| is_durable).map(durable),
         };
@@ -137,13 +137,13 @@ impl Follower {
         let mut jobs = self.jobs.lock();
         let running = Joined::Running { execution: execution.clone(), crew, report, _lookups: meter };
         if let Some(Joined::Early(early)) = jobs.insert(number, running) {
-            early.into_iter().for_each(|talk| self.hear(&mut jobs, talk));
+            early.into_iter().for_each(|talk| self.receive(&mut jobs, talk));
         }
         drop(jobs);
         self.workers.install(&execution, None)
     }
 
-    fn hear(&self, jobs: &mut HashMap<u64, Joined>, talk: ControlMessage) {
+    fn receive(&self, jobs: &mut HashMap<u64, Joined>, talk: ControlMessage) {
         let (ControlMessage::Peer { job, .. } | ControlMessage::Release(job)) = talk else { return };
         match (jobs.entry(job).or_insert(Joined::Early(vec![])), talk) {
             (Joined::Early(early), talk) => early.push(talk),

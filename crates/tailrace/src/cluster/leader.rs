@@ -1,4 +1,4 @@
-//! Node 0's side.
+//! The leader: node 0.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
@@ -19,13 +19,13 @@ use super::control::{ControlSender, spawn};
 use super::protocol::{ControlMessage, Instruction, LookupRows, NodeStatus};
 use crate::stack::with_large_stack;
 
-/// How long the followers are waited for, where their answer can be done without.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long the leader waits for an answer of the followers that it can do without.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Leader {
     pub watch: Arc<Watch>,
     threads: usize,
-    /// To each follower.
+    /// The link for instructions to each follower.
     orders: Vec<Link>,
     senders: Vec<ControlSender>,
     last_job: AtomicU64,
@@ -37,7 +37,7 @@ pub struct Leader {
 
 #[derive(Default)]
 struct Replies {
-    /// Each follower's latest, how many have been asked for, and how many have come.
+    /// The latest status of each follower. `asked` and `answered` count the requests for one, and the replies.
     status: Vec<NodeStatus>,
     asked: usize,
     answered: usize,
@@ -46,14 +46,14 @@ struct Replies {
     stop: Option<Box<dyn FnOnce() + Send>>,
 }
 
-/// A job that the followers are to be given.
+/// A job that has been serialised for the followers.
 pub struct PackedJob {
     pub crew: Arc<Crew>,
     number: u64,
     package: Vec<u8>,
 }
 
-/// Tells the followers when the leader's part of a job is gone.
+/// Tells the followers to release a job when the leader's part of it is dropped.
 struct JobGuard(Arc<Leader>, u64);
 
 impl Drop for JobGuard {
@@ -74,11 +74,11 @@ impl Leader {
             (lines.iter().map(|line| line.orders.clone()).collect(), Default::default());
         let leader = Arc::new(Leader { watch, threads, orders, senders, last_job, jobs, relay, replies, has_reply });
         for Line { orders, talk } in lines {
-            let own = leader.clone();
+            let receiver = leader.clone();
             spawn(&leader.watch, move || {
                 with_large_stack(|| {
                     loop {
-                        own.hear(wire::unpack(&talk.receive())?)?
+                        receiver.receive(wire::unpack(&talk.receive())?)?
                     }
                 })
             })?;
@@ -94,13 +94,13 @@ impl Leader {
         self.senders.iter().for_each(|sender| sender.send(talk));
     }
 
-    fn hear(&self, talk: ControlMessage) -> Result<()> {
+    fn receive(&self, talk: ControlMessage) -> Result<()> {
         match talk {
             ControlMessage::Peer { job, from, to: 0, bytes } => {
                 let execution = self.jobs.lock().get(&job).and_then(Weak::upgrade);
-                execution.into_iter().for_each(|own| own.hear(from, &bytes));
+                execution.into_iter().for_each(|execution| execution.hear(from, &bytes));
             }
-            // None may come after the job's release.
+            // A message is not forwarded after the job's release, since the follower would keep it for ever.
             ControlMessage::Peer { job, to, .. } => {
                 self.jobs.lock().get(&job).into_iter().for_each(|_| self.senders[to - 1].send(&talk))
             }
@@ -121,7 +121,7 @@ impl Leader {
         Ok(())
     }
 
-    /// Packs a job, before it is opened.
+    /// Serialises a job for the followers. This must be called before the job is opened.
     pub fn package(
         self: &Arc<Self>,
         job: &Job,
@@ -135,7 +135,7 @@ impl Leader {
         let guard = JobGuard(self.clone(), number);
         let send = move |to: usize, bytes: Vec<u8>| {
             let JobGuard(leader, job) = &guard;
-            // What is said of a job that has failed to open would never be taken.
+            // The followers never get a job that has failed to open, so they would never take its messages.
             if leader.jobs.lock().contains_key(job) {
                 leader.senders[to - 1].send(&ControlMessage::Peer { job: *job, from: 0, to, bytes: bytes.into() });
             }
@@ -144,7 +144,7 @@ impl Leader {
         Ok(PackedJob { crew, number, package })
     }
 
-    /// The order that gives each follower a job that has been opened. It must then be sent.
+    /// Returns, for each follower, the instruction to run a job that has been opened. The caller must send them.
     pub fn job_instructions(
         &self,
         PackedJob { number, package, .. }: PackedJob,
@@ -155,25 +155,25 @@ impl Leader {
         Ok(vec![order.into(); self.orders.len()])
     }
 
-    /// The orders that give each follower a command.
+    /// Returns, for each follower, the instruction that carries a command for the views.
     pub fn view_instructions(&self, command: &Command) -> Vec<Arc<[u8]>> {
         let order = |bytes: Vec<u8>| wire::pack(&Instruction::Views(bytes.into())).map(Arc::from);
         let packed = self.relay.pack(command, self.orders.len(), self.threads);
         packed.and_then(|all| all.into_iter().map(order).collect()).unwrap_or_else(|error| self.watch.fail(error))
     }
 
-    /// This waits while a follower's workers are behind.
+    /// Sends each follower its instruction. This blocks while a follower's workers are behind.
     pub fn send(&self, orders: &[Arc<[u8]>]) {
         self.orders.iter().zip(orders).for_each(|(link, order)| link.send([order]));
     }
 
-    /// Those of the followers.
+    /// Asks the followers for their status. One that does not answer in time is listed with its last.
     pub fn status(&self) -> Vec<NodeStatus> {
         let mut replies = self.replies.lock();
         replies.asked += self.senders.len();
         let asked = replies.asked;
         self.broadcast(&ControlMessage::NodeStatus(None));
-        self.has_reply.wait_while_for(&mut replies, |replies| replies.answered < asked, PATIENCE);
+        self.has_reply.wait_while_for(&mut replies, |replies| replies.answered < asked, REPLY_TIMEOUT);
         replies.status.clone()
     }
 
@@ -182,14 +182,15 @@ impl Leader {
         if replies.must_stop { stop() } else { replies.stop = Some(stop) }
     }
 
-    /// No process may end before all know that the others will.
+    /// Tells the followers to shut down, and waits for their answers. No process may end before all know that the
+    /// others will.
     pub fn part(&self, failure: Option<&str>) {
         self.watch.part();
         self.broadcast(&ControlMessage::Shutdown(failure.map(String::from)));
         self.has_reply.wait_while_for(
             &mut self.replies.lock(),
             |replies| replies.shutdowns < self.senders.len(),
-            PATIENCE,
+            REPLY_TIMEOUT,
         );
     }
 }

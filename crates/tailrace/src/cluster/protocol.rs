@@ -9,37 +9,39 @@ use tailrace_stream::{LookupTable, Memory, Simd};
 
 #[derive(Serialize, Deserialize)]
 pub enum Instruction {
-    /// A job's number, its [`JobPackage`](follower::Commission) and its briefing.
+    /// A job's number, its [`JobPackage`](super::follower::JobPackage), and what the leader learnt when it opened the
+    /// job.
     Job(u64, Blob, Blob),
     Views(Blob),
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum ControlMessage {
-    /// Within a job. Between followers it goes by way of the leader.
+    /// A message between the parts of one job. Between followers it goes by way of the leader.
     Peer {
         job: u64,
         from: usize,
         to: usize,
         bytes: Blob,
     },
-    /// The leader has no more use for a job.
+    /// The leader has finished with a job, so the followers may drop it.
     Release(u64),
     Reports(Blob),
-    /// The leader asks with none, and a follower answers.
+    /// The leader asks with `None`, and a follower answers with its status.
     NodeStatus(Option<NodeStatus>),
     /// A follower has been told to stop.
     Stop,
-    /// From the leader with its failure, and in answer. A follower then ends when the leader has.
+    /// The leader sends this with its failure, if any, and each follower answers with it. A follower then ends when the
+    /// leader has.
     Shutdown(Option<String>),
 }
 
-/// The rows of a look-up table, of which each process builds its own.
+/// The rows of a join's build side, from which each process builds its own hash table.
 #[derive(Serialize, Deserialize)]
 pub struct LookupRows {
     #[serde(with = "wire")]
     pub rows: arrow::array::RecordBatch,
-    /// How many of the columns are keys, and the slots of the others.
+    /// The first `keys` columns are the keys. `payload` has the slots of the others.
     pub keys: usize,
     pub payload: Vec<Slot>,
 }
@@ -51,7 +53,7 @@ impl LookupRows {
     }
 }
 
-/// What a process is and has done.
+/// The address, the resources and the traffic of one process.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct NodeStatus {
@@ -67,8 +69,8 @@ pub struct NodeStatus {
 
 impl NodeStatus {
     pub(crate) fn new(watch: Option<&Watch>, threads: usize, rows_in: u64, memory: &Memory) -> NodeStatus {
-        let (node, [sent_bytes, received_bytes]) = watch.map_or((0, [0; 2]), |own| (own.node, own.traffic()));
-        let (address, simd) = (watch.map(|own| own.addresses[node].clone()), Simd::choose(None).name());
+        let (node, [sent_bytes, received_bytes]) = watch.map_or((0, [0; 2]), |watch| (watch.node, watch.traffic()));
+        let (address, simd) = (watch.map(|watch| watch.addresses[node].clone()), Simd::choose(None).name());
         NodeStatus {
             node,
             address,

@@ -20,7 +20,7 @@ use timely::{CommunicationConfig, WorkerConfig};
 
 use super::leader::{Leader, PackedJob};
 
-/// Compiling the deepest expression takes more stack than a thread has by default.
+/// The stack of a worker. Compiling the deepest expression takes more than a thread has by default.
 const STACK_BYTES: usize = 64 << 20;
 /// How long a worker looks for work before it parks. Waking it costs about as much.
 const IDLE_SPIN: Duration = Duration::from_micros(50);
@@ -34,20 +34,21 @@ enum Work {
 
 pub struct Workers {
     workers: Mutex<Vec<(SyncSender<Work>, Thread)>>,
-    /// The memory node of each.
+    /// The NUMA node of each worker of this process.
     pub homes: Arc<[usize]>,
-    /// Those of all processes.
+    /// The number of workers in all processes.
     count: usize,
-    /// If others follow this process.
+    /// The leader's links, if this process leads a cluster.
     pub leader: Option<Arc<Leader>>,
-    /// Dropping this waits for the threads to end. Those of a cluster last as long as their process.
+    /// Dropping the guards waits for the threads to end. A cluster has none, since its workers last as long as their
+    /// process.
     _guards: Mutex<Option<WorkerGuards<()>>>,
 }
 
-/// A process's link to each of the others, for timely.
+/// The links from this process to each of the others, over which timely exchanges data.
 pub type Exchange = (Vec<Option<Link>>, Arc<Watch>);
 
-/// What each worker sends with, and what must be kept for that.
+/// Returns a channel allocator for each worker, and a guard that must be kept while they are in use.
 fn allocators(
     threads: usize,
     exchange: Option<Exchange>,
@@ -61,7 +62,7 @@ fn allocators(
 }
 
 impl Workers {
-    /// Also returns what is set if one of them stops.
+    /// Starts the workers of this process. Also returns a flag that is set if one of them stops.
     pub fn start(
         threads: usize,
         exchange: Option<Exchange>,
@@ -73,7 +74,7 @@ impl Workers {
         Host::configure(&mut config);
         let (stopped, watch) = (Arc::<AtomicBool>::default(), exchange.as_ref().map(|(_, watch)| watch.clone()));
         let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(threads).into());
-        let (nodes, processes) = (homes.clone(), watch.as_ref().map_or(1, |own| own.addresses.len()));
+        let (nodes, processes) = (homes.clone(), watch.as_ref().map_or(1, |watch| watch.addresses.len()));
         let run = move |worker: &mut Worker| {
             let (thread, follows) = (worker.index() % threads, worker.index() >= threads);
             Topology::get().settle(nodes[thread]);
@@ -90,7 +91,7 @@ impl Workers {
         Ok((Workers { workers, homes, count: threads * processes, leader, _guards: guards.into() }, stopped))
     }
 
-    /// Those of this process.
+    /// Returns the number of workers in this process.
     pub fn threads(&self) -> usize {
         self.homes.len()
     }
@@ -99,13 +100,15 @@ impl Workers {
         self.count
     }
 
-    /// The followers, if any, get it too.
+    /// Gives a job to every worker, those of the followers included.
     pub fn install(&self, execution: &Arc<Execution>, packed: Option<PackedJob>) -> Result<()> {
-        let orders = self.leader.as_ref().zip(packed).map(|(leader, own)| leader.job_instructions(own, execution));
+        let orders =
+            self.leader.as_ref().zip(packed).map(|(leader, packed)| leader.job_instructions(packed, execution));
         self.send(Work::Job(execution.clone()), &orders.transpose()?.unwrap_or_default())
     }
 
-    /// If a worker has stopped, whoever waits for the command's effect finds that out.
+    /// Gives a command for the views to every worker. If one has stopped, whoever waits for the command's effect finds
+    /// that out.
     pub fn command(&self, command: Command) {
         let orders = self.leader.as_ref().map_or(vec![], |leader| leader.view_instructions(&command));
         let _ = self.send(Work::Views(command), &orders);

@@ -1,7 +1,7 @@
-//! Changes a table or a view under its readers: `ALTER TABLE`, and `CREATE OR REPLACE MATERIALIZED VIEW`.
+//! Changes a table or a view while it has readers: `ALTER TABLE`, and `CREATE OR REPLACE MATERIALIZED VIEW`.
 //!
-//! The new entry has the old one's columns first. It and all that is defined by it are built beside the
-//! old ones, and take their places at once. Those keep their columns, and so do subscribers.
+//! The new entry starts with the old one's columns. It and all that depends on it are built beside the old entries, and
+//! replace them in one step. The dependents keep their columns, and so do subscribers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -42,16 +42,16 @@ impl CatalogEditor<'_> {
             Err(error) if if_not_exists && error.sqlstate() == "42701" => return Ok(Outcome::done("ALTER TABLE")),
             widened => widened?,
         };
-        let ((before, _), (table, own)) = (old.table()?, new.table()?);
+        let ((before, _), (table, columns)) = (old.table()?, new.table()?);
         let mut rows = context.runtime.views.world().snapshot(before.id)?.changes();
         if let Some(field) =
-            own.fields.last().filter(|field| !field.is_nullable() && row::is_null(&value) && !rows.is_empty())
+            columns.fields.last().filter(|field| !field.is_nullable() && row::is_null(&value) && !rows.is_empty())
         {
             let message = format!("column \"{}\" cannot be NULL, and \"{name}\" has rows", field.name());
             return Err(Error::data(message).hint("give it a DEFAULT").coded("23502"));
         }
-        match own.defaults.last().filter(|default| default.is_volatile()) {
-            Some(default) => rows = with_defaults(rows, default.clone(), own, context)?,
+        match columns.defaults.last().filter(|default| default.is_volatile()) {
+            Some(default) => rows = with_defaults(rows, default.clone(), columns, context)?,
             None => rows.iter_mut().for_each(|(row, _)| *row = Row::joined(row, &value)),
         }
         let (table, mut edits) = (table.clone(), table.edits(&rows, true)?);
@@ -68,7 +68,8 @@ impl CatalogEditor<'_> {
         self.succeed(&old, new, edits, || table.succeed(value)).map(|()| Outcome::done("ALTER TABLE"))
     }
 
-    /// Puts an entry in the place of one whose columns it starts with. `then` runs once that is certain.
+    /// Replaces `old` with an entry that starts with the same columns, and rebuilds its dependents. `then` runs once
+    /// the change is in the log.
     pub fn succeed(&self, old: &Arc<Entry>, new: Entry, edits: Vec<Edit>, then: impl FnOnce()) -> Result<()> {
         let context = self.context;
         if new.needs.contains(&old.id) {
@@ -96,7 +97,7 @@ impl CatalogEditor<'_> {
     }
 }
 
-/// Adds a last column to each row, with a value of its own of a default such as `uuid()`.
+/// Adds a last column to each row, computing a volatile default such as `uuid()` once for each.
 fn with_defaults(rows: Changes, default: Expr, columns: &Columns, context: &StatementContext) -> Result<Changes> {
     let copies = rows.into_iter().flat_map(|(row, count)| std::iter::repeat_n((row, 1), count as usize));
     let (mut rows, last) = (Changes::from_iter(copies), columns.fields.len() - 1);
@@ -112,11 +113,11 @@ fn with_defaults(rows: Changes, default: Expr, columns: &Columns, context: &Stat
     Ok(rows)
 }
 
-/// A stored table with one more column and no rows, and the value that older rows have in it.
+/// Returns an empty copy of a stored table with one more column, and the value that existing rows get in that column.
 pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext) -> Result<(Entry, Row)> {
-    let ((version, own), added) = (old.table()?, declared(column, context)?);
+    let ((version, old_columns), added) = (old.table()?, declared(column, context)?);
     let name = added.fields[0].name();
-    if old.plan.columns.iter().any(|own| own.name.to_lowercase() == name.to_lowercase()) {
+    if old.plan.columns.iter().any(|column| column.name.to_lowercase() == name.to_lowercase()) {
         return Err(Error::query(format!("column \"{name}\" of \"{}\" already exists", old.name))
             .coded("42701")
             .near(name));
@@ -126,30 +127,30 @@ pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext
     } else {
         converted(added.defaults[0].clone(), &added, 0)?
     };
-    let fields: Fields = own.fields.iter().chain(&added.fields).cloned().collect();
+    let fields: Fields = old_columns.fields.iter().chain(&added.fields).cloned().collect();
     let key = if version.is_unique { version.layout.key() } else { &[] };
     let arrangement = new_table(&old.name, &fields, key, context)?;
     let (table, before) = (stored::table(&old.name, &fields, &arrangement, &context.runtime.views), old.scanned());
-    let (watermark, key) = before.map(|own| (own.watermark.clone(), own.key.clone())).unwrap_or_default();
+    let (watermark, key) = before.map(|table| (table.watermark.clone(), table.key.clone())).unwrap_or_default();
     let scan = Plan::scan(Table { watermark, key, ..table }.into());
     let mut outputs = match &old.plan.node {
-        Node::Project(exprs) => old.plan.columns.iter().map(|own| own.name.clone()).zip(exprs.clone()).collect(),
-        _ => scan.named(0..own.fields.len()),
+        Node::Project(exprs) => old.plan.columns.iter().map(|column| column.name.clone()).zip(exprs.clone()).collect(),
+        _ => scan.named(0..old_columns.fields.len()),
     };
-    outputs.extend(scan.named([own.fields.len()]));
+    outputs.extend(scan.named([old_columns.fields.len()]));
     let mut value = Row::new(&[]);
     codec::encode(&evaluate(vec![first_value], 1, context)?, 1, |row| value = Row::new(row))?;
     let columns = Columns {
         fields,
-        defaults: [own.defaults.clone(), added.defaults].concat(),
-        lengths: [own.lengths.clone(), added.lengths].concat(),
+        defaults: [old_columns.defaults.clone(), added.defaults].concat(),
+        lengths: [old_columns.lengths.clone(), added.lengths].concat(),
     };
     let (plan, body) = (scan.project(outputs).within_limits()?, Body::Table(version.next(arrangement), columns));
     let declared = old.declared.as_ref().map(|old| Declared::new(old.definition.extended(column), old.zone, None));
     Ok((Entry { number: old.number, declared, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
 }
 
-/// Builds anew what is defined by an entry that changes.
+/// Rebuilds the entries that depend on one which is being replaced.
 struct Succession<'a> {
     old: &'a Entry,
     new: BTreeMap<u32, Arc<Entry>>,
@@ -164,12 +165,14 @@ impl Succession<'_> {
             None => {}
         }
         let uses = entry.uses.iter().map(|used| self.renew(used)).collect::<Result<Vec<_>>>()?;
-        let tables = Vec::from_iter(self.new.values().filter_map(|own| own.scanned().cloned()));
+        let tables = Vec::from_iter(self.new.values().filter_map(|entry| entry.scanned().cloned()));
         let (plan, body) = match &entry.body {
-            Body::Index(own, of) => {
-                (uses[0].plan.clone(), Body::Index(index(&entry.name, &uses[0], own.layout.key(), self.context)?, *of))
-            }
-            // Its job's state cannot be built again. It goes on with the table's earlier version, which is kept up for it.
+            Body::Index(arrangement, of) => (
+                uses[0].plan.clone(),
+                Body::Index(index(&entry.name, &uses[0], arrangement.layout.key(), self.context)?, *of),
+            ),
+            // The state of a view's job cannot be built again, so the view goes on with the table's earlier version,
+            // which commits keep up to date.
             Body::MaterializedView(_, query) if query.0.any(&Plan::is_unbounded) || !is_outdated(&query.0, &tables) => {
                 if is_outdated(&query.0, &tables) && !matches!(self.old.body, Body::Table(..)) {
                     let message = format!(

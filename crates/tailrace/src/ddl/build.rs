@@ -27,7 +27,8 @@ use crate::tables::stored;
 use crate::tables::stream::Stream;
 use crate::tables::version::TableVersion;
 
-/// What a `CREATE` makes, and the query of its first rows if it has one.
+/// Builds the entry of a `CREATE`, without adding it to the catalog. For a `CREATE TABLE AS`, also returns the plan of
+/// its rows.
 pub fn build(
     name: &str,
     what: &Creation,
@@ -61,7 +62,7 @@ pub fn build(
             let restored = context.durable.as_ref().filter(|durable| durable.restored_number.is_some());
             let fields = match restored.and_then(|durable| durable.state.store.batch(&EntryRecord::key(name))) {
                 Some(columns) => columns.schema().fields().clone(),
-                None => first_rows.insert(distinctly(renamed(tables.plan_result(query)?, names)?)?).fields(),
+                None => first_rows.insert(with_distinct_names(renamed(tables.plan_result(query)?, names)?)?).fields(),
             };
             if first_rows.as_ref().is_some_and(Plan::is_unbounded) {
                 return Err(Error::query("CREATE TABLE AS takes a snapshot, and the query never ends")
@@ -72,7 +73,7 @@ pub fn build(
         }
         Creation::View(names, query) => (renamed(planner.view(query, tables)?, names)?, Body::View),
         Creation::MaterializedView(names, query, options) => {
-            let plan = distinctly(renamed(typed(planner.view(query, tables)?)?, names)?)?;
+            let plan = with_distinct_names(renamed(typed(planner.view(query, tables)?)?, names)?)?;
             let old = catalog.lock().find(name).cloned();
             let history = Some(history(name, what, &tables.used, old.as_deref(), context)?);
             materialize(name, plan, Maintenance { retention_nanos: retention(options)?, owner, history }, context)?
@@ -97,7 +98,7 @@ pub fn build(
     Ok((Entry { number: owner.map(|owner| owner.number), declared, ..entry }, first_rows))
 }
 
-/// Also returns the table's options, and whether its rows are changes.
+/// Opens an external table. Also returns its options, and whether its rows are a changelog.
 fn external_table(
     name: &str,
     definition: &TableDefinition,
@@ -113,8 +114,9 @@ fn external_table(
         millisecond_times: definition.millisecond_times(),
     };
     let (mut table, is_changelog) = open(name, planner.stored_fields(definition)?, options.clone(), context)?;
-    let is_written =
-        |field: &&Arc<Field>| !options.roles.metadata.iter().any(|own| own.is_virtual && own.column == *field.name());
+    let is_written = |field: &&Arc<Field>| {
+        !options.roles.metadata.iter().any(|metadata| metadata.is_virtual && metadata.column == *field.name())
+    };
     let is_required = |field: &Field| definition.is_required(field.name()) && !context.settings.is_legacy();
     table.not_null.columns = Vec::from_iter((0..table.fields.len()).filter(|at| is_required(&table.fields[*at])));
     let written = table.fields[..keyed::own_columns(&table.fields)].iter().filter(is_written);
@@ -125,7 +127,7 @@ fn external_table(
     } else {
         planner.table(definition, table.clone())
     } {
-        // A computed column may name one that the sample has missed.
+        // A computed column may refer to a column that the sample has missed.
         Err(error) if error.sqlstate() == "42703" && table.source.is_sampled() => {
             planner.table(definition, completed(&table, None, context)?)
         }
@@ -134,7 +136,8 @@ fn external_table(
     Ok((plan?, Body::External(sink), (options, is_changelog)))
 }
 
-/// For a materialized view that is defined by `what` and some entries, and that may take the place of `old`.
+/// Compares a materialized view with the earlier ones of its name. `used` are the entries that `what` names, and `old`
+/// is the entry that it may replace.
 fn history<'a>(
     name: &'a str,
     what: &Creation,
@@ -176,7 +179,7 @@ pub fn materialize(
     Ok((Plan::scan(table.into()), Body::MaterializedView(maintained, (plan, context.settings.clone()).into())))
 }
 
-/// The columns that a stored table or a stream declares.
+/// Returns the columns that a stored table or a stream declares.
 pub fn declared(definition: &TableDefinition, context: &StatementContext) -> Result<Columns> {
     let fields = context.planner().stored_fields(definition)?.ok_or_else(|| {
         Error::query("the table has no columns")
@@ -199,7 +202,7 @@ pub fn new_table(name: &str, fields: &Fields, key: &[usize], context: &Statement
 }
 
 pub fn index(name: &str, of: &Entry, key: &[usize], context: &StatementContext) -> Result<Arc<Arrangement>> {
-    let own = of.arrangement().filter(|_| of.object() != Object::Index).ok_or_else(|| {
+    let arrangement = of.arrangement().filter(|_| of.object() != Object::Index).ok_or_else(|| {
         Error::query(format!("\"{}\" keeps no rows to index", of.name))
             .hint("only a stored table or a materialized view does")
             .coded("42809")
@@ -207,7 +210,7 @@ pub fn index(name: &str, of: &Entry, key: &[usize], context: &StatementContext) 
     })?;
     let names = of.columns().map_or(of.plan.fields(), |columns| columns.fields.clone());
     let names: Vec<String> = names.iter().map(|field| field.name().clone()).collect();
-    let rows = Relation::new(Op::Stored(own.id), vec![], own.layout.types.clone());
+    let rows = Relation::new(Op::Stored(arrangement.id), vec![], arrangement.layout.types.clone());
     start(
         Blueprint::new(
             &context.runtime.views,
@@ -220,7 +223,7 @@ pub fn index(name: &str, of: &Entry, key: &[usize], context: &StatementContext) 
     )
 }
 
-/// Builds what has no feeds.
+/// Builds an arrangement that no job feeds, and waits until it is live.
 fn start(blueprint: Blueprint, context: &StatementContext) -> Result<Arc<Arrangement>> {
     let views = &context.runtime.views;
     let began = views.install(&blueprint, &[], &context.budget, context.interrupt())?;
@@ -240,7 +243,7 @@ fn renamed(mut plan: Plan, names: &[String]) -> Result<Plan> {
     Ok(plan)
 }
 
-fn distinctly(plan: Plan) -> Result<Plan> {
+fn with_distinct_names(plan: Plan) -> Result<Plan> {
     let mut names = std::collections::HashSet::new();
     match plan.columns.iter().find(|column| !names.insert(&column.name)).map(|column| column.name.clone()) {
         Some(name) => Err(Error::query(format!("there are two columns \"{name}\""))
@@ -251,7 +254,7 @@ fn distinctly(plan: Plan) -> Result<Plan> {
     }
 }
 
-/// A materialized view's one option, in nanoseconds.
+/// Returns the `retention` of a materialized view, which is its only option, in nanoseconds.
 fn retention(options: &[(String, String)]) -> Result<Option<i128>> {
     options.iter().try_fold(None, |_, (name, value)| match name.eq_ignore_ascii_case("retention") {
         true => settings::duration(name, value).map(Some),

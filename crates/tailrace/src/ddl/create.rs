@@ -1,4 +1,4 @@
-//! `CREATE` and `DROP`. They take effect at once, in a transaction too.
+//! `CREATE`.
 
 use std::sync::Arc;
 
@@ -47,7 +47,7 @@ impl CatalogEditor<'_> {
         context.refuse_unstorable()?;
         let (key, number) = (name.to_lowercase(), predecessor.map(|record| record.number));
         let owner = context.state().map(|state| state.owner(number));
-        // Its own, or one that could not be restored.
+        // A stored entry of this name is the statement's predecessor, or one that could not be restored.
         let unrestored = context.state().and_then(|state| state.unrestored.lock().remove(&key));
         let displaced = unrestored.as_ref().map(|(record, _)| record.number).filter(|_| number.is_none());
         let tables = &mut Resolver::new(self.names, context);
@@ -55,8 +55,10 @@ impl CatalogEditor<'_> {
             .and_then(|(entry, first_rows)| self.install(entry, first_rows, replace, Vec::from_iter(displaced)));
         if let Some(owner) = owner.filter(|_| !matches!(created, Ok(Some(_)))) {
             owner.state.unrestored.lock().extend(unrestored.map(|unrestored| (key, unrestored)));
-            // After a sync that failed, the entry is in the catalog all the same.
-            if number.is_none() && self.catalog.lock().find(&name).is_none_or(|own| own.number != Some(owner.number)) {
+            // If only the sync has failed, the entry is in the catalog, and must keep what it owns.
+            if number.is_none()
+                && self.catalog.lock().find(&name).is_none_or(|entry| entry.number != Some(owner.number))
+            {
                 let _ = owner.forget(vec![]);
             }
         }
@@ -64,7 +66,7 @@ impl CatalogEditor<'_> {
         Ok(rows.map_or(Outcome::done(command), |rows| Outcome::written("SELECT", rows)))
     }
 
-    /// Whether a `CREATE` should go ahead.
+    /// Returns false if a `CREATE` should do nothing, and fails if its name is taken.
     fn may_create(&self, name: &str, replace: Option<bool>, what: &Creation) -> Result<bool> {
         match (self.unrestored(name), replace) {
             (Some(record), None) if record.has_rows => {
@@ -78,11 +80,12 @@ impl CatalogEditor<'_> {
         let catalog = self.catalog.lock();
         let is_view = |entry: &Arc<Entry>| entry.object() == Object::MaterializedView;
         let may_succeed = replace == Some(true) && matches!(what, Creation::MaterializedView(..));
-        Ok((may_succeed && catalog.find(name).is_some_and(is_view)) || catalog.in_the_way(name, replace)?.is_some())
+        Ok((may_succeed && catalog.find(name).is_some_and(is_view)) || catalog.conflicts(name, replace)?.is_some())
     }
 
-    /// Fills a new entry, and puts it in the catalog and the state folder, where some numbers are `forgotten`.
-    /// Gives the number of its first rows, unless another of its name has come meanwhile and is to stay.
+    /// Fills a new entry, and adds it to the catalog and the state folder. The same commit removes all that the
+    /// `forgotten` numbers own. Returns the number of the entry's first rows, or `None` if another session has created
+    /// the name meanwhile and `IF NOT EXISTS` lets that stay.
     fn install(
         &self,
         entry: Entry,
@@ -107,14 +110,14 @@ impl CatalogEditor<'_> {
             };
             let columns = first_rows.as_ref().map(|rows| RecordBatch::new_empty(Schema::new(rows.fields()).into()));
             edits.push(Edit::put(&EntryRecord::key(&entry.name), &record, vec![])?.with(columns));
-            let is_fed = matches!(&entry.body, Body::MaterializedView(own, _) if own.is_fed());
+            let is_fed = matches!(&entry.body, Body::MaterializedView(view, _) if view.is_fed());
             if !is_fed && CheckpointKind::Feeds.is_stored(&durable.state.owner(Some(number)))? {
                 durable.state.allow(format!("\"{}\" no longer reads a stream", entry.name), &context.notify)?;
                 forgotten.push(number);
             }
         }
         let old = self.catalog.lock().find(&entry.name).cloned();
-        let are_views = |old: &Entry| [old, &entry].iter().all(|own| own.object() == Object::MaterializedView);
+        let are_views = |old: &Entry| [old, &entry].iter().all(|entry| entry.object() == Object::MaterializedView);
         let fields = |entry: &Entry| fields_in_zone(&entry.plan.fields(), Zone::UTC);
         let is_widened = |old: &Arc<Entry>| are_views(old) && fields(&entry).starts_with(&fields(old));
         if let Some(old) = old.filter(|old| replace == Some(true) && is_widened(old)) {

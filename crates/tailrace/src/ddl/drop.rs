@@ -27,7 +27,7 @@ impl CatalogEditor<'_> {
             failed.iter().map(|record| (record.number, Edit::remove(&EntryRecord::key(&record.name)))).unzip();
         self.amend(catalog, &dropped, vec![], forgotten, edits)?;
         context.state().into_iter().for_each(|state| {
-            state.unrestored.lock().retain(|_, (own, _)| failed.iter().all(|gone| gone.number != own.number))
+            state.unrestored.lock().retain(|_, (record, _)| failed.iter().all(|gone| gone.number != record.number))
         });
         Ok(Outcome::done(
             ["DROP TABLE", "DROP STREAM", "DROP VIEW", "DROP MATERIALIZED VIEW", "DROP INDEX"][object as usize],
@@ -35,9 +35,9 @@ impl CatalogEditor<'_> {
     }
 }
 
-fn other_kind(name: &str, noun: &str, own: Object, asked: Object) -> Error {
+fn other_kind(name: &str, noun: &str, actual: Object, asked: Object) -> Error {
     Error::query(format!("\"{name}\" is {noun}, which DROP {} does not drop", asked.words()))
-        .hint(format!("write DROP {}", own.words()))
+        .hint(format!("write DROP {}", actual.words()))
         .coded("42809")
         .near(name)
 }
@@ -46,7 +46,7 @@ fn other_kind(name: &str, noun: &str, own: Object, asked: Object) -> Error {
 /// be read is of any kind, so that it can still be dropped.
 fn check_kind(record: &EntryRecord, object: Object) -> Result<()> {
     let Some(what) = creation_in(&record.definition.sql) else { return Ok(()) };
-    let (own, noun) = match &*what {
+    let (actual, noun) = match &*what {
         Creation::External(_) | Creation::View(..) if matches!(object, Object::Table | Object::View) => return Ok(()),
         Creation::External(_) => (Object::Table, "a table outside Tailrace"),
         Creation::Table(_) | Creation::Snapshot(..) => (Object::Table, "a table"),
@@ -55,5 +55,5 @@ fn check_kind(record: &EntryRecord, object: Object) -> Result<()> {
         Creation::MaterializedView(..) => (Object::MaterializedView, "a materialized view"),
         Creation::Index(..) => (Object::Index, "an index"),
     };
-    if own == object { Ok(()) } else { Err(other_kind(&record.name, noun, own, object)) }
+    if actual == object { Ok(()) } else { Err(other_kind(&record.name, noun, actual, object)) }
 }

@@ -1,4 +1,4 @@
-//! The rows that a statement has for tables and streams, until they are committed.
+//! Holds the rows that a statement writes to tables and streams, until they are committed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::tables::transaction::{Transaction, Writes};
 
 pub struct WriteBuffer {
     targets: Arc<[Target]>,
-    /// For each target that is a table, its rows in the order that they came.
+    /// The changes for each target that is a table, in the order in which they came.
     changes: Vec<Changes>,
     writes: Writes,
     meter: Meter,
@@ -36,11 +36,12 @@ impl WriteBuffer {
         let TargetKind::Stored(entry, _) = &self.targets[output].kind else {
             return Err(Error::internal("a target is not stored"));
         };
-        let own = entry.columns()?;
-        let (ops, columns) = batch.columns().split_at(batch.num_columns() - own.fields.len());
+        let declared = entry.columns()?;
+        let (ops, columns) = batch.columns().split_at(batch.num_columns() - declared.fields.len());
         if let Body::Stream(stream, _) = &entry.body {
-            let check =
-                |(column, values): (usize, &ArrayRef)| refuse_null(&entry.name, own, column, values.null_count() > 0);
+            let check = |(column, values): (usize, &ArrayRef)| {
+                refuse_null(&entry.name, declared, column, values.null_count() > 0)
+            };
             columns.iter().enumerate().try_for_each(check)?;
             self.bytes += columns.iter().map(|column| column_bytes(column)).sum::<usize>();
             self.writes.push(stream, [batch]);
@@ -48,7 +49,7 @@ impl WriteBuffer {
             let table = entry.table()?.0;
             let mut rows = rows_of(
                 table,
-                own,
+                declared,
                 &Vec::from_iter(table.layout.order.iter().map(|column| columns[*column].clone())),
                 1,
             )?;
@@ -60,7 +61,8 @@ impl WriteBuffer {
         self.meter.set(Size::pinned(self.bytes))
     }
 
-    /// Commits them with some edits, or else gives them to a transaction. Returns how many `ON CONFLICT` has left out.
+    /// Commits the rows together with `edits`, or adds them to `transaction` if there is one. Returns the number of
+    /// rows that `ON CONFLICT` has left out.
     pub fn commit(
         mut self,
         transaction: Option<&mut Transaction>,
@@ -77,12 +79,14 @@ impl WriteBuffer {
             if entry.is_dropped() {
                 return Err(Error::query(format!("\"{}\" has been dropped", entry.name)).coded("42P01"));
             }
-            let Body::Table(table, own) = &entry.body else { continue };
+            let Body::Table(table, declared) = &entry.body else { continue };
             if let Some(on_conflict) = on_conflict {
-                let pending =
-                    transaction.as_ref().and_then(|own| own.uncommitted().remove(&table.id)).unwrap_or_default();
+                let pending = transaction
+                    .as_ref()
+                    .and_then(|transaction| transaction.uncommitted().remove(&table.id))
+                    .unwrap_or_default();
                 let (rows, given) = (context.runtime.views.world().snapshot(table.id)?.with(&pending), changes.len());
-                changes = resolve(changes, &rows, on_conflict, |row| check_row(table, own, row))?;
+                changes = resolve(changes, &rows, on_conflict, |row| check_row(table, declared, row))?;
                 left_out += (given - changes.iter().filter(|(_, diff)| *diff > 0).count()) as u64;
             }
             writes.change(table, changes);
@@ -95,41 +99,42 @@ impl WriteBuffer {
     }
 }
 
-fn refuse_null(table: &str, own: &Columns, column: usize, has_null: bool) -> Result<()> {
-    let field = &own.fields[column];
+fn refuse_null(table: &str, declared: &Columns, column: usize, has_null: bool) -> Result<()> {
+    let field = &declared.fields[column];
     if has_null && !field.is_nullable() { Err(null_violation(table, field.name())) } else { Ok(()) }
 }
 
-fn check_row(table: &Arrangement, own: &Columns, row: &[u8]) -> Result<()> {
+fn check_row(table: &Arrangement, declared: &Columns, row: &[u8]) -> Result<()> {
     table
         .layout
         .order
         .iter()
         .zip(row::values(row))
-        .try_for_each(|(column, value)| refuse_null(&table.name, own, *column, row::is_null(value)))
+        .try_for_each(|(column, value)| refuse_null(&table.name, declared, *column, row::is_null(value)))
 }
 
-/// The rows of a table, given in the order of its layout.
-pub fn rows_of(table: &Arrangement, own: &Columns, columns: &[ArrayRef], diff: Diff) -> Result<Changes> {
+/// Encodes columns, which are in the order of the table's layout, as changes to it. Fails on a NULL that the table does
+/// not allow.
+pub fn rows_of(table: &Arrangement, declared: &Columns, columns: &[ArrayRef], diff: Diff) -> Result<Changes> {
     table
         .layout
         .order
         .iter()
         .zip(columns)
-        .try_for_each(|(column, values)| refuse_null(&table.name, own, *column, values.null_count() > 0))?;
+        .try_for_each(|(column, values)| refuse_null(&table.name, declared, *column, values.null_count() > 0))?;
     let mut changes = Changes::with_capacity(columns[0].len());
     codec::encode(columns, columns[0].len(), |row| changes.push((Row::new(row), diff)))?;
     Ok(changes)
 }
 
-/// The changes that new rows make, each in turn, where their keys may be taken.
+/// Applies `ON CONFLICT` to new rows, one after the other, and returns the changes to the table.
 fn resolve(
     rows: Changes,
     table: &Snapshot,
     on_conflict: &OnConflict,
     check: impl Fn(&[u8]) -> Result<()>,
 ) -> Result<Changes> {
-    // By the number of each key: the row that it has, and how many new rows there are for it.
+    // For each distinct key, this has its current row, and how many new rows have that key.
     let mut keys: Vec<(Option<Row>, usize)> = vec![];
     // A round has at most one row of a key, so its updates can be computed together.
     let mut rounds: Vec<Vec<(usize, Row)>> = vec![];
@@ -151,7 +156,7 @@ fn resolve(
 
     let mut changes: Changes = vec![];
     for round in rounds {
-        // A key's number, its row, and that row with the new one after it.
+        // Each conflict has the number of its key, the current row, and the current row followed by the new one.
         let mut conflicts: Vec<(usize, Row, Row)> = vec![];
         for (number, row) in round {
             let current = &mut keys[number].0;

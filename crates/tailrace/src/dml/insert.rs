@@ -14,20 +14,20 @@ use tailrace_sql::{Catalog, Insert, Statement, Upsert};
 use tailrace_views::{Arrangement, Mapper};
 
 use super::target::{OnConflict, Target, TargetKind};
-use super::values::{converted, miscount, values};
+use super::values::{column_count_error, converted, values};
 use crate::catalog::{Body, Columns, Entry};
 use crate::query::launcher::Launcher;
 use crate::query::resolver::Resolver;
 use crate::runtime::context::StatementContext;
 
-/// The queries of an `INSERT` or a `COPY TO`, and where their rows go.
+/// Plans the queries of an `INSERT` or a `COPY TO`, and returns them with their targets.
 pub fn plan_outputs(statement: &Statement, tables: &mut Resolver) -> Result<(Vec<Plan>, Vec<Target>)> {
     match statement {
         Statement::Insert(inserts) => inserts.iter().map(|insert| plan_insert(insert, tables)).collect(),
         Statement::CopyTo(query, pairs) => {
             let options = tables.context.table_options(pairs)?;
             let plan = appending(tables.plan_result(query)?, "a file")?;
-            let name = options.target().map(|own| own.name).unwrap_or_default().to_owned();
+            let name = options.target().map(|destination| destination.name).unwrap_or_default().to_owned();
             let target = Target::new(&name, &plan, TargetKind::Sink(options, WriteMode::Replace));
             Ok((vec![plan], vec![target]))
         }
@@ -39,15 +39,15 @@ pub fn plan_outputs(statement: &Statement, tables: &mut Resolver) -> Result<(Vec
 fn plan_insert(insert: &Insert, tables: &mut Resolver) -> Result<(Plan, Target)> {
     let context = tables.context;
     let entry = tables.names.entry(&insert.table)?;
-    let own = &entry.written(context)?;
-    let mut given = own.positions(&insert.columns)?;
+    let declared = &entry.written(context)?;
+    let mut given = declared.positions(&insert.columns)?;
     if insert.columns.is_empty() && !entry.is_plain() {
         given.truncate(context.width(&format!("into {}", entry.name), given.len()));
     }
     let rows = match context.planner().accumulators(&insert.query)?.filter(|_| !entry.is_plain()) {
         Some(rows) => {
-            let named = std::mem::replace(&mut given, own.positions(&[])?);
-            values(rows, &entry.name, own, &named, tables, context)?
+            let named = std::mem::replace(&mut given, declared.positions(&[])?);
+            values(rows, &entry.name, declared, &named, tables, context)?
         }
         None => context.planner().query(&insert.query, tables)?,
     };
@@ -57,7 +57,7 @@ fn plan_insert(insert: &Insert, tables: &mut Resolver) -> Result<(Plan, Target)>
         return Err(Error::query("ON CONFLICT takes rows that are final, and the result updates")
             .hint("leave it out: each update replaces its row"));
     }
-    target(entry, own, &given, rows, on_conflict)
+    target(entry, declared, &given, rows, on_conflict)
 }
 
 /// Plans rows for some `columns` of a table, or for all if none is named, as `COPY FROM` inserts them.
@@ -80,19 +80,20 @@ fn appending(plan: Plan, what: &str) -> Result<Plan> {
     Ok(plan)
 }
 
-/// Rows that have the `given` columns of an entry, as all of them, and the entry as their target.
+/// Extends `rows`, which have the `given` columns of an entry, to all its columns, and returns them with the entry as
+/// their target.
 fn target(
     entry: Arc<Entry>,
-    own: &Columns,
+    declared: &Columns,
     given: &[usize],
     rows: Plan,
     on_conflict: Option<OnConflict>,
 ) -> Result<(Plan, Target)> {
     if given.len() != rows.columns.len() {
-        return Err(miscount(&entry.name, given.len(), rows.columns.len()));
+        return Err(column_count_error(&entry.name, given.len(), rows.columns.len()));
     }
     let value = |column: usize| {
-        let (name, default) = (own.fields[column].name(), &own.defaults[column]);
+        let (name, default) = (declared.fields[column].name(), &declared.defaults[column]);
         let value = match given.iter().position(|target| *target == column) {
             Some(at) => rows.column(at),
             None if default.is_volatile() && (rows.updates() || !Launcher::is_job(&rows)) => {
@@ -103,13 +104,14 @@ fn target(
             }
             None => default.clone(),
         };
-        let value = converted(value, own, column)?;
+        let value = converted(value, declared, column)?;
         // A stream's log keeps all its batches in the zone that the stream was created under.
         let stream = matches!(entry.body, Body::Stream(..)).then_some(entry.columns()?);
-        Ok((name.clone(), value.cast(stream.unwrap_or(own).fields[column].data_type())?))
+        Ok((name.clone(), value.cast(stream.unwrap_or(declared).fields[column].data_type())?))
     };
-    let outputs = (0..own.fields.len()).map(value).collect::<Result<_>>()?;
-    // A stored table may have had columns added since its job began.
+    let outputs = (0..declared.fields.len()).map(value).collect::<Result<_>>()?;
+    // The target describes the query's columns and not the table's, since columns may be added to a table while a job
+    // writes to it.
     let stored = Target::new(&entry.name.to_lowercase(), &rows, TargetKind::Stored(entry.clone(), on_conflict));
     let rows = rows.project(outputs);
     match &entry.body {
@@ -117,7 +119,7 @@ fn target(
             // Tables with one path share its file.
             let name =
                 options.get("path").map_or_else(|| format!("{name} of {}", entry.name.to_lowercase()), String::from);
-            let required = own.fields.iter().enumerate().filter(|(_, field)| !field.is_nullable());
+            let required = declared.fields.iter().enumerate().filter(|(_, field)| !field.is_nullable());
             let checks =
                 Vec::from_iter(required.map(|(at, field)| require(rows.column(at), &entry.name, field.name())));
             let rows = rows.filter(Expr::connect(Op::And, checks))?;
@@ -138,23 +140,23 @@ fn target(
 
 /// Compiles the `ON CONFLICT` clause of an `INSERT` into `entry`.
 fn plan_on_conflict(entry: &Entry, upsert: &Upsert, context: &StatementContext) -> Result<OnConflict> {
-    let keyed = |arrangement: &Arrangement, own: &Columns| {
-        let named = own.positions(&upsert.key)?;
+    let keyed = |arrangement: &Arrangement, declared: &Columns| {
+        let named = declared.positions(&upsert.key)?;
         let is_key = named.len() == arrangement.layout.keys
             && named.iter().all(|column| arrangement.layout.key().contains(column));
         Ok::<_, Error>(arrangement.is_unique && (upsert.key.is_empty() || is_key))
     };
-    let (arrangement, own) = match &entry.body {
-        Body::Table(arrangement, own) if keyed(arrangement, own)? => (arrangement, &entry.written(context)?),
+    let (arrangement, declared) = match &entry.body {
+        Body::Table(arrangement, declared) if keyed(arrangement, declared)? => (arrangement, &entry.written(context)?),
         _ => {
             let message =
                 format!("ON CONFLICT needs the primary key of a stored table, and \"{}\" has no such key", entry.name);
             return Err(Error::query(message).coded("42P10").near("conflict"));
         }
     };
-    let (layout, width) = (&arrangement.layout, own.fields.len());
+    let (layout, width) = (&arrangement.layout, declared.fields.len());
     let (plan, types) =
-        (entry.rows(context)?, Vec::from_iter(own.fields.iter().map(|field| field.data_type().clone())));
+        (entry.rows(context)?, Vec::from_iter(declared.fields.iter().map(|field| field.data_type().clone())));
     let all = if let Node::Project(exprs) = &plan.node { exprs.clone() } else { columns(&types) };
     let named: Vec<_> = plan.columns.iter().map(|column| column.name.clone()).zip(all).collect();
     let resolution = context.planner().resolution(upsert, &entry.name, &named, width)?;
@@ -162,8 +164,8 @@ fn plan_on_conflict(entry: &Entry, upsert: &Upsert, context: &StatementContext) 
         return Ok(OnConflict::Nothing);
     }
     let ((names, values), mut row): ((Vec<_>, Vec<_>), _) = (resolution.values.into_iter().unzip(), columns(&types));
-    for (column, value) in own.positions(&names)?.into_iter().zip(values) {
-        row[column] = converted(value, own, column)?;
+    for (column, value) in declared.positions(&names)?.into_iter().zip(values) {
+        row[column] = converted(value, declared, column)?;
     }
     let old = layout.columns().into_iter().zip(&types).map(|(value, ty)| value.cast(ty)).collect::<Result<Vec<_>>>()?;
     let both: Vec<Expr> = old.iter().cloned().chain(old.iter().map(|new| new.renumber(|at| width + at))).collect();

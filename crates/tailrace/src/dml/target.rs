@@ -8,11 +8,11 @@ use tailrace_views::Mapper;
 use crate::catalog::Entry;
 use crate::recovery::results_of;
 
-/// Where a query's rows go.
+/// The table, stream or sink that a query's rows go to.
 pub struct Target {
-    /// Queries with the same share a sink.
+    /// The target's name. Queries whose targets have the same name share a sink.
     pub name: String,
-    /// What must stay the same of its rows for a job to be resumed.
+    /// A description of the rows, which must stay the same for a job to be resumed.
     pub results: String,
     pub kind: TargetKind,
 }
@@ -25,13 +25,14 @@ impl Target {
 
 pub enum TargetKind {
     Sink(Options, WriteMode),
-    /// A table or a stream.
+    /// A stored table or a stream.
     Stored(Arc<Entry>, Option<OnConflict>),
 }
 
-/// What becomes of a row whose key is taken.
+/// What to do with a new row whose key the table already has.
 pub enum OnConflict {
     Nothing,
-    /// Makes the new row, if there is to be one, of the stored row that is there and then the one that came.
+    /// The mapper takes the stored row followed by the new one, and gives the updated row unless its condition is
+    /// false.
     Update(Box<Mapper>),
 }

@@ -1,4 +1,4 @@
-//! `UPDATE` and `DELETE`: a query gives the rows that go, and beside each the one that takes its place.
+//! `UPDATE` and `DELETE`. A query gives each row to remove, and for an `UPDATE` its replacement beside it.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::query::resolver::Resolver;
 use crate::tables::diffs::changes_bytes;
 use crate::tables::transaction::{Transaction, Writes};
 
-/// `UPDATE`, which sets some columns, or else `DELETE`.
+/// Runs an `UPDATE` of the columns `set`, or a `DELETE` if that is `None`. Returns the number of rows.
 pub fn update(
     table: &str,
     set: Option<&[String]>,
@@ -27,17 +27,17 @@ pub fn update(
 ) -> Result<u64> {
     let context = tables.context;
     let entry = tables.names.entry(table)?;
-    let (arrangement, own) = entry.table()?;
+    let (arrangement, declared) = entry.table()?;
     let written = entry.written(context)?;
     let plan = context.planner().query(query, tables)?;
     if plan.is_unbounded() {
         return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
     }
     let position = |field: &Arc<Field>| entry.plan.columns.iter().position(|column| column.name == *field.name());
-    let old: Vec<Expr> = own.fields.iter().filter_map(position).map(|column| plan.column(column)).collect();
+    let old: Vec<Expr> = declared.fields.iter().filter_map(position).map(|column| plan.column(column)).collect();
     let mut new = old.clone();
     for (column, value) in
-        set.map_or(Ok(vec![]), |names| own.positions(names))?.into_iter().zip(entry.plan.columns.len()..)
+        set.map_or(Ok(vec![]), |names| declared.positions(names))?.into_iter().zip(entry.plan.columns.len()..)
     {
         new[column] = converted(plan.column(value), &written, column)?;
     }
@@ -52,8 +52,8 @@ pub fn update(
     launcher.open(vec![plan.project(outputs)], None)?.drain(|_, batch| {
         count += batch.num_rows() as u64;
         for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {
-            let rows = rows_of(arrangement, own, columns, diff)?;
-            // Rows that are deleted count already.
+            let rows = rows_of(arrangement, declared, columns, diff)?;
+            // The rows that are removed are already counted as part of the table.
             meter.set(meter.size() + Size::pinned(if diff > 0 { changes_bytes(&rows) } else { 0 }))?;
             writes.change(arrangement, rows);
         }

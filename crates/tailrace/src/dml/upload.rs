@@ -73,14 +73,15 @@ impl<'a> Upload<'a> {
         self.file.path().display().to_string()
     }
 
-    /// With these columns, or else those that it is found to have. One bad row fails it all.
+    /// Plans a scan of the file, with the columns `fields`, or else with inferred ones. One bad row fails the whole
+    /// upload.
     fn plan(&self, fields: Option<Fields>, context: &StatementContext) -> Result<Plan> {
         let pairs = [("path", &*self.path()), ("format", self.format), ("on_error", "fail")]
             .map(|(name, value)| (name.into(), value.into()));
         let (options, zone, interrupt) = (Options::new(pairs)?, context.settings.zone, context.interrupt().clone());
         let (notify, allows) = (context.notify.clone(), std::sync::Arc::new(|_: &std::path::Path| true));
-        let own = connect(Declaration { fields, options, zone, interrupt, notify, allows })?;
-        let table = Table { policy: own.policy, ..Table::new(NAME, own.fields, own.source) };
+        let connection = connect(Declaration { fields, options, zone, interrupt, notify, allows })?;
+        let table = Table { policy: connection.policy, ..Table::new(NAME, connection.fields, connection.source) };
         Plan::scan(if table.source.is_sampled() { completed(&table, None, context)? } else { table }.into())
             .within_limits()
     }
@@ -93,12 +94,12 @@ impl<'a> Upload<'a> {
             kind => Error::new(kind, message.replace(&path, NAME)).coded(error.sqlstate()),
         };
         let renamed = error.place().into_iter().fold(renamed, |renamed, place| renamed.at(place.replace(&path, NAME)));
-        // The others are about options, which it cannot be given.
+        // Hints about `on_error` are left out, since an upload takes no options.
         error.hints().iter().filter(|hint| !hint.contains("on_error")).fold(renamed, |renamed, hint| renamed.hint(hint))
     }
 }
 
-/// The keys of all objects, if the text is objects or arrays of them. A sample could miss some.
+/// Returns the keys of all objects, if the text is objects or arrays of them. Inference from a sample could miss some.
 fn keys(json: &[u8]) -> Option<Vec<String>> {
     type Object = BTreeMap<String, IgnoredAny>;
     let (json, mut keys) = (json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json), BTreeSet::new());

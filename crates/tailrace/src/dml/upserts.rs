@@ -21,20 +21,21 @@ use crate::tables::diffs;
 
 /// The live rows of a result, each with a sequence number that tells which came last.
 pub struct Materializer {
-    /// The columns of its changes, with `op` first.
+    /// The columns of the changes, with `op` first.
     schema: SchemaRef,
     key: Vec<usize>,
     by_key: BTreeMap<(Row, i64), Row>,
     by_row: BTreeSet<(Row, i64)>,
     next_number: i64,
-    /// Whether it has seen every row of the result. It has not if it began in the middle of a job.
+    /// Whether the materializer has seen every row of the result. It has not if it began in the middle of a job.
     is_complete: bool,
-    /// If it is stored, its collection, and the changes to that since the last commit.
+    /// The collection that stores the rows, if any, and the changes to it since the last commit.
     unsaved: Option<(String, Changes)>,
 }
 
 impl Materializer {
-    /// For the rows of a plan, whose sink has a name and some columns as its key. It takes up what a slot has stored.
+    /// Opens a materializer for the rows of `plan`, whose sink is called `name` and is keyed by the columns `key`. It
+    /// restores the rows that an earlier run has stored.
     pub fn open(
         name: &str,
         plan: &Plan,
@@ -76,7 +77,7 @@ impl Materializer {
         Row::new(&Vec::from_iter(values.flat_map(|(_, value)| value).copied()))
     }
 
-    /// The numbers and the rows of a key, from the oldest.
+    /// Returns the rows of a key with their sequence numbers, oldest first.
     fn rows_of(&self, key: &Row) -> impl DoubleEndedIterator<Item = (i64, &Row)> {
         self.by_key.range((key.clone(), 0)..=(key.clone(), i64::MAX)).map(|((_, number), row)| (*number, row))
     }
@@ -94,11 +95,12 @@ impl Materializer {
         self.next_number = self.next_number.max(number + 1);
     }
 
-    /// Takes a row away, and gives the change that the sink needs, if any.
+    /// Removes a row, and returns the change that the sink needs, if any.
     fn remove(&mut self, row: Row) -> Option<(&'static str, Row)> {
         let key = self.key_of(&row);
         let same = self.by_row.range((row.clone(), 0)..=(row.clone(), i64::MAX)).next().map(|(_, number)| *number);
-        // A row may go with other values than it came with, if it has `now()` or a look-up that has changed.
+        // A row may be retracted with other values than it was added with, if it has `now()` or a lookup that has
+        // changed.
         let oldest = || self.rows_of(&key).next().filter(|_| self.is_complete).map(|(number, _)| number);
         let number = same.or_else(oldest);
         if let Some((number, gone)) = number.and_then(|at| Some((at, self.by_key.remove(&(key.clone(), at))?))) {
@@ -115,7 +117,7 @@ impl Materializer {
         self.schema.fields()[1..].iter().map(|field| field.data_type().clone()).enumerate().collect()
     }
 
-    /// Takes a batch of results, and gives the changes for the sink. Each replaces or removes the row of its key.
+    /// Applies a batch of results, and returns the changes for the sink. Each replaces or removes the row of its key.
     pub fn apply(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
         let mut changes = vec![];
         for (row, count) in diffs::batch_changes(batch, batch.num_columns() == self.schema.fields().len())? {
@@ -131,7 +133,7 @@ impl Materializer {
         Ok(RecordBatch::try_new(self.schema.clone(), [vec![ops], values].concat())?)
     }
 
-    /// The edits that store what has changed since the last call.
+    /// Returns the edits that store what has changed since the last call.
     pub fn edits(&mut self) -> Result<Vec<Edit>> {
         let mut columns = self.columns();
         columns.push((columns.len(), DataType::Int64));

@@ -11,71 +11,74 @@ use crate::catalog::Columns;
 use crate::query::resolver::Resolver;
 use crate::runtime::context::StatementContext;
 
-/// A value as the type and the length of the column that it is for.
-pub fn converted(value: Expr, own: &Columns, column: usize) -> Result<Expr> {
-    let (name, ty) = (own.fields[column].name(), own.fields[column].data_type());
+/// Converts a value to the type and the length of the column that it is written to.
+pub fn converted(value: Expr, declared: &Columns, column: usize) -> Result<Expr> {
+    let (name, ty) = (declared.fields[column].name(), declared.fields[column].data_type());
     let value = value.cast(ty).map_err(|error| error.hint(format!("it is for column \"{name}\"")))?;
-    Ok(own.lengths[column].fit(value, name))
+    Ok(declared.lengths[column].fit(value, name))
 }
 
-/// The rows of `VALUES`, which give some columns, as a table of all of them.
+/// Computes the rows of `VALUES`, which have the `given` columns, and returns them as a constant table with all
+/// columns.
 pub fn values(
     rows: Vec<Vec<Accumulator>>,
     table: &str,
-    own: &Columns,
+    declared: &Columns,
     given: &[usize],
     tables: &mut Resolver,
     context: &StatementContext,
 ) -> Result<Plan> {
-    const ACCUMULATORS_AT_ONCE: usize = 256;
-    let (count, width, mut accumulators) = (rows.len(), own.fields.len(), Vec::<Expr>::new());
+    const CELLS_AT_ONCE: usize = 256;
+    let (count, width, mut cells) = (rows.len(), declared.fields.len(), Vec::<Expr>::new());
     // A default that is no constant, such as `uuid()`, is computed for each row that takes it.
     let mut defaulted = vec![vec![]; width];
     for row in rows {
         if row.len() != given.len() {
-            return Err(miscount(table, given.len(), row.len()));
+            return Err(column_count_error(table, given.len(), row.len()));
         }
-        let first = accumulators.len();
+        let first = cells.len();
         let mut has_value = vec![false; width];
-        accumulators.extend_from_slice(&own.defaults);
-        for (accumulator, column) in row.into_iter().zip(given) {
-            has_value[*column] = !matches!(accumulator, Accumulator::Default);
-            match accumulator {
-                Accumulator::Value(value) => accumulators[first + column] = converted(value, own, *column)?,
+        cells.extend_from_slice(&declared.defaults);
+        for (cell, column) in row.into_iter().zip(given) {
+            has_value[*column] = !matches!(cell, Accumulator::Default);
+            match cell {
+                Accumulator::Value(value) => cells[first + column] = converted(value, declared, *column)?,
                 Accumulator::Parameter(position) => {
-                    tables.expect(position, own.fields[*column].data_type().clone());
-                    accumulators[first + column] = Expr::null(own.fields[*column].data_type());
+                    tables.expect(position, declared.fields[*column].data_type().clone());
+                    cells[first + column] = Expr::null(declared.fields[*column].data_type());
                 }
                 Accumulator::Default => {}
             }
         }
-        let computed = (0..width).filter(|column| !has_value[*column] && own.defaults[*column].as_literal().is_none());
+        let computed =
+            (0..width).filter(|column| !has_value[*column] && declared.defaults[*column].as_literal().is_none());
         computed.for_each(|column| defaulted[column].push(first + column));
     }
-    for (default, positions) in own.defaults.iter().zip(defaulted).filter(|(_, positions)| !positions.is_empty()) {
+    for (default, positions) in declared.defaults.iter().zip(defaulted).filter(|(_, positions)| !positions.is_empty()) {
         let values = evaluate(vec![default.clone()], positions.len(), context)?.remove(0);
         for (row, position) in positions.into_iter().enumerate() {
-            accumulators[position] = Expr::literal(ScalarValue::try_from_array(&values, row).map_err(Error::internal)?);
+            cells[position] = Expr::literal(ScalarValue::try_from_array(&values, row).map_err(Error::internal)?);
         }
     }
-    // What is no constant yet is computed as the columns of one row.
-    let mut computed: Vec<&mut Expr> =
-        accumulators.iter_mut().filter(|accumulator| accumulator.as_literal().is_none()).collect();
-    for chunk in computed.chunks_mut(ACCUMULATORS_AT_ONCE) {
-        let values = evaluate(chunk.iter().map(|accumulator| (**accumulator).clone()).collect(), 1, context)?;
-        for (accumulator, value) in chunk.iter_mut().zip(&values) {
-            **accumulator = Expr::literal(ScalarValue::try_from_array(value, 0).map_err(Error::internal)?);
+    // The values that are not constants yet are computed together, as the columns of one row.
+    let mut computed: Vec<&mut Expr> = cells.iter_mut().filter(|cell| cell.as_literal().is_none()).collect();
+    for chunk in computed.chunks_mut(CELLS_AT_ONCE) {
+        let values = evaluate(chunk.iter().map(|cell| (**cell).clone()).collect(), 1, context)?;
+        for (cell, value) in chunk.iter_mut().zip(&values) {
+            **cell = Expr::literal(ScalarValue::try_from_array(value, 0).map_err(Error::internal)?);
         }
     }
     let column = |column: usize| {
-        let values =
-            accumulators.iter().skip(column).step_by(width).filter_map(|accumulator| accumulator.as_literal().cloned());
-        types::recast(&ScalarValue::iter_to_array(values).map_err(Error::internal)?, own.fields[column].data_type())
+        let values = cells.iter().skip(column).step_by(width).filter_map(|cell| cell.as_literal().cloned());
+        types::recast(
+            &ScalarValue::iter_to_array(values).map_err(Error::internal)?,
+            declared.fields[column].data_type(),
+        )
     };
     Ok(Plan::constant(types::batch((0..width).map(column).collect::<Result<_>>()?, count)?))
 }
 
-/// Computes expressions that read no column, once for each of so many rows.
+/// Computes expressions that read no column, `rows` times each.
 pub fn evaluate(exprs: Vec<Expr>, rows: usize, context: &StatementContext) -> Result<Vec<ArrayRef>> {
     let row =
         Plan::constant(types::batch(vec![], 1)?).project(exprs.into_iter().map(|expr| (String::new(), expr)).collect());
@@ -83,6 +86,6 @@ pub fn evaluate(exprs: Vec<Expr>, rows: usize, context: &StatementContext) -> Re
     results.failures.pop().map_or(Ok(results.columns), |(_, error)| Err(error))
 }
 
-pub fn miscount(table: &str, wanted: usize, given: usize) -> Error {
+pub fn column_count_error(table: &str, wanted: usize, given: usize) -> Error {
     Error::query(format!("\"{table}\" takes {wanted} columns, but the query has {given}")).coded("42601").near(table)
 }

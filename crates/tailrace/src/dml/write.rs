@@ -1,5 +1,5 @@
-//! Runs queries into their targets. Rows that end are one write to a table. Those that never do are committed
-//! as they come, or with each checkpoint if the job has a slot.
+//! Runs queries into their targets. The rows of a query that ends are one write to a table. Those of a query that never
+//! ends are committed as they come, or with each checkpoint if the job stores checkpoints.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
 use crate::runtime::job::Step;
 use crate::tables::transaction::Transaction;
 
-/// A job waits for the commit under way when it holds this much for the next.
+/// A job waits for the commit under way once it holds this many bytes for the next.
 const MOST_HELD_BYTES: usize = 32 << 20;
 
 /// Starts an `INSERT` or a `COPY TO` whose input never ends as a background job. Its result is the job's id.
@@ -96,9 +96,9 @@ fn names(targets: &[Target]) -> Vec<String> {
     targets.iter().map(|target| target.name.clone()).collect()
 }
 
-/// The stored job that a statement carries on.
-fn earlier(targets: &[Target], runs_on: bool, context: &StatementContext) -> Result<Option<JobRecord>> {
-    context.durable.as_ref().map_or(Ok(None), |durable| durable.job(&names(targets), runs_on))
+/// Returns the stored job that a statement resumes, if there is one.
+fn earlier(targets: &[Target], is_background: bool, context: &StatementContext) -> Result<Option<JobRecord>> {
+    context.durable.as_ref().map_or(Ok(None), |durable| durable.job(&names(targets), is_background))
 }
 
 fn checkpoints(
@@ -108,11 +108,11 @@ fn checkpoints(
 ) -> Result<Option<CheckpointStore>> {
     let (Some(durable), query) = (&context.durable, &context.guard.query) else { return Ok(None) };
     let (id, results) =
-        ((query.kind == QueryKind::Job).then_some(query.id), targets.iter().map(|own| own.results.clone()));
+        ((query.kind == QueryKind::Job).then_some(query.id), targets.iter().map(|target| target.results.clone()));
     durable.checkpoints(earlier, id, (names(targets), results.collect()), &context.notify).map(Some)
 }
 
-/// By the names of their targets.
+/// A statement's sinks, by the names of their targets.
 type Sinks = BTreeMap<String, Box<dyn Sink>>;
 
 fn open_sinks(
@@ -136,7 +136,8 @@ fn open_sinks(
     Ok(sinks)
 }
 
-/// By the names of their targets, for the sinks that take a result that updates, under a key that may not be its own.
+/// The materializers of the sinks that take an updating result under a key that may not be unique, by the names of
+/// their targets.
 type Materializers = BTreeMap<String, Materializer>;
 
 fn open_materializers(
@@ -160,7 +161,7 @@ fn open_materializers(
 }
 
 struct Writer {
-    // The commit under way ends before the sinks go.
+    // The coordinator is dropped first, so that the commit under way ends before the sinks close.
     coordinator: CheckpointCoordinator,
     cursor: Cursor,
     is_unbounded: bool,
@@ -175,7 +176,8 @@ struct Writer {
 }
 
 impl Writer {
-    /// One, unless its slot says that only the last commit of its sinks was left to do.
+    /// Starts the queries and opens their sinks. Returns `None` if an earlier run had finished but for the sinks' last
+    /// commit, which this completes.
     fn open(
         launcher: Launcher,
         plans: Vec<Plan>,
@@ -188,7 +190,8 @@ impl Writer {
             open_sinks(&plans, &targets, Some(checkpoints), &context)?;
             return checkpoints.owner.forget(context.completion_edits()?).map(|()| None);
         }
-        // A new job reads no row if a sink is refused, and one that is refused leaves its sinks as they were.
+        // A new job opens its sinks first, so that it reads no row if one is refused. A resumed job starts its queries
+        // first, so that it leaves its sinks as they were if its checkpoint does not fit.
         let fresh = checkpoints
             .as_ref()
             .filter(|checkpoints| !checkpoints.resumes)
@@ -196,9 +199,9 @@ impl Writer {
         let opened = match checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.resumes) {
             true => launcher
                 .open(plans.clone(), checkpoints.as_ref())
-                .and_then(|own| Ok((open_sinks(&plans, &targets, checkpoints.as_mut(), &context)?, own))),
+                .and_then(|cursor| Ok((open_sinks(&plans, &targets, checkpoints.as_mut(), &context)?, cursor))),
             false => open_sinks(&plans, &targets, checkpoints.as_mut(), &context)
-                .and_then(|own| Ok((own, launcher.open(plans.clone(), checkpoints.as_ref())?))),
+                .and_then(|sinks| Ok((sinks, launcher.open(plans.clone(), checkpoints.as_ref())?))),
         };
         let (sinks, cursor) = opened.inspect_err(|_| fresh.iter().for_each(|owner| _ = owner.forget(vec![])))?;
         let materializers = open_materializers(&plans, &targets, checkpoints.as_mut())?;
@@ -220,7 +223,7 @@ impl Writer {
             context,
         };
         if let Some(durable) = writer.context.durable.clone().filter(|_| is_durable) {
-            let edits = durable.beginning(writer.context.guard.query.kind == QueryKind::Job)?;
+            let edits = durable.first_checkpoint_edits(writer.context.guard.query.kind == QueryKind::Job)?;
             let mut commit = writer.prepare(Moment::Checkpoint)?;
             commit.edits.extend(edits);
             writer.coordinator.begin(writer.cursor.job(), commit, &writer.context)?;
@@ -247,7 +250,7 @@ impl Writer {
             }
         }
         self.coordinator.wait()?;
-        // Stopping is the only end that an unbounded job has. Any other would leave a result that only looks whole.
+        // An unbounded job can only end by being stopped. Any other job that is stopped has an incomplete result.
         match (self.cursor.is_stopped(), self.is_unbounded) {
             (true, false) if self.coordinator.moment() != Moment::Stop || self.cursor.is_cut_short() => {
                 return Err(Error::interrupted());
@@ -290,7 +293,7 @@ impl Writer {
         std::mem::replace(&mut self.buffer, WriteBuffer::new(&self.targets, &self.context))
     }
 
-    /// The commit of all rows so far.
+    /// Returns the commit of all rows so far.
     fn prepare(&mut self, moment: Moment) -> Result<Commit> {
         let sinks = self.sinks.iter_mut().map(|(name, sink)| Ok((name.clone(), sink.prepare(moment)?)));
         let mut commit = Commit { sinks: sinks.collect::<Result<_>>()?, ..Commit::default() };

@@ -17,16 +17,17 @@ use crate::tables::diffs;
 pub struct FeedInput {
     pub id: u64,
     pub has_op: bool,
-    /// If its rows are retired: the nanoseconds in a tick of their time, and the rows behind that time.
+    /// Under a retention, this has the nanoseconds in one tick of the rows' time, and the live rows, each prefixed with
+    /// its time.
     pub retained: Option<(i128, BTreeMap<Row, Diff>)>,
-    /// Rows that were given before it started or outside a commit, until they are fed.
+    /// The rows that were restored, or that came outside a commit. They go into the next commit.
     pub unfed: Changes,
     pub log: Option<FeedLog>,
-    /// If its reader wants only the top of each key.
+    /// Drops the rows that cannot be among the top of their key, if the view wants only those.
     pub ranker: Option<Ranker>,
 }
 
-/// A feed's rows in the state folder.
+/// The copy of a feed's rows in the state folder, and the changes that it lacks.
 pub struct FeedLog {
     pub collection: String,
     pub columns: Vec<(usize, DataType)>,
@@ -61,7 +62,7 @@ impl FeedInput {
         committer.change(self.id, changes, None);
     }
 
-    /// Takes back the rows whose time is before `horizon_nanos`.
+    /// Retracts the rows whose time is before `horizon_nanos`.
     pub fn retire(&mut self, horizon_nanos: i128, committer: &mut Committer) {
         let Some((tick_nanos, retained)) = &mut self.retained else { return };
         let kept = retained.split_off(&Row::integer(horizon_nanos.div_euclid(*tick_nanos)));
@@ -75,7 +76,7 @@ impl FeedInput {
     }
 }
 
-/// The commit of what has been fed since the last.
+/// Returns the commit that stores the rows which have been fed since the last one.
 pub fn unsaved(feed_inputs: &mut [FeedInput], owner: Option<Owner>) -> Commit {
     let take = |log: &mut FeedLog| {
         log.unsaved_bytes = 0;

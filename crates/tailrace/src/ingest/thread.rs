@@ -1,4 +1,5 @@
-//! Commits to views what comes of itself: the results of a job that reads a file or has a timer, and the time.
+//! Commits the changes to a view that no write causes: the results of a job that reads a file or has a timer, and the
+//! passing of time.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -20,7 +21,7 @@ const CLOCK_TICK: Duration = Duration::from_millis(100);
 pub struct IngestionThread(Arc<AtomicBool>, Option<JoinHandle<()>>);
 
 impl IngestionThread {
-    /// One, if a feeder has results of its own accord or the clock is to be read.
+    /// Starts a thread, if the view's job has results that no write causes, or if the view reads the clock.
     pub fn start(
         views: &Arc<Views>,
         ingestion: Option<&Arc<Mutex<ViewIngestion>>>,

@@ -1,4 +1,4 @@
-//! The result of a query that views keep up, as it changes.
+//! The result of a query that views maintain, as a stream of changes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,7 +21,7 @@ use crate::runtime::job::Step;
 use crate::stack::with_large_stack;
 use crate::tables::diffs;
 
-/// The columns of a plan's changelog.
+/// Returns the columns of a plan's changelog: `op`, and then the plan's own.
 pub fn with_op(plan: &Plan) -> SchemaRef {
     Arc::new(Schema::new(Vec::from_iter(
         [Field::new("op", DataType::Utf8, true).into()].into_iter().chain(plan.fields().iter().cloned()),
@@ -69,7 +69,11 @@ impl ChangeStream for Changelog {
         }
         let Some((sign, rows)) = (if has_rows { self.subscription.next(BATCH_ROWS)? } else { None }) else {
             let gone = Error::query("a table or view that the query reads has been dropped").coded("42P01");
-            return if self.read.iter().any(|own| own.dropped.load(Relaxed)) { Err(gone) } else { Ok(Step::Idle) };
+            return if self.read.iter().any(|status| status.dropped.load(Relaxed)) {
+                Err(gone)
+            } else {
+                Ok(Step::Idle)
+            };
         };
         let mut wanted = self.subscription.arrangement.layout.positions();
         wanted.iter_mut().zip(&self.schema.fields()[1..]).for_each(|((_, ty), field)| *ty = field.data_type().clone());

@@ -10,7 +10,7 @@ use crate::runtime::TICK;
 use crate::runtime::coordinator::{ChangeStream, CheckpointCoordinator};
 use crate::runtime::job::{RunningJob, Step};
 
-/// Where results come from.
+/// The source of a result: a batch that is already known, a running job, or a subscription to views.
 pub enum Cursor {
     Known(SchemaRef, Option<RecordBatch>),
     Job(Box<RunningJob>),
@@ -18,7 +18,7 @@ pub enum Cursor {
 }
 
 impl Cursor {
-    /// The columns of its first output.
+    /// Returns the columns of the first output.
     pub fn schema(&self) -> SchemaRef {
         match self {
             Cursor::Known(schema, _) => schema.clone(),
@@ -27,7 +27,7 @@ impl Cursor {
         }
     }
 
-    /// Waits a moment at most.
+    /// Returns the next step, or [`Step::Idle`] after a short wait.
     pub fn step(&mut self) -> Result<Step> {
         match self {
             Cursor::Known(_, batch) => {
@@ -48,7 +48,7 @@ impl Cursor {
         }
     }
 
-    /// Whether more is in hand. If not, a changelog is at a consistent instant.
+    /// Returns true if more rows are ready. If none are, a changelog is between two commits.
     pub fn has_rows(&self) -> bool {
         match self {
             Cursor::Known(..) => true,
@@ -57,7 +57,7 @@ impl Cursor {
         }
     }
 
-    /// Whether its end is only where it was stopped.
+    /// Returns true if the result ends because it was stopped, and not because its input ended.
     pub fn is_stopped(&self) -> bool {
         match self {
             Cursor::Known(..) => false,
@@ -66,7 +66,8 @@ impl Cursor {
         }
     }
 
-    /// Whether it was stopped before an end that it would have come to, so that its result only looks whole.
+    /// Returns true if the query was stopped before an end that it would have reached, so that its result is
+    /// incomplete.
     pub fn is_cut_short(&self) -> bool {
         self.job().is_some_and(RunningJob::is_cut_short)
     }
@@ -75,7 +76,7 @@ impl Cursor {
         if let Cursor::Job(run) = self { Some(run) } else { None }
     }
 
-    /// Gives every row to `take`.
+    /// Passes every batch to `take`, with the index of its output. Fails if the query is interrupted.
     pub fn drain(&mut self, mut take: impl FnMut(usize, RecordBatch) -> Result<()>) -> Result<()> {
         loop {
             match self.step()? {

@@ -1,4 +1,4 @@
-//! How a statement finds its tables.
+//! Resolves the table names of a statement to plans.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -32,14 +32,14 @@ pub trait Namespace {
     fn stdin(&self) -> &Mutex<Option<Plan>>;
 }
 
-/// The catalog as one statement sees it. A path that it names twice is one table.
+/// The catalog as one statement sees it. A path that the statement names twice is opened once.
 pub struct Resolver<'a> {
     pub names: &'a dyn Namespace,
     pub context: &'a StatementContext,
     paths: HashMap<String, Plan>,
-    /// The entries that it has named.
+    /// The entries that the statement has named so far.
     pub used: Vec<Arc<Entry>>,
-    /// The types that its parameters should have.
+    /// The types that the statement's parameters should have.
     pub parameters: HashMap<usize, DataType>,
 }
 
@@ -60,7 +60,7 @@ impl<'a> Resolver<'a> {
         Ok(Plan::scan(Arc::new(open(name, None, options, self.context)?.0)))
     }
 
-    /// Standard input has columns only as long as it is not read twice.
+    /// Returns the plan of standard input. Its columns are inferred only once, since the sample cannot be read again.
     fn stdin(&self) -> Result<Plan> {
         let mut stdin = self.names.stdin().lock();
         match &*stdin {
@@ -127,7 +127,7 @@ impl tailrace_sql::Catalog for Resolver<'_> {
     }
 }
 
-/// A result whose columns of bare NULLs are text.
+/// Gives each column of bare NULLs the type TEXT, and fails if the result has no column.
 pub fn typed(plan: Plan) -> Result<Plan> {
     if plan.columns.is_empty() {
         return Err(Error::query("the query selects no column"));

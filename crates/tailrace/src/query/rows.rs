@@ -1,4 +1,4 @@
-//! A query's result, as it comes.
+//! The outcome of a statement, and the rows of a query as they come.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -21,40 +21,40 @@ use crate::runtime::job::Step;
 
 /// What a statement has done.
 pub enum Outcome {
-    /// It has no result.
+    /// The statement has no result.
     Done {
-        /// Its name.
+        /// The statement's name, such as `INSERT`.
         command: &'static str,
-        /// The rows that it wrote.
+        /// The number of rows that the statement wrote.
         rows: Option<u64>,
     },
-    /// It has one.
+    /// The statement has a result.
     Rows(Rows),
 }
 
-/// An `INSERT` that runs on by itself.
+/// A background job: an `INSERT` that goes on after its statement has returned.
 #[derive(Clone)]
 pub struct Job(Arc<QueryStatus>);
 
 impl Job {
-    /// What `STOP JOB` knows it by.
+    /// Returns the id that `STOP JOB` takes.
     pub fn id(&self) -> u64 {
         self.0.id
     }
 
-    /// How it has ended, if it has.
+    /// Returns the job's success or failure, or `None` while it runs.
     pub fn outcome(&self) -> Option<Result<()>> {
         self.0.has_ended.load(Acquire).then(|| self.0.failure.lock().clone().map_or(Ok(()), Err))
     }
 }
 
-/// What a result has.
+/// What polling a result has found.
 pub enum Polled {
-    /// More rows.
+    /// The result has more rows.
     Rows(RecordBatch),
-    /// Nothing yet.
+    /// No rows are ready yet.
     Idle,
-    /// Nothing more.
+    /// The result has ended.
     End,
 }
 
@@ -85,11 +85,12 @@ pub struct Rows {
     schema: SchemaRef,
     coordinator: Box<CheckpointCoordinator>,
     cursor: Cursor,
-    /// A checkpoint or the end, which is committed once the reader has put out the rows before it and asks for more.
+    /// A checkpoint or the end of the result. It is committed only when the reader asks for more, which shows that it
+    /// has written out the rows before it.
     deferred: Option<Step>,
-    /// Until its end.
+    /// The statement's context, until the result ends.
     context: Option<Box<StatementContext>>,
-    /// The job whose id it gives.
+    /// The background job whose id this result is, if any.
     job: Option<Job>,
 }
 
@@ -110,17 +111,20 @@ impl Rows {
         }
     }
 
-    /// The result of an `INSERT` that runs on.
+    /// Returns the result of an `INSERT` that has started a background job.
     pub(crate) fn of_job(query: &Arc<QueryStatus>) -> Result<Rows> {
         Ok(Rows { job: Some(Job(query.clone())), ..Rows::known(job_id(query.id)?) })
     }
 
-    /// Starts a `SELECT` or a `SUBSCRIBE`. In a script that is resumable it has checkpoints, unless it reads only stored rows.
+    /// Starts a `SELECT` or a `SUBSCRIBE`. In a resumable script it takes checkpoints, unless it reads only stored
+    /// rows.
     pub(crate) fn start(plan: Plan, subscribes: bool, launcher: Launcher) -> Result<Rows> {
         let (context, plans) = (launcher.context, std::slice::from_ref(&plan));
-        let is_passing = |plan: &Plan| matches!(&plan.node, Node::Scan(own, _) if own.source.is_outside() || own.source.is_unbounded());
-        let durable =
-            context.durable.as_ref().filter(|own| own.is_in_script() && (subscribes || plan.any(&is_passing)));
+        let is_transient = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_outside() || table.source.is_unbounded());
+        let durable = context
+            .durable
+            .as_ref()
+            .filter(|durable| durable.is_in_script() && (subscribes || plan.any(&is_transient)));
         let mut checkpoints = None;
         if let Some(durable) = durable {
             durable.note_plans(plans);
@@ -134,7 +138,7 @@ impl Rows {
             false => launcher.open(plans.to_vec(), checkpoints.as_ref())?,
         };
         let mut coordinator = Box::new(CheckpointCoordinator::new(checkpoints, plans, durable.is_some(), context));
-        let edits = durable.map_or(Ok(vec![]), |durable| durable.beginning(false))?;
+        let edits = durable.map_or(Ok(vec![]), |durable| durable.first_checkpoint_edits(false))?;
         coordinator.begin(cursor.job(), Commit { edits, ..Commit::default() }, context)?;
         Ok(Rows {
             schema: cursor.schema(),
@@ -168,14 +172,14 @@ impl Rows {
         })
     }
 
-    /// The columns.
+    /// Returns the result's columns.
     pub fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
 
     /// Prints the rows as they come. Returns `false` if `out` is a pipe that was closed before their end.
     pub fn print(mut self, format: Format, out: impl Write) -> Result<bool> {
-        // A table waits a little, so that its columns' widths are known from many rows.
+        // A table is held back a little, so that the widths of its columns are known from many rows.
         let patience = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
         let (mut printer, mut held_since) = (Printer::new(format, self.schema(), out), None);
         printer.threads = self.context.as_ref().map_or(1, |context| context.runtime.workers.threads());
@@ -201,10 +205,10 @@ impl Rows {
     }
 }
 
-/// For the front doors; no part of the public API.
+/// These methods are for front ends, and no part of the public API.
 #[doc(hidden)]
 impl Rows {
-    /// Waits a moment at most.
+    /// Returns the next rows, or [`Polled::Idle`] after a short wait.
     pub fn poll(&mut self) -> Result<Polled> {
         let step = match self.step() {
             Ok(Step::End) if self.cursor.is_cut_short() => Err(Error::interrupted()),
@@ -224,7 +228,7 @@ impl Rows {
         })
     }
 
-    /// Runs it to its end, for a statement that is not the last.
+    /// Runs the query to its end and drops its rows, for a statement that is not the last of its script.
     pub fn discard(mut self) -> Result<()> {
         if self.is_unbounded() {
             return Err(Error::query("only the last statement may be a query that never ends"));
@@ -247,7 +251,7 @@ impl Rows {
         }
     }
 
-    /// Whether it is a changelog.
+    /// Returns true if the result is a changelog.
     pub fn updates(&self) -> bool {
         match &self.cursor {
             Cursor::Job(run) => run.results.output(0).updates,

@@ -1,4 +1,4 @@
-//! A job's latest checkpoint in the folder.
+//! Stores and loads the latest checkpoint of a job.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,12 +18,12 @@ use super::Owner;
 
 const PENDING: &str = "pending";
 
-/// Which of an owner's checkpoints it is.
+/// An owner may have a checkpoint of each kind.
 #[derive(Clone, Copy)]
 pub enum CheckpointKind {
-    /// That of what gives a statement's results, with its sinks.
+    /// The checkpoint of the job that gives a statement's results, with its sinks.
     Results,
-    /// That of the job that feeds views.
+    /// The checkpoint of the job that feeds views.
     Feeds,
 }
 
@@ -45,41 +45,43 @@ const NAMES: [&str; 2] = ["checkpoint", "feeds"];
 
 #[derive(Default, Serialize, Deserialize)]
 struct StoredCheckpoint {
-    /// Absent if views give the results, and after their end.
+    /// The job's state. It is absent if views give the results, and after the job's end.
     manifest: Option<Manifest>,
-    /// What must stay the same of each result.
+    /// The description of each result, which must stay the same. See [`results_of`].
     results: Vec<String>,
-    /// Whether they say how today's planner computes them. Those of revision 0 of SQL's rules have other steps.
+    /// Whether `results` describe the steps of today's planner. Those stored under revision 0 of SQL's rules have other
+    /// steps.
     #[serde(default)]
     has_current_steps: bool,
-    /// By the name of each sink, its id and what it has saved.
+    /// The id of each sink and what the sink has saved, by the sink's name.
     sinks: BTreeMap<String, (String, Value)>,
-    /// The lengths of `rejects` files.
+    /// The length of each `rejects` file at the checkpoint.
     rejects: BTreeMap<PathBuf, u64>,
     is_finished: bool,
 }
 
-/// The manifest under a key, if that is a checkpoint's.
+/// Returns the manifest that is stored under `key`, if that is the key of a checkpoint.
 pub fn stored_manifest(store: &Store, key: &str) -> Result<Option<Manifest>> {
     let is_checkpoint =
         super::owner_of(key).is_some() && key.rsplit('/').next().is_some_and(|name| NAMES.contains(&name));
-    Ok(if is_checkpoint { store.get::<StoredCheckpoint>(key)?.and_then(|own| own.manifest) } else { None })
+    Ok(if is_checkpoint { store.get::<StoredCheckpoint>(key)?.and_then(|stored| stored.manifest) } else { None })
 }
 
 const STEP_SEPARATOR: &str = " of ";
 
-/// What must stay the same of rows that are kept: their types, and if they update, how they are computed from what does.
+/// Describes what must stay the same of rows that are kept across restarts: their types and, if they update, the steps
+/// that compute them from the operator that updates.
 pub fn results_of(name: &str, plan: &Plan) -> String {
     fn steps(plan: &Plan) -> Vec<String> {
         let names =
             Vec::from_iter((1..=plan.inputs.iter().map(|input| input.columns.len()).sum()).map(|at| format!("#{at}")));
-        let own = match &plan.node {
+        let top = match &plan.node {
             _ if !plan.updates() => return vec![],
             Node::Project(exprs) => vec![Vec::from_iter(exprs.iter().map(|expr| expr.show(&names))).join(", ")],
             Node::Filter(condition) => vec![format!("where {}", condition.show(&names))],
             _ => vec![],
         };
-        own.into_iter().chain(plan.inputs.iter().flat_map(steps)).collect()
+        top.into_iter().chain(plan.inputs.iter().flat_map(steps)).collect()
     }
     let columns = Vec::from_iter(plan.columns.iter().map(|column| types::name(&column.ty))).join(", ");
     [vec![format!("{name} ({columns})")], steps(plan)].concat().join(STEP_SEPARATOR)
@@ -89,11 +91,11 @@ pub struct CheckpointStore {
     pub owner: Owner,
     key: String,
     stored: StoredCheckpoint,
-    /// Whether an earlier run has left it.
+    /// Whether an earlier run has left a checkpoint.
     pub resumes: bool,
-    /// Whether that gave other results.
+    /// Whether that run's results differ from this run's.
     pub has_other_results: bool,
-    /// What goes into its next commit as well.
+    /// More edits to make in the next commit.
     pub edits: Vec<Edit>,
 }
 
@@ -119,7 +121,8 @@ impl CheckpointStore {
         })
     }
 
-    /// Says what the results are now. They must be what they were, unless `durability` lets state be dropped.
+    /// Records the descriptions of this run's results. Fails if they differ from the stored ones, unless `durability`
+    /// allows state to be dropped.
     pub fn expect(
         &mut self,
         results: Vec<String>,
@@ -129,15 +132,24 @@ impl CheckpointStore {
     ) -> Result<()> {
         let mut earlier = std::mem::replace(&mut self.stored.results, results.clone());
         if !std::mem::replace(&mut self.stored.has_current_steps, true) && is_legacy {
-            // The statement is as it was, so only the types can tell of a change.
+            // The statement is unchanged but its steps were described by another planner, so only the types are
+            // compared.
             let types = |result: &String| result.split(STEP_SEPARATOR).next().map(String::from);
-            for own in &mut earlier {
-                results.iter().find(|result| types(result) == types(own)).inspect(|result| own.clone_from(result));
+            for stored in &mut earlier {
+                results
+                    .iter()
+                    .find(|result| types(result) == types(stored))
+                    .inspect(|result| stored.clone_from(result));
             }
         }
-        let gone =
-            earlier.iter().filter(|own| !results.contains(own)).map(|own| format!("the query no longer gives {own}"));
-        let new = results.iter().filter(|own| !earlier.contains(own)).map(|own| format!("the query now gives {own}"));
+        let gone = earlier
+            .iter()
+            .filter(|result| !results.contains(result))
+            .map(|result| format!("the query no longer gives {result}"));
+        let new = results
+            .iter()
+            .filter(|result| !earlier.contains(result))
+            .map(|result| format!("the query now gives {result}"));
         let differences = Vec::from_iter(gone.chain(new).filter(|_| self.resumes));
         self.has_other_results = !differences.is_empty();
         durability.allow(differences, notify)
@@ -151,7 +163,7 @@ impl CheckpointStore {
         self.owner.state.durability(self.stored.manifest.clone())
     }
 
-    /// Whether only its sinks' last commit may be left to do.
+    /// Returns true if the job has ended, so that at most its sinks' last commit is left to do.
     pub fn is_finished(&self) -> bool {
         self.stored.is_finished
     }
@@ -173,7 +185,7 @@ impl CheckpointStore {
         Ok(Resumable { id, saved: Some(Saved { value, rows }), may_repeat: self.owner.state.may_drop })
     }
 
-    /// Takes what the job starts from, and cuts some `rejects` files back to that.
+    /// Records the manifest that the job starts from, and cuts the given `rejects` files back to their stored lengths.
     pub fn begin(&mut self, manifest: Option<Manifest>, rejects: &[PathBuf], notify: &Notify) -> Result<()> {
         if self.resumes && self.stored.manifest.is_some() != manifest.is_some() {
             let (was, is) = if manifest.is_some() { ("views", "a job") } else { ("a job", "views") };
@@ -193,7 +205,7 @@ impl CheckpointStore {
         (self.stored.manifest, self.stored.is_finished) = (None, true);
     }
 
-    /// Writes what a checkpoint has that is large, and gives the edits that commit it.
+    /// Writes the large parts of a checkpoint to segments, and returns the edits that commit it.
     pub fn write(
         &mut self,
         checkpoint: Option<&mut Checkpoint>,
@@ -204,7 +216,7 @@ impl CheckpointStore {
         if let Some((checkpoint, manifest)) = checkpoint.zip(self.stored.manifest.as_mut()) {
             checkpoint.write(store, manifest)?;
         }
-        self.stored.sinks.retain(|name, _| sinks.iter().any(|(own, _)| own == name));
+        self.stored.sinks.retain(|name, _| sinks.iter().any(|(sink, _)| sink == name));
         for (name, Saved { value, rows }) in sinks {
             self.stored.sinks.entry(name.clone()).or_default().1 = value;
             if !rows.is_empty() {
@@ -228,7 +240,7 @@ impl CheckpointStore {
         Ok(std::mem::take(&mut self.edits))
     }
 
-    /// Lets go of what is not needed once a checkpoint and its sinks have been committed.
+    /// Releases what is no longer needed once a checkpoint and its sinks have been committed.
     pub fn settle(&self) -> Result<()> {
         self.stored.manifest.iter().for_each(|manifest| self.owner.state.hold(&self.key, manifest, false));
         let has_pending =

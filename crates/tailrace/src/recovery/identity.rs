@@ -20,7 +20,7 @@ const TEXT: &str = "text-";
 
 #[derive(PartialEq, Serialize, Deserialize)]
 enum ScriptRecord {
-    /// With a hash of its words, by which it is known again after it has been renamed.
+    /// A script in a file. `words` is a hash of its statements, by which it is recognised after it has been renamed.
     File {
         #[serde(rename = "site")]
         location: Location,
@@ -32,23 +32,23 @@ enum ScriptRecord {
 }
 
 pub struct Identity {
-    /// What its definitions, jobs and finished statements are stored under.
+    /// The key that the script's definitions, jobs and finished statements are stored under.
     pub key: String,
     record: ScriptRecord,
-    /// Whether the folder has no record of it yet.
+    /// Whether the folder has no record of the script yet.
     pub is_new: bool,
-    /// Whether it is a file that was somewhere else before.
+    /// Whether the script is a file that was somewhere else before.
     pub has_moved: bool,
 }
 
-/// How a script stands to the one that stored something.
+/// How a script relates to the script that stored an entry or a job.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Relationship {
     /// Both are the same file.
     Same,
     /// Both are text, or both are programs. Nothing but their statements says whether one is an edit of the other.
     Unnamed,
-    /// A client stored it, or a version that kept no record of scripts.
+    /// A client stored the entry or job, or a release that kept no record of scripts did.
     Unknown,
     Other,
 }
@@ -102,7 +102,7 @@ impl Identity {
         matches!(&self.record, ScriptRecord::Text { creates } if creates.is_empty())
     }
 
-    /// The edit that stores its record.
+    /// Returns the edit that stores the script's record.
     pub fn edit(&self) -> Result<Edit> {
         Edit::put(&format!("{PREFIX}{}", self.key), &self.record, vec![])
     }

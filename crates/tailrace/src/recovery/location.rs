@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Location {
-    /// Its absolute path. Links are not followed, since a deployment may point them at each new release.
+    /// The absolute path. Links are not followed, since a deployment may point them at each new release.
     pub path: String,
-    /// The way to it from the state folder.
+    /// The path relative to the state folder.
     from_folder: String,
 }
 

@@ -30,15 +30,17 @@ use crate::access::Access;
 
 pub struct StateFolder {
     pub store: Arc<Store>,
-    /// Whether state that has no place is dropped.
+    /// Whether stored state that fits no operator of an edited query is dropped, and not refused.
     pub may_drop: bool,
-    /// Whether a program gives it statements one by one, and not a script or a server's clients.
+    /// Whether the engine is embedded in a program, which gives it statements one by one. It is false for the command's
+    /// scripts and a server's clients.
     pub is_embedded: bool,
-    /// What the stored statements of clients may reach.
+    /// The rights with which the stored statements of clients are restored.
     pub clients: Access,
-    /// By lower-case name, the entries that are not in the catalog yet, and why if that has been tried.
+    /// The stored entries that are not in the catalog yet, by lower-case name. Each has the error, if restoring it has
+    /// failed.
     pub unrestored: Mutex<BTreeMap<String, (EntryRecord, Option<Error>)>>,
-    /// Held while an entry is brought back, and with it those that it names.
+    /// This lock is held while an entry is restored, together with the entries that it names.
     pub restoring: ReentrantMutex<()>,
     owners: Mutex<Owners>,
     /// How many definitions of the first release still spell out a secret.
@@ -49,22 +51,22 @@ pub struct StateFolder {
 struct Owners {
     last: u64,
     live: HashSet<u64>,
-    /// The jobs that have a slot open.
+    /// The numbers of the jobs whose checkpoints are open in this process.
     running: HashSet<u64>,
     taken: HashSet<String>,
     collections: BTreeSet<String>,
-    /// By the key of each checkpoint.
+    /// What each checkpoint needs of streams, by the checkpoint's key.
     holds: HashMap<String, Hold>,
 }
 
-/// Where a checkpoint has come to in the streams that it reads.
+/// The positions that a checkpoint has reached in the streams that it reads. The log keeps the rows after them.
 struct Hold {
     positions: Vec<(u64, u64)>,
-    /// Whether its job has not been resumed.
+    /// Whether the checkpoint's job has not been resumed yet.
     is_unrestored: bool,
 }
 
-/// A table, a stream, a view or a job.
+/// The handle of a table, a stream, a view or a job on the values and collections that it owns in the state folder.
 #[derive(Clone)]
 pub struct Owner {
     pub state: Arc<StateFolder>,
@@ -97,7 +99,7 @@ impl StateFolder {
         live.extend(state.jobs()?.iter().map(|job| job.number));
         let named =
             HashSet::from_iter(keys.iter().map(|(key, _)| key).chain(&collections).filter_map(|name| owner_of(name)));
-        // A crash in the midst of a `CREATE` leaves these.
+        // A crash in the middle of a `CREATE` leaves numbers that own values and have no record. They are removed.
         let (last, unowned) = (live.union(&named).copied().max().unwrap_or(0), Vec::from_iter(&named - &live));
         *state.owners.lock() =
             Owners { last, live, collections: collections.into_iter().collect(), ..Owners::default() };
@@ -111,7 +113,7 @@ impl StateFolder {
         Ok(self.store.list(JobRecord::PREFIX)?.into_iter().map(|(_, job)| job).collect())
     }
 
-    /// The owner of a number, or else of a new one.
+    /// Returns the owner that has `number`, or one with a new number.
     pub fn owner(self: &Arc<Self>, number: Option<u64>) -> Owner {
         let mut owners = self.owners.lock();
         let number = number.unwrap_or(owners.last + 1);
@@ -120,7 +122,7 @@ impl StateFolder {
         Owner { state: self.clone(), number }
     }
 
-    /// Takes away all that some numbers own, and then makes edits, in one commit.
+    /// Removes all that some numbers own, and then makes `edits`, in one commit.
     pub fn forget(&self, numbers: &[u64], edits: Vec<Edit>) -> Result<Ticket> {
         let (mut owners, mut all) = (self.owners.lock(), vec![]);
         let is_theirs = |name: &String| owner_of(name).is_some_and(|number| numbers.contains(&number));
@@ -151,7 +153,7 @@ impl StateFolder {
         Durability { segments: self.store.segments.clone(), resume: resume.map(Arc::new), may_drop: self.may_drop }
     }
 
-    /// Fails, unless the state that a difference leaves no place for may be dropped.
+    /// Fails with a `difference` between a query and its stored state, unless such state may be dropped.
     pub fn allow(&self, difference: String, notify: &Notify) -> Result<()> {
         self.durability(None).allow(vec![difference], notify)
     }
@@ -167,7 +169,8 @@ impl Owner {
         self.key(name)
     }
 
-    /// The rows that a collection had at the start. What has had them and failed cannot have them again.
+    /// Takes the rows that a collection had when the folder was opened. They can be taken only once, even if the taker
+    /// fails.
     pub fn take(&self, collection: &str) -> Result<Rows> {
         match self.state.owners.lock().taken.insert(collection.into()) {
             true => Ok(self.state.store.take(collection)),
@@ -182,7 +185,7 @@ impl Owner {
         self.state.owners.lock().live.contains(&self.number)
     }
 
-    /// Makes edits, unless it has been forgotten.
+    /// Commits edits and waits for the disk. They are dropped if the owner has been forgotten.
     pub fn commit(&self, edits: Vec<Edit>) -> Result<()> {
         let owners = self.state.owners.lock();
         let ticket = self.state.store.append(if owners.live.contains(&self.number) { edits } else { vec![] })?;
@@ -190,17 +193,19 @@ impl Owner {
         self.state.store.sync(ticket)
     }
 
-    /// Takes away all that it owns, with some edits.
+    /// Removes all that the owner has, and makes `edits`, in one commit.
     pub fn forget(&self, edits: Vec<Edit>) -> Result<()> {
         self.state.store.sync(self.state.forget(&[self.number], edits)?)
     }
 
-    /// For a stream, the first row that some checkpoint has not had, and whether one's job has not been resumed.
+    /// For a stream, returns the position of the first row that some checkpoint has not read, and whether any such
+    /// checkpoint's job has not been resumed.
     pub fn held(&self) -> (u64, bool) {
         let owners = self.state.owners.lock();
-        let holds = owners.holds.values().flat_map(|hold| hold.positions.iter().map(|own| (own, hold.is_unrestored)));
-        let own = holds.filter(|((stream, _), _)| *stream == self.number);
-        own.fold((u64::MAX, false), |(least, any), ((_, position), is_unrestored)| {
+        let holds =
+            owners.holds.values().flat_map(|hold| hold.positions.iter().map(|position| (position, hold.is_unrestored)));
+        let of_stream = holds.filter(|((stream, _), _)| *stream == self.number);
+        of_stream.fold((u64::MAX, false), |(least, any), ((_, position), is_unrestored)| {
             (least.min(*position), any || is_unrestored)
         })
     }

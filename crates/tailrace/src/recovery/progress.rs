@@ -19,15 +19,15 @@ use super::identity::{Identity, Relationship, is_text};
 use super::resolution::{Resolution, StaticResolver};
 use super::{EntryRecord, JobRecord, StateFolder, StoredStatement};
 
-/// The first release's completion records, which hold only the name of a script.
+/// The prefix of the first release's completion records, which hold only the name of a script.
 const FORMER_PREFIX: &str = "done/";
 
 pub struct ScriptProgress {
     state: Arc<StateFolder>,
     identity: Identity,
-    /// By id.
+    /// The progress of each statement, by its id.
     statements: HashMap<String, StatementProgress>,
-    /// What the jobs of the first release resolve to, by number. It stored that with none.
+    /// What the jobs of the first release resolve to, by number. That release stored no resolutions.
     former_jobs: HashMap<u64, Resolution>,
     unrecorded: Mutex<Unrecorded>,
 }
@@ -35,22 +35,22 @@ pub struct ScriptProgress {
 #[derive(Default)]
 struct StatementProgress {
     resolution: Resolution,
-    /// Whether an earlier run has finished it.
+    /// Whether an earlier run has finished the statement.
     was_finished: bool,
-    /// The keys of its completion records from before a view under it was edited.
+    /// The keys of the statement's completion records from before a view under it was edited.
     outdated: Vec<String>,
 }
 
 /// What goes into the commit of the next completion record.
 #[derive(Default)]
 struct Unrecorded {
-    /// The ids of the statements that have run since the last.
+    /// The ids of the statements that have run since the last completion record.
     ids: Vec<String>,
     /// The keys of the records of statements that the script no longer has.
     absent: Vec<String>,
 }
 
-/// Each statement's id, which is its fingerprint and how many before it have the same.
+/// Returns each statement's id, which is its fingerprint and the number of earlier statements that have the same.
 fn ids(state: &StateFolder, script: &Script, statements: &[&Located], former: &[(String, String)]) -> Vec<String> {
     let is_stored = |fingerprint: &u64| {
         let id = format!("{fingerprint:016x}-0");
@@ -65,7 +65,8 @@ fn ids(state: &StateFolder, script: &Script, statements: &[&Located], former: &[
 }
 
 impl ScriptProgress {
-    /// Finds out what earlier runs of a script have done. `path` is its file's. Also gives each statement's id.
+    /// Finds out what earlier runs of a script have done. `path` is the script's file, if it has one. Also returns each
+    /// statement's id.
     pub fn new(
         state: &Arc<StateFolder>,
         path: Option<&Path>,
@@ -145,24 +146,25 @@ impl ScriptProgress {
         Some(format!("{}{id}/{:016x}", self.prefix(), self.statements.get(id)?.resolution.digest()))
     }
 
-    /// The edits that say that a statement has finished.
+    /// Returns the edits that record a statement as finished.
     fn record(&self, id: &str) -> Result<Vec<Edit>> {
         let Some((statement, key)) = self.statements.get(id).zip(self.record_key(id)) else { return Ok(vec![]) };
         let removals = statement.outdated.iter().map(|key| Edit::remove(key));
         Ok(removals.chain([Edit::put(&key, &statement.resolution, vec![])?]).collect())
     }
 
-    /// The key of the script, which its definitions and jobs are stored with.
+    /// Returns the key of the script, which its definitions and jobs are stored with.
     pub fn key(&self) -> &str {
         &self.identity.key
     }
 
-    /// The edit that makes the script known to the folder, unless that need not know it again.
-    pub fn introduction(&self) -> Result<Option<Edit>> {
+    /// Returns the edit that stores the script's record, unless the script is a command that need not be recognised
+    /// again.
+    pub fn script_edit(&self) -> Result<Option<Edit>> {
         (!self.identity.is_command()).then(|| self.identity.edit()).transpose()
     }
 
-    /// What some statements that run together resolve to.
+    /// Returns the combined resolution of statements that run together.
     pub fn resolution(&self, ids: &[String]) -> Resolution {
         let mut resolution = Resolution::default();
         ids.iter().filter_map(|id| self.statements.get(id)).for_each(|statement| resolution.add(&statement.resolution));
@@ -175,7 +177,8 @@ impl ScriptProgress {
             || self.record_key(id).is_some_and(is_recorded)
     }
 
-    /// The edits that say that some statements have finished, and if `with_earlier` those that have run before them.
+    /// Returns the edits that record some statements as finished, and if `with_earlier` also those that have run before
+    /// them.
     pub fn completion(&self, ids: &[String], with_earlier: bool) -> Result<Vec<Edit>> {
         let unrecorded = self.unrecorded.lock();
         let mut edits = Vec::from_iter(unrecorded.absent.iter().map(|key| Edit::remove(key)));
@@ -200,11 +203,11 @@ impl ScriptProgress {
         self.state.store.commit(records.iter().map(|(name, _)| Edit::remove(&format!("{prefix}{name}"))).collect())
     }
 
-    /// Returns true if an earlier run has done all that a statement would. `runs_on` says whether its jobs run on by themselves.
-    pub fn has_done(&self, id: &String, statement: &Statement, runs_on: bool) -> Result<bool> {
+    /// Returns true if an earlier run has done all that a statement would. `is_background` says whether its jobs run on by themselves.
+    pub fn has_done(&self, id: &String, statement: &Statement, is_background: bool) -> Result<bool> {
         let ids = std::slice::from_ref(id);
         let Statement::Create { name, replace, what } = statement else {
-            return Ok(self.is_finished(id) && self.own_job(&self.state.jobs()?, ids, runs_on).is_none());
+            return Ok(self.is_finished(id) && self.matching_job(&self.state.jobs()?, ids, is_background).is_none());
         };
         if let Some(record) = self.state.unrestored_by_ids(ids) {
             let is_stale = *replace == Some(true) && !self.resolution(ids).is_same(&record.definition.resolution);
@@ -232,16 +235,22 @@ impl ScriptProgress {
         self.former_jobs.get(&job.number).unwrap_or(&job.definition.resolution)
     }
 
-    /// The job that some statements have left, with the same words.
+    /// Returns the stored job that an earlier run of these statements has left.
     ///
-    /// One that used other tables is theirs only if the script has been edited. If a variable or the working directory
-    /// has changed instead, it waits for a run with the earlier ones. A server runs all its jobs, so it has no two alike.
-    pub fn own_job<'a>(&self, jobs: &'a [JobRecord], ids: &[String], runs_on: bool) -> Option<&'a JobRecord> {
+    /// A job that used other tables is theirs only if the script has been edited. If a variable or the working
+    /// directory has changed instead, the job waits for a run with the earlier values. A server runs all its jobs, so
+    /// it has no two alike.
+    pub fn matching_job<'a>(
+        &self,
+        jobs: &'a [JobRecord],
+        ids: &[String],
+        is_background: bool,
+    ) -> Option<&'a JobRecord> {
         let resolution = self.resolution(ids);
         let alike = || jobs.iter().filter(|job| job.definition.ids.iter().any(|id| ids.contains(id)));
         let has_same_tables = |job: &&JobRecord| {
             resolution.has_tables_of(self.resolution_of(job))
-                && ((runs_on && job.id.is_some()) || self.relationship(&job.definition) != Relationship::Other)
+                && ((is_background && job.id.is_some()) || self.relationship(&job.definition) != Relationship::Other)
         };
         let is_edited = |job: &&JobRecord| {
             matches!(self.relationship(&job.definition), Relationship::Same | Relationship::Unknown)
@@ -250,16 +259,17 @@ impl ScriptProgress {
         alike().find(has_same_tables).or_else(|| alike().find(is_edited))
     }
 
-    /// The job of a statement that the script no longer has, and that some statements are an edit of.
+    /// Returns the stored job of a statement that the script no longer has, if these statements are an edit of that
+    /// one.
     pub fn edited_job<'a>(
         &self,
         jobs: &'a [JobRecord],
         ids: &[String],
         targets: &[String],
-        runs_on: bool,
+        is_background: bool,
     ) -> Option<&'a JobRecord> {
         let resolution = self.resolution(ids);
-        let left = || jobs.iter().filter(|job| job.id.is_some() == runs_on && self.lacks(&job.definition));
+        let left = || jobs.iter().filter(|job| job.id.is_some() == is_background && self.lacks(&job.definition));
         let is_alike = |job: &&JobRecord| {
             self.relationship(&job.definition) != Relationship::Other
                 && job.targets == targets
@@ -269,7 +279,7 @@ impl ScriptProgress {
         left()
             .find(is_alike)
             .or_else(|| of_same_file().find(|job| job.targets == targets))
-            .or_else(|| of_same_file().find(|_| !runs_on))
+            .or_else(|| of_same_file().find(|_| !is_background))
     }
 
     /// Returns true if a `CREATE` takes the place of a stored entry that is not restored yet, and that has other words.

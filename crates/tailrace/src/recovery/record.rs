@@ -1,4 +1,4 @@
-//! Tables, views and jobs as they are stored: as the SQL that makes them.
+//! The records of tables, views and jobs in the state folder. Each is stored as the SQL that makes it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,17 +12,17 @@ use tailrace_sql::{Creation, Script, Statement};
 use super::progress::is_plain;
 use super::resolution::Resolution;
 
-/// A statement, with all else that its meaning rests on.
+/// A statement's text, with all else that its meaning depends on.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredStatement {
     pub sql: String,
-    /// Whether its text has stars in the place of a secret.
+    /// Whether the text has stars in the place of a secret.
     pub has_secret: bool,
     pub is_clients: bool,
     pub settings: StoredSettings,
-    /// The number of columns that each table that it names had then.
+    /// The number of columns that each table had when the statement first named it.
     pub widths: BTreeMap<String, usize>,
-    /// What a script of the operator's knows it by: several, if they run together.
+    /// The statement's id in the operator's script. There are several if statements run together.
     pub ids: Vec<String>,
     /// The key of that script, and what the statement resolved to there.
     #[serde(default)]
@@ -31,7 +31,7 @@ pub struct StoredStatement {
     pub resolution: Resolution,
 }
 
-/// What a `CREATE` makes, if that is what some SQL is.
+/// Parses `sql`, and returns what it creates if it is a `CREATE`.
 pub fn creation_in(sql: &str) -> Option<Box<Creation>> {
     match Script::parse("", sql, Some(&[])).ok()?.1.pop()?.statement {
         Statement::Create { what, .. } => Some(what),
@@ -39,7 +39,7 @@ pub fn creation_in(sql: &str) -> Option<Box<Creation>> {
     }
 }
 
-/// The settings that are no hints. Times are in nanoseconds.
+/// The settings that are stored with a statement, which are all but the hints. Times are in nanoseconds.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredSettings {
     time_zone: String,
@@ -70,9 +70,11 @@ impl StoredSettings {
         }
     }
 
-    /// With the hints of today's settings, and their limit and interval if those have been set.
+    /// Returns the stored settings over `today`, which supplies the hints. It also supplies the memory limit and the
+    /// checkpoint interval, if those have been set.
     pub fn over(&self, today: Settings) -> Result<Settings> {
-        let interval = Some(today.checkpoint_interval).filter(|own| *own != Settings::default().checkpoint_interval);
+        let interval =
+            Some(today.checkpoint_interval).filter(|interval| *interval != Settings::default().checkpoint_interval);
         Ok(Settings {
             zone: Zone::parse(&self.time_zone)?,
             skip_errors: self.skips_errors,
@@ -88,19 +90,19 @@ impl StoredSettings {
     }
 }
 
-/// An entry of the catalog.
+/// The record of an entry of the catalog.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct EntryRecord {
     pub name: String,
     pub number: u64,
-    /// Whether it is a stored table or a stream, whose rows no query can give again.
+    /// Whether the entry is a stored table or a stream, whose rows no query can give again.
     pub has_rows: bool,
     /// For an index, the lower-case name of its table.
     pub index_of: Option<String>,
     /// The lower-case names of the entries that its definition names.
     pub uses: Vec<String>,
     pub definition: StoredStatement,
-    /// Each `ALTER TABLE` since.
+    /// Each `ALTER TABLE` since the entry was created.
     pub additions: Vec<StoredStatement>,
 }
 
@@ -117,13 +119,13 @@ impl EntryRecord {
     }
 }
 
-/// A statement that has checkpoints, and has not finished.
+/// The record of a statement that has checkpoints, and has not finished.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JobRecord {
     pub number: u64,
-    /// Its id, if it runs on by itself.
+    /// The job's id, if it is a background job.
     pub id: Option<u64>,
-    /// The names of what it writes to.
+    /// The names of the job's targets.
     pub targets: Vec<String>,
     pub definition: StoredStatement,
 }

@@ -14,14 +14,15 @@ use crate::access::with_environment;
 
 /// The options that say which file, topic or table is meant.
 const PLACE_OPTIONS: [&str; 5] = ["connector", "path", "topic", "topic-pattern", "table-name"];
-/// How the names start of the other options that select what is read or written.
+/// The prefixes of the other options that select what is read or written.
 const SELECTING_OPTIONS: [&str; 3] = ["url", "s3.endpoint", "scan."];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Resolution {
-    /// What it reads or writes, directly or not, by name. A stored table, a stream and an unknown name have no referent.
+    /// The names that the statement reads or writes, directly or not. A stored table, a stream and an unknown name have
+    /// no referent.
     names: BTreeMap<String, Option<Referent>>,
-    /// The working directory, if it has a relative path.
+    /// The working directory, if the statement has a relative path.
     directory: Option<Location>,
 }
 
@@ -29,21 +30,21 @@ pub struct Resolution {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Referent {
     is_view: bool,
-    /// The words of its definition.
+    /// The hash of the definition's words.
     words: u64,
-    /// Its [`PLACE_OPTIONS`].
+    /// The hash of the [`PLACE_OPTIONS`].
     place: u64,
-    /// Its [`SELECTING_OPTIONS`], and every option that has a `{{ NAME }}`.
+    /// The hash of the [`SELECTING_OPTIONS`], and of every option that has a `{{ NAME }}`.
     values: u64,
 }
 
 impl Resolution {
-    /// Of a name with no referent.
+    /// Returns the resolution of a name that has no referent.
     fn unknown(name: &str) -> Resolution {
         Resolution { names: [(name.into(), None)].into(), directory: None }
     }
 
-    /// Takes in another. A name that has a referent already keeps it.
+    /// Merges another resolution into this one. A name that already has a referent keeps it.
     pub fn add(&mut self, other: &Resolution) {
         for (name, referent) in &other.names {
             let known = self.names.entry(name.clone()).or_default();
@@ -93,14 +94,15 @@ impl Resolution {
             && self.directories(earlier).is_none_or(|(now, then)| now.is_same(then) || then.is_gone())
     }
 
-    /// Tells it from the others under which the same statement has finished.
+    /// Returns a hash that tells this resolution from the others under which the same statement has finished.
     pub fn digest(&self) -> u64 {
         hash(serde_json::to_string(self))
     }
 }
 
-/// Takes the statements from the `CREATE` of a name to its `DROP`. If one that uses it is to run again, it must be made and
-/// filled again, and then dropped. Those that read it must run again if it is filled otherwise.
+/// Links the statements from the `CREATE` of a name to its `DROP`, by merging their resolutions. If a statement that
+/// uses the name is to run again, the table must be created and filled again, and then dropped. The statements that
+/// read the table must run again if it is filled differently.
 fn link_lifetime(name: &str, statements: &[&Located], resolutions: &mut [Resolution]) {
     let keeps_rows = matches!(&statements[0].statement, Statement::Create { what, .. } if what.has_rows());
     let fills = |index: usize| index == 0 || (keeps_rows && statements[index].statement.writes(name));
@@ -122,7 +124,8 @@ fn link_lifetime(name: &str, statements: &[&Located], resolutions: &mut [Resolut
 pub struct StaticResolver<'a> {
     state: &'a StateFolder,
     directory: Location,
-    /// Says whether the script made a stored definition. That counts only from its `CREATE` on, as it did at the first run.
+    /// Returns true for a stored definition that this script made. Such a definition counts only from its `CREATE` on,
+    /// as it did in the first run.
     is_scripts: &'a dyn Fn(&StoredStatement) -> bool,
     /// What the script has defined so far, and what has been found in the state folder.
     defined: HashMap<String, Resolution>,
@@ -137,7 +140,8 @@ impl<'a> StaticResolver<'a> {
 
     /// Resolves each statement of a script.
     pub fn script(&mut self, script: &Script, statements: &[&Located]) -> Result<Vec<Resolution>> {
-        // The position of the last `CREATE` of each name, with all that it resolves to, and that of the last `DROP`.
+        // For each name, `created` has the position of its last `CREATE` with all that it resolves to, and `dropped`
+        // the position of its last `DROP`.
         let (mut created, mut dropped) =
             (HashMap::<String, (usize, Resolution)>::new(), HashMap::<String, usize>::new());
         let mut resolutions = Vec::<Resolution>::new();
@@ -214,7 +218,7 @@ impl<'a> StaticResolver<'a> {
             return Ok(known.clone());
         }
         let mut resolution = Resolution::unknown(name);
-        // This ends the search if definitions name each other.
+        // Storing the name first ends the search if definitions name each other.
         self.stored.insert(name.into(), resolution.clone());
         let record = self.state.store.get::<EntryRecord>(&EntryRecord::key(name))?;
         if let Some(record) = record.filter(|record| !record.has_rows && !(self.is_scripts)(&record.definition)) {
@@ -224,7 +228,7 @@ impl<'a> StaticResolver<'a> {
         Ok(resolution)
     }
 
-    /// A table outside the engine. One with a variable that is not set has no referent, and fails only if it is used.
+    /// Resolves an external table. One with a variable that is not set has no referent, and fails only if it is used.
     fn outside(&self, name: String, words: u64, options: &[(String, String)]) -> Resolution {
         let (mut place, mut values, mut directory) = (vec![], vec![], None);
         for (option, written) in BTreeMap::from_iter(options.iter().map(|(name, value)| (name.to_lowercase(), value))) {

@@ -1,4 +1,4 @@
-//! Takes out of a folder what the first release stored of comments and secrets.
+//! Removes from a state folder the comments and secrets that the first release stored.
 //!
 //! Comments go when the folder is opened. A secret stays for as long as nothing else can give it: until the operator's
 //! script runs its `CREATE` again, or it is dropped.

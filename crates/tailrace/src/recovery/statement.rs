@@ -1,4 +1,4 @@
-//! What the folder knows of a statement, and is to know of it.
+//! Connects a running statement with its records in the state folder.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ impl StateFolder {
             .cloned()
     }
 
-    /// Whether a `rejects` file has rows of statements that will not run again.
+    /// Returns true if a `rejects` file has rows of statements that will not run again.
     pub fn has_rejects(&self, path: &Path) -> Result<bool> {
         Ok(self.store.get::<bool>(&rejects_key(path))?.is_some())
     }
@@ -43,11 +43,12 @@ pub struct DurableStatement {
     has_parameters: bool,
     progress: Option<Arc<ScriptProgress>>,
     is_in_transaction: bool,
-    /// If it is a stored statement, its number.
+    /// The number of the stored entry or job, if the statement is being restored.
     pub restored_number: Option<u64>,
-    /// Set if it reads what a later run would not get again, so that it is never done.
+    /// Whether the statement reads input that a later run would not get again, such as a pipe. It is then never
+    /// recorded as finished.
     is_repeated: AtomicBool,
-    /// Notes of the `rejects` files that it has begun.
+    /// The edits that record the `rejects` files which the statement has opened.
     rejects: Mutex<Vec<Edit>>,
 }
 
@@ -86,7 +87,8 @@ impl DurableStatement {
         }
     }
 
-    /// As a statement of a script. A `COMMIT` has no ids, and marks those before it.
+    /// Makes the statement part of a script, in which it has `ids`. A `COMMIT` has no ids, and records the statements
+    /// before it as finished.
     pub fn within(
         mut self,
         progress: &Arc<ScriptProgress>,
@@ -94,15 +96,16 @@ impl DurableStatement {
         is_in_transaction: bool,
     ) -> Result<DurableStatement> {
         let jobs = self.state.jobs()?;
-        let job = progress.own_job(&jobs, &ids, true).map(|job| job.definition.clone()).filter(|job| job.ids == ids);
+        let job =
+            progress.matching_job(&jobs, &ids, true).map(|job| job.definition.clone()).filter(|job| job.ids == ids);
         let entry = self.state.unrestored_by_ids(&ids).map(|record| record.definition);
         // An entry that several scripts define alike stays with the first.
         let script = entry.as_ref().and_then(|entry| entry.script.clone()).unwrap_or_else(|| progress.key().into());
         let earlier = job.or(entry);
-        let own = self.definition.get_mut();
-        own.settings.revision = earlier.as_ref().unwrap_or(own).settings.revision;
-        (own.script, own.resolution) = (Some(script), progress.resolution(&ids));
-        (own.ids, own.widths) = (ids, earlier.map(|own| own.widths).unwrap_or_default());
+        let definition = self.definition.get_mut();
+        definition.settings.revision = earlier.as_ref().unwrap_or(definition).settings.revision;
+        (definition.script, definition.resolution) = (Some(script), progress.resolution(&ids));
+        (definition.ids, definition.widths) = (ids, earlier.map(|earlier| earlier.widths).unwrap_or_default());
         Ok(DurableStatement { progress: Some(progress.clone()), is_in_transaction, ..self })
     }
 
@@ -110,17 +113,18 @@ impl DurableStatement {
         self.progress.is_some() && !self.state.is_embedded
     }
 
-    /// Whether a later run can know it again.
+    /// Returns true if a later run of the same script or program can recognise the statement.
     pub fn is_resumable(&self) -> bool {
         self.progress.is_some()
     }
 
-    /// How many of a table's columns it sees: those that there were when it was first run.
+    /// Returns how many of a table's columns the statement sees. Those are the columns that the table had when the
+    /// statement first ran.
     pub fn width(&self, name: &str, now: usize) -> usize {
         now.min(*self.definition.lock().widths.entry(name.to_lowercase()).or_insert(now))
     }
 
-    /// Fails if its text would not make it again.
+    /// Fails if the statement could not be run again from its stored text.
     pub fn refuse_unstorable(&self) -> Result<()> {
         if self.has_parameters {
             return Err(Error::query("a statement that is kept in the state folder can have no parameters")
@@ -138,7 +142,7 @@ impl DurableStatement {
         self.definition.lock().clone()
     }
 
-    /// Takes note of what its queries read.
+    /// Notes whether the statement's queries read a pipe, in which case every run repeats it.
     pub fn note_plans(&self, plans: &[Plan]) {
         let is_pipe = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_outside() && !table.source.is_repeatable());
         self.is_repeated.store(plans.iter().any(|plan| plan.any(&is_pipe)), Relaxed);
@@ -149,7 +153,7 @@ impl DurableStatement {
         Ok(())
     }
 
-    /// What is committed with its effect.
+    /// Returns the edits that record the statement as finished. They must be committed together with its effect.
     pub fn completion_edits(&self) -> Result<Vec<Edit>> {
         let (ids, mut edits) = (self.definition().ids, self.first_edits()?);
         let is_new = !self.is_repeated.load(Relaxed) && (ids.is_empty() || !self.is_recorded());
@@ -159,13 +163,14 @@ impl DurableStatement {
         Ok(edits)
     }
 
-    /// What goes into whichever of its commits comes first.
+    /// Returns the edits that must be in the statement's first commit.
     fn first_edits(&self) -> Result<Vec<Edit>> {
-        let script = self.progress.as_ref().map(|progress| progress.introduction()).transpose()?;
+        let script = self.progress.as_ref().map(|progress| progress.script_edit()).transpose()?;
         Ok(self.rejects.lock().iter().cloned().chain(script.flatten()).collect())
     }
 
-    /// Tells its script that it has run. `was_recorded` is what [`DurableStatement::is_recorded`] said before.
+    /// Tells the script that the statement has run. `was_recorded` is what [`DurableStatement::is_recorded`] returned
+    /// before it ran.
     pub fn conclude(&self, was_recorded: bool) {
         if let Some(progress) = self.progress.as_ref().filter(|_| !was_recorded && !self.is_repeated.load(Relaxed)) {
             progress.conclude(self.definition().ids, self.is_recorded() && !self.is_in_transaction);
@@ -178,7 +183,8 @@ impl DurableStatement {
             .is_some_and(|progress| self.definition.lock().ids.iter().all(|id| progress.is_finished(id)))
     }
 
-    /// The dormant entry whose place a `CREATE` takes: its own, or that of a statement that it is an edit of.
+    /// Returns the unrestored entry that a `CREATE` takes over: the one that it made in an earlier run, or that of a
+    /// statement which it is an edit of.
     pub fn predecessor(&self, name: &str, replace: Option<bool>, what: &Creation) -> Result<Option<EntryRecord>> {
         let Some(progress) = &self.progress else { return Ok(None) };
         let named = self.state.unrestored.lock().get(&name.to_lowercase()).map(|(record, _)| record.clone());
@@ -188,20 +194,21 @@ impl DurableStatement {
         })
     }
 
-    /// The stored job that it carries on, if any.
-    pub fn job(&self, targets: &[String], runs_on: bool) -> Result<Option<JobRecord>> {
+    /// Returns the stored job that the statement resumes, if there is one.
+    pub fn job(&self, targets: &[String], is_background: bool) -> Result<Option<JobRecord>> {
         let (mut jobs, ids) = (self.state.jobs()?, self.definition().ids);
         jobs.retain(|job| !self.state.owners.lock().running.contains(&job.number));
         let found = match &self.progress {
-            Some(progress) => {
-                progress.own_job(&jobs, &ids, runs_on).or_else(|| progress.edited_job(&jobs, &ids, targets, runs_on))
-            }
+            Some(progress) => progress
+                .matching_job(&jobs, &ids, is_background)
+                .or_else(|| progress.edited_job(&jobs, &ids, targets, is_background)),
             None => jobs.iter().find(|job| Some(job.number) == self.restored_number),
         };
         Ok(found.cloned())
     }
 
-    /// Where its checkpoints go, which is where those of `earlier` went. `id` is its own, if it runs on by itself.
+    /// Opens the store for the statement's checkpoints, which is that of the `earlier` job if there is one. `id` is the
+    /// id of a background job.
     pub fn checkpoints(
         &self,
         earlier: Option<JobRecord>,
@@ -222,8 +229,9 @@ impl DurableStatement {
         Ok(checkpoints)
     }
 
-    /// What is committed with its first checkpoint. A job that runs on by itself is done once it has been started.
-    pub fn beginning(&self, runs_on: bool) -> Result<Vec<Edit>> {
-        if runs_on { self.completion_edits() } else { self.first_edits() }
+    /// Returns the edits to commit with the statement's first checkpoint. The statement of a background job is finished
+    /// once the job has started.
+    pub fn first_checkpoint_edits(&self, is_background: bool) -> Result<Vec<Edit>> {
+        if is_background { self.completion_edits() } else { self.first_edits() }
     }
 }

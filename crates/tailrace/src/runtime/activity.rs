@@ -1,4 +1,4 @@
-//! What is running, and what it has read and could not use.
+//! Tracks the running queries, and the rows that they have read and rejected.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -12,18 +12,18 @@ use tailrace_plan::job::PlanLine;
 use tailrace_plan::source::Notify;
 use tailrace_stream::{Execution, Report};
 
-/// How many ended queries that failed, or left rows out, are remembered.
+/// The number of ended queries that are remembered because they failed or rejected rows.
 const MOST_REMEMBERED: usize = 100;
 
 /// What an engine's statements have done so far.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Rows read from tables.
+    /// The number of rows that have been read from tables.
     pub rows_in: u64,
-    /// Rows given as results or written.
+    /// The number of rows that have been returned as results or written.
     pub rows_out: u64,
-    /// Rows that were late, had no time, or were skipped.
+    /// The number of rows that were late, had no time, or were skipped.
     pub rows_rejected: u64,
     /// How much of its input the latest running statement has read, if the size is known.
     pub fraction: Option<f64>,
@@ -39,14 +39,14 @@ impl Progress {
     }
 }
 
-/// Why something runs.
+/// The reason why a query runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum QueryKind {
-    /// A session waits for it.
+    /// A session waits for the query.
     Query,
-    /// An `INSERT` that runs on by itself.
+    /// The query is a background job.
     Job,
-    /// It feeds a view.
+    /// The query feeds a view.
     View,
 }
 
@@ -64,22 +64,22 @@ pub struct QueryStatus {
     pub report: Arc<Report>,
     pub interrupt: Arc<AtomicBool>,
     pub failure: Mutex<Option<Error>>,
-    /// The steps of the jobs that it has started.
+    /// The steps of the jobs that the query has started.
     pub steps: Mutex<Vec<PlanLine>>,
-    /// The last of those.
+    /// The last job that the query has started.
     pub execution: Mutex<Weak<Execution>>,
     pub has_ended: AtomicBool,
 }
 
 impl QueryStatus {
-    /// Its steps with what each has done so far.
+    /// Returns the query's steps, each with its metrics so far.
     pub fn analysed(&self) -> Vec<String> {
         self.steps.lock().iter().flat_map(PlanLine::analysed).collect()
     }
 
-    /// The bytes that its steps hold, and those that they have spilled.
+    /// Returns the bytes that the query's steps hold in memory, and the bytes that they have spilled.
     pub fn bytes(&self) -> (u64, u64) {
-        let add = |(held, spilled), (own, written)| (held + own, spilled + written);
+        let add = |(held, spilled), (bytes, written)| (held + bytes, spilled + written);
         self.steps.lock().iter().filter_map(|line| Some(line.metrics.as_ref()?.bytes())).fold((0, 0), add)
     }
 }
@@ -98,7 +98,8 @@ struct Queries {
     ended: VecDeque<Arc<QueryStatus>>,
 }
 
-/// A running query. However it ends, the user is told of the rows that it did not use.
+/// Lists a query as running until it is dropped. However the query ends, the user is then told of the rows that it
+/// rejected.
 pub struct QueryGuard {
     pub query: Arc<QueryStatus>,
     activity: Arc<Activity>,
@@ -106,13 +107,13 @@ pub struct QueryGuard {
 }
 
 impl Activity {
-    /// Gives out no id up to one from now on.
+    /// Keeps new queries from getting any id up to `id`, which a stored job has.
     pub fn reserve(&self, id: u64) {
         let last = &mut self.queries.lock().last_id;
         *last = id.max(*last);
     }
 
-    /// With a reserved id, or else the next.
+    /// Registers a running query, with a reserved `id` or else with the next.
     pub fn open(
         self: &Arc<Self>,
         kind: QueryKind,
@@ -154,13 +155,13 @@ impl Activity {
         }
     }
 
-    /// Those that run, and those that have failed and are remembered.
+    /// Returns the running queries, and the remembered ones that have failed.
     pub fn listed(&self) -> Vec<Arc<QueryStatus>> {
         let [running, ended] = self.queries();
         running.into_iter().chain(ended.into_iter().filter(|query| query.failure.lock().is_some())).collect()
     }
 
-    /// Those that run, and those that have ended and are remembered.
+    /// Returns the running queries, and the ended ones that are remembered.
     pub fn queries(&self) -> [Vec<Arc<QueryStatus>>; 2] {
         let queries = self.queries.lock();
         [queries.running.clone(), queries.ended.iter().cloned().collect()]

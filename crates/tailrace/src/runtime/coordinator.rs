@@ -1,7 +1,7 @@
-//! Takes the checkpoints of a running statement, and commits them beside it, one at a time.
+//! Takes the checkpoints of a running statement, and commits them on another thread, one at a time.
 //!
-//! A commit writes its segments, has the sinks secure their rows, makes one entry in the log with the
-//! rows for tables and streams, has the sinks show their rows, and tells the sources.
+//! A commit writes the checkpoint's segments, has the sinks make their rows durable, appends one entry to the log with
+//! the rows for tables and streams, has the sinks publish their rows, and acknowledges the checkpoint to the sources.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,7 +22,7 @@ use super::context::StatementContext;
 use super::job::{RunningJob, Step};
 use crate::recovery::CheckpointStore;
 
-/// The time from one checkpoint to the next while rows wait for it.
+/// The time between checkpoints while rows are waiting for one to be committed.
 const EXPEDITED_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What is committed with a checkpoint.
@@ -50,30 +50,32 @@ pub trait ChangeStream {
     fn take_edits(&mut self) -> Vec<Edit>;
 }
 
-/// By default it takes no checkpoints.
+/// Decides when a statement takes checkpoints, and commits them. The default coordinator takes none.
 #[derive(Default)]
 pub struct CheckpointCoordinator {
     checkpoints: Option<Arc<Mutex<CheckpointStore>>>,
-    /// The files that only this statement adds rejected rows to.
+    /// The `rejects` files that only this statement writes to.
     rejects: Vec<PathBuf>,
-    /// The interval, and when the last was asked for.
+    /// The checkpoint interval, and the time when the last checkpoint was asked for.
     pace: Option<(Duration, Instant)>,
     is_expedited: bool,
-    /// Whether one is on its way from the job, or for views, whether one would hold anything.
+    /// For a job, whether a checkpoint has been asked for and has not come yet. For a changelog, whether it has given
+    /// rows since the last.
     is_awaited: bool,
-    /// Whether it is to stop though no one has interrupted it, and whether it has begun to.
+    /// `must_stop` is set to stop a job that nobody has interrupted. `is_stopping` is set once it has begun to stop.
     must_stop: bool,
     is_stopping: bool,
     writing: Option<JoinHandle<Result<()>>>,
 }
 
 fn rejects_of(plan: &Plan) -> Vec<PathBuf> {
-    let own = if let Node::Scan(table, _) = &plan.node { table.policy.rejects.clone() } else { None };
-    own.into_iter().chain(plan.inputs.iter().flat_map(rejects_of)).collect()
+    let rejects = if let Node::Scan(table, _) = &plan.node { table.policy.rejects.clone() } else { None };
+    rejects.into_iter().chain(plan.inputs.iter().flat_map(rejects_of)).collect()
 }
 
 impl CheckpointCoordinator {
-    /// One that stores its checkpoints if it has a slot, and takes any if it `may_pause`.
+    /// Returns a coordinator that takes checkpoints if the statement `may_pause`, and stores them if it has
+    /// `checkpoints`.
     pub fn new(
         checkpoints: Option<CheckpointStore>,
         plans: &[Plan],
@@ -92,19 +94,19 @@ impl CheckpointCoordinator {
         self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.lock().owner.is_live())
     }
 
-    /// Commits the checkpoint that a job, or else a changelog, starts from.
+    /// Commits the checkpoint that a statement starts from. `run` is `None` for a changelog.
     pub fn begin(&mut self, run: Option<&RunningJob>, commit: Commit, context: &StatementContext) -> Result<()> {
         let Some(checkpoints) = &self.checkpoints else { return Ok(()) };
         checkpoints.lock().begin(run.map(|run| run.results.origin().clone()), &self.rejects, &context.notify)?;
         self.work(None, commit)()
     }
 
-    /// Has the next checkpoint come soon, even if nothing is read.
+    /// Brings the next checkpoint forward, and has it taken even if nothing has been read.
     pub fn expedite(&mut self) {
         self.is_expedited = true;
     }
 
-    /// Asks for one now, if anything has been read. Says whether one is on its way.
+    /// Asks for a checkpoint now, if anything has been read. Returns true if one is on its way.
     pub fn request_now(&mut self, run: &mut RunningJob) -> Result<bool> {
         self.wait()?;
         self.is_awaited = self.is_awaited || run.results.ask_for_checkpoint(false);
@@ -116,18 +118,18 @@ impl CheckpointCoordinator {
         self.is_awaited
     }
 
-    /// Has the job end after one more.
+    /// Stops the job after its next checkpoint.
     pub fn stop(&mut self) {
         self.must_stop = true;
     }
 
-    /// Takes away all that the statement has stored.
+    /// Removes all that the statement has stored.
     pub fn abandon(&mut self) {
         let _ = self.wait();
         self.checkpoints.iter().for_each(|checkpoints| _ = checkpoints.lock().owner.forget(vec![]));
     }
 
-    /// Whether it is time for one. From then on it is not, until the next.
+    /// Returns true once for each checkpoint interval, but not while a commit is under way.
     fn is_due(&mut self) -> Result<bool> {
         if self.writing.as_ref().is_some_and(JoinHandle::is_finished) {
             self.wait()?;
@@ -177,7 +179,7 @@ impl CheckpointCoordinator {
         run.next(deadline).inspect(|step| self.is_awaited &= !matches!(step, Step::Checkpoint(_)))
     }
 
-    /// What the checkpoint in hand is to a sink.
+    /// Returns what the current checkpoint means to a sink: a regular one, or the last before a stop.
     pub fn moment(&self) -> Moment {
         if self.is_stopping && self.checkpoints.is_some() { Moment::Stop } else { Moment::Checkpoint }
     }
@@ -189,14 +191,14 @@ impl CheckpointCoordinator {
         Ok(())
     }
 
-    /// Returns when the commit under way, if any, has ended.
+    /// Waits for the commit under way, if there is one.
     pub fn wait(&mut self) -> Result<()> {
         self.writing
             .take()
             .map_or(Ok(()), |thread| thread.join().map_err(|_| Error::internal("a checkpoint panicked"))?)
     }
 
-    /// Makes the last commit of a statement that has ended, and leaves only its marks.
+    /// Makes the last commit of a statement that has ended, and replaces its checkpoints with its completion record.
     pub fn finish(&mut self, commit: Commit, completion_edits: Vec<Edit>) -> Result<()> {
         let Some(checkpoints) = &self.checkpoints else { return self.work(None, commit)() };
         if !commit.sinks.is_empty() || commit.writes.is_some() {
@@ -211,7 +213,7 @@ impl CheckpointCoordinator {
         mut checkpoint: Option<Box<Checkpoint>>,
         commit: Commit,
     ) -> impl FnOnce() -> Result<()> + Send + use<> {
-        let length = |path: &PathBuf| Some((path.clone(), path.metadata().ok().filter(|own| own.is_file())?.len()));
+        let length = |path: &PathBuf| Some((path.clone(), path.metadata().ok().filter(|file| file.is_file())?.len()));
         let (checkpoints, rejects) =
             (self.checkpoints.clone(), BTreeMap::from_iter(self.rejects.iter().filter_map(length)));
         move || {

@@ -28,7 +28,7 @@ pub fn explain(session: &SessionState, statement: &Statement, tables: &mut Resol
     }
 }
 
-/// Runs a statement, and gives its steps with what each did. A query's rows are thrown away.
+/// Runs a statement, and returns its steps with their metrics. A query's rows are thrown away.
 pub fn analyse(session: &SessionState, statement: &Statement, tables: &mut Resolver) -> Result<Vec<String>> {
     let context = tables.context;
     let (plans, targets) = match statement {

@@ -14,17 +14,17 @@ use crate::catalog::Entry;
 use crate::cluster::protocol::NodeStatus;
 use crate::runtime::activity::QueryStatus;
 
-/// An engine at one moment.
+/// The queries, arrangements and nodes of an engine at one moment.
 #[derive(Serialize)]
 #[allow(missing_docs)]
 pub struct Overview {
-    /// Those that run, and those that have failed and are remembered.
+    /// The running queries, and the remembered ones that have failed.
     pub queries: Vec<Running>,
     pub arrangements: Vec<Arranged>,
     pub nodes: Vec<NodeStatus>,
 }
 
-/// A query, a job, or the job of a view.
+/// The status of a query, a background job, or the job of a view.
 #[derive(Serialize)]
 #[allow(missing_docs)]
 pub struct Running {
@@ -38,7 +38,7 @@ pub struct Running {
     pub memory_bytes: u64,
     pub spilled_bytes: u64,
     pub watermark: Option<String>,
-    /// How far that is behind the clock.
+    /// How far the watermark is behind the clock.
     pub watermark_lag_seconds: Option<f64>,
     pub error: Option<String>,
     steps: Vec<StepStatus>,
@@ -53,7 +53,7 @@ struct StepStatus {
     notes: Vec<String>,
 }
 
-/// An arrangement.
+/// The size and the readers of an arrangement.
 #[derive(Serialize)]
 #[allow(missing_docs)]
 pub struct Arranged {
@@ -62,7 +62,7 @@ pub struct Arranged {
     pub key: String,
     pub rows: u64,
     pub bytes: u64,
-    /// The views and indexes whose rows come through it.
+    /// The views and indexes whose rows come through the arrangement.
     pub readers: Vec<String>,
 }
 
@@ -74,7 +74,7 @@ fn step(PlanLine { text, metrics }: &PlanLine) -> StepStatus {
 
 fn running(query: &Arc<QueryStatus>) -> Running {
     let (execution, (memory_bytes, spilled_bytes)) = (query.execution.lock().upgrade(), query.bytes());
-    let micros = execution.and_then(|own| i64::try_from(own.watermark_nanos()?.div_euclid(1000)).ok());
+    let micros = execution.and_then(|execution| i64::try_from(execution.watermark_nanos()?.div_euclid(1000)).ok());
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     Running {
         id: query.id,
@@ -99,15 +99,15 @@ pub fn overview(database: &Database) -> Overview {
         Some((entry.name.clone(), Vec::from_iter(entry.arrangement()?.parts().map(|part| part.id))))
     };
     let (read, world) = (Vec::from_iter(entries.iter().filter_map(parts)), views.world());
-    let arrangements = views.arrangements().into_iter().map(|own| Arranged {
-        id: own.id,
-        name: own.name.clone(),
-        key: own.key_names(),
-        rows: world.rows(own.id).unwrap_or(0),
-        bytes: world.size_bytes(own.id).unwrap_or(0),
+    let arrangements = views.arrangements().into_iter().map(|arrangement| Arranged {
+        id: arrangement.id,
+        name: arrangement.name.clone(),
+        key: arrangement.key_names(),
+        rows: world.rows(arrangement.id).unwrap_or(0),
+        bytes: world.size_bytes(arrangement.id).unwrap_or(0),
         readers: read
             .iter()
-            .filter(|(name, parts)| *name != own.name && parts.contains(&own.id))
+            .filter(|(name, parts)| *name != arrangement.name && parts.contains(&arrangement.id))
             .map(|(name, _)| name.clone())
             .collect(),
     });
@@ -118,11 +118,12 @@ pub fn overview(database: &Database) -> Overview {
     }
 }
 
-/// This process, and those that follow it.
+/// Returns the status of this process, and of its followers.
 pub fn nodes(database: &Database) -> Vec<NodeStatus> {
     let (runtime, leader) = (&database.runtime, database.runtime.workers.leader.as_ref());
     let others = leader.map_or(vec![], |leader| leader.status());
-    let rows_in = runtime.activity.progress().rows_in.saturating_sub(others.iter().map(|own| own.rows_in).sum());
-    let own = NodeStatus::new(leader.map(|leader| &*leader.watch), runtime.workers.threads(), rows_in, &runtime.memory);
-    [vec![own], others].concat()
+    let rows_in = runtime.activity.progress().rows_in.saturating_sub(others.iter().map(|node| node.rows_in).sum());
+    let local =
+        NodeStatus::new(leader.map(|leader| &*leader.watch), runtime.workers.threads(), rows_in, &runtime.memory);
+    [vec![local], others].concat()
 }

@@ -1,5 +1,5 @@
-//! Brings back what an earlier process has stored. An entry is *dormant* until something names it, so a
-//! script can give it its secrets or a new definition first, and a short command starts no view that it does not need.
+//! Restores the entries that an earlier process has stored. An entry is restored only when something names it. So a
+//! script can first give it its secrets or a new definition, and a short command starts no view that it does not need.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -50,13 +50,15 @@ impl Namespace for Restorer<'_> {
                 .find(name)
                 .into_iter()
                 .flat_map(|entry| catalog.dependents(entry))
-                .map(|own| own.name.to_lowercase()),
+                .map(|entry| entry.name.to_lowercase()),
         );
         drop(catalog);
         let mut others = state.unrestored.lock().clone();
         let is_untried =
             |name: &String| state.unrestored.lock().get(name).is_some_and(|(_, failure)| failure.is_none());
-        while let Some(found) = others.iter().find(|(_, (own, _))| own.uses.iter().any(|used| names.contains(used))) {
+        while let Some(found) =
+            others.iter().find(|(_, (record, _))| record.uses.iter().any(|used| names.contains(used)))
+        {
             let found = found.0.clone();
             others.remove(&found);
             names.insert(found);
@@ -83,7 +85,7 @@ impl<'a> Restorer<'a> {
         Restorer { database, settings, interrupt, on_warning, stdin: Mutex::default() }
     }
 
-    /// Puts an entry in the catalog, with its indexes, if it is dormant.
+    /// Restores an entry and its indexes to the catalog, unless that has been done.
     fn restore(&self, name: &str) -> Result<()> {
         let (Some(state), key) = (self.database.state(), name.to_lowercase()) else { return Ok(()) };
         if !state.unrestored.lock().contains_key(&key) {
@@ -107,16 +109,17 @@ impl<'a> Restorer<'a> {
         let built = with_large_stack(|| self.rebuild(&record, state))
             .map_err(|error| not_restored(&format!("\"{name}\""), error));
         let entry = built.inspect_err(|error| {
-            // A program may yet register the frame or the function that it lacks.
+            // An embedding program may yet register the frame or the function that the entry lacks, so its failure is
+            // not remembered.
             state.unrestored.lock().insert(key.clone(), (record, Some(error.clone()).filter(|_| !state.is_embedded)));
         })?;
-        // In this order, other threads always find it in one place or the other.
+        // The entry is added to the catalog first, so that other threads always find it there or among the unrestored.
         self.database.catalog.lock().amend(&[], vec![entry.into()]);
         let mut unrestored = state.unrestored.lock();
         unrestored.remove(&key);
         let indexes =
-            unrestored.values().filter(|(own, failure)| own.index_of.as_ref() == Some(&key) && failure.is_none());
-        let indexes = Vec::from_iter(indexes.map(|(own, _)| own.name.clone()));
+            unrestored.values().filter(|(record, failure)| record.index_of.as_ref() == Some(&key) && failure.is_none());
+        let indexes = Vec::from_iter(indexes.map(|(record, _)| record.name.clone()));
         drop(unrestored);
         indexes.iter().for_each(|index| self.restore_or_warn(index));
         Ok(())
@@ -128,7 +131,7 @@ impl<'a> Restorer<'a> {
         }
     }
 
-    /// For a statement that must know of every entry.
+    /// Restores every entry that has not failed before, for a statement that lists the catalog.
     pub fn restore_all(&self) {
         let Some(state) = self.database.state() else { return };
         let _restoring = state.restoring.lock();

@@ -1,4 +1,4 @@
-//! A script's statements, run one after the other.
+//! Runs the statements of a script, one after the other.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -25,11 +25,11 @@ use crate::stack::with_large_stack;
 pub struct Script {
     session: Arc<SessionState>,
     text: tailrace_sql::Script,
-    /// Each with the id that the state folder knows it by.
+    /// The statements that have not run, each with its id in the state folder.
     statements: VecDeque<(Located, Option<String>)>,
     notify: Notify,
     progress: Option<Arc<ScriptProgress>>,
-    /// If it is a stored job, its occasion.
+    /// The stored statement of the background job that this script restarts, if it does.
     restored: Option<DurableStatement>,
 }
 
@@ -59,14 +59,15 @@ impl Script {
         }
     }
 
-    /// As one that carries on where an earlier run stopped, if the engine has a state folder. `path` is its file's.
+    /// Makes the script resume where an earlier run stopped, if the engine has a state folder. `path` is the script's
+    /// file, if it has one.
     pub(crate) fn resumable(mut self, path: Option<&Path>) -> Result<Script> {
         let Some(state) = self.session.database.state() else { return Ok(self) };
         let statements = Vec::from_iter(self.statements.iter().map(|(located, _)| located));
         let (progress, ids) =
             with_large_stack(|| ScriptProgress::new(state, path, &self.text, &statements, &self.notify))?;
-        for ((located, own), id) in self.statements.iter_mut().zip(ids) {
-            *own = Some(id).filter(|_| match &located.statement {
+        for ((located, stored_id), id) in self.statements.iter_mut().zip(ids) {
+            *stored_id = Some(id).filter(|_| match &located.statement {
                 Statement::Set(..) | Statement::Begin { .. } | Statement::Commit | Statement::Rollback => false,
                 // A program that replaces a table means to lose its rows.
                 Statement::Create { replace: Some(true), what, .. } if state.is_embedded => !what.has_rows(),
@@ -77,7 +78,7 @@ impl Script {
         Ok(self)
     }
 
-    /// Starts the job that it is the text of.
+    /// Restarts the background job whose stored text this script is.
     pub(crate) fn restore(mut self, durable: DurableStatement) -> Result<()> {
         self.restored = Some(durable);
         self.step().transpose().map(drop)
@@ -88,21 +89,21 @@ impl Script {
         self.statements.is_empty()
     }
 
-    /// Tells the state folder that the last result has been read as far as it will be, unless it was interrupted.
+    /// Tells the state folder that the script has run to its end, unless it was interrupted.
     #[doc(hidden)]
     pub fn end(&self) -> Result<()> {
         let progress = self.progress.as_ref().filter(|_| !self.session.interrupt().load(Relaxed));
         progress.map_or(Ok(()), |progress| progress.end())
     }
 
-    /// Whether a statement is a lone `INSERT` into a file or a topic. Those that follow each other run together.
+    /// Returns true for a lone `INSERT` into an external table. Such statements run together if they follow each other.
     fn fills_file(&self, located: &Located) -> bool {
         let Statement::Insert(inserts) = &located.statement else { return false };
         located.is_insert
             && self.session.entry(&inserts[0].table).is_ok_and(|entry| matches!(entry.body, Body::External(_)))
     }
 
-    /// Passes over the next statements, as far as an earlier run has done them.
+    /// Skips the next statements, as far as an earlier run has finished them.
     fn skip_done(&mut self) -> Result<()> {
         let mut skipped = 0;
         while let (Some(progress), Some((located, Some(id)))) = (&self.progress, self.statements.front())
@@ -120,7 +121,7 @@ impl Script {
         Ok(())
     }
 
-    /// The next statements that run as one, and their ids.
+    /// Takes the next statements that run as one, and their ids.
     fn take(&mut self) -> Result<Option<(Located, Vec<String>)>> {
         self.skip_done()?;
         let Some((mut located, id)) = self.statements.pop_front() else { return Ok(None) };
@@ -176,14 +177,14 @@ impl Script {
         Ok(outcome)
     }
 
-    /// Runs the next statement. It is for the front doors, and no part of the public API.
+    /// Runs the next statement. This is for front ends, and no part of the public API.
     #[doc(hidden)]
     pub fn step(&mut self) -> Option<Result<Outcome>> {
         let next = self.take().inspect_err(|_| self.statements.clear()).transpose()?;
         Some(next.and_then(|(located, ids)| self.run(&located, ids).map_err(|error| self.failure(error, &located))))
     }
 
-    /// What its first statement takes and gives.
+    /// Returns the parameters and the columns of the first statement, without running it.
     pub(crate) fn describe(&mut self) -> Result<Description> {
         let Some((located, _)) = self.statements.pop_front() else {
             return Ok(Description { parameters: vec![], schema: None });

@@ -1,4 +1,4 @@
-//! What each statement does.
+//! Dispatches each kind of statement to the layer that runs it.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -23,11 +23,11 @@ use crate::runtime::activity::QueryKind;
 use crate::runtime::context::StatementContext;
 use crate::tables::external::open;
 
-/// What a statement takes and gives.
+/// The parameters and the result of a statement.
 pub struct Description {
-    /// The type of each parameter, where it can be told.
+    /// The type of each parameter, where it can be inferred.
     pub parameters: Vec<Option<DataType>>,
-    /// Its result's columns, if it has one.
+    /// The columns of the result, if the statement has one.
     pub schema: Option<SchemaRef>,
 }
 
@@ -72,11 +72,11 @@ pub fn run(session: &SessionState, statement: &Statement, context: &StatementCon
             Ok(Outcome::written(command, write(plans, targets, session.launcher(context), &session.transaction)?))
         }
         Statement::CopyFrom { table, columns, options } => {
-            let own = session.entry(table)?.written(context)?;
-            let fields = own
+            let declared = session.entry(table)?.written(context)?;
+            let fields = declared
                 .positions(columns)?
                 .into_iter()
-                .map(|at| own.fields[at].as_ref().clone().with_nullable(true))
+                .map(|at| declared.fields[at].as_ref().clone().with_nullable(true))
                 .collect();
             let options = context.table_options(options)?;
             let (file, _) = open(options.get("path").unwrap_or(table), Some(fields), options.clone(), context)?;
@@ -164,7 +164,8 @@ pub fn describe(
     Ok(Description { parameters: (0..parameters).map(|at| tables.parameters.remove(&at)).collect(), schema })
 }
 
-/// Stops a job or another session's query. A job has ended, finished its files and been forgotten when this returns.
+/// Stops a background job or another session's query. When this returns, a job has ended, has finished its files, and
+/// is no longer in the state folder.
 fn stop(session: &SessionState, id: u64, context: &StatementContext) -> Result<()> {
     let ([running, _], jobs) =
         (context.runtime.activity.queries(), context.state().map_or(Ok(vec![]), |state| state.jobs())?);
@@ -180,7 +181,7 @@ fn stop(session: &SessionState, id: u64, context: &StatementContext) -> Result<(
         Some(query) => {
             query.interrupt.store(true, Relaxed);
             session.database.jobs.join(&query.interrupt);
-            // Its last checkpoint may hold rows that their sink has not got.
+            // The job's last checkpoint may hold rows that their sink has not received, so it is kept.
             if let Some(error) = query.failure.lock().clone().filter(|_| !stored.is_empty()) {
                 let cure =
                     "the job has stopped, and goes on at the next start. A second STOP JOB forgets it, with its rows";

@@ -25,13 +25,13 @@ fn batch<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> 
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?)
 }
 
-/// A result that is all text.
+/// Returns a batch whose columns are all text.
 pub fn texts<const N: usize>(names: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<RecordBatch> {
     let rows = Vec::from_iter(rows);
     batch::<N>(std::array::from_fn(|column| (names[column], text(&rows, |row| Some(row[column].clone())))))
 }
 
-/// The system table of that name, if there is one.
+/// Returns a scan of the system table that is called `name`, if there is one.
 pub fn table(name: &str, database: &Arc<Database>) -> Option<Result<Plan>> {
     let read =
         [arrangements, nodes, queries, rejects, sources][SYSTEM_TABLES.iter().position(|known| *known == name)?];
@@ -39,7 +39,7 @@ pub fn table(name: &str, database: &Arc<Database>) -> Option<Result<Plan>> {
     Some(read(database).map(|now| Plan::scan(Table::new(name, now.schema().fields().clone(), source).into())))
 }
 
-/// Its rows are those of when it is read.
+/// The source of a system table, whose rows are computed each time that it is opened.
 struct SystemSource {
     read: fn(&Database) -> Result<RecordBatch>,
     database: Weak<Database>,
@@ -60,7 +60,7 @@ pub fn show(what: &str, database: &Database) -> Result<RecordBatch> {
     let entries = database.catalog.lock().entries();
     let listed = |kinds: &[Kind]| {
         let row = |entry: &Arc<Entry>| {
-            Some([entry.name.clone(), entry.kind().filter(|own| kinds.contains(own))?.words().into()])
+            Some([entry.name.clone(), entry.kind().filter(|kind| kinds.contains(kind))?.words().into()])
         };
         texts(["name", "kind"], entries.iter().filter_map(row))
     };
@@ -83,47 +83,47 @@ pub fn show(what: &str, database: &Database) -> Result<RecordBatch> {
 fn arrangements(database: &Database) -> Result<RecordBatch> {
     let (all, world) = (database.runtime.views.arrangements(), database.runtime.views.world());
     batch([
-        ("id", number(&all, |own| Some(own.id))),
-        ("name", text(&all, |own| Some(own.name.clone()))),
-        ("key", text(&all, |own| Some(own.key_names()))),
-        ("rows", number(&all, |own| world.rows(own.id))),
-        ("bytes", number(&all, |own| world.size_bytes(own.id))),
-        ("readers", number(&all, |own| Some(Arc::strong_count(own) as u64 - 1))),
+        ("id", number(&all, |arrangement| Some(arrangement.id))),
+        ("name", text(&all, |arrangement| Some(arrangement.name.clone()))),
+        ("key", text(&all, |arrangement| Some(arrangement.key_names()))),
+        ("rows", number(&all, |arrangement| world.rows(arrangement.id))),
+        ("bytes", number(&all, |arrangement| world.size_bytes(arrangement.id))),
+        ("readers", number(&all, |arrangement| Some(Arc::strong_count(arrangement) as u64 - 1))),
     ])
 }
 
 fn nodes(database: &Database) -> Result<RecordBatch> {
     let all = monitor::nodes(database);
     batch([
-        ("node", number(&all, |own| Some(own.node as u64))),
-        ("address", text(&all, |own| own.address.clone())),
-        ("threads", number(&all, |own| Some(own.threads as u64))),
-        ("simd", text(&all, |own| Some(own.simd.clone()))),
-        ("rows_in", number(&all, |own| Some(own.rows_in))),
-        ("memory_bytes", number(&all, |own| Some(own.memory_bytes))),
-        ("sent_bytes", number(&all, |own| Some(own.sent_bytes))),
-        ("received_bytes", number(&all, |own| Some(own.received_bytes))),
+        ("node", number(&all, |node| Some(node.node as u64))),
+        ("address", text(&all, |node| node.address.clone())),
+        ("threads", number(&all, |node| Some(node.threads as u64))),
+        ("simd", text(&all, |node| Some(node.simd.clone()))),
+        ("rows_in", number(&all, |node| Some(node.rows_in))),
+        ("memory_bytes", number(&all, |node| Some(node.memory_bytes))),
+        ("sent_bytes", number(&all, |node| Some(node.sent_bytes))),
+        ("received_bytes", number(&all, |node| Some(node.received_bytes))),
     ])
 }
 
 fn queries(database: &Database) -> Result<RecordBatch> {
     let all = database.runtime.activity.listed();
     batch([
-        ("id", number(&all, |own| Some(own.id))),
-        ("kind", text(&all, |own| Some(own.kind.name().into()))),
+        ("id", number(&all, |query| Some(query.id))),
+        ("kind", text(&all, |query| Some(query.kind.name().into()))),
         (
             "age_seconds",
             Arc::new(Float64Array::from_iter_values(
-                all.iter().map(|own| own.began.elapsed().as_millis() as f64 / 1000.0),
+                all.iter().map(|query| query.began.elapsed().as_millis() as f64 / 1000.0),
             )),
         ),
-        ("rows_in", number(&all, |own| Some(own.report.rows_read.load(Relaxed)))),
-        ("rows_rejected", number(&all, |own| Some(own.report.rejected_rows()))),
-        ("error", text(&all, |own| own.failure.lock().as_ref().map(|error| error.message().into()))),
-        ("sql", text(&all, |own| Some(own.sql.clone()))),
-        ("memory_bytes", number(&all, |own| Some(own.bytes().0))),
-        ("spilled_bytes", number(&all, |own| Some(own.bytes().1))),
-        ("plan", text(&all, |own| Some(own.analysed().join("\n")).filter(|plan| !plan.is_empty()))),
+        ("rows_in", number(&all, |query| Some(query.report.rows_read.load(Relaxed)))),
+        ("rows_rejected", number(&all, |query| Some(query.report.rejected_rows()))),
+        ("error", text(&all, |query| query.failure.lock().as_ref().map(|error| error.message().into()))),
+        ("sql", text(&all, |query| Some(query.sql.clone()))),
+        ("memory_bytes", number(&all, |query| Some(query.bytes().0))),
+        ("spilled_bytes", number(&all, |query| Some(query.bytes().1))),
+        ("plan", text(&all, |query| Some(query.analysed().join("\n")).filter(|plan| !plan.is_empty()))),
     ])
 }
 
@@ -151,11 +151,11 @@ fn sources(database: &Database) -> Result<RecordBatch> {
         Arc::new(all.iter().map(|entry| Some(flag(entry))).collect::<arrow::array::BooleanArray>()) as ArrayRef
     };
     batch([
-        ("name", text(&all, |own| Some(own.name.clone()))),
-        ("kind", text(&all, |own| Some(if stream(own).is_some() { "stream" } else { "external table" }.into()))),
-        ("is_endless", flags(&|own| own.plan.is_unbounded())),
+        ("name", text(&all, |entry| Some(entry.name.clone()))),
+        ("kind", text(&all, |entry| Some(if stream(entry).is_some() { "stream" } else { "external table" }.into()))),
+        ("is_endless", flags(&|entry| entry.plan.is_unbounded())),
         ("has_watermark", flags(&has_watermark)),
-        ("rows", number(&all, |own| Some(stream(own)?.rows()))),
-        ("readers", number(&all, |own| Some(stream(own)?.readers() as u64))),
+        ("rows", number(&all, |entry| Some(stream(entry)?.rows()))),
+        ("readers", number(&all, |entry| Some(stream(entry)?.readers() as u64))),
     ])
 }

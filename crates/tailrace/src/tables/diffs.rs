@@ -1,5 +1,5 @@
-//! Changes to rows as Arrow batches, whose last column says how many times each row comes, or goes.
-//! Also the changes that a batch of results stands for.
+//! Converts between changes to rows and Arrow batches. A stored batch has a last column with each row's diff: how many
+//! times it is added, or removed if negative.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use tailrace_common::{Error, Result, types};
 use tailrace_views::row::Row;
 use tailrace_views::{Changes, codec};
 
-/// `columns` are the position and the type of each.
+/// Converts changes to batches with a last column of diffs. `columns` has the position in the row and the type of each
+/// column.
 pub fn batches(changes: &Changes, columns: &[(usize, DataType)]) -> Result<Vec<RecordBatch>> {
     const BATCH_BYTES: usize = 4 << 20;
     let mut bytes = 0;
@@ -25,7 +26,7 @@ pub fn batches(changes: &Changes, columns: &[(usize, DataType)]) -> Result<Vec<R
     chunks.map(batch).collect()
 }
 
-/// `order` is the column at each position.
+/// Converts batches with a last column of diffs to changes. `order` has the column for each position in the row.
 pub fn changes(batches: impl IntoIterator<Item = RecordBatch>, order: &[usize]) -> Result<Changes> {
     let mut changes = vec![];
     for batch in batches {
@@ -41,7 +42,7 @@ pub fn changes(batches: impl IntoIterator<Item = RecordBatch>, order: &[usize]) 
     Ok(changes)
 }
 
-/// A batch's rows. If it is of a changelog, its first column says whether each comes or goes.
+/// Converts a batch of results to changes. If it `has_op`, its first column says whether each row is added or removed.
 pub fn batch_changes(batch: &RecordBatch, has_op: bool) -> Result<Changes> {
     let (ops, mut changes) =
         (has_op.then(|| batch.column(0).as_string::<i32>()), Changes::with_capacity(batch.num_rows()));
@@ -51,7 +52,7 @@ pub fn batch_changes(batch: &RecordBatch, has_op: bool) -> Result<Changes> {
     Ok(changes)
 }
 
-/// The memory that changes take once they are arranged.
+/// Returns the bytes that changes take once they are in an arrangement.
 pub fn changes_bytes(changes: &Changes) -> usize {
     changes.iter().map(|(row, _)| row.len() + 8).sum()
 }

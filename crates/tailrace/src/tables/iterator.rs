@@ -1,4 +1,5 @@
-//! A table whose batches come from an iterator, once. As with a pipe, a thread of its own waits for them.
+//! A table whose batches come from an iterator, and can be read once. As with a pipe, a thread of its own waits for
+//! them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
@@ -9,7 +10,7 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types};
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, ScanRequest, Source};
 
-/// The batches that are pulled ahead of the query.
+/// The most batches that are pulled ahead of the query.
 const MOST_AHEAD: usize = 2;
 
 pub type BatchIterator = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
@@ -80,7 +81,13 @@ impl Partition for IteratorReader {
             Err(TryRecvError::Empty) => return Ok(Next::Pending),
             Err(TryRecvError::Disconnected) => return Ok(Next::End),
         };
-        if !batch.schema_ref().fields().iter().map(|own| own.name()).eq(self.fields.iter().map(|own| own.name())) {
+        if !batch
+            .schema_ref()
+            .fields()
+            .iter()
+            .map(|field| field.name())
+            .eq(self.fields.iter().map(|field| field.name()))
+        {
             return Err(Error::data("a batch does not have the columns of the first"));
         }
         let rows = batch.num_rows().min(self.request.morsel_rows);
@@ -95,7 +102,7 @@ impl Partition for IteratorReader {
         })))
     }
 
-    /// It starts with whatever comes next.
+    /// An iterator cannot go back, so a resumed job goes on with whatever it gives next.
     fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
         self.position = bookmark.position;
         Ok(())

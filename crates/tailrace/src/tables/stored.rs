@@ -10,13 +10,13 @@ use tailrace_plan::view::{Op, Relation};
 use tailrace_views::row::Row;
 use tailrace_views::{Arrangement, Bytes, Scan, Snapshot, Views, codec};
 
-/// Rows stand in for bytes in sizes and progress, at this rate.
+/// A stored table counts rows and not bytes, so sizes and progress assume this many bytes for each row.
 const BYTES_PER_ROW: u64 = 32;
 const MORSEL_ROWS: usize = 1 << 14;
-/// No more rows than this are read without a job.
-const MOST_AT_HAND: usize = 1024;
+/// The most rows that are read without a job.
+const MOST_ROWS_WITHOUT_JOB: usize = 1024;
 
-/// It keeps nothing alive: whoever has the table's name does that.
+/// The source that a plan has for a stored table. It does not keep the table alive: the catalog's entry does that.
 struct StoredSource {
     relation: Relation,
     views: Weak<Views>,
@@ -41,8 +41,8 @@ impl Source for StoredSource {
     }
 
     fn is_indexed(&self, columns: &[usize]) -> bool {
-        let fits = |own: &Arc<Arrangement>| {
-            own.layout.keys == columns.len() && own.layout.key().iter().all(|key| columns.contains(key))
+        let fits = |arrangement: &Arc<Arrangement>| {
+            arrangement.layout.keys == columns.len() && arrangement.layout.key().iter().all(|key| columns.contains(key))
         };
         self.views.upgrade().is_some_and(|views| views.arrangements_of(&self.relation).iter().any(fits))
     }
@@ -52,13 +52,14 @@ impl Source for StoredSource {
     }
 }
 
-/// The rows of a snapshot in the order of its key: all, or those whose key starts with one of some values.
+/// A source of a snapshot's rows, in the order of its key. With `keys`, it has only the rows whose key starts with one
+/// of them.
 #[derive(Clone)]
 pub struct SnapshotSource {
     pub name: String,
     pub snapshot: Snapshot,
     pub keys: Option<Arc<[Row]>>,
-    /// A guess at their number.
+    /// An estimate of the number of rows.
     pub count: u64,
 }
 
@@ -77,7 +78,8 @@ impl Source for SnapshotSource {
     }
 
     fn small_contents(&self, columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
-        let mut reader = (self.count <= MOST_AT_HAND as u64).then(|| self.reader(columns, MOST_AT_HAND))?;
+        let mut reader =
+            (self.count <= MOST_ROWS_WITHOUT_JOB as u64).then(|| self.reader(columns, MOST_ROWS_WITHOUT_JOB))?;
         let rows = Some(reader.take()).filter(|_| reader.take().iter().len() == 0)?;
         Some((codec::decode(rows.iter(), &reader.wanted).ok()?, rows.iter().len()))
     }
@@ -132,7 +134,7 @@ impl Partition for SnapshotReader {
         PartitionKind::Instant
     }
 
-    /// A checkpoint has none of its rows, or all.
+    /// A checkpoint is taken before any row of a snapshot or after all, so there is nothing to seek.
     fn seek(&mut self, _: &Bookmark) -> Result<()> {
         Ok(())
     }

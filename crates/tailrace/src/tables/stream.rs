@@ -1,6 +1,6 @@
 //! A stream that rows are pushed to. Each job that reads it gets the same batches.
 //!
-//! It keeps none, but for those that some checkpoint has not had: the state folder's log has them.
+//! A stream keeps no rows. The state folder's log keeps those that some checkpoint has not read yet.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,15 +17,16 @@ use tailrace_storage::{Edit, Rows};
 
 use crate::recovery::Owner;
 
-/// When this much waits for a reader, a client's is cut off, and a push waits for any other.
+/// The most bytes that wait for one reader. Past this, a client's query is cut off, and for any other reader the push
+/// waits.
 const MOST_BYTES: usize = 16 << 20;
 
-/// No more than this is pushed to the rows that are kept in memory for jobs that have not been resumed.
+/// The most bytes that are added to the rows which are kept in memory for jobs that have not been resumed.
 const MOST_PAST_BYTES: usize = 256 << 20;
 
 pub struct Stream {
     name: String,
-    /// With the name of its collection.
+    /// The stream's owner in the state folder, and the name of the collection that has its rows.
     owner: Option<(Owner, String)>,
     shared: Arc<Mutex<StreamState>>,
 }
@@ -33,16 +34,16 @@ pub struct Stream {
 #[derive(Default)]
 struct StreamState {
     queues: Vec<Weak<ReaderQueue>>,
-    /// The rows that have been pushed.
+    /// The number of rows that have been pushed.
     position: u64,
-    /// The last of them, while a job that needs them has not been resumed, and the bytes that have been added.
+    /// The latest rows, while a job that needs them has not been resumed, and the bytes that have been added to them.
     past: Option<(Rows, usize)>,
 }
 
 struct ReaderQueue {
     request: ScanRequest,
     waiting: Mutex<Waiting>,
-    /// The first row that it would need after a crash.
+    /// The position of the first row that the reader would need after a crash.
     needed: AtomicU64,
 }
 
@@ -65,12 +66,12 @@ impl Stream {
         })
     }
 
-    /// The rows that have been pushed.
+    /// Returns the number of rows that have been pushed.
     pub fn rows(&self) -> u64 {
         self.shared.lock().position
     }
 
-    /// What the log is to have of batches that are about to be pushed.
+    /// Returns the edits that log `batches` before they are pushed, and that trim the rows which no checkpoint needs.
     pub fn edits(&self, batches: &[RecordBatch]) -> Vec<Edit> {
         let Some((owner, collection)) = &self.owner else { return vec![] };
         let mut position = self.rows();
@@ -109,9 +110,9 @@ impl Stream {
         let sized: Vec<_> = batches.iter().map(|batch| (batch.clone(), size(batch))).collect();
         let (bytes, mut shared) = (sized.iter().map(|(_, bytes)| bytes).sum::<usize>(), self.shared.lock());
         shared.position += count(batches);
-        shared
-            .past
-            .take_if(|(_, added)| *added > MOST_PAST_BYTES || self.owner.as_ref().is_none_or(|(own, _)| !own.held().1));
+        shared.past.take_if(|(_, added)| {
+            *added > MOST_PAST_BYTES || self.owner.as_ref().is_none_or(|(owner, _)| !owner.held().1)
+        });
         if let Some((rows, added)) = &mut shared.past {
             rows.batches.extend(batches.iter().cloned());
             *added += bytes;
@@ -131,7 +132,7 @@ impl Stream {
         });
     }
 
-    /// Ends its readers, once they have the rows so far.
+    /// Fails the stream's readers, once they have read the rows so far.
     pub fn close(&self) {
         self.shared.lock().for_each_queue(|_, waiting| {
             waiting.failure = Some(Error::data("the stream has been dropped").coded("42P01"))
@@ -196,7 +197,7 @@ impl Source for Stream {
 
 struct StreamReader {
     name: String,
-    /// Its stream's, in the state folder.
+    /// The stream's number in the state folder.
     number: Option<u64>,
     shared: Arc<Mutex<StreamState>>,
     queue: Arc<ReaderQueue>,
@@ -243,7 +244,7 @@ impl Partition for StreamReader {
             let wanted = span.start.max(bookmark.position)..span.end.min(self.position);
             if !wanted.is_empty() {
                 let rows = batch.slice((wanted.start - span.start) as usize, (wanted.end - wanted.start) as usize);
-                // They are in memory whoever reads them, so they do not count against the reader.
+                // These rows are in memory whoever reads them, so they do not count against the reader.
                 waiting.batches.push_front((rows, 0));
                 self.position = wanted.start;
             }

@@ -16,10 +16,10 @@ use super::stream::Stream;
 use super::version::TableVersion;
 use crate::runtime::context::StatementContext;
 
-/// The changes to each table that are not committed.
+/// The uncommitted changes to each table, by the id of its arrangement.
 pub type Uncommitted = HashMap<u64, Pending>;
 
-/// What one statement writes.
+/// The changes to tables, and the rows for streams, of one statement.
 #[derive(Default)]
 pub struct Writes {
     tables: BTreeMap<u64, (TableVersion, Changes)>,
@@ -35,29 +35,30 @@ pub struct Transaction {
 }
 
 impl Writes {
-    /// Takes changes to a table, in the order of its layout.
+    /// Adds changes to a table. Their columns are in the order of its layout.
     pub fn change(&mut self, table: &TableVersion, changes: Changes) {
         let latest = table.latest();
-        let (own, all) = self.tables.entry(table.table()).or_insert_with(|| (latest.clone(), vec![]));
-        let (earlier, mut changes) = (own.convert(std::mem::take(all), &latest), table.convert(changes, &latest));
-        (*own, *all) = (latest, earlier);
+        let (version, all) = self.tables.entry(table.table()).or_insert_with(|| (latest.clone(), vec![]));
+        let (earlier, mut changes) = (version.convert(std::mem::take(all), &latest), table.convert(changes, &latest));
+        (*version, *all) = (latest, earlier);
         if all.is_empty() { *all = changes } else { all.append(&mut changes) }
     }
 
     pub fn push(&mut self, stream: &Arc<Stream>, batches: impl IntoIterator<Item = RecordBatch>) {
-        match self.streams.iter_mut().find(|(own, _)| Arc::ptr_eq(own, stream)) {
+        match self.streams.iter_mut().find(|(known, _)| Arc::ptr_eq(known, stream)) {
             Some((_, all)) => all.extend(batches),
             None => self.streams.push((stream.clone(), batches.into_iter().collect())),
         }
     }
 
-    /// To be called before writers are locked out: the readers of a stream may be among them.
+    /// Waits until the streams' readers have room. Call this before taking the write lock, since those readers may be
+    /// writers too.
     pub fn wait_for_room(&self, context: &StatementContext) -> Result<()> {
         self.streams.iter().try_for_each(|(stream, _)| stream.wait_for_room(context.interrupt()))
     }
 
-    /// The log has them first, with some more edits. Then tables change, so that the rows of streams find them changed.
-    /// Readers see both at once. Other writers go on while this waits for the disk.
+    /// Commits the writes together with `edits`. They go to the log first. Tables change next, so that the streams'
+    /// rows find them changed, and readers see both at once. Other writers go on while this waits for the disk.
     pub fn commit(mut self, mut edits: Vec<Edit>, context: &StatementContext, locked: MutexGuard<()>) -> Result<()> {
         let world = context.runtime.views.world();
         for (table, changes) in self.tables.values_mut() {
@@ -67,20 +68,23 @@ impl Writes {
             check(table, &world.snapshot(table.id)?, changes)?;
             // A write that adds no rows is always taken, so that there is a way back under the limit.
             if changes.iter().map(|(_, diff)| diff).sum::<i64>() > 0 {
-                for own in context.runtime.views.arrangements().into_iter().filter(|own| own.reads(table.id)) {
-                    // A low limit is the writer's own affair, and must not fail the views of others.
-                    let (old, new) = (own.limit_bytes(), context.budget.limit_bytes());
-                    if new > old || (new < old && own.id == table.id) {
-                        own.charge(&context.budget);
+                for arrangement in
+                    context.runtime.views.arrangements().into_iter().filter(|arrangement| arrangement.reads(table.id))
+                {
+                    // A writer's low memory limit applies to its table only, and must not fail the views of others.
+                    let (old, new) = (arrangement.limit_bytes(), context.budget.limit_bytes());
+                    if new > old || (new < old && arrangement.id == table.id) {
+                        arrangement.charge(&context.budget);
                     }
-                    own.check_memory()?;
+                    arrangement.check_memory()?;
                 }
             }
             edits.extend(table.edits(changes, false)?);
         }
         drop(world);
         edits.extend(self.streams.iter().flat_map(|(stream, batches)| stream.edits(batches)));
-        // The last holder of a feeder must not drop it while it has the right to commit.
+        // These are declared before the committer, so that they are dropped after it. Dropping the last handle of a
+        // view's job while holding the committer would deadlock.
         let mut ingestions = vec![];
         let mut committer = context.runtime.views.committer(context.interrupt())?;
         let is_durable = context.runtime.state.get().is_some();
@@ -88,12 +92,13 @@ impl Writes {
             ingestions.extend(context.runtime.ingestions.lock().iter().filter_map(std::sync::Weak::upgrade));
         }
         if is_durable && !self.tables.is_empty() {
-            let tables = Vec::from_iter(self.tables.values().flat_map(|(table, _)| table.all()).map(|own| own.id));
+            let tables =
+                Vec::from_iter(self.tables.values().flat_map(|(table, _)| table.all()).map(|version| version.id));
             ingestions.iter().for_each(|ingestion| ingestion.lock().save_before(&tables, &mut committer));
         }
         let ticket = context.runtime.state.get().map(|state| state.store.append(edits)).transpose()?;
         for (table, changes) in self.tables.values_mut() {
-            for older in table.all().iter().filter(|own| own.id != table.id) {
+            for older in table.all().iter().filter(|version| version.id != table.id) {
                 committer.change(older.id, table.convert(changes.clone(), older), Some(older.layout.keys));
             }
             committer.change(table.id, std::mem::take(changes), Some(table.layout.keys));
@@ -125,11 +130,11 @@ impl Transaction {
         let versions = self
             .tables
             .values()
-            .flat_map(|(table, pending)| table.all().into_iter().map(move |own| (table, pending, own)));
-        versions.map(|(table, pending, own)| (own.id, converted(pending, table, &own))).collect()
+            .flat_map(|(table, pending)| table.all().into_iter().map(move |version| (table, pending, version)));
+        versions.map(|(table, pending, version)| (version.id, converted(pending, table, &version))).collect()
     }
 
-    /// Takes a statement's writes.
+    /// Adds a statement's writes to the transaction. Fails if they conflict with the table's rows.
     pub fn add(&mut self, writes: Writes, context: &StatementContext) -> Result<()> {
         let world = context.runtime.views.world();
         for (id, (latest, mut changes)) in writes.tables {
@@ -158,12 +163,12 @@ fn converted(pending: &Pending, from: &TableVersion, to: &TableVersion) -> Pendi
     if from.id == to.id {
         return pending.clone();
     }
-    let mut own = Pending::default();
-    own.add(from.convert(pending.changes(), to), to.layout.keys);
-    own
+    let mut converted = Pending::default();
+    converted.add(from.convert(pending.changes(), to), to.layout.keys);
+    converted
 }
 
-/// Refuses changes, which are in order, that take away a row that is not there or give a key two rows.
+/// Fails if `changes`, which are sorted, remove a row that is not there or give a key two rows.
 fn check(table: &Arrangement, rows: &Snapshot, changes: &Changes) -> Result<()> {
     let (key_of, mut found) = (|(row, _): &'_ (row::Row, i64)| row::split(row, table.layout.keys).0.len(), vec![]);
     for same in changes.chunk_by(|a, b| b.0.starts_with(&a.0[..key_of(a)])) {

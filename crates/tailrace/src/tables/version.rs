@@ -1,7 +1,8 @@
-//! A stored table as it is between one `ALTER TABLE` and the next.
+//! One version of a stored table, from one `ALTER TABLE` to the next.
 //!
-//! What still holds an earlier version goes on with it: its writes are widened to the latest version,
-//! and each commit is narrowed to it. Added columns come last in a row, so that is a matter of the row's end.
+//! A statement or a view that still holds an earlier version goes on with it. Its writes are widened to the latest
+//! version, and each commit is narrowed to its version. Added columns come last in a row, so only the row's end
+//! changes.
 
 use std::sync::{Arc, Weak};
 
@@ -23,11 +24,11 @@ pub struct TableVersion {
 }
 
 struct TableHistory {
-    /// That of the first arrangement.
+    /// The id of the first version's arrangement.
     id: u64,
-    /// With the name of its collection.
+    /// The table's owner in the state folder, and the name of the collection that has its rows.
     owner: Option<(Owner, String)>,
-    /// Each with what it adds to the rows of the one before.
+    /// Each version's arrangement, with the value that it appends to the rows of the version before.
     versions: Mutex<Vec<(Weak<Arrangement>, Row)>>,
 }
 
@@ -46,25 +47,25 @@ impl TableVersion {
         TableVersion { arrangement, index: 0, history: TableHistory { id, owner, versions }.into() }
     }
 
-    /// One with a column more, which no write reaches until it [succeeds](Version::succeed).
+    /// Returns a version with one more column. No write reaches it until it [succeeds](TableVersion::succeed) this one.
     pub fn next(&self, arrangement: Arc<Arrangement>) -> TableVersion {
         TableVersion { arrangement, index: self.index + 1, ..self.clone() }
     }
 
-    /// Makes it the latest, with the value that older rows have in its last column.
+    /// Makes this version the latest. `value` is what older rows have in its last column.
     pub fn succeed(&self, value: Row) {
         self.history.versions.lock().push((Arc::downgrade(&self.arrangement), value));
     }
 
-    /// What all its versions have in common.
+    /// Returns an id that all versions of the table share.
     pub fn table(&self) -> u64 {
         self.history.id
     }
 
-    /// Those that are in use, oldest first.
+    /// Returns the versions that are still in use, oldest first.
     pub fn all(&self) -> Vec<TableVersion> {
-        let version = |(index, (own, _)): (usize, &(Weak<Arrangement>, Row))| {
-            Some(TableVersion { arrangement: own.upgrade()?, index, history: self.history.clone() })
+        let version = |(index, (arrangement, _)): (usize, &(Weak<Arrangement>, Row))| {
+            Some(TableVersion { arrangement: arrangement.upgrade()?, index, history: self.history.clone() })
         };
         self.history.versions.lock().iter().enumerate().filter_map(version).collect()
     }
@@ -73,7 +74,7 @@ impl TableVersion {
         self.all().pop().unwrap_or_else(|| self.clone())
     }
 
-    /// Its changes as those of another version.
+    /// Converts changes to this version into changes to `other`.
     pub fn convert(&self, mut changes: Changes, other: &TableVersion) -> Changes {
         if other.index == self.index {
             return changes;
@@ -88,7 +89,7 @@ impl TableVersion {
         changes
     }
 
-    /// Its changes, for the log. If they `are_all`, they take the place of those before.
+    /// Returns the edits that log `changes`. If they `are_all` the table's rows, they replace what the log has.
     pub fn edits(&self, changes: &Changes, are_all: bool) -> Result<Vec<Edit>> {
         let Some((_, collection)) = &self.history.owner else { return Ok(vec![]) };
         let batches = diffs::batches(changes, &self.layout.positions())?;
@@ -96,7 +97,7 @@ impl TableVersion {
         Ok(are_all.then(|| Edit::clear(collection)).into_iter().chain(changes).collect())
     }
 
-    /// Gives it its first rows, past the log.
+    /// Commits the version's first rows to its arrangement, without logging them.
     pub fn fill(&self, mut rows: Changes, context: &StatementContext) -> Result<()> {
         consolidate(&mut rows);
         let mut committer = context.runtime.views.committer(context.interrupt())?;
@@ -104,7 +105,7 @@ impl TableVersion {
         committer.commit()
     }
 
-    /// Gives it the rows that the log has.
+    /// Fills the table with the rows that the log has.
     pub fn restore(&self, context: &StatementContext) -> Result<()> {
         let Some((owner, collection)) = &self.history.owner else { return Ok(()) };
         self.fill(diffs::changes(owner.take(collection)?.batches, &self.layout.order)?, context)

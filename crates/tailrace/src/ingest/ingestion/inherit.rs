@@ -1,4 +1,4 @@
-//! What the job that feeds a view starts from, when the view has been stored before or takes another's place.
+//! Finds the state that the job of a view starts from, when the view has been stored before or replaces another.
 //!
 //! An edited view is rebuilt if its inputs can be read again. If they cannot, it keeps its rows and its job's state, as
 //! far as the edit leaves their meaning the same. It never loses them unless the user says so.
@@ -25,27 +25,28 @@ use crate::runtime::job::Step;
 use crate::runtime::{Ingestion, TICK};
 use crate::tables::diffs;
 
-/// The name of the value that has [`ViewHistory::computation`].
+/// The key in the state folder under which [`ViewHistory::computation`] is stored.
 const COMPUTATION: &str = "computation";
 
-/// What a materialized view is, beside the earlier ones of its name.
+/// How a materialized view relates to the earlier ones of its name.
 #[derive(Clone, Copy)]
 pub struct ViewHistory<'a> {
     pub name: &'a str,
-    /// A hash of its query, and of the plain views and computed columns under that.
+    /// A hash of the view's query, and of the plain views and computed columns under that.
     pub computation: u64,
-    /// Whether the state folder has another query under its name. Only this tells, if the folder has no hash for it.
+    /// Whether the state folder has another query under the view's name. This is used only if the folder has no hash
+    /// for the view.
     pub is_edited: bool,
-    /// What feeds the view that it replaces, if that is running.
+    /// The job of the view that is being replaced, if that is running.
     pub predecessor: Option<&'a Mutex<ViewIngestion>>,
 }
 
-/// Whether the inputs of a job that never end are all of one kind.
+/// The properties that all unbounded inputs of a job have.
 #[derive(Clone, Copy)]
 pub struct Inputs {
     are_repeatable: bool,
     are_pushed: bool,
-    /// Whether a checkpoint tells where each goes on. That of a pipe or a socket does not.
+    /// Whether a checkpoint says where each input goes on. It does not for a pipe or a socket.
     are_resumable: bool,
 }
 
@@ -63,25 +64,27 @@ impl Inputs {
     }
 }
 
-/// With no state folder, holds the checkpoint by which one view hands its job's state to the next.
+/// A temporary store for the checkpoint by which a view hands its job's state to its replacement, when there is no
+/// state folder.
 pub struct Scratch {
     store: Store,
     _folder: TempDir,
 }
 
-/// What a feeder starts from.
+/// The state that a view's job starts from.
 #[derive(Default)]
 pub struct Start<'a> {
     pub checkpoints: Option<CheckpointStore>,
     pub durability: Option<Durability>,
-    /// The rows that each feed has given so far, unless it starts afresh.
+    /// The rows that each feed has given so far. This is empty if the job starts afresh.
     pub rows: Vec<Changes>,
     pub scratch: Option<Arc<Scratch>>,
-    /// Keeps rows from being pushed between the predecessor's checkpoint and the start of the new job.
+    /// The write lock, which keeps rows from being pushed between the predecessor's checkpoint and the start of the new
+    /// job.
     pub writes: Option<MutexGuard<'a, ()>>,
 }
 
-/// What must stay the same of the rows that some feeds have given.
+/// Describes the rows of each feed. The descriptions must stay the same for stored rows to be kept.
 pub fn results(feeds: &[Feed]) -> Vec<String> {
     feeds.iter().zip(1..).map(|(feed, number)| results_of(&format!("input {number}"), &feed.plan)).collect()
 }
@@ -98,7 +101,7 @@ fn needs_drop(name: &str, reason: &str) -> Error {
 }
 
 impl<'a> Start<'a> {
-    /// For the job that has some feeds of an arrangement as its outputs. `bound` are their plans.
+    /// Finds the state for the job whose outputs are some `feeds` of an arrangement. `bound` are their plans.
     pub fn find(
         arrangement: &Arrangement,
         feeds: &[Feed],
@@ -107,7 +110,8 @@ impl<'a> Start<'a> {
         context: &'a StatementContext,
     ) -> Result<Start<'a>> {
         let (mut start, mut inherited) = (Start::default(), None);
-        // With no state folder, a view's own rows are all that is left of what it was fed.
+        // With no state folder, the view's rows are all that is left of what it was fed, so the view must be just its
+        // feed.
         let can_hand_over = maintenance.history.is_some()
             && Inputs::of(feeds).are_pushed
             && context.runtime.workers.leader.is_none()
@@ -152,8 +156,8 @@ impl<'a> Start<'a> {
     }
 }
 
-/// Opens the slot of a job that has some feeds as its outputs. Its rows and its state go together: all are kept, or none.
-/// `mismatch` is why a predecessor's cannot be.
+/// Opens the stored checkpoints of a job whose outputs are `feeds`. The stored rows and the job's state are kept
+/// together or not at all. `mismatch` is the reason why a predecessor's cannot be kept, if there is one.
 fn open_checkpoints(
     owner: &Owner,
     job: &Job,
@@ -205,7 +209,7 @@ impl ViewIngestion {
         run.results.origin().rows() == 0 && run.results.execution().rows_read() == 0
     }
 
-    /// Fails if its view would lose rows that no input can give again, were a view that reads no stream to replace it.
+    /// Fails if replacing the view with one that reads no stream would lose rows that no input can give again.
     pub fn refuse_loss(&self, name: &str) -> Result<()> {
         match self.inputs.are_repeatable || self.has_read_nothing() {
             true => Ok(()),
@@ -213,14 +217,15 @@ impl ViewIngestion {
         }
     }
 
-    /// Says why another job cannot carry on with its state and its rows.
+    /// Returns the reason why `job` cannot take over this job's state and rows, if there is one.
     fn mismatch(&self, job: &Job, feeds: &[Feed]) -> Option<String> {
         let Some(run) = &self.run else { return Some("the job that fed it has stopped".into()) };
         let other_rows = || (results(feeds) != self.results).then(|| "the query now computes other results".into());
         run.results.origin().differences(job).into_iter().next().or_else(other_rows)
     }
 
-    /// Takes a checkpoint, and commits a copy of it and of its rows for another view. Gives the rows of each feed.
+    /// Takes a checkpoint, and commits a copy of it and of the stored rows for `successor`. Returns the rows of each
+    /// feed.
     fn copy_to(&mut self, successor: &Owner, mut committer: Committer) -> Result<std::vec::IntoIter<StoredRows>> {
         let mut save = || {
             self.run.as_mut().map_or(Ok(false), |run| self.coordinator.request_now(run))?;
@@ -253,7 +258,8 @@ impl ViewIngestion {
         successor.commit(edits).map(|()| rows.into_iter())
     }
 
-    /// With no state folder, writes a checkpoint to a temporary one. No row may be pushed meanwhile.
+    /// Writes a checkpoint to a temporary folder for `start`, when there is no state folder. No row may be pushed
+    /// meanwhile.
     fn hand_over(&mut self, start: &mut Start, mut committer: Committer, context: &StatementContext) -> Result<()> {
         self.drain(&mut committer);
         committer.commit()?;
@@ -269,7 +275,8 @@ impl ViewIngestion {
         };
         let (run, manifest) = self.run.as_mut().zip(self.manifest.as_mut()).ok_or_else(stopped)?;
         run.results.ask_for_checkpoint(true).then_some(()).ok_or_else(stopped)?;
-        // A timer may close windows until the cut. Their rows are the successor's, and the view's if it stays.
+        // A timer may close windows until the checkpoint is taken. Their rows go to the successor, and to this view in
+        // case it stays.
         let mut late_rows = vec![];
         loop {
             match run.next(Instant::now() + TICK)? {

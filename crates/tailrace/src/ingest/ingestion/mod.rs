@@ -1,9 +1,10 @@
 //! Takes the results of a job that never ends into views.
 //!
-//! Results are taken only by whoever has the right to commit. A write to a stream takes all that it
-//! causes, into its own commit. What comes of itself, from a file or a timer, a pump takes.
+//! Only a thread that holds the views' committer takes results. A write to a stream takes all the results that it
+//! causes into its own commit. The view's ingestion thread takes those that no write causes, such as the rows of a file
+//! or a timer.
 //!
-//! With a state folder, each checkpoint of the job comes with the changes that it has fed since the last.
+//! With a state folder, each checkpoint of the job is committed with the changes that it has fed since the last.
 
 mod inherit;
 
@@ -29,35 +30,36 @@ use crate::runtime::{Ingestion, TICK};
 
 pub use self::inherit::ViewHistory;
 
-/// A checkpoint comes early when a feed has this much to store.
+/// A checkpoint is taken early when a feed has this many bytes to store.
 const MOST_UNSAVED_BYTES: usize = 32 << 20;
-/// How long a pump gathers results for one commit.
+/// How long the ingestion thread gathers results for one commit.
 const GATHERING: Duration = Duration::from_millis(10);
 
-/// What becomes of the rows of inputs that never end.
+/// How a view keeps the rows of its unbounded inputs.
 #[derive(Clone, Copy, Default)]
 pub struct Maintenance<'a> {
-    /// How far behind the watermark they are kept.
+    /// How far behind the watermark the rows are kept.
     pub retention_nanos: Option<i128>,
-    /// Whose they are in the state folder.
+    /// The owner of the rows in the state folder, if they are stored.
     pub owner: Option<&'a Owner>,
-    /// If they are a materialized view's, what it was before.
+    /// The view's relation to earlier ones of its name, if it is a materialized view.
     pub history: Option<ViewHistory<'a>>,
 }
 
 /// The job that feeds a view, and the inputs of the view that its results go to.
 pub struct ViewIngestion {
-    /// Until it ends or fails.
+    /// The job, until it ends or fails.
     run: Option<Box<RunningJob>>,
     arrangement: Weak<Arrangement>,
     feed_inputs: Vec<FeedInput>,
     retention_nanos: i128,
     coordinator: CheckpointCoordinator,
     owner: Option<Owner>,
-    /// What a view that takes its view's place must know of it.
+    /// `inputs` and `results` tell whether the job of a replacement can take over this job's state.
     inputs: Inputs,
     results: Vec<String>,
-    /// With no state folder, the last checkpoint that it has handed over or started from, if it can take any.
+    /// With no state folder, this is the last checkpoint that the job has handed over or started from, if it can take
+    /// any.
     manifest: Option<Manifest>,
     scratch: Option<Arc<Scratch>>,
 }
@@ -98,7 +100,7 @@ impl ViewIngestion {
             edits.extend((!resumes).then(|| Edit::clear(&collection)));
             input.log = Some(FeedLog { collection, columns, unsaved: vec![], unsaved_bytes: 0 });
         }
-        // What the job rejects after its checkpoint is not cut off again: others may write to the same file.
+        // The `rejects` files are not cut back to the checkpoint, since others may write to the same files.
         let mut coordinator = CheckpointCoordinator::new(checkpoints, &[], maintenance.owner.is_some(), context);
         coordinator.begin(Some(&run), Commit { edits, ..Commit::default() }, context)?;
         Ok(ViewIngestion {
@@ -115,7 +117,7 @@ impl ViewIngestion {
         })
     }
 
-    /// Its job, until that ends or fails.
+    /// Returns the job's execution, until it ends or fails.
     pub fn execution(&self) -> Option<&Arc<Execution>> {
         self.run.as_ref().map(|run| run.results.execution())
     }
@@ -205,7 +207,7 @@ impl Ingestion for ViewIngestion {
 
     fn save_before(&mut self, tables: &[u64], committer: &mut Committer) {
         let looks_up =
-            |run: &RunningJob| run.held.iter().any(|own| tables.iter().any(|id| (**own).as_ref().reads(*id)));
+            |run: &RunningJob| run.held.iter().any(|view| tables.iter().any(|id| (**view).as_ref().reads(*id)));
         let mut save = || {
             while self.is_pushed()
                 && let Some(run) = self.run.as_mut().filter(|run| self.owner.is_some() && looks_up(run))

@@ -1,5 +1,5 @@
-//! A job's look-up in an arrangement. Whichever worker has a row reads the arrangement's batches
-//! where they are, so the row keeps its place and its watermark.
+//! Joins a job's rows with an arrangement by looking each up. The worker that has a row reads the arrangement's batches
+//! in place, so the row keeps its sequence number and its watermark.
 //!
 //! A kernel gives each row's matches as bytes, `UNNEST` repeats the row for each, and a kernel for
 //! each column that is used decodes it.
@@ -23,13 +23,13 @@ use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec};
 use super::Launcher;
 use crate::ingest::Maintenance;
 
-/// What is looked up: a relation whose first columns are the keys, as a reader of another.
+/// The side of a join that is looked up, as a filter and a projection of a base relation.
 struct LookupSide {
     base: Relation,
-    /// The columns of that which the keys are.
+    /// The columns of `base` that the join's keys are.
     key: Vec<usize>,
     conditions: Vec<Expr>,
-    /// The columns after the keys.
+    /// The values that a match gives, apart from its keys.
     outputs: Vec<Expr>,
 }
 
@@ -60,28 +60,34 @@ impl Launcher<'_> {
         Ok((definition, table))
     }
 
-    /// Makes a look-up read the latest commit, in an arrangement that is kept up for it.
+    /// Rewrites a join to look rows up in an arrangement that is maintained for it, as of the latest commit.
     pub fn lookup_live(&mut self, plan: &mut Plan) -> Result<()> {
         let Node::HashJoin { keys, .. } = &plan.node else { return Ok(()) };
         let (definition, table) =
             self.looked_up(&plan.inputs[1], keys, JobLimits { watches_clock: true, ..JobLimits::default() })?;
-        let existing =
-            self.context.runtime.views.arrangements_of(&table.base).into_iter().find(|own| table.fits(&own.layout));
-        let key = existing.map_or(table.key.clone(), |own| own.layout.key().to_vec());
-        let own = self.keep(
+        let existing = self
+            .context
+            .runtime
+            .views
+            .arrangements_of(&table.base)
+            .into_iter()
+            .find(|arrangement| table.fits(&arrangement.layout));
+        let key = existing.map_or(table.key.clone(), |arrangement| arrangement.layout.key().to_vec());
+        let view = self.keep(
             Definition { relation: table.base.clone(), ..definition },
             Some(&key),
             ("a look-up", &[]),
             Maintenance::default(),
         )?;
-        let (id, latest) = (own.arrangement.id, self.context.runtime.views.latest());
-        *plan =
-            self.through(plan, &table, &own.arrangement.layout, &own.arrangement.name, move || latest().snapshot(id))?;
-        self.held.push(own);
+        let (id, latest) = (view.arrangement.id, self.context.runtime.views.latest());
+        *plan = self
+            .through(plan, &table, &view.arrangement.layout, &view.arrangement.name, move || latest().snapshot(id))?;
+        self.held.push(view);
         Ok(())
     }
 
-    /// Makes a look-up by a few rows seek them in an index of a stored table, if there is one. Says whether it has.
+    /// Rewrites a join with few probing rows to seek them in an index of a stored table. Returns false if there is no
+    /// such index, or seeking would not pay.
     pub fn lookup_snapshot(&self, plan: &mut Plan, world: &World) -> Result<bool> {
         let (Node::HashJoin { keys, .. }, [rows, other]) = (&plan.node, &plan.inputs[..]) else { return Ok(false) };
         if !other.is_worth_seeking(&Vec::from_iter(keys.iter().map(|(_, key)| key.clone())), rows) {
@@ -93,7 +99,8 @@ impl Launcher<'_> {
             return Ok(false);
         };
         let snapshot = self.snapshot(index, world)?;
-        let name = self.context.runtime.views.arrangement(index).map_or(String::new(), |own| own.name.clone());
+        let name =
+            self.context.runtime.views.arrangement(index).map_or(String::new(), |arrangement| arrangement.name.clone());
         *plan = self.through(plan, &table, &layout, &name, move || Ok(snapshot.clone()))?;
         Ok(true)
     }
@@ -111,21 +118,21 @@ impl Launcher<'_> {
         };
         let (width, stored, outputs) =
             (rows.columns.len(), layout.columns(), substitute(&table.outputs, &layout.columns()));
-        let key_of = |column: &usize| Some(keys[table.key.iter().position(|own| own == column)?].0.clone());
+        let key_of = |column: &usize| Some(keys[table.key.iter().position(|key| key == column)?].0.clone());
         let (mut args, mut types): (Vec<Expr>, _) =
             (layout.key().iter().filter_map(key_of).collect(), layout.stored_types());
         // The rest of an outer join's condition is tried on each match, with the row's own columns after it.
         let mut conditions = substitute(&table.conditions, &stored);
         if let Some(rest) = outer {
-            let own: Vec<usize> =
+            let probe_columns: Vec<usize> =
                 std::collections::BTreeSet::from_iter(rest.columns()).range(..width).copied().collect();
             let value = |column: usize, ty: &DataType| match column.checked_sub(width) {
                 Some(theirs) => outputs[theirs].clone(),
-                None => Expr::column(stored.len() + own.partition_point(|other| *other < column), ty.clone()),
+                None => Expr::column(stored.len() + probe_columns.partition_point(|other| *other < column), ty.clone()),
             };
             conditions.extend(Some(rest.substitute(&value)).filter(|rest| *rest != Expr::literal(true)));
-            args.extend(own.iter().map(|column| rows.column(*column)));
-            types.extend(own.iter().map(|column| rows.columns[*column].ty.clone()));
+            args.extend(probe_columns.iter().map(|column| rows.column(*column)));
+            types.extend(probe_columns.iter().map(|column| rows.columns[*column].ty.clone()));
         }
         let (mapper, keys) = (Mapper::new(&types, None, &conditions, &outputs, &self.context.settings)?, layout.keys);
         let find = move |args: &[ColumnarValue], rows: usize| matches(&snapshot()?, keys, &mapper, args, rows);
@@ -137,9 +144,9 @@ impl Launcher<'_> {
             Body::local(find),
         );
         let matched = rows.unnest("match", found, outer.is_some())?;
-        let column = |(position, own): (usize, &tailrace_plan::source::Column)| {
+        let column = |(position, output): (usize, &tailrace_plan::source::Column)| {
             let decode = kernel!(
-                (position, Wire(own.ty.clone())),
+                (position, Wire(output.ty.clone())),
                 |(position, Wire(ty)): &(usize, Wire<DataType>), args, rows| {
                     let (all, absent) = (array(&args[0], rows)?, vec![row::NULL; position + 1]);
                     let rows = all.as_binary::<i32>().iter().map(|row| row.unwrap_or(&absent));
@@ -147,12 +154,12 @@ impl Launcher<'_> {
                 }
             );
             (
-                own.name.clone(),
+                output.name.clone(),
                 Expr::call(
                     &format!("column_{}", position + 1),
                     Purity::Total,
                     [matched.column(width)],
-                    own.ty.clone(),
+                    output.ty.clone(),
                     decode,
                 ),
             )
@@ -163,14 +170,14 @@ impl Launcher<'_> {
     }
 }
 
-/// For each row of `args`, which start with so many keys, a list of its matches.
+/// Returns, for each row of `args`, the list of its matches. The first `keys` arguments are the key to seek.
 fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
     let args = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
     // Rows with the same arguments are looked up once.
-    let (mut numbers, mut different, mut own) = (HashMap::<Row, u32>::default(), Bytes::default(), vec![]);
+    let (mut numbers, mut different, mut row_numbers) = (HashMap::<Row, u32>::default(), Bytes::default(), vec![]);
     codec::encode(&args, rows, |row| {
         let count = numbers.len() as u32;
-        own.push(numbers.get(row).copied().unwrap_or_else(|| {
+        row_numbers.push(numbers.get(row).copied().unwrap_or_else(|| {
             numbers.insert(Row::new(row), count);
             different.push(&[row]);
             count
@@ -198,18 +205,19 @@ fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarVa
     (1..starts.len()).for_each(|number| starts[number] += starts[number - 1]);
     let (matched, mut values) = (Vec::from_iter(matched.iter()), BinaryBuilder::with_capacity(rows, 0));
     let of = |number: &u32| &matched[starts[*number as usize]..starts[*number as usize + 1]];
-    for row in own.iter().flat_map(of) {
+    for row in row_numbers.iter().flat_map(of) {
         refuse_many(values.values_slice().len() + values.len() + row.len())?;
         values.append_value(row);
     }
     let (field, offsets) = (
         Field::new_list_field(DataType::Binary, true),
-        OffsetBuffer::from_lengths(own.iter().map(|own| of(own).len())),
+        OffsetBuffer::from_lengths(row_numbers.iter().map(|number| of(number).len())),
     );
     Ok(Arc::new(ListArray::try_new(field.into(), offsets, Arc::new(values.finish()), None)?))
 }
 
-/// The rows of a kernel that fails are halved until one is left.
+/// Fails if the matches of a batch are too large. A kernel that fails is run again on halves of its rows, so this error
+/// is reported only for a single row.
 #[inline]
 fn refuse_many(matched_bytes: usize) -> Result<()> {
     if matched_bytes < 1 << 30 { Ok(()) } else { Err(Error::data("one row has more than 1 GB of matches")) }

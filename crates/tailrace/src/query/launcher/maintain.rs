@@ -1,4 +1,4 @@
-//! A query that views keep up: its arrangement, and the job that feeds it.
+//! Builds the arrangements of a query that views maintain, and starts the jobs that feed them.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::runtime::activity::QueryKind;
 use crate::tables::diffs::{batch_changes, changes_bytes};
 
 impl Launcher<'_> {
-    /// Starts to keep a query up. It is complete when this returns, but for inputs that never end.
+    /// Starts to maintain a query. When this returns, the arrangement has all the rows of the inputs that end.
     pub fn maintain(
         &mut self,
         name: &str,
@@ -99,7 +99,7 @@ impl Launcher<'_> {
         }
         let mut ingestion = None;
         if !unbounded.is_empty() {
-            // A client's own query is stopped and reported as its other queries are.
+            // A client's query is interrupted and listed as its other queries are. A view's job is listed on its own.
             let context =
                 if self.client.is_some() { context.clone() } else { context.for_background(QueryKind::View, None) };
             let mut launcher = Launcher::new(&context);

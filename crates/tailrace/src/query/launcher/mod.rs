@@ -1,5 +1,5 @@
-//! From a plan to something that runs. A job does all that it can; it reads stored tables as they
-//! are at one instant, and views do for it what it cannot: recursion, and look-ups in what changes.
+//! Starts a plan. A job does all that it can, and reads stored tables as they are at one instant. Views do the rest for
+//! it: recursion, and lookups in what changes.
 
 mod lookup;
 mod maintain;
@@ -28,14 +28,15 @@ use crate::tables::transaction::{Transaction, Uncommitted};
 
 pub struct Launcher<'a> {
     pub context: &'a StatementContext,
-    /// What the session's transaction has written, and the views that it bears on, with their queries.
+    /// The uncommitted writes of the session's transaction. `stale` has the materialized views that those would change,
+    /// each with its query.
     uncommitted: Uncommitted,
     stale: Vec<(u64, Plan)>,
-    /// For a client's own result, what says that one of its tables has been dropped or changed.
+    /// If a client reads the result, this has the status of each table and view that the query reads.
     pub client: Option<Vec<Arc<EntryStatus>>>,
-    /// What the plan reads while it runs.
+    /// The views that the plan reads while it runs.
     pub held: Vec<MaintainedView>,
-    /// If nothing is to run, what would be built.
+    /// For `EXPLAIN`, this collects the lines that describe what would be built, and nothing runs.
     pub lines: Option<Vec<String>>,
 }
 
@@ -44,7 +45,7 @@ fn stored_id(plan: &Plan) -> Option<u64> {
 }
 
 impl<'a> Launcher<'a> {
-    /// Outside any transaction.
+    /// Returns a launcher whose queries see only committed rows.
     pub fn new(context: &'a StatementContext) -> Launcher<'a> {
         Launcher { context, uncommitted: Uncommitted::new(), stale: vec![], client: None, held: vec![], lines: None }
     }
@@ -79,12 +80,12 @@ impl<'a> Launcher<'a> {
         Launcher { lines: Some(vec![]), ..self }
     }
 
-    /// Whether a job runs a query. If not, views do, and its result is a changelog.
+    /// Returns true if a job can run a query. Otherwise views maintain it, and its result is a changelog.
     pub fn is_job(plan: &Plan) -> bool {
         !plan.is_unbounded() || plan.is_job(JobLimits::default())
     }
 
-    /// Starts queries that run together, from the checkpoint in a slot if they have one.
+    /// Starts queries that run together, from their stored checkpoint if they have one.
     pub fn open(mut self, mut plans: Vec<Plan>, checkpoints: Option<&CheckpointStore>) -> Result<Cursor> {
         if let Some(plan) = self.for_views(&mut plans)? {
             return self.changelog(plan, JobLimits::default(), checkpoints);
@@ -118,7 +119,7 @@ impl<'a> Launcher<'a> {
         Ok([self.lines.unwrap_or_default(), job.explain()].concat())
     }
 
-    /// The one of some queries, if no job can run it.
+    /// Takes the query out of `plans` if no job can run it. Fails if such a query is not alone.
     fn for_views(&self, plans: &mut Vec<Plan>) -> Result<Option<Plan>> {
         match &plans[..] {
             all if all.iter().all(Launcher::is_job) => Ok(None),
@@ -127,7 +128,8 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// Makes plans such that a job can run them.
+    /// Rewrites plans so that a job can run them: views take over what only they can do, and stored tables become
+    /// snapshots.
     pub fn bind(&mut self, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
         let kept = self.held.len();
         plans.iter_mut().try_for_each(|plan| self.delegate(plan))?;
@@ -139,7 +141,7 @@ impl<'a> Launcher<'a> {
         Ok(plans)
     }
 
-    /// Has views do the parts of a plan that they must.
+    /// Hands the parts of a plan that only views can compute over to them.
     fn delegate(&mut self, plan: &mut Plan) -> Result<()> {
         self.recompute_stale(plan);
         if plan.looks_up_views() {
@@ -150,20 +152,21 @@ impl<'a> Launcher<'a> {
             return plan.inputs.iter_mut().try_for_each(|input| self.delegate(input));
         }
         self.read_uncommitted(plan)?;
-        let own = self.maintain("a query", plan, JobLimits::default(), Maintenance::default())?;
+        let view = self.maintain("a query", plan, JobLimits::default(), Maintenance::default())?;
         *plan = match self.lines {
             Some(_) => {
                 Plan::scan(tailrace_plan::source::memory::Batches::new("that", plan.fields(), vec![]).into_table())
             }
             None => Plan::scan(
-                stored::table("a recursion", &plan.fields(), &own.arrangement, &self.context.runtime.views).into(),
+                stored::table("a recursion", &plan.fields(), &view.arrangement, &self.context.runtime.views).into(),
             ),
         };
-        self.held.push(own);
+        self.held.push(view);
         Ok(())
     }
 
-    /// A view has no write before its commit, so the transaction that wrote reads the view's query.
+    /// Replaces a scan of a stale view with the view's query. A view does not have a write before its commit, and the
+    /// transaction must see its own writes.
     fn recompute_stale(&self, plan: &mut Plan) {
         while let Some((_, query)) = self.stale.iter().find(|(id, _)| stored_id(plan) == Some(*id)) {
             *plan = Plan { columns: plan.columns.clone(), ..query.clone() };
@@ -178,7 +181,8 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// The arrangements in which a stored table can be read. Only its own has what is not committed.
+    /// Returns the arrangements in which a stored table can be read. If the table has uncommitted writes, only its
+    /// primary arrangement is returned, since its indexes lack them.
     pub fn indexes(&self, id: u64, world: &World) -> Vec<(u64, Arc<tailrace_views::Layout>)> {
         let mut indexes = world.indexes(id);
         indexes.truncate(if self.uncommitted.contains_key(&id) { 1 } else { usize::MAX });
@@ -190,7 +194,8 @@ impl<'a> Launcher<'a> {
         Ok(self.uncommitted.get(&id).into_iter().fold(snapshot, Snapshot::with))
     }
 
-    /// Puts snapshots in the place of stored tables.
+    /// Replaces each scan of a stored table with a scan of its snapshot, or with seeks if a filter fixes the key of an
+    /// index.
     fn read(&self, plan: &mut Plan, world: &World) -> Result<()> {
         if self.lookup_snapshot(plan, world)? {
             return self.read(plan, world);
@@ -203,7 +208,7 @@ impl<'a> Launcher<'a> {
         };
         let indexes = self.indexes(id, world).into_iter().rev();
         let sought = indexes
-            .filter_map(|(own, layout)| Some((own, chosen_keys(&conditions, layout.key())?)))
+            .filter_map(|(index, layout)| Some((index, chosen_keys(&conditions, layout.key())?)))
             .max_by_key(|(_, (_, used))| used.len());
         let (index, keys, count) = match sought {
             Some((index, (keys, used))) => {
@@ -224,7 +229,8 @@ impl<'a> Launcher<'a> {
         Ok(())
     }
 
-    /// The result of a plan that only filters and projects a few rows, unless it fails: a job says better why.
+    /// Computes a plan that only filters and projects a few rows, without a job. Returns `None` for any other plan, and
+    /// if a row fails, since a job reports that better.
     fn small_contents(&self, plan: &Plan) -> Option<arrow::array::RecordBatch> {
         let mut scan = plan;
         while let Node::Project(_) | Node::Filter(_) = scan.node {
@@ -240,7 +246,7 @@ impl<'a> Launcher<'a> {
     }
 }
 
-/// Whether a plan is a recursion, or filters or joins one in a way that may say which of its rows are wanted.
+/// Returns true if a plan is a recursion, or filters or joins one in a way that may limit which of its rows are needed.
 fn narrows_recursion(plan: &Plan) -> bool {
     const MOST_ARGUMENT_BYTES: u64 = 1 << 20;
     let is_pure = |expr: &Expr| !expr.is_volatile();

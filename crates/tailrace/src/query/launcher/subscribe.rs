@@ -16,9 +16,9 @@ use crate::tables::diffs;
 const NAME: &str = "a subscription";
 
 impl Launcher<'_> {
-    /// `SUBSCRIBE`.
+    /// Starts a `SUBSCRIBE`.
     pub fn subscribe(self, plan: Plan, checkpoints: Option<&CheckpointStore>) -> Result<Cursor> {
-        // Rows that only come need not be kept to be reported.
+        // A job can report the rows of an append-only result without keeping them.
         let limits = JobLimits { watches_clock: true, ..JobLimits::default() };
         if plan.is_unbounded() && plan.is_job(limits) && !matches!(plan.node, Node::Sort(_)) {
             let op = (!plan.updates()).then(|| ("op".into(), Expr::literal("+")));
@@ -28,7 +28,8 @@ impl Launcher<'_> {
         self.changelog(plan, limits, checkpoints)
     }
 
-    /// A query's rows, and then their changes. It starts with how they differ from those that a slot's owner has given.
+    /// Starts a changelog of a query's rows and then their changes. If an earlier run has stored what it gave, the
+    /// changelog starts with the difference from that.
     pub fn changelog(mut self, plan: Plan, limits: JobLimits, checkpoints: Option<&CheckpointStore>) -> Result<Cursor> {
         let (context, owner) = (self.context.clone(), checkpoints.map(|checkpoints| &checkpoints.owner));
         let view = self.maintain(NAME, &plan, limits, Maintenance { owner, ..Maintenance::default() })?;
