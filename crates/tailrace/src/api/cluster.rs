@@ -52,7 +52,9 @@ impl Member {
 
 /// Ends the other processes of an engine's cluster, if it has any. They exit with `failure`, if there is one.
 pub fn part(engine: &Engine, failure: Option<&str>) {
-    engine.0.database.runtime.workers.leader.iter().for_each(|leader| leader.part(failure));
+    if let Some(leader) = &engine.0.database.runtime.workers.leader {
+        leader.part(failure);
+    }
 }
 
 /// Calls `stop` when another node is told to stop, or now if one has been.

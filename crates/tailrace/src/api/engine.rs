@@ -60,7 +60,9 @@ impl Engine {
     /// Changes a setting, as SQL's `SET` does.
     pub fn set(&self, name: &str, value: &str) -> Result<()> {
         let warning = self.0.settings.lock().set(name, value)?;
-        warning.into_iter().for_each(|warning| self.0.notifier()(warning));
+        if let Some(warning) = warning {
+            self.0.notifier()(warning);
+        }
         Ok(())
     }
 

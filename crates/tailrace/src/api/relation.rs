@@ -25,7 +25,8 @@ pub struct Relation {
 
 /// Describes an entry, unless it is an index. `all` are the entries among which its indexes are found.
 pub fn relation(entry: &Entry, all: &[Arc<Entry>], zone: Zone) -> Option<Relation> {
-    let (kind, fields) = (entry.kind()?, entry.plan.fields());
+    let kind = entry.kind()?;
+    let fields = entry.plan.fields();
     let stored = |name: &str| entry.columns().ok().and_then(|columns| columns.fields.find(name));
     let field = |field: &Arc<Field>| stored(field.name()).map_or(field, |(_, stored)| stored).clone();
     let key = |arrangement: &tailrace_views::Arrangement| {

@@ -41,7 +41,8 @@ impl Declared {
 
     /// Returns the table's plan for the statement's time zone. `created` is the plan that the table was created with.
     pub fn in_zone(&self, created: &Plan, context: &StatementContext) -> Result<Plan> {
-        let (zone, mut plans) = (context.settings.zone, self.plans.lock());
+        let zone = context.settings.zone;
+        let mut plans = self.plans.lock();
         if let Some(plan) = plans.get(&zone) {
             return Ok(plan.clone());
         }
@@ -57,7 +58,8 @@ impl Declared {
     /// Plans the table in the statement's time zone. `stored` has its stored columns, in any zone.
     pub fn plan(&self, stored: &Table, context: &StatementContext) -> Result<Plan> {
         // A source reads text with no offset in the zone that it was opened in. Inferred instants have offsets.
-        let (fields, mut table) = (context.planner().stored_fields(&self.definition)?, stored.clone());
+        let fields = context.planner().stored_fields(&self.definition)?;
+        let mut table = stored.clone();
         if let Some((options, _)) = &self.external
             && fields.iter().flatten().any(|field| has_instants(field.data_type()))
         {

@@ -183,7 +183,8 @@ impl Entry {
 
     /// Returns the columns that a statement writes, with their defaults, in the statement's time zone.
     pub fn written(&self, context: &StatementContext) -> Result<Columns> {
-        let (columns, zone) = (self.columns()?, context.settings.zone);
+        let columns = self.columns()?;
+        let zone = context.settings.zone;
         if context.settings.is_legacy() {
             return Ok(columns.unconstrained());
         }

@@ -16,7 +16,8 @@ pub struct ControlSender(Sender<Vec<u8>>, Arc<Watch>);
 impl ControlSender {
     pub fn new(link: &Link, watch: &Arc<Watch>) -> Result<ControlSender> {
         const MOST_AT_ONCE: usize = 64;
-        let ((sender, messages), link) = (channel(), link.clone());
+        let (sender, messages) = channel();
+        let link = link.clone();
         spawn(watch, move || {
             messages
                 .iter()

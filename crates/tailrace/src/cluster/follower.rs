@@ -65,12 +65,13 @@ pub fn run(
     let Mesh { exchange, mut lines, threads } = mesh;
     let Line { orders, talk } = lines.pop().ok_or_else(|| Error::internal("a follower has no leader"))?;
     let segments = state.map(tailrace_connectors::locate_state).transpose()?.map(Segments::at);
-    let (workers, sender) =
-        (Workers::start(threads, Some((exchange, watch.clone())), None)?.0, ControlSender::new(&talk, &watch)?);
+    let workers = Workers::start(threads, Some((exchange, watch.clone())), None)?.0;
+    let sender = ControlSender::new(&talk, &watch)?;
     let (memory, jobs, rows_in) = Default::default();
     let follower =
         Arc::new(Follower { watch: watch.clone(), sender: sender.clone(), workers, memory, segments, jobs, rows_in });
-    let (worker, stop_sender) = (follower.clone(), sender.clone());
+    let worker = follower.clone();
+    let stop_sender = sender.clone();
     spawn(&watch, move || {
         with_large_stack(|| {
             loop {
@@ -98,7 +99,8 @@ impl Follower {
         match order {
             Instruction::Job(number, package, briefing) => self.join(number, wire::unpack(&package)?, &briefing)?,
             Instruction::Views(bytes) => {
-                let (sender, watch) = (self.sender.clone(), self.watch.clone());
+                let sender = self.sender.clone();
+                let watch = self.watch.clone();
                 let reply = move |bytes: Result<Vec<u8>>| {
                     sender.send(&ControlMessage::Reports(bytes.unwrap_or_else(|error| watch.fail(error)).into()))
                 };
@@ -114,12 +116,14 @@ impl Follower {
         JobPackage { job, lookups, staged, settings, is_durable }: JobPackage,
         briefing: &[u8],
     ) -> Result<()> {
-        let (sender, from) = (self.sender.clone(), self.watch.node);
+        let sender = self.sender.clone();
+        let from = self.watch.node;
         let send =
             move |to, bytes: Vec<u8>| sender.send(&ControlMessage::Peer { job: number, from, to, bytes: bytes.into() });
         let crew = Crew::new((from, self.watch.addresses.len()), tailrace_connectors::connect_again, send);
-        let (budget, report, peers) =
-            (self.memory.budget(&settings, self.workers.threads()), Arc::<Report>::default(), crew.clone());
+        let budget = self.memory.budget(&settings, self.workers.threads());
+        let report = Arc::<Report>::default();
+        let peers = crew.clone();
         let lookups = lookups.iter().map(LookupRows::table).collect::<Result<Vec<_>>>()?;
         let mut meter = Meter::alone(&budget, "the look-up tables of a job".into(), "filter them");
         meter.record(Size::pinned(lookups.iter().map(|table| table.size_bytes()).sum()));

@@ -70,8 +70,8 @@ impl Leader {
         let unknown =
             |node: usize| NodeStatus { node, address: Some(watch.addresses[node].clone()), ..NodeStatus::default() };
         let replies = Replies { status: (1..=lines.len()).map(unknown).collect(), ..Replies::default() }.into();
-        let (orders, (last_job, jobs, relay, has_reply)) =
-            (lines.iter().map(|line| line.orders.clone()).collect(), Default::default());
+        let orders = lines.iter().map(|line| line.orders.clone()).collect();
+        let (last_job, jobs, relay, has_reply) = Default::default();
         let leader = Arc::new(Leader { watch, threads, orders, senders, last_job, jobs, relay, replies, has_reply });
         for Line { orders, talk } in lines {
             let receiver = leader.clone();
@@ -98,7 +98,9 @@ impl Leader {
         match talk {
             ControlMessage::Peer { job, from, to: 0, bytes } => {
                 let execution = self.jobs.lock().get(&job).and_then(Weak::upgrade);
-                execution.into_iter().for_each(|execution| execution.hear(from, &bytes));
+                if let Some(execution) = execution {
+                    execution.hear(from, &bytes);
+                }
             }
             // A message is not forwarded after the job's release, since the follower would keep it for ever.
             ControlMessage::Peer { job, to, .. } => {
@@ -114,7 +116,9 @@ impl Leader {
                     ControlMessage::Shutdown(_) => replies.shutdowns += 1,
                     _ => replies.must_stop = true,
                 }
-                replies.stop.take_if(|_| replies.must_stop).into_iter().for_each(|stop| stop());
+                if let Some(stop) = replies.stop.take_if(|_| replies.must_stop) {
+                    stop();
+                }
                 self.has_reply.notify_all();
             }
         }

@@ -70,7 +70,8 @@ pub struct NodeStatus {
 impl NodeStatus {
     pub(crate) fn new(watch: Option<&Watch>, threads: usize, rows_in: u64, memory: &Memory) -> NodeStatus {
         let (node, [sent_bytes, received_bytes]) = watch.map_or((0, [0; 2]), |watch| (watch.node, watch.traffic()));
-        let (address, simd) = (watch.map(|watch| watch.addresses[node].clone()), Simd::choose(None).name());
+        let address = watch.map(|watch| watch.addresses[node].clone());
+        let simd = Simd::choose(None).name();
         NodeStatus {
             node,
             address,

@@ -72,13 +72,17 @@ impl Workers {
             (0..threads).map(|_| sync_channel(MOST_WAITING_JOBS)).map(|(s, r)| (s, Mutex::new(r))).unzip();
         let mut config = WorkerConfig::default().idle_spin(IDLE_SPIN);
         Host::configure(&mut config);
-        let (stopped, watch) = (Arc::<AtomicBool>::default(), exchange.as_ref().map(|(_, watch)| watch.clone()));
+        let stopped = Arc::<AtomicBool>::default();
+        let watch = exchange.as_ref().map(|(_, watch)| watch.clone());
         let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(threads).into());
-        let (nodes, processes) = (homes.clone(), watch.as_ref().map_or(1, |watch| watch.addresses.len()));
+        let nodes = homes.clone();
+        let processes = watch.as_ref().map_or(1, |watch| watch.addresses.len());
         let run = move |worker: &mut Worker| {
-            let (thread, follows) = (worker.index() % threads, worker.index() >= threads);
+            let thread = worker.index() % threads;
+            let follows = worker.index() >= threads;
             Topology::get().settle(nodes[thread]);
-            let (jobs, _guard) = (receivers[thread].lock(), watch.as_deref().map(PanicGuard));
+            let jobs = receivers[thread].lock();
+            let _guard = watch.as_deref().map(PanicGuard);
             stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone(), follows), &jobs));
         };
         let guards = allocators(threads, exchange)
@@ -116,7 +120,9 @@ impl Workers {
 
     fn send(&self, work: Work, orders: &[Arc<[u8]>]) -> Result<()> {
         let workers = self.workers.lock();
-        self.leader.iter().for_each(|leader| leader.send(orders));
+        if let Some(leader) = &self.leader {
+            leader.send(orders);
+        }
         for (jobs, thread) in workers.iter() {
             jobs.send(work.clone()).map_err(|_| Error::internal("a worker has stopped"))?;
             thread.unpark();

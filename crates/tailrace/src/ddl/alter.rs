@@ -42,7 +42,8 @@ impl CatalogEditor<'_> {
             Err(error) if if_not_exists && error.sqlstate() == "42701" => return Ok(Outcome::done("ALTER TABLE")),
             widened => widened?,
         };
-        let ((before, _), (table, columns)) = (old.table()?, new.table()?);
+        let (before, _) = old.table()?;
+        let (table, columns) = new.table()?;
         let mut rows = context.runtime.views.world().snapshot(before.id)?.changes();
         if let Some(field) =
             columns.fields.last().filter(|field| !field.is_nullable() && row::is_null(&value) && !rows.is_empty())
@@ -76,7 +77,8 @@ impl CatalogEditor<'_> {
             return Err(Error::query(format!("\"{}\" would be defined by itself", old.name)).coded("42P17"));
         }
         let forgotten = Vec::from_iter(old.number.filter(|_| old.number != new.number));
-        let (dependents, new) = (self.catalog.lock().dependents(old), Arc::new(new.succeeding(old)));
+        let dependents = self.catalog.lock().dependents(old);
+        let new = Arc::new(new.succeeding(old));
         let mut succession = Succession { old, new: [(old.id, new.clone())].into(), context };
         let mut added = dependents.iter().map(|entry| succession.renew(entry)).collect::<Result<Vec<_>>>()?;
         let mut catalog = self.catalog.lock();
@@ -100,10 +102,12 @@ impl CatalogEditor<'_> {
 /// Adds a last column to each row, computing a volatile default such as `uuid()` once for each.
 fn with_defaults(rows: Changes, default: Expr, columns: &Columns, context: &StatementContext) -> Result<Changes> {
     let copies = rows.into_iter().flat_map(|(row, count)| std::iter::repeat_n((row, 1), count as usize));
-    let (mut rows, last) = (Changes::from_iter(copies), columns.fields.len() - 1);
+    let mut rows = Changes::from_iter(copies);
+    let last = columns.fields.len() - 1;
     let default = converted(default, columns, last)?;
     for chunk in rows.chunks_mut(DEFAULTS_AT_ONCE) {
-        let (count, mut rows) = (chunk.len(), chunk.iter_mut());
+        let count = chunk.len();
+        let mut rows = chunk.iter_mut();
         codec::encode(&evaluate(vec![default.clone()], count, context)?, count, |value| {
             if let Some((row, _)) = rows.next() {
                 *row = Row::joined(row, value);
@@ -115,7 +119,8 @@ fn with_defaults(rows: Changes, default: Expr, columns: &Columns, context: &Stat
 
 /// Returns an empty copy of a stored table with one more column, and the value that existing rows get in that column.
 pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext) -> Result<(Entry, Row)> {
-    let ((version, old_columns), added) = (old.table()?, declared(column, context)?);
+    let (version, old_columns) = old.table()?;
+    let added = declared(column, context)?;
     let name = added.fields[0].name();
     if old.plan.columns.iter().any(|column| column.name.to_lowercase() == name.to_lowercase()) {
         return Err(Error::query(format!("column \"{name}\" of \"{}\" already exists", old.name))
@@ -130,7 +135,8 @@ pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext
     let fields: Fields = old_columns.fields.iter().chain(&added.fields).cloned().collect();
     let key = if version.is_unique { version.layout.key() } else { &[] };
     let arrangement = new_table(&old.name, &fields, key, context)?;
-    let (table, before) = (stored::table(&old.name, &fields, &arrangement, &context.runtime.views), old.scanned());
+    let table = stored::table(&old.name, &fields, &arrangement, &context.runtime.views);
+    let before = old.scanned();
     let (watermark, key) = before.map(|table| (table.watermark.clone(), table.key.clone())).unwrap_or_default();
     let scan = Plan::scan(Table { watermark, key, ..table }.into());
     let mut outputs = match &old.plan.node {
@@ -145,7 +151,8 @@ pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext
         defaults: [old_columns.defaults.clone(), added.defaults].concat(),
         lengths: [old_columns.lengths.clone(), added.lengths].concat(),
     };
-    let (plan, body) = (scan.project(outputs).within_limits()?, Body::Table(version.next(arrangement), columns));
+    let plan = scan.project(outputs).within_limits()?;
+    let body = Body::Table(version.next(arrangement), columns);
     let declared = old.declared.as_ref().map(|old| Declared::new(old.definition.extended(column), old.zone, None));
     Ok((Entry { number: old.number, declared, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
 }

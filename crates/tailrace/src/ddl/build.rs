@@ -37,7 +37,9 @@ pub fn build(
     tables: &mut Resolver,
 ) -> Result<(Entry, Option<Plan>)> {
     let context = tables.context;
-    let (planner, views, mut first_rows) = (context.planner(), &context.runtime.views, None);
+    let planner = context.planner();
+    let views = &context.runtime.views;
+    let mut first_rows = None;
     let mut external = None;
     let (plan, body) = match what {
         Creation::External(definition) => {
@@ -53,7 +55,8 @@ pub fn build(
             (planner.table(definition, table)?, Body::Table(TableVersion::first(arrangement, owner), columns))
         }
         Creation::Stream(definition) => {
-            let (columns, options) = (declared(definition, context)?, context.stream_options(&definition.options)?);
+            let columns = declared(definition, context)?;
+            let options = context.stream_options(&definition.options)?;
             let stream = Arc::new(Stream::new(name, owner)?);
             let table = Table { policy: options.policy()?, ..Table::new(name, columns.fields.clone(), stream.clone()) };
             (planner.table(definition, table)?, Body::Stream(stream, columns))
@@ -104,7 +107,8 @@ fn external_table(
     definition: &TableDefinition,
     context: &StatementContext,
 ) -> Result<(Plan, Body, (Options, bool))> {
-    let (planner, mut options) = (context.planner(), context.table_options(&definition.options)?);
+    let planner = context.planner();
+    let mut options = context.table_options(&definition.options)?;
     let metadata =
         definition.metadata.iter().cloned().map(|(column, key, is_virtual)| Metadata { column, key, is_virtual });
     options.roles = Roles {
@@ -145,7 +149,8 @@ fn history<'a>(
     old: Option<&'a Entry>,
     context: &StatementContext,
 ) -> Result<ViewHistory<'a>> {
-    let (mut below, mut unvisited) = (BTreeMap::new(), used.to_vec());
+    let mut below = BTreeMap::new();
+    let mut unvisited = used.to_vec();
     while let Some(entry) = unvisited.pop() {
         if entry.is_plain() && !below.contains_key(&entry.name.to_lowercase()) {
             let computation = creation_in(&entry.sql).map(|what| what.computation());

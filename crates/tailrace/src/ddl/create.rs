@@ -45,7 +45,8 @@ impl CatalogEditor<'_> {
             return Ok(Outcome::done(command));
         }
         context.refuse_unstorable()?;
-        let (key, number) = (name.to_lowercase(), predecessor.map(|record| record.number));
+        let key = name.to_lowercase();
+        let number = predecessor.map(|record| record.number);
         let owner = context.state().map(|state| state.owner(number));
         // A stored entry of this name is the statement's predecessor, or one that could not be restored.
         let unrestored = context.state().and_then(|state| state.unrestored.lock().remove(&key));
@@ -96,7 +97,8 @@ impl CatalogEditor<'_> {
         let context = self.context;
         let mut edits = vec![];
         if let Some((durable, number)) = context.durable.as_ref().zip(entry.number) {
-            let (name, has_rows) = (entry.name.clone(), matches!(entry.body, Body::Table(..) | Body::Stream(..)));
+            let name = entry.name.clone();
+            let has_rows = matches!(entry.body, Body::Table(..) | Body::Stream(..));
             let index_of = (entry.object() == Object::Index).then(|| entry.uses[0].name.to_lowercase());
             let uses = entry.uses.iter().map(|used| used.name.to_lowercase()).collect();
             let record = EntryRecord {

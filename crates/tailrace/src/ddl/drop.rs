@@ -15,7 +15,8 @@ impl CatalogEditor<'_> {
         let failed = Vec::from_iter(names.iter().filter_map(|name| self.unrestored(name)));
         failed.iter().try_for_each(|record| check_kind(record, object))?;
         let names = Vec::from_iter(names.iter().filter(|name| self.unrestored(name).is_none()));
-        let (mut entries, catalog) = (vec![], self.catalog.lock());
+        let mut entries = vec![];
+        let catalog = self.catalog.lock();
         for name in names.into_iter().filter(|name| !if_exists || catalog.find(name).is_some()) {
             let entry = entries.push_mut(catalog.get(name)?);
             if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
@@ -26,9 +27,9 @@ impl CatalogEditor<'_> {
         let (forgotten, edits) =
             failed.iter().map(|record| (record.number, Edit::remove(&EntryRecord::key(&record.name)))).unzip();
         self.amend(catalog, &dropped, vec![], forgotten, edits)?;
-        context.state().into_iter().for_each(|state| {
-            state.unrestored.lock().retain(|_, (record, _)| failed.iter().all(|gone| gone.number != record.number))
-        });
+        if let Some(state) = context.state() {
+            state.unrestored.lock().retain(|_, (record, _)| failed.iter().all(|gone| gone.number != record.number));
+        }
         Ok(Outcome::done(
             ["DROP TABLE", "DROP STREAM", "DROP VIEW", "DROP MATERIALIZED VIEW", "DROP INDEX"][object as usize],
         ))

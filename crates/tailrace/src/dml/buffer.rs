@@ -28,7 +28,8 @@ pub struct WriteBuffer {
 
 impl WriteBuffer {
     pub fn new(targets: &Arc<[Target]>, context: &StatementContext) -> WriteBuffer {
-        let (changes, meter) = (vec![vec![]; targets.len()], context.write_meter());
+        let changes = vec![vec![]; targets.len()];
+        let meter = context.write_meter();
         WriteBuffer { targets: targets.clone(), changes, writes: Writes::default(), meter, bytes: 0 }
     }
 
@@ -69,7 +70,8 @@ impl WriteBuffer {
         edits: Vec<Edit>,
         context: &StatementContext,
     ) -> Result<u64> {
-        let (mut writes, mut left_out) = (self.writes, 0);
+        let mut writes = self.writes;
+        let mut left_out = 0;
         let lock = || writes.wait_for_room(context).and_then(|()| context.lock_writes());
         let locked = transaction.is_none().then(lock).transpose()?;
         for (target, changes) in self.targets.iter().zip(&mut self.changes) {
@@ -85,7 +87,8 @@ impl WriteBuffer {
                     .as_ref()
                     .and_then(|transaction| transaction.uncommitted().remove(&table.id))
                     .unwrap_or_default();
-                let (rows, given) = (context.runtime.views.world().snapshot(table.id)?.with(&pending), changes.len());
+                let rows = context.runtime.views.world().snapshot(table.id)?.with(&pending);
+                let given = changes.len();
                 changes = resolve(changes, &rows, on_conflict, |row| check_row(table, declared, row))?;
                 left_out += (given - changes.iter().filter(|(_, diff)| *diff > 0).count()) as u64;
             }
@@ -138,7 +141,8 @@ fn resolve(
     let mut keys: Vec<(Option<Row>, usize)> = vec![];
     // A round has at most one row of a key, so its updates can be computed together.
     let mut rounds: Vec<Vec<(usize, Row)>> = vec![];
-    let (mut numbers, mut found) = (HashMap::<Row, usize>::new(), vec![]);
+    let mut numbers = HashMap::<Row, usize>::new();
+    let mut found = vec![];
     for (row, _) in rows {
         let key = row::split(&row, table.layout.keys).0;
         let number = *numbers.entry(Row::new(key)).or_insert_with(|| {

@@ -93,7 +93,8 @@ fn target(
         return Err(column_count_error(&entry.name, given.len(), rows.columns.len()));
     }
     let value = |column: usize| {
-        let (name, default) = (declared.fields[column].name(), &declared.defaults[column]);
+        let name = declared.fields[column].name();
+        let default = &declared.defaults[column];
         let value = match given.iter().position(|target| *target == column) {
             Some(at) => rows.column(at),
             None if default.is_volatile() && (rows.updates() || !Launcher::is_job(&rows)) => {
@@ -154,9 +155,10 @@ fn plan_on_conflict(entry: &Entry, upsert: &Upsert, context: &StatementContext) 
             return Err(Error::query(message).coded("42P10").near("conflict"));
         }
     };
-    let (layout, width) = (&arrangement.layout, declared.fields.len());
-    let (plan, types) =
-        (entry.rows(context)?, Vec::from_iter(declared.fields.iter().map(|field| field.data_type().clone())));
+    let layout = &arrangement.layout;
+    let width = declared.fields.len();
+    let plan = entry.rows(context)?;
+    let types = Vec::from_iter(declared.fields.iter().map(|field| field.data_type().clone()));
     let all = if let Node::Project(exprs) = &plan.node { exprs.clone() } else { columns(&types) };
     let named: Vec<_> = plan.columns.iter().map(|column| column.name.clone()).zip(all).collect();
     let resolution = context.planner().resolution(upsert, &entry.name, &named, width)?;

@@ -48,7 +48,9 @@ pub fn update(
 
     let commits = transaction.lock().is_none();
     let locked = commits.then(|| context.lock_writes()).transpose()?;
-    let (mut writes, mut count, mut meter) = (Writes::default(), 0, context.write_meter());
+    let mut writes = Writes::default();
+    let mut count = 0;
+    let mut meter = context.write_meter();
     launcher.open(vec![plan.project(outputs)], None)?.drain(|_, batch| {
         count += batch.num_rows() as u64;
         for (columns, diff) in batch.columns().chunks(old.len()).zip([-1, 1]) {

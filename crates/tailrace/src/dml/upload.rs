@@ -78,8 +78,11 @@ impl<'a> Upload<'a> {
     fn plan(&self, fields: Option<Fields>, context: &StatementContext) -> Result<Plan> {
         let pairs = [("path", &*self.path()), ("format", self.format), ("on_error", "fail")]
             .map(|(name, value)| (name.into(), value.into()));
-        let (options, zone, interrupt) = (Options::new(pairs)?, context.settings.zone, context.interrupt().clone());
-        let (notify, allows) = (context.notify.clone(), std::sync::Arc::new(|_: &std::path::Path| true));
+        let options = Options::new(pairs)?;
+        let zone = context.settings.zone;
+        let interrupt = context.interrupt().clone();
+        let notify = context.notify.clone();
+        let allows = std::sync::Arc::new(|_: &std::path::Path| true);
         let connection = connect(Declaration { fields, options, zone, interrupt, notify, allows })?;
         let table = Table { policy: connection.policy, ..Table::new(NAME, connection.fields, connection.source) };
         Plan::scan(if table.source.is_sampled() { completed(&table, None, context)? } else { table }.into())
@@ -88,7 +91,8 @@ impl<'a> Upload<'a> {
 
     /// Replaces the temporary file's path in an error with [`NAME`].
     pub fn renamed(&self, error: Error) -> Error {
-        let (path, message) = (self.path(), error.message());
+        let path = self.path();
+        let message = error.message();
         let renamed = match error.kind() {
             ErrorKind::Io if message.contains(&path) => Error::data(message.replace(&path, NAME)),
             kind => Error::new(kind, message.replace(&path, NAME)).coded(error.sqlstate()),
@@ -102,7 +106,8 @@ impl<'a> Upload<'a> {
 /// Returns the keys of all objects, if the text is objects or arrays of them. Inference from a sample could miss some.
 fn keys(json: &[u8]) -> Option<Vec<String>> {
     type Object = BTreeMap<String, IgnoredAny>;
-    let (json, mut keys) = (json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json), BTreeSet::new());
+    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    let mut keys = BTreeSet::new();
     if json.trim_ascii_start().starts_with(b"[") {
         keys.extend(serde_json::from_slice::<Vec<Object>>(json).ok()?.into_iter().flat_map(Object::into_keys));
     } else {

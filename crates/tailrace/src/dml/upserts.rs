@@ -42,7 +42,8 @@ impl Materializer {
         key: Vec<usize>,
         checkpoints: Option<&mut CheckpointStore>,
     ) -> Result<Materializer> {
-        let (schema, (by_key, by_row)) = (with_op(plan), Default::default());
+        let schema = with_op(plan);
+        let (by_key, by_row) = Default::default();
         let mut materializer =
             Materializer { schema, key, by_key, by_row, next_number: 0, is_complete: true, unsaved: None };
         let Some(checkpoints) = checkpoints else { return Ok(materializer) };
@@ -61,7 +62,8 @@ impl Materializer {
     }
 
     fn restore(&mut self, stored: Vec<RecordBatch>) -> Result<()> {
-        let (width, mut counts) = (self.schema.fields().len() - 1, HashMap::<Row, i64>::new());
+        let width = self.schema.fields().len() - 1;
+        let mut counts = HashMap::<Row, i64>::new();
         for (numbered, count) in diffs::changes(stored, &Vec::from_iter(0..=width))? {
             *counts.entry(numbered).or_default() += count;
         }

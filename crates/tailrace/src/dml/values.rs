@@ -13,7 +13,8 @@ use crate::runtime::context::StatementContext;
 
 /// Converts a value to the type and the length of the column that it is written to.
 pub fn converted(value: Expr, declared: &Columns, column: usize) -> Result<Expr> {
-    let (name, ty) = (declared.fields[column].name(), declared.fields[column].data_type());
+    let name = declared.fields[column].name();
+    let ty = declared.fields[column].data_type();
     let value = value.cast(ty).map_err(|error| error.hint(format!("it is for column \"{name}\"")))?;
     Ok(declared.lengths[column].fit(value, name))
 }
@@ -29,7 +30,9 @@ pub fn values(
     context: &StatementContext,
 ) -> Result<Plan> {
     const CELLS_AT_ONCE: usize = 256;
-    let (count, width, mut cells) = (rows.len(), declared.fields.len(), Vec::<Expr>::new());
+    let count = rows.len();
+    let width = declared.fields.len();
+    let mut cells = Vec::<Expr>::new();
     // A default that is no constant, such as `uuid()`, is computed for each row that takes it.
     let mut defaulted = vec![vec![]; width];
     for row in rows {

@@ -107,8 +107,8 @@ fn checkpoints(
     context: &StatementContext,
 ) -> Result<Option<CheckpointStore>> {
     let (Some(durable), query) = (&context.durable, &context.guard.query) else { return Ok(None) };
-    let (id, results) =
-        ((query.kind == QueryKind::Job).then_some(query.id), targets.iter().map(|target| target.results.clone()));
+    let id = (query.kind == QueryKind::Job).then_some(query.id);
+    let results = targets.iter().map(|target| target.results.clone());
     durable.checkpoints(earlier, id, (names(targets), results.collect()), &context.notify).map(Some)
 }
 
@@ -121,15 +121,15 @@ fn open_sinks(
     mut checkpoints: Option<&mut CheckpointStore>,
     context: &StatementContext,
 ) -> Result<Sinks> {
-    let (is_unbounded, mut sinks) = (plans.iter().any(Plan::is_unbounded), Sinks::new());
+    let is_unbounded = plans.iter().any(Plan::is_unbounded);
+    let mut sinks = Sinks::new();
     for (Target { name, kind, .. }, plan) in targets.iter().zip(plans) {
         let (TargetKind::Sink(options, mode), false) = (kind, sinks.contains_key(name)) else { continue };
-        let (schema, resumable) = (
-            Schema::new(plan.fields()).into(),
-            checkpoints.as_mut().map(|checkpoints| checkpoints.sink(name)).transpose()?,
-        );
-        let (notify, interrupt, threads) =
-            (context.notify.clone(), context.interrupt().clone(), context.runtime.workers.threads());
+        let schema = Schema::new(plan.fields()).into();
+        let resumable = checkpoints.as_mut().map(|checkpoints| checkpoints.sink(name)).transpose()?;
+        let notify = context.notify.clone();
+        let interrupt = context.interrupt().clone();
+        let threads = context.runtime.workers.threads();
         let writing = Writing { options, schema, mode: *mode, is_unbounded, resumable, notify, threads, interrupt };
         sinks.insert(name.clone(), open_sink(writing)?);
     }
@@ -184,8 +184,9 @@ impl Writer {
         targets: Vec<Target>,
         mut checkpoints: Option<CheckpointStore>,
     ) -> Result<Option<Writer>> {
-        let (context, is_unbounded, is_durable) =
-            (launcher.context.clone(), plans.iter().any(Plan::is_unbounded), checkpoints.is_some());
+        let context = launcher.context.clone();
+        let is_unbounded = plans.iter().any(Plan::is_unbounded);
+        let is_durable = checkpoints.is_some();
         if let Some(checkpoints) = checkpoints.as_mut().filter(|checkpoints| checkpoints.is_finished()) {
             open_sinks(&plans, &targets, Some(checkpoints), &context)?;
             return checkpoints.owner.forget(context.completion_edits()?).map(|()| None);
@@ -265,7 +266,9 @@ impl Writer {
         self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
         let commit = self.prepare(Moment::End)?;
         self.coordinator.finish(commit, self.context.completion_edits()?)?;
-        self.cursor.job().filter(|_| !self.cursor.is_stopped()).into_iter().for_each(|run| run.results.acknowledge());
+        if let Some(run) = self.cursor.job().filter(|_| !self.cursor.is_stopped()) {
+            run.results.acknowledge();
+        }
         Ok(self.count)
     }
 
@@ -301,7 +304,8 @@ impl Writer {
             commit.edits.extend(materializer.edits()?);
         }
         if self.is_durable && self.buffer.bytes > 0 {
-            let (buffer, context) = (self.take_buffer(), self.context.clone());
+            let buffer = self.take_buffer();
+            let context = self.context.clone();
             commit.writes = Some(Box::new(move |edits| buffer.commit(None, edits, &context).map(drop)));
         }
         Ok(commit)

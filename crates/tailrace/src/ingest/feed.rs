@@ -46,7 +46,9 @@ impl FeedInput {
         // The state folder gets every row, since the query may be resumed with another limit.
         let top = self.ranker.as_mut().filter(|_| self.log.is_none()).map(|ranker| ranker.thin(batch)).transpose()?;
         let changes = diffs::batch_changes(top.as_ref().unwrap_or(batch), self.has_op)?;
-        self.log.iter_mut().for_each(|log| log.note(changes.iter().cloned()));
+        if let Some(log) = &mut self.log {
+            log.note(changes.iter().cloned());
+        }
         Ok(changes)
     }
 

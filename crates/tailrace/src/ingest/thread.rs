@@ -32,10 +32,12 @@ impl IngestionThread {
         if source.is_none() && !reads_clock {
             return Ok(None);
         }
-        let (views, stop) = (views.clone(), Arc::<AtomicBool>::default());
+        let views = views.clone();
+        let stop = Arc::<AtomicBool>::default();
         let stopped = stop.clone();
         let thread = move || {
-            let (mut ticked, mut seen) = (Instant::now(), 0);
+            let mut ticked = Instant::now();
+            let mut seen = 0;
             while !stopped.load(Relaxed) {
                 match &source {
                     Some((_, execution)) => {

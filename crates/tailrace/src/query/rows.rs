@@ -100,7 +100,8 @@ impl Rows {
     }
 
     pub(crate) fn known(batch: RecordBatch) -> Rows {
-        let (schema, coordinator) = (batch.schema(), Box::default());
+        let schema = batch.schema();
+        let coordinator = Box::default();
         Rows {
             cursor: Cursor::Known(schema.clone(), Some(batch)),
             schema,
@@ -119,7 +120,8 @@ impl Rows {
     /// Starts a `SELECT` or a `SUBSCRIBE`. In a resumable script it takes checkpoints, unless it reads only stored
     /// rows.
     pub(crate) fn start(plan: Plan, subscribes: bool, launcher: Launcher) -> Result<Rows> {
-        let (context, plans) = (launcher.context, std::slice::from_ref(&plan));
+        let context = launcher.context;
+        let plans = std::slice::from_ref(&plan);
         let is_transient = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_outside() || table.source.is_unbounded());
         let durable = context
             .durable
@@ -157,7 +159,9 @@ impl Rows {
                 self.coordinator.wait()?;
                 if !self.cursor.is_stopped() {
                     self.coordinator.finish(Commit::default(), context.completion_edits()?)?;
-                    self.cursor.job().into_iter().for_each(|run| run.results.acknowledge());
+                    if let Some(run) = self.cursor.job() {
+                        run.results.acknowledge();
+                    }
                 }
                 return Ok(Step::End);
             }
@@ -181,7 +185,8 @@ impl Rows {
     pub fn print(mut self, format: Format, out: impl Write) -> Result<bool> {
         // A table is held back a little, so that the widths of its columns are known from many rows.
         let patience = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
-        let (mut printer, mut held_since) = (Printer::new(format, self.schema(), out), None);
+        let mut printer = Printer::new(format, self.schema(), out);
+        let mut held_since = None;
         printer.threads = self.context.as_ref().map_or(1, |context| context.runtime.workers.threads());
         let printed: io::Result<()> = loop {
             let written = match self.poll().inspect_err(|_| _ = printer.flush())? {

@@ -175,7 +175,8 @@ impl CheckpointStore {
             self.stored.sinks.insert(name.into(), (fresh.id.clone(), Value::Null));
             return Ok(fresh);
         };
-        let (pending, mut rows) = (store.get::<BTreeMap<String, u64>>(&self.owner.key(PENDING))?, vec![]);
+        let pending = store.get::<BTreeMap<String, u64>>(&self.owner.key(PENDING))?;
+        let mut rows = vec![];
         if let Some(number) = pending.unwrap_or_default().get(name) {
             let mut segment = store.segments.read(*number)?;
             while let Some((true, batch)) = segment.read()? {
@@ -212,7 +213,8 @@ impl CheckpointStore {
         sinks: Vec<(String, Saved)>,
         rejects: BTreeMap<PathBuf, u64>,
     ) -> Result<Vec<Edit>> {
-        let (store, mut pending) = (&self.owner.state.store, BTreeMap::new());
+        let store = &self.owner.state.store;
+        let mut pending = BTreeMap::new();
         if let Some((checkpoint, manifest)) = checkpoint.zip(self.stored.manifest.as_mut()) {
             checkpoint.write(store, manifest)?;
         }
@@ -242,7 +244,9 @@ impl CheckpointStore {
 
     /// Releases what is no longer needed once a checkpoint and its sinks have been committed.
     pub fn settle(&self) -> Result<()> {
-        self.stored.manifest.iter().for_each(|manifest| self.owner.state.hold(&self.key, manifest, false));
+        if let Some(manifest) = &self.stored.manifest {
+            self.owner.state.hold(&self.key, manifest, false);
+        }
         let has_pending =
             !self.stored.sinks.is_empty() && self.owner.state.store.get::<Value>(&self.owner.key(PENDING))?.is_some();
         if has_pending { self.owner.commit(vec![Edit::remove(&self.owner.key(PENDING))]) } else { Ok(()) }

@@ -60,7 +60,8 @@ impl Identity {
     }
 
     pub fn of_file(state: &StateFolder, path: &Path, words: u64, notify: &Notify) -> Result<Identity> {
-        let (location, records) = (Location::new(path, state.store.path()), state.store.list::<ScriptRecord>(PREFIX)?);
+        let location = Location::new(path, state.store.path());
+        let records = state.store.list::<ScriptRecord>(PREFIX)?;
         let find = |fits: &dyn Fn(&Location, u64) -> bool| {
             records.iter().find_map(|(key, record)| match record {
                 ScriptRecord::File { location, words } if fits(location, *words) => Some((key, location)),
@@ -86,7 +87,8 @@ impl Identity {
     }
 
     pub fn of_text(state: &StateFolder, creates: BTreeSet<String>, words: u64) -> Result<Identity> {
-        let (records, by_words) = (state.store.list::<ScriptRecord>(PREFIX)?, format!("{TEXT}{words:016x}"));
+        let records = state.store.list::<ScriptRecord>(PREFIX)?;
+        let by_words = format!("{TEXT}{words:016x}");
         let shared = |(key, record): &(String, ScriptRecord)| match record {
             _ if *key == by_words => usize::MAX,
             ScriptRecord::Text { creates: earlier } => earlier.intersection(&creates).count(),

@@ -94,17 +94,21 @@ impl StateFolder {
         };
         state.scrub_comments()?;
         *state.exposed.lock() = state.count_exposed()?;
-        let (keys, collections) = (state.store.list::<IgnoredAny>("")?, state.store.collections());
+        let keys = state.store.list::<IgnoredAny>("")?;
+        let collections = state.store.collections();
         let mut live = HashSet::from_iter(state.unrestored.lock().values().map(|(record, _)| record.number));
         live.extend(state.jobs()?.iter().map(|job| job.number));
         let named =
             HashSet::from_iter(keys.iter().map(|(key, _)| key).chain(&collections).filter_map(|name| owner_of(name)));
         // A crash in the middle of a `CREATE` leaves numbers that own values and have no record. They are removed.
-        let (last, unowned) = (live.union(&named).copied().max().unwrap_or(0), Vec::from_iter(&named - &live));
+        let last = live.union(&named).copied().max().unwrap_or(0);
+        let unowned = Vec::from_iter(&named - &live);
         *state.owners.lock() =
             Owners { last, live, collections: collections.into_iter().collect(), ..Owners::default() };
         for (key, _) in &keys {
-            checkpoint::stored_manifest(&state.store, key)?.iter().for_each(|manifest| state.hold(key, manifest, true));
+            if let Some(manifest) = &checkpoint::stored_manifest(&state.store, key)? {
+                state.hold(key, manifest, true);
+            }
         }
         state.store.sync(state.forget(&unowned, vec![])?).map(|()| state)
     }
@@ -124,7 +128,8 @@ impl StateFolder {
 
     /// Removes all that some numbers own, and then makes `edits`, in one commit.
     pub fn forget(&self, numbers: &[u64], edits: Vec<Edit>) -> Result<Ticket> {
-        let (mut owners, mut all) = (self.owners.lock(), vec![]);
+        let mut owners = self.owners.lock();
+        let mut all = vec![];
         let is_theirs = |name: &String| owner_of(name).is_some_and(|number| numbers.contains(&number));
         for number in numbers {
             let keys = self.store.list::<IgnoredAny>(&format!("{number}/"))?;

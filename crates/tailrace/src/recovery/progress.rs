@@ -90,7 +90,8 @@ impl ScriptProgress {
         let resolutions = StaticResolver::new(state, &is_scripts).script(script, statements)?.into_iter();
         let unstarted = |resolution| StatementProgress { resolution, ..StatementProgress::default() };
         let statements = ids.iter().cloned().zip(resolutions.map(unstarted)).collect();
-        let (mut resolver, mut former_jobs) = (StaticResolver::new(state, &|_| false), HashMap::new());
+        let mut resolver = StaticResolver::new(state, &|_| false);
+        let mut former_jobs = HashMap::new();
         for job in state.jobs()?.iter().filter(|job| job.definition.script.is_none() && !job.definition.ids.is_empty())
         {
             former_jobs.insert(job.number, resolver.stored(&job.definition)?);
@@ -128,7 +129,8 @@ impl ScriptProgress {
     /// That release passed over a statement whichever script had finished it. So every record counts for a script that it
     /// had run, and for any other script only those of files that are gone, since it may be one of them under a new name.
     fn adopt(&mut self, former: &[(String, String)]) -> Result<()> {
-        let (identity, mut edits) = (&self.identity, vec![]);
+        let identity = &self.identity;
+        let mut edits = vec![];
         let has_run = !identity.is_command() && former.iter().any(|(_, name)| identity.was_called(name));
         let is_renamed = |name: &str| !(identity.is_command() || is_text(name) || Path::new(name).exists());
         let counts = |name: &str| identity.is_new && (has_run || identity.was_called(name) || is_renamed(name));
@@ -297,7 +299,8 @@ impl ScriptProgress {
         if !(record.is_plain() && is_plain(what)) {
             return Ok(false);
         }
-        let (name, records) = (record.name.to_lowercase(), self.state.store.list::<EntryRecord>(EntryRecord::PREFIX)?);
+        let name = record.name.to_lowercase();
+        let records = self.state.store.list::<EntryRecord>(EntryRecord::PREFIX)?;
         let mut above = BTreeSet::from([&name]);
         while let Some((key, user)) =
             records.iter().find(|(key, user)| !above.contains(key) && user.uses.iter().any(|used| above.contains(used)))

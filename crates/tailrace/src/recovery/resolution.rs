@@ -107,7 +107,8 @@ fn link_lifetime(name: &str, statements: &[&Located], resolutions: &mut [Resolut
     let keeps_rows = matches!(&statements[0].statement, Statement::Create { what, .. } if what.has_rows());
     let fills = |index: usize| index == 0 || (keeps_rows && statements[index].statement.writes(name));
     let users = Vec::from_iter((0..statements.len()).filter(|index| resolutions[*index].has(name)));
-    let (mut all, mut contents) = (Resolution::default(), Resolution::default());
+    let mut all = Resolution::default();
+    let mut contents = Resolution::default();
     for index in &users {
         all.add(&resolutions[*index]);
         if fills(*index) {
@@ -142,8 +143,8 @@ impl<'a> StaticResolver<'a> {
     pub fn script(&mut self, script: &Script, statements: &[&Located]) -> Result<Vec<Resolution>> {
         // For each name, `created` has the position of its last `CREATE` with all that it resolves to, and `dropped`
         // the position of its last `DROP`.
-        let (mut created, mut dropped) =
-            (HashMap::<String, (usize, Resolution)>::new(), HashMap::<String, usize>::new());
+        let mut created = HashMap::<String, (usize, Resolution)>::new();
+        let mut dropped = HashMap::<String, usize>::new();
         let mut resolutions = Vec::<Resolution>::new();
         for (index, located) in statements.iter().enumerate() {
             resolutions.push(self.resolve(script, located)?);
@@ -189,7 +190,8 @@ impl<'a> StaticResolver<'a> {
     }
 
     fn resolve(&mut self, script: &Script, located: &Located) -> Result<Resolution> {
-        let (statement, mut resolution) = (&located.statement, Resolution::default());
+        let statement = &located.statement;
+        let mut resolution = Resolution::default();
         for table in statement.tables() {
             resolution.add(&match table {
                 TableName::Named(name) => self.named(&name)?,
@@ -230,7 +232,9 @@ impl<'a> StaticResolver<'a> {
 
     /// Resolves an external table. One with a variable that is not set has no referent, and fails only if it is used.
     fn outside(&self, name: String, words: u64, options: &[(String, String)]) -> Resolution {
-        let (mut place, mut values, mut directory) = (vec![], vec![], None);
+        let mut place = vec![];
+        let mut values = vec![];
+        let mut directory = None;
         for (option, written) in BTreeMap::from_iter(options.iter().map(|(name, value)| (name.to_lowercase(), value))) {
             let Ok(value) = with_environment(written) else {
                 return Resolution::unknown(&name);

@@ -74,7 +74,9 @@ impl DurableStatement {
     }
 
     pub fn of(state: &Arc<StateFolder>, definition: StoredStatement, restored_number: Option<u64>) -> DurableStatement {
-        let (state, definition, (is_repeated, rejects)) = (state.clone(), definition.into(), Default::default());
+        let state = state.clone();
+        let definition = definition.into();
+        let (is_repeated, rejects) = Default::default();
         DurableStatement {
             state,
             definition,
@@ -155,7 +157,8 @@ impl DurableStatement {
 
     /// Returns the edits that record the statement as finished. They must be committed together with its effect.
     pub fn completion_edits(&self) -> Result<Vec<Edit>> {
-        let (ids, mut edits) = (self.definition().ids, self.first_edits()?);
+        let ids = self.definition().ids;
+        let mut edits = self.first_edits()?;
         let is_new = !self.is_repeated.load(Relaxed) && (ids.is_empty() || !self.is_recorded());
         if let Some(progress) = self.progress.as_ref().filter(|_| self.is_in_script() && is_new) {
             edits.extend(progress.completion(&ids, !self.is_in_transaction)?);
@@ -196,7 +199,8 @@ impl DurableStatement {
 
     /// Returns the stored job that the statement resumes, if there is one.
     pub fn job(&self, targets: &[String], is_background: bool) -> Result<Option<JobRecord>> {
-        let (mut jobs, ids) = (self.state.jobs()?, self.definition().ids);
+        let mut jobs = self.state.jobs()?;
+        let ids = self.definition().ids;
         jobs.retain(|job| !self.state.owners.lock().running.contains(&job.number));
         let found = match &self.progress {
             Some(progress) => progress

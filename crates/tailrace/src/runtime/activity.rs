@@ -123,10 +123,12 @@ impl Activity {
         warn: Notify,
     ) -> QueryGuard {
         const MOST_BYTES: usize = 2000;
-        let (mut queries, sql) = (self.queries.lock(), sql[..sql.floor_char_boundary(MOST_BYTES)].into());
+        let mut queries = self.queries.lock();
+        let sql = sql[..sql.floor_char_boundary(MOST_BYTES)].into();
         queries.last_id += u64::from(id.is_none());
-        let (id, began, (report, failure, steps, execution, has_ended)) =
-            (id.unwrap_or(queries.last_id), Instant::now(), Default::default());
+        let id = id.unwrap_or(queries.last_id);
+        let began = Instant::now();
+        let (report, failure, steps, execution, has_ended) = Default::default();
         let query = queries
             .running
             .push_mut(Arc::new(QueryStatus {
@@ -170,7 +172,8 @@ impl Activity {
 
 impl Drop for QueryGuard {
     fn drop(&mut self) {
-        let (mut queries, warnings) = (self.activity.queries.lock(), self.query.report.warnings());
+        let mut queries = self.activity.queries.lock();
+        let warnings = self.query.report.warnings();
         queries.running.retain(|query| query.id != self.query.id);
         queries.totals = queries.totals.with(&self.query.report);
         if !warnings.is_empty() || self.query.failure.lock().is_some() {

@@ -126,7 +126,9 @@ impl CheckpointCoordinator {
     /// Removes all that the statement has stored.
     pub fn abandon(&mut self) {
         let _ = self.wait();
-        self.checkpoints.iter().for_each(|checkpoints| _ = checkpoints.lock().owner.forget(vec![]));
+        if let Some(checkpoints) = &self.checkpoints {
+            let _ = checkpoints.lock().owner.forget(vec![]);
+        }
     }
 
     /// Returns true once for each checkpoint interval, but not while a commit is under way.
@@ -214,11 +216,11 @@ impl CheckpointCoordinator {
         commit: Commit,
     ) -> impl FnOnce() -> Result<()> + Send + use<> {
         let length = |path: &PathBuf| Some((path.clone(), path.metadata().ok().filter(|file| file.is_file())?.len()));
-        let (checkpoints, rejects) =
-            (self.checkpoints.clone(), BTreeMap::from_iter(self.rejects.iter().filter_map(length)));
+        let checkpoints = self.checkpoints.clone();
+        let rejects = BTreeMap::from_iter(self.rejects.iter().filter_map(length));
         move || {
-            let (Commit { sinks, mut edits, writes }, mut checkpoints) =
-                (commit, checkpoints.as_ref().map(|checkpoints| checkpoints.lock()));
+            let Commit { sinks, mut edits, writes } = commit;
+            let mut checkpoints = checkpoints.as_ref().map(|checkpoints| checkpoints.lock());
             let parts = |(name, Prepared { saved, secure, commit })| ((name, saved), secure, commit);
             let (saved, secures, commits): (Vec<_>, Vec<_>, Vec<_>) = sinks.into_iter().map(parts).collect();
             if let Some(checkpoints) = &mut checkpoints {
@@ -231,7 +233,9 @@ impl CheckpointCoordinator {
             }
             commits.into_iter().try_for_each(|commit| commit())?;
             checkpoints.map_or(Ok(()), |checkpoints| checkpoints.settle())?;
-            checkpoint.into_iter().for_each(|checkpoint| checkpoint.acknowledge());
+            if let Some(checkpoint) = checkpoint {
+                checkpoint.acknowledge();
+            }
             Ok(())
         }
     }

@@ -1,4 +1,4 @@
-//! Runs a job: first the jobs that it needs the results of, then itself.
+//! Runs a job, after the jobs that compute its build sides and its subqueries.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -27,10 +27,10 @@ use crate::cluster::protocol::LookupRows;
 /// How long results may still come after an interruption.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// What there is for a reader.
+/// One step of reading a result.
 pub enum Step {
     Rows(usize, RecordBatch),
-    /// All rows so far are to be committed, with a job's state.
+    /// A checkpoint, with which all rows so far are to be committed. It has the job's state, and a changelog has none.
     Checkpoint(Option<Box<Checkpoint>>),
     Idle,
     End,
@@ -38,16 +38,17 @@ pub enum Step {
 
 /// A running job.
 pub struct RunningJob {
-    // The job is cancelled before the workers, which the rest may be the last to hold, are waited for.
+    // The results are dropped first, which cancels the job. The other fields may hold the last handle of the workers,
+    // and dropping that waits for them.
     pub results: Results,
-    /// The arrangements that it looks up.
+    /// The views that the job looks rows up in.
     pub held: Vec<Box<dyn AsRef<Arrangement> + Send + Sync>>,
     pub context: StatementContext,
     rejects: HashMap<PathBuf, File>,
     interrupted: Option<Instant>,
-    /// Whether it is meant to come to an end by itself.
+    /// Whether the job would end by itself if it were not stopped.
     would_end: bool,
-    /// What the results of its earlier jobs take.
+    /// The meters of the memory that the job's build sides and subqueries take.
     _kept: Vec<Meter>,
 }
 
@@ -59,7 +60,8 @@ impl RunningJob {
 
     fn launch(mut job: Job, options: &Options, context: &StatementContext) -> Result<RunningJob> {
         let collect = |job: Job, mut meter: Meter| {
-            let (fields, mut batches) = (job.outputs[0].fields.clone(), vec![]);
+            let fields = job.outputs[0].fields.clone();
+            let mut batches = vec![];
             let options = Options { durability: None, ..options.clone() };
             RunningJob::launch(job, &options, context)?.drain(|_, batch| {
                 let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
@@ -72,30 +74,35 @@ impl RunningJob {
         let would_end = would_end(&job);
         let origin = Manifest::of(&job, options.durability.as_ref(), &options.notify)?;
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
-        let (leader, planned) = (context.runtime.workers.leader.as_ref(), std::mem::take(&mut job.build_sides));
-        let (mut lookups, mut shipped, mut kept) = (vec![], vec![], vec![]);
+        let leader = context.runtime.workers.leader.as_ref();
+        let planned = std::mem::take(&mut job.build_sides);
+        let mut lookups = vec![];
+        let mut shipped = vec![];
+        let mut kept = vec![];
         for BuildSide { job, keys, payload, metrics } in planned {
             let cure = "filter that side of the join, or join within windows";
             let (fields, batches, mut meter) =
                 collect(job, meter("the look-up table of a join", cure, metrics.clone()))?;
-            let (began, rows) = (Instant::now(), batches.iter().map(RecordBatch::num_rows).sum());
-            let own = LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload };
-            let table = lookups.push_mut(own.table()?);
-            shipped.extend(leader.map(|_| own));
+            let began = Instant::now();
+            let rows = batches.iter().map(RecordBatch::num_rows).sum();
+            let build_rows = LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload };
+            let table = lookups.push_mut(build_rows.table()?);
+            shipped.extend(leader.map(|_| build_rows));
             metrics.count(rows, rows, began.elapsed());
             meter.set(Size::pinned(table.size_bytes()))?;
             kept.push(meter);
         }
-        let (mut staged, mut rejects) = (vec![], HashMap::new());
+        let mut staged = vec![];
+        let mut rejects = HashMap::new();
         for input in &mut job.inputs {
             match &mut input.origin {
                 Origin::Job(inner) => {
-                    let own = meter(
+                    let subquery_meter = meter(
                         "the result of a subquery",
                         "give it a LIMIT, or leave its ORDER BY out",
                         input.metrics.clone(),
                     );
-                    let (fields, batches, meter) = collect(std::mem::take(inner), own)?;
+                    let (fields, batches, meter) = collect(std::mem::take(inner), subquery_meter)?;
                     kept.push(meter);
                     staged.push(Batches::new("a subquery", fields, batches).into_table());
                 }
@@ -106,8 +113,8 @@ impl RunningJob {
             }
         }
         let packed = leader.map(|leader| leader.package(&job, &shipped, &staged, options)).transpose()?;
-        let (crew, report) =
-            (packed.as_ref().map_or_else(Crew::alone, |own| own.crew.clone()), context.guard.query.report.clone());
+        let crew = packed.as_ref().map_or_else(Crew::alone, |packed| packed.crew.clone());
+        let report = context.guard.query.report.clone();
         let results = Execution::open(Materials { job, lookups, staged }, origin, options.clone(), report, crew)?;
         context.runtime.workers.install(results.execution(), packed)?;
         *context.guard.query.execution.lock() = Arc::downgrade(results.execution());
@@ -154,12 +161,12 @@ impl RunningJob {
         self.next(deadline)
     }
 
-    /// Stops it after a last checkpoint, unless its input has ended already.
+    /// Stops the job after a last checkpoint, unless its input has ended already.
     pub fn suspend(&mut self) {
         self.interrupted = self.results.suspend().then(Instant::now);
     }
 
-    /// The next step, whether or not it has been interrupted.
+    /// Waits for the next step until `deadline`, whether or not the statement has been interrupted.
     pub fn next(&mut self, deadline: Instant) -> Result<Step> {
         Ok(match self.results.next(deadline)? {
             Event::Checkpoint(checkpoint) => Step::Checkpoint(Some(checkpoint)),
@@ -174,7 +181,8 @@ impl RunningJob {
     }
 }
 
-/// A pipe may or may not end. A job that gives its results by a watermark on one is taken to go on until it is stopped.
+/// Returns true if a job ends by itself. A pipe may or may not end, so a job whose results follow the watermark of a
+/// pipe is taken to go on until it is stopped.
 fn would_end(job: &Job) -> bool {
     let is_pipe = |origin: &Origin| matches!(origin, Origin::Table(table) if table.source.is_pipe());
     let is_at_end =
@@ -194,20 +202,23 @@ fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow
     (0..fields.len()).map(column).collect()
 }
 
-/// Adds lines to a file. If that fails, as on a full disk, no half of one is left.
+/// Appends lines to a file. If that fails, as on a full disk, no partial line is left.
 fn append_whole(file: &mut File, lines: &[u8]) -> std::io::Result<()> {
     let length = file.metadata()?.len();
     file.write_all(lines).inspect_err(|_| _ = file.set_len(length))
 }
 
-/// The first use of a `rejects` file by an engine, or by those with its state folder, empties it. Later ones add to it.
+/// Opens a `rejects` file for appending. Its first use by an engine, or by any engine with the same state folder,
+/// empties it.
 fn open_rejects(path: &Path, context: &StatementContext) -> Result<File> {
     let failure = |error| Error::io(format!("write {}", path.display()), error);
     let is_kept = context.runtime.state.get().map_or(Ok(false), |state| state.has_rejects(path))?;
-    context.durable.iter().try_for_each(|durable| durable.note_rejects(path))?;
+    if let Some(durable) = &context.durable {
+        durable.note_rejects(path)?;
+    }
     if context.runtime.rejects_files.lock().insert(path.into()) && !is_kept {
         let is_regular = File::create(path).and_then(|file| file.metadata()).map_err(failure)?.is_file();
-        // A checkpoint counts on the rows in it, so its name must survive the machine too.
+        // A checkpoint counts on the file's rows, so the file's name must survive a crash of the machine too.
         if is_regular && context.runtime.state.get().is_some() {
             path.canonicalize().and_then(|real| real.parent().map_or(Ok(()), sync_folder)).map_err(failure)?;
         }

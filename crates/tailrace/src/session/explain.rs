@@ -48,9 +48,10 @@ pub fn analyse(session: &SessionState, statement: &Statement, tables: &mut Resol
         session.admit(matches!(statement, Statement::Insert(_)))?;
         write(plans, targets, session.launcher(context), &session.transaction)?;
     }
-    let (query, threads) = (&context.guard.query, counted(context.runtime.workers.count() as u64, "thread"));
-    let (millis, limit) =
-        (query.began.elapsed().as_secs_f64() * 1000.0, show_bytes(context.budget.limit_bytes() as u64));
+    let query = &context.guard.query;
+    let threads = counted(context.runtime.workers.count() as u64, "thread");
+    let millis = query.began.elapsed().as_secs_f64() * 1000.0;
+    let limit = show_bytes(context.budget.limit_bytes() as u64);
     let total = format!("total: {millis:.1} ms on {threads} and {}; memory_limit {limit}", Topology::get());
     Ok([query.analysed(), vec![total]].concat())
 }

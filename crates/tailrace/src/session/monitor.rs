@@ -73,7 +73,8 @@ fn step(PlanLine { text, metrics }: &PlanLine) -> StepStatus {
 }
 
 fn running(query: &Arc<QueryStatus>) -> Running {
-    let (execution, (memory_bytes, spilled_bytes)) = (query.execution.lock().upgrade(), query.bytes());
+    let execution = query.execution.lock().upgrade();
+    let (memory_bytes, spilled_bytes) = query.bytes();
     let micros = execution.and_then(|execution| i64::try_from(execution.watermark_nanos()?.div_euclid(1000)).ok());
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     Running {
@@ -94,11 +95,13 @@ fn running(query: &Arc<QueryStatus>) -> Running {
 }
 
 pub fn overview(database: &Database) -> Overview {
-    let (entries, views) = (database.catalog.lock().entries(), &database.runtime.views);
+    let entries = database.catalog.lock().entries();
+    let views = &database.runtime.views;
     let parts = |entry: &Arc<Entry>| {
         Some((entry.name.clone(), Vec::from_iter(entry.arrangement()?.parts().map(|part| part.id))))
     };
-    let (read, world) = (Vec::from_iter(entries.iter().filter_map(parts)), views.world());
+    let read = Vec::from_iter(entries.iter().filter_map(parts));
+    let world = views.world();
     let arrangements = views.arrangements().into_iter().map(|arrangement| Arranged {
         id: arrangement.id,
         name: arrangement.name.clone(),
@@ -120,7 +123,8 @@ pub fn overview(database: &Database) -> Overview {
 
 /// Returns the status of this process, and of its followers.
 pub fn nodes(database: &Database) -> Vec<NodeStatus> {
-    let (runtime, leader) = (&database.runtime, database.runtime.workers.leader.as_ref());
+    let runtime = &database.runtime;
+    let leader = database.runtime.workers.leader.as_ref();
     let others = leader.map_or(vec![], |leader| leader.status());
     let rows_in = runtime.activity.progress().rows_in.saturating_sub(others.iter().map(|node| node.rows_in).sum());
     let local =

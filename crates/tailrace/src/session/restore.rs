@@ -44,7 +44,8 @@ impl Namespace for Restorer<'_> {
     fn restore_with_dependents(&self, name: &str) {
         let Some(state) = self.database.state() else { return };
         let _restoring = state.restoring.lock();
-        let (mut names, catalog) = (BTreeSet::from([name.to_lowercase()]), self.database.catalog.lock());
+        let mut names = BTreeSet::from([name.to_lowercase()]);
+        let catalog = self.database.catalog.lock();
         names.extend(
             catalog
                 .find(name)

@@ -140,7 +140,8 @@ impl Script {
     }
 
     fn durable(&mut self, located: &Located, ids: Vec<String>) -> Result<Option<DurableStatement>> {
-        let (session, sql) = (&self.session, self.text.text(located));
+        let session = &self.session;
+        let sql = self.text.text(located);
         let Some(state) = session.database.state().filter(|_| self.restored.is_none()) else {
             return Ok(self.restored.take());
         };
@@ -167,10 +168,14 @@ impl Script {
         if let Some(durable) = &context.durable {
             context.settings.revision = durable.definition().settings.revision;
         }
-        located.refused_hint.iter().try_for_each(|refusal| context.refuse(refusal.clone()))?;
+        if let Some(refusal) = &located.refused_hint {
+            context.refuse(refusal.clone())?;
+        }
         let was_recorded = context.durable.as_ref().is_some_and(|durable| durable.is_recorded());
         let outcome = with_large_stack(|| statement::run(&self.session, &located.statement, &context))?;
-        context.durable.iter().for_each(|durable| durable.conclude(was_recorded));
+        if let Some(durable) = &context.durable {
+            durable.conclude(was_recorded);
+        }
         if matches!(located.statement, Statement::Create { .. } | Statement::Drop { .. }) {
             self.session.database.state().map_or(Ok(()), |state| state.purge_secrets())?;
         }

@@ -109,7 +109,9 @@ pub fn run(session: &SessionState, statement: &Statement, context: &StatementCon
         }
         Statement::Set(name, value) => {
             let warning = session.settings.lock().set(name, value)?;
-            warning.into_iter().for_each(|warning| (context.notify)(warning));
+            if let Some(warning) = warning {
+                (context.notify)(warning);
+            }
             Ok(Outcome::done("SET"))
         }
         Statement::Begin { read_only } => {
@@ -167,8 +169,8 @@ pub fn describe(
 /// Stops a background job or another session's query. When this returns, a job has ended, has finished its files, and
 /// is no longer in the state folder.
 fn stop(session: &SessionState, id: u64, context: &StatementContext) -> Result<()> {
-    let ([running, _], jobs) =
-        (context.runtime.activity.queries(), context.state().map_or(Ok(vec![]), |state| state.jobs())?);
+    let [running, _] = context.runtime.activity.queries();
+    let jobs = context.state().map_or(Ok(vec![]), |state| state.jobs())?;
     let stored = Vec::from_iter(jobs.iter().filter(|job| job.id == Some(id)).map(|job| job.number));
     match running.iter().find(|query| query.id == id && query.id != context.guard.query.id) {
         None if stored.is_empty() => {

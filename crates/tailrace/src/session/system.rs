@@ -81,7 +81,8 @@ pub fn show(what: &str, database: &Database) -> Result<RecordBatch> {
 }
 
 fn arrangements(database: &Database) -> Result<RecordBatch> {
-    let (all, world) = (database.runtime.views.arrangements(), database.runtime.views.world());
+    let all = database.runtime.views.arrangements();
+    let world = database.runtime.views.world();
     batch([
         ("id", number(&all, |arrangement| Some(arrangement.id))),
         ("name", text(&all, |arrangement| Some(arrangement.name.clone()))),

@@ -44,8 +44,8 @@ pub fn changes(batches: impl IntoIterator<Item = RecordBatch>, order: &[usize]) 
 
 /// Converts a batch of results to changes. If it `has_op`, its first column says whether each row is added or removed.
 pub fn batch_changes(batch: &RecordBatch, has_op: bool) -> Result<Changes> {
-    let (ops, mut changes) =
-        (has_op.then(|| batch.column(0).as_string::<i32>()), Changes::with_capacity(batch.num_rows()));
+    let ops = has_op.then(|| batch.column(0).as_string::<i32>());
+    let mut changes = Changes::with_capacity(batch.num_rows());
     codec::encode(&batch.columns()[usize::from(has_op)..], batch.num_rows(), |row| {
         changes.push((Row::new(row), if ops.is_some_and(|ops| ops.value(changes.len()) == "-") { -1 } else { 1 }))
     })?;

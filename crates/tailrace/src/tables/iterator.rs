@@ -26,7 +26,8 @@ impl Source for IteratorSource {
         let used = || {
             Error::query(format!("\"{}\" is an iterator, which has been read", self.name)).hint("register a new one")
         };
-        let (batches, (sender, receiver)) = (self.batches.lock().take().ok_or_else(used)?, sync_channel(MOST_AHEAD));
+        let batches = self.batches.lock().take().ok_or_else(used)?;
+        let (sender, receiver) = sync_channel(MOST_AHEAD);
         let wake = request.wake.clone();
         let pull = move || {
             let pulled = catch_unwind(AssertUnwindSafe(|| {
@@ -47,7 +48,9 @@ impl Source for IteratorSource {
             .name("tailrace-pull".into())
             .spawn(pull)
             .map_err(|error| Error::io("start a thread", error))?;
-        let (name, fields, request) = (self.name.clone(), self.fields.clone(), request.clone());
+        let name = self.name.clone();
+        let fields = self.fields.clone();
+        let request = request.clone();
         Ok(vec![Box::new(IteratorReader { name, fields, request, receiver, rest: None, position: 0 })])
     }
 
@@ -93,8 +96,8 @@ impl Partition for IteratorReader {
         let rows = batch.num_rows().min(self.request.morsel_rows);
         self.rest = (rows < batch.num_rows()).then(|| batch.slice(rows, batch.num_rows() - rows));
         let part = |at: &usize| (batch.column(*at).slice(0, rows), self.fields[*at].clone());
-        let (parts, span) =
-            (Vec::from_iter(self.request.columns.iter().map(part)), self.position..self.position + rows as u64);
+        let parts = Vec::from_iter(self.request.columns.iter().map(part));
+        let span = self.position..self.position + rows as u64;
         self.position = span.end;
         Ok(Next::Morsel(Box::new(move |_| {
             let columns = parts.iter().map(|(array, field)| types::recast_coded(array, field.data_type()));

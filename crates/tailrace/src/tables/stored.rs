@@ -120,11 +120,14 @@ impl Partition for SnapshotReader {
     }
 
     fn next(&mut self) -> Result<Next> {
-        let (all, wanted) = (self.take(), self.wanted.clone());
-        let (rows, start) = (all.iter().len(), self.position);
+        let all = self.take();
+        let wanted = self.wanted.clone();
+        let rows = all.iter().len();
+        let start = self.position;
         self.position += rows as u64;
         let decode = move |_| {
-            let (columns, progress_bytes) = (codec::decode(all.iter(), &wanted)?, rows as u64 * BYTES_PER_ROW);
+            let columns = codec::decode(all.iter(), &wanted)?;
+            let progress_bytes = rows as u64 * BYTES_PER_ROW;
             Ok(Decoded { columns, rows, span: start..start + rows as u64, progress_bytes, ..Decoded::default() })
         };
         Ok(if rows == 0 { Next::End } else { Next::Morsel(Box::new(decode)) })

@@ -108,7 +108,8 @@ impl Stream {
 
     pub fn push(&self, batches: &[RecordBatch]) {
         let sized: Vec<_> = batches.iter().map(|batch| (batch.clone(), size(batch))).collect();
-        let (bytes, mut shared) = (sized.iter().map(|(_, bytes)| bytes).sum::<usize>(), self.shared.lock());
+        let bytes = sized.iter().map(|(_, bytes)| bytes).sum::<usize>();
+        let mut shared = self.shared.lock();
         shared.position += count(batches);
         shared.past.take_if(|(_, added)| {
             *added > MOST_PAST_BYTES || self.owner.as_ref().is_none_or(|(owner, _)| !owner.held().1)
@@ -164,7 +165,8 @@ impl StreamState {
 impl Source for Stream {
     fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
         let mut shared = self.shared.lock();
-        let (position, number) = (shared.position, self.owner.as_ref().map(|(owner, _)| owner.number));
+        let position = shared.position;
+        let number = self.owner.as_ref().map(|(owner, _)| owner.number);
         let needed = AtomicU64::new(if request.is_durable { position } else { u64::MAX });
         let queue = Arc::new(ReaderQueue { request: request.clone(), waiting: Mutex::default(), needed });
         shared.queues.retain(|queue| queue.strong_count() > 0);
@@ -238,7 +240,8 @@ impl Partition for StreamReader {
         }
         let shared = self.shared.lock();
         let mut waiting = self.queue.waiting.lock();
-        let (mut end, past) = (shared.position, shared.past.iter().flat_map(|(rows, _)| &rows.batches));
+        let mut end = shared.position;
+        let past = shared.past.iter().flat_map(|(rows, _)| &rows.batches);
         for batch in past.rev() {
             let span = end - batch.num_rows() as u64..end;
             let wanted = span.start.max(bookmark.position)..span.end.min(self.position);

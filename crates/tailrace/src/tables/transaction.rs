@@ -39,7 +39,8 @@ impl Writes {
     pub fn change(&mut self, table: &TableVersion, changes: Changes) {
         let latest = table.latest();
         let (version, all) = self.tables.entry(table.table()).or_insert_with(|| (latest.clone(), vec![]));
-        let (earlier, mut changes) = (version.convert(std::mem::take(all), &latest), table.convert(changes, &latest));
+        let earlier = version.convert(std::mem::take(all), &latest);
+        let mut changes = table.convert(changes, &latest);
         (*version, *all) = (latest, earlier);
         if all.is_empty() { *all = changes } else { all.append(&mut changes) }
     }
@@ -72,7 +73,8 @@ impl Writes {
                     context.runtime.views.arrangements().into_iter().filter(|arrangement| arrangement.reads(table.id))
                 {
                     // A writer's low memory limit applies to its table only, and must not fail the views of others.
-                    let (old, new) = (arrangement.limit_bytes(), context.budget.limit_bytes());
+                    let old = arrangement.limit_bytes();
+                    let new = context.budget.limit_bytes();
                     if new > old || (new < old && arrangement.id == table.id) {
                         arrangement.charge(&context.budget);
                     }

@@ -42,7 +42,8 @@ impl std::ops::Deref for TableVersion {
 
 impl TableVersion {
     pub fn first(arrangement: Arc<Arrangement>, owner: Option<&Owner>) -> TableVersion {
-        let (versions, id) = (Mutex::new(vec![(Arc::downgrade(&arrangement), Row::new(&[]))]), arrangement.id);
+        let versions = Mutex::new(vec![(Arc::downgrade(&arrangement), Row::new(&[]))]);
+        let id = arrangement.id;
         let owner = owner.map(|owner| (owner.clone(), owner.collection("rows")));
         TableVersion { arrangement, index: 0, history: TableHistory { id, owner, versions }.into() }
     }

@@ -109,7 +109,8 @@ impl<'a> Start<'a> {
         maintenance: Maintenance,
         context: &'a StatementContext,
     ) -> Result<Start<'a>> {
-        let (mut start, mut inherited) = (Start::default(), None);
+        let mut start = Start::default();
+        let mut inherited = None;
         // With no state folder, the view's rows are all that is left of what it was fed, so the view must be just its
         // feed.
         let can_hand_over = maintenance.history.is_some()
@@ -124,7 +125,8 @@ impl<'a> Start<'a> {
         if maintenance.owner.is_none() && predecessor.is_none() {
             return Ok(start);
         }
-        let (job, mut mismatch) = (Job::new(bound, &context.settings)?, None);
+        let job = Job::new(bound, &context.settings)?;
+        let mut mismatch = None;
         if let Some((name, predecessor)) = predecessor {
             start.writes = Some(context.lock_writes()?);
             let committer = context.runtime.views.committer(context.interrupt())?;
@@ -166,7 +168,8 @@ fn open_checkpoints(
     mismatch: Option<Error>,
     context: &StatementContext,
 ) -> Result<(CheckpointStore, Durability)> {
-    let (mut checkpoints, state) = (CheckpointStore::open(owner.clone(), CheckpointKind::Feeds)?, &owner.state);
+    let mut checkpoints = CheckpointStore::open(owner.clone(), CheckpointKind::Feeds)?;
+    let state = &owner.state;
     let strict = Durability { may_drop: false, ..checkpoints.durability() };
     let fit = checkpoints
         .expect(results(feeds), context.settings.is_legacy(), &strict, &context.notify)
@@ -239,7 +242,9 @@ impl ViewIngestion {
         self.note(saved.clone(), &mut committer);
         committer.commit().and(saved)?;
         drop(committer);
-        let (store, mut edits, mut rows) = (&successor.state.store, vec![], vec![]);
+        let store = &successor.state.store;
+        let mut edits = vec![];
+        let mut rows = vec![];
         let owner = self.owner.as_ref().ok_or_else(|| Error::internal("a view is not in the state folder"))?;
         let segments = CheckpointStore::open(owner.clone(), CheckpointKind::Feeds)?
             .durability()
@@ -289,7 +294,8 @@ impl ViewIngestion {
         self.feed_inputs[0].unfed.extend(late_rows.iter().cloned());
         let id = self.arrangement.upgrade().ok_or_else(stopped)?.id;
         start.rows = vec![[context.runtime.views.latest()().snapshot(id)?.changes(), late_rows].concat()];
-        let (segments, resume) = (scratch.store.segments.clone(), Some(Arc::new(manifest.clone())));
+        let segments = scratch.store.segments.clone();
+        let resume = Some(Arc::new(manifest.clone()));
         start.durability = Some(Durability { segments, resume, may_drop: false });
         start.scratch = Some(scratch);
         Ok(())

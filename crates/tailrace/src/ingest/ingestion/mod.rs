@@ -82,10 +82,14 @@ impl ViewIngestion {
         if can_hand_over {
             run.results.execution().skip_journals();
         }
-        let (mut feed_inputs, mut edits, mut rows) = (vec![], vec![], rows.into_iter());
+        let mut feed_inputs = vec![];
+        let mut edits = vec![];
+        let mut rows = rows.into_iter();
         for (index, feed) in feeds.iter().enumerate() {
             let retained = feed.retired.then(|| (types::tick_nanos(&feed.plan.columns[0].ty).into(), BTreeMap::new()));
-            let (id, has_op, ranker) = (feed.id, feed.plan.updates(), feed.top.as_ref().map(Ranker::of_top));
+            let id = feed.id;
+            let has_op = feed.plan.updates();
+            let ranker = feed.top.as_ref().map(Ranker::of_top);
             let input = feed_inputs.push_mut(FeedInput {
                 id,
                 has_op,
@@ -136,7 +140,8 @@ impl ViewIngestion {
         let parts = self.arrangement.upgrade().map_or(vec![], |arrangement| arrangement.parts().collect());
         let is_fed = |part: &Arc<Arrangement>| self.feed_inputs.iter().any(|input| part.reads(input.id));
         parts.into_iter().filter(is_fed).try_for_each(|part| part.check_memory())?;
-        let (execution, mut has_ended) = (run.results.execution().clone(), false);
+        let execution = run.results.execution().clone();
+        let mut has_ended = false;
         for input in &mut self.feed_inputs {
             let unfed = std::mem::take(&mut input.unfed);
             input.feed(unfed, committer);

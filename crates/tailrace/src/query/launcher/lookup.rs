@@ -79,7 +79,8 @@ impl Launcher<'_> {
             ("a look-up", &[]),
             Maintenance::default(),
         )?;
-        let (id, latest) = (view.arrangement.id, self.context.runtime.views.latest());
+        let id = view.arrangement.id;
+        let latest = self.context.runtime.views.latest();
         *plan = self
             .through(plan, &table, &view.arrangement.layout, &view.arrangement.name, move || latest().snapshot(id))?;
         self.held.push(view);
@@ -116,8 +117,9 @@ impl Launcher<'_> {
         let (Node::HashJoin { keys, outer }, rows) = (&plan.node, plan.inputs[0].clone()) else {
             return Ok(plan.clone());
         };
-        let (width, stored, outputs) =
-            (rows.columns.len(), layout.columns(), substitute(&table.outputs, &layout.columns()));
+        let width = rows.columns.len();
+        let stored = layout.columns();
+        let outputs = substitute(&table.outputs, &layout.columns());
         let key_of = |column: &usize| Some(keys[table.key.iter().position(|key| key == column)?].0.clone());
         let (mut args, mut types): (Vec<Expr>, _) =
             (layout.key().iter().filter_map(key_of).collect(), layout.stored_types());
@@ -134,7 +136,8 @@ impl Launcher<'_> {
             args.extend(probe_columns.iter().map(|column| rows.column(*column)));
             types.extend(probe_columns.iter().map(|column| rows.columns[*column].ty.clone()));
         }
-        let (mapper, keys) = (Mapper::new(&types, None, &conditions, &outputs, &self.context.settings)?, layout.keys);
+        let mapper = Mapper::new(&types, None, &conditions, &outputs, &self.context.settings)?;
+        let keys = layout.keys;
         let find = move |args: &[ColumnarValue], rows: usize| matches(&snapshot()?, keys, &mapper, args, rows);
         let found = Expr::call(
             &format!("reuse_index_of_{name}"),
@@ -148,7 +151,8 @@ impl Launcher<'_> {
             let decode = kernel!(
                 (position, Wire(output.ty.clone())),
                 |(position, Wire(ty)): &(usize, Wire<DataType>), args, rows| {
-                    let (all, absent) = (array(&args[0], rows)?, vec![row::NULL; position + 1]);
+                    let all = array(&args[0], rows)?;
+                    let absent = vec![row::NULL; position + 1];
                     let rows = all.as_binary::<i32>().iter().map(|row| row.unwrap_or(&absent));
                     Ok(codec::decode(rows, &[(*position, ty.clone())])?.remove(0))
                 }
@@ -174,7 +178,9 @@ impl Launcher<'_> {
 fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
     let args = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
     // Rows with the same arguments are looked up once.
-    let (mut numbers, mut different, mut row_numbers) = (HashMap::<Row, u32>::default(), Bytes::default(), vec![]);
+    let mut numbers = HashMap::<Row, u32>::default();
+    let mut different = Bytes::default();
+    let mut row_numbers = vec![];
     codec::encode(&args, rows, |row| {
         let count = numbers.len() as u32;
         row_numbers.push(numbers.get(row).copied().unwrap_or_else(|| {
@@ -183,7 +189,9 @@ fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarVa
             count
         }))
     })?;
-    let (mut candidates, mut owners, mut found) = (Bytes::default(), vec![], vec![]);
+    let mut candidates = Bytes::default();
+    let mut owners = vec![];
+    let mut found = vec![];
     for (number, (key, rest)) in different.iter().map(|row| row::split(row, keys)).enumerate() {
         if !row::has_null(key) {
             snapshot.find(key, &mut found);
@@ -193,8 +201,9 @@ fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarVa
             refuse_many(candidates.size_bytes())?;
         }
     }
-    let (all, mut starts, mut matched) =
-        (Vec::from_iter(candidates.iter()), vec![0; numbers.len() + 1], Bytes::default());
+    let all = Vec::from_iter(candidates.iter());
+    let mut starts = vec![0; numbers.len() + 1];
+    let mut matched = Bytes::default();
     let take = |at: usize, row: &[u8]| {
         starts[owners[at] + 1] += 1;
         matched.push(&[row]);
@@ -203,16 +212,15 @@ fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarVa
         return Err(error);
     }
     (1..starts.len()).for_each(|number| starts[number] += starts[number - 1]);
-    let (matched, mut values) = (Vec::from_iter(matched.iter()), BinaryBuilder::with_capacity(rows, 0));
+    let matched = Vec::from_iter(matched.iter());
+    let mut values = BinaryBuilder::with_capacity(rows, 0);
     let of = |number: &u32| &matched[starts[*number as usize]..starts[*number as usize + 1]];
     for row in row_numbers.iter().flat_map(of) {
         refuse_many(values.values_slice().len() + values.len() + row.len())?;
         values.append_value(row);
     }
-    let (field, offsets) = (
-        Field::new_list_field(DataType::Binary, true),
-        OffsetBuffer::from_lengths(row_numbers.iter().map(|number| of(number).len())),
-    );
+    let field = Field::new_list_field(DataType::Binary, true);
+    let offsets = OffsetBuffer::from_lengths(row_numbers.iter().map(|number| of(number).len()));
     Ok(Arc::new(ListArray::try_new(field.into(), offsets, Arc::new(values.finish()), None)?))
 }
 

@@ -48,7 +48,8 @@ impl Launcher<'_> {
         names: (&str, &[String]),
         maintenance: Maintenance,
     ) -> Result<MaintainedView> {
-        let (context, views) = (self.context, &self.context.runtime.views);
+        let context = self.context;
+        let views = &self.context.runtime.views;
         let blueprint = Blueprint::new(views, &definition.relation, key, names, &context.settings)?;
         let plans = |feeds: &[Feed]| Vec::from_iter(feeds.iter().map(|feed| feed.plan.clone()));
         let arrangement = blueprint.result.clone();
@@ -67,9 +68,13 @@ impl Launcher<'_> {
         if self.lines.is_some() {
             for feeds in [ending, unbounded].iter().filter(|feeds| !feeds.is_empty()) {
                 let job = Job::new(&self.bind(plans(feeds))?, &context.settings)?;
-                self.lines.iter_mut().for_each(|lines| lines.extend(job.explain()));
+                if let Some(lines) = &mut self.lines {
+                    lines.extend(job.explain());
+                }
             }
-            self.lines.iter_mut().for_each(|lines| lines.extend(blueprint.lines.iter().cloned()));
+            if let Some(lines) = &mut self.lines {
+                lines.extend(blueprint.lines.iter().cloned());
+            }
             return Ok(MaintainedView::unstarted(arrangement));
         }
 

@@ -31,11 +31,14 @@ impl Launcher<'_> {
     /// Starts a changelog of a query's rows and then their changes. If an earlier run has stored what it gave, the
     /// changelog starts with the difference from that.
     pub fn changelog(mut self, plan: Plan, limits: JobLimits, checkpoints: Option<&CheckpointStore>) -> Result<Cursor> {
-        let (context, owner) = (self.context.clone(), checkpoints.map(|checkpoints| &checkpoints.owner));
+        let context = self.context.clone();
+        let owner = checkpoints.map(|checkpoints| &checkpoints.owner);
         let view = self.maintain(NAME, &plan, limits, Maintenance { owner, ..Maintenance::default() })?;
-        let (collection, layout) = (owner.map(|owner| owner.collection("output")), &view.arrangement.layout);
+        let collection = owner.map(|owner| owner.collection("output"));
+        let layout = &view.arrangement.layout;
         let given = owner.zip(collection.as_ref()).map(|(owner, name)| owner.take(name)).transpose()?;
-        let (mut given, mut unsaved) = (given.unwrap_or_default().batches, vec![]);
+        let mut given = given.unwrap_or_default().batches;
+        let mut unsaved = vec![];
         if let Some(collection) =
             collection.as_ref().filter(|_| checkpoints.is_some_and(|checkpoints| checkpoints.has_other_results))
         {
