@@ -7,12 +7,13 @@
 use std::collections::{BTreeSet, HashMap};
 
 use tailrace_common::Result;
-use tailrace_expr::{Expr, Kind, Op};
-use tailrace_plan::join::JoinKind;
+use tailrace_expr::{Expr, Op};
+use tailrace_plan::join::{JoinKind, as_equalities};
 use tailrace_plan::logical::{Definitions, Operator, Pairing, Relation};
 use tailrace_plan::node::Plan;
 
 use super::Lowering;
+use crate::predicates::common_terms;
 
 /// The tables of inner joins, and the terms of their conditions.
 #[derive(Default)]
@@ -53,16 +54,7 @@ impl<'a> Tables<'a> {
     }
 }
 
-/// The terms that every branch of an `OR` has.
-fn common_terms(condition: &Expr) -> Vec<Expr> {
-    if condition.kind != Kind::Op(Op::Or) {
-        return vec![];
-    }
-    let branches = Vec::from_iter(condition.args.iter().map(|branch| branch.clone().conjuncts()));
-    branches[0].iter().filter(|term| branches.iter().all(|branch| branch.contains(term))).cloned().collect()
-}
-
-/// A condition, behind the terms that every branch of its `OR` has, if those cannot fail.
+/// Returns a condition behind the terms that every branch of its `OR` has, if those cannot fail.
 fn factored(condition: Expr) -> Vec<Expr> {
     common_terms(&condition).into_iter().filter(Expr::is_safe).chain([condition]).collect()
 }
@@ -91,9 +83,17 @@ impl Lowering<'_> {
         let own =
             |expr: &Expr| expr.renumber(|column| column - owners.partition_point(|owner| *owner < owners[column]));
         let leaves_of = |expr: &Expr| BTreeSet::from_iter(expr.columns().into_iter().map(|column| owners[column]));
+        let with_keys = |term: Expr| match leaves_of(&term).len() > 1 && !self.settings.is_legacy() {
+            true => as_equalities(term),
+            false => vec![term],
+        };
         let mut terms: Vec<Expr> = vec![];
-        for term in
-            self.layout(&relation.columns).place_all(tables.terms.iter().copied())?.into_iter().flat_map(factored)
+        for term in self
+            .layout(&relation.columns)
+            .place_all(tables.terms.iter().copied())?
+            .into_iter()
+            .flat_map(factored)
+            .flat_map(with_keys)
         {
             match Vec::from_iter(leaves_of(&term))[..] {
                 [leaf] if term.is_safe() => {

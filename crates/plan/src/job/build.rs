@@ -350,7 +350,7 @@ impl Builder {
 
     /// An expression over slots with its calls taken out, and all that it reads filled.
     pub fn compiled(&mut self, flow: &mut Flow, expr: &Expr) -> Expr {
-        let compiled = self.slots.hoist(expr, None);
+        let compiled = self.slots.hoist(expr);
         compiled.columns().into_iter().for_each(|slot| self.fill(flow, slot));
         compiled
     }
@@ -444,6 +444,7 @@ impl Builder {
         Ok(Job {
             slots: self.slots.columns,
             inputs,
+            shared: vec![],
             build_sides,
             operators: self.operators,
             branches: self.branches,

@@ -16,6 +16,11 @@ impl Job {
     /// The same, with the gauges that its steps will move as it runs.
     pub fn lines(&self) -> Vec<PlanLine> {
         let mut text = Text { names: self.slots.iter().map(|slot| slot.name.clone()).collect(), lines: vec![] };
+        for (index, shared) in self.shared.iter().enumerate() {
+            text.line(0, format!("compute shared result {}, once, from:", index + 1));
+            text.metrics(text.lines.len() - 1, &shared.metrics);
+            text.nested(&shared.job);
+        }
         for (index, lookup) in self.build_sides.iter().enumerate() {
             text.line(0, format!("build look-up table {}, once, from:", index + 1));
             text.metrics(text.lines.len() - 1, &lookup.metrics);

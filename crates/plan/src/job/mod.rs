@@ -26,7 +26,7 @@ pub use self::metrics::{Metrics, PlanLine};
 pub use self::outline::{Outline, Outlines};
 use crate::join::Join;
 use crate::over::Over;
-use crate::source::{Column, Table};
+use crate::source::{Column, SharedResult, Table};
 use crate::window::Windows;
 
 /// The number of a column within a job.
@@ -39,6 +39,9 @@ pub struct Job {
     pub slots: Vec<Column>,
     /// What is read.
     pub inputs: Vec<Input>,
+    /// The results that it shares with its build sides. They are computed before anything else, in this order.
+    #[serde(skip)]
+    pub shared: Vec<SharedJob>,
     /// Look-up tables, which are built first. Each job's output is the keys, then the payload.
     pub build_sides: Vec<BuildSide>,
     /// What keeps state. An operator feeds only later ones.
@@ -47,6 +50,16 @@ pub struct Job {
     pub branches: usize,
     /// The results.
     pub outputs: Vec<Output>,
+}
+
+/// A job whose result several parts of a statement read.
+pub struct SharedJob {
+    /// The job that gives the rows.
+    pub job: Job,
+    /// Where they go.
+    pub result: Arc<SharedResult>,
+    /// What keeping them takes.
+    pub metrics: Arc<Metrics>,
 }
 
 /// Rows to read, and what is done with them.

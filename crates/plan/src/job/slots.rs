@@ -41,6 +41,10 @@ pub(super) struct Slots {
     pub names: Vec<String>,
     pub definitions: Vec<Definition>,
     known: HashMap<Definition, Slot>,
+    /// For the expression in hand, the slots of the calls that can fail, under the guard of the rows that reach each.
+    guarded_calls: HashMap<Option<Slot>, HashMap<Expr, Slot>>,
+    /// For each guard, the one that it narrows.
+    wider_guards: HashMap<Slot, Option<Slot>>,
     /// The value of `now()`, if it stands still in this job.
     now_micros: Option<i64>,
 }
@@ -75,7 +79,7 @@ impl Slots {
 
     /// The slot that holds an expression over slots.
     pub fn define(&mut self, expr: &Expr) -> Slot {
-        let compiled = self.hoist(expr, None);
+        let compiled = self.hoist(expr);
         self.slot_of(compiled)
     }
 
@@ -87,25 +91,38 @@ impl Slots {
     }
 
     /// Moves the calls in `expr` to slots of their own. A call that can fail runs only on the rows
-    /// that would reach it: those where `guard` and the conditions on the way down are true.
-    pub fn hoist(&mut self, expr: &Expr, guard: Option<Slot>) -> Expr {
+    /// that would reach it: those where the conditions on the way down are true.
+    pub fn hoist(&mut self, expr: &Expr) -> Expr {
+        self.guarded_calls.clear();
+        self.hoist_under(expr, None)
+    }
+
+    fn hoist_under(&mut self, expr: &Expr, guard: Option<Slot>) -> Expr {
         match &expr.kind {
             Kind::Column(_) | Kind::Literal(_) => expr.clone(),
             Kind::Call(kernel) => {
-                let args = expr.args.iter().map(|arg| self.argument(arg, guard)).collect();
+                // A call that has run on all these rows serves again, as for each value of `substr(s, 1, 2) IN (...)`.
+                let mut wider_guards = std::iter::successors(Some(guard), |guard| Some(self.wider_guards[&(*guard)?]));
+                if let Some(slot) = wider_guards.find_map(|guard| self.guarded_calls.get(&guard)?.get(expr)) {
+                    return self.expr(*slot);
+                }
+                let (reached, args) = (guard, expr.args.iter().map(|arg| self.argument(arg, guard)).collect());
                 let kernel = if expr.calls(NOW) { self.clock(kernel, &expr.ty) } else { kernel.clone() };
                 let guard =
                     guard.filter(|_| kernel.purity != Purity::Total && !(expr.args.is_empty() && is_random(&kernel)));
                 let call = Call { kernel, args, guard, ty: expr.ty.clone() };
                 let slot =
                     self.add(Definition::Call(call), Column { name: expr.show(&self.names), ty: expr.ty.clone() });
+                if expr.can_fail() && !expr.is_volatile() {
+                    self.guarded_calls.entry(reached).or_default().insert(expr.clone(), slot);
+                }
                 self.expr(slot)
             }
             // Compiled code cannot hold a ROW or an ARRAY: guarding its computation is all that is asked.
             Kind::Op(Op::Case) if !tailrace_common::types::is_scalar(&expr.ty) => {
-                let condition = self.hoist(&expr.args[0], guard);
+                let condition = self.hoist_under(&expr.args[0], guard);
                 let guard = self.narrow(guard, condition);
-                self.hoist(&expr.args[1], Some(guard))
+                self.hoist_under(&expr.args[1], Some(guard))
             }
             Kind::Op(op) => {
                 let last_guarded = expr.args.iter().rposition(needs_guard).unwrap_or(0);
@@ -116,7 +133,7 @@ impl Slots {
                         Some(condition) if is_branch && needs_guard(arg) => Some(self.narrow(rest, condition.clone())),
                         _ => rest,
                     };
-                    args.push(self.hoist(arg, here));
+                    args.push(self.hoist_under(arg, here));
                     let goes_on = match op {
                         _ if index >= last_guarded => continue,
                         Op::And => args[index].clone().negated().is_true().negated(),
@@ -160,7 +177,7 @@ impl Slots {
 
     /// A kernel's argument: a constant or a slot.
     fn argument(&mut self, arg: &Expr, guard: Option<Slot>) -> Expr {
-        let compiled = match (self.hoist(arg, guard), guard) {
+        let compiled = match (self.hoist_under(arg, guard), guard) {
             (constant, _) if constant.as_literal().is_some() => return constant,
             (compiled, Some(guard)) if compiled.can_fail() => compiled.only_if(self.expr(guard)),
             (compiled, _) => compiled,
@@ -172,7 +189,9 @@ impl Slots {
     /// A slot that is true where `guard` and `condition` are, and false elsewhere.
     fn narrow(&mut self, guard: Option<Slot>, condition: Expr) -> Slot {
         let both = guard.map(|guard| self.expr(guard)).into_iter().chain([condition.is_true()]);
-        self.slot_of(Expr::op(Op::And, both.collect::<Vec<_>>(), DataType::Boolean))
+        let narrowed = self.slot_of(Expr::op(Op::And, both.collect::<Vec<_>>(), DataType::Boolean));
+        self.wider_guards.insert(narrowed, guard);
+        narrowed
     }
 }
 

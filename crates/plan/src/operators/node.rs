@@ -8,7 +8,7 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::aggregate::Accumulator;
 use tailrace_expr::{Expr, Kind, Op, SortKey};
 
-use crate::operators::join::Join;
+use crate::operators::join::{Join, as_equalities};
 use crate::operators::over::{Over, Trigger};
 use crate::operators::watermark;
 use crate::settings::Settings;
@@ -126,6 +126,29 @@ pub struct Sort {
     pub limit: Option<usize>,
 }
 
+impl Node {
+    /// Returns the expressions that the operator evaluates.
+    fn exprs(&self) -> Vec<&Expr> {
+        match self {
+            Node::Project(exprs) => exprs.iter().collect(),
+            Node::Filter(expr) | Node::Unnest { list: expr, .. } | Node::Window(expr, _) => vec![expr],
+            Node::HashJoin { keys, outer } => keys.iter().flat_map(|(a, b)| [a, b]).chain(outer).collect(),
+            Node::Sessions(sessions) => sessions.keys.iter().chain([&sessions.time]).collect(),
+            Node::Over(over) | Node::Counts(over, _) => over.exprs().collect(),
+            Node::Join(join) => {
+                join.keys.iter().flatten().chain(join.times.iter().flatten()).chain(&join.rest).collect()
+            }
+            Node::Aggregate(aggregate) => aggregate
+                .keys
+                .iter()
+                .chain(aggregate.accumulators.iter().flat_map(|accumulator| &accumulator.args))
+                .collect(),
+            Node::Sort(sort) => sort.keys.iter().map(|key| &key.value).collect(),
+            Node::Scan(..) | Node::SequenceNumber | Node::Union | Node::Recursive(_) | Node::Variable(_) => vec![],
+        }
+    }
+}
+
 impl Plan {
     /// An operator as it is given.
     pub fn new(node: Node, inputs: Vec<Plan>, columns: Vec<Column>) -> Plan {
@@ -180,7 +203,11 @@ impl Plan {
         let mut rest = vec![];
         for conjunct in condition.condition()?.conjuncts() {
             self.limit_ranks(&conjunct);
-            if conjunct.as_literal() != Expr::literal(true).as_literal() && !self.absorb(&conjunct)? {
+            let mut is_absorbed = true;
+            for term in as_equalities(conjunct.clone()).iter().filter(|term| **term != Expr::literal(true)) {
+                is_absorbed &= self.absorb(term)?;
+            }
+            if !is_absorbed {
                 rest.push(conjunct);
             }
         }
@@ -337,6 +364,11 @@ impl Plan {
             Node::Sort(Sort { limit: Some(_), keys, .. }) if keys.is_empty() && !self.inputs[0].updates() => false,
             _ => self.inputs.iter().any(Plan::is_unbounded),
         }
+    }
+
+    /// Returns true if it could give other rows each time that it runs, because it calls a function such as `random()`.
+    pub fn is_volatile(&self) -> bool {
+        self.any(&|plan| plan.node.exprs().into_iter().any(Expr::is_volatile))
     }
 
     /// Refuses a plan past the limits on its size.

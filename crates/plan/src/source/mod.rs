@@ -6,6 +6,7 @@
 mod filter;
 pub mod memory;
 mod partition;
+mod shared;
 mod statistics;
 mod table;
 
@@ -23,6 +24,7 @@ pub use self::filter::{Predicate, ScanFilter};
 pub use self::partition::{
     Acknowledge, BadRow, Bookmark, Decoded, Extent, Morsel, Next, Partition, PartitionKind, RowText, Wake,
 };
+pub use self::shared::SharedResult;
 pub use self::statistics::{ColumnStatistics, Statistics};
 pub use self::table::{InputPolicy, NotNull, RemoteSource, Table, Watermark};
 

@@ -1,4 +1,4 @@
-//! Runs a job, after the jobs that compute its build sides and its subqueries.
+//! Runs a job, after the jobs that compute its shared results, its build sides and its subqueries.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -12,11 +12,14 @@ use arrow::array::{Array, RecordBatch, new_empty_array};
 use arrow::compute::concat;
 use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result, types};
-use tailrace_plan::job::{BuildSide, EmitMode, Job, OperatorKind, Origin};
+use tailrace_expr::{Expr, ScalarValue};
+use tailrace_optimizer::JobTarget;
+use tailrace_plan::job::{BuildSide, EmitMode, Job, OperatorKind, Origin, SharedJob};
+use tailrace_plan::node::Plan;
 use tailrace_plan::source::memory::Batches;
 use tailrace_storage::sync_folder;
 use tailrace_stream::{
-    Checkpoint, Crew, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
+    Checkpoint, Crew, Evaluator, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
 };
 use tailrace_views::Arrangement;
 
@@ -34,6 +37,19 @@ pub enum Step {
     Checkpoint(Option<Box<Checkpoint>>),
     Idle,
     End,
+}
+
+/// Optimises queries that run together, and plans their job. `is_durable` says whether it will take checkpoints.
+pub fn plan_job(plans: &[Plan], is_durable: bool, context: &StatementContext) -> Result<Job> {
+    let evaluate = |constants: &[Expr]| {
+        let outputs = constants.iter().map(|constant| (String::from("constant"), constant.clone())).collect();
+        let plan = Plan::constant(types::batch(vec![], 1).ok()?).project(outputs);
+        let row = Evaluator::new(&plan, &context.settings).and_then(|evaluator| evaluator.run(vec![], 1)).ok()?;
+        let value = |column| ScalarValue::try_from_array(column, 0).ok();
+        row.failures.is_empty().then(|| row.columns.iter().map(|column| value(column)).collect())?
+    };
+    let target = JobTarget { is_durable, memory_bytes: context.budget.limit_bytes() as u64, evaluate: &evaluate };
+    tailrace_optimizer::plan_job(plans, &context.settings, target)
 }
 
 /// A running job.
@@ -79,6 +95,14 @@ impl RunningJob {
         let mut lookups = vec![];
         let mut shipped = vec![];
         let mut kept = vec![];
+        for SharedJob { job, result, metrics } in std::mem::take(&mut job.shared) {
+            let cure = "filter the rows that are joined with a subquery";
+            let (fields, batches, meter) = collect(job, meter("a shared result", cure, metrics.clone()))?;
+            let rows = batches.iter().map(RecordBatch::num_rows).sum();
+            metrics.count(rows, rows, Duration::ZERO);
+            result.fill(Batches::new("a shared result", fields, batches))?;
+            kept.push(meter);
+        }
         for BuildSide { job, keys, payload, metrics } in planned {
             let cure = "filter that side of the join, or join within windows";
             let (fields, batches, mut meter) =

@@ -1,6 +1,6 @@
 //! Runs the SQL tests in `tests/sql`, each at several thread counts, batch sizes, instruction sets and strategies.
 //!
-//! Paths in them start at `tests/`. A row is its accumulators as CSV prints them, with a space between,
+//! Paths in them start at `tests/`. A row is its cells as CSV prints them, with a space between,
 //! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
 
 mod cluster;
@@ -25,8 +25,8 @@ const MODES: [(usize, &[(&str, &str)]); 4] = [
 
 struct Database(Engine);
 
-fn accumulators(batch: &RecordBatch, row: usize) -> Vec<String> {
-    let accumulator = |column: &dyn Array| {
+fn cells(batch: &RecordBatch, row: usize) -> Vec<String> {
+    let cell = |column: &dyn Array| {
         if column.logical_nulls().is_some_and(|nulls| nulls.is_null(row)) {
             return "NULL".into();
         }
@@ -34,7 +34,7 @@ fn accumulators(batch: &RecordBatch, row: usize) -> Vec<String> {
         tailrace_common::text::show(column)(row, &mut text);
         if text.is_empty() { "(empty)".into() } else { String::from_utf8(text).unwrap() }
     };
-    batch.columns().iter().map(|column| accumulator(column)).collect()
+    batch.columns().iter().map(|column| cell(column)).collect()
 }
 
 impl DB for Database {
@@ -45,7 +45,7 @@ impl DB for Database {
         let result = self.0.sql(sql)?;
         let types = vec![DefaultColumnType::Any; result.schema().fields().len()];
         let batches = result.collect::<Result<Vec<_>, _>>()?;
-        let rows = batches.iter().flat_map(|batch| (0..batch.num_rows()).map(|row| accumulators(batch, row))).collect();
+        let rows = batches.iter().flat_map(|batch| (0..batch.num_rows()).map(|row| cells(batch, row))).collect();
         Ok(if types.is_empty() { DBOutput::StatementComplete(0) } else { DBOutput::Rows { types, rows } })
     }
 }

@@ -3,6 +3,7 @@
 use tailrace_common::Result;
 use tailrace_expr::{Expr, Kind, Op};
 
+use super::keys::{can_fail_past_widening, into_key};
 use crate::operators::join::JoinKind;
 use crate::operators::node::{Node, Plan};
 use crate::settings::Settings;
@@ -163,22 +164,6 @@ impl Plan {
             _ => self.inputs.iter().fold(0, |sum, input| sum.saturating_add(input.size_bytes())),
         }
     }
-}
-
-/// An equality between an expression over the first `width` columns and one over the rest.
-pub(crate) fn into_key(conjunct: &Expr, width: usize) -> Option<(Expr, Expr)> {
-    let (Kind::Op(Op::Equal), [a, b]) = (&conjunct.kind, &conjunct.args[..]) else { return None };
-    let only = |expr: &Expr, left: bool| {
-        let columns = expr.columns();
-        !columns.is_empty() && columns.iter().all(|column| (*column < width) == left)
-    };
-    let (left, right) = [(a, b), (b, a)].into_iter().find(|(left, right)| only(left, true) && only(right, false))?;
-    Some((left.clone(), right.renumber(|column| column - width)))
-}
-
-/// Whether a side of a comparison can fail, the conversion to the type of both sides apart.
-pub(crate) fn can_fail_past_widening(side: &Expr) -> bool {
-    if side.kind == Kind::Op(Op::Cast) { side.args[0].can_fail() } else { side.can_fail() }
 }
 
 /// Whether a condition has a call that needs a looked-up column, one from `width` on: as an argument, or in its guard. A probe

@@ -1,6 +1,7 @@
 //! Joins: which kind of operator a condition calls for, and what bounds the state of one over streams.
 
 pub(crate) mod hash;
+mod keys;
 mod terms;
 
 use arrow::datatypes::DataType;
@@ -10,8 +11,9 @@ use tailrace_expr::functions::PROCTIME;
 use tailrace_expr::functions::order::ordinal;
 use tailrace_expr::{Expr, Op};
 
+use self::keys::can_fail_past_widening;
+pub use self::keys::{as_equalities, into_key};
 use self::terms::{Terms, across, distance};
-use crate::operators::join::hash::{can_fail_past_widening, into_key};
 use crate::operators::node::{Node, Plan};
 use crate::operators::watermark::{self, bare};
 use crate::settings::Settings;
@@ -125,7 +127,11 @@ impl Plan {
         let streams = [0, 1].map(|side| unbounded[side] && !inputs[side].updates());
         // Rows that can be taken back have no time after which they are settled.
         let revisable = inputs.iter().any(|input| input.updates() || input.changes()) && streams != [true; 2];
-        let conjuncts = condition.clone().condition()?.conjuncts();
+        // The keys of a join that the first release stored are part of its state.
+        let with_keys = |term: Expr| if settings.is_legacy() { vec![term] } else { as_equalities(term) };
+        let conjuncts = Vec::from_iter(condition.condition()?.conjuncts().into_iter().flat_map(with_keys));
+        let condition = Expr::connect(Op::And, conjuncts.clone());
+        let later = Vec::from_iter(later.iter().cloned().flat_map(with_keys));
         let helps = |conjunct: &&Expr| {
             let is_key = into_key(conjunct, width).is_some() && !conjunct.args.iter().any(can_fail_past_widening);
             kind == JoinKind::Inner && (is_key || distance(conjunct, width).is_some())

@@ -6,7 +6,7 @@ use tailrace_expr::functions::interval;
 use tailrace_expr::{Expr, Kind, Op};
 
 use super::TimeBound;
-use crate::operators::join::hash::{can_fail_past_widening, into_key};
+use super::keys::{can_fail_past_widening, into_key};
 use crate::operators::node::Plan;
 use crate::window::START;
 

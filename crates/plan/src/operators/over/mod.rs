@@ -119,7 +119,15 @@ impl Over {
         }
     }
 
-    /// Every expression that it reads from a row.
+    /// Returns every expression that it reads from a row.
+    pub(crate) fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        let arguments =
+            self.frames.iter().flat_map(|(_, accumulators)| accumulators).flat_map(|accumulator| &accumulator.args);
+        let values = self.value_functions.iter().map(|function| &function.value).chain(arguments);
+        self.keys.iter().chain(self.order.iter().map(|key| &key.value)).chain(values)
+    }
+
+    /// Returns the expressions whose values its rows must carry, to be changed.
     pub(crate) fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let accumulators = self
             .frames

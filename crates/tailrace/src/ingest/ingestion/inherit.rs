@@ -22,6 +22,7 @@ use super::{Maintenance, ViewIngestion};
 use crate::recovery::{CheckpointKind, CheckpointStore, Owner, results_of};
 use crate::runtime::context::StatementContext;
 use crate::runtime::job::Step;
+use crate::runtime::job::plan_job;
 use crate::runtime::{Ingestion, TICK};
 use crate::tables::diffs;
 
@@ -125,7 +126,7 @@ impl<'a> Start<'a> {
         if maintenance.owner.is_none() && predecessor.is_none() {
             return Ok(start);
         }
-        let job = Job::new(bound, &context.settings)?;
+        let job = plan_job(bound, true, context)?;
         let mut mismatch = None;
         if let Some((name, predecessor)) = predecessor {
             start.writes = Some(context.lock_writes()?);

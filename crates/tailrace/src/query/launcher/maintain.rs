@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use tailrace_common::Result;
-use tailrace_plan::job::Job;
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::Plan;
 use tailrace_plan::view::{Definition, Feed};
@@ -16,6 +15,7 @@ use super::Launcher;
 use crate::ingest::{MaintainedView, Maintenance, ViewHistory, ViewIngestion};
 use crate::runtime::Ingestion;
 use crate::runtime::activity::QueryKind;
+use crate::runtime::job::plan_job;
 use crate::tables::diffs::{batch_changes, changes_bytes};
 
 impl Launcher<'_> {
@@ -67,7 +67,7 @@ impl Launcher<'_> {
         }
         if self.lines.is_some() {
             for feeds in [ending, unbounded].iter().filter(|feeds| !feeds.is_empty()) {
-                let job = Job::new(&self.bind(plans(feeds))?, &context.settings)?;
+                let job = plan_job(&self.bind(plans(feeds))?, false, context)?;
                 if let Some(lines) = &mut self.lines {
                     lines.extend(job.explain());
                 }

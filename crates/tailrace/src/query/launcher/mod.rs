@@ -10,7 +10,6 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::{Expr, Op};
-use tailrace_plan::job::Job;
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
@@ -22,7 +21,7 @@ use crate::catalog::{Body, Catalog, Entry, EntryStatus};
 use crate::ingest::{MaintainedView, Maintenance};
 use crate::recovery::CheckpointStore;
 use crate::runtime::context::StatementContext;
-use crate::runtime::job::RunningJob;
+use crate::runtime::job::{RunningJob, plan_job};
 use crate::tables::stored;
 use crate::tables::transaction::{Transaction, Uncommitted};
 
@@ -100,12 +99,13 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn start(self, bound: &[Plan], durability: Option<Durability>) -> Result<Box<RunningJob>> {
+        let job = plan_job(bound, durability.is_some(), self.context)?;
         let options = tailrace_stream::Options {
             may_be_cut_off: self.client.is_some(),
             durability,
             ..self.context.job_options()
         };
-        let mut run = RunningJob::start(Job::new(bound, &self.context.settings)?, &options, self.context)?;
+        let mut run = RunningJob::start(job, &options, self.context)?;
         run.held = self.held.into_iter().map(|view| Box::new(view) as _).collect();
         Ok(run.into())
     }
@@ -115,7 +115,7 @@ impl<'a> Launcher<'a> {
             self.maintain("the result", &plan, JobLimits::default(), Maintenance::default())?;
             return Ok(self.lines.unwrap_or_default());
         }
-        let job = Job::new(&self.bind(plans)?, &self.context.settings)?;
+        let job = plan_job(&self.bind(plans)?, false, self.context)?;
         Ok([self.lines.unwrap_or_default(), job.explain()].concat())
     }
 
