@@ -1,6 +1,11 @@
 //! Builds the [`LookupTable`] of a join from the rows of its build side.
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, DictionaryArray, Int32Array, NullBufferBuilder, StringArray, UInt32Array, make_array,
+};
 use arrow::buffer::NullBuffer;
 use arrow::compute::{max, min, take};
 use arrow::datatypes::{DataType, Int64Type};
@@ -18,8 +23,11 @@ impl LookupTable {
         if rows >= u32::MAX as usize / 2 {
             return Err(Error::unsupported("a look-up table of two billion rows"));
         }
-        let (index, numbers, bound) = match dense_axis(keys, rows)? {
-            Some((axis, numbers)) => (KeyIndex::Dense(axis), numbers, axis.extent as usize),
+        let valid = keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls()));
+        let valid_rows = || (0..rows).filter(|row| valid.as_ref().is_none_or(|valid| valid.is_valid(*row)));
+        let (index, numbers, bound) = match integer_axis(keys, rows)? {
+            Some((axis, offsets)) if is_dense(&axis, rows) => (KeyIndex::Dense(axis), offsets, axis.extent as usize),
+            Some((axis, offsets)) => sparse_index(axis, offsets, valid_rows),
             None => {
                 let mut table = KeyTable::new(&KeyCode::new(keys.iter().map(|key| key.data_type().clone()).collect()));
                 let numbers = if keys.is_empty() { vec![0; rows] } else { table.by_hash(keys, rows)? };
@@ -27,16 +35,27 @@ impl LookupTable {
                 (KeyIndex::Hashed(table.store, table.compiled.program.shape.clone()), numbers, bound)
             }
         };
-        let valid = keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls()));
-        let mut order: Vec<u32> =
-            (0..rows as u32).filter(|row| valid.as_ref().is_none_or(|v| v.is_valid(*row as usize))).collect();
-        order.sort_by_key(|row| numbers[*row as usize]);
-        let mut starts = vec![0u32; bound + 1];
-        order.iter().for_each(|row| starts[numbers[*row as usize] as usize + 1] += 1);
+
+        // This is a counting sort, so the rows of each key stay in their order.
+        let mut starts = vec![0u32; bound + 2];
+        for row in valid_rows() {
+            starts[numbers[row] as usize + 2] += 1;
+        }
         let most_matches = starts.iter().copied().max().unwrap_or(0) as usize;
-        (0..bound).for_each(|number| starts[number + 1] += starts[number]);
-        let null_row = order.len() as u32;
-        let order: UInt32Array = order.into_iter().map(Some).chain([None]).collect();
+        for number in 2..starts.len() {
+            starts[number] += starts[number - 1];
+        }
+        let null_row = starts.pop().unwrap_or(0);
+        let mut order = vec![0; null_row as usize + 1];
+        for row in valid_rows() {
+            let next = &mut starts[numbers[row] as usize + 1];
+            order[*next as usize] = row as u32;
+            *next += 1;
+        }
+        let mut is_row = NullBufferBuilder::new(order.len());
+        is_row.append_n_non_nulls(null_row as usize);
+        is_row.append_null();
+        let order = UInt32Array::new(order.into(), is_row.finish());
         let column = |values: &ArrayRef| Ok(Pinned::new(take(&compact(values)?, &order, None)?, true));
         let columns = payload.iter().map(column).collect::<Result<_>>()?;
         let starts = (most_matches > 1 || null_row as usize != bound).then_some(starts);
@@ -44,16 +63,47 @@ impl LookupTable {
     }
 }
 
-/// Returns the range of a single integer key and each row's offset in it, if the range has few gaps.
-fn dense_axis(keys: &[ArrayRef], rows: usize) -> Result<Option<(Axis, Vec<u32>)>> {
+/// Returns true if a table with an entry for each value of an axis is small, or has no gaps to speak of.
+fn is_dense(axis: &Axis, rows: usize) -> bool {
+    const CACHED_KEYS: u64 = 1 << 16;
+    axis.extent <= (rows as u64).max(CACHED_KEYS.min(8 * rows as u64 + 1024))
+}
+
+/// Returns a [`KeyIndex::Sparse`] of the keys at some offsets, each row's number in it, and the count of keys.
+fn sparse_index<R: Iterator<Item = usize>>(
+    axis: Axis,
+    mut offsets: Vec<u32>,
+    rows: impl Fn() -> R,
+) -> (KeyIndex, Vec<u32>, usize) {
+    let mut words = vec![0u64; axis.extent.div_ceil(32) as usize];
+    for offset in rows().map(|row| offsets[row]) {
+        words[offset as usize / 32] |= 1 << (offset % 32);
+    }
+    let mut count = 0;
+    for word in &mut words {
+        let keys = word.count_ones();
+        *word |= u64::from(count) << 32;
+        count += keys;
+    }
+    for row in rows() {
+        let (word, below) = (words[offsets[row] as usize / 32], (1 << (offsets[row] % 32)) - 1);
+        offsets[row] = (word >> 32) as u32 + (word & below).count_ones();
+    }
+    (KeyIndex::Sparse(axis, words), offsets, count as usize)
+}
+
+/// Returns the range of a single integer key and each row's offset in it, if a bitmap of the range is no larger than a hash
+/// table would be, or small enough to stay in the cache.
+fn integer_axis(keys: &[ArrayRef], rows: usize) -> Result<Option<(Axis, Vec<u32>)>> {
+    const CACHED_BITS: u64 = 1 << 23;
     let [key] = keys else { return Ok(None) };
     if types::integer_range(key.data_type()).is_none() {
         return Ok(None);
     }
     let key = types::recast(key, &DataType::Int64)?;
     let key = key.as_primitive::<Int64Type>();
-    let range =
-        min(key).zip(max(key)).filter(|(low, high)| high.abs_diff(*low) < (8 * rows as u64 + 1024).min(1 << 31));
+    let widest = (128 * rows as u64).max(CACHED_BITS.min(4096 * rows as u64)).min(1 << 31);
+    let range = min(key).zip(max(key)).filter(|(low, high)| high.abs_diff(*low) < widest);
     Ok(range.map(|(base, high)| {
         let offsets = key.values().iter().map(|value| value.wrapping_sub(base) as u32).collect();
         (Axis { base, extent: high.abs_diff(base) + 1 }, offsets)
@@ -66,8 +116,23 @@ fn compact(values: &ArrayRef) -> Result<ArrayRef> {
     let smaller: &[DataType] = match values.data_type() {
         DataType::Int64 => &[DataType::Int16, DataType::Int32],
         DataType::Int32 => &[DataType::Int16],
+        DataType::Utf8 if seldom_repeats(values.as_string()) => return numbered(values.as_string()),
         DataType::Utf8 if values.null_count() < values.len() => &[types::coded_text()],
         _ => &[],
     };
     Ok(smaller.iter().find_map(|ty| types::recast(values, ty).ok()).unwrap_or_else(|| values.clone()))
+}
+
+/// Returns true if a long column has hardly any value twice, to judge by a sample, so that finding repeats would be wasted.
+fn seldom_repeats(texts: &StringArray) -> bool {
+    const SAMPLED: usize = 2048;
+    let sample = || (0..SAMPLED).map(|index| texts.value(index * (texts.len() / SAMPLED)));
+    texts.len() >= 4 * SAMPLED && HashSet::<&str>::from_iter(sample()).len() > SAMPLED - SAMPLED / 32
+}
+
+/// Makes a column its own dictionary.
+fn numbered(texts: &StringArray) -> Result<ArrayRef> {
+    let codes = Int32Array::new((0..texts.len() as i32).collect(), texts.nulls().cloned());
+    let values = make_array(texts.to_data().into_builder().nulls(None).build()?);
+    Ok(Arc::new(DictionaryArray::try_new(codes, values)?))
 }

@@ -1,6 +1,6 @@
 //! The build side of a join: a table that is built once, and then probed inline by every worker's loops.
 //!
-//! A key leads to a number, by subtraction if the keys are close integers and by hashing if not.
+//! A key leads to a number, by subtraction or a bitmap if the keys are close integers, and by hashing if not.
 //! Rows are stored in the order of those numbers, so that when each number has exactly one row, as
 //! with most dimension tables, a probe is a bounds check and a load.
 
@@ -28,6 +28,9 @@ pub struct LookupTable {
 pub(crate) enum KeyIndex {
     /// The key's number is its distance from the start of the axis.
     Dense(Axis),
+    /// The key's number is the count of smaller keys. Each word stands for 32 values of the axis: its lower half has a bit
+    /// for each one that is a key, and its upper half counts the keys before it.
+    Sparse(Axis, Vec<u64>),
     /// The key's number is that of its entry in a hash table, whose entries have this layout.
     Hashed(EntryStore, RowLayout),
 }
@@ -35,7 +38,11 @@ pub(crate) enum KeyIndex {
 impl LookupTable {
     /// Returns the memory that the table holds.
     pub fn size_bytes(&self) -> usize {
-        let keys = if let KeyIndex::Hashed(keys, _) = &self.index { keys.size_bytes() } else { 0 };
+        let keys = match &self.index {
+            KeyIndex::Dense(_) => 0,
+            KeyIndex::Sparse(_, words) => 8 * words.len(),
+            KeyIndex::Hashed(keys, _) => keys.size_bytes(),
+        };
         let columns = self.columns.iter().map(|column| column.array.get_buffer_memory_size());
         keys + 4 * self.starts.as_ref().map_or(0, Vec::len) + columns.sum::<usize>()
     }

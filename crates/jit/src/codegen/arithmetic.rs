@@ -2,7 +2,7 @@
 
 use arrow::datatypes::DataType;
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::{F32, F64, I64, I128};
+use cranelift_codegen::ir::types::{F32, F64, I8, I64, I128};
 use cranelift_codegen::ir::{InstBuilder, StackSlotData, StackSlotKind, Value};
 use tailrace_common::{Error, types};
 use tailrace_expr::{Expr, Op};
@@ -136,10 +136,30 @@ impl Generator<'_> {
                 (self.select(negative, negated, a), None)
             }
             Op::Multiply if p1 + p2 <= types::MAX_DIGITS.into() => (self.b.ins().imul(a, b), None),
+            Op::Multiply if s1 + s2 == scale => self.multiply_decimals(a, b),
             Op::Multiply => self.call_decimal(runtime::decimal_multiply, a, b, s1 + s2 - scale),
             Op::Divide => self.call_decimal(runtime::decimal_divide, a, b, scale - s1 + s2),
             _ => self.call_decimal(runtime::decimal_remainder, a, b, 0),
         }
+    }
+
+    /// Multiplies decimals whose types allow a product of more than 128 bits. That takes a call only if one of the values
+    /// needs more than 64.
+    fn multiply_decimals(&mut self, a: Value, b: Value) -> Checked {
+        let [a_is_wide, b_is_wide] = [a, b].map(|operand| {
+            let (lower, upper) = self.b.ins().isplit(operand);
+            let sign = self.b.ins().sshr_imm_u(lower, 63);
+            self.b.ins().bxor(sign, upper)
+        });
+        let is_wide = self.b.ins().bor(a_is_wide, b_is_wide);
+        let (product, not_lost) = (self.b.ins().imul(a, b), self.b.ins().iconst(I8, 0));
+        let (product, lost) = (self.variable(product), self.variable(not_lost));
+        self.when(is_wide, true, |this| {
+            let (exact, overflow) = this.call_decimal(runtime::decimal_multiply, a, b, 0);
+            this.b.def_var(product, exact);
+            this.b.def_var(lost, overflow.unwrap_or(not_lost));
+        });
+        (self.b.use_var(product), Some(self.b.use_var(lost)))
     }
 
     pub(super) fn call_decimal(&mut self, function: DecimalFunction, a: Value, b: Value, shift: i64) -> Checked {

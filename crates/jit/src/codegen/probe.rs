@@ -1,6 +1,7 @@
 //! Generates the probe of a [`LookupTable`], whose addresses are constants in the code.
 
 use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{Block, InstBuilder, Value};
 use tailrace_expr::Expr;
 
@@ -9,6 +10,7 @@ use super::value::Val;
 use super::{Generator, MEMORY, SlotValue};
 use crate::column::ColumnLayout;
 use crate::lookup::{KeyIndex, LookupTable};
+use crate::runtime::Axis;
 
 impl Generator<'_> {
     /// Generates a probe that runs `rest` for each match. For a left join, `outer` is the rest of the join condition.
@@ -83,11 +85,20 @@ impl Generator<'_> {
         }
         let keys: Vec<Val> = keys.iter().map(|key| Val { null: None, ..*key }).collect();
         match &table.index {
-            KeyIndex::Dense(axis) => {
-                let number = self.b.ins().iadd_imm_s(keys[0].scalar(), axis.base.wrapping_neg());
-                let within = self.b.ins().icmp_imm_u(IntCC::UnsignedLessThan, number, axis.extent as i64);
-                self.unless(within, absent);
-                number
+            KeyIndex::Dense(axis) => self.offset_on(axis, keys[0].scalar(), absent),
+            KeyIndex::Sparse(axis, words) => {
+                let offset = self.offset_on(axis, keys[0].scalar(), absent);
+                let (words, index) = (self.int(words.as_ptr() as i64), self.b.ins().ushr_imm_u(offset, 5));
+                let word = self.element(words, index, 8);
+                let word = self.b.ins().load(I64, MEMORY, word, 0);
+                let (one, position) = (self.int(1), self.b.ins().band_imm_u(offset, 31));
+                let bit = self.b.ins().ishl(one, position);
+                let is_present = self.b.ins().band(word, bit);
+                self.unless(is_present, absent);
+                let below = self.b.ins().iadd_imm_s(bit, -1);
+                let smaller = self.b.ins().band(word, below);
+                let (before, within) = (self.b.ins().ushr_imm_u(word, 32), self.b.ins().popcnt(smaller));
+                self.b.ins().iadd(before, within)
             }
             KeyIndex::Hashed(..) if keys.is_empty() => self.int(0),
             KeyIndex::Hashed(store, shape) => {
@@ -99,6 +110,14 @@ impl Generator<'_> {
                 self.find(&key, &HashTableAddresses { index, mask, entries, width: shape.width() }, absent)
             }
         }
+    }
+
+    /// Returns a key's distance from the start of an axis, or jumps to `absent` if the key is not on it.
+    fn offset_on(&mut self, axis: &Axis, key: Value, absent: Block) -> Value {
+        let offset = self.b.ins().iadd_imm_s(key, axis.base.wrapping_neg());
+        let within = self.b.ins().icmp_imm_u(IntCC::UnsignedLessThan, offset, axis.extent as i64);
+        self.unless(within, absent);
+        offset
     }
 
     /// Makes the table's slots refer to its row `row`.
