@@ -1,4 +1,4 @@
-//! Errors: a primary line, a place and a hint.
+//! The error type, which holds a primary message, a location and hints.
 
 use std::fmt::{self, Write};
 
@@ -25,10 +25,10 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// What part of a script an error is about, until the script's text is at hand to quote it.
+/// The part of a script that an error is about. It becomes a quoted excerpt once the script's text is at hand.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Anchor {
-    /// A line and a column, both from 1.
+    /// A line and a column, both counted from 1.
     At(u64, u64),
     /// The statement's first token with this text.
     Word(String),
@@ -36,38 +36,46 @@ pub enum Anchor {
 
 /// A failure, with all that a user needs to mend it. `Display` prints the whole message.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Error(Box<Parts>);
+pub struct Error(Box<Details>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Parts {
+struct Details {
     kind: ErrorKind,
     message: String,
     anchor: Option<Anchor>,
     place: Option<String>,
-    /// The quoted line, and the number, the first column and the width of what is marked in it.
+    /// The rendered excerpt, and the line, the first column and the width of what is underlined in it.
     excerpt: Option<(String, [u64; 3])>,
     hints: Vec<String>,
     sqlstate: Option<Box<str>>,
 }
 
 impl Error {
-    /// Whose fault it is.
+    /// Returns the kind of error, which says whose fault it is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The primary line, without the place and the hints.
+    /// Returns the primary message, without the location and the hints.
     pub fn message(&self) -> &str {
         &self.0.message
     }
 }
 
-/// Constructors for the engine's own crates; no part of the public API.
+/// These methods are for the engine's own crates, and are no part of the public API.
 #[doc(hidden)]
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Parts { kind, message, anchor: None, place: None, excerpt: None, hints: vec![], sqlstate: None }))
+        Self(Box::new(Details {
+            kind,
+            message,
+            anchor: None,
+            place: None,
+            excerpt: None,
+            hints: vec![],
+            sqlstate: None,
+        }))
     }
 
     pub fn query(message: impl Into<String>) -> Self {
@@ -100,14 +108,14 @@ impl Error {
         self
     }
 
-    /// Has `redact` take what must not be shown out of its message, its place and its hints.
+    /// Passes the message, the location and the hints through `redact`, which removes what must not be shown.
     pub fn redacted(mut self, redact: impl Fn(&str) -> String) -> Self {
-        let Parts { message, place, hints, .. } = &mut *self.0;
+        let Details { message, place, hints, .. } = &mut *self.0;
         [message].into_iter().chain(place).chain(hints).for_each(|text| *text = redact(text));
         self
     }
 
-    /// Hints at the candidate nearest to a misspelt `name`, or else lists the candidates.
+    /// Adds a hint that names the candidate nearest to a misspelt `name`, or else lists the candidates if they are few.
     pub fn suggest<S: AsRef<str>>(self, name: &str, candidates: impl IntoIterator<Item = S>) -> Self {
         const MOST_LISTED: usize = 24;
         let candidates: Vec<String> = candidates.into_iter().map(|c| c.as_ref().to_owned()).collect();
@@ -119,22 +127,24 @@ impl Error {
         }
     }
 
-    /// Names the place, unless a nearer one is already named.
+    /// Sets the location that the error is shown with, unless it has one already.
     pub fn at(mut self, place: impl Into<String>) -> Self {
         self.0.place.get_or_insert_with(|| place.into());
         self
     }
 
+    /// Sets the part of the script that the error is about, unless it has one already.
     pub fn anchored(mut self, anchor: Anchor) -> Self {
         self.0.anchor.get_or_insert(anchor);
         self
     }
 
+    /// Anchors the error at the statement's first token with this text, unless it has an anchor already.
     pub fn near(self, word: impl Into<String>) -> Self {
         self.anchored(Anchor::Word(word.into()))
     }
 
-    /// Gives it a code of PostgreSQL's that says more than its kind.
+    /// Sets a SQLSTATE that is more specific than the one that the error's kind implies.
     pub fn coded(mut self, sqlstate: &str) -> Self {
         self.0.sqlstate = Some(sqlstate.into());
         self
@@ -163,7 +173,7 @@ impl Error {
         self.0.anchor.as_ref()
     }
 
-    /// The line, the column and the width of what it quotes.
+    /// Returns the line, the column and the width of the text that the error underlines.
     pub fn span(&self) -> Option<[u64; 3]> {
         Some(self.0.excerpt.as_ref()?.1)
     }
@@ -223,14 +233,14 @@ impl fmt::Display for Printable<'_> {
     }
 }
 
-/// A user's value in double quotes, cut short if it is long.
+/// Returns a user's value in double quotes, cut short if it is long.
 pub fn quoted(value: &[u8]) -> String {
     const MOST_BYTES: usize = 80;
     let shown = String::from_utf8_lossy(&value[..value.len().min(MOST_BYTES)]);
     format!("\"{shown}{}\"", if value.len() > MOST_BYTES { "…" } else { "" })
 }
 
-/// `1 row`, `2 rows`.
+/// Returns a count with its noun, such as `1 row` or `2 rows`.
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,5 +1,6 @@
-//! What every crate of Tailrace shares: errors, SQL's types, time zones, and values as text.
+//! What every crate of Tailrace shares: errors, SQL's types, the calendar and time zones, and values as text.
 
+pub mod calendar;
 pub mod error;
 mod list;
 pub mod names;

@@ -46,7 +46,7 @@ pub fn match_names(wanted: &[impl AsRef<str>], present: &[impl AsRef<str>]) -> V
     wanted.iter().map(find).collect()
 }
 
-/// The error for a name that matches no spelling exactly, and is not the only match but for case.
+/// Returns the error for a name that has no exact match, and several matches that differ from it only in case.
 pub fn ambiguous<'a>(name: &str, spellings: impl IntoIterator<Item = &'a str>) -> Error {
     let spellings = Vec::from_iter(spellings.into_iter().map(|spelling| format!("\"{spelling}\"")));
     Error::data(format!("it is ambiguous whether \"{name}\" means {}", spellings.join(" or ")))

@@ -1,4 +1,4 @@
-//! SQL types, each with one Arrow type. Text may also arrive dictionary-encoded.
+//! SQL's types, each of which is represented by one Arrow type. Text may also arrive dictionary-encoded.
 
 use std::sync::Arc;
 
@@ -14,31 +14,31 @@ use crate::zone::Zone;
 pub const MAX_COLUMNS: usize = 10_000;
 /// The most digits of a DECIMAL.
 pub const MAX_DIGITS: u8 = 38;
-/// TIMESTAMP.
+/// The type TIMESTAMP, which counts microseconds and has no zone.
 pub const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
-/// INTERVAL.
+/// The type INTERVAL.
 pub const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
-/// A 128-bit integer: exact sums, and intervals as nanoseconds.
+/// A 128-bit integer, which holds exact sums, and intervals as nanoseconds.
 pub const WIDE: DataType = DataType::Decimal128(MAX_DIGITS, 0);
 /// Nanoseconds in a day of 24 hours.
 pub const DAY_NANOS: i64 = 86_400_000_000_000;
 
-/// TIMESTAMPTZ, shown in `zone`.
+/// Returns the type TIMESTAMPTZ, shown in `zone`.
 pub fn timestamptz(zone: Zone) -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some(zone.name().into()))
 }
 
-/// ARRAY of `element`.
+/// Returns the type ARRAY of `element`.
 pub fn array_of(element: DataType) -> DataType {
     DataType::new_list(element, true)
 }
 
-/// Dictionary-encoded text.
+/// Returns the Arrow type of dictionary-encoded text.
 pub fn coded_text() -> DataType {
     DataType::Dictionary(Box::new(DataType::Int32), Box::new(DataType::Utf8))
 }
 
-/// The zone of a TIMESTAMPTZ.
+/// Returns the zone of a TIMESTAMPTZ, and `None` for any other type.
 pub fn zone_of(ty: &DataType) -> Option<Zone> {
     match ty {
         DataType::Timestamp(_, Some(zone)) => Some(Zone::parse(zone).unwrap_or(Zone::UTC)),
@@ -46,12 +46,12 @@ pub fn zone_of(ty: &DataType) -> Option<Zone> {
     }
 }
 
-/// Nanoseconds in one tick of a timestamp type.
+/// Returns the nanoseconds in one tick, which is the unit that a timestamp type counts.
 pub fn tick_nanos(ty: &DataType) -> i64 {
     if matches!(ty, DataType::Timestamp(TimeUnit::Nanosecond, _)) { 1 } else { 1000 }
 }
 
-/// Whether compiled code holds values of this type in registers.
+/// Returns true if compiled code can hold values of this type in registers.
 pub fn is_scalar(ty: &DataType) -> bool {
     use DataType::*;
     ty.is_signed_integer()
@@ -59,7 +59,7 @@ pub fn is_scalar(ty: &DataType) -> bool {
         || *ty == INTERVAL
 }
 
-/// The least and greatest value of a type that is stored as an integer of at most 64 bits.
+/// Returns the least and the greatest value of a type that is stored as an integer of at most 64 bits.
 pub fn integer_range(ty: &DataType) -> Option<(i64, i64)> {
     Some(match ty {
         DataType::Int8 => (i8::MIN.into(), i8::MAX.into()),
@@ -70,7 +70,7 @@ pub fn integer_range(ty: &DataType) -> Option<(i64, i64)> {
     })
 }
 
-/// The digits and scale of the narrowest DECIMAL that holds every value of an exact number type.
+/// Returns the precision and the scale of the narrowest DECIMAL that holds every value of an exact number type.
 pub fn digits(ty: &DataType) -> Option<(u8, u8)> {
     Some(match ty {
         DataType::Int8 => (3, 0),
@@ -82,7 +82,7 @@ pub fn digits(ty: &DataType) -> Option<(u8, u8)> {
     })
 }
 
-/// The SQL type for any Arrow type.
+/// Returns the SQL type that stands for any Arrow type.
 pub fn canonical(ty: &DataType, zone: Zone) -> DataType {
     use DataType::*;
     match ty {
@@ -92,7 +92,7 @@ pub fn canonical(ty: &DataType, zone: Zone) -> DataType {
         UInt64 => Decimal128(20, 0),
         Float16 => Float32,
         Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) | Decimal256(p, s) => match *s {
-            // One with too many digits stays exact only if that leaves it the whole digits of a BIGINT.
+            // A decimal with too many digits stays exact only if it keeps as many whole digits as a BIGINT has.
             0..=38 if *p <= MAX_DIGITS || *s <= 20 => Decimal128((*p).min(MAX_DIGITS), *s),
             _ => Float64,
         },
@@ -121,7 +121,7 @@ pub fn recast(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     Ok(cast_with_options(array, ty, &CastOptions { safe: false, ..Default::default() })?)
 }
 
-/// Like [`recast`], but text stays dictionary-encoded if its dictionary has values and no NULL.
+/// Is like [`recast`], but text stays dictionary-encoded if its dictionary has values and no NULL.
 pub fn recast_coded(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     let usable = |values: &ArrayRef| !values.is_empty() && values.null_count() == 0;
     match array.as_any_dictionary_opt() {
@@ -130,7 +130,7 @@ pub fn recast_coded(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     }
 }
 
-/// The same values with no dictionary.
+/// Returns the values of an array with any dictionary decoded.
 pub fn decoded(array: &ArrayRef) -> Result<ArrayRef> {
     match array.data_type() {
         DataType::Dictionary(_, values) => recast(array, values),
@@ -138,18 +138,18 @@ pub fn decoded(array: &ArrayRef) -> Result<ArrayRef> {
     }
 }
 
-/// A batch of nameless columns.
+/// Makes a batch whose columns have no names.
 pub fn batch(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     named_batch(columns.iter().map(|c| Field::new("", c.data_type().clone(), true)).collect(), columns, rows)
 }
 
-/// A batch that may have no columns.
+/// Makes a batch of so many rows, which may have no columns.
 pub fn named_batch(fields: Fields, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);
     Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns, &options)?)
 }
 
-/// A type as SQL spells it.
+/// Returns a type's name as SQL spells it.
 pub fn name(ty: &DataType) -> String {
     use DataType::*;
     match ty {
@@ -175,6 +175,8 @@ pub fn name(ty: &DataType) -> String {
             let fields: Vec<_> = fields.iter().map(|f| format!("{} {}", f.name(), name(f.data_type()))).collect();
             format!("ROW<{}>", fields.join(", "))
         }
+        Dictionary(_, values) => name(values),
+        Map(..) => "MAP".into(),
         other => other.to_string(),
     }
 }
@@ -213,7 +215,7 @@ pub fn field_sources(from: &Fields, to: &Fields) -> Option<Vec<Option<usize>>> {
     (from.len() == to.len() && keeps_names).then_some(by_position)
 }
 
-/// The type that holds values of both `a` and `b`, if there is one.
+/// Returns the type that holds the values of both `a` and `b`, if there is one.
 pub fn common(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::*;
     Some(match (a, b) {

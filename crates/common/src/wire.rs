@@ -1,6 +1,7 @@
-//! Values as bytes, for another process of the same build. Nothing that is stored takes this form.
+//! Serialises values for another process of the same build. Nothing that is stored on disk takes this form.
 //!
-//! A type that serde does not know is [`Portable`]. It goes in a field with `#[serde(with = "wire")]`, or in a [`Wire`].
+//! A type that serde does not know implements [`Portable`]. It can then be a field with `#[serde(with = "wire")]`, or
+//! be wrapped in a [`Wire`].
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -9,21 +10,21 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use arrow::ipc::reader::{StreamDecoder, StreamReader};
 use arrow::ipc::writer::StreamWriter;
+use datafusion_common::ScalarValue;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::zone::Zone;
 use crate::{Error, Result, types};
-use datafusion_common::ScalarValue;
 
-/// A value's bytes.
+/// Serialises a value.
 pub fn pack(value: &impl Serialize) -> Result<Vec<u8>> {
-    // Measuring it first would make each portable form twice.
+    // `bincode::serialize` measures the value first, which would convert each portable value twice.
     let mut bytes = vec![];
     bincode::serialize_into(&mut bytes, value).map(|()| bytes).map_err(Error::internal)
 }
 
-/// The value that [`pack`] took.
+/// Deserialises a value that [`pack`] wrote.
 pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     bincode::deserialize(bytes).map_err(Error::internal)
 }
@@ -35,37 +36,37 @@ pub fn write_ipc(batch: &RecordBatch, bytes: &mut Vec<u8>) -> Result<()> {
     Ok(writer.finish()?)
 }
 
-/// The batch that [`write_ipc`] wrote. It keeps the bytes where they are.
+/// Reads the batch that [`write_ipc`] wrote, without copying its buffers.
 pub fn read_ipc(bytes: Vec<u8>) -> Result<RecordBatch> {
-    // Arrow asserts some of what it should check.
+    // Arrow panics on some kinds of damaged input.
     let batch = std::panic::catch_unwind(|| StreamDecoder::new().decode(&mut bytes.into()));
     batch.unwrap_or(Ok(None))?.ok_or_else(|| Error::data("it holds no batch"))
 }
 
-/// Bytes that are copied all at once.
+/// Bytes that serde copies all at once, and not one by one.
 pub type Blob = serde_bytes::ByteBuf;
 
-/// What travels as something else.
+/// A type that is serialised by way of another type, which serde knows.
 pub trait Portable: Sized {
-    /// That.
+    /// The type that is serialised in its place.
     type Form: Serialize + DeserializeOwned;
-    /// The way there.
+    /// Converts the value to its serialisable form.
     fn to_form(&self) -> Result<Self::Form>;
-    /// The way back.
+    /// Rebuilds the value from its serialisable form.
     fn from_form(form: Self::Form) -> Result<Self>;
 }
 
-/// For `#[serde(with)]`.
+/// Serialises a portable field that has `#[serde(with = "wire")]`.
 pub fn serialize<T: Portable, S: Serializer>(value: &T, serializer: S) -> Result<S::Ok, S::Error> {
     value.to_form().map_err(|error| ser::Error::custom(error.message()))?.serialize(serializer)
 }
 
-/// For `#[serde(with)]`.
+/// Deserialises a portable field that has `#[serde(with = "wire")]`.
 pub fn deserialize<'de, T: Portable, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
     T::from_form(T::Form::deserialize(deserializer)?).map_err(|error| de::Error::custom(error.message()))
 }
 
-/// A portable value that serde knows.
+/// Wraps a portable value so that serde can serialise it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(bound = "T: Portable")]
 pub struct Wire<T>(#[serde(with = "self")] pub T);
@@ -78,31 +79,32 @@ impl<T> Deref for Wire<T> {
     }
 }
 
-/// For `#[serde(with)]` on an `Arc`, which arrives as one of its own.
+/// Serialises an `Arc` field through `#[serde(with)]`. The receiver gets a copy that shares nothing.
 pub mod shared {
     use super::*;
 
-    /// The way there.
+    /// Serialises the value behind the `Arc`.
     pub fn serialize<T: Serialize, S: Serializer>(value: &Arc<T>, serializer: S) -> Result<S::Ok, S::Error> {
         T::serialize(value, serializer)
     }
 
-    /// The way back.
+    /// Deserialises a value into a new `Arc`.
     pub fn deserialize<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<T>, D::Error> {
         T::deserialize(deserializer).map(Arc::new)
     }
 }
 
-/// For `#[serde(with)]` on what has a stored form, which leaves fields out or holds JSON.
+/// Serialises a field as JSON text through `#[serde(with)]`. A type that skips fields or holds JSON values needs this,
+/// since bincode can do neither.
 pub mod json {
     use super::*;
 
-    /// The way there.
+    /// Serialises the value as JSON text.
     pub fn serialize<T: Serialize, S: Serializer>(value: &T, serializer: S) -> Result<S::Ok, S::Error> {
         serde_json::to_string(value).map_err(ser::Error::custom)?.serialize(serializer)
     }
 
-    /// The way back.
+    /// Deserialises a value from JSON text.
     pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
         serde_json::from_str(&String::deserialize(deserializer)?).map_err(de::Error::custom)
     }

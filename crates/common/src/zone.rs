@@ -1,14 +1,14 @@
-//! Time zones: their names, and the way between instants and a zone's clock.
+//! Time zones: their names, and conversion between instants and a zone's local time.
 
 use std::fmt;
 
 use chrono::{DateTime, Datelike, FixedOffset, LocalResult, NaiveDateTime, Offset, TimeZone, Utc};
 use chrono_tz::Tz;
 
-use crate::text::calendar::DAY_SECONDS;
+use crate::calendar::DAY_SECONDS;
 use crate::{Error, Result};
 
-/// Java's limit, which is wider than any zone in use.
+/// The greatest offset from UTC. It is Java's limit, which is wider than any zone in use.
 const MAX_OFFSET_SECONDS: i32 = 18 * 3600;
 
 /// Abbreviations, with the minutes east of UTC that PostgreSQL gives them. `IST` is left out, since India, Ireland and
@@ -42,9 +42,9 @@ const ABBREVIATIONS: &[(i32, &[&str])] = &[
 /// A time zone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Zone {
-    /// One of IANA's.
+    /// A zone from IANA's database.
     Named(Tz),
-    /// A whole number of minutes from UTC, but not zero.
+    /// A fixed offset from UTC, which is a whole number of minutes and is not zero.
     Fixed(FixedOffset),
 }
 
@@ -86,19 +86,19 @@ impl Zone {
         Zone::named(name).or_else(|| Zone::fixed(-offset_seconds(offset)?))
     }
 
-    /// The zone so many seconds east of UTC, if there can be one.
+    /// Returns the zone that is so many seconds east of UTC, if that is a valid offset.
     pub fn fixed(seconds: i32) -> Option<Zone> {
         let is_possible = seconds % 60 == 0 && (-MAX_OFFSET_SECONDS..=MAX_OFFSET_SECONDS).contains(&seconds);
         let offset = FixedOffset::east_opt(seconds).filter(|_| is_possible)?;
         Some(if seconds == 0 { Zone::UTC } else { Zone::Fixed(offset) })
     }
 
-    /// Its name as Arrow and [`Zone::parse`] read it.
+    /// Returns the zone's name as Arrow and [`Zone::parse`] read it.
     pub fn name(self) -> String {
         self.to_string()
     }
 
-    /// Its name as PostgreSQL shows it, and as [`Zone::parse_postgres_setting`] reads it.
+    /// Returns the zone's name as PostgreSQL shows it, and as [`Zone::parse_postgres_setting`] reads it.
     pub fn postgres_name(self) -> String {
         match self {
             Zone::Named(_) => self.name(),
@@ -109,7 +109,7 @@ impl Zone {
         }
     }
 
-    /// Its abbreviation at an instant, such as `CEST`, or else its offset.
+    /// Returns the zone's abbreviation at an instant, such as `CEST`, or else its offset.
     pub fn abbreviation_at(self, utc_seconds: i64) -> String {
         match (self, within_tables(utc_seconds)) {
             (Zone::Named(zone), Some(time)) => zone.offset_from_utc_datetime(&time).to_string(),
@@ -117,7 +117,7 @@ impl Zone {
         }
     }
 
-    /// Seconds that it is east of UTC at an instant.
+    /// Returns how many seconds the zone is east of UTC at an instant.
     pub fn offset_at(self, utc_seconds: i64) -> i64 {
         let offset = match self {
             Zone::UTC => return 0,
@@ -129,8 +129,8 @@ impl Zone {
         offset.local_minus_utc().into()
     }
 
-    /// The instant at which its clocks show a time: the first if they show it twice, and by the earlier offset if they
-    /// skip it.
+    /// Converts a local time to an instant. A time that comes twice means the first, and one that is skipped takes the
+    /// earlier offset.
     pub fn to_utc(self, local_seconds: i64) -> i64 {
         let offsets = match self {
             Zone::UTC | Zone::Fixed(_) => None,
@@ -155,8 +155,8 @@ impl fmt::Display for Zone {
     }
 }
 
-/// A time for which chrono-tz knows the rules. Its tables end with 2099, so a later time moves back to a year whose days
-/// fall on the same weekdays.
+/// Returns an equivalent time for which chrono-tz knows the rules. Its tables end with 2099, so a later time moves back
+/// to a year whose days fall on the same weekdays.
 fn within_tables(seconds: i64) -> Option<NaiveDateTime> {
     const LAST_YEAR: i32 = 2099;
     let time = DateTime::from_timestamp(seconds, 0)?.naive_utc();
@@ -167,13 +167,13 @@ fn within_tables(seconds: i64) -> Option<NaiveDateTime> {
     earlier.find(|earlier| earlier.weekday() == time.weekday())
 }
 
-/// Seconds east of UTC of an abbreviation such as `PST`.
+/// Returns the seconds east of UTC that an abbreviation such as `PST` stands for.
 pub(crate) fn abbreviated(name: &str) -> Option<i32> {
     let has_name = |(_, names): &&(i32, &[&str])| names.iter().any(|known| known.eq_ignore_ascii_case(name));
     ABBREVIATIONS.iter().find(has_name).map(|(minutes, _)| minutes * 60)
 }
 
-/// The signed seconds of `+5`, `+05:30` or `-0200`, perhaps after `UTC` or `GMT`.
+/// Returns the signed seconds of `+5`, `+05:30` or `-0200`, which may come after `UTC` or `GMT`.
 fn offset_seconds(text: &str) -> Option<i32> {
     let (prefix, rest) = text.split_at(text.find(['+', '-'])?);
     ["", "utc", "gmt", "ut"].iter().any(|known| prefix.eq_ignore_ascii_case(known)).then_some(())?;

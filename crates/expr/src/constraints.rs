@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_common::{Error, Result};
 
 use crate::expr::Expr;
-use crate::functions::array;
+use crate::kernel::array;
 use crate::{Purity, kernel};
 
 /// The lengths that a type declares for its text, at any depth.
@@ -17,9 +17,9 @@ pub enum Length {
     /// No limit.
     #[default]
     Any,
-    /// `VARCHAR(n)`.
+    /// The length of `VARCHAR(n)`.
     Varying(u64),
-    /// `CHAR(n)`. Its trailing spaces mean nothing, so they are not stored.
+    /// The length of `CHAR(n)`, whose trailing spaces mean nothing and are not stored.
     Fixed(u64),
     /// The length of an array's elements.
     Elements(Box<Length>),
@@ -28,7 +28,7 @@ pub enum Length {
 }
 
 impl Length {
-    /// Returns true if it allows every value.
+    /// Returns true if no text at any depth has a limit.
     fn is_any(&self) -> bool {
         match self {
             Length::Any => true,
@@ -38,7 +38,8 @@ impl Length {
         }
     }
 
-    /// A value as `column` stores it. As in PostgreSQL, text that is too long is an error unless the excess is spaces.
+    /// Fits a value to the declared length of `column`. As in PostgreSQL, text that is too long is an error unless the
+    /// excess is spaces.
     pub fn fit(&self, value: Expr, column: &str) -> Expr {
         if self.is_any() {
             return value;
@@ -47,7 +48,8 @@ impl Length {
             length.fit_values(&array(&args[0], rows)?, column)
         });
         // Kernels with one name must compute the same thing.
-        let (name, ty) = (format!("fit_{self:?}").to_lowercase(), value.ty.clone());
+        let name = format!("fit_{self:?}").to_lowercase();
+        let ty = value.ty.clone();
         Expr::call(&name, Purity::Fallible, [value], ty, kernel)
     }
 
@@ -76,7 +78,8 @@ impl Length {
         let past_limit = (text.len() as u64 > most).then(|| text.char_indices().nth(most as usize)).flatten();
         let (kept, excess) = text.split_at(past_limit.map_or(text.len(), |(at, _)| at));
         if excess.bytes().any(|byte| byte != b' ') {
-            let (ty, count) = (if is_fixed { "CHAR" } else { "VARCHAR" }, text.chars().count());
+            let ty = if is_fixed { "CHAR" } else { "VARCHAR" };
+            let count = text.chars().count();
             let message = format!("value too long for column \"{column}\": {count} characters do not fit {ty}({most})");
             let cure = format!("cut it with CAST(... AS {ty}({most})), or declare the column as TEXT");
             return Err(Error::data(message).hint(cure).coded("22001"));
@@ -85,12 +88,12 @@ impl Length {
     }
 }
 
-/// The error for a NULL in a column that is `NOT NULL`.
+/// Returns the error for a NULL in a column that is `NOT NULL`.
 pub fn null_violation(table: &str, column: &str) -> Error {
     Error::data(format!("column \"{column}\" of \"{table}\" cannot be NULL")).coded("23502")
 }
 
-/// A condition that is true if the value for a column is not NULL, and fails if it is.
+/// Makes a condition that is true if the value for a column is not NULL, and that fails if it is.
 pub fn require(value: Expr, table: &str, column: &str) -> Expr {
     let kernel = kernel!((table.to_owned(), column.to_owned()), |(table, column): &(String, String), args, rows| {
         match array(&args[0], rows)?.logical_null_count() {

@@ -1,21 +1,20 @@
 //! Functions over arrays, which run between compiled loops.
 //!
-//! One that [`kernel!`](crate::kernel!) has made is code and the values that it is given, so another process of the same
-//! build can make it again. Any other runs only in the process that made it.
+//! A kernel that [`kernel!`](crate::kernel!) has made consists of code and of captured values that can be serialised,
+//! so another process of the same build can rebuild it. Any other kernel runs only in the process that made it.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
+pub use datafusion_expr::ColumnarValue;
 #[doc(hidden)]
 pub use inventory;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tailrace_common::wire::{self, Blob, Portable};
 use tailrace_common::{Error, Result};
-
-use crate::expr::ColumnarValue;
 
 /// What a planner may assume of a [`Kernel`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,11 +30,11 @@ pub enum Purity {
 /// A function over arrays. Kernels with the same name compute the same thing.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kernel {
-    /// Its name in plans.
+    /// The kernel's name in plans.
     pub name: String,
-    /// What may be assumed of it.
+    /// What a planner may assume of the kernel.
     pub purity: Purity,
-    /// What it does.
+    /// The kernel's code.
     #[serde(with = "wire")]
     pub body: Body,
 }
@@ -67,30 +66,36 @@ impl fmt::Debug for Kernel {
     }
 }
 
+/// Returns a kernel's argument as an array, in which a constant is repeated for each row.
+pub fn array(arg: &ColumnarValue, rows: usize) -> Result<ArrayRef> {
+    arg.to_array(rows).map_err(Error::internal)
+}
+
 type Run = dyn Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync;
 type Code<G> = fn(&G, &[ColumnarValue], usize) -> Result<ArrayRef>;
 type Pack = dyn Fn() -> Result<Vec<u8>> + Send + Sync;
 
-/// What a kernel does.
+/// A kernel's code, with the values that it has captured.
 #[derive(Clone)]
 pub struct Body {
     run: Arc<Run>,
-    /// Where its code is, and what gives the bytes of its values.
+    /// The source location that identifies the code, and a function that serialises the captured values.
     recipe: Option<(&'static str, Arc<Pack>)>,
 }
 
-/// A kernel's [`Body`]: `kernel!(|args, rows| ...)`, or `kernel!(given, |given: &Type, args, rows| ...)`.
+/// Makes a kernel's [`Body`]. Write `kernel!(|args, rows| ...)`, or `kernel!(given, |given: &Type, args, rows| ...)` to
+/// capture a value.
 #[macro_export]
 macro_rules! kernel {
     (|$args:pat_param, $rows:pat_param| $values:expr) => {
         $crate::kernel!((), |_: &(), $args, $rows| $values)
     };
     ($given:expr, $code:expr) => {{
-        const PLACE: &str = concat!(module_path!(), ":", line!(), ":", column!());
-        $crate::kernel::inventory::submit!($crate::kernel::Maker(PLACE, |bytes| {
-            Ok($crate::kernel::Body::new(PLACE, tailrace_common::wire::unpack(bytes)?, $code))
+        const LOCATION: &str = concat!(module_path!(), ":", line!(), ":", column!());
+        $crate::kernel::inventory::submit!($crate::kernel::Maker(LOCATION, |bytes| {
+            Ok($crate::kernel::Body::new(LOCATION, tailrace_common::wire::unpack(bytes)?, $code))
         }));
-        $crate::kernel::Body::new(PLACE, $given, $code)
+        $crate::kernel::Body::new(LOCATION, $given, $code)
     }};
 }
 
@@ -101,22 +106,22 @@ inventory::collect!(Maker);
 
 impl Body {
     #[doc(hidden)]
-    pub fn new<G>(place: &'static str, given: G, code: Code<G>) -> Body
+    pub fn new<G>(location: &'static str, given: G, code: Code<G>) -> Body
     where
         G: Serialize + DeserializeOwned + Send + Sync + 'static,
     {
         let given = Arc::new(given);
         let same = given.clone();
         let recipe: Arc<Pack> = Arc::new(move || wire::pack(&*same));
-        Body { run: Arc::new(move |args, rows| code(&given, args, rows)), recipe: Some((place, recipe)) }
+        Body { run: Arc::new(move |args, rows| code(&given, args, rows)), recipe: Some((location, recipe)) }
     }
 
-    /// One that needs something of this process.
+    /// Makes a body that captures something of this process, and so cannot be sent to another.
     pub fn local(run: impl Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync + 'static) -> Body {
         Body { run: Arc::new(run), recipe: None }
     }
 
-    /// Whether it is that, or what has arrived in the place of that.
+    /// Returns true if [`Body::local`] made this body, here or in the process that sent it.
     pub fn is_local(&self) -> bool {
         self.recipe.is_none()
     }
@@ -126,12 +131,12 @@ impl Portable for Body {
     type Form = Option<(String, Blob)>;
 
     fn to_form(&self) -> Result<Self::Form> {
-        self.recipe.as_ref().map(|(place, pack)| Ok((place.to_string(), pack()?.into()))).transpose()
+        self.recipe.as_ref().map(|(location, pack)| Ok((location.to_string(), pack()?.into()))).transpose()
     }
 
     fn from_form(form: Self::Form) -> Result<Body> {
         let absent = || Error::internal("a function is not in this process");
-        let Some((place, given)) = form else { return Ok(Body::local(move |_, _| Err(absent()))) };
-        inventory::iter::<Maker>().find(|maker| maker.0 == place).ok_or_else(absent)?.1(&given)
+        let Some((location, given)) = form else { return Ok(Body::local(move |_, _| Err(absent()))) };
+        inventory::iter::<Maker>().find(|maker| maker.0 == location).ok_or_else(absent)?.1(&given)
     }
 }

@@ -17,12 +17,12 @@ pub struct SortKey {
 }
 
 impl SortKey {
-    /// With NULL last.
+    /// Makes an ascending key, with NULL last.
     pub fn ascending(value: Expr) -> SortKey {
         SortKey { value, descending: false, nulls_first: false }
     }
 
-    /// The same order, by a value whose bits compare as SQL compares it.
+    /// Returns the same order, by a value whose bits compare as SQL compares the original.
     pub fn comparable(self) -> Result<SortKey> {
         Ok(if self.value.ty.is_nested() { self } else { SortKey { value: self.value.comparable()?, ..self } })
     }

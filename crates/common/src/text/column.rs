@@ -1,4 +1,4 @@
-//! Builds a column of any scalar type from accumulators of text.
+//! Builds a column of any scalar type from values that are written as text.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use arrow::datatypes::*;
 use super::number::{self, Point};
 use super::pattern::Pattern;
 use super::postgres::from_hex;
-use super::time::{self, DayOrder, EpochUnit, Minutes, Moment};
+use super::time::{self, DayOrder, EpochUnit, MinuteCache, Moment};
 use crate::zone::Zone;
 use crate::{Result, types};
 
@@ -40,7 +40,7 @@ impl Spelling {
     }
 }
 
-/// Whether an accumulator of a column that is not text stands for NULL.
+/// Returns true if `text` stands for NULL in a column whose type is not text.
 pub fn is_null_word(text: &[u8]) -> bool {
     let text = text.trim_ascii();
     [&b""[..], b"NA", b"N/A", b"NULL", b"\\N"].iter().any(|word| text.eq_ignore_ascii_case(word))
@@ -53,8 +53,9 @@ pub fn parse_bool(text: &[u8]) -> Option<bool> {
     (truth || among(["false", "f", "no", "n", "off", "0"])).then_some(truth)
 }
 
+/// The values that a [`ColumnReader`] has read so far.
 enum Values {
-    /// The type of a column of which nothing is known. It takes only NULL.
+    /// A column whose type is unknown, and which takes only NULL.
     Nothing(Vec<bool>),
     Bool(Vec<bool>),
     Integer {
@@ -74,7 +75,7 @@ enum Values {
         values: Vec<i64>,
         tick_nanos: i64,
         zone: Option<Zone>,
-        minutes: Minutes,
+        minutes: MinuteCache,
     },
     Interval(Vec<IntervalMonthDayNano>),
     Bytes {
@@ -98,7 +99,7 @@ macro_rules! each_row_vector {
     };
 }
 
-/// A column under construction.
+/// Builds a column by parsing one value at a time.
 pub struct ColumnReader {
     ty: DataType,
     spelling: Spelling,
@@ -108,7 +109,7 @@ pub struct ColumnReader {
 }
 
 impl ColumnReader {
-    /// An empty column of a scalar type, with room for `rows`.
+    /// Makes an empty column of a scalar type, with room for `rows`.
     pub fn new(ty: &DataType, spelling: Spelling, rows: usize) -> ColumnReader {
         let mut values = match *ty {
             DataType::Null => Values::Nothing(vec![]),
@@ -123,7 +124,7 @@ impl ColumnReader {
                 values: vec![],
                 tick_nanos: types::tick_nanos(ty),
                 zone: types::zone_of(ty),
-                minutes: Minutes::default(),
+                minutes: MinuteCache::default(),
             },
             DataType::Interval(_) => Values::Interval(vec![]),
             _ => match types::integer_range(ty) {
@@ -135,20 +136,20 @@ impl ColumnReader {
         ColumnReader { ty: ty.clone(), spelling, values, null_rows: vec![], scratch: vec![] }
     }
 
-    /// Whether the column keeps its accumulators as they are.
+    /// Returns true if the column is TEXT or BYTES, and so keeps its values unparsed.
     #[inline]
     pub fn is_text(&self) -> bool {
         matches!(self.values, Values::Bytes { .. })
     }
 
-    /// How many rows it has.
+    /// Returns the number of rows so far.
     #[inline]
     pub fn rows(&self) -> usize {
         each_row_vector!(&self.values, v => v.len())
     }
 
-    /// Appends a value, or nothing if `text` is no value of the column's type.
-    /// Text must be valid UTF-8, or [`ColumnReader::finish`] fails.
+    /// Appends a value. Returns `None`, and appends nothing, if `text` is no value of the column's type. Text must be
+    /// valid UTF-8, or [`ColumnReader::finish`] fails.
     #[inline]
     pub fn push(&mut self, text: &[u8]) -> Option<()> {
         let plain = self.spelling.point != Point::Comma;
@@ -184,6 +185,7 @@ impl ColumnReader {
         Some(())
     }
 
+    /// Appends a number that is not in the plainest spelling, such as one with thousands separators.
     fn push_respelt(&mut self, text: &[u8]) -> Option<()> {
         number::respell(text, self.spelling.point, &mut self.scratch)?;
         let text = &self.scratch[..];
@@ -211,7 +213,7 @@ impl ColumnReader {
         }
     }
 
-    /// Takes back every row after the first `rows`.
+    /// Removes every row after the first `rows`.
     pub fn truncate(&mut self, rows: usize) {
         self.null_rows.truncate(self.null_rows.partition_point(|row| *row < rows));
         each_row_vector!(&mut self.values, v => v.truncate(rows));
@@ -220,7 +222,7 @@ impl ColumnReader {
         }
     }
 
-    /// The finished column.
+    /// Returns the finished column.
     pub fn finish(self) -> Result<ArrayRef> {
         let mut valid = NullBufferBuilder::new(self.rows());
         for row in &self.null_rows {

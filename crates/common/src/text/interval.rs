@@ -1,11 +1,11 @@
-//! Intervals to and from text.
+//! Converts intervals to and from text.
 
 use arrow::datatypes::IntervalMonthDayNano;
 
-use crate::text::calendar::SECOND_NANOS;
+use crate::calendar::SECOND_NANOS;
 use crate::types::DAY_NANOS;
 
-/// The days of a month, where a fraction of one must be had or intervals are compared.
+/// The days that a month counts as, where intervals are compared or a fraction of a month is needed.
 pub const MONTH_DAYS: i32 = 30;
 
 /// A unit of time.
@@ -24,7 +24,7 @@ const MINUTE: Unit = Unit::Nanos(60 * SECOND_NANOS);
 const HOUR: Unit = Unit::Nanos(3600 * SECOND_NANOS);
 const DAY: Unit = Unit::Days(1);
 
-/// Each name may also have an `s` at its end.
+/// The names of each unit. A name may also have an `s` at its end.
 const UNITS: &[(Unit, &[&str])] = &[
     (Unit::Nanos(1), &["nanosecond", "nano", "ns", "nsec", "nsecond"]),
     (Unit::Nanos(1000), &["microsecond", "micro", "us", "µs", "usec", "usecond"]),
@@ -43,19 +43,20 @@ const UNITS: &[(Unit, &[&str])] = &[
 ];
 
 impl Unit {
-    /// The unit of a name, such as `minutes` or `min`, in any letter case.
+    /// Returns the unit that has a name such as `minutes` or `min`, in any letter case.
     pub fn named(name: &str) -> Option<Unit> {
         let name = name.to_lowercase();
         let find = |name: &str| UNITS.iter().find(|(_, names)| names.contains(&name)).map(|(unit, _)| *unit);
         find(&name).or_else(|| find(name.strip_suffix('s')?))
     }
 
-    /// Whether it is a field of SQL's interval types that has no fraction: `YEAR`, `MONTH`, `DAY`, `HOUR` or `MINUTE`.
+    /// Returns true for the fields of SQL's interval types that have no fraction: `YEAR`, `MONTH`, `DAY`, `HOUR` and
+    /// `MINUTE`.
     pub fn is_field(self) -> bool {
         [Unit::Months(12), Unit::Months(1), DAY, HOUR, MINUTE].contains(&self)
     }
 
-    /// An interval without what is finer than this unit. Days are not gathered into weeks.
+    /// Drops the parts of an interval that are finer than this unit. Days are not gathered into weeks.
     pub fn truncate(
         self,
         IntervalMonthDayNano { months, days, nanoseconds }: IntervalMonthDayNano,
@@ -68,7 +69,7 @@ impl Unit {
     }
 }
 
-/// An interval under construction.
+/// The sum of the terms of an interval that is being parsed.
 #[derive(Default)]
 struct Sum {
     months: i128,
@@ -139,12 +140,14 @@ impl Sum {
         Some(())
     }
 
+    /// Adds terms such as `1 day 02:00`. `first` and `last` are as for [`parse_in`].
     fn add_words(&mut self, mut rest: &str, first: Unit, last: Unit) -> Option<()> {
         while !rest.is_empty() {
             let is_numeric = |c: char| c.is_ascii_digit() || "+-.: ".contains(c);
             let sign = rest.len() - rest.trim_start_matches(['+', '-', ' ']).len();
             let end = rest[sign..].find(|c| c == ' ' || !is_numeric(c)).map_or(rest.len(), |end| sign + end);
-            let (number, after) = (rest[..end].replace(' ', ""), rest[end..].trim_start());
+            let number = rest[..end].replace(' ', "");
+            let after = rest[end..].trim_start();
             let (name, after) = after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
             rest = after.trim_start_matches([' ', ',']);
             let precedes_clock = rest.split(' ').next().is_some_and(|next| next.contains(':'));
@@ -169,7 +172,8 @@ pub fn parse(text: &str) -> Option<IntervalMonthDayNano> {
 /// Reads the text of `INTERVAL 'text' first TO last`. A number with no unit is of the last, and `first` says whether
 /// `10:30` starts with minutes.
 pub fn parse_in(text: &str, first: Unit, last: Unit) -> Option<IntervalMonthDayNano> {
-    let (mut sum, text) = (Sum::default(), text.trim());
+    let mut sum = Sum::default();
+    let text = text.trim();
     let lower = text.trim_start_matches(['@', ' ']).to_lowercase();
     let past = lower.strip_suffix("ago");
     match text.strip_prefix('P') {
@@ -182,18 +186,20 @@ pub fn parse_in(text: &str, first: Unit, last: Unit) -> Option<IntervalMonthDayN
     (!sum.units.is_empty()).then_some(interval)
 }
 
-/// Its length in nanoseconds, unless it has months, whose length varies.
+/// Returns an interval's length in nanoseconds, unless it has months, whose length varies.
 pub fn fixed_nanos(interval: IntervalMonthDayNano) -> Option<i128> {
     (interval.months == 0).then(|| i128::from(interval.days) * i128::from(DAY_NANOS) + i128::from(interval.nanoseconds))
 }
 
-/// As PostgreSQL writes it: `1 mon 2 days 03:04:05.5`.
+/// Writes an interval as PostgreSQL does, such as `1 mon 2 days 03:04:05.5`.
 pub fn show(interval: IntervalMonthDayNano) -> String {
     let units = [(interval.months / 12, "year"), (interval.months % 12, "mon"), (interval.days, "day")];
     // A part that follows a negative one shows its plus, so that the minus is not taken for that of both.
-    let (mut parts, mut plus) = (vec![], "");
+    let mut parts = vec![];
+    let mut plus = "";
     for (count, name) in units.into_iter().filter(|(count, _)| *count != 0) {
-        let (sign, plural) = (if count < 0 { "" } else { plus }, if count == 1 { "" } else { "s" });
+        let sign = if count < 0 { "" } else { plus };
+        let plural = if count == 1 { "" } else { "s" };
         parts.push(format!("{sign}{count} {name}{plural}"));
         plus = if count < 0 { "+" } else { "" };
     }
@@ -208,7 +214,7 @@ pub fn show(interval: IntervalMonthDayNano) -> String {
     parts.join(" ")
 }
 
-/// A length of time in its largest whole unit: `90 seconds`, `2 hours`.
+/// Writes a length of time in its largest whole unit, such as `90 seconds` or `2 hours`.
 pub fn show_nanos(nanos: i128) -> String {
     const SECOND: i128 = 1_000_000_000;
     let units = [

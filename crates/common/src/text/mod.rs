@@ -1,6 +1,5 @@
-//! Values to and from text: the one place that knows how numbers and times are spelt.
+//! Converts values to and from text. This is the one place that knows how numbers and times are spelt.
 
-pub mod calendar;
 mod column;
 pub mod interval;
 pub mod number;
@@ -10,6 +9,5 @@ mod show;
 pub mod size;
 pub mod time;
 
-pub use column::parse_bool;
-pub use column::{ColumnReader, Spelling, is_null_word};
+pub use column::{ColumnReader, Spelling, is_null_word, parse_bool};
 pub use show::{Show, of_scalar, show, show_json, show_json_with, write_json_string};

@@ -1,4 +1,4 @@
-//! Numbers from text.
+//! Parses numbers.
 
 /// Which sign stands before a number's fraction. The other one may group thousands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,7 +12,7 @@ pub enum Point {
     Comma,
 }
 
-/// Digits with an optional sign.
+/// Parses digits with an optional sign.
 #[inline]
 pub fn integer(text: &[u8]) -> Option<i64> {
     let (negative, digits) = split_sign(text);
@@ -30,14 +30,15 @@ pub fn integer(text: &[u8]) -> Option<i64> {
     Some(if negative { -value } else { value })
 }
 
-/// A float, with `NaN` and `Infinity`. Digits too large for the type are refused.
+/// Parses a float, which may be `NaN` or `Infinity`. Digits that overflow the type are refused.
 #[inline]
 pub fn float<T: fast_float2::FastFloat + Into<f64>>(text: &[u8]) -> Option<T> {
     let value: T = fast_float2::parse(text).ok()?;
     (!value.into().is_infinite() || !text.iter().any(u8::is_ascii_digit)).then_some(value)
 }
 
-/// A number times ten to the `scale`, rounded half away from zero, and whether that was exact.
+/// Parses a number and multiplies it by ten to the `scale`, rounding half away from zero. Also returns whether that was
+/// exact.
 pub fn scaled(text: &[u8], scale: u8) -> Option<(i128, bool)> {
     let (negative, text) = split_sign(text);
     let (mantissa, exponent) = match text.iter().position(|byte| byte | 0x20 == b'e') {
@@ -50,7 +51,9 @@ pub fn scaled(text: &[u8], scale: u8) -> Option<(i128, bool)> {
     };
     let count = (whole.len() + fraction.len()) as i64;
     let kept = whole.len() as i64 + exponent + i64::from(scale);
-    let (mut value, mut exact, mut round_up) = (0i128, true, false);
+    let mut value = 0i128;
+    let mut exact = true;
+    let mut round_up = false;
     for (position, byte) in (0..).zip(whole.iter().chain(fraction)) {
         let digit = byte.is_ascii_digit().then(|| byte - b'0')?;
         if position < kept {

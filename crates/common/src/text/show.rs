@@ -1,4 +1,4 @@
-//! Values as text and as JSON.
+//! Writes values as plain text and as JSON.
 
 use std::io::Write;
 
@@ -6,15 +6,15 @@ use arrow::array::{Array, AsArray};
 use arrow::datatypes::*;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{Datelike, NaiveDate};
+use datafusion_common::ScalarValue;
 
 use crate::types;
 use crate::zone::Zone;
-use datafusion_common::ScalarValue;
 
-/// Appends the value of one row of an array.
+/// A function that appends the text of an array's value, given its row.
 pub type Show<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
 
-/// Writes the array's values as plain text. The caller deals with NULL rows.
+/// Returns a function that writes the array's values as plain text. The caller deals with NULL rows.
 pub fn show(array: &dyn Array) -> Show<'_> {
     macro_rules! each {
         ($type:ty, |$value:ident, $out:ident| $body:expr) => {{
@@ -60,12 +60,13 @@ pub fn show(array: &dyn Array) -> Show<'_> {
     }
 }
 
-/// Writes the array's values as JSON. Floats that JSON lacks become `"NaN"` and `"Infinity"`.
+/// Returns a function that writes the array's values as JSON. Floats that JSON lacks become `"NaN"` and `"Infinity"`.
 pub fn show_json(array: &dyn Array) -> Show<'_> {
     show_json_with(array, false)
 }
 
-/// The same. With `has_iso_times`, a timestamp has a `T` before its time, and an instant is in UTC and ends in `Z`.
+/// Is like [`show_json`]. With `has_iso_times`, a timestamp has a `T` before its time, and an instant is in UTC and
+/// ends in `Z`.
 pub fn show_json_with(array: &dyn Array, has_iso_times: bool) -> Show<'_> {
     let show_json = |array| show_json_with(array, has_iso_times);
     let value: Show = match array.data_type() {
@@ -90,7 +91,8 @@ pub fn show_json_with(array: &dyn Array, has_iso_times: bool) -> Show<'_> {
         }
         DataType::Map(..) => {
             let maps = array.as_map();
-            let (key, value) = (show(maps.keys()), show_json(maps.values().as_ref()));
+            let key = show(maps.keys());
+            let value = show_json(maps.values().as_ref());
             Box::new(move |row, out| {
                 let entries = maps.offsets()[row] as usize..maps.offsets()[row + 1] as usize;
                 enclosed(b"{}", entries, out, |index, out| {
@@ -122,7 +124,8 @@ pub fn show_json_with(array: &dyn Array, has_iso_times: bool) -> Show<'_> {
             })
         }
         ty => {
-            let (plain, bare) = (show(array), ty.is_numeric() || *ty == DataType::Boolean);
+            let plain = show(array);
+            let bare = ty.is_numeric() || *ty == DataType::Boolean;
             Box::new(move |row, out| {
                 let start = out.len();
                 out.extend((!bare).then_some(b'"'));
@@ -152,7 +155,7 @@ pub fn write_json_string(text: &[u8], out: &mut Vec<u8>) {
     serde_json::to_writer(out, &String::from_utf8_lossy(text)).expect("writing to memory cannot fail");
 }
 
-/// A constant as plain text.
+/// Returns a constant as plain text.
 pub fn of_scalar(value: &ScalarValue) -> String {
     let mut out = vec![];
     if let Ok(array) = value.to_array() {
@@ -161,6 +164,7 @@ pub fn of_scalar(value: &ScalarValue) -> String {
     String::from_utf8_lossy(&out).into_owned()
 }
 
+/// Writes some items between brackets, with commas between them.
 fn enclosed(brackets: &[u8; 2], items: std::ops::Range<usize>, out: &mut Vec<u8>, item: impl Fn(usize, &mut Vec<u8>)) {
     out.push(brackets[0]);
     for index in items.clone() {

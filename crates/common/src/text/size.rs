@@ -2,7 +2,7 @@
 
 const PREFIXES: [&str; 5] = ["", "k", "m", "g", "t"];
 
-/// The bytes in a text such as `500MB` or `1.5 GiB`. It needs its unit.
+/// Parses an amount such as `500MB` or `1.5 GiB`, which must have a unit.
 pub fn parse_bytes(text: &str) -> Option<u64> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic)?);
@@ -15,7 +15,7 @@ pub fn parse_bytes(text: &str) -> Option<u64> {
     (0.0..u64::MAX as f64).contains(&bytes).then(|| bytes.round() as u64)
 }
 
-/// To three digits, in the largest unit that leaves a whole one.
+/// Writes an amount to three digits, in the largest unit of which it has at least one.
 pub fn show_bytes(bytes: u64) -> String {
     let power = (bytes.max(1).ilog10() as usize / 3).min(PREFIXES.len() - 1);
     let amount = bytes as f64 / 1000f64.powi(power as i32);

@@ -1,9 +1,9 @@
-//! Dates and times from text: ISO 8601 quickly, the spellings that people use, and strptime patterns.
+//! Parses dates and times: ISO 8601 on a fast path, the other spellings that people use, and counts since 1970.
 
 use chrono::NaiveDate;
 
 use crate::Error;
-use crate::text::calendar::{DAY_SECONDS, SECOND_NANOS};
+use crate::calendar::{DAY_SECONDS, SECOND_NANOS};
 use crate::zone::Zone;
 
 pub(super) const WEEKDAYS: [&str; 7] = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"];
@@ -25,30 +25,30 @@ pub(super) const MONTHS: [&str; 12] = [
 /// Which of the first two numbers of a date such as `03/04/2026` is the day.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DayOrder {
-    /// Not settled: only a date that reads the same both ways is taken.
+    /// The order is not known, so only a date that reads the same both ways is accepted.
     #[default]
     Unknown,
-    /// 3 April.
+    /// The example is 3 April.
     DayFirst,
-    /// 4 March.
+    /// The example is 4 March.
     MonthFirst,
 }
 
 /// A date and time as it was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Moment {
-    /// Seconds since 1970 on the writer's clock.
+    /// Seconds since 1970 in the local time that was written.
     pub seconds: i64,
     /// The fraction of a second.
     pub nanos: u32,
-    /// Seconds east of UTC, if the text said.
+    /// Seconds east of UTC, if the text had an offset.
     pub offset: Option<i32>,
     /// Whether the text had a time of day.
     pub has_time: bool,
 }
 
 impl Moment {
-    /// Ticks of `tick_nanos` since 1970 in UTC. A time with no offset is on the clock of `zone`.
+    /// Returns the ticks of `tick_nanos` since 1970 in UTC. A time with no offset is taken as local to `zone`.
     #[inline]
     pub fn ticks(self, tick_nanos: i64, zone: Option<Zone>) -> Option<i64> {
         let seconds = match (self.offset, zone) {
@@ -62,7 +62,7 @@ impl Moment {
         }
     }
 
-    /// Days since 1970 on the writer's clock.
+    /// Returns the days since 1970 of the date that was written.
     pub fn days(self) -> i32 {
         self.seconds.div_euclid(DAY_SECONDS) as i32
     }
@@ -74,7 +74,7 @@ pub fn parse(text: &[u8], order: DayOrder) -> Option<Moment> {
     iso(text).or_else(|| spelt(text, order))
 }
 
-/// `2026-03-01`, `2026-03-01 12:00:00` and the same with `T`, a fraction or `Z`.
+/// Parses `2026-03-01`, `2026-03-01 12:00:00`, and the same with `T`, a fraction or `Z`.
 #[inline]
 fn iso(text: &[u8]) -> Option<Moment> {
     let two = |at: usize| two_digits(text[at], text[at + 1]);
@@ -92,7 +92,7 @@ fn iso(text: &[u8]) -> Option<Moment> {
     iso_end(seconds, &text[19..])
 }
 
-/// What follows the seconds.
+/// Parses what follows the seconds of an ISO time: an optional fraction, and an optional `Z`.
 #[inline(always)]
 fn iso_end(seconds: i64, rest: &[u8]) -> Option<Moment> {
     let mut rest = Cursor(rest);
@@ -101,12 +101,12 @@ fn iso_end(seconds: i64, rest: &[u8]) -> Option<Moment> {
     (rest.0.is_empty() || offset.is_some()).then_some(Moment { seconds, nanos, offset, has_time: true })
 }
 
-/// Reads ISO times, and remembers the last minute: the next time in a stream mostly has the same.
+/// Parses ISO times and caches the last minute, which the next time in a stream usually shares.
 #[derive(Default)]
-pub(crate) struct Minutes(Option<([u8; 16], i64)>);
+pub(crate) struct MinuteCache(Option<([u8; 16], i64)>);
 
-impl Minutes {
-    /// As [`parse`], for only the commonest spelling.
+impl MinuteCache {
+    /// Is like [`parse`], but accepts only the commonest spelling.
     #[inline(always)]
     pub fn parse(&mut self, text: &[u8]) -> Option<Moment> {
         let (minute, [b':', tens, ones, rest @ ..]) = text.split_first_chunk::<16>()? else { return None };
@@ -124,7 +124,8 @@ fn two_digits(tens: u8, ones: u8) -> Option<u32> {
     (tens.max(ones) < 10).then_some(tens * 10 + ones)
 }
 
-/// `2026/3/1`, `01.03.2026`, `1 Mar 2026`, `Sun, March 1, 2026`, then perhaps `1:05 PM` and an offset.
+/// Parses a date such as `2026/3/1`, `01.03.2026`, `1 Mar 2026` or `Sun, March 1, 2026`. A time such as `1:05 PM` and
+/// an offset may follow.
 fn spelt(text: &[u8], order: DayOrder) -> Option<Moment> {
     let mut cursor = Cursor(text.trim_ascii());
     if cursor.name(&WEEKDAYS).is_some() {
@@ -155,7 +156,8 @@ fn spelt(text: &[u8], order: DayOrder) -> Option<Moment> {
     cursor.0.is_empty().then_some(Moment { seconds, nanos, offset, has_time: true })
 }
 
-/// Counts years from March, so that a leap day comes last, and from the year -400, so that none is negative.
+/// Returns the seconds since 1970 at which a date starts. Years are counted from March, so that a leap day comes last,
+/// and from the year -400, so that none is negative.
 #[inline(always)]
 fn midnight(year: u32, month: u32, day: u32) -> Option<i64> {
     const DAYS_TO_1970: i64 = 865_565;
@@ -166,12 +168,13 @@ fn midnight(year: u32, month: u32, day: u32) -> Option<i64> {
     Some((i64::from(days) - DAYS_TO_1970) * DAY_SECONDS)
 }
 
-/// A leap second counts as the first second of the next minute.
+/// Returns the seconds since midnight. A leap second counts as the first second of the next minute.
 #[inline]
 fn time_of_day(hour: u32, minute: u32, second: u32) -> Option<i64> {
     (hour < 24 && minute < 60 && second <= 60).then(|| i64::from(hour * 3600 + minute * 60 + second))
 }
 
+/// The text that is left to parse.
 struct Cursor<'a>(&'a [u8]);
 
 impl Cursor<'_> {
@@ -204,7 +207,8 @@ impl Cursor<'_> {
     fn fraction(&mut self) -> Option<u32> {
         const PLACES: [u32; 9] = [100_000_000, 10_000_000, 1_000_000, 100_000, 10_000, 1000, 100, 10, 1];
         let [b'.' | b',', rest @ ..] = self.0 else { return Some(0) };
-        let (mut nanos, mut count) = (0, 0);
+        let mut nanos = 0;
+        let mut count = 0;
         while let Some(digit) = rest.get(count).map(|byte| byte.wrapping_sub(b'0')).filter(|digit| *digit < 10) {
             nanos += u32::from(digit) * PLACES.get(count).unwrap_or(&0);
             count += 1;
@@ -213,7 +217,7 @@ impl Cursor<'_> {
         (count > 0).then_some(nanos)
     }
 
-    /// The number, from 1, of the name that comes next, whole or cut to three letters or more.
+    /// Consumes one of `names`, whole or cut to three letters or more, and returns its position, counted from 1.
     fn name(&mut self, names: &[&str]) -> Option<u32> {
         let length = self.0.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
         let matches =
@@ -258,11 +262,11 @@ impl Cursor<'_> {
 /// The unit of a number that counts time since 1970.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EpochUnit {
-    /// Its name as the option `timestamp_unit` takes it.
+    /// The unit's name in the option `timestamp_unit`.
     pub symbol: &'static str,
-    /// Its name in messages.
+    /// The unit's name in messages.
     pub name: &'static str,
-    /// The power of ten that turns it into nanoseconds.
+    /// The power of ten that converts the unit to nanoseconds.
     pub nanos_power: u8,
 }
 
@@ -275,13 +279,13 @@ impl EpochUnit {
         EpochUnit { symbol: "ns", name: "nanoseconds", nanos_power: 0 },
     ];
 
-    /// The one unit that puts `typical` between 1980 and 2200.
+    /// Returns the one unit that puts `typical` between 1980 and 2200.
     pub fn infer(typical: f64) -> Option<EpochUnit> {
         let seconds = |unit: &EpochUnit| typical * 10f64.powi(i32::from(unit.nanos_power) - 9);
         Self::ALL.into_iter().find(|unit| (3.15e8..7.26e9).contains(&seconds(unit)))
     }
 
-    /// Tells the user that a column's unit was inferred.
+    /// Returns the notice that tells the user that a column's unit was inferred.
     pub fn notice(self, column: &str) -> String {
         format!(
             "column \"{column}\" is read as {} since 1970; if that is wrong, set the option timestamp_unit",
@@ -289,7 +293,7 @@ impl EpochUnit {
         )
     }
 
-    /// The error for a column of numbers whose unit cannot be inferred.
+    /// Returns the error for a column of numbers whose unit cannot be inferred.
     pub fn unknown(column: &str) -> Error {
         Error::data(format!("column \"{column}\" is used as a time, but holds numbers of no evident unit"))
             .hint("set the table's option timestamp_unit to s, ms, us or ns; or timestamp_format to a pattern such as '%Y%m%d'")
@@ -324,7 +328,7 @@ mod tests {
     #[test]
     fn remembering_the_minute_changes_nothing() {
         let ends = [":00", ":59.5", ":60", ":61", ":07Z", ":07.123456789Z", ":0x", ":07.", ":07+01", "", ".07"];
-        let mut minutes = Minutes::default();
+        let mut minutes = MinuteCache::default();
         for start in ["2026-03-01 12:00", "2026-03-01T12:01", "2026-02-30 12:01", "2026-03-01 24:00"] {
             for text in ends.repeat(2).iter().map(|end| format!("{start}{end}")) {
                 assert_eq!(minutes.parse(text.as_bytes()), iso(text.as_bytes()), "{text}");

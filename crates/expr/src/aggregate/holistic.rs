@@ -26,8 +26,8 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("quantile_disc", 2..=2, percentile_disc),
     ("quantile", 2..=2, percentile_disc),
     ("mode", 1..=1, |accumulators, call| ask(accumulators, &call.args[0], OrderStatistic::Mode)),
-    ("approx_count_distinct", 1..=1, |accumulators, call| different(accumulators, Fold::SetSketch, &call.args[0])),
-    ("approx_distinct", 1..=1, |accumulators, call| different(accumulators, Fold::SetSketch, &call.args[0])),
+    ("approx_count_distinct", 1..=1, |accumulators, call| count_distinct(accumulators, Fold::SetSketch, &call.args[0])),
+    ("approx_distinct", 1..=1, |accumulators, call| count_distinct(accumulators, Fold::SetSketch, &call.args[0])),
     ("approx_percentile", 2..=2, approx_percentile),
     ("approx_percentile_cont", 2..=2, approx_percentile),
     ("approx_quantile", 2..=2, approx_percentile),
@@ -35,7 +35,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
 
 type Restore = Box<dyn Fn(Expr) -> Result<Expr>>;
 
-/// A value as an integer or a text that compares as it does, and the way back.
+/// Encodes a value as an integer or a text that compares as the value does. Also returns the function that decodes it.
 fn element(value: &Expr) -> Result<(Expr, Restore)> {
     let ty = value.ty.clone();
     Ok(match (ordinal(value)?, &ty) {
@@ -53,22 +53,24 @@ fn element(value: &Expr) -> Result<(Expr, Restore)> {
     })
 }
 
-/// The number of different values.
-pub(super) fn different(accumulators: &mut Accumulators, fold: Fold, value: &Expr) -> Result<Expr> {
+/// Returns the expression for the number of distinct values.
+pub(super) fn count_distinct(accumulators: &mut Accumulators, fold: Fold, value: &Expr) -> Result<Expr> {
     Ok(accumulators.add(fold, [element(value)?.0]))
 }
 
 impl Accumulators {
-    /// One value of a bag. Whatever is asked about the same values, there is one bag.
+    /// Returns the expression for an order statistic. All statistics of the same values share one bag.
     fn ask(&mut self, fold: Fold, element: Expr, ask: OrderStatistic) -> Expr {
-        let (ty, fresh) = (element.ty.clone(), Accumulator::new(fold, [element]));
+        let ty = element.ty.clone();
+        let fresh = Accumulator::new(fold, [element]);
         let fits = |accumulator: &Accumulator, fresh: &Accumulator| {
             accumulator.fold == fold && accumulator.args == fresh.args && !accumulator.asks.is_empty()
         };
         let index = find_or_push(&mut self.accumulators, fresh, fits);
         let accumulator = &mut self.accumulators[index];
         accumulator.asks.push(ask);
-        let (answers, position) = (Expr::column(index, accumulator.result_type()), accumulator.asks.len() as i32 - 1);
+        let answers = Expr::column(index, accumulator.result_type());
+        let position = accumulator.asks.len() as i32 - 1;
         Expr::call(
             "answer",
             Purity::Total,
@@ -90,7 +92,7 @@ fn ask(accumulators: &mut Accumulators, value: &Expr, ask: OrderStatistic) -> Re
     restore(accumulators.ask(Fold::Bag, element, ask))
 }
 
-/// A percentile's fraction, and whether it counts from the greatest value.
+/// Returns a percentile's fraction, and whether it counts from the greatest value.
 fn fraction(call: &Call) -> Result<(f64, bool)> {
     let constant = call.args[1].as_literal().filter(|value| value.data_type().is_numeric());
     match constant.map(|value| tailrace_common::text::of_scalar(value).parse::<f64>()) {
@@ -154,10 +156,11 @@ fn continuous(accumulators: &mut Accumulators, value: &Expr, fraction: f64) -> R
     Expr::case(conditions, vec![low, near, Expr::binary(Op::Add, of_low?, of_high?)?])
 }
 
-/// The sum of the different values, which are doubles or decimals of 38 digits.
+/// Returns the expression for the sum of the distinct values, which are doubles or decimals of 38 digits.
 pub(super) fn distinct_sum(accumulators: &mut Accumulators, value: Expr) -> Result<Expr> {
     let call = Call { args: vec![value.clone()], distinct: true, skips_nulls: Some(true), ..Call::default() };
-    let (lists, ty) = (ordered::array_agg(accumulators, &call)?, value.ty);
+    let lists = ordered::array_agg(accumulators, &call)?;
+    let ty = value.ty;
     Ok(Expr::call(
         "sum",
         Purity::Fallible,

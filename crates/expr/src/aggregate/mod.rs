@@ -24,7 +24,7 @@ use crate::functions::array;
 use crate::sort_key::SortKey;
 use crate::{Purity, kernel, user};
 
-/// The functions that only `OVER` takes, or that it takes in its own way.
+/// The functions that need `OVER`, or that mean something else with it.
 pub const WINDOW_FUNCTIONS: [&str; 11] = [
     "row_number",
     "rank",
@@ -39,7 +39,7 @@ pub const WINDOW_FUNCTIONS: [&str; 11] = [
     "nth_value",
 ];
 
-/// How an accumulator takes in a row. A row with a NULL argument is passed over.
+/// How an accumulator adds a row. A row with a NULL argument is skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Fold {
     /// Counts the rows where a condition is true.
@@ -50,57 +50,57 @@ pub enum Fold {
     SumExact,
     /// Sums doubles. It has no inverse: subtracting would leave a trace of the value.
     SumFloat,
-    /// The least value. NaN is the greatest float.
+    /// Keeps the least value. NaN is the greatest float.
     Min,
-    /// The greatest value.
+    /// Keeps the greatest value.
     Max,
-    /// The bits that every integer has.
+    /// Keeps the bits that every integer has.
     BitAnd,
-    /// The bits that some integer has.
+    /// Keeps the bits that some integer has.
     BitOr,
-    /// The bits that an odd number of integers have.
+    /// Keeps the bits that an odd number of integers have.
     BitXor,
-    /// Of two doubles, the sum of the products of their distances from their means (Welford).
+    /// Sums the products of two doubles' distances from their means, by Welford's method.
     Comoment,
-    /// Keeps every integer or text. Gives those that are asked for, or else all of them in order.
+    /// Keeps every integer or text. Gives the order statistics that are asked for, or else all values in order.
     Bag,
-    /// Keeps each different integer or text, and gives their number.
+    /// Keeps each distinct integer or text, and gives their number.
     Set,
     /// Estimates what [`Fold::Set`] gives.
     SetSketch,
     /// Estimates what [`Fold::Bag`] gives, for doubles.
     BagSketch,
-    /// As a user's aggregate does. Gives its state as bytes.
+    /// Runs a user's aggregate, and gives its state as bytes.
     User,
 }
 
 impl Fold {
-    /// Whether its state has a fixed size, so that compiled code adds rows to it.
+    /// Returns true if the state has a fixed size, so that compiled code adds rows to it.
     pub fn is_compiled(self) -> bool {
         !matches!(self, Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch | Fold::User)
     }
 
-    /// Whether its state grows with the rows.
+    /// Returns true if the state grows with the rows.
     pub fn is_holistic(self) -> bool {
         matches!(self, Fold::Bag | Fold::Set)
     }
 }
 
-/// One of the values in a bag. A fraction is the bits of a double.
+/// A value that is picked from a bag. Each fraction is held as the bits of a double.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum OrderStatistic {
-    /// The one at or before this fraction of the way from the least to the greatest.
+    /// The value at or before this fraction of the way from the least to the greatest.
     Below(u64),
-    /// The one at or after it.
+    /// The value at or after this fraction of the way from the least to the greatest.
     Above(u64),
-    /// The first, from the least or else from the greatest, that completes this fraction of them.
+    /// The first value that covers this fraction of all values, counting from the greatest if the flag is set.
     Covering(u64, bool),
-    /// The commonest; of several, the least.
+    /// The commonest value. Of several, it is the least.
     Mode,
 }
 
 impl OrderStatistic {
-    /// Its position among `count` values in order, if that alone settles it.
+    /// Returns the value's position among `count` sorted values, or `None` if the count does not determine it.
     pub fn rank(self, count: usize) -> Option<usize> {
         let last = count.checked_sub(1)?;
         Some(match self {
@@ -120,11 +120,11 @@ impl OrderStatistic {
 /// One piece of an aggregate's state.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Accumulator {
-    /// How it takes in a row.
+    /// How a row is added.
     pub fold: Fold,
-    /// What it takes from the row.
+    /// The values that are taken from each row.
     pub args: Vec<Expr>,
-    /// For a bag, the values that are wanted of it.
+    /// For a bag, the order statistics that are asked for.
     pub asks: Vec<OrderStatistic>,
     /// For [`Fold::User`], the aggregate.
     #[serde(with = "tailrace_common::wire")]
@@ -132,12 +132,12 @@ pub struct Accumulator {
 }
 
 impl Accumulator {
-    /// An accumulator of which nothing is asked.
+    /// Makes an accumulator that has no order statistics and is not a user's.
     pub fn new(fold: Fold, args: impl Into<Vec<Expr>>) -> Accumulator {
         Accumulator { fold, args: args.into(), asks: vec![], user: None }
     }
 
-    /// The type of its value in the finishing expression.
+    /// Returns the type of the accumulator's value in the finishing expression.
     pub fn result_type(&self) -> DataType {
         match self.fold {
             Fold::SumExact => WIDE,
@@ -149,12 +149,12 @@ impl Accumulator {
         }
     }
 
-    /// Whether it is `count(*)`, which needs no column.
+    /// Returns true for `count(*)`, which needs no column.
     pub fn counts_rows(&self) -> bool {
         self.fold == Fold::Count && self.args[0] == Expr::literal(true)
     }
 
-    /// As it stands in plans, given the columns' names.
+    /// Writes the accumulator as plans and stored outlines show it, given the columns' names.
     pub fn show(&self, names: &[String]) -> String {
         let args: Vec<String> = self.args.iter().map(|arg| arg.show(names)).collect();
         match self.fold {
@@ -173,37 +173,37 @@ impl Accumulator {
 pub struct Call {
     /// The function, in lower case.
     pub name: String,
-    /// Its arguments.
+    /// The arguments.
     pub args: Vec<Expr>,
-    /// `DISTINCT`.
+    /// Whether the call has `DISTINCT`.
     pub distinct: bool,
-    /// `FILTER (WHERE ...)`.
+    /// The condition in `FILTER (WHERE ...)`.
     pub filter: Option<Expr>,
-    /// Its own `ORDER BY`.
+    /// The `ORDER BY` inside the call's brackets.
     pub order: Vec<SortKey>,
-    /// `IGNORE NULLS` or `RESPECT NULLS`, if it says either.
+    /// True for `IGNORE NULLS` and false for `RESPECT NULLS`, if the call has either.
     pub skips_nulls: Option<bool>,
     /// The aggregate, if it is a user's.
     pub user: Option<user::Function>,
 }
 
 impl Call {
-    /// Whether its result depends on the order of rows.
+    /// Returns true if the result depends on the order of the rows.
     pub fn needs_order(&self) -> bool {
         !self.distinct && ordered::FUNCTIONS.iter().any(|(name, ..)| *name == self.name)
     }
 
-    /// The type of an aggregate's result.
+    /// Returns the type of an aggregate's result, or the error if its arguments are wrong.
     pub fn result_type(&self) -> Result<DataType> {
         Ok(Accumulators::new(vec![], None, false).call(self)?.ty)
     }
 
-    /// Every expression in it.
+    /// Iterates over every expression in the call.
     pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
         self.args.iter().chain(&self.filter).chain(self.order.iter().map(|key| &key.value))
     }
 
-    /// The same, to be changed.
+    /// Iterates mutably over every expression in the call.
     pub fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         self.args.iter_mut().chain(&mut self.filter).chain(self.order.iter_mut().map(|key| &mut key.value))
     }
@@ -223,29 +223,34 @@ pub struct Accumulators {
     pub accumulators: Vec<Accumulator>,
     /// The order of rows, for aggregates with none of their own.
     order: Vec<SortKey>,
-    /// Each row's place in the input, which settles ties.
-    place: Expr,
-    /// Whether they are for frames or count windows, to which no compiled loop adds.
+    /// Each row's sequence number in the input, which settles ties.
+    sequence_number: Expr,
+    /// Whether the accumulators are for frames or count windows, to which no compiled loop adds.
     framed: bool,
 }
 
-/// An aggregate's name, its number of arguments and its declaration.
+/// An aggregate's name, its number of arguments, and the function that declares its accumulators.
 type Function = (&'static str, RangeInclusive<usize>, fn(&mut Accumulators, &Call) -> Result<Expr>);
 
 fn functions() -> impl Iterator<Item = &'static Function> {
     [numeric::FUNCTIONS, holistic::FUNCTIONS, ordered::FUNCTIONS].into_iter().flatten()
 }
 
-/// The name of every aggregate function.
+/// Returns the name of every aggregate function.
 pub fn names() -> impl Iterator<Item = &'static str> {
     functions().map(|(name, ..)| *name)
 }
 
 impl Accumulators {
-    /// For groups, or else for frames or count windows. Without a place, no aggregate may need an order.
-    pub fn new(order: Vec<SortKey>, place: Option<Expr>, framed: bool) -> Accumulators {
-        let mut accumulators =
-            Accumulators { accumulators: vec![], order, place: place.unwrap_or_else(|| Expr::literal(0)), framed };
+    /// Starts an empty list, for frames or count windows if `framed`, and otherwise for groups. Without a
+    /// `sequence_number`, no aggregate may need an order.
+    pub fn new(order: Vec<SortKey>, sequence_number: Option<Expr>, framed: bool) -> Accumulators {
+        let mut accumulators = Accumulators {
+            accumulators: vec![],
+            order,
+            sequence_number: sequence_number.unwrap_or_else(|| Expr::literal(0)),
+            framed,
+        };
         if !framed {
             accumulators.rows();
         }
@@ -257,13 +262,14 @@ impl Accumulators {
         if let Some(function) = &call.user {
             return self.call_user(function, call);
         }
-        let (mut call, name) = (call.clone(), &call.name);
+        let name = &call.name;
+        let mut call = call.clone();
         let found = functions().find(|(known, ..)| known == name);
         let (_, arity, declare) = found.ok_or_else(|| Error::query(format!("{name} needs OVER")).near(name))?;
         call.check_arity(arity)?;
         let filter = call.filter.clone();
         let values = call.args.iter_mut().chain(call.order.iter_mut().map(|key| &mut key.value));
-        // After the first, a constant is a parameter: a fraction or a separator.
+        // A constant after the first argument is a parameter, such as a fraction or a separator, and is left as it is.
         for (_, value) in values
             .enumerate()
             .filter(|(index, value)| *index == 0 || value.as_literal().is_none_or(ScalarValue::is_null))
@@ -311,13 +317,13 @@ impl Accumulators {
         Expr::column(index, ty)
     }
 
-    /// The number of rows.
+    /// Returns the expression for the number of rows.
     pub fn rows(&mut self) -> Expr {
         self.add(Fold::Count, [Expr::literal(true)])
     }
 
-    /// Groups count the values that are not NULL by counting those that are, which costs compiled
-    /// code nothing in a column without NULLs.
+    /// Returns the expression for the number of values that are not NULL. Groups subtract the NULLs from the rows,
+    /// which costs compiled code nothing in a column without NULLs.
     fn count(&mut self, value: &Expr) -> Expr {
         match value.as_literal() {
             Some(constant) if !constant.is_null() => self.rows(),
@@ -326,13 +332,14 @@ impl Accumulators {
         }
     }
 
-    /// `result`, or NULL unless more than `least` rows had a `value`.
-    fn past(&mut self, least: i64, value: &Expr, result: Expr) -> Result<Expr> {
-        let (count, ty) = (self.count(value), result.ty.clone());
+    /// Returns `result` if more than `least` rows had a `value`, and NULL otherwise.
+    fn null_unless_more(&mut self, least: i64, value: &Expr, result: Expr) -> Result<Expr> {
+        let count = self.count(value);
+        let ty = result.ty.clone();
         if !(self.framed && result.as_column().is_some()) {
             return Ok(result.only_if(Expr::binary(Op::Greater, count, Expr::literal(least))?));
         }
-        // With a result for every row, it pays to leave the accumulator's values where they are.
+        // A frame has a result for every row, so it pays to set the NULLs without copying the values.
         Ok(Expr::call(
             "null_if_empty",
             Purity::Total,

@@ -43,18 +43,19 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("corr", 2..=2, correlation),
 ];
 
-/// The sum that [`Accumulators::halves`] are of.
+/// Combines the two sums of [`Accumulators::halves`] into one.
 fn whole(upper: i128, lower: i128) -> i256 {
     (i256::from_i128(upper) << 64u8) + i256::from_i128(lower)
 }
 
 impl Accumulators {
-    /// Summing a decimal's upper and lower 64 bits apart lets only the final sum overflow.
+    /// Sums a decimal's upper and lower 64 bits separately, so that only the final sum can overflow.
     fn halves(&mut self, value: &Expr) -> [Expr; 2] {
         [Expr::op(Op::Upper, [value.clone()], Int64), value.clone().retype(Int64)]
             .map(|half| self.add(Fold::SumExact, [half]))
     }
-    /// The sum of exact numbers, as a DECIMAL of 38 digits.
+
+    /// Returns the expression for the sum of exact numbers, which is a DECIMAL of 38 digits.
     fn exact_sum(&mut self, value: &Expr, distinct: bool) -> Result<Expr> {
         let (precision, scale) = types::digits(&value.ty).ok_or_else(|| not_a_number(value))?;
         let ty = Decimal128(MAX_DIGITS, scale as i8);
@@ -105,11 +106,12 @@ fn sum(accumulators: &mut Accumulators, call: &Call) -> Result<Expr> {
         Decimal128(..) => accumulators.exact_sum(value, call.distinct)?,
         _ => accumulators.exact_sum(value, call.distinct)?.cast(&Int64)?,
     };
-    accumulators.past(0, value, sum)
+    accumulators.null_unless_more(0, value, sum)
 }
 
 fn avg(accumulators: &mut Accumulators, call: &Call) -> Result<Expr> {
-    let (value, count) = (&call.args[0], count(accumulators, call)?);
+    let value = &call.args[0];
+    let count = count(accumulators, call)?;
     let mean = match value.ty {
         Interval(_) => {
             let sum = accumulators.exact_sum(&interval::to_nanos(value.clone()), call.distinct)?;
@@ -145,20 +147,20 @@ fn avg(accumulators: &mut Accumulators, call: &Call) -> Result<Expr> {
         }
         _ => Expr::binary(Op::Divide, accumulators.exact_sum(value, call.distinct)?.cast(&Float64)?, count)?,
     };
-    accumulators.past(0, value, mean)
+    accumulators.null_unless_more(0, value, mean)
 }
 
-/// With `DISTINCT` and several arguments, counts their combinations in which none is NULL.
+/// Declares `count`. With `DISTINCT` and several arguments, it counts their combinations in which none is NULL.
 fn count(accumulators: &mut Accumulators, call: &Call) -> Result<Expr> {
     match (&call.args[..], call.distinct) {
         ([value], false) => Ok(accumulators.count(value)),
-        ([value], true) => holistic::different(accumulators, Fold::Set, value),
+        ([value], true) => holistic::count_distinct(accumulators, Fold::Set, value),
         (_, false) => Err(Error::query("count takes 1 argument, unless it has DISTINCT")),
         (values, true) => {
             let keys = values.iter().map(|value| value.clone().comparable().map(SortKey::ascending));
             let packed = Packing::new(&keys.collect::<Result<Vec<_>>>()?, Expr::literal(true))?.packed;
             let present = Expr::connect(Op::And, values.iter().map(|value| value.clone().is_null().negated()));
-            holistic::different(accumulators, Fold::Set, &packed.only_if(present))
+            holistic::count_distinct(accumulators, Fold::Set, &packed.only_if(present))
         }
     }
 }
@@ -174,7 +176,7 @@ fn extreme(accumulators: &mut Accumulators, fold: Fold, value: &Expr) -> Result<
         }
         _ => accumulators.add(fold, [value.clone().comparable()?]),
     };
-    accumulators.past(0, value, result)
+    accumulators.null_unless_more(0, value, result)
 }
 
 fn bits(accumulators: &mut Accumulators, fold: Fold, value: &Expr) -> Result<Expr> {
@@ -182,26 +184,26 @@ fn bits(accumulators: &mut Accumulators, fold: Fold, value: &Expr) -> Result<Exp
         return Err(Error::query(format!("this aggregate takes an integer, not {}", types::name(&value.ty))));
     }
     let result = accumulators.add(fold, [value.clone().retype(Int64)]).retype(value.ty.clone());
-    accumulators.past(0, value, result)
+    accumulators.null_unless_more(0, value, result)
 }
 
-/// The first and last argument as doubles, each NULL where the other is.
+/// Returns the first and the last argument as doubles, each of which is NULL where the other is.
 fn pair(call: &Call) -> Result<[Expr; 2]> {
     let [x, y] = [double(&call.args[0])?, double(&call.args[call.args.len() - 1])?];
-    let beside = |own: &Expr, other: &Expr| own.clone().only_if(other.clone().is_null().negated());
+    let beside = |value: &Expr, other: &Expr| value.clone().only_if(other.clone().is_null().negated());
     Ok(if x == y { [x, y] } else { [beside(&x, &y), beside(&y, &x)] })
 }
 
-/// The covariance, or the variance of one argument, with `lost` degrees of freedom.
+/// Declares the covariance, or the variance of one argument, with `lost` degrees of freedom.
 fn covariance(accumulators: &mut Accumulators, call: &Call, lost: i64) -> Result<Expr> {
     let [x, y] = pair(call)?;
     let counted = if call.args.len() == 1 { call.args[0].clone() } else { x.clone() };
     let freedom = Expr::binary(Op::Subtract, accumulators.count(&counted), Expr::literal(lost))?;
     let products = accumulators.add(Fold::Comoment, [x, y]);
-    accumulators.past(lost, &counted, Expr::binary(Op::Divide, products, freedom)?)
+    accumulators.null_unless_more(lost, &counted, Expr::binary(Op::Divide, products, freedom)?)
 }
 
-/// NULL where either argument never varies, as in PostgreSQL.
+/// Declares `corr`, which is NULL if either argument never varies, as in PostgreSQL.
 fn correlation(accumulators: &mut Accumulators, call: &Call) -> Result<Expr> {
     let [x, y] = pair(call)?;
     let [xx, yy, xy] =

@@ -1,7 +1,7 @@
 //! Aggregates that take rows in an order.
 //!
-//! Each value is packed behind its order and its place in the input. The first is then a minimum,
-//! and a list is a bag, so these too merge in any order.
+//! Each value is packed behind its sort keys and its row's sequence number. The first value is then a minimum, and a
+//! list is a sorted bag, so these aggregates too can be merged in any order.
 
 use std::sync::Arc;
 
@@ -36,17 +36,18 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("listagg", 1..=2, string_agg),
 ];
 
-/// The packing of a call's rows, and the packed rows with NULL for those that it passes over.
+/// Returns the packing of a call's rows, and the expression for the packed rows, which is NULL for those that the call
+/// skips.
 fn pack(accumulators: &Accumulators, call: &Call, skips_nulls: bool) -> Result<(Packing, Expr)> {
     let value = &call.args[0];
     let mut keys =
         if call.order.is_empty() && !call.distinct { accumulators.order.clone() } else { call.order.clone() };
     if !call.distinct {
-        keys.push(SortKey::ascending(accumulators.place.clone()));
+        keys.push(SortKey::ascending(accumulators.sequence_number.clone()));
     } else if keys.iter().any(|key| key.value != *value && key.value.clone().cast(&Utf8).ok().as_ref() != Some(value)) {
         return Err(Error::query("with DISTINCT, an aggregate can be ordered only by its argument"));
     }
-    // Adding zero leaves one zero.
+    // Adding zero turns -0.0 into 0.0, so that the two are not distinct.
     let one_zero =
         (call.distinct && value.ty.is_floating()).then(|| Expr::binary(Op::Add, value.clone(), Expr::literal(0)));
     let packing = Packing::new(&keys, one_zero.transpose()?.unwrap_or_else(|| value.clone()))?;
@@ -59,6 +60,7 @@ fn pack(accumulators: &Accumulators, call: &Call, skips_nulls: bool) -> Result<(
     Ok((packing, packed))
 }
 
+/// Declares the first value for `Fold::Min`, and the last for `Fold::Max`.
 fn end(accumulators: &mut Accumulators, call: &Call, fold: Fold) -> Result<Expr> {
     let (packing, packed) = pack(accumulators, call, true)?;
     Ok(packing.unpack(accumulators.add(fold, [packed])))
@@ -71,26 +73,25 @@ fn at_extreme(accumulators: &mut Accumulators, call: &Call, descending: bool) ->
     end(accumulators, &Call { filter: Some(filter), order, ..call.clone() }, Fold::Min)
 }
 
-/// NULL if there are no rows, as in PostgreSQL.
+/// Declares `array_agg`, which is NULL if there are no rows, as in PostgreSQL.
 pub(super) fn array_agg(accumulators: &mut Accumulators, call: &Call) -> Result<Expr> {
-    let ((packing, packed), distinct) = (pack(accumulators, call, false)?, call.distinct);
-    let (bag, ty) = (accumulators.add(Fold::Bag, [packed]), call.args[0].ty.clone());
+    let (packing, packed) = pack(accumulators, call, false)?;
+    let distinct = call.distinct;
+    let bag = accumulators.add(Fold::Bag, [packed]);
+    let ty = call.args[0].ty.clone();
+    type Captured = (Wire<Packer>, bool, Wire<DataType>);
     let name = if distinct { "unpack_distinct" } else { "unpack_all" };
     Ok(Expr::call(
         name,
         Purity::Total,
         [bag],
         types::array_of(ty.clone()),
-        kernel!((packing.packer, distinct, Wire(ty)), |(packer, distinct, Wire(ty)): &(
-            Wire<Packer>,
-            bool,
-            Wire<DataType>
-        ),
-                                                       args,
-                                                       rows| {
+        kernel!((packing.packer, distinct, Wire(ty)), |(packer, distinct, Wire(ty)): &Captured, args, rows| {
             let bags = array(&args[0], rows)?;
             let bags = bags.as_list::<i32>();
-            let (all, mut kept, mut lengths) = (bags.values().as_binary::<i32>(), vec![], vec![]);
+            let all = bags.values().as_binary::<i32>();
+            let mut kept = vec![];
+            let mut lengths = vec![];
             for ends in bags.offsets().windows(2) {
                 let mut bag: Vec<&[u8]> = (ends[0]..ends[1]).map(|at| all.value(at as usize)).collect();
                 bag.dedup_by(|a, b| *distinct && a == b);
@@ -98,7 +99,8 @@ pub(super) fn array_agg(accumulators: &mut Accumulators, call: &Call) -> Result<
                 kept.extend(bag);
             }
             let nulls: NullBuffer = lengths.iter().map(|length| *length > 0).collect();
-            let (field, values) = (Field::new_list_field(ty.clone(), true), packer.values(&BinaryArray::from(kept))?);
+            let field = Field::new_list_field(ty.clone(), true);
+            let values = packer.values(&BinaryArray::from(kept))?;
             Ok(Arc::new(ListArray::try_new(field.into(), OffsetBuffer::from_lengths(lengths), values, Some(nulls))?))
         }),
     ))

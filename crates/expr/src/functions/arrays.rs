@@ -13,7 +13,8 @@ use tailrace_common::{Error, Result, types};
 
 use super::scalar::{Argument, BigInt, Bool, Text};
 use super::{Bind, Context, array, conditional, datafusion, exactly, in_list, interval, legacy, misuse, order};
-use crate::expr::{ColumnarValue, Expr, Op, ScalarValue};
+use crate::expr::{Expr, Op, ScalarValue};
+use crate::kernel::ColumnarValue;
 use crate::{Purity, kernel};
 
 /// The function behind `array[index]`.
@@ -97,16 +98,16 @@ fn element_type(list: &Expr) -> Option<DataType> {
     if let List(item) = &list.ty { Some(item.data_type().clone()) } else { None }
 }
 
-/// Converts the array at `index`, and the other arguments, which are elements, to one type of element.
+/// Converts the array at `index` and the other arguments, which are elements, so that all have one type of element.
 fn with_elements(args: Vec<Expr>, index: usize) -> Result<Vec<Expr>> {
     let Some(list) = args.get(index) else { return Ok(args) };
-    let own = match element_type(list) {
+    let element = match element_type(list) {
         Some(ty) => Expr::column(0, ty),
         None if list.ty == Null || list.as_text().is_some() => Expr::null(&Null),
         None => return Err(Error::query(format!("an ARRAY is needed here, not {}", types::name(&list.ty)))),
     };
     let mut elements = args.clone();
-    elements[index] = own;
+    elements[index] = element;
     let ty = match Expr::common_type(&elements, "an array's elements and a value")? {
         Null => Utf8,
         ty => ty,
@@ -115,7 +116,7 @@ fn with_elements(args: Vec<Expr>, index: usize) -> Result<Vec<Expr>> {
     args.into_iter().enumerate().map(|(at, arg)| arg.cast(if at == index { &list_type } else { &ty })).collect()
 }
 
-/// `left || right`, of which one is an array. The other is one too, or an element.
+/// Binds `left || right`, where one side is an array, and the other is an array or an element.
 pub(super) fn concatenate(left: Expr, right: Expr, context: &Context) -> Result<Expr> {
     fn depth(ty: &DataType) -> usize {
         if let List(item) = ty { 1 + depth(item.data_type()) } else { 0 }
@@ -131,7 +132,7 @@ pub(super) fn concatenate(left: Expr, right: Expr, context: &Context) -> Result<
     super::call(name, vec![left, right], context)
 }
 
-/// Elements are printed as `concat` prints them.
+/// Binds `array_to_string` or `array_join`, which print elements as `concat` does.
 fn join(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
     fn of_text(ty: &DataType) -> DataType {
         if let List(item) = ty { types::array_of(of_text(item.data_type())) } else { Utf8 }
@@ -153,7 +154,8 @@ fn printed(values: &ArrayRef) -> Result<ArrayRef> {
         let item = item.as_ref().clone().with_data_type(elements.data_type().clone());
         return Ok(Arc::new(ListArray::try_new(item.into(), offsets, elements, nulls)?));
     }
-    let (show, nulls) = (tailrace_common::text::show(values), values.logical_nulls());
+    let show = tailrace_common::text::show(values);
+    let nulls = values.logical_nulls();
     let text = |row| {
         let mut text = vec![];
         show(row, &mut text);
@@ -164,7 +166,8 @@ fn printed(values: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(Text::from_iter((0..values.len()).map(|row| Some(row).filter(is_valid).map(text)))))
 }
 
-/// Compares an element of some arrays with a row's value, as SQL does. NULL equals NULL.
+/// Returns a function that compares an element of some arrays with a row's value as SQL does, except that NULL equals
+/// NULL.
 fn comparator(elements: &ArrayRef, values: &ArrayRef) -> Result<DynComparator> {
     let comparable = |values: &ArrayRef| -> Result<ArrayRef> {
         Ok(match values.data_type() {
@@ -179,29 +182,33 @@ fn comparator(elements: &ArrayRef, values: &ArrayRef) -> Result<DynComparator> {
     Ok(make_comparator(&comparable(elements)?, &comparable(values)?, SortOptions::default())?)
 }
 
-/// Where a row's elements are among those of all rows, unless it is NULL.
+/// Returns the range of a row's elements among those of all rows, or `None` if the row is NULL.
 fn elements_of(lists: &ListArray, row: usize) -> Option<Range<usize>> {
     lists.is_valid(row).then(|| lists.offsets()[row] as usize..lists.offsets()[row + 1] as usize)
 }
 
-/// Makes new arrays. `pick` lists a row's elements, each as 0 and an old element or as 1 and a row of `extra`. It gives
-/// nothing for NULL.
+/// Builds new arrays. For each row, `pick` lists the new elements, each as `(0, old element)` or `(1, row of extra)`,
+/// or returns `None` to make the row NULL.
 fn rebuild(
     lists: &ListArray,
     extra: &ArrayRef,
     pick: impl Fn(usize, Range<usize>, &mut Vec<(usize, usize)>) -> Option<()>,
 ) -> Result<ArrayRef> {
-    let (mut picks, mut lengths, mut nulls) = (vec![], vec![], NullBufferBuilder::new(lists.len()));
+    let mut picks = vec![];
+    let mut lengths = vec![];
+    let mut nulls = NullBufferBuilder::new(lists.len());
     for row in 0..lists.len() {
         let before = picks.len();
         nulls.append(elements_of(lists, row).and_then(|elements| pick(row, elements, &mut picks)).is_some());
         lengths.push(picks.len() - before);
     }
-    let (item, elements) = (lists.clone().into_parts().0, interleave(&[lists.values(), extra], &picks)?);
+    let item = lists.clone().into_parts().0;
+    let elements = interleave(&[lists.values(), extra], &picks)?;
     Ok(Arc::new(ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), elements, nulls.finish())?))
 }
 
-/// Puts a third argument in the place of every element that equals the second, or else removes them.
+/// Binds a function that replaces each element that equals the second argument with the third, or removes it if there
+/// is no third.
 fn replace(name: &str, args: Vec<Expr>) -> Result<Expr> {
     let args = with_elements(args, 0)?;
     let body = kernel!(|args, rows| {
@@ -217,8 +224,8 @@ fn replace(name: &str, args: Vec<Expr>) -> Result<Expr> {
     Ok(Expr::call(name, Purity::Total, args, ty, body))
 }
 
-/// The elements from one position to another, both counted from 1. In Flink's function, which is `from_end`, 0 is as 1 and
-/// a negative position counts from the end.
+/// Binds a slice from one position to another, both counted from 1. In Flink's function, which is `from_end`, 0 means 1
+/// and a negative position counts from the end.
 fn slice(name: &str, from_end: bool, args: Vec<Expr>) -> Result<Expr> {
     let is_position = |arg: &Expr| arg.ty.is_integer() || arg.ty == Null;
     let Some((list, [_, ..])) =
@@ -227,8 +234,10 @@ fn slice(name: &str, from_end: bool, args: Vec<Expr>) -> Result<Expr> {
         return Err(misuse("array_slice(array, first [, last])"));
     };
     let body = kernel!(from_end, |&from_end: &bool, args, rows| {
-        let (lists, firsts) = (array(&args[0], rows)?, Argument::<BigInt>::new(&args[1])?);
-        let (lists, lasts) = (lists.as_list::<i32>(), Argument::<BigInt>::optional(args, 2, i64::MAX)?);
+        let lists = array(&args[0], rows)?;
+        let lists = lists.as_list::<i32>();
+        let firsts = Argument::<BigInt>::new(&args[1])?;
+        let lasts = Argument::<BigInt>::optional(args, 2, i64::MAX)?;
         rebuild(lists, lists.values(), |row, elements, picks| {
             let length = elements.len() as i64;
             let place = |position: i64| match position {
@@ -245,13 +254,14 @@ fn slice(name: &str, from_end: bool, args: Vec<Expr>) -> Result<Expr> {
     Ok(Expr::call(name, Purity::Total, args, ty, body))
 }
 
-/// The first position of a value, from some position on. NULL is found as any other value is.
+/// Binds `array_position`, which finds the first position of a value from some position on. It can find NULL too.
 fn position(mut args: Vec<Expr>) -> Result<Expr> {
     let start = if args.len() == 3 { args.pop().map(|start| start.cast(&Int64)).transpose()? } else { None };
     let mut args = with_elements(exactly::<2>(args, "array_position(array, value [, start])")?.into(), 0)?;
     args.extend(start);
     let body = kernel!(|args, rows| {
-        let (lists, starts) = (array(&args[0], rows)?, Argument::<BigInt>::optional(args, 2, 1i64)?);
+        let lists = array(&args[0], rows)?;
+        let starts = Argument::<BigInt>::optional(args, 2, 1i64)?;
         let compare = comparator(lists.as_list::<i32>().values(), &array(&args[1], rows)?)?;
         let find = |row| {
             let start = starts.get(row)?;
@@ -262,7 +272,7 @@ fn position(mut args: Vec<Expr>) -> Result<Expr> {
     Ok(Expr::call("array_position", Purity::Total, args, Int64, body))
 }
 
-/// `value op ANY (list)` or `ALL`, which is the negation of `ANY` with the opposite comparison.
+/// Binds `value op ANY (list)`, or `ALL`, which is the negation of `ANY` with the opposite comparison.
 pub fn quantified(value: Expr, op: Op, list: Expr, is_all: bool, context: &Context) -> Result<Expr> {
     if context.is_legacy {
         return legacy::quantified(value, op, list, is_all, context);
@@ -271,7 +281,7 @@ pub fn quantified(value: Expr, op: Op, list: Expr, is_all: bool, context: &Conte
     Ok(if is_all { any.negated() } else { any })
 }
 
-/// True if the comparison holds for some element, and else NULL if it is NULL for some.
+/// Binds `ANY`, which is true if the comparison holds for some element, and otherwise NULL if it is NULL for some.
 fn any(op: Op, args: Vec<Expr>) -> Result<Expr> {
     if let (Op::Equal, Some(ScalarValue::List(lists))) = (op, args[1].as_literal())
         && let Some(elements) = lists.iter().next().flatten().filter(|elements| !elements.is_empty())
@@ -281,7 +291,8 @@ fn any(op: Op, args: Vec<Expr>) -> Result<Expr> {
     }
     let body = kernel!(op, |op: &Op, args: &[ColumnarValue], rows| {
         let (values, lists) = (array(&args[0], rows)?, array(&args[1], rows)?);
-        let (lists, elements) = (lists.as_list::<i32>(), lists.as_list::<i32>().values());
+        let lists = lists.as_list::<i32>();
+        let elements = lists.values();
         let compare = comparator(elements, &values)?;
         let holds = match op {
             Op::Equal => Ordering::is_eq,
@@ -292,10 +303,10 @@ fn any(op: Op, args: Vec<Expr>) -> Result<Expr> {
             _ => Ordering::is_ge,
         };
         let test = |row| {
-            let (mut own, is_known) =
-                (elements_of(lists, row)?, |at: &usize| elements.is_valid(*at) && values.is_valid(row));
-            let is_found = own.clone().filter(is_known).any(|at| holds(compare(at, row).reverse()));
-            (is_found || own.all(|at| is_known(&at))).then_some(is_found)
+            let mut range = elements_of(lists, row)?;
+            let is_known = |at: &usize| elements.is_valid(*at) && values.is_valid(row);
+            let is_found = range.clone().filter(is_known).any(|at| holds(compare(at, row).reverse()));
+            (is_found || range.all(|at| is_known(&at))).then_some(is_found)
         };
         Ok(Arc::new(Bool::from_iter((0..rows).map(test))))
     });

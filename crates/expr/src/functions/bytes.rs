@@ -1,4 +1,4 @@
-//! Between BYTES and TEXT.
+//! Functions that convert between BYTES and TEXT.
 //!
 //! A cast spells bytes as PostgreSQL does, `\x61`. To take them as UTF-8, there are `convert_from` and `convert_to`, and
 //! casts to Flink's `STRING` and `BYTES`.
@@ -41,7 +41,7 @@ fn check_utf8(encoding: &Expr) -> Result<()> {
     }
 }
 
-/// The text that bytes are in UTF-8, or the other way round. Bytes that are no UTF-8 are an error, or NULL if `lenient`.
+/// Converts bytes to text as UTF-8, or text to bytes. Bytes that are not UTF-8 are an error, or NULL if `lenient`.
 pub fn as_utf8(value: Expr, lenient: bool) -> Result<Expr> {
     let to = if value.ty == Binary { Utf8 } else { Binary };
     let body = kernel!(lenient, |lenient: &bool, args, rows| {
@@ -52,25 +52,6 @@ pub fn as_utf8(value: Expr, lenient: bool) -> Result<Expr> {
     Ok(Expr::call(name, purity, [value], to, body))
 }
 
-/// `CAST(bytes AS TEXT)`.
-pub(super) fn to_text(bytes: Expr) -> Result<Expr> {
-    scalar!("bytea_out", Total, vec![bytes], |bytes: Bytes| -> Text { Some(format!("\\x{}", hex(bytes))) })
-}
-
-/// `CAST(text AS BYTEA)`.
-pub(super) fn from_text(text: Expr, lenient: bool) -> Result<Expr> {
-    if lenient {
-        return scalar!("try_bytea_in", Total, vec![text], |text: Text| -> Bytes { postgres::bytea(text.as_bytes()) });
-    }
-    let call = scalar!("bytea_in", Fallible, vec![text.clone()], |text: Text| -> Bytes {
-        Some(postgres::bytea(text.as_bytes()).ok_or_else(|| unreadable(text, "BYTEA"))?)
-    })?;
-    match text.as_text().filter(|_| call.as_literal().is_none()) {
-        Some(text) => Err(Error::query(unreadable(text, "BYTEA").message()).near(text)),
-        None => Ok(call),
-    }
-}
-
 fn unreadable(text: &str, format: &str) -> Error {
     Error::data(format!("cannot read {} as {format}", quoted(text.as_bytes())))
 }
@@ -78,14 +59,6 @@ fn unreadable(text: &str, format: &str) -> Error {
 fn unknown_format(format: &str) -> Error {
     Error::data(format!("{} is no format of bytes", quoted(format.as_bytes())))
         .hint("choose from: base64, hex, escape; for UTF-8, use convert_from or convert_to")
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
 }
 
 fn encode(mut args: Vec<Expr>) -> Result<Expr> {
@@ -98,7 +71,7 @@ fn encode(mut args: Vec<Expr>) -> Result<Expr> {
     scalar!("encode", Fallible, args, |bytes: Bytes, format: Text| -> Text {
         let mut text = String::new();
         if format.eq_ignore_ascii_case("hex") {
-            text = hex(bytes);
+            text = postgres::to_hex(bytes);
         } else if format.eq_ignore_ascii_case("base64") {
             for line in bytes.chunks(LINE_BYTES) {
                 BASE64_STANDARD.encode_string(line, &mut text);
@@ -131,7 +104,7 @@ fn decode(args: Vec<Expr>) -> Result<Expr> {
     })
 }
 
-/// A constant in quotes is bytes here, as in PostgreSQL. Other text is hashed as UTF-8.
+/// Binds a hash function. A constant in quotes is read as BYTEA, as in PostgreSQL. Other text is hashed as UTF-8.
 fn hash(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let [value] = exactly(args, &format!("{name}(bytes)"))?;
     datafusion::bind(name, vec![if value.as_text().is_some() { value.cast(&Binary)? } else { value }], context)

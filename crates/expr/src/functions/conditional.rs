@@ -1,4 +1,4 @@
-//! Functions that are other expressions in short, and so are compiled.
+//! Functions that are short for other expressions, and so are compiled.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ pub(super) fn null_if(value: Expr, unwanted: Expr) -> Result<Expr> {
     Expr::case(vec![same], vec![Expr::null(&value.ty), value])
 }
 
-/// `value`, or NULL where one of `args` is.
+/// Makes an expression that is NULL where any of `args` is, and otherwise `value`.
 pub(super) fn unless_null(args: &[Expr], value: Expr) -> Result<Expr> {
     let nullable = args.iter().filter(|arg| arg.as_literal().is_none_or(ScalarValue::is_null));
     match Expr::connect(Op::Or, nullable.map(|arg| arg.clone().is_null())) {
@@ -45,12 +45,12 @@ pub(super) fn unless_null(args: &[Expr], value: Expr) -> Result<Expr> {
     }
 }
 
-/// A number, or `least` if it is less.
+/// Makes an expression that is `least` where `number` is less than that, and otherwise `number`.
 pub(super) fn at_least(number: Expr, least: i32) -> Result<Expr> {
     Expr::case(vec![Expr::binary(Op::Less, number.clone(), Expr::literal(least))?], vec![Expr::literal(least), number])
 }
 
-/// `greatest` or `least`, which pass over NULL. DataFusion would compare intervals part by part, and not by length.
+/// Binds `greatest` or `least`, which skip NULLs. DataFusion would compare intervals part by part, and not by length.
 fn extreme(name: &str, wins: Op, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let args = Expr::unify(args, &format!("the arguments of {name}"))?;
     if args.first().is_none_or(|arg| arg.ty != types::INTERVAL) {
@@ -69,15 +69,15 @@ fn coalesce(args: Vec<Expr>, _: &Context) -> Result<Expr> {
     if args.is_empty() { Err(misuse("coalesce(value, ...)")) } else { Expr::coalesce(args) }
 }
 
-/// `value IN (list)`: comparisons for a short list, a hash set for a long one of constants.
+/// Makes `value IN (list)`. A long list of constants becomes a hash set, and any other list becomes comparisons.
 pub fn in_list(value: Expr, mut list: Vec<Expr>) -> Result<Expr> {
-    const MOST_COMPARISONS: usize = 24;
+    const MAX_COMPARISONS: usize = 24;
     list.push(value);
     let mut list = Expr::unify(list, "the values of IN")?;
     let value = list.pop().expect("the value was just pushed");
     let hashable = types::is_scalar(&value.ty) && !value.ty.is_floating() && value.ty != types::INTERVAL;
     let constants: Option<Vec<ScalarValue>> = list.iter().map(|item| item.as_literal().cloned()).collect();
-    let Some(constants) = constants.filter(|constants| hashable && constants.len() > MOST_COMPARISONS) else {
+    let Some(constants) = constants.filter(|constants| hashable && constants.len() > MAX_COMPARISONS) else {
         let tests = list.into_iter().map(|item| Expr::binary(Op::Equal, value.clone(), item));
         return Ok(Expr::connect(Op::Or, tests.collect::<Result<Vec<_>>>()?));
     };
@@ -89,7 +89,8 @@ pub fn in_list(value: Expr, mut list: Vec<Expr>) -> Result<Expr> {
         list,
         DataType::Boolean,
         kernel!(members, |Wire(Members { all, converter, set }): &Wire<Members>, args, rows| {
-            let (values, absent) = (array(&args[0], rows)?, (all.null_count() == 0).then_some(false));
+            let values = array(&args[0], rows)?;
+            let absent = (all.null_count() == 0).then_some(false);
             let encoded = converter.convert_columns(std::slice::from_ref(&values))?;
             let test = |row| if set.contains(encoded.row(row).data()) { Some(true) } else { absent };
             Ok(Arc::new((0..rows).map(|row| test(row).filter(|_| values.is_valid(row))).collect::<BooleanArray>()))

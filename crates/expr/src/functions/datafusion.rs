@@ -1,4 +1,4 @@
-//! DataFusion's vector functions, with our types on the outside.
+//! Wraps DataFusion's function kernels, so that they take and give our types.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tailrace_common::{Error, Result, types, wire};
 
 use super::Context;
-use crate::expr::{ColumnarValue, Expr};
+use crate::expr::Expr;
+use crate::kernel::ColumnarValue;
 use crate::{Purity, kernel};
 
 /// Functions that only DataFusion's own planner can run, or that are about Arrow and not SQL.
@@ -55,7 +56,7 @@ static FUNCTIONS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
     all.iter().flat_map(named).collect()
 });
 
-/// DataFusion's function of this name.
+/// Returns DataFusion's function with this name.
 pub(super) fn udf(name: &str) -> Option<Arc<ScalarUDF>> {
     FUNCTIONS.get(name).cloned()
 }
@@ -64,6 +65,7 @@ pub(super) fn names() -> impl Iterator<Item = String> {
     FUNCTIONS.keys().cloned()
 }
 
+/// Binds a call of DataFusion's function with this name.
 pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let function = udf(name).ok_or_else(|| Error::unsupported(format!("the function {name}")))?;
     let refuse = || {
@@ -94,13 +96,14 @@ pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Exp
         _ if TOTAL.contains(&function.name()) && args.iter().all(|arg| arg.ty == DataType::Utf8) => Purity::Total,
         _ => Purity::Fallible,
     };
-    let bound = Bound { name: name.into(), fields: fields.into(), result: vec![result].into(), ty: ty.clone() };
-    Ok(Expr::call(name, purity, args, ty, kernel!(bound, Bound::run)))
+    let bound = BoundFunction { name: name.into(), fields: fields.into(), result: vec![result].into(), ty: ty.clone() };
+    Ok(Expr::call(name, purity, args, ty, kernel!(bound, BoundFunction::run)))
 }
 
-/// A function with the types that it takes and gives, and the type that we give.
+/// A call of one of DataFusion's functions: the types that it takes and gives, and the type that we convert its result
+/// to.
 #[derive(Serialize, Deserialize)]
-struct Bound {
+struct BoundFunction {
     name: String,
     #[serde(with = "wire")]
     fields: Fields,
@@ -110,7 +113,7 @@ struct Bound {
     ty: DataType,
 }
 
-impl Bound {
+impl BoundFunction {
     fn run(&self, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
         static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(Arc::default);
         let function = &FUNCTIONS[&self.name];

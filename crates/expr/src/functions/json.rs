@@ -1,4 +1,4 @@
-//! Taking JSON text apart. A path is `$`, then any of `.name`, `["name"]` and `[index]`.
+//! Functions that take JSON text apart. A path is `$`, followed by any of `.name`, `["name"]` and `[index]`.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -26,12 +26,14 @@ enum Step {
     Index(usize),
 }
 
+/// The kind of JSON value that a function returns.
 #[derive(Serialize, Deserialize)]
 enum Wanted {
     /// A string's text, or a number or truth value as it is written.
     Scalar,
     /// An object or an array.
     Nested,
+    /// Any value, of which only the presence matters.
     Nothing,
 }
 
@@ -47,7 +49,8 @@ impl Wanted {
     }
 }
 
-/// What is wanted of the value at a path; NULL if there is none, or if the text is not JSON.
+/// Binds a function that returns the value at a path. It gives NULL if there is no such value of the `wanted` kind, or
+/// if the text is not JSON.
 fn extract(name: &str, args: Vec<Expr>, wanted: Wanted) -> Result<Expr> {
     let usage = format!("{name}(text, '$.a.b[0]'), with a constant path");
     let [json, path] = exactly(args, &usage)?;
@@ -68,6 +71,7 @@ fn extract(name: &str, args: Vec<Expr>, wanted: Wanted) -> Result<Expr> {
     ))
 }
 
+/// Returns the JSON text of the value that a path leads to.
 fn follow<'a>(json: &'a str, steps: &[Step]) -> Option<&'a str> {
     if steps.is_empty() {
         return serde_json::from_str::<&RawValue>(json).ok().map(RawValue::get);

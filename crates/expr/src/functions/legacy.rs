@@ -13,7 +13,7 @@ use super::time::{self, in_zone, patterns, timestamp};
 use super::{Context, arrays, cast, datafusion, exactly, interval, math};
 use crate::expr::{Expr, Op};
 
-/// DataFusion has these names too, but they were ours already, and are as they were.
+/// The names that DataFusion has too, but that were ours already in revision 0 and have not changed.
 const UNCHANGED: &[&str] = &[
     "abs",
     "coalesce",
@@ -30,12 +30,12 @@ const UNCHANGED: &[&str] = &[
     "today",
 ];
 
-/// The letters of a pattern with no `%`, and strftime's fields for them. The first that fits is taken.
+/// Pairs of the letters in a pattern with no `%`, and strftime's field for them. The first pair that matches is taken.
 const FIELDS: &str = "yyyy %Y YYYY %Y yy %y YY %y MMMM %B MMM %b Month %B Mon %b MM %m dd %d DD %d HH24 %H HH12 %I HH %H \
     hh %I mm %M MI %M ss %S SSSSSS %6f SSS %3f SS %S MS %3f US %6f EEEE %A EEE %a Day %A Dy %a AM %p PM %p XXX %:z a %p \
     M %-m d %-d H %-H h %-I";
 
-/// The call, unless this function binds as it does in any other statement.
+/// Binds a call as revision 0 did, or returns `None` if the function has not changed since.
 pub(super) fn bind(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Option<Expr>> {
     let theirs = |name: &str, args: Vec<Expr>| datafusion::bind(name, args, context);
     let field = |name: &str, args: Vec<Expr>| date_part([vec![Expr::literal(name)], args].concat(), context);
@@ -91,7 +91,7 @@ pub(super) fn bind(name: &str, mut args: Vec<Expr>, context: &Context) -> Result
     call.map(Some)
 }
 
-/// `value op ANY (list)` or `ALL`, by the least and the greatest element.
+/// Binds `value op ANY (list)` or `ALL` as revision 0 did, by comparing with the least and the greatest element.
 pub(super) fn quantified(value: Expr, op: Op, list: Expr, is_all: bool, context: &Context) -> Result<Expr> {
     let of_list =
         |name: &str, more: &[Expr]| datafusion::bind(name, [std::slice::from_ref(&list), more].concat(), context);
@@ -100,8 +100,8 @@ pub(super) fn quantified(value: Expr, op: Op, list: Expr, is_all: bool, context:
     }
     let (least, greatest) = (of_list("array_min", &[])?, of_list("array_max", &[])?);
     let test = |op, bound: &Expr| Expr::binary(op, bound.clone(), value.clone());
-    let (is_above, is_known) =
-        (matches!(op, Op::Greater | Op::GreaterOrEqual), |value: &Expr| value.clone().is_null().negated());
+    let is_above = matches!(op, Op::Greater | Op::GreaterOrEqual);
+    let is_known = |value: &Expr| value.clone().is_null().negated();
     let (yes, no, unknown) = (Expr::literal(true), Expr::literal(false), Expr::null(&Boolean));
     if !is_all {
         let bound = if is_above { &least } else { &greatest };
@@ -142,12 +142,13 @@ fn date_part(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     }
 }
 
-/// Any pattern as strftime's.
+/// Respells a pattern in any language as one of strftime's.
 fn respell(pattern: &str) -> String {
     if pattern.contains('%') {
         return pattern.into();
     }
-    let (fields, mut respelt) = (Vec::from_iter(FIELDS.split_whitespace()), String::new());
+    let fields = Vec::from_iter(FIELDS.split_whitespace());
+    let mut respelt = String::new();
     // Every second piece stood in quotes, and is no field.
     for (index, mut rest) in pattern.split(['\'', '"']).enumerate() {
         while let Some(next) = rest.chars().next() {

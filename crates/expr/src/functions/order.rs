@@ -1,4 +1,4 @@
-//! Values as integers or bytes that compare as they do, and the way back.
+//! Encodes values as integers or bytes that compare as the values do, and decodes them again.
 
 use std::sync::Arc;
 
@@ -15,13 +15,13 @@ use crate::expr::Expr;
 use crate::sort_key::SortKey;
 use crate::{Purity, kernel};
 
-/// A double's place among all doubles. There is one zero and one NaN, which is the greatest.
+/// Returns an integer that compares as a double does. -0.0 equals 0.0, and all NaNs are equal and the greatest.
 #[inline]
 pub fn float_ordinal(value: f64) -> i64 {
     flip(if value.is_nan() { f64::NAN.abs() } else { value + 0.0 }.to_bits() as i64)
 }
 
-/// The double with this [`float_ordinal`].
+/// Returns the double that has this [`float_ordinal`].
 #[inline]
 pub fn float_of_ordinal(ordinal: i64) -> f64 {
     f64::from_bits(flip(ordinal) as u64)
@@ -32,7 +32,7 @@ fn flip(bits: i64) -> i64 {
     bits ^ ((bits >> 63) & i64::MAX)
 }
 
-/// A BIGINT that compares as `value` does, if its type has one.
+/// Returns a BIGINT expression that compares as `value` does, if the value's type has such an encoding.
 pub fn ordinal(value: &Expr) -> Result<Option<Expr>> {
     let value = value.clone();
     Ok(Some(match value.ty {
@@ -52,7 +52,7 @@ pub fn ordinal(value: &Expr) -> Result<Option<Expr>> {
     }))
 }
 
-/// The value of type `ty` with this [`ordinal`].
+/// Decodes an [`ordinal`] to a value of type `ty`.
 pub(crate) fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
     match ty {
         Boolean => ordinal.cast(ty),
@@ -72,11 +72,11 @@ pub(crate) fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
     }
 }
 
-/// Keys and then a value, as bytes that compare as the keys do. The value can be had back.
+/// An encoding of sort keys and then a value, as bytes that compare as the keys do. The value can be decoded from them.
 #[derive(Clone)]
 pub struct Packing {
     pub(crate) packer: Wire<Packer>,
-    /// The bytes of each row. They are never NULL.
+    /// The expression for each row's bytes, which are never NULL.
     pub packed: Expr,
     ty: DataType,
 }
@@ -84,7 +84,9 @@ pub struct Packing {
 impl Packing {
     /// Packs `value` behind `keys`.
     pub fn new(keys: &[SortKey], value: Expr) -> Result<Packing> {
-        let (mut args, mut fields, mut name) = (vec![], vec![], String::from("pack"));
+        let mut args = vec![];
+        let mut fields = vec![];
+        let mut name = String::from("pack");
         let last = SortKey::ascending(value.clone());
         for (index, SortKey { value, descending, nulls_first }) in keys.iter().cloned().chain([last]).enumerate() {
             let is_float_key = index < keys.len() && value.ty.is_floating();
@@ -101,7 +103,7 @@ impl Packing {
         Ok(Packing { packer, packed: Expr::call(&name, Purity::Total, args, Binary, pack), ty: value.ty })
     }
 
-    /// The values in some packed rows, or NULL for NULL.
+    /// Returns the expression that decodes the value from packed rows. NULL stays NULL.
     pub fn unpack(&self, packed: Expr) -> Expr {
         let unpack =
             kernel!(self.packer.clone(), |packer: &Wire<Packer>, args, rows| packer.values(&array(&args[0], rows)?));
@@ -109,6 +111,7 @@ impl Packing {
     }
 }
 
+/// Converts between columns and packed rows.
 #[derive(Clone)]
 pub(crate) struct Packer {
     fields: <Packer as Portable>::Form,
@@ -116,9 +119,10 @@ pub(crate) struct Packer {
 }
 
 impl Packer {
-    /// What [`Packing::unpack`] gives.
+    /// Decodes the value of each packed row.
     pub fn values(&self, packed: &dyn Array) -> Result<ArrayRef> {
-        let (packed, parser) = (packed.as_binary::<i32>(), self.converter.parser());
+        let packed = packed.as_binary::<i32>();
+        let parser = self.converter.parser();
         let mut columns = self.converter.convert_rows(packed.iter().flatten().map(|row| parser.parse(row)))?;
         let values = columns.swap_remove(columns.len() - 1);
         let mut next = 0..;

@@ -7,7 +7,8 @@ use arrow::datatypes::DataType;
 use tailrace_common::{Error, Result, types};
 
 use super::{array, cast};
-use crate::expr::{ColumnarValue, Expr};
+use crate::expr::Expr;
+use crate::kernel::ColumnarValue;
 
 pub(super) type Text = StringArray;
 pub(super) type Bytes = BinaryArray;
@@ -26,7 +27,7 @@ macro_rules! typed {
 }
 typed!(Text: Utf8, Bytes: Binary, Int: Int32, BigInt: Int64, Double: Float64, Bool: Boolean, Date32Array: Date32);
 
-/// A kernel's argument, of which a constant is held once.
+/// An argument of a kernel. A constant is held once, and not repeated for each row.
 pub(super) struct Argument<A> {
     values: A,
     is_constant: bool,
@@ -44,7 +45,7 @@ impl<A: Typed> Argument<A> {
         Ok(Argument { values: values.ok_or_else(|| Error::internal("an argument has the wrong type"))?, is_constant })
     }
 
-    /// The argument at `index`, or `default` if the call ends before that.
+    /// Converts the argument at `index`, or `default` if the call has too few arguments.
     pub fn optional(
         args: &[ColumnarValue],
         index: usize,
@@ -81,8 +82,9 @@ pub(super) fn check(name: &str, args: Vec<Expr>, parameters: &[DataType], requir
         .collect()
 }
 
-/// A call of a function of one row: `scalar!("name", Total, args, |text: Text| -> Int { Some(1) })`. The body sees no NULL
-/// and gives an `Option`. If the function is `Fallible`, the body may leave with an error by `?`.
+/// Makes a call of a function that is written for one row: `scalar!("name", Total, args, |text: Text| -> Int { Some(1)
+/// })`. The body sees no NULL and gives an `Option`. If the function is `Fallible`, the body may return an error with
+/// `?`.
 macro_rules! scalar {
     ($name:expr, $purity:ident, $args:expr, |$($arg:ident: $ty:ty),+| -> $result:ty $body:block) => {{
         use $crate::functions::scalar::{Argument, Typed, check};

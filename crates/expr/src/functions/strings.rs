@@ -11,7 +11,8 @@ use tailrace_common::{Error, Result};
 
 use super::scalar::{BigInt, Int, Text, scalar};
 use super::{Bind, Context, array, arrays, conditional, datafusion, exactly, regex, text};
-use crate::expr::{ColumnarValue, Expr};
+use crate::expr::Expr;
+use crate::kernel::ColumnarValue;
 use crate::{Purity, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
@@ -47,7 +48,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("concat_ws", |args, context| datafusion::bind("concat_ws", all_printed(args)?, context)),
 ];
 
-/// Values as PostgreSQL's `concat` prints them, which is as a cast does but for `t` and `f`.
+/// Converts values to text as PostgreSQL's `concat` does, which is like a cast except that booleans are `t` and `f`.
 fn all_printed(args: Vec<Expr>) -> Result<Vec<Expr>> {
     let printed = |arg: Expr| match arg.ty {
         Boolean => Expr::case(
@@ -59,7 +60,7 @@ fn all_printed(args: Vec<Expr>) -> Result<Vec<Expr>> {
     args.into_iter().map(printed).collect()
 }
 
-/// By position, or by a regular expression.
+/// Binds `substring`, which takes a position or a regular expression.
 fn substring(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     match &args[..] {
         [_, pattern] if pattern.ty == Utf8 => regex::substring(args),
@@ -67,7 +68,7 @@ fn substring(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     }
 }
 
-/// A negative length is as good as none. DataFusion would panic on it.
+/// Binds `lpad` or `rpad`. A negative length counts as 0, since DataFusion would panic on it.
 fn pad(name: &str, mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
     if let Some(length) = args.get_mut(1).filter(|length| length.as_integer().is_none_or(|length| length < 0)) {
         *length = conditional::at_least(length.clone().cast(&Int64)?, 0)?;
@@ -82,7 +83,8 @@ fn chr(args: Vec<Expr>) -> Result<Expr> {
     })
 }
 
-/// Flink's, which counts from 0. Empty text has no parts, an empty separator is any blank, and a number is a character.
+/// Binds Flink's `split_index`, which counts from 0. Empty text has no parts, an empty separator means any blank, and a
+/// number as the separator is a character's code.
 fn split_index(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
     if let Some(separator) = args.get_mut(1).filter(|separator| separator.ty.is_integer()) {
         *separator = chr(vec![separator.clone()])?;
@@ -96,7 +98,8 @@ fn split_index(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
     })
 }
 
-/// A constant separator of one byte is sought a word at a time. DataFusion starts a search anew for each part.
+/// Binds `split_part`. A constant separator of one byte is sought eight bytes at a time, where DataFusion would start a
+/// new search for each part.
 fn split_part(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let general = datafusion::bind("split_part", args.clone(), context)?;
     let [value, separator, index] = &args[..] else { return Ok(general) };
@@ -124,7 +127,8 @@ fn split_part(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     ))
 }
 
-/// The position after the first so many of a byte. With fewer, it is as if one more followed the text.
+/// Returns the position after the `count`th occurrence of `byte`. If there are fewer, one more is taken to follow the
+/// text.
 #[inline]
 fn past_nth(text: &[u8], byte: u8, count: usize) -> usize {
     const LOW: u64 = u64::from_ne_bytes([0x7f; 8]);
@@ -133,18 +137,18 @@ fn past_nth(text: &[u8], byte: u8, count: usize) -> usize {
     for (word, start) in words.iter().zip((0..).step_by(8)) {
         let differs = u64::from_le_bytes(*word) ^ u64::from_ne_bytes([byte; 8]);
         let mut found = !(((differs & LOW) + LOW) | differs | LOW);
-        // The sum of its bytes' top bits.
-        let own = ((found >> 7).wrapping_mul(u64::from_ne_bytes([1; 8])) >> 56) as usize;
-        if count < own {
+        // The multiplication adds up the top bits of the bytes, which counts the matches in this word.
+        let matches = ((found >> 7).wrapping_mul(u64::from_ne_bytes([1; 8])) >> 56) as usize;
+        if count < matches {
             (0..count).for_each(|_| found &= found - 1);
             return start + found.trailing_zeros() as usize / 8 + 1;
         }
-        count -= own;
+        count -= matches;
     }
-    (8 * words.len()..).zip(rest).filter(|(_, own)| **own == byte).nth(count).map_or(text.len(), |(at, _)| at) + 1
+    (8 * words.len()..).zip(rest).filter(|(_, next)| **next == byte).nth(count).map_or(text.len(), |(at, _)| at) + 1
 }
 
-/// `left || right`.
+/// Binds `left || right`.
 pub(super) fn concatenate(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let [left, right] = exactly(args, "a || b")?;
     let args = match (&left.ty, &right.ty) {
@@ -165,13 +169,14 @@ pub(super) fn concatenate(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     ))
 }
 
-/// `value LIKE pattern`, or `ILIKE`.
+/// Binds `value LIKE pattern`, or `ILIKE` if `any_case`.
 pub fn like(value: Expr, pattern: Expr, escape: Option<char>, any_case: bool) -> Result<Expr> {
     const USAGE: &str = "LIKE(text, pattern)";
     let pattern = match (escape, pattern.as_text()) {
         (None | Some('\\'), _) => text(pattern, USAGE)?,
         (Some(escape), Some(pattern)) => {
-            let (mut respelt, mut chars) = (String::new(), pattern.chars());
+            let mut respelt = String::new();
+            let mut chars = pattern.chars();
             while let Some(c) = chars.next() {
                 if c == escape || c == '\\' {
                     respelt.push('\\');

@@ -15,89 +15,78 @@ use tailrace_common::{Error, Result, types};
 
 pub use self::state::State;
 use crate::expr::Expr;
-use crate::{Purity, aggregate, functions, kernel};
+use crate::{Purity, kernel};
 
-/// The state of a user's aggregate. Another that it is given is of the same aggregate.
+/// The state of a user's aggregate. Any other state that a method is given belongs to the same aggregate.
 pub trait Accumulate: Any + Send {
-    /// Takes in a row.
+    /// Adds a row.
     fn add(&mut self, args: &[ArrayRef], row: usize);
-    /// Takes in another's rows, or with `is_inverse` takes them back.
+    /// Adds the rows of another state, or with `is_inverse` retracts them.
     fn merge(&mut self, other: &dyn Accumulate, is_inverse: bool);
-    /// The same again.
+    /// Returns a copy of the state.
     fn copy(&self) -> Box<dyn Accumulate>;
-    /// As [`Folding::read`] takes it.
+    /// Serialises the state, in the form that [`Folding::read`] takes.
     fn write(&self) -> Result<Vec<u8>>;
 }
 
-/// What an aggregate does besides changing a state.
+/// The operations of a user's aggregate that are not methods of its state.
 #[derive(Clone, Copy)]
 pub struct Folding {
-    /// The state of no rows.
+    /// Makes the state of no rows.
     pub empty: fn() -> Box<dyn Accumulate>,
-    /// A state that has been written.
+    /// Deserialises a state.
     pub read: fn(&[u8]) -> Result<Box<dyn Accumulate>>,
-    /// A result for each state.
+    /// Computes the aggregate's result for each state.
     pub finish: fn(Vec<Box<dyn Accumulate>>) -> ArrayRef,
-    /// Whether a merge can be taken back.
+    /// Whether rows can be retracted from a state.
     pub has_inverse: bool,
 }
 
-/// What a scalar function is.
+/// The code of a user's scalar function, which maps arrays of arguments to an array of results.
 pub type Kernel = dyn Fn(&[ArrayRef]) -> Result<ArrayRef, Box<dyn std::error::Error + Send + Sync>> + Send + Sync;
 
-/// What a function does.
+/// The code of a user's function.
 pub enum Body {
-    /// It gives a value for each row.
+    /// A scalar function, which gives a value for each row.
     Scalar(Box<Kernel>),
-    /// It gives one for many.
+    /// An aggregate, which gives one value for many rows.
     Aggregate(Folding),
 }
 
 struct Definition {
     name: String,
-    /// How many of that name there were before it.
+    /// How many functions were registered under this name before this one.
     version: usize,
     parameters: Vec<DataType>,
     result: DataType,
     body: Body,
 }
 
-/// A function or an aggregate.
+/// A scalar function or an aggregate that a user has registered.
 #[derive(Clone)]
 pub struct Function(Arc<Definition>);
 
-/// An engine's, by lower-case name.
+/// The functions that are registered with an engine, by their lower-case names.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Functions(Arc<BTreeMap<String, Function>>);
 
 impl Functions {
-    /// Adds one, in the place of any with its name. What has been planned keeps that.
-    pub fn add(&mut self, name: &str, parameters: Vec<DataType>, result: DataType, body: Body) -> Result<()> {
-        let name = name.to_lowercase();
-        if functions::exists(&name)
-            || aggregate::names().chain(aggregate::WINDOW_FUNCTIONS.iter().copied()).any(|own| own == name)
-        {
-            return Err(Error::query(format!("the function \"{name}\" is built in"))
-                .hint("choose another name")
-                .coded("42723"));
-        }
-        if parameters.is_empty() {
-            return Err(Error::query(format!("the function \"{name}\" needs at least one parameter")));
-        }
+    /// Adds a function with a lower-case name, replacing any with that name. Statements that are already planned keep
+    /// the old one.
+    pub(crate) fn insert(&mut self, name: String, parameters: Vec<DataType>, result: DataType, body: Body) {
         let version = self.0.get(&name).map_or(0, |earlier| earlier.0.version + 1);
         let function = Function(Definition { name: name.clone(), version, parameters, result, body }.into());
         Arc::make_mut(&mut self.0).insert(name, function);
-        Ok(())
     }
 
-    /// The scalar function of a name.
+    /// Returns the scalar function with this name.
     pub fn scalar(&self, name: &str) -> Option<&Function> {
-        self.0.get(name).filter(|own| own.folding().is_none())
+        self.0.get(name).filter(|function| function.folding().is_none())
     }
 
-    /// The aggregate of a name.
+    /// Returns the aggregate with this name.
     pub fn aggregate(&self, name: &str) -> Option<&Function> {
-        self.0.get(name).filter(|own| own.folding().is_some())
+        self.0.get(name).filter(|function| function.folding().is_some())
     }
 }
 
@@ -113,7 +102,7 @@ impl Portable for Function {
     }
 }
 
-/// Runs a user's code, and gives what it says if it panics.
+/// Runs a user's code, and turns a panic into its message.
 fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
@@ -122,12 +111,12 @@ fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 }
 
 impl Function {
-    /// Its name in plans, where equal names stand for equal work.
+    /// Returns the function's name in plans. It includes the version, since equal names there stand for equal work.
     pub fn label(&self) -> String {
         if self.0.version == 0 { self.0.name.clone() } else { format!("{}#{}", self.0.name, self.0.version + 1) }
     }
 
-    /// The type of its values.
+    /// Returns the type of the function's results.
     pub fn result(&self) -> &DataType {
         &self.0.result
     }
@@ -136,12 +125,12 @@ impl Function {
         if let Body::Aggregate(folding) = self.0.body { Some(folding) } else { None }
     }
 
-    /// Whether it is an aggregate that can take rows back.
+    /// Returns true if this is an aggregate from which rows can be retracted.
     pub fn has_inverse(&self) -> bool {
         self.folding().is_some_and(|folding| folding.has_inverse)
     }
 
-    /// Arguments as the types of its parameters.
+    /// Checks a call's arguments, and converts them to the types of the parameters.
     pub(crate) fn fit(&self, args: Vec<Expr>) -> Result<Vec<Expr>> {
         let Definition { name, parameters, .. } = &*self.0;
         let usage = || format!("write {name}({})", Vec::from_iter(parameters.iter().map(types::name)).join(", "));
@@ -152,9 +141,9 @@ impl Function {
         args.into_iter().zip(parameters).map(|(arg, ty)| arg.cast(ty).map_err(|error| error.hint(usage()))).collect()
     }
 
-    /// A call of a scalar function, or else the results of an aggregate's written states.
+    /// Makes a call of a scalar function. For an aggregate, makes the call that finishes its serialised states.
     pub(crate) fn apply(&self, args: Vec<Expr>) -> Expr {
-        let own = self.clone();
+        let function = self.clone();
         Expr::call(
             &self.label(),
             Purity::Fallible,
@@ -162,12 +151,12 @@ impl Function {
             self.0.result.clone(),
             kernel::Body::local(move |args, rows| {
                 let args =
-                    args.iter().map(|arg| types::decoded(&functions::array(arg, rows)?)).collect::<Result<Vec<_>>>()?;
-                let Definition { name, result, body, .. } = &*own.0;
+                    args.iter().map(|arg| types::decoded(&kernel::array(arg, rows)?)).collect::<Result<Vec<_>>>()?;
+                let Definition { name, result, body, .. } = &*function.0;
                 let values = guarded(|| match body {
                     Body::Scalar(kernel) => kernel(&args).map_err(|error| error.to_string()),
                     Body::Aggregate(folding) => {
-                        let states = args[0].as_binary::<i32>().iter().map(|bytes| State::read(&own, bytes).0);
+                        let states = args[0].as_binary::<i32>().iter().map(|bytes| State::read(&function, bytes).0);
                         let states = states.map(|state| Ok(state?.unwrap_or_else(folding.empty)));
                         states.collect::<Result<_, String>>().map(folding.finish)
                     }
@@ -176,13 +165,14 @@ impl Function {
                     |cause: String| Error::data(format!("the function {name} has failed: {cause}")).coded("38000");
                 match values.flatten().map_err(failure)? {
                     values if values.len() == rows => {
-                        let own = types::recast(&values, result).map_err(|error| failure(error.message().into()))?;
+                        let converted =
+                            types::recast(&values, result).map_err(|error| failure(error.message().into()))?;
                         let may_be_cut =
                             result.is_integer() && values.data_type().is_numeric() && !values.data_type().is_integer();
-                        if may_be_cut && *types::recast(&own, values.data_type())? != *values {
+                        if may_be_cut && *types::recast(&converted, values.data_type())? != *values {
                             return Err(failure(format!("it gave a fraction for {}", types::name(result))));
                         }
-                        Ok(own)
+                        Ok(converted)
                     }
                     values => Err(failure(format!("it gave {} values for {rows} rows", values.len()))),
                 }

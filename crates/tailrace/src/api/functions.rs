@@ -128,6 +128,7 @@ impl Engine {
             let message = format!("SQL has no type that is stored as {ty}");
             return Err(Error::query(message).hint(format!("use {}", types::canonical(ty, zone))));
         }
-        self.0.database.runtime.functions.lock().add(name, parameters.to_vec(), types::canonical(&result, zone), body)
+        let registered = &mut self.0.database.runtime.functions.lock();
+        tailrace_expr::register(registered, name, parameters.to_vec(), types::canonical(&result, zone), body)
     }
 }

@@ -1,14 +1,16 @@
 //! Java's patterns, which Flink's functions take. Names and weeks are those of the United States.
 
 use super::{Item, Language, Minutes, Number, Offset};
-use crate::text::calendar::Field::*;
+use crate::calendar::Field::*;
 
 /// How deep optional sections may be nested.
 const MAX_DEPTH: usize = 16;
 
-/// The items of a pattern, or the first field that is unknown.
+/// Compiles a pattern. The error is the first field that is unknown.
 pub(super) fn compile(pattern: &str, language: Language) -> Result<Vec<Item>, String> {
-    let (mut items, mut enclosing, mut rest) = (vec![], vec![], pattern);
+    let mut items = vec![];
+    let mut enclosing = vec![];
+    let mut rest = pattern;
     let has_sections = language == Language::Java;
     while let Some(next) = rest.chars().next() {
         let mut length = next.len_utf8();
@@ -39,7 +41,7 @@ fn close_section(items: &mut Vec<Item>, outer: Vec<Item>) {
     items.push(Item::Optional(section));
 }
 
-/// Adds the text in the quotes that `text` starts with, and returns their length.
+/// Adds the quoted text at the start of `text` as literals, and returns its length with the quotes.
 fn quoted(text: &str, items: &mut Vec<Item>) -> Option<usize> {
     let mut characters = text.char_indices().skip(1).peekable();
     loop {
@@ -51,7 +53,7 @@ fn quoted(text: &str, items: &mut Vec<Item>) -> Option<usize> {
     }
 }
 
-/// The field of a letter that stands `count` times in a row.
+/// Returns the item for a letter that stands `count` times in a row.
 fn field(letter: char, count: u8, language: Language) -> Option<Item> {
     let is_simple = language == Language::SimpleJava;
     let number = |field| Item::Number(Number::new(field, count));

@@ -12,19 +12,19 @@ use serde::{Deserialize, Serialize};
 
 pub use self::write::Subject;
 use super::time::{MONTHS, WEEKDAYS};
-use crate::text::calendar::Field;
+use crate::calendar::Field;
 use crate::{Error, Result};
 
 /// A language of patterns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Language {
-    /// That of C's `strftime`.
+    /// The patterns of C's `strftime`.
     Strftime,
-    /// That of PostgreSQL's `to_char`.
+    /// The patterns of PostgreSQL's `to_char`.
     Postgres,
-    /// That of Java's `DateTimeFormatter`.
+    /// The patterns of Java's `DateTimeFormatter`.
     Java,
-    /// That of Java's older `SimpleDateFormat`, in which a few letters differ.
+    /// The patterns of Java's older `SimpleDateFormat`, in which a few letters differ.
     SimpleJava,
 }
 
@@ -32,12 +32,13 @@ pub enum Language {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pattern {
     items: Vec<Item>,
-    /// The language that it was written in.
+    /// The language that the pattern was written in.
     pub language: Language,
     /// The pattern as it was written.
     pub text: String,
 }
 
+/// One element of a compiled pattern.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Item {
     /// A character that stands for itself.
@@ -65,14 +66,14 @@ enum Item {
     ZoneName,
     /// Items that the text may lack.
     Optional(Vec<Item>),
-    /// PostgreSQL's `FX`, after which blanks are not passed over.
+    /// PostgreSQL's `FX`, after which blanks are not skipped.
     Exact,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Number {
     field: Field,
-    /// The digits that it is padded to, and that are read of it when another number follows.
+    /// The width that the number is padded to. Only so many digits are read if another number follows at once.
     width: u8,
     pad: Option<char>,
     /// Whether only the last `width` digits are written, as of a year.
@@ -124,7 +125,7 @@ impl Item {
         Item::Offset(Offset { minutes, has_colon, has_zulu: false })
     }
 
-    /// Adds the fields that it shows to a list.
+    /// Appends the fields that this item shows to `fields`.
     fn list_fields(&self, fields: &mut Vec<Field>) {
         match self {
             Item::Number(Number { field, .. }) | Item::Name { field, .. } => fields.push(*field),
@@ -181,7 +182,8 @@ impl Pattern {
         fields
     }
 
-    /// Counts the signs that it was meant in another language: a field that repeats, or that lacks the one above it.
+    /// Counts the signs that the pattern was meant in another language, such as a field that repeats, or minutes with
+    /// no hour.
     fn oddities(&self) -> usize {
         use Field::*;
         let fields = self.fields();
@@ -201,12 +203,12 @@ impl Pattern {
         oddities.into_iter().filter(|is_odd| *is_odd).count()
     }
 
-    /// Whether times in this pattern say their zone or their offset from UTC.
+    /// Returns true if times in this pattern have a zone or an offset from UTC.
     pub fn has_offset(&self) -> bool {
         self.fields().contains(&Field::Offset)
     }
 
-    /// Whether it shows anything finer than a second.
+    /// Returns true if the pattern shows anything finer than a second.
     pub fn has_fraction(&self) -> bool {
         self.fields().iter().any(|field| matches!(field, Field::Nano | Field::MilliOfDay | Field::NanoOfDay))
     }
@@ -231,7 +233,7 @@ impl Language {
     }
 }
 
-/// Whether a `%` stands before a letter, perhaps with flags between.
+/// Returns true if a `%` stands before a letter, perhaps with flags between them.
 fn is_strftime(text: &str) -> bool {
     let is_field = |rest: &str| {
         let letter = rest.trim_start_matches(['-', '_', '0', '3', '6', '9', '.', ':', '#']);

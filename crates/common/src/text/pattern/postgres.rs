@@ -1,9 +1,9 @@
 //! The patterns of PostgreSQL's `to_char`. A field is all in one letter case, but for names such as `Month`.
 
 use super::{Item, Minutes, Number};
-use crate::text::calendar::Field::{self, *};
+use crate::calendar::Field::{self, *};
 
-/// The longer of two that start alike comes first.
+/// The keyword, the field and the width of each number. Of two keywords that start alike, the longer comes first.
 const NUMBERS: &[(&str, Field, u8)] = &[
     ("HH24", Hour, 2),
     ("HH12", ClockHourOfHalf, 2),
@@ -40,9 +40,10 @@ const FRACTIONS: &[(&str, u8)] =
 
 const ROMAN_MONTHS: [&str; 12] = ["I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX", "X", "XI", "XII"];
 
-/// The items of a pattern, or the first letters that are no field. PostgreSQL would copy those, and so hide a mistake.
+/// Compiles a pattern. The error is the first letters that are no field, which PostgreSQL would copy, hiding a mistake.
 pub(super) fn compile(pattern: &str) -> Result<Vec<Item>, String> {
-    let (mut items, mut rest) = (vec![], pattern);
+    let mut items = vec![];
+    let mut rest = pattern;
     while let Some(next) = rest.chars().next() {
         if next == '"' {
             rest = quoted(&rest[1..], &mut items);
@@ -74,14 +75,14 @@ fn quoted<'a>(text: &'a str, items: &mut Vec<Item>) -> &'a str {
     characters.as_str()
 }
 
-/// Takes a keyword in upper or in lower case, and says whether it was upper.
+/// Consumes a keyword in upper or in lower case, and returns whether it was in upper case.
 fn take(rest: &mut &str, keyword: &str) -> Option<bool> {
     let is_upper = rest.starts_with(keyword);
     *rest = rest.strip_prefix(keyword).or_else(|| rest.strip_prefix(&keyword.to_lowercase()))?;
     Some(is_upper)
 }
 
-/// A field that is written as a word, in the letter case of its keyword.
+/// Consumes a field that is written as a word. The word takes the letter case of the keyword.
 fn name(rest: &mut &str, is_trimmed: bool) -> Option<Item> {
     let spellings: [fn(&str) -> String; 3] = [str::to_uppercase, str::to_lowercase, str::to_owned];
     let keywords = ["Month", "Mon", "Day", "Dy", "RM", "AM", "PM", "A.M.", "P.M.", "BC", "AD", "B.C.", "A.D."];
@@ -103,7 +104,7 @@ fn name(rest: &mut &str, is_trimmed: bool) -> Option<Item> {
     })
 }
 
-/// Any other field.
+/// Consumes a field that is not written as a word.
 fn other(rest: &mut &str, is_trimmed: bool) -> Option<Item> {
     if let Some(&(keyword, field, width)) = NUMBERS.iter().find(|(keyword, ..)| take(rest, keyword).is_some()) {
         return Some(Item::Number(Number {

@@ -1,17 +1,17 @@
 //! Reads a time in a pattern: first its fields, and then the one time that has them all.
 //!
-//! PostgreSQL's patterns are lenient, as they are there: any separator matches any other, blanks are passed over, and the
-//! text may end before the pattern or go on after it. The other languages must match the whole text.
+//! PostgreSQL's patterns are lenient, as they are in PostgreSQL: any separator matches any other, blanks are skipped,
+//! and the text may end before the pattern or go on after it. The other languages must match the whole text.
 
 use chrono::NaiveDate;
 
 use super::{Item, Language, Minutes, Number, Pattern};
-use crate::text::calendar::Field::{self, *};
-use crate::text::calendar::{DAY_SECONDS, JULIAN_1970, SECOND_NANOS};
+use crate::calendar::Field::{self, *};
+use crate::calendar::{DAY_SECONDS, JULIAN_1970, SECOND_NANOS};
 use crate::text::time::Moment;
 use crate::zone::{self, Zone};
 
-/// The fields that fix a day within a year, in the place of its month and day.
+/// The fields that can determine a day within a year, instead of its month and day.
 const COUNTS_OF_DAYS: [Field; 10] = [
     DayOfYear,
     IsoWeek,
@@ -26,6 +26,7 @@ const COUNTS_OF_DAYS: [Field; 10] = [
 ];
 const WEEKDAYS: [Field; 3] = [Weekday, UsWeekday, IsoWeekday];
 
+/// The text that is left to read, and the fields that have been read.
 #[derive(Clone)]
 struct Scanner<'a> {
     rest: &'a str,
@@ -72,7 +73,7 @@ impl<'a> Scanner<'a> {
         self.get(field).inspect(|_| self.known &= !(1 << field as u32))
     }
 
-    /// Fails if the field already has another value.
+    /// Sets a field, or returns `None` if it already has another value.
     fn set(&mut self, field: Field, value: i64) -> Option<()> {
         self.get(field).is_none_or(|earlier| earlier == value).then_some(())?;
         self.values[field as usize] = value;
@@ -84,7 +85,7 @@ impl<'a> Scanner<'a> {
         self.rest.strip_prefix(wanted).map(|rest| self.rest = rest).is_some()
     }
 
-    /// Takes from one to `most` digits.
+    /// Consumes from one to `most` digits.
     fn digits(&mut self, most: usize) -> Option<&'a str> {
         let count = self.rest.bytes().take(most).take_while(u8::is_ascii_digit).count();
         let (digits, rest) = self.rest.split_at(count);
@@ -169,7 +170,8 @@ impl<'a> Scanner<'a> {
         self.set(number.field, if is_negative { -value } else { value })
     }
 
-    /// The index of the longest name that comes next. Outside PostgreSQL's patterns, its first three letters will do.
+    /// Consumes the longest of `names` that comes next, and returns its index. Except in PostgreSQL's patterns, a
+    /// name's first three letters are enough.
     fn name(&mut self, names: &[String]) -> Option<i64> {
         let comes = |name: &str| self.rest.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
         let length = |name: &String| {
@@ -217,6 +219,7 @@ impl<'a> Scanner<'a> {
         Some(())
     }
 
+    /// Returns the one time that has all the fields that were read.
     fn resolve(mut self) -> Option<Moment> {
         let nanos = self.take(Nano).unwrap_or(0);
         if let Some(seconds) = self.get(EpochSecond) {
@@ -234,7 +237,7 @@ impl<'a> Scanner<'a> {
         Some(Moment { seconds, nanos, offset, has_time })
     }
 
-    /// The time of day, but for the second's fraction.
+    /// Returns the time of day in nanoseconds, without the fraction of the second.
     fn nanos_of_day(&self) -> Option<i64> {
         let within = |field, least, most| match self.get(field) {
             Some(value) => (least..=most).contains(&value).then_some(Some(value)),
@@ -251,7 +254,7 @@ impl<'a> Scanner<'a> {
         Some(within(NanoOfDay, 0, DAY_SECONDS * SECOND_NANOS - 1)?.or(nanos).unwrap_or(seconds * SECOND_NANOS))
     }
 
-    /// Takes the fields that make up the year, and gives that.
+    /// Removes the fields that make up the year, and returns the year.
     fn year(&mut self) -> Option<i64> {
         let mut year = self.take(Year).or_else(|| self.take(YearOfEra));
         let last_digits = year.filter(|_| self.is_year_cut).map(|year| year % 100);

@@ -1,7 +1,7 @@
 //! The patterns of C's `strftime`, with DuckDB's fields for fractions.
 
 use super::{Item, Minutes, Number};
-use crate::text::calendar::Field::*;
+use crate::calendar::Field::*;
 
 /// Fields that are short for others.
 const SHORTHANDS: &[(&str, &str)] = &[
@@ -22,9 +22,10 @@ const SHORTHANDS: &[(&str, &str)] = &[
     ("t", "\t"),
 ];
 
-/// The items of a pattern, or the first field that is unknown.
+/// Compiles a pattern. The error is the first field that is unknown.
 pub(super) fn compile(pattern: &str) -> Result<Vec<Item>, String> {
-    let (mut items, mut rest) = (vec![], pattern);
+    let mut items = vec![];
+    let mut rest = pattern;
     while let Some((literal, after)) = rest.split_once('%') {
         items.extend(literal.chars().map(Item::Literal));
         let is_flag = |c: char| c.is_ascii_digit() || "-_.:#".contains(c);

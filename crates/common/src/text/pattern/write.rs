@@ -4,13 +4,13 @@ use arrow::datatypes::IntervalMonthDayNano;
 use chrono::NaiveDate;
 
 use super::{Item, Minutes, Number, Offset, Pattern};
-use crate::text::calendar::{Field, LocalTime, SECOND_NANOS};
+use crate::calendar::{Field, LocalTime, SECOND_NANOS};
 use crate::zone::Zone;
 use crate::{Error, Result};
 
-/// What a pattern is written of.
+/// The value that is written in a pattern.
 pub enum Subject {
-    /// A time, its date, and the zone whose clock it is on.
+    /// A local time, its date, and its zone if it has one.
     Time(LocalTime, NaiveDate, Option<Zone>),
     /// An interval.
     Interval(IntervalMonthDayNano),
@@ -27,7 +27,7 @@ impl Subject {
 }
 
 impl Pattern {
-    /// Appends the subject's text. It fails if an interval lacks one of the fields.
+    /// Appends the text of `subject`. Fails if it is an interval that lacks one of the pattern's fields.
     pub fn write(&self, subject: &Subject, out: &mut String) -> Result<()> {
         write_items(&self.items, subject, out).ok_or_else(|| {
             Error::data(format!("the pattern '{}' has a field that an INTERVAL lacks", self.text))

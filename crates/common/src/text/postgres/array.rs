@@ -2,7 +2,7 @@
 
 use super::Value;
 
-/// As in PostgreSQL.
+/// The most dimensions of an array, as in PostgreSQL.
 pub const MAX_DIMENSIONS: usize = 6;
 
 /// Puts the element at `out[start..]` in quotes, if it would not read back the same without.
@@ -41,7 +41,7 @@ fn list(rest: &mut &str, depth: usize) -> Option<Value> {
 
 fn element(rest: &mut &str) -> Option<Value> {
     if !take(rest, '"') {
-        // It also ends at what only quotes may hold, which the list then refuses.
+        // A bare element also ends at a character that needs quotes, which `list` then refuses.
         let (bare, after) = rest.split_at(rest.find([',', '}', '{', '"', '\\'])?);
         *rest = after;
         return match bare.trim() {
@@ -50,7 +50,8 @@ fn element(rest: &mut &str) -> Option<Value> {
             bare => Some(Value::Text(bare.into())),
         };
     }
-    let (mut characters, mut text) = (rest.chars(), String::new());
+    let mut characters = rest.chars();
+    let mut text = String::new();
     loop {
         match characters.next()? {
             '"' => break,

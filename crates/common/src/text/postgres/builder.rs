@@ -1,24 +1,25 @@
-//! Builds a column from accumulators in PostgreSQL's spelling.
+//! Builds a column from values in PostgreSQL's spelling.
 
 use std::sync::Arc;
 
-use super::{Value, array, bytea, without_offset};
-use crate::text::{ColumnReader, Spelling};
-use crate::{Result, types};
 use arrow::array::{ArrayRef, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field};
 
-/// A column under construction.
+use super::{Value, array, bytea, without_offset};
+use crate::text::{ColumnReader, Spelling};
+use crate::{Result, types};
+
+/// Builds a column of scalars or of arrays, one value at a time.
 pub enum Builder {
-    /// The values, and their type.
+    /// A column of scalars, and their type.
     Scalars(Box<ColumnReader>, DataType),
-    /// The elements, and the length of each list that is not NULL.
+    /// A column of arrays: their elements, and the length of each array that is not NULL.
     Lists(Box<Builder>, Vec<Option<usize>>),
 }
 
 impl Builder {
-    /// A ROW is built as text, for the engine to convert.
+    /// Makes an empty column. A ROW is built as text, which the engine converts later.
     pub fn new(ty: &DataType) -> Builder {
         match ty {
             DataType::List(item) => Builder::Lists(Builder::new(item.data_type()).into(), vec![]),
@@ -29,7 +30,7 @@ impl Builder {
         }
     }
 
-    /// Appends a value. If it is none of the column's type, the builder is of no more use.
+    /// Appends a value. Returns `None` if it does not fit the column's type, after which the builder must not be used.
     pub fn push(&mut self, value: &Value) -> Option<()> {
         match (&mut *self, value) {
             (Builder::Scalars(column, _), Value::Null) => column.push_null(),
@@ -44,7 +45,7 @@ impl Builder {
         Some(())
     }
 
-    /// Like [`Builder::push`], for a value as text.
+    /// Is like [`Builder::push`], for a value that is still text.
     pub fn push_text(&mut self, text: &str) -> Option<()> {
         match self {
             Builder::Scalars(column, DataType::Binary) => column.push(&bytea(text.as_bytes())?),
@@ -56,7 +57,7 @@ impl Builder {
         }
     }
 
-    /// The finished column.
+    /// Returns the finished column.
     pub fn finish(self) -> Result<ArrayRef> {
         match self {
             Builder::Scalars(column, _) => column.finish(),

@@ -1,4 +1,4 @@
-//! Values in PostgreSQL's spelling, where that is not ours: arrays and bytes.
+//! Reads and writes the values that PostgreSQL spells differently from us: arrays and bytes.
 
 pub mod array;
 mod builder;
@@ -15,14 +15,24 @@ pub enum Value {
     List(Vec<Value>),
 }
 
-/// The bytes that `bytea` text stands for: `\x` and hex digits, or characters with `\\` and `\000`.
+/// Parses `bytea` text, which is either `\x` and hex digits, or characters with the escapes `\\` and `\000`.
 pub fn bytea(text: &[u8]) -> Option<Vec<u8>> {
     text.strip_prefix(b"\\x").map_or_else(|| unescape(text), from_hex)
 }
 
-/// The bytes of hex digits, which may have blanks between their pairs.
+/// Writes bytes as hex digits in lower case.
+pub fn to_hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
+}
+
+/// Parses hex digits, which may have blanks between their pairs.
 pub fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
-    let (mut bytes, digit) = (Vec::with_capacity(text.len() / 2), |digit: &u8| char::from(*digit).to_digit(16));
+    let mut bytes = Vec::with_capacity(text.len() / 2);
+    let digit = |digit: &u8| char::from(*digit).to_digit(16);
     for word in text.split(u8::is_ascii_whitespace) {
         let (pairs, []) = word.as_chunks() else { return None };
         for [high, low] in pairs {
@@ -32,7 +42,7 @@ pub fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// The bytes of characters among which `\\` is a backslash, and `\` with three octal digits is any byte.
+/// Parses characters among which `\\` is a backslash, and `\` with three octal digits is any byte.
 pub fn unescape(mut text: &[u8]) -> Option<Vec<u8>> {
     let mut bytes = Vec::with_capacity(text.len());
     loop {
@@ -50,7 +60,8 @@ pub fn unescape(mut text: &[u8]) -> Option<Vec<u8>> {
     }
 }
 
-/// A date or a time without the offset at its end, which PostgreSQL ignores in a type that has no zone.
+/// Removes the offset from the end of a date or a time, if it has one. PostgreSQL ignores it in a type that has no
+/// zone.
 pub fn without_offset(text: &str) -> Option<&str> {
     let (date, rest) = text.split_at_checked(10)?;
     let is_date = date

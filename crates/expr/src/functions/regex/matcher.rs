@@ -6,8 +6,9 @@
 
 use std::ops::Range;
 
-use regex_automata::meta::Regex;
+use regex_automata::meta::{Cache, Regex};
 use regex_automata::util::captures::Captures;
+use regex_automata::util::pool::{Pool, PoolGuard};
 use regex_automata::{Anchored, Input, MatchKind};
 use regex_syntax::hir::{Hir, HirKind};
 use serde::{Deserialize, Serialize};
@@ -22,12 +23,24 @@ pub(super) enum Preference {
 }
 
 /// A compiled regular expression.
-#[derive(Clone)]
 pub(super) struct Matcher {
     source: (String, Preference),
-    first: Regex,
-    /// What finds every end of a match, and whether the earliest is wanted.
-    every: Option<(Regex, bool)>,
+    /// The searchers that no thread is using. Each keeps the automaton's states that it has built so far.
+    searchers: Pool<Searcher, MakeSearcher>,
+}
+
+type MakeSearcher = Box<dyn Fn() -> Searcher + Send + Sync>;
+
+/// A regular expression and the memory that its searches need, for one thread at a time.
+#[derive(Clone)]
+pub(super) struct Searcher {
+    /// Finds the match that the pattern leads to first.
+    first: (Regex, Cache),
+    /// Finds every end of a match, if the first match may not be the one that PostgreSQL takes.
+    every: Option<(Regex, Cache)>,
+    /// Whether the earliest of those ends is wanted, and not the latest.
+    is_reluctant: bool,
+    captures: Captures,
 }
 
 impl Matcher {
@@ -40,63 +53,81 @@ impl Matcher {
         let tree = regex_syntax::parse(&pattern).map_err(|error| refuse(error.to_string()))?;
         let build = |kind| {
             let built = Regex::builder().configure(Regex::config().match_kind(kind)).build_from_hir(&tree);
-            built.map_err(|_| refuse("it is too large".into()))
+            let regex = built.map_err(|_| refuse("it is too large".into()))?;
+            let cache = regex.create_cache();
+            Ok::<_, Error>((regex, cache))
         };
-        let every = match preference == Preference::Postgres && has_choices(&tree) {
-            true => Some((build(MatchKind::All)?, is_greedy(&tree) == Some(false))),
-            false => None,
-        };
-        Ok(Matcher { first: build(MatchKind::LeftmostFirst)?, every, source: (pattern, preference) })
+        let first = build(MatchKind::LeftmostFirst)?;
+        let every = (preference == Preference::Postgres && has_choices(&tree)).then(|| build(MatchKind::All));
+        let captures = first.0.create_captures();
+        let is_reluctant = is_greedy(&tree) == Some(false);
+        let unused = Searcher { first, every: every.transpose()?, is_reluctant, captures };
+        Ok(Matcher { source: (pattern, preference), searchers: Pool::new(Box::new(move || unused.clone())) })
     }
 
-    /// How many groups it has, without the whole match.
-    pub fn groups(&self) -> usize {
-        self.first.captures_len() - 1
-    }
-
-    pub fn is_match(&self, text: &str) -> bool {
-        self.first.is_match(text)
-    }
-
-    /// The matches from the byte `start` on. After an empty one, the search moves on by a character.
-    pub fn matches(&self, text: &str, mut start: usize) -> impl Iterator<Item = Range<usize>> {
-        std::iter::from_fn(move || {
-            let mut found =
-                self.first.search(&Input::new(text).range((start <= text.len()).then_some(start..)?))?.range();
-            if let Some((every, is_earliest)) = &self.every {
-                let rest = Input::new(text).range(found.start..).anchored(Anchored::Yes).earliest(*is_earliest);
-                found.end = every.search_half(&rest)?.offset();
-            }
-            let step = if found.is_empty() { text[found.end..].chars().next().map_or(1, char::len_utf8) } else { 0 };
-            start = found.end + step;
-            Some(found)
-        })
-    }
-
-    /// Room for [`Matcher::capture`].
-    pub fn captures(&self) -> Captures {
-        self.first.create_captures()
-    }
-
-    /// Finds the groups of a match.
-    pub fn capture(&self, text: &str, found: Range<usize>, captures: &mut Captures) {
-        let regex = self.every.as_ref().map_or(&self.first, |(every, _)| every);
-        regex.search_captures(&Input::new(text).range(found).anchored(Anchored::Yes), captures);
-    }
-
-    /// A group of the first match, of which 0 is all.
-    pub fn group<'a>(&self, text: &'a str, group: usize, captures: &mut Captures) -> Option<&'a str> {
-        match &self.every {
-            None if group > 0 => self.first.search_captures(&Input::new(text), captures),
-            _ if group > 0 => self.capture(text, self.matches(text, 0).next()?, captures),
-            _ => return Some(&text[self.matches(text, 0).next()?]),
-        }
-        Some(&text[captures.get_group(group)?.range()])
+    /// Borrows a searcher. Threads contend for this, so a kernel does it once for a batch, and not for each row.
+    pub fn searcher(&self) -> PoolGuard<'_, Searcher, MakeSearcher> {
+        self.searchers.get()
     }
 }
 
-/// Whether the first match that the pattern leads to may be neither the longest nor the shortest. That is ruled out only
-/// for a plain sequence with at most one quantifier, over single characters.
+impl Searcher {
+    /// Returns the number of groups, not counting the whole match.
+    pub fn groups(&self) -> usize {
+        self.first.0.captures_len() - 1
+    }
+
+    pub fn is_match(&mut self, text: &str) -> bool {
+        let (regex, cache) = &mut self.first;
+        regex.search_half_with(cache, &Input::new(text).earliest(true)).is_some()
+    }
+
+    /// Finds the first match from the byte `start` on, and moves `start` past it. An empty match moves it by a character.
+    #[inline]
+    pub fn next_match(&mut self, text: &str, start: &mut usize) -> Option<Range<usize>> {
+        if *start > text.len() {
+            return None;
+        }
+        let (regex, cache) = &mut self.first;
+        let mut found = regex.search_with(cache, &Input::new(text).range(*start..))?.range();
+        if let Some((regex, cache)) = &mut self.every {
+            let rest = Input::new(text).range(found.start..).anchored(Anchored::Yes).earliest(self.is_reluctant);
+            found.end = regex.search_half_with(cache, &rest)?.offset();
+        }
+        let step = if found.is_empty() { text[found.end..].chars().next().map_or(1, char::len_utf8) } else { 0 };
+        *start = found.end + step;
+        Some(found)
+    }
+
+    /// Finds the groups of a match, which [`Searcher::captured`] then gives.
+    pub fn capture(&mut self, text: &str, found: Range<usize>) {
+        let (regex, cache) = self.every.as_mut().unwrap_or(&mut self.first);
+        regex.search_captures_with(cache, &Input::new(text).range(found).anchored(Anchored::Yes), &mut self.captures);
+    }
+
+    /// Returns the range of a group of the match that was last captured.
+    pub fn captured(&self, group: usize) -> Option<Range<usize>> {
+        self.captures.get_group(group).map(|span| span.range())
+    }
+
+    /// Returns a group of the first match, where group 0 is the whole match.
+    pub fn group<'a>(&mut self, text: &'a str, group: usize) -> Option<&'a str> {
+        if group > 0 && self.every.is_none() {
+            let (regex, cache) = &mut self.first;
+            regex.search_captures_with(cache, &Input::new(text), &mut self.captures);
+        } else {
+            let found = self.next_match(text, &mut 0)?;
+            if group == 0 {
+                return Some(&text[found]);
+            }
+            self.capture(text, found);
+        }
+        Some(&text[self.captured(group)?])
+    }
+}
+
+/// Returns true if the first match that the pattern leads to may be neither the longest nor the shortest. That is ruled
+/// out only for a plain sequence with at most one quantifier, over single characters.
 fn has_choices(tree: &Hir) -> bool {
     fn quantifiers(tree: &Hir) -> usize {
         match tree.kind() {
@@ -108,7 +139,7 @@ fn has_choices(tree: &Hir) -> bool {
     quantifiers(tree) > 1
 }
 
-/// Whether the pattern's first quantifier or alternation is greedy, if it has one.
+/// Returns whether the pattern's first quantifier or alternation is greedy, if it has one.
 fn is_greedy(tree: &Hir) -> Option<bool> {
     match tree.kind() {
         HirKind::Alternation(_) => Some(true),

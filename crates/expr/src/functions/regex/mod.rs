@@ -4,21 +4,22 @@ mod matcher;
 mod syntax;
 
 use std::collections::HashMap;
+use std::fmt::{self, Write};
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, ListBuilder, StringBuilder};
 use arrow::datatypes::DataType::{self, Boolean, Int64, Utf8};
-use regex_automata::util::captures::Captures;
 use serde::{Deserialize, Serialize};
 use tailrace_common::wire::Wire;
 use tailrace_common::{Error, Result, types};
 
-use self::matcher::{Matcher, Preference};
+use self::matcher::{Matcher, Preference, Searcher};
 use self::syntax::Flags;
 use super::scalar::{Argument, BigInt, Bool, Text, check};
 use super::{Bind, Context, exactly, misuse, text};
-use crate::expr::{ColumnarValue, Expr};
+use crate::expr::Expr;
+use crate::kernel::ColumnarValue;
 use crate::{Purity, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
@@ -35,27 +36,27 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     }),
 ];
 
-/// One of PostgreSQL's functions. Each takes a text and a pattern first.
+/// One of PostgreSQL's functions. Each takes a text and a pattern first, and then the arguments that its comment lists.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Function {
-    /// Then flags.
+    /// `regexp_like`: flags.
     Like,
-    /// Then flags.
+    /// `regexp_match`: flags.
     Match,
-    /// Then where to start, and flags.
+    /// `regexp_count`: where to start, and flags.
     Count,
-    /// Then where to start, which match, whether its end is wanted, flags, and which group.
+    /// `regexp_instr`: where to start, which match, whether its end is wanted, flags, and which group.
     Position,
-    /// Then where to start, which match, flags, and which group.
+    /// `regexp_substr`: where to start, which match, flags, and which group.
     Text,
-    /// Then the replacement, perhaps where to start and which match, and flags.
+    /// `regexp_replace`: the replacement, perhaps where to start and which match, and flags.
     Replace,
     /// `substring(text FROM pattern)`, which gives the first group if there is one.
     Substring,
 }
 
 impl Function {
-    /// The types of its parameters, where the flags stand among them, and the type of its result.
+    /// Returns the types of the parameters, the position of the flags among them, and the type of the result.
     fn signature(self, args: &[Expr]) -> (&'static [DataType], usize, DataType) {
         let is_number = |index: usize| args.get(index).is_some_and(|arg| arg.ty.is_integer());
         match self {
@@ -71,7 +72,7 @@ impl Function {
     }
 }
 
-/// `substring(text FROM pattern)`.
+/// Binds `substring(text FROM pattern)`.
 pub(super) fn substring(args: Vec<Expr>) -> Result<Expr> {
     bind("substring", Function::Substring, args)
 }
@@ -87,7 +88,7 @@ fn bind(name: &str, function: Function, args: Vec<Expr>) -> Result<Expr> {
 }
 
 impl Function {
-    /// A pattern's matcher, and whether the flags ask for every match.
+    /// Compiles a pattern. Also returns whether the flags ask for every match.
     fn compile(self, pattern: &str, flags: &str) -> Result<(Matcher, bool)> {
         let is_global = Flags::new(flags)?.is_global;
         if is_global && self != Function::Replace {
@@ -106,16 +107,15 @@ struct Call {
     constant: Option<(Wire<Matcher>, bool)>,
 }
 
-/// What a function has to work on in one row.
+/// The text of one row, and the means to search it.
 struct Search<'a, 'b> {
     text: &'a str,
-    matcher: &'b Matcher,
+    searcher: &'b mut Searcher,
     is_global: bool,
-    captures: &'b mut Captures,
 }
 
 impl Call {
-    /// Calls `each` for every row in turn, with nothing if its text, its pattern or its flags are NULL.
+    /// Calls `each` for every row in turn. It gets `None` if the row's text, pattern or flags are NULL.
     fn each_row<'a>(
         &self,
         texts: &'a Argument<Text>,
@@ -124,32 +124,33 @@ impl Call {
         mut each: impl FnMut(usize, Option<Search<'a, '_>>) -> Result<()>,
     ) -> Result<()> {
         /// How many of a column's patterns stay compiled.
-        const MOST_CACHED: usize = 256;
+        const MAX_CACHED: usize = 256;
         if let Some((Wire(matcher), is_global)) = &self.constant {
-            let (captures, is_global) = (&mut matcher.captures(), *is_global);
+            let searcher = &mut *matcher.searcher();
             return (0..rows).try_for_each(|row| {
-                each(row, texts.get(row).map(|text| Search { text, matcher, is_global, captures }))
+                each(row, texts.get(row).map(|text| Search { text, searcher, is_global: *is_global }))
             });
         }
-        let (patterns, flags) =
-            (Argument::<Text>::new(&args[1])?, Argument::<Text>::optional(args, self.flags_at, "")?);
+        let patterns = Argument::<Text>::new(&args[1])?;
+        let flags = Argument::<Text>::optional(args, self.flags_at, "")?;
         let mut cache = HashMap::new();
         (0..rows).try_for_each(|row| {
             let (Some(text), Some(key)) = (texts.get(row), patterns.get(row).zip(flags.get(row))) else {
                 return each(row, None);
             };
             if !cache.contains_key(&key) {
-                if cache.len() == MOST_CACHED {
+                if cache.len() == MAX_CACHED {
                     cache.clear();
                 }
                 cache.insert(key, self.function.compile(key.0, key.1).map_err(|error| Error::data(error.message()))?);
             }
             let (matcher, is_global) = &cache[&key];
-            each(row, Some(Search { text, matcher, is_global: *is_global, captures: &mut matcher.captures() }))
+            each(row, Some(Search { text, searcher: &mut matcher.searcher(), is_global: *is_global }))
         })
     }
 
-    /// The array of what `value` gives for each row that has a text, a pattern and flags.
+    /// Collects what `value` gives for each row into an array, with NULL for a row that lacks a text, a pattern or
+    /// flags.
     fn collect<'a, T, A: FromIterator<Option<T>>>(
         &self,
         texts: &'a Argument<Text>,
@@ -165,19 +166,20 @@ impl Call {
     }
 
     fn run(&self, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
-        let (texts, input) = (&Argument::<Text>::new(&args[0])?, (args, rows));
+        let texts = &Argument::<Text>::new(&args[0])?;
+        let input = (args, rows);
         let number = |index, default: i64| Argument::<BigInt>::optional(args, index, default);
         Ok(match self.function {
             Function::Like => {
-                let is_match = |_, search: Search| Ok(Some(search.matcher.is_match(search.text)));
+                let is_match = |_, search: Search| Ok(Some(search.searcher.is_match(search.text)));
                 Arc::new(self.collect::<_, Bool>(texts, input, is_match)?)
             }
             Function::Substring => Arc::new(self.collect::<_, Text>(texts, input, |_, search| {
-                Ok(search.matcher.group(search.text, search.matcher.groups().min(1), search.captures))
+                Ok(search.searcher.group(search.text, search.searcher.groups().min(1)))
             })?),
             Function::Count => {
                 let starts = number(2, 1)?;
-                Arc::new(self.collect::<_, BigInt>(texts, input, |row, search| {
+                Arc::new(self.collect::<_, BigInt>(texts, input, |row, mut search| {
                     starts.get(row).map(|start| Ok(search.matches_from(start)?.count() as i64)).transpose()
                 })?)
             }
@@ -211,13 +213,14 @@ impl Call {
         })
     }
 
-    /// The groups of each row's first match, or all of it if the pattern has none.
+    /// Returns the groups of each row's first match, or the whole match if the pattern has no groups.
     fn groups(&self, texts: &Argument<Text>, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
         let mut lists = ListBuilder::new(StringBuilder::new());
         self.each_row(texts, args, rows, |_, search| {
-            lists.append_option(search.and_then(|Search { text, matcher, captures, .. }| {
-                matcher.capture(text, matcher.matches(text, 0).next()?, captures);
-                Some(captures.iter().skip(matcher.groups().min(1)).map(|group| Some(&text[group?.range()])))
+            lists.append_option(search.and_then(|Search { text, searcher, is_global: _ }| {
+                let found = searcher.next_match(text, &mut 0)?;
+                searcher.capture(text, found);
+                Some((searcher.groups().min(1)..=searcher.groups()).map(|group| Some(&text[searcher.captured(group)?])))
             }));
             Ok(())
         })?;
@@ -226,93 +229,114 @@ impl Call {
 
     fn replace(&self, texts: &Argument<Text>, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
         let numbers = &args[..args.len().min(self.flags_at)];
-        let (replacements, starts) = (Argument::<Text>::new(&args[2])?, Argument::<BigInt>::optional(numbers, 3, 1)?);
+        let replacements = Argument::<Text>::new(&args[2])?;
+        let starts = Argument::<BigInt>::optional(numbers, 3, 1)?;
         let nths = numbers.get(4).map(Argument::<BigInt>::new).transpose()?;
-        let (mut results, mut result) = (StringBuilder::with_capacity(rows, 0), String::new());
+        let text_bytes = (0..rows).filter_map(|row| texts.get(row)).map(str::len).sum::<usize>();
+        let mut results = StringBuilder::with_capacity(rows, text_bytes.min(i32::MAX as usize));
         self.each_row(texts, args, rows, |row, search| {
             let nth = |search: &Search| nths.as_ref().map_or(Some((!search.is_global).into()), |nths| nths.get(row));
-            let (Some(nth), Some(search), Some(replacement), Some(start)) =
+            let (Some(nth), Some(mut search), Some(replacement), Some(start)) =
                 (search.as_ref().and_then(nth), search, replacements.get(row), starts.get(row))
             else {
                 results.append_null();
                 return Ok(());
             };
             // The number 0 stands for every match.
-            let (skipped, taken) = if nth == 0 { (0, usize::MAX) } else { (from_one(nth, "number of a match")?, 1) };
-            let mut copied = 0;
-            result.clear();
-            for found in search.matches_from(start)?.skip(skipped).take(taken) {
-                result.push_str(&search.text[copied..found.start]);
-                copied = found.end;
-                expand(replacement, search.text, found, search.matcher, search.captures, &mut result);
-            }
-            result.push_str(&search.text[copied..]);
-            results.append_value(&result);
+            let only = (nth != 0).then(|| from_one(nth, "number of a match")).transpose()?;
+            let start = search.byte_offset(start)?;
+            // What is written to the builder is the start of the next value that it appends.
+            let rest = search.replace(start, only, replacement, &mut results).map_err(Error::internal)?;
+            results.append_value(rest);
             Ok(())
         })?;
         Ok(Arc::new(results.finish()))
     }
 }
 
-impl<'a, 'b> Search<'a, 'b> {
-    /// The matches from a character on, counted from 1.
-    fn matches_from(&self, start: i64) -> Result<impl Iterator<Item = Range<usize>> + use<'a, 'b>> {
+impl<'a> Search<'a, '_> {
+    /// Converts the position of a character, counted from 1, to that of a byte. It is past the end if the text is too short.
+    fn byte_offset(&self, start: i64) -> Result<usize> {
+        if start == 1 {
+            return Ok(0);
+        }
         let mut bounds = self.text.char_indices().map(|(at, _)| at).chain([self.text.len()]);
-        Ok(self.matcher.matches(self.text, bounds.nth(from_one(start, "start of a search")?).unwrap_or(usize::MAX)))
+        Ok(bounds.nth(from_one(start, "start of a search")?).unwrap_or(usize::MAX))
     }
 
-    /// Where a group of the `nth` match is. In a pattern with no groups, group 1 is the whole match too.
+    /// Iterates over the matches from the character `start` on, counted from 1.
+    fn matches_from(&mut self, start: i64) -> Result<impl Iterator<Item = Range<usize>>> {
+        let mut start = self.byte_offset(start)?;
+        Ok(std::iter::from_fn(move || self.searcher.next_match(self.text, &mut start)))
+    }
+
+    /// Finds a group of the `nth` match. In a pattern with no groups, group 1 is the whole match too.
     fn nth(&mut self, start: i64, nth: i64, group: i64) -> Result<Option<Range<usize>>> {
         let group = usize::try_from(group).map_err(|_| Error::data(format!("a match has no group {group}")))?;
         let found = self.matches_from(start)?.nth(from_one(nth, "number of a match")?);
-        if group == 0 || (group == 1 && self.matcher.groups() == 0) {
+        if group == 0 || (group == 1 && self.searcher.groups() == 0) {
             return Ok(found);
         }
         Ok(found.and_then(|found| {
-            self.matcher.capture(self.text, found, self.captures);
-            self.captures.get_group(group).map(|group| group.range())
+            self.searcher.capture(self.text, found);
+            self.searcher.captured(group)
         }))
+    }
+
+    /// Replaces each match from the byte `start` on, or `only` the one with that index. Writes the result up to the end of
+    /// the last replacement, and returns the text after that.
+    fn replace(
+        &mut self,
+        mut start: usize,
+        only: Option<usize>,
+        replacement: &str,
+        out: &mut impl Write,
+    ) -> Result<&'a str, fmt::Error> {
+        let mut copied = 0;
+        for index in 0..=only.unwrap_or(usize::MAX) {
+            let Some(found) = self.searcher.next_match(self.text, &mut start) else { break };
+            if only.is_none_or(|only| only == index) {
+                out.write_str(&self.text[copied..found.start])?;
+                copied = found.end;
+                self.expand(replacement, found, out)?;
+            }
+        }
+        Ok(&self.text[copied..])
+    }
+
+    /// Writes a replacement, in which `\1` to `\9` are groups, `\&` is the whole match and `\\` is a backslash.
+    fn expand(&mut self, mut rest: &str, found: Range<usize>, out: &mut impl Write) -> fmt::Result {
+        let mut is_captured = false;
+        while let Some(at) = rest.bytes().position(|byte| byte == b'\\') {
+            let after = &rest[at + 1..];
+            out.write_str(&rest[..at])?;
+            rest = after.get(1..).unwrap_or_default();
+            match after.bytes().next() {
+                Some(digit @ b'1'..=b'9') => {
+                    if !std::mem::replace(&mut is_captured, true) {
+                        self.searcher.capture(self.text, found.clone());
+                    }
+                    out.write_str(self.searcher.captured((digit - b'0').into()).map_or("", |group| &self.text[group]))?;
+                }
+                Some(b'&') => out.write_str(&self.text[found.clone()])?,
+                Some(b'\\') => out.write_char('\\')?,
+                _ => {
+                    out.write_char('\\')?;
+                    rest = after;
+                }
+            }
+        }
+        out.write_str(rest)
     }
 }
 
-/// The index of what SQL counts from 1.
+/// Converts a number that SQL counts from 1 to an index.
 fn from_one(number: i64, what: &str) -> Result<usize> {
     let index = usize::try_from(number).ok().and_then(|number| number.checked_sub(1));
     index.ok_or_else(|| Error::data(format!("the {what} counts from 1, and cannot be {number}")))
 }
 
-/// Appends a replacement, in which `\1` to `\9` are groups, `\&` is the whole match and `\\` is a backslash.
-fn expand(
-    mut rest: &str,
-    text: &str,
-    found: Range<usize>,
-    matcher: &Matcher,
-    captures: &mut Captures,
-    out: &mut String,
-) {
-    let mut is_captured = false;
-    while let Some((plain, after)) = rest.split_once('\\') {
-        out.push_str(plain);
-        rest = after.get(1..).unwrap_or_default();
-        match after.bytes().next() {
-            Some(digit @ b'1'..=b'9') => {
-                if !std::mem::replace(&mut is_captured, true) {
-                    matcher.capture(text, found.clone(), captures);
-                }
-                out.push_str(captures.get_group((digit - b'0').into()).map_or("", |group| &text[group.range()]));
-            }
-            Some(b'&') => out.push_str(&text[found.clone()]),
-            Some(b'\\') => out.push('\\'),
-            _ => {
-                out.push('\\');
-                rest = after;
-            }
-        }
-    }
-    out.push_str(rest);
-}
-
-/// The text of a group of the first match: NULL if there is no match.
+/// Binds `regexp_extract`, which gives a group of the first match, or NULL if there is no match.
 fn regexp_extract(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
     const USAGE: &str = "regexp_extract(text, 'pattern' [, group]), with a constant pattern and group";
     if args.len() == 2 {
@@ -322,12 +346,13 @@ fn regexp_extract(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
     let written = pattern.as_text().ok_or_else(|| misuse(USAGE))?;
     let matcher = Matcher::new(syntax::from_java(written), Preference::Java).map_err(|error| error.near(written))?;
     let index = group.as_integer().and_then(|index| usize::try_from(index).ok()).ok_or_else(|| misuse(USAGE))?;
-    if index > matcher.groups() {
+    if index > matcher.searcher().groups() {
         return Err(Error::query(format!("the pattern has no group {index}")).near(written));
     }
     let body = kernel!((Wire(matcher), index), |(matcher, index): &(Wire<Matcher>, usize), args, rows| {
-        let (texts, mut captures) = (Argument::<Text>::new(&args[0])?, matcher.captures());
-        Ok(Arc::new(Text::from_iter((0..rows).map(|row| matcher.group(texts.get(row)?, *index, &mut captures)))))
+        let texts = Argument::<Text>::new(&args[0])?;
+        let mut searcher = matcher.searcher();
+        Ok(Arc::new(Text::from_iter((0..rows).map(|row| searcher.group(texts.get(row)?, *index)))))
     });
     Ok(Expr::call("regexp_extract", Purity::Total, [text(value, USAGE)?, pattern, group], Utf8, body))
 }

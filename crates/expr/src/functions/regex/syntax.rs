@@ -45,7 +45,7 @@ impl Flags {
     }
 }
 
-/// Respells one of PostgreSQL's.
+/// Respells one of PostgreSQL's regular expressions for the `regex` crate.
 pub(super) fn from_postgres(pattern: &str, flags: &str) -> Result<String> {
     let mut flags = Flags::new(flags)?;
     let embedded = pattern.strip_prefix("(?").and_then(|rest| rest.split_once(')'));
@@ -104,7 +104,9 @@ fn postgres_brackets(rest: &mut Peekable<Chars>, flags: &Flags, respelt: &mut St
     if rest.next_if_eq(&'^').is_some() {
         respelt.push_str(if flags.stops_at_lines { r"^\n" } else { "^" });
     }
-    rest.next_if(|c| matches!(c, ']' | '-')).into_iter().for_each(|first| push_literal(first, respelt));
+    if let Some(first) = rest.next_if(|c| matches!(c, ']' | '-')) {
+        push_literal(first, respelt);
+    }
     while let Some(next) = rest.next() {
         match next {
             ']' => {
@@ -134,9 +136,11 @@ fn postgres_brackets(rest: &mut Peekable<Chars>, flags: &Flags, respelt: &mut St
     Ok(())
 }
 
-/// Respells one of Java's, whose classes such as `\w` know only ASCII, and whose `.` also stops at a carriage return.
+/// Respells one of Java's regular expressions, whose classes such as `\w` know only ASCII, and whose `.` also stops at
+/// a carriage return.
 pub(super) fn from_java(pattern: &str) -> String {
-    let (mut respelt, mut rest) = (String::from("(?R)"), pattern.chars());
+    let mut respelt = String::from("(?R)");
+    let mut rest = pattern.chars();
     while let Some(next) = rest.next() {
         match (next == '\\').then(|| rest.next()) {
             Some(Some('d')) => respelt.push_str("[0-9]"),

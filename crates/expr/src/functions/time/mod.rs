@@ -1,4 +1,5 @@
-//! Date and time functions that DataFusion lacks or defines otherwise: here the clock, zones and distances.
+//! Date and time functions that DataFusion lacks or defines otherwise. This file has the current time, zones and
+//! differences.
 
 pub(super) mod parts;
 pub(super) mod patterns;
@@ -7,9 +8,9 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Date32Array, Int64Array, TimestampMicrosecondArray};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{Int64Type, IntervalMonthDayNano, TimeUnit};
-use chrono::{Months, NaiveDate};
-use tailrace_common::text::calendar::{DAY_SECONDS, LocalTime, SECOND_NANOS};
+use arrow::datatypes::{Int64Type, TimeUnit};
+use chrono::NaiveDate;
+use tailrace_common::calendar::SECOND_NANOS;
 use tailrace_common::text::interval::{Unit, fixed_nanos};
 use tailrace_common::text::time::EpochUnit;
 use tailrace_common::types::{self, TIMESTAMP};
@@ -57,65 +58,6 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
     ("timestampadd", timestampadd),
 ];
 
-/// How the ticks of a DATE or a timestamp type stand to the clock on the wall.
-#[derive(Clone, Copy)]
-pub(super) struct Clock {
-    tick_nanos: i64,
-    zone: Option<Zone>,
-}
-
-impl Clock {
-    pub fn of(ty: &DataType) -> Clock {
-        let tick_nanos = if *ty == Date32 { types::DAY_NANOS } else { types::tick_nanos(ty) };
-        Clock { tick_nanos, zone: types::zone_of(ty) }
-    }
-
-    /// The whole seconds since 1970, and the nanoseconds after those. Each divisor is a constant, which is faster.
-    #[inline]
-    fn split(self, ticks: i64) -> (i64, i64) {
-        match self.tick_nanos {
-            1 => (ticks.div_euclid(SECOND_NANOS), ticks.rem_euclid(SECOND_NANOS)),
-            1000 => (ticks.div_euclid(1_000_000), ticks.rem_euclid(1_000_000) * 1000),
-            _ => (ticks * DAY_SECONDS, 0),
-        }
-    }
-
-    #[inline]
-    fn seconds(self, ticks: i64) -> i64 {
-        self.split(ticks).0
-    }
-
-    #[inline]
-    fn offset_at(self, ticks: i64) -> i64 {
-        self.zone.map_or(0, |zone| zone.offset_at(self.seconds(ticks)))
-    }
-
-    #[inline]
-    fn read(self, ticks: i64) -> LocalTime {
-        let ((seconds, nanos), offset) = (self.split(ticks), self.offset_at(ticks));
-        LocalTime { seconds: seconds + offset, nanos, offset }
-    }
-
-    /// The timestamp at which the clock shows so many seconds since 1970.
-    fn ticks_at(self, local_seconds: i64) -> Option<i64> {
-        self.zone.map_or(local_seconds, |zone| zone.to_utc(local_seconds)).checked_mul(SECOND_NANOS / self.tick_nanos)
-    }
-
-    /// A timestamp moved by months and days on the clock, and then by a length of time.
-    pub fn add(self, mut ticks: i64, interval: IntervalMonthDayNano) -> Option<i64> {
-        if interval.months != 0 || interval.days != 0 {
-            let (time, months) = (self.read(ticks), Months::new(interval.months.unsigned_abs()));
-            let date = time.date()?;
-            let date =
-                if interval.months < 0 { date.checked_sub_months(months) } else { date.checked_add_months(months) };
-            let days = i64::from(date?.to_epoch_days()) + i64::from(interval.days);
-            let start = self.ticks_at(days * DAY_SECONDS + time.seconds.rem_euclid(DAY_SECONDS))?;
-            ticks = start.checked_add(time.nanos / self.tick_nanos)?;
-        }
-        ticks.checked_add(interval.nanoseconds / self.tick_nanos)
-    }
-}
-
 fn out_of_range() -> Error {
     Error::data("overflow: a time is out of range")
 }
@@ -124,7 +66,7 @@ pub(super) fn timestamp(time: Expr) -> Result<Expr> {
     if matches!(time.ty, Timestamp(..)) { Ok(time) } else { time.cast(&TIMESTAMP) }
 }
 
-/// A time as an instant that is shown in `zone`.
+/// Converts a time to an instant that is shown in `zone`.
 fn instant(time: Expr, zone: Zone) -> Result<Expr> {
     let unit = if let Timestamp(unit, _) = time.ty { unit } else { TimeUnit::Microsecond };
     time.cast(&Timestamp(unit, Some(zone.name().into())))
@@ -137,7 +79,7 @@ fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     Ok(context.now.map_or_else(|| clock(crate::expr::NOW, context.zone), fixed))
 }
 
-/// The time at which each batch is computed.
+/// Makes a volatile call that gives the time at which each batch is computed.
 fn clock(name: &str, zone: Zone) -> Expr {
     Expr::call(
         name,
@@ -151,7 +93,8 @@ fn clock(name: &str, zone: Zone) -> Expr {
     )
 }
 
-/// `time AT TIME ZONE zone`: an instant as that zone's clocks show it, or the other way round.
+/// Binds `time AT TIME ZONE zone`, which converts an instant to that zone's local time, or a local time there to an
+/// instant.
 fn timezone(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     const USAGE: &str = "timezone('Europe/Berlin', timestamp), with a constant zone";
     let [zone, time] = exactly(args, USAGE)?;
@@ -166,10 +109,11 @@ pub(super) fn in_zone(time: Expr, zone: Zone, context: &Context) -> Result<Expr>
     instant(time, zone)?.cast(&Timestamp(unit, had_zone.is_none().then(|| context.zone.name().into())))
 }
 
-/// A timestamp with so many digits after the second. PostgreSQL rounds the others, away from the year 2000, and Flink
-/// cuts them off.
+/// Limits a timestamp to so many digits after the second. PostgreSQL `rounds` the others, half away from the year 2000,
+/// and Flink cuts them off.
 pub fn with_digits(time: Expr, digits: u64, rounds: bool) -> Expr {
-    let (dropped, digits) = (9 - digits.min(9), Expr::literal(digits.min(9) as i32));
+    let dropped = 9 - digits.min(9);
+    let digits = Expr::literal(digits.min(9) as i32);
     let step = 10i64.pow(dropped as u32) / types::tick_nanos(&time.ty);
     if step <= 1 {
         return time;
@@ -184,18 +128,20 @@ pub fn with_digits(time: Expr, digits: u64, rounds: bool) -> Expr {
         });
         types::recast(&(Arc::new(whole) as ArrayRef), times.data_type())
     });
-    let (name, ty) = (if rounds { "round" } else { "trunc" }, time.ty.clone());
+    let name = if rounds { "round" } else { "trunc" };
+    let ty = time.ty.clone();
     Expr::call(name, Purity::Total, [time, digits], ty, body)
 }
 
-/// An interval of one `unit`.
+/// Returns an interval of one `unit`.
 pub(super) fn one(unit: &Expr) -> Result<Expr> {
     let name = unit.as_text().filter(|name| Unit::named(name).is_some());
     let name = name.ok_or_else(|| Error::query("the first argument must be a unit, such as SECOND"))?;
     Expr::literal(format!("1 {name}")).cast(&types::INTERVAL)
 }
 
-/// Flink's, in which a day is 24 hours in any zone, and a DATE stays one if the unit is a day or longer.
+/// Binds Flink's `timestampadd`, in which a day is 24 hours in any zone, and a DATE stays a DATE if the unit is a day
+/// or longer.
 fn timestampadd(args: Vec<Expr>, _: &Context) -> Result<Expr> {
     let [unit, count, time] = exactly(args, "timestampadd(unit, count, timestamp)")?;
     let one = one(&unit)?;
@@ -208,7 +154,7 @@ fn timestampadd(args: Vec<Expr>, _: &Context) -> Result<Expr> {
     if stays_date { later.cast(&Date32) } else { Ok(later) }
 }
 
-/// Whole units from the first time to the second.
+/// Binds `timestampdiff`, which counts the whole units from the first time to the second.
 fn timestampdiff(args: Vec<Expr>, _: &Context) -> Result<Expr> {
     let [unit, from, to] = exactly(args, "timestampdiff(unit, from, to)")?;
     let nanos = interval::constant(&one(&unit)?).and_then(fixed_nanos);

@@ -1,25 +1,34 @@
-//! Taking times and intervals apart, and cutting them down to a unit.
+//! Functions that take times and intervals apart, and that truncate them to a unit.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray};
+use arrow::array::{
+    ArrayRef, AsArray, Int32Array, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray, TimestampMicrosecondArray,
+};
 use arrow::compute::binary;
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{
     ArrowPrimitiveType, Decimal128Type, Float64Type, Int32Type, Int64Type, IntervalMonthDayNano,
-    IntervalMonthDayNanoType,
+    IntervalMonthDayNanoType, TimestampMicrosecondType,
 };
 use chrono::{Datelike, NaiveDate};
 use serde::{Deserialize, Serialize};
-use tailrace_common::text::calendar::{DAY_SECONDS, Field, LocalTime, SECOND_NANOS};
+use tailrace_common::calendar::{DAY_SECONDS, Field, LocalTime, SECOND_NANOS};
 use tailrace_common::text::interval::{MONTH_DAYS, Unit, fixed_nanos};
 use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result, types};
 
-use super::{Clock, instant, out_of_range, timestamp};
-use crate::expr::{ColumnarValue, Expr};
+use super::{instant, out_of_range, timestamp};
+use crate::clock::Clock;
+use crate::expr::Expr;
 use crate::functions::{Bind, Context, array, datafusion, exactly, interval, misuse};
+use crate::kernel::ColumnarValue;
 use crate::{Purity, kernel};
+
+const SECOND_MICROS: i64 = 1_000_000;
+const MINUTE_MICROS: i64 = 60 * SECOND_MICROS;
+const HOUR_MICROS: i64 = 60 * MINUTE_MICROS;
+const DAY_MICROS: i64 = 24 * HOUR_MICROS;
 
 pub(in crate::functions) const FUNCTIONS: &[(&str, Bind)] = &[
     ("date_part", |args, _| date_part(args)),
@@ -43,7 +52,7 @@ pub(in crate::functions) const FUNCTIONS: &[(&str, Bind)] = &[
     ("date_bin", date_bin),
 ];
 
-/// What `EXTRACT` gives.
+/// A field that `EXTRACT` can give.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Part {
     Whole(Field),
@@ -109,7 +118,8 @@ impl Part {
             if let Some(intervals) = values.as_primitive_opt::<IntervalMonthDayNanoType>() {
                 return Ok(intervals.unary(of_interval));
             }
-            let (clock, ticks) = (Clock::of(values.data_type()), types::recast(values, &Int64)?);
+            let clock = Clock::of(values.data_type());
+            let ticks = types::recast(values, &Int64)?;
             ticks.as_primitive::<Int64Type>().try_unary(|ticks| of_time(clock.read(ticks)).ok_or_else(out_of_range))
         }
         let values = &array(&args[1], rows)?;
@@ -117,6 +127,16 @@ impl Part {
         let of_interval = |interval: IntervalMonthDayNano| interval.nanoseconds % (60 * SECOND_NANOS);
         let fraction = |nanos: i64| nanos as f64 / SECOND_NANOS as f64;
         Ok(match *self {
+            Part::Whole(field @ (Field::Hour | Field::Minute | Field::Second))
+                if let Some(times) = values.as_primitive_opt::<TimestampMicrosecondType>()
+                    && Clock::of(values.data_type()).is_utc_micros() =>
+            {
+                Arc::new(match field {
+                    Field::Hour => units_within::<HOUR_MICROS, DAY_MICROS>(times),
+                    Field::Minute => units_within::<MINUTE_MICROS, HOUR_MICROS>(times),
+                    _ => units_within::<SECOND_MICROS, MINUTE_MICROS>(times),
+                })
+            }
             Part::Whole(field) => Arc::new(each::<Int32Type>(
                 values,
                 // PostgreSQL has no year 0: the year before 1 is -1.
@@ -157,6 +177,16 @@ impl Part {
             )?),
         })
     }
+}
+
+/// Counts the whole units of `UNIT` microseconds within each time's `PERIOD`. Constant divisors make this fast.
+fn units_within<const UNIT: i64, const PERIOD: i64>(times: &TimestampMicrosecondArray) -> Int32Array {
+    times.unary(|micros| (micros.rem_euclid(PERIOD) as u64 / UNIT as u64) as i32)
+}
+
+/// Rounds each time down to a multiple of `UNIT` microseconds. A constant divisor makes this fast.
+fn multiples_of<const UNIT: i64>(times: &Int64Array) -> Int64Array {
+    times.unary(|micros| micros.wrapping_sub(micros.rem_euclid(UNIT)))
 }
 
 fn field(name: &str, mut args: Vec<Expr>) -> Result<Expr> {
@@ -209,8 +239,8 @@ fn date_trunc(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
     }
 }
 
-/// The start of the step that a time is in, counted from an origin. DataFusion takes steps of months, but it counts in
-/// nanoseconds, and so fails on a time after 2262.
+/// Binds `date_bin`, which gives the start of the step that a time is in, counted from an origin. DataFusion's is used
+/// only for steps of months, since it counts in nanoseconds and so fails on a time after 2262.
 fn date_bin(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let Some(step) = args.first().and_then(interval::constant).and_then(fixed_nanos).filter(|_| args.len() > 1) else {
         return datafusion::bind("date_bin", args, context);
@@ -240,22 +270,32 @@ fn date_bin(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     ))
 }
 
-/// Flink's `FLOOR(time TO unit)`, in which a week begins on Sunday and a DATE stays one.
+/// Binds Flink's `FLOOR(time TO unit)`, in which a week begins on Sunday and a DATE stays a DATE.
 pub(in crate::functions) fn floor(time: Expr, name: Expr) -> Result<Expr> {
-    let (is_date, is_week) = (time.ty == Date32, unit(&name)? == Unit::Days(7));
+    let is_date = time.ty == Date32;
+    let is_week = unit(&name)? == Unit::Days(7);
     let start = truncate(if is_week { "floor" } else { "date_trunc" }, Field::UsWeekday, name, timestamp(time)?)?;
     if is_date { start.cast(&Date32) } else { Ok(start) }
 }
 
-/// The start of the unit that a time is in. A week begins where `weekday` is 1.
+/// Makes the call that gives the start of the unit that a time is in. A week begins on the day for which `weekday` is
+/// 1.
 fn truncate(function: &str, weekday: Field, name: Expr, time: Expr) -> Result<Expr> {
     let body = kernel!((unit(&name)?, weekday), |&(unit, weekday): &(Unit, Field), args, rows| {
         let times = array(&args[1], rows)?;
-        let (clock, ticks) = (Clock::of(times.data_type()), types::recast(&times, &Int64)?);
-        let (ticks, tick_nanos) = (ticks.as_primitive::<Int64Type>(), types::tick_nanos(times.data_type()));
+        let clock = Clock::of(times.data_type());
+        let tick_nanos = types::tick_nanos(times.data_type());
+        let ticks = types::recast(&times, &Int64)?;
+        let ticks = ticks.as_primitive::<Int64Type>();
+        let is_plain = |micros: i64| clock.is_utc_micros() && unit == Unit::Nanos(micros * 1000);
         let starts: Int64Array = match unit {
+            _ if is_plain(SECOND_MICROS) => multiples_of::<SECOND_MICROS>(ticks),
+            _ if is_plain(MINUTE_MICROS) => multiples_of::<MINUTE_MICROS>(ticks),
+            _ if is_plain(HOUR_MICROS) => multiples_of::<HOUR_MICROS>(ticks),
+            Unit::Days(1) if clock.is_utc_micros() => multiples_of::<DAY_MICROS>(ticks),
             Unit::Nanos(length) => {
-                let (length, second) = ((length / tick_nanos).max(1), SECOND_NANOS / tick_nanos);
+                let length = (length / tick_nanos).max(1);
+                let second = SECOND_NANOS / tick_nanos;
                 ticks.unary(|ticks| {
                     let local = ticks.wrapping_add(clock.offset_at(ticks) * second);
                     ticks.wrapping_sub(local.rem_euclid(length))
@@ -272,14 +312,15 @@ fn truncate(function: &str, weekday: Field, name: Expr, time: Expr) -> Result<Ex
     Ok(Expr::call(function, Purity::Fallible, [name, time], ty, body))
 }
 
-/// The days since 1970 at which a time's day, week or longer unit begins.
+/// Returns the day, counted from 1970, on which a time's day, week or longer unit begins.
 fn first_day(time: LocalTime, unit: Unit, weekday: Field) -> Option<i64> {
     let day = time.seconds.div_euclid(DAY_SECONDS);
     let Unit::Months(length) = unit else {
         return Some(if unit == Unit::Days(1) { day } else { day + 1 - time.get(weekday)? });
     };
     // Centuries and millennia count from the year 1.
-    let (date, origin) = (time.date()?, if length > 120 { 12 } else { 0 });
+    let origin = if length > 120 { 12 } else { 0 };
+    let date = time.date()?;
     let months = i64::from(date.year()) * 12 + i64::from(date.month0());
     let months = months - (months - origin).rem_euclid(length);
     let first = NaiveDate::from_ymd_opt(months.div_euclid(12) as i32, months.rem_euclid(12) as u32 + 1, 1)?;

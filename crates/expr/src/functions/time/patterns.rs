@@ -1,4 +1,4 @@
-//! Times to and from text in a pattern, and from numbers.
+//! Functions that write and read times in a pattern, and that convert numbers to times.
 
 use std::sync::Arc;
 
@@ -13,10 +13,12 @@ use tailrace_common::wire::Wire;
 use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result};
 
-use super::{Clock, instant, out_of_range, timestamp};
-use crate::expr::{ColumnarValue, Expr};
+use super::{instant, out_of_range, timestamp};
+use crate::clock::Clock;
+use crate::expr::Expr;
 use crate::functions::scalar::{Argument, Text};
 use crate::functions::{Bind, Context, array, cast, datafusion, exactly, misuse, text};
+use crate::kernel::ColumnarValue;
 use crate::{Purity, kernel};
 
 const SECONDS: EpochUnit = EpochUnit::ALL[0];
@@ -42,7 +44,7 @@ pub(in crate::functions) const FUNCTIONS: &[(&str, Bind)] = &[
     }),
 ];
 
-/// A pattern in a function's own language, or in any if it has none.
+/// Compiles a pattern in a function's own language, or in the likeliest one if the function has none.
 fn compile(pattern: &str, language: Option<Language>) -> Result<Pattern> {
     language.map_or_else(|| Pattern::in_any_language(pattern), |language| Pattern::in_language(pattern, language))
 }
@@ -69,14 +71,18 @@ fn write_all(
     args: &[ColumnarValue],
     rows: usize,
 ) -> Result<ArrayRef> {
-    let (values, patterns) = (array(&args[0], rows)?, Argument::<Text>::new(&args[1])?);
-    let (clock, intervals) = (Clock::of(values.data_type()), values.as_primitive_opt::<IntervalMonthDayNanoType>());
+    let values = array(&args[0], rows)?;
+    let patterns = Argument::<Text>::new(&args[1])?;
+    let clock = Clock::of(values.data_type());
+    let intervals = values.as_primitive_opt::<IntervalMonthDayNanoType>();
     let ticks = if intervals.is_some() { None } else { Some(types::recast(&values, &Int64)?) };
     let ticks = ticks.as_ref().map_or(&[][..], |ticks| ticks.as_primitive::<Int64Type>().values());
-    // In a stream the next row mostly has the same second, and so the same text.
+    // In a stream the next row usually has the same second, and so the same text.
     let is_by_second = constant.as_ref().is_some_and(|pattern| !pattern.has_fraction());
-    let (mut texts, mut text) = (StringBuilder::with_capacity(rows, 16 * rows), String::new());
-    let (mut latest_second, mut latest_pattern) = (None, constant.clone());
+    let mut texts = StringBuilder::with_capacity(rows, 16 * rows);
+    let mut text = String::new();
+    let mut latest_second = None;
+    let mut latest_pattern = constant.clone();
     for row in 0..rows {
         let Some(written) = patterns.get(row).filter(|_| values.is_valid(row)) else {
             texts.append_null();
@@ -107,7 +113,7 @@ fn write_all(
     Ok(Arc::new(texts.finish()))
 }
 
-/// Flink's, which shows seconds since 1970 on the session's clock.
+/// Binds Flink's `from_unixtime`, which writes seconds since 1970 as a local time in the session's zone.
 fn from_unixtime(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
     const USAGE: &str = "from_unixtime(whole seconds [, 'yyyy-MM-dd HH:mm:ss'])";
     let pattern = if args.len() == 2 { args.pop() } else { None };
@@ -120,8 +126,8 @@ fn from_unixtime(mut args: Vec<Expr>, context: &Context) -> Result<Expr> {
     write("from_unixtime", Some(Language::SimpleJava), vec![time, pattern], context)
 }
 
-/// Reads text in a constant pattern, as the type that `type_of` gives for that pattern. If there is a `respelt`
-/// pattern, it stands for the written one.
+/// Binds a function that reads text in a constant pattern, as the type that `type_of` gives for the pattern. A
+/// `respelt` pattern replaces the written one.
 fn read(
     name: &str,
     args: Vec<Expr>,
@@ -166,8 +172,8 @@ pub(in crate::functions) fn strptime(
     read(if is_lenient { "try_strptime" } else { "strptime" }, args, respelt, is_lenient, type_of)
 }
 
-/// From seconds since 1970, from text in the usual spellings, or from text and a pattern. What PostgreSQL has gives an
-/// instant, as there.
+/// Binds `to_timestamp`, of seconds since 1970, of text in the usual spellings, or of text and a pattern. The forms
+/// that PostgreSQL has give an instant, as they do there.
 fn to_timestamp(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let instant = types::timestamptz(context.zone);
     match <[Expr; 1]>::try_from(args) {
@@ -179,7 +185,8 @@ fn to_timestamp(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     }
 }
 
-/// One of DataFusion's functions that give a time in some unit. If it has a pattern, that is read here.
+/// Binds one of DataFusion's functions that give a time in some unit. If the call has a pattern, we read the text
+/// ourselves.
 fn in_unit(name: &str, args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let args = if args.len() > 1 { vec![read(name, args, None, false, |_| TIMESTAMP)?] } else { args };
     datafusion::bind(name, args, context)

@@ -10,18 +10,18 @@ pub const SECOND_NANOS: i64 = 1_000_000_000;
 /// The Julian day of 1970-01-01.
 pub const JULIAN_1970: i64 = 2_440_588;
 
-/// A whole number that a time has. The fields of its date come first, up to [`Field::Julian`].
+/// A numeric field of a time. The fields of the date come first, up to [`Field::Julian`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs)]
 pub enum Field {
     /// 0 before Christ, and 1 after.
     Era,
-    /// As ISO 8601 counts: the year 0 is 1 BC.
+    /// The year as ISO 8601 counts it, where the year 0 is 1 BC.
     Year,
     YearOfEra,
     /// The year without its last two digits.
     Hundreds,
-    /// The 21st began in 2001.
+    /// The century, of which the 21st began in 2001.
     Century,
     Millennium,
     Decade,
@@ -42,21 +42,21 @@ pub enum Field {
     /// Weeks that count from the year's first Sunday, or its first Monday. The days before are week 0.
     SundayWeek,
     MondayWeek,
-    /// Sunday is 0.
+    /// The day of the week, where Sunday is 0.
     Weekday,
-    /// Sunday is 1.
+    /// The day of the week, where Sunday is 1.
     UsWeekday,
-    /// Monday is 1.
+    /// The day of the week, where Monday is 1.
     IsoWeekday,
     Julian,
     /// 0 before noon, and 1 after.
     Meridiem,
     Hour,
-    /// From 1 to 24.
+    /// The hour, from 1 to 24.
     ClockHour,
-    /// From 0 to 11.
+    /// The hour, from 0 to 11.
     HourOfHalf,
-    /// From 1 to 12.
+    /// The hour, from 1 to 12.
     ClockHourOfHalf,
     Minute,
     Second,
@@ -72,13 +72,14 @@ pub enum Field {
 }
 
 impl Field {
-    /// How many there are.
+    /// The number of fields.
     pub const COUNT: usize = Field::OffsetMinute as usize + 1;
 
-    /// Its value on a date, if it is a field of dates.
+    /// Returns the field's value on a date, or `None` if it is a field of the time of day.
     pub fn of_date(self, date: NaiveDate) -> Option<i64> {
         use Field::*;
-        let (year, weekday) = (date.year(), || date.weekday().num_days_from_sunday() as i32);
+        let year = date.year();
+        let weekday = || date.weekday().num_days_from_sunday() as i32;
         let ordinal = |length: i32| if year > 0 { (year + length - 1) / length } else { (year - length) / length };
         let saturday = || date.checked_add_days(Days::new(6 - weekday() as u64)).unwrap_or(date);
         let value = match self {
@@ -112,10 +113,11 @@ impl Field {
         Some(value.into())
     }
 
-    /// Its value in an interval, as PostgreSQL takes one apart: days never carry into months, nor hours into days.
+    /// Returns the field's value in an interval. As in PostgreSQL, days never carry into months, nor hours into days.
     pub fn of_interval(self, interval: IntervalMonthDayNano) -> Option<i64> {
         use Field::*;
-        let (months, seconds) = (i64::from(interval.months), interval.nanoseconds / SECOND_NANOS);
+        let months = i64::from(interval.months);
+        let seconds = interval.nanoseconds / SECOND_NANOS;
         Some(match self {
             Millennium => months / 12_000,
             Century => months / 1200,
@@ -137,25 +139,25 @@ impl Field {
     }
 }
 
-/// A time on some zone's clock.
+/// A local time, with its offset from UTC.
 #[derive(Clone, Copy)]
 pub struct LocalTime {
-    /// Seconds since 1970 on that clock.
+    /// Seconds since 1970 in local time.
     pub seconds: i64,
     /// The fraction of the second, in nanoseconds.
     pub nanos: i64,
-    /// Seconds that the clock is ahead of UTC.
+    /// How many seconds the local time is ahead of UTC.
     pub offset: i64,
 }
 
 impl LocalTime {
-    /// Its date, unless that is over 262,000 years away.
+    /// Returns the date, unless it is over 262,000 years away.
     #[inline]
     pub fn date(self) -> Option<NaiveDate> {
         NaiveDate::from_epoch_days(self.seconds.div_euclid(DAY_SECONDS).try_into().ok()?)
     }
 
-    /// The value of a field. There is none for the date's if the date is out of range.
+    /// Returns the value of a field. A field of the date has none if the date is out of range.
     #[inline]
     pub fn get(self, field: Field) -> Option<i64> {
         use Field::*;

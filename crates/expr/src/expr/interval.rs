@@ -8,18 +8,18 @@ use arrow::compute::kernels::numeric;
 use arrow::datatypes::DataType::*;
 use arrow::datatypes::{Decimal128Type, Float64Type, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType};
 use arrow::error::ArrowError;
-use tailrace_common::text::calendar::DAY_SECONDS;
+use tailrace_common::calendar::DAY_SECONDS;
 use tailrace_common::text::interval::{MONTH_DAYS, fixed_nanos};
 use tailrace_common::types::{self, DAY_NANOS, INTERVAL, TIMESTAMP, WIDE};
 use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result};
 
-use super::array;
-use super::time::Clock;
-use crate::expr::{Expr, Kind, Op, ScalarValue};
+use super::{Expr, Kind, Op, ScalarValue};
+use crate::clock::Clock;
+use crate::kernel::array;
 use crate::{Purity, kernel};
 
-/// The value of a constant interval. Text in quotes is read as one.
+/// Returns the value of a constant interval. Text in quotes is parsed as one.
 pub fn constant(expr: &Expr) -> Option<IntervalMonthDayNano> {
     match expr.as_literal()? {
         ScalarValue::IntervalMonthDayNano(value) => *value,
@@ -27,7 +27,7 @@ pub fn constant(expr: &Expr) -> Option<IntervalMonthDayNano> {
     }
 }
 
-/// `left op right`, where one side is a date, a timestamp or an interval.
+/// Makes `left op right`, where one side is a date, a timestamp or an interval.
 pub(crate) fn arithmetic(op: Op, left: Expr, right: Expr) -> Result<Expr> {
     let adds = matches!(op, Op::Add | Op::Subtract);
     match (&left.ty, &right.ty) {
@@ -58,6 +58,7 @@ pub(crate) fn arithmetic(op: Op, left: Expr, right: Expr) -> Result<Expr> {
     }
 }
 
+/// Adds an interval to a time or to another interval, or subtracts it.
 fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
     let ty = time.ty.clone();
     let days_vary = types::zone_of(&ty).is_some_and(|zone| zone != Zone::UTC);
@@ -80,7 +81,8 @@ fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
                 let apply = if *op == Op::Add { numeric::add } else { numeric::sub };
                 return apply(&times, &intervals).map_err(|_| overflow());
             }
-            let (clock, ticks) = (Clock::of(times.data_type()), types::recast(&times, &Int64)?);
+            let clock = Clock::of(times.data_type());
+            let ticks = types::recast(&times, &Int64)?;
             let shifted: Result<Int64Array, _> = try_binary(
                 ticks.as_primitive::<Int64Type>(),
                 intervals.as_primitive::<IntervalMonthDayNanoType>(),
@@ -94,16 +96,16 @@ fn shift(op: Op, time: Expr, interval: Expr) -> Result<Expr> {
     ))
 }
 
-/// Multiplies or divides each part; fractions of months and days spill into the next part.
+/// Multiplies or divides each part of an interval. Fractions of months and of days spill into the next smaller part.
 fn scale(op: Op, interval: Expr, number: Expr) -> Result<Expr> {
     fn each(op: Op, value: IntervalMonthDayNano, number: f64) -> Option<IntervalMonthDayNano> {
         let apply = |part: f64| if op == Op::Multiply { part * number } else { part / number };
         let months = apply(value.months.into());
         // As in PostgreSQL, what spills is rounded to a millionth, so that 0.3 months are 9 days and not just under.
         let rounded = |part: f64| (part * 1e6).round() / 1e6;
-        let (own_days, spilt_days) = (apply(value.days.into()), rounded(months.fract() * f64::from(MONTH_DAYS)));
-        let seconds = rounded((own_days.fract() + spilt_days.fract()) * DAY_SECONDS as f64);
-        let days = own_days.trunc() + spilt_days.trunc() + (seconds / DAY_SECONDS as f64).trunc();
+        let (scaled_days, spilt_days) = (apply(value.days.into()), rounded(months.fract() * f64::from(MONTH_DAYS)));
+        let seconds = rounded((scaled_days.fract() + spilt_days.fract()) * DAY_SECONDS as f64);
+        let days = scaled_days.trunc() + spilt_days.trunc() + (seconds / DAY_SECONDS as f64).trunc();
         let tick = if value.nanoseconds % 1000 == 0 { 1000 } else { 1 };
         let nanos = match op == Op::Multiply && number.fract() == 0.0 {
             true => i128::from(value.nanoseconds).checked_mul(number as i128)?,
@@ -133,7 +135,7 @@ fn scale(op: Op, interval: Expr, number: Expr) -> Result<Expr> {
     ))
 }
 
-/// An interval's length in nanoseconds, with months of 30 days.
+/// Converts an interval to its length in nanoseconds, with months of 30 days.
 pub fn to_nanos(interval: Expr) -> Expr {
     Expr::call(
         "nanoseconds",
@@ -144,8 +146,8 @@ pub fn to_nanos(interval: Expr) -> Expr {
     )
 }
 
-/// What [`to_nanos`] gives.
-pub(super) fn lengths(intervals: &ArrayRef) -> ArrayRef {
+/// Computes [`to_nanos`] for an array of intervals.
+pub(crate) fn lengths(intervals: &ArrayRef) -> ArrayRef {
     let nanos: Decimal128Array = intervals.as_primitive::<IntervalMonthDayNanoType>().unary(|value| {
         let days = i128::from(value.months) * i128::from(MONTH_DAYS) + i128::from(value.days);
         days * i128::from(DAY_NANOS) + i128::from(value.nanoseconds)
@@ -153,7 +155,7 @@ pub(super) fn lengths(intervals: &ArrayRef) -> ArrayRef {
     Arc::new(nanos.with_data_type(WIDE))
 }
 
-/// The interval of so many nanoseconds, in days and a time.
+/// Converts nanoseconds to an interval of days and a time.
 pub(crate) fn from_nanos(nanos: Expr) -> Expr {
     Expr::call(
         "interval",
@@ -171,7 +173,7 @@ pub(crate) fn from_nanos(nanos: Expr) -> Expr {
     )
 }
 
-/// A comparison of `a - b` with a constant interval, as one of `a` with `b` plus that.
+/// Rewrites a comparison of `a - b` with a constant interval as a comparison of `a` with `b` plus that interval.
 pub fn compared_as_times(comparison: &Expr) -> Option<Expr> {
     let (&Kind::Op(op), [difference, length]) = (&comparison.kind, &comparison.args[..]) else { return None };
     let (true, Some(ScalarValue::Decimal128(Some(nanos), ..))) = (op.compares(), length.as_literal()) else {

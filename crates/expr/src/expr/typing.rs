@@ -5,26 +5,25 @@ use arrow::datatypes::TimeUnit;
 use tailrace_common::types::{self, INTERVAL, MAX_DIGITS, WIDE};
 use tailrace_common::{Error, Result};
 
-use crate::expr::{Expr, Kind, Op, ScalarValue};
-use crate::functions::{cast, interval};
+use super::{Expr, Kind, Op, ScalarValue, cast, interval};
 
 impl Expr {
-    /// `CAST(self AS ty)`.
+    /// Makes `CAST(self AS ty)`.
     pub fn cast(self, ty: &DataType) -> Result<Expr> {
         cast::build(self, ty, false)
     }
 
-    /// `TRY_CAST(self AS ty)`.
+    /// Makes `TRY_CAST(self AS ty)`.
     pub fn try_cast(self, ty: &DataType) -> Result<Expr> {
         cast::build(self, ty, true)
     }
 
-    /// The same integer as another type.
+    /// Reinterprets an integer as another type: see [`Op::Retype`].
     pub fn retype(self, ty: DataType) -> Expr {
         if self.ty == ty { self } else { Expr::op(Op::Retype, [self], ty) }
     }
 
-    /// Checks that it is a condition.
+    /// Checks that the expression is a BOOLEAN, or a NULL that can become one.
     pub fn condition(self) -> Result<Expr> {
         match self.ty {
             Boolean | Null => self.cast(&Boolean),
@@ -32,12 +31,12 @@ impl Expr {
         }
     }
 
-    /// `NOT self`, of a condition.
+    /// Makes `NOT self`, of a condition.
     pub fn negated(self) -> Expr {
         Expr::op(Op::Not, [self], Boolean)
     }
 
-    /// `self IS NULL`.
+    /// Makes `self IS NULL`.
     pub fn is_null(self) -> Expr {
         match self.as_literal() {
             Some(value) => Expr::literal(value.is_null()),
@@ -45,12 +44,12 @@ impl Expr {
         }
     }
 
-    /// `self IS TRUE`, of a condition.
+    /// Makes `self IS TRUE`, of a condition.
     pub fn is_true(self) -> Expr {
         Expr::op(Op::IsTrue, [self], Boolean)
     }
 
-    /// Conditions joined by `AND` or `OR`.
+    /// Joins conditions with `AND` or `OR`.
     pub fn connect(op: Op, conditions: impl IntoIterator<Item = Expr>) -> Expr {
         let flatten = |expr: Expr| if expr.kind == Kind::Op(op) { expr.args } else { vec![expr] };
         let mut conditions: Vec<Expr> = conditions.into_iter().flat_map(flatten).collect();
@@ -61,13 +60,13 @@ impl Expr {
         }
     }
 
-    /// `CASE WHEN condition THEN self END`.
+    /// Makes `CASE WHEN condition THEN self END`.
     pub fn only_if(self, condition: Expr) -> Expr {
         let ty = self.ty.clone();
         Expr::op(Op::Case, [condition, self, Expr::null(&ty)], ty)
     }
 
-    /// `CASE`, from its conditions and one more value than that.
+    /// Makes a `CASE`. It has a value for each condition, and then the value for `ELSE`.
     pub fn case(conditions: Vec<Expr>, values: Vec<Expr>) -> Result<Expr> {
         let values = Expr::unify(values, "the branches of CASE")?;
         let ty = values[0].ty.clone();
@@ -75,7 +74,7 @@ impl Expr {
             return Ok(Expr::null(&Null));
         }
         if !types::is_scalar(&ty) {
-            return crate::functions::nested::case(conditions, values);
+            return super::nested_case::build(conditions, values);
         }
         let mut conditions = conditions.into_iter();
         let mut args = vec![];
@@ -86,7 +85,7 @@ impl Expr {
         Ok(Expr::op(Op::Case, args, ty))
     }
 
-    /// `COALESCE(values)`.
+    /// Makes `COALESCE(values)`.
     pub fn coalesce(values: Vec<Expr>) -> Result<Expr> {
         let values = Expr::unify(values, "the arguments of COALESCE")?;
         let ty = values[0].ty.clone();
@@ -103,7 +102,7 @@ impl Expr {
         exprs.into_iter().map(|expr| expr.cast(&ty)).collect()
     }
 
-    /// The type that [`Expr::unify`] converts to.
+    /// Returns the type that [`Expr::unify`] converts to. An error calls the expressions `what`.
     pub fn common_type(exprs: &[Expr], what: &str) -> Result<DataType> {
         let mut ty = Null;
         let (constants, others): (Vec<_>, Vec<_>) = exprs.iter().partition(|expr| expr.as_literal().is_some());
@@ -127,7 +126,7 @@ impl Expr {
         })
     }
 
-    /// The value by which it is compared: an interval's is its length, with months of 30 days.
+    /// Returns the value that comparisons use. For an interval that is its length, with months of 30 days.
     pub fn comparable(self) -> Result<Expr> {
         match &self.ty {
             Interval(_) => Ok(interval::to_nanos(self)),
@@ -138,7 +137,7 @@ impl Expr {
         }
     }
 
-    /// The same value, in the form in which equal keys are the same.
+    /// Normalises a value for use as a key, so that equal values have the same bits.
     pub fn into_key(self) -> Result<Expr> {
         match self.ty {
             Interval(_) => Ok(interval::from_nanos(self.comparable()?)),
@@ -146,7 +145,7 @@ impl Expr {
         }
     }
 
-    /// A comparison or arithmetic.
+    /// Makes a comparison or an arithmetic operation, and converts its operands to a common type.
     pub fn binary(op: Op, left: Expr, right: Expr) -> Result<Expr> {
         let what = format!("the operands of {}", op.symbol().unwrap_or_default());
         if op.compares() {
@@ -181,7 +180,7 @@ impl Expr {
         }
     }
 
-    /// `-self`, or `abs(self)`.
+    /// Makes `-self` for [`Op::Negate`], and `abs(self)` for [`Op::Abs`].
     pub fn signed(self, op: Op) -> Result<Expr> {
         let ty = self.ty.clone();
         if op == Op::Negate
@@ -201,22 +200,22 @@ impl Expr {
         }
     }
 
-    /// `left IS NOT DISTINCT FROM right`.
+    /// Makes `left IS NOT DISTINCT FROM right`.
     pub fn not_distinct(left: Expr, right: Expr) -> Result<Expr> {
         let both_null = Expr::connect(Op::And, [left.clone().is_null(), right.clone().is_null()]);
         Ok(Expr::op(Op::Coalesce, [Expr::binary(Op::Equal, left, right)?, both_null], Boolean))
     }
 }
 
-/// A coarser type with a wider range, if a side of a comparison might not fit their common type.
+/// Returns a coarser type with a wider range, if one side of a comparison might not fit the sides' common type.
 fn roomier(side: &Expr, common: &DataType) -> Option<DataType> {
     let coarser = match (&side.ty, common) {
         (Timestamp(TimeUnit::Microsecond, _) | Date32, Timestamp(TimeUnit::Nanosecond, zone)) => {
             Timestamp(TimeUnit::Microsecond, zone.clone())
         }
         (_, Decimal128(precision, scale)) => {
-            let (own_precision, own_scale) = types::digits(&side.ty)?;
-            (own_precision - own_scale > precision - *scale as u8).then_some(Float64)?
+            let (side_precision, side_scale) = types::digits(&side.ty)?;
+            (side_precision - side_scale > precision - *scale as u8).then_some(Float64)?
         }
         _ => return None,
     };
@@ -224,7 +223,7 @@ fn roomier(side: &Expr, common: &DataType) -> Option<DataType> {
     (!fits).then_some(coarser)
 }
 
-/// The least value of a type, whose negation may overflow.
+/// Returns the least value of a type, whose negation may overflow.
 fn minimum(ty: &DataType) -> ScalarValue {
     if *ty == INTERVAL { ScalarValue::Null } else { ScalarValue::min(ty).unwrap_or(ScalarValue::Null) }
 }
@@ -234,7 +233,7 @@ fn mismatch(what: &str, a: &DataType, b: &DataType) -> Error {
         .hint("convert one with CAST or TRY_CAST")
 }
 
-/// Arithmetic on decimals. Past 38 digits, a product or quotient gives up places, down to six.
+/// Makes an arithmetic operation on decimals. Past 38 digits, a product or a quotient gives up places, down to six.
 fn decimal(op: Op, args: [Expr; 2]) -> Result<Expr> {
     const LEAST_PLACES: u8 = 6;
     let common = Expr::common_type(&args, "")?;

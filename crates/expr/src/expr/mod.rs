@@ -4,17 +4,23 @@
 //! Operands are evaluated from left to right, and `AND`, `OR`, `CASE` and `COALESCE` stop as soon as
 //! their value is known: that is what makes a guard protect the expression after it.
 
+pub mod cast;
+pub mod interval;
+mod nested_case;
+mod op;
+mod typing;
+
 use arrow::datatypes::DataType;
 pub use datafusion_common::ScalarValue;
-pub use datafusion_expr::ColumnarValue;
 use serde::{Deserialize, Serialize};
 use tailrace_common::{text, types};
 
-use crate::kernel::{Body, Kernel, Purity};
+pub use self::op::Op;
+use crate::kernel::{Body, ColumnarValue, Kernel, Purity};
 
-/// The kernel that passes its first argument on, after a check of the changes to a keyed table.
+/// The name of the kernel that checks the changes to a keyed table, and returns its first argument.
 pub const GUARD: &str = "guard";
-/// The kernel that gives the time, where that does not stand still.
+/// The name of the kernel for `now()`, where that is not a constant.
 pub const NOW: &str = "now";
 
 /// An expression and its type. The constructors that check and convert types are in `typing`.
@@ -22,9 +28,9 @@ pub const NOW: &str = "now";
 pub struct Expr {
     /// What is computed.
     pub kind: Kind,
-    /// Its operands.
+    /// The operands, or a call's arguments.
     pub args: Vec<Expr>,
-    /// The type of its value.
+    /// The type of the result.
     #[serde(with = "tailrace_common::wire")]
     pub ty: DataType,
 }
@@ -34,134 +40,38 @@ pub struct Expr {
 pub enum Kind {
     /// A column of the input, by position.
     Column(usize),
-    /// A constant.
+    /// A constant value.
     Literal(#[serde(with = "tailrace_common::wire")] ScalarValue),
     /// A compiled operator.
     Op(Op),
-    /// A vector function.
+    /// A call of a function over arrays.
     Call(Kernel),
 }
 
-/// A compiled operator. Its operands have one type, except that decimals keep their scales.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum Op {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Remainder,
-    BitAnd,
-    BitOr,
-    BitXor,
-    Negate,
-    Abs,
-    Sqrt,
-    Equal,
-    NotEqual,
-    Less,
-    LessOrEqual,
-    Greater,
-    GreaterOrEqual,
-    /// Any number of operands.
-    And,
-    /// Any number of operands.
-    Or,
-    Not,
-    IsNull,
-    IsTrue,
-    /// Conditions and values in turn, then the value for `ELSE`.
-    Case,
-    Coalesce,
-    /// Between numbers and booleans, or between dates and timestamps with no change of zone.
-    Cast,
-    TryCast,
-    /// The same integer as another type: a timestamp's ticks, a date's days, a decimal's digits.
-    /// From a wider type, the lower 64 bits.
-    Retype,
-    /// Of a decimal's digits `d`, the `u` for which `d = u * 2^64 + (d as i64)`.
-    Upper,
-}
-
-impl Op {
-    /// Whether it is one of the six comparisons.
-    pub fn compares(self) -> bool {
-        use Op::*;
-        matches!(self, Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual)
-    }
-
-    /// The comparison that gives the same answer with its operands swapped.
-    pub fn mirrored(self) -> Op {
-        match self {
-            Op::Less => Op::Greater,
-            Op::LessOrEqual => Op::GreaterOrEqual,
-            Op::Greater => Op::Less,
-            Op::GreaterOrEqual => Op::LessOrEqual,
-            other => other,
-        }
-    }
-
-    /// The comparison that is true where this one is false.
-    pub fn opposite(self) -> Op {
-        match self {
-            Op::Equal => Op::NotEqual,
-            Op::NotEqual => Op::Equal,
-            Op::Less => Op::GreaterOrEqual,
-            Op::LessOrEqual => Op::Greater,
-            Op::Greater => Op::LessOrEqual,
-            Op::GreaterOrEqual => Op::Less,
-            other => other,
-        }
-    }
-
-    /// How SQL writes it between operands, if it does.
-    pub fn symbol(self) -> Option<&'static str> {
-        Some(match self {
-            Op::Add => "+",
-            Op::Subtract => "-",
-            Op::Multiply => "*",
-            Op::Divide => "/",
-            Op::Remainder => "%",
-            Op::BitAnd => "&",
-            Op::BitOr => "|",
-            Op::BitXor => "#",
-            Op::Equal => "=",
-            Op::NotEqual => "<>",
-            Op::Less => "<",
-            Op::LessOrEqual => "<=",
-            Op::Greater => ">",
-            Op::GreaterOrEqual => ">=",
-            Op::And => "AND",
-            Op::Or => "OR",
-            _ => return None,
-        })
-    }
-}
-
 impl Expr {
-    /// The input's column at `index`.
+    /// Makes a reference to the input's column at `index`.
     pub fn column(index: usize, ty: DataType) -> Expr {
         Expr { kind: Kind::Column(index), args: vec![], ty }
     }
 
-    /// A constant.
+    /// Makes a constant.
     pub fn literal(value: impl Into<ScalarValue>) -> Expr {
         let value = value.into();
         Expr { ty: value.data_type(), kind: Kind::Literal(value), args: vec![] }
     }
 
-    /// NULL of the given type.
+    /// Makes a NULL of the given type.
     pub fn null(ty: &DataType) -> Expr {
         let value = ScalarValue::try_new_null(ty).unwrap_or(ScalarValue::Null);
         Expr { kind: Kind::Literal(value), args: vec![], ty: ty.clone() }
     }
 
-    /// An operator over operands that already have the right types.
+    /// Applies an operator to operands that already have the right types.
     pub fn op(op: Op, args: impl Into<Vec<Expr>>, ty: DataType) -> Expr {
         Expr { kind: Kind::Op(op), args: args.into(), ty }
     }
 
-    /// A call of a vector function; a constant if its arguments are and it succeeds.
+    /// Makes a call of a kernel. The call is folded to a constant if its arguments are constants and it succeeds.
     pub fn call(name: &str, purity: Purity, args: impl Into<Vec<Expr>>, ty: DataType, body: Body) -> Expr {
         let (args, kernel): (Vec<Expr>, _) = (args.into(), Kernel { name: name.into(), purity, body });
         let constant = |arg: &Expr| arg.as_literal().cloned().map(ColumnarValue::Scalar);
@@ -175,17 +85,17 @@ impl Expr {
         Expr { kind: Kind::Call(kernel), args, ty }
     }
 
-    /// Its value, if it is a constant.
+    /// Returns the value of a constant.
     pub fn as_literal(&self) -> Option<&ScalarValue> {
         if let Kind::Literal(value) = &self.kind { Some(value) } else { None }
     }
 
-    /// Its position, if it is a column.
+    /// Returns the position of a column.
     pub fn as_column(&self) -> Option<usize> {
         if let Kind::Column(index) = self.kind { Some(index) } else { None }
     }
 
-    /// Its value, if it is a constant of a type that is stored as an integer of at most 64 bits.
+    /// Returns the value of a constant whose type is stored as an integer of at most 64 bits.
     pub fn as_integer(&self) -> Option<i64> {
         match *self.as_literal()? {
             ScalarValue::Int8(v) => v.map(i64::from),
@@ -198,22 +108,22 @@ impl Expr {
         }
     }
 
-    /// Its value, if it is constant text.
+    /// Returns the value of a text constant.
     pub fn as_text(&self) -> Option<&str> {
         self.as_literal()?.try_as_str()?
     }
 
-    /// Whether it is a call of the kernel with this name.
+    /// Returns true if this is a call of the kernel with this name.
     pub fn calls(&self, name: &str) -> bool {
         matches!(&self.kind, Kind::Call(kernel) if kernel.name == name)
     }
 
-    /// Whether `test` holds for it or for anything inside it.
+    /// Returns true if `test` holds for this expression or for any part of it.
     pub fn any(&self, test: &mut impl FnMut(&Expr) -> bool) -> bool {
         test(self) || self.args.iter().any(|arg| arg.any(test))
     }
 
-    /// The columns that it reads, with repeats.
+    /// Returns the columns that the expression reads, with repeats.
     pub fn columns(&self) -> Vec<usize> {
         let mut found = vec![];
         self.any(&mut |expr| {
@@ -223,12 +133,12 @@ impl Expr {
         found
     }
 
-    /// How many nodes it has.
+    /// Counts the expression's nodes.
     pub fn size(&self) -> usize {
         1 + self.args.iter().map(Expr::size).sum::<usize>()
     }
 
-    /// Whether some row could make it fail.
+    /// Returns true if some row could make the expression fail.
     pub fn can_fail(&self) -> bool {
         use Op::*;
         self.any(&mut |expr| match &expr.kind {
@@ -239,7 +149,7 @@ impl Expr {
         })
     }
 
-    /// Whether no row makes it fail that would not make it fail on every other too.
+    /// Returns true if the expression needs no guard, because it either never fails or fails on every row alike.
     pub fn is_safe(&self) -> bool {
         let widens = self.kind == Kind::Op(Op::Cast)
             && match (types::digits(&self.args[0].ty), types::digits(&self.ty)) {
@@ -251,17 +161,17 @@ impl Expr {
         ((widens || !alone.can_fail()) && self.args.iter().all(Expr::is_safe)) || is_constant()
     }
 
-    /// Whether it may give another value for the same row.
+    /// Returns true if the expression may give different values for the same row.
     pub fn is_volatile(&self) -> bool {
         self.any(&mut |expr| matches!(&expr.kind, Kind::Call(kernel) if kernel.purity == Purity::Volatile))
     }
 
-    /// Whether it calls `now()`.
+    /// Returns true if the expression calls `now()`.
     pub fn reads_clock(&self) -> bool {
         self.any(&mut |expr| expr.calls(NOW))
     }
 
-    /// It without the casts that only move an instant to another time zone.
+    /// Strips the casts that only show an instant in another time zone.
     pub fn unzoned(&self) -> &Expr {
         match (&self.kind, self.args.first().map(|arg| &arg.ty), &self.ty) {
             (Kind::Op(Op::Cast), Some(DataType::Timestamp(from, Some(_))), DataType::Timestamp(to, Some(_)))
@@ -273,7 +183,7 @@ impl Expr {
         }
     }
 
-    /// It without the casts that only make room for more digits before the point, or only change a time zone.
+    /// Strips the casts that only make room for more digits before the point, or only change a time zone.
     pub fn unwidened(&self) -> &Expr {
         let digits = || types::digits(&self.args[0].ty).zip(types::digits(&self.ty));
         match self.kind {
@@ -284,12 +194,12 @@ impl Expr {
         }
     }
 
-    /// Its two sides, if it is an equality.
+    /// Returns the two sides of an equality.
     pub fn as_equality(&self) -> Option<(&Expr, &Expr)> {
         (self.kind == Kind::Op(Op::Equal)).then(|| (&self.args[0], &self.args[1]))
     }
 
-    /// A column and constants, if it says that the column is one of those.
+    /// Returns a column and some constants, if this condition says that the column equals one of them.
     pub fn as_choice(&self) -> Option<(usize, Vec<Expr>)> {
         if self.calls("in") {
             return Some((self.args[0].unwidened().as_column()?, self.args[1..].to_vec()));
@@ -303,7 +213,7 @@ impl Expr {
         Some((column.unwidened().as_column()?, vec![value.as_literal().map(|_| value.clone())?]))
     }
 
-    /// The same expression with each column replaced.
+    /// Returns a copy with each column replaced by an expression.
     pub fn substitute(&self, replacement: &impl Fn(usize, &DataType) -> Expr) -> Expr {
         match self.kind {
             Kind::Column(index) => replacement(index, &self.ty),
@@ -315,12 +225,12 @@ impl Expr {
         }
     }
 
-    /// The same expression with each column renumbered.
+    /// Returns a copy with each column renumbered.
     pub fn renumber(&self, position: impl Fn(usize) -> usize) -> Expr {
         self.substitute(&|index, ty| Expr::column(position(index), ty.clone()))
     }
 
-    /// The operands of its `AND`, in order; itself if it has none.
+    /// Splits an `AND` into its operands, in order. Any other condition is its own only conjunct.
     pub fn conjuncts(self) -> Vec<Expr> {
         match self.kind {
             Kind::Op(Op::And) => self.args.into_iter().flat_map(Expr::conjuncts).collect(),
@@ -328,9 +238,10 @@ impl Expr {
         }
     }
 
-    /// As SQL, given the columns' names.
+    /// Writes the expression as SQL, given the columns' names. Stored outlines hold this text, so its wording must not
+    /// change.
     pub fn show(&self, names: &[String]) -> String {
-        const MOST_BYTES: usize = 400;
+        const MAX_BYTES: usize = 400;
         let args = || self.args.iter().map(|arg| arg.show(names));
         let list = || args().collect::<Vec<_>>().join(", ");
         let operand = |arg: &Expr| match arg.kind {
@@ -360,8 +271,8 @@ impl Expr {
                 _ => format!("{}({})", format!("{op:?}").to_lowercase(), list()),
             },
         };
-        if shown.len() > MOST_BYTES {
-            shown.truncate(shown.floor_char_boundary(MOST_BYTES));
+        if shown.len() > MAX_BYTES {
+            shown.truncate(shown.floor_char_boundary(MAX_BYTES));
             shown.push('…');
         }
         shown

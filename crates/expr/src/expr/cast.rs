@@ -1,8 +1,10 @@
-//! `CAST` and `TRY_CAST`. Between numbers they are compiled; to and from text they are kernels.
+//! `CAST` and `TRY_CAST`. Casts between numbers are compiled, and those to and from text are kernels.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray, StructArray, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, Int64Array, ListArray, StringArray, StructArray, new_null_array,
+};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{FieldRef, Float64Type, Int64Type};
@@ -14,8 +16,8 @@ use tailrace_common::wire::Wire;
 use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result, types};
 
-use super::{array, bytes};
-use crate::expr::{ColumnarValue, Expr, Op};
+use super::{Expr, Op};
+use crate::kernel::{ColumnarValue, array};
 use crate::{Purity, kernel};
 
 /// Converts `expr` to `to`. A value that does not convert is an error, or NULL if `lenient`.
@@ -28,8 +30,8 @@ pub(crate) fn build(expr: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
         return Ok(Expr::null(to));
     }
     match (&from, to) {
-        (Utf8, Binary) => return bytes::from_text(expr, lenient),
-        (Binary, Utf8) => return bytes::to_text(expr),
+        (Utf8, Binary) => return parse_bytea(expr, lenient),
+        (Binary, Utf8) => return Ok(show_bytea(expr)),
         _ => {}
     }
     if !can_convert(&from, to) {
@@ -78,6 +80,35 @@ pub(crate) fn build(expr: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
     ))
 }
 
+/// Makes `CAST(bytes AS TEXT)`, which gives `\x` and hex digits.
+fn show_bytea(bytes: Expr) -> Expr {
+    let body = kernel!(|args, rows| {
+        let show = |bytes: Option<&[u8]>| Some(format!("\\x{}", postgres::to_hex(bytes?)));
+        Ok(Arc::new(StringArray::from_iter(array(&args[0], rows)?.as_binary::<i32>().iter().map(show))))
+    });
+    Expr::call("bytea_out", Purity::Total, [bytes], Utf8, body)
+}
+
+/// Makes `CAST(text AS BYTEA)`, which reads PostgreSQL's spellings of bytes.
+fn parse_bytea(text: Expr, lenient: bool) -> Result<Expr> {
+    fn parse(text: &str, lenient: bool) -> Result<Option<Vec<u8>>> {
+        match postgres::bytea(text.as_bytes()) {
+            None if !lenient => Err(Error::data(format!("cannot read {} as BYTEA", quoted(text.as_bytes())))),
+            bytes => Ok(bytes),
+        }
+    }
+    if let Some(constant) = text.as_text() {
+        parse(constant, lenient).map_err(|error| Error::query(error.message()).near(constant))?;
+    }
+    let body = kernel!(lenient, |&lenient: &bool, args, rows| {
+        let texts = array(&args[0], rows)?;
+        let bytes = texts.as_string::<i32>().iter().map(|text| text.map_or(Ok(None), |text| parse(text, lenient)));
+        Ok(Arc::new(bytes.collect::<Result<BinaryArray>>()?))
+    });
+    let (name, purity) = if lenient { ("try_bytea_in", Purity::Total) } else { ("bytea_in", Purity::Fallible) };
+    Ok(Expr::call(name, purity, [text], Binary, body))
+}
+
 /// Reads a number as a time since 1970 in `unit`.
 pub fn from_epoch(number: Expr, unit: EpochUnit, ty: &DataType) -> Result<Expr> {
     let (unit_nanos, tick_nanos) = (10i64.pow(unit.nanos_power.into()), types::tick_nanos(ty));
@@ -98,7 +129,7 @@ fn is_number(ty: &DataType) -> bool {
     ty.is_numeric() || *ty == Boolean
 }
 
-/// Whether [`convert`] takes these types.
+/// Returns true if [`convert`] can convert between these types.
 pub fn can_convert(from: &DataType, to: &DataType) -> bool {
     match (from, to) {
         (Null, _) | (_, Utf8) => true,
@@ -125,8 +156,10 @@ pub fn convert(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayR
         (Utf8, List(_)) => parse_arrays(values, to, lenient)?,
         (Utf8, _) => parse(values, to, Spelling::default(), lenient)?,
         (_, Utf8) => {
-            let (show, nulls) = (text::show(values), values.logical_nulls());
-            let (mut column, mut text) = (ColumnReader::new(to, Spelling::default(), values.len()), vec![]);
+            let show = text::show(values);
+            let nulls = values.logical_nulls();
+            let mut column = ColumnReader::new(to, Spelling::default(), values.len());
+            let mut text = vec![];
             for row in 0..values.len() {
                 if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
                     column.push_null();
@@ -188,7 +221,7 @@ pub fn parse(texts: &ArrayRef, to: &DataType, spelling: Spelling, lenient: bool)
 fn parse_arrays(texts: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayRef> {
     let mut column = Builder::new(to);
     for text in texts.as_string::<i32>() {
-        // A builder is spoilt by a bad value, so a lenient cast tries each on one of its own.
+        // A bad value spoils the builder, so a lenient cast first tries each value on a builder of its own.
         let text = text.filter(|text| !lenient || Builder::new(to).push_text(text).is_some());
         let value = text.map_or(Some(Value::Null), postgres::array::parse);
         if value.and_then(|value| column.push(&value)).is_none() {
@@ -199,12 +232,13 @@ fn parse_arrays(texts: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayR
     column.finish()
 }
 
-/// Between dates, timestamps and instants, on the clock of whichever side has a zone.
+/// Converts between dates, timestamps and instants, in the local time of whichever type has a zone.
 fn change_clock(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayRef> {
     const SECOND: i128 = 1_000_000_000;
     let from = values.data_type();
     let tick = |ty: &DataType| i128::from(if *ty == Date32 { types::DAY_NANOS } else { types::tick_nanos(ty) });
-    let (from_tick, to_tick, zones) = (tick(from), tick(to), (types::zone_of(from), types::zone_of(to)));
+    let (from_tick, to_tick) = (tick(from), tick(to));
+    let zones = (types::zone_of(from), types::zone_of(to));
     if from_tick == to_tick && (zones.0.is_some() == zones.1.is_some() || zones.0.or(zones.1) == Some(Zone::UTC)) {
         return types::recast(&types::recast(values, &Int64)?, to);
     }

@@ -1,13 +1,12 @@
-//! Functions on ROW and ARRAY values.
+//! Reads the fields of ROW values.
 
 use arrow::array::{Array, AsArray, make_array};
 use arrow::buffer::NullBuffer;
-use arrow::compute::interleave;
-use arrow::datatypes::{DataType, Int32Type};
+use arrow::datatypes::DataType;
 use tailrace_common::{Error, Result, types};
 
 use super::{Bind, array, exactly, misuse};
-use crate::expr::{Expr, Op};
+use crate::expr::Expr;
 use crate::{Purity, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[("get_field", |args, _| {
@@ -16,7 +15,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[("get_field", |args, _| {
     args.try_fold(row, field)
 })];
 
-/// `row.name`, in any letter case unless that is ambiguous.
+/// Binds `row.name`. The name may be in any letter case, but an exact match comes first.
 fn field(row: Expr, name: Expr) -> Result<Expr> {
     let wanted = name.as_text().ok_or_else(|| misuse("get_field(row, 'name')"))?;
     let DataType::Struct(fields) = &row.ty else {
@@ -45,32 +44,6 @@ fn field(row: Expr, name: Expr) -> Result<Expr> {
             }
             let nulls = NullBuffer::union(parents.nulls(), child.nulls());
             Ok(make_array(child.to_data().into_builder().nulls(nulls).build()?))
-        }),
-    ))
-}
-
-/// `CASE` over values that compiled code cannot hold: it picks the branch, and a kernel copies.
-pub(crate) fn case(conditions: Vec<Expr>, values: Vec<Expr>) -> Result<Expr> {
-    let ty = values[0].ty.clone();
-    let branch = Expr::case(conditions, (0..values.len() as i32).map(Expr::literal).collect())?;
-    // The guards keep each value's errors to the rows that take it.
-    let guarded = |(index, value): (i32, Expr)| match value.can_fail() {
-        true => Ok(value.only_if(Expr::binary(Op::Equal, branch.clone(), Expr::literal(index))?)),
-        false => Ok(value),
-    };
-    let mut args = (0..).zip(values).map(guarded).collect::<Result<Vec<_>>>()?;
-    args.push(branch);
-    Ok(Expr::call(
-        "case",
-        Purity::Total,
-        args,
-        ty,
-        kernel!(|args, rows| {
-            let mut arrays = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
-            let branches = arrays.pop().expect("the branch is the last argument");
-            let branches = branches.as_primitive::<Int32Type>().iter().map(|branch| branch.unwrap_or(0) as usize);
-            let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
-            Ok(interleave(&arrays, &branches.zip(0..).collect::<Vec<_>>())?)
         }),
     ))
 }
