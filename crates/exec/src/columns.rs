@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, ListArray};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::datatypes::{ArrowNativeType, Field, Int64Type};
-use tailrace_common::{Error, Result};
+use arrow::datatypes::{ArrowNativeType, DataType, Field, Float64Type, Int64Type};
+use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::order::float_ordinal;
 
 /// Returns the raw values of a fixed-width column, whatever its logical type.
 pub fn values<T: ArrowNativeType>(column: &dyn Array) -> ScalarBuffer<T> {
@@ -16,6 +17,35 @@ pub fn values<T: ArrowNativeType>(column: &dyn Array) -> ScalarBuffer<T> {
 /// Returns a column of text or bytes as bytes.
 pub fn bytes(column: &dyn Array) -> BinaryArray {
     column.as_binary_opt().cloned().unwrap_or_else(|| BinaryArray::from(column.as_string::<i32>().clone()))
+}
+
+/// Returns a word for each row that compares as its value does, and whether unequal values always have unequal words.
+/// The word of a NULL is arbitrary.
+pub fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
+    let prefix = |text: Option<&[u8]>| {
+        let (mut word, text) = ([0; 8], text.unwrap_or_default());
+        word[..text.len().min(8)].copy_from_slice(&text[..text.len().min(8)]);
+        i64::from_be_bytes(word) ^ i64::MIN
+    };
+    Ok(match column.data_type() {
+        DataType::Int64 | DataType::Timestamp(..) => (values(column), true),
+        DataType::Int32 | DataType::Date32 => {
+            (values::<i32>(column).iter().map(|value| i64::from(*value)).collect(), true)
+        }
+        DataType::Int8 | DataType::Int16 | DataType::Boolean => {
+            (values(&types::recast(column, &DataType::Int64)?), true)
+        }
+        DataType::Float32 | DataType::Float64 => {
+            let doubles = types::recast(column, &DataType::Float64)?;
+            (doubles.as_primitive::<Float64Type>().unary::<_, Int64Type>(float_ordinal).into_parts().1, true)
+        }
+        DataType::Decimal128(digits, _) => {
+            let clamp = |value: &i128| (*value).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+            (values::<i128>(column).iter().map(clamp).collect(), *digits <= 18)
+        }
+        DataType::Utf8 | DataType::Binary => (bytes(column).iter().map(prefix).collect(), false),
+        _ => (vec![0; column.len()].into(), false),
+    })
 }
 
 /// Returns the memory that a column's rows take, including the array's own overhead.

@@ -75,7 +75,7 @@ pub struct Budget {
 
 impl Budget {
     /// Returns this budget for a query whose choices a fault injector overrides.
-    pub fn by_chance(self, faults: FaultInjector) -> Budget {
+    pub fn with_faults(self, faults: FaultInjector) -> Budget {
         Budget { unit_bytes: faults.spill_unit_bytes(self.unit_bytes), faults, ..self }
     }
 
@@ -86,13 +86,13 @@ impl Budget {
 
     /// Returns true if the pool is so full that state should spill.
     pub fn is_under_pressure(&self) -> bool {
-        let most_bytes = self.limit_bytes() / 2 - (self.limit_bytes() / 6).min(RESERVED_BYTES);
-        self.faults.memory_pressure(self.pool.bytes.load(Relaxed) > most_bytes)
+        let max_bytes = self.limit_bytes() / 2 - (self.limit_bytes() / 6).min(RESERVED_BYTES);
+        self.faults.memory_pressure(self.pool.bytes.load(Relaxed) > max_bytes)
     }
 
     /// Registers a step of the query that holds state. An out-of-memory error calls that state `what`, and suggests
     /// `cure`.
-    pub fn holder(&self, what: String, cure: &'static str, metrics: &Arc<Metrics>) -> Arc<Consumer> {
+    pub fn consumer(&self, what: String, cure: &'static str, metrics: &Arc<Metrics>) -> Arc<Consumer> {
         let consumer =
             Arc::new(Consumer { budget: self.clone(), what, cure, metrics: metrics.clone(), pinned_bytes: 0.into() });
         let mut consumers = self.pool.consumers.lock();
@@ -209,9 +209,9 @@ impl Meter {
         Meter { consumer: consumer.clone(), size: Size::default(), arrived_bytes: 0, due: Instant::now() }
     }
 
-    /// Returns a meter for state that only one thread holds. See [`Budget::holder`] for `what` and `cure`.
+    /// Returns a meter for state that only one thread holds. See [`Budget::consumer`] for `what` and `cure`.
     pub fn alone(budget: &Budget, what: String, cure: &'static str) -> Meter {
-        Meter::new(&budget.holder(what, cure, &Arc::default()))
+        Meter::new(&budget.consumer(what, cure, &Arc::default()))
     }
 
     /// Returns the limit that the state counts against.
@@ -266,7 +266,7 @@ impl Meter {
         self.due = began + began.elapsed() * TIME_SHARE;
         self.record(Size { movable: size.movable, ..self.size });
         if size.movable >= unit_bytes
-            && (size.movable / unit_bytes >= state.most_units() || self.consumer.budget.is_under_pressure())
+            && (size.movable / unit_bytes >= state.max_units() || self.consumer.budget.is_under_pressure())
         {
             state.spill()?;
             size = state.size();
@@ -291,7 +291,7 @@ pub trait Spillable {
     fn spill(&mut self) -> Result<()>;
 
     /// Returns the size, in units of [`Budget::unit_bytes`], at which the state spills even without memory pressure.
-    fn most_units(&self) -> usize {
+    fn max_units(&self) -> usize {
         usize::MAX
     }
 }

@@ -1,5 +1,7 @@
-//! Work whose result is too large for one batch. An array holds at most 2 GB of text, and how much some rows will make
-//! is known only by trying. So work that fails in that way is done again on fewer rows at a time.
+//! Retries work whose result is too large for one batch.
+//!
+//! An Arrow array holds at most 2 GB of text, and only trying shows how much some rows will make. So work that fails in
+//! that way is done again on fewer rows at a time.
 
 use std::ops::Range;
 
@@ -8,10 +10,11 @@ use arrow::compute::interleave_record_batch;
 use tailrace_common::{Error, Result};
 use tailrace_exec::panics::catch_panic;
 
-/// Into how many pieces rows are cut each time that they prove too many.
+/// The number of pieces that rows are cut into each time that they prove too many.
 const PIECES: usize = 8;
 
-/// Arrow and DataFusion tell this failure from others only by its words, and some of their kernels panic with them.
+/// Returns true for an overflow of an array's offsets. Arrow and DataFusion mark that failure only by its message, and
+/// some of their kernels panic with it.
 fn is_oversize(error: &Error) -> bool {
     let message = error.message().to_lowercase();
     message.contains("offset overflow") || message.contains("more than 2 gb of text")
@@ -20,21 +23,21 @@ fn is_oversize(error: &Error) -> bool {
 /// Hands out the rows of a batch: all at once, unless that proves too many.
 pub struct Pieces {
     left: Option<Range<usize>>,
-    most_rows: usize,
+    max_rows: usize,
 }
 
 impl Pieces {
     pub fn new(rows: usize) -> Pieces {
-        Pieces { left: Some(0..rows), most_rows: rows }
+        Pieces { left: Some(0..rows), max_rows: rows }
     }
 
     /// Returns the result of `compute` for the next rows. It may be called several times, so it must change nothing.
     pub fn next<T>(&mut self, mut compute: impl FnMut(Range<usize>) -> Result<T>) -> Result<Option<T>> {
         let Some(left) = self.left.take() else { return Ok(None) };
         loop {
-            let rows = left.start..left.end.min(left.start + self.most_rows);
+            let rows = left.start..left.end.min(left.start + self.max_rows);
             match catch_panic(|| compute(rows.clone())) {
-                Err(error) if is_oversize(&error) && rows.len() > 1 => self.most_rows = rows.len().div_ceil(PIECES),
+                Err(error) if is_oversize(&error) && rows.len() > 1 => self.max_rows = rows.len().div_ceil(PIECES),
                 Err(error) if is_oversize(&error) => {
                     return Err(Error::data("one row makes more than 2 GB of text in a column"));
                 }
@@ -47,7 +50,7 @@ impl Pieces {
     }
 }
 
-/// Copies rows of some batches into one batch, or into several if they must be.
+/// Copies rows of some batches into one batch, or into several if one would be too large.
 pub fn interleave(batches: &[&RecordBatch], positions: &[(usize, usize)]) -> Result<Vec<RecordBatch>> {
     let mut pieces = Pieces::new(positions.len());
     std::iter::from_fn(|| pieces.next(|rows| Ok(interleave_record_batch(batches, &positions[rows])?)).transpose())

@@ -1,221 +1,228 @@
-//! A pipeline: its code, which all workers share, and one worker's use of it.
+//! A pipeline: stateless stages that end in an output, in open panes, or in the exchange to an operator.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::array::{ArrayRef, Int64Array};
 use tailrace_common::{Error, Result, types};
-use tailrace_exec::adaptive::CompileContext;
 use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::{column_bytes, values};
-use tailrace_exec::memory::{Budget, Consumer, Meter, Spillable};
+use tailrace_exec::memory::{Consumer, Meter, Spillable};
 use tailrace_exec::stages::windows::PaneFinder;
-use tailrace_exec::stages::{StageContext, Stages};
+use tailrace_exec::stages::{SequenceLayout, StageContext, Stages};
 use tailrace_plan::job::{self, EmitMode, Metrics, OperatorKind, Slot, Target, WatermarkSource};
-use tailrace_plan::settings::Strategy;
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 
-use crate::exchange::message::{Parcel, Parcels, Post};
-use crate::exchange::rows::Shipper;
-use crate::execution::Execution;
-use crate::operators::Reached;
+use crate::exchange::message::{ExchangeMessage, ExchangeMessages, ExchangeSender, FlowControl};
+use crate::exchange::rows::RowRouter;
 use crate::operators::aggregate::merge::Merger;
-use crate::operators::aggregate::numa::Meeting;
-use crate::operators::aggregate::panes::{Code, Panes};
+use crate::operators::aggregate::numa::NodeMerge;
+use crate::operators::aggregate::panes::{PaneCode, Panes};
+use crate::operators::context::{BuildContext, OperatorContext};
 use crate::oversize::Pieces;
-use crate::report::Report;
-use crate::sink::queue::{Key, Piece};
+use crate::progress::{Position, Progress};
+use crate::sink::batch::ResultBatch;
+use crate::sink::queue::ResultQueue;
+use crate::source::cut::PendingCut;
 use crate::state::portable::Partials;
+use crate::workers::WorkerLayout;
 
-/// What a job's pipelines and operators are built with.
-pub struct Site<'a> {
-    pub compile_context: CompileContext,
-    pub report: Arc<Report>,
-    pub budget: &'a Budget,
-    /// The workers of this process, and those of all.
-    pub threads: usize,
-    pub workers: usize,
-    /// Whether another process leads.
-    pub follows: bool,
-    pub forced: Option<Strategy>,
-    pub outputs: &'a [job::Output],
-    /// For each operator, whether it merges each pane's groups once, when that closes.
-    pub merges_panes: Vec<bool>,
-    /// The output of each pipeline so far that has lanes.
-    pub lanes: Vec<usize>,
+/// Where a job's pipelines send their rows.
+pub struct PipelineContext {
+    pub workers: WorkerLayout,
+    pub operators: Arc<[Arc<OperatorContext>]>,
+    pub results: Arc<ResultQueue>,
+    pub flow_control: FlowControl,
+    pub sequence_layout: SequenceLayout,
+    /// The cut at which open panes must go to their owners, if checkpoints store state.
+    pub durable_cut: Option<Arc<PendingCut>>,
 }
 
+/// A pipeline with its compiled code, which all workers share.
 pub struct Pipeline {
-    /// The slots that it reads from its head.
-    pub needs: Vec<Slot>,
     stages: Stages,
     ending: Ending,
-    /// The operators that it feeds, and what says that no earlier row will come.
+    /// The operators that the pipeline feeds, and where its watermark for them comes from.
     pub feeds: Vec<usize>,
-    pub progress: WatermarkSource,
-    /// What its ending holds and does.
+    pub watermark_source: WatermarkSource,
+    /// Accounts for the memory and the work of the pipeline's ending.
     consumer: Arc<Consumer>,
 }
 
 enum Ending {
     Output {
-        /// Its lane on worker 0. Those of the other workers follow.
+        /// The pipeline's number among those that end in an output. It has one lane for each worker.
         lane: usize,
         columns: Vec<Slot>,
         end: Option<Slot>,
-        /// Whether each row also carries its place, for settling ties.
+        /// Whether each row also carries its sequence number, for breaking ties.
         with_sequence_number: bool,
     },
-    Panes(Arc<Code>, Meeting),
+    Panes(Arc<PaneCode>, NodeMerge),
     Rows {
         side: usize,
         columns: Vec<Slot>,
     },
 }
 
-impl Pipeline {
-    pub fn new(pipeline: job::Pipeline, site: &mut Site) -> Result<Arc<Pipeline>> {
+/// Builds a job's pipelines, and numbers those that end in an output.
+pub struct PipelineBuilder<'a> {
+    context: &'a BuildContext,
+    outputs: &'a [job::Output],
+    /// The output of each such pipeline so far.
+    pub lane_outputs: Vec<usize>,
+}
+
+impl<'a> PipelineBuilder<'a> {
+    pub fn new(context: &'a BuildContext, outputs: &'a [job::Output]) -> Self {
+        PipelineBuilder { context, outputs, lane_outputs: vec![] }
+    }
+
+    pub fn build(&mut self, pipeline: job::Pipeline) -> Result<Arc<Pipeline>> {
         let mut metrics: &Arc<Metrics> = &pipeline.metrics;
-        let (feeds, progress, ending) = match pipeline.target {
+        let (feeds, watermark_source, ending) = match pipeline.target {
             Target::Output { index, columns, end } => {
-                site.lanes.push(index);
-                metrics = &site.outputs[index].metrics;
-                let with_sequence_number = !site.outputs[index].in_input_order;
-                (
-                    vec![],
-                    WatermarkSource::None,
-                    Ending::Output { lane: site.lanes.len() - 1, columns, end, with_sequence_number },
-                )
+                let lane = self.lane_outputs.len();
+                self.lane_outputs.push(index);
+                metrics = &self.outputs[index].metrics;
+                let with_sequence_number = !self.outputs[index].in_input_order;
+                (vec![], WatermarkSource::None, Ending::Output { lane, columns, end, with_sequence_number })
             }
             Target::Panes(grouping) => {
                 let (feeds, progress) = (grouping.feeds.clone(), grouping.progress);
-                (feeds, progress, Ending::Panes(Code::new(grouping, site, metrics).into(), Meeting::default()))
+                (
+                    feeds,
+                    progress,
+                    Ending::Panes(PaneCode::new(grouping, self.context, metrics).into(), NodeMerge::default()),
+                )
             }
             Target::Rows { index, side, columns, progress } => (vec![index], progress, Ending::Rows { side, columns }),
             Target::Unset => return Err(Error::internal("a pipeline has no end")),
         };
-        let (consumer, stages) =
-            (site.budget.unpinned_consumer(metrics), Stages::new(pipeline.stages, &site.compile_context));
-        Ok(Arc::new(Pipeline { needs: pipeline.needs, stages, ending, feeds, progress, consumer }))
-    }
-
-    /// Runs the stages, and for an output also takes its text out of any dictionary.
-    fn compute(&self, frame: Batch, pass: &mut StageContext) -> Result<Batch> {
-        let mut frame = self.stages.run(frame, pass)?;
-        if let Ending::Output { .. } = self.ending {
-            for column in frame.columns.values_mut() {
-                *column = types::decoded(column)?;
-            }
-        }
-        Ok(frame)
+        let consumer = self.context.budget.unpinned_consumer(metrics);
+        let stages = Stages::new(pipeline.stages, &self.context.compile_context);
+        Ok(Arc::new(Pipeline { stages, ending, feeds, watermark_source, consumer }))
     }
 }
 
-/// A pipeline on one worker.
-pub struct Running {
+impl Pipeline {
+    /// Runs the stages. For an output, also decodes dictionary-encoded text.
+    fn compute(&self, batch: Batch, stage_context: &mut StageContext) -> Result<Batch> {
+        let mut batch = self.stages.run(batch, stage_context)?;
+        if let Ending::Output { .. } = self.ending {
+            for column in batch.columns.values_mut() {
+                *column = types::decoded(column)?;
+            }
+        }
+        Ok(batch)
+    }
+}
+
+/// One worker's use of a pipeline.
+pub struct WorkerPipeline {
     pipeline: Arc<Pipeline>,
-    execution: Arc<Execution>,
+    context: Arc<PipelineContext>,
     worker: usize,
     panes: Option<Panes>,
-    shipper: Option<Shipper>,
+    router: Option<RowRouter>,
     meter: Meter,
-    post: Post,
+    sender: ExchangeSender,
     /// If empty windows are wanted, the greatest time that this worker has seen.
     latest: Option<i64>,
 }
 
-impl Running {
-    pub fn new(pipeline: &Arc<Pipeline>, execution: &Arc<Execution>, worker: usize) -> Running {
-        let (mut panes, mut shipper, mut latest) = (None, None, None);
+impl WorkerPipeline {
+    pub fn new(pipeline: &Arc<Pipeline>, context: &Arc<PipelineContext>, worker: usize) -> WorkerPipeline {
+        let (mut panes, mut router, mut latest) = (None, None, None);
         match &pipeline.ending {
             Ending::Panes(code, _) => {
-                panes =
-                    Some(Panes::new(code, execution.options.homes[worker % execution.threads()], execution.workers()));
+                panes = Some(Panes::new(code, context.workers.home(worker), context.workers.count()));
                 latest = code.grouping.timing.filter(|timing| timing.windows.fill > 0).map(|_| NO_WATERMARK);
             }
             Ending::Rows { side, .. } => {
-                shipper = Some(Shipper::new(&execution.stations[pipeline.feeds[0]], *side, execution.simd))
+                let operator = &context.operators[pipeline.feeds[0]];
+                router = Some(RowRouter::new(operator, *side, operator.simd))
             }
             Ending::Output { .. } => {}
         }
-        let (meter, post) = (Meter::new(&pipeline.consumer), Post::new(&pipeline.consumer, execution));
-        Running {
+        WorkerPipeline {
             pipeline: pipeline.clone(),
-            execution: execution.clone(),
+            context: context.clone(),
             worker,
             panes,
-            shipper,
-            meter,
-            post,
+            router,
+            meter: Meter::new(&pipeline.consumer),
+            sender: context.flow_control.sender(&pipeline.consumer),
             latest,
         }
     }
 
     fn lane(&self) -> Option<usize> {
         let Ending::Output { lane, .. } = self.pipeline.ending else { return None };
-        Some(lane * self.execution.workers() + self.worker)
+        Some(lane * self.context.workers.count() + self.worker)
     }
 
-    /// Whether its rows have somewhere to go.
+    /// Returns true if the pipeline's rows have somewhere to go.
     pub fn has_room(&self) -> bool {
-        self.lane().map_or_else(|| self.post.has_room(), |lane| self.execution.outbox.has_room_in(lane))
+        self.lane().map_or_else(|| self.sender.has_room(), |lane| self.context.results.has_room_in(lane))
     }
 
-    /// Runs a frame through. Its rows have the key `key`, unless they are an operator's results.
-    pub fn push(&mut self, frame: Batch, key: Key, pass: &mut StageContext) -> Result<()> {
-        let mut pieces = Pieces::new(frame.rows);
+    /// Runs a batch through the pipeline. Its results get the position `position`, unless they have times of their own.
+    pub fn push(&mut self, batch: Batch, position: Position, stage_context: &mut StageContext) -> Result<()> {
+        let mut pieces = Pieces::new(batch.rows);
         loop {
-            let rejected = pass.rejected.len();
+            let rejected = stage_context.rejected.len();
             let computed = pieces.next(|rows| {
-                pass.rejected.truncate(rejected);
-                let whole = frame.clone();
+                stage_context.rejected.truncate(rejected);
+                let whole = batch.clone();
                 let piece =
-                    if rows.len() == frame.rows { whole } else { whole.take(rows.map(|row| row as u32).collect())? };
-                self.pipeline.compute(piece, pass)
+                    if rows.len() == batch.rows { whole } else { whole.take(rows.map(|row| row as u32).collect())? };
+                self.pipeline.compute(piece, stage_context)
             })?;
             let Some(computed) = computed else { return Ok(()) };
-            self.deliver(computed, key, pass)?;
+            self.deliver(computed, position, stage_context)?;
         }
     }
 
-    /// Gives rows that have passed all stages to the pipeline's ending.
-    fn deliver(&mut self, frame: Batch, key: Key, pass: &mut StageContext) -> Result<()> {
-        // About what a row adds to the state, if it adds anything.
+    /// Passes rows that have been through all stages to the pipeline's ending.
+    fn deliver(&mut self, batch: Batch, position: Position, stage_context: &mut StageContext) -> Result<()> {
+        // This is roughly what a row adds to the state, if it adds anything.
         const ROW_BYTES: usize = 64;
-        let rows = pass.fatal_row().map_or(frame.rows, |row| frame.rows_before(row));
+        let rows = stage_context.fatal_row().map_or(batch.rows, |row| batch.rows_before(row));
         let began = Instant::now();
         self.meter.note_input(rows * ROW_BYTES);
-        match (&self.pipeline.ending, self.lane(), &mut self.panes, &mut self.shipper) {
+        match (&self.pipeline.ending, self.lane(), &mut self.panes, &mut self.router) {
             _ if rows == 0 => {}
             (Ending::Panes(code, _), _, Some(panes), _) => {
                 if let Some((latest, timing)) = self.latest.as_mut().zip(code.grouping.timing) {
-                    let (time, windows) = (PaneFinder::new(timing, &frame, pass)?.times.greatest(), timing.windows);
+                    let (time, windows) =
+                        (PaneFinder::new(timing, &batch, stage_context)?.times.greatest(), timing.windows);
                     *latest = if timing.assigned { windows.start(windows.pane(time).first) } else { time }.max(*latest);
                 }
-                panes.add(&frame, pass)?;
+                panes.add(&batch, stage_context)?;
                 self.meter.enforce(panes, true)?;
-                self.pipeline
-                    .feeds
-                    .iter()
-                    .for_each(|fed| *self.execution.stations[*fed].merging.lock() = panes.merging);
+                for operator in &self.pipeline.feeds {
+                    *self.context.operators[*operator].merge_strategy.lock() = panes.merge_strategy;
+                }
             }
-            (Ending::Rows { columns, .. }, .., Some(shipper)) => {
-                shipper.push(&frame, rows, columns)?;
-                self.meter.enforce(shipper, true)?;
+            (Ending::Rows { columns, .. }, .., Some(router)) => {
+                router.push(&batch, rows, columns)?;
+                self.meter.enforce(router, true)?;
             }
             (Ending::Output { columns, end, with_sequence_number, .. }, Some(lane), ..) => {
-                let column = |slot: &Slot| Ok(frame.column(*slot)?.slice(0, rows));
+                let column = |slot: &Slot| Ok(batch.column(*slot)?.slice(0, rows));
                 let mut columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
                 let bytes = columns.iter().map(|column| column_bytes(column) + 128).sum();
-                let places =
-                    end.as_ref().map(column).transpose()?.map_or_else(|| vec![key.1].into(), |ends| values(&ends));
+                let sequence_numbers =
+                    end.as_ref().map(column).transpose()?.map_or_else(|| vec![position.1].into(), |ends| values(&ends));
                 if *with_sequence_number {
-                    let ties = if end.is_some() { places.clone() } else { vec![0; rows].into() };
+                    let ties = if end.is_some() { sequence_numbers.clone() } else { vec![0; rows].into() };
                     columns.push(Arc::new(Int64Array::new(ties, None)));
                 }
-                self.execution
-                    .outbox
-                    .push(lane, Piece { epoch: key.0, places, batch: types::batch(columns, rows)?, bytes });
+                self.context.results.push(
+                    lane,
+                    ResultBatch { epoch: position.0, sequence_numbers, batch: types::batch(columns, rows)?, bytes },
+                );
             }
             _ => return Err(Error::internal("a pipeline lacks its state")),
         }
@@ -223,68 +230,88 @@ impl Running {
         Ok(())
     }
 
-    /// Ends an epoch after which its head has come this far, and has been read to this place.
-    /// Gives what to send to each operator that it feeds. `is_input` says that its head is one.
-    pub fn seal(&mut self, epoch: u64, (head, place): (Reached, i64), is_input: bool) -> Result<Vec<Parcels>> {
+    /// Ends an epoch, and returns the messages for each operator that the pipeline feeds. `head` is the progress of the
+    /// pipeline's head, and `first_unread` the first sequence number that has not been read. `is_input` says whether
+    /// the head is an input.
+    pub fn seal(
+        &mut self,
+        epoch: u64,
+        (head, first_unread): (Progress, i64),
+        is_input: bool,
+    ) -> Result<Vec<ExchangeMessages>> {
         if let Some(lane) = self.lane() {
-            self.execution.mark(lane, Some(epoch + 1));
+            self.context.results.advance(lane, Some(epoch + 1));
         }
-        let (watermark, latest) = match self.pipeline.progress {
+        let (watermark, latest) = match self.pipeline.watermark_source {
             WatermarkSource::None => (NO_WATERMARK, NO_WATERMARK),
             WatermarkSource::Clock => (head.watermark, head.latest),
             WatermarkSource::Behind(lag) => (head.watermark.saturating_sub(lag), head.latest),
             WatermarkSource::SequenceNumber(branch) => {
-                (self.execution.places.of(branch).saturating_add(place), NO_WATERMARK)
+                (self.context.sequence_layout.of(branch).saturating_add(first_unread), NO_WATERMARK)
             }
         };
-        let jump =
-            head.jump.filter(|_| matches!(self.pipeline.progress, WatermarkSource::Clock | WatermarkSource::Behind(_)));
+        let jump = head
+            .jump
+            .filter(|_| matches!(self.pipeline.watermark_source, WatermarkSource::Clock | WatermarkSource::Behind(_)));
         let watermark = if head.watermark == FINAL_WATERMARK { FINAL_WATERMARK } else { watermark };
-        self.panes.iter_mut().filter(|_| self.execution.saves_after(epoch)).try_for_each(Panes::flush)?;
-        self.shipper.iter_mut().for_each(|shipper| shipper.advance(watermark));
-        let (workers, mut sent) = (self.execution.workers(), self.send(Some((epoch, watermark)))?);
-        // An operator has come as far on every worker, so each tells itself. An input has on those of one process.
-        let threads = self.execution.threads();
+        if let Some((panes, cut)) = self.panes.as_mut().zip(self.context.durable_cut.as_ref())
+            && cut.is_after(epoch)
+        {
+            panes.flush()?;
+        }
+        if let Some(router) = &mut self.router {
+            router.advance(watermark);
+        }
+        let mut sent = self.send(Some((epoch, watermark)))?;
+        let (workers, threads) = (self.context.workers.count(), self.context.workers.threads());
+        // An operator has the same progress on every worker, so each worker tells only itself. An input has the same
+        // progress only within a process, so each worker also tells its counterparts in the other processes.
         let told = (self.worker % threads..workers).step_by(threads).filter(|other| is_input || *other == self.worker);
-        for parcels in &mut sent {
-            parcels.extend(told.clone().map(|other| (other, Parcel::Reached(Reached { watermark, latest, jump }))));
-            let seen = self.latest.map(|latest| Parcel::Reached(Reached { latest, ..Reached::ANY }));
-            parcels.extend((0..workers).filter_map(|worker| Some((worker, seen.clone()?))));
+        for messages in &mut sent {
+            messages.extend(
+                told.clone().map(|other| (other, ExchangeMessage::Progress(Progress { watermark, latest, jump }))),
+            );
+            let seen = self.latest.map(|latest| ExchangeMessage::Progress(Progress { latest, ..Progress::ANY }));
+            messages.extend((0..workers).filter_map(|worker| Some((worker, seen.clone()?))));
         }
         Ok(sent)
     }
 
-    /// What to send to each operator that it feeds: at the end of an epoch with a watermark, or in the middle of one.
-    pub fn send(&mut self, end: Option<(u64, i64)>) -> Result<Vec<Parcels>> {
+    /// Returns the messages for each operator that the pipeline feeds. `end` is the epoch and its watermark, or `None`
+    /// in the middle of an epoch.
+    pub fn send(&mut self, end: Option<(u64, i64)>) -> Result<Vec<ExchangeMessages>> {
         let began = Instant::now();
-        let (side, closed) = match (&self.pipeline.ending, &mut self.shipper) {
-            (Ending::Rows { side, .. }, Some(shipper)) => (*side, vec![std::mem::take(&mut shipper.parcels)]),
+        let (side, closed) = match (&self.pipeline.ending, &mut self.router) {
+            (Ending::Rows { side, .. }, Some(router)) => (*side, vec![std::mem::take(&mut router.outgoing)]),
             _ => (0, self.close(end.map(|(_, watermark)| watermark), end.map(|(epoch, _)| epoch))?),
         };
-        let (execution, first) = (&self.execution, || closed.iter().take(1).flatten());
-        let rows = first().map(|(_, own)| own.rows()).sum();
-        let bytes = first().filter(|(to, _)| execution.is_here(*to)).map(|(_, own)| own.size_bytes()).sum();
+        let workers = &self.context.workers;
+        // The operators share the columns, so only the first one's count.
+        let first = || closed.iter().take(1).flatten();
+        let rows = first().map(|(_, partials)| partials.rows()).sum();
+        let bytes = first().filter(|(to, _)| workers.is_local(*to)).map(|(_, partials)| partials.size_bytes()).sum();
         self.pipeline.consumer.metrics.count(0, rows, began.elapsed());
-        if rows > 0 {
-            self.panes.iter().try_for_each(|panes| self.meter.set(panes.size()))?;
-            self.shipper.iter().try_for_each(|shipper| self.meter.set(shipper.size()))?;
+        let size = self.panes.as_ref().filter(|_| rows > 0).map(Panes::size);
+        if let Some(size) = size.or_else(|| self.router.as_ref().filter(|_| rows > 0).map(RowRouter::size)) {
+            self.meter.set(size)?;
         }
-        let stamp = (bytes > 0).then(|| self.post.stamp(bytes, execution));
-        let mut parcel = |(to, own)| match execution.is_here(to) {
-            true => Ok((to, Parcel::Partials(side, own, stamp.clone()))),
-            false => Ok((to, self.post.pack(to, side, &own, execution)?)),
+        let guard = (bytes > 0).then(|| self.sender.reserve(bytes));
+        let mut message = |(to, partials)| match workers.is_local(to) {
+            true => Ok((to, ExchangeMessage::Local(side, partials, guard.clone()))),
+            false => Ok((to, self.sender.pack(to, side, &partials)?)),
         };
-        closed.into_iter().map(|closed| closed.into_iter().map(&mut parcel).collect()).collect()
+        closed.into_iter().map(|closed| closed.into_iter().map(&mut message).collect()).collect()
     }
 
-    /// The panes that a watermark closes, or that have left early, for each operator that it feeds. They share their columns.
-    /// At the end of an epoch, those of a node's workers are merged if there are other nodes or processes.
+    /// Returns, for each operator that the pipeline feeds, the panes that a watermark closes and those that have left
+    /// early. The operators share their columns. At the end of an epoch, the panes of a NUMA node's workers are merged
+    /// first, if there are other nodes or processes.
     fn close(&mut self, watermark: Option<i64>, epoch: Option<u64>) -> Result<Vec<Vec<(usize, Partials)>>> {
-        let (Ending::Panes(code, meeting), Some(panes)) = (&self.pipeline.ending, &mut self.panes) else {
+        let (Ending::Panes(code, node_merge), Some(panes)) = (&self.pipeline.ending, &mut self.panes) else {
             return Ok(vec![]);
         };
         let grouping = &code.grouping;
-        let closing = |operator: &usize| self.execution.stations[*operator].closing();
+        let closing = |operator: &usize| self.context.operators[*operator].emit_mode();
         let first = watermark.map_or(i64::MIN, |watermark| match (grouping.timing, closing(&grouping.feeds[0])) {
             // A session may close on any row before the watermark.
             (Some(timing), Some(EmitMode::Sessions(_))) if watermark != NO_WATERMARK => {
@@ -294,40 +321,38 @@ impl Running {
             (None, Some(EmitMode::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
             (None, _) => i64::MAX,
         });
-        let (mut closed, homes) = (panes.close(first)?, &self.execution.options.homes);
-        let (node, station) = (homes[self.worker % homes.len()], &self.execution.stations[grouping.feeds[0]]);
-        let peers = homes.iter().filter(|home| **home == node).count();
-        if let (Some(epoch), OperatorKind::Groups(aggregation), true) =
-            (epoch, &station.task, (2..self.execution.workers()).contains(&peers))
+        let mut closed = panes.close(first)?;
+        let workers = &self.context.workers;
+        let node = workers.home(self.worker);
+        let node_workers = workers.homes.iter().filter(|home| **home == node).count();
+        let operator = &self.context.operators[grouping.feeds[0]];
+        if let (Some(epoch), OperatorKind::Groups(aggregation)) = (epoch, &operator.task)
+            && (2..workers.count()).contains(&node_workers)
         {
-            closed = meeting.attend(
-                (node, peers),
-                epoch,
-                closed,
-                &mut Merger::new(station, aggregation, self.execution.simd),
-            )?;
+            let mut merger = Merger::new(operator, aggregation, operator.simd);
+            closed = node_merge.contribute((node, node_workers), epoch, closed, &mut merger)?;
         }
-        let own = |operator: &usize| {
-            let mut own = closed.clone();
+        let for_operator = |operator: &usize| {
+            let mut renumbered = closed.clone();
             if let (Some(timing), Some(EmitMode::Windows(windows)), 2..) =
                 (grouping.timing, closing(operator), grouping.feeds.len())
             {
-                for (pane, _) in own.iter_mut().flat_map(|(_, partials)| &mut partials.panes) {
+                for (pane, _) in renumbered.iter_mut().flat_map(|(_, partials)| &mut partials.panes) {
                     *pane = Some(windows.pane_from(&timing.windows, *pane))
                         .filter(|pane| !pane.is_void())
                         .unwrap_or(Pane::NONE);
                 }
             }
-            own
+            renumbered
         };
-        Ok(grouping.feeds.iter().map(own).collect())
+        Ok(grouping.feeds.iter().map(for_operator).collect())
     }
 }
 
-impl Drop for Running {
+impl Drop for WorkerPipeline {
     fn drop(&mut self) {
         if let Some(lane) = self.lane() {
-            self.execution.mark(lane, None);
+            self.context.results.advance(lane, None);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Wakes operators that have yielded for want of something that another thread provides.
+//! Wakes the timely operators that have yielded because they wait for another thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use parking_lot::RwLock;
 use timely::scheduling::SyncActivator;
 
-/// The operators of one job.
+/// The timely operators of one job, any of which may be waiting.
 #[derive(Default)]
 pub struct Sleepers(RwLock<Vec<(Arc<AtomicBool>, SyncActivator)>>);
 
-/// One operator. It says that it is [`waiting`](Sleeper::waiting) before it looks for work, so
-/// that a change which it then misses wakes it.
+/// One operator's flag. The operator sets it with [`Sleeper::waiting`] before it looks for work, so that a change which
+/// it then misses still wakes it.
 pub struct Sleeper(Arc<AtomicBool>);
 
 impl Sleepers {
@@ -21,6 +21,7 @@ impl Sleepers {
         Sleeper(waiting)
     }
 
+    /// Schedules every operator that is waiting.
     pub fn wake(&self) {
         for (waiting, activator) in self.0.read().iter() {
             if waiting.load(SeqCst) && waiting.swap(false, SeqCst) {

@@ -16,7 +16,7 @@ use crate::calls::{call_on_dictionary, call_on_values};
 use crate::faults::FaultInjector;
 
 /// The least number of rows for each distinct value at which a dictionary is built.
-const LEAST_REPEATS: usize = 4;
+const MIN_REPEATS: usize = 4;
 
 /// A call of a function of one text column. Its variant is true if the column is dictionary-encoded first.
 pub struct TextCall {
@@ -49,7 +49,7 @@ impl TextCall {
         }
         let mut table = KeyTable::new(&self.code);
         let codes = table.identify(std::slice::from_ref(texts), texts.len())?;
-        if table.bound() * LEAST_REPEATS > texts.len() {
+        if table.bound() * MIN_REPEATS > texts.len() {
             return Ok(None);
         }
         let values = table.keys(&Vec::from_iter(0..table.bound() as u32))?.remove(0);

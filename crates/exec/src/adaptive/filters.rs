@@ -20,7 +20,7 @@ use crate::comparisons::Comparisons;
 
 const SAMPLE_CHUNKS: usize = 4;
 /// The share of the current cost that another order must save to replace it.
-const LEAST_GAIN: f64 = 0.15;
+const MIN_GAIN: f64 = 0.15;
 /// A SIMD comparison costs the bytes that it reads. Fetching one value by itself costs as much as this many bytes.
 const FETCH_COST: f64 = 100.0;
 const TEXT_COST: f64 = 60.0;
@@ -98,10 +98,10 @@ pub fn spread_chunks(rows: usize, count: usize) -> impl Iterator<Item = Range<us
 impl Filters {
     /// Finds the runs of a loop's filters that may be reordered.
     pub fn new(body: &Loop, compile_context: &CompileContext) -> Filters {
-        const MOST_IN_A_RUN: usize = 32;
+        const MAX_IN_A_RUN: usize = 32;
         let is_free = |step: &Step| matches!(step, Step::Filter(condition) if !condition.can_fail());
         let (mut runs, mut start) = (vec![], 0);
-        for run in body.steps.chunk_by(|a, b| is_free(a) && is_free(b)).flat_map(|run| run.chunks(MOST_IN_A_RUN)) {
+        for run in body.steps.chunk_by(|a, b| is_free(a) && is_free(b)).flat_map(|run| run.chunks(MAX_IN_A_RUN)) {
             runs.extend((run.len() > 1).then(|| (start..start + run.len(), OnceLock::new())));
             start += run.len();
         }
@@ -219,7 +219,7 @@ impl Filters {
         };
         let order = outcomes.order(&widths);
         let masked = (1..=order.len()).min_by(|a, b| cost(&order, *a).total_cmp(&cost(&order, *b))).unwrap_or(0);
-        if cost(&order, masked) < (1.0 - LEAST_GAIN) * cost(&filter_order.tests, filter_order.masked) {
+        if cost(&order, masked) < (1.0 - MIN_GAIN) * cost(&filter_order.tests, filter_order.masked) {
             (filter_order.tests, filter_order.masked) = (order, masked);
         }
         filter_order.prefetches =
@@ -235,7 +235,7 @@ impl Filters {
     }
 
     fn profile_branches(&self, conditions: &[Expr], outcomes: &Outcomes, branches: &mut Vec<Vec<usize>>) {
-        const LEAST_ROWS: usize = 256;
+        const MIN_ROWS: usize = 256;
         let weight = |condition: &Expr| {
             let has_text = condition.any(&mut |part| matches!(part.ty, DataType::Utf8 | DataType::Binary));
             condition.size() as f64 * if has_text { 8.0 } else { 1.0 }
@@ -255,7 +255,7 @@ impl Filters {
             let is_first = joined.last_mut().map(|last| last.push(next)).is_none();
             best = if is_first || cost(&apart) <= cost(&joined) { apart } else { joined };
         }
-        if outcomes.rows >= LEAST_ROWS && cost(&best) < (1.0 - LEAST_GAIN) * cost(branches) {
+        if outcomes.rows >= MIN_ROWS && cost(&best) < (1.0 - MIN_GAIN) * cost(branches) {
             *branches = best;
         }
         self.compile_context.faults.reorder_branches(branches);

@@ -29,7 +29,7 @@ use crate::faults::FaultInjector;
 use crate::panics::catch_panic;
 
 /// Smaller batches are not sampled: they tell too little, and cost too little to matter.
-const LEAST_SAMPLE_ROWS: usize = 1024;
+const MIN_SAMPLE_ROWS: usize = 1024;
 
 /// What all the code of a job is compiled with.
 #[derive(Clone)]
@@ -127,8 +127,7 @@ impl<S: Tunable> Tuned<S> {
             }
             return;
         }
-        if batch.rows >= LEAST_SAMPLE_ROWS && sampler.lock().wants_sample(batch.rows, time, has_missed, Instant::now())
-        {
+        if batch.rows >= MIN_SAMPLE_ROWS && sampler.lock().wants_sample(batch.rows, time, has_missed, Instant::now()) {
             let (tuned, sample) = (Arc::downgrade(self), batch.clone());
             if TUNER
                 .try_send(Box::new(move || {
@@ -173,12 +172,12 @@ impl<K: PartialEq, V: Clone> Cache<K, V> {
 
     /// Returns the value for a key, calling `make` if the cache does not have it.
     pub fn get(&self, key: K, make: impl FnOnce(&K) -> V) -> V {
-        const MOST_KEPT: usize = 16;
+        const MAX_KEPT: usize = 16;
         let mut known = self.0.lock();
         let found = known.iter().position(|(cached, _)| *cached == key).map(|at| known.remove(at).1);
         let value = found.unwrap_or_else(|| make(&key));
         known.insert(0, (key, value.clone()));
-        known.truncate(MOST_KEPT);
+        known.truncate(MAX_KEPT);
         value
     }
 }

@@ -13,8 +13,8 @@ const ROUTINE: (Duration, u32) = (Duration::from_millis(100), 200);
 const ALARMED: (Duration, u32) = (Duration::from_millis(5), 60);
 /// The factor by which the cost of a row must change for the data to count as changed.
 const DRIFT: f64 = 1.5;
-const LEAST_PAUSE: Duration = Duration::from_millis(20);
-const MOST_PAUSE: Duration = Duration::from_millis(640);
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_millis(640);
 /// Once a variant has lasted this long, the pause returns to its least.
 const CALM: Duration = Duration::from_secs(2);
 
@@ -59,8 +59,8 @@ impl Sampler {
     pub fn profiled(&mut self, time: Duration, switches: bool, now: Instant) {
         (self.is_profiling, self.busy, self.batches) = (false, Duration::ZERO, 0);
         if switches {
-            let pause = self.changed.filter(|(at, _)| now < *at + CALM).map_or(LEAST_PAUSE, |(_, pause)| 2 * pause);
-            (self.changed, self.switches) = (Some((now, pause.min(MOST_PAUSE))), self.switches + 1);
+            let pause = self.changed.filter(|(at, _)| now < *at + CALM).map_or(MIN_PAUSE, |(_, pause)| 2 * pause);
+            (self.changed, self.switches) = (Some((now, pause.min(MAX_PAUSE))), self.switches + 1);
         } else if self.profiles > 0 {
             // The tuner may have waited for a core, so one slow profile raises the estimate only a little.
             self.profile_time = time.min(2 * self.profile_time + Duration::from_micros(500));

@@ -1,26 +1,27 @@
-//! What a sample tells of a grouping's keys.
+//! Estimates the number, skew and range of a grouping's keys from a sample.
 
 use arrow::array::{Array, ArrayRef};
 use tailrace_common::Result;
 use tailrace_exec::batch::Batch;
+use tailrace_exec::columns::words;
 use tailrace_jit::{Axis, is_axis};
 use tailrace_kernels::Simd;
 
-use crate::exchange::hash::hashes;
-use crate::operators::sort::order::words;
+use crate::state::hash::hashes;
 
-pub struct Keys {
-    /// How many there are, by Chao's estimate from those that the sample has once and twice.
+/// What a sample shows of a grouping's keys.
+pub struct KeyStatistics {
+    /// The number of distinct keys, by Chao's estimator from those that the sample has once and twice.
     pub distinct: f64,
-    /// The share of rows that the commonest has, and of those whose key the sample has only once.
+    /// The share of rows that have the most frequent key, and the share whose key the sample has only once.
     pub top_share: f64,
     pub rare_share: f64,
-    /// The least and the greatest value of each that is an integer.
+    /// The least and greatest value of each key column that is an integer.
     bounds: Vec<Option<(i64, i64)>>,
 }
 
-impl Keys {
-    pub fn new(keys: &Batch, simd: Simd) -> Result<Keys> {
+impl KeyStatistics {
+    pub fn new(keys: &Batch, simd: Simd) -> Result<KeyStatistics> {
         let mut hashes: Vec<i64> =
             hashes(keys, &Vec::from_iter(keys.columns.keys().copied()))?.into_iter().map(i64::from).collect();
         simd.sort(&mut hashes);
@@ -39,7 +40,7 @@ impl Keys {
             Ok(Some(if valid.is_empty() { (0, 0) } else { simd.bounds(&valid) }))
         };
         let rows = keys.rows.max(1) as f64;
-        Ok(Keys {
+        Ok(KeyStatistics {
             distinct: (seen + once * (once - 1.0f64).max(0.0) / (2.0 * (twice + 1.0))).max(1.0),
             top_share: most as f64 / rows,
             rare_share: once / rows,
@@ -47,12 +48,12 @@ impl Keys {
         })
     }
 
-    /// How many different ones so many rows have.
+    /// Returns the expected number of distinct keys among `rows` rows.
     pub fn among(&self, rows: f64) -> f64 {
         -self.distinct * (-rows / self.distinct).exp_m1()
     }
 
-    /// The axis of each key that is an integer, with this share of its length to spare at each end.
+    /// Returns an axis for each key column that is an integer, widened at each end by `margin` times its length.
     pub fn axes(&self, margin: f64) -> Vec<Option<Axis>> {
         let axis = |(least, greatest): (i64, i64)| {
             let spare = (greatest.abs_diff(least) as f64 * margin) as u64;
@@ -62,7 +63,7 @@ impl Keys {
         self.bounds.iter().map(|bounds| bounds.map(axis)).collect()
     }
 
-    /// Whether axes hold them all.
+    /// Returns true if every key of the sample lies on the given axes.
     pub fn are_on(&self, axes: &[Axis]) -> bool {
         let holds = |axis: &Axis, value: i64| (value.wrapping_sub(axis.base) as u64) < axis.extent;
         axes.len() == self.bounds.len()
@@ -87,7 +88,7 @@ mod tests {
             let random = |row: u64| BuildHasherDefault::<DefaultHasher>::default().hash_one(row);
             let key = |row: u64| if row % 10 < hot_tenths { 0 } else { (random(row) % count) as i64 };
             let column: ArrayRef = Arc::new(Int64Array::from_iter_values((0..20_000).map(key)));
-            let keys = Keys::new(&Batch::new([(0, column)], 20_000), Simd::choose(None)).unwrap();
+            let keys = KeyStatistics::new(&Batch::new([(0, column)], 20_000), Simd::choose(None)).unwrap();
             assert!((0.6..1.6).contains(&(keys.distinct / count as f64)), "{} for {count}", keys.distinct);
             assert!((keys.top_share - (hot_tenths as f64 / 10.0).max(1.0 / count as f64)).abs() < 0.02);
             let axes: Vec<Axis> = keys.axes(0.01).into_iter().flatten().collect();

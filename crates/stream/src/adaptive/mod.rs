@@ -14,64 +14,77 @@ use tailrace_jit::{Accumulator, Axis, Emitter, Finder, MAX_AXES, Method, are_nar
 use tailrace_plan::job::{Grouping, Metrics, Step, WatermarkSource};
 use tailrace_plan::settings::Strategy;
 
-use crate::adaptive::key_statistics::Keys;
-use crate::operators::aggregate::merge::Merging;
+use crate::adaptive::key_statistics::KeyStatistics;
 use crate::report::Report;
 
 const SAMPLE_KEYS: usize = 1 << 14;
-/// With fewer in a sample, grouping is too little of the work to matter.
-const LEAST_KEYS: usize = 256;
-/// The largest hash tables that are faster than passing rows on: of whole keys, and of slots.
-const MOST_TABLE_BYTES: f64 = 16e6;
-const MOST_SLOT_TABLE_BYTES: f64 = 200e6;
-/// A table that is larger than the cache needs so many rows for each key.
+/// If a sample has fewer keys, grouping is too little of the work to matter.
+const MIN_KEYS: usize = 256;
+/// The largest hash tables that are faster than sending rows on ungrouped: of whole keys, and of narrowed keys.
+const MAX_TABLE_BYTES: f64 = 16e6;
+const MAX_SLOT_TABLE_BYTES: f64 = 200e6;
+/// A table that is larger than `CACHED_BYTES` pays only with `MIN_REPEATS` rows for each key.
 const CACHED_BYTES: f64 = 4e6;
-const LEAST_REPEATS: f64 = 1.7;
-/// With more keys than this, the owners do better to merge them a bucket at a time.
-const MOST_WHOLE_KEYS: f64 = 1.5e6;
-/// The generic code finds a smaller array as soon by itself.
-const LEAST_ADVISED_SLOTS: usize = 1 << 16;
+const MIN_REPEATS: f64 = 1.7;
+/// With more keys than this, the keys' owners do better to merge a bucket at a time.
+const MAX_WHOLE_KEYS: f64 = 1.5e6;
+/// A smaller dense array needs no hint, since the generic code finds its bounds as quickly.
+const MIN_ADVISED_SLOTS: usize = 1 << 16;
+
+/// How a key's owner merges the groups of a window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MergeStrategy {
+    /// In one table of all its keys.
+    Whole,
+    /// A bucket at a time, by hashing.
+    HashedBuckets,
+    /// A bucket at a time, by sorting.
+    SortedBuckets,
+    /// A bucket at a time, by whichever of the two proves faster.
+    FasterBuckets,
+}
 
 /// How rows find their groups.
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum GroupingMode {
+    /// The worker that reads a row finds its group.
     Find(Finder),
-    /// They go to their key's owner, which merges them by this strategy.
+    /// Rows go ungrouped to their key's owner, which merges them by this strategy.
     Pass(Strategy),
 }
 
-impl Way {
-    const ALL: [Way; 7] = [
-        Way::Find(Finder::Dense),
-        Way::Find(Finder::Hashed),
-        Way::Find(Finder::Narrow),
-        Way::Find(Finder::SharedDense),
-        Way::Find(Finder::SharedHashed),
-        Way::Pass(Strategy::Partitioned),
-        Way::Pass(Strategy::Sort),
+impl GroupingMode {
+    const ALL: [GroupingMode; 7] = [
+        GroupingMode::Find(Finder::Dense),
+        GroupingMode::Find(Finder::Hashed),
+        GroupingMode::Find(Finder::Narrow),
+        GroupingMode::Find(Finder::SharedDense),
+        GroupingMode::Find(Finder::SharedHashed),
+        GroupingMode::Pass(Strategy::Partitioned),
+        GroupingMode::Pass(Strategy::Sort),
     ];
 
     fn finder(self) -> Finder {
-        if let Way::Find(finder) = self { finder } else { Finder::Hashed }
+        if let GroupingMode::Find(finder) = self { finder } else { Finder::Hashed }
     }
 
     fn strategy(self) -> Strategy {
         match self {
-            Way::Find(finder) if finder.is_shared() => Strategy::Shared,
-            Way::Find(_) => Strategy::Local,
-            Way::Pass(strategy) => strategy,
+            GroupingMode::Find(finder) if finder.is_shared() => Strategy::Shared,
+            GroupingMode::Find(_) => Strategy::Local,
+            GroupingMode::Pass(strategy) => strategy,
         }
     }
 
     fn describe(self) -> String {
         let how = match self {
-            Way::Find(Finder::Dense) => "in dense arrays where the keys allow",
-            Way::Find(Finder::Hashed) => "in hash tables",
-            Way::Find(Finder::Narrow) => "in hash tables of keys narrowed to one word",
-            Way::Find(Finder::SharedDense) => "in one dense array, with atomics",
-            Way::Find(Finder::SharedHashed) => "in one hash table, with atomics",
-            Way::Pass(Strategy::Sort) => "by key/pointer arrays at the keys' owners",
-            Way::Pass(_) => "and merged a partition at a time by the keys' owners",
+            GroupingMode::Find(Finder::Dense) => "in dense arrays where the keys allow",
+            GroupingMode::Find(Finder::Hashed) => "in hash tables",
+            GroupingMode::Find(Finder::Narrow) => "in hash tables of keys narrowed to one word",
+            GroupingMode::Find(Finder::SharedDense) => "in one dense array, with atomics",
+            GroupingMode::Find(Finder::SharedHashed) => "in one hash table, with atomics",
+            GroupingMode::Pass(Strategy::Sort) => "by key/pointer arrays at the keys' owners",
+            GroupingMode::Pass(_) => "and merged a partition at a time by the keys' owners",
         };
         format!("{}, {how}", self.strategy().name())
     }
@@ -82,30 +95,31 @@ pub struct Variant {
     pub filter_order: FilterOrder,
     pub accumulator: Accumulator,
     pub method: Arc<Method>,
-    way: Way,
-    /// Whether the owners may try sorting, which is only ever faster for one integer.
+    mode: GroupingMode,
+    /// Whether the owners may try sorting, which is only ever faster for a single integer key.
     may_sort: bool,
-    /// What the method was made for.
+    /// The ranges of the keys, and their number, that the method was sized for.
     axes: Vec<Axis>,
     keys: f64,
 }
 
 impl Variant {
-    pub fn merging(&self) -> Merging {
-        match self.way {
-            Way::Pass(Strategy::Sort) => Merging::SortedBuckets,
-            Way::Find(Finder::Dense | Finder::SharedDense) => Merging::Whole,
-            Way::Find(_) if self.keys < MOST_WHOLE_KEYS => Merging::Whole,
-            _ if self.may_sort => Merging::Buckets,
-            _ => Merging::HashedBuckets,
+    /// Returns how the keys' owners should merge the groups that this variant makes.
+    pub fn merge_strategy(&self) -> MergeStrategy {
+        match self.mode {
+            GroupingMode::Pass(Strategy::Sort) => MergeStrategy::SortedBuckets,
+            GroupingMode::Find(Finder::Dense | Finder::SharedDense) => MergeStrategy::Whole,
+            GroupingMode::Find(_) if self.keys < MAX_WHOLE_KEYS => MergeStrategy::Whole,
+            _ if self.may_sort => MergeStrategy::FasterBuckets,
+            _ => MergeStrategy::HashedBuckets,
         }
     }
 
-    /// Whether its method must be made anew, now that its way would get these axes and so many keys.
+    /// Returns true if the method must be rebuilt, since a new one would be sized for `axes` and `keys`.
     fn is_outgrown(&self, profile: &Profile, axes: &[Axis], keys: f64) -> bool {
-        match self.way.finder() {
+        match self.mode.finder() {
             Finder::Hashed => false,
-            // The generic code follows a range that moves.
+            // The generic code follows a range that moves, so only a change of size matters.
             Finder::Dense => !(0.5..2.0).contains(&(slots(axes) as f64 / slots(&self.axes) as f64)),
             Finder::SharedHashed if keys > 1.5 * self.keys => true,
             Finder::Narrow if keys > 3.0 * self.keys => true,
@@ -114,81 +128,87 @@ impl Variant {
     }
 }
 
-/// The last loop of a pipeline, if all its accumulators are compiled.
-pub struct Groupings {
+/// What limits the choice of a grouping method.
+pub struct GroupingOptions {
+    /// The strategy that the `grouping` setting demands.
+    pub forced: Option<Strategy>,
+    /// Whether the keys' owners merge whole panes as those close. If not, rows are best grouped at once.
+    pub has_panes: bool,
+    /// The number of workers in this process.
+    pub workers: usize,
+    /// The most memory for one worker's dense array.
+    pub max_dense_bytes: usize,
+}
+
+/// The last loop of a pipeline, which adds rows to groups whose accumulators are all compiled.
+pub struct AdaptiveGrouping {
     grouping: Grouping,
     filters: Filters,
-    forced: Option<Strategy>,
-    /// Whether the owners merge whole panes, as they close. If not, rows are best grouped at once.
-    has_panes: bool,
-    workers: usize,
-    /// The most bytes of one worker's dense array.
-    pub most_dense_bytes: usize,
+    pub options: GroupingOptions,
     report: Arc<Report>,
     probe: OnceLock<Emitter>,
     code: Cache<(Vec<Step>, Finder), Accumulator>,
 }
 
-/// What is known of a pane, on one worker.
+/// What a sample predicts of one pane on one worker.
 struct Profile {
-    keys: Keys,
+    keys: KeyStatistics,
     rows: f64,
-    /// The axes if all keys are integers, and the slots of an array if there can be one.
+    /// The axes if all keys are integers, and the length of a dense array, which is infinite if there can be none.
     axes: Option<Vec<Axis>>,
     slots: f64,
 }
 
-impl Groupings {
+impl AdaptiveGrouping {
+    /// Returns a grouping in its generic variant.
     pub fn tuned(
         grouping: &Grouping,
-        forced: Option<Strategy>,
-        (has_panes, workers, most_dense_bytes): (bool, usize, usize),
+        options: GroupingOptions,
         compile_context: &CompileContext,
         report: &Arc<Report>,
         metrics: &Arc<Metrics>,
-    ) -> Arc<Tuned<Groupings>> {
+    ) -> Arc<Tuned<AdaptiveGrouping>> {
         const FIRST_SHARED_KEYS: f64 = 256.0;
+        let forced = options.forced;
         let asked = match forced {
-            None | Some(Strategy::Local) => Way::Find(Finder::Dense),
-            Some(Strategy::Shared) => Way::Find(Finder::SharedHashed),
-            Some(passing) => Way::Pass(passing),
+            None | Some(Strategy::Local) => GroupingMode::Find(Finder::Dense),
+            Some(Strategy::Shared) => GroupingMode::Find(Finder::SharedHashed),
+            Some(passing) => GroupingMode::Pass(passing),
         };
-        let way = Some(asked).filter(|way| way.finder().suits(grouping)).unwrap_or(Way::Find(Finder::Dense));
+        let mode =
+            Some(asked).filter(|mode| mode.finder().suits(grouping)).unwrap_or(GroupingMode::Find(Finder::Dense));
         let why = match forced {
-            Some(strategy) if way == asked => format!("grouping = '{}'", strategy.name()),
+            Some(strategy) if mode == asked => format!("grouping = '{}'", strategy.name()),
             Some(strategy) => format!("these keys and aggregates cannot be grouped as '{}'", strategy.name()),
             None => "every grouping starts so".into(),
         };
-        metrics.choose("grouping", format!("{}, since {why}", way.describe()));
-        // With no profile, the keys have equal parts of a word, around zero.
+        metrics.choose("grouping", format!("{}, since {why}", mode.describe()));
+        // Without a profile, each key gets an equal share of a word's bits, centred on zero.
         let extent = u64::MAX >> (64 - 64 / grouping.keys.len().clamp(1, 64));
         let axis = Axis { base: -((extent / 2) as i64), extent };
-        let axes = vec![axis; if way.finder().is_shared() { grouping.keys.len() } else { 0 }];
+        let axes = vec![axis; if mode.finder().is_shared() { grouping.keys.len() } else { 0 }];
         let steps = grouping.body.steps.clone();
-        let accumulator = Accumulator::new(&compile_context.scope, grouping, steps.clone(), way.finder());
-        let groupings = Groupings {
+        let accumulator = Accumulator::new(&compile_context.scope, grouping, steps.clone(), mode.finder());
+        let groupings = AdaptiveGrouping {
             grouping: grouping.clone(),
             filters: Filters::new(&grouping.body, compile_context),
-            forced: forced.map(|_| way.strategy()),
-            has_panes,
-            workers,
-            most_dense_bytes,
+            options: GroupingOptions { forced: forced.map(|_| mode.strategy()), ..options },
             report: report.clone(),
             probe: OnceLock::new(),
-            code: Cache::with((steps, way.finder()), accumulator.clone()),
+            code: Cache::with((steps, mode.finder()), accumulator.clone()),
         };
-        let (filter_order, method) = (groupings.filters.generic(), method(way, &axes, FIRST_SHARED_KEYS));
+        let (filter_order, method) = (groupings.filters.generic(), method(mode, &axes, FIRST_SHARED_KEYS));
         let may_sort = forced.is_none() && matches!(&grouping.keys[..], [key] if is_axis(&key.ty));
-        let generic = Variant { filter_order, accumulator, method, way, may_sort, axes, keys: FIRST_SHARED_KEYS };
+        let generic = Variant { filter_order, accumulator, method, mode, may_sort, axes, keys: FIRST_SHARED_KEYS };
         Tuned::new(groupings, generic, true, compile_context, metrics)
     }
 
     fn measure(&self, sample: &Batch) -> Result<Option<Profile>> {
-        let (Grouping { keys, body, timing, progress, .. }, compile_context) =
-            (&self.grouping, &self.filters.compile_context);
+        let Grouping { keys, body, timing, progress, .. } = &self.grouping;
+        let compile_context = &self.filters.compile_context;
         let probe = self.probe.get_or_init(|| Emitter::of_values(&compile_context.scope, &body.steps, keys));
         let (columns, rows, seen) = self.filters.probe(probe, sample, (spread_chunks(sample.rows, 32), SAMPLE_KEYS))?;
-        if rows < compile_context.faults.min_sample_rows(LEAST_KEYS) {
+        if rows < compile_context.faults.min_sample_rows(MIN_KEYS) {
             return Ok(None);
         }
         let rows_read = match timing {
@@ -197,17 +217,18 @@ impl Groupings {
                     compile_context.simd.bounds(&values::<i64>(sample.column(timing.time)?)[..seen]);
                 let span = timing.windows.span(timing.windows.pane(least));
                 let length = (span.end as f64 - span.start as f64).max(1.0);
-                seen as f64 * length / (greatest as f64 - least as f64 + 1.0) / self.workers as f64
+                seen as f64 * length / (greatest as f64 - least as f64 + 1.0) / self.options.workers as f64
             }
-            // Groups that update leave with each epoch.
-            None if !self.has_panes || *progress != WatermarkSource::None => 4.0 * sample.rows as f64,
+            // Updating groups leave the worker at the end of each epoch.
+            None if !self.options.has_panes || *progress != WatermarkSource::None => 4.0 * sample.rows as f64,
             None => f64::INFINITY,
         };
         // The input may end long before a pane would.
-        let rows_read = rows_read.min((self.report.expected_rows() / self.workers as f64).max(sample.rows as f64));
-        let keys_seen = Keys::new(&Batch::new(columns, rows), compile_context.simd)?;
+        let rows_read =
+            rows_read.min((self.report.expected_rows() / self.options.workers as f64).max(sample.rows as f64));
+        let keys_seen = KeyStatistics::new(&Batch::new(columns, rows), compile_context.simd)?;
         let axes = keys_seen.axes(1.0 / 256.0);
-        // Coded text has an axis too. So has a look-up's, which is no column of the frame.
+        // Dictionary-encoded text has an axis too. So does text from a build side, which is not a column of the batch.
         let extent = |(key, axis): (&tailrace_expr::Expr, &Option<Axis>)| match (axis, key.as_column()) {
             (Some(axis), _) => axis.extent as f64,
             (None, Some(slot)) if key.ty == DataType::Utf8 => {
@@ -227,61 +248,71 @@ impl Groupings {
         }))
     }
 
-    /// The best way, and why. Each bound is looser for the way that runs, so that noise changes nothing.
-    fn choose(&self, Profile { keys, rows, axes, slots }: &Profile, current: &Variant) -> (Way, &'static str) {
+    /// Returns the best mode, and the reason. Each threshold is looser for the current mode, so that noise causes no
+    /// change.
+    fn choose(&self, Profile { keys, rows, axes, slots }: &Profile, current: &Variant) -> (GroupingMode, &'static str) {
         let slack = |holds: bool| if holds { 1.5 } else { 1.0 };
-        let allows = |strategy| self.forced.is_none_or(|forced| forced == strategy);
+        let allows = |strategy| self.options.forced.is_none_or(|forced| forced == strategy);
         let (key_words, accumulator_words) = current.accumulator.words();
-        let (array_bytes, workers) = (8.0 * slots * accumulator_words as f64, self.workers as f64);
-        let was_dense = matches!(current.way.finder(), Finder::Dense | Finder::SharedDense);
-        // Keys that are always new outrun any array.
+        let (array_bytes, workers) = (8.0 * slots * accumulator_words as f64, self.options.workers as f64);
+        let was_dense = matches!(current.mode.finder(), Finder::Dense | Finder::SharedDense);
+        // Keys that are always new would outgrow any array.
         let pays_array = |rows: f64| {
             *slots <= slack(was_dense) * (4.0 * rows + 4096.0) && keys.distinct <= 8.0 * slack(was_dense) * slots
         };
-        let fits = |workers: f64| array_bytes <= workers * self.most_dense_bytes as f64;
+        let fits = |workers: f64| array_bytes <= workers * self.options.max_dense_bytes as f64;
         let can_share = Finder::SharedDense.suits(&self.grouping) && allows(Strategy::Shared);
         if allows(Strategy::Local) && pays_array(*rows) && fits(1.0) {
-            return (Way::Find(Finder::Dense), "their range is small for a pane's rows");
+            return (GroupingMode::Find(Finder::Dense), "their range is small for a pane's rows");
         }
-        let is_calm =
-            keys.top_share < 0.01 * slack(current.way.finder().is_shared()) && self.has_panes && workers > 2.0;
-        if can_share && pays_array(rows * workers) && fits(workers) && (is_calm || self.forced.is_some()) {
-            return (Way::Find(Finder::SharedDense), "their range is too large for each worker to have an array");
+        let has_low_contention =
+            keys.top_share < 0.01 * slack(current.mode.finder().is_shared()) && self.options.has_panes && workers > 2.0;
+        if can_share
+            && pays_array(rows * workers)
+            && fits(workers)
+            && (has_low_contention || self.options.forced.is_some())
+        {
+            return (
+                GroupingMode::Find(Finder::SharedDense),
+                "their range is too large for each worker to have an array",
+            );
         }
-        if self.forced == Some(Strategy::Shared) {
-            return (Way::Find(Finder::SharedHashed), "their range is too large for an array");
+        if self.options.forced == Some(Strategy::Shared) {
+            return (GroupingMode::Find(Finder::SharedHashed), "their range is too large for an array");
         }
         let narrows = Finder::Narrow.suits(&self.grouping) && axes.as_deref().is_some_and(are_narrow);
-        let (key_bytes, most_bytes) = match narrows {
-            true => (24 * (1 + accumulator_words), MOST_SLOT_TABLE_BYTES),
-            false => (24 + 8 * (key_words + accumulator_words), MOST_TABLE_BYTES),
+        let (key_bytes, max_bytes) = match narrows {
+            true => (24 * (1 + accumulator_words), MAX_SLOT_TABLE_BYTES),
+            false => (24 + 8 * (key_words + accumulator_words), MAX_TABLE_BYTES),
         };
-        let most_bytes = slack(matches!(current.way, Way::Find(_))) * most_bytes.min(self.most_dense_bytes as f64);
+        let max_bytes =
+            slack(matches!(current.mode, GroupingMode::Find(_))) * max_bytes.min(self.options.max_dense_bytes as f64);
         let (bytes, repeats) = (keys.among(*rows) * key_bytes as f64, rows / keys.among(*rows));
-        let pays = repeats * slack(matches!(current.way, Way::Find(_))) >= LEAST_REPEATS || bytes <= CACHED_BYTES;
-        let is_small = (bytes <= most_bytes && pays) || keys.rare_share < 0.05;
-        if allows(Strategy::Local) && (is_small || !self.has_panes || self.forced.is_some()) {
+        let pays =
+            repeats * slack(matches!(current.mode, GroupingMode::Find(_))) >= MIN_REPEATS || bytes <= CACHED_BYTES;
+        let is_small = (bytes <= max_bytes && pays) || keys.rare_share < 0.05;
+        if allows(Strategy::Local) && (is_small || !self.options.has_panes || self.options.forced.is_some()) {
             return (
-                Way::Find(if narrows { Finder::Narrow } else { Finder::Hashed }),
+                GroupingMode::Find(if narrows { Finder::Narrow } else { Finder::Hashed }),
                 "their range is too large for an array",
             );
         }
         (
-            Way::Pass(self.forced.unwrap_or(Strategy::Partitioned)),
+            GroupingMode::Pass(self.options.forced.unwrap_or(Strategy::Partitioned)),
             "a table of them would be large, for how often they repeat",
         )
     }
 
-    /// The axes of a way, if it can have those that it needs.
-    fn axes(way: Way, profile: &Profile) -> Option<Vec<Axis>> {
+    /// Returns the axes that a mode needs, or `None` if the keys do not allow them.
+    fn axes(mode: GroupingMode, profile: &Profile) -> Option<Vec<Axis>> {
         let roomy = [8.0, 1.0, 0.25, 0.01, 0.0]
             .into_iter()
             .filter_map(|margin| profile.keys.axes(margin).into_iter().collect::<Option<Vec<_>>>());
-        match way.finder() {
+        match mode.finder() {
             Finder::Hashed => Some(vec![]),
             Finder::Dense => {
                 let is_advised =
-                    |axes: &Vec<Axis>| axes.len() <= MAX_AXES && are_narrow(axes) && slots(axes) >= LEAST_ADVISED_SLOTS;
+                    |axes: &Vec<Axis>| axes.len() <= MAX_AXES && are_narrow(axes) && slots(axes) >= MIN_ADVISED_SLOTS;
                 Some(profile.axes.clone().filter(is_advised).unwrap_or_default())
             }
             Finder::SharedDense => profile.axes.clone().filter(|axes| are_narrow(axes)),
@@ -289,59 +320,64 @@ impl Groupings {
         }
     }
 
-    /// The way for rows like these, its axes and its keys, if those of the variant that runs will not do.
-    fn regroup(&self, sample: &Batch, current: &Variant, metrics: &Metrics) -> Result<Option<(Way, Vec<Axis>, f64)>> {
+    /// Returns a mode for rows like the sample's, with its axes and number of keys, if the current variant should go.
+    fn regroup(
+        &self,
+        sample: &Batch,
+        current: &Variant,
+        metrics: &Metrics,
+    ) -> Result<Option<(GroupingMode, Vec<Axis>, f64)>> {
         if self.grouping.keys.is_empty() {
             return Ok(None);
         }
         let Some(profile) = self.measure(sample)? else { return Ok(None) };
-        let (mut way, why) = self.choose(&profile, current);
-        let by_chance = self.filters.compile_context.faults.pick(&Way::ALL);
-        let is_possible = |way: &Way| {
-            way.finder().suits(&self.grouping) && (profile.slots < 1e5 || way.finder() != Finder::SharedDense)
+        let (mut mode, why) = self.choose(&profile, current);
+        let injected = self.filters.compile_context.faults.pick(&GroupingMode::ALL);
+        let is_possible = |mode: &GroupingMode| {
+            mode.finder().suits(&self.grouping) && (profile.slots < 1e5 || mode.finder() != Finder::SharedDense)
         };
-        way = by_chance.filter(is_possible).unwrap_or(way);
-        let Some(axes) = Groupings::axes(way, &profile) else { return Ok(None) };
-        metrics.choose("grouping", self.explain(way, why, &profile));
-        let sharers = if way.finder().is_shared() { self.workers } else { 1 };
-        let most_keys = (self.most_dense_bytes * sharers / 16 / (1 + current.accumulator.words().1)) as f64;
-        let keys = profile.keys.among(profile.rows * sharers as f64).min(most_keys);
-        let changes = way != current.way || current.is_outgrown(&profile, &axes, keys) || by_chance.is_some();
-        Ok(changes.then_some((way, axes, keys)))
+        mode = injected.filter(is_possible).unwrap_or(mode);
+        let Some(axes) = AdaptiveGrouping::axes(mode, &profile) else { return Ok(None) };
+        metrics.choose("grouping", self.explain(mode, why, &profile));
+        let sharers = if mode.finder().is_shared() { self.options.workers } else { 1 };
+        let max_keys = (self.options.max_dense_bytes * sharers / 16 / (1 + current.accumulator.words().1)) as f64;
+        let keys = profile.keys.among(profile.rows * sharers as f64).min(max_keys);
+        let changes = mode != current.mode || current.is_outgrown(&profile, &axes, keys) || injected.is_some();
+        Ok(changes.then_some((mode, axes, keys)))
     }
 
-    /// What the metrics says of a way that has been chosen.
-    fn explain(&self, way: Way, why: &str, profile: &Profile) -> String {
-        let keys = profile.keys.among(profile.rows * self.workers as f64);
-        let why = self.forced.map_or(why.into(), |forced| format!("grouping = '{}'", forced.name()));
+    /// Returns the description of a choice for the step's metrics.
+    fn explain(&self, mode: GroupingMode, why: &str, profile: &Profile) -> String {
+        let keys = profile.keys.among(profile.rows * self.options.workers as f64);
+        let why = self.options.forced.map_or(why.into(), |forced| format!("grouping = '{}'", forced.name()));
         format!(
             "{}, since {why}; a pane has about {keys:.0} keys, and the commonest {} of the rows",
-            way.describe(),
+            mode.describe(),
             percent(profile.keys.top_share)
         )
     }
 }
 
-fn method(way: Way, axes: &[Axis], keys: f64) -> Arc<Method> {
-    Arc::new(match way {
-        Way::Find(finder) => Method::new(finder, axes.to_vec(), keys as usize),
-        Way::Pass(_) => Method::passing(),
+fn method(mode: GroupingMode, axes: &[Axis], keys: f64) -> Arc<Method> {
+    Arc::new(match mode {
+        GroupingMode::Find(finder) => Method::new(finder, axes.to_vec(), keys as usize),
+        GroupingMode::Pass(_) => Method::passing(),
     })
 }
 
-impl Tunable for Groupings {
+impl Tunable for AdaptiveGrouping {
     type Variant = Variant;
 
     fn profile(&self, sample: &Batch, current: &Variant, metrics: &Metrics) -> Result<Option<Variant>> {
-        let (filter_order, regrouped) =
-            (self.filters.profile(sample, &current.filter_order, metrics)?, self.regroup(sample, current, metrics)?);
+        let filter_order = self.filters.profile(sample, &current.filter_order, metrics)?;
+        let regrouped = self.regroup(sample, current, metrics)?;
         let changes = filter_order != current.filter_order || regrouped.is_some();
-        let (method, (way, axes, keys)) = match regrouped {
-            Some((way, axes, keys)) => (method(way, &axes, keys), (way, axes, keys)),
-            None => (current.method.clone(), (current.way, current.axes.clone(), current.keys)),
+        let (method, (mode, axes, keys)) = match regrouped {
+            Some((mode, axes, keys)) => (method(mode, &axes, keys), (mode, axes, keys)),
+            None => (current.method.clone(), (current.mode, current.axes.clone(), current.keys)),
         };
         let (scope, mut is_new) = (&self.filters.compile_context.scope, false);
-        let accumulator = self.code.get((self.filters.steps(&filter_order), way.finder()), |(steps, finder)| {
+        let accumulator = self.code.get((self.filters.steps(&filter_order), mode.finder()), |(steps, finder)| {
             is_new = true;
             Accumulator::new(scope, &self.grouping, steps.clone(), *finder)
         });
@@ -350,7 +386,7 @@ impl Tunable for Groupings {
             filter_order,
             accumulator,
             method,
-            way,
+            mode,
             may_sort: current.may_sort,
             axes,
             keys,

@@ -1,4 +1,6 @@
-//! A checkpoint as it is committed, and how it is fitted to a job that may have been edited.
+//! The manifest, which is a checkpoint as it is committed, and how it is matched to a job that may have been edited.
+
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -7,65 +9,84 @@ use tailrace_exec::stages::SequenceLayout;
 use tailrace_plan::job::{self, Job, Outline};
 use tailrace_plan::source::Notify;
 use tailrace_plan::window::NO_WATERMARK;
+use tailrace_storage::Segments;
 
-use super::Durability;
-use super::journal::Ledger;
 use super::rewind::{Rewind, rewind};
 use super::segment::Segment;
-use crate::operators::Reached;
+use crate::progress::Progress;
 use crate::report::{Report, Tally};
-use crate::source::partition::{Part, Reading};
+use crate::source::partition::{PartitionSnapshot, TrackedPartition};
+use crate::state::journal::JournalGroup;
 
-/// All of a checkpoint but the contents of its segments.
+/// Where a job's checkpoints are stored.
+#[derive(Clone)]
+pub struct Durability {
+    /// The segments of the state folder.
+    pub segments: Segments,
+    /// The checkpoint to resume from.
+    pub resume: Option<Arc<Manifest>>,
+    /// Whether state that does not fit the job is dropped. If not, the job is refused.
+    pub may_drop: bool,
+}
+
+/// Everything in a checkpoint except the contents of its segments.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
-    inputs: Vec<Input>,
-    pub(crate) operators: Vec<Step>,
-    pub(crate) outputs: Vec<Step>,
-    places: Option<SequenceLayout>,
+    inputs: Vec<InputState>,
+    pub(crate) operators: Vec<StepState>,
+    pub(crate) outputs: Vec<StepState>,
+    #[serde(rename = "places")]
+    sequence_layout: Option<SequenceLayout>,
     pub(crate) tallies: [Tally; 4],
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Input {
+struct InputState {
     outline: Outline,
-    /// Its watermark's, in ticks.
+    /// The delay of the input's watermark, in ticks.
     delay: i64,
-    /// Absent until it has been opened.
-    partitions: Option<Vec<Reading>>,
+    /// The input's partitions, or `None` until it has been opened.
+    partitions: Option<Vec<PartitionSnapshot>>,
 }
 
-impl Input {
+impl InputState {
     fn rows(&self) -> i64 {
-        self.partitions.iter().flatten().map(|reading| reading.carry.rows).sum()
+        self.partitions.iter().flatten().map(|snapshot| snapshot.carry.rows).sum()
     }
 }
 
-/// An operator or an output.
+/// The stored state of an operator or an output.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Step {
+pub struct StepState {
     outline: Outline,
-    /// How far its inputs had come, once it has had an epoch.
-    pub reached: Option<Reached>,
+    /// How far the step's inputs had come, once it has had an epoch.
+    #[serde(rename = "reached")]
+    pub progress: Option<Progress>,
     pub segments: Vec<Segment>,
-    /// For an output, the rows that `OFFSET` and `LIMIT` have had.
+    /// For an output, the number of rows that have reached `OFFSET` and `LIMIT`.
     pub passed: usize,
 }
 
-impl Step {
-    /// Takes what each process has written of it.
-    pub fn add(&mut self, (is_whole, reached): (bool, Reached), written: Vec<Segment>, ledger: &Ledger) {
-        self.reached = Some(reached);
-        self.segments.retain(|_| !is_whole);
+impl StepState {
+    /// Adds the segments that the processes have written for one checkpoint. A full snapshot replaces the earlier ones.
+    pub fn add(&mut self, (is_full, progress): (bool, Progress), written: Vec<Segment>, journals: &JournalGroup) {
+        self.progress = Some(progress);
+        self.segments.retain(|_| !is_full);
         self.segments.extend(written.into_iter().reduce(Segment::and));
-        ledger.settle(&self.segments);
+        self.record_segments(journals);
+    }
+
+    /// Tells the step's journals how much it has on disk.
+    pub fn record_segments(&self, journals: &JournalGroup) {
+        journals.record_segments(self.segments.iter().map(|segment| (segment.is_full, segment.bytes as usize)));
     }
 }
 
-/// An earlier step, and whether its outline is the same.
+/// The earlier step that a step is matched with, and whether their outlines are equal.
 type Paired<'a, S> = Option<(&'a S, bool)>;
 
-/// Gives each outline the earlier step that has the same, or else the first that is left of its kind. Notes how they differ.
+/// Matches each outline with the earlier step that has the same one, or else with the first remaining step of its kind.
+/// Appends a sentence to `differences` for each difference.
 fn pair<'a, S>(
     outlines: &[Outline],
     earlier: &'a [S],
@@ -74,22 +95,24 @@ fn pair<'a, S>(
 ) -> Vec<Paired<'a, S>> {
     let (mut left, mut pairs) = (Vec::from_iter(earlier), vec![None; outlines.len()]);
     for is_same in [true, false] {
-        for (own, paired) in outlines.iter().zip(&mut pairs).filter(|(_, paired)| paired.is_none()) {
-            let fits =
-                |step: &&S| if is_same { outline_of(step) == own } else { outline_of(step).first() == own.first() };
+        for (outline, paired) in outlines.iter().zip(&mut pairs).filter(|(_, paired)| paired.is_none()) {
+            let fits = |step: &&S| {
+                if is_same { outline_of(step) == outline } else { outline_of(step).first() == outline.first() }
+            };
             *paired = left.iter().position(fits).map(|at| (left.remove(at), is_same));
         }
     }
     let kind = |outline: &Outline| outline.first().map_or(String::new(), |(_, kind)| kind.clone());
-    for (own, paired) in outlines.iter().zip(&pairs) {
+    for (outline, paired) in outlines.iter().zip(&pairs) {
         let Some((step, _)) = paired else {
-            differences.push(format!("the query now has {}", kind(own)));
+            differences.push(format!("the query now has {}", kind(outline)));
             continue;
         };
-        let differing = own.iter().zip(outline_of(step)).filter(|(now, then)| now != then);
+        let differing = outline.iter().zip(outline_of(step)).filter(|(now, then)| now != then);
         differences.extend(
-            differing
-                .map(|((name, now), (_, then))| format!("the {name} of {} were {then}, and are now {now}", kind(own))),
+            differing.map(|((name, now), (_, then))| {
+                format!("the {name} of {} were {then}, and are now {now}", kind(outline))
+            }),
         );
     }
     differences.extend(left.into_iter().map(|step| format!("the query no longer has {}", kind(outline_of(step)))));
@@ -97,7 +120,8 @@ fn pair<'a, S>(
 }
 
 impl Manifest {
-    /// What a job starts from, with a place for each of its steps. It fails if the job cannot carry on as it should.
+    /// Returns the manifest that a job starts from, with an entry for each of its steps. Fails if the job cannot resume
+    /// from the stored state.
     pub fn of(job: &Job, durability: Option<&Durability>, notify: &Notify) -> Result<Manifest> {
         let Some((durability, earlier)) = durability.and_then(|it| Some((it, it.resume.as_deref()?))) else {
             return Ok(Manifest::default().fitted(job).0);
@@ -106,44 +130,48 @@ impl Manifest {
         durability.allow(differences, notify).map(|()| manifest)
     }
 
-    /// The reasons why a job cannot carry on from it.
+    /// Returns the reasons why a job cannot resume from this manifest.
     pub fn differences(&self, job: &Job) -> Vec<String> {
         self.fitted(job).1
     }
 
-    /// What a job starts from to read again all that has been read, with no state. There is none if some rows are gone.
+    /// Returns a manifest with no state, from which a job reads again all that has been read. Returns `None` if some of
+    /// those rows are gone.
     pub fn rewound(&self, job: &Job) -> Result<Option<Manifest>> {
         let (mut rewound, outlines) = (Manifest::default().fitted(job).0, job.outlines().inputs);
         let pairs = pair(&outlines, &self.inputs, |input| &input.outline, &mut vec![]);
-        let is_paired = |input: &Input| pairs.iter().flatten().any(|(paired, _)| std::ptr::eq(*paired, input));
+        let is_paired = |input: &InputState| pairs.iter().flatten().any(|(paired, _)| std::ptr::eq(*paired, input));
         if self.inputs.iter().any(|input| input.rows() > 0 && !is_paired(input)) {
             return Ok(None);
         }
         for ((input, paired), planned) in rewound.inputs.iter_mut().zip(&pairs).zip(&job.inputs) {
-            let readings = paired.and_then(|(earlier, _)| earlier.partitions.as_ref());
-            let (job::Origin::Table(table), Some(readings)) = (&planned.origin, readings) else { continue };
-            match rewind(&*table.source, readings)? {
+            let snapshots = paired.and_then(|(earlier, _)| earlier.partitions.as_ref());
+            let (job::Origin::Table(table), Some(snapshots)) = (&planned.origin, snapshots) else { continue };
+            match rewind(&*table.source, snapshots)? {
                 Rewind::Afresh => {}
-                Rewind::To(readings) => input.partitions = Some(readings),
+                Rewind::To(snapshots) => input.partitions = Some(snapshots),
                 Rewind::Impossible => return Ok(None),
             }
         }
         Ok(Some(rewound))
     }
 
-    /// The rows that had been read.
+    /// Returns the number of rows that had been read.
     pub fn rows(&self) -> i64 {
-        self.inputs.iter().map(Input::rows).sum()
+        self.inputs.iter().map(InputState::rows).sum()
     }
 
-    /// Gives each step of a job its state, and says what does not fit.
+    /// Returns a manifest that gives each step of a job its stored state, and a sentence for each thing that does not
+    /// fit.
     fn fitted(&self, job: &Job) -> (Manifest, Vec<String>) {
-        let (outlines, mut differences, earlier) = (job.outlines(), vec![], self);
+        let outlines = job.outlines();
+        let mut differences = vec![];
+        let earlier = self;
         let inputs = pair(&outlines.inputs, &earlier.inputs, |input| &input.outline, &mut differences);
-        let input = |((outline, paired), own): ((Outline, Paired<Input>), &job::Input)| {
-            let delay = own.clock.as_ref().map_or(0, |clock| clock.delay);
+        let input = |((outline, paired), planned): ((Outline, Paired<InputState>), &job::Input)| {
+            let delay = planned.clock.as_ref().map_or(0, |clock| clock.delay);
             let mut partitions = paired.and_then(|(earlier, _)| earlier.partitions.clone());
-            for carry in partitions.iter_mut().flatten().map(|reading| &mut reading.carry) {
+            for carry in partitions.iter_mut().flatten().map(|snapshot| &mut snapshot.carry) {
                 carry.jump.take_if(|_| !matches!(paired, Some((_, true))));
                 // A longer delay must not take the watermark back.
                 carry.greatest = match paired {
@@ -153,13 +181,13 @@ impl Manifest {
                     _ => NO_WATERMARK,
                 };
             }
-            Input { outline, delay, partitions }
+            InputState { outline, delay, partitions }
         };
-        let mut steps = |outlines: Vec<Outline>, earlier: &[Step]| {
+        let mut steps = |outlines: Vec<Outline>, earlier: &[StepState]| {
             let pairs = pair(&outlines, earlier, |step| &step.outline, &mut differences);
-            let step = |(outline, paired): (_, Paired<Step>)| match paired {
+            let step = |(outline, paired): (_, Paired<StepState>)| match paired {
                 Some((step, true)) => step.clone(),
-                _ => Step { outline, ..Step::default() },
+                _ => StepState { outline, ..StepState::default() },
             };
             outlines.into_iter().zip(pairs).map(step).collect()
         };
@@ -167,40 +195,48 @@ impl Manifest {
             inputs: outlines.inputs.into_iter().zip(inputs).zip(&job.inputs).map(input).collect(),
             operators: steps(outlines.operators, &earlier.operators),
             outputs: steps(outlines.outputs, &earlier.outputs),
-            places: earlier.places,
+            sequence_layout: earlier.sequence_layout,
             tallies: earlier.tallies.clone(),
         };
         (manifest, differences)
     }
 
-    pub(crate) fn take_readings(&mut self, input: usize) -> Option<Vec<Reading>> {
+    pub(crate) fn take_snapshots(&mut self, input: usize) -> Option<Vec<PartitionSnapshot>> {
         self.inputs[input].partitions.take()
     }
 
-    pub(crate) fn set_readings(&mut self, readings: impl IntoIterator<Item = (usize, Reading)>) {
+    pub(crate) fn set_snapshots(&mut self, snapshots: impl IntoIterator<Item = (usize, PartitionSnapshot)>) {
         self.inputs.iter_mut().for_each(|input| input.partitions = Some(vec![]));
-        readings.into_iter().for_each(|(input, own)| self.inputs[input].partitions.get_or_insert_default().push(own));
+        for (input, snapshot) in snapshots {
+            self.inputs[input].partitions.get_or_insert_default().push(snapshot);
+        }
     }
 
-    /// Takes a job's partitions as they have been opened, and the places that they need. Gives those to use.
-    pub(crate) fn begin(&mut self, places: SequenceLayout, parts: &[Part], report: &Report) -> SequenceLayout {
-        if self.places.is_some() {
+    /// Records a job's partitions as they have been opened, and restores its report. Returns the layout of sequence
+    /// numbers to use: the stored one if it has as much room as `sequence_layout`, and otherwise that.
+    pub(crate) fn begin(
+        &mut self,
+        sequence_layout: SequenceLayout,
+        partitions: &[TrackedPartition],
+        report: &Report,
+    ) -> SequenceLayout {
+        if self.sequence_layout.is_some() {
             report.restore(&self.tallies);
         }
         self.tallies = report.save([0; 4]);
-        self.set_readings(parts.iter().map(|part| (part.input, part.save())));
-        *self.places.insert(places.or_earlier(self.places))
+        self.set_snapshots(partitions.iter().map(|partition| (partition.input, partition.save())));
+        *self.sequence_layout.insert(sequence_layout.or_earlier(self.sequence_layout))
     }
 
-    /// The numbers of its segments.
+    /// Returns the numbers of the checkpoint's segments.
     pub fn segments(&self) -> Vec<u64> {
         self.operators.iter().chain(&self.outputs).flat_map(|step| &step.segments).flat_map(Segment::numbers).collect()
     }
 
-    /// The position and the detail of each partition.
+    /// Returns the position and the detail of each partition.
     pub fn bookmarks(&self) -> impl Iterator<Item = (u64, &Value)> {
-        let readings = self.inputs.iter().flat_map(|input| input.partitions.iter().flatten());
-        readings.map(|reading| (reading.carry.position, &reading.detail))
+        let snapshots = self.inputs.iter().flat_map(|input| input.partitions.iter().flatten());
+        snapshots.map(|snapshot| (snapshot.carry.position, &snapshot.detail))
     }
 }
 

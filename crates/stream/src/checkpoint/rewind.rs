@@ -1,4 +1,4 @@
-//! Finds out whether an input can give again all the rows that a job has read of it.
+//! Finds out whether an input can supply again all the rows that a job has read from it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,21 +6,21 @@ use std::sync::Arc;
 use tailrace_common::Result;
 use tailrace_plan::source::{Bookmark, PartitionKind, ScanRequest, Source};
 
-use crate::source::morsel::Carry;
-use crate::source::partition::Reading;
+use crate::source::carry::Carry;
+use crate::source::partition::PartitionSnapshot;
 
 /// How an input is read again.
 pub enum Rewind {
-    /// It is opened as if for the first time.
+    /// The input is opened as if for the first time.
     Afresh,
-    /// Its partitions go back to these places, since a first read might start later now.
-    To(Vec<Reading>),
-    /// Some of its rows are gone.
+    /// The partitions go back to these positions, since a first read might now start later.
+    To(Vec<PartitionSnapshot>),
+    /// Some of the rows are gone.
     Impossible,
 }
 
-/// `readings` say how far each of its partitions has been read.
-pub fn rewind(source: &dyn Source, readings: &[Reading]) -> Result<Rewind> {
+/// Returns how to read an input again. `snapshots` say how far each of its partitions has been read.
+pub fn rewind(source: &dyn Source, snapshots: &[PartitionSnapshot]) -> Result<Rewind> {
     if !source.is_repeatable() {
         return Ok(Rewind::Impossible);
     }
@@ -37,10 +37,10 @@ pub fn rewind(source: &dyn Source, readings: &[Reading]) -> Result<Rewind> {
     };
     let mut partitions = HashMap::<_, _>::from_iter(source.open(&request)?.into_iter().map(|it| (it.name(), it)));
     let (mut rewound, mut has_offsets) = (vec![], false);
-    for reading in readings {
-        let Reading { carry, detail, .. } = reading;
+    for snapshot in snapshots {
+        let PartitionSnapshot { carry, detail, .. } = snapshot;
         let first = if carry.rows == 0 { Some(carry.position) } else { carry.first_position };
-        let is_there = match (partitions.get_mut(&reading.name), first) {
+        let is_there = match (partitions.get_mut(&snapshot.name), first) {
             (Some(partition), Some(position)) if partition.kind() == PartitionKind::Messages => {
                 has_offsets = true;
                 partition.seek(&Bookmark { position, detail: detail.clone() }).is_ok()
@@ -58,7 +58,7 @@ pub fn rewind(source: &dyn Source, readings: &[Reading]) -> Result<Rewind> {
             return Ok(Rewind::Impossible);
         }
         let carry = Carry { position: first.unwrap_or(0), ..Carry::default() };
-        rewound.push(Reading { carry, has_ended: false, ..reading.clone() });
+        rewound.push(PartitionSnapshot { carry, has_ended: false, ..snapshot.clone() });
     }
     Ok(if has_offsets { Rewind::To(rewound) } else { Rewind::Afresh })
 }

@@ -1,31 +1,35 @@
-//! The parts of a step's state as a file. Columns are known by their place in their side, and never by a slot.
+//! Writes a step's state to a segment file, and reads it back. Columns are identified by their position in their side,
+//! never by slot, since slots change when a query is edited.
 
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use tailrace_common::{Error, Result, types};
 use tailrace_exec::batch::Batch;
-use tailrace_plan::job::Side;
+use tailrace_plan::job::{Side, Slot};
 use tailrace_plan::window::Pane;
 use tailrace_storage::{SegmentReader, Segments};
 
-use super::journal::Handed;
-use crate::operators::Reached;
+use crate::progress::Progress;
 use crate::state::disk::Run;
-use crate::state::portable::{KEPT, Role, Saved};
+use crate::state::journal::StepSnapshot;
+use crate::state::portable::{KEPT, StatePart, StateRole};
 
-/// Smaller parts are joined.
+/// Consecutive parts are concatenated up to this many rows.
 const FEW_ROWS: usize = 1 << 12;
 
-/// What a manifest says of a segment, or of those that several processes have written for one checkpoint.
+/// A manifest's entry for a segment, or for those that several processes have written for one checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Segment {
     pub number: u64,
     #[serde(default)]
     pub others: Vec<u64>,
     pub bytes: u64,
-    /// Whether it is all of the state, or the input since the segment before.
-    pub is_whole: bool,
-    /// How far time had come at its end.
-    pub reached: Reached,
+    /// Whether the segment is a full snapshot. If not, it is the input since the segment before.
+    #[serde(rename = "is_whole")]
+    pub is_full: bool,
+    /// How far event time had come at the segment's end.
+    #[serde(rename = "reached")]
+    pub progress: Progress,
     pub last_window: i64,
 }
 
@@ -34,79 +38,79 @@ impl Segment {
         [self.number].into_iter().chain(self.others.iter().copied())
     }
 
-    /// With that of another process.
+    /// Adds the segment that another process has written for the same checkpoint.
     pub fn and(mut self, other: Segment) -> Segment {
         self.others.extend(other.numbers());
         Segment { bytes: self.bytes + other.bytes, last_window: self.last_window.max(other.last_window), ..self }
     }
 }
 
+/// The header of one part in the file.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Head {
-    /// Each pane's first and last window, and its rows.
+    /// Each pane's first and last window, and its number of rows.
     Groups(Vec<(i64, i64, usize)>),
-    /// The side, and each column's place in it. The columns past these are the operator's own.
+    /// The side, and the position of each column in it. Any further columns belong to the operator.
     Waiting(usize, Vec<usize>),
     Kept(usize, Vec<usize>),
 }
 
-/// The last window that a part counts in.
-pub fn last_window(role: &Role) -> i64 {
-    let Role::Groups(panes) = role else { return i64::MAX };
-    panes.iter().map(|(pane, _)| pane.last).max().unwrap_or(i64::MIN)
-}
-
-/// Writes what has been handed in, if that has any rows.
+/// Writes what has been handed in for a step, or returns `None` if that has no rows.
 pub fn write(
-    Handed { is_whole, mut parts, reached }: Handed,
+    StepSnapshot { is_full, mut parts, progress }: StepSnapshot,
     sides: &[Side],
     (segments, number): (&Segments, u64),
 ) -> Result<Option<Segment>> {
     parts.retain(|part| part.rows.rows() > 0);
-    let Some(last_window) = parts.iter().map(|part| last_window(&part.role)).max() else { return Ok(None) };
-    let rank = |part: &Saved| match part.role {
-        Role::Kept(side) => (0, side),
-        Role::Waiting(side) => (1, side),
-        Role::Groups(_) => (2, 0),
+    let Some(last_window) = parts.iter().map(|part| part.role.last_window()).max() else { return Ok(None) };
+    let rank = |part: &StatePart| match part.role {
+        StateRole::Kept(side) => (0, side),
+        StateRole::Waiting(side) => (1, side),
+        StateRole::Groups(_) => (2, 0),
     };
     parts.sort_by_key(rank);
     let (mut file, mut parts) = (segments.write(number)?, parts.into_iter().peekable());
+    let position_of =
+        |side: &Side| side.slots.iter().enumerate().rev().map(|(position, slot)| (*slot, position)).collect();
+    let side_positions: Vec<HashMap<Slot, usize>> = sides.iter().map(position_of).collect();
     while let Some(first) = parts.next() {
-        let (own, mut rows, mut role, mut runs) = (rank(&first), first.rows.rows(), first.role, vec![first.rows]);
-        while let Some(next) = parts.next_if(|next| rank(next) == own && rows + next.rows.rows() < FEW_ROWS) {
-            if let (Role::Groups(panes), Role::Groups(more)) = (&mut role, next.role) {
+        let (first_rank, mut rows, mut role, mut runs) =
+            (rank(&first), first.rows.rows(), first.role, vec![first.rows]);
+        while let Some(next) = parts.next_if(|next| rank(next) == first_rank && rows + next.rows.rows() < FEW_ROWS) {
+            if let (StateRole::Groups(panes), StateRole::Groups(more)) = (&mut role, next.role) {
                 panes.extend(more);
             }
             rows += runs.push_mut(next.rows).rows();
         }
-        let frame = Batch::concat(runs.into_iter().map(Run::load).collect::<Result<_>>()?)?;
-        let places = |side: usize| {
-            let place = |slot| sides.get(side).map_or(Some(slot), |own| own.slots.iter().position(|own| *own == slot));
-            let places = frame.columns.range(..KEPT).map(|(slot, _)| place(*slot)).collect::<Option<Vec<_>>>();
-            places.ok_or_else(|| Error::internal("state has a column that its side lacks"))
+        let batch = Batch::concat(runs.into_iter().map(Run::load).collect::<Result<_>>()?)?;
+        let positions = |side: usize| {
+            let position = |slot| side_positions.get(side).map_or(Some(slot), |known| known.get(&slot).copied());
+            let positions = batch.columns.range(..KEPT).map(|(slot, _)| position(*slot)).collect::<Option<Vec<_>>>();
+            positions.ok_or_else(|| Error::internal("state has a column that its side lacks"))
         };
         let head = match role {
-            Role::Groups(panes) => {
+            StateRole::Groups(panes) => {
                 Head::Groups(panes.iter().map(|(pane, rows)| (pane.first, pane.last, *rows)).collect())
             }
-            Role::Waiting(side) => Head::Waiting(side, places(side)?),
-            Role::Kept(side) => Head::Kept(side, places(side)?),
+            StateRole::Waiting(side) => Head::Waiting(side, positions(side)?),
+            StateRole::Kept(side) => Head::Kept(side, positions(side)?),
         };
-        file.push(&head, &types::batch(frame.columns.into_values().collect(), rows)?)?;
+        file.push(&head, &types::batch(batch.columns.into_values().collect(), rows)?)?;
     }
-    file.finish().map(|(number, bytes)| Some(Segment { number, others: vec![], bytes, is_whole, reached, last_window }))
+    file.finish().map(|(number, bytes)| Some(Segment { number, others: vec![], bytes, is_full, progress, last_window }))
 }
 
-/// The next part. Those that are [`Role::Kept`] come first.
-pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(Role, Batch)>> {
+/// Reads the next part. Those that are [`StateRole::Kept`] come first.
+pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(StateRole, Batch)>> {
     let Some((head, batch)) = file.read::<Head>()? else { return Ok(None) };
-    let slots = |side: usize, places: Vec<usize>| {
-        if (0..places.len()).any(|at| places[..at].contains(&places[at])) {
+    let slots = |side: usize, positions: Vec<usize>| {
+        if positions.iter().collect::<HashSet<_>>().len() < positions.len() {
             return Err(file.flaw("two columns have one place"));
         }
-        let slot = |place| if sides.is_empty() { Some(place) } else { sides.get(side)?.slots.get(place).copied() };
-        places.into_iter().map(slot).collect::<Option<Vec<_>>>().ok_or_else(|| file.flaw("a column has no place"))
+        let slot =
+            |position| if sides.is_empty() { Some(position) } else { sides.get(side)?.slots.get(position).copied() };
+        positions.into_iter().map(slot).collect::<Option<Vec<_>>>().ok_or_else(|| file.flaw("a column has no place"))
     };
     let (role, slots) = match head {
         Head::Groups(panes) => {
@@ -114,10 +118,10 @@ pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(Role, Ba
                 return Err(file.flaw("its panes do not add up to its rows"));
             }
             let panes = panes.into_iter().map(|(first, last, rows)| (Pane { first, last }, rows)).collect();
-            (Role::Groups(panes), Vec::from_iter(0..batch.num_columns()))
+            (StateRole::Groups(panes), Vec::from_iter(0..batch.num_columns()))
         }
-        Head::Waiting(side, places) => (Role::Waiting(side), slots(side, places)?),
-        Head::Kept(side, places) => (Role::Kept(side), slots(side, places)?),
+        Head::Waiting(side, positions) => (StateRole::Waiting(side), slots(side, positions)?),
+        Head::Kept(side, positions) => (StateRole::Kept(side), slots(side, positions)?),
     };
     let columns = slots.into_iter().chain(KEPT..).zip(batch.columns().iter().cloned());
     Ok(Some((role, Batch::new(columns, batch.num_rows()))))

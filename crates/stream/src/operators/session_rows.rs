@@ -1,4 +1,4 @@
-//! The rows of sessions, for a query that needs more of them than aggregates by their keys.
+//! Assigns rows to sessions and emits the rows themselves, for a query that needs more than aggregates by their keys.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,55 +15,59 @@ use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::job::Slot;
 use tailrace_plan::window::FINAL_WATERMARK;
 
-use crate::operators::sort::time_buffer::{BATCH_ROWS, Sequencer, complete_through, next_batch};
-use crate::operators::{Operator, Reached, Station, window_bounds};
+use crate::operators::context::OperatorContext;
+use crate::operators::operator::{Operator, window_bounds};
+use crate::operators::sort::time_buffer::{BATCH_ROWS, TimeBuffer, complete_through, next_batch};
+use crate::progress::Progress;
 use crate::state::disk::Run;
-use crate::state::keys::{Keyed, renumbering};
-use crate::state::portable::{Partials, Saved};
+use crate::state::keys::{ExpiringKeys, renumbering};
+use crate::state::portable::{Partials, StatePart};
 
 pub struct SessionRows {
     gap: i64,
-    waiting: Sequencer,
+    waiting: TimeBuffer,
     sorter: Sorter,
     scope: Arc<Scope>,
     bounds: Vec<Slot>,
-    /// The slots of the rows that the results have.
+    /// The slots of the rows that the results need.
     kept: Vec<Slot>,
-    /// A key lasts until the end of its open session.
-    keys: Keyed,
-    /// For each key, the start of that session and its rows.
+    /// The keys, each of which expires at the end of its open session.
+    keys: ExpiringKeys,
+    /// For each key, the start of its open session and the pointers of its rows.
     open: Vec<(i64, Vec<u64>)>,
-    /// Where sessions have been due to end, in order, with their keys.
+    /// Every end that a session has had, in order, with its key. An entry is stale if the session has since grown.
     ends: VecDeque<(i64, u32)>,
     store: RowStore,
 }
 
+/// The rows of the sessions that have closed, each with its session's bounds.
 #[derive(Default)]
-struct Closed {
+struct ClosedRows {
     pointers: Vec<u64>,
     starts: Vec<i64>,
     ends: Vec<i64>,
 }
 
 impl SessionRows {
-    pub fn new(station: &Station, gap: i64, scope: &Arc<Scope>, simd: Simd) -> SessionRows {
+    pub fn new(context: &OperatorContext, gap: i64, scope: &Arc<Scope>, simd: Simd) -> SessionRows {
         SessionRows {
             gap,
-            waiting: Sequencer::new(station, 0),
+            waiting: TimeBuffer::new(context, 0),
             sorter: Sorter::new(simd),
             scope: scope.clone(),
-            bounds: station.results.clone(),
-            kept: station.needed(0),
-            keys: Keyed::new(&station.code),
+            bounds: context.results.clone(),
+            kept: context.needed(0),
+            keys: ExpiringKeys::new(&context.code),
             open: vec![],
             ends: VecDeque::new(),
             store: RowStore::default(),
         }
     }
 
-    /// Closes the sessions that end before a time, until there are `most` rows.
-    fn close(&mut self, time: i64, closed: &mut Closed, most: usize) {
-        while let Some((end, key)) = self.ends.pop_front_if(|(end, _)| *end < time && closed.pointers.len() < most) {
+    /// Closes the sessions that end before a time, until `closed` has `max_rows` rows.
+    fn close(&mut self, time: i64, closed: &mut ClosedRows, max_rows: usize) {
+        while let Some((end, key)) = self.ends.pop_front_if(|(end, _)| *end < time && closed.pointers.len() < max_rows)
+        {
             if self.keys.until[key as usize] == end {
                 let (start, pointers) = std::mem::take(&mut self.open[key as usize]);
                 closed.pointers.extend(pointers);
@@ -79,7 +83,7 @@ impl Spillable for SessionRows {
         let open =
             vector_bytes(&self.open) + self.open.iter().map(|(_, pointers)| vector_bytes(pointers)).sum::<usize>();
         Size::pinned(self.keys.size_bytes() + open + 16 * self.ends.capacity() + self.store.size_bytes())
-            + Size::movable(self.waiting.hot_bytes())
+            + Size::movable(self.waiting.resident_bytes())
     }
 
     fn spill(&mut self) -> Result<()> {
@@ -93,13 +97,13 @@ impl Operator for SessionRows {
         Ok(())
     }
 
-    fn next(&mut self, reached: Reached, _: &mut StageContext) -> Result<Option<Batch>> {
-        let mut closed = Closed::default();
-        if let Some(last) = next_batch(&[&self.waiting], complete_through(reached.watermark)) {
-            let frame = self.waiting.take_in_order(last, &[], &mut self.sorter)?;
-            let (times, ids) = (self.waiting.times(&frame), self.keys.identify(&frame, &self.waiting.side.keys)?);
+    fn next(&mut self, progress: Progress, _: &mut StageContext) -> Result<Option<Batch>> {
+        let mut closed = ClosedRows::default();
+        if let Some(last) = next_batch(&[&self.waiting], complete_through(progress.watermark)) {
+            let batch = self.waiting.take_in_order(last, &[], &mut self.sorter)?;
+            let (times, ids) = (self.waiting.times(&batch), self.keys.identify(&batch, &self.waiting.side.keys)?);
 
-            for ((time, key), pointer) in times.iter().zip(ids).zip(self.store.push(frame)?..) {
+            for ((time, key), pointer) in times.iter().zip(ids).zip(self.store.push(batch)?..) {
                 self.close(*time, &mut closed, usize::MAX);
                 let ((start, pointers), end) = (entry(&mut self.open, key, false), time + self.gap);
                 *start = if pointers.is_empty() { *time } else { *start };
@@ -109,7 +113,7 @@ impl Operator for SessionRows {
                 }
             }
         } else {
-            self.close(reached.watermark, &mut closed, BATCH_ROWS);
+            self.close(progress.watermark, &mut closed, BATCH_ROWS);
             if closed.pointers.is_empty() {
                 return Ok(None);
             }
@@ -135,9 +139,9 @@ impl Operator for SessionRows {
         true
     }
 
-    /// The rows of open sessions have given nothing yet, and so can simply come again.
-    fn export(&mut self) -> Result<Vec<Saved>> {
+    /// Exports the rows of open sessions as input to be replayed, since they have produced no result yet.
+    fn export(&mut self) -> Result<Vec<StatePart>> {
         let pointers: Vec<u64> = self.open.iter().flat_map(|(_, pointers)| pointers).copied().collect();
-        Ok(self.waiting.export(0).chain([Saved::waiting(0, Run::Hot(self.store.rows(&pointers)?))]).collect())
+        Ok(self.waiting.export(0).chain([StatePart::waiting(0, Run::InMemory(self.store.rows(&pointers)?))]).collect())
     }
 }

@@ -1,4 +1,5 @@
-//! Merges the lanes' rows of one epoch by their places. Short runs are copied together, and long ones left as they are.
+//! Merges one epoch's rows from several lanes by their sequence numbers. Short runs are copied together, and long ones
+//! are sliced.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -7,34 +8,34 @@ use arrow::array::RecordBatch;
 use tailrace_common::Result;
 
 use crate::oversize::interleave;
-use crate::sink::queue::Piece;
+use crate::sink::batch::ResultBatch;
 
-/// The most rows of a run that is copied, and of one that shows lanes to take turns row by row.
+/// The longest run that is copied, and the longest that suggests that the lanes alternate row by row.
 const SHORT_ROWS: usize = 256;
-const MINGLED_ROWS: usize = 4;
+const INTERLEAVED_ROWS: usize = 4;
 const BATCH_ROWS: usize = 8192;
 
-/// A lane's next row: its place, its piece, its row there, and where the lane's pieces end.
+/// A lane's next row: its sequence number, the index of its batch, its row there, and where the lane's batches end.
 type Head = Reverse<(i64, usize, usize, usize)>;
 
-pub fn merge(lanes: Vec<Vec<Piece>>) -> Result<Vec<RecordBatch>> {
-    let pieces: Vec<&Piece> = lanes.iter().flatten().collect();
+pub fn merge(lanes: Vec<Vec<ResultBatch>>) -> Result<Vec<RecordBatch>> {
+    let results: Vec<&ResultBatch> = lanes.iter().flatten().collect();
     let head = |index: usize, row: usize, end: usize| {
-        let (index, row) = if row < pieces[index].batch.num_rows() { (index, row) } else { (index + 1, 0) };
-        (index < end).then(|| Reverse((pieces[index].key(row).1, index, row, end)))
+        let (index, row) = if row < results[index].batch.num_rows() { (index, row) } else { (index + 1, 0) };
+        (index < end).then(|| Reverse((results[index].position(row).1, index, row, end)))
     };
     let (mut heads, mut first) = (BinaryHeap::<Head>::new(), 0);
     for lane in lanes.iter().filter(|lane| !lane.is_empty()) {
         heads.extend(head(first, 0, first + lane.len()));
         first += lane.len();
     }
-    let (all, mut batches, mut short) = (Vec::from_iter(pieces.iter().map(|piece| &piece.batch)), vec![], vec![]);
-    while let Some(own @ Reverse((_, index, start, end))) = heads.pop() {
-        let (piece, until) = (pieces[index], heads.peek().map_or(i64::MAX, |Reverse((place, ..))| *place));
-        let rows = piece.rows_within(start, (piece.epoch, until));
-        if rows <= MINGLED_ROWS {
-            heads.push(own);
-            let taken = mingle(&pieces, heads.into_vec(), &mut short);
+    let (all, mut batches, mut short) = (Vec::from_iter(results.iter().map(|result| &result.batch)), vec![], vec![]);
+    while let Some(next_head @ Reverse((_, index, start, end))) = heads.pop() {
+        let (result, until) = (results[index], heads.peek().map_or(i64::MAX, |Reverse((number, ..))| *number));
+        let rows = result.rows_within(start, (result.epoch, until));
+        if rows <= INTERLEAVED_ROWS {
+            heads.push(next_head);
+            let taken = interleave_lanes(&results, heads.into_vec(), &mut short);
             heads = taken.into_iter().filter_map(|Reverse((_, index, row, end))| head(index, row, end)).collect();
         } else {
             short.extend((start..start + rows).take_while(|_| rows <= SHORT_ROWS).map(|row| (index, row)));
@@ -45,26 +46,26 @@ pub fn merge(lanes: Vec<Vec<Piece>>) -> Result<Vec<RecordBatch>> {
                 batches.extend(interleave(&all, rows)?);
             }
         }
-        batches.extend((rows > SHORT_ROWS).then(|| piece.batch.slice(start, rows)));
+        batches.extend((rows > SHORT_ROWS).then(|| result.batch.slice(start, rows)));
     }
     Ok(batches)
 }
 
-/// Takes many rows of all heads at once. The library's sort finds their runs, and merges those with no branch,
-/// where a heap would guess wrong at every other row. Gives the heads with the rows that are then next.
-fn mingle(pieces: &[&Piece], mut heads: Vec<Head>, rows: &mut Vec<(usize, usize)>) -> Vec<Head> {
+/// Takes many rows from all lanes at once, and returns the lanes' new heads. The standard sort finds the runs and
+/// merges them without branches, where a heap would mispredict at every other row.
+fn interleave_lanes(results: &[&ResultBatch], mut heads: Vec<Head>, rows: &mut Vec<(usize, usize)>) -> Vec<Head> {
     let share = (BATCH_ROWS / heads.len()).max(SHORT_ROWS);
-    let until = heads.iter().map(|Reverse((_, index, row, _))| pieces[*index].key(row + share)).min();
-    let mut placed: Vec<(i64, u32, u32)> = vec![];
+    let until = heads.iter().map(|Reverse((_, index, row, _))| results[*index].position(row + share)).min();
+    let mut numbered: Vec<(i64, u32, u32)> = vec![];
     // Rows that tie go by lane, whatever order the heap has left the heads in.
     heads.sort_unstable_by_key(|Reverse((_, index, ..))| *index);
     for Reverse((_, index, row, _)) in &mut heads {
-        let (piece, start) = (pieces[*index], *row);
-        *row += until.map_or(0, |until| piece.rows_within(start, until));
-        placed.extend((start..*row).map(|row| (piece.key(row).1, *index as u32, row as u32)));
+        let (result, start) = (results[*index], *row);
+        *row += until.map_or(0, |until| result.rows_within(start, until));
+        numbered.extend((start..*row).map(|row| (result.position(row).1, *index as u32, row as u32)));
     }
-    placed.sort_by_key(|(place, ..)| *place);
-    rows.extend(placed.into_iter().map(|(_, index, row)| (index as usize, row as usize)));
+    numbered.sort_by_key(|(number, ..)| *number);
+    rows.extend(numbered.into_iter().map(|(_, index, row)| (index as usize, row as usize)));
     heads
 }
 
@@ -87,7 +88,7 @@ mod tests {
     fn lanes_that_all_tie_come_one_after_the_other() {
         let lane = |id: i64| {
             let batch = types::batch(vec![Arc::new(Int64Array::from(vec![id]))], 1).unwrap();
-            vec![Piece { epoch: 7, places: vec![0i64].into(), batch, bytes: 0 }]
+            vec![ResultBatch { epoch: 7, sequence_numbers: vec![0i64].into(), batch, bytes: 0 }]
         };
         let merged = merge((0..5).map(lane).collect()).unwrap();
         assert_eq!(Vec::from_iter(merged.into_iter().flat_map(ids)), [0, 1, 2, 3, 4]);
@@ -99,21 +100,21 @@ mod tests {
         for (count, chance) in [(1, 0.5), (2, 1.0), (2, 0.001), (3, 0.3), (5, 0.02)].repeat(10) {
             let (mut lanes, mut plain) = (vec![], vec![]);
             for lane in 0..count {
-                let (mut pieces, mut place) = (vec![], 0);
+                let (mut results, mut number) = (vec![], 0);
                 for _ in 0..random.random_range(0..4) {
                     let (rows, is_one) = (*[1, 3, 300, 9000].choose(&mut random).unwrap(), random.random_bool(0.2));
                     let mut next = || {
-                        place += if !is_one && random.random_bool(chance) { random.random_range(1..5) } else { 0 };
-                        place
+                        number += if !is_one && random.random_bool(chance) { random.random_range(1..5) } else { 0 };
+                        number
                     };
-                    let places = Vec::from_iter((0..rows).map(|_| next()));
+                    let sequence_numbers = Vec::from_iter((0..rows).map(|_| next()));
                     let ids = Int64Array::from_iter_values((plain.len() as i64..).take(rows));
-                    plain.extend(places.iter().map(|place| (*place, lane)));
+                    plain.extend(sequence_numbers.iter().map(|number| (*number, lane)));
                     let batch = types::batch(vec![Arc::new(ids)], rows).unwrap();
-                    let places = places[..if is_one { 1 } else { rows }].to_vec().into();
-                    pieces.push(Piece { epoch: 7, places, batch, bytes: 0 });
+                    let sequence_numbers = sequence_numbers[..if is_one { 1 } else { rows }].to_vec().into();
+                    results.push(ResultBatch { epoch: 7, sequence_numbers, batch, bytes: 0 });
                 }
-                lanes.push(pieces);
+                lanes.push(results);
             }
             let mut merged = Vec::from_iter(merge(lanes).unwrap().into_iter().flat_map(ids).map(|id| id as usize));
             assert!(merged.is_sorted_by_key(|id| plain[*id].0));

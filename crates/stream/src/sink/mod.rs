@@ -1,6 +1,7 @@
-//! Delivers a job's results to its reader, in order.
+//! Delivers a job's results to its reader in order, with the count of the rows that it could not use.
 
-pub mod finish;
-pub mod merge;
+pub mod batch;
+pub mod counters;
+pub mod finisher;
+mod merge;
 pub mod queue;
-pub mod results;

@@ -1,12 +1,11 @@
-//! Where workers leave results, and the reader takes them in order.
+//! The result queue, where workers leave results and the reader takes them in order.
 //!
-//! Each pipeline that ends in an output has a *lane* on each worker. Rows enter a lane in the order
-//! of their key: the epoch, then the morsel's number, the window's end or the row's time. A lane's *mark* is a key
-//! that none of its later rows will be before, so all rows up to the least mark can be merged.
-//! A *barrier* after an epoch holds back all that is later, until the reader has had all that is not.
-//! The outbox is bounded, and that is the back pressure on windows and on inputs.
+//! Each pipeline that ends in an output has a *lane* on each worker. Rows enter a lane in the order of their
+//! [`Position`]. A lane's *frontier* is a position that none of its later rows will be before, so all rows up to the
+//! least frontier can be merged. A *barrier* after an epoch holds back all later rows until the reader has had all
+//! earlier ones. The queue is bounded, which is the back pressure on windows and on inputs.
 //!
-//! A follower's outbox passes all on to the leader's, and counts it until it hears that the reader has taken it.
+//! A follower's queue passes everything on to the leader's, and counts it until it hears that the reader has taken it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,71 +14,67 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
-use arrow::buffer::ScalarBuffer;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tailrace_common::wire::Wire;
+use serde::{Deserialize, Serialize};
+use tailrace_common::wire::{Blob, Wire};
 use tailrace_common::{Error, Result};
 
+use super::batch::ResultBatch;
+use super::counters::Counters;
 use super::merge::merge;
-use crate::exchange::peers::{Crew, Word};
+use crate::exchange::peers::{Failure, JobMessage, Peers, Topic};
+use crate::progress::{FIRST_POSITION, Position};
 use crate::wake::Sleepers;
 
-/// The epochs that may be under way at once, as a rule and when memory is tight.
-const MOST_EPOCHS: [u64; 2] = [4, 2];
-/// Inputs pause while this many bytes wait for the reader, and a window's lane at a part of it.
-const MOST_BYTES: usize = 32 << 20;
-const MOST_LANE_BYTES: usize = 4 << 20;
+/// The most epochs that may be in flight: normally, and under memory pressure.
+const MAX_EPOCHS: [u64; 2] = [4, 2];
+/// Inputs pause while this many bytes wait for the reader. An operator pauses while its lane has `MAX_LANE_BYTES`.
+const MAX_BYTES: usize = 32 << 20;
+const MAX_LANE_BYTES: usize = 4 << 20;
 
-/// An epoch, and a place within it.
-pub type Key = (u64, i64);
-const END: Key = (u64::MAX, i64::MAX);
+const END: Position = (u64::MAX, i64::MAX);
 
-/// Rows for an output.
-pub struct Piece {
-    pub epoch: u64,
-    /// The place of each row, never falling; or just one, for all of them.
-    pub places: ScalarBuffer<i64>,
-    pub batch: RecordBatch,
-    pub bytes: usize,
+/// What the result queues of a job's processes tell each other.
+#[derive(Serialize, Deserialize)]
+pub enum QueueMessage {
+    /// From a follower: rows for a lane.
+    Rows { lane: usize, epoch: u64, sequence_numbers: Vec<i64>, batch: Wire<RecordBatch>, bytes: usize },
+    /// From a follower: the arguments of [`ResultQueue::advance`].
+    Advance { lane: usize, epoch: Option<u64> },
+    /// From a follower: lines for an input's `rejects` file.
+    Rejects { epoch: u64, input: usize, lines: Blob },
+    /// From the leader: the bytes that the reader has taken from each lane or, with no lane, of rejects.
+    Freed(Vec<(Option<usize>, usize)>),
 }
 
-impl Piece {
-    /// How many rows from `start` have a key of at most `bound`.
-    pub(super) fn rows_within(&self, start: usize, bound: Key) -> usize {
-        match self.places[..] {
-            [place] => usize::from((self.epoch, place) <= bound) * (self.batch.num_rows() - start),
-            _ => self.places[start..].partition_point(|place| (self.epoch, *place) <= bound),
-        }
-    }
-
-    pub(super) fn key(&self, row: usize) -> Key {
-        (self.epoch, self.places[row.min(self.places.len() - 1)])
-    }
+impl JobMessage for QueueMessage {
+    const TOPIC: Topic = Topic::Results;
 }
 
+/// The rows of one pipeline on one worker.
 struct Lane {
     output: usize,
     process: usize,
-    pieces: VecDeque<Piece>,
-    /// The rows of the first piece that have been taken.
+    results: VecDeque<ResultBatch>,
+    /// How many rows of the first batch have been taken.
     taken: usize,
     bytes: usize,
-    mark: Key,
+    frontier: Position,
 }
 
-struct State {
+struct QueueState {
     lanes: Vec<Lane>,
     /// For each output, the epoch of which the reader has had only a part.
     open_epochs: Vec<Option<u64>>,
-    /// Lines, with their epoch, their input and their process.
+    /// Lines for `rejects` files, each with its epoch, its input and the process that it came from.
     rejects: VecDeque<(u64, usize, usize, Vec<u8>)>,
     barrier: Option<u64>,
-    failure: Option<(Key, Error)>,
-    /// How often a lane has been marked.
-    marks: u64,
+    failure: Option<(Position, Error)>,
+    /// How many times a lane's frontier has been advanced.
+    advances: u64,
 }
 
-/// A process, its lane unless they were rejects, and the bytes that the reader has taken.
+/// What the reader has taken: the process that sent it, its lane unless it was rejects, and its bytes.
 type Freed = (usize, Option<usize>, usize);
 
 /// What the reader gets.
@@ -88,7 +83,7 @@ pub enum Delivery {
     Rows(usize, Vec<RecordBatch>, bool),
     /// JSON lines for an input's `rejects` file.
     Rejects(usize, Vec<u8>),
-    /// All before a barrier has been delivered.
+    /// Everything before a barrier has been delivered.
     Barrier,
     /// Nothing came in time.
     Nothing,
@@ -96,60 +91,64 @@ pub enum Delivery {
     End,
 }
 
-pub struct Outbox {
-    state: Mutex<State>,
+/// The results of one job in one process.
+pub struct ResultQueue {
+    state: Mutex<QueueState>,
     changed: Condvar,
-    marked: Condvar,
+    advanced: Condvar,
     sleepers: Arc<Sleepers>,
-    crew: Arc<Crew>,
+    counters: Arc<Counters>,
+    peers: Arc<Peers>,
     bytes: AtomicUsize,
     slowest_epoch: AtomicU64,
     failed_epoch: AtomicU64,
 }
 
-impl Outbox {
-    /// With a lane for each of these outputs in turn. So many in turn are one process's.
+impl ResultQueue {
+    /// Returns a queue with a lane for each of `lane_outputs`. Each run of `threads` lanes belongs to one process.
     pub fn new(
         lane_outputs: impl Iterator<Item = usize>,
         outputs: usize,
         threads: usize,
         sleepers: Arc<Sleepers>,
-        crew: Arc<Crew>,
-    ) -> Outbox {
+        counters: Arc<Counters>,
+        peers: Arc<Peers>,
+    ) -> ResultQueue {
         let lanes = lane_outputs.enumerate().map(|(lane, output)| {
-            let process = lane / threads % crew.processes;
-            let mark = if crew.follows() && process != crew.process { END } else { (0, i64::MIN) };
-            Lane { output, process, pieces: VecDeque::new(), taken: 0, bytes: 0, mark }
+            let process = lane / threads % peers.processes;
+            let frontier = if peers.is_follower() && process != peers.process { END } else { FIRST_POSITION };
+            Lane { output, process, results: VecDeque::new(), taken: 0, bytes: 0, frontier }
         });
-        let state = State {
+        let state = QueueState {
             lanes: lanes.collect(),
             open_epochs: vec![None; outputs],
             rejects: VecDeque::new(),
             barrier: None,
             failure: None,
-            marks: 0,
+            advances: 0,
         };
         let (bytes, slowest_epoch, failed_epoch) = (0.into(), 0.into(), u64::MAX.into());
-        Outbox {
+        ResultQueue {
             state: Mutex::new(state),
             changed: Condvar::new(),
-            marked: Condvar::new(),
+            advanced: Condvar::new(),
             sleepers,
-            crew,
+            counters,
+            peers,
             bytes,
             slowest_epoch,
             failed_epoch,
         }
     }
 
-    /// Whether inputs may be read for an epoch.
+    /// Returns true if inputs may be read for an epoch.
     pub fn has_room_for(&self, epoch: u64, is_under_pressure: bool) -> bool {
-        self.bytes.load(SeqCst) < MOST_BYTES && self.may_begin(epoch, is_under_pressure)
+        self.bytes.load(SeqCst) < MAX_BYTES && self.may_begin(epoch, is_under_pressure)
     }
 
-    /// Whether few enough epochs before one are under way.
+    /// Returns true if few enough of the epochs before `epoch` are still in flight.
     pub fn may_begin(&self, epoch: u64, is_under_pressure: bool) -> bool {
-        epoch < self.slowest_epoch.load(SeqCst).saturating_add(MOST_EPOCHS[usize::from(is_under_pressure)])
+        epoch < self.slowest_epoch.load(SeqCst).saturating_add(MAX_EPOCHS[usize::from(is_under_pressure)])
     }
 
     pub fn slowest_epoch(&self) -> u64 {
@@ -160,81 +159,100 @@ impl Outbox {
         self.state.lock().has_results()
     }
 
-    pub fn marks(&self) -> u64 {
-        self.state.lock().marks
+    pub fn advances(&self) -> u64 {
+        self.state.lock().advances
     }
 
-    /// Waits so long at most for a mark after so many.
-    pub fn wait_for_mark(&self, marks: u64, patience: std::time::Duration) {
-        self.marked.wait_while_for(&mut self.state.lock(), |state| state.marks == marks, patience);
+    /// Waits until a frontier has been advanced since [`ResultQueue::advances`] returned `advances`, or for `patience`.
+    pub fn wait_for_advance(&self, advances: u64, patience: std::time::Duration) {
+        self.advanced.wait_while_for(&mut self.state.lock(), |state| state.advances == advances, patience);
     }
 
     pub fn has_room_in(&self, lane: usize) -> bool {
-        self.state.lock().lanes[lane].bytes < MOST_LANE_BYTES
+        self.state.lock().lanes[lane].bytes < MAX_LANE_BYTES
     }
 
-    /// Whether an epoch lacks rows, because the job failed or was cancelled in it or before it.
-    pub fn is_spoilt(&self, epoch: u64) -> bool {
+    /// Returns true if an epoch lacks rows, because the job failed or was cancelled in it or before it.
+    pub fn has_failed_by(&self, epoch: u64) -> bool {
         epoch >= self.failed_epoch.load(SeqCst)
     }
 
-    pub fn failure(&self) -> Option<(Key, Error)> {
+    pub fn failure(&self) -> Option<(Position, Error)> {
         self.state.lock().failure.clone()
     }
 
-    pub fn push(&self, lane: usize, piece: Piece) {
+    pub fn push(&self, lane: usize, result: ResultBatch) {
         let mut state = self.state.lock();
-        self.bytes.fetch_add(piece.bytes, SeqCst);
-        state.lanes[lane].bytes += piece.bytes;
-        if self.crew.follows() {
+        self.bytes.fetch_add(result.bytes, SeqCst);
+        state.lanes[lane].bytes += result.bytes;
+        if self.peers.is_follower() {
             drop(state);
-            return self.crew.tell(&Word::Piece(
+            let ResultBatch { epoch, sequence_numbers, batch, bytes } = result;
+            let sequence_numbers = sequence_numbers.to_vec();
+            return self.peers.announce(&QueueMessage::Rows {
                 lane,
-                piece.epoch,
-                piece.places.to_vec(),
-                Wire(piece.batch),
-                piece.bytes,
-            ));
+                epoch,
+                sequence_numbers,
+                batch: Wire(batch),
+                bytes,
+            });
         }
-        state.lanes[lane].mark = piece.key(usize::MAX);
-        state.lanes[lane].pieces.push_back(piece);
+        state.lanes[lane].frontier = result.position(usize::MAX);
+        state.lanes[lane].results.push_back(result);
         self.notify(state);
     }
 
-    pub fn hear_freed(&self, freed: &[(Option<usize>, usize)]) {
-        let mut state = self.state.lock();
-        for (lane, bytes) in freed {
-            self.bytes.fetch_sub(*bytes, SeqCst);
-            lane.iter().for_each(|lane| state.lanes[*lane].bytes -= bytes);
+    /// Handles a message from the queue of another process.
+    pub fn receive(&self, from: usize, message: QueueMessage) {
+        match message {
+            QueueMessage::Rows { lane, epoch, sequence_numbers, batch: Wire(batch), bytes } => {
+                self.push(lane, ResultBatch { epoch, sequence_numbers: sequence_numbers.into(), batch, bytes })
+            }
+            QueueMessage::Advance { lane, epoch } => self.advance(lane, epoch),
+            QueueMessage::Rejects { epoch, input, lines } => self.push_rejects_of(from, epoch, input, lines.into_vec()),
+            QueueMessage::Freed(freed) => {
+                let mut state = self.state.lock();
+                for (lane, bytes) in freed {
+                    self.bytes.fetch_sub(bytes, SeqCst);
+                    if let Some(lane) = lane {
+                        state.lanes[lane].bytes -= bytes;
+                    }
+                }
+            }
         }
     }
 
-    /// Says that a lane has all its rows of the epochs before `epoch`; with none, all its rows.
-    /// If that ends an epoch on a follower, it calls `conclude` before it tells the leader.
-    pub fn mark(&self, lane: usize, epoch: Option<u64>, conclude: impl FnOnce()) {
+    /// Records that a lane has all its rows of the epochs before `epoch` or, with `None`, all its rows.
+    pub fn advance(&self, lane: usize, epoch: Option<u64>) {
         let mut state = self.state.lock();
-        state.lanes[lane].mark = epoch.map_or(END, |epoch| (epoch, i64::MIN));
-        let slowest = state.lanes.iter().map(|lane| lane.mark.0).min().unwrap_or(u64::MAX);
+        state.lanes[lane].frontier = epoch.map_or(END, |epoch| (epoch, i64::MIN));
+        let slowest = state.lanes.iter().map(|lane| lane.frontier.0).min().unwrap_or(u64::MAX);
         let has_risen = self.slowest_epoch.swap(slowest, SeqCst) < slowest;
-        if self.crew.follows() {
+        if self.peers.is_follower() {
             if has_risen {
-                conclude();
+                // The leader must have an epoch's counts before it learns that the epoch has ended here.
+                self.counters.send_to_leader();
             }
-            self.crew.tell(&Word::Mark(lane, epoch));
+            self.peers.announce(&QueueMessage::Advance { lane, epoch });
         }
-        state.marks += 1;
-        self.marked.notify_all();
+        state.advances += 1;
+        self.advanced.notify_all();
         self.notify(state);
         self.sleepers.wake();
     }
 
-    pub fn reject(&self, process: usize, (epoch, input): (u64, usize), lines: Vec<u8>) {
+    /// Queues lines for an input's `rejects` file.
+    pub fn push_rejects(&self, epoch: u64, input: usize, lines: Vec<u8>) {
+        self.push_rejects_of(self.peers.process, epoch, input, lines);
+    }
+
+    fn push_rejects_of(&self, process: usize, epoch: u64, input: usize, lines: Vec<u8>) {
         if lines.is_empty() {
             return;
         }
         self.bytes.fetch_add(lines.len(), SeqCst);
-        if self.crew.follows() {
-            return self.crew.tell(&Word::Reject(epoch, input, lines.into()));
+        if self.peers.is_follower() {
+            return self.peers.announce(&QueueMessage::Rejects { epoch, input, lines: lines.into() });
         }
         let mut state = self.state.lock();
         state.rejects.push_back((epoch, input, process, lines));
@@ -242,30 +260,30 @@ impl Outbox {
     }
 
     /// Puts a barrier after an epoch that has not been sealed yet.
-    pub fn bar(&self, epoch: u64) {
+    pub fn set_barrier(&self, epoch: u64) {
         self.state.lock().barrier = Some(epoch);
     }
 
-    /// Ends the job with an error after the rows up to `key`. The earliest failure stands.
-    pub fn fail(&self, key: Key, error: Error) {
+    /// Ends the job with an error, after the rows up to `position`. Of several failures, the earliest counts.
+    pub fn fail(&self, position: Position, error: Error) {
         let mut state = self.state.lock();
-        if state.failure.as_ref().is_none_or(|(earlier, _)| key < *earlier) {
-            self.crew.tell(&Word::Fail(key, error.clone()));
-            state.failure = Some((key, error));
-            self.failed_epoch.store(key.0, SeqCst);
+        if state.failure.as_ref().is_none_or(|(earlier, _)| position < *earlier) {
+            self.peers.announce(&Failure(position, error.clone()));
+            state.failure = Some((position, error));
+            self.failed_epoch.store(position.0, SeqCst);
         }
         self.notify(state);
         self.sleepers.wake();
     }
 
-    fn notify(&self, state: MutexGuard<State>) {
+    fn notify(&self, state: MutexGuard<QueueState>) {
         if state.has_results() {
             drop(state);
             self.changed.notify_one();
         }
     }
 
-    /// The next thing for the reader, waiting for it until `deadline`.
+    /// Returns the next delivery for the reader, waiting for one until `deadline`.
     pub fn take(&self, deadline: Instant) -> Result<Delivery> {
         let mut state = self.state.lock();
         let (delivery, freed) = loop {
@@ -276,7 +294,7 @@ impl Outbox {
             let due = (0..state.open_epochs.len()).filter_map(|output| Some((state.due(output)?, output))).min();
             if let Some(((bound, whole), output)) = due {
                 state.open_epochs[output] = (!whole).then_some(bound.0);
-                let (lanes, freed) = state.cut(output, bound);
+                let (lanes, freed) = state.take_until(output, bound);
                 drop(state);
                 break (merge(lanes).map(|batches| Delivery::Rows(output, batches, whole)), freed);
             }
@@ -284,7 +302,7 @@ impl Outbox {
                 state.barrier = None;
                 return Ok(Delivery::Barrier);
             }
-            if state.lanes.iter().all(|lane| lane.mark == END) {
+            if state.lanes.iter().all(|lane| lane.frontier == END) {
                 return state.failure.as_ref().map_or(Ok(Delivery::End), |(_, error)| Err(error.clone()));
             }
             if self.changed.wait_until(&mut state, deadline).timed_out() {
@@ -292,17 +310,18 @@ impl Outbox {
             }
         };
         self.bytes.fetch_sub(freed.iter().map(|(.., bytes)| bytes).sum(), SeqCst);
-        for own in freed.chunk_by(|a, b| a.0 == b.0).filter(|own| own[0].0 > 0) {
-            self.crew.say(own[0].0, &Word::Freed(own.iter().map(|(_, lane, bytes)| (*lane, *bytes)).collect()));
+        for of_process in freed.chunk_by(|a, b| a.0 == b.0).filter(|of_process| of_process[0].0 > 0) {
+            let lanes = of_process.iter().map(|(_, lane, bytes)| (*lane, *bytes)).collect();
+            self.peers.send_to(of_process[0].0, &QueueMessage::Freed(lanes));
         }
         self.sleepers.wake();
         delivery
     }
 }
 
-impl State {
+impl QueueState {
     fn has_results(&self) -> bool {
-        let ended = self.lanes.iter().all(|lane| lane.mark == END);
+        let ended = self.lanes.iter().all(|lane| lane.frontier == END);
         let has_rows = || (0..self.open_epochs.len()).any(|output| self.due(output).is_some());
         ended || self.due_rejects().is_some() || self.is_at_barrier() || has_rows()
     }
@@ -315,45 +334,50 @@ impl State {
         self.rejects.iter().position(|(epoch, ..)| self.is_let_through(*epoch))
     }
 
-    /// Whether every lane has passed the barrier, and none by failing.
+    /// Returns true if every lane has passed the barrier, and the job has not failed before it.
     fn is_at_barrier(&self) -> bool {
-        let marks = self.lanes.iter().map(|lane| lane.mark).chain(self.failure.as_ref().map(|(key, _)| *key));
-        self.barrier.is_some_and(|barrier| marks.min().is_some_and(|(epoch, _)| epoch > barrier))
+        let frontiers =
+            self.lanes.iter().map(|lane| lane.frontier).chain(self.failure.as_ref().map(|(position, _)| *position));
+        self.barrier.is_some_and(|barrier| frontiers.min().is_some_and(|(epoch, _)| epoch > barrier))
     }
 
-    /// The key up to which an output has something for the reader, and whether that ends an epoch.
-    fn due(&self, output: usize) -> Option<(Key, bool)> {
+    /// Returns the position up to which an output has rows for the reader, and whether those end an epoch.
+    fn due(&self, output: usize) -> Option<(Position, bool)> {
         let lanes = || self.lanes.iter().filter(move |lane| lane.output == output);
-        let mark = lanes().map(|lane| lane.mark).chain(self.failure.as_ref().map(|(key, _)| *key)).min()?;
-        let first = lanes().filter_map(|lane| Some(lane.pieces.front()?.key(lane.taken))).min();
+        let frontier =
+            lanes().map(|lane| lane.frontier).chain(self.failure.as_ref().map(|(position, _)| *position)).min()?;
+        let first = lanes().filter_map(|lane| Some(lane.results.front()?.position(lane.taken))).min();
         let epoch =
             self.open_epochs[output].or(first.map(|(epoch, _)| epoch)).filter(|epoch| self.is_let_through(*epoch))?;
-        if mark.0 > epoch {
+        if frontier.0 > epoch {
             Some(((epoch, i64::MAX), true))
         } else {
-            first.filter(|first| *first <= mark).map(|_| (mark, false))
+            first.filter(|first| *first <= frontier).map(|_| (frontier, false))
         }
     }
 
-    /// Takes an output's rows up to `bound`, as a list of pieces for each lane, and says what that frees.
-    fn cut(&mut self, output: usize, bound: Key) -> (Vec<Vec<Piece>>, Vec<Freed>) {
+    /// Removes an output's rows up to `bound`. Returns them by lane, with the memory that this frees.
+    fn take_until(&mut self, output: usize, bound: Position) -> (Vec<Vec<ResultBatch>>, Vec<Freed>) {
         let mut freed = vec![];
-        let cut = |(index, lane): (usize, &mut Lane)| {
-            let (mut pieces, held) = (vec![], lane.bytes);
-            while let Some(piece) = lane.pieces.front().filter(|piece| piece.key(lane.taken) <= bound) {
-                let rows = piece.rows_within(lane.taken, bound);
-                let places =
-                    if piece.places.len() == 1 { piece.places.clone() } else { piece.places.slice(lane.taken, rows) };
-                pieces.push(Piece { places, batch: piece.batch.slice(lane.taken, rows), ..*piece });
+        let take_until = |(index, lane): (usize, &mut Lane)| {
+            let (mut results, held) = (vec![], lane.bytes);
+            while let Some(result) = lane.results.front().filter(|result| result.position(lane.taken) <= bound) {
+                let rows = result.rows_within(lane.taken, bound);
+                let sequence_numbers = if result.sequence_numbers.len() == 1 {
+                    result.sequence_numbers.clone()
+                } else {
+                    result.sequence_numbers.slice(lane.taken, rows)
+                };
+                results.push(ResultBatch { sequence_numbers, batch: result.batch.slice(lane.taken, rows), ..*result });
                 lane.taken += rows;
-                if lane.taken == piece.batch.num_rows() {
-                    (lane.taken, lane.bytes) = (0, lane.bytes - piece.bytes);
-                    lane.pieces.pop_front();
+                if lane.taken == result.batch.num_rows() {
+                    (lane.taken, lane.bytes) = (0, lane.bytes - result.bytes);
+                    lane.results.pop_front();
                 }
             }
             freed.extend((held > lane.bytes).then_some((lane.process, Some(index), held - lane.bytes)));
-            pieces
+            results
         };
-        (self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.output == output).map(cut).collect(), freed)
+        (self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.output == output).map(take_until).collect(), freed)
     }
 }

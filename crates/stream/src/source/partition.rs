@@ -1,4 +1,4 @@
-//! A partition as its job knows it, and how an input's partitions are opened where a checkpoint left them.
+//! A partition as the scheduler tracks it, and how an input's partitions are opened where a checkpoint left them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,84 +11,96 @@ use tailrace_exec::event_time::watermark;
 use tailrace_plan::source::{Acknowledge, Bookmark, KnownPartitions, Partition, PartitionKind, ScanRequest, Source};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 
-use crate::exchange::peers::Crew;
-use crate::execution::Reader;
-use crate::source::morsel::Carry;
-use crate::source::scheduler::Standing;
+use crate::source::carry::Carry;
 
 const START_ANEW: &str = "to go on all the same, give --allow-non-restored-state";
 
-/// What a checkpoint keeps of a partition.
+/// What a checkpoint stores of a partition.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Reading {
+pub struct PartitionSnapshot {
     pub name: String,
-    /// Its number within its input, which orders its rows among the others'.
+    /// The partition's number within its input, which orders its rows among those of the others.
     pub number: usize,
     pub carry: Carry,
     pub detail: Value,
     pub has_ended: bool,
 }
 
-impl Reading {
-    /// Its name, and where it had come to.
+impl PartitionSnapshot {
+    /// Returns the partition's name, and the position that it had been read to.
     pub fn bookmark(&self) -> (String, Bookmark) {
         (self.name.clone(), Bookmark { position: self.carry.position, detail: self.detail.clone() })
     }
 }
 
-pub struct Part {
+/// A partition's progress, as the process that reads it tells the others.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct PartitionStatus {
+    pub carry: Carry,
+    pub watermark: i64,
+    pub is_silent: bool,
+    pub is_idle: bool,
+}
+
+/// A partition of an input, with all that the scheduler knows of it.
+pub struct TrackedPartition {
     pub input: usize,
     pub name: Arc<str>,
     pub kind: PartitionKind,
     pub number: usize,
-    /// The process that reads it, and what the others were last told of it.
+    /// The process that reads the partition, and the status that the others were last sent.
     pub owner: usize,
-    pub told: Option<Standing>,
-    /// Absent while a worker reads from it, after its end, and in other processes.
+    pub last_sent: Option<PartitionStatus>,
+    /// The open partition. It is `None` while a worker reads from it, after its end, and in other processes.
     pub reader: Option<Box<dyn Partition>>,
     pub acknowledge: Option<Acknowledge>,
     pub carry: Carry,
     pub detail: Value,
-    /// The watermark after its settled morsels.
+    /// The watermark after the morsels that have been put in order.
     pub watermark: i64,
-    /// Its key among the partitions that are ready.
-    pub work: (i64, u64),
-    /// When it was first found to have nothing, and when last.
+    /// The partition's key among those that are ready to be read. The least is read first.
+    pub priority: (i64, u64),
+    /// If the partition has no rows: when that was first found, and when last.
     pub silent: Option<(Instant, Instant)>,
     pub is_fetching: bool,
-    /// Whether it has been silent for its table's `idle_timeout`.
+    /// Whether the partition has been silent for its table's `idle_timeout`.
     pub is_idle: bool,
+    /// Whether the user has been told that the partition holds results back.
     pub reported: bool,
 }
 
-impl Part {
-    /// One that has not been read. With `is_durable` it says where it starts.
-    pub fn new(input: usize, reader: Box<dyn Partition>, is_durable: bool) -> Result<Part> {
+impl TrackedPartition {
+    /// Tracks a partition that has not been read. If `is_durable` is set, its start position is recorded.
+    pub fn new(input: usize, reader: Box<dyn Partition>, is_durable: bool) -> Result<TrackedPartition> {
         let start = if is_durable { reader.start()? } else { Bookmark::default() };
         let (carry, detail) = (Carry { position: start.position, ..Carry::default() }, start.detail);
-        let part = Part::unopened(
+        let partition = TrackedPartition::unopened(
             input,
             reader.kind(),
-            Reading { name: reader.name(), number: 0, carry, detail, has_ended: false },
+            PartitionSnapshot { name: reader.name(), number: 0, carry, detail, has_ended: false },
         );
-        Ok(Part { acknowledge: reader.acknowledger(), reader: Some(reader), ..part })
+        Ok(TrackedPartition { acknowledge: reader.acknowledger(), reader: Some(reader), ..partition })
     }
 
-    /// One with no reader, and no watermark.
-    pub fn unopened(input: usize, kind: PartitionKind, Reading { name, number, carry, detail, .. }: Reading) -> Part {
-        Part {
+    /// Tracks a partition from a snapshot, with no reader and no watermark.
+    pub fn unopened(
+        input: usize,
+        kind: PartitionKind,
+        PartitionSnapshot { name, number, carry, detail, .. }: PartitionSnapshot,
+    ) -> TrackedPartition {
+        TrackedPartition {
             input,
             name: name.into(),
             kind,
             number,
             owner: 0,
-            told: None,
+            last_sent: None,
             reader: None,
             acknowledge: None,
             carry,
             detail,
             watermark: NO_WATERMARK,
-            work: (NO_WATERMARK, 0),
+            priority: (NO_WATERMARK, 0),
             silent: None,
             is_fetching: false,
             is_idle: false,
@@ -96,10 +108,11 @@ impl Part {
         }
     }
 
-    /// Gives it to the process whose turn it is, if any but the leader can read it. Says whether it has taken the turn.
-    pub fn allot(&mut self, work: usize, reader: &Reader, crew: &Crew) -> bool {
-        let is_dealt = reader.is_shared && self.kind != PartitionKind::Discovery && !self.has_ended();
-        self.owner = if is_dealt { work % crew.processes } else { 0 };
+    /// Assigns the partition to the process whose turn it is, and returns true, if `is_shared` says that any process
+    /// can read it. Otherwise the leader keeps it.
+    pub fn assign(&mut self, turn: usize, is_shared: bool, processes: usize) -> bool {
+        let is_dealt = is_shared && self.kind != PartitionKind::Discovery && !self.has_ended();
+        self.owner = if is_dealt { turn % processes } else { 0 };
         self.reader.take_if(|_| self.owner > 0);
         is_dealt
     }
@@ -108,7 +121,7 @@ impl Part {
         self.watermark == FINAL_WATERMARK
     }
 
-    /// Moves its greatest time on with no row, given its watermark's delay. Says whether it has moved.
+    /// Moves the greatest time forward without a row, given the watermark's delay. Returns true if it has moved.
     pub fn raise(&mut self, greatest: i64, delay: i64) -> bool {
         let rises = greatest > self.carry.greatest;
         if rises {
@@ -117,28 +130,35 @@ impl Part {
         rises
     }
 
-    pub fn save(&self) -> Reading {
-        let (name, carry, detail) = (self.name.to_string(), self.carry.clone(), self.detail.clone());
-        Reading { name, number: self.number, carry, detail, has_ended: self.has_ended() }
+    pub fn save(&self) -> PartitionSnapshot {
+        let name = self.name.to_string();
+        PartitionSnapshot {
+            name,
+            number: self.number,
+            carry: self.carry.clone(),
+            detail: self.detail.clone(),
+            has_ended: self.has_ended(),
+        }
     }
 }
 
-/// Positions that sources are to be told of.
-pub struct Receipts(Vec<(Acknowledge, Positions)>);
+/// Committed positions, grouped by the source that is to be told of them.
+pub struct Acknowledgements(Vec<(Acknowledge, Positions)>);
 
 type Positions = Vec<(Arc<str>, u64)>;
 
-impl Receipts {
-    /// Given each partition's acknowledger, name and position.
-    pub fn of<'a>(parts: impl Iterator<Item = (Option<&'a Acknowledge>, Arc<str>, u64)>) -> Receipts {
+impl Acknowledgements {
+    /// Groups partitions, each given as its acknowledger, its name and its position.
+    pub fn of<'a>(partitions: impl Iterator<Item = (Option<&'a Acknowledge>, Arc<str>, u64)>) -> Acknowledgements {
         let mut all: Vec<(Acknowledge, Positions)> = vec![];
-        for (acknowledge, position) in parts.filter_map(|(own, name, position)| Some((own?, (name, position)))) {
-            match all.iter_mut().find(|(own, _)| Arc::ptr_eq(own, acknowledge)) {
+        for (acknowledge, position) in partitions.filter_map(|(known, name, position)| Some((known?, (name, position))))
+        {
+            match all.iter_mut().find(|(known, _)| Arc::ptr_eq(known, acknowledge)) {
                 Some((_, positions)) => positions.push(position),
                 None => all.push((acknowledge.clone(), vec![position])),
             }
         }
-        Receipts(all)
+        Acknowledgements(all)
     }
 
     pub fn send(self) {
@@ -146,90 +166,104 @@ impl Receipts {
     }
 }
 
-/// How an input is opened.
-pub struct Opening<'a> {
+/// Opens the partitions of one input.
+pub struct InputOpener<'a> {
     pub input: usize,
     pub source: &'a dyn Source,
     pub request: ScanRequest,
-    /// Its watermark's delay, if it has one.
+    /// The delay of the input's watermark, if it has one.
     pub delay: Option<i64>,
-    /// Its partitions in the checkpoint that it carries on from, with their times as this job counts them.
-    pub readings: Option<Vec<Reading>>,
-    /// Whether a position that is of no more use may be dropped.
+    /// The input's partitions in the checkpoint that the job resumes from, if there is one.
+    pub snapshots: Option<Vec<PartitionSnapshot>>,
+    /// Whether a stored position that is no longer valid may be dropped.
     pub may_drop: bool,
 }
 
-impl Opening<'_> {
-    pub fn open(mut self) -> Result<Vec<Part>> {
-        let Some(mut readings) = self.readings.take() else {
-            let part =
-                |(number, reader)| Ok(Part { number, ..Part::new(self.input, reader, self.request.is_durable)? });
-            return self.source.open(&self.request)?.into_iter().enumerate().map(part).collect();
+impl InputOpener<'_> {
+    pub fn open(mut self) -> Result<Vec<TrackedPartition>> {
+        let Some(mut snapshots) = self.snapshots.take() else {
+            let partition = |(number, reader)| {
+                Ok(TrackedPartition { number, ..TrackedPartition::new(self.input, reader, self.request.is_durable)? })
+            };
+            return self.source.open(&self.request)?.into_iter().enumerate().map(partition).collect();
         };
-        let bookmarks = readings.iter().filter(|reading| !reading.has_ended).map(Reading::bookmark).collect();
+        let bookmarks =
+            snapshots.iter().filter(|snapshot| !snapshot.has_ended).map(PartitionSnapshot::bookmark).collect();
         self.request.known = Some(Arc::new(KnownPartitions { bookmarks, is_share: false }));
-        let mut numbers = readings.iter().map(|own| own.number + 1).max().unwrap_or(0)..;
-        // Of two with one name, the later has taken it from a transient one that had ended.
-        readings.sort_by_key(|reading| reading.number);
-        let mut readings: HashMap<String, Reading> = readings.into_iter().map(|own| (own.name.clone(), own)).collect();
-        let (mut parts, mut appeared) = (vec![], vec![]);
+        let mut numbers = snapshots.iter().map(|snapshot| snapshot.number + 1).max().unwrap_or(0)..;
+        // If two snapshots have one name, the later took it over from a transient partition that had ended.
+        snapshots.sort_by_key(|snapshot| snapshot.number);
+        let mut snapshots: HashMap<String, PartitionSnapshot> =
+            snapshots.into_iter().map(|snapshot| (snapshot.name.clone(), snapshot)).collect();
+        let (mut partitions, mut appeared) = (vec![], vec![]);
         for reader in self.source.open(&self.request)? {
-            match readings
+            match snapshots
                 .remove(&reader.name())
-                .filter(|reading| !reading.has_ended || reader.kind() != PartitionKind::Transient)
+                .filter(|snapshot| !snapshot.has_ended || reader.kind() != PartitionKind::Transient)
             {
-                Some(reading) => parts.push(self.resume(reader, reading)?),
+                Some(snapshot) => partitions.push(self.resume(reader, snapshot)?),
                 None => appeared.push(reader),
             }
         }
-        // They start at the watermark that the input had.
-        let scout = parts.iter().find(|part| part.kind == PartitionKind::Discovery).map(|scout| scout.carry.greatest);
-        let all =
-            || parts.iter().map(|part| part.carry.greatest).chain(readings.values().map(|own| own.carry.greatest));
-        let greatest = scout.or_else(|| all().min()).unwrap_or(NO_WATERMARK);
-        for reading in readings.values().filter(|reading| !reading.has_ended) {
-            let message = format!("{} was being read, and is no longer in its table", reading.name);
+        // New partitions start at the watermark that the input had.
+        let discovery = partitions
+            .iter()
+            .find(|partition| partition.kind == PartitionKind::Discovery)
+            .map(|discovery| discovery.carry.greatest);
+        let all = || {
+            partitions
+                .iter()
+                .map(|partition| partition.carry.greatest)
+                .chain(snapshots.values().map(|snapshot| snapshot.carry.greatest))
+        };
+        let greatest = discovery.or_else(|| all().min()).unwrap_or(NO_WATERMARK);
+        for snapshot in snapshots.values().filter(|snapshot| !snapshot.has_ended) {
+            let message = format!("{} was being read, and is no longer in its table", snapshot.name);
             if !(self.source.is_unbounded() || self.may_drop) {
                 return Err(Error::data(message).hint(START_ANEW));
             }
             (self.request.notify)(message);
         }
         for reader in appeared {
-            if !(self.source.is_unbounded() || (self.may_drop && parts.iter().all(|part| !part.has_ended()))) {
+            if !(self.source.is_unbounded()
+                || (self.may_drop && partitions.iter().all(|partition| !partition.has_ended())))
+            {
                 (self.request.notify)(format!("{} has come since the query began, and is left out", reader.name()));
                 continue;
             }
-            let part = parts.push_mut(Part::new(self.input, reader, true)?);
-            part.number = numbers.next().unwrap_or_default();
-            self.delay.into_iter().for_each(|delay| _ = part.raise(greatest, delay));
+            let partition = partitions.push_mut(TrackedPartition::new(self.input, reader, true)?);
+            partition.number = numbers.next().unwrap_or_default();
+            if let Some(delay) = self.delay {
+                partition.raise(greatest, delay);
+            }
         }
-        parts.sort_by_key(|part| part.number);
-        Ok(parts)
+        partitions.sort_by_key(|partition| partition.number);
+        Ok(partitions)
     }
 
-    fn resume(&self, mut reader: Box<dyn Partition>, reading: Reading) -> Result<Part> {
-        let Reading { name, number, carry, detail, has_ended } = reading;
+    fn resume(&self, mut reader: Box<dyn Partition>, snapshot: PartitionSnapshot) -> Result<TrackedPartition> {
+        let PartitionSnapshot { name, number, carry, detail, has_ended } = snapshot;
         let bookmark = Bookmark { position: carry.position, detail };
-        let mut part = match reader.seek(&bookmark) {
+        let mut partition = match reader.seek(&bookmark) {
             Err(error) if error.kind() != ErrorKind::Data => return Err(error),
             Err(error) if !(has_ended || self.may_drop) => return Err(error.hint(START_ANEW)),
             Err(error) if !has_ended => {
                 (self.request.notify)(format!("{}; it is read from its start", error.message()));
-                let part = Part::new(self.input, reader, true)?;
-                Part { carry: Carry { position: part.carry.position, lines: 0, ..carry }, ..part }
+                let partition = TrackedPartition::new(self.input, reader, true)?;
+                TrackedPartition { carry: Carry { position: partition.carry.position, lines: 0, ..carry }, ..partition }
             }
             sought => {
                 if sought.is_err() {
                     (self.request.notify)(format!("{name} has changed since it was read, and is not read again"));
                 }
-                Part { carry, detail: bookmark.detail, ..Part::new(self.input, reader, false)? }
+                TrackedPartition { carry, detail: bookmark.detail, ..TrackedPartition::new(self.input, reader, false)? }
             }
         };
-        part.number = number;
-        part.watermark = self.delay.map_or(NO_WATERMARK, |delay| watermark(part.carry.greatest, delay));
+        partition.number = number;
+        partition.watermark = self.delay.map_or(NO_WATERMARK, |delay| watermark(partition.carry.greatest, delay));
         if has_ended {
-            (part.reader, part.watermark) = (None, FINAL_WATERMARK);
+            (partition.reader, partition.watermark) = (None, FINAL_WATERMARK);
         }
-        Ok(part)
+        Ok(partition)
     }
 }

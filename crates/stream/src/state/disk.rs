@@ -1,33 +1,31 @@
-//! The last tier: runs of rows in files, as Arrow IPC.
+//! Spills runs of rows to temporary files, as Arrow IPC.
 //!
-//! A file has no name from the start, so the system frees it when its last run is dropped, and
-//! however the process ends.
+//! The files have no names, so the system frees each when its last run is dropped, or however the process ends.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use tailrace_common::{Error, Result};
+use tailrace_common::{Error, Result, types, wire};
 use tailrace_exec::batch::Batch;
 use tailrace_exec::memory::Consumer;
 use tailrace_plan::job::Slot;
 
-use crate::state::portable::{read_ipc, write_ipc};
-
-/// A file takes no more once it is this long. That doubles with each few files that are in use.
+/// A new file is begun once the current one has this size. The size doubles for every few files that are in use.
 const FILE_BYTES: u64 = 64 << 20;
 const FILES_OF_A_SIZE: usize = 8;
 
-/// Rows, in memory or not.
+/// Some rows, in memory or on disk.
 #[derive(Clone)]
 pub enum Run {
-    Hot(Batch),
-    Cold(Cold),
+    InMemory(Batch),
+    Spilled(Spilled),
 }
 
+/// The location of a run on disk.
 #[derive(Clone)]
-pub struct Cold {
+pub struct Spilled {
     file: Arc<File>,
     offset: u64,
     bytes: usize,
@@ -38,48 +36,54 @@ pub struct Cold {
 impl Run {
     pub fn rows(&self) -> usize {
         match self {
-            Run::Hot(frame) => frame.rows,
-            Run::Cold(cold) => cold.rows,
+            Run::InMemory(batch) => batch.rows,
+            Run::Spilled(spilled) => spilled.rows,
         }
     }
 
-    /// The memory that it takes once it is loaded.
+    /// Returns the memory that the run takes once it is loaded.
     pub fn bytes(&self) -> usize {
         match self {
-            Run::Hot(frame) => frame.size_bytes(),
-            Run::Cold(cold) => cold.bytes,
+            Run::InMemory(batch) => batch.size_bytes(),
+            Run::Spilled(spilled) => spilled.bytes,
         }
     }
 
-    pub fn is_cold(&self) -> bool {
-        matches!(self, Run::Cold(_))
+    pub fn is_spilled(&self) -> bool {
+        matches!(self, Run::Spilled(_))
     }
 
-    /// The memory that it takes now, if that can be freed.
-    pub fn hot_bytes(&self) -> usize {
-        if self.is_cold() { 0 } else { self.bytes() }
+    /// Returns the memory that spilling the run would free.
+    pub fn resident_bytes(&self) -> usize {
+        if self.is_spilled() { 0 } else { self.bytes() }
     }
 
     pub fn load(self) -> Result<Batch> {
-        let cold = match self {
-            Run::Hot(frame) => return Ok(frame),
-            Run::Cold(cold) => cold,
+        let spilled = match self {
+            Run::InMemory(batch) => return Ok(batch),
+            Run::Spilled(spilled) => spilled,
         };
-        let mut bytes = vec![0; cold.bytes];
-        cold.file.read_exact_at(&mut bytes, cold.offset).map_err(|error| Error::io("read spilled state", error))?;
-        Ok(Batch::new(cold.slots.iter().copied().zip(read_ipc(bytes)?), cold.rows))
+        let mut bytes = vec![0; spilled.bytes];
+        spilled
+            .file
+            .read_exact_at(&mut bytes, spilled.offset)
+            .map_err(|error| Error::io("read spilled state", error))?;
+        Ok(Batch::new(
+            spilled.slots.iter().copied().zip(wire::read_ipc(bytes)?.columns().iter().cloned()),
+            spilled.rows,
+        ))
     }
 }
 
-/// Where one worker's share of a step spills.
+/// The temporary files of one worker's share of a step.
 pub struct Disk {
     pub consumer: Arc<Consumer>,
-    /// The files that may be in use. Only the last is written to, and it is so long.
+    /// The files that may still be in use. Only the last is written to, and `length` is its size.
     files: Vec<Weak<File>>,
     length: u64,
 }
 
-/// `/tmp` is often memory itself.
+/// Returns the folders to try, in order. `/var/tmp` comes first because `/tmp` is often in memory.
 fn folders() -> Vec<PathBuf> {
     match std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty()) {
         Some(folder) => vec![folder.into()],
@@ -97,14 +101,14 @@ impl Disk {
         Disk { consumer: consumer.clone(), files: vec![], length: 0 }
     }
 
-    /// See [`Budget::unit_bytes`](tailrace_exec::memory::Budget).
+    /// Returns the query's [`unit_bytes`](tailrace_exec::memory::Budget::unit_bytes).
     pub fn unit_bytes(&self) -> usize {
         self.consumer.budget.unit_bytes
     }
 
     fn file(&mut self) -> Result<Arc<File>> {
-        let most_bytes = FILE_BYTES << (self.files.len() / FILES_OF_A_SIZE).min(20);
-        if let Some(file) = self.files.last().and_then(Weak::upgrade).filter(|_| self.length < most_bytes) {
+        let max_bytes = FILE_BYTES << (self.files.len() / FILES_OF_A_SIZE).min(20);
+        if let Some(file) = self.files.last().and_then(Weak::upgrade).filter(|_| self.length < max_bytes) {
             return Ok(file);
         }
         let folders = folders();
@@ -116,18 +120,18 @@ impl Disk {
         Ok(file)
     }
 
-    /// Writes frames that have the same slots, with few calls.
-    pub fn write(&mut self, frames: impl IntoIterator<Item = Batch>) -> Result<Vec<Run>> {
+    /// Writes batches that have the same slots, with few system calls, and returns a run for each.
+    pub fn write(&mut self, batches: impl IntoIterator<Item = Batch>) -> Result<Vec<Run>> {
         const CALL_BYTES: usize = 256 << 10;
-        let (mut frames, mut runs, mut bytes) = (frames.into_iter().peekable(), vec![], vec![]);
-        let Some(first) = frames.peek() else { return Ok(runs) };
+        let (mut batches, mut runs, mut bytes) = (batches.into_iter().peekable(), vec![], vec![]);
+        let Some(first) = batches.peek() else { return Ok(runs) };
         let (slots, file): (Arc<[Slot]>, _) = (first.columns.keys().copied().collect(), self.file()?);
-        while let Some(Batch { columns, rows, .. }) = frames.next() {
+        while let Some(Batch { columns, rows, .. }) = batches.next() {
             let start = bytes.len();
-            write_ipc(columns.into_values().collect(), rows, &mut bytes)?;
+            wire::write_ipc(&types::batch(columns.into_values().collect(), rows)?, &mut bytes)?;
             let (file_of_run, offset, slots) = (file.clone(), self.length + start as u64, slots.clone());
-            runs.push(Run::Cold(Cold { file: file_of_run, offset, bytes: bytes.len() - start, rows, slots }));
-            if bytes.len() >= CALL_BYTES || frames.peek().is_none() {
+            runs.push(Run::Spilled(Spilled { file: file_of_run, offset, bytes: bytes.len() - start, rows, slots }));
+            if bytes.len() >= CALL_BYTES || batches.peek().is_none() {
                 file.write_all_at(&bytes, self.length).map_err(|error| failure(&folders()[0], error))?;
                 self.consumer.metrics.spill(bytes.len());
                 self.length += bytes.len() as u64;
@@ -137,13 +141,13 @@ impl Disk {
         Ok(runs)
     }
 
-    pub fn write_one(&mut self, frame: Batch) -> Result<Run> {
-        Ok(self.write([frame])?.remove(0))
+    pub fn write_one(&mut self, batch: Batch) -> Result<Run> {
+        Ok(self.write([batch])?.remove(0))
     }
 
-    /// Loads runs that are needed all at once, unless they are too large for that.
+    /// Loads runs that are all needed at once, or fails if they do not fit the memory limit.
     pub fn load(&self, runs: Vec<Run>) -> Result<Vec<Batch>> {
-        self.consumer.allow(runs.iter().filter(|run| run.is_cold()).map(Run::bytes).sum())?;
+        self.consumer.allow(runs.iter().filter(|run| run.is_spilled()).map(Run::bytes).sum())?;
         runs.into_iter().map(Run::load).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! The keys that an operator has state for, numbered from zero, and how long each must be kept.
+//! The keys that an operator has state for, numbered from zero, and the time at which each expires.
 
 use tailrace_common::Result;
 use tailrace_exec::batch::Batch;
@@ -6,40 +6,41 @@ use tailrace_exec::memory::vector_bytes;
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_plan::job::Slot;
 
-pub struct Keyed {
+/// A hash table of keys, with their expiry times.
+pub struct ExpiringKeys {
     code: KeyCode,
     pub table: KeyTable,
-    /// For each key, the last time at which its state is of use.
+    /// For each key, the last time at which its state is needed.
     pub until: Vec<i64>,
-    /// How many keys the last sweep left.
+    /// The number of keys that the last sweep left.
     swept: usize,
 }
 
-impl Keyed {
-    pub fn new(code: &KeyCode) -> Keyed {
-        Keyed { code: code.clone(), table: KeyTable::new(code), until: vec![], swept: 0 }
+impl ExpiringKeys {
+    pub fn new(code: &KeyCode) -> ExpiringKeys {
+        ExpiringKeys { code: code.clone(), table: KeyTable::new(code), until: vec![], swept: 0 }
     }
 
     pub fn size_bytes(&self) -> usize {
         self.table.size_bytes() + vector_bytes(&self.until)
     }
 
-    /// Forgets every key, and makes room for so many.
+    /// Forgets every key, and makes room for `keys` new ones.
     pub fn clear(&mut self, keys: usize) {
         self.table.clear(keys);
         self.until.clear();
     }
 
-    /// The number of each row's key, which is in these slots.
-    pub fn identify(&mut self, frame: &Batch, slots: &[Slot]) -> Result<Vec<u32>> {
-        let keys = slots.iter().map(|slot| frame.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;
-        let ids = self.table.identify(&keys, frame.rows)?;
+    /// Returns the number of each row's key, which is in the given slots. New keys are added.
+    pub fn identify(&mut self, batch: &Batch, slots: &[Slot]) -> Result<Vec<u32>> {
+        let keys = slots.iter().map(|slot| batch.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;
+        let ids = self.table.identify(&keys, batch.rows)?;
         self.until.resize(self.table.bound(), i64::MIN);
         Ok(ids)
     }
 
-    /// Each time that the keys have doubled, forgets those of no use from `time` on, if they are
-    /// many. It then gives the old numbers of the others, in the order of their new ones.
+    /// Forgets the keys that expire before `time`, if the keys have doubled since the last sweep and at least half have
+    /// expired. It then returns the old numbers of the remaining keys, in the order of their new ones.
     pub fn sweep(&mut self, time: i64) -> Result<Option<Vec<u32>>> {
         const ALWAYS_KEPT: usize = 4096;
         if self.until.len() <= 2 * self.swept + ALWAYS_KEPT {
@@ -58,7 +59,7 @@ impl Keyed {
     }
 }
 
-/// The new number for each old one that a sweep left.
+/// Returns a table from old key numbers to new ones, given what a sweep returned.
 pub fn renumbering(ids: &[u32]) -> Vec<u32> {
     let mut numbers = vec![0; ids.last().map_or(0, |last| *last as usize + 1)];
     ids.iter().zip(0..).for_each(|(old, new)| numbers[*old as usize] = new);

@@ -1,7 +1,7 @@
 //! State in its one portable form: Arrow columns of keys and partial aggregates, or of rows.
 //!
-//! It holds no dictionary code, dense slot or hash, so it can be merged by any worker of any run.
-//! The exchange between workers carries it, and so does a checkpoint.
+//! That form holds no dictionary code, dense slot or hash, so any worker of any run can merge it. The exchange between
+//! workers carries it, and checkpoints store it.
 
 use arrow::array::ArrayRef;
 use tailrace_common::wire::{self, Blob, Portable};
@@ -11,15 +11,15 @@ use tailrace_exec::columns::column_bytes;
 use tailrace_plan::job::Slot;
 use tailrace_plan::window::Pane;
 
-use crate::exchange::hash::{hashes, part_of, split};
 use crate::state::disk::Run;
+use crate::state::hash::{hashes, part_of, split};
 
-/// Groups that each count in the windows of a pane, or else rows.
+/// Partially aggregated groups, by pane. For an operator on rows, it holds rows in one default pane.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partials {
     /// The keys, then the accumulators.
     pub columns: Vec<ArrayRef>,
-    /// Each pane, and how many of the rows in turn are its own.
+    /// Each pane, and how many consecutive rows belong to it.
     pub panes: Vec<(Pane, usize)>,
 }
 
@@ -28,8 +28,8 @@ impl Partials {
         self.panes.iter().map(|(_, rows)| rows).sum()
     }
 
-    /// Splits its groups among the workers that own their keys, which are its first so many columns.
-    pub fn deal(self, key_count: usize, workers: usize) -> Result<Vec<(usize, Partials)>> {
+    /// Splits the groups among the workers that own their keys, which are the first `key_count` columns.
+    pub fn split_by_owner(self, key_count: usize, workers: usize) -> Result<Vec<(usize, Partials)>> {
         if key_count == 0 || workers == 1 {
             return Ok(vec![(0, self)]);
         }
@@ -43,25 +43,25 @@ impl Partials {
                     .unwrap_or_default()
                     .iter()
                     .for_each(|hash| counts[part_of(*hash, workers) as usize] += 1);
-                for (own, count) in panes.iter_mut().zip(&mut counts).filter(|(_, count)| **count > 0) {
-                    own.push((*pane, std::mem::take(count)));
+                for (worker_panes, count) in panes.iter_mut().zip(&mut counts).filter(|(_, count)| **count > 0) {
+                    worker_panes.push((*pane, std::mem::take(count)));
                 }
             }
         }
         let parts = split(&groups, hashes, workers, 1)?.into_iter().zip(panes).enumerate();
-        let own = |(worker, (groups, panes)): (usize, (Batch, Vec<_>))| {
+        let for_worker = |(worker, (groups, panes)): (usize, (Batch, Vec<_>))| {
             let whole = Partials::of(self.panes[0].0, groups);
             (worker, if panes.is_empty() { whole } else { Partials { panes, ..whole } })
         };
-        Ok(parts.filter(|(_, (groups, _))| groups.rows > 0).map(own).collect())
+        Ok(parts.filter(|(_, (groups, _))| groups.rows > 0).map(for_worker).collect())
     }
 
-    /// The groups of one pane, from a frame whose columns are numbered from 0.
+    /// Returns the groups of one pane, from a batch whose columns are numbered from 0.
     pub fn of(pane: Pane, groups: Batch) -> Partials {
         Partials { panes: vec![(pane, groups.rows)], columns: groups.columns.into_values().collect() }
     }
 
-    /// Each pane's groups, as such a frame.
+    /// Returns each pane's groups as a batch whose columns are numbered from 0.
     pub fn by_pane(self) -> impl Iterator<Item = (Pane, Batch)> {
         let (all, mut start) = (Batch::new(self.columns.iter().cloned().enumerate(), self.rows()), 0);
         self.panes.into_iter().map(move |(pane, rows)| {
@@ -70,7 +70,7 @@ impl Partials {
         })
     }
 
-    /// The same in buffers of its own.
+    /// Copies the columns, so that they no longer keep larger buffers alive.
     pub fn compacted(self) -> Partials {
         let copy = |column: &ArrayRef| {
             let data = column.to_data();
@@ -85,16 +85,6 @@ impl Partials {
     }
 }
 
-/// Appends columns of so many rows as an Arrow IPC stream.
-pub fn write_ipc(columns: Vec<ArrayRef>, rows: usize, bytes: &mut Vec<u8>) -> Result<()> {
-    wire::write_ipc(&types::batch(columns, rows)?, bytes)
-}
-
-/// The columns that [`write_ipc`] wrote. They keep the bytes where they are.
-pub fn read_ipc(bytes: Vec<u8>) -> Result<Vec<ArrayRef>> {
-    Ok(wire::read_ipc(bytes)?.columns().to_vec())
-}
-
 impl Portable for Partials {
     type Form = (Vec<(i64, i64, usize)>, Blob);
 
@@ -105,48 +95,55 @@ impl Portable for Partials {
 
     fn from_form((panes, bytes): Self::Form) -> Result<Partials> {
         let panes = panes.into_iter().map(|(first, last, rows)| (Pane { first, last }, rows)).collect();
-        Ok(Partials { columns: read_ipc(bytes.into_vec())?, panes })
+        Ok(Partials { columns: wire::read_ipc(bytes.into_vec())?.columns().to_vec(), panes })
     }
 }
 
-/// A part of an operator's state. It may be on disk.
+/// A part of an operator's state, as a checkpoint takes it. It may be on disk.
 #[derive(Clone)]
-pub struct Saved {
-    pub role: Role,
+pub struct StatePart {
+    pub role: StateRole,
     pub rows: Run,
 }
 
-/// What the rows of a [`Saved`] are.
+/// What the rows of a [`StatePart`] mean to their operator.
 #[derive(Clone, PartialEq)]
-pub enum Role {
-    /// Groups, whose columns are numbered from 0, and how many in turn each pane has.
+pub enum StateRole {
+    /// Groups, whose columns are numbered from 0, and how many consecutive rows each pane has.
     Groups(Vec<(Pane, usize)>),
-    /// Rows of a side, which the operator takes as if they had just come.
+    /// Input rows of a side, which the operator takes as if they had just arrived.
     Waiting(usize),
-    /// What it has made of the other rows of a side. The keys are in that side's slots.
+    /// The state that the operator has built from a side's other rows. Its keys are in that side's slots.
     Kept(usize),
 }
 
-impl Saved {
-    pub fn of_pane(pane: Pane, rows: Run) -> Saved {
-        Saved { role: Role::Groups(vec![(pane, rows.rows())]), rows }
-    }
-
-    pub fn waiting(side: usize, rows: Run) -> Saved {
-        Saved { role: Role::Waiting(side), rows }
-    }
-
-    pub fn kept(side: usize, rows: Batch) -> Saved {
-        Saved { role: Role::Kept(side), rows: Run::Hot(rows) }
+impl StateRole {
+    /// Returns the last window that a part counts in. Rows that are not groups count for ever.
+    pub fn last_window(&self) -> i64 {
+        let StateRole::Groups(panes) = self else { return i64::MAX };
+        panes.iter().map(|(pane, _)| pane.last).max().unwrap_or(i64::MIN)
     }
 }
 
-/// The first of the slots that only [`Role::Kept`] has.
+impl StatePart {
+    pub fn of_pane(pane: Pane, rows: Run) -> StatePart {
+        StatePart { role: StateRole::Groups(vec![(pane, rows.rows())]), rows }
+    }
+
+    pub fn waiting(side: usize, rows: Run) -> StatePart {
+        StatePart { role: StateRole::Waiting(side), rows }
+    }
+
+    pub fn kept(side: usize, rows: Batch) -> StatePart {
+        StatePart { role: StateRole::Kept(side), rows: Run::InMemory(rows) }
+    }
+}
+
+/// The first of the slots that only [`StateRole::Kept`] parts have.
 pub const KEPT: Slot = Slot::MAX / 2;
 
 #[cfg(test)]
 mod tests {
-
     use std::sync::Arc;
 
     use arrow::array::{Int64Array, StringArray};

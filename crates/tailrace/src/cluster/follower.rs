@@ -11,11 +11,12 @@ use serde::Deserialize;
 use tailrace_cluster::{Line, Mesh, Watch};
 use tailrace_common::wire::{self, Wire};
 use tailrace_common::{Error, Result};
+use tailrace_exec::memory::{Memory, Meter, Size};
 use tailrace_plan::job::Job;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Table;
 use tailrace_storage::Segments;
-use tailrace_stream::{Crew, Durability, Execution, Materials, Memory, Meter, Options, Report, Size};
+use tailrace_stream::{Durability, Execution, Options, Peers, PreparedJob, Report};
 use tailrace_views::Command;
 
 use super::control::{ControlSender, spawn};
@@ -49,7 +50,7 @@ enum Joined {
     Early(Vec<ControlMessage>),
     Running {
         execution: Arc<Execution>,
-        crew: Arc<Crew>,
+        peers: Arc<Peers>,
         report: Arc<Report>,
         _lookups: Meter,
     },
@@ -97,7 +98,9 @@ pub fn run(
 impl Follower {
     fn execute(&self, order: Instruction) -> Result<()> {
         match order {
-            Instruction::Job(number, package, briefing) => self.join(number, wire::unpack(&package)?, &briefing)?,
+            Instruction::Job(number, package, start_state) => {
+                self.join(number, wire::unpack(&package)?, &start_state)?
+            }
             Instruction::Views(bytes) => {
                 let sender = self.sender.clone();
                 let watch = self.watch.clone();
@@ -114,16 +117,16 @@ impl Follower {
         &self,
         number: u64,
         JobPackage { job, lookups, staged, settings, is_durable }: JobPackage,
-        briefing: &[u8],
+        start_state: &[u8],
     ) -> Result<()> {
         let sender = self.sender.clone();
         let from = self.watch.node;
         let send =
             move |to, bytes: Vec<u8>| sender.send(&ControlMessage::Peer { job: number, from, to, bytes: bytes.into() });
-        let crew = Crew::new((from, self.watch.addresses.len()), tailrace_connectors::connect_again, send);
+        let peers = Peers::new((from, self.watch.addresses.len()), tailrace_connectors::connect_again, send);
         let budget = self.memory.budget(&settings, self.workers.threads());
         let report = Arc::<Report>::default();
-        let peers = crew.clone();
+        let notifier = peers.clone();
         let lookups = lookups.iter().map(LookupRows::table).collect::<Result<Vec<_>>>()?;
         let mut meter = Meter::alone(&budget, "the look-up tables of a job".into(), "filter them");
         meter.record(Size::pinned(lookups.iter().map(|table| table.size_bytes()).sum()));
@@ -132,14 +135,14 @@ impl Follower {
             homes: self.workers.homes.clone(),
             budget,
             settings,
-            notify: Arc::new(move |warning| peers.notify(warning)),
+            notify: Arc::new(move |warning| notifier.notify(warning)),
             may_be_cut_off: false,
             durability: self.segments.clone().filter(|_| is_durable).map(durable),
         };
-        let materials = Materials { job, lookups, staged: staged.0 };
-        let execution = Execution::join(materials, briefing, options, report.clone(), crew.clone())?;
+        let prepared = PreparedJob { job, lookups, staged: staged.0 };
+        let execution = Execution::join(prepared, start_state, options, report.clone(), peers.clone())?;
         let mut jobs = self.jobs.lock();
-        let running = Joined::Running { execution: execution.clone(), crew, report, _lookups: meter };
+        let running = Joined::Running { execution: execution.clone(), peers, report, _lookups: meter };
         if let Some(Joined::Early(early)) = jobs.insert(number, running) {
             early.into_iter().for_each(|talk| self.receive(&mut jobs, talk));
         }
@@ -152,10 +155,10 @@ impl Follower {
         match (jobs.entry(job).or_insert(Joined::Early(vec![])), talk) {
             (Joined::Early(early), talk) => early.push(talk),
             (Joined::Running { execution, .. }, ControlMessage::Peer { from, bytes, .. }) => {
-                execution.hear(from, &bytes)
+                execution.receive(from, &bytes)
             }
-            (Joined::Running { crew, report, .. }, _) => {
-                crew.disband();
+            (Joined::Running { peers, report, .. }, _) => {
+                peers.close();
                 self.rows_in.fetch_add(report.rows_read.load(Relaxed), Relaxed);
                 jobs.remove(&job);
             }

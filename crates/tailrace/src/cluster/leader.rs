@@ -12,7 +12,7 @@ use tailrace_common::wire::{self, Wire};
 use tailrace_common::{Error, Result};
 use tailrace_plan::job::Job;
 use tailrace_plan::source::Table;
-use tailrace_stream::{Crew, Execution, Options};
+use tailrace_stream::{Execution, Options, Peers};
 use tailrace_views::{Command, Relay};
 
 use super::control::{ControlSender, spawn};
@@ -48,7 +48,7 @@ struct Replies {
 
 /// A job that has been serialised for the followers.
 pub struct PackedJob {
-    pub crew: Arc<Crew>,
+    pub peers: Arc<Peers>,
     number: u64,
     package: Vec<u8>,
 }
@@ -99,7 +99,7 @@ impl Leader {
             ControlMessage::Peer { job, from, to: 0, bytes } => {
                 let execution = self.jobs.lock().get(&job).and_then(Weak::upgrade);
                 if let Some(execution) = execution {
-                    execution.hear(from, &bytes);
+                    execution.receive(from, &bytes);
                 }
             }
             // A message is not forwarded after the job's release, since the follower would keep it for ever.
@@ -144,8 +144,8 @@ impl Leader {
                 leader.senders[to - 1].send(&ControlMessage::Peer { job: *job, from: 0, to, bytes: bytes.into() });
             }
         };
-        let crew = Crew::new((0, self.senders.len() + 1), tailrace_connectors::connect_again, send);
-        Ok(PackedJob { crew, number, package })
+        let peers = Peers::new((0, self.senders.len() + 1), tailrace_connectors::connect_again, send);
+        Ok(PackedJob { peers, number, package })
     }
 
     /// Returns, for each follower, the instruction to run a job that has been opened. The caller must send them.
@@ -154,7 +154,7 @@ impl Leader {
         PackedJob { number, package, .. }: PackedJob,
         execution: &Arc<Execution>,
     ) -> Result<Vec<Arc<[u8]>>> {
-        let order = wire::pack(&Instruction::Job(number, package.into(), execution.briefing()?.into()))?;
+        let order = wire::pack(&Instruction::Job(number, package.into(), execution.start_state()?.into()))?;
         self.jobs.lock().insert(number, Arc::downgrade(execution));
         Ok(vec![order.into(); self.orders.len()])
     }

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 use tailrace_cluster::Watch;
 use tailrace_common::Result;
 use tailrace_common::wire::{self, Blob};
+use tailrace_exec::memory::Memory;
 use tailrace_plan::job::Slot;
-use tailrace_stream::{LookupTable, Memory, Simd};
+use tailrace_stream::{LookupTable, Simd};
 
 #[derive(Serialize, Deserialize)]
 pub enum Instruction {

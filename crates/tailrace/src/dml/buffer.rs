@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use tailrace_common::{Error, Result};
+use tailrace_exec::columns::column_bytes;
+use tailrace_exec::memory::{Meter, Size};
 use tailrace_expr::constraints::null_violation;
 use tailrace_storage::Edit;
-use tailrace_stream::{Meter, Size, column_bytes};
 use tailrace_views::row::{self, Row};
 use tailrace_views::{Arrangement, Changes, Diff, Snapshot, codec};
 

@@ -28,7 +28,7 @@ impl IngestionThread {
         reads_clock: bool,
     ) -> Result<Option<IngestionThread>> {
         let execution = ingestion.and_then(|ingestion| ingestion.lock().execution().cloned());
-        let mut source = ingestion.cloned().zip(execution.filter(|execution| execution.moves_unasked()));
+        let mut source = ingestion.cloned().zip(execution.filter(|execution| execution.runs_without_push()));
         if source.is_none() && !reads_clock {
             return Ok(None);
         }

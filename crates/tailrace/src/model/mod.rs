@@ -14,9 +14,10 @@ use arrow::array::*;
 use arrow::compute::cast;
 use rand::prelude::*;
 use tailrace_common::types::coded_text;
+use tailrace_exec::faults::FaultInjector;
 use tailrace_plan::job::Job;
 use tailrace_storage::Store;
-use tailrace_stream::{Dice, Durability, Manifest, Options};
+use tailrace_stream::{Durability, Manifest, Options};
 
 use crate::Engine;
 use crate::query::resolver::Resolver;
@@ -143,11 +144,11 @@ fn run(
     let context = engine.0.context(sql, &notify);
     let plan = context.planner().query(query, &mut Resolver::new(&*engine.0, &context)).unwrap();
     // Half the runs switch their code and spill at random morsels, and some have several nodes.
-    let dice = if random.random() { Dice::seeded(random.random()) } else { Dice::default() };
+    let faults = if random.random() { FaultInjector::seeded(random.random()) } else { FaultInjector::default() };
     let (workers, nodes) = (context.runtime.workers.count(), *[1, 2, 3].choose(random).unwrap());
     let options = Options {
         homes: (0..workers).map(|worker| worker * nodes / workers).collect(),
-        budget: context.budget.clone().by_chance(dice),
+        budget: context.budget.clone().with_faults(faults),
         durability,
         ..context.job_options()
     };

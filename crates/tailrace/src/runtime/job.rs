@@ -12,15 +12,16 @@ use arrow::array::{Array, RecordBatch, new_empty_array};
 use arrow::compute::concat;
 use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result, types};
+use tailrace_exec::Evaluator;
+use tailrace_exec::columns::column_bytes;
+use tailrace_exec::memory::{Meter, Size};
 use tailrace_expr::{Expr, ScalarValue};
 use tailrace_optimizer::JobTarget;
 use tailrace_plan::job::{BuildSide, EmitMode, Job, OperatorKind, Origin, SharedJob};
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::memory::Batches;
 use tailrace_storage::sync_folder;
-use tailrace_stream::{
-    Checkpoint, Crew, Evaluator, Event, Execution, Manifest, Materials, Meter, Options, Results, Size, column_bytes,
-};
+use tailrace_stream::{Checkpoint, Event, Manifest, Options, Peers, PreparedJob, Results};
 use tailrace_views::Arrangement;
 
 use super::context::StatementContext;
@@ -86,7 +87,7 @@ impl RunningJob {
             })?;
             Ok::<_, Error>((fields, batches, meter))
         };
-        let meter = |what: &str, cure, metrics| Meter::new(&options.budget.holder(what.into(), cure, &metrics));
+        let meter = |what: &str, cure, metrics| Meter::new(&options.budget.consumer(what.into(), cure, &metrics));
         let would_end = would_end(&job);
         let origin = Manifest::of(&job, options.durability.as_ref(), &options.notify)?;
         job.warnings().into_iter().for_each(|warning| (options.notify)(warning));
@@ -137,9 +138,9 @@ impl RunningJob {
             }
         }
         let packed = leader.map(|leader| leader.package(&job, &shipped, &staged, options)).transpose()?;
-        let crew = packed.as_ref().map_or_else(Crew::alone, |packed| packed.crew.clone());
+        let peers = packed.as_ref().map_or_else(Peers::none, |packed| packed.peers.clone());
         let report = context.guard.query.report.clone();
-        let results = Execution::open(Materials { job, lookups, staged }, origin, options.clone(), report, crew)?;
+        let results = Results::open(PreparedJob { job, lookups, staged }, origin, options.clone(), report, peers)?;
         context.runtime.workers.install(results.execution(), packed)?;
         *context.guard.query.execution.lock() = Arc::downgrade(results.execution());
         Ok(RunningJob {

@@ -7,8 +7,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tailrace_exec::memory::Memory;
 use tailrace_expr::user::Functions;
-use tailrace_stream::Memory;
 use tailrace_views::{Committer, Views};
 
 use super::activity::Activity;

@@ -1,7 +1,8 @@
-//! The groups that wait for their window outside a [`Slide`](crate::operators::aggregate::slide::Slide): many of one pane, or on disk.
+//! Holds the groups that wait for their window outside the [`PaneSlider`](super::slide::Slide): large panes, and panes that
+//! have spilled.
 //!
-//! A window of too many keys for the cache, or for the limit, is merged here, a bucket at a time.
-//! Nothing is kept from one such window for the next, but the panes that count in that too.
+//! A window that has too many keys for the cache, or for the memory limit, is merged here a bucket at a time. Only the
+//! panes that count in a later window are kept afterwards.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,191 +12,214 @@ use tailrace_exec::batch::Batch;
 use tailrace_plan::window::Pane;
 
 use crate::operators::aggregate::merge::Merger;
-use crate::operators::aggregate::slide::Groups;
+use crate::operators::aggregate::slide::WindowResults;
 use crate::state::disk::Run;
-use crate::state::partitions::{Buckets, Pile};
-use crate::state::portable::{Partials, Role, Saved};
+use crate::state::partitions::{BucketSplitter, SpillPartitions};
+use crate::state::portable::{Partials, StatePart, StateRole};
 
-/// A pile is merged where it stands whenever it has grown fourfold and by so many rows.
-const LEAST_MERGED_ROWS: usize = 1 << 24;
+/// A large pane is merged in place whenever it has grown fourfold and by this many rows.
+const MIN_MERGED_ROWS: usize = 1 << 24;
 
-/// Groups, and how many in turn each pane has.
-type Lot = (Run, Vec<(Pane, usize)>);
+/// The groups of several small panes in one run, and how many rows each pane has in turn.
+type Bundle = (Run, Vec<(Pane, usize)>);
 
+/// One worker's large and spilled panes.
 pub struct Backlog {
-    /// Each large pane, and the rows that it had when it was last merged.
-    piles: BTreeMap<Pane, (Pile, usize)>,
-    /// Small panes that spilled together, by the first of their windows.
-    lots: BTreeMap<(i64, u64), Lot>,
-    last_lot: u64,
-    /// The window that is being given, and its buckets that have not been.
-    giving: Option<(i64, Range<usize>)>,
-    buckets: Buckets,
+    /// Each large pane, and the number of rows that it had when it was last merged.
+    large_panes: BTreeMap<Pane, (SpillPartitions, usize)>,
+    /// Bundles of small panes that spilled together, by their first window and a serial number.
+    bundles: BTreeMap<(i64, u64), Bundle>,
+    last_bundle: u64,
+    /// The window that is being emitted, and its buckets that are still to come.
+    emitting: Option<(i64, Range<usize>)>,
+    buckets: BucketSplitter,
     merger: Merger,
 }
 
-/// The panes that count in a window, if none is left of an earlier one.
+/// Returns the range of panes that count in a window, given that none of an earlier window is left.
 fn due(window: i64) -> std::ops::RangeToInclusive<Pane> {
     ..=Pane { first: window, last: i64::MAX }
 }
 
 impl Backlog {
-    pub fn new(buckets: Buckets, merger: Merger) -> Backlog {
-        Backlog { piles: BTreeMap::new(), lots: BTreeMap::new(), last_lot: 0, giving: None, buckets, merger }
+    pub fn new(buckets: BucketSplitter, merger: Merger) -> Backlog {
+        Backlog {
+            large_panes: BTreeMap::new(),
+            bundles: BTreeMap::new(),
+            last_bundle: 0,
+            emitting: None,
+            buckets,
+            merger,
+        }
     }
 
-    /// Whether groups of so many bytes are worth a run of their own.
+    /// Returns true if groups that take this many bytes are worth a run of their own.
     pub fn is_large(&self, bytes: usize) -> bool {
         bytes >= (self.buckets.disk.unit_bytes() / 8).min(32 << 10)
     }
 
     pub fn push(&mut self, pane: Pane, groups: Batch) -> Result<()> {
-        self.append(pane, ([Run::Hot(groups)].into_iter().collect(), 0))
+        self.append(pane, ([Run::InMemory(groups)].into_iter().collect(), 0))
     }
 
-    fn append(&mut self, pane: Pane, (more, merged): (Pile, usize)) -> Result<()> {
-        let (pile, merged_rows) = self.piles.entry(pane).or_default();
-        pile.append(more);
+    fn append(&mut self, pane: Pane, (more, merged): (SpillPartitions, usize)) -> Result<()> {
+        let (partitions, merged_rows) = self.large_panes.entry(pane).or_default();
+        partitions.append(more);
         *merged_rows += merged;
-        if pile.rows > 4 * *merged_rows + LEAST_MERGED_ROWS.min(4 * self.buckets.disk.unit_bytes()) {
-            shrink(pile, &mut self.buckets, &mut self.merger)?;
-            *merged_rows = pile.rows;
+        if partitions.rows > 4 * *merged_rows + MIN_MERGED_ROWS.min(4 * self.buckets.disk.unit_bytes()) {
+            shrink(partitions, &mut self.buckets, &mut self.merger)?;
+            *merged_rows = partitions.rows;
         }
         Ok(())
     }
 
-    /// Takes groups of panes that ascend, and moves all that it has to disk.
+    /// Adds groups, which must be sorted by pane, and then moves the whole backlog to disk.
     pub fn spill(&mut self, groups: Vec<(Pane, Batch)>) -> Result<()> {
-        let (mut lot, mut bytes) = (vec![], 0);
-        for own in groups.chunk_by(|a, b| a.0 == b.0) {
-            let (pane, own_bytes) = (own[0].0, own.iter().map(|(_, frame)| frame.size_bytes()).sum());
-            if self.is_large(own_bytes) || self.piles.contains_key(&pane) {
-                own.iter().try_for_each(|(_, frame)| self.push(pane, frame.clone()))?;
+        let (mut bundle, mut bytes) = (vec![], 0);
+        for pane_groups in groups.chunk_by(|a, b| a.0 == b.0) {
+            let (pane, pane_bytes) = (pane_groups[0].0, pane_groups.iter().map(|(_, batch)| batch.size_bytes()).sum());
+            if self.is_large(pane_bytes) || self.large_panes.contains_key(&pane) {
+                pane_groups.iter().try_for_each(|(_, batch)| self.push(pane, batch.clone()))?;
             } else {
-                lot.extend_from_slice(own);
-                bytes += own_bytes;
+                bundle.extend_from_slice(pane_groups);
+                bytes += pane_bytes;
             }
             if bytes > self.buckets.disk.unit_bytes() / 16 {
                 bytes = 0;
-                self.spill_lot(std::mem::take(&mut lot))?;
+                self.spill_bundle(std::mem::take(&mut bundle))?;
             }
         }
-        self.spill_lot(lot)?;
+        self.spill_bundle(bundle)?;
         drop(groups);
-        self.piles.values_mut().try_for_each(|(pile, _)| self.buckets.spill(pile))
+        self.large_panes.values_mut().try_for_each(|(partitions, _)| self.buckets.spill(partitions))
     }
 
-    /// Takes groups straight to disk.
+    /// Writes the groups of one pane straight to disk.
     pub fn spill_one(&mut self, pane: Pane, groups: Batch) -> Result<()> {
         let run = self.buckets.disk.write_one(groups)?;
         self.append(pane, ([run].into_iter().collect(), 0))
     }
 
-    fn spill_lot(&mut self, lot: Vec<(Pane, Batch)>) -> Result<()> {
-        let Some(first) = lot.iter().map(|(pane, _)| pane.first).min() else { return Ok(()) };
-        let (panes, frames) = lot.into_iter().map(|(pane, frame)| ((pane, frame.rows), frame)).unzip();
-        self.last_lot += 1;
-        self.lots.insert((first, self.last_lot), (self.buckets.disk.write_one(Batch::concat(frames)?)?, panes));
+    fn spill_bundle(&mut self, bundle: Vec<(Pane, Batch)>) -> Result<()> {
+        let Some(first) = bundle.iter().map(|(pane, _)| pane.first).min() else { return Ok(()) };
+        let (panes, batches) = bundle.into_iter().map(|(pane, batch)| ((pane, batch.rows), batch)).unzip();
+        self.last_bundle += 1;
+        self.bundles.insert((first, self.last_bundle), (self.buckets.disk.write_one(Batch::concat(batches)?)?, panes));
         Ok(())
     }
 
-    pub fn hot_bytes(&self) -> usize {
-        self.piles.values().map(|(pile, _)| pile.hot_bytes()).sum()
+    pub fn resident_bytes(&self) -> usize {
+        self.large_panes.values().map(|(partitions, _)| partitions.resident_bytes()).sum()
     }
 
-    /// The first window that it has groups for.
+    /// Returns the first window that the backlog has groups for.
     pub fn upcoming(&self) -> Option<i64> {
-        let lot = self.lots.keys().next().map(|(first, _)| *first);
-        self.piles.keys().next().map(|pane| pane.first).into_iter().chain(lot).min()
+        let bundle = self.bundles.keys().next().map(|(first, _)| *first);
+        self.large_panes.keys().next().map(|pane| pane.first).into_iter().chain(bundle).min()
     }
 
-    /// Gives up a lot that has groups for a window.
-    pub fn take_lot(&mut self, window: i64) -> Result<Option<Partials>> {
-        let Some(lot) = self.lots.first_entry().filter(|lot| lot.key().0 <= window) else { return Ok(None) };
-        let (run, panes) = lot.remove();
+    /// Removes and returns a bundle that has groups for a window.
+    pub fn take_bundle(&mut self, window: i64) -> Result<Option<Partials>> {
+        let Some(bundle) = self.bundles.first_entry().filter(|bundle| bundle.key().0 <= window) else {
+            return Ok(None);
+        };
+        let (run, panes) = bundle.remove();
         Ok(Some(Partials { columns: run.load()?.columns.into_values().collect(), panes }))
     }
 
-    /// The bytes of the piles that count in a window.
+    /// Returns the size of the large panes that count in a window.
     pub fn bytes(&self, window: i64) -> usize {
-        self.piles.range(due(window)).map(|(_, (pile, _))| pile.bytes).sum()
+        self.large_panes.range(due(window)).map(|(_, (partitions, _))| partitions.bytes).sum()
     }
 
-    /// Whether any of those counts in a later window too.
-    pub fn lasts(&self, window: i64) -> bool {
-        self.piles.range(due(window)).any(|(pane, _)| pane.last > window)
+    /// Returns true if a large pane that counts in a window also counts in a later one.
+    pub fn outlasts(&self, window: i64) -> bool {
+        self.large_panes.range(due(window)).any(|(pane, _)| pane.last > window)
     }
 
-    /// Merges each of those that has grown since it last was.
+    /// Merges the duplicate keys of each large pane that counts in a window and has grown since it was last merged.
     pub fn shrink(&mut self, window: i64) -> Result<()> {
-        for (_, (pile, merged_rows)) in self.piles.range_mut(due(window)).filter(|(_, (pile, rows))| pile.rows > *rows)
+        for (_, (partitions, merged_rows)) in
+            self.large_panes.range_mut(due(window)).filter(|(_, (partitions, rows))| partitions.rows > *rows)
         {
-            shrink(pile, &mut self.buckets, &mut self.merger)?;
-            *merged_rows = pile.rows;
+            shrink(partitions, &mut self.buckets, &mut self.merger)?;
+            *merged_rows = partitions.rows;
         }
         Ok(())
     }
 
-    /// Gives them up.
+    /// Removes and returns the large panes that count in a window.
     pub fn take(&mut self, window: i64) -> Result<Vec<Partials>> {
         let mut taken = vec![];
-        for (pane, (pile, _)) in self.piles.extract_if(due(window), |_, _| true) {
+        for (pane, (partitions, _)) in self.large_panes.extract_if(due(window), |_, _| true) {
             taken.extend(
-                self.buckets.disk.load(pile.into_runs().collect())?.into_iter().map(|run| Partials::of(pane, run)),
+                self.buckets
+                    .disk
+                    .load(partitions.into_runs().collect())?
+                    .into_iter()
+                    .map(|run| Partials::of(pane, run)),
             );
         }
         taken.retain(|partials| partials.rows() > 0);
         Ok(taken)
     }
 
-    /// Starts to give a window, all of whose groups are in its piles.
+    /// Starts to emit a window. All its groups must be in large panes.
     pub fn start(&mut self, window: i64) -> Result<()> {
-        let count = self.buckets.count(self.piles.range(due(window)).map(|(_, (pile, _))| pile));
-        self.giving = Some((window, 0..count));
-        self.piles.range_mut(due(window)).try_for_each(|(_, (pile, _))| self.buckets.spread(pile, count))
+        let count = self.buckets.count(self.large_panes.range(due(window)).map(|(_, (partitions, _))| partitions));
+        self.emitting = Some((window, 0..count));
+        self.large_panes
+            .range_mut(due(window))
+            .try_for_each(|(_, (partitions, _))| self.buckets.spread(partitions, count))
     }
 
-    /// The next results of the window that it has started.
-    pub fn give(&mut self) -> Result<Option<Groups>> {
-        while let Some((window, buckets)) = &mut self.giving {
+    /// Returns the next results of the window that [`Backlog::start`] began.
+    pub fn emit(&mut self) -> Result<Option<WindowResults>> {
+        while let Some((window, buckets)) = &mut self.emitting {
             let window = *window;
             let Some(bucket) = buckets.next() else {
-                self.giving = None;
-                let given: Vec<_> = self.piles.extract_if(due(window), |_, _| true).collect();
-                for (pane, pile) in given.into_iter().filter(|(pane, _)| pane.last > window) {
-                    self.append(Pane { first: window + 1, ..pane }, pile)?;
+                self.emitting = None;
+                let emitted: Vec<_> = self.large_panes.extract_if(due(window), |_, _| true).collect();
+                for (pane, partitions) in emitted.into_iter().filter(|(pane, _)| pane.last > window) {
+                    self.append(Pane { first: window + 1, ..pane }, partitions)?;
                 }
                 break;
             };
-            let runs = self.piles.range_mut(due(window)).flat_map(|(pane, (pile, _))| match pane.last > window {
-                true => pile.bucket(bucket).to_vec(),
-                false => pile.replace(bucket, vec![]),
-            });
+            let runs =
+                self.large_panes.range_mut(due(window)).flat_map(|(pane, (partitions, _))| match pane.last > window {
+                    true => partitions.bucket(bucket).to_vec(),
+                    false => partitions.replace(bucket, vec![]),
+                });
             let merged = self.merger.merge(self.buckets.disk.load(runs.collect())?, false)?;
             if merged.rows > 0 {
                 let (columns, windows) = (merged.columns.into_values().collect(), vec![(window, merged.rows)]);
-                return Ok(Some(Groups { columns, windows }));
+                return Ok(Some(WindowResults { columns, windows }));
             }
         }
         Ok(None)
     }
 
-    /// All that it holds.
-    pub fn export(&self) -> Vec<Saved> {
-        let piles =
-            self.piles.iter().flat_map(|(pane, (pile, _))| pile.runs().map(|run| Saved::of_pane(*pane, run.clone())));
-        let lots =
-            self.lots.values().map(|(run, panes)| Saved { role: Role::Groups(panes.clone()), rows: run.clone() });
-        piles.chain(lots).collect()
+    /// Returns all the groups, for a checkpoint.
+    pub fn export(&self) -> Vec<StatePart> {
+        let large_panes = self
+            .large_panes
+            .iter()
+            .flat_map(|(pane, (partitions, _))| partitions.runs().map(|run| StatePart::of_pane(*pane, run.clone())));
+        let bundles = self
+            .bundles
+            .values()
+            .map(|(run, panes)| StatePart { role: StateRole::Groups(panes.clone()), rows: run.clone() });
+        large_panes.chain(bundles).collect()
     }
 }
 
-/// Merges each bucket of a pile, unless the first shows that few keys repeat.
-fn shrink(pile: &mut Pile, buckets: &mut Buckets, merger: &mut Merger) -> Result<()> {
-    let count = buckets.count([&*pile].into_iter());
-    buckets.spread(pile, count)?;
+/// Merges the duplicate keys in each bucket of a pane, unless the first bucket shows that few keys repeat.
+fn shrink(partitions: &mut SpillPartitions, buckets: &mut BucketSplitter, merger: &mut Merger) -> Result<()> {
+    let count = buckets.count([&*partitions].into_iter());
+    buckets.spread(partitions, count)?;
     for bucket in 0..count {
-        let (runs, rows) = (pile.bucket(bucket).to_vec(), pile.bucket(bucket).iter().map(Run::rows).sum::<usize>());
+        let (runs, rows) =
+            (partitions.bucket(bucket).to_vec(), partitions.bucket(bucket).iter().map(Run::rows).sum::<usize>());
         if rows == 0 {
             continue;
         }
@@ -203,7 +227,10 @@ fn shrink(pile: &mut Pile, buckets: &mut Buckets, merger: &mut Merger) -> Result
         if bucket == 0 && 4 * merged.rows > 3 * rows {
             break;
         }
-        pile.replace(bucket, vec![if pile.is_cold { buckets.disk.write_one(merged)? } else { Run::Hot(merged) }]);
+        partitions.replace(
+            bucket,
+            vec![if partitions.is_spilled { buckets.disk.write_one(merged)? } else { Run::InMemory(merged) }],
+        );
     }
     Ok(())
 }

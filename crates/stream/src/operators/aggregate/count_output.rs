@@ -1,4 +1,4 @@
-//! The results of count windows as a frame: the keys, the accumulators, the three bounds, and the time.
+//! Builds the result batches of count windows: the keys, the accumulators, the three bounds, and the time.
 
 use std::sync::Arc;
 
@@ -9,30 +9,32 @@ use tailrace_common::Result;
 use tailrace_exec::batch::Batch;
 use tailrace_plan::job::Slot;
 
-use crate::operators::{Station, window_bounds};
+use crate::operators::context::OperatorContext;
+use crate::operators::operator::window_bounds;
 
-pub struct Outlet {
-    /// Where the input has its keys.
+/// The slots that the results of count windows are read from and written to.
+pub struct CountWindowOutput {
+    /// The slots of the input's keys.
     keys: Vec<Slot>,
     results: Vec<Slot>,
     /// The slot of each window's time.
     pub at: Slot,
 }
 
-impl Outlet {
-    pub fn new(station: &Station) -> Outlet {
-        let (keys, results) = (station.sides[0].keys.clone(), station.results.clone());
-        Outlet { keys, results, at: station.at.unwrap_or_default() }
+impl CountWindowOutput {
+    pub fn new(context: &OperatorContext) -> CountWindowOutput {
+        let (keys, results) = (context.sides[0].keys.clone(), context.results.clone());
+        CountWindowOutput { keys, results, at: context.at.unwrap_or_default() }
     }
 
-    /// The keys of some rows of the input.
-    pub fn keys(&self, frame: &Batch, rows: Vec<u32>) -> Result<Vec<ArrayRef>> {
+    /// Copies the keys of some input rows.
+    pub fn keys(&self, batch: &Batch, rows: Vec<u32>) -> Result<Vec<ArrayRef>> {
         let rows = UInt32Array::from(rows);
-        self.keys.iter().map(|slot| Ok(take(frame.column(*slot)?, &rows, None)?)).collect()
+        self.keys.iter().map(|slot| Ok(take(batch.column(*slot)?, &rows, None)?)).collect()
     }
 
-    /// `columns` has the keys and then the accumulators.
-    pub fn frame(
+    /// Builds a batch of results. `columns` holds the keys and then the accumulators.
+    pub fn batch(
         &self,
         mut columns: Vec<ArrayRef>,
         starts: Vec<i64>,
@@ -40,8 +42,8 @@ impl Outlet {
         times: Vec<i64>,
     ) -> Result<Batch> {
         columns.extend(window_bounds(Int64Array::from(starts), Int64Array::from(ends), &DataType::Int64)?);
-        let mut frame = Batch::new(self.results.iter().copied().zip(columns), times.len());
-        frame.columns.insert(self.at, Arc::new(Int64Array::from(times)));
-        Ok(frame)
+        let mut batch = Batch::new(self.results.iter().copied().zip(columns), times.len());
+        batch.columns.insert(self.at, Arc::new(Int64Array::from(times)));
+        Ok(batch)
     }
 }

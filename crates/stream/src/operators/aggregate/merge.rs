@@ -1,4 +1,4 @@
-//! Merges groups of one pane or window that fit the cache, so that each key has one.
+//! Merges a cache-sized set of groups of one pane or window, so that each key has one group.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,38 +10,28 @@ use tailrace_jit::KeyTable;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::job::Aggregation;
 
-use crate::operators::Station;
+use crate::adaptive::MergeStrategy;
+use crate::operators::context::OperatorContext;
 use crate::operators::sort::order::{Order, by};
 
-/// How an owner brings a window's groups together.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Merging {
-    /// In one table of all its keys.
-    Whole,
-    /// A bucket at a time.
-    HashedBuckets,
-    SortedBuckets,
-    /// The same, by whichever of those is found to be faster.
-    Buckets,
-}
-
+/// Merges groups by hashing or by sorting their keys.
 pub struct Merger {
-    station: Arc<Station>,
+    context: Arc<OperatorContext>,
     key_count: usize,
     keys: KeyTable,
     accumulators: Vec<Box<dyn Stacks>>,
     sorter: Sorter,
-    /// The large buckets that it has timed, and the nanoseconds of a row by hashing and by sorting.
+    /// How many large buckets have been timed, and the nanoseconds that a row takes by hashing and by sorting.
     timed: usize,
     costs: [f64; 2],
 }
 
 impl Merger {
-    pub fn new(station: &Arc<Station>, aggregation: &Aggregation, simd: Simd) -> Merger {
+    pub fn new(context: &Arc<OperatorContext>, aggregation: &Aggregation, simd: Simd) -> Merger {
         Merger {
-            station: station.clone(),
+            context: context.clone(),
             key_count: aggregation.keys,
-            keys: KeyTable::new(&station.code),
+            keys: KeyTable::new(&context.code),
             accumulators: aggregation.accumulators.iter().map(|accumulator| stacks::of(accumulator, simd)).collect(),
             sorter: Sorter::new(simd),
             timed: 0,
@@ -49,7 +39,7 @@ impl Merger {
         }
     }
 
-    /// Takes groups whose columns are numbered from 0. Gives their accumulators in the portable form, or as results.
+    /// Merges groups whose columns are numbered from 0. Returns their accumulators in portable form, or as results.
     pub fn merge(&mut self, groups: Vec<Batch>, portable: bool) -> Result<Batch> {
         let mut groups = Batch::concat(groups)?;
         if groups.rows == 0 {
@@ -65,30 +55,36 @@ impl Merger {
         Ok(merged)
     }
 
-    /// The number of each row's key, and the keys.
+    /// Returns the number of each row's key, and the distinct keys.
     fn identify(&mut self, keys: Batch) -> Result<(Vec<u32>, Batch)> {
-        const LEAST_TIMED_ROWS: usize = 1024;
-        // The first few buckets take turns, and then the slower way gets one in so many.
-        const TURNS: (usize, usize) = (6, 64);
-        let (merging, rows, began) = (*self.station.merging.lock(), keys.rows, Instant::now());
-        let is_timed = merging == Merging::Buckets && rows >= LEAST_TIMED_ROWS;
-        let sorts = match merging {
-            Merging::Buckets if is_timed && self.timed < TURNS.0 => self.timed % 2 == 1,
-            Merging::Buckets => (self.costs[1] < self.costs[0]) != (is_timed && self.timed.is_multiple_of(TURNS.1)),
-            other => other == Merging::SortedBuckets,
+        const MIN_TIMED_ROWS: usize = 1024;
+        // The first buckets alternate between hashing and sorting. After that, the slower method gets one now and then.
+        const TRIAL_BUCKETS: usize = 6;
+        const RETRIAL_INTERVAL: usize = 64;
+        let merge_strategy = *self.context.merge_strategy.lock();
+        let rows = keys.rows;
+        let began = Instant::now();
+        let is_timed = merge_strategy == MergeStrategy::FasterBuckets && rows >= MIN_TIMED_ROWS;
+        let sorts = match merge_strategy {
+            MergeStrategy::FasterBuckets if is_timed && self.timed < TRIAL_BUCKETS => self.timed % 2 == 1,
+            MergeStrategy::FasterBuckets => {
+                (self.costs[1] < self.costs[0]) != (is_timed && self.timed.is_multiple_of(RETRIAL_INTERVAL))
+            }
+            other => other == MergeStrategy::SortedBuckets,
         };
         let found = if sorts { self.by_sorting(keys) } else { self.by_hashing(keys) };
         if is_timed {
-            // A bucket can be held up, but not sped up, so a cost rises only slowly.
-            let (cost, known) = (began.elapsed().as_nanos() as f64 / rows as f64, &mut self.costs[usize::from(sorts)]);
+            // A bucket can be delayed but not sped up, so the estimate of a cost rises only slowly.
+            let cost = began.elapsed().as_nanos() as f64 / rows as f64;
+            let known = &mut self.costs[usize::from(sorts)];
             *known = if self.timed < 2 { cost } else { cost.min(*known * 1.1) };
             self.timed += 1;
-            if self.timed % TURNS.1 == TURNS.0 {
-                let ([hashing, sorting], way) =
-                    (self.costs, if self.costs[1] < self.costs[0] { "sorting" } else { "hashing" });
+            if self.timed % RETRIAL_INTERVAL == TRIAL_BUCKETS {
+                let [hashing, sorting] = self.costs;
+                let way = if sorting < hashing { "sorting" } else { "hashing" };
                 let why =
                     format!("a row takes {hashing:.0} ns to hash and {sorting:.0} ns to sort as a key/pointer pair");
-                self.station.consumer.metrics.choose("partitions", format!("merged by {way}, since {why}"));
+                self.context.consumer.metrics.choose("partitions", format!("merged by {way}, since {why}"));
             }
         }
         found

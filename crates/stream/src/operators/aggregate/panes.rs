@@ -1,9 +1,9 @@
-//! One worker's open panes. Rows are added with no lock.
+//! One worker's open panes, to which rows are added with no lock.
 //!
-//! The compiled loop knows nothing of time: a chunk is split by pane here, and the loop runs once
-//! for each part. A pane leaves when the watermark closes the first of its windows. From then on a
-//! row at its time has missed that window, and so opens another pane. Panes also leave early, to
-//! wait with their owners: when the grouping's method changes, when memory is tight, and at a checkpoint.
+//! The compiled loop knows nothing of time: a chunk is split by pane here, and the loop runs once for each part. A pane
+//! leaves when the watermark closes the first of its windows. A later row with a time in that pane has missed that
+//! window, and so opens another pane. Panes also leave early, to wait with their keys' owners: when the grouping method
+//! changes, under memory pressure, and at a checkpoint.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -22,77 +22,78 @@ use tailrace_kernels::Selection;
 use tailrace_plan::job::{Grouping, Metrics};
 use tailrace_plan::window::Pane;
 
-use crate::adaptive::Groupings;
-use crate::operators::aggregate::holistic::Gathered;
-use crate::operators::aggregate::merge::Merging;
-use crate::pipeline::Site;
+use crate::adaptive::{AdaptiveGrouping, GroupingOptions, MergeStrategy};
+use crate::operators::aggregate::holistic::HolisticPane;
+use crate::operators::context::BuildContext;
 use crate::state::portable::Partials;
 
 /// The most panes that a chunk is split into by SIMD comparisons of its times.
-const MOST_RANGES: usize = 8;
-/// The units of its budget that one array of groups may take.
+const MAX_RANGES: usize = 8;
+/// The most memory that one dense array of groups may take, in units of the budget.
 const DENSE_UNITS: usize = 4;
 
 /// A grouping and its compiled code, which all workers share.
-pub struct Code {
+pub struct PaneCode {
     pub grouping: Box<Grouping>,
     compiled: Compiled,
 }
 
 enum Compiled {
-    Whole(Arc<Tuned<Groupings>>),
+    /// One loop finds the groups and updates all accumulators.
+    Whole(Arc<Tuned<AdaptiveGrouping>>),
+    /// Compiled code only finds the groups, since some accumulator is holistic.
     Keys(KeyCode),
 }
 
-impl Code {
-    pub fn new(grouping: Box<Grouping>, site: &Site, metrics: &Arc<Metrics>) -> Code {
+impl PaneCode {
+    pub fn new(grouping: Box<Grouping>, build: &BuildContext, metrics: &Arc<Metrics>) -> PaneCode {
         let compiled = if grouping.is_compiled() {
-            let has_panes = grouping.feeds.iter().all(|operator| site.merges_panes[*operator]);
-            let room = (has_panes, site.threads, (DENSE_UNITS * site.budget.unit_bytes).clamp(1 << 16, 1 << 30));
-            Compiled::Whole(Groupings::tuned(
-                &grouping,
-                site.forced,
-                room,
-                &site.compile_context,
-                &site.report,
-                metrics,
-            ))
+            let options = GroupingOptions {
+                forced: build.forced,
+                has_panes: grouping.feeds.iter().all(|operator| build.merges_panes[*operator]),
+                workers: build.workers.threads(),
+                max_dense_bytes: (DENSE_UNITS * build.budget.unit_bytes).clamp(1 << 16, 1 << 30),
+            };
+            Compiled::Whole(AdaptiveGrouping::tuned(&grouping, options, &build.compile_context, &build.report, metrics))
         } else {
             metrics.choose("grouping", "local, in hash tables, since an aggregate keeps values or a sketch".into());
             Compiled::Keys(KeyCode::new(grouping.keys.iter().map(|key| key.ty.clone()).collect()))
         };
-        Code { grouping, compiled }
+        PaneCode { grouping, compiled }
     }
 }
 
+/// The panes that one worker is adding rows to.
 pub struct Panes {
-    code: Arc<Code>,
+    code: Arc<PaneCode>,
     open: Open,
-    /// What it has in common with the workers that it may share tables with.
+    /// The worker's NUMA node. Workers with the same number may share a table of groups.
     node: usize,
     workers: usize,
     /// The first window of the panes that no watermark has closed yet.
     first_unclosed: i64,
-    /// What has left early, and has not been sent.
+    /// The panes that have left early and have not been sent, each with the worker that it is for.
     early: Vec<(usize, Partials)>,
-    pub merging: Merging,
+    /// How the keys' owners should merge the groups that the current variant makes.
+    pub merge_strategy: MergeStrategy,
 }
 
 enum Open {
-    Compiled(Arc<Tuned<Groupings>>, Box<Grouper>, BTreeMap<Pane, Groups>),
-    Gathered(KeyCode, BTreeMap<Pane, Gathered>),
+    Compiled(Arc<Tuned<AdaptiveGrouping>>, Box<Grouper>, BTreeMap<Pane, Groups>),
+    HolisticPane(KeyCode, BTreeMap<Pane, HolisticPane>),
 }
 
 impl Panes {
-    /// For a worker on a node, and one of so many.
-    pub fn new(code: &Arc<Code>, node: usize, workers: usize) -> Panes {
+    /// Returns empty panes for a worker on a NUMA node, in a job of `workers` workers.
+    pub fn new(code: &Arc<PaneCode>, node: usize, workers: usize) -> Panes {
         let open = match &code.compiled {
             Compiled::Whole(tuned) => {
                 let variant = tuned.variant();
-                let grouper = Grouper::new(&variant.accumulator, &variant.method, node, tuned.step.most_dense_bytes);
+                let grouper =
+                    Grouper::new(&variant.accumulator, &variant.method, node, tuned.step.options.max_dense_bytes);
                 Open::Compiled(tuned.clone(), grouper.into(), BTreeMap::new())
             }
-            Compiled::Keys(code) => Open::Gathered(code.clone(), BTreeMap::new()),
+            Compiled::Keys(code) => Open::HolisticPane(code.clone(), BTreeMap::new()),
         };
         Panes {
             code: code.clone(),
@@ -101,46 +102,52 @@ impl Panes {
             workers,
             first_unclosed: i64::MIN,
             early: vec![],
-            merging: Merging::Whole,
+            merge_strategy: MergeStrategy::Whole,
         }
     }
 
-    /// Adds admitted rows to their groups.
-    pub fn add(&mut self, frame: &Batch, pass: &mut StageContext) -> Result<()> {
-        let (grouping, began) = (&*self.code.grouping, Instant::now());
-        let mut pane_finder = grouping.timing.map(|timing| PaneFinder::new(timing, frame, pass)).transpose()?;
+    /// Adds rows to their groups. Late rows must have been rejected already.
+    pub fn add(&mut self, batch: &Batch, stage_context: &mut StageContext) -> Result<()> {
+        let grouping = &*self.code.grouping;
+        let began = Instant::now();
+        let mut pane_finder =
+            grouping.timing.map(|timing| PaneFinder::new(timing, batch, stage_context)).transpose()?;
         match &mut self.open {
             Open::Compiled(tuned, grouper, open) => {
                 let variant = tuned.variant();
                 if !grouper.adopt(&variant.accumulator, &variant.method) {
                     export(grouper, std::mem::take(open), (grouping.keys.len(), self.workers), &mut self.early)?;
-                    **grouper =
-                        Grouper::new(&variant.accumulator, &variant.method, self.node, tuned.step.most_dense_bytes);
+                    **grouper = Grouper::new(
+                        &variant.accumulator,
+                        &variant.method,
+                        self.node,
+                        tuned.step.options.max_dense_bytes,
+                    );
                 }
-                let tests = variant.filter_order.bind(&grouping.body.tests, frame, pass.simd)?;
-                let (mut bound, simd) = (grouper.bind(&frame.columns, frame.rows)?, pass.simd);
-                for (chunk, rows) in chunks(frame.rows).enumerate() {
+                let tests = variant.filter_order.bind(&grouping.body.tests, batch, stage_context.simd)?;
+                let (mut bound, simd) = (grouper.bind(&batch.columns, batch.rows)?, stage_context.simd);
+                for (chunk, rows) in chunks(batch.rows).enumerate() {
                     if !grouping.body.tests.is_empty() && variant.filter_order.prefetches {
-                        // A loop over scattered rows would wait for each; the next chunk's arrive meanwhile.
+                        // A loop over scattered rows would stall on each, so the next chunk's rows are fetched meanwhile.
                         bound.prefetch(rows.end..rows.end + rows.len());
                     }
-                    split(pane_finder.as_mut(), (chunk, &rows), &tests, frame, pass, |pane, selection| {
+                    split(pane_finder.as_mut(), (chunk, &rows), &tests, batch, stage_context, |pane, selection| {
                         let groups =
                             open.entry(pane).or_insert_with(|| grouper.open(pane, pane.first >= self.first_unclosed));
                         grouper.add(&mut bound, selection, rows.start, groups, simd);
                     });
                 }
-                pass.note_failures(frame, bound.failures);
+                stage_context.note_failures(batch, bound.failures);
                 if variant.method.passes() {
                     export(grouper, std::mem::take(open), (grouping.keys.len(), self.workers), &mut self.early)?;
                 }
-                self.merging = variant.merging();
-                tuned.observe(frame, began.elapsed(), std::mem::take(&mut grouper.missed_rows) > frame.rows / 64);
+                self.merge_strategy = variant.merge_strategy();
+                tuned.observe(batch, began.elapsed(), std::mem::take(&mut grouper.missed_rows) > batch.rows / 64);
             }
-            Open::Gathered(code, open) => {
-                let (mut members, tests) = (BTreeMap::<Pane, Vec<u32>>::new(), Comparisons::none(pass.simd));
-                for (chunk, rows) in chunks(frame.rows).enumerate() {
-                    split(pane_finder.as_mut(), (chunk, &rows), &tests, frame, pass, |pane, selection| {
+            Open::HolisticPane(code, open) => {
+                let (mut members, tests) = (BTreeMap::<Pane, Vec<u32>>::new(), Comparisons::none(stage_context.simd));
+                for (chunk, rows) in chunks(batch.rows).enumerate() {
+                    split(pane_finder.as_mut(), (chunk, &rows), &tests, batch, stage_context, |pane, selection| {
                         members
                             .entry(pane)
                             .or_default()
@@ -149,33 +156,38 @@ impl Panes {
                 }
                 for (pane, rows) in members {
                     let run = rows[0] as usize..rows[rows.len() - 1] as usize + 1;
-                    let own = if run.len() == rows.len() { frame.slice(run) } else { frame.clone().reordered(rows)? };
-                    open.entry(pane).or_insert_with(|| Gathered::new(code, grouping, pass.simd)).add(grouping, own)?;
+                    let pane_rows =
+                        if run.len() == rows.len() { batch.slice(run) } else { batch.clone().reordered(rows)? };
+                    open.entry(pane)
+                        .or_insert_with(|| HolisticPane::new(code, grouping, stage_context.simd))
+                        .add(grouping, pane_rows)?;
                 }
             }
         }
         Ok(())
     }
 
-    /// Gives up what has left early, and the panes whose first window is before `first`. Each part
-    /// is for the worker that owns its keys.
+    /// Returns the panes that have left early, and those whose first window is before `first`. Each part comes with the
+    /// worker that owns its keys.
     pub fn close(&mut self, first: i64) -> Result<Vec<(usize, Partials)>> {
         self.first_unclosed = first.max(self.first_unclosed);
         self.leave(first)?;
         Ok(std::mem::take(&mut self.early))
     }
 
-    /// Has every pane leave, as every worker does in this epoch. No table that it shares from now on has an earlier row.
+    /// Makes every pane leave, for a checkpoint. All workers do so in the same epoch, and a table that they share
+    /// afterwards holds no row from before it.
     pub fn flush(&mut self) -> Result<()> {
-        const MOST_NODES: usize = 1 << 16;
+        const MAX_NODES: usize = 1 << 16;
         self.leave(i64::MAX)?;
-        self.node += MOST_NODES;
+        self.node += MAX_NODES;
         if let Open::Compiled(_, grouper, _) = &mut self.open {
             grouper.share_as(self.node);
         }
         Ok(())
     }
 
+    /// Exports the panes whose first window is before `first` into `early`.
     fn leave(&mut self, first: i64) -> Result<()> {
         fn before<T>(open: &mut BTreeMap<Pane, T>, first: i64) -> BTreeMap<Pane, T> {
             let later = open.split_off(&Pane { first, last: i64::MIN });
@@ -186,14 +198,14 @@ impl Panes {
             Open::Compiled(_, grouper, open) => {
                 export(grouper, before(open, first), (grouping.keys.len(), self.workers), early)
             }
-            Open::Gathered(_, open) => {
-                Gathered::export(grouping, before(open, first), self.workers).map(|parts| early.extend(parts))
+            Open::HolisticPane(_, open) => {
+                HolisticPane::export(grouping, before(open, first), self.workers).map(|parts| early.extend(parts))
             }
         }
     }
 }
 
-/// Appends panes' groups, each part with the worker that owns its keys.
+/// Appends the groups of some panes to `parts`, each part with the worker that owns its keys.
 fn export(
     grouper: &mut Grouper,
     panes: BTreeMap<Pane, Groups>,
@@ -202,7 +214,7 @@ fn export(
 ) -> Result<()> {
     const PART_ROWS: usize = 1 << 13;
     grouper.export(Vec::from_iter(panes), PART_ROWS * workers.min(8), &mut |columns, panes| {
-        parts.extend(Partials { columns, panes }.deal(key_count, workers)?);
+        parts.extend(Partials { columns, panes }.split_by_owner(key_count, workers)?);
         Ok(())
     })
 }
@@ -211,70 +223,70 @@ impl Spillable for Panes {
     fn size(&self) -> Size {
         let open: usize = match &self.open {
             Open::Compiled(.., open) => open.values().map(Groups::size_bytes).sum(),
-            Open::Gathered(_, open) => open.values().map(Gathered::size_bytes).sum(),
+            Open::HolisticPane(_, open) => open.values().map(HolisticPane::size_bytes).sum(),
         };
         Size::movable(open + self.early.iter().map(|(_, partials)| partials.size_bytes()).sum::<usize>())
     }
 
-    /// The panes go to their owners, which spill.
+    /// Sends the panes to their keys' owners, which can spill them.
     fn spill(&mut self) -> Result<()> {
         self.leave(i64::MAX)
     }
 
-    /// As they leave they are there twice.
-    fn most_units(&self) -> usize {
+    /// Panes leave once they reach this size, since exporting them briefly doubles their memory.
+    fn max_units(&self) -> usize {
         2 * DENSE_UNITS
     }
 }
 
-/// Calls `add` with each pane that has some of the rows of a chunk that pass the tests.
+/// Splits the rows of a chunk that pass the comparisons by pane, and calls `add` with each pane and its rows.
 fn split(
     pane_finder: Option<&mut PaneFinder>,
     (chunk, rows): (usize, &Range<usize>),
     tests: &Comparisons,
-    frame: &Batch,
-    pass: &mut StageContext,
+    batch: &Batch,
+    stage_context: &mut StageContext,
     mut add: impl FnMut(Pane, &Selection),
 ) {
-    let mut add = |pane: Pane, pass: &StageContext| {
-        if !pane.is_void() && !pass.selection.rows().is_empty() {
-            add(pane, pass.selection);
+    let mut add = |pane: Pane, stage_context: &StageContext| {
+        if !pane.is_void() && !stage_context.selection.rows().is_empty() {
+            add(pane, stage_context.selection);
         }
     };
     let Some(pane_finder) = pane_finder else {
-        tests.select(rows.clone(), pass.selection);
-        return add(Pane::default(), pass);
+        tests.select(rows.clone(), stage_context.selection);
+        return add(Pane::default(), stage_context);
     };
     let (mut time, greatest) = pane_finder.times.bounds[chunk];
-    let (mut ranges, mut count) = (std::array::from_fn::<_, MOST_RANGES, _>(|_| (Pane::default(), 0..0)), 0);
-    while time <= greatest && count < MOST_RANGES {
+    let (mut ranges, mut count) = (std::array::from_fn::<_, MAX_RANGES, _>(|_| (Pane::default(), 0..0)), 0);
+    while time <= greatest && count < MAX_RANGES {
         ranges[count] = pane_finder.pane(time).clone();
         (time, count) = (ranges[count].1.end, count + 1);
     }
-    if time <= greatest || !pane_finder.is_in_time(chunk, rows, frame, pass) {
-        // The side path, for a chunk that spans many panes or has rows behind the watermark.
-        tests.select(rows.clone(), pass.selection);
-        let selected = pass.selection.rows().to_vec();
-        let mut placed: Vec<(Pane, u32)> = selected
+    if time <= greatest || !pane_finder.is_in_time(chunk, rows, batch, stage_context) {
+        // The slow path, for a chunk that spans many panes or has rows behind the watermark.
+        tests.select(rows.clone(), stage_context.selection);
+        let selected = stage_context.selection.rows().to_vec();
+        let mut by_pane: Vec<(Pane, u32)> = selected
             .into_iter()
-            .map(|row| (pane_finder.row_pane(rows.start + row as usize, frame, pass), row))
+            .map(|row| (pane_finder.row_pane(rows.start + row as usize, batch, stage_context), row))
             .collect();
-        placed.sort_by_key(|(pane, _)| *pane);
-        for part in placed.chunk_by(|a, b| a.0 == b.0) {
-            pass.selection.set(part.iter().map(|(_, row)| *row));
-            add(part[0].0, pass);
+        by_pane.sort_by_key(|(pane, _)| *pane);
+        for part in by_pane.chunk_by(|a, b| a.0 == b.0) {
+            stage_context.selection.set(part.iter().map(|(_, row)| *row));
+            add(part[0].0, stage_context);
         }
     } else if count == 1 {
-        tests.select(rows.clone(), pass.selection);
-        add(ranges[0].0, pass);
+        tests.select(rows.clone(), stage_context.selection);
+        add(ranges[0].0, stage_context);
     } else {
         let (passed, values) =
-            (tests.mask(rows.clone(), pass.selection), &pane_finder.times.values.values()[rows.clone()]);
+            (tests.mask(rows.clone(), stage_context.selection), &pane_finder.times.values.values()[rows.clone()]);
         for (pane, times) in &ranges[..count] {
             let mut mask = passed.clone();
-            pass.simd.keep_range(values, times.start, times.end - 1, true, &mut mask);
-            pass.simd.select(&mask, pass.selection);
-            add(*pane, pass);
+            stage_context.simd.keep_range(values, times.start, times.end - 1, true, &mut mask);
+            stage_context.simd.select(&mask, stage_context.selection);
+            add(*pane, stage_context);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Merges panes into sessions, for the keys that one worker owns.
 //!
-//! Panes are as long as the gap, so a key's rows in one are all of one session. A group thus comes
-//! as a piece of a session, with its least and greatest time, and joins the open sessions within a
-//! gap of it. A session closes when the watermark passes its end. Pieces enter in order of time, and
-//! sessions close between them, so those that are far ahead can wait on disk.
+//! Panes are as long as the gap, so a key's rows in one pane all belong to one session. Each group thus arrives as a
+//! *piece* of a session, with its least and greatest time, and joins the open sessions within a gap of it. A session
+//! closes when the watermark passes its end. Pieces enter in order of time and sessions close between them, so pieces
+//! that are far ahead can wait on disk.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,11 +20,13 @@ use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::job::{Aggregation, Slot};
 use tailrace_plan::window::Pane;
 
-use crate::operators::{Operator, Reached, Station, window_bounds};
+use crate::operators::context::OperatorContext;
+use crate::operators::operator::{Operator, window_bounds};
+use crate::progress::Progress;
 use crate::state::disk::{Disk, Run};
-use crate::state::keys::{Keyed, renumbering};
+use crate::state::keys::{ExpiringKeys, renumbering};
 use crate::state::partitions::joined;
-use crate::state::portable::{Partials, Saved};
+use crate::state::portable::{Partials, StatePart};
 
 const BATCH_ROWS: usize = 8192;
 const NONE: u32 = u32::MAX;
@@ -37,21 +39,22 @@ pub struct Sessions {
     results: Vec<Slot>,
     key_count: usize,
     time_type: DataType,
-    /// Pieces by their least time, and then as they came.
+    /// The pieces that have not entered, by their least time and then in order of arrival.
     waiting: BTreeMap<(i64, u64), Run>,
     arrivals: u64,
     disk: Disk,
-    keys: Keyed,
+    keys: ExpiringKeys,
     /// For each key, its latest open session.
     latest: Vec<u32>,
-    /// For each session, its place in its key's list, its end, and its accumulators but the last two, which are its least and greatest time.
+    /// For each session: its links in its key's list, its end, and its accumulators. The plan's last two accumulators,
+    /// the least and greatest time, are not kept as such.
     sessions: Vec<Session>,
     ends: Vec<i64>,
     accumulators: Vec<Box<dyn Stacks>>,
     free: Vec<u32>,
-    /// No open session ends before this.
+    /// A lower bound on the ends of the open sessions.
     first_end: i64,
-    /// The sessions that have closed and have not been given, the last first.
+    /// The sessions that have closed and have not been emitted, latest first.
     closed: Vec<u32>,
     sorter: Sorter,
 }
@@ -65,16 +68,22 @@ struct Session {
 }
 
 impl Sessions {
-    pub fn new(station: &Station, aggregation: &Aggregation, gap: i64, time_type: DataType, simd: Simd) -> Sessions {
+    pub fn new(
+        context: &OperatorContext,
+        aggregation: &Aggregation,
+        gap: i64,
+        time_type: DataType,
+        simd: Simd,
+    ) -> Sessions {
         Sessions {
             gap,
-            results: station.results.clone(),
+            results: context.results.clone(),
             key_count: aggregation.keys,
             time_type,
             waiting: BTreeMap::new(),
             arrivals: 0,
-            disk: Disk::new(&station.consumer),
-            keys: Keyed::new(&station.code),
+            disk: Disk::new(&context.consumer),
+            keys: ExpiringKeys::new(&context.code),
             latest: vec![],
             sessions: vec![],
             ends: vec![],
@@ -89,7 +98,7 @@ impl Sessions {
         }
     }
 
-    /// Takes in groups, whose columns are numbered from 0.
+    /// Adds pieces to their sessions. The columns of `groups` are numbered from 0.
     fn enter(&mut self, groups: &Batch) -> Result<()> {
         let ids = self.keys.identify(groups, &(0..self.key_count).collect::<Vec<_>>())?;
         self.latest.resize(self.keys.until.len(), NONE);
@@ -97,7 +106,7 @@ impl Sessions {
         let mut bridged = vec![];
         let pieces = ids.iter().zip(&starts).zip(&lasts);
         let targets: Vec<u32> =
-            pieces.map(|((key, start), last)| self.place(*key, *start, last + self.gap, &mut bridged)).collect();
+            pieces.map(|((key, start), last)| self.find_session(*key, *start, last + self.gap, &mut bridged)).collect();
         for (accumulator, column) in self.accumulators.iter_mut().zip(groups.columns.values().skip(self.key_count)) {
             accumulator.resize(BACK, self.sessions.len());
             accumulator.take_in(BACK, column, 0, &targets);
@@ -107,9 +116,9 @@ impl Sessions {
         Ok(())
     }
 
-    /// The session of a piece. Notes each pair of sessions that it makes one.
+    /// Returns the session that a piece belongs to. If the piece bridges two sessions, the pair is added to `bridged`.
     #[inline]
-    fn place(&mut self, key: u32, start: i64, end: i64, bridged: &mut Vec<(u32, u32)>) -> u32 {
+    fn find_session(&mut self, key: u32, start: i64, end: i64, bridged: &mut Vec<(u32, u32)>) -> u32 {
         let until = &mut self.keys.until[key as usize];
         (*until, self.first_end) = (end.max(*until), end.min(self.first_end));
         let (mut later, mut found) = (NONE, self.latest[key as usize]);
@@ -118,15 +127,15 @@ impl Sessions {
         }
         if found == NONE || self.ends[found as usize] < start {
             let session = Session { start, key, earlier: found, later };
-            let own = self.free.pop().unwrap_or_else(|| {
+            let id = self.free.pop().unwrap_or_else(|| {
                 self.sessions.push(session);
                 self.ends.push(end);
                 self.ends.len() as u32 - 1
             });
-            (self.sessions[own as usize], self.ends[own as usize]) = (session, end);
-            self.link(key, found, own);
-            self.link(key, own, later);
-            return own;
+            (self.sessions[id as usize], self.ends[id as usize]) = (session, end);
+            self.link(key, found, id);
+            self.link(key, id, later);
+            return id;
         }
         self.ends[found as usize] = end.max(self.ends[found as usize]);
         let mut session = self.sessions[found as usize];
@@ -140,7 +149,7 @@ impl Sessions {
         found
     }
 
-    /// Makes two sessions neighbours in their key's list. Either may be its end.
+    /// Makes two sessions neighbours in their key's list. Either may be `NONE`, for an end of the list.
     #[inline]
     fn link(&mut self, key: u32, earlier: u32, later: u32) {
         if let Some(session) = self.sessions.get_mut(earlier as usize) {
@@ -152,6 +161,7 @@ impl Sessions {
         }
     }
 
+    /// Queues the sessions that end before a watermark in `closed`.
     fn close(&mut self, watermark: i64) {
         self.closed.extend((0..).zip(&self.ends).filter(|(_, end)| **end < watermark).map(|(session, _)| session));
         self.first_end = self.ends.iter().copied().filter(|end| *end >= watermark).min().unwrap_or(FREE);
@@ -163,7 +173,7 @@ impl Sessions {
         self.keys.table.keys(&Vec::from_iter(sessions.iter().map(|session| self.sessions[*session as usize].key)))
     }
 
-    /// The starts of some sessions, and their ends less so much.
+    /// Returns the starts of some sessions, and their ends minus `less`.
     fn bounds(&self, sessions: &[u32], less: i64) -> [Int64Array; 2] {
         [
             Int64Array::from_iter_values(sessions.iter().map(|session| self.sessions[*session as usize].start)),
@@ -171,7 +181,7 @@ impl Sessions {
         ]
     }
 
-    /// Takes sessions out: their keys and their accumulators.
+    /// Removes some sessions, and returns their keys and accumulators.
     fn take_out(&mut self, sessions: &[u32]) -> Result<Vec<ArrayRef>> {
         let mut columns = self.keys_of(sessions)?;
         for accumulator in &mut self.accumulators {
@@ -188,7 +198,7 @@ impl Sessions {
         Ok(columns)
     }
 
-    /// No session may be on its way out.
+    /// Forgets the keys that have no open session. `closed` must be empty.
     fn forget_dead_keys(&mut self) -> Result<()> {
         if let Some(ids) = self.keys.sweep(self.first_end)? {
             let numbers = renumbering(&ids);
@@ -204,8 +214,8 @@ impl Sessions {
         self.waiting.insert((least, self.arrivals), groups);
     }
 
-    /// Takes in enough of the pieces that start before a time to pay for a look at every session.
-    /// Gives the time before which none is left.
+    /// Enters pieces that start before a time, until they are enough to pay for a scan of all sessions. Returns the
+    /// time before which no piece is left waiting.
     fn enter_waiting(&mut self, before: i64) -> Result<i64> {
         let (mut rows, enough) = (0, (self.ends.len() / 2).max((self.disk.unit_bytes() / 64).min(1 << 18)));
         while let Some(first) = self.waiting.first_entry().filter(|first| first.key().0 < before) {
@@ -225,12 +235,12 @@ impl Spillable for Sessions {
         let lists = vector_bytes(&self.latest) + vector_bytes(&self.sessions) + vector_bytes(&self.ends);
         let accumulators: usize = self.accumulators.iter().map(|accumulator| accumulator.size_bytes(&[BACK])).sum();
         Size::pinned(self.keys.size_bytes() + lists + accumulators)
-            + Size::movable(self.waiting.values().map(Run::hot_bytes).sum())
+            + Size::movable(self.waiting.values().map(Run::resident_bytes).sum())
     }
 
     fn spill(&mut self) -> Result<()> {
-        let hot = self.waiting.extract_if(.., |_, run| !run.is_cold()).map(|(_, run)| run).collect();
-        for groups in joined(hot, self.disk.unit_bytes() / 16, |_, _| true) {
+        let resident = self.waiting.extract_if(.., |_, run| !run.is_spilled()).map(|(_, run)| run).collect();
+        for groups in joined(resident, self.disk.unit_bytes() / 16, |_, _| true) {
             let groups = groups?;
             let (least, run) = (least_time(&groups), self.disk.write_one(groups)?);
             self.wait(least, run);
@@ -247,24 +257,24 @@ impl Operator for Sessions {
     fn accept(&mut self, _: usize, partials: Partials) -> Result<()> {
         let (rows, mut start) = (partials.rows(), 0);
         let groups = Batch::new(partials.columns.into_iter().enumerate(), rows);
-        // Panes of a few groups each go in together.
+        // Consecutive panes that have few groups each wait as one run.
         for panes in partials.panes.chunk_by(|a, b| a.1.max(b.1) < 64 && rows < BATCH_ROWS / 8).filter(|_| rows > 0) {
             let count: usize = panes.iter().map(|(_, rows)| rows).sum();
-            let own = groups.slice(start..start + count);
-            self.wait(least_time(&own), Run::Hot(own));
+            let pieces = groups.slice(start..start + count);
+            self.wait(least_time(&pieces), Run::InMemory(pieces));
             start += count;
         }
         Ok(())
     }
 
-    fn next(&mut self, reached: Reached, _: &mut StageContext) -> Result<Option<Batch>> {
+    fn next(&mut self, progress: Progress, _: &mut StageContext) -> Result<Option<Batch>> {
         while self.closed.is_empty() {
             self.forget_dead_keys()?;
-            let complete = self.enter_waiting(reached.watermark)?;
+            let complete = self.enter_waiting(progress.watermark)?;
             if self.first_end < complete {
                 self.close(complete);
             }
-            if complete == reached.watermark {
+            if complete == progress.watermark {
                 break;
             }
         }
@@ -281,8 +291,8 @@ impl Operator for Sessions {
         true
     }
 
-    /// An open session is a piece like any other.
-    fn export(&mut self) -> Result<Vec<Saved>> {
+    /// Exports each open session as a piece like any other.
+    fn export(&mut self) -> Result<Vec<StatePart>> {
         let open: Vec<u32> =
             (0..).zip(&self.ends).filter(|(_, end)| **end != FREE).map(|(session, _)| session).collect();
         let mut pieces = Vec::from_iter(self.waiting.values().cloned());
@@ -293,8 +303,8 @@ impl Operator for Sessions {
                 columns.push(accumulator.take_out(true)?);
             }
             columns.extend(self.bounds(sessions, self.gap).map(|times| Arc::new(times) as ArrayRef));
-            pieces.push(Run::Hot(Batch::new(columns.into_iter().enumerate(), sessions.len())));
+            pieces.push(Run::InMemory(Batch::new(columns.into_iter().enumerate(), sessions.len())));
         }
-        Ok(pieces.into_iter().map(|pieces| Saved::of_pane(Pane::default(), pieces)).collect())
+        Ok(pieces.into_iter().map(|pieces| StatePart::of_pane(Pane::default(), pieces)).collect())
     }
 }

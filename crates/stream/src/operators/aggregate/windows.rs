@@ -1,7 +1,7 @@
-//! An aggregation by window or by key alone, as an operator, and when its groups come out.
+//! The operator that aggregates by time window or by key alone, and decides when its groups are emitted.
 //!
-//! As a rule a [`Slide`] merges the panes. A window goes to the [`Backlog`] instead if it has too many
-//! keys for the cache, or for the limit.
+//! Normally a [`PaneSlider`] merges the panes. A window goes to the [`Backlog`] instead if it has too many keys for the
+//! cache, or for the memory limit.
 
 use std::sync::Arc;
 
@@ -17,48 +17,52 @@ use tailrace_plan::job::{Aggregation, EmitMode};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 
 use super::backlog::Backlog;
-use super::merge::{Merger, Merging};
-use super::slide::Slide;
-use crate::operators::{Operator, Reached, Station};
+use super::merge::Merger;
+use super::slide::{PaneSlider, WindowResults};
+use crate::adaptive::MergeStrategy;
+use crate::operators::context::OperatorContext;
+use crate::operators::operator::Operator;
+use crate::progress::Progress;
 use crate::state::disk::Run;
-use crate::state::portable::{Partials, Saved};
+use crate::state::portable::{Partials, StatePart};
 
-/// The units of its budget that one worker's keys may take in a slide, and what those are to their groups.
-const MOST_KEY_UNITS: usize = 16;
+/// The most memory that one worker's keys may take in the slide, in units of the budget.
+const MAX_KEY_UNITS: usize = 16;
+/// About how much larger groups are in the slide than in their portable form.
 const KEY_BYTES_PER_GROUP_BYTE: usize = 4;
 
-pub struct Groups {
-    station: Arc<Station>,
-    slide: Slide,
+pub struct GroupAggregate {
+    context: Arc<OperatorContext>,
+    slide: PaneSlider,
     backlog: Backlog,
     closing: EmitMode,
-    /// Whether a group that updates starts again when a row comes after its time is up.
+    /// Whether an updating group starts again when a row comes after its time to live.
     expires: bool,
-    /// Whether each window's groups are just those of its panes. Only then can keys leave the slide.
+    /// Whether each window's groups are just those of its panes. Only then can keys move from the slide to the backlog.
     is_plain: bool,
     bound_type: DataType,
     watermark: i64,
 }
 
-impl Groups {
-    /// With `is_first`, an aggregate of no keys and no window starts with its one group.
+impl GroupAggregate {
+    /// Returns empty state. If `is_first` is set, an aggregate with no keys and no window starts with its one group.
     pub fn new(
-        station: &Arc<Station>,
+        context: &Arc<OperatorContext>,
         aggregation: &Aggregation,
         bound_type: DataType,
         is_first: bool,
         simd: Simd,
-    ) -> Result<Groups> {
+    ) -> Result<GroupAggregate> {
         let fill = if let EmitMode::Windows(windows) = aggregation.closing { windows.fill } else { 0 };
-        let mut slide = Slide::new(station, aggregation, fill, simd);
+        let mut slide = PaneSlider::new(context, aggregation, fill, simd);
         if is_first && aggregation.keys == 0 && !matches!(aggregation.closing, EmitMode::Windows(_)) {
             slide.accept_empty_group()?;
         }
-        let buckets = station.buckets((0..aggregation.keys).collect());
-        Ok(Groups {
-            station: station.clone(),
+        let buckets = context.buckets((0..aggregation.keys).collect());
+        Ok(GroupAggregate {
+            context: context.clone(),
             slide,
-            backlog: Backlog::new(buckets, Merger::new(station, aggregation, simd)),
+            backlog: Backlog::new(buckets, Merger::new(context, aggregation, simd)),
             closing: aggregation.closing,
             expires: !aggregation.open,
             is_plain: fill == 0 && !self::updates(aggregation.closing),
@@ -67,32 +71,33 @@ impl Groups {
         })
     }
 
-    /// The next results, in order, of the windows before `open`.
-    fn windows(&mut self, open: i64) -> Result<Option<super::slide::Groups>> {
+    /// Returns the next results, in order, of the windows before `open`.
+    fn windows(&mut self, open: i64) -> Result<Option<WindowResults>> {
         loop {
-            if let Some(groups) = self.backlog.give()? {
+            if let Some(groups) = self.backlog.emit()? {
                 return Ok(Some(groups));
             }
             let upcoming = self.backlog.upcoming().into_iter().chain(self.slide.upcoming()).min();
-            let Some(window) = upcoming.filter(|window| *window < open && !self.slide.is_giving()) else {
+            let Some(window) = upcoming.filter(|window| *window < open && !self.slide.is_emitting()) else {
                 return self.slide.next(i64::MIN);
             };
-            while let Some(lot) = self.backlog.take_lot(window)? {
-                self.slide.accept(lot);
+            while let Some(bundle) = self.backlog.take_bundle(window)? {
+                self.slide.accept(bundle);
             }
-            let by_buckets = *self.station.merging.lock() != Merging::Whole;
+            let by_buckets = *self.context.merge_strategy.lock() != MergeStrategy::Whole;
             if by_buckets {
                 self.slide
                     .take_waiting(window)
                     .into_iter()
                     .try_for_each(|(pane, groups)| self.backlog.push(pane, groups))?;
             }
-            let lasts = self.backlog.lasts(window) || self.slide.holds(window);
-            // A window that shares panes with the next gains much from the slide, so it is measured with each key once.
-            if lasts && (by_buckets || self.is_too_large(window)) {
+            let outlasts = self.backlog.outlasts(window) || self.slide.holds(window);
+            // A window that shares panes with the next gains much from the slide, so its duplicate keys are merged
+            // before its size is judged.
+            if outlasts && (by_buckets || self.is_too_large(window)) {
                 self.backlog.shrink(window)?;
             }
-            if self.is_plain && ((by_buckets && !lasts) || self.is_too_large(window)) {
+            if self.is_plain && ((by_buckets && !outlasts) || self.is_too_large(window)) {
                 self.unload(window)?;
                 self.backlog.start(window)?;
                 continue;
@@ -105,16 +110,16 @@ impl Groups {
     }
 
     fn is_too_large(&self, window: i64) -> bool {
-        self.is_crowded(KEY_BYTES_PER_GROUP_BYTE * self.backlog.bytes(window))
+        self.exceeds_budget(KEY_BYTES_PER_GROUP_BYTE * self.backlog.bytes(window))
     }
 
-    fn is_crowded(&self, key_bytes: usize) -> bool {
-        key_bytes > MOST_KEY_UNITS * self.station.consumer.budget.unit_bytes
+    fn exceeds_budget(&self, key_bytes: usize) -> bool {
+        key_bytes > MAX_KEY_UNITS * self.context.consumer.budget.unit_bytes
     }
 
-    /// Moves to the backlog all that the slide has for a window or has taken in.
+    /// Moves to the backlog the panes that wait for a window, and all that have entered the slide.
     fn unload(&mut self, window: i64) -> Result<()> {
-        let (backlog, is_under_pressure) = (&mut self.backlog, self.station.consumer.budget.is_under_pressure());
+        let (backlog, is_under_pressure) = (&mut self.backlog, self.context.consumer.budget.is_under_pressure());
         self.slide.take_waiting(window).into_iter().try_for_each(|(pane, groups)| backlog.push(pane, groups))?;
         self.slide.unload(&mut |pane, groups| match is_under_pressure {
             true => backlog.spill_one(pane, groups),
@@ -127,10 +132,10 @@ fn updates(closing: EmitMode) -> bool {
     matches!(closing, EmitMode::Updates(_))
 }
 
-impl Spillable for Groups {
+impl Spillable for GroupAggregate {
     fn size(&self) -> Size {
         let (keyed, panes) = self.slide.size_bytes();
-        Size::movable(panes + self.backlog.hot_bytes())
+        Size::movable(panes + self.backlog.resident_bytes())
             + if self.is_plain { Size::movable(keyed) } else { Size::pinned(keyed) }
     }
 
@@ -140,14 +145,14 @@ impl Spillable for Groups {
         }
         self.backlog.spill(self.slide.take_waiting(i64::MAX))?;
         self.slide.spill_panes()?;
-        if self.is_plain && self.is_crowded(self.slide.size_bytes().0) && !self.slide.is_giving() {
+        if self.is_plain && self.exceeds_budget(self.slide.size_bytes().0) && !self.slide.is_emitting() {
             self.slide.unload(&mut |pane, groups| self.backlog.spill_one(pane, groups))?;
         }
         Ok(())
     }
 }
 
-impl Operator for Groups {
+impl Operator for GroupAggregate {
     fn accept(&mut self, _: usize, partials: Partials) -> Result<()> {
         if updates(self.closing) || !self.backlog.is_large(partials.size_bytes() / partials.panes.len().max(1)) {
             self.slide.accept(partials);
@@ -159,30 +164,30 @@ impl Operator for Groups {
             .try_for_each(|(pane, groups)| self.backlog.push(pane, groups))
     }
 
-    fn next(&mut self, Reached { watermark, latest, jump }: Reached, _: &mut StageContext) -> Result<Option<Batch>> {
+    fn next(&mut self, Progress { watermark, latest, jump }: Progress, _: &mut StageContext) -> Result<Option<Batch>> {
         self.watermark = watermark;
         let ended = watermark == FINAL_WATERMARK;
         let groups = match self.closing {
-            // Empty windows stop at the last that had begun.
+            // Empty windows stop at the last window that had begun.
             EmitMode::Windows(windows) if ended && windows.fill > 0 && windows.times().contains(&latest) => {
                 self.windows(windows.pane(latest).last + 1)?
             }
             EmitMode::Windows(windows) => self.windows(windows.first_open(watermark))?,
             EmitMode::Updates(ttl) => {
-                // The key of a row whose time is confirmed later must last as long as if it had been at once.
+                // If a row's time is confirmed only later, its key must live as long as if that had happened at once.
                 let latest = jump.map_or(latest, |jump| jump.max(latest));
                 self.slide.update(watermark, self.expires, ttl.map_or(i64::MAX, |ttl| latest.saturating_add(ttl)))?
             }
             _ => self.windows(if ended { i64::MAX } else { i64::MIN })?,
         };
         let Some(groups) = groups else { return Ok(None) };
-        let (slots, others) = self.station.results.split_at(groups.columns.len());
-        let mut frame =
+        let (slots, others) = self.context.results.split_at(groups.columns.len());
+        let mut batch =
             Batch::new(slots.iter().copied().zip(groups.columns), groups.windows.iter().map(|(_, rows)| rows).sum());
         match (self.closing, others) {
             (EmitMode::Windows(windows), &[start, end, time]) => {
-                let needs = &self.station.pipeline.needs;
-                frame.columns.extend(bound_columns(
+                let needs = &self.context.needs;
+                batch.columns.extend(bound_columns(
                     &windows,
                     &groups.windows,
                     &self.bound_type,
@@ -193,22 +198,22 @@ impl Operator for Groups {
             (_, &[op]) => {
                 let sign =
                     |(sign, rows): &(i64, usize)| std::iter::repeat_n(Some(if *sign < 0 { "-" } else { "+" }), *rows);
-                frame.columns.insert(op, Arc::new(groups.windows.iter().flat_map(sign).collect::<StringArray>()));
+                batch.columns.insert(op, Arc::new(groups.windows.iter().flat_map(sign).collect::<StringArray>()));
             }
             _ => {}
         }
-        Ok(Some(frame))
+        Ok(Some(batch))
     }
 
-    /// Groups that do not update are merged by pane on the way, and wait in the backlog afterwards.
-    fn export(&mut self) -> Result<Vec<Saved>> {
+    /// Exports the groups. Unless they update, they are merged by pane on the way, and stay in the backlog afterwards.
+    fn export(&mut self) -> Result<Vec<StatePart>> {
         if !updates(self.closing) {
             self.unload(i64::MAX)?;
             return self.backlog.shrink(i64::MAX).map(|()| self.backlog.export());
         }
         let mut all = vec![];
         self.slide.copy_updated(if self.expires { self.watermark } else { i64::MIN }, &mut |pane, groups| {
-            all.push(Saved::of_pane(pane, Run::Hot(groups)));
+            all.push(StatePart::of_pane(pane, Run::InMemory(groups)));
             Ok(())
         })?;
         Ok(all)

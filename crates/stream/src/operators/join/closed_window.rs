@@ -1,68 +1,69 @@
-//! The pairs of two sides that are of one window, and are both all there. Their order of time then does not matter.
+//! Joins two sides that hold all the rows of one closed window, so that their order of time does not matter.
 
 use std::ops::Range;
 
 use arrow::buffer::ScalarBuffer;
 use tailrace_kernels::{HashJoin, MergeJoin, Simd};
 
-use crate::operators::join::pairs::{Fan, Pairs};
+use crate::operators::join::pairs::{FanOut, Pairs};
 
-/// The pairs that are given at a time. Their pointers and columns stay in the cache.
+/// The number of pairs that are produced at a time. Their pointers and columns stay in the cache.
 const STEP_PAIRS: usize = 1 << 14;
 
-pub struct Whole {
+/// A join of one closed window that is in progress.
+pub struct ClosedWindowJoin {
     /// The pointers of each side's rows.
     pub pointers: [Range<u64>; 2],
-    way: Way,
+    method: JoinMethod,
 }
 
-enum Way {
-    /// By a key that is one word.
+enum JoinMethod {
+    /// A hash join or a merge join, on a key that is one word.
     Hash(HashJoin),
     Merge(MergeJoin),
-    /// With no key, each row of the `short` side meets every row of the other. So many pairs have been given.
+    /// A join with no key: each row of the `short` side pairs with every row of the other. `produced` counts the pairs.
     Cross {
         short: usize,
-        given: u64,
+        produced: u64,
     },
 }
 
-impl Whole {
-    /// Each side has one key, or neither has any. It sorts keys if it is told what with.
-    pub fn new(sorting: Option<Simd>, pointers: [Range<u64>; 2], keys: &[ScalarBuffer<i64>]) -> Whole {
-        let [left_rows, right_rows] = pointers.each_ref().map(|own| own.end - own.start);
-        let way = match keys {
-            [left, right] if let Some(simd) = sorting => Way::Merge(MergeJoin::new(simd, left, right)),
-            [left, right] => Way::Hash(HashJoin::new(left, right)),
-            _ => Way::Cross { short: usize::from(right_rows < left_rows), given: 0 },
+impl ClosedWindowJoin {
+    /// Starts a join. `keys` has the key of each side, or is empty. With `sorting`, it is a merge join.
+    pub fn new(sorting: Option<Simd>, pointers: [Range<u64>; 2], keys: &[ScalarBuffer<i64>]) -> ClosedWindowJoin {
+        let [left_rows, right_rows] = pointers.each_ref().map(|rows| rows.end - rows.start);
+        let method = match keys {
+            [left, right] if let Some(simd) = sorting => JoinMethod::Merge(MergeJoin::new(simd, left, right)),
+            [left, right] => JoinMethod::Hash(HashJoin::new(left, right)),
+            _ => JoinMethod::Cross { short: usize::from(right_rows < left_rows), produced: 0 },
         };
-        Whole { pointers, way }
+        ClosedWindowJoin { pointers, method }
     }
 
-    /// With no key, the next pairs, unless all have been given.
-    pub fn next_fan(&mut self) -> Option<Fan> {
-        let Way::Cross { short, given } = &mut self.way else { return None };
-        let (own, others) = (&self.pointers[*short], &self.pointers[1 - *short]);
+    /// For a join with no key, returns the next pairs, or `None` after the last.
+    pub fn next_fan(&mut self) -> Option<FanOut> {
+        let JoinMethod::Cross { short, produced } = &mut self.method else { return None };
+        let (short_rows, others) = (&self.pointers[*short], &self.pointers[1 - *short]);
         let width = others.end - others.start;
-        let (row, start) = (own.start + *given / width, others.start + *given % width);
+        let (row, start) = (short_rows.start + *produced / width, others.start + *produced % width);
         let others = start..others.end.min(start + STEP_PAIRS as u64);
-        *given += others.end - others.start;
-        own.contains(&row).then_some(Fan { side: *short, row, others })
+        *produced += others.end - others.start;
+        short_rows.contains(&row).then_some(FanOut { side: *short, row, others })
     }
 
-    /// Whether it has no key, and each fan is a batch by itself.
+    /// Returns true if the join has no key, and one row's pairs are enough for a batch.
     pub fn has_wide_fans(&self) -> bool {
-        matches!(self.way, Way::Cross { short, .. } if self.pointers[1 - short].clone().count() >= STEP_PAIRS / 8)
+        matches!(self.method, JoinMethod::Cross { short, .. } if self.pointers[1 - short].clone().count() >= STEP_PAIRS / 8)
     }
 
-    /// Fills `pairs` with the next ones, which meet at a time. Says whether any may be left.
+    /// Fills `pairs` with the next pairs, which all get the time `time`. Returns true if more may be left.
     pub fn next(&mut self, time: i64, pairs: &mut Pairs) -> bool {
-        let (matches, is_done) = match &mut self.way {
-            Way::Hash(join) => (join.next(4 * STEP_PAIRS), join.is_done()),
-            Way::Merge(join) => (join.next(4 * STEP_PAIRS), join.is_done()),
-            Way::Cross { .. } => {
+        let (matches, is_done) = match &mut self.method {
+            JoinMethod::Hash(join) => (join.next(4 * STEP_PAIRS), join.is_done()),
+            JoinMethod::Merge(join) => (join.next(4 * STEP_PAIRS), join.is_done()),
+            JoinMethod::Cross { .. } => {
                 while pairs.rows[0].len() < STEP_PAIRS
-                    && let Some(Fan { side, row, others }) = self.next_fan()
+                    && let Some(FanOut { side, row, others }) = self.next_fan()
                 {
                     pairs.rows[1 - side].extend(others);
                     let count = pairs.rows[1 - side].len();

@@ -1,4 +1,5 @@
-//! `ORDER BY` on the reader's thread. Rows that pass the limit are sorted in runs, which spill and are merged.
+//! Sorts for `ORDER BY`, on the reader's thread. Under memory pressure, rows are sorted in runs, which spill and are
+//! merged.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,11 +16,11 @@ use crate::state::disk::{Disk, Run};
 
 pub const BATCH_ROWS: usize = 8192;
 
-/// Columns, and how each is ordered.
-pub type Terms = Vec<(usize, SortOptions)>;
+/// The columns to sort by, and the direction of each.
+pub type SortColumns = Vec<(usize, SortOptions)>;
 
-/// Some columns of batches, as bytes that compare as the rows should.
-pub fn encode(batches: &[RecordBatch], terms: &Terms) -> Result<Rows> {
+/// Encodes the sort columns of some batches as bytes that compare as the rows should.
+pub fn encode(batches: &[RecordBatch], terms: &SortColumns) -> Result<Rows> {
     let keys = |batch: &RecordBatch| {
         terms.iter().map(|(column, _)| sortable(batch.column(*column))).collect::<Result<Vec<_>>>()
     };
@@ -34,7 +35,7 @@ pub fn encode(batches: &[RecordBatch], terms: &Terms) -> Result<Rows> {
     Ok(rows)
 }
 
-/// Floats with one zero and one NaN, which sorts last.
+/// Normalises floats so that -0.0 equals 0.0, and all NaNs are equal and sort last.
 fn sortable(column: &ArrayRef) -> Result<ArrayRef> {
     if !column.data_type().is_floating() {
         return Ok(column.clone());
@@ -45,26 +46,26 @@ fn sortable(column: &ArrayRef) -> Result<ArrayRef> {
     ))
 }
 
-/// The batch and the row of each row in turn.
+/// Returns the batch index and row index of every row, in order.
 pub fn positions(batches: &[RecordBatch]) -> impl Iterator<Item = (usize, usize)> {
     batches.iter().enumerate().flat_map(|(batch, rows)| (0..rows.num_rows()).map(move |row| (batch, row)))
 }
 
-/// Some rows, in batches of at most so many.
+/// Copies the rows at `positions` into batches of at most `rows` rows.
 pub fn gather<'a>(
     batches: &'a [RecordBatch],
     positions: &'a [(usize, usize)],
     rows: usize,
 ) -> impl Iterator<Item = Result<RecordBatch>> + 'a {
     let batches: Vec<&RecordBatch> = batches.iter().collect();
-    positions.chunks(rows).flat_map(move |some| match interleave(&batches, some) {
+    positions.chunks(rows).flat_map(move |chunk| match interleave(&batches, chunk) {
         Ok(batches) => batches.into_iter().map(Ok).collect(),
         Err(error) => vec![Err(error)],
     })
 }
 
-/// The positions of the first `wanted` rows, in order. Rows that tie keep theirs.
-pub fn sorted(batches: &[RecordBatch], terms: &Terms, wanted: Option<usize>) -> Result<Vec<(usize, usize)>> {
+/// Returns the positions of the first `wanted` rows in sorted order. The sort is stable.
+pub fn sorted(batches: &[RecordBatch], terms: &SortColumns, wanted: Option<usize>) -> Result<Vec<(usize, usize)>> {
     let encoded = encode(batches, terms)?;
     let mut rows: Vec<(&[u8], (usize, usize))> = encoded.iter().map(|row| row.data()).zip(positions(batches)).collect();
     if let Some(wanted) = wanted.filter(|wanted| *wanted < rows.len()) {
@@ -75,28 +76,28 @@ pub fn sorted(batches: &[RecordBatch], terms: &Terms, wanted: Option<usize>) -> 
     Ok(rows.into_iter().map(|(_, position)| position).collect())
 }
 
-/// Sorted runs on disk, in the order that their rows came. It gives all their rows in one order.
+/// Sorted runs on disk, in the order that their rows came, and the state of their merge.
 #[derive(Default)]
-pub struct Runs {
+pub struct SortedRuns {
     runs: Vec<VecDeque<Run>>,
-    /// Once merging has begun, the piece of each run that is in hand, its keys, and its next row.
+    /// Once merging has begun: the loaded piece of each run, and that piece's keys and next row.
     pieces: Vec<RecordBatch>,
     cursors: Vec<(Rows, usize)>,
-    /// The runs that have rows left, the one with the next row last.
+    /// The runs that have rows left, sorted so that the one with the next row is last.
     queue: Vec<usize>,
 }
 
-impl Runs {
+impl SortedRuns {
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty()
     }
 
-    /// Before merging has begun, all its pieces.
+    /// Returns all the pieces, for a checkpoint. Merging must not have begun.
     pub fn export(&self) -> impl Iterator<Item = Run> {
         self.runs.iter().flatten().cloned()
     }
 
-    /// Adds a run of some rows, in pieces so small that one of every run fits in memory.
+    /// Writes the rows at `positions` as a run, in pieces so small that one of every run fits in memory.
     pub fn push(&mut self, batches: &[RecordBatch], positions: &[(usize, usize)], disk: &mut Disk) -> Result<()> {
         const PIECES: usize = 256;
         let write = |batch: Result<RecordBatch>| {
@@ -109,8 +110,8 @@ impl Runs {
         Ok(())
     }
 
-    /// The next rows, which end where some piece does.
-    pub fn next(&mut self, terms: &Terms) -> Result<Option<RecordBatch>> {
+    /// Returns the next rows of the merge, up to the end of some piece.
+    pub fn next(&mut self, terms: &SortColumns) -> Result<Option<RecordBatch>> {
         for run in self.pieces.len()..self.runs.len() {
             self.load(run, terms)?;
         }
@@ -126,13 +127,15 @@ impl Runs {
         }
         let pieces = Vec::from_iter(&self.pieces);
         let batch = (!positions.is_empty()).then(|| interleave_record_batch(&pieces, &positions)).transpose()?;
-        used_up.into_iter().try_for_each(|run| self.load(run, terms))?;
+        if let Some(run) = used_up {
+            self.load(run, terms)?;
+        }
         Ok(batch)
     }
 
-    fn load(&mut self, run: usize, terms: &Terms) -> Result<()> {
-        let Some(frame) = self.runs[run].pop_front().map(Run::load).transpose()? else { return Ok(()) };
-        let piece = types::batch(frame.columns.into_values().collect(), frame.rows)?;
+    fn load(&mut self, run: usize, terms: &SortColumns) -> Result<()> {
+        let Some(batch) = self.runs[run].pop_front().map(Run::load).transpose()? else { return Ok(()) };
+        let piece = types::batch(batch.columns.into_values().collect(), batch.rows)?;
         let cursor = (encode(std::slice::from_ref(&piece), terms)?, 0);
         if run == self.pieces.len() {
             self.pieces.push(piece);
@@ -146,7 +149,7 @@ impl Runs {
 
     fn enqueue(&mut self, run: usize) {
         let key = |run: usize| (self.cursors[run].0.row(self.cursors[run].1).data(), run);
-        let own = key(run);
-        self.queue.insert(self.queue.partition_point(|other| key(*other) > own), run);
+        let run_key = key(run);
+        self.queue.insert(self.queue.partition_point(|other| key(*other) > run_key), run);
     }
 }

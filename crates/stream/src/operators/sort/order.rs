@@ -1,78 +1,61 @@
-//! Sorting the rows of a frame, by way of key/pointer arrays.
+//! Sorts the rows of a batch by way of key/pointer arrays.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, DynComparator, Int64Array, make_comparator};
+use arrow::array::{Array, DynComparator, Int64Array, make_comparator};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::SortOptions;
-use arrow::datatypes::{DataType, Float64Type, Int64Type};
-use tailrace_common::{Result, types};
+use arrow::datatypes::DataType;
+use tailrace_common::Result;
 use tailrace_exec::batch::Batch;
-use tailrace_exec::columns::{bytes, values};
-use tailrace_expr::functions::order::float_ordinal;
+use tailrace_exec::columns::{values, words};
+use tailrace_exec::frame_bounds::Segment;
 use tailrace_expr::{Expr, SortKey};
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::job::Slot;
 
-/// A word for each row that compares as its value does, and whether unequal values always have
-/// unequal words. That of a NULL is anything.
-pub fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
-    let prefix = |text: Option<&[u8]>| {
-        let (mut word, text) = ([0; 8], text.unwrap_or_default());
-        word[..text.len().min(8)].copy_from_slice(&text[..text.len().min(8)]);
-        i64::from_be_bytes(word) ^ i64::MIN
-    };
-    Ok(match column.data_type() {
-        DataType::Int64 | DataType::Timestamp(..) => (values(column), true),
-        DataType::Int32 | DataType::Date32 => {
-            (values::<i32>(column).iter().map(|value| i64::from(*value)).collect(), true)
-        }
-        DataType::Int8 | DataType::Int16 | DataType::Boolean => {
-            (values(&types::recast(column, &DataType::Int64)?), true)
-        }
-        DataType::Float32 | DataType::Float64 => {
-            let doubles = types::recast(column, &DataType::Float64)?;
-            (doubles.as_primitive::<Float64Type>().unary::<_, Int64Type>(float_ordinal).into_parts().1, true)
-        }
-        DataType::Decimal128(digits, _) => {
-            let clamp = |value: &i128| (*value).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
-            (values::<i128>(column).iter().map(clamp).collect(), *digits <= 18)
-        }
-        DataType::Utf8 | DataType::Binary => (bytes(column).iter().map(prefix).collect(), false),
-        _ => (vec![0; column.len()].into(), false),
-    })
+/// A batch whose rows are listed key by key, and in order within each key.
+pub struct PartitionedBatch {
+    pub batch: Batch,
+    /// The batch's rows, key by key.
+    pub rows: Vec<u32>,
+    pub segments: Vec<Segment>,
+    pub order: Order,
+    /// Whether the batch has all the rows of its keys.
+    pub is_whole: bool,
 }
 
-/// An order of a frame's rows: a word for each, and what settles equal words.
+/// An order of a batch's rows: a word for each row, and the comparators that break ties between equal words.
 pub struct Order {
     pub words: ScalarBuffer<i64>,
     rest: Vec<DynComparator>,
-    places: Option<ScalarBuffer<i64>>,
+    sequence_numbers: Option<ScalarBuffer<i64>>,
 }
 
 impl Order {
-    /// By `keys`, which are slots, and then by place.
-    pub fn new(frame: &Batch, keys: &[SortKey], place: Option<Slot>) -> Result<Order> {
-        let places = place.map(|place| Result::<_>::Ok(values(frame.column(place)?))).transpose()?;
+    /// Orders by `keys`, which must be slots, and then by the slot of sequence numbers.
+    pub fn new(batch: &Batch, keys: &[SortKey], sequence_slot: Option<Slot>) -> Result<Order> {
+        let sequence_numbers =
+            sequence_slot.map(|sequence_slot| Result::<_>::Ok(values(batch.column(sequence_slot)?))).transpose()?;
         let (mut first, mut rest) = (None, vec![]);
         for key in keys {
-            let mut column = frame.value(&key.value)?.clone();
+            let mut column = batch.value(&key.value)?.clone();
             if first.is_none() {
-                let (mut own, exact) = words(&column)?;
+                let (mut key_words, exact) = words(&column)?;
                 if key.descending || column.null_count() > 0 {
                     let null = if key.nulls_first { i64::MIN } else { i64::MAX };
                     let (flip, nulls) = (-i64::from(key.descending), column.nulls());
                     let word = |(row, word): (usize, &i64)| {
                         if nulls.is_some_and(|nulls| nulls.is_null(row)) { null } else { word ^ flip }
                     };
-                    own = if nulls.is_some() {
-                        own.iter().enumerate().map(word).collect()
+                    key_words = if nulls.is_some() {
+                        key_words.iter().enumerate().map(word).collect()
                     } else {
-                        own.iter().map(|word| word ^ flip).collect()
+                        key_words.iter().map(|word| word ^ flip).collect()
                     };
                 }
-                first = Some(own);
+                first = Some(key_words);
                 if exact && column.null_count() == 0 {
                     continue;
                 }
@@ -86,7 +69,11 @@ impl Order {
                 SortOptions { descending: key.descending, nulls_first: key.nulls_first },
             )?);
         }
-        Ok(Order { words: first.or(places.clone()).unwrap_or_else(|| vec![0; frame.rows].into()), rest, places })
+        Ok(Order {
+            words: first.or(sequence_numbers.clone()).unwrap_or_else(|| vec![0; batch.rows].into()),
+            rest,
+            sequence_numbers,
+        })
     }
 
     fn rest(&self, a: usize, b: usize) -> Ordering {
@@ -94,21 +81,25 @@ impl Order {
     }
 
     fn tie(&self, a: usize, b: usize) -> Ordering {
-        self.rest(a, b).then_with(|| self.places.as_ref().map_or(Ordering::Equal, |places| places[a].cmp(&places[b])))
+        self.rest(a, b).then_with(|| {
+            self.sequence_numbers
+                .as_ref()
+                .map_or(Ordering::Equal, |sequence_numbers| sequence_numbers[a].cmp(&sequence_numbers[b]))
+        })
     }
 
-    /// Whether the keys of two rows are equal.
+    /// Returns true if two rows have equal sort keys.
     #[inline]
     pub fn are_peers(&self, a: u32, b: u32) -> bool {
         self.words[a as usize] == self.words[b as usize] && self.rest(a as usize, b as usize).is_eq()
     }
 
-    /// See [`Sorter::sort`].
+    /// Sorts row numbers in this order, as [`Sorter::sort`] does.
     pub fn sort(&self, sorter: &mut Sorter, rows: &mut [u32], wanted: usize) -> usize {
         sorter.sort(rows, &self.words, wanted, |a, b| self.tie(a, b))
     }
 
-    /// Numbers the rows' keys in order. Gives the number of each row's, and a row of each.
+    /// Numbers the distinct sort keys in order. Returns the number of each row's key, and one row for each key.
     pub fn group(&self, sorter: &mut Sorter) -> (Vec<u32>, Vec<u32>) {
         let (mut rows, mut ids) = (Vec::from_iter(0..self.words.len() as u32), vec![0; self.words.len()]);
         self.sort(sorter, &mut rows, usize::MAX);
@@ -124,27 +115,27 @@ impl Order {
 
     fn is_sorted(&self, simd: Simd) -> bool {
         let (words, (never_falls, always_rises)) = (&self.words, simd.ascends(&self.words));
-        let ties_are_in_order = || match (&self.rest[..], &self.places) {
+        let ties_are_in_order = || match (&self.rest[..], &self.sequence_numbers) {
             ([], None) => true,
-            ([], Some(places)) if simd.ascends(places).0 => true,
+            ([], Some(sequence_numbers)) if simd.ascends(sequence_numbers).0 => true,
             _ => (1..words.len()).all(|row| words[row - 1] < words[row] || self.tie(row - 1, row).is_le()),
         };
         always_rises || (never_falls && ties_are_in_order())
     }
 }
 
-/// The order by a slot of 64-bit integers.
+/// Returns the ascending sort key of a slot of 64-bit integers.
 pub fn by(slot: Slot) -> SortKey {
     SortKey::ascending(Expr::column(slot, DataType::Int64))
 }
 
-/// A frame's rows in order. Rows that tie keep theirs.
-pub fn sorted(frame: Batch, keys: &[SortKey], place: Option<Slot>, sorter: &mut Sorter) -> Result<Batch> {
-    let order = Order::new(&frame, keys, place)?;
+/// Sorts a batch by `keys` and then by sequence number. The sort is stable.
+pub fn sorted(batch: Batch, keys: &[SortKey], sequence_slot: Option<Slot>, sorter: &mut Sorter) -> Result<Batch> {
+    let order = Order::new(&batch, keys, sequence_slot)?;
     if order.is_sorted(sorter.simd) {
-        return Ok(frame);
+        return Ok(batch);
     }
-    let mut rows: Vec<u32> = (0..frame.rows as u32).collect();
+    let mut rows: Vec<u32> = (0..batch.rows as u32).collect();
     order.sort(sorter, &mut rows, usize::MAX);
-    frame.reordered(rows)
+    batch.reordered(rows)
 }

@@ -1,6 +1,7 @@
-//! Holds sorted runs of rows, and lets them go in batches as the watermark passes them.
+//! Buffers runs of rows that are sorted by time, and releases them in batches as the watermark passes them.
 //!
-//! To spill, it merges runs and writes them in short pieces, each of which is read when its time comes.
+//! An operator thus sees the same rows in the same order, however its input was cut up. To spill, the buffer merges its
+//! runs and writes them in short pieces, each of which is read back when its time comes.
 
 use std::collections::BTreeMap;
 
@@ -13,44 +14,44 @@ use tailrace_kernels::Sorter;
 use tailrace_plan::job::Side;
 use tailrace_plan::window::FINAL_WATERMARK;
 
-use crate::operators::Station;
+use crate::operators::context::OperatorContext;
 use crate::operators::sort::order::{by, sorted};
 use crate::state::disk::Run;
-use crate::state::partitions::{Buckets, Pile, joined};
-use crate::state::portable::{Partials, Saved};
+use crate::state::partitions::{BucketSplitter, SpillPartitions, joined};
+use crate::state::portable::{Partials, StatePart};
 
-/// The rows that a batch should have. All rows of one time are in one batch, however many they are.
+/// The target size of a batch. All rows with one time are in one batch, however many they are.
 pub const BATCH_ROWS: usize = 1 << 16;
 
-/// The rows of one side that wait for the watermark. With no time, all have the time 0.
-pub struct Sequencer {
+/// The rows of one side that wait for the watermark. If the side has no time column, every row has the time 0.
+pub struct TimeBuffer {
     pub side: Side,
-    /// Runs with their last time, by their first and then as they came.
+    /// Each run with its last time, keyed by its first time and then by order of arrival.
     runs: BTreeMap<(i64, u64), (Run, i64)>,
-    pub buckets: Buckets,
+    pub buckets: BucketSplitter,
     arrivals: u64,
     pub rows: usize,
 }
 
-/// The last time of which a watermark says that every row has come.
+/// Returns the last time for which a watermark promises that every row has arrived.
 pub fn complete_through(watermark: i64) -> Option<i64> {
     if watermark == FINAL_WATERMARK { Some(watermark) } else { watermark.checked_sub(1) }
 }
 
-/// The last time of the next batch of some sides' rows, if they have any through `limit`.
-pub fn next_batch(sides: &[&Sequencer], limit: Option<i64>) -> Option<i64> {
+/// Returns the last time of the next batch of some sides' rows, or `None` if they have no rows up to `limit`.
+pub fn next_batch(sides: &[&TimeBuffer], limit: Option<i64>) -> Option<i64> {
     let heads = sides.iter().filter_map(|side| side.runs.first_key_value().map(|((time, _), run)| (*time, *side, run)));
     let (first, side, run) = heads.min_by_key(|(time, ..)| *time).filter(|(time, ..)| Some(*time) <= limit)?;
     let mut last = match run {
-        (Run::Hot(frame), _) => side.time(frame, (frame.rows - 1).min(BATCH_ROWS - 1)),
+        (Run::InMemory(batch), _) => side.time(batch, (batch.rows - 1).min(BATCH_ROWS - 1)),
         (_, last) => *last,
     };
-    // Short runs, one after the other, make one batch.
+    // Consecutive short runs make one batch.
     let mut rows = 0;
-    for (_, (run, own)) in
+    for (_, (run, run_last)) in
         side.runs.range(..=(limit?, u64::MAX)).take_while(|(_, (run, _))| run.rows() < BATCH_ROWS / 8)
     {
-        (last, rows) = (last.max(*own), rows + run.rows());
+        (last, rows) = (last.max(*run_last), rows + run.rows());
         if rows >= BATCH_ROWS {
             break;
         }
@@ -62,10 +63,10 @@ pub fn next_batch(sides: &[&Sequencer], limit: Option<i64>) -> Option<i64> {
     Some(last)
 }
 
-impl Sequencer {
-    pub fn new(station: &Station, side: usize) -> Sequencer {
-        let side = station.sides[side].clone();
-        Sequencer { buckets: station.buckets(side.keys.clone()), side, runs: BTreeMap::new(), arrivals: 0, rows: 0 }
+impl TimeBuffer {
+    pub fn new(context: &OperatorContext, side: usize) -> TimeBuffer {
+        let side = context.sides[side].clone();
+        TimeBuffer { buckets: context.buckets(side.keys.clone()), side, runs: BTreeMap::new(), arrivals: 0, rows: 0 }
     }
 
     pub fn accept(&mut self, rows: Partials) {
@@ -73,10 +74,10 @@ impl Sequencer {
         self.push(Batch::new(self.side.slots.iter().copied().zip(rows.columns), count));
     }
 
-    /// Takes rows that are sorted by time.
+    /// Adds rows that are sorted by time.
     pub fn push(&mut self, run: Batch) {
         if run.rows > 0 {
-            self.insert(self.span(&run), Run::Hot(run));
+            self.insert(self.span(&run), Run::InMemory(run));
         }
     }
 
@@ -89,16 +90,17 @@ impl Sequencer {
         self.runs.insert((first, self.arrivals), (run, last));
     }
 
-    /// The memory of the runs that have not spilled.
-    pub fn hot_bytes(&self) -> usize {
-        self.runs.values().map(|(run, _)| run.hot_bytes()).sum()
+    /// Returns the memory of the runs that have not spilled.
+    pub fn resident_bytes(&self) -> usize {
+        self.runs.values().map(|(run, _)| run.resident_bytes()).sum()
     }
 
     pub fn spill(&mut self, sorter: &mut Sorter) -> Result<()> {
         const PIECES: usize = 64;
-        let hot: Vec<Run> = self.runs.extract_if(.., |_, (run, _)| !run.is_cold()).map(|(_, (run, _))| run).collect();
-        self.rows -= hot.iter().map(Run::rows).sum::<usize>();
-        for merged in joined(hot, 2 * self.buckets.disk.unit_bytes(), |_, _| true) {
+        let resident: Vec<Run> =
+            self.runs.extract_if(.., |_, (run, _)| !run.is_spilled()).map(|(_, (run, _))| run).collect();
+        self.rows -= resident.iter().map(Run::rows).sum::<usize>();
+        for merged in joined(resident, 2 * self.buckets.disk.unit_bytes(), |_, _| true) {
             let merged = sorted(merged?, &Vec::from_iter(self.side.time.map(by)), None, sorter)?;
             let rows = merged.rows.div_ceil(PIECES).clamp(8, BATCH_ROWS);
             let pieces =
@@ -109,12 +111,12 @@ impl Sequencer {
         Ok(())
     }
 
-    /// The time of each row of a frame of its rows.
-    pub fn times(&self, frame: &Batch) -> ScalarBuffer<i64> {
+    /// Returns the time of each row of a batch of this side.
+    pub fn times(&self, batch: &Batch) -> ScalarBuffer<i64> {
         self.side
             .time
-            .and_then(|time| frame.columns.get(&time))
-            .map_or_else(|| vec![0; frame.rows].into(), |times| values(times))
+            .and_then(|time| batch.columns.get(&time))
+            .map_or_else(|| vec![0; batch.rows].into(), |times| values(times))
     }
 
     fn time(&self, run: &Batch, row: usize) -> i64 {
@@ -125,66 +127,69 @@ impl Sequencer {
         self.side.time.map_or(run.rows, |_| self.times(run).partition_point(|time| *time <= last))
     }
 
-    /// Rows on disk are taken to be evenly spread in time.
+    /// Estimates the number of rows up to a time. Rows on disk are assumed to be spread evenly in time.
     fn count_through(&self, last: i64) -> usize {
-        let count = |((first, _), (run, own)): (&(i64, u64), &(Run, i64))| match run {
-            Run::Hot(frame) if *own > last => self.rows_through(frame, last),
-            _ if *own > last => {
-                (run.rows() as f64 * last.abs_diff(*first) as f64 / own.abs_diff(*first) as f64) as usize
+        let count = |((first, _), (run, run_last)): (&(i64, u64), &(Run, i64))| match run {
+            Run::InMemory(batch) if *run_last > last => self.rows_through(batch, last),
+            _ if *run_last > last => {
+                (run.rows() as f64 * last.abs_diff(*first) as f64 / run_last.abs_diff(*first) as f64) as usize
             }
             _ => run.rows(),
         };
         self.runs.range(..=(last, u64::MAX)).map(count).sum()
     }
 
-    /// Gives up the rows through a time. Those that have spilled may still be on disk.
+    /// Removes and returns the rows up to a time. Runs that have spilled may still be on disk.
     fn take_runs(&mut self, last: i64) -> Result<Vec<Run>> {
         let mut taken = vec![];
         while let Some(first) = self.runs.first_entry().filter(|first| first.key().0 <= last) {
-            let ((first, arrival), (mut run, own)) = first.remove_entry();
-            if own > last {
-                let frame = run.load()?;
-                let rows = self.rows_through(&frame, last);
-                self.runs.insert((self.time(&frame, rows), arrival), (Run::Hot(frame.slice(rows..frame.rows)), own));
-                run = Run::Hot(frame.slice(0..rows));
+            let ((first, arrival), (mut run, run_last)) = first.remove_entry();
+            if run_last > last {
+                let batch = run.load()?;
+                let rows = self.rows_through(&batch, last);
+                self.runs.insert(
+                    (self.time(&batch, rows), arrival),
+                    (Run::InMemory(batch.slice(rows..batch.rows)), run_last),
+                );
+                run = Run::InMemory(batch.slice(0..rows));
             }
             self.rows -= run.rows();
-            // Runs that are all at one time, or at different ones, are then most likely in order already.
-            let place = match (&run, self.side.place) {
-                (Run::Hot(frame), Some(place)) => Some(values::<i64>(frame.column(place)?)[0]),
+            // Sorting the runs by their first row usually leaves their concatenation in order already.
+            let number = match (&run, self.side.place) {
+                (Run::InMemory(batch), Some(number)) => Some(values::<i64>(batch.column(number)?)[0]),
                 _ => None,
             };
-            taken.push(((first, place, arrival), run));
+            taken.push(((first, number, arrival), run));
         }
         taken.sort_by_key(|(start, _)| *start);
         Ok(taken.into_iter().map(|(_, run)| run).collect())
     }
 
-    /// Gives up the rows through a time, as runs.
+    /// Removes and returns the rows up to a time, as loaded runs.
     pub fn take(&mut self, last: i64) -> Result<Vec<Batch>> {
         let runs = self.take_runs(last)?;
         self.buckets.disk.load(runs)
     }
 
-    /// Whether it has rows from before a time.
+    /// Returns true if some row has a time before `time`.
     pub fn has_before(&self, time: i64) -> bool {
         self.runs.keys().next().is_some_and(|(first, _)| *first < time)
     }
 
-    /// Gives up the rows through a time, to be split by key.
-    pub fn take_pile(&mut self, last: i64) -> Result<Pile> {
-        self.take_runs(last).map(Pile::from_iter)
+    /// Removes and returns the rows up to a time, ready to be split by key.
+    pub fn take_partitions(&mut self, last: i64) -> Result<SpillPartitions> {
+        self.take_runs(last).map(SpillPartitions::from_iter)
     }
 
-    /// Its rows, as those of this side of their operator.
-    pub fn export(&self, side: usize) -> impl Iterator<Item = Saved> {
-        self.runs.values().map(move |(run, _)| Saved::waiting(side, run.clone()))
+    /// Returns the rows for a checkpoint, as those of the operator's side `side`.
+    pub fn export(&self, side: usize) -> impl Iterator<Item = StatePart> {
+        self.runs.values().map(move |(run, _)| StatePart::waiting(side, run.clone()))
     }
 
-    /// Gives up the rows through a time, in order of time, then of `more`, then of place.
+    /// Removes and returns the rows up to a time, sorted by time, then by `more`, then by sequence number.
     pub fn take_in_order(&mut self, last: i64, more: &[SortKey], sorter: &mut Sorter) -> Result<Batch> {
-        let frame = Batch::concat(self.take(last)?)?;
+        let batch = Batch::concat(self.take(last)?)?;
         let keys: Vec<SortKey> = self.side.time.map(by).into_iter().chain(more.iter().cloned()).collect();
-        if frame.rows == 0 { Ok(frame) } else { sorted(frame, &keys, self.side.place, sorter) }
+        if batch.rows == 0 { Ok(batch) } else { sorted(batch, &keys, self.side.place, sorter) }
     }
 }

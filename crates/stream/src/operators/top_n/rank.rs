@@ -1,4 +1,4 @@
-//! Sorts the rows of whole keys, and keeps the top of each if there is a limit.
+//! Sorts the rows of complete keys, and keeps the top of each key if there is a limit.
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
@@ -13,32 +13,31 @@ use tailrace_plan::job::{Side, Slot};
 use tailrace_plan::over::{Over, Rank};
 use tailrace_plan::view::Top;
 
-use crate::operators::Station;
-use crate::operators::over::partitioner::Arranged;
-use crate::operators::sort::order::{Order, by, sorted};
+use crate::operators::context::OperatorContext;
+use crate::operators::sort::order::{Order, PartitionedBatch, by, sorted};
 
-/// See the module's description.
+/// Arranges batches by key and sort order, and cuts each key off at its limit.
 pub struct Ranker {
     keys: Vec<Slot>,
-    /// The slots of each row's window and place, if rows have them.
+    /// The slots of each row's window and sequence number, if rows have them.
     time: Option<Slot>,
     place: Option<Slot>,
     pub(crate) order: Vec<SortKey>,
     pub(crate) limit: Option<(Rank, usize)>,
-    /// For keys alone, and for keys and a window.
+    /// The code for the keys alone, and for the keys with a window.
     codes: [KeyCode; 2],
     pub(crate) sorter: Sorter,
 }
 
 impl Ranker {
-    pub(crate) fn new(station: &Station, over: &Over, simd: Simd) -> Ranker {
+    pub(crate) fn new(context: &OperatorContext, over: &Over, simd: Simd) -> Ranker {
         let limit = over.limit.map(|limit| (over.ranks[0], limit as usize));
-        let codes = [station.code.clone(), station.code_with_time.clone()];
-        let Side { keys, time, place, .. } = station.sides[0].clone();
+        let codes = [context.code.clone(), context.code_with_time.clone()];
+        let Side { keys, time, place, .. } = context.sides[0].clone();
         Ranker { keys, time, place, order: over.order.clone(), limit, codes, sorter: Sorter::new(simd) }
     }
 
-    /// One for [`Ranker::thin`].
+    /// Returns a ranker for [`Ranker::thin`].
     pub fn of_top(top: &Top) -> Ranker {
         let code = KeyCode::new(top.keys.iter().map(|key| key.ty.clone()).collect());
         Ranker {
@@ -52,29 +51,29 @@ impl Ranker {
         }
     }
 
-    /// The rows of a batch that are in its own top. No others can be in that of all batches.
+    /// Returns the rows of a batch that are in that batch's top. No other row can be in the top of all batches.
     pub fn thin(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
         let mut top = self.arrange(Batch::new(batch.columns().iter().cloned().enumerate(), batch.num_rows()))?.rows;
         top.sort_unstable();
         Ok(take_record_batch(batch, &UInt32Array::from(top))?)
     }
 
-    /// `frame` is sorted by window, and so is the result.
-    fn arrange(&mut self, frame: Batch) -> Result<Arranged> {
+    /// Arranges a batch by window and key. The batch must be sorted by window, and so is the result.
+    fn arrange(&mut self, batch: Batch) -> Result<PartitionedBatch> {
         let differs =
-            |time: &usize| Some(values::<i64>(&frame.columns[time])).is_some_and(|times| times.first() != times.last());
+            |time: &usize| Some(values::<i64>(&batch.columns[time])).is_some_and(|times| times.first() != times.last());
         let window = self.time.filter(differs);
         let keys =
-            self.keys.iter().chain(&window).map(|slot| frame.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;
+            self.keys.iter().chain(&window).map(|slot| batch.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;
         let mut table = KeyTable::new(&self.codes[usize::from(window.is_some())]);
-        let parts = Parts::new(&table.identify(&keys, frame.rows)?, table.bound());
-        let (order, ranges) = (Order::new(&frame, &self.order, self.place)?, parts.ranges().collect::<Vec<_>>());
+        let parts = Parts::new(&table.identify(&keys, batch.rows)?, table.bound());
+        let (order, ranges) = (Order::new(&batch, &self.order, self.place)?, parts.ranges().collect::<Vec<_>>());
         let (mut rows, mut segments, mut kept) = (parts.pointers, Vec::with_capacity(ranges.len()), 0);
         for range in ranges {
-            let own = &mut rows[range.clone()];
+            let key_rows = &mut rows[range.clone()];
             let wanted = self.limit.filter(|(rank, _)| *rank != Rank::Dense).map_or(usize::MAX, |(_, limit)| limit);
-            let done = order.sort(&mut self.sorter, own, wanted);
-            let peers = own[..done].chunk_by(|a, b| order.are_peers(*a, *b)).map(<[u32]>::len);
+            let done = order.sort(&mut self.sorter, key_rows, wanted);
+            let peers = key_rows[..done].chunk_by(|a, b| order.are_peers(*a, *b)).map(<[u32]>::len);
             let count = match self.limit {
                 None => done,
                 Some((Rank::Row, limit)) => done.min(limit),
@@ -88,18 +87,19 @@ impl Ranker {
             kept += count;
         }
         rows.truncate(kept);
-        Ok(Arranged { frame, rows, segments, order, is_whole: true })
+        Ok(PartitionedBatch { batch, rows, segments, order, is_whole: true })
     }
 
-    pub(crate) fn arrange_runs(&mut self, runs: Vec<Batch>) -> Result<Option<Arranged>> {
-        let frame = Batch::concat(runs)?;
-        if frame.rows == 0 {
+    /// Concatenates and arranges some runs, or returns `None` if they have no rows.
+    pub(crate) fn arrange_runs(&mut self, runs: Vec<Batch>) -> Result<Option<PartitionedBatch>> {
+        let batch = Batch::concat(runs)?;
+        if batch.rows == 0 {
             return Ok(None);
         }
-        let frame = match self.time {
-            Some(time) => sorted(frame, &[by(time)], None, &mut self.sorter)?,
-            None => frame,
+        let batch = match self.time {
+            Some(time) => sorted(batch, &[by(time)], None, &mut self.sorter)?,
+            None => batch,
         };
-        self.arrange(frame).map(Some)
+        self.arrange(batch).map(Some)
     }
 }

@@ -1,4 +1,5 @@
-//! The rows of a morsel that were not used in full: counted, explained, and written out if their table keeps rejects.
+//! Counts and explains the rows of a morsel that were not used in full, and formats them for the table's `rejects`
+//! file.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,14 +9,15 @@ use tailrace_exec::stages::Rejection;
 use tailrace_expr::ScalarValue;
 use tailrace_plan::source::Extent;
 
-use super::{Prepared, Ticket};
-use crate::execution::{Clock, Execution, Reader};
-use crate::report::Kind;
+use super::{MorselHeader, PreparedMorsel};
+use crate::report::RejectionKind;
+use crate::sink::counters::{Counters, RowPosition};
+use crate::source::scan::{Clock, ScanContext};
 
 struct Rejected<'a> {
-    /// Its line within the morsel, from 1.
+    /// The row's line within the morsel, counted from 1.
     line: u64,
-    /// Its number among the decoded rows, if it is one of them.
+    /// The row's index among the decoded rows, if it could be decoded.
     row: Option<usize>,
     extent: Option<Extent>,
     column: Option<&'a str>,
@@ -27,42 +29,42 @@ fn show_time(time: i64, clock: &Clock) -> String {
     ScalarValue::from(time).cast_to(&clock.ty).map(|time| text::of_scalar(&time)).unwrap_or_default()
 }
 
-impl Prepared {
-    /// What its partition numbers its rows by.
-    fn unit(&self, ticket: &Ticket) -> &'static str {
+impl PreparedMorsel {
+    /// Returns the word for what the partition numbers its rows by.
+    fn unit(&self, header: &MorselHeader) -> &'static str {
         match self.decoded.text {
-            _ if ticket.has_offsets => "offset",
+            _ if header.has_offsets => "offset",
             Some(_) => "line",
             None => "row",
         }
     }
 
-    /// Names the first stray time of an input that never ends, since no result may show its row for a long while.
-    pub(super) fn warn_of_stray(&self, ticket: &Ticket, execution: &Execution) {
-        let reader = &execution.readers[ticket.input];
-        let Some((stray, clock)) = self.stray.zip(reader.clock.as_ref()) else { return };
-        if !reader.table.source.is_unbounded() || clock.has_warned.swap(true, Relaxed) {
+    /// Warns of the first stray time of an unbounded input, since no result may show its row for a long while.
+    pub(super) fn warn_of_stray(&self, header: &MorselHeader, scan: &ScanContext) {
+        let Some((stray, clock)) = self.stray.zip(scan.clock.as_ref()) else { return };
+        if !scan.table.source.is_unbounded() || clock.has_warned.swap(true, Relaxed) {
             return;
         }
-        let (unit, line) = (self.unit(ticket), stray.line.saturating_sub(ticket.has_offsets.into()));
+        let (unit, line) = (self.unit(header), stray.line.saturating_sub(header.has_offsets.into()));
         let outcome = match self.holds_last {
             true => "more than max_time_jump ahead. The row waits for the next, which may confirm it",
             false => "far ahead of the next row's. The row is kept, but it does not move the watermark",
         };
         let time = show_time(stray.time, clock);
-        (execution.options.notify)(format!("at {}, {unit} {line}, the time {time} is {outcome}", ticket.partition));
+        (scan.request.notify)(format!("at {}, {unit} {line}, the time {time} is {outcome}", header.partition));
     }
 
-    /// Counts and keeps the rejected rows in order, up to the first that ends the query.
+    /// Counts the rejected rows in order, and fails at the first that ends the query. Returns their lines for the
+    /// `rejects` file, if the table has one.
     pub(super) fn account(
         &self,
         mut rejected: Vec<(usize, Rejection)>,
-        ticket: &Ticket,
-        execution: &Execution,
-    ) -> Result<()> {
-        let reader = &execution.readers[ticket.input];
-        rejected.sort_by_key(|(row, reason)| (*row, Kind::of(reason)));
-        rejected.dedup_by_key(|(row, reason)| (*row, Kind::of(reason)));
+        header: &MorselHeader,
+        scan: &ScanContext,
+        counters: &Counters,
+    ) -> Result<Vec<u8>> {
+        rejected.sort_by_key(|(row, reason)| (*row, RejectionKind::of(reason)));
+        rejected.dedup_by_key(|(row, reason)| (*row, RejectionKind::of(reason)));
         let mut all: Vec<Rejected> = rejected.into_iter().map(|(row, reason)| self.good_row(row, reason)).collect();
         all.extend(self.decoded.bad.iter().map(|bad| Rejected {
             line: u64::from(bad.extent.line) + 1,
@@ -73,20 +75,20 @@ impl Prepared {
             reason: Rejection::Failed(bad.error.clone()),
         }));
         all.sort_by_key(|rejected| rejected.line);
-        let unit = self.unit(ticket);
+        let unit = self.unit(header);
         let mut kept = vec![];
         for rejected in &all {
-            let line = ticket.carry.lines + rejected.line - u64::from(ticket.has_offsets);
-            let place = || {
+            let line = header.carry.lines + rejected.line - u64::from(header.has_offsets);
+            let location = || {
                 let column = rejected.column.map(|name| format!(", column \"{name}\"")).unwrap_or_default();
-                format!("{}, {unit} {line}{column}", ticket.partition)
+                format!("{}, {unit} {line}{column}", header.partition)
             };
-            let behind_nanos = match (&rejected.reason, &reader.clock) {
-                (Rejection::Failed(error), _) if rejected.fatal => return Err(error.clone().at(place())),
-                (Rejection::Failed(error), _) if !reader.skips_errors => {
+            let behind_nanos = match (&rejected.reason, &scan.clock) {
+                (Rejection::Failed(error), _) if rejected.fatal => return Err(error.clone().at(location())),
+                (Rejection::Failed(error), _) if !scan.skips_errors => {
                     return Err(error
                         .clone()
-                        .at(place())
+                        .at(location())
                         .hint("to count such rows and carry on: SET on_error = 'skip'"));
                 }
                 (Rejection::Late { time, greatest, .. }, Some(clock)) => {
@@ -94,16 +96,16 @@ impl Prepared {
                 }
                 _ => 0,
             };
-            let why = || self.explain(&rejected.reason, ticket, reader, unit);
-            let position = (ticket.epoch, (ticket.sequence, rejected.line as usize));
-            execution
-                .count(Kind::of(&rejected.reason), position, behind_nanos, || format!("at {}: {}", place(), why()));
-            if reader.table.policy.rejects.is_some() && Kind::of(&rejected.reason) != Kind::PartlyLate {
-                self.write_reject(rejected, &why(), (&ticket.partition, unit, line), reader, &mut kept);
+            let why = || self.explain(&rejected.reason, header, scan, unit);
+            let position = RowPosition { epoch: header.epoch, morsel: header.sequence, line: rejected.line as usize };
+            counters.count(RejectionKind::of(&rejected.reason), position, behind_nanos, || {
+                format!("at {}: {}", location(), why())
+            });
+            if scan.table.policy.rejects.is_some() && RejectionKind::of(&rejected.reason) != RejectionKind::PartlyLate {
+                self.write_reject(rejected, &why(), (&header.partition, unit, line), scan, &mut kept);
             }
         }
-        execution.outbox.reject(execution.crew.process, (ticket.epoch, ticket.input), kept);
-        Ok(())
+        Ok(kept)
     }
 
     fn good_row(&self, row: usize, reason: Rejection) -> Rejected<'_> {
@@ -111,44 +113,40 @@ impl Prepared {
         Rejected { line: self.line(row), row: Some(row), extent, column: None, fatal: false, reason }
     }
 
-    fn explain(&self, reason: &Rejection, ticket: &Ticket, reader: &Reader, unit: &str) -> String {
-        match (reason, &reader.clock, &self.times) {
+    fn explain(&self, reason: &Rejection, header: &MorselHeader, scan: &ScanContext, unit: &str) -> String {
+        match (reason, &scan.clock, &self.times) {
             (Rejection::Late { time, greatest, .. }, Some(clock), Some((times, _))) => {
                 let show = |time: i64| show_time(time, clock);
-                let unpinned_consumer = match ticket.carry.jump {
-                    _ if *greatest <= ticket.carry.greatest => ticket.carry.greatest_line,
+                let cause = match header.carry.jump {
+                    _ if *greatest <= header.carry.greatest => header.carry.greatest_line,
                     Some(jump) if jump.time == *greatest => jump.line,
-                    _ => times.find(*greatest).map_or(0, |row| ticket.carry.lines + self.line(row)),
+                    _ => times.find(*greatest).map_or(0, |row| header.carry.lines + self.line(row)),
                 };
-                let unpinned_consumer = match unpinned_consumer {
-                    0 if reader.idle_timeout.is_some() => "idle_timeout".into(),
+                let cause = match cause {
+                    0 if scan.idle_timeout.is_some() => "idle_timeout".into(),
                     0 => "what came before this partition".into(),
-                    _ => format!("{unit} {}", unpinned_consumer - u64::from(ticket.has_offsets)),
+                    _ => format!("{unit} {}", cause - u64::from(header.has_offsets)),
                 };
-                format!(
-                    "its time is {}, and {unpinned_consumer}, at {}, had moved the watermark",
-                    show(*time),
-                    show(*greatest)
-                )
+                format!("its time is {}, and {cause}, at {}, had moved the watermark", show(*time), show(*greatest))
             }
             (Rejection::Failed(error), ..) => error.message().into(),
             _ => "its time is NULL".into(),
         }
     }
 
-    /// One JSON line: the reason, the place, and the row as it was written or as its columns.
+    /// Appends one JSON line: the reason, the location, and the row as it was written or as its columns.
     fn write_reject(
         &self,
         rejected: &Rejected,
         why: &str,
         (source, unit, line): (&str, &str, u64),
-        reader: &Reader,
+        scan: &ScanContext,
         out: &mut Vec<u8>,
     ) {
-        let reason = match Kind::of(&rejected.reason) {
-            Kind::Late | Kind::PartlyLate => "late",
-            Kind::NoTime => "no_time",
-            Kind::Skipped => "error",
+        let reason = match RejectionKind::of(&rejected.reason) {
+            RejectionKind::Late | RejectionKind::PartlyLate => "late",
+            RejectionKind::NoTime => "no_time",
+            RejectionKind::Skipped => "error",
         };
         out.extend(format!("{{\"reason\":\"{reason}\",\"message\":").bytes());
         write_json_string(why.as_bytes(), out);
@@ -160,8 +158,8 @@ impl Prepared {
             write_json_string(&text.bytes[extent.bytes.start as usize..extent.bytes.end as usize], out);
         } else if let Some(row) = rejected.row {
             out.extend(b",\"values\":{");
-            for (values, (column, _)) in self.decoded.columns.iter().zip(&reader.columns) {
-                write_json_string(reader.table.fields[*column].name().as_bytes(), out);
+            for (values, (column, _)) in self.decoded.columns.iter().zip(&scan.columns) {
+                write_json_string(scan.table.fields[*column].name().as_bytes(), out);
                 out.push(b':');
                 text::show_json(values)(row, out);
                 out.push(b',');

@@ -1,14 +1,16 @@
-//! Hands a job's morsels to whichever worker asks.
+//! The morsel scheduler: hands a job's morsels to whichever worker asks.
 //!
-//! Morsels are numbered as they are read. Workers decode them at the same time, and *post* the results, which
-//! [`epochs`] puts back in order.
+//! Morsels are numbered as they are read. Workers decode them in parallel and hand the results back, and [`epochs`]
+//! puts those in order again.
 //!
-//! A morsel whose rows are in another node's memory is *parked* for that node's workers. One of
-//! another node takes it only if it has nothing else to do.
+//! A morsel whose rows are in another NUMA node's memory is *parked* for that node's workers. A worker of another node
+//! takes it only if it has nothing else to do.
 
 mod cluster;
+mod context;
 mod epochs;
 mod idleness;
+mod messages;
 mod sleep;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -21,65 +23,69 @@ use tailrace_exec::panics::catch_panic;
 use tailrace_plan::source::{Morsel, Next, PartitionKind};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 
-use self::cluster::Sharing;
-pub use self::cluster::{Seal, Standing};
+use self::cluster::ClusterState;
+pub use self::context::SchedulerContext;
+pub use self::messages::SchedulerMessage;
 use self::sleep::Sleeping;
-use crate::exchange::peers::{Allotted, Word};
-use crate::execution::Execution;
-use crate::operators::Reached;
-use crate::source::morsel::{Prepared, Ticket};
-use crate::source::partition::{Part, Receipts};
+use crate::progress::Progress;
+use crate::source::assignment::Assignment;
+use crate::source::carry::Carry;
+use crate::source::morsel::{MorselHeader, PreparedMorsel};
+use crate::source::partition::{Acknowledgements, TrackedPartition};
 
-/// The morsels that a worker may hold while it waits for their carries.
-const MOST_HELD: usize = 3;
-/// How often a partition that had nothing is asked again.
+/// The most morsels that a worker may hold while earlier ones are being decoded.
+const MAX_HELD: usize = 3;
+/// How often a partition that had no rows is asked again.
 pub const POLL_TIME: Duration = Duration::from_millis(20);
 
 /// What a worker should do next.
 pub enum Task {
-    /// Decode a morsel from a start, if that is known, and post it.
+    /// Decode a morsel, from `start` if that is known, and pass it to [`Scheduler::finish_decoding`].
     Decode { input: usize, sequence: u64, morsel: Box<dyn Morsel>, start: Option<u64> },
     /// Run the pipelines on a morsel.
-    Process(Ticket, Box<Prepared>),
-    /// End an epoch, with how far each input has come, and the first place in it that has not been read.
-    Seal(u64, Arc<[(Reached, i64)]>),
+    Process(MorselHeader, Box<PreparedMorsel>),
+    /// End an epoch. Each input comes with its progress, and the first sequence number that has not been read.
+    Seal(u64, Arc<[(Progress, i64)]>),
     /// Yield until woken, or for [`POLL_TIME`] if `polling`.
     Wait { polling: bool },
     /// Nothing more will come.
     Done,
 }
 
-enum Posted {
+/// What has come of a morsel that is in flight.
+enum DecodeOutcome {
     Nothing,
-    Morsel(Box<dyn Morsel>, Result<Box<Prepared>>),
+    Morsel(Box<dyn Morsel>, Result<Box<PreparedMorsel>>),
     End,
     Failed(Error),
 }
 
-struct State {
-    parts: Vec<Part>,
-    /// Partitions to read, by least watermark, and those that had nothing.
+/// What the scheduler's lock guards.
+struct SchedulerState {
+    partitions: Vec<TrackedPartition>,
+    /// The partitions to read, by least watermark, and those that had no rows and are polled.
     ready: BTreeSet<((i64, u64), usize)>,
     pending: Vec<usize>,
-    /// Those that are not asked again until they say so.
+    /// The partitions that are not asked again until they say that they have rows.
     sleeping: Sleeping,
-    /// When the pending ones were last made ready, and how often they have been.
+    /// When the pending partitions were last made ready, and how many times they have been.
     polled: Instant,
     polls: u64,
     /// When a partition that holds the results back was last searched for.
     searched: Instant,
-    /// The first partition that has not given its last morsel, and how many have not.
+    /// The first partition that has not given its last morsel, and how many such partitions there are.
     first_unread: usize,
     unread: usize,
     being_read: usize,
-    /// The morsels from number `settled` on: their partition, their worker and their result.
-    unsettled: VecDeque<(usize, usize, Posted)>,
-    settled: u64,
-    /// When the last of those before them was settled. The system's clock may go back.
+    /// The morsels from number `next_in_order` on, each with its partition, its worker and its outcome.
+    in_flight: VecDeque<(usize, usize, DecodeOutcome)>,
+    next_in_order: u64,
+    /// The processing time of the latest morsel. It never decreases, though the system's clock may.
     read_at: i64,
+    /// For each worker, its next tasks, and the number of morsels that it holds.
     queues: Vec<VecDeque<Task>>,
     held: Vec<usize>,
-    /// Decoding tasks, each with its node.
+    /// The decoding tasks that no worker has taken, each with the NUMA node that holds its rows.
     parked: VecDeque<(usize, Task)>,
     epoch: u64,
     epoch_morsels: usize,
@@ -89,32 +95,39 @@ struct State {
     wants_cut: bool,
     stopping: bool,
     done: bool,
-    sharing: Sharing,
+    cluster: ClusterState,
 }
 
-pub struct Feed {
-    state: Mutex<State>,
+/// Schedules the morsels of one job in one process.
+pub struct Scheduler {
+    context: SchedulerContext,
+    state: Mutex<SchedulerState>,
     /// Whether partitions must be read one after the other, because rows come out in input order.
     one_by_one: bool,
 }
 
-impl Feed {
-    /// With `starts_at_once`, the first epoch ends even if no row has come.
-    pub fn new(parts: Vec<Part>, workers: usize, one_by_one: bool, starts_at_once: bool) -> Feed {
-        let unread = || parts.iter().enumerate().filter(|(_, part)| !part.has_ended());
-        let state = State {
-            ready: unread().filter(|(_, part)| part.reader.is_some()).map(|(index, part)| (part.work, index)).collect(),
+impl Scheduler {
+    /// If some input is pushed to, the first epoch ends even if no row has come.
+    pub fn new(partitions: Vec<TrackedPartition>, one_by_one: bool, context: SchedulerContext) -> Scheduler {
+        let workers = context.workers.threads();
+        let starts_at_once = context.scans.iter().any(|scan| scan.table.source.is_pushed());
+        let unread = || partitions.iter().enumerate().filter(|(_, partition)| !partition.has_ended());
+        let state = SchedulerState {
+            ready: unread()
+                .filter(|(_, partition)| partition.reader.is_some())
+                .map(|(index, partition)| (partition.priority, index))
+                .collect(),
             pending: vec![],
             sleeping: Sleeping::default(),
             polled: Instant::now(),
             polls: 0,
             searched: Instant::now(),
-            first_unread: unread().next().map_or(parts.len(), |(index, _)| index),
+            first_unread: unread().next().map_or(partitions.len(), |(index, _)| index),
             unread: unread().count(),
             being_read: 0,
-            parts,
-            unsettled: VecDeque::new(),
-            settled: 0,
+            partitions,
+            in_flight: VecDeque::new(),
+            next_in_order: 0,
             read_at: 0,
             queues: (0..workers).map(|_| VecDeque::new()).collect(),
             held: vec![0; workers],
@@ -126,12 +139,14 @@ impl Feed {
             wants_cut: false,
             stopping: false,
             done: false,
-            sharing: Sharing::default(),
+            cluster: ClusterState::default(),
         };
-        Feed { state: Mutex::new(state), one_by_one }
+        Scheduler { context, state: Mutex::new(state), one_by_one }
     }
 
-    pub fn next(&self, worker: usize, execution: &Execution) -> Task {
+    /// Returns the next task of one of this process's workers.
+    pub fn next(&self, worker: usize) -> Task {
+        let context = &self.context;
         let mut state = self.state.lock();
         loop {
             if let Some(task) = state.queues[worker].pop_front() {
@@ -141,30 +156,35 @@ impl Feed {
             if state.done {
                 return Task::Done;
             }
-            if state.heed_failure(execution) || state.heed_urge(execution) {
+            if state.check_failure(context) || state.end_epoch_if_requested(context) {
                 continue;
             }
-            if !state.pending.is_empty() && (execution.take_arrival() || state.polled.elapsed() >= POLL_TIME) {
+            if !state.pending.is_empty() && (context.take_arrival() || state.polled.elapsed() >= POLL_TIME) {
                 (state.polled, state.polls) = (Instant::now(), state.polls + 1);
-                std::mem::take(&mut state.pending).into_iter().for_each(|part| state.make_ready(part, execution));
+                for partition in std::mem::take(&mut state.pending) {
+                    state.make_ready(partition, context);
+                }
             }
-            state.tend_sleeping(execution);
-            if let Some(task) = state.unpark(worker, Some(execution.options.homes[worker])) {
+            state.poll_sleeping(context);
+            if let Some(task) = state.unpark(worker, Some(context.workers.homes[worker])) {
                 return task;
             }
-            let has_room = state.held[worker] < MOST_HELD && state.parked.len() < 2 * state.queues.len();
-            let is_under_pressure = execution.options.budget.is_under_pressure();
-            // A follower's epoch goes on until the leader has ended it.
-            let is_overdue = execution.crew.follows() && state.epoch_morsels >= 2 * state.epoch_size(is_under_pressure);
+            let has_room = state.held[worker] < MAX_HELD && state.parked.len() < 2 * state.queues.len();
+            let is_under_pressure = context.budget.is_under_pressure();
+            // A follower's epoch goes on until the leader ends it, so the follower pauses if that takes long.
+            let is_overdue =
+                context.peers.is_follower() && state.epoch_morsels >= 2 * state.epoch_size(is_under_pressure);
             let may_read = !(state.stopping || is_overdue)
                 && has_room
-                && execution.outbox.has_room_for(state.epoch, is_under_pressure);
+                && context.results.has_room_for(state.epoch, is_under_pressure);
             let next = match state.ready.first() {
-                _ if self.one_by_one => state.parts.get(state.first_unread).map(|part| (part.work, state.first_unread)),
-                first => first.copied().filter(|(_, index)| !state.is_far_ahead(*index, is_under_pressure, execution)),
+                _ if self.one_by_one => {
+                    state.partitions.get(state.first_unread).map(|partition| (partition.priority, state.first_unread))
+                }
+                first => first.copied().filter(|(_, index)| !state.is_far_ahead(*index, is_under_pressure, context)),
             };
             if let Some(key) = next.filter(|key| may_read && state.ready.remove(key)) {
-                if let Some(task) = self.read(&mut state, key.1, worker, execution) {
+                if let Some(task) = self.read(&mut state, key.1, worker) {
                     return task;
                 }
                 continue;
@@ -172,30 +192,35 @@ impl Feed {
             if let Some(task) = state.unpark(worker, None) {
                 return task;
             }
-            if state.unsettled.is_empty() && state.being_read == 0 && state.rest(execution) {
+            if state.in_flight.is_empty() && state.being_read == 0 && state.rest(context) {
                 continue;
             }
-            state.send_news(execution);
-            let is_polled = |part: &usize| {
-                let reader = &execution.readers[state.parts[*part].input];
-                !reader.table.source.is_pushed() || reader.has_timer()
+            state.send_statuses(context);
+            let is_polled = |partition: &usize| {
+                let scan = &context.scans[state.partitions[*partition].input];
+                !scan.table.source.is_pushed() || scan.has_timer()
             };
             return Task::Wait { polling: state.sleeping.has_timer() || state.pending.iter().any(is_polled) };
         }
     }
 
-    /// Takes a partition's next morsel. That may read a file, so the lock is let go meanwhile.
-    fn read(&self, state: &mut MutexGuard<State>, index: usize, worker: usize, execution: &Execution) -> Option<Task> {
-        let (mut reader, polls) = (state.parts[index].reader.take()?, state.polls);
+    /// Takes a partition's next morsel. That may read a file, so the lock is released meanwhile.
+    fn read(&self, state: &mut MutexGuard<SchedulerState>, index: usize, worker: usize) -> Option<Task> {
+        let context = &self.context;
+        let mut reader = state.partitions[index].reader.take()?;
+        let polls = state.polls;
         state.being_read += 1;
-        let (input, is_durable) =
-            (state.parts[index].input, execution.readers[state.parts[index].input].request.is_durable);
+        let input = state.partitions[index].input;
+        let is_durable = context.scans[input].request.is_durable;
         let (next, found) = MutexGuard::unlocked(state, || {
             let mut found = vec![];
             let next = catch_panic(|| match reader.next()? {
                 Next::Found(readers) => {
-                    execution.readers[input].refuse_input_order()?;
-                    found = readers.into_iter().map(|own| Part::new(input, own, is_durable)).collect::<Result<_>>()?;
+                    context.scans[input].refuse_input_order()?;
+                    found = readers
+                        .into_iter()
+                        .map(|reader| TrackedPartition::new(input, reader, is_durable))
+                        .collect::<Result<_>>()?;
                     Ok(Next::Pending)
                 }
                 next => Ok(next),
@@ -206,166 +231,194 @@ impl Feed {
         if state.done {
             return None;
         }
-        let (sequence, mut task) = (state.settled + state.unsettled.len() as u64, None);
-        (state.parts[index].is_fetching, state.parts[index].is_idle) = (matches!(next, Ok(Next::Fetching)), false);
-        state.note_news(index, execution);
+        let (sequence, mut task) = (state.next_in_order + state.in_flight.len() as u64, None);
+        (state.partitions[index].is_fetching, state.partitions[index].is_idle) =
+            (matches!(next, Ok(Next::Fetching)), false);
+        state.note_status_change(index, context);
         match next {
             Ok(Next::Pending | Next::Fetching) => {
-                state.parts[index].reader = Some(reader);
-                state.admit(found, index, execution);
-                match state.parts[index].is_fetching {
-                    true => state.parts[index].silent = None,
-                    false => state.wait_on(&[index], execution),
+                state.partitions[index].reader = Some(reader);
+                state.add_discovered(found, index, context);
+                match state.partitions[index].is_fetching {
+                    true => state.partitions[index].silent = None,
+                    false => state.wait_on(&[index], context),
                 }
-                // Another worker may have heeded an arrival meanwhile that was this partition's, and came after it looked.
+                // Another worker may have consumed a notice of this partition's rows, which came after it was asked.
                 if state.polls == polls {
                     state.pending.push(index)
                 } else {
-                    state.make_ready(index, execution)
+                    state.make_ready(index, context)
                 }
                 return None;
             }
             Ok(Next::Asleep(subscribe)) => {
-                state.parts[index].reader = Some(reader);
-                subscribe(state.put_to_sleep(index, execution));
+                state.partitions[index].reader = Some(reader);
+                subscribe(state.put_to_sleep(index, context));
                 return None;
             }
             Ok(Next::Morsel(morsel)) => {
-                (state.parts[index].reader, state.parts[index].silent) = (Some(reader), None);
-                state.make_ready(index, execution);
-                state.unsettled.push_back((index, worker, Posted::Nothing));
-                let own = execution.options.homes[worker];
-                let home = execution.home_of(morsel.as_ref()).unwrap_or(own);
+                (state.partitions[index].reader, state.partitions[index].silent) = (Some(reader), None);
+                state.make_ready(index, context);
+                state.in_flight.push_back((index, worker, DecodeOutcome::Nothing));
+                let worker_home = context.workers.homes[worker];
+                let home = context.home_of(morsel.as_ref()).unwrap_or(worker_home);
                 state.parked.push_back((home, Task::Decode { input, sequence, morsel, start: None }));
-                task = state.unpark(worker, Some(own));
+                task = state.unpark(worker, Some(worker_home));
             }
             ended => {
-                state.unsettled.push_back((index, worker, ended.err().map_or(Posted::End, Posted::Failed)));
+                state.in_flight.push_back((
+                    index,
+                    worker,
+                    ended.err().map_or(DecodeOutcome::End, DecodeOutcome::Failed),
+                ));
                 (state.first_unread, state.unread) = (index + 1, state.unread - 1);
-                state.settle(execution);
+                state.drain_in_order(context);
             }
         }
-        execution.sleepers.wake();
+        context.sleepers.wake();
         task
     }
 
-    /// The next epoch, if all that has come is in earlier ones.
-    pub fn at_rest(&self, has_arrival: impl Fn() -> bool) -> Option<u64> {
+    /// Returns the current epoch, if everything that has arrived is in earlier ones.
+    pub fn at_rest(&self) -> Option<u64> {
         let state = self.state.lock();
         let is_idle =
-            state.ready.is_empty() && state.unsettled.is_empty() && state.being_read == 0 && state.epoch_morsels == 0;
-        let is_read_elsewhere = state.parts.iter().any(|part| part.owner > 0 && !part.has_ended());
-        (is_idle && !(is_read_elsewhere || state.done || state.sleeping.has_woken() || has_arrival()))
-            .then_some(state.epoch)
+            state.ready.is_empty() && state.in_flight.is_empty() && state.being_read == 0 && state.epoch_morsels == 0;
+        let is_read_elsewhere = state.partitions.iter().any(|partition| partition.owner > 0 && !partition.has_ended());
+        let has_arrival = || state.sleeping.has_woken() || self.context.has_arrival();
+        (is_idle && !(is_read_elsewhere || state.done || has_arrival())).then_some(state.epoch)
     }
 
-    pub fn watermark_nanos(&self, execution: &Execution) -> Option<i128> {
-        let nanos = |part: &Part| {
-            let clock = execution.readers[part.input].clock.as_ref().filter(|_| part.watermark != FINAL_WATERMARK)?;
+    /// Returns the least watermark of the partitions that have a clock and have not ended.
+    pub fn watermark_nanos(&self) -> Option<i128> {
+        let context = &self.context;
+        let nanos = |partition: &TrackedPartition| {
+            let clock =
+                context.scans[partition.input].clock.as_ref().filter(|_| partition.watermark != FINAL_WATERMARK)?;
             Some(
-                (part.watermark != NO_WATERMARK)
-                    .then(|| i128::from(part.watermark) * i128::from(types::tick_nanos(&clock.ty))),
+                (partition.watermark != NO_WATERMARK)
+                    .then(|| i128::from(partition.watermark) * i128::from(types::tick_nanos(&clock.ty))),
             )
         };
-        self.state.lock().parts.iter().filter_map(nanos).min()?
+        self.state.lock().partitions.iter().filter_map(nanos).min()?
     }
 
-    /// Gives out nothing but what is already queued, if the job has failed in this epoch or before it.
-    pub fn heed_failure(&self, execution: &Execution) {
-        self.state.lock().heed_failure(execution);
+    /// Stops handing out new tasks if the job has failed in the current epoch or before it.
+    pub fn check_failure(&self) {
+        self.state.lock().check_failure(&self.context);
     }
 
-    pub fn receipts(&self) -> Receipts {
-        let parts = &self.state.lock().parts;
-        Receipts::of(parts.iter().map(|part| (part.acknowledge.as_ref(), part.name.clone(), part.carry.position)))
+    /// Returns the positions that all partitions have been read to.
+    pub fn acknowledgements(&self) -> Acknowledgements {
+        let partitions = &self.state.lock().partitions;
+        Acknowledgements::of(
+            partitions
+                .iter()
+                .map(|partition| (partition.acknowledge.as_ref(), partition.name.clone(), partition.carry.position)),
+        )
     }
 }
 
-impl State {
-    /// Gives a worker the first morsel that is parked for a node, or for any.
+impl SchedulerState {
+    /// Gives a worker the first morsel that is parked for a NUMA node, or for any node.
     fn unpark(&mut self, worker: usize, node: Option<usize>) -> Option<Task> {
         let at = self.parked.iter().position(|(home, _)| node.is_none_or(|node| node == *home))?;
         let (_, task) = self.parked.remove(at)?;
         if let Task::Decode { sequence, .. } = task {
-            self.unsettled[(sequence - self.settled) as usize].1 = worker;
+            self.in_flight[(sequence - self.next_in_order) as usize].1 = worker;
         }
         self.held[worker] += 1;
         Some(task)
     }
 
-    /// Partitions that never end take turns among equals; the others are read in order.
-    fn make_ready(&mut self, index: usize, execution: &Execution) {
-        let part = &mut self.parts[index];
-        let source = &execution.readers[part.input].table.source;
-        part.work = (
-            part.watermark,
-            if source.is_unbounded() || part.kind == PartitionKind::Messages {
-                self.settled + self.unsettled.len() as u64 + 1
+    /// Queues a partition for reading. Unbounded partitions with equal watermarks take turns; others are read in order.
+    fn make_ready(&mut self, index: usize, context: &SchedulerContext) {
+        let partition = &mut self.partitions[index];
+        let source = &context.scans[partition.input].table.source;
+        partition.priority = (
+            partition.watermark,
+            if source.is_unbounded() || partition.kind == PartitionKind::Messages {
+                self.next_in_order + self.in_flight.len() as u64 + 1
             } else {
                 0
             },
         );
-        self.ready.insert((part.work, index));
+        self.ready.insert((partition.priority, index));
     }
 
-    /// Whether a partition should wait for another of its input: one whose rows are on their way, or if memory is tight,
-    /// one that another process reads.
-    fn is_far_ahead(&self, index: usize, is_under_pressure: bool, execution: &Execution) -> bool {
-        let (part, crew) = (&self.parts[index], &execution.crew);
-        let Some(clock) = execution.readers[part.input].clock.as_ref().filter(|clock| !clock.processing) else {
+    /// Returns true if a partition should wait for another of its input that is far behind: one whose rows are being
+    /// fetched or, under memory pressure, one that another process reads.
+    fn is_far_ahead(&self, index: usize, is_under_pressure: bool, context: &SchedulerContext) -> bool {
+        let (partition, peers) = (&self.partitions[index], &context.peers);
+        let Some(clock) = context.scans[partition.input].clock.as_ref().filter(|clock| !clock.processing) else {
             return false;
         };
-        let is_behind =
-            |other: &&Part| other.input == part.input && part.watermark > other.watermark.saturating_add(clock.drift);
-        let mut pending = self.pending.iter().map(|other| &self.parts[*other]).filter(is_behind);
-        let is_busy_elsewhere = |other: &Part| {
-            other.owner != crew.process && other.kind != PartitionKind::Discovery && other.silent.is_none()
+        let is_behind = |other: &&TrackedPartition| {
+            other.input == partition.input && partition.watermark > other.watermark.saturating_add(clock.drift)
         };
-        (part.kind == PartitionKind::Messages && pending.any(|other| other.is_fetching))
-            || (is_under_pressure && !crew.is_alone() && self.parts.iter().filter(is_behind).any(is_busy_elsewhere))
+        let mut pending = self.pending.iter().map(|other| &self.partitions[*other]).filter(is_behind);
+        let is_busy_elsewhere = |other: &TrackedPartition| {
+            other.owner != peers.process && other.kind != PartitionKind::Discovery && other.silent.is_none()
+        };
+        (partition.kind == PartitionKind::Messages && pending.any(|other| other.is_fetching))
+            || (is_under_pressure
+                && !peers.is_alone()
+                && self.partitions.iter().filter(is_behind).any(is_busy_elsewhere))
     }
 
-    /// Takes the partitions that a scout has found. They start at its watermark, which is their input's.
-    fn admit(&mut self, found: Vec<Part>, scout: usize, execution: &Execution) {
-        let (input, greatest, mut allotted) = (self.parts[scout].input, self.parts[scout].carry.greatest, vec![]);
+    /// Adds the partitions that a discovery partition has found. They start at its watermark, which is their input's.
+    fn add_discovered(&mut self, found: Vec<TrackedPartition>, discovery: usize, context: &SchedulerContext) {
+        let TrackedPartition { input, carry: Carry { greatest, .. }, .. } = self.partitions[discovery];
+        let mut assignments = vec![];
         if found.is_empty() {
             return;
         }
-        let first_number = self.parts.iter().filter(|part| part.input == input).map(|part| part.number + 1).max();
-        let is_spent = |part: &Part| part.input == input && part.kind == PartitionKind::Transient && part.has_ended();
-        let mut spent = Vec::from_iter((0..self.parts.len()).filter(|index| is_spent(&self.parts[*index]))).into_iter();
-        for (mut part, number) in found.into_iter().zip(first_number.unwrap_or(0)..) {
-            part.number = number;
-            execution.readers[input].clock.iter().for_each(|clock| _ = part.raise(greatest, clock.delay));
-            let index = spent.next().unwrap_or(self.parts.len());
-            part.allot(index.saturating_sub(1), &execution.readers[input], &execution.crew);
-            allotted.push((index, Allotted::of(&part)));
-            self.add(index, part, execution);
+        let first_number = self
+            .partitions
+            .iter()
+            .filter(|partition| partition.input == input)
+            .map(|partition| partition.number + 1)
+            .max();
+        let is_spent = |partition: &TrackedPartition| {
+            partition.input == input && partition.kind == PartitionKind::Transient && partition.has_ended()
+        };
+        let mut spent =
+            Vec::from_iter((0..self.partitions.len()).filter(|index| is_spent(&self.partitions[*index]))).into_iter();
+        for (mut partition, number) in found.into_iter().zip(first_number.unwrap_or(0)..) {
+            partition.number = number;
+            if let Some(clock) = &context.scans[input].clock {
+                partition.raise(greatest, clock.delay);
+            }
+            let index = spent.next().unwrap_or(self.partitions.len());
+            partition.assign(index.saturating_sub(1), context.scans[input].is_shared, context.peers.processes);
+            assignments.push((index, Assignment::of(&partition)));
+            self.add(index, partition, context);
         }
-        execution.crew.tell(&Word::Adopt(allotted));
+        context.peers.announce(&SchedulerMessage::Assign(assignments));
     }
 
-    /// At the end, or in the place of a transient partition that has ended.
-    fn add(&mut self, index: usize, part: Part, execution: &Execution) {
-        let has_reader = part.reader.is_some();
-        self.unread += usize::from(self.parts.get(index).is_none_or(Part::has_ended));
-        self.parts.splice(index..self.parts.len().min(index + 1), [part]);
+    /// Adds a partition at the end of the list, or in place of a transient partition that has ended.
+    fn add(&mut self, index: usize, partition: TrackedPartition, context: &SchedulerContext) {
+        let has_reader = partition.reader.is_some();
+        self.unread += usize::from(self.partitions.get(index).is_none_or(TrackedPartition::has_ended));
+        self.partitions.splice(index..self.partitions.len().min(index + 1), [partition]);
         if has_reader {
-            self.make_ready(index, execution);
+            self.make_ready(index, context);
         }
     }
 
-    /// A follower may hear of a failure before it has heard that the epochs before that have ended.
-    fn heed_failure(&mut self, execution: &Execution) -> bool {
-        let is_spoilt = execution.outbox.is_spoilt(self.epoch);
-        if is_spoilt {
+    /// Abandons the job, and returns true, if the current epoch has failed. A follower may learn of a failure before it
+    /// learns that the earlier epochs have ended, and must finish those.
+    fn check_failure(&mut self, context: &SchedulerContext) -> bool {
+        let has_failed_by = context.results.has_failed_by(self.epoch);
+        if has_failed_by {
             self.abandon();
         }
-        is_spoilt
+        has_failed_by
     }
 
     fn abandon(&mut self) {
-        self.unsettled.clear();
+        self.in_flight.clear();
         self.parked.clear();
         (self.stopping, self.done) = (true, true);
     }

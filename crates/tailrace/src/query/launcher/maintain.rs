@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use tailrace_common::Result;
+use tailrace_exec::memory::{Meter, Size};
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::Plan;
 use tailrace_plan::view::{Definition, Feed};
-use tailrace_stream::{Meter, Size};
 use tailrace_views::Blueprint;
 
 use super::Launcher;

@@ -9,11 +9,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types};
+use tailrace_exec::Evaluator;
 use tailrace_expr::{Expr, Op};
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
-use tailrace_stream::{Durability, Evaluator};
+use tailrace_stream::Durability;
 use tailrace_views::{Snapshot, World, chosen_keys};
 
 use super::cursor::Cursor;

@@ -1,16 +1,16 @@
 //! Merges panes into windows, for the keys that one worker owns.
 //!
-//! This is the two-stacks algorithm, for all keys at once. Newer panes are merged into `BACK` as
-//! they enter. When the oldest of them must leave, all of them are flipped, newest first, into
-//! `FRONT`, and each keeps what `FRONT` held without it, so that it can leave by putting that back.
-//! A window is `FRONT` merged with `BACK`. A pane's group is thus touched three times, however long
-//! the window is, and nothing is ever subtracted, so a float that has left leaves no trace.
+//! This is the two-stacks algorithm, for all keys at once. Newer panes are merged into `BACK` as they enter. When the
+//! oldest of them must leave, all of them are flipped into `FRONT`, newest first. Each then stores what `FRONT` held
+//! without it, so that it can leave by putting that back. A window is `FRONT` merged with `BACK`. A pane's group is
+//! thus touched three times, however long the window is. Nothing is ever subtracted, so a float that has left leaves no
+//! rounding error behind.
 //!
-//! The stacks need panes to leave in the order that they entered. A pane of rows that missed their
-//! first windows may break that order; it then waits aside, and is merged into each window. So do
-//! all panes whose accumulators keep their values, of which the stacks would hold many copies.
+//! The stacks need panes to leave in the order that they entered. A pane of rows that missed their first windows may
+//! break that order. Such a pane is set *aside*, and merged into each window separately. So are all panes with holistic
+//! accumulators, whose values the stacks would copy many times.
 //!
-//! A pane in a stack is cold between those three touches, and may wait for the next on disk.
+//! A pane in a stack is not used between its three touches, and may spill meanwhile.
 
 mod spill;
 
@@ -27,18 +27,19 @@ use tailrace_kernels::Simd;
 use tailrace_plan::job::Aggregation;
 use tailrace_plan::window::Pane;
 
-use crate::operators::Station;
+use crate::operators::context::OperatorContext;
 use crate::state::disk::Disk;
 use crate::state::portable::Partials;
 
 /// The most rows in a batch of results.
 const BATCH_ROWS: usize = 8192;
-/// So many keys are never worth forgetting.
+/// A table of at most this many keys is never worth compacting.
 const ALWAYS_KEPT: usize = 4096;
 /// The `until` of a key that is in no window.
 const NEVER: i64 = i64::MIN;
 
-pub struct Slide {
+/// The two stacks of all of one worker's keys.
+pub struct PaneSlider {
     code: KeyCode,
     disk: Disk,
     has_spilled: bool,
@@ -46,60 +47,61 @@ pub struct Slide {
     key_count: usize,
     accumulators: Vec<Box<dyn Stacks>>,
     is_holistic: bool,
-    /// How many empty windows a key is in after its last rows.
+    /// How many empty windows a key appears in after its last rows.
     fill: i64,
-    /// Groups whose first window has not come yet.
-    waiting: BTreeMap<Pane, Vec<Run>>,
-    /// The panes in `FRONT`, newest first, in `BACK`, and aside.
-    front: Vec<Held>,
-    back: Vec<Held>,
-    aside: Vec<Held>,
-    free_places: Vec<VectorId>,
-    /// The least `last` in `back`.
+    /// The groups whose first window has not come yet.
+    waiting: BTreeMap<Pane, Vec<PaneRows>>,
+    /// The panes in `FRONT` (newest first), those in `BACK`, and those set aside.
+    front: Vec<EnteredPane>,
+    back: Vec<EnteredPane>,
+    aside: Vec<EnteredPane>,
+    free_vectors: Vec<VectorId>,
+    /// The earliest last window of a pane in `back`.
     back_expires: i64,
-    /// The current window, and the last that some pane which has entered counts in.
+    /// The current window, and the last window that any pane which has entered counts in.
     window: i64,
     last_window: i64,
-    /// For each key, the last window that it is in so far, or with no windows the last time that it is kept.
+    /// For each key, the last window that it is in so far or, with no windows, the time until which it is kept.
     until: Vec<i64>,
-    /// For each key, its position in the pane that is entering, if it is there.
+    /// For each key, its position in the pane that is entering. It is stale if the pane lacks the key.
     positions: Vec<u32>,
-    /// The keys of the current window, and how many of them have been given out.
+    /// The keys of the current window, and how many of them have been emitted.
     live: Vec<u32>,
     emitted: usize,
     /// Whether the current window has anything in `ONCE`.
     has_once: bool,
-    /// The most keys in a window since the table was last looked at.
-    most_live: usize,
+    /// The most keys that a window has had since the table was last considered for compaction.
+    max_live: usize,
 }
 
-struct Run {
+/// The groups of one pane, as a range of columns that several panes share.
+struct PaneRows {
     columns: Rc<[ArrayRef]>,
     rows: Range<usize>,
 }
 
-/// A pane that has entered.
-struct Held {
+/// A pane that has entered the slide.
+struct EnteredPane {
     last: i64,
     ids: Vec<u32>,
-    place: VectorId,
-    /// If it has spilled, its accumulators and then its ids.
-    cold: Option<crate::state::disk::Run>,
+    vector: VectorId,
+    /// If the pane has spilled, its accumulators and then its ids.
+    spilled: Option<crate::state::disk::Run>,
 }
 
-/// Rows of results: the keys, then the accumulators.
-pub struct Groups {
+/// A batch of results: the keys, then the accumulators.
+pub struct WindowResults {
     pub columns: Vec<ArrayRef>,
-    /// Each window, and how many of the rows in turn are its own.
+    /// Each window, and how many consecutive rows belong to it.
     pub windows: Vec<(i64, usize)>,
 }
 
-impl Slide {
-    pub fn new(station: &Station, aggregation: &Aggregation, fill: i64, simd: Simd) -> Slide {
-        let (code, key_count, accumulators) = (&station.code, aggregation.keys, &aggregation.accumulators);
-        Slide {
+impl PaneSlider {
+    pub fn new(context: &OperatorContext, aggregation: &Aggregation, fill: i64, simd: Simd) -> PaneSlider {
+        let (code, key_count, accumulators) = (&context.code, aggregation.keys, &aggregation.accumulators);
+        PaneSlider {
             code: code.clone(),
-            disk: Disk::new(&station.consumer),
+            disk: Disk::new(&context.consumer),
             keys: KeyTable::new(code),
             key_count,
             accumulators: accumulators.iter().map(|accumulator| stacks::of(accumulator, simd)).collect(),
@@ -110,7 +112,7 @@ impl Slide {
             front: vec![],
             back: vec![],
             aside: vec![],
-            free_places: vec![],
+            free_vectors: vec![],
             back_expires: i64::MAX,
             window: NEVER,
             last_window: NEVER,
@@ -119,22 +121,25 @@ impl Slide {
             live: vec![],
             emitted: 0,
             has_once: false,
-            most_live: 0,
+            max_live: 0,
         }
     }
 
-    /// Takes groups for windows that have not been given out.
+    /// Adds groups for windows that have not been emitted.
     pub fn accept(&mut self, partials: Partials) {
         let (columns, mut start): (Rc<[ArrayRef]>, _) = (partials.columns.into(), 0);
         for (pane, rows) in partials.panes {
             if pane != Pane::NONE {
-                self.waiting.entry(pane).or_default().push(Run { columns: columns.clone(), rows: start..start + rows });
+                self.waiting
+                    .entry(pane)
+                    .or_default()
+                    .push(PaneRows { columns: columns.clone(), rows: start..start + rows });
             }
             start += rows;
         }
     }
 
-    /// Takes a group with no key and no rows: an aggregate with no `GROUP BY` always gives a row.
+    /// Adds a group with no key and no rows, since an aggregate with no `GROUP BY` always returns a row.
     pub fn accept_empty_group(&mut self) -> Result<()> {
         self.each_accumulator(|accumulator| accumulator.resize(stacks::OUT, 1));
         let columns = self.take_out(&[], true)?;
@@ -142,25 +147,26 @@ impl Slide {
         Ok(())
     }
 
-    /// The next results, in order, of the windows before `open`.
-    pub fn next(&mut self, open: i64) -> Result<Option<Groups>> {
+    /// Returns the next results, in order, of the windows before `open`.
+    pub fn next(&mut self, open: i64) -> Result<Option<WindowResults>> {
         let (mut ids, mut windows) = (vec![], vec![]);
         while ids.len() < BATCH_ROWS && (self.emitted < self.live.len() || self.advance(open)?) {
             let part = &self.live[self.emitted..self.live.len().min(self.emitted + BATCH_ROWS - ids.len())];
             let used = [(FRONT, !self.front.is_empty()), (BACK, !self.back.is_empty()), (ONCE, self.has_once)];
-            let places: Vec<VectorId> = used.into_iter().filter(|(_, used)| *used).map(|(place, _)| place).collect();
+            let vectors: Vec<VectorId> = used.into_iter().filter(|(_, used)| *used).map(|(vector, _)| vector).collect();
             for accumulator in &mut self.accumulators {
-                if matches!(places[..], [] | [ONCE]) {
+                if matches!(vectors[..], [] | [ONCE]) {
                     accumulator.move_out(ONCE, part);
                 } else {
-                    accumulator.emit(&places, part);
+                    accumulator.emit(&vectors, part);
                     accumulator.clear(ONCE, if self.has_once { part } else { &[] });
                 }
             }
             ids.extend(part);
             windows.push((self.window, part.len()));
             self.emitted += part.len();
-            // Overlapping windows would each hold a copy of their values. A pane goes back to disk through the results' place.
+            // Overlapping holistic windows would each hold a copy of their values. And spilling a pane again goes
+            // through `OUT`, which must be empty by then.
             if ((self.is_holistic && !self.aside.is_empty()) || self.has_spilled) && !ids.is_empty() {
                 break;
             }
@@ -168,18 +174,18 @@ impl Slide {
         if ids.is_empty() {
             return self.forget_dead_keys().map(|()| None);
         }
-        Ok(Some(Groups { columns: self.take_out(&ids, false)?, windows }))
+        Ok(Some(WindowResults { columns: self.take_out(&ids, false)?, windows }))
     }
 
-    /// For groups that never close: merges in what is waiting, whose keys are then kept `until` a
-    /// time. Gives the changed groups as they were, under "window" -1, and as they are, under 1.
-    pub fn update(&mut self, now: i64, expires: bool, until: i64) -> Result<Option<Groups>> {
+    /// For groups that never close: merges in the waiting groups, and keeps their keys `until` a time. Returns the
+    /// changed groups as they were, under "window" -1, and as they are now, under "window" 1.
+    pub fn update(&mut self, now: i64, expires: bool, until: i64) -> Result<Option<WindowResults>> {
         let mut changed = vec![];
-        let runs: Vec<Run> = std::mem::take(&mut self.waiting).into_values().flatten().collect();
+        let runs: Vec<PaneRows> = std::mem::take(&mut self.waiting).into_values().flatten().collect();
         if runs.is_empty() {
             if until < i64::MAX && self.keys.bound() > 3 * self.live.len() + ALWAYS_KEPT {
                 self.live = (0..).zip(&self.until).filter(|(_, until)| **until >= now).map(|(id, _)| id).collect();
-                self.most_live = self.live.len().max(1);
+                self.max_live = self.live.len().max(1);
                 self.forget_dead_keys()?;
             }
             return Ok(None);
@@ -187,8 +193,8 @@ impl Slide {
         let ids = runs.iter().map(|run| self.identify(run)).collect::<Result<Vec<_>>>()?;
         ids.iter().for_each(|ids| _ = self.distinct(ids, &mut changed));
         let is_kept = |id: &u32| {
-            Some(self.until[*id as usize])
-                .is_some_and(|until| until != NEVER && (until >= now || !expires || self.key_count == 0))
+            let until = self.until[*id as usize];
+            until != NEVER && (until >= now || !expires || self.key_count == 0)
         };
         let (mut rows, fresh): (Vec<u32>, Vec<u32>) = changed.iter().copied().partition(is_kept);
         self.each_accumulator(|accumulator| accumulator.clear(BACK, &fresh));
@@ -206,10 +212,10 @@ impl Slide {
         for (accumulator, before) in self.accumulators.iter_mut().zip(before) {
             columns.push(concat(&[&before, &accumulator.peek(BACK, &changed)?])?);
         }
-        Ok(Some(Groups { columns, windows }))
+        Ok(Some(WindowResults { columns, windows }))
     }
 
-    /// The next window that has rows.
+    /// Returns the next window that has rows.
     pub fn upcoming(&self) -> Option<i64> {
         if self.holds(self.window + 1) {
             Some(self.window + 1)
@@ -218,17 +224,17 @@ impl Slide {
         }
     }
 
-    /// Whether a pane that has entered counts in a later window.
+    /// Returns true if a pane that has entered counts in `window` or in a later one.
     pub fn holds(&self, window: i64) -> bool {
         self.last_window >= window
     }
 
-    /// Whether it has given only a part of a window.
-    pub fn is_giving(&self) -> bool {
+    /// Returns true if only a part of the current window has been emitted.
+    pub fn is_emitting(&self) -> bool {
         self.emitted < self.live.len()
     }
 
-    /// Moves to the next window that has rows, if it is before `open`.
+    /// Moves to the next window that has rows, and returns true, if that window is before `open`.
     fn advance(&mut self, open: i64) -> Result<bool> {
         let Some(window) = self.upcoming().filter(|window| *window < open) else { return Ok(false) };
         (self.window, self.emitted, self.has_once) = (window, 0, false);
@@ -239,30 +245,30 @@ impl Slide {
             self.enter(pane.last, &runs)?;
         }
         for pane in &self.aside {
-            self.accumulators.iter_mut().for_each(|accumulator| accumulator.fold(ONCE, pane.place, &pane.ids));
+            self.accumulators.iter_mut().for_each(|accumulator| accumulator.fold(ONCE, pane.vector, &pane.ids));
             self.has_once = true;
         }
-        self.most_live = self.most_live.max(self.live.len());
+        self.max_live = self.max_live.max(self.live.len());
         Ok(true)
     }
 
-    /// Lets go of the panes that do not count in `window`.
+    /// Removes the panes that do not count in `window`.
     fn evict(&mut self, window: i64) -> Result<()> {
         while let Some(mut pane) = self.front.pop_if(|pane| pane.last < window) {
-            self.thaw(&mut pane)?;
-            self.each_accumulator(|accumulator| accumulator.pop_front(pane.place, &pane.ids));
+            self.load_pane(&mut pane)?;
+            self.each_accumulator(|accumulator| accumulator.pop_front(pane.vector, &pane.ids));
             self.release(pane);
         }
-        let mut expired: Vec<Held> = self.aside.extract_if(.., |pane| pane.last < window).collect();
+        let mut expired: Vec<EnteredPane> = self.aside.extract_if(.., |pane| pane.last < window).collect();
         if self.back_expires < window {
-            // No pane of the front outlasts one of the back, so the front is empty.
+            // No pane of the front outlasts one of the back, so the front is empty by now.
             self.accumulators.iter_mut().for_each(|accumulator| accumulator.clear(BACK, &self.live));
             expired.extend(self.back.extract_if(.., |pane| pane.last < window));
             let mut flipped = std::mem::take(&mut self.back);
             flipped.sort_by_key(|pane| -pane.last);
             for pane in &mut flipped {
-                self.with_hot(pane, |slide, pane| {
-                    slide.each_accumulator(|accumulator| accumulator.push_front(pane.place, &pane.ids))
+                self.with_loaded(pane, |slide, pane| {
+                    slide.each_accumulator(|accumulator| accumulator.push_front(pane.vector, &pane.ids))
                 })?;
             }
             (self.front, self.back_expires) = (flipped, i64::MAX);
@@ -271,20 +277,20 @@ impl Slide {
         Ok(())
     }
 
-    /// Takes in the workers' parts of a pane whose first window is the current one.
-    fn enter(&mut self, last: i64, runs: &[Run]) -> Result<()> {
+    /// Enters the workers' parts of a pane whose first window is the current one.
+    fn enter(&mut self, last: i64, runs: &[PaneRows]) -> Result<()> {
         self.last_window = self.last_window.max(last + self.fill);
         let held_count = self.front.len() + self.back.len() + self.aside.len();
-        let fresh = Held {
+        let fresh = EnteredPane {
             last,
             ids: vec![],
-            cold: None,
-            place: self.free_places.last().copied().unwrap_or(VectorId(FIXED_VECTORS + held_count)),
+            spilled: None,
+            vector: self.free_vectors.last().copied().unwrap_or(VectorId(FIXED_VECTORS + held_count)),
         };
         // Panes that leave together, as those of CUMULATE do, are kept as one.
         let joined = self.back.pop_if(|newest| newest.last == last && last > self.window);
         let (is_joined, mut pane) = (joined.is_some(), joined.unwrap_or(fresh));
-        self.thaw(&mut pane)?;
+        self.load_pane(&mut pane)?;
         (0..).zip(&pane.ids).for_each(|(position, id)| self.positions[*id as usize] = position);
         self.keys.expect(runs.iter().map(|run| run.rows.len()).sum());
         for run in runs {
@@ -301,19 +307,19 @@ impl Slide {
                 self.has_once = true;
             } else if last > self.window {
                 let targets = self.distinct(&ids, &mut pane.ids);
-                self.each_accumulator(|accumulator| accumulator.resize(pane.place, pane.ids.len()));
-                self.take_in(pane.place, run, &targets);
+                self.each_accumulator(|accumulator| accumulator.resize(pane.vector, pane.ids.len()));
+                self.take_in(pane.vector, run, &targets);
                 self.take_in(BACK, run, if is_joined { &ids } else { &[] });
             }
         }
         if is_joined {
             self.back.push(pane);
         } else if last > self.window {
-            self.free_places.pop();
+            self.free_vectors.pop();
             if self.is_holistic || self.front.first().is_some_and(|newest| newest.last > last) {
                 self.aside.push(pane);
             } else {
-                self.each_accumulator(|accumulator| accumulator.fold(BACK, pane.place, &pane.ids));
+                self.each_accumulator(|accumulator| accumulator.fold(BACK, pane.vector, &pane.ids));
                 self.back_expires = self.back_expires.min(last);
                 self.back.push(pane);
             }
@@ -321,7 +327,7 @@ impl Slide {
         Ok(())
     }
 
-    fn identify(&mut self, run: &Run) -> Result<Vec<u32>> {
+    fn identify(&mut self, run: &PaneRows) -> Result<Vec<u32>> {
         let keys: Vec<ArrayRef> =
             run.columns[..self.key_count].iter().map(|key| key.slice(run.rows.start, run.rows.len())).collect();
         let (ids, bound) = (self.keys.identify(&keys, run.rows.len())?, self.keys.bound());
@@ -329,13 +335,13 @@ impl Slide {
             self.until.resize(bound, NEVER);
             self.positions.resize(bound, 0);
             self.each_accumulator(|accumulator| {
-                [FRONT, BACK, ONCE].into_iter().for_each(|place| accumulator.resize(place, bound))
+                [FRONT, BACK, ONCE].into_iter().for_each(|vector| accumulator.resize(vector, bound))
             });
         }
         Ok(ids)
     }
 
-    /// Adds to `known` the ids that it lacks, and gives each id's position there.
+    /// Appends to `known` the ids that it lacks, and returns the position of each id in it.
     fn distinct(&mut self, ids: &[u32], known: &mut Vec<u32>) -> Vec<u32> {
         let position = |id: &u32| {
             let position = &mut self.positions[*id as usize];
@@ -348,7 +354,7 @@ impl Slide {
         ids.iter().map(position).collect()
     }
 
-    fn take_in(&mut self, into: VectorId, run: &Run, targets: &[u32]) {
+    fn take_in(&mut self, into: VectorId, run: &PaneRows, targets: &[u32]) {
         for (accumulator, array) in self.accumulators.iter_mut().zip(&run.columns[self.key_count..]) {
             accumulator.take_in(into, array, run.rows.start, targets);
         }
@@ -359,19 +365,19 @@ impl Slide {
         keys.chain(self.accumulators.iter_mut().map(|accumulator| accumulator.take_out(portable))).collect()
     }
 
-    fn release(&mut self, pane: Held) {
-        self.each_accumulator(|accumulator| accumulator.resize(pane.place, 0));
-        self.free_places.push(pane.place);
+    fn release(&mut self, pane: EnteredPane) {
+        self.each_accumulator(|accumulator| accumulator.resize(pane.vector, 0));
+        self.free_vectors.push(pane.vector);
     }
 
     fn each_accumulator(&mut self, visit: impl Fn(&mut dyn Stacks)) {
         self.accumulators.iter_mut().for_each(|accumulator| visit(accumulator.as_mut()));
     }
 
-    /// Renumbers the keys of the current window from zero, once most of the table is other keys.
+    /// Renumbers the keys of the current window from zero and forgets the others, once those are most of the table.
     fn forget_dead_keys(&mut self) -> Result<()> {
-        let most_live = std::mem::take(&mut self.most_live);
-        if most_live == 0 || self.keys.bound() <= 3 * most_live + ALWAYS_KEPT {
+        let max_live = std::mem::take(&mut self.max_live);
+        if max_live == 0 || self.keys.bound() <= 3 * max_live + ALWAYS_KEPT {
             return Ok(());
         }
         let (old, keys) = (self.live.clone(), self.keys.keys(&self.live)?);
@@ -380,13 +386,15 @@ impl Slide {
         old.iter().zip(&self.live).for_each(|(old, new)| self.positions[*old as usize] = *new);
         let mut held = [&mut self.front, &mut self.back, &mut self.aside].map(std::mem::take);
         for pane in held.iter_mut().flatten() {
-            self.with_hot(pane, |slide, pane| pane.ids.iter_mut().for_each(|id| *id = slide.positions[*id as usize]))?;
+            self.with_loaded(pane, |slide, pane| {
+                pane.ids.iter_mut().for_each(|id| *id = slide.positions[*id as usize])
+            })?;
         }
         [self.front, self.back, self.aside] = held;
         self.until = old.iter().map(|id| self.until[*id as usize]).collect();
         self.positions = vec![0; old.len()];
         self.each_accumulator(|accumulator| {
-            [FRONT, BACK, ONCE].into_iter().for_each(|place| accumulator.gather(place, &old))
+            [FRONT, BACK, ONCE].into_iter().for_each(|vector| accumulator.gather(vector, &old))
         });
         Ok(())
     }

@@ -5,23 +5,15 @@
 //! depend on where morsels end or on where a job is resumed.
 
 use arrow::array::Array;
-use serde::{Deserialize, Serialize};
 use tailrace_exec::batch::chunks;
 use tailrace_exec::event_time::Times;
 use tailrace_plan::window::NO_WATERMARK;
 
-use super::Carry;
+use crate::source::carry::{Carry, Jump};
 
 pub const DAY_NANOS: i128 = 86_400_000_000_000;
 
-/// A time that waits for the next to confirm it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Jump {
-    pub time: i64,
-    pub line: u64,
-}
-
-/// An input's rule for jumps. Its lengths are in ticks.
+/// An input's rule for jumps. All its lengths are in ticks.
 #[derive(Clone, Copy)]
 pub struct JumpRule {
     /// How far ahead of the greatest time a row may be without being a jump.
@@ -34,31 +26,31 @@ pub struct JumpRule {
     refuses: bool,
 }
 
-/// What the jumps among a morsel's times come to.
+/// The outcome of scanning a morsel's times for jumps.
 #[derive(Default)]
-pub struct Scan {
+pub struct JumpScan {
     /// The greatest time before the first row, which that row may have raised by confirming a jump.
     pub before: i64,
     /// The greatest time after the last row.
     pub greatest: i64,
-    /// The jump that still waits, with its row unless it came before the morsel.
+    /// The jump that still waits for confirmation, with its row unless it came before the morsel.
     pub jump: Option<(i64, Option<usize>)>,
     /// The first jump that the next time did not confirm, in the same form.
     pub stray: Option<(i64, Option<usize>)>,
-    /// The rows that move the watermark by another time than their own, or by none.
+    /// The rows that move the watermark by a time other than their own, or not at all.
     pub overrides: Vec<(usize, Option<i64>)>,
     /// The rows that `max_time_jump` makes bad rows.
     pub refused: Vec<usize>,
-    /// Whether the last row will be one of those unless the row after the morsel confirms it.
+    /// Whether the last row will be refused unless the row after the morsel confirms it.
     pub holds_last: bool,
 }
 
 /// The row that follows a morsel.
 #[derive(Clone, Copy)]
 pub enum Following {
-    /// It has not been read.
+    /// The row has not been read.
     Unknown,
-    /// Its time, unless that is NULL or the partition has ended.
+    /// The row's time, or `None` if that is NULL or the partition has ended.
     Time(Option<i64>),
 }
 
@@ -79,7 +71,7 @@ impl JumpRule {
         self.is_jump(next, greatest) && next >= jump.saturating_sub(self.slack) && (next != jump || may_repeat)
     }
 
-    /// Says of each chunk whether it has no NULL, and no time that is a jump from the one before it.
+    /// Returns, for each chunk, whether it has no NULL and no time that is a jump from the one before it.
     pub fn steady_chunks(&self, times: &Times) -> Vec<bool> {
         let is_steady = |(rows, (least, greatest)): (_, &(i64, i64))| {
             let values: &[i64] = &times.values.values()[rows];
@@ -90,10 +82,10 @@ impl JumpRule {
         chunks(times.values.len()).zip(&times.bounds).map(is_steady).collect()
     }
 
-    /// Goes through a morsel's times. Only a chunk that may have a jump is taken row by row.
-    pub fn scan(&self, times: &Times, steady: &[bool], carry: &Carry, following: Following) -> Scan {
+    /// Scans a morsel's times. Only a chunk that may have a jump is examined row by row.
+    pub fn scan(&self, times: &Times, steady: &[bool], carry: &Carry, following: Following) -> JumpScan {
         let jump = carry.jump.map(|jump| (jump.time, None));
-        let mut scan = Scan { before: carry.greatest, greatest: carry.greatest, jump, ..Scan::default() };
+        let mut scan = JumpScan { before: carry.greatest, greatest: carry.greatest, jump, ..JumpScan::default() };
         let count = times.values.len();
         for ((rows, (_, high)), is_steady) in chunks(count).zip(&times.bounds).zip(steady) {
             let farthest_step = if *is_steady { times.values.value(rows.start) } else { *high };
@@ -111,7 +103,7 @@ impl JumpRule {
         scan
     }
 
-    fn step(&self, scan: &mut Scan, row: usize, time: i64, following: impl FnOnce() -> Following) {
+    fn step(&self, scan: &mut JumpScan, row: usize, time: i64, following: impl FnOnce() -> Following) {
         match scan.jump.take() {
             Some((jump, jump_row)) if self.confirms(time, jump, scan.greatest) => {
                 // The jump counts from just before the row that confirms it, so that this row may be late by it.
@@ -122,7 +114,7 @@ impl JumpRule {
                     Some(previous) => scan.overrides.push((previous, Some(jump))),
                 }
             }
-            // The equal time takes its place, and is not known to be a stray either.
+            // An equal time replaces the jump, and proves neither that it is right nor that it is a stray.
             Some((jump, _)) if jump == time => {}
             stray => scan.stray = scan.stray.or(stray),
         }
@@ -141,13 +133,14 @@ impl JumpRule {
         scan.jump = Some((time, Some(row)));
     }
 
-    /// Takes the last jump of an ended partition as the next time of its input's scout. So partitions of one row each
-    /// confirm each other. Returns the time that the scout has reached.
-    pub fn hand_over(&self, jump: Jump, scout: &mut Carry) -> i64 {
-        let earlier = scout.jump.take().filter(|earlier| self.confirms(jump.time, earlier.time, scout.greatest));
-        let greatest = earlier.map_or(scout.greatest, |earlier| earlier.time.max(scout.greatest));
+    /// Treats the last jump of an ended partition as the next time of its input's discovery partition, so that
+    /// partitions of one row each confirm each other. Returns the time that the discovery partition has reached.
+    pub fn hand_over(&self, jump: Jump, discovery: &mut Carry) -> i64 {
+        let earlier =
+            discovery.jump.take().filter(|earlier| self.confirms(jump.time, earlier.time, discovery.greatest));
+        let greatest = earlier.map_or(discovery.greatest, |earlier| earlier.time.max(discovery.greatest));
         if self.is_jump(jump.time, greatest) {
-            scout.jump = Some(jump);
+            discovery.jump = Some(jump);
             return greatest;
         }
         greatest.max(jump.time)

@@ -1,4 +1,4 @@
-//! The last steps of an output, on the reader's thread: `ORDER BY`, `LIMIT`, and tidying changes.
+//! The last steps of an output, on the reader's thread: `ORDER BY`, `LIMIT`, and the consolidation of changes.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,43 +13,44 @@ use tailrace_exec::columns::column_bytes;
 use tailrace_exec::memory::{Budget, Meter, Size};
 use tailrace_plan::job::Output;
 
-use crate::checkpoint::{Journal, Ledger};
-use crate::operators::Reached;
-use crate::operators::sort::external::{self as sort, BATCH_ROWS, Runs, Terms, positions};
+use crate::operators::sort::external::{self as sort, BATCH_ROWS, SortColumns, SortedRuns, positions};
+use crate::progress::Progress;
 use crate::state::disk::{Disk, Run};
-use crate::state::portable::Saved;
+use crate::state::journal::{Journal, JournalGroup};
+use crate::state::portable::StatePart;
 
-pub struct Finish {
+/// Applies the last steps to the rows of one output.
+pub struct OutputFinisher {
     pub output: Output,
     schema: SchemaRef,
-    /// Rows that wait for the end of their epoch, or of the input.
+    /// The rows that wait for the end of their epoch, or of the input.
     held: Vec<RecordBatch>,
     held_rows: usize,
     held_bytes: usize,
-    /// Those that have spilled.
-    runs: Runs,
-    terms: Terms,
+    /// The waiting rows that have spilled.
+    runs: SortedRuns,
+    terms: SortColumns,
     meter: Meter,
     disk: Disk,
-    /// The rows that `OFFSET` and `LIMIT` have had.
+    /// The number of rows that have reached `OFFSET` and `LIMIT`.
     pub passed: usize,
-    /// If state is kept, the rows that have come to be sorted since the last checkpoint.
+    /// If checkpoints store state, the rows that have arrived for sorting since the last one.
     journal: Option<Journal>,
-    pub ledger: Arc<Ledger>,
+    pub journals: Arc<JournalGroup>,
 }
 
-/// The memory that a batch takes while it is sorted.
+/// Returns the memory that a batch takes while it is sorted.
 fn sorting_bytes(batch: &RecordBatch) -> usize {
     2 * batch.columns().iter().map(|column| column_bytes(column)).sum::<usize>() + 48 * batch.num_rows()
 }
 
 fn as_run(batch: &RecordBatch) -> Run {
-    Run::Hot(Batch::new(batch.columns().iter().cloned().enumerate(), batch.num_rows()))
+    Run::InMemory(Batch::new(batch.columns().iter().cloned().enumerate(), batch.num_rows()))
 }
 
-impl Finish {
-    pub fn new(output: Output, budget: &Budget, is_kept: bool) -> Finish {
-        // Groups have no input order to settle ties, so their window's end, the last column, and their values do.
+impl OutputFinisher {
+    pub fn new(output: Output, budget: &Budget, is_durable: bool) -> OutputFinisher {
+        // Groups have no input order to break ties, so their window's end, which is the last column, and their values do.
         let options = |descending, nulls_first| SortOptions { descending, nulls_first };
         let asked = output
             .order
@@ -57,19 +58,19 @@ impl Finish {
             .filter_map(|key| Some((key.value.as_column()?, options(key.descending, key.nulls_first))));
         let ties = [output.fields.len() + output.order.len()].into_iter().chain(0..output.fields.len());
         let ties = ties.filter(|_| !output.in_input_order).map(|column| (column, options(false, false)));
-        let (consumer, ledger) =
-            (budget.unpinned_consumer(&output.metrics), Arc::new(Ledger::new(&output.metrics, false, false)));
-        Finish {
+        let consumer = budget.unpinned_consumer(&output.metrics);
+        let journals = Arc::new(JournalGroup::new(&output.metrics, false, false));
+        OutputFinisher {
             passed: 0,
-            journal: (is_kept && !output.order.is_empty()).then(|| Journal::new(&ledger, budget)),
-            ledger,
+            journal: (is_durable && !output.order.is_empty()).then(|| Journal::new(&journals, budget)),
+            journals,
             schema: Arc::new(Schema::new(output.fields.clone())),
             terms: asked.chain(ties).collect(),
             output,
             held: vec![],
             held_rows: 0,
             held_bytes: 0,
-            runs: Runs::default(),
+            runs: SortedRuns::default(),
             meter: Meter::new(&consumer),
             disk: Disk::new(&consumer),
         }
@@ -79,43 +80,46 @@ impl Finish {
         self.schema.clone()
     }
 
-    /// Whether `LIMIT` has had its rows.
+    /// Returns true if `LIMIT` has been reached.
     pub fn is_full(&self) -> bool {
         self.output.limit == Some(0)
     }
 
-    /// Takes rows, which may end their epoch, and gives those that are ready.
+    /// Takes rows, which may be the last of their epoch, and returns those that are ready for the reader.
     pub fn push(&mut self, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<Vec<RecordBatch>> {
         if let Some(journal) = &mut self.journal {
-            batches.iter().try_for_each(|batch| journal.note(0, Saved::waiting(0, as_run(batch))))?;
+            batches.iter().try_for_each(|batch| journal.note(0, StatePart::waiting(0, as_run(batch))))?;
         }
         self.take(batches, ends_epoch)
     }
 
-    /// At a barrier, gives its ledger what a checkpoint needs.
+    /// At a barrier, hands the rows that a checkpoint needs to the journal's group.
     pub fn cut(&mut self) -> Result<()> {
-        self.ledger.cut(0);
-        let held =
-            || Ok(self.held.iter().map(as_run).chain(self.runs.export()).map(|run| Saved::waiting(0, run)).collect());
-        self.journal.as_mut().map_or(Ok(()), |journal| journal.end_epoch(0, Reached::NOWHERE, held))
+        self.journals.cut(0);
+        let held = || {
+            Ok(self.held.iter().map(as_run).chain(self.runs.export()).map(|run| StatePart::waiting(0, run)).collect())
+        };
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.end_epoch(0, Progress::START, held))
     }
 
-    /// Passes over so many rows of `OFFSET` and `LIMIT`, and says how many of them `OFFSET` took.
-    pub fn pass(&mut self, rows: usize) -> usize {
+    /// Counts rows against `OFFSET` and `LIMIT`, and returns how many of them `OFFSET` skips.
+    pub fn count_rows(&mut self, rows: usize) -> usize {
         let skipped = self.output.offset.min(rows);
         self.output.limit = self.output.limit.map(|limit| limit.saturating_sub(rows - skipped));
         (self.output.offset, self.passed) = (self.output.offset - skipped, self.passed + rows);
         skipped
     }
 
-    /// The same as [`Finish::push`], for rows that a checkpoint has already.
+    /// Does what [`OutputFinisher::push`] does, but does not journal the rows. It serves for rows that a checkpoint has
+    /// already.
     pub fn take(&mut self, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<Vec<RecordBatch>> {
         let Output { updates, in_input_order, ref order, offset, limit, .. } = self.output;
         let limited = limit.is_some() || offset > 0;
         if self.is_full() || (order.is_empty() && !updates && (in_input_order || !limited)) {
             return self.limit(batches);
         }
-        let (by_epoch, began) = (order.is_empty(), Instant::now());
+        let by_epoch = order.is_empty();
+        let began = Instant::now();
         self.hold(batches)?;
         if by_epoch && ends_epoch {
             return self.flush();
@@ -150,7 +154,7 @@ impl Finish {
         self.release()
     }
 
-    /// Gives all that is held, unless some has spilled: see [`Finish::next_merged`].
+    /// Returns all the waiting rows. If some have spilled, all come from [`OutputFinisher::next_merged`] instead.
     pub fn flush(&mut self) -> Result<Vec<RecordBatch>> {
         let began = Instant::now();
         let batches = match self.held.is_empty() {
@@ -164,7 +168,7 @@ impl Finish {
         self.limit(batches)
     }
 
-    /// After the last flush, the next of the rows that have spilled.
+    /// After the last flush, returns the next of the rows that have spilled.
     pub fn next_merged(&mut self) -> Result<Option<RecordBatch>> {
         let (began, mut next) = (Instant::now(), None);
         while next.is_none()
@@ -185,7 +189,7 @@ impl Finish {
         sort::gather(&self.held, &sort::sorted(&self.held, &self.terms, self.wanted())?, BATCH_ROWS).collect()
     }
 
-    /// An epoch's changes, less those that cancel out, with every `-` before every `+`.
+    /// Returns an epoch's changes without those that cancel out, and with every `-` before every `+`.
     fn consolidated(&self) -> Result<Vec<RecordBatch>> {
         let columns: Vec<_> = (1..self.schema.fields().len()).map(|column| (column, SortOptions::default())).collect();
         let encoded = sort::encode(&self.held, &columns)?;
@@ -206,11 +210,11 @@ impl Finish {
         sort::gather(&self.held, &kept, BATCH_ROWS).collect()
     }
 
-    /// Applies `OFFSET` and `LIMIT`, and leaves only the output's own columns.
+    /// Applies `OFFSET` and `LIMIT`, and drops the columns that served only for sorting.
     fn limit(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         let mut ready = vec![];
         for batch in batches {
-            let (limit, skipped) = (self.output.limit.unwrap_or(usize::MAX), self.pass(batch.num_rows()));
+            let (limit, skipped) = (self.output.limit.unwrap_or(usize::MAX), self.count_rows(batch.num_rows()));
             let rows = (batch.num_rows() - skipped).min(limit);
             if rows > 0 {
                 self.output.metrics.count(0, rows, Duration::ZERO);

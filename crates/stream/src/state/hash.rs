@@ -1,4 +1,4 @@
-//! Splits the rows of a frame by a hash of their keys: among workers, and into buckets.
+//! Splits the rows of a batch by a hash of their keys, among workers or into buckets.
 
 use arrow::array::{Array, ArrayRef, Int64Array, UInt32Array};
 use arrow::buffer::ScalarBuffer;
@@ -6,11 +6,9 @@ use arrow::compute::take;
 use arrow::datatypes::DataType;
 use tailrace_common::Result;
 use tailrace_exec::batch::Batch;
-use tailrace_exec::columns::{bytes, values};
+use tailrace_exec::columns::{bytes, values, words};
 use tailrace_kernels::Parts;
 use tailrace_plan::job::Slot;
-
-use crate::operators::sort::order::words;
 
 #[inline]
 fn mix(hash: u64, word: u64) -> u64 {
@@ -18,7 +16,7 @@ fn mix(hash: u64, word: u64) -> u64 {
     (product ^ (product >> 64)) as u64
 }
 
-/// A word for each row, which equal values share.
+/// Returns a word for each row, such that equal values have equal words.
 fn digests(column: &ArrayRef) -> Result<ScalarBuffer<i64>> {
     let text = |text: Option<&[u8]>| {
         let (words, rest) = text.unwrap_or_default().as_chunks();
@@ -36,34 +34,35 @@ fn digests(column: &ArrayRef) -> Result<ScalarBuffer<i64>> {
     Ok(words.iter().zip(nulls).map(|(word, valid)| word * i64::from(valid)).collect())
 }
 
-/// A hash of each row's key, which is the same in every process. With no key it is 0, and so the first worker's.
-pub fn hashes(frame: &Batch, keys: &[Slot]) -> Result<Vec<u32>> {
-    let Some((first, others)) = keys.split_first() else { return Ok(vec![0; frame.rows]) };
-    let (mut words, seed) = (digests(frame.column(*first)?)?, mix(0, 1));
+/// Returns a hash of each row's key, which is the same in every process. With no key it is 0, so that the first worker
+/// owns every row.
+pub fn hashes(batch: &Batch, keys: &[Slot]) -> Result<Vec<u32>> {
+    let Some((first, others)) = keys.split_first() else { return Ok(vec![0; batch.rows]) };
+    let (mut words, seed) = (digests(batch.column(*first)?)?, mix(0, 1));
     for key in others {
-        let more = digests(frame.column(*key)?)?;
+        let more = digests(batch.column(*key)?)?;
         words = words.iter().zip(&more[..]).map(|(word, more)| mix(seed, *word as u64) as i64 ^ more).collect();
     }
     Ok(words.iter().map(|word| (mix(seed, *word as u64).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32).collect())
 }
 
-/// Which of so many equal ranges a hash is in.
+/// Returns which of `count` equal ranges a hash is in.
 #[inline]
 pub fn part_of(hash: u32, count: usize) -> u32 {
     ((u64::from(hash) * count as u64) >> 32) as u32
 }
 
-/// Splits a frame's rows by their hashes into `count` equal ranges. Within one, rows are ordered
-/// by `finer` ranges of it, and otherwise keep their order. Rows that are so already are not moved.
-pub fn split(frame: &Batch, mut hashes: Vec<u32>, count: usize, finer: usize) -> Result<Vec<Batch>> {
+/// Splits a batch's rows by their hashes into `count` equal ranges. Within a range, rows are ordered by `finer`
+/// subranges, and otherwise keep their order. If they are in that order already, nothing is copied.
+pub fn split(batch: &Batch, mut hashes: Vec<u32>, count: usize, finer: usize) -> Result<Vec<Batch>> {
     hashes.iter_mut().for_each(|hash| *hash = part_of(*hash, count * finer));
-    let mut moved = frame.clone();
+    let mut moved = batch.clone();
     let starts: Vec<usize> = if hashes.is_sorted() {
-        (0..=count).map(|part| hashes.partition_point(|own| (*own as usize) < part * finer)).collect()
+        (0..=count).map(|part| hashes.partition_point(|hash| (*hash as usize) < part * finer)).collect()
     } else {
         let parts = Parts::new(&hashes, count * finer);
         let pointers = UInt32Array::from(parts.pointers);
-        // A window's bound is often the same for a whole frame.
+        // A window's bound is often the same for a whole batch, and then need not be moved.
         let is_constant = |column: &ArrayRef| {
             let times = (matches!(column.data_type(), DataType::Timestamp(..)) && column.null_count() == 0)
                 .then(|| values::<i64>(column));
@@ -77,7 +76,7 @@ pub fn split(frame: &Batch, mut hashes: Vec<u32>, count: usize, finer: usize) ->
     Ok(starts.windows(2).map(|ends| moved.slice(ends[0]..ends[1])).collect())
 }
 
-/// A column of 128-bit values as twice as many integers.
+/// Reinterprets a column of 128-bit values as twice as many integers.
 fn halves(column: &ArrayRef) -> Int64Array {
     let data = column.to_data();
     Int64Array::new(ScalarBuffer::new(data.buffers()[0].clone(), 2 * data.offset(), 2 * data.len()), None)
