@@ -1,17 +1,14 @@
 //! Compiles a [`Program`] for each layout of columns that it meets, and calls the machine code.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray};
-use cranelift_codegen::isa::OwnedTargetIsa;
-use cranelift_codegen::settings::{self, Configurable};
-use cranelift_jit::{JITBuilder, JITModule};
-use cranelift_module::Module;
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types};
 use tailrace_kernels::{CHUNK_ROWS, Selection, prefetch};
 
-use crate::codegen;
+use crate::codegen::{self, Generated};
+use crate::machine::{self, MachineCode};
 use crate::column::{Addresses, ColumnLayout, Columns, Pinned};
 use crate::program::Program;
 use crate::runtime::LoopContext;
@@ -108,49 +105,20 @@ impl CompiledLoop {
     }
 }
 
-/// One variant's machine code, which is freed when the last worker drops it.
+/// One variant of a loop: machine code, which other loops may share, and the values that this loop runs it with.
 struct Code {
     layouts: Vec<ColumnLayout>,
-    entry: unsafe extern "C" fn(*mut LoopContext),
+    machine: Arc<MachineCode>,
+    /// The words that the code reads in the place of the program's literals and addresses.
+    constants: Vec<i64>,
     /// The error that each failure code stands for.
     errors: Vec<Error>,
-    module: Mutex<Option<JITModule>>,
 }
-
-static ISA: LazyLock<Result<OwnedTargetIsa, String>> = LazyLock::new(|| {
-    let mut flags = settings::builder();
-    let verify = if cfg!(debug_assertions) { "true" } else { "false" };
-    for (name, value) in [("opt_level", "speed"), ("enable_verifier", verify), ("unwind_info", "false")] {
-        flags.set(name, value).map_err(|error| error.to_string())?;
-    }
-    cranelift_native::builder()?.finish(settings::Flags::new(flags)).map_err(|error| error.to_string())
-});
 
 impl Code {
     fn compile(program: &Program, layouts: Vec<ColumnLayout>) -> Result<Code> {
-        let isa = ISA.clone().map_err(|cause| Error::unsupported(format!("this processor ({cause})")))?;
-        let mut module = JITModule::new(JITBuilder::with_isa(isa, cranelift_module::default_libcall_names()));
-        let mut context = module.make_context();
-        let errors = codegen::generate(program, &layouts, &mut context.func, module.target_config());
-        // Code that is not well formed would be undefined behaviour, so it is always checked.
-        cranelift_codegen::verify_function(&context.func, module.isa()).map_err(Error::internal)?;
-        let id = module.declare_anonymous_function(&context.func.signature).map_err(Error::internal)?;
-        module.define_function(id, &mut context).map_err(Error::internal)?;
-        module.finalize_definitions().map_err(Error::internal)?;
-        // SAFETY: `generate` gave the function this signature, in the platform's calling convention.
-        let entry = unsafe {
-            std::mem::transmute::<*const u8, unsafe extern "C" fn(*mut LoopContext)>(module.get_finalized_function(id))
-        };
-        Ok(Code { layouts, entry, errors, module: Mutex::new(Some(module)) })
-    }
-}
-
-impl Drop for Code {
-    fn drop(&mut self) {
-        if let Some(module) = self.module.get_mut().take() {
-            // SAFETY: `entry` is called only through a `BoundLoop`, which holds this `Code`.
-            unsafe { module.free_memory() }
-        }
+        let Generated { function, constants, errors } = codegen::generate(program, &layouts, machine::target()?);
+        Ok(Code { layouts, machine: MachineCode::of(function)?, constants, errors })
     }
 }
 
@@ -197,8 +165,9 @@ impl BoundLoop {
         context.scratch = self.scratch.as_mut_ptr();
         (context.columns, context.failures) = (self.addresses.as_ptr(), self.failure_codes.as_mut_ptr());
         (context.selection, context.count, context.base) = (selection.rows().as_ptr(), selection.rows().len(), base);
-        // SAFETY: the code was compiled for these columns' layouts, and the rows are within them.
-        unsafe { (self.code.entry)(context) };
+        // SAFETY: the code was generated for these columns' layouts and these constants, and the rows are within the
+        // columns. The addresses among the constants point into the program, which `self.compiled` keeps alive.
+        unsafe { (self.code.machine.entry)(context, self.code.constants.as_ptr()) };
         if context.failed != 0 {
             for row in selection.rows() {
                 let failure = std::mem::take(&mut self.failure_codes[*row as usize]).checked_sub(1);

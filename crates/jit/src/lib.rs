@@ -15,6 +15,7 @@ mod finder;
 mod groups;
 mod keys;
 mod lookup;
+mod machine;
 mod program;
 mod runtime;
 mod words;

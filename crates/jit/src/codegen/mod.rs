@@ -19,7 +19,7 @@ use std::mem::offset_of;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{AbiParam, Block, Function, InstBuilder, MemFlagsData, Signature, Type, Value};
-use cranelift_codegen::isa::TargetFrontendConfig;
+use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 use tailrace_common::Error;
 use tailrace_expr::Expr;
@@ -49,6 +49,9 @@ struct Generator<'a> {
     program: &'a Program,
     names: Vec<String>,
     context: Value,
+    /// The function's second argument, and the words that it must point to.
+    constants_address: Value,
+    constants: Vec<i64>,
     /// The layouts of the program's inputs.
     layouts: &'a [ColumnLayout],
     inputs: Vec<Buffers>,
@@ -62,28 +65,33 @@ struct Generator<'a> {
     errors: Vec<Error>,
 }
 
-/// Fills `function`, which takes a [`LoopContext`]. Returns the errors that its failures stand for.
-pub(crate) fn generate(
-    program: &Program,
-    layouts: &[ColumnLayout],
-    function: &mut Function,
-    target: TargetFrontendConfig,
-) -> Vec<Error> {
-    function.signature.params.push(AbiParam::new(I64));
+/// The IR of a loop, and what it must be run with.
+pub(crate) struct Generated {
+    /// The function, which takes a [`LoopContext`] and the address of `constants`.
+    pub function: Function,
+    pub constants: Vec<i64>,
+    /// The errors that the function's failure codes stand for.
+    pub errors: Vec<Error>,
+}
+
+/// Generates the loop of a program, for inputs with the given layouts.
+pub(crate) fn generate(program: &Program, layouts: &[ColumnLayout], target: &dyn TargetIsa) -> Generated {
+    let mut function = Function::new();
+    function.signature.call_conv = target.default_call_conv();
+    function.signature.params = vec![AbiParam::new(I64); 2];
     let mut scratch = FunctionBuilderContext::new();
-    let mut b = FunctionBuilder::new(function, &mut scratch);
+    let mut b = FunctionBuilder::new(&mut function, &mut scratch);
     let entry = b.create_block();
     b.append_block_params_for_function_params(entry);
     b.switch_to_block(entry);
     let context = b.block_params(entry)[0];
-    let names = program.scope.slots.iter().map(|slot| slot.name.clone()).collect();
+    let constants_address = b.block_params(entry)[1];
+let names = program.scope.slots.iter().map(|slot| slot.name.clone()).collect();
     let (inputs, slots, matches, errors) = Default::default();
     let mut generator = Generator {
         b,
         program,
-        names,
-        context,
-        layouts,
+        names, context, constants_address, constants: vec![], layouts,
         inputs,
         position: context,
         next: entry,
@@ -93,8 +101,9 @@ pub(crate) fn generate(
     };
     generator.whole_function();
     generator.b.seal_all_blocks();
-    generator.b.finalize(target);
-    generator.errors
+    let Generator { b, constants, errors, .. } = generator;
+    b.finalize(target.frontend_config());
+    Generated { function, constants, errors }
 }
 
 impl Generator<'_> {
@@ -301,6 +310,24 @@ impl Generator<'_> {
 
     fn int(&mut self, value: i64) -> Value {
         self.b.ins().iconst(I64, value)
+    }
+
+    /// Returns a literal of the query, which is kept out of the code so that the code serves any value. It is loaded
+    /// where it is used, and so takes no register for the rest of the loop. `bits` has it in its lower bytes.
+    fn literal(&mut self, ty: Type, bits: i64) -> Value {
+        self.load_constant(ty, bits, MEMORY)
+    }
+
+    /// Returns an address or a size that differs from one run of a query to the next, and is kept out of the code for
+    /// that reason. Cranelift may load it before the loop, as it does the addresses of the input columns.
+    fn invariant(&mut self, word: i64) -> Value {
+        self.load_constant(I64, word, MEMORY.with_readonly().with_can_move())
+    }
+
+    fn load_constant(&mut self, ty: Type, bits: i64, flags: MemFlagsData) -> Value {
+        let offset = size_of_val(&self.constants[..]) as i32;
+        self.constants.push(bits);
+        self.b.ins().load(ty, flags, self.constants_address, offset)
     }
 
     /// Returns the address of `array[index]`.

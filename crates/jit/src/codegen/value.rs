@@ -96,15 +96,15 @@ impl Generator<'_> {
         if size_bytes == 0 { array } else { self.element(array, rows, size_bytes) }
     }
 
-    /// Returns the buffers of a column that outlives the code, as constants.
+    /// Returns the buffers of a column that outlives the loop, such as one of a lookup table.
     pub(super) fn constant_buffers(&mut self, addresses: &Addresses) -> Buffers {
         Buffers {
-            values: self.int(addresses.values as i64),
+            values: self.invariant(addresses.values as i64),
             first_value_bit: self.int(addresses.first_value_bit as i64),
-            validity: self.int(addresses.validity as i64),
+            validity: self.invariant(addresses.validity as i64),
             first_validity_bit: self.int(addresses.first_validity_bit as i64),
-            offsets: self.int(addresses.offsets as i64),
-            bytes: self.int(addresses.bytes as i64),
+            offsets: self.invariant(addresses.offsets as i64),
+            bytes: self.invariant(addresses.bytes as i64),
         }
     }
 
@@ -166,29 +166,36 @@ impl Generator<'_> {
         }
     }
 
-    /// Generates a constant. Its text stays in the program, which outlives the code.
+    /// Generates a literal. Its text stays in the program, which outlives the loop. The length of a text is part of the
+/// code, which then compares and hashes it without a branch on that.
     pub(super) fn constant(&mut self, expr: &Expr, value: &ScalarValue) -> Val {
         let null = value.is_null().then(|| self.b.ins().iconst(I8, 1));
         let mut text = |bytes: Option<&[u8]>| {
             let bytes = bytes.unwrap_or_default();
-            Data::Text(self.int(bytes.as_ptr() as i64), self.int(bytes.len() as i64))
+            Data::Text(self.literal(I64, bytes.as_ptr() as i64), self.int(bytes.len() as i64))
         };
         let data = match value {
             ScalarValue::Utf8(value) => text(value.as_ref().map(String::as_bytes)),
             ScalarValue::Binary(value) => text(value.as_deref()),
             ScalarValue::Boolean(value) => Data::Scalar(self.b.ins().iconst(I8, i64::from(value.unwrap_or_default()))),
-            ScalarValue::Float32(value) => Data::Scalar(self.b.ins().f32const(value.unwrap_or_default())),
-            ScalarValue::Float64(value) => Data::Scalar(self.b.ins().f64const(value.unwrap_or_default())),
-            ScalarValue::Decimal128(value, ..) => Data::Scalar(self.wide(value.unwrap_or_default())),
+            ScalarValue::Float32(value) => Data::Scalar(self.literal(F32, value.unwrap_or_default().to_bits().into())),
+            ScalarValue::Float64(value) => Data::Scalar(self.literal(F64, value.unwrap_or_default().to_bits() as i64)),
+            ScalarValue::Decimal128(value, ..) => Data::Scalar(self.wide_literal(value.unwrap_or_default())),
             ScalarValue::IntervalMonthDayNano(value) => {
                 let value = value.unwrap_or_default();
                 let lower = u64::from(value.months as u32) | u64::from(value.days as u32) << 32;
-                Data::Scalar(self.wide(i128::from(value.nanoseconds) << 64 | i128::from(lower)))
+                Data::Scalar(self.wide_literal(i128::from(value.nanoseconds) << 64 | i128::from(lower)))
             }
-            _ if types::is_scalar(&expr.ty) => Data::Scalar(self.int(expr.as_integer().unwrap_or_default())),
+            _ if types::is_scalar(&expr.ty) => Data::Scalar(self.literal(I64, expr.as_integer().unwrap_or_default())),
             _ => Data::Opaque,
         };
         Val { data, null }
+    }
+
+    fn wide_literal(&mut self, value: i128) -> Value {
+        let lower = self.literal(I64, value as i64);
+        let upper = self.literal(I64, (value >> 64) as i64);
+        self.b.ins().iconcat(lower, upper)
     }
 
     pub(super) fn wide(&mut self, value: i128) -> Value {
