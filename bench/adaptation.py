@@ -66,7 +66,7 @@ def keys(column: str, run: Run) -> Iterator[Row]:
         arguments = [f"--table=events:ts, {column} AS key, event_type", f"--export={run.folder}", "--race"]
         arguments += [f"--hint=grouping={strategy}" for strategy in STRATEGIES]
         measures = contenders(run, script("keys"), run.runs, *arguments, ROWS=rows, KEYS=count)
-        rates = {name: rows / statistics.median(own["seconds"]) / 1e6 for name, own in measures.items()}
+        rates = {name: rows / statistics.median(measure["seconds"]) / 1e6 for name, measure in measures.items()}
         peer, wanted = in_duckdb(run, query, is_timed=count == 10 ** powers[-1] and "hot" not in column)
         check_results(run.folder, wanted)
         auto, forced = rates[AUTO], {name: rates[f"grouping={name}"] for name in STRATEGIES}
@@ -137,14 +137,14 @@ def draw_drift(traces: dict[str, Trace], phase_rows: int, steps: int, path: Path
 
 def drift(name: str, run: Run) -> Iterator[Row]:
     """Each phase is a table of whole windows that comes eight times, with later times."""
-    own, sql, times = DRIFTS[name], script("drift"), 8
+    drift, sql, times = DRIFTS[name], script("drift"), 8
     for word in ["some", "few", "many", "stride"]:
-        sql = sql.replace(word.upper(), str(getattr(own, word)))
-    rate, seconds = run.scaled(own.window_rows // 10), 200_000_000 // own.window_rows
+        sql = sql.replace(word.upper(), str(getattr(drift, word)))
+    rate, seconds = run.scaled(drift.window_rows // 10), 200_000_000 // drift.window_rows
     rows, tables = rate * seconds, [f"phase_{number + 1}" for number in range(len(PHASES))]
     arguments = [f"--chain={times}", "--trace", f"--hint={FIXED}", f"--export={run.folder}"]
     arguments += [f"--table={table}:*" for table in tables]
-    measures = contenders(run, sql, run.runs, *arguments, ROWS=rows, RATE=rate, LAST_KEY=own.keys - 1)
+    measures = contenders(run, sql, run.runs, *arguments, ROWS=rows, RATE=rate, LAST_KEY=drift.keys - 1)
     wanted = []
     for number, table in enumerate(tables):
         counts = (
@@ -185,7 +185,7 @@ def watching(run: Run) -> Iterator[Row]:
     """Steady workloads for which the generic code is the best. Each pair of runs is back to back."""
     for name in ["ysb", "cm1", "sg2"]:
         workload = WORKLOADS[name]
-        arguments = [f"--hint={FIXED}", *(f"--table={table}:{own}" for table, own in workload.tables.items())]
+        arguments = [f"--hint={FIXED}", *(f"--table={table}:{columns}" for table, columns in workload.tables.items())]
         measures = contenders(run, workload.sql, run.runs**2 * 4 + 1, *arguments, ROWS=run.scaled(workload.rows))
         if measures[AUTO]["rows_out"] != measures[FIXED]["rows_out"]:
             raise Failure(f"{name} has other rows with {FIXED}")

@@ -85,7 +85,7 @@ def resume(run: Run) -> Iterator[Row]:
     def mark(closed: int) -> None:
         """Closes so many windows: two of one row, and then the large one."""
         times = ["2025-12-31 21:30", "2025-12-31 22:30", "2026-01-01 01:01", "2026-01-01 02:01", "2026-01-01 04:01"]
-        marks.write_text("ts,id,value\n" + "".join(f"{own}:00,1,1\n" for own in times[: 2 + closed]))
+        marks.write_text("ts,id,value\n" + "".join(f"{minute}:00,1,1\n" for minute in times[: 2 + closed]))
 
     mark(3)
     with running() as lines:

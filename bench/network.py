@@ -37,10 +37,10 @@ def call(port: int) -> socket.socket:
 
 def send_plain(port: int, messages: list[pa.Buffer]) -> float:
     """Returns when it began."""
-    with call(port) as own:
+    with call(port) as connection:
         began = time.perf_counter()
         for message in messages:
-            own.sendall(message)
+            connection.sendall(message)
     return began
 
 
@@ -102,14 +102,14 @@ def postgres(run: Run) -> Iterator[Row]:
     command(f"{split(script('ysb'))[0]} COPY ({numbered}) TO '{file}'", rows)
     pl.read_parquet(file).write_csv(text, separator="\t", include_header=False)
     lines, columns = text.read_bytes(), f"id BIGINT, {EVENTS}"
-    others = ", ".join(f"{own.split()[0]} = excluded.{own.split()[0]}" for own in EVENTS.split(", "))
+    others = ", ".join(f"{column.split()[0]} = excluded.{column.split()[0]}" for column in EVENTS.split(", "))
 
     with Postgres("max_wal_size=8GB") as database, database.connect() as db:
 
         def copy(table: str) -> None:
-            with db.cursor().copy(f"COPY {table} FROM STDIN".encode()) as own:
+            with db.cursor().copy(f"COPY {table} FROM STDIN".encode()) as writer:
                 for start in range(0, len(lines), 1 << 18):
-                    own.write(lines[start : start + (1 << 18)])
+                    writer.write(lines[start : start + (1 << 18)])
 
         def upsert() -> None:
             db.execute(f"INSERT INTO out TABLE staged ON CONFLICT (id) DO UPDATE SET {others}".encode())
@@ -126,7 +126,9 @@ def postgres(run: Run) -> Iterator[Row]:
             began = time.perf_counter()
             write()
             taken = time.perf_counter() - began
-            sums = [database.run(f"SELECT count(*), sum(hashtext(t::text)) FROM {own} t") for own in ("out", "staged")]
+            sums = [
+                database.run(f"SELECT count(*), sum(hashtext(t::text)) FROM {name} t") for name in ("out", "staged")
+            ]
             if sums[0] != sums[1]:
                 raise Failure(f"the table differs: {sums}")
             return taken
@@ -140,8 +142,8 @@ def postgres(run: Run) -> Iterator[Row]:
             write = upsert if key else partial(copy, "out")
             rounds = [
                 [
-                    seconds(key, own)
-                    for own in (
+                    seconds(key, way)
+                    for way in (
                         write,
                         partial(tailrace, key),
                         partial(tailrace, key, f"--state={run.folder}/{name}{at}"),
@@ -149,11 +151,13 @@ def postgres(run: Run) -> Iterator[Row]:
                 ]
                 for at in range(run.runs)
             ]
-            limit, *ours = (rows / statistics.median(own[at] for own in rounds) / 1e6 for at in range(3))
+            limit, *ours = (rows / statistics.median(timings[at] for timings in rounds) / 1e6 for at in range(3))
             for rate, state in zip(ours, ("", ", with state"), strict=True):
                 result = f"{rate:.2f} M rows/s against {limit:.2f} for {peer}: {rate / limit:.0%}"
                 yield measure(f"{name} into PostgreSQL{state}, {rows:,} rows", result, "50%")
 
 
-BENCHMARKS: dict[str, Benchmark] = {f"network/{own}": partial(ysb, own) for own in ("socket", "zeromq")}
+BENCHMARKS: dict[str, Benchmark] = {
+    f"network/{connector}": partial(ysb, connector) for connector in ("socket", "zeromq")
+}
 BENCHMARKS["postgres"] = postgres

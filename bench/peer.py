@@ -86,15 +86,15 @@ def watch_memory() -> None:
     os._exit(1)
 
 
-def measure(run: Run, runs: int, own: float, rival: float) -> tuple[float, pa.Table]:
+def measure(run: Run, runs: int, best: float, rival: float) -> tuple[float, pa.Table]:
     """The median of `runs` after one that warms up, or the best so far once it is clearly slower than `rival` seconds.
 
-    That is the best of any peer, and `own` the best of this one.
+    That is the best of any peer, and `best` the best of this one.
     """
     seconds: list[float] = []
     while True:
         # With no handler, the alarm ends the process even inside a library.
-        signal.setitimer(signal.ITIMER_REAL, MOST_SECONDS if seconds else min(MOST_SECONDS, 4 * own + 1))
+        signal.setitimer(signal.ITIMER_REAL, MOST_SECONDS if seconds else min(MOST_SECONDS, 4 * best + 1))
         began = time.perf_counter()
         result = run()
         seconds.append(time.perf_counter() - began)
@@ -106,10 +106,10 @@ def measure(run: Run, runs: int, own: float, rival: float) -> tuple[float, pa.Ta
         del result
 
 
-def main(name: str, peer: str, way: str, runs: str, own: str, rival: str) -> None:
+def main(name: str, peer: str, way: str, runs: str, best: str, rival: str) -> None:
     threading.Thread(target=watch_memory, daemon=True).start()
     run = {"duckdb": duckdb_run, "polars": polars_run}[peer](WORKLOADS[name], way)
-    seconds, result = measure(run, int(runs), float(own), float(rival))
+    seconds, result = measure(run, int(runs), float(best), float(rival))
     with pa.ipc.new_file(f"result-{peer}.arrow", result.schema) as writer:
         writer.write(result)
     print(seconds)

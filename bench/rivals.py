@@ -59,8 +59,8 @@ class Rival:
             print(*query.split(), file=self.process.stdin, flush=True)
             if not (line := self.process.stdout.readline()):
                 raise Failure(f"the peer ended with status {self.process.wait()}")
-            own, rows, total = line.split()
-            seconds.append(float(own))
+            elapsed, rows, total = line.split()
+            seconds.append(float(elapsed))
         return statistics.median(seconds[1:] or seconds), int(rows), float(total)
 
 
@@ -79,7 +79,7 @@ def flink(folder: Path, delay_seconds: float) -> list[object]:
         fetch = ["dependency:copy-dependencies", f"-DoutputDirectory={jars}"]
         subprocess.run(["mvn", "--batch-mode", "--quiet", "--file", HERE / "flink/pom.xml", *fetch], check=True)
     subprocess.run(["javac", "-proc:none", "-cp", f"{jars}/*", "-d", jars, HERE / "flink/Peer.java"], check=True)
-    opened = (f"--add-opens=java.base/java.{own}=ALL-UNNAMED" for own in ("util", "lang", "time"))
+    opened = (f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in ("util", "lang", "time"))
     java = ["java", "-Xms10g", "-Xmx10g", "-XX:+UseParallelGC", *opened, "-cp", f"{jars}/*:{jars}"]
     return [*java, "Peer", folder, THREADS, delay_seconds]
 
@@ -145,11 +145,11 @@ def on_nexmark(run: Run) -> Iterator[Row]:
         def cells(name: str) -> dict[str, str]:
             query, is_checked = nexmark.SCRIPT.views[name], name != nexmark.UNCHECKED
             wanted = duckdb.sql(nexmark.WINDOWED.get(name, query)).pl().height if is_checked else 0
-            own = nexmark.commits(name)
+            commits = nexmark.commits(name)
 
             def once() -> float:
                 nexmark.renew_streams(session)
-                return session.request(follow=query, sql=own, rows=wanted)[0]
+                return session.request(follow=query, sql=commits, rows=wanted)[0]
 
             ours = statistics.median([once() for _ in range(run.runs + 1)][1:])
             row = {"Tailrace": f"{events / ours / 1e6:.2f}"}
@@ -170,7 +170,7 @@ def on_nexmark(run: Run) -> Iterator[Row]:
             return row
 
         yield from each_query(heading, nexmark.SCRIPT.views, cells)
-    means = {peer: f"{statistics.geometric_mean(own):.1f}x" for peer, own in ratios.items()}
+    means = {peer: f"{statistics.geometric_mean(values):.1f}x" for peer, values in ratios.items()}
     cells_of_means = {name: text for peer in means for name, text in [(peer, ""), (f"to {peer}", means[peer])]}
     yield Row(heading, {"query": "geometric mean", "Tailrace": ""} | cells_of_means)
 

@@ -49,10 +49,10 @@ PASSING = [
 
 def held(process: subprocess.Popen[str], state: Path) -> tuple[int, int, int, int]:
     """Its resident bytes, descriptors and threads, and the bytes of its state folder."""
-    own = Path(f"/proc/{process.pid}")
-    resident = int((own / "status").read_text().split("VmRSS:")[1].split()[0]) * 1024
+    folder = Path(f"/proc/{process.pid}")
+    resident = int((folder / "status").read_text().split("VmRSS:")[1].split()[0]) * 1024
     sizes = subprocess.run(["du", "--bytes", "--summarize", state], capture_output=True, text=True).stdout
-    return resident, len([*(own / "fd").iterdir()]), len([*(own / "task").iterdir()]), int(sizes.split()[0])
+    return resident, len([*(folder / "fd").iterdir()]), len([*(folder / "task").iterdir()]), int(sizes.split()[0])
 
 
 def soak(run: Run) -> Iterator[Row]:
@@ -67,8 +67,8 @@ def soak(run: Run) -> Iterator[Row]:
         db.execute(f"INSERT INTO clicks VALUES {rows}".encode())
 
     def send(_: Connection, number: int) -> None:
-        with socket.create_connection((HOST, port)) as own:
-            own.sendall(b"%d\n" % number * 100)
+        with socket.create_connection((HOST, port)) as connection:
+            connection.sendall(b"%d\n" % number * 100)
 
     def come_and_go(db: Connection, number: int) -> None:
         db.execute(f"CREATE MATERIALIZED VIEW passing AS {PASSING[number % len(PASSING)].format(number)}".encode())
@@ -113,12 +113,15 @@ def soak(run: Run) -> Iterator[Row]:
                         time.sleep(1)
                         samples.append(held(process, state))
                     resident, descriptors, threads, disk = map(max, zip(*samples, strict=True))
-                    own, latencies[:] = sorted(latencies), []
+                    ordered, latencies[:] = sorted(latencies), []
                     yield Row(
                         "A server under steady load: the most that it holds in each period, and the time of a write.",
                         {"minute": f"{period * len(samples) / 60:.3g}", "resident": mb(resident)}
                         | {"descriptors": str(descriptors), "threads": str(threads), "state folder": mb(disk)}
-                        | {"median ms": ms(statistics.median(own)), "99th percentile": ms(own[len(own) * 99 // 100])},
+                        | {
+                            "median ms": ms(statistics.median(ordered)),
+                            "99th percentile": ms(ordered[len(ordered) * 99 // 100]),
+                        },
                     )
             finally:
                 is_over.set()

@@ -16,9 +16,9 @@ from pathlib import Path
 import adaptation
 import arrangements
 import cluster
-import doors
 import duckdb
 import durability
+import frontends
 import graphs
 import ideas
 import network
@@ -35,7 +35,7 @@ from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
 
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
-TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | doors.BENCHMARKS
+TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | frontends.BENCHMARKS
 TABLES |= cluster.BENCHMARKS | network.BENCHMARKS | ideas.BENCHMARKS | soak.BENCHMARKS | rivals.BENCHMARKS
 
 

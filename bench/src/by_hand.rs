@@ -1,4 +1,5 @@
-//! The limits: a bare read of the columns, and loops written for one query and its data.
+//! The baselines that bound the engine's speed: a bare read of the columns, and loops written for one query and its
+//! data.
 //!
 //! The loops know the range of every key and that time never goes back. They select with SIMD,
 //! add into dense arrays, and merge the threads' arrays at the end.
@@ -19,7 +20,7 @@ const SECOND: i64 = 1_000_000;
 
 type Tables<'a> = BTreeMap<&'a str, Vec<RecordBatch>>;
 
-/// The loop for a workload, if one is written.
+/// Returns the hand-written loop for a workload, if there is one.
 pub fn find(workload: &str) -> Option<fn(&Tables, usize) -> RecordBatch> {
     match workload {
         "ysb" => Some(ysb),
@@ -28,15 +29,16 @@ pub fn find(workload: &str) -> Option<fn(&Tables, usize) -> RecordBatch> {
     }
 }
 
-/// Gives each thread a run of whole batches, and a part of the one where two runs meet.
+/// Divides the rows evenly among the threads. A batch is sliced where two threads' shares meet.
 fn on_threads<T: Send>(batches: &[RecordBatch], threads: usize, work: impl Fn(Vec<RecordBatch>) -> T + Sync) -> Vec<T> {
     let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
     let share = |thread: usize| {
-        let (wanted, mut start) = (rows * thread / threads..rows * (thread + 1) / threads, 0);
+        let wanted = rows * thread / threads..rows * (thread + 1) / threads;
+        let mut start = 0;
         let part = |batch: &RecordBatch| {
-            let own = wanted.start.max(start)..wanted.end.min(start + batch.num_rows());
+            let overlap = wanted.start.max(start)..wanted.end.min(start + batch.num_rows());
             start += batch.num_rows();
-            (!own.is_empty()).then(|| batch.slice(own.start + batch.num_rows() - start, own.len()))
+            (!overlap.is_empty()).then(|| batch.slice(overlap.start + batch.num_rows() - start, overlap.len()))
         };
         batches.iter().filter_map(part).collect()
     };
@@ -81,8 +83,8 @@ fn chunks(rows: usize) -> impl Iterator<Item = Range<usize>> {
     (0..rows).step_by(CHUNK_ROWS).map(move |start| start..rows.min(start + CHUNK_ROWS))
 }
 
-/// Calls `add` with each pane's number, the first row of a chunk, and the chunk's rows in that pane
-/// whose code is `wanted`. `ahead` is told of rows that are about to be used.
+/// Calls `add` with each pane's number, the first row of a chunk, and the chunk's rows in that pane whose code is
+/// `wanted`. `ahead` is called with the rows that are about to be used, to prefetch them.
 fn select(
     times: &[i64],
     pane_ticks: i64,
@@ -91,7 +93,8 @@ fn select(
     ahead: impl Fn(Range<usize>),
     mut add: impl FnMut(i64, usize, &[u32]),
 ) {
-    let (simd, mut selection) = (Simd::choose(None), Selection::default());
+    let simd = Simd::choose(None);
+    let mut selection = Selection::default();
     for rows in chunks(times.len()) {
         ahead(rows.clone());
         let (least, greatest) = simd.bounds(&times[rows.clone()]);
@@ -129,7 +132,7 @@ fn result(ends: Vec<i64>, keys: (&str, Vec<i64>), values: (&str, ArrayRef)) -> R
 }
 
 fn ysb(tables: &Tables, threads: usize) -> RecordBatch {
-    // Sizes that an index cannot exceed, so that no access is checked.
+    // These sizes cover every value of an index's type, so that no access needs a bounds check.
     const ADS: usize = 1 << 17;
     const CAMPAIGNS: usize = 1 << 14;
     let mut campaigns = vec![0u16; ADS];
@@ -140,9 +143,11 @@ fn ysb(tables: &Tables, threads: usize) -> RecordBatch {
             .for_each(|(ad, campaign)| campaigns[*ad as usize] = *campaign as u16);
     }
     let parts = on_threads(&tables["events"], threads, |batches| {
-        let (mut windows, campaigns) = (BTreeMap::new(), &campaigns[..ADS]);
+        let mut windows = BTreeMap::new();
+        let campaigns = &campaigns[..ADS];
         for batch in batches {
-            let (ads, kinds) = (values::<i64>(&batch, "ad_id"), batch["event_type"].as_dictionary::<Int32Type>());
+            let ads = values::<i64>(&batch, "ad_id");
+            let kinds = batch["event_type"].as_dictionary::<Int32Type>();
             let view = kinds
                 .values()
                 .as_string::<i32>()
@@ -151,15 +156,17 @@ fn ysb(tables: &Tables, threads: usize) -> RecordBatch {
                 .map_or(-1, |code| code as i32);
             let ahead = |rows: Range<usize>| prefetch(ads[rows].to_byte_slice());
             select(&values(&batch, "ts"), 10 * SECOND, kinds.keys().values(), view, ahead, |window, base, rows| {
-                let (counts, ads) =
-                    (&mut windows.entry(window).or_insert_with(|| vec![0u32; CAMPAIGNS])[..CAMPAIGNS], &ads[base..]);
+                let counts = &mut windows.entry(window).or_insert_with(|| vec![0u32; CAMPAIGNS])[..CAMPAIGNS];
+                let ads = &ads[base..];
                 rows.iter()
                     .for_each(|row| counts[usize::from(campaigns[ads[*row as usize] as usize % ADS]) % CAMPAIGNS] += 1);
             });
         }
         windows
     });
-    let (mut ends, mut keys, mut views) = (vec![], vec![], vec![]);
+    let mut ends = vec![];
+    let mut keys = vec![];
+    let mut views = vec![];
     for (window, counts) in merged(parts, |a, b| *a += b) {
         for (campaign, count) in (0..).zip(counts).filter(|(_, count)| *count > 0) {
             ends.push((window + 1) * 10 * SECOND);
@@ -177,16 +184,15 @@ fn cm2(tables: &Tables, threads: usize) -> RecordBatch {
     let parts = on_threads(&tables["events"], threads, |batches| {
         let mut panes = BTreeMap::new();
         for batch in batches {
-            let (jobs, cpus) = (values::<i64>(&batch, "job"), values::<f64>(&batch, "cpu"));
+            let jobs = values::<i64>(&batch, "job");
+            let cpus = values::<f64>(&batch, "cpu");
             let ahead = |rows: Range<usize>| {
                 [jobs[rows.clone()].to_byte_slice(), cpus[rows].to_byte_slice()].into_iter().for_each(prefetch)
             };
             select(&values(&batch, "ts"), SECOND, &values(&batch, "event_type"), 3, ahead, |pane, base, rows| {
-                let (groups, jobs, cpus) = (
-                    &mut panes.entry(pane).or_insert_with(|| vec![(0.0, 0i64); JOBS])[..JOBS],
-                    &jobs[base..],
-                    &cpus[base..],
-                );
+                let groups = &mut panes.entry(pane).or_insert_with(|| vec![(0.0, 0i64); JOBS])[..JOBS];
+                let jobs = &jobs[base..];
+                let cpus = &cpus[base..];
                 for row in rows {
                     let group = &mut groups[jobs[*row as usize] as usize % JOBS];
                     *group = (group.0 + cpus[*row as usize], group.1 + 1);
@@ -196,7 +202,10 @@ fn cm2(tables: &Tables, threads: usize) -> RecordBatch {
         panes
     });
     let panes = merged(parts, |a, b| *a = (a.0 + b.0, a.1 + b.1));
-    let (mut ends, mut keys, mut means, mut totals) = (vec![], vec![], vec![], vec![(0.0, 0); JOBS]);
+    let mut ends = vec![];
+    let mut keys = vec![];
+    let mut means = vec![];
+    let mut totals = vec![(0.0, 0); JOBS];
     for newest in panes.keys().next().copied().unwrap_or(0)..panes.keys().last().map_or(0, |last| last + PANES) {
         for (sign, groups) in
             [(1, newest), (-1, newest - PANES)].into_iter().filter_map(|(sign, pane)| Some((sign, panes.get(&pane)?)))

@@ -16,7 +16,7 @@ use tpchgen::generators::{
 
 use crate::Result;
 
-/// 2026-01-01.
+/// The time of the first event, which is 2026-01-01.
 const NEXMARK_START_MS: u64 = 1_767_225_600_000;
 /// The event time that Nexmark's events span, however many they are.
 const NEXMARK_SECONDS: usize = 100;
@@ -45,8 +45,9 @@ pub fn tpch(scale: f64, folder: &Path) -> Result<()> {
 pub fn nexmark(events: usize, folder: &Path) -> Result<()> {
     let rate = events.div_ceil(NEXMARK_SECONDS);
     let config = NexmarkConfig { base_time: NEXMARK_START_MS, first_rate: rate, next_rate: rate, ..Default::default() };
-    let (mut people, mut auctions, mut bids) =
-        (create(folder, "person")?, create(folder, "auction")?, create(folder, "bid")?);
+    let mut people = create(folder, "person")?;
+    let mut auctions = create(folder, "auction")?;
+    let mut bids = create(folder, "bid")?;
     let show = |micros: u64| timestamp_us_to_datetime(micros as i64).ok_or("a time is out of range");
     let mut micros = 0;
     for event in EventGenerator::new(config).take(events) {

@@ -32,7 +32,7 @@ enum Command {
     Receive { port: u16 },
     /// Feed a command's standard input at a steady rate, and time its windows
     PipeLatency(latency::pipe::Options),
-    /// The same with batches, in this process
+    /// Feed batches to an engine in this process at a steady rate, and time its windows
     MemoryLatency(latency::memory::Options),
     /// Write TPC-H's tables at a scale factor
     Tpch { scale: f64, folder: PathBuf },

@@ -1,4 +1,4 @@
-//! Times one workload through the public API, beside the limits, and prints the seconds as JSON.
+//! Times one workload through the public API, beside its baselines, and prints the seconds as JSON.
 //!
 //! A workload is a SQL file whose last statement is the query. Its tables are generated into
 //! memory first, with text of few values dictionary-encoded, and stand in for the generators.
@@ -92,7 +92,9 @@ pub fn run(options: Options) -> Result<()> {
             .map(|(old, new)| (new, query.replace(old, new)));
         let plain = options.replace.is_empty().then(|| (hint.map_or("tailrace", String::as_str), query.into()));
         for (name, query) in variants.chain(plain) {
-            let (engine, sql, trace) = (engine.clone(), format!("{declaration}{query}"), &trace);
+            let engine = engine.clone();
+            let sql = format!("{declaration}{query}");
+            let trace = &trace;
             let run = move || {
                 let collect = || Ok(engine.sql(&sql)?.collect::<tailrace::Result<_>>()?);
                 if options.trace { traced(&engine, &mut trace.borrow_mut(), collect) } else { collect() }
@@ -101,7 +103,8 @@ pub fn run(options: Options) -> Result<()> {
         }
     }
     if options.limits {
-        let (tables, threads) = (&tables, options.threads[0]);
+        let tables = &tables;
+        let threads = options.threads[0];
         contenders.push((format!("read/{threads}"), Box::new(move || Ok(by_hand::read(&tables["events"], threads)))));
         if let Some(run) = by_hand::find(&options.workload.file_stem().unwrap_or_default().to_string_lossy()) {
             contenders.push((format!("hand/{threads}"), Box::new(move || Ok(vec![run(tables, threads)]))));
@@ -113,7 +116,8 @@ pub fn run(options: Options) -> Result<()> {
     for round in 0..=options.runs {
         let least = |name: &str| measures.get(name)?.0.iter().copied().reduce(f64::min);
         let best = contenders.iter().filter_map(|(name, _)| least(name)).fold(f64::INFINITY, f64::min);
-        let is_out = |name: &str| options.race && name.contains('=') && least(name).is_some_and(|own| own > 1.5 * best);
+        let is_out =
+            |name: &str| options.race && name.contains('=') && least(name).is_some_and(|least| least > 1.5 * best);
         for (name, run) in Vec::from_iter(contenders.iter().filter(|(name, _)| !is_out(name))) {
             let began = Instant::now();
             let result = run()?;
@@ -133,11 +137,13 @@ pub fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Seconds from the start of a run, each with the rows that it had read.
+/// The progress of a run: seconds from its start, each with the number of rows that it had read by then.
 type Trace = Vec<(f64, u64)>;
 
 fn traced<T>(engine: &Engine, trace: &mut Trace, work: impl FnOnce() -> T) -> T {
-    let (began, before, (done, waiting)) = (Instant::now(), engine.progress().rows_in, channel::<()>());
+    let began = Instant::now();
+    let before = engine.progress().rows_in;
+    let (done, waiting) = channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let mut goes_on = true;
@@ -150,26 +156,30 @@ fn traced<T>(engine: &Engine, trace: &mut Trace, work: impl FnOnce() -> T) -> T 
     })
 }
 
-/// Tables one after the other, each so many times. Only the times, their first column, are copied:
-/// each part starts at the whole second after the one before.
+/// Concatenates tables, each repeated `times` times. Only the times, which are their first column, are copied: each
+/// part starts at the whole second after the one before.
 fn chain<'a>(tables: impl Iterator<Item = &'a Vec<RecordBatch>>, times: usize) -> Result<Vec<RecordBatch>> {
     let time = |batch: &RecordBatch| batch.column(0).as_primitive::<TimestampMicrosecondType>().clone();
-    let (mut all, mut shift) = (vec![], 0);
+    let mut all = vec![];
+    let mut shift = 0;
     for batches in tables.flat_map(|batches| std::iter::repeat_n(batches, times)) {
         for batch in batches {
             let moved: ArrayRef = Arc::new(time(batch).unary::<_, TimestampMicrosecondType>(|time| time + shift));
             all.push(RecordBatch::try_new(batch.schema(), [&[moved], &batch.columns()[1..]].concat())?);
         }
-        let (first, last) = (time(&batches[0]), time(&batches[batches.len() - 1]));
+        let first = time(&batches[0]);
+        let last = time(&batches[batches.len() - 1]);
         shift += ((last.value(last.len() - 1) - first.value(0)) / 1_000_000 + 1) * 1_000_000;
     }
     Ok(all)
 }
 
-/// A query's rows in large batches. Each text column has one dictionary, unless it has many values.
+/// Runs a query, and returns its rows in large batches. Each text column has one dictionary, unless it has many values.
 fn load(engine: &Engine, query: &str) -> Result<Vec<RecordBatch>> {
     let rows = engine.sql(query)?;
-    let (schema, mut batches, mut parts) = (rows.schema(), vec![], vec![]);
+    let schema = rows.schema();
+    let mut batches = vec![];
+    let mut parts = vec![];
     let mut dictionaries: BTreeMap<usize, ArrayRef> = BTreeMap::new();
     let mut rows = rows.peekable();
     while let Some(part) = rows.next() {
@@ -200,7 +210,7 @@ fn load(engine: &Engine, query: &str) -> Result<Vec<RecordBatch>> {
     Ok(batches)
 }
 
-/// The statement that makes `events` a file with the generator's columns.
+/// Returns the statement that declares `events` as a file with the generator's columns.
 fn declare_file(generator: &Engine, path: &Path) -> Result<String> {
     let described = generator.sql("DESCRIBE events")?.next().ok_or("events has no columns")??;
     let [names, types] = [0, 1].map(|column| described.column(column).as_string::<i32>().iter().flatten());

@@ -38,7 +38,8 @@ fn answer(engine: &Engine, request: &Value) -> Result<Vec<f64>> {
     if let Some((query, rows)) = request["follow"].as_str().zip(request["rows"].as_i64()) {
         return Ok(vec![follow(engine, query, &texts, rows)?]);
     }
-    let (mut seconds, mut last) = (vec![], None);
+    let mut seconds = vec![];
+    let mut last = None;
     for sql in texts {
         let began = Instant::now();
         let rows = engine.sql(sql)?;
@@ -54,8 +55,10 @@ fn answer(engine: &Engine, request: &Value) -> Result<Vec<f64>> {
 
 fn follow(engine: &Engine, query: &str, texts: &[&str], wanted: i64) -> Result<f64> {
     const PATIENCE: Duration = Duration::from_secs(60);
-    let (mut rows, count) = (engine.sql(query)?, AtomicI64::new(0));
-    let (updates, began) = (rows.updates(), Instant::now());
+    let mut rows = engine.sql(query)?;
+    let count = AtomicI64::new(0);
+    let updates = rows.updates();
+    let began = Instant::now();
     std::thread::scope(|scope| {
         let reader = scope.spawn(|| {
             rows.try_for_each(|batch| {
@@ -70,7 +73,8 @@ fn follow(engine: &Engine, query: &str, texts: &[&str], wanted: i64) -> Result<f
         while count.load(Relaxed) < wanted && began.elapsed() < PATIENCE && !reader.is_finished() {
             std::thread::sleep(Duration::from_micros(100));
         }
-        let (seconds, got) = (began.elapsed().as_secs_f64(), count.load(Relaxed));
+        let seconds = began.elapsed().as_secs_f64();
+        let got = count.load(Relaxed);
         engine.interrupt();
         reader.join().map_err(|_| "the reader panicked")?.and(pushed)?;
         if got < wanted { Err(format!("it has {got} rows, and should have {wanted}").into()) } else { Ok(seconds) }

@@ -10,20 +10,23 @@ fn add(path: &Path, digest: &mut u64) -> io::Result<()> {
         entries.sort();
         return entries.iter().try_for_each(|entry| add(entry, digest));
     }
-    if path.extension().is_some_and(|own| own == "rs") {
-        // FNV-1a.
+    if path.extension().is_some_and(|extension| extension == "rs") {
+        // The hash is FNV-1a.
         *digest = std::fs::read(path)?
             .into_iter()
-            .fold(*digest, |own, byte| (own ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+            .fold(*digest, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     }
     Ok(())
 }
 
 fn main() -> io::Result<()> {
     let mut digest = 0xcbf2_9ce4_8422_2325;
-    for name in ["cluster", "connectors", "plan", "storage", "stream", "tailrace", "views"] {
-        println!("cargo::rerun-if-changed=../{name}/src");
-        add(Path::new(&format!("../{name}/src")), &mut digest)?;
+    let mut sources =
+        std::fs::read_dir("..")?.map(|entry| Ok(entry?.path().join("src"))).collect::<io::Result<Vec<_>>>()?;
+    sources.sort();
+    for source in sources.iter().filter(|source| source.is_dir()) {
+        println!("cargo::rerun-if-changed={}", source.display());
+        add(source, &mut digest)?;
     }
     println!("cargo::rustc-env=TAILRACE_SOURCE={digest:016x}");
     Ok(())

@@ -24,14 +24,14 @@ pub struct Batches {
 
 #[pymethods]
 impl Batches {
-    /// All that an Arrow stream has.
+    /// Reads all the batches of an Arrow stream.
     #[staticmethod]
     fn of_stream(source: &Bound<PyAny>) -> PyResult<Batches> {
         let reader = RecordBatchStreamReader::from_pyarrow_bound(source)?;
         released(source.py(), || Ok(Batches { schema: reader.schema(), batches: reader.collect::<Result<_, _>>()? }))
     }
 
-    /// Its rows, and then those of some others with the same columns.
+    /// Returns these rows, followed by those of `others`, which have the same columns.
     fn joined(&self, others: Vec<PyRef<Batches>>) -> Batches {
         let batches = self.batches.iter().chain(others.iter().flat_map(|other| &other.batches));
         Batches { schema: self.schema.clone(), batches: batches.cloned().collect() }
@@ -39,9 +39,9 @@ impl Batches {
 
     fn head(&self, mut rows: usize) -> Batches {
         let take = |batch: &RecordBatch| {
-            let own = (rows > 0).then(|| batch.slice(0, rows.min(batch.num_rows())))?;
-            rows -= own.num_rows();
-            Some(own)
+            let head = (rows > 0).then(|| batch.slice(0, rows.min(batch.num_rows())))?;
+            rows -= head.num_rows();
+            Some(head)
         };
         Batches { schema: self.schema.clone(), batches: self.batches.iter().map_while(take).collect() }
     }
@@ -50,7 +50,7 @@ impl Batches {
         self.batches.iter().map(RecordBatch::num_rows).sum()
     }
 
-    /// Each one's name and SQL type.
+    /// Returns the name and the SQL type of each column.
     fn columns(&self) -> Vec<(String, String)> {
         self.schema.fields().iter().map(|field| (field.name().clone(), types::name(field.data_type()))).collect()
     }
@@ -68,7 +68,7 @@ impl Batches {
         Ok(rows)
     }
 
-    /// Its values as the command prints them.
+    /// Returns each row's values as the command prints them.
     fn texts(&self) -> Vec<Vec<Option<String>>> {
         let row = |(batch, row): (&RecordBatch, usize)| {
             Vec::from_iter(batch.columns().iter().map(|column| {
@@ -80,28 +80,30 @@ impl Batches {
         self.batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row))).map(row).collect()
     }
 
-    /// As the command draws it on a terminal.
+    /// Returns the table as the command draws it on a terminal.
     fn drawn(&self) -> PyResult<String> {
         let mut printer = Printer::new(Format::Table, self.schema.clone(), vec![]);
         let drawn = self.batches.iter().try_for_each(|batch| printer.write(batch)).and_then(|()| printer.finish());
         Ok(String::from_utf8_lossy(&drawn.map_err(|error| raised(Error::internal(error)))?).into_owned())
     }
 
-    /// With its intervals as plain lengths of time, which is all that Polars and pandas have. A month is 30 days.
+    /// Returns the rows with their intervals as durations, which is all that Polars and pandas have. A month counts as
+    /// 30 days.
     fn with_durations(&self) -> PyResult<Batches> {
         const DAY_MICROS: i64 = 86_400_000_000;
-        let micros = |own: IntervalMonthDayNano| {
-            let days = (30 * i64::from(own.months) + i64::from(own.days)).checked_mul(DAY_MICROS);
-            days.and_then(|days| days.checked_add(own.nanoseconds / 1000))
+        let micros = |interval: IntervalMonthDayNano| {
+            let days = (30 * i64::from(interval.months) + i64::from(interval.days)).checked_mul(DAY_MICROS);
+            days.and_then(|days| days.checked_add(interval.nanoseconds / 1000))
                 .ok_or_else(|| Error::data("an interval is too long"))
         };
         let column = |column: &ArrayRef| match column.as_primitive_opt::<IntervalMonthDayNanoType>() {
-            Some(own) => Ok(Arc::new(own.try_unary::<_, DurationMicrosecondType, _>(micros)?) as ArrayRef),
+            Some(intervals) => Ok(Arc::new(intervals.try_unary::<_, DurationMicrosecondType, _>(micros)?) as ArrayRef),
             None => Ok(column.clone()),
         };
         let batch = |batch: &RecordBatch| {
             let columns = batch.columns().iter().map(column).collect::<Result<Vec<_>, Error>>()?;
-            let field = |(field, own): (&FieldRef, &ArrayRef)| Field::new(field.name(), own.data_type().clone(), true);
+            let field =
+                |(field, values): (&FieldRef, &ArrayRef)| Field::new(field.name(), values.data_type().clone(), true);
             types::named_batch(
                 self.schema.fields().iter().zip(&columns).map(field).collect(),
                 columns,

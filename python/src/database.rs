@@ -11,6 +11,7 @@ use arrow::datatypes::DataType;
 use arrow_pyarrow::{FromPyArrow, ToPyArrow};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyIterator, PyTuple};
 use tailrace::frontend::{self, Access, Outcome, Parameter, Session};
 use tailrace::{Engine, Error, Result};
@@ -18,6 +19,7 @@ use tailrace_common::types;
 
 use crate::batch::Batches;
 use crate::results::Reader;
+use crate::threads::ThreadPool;
 use crate::{Held, attached, raised, released};
 
 /// How often a wait looks for Ctrl-C.
@@ -25,17 +27,18 @@ const TICK: Duration = Duration::from_millis(50);
 /// The most warnings that wait to be taken.
 const MOST_WARNINGS: usize = 100;
 
-/// The warnings that wait, and how many more there have been.
+/// The warnings that Python has not taken yet, and the number of further ones that were left out.
 type Warnings = (Vec<String>, usize);
 
 #[pyclass(frozen)]
 pub struct Database {
-    /// Until it is closed.
+    /// The session, until the connection is closed.
     session: Held<Arc<Session>>,
     warnings: Arc<Mutex<Warnings>>,
+    threads: ThreadPool,
 }
 
-/// The type of a parameter, by the name that `_values.py` gives it.
+/// Returns the type of a parameter, given the name that `_values.py` has for it.
 fn parameter_type(name: &str) -> Option<DataType> {
     if let Some(element) = name.strip_suffix("[]") {
         return Some(types::array_of(parameter_type(element).unwrap_or(DataType::Utf8)));
@@ -49,23 +52,24 @@ fn parameter_type(name: &str) -> Option<DataType> {
     plain.into_iter().chain([types::TIMESTAMP, in_utc, types::INTERVAL]).find(|ty| types::name(ty) == name)
 }
 
-/// An iterator that is let go of at once, on whatever thread, so that a generator's `finally` runs.
-struct Attached(Option<Py<PyIterator>>);
+/// A Python iterator that is released as soon as it is dropped, on whatever thread, so that a generator's `finally`
+/// runs.
+struct OwnedIterator(Option<Py<PyIterator>>);
 
-impl Attached {
+impl OwnedIterator {
     fn get(&self) -> Option<&Py<PyIterator>> {
         self.0.as_ref()
     }
 }
 
-impl Drop for Attached {
+impl Drop for OwnedIterator {
     fn drop(&mut self) {
         attached(|_| drop(self.0.take()));
     }
 }
 
-/// An exception's type and text.
-fn said(error: PyErr) -> String {
+/// Returns an exception's type and text.
+fn exception_text(error: PyErr) -> String {
     error.to_string()
 }
 
@@ -74,28 +78,39 @@ impl Database {
         self.session.0.lock().clone().ok_or_else(|| raised(Error::query("the connection is closed").coded("08003")))
     }
 
-    /// Does work on a thread of its own, so that this one can notice Ctrl-C. That stops only this work.
-    fn attend<T: Send>(&self, py: Python, work: impl FnOnce(&Session) -> Result<T> + Send) -> PyResult<T> {
+    /// Runs `work` on another thread, so that this one can notice Ctrl-C. That interrupts only this work.
+    fn interruptibly<T: Send + 'static>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&Session) -> Result<T> + Send + 'static,
+    ) -> PyResult<T> {
         let session = self.session()?;
         py.detach(move || {
-            let (interrupt, (sender, receiver), session) = (session.new_interrupt(), channel(), &*session);
-            std::thread::scope(|scope| {
-                let thread = std::thread::Builder::new().stack_size(frontend::STACK_BYTES + (1 << 20));
-                thread.spawn_scoped(scope, move || _ = sender.send(work(session)))?;
-                let mut signalled = Ok(());
-                loop {
-                    match receiver.recv_timeout(TICK) {
-                        Ok(outcome) => return signalled.and(outcome.map_err(raised)),
-                        Err(RecvTimeoutError::Disconnected) => {
-                            return Err(raised(Error::internal("a statement has panicked")));
-                        }
-                        Err(RecvTimeoutError::Timeout) => {
-                            signalled = signalled.and_then(|()| Python::attach(|py| py.check_signals()))
-                        }
+            let interrupt = session.new_interrupt();
+            let (sender, receiver) = channel();
+            let thread = self.threads.take()?;
+            thread.start(move || {
+                let outcome = work(&session);
+                // The caller may close the connection once it has the outcome, and expects the session to end then.
+                drop(session);
+                let _ = sender.send(outcome);
+            });
+            let mut signalled = Ok(());
+            loop {
+                match receiver.recv_timeout(TICK) {
+                    Ok(outcome) => {
+                        self.threads.put_back(thread);
+                        return signalled.and(outcome.map_err(raised));
                     }
-                    interrupt.fetch_or(signalled.is_err(), Relaxed);
+                    Err(RecvTimeoutError::Disconnected) => {
+                        return Err(raised(Error::internal("a statement has panicked")));
+                    }
+                    Err(RecvTimeoutError::Timeout) => {
+                        signalled = signalled.and_then(|()| Python::attach(|py| py.check_signals()))
+                    }
                 }
-            })
+                interrupt.fetch_or(signalled.is_err(), Relaxed);
+            }
         })
     }
 }
@@ -121,12 +136,15 @@ impl Database {
             session.engine().on_warning(note);
             Ok(session)
         })?;
-        Ok(Database { session: Held::new(session.into()), warnings })
+        Ok(Database { session: Held::new(session.into()), warnings, threads: ThreadPool::default() })
     }
 
     fn close(&self, py: Python) {
         let session = self.session.0.lock().take();
-        py.detach(|| session.into_iter().for_each(|session| frontend::close(session.engine())))
+        self.threads.clear();
+        if let Some(session) = session {
+            py.detach(move || frontend::close(session.engine()));
+        }
     }
 
     fn take_warnings(&self) -> Vec<String> {
@@ -137,16 +155,16 @@ impl Database {
         all
     }
 
-    fn set(&self, py: Python, name: &str, value: &str) -> PyResult<()> {
-        self.attend(py, |session| session.engine().set(name, value))
+    fn set(&self, py: Python, name: String, value: String) -> PyResult<()> {
+        self.interruptibly(py, move |session| session.engine().set(&name, &value))
     }
 
-    /// Runs statements, up to where the last gives its rows. Each parameter is its text and the name of its type.
-    fn run(&self, py: Python, sql: &str, parameters: Vec<(Option<String>, String)>) -> PyResult<Reader> {
+    /// Runs statements, and returns the reader of the last. Each parameter is its text and the name of its type.
+    fn run(&self, py: Python, sql: String, parameters: Vec<(Option<String>, String)>) -> PyResult<Reader> {
         let parameters =
             Vec::from_iter(parameters.into_iter().map(|(text, ty)| Parameter { text, ty: parameter_type(&ty) }));
-        self.attend(py, |session| {
-            let mut script = session.script(sql, &parameters)?;
+        self.interruptibly(py, move |session| {
+            let mut script = session.script(&sql, &parameters)?;
             while let Some(outcome) = script.step().transpose()? {
                 match outcome {
                     last if script.is_done() => return Ok(Reader::new(last)),
@@ -158,27 +176,31 @@ impl Database {
         })
     }
 
-    fn insert(&self, py: Python, table: &str, rows: &Batches) -> PyResult<u64> {
-        self.attend(py, |session| session.engine().insert(table, rows.batches.clone()))
+    fn insert(&self, py: Python, table: String, rows: &Batches) -> PyResult<u64> {
+        let batches = rows.batches.clone();
+        self.interruptibly(py, move |session| session.engine().insert(&table, batches))
     }
 
-    fn insert_json(&self, py: Python, table: &str, json: &[u8]) -> PyResult<u64> {
-        self.attend(py, |session| session.upload(table, "json", json))
+    fn insert_json(&self, py: Python, table: String, json: PyBackedBytes) -> PyResult<u64> {
+        self.interruptibly(py, move |session| session.upload(&table, "json", &json))
     }
 
-    /// JSON objects, with the columns of some other rows, or else those that they are found to have.
+    /// Reads JSON objects into batches, with the columns of `like`, or else with inferred ones.
     fn decode(&self, py: Python, json: &[u8], like: Option<&Batches>) -> PyResult<Batches> {
-        let (session, fields) = (self.session()?, like.map(|own| own.schema.fields().clone()));
+        let session = self.session()?;
+        let fields = like.map(|like| like.schema.fields().clone());
         released(py, move || session.decode(json, fields).map(|(schema, batches)| Batches { schema, batches }))
     }
 
-    fn register(&self, py: Python, name: &str, rows: &Batches) -> PyResult<()> {
-        self.attend(py, |session| session.engine().register(name, rows.schema.clone(), rows.batches.clone()))
+    fn register(&self, py: Python, name: String, rows: &Batches) -> PyResult<()> {
+        let schema = rows.schema.clone();
+        let batches = rows.batches.clone();
+        self.interruptibly(py, move |session| session.engine().register(&name, schema, batches))
     }
 
-    /// The iterator gives batches with the columns of `like`.
-    fn register_iterator(&self, py: Python, name: &str, like: &Batches, iterator: Py<PyIterator>) -> PyResult<()> {
-        let iterator = Attached(Some(iterator));
+    /// Registers an iterator of batches, which have the columns of `like`.
+    fn register_iterator(&self, py: Python, name: String, like: &Batches, iterator: Py<PyIterator>) -> PyResult<()> {
+        let iterator = OwnedIterator(Some(iterator));
         let pull = move || {
             let next = |py: Python| {
                 iterator
@@ -186,30 +208,32 @@ impl Database {
                     .bind(py)
                     .clone()
                     .next()
-                    .map(|own| Ok(own?.cast_into::<Batches>()?.get().batches.clone()))
+                    .map(|item| Ok(item?.cast_into::<Batches>()?.get().batches.clone()))
             };
-            attached(|py| next(py).map(|own| own.map_err(said))).flatten()
+            attached(|py| next(py).map(|item| item.map_err(exception_text))).flatten()
         };
         let each = |pulled: Result<Vec<RecordBatch>, String>| match pulled {
             Ok(batches) => Vec::from_iter(batches.into_iter().map(Ok)),
             Err(cause) => vec![Err(Error::data(format!("the iterator has failed: {cause}")).coded("38000"))],
         };
-        self.attend(py, |session| {
-            session.register(name, &like.schema, Box::new(std::iter::from_fn(pull).flat_map(each)))
+        let schema = like.schema.clone();
+        self.interruptibly(py, move |session| {
+            session.register(&name, &schema, Box::new(std::iter::from_fn(pull).flat_map(each)))
         })
     }
 
-    /// The columns of `types` are the parameters and then the result. The function takes and gives PyArrow's arrays.
-    fn create_function(&self, py: Python, name: &str, types: &Batches, function: Py<PyAny>) -> PyResult<()> {
+    /// Registers a function that takes and returns PyArrow's arrays. The columns of `types` are its parameters and then
+    /// its result.
+    fn create_function(&self, py: Python, name: String, types: &Batches, function: Py<PyAny>) -> PyResult<()> {
         let mut types = Vec::from_iter(types.schema.fields().iter().map(|field| field.data_type().clone()));
         let result = types.pop().unwrap_or(DataType::Null);
         let call = move |py: Python, args: &[ArrayRef]| {
             let args = args.iter().map(|arg| arg.to_data().to_pyarrow(py)).collect::<PyResult<Vec<_>>>()?;
             ArrayData::from_pyarrow_bound(&function.bind(py).call1(PyTuple::new(py, args)?)?).map(make_array)
         };
-        self.attend(py, |session| {
-            session.engine().create_function(name, &types, result, move |args| {
-                Ok(attached(|py| call(py, args).map_err(said)).ok_or("Python has ended")??)
+        self.interruptibly(py, move |session| {
+            session.engine().create_function(&name, &types, result, move |args| {
+                Ok(attached(|py| call(py, args).map_err(exception_text)).ok_or("Python has ended")??)
             })
         })
     }

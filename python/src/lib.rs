@@ -6,6 +6,7 @@
 mod batch;
 mod database;
 mod results;
+mod threads;
 mod values;
 
 use std::ffi::OsString;
@@ -19,7 +20,8 @@ use tailrace::{Error, Result};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// The calls of Python that the engine's threads are in. The process would abort if Python ended under one.
+/// The number of calls into Python that the engine's threads are in. The process would abort if Python ended during
+/// one.
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
@@ -36,7 +38,8 @@ fn attached<T>(work: impl FnOnce(Python) -> T) -> Option<T> {
     (!IS_ENDING.load(SeqCst)).then(|| Python::attach(work))
 }
 
-/// Waits for the threads that must not outlast Python: those in calls of it, of which no more begin, and Kafka's.
+/// Waits for the threads that must not outlast Python: Kafka's, and those that are in a call into Python. No more such
+/// calls begin.
 #[pyfunction]
 fn await_threads(py: Python) -> PyResult<()> {
     IS_ENDING.store(true, SeqCst);
@@ -48,19 +51,19 @@ fn await_threads(py: Python) -> PyResult<()> {
     Ok(())
 }
 
-/// The exception of an error's kind.
+/// Converts an error to the Python exception for its kind.
 fn raised(error: Error) -> PyErr {
     let arguments = (format!("{:?}", error.kind()), error.to_string(), error.sqlstate().to_owned());
     Python::attach(|py| py.import("tailrace._errors")?.call_method1("of_kind", arguments).map(PyErr::from_value))
         .unwrap_or_else(|error| error)
 }
 
-/// Does work without the GIL.
+/// Runs `work` without the GIL.
 fn released<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     py.detach(work).map_err(raised)
 }
 
-/// Something of the engine's, which is dropped without the GIL.
+/// Holds a part of the engine, and drops it without the GIL.
 struct Held<T: Send>(parking_lot::Mutex<Option<T>>);
 
 impl<T: Send> Held<T> {

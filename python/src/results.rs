@@ -1,4 +1,4 @@
-//! What a statement gives.
+//! The outcome of a statement, as the Python package reads it.
 
 use arrow::datatypes::SchemaRef;
 use pyo3::prelude::*;
@@ -10,13 +10,13 @@ use crate::{Held, raised, released};
 
 #[pyclass(frozen)]
 pub struct Reader {
-    /// Until their end.
+    /// The statement's rows, until they end.
     rows: Held<Rows>,
     schema: SchemaRef,
     job: Option<Job>,
     #[pyo3(get)]
     is_unbounded: bool,
-    /// The rows that it has written.
+    /// The number of rows that the statement has written.
     #[pyo3(get)]
     written: Option<u64>,
 }
@@ -28,31 +28,34 @@ impl Reader {
             Outcome::Done { rows, .. } => (None, rows),
         };
         let schema = rows.as_ref().map_or_else(|| arrow::datatypes::Schema::empty().into(), Rows::schema);
-        let (job, is_unbounded) = (rows.as_ref().and_then(Rows::job), rows.as_ref().is_some_and(Rows::is_unbounded));
+        let job = rows.as_ref().and_then(Rows::job);
+        let is_unbounded = rows.as_ref().is_some_and(Rows::is_unbounded);
         Reader { rows: Held(rows.into()), schema, job, is_unbounded, written }
     }
 }
 
 #[pymethods]
 impl Reader {
-    /// Its columns, with no rows.
+    /// Returns the result's columns, with no rows.
     fn empty(&self) -> Batches {
         Batches { schema: self.schema.clone(), batches: vec![] }
     }
 
-    /// Waits a moment at most, and says whether the rows have ended. A changelog comes up to a consistent instant.
+    /// Fetches the rows that come within a short wait, and returns true if the result has ended. A changelog is fetched
+    /// up to the end of a commit.
     ///
     /// Rows are given to `keep`, since Python drops a call's result if Ctrl-C has come during the call.
     fn poll(&self, py: Python, keep: &Bound<PyAny>) -> PyResult<bool> {
         let polled: Option<Batches> = released(py, || {
-            let (mut rows, mut all) = (self.rows.0.lock(), self.empty());
-            while let Some(own) = rows.as_mut() {
-                match own.poll()? {
+            let mut rows = self.rows.0.lock();
+            let mut all = self.empty();
+            while let Some(open) = rows.as_mut() {
+                match open.poll()? {
                     Polled::Rows(batch) => all.batches.push(batch),
                     Polled::Idle => {}
                     Polled::End => *rows = None,
                 }
-                if rows.as_ref().is_some_and(|own| !(own.updates() && own.has_rows())) {
+                if rows.as_ref().is_some_and(|open| !(open.updates() && open.has_rows())) {
                     return Ok(Some(all));
                 }
             }
@@ -74,7 +77,7 @@ impl Reader {
         self.job.as_ref().map(Job::id)
     }
 
-    /// Whether it has a job that still runs. It raises the failure of one that has ended.
+    /// Returns true if the statement has started a job that still runs. Raises the job's error if it has failed.
     fn job_runs(&self) -> PyResult<bool> {
         self.job
             .as_ref()

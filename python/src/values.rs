@@ -1,4 +1,4 @@
-//! Arrow's values as Python's, so that a result can be read with no other library.
+//! Converts Arrow's values to Python's, so that a result can be read with no other library.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::*;
@@ -35,14 +35,16 @@ pub fn objects<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Object<'p
             each(&|row| make.call1((array.as_primitive::<Date32Type>().value(row),)))
         }
         ty @ DataType::Timestamp(_, zone) => {
-            let (make, ticks, tick_nanos) =
-                (maker("to_datetime")?, recast(DataType::Int64)?, i128::from(types::tick_nanos(ty)));
+            let make = maker("to_datetime")?;
+            let ticks = recast(DataType::Int64)?;
+            let tick_nanos = i128::from(types::tick_nanos(ty));
             let micros =
                 |row| (i128::from(ticks.as_primitive::<Int64Type>().value(row)) * tick_nanos).div_euclid(1000) as i64;
             each(&|row| make.call1((micros(row), zone.as_deref())))
         }
         DataType::Interval(IntervalUnit::MonthDayNano) => {
-            let (make, values) = (maker("to_timedelta")?, array.as_primitive::<IntervalMonthDayNanoType>());
+            let make = maker("to_timedelta")?;
+            let values = array.as_primitive::<IntervalMonthDayNanoType>();
             each(&|row| make.call1(IntervalMonthDayNanoType::to_parts(values.value(row))))
         }
         DataType::List(_) => {
@@ -53,9 +55,12 @@ pub fn objects<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Object<'p
             let columns =
                 array.as_struct().columns().iter().map(|column| objects(py, column)).collect::<PyResult<Vec<_>>>()?;
             each(&|row| {
-                let own = PyDict::new(py);
-                fields.iter().zip(&columns).try_for_each(|(field, column)| own.set_item(field.name(), &column[row]))?;
-                Ok(own.into_any())
+                let dict = PyDict::new(py);
+                fields
+                    .iter()
+                    .zip(&columns)
+                    .try_for_each(|(field, column)| dict.set_item(field.name(), &column[row]))?;
+                Ok(dict.into_any())
             })
         }
         DataType::Dictionary(..) => objects(py, &types::decoded(array).map_err(raised)?),

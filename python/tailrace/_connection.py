@@ -65,7 +65,7 @@ class Connection:
         return self._run(query, parameters)
 
     def execute(self, query: str, parameters: Sequence[object] = ()) -> Result:
-        """The same, but a query that ends has ended when this returns.
+        """Runs statements as `sql` does, and waits for the end of a query that ends.
 
         An `INSERT` from input that never ends runs on as a job, and its result can `wait()` and `cancel()`.
         """
@@ -161,7 +161,7 @@ class Connection:
         return result
 
     def _warn(self) -> None:
-        """Gives the engine's warnings, as from the line that called this package."""
+        """Issues the engine's warnings, attributed to the line that called this package."""
         for message in self._database.take_warnings():
             frame, level = sys._getframe(), 1
             while frame.f_back and frame.f_globals.get("__package__") == __package__:

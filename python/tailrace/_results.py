@@ -1,4 +1,4 @@
-"""What statements give."""
+"""The results of statements."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ NUMBERS = ("TINYINT", "SMALLINT", "INT", "BIGINT", "FLOAT", "DOUBLE", "DECIMAL")
 
 
 class _Table:
-    """Rows that can be had whole."""
+    """The ways to collect and show rows, which a batch and a result share."""
 
     _empty: Batches
 
@@ -32,7 +32,7 @@ class _Table:
         raise NotImplementedError
 
     def _preview(self) -> tuple[Batches, str]:
-        """Its first rows, and what to say under them."""
+        """Returns the first rows, and the line to show under them."""
         raise NotImplementedError
 
     @property
@@ -45,19 +45,19 @@ class _Table:
         return self._all().rows()
 
     def to_arrow(self) -> pyarrow.Table:
-        """The rows, not copied."""
+        """The rows as a PyArrow table. They are not copied."""
         import pyarrow
 
         return pyarrow.table(self)
 
     def to_polars(self) -> polars.DataFrame:
-        """The rows. This needs no PyArrow."""
+        """The rows as a Polars frame. This needs no PyArrow."""
         import polars
 
         return polars.DataFrame(Batch(self._all().with_durations()))
 
     def to_pandas(self) -> pandas.DataFrame:
-        """The rows, through PyArrow."""
+        """The rows as a pandas frame. This needs PyArrow."""
         frame: pandas.DataFrame = Batch(self._all().with_durations()).to_arrow().to_pandas()
         return frame
 
@@ -165,7 +165,7 @@ class Result(_Table):
         self.cancel()
 
     def _fetch(self) -> None:
-        """Waits a moment at most."""
+        """Fetches the rows that come within a short wait."""
         if self._failure:
             raise self._failure
         try:
@@ -201,7 +201,7 @@ class Result(_Table):
         return Batch(rows)._preview() if self._has_ended else (rows.head(SHOWN_ROWS), f"the first {SHOWN_ROWS} rows")
 
     def _steps(self) -> Iterator[Batch | None]:
-        """Gives `None` when more is to be fetched."""
+        """Yields each batch, or `None` when the caller should fetch more."""
         if self._has_ended and not self._has_given:
             yield from map(Batch, list(self._fetched))
             return

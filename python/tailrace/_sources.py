@@ -1,4 +1,4 @@
-"""Frames, rows and iterators as batches."""
+"""Converts frames, rows and iterators to batches."""
 
 import queue
 import sys
@@ -16,7 +16,7 @@ MOST_AHEAD = 8192
 FRAME_WEIGHT = MOST_AHEAD // 2
 # Python cannot end while the engine's thread waits in it for an item.
 LONGEST_WAIT_SECONDS = 0.1
-# The places of a decimal whose later values are not known.
+# The least scale of a decimal column whose later values are not known yet.
 LEAST_SCALE = 9
 
 
@@ -35,7 +35,7 @@ def of_frame(frame: Any) -> Batches:
 
 
 def typed(database: Database, columns: Iterable[tuple[str, str]]) -> Batches:
-    """No rows, with columns of these names and types."""
+    """Returns an empty table with columns of these names and SQL types."""
     casts = []
     for name, kind in columns:
         if not isinstance(kind, str):
@@ -45,7 +45,7 @@ def typed(database: Database, columns: Iterable[tuple[str, str]]) -> Batches:
 
 
 def inferred(database: Database, rows: list[Any], are_all: bool) -> Batches:
-    """No rows, with the columns of some dicts. Python's own types come before what JSON would make of them."""
+    """Returns an empty table with the columns of some dicts. Python's types take precedence over JSON's."""
     if not rows:
         raise of_kind("Data", "there are no rows, so their columns are unknown\n  hint: give columns=", "22000")
     lines, kinds = json_lines(rows), {}
@@ -54,9 +54,9 @@ def inferred(database: Database, rows: list[Any], are_all: bool) -> Batches:
         if not names and not are_all:
             message = f'"{name}" is None in the first item, so its type is unknown\n  hint: give columns='
             raise of_kind("Data", message, "22000")
-        if not names or any(not own or own.endswith("[]") for own in names):
+        if not names or any(not kind or kind.endswith("[]") for kind in names):
             continue
-        scales = [int(own.split()[1]) for own in names if own.startswith("DECIMAL")]
+        scales = [int(kind.split()[1]) for kind in names if kind.startswith("DECIMAL")]
         if "DOUBLE" in names:
             kinds[name] = "DOUBLE"
         elif scales:
@@ -64,12 +64,12 @@ def inferred(database: Database, rows: list[Any], are_all: bool) -> Batches:
         elif len(names) == 1 and not names & {"INT", "BIGINT"}:
             kinds[name] = names.pop()
     if kinds:
-        lines = json_lines({name: None if name in kinds else own for name, own in row.items()} for row in rows)
+        lines = json_lines({name: None if name in kinds else value for name, value in row.items()} for row in rows)
     return typed(database, ((name, kinds.get(name, kind)) for name, kind in database.decode(lines, None).columns()))
 
 
 def batches(database: Database, source: Any, like: Batches | None, are_all: bool = True) -> Batches:
-    """A frame, or else dicts, which get the columns of `like` if that is given."""
+    """Converts a frame or dicts to batches. Dicts get the columns of `like`, if that is given."""
     if is_frame(source):
         return of_frame(source)
     if isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
@@ -79,7 +79,7 @@ def batches(database: Database, source: Any, like: Batches | None, are_all: bool
 
 
 def gathered(items: Iterator[Any]) -> Iterator[list[Any]]:
-    """All the items that have come since the last time. Only a thread can tell that the next is not ready."""
+    """Yields lists of the items that are ready. A thread iterates, since `next` may block."""
     waiting: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     room, stopped = threading.Semaphore(2), threading.Event()
 

@@ -25,7 +25,7 @@ def to_datetime(micros: int, zone: str | None) -> datetime:
 
 
 def to_zone(name: str) -> tzinfo | None:
-    """The zone of an IANA name, or of an offset such as `+05:30`."""
+    """Returns the zone of an IANA name, or of an offset such as `+05:30`."""
     if name.startswith(("+", "-")):
         return datetime.fromisoformat(f"1970-01-01T00:00{name}").tzinfo
     return timezone.utc if name == "UTC" else ZoneInfo(name)
@@ -36,7 +36,7 @@ def to_timedelta(months: int, days: int, nanos: int) -> timedelta:
 
 
 def is_numpy_time(value: Any) -> bool:
-    """Whether it is a `datetime64`, a `timedelta64` or an array of them that `tolist` would make integers of."""
+    """Returns true for a NumPy time or duration, or an array of them, that `tolist` would turn into integers."""
     name = str(getattr(value, "dtype", "")) if hasattr(value, "tolist") else ""
     is_fine = name.startswith(("datetime64[", "timedelta64[")) and name.endswith(("ns]", "ps]", "fs]", "as]"))
     return is_fine or name in ("timedelta64[Y]", "timedelta64[M]")
@@ -44,7 +44,7 @@ def is_numpy_time(value: Any) -> bool:
 
 def plain_numpy_time(value: Any) -> object:
     if value.ndim:
-        return [plain(own) for own in value]
+        return [plain(item) for item in value]
     if value != value:
         return None
     if value.dtype.kind == "M":
@@ -59,7 +59,7 @@ def numpy_time_type(value: Any) -> str:
 
 
 def plain(value: object) -> object:
-    """A value as JSON can hold it, in a form that its column reads back exactly."""
+    """Returns a value as JSON can hold it, in a form that its column reads back exactly."""
     match value:
         case None | bool() | int() | str():
             return value
@@ -77,9 +77,9 @@ def plain(value: object) -> object:
         case UUID():
             return str(value)
         case Mapping():
-            return {name: plain(own) for name, own in value.items()}
+            return {name: plain(item) for name, item in value.items()}
         case list() | tuple():
-            return [plain(own) for own in value]
+            return [plain(item) for item in value]
     # NumPy's numbers and arrays.
     if hasattr(value, "tolist") and not hasattr(value, "astimezone"):
         return plain_numpy_time(value) if is_numpy_time(value) else plain(value.tolist())
@@ -96,7 +96,7 @@ def json_lines(rows: Iterable[object]) -> bytes:
 
 
 def type_name(value: object) -> str:
-    """With none, a parameter takes the type that it needs."""
+    """Returns the name of a value's SQL type, or nothing if the value takes whatever type its place needs."""
     match value:
         case bool():
             return "BOOLEAN"
@@ -116,7 +116,7 @@ def type_name(value: object) -> str:
         case bytes() | bytearray() | memoryview():
             return "BYTES"
         case list() | tuple():
-            names = [type_name(own) for own in value if own is not None]
+            names = [type_name(item) for item in value if item is not None]
             widest = max(names, key=lambda name: (name == "DOUBLE", name != "INT", len(name), name), default="")
             return f"{widest}[]"
     if is_numpy_time(value):
@@ -125,5 +125,6 @@ def type_name(value: object) -> str:
 
 
 def parameter(value: object) -> tuple[str | None, str]:
-    own = plain(value)
-    return own if own is None or isinstance(own, str) else json.dumps(own), type_name(value)
+    """Returns the text of a parameter, and the name of its type."""
+    simple = plain(value)
+    return simple if simple is None or isinstance(simple, str) else json.dumps(simple), type_name(value)

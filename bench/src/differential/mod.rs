@@ -50,7 +50,8 @@ pub fn run(Options { program, threads, folder, tables }: Options) -> Result<()> 
         start.wait();
         work(worker, program, shares, last)
     })?;
-    let (mut seconds, mut views) = (vec![], Views::new());
+    let mut seconds = vec![];
+    let mut views = Views::new();
     for (index, outcome) in workers.join().into_iter().enumerate() {
         let (own_seconds, own_views) = outcome?;
         own_views.into_iter().for_each(|(name, changes)| views.entry(name).or_default().extend(changes));
@@ -67,7 +68,8 @@ pub fn run(Options { program, threads, folder, tables }: Options) -> Result<()> 
 fn work(worker: &mut Worker, program: Program, tables: Vec<(&str, Changes<Pair>)>, last: Commit) -> (Vec<f64>, Views) {
     let mut began = Instant::now();
     let mut inputs: Vec<_> = tables.iter().map(|(_, changes)| (InputSession::new(), &changes[..])).collect();
-    let (probe, views) = (ProbeHandle::new(), Rc::new(RefCell::new(Views::new())));
+    let probe = ProbeHandle::new();
+    let views = Rc::new(RefCell::new(Views::new()));
     worker.dataflow(|scope| {
         let collections = inputs.iter_mut().map(|(input, _)| input.to_collection(scope));
         for (name, view) in program.build(&tables.iter().map(|(name, _)| *name).zip(collections).collect()) {
@@ -93,7 +95,7 @@ fn work(worker: &mut Worker, program: Program, tables: Vec<(&str, Changes<Pair>)
     (seconds, views.take())
 }
 
-/// Changes in order of their commit. A row of one column has it twice.
+/// Reads a table's changes, in the order of their commits. A row of one column has its value twice.
 fn read(path: &Path) -> Result<Changes<Pair>> {
     let mut changes = vec![];
     for batch in files::read(path)?.1 {

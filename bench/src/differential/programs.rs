@@ -14,7 +14,7 @@ use timely::order::Product;
 
 pub type Commit = u32;
 pub type Pair = (u64, u64);
-/// A view's row, filled up with zeros.
+/// A row of a view, padded with zeros.
 pub type Triple = [u64; 3];
 
 type Rows<'scope, Row> = VecCollection<'scope, Commit, Row>;
@@ -69,18 +69,22 @@ fn flip((first, second): Pair) -> Pair {
 
 /// A path of up to four edges is found from both of its ends.
 fn graph<'scope>(tables: &Tables<'_, 'scope>) -> Views<'scope> {
-    let (edges, questions) = (&tables["edges"], &tables["questions"]);
-    let (forward, backward) = (edges.clone().arrange_by_key(), edges.clone().map(flip).arrange_by_key());
+    let edges = &tables["edges"];
+    let questions = &tables["questions"];
+    let forward = edges.clone().arrange_by_key();
+    let backward = edges.clone().map(flip).arrange_by_key();
     let by_node = |rows: &Rows<'scope, (u64, Pair)>| rows.clone().arrange_by_key();
     let follow = |from: Index<'scope, Pair>, index: &Index<'scope>| {
         from.join_core(index.clone(), |_, &question, &node| Some((node, question)))
     };
-    let (sources, targets) =
-        (questions.clone().map(|ends| (ends.0, ends)), questions.clone().map(|ends| (ends.1, ends)));
+    let sources = questions.clone().map(|ends| (ends.0, ends));
+    let targets = questions.clone().map(|ends| (ends.1, ends));
     let by_source = by_node(&sources);
     let labels = follow(by_source.clone(), &tables["nodes"].clone().arrange_by_key());
-    let (ahead, behind) = (follow(by_source, &forward), follow(by_node(&targets), &backward));
-    let (two_ahead, two_behind) = (follow(by_node(&ahead), &forward), follow(by_node(&behind), &backward));
+    let ahead = follow(by_source, &forward);
+    let behind = follow(by_node(&targets), &backward);
+    let two_ahead = follow(by_node(&ahead), &forward);
+    let two_behind = follow(by_node(&behind), &backward);
 
     let with_hops = |[none, one, two]: [Rows<'scope, (u64, Pair)>; 3]| {
         let after = |rows: Rows<'scope, _>, hops: u64| rows.map(move |place| (place, hops));
@@ -99,7 +103,8 @@ fn graph<'scope>(tables: &Tables<'_, 'scope>) -> Views<'scope> {
 }
 
 fn closure(edges: Rows<'_, Pair>) -> Rows<'_, Pair> {
-    let (outer, forward) = (edges.scope(), edges.clone().arrange_by_key());
+    let outer = edges.scope();
+    let forward = edges.clone().arrange_by_key();
     outer.iterative::<u32, _, _>(|inner| {
         let (variable, by_end) = Variable::new(inner, NEXT_ROUND);
         let longer = by_end.join_core(forward.enter(inner), |_, &src, &dst| Some((dst, src)));
@@ -128,7 +133,7 @@ fn reach<'scope>(edges: Index<'scope>, roots: Rows<'scope, u64>) -> Rows<'scope,
     })
 }
 
-/// The first of each pair descends by `left`, and the second by `right`.
+/// Returns pairs whose first node descends along `left`, and whose second descends along `right`.
 fn same_generation<'scope>(left: Index<'scope>, right: Index<'scope>) -> Rows<'scope, Pair> {
     let siblings = left.clone().join_core(right.clone(), |_, &x, &y| (x != y).then_some((x, y)));
     let outer = siblings.scope();
@@ -142,7 +147,7 @@ fn same_generation<'scope>(left: Index<'scope>, right: Index<'scope>) -> Rows<'s
     })
 }
 
-/// By magic sets: only a root's ancestors can be the first of a pair that matters.
+/// This uses magic sets: only a root's ancestors can be the first of a pair that matters.
 fn same_generation_from<'scope>(edges: Rows<'scope, Pair>, roots: Rows<'scope, u64>) -> Rows<'scope, Pair> {
     let parents = edges.clone().map(flip).arrange_by_key();
     let ancestors = reach(parents.clone(), roots.clone()).arrange_by_self();
@@ -164,7 +169,7 @@ fn distances<'scope>(edges: Index<'scope>, roots: Rows<'scope, u64>) -> Rows<'sc
     })
 }
 
-/// Differential's own algorithm, in which small labels spread first, so that few are taken back.
+/// This is differential dataflow's own algorithm, in which small labels spread first, so that few are retracted.
 fn components(edges: Rows<'_, Pair>) -> Rows<'_, Pair> {
     let links = edges.clone().map(flip).concat(edges);
     propagate_at(links.clone(), links.map(|(node, _)| (node, node)), |&label| label)
@@ -173,7 +178,9 @@ fn components(edges: Rows<'_, Pair>) -> Rows<'_, Pair> {
 fn points_to<'scope>(tables: &Tables<'_, 'scope>) -> Rows<'scope, Pair> {
     let [addresses, copies, loads, stores] =
         ["addresses", "copies", "loads", "stores"].map(|name| tables[name].clone());
-    let (outer, loads, stores) = (addresses.scope(), loads.map(flip).arrange_by_key(), stores.arrange_by_key());
+    let outer = addresses.scope();
+    let loads = loads.map(flip).arrange_by_key();
+    let stores = stores.arrange_by_key();
     outer.iterative::<u32, _, _>(|inner| {
         let (variable, known) = Variable::new(inner, NEXT_ROUND);
         let known = known.arrange_by_key();

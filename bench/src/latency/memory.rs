@@ -14,7 +14,7 @@ use tailrace::frontend::{Access, Session};
 use super::{Arrival, report, wait_for};
 use crate::{Result, files};
 
-/// The rows that come at once.
+/// The number of rows that are fed at once.
 const CHUNK_ROWS: usize = 50_000;
 
 #[derive(Args)]
@@ -22,18 +22,21 @@ pub struct Options {
     /// An Arrow file of `events`, whose first column is a time in the first ten seconds
     rows: PathBuf,
     windows: usize,
-    /// Rows in a second; `inf` for as many as it takes
+    /// Rows per second; `inf` for as many as the engine takes
     rate: f64,
     threads: usize,
     setup: String,
-    /// Its first column is its window, and its last a number
+    /// The query, whose first column is its window and whose last is a number
     query: String,
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let ((schema, batches), rate) = (files::read(&options.rows)?, options.rate);
-    let (one, mut chunks) = (concat_batches(&schema, &batches)?, vec![]);
-    let (rows, times) = (one.num_rows(), one.column(0).as_primitive::<TimestampMicrosecondType>());
+    let (schema, batches) = files::read(&options.rows)?;
+    let rate = options.rate;
+    let one = concat_batches(&schema, &batches)?;
+    let mut chunks = vec![];
+    let rows = one.num_rows();
+    let times = one.column(0).as_primitive::<TimestampMicrosecondType>();
     for window in 0..options.windows {
         let moved: ArrayRef =
             Arc::new(times.unary::<_, TimestampMicrosecondType>(|time| time + window as i64 * 10_000_000));
@@ -44,8 +47,10 @@ pub fn run(options: Options) -> Result<()> {
                 .map(|first| (window * rows + first, all.slice(first, CHUNK_ROWS.min(rows - first)))),
         );
     }
-    // They are freed after the timing.
-    let (held, began, (sender, closings)) = (chunks.clone(), Arc::new(OnceLock::new()), mpsc::channel());
+    // The batches are kept here, so that they are freed after the timing.
+    let held = chunks.clone();
+    let began = Arc::new(OnceLock::new());
+    let (sender, closings) = mpsc::channel();
     let clock = began.clone();
     let paced = chunks.into_iter().map(move |(first, chunk)| {
         let due = wait_for(*clock.get_or_init(Instant::now), first, rate);
@@ -57,11 +62,13 @@ pub fn run(options: Options) -> Result<()> {
     let session = Session::open(&Engine::with_threads(options.threads)?, Access::Operator);
     session.engine().sql(&options.setup)?;
     session.register("events", &schema, Box::new(paced))?;
-    let (mut arrivals, mut latest) = (Vec::<Arrival>::new(), None);
+    let mut arrivals = Vec::<Arrival>::new();
+    let mut latest = None;
     for batch in session.engine().sql(&options.query)? {
-        let (batch, now) = (batch?, Instant::now());
-        let (windows, numbers) =
-            (batch.column(0).as_primitive::<TimestampMicrosecondType>(), batch.column(batch.num_columns() - 1));
+        let batch = batch?;
+        let now = Instant::now();
+        let windows = batch.column(0).as_primitive::<TimestampMicrosecondType>();
+        let numbers = batch.column(batch.num_columns() - 1);
         for (window, number) in windows.values().iter().zip(numbers.as_primitive::<Int64Type>().values()) {
             if latest.replace(*window) != Some(*window) {
                 arrivals.push((now, now, 0));

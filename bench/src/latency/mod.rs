@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-/// When a window's first and last rows came, and the sum of their last column.
+/// The times at which a window's first and last rows came, and the sum of their last column.
 type Arrival = (Instant, Instant, u64);
 
-/// Waits until a row is due, and says when that was.
+/// Waits until a row is due, and returns the time at which it was due.
 fn wait_for(began: Instant, row: usize, rate: f64) -> Instant {
     let due = began + Duration::from_secs_f64(row as f64 / rate);
     std::thread::sleep(due.saturating_duration_since(Instant::now()));
@@ -21,11 +21,12 @@ fn wait_for(began: Instant, row: usize, rate: f64) -> Instant {
 
 fn report(began: Instant, arrivals: &[Arrival], closings: &[Instant]) {
     let delays = |when: fn(&Arrival) -> Instant| {
-        Vec::from_iter(arrivals.iter().zip(closings).map(|(own, due)| (when(own) - *due).as_secs_f64()))
+        Vec::from_iter(arrivals.iter().zip(closings).map(|(arrival, due)| (when(arrival) - *due).as_secs_f64()))
     };
-    let (seconds, sums) = (began.elapsed().as_secs_f64(), Vec::from_iter(arrivals.iter().map(|(.., sum)| *sum)));
+    let seconds = began.elapsed().as_secs_f64();
+    let sums = Vec::from_iter(arrivals.iter().map(|(.., sum)| *sum));
     println!(
         "{}",
-        json!({"seconds": [seconds], "first": delays(|own| own.0), "last": delays(|own| own.1), "sums": sums})
+        json!({"seconds": [seconds], "first": delays(|arrival| arrival.0), "last": delays(|arrival| arrival.1), "sums": sums})
     );
 }

@@ -12,7 +12,7 @@ use crate::Result;
 
 /// The rows in one write.
 const CHUNK_ROWS: usize = 500;
-/// Where a line's time has its hours, minutes and tens of seconds.
+/// The positions in a line of the hours, the minutes and the tens of seconds of its time.
 const CLOCK: std::ops::Range<usize> = 11..18;
 
 #[derive(Args)]
@@ -20,16 +20,18 @@ pub struct Options {
     /// CSV with a header, whose lines start with a time in the first ten seconds of a day
     rows: PathBuf,
     windows: usize,
-    /// Rows in a second; `inf` for as many as it takes
+    /// Rows per second; `inf` for as many as the command takes
     rate: f64,
-    /// Its lines start with their window, and end with a number
+    /// The command, whose output lines start with their window and end with a number
     #[arg(last = true)]
     command: Vec<String>,
 }
 
 fn read(output: impl std::io::Read) -> std::io::Result<Vec<Arrival>> {
-    let (mut arrivals, mut window) = (Vec::<Arrival>::new(), String::new());
-    let (mut output, mut line) = (BufReader::with_capacity(1 << 20, output), String::new());
+    let mut arrivals = Vec::<Arrival>::new();
+    let mut window = String::new();
+    let mut output = BufReader::with_capacity(1 << 20, output);
+    let mut line = String::new();
     output.read_line(&mut line)?;
     loop {
         line.clear();
@@ -37,9 +39,10 @@ fn read(output: impl std::io::Read) -> std::io::Result<Vec<Arrival>> {
         if output.read_line(&mut line)? == 0 {
             return Ok(arrivals);
         }
-        let (own, number) = (line.split(',').next().unwrap_or_default(), line.trim_end().rsplit(',').next());
-        if own != window {
-            window = own.into();
+        let start = line.split(',').next().unwrap_or_default();
+        let number = line.trim_end().rsplit(',').next();
+        if start != window {
+            window = start.into();
             arrivals.push((Instant::now(), Instant::now(), 0));
         }
         if let Some((_, last, sum)) = arrivals.last_mut() {
@@ -57,7 +60,9 @@ pub fn run(options: Options) -> Result<()> {
     let (mut input, output) = child.stdin.take().zip(child.stdout.take()).ok_or("the command has no pipes")?;
     let reader = std::thread::spawn(move || read(output));
     input.write_all(&text[..starts[0]])?;
-    let (began, rows, mut closings) = (Instant::now(), starts.len() - 1, vec![]);
+    let began = Instant::now();
+    let rows = starts.len() - 1;
+    let mut closings = vec![];
     for window in 0..options.windows {
         let clock = format!("{:02}:{:02}:{}", window / 360, window / 6 % 60, window % 6);
         for first in (0..rows).step_by(CHUNK_ROWS) {

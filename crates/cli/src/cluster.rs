@@ -27,14 +27,14 @@ pub struct Cluster {
 struct Addresses(Vec<String>);
 
 fn addresses(text: &str) -> Result<Addresses, String> {
-    let all = Vec::from_iter(text.split(',').map(|own| own.trim().to_owned()));
+    let all = Vec::from_iter(text.split(',').map(|address| address.trim().to_owned()));
     if all.len() > MOST_NODES {
         return Err(format!("a cluster has {MOST_NODES} nodes at most"));
     }
     for (at, address) in all.iter().enumerate() {
         if !address
             .rsplit_once(':')
-            .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok_and(|own| own > 0))
+            .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok_and(|port| port > 0))
         {
             return Err(format!("write {address:?} as HOST:PORT"));
         }
@@ -45,7 +45,7 @@ fn addresses(text: &str) -> Result<Addresses, String> {
     Ok(Addresses(all))
 }
 
-/// What a process is in its cluster.
+/// The role of this process in its cluster.
 pub enum Role {
     Alone,
     Leader(Member),
@@ -72,18 +72,19 @@ impl Cluster {
             return Ok(Role::Alone);
         }
         let version = concat!(env!("CARGO_PKG_VERSION"), "+", env!("TAILRACE_SOURCE")).into();
-        let (terms, warn) =
-            (Terms { secret, version, script, has_state, threads }, Arc::new(|own: String| status::warn(&own)));
+        let terms = Terms { secret, version, script, has_state, threads };
+        let warn = Arc::new(|warning: String| status::warn(&warning));
         let member = Member::join(addresses, node, &terms, warn, |error| {
-            status::say(&format!("error: {error}"));
-            // As after a crash: the workers wait for a process that is gone, and nothing more may be committed.
+            status::print_line(&format!("error: {error}"));
+            // The process exits as in a crash, since the workers wait for a process that is gone, and nothing more may
+            // be committed.
             signal_hook::low_level::exit(1)
         })?;
         Ok(if node == 0 { Role::Leader(member) } else { Role::Follower(member) })
     }
 }
 
-/// Works for node 0 until that ends.
+/// Runs this process as a follower, until node 0 ends.
 pub fn follow(member: Member, state: Option<&Path>) -> Result<(), Failure> {
     let mut watched = Ok(());
     let failure = member.follow(state, |stop| watched = stop_on_signal(stop))?;

@@ -15,7 +15,7 @@ use tailrace::frontend::Access;
 use tailrace::{Engine, ErrorKind, Format};
 
 use crate::cluster::{Cluster, Role};
-use crate::signals::stop_when_told;
+use crate::signals::stop_with_cluster;
 use crate::status::Status;
 
 /// Streaming SQL, compiled to machine code. With no command, an interactive shell.
@@ -34,13 +34,13 @@ struct Cli {
     #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
     #[command(flatten)]
-    state: State,
+    state: StateOptions,
     #[command(flatten)]
     cluster: Cluster,
 }
 
 #[derive(Args)]
-struct State {
+struct StateOptions {
     /// A folder for durable state, or s3://bucket/folder: the same command again carries on
     #[arg(long = "state", global = true, value_name = "DIR")]
     folder: Option<PathBuf>,
@@ -49,12 +49,12 @@ struct State {
     allow_non_restored_state: bool,
 }
 
-impl State {
-    /// `clients` is what the stored statements of clients may reach.
+impl StateOptions {
+    /// Opens the state folder, if one was given. `clients` are the rights with which the stored statements of clients
+    /// are restored.
     fn open(&self, engine: &Engine, clients: Access) -> tailrace::Result<()> {
-        self.folder.iter().try_for_each(|path| {
-            tailrace::frontend::open_state(engine, path, self.allow_non_restored_state, clients.clone())
-        })
+        let Some(path) = &self.folder else { return Ok(()) };
+        tailrace::frontend::open_state(engine, path, self.allow_non_restored_state, clients)
     }
 }
 
@@ -99,7 +99,7 @@ fn setting(text: &str) -> Result<(String, String), String> {
     ))
 }
 
-/// Why the command fails, and with which status.
+/// The exit status and the message of a command that has failed.
 struct Failure(u8, String);
 
 impl From<tailrace::Error> for Failure {
@@ -120,7 +120,7 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     {
         Ok(()) => 0,
         Err(Failure(status, message)) => {
-            status::say(&format!("error: {message}"));
+            status::print_line(&format!("error: {message}"));
             status
         }
     }
@@ -135,8 +135,8 @@ fn run(mut cli: Cli) -> Result<(), Failure> {
         }
         None => Default::default(),
     };
-    let (threads, state) =
-        (cli.threads.map_or_else(tailrace::frontend::cores, usize::from), cli.state.folder.as_deref());
+    let threads = cli.threads.map_or_else(tailrace::frontend::cores, usize::from);
+    let state = cli.state.folder.as_deref();
     let work = command.map(|command| format!("{command} {}", script.1));
     let engine = match std::mem::take(&mut cli.cluster).join(work, threads, state.is_some())? {
         Role::Alone => Engine::with_threads(threads)?,
@@ -151,7 +151,7 @@ fn run(mut cli: Cli) -> Result<(), Failure> {
     outcome
 }
 
-/// `script` has a name and a text.
+/// Applies `--set`, and runs the subcommand. `script` has the script's name and its text.
 fn dispatch(engine: &Engine, cli: Cli, script: (String, String)) -> Result<(), Failure> {
     for (name, value) in &cli.set {
         engine.set(name, value).map_err(|error| Failure(2, error.to_string()))?;
@@ -168,7 +168,7 @@ fn dispatch(engine: &Engine, cli: Cli, script: (String, String)) -> Result<(), F
         Some(Command::Serve(options)) => return serve::serve(engine, options, script, &cli.state, format),
         None if io::stdin().is_terminal() => {
             cli.state.open(engine, Access::NOTHING)?;
-            return shell::converse(engine, format);
+            return shell::run_shell(engine, format);
         }
         None => {
             let unreadable = |error| Failure(1, format!("cannot read standard input: {error}"));
@@ -189,8 +189,9 @@ fn run_script(
 ) -> Result<(), Failure> {
     let status = Status::show(engine);
     let mut script = tailrace::frontend::resumable(engine, name, path, sql)?;
-    let (stopped_engine, stopped_status) = (engine.clone(), status.clone());
-    stop_when_told(engine, move || {
+    let stopped_engine = engine.clone();
+    let stopped_status = status.clone();
+    stop_with_cluster(engine, move || {
         stopped_status.note_stop();
         stopped_engine.interrupt();
     })?;
@@ -219,7 +220,7 @@ fn run_script(
     }
 }
 
-/// A script's name in messages, and its text.
+/// Reads a script's file, and returns its name for messages and its text.
 fn read_script(path: &Path) -> Result<(String, String), Failure> {
     let name = path.display().to_string();
     match std::fs::File::open(path).and_then(read_text) {
@@ -232,7 +233,7 @@ fn read_script(path: &Path) -> Result<(String, String), Failure> {
 }
 
 fn read_text(input: impl Read) -> io::Result<String> {
-    /// Past the engine's own limit, so that the engine is the one to refuse a longer script.
+    /// This is above the engine's limit, so that it is the engine that refuses a longer script.
     const MOST_BYTES: u64 = 16 << 20;
     io::read_to_string(input.take(MOST_BYTES))
 }

@@ -11,8 +11,8 @@ use tailrace::frontend::{Access, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 use tailrace_server::{Config, Server};
 
-use crate::signals::stop_when_told;
-use crate::{Failure, State, status};
+use crate::signals::stop_with_cluster;
+use crate::{Failure, StateOptions, status};
 
 const HTTP: &str = "127.0.0.1:8433";
 
@@ -45,7 +45,7 @@ pub fn serve(
     engine: &Engine,
     options: Options,
     (name, sql): (String, String),
-    state: &State,
+    state: &StateOptions,
     format: Format,
 ) -> Result<(), Failure> {
     let password = match env::var("TAILRACE_PASSWORD") {
@@ -74,8 +74,9 @@ pub fn serve(
     session.engine().on_warning(status::warn);
     let mut script = tailrace::frontend::resumable(session.engine(), &name, options.script.as_deref(), &sql)?;
     let stop = Arc::new(AtomicBool::new(false));
-    let (stopped, operator) = (stop.clone(), session.engine().clone());
-    stop_when_told(engine, move || {
+    let stopped = stop.clone();
+    let operator = session.engine().clone();
+    stop_with_cluster(engine, move || {
         stopped.store(true, Relaxed);
         operator.interrupt();
     })?;
@@ -89,9 +90,9 @@ pub fn serve(
     }
     session.resume()?;
 
-    status::say(&format!("listening on {}", server.address()));
+    status::print_line(&format!("listening on {}", server.address()));
     match url {
-        Some(Ok(url)) => status::say(&format!("the console is at {url}")),
+        Some(Ok(url)) => status::print_line(&format!("the console is at {url}")),
         Some(Err(error)) => status::warn(&format!("there is no console: {error}; give --http")),
         None => {}
     }

@@ -20,15 +20,16 @@ fn unwatchable(error: std::io::Error) -> Failure {
     Failure(1, format!("cannot watch for signals: {error}"))
 }
 
-/// A signal to any node of a cluster stops them all.
-pub fn stop_when_told(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'static) -> Result<(), Failure> {
+/// Calls `stop` on a signal to this process, or to any other node of its cluster.
+pub fn stop_with_cluster(engine: &Engine, stop: impl FnOnce() + Clone + Send + 'static) -> Result<(), Failure> {
     tailrace::frontend::cluster::on_stop(engine, stop.clone());
     stop_on_signal(stop)
 }
 
-/// The first signal stops the work cleanly. If that hangs, as on a full pipe, the process still ends.
+/// Calls `stop` on the first signal. If the work then hangs, as on a full pipe, a second signal or a timeout ends the
+/// process.
 pub fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
-    const PATIENCE: Duration = Duration::from_secs(10);
+    const STOP_TIMEOUT: Duration = Duration::from_secs(10);
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, tailrace::frontend::IS_SIGNALLED.clone()).map_err(unwatchable)?;
     }
@@ -36,7 +37,7 @@ pub fn stop_on_signal(stop: impl FnOnce() + Send + 'static) -> Result<(), Failur
         let Some(signal) = signals.forever().next() else { return };
         stop();
         let began = std::time::Instant::now();
-        while began.elapsed() < PATIENCE && signals.pending().next().is_none() {
+        while began.elapsed() < STOP_TIMEOUT && signals.pending().next().is_none() {
             std::thread::sleep(Duration::from_millis(20));
         }
         std::process::exit(128 + signal);

@@ -9,18 +9,18 @@ use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tailrace::{Engine, Progress};
 
 /// A run that is shorter than this shows no bar.
-const QUIET: Duration = Duration::from_millis(300);
+const BAR_DELAY: Duration = Duration::from_millis(300);
 const REFRESH: Duration = Duration::from_millis(100);
 const STEPS: u64 = 1000;
 
 /// Prints a line. Standard error may be closed, and that is no reason to fail.
-pub fn say(line: &str) {
-    // In one write, since several nodes may share a log.
+pub fn print_line(line: &str) {
+    // The line goes out in one write, since several nodes may share a log.
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 pub fn warn(warning: &str) {
-    say(&format!("warning: {warning}"));
+    print_line(&format!("warning: {warning}"));
 }
 
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl Status {
     }
 
     fn refresh(&self) {
-        std::thread::sleep(QUIET);
+        std::thread::sleep(BAR_DELAY);
         while !self.bar.is_finished() {
             let progress = self.engine.progress();
             self.bar.set_style(style(if progress.fraction.is_some() {
@@ -74,9 +74,9 @@ impl Status {
         format!("rows: {} in, {} out{rejected}; {seconds:.2} s{rate}", HumanCount(rows_in), HumanCount(rows_out))
     }
 
-    /// Standard output, with the bar out of its way.
+    /// Returns a writer to standard output that hides the bar while it writes.
     pub fn stdout(&self) -> impl Write {
-        Beside(self.bar.clone())
+        SuspendingStdout(self.bar.clone())
     }
 
     pub fn note_stop(&self) {
@@ -93,7 +93,7 @@ impl Status {
             (true, false) => "stopped, with open windows and unfinished results left out; ",
             (false, _) => "",
         };
-        say(&format!("{stopped}{}", self.counts(self.engine.progress())));
+        print_line(&format!("{stopped}{}", self.counts(self.engine.progress())));
     }
 }
 
@@ -101,9 +101,9 @@ fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner())
 }
 
-struct Beside(ProgressBar);
+struct SuspendingStdout(ProgressBar);
 
-impl Write for Beside {
+impl Write for SuspendingStdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.suspend(|| io::stdout().write_all(bytes)).map(|()| bytes.len())
     }

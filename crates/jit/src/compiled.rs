@@ -8,8 +8,8 @@ use tailrace_common::{Error, Result, types};
 use tailrace_kernels::{CHUNK_ROWS, Selection, prefetch};
 
 use crate::codegen::{self, Generated};
-use crate::machine::{self, MachineCode};
 use crate::column::{Addresses, ColumnLayout, Columns, Pinned};
+use crate::machine::{self, MachineCode};
 use crate::program::Program;
 use crate::runtime::LoopContext;
 

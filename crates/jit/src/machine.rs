@@ -62,7 +62,8 @@ impl MachineCode {
     }
 
     fn compile(function: &Function) -> Result<MachineCode> {
-        let mut module = JITModule::new(JITBuilder::with_isa(isa()?.clone(), cranelift_module::default_libcall_names()));
+        let mut module =
+            JITModule::new(JITBuilder::with_isa(isa()?.clone(), cranelift_module::default_libcall_names()));
         // Code that is not well formed would be undefined behaviour, so it is always checked.
         cranelift_codegen::verify_function(function, module.isa()).map_err(Error::internal)?;
         let id = module.declare_anonymous_function(&function.signature).map_err(Error::internal)?;

@@ -19,40 +19,40 @@ const KEYWORDS: &str = "ALL AND ARRAY AS ASC ASOF BEGIN BETWEEN BIGINT BOOLEAN B
 /// The words after which a table is named.
 const BEFORE_TABLES: [&str; 7] = ["from", "join", "into", "update", "describe", "subscribe", "copy"];
 
-/// An entry that is for the shell itself, and needs no semicolon.
-pub enum Word {
+/// A command for the shell itself, which needs no semicolon.
+pub enum ShellCommand {
     Help,
     Quit,
 }
 
-impl Word {
-    pub fn of(entry: &str) -> Option<Word> {
+impl ShellCommand {
+    pub fn of(entry: &str) -> Option<ShellCommand> {
         match entry.trim().trim_end_matches(';').to_lowercase().as_str() {
-            "quit" | "exit" | "\\q" => Some(Word::Quit),
-            "help" => Some(Word::Help),
-            other => other.starts_with('\\').then_some(Word::Help),
+            "quit" | "exit" | "\\q" => Some(ShellCommand::Quit),
+            "help" => Some(ShellCommand::Help),
+            other => other.starts_with('\\').then_some(ShellCommand::Help),
         }
     }
 }
 
-pub struct Editing<'a>(pub &'a Session);
+pub struct SqlHelper<'a>(pub &'a Session);
 
-impl Helper for Editing<'_> {}
+impl Helper for SqlHelper<'_> {}
 
-impl Highlighter for Editing<'_> {}
+impl Highlighter for SqlHelper<'_> {}
 
-impl Hinter for Editing<'_> {
+impl Hinter for SqlHelper<'_> {
     type Hint = String;
 }
 
-impl Validator for Editing<'_> {
+impl Validator for SqlHelper<'_> {
     fn validate(&self, context: &mut ValidationContext) -> rustyline::Result<ValidationResult> {
-        let is_whole = Word::of(context.input()).is_some() || tailrace_server::is_complete(context.input());
+        let is_whole = ShellCommand::of(context.input()).is_some() || tailrace_server::is_complete(context.input());
         Ok(if is_whole { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
     }
 }
 
-impl Completer for Editing<'_> {
+impl Completer for SqlHelper<'_> {
     type Candidate = String;
 
     /// Offers tables where one must stand. Elsewhere it offers keywords too, and the columns of the

@@ -19,15 +19,16 @@ const USUAL_HEIGHT: usize = 24;
 
 /// Shows a changelog's result until it ends. `height` gives the terminal's lines, or 0.
 pub fn show(mut rows: Rows, mut height: impl FnMut() -> usize) -> Result<()> {
-    let mut table = Table { rows: Picture::new(&rows.schema())?, lines_drawn: 0 };
-    let (mut is_stale, mut drawn_at) = (true, None::<Instant>);
+    let mut table = LiveTable { rows: Picture::new(&rows.schema())?, lines_drawn: 0 };
+    let mut is_stale = true;
+    let mut drawn_at = None::<Instant>;
     loop {
         let polled = rows.poll()?;
         if let Polled::Rows(changes) = &polled {
             table.rows.apply(changes)?;
             is_stale = true;
         }
-        // While more changes are in hand, the copy may be between two instants.
+        // The copy is drawn only when no more changes are ready, since it may otherwise be in the middle of a commit.
         let has_ended = matches!(polled, Polled::End);
         if is_stale && (has_ended || !rows.has_rows() && drawn_at.is_none_or(|at| at.elapsed() >= REFRESH)) {
             let lines = Some(height()).filter(|lines| *lines > 0).unwrap_or(USUAL_HEIGHT);
@@ -40,12 +41,12 @@ pub fn show(mut rows: Rows, mut height: impl FnMut() -> usize) -> Result<()> {
     }
 }
 
-struct Table {
+struct LiveTable {
     rows: Picture,
     lines_drawn: usize,
 }
 
-impl Table {
+impl LiveTable {
     fn draw(&mut self, most_rows: usize) -> Result<()> {
         let shown = self.rows.first(most_rows)?;
         let count = counted(self.rows.count.max(0) as u64, "row");
@@ -59,7 +60,8 @@ impl Table {
         let mut printer = Printer::new(Format::Table, shown.schema(), vec![]);
         printer.write(shown)?;
         let table = printer.finish()?;
-        // Lines do not wrap meanwhile, so that their count is the way back up. Each is cleared as it is written.
+        // Wrapping is turned off while drawing, so that moving up by the number of lines returns to the top. Each line
+        // is cleared as it is written.
         let mut screen = String::from("\r\x1b[?7l");
         if self.lines_drawn > 0 {
             screen += &format!("\x1b[{}A", self.lines_drawn);

@@ -16,10 +16,10 @@ use signal_hook::consts::SIGINT;
 use tailrace::frontend::{Access, Outcome, Session, Transaction};
 use tailrace::{Engine, ErrorKind, Format};
 
-use self::editing::{Editing, Word};
+use self::editing::{ShellCommand, SqlHelper};
 use crate::Failure;
 use crate::signals::watch_signals;
-use crate::status::{self, say};
+use crate::status::{self, print_line};
 
 const HISTORY_ENTRIES: usize = 1000;
 const HELP: &str = "\
@@ -30,19 +30,20 @@ End a statement with a semicolon. Tab completes, Ctrl-R searches the history, Ct
 
 struct Shell<'a> {
     session: &'a Session,
-    editor: Editor<Editing<'a>, DefaultHistory>,
+    editor: Editor<SqlHelper<'a>, DefaultHistory>,
     history: Option<PathBuf>,
     format: Format,
     cancelled: Arc<AtomicBool>,
 }
 
 /// Reads statements from the terminal and runs them, until the user leaves.
-pub fn converse(engine: &Engine, format: Format) -> Result<(), Failure> {
+pub fn run_shell(engine: &Engine, format: Format) -> Result<(), Failure> {
     let session = Session::open(engine, Access::Operator);
     session.engine().on_warning(status::warn);
     session.resume()?;
     let cancelled = Arc::new(AtomicBool::new(false));
-    let (flag, running) = (cancelled.clone(), session.engine().clone());
+    let flag = cancelled.clone();
+    let running = session.engine().clone();
     watch_signals(&[SIGINT], move |mut signals| {
         for _ in signals.forever() {
             flag.store(true, Relaxed);
@@ -50,23 +51,23 @@ pub fn converse(engine: &Engine, format: Format) -> Result<(), Failure> {
         }
     })?;
     let history = std::env::home_dir().map(|home| home.join(".tailrace_history"));
-    let talked =
+    let outcome =
         editor(&session).and_then(|editor| Shell { session: &session, editor, history, format, cancelled }.run());
-    talked.map_err(|error| Failure(1, format!("cannot use the terminal: {error}")))
+    outcome.map_err(|error| Failure(1, format!("cannot use the terminal: {error}")))
 }
 
-fn editor(session: &Session) -> rustyline::Result<Editor<Editing<'_>, DefaultHistory>> {
+fn editor(session: &Session) -> rustyline::Result<Editor<SqlHelper<'_>, DefaultHistory>> {
     let config = Config::builder().completion_type(CompletionType::List).max_history_size(HISTORY_ENTRIES)?.build();
     let mut editor = Editor::with_config(config)?;
-    editor.set_helper(Some(Editing(session)));
+    editor.set_helper(Some(SqlHelper(session)));
     Ok(editor)
 }
 
 impl Shell<'_> {
     fn run(mut self) -> rustyline::Result<()> {
-        // There is none the first time.
+        // Loading fails the first time, when there is no history yet.
         let _ = self.history.as_ref().map(|path| self.editor.load_history(path));
-        say(&format!("Tailrace {}. Type help for help.", env!("CARGO_PKG_VERSION")));
+        print_line(&format!("Tailrace {}. Type help for help.", env!("CARGO_PKG_VERSION")));
         loop {
             let prompt = match self.session.transaction() {
                 Transaction::None => "tailrace> ",
@@ -74,15 +75,15 @@ impl Shell<'_> {
                 Transaction::Failed => "tailrace!> ",
             };
             match self.editor.readline(prompt) {
-                Ok(entry) => match Word::of(&entry) {
-                    Some(Word::Quit) => return Ok(()),
-                    Some(Word::Help) => say(HELP),
+                Ok(entry) => match ShellCommand::of(&entry) {
+                    Some(ShellCommand::Quit) => return Ok(()),
+                    Some(ShellCommand::Help) => print_line(HELP),
                     None => self.enter(&entry),
                 },
                 Err(ReadlineError::Interrupted) => {}
                 Err(ReadlineError::Eof) => return Ok(()),
                 Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
-                    say("error: the input is not UTF-8");
+                    print_line("error: the input is not UTF-8");
                 }
                 Err(error) => return Err(error),
             }
@@ -98,15 +99,17 @@ impl Shell<'_> {
             match self.execute(sql) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => {
                     self.session.fail();
-                    return say(&format!("error: {error}"));
+                    return print_line(&format!("error: {error}"));
                 }
-                Ok(Some(command)) => say(&command),
-                Ok(None) if !self.cancelled.load(Relaxed) => say(&format!("{:.3} s", began.elapsed().as_secs_f64())),
+                Ok(Some(command)) => print_line(&command),
+                Ok(None) if !self.cancelled.load(Relaxed) => {
+                    print_line(&format!("{:.3} s", began.elapsed().as_secs_f64()))
+                }
                 _ => self.cancelled.store(true, Relaxed),
             }
             if self.cancelled.load(Relaxed) {
-                // Over the ^C that the terminal has shown.
-                return say("\rcancelled");
+                // The carriage return overwrites the ^C that the terminal has echoed.
+                return print_line("\rcancelled");
             }
         }
     }
@@ -125,7 +128,7 @@ impl Shell<'_> {
         }
     }
 
-    /// An entry that may hold a secret is not kept, nor is any comment.
+    /// Adds an entry to the history, without its comments. An entry that may hold a secret is left out.
     fn remember(&mut self, entry: &str) {
         let names_secret =
             |entry: &String| ["password", "secret"].iter().any(|word| entry.to_lowercase().contains(word));

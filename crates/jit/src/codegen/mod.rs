@@ -86,12 +86,16 @@ pub(crate) fn generate(program: &Program, layouts: &[ColumnLayout], target: &dyn
     b.switch_to_block(entry);
     let context = b.block_params(entry)[0];
     let constants_address = b.block_params(entry)[1];
-let names = program.scope.slots.iter().map(|slot| slot.name.clone()).collect();
+    let names = program.scope.slots.iter().map(|slot| slot.name.clone()).collect();
     let (inputs, slots, matches, errors) = Default::default();
     let mut generator = Generator {
         b,
         program,
-        names, context, constants_address, constants: vec![], layouts,
+        names,
+        context,
+        constants_address,
+        constants: vec![],
+        layouts,
         inputs,
         position: context,
         next: entry,

@@ -167,7 +167,7 @@ impl Generator<'_> {
     }
 
     /// Generates a literal. Its text stays in the program, which outlives the loop. The length of a text is part of the
-/// code, which then compares and hashes it without a branch on that.
+    /// code, which then compares and hashes it without a branch on that.
     pub(super) fn constant(&mut self, expr: &Expr, value: &ScalarValue) -> Val {
         let null = value.is_null().then(|| self.b.ins().iconst(I8, 1));
         let mut text = |bytes: Option<&[u8]>| {

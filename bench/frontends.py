@@ -11,7 +11,9 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 
+import duckdb
 import polars as pl
 import psycopg
 import pyarrow as pa
@@ -70,6 +72,38 @@ def python(run: Run) -> Iterator[Row]:
     yield measure("import, connect and a first window query", f"{ms(statistics.median(starts))} ms", "under 200 ms")
 
 
+def repeated(run: Run) -> Iterator[Row]:
+    """A small query that is run again and again, beside DuckDB. The two take turns."""
+    rows = range(1000)
+    table = pa.table({"k": ["abcdefg"[n % 7] for n in rows], "n": list(rows), "x": [n / 8 for n in rows]})
+    parquet, csv = run.folder / "small.parquet", run.folder / "small.csv"
+    pl.DataFrame(table).write_parquet(parquet)
+    pl.DataFrame(table).write_csv(csv)
+    sources = {"a PyArrow table": "frame", "a stored table": "stored", "Parquet": f"'{parquet}'", "CSV": f"'{csv}'"}
+    with tailrace.connect(threads=THREADS) as ours, duckdb.connect(config={"threads": THREADS}) as theirs:
+        for db in (ours, theirs):
+            db.register("frame", table)
+            db.execute("CREATE TABLE stored AS SELECT * FROM frame")
+        for (name, source), bound in product(sources.items(), ("10", "$1")):
+            query = f"SELECT k, count(*), sum(x) FROM {source} WHERE n > {bound} GROUP BY k"
+            seconds: list[list[float]] = [[], []]
+            for turn in range(run.runs):
+                results = []
+                for db, times in zip((ours, theirs), seconds, strict=True):
+                    for value in range(100 * turn, 100 * turn + 100):
+                        began = time.perf_counter()
+                        result = db.execute(query, [value % 900] if bound == "$1" else []).fetchall()
+                        times.append(time.perf_counter() - began)
+                    results.append(sorted(result))
+                assert results[0] == results[1]
+            tailrace_ms, duckdb_ms = (statistics.median(times) * 1000 for times in seconds)
+            yield measure(
+                f"1,000 rows of {name}, filtered by `n > {bound}` and grouped, again",
+                f"{tailrace_ms:.2f} ms against {duckdb_ms:.2f} in DuckDB",
+                "faster",
+            )
+
+
 @contextmanager
 def server() -> Iterator[tuple[str, str]]:
     """Its address for psycopg, and its URL."""
@@ -109,13 +143,13 @@ def console(run: Run) -> Iterator[Row]:
 
         @contextmanager
         def page() -> Iterator[None]:
-            with browser.new_page() as own:
-                own.goto(url)
-                own.get_by_role("button", name="Preview totals").click()
-                own.get_by_role("gridcell").first.wait_for()
-                own.evaluate(STALLS)
+            with browser.new_page() as tab:
+                tab.goto(url)
+                tab.get_by_role("button", name="Preview totals").click()
+                tab.get_by_role("gridcell").first.wait_for()
+                tab.evaluate(STALLS)
                 yield
-                stalls.extend(own.evaluate("window.stalls"))
+                stalls.extend(tab.evaluate("window.stalls"))
 
         def rate() -> float:
             def read() -> tuple[int, float]:
@@ -137,14 +171,14 @@ def console(run: Run) -> Iterator[Row]:
                     rounds[-1].append(rate())
         with urllib.request.urlopen(f"{url}console/run", b"SUBSCRIBE totals") as response:
             for line in response:
-                changes += [(int(own), time.perf_counter()) for own in re.findall(rb'"changes":(\d+)', line)]
+                changes += [(int(count), time.perf_counter()) for count in re.findall(rb'"changes":(\d+)', line)]
                 if len(changes) > 2 + 4 * seconds:
                     break
     pace = (changes[-1][0] - changes[2][0]) / (changes[-1][1] - changes[2][1])
     if not pace:
         raise Failure("the view does not change")
     for at, name in enumerate(["the page's requests alone", "Chromium on the same cores"], 1):
-        loss = 1 - statistics.median(own[at] / own[0] for own in rounds)
+        loss = 1 - statistics.median(rates[at] / rates[0] for rates in rounds)
         yield measure(f"slowing of a view with {pace:,.0f} changes a second, by {name}", f"{loss:.1%}", "under 5%")
     waits = statistics.quantiles(stalls, n=100)
     yield measure(
@@ -152,4 +186,4 @@ def console(run: Run) -> Iterator[Row]:
     )
 
 
-BENCHMARKS: dict[str, Benchmark] = {"python": python, "console": console}
+BENCHMARKS: dict[str, Benchmark] = {"python": python, "repeated": repeated, "console": console}
