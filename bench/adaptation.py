@@ -137,14 +137,14 @@ def draw_drift(traces: dict[str, Trace], phase_rows: int, steps: int, path: Path
 
 def drift(name: str, run: Run) -> Iterator[Row]:
     """Each phase is a table of whole windows that comes eight times, with later times."""
-    drift, sql, times = DRIFTS[name], script("drift"), 8
+    phases, sql, times = DRIFTS[name], script("drift"), 8
     for word in ["some", "few", "many", "stride"]:
-        sql = sql.replace(word.upper(), str(getattr(drift, word)))
-    rate, seconds = run.scaled(drift.window_rows // 10), 200_000_000 // drift.window_rows
+        sql = sql.replace(word.upper(), str(getattr(phases, word)))
+    rate, seconds = run.scaled(phases.window_rows // 10), 200_000_000 // phases.window_rows
     rows, tables = rate * seconds, [f"phase_{number + 1}" for number in range(len(PHASES))]
     arguments = [f"--chain={times}", "--trace", f"--hint={FIXED}", f"--export={run.folder}"]
     arguments += [f"--table={table}:*" for table in tables]
-    measures = contenders(run, sql, run.runs, *arguments, ROWS=rows, RATE=rate, LAST_KEY=drift.keys - 1)
+    measures = contenders(run, sql, run.runs, *arguments, ROWS=rows, RATE=rate, LAST_KEY=phases.keys - 1)
     wanted = []
     for number, table in enumerate(tables):
         counts = (

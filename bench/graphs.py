@@ -108,12 +108,12 @@ class Workload:
 
         labels = [f"load {sum(rows.height for rows in tables.values()):,} rows", *(it.label for it in commits)]
         for label in dict.fromkeys(labels):
-            ours, hand = (
+            in_sql, hand = (
                 statistics.median(each for each, its in zip(seconds, labels, strict=True) if its == label)
                 for seconds in (ours, theirs)
             )
             sizes = {"workload": name, "rows out": f"{sum(rows_out):,}", "commit": label}
-            yield Row(HEADING, sizes | {"Tailrace": ms(ours), "by hand": ms(hand), "ratio": f"{ours / hand:.2f}x"})
+            yield Row(HEADING, sizes | {"Tailrace": ms(in_sql), "by hand": ms(hand), "ratio": f"{in_sql / hand:.2f}x"})
 
 
 def check_view(session: Session, view: str, changes: pl.DataFrame, commit: int) -> int:

@@ -100,7 +100,8 @@ impl Generator<'_> {
             _ => {
                 // The instruction traps on 0, and on the least integer over -1. Those divide by 1 here.
                 let (divisor, overflow) = match expr.args[1].as_integer() {
-                    Some(constant) if constant > 0 => (b, None),
+                    // A constant divisor is part of the code, so that Cranelift can multiply instead of dividing.
+                    Some(constant) if constant > 0 => (self.int(constant), None),
                     _ => {
                         let (least, minus_one) = (self.is_least(a), self.b.ins().icmp_imm_s(IntCC::Equal, b, -1));
                         let (overflow, zero) =

@@ -1,4 +1,4 @@
-//! Generates the probe of a [`LookupTable`], whose addresses are constants in the code.
+//! Generates the probe of a [`LookupTable`].
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::I64;
@@ -37,7 +37,7 @@ impl Generator<'_> {
         let number = self.number(table, &keys, top);
         let range = match &table.starts {
             Some(starts) => {
-                let starts = self.int(starts.as_ptr() as i64);
+                let starts = self.invariant(starts.as_ptr() as i64);
                 let at = self.element(starts, number, 4);
                 (self.b.ins().uload32(MEMORY, at, 0), self.b.ins().uload32(MEMORY, at, 4))
             }
@@ -64,7 +64,7 @@ impl Generator<'_> {
 
         self.b.switch_to_block(exhausted);
         if outer.is_some() {
-            let (pad, null_row) = (self.b.use_var(unmatched), self.int(table.null_row.into()));
+            let (pad, null_row) = (self.b.use_var(unmatched), self.invariant(table.null_row.into()));
             self.b.def_var(unmatched, zero);
             self.b.def_var(row, null_row);
             self.b.ins().brif(pad, joined, &[], after, &[]);
@@ -88,7 +88,7 @@ impl Generator<'_> {
             KeyIndex::Dense(axis) => self.offset_on(axis, keys[0].scalar(), absent),
             KeyIndex::Sparse(axis, words) => {
                 let offset = self.offset_on(axis, keys[0].scalar(), absent);
-                let (words, index) = (self.int(words.as_ptr() as i64), self.b.ins().ushr_imm_u(offset, 5));
+                let (words, index) = (self.invariant(words.as_ptr() as i64), self.b.ins().ushr_imm_u(offset, 5));
                 let word = self.element(words, index, 8);
                 let word = self.b.ins().load(I64, MEMORY, word, 0);
                 let (one, position) = (self.int(1), self.b.ins().band_imm_u(offset, 31));
@@ -106,7 +106,7 @@ impl Generator<'_> {
                 let key = self.key(&keys, shape);
                 let [index, mask, entries] =
                     [hashed.index().as_ptr() as usize, hashed.index().len() - 1, hashed.entries().as_ptr() as usize]
-                        .map(|word| self.int(word as i64));
+                        .map(|word| self.invariant(word as i64));
                 self.find(&key, &HashTableAddresses { index, mask, entries, width: shape.width() }, absent)
             }
         }
@@ -114,8 +114,10 @@ impl Generator<'_> {
 
     /// Returns a key's distance from the start of an axis, or jumps to `absent` if the key is not on it.
     fn offset_on(&mut self, axis: &Axis, key: Value, absent: Block) -> Value {
-        let offset = self.b.ins().iadd_imm_s(key, axis.base.wrapping_neg());
-        let within = self.b.ins().icmp_imm_u(IntCC::UnsignedLessThan, offset, axis.extent as i64);
+        let base = self.invariant(axis.base);
+        let extent = self.invariant(axis.extent as i64);
+        let offset = self.b.ins().isub(key, base);
+        let within = self.b.ins().icmp(IntCC::UnsignedLessThan, offset, extent);
         self.unless(within, absent);
         offset
     }
