@@ -54,6 +54,26 @@ def test_utf16_that_was_cut_short(tailrace, write):
     assert "UTF-16" in tailrace.error("SELECT * FROM 't.csv'")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16le", "utf-16be"])
+def test_utf16_with_no_mark_needs_its_option(tailrace, write, encoding):
+    write("t.csv", "a,s\n1,Zürich\n".encode(encoding))
+    assert "set the option encoding" in tailrace.error("SELECT * FROM 't.csv'")
+    table = f"CREATE TABLE t WITH (path = 't.csv', encoding = '{encoding}');"
+    assert tailrace.lines(f"{table} SELECT * FROM t") == ["1,Zürich"]
+
+
+def test_utf32_is_refused(tailrace, write):
+    write("t.csv", "a,s\n1,Zürich\n".encode("utf-32"))
+    assert "UTF-32" in tailrace.error("SELECT * FROM 't.csv'")
+
+
+def test_text_with_an_invalid_byte_is_utf8_only_if_the_table_says_so(tailrace, write):
+    write("t.csv", "a,s\n1,Zürich\n2,Genève\n".encode() + b"3,\xff\n")
+    assert "the text is not UTF-8" in tailrace.run("SELECT * FROM 't.csv'").stderr
+    table = "CREATE TABLE t WITH (path = 't.csv', encoding = 'utf-8', on_error = 'skip');"
+    assert tailrace.lines(f"{table} SELECT s FROM t") == ["Zürich", "Genève"]
+
+
 def test_arrow_on_standard_input_is_not_taken_for_text(tailrace):
     sink, table = pa.BufferOutputStream(), pa.table({"n": [1, 2]})
     with pa.ipc.new_stream(sink, table.schema) as writer:

@@ -128,6 +128,8 @@ pub struct Reading {
     pub sampled: Sampled,
     /// Why it cannot be read until the user says more. A query that uses it fails.
     pub doubt: Option<Error>,
+    /// True if the sample has a value with two meanings, and none in the same column that settles which is meant.
+    pub is_ambiguous: bool,
     /// What a query that uses it is told.
     pub notice: Option<String>,
     /// The names that the sample has beside another of the same letters, which therefore match only exactly.
@@ -321,6 +323,8 @@ impl Evidence {
             }
             _ => {}
         }
+        let has_open_sign = ty.is_numeric() && self.either_sign.is_some() && hints.point.or(self.point()).is_none();
+        reading.is_ambiguous = has_open_sign || reading.doubt.is_some();
         reading
     }
 

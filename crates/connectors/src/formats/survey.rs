@@ -4,6 +4,7 @@ use arrow::datatypes::Fields;
 use tailrace_common::Result;
 use tailrace_plan::source::{ColumnSearch, Partition, Sampled, ScanRequest, Statistics};
 
+use crate::io::follow::FollowedFile;
 use crate::io::listing::File;
 
 /// The most files of a table that its types and spelling are inferred from.
@@ -20,11 +21,21 @@ pub trait Survey: Send + Sync {
     /// Returns what the sample showed of a column.
     fn sampled(&self, column: usize) -> Sampled;
 
+    /// Returns true if the sample has values in one of some columns that a sample of more files might read differently.
+    fn is_ambiguous(&self, _columns: &[usize]) -> bool {
+        false
+    }
+
     /// Returns estimates for one file, at a cost that does not grow with its size. A file that cannot be read has none.
     fn statistics(&self, file: &File) -> Option<Statistics>;
 
     /// Returns a partition for each of `files`, which may have appeared since the sample was taken.
     fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>>;
+
+    /// Returns a partition for each of some followed names. A format whose files cannot grow reads each of them once.
+    fn follow(&self, request: &ScanRequest, logs: &[FollowedFile]) -> Result<Vec<Box<dyn Partition>>> {
+        self.open(request, &Vec::from_iter(logs.iter().map(|log| log.file.clone())))
+    }
 }
 
 /// Returns the files that a table is sampled from.

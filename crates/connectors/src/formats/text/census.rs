@@ -37,7 +37,7 @@ pub fn all_columns(table: &Table, files: &[File], census: &ColumnSearch) -> Resu
     let census =
         ColumnSearch { threads: if is_json && census.first_rows.is_some() { 1 } else { census.threads }, ..*census };
     let columns_of = |(file, range): &(&File, Range<u64>)| {
-        let mut input = Input::file(file, table, false)?;
+        let mut input = Input::file(file, table, false);
         if rows_left.load(Relaxed) == 0 {
             return Ok(Fields::empty());
         }

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use arrow::array::new_empty_array;
-use tailrace_common::{Error, Result};
+use tailrace_common::Result;
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, PartitionKind, ScanRequest};
 
 use super::partition::{Input, TextPartition};
 use super::{Columns, Table};
-use crate::io::follow::{LogReader, Turn};
-use crate::io::listing::File;
+use crate::io::follow::{FollowedFile, LogReader, Turn};
 
 pub struct Followed {
     name: String,
@@ -26,18 +25,25 @@ pub struct Followed {
 
 impl Followed {
     pub(super) fn open(
-        file: &File,
+        FollowedFile { file, log }: &FollowedFile,
         table: &Arc<Table>,
         columns: &Option<Arc<Columns>>,
         request: &Arc<ScanRequest>,
-    ) -> Result<Followed> {
-        let log = file.log.clone().ok_or_else(|| Error::internal("a followed file is not tracked"))?;
+    ) -> Followed {
         // What appears later has no end to start from.
         if table.settings.starts_at_end && request.known.is_none() {
             log.skip_to_end();
         }
-        let (table, columns, request) = (table.clone(), columns.clone(), request.clone());
-        Ok(Followed { name: file.name(), log, table, columns, request, current: None, is_new: true, position: 0 })
+        Followed {
+            name: file.name(),
+            log: log.clone(),
+            table: table.clone(),
+            columns: columns.clone(),
+            request: request.clone(),
+            current: None,
+            is_new: true,
+            position: 0,
+        }
     }
 
     /// The text of the generation whose turn it is, from where its last morsel ended.

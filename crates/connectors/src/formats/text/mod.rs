@@ -40,6 +40,8 @@ use crate::formats::infer::{Hints, Reading, SAMPLE_ROWS, Tolerance};
 use crate::formats::schema::{RefusesUnknown, without_folders};
 use crate::formats::survey::{Survey, spread};
 use crate::formats::{FileFormat, is_log_name};
+use crate::io::decoding::{EncodingChoice, binary_format};
+use crate::io::follow::FollowedFile;
 use crate::io::listing::File;
 
 /// The longest line, CSV row or JSON value.
@@ -196,6 +198,17 @@ impl Table {
         }
     }
 
+    /// Returns how the encoding of a file with no byte-order mark is chosen. JSON is UTF-8 by its definition.
+    fn encoding_choice(&self) -> EncodingChoice {
+        let may_guess = self.format.get() != Some(&FileFormat::Json);
+        match self.settings.encoding {
+            Some(encoding) => EncodingChoice::Given(encoding),
+            None if self.settings.hints.is_legacy => EncodingChoice::Stored { may_guess },
+            None if may_guess => EncodingChoice::Detected,
+            None => EncodingChoice::Given(encoding_rs::UTF_8),
+        }
+    }
+
     /// The format of text whose options and names do not say.
     fn guess_format(&self, head: &[u8], start: usize, newline: u8, ended: bool) -> FileFormat {
         let Settings { csv, header, ignores_first_line, .. } = &self.settings;
@@ -224,20 +237,18 @@ impl Table {
         for _ in 0..self.settings.skip_lines.unwrap_or(0).min(head.len() as u64) {
             start = memchr::memchr(newline, &head[start..]).map_or(head.len(), |at| start + at + 1);
         }
-        if let Some(kind) = [
-            (&b"PK\x03\x04"[..], "a ZIP or Excel file"),
-            (b"PAR1", "Parquet"),
-            (b"ARROW1", "Arrow"),
-            (b"\xff\xff\xff\xff", "Arrow"),
-            (b"BZh9", "bzip2"),
-            (b"\xfd7zXZ", "xz"),
-        ]
-        .iter()
-        .find_map(|(magic, kind)| head.starts_with(magic).then_some(kind))
+        if let Some(kind) = binary_format(head) {
+            let cure = "unpack or convert it first; Parquet and Arrow are read from files, by their extension or the option format";
+            return Err(Error::data(format!("this is {kind}, not text")).hint(cure));
+        }
+        // No header or JSON value starts so. A table that names its encoding is taken at its word.
+        if matches!(head, [1..=0xff, 0, ..] | [0, 1..=0xff, ..])
+            && self.settings.encoding.is_none()
+            && !self.settings.hints.is_legacy
         {
-            return Err(
-                Error::data(format!("this is {kind}, not text")).hint("unpack or convert it first; Parquet and Arrow are read from files, by their extension or the option format")
-            );
+            return Err(Error::data("the text has NUL bytes between its characters, as UTF-16 and UTF-32 do")
+                .hint("if it is UTF-16 with no byte-order mark, set the option encoding to 'utf-16le' or 'utf-16be'")
+                .hint("convert UTF-32 to UTF-8 first"));
         }
         Ok(match self.format.get_or_init(|| self.guess_format(head, start, newline, ended)) {
             FileFormat::Json | FileFormat::Raw if let Some(error) = &self.settings.needs_csv => {
@@ -314,7 +325,7 @@ pub fn survey(
     }
     let rows = SAMPLE_ROWS / spread(files).count().max(1);
     for file in spread(files) {
-        let mut input = Input::file(file, &table, table.settings.follows)?;
+        let mut input = Input::file(file, &table, table.settings.follows);
         if needs_rows && table.settings.follows && files.len() == 1 {
             await_rows(&mut input, declaration)?;
         }
@@ -375,6 +386,19 @@ fn await_rows(input: &mut Input, declaration: &Declaration) -> Result<()> {
     Err(Error::interrupted())
 }
 
+impl TextSurvey {
+    /// Gives a query the sample's warnings. Returns the request that its partitions share, and how they read its columns
+    /// if that is settled yet.
+    fn prepare(&self, request: &ScanRequest) -> Result<(Arc<ScanRequest>, Option<Arc<Columns>>)> {
+        for warning in &self.warnings {
+            (request.notify)(warning.clone());
+        }
+        let request = ScanRequest { notify: first_few(request.notify.clone()), ..request.clone() };
+        let columns = self.table.readings.get().map(|readings| self.table.columns(readings, &request));
+        Ok((Arc::new(request), columns.transpose().map_err(|error| error.at(&self.name))?))
+    }
+}
+
 impl Survey for TextSurvey {
     fn fields(&self) -> &Fields {
         &self.table.fields
@@ -399,20 +423,21 @@ impl Survey for TextSurvey {
         statistics::estimate(&self.table, file)
     }
 
+    fn is_ambiguous(&self, columns: &[usize]) -> bool {
+        self.table.readings.get().is_some_and(|readings| columns.iter().any(|column| readings[*column].is_ambiguous))
+    }
+
+    fn follow(&self, request: &ScanRequest, logs: &[FollowedFile]) -> Result<Vec<Box<dyn Partition>>> {
+        let (request, columns) = self.prepare(request)?;
+        Ok(logs.iter().map(|log| Box::new(Followed::open(log, &self.table, &columns, &request)) as _).collect())
+    }
+
     fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
-        self.warnings.iter().for_each(|warning| (request.notify)(warning.clone()));
-        let request = ScanRequest { notify: first_few(request.notify.clone()), ..request.clone() };
-        let columns = self.table.readings.get().map(|readings| self.table.columns(readings, &request));
-        let columns = columns.transpose().map_err(|error| error.at(&self.name))?;
-        let request = Arc::new(request);
-        let partition = |input| TextPartition::new(input, self.table.clone(), columns.clone(), request.clone());
-        let of_file = |file: &File| -> Result<Box<dyn Partition>> {
-            Ok(match self.table.settings.follows {
-                true => Box::new(Followed::open(file, &self.table, &columns, &request)?),
-                false => Box::new(partition(Input::file(file, &self.table, false)?)),
-            })
+        let (request, columns) = self.prepare(request)?;
+        let partition = |input| -> Box<dyn Partition> {
+            Box::new(TextPartition::new(input, self.table.clone(), columns.clone(), request.clone()))
         };
-        let mut partitions = files.iter().map(of_file).collect::<Result<Vec<_>>>()?;
+        let mut partitions = Vec::from_iter(files.iter().map(|file| partition(Input::file(file, &self.table, false))));
         if let Some(pipe) = &self.pipe {
             let taken = || {
                 Error::query(format!("{} can be read only once", self.name))
@@ -420,7 +445,7 @@ impl Survey for TextSurvey {
             };
             let input = pipe.lock().take().ok_or_else(taken)?;
             *input.waker.lock() = Some(request.wake.clone());
-            partitions.push(Box::new(partition(input)));
+            partitions.push(partition(input));
         }
         Ok(partitions)
     }

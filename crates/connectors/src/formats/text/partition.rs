@@ -6,17 +6,16 @@
 
 use std::io::{ErrorKind, Read};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, RowText, ScanRequest};
 
 use super::rows::{Flaw, Rows};
 use super::{Columns, Decoder, Layout, MAX_RECORD_BYTES, Sample, Table};
-use crate::formats::FileFormat;
 use crate::formats::infer::SAMPLE_ROWS;
-use crate::io::bytes::{Coding, HEAD_BYTES, Pipe, Reopening, Stream, Text, Waker};
+use crate::io::bytes::{Pipe, Reopening, Stream, Waker};
+use crate::io::decoding::{Coding, HEAD_BYTES, Text};
 use crate::io::follow::Unfinished;
 use crate::io::listing::File;
 
@@ -33,7 +32,7 @@ pub struct Input {
     pub name: String,
     file: Option<File>,
     stream: Stream,
-    coding: Arc<Mutex<Option<Coding>>>,
+    coding: Arc<OnceLock<Coding>>,
     pub waker: Waker,
     buffer: Vec<u8>,
     used: usize,
@@ -42,7 +41,9 @@ pub struct Input {
 
 impl Input {
     pub(super) fn new(name: String, file: Option<File>, stream: Stream, table: &Table) -> Input {
-        let (text, coding) = Text::new(stream, table.settings.encoding, table.format.get() != Some(&FileFormat::Json));
+        let size_bytes = file.as_ref().filter(|_| !table.settings.follows).map_or(u64::MAX, |file| file.size_bytes);
+        let text = Text::new(stream, table.encoding_choice()).expecting(size_bytes);
+        let coding = text.coding();
         Input {
             name,
             file,
@@ -55,12 +56,12 @@ impl Input {
         }
     }
 
-    pub fn file(file: &File, table: &Table, follows: bool) -> Result<Input> {
+    pub fn file(file: &File, table: &Table, follows: bool) -> Input {
         let stream: Stream = match follows {
             true => Box::new(Unfinished::new(&file.path)),
             false => Box::new(Reopening::new(file)),
         };
-        Ok(Input::new(file.name(), Some(file.clone()), stream, table))
+        Input::new(file.name(), Some(file.clone()), stream, table)
     }
 
     /// Standard input if the path is `-`.
@@ -119,8 +120,8 @@ impl Input {
 
     /// The file, if the text is its own bytes.
     pub fn plain_file(&self) -> Option<File> {
-        let coding = (*self.coding.lock())?;
-        self.file.clone().filter(|_| !coding.compressed && coding.encoding.is_none())
+        let coding = self.coding.get()?;
+        self.file.clone().filter(|_| !coding.is_compressed && coding.encoding.is_none())
     }
 }
 
@@ -317,7 +318,7 @@ impl TextPartition {
             }
         };
         let notify = |notice: String| (self.request.notify)(format!("{}: {notice}", input.name));
-        if let Some(Coding { encoding: Some(encoding), guessed: true, .. }) = *input.coding.lock() {
+        if let Some(Coding { encoding: Some(encoding), is_guessed: true, .. }) = input.coding.get() {
             notify(format!(
                 "the text is not UTF-8, and is read as {}; if that is wrong, set the option encoding",
                 encoding.name()

@@ -13,7 +13,7 @@ use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};
 use crate::formats::FileFormat;
 use crate::formats::infer::{Evidence, Hints, Reading};
 use crate::formats::schema::{Merge, without_folders};
-use crate::io::bytes::HEAD_BYTES;
+use crate::io::decoding::HEAD_BYTES;
 
 /// The places in a file that are sampled.
 const BLOCKS: u64 = 20;

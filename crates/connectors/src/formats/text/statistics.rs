@@ -21,8 +21,7 @@ pub fn estimate(table: &Arc<Table>, file: &File) -> Option<Statistics> {
     let readable = Vec::from_iter((0..readings.len()).filter(|column| readings[*column].doubt.is_none()));
     let request = Arc::new(ScanRequest::new(readable, MORSEL_ROWS));
     let columns = table.columns(readings, &request).ok()?;
-    let partition =
-        TextPartition::new(Input::file(file, table, false).ok()?, table.clone(), Some(columns), request.clone());
+    let partition = TextPartition::new(Input::file(file, table, false), table.clone(), Some(columns), request.clone());
     let SampledMorsels { morsels, is_spread, is_whole } = partition.sample(SAMPLE_MORSELS).ok()?;
 
     let sampled_rows: usize = morsels.iter().map(|morsel| morsel.rows).sum();

@@ -14,7 +14,7 @@ use super::print::{Format, Printer};
 use crate::api::{Options, Writing};
 use crate::formats::FileFormat;
 use crate::formats::text::{CsvOptions, CsvWriter};
-use crate::io::bytes::Text;
+use crate::io::decoding::{EncodingChoice, Text};
 use crate::io::listing::extensions;
 
 /// How a sink's files are written.
@@ -81,7 +81,9 @@ impl Style {
     /// Whether a file starts as one of ours would: with this header, or with a JSON object on a line.
     pub fn continues(&self, path: &Path) -> io::Result<bool> {
         const MOST_LINE_BYTES: u64 = 1 << 20;
-        let ((text, coding), mut line) = (Text::new(Box::new(File::open(path)?), None, true), vec![]);
+        let text = Text::new(Box::new(File::open(path)?), EncodingChoice::Detected);
+        let coding = text.coding();
+        let mut line = vec![];
         io::BufReader::new(text.take(MOST_LINE_BYTES)).read_until(b'\n', &mut line)?;
         let fits = match self.format {
             _ if self.has_header => {
@@ -92,8 +94,8 @@ impl Style {
         };
         Ok(fits
             && coding
-                .lock()
-                .is_some_and(|coding| coding.encoding.is_none() && coding.compressed == self.compression.is_some()))
+                .get()
+                .is_some_and(|coding| coding.encoding.is_none() && coding.is_compressed == self.compression.is_some()))
     }
 }
 

@@ -112,12 +112,6 @@ pub struct LogReader {
     _cancel_on_drop: Arc<CancelOnDrop>,
 }
 
-impl std::fmt::Debug for LogReader {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.log.path.fmt(formatter)
-    }
-}
-
 /// The generation that is to be read now.
 pub struct Turn {
     pub id: u64,

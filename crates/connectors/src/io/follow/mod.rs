@@ -21,5 +21,5 @@ mod watcher;
 pub use self::log::{LogReader, Turn};
 pub use self::names::{is_unreadable, without_rotated};
 pub use self::sample::{Unfinished, stand_in};
-pub use self::tracker::{Scope, Tracker};
+pub use self::tracker::{FollowedFile, Scope, Tracker};
 pub use self::watcher::watch;

@@ -9,7 +9,7 @@ use super::disk::{Disk, Entry};
 use super::identity::{self, Positioned, skip_padding};
 use super::names::{Kinship, is_unreadable};
 use crate::api::Allows;
-use crate::io::bytes::Text;
+use crate::io::decoding::{EncodingChoice, Text};
 use crate::io::listing;
 
 /// A followed file for a sample. It has no end, so that a last line that is still being written is no row.
@@ -46,7 +46,8 @@ fn has_row(path: &Path) -> bool {
     const MOST_BYTES: u64 = 1 << 20;
     let mut text = vec![];
     // The read ends with an error where the file does.
-    let _ = Text::new(Box::new(Unfinished::new(path)), None, true).0.take(MOST_BYTES).read_to_end(&mut text);
+    let _ =
+        Text::new(Box::new(Unfinished::new(path)), EncodingChoice::Detected).take(MOST_BYTES).read_to_end(&mut text);
     identity::has_row(&text)
 }
 
@@ -56,5 +57,5 @@ pub fn stand_in(log: &Path, allows: &Allows) -> Option<listing::File> {
     rotated.sort_by_cached_key(Entry::age);
     let mut paths = rotated.into_iter().rev().map(|entry| entry.path);
     let path = paths.find(|path| !is_unreadable(path) && allows(path) && has_row(path))?;
-    path.metadata().ok().map(|metadata| listing::File::local(path, &metadata))
+    path.metadata().ok().map(|metadata| listing::File::local(path, listing::Stamp::of(&metadata)))
 }

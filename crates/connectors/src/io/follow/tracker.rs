@@ -34,6 +34,13 @@ pub struct Scope {
     pub allows: Allows,
 }
 
+/// A followed name, which may have no file for now.
+pub struct FollowedFile {
+    pub file: File,
+    /// The reader that follows the name through its rotations.
+    pub log: Arc<LogReader>,
+}
+
 pub struct Tracker {
     scope: Scope,
     /// Whether it starts logs for the new files of its table.
@@ -62,7 +69,7 @@ fn is_fresh(path: &Path) -> bool {
 
 impl Tracker {
     /// Takes the first look. Gives a file for each log, and what else keeps the watching going.
-    pub fn open(scope: Scope, request: &ScanRequest) -> Result<(Tracker, Vec<File>, Arc<CancelOnDrop>)> {
+    pub fn open(scope: Scope, request: &ScanRequest) -> Result<(Tracker, Vec<FollowedFile>, Arc<CancelOnDrop>)> {
         const MOST_LOOKS: usize = 100;
         let (cancellation, (open_files, wants_look, failure)) = (Cancellation::default(), Default::default());
         let cancel_on_drop = Arc::new(cancellation.cancel_on_drop());
@@ -97,7 +104,7 @@ impl Tracker {
             // A log of which nothing is left is no partition any more.
             None => tracker.logs.retain(|_, log| !log.state.lock().generations.is_empty()),
         }
-        let files = tracker.logs.values().map(|log| file_of(log, &cancel_on_drop, &mut look)).collect();
+        let files = tracker.logs.values().map(|log| followed_file(log, &cancel_on_drop, &mut look)).collect();
         Ok((tracker, files, cancel_on_drop))
     }
 
@@ -137,11 +144,14 @@ impl Tracker {
     }
 
     /// Looks at the table, wakes the readers of the logs that have changed, and gives a file for each new log.
-    pub(super) fn look(&mut self) -> Result<Vec<File>> {
+    pub(super) fn look(&mut self) -> Result<Vec<FollowedFile>> {
         let (failure, files) = match self.look_once(Occasion::Running) {
             Ok((mut look, started)) => {
                 let cancel_on_drop = self.cancel_on_drop.upgrade().ok_or_else(Error::interrupted)?;
-                (look.failure.take(), started.iter().map(|log| file_of(log, &cancel_on_drop, &mut look)).collect())
+                (
+                    look.failure.take(),
+                    started.iter().map(|log| followed_file(log, &cancel_on_drop, &mut look)).collect(),
+                )
             }
             Err(error) => (Some(error), vec![]),
         };
@@ -289,7 +299,7 @@ impl Tracker {
     }
 }
 
-fn file_of(log: &Arc<Log>, cancel_on_drop: &Arc<CancelOnDrop>, look: &mut Look) -> File {
+fn followed_file(log: &Arc<Log>, cancel_on_drop: &Arc<CancelOnDrop>, look: &mut Look) -> FollowedFile {
     let stamp = look.disk.entry(&log.path).map(|entry| entry.stamp).unwrap_or_default();
-    File::followed(log.path.clone(), stamp, LogReader::new(log, cancel_on_drop))
+    FollowedFile { file: File::local(log.path.clone(), stamp), log: LogReader::new(log, cancel_on_drop).into() }
 }

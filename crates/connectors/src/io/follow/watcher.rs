@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 use tailrace_common::{Error, Result};
 
 use super::notifications::{Change, Notifications};
-use super::tracker::Tracker;
-use crate::io::listing::File;
+use super::tracker::{FollowedFile, Tracker};
 use crate::runtime::background;
 use crate::runtime::cancellation::POLL_INTERVAL;
 
@@ -26,7 +25,7 @@ const POLLING: Pace = Pace(10, Duration::from_millis(50), Duration::from_secs(60
 const IDLE: Pace = Pace(1000, Duration::from_secs(1), Duration::from_secs(300));
 
 /// Watches a tracker's files while any is read. `found` gets those that appear, or else why the table has failed.
-pub fn watch(mut tracker: Tracker, mut found: impl FnMut(Result<Vec<File>>) + Send + 'static) -> Result<()> {
+pub fn watch(mut tracker: Tracker, mut found: impl FnMut(Result<Vec<FollowedFile>>) + Send + 'static) -> Result<()> {
     let mut notifications = Notifications::new();
     background::spawn("follow", move || {
         let (mut looked, mut cost, mut is_urgent) = (Instant::now(), Duration::ZERO, true);

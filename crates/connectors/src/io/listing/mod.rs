@@ -15,7 +15,6 @@ use tailrace_common::{Error, Result};
 
 pub use self::pattern::is_data;
 use self::pattern::{Pattern, is_glob};
-use crate::io::follow::LogReader;
 use crate::s3::{Bucket, Object};
 
 /// How a folder's name spells NULL.
@@ -54,8 +53,6 @@ pub struct File {
     pub path: PathBuf,
     pub size_bytes: u64,
     pub stamp: Stamp,
-    /// If it is followed, what reads it through its rotations.
-    pub log: Option<Arc<LogReader>>,
     object: Option<Arc<(Bucket, Object)>>,
 }
 
@@ -68,13 +65,8 @@ impl PartialEq for File {
 }
 
 impl File {
-    pub fn local(path: PathBuf, metadata: &fs::Metadata) -> File {
-        File { size_bytes: metadata.len(), stamp: Stamp::of(metadata), path, log: None, object: None }
-    }
-
-    /// A followed name, which may have no file for now.
-    pub fn followed(path: PathBuf, stamp: Stamp, log: LogReader) -> File {
-        File { size_bytes: stamp.size_bytes, stamp, path, log: Some(log.into()), object: None }
+    pub fn local(path: PathBuf, stamp: Stamp) -> File {
+        File { size_bytes: stamp.size_bytes, stamp, path, object: None }
     }
 
     pub fn name(&self) -> String {
@@ -123,6 +115,10 @@ impl File {
 
     /// Itself at the size that it had with a fingerprint. Only if it `may_grow` may it be longer now.
     pub fn as_it_was(&self, fingerprint: &Value, may_grow: bool) -> Result<File> {
+        // A file that a filter has left out was never opened, and so has no fingerprint.
+        if fingerprint.is_null() {
+            return Ok(self.clone());
+        }
         let size = fingerprint["bytes"]
             .as_u64()
             .filter(|size| *size == self.size_bytes || (may_grow && *size < self.size_bytes));
@@ -243,10 +239,20 @@ impl Listing {
         if listed.files.is_empty() && !may_be_empty && (self.is_remote() || !Path::new(path).exists()) {
             return Err(Error::io(format!("read {path}"), "no file matches").near(path));
         }
-        listed.files.sort_by(|a, b| a.path.cmp(&b.path));
+        listed.files.sort_by_cached_key(|file| sort_key(&file.path));
         listed.files.dedup();
         Ok(listed)
     }
+}
+
+/// Returns bytes that sort as paths do, name by name. Comparing paths themselves would parse them again each time.
+fn sort_key(path: &Path) -> Vec<u8> {
+    let mut key = Vec::with_capacity(path.as_os_str().len() + 2);
+    for name in path {
+        key.extend_from_slice(name.as_encoded_bytes());
+        key.push(0);
+    }
+    key
 }
 
 fn objects(bucket: &Bucket, key: &str, pattern: &Pattern) -> io::Result<Vec<File>> {
@@ -254,7 +260,6 @@ fn objects(bucket: &Bucket, key: &str, pattern: &Pattern) -> io::Result<Vec<File
         path: format!("{}{}", bucket.url, object.key).into(),
         size_bytes: object.size,
         stamp: Stamp::default(),
-        log: None,
         object: Some(Arc::new((bucket.clone(), object))),
     };
     let may_be_one = !is_glob(key) && !key.is_empty() && !key.ends_with('/');

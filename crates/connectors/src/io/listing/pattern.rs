@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use tailrace_common::{Error, Result};
 
-use super::{File, Listed, folder_of};
+use super::{File, Listed, Stamp, folder_of};
 
 const MOST_DEPTH: usize = 32;
 
@@ -135,7 +135,7 @@ fn entries(folder: &Path, depth: usize, listed: &mut Listed) -> Result<Vec<(Stri
 /// Adds a file, or all the data in a folder. One that has gone since it was named adds nothing.
 pub fn add(path: PathBuf, depth: usize, listed: &mut Listed) -> Result<()> {
     match fs::metadata(if path.as_os_str().is_empty() { Path::new(".") } else { &path }) {
-        Ok(metadata) if metadata.is_file() => listed.files.push(File::local(path, &metadata)),
+        Ok(metadata) if metadata.is_file() => listed.files.push(File::local(path, Stamp::of(&metadata))),
         Ok(_) => {
             for (_, inner, _) in entries(&path, depth, listed)?.into_iter().filter(|(name, ..)| is_data(name)) {
                 add(inner, depth + 1, listed)?;

@@ -42,7 +42,8 @@ struct ParquetReader {
     row: usize,
     /// For each row group, the ranges of its rows that may pass the filter.
     wanted_rows: Vec<Vec<Range<usize>>>,
-    /// The wanted column chunks of the current row group and of those after it, once rows have been asked for.
+    /// The wanted column chunks of the current row group and of those after it, once rows have been asked for. A small
+    /// file is here whole from the start.
     ranges: Option<Ranges>,
 }
 
@@ -51,7 +52,8 @@ fn failure(file: &File, cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn open(file: &File) -> Result<Box<dyn FileReader>> {
-    let metadata = footer::read(&Ranges::of_footer(file));
+    let tail = Ranges::of_footer(file);
+    let metadata = footer::read(&tail);
     let metadata =
         metadata.and_then(|metadata| ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new()));
     let metadata = metadata.map_err(|error| failure(file, error))?;
@@ -72,7 +74,16 @@ pub(super) fn open(file: &File) -> Result<Box<dyn FileReader>> {
     let whole = |rows: i64| Vec::from_iter(std::iter::once(0..rows.max(0) as usize));
     let wanted_rows = metadata.metadata().row_groups().iter().map(|group| whole(group.num_rows())).collect();
     let file = file.clone();
-    Ok(Box::new(ParquetReader { file, metadata, indexed: None, schema, group: 0, row: 0, wanted_rows, ranges: None }))
+    Ok(Box::new(ParquetReader {
+        file,
+        metadata,
+        indexed: None,
+        schema,
+        group: 0,
+        row: 0,
+        wanted_rows,
+        ranges: tail.if_whole(),
+    }))
 }
 
 /// Returns metadata that decodes a file to the given schema, if the file can be decoded so.
@@ -178,7 +189,7 @@ impl FileReader for ParquetReader {
 
     fn prune(&mut self, predicate: &Predicate, table: &TableColumns, columns: &[usize]) {
         let mask = ProjectionMask::roots(self.metadata.parquet_schema(), columns.iter().copied());
-        let file = Ranges::new(&self.file, std::iter::empty());
+        let file = self.ranges.clone().unwrap_or_else(|| Ranges::new(&self.file, std::iter::empty()));
         let pruned = pruning::prune(&file, self.metadata.metadata(), &self.schema, &mask, predicate, table);
         self.wanted_rows = pruned.ranges;
         self.indexed = pruned.indexed.and_then(|indexed| read_as(indexed, self.metadata.schema().clone()));

@@ -34,14 +34,21 @@ pub struct Ranges {
 }
 
 impl Ranges {
-    /// For reading a file's footer.
+    /// Returns the ranges for reading a file's footer. Its last bytes are read at once, even from a local file.
     pub fn of_footer(file: &File) -> Ranges {
-        Ranges::new(file, std::iter::once(file.size_bytes.saturating_sub(FOOTER_BYTES)..file.size_bytes))
+        let range = file.size_bytes.saturating_sub(FOOTER_BYTES)..file.size_bytes;
+        Ranges { file: file.clone(), spans: vec![Arc::new(Span { range, bytes: OnceLock::new() })] }
     }
 
+    /// Returns these ranges if one span has the whole file, so that nothing more needs to be fetched.
+    pub fn if_whole(self) -> Option<Ranges> {
+        self.spans.iter().any(|span| span.range == (0..self.file.size_bytes)).then_some(self)
+    }
+
+    /// Returns the ranges for reading some column chunks.
     pub fn new(file: &File, chunks: impl Iterator<Item = Range<u64>>) -> Ranges {
-        let (mut chunks, mut ranges) =
-            (Vec::from_iter(chunks.take_while(|_| file.is_remote())), Vec::<Range<u64>>::new());
+        let mut chunks = Vec::from_iter(chunks.take_while(|_| file.is_remote()));
+        let mut ranges = Vec::<Range<u64>>::new();
         chunks.sort_by_key(|chunk| chunk.start);
         for chunk in chunks {
             match ranges.last_mut() {

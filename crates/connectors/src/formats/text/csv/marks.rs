@@ -6,7 +6,7 @@ use super::dialect::{Dialect, Escape};
 use super::sniff::{Row, header_by_looks, kind, rows, usual_width};
 use crate::formats::infer::{Hints, Kind};
 use crate::formats::text::Table;
-use crate::io::bytes::HEAD_BYTES;
+use crate::io::decoding::HEAD_BYTES;
 
 const BACKSLASH: Escape = Escape { byte: b'\\', is_everywhere: false };
 
