@@ -1,4 +1,4 @@
-//! What a connector is, and the list of them all.
+//! The trait that each connector implements.
 
 use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result};
@@ -8,54 +8,56 @@ use super::{Declaration, Options, Sink, Writing};
 
 /// A kind of table whose rows are outside the engine.
 pub trait Connector: Sync {
-    /// The names of its own options. One that ends in a dot stands for all that start with it.
+    /// Returns the names of the connector's options. A name that ends in a dot stands for all that start with it.
     fn options(&self) -> Vec<&'static str>;
 
-    /// The names of Flink's options that only tune it, and could change neither a row nor a target. Each is a warning.
-    /// Any other name that it does not know is an error.
+    /// Returns the names of Flink's options that only tune the connector, and could change neither a row nor a target.
+    /// Each of them gets a warning. Any other unknown name is an error.
     fn tuning_options(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// Options that are taken with just one value, which says what Tailrace does anyway.
+    /// Returns the options that are accepted with just one value, which says what Tailrace does anyway.
     fn fixed_options(&self) -> &'static [(&'static str, &'static str)] {
         &[]
     }
 
-    /// If it reads or writes CSV or JSON, what may stand before the names of those formats' options.
+    /// Returns the prefixes that the options of CSV and JSON may have. A connector that uses neither format has none.
     fn format_prefixes(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// Refuses the options that it knows and would not honour as they are given. Returns warnings of those that only tune.
+    /// Refuses known options whose values would not be honoured. Returns a warning for each that only tunes Flink.
     fn check(&self, _: &Options) -> Result<Vec<String>> {
         Ok(vec![])
     }
 
-    /// Checks a table's options. It is touched only if it neither declares its columns nor has had them `inferred`.
+    /// Checks a table's options, and returns its source. The table's data is touched only if its columns are neither
+    /// declared nor `inferred` already.
     fn source(&self, declaration: Declaration, inferred: Option<Fields>) -> Result<Readable>;
 
-    /// Whether each row that is read replaces the one before with its key.
+    /// Returns true if each row that is read replaces the previous row with the same key.
     fn is_changelog(&self, _: &Options) -> bool {
         false
     }
 
-    /// Whether columns may be `METADATA`.
+    /// Returns true if a table may have `METADATA` columns.
     fn has_metadata(&self) -> bool {
         false
     }
 
-    /// The hosts that a client's table uses, each with its port. It fails on what a client may not ask for.
+    /// Returns the hosts that a server client's table uses, each with its port. Fails on options that a client may not
+    /// give.
     fn hosts(&self, _: &Options) -> Result<Vec<String>> {
         Ok(vec![])
     }
 
-    /// What is written, if anything can be.
+    /// Returns what a table writes to, or `None` if it cannot be written to.
     fn target<'a>(&self, _: &'a Options) -> Option<Destination<'a>> {
         None
     }
 
-    /// Starts to write to its target. If a job carries on, this first completes what it had committed to.
+    /// Starts to write to a table. If the job resumes, this first completes the commit that its checkpoint has.
     fn sink(&self, _: Writing) -> Result<Box<dyn Sink>> {
         Err(Error::query("the table cannot be written to"))
     }
@@ -63,11 +65,11 @@ pub trait Connector: Sync {
 
 /// What a sink writes.
 pub struct Destination<'a> {
-    /// Such as a path or a topic. Stored jobs know their sinks by it.
+    /// The name of the target, such as a path or a topic. Stored jobs know their sinks by this name.
     pub name: &'a str,
-    /// What it is in a message, as in "a file".
+    /// What messages call the target, such as "a file".
     pub noun: &'static str,
-    /// Whether it takes a result that updates, or else what the user might do about that.
+    /// `Ok` if the target takes a result that updates. Otherwise this may hold a hint for the user.
     pub updates: Result<(), Option<&'static str>>,
 }
 

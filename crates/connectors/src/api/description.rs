@@ -1,4 +1,4 @@
-//! A table as another process of a cluster is told of it, secrets and all.
+//! The form in which a table is sent to another process of a cluster. It includes the table's secrets.
 
 use arrow::datatypes::Fields;
 use serde::{Deserialize, Serialize};
@@ -19,9 +19,10 @@ pub struct Description {
 }
 
 impl Declaration {
-    /// A [`Source::description`].
+    /// Returns the table's [`description`](tailrace_plan::source::Source::description).
     pub(crate) fn describe(&self, inferred: Option<Fields>) -> Result<Vec<u8>> {
-        let (declared, options) = (self.fields.clone(), self.options.clone());
+        let declared = self.fields.clone();
+        let options = self.options.clone();
         wire::pack(&Description { declared, inferred, options, zone: self.zone })
     }
 }

@@ -21,25 +21,25 @@ pub use self::names::{find_field, find_name, same_name};
 pub use self::options::{Metadata, Options, Roles};
 pub use self::sink::{Moment, Prepared, Resumable, Saved, Sink, WriteMode, Writing, random_number};
 
-/// What a connector is told of a table.
+/// What a connector is told about a table.
 #[derive(Clone)]
 pub struct Declaration {
-    /// The columns that it stores, unless they are to be inferred.
+    /// The table's stored columns, unless they are to be inferred.
     pub fields: Option<Fields>,
-    /// Its `WITH` clause.
+    /// The table's `WITH` clause.
     pub options: Options,
     /// The zone of TIMESTAMPTZ columns.
     pub zone: Zone,
-    /// Ends a wait for the first rows of a live input.
+    /// Setting this ends a wait for the first rows of a live input.
     pub interrupt: Arc<AtomicBool>,
     /// Tells the user what that wait is for.
     pub notify: Notify,
-    /// Whether a file that its path leads to may be read.
+    /// Decides whether a file that the table's path leads to may be read.
     pub allows: Allows,
 }
 
 impl Declaration {
-    /// The columns of a table that cannot infer them.
+    /// Returns the declared columns, for a connector that cannot infer them.
     pub(crate) fn declared(&self) -> Result<Fields> {
         let name = self.options.get("connector").unwrap_or_default();
         let lack = || Error::query(format!("a table of the connector '{name}' needs its columns declared")).near(name);

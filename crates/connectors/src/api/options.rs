@@ -31,7 +31,7 @@ const FORMAT_OPTIONS: &[&str] = &[
     "json.timestamp-format.standard",
 ];
 
-/// Flink's options of formats that are taken with just one value, which says what Tailrace does anyway.
+/// Flink's options of formats that are accepted with just one value, which says what Tailrace does anyway.
 const FIXED_FORMAT_OPTIONS: &[(&str, &str)] = &[
     ("csv.trim-spaces", "true"),
     ("csv.allow-trailing-comma", "true"),
@@ -56,37 +56,37 @@ const TUNING: &[&str] = &[
     "json.map-null-key.literal",
 ];
 
-/// How the name of Flink's option ends, after that of any format.
+/// The end of the name of Flink's option, which starts with the name of any format.
 const IGNORE_PARSE_ERRORS: &str = ".ignore-parse-errors";
 
-/// Options by their lower-case names. They may hold secrets.
+/// A table's options, by their lower-case names. They may hold secrets.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Options {
     values: BTreeMap<String, String>,
     /// What the table's definition says of its columns.
     pub roles: Roles,
-    /// Whether a client of the server gave them. The environment is then not read for it.
+    /// True if a client of the server gave the options. Nothing is then taken from the server's environment.
     pub is_clients: bool,
-    /// Whether a state folder has kept them from revision 0 of SQL's rules. Columns are then inferred as they were
-    /// then, since the stored state has those types.
+    /// True if a state folder has kept the options from revision 0 of SQL's rules. Columns are then inferred as they
+    /// were in that revision, since the stored state has those types.
     pub is_legacy: bool,
 }
 
-/// Some of a table's columns, by name.
+/// The columns that a table's definition gives a special role, by name.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Roles {
-    /// `PRIMARY KEY`.
+    /// The columns of `PRIMARY KEY`.
     pub key: Vec<String>,
-    /// `PARTITIONED BY`.
+    /// The columns of `PARTITIONED BY`.
     pub partitions: Vec<String>,
-    /// Those that are `METADATA`.
+    /// The `METADATA` columns.
     pub metadata: Vec<Metadata>,
     /// The times that are declared with at most three digits after the second. Each is a path through ROW fields.
     pub millisecond_times: Vec<Vec<String>>,
 }
 
 impl Roles {
-    /// Where those of `PARTITIONED BY` stand among some.
+    /// Returns the positions in `fields` of the columns of `PARTITIONED BY`.
     pub(crate) fn partition_columns(&self, fields: &Fields) -> Result<Vec<usize>> {
         let position = |name: &String| {
             let unknown = || Error::query(format!("PARTITIONED BY names no stored column \"{name}\"")).near(name);
@@ -96,14 +96,14 @@ impl Roles {
     }
 }
 
-/// A column that is something said of a row, and no part of it.
+/// A column that holds a fact about a row, such as its offset, and is not part of the row's data.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Metadata {
-    /// Its name.
+    /// The name of the column.
     pub column: String,
-    /// What it holds.
+    /// The name of the fact that the column holds.
     pub key: String,
-    /// Whether it is left out of writes.
+    /// True if the column is left out of writes.
     pub is_virtual: bool,
 }
 
@@ -138,7 +138,8 @@ impl Options {
         let (starts, mut known): (Vec<_>, Vec<_>) =
             connector.options().into_iter().partition(|name| name.ends_with('.'));
         known.extend(COMMON);
-        let (prefixes, mut warnings) = (connector.format_prefixes(), connector.check(self)?);
+        let prefixes = connector.format_prefixes();
+        let mut warnings = connector.check(self)?;
         for (name, value) in &self.values {
             let bare = prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix)).min_by_key(|bare| bare.len());
             let is_formats =
@@ -205,23 +206,23 @@ impl Options {
         names.try_fold(None, |ignores, name| Ok(ignores.max(self.flag(name)?)))
     }
 
-    /// Whether a value that cannot be read is NULL.
+    /// Returns true if a value that cannot be read is NULL.
     pub(crate) fn ignores_parse_errors(&self) -> Result<bool> {
         Ok(self.parse_errors_flag()? == Some(true))
     }
 
-    /// Whether JSON is written with the times of ISO 8601. Both spellings are always read.
+    /// Returns true if JSON is written with the times of ISO 8601. Both spellings are always read.
     pub(crate) fn writes_iso_times(&self, prefix: &str) -> Result<bool> {
         let name = self.given_as(prefix, &["json.timestamp-format.standard"])?;
         Ok(self.choice(&name, &["SQL", "ISO-8601"])? == Some("ISO-8601"))
     }
 
-    /// Only a path.
+    /// Returns options that have only a path.
     pub fn path(path: &str) -> Options {
         Options { values: [("path".into(), path.into())].into(), ..Options::default() }
     }
 
-    /// An option's value.
+    /// Returns an option's value.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(String::as_str)
     }
@@ -231,7 +232,7 @@ impl Options {
         self
     }
 
-    /// The value of an option that the table cannot do without.
+    /// Returns the value of an option that the table cannot do without.
     pub(crate) fn required(&self, name: &str) -> Result<&str> {
         self.get(name).ok_or_else(|| Error::query(format!("the table needs the option '{name}'")).near("connector"))
     }
@@ -241,7 +242,7 @@ impl Options {
         self.connector().ok()?.target(self)
     }
 
-    /// Whether its path is on S3.
+    /// Returns true if the table's path is on S3.
     pub fn is_remote(&self) -> bool {
         self.get("path").is_some_and(crate::s3::is_url)
     }
@@ -259,7 +260,7 @@ impl Options {
         self.values.keys().map(String::as_str)
     }
 
-    /// An option's value as `parse` reads it; `cure` says what it takes.
+    /// Returns an option's value as `parse` reads it. If that fails, `cure` tells the user what the option takes.
     pub(crate) fn parsed<T>(&self, name: &str, cure: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
         self.get(name).map(|value| parse(value).ok_or_else(|| bad_value(name, value).hint(cure))).transpose()
     }
@@ -283,12 +284,12 @@ impl Options {
             return Err(Error::query("the rejects file would be among the table's own files").near("rejects"));
         }
         if let Some(column) =
-            self.roles.metadata.first().filter(|_| !self.connector().is_ok_and(|own| own.has_metadata()))
+            self.roles.metadata.first().filter(|_| !self.connector().is_ok_and(|connector| connector.has_metadata()))
         {
             return Err(Error::unsupported("a METADATA column outside Kafka").near(&column.column));
         }
         Ok(InputPolicy {
-            max_drift_nanos: self.duration("scan.watermark.alignment.max-drift")?.map(|own| own.as_nanos() as i128),
+            max_drift_nanos: self.duration("scan.watermark.alignment.max-drift")?.map(|drift| drift.as_nanos() as i128),
             skip_errors: self.get("on_error").map(settings::skips_errors).transpose()?.or(self.parse_errors_flag()?),
             rejects: self.get("rejects").map(Into::into),
             idle_timeout_nanos: self

@@ -1,4 +1,4 @@
-//! Where results go. A sink commits in two phases, between which a checkpoint is stored.
+//! The interface of sinks. A sink commits in two phases, between which a checkpoint is stored.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -17,50 +17,51 @@ use crate::api::{Options, Roles};
 /// What becomes of a file that is already there, unless the options say.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WriteMode {
-    /// It is replaced, once the new one is whole.
+    /// The file is replaced, once the new one is whole.
     Replace,
-    /// It gets more rows.
+    /// Rows are added to the file.
     Append,
 }
 
-/// What a sink is told of what it writes.
+/// What a sink is told when it is opened.
 pub struct Writing<'a> {
-    /// Its table's.
+    /// The options of the table that is written.
     pub options: &'a Options,
-    /// Its columns. A batch of a changelog has `op` before them.
+    /// The columns that are written. A batch of a changelog has the column `op` before them.
     pub schema: SchemaRef,
-    /// That of `COPY TO`, or of `INSERT`.
+    /// `Replace` for `COPY TO`, and `Append` for `INSERT`.
     pub mode: WriteMode,
-    /// Whether its rows never end.
+    /// True if the rows never end.
     pub is_unbounded: bool,
-    /// If its job's state is kept.
+    /// Present if the job's state is kept, so that a later run may resume it.
     pub resumable: Option<Resumable>,
-    /// Tells the user something.
+    /// Where the sink's warnings go.
     pub notify: Notify,
-    /// How many threads may encode its rows.
+    /// How many threads may encode the rows.
     pub threads: usize,
-    /// Says that the user would have it stop.
+    /// This is set when the user asks the job to stop.
     pub interrupt: Arc<AtomicBool>,
 }
 
-/// What lets a sink carry on in a later run.
+/// What a sink needs to resume in a later run.
 pub struct Resumable {
-    /// Letters, digits and dashes that are its own in every run, and no other sink's.
+    /// An id of letters, digits and dashes. It is the same in every run, and no other sink has it.
     pub id: String,
-    /// What it gave the checkpoint that the job carries on from.
+    /// The sink's part of the checkpoint that the job resumes from.
     pub saved: Option<Saved>,
-    /// Whether it may go on though its target has rows from after that checkpoint, which it then writes again.
+    /// True if the sink may go on even though its target has rows from after that checkpoint. It then writes those
+    /// again.
     pub may_repeat: bool,
 }
 
 impl Resumable {
-    /// For a sink that has had no earlier run.
+    /// Returns a new id, for a sink that has had no earlier run.
     pub fn fresh() -> Resumable {
         Resumable { id: format!("{:016x}", random_number()), saved: None, may_repeat: false }
     }
 }
 
-/// A number that no other run or sink draws.
+/// Returns a number that no other run or sink draws.
 pub fn random_number() -> u64 {
     RandomState::new().hash_one(SystemTime::now())
 }
@@ -68,20 +69,20 @@ pub fn random_number() -> u64 {
 /// A sink's part of a checkpoint.
 #[derive(Clone, Default)]
 pub struct Saved {
-    /// What it needs to complete its commit, and to go on from there.
+    /// What the sink needs to complete its commit, and to go on from there.
     pub value: Value,
-    /// Rows that it needs as well, until the commit is known to be complete.
+    /// Rows that the sink needs too, until the commit is known to be complete.
     pub rows: Vec<RecordBatch>,
 }
 
-/// When a sink commits.
+/// The reason for a commit.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Moment {
-    /// More may follow.
+    /// The job takes a checkpoint, and more rows may follow.
     Checkpoint,
-    /// More may follow in a later run.
+    /// The job stops, and more rows may follow in a later run.
     Stop,
-    /// Nothing follows.
+    /// The job has ended, and no row follows.
     End,
 }
 
@@ -91,52 +92,52 @@ type Phase = Box<dyn FnOnce() -> Result<()> + Send>;
 pub struct Prepared {
     /// What the checkpoint is to hold.
     pub saved: Saved,
-    /// Before the checkpoint is stored: makes sure that the rows will not be lost.
+    /// Runs before the checkpoint is stored, and makes sure that the rows will not be lost.
     pub secure: Phase,
-    /// After that: makes them visible. If this is cut short, the next run completes it.
+    /// Runs after the checkpoint is stored, and makes the rows visible. If it is cut short, the next run completes it.
     pub commit: Phase,
 }
 
-/// Something that is being written. What is not committed when it is dropped never will be.
+/// A target that is being written. Rows that are not committed when the sink is dropped never will be.
 pub trait Sink: Send {
     /// Adds rows.
     fn write(&mut self, batch: &RecordBatch) -> Result<()>;
 
-    /// Says that the rows so far stand for one instant.
+    /// Tells the sink that the rows so far are a consistent state of the result, which it may deliver.
     fn settle(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Whether it should commit soon, and not wait for the next checkpoint.
+    /// Returns true if the sink should commit soon, and not wait for the next checkpoint.
     fn is_due(&self) -> bool {
         false
     }
 
-    /// Whether it holds so much that it should get no more until the commit under way has ended.
+    /// Returns true if the sink holds so much that it should get no more rows until the current commit has ended.
     fn is_full(&self) -> bool {
         false
     }
 
-    /// Whether it can commit before its end.
+    /// Returns true if the sink can commit before its last row.
     fn can_pause(&self) -> bool {
         true
     }
 
-    /// Begins to commit the rows so far. The commit before has ended.
+    /// Begins to commit the rows so far. It is not called until the previous commit has ended.
     fn prepare(&mut self, moment: Moment) -> Result<Prepared>;
 }
 
 impl Writing<'_> {
-    /// The value that it saved, if it carries on.
+    /// Returns the value that the sink saved in the checkpoint, if the job resumes.
     pub(crate) fn saved<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let saved = self.resumable.as_ref().and_then(|own| own.saved.as_ref());
+        let saved = self.resumable.as_ref().and_then(|resumable| resumable.saved.as_ref());
         let unfit = |_| Error::query("the stored state is of another kind of sink").hint("change the table back");
         saved.map(|saved| T::deserialize(&saved.value).map_err(unfit)).transpose()
     }
 
-    /// The rows that it saved, if they may not have been delivered.
+    /// Returns the rows that the sink saved in the checkpoint, which may not have been delivered.
     pub(crate) fn pending(&self) -> &[RecordBatch] {
-        self.resumable.as_ref().and_then(|own| own.saved.as_ref()).map_or(&[], |saved| &saved.rows)
+        self.resumable.as_ref().and_then(|resumable| resumable.saved.as_ref()).map_or(&[], |saved| &saved.rows)
     }
 
     /// Reports that `target` has rows from after the checkpoint, as it does when an older copy of the state folder is
@@ -152,14 +153,14 @@ impl Writing<'_> {
         Ok(())
     }
 
-    /// Its [`Resumable::id`], or else one for this run.
+    /// Returns the sink's [`Resumable::id`], or a new id if the job keeps no state.
     pub(crate) fn id(&self) -> String {
-        self.resumable.as_ref().map_or_else(|| Resumable::fresh().id, |own| own.id.clone())
+        self.resumable.as_ref().map_or_else(|| Resumable::fresh().id, |resumable| resumable.id.clone())
     }
 }
 
 impl Roles {
-    /// Where the columns of `PRIMARY KEY` stand among those that are written.
+    /// Returns the positions in `fields` of the columns of `PRIMARY KEY`.
     pub fn key_columns(&self, fields: &Fields) -> Result<Vec<usize>> {
         let position = |name: &String| {
             let unknown = || Error::query(format!("the key's \"{name}\" is no stored column")).near(name);

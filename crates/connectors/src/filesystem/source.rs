@@ -2,7 +2,7 @@
 //!
 //! The files are listed anew for each read. What was inferred from them is kept for as long as they stay the same.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::api::{Declaration, Readable};
 use crate::formats::infer::Hints;
 use crate::formats::survey::{Survey, spread_over};
 use crate::formats::{FileFormat, columnar, text};
-use crate::io::follow::{self, FollowedFile, Scope, Tracker};
+use crate::io::follow::{self, FollowScope, FollowedFile, Tracker};
 use crate::io::listing::{self, File, Listed, Listing};
 use crate::runtime::cancellation::POLL_INTERVAL;
 use crate::runtime::discovery::{self, Partitions};
@@ -49,6 +49,8 @@ struct Surveyed {
     is_text: bool,
     survey: Box<dyn Survey>,
     partition_columns: Fields,
+    /// The position of each column that the files hold, by its name.
+    positions: HashMap<String, usize>,
     /// The result of [`Source::with_all_columns`], once all the files have been searched.
     completed: OnceLock<Option<Readable>>,
     statistics: OnceLock<Option<Arc<Statistics>>>,
@@ -196,7 +198,9 @@ impl FileSource {
             let is_parquet = format == Some(FileFormat::Parquet);
             columnar::survey(&files, is_parquet, &declaration, &partition_columns, self.is_sampled())?
         };
+        let positions = survey.fields().iter().map(|field| field.name().clone()).zip(0..).collect();
         Ok(Surveyed {
+            positions,
             files,
             is_text,
             survey,
@@ -253,7 +257,7 @@ impl FileSource {
 
     /// Returns the part of a request that concerns the columns in the files, by their positions among those.
     fn file_request(&self, surveyed: &Surveyed, request: &ScanRequest) -> ScanRequest {
-        let in_files = |column: usize| Some(surveyed.survey.fields().find(self.fields[column].name())?.0);
+        let in_files = |column: usize| surveyed.positions.get(self.fields[column].name()).copied();
         let columns = request.columns.iter().copied().filter_map(in_files).collect();
         ScanRequest { columns, tests: vec![request.filter().project(in_files)], ..request.clone() }
     }
@@ -266,7 +270,7 @@ impl FileSource {
         files: &[File],
     ) -> Result<Partitions> {
         let requested = request.columns.iter().map(|column| &self.fields[*column]).enumerate();
-        let columns = requested.filter(|(_, field)| surveyed.survey.fields().find(field.name()).is_none());
+        let columns = requested.filter(|(_, field)| !surveyed.positions.contains_key(field.name()));
         Folders::of(files).add_columns(partitions, &Vec::from_iter(columns))
     }
 
@@ -314,7 +318,7 @@ impl FileSource {
     fn follow(&self, mut surveyed: Arc<Surveyed>, request: &ScanRequest) -> Result<Partitions> {
         let source = self.clone();
         let list = Box::new(move || source.list());
-        let scope = Scope { only: self.listing.only_file(), list, allows: self.declaration.allows.clone() };
+        let scope = FollowScope { only: self.listing.only_file(), list, allows: self.declaration.allows.clone() };
         let (tracker, logs, cancel_on_drop) = Tracker::open(scope, request)?;
         if tracker.discovers {
             self.refresh_empty(&mut surveyed)?;
@@ -370,7 +374,7 @@ impl FileSource {
     }
 
     /// Extrapolates from a few of the files, by their share of all the bytes.
-    fn estimate(&self, Surveyed { files, survey, .. }: &Surveyed) -> Option<Statistics> {
+    fn estimate(&self, Surveyed { files, survey, positions, .. }: &Surveyed) -> Option<Statistics> {
         let sample = spread_over(files.len(), STATISTICS_FILES).map(|index| &files[index]);
         let (sizes, parts): (Vec<u64>, Vec<_>) =
             sample.filter_map(|file| Some((file.size_bytes, survey.statistics(file)?))).unzip();
@@ -382,8 +386,8 @@ impl FileSource {
         let rows = (sampled_rows * (bytes as f64 / sizes.iter().sum::<u64>().max(1) as f64)) as u64;
         let in_files = Statistics::combine(&parts, rows, survey.fields().len()).columns;
         let folders = Folders::of(files);
-        let column = |field: &FieldRef| match survey.fields().find(field.name()) {
-            Some((position, _)) => in_files[position].clone(),
+        let column = |field: &FieldRef| match positions.get(field.name()) {
+            Some(position) => in_files[*position].clone(),
             None => folders.statistics(field, rows),
         };
         let is_exact = parts.len() == files.len() && parts.iter().all(|part| part.is_exact);
@@ -475,7 +479,7 @@ impl Source for FileSource {
 
     fn sampled(&self, column: usize) -> Sampled {
         let find = |surveyed: Arc<Surveyed>| {
-            Some(surveyed.survey.sampled(surveyed.survey.fields().find(self.fields[column].name())?.0))
+            Some(surveyed.survey.sampled(*surveyed.positions.get(self.fields[column].name())?))
         };
         self.latest_survey().and_then(find).unwrap_or_default()
     }

@@ -25,7 +25,8 @@ const NAMES: [(FileFormat, &[&str]); 5] = [
     (FileFormat::Arrow, &["arrow", "arrows", "ipc", "feather"]),
 ];
 
-/// Whether a name is that of a log, which may have been rotated or compressed: `app.log`, `app.log.1` or `app.log-2026.gz`.
+/// Returns true if a name is that of a log, which may have been rotated or compressed: `app.log`, `app.log.1` or
+/// `app.log-2026.gz`.
 pub fn is_log_name(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     name.match_indices(".log").any(|(at, found)| !name[at + found.len()..].starts_with(char::is_alphabetic))
@@ -40,7 +41,7 @@ impl FileFormat {
         NAMES[self as usize].1[0]
     }
 
-    /// The format that the options name.
+    /// Returns the format that the options name.
     pub fn asked(options: &Options) -> Result<Option<FileFormat>> {
         let unknown = |name: &str| {
             Error::unsupported(format!("the format '{name}'"))
@@ -53,12 +54,12 @@ impl FileFormat {
             .transpose()
     }
 
-    /// The format that the options name, or else the path's extension.
+    /// Returns the format that the options name, or else the one that the path's extension stands for.
     pub fn of_path(options: &Options, path: &Path) -> Result<Option<FileFormat>> {
         Ok(FileFormat::asked(options)?.or_else(|| FileFormat::named(&extensions(path).0)))
     }
 
-    /// The format of a table's files; `None` for text whose first line must tell.
+    /// Returns the format of a table's files, or `None` for text whose first lines must tell.
     pub fn of_input(options: &Options, files: &[File]) -> Result<Option<FileFormat>> {
         let (None, Some(first)) = (FileFormat::asked(options)?, files.first()) else {
             return FileFormat::of_path(

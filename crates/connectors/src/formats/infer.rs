@@ -1,4 +1,4 @@
-//! What a column's sampled values say of its type and spelling.
+//! Infers a column's type and spelling from its sampled values.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Once};
@@ -15,16 +15,16 @@ use tailrace_plan::source::{Notify, Sampled};
 
 use crate::api::Options;
 
-/// The rows that types are inferred from.
+/// The number of rows that types are inferred from.
 pub const SAMPLE_ROWS: usize = 20_000;
 
-/// What a table's options say of its spelling.
+/// What a table's options say about how its values are spelt.
 #[derive(Clone)]
 pub struct Hints {
     pub point: Option<Point>,
     pub pattern: Option<Pattern>,
     pub unit: Option<EpochUnit>,
-    /// Flink's `ignore-parse-errors`.
+    /// True if the table has Flink's option `ignore-parse-errors`.
     pub ignores_parse_errors: bool,
     /// See [`Options::is_legacy`].
     pub is_legacy: bool,
@@ -46,7 +46,7 @@ impl Hints {
         })
     }
 
-    /// The unit of a column of numbers that are times, one of which is `typical`.
+    /// Returns the unit in which a column's numbers count time, given a `typical` one of them.
     pub fn unit_of(&self, typical: Option<f64>) -> Sampled {
         Sampled {
             unit: self.unit.or(typical.and_then(EpochUnit::infer)),
@@ -58,7 +58,7 @@ impl Hints {
 
 /// Decides whether a value that cannot be read is NULL, or makes its row a bad one. The user is told of the first.
 pub struct Tolerance {
-    /// Present if such a value is NULL.
+    /// This is present if a value that cannot be read is NULL.
     notify: Option<Notify>,
     notice: Once,
 }
@@ -100,16 +100,17 @@ pub struct Evidence {
     texts: usize,
     /// The first value that is only text, and its line if known.
     first_text: Option<(String, Option<u64>)>,
-    /// Numbers that are not whole, too long for BIGINT, or codes such as `007`.
+    /// These three count the numbers that are not whole, those that are too long for BIGINT, and codes such as `007`.
     fractions: usize,
     long_integers: usize,
     codes: usize,
-    /// Numbers that only a decimal point explains, and only a decimal comma.
+    /// These two count the numbers that are valid only with a decimal point, and only with a decimal comma.
     dot_only: usize,
     comma_only: usize,
-    /// Numbers with a comma as their decimal sign, which an address such as `192.168.100.200` is not.
+    /// This counts the numbers that have a comma as their decimal sign, which an address such as `192.168.100.200` has
+    /// not.
     commas: usize,
-    /// A number that either explains, differently.
+    /// A number that has one value with a decimal point, and another with a decimal comma.
     either_sign: Option<String>,
     sizes: Vec<f64>,
     with_time: usize,
@@ -117,7 +118,7 @@ pub struct Evidence {
     with_nanos: usize,
     day_first: usize,
     month_first: usize,
-    /// A date that needs the order of day and month, and does not settle it.
+    /// A date that has one meaning with the day first, and another with the month first.
     either_order: Option<String>,
 }
 
@@ -126,13 +127,13 @@ pub struct Evidence {
 pub struct Reading {
     pub spelling: Spelling,
     pub sampled: Sampled,
-    /// Why it cannot be read until the user says more. A query that uses it fails.
+    /// Why the column cannot be read until the user says more. A query that uses the column fails with this.
     pub doubt: Option<Error>,
     /// True if the sample has a value with two meanings, and none in the same column that settles which is meant.
     pub is_ambiguous: bool,
-    /// What a query that uses it is told.
+    /// The warning for a query that uses the column.
     pub notice: Option<String>,
-    /// The names that the sample has beside another of the same letters, which therefore match only exactly.
+    /// The names that the sample has in several cases side by side. Those match only in their exact spelling.
     pub twins: Arc<HashSet<String>>,
 }
 
@@ -192,7 +193,8 @@ impl Evidence {
                 number::respell(text, point, &mut plain)
                     .and_then(|()| Some((number::float::<f64>(&plain)?, number::integer(&plain))))
             };
-            let (dot, comma) = (read(Point::Dot), read(Point::Comma));
+            let dot = read(Point::Dot);
+            let comma = read(Point::Comma);
             let (size, whole) = dot.or(comma)?;
             match dot.zip(comma) {
                 Some(((a, _), (b, _))) if a == b || a.is_nan() => {}
@@ -213,7 +215,8 @@ impl Evidence {
     }
 
     fn moment(&mut self, text: &[u8]) -> Option<Moment> {
-        let (day, month) = (time::parse(text, DayOrder::DayFirst), time::parse(text, DayOrder::MonthFirst));
+        let day = time::parse(text, DayOrder::DayFirst);
+        let month = time::parse(text, DayOrder::MonthFirst);
         match (day, month) {
             (Some(_), None) => self.day_first += 1,
             (None, Some(_)) => self.month_first += 1,
@@ -225,12 +228,12 @@ impl Evidence {
         day.or(month)
     }
 
-    /// Whether it has seen a value.
+    /// Returns true if no value has been seen.
     pub fn is_empty(&self) -> bool {
         self.bools + self.numbers + self.times + self.texts == 0
     }
 
-    /// The type that holds every sampled value.
+    /// Returns the type that holds every sampled value.
     pub fn data_type(&self, zone: Zone) -> DataType {
         let only = |count: usize| count > 0 && count == self.bools + self.numbers + self.times + self.texts;
         let one_sign = if self.comma_only > 0 { self.dot_only == 0 && self.commas > 0 } else { true };
@@ -252,14 +255,14 @@ impl Evidence {
         }
     }
 
-    /// The median of its first numbers.
+    /// Returns the median of the first numbers that were seen.
     pub fn typical(&self) -> Option<f64> {
         let mut sizes = self.sizes.clone();
         sizes.sort_by(f64::total_cmp);
         sizes.get(sizes.len() / 2).copied()
     }
 
-    /// The decimal sign that its own values prove.
+    /// Returns the decimal sign that the column's own values prove, if they prove one.
     pub fn point(&self) -> Option<Point> {
         match (self.dot_only, self.commas) {
             _ if self.texts > self.numbers => None,
@@ -268,8 +271,8 @@ impl Evidence {
         }
     }
 
-    /// How to read it as `field`. `usual` is the decimal sign of the other columns, if they show one,
-    /// and `comma_likely` whether the separator is one that goes with decimal commas.
+    /// Returns how to read the column as `field`. `usual` is the decimal sign of the other columns, if they show one.
+    /// `comma_likely` says that the separator is one that goes with decimal commas.
     pub fn reading(
         &self,
         field: &Field,
@@ -278,7 +281,8 @@ impl Evidence {
         comma_likely: bool,
         inferred: bool,
     ) -> Reading {
-        let (name, ty) = (field.name(), field.data_type());
+        let name = field.name();
+        let ty = field.data_type();
         let mut reading = Reading { sampled: hints.unit_of(self.typical()), ..Reading::default() };
         // Beside commas as separators, one column of "1,2" may be a list, and settles nothing for the others.
         let known = hints.point.or(self.point()).or(usual.filter(|usual| comma_likely || *usual != Point::Comma));
@@ -328,7 +332,7 @@ impl Evidence {
         reading
     }
 
-    /// Why an inferred column is text.
+    /// Explains why an inferred column is text, unless it plainly is.
     fn remark(&self, name: &str) -> Option<String> {
         let cause = match &self.first_text {
             _ if self.is_empty() => "its sample has no values".into(),
@@ -346,14 +350,15 @@ impl Evidence {
     }
 }
 
-/// The error for a value that does not fit its column, with the declaration that would take it.
+/// Returns the error for a value that does not fit its column, with the declaration that would take it.
 pub fn misfit(value: &[u8], field: &Field, hints: &Hints) -> Error {
-    let (name, ty) = (field.name(), field.data_type());
+    let name = field.name();
+    let ty = field.data_type();
     let error = Error::data(format!("cannot read {} as {}", quoted(value), types::name(ty)));
     let mut evidence = Evidence::default();
     let kind = evidence.observe(value, None, hints);
     let wider = match (kind, evidence.data_type(hints.zone)) {
-        (Kind::Number, own) if ty.is_numeric() => types::common(ty, &own).filter(|wider| wider != ty),
+        (Kind::Number, found) if ty.is_numeric() => types::common(ty, &found).filter(|wider| wider != ty),
         _ => None,
     };
     let declare =

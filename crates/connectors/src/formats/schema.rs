@@ -12,9 +12,9 @@ use tailrace_plan::source::{ColumnSearch, Coverage, ScanRequest};
 /// How two lists of columns are merged. The fields of ROWs are merged in the same way, at any depth.
 #[derive(Clone, Copy)]
 pub struct Merge {
-    /// Whether names that differ only in case are one column.
+    /// True if names that differ only in case are one column.
     pub folds_case: bool,
-    /// Whether a column of the first list keeps its type, and does not become the type that holds both.
+    /// True if a column of the first list keeps its type. Otherwise it gets the type that holds the values of both.
     pub keeps_types: bool,
 }
 
@@ -53,16 +53,16 @@ pub fn without_folders(fields: &Fields, folders: &Fields) -> Fields {
     fields.iter().enumerate().filter(|(at, _)| !hidden.contains(at)).map(|(_, field)| field.clone()).collect()
 }
 
-/// Where a name that the table lacks makes a bad row, because the result would otherwise lose its value.
+/// Says where a name that the table lacks makes a bad row, because the result would otherwise lose its value.
 #[derive(Clone, Copy, Default)]
 pub struct RefusesUnknown {
     pub columns: bool,
-    /// Among the fields of a ROW.
+    /// True if that applies to the fields of a ROW, as `columns` says for the table's columns.
     pub fields: bool,
 }
 
 impl RefusesUnknown {
-    /// For a table of `width` columns. One that declares its columns has chosen them, and refuses nothing.
+    /// Decides for a table of `width` columns. A table that declares its columns has chosen them, and refuses nothing.
     pub fn new(request: &ScanRequest, width: usize, is_inferred: bool) -> RefusesUnknown {
         let coverage = if is_inferred { request.coverage } else { Coverage::Named };
         // The star of a view or a subquery does not reach the result if the query uses only some of its columns.
@@ -72,7 +72,7 @@ impl RefusesUnknown {
     }
 }
 
-/// The error for a row that has the columns `all`, where the table has only those `known`.
+/// Returns the error for a row that has the columns `all`, where the table has only those `known`.
 pub fn unknown_column(known: &Fields, all: &Fields) -> Error {
     const MOST_LISTED: usize = 40;
     let is_new = |(at, field): &(usize, &Arc<Field>)| known.get(*at).is_none_or(|known| known != *field);
@@ -104,7 +104,8 @@ fn declared<'a>(fields: impl Iterator<Item = &'a Arc<Field>>) -> String {
         }
     }
     let column = |field: &Arc<Field>| {
-        let (name, ty) = (field.name(), type_name(field.data_type()));
+        let name = field.name();
+        let ty = type_name(field.data_type());
         let is_word = name.starts_with(char::is_alphabetic)
             && name.chars().all(|c| c.is_lowercase() || c.is_ascii_digit() || c == '_');
         if is_word { format!("{name} {ty}") } else { format!("\"{}\" {ty}", name.replace('"', "\"\"")) }
@@ -112,17 +113,18 @@ fn declared<'a>(fields: impl Iterator<Item = &'a Arc<Field>>) -> String {
     Vec::from_iter(fields.map(column)).join(", ")
 }
 
-/// Has the threads of a census find the columns of each of some parts, and merges those in the order of the parts.
+/// Finds the columns of each of some parts, on as many threads as the search allows, and merges them in the order of
+/// the parts.
 pub fn merge_parts<T: Sync>(
     parts: &[T],
     merge: Merge,
-    census: &ColumnSearch,
+    search: &ColumnSearch,
     columns_of: impl Fn(&T) -> Result<Fields> + Sync,
 ) -> Result<Fields> {
     let next = AtomicUsize::new(0);
     let work = || {
         let mut found: Vec<(usize, Result<Fields>)> = vec![];
-        while let (at, false) = (next.fetch_add(1, Relaxed), census.interrupt.load(Relaxed))
+        while let (at, false) = (next.fetch_add(1, Relaxed), search.interrupt.load(Relaxed))
             && let Some(part) = parts.get(at)
         {
             let fields = columns_of(part).inspect_err(|_| next.store(parts.len(), Relaxed));
@@ -134,15 +136,15 @@ pub fn merge_parts<T: Sync>(
         found
     };
     let mut found = std::thread::scope(|scope| {
-        let spawn = |_| std::thread::Builder::new().name("tailrace-census".into()).spawn_scoped(scope, work).ok();
-        let others = Vec::from_iter((1..census.threads.min(parts.len())).filter_map(spawn));
+        let spawn = |_| std::thread::Builder::new().name("tailrace-search".into()).spawn_scoped(scope, work).ok();
+        let others = Vec::from_iter((1..search.threads.min(parts.len())).filter_map(spawn));
         let mut found = work();
         for other in others {
             found.extend(other.join().map_err(|_| Error::internal("the search for columns has panicked"))?);
         }
         Ok::<_, Error>(found)
     })?;
-    if census.interrupt.load(Relaxed) {
+    if search.interrupt.load(Relaxed) {
         return Err(Error::interrupted());
     }
     found.sort_by_key(|(at, _)| *at);

@@ -1,4 +1,4 @@
-//! Streams of bytes. One that has nothing for now says `WouldBlock`; none waits.
+//! Streams of bytes that never wait. A stream that has nothing for now returns `WouldBlock`.
 
 use std::io::{self, Cursor, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
@@ -15,10 +15,10 @@ pub type Stream = Box<dyn Read + Send>;
 /// A file that is open only during a read, so that ten thousand can be under way at once.
 pub struct Reopening {
     file: File,
-    /// Where the bytes in hand end.
+    /// The position in the file at which the bytes of `in_hand` end.
     position: u64,
     in_hand: Cursor<Vec<u8>>,
-    /// The least that is fetched of an object at once.
+    /// The least number of bytes that one request fetches of an object.
     least_bytes: u64,
     /// True if a read has reached the end of a local file, so that it need not be opened again to find that out.
     is_at_end: bool,
@@ -71,7 +71,7 @@ impl Seek for Reopening {
     }
 }
 
-/// What to call when a pipe has more.
+/// The callback for when a pipe has more bytes. It is set once a query reads the pipe.
 pub type Waker = Arc<Mutex<Option<Arc<dyn Fn() + Send + Sync>>>>;
 
 /// A pipe, read by a thread of its own so that no worker waits on it.
@@ -85,7 +85,11 @@ impl Pipe {
         const BLOCK_BYTES: usize = 256 << 10;
         const MOST_BLOCKS: usize = 32;
         let (sender, blocks) = sync_channel(MOST_BLOCKS);
-        let wake = move || waker.lock().clone().into_iter().for_each(|wake| wake());
+        let wake = move || {
+            if let Some(wake) = waker.lock().clone() {
+                wake();
+            }
+        };
         std::thread::Builder::new().name("tailrace-pipe".into()).spawn(move || {
             let mut buffer = vec![0; BLOCK_BYTES];
             let read = catch_unwind(AssertUnwindSafe(|| {

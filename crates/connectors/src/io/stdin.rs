@@ -1,12 +1,12 @@
-//! Standard input. Ctrl-C goes to every process of a pipeline, and the end of the one that writes is then no end of
-//! the input: that would close the windows that are open.
+//! Standard input. Ctrl-C goes to every process of a pipeline. If it ends the process that writes, that must not count
+//! as the end of the input, which would close the open windows.
 
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-/// For the handler of a signal that stops this process to set.
+/// The handler of a signal that stops this process sets this flag.
 pub static IS_SIGNALLED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// How long that handler has, after the writer has gone.

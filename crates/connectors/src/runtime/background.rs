@@ -1,4 +1,5 @@
-//! A partition that a thread feeds, so that no worker waits for its input. The thread waits while workers are behind.
+//! A partition whose morsels come from a background thread, so that no worker waits for input. The thread waits while
+//! the workers are behind.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
@@ -23,7 +24,8 @@ pub struct PartitionSender {
     wake: Arc<dyn Fn() + Send + Sync>,
 }
 
-/// The partition holds on to `cancel_on_drop` until it is read no more.
+/// Returns a partition, and the sender through which a thread fills it. The partition keeps `cancel_on_drop` until it
+/// is dropped.
 pub fn partition(
     name: String,
     kind: PartitionKind,
@@ -38,7 +40,7 @@ pub fn partition(
 }
 
 impl PartitionSender {
-    /// Fails if the partition is read no more.
+    /// Queues the partition's next answer, and waits if the queue is full. Fails if the partition has been dropped.
     pub fn give(&self, next: Result<Next>) -> Result<()> {
         self.sender.send(next).map_err(|_| Error::interrupted())?;
         (self.wake)();
@@ -72,7 +74,7 @@ impl Partition for BackgroundPartition {
         }
     }
 
-    /// It cannot go back, so what it has now is taken to come next.
+    /// A thread cannot go back, so whatever it sends is taken to follow the bookmark.
     fn seek(&mut self, _: &Bookmark) -> Result<()> {
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! What ends a connector's waits: that no one wants their outcome, or that the user has interrupted a while ago.
+//! Ends a connector's waits when no one wants their outcome, or when the user has interrupted a while ago.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-/// How often a wait looks up.
+/// How often a wait checks whether it has been cancelled.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a sink still tries to deliver what it has, once it is interrupted.
 const GRACE: Duration = Duration::from_secs(3);
@@ -16,7 +16,7 @@ pub struct Cancellation {
     interrupted: Arc<OnceLock<Instant>>,
 }
 
-/// Dropping it ends the waits of its [`Cancellation`].
+/// Dropping this ends the waits of its [`Cancellation`].
 pub struct CancelOnDrop(Arc<AtomicBool>);
 
 impl Drop for CancelOnDrop {
@@ -43,7 +43,7 @@ impl Cancellation {
         if self.is_due() { Err(std::io::Error::other("the wait was interrupted")) } else { Ok(()) }
     }
 
-    /// Says whether it has slept to the end.
+    /// Sleeps for a time, and returns false if the sleep was cancelled.
     pub fn sleep(&self, time: Duration) -> bool {
         let began = Instant::now();
         while !self.is_due() {
@@ -54,7 +54,7 @@ impl Cancellation {
     }
 }
 
-/// Waits that grow by half each time, from 25 ms up to `most`.
+/// Returns waiting times that grow by half each time, from 25 ms up to `most`.
 pub fn backoff(most: Duration) -> impl Iterator<Item = Duration> {
     std::iter::successors(Some(Duration::from_millis(25)), move |last| Some((*last * 3 / 2).min(most)))
 }

@@ -1,4 +1,4 @@
-//! The `webhook` connector: posts rows as JSON, in order, each request until it is taken.
+//! The `webhook` connector, which posts rows as JSON, in order, and repeats each request until it is accepted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::runtime::delivery::{self, DeliveryClient};
 use crate::runtime::net;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A receiver that asks for more patience than this has failed.
+/// A receiver that asks for a longer pause than this has failed.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// The user is told when a request has failed so many times.
 const RETRIES_IN_SILENCE: usize = 10;
@@ -30,7 +30,7 @@ impl Connector for Webhook {
     }
 
     fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {
-        Settings::new(&declaration.options)?;
+        WebhookOptions::new(&declaration.options)?;
         Ok((declaration.declared()?, Arc::new(Webhook)))
     }
 
@@ -43,15 +43,16 @@ impl Connector for Webhook {
     }
 
     fn sink(&self, writing: Writing) -> Result<Box<dyn Sink>> {
-        let (settings, cancellation, schema) =
-            (Settings::new(writing.options)?, Cancellation::after(&writing.interrupt), writing.schema.clone());
+        let settings = WebhookOptions::new(writing.options)?;
+        let cancellation = Cancellation::after(&writing.interrupt);
+        let schema = writing.schema.clone();
         // A redirect could lead to a host that the operator has not named.
         let client = Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(settings.timeout).build();
         let client = client.map_err(|error| Error::io("start an HTTP client", net::causes(&error)))?;
         let encode = move |batch: &RecordBatch| {
             types::batch(vec![delivery::column(batch.num_rows(), json_row(batch, &schema, false))?], batch.num_rows())
         };
-        let poster = Poster {
+        let poster = WebhookClient {
             settings,
             client,
             id: writing.id(),
@@ -72,20 +73,20 @@ impl Source for Webhook {
     }
 }
 
-struct Settings {
+struct WebhookOptions {
     url: Url,
     headers: HeaderMap,
-    /// Without it, each row is posted as an object, and not in an array.
+    /// The number of rows in a request's array. Without this, each row is posted as an object by itself.
     batch_rows: Option<usize>,
     timeout: Duration,
     retries: usize,
 }
 
-impl Settings {
-    fn new(options: &Options) -> Result<Settings> {
+impl WebhookOptions {
+    fn new(options: &Options) -> Result<WebhookOptions> {
         options.choice("format", &["json"])?;
         let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        for (option, name) in options.names().filter_map(|own| Some((own, own.strip_prefix("headers.")?))) {
+        for (option, name) in options.names().filter_map(|option| Some((option, option.strip_prefix("headers.")?))) {
             let is_ours =
                 ["host", "content-length", "transfer-encoding", "connection", "idempotency-key"].contains(&name);
             let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(options.required(option)?).ok());
@@ -94,7 +95,7 @@ impl Settings {
             headers.insert(name, value);
         }
         let positive = |value: &str| value.parse().ok().filter(|rows| *rows > 0);
-        Ok(Settings {
+        Ok(WebhookOptions {
             url: net::url("url", options.required("url")?)?,
             headers,
             batch_rows: options.parsed("batch-size", "give a number of rows, from 1", positive)?,
@@ -104,26 +105,26 @@ impl Settings {
     }
 }
 
-struct Poster {
-    settings: Settings,
+struct WebhookClient {
+    settings: WebhookOptions,
     client: Client,
     id: String,
     cancellation: Cancellation,
     notify: Notify,
 }
 
-/// Why a request was not taken, and if it may be sent again, the least pause before that.
+/// Why a request was not accepted. If it may be sent again, this also has the least pause before that.
 struct Refusal(String, Option<Duration>);
 
-impl Poster {
+impl WebhookClient {
     fn attempt(&self, key: &str, body: bytes::Bytes) -> Result<(), Refusal> {
         let request = self.client.post(self.settings.url.clone()).headers(self.settings.headers.clone());
         let request = request.header("Idempotency-Key", key).body(body);
         let answer = net::wait_unless(&self.cancellation, async move {
             let mut answer = request.send().await?;
-            // A connection serves again only if its answer has been read.
+            // A connection can be used again only if its answer has been read.
             let mut left = 64usize << 10;
-            while let Some(rest) = answer.chunk().await.ok().flatten().and_then(|own| left.checked_sub(own.len())) {
+            while let Some(rest) = answer.chunk().await.ok().flatten().and_then(|chunk| left.checked_sub(chunk.len())) {
                 left = rest;
             }
             Ok::<_, reqwest::Error>((answer.status(), net::retry_after(answer.headers())))
@@ -140,14 +141,16 @@ impl Poster {
     }
 
     fn post(&self, key: &str, body: Vec<u8>) -> Result<()> {
-        // The rest of the URL may be a secret.
-        let (body, origin) = (bytes::Bytes::from(body), self.settings.url.origin().ascii_serialization());
-        for (retries, own) in backoff(LONGEST_PAUSE).enumerate() {
+        // Messages show only the URL's origin, since the rest may be a secret.
+        let body = bytes::Bytes::from(body);
+        let origin = self.settings.url.origin().ascii_serialization();
+        for (retries, pause) in backoff(LONGEST_PAUSE).enumerate() {
             let Err(Refusal(cause, asked)) = self.attempt(key, body.clone()) else { break };
             if retries == RETRIES_IN_SILENCE {
                 (self.notify)(format!("the webhook at {origin} is failing, and results wait for it: {cause}"));
             }
-            if !asked.is_some_and(|asked| retries < self.settings.retries && self.cancellation.sleep(asked.max(own))) {
+            if !asked.is_some_and(|asked| retries < self.settings.retries && self.cancellation.sleep(asked.max(pause)))
+            {
                 let tries = tailrace_common::error::counted(retries as u64 + 1, "attempt");
                 return Err(Error::io(format!("post to the webhook at {origin}"), format!("{cause}, after {tries}")));
             }
@@ -156,15 +159,15 @@ impl Poster {
     }
 }
 
-impl DeliveryClient for Poster {
+impl DeliveryClient for WebhookClient {
     /// A receiver cannot be asked which keys it has had, so each run counts on from a random number.
     fn resume(&mut self, last: u64, writing: &Writing) -> Result<u64> {
         self.deliver(last, writing.pending())?;
         Ok(random_number() >> 2)
     }
 
-    fn deliver(&mut self, number: u64, lot: &[RecordBatch]) -> Result<()> {
-        let rows = Vec::from_iter(lot.iter().flat_map(|batch| batch.column(0).as_binary::<i64>()).flatten());
+    fn deliver(&mut self, number: u64, batches: &[RecordBatch]) -> Result<()> {
+        let rows = Vec::from_iter(batches.iter().flat_map(|batch| batch.column(0).as_binary::<i64>()).flatten());
         let step = self.settings.batch_rows.unwrap_or(1);
         for (rows, first) in rows.chunks(step).zip((0..).step_by(step)) {
             let body = match self.settings.batch_rows {

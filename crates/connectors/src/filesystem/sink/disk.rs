@@ -36,8 +36,8 @@ pub fn cut_back(path: &Path, bytes: u64) -> io::Result<()> {
     }
 }
 
-/// The path that a chain of links leads to, whether or not a file is there.
-/// There is none if the chain passes an open descriptor, as that of `/dev/stdout` does.
+/// Returns the path that a chain of links leads to, whether or not a file is there. Returns `None` if the chain passes
+/// an open descriptor, as that of `/dev/stdout` does.
 pub fn follow_links(path: &Path) -> io::Result<Option<PathBuf>> {
     const MOST_LINKS: usize = 40;
     let mut path = path.to_owned();
@@ -77,11 +77,13 @@ pub fn replace(finished: &Path, path: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives a file the bytes of a finished one, which then goes. The file grows first, so that a full disk leaves it as it was.
+/// Copies a finished file over another, and removes the finished one. The target grows first, so that a full disk
+/// leaves it as it was.
 fn copy_over(finished: &Path, path: &Path) -> io::Result<()> {
-    let (mut from, mut to) =
-        (File::open(finished)?, File::options().write(true).create(true).truncate(false).open(path)?);
-    let (new_bytes, old_bytes) = (from.metadata()?.len(), to.metadata()?.len());
+    let mut from = File::open(finished)?;
+    let mut to = File::options().write(true).create(true).truncate(false).open(path)?;
+    let new_bytes = from.metadata()?.len();
+    let old_bytes = to.metadata()?.len();
     let mut copy = |start: u64, count: u64| {
         from.seek(SeekFrom::Start(start)).and(to.seek(SeekFrom::Start(start)))?;
         io::copy(&mut from.by_ref().take(count), &mut to)

@@ -10,8 +10,8 @@ use std::path::Path;
 
 use tailrace_common::{Error, Result};
 
-use self::parts::Parts;
-use self::single::Single;
+use self::parts::PartsSink;
+use self::single::SingleFileSink;
 use crate::api::{Sink, WriteMode, Writing};
 use crate::formats::FileFormat;
 use crate::formats::write::encoder::Style;
@@ -20,7 +20,7 @@ use crate::io::listing::extensions;
 pub const FILE_SIZE: &str = "sink.rolling-policy.file-size";
 pub const ROLLOVER_INTERVAL: &str = "sink.rolling-policy.rollover-interval";
 
-/// The options of `COPY TO` that say what becomes of what is there, as DuckDB spells them.
+/// The options of `COPY TO` that say what becomes of existing rows, as DuckDB spells them.
 const POLICIES: [(&str, Existing); 3] = [
     ("append", Existing::Append),
     ("overwrite", Existing::Overwrite),
@@ -35,10 +35,10 @@ const CSV_OPTIONS: [&str; 7] = ["header", "delimiter", "quote", "escape", "comme
 /// What becomes of the rows that a path has already.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Existing {
-    /// A file is replaced, and a folder with parts is refused.
+    /// No option is given. A file is replaced, and a folder with parts is refused.
     Unsaid,
     Append,
-    /// They are replaced. A folder that has rows in other files than parts is refused.
+    /// The rows are replaced. A folder that has rows in other files than parts is refused.
     Overwrite,
     /// The parts that stand directly in a folder are replaced, and all else stays.
     OverwriteOrIgnore,
@@ -99,7 +99,8 @@ pub fn check_style(writing: &Writing, style: &Style) -> Result<()> {
 }
 
 pub fn open_files(writing: Writing) -> Result<Box<dyn Sink>> {
-    let (options, existing) = (writing.options, Existing::of(&writing)?);
+    let options = writing.options;
+    let existing = Existing::of(&writing)?;
     let path = options.required("path")?;
     if (path.contains("://") && !options.is_remote()) || path.contains('*') || path == "-" {
         return Err(Error::unsupported(format!("writing to '{path}'"))
@@ -112,7 +113,7 @@ pub fn open_files(writing: Writing) -> Result<Box<dyn Sink>> {
     let is_partitioned = !options.roles.partitions.is_empty();
     let may_be_folder = is_partitioned && extensions(Path::new(path)).0.is_empty() && !Path::new(path).exists();
     if path.ends_with('/') || Path::new(path).is_dir() || may_be_folder {
-        return Ok(Box::new(Parts::open(path, writing, existing)?));
+        return Ok(Box::new(PartsSink::open(path, writing, existing)?));
     }
     let rolling = [FILE_SIZE, ROLLOVER_INTERVAL].into_iter().filter(|name| options.get(name).is_some());
     for option in
@@ -125,5 +126,5 @@ pub fn open_files(writing: Writing) -> Result<Box<dyn Sink>> {
             "end the path with / to write a folder of parts",
         )?;
     }
-    Ok(Box::new(Single::open(path, writing, existing == Existing::Append)?))
+    Ok(Box::new(SingleFileSink::open(path, writing, existing == Existing::Append)?))
 }

@@ -1,4 +1,5 @@
-//! A folder of parts, perhaps in folders by the values of some columns. A commit shows those that are finished.
+//! The sink that writes a folder of part files, perhaps in partition folders. A commit makes the finished parts
+//! visible.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,27 +15,27 @@ use tailrace_common::text::{show, size};
 use tailrace_common::{Error, Result};
 
 use super::disk::{append_to, cut_back, unwritable};
-use super::staging::{Part, Shelf, is_part};
+use super::staging::{Part, StagingDirectory, is_part};
 use super::{Existing, FILE_SIZE, ROLLOVER_INTERVAL, check_style, refuse, spool};
 use crate::api::{Moment, Options, Prepared, Saved, Sink, Writing};
 use crate::formats::FileFormat;
 use crate::formats::write::encoder::{Encoder, Style};
 use crate::io::listing::{NULL_FOLDER, escape};
 
-/// With more folders under way, the part that was begun first is finished.
+/// When more parts than this would be open, the one that was begun first is finished.
 const MOST_OPEN_PARTS: usize = 128;
 
 #[derive(Default, Serialize, Deserialize)]
-struct State {
+struct PartsCheckpoint {
     /// The number of the next part.
     next: u64,
-    /// Those that the commit shows, and those that go on, with their lengths.
+    /// The parts that the commit makes visible. `open` has those that go on, with their lengths.
     finished: Vec<Part>,
     open: Vec<(Part, u64)>,
-    /// Whether the open parts are spools.
+    /// True if the open parts are spools.
     #[serde(default)]
     is_spooled: bool,
-    /// Whether the commit first removes the parts that the folder has.
+    /// The earlier parts that the commit first removes, if any.
     #[serde(default)]
     overwrites: Option<Overwrite>,
 }
@@ -44,57 +45,59 @@ struct State {
 #[serde(rename_all = "lowercase")]
 enum Overwrite {
     All,
-    /// Those that are in no partition's folder.
+    /// Only the parts that are in no partition folder are replaced.
     Top,
 }
 
-impl State {
-    /// Shows the finished parts. It may be called again after a crash.
-    fn commit(&self, shelf: &Shelf) -> io::Result<()> {
+impl PartsCheckpoint {
+    /// Makes the finished parts visible. It may be called again after a crash.
+    fn commit(&self, staging: &StagingDirectory) -> io::Result<()> {
         if let Some(overwrite) = self.overwrites {
-            shelf.remove_parts(&self.finished, overwrite == Overwrite::All)?;
+            staging.remove_parts(&self.finished, overwrite == Overwrite::All)?;
         }
-        shelf.publish(&self.finished)
+        staging.publish(&self.finished)
     }
 }
 
-struct Open {
+struct OpenPart {
     number: u64,
     began: Instant,
     is_spool: bool,
     encoder: Option<Encoder>,
-    /// Its rows so far, and about how many bytes they have.
+    /// The number of the part's rows so far. `bytes` is their approximate size.
     rows: u64,
     bytes: u64,
 }
 
-pub struct Parts {
-    shelf: Arc<Shelf>,
+pub struct PartsSink {
+    staging: Arc<StagingDirectory>,
     style: Style,
-    /// The columns that name folders, with their names, and the others.
+    /// The positions and names of the partition columns. `stored` has the positions of the other columns.
     partitions: Vec<(usize, String)>,
     stored: Vec<usize>,
     most_bytes: u64,
     /// How long a part stays open through commits.
     lifetime: Duration,
-    open: BTreeMap<String, Open>,
+    open: BTreeMap<String, OpenPart>,
     finished: Vec<Part>,
     /// The spools that have been converted, which are needed until the next checkpoint is stored.
     converted: Vec<u64>,
     next: u64,
-    /// What is to be replaced, until a commit has done so. A query that ends does that at its end.
+    /// The earlier parts that are to be replaced, until a commit has done so. A query that ends does that at its end.
     overwrites: Option<Overwrite>,
     is_unbounded: bool,
-    /// Whether hidden parts stay when it is dropped.
+    /// True if hidden parts stay when the sink is dropped.
     is_kept: bool,
 }
 
-impl Parts {
-    pub fn open(path: &str, writing: Writing, existing: Existing) -> Result<Parts> {
-        let (options, fields) = (writing.options, writing.schema.fields());
+impl PartsSink {
+    pub fn open(path: &str, writing: Writing, existing: Existing) -> Result<PartsSink> {
+        let options = writing.options;
+        let fields = writing.schema.fields();
         let named = |column: usize| (column, escape(fields[column].name().as_bytes()));
         let partitions = Vec::from_iter(options.roles.partition_columns(fields)?.into_iter().map(named));
-        let stored = Vec::from_iter((0..fields.len()).filter(|column| partitions.iter().all(|(own, _)| own != column)));
+        let stored =
+            Vec::from_iter((0..fields.len()).filter(|column| partitions.iter().all(|(named, _)| named != column)));
         if stored.is_empty() {
             return Err(Error::query("PARTITIONED BY leaves no column for the files").hint("leave one out of it"));
         }
@@ -107,8 +110,8 @@ impl Parts {
             let cure = "each checkpoint must put its parts on S3, so set checkpoint_interval in its place";
             refuse(&writing, &format!("the option '{ROLLOVER_INTERVAL}'"), "a folder on S3 under --state", cure)?;
         }
-        let shelf = Arc::new(Shelf::open(options, path, &writing.id(), style.format.extension())?);
-        let mut parts = Parts {
+        let staging = Arc::new(StagingDirectory::open(options, path, &writing.id(), style.format.extension())?);
+        let mut parts = PartsSink {
             lifetime: lifetime.unwrap_or_default(),
             most_bytes: most_bytes.unwrap_or(128 << 20),
             is_kept: writing.resumable.is_some(),
@@ -122,14 +125,14 @@ impl Parts {
                 Existing::Unsaid | Existing::Append => None,
             },
             is_unbounded: writing.is_unbounded,
-            shelf,
+            staging,
             style,
             partitions,
             stored,
         };
-        match writing.saved::<State>()? {
+        match writing.saved::<PartsCheckpoint>()? {
             Some(mut state) => {
-                if let Some(last) = parts.shelf.last_uploaded().map_err(|error| unwritable(path, error))?
+                if let Some(last) = parts.staging.last_uploaded().map_err(|error| unwritable(path, error))?
                     && last >= state.next
                 {
                     writing.allow_repeats(path)?;
@@ -144,8 +147,8 @@ impl Parts {
 
     /// Refuses a folder in which the new rows would stand beside earlier ones, unless that is what the user has asked for.
     fn check_folder(&self, existing: Existing) -> Result<()> {
-        let path = &self.shelf.path;
-        let files = || self.shelf.visible_files().map_err(|error| unwritable(path, error));
+        let path = &self.staging.path;
+        let files = || self.staging.visible_files().map_err(|error| unwritable(path, error));
         let has_format =
             |file: &str| FileFormat::of_path(&Options::default(), Path::new(file)).is_ok_and(|found| found.is_some());
         match existing {
@@ -165,21 +168,22 @@ impl Parts {
         }
     }
 
-    fn resume(&mut self, state: State) -> io::Result<()> {
-        state.commit(&self.shelf)?;
-        self.shelf.clear(&Vec::from_iter(state.open.iter().map(|(part, _)| part.number)))?;
+    fn resume(&mut self, state: PartsCheckpoint) -> io::Result<()> {
+        state.commit(&self.staging)?;
+        self.staging.clear(&Vec::from_iter(state.open.iter().map(|(part, _)| part.number)))?;
         for (Part { number, folder }, bytes) in state.open {
-            cut_back(&self.shelf.file(number), bytes)?;
+            cut_back(&self.staging.file(number), bytes)?;
             let is_spool = state.is_spooled;
-            self.open.insert(folder, Open { number, began: Instant::now(), is_spool, encoder: None, rows: 0, bytes });
+            self.open
+                .insert(folder, OpenPart { number, began: Instant::now(), is_spool, encoder: None, rows: 0, bytes });
         }
-        // The parts in the folder are now the job's own, unless it is to start again from its beginning.
+        // The parts in the folder are now the job's own, unless the job is to start again from its beginning.
         self.overwrites.take_if(|_| self.is_unbounded || state.next > 0);
         self.next = state.next;
         Ok(())
     }
 
-    /// Whether a new part is spooled, since it must outlast checkpoints in a format that cannot be added to.
+    /// Returns true if a new part is spooled, since it must outlast checkpoints in a format that cannot be added to.
     fn spools(&self) -> bool {
         self.is_kept && !self.lifetime.is_zero() && !self.style.is_text()
     }
@@ -192,7 +196,7 @@ impl Parts {
         if open.is_spool {
             self.next += 1;
             self.converted.push(open.number);
-            spool::convert(&self.shelf.file(open.number), &self.shelf.file(number), &self.style)?;
+            spool::convert(&self.staging.file(open.number), &self.staging.file(number), &self.style)?;
         }
         Ok(())
     }
@@ -202,15 +206,15 @@ impl Parts {
         const FIRST_ROWS: u64 = 64;
         loop {
             if self.open.len() >= MOST_OPEN_PARTS && !self.open.contains_key(folder) {
-                let oldest = self.open.iter().min_by_key(|(_, own)| own.number).map(|(folder, _)| folder.clone());
+                let oldest = self.open.iter().min_by_key(|(_, part)| part.number).map(|(folder, _)| folder.clone());
                 self.finish(&oldest.unwrap_or_default())?;
             }
             let is_spool = self.spools();
             let open = self.open.entry(folder.into()).or_insert_with(|| {
                 self.next += 1;
-                Open { number: self.next - 1, began: Instant::now(), is_spool, encoder: None, rows: 0, bytes: 0 }
+                OpenPart { number: self.next - 1, began: Instant::now(), is_spool, encoder: None, rows: 0, bytes: 0 }
             });
-            let file = self.shelf.file(open.number);
+            let file = self.staging.file(open.number);
             let encoder = match open.encoder.take() {
                 Some(encoder) => open.encoder.insert(encoder),
                 None if open.is_spool => open.encoder.insert(Encoder::spool(&self.style, append_to(&file)?)?),
@@ -219,7 +223,8 @@ impl Parts {
             let room = self.most_bytes.saturating_sub(open.bytes).saturating_mul(open.rows) / open.bytes.max(1);
             let rows = rest.num_rows().min(room.min(4 * open.rows).max(FIRST_ROWS) as usize);
             encoder.write(&rest.slice(0, rows))?;
-            (open.rows, open.bytes) = (open.rows + rows as u64, file.metadata()?.len() + encoder.held_bytes());
+            open.rows = open.rows + rows as u64;
+            open.bytes = file.metadata()?.len() + encoder.held_bytes();
             if open.bytes >= self.most_bytes {
                 self.finish(folder)?;
             }
@@ -230,10 +235,10 @@ impl Parts {
         }
     }
 
-    /// The rows of each folder.
+    /// Returns the rows of a batch that go to each partition folder.
     fn split(&self, batch: &RecordBatch) -> BTreeMap<String, Vec<u32>> {
         let columns =
-            Vec::from_iter(self.partitions.iter().map(|(own, _)| (batch.column(*own), show(batch.column(*own)))));
+            Vec::from_iter(self.partitions.iter().map(|(at, _)| (batch.column(*at), show(batch.column(*at)))));
         let mut rows: BTreeMap<Vec<Option<Vec<u8>>>, Vec<u32>> = BTreeMap::new();
         for row in 0..batch.num_rows() {
             let value = |(column, show): &(&arrow::array::ArrayRef, tailrace_common::text::Show)| {
@@ -252,19 +257,19 @@ impl Parts {
         folders
     }
 
-    fn is_old(&self, open: &Open) -> bool {
+    fn is_old(&self, open: &OpenPart) -> bool {
         open.began.elapsed() >= self.lifetime
     }
 
-    /// Finishes the parts that a commit shows, and gives the lengths of the others.
-    fn roll(&mut self, moment: Moment) -> io::Result<State> {
+    /// Finishes the parts that a commit makes visible, and returns those together with the lengths of the others.
+    fn roll(&mut self, moment: Moment) -> io::Result<PartsCheckpoint> {
         // A result with no rows still says what its columns are.
         if moment == Moment::End && self.next == 0 && self.partitions.is_empty() {
             self.add("", RecordBatch::new_empty(self.style.schema.clone()))?;
         }
-        let due = self.open.iter().filter(|(_, own)| moment != Moment::Checkpoint || self.is_old(own));
+        let due = self.open.iter().filter(|(_, part)| moment != Moment::Checkpoint || self.is_old(part));
         Vec::from_iter(due.map(|(folder, _)| folder.clone())).iter().try_for_each(|folder| self.finish(folder))?;
-        let mut state = State {
+        let mut state = PartsCheckpoint {
             next: self.next,
             finished: std::mem::take(&mut self.finished),
             open: vec![],
@@ -274,21 +279,22 @@ impl Parts {
         for (folder, open) in self.open.iter_mut().filter(|_| self.is_kept) {
             open.encoder.take().map(Encoder::finish).transpose()?;
             let part = Part { number: open.number, folder: folder.clone() };
-            state.open.push((part, self.shelf.file(open.number).metadata()?.len()));
+            state.open.push((part, self.staging.file(open.number).metadata()?.len()));
         }
         Ok(state)
     }
 }
 
-impl Sink for Parts {
+impl Sink for PartsSink {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let stored = batch.project(&self.stored)?;
         if self.partitions.is_empty() {
-            return self.add("", stored).map_err(|error| unwritable(&self.shelf.path, error));
+            return self.add("", stored).map_err(|error| unwritable(&self.staging.path, error));
         }
         for (folder, rows) in self.split(batch) {
             let rows = take_record_batch(&stored, &UInt32Array::from(rows))?;
-            self.add(&folder, rows).map_err(|error| unwritable(format_args!("{}{folder}", self.shelf.path), error))?;
+            self.add(&folder, rows)
+                .map_err(|error| unwritable(format_args!("{}{folder}", self.staging.path), error))?;
         }
         Ok(())
     }
@@ -302,11 +308,14 @@ impl Sink for Parts {
     }
 
     fn prepare(&mut self, moment: Moment) -> Result<Prepared> {
-        let state = self.roll(moment).map_err(|error| unwritable(&self.shelf.path, error))?;
-        let numbers =
-            Vec::from_iter(state.finished.iter().chain(state.open.iter().map(|(own, _)| own)).map(|own| own.number));
-        let (first, second) = (self.shelf.clone(), self.shelf.clone());
-        let (value, converted) = (json!(state), std::mem::take(&mut self.converted));
+        let state = self.roll(moment).map_err(|error| unwritable(&self.staging.path, error))?;
+        let numbers = Vec::from_iter(
+            state.finished.iter().chain(state.open.iter().map(|(part, _)| part)).map(|part| part.number),
+        );
+        let first = self.staging.clone();
+        let second = self.staging.clone();
+        let value = json!(state);
+        let converted = std::mem::take(&mut self.converted);
         let commit = move || {
             state.commit(&second).map_err(|error| unwritable(&second.path, error))?;
             converted.into_iter().for_each(|number| _ = std::fs::remove_file(second.file(number)));
@@ -320,9 +329,9 @@ impl Sink for Parts {
     }
 }
 
-impl Drop for Parts {
+impl Drop for PartsSink {
     fn drop(&mut self) {
-        let numbers = self.open.values().map(|own| own.number).chain(self.finished.iter().map(|own| own.number));
-        numbers.filter(|_| !self.is_kept).for_each(|number| _ = std::fs::remove_file(self.shelf.file(number)));
+        let numbers = self.open.values().map(|part| part.number).chain(self.finished.iter().map(|part| part.number));
+        numbers.filter(|_| !self.is_kept).for_each(|number| _ = std::fs::remove_file(self.staging.file(number)));
     }
 }

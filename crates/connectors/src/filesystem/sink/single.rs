@@ -1,6 +1,7 @@
-//! One file. It is written in place if its rows must show as they come, and else under a hidden name.
+//! The sink that writes one file. The file is written in place if its rows must show as they come, and under a hidden
+//! name otherwise.
 //!
-//! A checkpoint notes its length, and a later run cuts it back to that. Parquet and Arrow cannot be cut,
+//! A checkpoint notes the file's length, and a later run cuts the file back to that. Parquet and Arrow cannot be cut,
 //! so a job that may be resumed spools their batches, and converts them at its end.
 
 use std::fs::{self, File};
@@ -22,17 +23,17 @@ use crate::io::listing::folder_of;
 use crate::s3::{self, Bucket};
 
 #[derive(Serialize, Deserialize)]
-struct State {
+struct FileCheckpoint {
     bytes: u64,
     is_in_place: bool,
     is_finished: bool,
-    /// Whether the job stopped at this checkpoint, and so wrote nothing after it.
+    /// True if the job stopped at this checkpoint, and so wrote nothing after it.
     #[serde(default)]
     is_stopped: bool,
 }
 
-impl State {
-    /// Whether a file has had rows from some other run since the job stopped. No restart may cut those off.
+impl FileCheckpoint {
+    /// Returns true if a file has got rows from some other run since the job stopped. No restart may cut those off.
     fn is_outgrown(&self, path: &Path) -> bool {
         self.is_stopped
             && self.is_in_place
@@ -40,20 +41,20 @@ impl State {
     }
 }
 
-pub struct Single {
+pub struct SingleFileSink {
     path: PathBuf,
     /// Where the path's links lead, unless that is to an open descriptor.
     real: Option<PathBuf>,
     style: Style,
-    /// What is written to: the path itself, a hidden file or a spool.
+    /// The file that is written: the path itself, a hidden file or a spool.
     target: PathBuf,
     /// The hidden file that is to take the path, and the spool for that.
     hidden: [PathBuf; 2],
     remote: Option<(Bucket, String)>,
     encoder: Option<Encoder>,
-    /// If it is a regular file that is written in place, the length at which it last ended with a whole row.
+    /// The length at which the file last ended with a whole row, if it is a regular file that is written in place.
     whole_bytes: Option<u64>,
-    /// Whether what is hidden stays when this is dropped.
+    /// True if the hidden files stay when the sink is dropped.
     is_kept: bool,
 }
 
@@ -65,9 +66,10 @@ fn publish([hidden, spool]: &[PathBuf; 2], path: &Path) -> io::Result<()> {
     if spool.exists() { fs::remove_file(spool) } else { Ok(()) }
 }
 
-impl Single {
-    pub fn open(written: &str, writing: Writing, adds: bool) -> Result<Single> {
-        let (path, style) = (PathBuf::from(written), Style::new(&writing, written, false, writing.schema.clone())?);
+impl SingleFileSink {
+    pub fn open(written: &str, writing: Writing, adds: bool) -> Result<SingleFileSink> {
+        let path = PathBuf::from(written);
+        let style = Style::new(&writing, written, false, writing.schema.clone())?;
         check_style(&writing, &style)?;
         let remote = writing.options.is_remote().then(|| s3::open(writing.options, written)).transpose()?;
         let is_kept = writing.resumable.is_some();
@@ -87,8 +89,8 @@ impl Single {
         let target = hidden[usize::from(is_kept && !style.is_text() && remote.is_none())].clone();
         let is_kept = is_kept && remote.is_none();
         let mut single =
-            Single { path, real, style, target, hidden, remote, encoder: None, whole_bytes: None, is_kept };
-        match writing.saved::<State>()? {
+            SingleFileSink { path, real, style, target, hidden, remote, encoder: None, whole_bytes: None, is_kept };
+        match writing.saved::<FileCheckpoint>()? {
             Some(state) if state.is_outgrown(&single.path) && !single.is_device() => {
                 writing.allow_repeats(written)?;
                 single.begin(&writing, true).map_err(|error| unwritable(written, error))??
@@ -99,7 +101,7 @@ impl Single {
         Ok(single)
     }
 
-    fn resume(&mut self, state: State) -> io::Result<()> {
+    fn resume(&mut self, state: FileCheckpoint) -> io::Result<()> {
         self.target = if state.is_in_place { self.path.clone() } else { self.target.clone() };
         match state.is_finished {
             true if self.remote.is_none() => publish(&self.hidden, self.real.as_ref().unwrap_or(&self.path)),
@@ -108,7 +110,7 @@ impl Single {
         }
     }
 
-    /// Whether the path is no file of its own, but a pipe, a terminal or an open descriptor.
+    /// Returns true if the path is not a regular file, but a pipe, a terminal or an open descriptor.
     fn is_device(&self) -> bool {
         self.real.is_none() || self.path.metadata().is_ok_and(|metadata| !metadata.is_file())
     }
@@ -128,7 +130,8 @@ impl Single {
         create_folders(folder_of(&self.target))?;
         let is_live = writing.is_unbounded && self.style.is_text() && self.remote.is_none();
         if let Some(existing) = existing.as_ref().filter(|_| adds && is_there) {
-            let (mut file, mut last) = (File::options().read(true).append(true).open(&self.path)?, [0]);
+            let mut file = File::options().read(true).append(true).open(&self.path)?;
+            let mut last = [0];
             file.read_exact_at(&mut last, existing.len() - 1)?;
             file.write_all(if last == *b"\n" || self.style.compression.is_some() { b"" } else { b"\n" })?;
         } else if is_live || self.is_device() {
@@ -181,7 +184,7 @@ impl Single {
 
     /// Takes away the half of a row that a failed write may have left in a file that others read.
     fn failure(&mut self, cause: io::Error) -> Error {
-        // An encoder writes what it holds as it goes, so it must go first.
+        // An encoder writes what it holds when it is dropped, so it is dropped before the file is cut.
         self.encoder = None;
         if let Some(bytes) = self.whole_bytes.take() {
             let _ = cut_back(&self.path, bytes);
@@ -189,7 +192,7 @@ impl Single {
         unwritable(self.path.display(), cause)
     }
 
-    /// Ends what has been written, and gives the file if it has had any of it.
+    /// Finishes the encoder, and returns the file if anything has been written to it.
     fn pause(&mut self, is_end: bool) -> io::Result<Option<File>> {
         if is_end {
             self.encoder()?;
@@ -205,7 +208,7 @@ impl Single {
     }
 }
 
-impl Sink for Single {
+impl Sink for SingleFileSink {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         self.add(batch).map_err(|error| self.failure(error))
     }
@@ -215,23 +218,28 @@ impl Sink for Single {
     }
 
     fn prepare(&mut self, moment: Moment) -> Result<Prepared> {
-        let (is_finished, is_in_place) = (moment == Moment::End, self.target == self.path);
+        let is_finished = moment == Moment::End;
+        let is_in_place = self.target == self.path;
         let pauses = is_finished || self.is_kept || (is_in_place && self.style.compression.is_some());
         let file = if pauses { self.pause(is_finished).map_err(|error| self.failure(error))? } else { None };
         let bytes = self.target.metadata().map_or(0, |file| file.len());
-        let state = State { bytes, is_in_place, is_finished, is_stopped: moment == Moment::Stop };
+        let state = FileCheckpoint { bytes, is_in_place, is_finished, is_stopped: moment == Moment::Stop };
         let real = self.real.clone().unwrap_or_else(|| self.path.clone());
-        let (path, hidden, remote) = (self.path.clone(), self.hidden.clone(), self.remote.clone());
+        let path = self.path.clone();
+        let hidden = self.hidden.clone();
+        let remote = self.remote.clone();
         let folder = folder_of(if is_in_place { &real } else { &self.target }).to_owned();
         let secure = move || {
             let secured = file.map_or(Ok(()), |file| match remote {
-                // Doing this twice does no harm, so it needs no second phase.
+                // Uploading twice does no harm, so an upload needs no second phase.
                 Some((bucket, key)) => File::open(&hidden[0]).and_then(|file| bucket.upload(&file, &key)),
                 None => file.sync_data().and_then(|()| sync_folder(&folder)),
             });
             secured.map_err(|error| unwritable(path.display(), error))
         };
-        let (path, hidden, publishes) = (self.path.clone(), self.hidden.clone(), is_finished && self.remote.is_none());
+        let path = self.path.clone();
+        let hidden = self.hidden.clone();
+        let publishes = is_finished && self.remote.is_none();
         let commit = move || match publishes {
             true => publish(&hidden, &real).map_err(|error| unwritable(path.display(), error)),
             false => Ok(()),
@@ -244,7 +252,7 @@ impl Sink for Single {
     }
 }
 
-impl Drop for Single {
+impl Drop for SingleFileSink {
     fn drop(&mut self) {
         // The rows that a query has added before it failed stay, and compressed ones can only be read once they are ended.
         if self.whole_bytes.is_some()

@@ -11,7 +11,8 @@ use crate::formats::write::encoder::{Encoder, Style};
 
 /// Writes the rows of a spool to a file of their own, and returns that.
 pub fn convert(spool: &Path, path: &Path, style: &Style) -> io::Result<File> {
-    let (mut encoder, mut spool) = (Encoder::new(style, File::create(path)?)?, BufReader::new(File::open(spool)?));
+    let mut encoder = Encoder::new(style, File::create(path)?)?;
+    let mut spool = BufReader::new(File::open(spool)?);
     while !spool.fill_buf()?.is_empty() {
         for batch in StreamReader::try_new(&mut spool, None).map_err(io::Error::other)? {
             encoder.write(&batch.map_err(io::Error::other)?)?;

@@ -1,4 +1,5 @@
-//! A folder that parts are put in, on this machine or on S3. A part is hidden there first, and then given its name.
+//! The folder that parts are put in, on this machine or on S3. A part is staged there under a hidden name, and then
+//! renamed.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -16,32 +17,33 @@ use crate::api::Options;
 use crate::io::listing::is_data;
 use crate::s3::{self, Bucket};
 
-/// Whether a path below a folder of parts is that of a part.
+/// Returns true if a path below a folder of parts is that of a part.
 pub fn is_part(path: &str) -> bool {
     path.rsplit('/').next().is_some_and(|name| name.starts_with("part-"))
 }
 
-/// A part: its number among its sink's, and the folder below the shelf that it is for.
+/// A part file, with its number among its sink's parts and the partition folder that it belongs in.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Part {
     pub number: u64,
     pub folder: String,
 }
 
-pub struct Shelf {
+pub struct StagingDirectory {
     pub path: String,
-    /// What the names of its sink's hidden parts start with.
+    /// The start of the names of the sink's hidden parts.
     prefix: String,
     extension: &'static str,
-    /// The bucket, the start of the keys, and where parts are until they go up.
+    /// On S3, this has the bucket, the start of the keys, and the local folder in which parts wait to be uploaded.
     remote: Option<(Bucket, String, TempDir)>,
     /// For each local folder, a number before which no part's name is free.
     taken: Mutex<HashMap<String, u64>>,
 }
 
-impl Shelf {
-    pub fn open(options: &Options, path: &str, id: &str, extension: &'static str) -> Result<Shelf> {
-        let (path, failure) = (format!("{}/", path.trim_end_matches('/')), |error| unwritable(path, error));
+impl StagingDirectory {
+    pub fn open(options: &Options, path: &str, id: &str, extension: &'static str) -> Result<StagingDirectory> {
+        let failure = |error| unwritable(path, error);
+        let path = format!("{}/", path.trim_end_matches('/'));
         let remote = match options.is_remote().then(|| s3::open(options, &path)).transpose()? {
             Some((bucket, key)) => Some((bucket, key, TempDir::new().map_err(failure)?)),
             None => create_folders(Path::new(&path))
@@ -49,7 +51,7 @@ impl Shelf {
                 .map(|_| None)
                 .map_err(failure)?,
         };
-        Ok(Shelf { path, prefix: format!(".part-{id}-"), extension, remote, taken: Mutex::default() })
+        Ok(StagingDirectory { path, prefix: format!(".part-{id}-"), extension, remote, taken: Mutex::default() })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -60,9 +62,9 @@ impl Shelf {
         format!("{}{number}", self.prefix)
     }
 
-    /// The file that a part is written to.
+    /// Returns the file that a part is written to.
     pub fn file(&self, number: u64) -> PathBuf {
-        self.remote.as_ref().map_or(Path::new(&self.path), |(.., staging)| staging.path()).join(self.hidden(number))
+        self.remote.as_ref().map_or(Path::new(&self.path), |(.., local)| local.path()).join(self.hidden(number))
     }
 
     /// Makes sure that hidden parts will be there after a crash.
@@ -79,7 +81,7 @@ impl Shelf {
         if self.is_remote() || numbers.is_empty() { Ok(()) } else { sync_folder(Path::new(&self.path)) }
     }
 
-    /// The paths below the folder of the visible files in it, and in its partitions' folders.
+    /// Returns the relative paths of the visible files in the folder and in its partition folders.
     pub fn visible_files(&self) -> io::Result<Vec<String>> {
         let is_partition = |name: &str| is_data(name) && name.contains('=');
         if let Some((bucket, key, _)) = &self.remote {
@@ -90,7 +92,8 @@ impl Shelf {
             });
             return Ok(paths);
         }
-        let (mut paths, mut folders) = (vec![], vec![String::new()]);
+        let mut paths = vec![];
+        let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
             for entry in fs::read_dir(format!("{}{folder}", self.path))? {
                 let entry = entry?;
@@ -104,7 +107,8 @@ impl Shelf {
         Ok(paths)
     }
 
-    /// On S3, the greatest number among its sink's visible parts. A new part with such a number would replace one.
+    /// Returns the greatest number among the sink's visible parts on S3. A new part with such a number would replace
+    /// one.
     pub fn last_uploaded(&self) -> io::Result<Option<u64>> {
         let number =
             |path: &String| path.rsplit('/').next()?.strip_prefix(&self.prefix[1..])?.split('.').next()?.parse().ok();
@@ -138,13 +142,13 @@ impl Shelf {
         folders.iter().try_for_each(|folder| sync_folder(folder))
     }
 
-    /// Gives parts their names, but for those that have them already.
+    /// Gives parts their visible names. Those that have them already are passed over.
     pub fn publish(&self, parts: &[Part]) -> io::Result<()> {
         let mut folders = BTreeSet::new();
         for part in parts {
             let Some((bucket, key, _)) = &self.remote else {
                 let folder = Path::new(&self.path).join(&part.folder);
-                folders.extend(folder.ancestors().take_while(|own| own.starts_with(&self.path)).map(PathBuf::from));
+                folders.extend(folder.ancestors().take_while(|above| above.starts_with(&self.path)).map(PathBuf::from));
                 self.rename(part, &folder)?;
                 continue;
             };
@@ -163,7 +167,8 @@ impl Shelf {
             return Ok(());
         }
         fs::create_dir_all(folder)?;
-        let (mut hidden, mut taken) = (TempPath::try_from_path(self.file(part.number))?, self.taken.lock());
+        let mut hidden = TempPath::try_from_path(self.file(part.number))?;
+        let mut taken = self.taken.lock();
         hidden.disable_cleanup(true);
         if taken.len() > MOST_FOLDERS {
             taken.clear();
@@ -179,10 +184,12 @@ impl Shelf {
         }
     }
 
-    /// Removes its sink's hidden parts, but for some.
+    /// Removes the sink's hidden parts, except for those that are `kept`.
     pub fn clear(&self, kept: &[u64]) -> io::Result<()> {
         let is_stale = |name: &str| {
-            name.strip_prefix(&self.prefix).and_then(|own| own.parse().ok()).is_some_and(|own| !kept.contains(&own))
+            name.strip_prefix(&self.prefix)
+                .and_then(|number| number.parse().ok())
+                .is_some_and(|number| !kept.contains(&number))
         };
         if let Some((bucket, key, _)) = &self.remote {
             let mut stale =

@@ -16,20 +16,20 @@ use crate::api::find_field;
 use crate::formats::infer::{Hints, Tolerance, misfit};
 use crate::formats::schema::{Merge, RefusesUnknown, unknown_column, without_folders};
 
-/// Where the wanted columns are in the batches of one schema.
-pub struct Places {
+/// Where the requested columns are in the batches of one schema.
+pub struct ColumnPositions {
     /// The schema's columns that are read, ascending.
     pub columns: Vec<usize>,
-    /// For each wanted column, its place among those that are read, and how it is stored.
+    /// For each requested column, its position among those that are read, and its field in the schema.
     sources: Vec<Option<(usize, FieldRef)>>,
     /// Why every row is bad, if the schema has a column that the result would lose.
     refusal: Option<Error>,
 }
 
 /// The columns that a query reads.
-pub struct Wanted {
+pub struct RequestedColumns {
     all: Fields,
-    /// If the columns were inferred, those that come from the names of folders.
+    /// If the table's columns were inferred, this has its partition columns.
     inferred_beside: Option<Fields>,
     /// How each requested column is spelt, where it is stored as text or as a count of time.
     spellings: Vec<Spelling>,
@@ -68,15 +68,15 @@ pub fn sql_fields(schema: &Schema, folders: &Fields, hints: &Hints) -> Fields {
     without_folders(&fields.collect(), folders)
 }
 
-impl Wanted {
-    /// `typical` gives a value of a column that is stored as numbers.
+impl RequestedColumns {
+    /// Prepares to read a request's columns. `typical` gives a value of a column that is stored as numbers.
     pub fn new(
         fields: &Fields,
         inferred_beside: Option<Fields>,
         hints: &Hints,
         request: &ScanRequest,
         typical: impl Fn(&Field) -> Option<f64>,
-    ) -> Result<Wanted> {
+    ) -> Result<RequestedColumns> {
         let spelling = |column: &usize| {
             let field = &fields[*column];
             let mut spelling = Spelling { pattern: hints.pattern.clone(), unit: hints.unit, ..Spelling::default() };
@@ -89,7 +89,7 @@ impl Wanted {
             }
             Ok(spelling)
         };
-        Ok(Wanted {
+        Ok(RequestedColumns {
             all: fields.clone(),
             inferred_beside,
             spellings: request.columns.iter().map(spelling).collect::<Result<_>>()?,
@@ -106,11 +106,13 @@ impl Wanted {
     }
 
     /// Finds the wanted columns in a schema, which `origin` names in warnings.
-    pub fn find(&self, schema: &Schema, origin: &str) -> Result<Places> {
-        let (matches, mut sources) = (match_names(&names_of(&self.all), &names_of(schema.fields())), vec![]);
+    pub fn find(&self, schema: &Schema, origin: &str) -> Result<ColumnPositions> {
+        let matches = match_names(&names_of(&self.all), &names_of(schema.fields()));
+        let mut sources = vec![];
         let notify = |notice: String| (self.request.notify)(format!("{origin}: {notice}"));
         for ((field, mut conversion), column) in self.columns().zip(&self.request.columns) {
-            let (name, source) = (field.name(), *sources.push_mut(matches[*column].clone()?));
+            let name = field.name();
+            let source = *sources.push_mut(matches[*column].clone()?);
             let Some(stored) = source.map(|source| schema.field(source)) else {
                 notify(format!("it has no column \"{name}\", which is NULL in its rows"));
                 continue;
@@ -133,7 +135,11 @@ impl Wanted {
         columns.sort_unstable();
         let place =
             |source: Option<usize>| Some((columns.binary_search(&source?).ok()?, schema.fields()[source?].clone()));
-        Ok(Places { sources: sources.into_iter().map(place).collect(), columns, refusal: self.refusal(schema) })
+        Ok(ColumnPositions {
+            sources: sources.into_iter().map(place).collect(),
+            columns,
+            refusal: self.refusal(schema),
+        })
     }
 
     fn refusal(&self, schema: &Schema) -> Option<Error> {
@@ -155,13 +161,14 @@ impl Wanted {
         TableColumns::new(&self.all, schema, &self.hints)
     }
 
-    /// The wanted columns of a batch. Rows with a value that does not convert are bad.
-    pub fn conform(&self, batch: &RecordBatch, places: &Places) -> Result<Decoded> {
-        let (mut columns, mut flaws) = (vec![], BTreeMap::new());
-        if let Some(refusal) = &places.refusal {
+    /// Converts a batch to the requested columns. A row with a value that does not convert is a bad row.
+    pub fn conform(&self, batch: &RecordBatch, positions: &ColumnPositions) -> Result<Decoded> {
+        let mut columns = vec![];
+        let mut flaws = BTreeMap::new();
+        if let Some(refusal) = &positions.refusal {
             flaws.extend((0..batch.num_rows()).map(|row| (row, (None, refusal.clone()))));
         }
-        for ((field, mut conversion), source) in self.columns().zip(&places.sources) {
+        for ((field, mut conversion), source) in self.columns().zip(&positions.sources) {
             let to = field.data_type();
             columns.push(match source {
                 None => new_null_array(to, batch.num_rows()),

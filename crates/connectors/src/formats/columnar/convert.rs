@@ -15,7 +15,8 @@ use crate::formats::infer::Hints;
 
 /// The key in a field's metadata that names its extension type.
 const EXTENSION: &str = "ARROW:extension:name";
-/// The key for the type that Arrow would read a leaf of Parquet as, where we have it read as another.
+/// The key in a field's metadata for the type that Arrow would usually read a Parquet leaf as, where we read it as
+/// another.
 const USUAL_TYPE: &str = "tailrace:usual_type";
 
 /// A type that is read as bytes of a fixed length, since Arrow's own reading of it would lose something.
@@ -104,7 +105,7 @@ pub struct Misfit {
 pub struct Conversion<'a> {
     spelling: &'a Spelling,
     hints: &'a Hints,
-    /// Whether the table's types were inferred, so that nobody has asked for a value to be rounded.
+    /// True if the table's types were inferred, so that nobody has asked for a value to be rounded.
     is_inferred: bool,
     pub misfits: Vec<Misfit>,
     /// The fields of ROWs that are not stored, and so are NULL.
@@ -153,7 +154,8 @@ impl<'a> Conversion<'a> {
             let error = Error::data(format!("its ROW has none of the fields {}", names_of(to).join(", ")));
             return Err(error.hint(format!("fields match by name, and it has {}", names_of(from).join(", "))));
         }
-        let (earlier, mut columns) = (std::mem::take(&mut self.misfits), vec![]);
+        let earlier = std::mem::take(&mut self.misfits);
+        let mut columns = vec![];
         for (field, source) in to.iter().zip(sources) {
             self.missing.extend(source.is_none().then(|| field.name().clone()));
             columns.push(match source {
@@ -219,7 +221,8 @@ impl<'a> Conversion<'a> {
             converted = arrow::compute::nullif(&converted, &is_rounded)?;
         }
         if converted.logical_null_count() > values.logical_null_count() {
-            let (show, nulls) = (text::show(&values), converted.logical_nulls());
+            let show = text::show(&values);
+            let nulls = converted.logical_nulls();
             for row in (0..values.len())
                 .filter(|row| values.is_valid(*row) && nulls.as_ref().is_some_and(|nulls| nulls.is_null(*row)))
             {
@@ -274,7 +277,8 @@ fn intervals(stored: &FixedSizeBinaryArray) -> ArrayRef {
 
 /// Spells UUIDs as PostgreSQL does, in lower case and with dashes.
 fn uuids(stored: &FixedSizeBinaryArray) -> ArrayRef {
-    let (mut texts, mut text) = (StringBuilder::with_capacity(stored.len(), 36 * stored.len()), String::new());
+    let mut texts = StringBuilder::with_capacity(stored.len(), 36 * stored.len());
+    let mut text = String::new();
     for bytes in stored {
         text.clear();
         for (at, byte) in bytes.unwrap_or_default().iter().enumerate() {

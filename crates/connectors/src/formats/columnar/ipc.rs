@@ -28,7 +28,7 @@ struct Ipc {
     file: File,
     schema: SchemaRef,
     batches: Option<Batches>,
-    /// What no piece has yet of the latest batch, and how many rows of it make a piece.
+    /// The rows of the latest batch that are in no piece yet, and how many of them make a piece.
     rest: Option<(RecordBatch, usize)>,
 }
 
@@ -47,7 +47,7 @@ fn batches(file: &File, columns: Option<Vec<usize>>) -> Result<Batches, ArrowErr
     })
 }
 
-/// The size of a batch's columns whose values vary in length.
+/// Returns the size of a batch's columns whose values vary in length.
 fn text_bytes(batch: &RecordBatch) -> usize {
     let varying = batch.columns().iter().filter(|column| !column.data_type().is_primitive());
     varying.map(|column| column.to_data().get_slice_memory_size().unwrap_or(0)).sum()

@@ -12,7 +12,7 @@ use arrow::ipc::{self, Message, root_as_message};
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::{Decoded, Next, ScanRequest};
 
-use super::conform::{Places, Wanted, first_number, position};
+use super::conform::{ColumnPositions, RequestedColumns, first_number, position};
 use crate::formats::infer::Hints;
 
 /// The limit on a message, packed or unpacked, and on all of a connection's dictionaries.
@@ -34,12 +34,12 @@ fn parse(metadata: &[u8]) -> Result<(Message<'_>, usize)> {
     Ok((message, body.ok_or_else(|| too_large(message.bodyLength() as u64))?))
 }
 
-/// The length of the body that follows a message's metadata.
+/// Returns the length of the body that follows a message's metadata.
 pub fn body_bytes(metadata: &[u8]) -> Result<usize> {
     parse(metadata).map(|(_, bytes)| bytes)
 }
 
-/// Arrow's reader trusts the lengths that a batch gives.
+/// Checks the lengths that a batch gives, since Arrow's reader trusts them.
 fn check(batch: &ipc::RecordBatch, body: &[u8]) -> Result<()> {
     let mut unpacked = 0u64;
     for buffer in batch.buffers().iter().flatten() {
@@ -63,15 +63,23 @@ pub struct Messages {
     request: Arc<ScanRequest>,
     schema: Option<SchemaRef>,
     dictionaries: HashMap<i64, ArrayRef>,
-    /// Settled by the schema's first rows.
-    wanted: Option<(Arc<Wanted>, Arc<Places>)>,
+    /// How the requested columns are read. The first rows of a schema settle this.
+    wanted: Option<(Arc<RequestedColumns>, Arc<ColumnPositions>)>,
     rows: u64,
 }
 
 impl Messages {
     pub fn new(name: &str, fields: Fields, hints: Hints, request: Arc<ScanRequest>) -> Messages {
-        let (schema, dictionaries, wanted, rows) = Default::default();
-        Messages { name: name.into(), fields, hints, request, schema, dictionaries, wanted, rows }
+        Messages {
+            name: name.into(),
+            fields,
+            hints,
+            request,
+            schema: None,
+            dictionaries: HashMap::new(),
+            wanted: None,
+            rows: 0,
+        }
     }
 
     /// Takes whole messages. A stream may end among them, and another begin.
@@ -103,14 +111,18 @@ impl Messages {
         if let Some(schema) = message.header_as_schema() {
             let schema = Some(Arc::new(ipc::convert::try_fb_to_schema(schema).map_err(flawed)?));
             self.wanted.take_if(|_| schema != self.schema);
-            (self.schema, self.dictionaries) = (schema, HashMap::new());
+            self.schema = schema;
+            self.dictionaries = HashMap::new();
             return Ok(None);
         }
-        let (schema, version) = (self.schema.clone().ok_or_else(|| flawed("it has no schema"))?, message.version());
+        let schema = self.schema.clone().ok_or_else(|| flawed("it has no schema"))?;
+        let version = message.version();
         if let Some(dictionary) = message.header_as_dictionary_batch() {
-            dictionary.data().iter().try_for_each(|batch| check(batch, body))?;
+            if let Some(batch) = dictionary.data() {
+                check(&batch, body)?;
+            }
             read_dictionary(body, dictionary, &schema, &mut self.dictionaries, &version).map_err(flawed)?;
-            let sizes = self.dictionaries.values().map(|own| own.to_data().get_slice_memory_size().unwrap_or(0));
+            let sizes = self.dictionaries.values().map(|values| values.to_data().get_slice_memory_size().unwrap_or(0));
             let bytes = sizes.sum::<usize>();
             return if bytes > MAX_MESSAGE_BYTES { Err(too_large(bytes as u64)) } else { Ok(None) };
         }
@@ -122,33 +134,34 @@ impl Messages {
         let read = |columns: &[usize]| {
             read_record_batch(body, batch, schema.clone(), &self.dictionaries, Some(columns), &version).map_err(flawed)
         };
-        let (_, places) = match &mut self.wanted {
+        let (_, positions) = match &mut self.wanted {
             Some(wanted) => wanted,
             none => {
                 if self.fields.iter().all(|field| position(&schema, field).is_none()) {
                     return Err(Error::data("its batches have none of the table's columns"));
                 }
                 let typical = |field: &Field| {
-                    let column = position(&schema, field).filter(|own| schema.field(*own).data_type().is_numeric())?;
+                    let column = position(&schema, field).filter(|at| schema.field(*at).data_type().is_numeric())?;
                     first_number(read(&[column]).ok()?.column(0))
                 };
-                let wanted = Wanted::new(&self.fields, None, &self.hints, &self.request, typical)?;
-                let places = wanted.find(&schema, &self.name)?;
-                none.insert((wanted.into(), places.into()))
+                let wanted = RequestedColumns::new(&self.fields, None, &self.hints, &self.request, typical)?;
+                let positions = wanted.find(&schema, &self.name)?;
+                none.insert((wanted.into(), positions.into()))
             }
         };
-        read(&places.columns).map(Some)
+        read(&positions.columns).map(Some)
     }
 
     fn hand_out(&mut self, batch: RecordBatch, give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
-        let Some((wanted, places)) = &self.wanted else { return Ok(()) };
+        let Some((wanted, positions)) = &self.wanted else { return Ok(()) };
         for start in (0..batch.num_rows()).step_by(self.request.morsel_rows) {
             let rows = batch.slice(start, self.request.morsel_rows.min(batch.num_rows() - start));
-            let (span, wanted, places) =
-                (self.rows..self.rows + rows.num_rows() as u64, wanted.clone(), places.clone());
+            let span = self.rows..self.rows + rows.num_rows() as u64;
+            let wanted = wanted.clone();
+            let positions = positions.clone();
             self.rows = span.end;
             give(Next::Morsel(Box::new(move |_| {
-                Ok(Decoded { span: span.clone(), ..wanted.conform(&rows, &places)? })
+                Ok(Decoded { span: span.clone(), ..wanted.conform(&rows, &positions)? })
             })))?;
         }
         Ok(())

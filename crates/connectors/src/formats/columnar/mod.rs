@@ -17,7 +17,7 @@ use tailrace_plan::source::{
     Bookmark, ColumnSearch, Decoded, Next, Partition, Predicate, Sampled, ScanRequest, Statistics,
 };
 
-use self::conform::{Places, TableColumns, Wanted, first_number, position, sql_fields};
+use self::conform::{ColumnPositions, RequestedColumns, TableColumns, first_number, position, sql_fields};
 pub use self::leaves::change_arrow_leaves;
 pub use self::messages::{MAX_MESSAGE_BYTES, Messages, body_bytes, too_large};
 use crate::api::Declaration;
@@ -27,15 +27,16 @@ use crate::formats::survey::{Survey, spread};
 use crate::formats::text::CsvOptions;
 use crate::io::listing::File;
 
-/// About the most bytes in a piece. Arrow's text cannot pass 2 GB in one array, and rows differ in length.
+/// The approximate limit on the bytes of a piece. Arrow's text cannot pass 2 GB in one array, and rows differ in
+/// length.
 const PIECE_BYTES: usize = 128 << 20;
-/// Files' columns of one name are one column, whose type holds the values of all.
+/// The columns that files have under one name are one column, whose type holds the values of all.
 const UNION: Merge = Merge { folds_case: true, keeps_types: false };
 
 /// Rows of a file that can be decoded on any thread.
 struct Piece {
     rows: usize,
-    /// Absent if none of them is wanted.
+    /// This is absent if the filter passes none of the rows.
     decode: Option<Box<dyn FnOnce() -> Result<RecordBatch> + Send>>,
 }
 
@@ -43,7 +44,7 @@ struct Piece {
 trait FileReader: Send {
     fn schema(&self) -> &Schema;
 
-    /// The number of rows, if the file says.
+    /// Returns the number of rows, if the file records it.
     fn rows(&self) -> Option<u64>;
 
     /// Returns estimates for a table's columns in this file. No rows may be asked for afterwards.
@@ -53,7 +54,7 @@ trait FileReader: Send {
     /// table's columns, and `columns` are those of the file that will be decoded.
     fn prune(&mut self, _: &Predicate, _: &TableColumns, _columns: &[usize]) {}
 
-    /// The next rows, with the given columns (ascending) of the file.
+    /// Returns the next rows, with the given columns of the file, which are in ascending order.
     fn next(&mut self, columns: &[usize]) -> Result<Option<Piece>>;
 }
 
@@ -69,7 +70,7 @@ struct Columnar {
     /// The columns that come from the names of folders.
     folders: Fields,
     is_inferred: bool,
-    /// Whether the columns were inferred from the schema of each of its files.
+    /// True if the columns were inferred from the schema of every file.
     is_inferred_from_all: bool,
     hints: Hints,
 }
@@ -101,7 +102,7 @@ pub fn survey(
 }
 
 impl Columnar {
-    /// A number from the start of a column that is stored as numbers.
+    /// Returns a value from the start of a column, if the column is stored as numbers.
     fn typical(&self, field: &Field) -> Option<f64> {
         let mut reader = open(self.files.first()?, self.is_parquet).ok()?;
         let column = position(reader.schema(), field)
@@ -116,12 +117,12 @@ impl Survey for Columnar {
         &self.fields
     }
 
-    fn all_fields(&self, files: &[File], census: &ColumnSearch) -> Result<Fields> {
+    fn all_fields(&self, files: &[File], search: &ColumnSearch) -> Result<Fields> {
         if self.is_inferred_from_all {
             return Ok(self.fields.clone());
         }
         let fields_of = |file: &File| Ok(sql_fields(open(file, self.is_parquet)?.schema(), &self.folders, &self.hints));
-        Ok(UNION.fields(&self.fields, &merge_parts(files, UNION, census, fields_of)?))
+        Ok(UNION.fields(&self.fields, &merge_parts(files, UNION, search, fields_of)?))
     }
 
     fn sampled(&self, column: usize) -> Sampled {
@@ -135,8 +136,9 @@ impl Survey for Columnar {
 
     fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
         let inferred_beside = self.is_inferred.then(|| self.folders.clone());
-        let wanted =
-            Arc::new(Wanted::new(&self.fields, inferred_beside, &self.hints, request, |field| self.typical(field))?);
+        let wanted = Arc::new(RequestedColumns::new(&self.fields, inferred_beside, &self.hints, request, |field| {
+            self.typical(field)
+        })?);
         let partition = |file: &File| {
             Box::new(FilePartition {
                 file: file.clone(),
@@ -155,16 +157,16 @@ impl Survey for Columnar {
 /// A piece that several morsels take parts of. The first to need it decodes it.
 type SharedPiece = Arc<std::sync::LazyLock<Result<RecordBatch>, Box<dyn FnOnce() -> Result<RecordBatch> + Send>>>;
 
-struct Opened {
+struct OpenFile {
     reader: Box<dyn FileReader>,
-    places: Arc<Places>,
+    positions: Arc<ColumnPositions>,
 }
 
 struct FilePartition {
     file: File,
     is_parquet: bool,
-    wanted: Arc<Wanted>,
-    open: Option<Opened>,
+    wanted: Arc<RequestedColumns>,
+    open: Option<OpenFile>,
     /// The current piece, and its rows that no morsel has yet.
     piece: Option<(SharedPiece, Range<usize>)>,
     row: u64,
@@ -172,13 +174,13 @@ struct FilePartition {
 }
 
 impl FilePartition {
-    fn opened(&self) -> Result<Opened> {
+    fn opened(&self) -> Result<OpenFile> {
         let mut reader = open(&self.file, self.is_parquet)?;
-        let places = self.wanted.find(reader.schema(), &self.file.name())?;
+        let positions = self.wanted.find(reader.schema(), &self.file.name())?;
         if let Some(predicate) = self.wanted.predicate() {
-            reader.prune(predicate, &self.wanted.table_columns(reader.schema()), &places.columns);
+            reader.prune(predicate, &self.wanted.table_columns(reader.schema()), &positions.columns);
         }
-        Ok(Opened { reader, places: places.into() })
+        Ok(OpenFile { reader, positions: positions.into() })
     }
 }
 
@@ -191,12 +193,12 @@ impl Partition for FilePartition {
         if self.open.is_none() {
             self.open = Some(self.opened()?);
         }
-        let Opened { reader, places } = self.open.as_mut().expect("it was just opened");
+        let OpenFile { reader, positions } = self.open.as_mut().expect("it was just opened");
         let (piece, left) = loop {
             if let Some(current) = self.piece.as_mut().filter(|(_, left)| left.start < left.end) {
                 break current;
             }
-            let Some(Piece { rows, decode }) = reader.next(&places.columns)? else { return Ok(Next::End) };
+            let Some(Piece { rows, decode }) = reader.next(&positions.columns)? else { return Ok(Next::End) };
             let Some(decode) = decode else {
                 self.row += rows as u64;
                 continue;
@@ -205,14 +207,18 @@ impl Partition for FilePartition {
             self.row += skipped;
             self.piece = Some((Arc::new(std::sync::LazyLock::new(decode)), skipped as usize..rows));
         };
-        // Cutting a piece up makes workers wait for each other, so it is done only when asked for.
+        // Cutting a Parquet piece up makes workers wait for each other, so it is done only if the request asks for
+        // small morsels.
         let most = Some(self.wanted.request.morsel_rows).filter(|rows| *rows < 1 << 16 || !self.is_parquet);
         let rows = left.start..left.end.min(left.start.saturating_add(most.unwrap_or(usize::MAX)));
         let span = self.row..self.row + rows.len() as u64;
         let progress_bytes =
             reader.rows().map_or(0, |all| (self.file.size_bytes as f64 * rows.len() as f64 / all as f64) as u64);
-        let (mut piece, wanted, places) = (Some(piece.clone()), self.wanted.clone(), places.clone());
-        (left.start, self.row) = (rows.end, span.end);
+        let mut piece = Some(piece.clone());
+        let wanted = self.wanted.clone();
+        let positions = positions.clone();
+        left.start = rows.end;
+        self.row = span.end;
         self.piece.take_if(|(_, left)| left.start == left.end);
         Ok(Next::Morsel(Box::new(move |_| {
             let piece = piece.take().ok_or_else(|| Error::internal("a piece is decoded twice"))?;
@@ -222,7 +228,7 @@ impl Partition for FilePartition {
                 span: span.clone(),
                 progress_bytes,
                 lines_before: Some(span.start),
-                ..wanted.conform(&batch, &places)?
+                ..wanted.conform(&batch, &positions)?
             })
         })))
     }

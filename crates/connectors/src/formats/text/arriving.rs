@@ -17,9 +17,9 @@ const PIECE_BYTES: usize = 1 << 20;
 
 /// The bytes that have come, and whether they are the last.
 #[derive(Clone, Default)]
-struct Tray(Arc<Mutex<(VecDeque<u8>, bool)>>);
+struct Inbox(Arc<Mutex<(VecDeque<u8>, bool)>>);
 
-impl Read for Tray {
+impl Read for Inbox {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (bytes, has_ended) = &mut *self.0.lock();
         if bytes.is_empty() && !*has_ended { Err(ErrorKind::WouldBlock.into()) } else { bytes.read(buffer) }
@@ -27,12 +27,12 @@ impl Read for Tray {
 }
 
 pub struct Arriving {
-    tray: Tray,
+    inbox: Inbox,
     partition: TextPartition,
 }
 
 impl Arriving {
-    /// With no format, its first line tells CSV from JSON.
+    /// Starts to read a connection. If no format is given, the first line tells CSV from JSON.
     pub fn new(
         name: &str,
         fields: Fields,
@@ -40,9 +40,10 @@ impl Arriving {
         format: Option<FileFormat>,
         request: Arc<ScanRequest>,
     ) -> Self {
-        let (table, tray) = (Table::new(settings, format, fields), Tray::default());
-        let input = Input::new(name.into(), None, Box::new(tray.clone()), &table);
-        Arriving { tray, partition: TextPartition::new(input, table.into(), None, request) }
+        let table = Table::new(settings, format, fields);
+        let inbox = Inbox::default();
+        let input = Input::new(name.into(), None, Box::new(inbox.clone()), &table);
+        Arriving { inbox, partition: TextPartition::new(input, table.into(), None, request) }
     }
 
     pub fn take(&mut self, bytes: &[u8], give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
@@ -50,13 +51,14 @@ impl Arriving {
             if self.partition.unread().len() + piece.len() > MAX_RECORD_BYTES {
                 return Err(too_long());
             }
-            self.tray.0.lock().0.extend(piece);
+            self.inbox.0.lock().0.extend(piece);
             self.drain(give)?;
         }
         Ok(())
     }
 
-    /// A last line with no end may have been cut short, unless it is a whole JSON object.
+    /// Ends the text. A last line with no line end is an error, since it may have been cut short, unless it is a whole
+    /// JSON value.
     pub fn finish(&mut self, give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
         let rest = self.partition.unread().trim_ascii();
         let is_whole = matches!(rest, [] | [b']'])
@@ -65,7 +67,7 @@ impl Arriving {
             return Err(Error::data(format!("it ended in the middle of a row, {} bytes long so far", rest.len()))
                 .hint("end each row with a line break, the last too"));
         }
-        self.tray.0.lock().1 = true;
+        self.inbox.0.lock().1 = true;
         self.drain(give)
     }
 

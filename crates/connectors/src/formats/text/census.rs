@@ -21,11 +21,11 @@ use crate::io::listing::File;
 
 const PART_BYTES: u64 = 16 << 20;
 const BLOCK_BYTES: usize = 1 << 20;
-/// The rows that the types of one CSV file's other columns are inferred from.
+/// The number of rows that the types of one CSV file's other columns are inferred from.
 const SAMPLE_ROWS: usize = 2000;
 
 /// Returns the table's columns, with all that its files have besides.
-pub fn all_columns(table: &Table, files: &[File], census: &ColumnSearch) -> Result<Fields> {
+pub fn all_columns(table: &Table, files: &[File], search: &ColumnSearch) -> Result<Fields> {
     let is_json = table.format.get() == Some(&FileFormat::Json);
     let mut parts = vec![];
     for file in files {
@@ -33,9 +33,9 @@ pub fn all_columns(table: &Table, files: &[File], census: &ColumnSearch) -> Resu
         parts.extend(starts.map(|start| (file, start..start + PART_BYTES)));
     }
     // The first rows are those of the first parts, so those are read in turn.
-    let rows_left = AtomicUsize::new(census.first_rows.unwrap_or(usize::MAX));
-    let census =
-        ColumnSearch { threads: if is_json && census.first_rows.is_some() { 1 } else { census.threads }, ..*census };
+    let rows_left = AtomicUsize::new(search.first_rows.unwrap_or(usize::MAX));
+    let search =
+        ColumnSearch { threads: if is_json && search.first_rows.is_some() { 1 } else { search.threads }, ..*search };
     let columns_of = |(file, range): &(&File, Range<u64>)| {
         let mut input = Input::file(file, table, false);
         if rows_left.load(Relaxed) == 0 {
@@ -44,7 +44,7 @@ pub fn all_columns(table: &Table, files: &[File], census: &ColumnSearch) -> Resu
         input.fill_head()?;
         let layout = table.layout(input.unread(), input.ended)?;
         if let Some(json) = layout.as_json() {
-            return unknown_in_json(table, json, input, range.clone(), &rows_left, &census);
+            return unknown_in_json(table, json, input, range.clone(), &rows_left, &search);
         }
         let mut sample = Sample::new(table);
         if layout.names_other_columns(&table.fields) {
@@ -53,7 +53,7 @@ pub fn all_columns(table: &Table, files: &[File], census: &ColumnSearch) -> Resu
         Ok(sample.columns.open_fields(&sample.hints))
     };
     let merge = Merge { folds_case: !is_json, keeps_types: false };
-    let found = merge_parts(&parts, merge, &census, |part| columns_of(part).map_err(|error| error.at(part.0.name())))?;
+    let found = merge_parts(&parts, merge, &search, |part| columns_of(part).map_err(|error| error.at(part.0.name())))?;
     Ok(settled(&table.fields, &found, !is_json))
 }
 
@@ -65,9 +65,10 @@ fn unknown_in_json(
     mut input: Input,
     range: Range<u64>,
     rows_left: &AtomicUsize,
-    census: &ColumnSearch,
+    search: &ColumnSearch,
 ) -> Result<Fields> {
-    let (mut position, mut end) = (0, range.end);
+    let mut position = 0;
+    let mut end = range.end;
     let mut start = json.start();
     match input.plain_file().filter(|_| json.is_splittable()) {
         None if range.start > 0 => return Ok(Fields::empty()),
@@ -83,7 +84,7 @@ fn unknown_in_json(
     loop {
         input.consume(start);
         position += start as u64;
-        if position >= end || rows_left.load(Relaxed) == 0 || census.interrupt.load(Relaxed) {
+        if position >= end || rows_left.load(Relaxed) == 0 || search.interrupt.load(Relaxed) {
             return Ok(unknown.finish());
         }
         let target = (end - position).min(BLOCK_BYTES as u64) as usize;

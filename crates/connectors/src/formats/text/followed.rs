@@ -1,4 +1,5 @@
-//! A followed name as one partition, through all its generations. Each has a header, and lines, of its own.
+//! Reads a followed name as one partition, through all its generations. Each generation has its own header and line
+//! numbers.
 
 use std::sync::Arc;
 
@@ -18,7 +19,8 @@ pub struct Followed {
     request: Arc<ScanRequest>,
     /// The id of the generation that is being read, and its text.
     current: Option<(u64, Box<TextPartition>)>,
-    /// Whether that generation is yet to give a morsel, and where the last morsel of any has ended.
+    /// True if that generation has not given a morsel yet. `position` is where the last morsel of any generation has
+    /// ended.
     is_new: bool,
     position: u64,
 }
@@ -30,7 +32,7 @@ impl Followed {
         columns: &Option<Arc<Columns>>,
         request: &Arc<ScanRequest>,
     ) -> Followed {
-        // What appears later has no end to start from.
+        // A file that appears after the query has begun is read from its start.
         if table.settings.starts_at_end && request.known.is_none() {
             log.skip_to_end();
         }
@@ -46,7 +48,7 @@ impl Followed {
         }
     }
 
-    /// The text of the generation whose turn it is, from where its last morsel ended.
+    /// Returns the text of the generation whose turn it is, from where its last morsel ended.
     fn text(&mut self, turn: &Turn) -> &mut TextPartition {
         self.current.take_if(|(id, _)| *id != turn.id);
         let begin = || {
@@ -59,10 +61,11 @@ impl Followed {
         &mut self.current.get_or_insert_with(begin).1
     }
 
-    /// A morsel with no rows, which tells the next checkpoint where the log's generations are.
+    /// Returns a morsel with no rows, which tells the next checkpoint where the log's generations are.
     fn empty_morsel(&self) -> Next {
         let empty = |column: &usize| new_empty_array(self.table.fields[*column].data_type());
-        let (columns, detail) = (Vec::from_iter(self.request.columns.iter().map(empty)), self.log.detail());
+        let columns = Vec::from_iter(self.request.columns.iter().map(empty));
+        let detail = self.log.detail();
         let span = self.position..self.position;
         Next::Morsel(Box::new(move |_| {
             Ok(Decoded {
@@ -113,7 +116,8 @@ impl Partition for Followed {
         Ok(self.log.start())
     }
 
-    /// The log has been made from the same bookmark, since a file can only be told from others if all are known.
+    /// The tracker has restored the log from the same bookmark already, since a file can only be told from others if
+    /// all are known.
     fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
         self.position = bookmark.position;
         self.log.check_whole()

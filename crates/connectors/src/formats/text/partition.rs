@@ -64,7 +64,7 @@ impl Input {
         Input::new(file.name(), Some(file.clone()), stream, table)
     }
 
-    /// Standard input if the path is `-`.
+    /// Opens a named pipe, or standard input if the path is `-`.
     pub fn pipe(path: &str, table: &Table) -> Result<Input> {
         let failure = |error| Error::io(format!("read {path}"), error);
         let mut input = match path {
@@ -77,6 +77,13 @@ impl Input {
 
     pub fn unread(&self) -> &[u8] {
         &self.buffer[self.used..]
+    }
+
+    /// Frees the buffer and the stream, when no more will be read through them.
+    fn close(&mut self) {
+        self.buffer = vec![];
+        self.used = 0;
+        self.stream = Box::new(std::io::empty());
     }
 
     /// Passes over some of the unread bytes.
@@ -113,25 +120,26 @@ impl Input {
         }
     }
 
-    /// The usual length of a line.
+    /// Returns the average length of the unread lines.
     pub fn line_bytes(&self, layout: &dyn Layout) -> usize {
         self.unread().len() / (memchr::memchr_iter(layout.newline(), self.unread()).count() + 1) + 1
     }
 
-    /// The file, if the text is its own bytes.
+    /// Returns the file, if it is neither compressed nor transcoded, so that positions in the text are positions in the
+    /// file.
     pub fn plain_file(&self) -> Option<File> {
         let coding = self.coding.get()?;
         self.file.clone().filter(|_| !coding.is_compressed && coding.encoding.is_none())
     }
 }
 
-/// What a partition's morsels share.
-struct Format {
+/// The layout and the decoder that a partition's morsels share.
+struct FileDecoder {
     layout: Box<dyn Layout>,
     decoder: Box<Decoder>,
 }
 
-impl Format {
+impl FileDecoder {
     /// Decodes `bytes[start..]`, which come after `lines` lines that no other morsel has counted.
     fn decode(&self, bytes: Vec<u8>, start: usize, lines: u32, span: Range<u64>) -> Result<Decoded> {
         let mut rows =
@@ -140,7 +148,7 @@ impl Format {
         Ok(Self::decoded(columns, rows, bytes, span))
     }
 
-    /// A morsel that is only a record past the limit, so that the error has its line.
+    /// Returns a morsel whose only row is a record past the length limit, so that the error has its line.
     fn refuse(&self, lines: u32, span: Range<u64>) -> Result<Decoded> {
         let mut rows = Rows { line: lines, ..Rows::default() };
         let columns = (self.decoder)(&[], 0, &mut rows)?;
@@ -166,7 +174,8 @@ impl Format {
     fn decode_range(&self, file: &File, range: Range<u64>, start: Option<u64>, lines: u32) -> Result<Decoded> {
         let size = &file.size_bytes;
         let from = start.unwrap_or(range.start - 1);
-        let (mut bytes, mut slack) = (vec![], 4096);
+        let mut bytes = vec![];
+        let mut slack = 4096;
         let target = range.end.saturating_sub(from) as usize;
         let decoded = loop {
             let wanted = ((target + slack) as u64).min(size - from) - bytes.len() as u64;
@@ -211,19 +220,20 @@ pub struct TextPartition {
     table: Arc<Table>,
     columns: Option<Arc<Columns>>,
     request: Arc<ScanRequest>,
-    format: Option<Arc<Format>>,
+    format: Option<Arc<FileDecoder>>,
     /// The file, if it is read by ranges.
     ranged: Option<Arc<File>>,
     morsel_bytes: usize,
-    /// Where the next morsel starts, and whether that is known to be the start of a record.
+    /// The position at which the next morsel starts. `at_record` says that a record is known to start there.
     position: u64,
     at_record: bool,
-    /// Records that end at or before this are passed over, and whether their lines are to be counted.
+    /// The records that end at or before this position are passed over. The flag says whether their lines are counted.
     skip: (u64, bool),
-    /// Lines that have been passed, and that the next morsel counts.
+    /// The number of lines that have been passed over, which the next morsel counts.
     lines: u32,
     last_byte: Option<u8>,
-    /// What is still to be reported of the file's size, if its text has another length.
+    /// The part of the file's size that is still to be reported as progress, if the text has another length than the
+    /// file.
     unreported_bytes: Option<u64>,
 }
 
@@ -234,46 +244,46 @@ impl TextPartition {
         columns: Option<Arc<Columns>>,
         request: Arc<ScanRequest>,
     ) -> Self {
-        let (format, ranged, last_byte, unreported_bytes) = (None, None, None, None);
         TextPartition {
             input,
             table,
             columns,
             request,
-            format,
-            ranged,
+            format: None,
+            ranged: None,
             morsel_bytes: 0,
             position: 0,
             at_record: true,
             skip: (0, true),
             lines: 0,
-            last_byte,
-            unreported_bytes,
+            last_byte: None,
+            unreported_bytes: None,
         }
     }
 
-    /// Has it pass over the records that end at or before a position. `counts_lines` says that no earlier run has.
+    /// Makes the partition pass over the records that end at or before a position. `counts_lines` says that no earlier
+    /// run has counted their lines.
     pub(super) fn skip(&mut self, position: u64, counts_lines: bool) {
         self.skip = (position, counts_lines);
     }
 
-    /// Where its last morsel ends.
+    /// Returns the position at which the last morsel ends.
     pub(super) fn position(&self) -> u64 {
         self.position
     }
 
-    /// Frees the memory that it does not need while it waits, as thousands of followed files may.
+    /// Frees the memory that the partition does not need while it waits, as thousands of followed files may.
     pub(super) fn release_buffer(&mut self) {
         self.input.buffer.drain(..std::mem::take(&mut self.input.used));
         self.input.buffer.shrink_to_fit();
     }
 
-    /// What has been read and is in no morsel.
+    /// Returns the bytes that have been read and are in no morsel yet.
     pub(super) fn unread(&self) -> &[u8] {
         self.input.unread()
     }
 
-    /// Whether that is part of a record, and not just lines that come before any.
+    /// Returns true if the unread bytes are part of a record, and not just lines that come before the first record.
     pub(super) fn has_unended_record(&self) -> bool {
         self.format.is_some()
             || !self.unread().ends_with(b"\n")
@@ -296,9 +306,10 @@ impl TextPartition {
         Ok(SampledMorsels { morsels, is_spread: self.ranged.is_some(), is_whole: false })
     }
 
-    /// Settles the layout, if enough has come.
-    fn settle(&mut self) -> Result<Option<Arc<Format>>> {
-        let (input, table) = (&mut self.input, &self.table);
+    /// Settles the layout. Returns `None` if too little text has come for that.
+    fn settle(&mut self) -> Result<Option<Arc<FileDecoder>>> {
+        let input = &mut self.input;
+        let table = &self.table;
         input.fill_head()?;
         let head = input.unread();
         let lines = memchr::memchr_iter(super::newline_of(head), head.trim_ascii_start()).count() as u64;
@@ -336,9 +347,9 @@ impl TextPartition {
         self.pass(layout.start(), layout.newline());
         if self.ranged.is_some() {
             self.position = self.position.max(self.skip.0);
-            (self.input.buffer, self.input.used, self.input.stream) = (vec![], 0, Box::new(std::io::empty()));
+            self.input.close();
         }
-        Ok(Some(self.format.insert(Arc::new(Format { layout, decoder })).clone()))
+        Ok(Some(self.format.insert(Arc::new(FileDecoder { layout, decoder })).clone()))
     }
 
     /// Passes over bytes that no morsel gets.
@@ -352,28 +363,30 @@ impl TextPartition {
     fn take(&mut self, bytes: usize) -> &[u8] {
         let taken = &self.input.buffer[self.input.used..][..bytes];
         self.last_byte = taken.trim_ascii_end().last().copied().or(self.last_byte);
-        (self.input.used, self.position) = (self.input.used + bytes, self.position + bytes as u64);
+        self.input.used = self.input.used + bytes;
+        self.position = self.position + bytes as u64;
         taken
     }
 
-    fn next_range(&mut self, format: Arc<Format>, file: Arc<File>) -> Next {
+    fn next_range(&mut self, format: Arc<FileDecoder>, file: Arc<File>) -> Next {
         if self.position >= file.size_bytes {
             return Next::End;
         }
         let range = self.position..file.size_bytes.min(self.position + self.morsel_bytes as u64);
-        let (known, lines) =
-            (std::mem::take(&mut self.at_record).then_some(range.start), std::mem::take(&mut self.lines));
+        let known = std::mem::take(&mut self.at_record).then_some(range.start);
+        let lines = std::mem::take(&mut self.lines);
         self.position = range.end;
         Next::Morsel(Box::new(move |start: Option<u64>| {
             format.decode_range(&file, range.clone(), start.or(known), lines)
         }))
     }
 
-    fn next_block(&mut self, format: Arc<Format>) -> Result<Next> {
+    fn next_block(&mut self, format: Arc<FileDecoder>) -> Result<Next> {
         let mut wanted = self.morsel_bytes + 4096;
         let length = loop {
             self.input.fill(wanted)?;
-            let (unread, skipping) = (self.input.unread(), self.skip.0.saturating_sub(self.position) as usize);
+            let unread = self.input.unread();
+            let skipping = self.skip.0.saturating_sub(self.position) as usize;
             let skipped = format.layout.cut(&unread[..skipping.min(unread.len())], usize::MAX);
             let skipped = if self.input.ended && skipping >= unread.len() { unread.len() } else { skipped };
             if skipped > 0 {
@@ -386,8 +399,11 @@ impl TextPartition {
                 }
                 0 if self.input.ended => break unread.len(),
                 0 if unread.len() > MAX_RECORD_BYTES => {
-                    let (lines, at) = (self.lines, self.position);
-                    (self.input.buffer, self.input.used, self.input.ended) = (vec![], 0, true);
+                    let lines = self.lines;
+                    let at = self.position;
+                    self.input.buffer = vec![];
+                    self.input.used = 0;
+                    self.input.ended = true;
                     return Ok(Next::Morsel(Box::new(move |_| format.refuse(lines, at..at))));
                 }
                 0 if unread.len() < wanted => return Ok(Next::Pending),
@@ -395,9 +411,10 @@ impl TextPartition {
                 length => break length,
             }
         };
-        let (span, lines) = (self.position..self.position + length as u64, std::mem::take(&mut self.lines));
+        let span = self.position..self.position + length as u64;
+        let lines = std::mem::take(&mut self.lines);
         let mut bytes = self.take(length).to_vec();
-        // Compressed text is taken to be five times its file; the last morsel makes up the rest.
+        // Compressed text is taken to be five times as long as its file. The last morsel makes up the difference.
         let is_last = self.input.ended && self.input.unread().is_empty();
         let progress = self.unreported_bytes.as_mut().map(|left| {
             let share = if is_last { *left } else { (length as u64 / 5).min(*left / 4) };
@@ -426,7 +443,7 @@ impl Partition for TextPartition {
         };
         if self.input.ended && self.input.unread().is_empty() {
             // Ten thousand files may wait for their turn to end; none keeps its buffers meanwhile.
-            (self.input.buffer, self.input.used, self.input.stream) = (vec![], 0, Box::new(std::io::empty()));
+            self.input.close();
         }
         Ok(next)
     }
@@ -436,7 +453,7 @@ impl Partition for TextPartition {
         Ok(Bookmark { position: 0, detail: detail.unwrap_or_default() })
     }
 
-    /// A pipe cannot go back, so what it has now is taken to come next.
+    /// A pipe cannot go back, so whatever it has now is taken to follow the bookmark.
     fn seek(&mut self, bookmark: &Bookmark) -> Result<()> {
         let Some(file) = &self.input.file else { return Ok(()) };
         let file = file.as_it_was(&bookmark.detail, true)?;

@@ -14,7 +14,7 @@ pub struct Raw {
     pub newline: u8,
 }
 
-/// The declared column, or `line`.
+/// Returns the table's one column, which is named `line` unless it is declared.
 pub fn fields(declared: &Fields) -> Result<Fields> {
     match &declared[..] {
         [] => Ok(vec![Field::new("line", DataType::Utf8, true)].into()),
@@ -38,7 +38,8 @@ impl Layout for Raw {
     }
 
     fn decoder(&self, columns: Arc<Columns>, _: &dyn Fn(String)) -> Result<Box<Decoder>> {
-        let (newline, ty) = (self.newline, columns.fields.first().map(|(field, _)| field.data_type().clone()));
+        let newline = self.newline;
+        let ty = columns.fields.first().map(|(field, _)| field.data_type().clone());
         Ok(Box::new(move |bytes, start, rows| {
             let mut column = ty.as_ref().map(|ty| ColumnReader::new(ty, Spelling::default(), 0));
             for range in lines(bytes, start, newline) {

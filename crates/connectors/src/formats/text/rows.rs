@@ -9,7 +9,7 @@ use tailrace_plan::source::{BadRow, Extent};
 pub struct Flaw {
     pub error: Error,
     pub column: Option<String>,
-    /// Whether it may have swallowed other records, so that skipping it would lose them in silence.
+    /// True if the record may have swallowed other records, so that skipping it would lose them in silence.
     pub fatal: bool,
 }
 
@@ -33,9 +33,9 @@ impl Flaw {
 pub struct Rows {
     pub good: Vec<Extent>,
     pub bad: Vec<BadRow>,
-    /// The line ends that have been passed.
+    /// The number of line ends that have been passed.
     pub line: u32,
-    /// Whether all the morsel's bytes are valid UTF-8, so that no cell need be checked.
+    /// True if all the morsel's bytes are valid UTF-8, so that no cell need be checked.
     pub is_utf8: bool,
 }
 
@@ -62,7 +62,7 @@ impl Rows {
     }
 }
 
-/// The lines of `bytes` from `start`, without their ends.
+/// Returns the ranges of the lines of `bytes` from `start`, without their line ends.
 pub fn lines(bytes: &[u8], mut start: usize, newline: u8) -> impl Iterator<Item = Range<usize>> {
     std::iter::from_fn(move || {
         let rest = bytes.get(start..).filter(|rest| !rest.is_empty())?;
@@ -73,7 +73,8 @@ pub fn lines(bytes: &[u8], mut start: usize, newline: u8) -> impl Iterator<Item 
     })
 }
 
-/// The first `a` or `b` from `at`, or else the end. Cells are short, so a word at a time beats a vector search.
+/// Returns the position of the first `a` or `b` from `at`, or else the end. Cells are short, so a word at a time beats
+/// a vector search.
 #[inline(always)]
 pub fn find_either(bytes: &[u8], mut at: usize, a: u8, b: u8) -> usize {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);

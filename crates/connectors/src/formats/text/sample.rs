@@ -15,12 +15,12 @@ use crate::formats::infer::{Evidence, Hints, Reading};
 use crate::formats::schema::{Merge, without_folders};
 use crate::io::decoding::HEAD_BYTES;
 
-/// The places in a file that are sampled.
+/// The number of places in a file that are sampled.
 const BLOCKS: u64 = 20;
 /// The most bytes sampled from a file, unless its first record is longer.
 const MOST_BYTES: usize = 16 << 20;
 
-/// An object with more members than this is a map, and no record.
+/// An object with more members than this is taken for a map, and not for a record.
 const MOST_MEMBERS: usize = 1000;
 
 /// What has been seen of a column, or of a place within JSON values.
@@ -42,7 +42,7 @@ pub struct Members {
 }
 
 impl Members {
-    /// The position of a member, which is added unless there are too many.
+    /// Returns the position of a member. A new member is added, unless there are too many.
     pub fn position(&mut self, name: &str) -> Option<usize> {
         if !self.positions.contains_key(name) && self.shapes.len() <= types::MAX_COLUMNS {
             self.positions.insert(name.into(), self.shapes.len());
@@ -83,7 +83,7 @@ impl Members {
         }
     }
 
-    /// Adds the names of its twins, at any depth.
+    /// Adds the names of all twins among these members, at any depth.
     pub fn add_twins(&self, twins: &mut HashSet<String>) {
         twins.extend(self.twins.iter().map(|position| self.shapes[*position].0.clone()));
         for (_, shape) in &self.shapes {
@@ -92,7 +92,7 @@ impl Members {
         }
     }
 
-    /// Returns its members as fields, with the type NULL wherever there has been no value.
+    /// Returns the members as fields, with the type NULL wherever there has been no value.
     pub fn open_fields(&self, hints: &Hints) -> Fields {
         self.shapes.iter().map(|(name, shape)| Field::new(name, shape.open_type(hints), true)).collect()
     }
@@ -132,7 +132,8 @@ impl Shape {
         )
     }
 
-    /// A place that holds values of several shapes is text, and keeps them as JSON.
+    /// Returns the inferred type, or NULL if there has been no value. A place that holds values of several shapes is
+    /// text, and keeps them as JSON.
     fn open_type(&self, hints: &Hints) -> DataType {
         match (&self.elements, &self.members) {
             (None, None) if self.scalars.is_empty() => DataType::Null,
@@ -151,7 +152,7 @@ pub struct Sample {
     pub rows: usize,
     /// The count of rows at which a layout stops adding.
     pub most_rows: usize,
-    /// Whether the separator is one that goes with decimal commas.
+    /// True if the separator is one that goes with decimal commas.
     pub comma_likely: bool,
     /// The first record that could not be read, which explains a sample with no rows.
     pub flaw: Option<Error>,
@@ -208,7 +209,8 @@ impl Sample {
         let block = (wanted as u64 / BLOCKS).max((2 * line_bytes).min(MOST_BYTES / 4) as u64);
         self.add_records(layout.as_ref(), input, (rows / BLOCKS as usize).max(1));
         for index in 1..BLOCKS {
-            let (start, mut bytes) = (file.size_bytes.saturating_sub(block) * index / (BLOCKS - 1), vec![]);
+            let start = file.size_bytes.saturating_sub(block) * index / (BLOCKS - 1);
+            let mut bytes = vec![];
             file.read_range(start, block, &mut bytes).map_err(|error| file.unreadable(error))?;
             let bytes = &bytes[cut_lines(&bytes, 1, layout.newline())..];
             let end = if index + 1 == BLOCKS && !table.settings.follows {
@@ -237,13 +239,13 @@ impl Sample {
         layout.sample(&bytes[..end], Some(memchr::memchr_iter(layout.newline(), before).count() as u64 + 1), self);
     }
 
-    /// The inferred columns. With no rows at all and none to come, they have no type, and fit any use.
+    /// Returns the inferred columns. If there are no rows and none can come, the columns have no type, and fit any use.
     pub fn fields(&self, folders: &Fields, follows: bool) -> Fields {
         let fields = without_folders(&self.columns.open_fields(&self.hints), folders);
         if self.rows == 0 && !follows { fields } else { settled(&Fields::empty(), &fields, false) }
     }
 
-    /// How to read each of a table's columns.
+    /// Returns how to read each of a table's columns.
     pub fn readings(&self, table: &Table) -> Vec<Reading> {
         let mut twins = HashSet::new();
         self.columns.add_twins(&mut twins);

@@ -1,4 +1,4 @@
-//! Rows into a file of some format.
+//! Encodes rows into a file of some format.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufWriter, Read, Write};
@@ -65,7 +65,7 @@ impl Style {
         Ok(Style { format, schema, csv, has_iso_times, has_header, compression, threads })
     }
 
-    /// Whether a file can be finished and then added to.
+    /// Returns true if the format is text, which can be finished and then added to.
     pub fn is_text(&self) -> bool {
         matches!(self.format, FileFormat::Csv | FileFormat::Json)
     }
@@ -73,12 +73,14 @@ impl Style {
     pub fn printer<W: Write>(&self, out: W, owes_header: bool) -> Printer<W> {
         let format = if self.format == FileFormat::Csv { Format::Csv } else { Format::Json };
         let mut printer = Printer::new(format, self.schema.clone(), out);
-        (printer.csv, printer.has_iso_times) = (self.csv.clone(), self.has_iso_times);
-        (printer.owes_header, printer.threads) = (owes_header, self.threads);
+        printer.csv = self.csv.clone();
+        printer.has_iso_times = self.has_iso_times;
+        printer.owes_header = owes_header;
+        printer.threads = self.threads;
         printer
     }
 
-    /// Whether a file starts as one of ours would: with this header, or with a JSON object on a line.
+    /// Returns true if a file starts as one of ours would: with this header, or with a JSON object on a line.
     pub fn continues(&self, path: &Path) -> io::Result<bool> {
         const MOST_LINE_BYTES: u64 = 1 << 20;
         let text = Text::new(Box::new(File::open(path)?), EncodingChoice::Detected);
@@ -100,31 +102,31 @@ impl Style {
 }
 
 /// A file, perhaps compressed.
-pub enum Bytes {
+pub enum OutputFile {
     Plain(BufWriter<File>),
     Gzip(flate2::write::GzEncoder<File>),
     Zstd(zstd::Encoder<'static, File>),
 }
 
-impl Bytes {
+impl OutputFile {
     fn inner(&mut self) -> &mut dyn Write {
         match self {
-            Bytes::Plain(file) => file,
-            Bytes::Gzip(file) => file,
-            Bytes::Zstd(file) => file,
+            OutputFile::Plain(file) => file,
+            OutputFile::Gzip(file) => file,
+            OutputFile::Zstd(file) => file,
         }
     }
 
     fn finish(self) -> io::Result<File> {
         match self {
-            Bytes::Plain(file) => file.into_inner().map_err(io::IntoInnerError::into_error),
-            Bytes::Gzip(file) => file.finish(),
-            Bytes::Zstd(file) => file.finish(),
+            OutputFile::Plain(file) => file.into_inner().map_err(io::IntoInnerError::into_error),
+            OutputFile::Gzip(file) => file.finish(),
+            OutputFile::Zstd(file) => file.finish(),
         }
     }
 }
 
-impl Write for Bytes {
+impl Write for OutputFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.inner().write(bytes)
     }
@@ -135,7 +137,7 @@ impl Write for Bytes {
 }
 
 pub enum Encoder {
-    Text(Box<Printer<Bytes>>),
+    Text(Box<Printer<OutputFile>>),
     Parquet(Box<ParquetWriter>),
     Arrow(Box<FileWriter<BufWriter<File>>>),
     /// Batches that are to be converted later. Like text, these can be added to.
@@ -153,9 +155,9 @@ impl Encoder {
             _ => {
                 let owes_header = style.has_header && file.metadata()?.len() == 0;
                 let bytes = match style.compression.as_deref() {
-                    None => Bytes::Plain(BufWriter::new(file)),
-                    Some("gz") => Bytes::Gzip(flate2::write::GzEncoder::new(file, flate2::Compression::fast())),
-                    Some(_) => Bytes::Zstd(zstd::Encoder::new(file, 0)?),
+                    None => OutputFile::Plain(BufWriter::new(file)),
+                    Some("gz") => OutputFile::Gzip(flate2::write::GzEncoder::new(file, flate2::Compression::fast())),
+                    Some(_) => OutputFile::Zstd(zstd::Encoder::new(file, 0)?),
                 };
                 Encoder::Text(style.printer(bytes, owes_header).into())
             }
@@ -180,7 +182,7 @@ impl Encoder {
         if let Encoder::Text(printer) = self { printer.flush() } else { Ok(()) }
     }
 
-    /// About how much it holds that is not in the file yet.
+    /// Returns about how many bytes the encoder holds that are not in the file yet.
     pub fn held_bytes(&self) -> u64 {
         match self {
             Encoder::Text(printer) => printer.held_bytes() as u64,

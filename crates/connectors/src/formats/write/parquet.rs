@@ -93,9 +93,11 @@ fn packed(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
 /// Returns the months, days and milliseconds of an interval. Whole days leave the milliseconds only if they must.
 fn words(interval: IntervalMonthDayNano) -> Option<[u32; 3]> {
     const DAY_MILLIS: i64 = types::DAY_NANOS / 1_000_000;
-    let (mut days, mut millis) = (i64::from(interval.days), interval.nanoseconds / 1_000_000);
+    let mut days = i64::from(interval.days);
+    let mut millis = interval.nanoseconds / 1_000_000;
     if days < 0 || i32::try_from(millis).is_err() || millis < 0 {
-        (days, millis) = (days + millis.div_euclid(DAY_MILLIS), millis.rem_euclid(DAY_MILLIS));
+        days = days + millis.div_euclid(DAY_MILLIS);
+        millis = millis.rem_euclid(DAY_MILLIS);
     }
     let words = [interval.months.try_into().ok()?, days.try_into().ok()?, millis.try_into().ok()?];
     (interval.nanoseconds % 1_000_000 == 0).then_some(words)

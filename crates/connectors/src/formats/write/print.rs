@@ -1,4 +1,4 @@
-//! Results as text.
+//! Prints results as CSV, as JSON or as a table.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,7 @@ use arrow::datatypes::SchemaRef;
 use tailrace_common::Error;
 use tailrace_common::text::{show_json_with, write_json_string};
 
-use super::table::Table;
+use super::table::TerminalTable;
 use crate::formats::text::CsvWriter;
 
 /// How results are printed.
@@ -32,17 +32,17 @@ pub struct Printer<W> {
     pub(crate) owes_header: bool,
     /// How many threads may share a large batch.
     pub threads: usize,
-    table: Table,
+    table: TerminalTable,
     buffer: Vec<u8>,
 }
 
 impl<W: Write> Printer<W> {
-    /// Prints nothing yet.
+    /// Returns a printer that has printed nothing yet, not even a header.
     pub fn new(format: Format, schema: SchemaRef, out: W) -> Printer<W> {
         Printer {
             out,
             format,
-            table: Table::new(&schema),
+            table: TerminalTable::new(&schema),
             schema,
             csv: CsvWriter::default(),
             has_iso_times: false,
@@ -68,9 +68,10 @@ impl<W: Write> Printer<W> {
         if self.buffer.len() > MOST_HELD_BYTES { self.drain() } else { Ok(()) }
     }
 
-    /// Each part but the first has a thread of its own.
+    /// Prints a batch in `count` parts. Each part but the first is formatted on a thread of its own.
     fn write_in_parts(&mut self, batch: &RecordBatch, count: usize) -> io::Result<()> {
-        let (lines, start) = (self.lines(), |part: usize| batch.num_rows() * part / count);
+        let lines = self.lines();
+        let start = |part: usize| batch.num_rows() * part / count;
         let print = |part: usize, mut out: Vec<u8>| {
             lines(&batch.slice(start(part), start(part + 1) - start(part)), &mut out).map(|()| out)
         };
@@ -86,10 +87,12 @@ impl<W: Write> Printer<W> {
         })
     }
 
-    /// What appends a line for each row of a batch.
+    /// Returns a function that appends a line for each row of a batch.
     fn lines(&self) -> impl Fn(&RecordBatch, &mut Vec<u8>) -> io::Result<()> + Sync + use<W> {
-        let (format, csv, schema, has_iso_times) =
-            (self.format, self.csv.clone(), self.schema.clone(), self.has_iso_times);
+        let format = self.format;
+        let csv = self.csv.clone();
+        let schema = self.schema.clone();
+        let has_iso_times = self.has_iso_times;
         move |batch, out| {
             if format == Format::Json {
                 let object = json_row(batch, &schema, has_iso_times);
@@ -99,7 +102,8 @@ impl<W: Write> Printer<W> {
                 }
                 return Ok(());
             }
-            let (record, start) = (csv.rows(batch), out.len());
+            let record = csv.rows(batch);
+            let start = out.len();
             let written = (0..batch.num_rows()).try_for_each(|row| record(row, out).map(|()| out.push(b'\n')));
             written.inspect_err(|_| out.truncate(start)).map_err(unwritable)
         }

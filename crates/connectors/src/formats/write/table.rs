@@ -1,5 +1,5 @@
-//! Results as a table for a terminal. Rows come over time, so columns widen as they must, and the
-//! header is drawn again when they do.
+//! Draws results as a table for a terminal. Rows come over time, so columns widen as they must, and the header is drawn
+//! again when they do.
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::Schema;
@@ -10,21 +10,21 @@ use unicode_width::UnicodeWidthStr;
 /// The most rows that wait so that their widths are known together.
 const MOST_HELD_ROWS: usize = 1000;
 
-pub struct Table {
+pub struct TerminalTable {
     names: Vec<String>,
     right_aligned: Vec<bool>,
-    /// Empty until the header is drawn.
+    /// The widths of the columns. This is empty until the header is drawn.
     widths: Vec<usize>,
     held: Vec<Vec<String>>,
 }
 
-impl Table {
-    pub fn new(schema: &Schema) -> Table {
+impl TerminalTable {
+    pub fn new(schema: &Schema) -> TerminalTable {
         let column = |field: &std::sync::Arc<arrow::datatypes::Field>| {
             (Printable(field.name()).to_string(), field.data_type().is_numeric())
         };
         let (names, right_aligned) = schema.fields().iter().map(column).unzip();
-        Table { names, right_aligned, widths: vec![], held: vec![] }
+        TerminalTable { names, right_aligned, widths: vec![], held: vec![] }
     }
 
     pub fn add(&mut self, batch: &RecordBatch, out: &mut Vec<u8>) {

@@ -1,4 +1,4 @@
-//! The file system as one look sees it. A folder is read only when a file in it is missing or new.
+//! The file system as one scan sees it. A folder is read only when a file in it is missing or new.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -14,25 +14,26 @@ use crate::io::listing::{Stamp, folder_of};
 
 /// A regular file, as it was when it was asked about.
 #[derive(Clone)]
-pub struct Entry {
+pub struct FileEntry {
     pub path: PathBuf,
     pub stamp: Stamp,
 }
 
-impl Entry {
-    /// Opens the file. It is not found if another has taken its name since.
+impl FileEntry {
+    /// Opens the file. The result is `NotFound` if another file has taken its name since.
     pub fn open(&self) -> io::Result<Arc<File>> {
         let file = File::open(&self.path)?;
         if file.metadata()?.ino() == self.stamp.inode { Ok(file.into()) } else { Err(ErrorKind::NotFound.into()) }
     }
 
-    /// Orders rotated files from the oldest. The older ones are those that are compressed, which may renew their times.
+    /// Returns a key that orders rotated files from the oldest. Compressed files come first, since compressing may
+    /// renew their times.
     pub fn age(&self) -> (bool, i64, i128) {
         (!is_archive(&self.path), self.stamp.modified_nanos, names::rank(&self.path))
     }
 
-    /// Whether it was rotated before another. Of an archive and a plain file, only their names can tell.
-    pub fn is_older_than(&self, other: &Entry) -> bool {
+    /// Returns true if this file was rotated before `other`. Of an archive and a plain file, only their names can tell.
+    pub fn is_older_than(&self, other: &FileEntry) -> bool {
         match is_archive(&self.path) == is_archive(&other.path) {
             true => self.age() < other.age(),
             false => names::rank(&self.path) < names::rank(&other.path),
@@ -43,9 +44,9 @@ impl Entry {
 /// What a folder had at one moment. Links are left out.
 #[derive(Default)]
 pub struct Folder {
-    by_name: BTreeMap<String, Entry>,
-    pub by_inode: HashMap<u64, Entry>,
-    pub by_time: Vec<Entry>,
+    by_name: BTreeMap<String, FileEntry>,
+    pub by_inode: HashMap<u64, FileEntry>,
+    pub by_time: Vec<FileEntry>,
     pub folders: Vec<PathBuf>,
     /// The names that came, went or changed their files while it was read.
     shifting: BTreeSet<String>,
@@ -58,13 +59,14 @@ impl Folder {
             let entries = fs::read_dir(folder_of(&path.join("name"))).into_iter().flatten().flatten();
             BTreeSet::from_iter(entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.ino()))))
         };
-        let (mut folder, before) = (Folder::default(), names());
+        let mut folder = Folder::default();
+        let before = names();
         for (name, _) in &before {
             let path = path.join(name);
             match path.symlink_metadata() {
                 Ok(metadata) if metadata.is_dir() => folder.folders.push(path),
                 Ok(metadata) if metadata.is_file() => {
-                    folder.by_name.insert(name.clone(), Entry { path, stamp: Stamp::of(&metadata) });
+                    folder.by_name.insert(name.clone(), FileEntry { path, stamp: Stamp::of(&metadata) });
                 }
                 _ => {}
             }
@@ -76,8 +78,9 @@ impl Folder {
         folder
     }
 
-    /// The files whose names start with `prefix` and pass a test. The answer is `NotFound` if one was being renamed.
-    pub fn starting_with(&self, prefix: &str, test: impl Fn(&str) -> bool) -> io::Result<Vec<Entry>> {
+    /// Returns the files whose names start with `prefix` and pass a test. The result is `NotFound` if one was being
+    /// renamed.
+    pub fn starting_with(&self, prefix: &str, test: impl Fn(&str) -> bool) -> io::Result<Vec<FileEntry>> {
         let mut shifting = self.shifting.range(prefix.to_owned()..).take_while(|name| name.starts_with(prefix));
         if shifting.any(|name| test(name)) {
             return Err(ErrorKind::NotFound.into());
@@ -88,30 +91,34 @@ impl Folder {
 }
 
 #[derive(Default)]
-pub struct Disk {
+pub struct DiskSnapshot {
     stamps: HashMap<PathBuf, Option<Stamp>>,
     folders: HashMap<PathBuf, Rc<Folder>>,
 }
 
-/// The folder of a path in the form that gives the same path again when its name is joined to it.
+/// Returns the folder of a path in the form that gives the same path again when its name is joined to it.
 pub fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-impl Disk {
-    /// Starts with what a listing has just found out.
-    pub fn with(files: &[crate::io::listing::File]) -> Disk {
-        Disk { stamps: files.iter().map(|file| (file.path.clone(), Some(file.stamp))).collect(), ..Disk::default() }
+impl DiskSnapshot {
+    /// Returns a snapshot that starts with what a listing has just found out.
+    pub fn with(files: &[crate::io::listing::File]) -> DiskSnapshot {
+        DiskSnapshot {
+            stamps: files.iter().map(|file| (file.path.clone(), Some(file.stamp))).collect(),
+            ..DiskSnapshot::default()
+        }
     }
 
-    /// The regular file that a path leads to.
-    pub fn entry(&mut self, path: &Path) -> Option<Entry> {
+    /// Returns the regular file that a path leads to.
+    pub fn entry(&mut self, path: &Path) -> Option<FileEntry> {
         let ask = || fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|metadata| Stamp::of(&metadata));
         let stamp = self.stamps.get(path).copied().unwrap_or_else(|| *self.stamps.entry(path.into()).or_insert(ask()));
-        stamp.map(|stamp| Entry { path: path.into(), stamp })
+        stamp.map(|stamp| FileEntry { path: path.into(), stamp })
     }
 
-    /// Reads a folder, if this look has not. What it says of each file then holds for the rest of the look.
+    /// Reads a folder, unless this scan has read it already. What the folder says of each file then holds for the rest
+    /// of the scan.
     pub fn folder(&mut self, path: &Path) -> Rc<Folder> {
         if let Some(folder) = self.folders.get(path) {
             return folder.clone();
@@ -121,9 +128,11 @@ impl Disk {
         self.folders.entry(path.into()).or_insert(folder).clone()
     }
 
-    /// The files beside a path whose names have at least some kinship with its name.
-    pub fn kin(&mut self, original: &Path, least: Kinship) -> io::Result<Vec<Entry>> {
-        let (folder, original, mut kin) = (self.folder(parent(original)), file_name(original), vec![]);
+    /// Returns the files beside a path whose names have at least some kinship with its name.
+    pub fn kin(&mut self, original: &Path, least: Kinship) -> io::Result<Vec<FileEntry>> {
+        let folder = self.folder(parent(original));
+        let original = file_name(original);
+        let mut kin = vec![];
         for separator in SEPARATORS {
             let prefix = format!("{}{separator}", names::split_extension(original).0);
             kin.extend(folder.starting_with(&prefix, |name| names::kinship(name, original) >= Some(least))?);

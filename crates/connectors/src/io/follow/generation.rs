@@ -1,4 +1,5 @@
-//! What a followed name has held between two rotations: where it is now, and how far it has been read.
+//! A generation is what a followed name has held between two rotations. This module keeps track of where it is now, and
+//! of how far it has been read.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -9,48 +10,49 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::disk::Entry;
+use super::disk::FileEntry;
 use super::identity::{Content, Identity, Likeness, is_archive};
 use crate::io::listing::Stamp;
 
-/// What the file that has a generation is to it.
+/// How a file holds a generation.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Form {
-    /// It has all the bytes of the identity, and may get more.
+    /// The file has all the bytes of the generation's identity, and may get more.
     #[default]
     Growing,
-    /// It is a copy that was made before the last of those bytes were written.
+    /// The file is a copy that was made before the last of those bytes were written.
     Copy,
-    /// It has them compressed.
+    /// The file has those bytes compressed.
     Archive,
 }
 
-/// The fields that are stored are those of a checkpoint's `detail`.
+/// One generation of a log. Its serialised fields are those of a checkpoint's `detail`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Generation {
     #[serde(flatten)]
     pub identity: Identity,
-    /// Where it was last found, unless it is lost.
+    /// The path at which the generation was last found, unless it is lost.
     #[serde(default, with = "lossy")]
     pub path: Option<PathBuf>,
-    /// That file as it was when it last proved to have the generation.
+    /// The stamp that the file had when it last proved to hold the generation.
     #[serde(default)]
     pub stamp: Stamp,
     #[serde(default)]
     pub form: Form,
-    /// Where its last morsel ended, in its text.
+    /// The position in the generation's text at which its last morsel ended.
     #[serde(default)]
     pub position: u64,
-    /// How many bytes it had when it was finished. If it gets more, it is read again from its position.
+    /// The length of the generation when it was read to its end. If it grows after that, it is read again from
+    /// `position`.
     #[serde(default)]
     pub finished: Option<u64>,
-    /// Its number in this process, and how many of its bytes its reader has taken.
+    /// The generation's number in this process. `taken` counts the bytes that its reader has taken.
     #[serde(skip)]
     pub id: u64,
     #[serde(skip)]
     pub taken: u64,
-    /// Whether its file has been written to while it had too few bytes for a truncation to show.
+    /// True if the file has been written to while it had too few bytes for a truncation to show.
     #[serde(skip)]
     pub may_hide_truncation: bool,
     /// The file, while it is among the [`OpenFiles`]. It can then be read even if it has no name any more.
@@ -96,8 +98,9 @@ impl OpenFiles {
 }
 
 impl Generation {
-    /// The generation that a file has. An archive is taken as its text only if it `is_rotated`, since others may grow.
-    pub fn of(entry: &Entry, file: &Arc<File>, is_rotated: bool) -> io::Result<Generation> {
+    /// Returns the generation that a file holds. An archive is identified by its text only if it `is_rotated`, since
+    /// any other may still grow.
+    pub fn of(entry: &FileEntry, file: &Arc<File>, is_rotated: bool) -> io::Result<Generation> {
         let (identity, form) = match is_rotated && is_archive(&entry.path) {
             true => (Identity::of_archive(file, &entry.path)?, Form::Archive),
             false => (Identity::of_plain(file)?, Form::Growing),
@@ -105,21 +108,21 @@ impl Generation {
         Ok(Generation { identity, form, path: Some(entry.path.clone()), stamp: entry.stamp, ..Generation::default() })
     }
 
-    pub fn entry(&self) -> Option<Entry> {
-        self.path.clone().map(|path| Entry { path, stamp: self.stamp })
+    pub fn entry(&self) -> Option<FileEntry> {
+        self.path.clone().map(|path| FileEntry { path, stamp: self.stamp })
     }
 
-    /// Whether it can be read no more.
+    /// Returns true if the generation has neither a name nor an open file, and so cannot be read.
     pub fn is_lost(&self) -> bool {
         self.path.is_none() && self.open.strong_count() == 0
     }
 
-    /// Whether it has bytes that are known and have not been read, or may get more.
+    /// Returns true if the generation has known bytes that have not been read, or may get more.
     pub fn is_due(&self) -> bool {
         self.finished.is_none_or(|bytes| bytes < self.identity.bytes)
     }
 
-    /// Makes sure that it is never read, whatever is added to it.
+    /// Makes sure that the generation is never read, whatever is added to it.
     pub fn pass_over(&mut self) {
         self.finished = Some(u64::MAX);
     }
@@ -128,7 +131,7 @@ impl Generation {
         self.finished == Some(u64::MAX)
     }
 
-    /// Its file, if that has its own bytes and is open or still where it was.
+    /// Returns the file that the generation was written to, if that is open or still where it was.
     pub fn growing_file(&self) -> io::Result<Option<Arc<File>>> {
         let entry = || self.entry().filter(|_| self.form == Form::Growing);
         match self.open.upgrade().map(Ok).or_else(|| Some(entry()?.open())).transpose() {
@@ -137,7 +140,8 @@ impl Generation {
         }
     }
 
-    /// Takes in what has been added to its file. Returns false if that file no longer has it.
+    /// Extends the identity by what has been added to `file`. Returns false if that file no longer holds the
+    /// generation.
     pub fn refresh(&mut self, file: &Arc<File>) -> io::Result<bool> {
         let extended = self.identity.extended(file)?;
         // The check comes second, so that it also notices a truncation while the new bytes were read.
@@ -150,29 +154,35 @@ impl Generation {
         Ok(holds)
     }
 
-    /// Moves it to a file with another inode, if that has its bytes. With `may_be_short`, most of them will do.
-    pub fn move_to(&mut self, entry: &Entry, may_be_short: bool) -> io::Result<bool> {
+    /// Moves the generation to a file with another inode, and returns true, if that file has its bytes. With
+    /// `may_be_short`, the start of them is enough.
+    pub fn move_to(&mut self, entry: &FileEntry, may_be_short: bool) -> io::Result<bool> {
         let file = entry.open()?;
-        let (mut likeness, mut form) = (self.identity.compare(Content::Plain(file.clone()))?, Form::Growing);
+        let mut likeness = self.identity.compare(Content::Plain(file.clone()))?;
+        let mut form = Form::Growing;
         if is_archive(&entry.path) && !likeness.is_whole() {
-            (likeness, form) = (self.identity.compare(Content::of(&file, &entry.path)?)?, Form::Archive);
+            likeness = self.identity.compare(Content::of(&file, &entry.path)?)?;
+            form = Form::Archive;
         }
         match (likeness, form) {
             (Likeness::Different | Likeness::Unknown, _) => return Ok(false),
             (Likeness::Shorter, _) if !may_be_short => return Ok(false),
             (Likeness::Shorter, Form::Growing) => form = Form::Copy,
-            // It grew after it was finished, and before it was compressed.
+            // The generation grew after it was read to its end, and before it was compressed.
             (Likeness::Longer, Form::Archive) if self.form == Form::Growing && !self.is_passed_over() => {
                 self.finished = None
             }
             _ => {}
         }
-        (self.path, self.stamp, self.form) = (Some(entry.path.clone()), entry.stamp, form);
+        self.path = Some(entry.path.clone());
+        self.stamp = entry.stamp;
+        self.form = form;
         Ok(true)
     }
 
-    /// Whether a file is a copy of it, or of its start. The answer is `NotFound` if it has to be located first.
-    pub fn is_copied_to(&self, entry: &Entry, file: &Arc<File>) -> io::Result<bool> {
+    /// Returns true if a file is a copy of the generation, or of its start. The result is `NotFound` if the generation
+    /// has to be located first.
+    pub fn is_copied_to(&self, entry: &FileEntry, file: &Arc<File>) -> io::Result<bool> {
         let likeness = self.identity.compare(Content::of(file, &entry.path)?)?;
         if likeness == Likeness::Different {
             return Ok(false);

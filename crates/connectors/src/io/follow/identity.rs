@@ -14,7 +14,7 @@ use crate::io::listing::extensions;
 /// How many of a file's first bytes, and of its latest, have a checksum.
 pub const HEAD_BYTES: u64 = 4096;
 const TAIL_BYTES: u64 = 256;
-/// How many of its first bytes are held in memory, for a copy that is too short for the checksum.
+/// How many of a file's first bytes are held in memory, to recognise a copy that is too short for the checksum.
 const HELD_BYTES: usize = 256;
 /// An archive is known by this much of its text, so that it need not be decompressed whole.
 const ARCHIVE_BYTES: u64 = 1 << 20;
@@ -24,7 +24,7 @@ pub struct Identity {
     pub inode: u64,
     /// The length that the file is known to have had, without its padding.
     pub bytes: u64,
-    /// The checksum of the first of those bytes, and that of the last which the first do not include.
+    /// The checksum of the file's head. `tail` is the checksum of its last bytes, as far as they are not in the head.
     sum: u32,
     #[serde(default)]
     tail: Option<u32>,
@@ -48,7 +48,7 @@ pub enum Likeness {
 }
 
 impl Likeness {
-    /// Whether the file has all the bytes of the identity.
+    /// Returns true if the file has all the bytes of the identity.
     pub fn is_whole(self) -> bool {
         matches!(self, Likeness::Same | Likeness::Longer)
     }
@@ -63,12 +63,12 @@ impl Read for Positioned {
     }
 }
 
-/// Whether a name says that its file is compressed in a way that can be read.
+/// Returns true if a name says that its file is compressed in a way that can be read.
 pub fn is_archive(path: &Path) -> bool {
     extensions(path).1.is_some()
 }
 
-/// The text of an archive.
+/// Returns a stream of an archive's text.
 pub fn decompressed(file: Arc<File>, path: &Path) -> io::Result<Stream> {
     Ok(match extensions(path).1.as_deref() {
         Some("gz") => Box::new(flate2::read::MultiGzDecoder::new(Positioned(file, 0))),
@@ -98,7 +98,7 @@ pub enum Content {
 }
 
 impl Content {
-    /// The text of a file, which is decompressed if its name says so.
+    /// Returns the text of a file, which is decompressed if its name says so.
     pub fn of(file: &Arc<File>, path: &Path) -> io::Result<Content> {
         Ok(match is_archive(path) {
             true => Content::Decompressed(decompressed(file.clone(), path)?, 0),
@@ -125,12 +125,12 @@ impl Content {
     }
 }
 
-/// Whether the start of a file has a row for sure: it has a second line, or its first is a JSON object.
+/// Returns true if the start of a file surely has a row: it has a second line, or its first line is a JSON object.
 pub fn has_row(text: &[u8]) -> bool {
     text.trim_ascii().contains(&b'\n') || text.trim_ascii().ends_with(b"}")
 }
 
-/// The length of the head of so many bytes, and where their tail starts.
+/// Returns the length of the head of a file with so many bytes, and the position at which its tail starts.
 fn bounds(bytes: u64) -> (u64, u64) {
     let head = bytes.min(HEAD_BYTES);
     (head, bytes.saturating_sub(TAIL_BYTES).max(head))
@@ -138,16 +138,17 @@ fn bounds(bytes: u64) -> (u64, u64) {
 
 impl Identity {
     fn new(inode: u64, padding: u64, bytes: u64, head: &[u8], tail: &[u8]) -> Identity {
-        let (sum, tail) = (crc32fast::hash(head), Some(crc32fast::hash(tail)));
+        let sum = crc32fast::hash(head);
+        let tail = Some(crc32fast::hash(tail));
         Identity { inode, bytes, sum, tail, padding, start: head[..head.len().min(HELD_BYTES)].into() }
     }
 
-    /// The identity of a file's own bytes, as they are now.
+    /// Returns the identity of a file's own bytes, as they are now.
     pub fn of_plain(file: &Arc<File>) -> io::Result<Identity> {
         Identity::default().extended(file)
     }
 
-    /// The identity of the text of an archive.
+    /// Returns the identity of the text of an archive.
     pub fn of_archive(file: &Arc<File>, path: &Path) -> io::Result<Identity> {
         let mut text = BufReader::new(decompressed(file.clone(), path)?);
         let padding = skip_padding(&mut text).unwrap_or(0);
@@ -157,16 +158,19 @@ impl Identity {
         Ok(Identity::new(inode, padding, text.len() as u64, &text[..head as usize], &text[tail as usize..]))
     }
 
-    /// The identity of the same file with all that it has now. The caller must then check that it is still the same.
+    /// Returns the identity of the same file with all the bytes that it has now. The caller must then check that the
+    /// file has not been truncated meanwhile.
     pub fn extended(&self, file: &Arc<File>) -> io::Result<Identity> {
-        let (metadata, mut content) = (file.metadata()?, Content::Plain(file.clone()));
+        let metadata = file.metadata()?;
+        let mut content = Content::Plain(file.clone());
         let padding = match self.bytes {
             0 => skip_padding(&mut BufReader::new(Positioned(file.clone(), 0)))?,
             _ => self.padding,
         };
         let bytes = metadata.len().saturating_sub(padding);
         let (head, tail) = bounds(bytes);
-        let (head, tail) = (content.read(padding, head)?, content.read(padding + tail, bytes - tail)?);
+        let head = content.read(padding, head)?;
+        let tail = content.read(padding + tail, bytes - tail)?;
         Ok(Identity::new(metadata.ino(), padding, bytes, &head, &tail))
     }
 
@@ -193,12 +197,13 @@ impl Identity {
         })
     }
 
-    /// Whether a file's own bytes still start with all of these.
+    /// Returns true if an uncompressed file still starts with all the bytes of this identity.
     pub fn holds(&self, file: &Arc<File>) -> io::Result<bool> {
         Ok(self.compare(Content::Plain(file.clone()))?.is_whole())
     }
 
-    /// Whether it covers no more than what may be a header. The next generation may then start with the same bytes.
+    /// Returns true if the identity covers no more than what may be a header. The next generation may then start with
+    /// the same bytes.
     pub fn is_vague(&self, file: &Arc<File>) -> io::Result<bool> {
         let head = || Content::Plain(file.clone()).read(self.padding, self.bytes);
         Ok(self.bytes <= HEAD_BYTES && !has_row(&head()?))

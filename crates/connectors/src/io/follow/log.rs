@@ -19,10 +19,10 @@ use crate::io::bytes::Stream;
 use crate::runtime::cancellation::CancelOnDrop;
 
 /// What the logs of a table share.
-pub struct Shared {
+pub struct SharedState {
     pub open_files: OpenFiles,
-    /// Set by a reader that has found a generation moved or truncated.
-    pub wants_look: AtomicBool,
+    /// A reader sets this when it finds that a generation has been moved or truncated.
+    pub wants_scan: AtomicBool,
     /// Why the table can be followed no more.
     pub failure: Mutex<Option<Error>>,
     pub notify: Notify,
@@ -31,40 +31,41 @@ pub struct Shared {
 pub struct Log {
     pub path: PathBuf,
     pub state: Mutex<LogState>,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<SharedState>,
 }
 
 #[derive(Default)]
 pub struct LogState {
-    /// From the oldest. The last is under the log's name, or was until it was rotated.
+    /// The generations, from the oldest. The last is under the log's name, or was until it was rotated.
     pub generations: Vec<Generation>,
-    /// When the last was written to, as it was first seen. No later generation was written to before that.
+    /// The modification time of the last generation when it was first seen. No later generation was written to before
+    /// that.
     pub since_nanos: i64,
-    /// Whether a checkpoint had rows still to read in a generation that cannot be found.
+    /// True if a checkpoint had rows still to read in a generation that cannot be found.
     pub has_gap: bool,
-    /// Whether no partition of this process reads it.
+    /// True if no partition of this process reads the log.
     pub is_unread: bool,
-    /// Whether its files may have changed since its reader last asked for its turn.
+    /// True if the log's files may have changed since its reader last asked for its turn.
     pub has_news: bool,
-    /// Whether its generations have changed since its reader last stored them.
+    /// True if the generations have changed since the reader last stored them.
     pub is_unsaved: bool,
-    /// Since when it has had no generation, and whether that has been so long that it is followed no more.
+    /// The time since which the log has had no generation. If that is long enough, the log `has_ended`.
     empty_since: Option<Instant>,
     has_ended: bool,
     last_id: u64,
     wake: Option<Wake>,
-    /// Until then, no finished generation is read again.
+    /// No finished generation is read again until this time.
     revisit_at: Option<Instant>,
 }
 
 /// A log in a checkpoint.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Saved {
+pub struct StoredLog {
     #[serde(flatten)]
     pub last: Generation,
     #[serde(default)]
     pub earlier: Vec<Generation>,
-    /// Absent from a checkpoint that lists no generation but the one that was being read.
+    /// This is absent from a checkpoint that lists no generation but the one that was being read.
     #[serde(default)]
     pub since_nanos: Option<i64>,
 }
@@ -72,7 +73,8 @@ pub struct Saved {
 impl LogState {
     /// Adds a generation at an index.
     pub fn insert(&mut self, index: usize, generation: Generation) -> &mut Generation {
-        (self.last_id, self.is_unsaved) = (self.last_id + 1, true);
+        self.last_id = self.last_id + 1;
+        self.is_unsaved = true;
         self.generations.insert(index, Generation { id: self.last_id, ..generation });
         &mut self.generations[index]
     }
@@ -81,7 +83,7 @@ impl LogState {
         self.generations.iter().position(|generation| generation.id == id)
     }
 
-    /// Whether a writer has begun a generation after the one at an index, and so has finished that.
+    /// Returns true if a writer has begun a generation after the one at `index`, and so has finished that one.
     pub fn is_succeeded(&self, index: usize) -> bool {
         self.generations[index + 1..].iter().any(|later| later.identity.bytes > 0 && !later.is_passed_over())
     }
@@ -123,7 +125,7 @@ impl LogReader {
         LogReader { log: log.clone(), _cancel_on_drop: cancel_on_drop.clone() }
     }
 
-    /// Leaves out all that its generations have now.
+    /// Leaves out all the bytes that the generations have now.
     pub fn skip_to_end(&self) {
         let generations = &mut self.log.state.lock().generations;
         for (age, generation) in generations.iter_mut().rev().enumerate().filter(|(_, generation)| generation.is_due())
@@ -136,10 +138,10 @@ impl LogReader {
         }
     }
 
-    /// The oldest generation that has more to read, or may get more.
+    /// Returns the oldest generation that has more to read, or may get more.
     pub fn turn(&self) -> Result<Option<Turn>> {
         let state = &mut *self.log.state.lock();
-        // All is checked after this, so that no news is missed.
+        // Every generation is checked after the flag is cleared, so that no change is missed.
         state.has_news = false;
         self.log.shared.failure.lock().clone().map_or(Ok(()), Err)?;
         let may_revisit = state.revisit_at.is_none_or(|time| Instant::now() >= time);
@@ -157,7 +159,7 @@ impl LogReader {
         Error::io(format!("read {}", self.log.path.display()), cause)
     }
 
-    /// The bytes of a generation, from its start.
+    /// Returns a stream of a generation's bytes, from its start.
     pub fn stream(&self, turn: &Turn) -> Stream {
         Box::new(GenerationStream::new(self.log.clone(), turn.id))
     }
@@ -171,7 +173,7 @@ impl LogReader {
         }
     }
 
-    /// Takes the news that a generation has no whole record for now, or that it `has_ended`. Returns whether its turn is over.
+    /// Notes that a generation has no whole record for now, or that it `has_ended`. Returns true if its turn is over.
     pub fn rest(&self, turn: &Turn, has_ended: bool) -> bool {
         /// Going back to a generation reads it and the present one from their starts, so large ones wait longer.
         const BYTES_PER_MICROSECOND: u64 = 50;
@@ -192,12 +194,12 @@ impl LogReader {
         generation.finished = Some(if is_final { generation.identity.bytes } else { generation.taken });
         self.log.shared.open_files.close(&mut generation.open);
         state.generations.retain(|generation| !(generation.is_lost() && generation.finished.is_some()));
-        self.log.shared.wants_look.fetch_or(state.generations.is_empty(), Relaxed);
+        self.log.shared.wants_scan.fetch_or(state.generations.is_empty(), Relaxed);
         state.is_unsaved = true;
         true
     }
 
-    /// What a partition says when it has nothing to read.
+    /// Returns the answer of a partition that has nothing to read.
     pub fn sleep(&self) -> Next {
         if self.log.state.lock().has_ended {
             return Next::End;
@@ -212,19 +214,19 @@ impl LogReader {
         }))
     }
 
-    /// Whether [`LogReader::detail`] would differ from the last.
+    /// Returns true if [`LogReader::detail`] would differ from the last.
     pub fn is_unsaved(&self) -> bool {
         self.log.state.lock().is_unsaved
     }
 
-    /// What a checkpoint keeps of the log.
+    /// Returns what a checkpoint keeps of the log.
     pub fn detail(&self) -> Value {
         let mut state = self.log.state.lock();
         state.is_unsaved = false;
         // A later run must not look for a generation that has no name any more and has been read to its end.
         let is_kept = |kept: &&Generation| kept.path.is_some() || kept.position < kept.identity.bytes;
         let mut earlier = Vec::from_iter(state.generations.iter().filter(is_kept).cloned());
-        json!(Saved { last: earlier.pop().unwrap_or_default(), earlier, since_nanos: Some(state.since_nanos) })
+        json!(StoredLog { last: earlier.pop().unwrap_or_default(), earlier, since_nanos: Some(state.since_nanos) })
     }
 
     pub fn start(&self) -> Bookmark {
@@ -245,6 +247,6 @@ impl LogReader {
 impl Drop for LogReader {
     fn drop(&mut self) {
         self.log.state.lock().is_unread = true;
-        self.log.shared.wants_look.store(true, Relaxed);
+        self.log.shared.wants_scan.store(true, Relaxed);
     }
 }

@@ -12,11 +12,11 @@ const DATE_DIGITS: usize = 6;
 /// How surely a name is that of a rotated file of another, such as `app.log`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kinship {
-    /// It only starts in the same way, as `app-old.log` does.
+    /// The name only starts in the same way, as `app-old.log` does.
     Related,
-    /// It has a number, as `app-2.log` does, which may also be the log of a second process.
+    /// The name has a number, as `app-2.log` does. It may also be the log of a second process.
     Numbered,
-    /// It is like `app.log.1`, `app.1.log`, `app-2026-03-01.log` or `app-2.log.gz`.
+    /// The name is like `app.log.1`, `app.1.log`, `app-2026-03-01.log` or `app-2.log.gz`.
     Rotated,
 }
 
@@ -24,17 +24,17 @@ pub fn file_name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
-/// A name without the extension of any compression.
+/// Returns a name without the extension of any compression.
 fn uncompressed(name: &str) -> &str {
     [".gz", ".zst", ".zstd", ".bz2", ".xz", ".zip"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name)
 }
 
-/// Whether a name says that its file is compressed in a way that cannot be read.
+/// Returns true if a name says that its file is compressed in a way that cannot be read.
 pub fn is_unreadable(path: &Path) -> bool {
     uncompressed(file_name(path)) != file_name(path) && !super::identity::is_archive(path)
 }
 
-/// A name up to its last dot, and from there.
+/// Splits a name before its last dot.
 pub fn split_extension(name: &str) -> (&str, &str) {
     name.split_at(name.rfind('.').filter(|at| *at > 0).unwrap_or(name.len()))
 }
@@ -45,7 +45,8 @@ fn digits(text: &str) -> impl Iterator<Item = char> {
 
 pub fn kinship(name: &str, original: &str) -> Option<Kinship> {
     let is_number = |rest: &&str| matches!(rest.as_bytes(), [b'.' | b'-' | b'_', b'0'..=b'9', ..]);
-    let (plain, (stem, extension)) = (uncompressed(name), split_extension(original));
+    let plain = uncompressed(name);
+    let (stem, extension) = split_extension(original);
     let rest = name.strip_prefix(stem).filter(|rest| name != original && rest.starts_with(SEPARATORS))?;
     if plain == original || rest.strip_prefix(extension).filter(is_number).is_some() {
         return Some(Kinship::Rotated);
@@ -59,7 +60,7 @@ pub fn kinship(name: &str, original: &str) -> Option<Kinship> {
     })
 }
 
-/// The paths that a file may be a rotated self or a copy of, the shortest first.
+/// Returns the paths of which a file may be a rotated version or a copy, the shortest first.
 pub fn originals(path: &Path) -> impl Iterator<Item = (PathBuf, Kinship)> {
     let name = file_name(path);
     let extension = split_extension(uncompressed(name)).1;
@@ -68,7 +69,7 @@ pub fn originals(path: &Path) -> impl Iterator<Item = (PathBuf, Kinship)> {
     names.filter_map(move |original| Some((path.with_file_name(&original), kinship(name, &original)?)))
 }
 
-/// The files that are not, by their names, the rotated selves of others among them.
+/// Returns the files whose names do not make them rotated versions of other files in the list.
 pub fn without_rotated(files: &[File]) -> Vec<File> {
     let paths: HashSet<&Path> = files.iter().map(|file| &*file.path).collect();
     let is_rotated = |file: &File| {
@@ -77,7 +78,8 @@ pub fn without_rotated(files: &[File]) -> Vec<File> {
     files.iter().filter(|file| !is_rotated(file)).cloned().collect()
 }
 
-/// Orders rotated files that were written within one tick of the clock: dates ascend with time, and counts descend.
+/// Returns a key that orders rotated files which were written within one tick of the clock. Dates ascend with time, and
+/// counts descend.
 pub fn rank(path: &Path) -> i128 {
     let number: String = digits(file_name(path)).take(36).collect();
     number.parse().unwrap_or(0) * if number.len() >= DATE_DIGITS { 1 } else { -1 }
@@ -85,7 +87,7 @@ pub fn rank(path: &Path) -> i128 {
 
 /// The way in which a log's rotated files are named, as one of them shows it. Only its numbers may differ.
 pub struct Scheme {
-    /// What the rotated name starts and ends with, just as the log's does.
+    /// The start that the rotated name shares with the log's name. `suffix` is the end that they share.
     pub prefix: String,
     suffix: String,
     middle: String,
@@ -96,7 +98,8 @@ impl Scheme {
         let bytes = |(character, _): (char, char)| character.len_utf8();
         let rotated = uncompressed(rotated);
         let shared = rotated.chars().zip(original.chars()).take_while(|(a, b)| a == b).map(bytes).sum();
-        let ((prefix, rest), original) = (rotated.split_at(shared), &original[shared..]);
+        let (prefix, rest) = rotated.split_at(shared);
+        let original = &original[shared..];
         let shared: usize = rest.chars().rev().zip(original.chars().rev()).take_while(|(a, b)| a == b).map(bytes).sum();
         let (middle, suffix) = rest.split_at(rest.len() - shared);
         Scheme { prefix: prefix.into(), suffix: suffix.into(), middle: without_numbers(middle) }

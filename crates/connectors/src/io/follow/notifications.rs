@@ -1,4 +1,4 @@
-//! The system's word that something in a folder has changed. Where it has none, a table is looked at more often.
+//! The operating system's notifications of changes in folders. Where it has none, a table is scanned more often.
 
 use std::path::PathBuf;
 
@@ -50,7 +50,8 @@ mod system {
             let Some(inotify) = &self.inotify else { return false };
             let names = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::MOVE_SELF;
             let flags = names | WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::ONLYDIR;
-            let (mut earlier, mut has_new) = (std::mem::take(&mut self.watches), false);
+            let mut earlier = std::mem::take(&mut self.watches);
+            let mut has_new = false;
             self.is_complete = true;
             for folder in folders {
                 let inside = folder.join("name");
@@ -72,7 +73,7 @@ mod system {
             has_new
         }
 
-        /// Whether every write to a file in the watched folders is reported.
+        /// Returns true if every write to a file in the watched folders is reported.
         pub fn is_complete(&self) -> bool {
             self.is_complete
         }
@@ -86,7 +87,8 @@ mod system {
             };
             let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
             let _ = poll(&mut [PollFd::new(inotify.as_fd(), PollFlags::POLLIN)], timeout);
-            let (mut buffer, mut changes) = ([MaybeUninit::uninit(); 16 << 10], vec![]);
+            let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+            let mut changes = vec![];
             let mut events = inotify::Reader::new(inotify, &mut buffer);
             while changes.len() < MOST_EVENTS || !events.is_buffer_empty() {
                 let Ok(event) = events.next() else { break };

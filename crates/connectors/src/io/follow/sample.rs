@@ -1,21 +1,22 @@
-//! What a followed table's columns are inferred from.
+//! The bytes that a followed table's columns are inferred from.
 
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::disk::{Disk, Entry};
+use super::disk::{DiskSnapshot, FileEntry};
 use super::identity::{self, Positioned, skip_padding};
 use super::names::{Kinship, is_unreadable};
 use crate::api::Allows;
 use crate::io::decoding::{EncodingChoice, Text};
 use crate::io::listing;
 
-/// A followed file for a sample. It has no end, so that a last line that is still being written is no row.
+/// A followed file as a sample reads it. It never ends, so that a last line which is still being written does not count
+/// as a row.
 pub struct Unfinished {
     path: PathBuf,
-    /// Set once the file has had some text.
+    /// This is set once the file has had some text.
     text: Option<Positioned>,
 }
 
@@ -51,10 +52,10 @@ fn has_row(path: &Path) -> bool {
     identity::has_row(&text)
 }
 
-/// The newest rotated file that has a row, if the log itself has none, as just after a rotation.
+/// Returns the newest rotated file that has a row, if the log itself has none, as just after a rotation.
 pub fn stand_in(log: &Path, allows: &Allows) -> Option<listing::File> {
-    let mut rotated = if has_row(log) { vec![] } else { Disk::default().kin(log, Kinship::Rotated).ok()? };
-    rotated.sort_by_cached_key(Entry::age);
+    let mut rotated = if has_row(log) { vec![] } else { DiskSnapshot::default().kin(log, Kinship::Rotated).ok()? };
+    rotated.sort_by_cached_key(FileEntry::age);
     let mut paths = rotated.into_iter().rev().map(|entry| entry.path);
     let path = paths.find(|path| !is_unreadable(path) && allows(path) && has_row(path))?;
     path.metadata().ok().map(|metadata| listing::File::local(path, listing::Stamp::of(&metadata)))

@@ -1,4 +1,4 @@
-//! The first step of a look. It locates a log's generations: where they were, under other names, or as copies.
+//! The first step of a scan. It locates a log's generations: where they were, under other names, or as copies.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,23 +8,26 @@ use super::disk::parent;
 use super::generation::{Form, Generation};
 use super::identity::is_archive;
 use super::log::{Log, LogState};
-use super::look::{Look, Occasion};
 use super::names::Kinship;
+use super::scan::{Scan, ScanPhase};
 
 /// How many files with unrelated names are compared with a missing generation, in each folder.
-const MOST_STRANGERS: usize = 64;
+const MOST_UNRELATED: usize = 64;
 /// How many of the folders beside a log are searched for a missing generation.
 const MOST_FOLDERS: usize = 16;
 /// A deleted file is held open until it has not been written to for this long.
 const DELETED_TIME: Duration = Duration::from_secs(60);
 
-impl Look {
+impl Scan {
     /// Confirms each generation whose file is still there, under any name. Returns the ids of the others.
     pub fn confirm(&mut self, log: &Log) -> io::Result<Vec<u64>> {
-        let (state, mut missing, mut has_news) = (&mut *log.state.lock(), vec![], false);
+        let state = &mut *log.state.lock();
+        let mut missing = vec![];
+        let mut has_news = false;
         let known = |generation: &Generation| (generation.stamp, generation.identity.bytes, generation.is_lost());
         for generation in &mut state.generations {
-            let (path, before) = (generation.path.clone(), known(generation));
+            let path = generation.path.clone();
+            let before = known(generation);
             let is_deleted = generation.form != Form::Growing || path.is_none();
             if let Some(file) = generation.open.upgrade().filter(|_| is_deleted) {
                 let is_silent = file.metadata()?.modified()?.elapsed().is_ok_and(|time| time > DELETED_TIME);
@@ -63,12 +66,14 @@ impl Look {
         };
         if holds {
             self.claim(&entry);
-            (generation.path, generation.stamp) = (Some(entry.path), entry.stamp);
+            generation.path = Some(entry.path);
+            generation.stamp = entry.stamp;
         }
         Ok(holds)
     }
 
-    /// The folders that a generation may have gone to from a path: its own, the log's, and those in the log's.
+    /// Returns the folders to which a generation may have gone from `path`: the folder of that path, the log's folder,
+    /// and those directly inside the log's folder.
     fn folders_around(&mut self, path: &Path, log: &Log) -> Vec<PathBuf> {
         let mut folders = vec![parent(path).to_owned(), parent(&log.path).to_owned()];
         folders.dedup();
@@ -76,8 +81,8 @@ impl Look {
         folders
     }
 
-    /// Looks for the bytes of a log's missing generations in other files. Those that none has are lost if it `may_lose`
-    /// them, and otherwise the answer is `NotFound`.
+    /// Looks for the bytes of a log's missing generations in other files. A generation that no file has is lost if
+    /// `may_lose` is true. Otherwise the result is `NotFound`.
     pub fn find(&mut self, log: &Log, missing: &[u64], may_lose: bool) -> io::Result<()> {
         let state = &mut *log.state.lock();
         for index in Vec::from_iter(missing.iter().filter_map(|id| state.index_of(*id))) {
@@ -98,18 +103,18 @@ impl Look {
             state.wake();
         }
         // The reader of a lost generation may still have rows of it in hand, and forgets it after those.
-        let has_reader = self.occasion == Occasion::Running && !state.is_unread;
+        let has_reader = self.phase == ScanPhase::Running && !state.is_unread;
         state.generations.retain(|generation| !generation.is_lost() || (has_reader && generation.is_due()));
         Ok(())
     }
 
-    /// Tells of a generation that has been truncated, or that is lost with rows which may not have been read.
+    /// Warns of a generation that has been truncated, or that is lost with rows which may not have been read.
     fn report(&self, log: &Log, state: &mut LogState, index: usize, is_truncated: bool) {
         let generation = &state.generations[index];
         let is_behind = generation.taken < generation.identity.bytes || state.has_news;
         let event = match (is_truncated, generation.is_lost()) {
             _ if state.is_unread || !generation.is_due() => return,
-            (_, is_lost) if self.occasion == Occasion::Resume => {
+            (_, is_lost) if self.phase == ScanPhase::Resume => {
                 state.has_gap |= is_lost && generation.identity.bytes > 0;
                 return;
             }
@@ -122,28 +127,29 @@ impl Look {
     }
 
     fn find_copy(&mut self, generation: &mut Generation, log: &Log) -> io::Result<bool> {
-        let (path, written_nanos) = (generation.path.clone().unwrap_or_default(), generation.stamp.modified_nanos);
+        let path = generation.path.clone().unwrap_or_default();
+        let written_nanos = generation.stamp.modified_nanos;
         let mut kin = self.disk.kin(&log.path, Kinship::Related)?;
         if path != log.path {
             kin.extend(self.disk.kin(&path, Kinship::Related)?);
         }
-        // If it has only a header, each later generation starts with its bytes too. It is the oldest that does.
-        // An archive that is still being made comes after the file that it is made from.
+        // If a generation has only a header, each later generation starts with the same bytes, so the oldest match is
+        // its copy. An archive that is still being made comes after the file that it is made from.
         kin.sort_by_cached_key(|entry| {
             let has_source = is_archive(&entry.path) && self.disk.entry(&entry.path.with_extension("")).is_some();
             (entry.stamp.modified_nanos < written_nanos, has_source, entry.age())
         });
-        let mut strangers = vec![];
+        let mut unrelated = vec![];
         for folder in self.folders_around(&path, log) {
             // A copy or an archive was last written when its original was, or soon after.
             let files = &self.disk.folder(&folder).by_time;
             let later = &files[files.partition_point(|entry| entry.stamp.modified_nanos < written_nanos)..];
-            strangers.extend(later.iter().filter(|entry| self.is_free(entry)).take(MOST_STRANGERS).cloned());
+            unrelated.extend(later.iter().filter(|entry| self.is_free(entry)).take(MOST_UNRELATED).cloned());
         }
         // The log's own name has the generation if the file was replaced by a longer version of itself.
         let named = self.disk.entry(&log.path).filter(|entry| !entry.path.is_symlink());
-        strangers.retain(|entry| entry.path != log.path);
-        let whole = kin.iter().chain(&strangers).chain(&named).map(|entry| (entry, false));
+        unrelated.retain(|entry| entry.path != log.path);
+        let whole = kin.iter().chain(&unrelated).chain(&named).map(|entry| (entry, false));
         for (entry, may_be_short) in whole.chain(kin.iter().map(|entry| (entry, true))) {
             if !(self.is_free(entry) && self.may_read(entry)) {
                 continue;

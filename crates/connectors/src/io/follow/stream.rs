@@ -1,4 +1,4 @@
-//! The bytes of a generation, as a stream that says `WouldBlock` while it has no more.
+//! The bytes of a generation, as a stream that returns `WouldBlock` while it has no more.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -15,7 +15,7 @@ use crate::io::bytes::Stream;
 pub struct GenerationStream {
     log: Arc<Log>,
     id: u64,
-    /// The bytes that it has given.
+    /// The number of bytes that the stream has given.
     offset: u64,
     /// The rest of a copy or an archive, once the generation is read from one.
     rest: Option<Stream>,
@@ -48,7 +48,7 @@ impl GenerationStream {
         Ok(generation.identity.holds(file)?.then_some(count))
     }
 
-    /// Opens a copy or an archive where the reading of the generation has come to.
+    /// Opens a copy or an archive at the position that the stream has reached.
     fn open_rest(&self, generation: &Generation) -> io::Result<Option<Stream>> {
         let Some(entry) = generation.entry().filter(|_| generation.form != Form::Growing) else { return Ok(None) };
         let file = match entry.open() {
@@ -70,7 +70,8 @@ impl Read for GenerationStream {
         let log = self.log.clone();
         let mut state = log.state.lock();
         let index = state.index_of(self.id).ok_or(ErrorKind::WouldBlock)?;
-        let (is_succeeded, generation) = (state.is_succeeded(index), &mut state.generations[index]);
+        let is_succeeded = state.is_succeeded(index);
+        let generation = &mut state.generations[index];
         let file = if self.rest.is_none() { generation.growing_file()? } else { None };
         if file.is_none() && self.rest.is_none() {
             self.rest = self.open_rest(generation)?;
@@ -92,7 +93,7 @@ impl Read for GenerationStream {
                 log.shared.open_files.close(&mut generation.open);
                 // The tracker must compare its bytes, even if its size and its time have not changed.
                 generation.stamp.size_bytes = u64::MAX;
-                log.shared.wants_look.store(true, Relaxed);
+                log.shared.wants_scan.store(true, Relaxed);
                 Err(ErrorKind::WouldBlock.into())
             }
         }

@@ -1,7 +1,8 @@
 //! Keeps a followed table's logs up to date, so that each generation is read once.
 //!
-//! A look has three steps. It locates every known generation. It gives each log whose name has moved on the files that
-//! have come after its last generation. Then any file of the table that has no known generation starts a log of its own.
+//! A scan has three steps. First it locates every known generation. Then each log that has been rotated gets the files
+//! that have come after its last generation. Last, any file of the table that has no known generation starts a log of
+//! its own.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -14,11 +15,11 @@ use serde::Deserialize;
 use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_plan::source::{Bookmark, ScanRequest};
 
-use super::disk::{Entry, parent};
+use super::disk::{FileEntry, parent};
 use super::generation::Generation;
-use super::log::{Log, LogReader, Saved, Shared};
-use super::look::{Look, Occasion, is_copy};
+use super::log::{Log, LogReader, SharedState, StoredLog};
 use super::names::{self, Kinship};
+use super::scan::{Scan, ScanPhase, is_copy};
 use crate::api::Allows;
 use crate::io::listing::{File, Listed};
 use crate::runtime::cancellation::{CancelOnDrop, Cancellation};
@@ -27,8 +28,8 @@ use crate::runtime::cancellation::{CancelOnDrop, Cancellation};
 const COPY_TIME: Duration = Duration::from_secs(3);
 
 /// The files that a table may follow.
-pub struct Scope {
-    /// Its path, if that is one file. Otherwise files come and go.
+pub struct FollowScope {
+    /// The table's path, if that is one file. Otherwise files come and go.
     pub only: Option<PathBuf>,
     pub list: Box<dyn Fn() -> Result<Listed> + Send>,
     pub allows: Allows,
@@ -42,36 +43,36 @@ pub struct FollowedFile {
 }
 
 pub struct Tracker {
-    scope: Scope,
-    /// Whether it starts logs for the new files of its table.
+    scope: FollowScope,
+    /// True if the tracker starts logs for the new files of its table.
     pub discovers: bool,
     logs: BTreeMap<PathBuf, Arc<Log>>,
     /// The logs from a checkpoint that lists no earlier generations, until those have been found.
     incomplete: Vec<Arc<Log>>,
-    /// While it resumes, the latest write that its checkpoint knew of.
+    /// While the tracker resumes, this is the time of the latest write that its checkpoint knew of.
     stopped_nanos: Option<i64>,
     /// The log of each file that has a generation.
     by_path: HashMap<PathBuf, Arc<Log>>,
     /// The folders in which the table's files may appear.
     listed_folders: Vec<PathBuf>,
-    /// Whether the last look has left something for the next to decide.
+    /// True if the last scan has left something for the next to decide.
     pub(super) is_unsettled: bool,
     cancel_on_drop: Weak<CancelOnDrop>,
     pub(super) cancellation: Cancellation,
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<SharedState>,
 }
 
-/// Whether a file has been made, written or renamed within the [`COPY_TIME`].
+/// Returns true if a file has been made, written or renamed within the [`COPY_TIME`].
 fn is_fresh(path: &Path) -> bool {
     let changed = path.metadata().map_or(0, |metadata| metadata.ctime()).max(0).unsigned_abs();
     (SystemTime::UNIX_EPOCH + Duration::from_secs(changed)).elapsed().is_ok_and(|age| age < COPY_TIME)
 }
 
 impl Tracker {
-    /// Takes the first look. Gives a file for each log, and what else keeps the watching going.
-    pub fn open(scope: Scope, request: &ScanRequest) -> Result<(Tracker, Vec<FollowedFile>, Arc<CancelOnDrop>)> {
-        const MOST_LOOKS: usize = 100;
-        let (cancellation, (open_files, wants_look, failure)) = (Cancellation::default(), Default::default());
+    /// Takes the first scan. Returns the tracker, its logs, and a handle that keeps the watcher running.
+    pub fn open(scope: FollowScope, request: &ScanRequest) -> Result<(Tracker, Vec<FollowedFile>, Arc<CancelOnDrop>)> {
+        const MOST_SCANS: usize = 100;
+        let cancellation = Cancellation::default();
         let cancel_on_drop = Arc::new(cancellation.cancel_on_drop());
         let mut tracker = Tracker {
             discovers: scope.only.is_none() && request.known.as_ref().is_none_or(|known| !known.is_share),
@@ -84,17 +85,24 @@ impl Tracker {
             is_unsettled: false,
             cancel_on_drop: Arc::downgrade(&cancel_on_drop),
             cancellation,
-            shared: Arc::new(Shared { open_files, wants_look, failure, notify: request.notify.clone() }),
+            shared: Arc::new(SharedState {
+                open_files: Default::default(),
+                wants_scan: false.into(),
+                failure: None.into(),
+                notify: request.notify.clone(),
+            }),
         };
-        request.known.iter().try_for_each(|known| tracker.restore(&known.bookmarks))?;
-        let occasion = if request.known.is_some() { Occasion::Resume } else { Occasion::Start };
-        let mut look = tracker.look_once(occasion)?.0;
-        for _ in 0..MOST_LOOKS {
-            if look.is_stale {
-                look = tracker.look_once(occasion)?.0;
+        if let Some(known) = &request.known {
+            tracker.restore(&known.bookmarks)?;
+        }
+        let phase = if request.known.is_some() { ScanPhase::Resume } else { ScanPhase::Start };
+        let mut scan = tracker.scan_once(phase)?.0;
+        for _ in 0..MOST_SCANS {
+            if scan.is_stale {
+                scan = tracker.scan_once(phase)?.0;
             }
         }
-        look.failure.take().map_or(Ok(()), Err)?;
+        scan.failure.take().map_or(Ok(()), Err)?;
         tracker.stopped_nanos = None;
         match tracker.scope.only.clone() {
             Some(path) if !tracker.logs.contains_key(&path) => {
@@ -104,7 +112,7 @@ impl Tracker {
             // A log of which nothing is left is no partition any more.
             None => tracker.logs.retain(|_, log| !log.state.lock().generations.is_empty()),
         }
-        let files = tracker.logs.values().map(|log| followed_file(log, &cancel_on_drop, &mut look)).collect();
+        let files = tracker.logs.values().map(|log| followed_file(log, &cancel_on_drop, &mut scan)).collect();
         Ok((tracker, files, cancel_on_drop))
     }
 
@@ -117,7 +125,9 @@ impl Tracker {
         let listed = if self.discovers { (self.scope.list)()?.files } else { vec![] };
         let listed: HashMap<String, PathBuf> = listed.into_iter().map(|file| (file.name(), file.path)).collect();
         for (name, bookmark) in bookmarks {
-            let Ok(Saved { mut last, earlier, since_nanos }) = Saved::deserialize(&bookmark.detail) else { continue };
+            let Ok(StoredLog { mut last, earlier, since_nanos }) = StoredLog::deserialize(&bookmark.detail) else {
+                continue;
+            };
             let path = listed.get(name).cloned().unwrap_or_else(|| name.into());
             let has_left_table = match &self.scope.only {
                 Some(only) => *only != path,
@@ -128,14 +138,16 @@ impl Tracker {
             }
             let log = self.new_log(&path);
             if since_nanos.is_none() {
-                (last.position, last.stamp.inode) = (bookmark.position, last.identity.inode);
+                last.position = bookmark.position;
+                last.stamp.inode = last.identity.inode;
                 self.incomplete.push(log.clone());
             }
             let mut state = log.state.lock();
             state.since_nanos = since_nanos.unwrap_or(0);
             for generation in earlier.into_iter().chain([last]).filter(|generation| generation.stamp.inode != 0) {
                 self.stopped_nanos = self.stopped_nanos.max(since_nanos.map(|_| generation.stamp.modified_nanos));
-                let (index, path) = (state.generations.len(), generation.path.clone().or(Some(path.clone())));
+                let index = state.generations.len();
+                let path = generation.path.clone().or(Some(path.clone()));
                 state.insert(index, Generation { path, ..generation });
             }
             self.logs.insert(path, log.clone());
@@ -143,14 +155,14 @@ impl Tracker {
         Ok(())
     }
 
-    /// Looks at the table, wakes the readers of the logs that have changed, and gives a file for each new log.
-    pub(super) fn look(&mut self) -> Result<Vec<FollowedFile>> {
-        let (failure, files) = match self.look_once(Occasion::Running) {
-            Ok((mut look, started)) => {
+    /// Scans the table, wakes the readers of the logs that have changed, and returns the new logs.
+    pub(super) fn scan(&mut self) -> Result<Vec<FollowedFile>> {
+        let (failure, files) = match self.scan_once(ScanPhase::Running) {
+            Ok((mut scan, started)) => {
                 let cancel_on_drop = self.cancel_on_drop.upgrade().ok_or_else(Error::interrupted)?;
                 (
-                    look.failure.take(),
-                    started.iter().map(|log| followed_file(log, &cancel_on_drop, &mut look)).collect(),
+                    scan.failure.take(),
+                    started.iter().map(|log| followed_file(log, &cancel_on_drop, &mut scan)).collect(),
                 )
             }
             Err(error) => (Some(error), vec![]),
@@ -167,70 +179,71 @@ impl Tracker {
         Ok(files)
     }
 
-    /// Also returns the logs that it has started.
-    fn look_once(&mut self, occasion: Occasion) -> Result<(Look, Vec<Arc<Log>>)> {
+    /// Runs the three steps of a scan. Returns the scan, and the logs that it has started.
+    fn scan_once(&mut self, phase: ScanPhase) -> Result<(Scan, Vec<Arc<Log>>)> {
         // A listing may miss a file that is being renamed, so a generation is lost only if two have missed it.
-        let mut look = match self.locate(occasion, false)? {
-            look if look.is_stale => self.locate(occasion, true)?,
-            look => look,
+        let mut scan = match self.locate(phase, false)? {
+            scan if scan.is_stale => self.locate(phase, true)?,
+            scan => scan,
         };
         self.incomplete.retain(|log| {
-            let completed = (!look.undecided.contains(&log.path)).then(|| look.pass_over_older(log));
-            completed.and_then(|completed| look.note(&log.path, completed)).is_none()
+            let completed = (!scan.undecided.contains(&log.path)).then(|| scan.pass_over_older(log));
+            completed.and_then(|completed| scan.note(&log.path, completed)).is_none()
         });
         for log in self.logs.values() {
-            let extended = if look.undecided.contains(&log.path) { Ok(()) } else { look.extend(log) };
-            look.note(&log.path, extended);
+            let extended = if scan.undecided.contains(&log.path) { Ok(()) } else { scan.extend(log) };
+            scan.note(&log.path, extended);
         }
         self.is_unsettled = false;
-        if self.discovers && occasion == Occasion::Running {
-            self.end_empty_logs(&look);
+        if self.discovers && phase == ScanPhase::Running {
+            self.end_empty_logs(&scan);
         }
         self.index_paths();
-        let started = if look.is_stale { vec![] } else { self.start_logs(&mut look) };
-        self.is_unsettled |= look.is_stale;
+        let started = if scan.is_stale { vec![] } else { self.start_logs(&mut scan) };
+        self.is_unsettled |= scan.is_stale;
         if let Some(path) = self.scope.only.as_ref().filter(|path| path.is_dir()) {
             let error = Error::query(format!("{} has turned out to be a folder", path.display()));
             return Err(error.hint("to wait for a folder, end the path with /"));
         }
-        Ok((look, started))
+        Ok((scan, started))
     }
 
-    fn locate(&mut self, occasion: Occasion, may_lose: bool) -> Result<Look> {
+    fn locate(&mut self, phase: ScanPhase, may_lose: bool) -> Result<Scan> {
         let Listed { files, folders, .. } = if self.discovers { (self.scope.list)()? } else { Listed::default() };
-        let (mut look, mut missing) = (Look::new(occasion, files, self.scope.allows.clone()), vec![]);
+        let mut scan = Scan::new(phase, files, self.scope.allows.clone());
+        let mut missing = vec![];
         self.listed_folders = folders;
         for log in self.logs.values() {
-            let confirmed = look.confirm(log);
-            missing.extend(look.note(&log.path, confirmed).filter(|ids| !ids.is_empty()).map(|ids| (log, ids)));
+            let confirmed = scan.confirm(log);
+            missing.extend(scan.note(&log.path, confirmed).filter(|ids| !ids.is_empty()).map(|ids| (log, ids)));
         }
         for (log, ids) in missing {
-            let found = look.find(log, &ids, may_lose);
-            look.note(&log.path, found);
+            let found = scan.find(log, &ids, may_lose);
+            scan.note(&log.path, found);
         }
-        Ok(look)
+        Ok(scan)
     }
 
     /// Forgets the logs whose files have all been deleted. One that another process reads goes on there, and so stays.
-    fn end_empty_logs(&mut self, look: &Look) {
+    fn end_empty_logs(&mut self, scan: &Scan) {
         self.logs.retain(|path, log| {
             let mut state = log.state.lock();
-            let has_ended = if state.is_unread || look.undecided.contains(path) { None } else { state.expire() };
+            let has_ended = if state.is_unread || scan.undecided.contains(path) { None } else { state.expire() };
             self.is_unsettled |= has_ended == Some(false);
             has_ended != Some(true)
         });
     }
 
-    fn start_logs(&mut self, look: &mut Look) -> Vec<Arc<Log>> {
-        let paths = look.listed.iter().chain(&self.scope.only).filter(|path| !self.logs.contains_key(*path));
+    fn start_logs(&mut self, scan: &mut Scan) -> Vec<Arc<Log>> {
+        let paths = scan.listed.iter().chain(&self.scope.only).filter(|path| !self.logs.contains_key(*path));
         let mut paths = Vec::from_iter(paths.cloned());
-        paths.retain(|path| look.disk.entry(path).is_none_or(|entry| look.is_free(&entry)));
+        paths.retain(|path| scan.disk.entry(path).is_none_or(|entry| scan.is_free(&entry)));
         // An original comes before its rotated files, and a file before the links to it.
         paths.sort_by_cached_key(|path| (path.is_symlink(), path.as_os_str().len(), path.clone()));
         let mut started = BTreeMap::new();
         for path in paths {
-            let log = self.start_log(&path, look);
-            started.extend(look.note(&path, log).flatten().map(|log| (path, log)));
+            let log = self.start_log(&path, scan);
+            started.extend(scan.note(&path, log).flatten().map(|log| (path, log)));
         }
         if !started.is_empty() {
             self.index_paths();
@@ -239,27 +252,27 @@ impl Tracker {
     }
 
     /// Starts a log for a file of the table, unless it has a generation of another log, or a copy of one.
-    fn start_log(&mut self, path: &Path, look: &mut Look) -> io::Result<Option<Arc<Log>>> {
-        look.disk.folder(parent(path));
-        if let Some(entry) = look.disk.entry(path)
-            && (!look.is_free(&entry) || self.belongs_to_another(&entry, look)?)
+    fn start_log(&mut self, path: &Path, scan: &mut Scan) -> io::Result<Option<Arc<Log>>> {
+        scan.disk.folder(parent(path));
+        if let Some(entry) = scan.disk.entry(path)
+            && (!scan.is_free(&entry) || self.belongs_to_another(&entry, scan)?)
         {
             return Ok(None);
         }
         let log = self.new_log(path);
-        look.begin(&log, self.stopped_nanos)?;
+        scan.begin(&log, self.stopped_nanos)?;
         self.logs.insert(path.into(), log.clone());
         Ok(Some(log))
     }
 
-    fn belongs_to_another(&mut self, entry: &Entry, look: &Look) -> io::Result<bool> {
+    fn belongs_to_another(&mut self, entry: &FileEntry, scan: &Scan) -> io::Result<bool> {
         for (original, kinship) in names::originals(&entry.path) {
             let is_rotated = kinship == Kinship::Rotated;
-            if is_rotated && look.undecided.contains(&original) {
+            if is_rotated && scan.undecided.contains(&original) {
                 return Ok(true);
             }
             let Some(log) = self.logs.get(&original).or(self.by_path.get(&original)) else { continue };
-            let may_be_copy = is_rotated || (look.occasion == Occasion::Running && is_fresh(&entry.path));
+            let may_be_copy = is_rotated || (scan.phase == ScanPhase::Running && is_fresh(&entry.path));
             if (is_rotated && names::is_unreadable(&entry.path))
                 || (may_be_copy && is_copy(entry, &log.state.lock().generations)?)
             {
@@ -279,7 +292,7 @@ impl Tracker {
         }
     }
 
-    /// The folders whose changes matter.
+    /// Returns the folders whose changes matter.
     pub(super) fn folders(&self) -> HashSet<PathBuf> {
         let folders: HashSet<&Path> = self.logs.keys().chain(self.by_path.keys()).map(|path| parent(path)).collect();
         folders.into_iter().map(PathBuf::from).chain(self.listed_folders.iter().cloned()).collect()
@@ -299,7 +312,7 @@ impl Tracker {
     }
 }
 
-fn followed_file(log: &Arc<Log>, cancel_on_drop: &Arc<CancelOnDrop>, look: &mut Look) -> FollowedFile {
-    let stamp = look.disk.entry(&log.path).map(|entry| entry.stamp).unwrap_or_default();
+fn followed_file(log: &Arc<Log>, cancel_on_drop: &Arc<CancelOnDrop>, scan: &mut Scan) -> FollowedFile {
+    let stamp = scan.disk.entry(&log.path).map(|entry| entry.stamp).unwrap_or_default();
     FollowedFile { file: File::local(log.path.clone(), stamp), log: LogReader::new(log, cancel_on_drop).into() }
 }

@@ -1,6 +1,7 @@
-//! The thread that wakes the readers of followed files, and has the tracker look when names have changed.
+//! The thread that wakes the readers of followed files, and has the tracker scan when names have changed.
 //!
-//! A look costs as much as the table has files, so the time until the next is a multiple of what the last has taken.
+//! The cost of a scan grows with the table's files, so the time until the next scan is a multiple of what the last has
+//! taken.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,10 +17,10 @@ use crate::runtime::cancellation::POLL_INTERVAL;
 /// Changes that come within this time of each other are handled together.
 const LINGER: Duration = Duration::from_millis(5);
 
-/// The time from one look to the next: a multiple of a look's length, within bounds.
+/// The time from one scan to the next: a multiple of a scan's duration, with a lower and an upper bound.
 struct Pace(u32, Duration, Duration);
 
-/// The paces when a look is known to be needed, when changes are not reported, and when they all should be.
+/// The paces for when a scan is known to be needed, when changes are not reported, and when all changes should be.
 const URGENT: Pace = Pace(3, Duration::ZERO, Duration::from_secs(1));
 const POLLING: Pace = Pace(10, Duration::from_millis(50), Duration::from_secs(60));
 const IDLE: Pace = Pace(1000, Duration::from_secs(1), Duration::from_secs(300));
@@ -28,15 +29,17 @@ const IDLE: Pace = Pace(1000, Duration::from_secs(1), Duration::from_secs(300));
 pub fn watch(mut tracker: Tracker, mut found: impl FnMut(Result<Vec<FollowedFile>>) + Send + 'static) -> Result<()> {
     let mut notifications = Notifications::new();
     background::spawn("follow", move || {
-        let (mut looked, mut cost, mut is_urgent) = (Instant::now(), Duration::ZERO, true);
+        let mut scanned = Instant::now();
+        let mut cost = Duration::ZERO;
+        let mut is_urgent = true;
         while !tracker.cancellation.is_due() {
-            is_urgent |= tracker.shared.wants_look.swap(false, Relaxed);
+            is_urgent |= tracker.shared.wants_scan.swap(false, Relaxed);
             let Pace(factor, least, most) = match notifications.is_complete() && !tracker.is_unsettled {
                 _ if is_urgent => URGENT,
                 true => IDLE,
                 false => POLLING,
             };
-            if let Some(left) = (cost * factor).clamp(least, most).checked_sub(looked.elapsed()) {
+            if let Some(left) = (cost * factor).clamp(least, most).checked_sub(scanned.elapsed()) {
                 let changes = notifications.wait(left.clamp(LINGER, POLL_INTERVAL));
                 for change in &changes {
                     match change {
@@ -48,8 +51,8 @@ pub fn watch(mut tracker: Tracker, mut found: impl FnMut(Result<Vec<FollowedFile
                 continue;
             }
             let began = Instant::now();
-            // The readers would sleep for ever if this thread ended without a word.
-            let outcome = catch_unwind(AssertUnwindSafe(|| tracker.look()));
+            // The readers would sleep for ever if this thread ended without telling them.
+            let outcome = catch_unwind(AssertUnwindSafe(|| tracker.scan()));
             match outcome.unwrap_or_else(|_| Err(Error::internal("the tracking of files has panicked"))) {
                 Ok(files) if files.is_empty() => {}
                 Ok(files) => found(Ok(files)),
@@ -60,7 +63,8 @@ pub fn watch(mut tracker: Tracker, mut found: impl FnMut(Result<Vec<FollowedFile
             }
             // What happened in a folder before it was watched has not been reported.
             is_urgent = notifications.watch(tracker.folders());
-            (looked, cost) = (Instant::now(), began.elapsed());
+            scanned = Instant::now();
+            cost = began.elapsed();
         }
     })
 }

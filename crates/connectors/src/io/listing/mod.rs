@@ -20,7 +20,7 @@ use crate::s3::{Bucket, Object};
 /// How a folder's name spells NULL.
 pub const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 
-/// The error for a link that leads to a file which may not be read.
+/// Returns the error for a link that leads to a file which may not be read.
 pub fn leads_out(path: &str) -> Error {
     Error::query(format!("a link in '{path}' leads out of the folders that clients may use")).coded("42501").near(path)
 }
@@ -28,7 +28,7 @@ pub fn leads_out(path: &str) -> Error {
 /// What a local file's metadata says of which file it is, and of whether it has changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
-    /// It is not stored, since it may be another after the machine has restarted.
+    /// The device is not stored, since its number may change when the machine restarts.
     #[serde(skip)]
     pub device: u64,
     pub inode: u64,
@@ -85,7 +85,7 @@ impl File {
         Error::io(format!("read {}", self.name()), cause)
     }
 
-    /// Appends up to `count` of its bytes, from `start`.
+    /// Appends up to `count` of the file's bytes, from `start`.
     pub fn read_range(&self, start: u64, count: u64, bytes: &mut Vec<u8>) -> io::Result<usize> {
         if let Some((bucket, object)) = self.object.as_deref() {
             let before = bytes.len();
@@ -97,15 +97,16 @@ impl File {
         file.take(count).read_to_end(bytes)
     }
 
-    /// What tells it from another file of its name: its size, and an object's tag or a checksum of samples from across it.
+    /// Returns what tells this file from another of the same name: its size, and either an object's tag or a checksum
+    /// of samples from across the file.
     pub fn fingerprint(&self) -> Result<Value> {
         const SAMPLES: u64 = 8;
         const SAMPLE_BYTES: u64 = 4096;
         if let Some(tag) = self.tag() {
             return Ok(json!({ "bytes": self.size_bytes, "tag": tag }));
         }
-        let (mut bytes, each) =
-            (vec![], if self.size_bytes > SAMPLES * SAMPLE_BYTES { SAMPLE_BYTES } else { self.size_bytes });
+        let mut bytes = vec![];
+        let each = if self.size_bytes > SAMPLES * SAMPLE_BYTES { SAMPLE_BYTES } else { self.size_bytes };
         for sample in 0..if each == self.size_bytes { 1 } else { SAMPLES } {
             let start = (self.size_bytes - each) * sample / (SAMPLES - 1);
             self.read_range(start, each, &mut bytes).map_err(|error| self.unreadable(error))?;
@@ -113,7 +114,8 @@ impl File {
         Ok(json!({ "bytes": self.size_bytes, "sum": crc32fast::hash(&bytes) }))
     }
 
-    /// Itself at the size that it had with a fingerprint. Only if it `may_grow` may it be longer now.
+    /// Returns this file at the size that it had when `fingerprint` was taken, or fails if it has been replaced. It may
+    /// be longer now only if it `may_grow`.
     pub fn as_it_was(&self, fingerprint: &Value, may_grow: bool) -> Result<File> {
         // A file that a filter has left out was never opened, and so has no fingerprint.
         if fingerprint.is_null() {
@@ -128,7 +130,7 @@ impl File {
         }
     }
 
-    /// The columns that its folders give, such as `date=2026-03-01`.
+    /// Returns the names and values of the folders in the file's path that are named like `date=2026-03-01`.
     pub fn folder_values(&self) -> Vec<(String, Option<String>)> {
         let folders = self.path.parent().into_iter().flat_map(Path::iter);
         let pair = |folder: &std::ffi::OsStr| {
@@ -139,7 +141,7 @@ impl File {
     }
 }
 
-/// A name or a value as it can stand in a folder's name, whatever it is.
+/// Escapes any name or value, so that it can stand in a folder's name.
 pub fn escape(text: &[u8]) -> String {
     let escape = |c: char| match c {
         _ if c.is_alphanumeric() || " -_.,+@()".contains(c) => c.into(),
@@ -153,12 +155,12 @@ fn unescape(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
-/// The folder that a file is in, which for a bare name is the working one.
+/// Returns the folder that a file is in. For a bare name, that is the working folder.
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// The extension in lower case, before any for compression, and that one.
+/// Returns a path's extension in lower case, and the extension of a compression if one follows it.
 pub fn extensions(path: &Path) -> (String, Option<String>) {
     let last = |path: &Path| path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     match last(path) {
@@ -167,7 +169,7 @@ pub fn extensions(path: &Path) -> (String, Option<String>) {
     }
 }
 
-/// Whether a path is read as it arrives, and only once: standard input, or a pipe.
+/// Returns true if a path is read as it arrives, and only once: standard input, or a pipe.
 pub fn is_pipe(path: &str) -> bool {
     path == "-" || fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
 }
@@ -177,17 +179,17 @@ pub fn is_pipe(path: &str) -> bool {
 #[derive(Clone)]
 pub struct Listing {
     pub path: String,
-    /// If it is on S3, the bucket and the rest of the path.
+    /// The bucket and the rest of the path, if the path is on S3.
     remote: Option<(Bucket, String)>,
 }
 
-/// What a look at a path has found.
+/// The result of listing a path.
 #[derive(Default)]
 pub struct Listed {
     pub files: Vec<File>,
-    /// The local folders in which other files of it may appear. Some may not exist.
+    /// The local folders in which other files of the table may appear. Some may not exist.
     pub folders: Vec<PathBuf>,
-    /// A link among its files that leads nowhere.
+    /// A link among the table's files that leads nowhere.
     broken_link: Option<PathBuf>,
 }
 
@@ -201,21 +203,23 @@ impl Listing {
         self.remote.is_some()
     }
 
-    /// Its path if that is one local file, which need not exist yet, so that no others can come.
+    /// Returns the path if it names one local file, so that no others can appear. The file need not exist yet.
     pub fn only_file(&self) -> Option<PathBuf> {
         let path = Path::new(&self.path);
         let is_file = path.is_file() || !(path.exists() || is_glob(&self.path) || self.path.ends_with('/'));
         is_file.then(|| path.into())
     }
 
-    /// Whether it is local, and no file or folder has it as its name.
+    /// Returns true if the path is local, and no file or folder has it as its name.
     pub fn is_missing(&self) -> bool {
         !(self.is_remote() || Path::new(&self.path).exists())
     }
 
-    /// The files, in order. Unless it `may_be_empty`, there must be one, or else a folder.
+    /// Lists the files, in the order of their paths. Unless `may_be_empty`, a path that names no file or folder is an
+    /// error.
     pub fn list(&self, may_be_empty: bool) -> Result<Listed> {
-        let (path, mut listed) = (&self.path, Listed::default());
+        let path = &self.path;
+        let mut listed = Listed::default();
         if let Some((bucket, key)) = &self.remote {
             let pattern = Pattern::new(key).map_err(|error| error.near(path))?;
             listed.files =

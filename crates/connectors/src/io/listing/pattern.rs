@@ -22,14 +22,15 @@ pub fn is_data(name: &str) -> bool {
 }
 
 /// What stands between two slashes of a path.
-enum Step {
+enum Segment {
     Name(String),
     Wildcard(glob::Pattern),
     /// `**`, for any number of folders.
     Folders,
 }
 
-/// Whether a wildcard matches a name. It matches one that is no data only if it says more of that name than `*` does.
+/// Returns true if a wildcard matches a name. A name that is no data matches only a wildcard that is more specific than
+/// `*`.
 fn matches(wildcard: &glob::Pattern, name: &str, is_folder: bool) -> bool {
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let is_specific = wildcard.as_str().starts_with(['.', '_']) || (!is_folder && wildcard.as_str() != "*");
@@ -37,63 +38,63 @@ fn matches(wildcard: &glob::Pattern, name: &str, is_folder: bool) -> bool {
 }
 
 pub struct Pattern {
-    steps: Vec<Step>,
-    /// Whether it ends in a slash, and so matches only folders.
+    steps: Vec<Segment>,
+    /// True if the path ends in a slash, and so matches only folders.
     is_folder: bool,
 }
 
 impl Pattern {
     pub fn new(path: &str) -> Result<Pattern> {
         let step = |name: &str| match name {
-            "**" => Ok(Step::Folders),
-            _ if is_glob(name) => glob::Pattern::new(name).map(Step::Wildcard),
-            _ => Ok(Step::Name(name.into())),
+            "**" => Ok(Segment::Folders),
+            _ if is_glob(name) => glob::Pattern::new(name).map(Segment::Wildcard),
+            _ => Ok(Segment::Name(name.into())),
         };
         let steps = path.split('/').filter(|name| !name.is_empty()).map(step).collect::<Result<Vec<_>, _>>();
         let mut steps = steps.map_err(|error| Error::query(format!("bad glob: {}", error.msg)))?;
-        steps.dedup_by(|a, b| matches!((a, b), (Step::Folders, Step::Folders)));
+        steps.dedup_by(|a, b| matches!((a, b), (Segment::Folders, Segment::Folders)));
         // At the end, `**` adds nothing to the folder before it.
-        let is_folder = steps.pop_if(|last| matches!(last, Step::Folders)).is_some() || path.ends_with('/');
+        let is_folder = steps.pop_if(|last| matches!(last, Segment::Folders)).is_some() || path.ends_with('/');
         Ok(Pattern { steps, is_folder })
     }
 
-    /// Whether it names the object with a key.
+    /// Returns true if the pattern names the object with a key.
     pub fn names(&self, key: &str) -> bool {
         self.names_from(&self.steps, &Vec::from_iter(key.split('/').filter(|name| !name.is_empty())))
     }
 
-    fn names_from(&self, steps: &[Step], names: &[&str]) -> bool {
+    fn names_from(&self, steps: &[Segment], names: &[&str]) -> bool {
         match (steps, names) {
             ([], []) => !self.is_folder,
             ([], _) => names.iter().all(|name| is_data(name)),
             (_, []) => false,
-            ([Step::Name(wanted), steps @ ..], [name, rest @ ..]) => wanted == name && self.names_from(steps, rest),
-            ([Step::Wildcard(wildcard), steps @ ..], [name, rest @ ..]) => {
+            ([Segment::Name(wanted), steps @ ..], [name, rest @ ..]) => wanted == name && self.names_from(steps, rest),
+            ([Segment::Wildcard(wildcard), steps @ ..], [name, rest @ ..]) => {
                 matches(wildcard, name, !rest.is_empty()) && self.names_from(steps, rest)
             }
-            ([Step::Folders, after @ ..], [name, rest @ ..]) => {
+            ([Segment::Folders, after @ ..], [name, rest @ ..]) => {
                 self.names_from(after, names) || (is_data(name) && self.names_from(steps, rest))
             }
         }
     }
 
-    /// Adds the local files that it names, from the root or from the working folder.
+    /// Adds the local files that the pattern names, starting from the root or from the working folder.
     pub fn walk(&self, is_absolute: bool, listed: &mut Listed) -> Result<()> {
         self.walk_from(&self.steps, if is_absolute { "/" } else { "" }.into(), 0, listed)
     }
 
-    fn walk_from(&self, steps: &[Step], path: PathBuf, depth: usize, listed: &mut Listed) -> Result<()> {
+    fn walk_from(&self, steps: &[Segment], path: PathBuf, depth: usize, listed: &mut Listed) -> Result<()> {
         match steps {
             [] if self.is_folder && !path.join(".").is_dir() => Ok(()),
             [] => add(path, depth, listed),
-            [Step::Name(name), steps @ ..] => {
+            [Segment::Name(name), steps @ ..] => {
                 let inner = path.join(name);
                 if !inner.exists() || steps.is_empty() {
                     listed.folders.push(path);
                 }
                 self.walk_from(steps, inner, depth, listed)
             }
-            [Step::Wildcard(wildcard), steps @ ..] => {
+            [Segment::Wildcard(wildcard), steps @ ..] => {
                 for (name, inner, is_folder) in entries(&path, depth, listed)? {
                     if matches(wildcard, &name, is_folder) && (is_folder || steps.is_empty()) {
                         self.walk_from(steps, inner, depth + 1, listed)?;
@@ -101,7 +102,7 @@ impl Pattern {
                 }
                 Ok(())
             }
-            [Step::Folders, after @ ..] => {
+            [Segment::Folders, after @ ..] => {
                 for (name, inner, is_folder) in entries(&path, depth, listed)? {
                     if is_folder && is_data(&name) {
                         self.walk_from(steps, inner, depth + 1, listed)?;
@@ -113,7 +114,8 @@ impl Pattern {
     }
 }
 
-/// The names in a folder, each with its path and whether it leads to a folder. What is no folder has none.
+/// Returns the names in a folder, each with its path and whether it leads to a folder. A path that is no folder has
+/// none.
 fn entries(folder: &Path, depth: usize, listed: &mut Listed) -> Result<Vec<(String, PathBuf, bool)>> {
     let action = || format!("read {}", folder.display());
     if depth > MOST_DEPTH {

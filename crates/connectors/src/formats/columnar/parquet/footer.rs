@@ -5,7 +5,7 @@ use parquet::file::metadata::{FileMetaData, ParquetMetaData, ParquetMetaDataRead
 use parquet::file::reader::ChunkReader;
 use parquet::schema::types::SchemaDescPtr;
 
-/// The longest that the header of a dictionary page is.
+/// The greatest length of the header of a dictionary page.
 const MOST_HEADER_BYTES: i64 = 100;
 
 /// Returns a file's metadata, as its writer meant it.
@@ -32,7 +32,7 @@ pub fn read(file: &impl ChunkReader) -> Result<ParquetMetaData> {
     Ok(if is_miscounted { with_schema(&metadata, metadata.file_metadata().schema_descr_ptr()) } else { metadata })
 }
 
-/// The row groups have the true count of rows, where some writers leave the file's own at zero.
+/// Counts the rows of the row groups, since some writers leave the file's own count at zero.
 fn rows(metadata: &ParquetMetaData) -> i64 {
     metadata.row_groups().iter().fold(0, |rows, group| rows.saturating_add(group.num_rows()))
 }
@@ -40,7 +40,8 @@ fn rows(metadata: &ParquetMetaData) -> i64 {
 /// Returns the same row groups under another schema with the same leaves.
 pub fn with_schema(metadata: &ParquetMetaData, schema: SchemaDescPtr) -> ParquetMetaData {
     let file = metadata.file_metadata();
-    let (writer, pairs) = (file.created_by().map(Into::into), file.key_value_metadata().cloned());
+    let writer = file.created_by().map(Into::into);
+    let pairs = file.key_value_metadata().cloned();
     let file = FileMetaData::new(file.version(), rows(metadata), writer, pairs, schema, file.column_orders().cloned());
     ParquetMetaData::new(file, metadata.row_groups().to_vec())
 }
@@ -59,14 +60,14 @@ fn without_foreign_field(file: &impl ChunkReader) -> Option<ParquetMetaData> {
 
 const LIST: u8 = 9;
 const STRUCT: u8 = 12;
-/// The ids of the fields that lead there: row groups, columns, metadata.
+/// The ids of the fields that lead to Dremio's list: row groups, columns, metadata.
 const FOREIGN_FIELD: [u64; 4] = [4, 1, 3, 15];
 
 /// A walk through Thrift's compact protocol, as far as Parquet uses it.
 struct Thrift {
     bytes: Vec<u8>,
     at: usize,
-    /// The ids of the fields that it is within.
+    /// The ids of the fields that enclose the cursor.
     path: Vec<u64>,
 }
 
@@ -104,7 +105,8 @@ impl Thrift {
             STRUCT if self.path.len() < MOST_DEPTH => {
                 let mut id = 0u64;
                 while let header @ 1.. = self.byte()? {
-                    let (step, kind) = (header >> 4, header & 15);
+                    let step = header >> 4;
+                    let kind = header & 15;
                     id = if step == 0 { self.number()? >> 1 } else { id.saturating_add(step.into()) };
                     self.path.push(id);
                     if self.path == FOREIGN_FIELD && kind == LIST && step > 0 {

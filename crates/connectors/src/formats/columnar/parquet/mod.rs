@@ -203,7 +203,8 @@ impl FileReader for ParquetReader {
                 Some(_) => (self.group, self.row) = (self.group + 1, 0),
             }
         };
-        let (group, offset) = (self.group, self.row);
+        let group = self.group;
+        let offset = self.row;
         let wanted = self.wanted_rows[group].iter().find(|wanted| wanted.end > offset);
         let wanted = wanted.cloned().unwrap_or(group_rows..group_rows);
         if wanted.start > offset {

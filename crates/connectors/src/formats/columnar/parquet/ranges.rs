@@ -14,10 +14,10 @@ use parquet::file::reader::{ChunkReader, Length};
 use crate::io::bytes::Reopening;
 use crate::io::listing::File;
 
-/// Chunks are fetched together if no more than this lies between them, and while they add up to no more than this.
+/// Chunks are fetched together if the gap between them is at most `MOST_GAP_BYTES`, up to `MOST_SPAN_BYTES` in all.
 const MOST_GAP_BYTES: u64 = 512 << 10;
 const MOST_SPAN_BYTES: u64 = 8 << 20;
-/// The end of an object that is fetched in the hope that it has the whole footer.
+/// This much of a file's end is read at once, in the hope that it has the whole footer.
 const FOOTER_BYTES: u64 = 64 << 10;
 
 /// A range of an object that is fetched once, when it is first needed.
@@ -71,7 +71,7 @@ impl Ranges {
         Ranges { file: self.file.clone(), spans: self.spans.iter().filter(overlaps).cloned().collect() }
     }
 
-    /// The bytes from `start` to the end of a span that has at least `count` of them, if there is one.
+    /// Returns the bytes from `start` to the end of a span that has at least `count` of them, if there is one.
     fn fetched(&self, start: u64, count: u64) -> io::Result<Option<Bytes>> {
         let has_all = |span: &&Arc<Span>| span.range.start <= start && start.saturating_add(count) <= span.range.end;
         let Some(span) = self.spans.iter().find(has_all) else { return Ok(None) };

@@ -10,7 +10,7 @@ use crate::io::decoding::HEAD_BYTES;
 
 const BACKSLASH: Escape = Escape { byte: b'\\', is_everywhere: false };
 
-/// The first bytes of a file, whose text starts at `start`. They are all of it if it has `ended`.
+/// The first bytes of a file, whose text starts at `start`. They are the whole file if `ended` is true.
 #[derive(Clone, Copy)]
 pub struct Head<'a> {
     pub bytes: &'a [u8],
@@ -21,7 +21,7 @@ pub struct Head<'a> {
 /// What a dialect makes of a head.
 #[derive(Default)]
 struct Trial {
-    /// The records with broken quotes, and those that span lines.
+    /// These two count the records with broken quotes, and those that span lines.
     broken: usize,
     spanning: usize,
     /// The number of cells of each record that is not blank.
@@ -30,7 +30,9 @@ struct Trial {
 
 impl Head<'_> {
     fn trial(self, dialect: Dialect) -> Trial {
-        let (mut at, mut cells, mut trial) = (self.start, vec![], Trial::default());
+        let mut at = self.start;
+        let mut cells = vec![];
+        let mut trial = Trial::default();
         while at < self.bytes.len() {
             let record = dialect.split(self.bytes, at, &mut cells);
             // The last record may be broken only because the head ends in it.
@@ -55,7 +57,8 @@ impl Head<'_> {
             }
         }
         if table.settings.csv.quote.is_none() && dialect.delimiter == b'\t' && self.bytes.contains(&b'\t') {
-            let (quoted, plain) = (self.trial(dialect), Dialect { quote: None, ..dialect });
+            let quoted = self.trial(dialect);
+            let plain = Dialect { quote: None, ..dialect };
             let is_even = |widths: Vec<usize>| widths.iter().all(|width| *width > 1 && *width == widths[0]);
             if quoted.broken + quoted.spanning > 0 && is_even(self.trial(plain).widths) {
                 dialect = plain;
@@ -81,7 +84,9 @@ impl Head<'_> {
             has_spaced_comments: starts_with_values(&others, &table.settings.hints),
             ..dialect
         };
-        let (mut at, mut cells, mut has_comment) = (start, vec![], false);
+        let mut at = start;
+        let mut cells = vec![];
+        let mut has_comment = false;
         while at < bytes.len() {
             let record = guess.split(bytes, at, &mut cells);
             if bytes[at] == b'#' && !cells.is_empty() && others.first().is_none_or(|first| first.start < at) {
@@ -94,7 +99,7 @@ impl Head<'_> {
     }
 }
 
-/// Whether rows are a header above a first column of numbers or times.
+/// Returns true if rows are a header above a first column of numbers or times.
 fn starts_with_values(rows: &[Row], hints: &Hints) -> bool {
     let is_value = |row: &Row| matches!(kind(&row.cells[0], hints), Kind::Number | Kind::Time);
     rows.len() > 1

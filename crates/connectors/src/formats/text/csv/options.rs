@@ -9,13 +9,13 @@ use crate::api::Options;
 #[derive(Clone, Default)]
 pub struct CsvOptions {
     pub delimiter: Option<u8>,
-    /// For these three, `Some(None)` says that there is no such character.
+    /// For the quote, the escape and the comment, `Some(None)` says that there is no such character.
     pub quote: Option<Option<u8>>,
     pub escape: Option<Option<Escape>>,
     pub comment: Option<Option<u8>>,
     /// The text of NULL.
     pub null: Option<Vec<u8>>,
-    /// Whether a record whose cells are all empty is left out, and is no row of NULLs.
+    /// True if a record whose cells are all empty is left out, and false if it is a row of NULLs.
     pub skips_empty_rows: Option<bool>,
 }
 
@@ -36,7 +36,7 @@ impl CsvOptions {
     pub const OF_ROWS: [&str; 6] =
         ["comment", "csv.allow-comments", "null", "csv.null-literal", "skip_empty_rows", "csv.ignore-first-line"];
 
-    /// `prefix` is `key.` or `value.` for a part of a message, and is empty otherwise.
+    /// Reads a table's options. `prefix` is `key.` or `value.` for a part of a message, and is empty otherwise.
     pub fn new(options: &Options, prefix: &str) -> Result<CsvOptions> {
         let given = |names: &[&str]| options.given_as(prefix, names);
         let character_or_none = |name: &str| {
@@ -91,7 +91,7 @@ impl CsvOptions {
         Ok(told)
     }
 
-    /// Whether the table says anything that only CSV has.
+    /// Returns true if the table says anything that only CSV has.
     pub fn is_given(&self) -> bool {
         self.delimiter.is_some()
             || self.quote.is_some()

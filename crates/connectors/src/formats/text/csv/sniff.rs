@@ -13,7 +13,7 @@ use crate::api::same_name;
 use crate::formats::infer::{Evidence, Hints, Kind};
 use crate::formats::text::Table;
 
-/// The records that are looked at, and how far down a header may be.
+/// How many records are looked at, and how far down a header may be.
 const MOST_RECORDS: usize = 200;
 const MOST_TITLE_RECORDS: usize = 50;
 /// The separators that are tried, besides spaces.
@@ -23,7 +23,7 @@ pub(super) struct Row {
     pub start: usize,
     next: usize,
     pub cells: Vec<String>,
-    /// Whether a blank row is before it.
+    /// True if a blank row comes before this one.
     after_blank: bool,
 }
 
@@ -32,15 +32,17 @@ impl Row {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
     }
 
-    /// Its cells up to the last that is not empty.
+    /// Returns the number of cells up to the last that is not empty.
     fn width(&self) -> usize {
         self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
     }
 }
 
-/// The first records that are neither blank nor comments.
+/// Returns the first records that are neither blank nor comments.
 pub(super) fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) -> Vec<Row> {
-    let (mut rows, mut cells, mut after_blank) = (vec![], vec![], false);
+    let mut rows = vec![];
+    let mut cells = vec![];
+    let mut after_blank = false;
     while at < head.len() && rows.len() < MOST_RECORDS {
         let record = dialect.split(head, at, &mut cells);
         if !record.closed && !ended && !rows.is_empty() {
@@ -64,7 +66,7 @@ pub(super) fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) ->
     rows
 }
 
-/// The commonest number of cells, the greater of two as common, and how many rows have it.
+/// Returns the commonest number of cells, and how many rows have it. Of two that are as common, the greater wins.
 pub(super) fn usual_width(rows: &[Row]) -> (usize, usize) {
     let mut counts: HashMap<usize, usize> = HashMap::new();
     rows.iter().for_each(|row| *counts.entry(row.cells.len()).or_default() += 1);
@@ -75,8 +77,8 @@ pub(super) fn kind(cell: &str, hints: &Hints) -> Kind {
     Evidence::default().observe(cell.as_bytes(), None, hints)
 }
 
-/// The separator that gives most rows the same number of cells. Of two as good, a comma is the
-/// less likely, since it may be a decimal sign.
+/// Returns the separator that gives most rows the same number of cells. Of two as good, a comma is the less likely,
+/// since it may be a decimal sign.
 fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table) -> u8 {
     let split = |delimiter| {
         let dialect =
@@ -87,7 +89,8 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
     };
     let score = |delimiter: u8| {
         let rows = split(delimiter);
-        let (all, ends_wide) = (rows.len(), rows.last().is_some_and(|row| row.cells.len() > 1));
+        let all = rows.len();
+        let ends_wide = rows.last().is_some_and(|row| row.cells.len() > 1);
         let wide: Vec<Row> = rows.into_iter().filter(|row| row.cells.len() > 1).collect();
         let (width, count) = usual_width(&wide);
         (count > 0 && (ends_wide || 2 * count >= all)).then_some(((count, width == table.fields.len()), delimiter))
@@ -105,11 +108,13 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
     best.map_or(if is_spaced { b' ' } else { b',' }, |(_, delimiter)| delimiter)
 }
 
-/// Whether a file was laid out for people to read, so that its rows of empty cells are only spacing. A program that
-/// writes a table, as we do, writes no byte-order mark, carriage return, title or blank line.
+/// Returns true if a file was laid out for people to read, so that its rows of empty cells are only spacing. A program
+/// that writes a table, as we do, writes no byte-order mark, carriage return, title or blank line.
 fn is_laid_out(head: &[u8], header: Option<&Row>, first: usize, dialect: Dialect, width: usize) -> bool {
     let first_line = &head[..memchr::memchr(b'\n', head).unwrap_or(head.len())];
-    let (mut at, mut cells, mut has_blank_line) = (first, vec![], false);
+    let mut at = first;
+    let mut cells = vec![];
+    let mut has_blank_line = false;
     let has_sign = width > 1 && memchr::memmem::find(head.trim_ascii_end(), b"\n\n").is_some();
     while has_sign && !has_blank_line && at < head.trim_ascii_end().len() {
         has_blank_line = head[at] == dialect.newline;
@@ -121,7 +126,7 @@ fn is_laid_out(head: &[u8], header: Option<&Row>, first: usize, dialect: Dialect
         || header.is_some_and(|header| header.after_blank)
 }
 
-/// The row that looks like a header: the fullest one above the rows that look like data.
+/// Returns the row that looks like a header: the fullest one above the rows that look like data.
 pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
     let (width, _) = usual_width(rows);
     let body: Vec<&Row> =
@@ -134,7 +139,7 @@ pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
             .find(|wanted| 2 * kinds.iter().filter(|kind| *kind == wanted).count() >= kinds.len().max(1))
     };
     let typed: Vec<(usize, Kind)> = (0..width).filter_map(|column| Some((column, usual_kind(column)?))).collect();
-    // Of a row's cells in typed columns: how many are of the column's kind, and how many are not.
+    // This counts how many of a row's cells in typed columns are of their column's kind, and how many are not.
     let agreement = |row: &Row| {
         let kinds = typed
             .iter()
@@ -157,7 +162,7 @@ pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
     )
 }
 
-/// The row that names the table's columns: the first row if it names one, or a later one that names most.
+/// Returns the row that names the table's columns: the first row if it names one, or a later one that names most.
 fn header_by_names(rows: &[Row], table: &Table) -> Option<usize> {
     let names: HashSet<String> = table.fields.iter().map(|field| field.name().trim().to_lowercase()).collect();
     let named = |row: &Row| {
@@ -174,7 +179,7 @@ fn header_by_names(rows: &[Row], table: &Table) -> Option<usize> {
     if 2 * best > names.len() && !is_lone_value { Some(index) } else { (named(&rows[0]) > 0).then_some(0) }
 }
 
-/// A name for each cell of a header, none empty and none twice.
+/// Returns a name for each cell of a header. No name is empty, and no two are the same.
 fn distinct_names(cells: &[String]) -> Vec<String> {
     let mut taken = HashSet::new();
     let name = |(index, cell): (usize, &String)| {
@@ -188,7 +193,7 @@ fn distinct_names(cells: &[String]) -> Vec<String> {
     cells.iter().enumerate().map(name).collect()
 }
 
-/// The layout of a file whose text starts at `head[start..]`.
+/// Infers the layout of a file whose text starts at `head[start..]`.
 pub(in crate::formats::text) fn sniff(
     head: &[u8],
     mut start: usize,
@@ -198,9 +203,10 @@ pub(in crate::formats::text) fn sniff(
 ) -> Result<Csv> {
     let settings = &table.settings;
     let mut told = settings.csv.delimiter;
-    // Excel's own way to name the separator.
+    // A first line such as `sep=;` is how Excel names the separator.
     if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = head[start..] {
-        (told, start) = (told.or(Some(delimiter)), start + 6);
+        told = told.or(Some(delimiter));
+        start = start + 6;
     }
     let dialect = settings.csv.dialect(told.unwrap_or_else(|| delimiter(head, start, newline, ended, table)), newline);
     let marked = Head { bytes: head, start, ended };
@@ -290,8 +296,8 @@ pub(in crate::formats::text) fn sniff(
     })
 }
 
-/// Whether text of no known format is a log, whose lines are best left whole. `is_named_so` says that its name ends in
-/// `.log`: then only a header of plain names above columns of numbers or times makes it CSV.
+/// Returns true if text of no known format is a log, whose lines are best left whole. `is_named_so` says that its name
+/// ends in `.log`: then only a header of plain names above columns of numbers or times makes it CSV.
 pub(in crate::formats::text) fn is_log(
     head: &[u8],
     start: usize,

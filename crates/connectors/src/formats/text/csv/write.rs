@@ -26,9 +26,10 @@ impl Default for CsvWriter {
 }
 
 impl CsvWriter {
-    /// Uses `delimiter` if the options name none.
+    /// Returns a writer for a table's options, which uses `delimiter` if those name none.
     pub fn new(options: &CsvOptions, delimiter: u8) -> CsvWriter {
-        let (dialect, mut is_special) = (options.dialect(delimiter, b'\n'), [false; 256]);
+        let dialect = options.dialect(delimiter, b'\n');
+        let mut is_special = [false; 256];
         let escape = dialect.escape.filter(|escape| escape.is_everywhere).map(|escape| escape.byte);
         for byte in [Some(dialect.delimiter), Some(b'\n'), Some(b'\r'), dialect.quote, escape].into_iter().flatten() {
             is_special[usize::from(byte)] = true;
@@ -69,7 +70,8 @@ impl CsvWriter {
             let is_number = column.data_type().is_numeric() || column.data_type().is_temporal();
             (show(column), column.logical_nulls(), is_number)
         };
-        let (columns, writer) = (Vec::from_iter(batch.columns().iter().map(column)), self.clone());
+        let columns = Vec::from_iter(batch.columns().iter().map(column));
+        let writer = self.clone();
         move |row, out| {
             for (show, nulls, is_number) in &columns {
                 if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {

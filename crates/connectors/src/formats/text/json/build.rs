@@ -16,7 +16,7 @@ use crate::formats::text::Columns;
 
 /// Why a value was not read.
 pub enum Problem {
-    /// The JSON is broken: this was expected.
+    /// The JSON is broken. This says what was expected.
     Syntax(&'static str),
     /// The value does not fit the type of this field.
     Misfit(Arc<Field>, Vec<u8>),
@@ -41,15 +41,16 @@ pub struct Builder<'a> {
 enum Values<'a> {
     Scalars(ColumnReader),
     Lists { ends: Vec<i32>, valid: Vec<bool>, elements: Box<Builder<'a>> },
-    Records { valid: Vec<bool>, members: Members<'a> },
+    Records { valid: Vec<bool>, members: MemberBuilders<'a> },
 }
 
 /// Where the value of a key goes.
 #[derive(Clone, Copy)]
 enum Target {
-    /// To the builder whose name is spelt just as the key is.
+    /// The value goes to the builder whose name is spelt just as the key is.
     Exact(usize),
-    /// To the builder whose name differs from the key in case, unless the object has a better key for it.
+    /// The value goes to the builder whose name differs from the key in case, unless the object has a better key for
+    /// it.
     Folded(usize),
     Skipped,
     Unknown,
@@ -58,12 +59,12 @@ enum Target {
 /// An object in which several keys may match one column.
 struct Contest {
     start: usize,
-    /// For each builder that has been looked into, where its value is.
+    /// For each builder that has been looked into, the position of the value that it takes.
     winners: Vec<(usize, Option<usize>)>,
 }
 
 /// The columns that an object's members go to.
-pub struct Members<'a> {
+pub struct MemberBuilders<'a> {
     builders: Vec<Builder<'a>>,
     /// The names of all columns at this level, wanted or not, and the builder of each.
     names: Vec<(&'a str, Option<usize>)>,
@@ -74,14 +75,14 @@ pub struct Members<'a> {
     rows: usize,
 }
 
-impl<'a> Members<'a> {
+impl<'a> MemberBuilders<'a> {
     pub fn of_table(columns: &'a Columns) -> Self {
         let builder = |(field, reading): &'a (Arc<Field>, crate::formats::infer::Reading)| {
             Builder::new(field.clone(), field.data_type(), &reading.spelling, columns)
         };
         let name =
             |(at, field): (usize, &'a Arc<Field>)| (field.name().as_str(), columns.positions.binary_search(&at).ok());
-        Members {
+        MemberBuilders {
             builders: columns.fields.iter().map(builder).collect(),
             names: columns.all.iter().chain(&columns.folders).enumerate().map(name).collect(),
             recent: vec![],
@@ -92,7 +93,7 @@ impl<'a> Members<'a> {
     }
 
     fn of_row(fields: &'a Fields, spelling: &Spelling, columns: &'a Columns) -> Self {
-        Members {
+        MemberBuilders {
             builders: fields
                 .iter()
                 .map(|field| Builder::new(field.clone(), field.data_type(), spelling, columns))
@@ -108,7 +109,9 @@ impl<'a> Members<'a> {
     /// Reads the object at the cursor as one more row. Of two members with one name, the last counts.
     #[inline]
     pub fn read(&mut self, scanner: &mut Scanner, depth: usize, scratch: &mut Vec<u8>) -> Result<(), Problem> {
-        let (mut position, mut filled, mut object) = (0, 0, Contest { start: scanner.at, winners: vec![] });
+        let mut position = 0;
+        let mut filled = 0;
+        let mut object = Contest { start: scanner.at, winners: vec![] };
         while scanner.next_item(b'}', position == 0, depth)? {
             if !self.recent.get(position).is_some_and(|(written, _)| scanner.eat_text(written)) {
                 self.learn(position, scanner, scratch)?;
@@ -167,8 +170,11 @@ impl<'a> Members<'a> {
         if let Some((_, best)) = object.winners.iter().find(|(builder, _)| *builder == index) {
             return Ok(*best);
         }
-        let (mut scanner, mut scratch, mut first) = (Scanner { bytes, at: object.start }, vec![], true);
-        let (mut exact, mut folded) = (None, Vec::<(String, usize)>::new());
+        let mut scanner = Scanner { bytes, at: object.start };
+        let mut scratch = vec![];
+        let mut first = true;
+        let mut exact = None;
+        let mut folded = Vec::<(String, usize)>::new();
         let mut walk = || -> Scanned<()> {
             while scanner.next_item(b'}', std::mem::take(&mut first), 0)? {
                 let key = String::from_utf8_lossy(scanner.key()?.text(&mut scratch)).into_owned();
@@ -239,7 +245,7 @@ impl<'a> Members<'a> {
 }
 
 impl<'a> Builder<'a> {
-    /// `ty` is the type of `field`.
+    /// Returns a builder for `field`, whose type is `ty`.
     pub fn new(field: Arc<Field>, ty: &'a DataType, spelling: &Spelling, columns: &'a Columns) -> Self {
         let values = match ty {
             DataType::List(element) => {
@@ -248,7 +254,7 @@ impl<'a> Builder<'a> {
                 Values::Lists { ends: vec![], valid: vec![], elements }
             }
             DataType::Struct(fields) => {
-                Values::Records { valid: vec![], members: Members::of_row(fields, spelling, columns) }
+                Values::Records { valid: vec![], members: MemberBuilders::of_row(fields, spelling, columns) }
             }
             ty => Values::Scalars(ColumnReader::new(ty, Spelling { point: Point::Plain, ..spelling.clone() }, 0)),
         };
@@ -263,7 +269,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// A text column takes any value, as it is written.
+    /// Appends the value at the cursor. A text column takes any value, as it is written.
     #[inline]
     pub fn read(&mut self, scanner: &mut Scanner, depth: usize, scratch: &mut Vec<u8>) -> Result<(), Problem> {
         let first = scanner.peek();

@@ -1,4 +1,4 @@
-//! A ROW or an ARRAY column of CSV, whose cells are JSON as Tailrace writes them.
+//! Reads a ROW or an ARRAY column of CSV, whose cells are JSON as Tailrace writes them.
 
 use std::sync::Arc;
 

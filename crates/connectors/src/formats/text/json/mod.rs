@@ -1,4 +1,4 @@
-//! JSON: objects on lines, an array of objects, or objects that span lines. Each is a row.
+//! Reads JSON: objects on lines, an array of objects, or objects that span lines. Each object is a row.
 
 mod build;
 mod cells;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use tailrace_common::error::quoted;
 use tailrace_common::{Error, Result};
 
-use self::build::{Members, Problem};
+use self::build::{MemberBuilders, Problem};
 pub(super) use self::cells::JsonCells;
 use self::scan::{Scanned, Scanner};
 pub(super) use self::unknown::UnknownFields;
@@ -47,7 +47,7 @@ pub struct Json {
     newline: u8,
 }
 
-/// Whether text of no known format is JSON.
+/// Returns true if text of no known format is JSON.
 pub fn is_json(text: &[u8]) -> bool {
     match text.trim_ascii_start() {
         [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [b'{' | b']', ..] | []),
@@ -55,14 +55,15 @@ pub fn is_json(text: &[u8]) -> bool {
     }
 }
 
-/// The same for a log, whose plain lines may well start with a bracket.
+/// Returns true if a log is JSON. The test is stricter than [`is_json`], since a log's plain lines may well start with
+/// a bracket.
 pub fn is_json_log(text: &[u8]) -> bool {
     let marks = Vec::from_iter(text.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(3));
     matches!(marks[..], [b'{', b'"' | b'}', ..] | [b'[', b'{', b'"'])
 }
 
 impl Json {
-    /// An object on each line, from the start.
+    /// The layout of messages, which have one object on each line.
     pub const LINES: Json = Json { form: Form::Messages, start: 0, newline: b'\n' };
 
     pub fn sniff(head: &[u8], start: usize, newline: u8) -> Json {
@@ -70,7 +71,8 @@ impl Json {
         if scanner.peek() == Some(b'[') && is_json(&head[start..]) {
             return Json { form: Form::Array, start: scanner.at + 1, newline };
         }
-        let (first, outcome) = (scanner.at, scanner.skip(0));
+        let first = scanner.at;
+        let outcome = scanner.skip(0);
         let is_whole = |line: Range<usize>| {
             let mut scanner = Scanner { bytes: &head[line], at: 0 };
             scanner.bytes.starts_with(b"{") && scanner.skip(0).is_ok() && scanner.peek().is_none()
@@ -84,8 +86,8 @@ impl Json {
         Json { form: if spans_lines || is_unlined { Form::Documents } else { Form::Lines }, start, newline }
     }
 
-    /// The next value from `at` when values span lines, and whether it is whole. Only brackets and
-    /// quotes are looked at, so that a flaw inside a value does not hide where it ends.
+    /// Returns the range of the next value from `at`, where values span lines, and whether that value is whole. Only
+    /// brackets and quotes are looked at, so that a flaw inside a value does not hide where it ends.
     fn next_value(&self, bytes: &[u8], at: usize) -> Option<(Range<usize>, bool)> {
         let mut last = None;
         // One array may follow another, as when files have been joined.
@@ -94,7 +96,8 @@ impl Json {
             byte.is_ascii_whitespace() || (self.form == Form::Array && is_joint(last.replace(**byte)))
         };
         let start = at + bytes[at..].iter().take_while(between).count();
-        let (mut depth, mut at) = (0usize, start);
+        let mut depth = 0usize;
+        let mut at = start;
         while let Some(byte) = bytes.get(at) {
             at += 1;
             match byte {
@@ -122,7 +125,8 @@ impl Json {
     /// Returns the objects of a line that starts with several. The last may be broken.
     #[cold]
     fn several(&self, bytes: &[u8], line: Range<usize>) -> Option<Vec<Range<usize>>> {
-        let (mut scanner, mut objects) = (Scanner { bytes: &bytes[..line.end], at: line.start }, vec![]);
+        let mut scanner = Scanner { bytes: &bytes[..line.end], at: line.start };
+        let mut objects = vec![];
         while self.form == Form::Lines && scanner.peek() == Some(b'{') {
             let start = scanner.at;
             if scanner.skip(0).is_err() || scanner.peek() != Some(b'{') {
@@ -138,7 +142,8 @@ impl Json {
     fn each_object(&self, bytes: &[u8], mut at: usize, mut visit: impl FnMut(Range<usize>, u32, bool) -> Step) -> u32 {
         let mut line = 0;
         if self.is_splittable() {
-            let (mut lines, mut rest_of_line) = (lines(bytes, at, self.newline), Vec::new().into_iter());
+            let mut lines = lines(bytes, at, self.newline);
+            let mut rest_of_line = Vec::new().into_iter();
             while let Some(range) = rest_of_line.next().or_else(|| lines.next()) {
                 let is_blank = bytes[range.clone()].trim_ascii_start().is_empty();
                 match if is_blank { Step::Next } else { visit(range.clone(), line, true) } {
@@ -150,10 +155,12 @@ impl Json {
             }
             return line;
         }
-        let (count, mut counted) =
-            (|range: Range<usize>| memchr::memchr_iter(self.newline, &bytes[range]).count() as u32, at);
+        let count = |range: Range<usize>| memchr::memchr_iter(self.newline, &bytes[range]).count() as u32;
+        let mut counted = at;
         while let Some((range, whole)) = self.next_value(bytes, at) {
-            (line, counted, at) = (line + count(counted..range.start), range.start, range.end);
+            line = line + count(counted..range.start);
+            counted = range.start;
+            at = range.end;
             if visit(range, line, whole) == Step::Stop {
                 break;
             }
@@ -168,7 +175,9 @@ impl Json {
         start: usize,
         rows: &mut Rows,
     ) -> Result<Vec<arrow::array::ArrayRef>> {
-        let (mut members, mut scratch, first_line) = (Members::of_table(columns), vec![], rows.line);
+        let mut members = MemberBuilders::of_table(columns);
+        let mut scratch = vec![];
+        let first_line = rows.line;
         let lines = self.each_object(bytes, start, |range, line, whole| {
             let mut scanner = Scanner { bytes: &bytes[range.clone()], at: 0 };
             rows.line = first_line + line;
@@ -216,7 +225,7 @@ fn flaw(problem: Problem, scanner: &Scanner, is_whole: bool, columns: &Columns) 
     }
 }
 
-/// Has `read` take the object that is all of the scanner's text.
+/// Calls `read` on an object, and fails unless that object is all of the scanner's text.
 #[inline]
 fn object<E: From<&'static str>>(
     scanner: &mut Scanner,
@@ -243,7 +252,9 @@ fn observe_members(
     line: Option<u64>,
     hints: &Hints,
 ) -> Scanned<()> {
-    let (mut first, mut scratch, mut positions) = (true, vec![], vec![]);
+    let mut first = true;
+    let mut scratch = vec![];
+    let mut positions = vec![];
     while scanner.next_item(b'}', std::mem::take(&mut first), depth)? {
         match members.position(&String::from_utf8_lossy(scanner.key()?.text(&mut scratch))) {
             Some(position) => observe(scanner, members.shape(*positions.push_mut(position)), depth + 1, line, hints)?,
@@ -258,7 +269,8 @@ fn observe(scanner: &mut Scanner, shape: &mut Shape, depth: usize, line: Option<
     match scanner.peek() {
         Some(b'{') => observe_members(scanner, shape.members.get_or_insert_default(), depth, line, hints)?,
         Some(b'[') => {
-            let (elements, mut first) = (shape.elements.get_or_insert_default(), true);
+            let elements = shape.elements.get_or_insert_default();
+            let mut first = true;
             while scanner.next_item(b']', std::mem::take(&mut first), depth)? {
                 observe(scanner, elements, depth + 1, line, hints)?;
             }
@@ -307,8 +319,8 @@ impl Layout for Json {
     fn sample(&self, bytes: &[u8], first_line: Option<u64>, sample: &mut Sample) {
         let hints = sample.hints.clone();
         self.each_object(bytes, 0, |range, line, _| {
-            let (mut scanner, line) =
-                (Scanner { bytes: &bytes[range.clone()], at: 0 }, first_line.map(|first| first + u64::from(line)));
+            let mut scanner = Scanner { bytes: &bytes[range.clone()], at: 0 };
+            let line = first_line.map(|first| first + u64::from(line));
             // A broken record is no evidence, so it is checked before anything is learnt from it.
             match object(&mut scanner, |scanner| scanner.skip(0).map(drop)) {
                 Ok(()) => {

@@ -5,7 +5,7 @@ use crate::formats::text::rows::find_either;
 /// The deepest that arrays and objects may nest.
 pub const MAX_DEPTH: usize = 128;
 
-/// What was expected at the cursor.
+/// The result of a scan. An error says what was expected at the cursor.
 pub type Scanned<T> = Result<T, &'static str>;
 
 pub struct Scanner<'a> {
@@ -34,7 +34,7 @@ impl Expected {
 pub struct Quoted<'a>(&'a [u8], bool);
 
 impl<'a> Quoted<'a> {
-    /// The text with its escapes undone, in `scratch` if it has any. A lone surrogate becomes U+FFFD.
+    /// Returns the text with its escapes undone, using `scratch` if it has any. A lone surrogate becomes U+FFFD.
     #[inline]
     pub fn text<'b>(self, scratch: &'b mut Vec<u8>) -> &'b [u8]
     where
@@ -44,7 +44,7 @@ impl<'a> Quoted<'a> {
     }
 }
 
-/// The escapes are those that [`Scanner::string`] has checked.
+/// Undoes escapes, which [`Scanner::string`] must have checked.
 fn unescape<'b>(mut rest: &[u8], out: &'b mut Vec<u8>) -> &'b [u8] {
     out.clear();
     while let Some(at) = memchr::memchr(b'\\', rest) {
@@ -71,7 +71,8 @@ fn unescape<'b>(mut rest: &[u8], out: &'b mut Vec<u8>) -> &'b [u8] {
     out
 }
 
-/// The first place from `at` that has no digit. Numbers vary in length, so a word at a time saves a wrong guess.
+/// Returns the first position from `at` that has no digit. Numbers vary in length, so a word at a time saves a
+/// mispredicted branch.
 #[inline(always)]
 fn end_of_digits(bytes: &[u8], mut at: usize) -> usize {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
@@ -89,7 +90,7 @@ fn end_of_digits(bytes: &[u8], mut at: usize) -> usize {
 }
 
 impl<'a> Scanner<'a> {
-    /// The next byte that is not white space.
+    /// Passes over white space, and returns the byte after it.
     #[inline(always)]
     pub fn peek(&mut self) -> Option<u8> {
         while let Some(b' ' | b'\t' | b'\n' | b'\r') = self.bytes.get(self.at) {
@@ -131,14 +132,14 @@ impl<'a> Scanner<'a> {
         if self.eat(close) { Ok(false) } else { Err(if close == b'}' { "a comma or }" } else { "a comma or ]" }) }
     }
 
-    /// A member's name, and the colon after it.
+    /// Reads a member's name, and the colon after it.
     #[inline]
     pub fn key(&mut self) -> Scanned<Quoted<'a>> {
         let key = if self.peek() == Some(b'"') { self.string()? } else { return Err("a name in double quotes") };
         if self.eat(b':') { Ok(key) } else { Err("a colon") }
     }
 
-    /// The string at the cursor.
+    /// Reads the string at the cursor.
     #[inline(always)]
     pub fn string(&mut self) -> Scanned<Quoted<'a>> {
         let start = self.at + 1;
@@ -170,7 +171,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// A number, `true`, `false` or `null`; or `NaN` or `Infinity`, which Python writes.
+    /// Reads a number, `true`, `false` or `null`. It also takes `NaN` and `Infinity`, which Python writes.
     #[inline(always)]
     pub fn word(&mut self) -> Scanned<&'a [u8]> {
         let rest = &self.bytes[self.at..];
@@ -196,7 +197,8 @@ impl<'a> Scanner<'a> {
     /// Passes over any value, and returns its text.
     #[inline(always)]
     pub fn skip(&mut self, depth: usize) -> Scanned<&'a [u8]> {
-        let (first, start) = (self.peek(), self.at);
+        let first = self.peek();
+        let start = self.at;
         match first {
             Some(b'"') => _ = self.string()?,
             Some(open @ (b'{' | b'[')) => self.skip_nested(open, depth)?,

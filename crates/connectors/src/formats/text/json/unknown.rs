@@ -46,7 +46,7 @@ impl Known {
         }
     }
 
-    /// Passes over a value, unless it has a field that is not known. Returns whether it has none.
+    /// Passes over a value, and returns true if all its fields are known. Otherwise it stops at the first that is not.
     fn covers(&mut self, scanner: &mut Scanner, depth: usize) -> Scanned<bool> {
         let mut count = 0;
         match (self, scanner.peek()) {
@@ -86,7 +86,7 @@ pub struct UnknownFields<'a> {
     table: &'a Fields,
     hints: &'a Hints,
     known: Known,
-    /// The records that have had unknown fields, and how many they are.
+    /// What has been seen of the records that had unknown fields. `sampled_rows` counts those.
     sample: sample::Members,
     sampled_rows: usize,
 }

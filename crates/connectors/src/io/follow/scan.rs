@@ -1,6 +1,6 @@
-//! One look at a followed table, and how it decides which files are new generations of a log.
+//! One scan of a followed table, which decides which files are new generations of a log.
 //!
-//! Files may be renamed while it runs. A step that notices that gives `NotFound`, and is left to the next look.
+//! Files may be renamed during a scan. A step that notices that returns `NotFound`, and is left to the next scan.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use tailrace_common::Error;
 
-use super::disk::{Disk, Entry, parent};
+use super::disk::{DiskSnapshot, FileEntry, parent};
 use super::generation::{Form, Generation};
 use super::identity::{HEAD_BYTES, is_archive};
 use super::log::{Log, LogState};
@@ -18,18 +18,18 @@ use crate::api::Allows;
 use crate::io::listing::File;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
-    /// The first look of a query that has no checkpoint, or of one that has.
+pub enum ScanPhase {
+    /// `Start` is the first scan of a query that has no checkpoint, and `Resume` is that of a query that has one.
     Start,
     Resume,
     Running,
 }
 
-pub struct Look {
-    pub occasion: Occasion,
-    pub disk: Disk,
+pub struct Scan {
+    pub phase: ScanPhase,
+    pub disk: DiskSnapshot,
     pub allows: Allows,
-    /// A time a little before it began, since the times of files lag behind the clock.
+    /// A time a little before the scan began, since the times of files lag behind the clock.
     began_nanos: i64,
     /// The paths of the table's files.
     pub listed: HashSet<PathBuf>,
@@ -37,18 +37,18 @@ pub struct Look {
     claimed: HashSet<(u64, u64)>,
     /// The paths for which a step has not been completed.
     pub undecided: HashSet<PathBuf>,
-    /// Whether that was because a file had moved, or else the first error.
+    /// True if a step was not completed because a file had moved. `failure` is the first error of any other kind.
     pub is_stale: bool,
     pub failure: Option<Error>,
 }
 
-/// The file that a path leads to, under its own name if the path is a link.
-fn resolved(entry: Entry) -> io::Result<Entry> {
-    Ok(if entry.path.is_symlink() { Entry { path: entry.path.canonicalize()?, ..entry } } else { entry })
+/// Returns the file that a path leads to, under its own name if the path is a link.
+fn resolved(entry: FileEntry) -> io::Result<FileEntry> {
+    Ok(if entry.path.is_symlink() { FileEntry { path: entry.path.canonicalize()?, ..entry } } else { entry })
 }
 
-/// Whether a file is a copy of one of some generations.
-pub fn is_copy<'a>(entry: &Entry, generations: impl IntoIterator<Item = &'a Generation>) -> io::Result<bool> {
+/// Returns true if a file is a copy of one of some generations.
+pub fn is_copy<'a>(entry: &FileEntry, generations: impl IntoIterator<Item = &'a Generation>) -> io::Result<bool> {
     let file = entry.open()?;
     for generation in generations {
         if !(generation.form == Form::Archive && is_archive(&entry.path)) && generation.is_copied_to(entry, &file)? {
@@ -58,20 +58,19 @@ pub fn is_copy<'a>(entry: &Entry, generations: impl IntoIterator<Item = &'a Gene
     Ok(false)
 }
 
-impl Look {
-    pub fn new(occasion: Occasion, files: Vec<File>, allows: Allows) -> Look {
-        let (disk, listed) = (Disk::with(&files), files.into_iter().map(|file| file.path).collect());
-        let (claimed, undecided) = Default::default();
+impl Scan {
+    pub fn new(phase: ScanPhase, files: Vec<File>, allows: Allows) -> Scan {
+        let (disk, listed) = (DiskSnapshot::with(&files), files.into_iter().map(|file| file.path).collect());
         const LAG: Duration = Duration::from_millis(100);
         let began = (SystemTime::now() - LAG).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        Look {
-            occasion,
+        Scan {
+            phase,
             disk,
             allows,
             began_nanos: began.as_nanos() as i64,
             listed,
-            claimed,
-            undecided,
+            claimed: HashSet::new(),
+            undecided: HashSet::new(),
             is_stale: false,
             failure: None,
         }
@@ -88,20 +87,21 @@ impl Look {
         None
     }
 
-    pub fn claim(&mut self, entry: &Entry) {
+    pub fn claim(&mut self, entry: &FileEntry) {
         self.claimed.insert((entry.stamp.device, entry.stamp.inode));
     }
 
-    pub fn is_free(&self, entry: &Entry) -> bool {
+    pub fn is_free(&self, entry: &FileEntry) -> bool {
         !self.claimed.contains(&(entry.stamp.device, entry.stamp.inode))
     }
 
-    pub fn may_read(&self, entry: &Entry) -> bool {
+    pub fn may_read(&self, entry: &FileEntry) -> bool {
         !names::is_unreadable(&entry.path) && (self.allows)(&entry.path)
     }
 
-    /// The file under a log's name, and the rotated files beside the name or beside the file that it is a link to.
-    fn family(&mut self, log: &Log) -> io::Result<(Option<Entry>, Vec<Entry>)> {
+    /// Returns the file under a log's name, and the rotated files beside the name or beside the file that it is a link
+    /// to.
+    fn family(&mut self, log: &Log) -> io::Result<(Option<FileEntry>, Vec<FileEntry>)> {
         let mut rotated = self.disk.kin(&log.path, Kinship::Rotated)?;
         let named = self.disk.entry(&log.path).map(resolved).transpose()?;
         if let Some(target) = named.as_ref().filter(|target| target.path != log.path) {
@@ -117,8 +117,8 @@ impl Look {
         if let Some(entry) = &named {
             self.append(log, state, entry)?;
         }
-        let is_recent = |entry: &Entry| stopped_nanos.is_some_and(|nanos| entry.stamp.modified_nanos > nanos);
-        let is_wanted = |entry: &Entry| self.listed.contains(&entry.path) || is_recent(entry);
+        let is_recent = |entry: &FileEntry| stopped_nanos.is_some_and(|nanos| entry.stamp.modified_nanos > nanos);
+        let is_wanted = |entry: &FileEntry| self.listed.contains(&entry.path) || is_recent(entry);
         let (wanted, mut unwanted): (Vec<_>, Vec<_>) = rotated.into_iter().partition(is_wanted);
         self.insert_rotated(state, 0, wanted)?;
         let numbered = self.disk.kin(&log.path, Kinship::Numbered)?;
@@ -133,7 +133,7 @@ impl Look {
         let current = state.generations.last().and_then(Generation::entry);
         // An archive may be newer than the files after it. If it has a usual name, those before it are passed over below.
         let has_usual_name =
-            |entry: &Entry| names::kinship(file_name(&entry.path), file_name(&log.path)) >= Some(Kinship::Numbered);
+            |entry: &FileEntry| names::kinship(file_name(&entry.path), file_name(&log.path)) >= Some(Kinship::Numbered);
         state.since_nanos =
             current.as_ref().filter(|entry| !has_usual_name(entry)).map_or(0, |entry| entry.stamp.modified_nanos);
         let rotated = current.filter(|entry| entry.path != log.path);
@@ -148,7 +148,7 @@ impl Look {
     }
 
     /// Notes some rotated files as generations that are not to be read, so that they are known under any later name.
-    fn pass_over(&mut self, state: &mut LogState, entries: Vec<Entry>) {
+    fn pass_over(&mut self, state: &mut LogState, entries: Vec<FileEntry>) {
         for entry in entries {
             // A copy that is being made will be needed when its original has been truncated.
             let due = state.generations.iter().filter(|generation| generation.is_due());
@@ -168,10 +168,10 @@ impl Look {
         let state = &mut *log.state.lock();
         let last = state.generations.last_mut().filter(|last| !last.is_passed_over());
         let (may_hide_truncation, last) = last.map_or((false, None), |last| (last.may_hide_truncation, last.entry()));
-        let is_last = |named: &Entry| last.as_ref().is_some_and(|last| last.stamp.inode == named.stamp.inode);
+        let is_last = |named: &FileEntry| last.as_ref().is_some_and(|last| last.stamp.inode == named.stamp.inode);
         let named = self.disk.entry(&log.path);
         if named.as_ref().map_or(last.is_none(), |named| is_last(named) && !may_hide_truncation) {
-            // Only its time tells the copy of a log with no rows from another file that has a rotated name.
+            // If a log has no rows, only the modification time tells its copy from another file with a rotated name.
             if named.is_some() && state.generations.last().is_some_and(|last| last.identity.bytes <= HEAD_BYTES) {
                 state.since_nanos = state.since_nanos.max(self.began_nanos);
             }
@@ -184,7 +184,7 @@ impl Look {
             let (folder, scheme) = (parent(&rotated.path), Scheme::new(file_name(&rotated.path), file_name(&log.path)));
             between.extend(self.disk.folder(folder).starting_with(&scheme.prefix, |name| scheme.matches(name))?);
         }
-        let is_named = |entry: &Entry| named.as_ref().is_some_and(|named| named.stamp.inode == entry.stamp.inode);
+        let is_named = |entry: &FileEntry| named.as_ref().is_some_and(|named| named.stamp.inode == entry.stamp.inode);
         between.retain(|entry| entry.stamp.modified_nanos >= state.since_nanos && !is_named(entry));
         self.insert_rotated(state, state.generations.len() - usize::from(is_in_place), between)?;
         state.generations.iter_mut().for_each(|generation| generation.may_hide_truncation = false);
@@ -197,7 +197,7 @@ impl Look {
     }
 
     /// Makes a file the last generation of a log.
-    fn append(&mut self, log: &Log, state: &mut LogState, entry: &Entry) -> io::Result<()> {
+    fn append(&mut self, log: &Log, state: &mut LogState, entry: &FileEntry) -> io::Result<()> {
         let file = entry.open()?;
         let generation = Generation { open: log.shared.open_files.keep(&file), ..Generation::of(entry, &file, false)? };
         state.insert(state.generations.len(), generation);
@@ -208,7 +208,7 @@ impl Look {
     }
 
     /// Makes generations of some rotated files, all or none, from an index on. Copies of known generations are left out.
-    fn insert_rotated(&mut self, state: &mut LogState, index: usize, mut entries: Vec<Entry>) -> io::Result<()> {
+    fn insert_rotated(&mut self, state: &mut LogState, index: usize, mut entries: Vec<FileEntry>) -> io::Result<()> {
         entries.retain(|entry| entry.stamp.size_bytes > 0 && self.is_free(entry) && self.may_read(entry));
         entries.sort_by_cached_key(|entry| (entry.age(), entry.stamp.inode));
         entries.dedup_by_key(|entry| entry.stamp.inode);
@@ -220,7 +220,9 @@ impl Look {
             }
         }
         for generation in newest_first {
-            generation.entry().iter().for_each(|entry| self.claim(entry));
+            if let Some(entry) = generation.entry() {
+                self.claim(&entry);
+            }
             state.insert(index, generation);
             state.wake();
         }
