@@ -287,7 +287,7 @@ class Generator(random.Random):
     def row_test(self, scope):
         kinds = self.choices(KINDS, k=2)
         values = ", ".join(self.operand(scope, kind) for kind in kinds)
-        return f"({values}) {self.choice(['', 'NOT '])}IN ({self.query(kinds, [], scope.depth - 1)})"
+        return f"({values}) {self.choice(['', 'NOT '])}IN ({self.query(kinds, self.visible(scope), scope.depth - 1)})"
 
     # FROM
 

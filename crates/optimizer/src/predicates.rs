@@ -13,7 +13,7 @@ pub fn is_movable(condition: &Expr) -> bool {
 
 /// Returns the terms of a condition in their simplest form, and in the order in which they are tested.
 pub fn terms(condition: Expr) -> Vec<Expr> {
-    let terms = compare_as_dates(condition).conjuncts().into_iter().flat_map(without_common_terms);
+    let terms = unwrap_casts(condition).conjuncts().into_iter().flat_map(without_common_terms);
     terms.filter(|term| !is_always_true(term)).collect()
 }
 
@@ -26,37 +26,45 @@ fn is_always_true(term: &Expr) -> bool {
     }
 }
 
-/// Compares a date with a constant date, where the condition converts it to compare with a constant time. That is what
-/// `day < DATE '2024-01-01' + INTERVAL '1' MONTH` does, and a plain column can be tested by SIMD and by a file's statistics.
-fn compare_as_dates(mut condition: Expr) -> Expr {
+/// Where a condition converts a value in order to compare it with a constant, converts the constant instead. A plain column
+/// can be tested by SIMD, and against a file's statistics.
+fn unwrap_casts(mut condition: Expr) -> Expr {
     let Kind::Op(op) = condition.kind else { return condition };
     if matches!(op, Op::And | Op::Or | Op::Not) {
-        condition.args = condition.args.into_iter().map(compare_as_dates).collect();
+        condition.args = condition.args.into_iter().map(unwrap_casts).collect();
         return condition;
     }
-    let as_dates = |op: Op, converted: &Expr, time: &Expr| {
-        let is_converted = converted.kind == Kind::Op(Op::Cast) && converted.args[0].ty == DataType::Date32;
-        if !is_converted || !matches!(time.ty, DataType::Timestamp(_, None)) {
-            return None;
-        }
-        let nanos = i128::from(time.as_integer()?) * i128::from(types::tick_nanos(&time.ty));
-        let day = i32::try_from(nanos.div_euclid(DAY_NANOS.into())).ok()?;
-        let op = match op {
-            _ if nanos.rem_euclid(DAY_NANOS.into()) == 0 => op,
-            Op::Less | Op::LessOrEqual => Op::LessOrEqual,
-            Op::Greater | Op::GreaterOrEqual => Op::Greater,
-            _ => return None,
-        };
-        Some(Expr::op(
-            op,
-            [converted.args[0].clone(), Expr::literal(ScalarValue::Date32(Some(day)))],
-            DataType::Boolean,
-        ))
-    };
     match &condition.args[..] {
-        [a, b] if op.compares() => as_dates(op, a, b).or_else(|| as_dates(op.mirrored(), b, a)).unwrap_or(condition),
+        [a, b] if op.compares() => {
+            unwrap_cast(op, a, b).or_else(|| unwrap_cast(op.mirrored(), b, a)).unwrap_or(condition)
+        }
         _ => condition,
     }
+}
+
+/// Returns the comparison `converted op constant` with no conversion, if that gives the same answers.
+fn unwrap_cast(op: Op, converted: &Expr, constant: &Expr) -> Option<Expr> {
+    let value = converted.args.first().filter(|_| converted.kind == Kind::Op(Op::Cast))?;
+    constant.as_literal()?;
+    let (op, constant) = match (&value.ty, &constant.ty) {
+        // This is what `day < DATE '2024-01-01' + INTERVAL '1' MONTH` compares.
+        (DataType::Date32, DataType::Timestamp(_, None)) => {
+            let nanos = i128::from(constant.as_integer()?) * i128::from(types::tick_nanos(&constant.ty));
+            let day = i32::try_from(nanos.div_euclid(DAY_NANOS.into())).ok()?;
+            let op = match op {
+                _ if nanos.rem_euclid(DAY_NANOS.into()) == 0 => op,
+                Op::Less | Op::LessOrEqual => Op::LessOrEqual,
+                Op::Greater | Op::GreaterOrEqual => Op::Greater,
+                _ => return None,
+            };
+            (op, Expr::literal(ScalarValue::Date32(Some(day))))
+        }
+        (narrow, _) if narrow.is_numeric() && converted.unwidened() != converted => {
+            (op, constant.clone().cast(narrow).ok().filter(|narrowed| narrowed.as_literal().is_some())?)
+        }
+        _ => return None,
+    };
+    Some(Expr::op(op, [value.clone(), constant], DataType::Boolean))
 }
 
 fn branches(condition: &Expr) -> Vec<Vec<Expr>> {

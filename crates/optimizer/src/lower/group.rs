@@ -24,8 +24,9 @@ impl Lowering<'_> {
         let Some(domain) = aggregate.keys.is_empty().then(|| self.domain()).flatten() else { return Ok(groups) };
         // With no keys of its own, it has a row for every outer row.
         let (outer, own) = (domain.columns.len(), aggregate.calls.len());
-        let belongs = |at: usize| same(domain.column(at), groups.column(own + at).renumber(|column| outer + column));
-        let condition = Expr::connect(Op::And, (0..outer).map(belongs).collect::<Result<Vec<_>>>()?);
+        let correlation =
+            |at: usize| same(domain.column(at), groups.column(own + at).renumber(|column| outer + column));
+        let condition = Expr::connect(Op::And, (0..outer).map(correlation).collect::<Result<Vec<_>>>()?);
         let joined = domain.join(groups, JoinKind::Left, condition, &[], self.settings)?;
         let results = joined
             .named(outer..outer + own)

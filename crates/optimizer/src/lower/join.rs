@@ -8,7 +8,7 @@ use tailrace_plan::node::Plan;
 
 use super::order::Tables;
 use super::subquery::{call, same};
-use super::{Layout, Lowering};
+use super::{Layout, Lowering, guards};
 
 impl Layout<'_> {
     fn all(&self, terms: &[&Expr]) -> Result<Expr> {
@@ -45,8 +45,11 @@ impl<'a> Lowering<'a> {
         let (early, late): (Vec<_>, Vec<_>) =
             terms.iter().enumerate().partition(|(at, term)| *at < first_subquery || is_equality(term));
         tables.terms.extend(early.into_iter().map(|(_, term)| *term));
-        let mut plan = if self.outer.is_some() && input.free.is_empty() {
-            let own = terms.extract_if(.., |term| self.is_within(term, &input.columns)).collect();
+        let mut plan = if self.is_uncorrelated(input) {
+            let is_guarded = self.outer.as_ref().is_some_and(|outer| outer.is_guarded);
+            let may_run_apart = |term: &Expr| !is_guarded || guards::is_safe(term, definitions);
+            let own =
+                terms.extract_if(.., |term| self.is_within(term, &input.columns) && may_run_apart(term)).collect();
             let rows = self.apart(|this| this.filter(input, own))?;
             self.with_outer(rows, &input.columns, &mut terms)?
         } else if self.reorders(&tables) {
@@ -57,6 +60,10 @@ impl<'a> Lowering<'a> {
         } else {
             self.lower(input)?
         };
+        // A subquery's domain is a copy of the rows that have met the terms before it, which may be its guards. That doubles
+        // the plan, so past a size the later subqueries all take their domains from the same rows.
+        const MOST_COPIED_OPERATORS: usize = 256;
+        let mut origin = None;
         for terms in terms.chunk_by(|a, b| !definitions.has_subquery(a) && !definitions.has_subquery(b)) {
             if let Some((subquery, values, is_negated)) = self.as_membership(terms[0])
                 && let Some(joined) = self.semi_join(&plan, &input.columns, subquery, values, is_negated)?
@@ -64,7 +71,12 @@ impl<'a> Lowering<'a> {
                 plan = joined;
                 continue;
             }
-            plan = self.keep(plan, self.layout(&input.columns), terms)?;
+            if origin.is_none() && !self.settings.is_legacy() && plan.operator_count() > MOST_COPIED_OPERATORS {
+                origin = Some(plan.clone());
+            }
+            let outputs = plan.named(0..plan.columns.len());
+            let (rows, layout) = self.join_subqueries(plan, origin.as_ref(), self.layout(&input.columns), terms)?;
+            plan = rows.filter(layout.all(terms)?)?.project(outputs);
         }
         Ok(plan)
     }
@@ -81,7 +93,7 @@ impl<'a> Lowering<'a> {
         let (width, Some(outer)) = (rows.columns.len(), &self.outer) else { return Ok(rows) };
         let (both, layout) = ([&rows.columns[..], &outer.domain.columns].concat(), self.layout(columns));
         let equated = |column: usize| {
-            terms.iter().enumerate().find_map(|(at, term)| {
+            terms.iter().enumerate().filter(|_| !outer.is_guarded).find_map(|(at, term)| {
                 let term = layout.place(term).ok()?;
                 let (a, b) = term.as_equality()?;
                 let fits = |(own, value): &(&Expr, &Expr)| {
@@ -154,9 +166,9 @@ impl<'a> Lowering<'a> {
                 .filter_map(Expr::as_column)
                 .map(|id| (id, theirs.values[&id].renumber(|column| width + column)));
             layout.values.extend(values);
-            let belongs =
+            let correlation =
                 |at: usize| same(left.column(own + at), right.column(added + at).renumber(|column| width + column));
-            let conditions = (0..outer).map(belongs).collect::<Result<_>>()?;
+            let conditions = (0..outer).map(correlation).collect::<Result<_>>()?;
             (right, conditions)
         } else {
             // Terms with subqueries of the right side filter that side, which may then name the left as if it were LATERAL.
@@ -168,8 +180,8 @@ impl<'a> Lowering<'a> {
             free.extend(&second.free);
             let lower =
                 |this: &mut Self| if inner.is_empty() { this.lower(second) } else { this.filter(second, inner) };
-            let (right, belongs) = self.inside(&left, &layout, &free, lower)?;
-            let conditions: Vec<Expr> = belongs.conditions(&left, &right)?;
+            let (right, correlation) = self.inside(&left, &layout, &free, None, lower)?;
+            let conditions: Vec<Expr> = correlation.conditions(&left, &right)?;
             (right, conditions)
         };
         let layout = layout.with(second.columns.iter().copied(), width);
@@ -226,8 +238,8 @@ impl<'a> Lowering<'a> {
         Ok(kept.unnest("copy", functions::call("range", vec![copies], self.context)?, false)?.project(outputs))
     }
 
-    /// `[NOT] EXISTS (subquery)` or `values [NOT] IN (subquery)`, if the subquery names outer columns only in its `WHERE`
-    /// and its results.
+    /// Lowers `[NOT] EXISTS (subquery)` or `values [NOT] IN (subquery)` to semi or anti joins. Returns `None` if the
+    /// subquery is better computed as a value, since it names outer columns elsewhere than in its `WHERE` and its results.
     fn semi_join(
         &mut self,
         left: &Plan,
@@ -237,7 +249,7 @@ impl<'a> Lowering<'a> {
         is_negated: bool,
     ) -> Result<Option<Plan>> {
         let definitions = self.definitions;
-        let (results, rows): (Vec<Expr>, _) = match &subquery.operator {
+        let (outputs, rows): (Vec<Expr>, _) = match &subquery.operator {
             Operator::Project(input, outputs) if !outputs.iter().any(|(_, value)| definitions.has_subquery(value)) => {
                 (outputs.iter().map(|(_, value)| value.clone()).collect(), &**input)
             }
@@ -248,12 +260,25 @@ impl<'a> Lowering<'a> {
             _ => (&[][..], rows),
         };
         let (own, outer): (Vec<&Expr>, Vec<&Expr>) = terms.iter().partition(|term| self.is_within(term, &rows.columns));
-        if !rows.free.is_empty() || outer.iter().copied().chain(values).any(|expr| definitions.has_subquery(expr)) {
+        if values.iter().any(|value| definitions.has_subquery(value)) {
             return Ok(None);
         }
-        let right = self.apart(|this| this.filter(rows, own))?;
-        let both = self.layout(columns).with(rows.columns.iter().copied(), left.columns.len());
-        let mut terms = both.place_all(outer)?;
+        let width = left.columns.len();
+        let (right, both, mut terms, results);
+        if rows.free.is_empty() && !outer.iter().any(|term| definitions.has_subquery(term)) {
+            right = self.apart(|this| this.filter(rows, own))?;
+            both = self.layout(columns).with(rows.columns.iter().copied(), width);
+            (terms, results) = (both.place_all(outer)?, outputs);
+        } else if values.len() > 1 {
+            let correlation;
+            (right, correlation) =
+                self.inside(left, &self.layout(columns), &subquery.free, None, |this| this.lower(subquery))?;
+            both = self.layout(columns).with(subquery.columns.iter().copied(), width);
+            terms = correlation.conditions(left, &right)?;
+            results = subquery.columns.iter().map(|id| definitions.column(*id)).collect();
+        } else {
+            return Ok(None);
+        }
         let kind = if is_negated { JoinKind::Anti } else { JoinKind::Semi };
         let join = |left: Plan, terms: &[Expr]| {
             left.join(right.clone(), kind, Expr::connect(Op::And, terms.to_vec()), &[], self.settings)

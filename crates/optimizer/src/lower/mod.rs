@@ -3,6 +3,7 @@
 //! A lowered relation has its columns in their order, and after them the outer columns of the subquery that it is in.
 
 mod group;
+mod guards;
 mod join;
 mod order;
 mod subquery;
@@ -134,7 +135,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn operator(&mut self, relation: &Relation) -> Result<Plan> {
-        if self.outer.is_some() && relation.free.is_empty() {
+        if self.is_uncorrelated(relation) {
             let rows = self.apart(|this| this.lower(relation))?;
             return self.with_outer(rows, &relation.columns, &mut vec![]);
         }

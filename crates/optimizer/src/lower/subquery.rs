@@ -16,30 +16,39 @@ use tailrace_plan::join::JoinKind;
 use tailrace_plan::logical::{ColumnId, Definitions, Operator, Relation, Subquery, Test};
 use tailrace_plan::node::Plan;
 
-use super::{Layout, Lowering, conform};
+use super::{Layout, Lowering, conform, guards};
 
-/// The outer columns that the subquery in hand names.
+/// The outer rows of the subquery that is being lowered.
 pub struct Outer {
+    /// The outer columns that the subquery names.
     pub columns: Vec<ColumnId>,
+    /// The distinct values of those columns. A guarded subquery that names none has a constant here instead, so that the
+    /// domain says whether any row reaches it.
     pub domain: Plan,
-    /// Whether the domain is read. Only then can the columns be NULL.
+    /// Whether only some rows reach the subquery. What can fail in it must then be computed for the domain alone.
+    pub is_guarded: bool,
+    /// Whether the domain is read. Only then can the outer columns be NULL in the subquery's results.
     is_read: bool,
 }
 
-/// Which of a subquery's results are for which outer row.
-pub struct Belonging {
+/// Says which of a subquery's results belong to which outer row.
+pub struct Correlation {
+    /// The positions of the outer columns in the outer rows.
     positions: Vec<usize>,
+    /// How many columns of the domain stand at the end of each result.
+    width: usize,
     is_read: bool,
 }
 
-impl Belonging {
-    /// As conditions over `rows` and, beside them, `results`.
+impl Correlation {
+    /// Returns the conditions that join `rows` with their `results`.
     pub fn conditions(&self, rows: &Plan, results: &Plan) -> Result<Vec<Expr>> {
-        let equal = |(own, position): (usize, &usize)| {
-            let (left, right) = (rows.column(*position), results.column(own).renumber(|own| rows.columns.len() + own));
+        let equal = |(column, position): (usize, &usize)| {
+            let left = rows.column(*position);
+            let right = results.column(column).renumber(|column| rows.columns.len() + column);
             if self.is_read { same(left, right) } else { Expr::binary(Op::Equal, left, right) }
         };
-        (results.columns.len() - self.positions.len()..).zip(&self.positions).map(equal).collect()
+        (results.columns.len() - self.width..).zip(&self.positions).map(equal).collect()
     }
 }
 
@@ -61,13 +70,19 @@ pub fn or_empty(name: &str, result: Expr) -> Result<Expr> {
 impl<'a> Lowering<'a> {
     /// How many outer columns each plan has after its own.
     pub(super) fn outer_width(&self) -> usize {
-        self.outer.as_ref().map_or(0, |outer| outer.columns.len())
+        self.outer.as_ref().map_or(0, |outer| outer.domain.columns.len())
     }
 
     pub(super) fn domain(&mut self) -> Option<Plan> {
         let outer = self.outer.as_mut()?;
         outer.is_read = true;
         Some(outer.domain.clone())
+    }
+
+    /// Returns true if a relation is part of a subquery, and may be computed once without regard to the outer rows.
+    pub(super) fn is_uncorrelated(&self, relation: &Relation) -> bool {
+        let needs_domain = |outer: &Outer| outer.is_guarded && guards::can_fail(relation, self.definitions);
+        relation.free.is_empty() && self.outer.as_ref().is_some_and(|outer| !needs_domain(outer))
     }
 
     /// Lowers something that names no outer column.
@@ -78,14 +93,15 @@ impl<'a> Lowering<'a> {
         lowered
     }
 
-    /// Lowers a subquery of `rows` that names the columns `free`.
+    /// Lowers a subquery of `rows` that names the columns `free`. If it has a `guard`, only the rows that meet that need it.
     pub(super) fn inside(
         &mut self,
         rows: &Plan,
         layout: &Layout,
         free: &BTreeSet<ColumnId>,
+        guard: Option<Expr>,
         lower: impl FnOnce(&mut Self) -> Result<Plan>,
-    ) -> Result<(Plan, Belonging)> {
+    ) -> Result<(Plan, Correlation)> {
         let mut columns = Vec::from_iter(free.iter().copied());
         // They may become the keys of stored state, so their order must not change.
         let Definitions { columns: all, tables, .. } = self.definitions;
@@ -95,56 +111,81 @@ impl<'a> Lowering<'a> {
             value.as_column().ok_or_else(|| Error::internal("an outer column is computed"))
         };
         let positions = columns.iter().map(position).collect::<Result<Vec<_>>>()?;
-        let values = rows.named(positions.iter().copied());
-        let outer = match values.iter().all(|(_, value)| types::is_scalar(&value.ty)) {
-            _ if columns.is_empty() => None,
-            true => {
-                Some(Outer { columns, domain: rows.clone().aggregate(values, vec![], self.settings)?, is_read: false })
-            }
-            false => {
-                return Err(
-                    Error::unsupported("a subquery that names an outer ROW or ARRAY").hint("put its UNNEST in FROM")
-                );
-            }
-        };
+        let mut values = rows.named(positions.iter().copied());
+        if !values.iter().all(|(_, value)| types::is_scalar(&value.ty)) {
+            return Err(
+                Error::unsupported("a subquery that names an outer ROW or ARRAY").hint("put its UNNEST in FROM")
+            );
+        }
+        let is_guarded = guard.is_some();
+        if is_guarded && values.is_empty() {
+            values.push(("reached".into(), Expr::literal(true)));
+        }
+        let width = values.len();
+        let mut outer = None;
+        if width > 0 {
+            let reaching = guard.into_iter().try_fold(rows.clone(), Plan::filter)?;
+            let domain = reaching.aggregate(values, vec![], self.settings)?;
+            outer = Some(Outer { columns, domain, is_guarded, is_read: false });
+        }
         let around = std::mem::replace(&mut self.outer, outer);
         let lowered = lower(self);
         let is_read = std::mem::replace(&mut self.outer, around).is_some_and(|outer| outer.is_read);
-        Ok((lowered?.within_limits()?, Belonging { positions, is_read }))
+        Ok((lowered?.within_limits()?, Correlation { positions, width, is_read }))
     }
 
     /// Adds columns for the subqueries in some expressions, and adds each subquery's value to the layout.
     pub(super) fn with_subqueries<'e>(
         &mut self,
-        mut rows: Plan,
-        mut layout: Layout<'a>,
+        rows: Plan,
+        layout: Layout<'a>,
         exprs: impl IntoIterator<Item = &'e Expr>,
     ) -> Result<(Plan, Layout<'a>)> {
-        let (definitions, mut found) = (self.definitions, vec![]);
-        exprs.into_iter().for_each(|expr| definitions.list_subqueries(expr, &mut found));
-        // Each domain is of the rows as they came. Of the rows so far, the plan would double with each subquery.
-        let first = (found.len() > 1 && !self.settings.is_legacy()).then(|| rows.clone());
+        self.join_subqueries(rows, None, layout, &Vec::from_iter(exprs))
+    }
+
+    /// Does the same, and takes the subqueries' domains from `origin` if that is given. It must have the columns of `rows`,
+    /// and all their rows.
+    pub(super) fn join_subqueries(
+        &mut self,
+        mut rows: Plan,
+        origin: Option<&Plan>,
+        mut layout: Layout<'a>,
+        exprs: &[&Expr],
+    ) -> Result<(Plan, Layout<'a>)> {
+        let definitions = self.definitions;
+        let mut found = vec![];
+        for expr in exprs {
+            definitions.list_subqueries(expr, &mut found);
+        }
+        // Each domain is taken from the rows as they came. From the rows so far, the plan would double with each subquery.
+        let copy = (origin.is_none() && found.len() > 1 && !self.settings.is_legacy()).then(|| rows.clone());
+        let first = origin.or(copy.as_ref());
         for id in found {
             if layout.values.contains_key(&id) {
                 continue;
             }
-            let (Subquery { rows: subquery, test, .. }, origin) =
-                (&definitions.subqueries[&id], first.as_ref().unwrap_or(&rows));
+            let Subquery { rows: subquery, test, .. } = &definitions.subqueries[&id];
             let as_aggregate = if let Test::Scalar = test { self.as_aggregate(subquery) } else { None };
-            let (results, belongs) = self.inside(origin, &layout, &subquery.free, |this| match as_aggregate {
-                Some((groups @ Relation { operator: Operator::Aggregate(aggregate), .. }, _)) => {
-                    this.groups(groups, aggregate)
-                }
-                _ => this.lower(subquery),
-            })?;
+            let guard = self.guard(id, as_aggregate.map_or(subquery, |(groups, _)| groups), exprs, &rows, &layout);
+            // A guard may read the values of earlier subqueries, which the rows did not come with.
+            let has_all = |first: &&Plan| guard.iter().flat_map(Expr::columns).all(|at| at < first.columns.len());
+            let origin = first.filter(has_all).unwrap_or(&rows);
+            let (results, correlation) =
+                self.inside(origin, &layout, &subquery.free, guard, |this| match as_aggregate {
+                    Some((groups @ Relation { operator: Operator::Aggregate(aggregate), .. }, _)) => {
+                        this.groups(groups, aggregate)
+                    }
+                    _ => this.lower(subquery),
+                })?;
             let value = match (test, as_aggregate) {
                 (Test::Scalar, Some((groups, value))) => {
-                    self.of_aggregate(&mut rows, results, &belongs, (&groups.columns, &layout), value)?
+                    self.of_aggregate(&mut rows, results, &correlation, (&groups.columns, &layout), value)?
                 }
-                (Test::Scalar, None) => self.scalar(&mut rows, results, &belongs)?,
-                (Test::Exists, _) => self.mark(&mut rows, results, None, &belongs)?,
+                (Test::Scalar, None) => self.scalar(&mut rows, results, &correlation)?,
+                (Test::Exists, _) => self.mark(&mut rows, results, None, &correlation)?,
                 (Test::Any(op, values), _) => match &values[..] {
-                    [value] => self.compare_any(&mut rows, results, &belongs, *op, layout.place(value)?)?,
+                    [value] => self.compare_any(&mut rows, results, &correlation, *op, layout.place(value)?)?,
                     _ => {
                         let error = Error::unsupported("comparing several values with a subquery in this place");
                         return Err(error.hint("make (a, b) IN (SELECT ...) a term of WHERE on its own"));
@@ -155,6 +196,16 @@ impl<'a> Lowering<'a> {
             rows = rows.within_limits()?;
         }
         Ok((rows, layout))
+    }
+
+    /// Returns the condition under which `exprs` need a subquery for one of `rows`, if `computed`, the part of it that is
+    /// computed ahead of them, could fail for the other rows.
+    fn guard(&self, id: ColumnId, computed: &Relation, exprs: &[&Expr], rows: &Plan, layout: &Layout) -> Option<Expr> {
+        // The domain of a stream updates, which would take the stream's watermark away.
+        let has_domain = || !self.settings.is_legacy() && !rows.is_unbounded() && !guards::has_event_time(computed);
+        let guard =
+            (guards::can_fail(computed, self.definitions) && has_domain()).then(|| guards::guard_of(id, exprs))??;
+        layout.place(&guard).ok().filter(|_| !rows.is_volatile())
     }
 
     /// Joins `rows` with at most one result each, and gives the results' columns.
@@ -175,7 +226,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// Whether a row has a result: any, or one whose first column is `value`.
-    fn mark(&self, rows: &mut Plan, results: Plan, value: Option<Expr>, belongs: &Belonging) -> Result<Expr> {
+    fn mark(&self, rows: &mut Plan, results: Plan, value: Option<Expr>, correlation: &Correlation) -> Result<Expr> {
         let mut keys = vec![Expr::literal(true)];
         if let Some(value) = &value {
             keys.push(
@@ -184,8 +235,8 @@ impl<'a> Lowering<'a> {
                     .cast(&Expr::common_type(&[value.clone(), results.column(0)], "the operands of IN")?)?,
             );
         }
-        let results = self.summary(results, belongs.positions.len(), keys, vec![])?;
-        let mut conditions = belongs.conditions(rows, &results)?;
+        let results = self.summary(results, correlation.width, keys, vec![])?;
+        let mut conditions = correlation.conditions(rows, &results)?;
         if let Some(value) = value {
             conditions.push(Expr::binary(
                 Op::Equal,
@@ -197,15 +248,22 @@ impl<'a> Lowering<'a> {
     }
 
     /// `value op ANY (subquery)`.
-    fn compare_any(&self, rows: &mut Plan, results: Plan, belongs: &Belonging, op: Op, value: Expr) -> Result<Expr> {
-        let (outer, own) = (belongs.positions.len(), results.column(0));
+    fn compare_any(
+        &self,
+        rows: &mut Plan,
+        results: Plan,
+        correlation: &Correlation,
+        op: Op,
+        value: Expr,
+    ) -> Result<Expr> {
+        let (outer, own) = (correlation.width, results.column(0));
         let mut calls = vec![call("count", Expr::literal(1)), call("count", own.clone())];
         calls.extend(["min", "max"].into_iter().filter(|_| op != Op::Equal).map(|name| call(name, own.clone())));
         let summary = self.summary(results.clone(), outer, vec![], calls)?;
-        let conditions = belongs.conditions(rows, &summary)?;
+        let conditions = correlation.conditions(rows, &summary)?;
         let summary = self.beside(rows, summary, JoinKind::Left, conditions)?;
         let found = match op {
-            Op::Equal => self.mark(rows, results, Some(value.clone()), belongs)?,
+            Op::Equal => self.mark(rows, results, Some(value.clone()), correlation)?,
             _ => {
                 let with = |extreme: &Expr| Expr::binary(op, value.clone(), extreme.clone());
                 Expr::connect(Op::Or, [with(&summary[2])?, with(&summary[3])?])
@@ -232,26 +290,26 @@ impl<'a> Lowering<'a> {
         &self,
         rows: &mut Plan,
         groups: Plan,
-        belongs: &Belonging,
+        correlation: &Correlation,
         (ids, layout): (&[ColumnId], &Layout),
         value: &Expr,
     ) -> Result<Expr> {
-        let kind = if belongs.positions.is_empty() { JoinKind::Inner } else { JoinKind::Left };
-        let (conditions, mut layout) = (belongs.conditions(rows, &groups)?, layout.clone());
+        let kind = if correlation.width == 0 { JoinKind::Inner } else { JoinKind::Left };
+        let (conditions, mut layout) = (correlation.conditions(rows, &groups)?, layout.clone());
         for (id, result) in ids.iter().zip(self.beside(rows, groups, kind, conditions)?) {
             layout.values.insert(*id, or_empty(&self.definitions.columns[*id].name, result)?);
         }
         layout.place(value)
     }
 
-    fn scalar(&self, rows: &mut Plan, results: Plan, belongs: &Belonging) -> Result<Expr> {
+    fn scalar(&self, rows: &mut Plan, results: Plan, correlation: &Correlation) -> Result<Expr> {
         let own = results.column(0);
         let calls = vec![
             call(if types::is_scalar(&own.ty) { "min" } else { "any_value" }, own),
             call("count", Expr::literal(1)),
         ];
-        let summary = self.summary(results, belongs.positions.len(), vec![], calls)?;
-        let conditions = belongs.conditions(rows, &summary)?;
+        let summary = self.summary(results, correlation.width, vec![], calls)?;
+        let conditions = correlation.conditions(rows, &summary)?;
         let summary = self.beside(rows, summary, JoinKind::Left, conditions)?;
         let args = [summary[0].clone(), Expr::binary(Op::Greater, summary[1].clone(), Expr::literal(1))?];
         Ok(Expr::call(

@@ -157,6 +157,9 @@ impl Optimizer<'_> {
             Node::Project(exprs) => self.reduce_groups(few, demand, &mut many.inputs[0], below(exprs)),
             Node::Aggregate(aggregate) if is_plain(aggregate) && !self.sharing.is_repeated(many) => {
                 let keys = below(&aggregate.keys);
+                if is_grouped(&many.inputs[0]) {
+                    return self.reduce_groups(few, demand, &mut many.inputs[0], keys);
+                }
                 let values = Vec::from_iter(keys.iter().map(|(_, value)| value.clone()));
                 let most_rows = |rows: &Estimate| rows.grouped(&values).rows / LEAST_GROUPS_PER_ROW;
                 self.reduce(few, demand, &mut many.inputs[0], keys, most_rows)

@@ -371,6 +371,11 @@ impl Plan {
         self.any(&|plan| plan.node.exprs().into_iter().any(Expr::is_volatile))
     }
 
+    /// Returns the number of its operators.
+    pub fn operator_count(&self) -> usize {
+        1 + self.inputs.iter().map(Plan::operator_count).sum::<usize>()
+    }
+
     /// Refuses a plan past the limits on its size.
     pub fn within_limits(self) -> Result<Plan> {
         fn measure(plan: &Plan) -> (usize, usize) {

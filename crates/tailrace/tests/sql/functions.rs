@@ -9,7 +9,7 @@ use tailrace::frontend::{Access, Session};
 use tailrace::{Aggregate, Engine};
 
 use crate::session::{quiet_engine, run, try_run};
-use crate::{MODES, accumulators};
+use crate::{MODES, cells};
 
 /// The sum of products, and the number of rows. It panics at 13 times 13.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -136,7 +136,7 @@ fn a_program_finds_its_open_windows_again() {
         let mut changes = engine.subscribe("v").unwrap();
         let batch = RecordBatch::try_from_iter([("N", Arc::new(Int64Array::from(vec![seconds])) as ArrayRef)]).unwrap();
         assert_eq!(engine.insert("s", vec![batch]).unwrap(), 1);
-        assert_eq!(expected.map(|_| accumulators(&changes.next().unwrap().unwrap(), 0).join(" ")).as_deref(), expected);
+        assert_eq!(expected.map(|_| cells(&changes.next().unwrap().unwrap(), 0).join(" ")).as_deref(), expected);
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tailrace::ErrorKind;
 
-use crate::accumulators;
+use crate::cells;
 use crate::session::{Changelog, DEADLINE, eventually, interrupt_after, quiet_engine, run, try_run};
 
 const ARRANGEMENTS: &str = "SELECT count(*) FROM system.arrangements";
@@ -168,6 +168,6 @@ fn a_query_on_a_pushed_stream_gives_the_rows_that_come_next() {
     run(&engine, "INSERT INTO s VALUES (2), (3); INSERT INTO s VALUES (4), (5)");
     let batches = interrupt_after(&engine, DEADLINE, || rows.collect::<Result<Vec<_>, _>>()).unwrap();
     let values: Vec<_> =
-        batches.iter().flat_map(|batch| (0..batch.num_rows()).flat_map(|row| accumulators(batch, row))).collect();
+        batches.iter().flat_map(|batch| (0..batch.num_rows()).flat_map(|row| cells(batch, row))).collect();
     assert_eq!(values, ["20", "40"]);
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tailrace::{Engine, Result, Rows};
 
-use crate::accumulators;
+use crate::cells;
 
 /// Only a test that is failing waits this long.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -16,12 +16,12 @@ pub fn quiet_engine(threads: usize) -> Engine {
     engine
 }
 
-/// The rows of the last statement, sorted, each with a space between its accumulators.
+/// The rows of the last statement, sorted, each with a space between its cells.
 pub fn try_run(engine: &Engine, sql: &str) -> Result<Vec<String>> {
     let mut rows = vec![];
     for batch in engine.sql(sql)? {
         let batch = batch?;
-        rows.extend((0..batch.num_rows()).map(|row| accumulators(&batch, row).join(" ")));
+        rows.extend((0..batch.num_rows()).map(|row| cells(&batch, row).join(" ")));
     }
     rows.sort();
     Ok(rows)
@@ -74,7 +74,7 @@ impl Changelog {
                 let Some(batch) = self.changes.next().transpose()? else {
                     panic!("the changes add up to {:?}, not {wanted:?}", self.rows);
                 };
-                (0..batch.num_rows()).for_each(|row| self.apply(&accumulators(&batch, row)));
+                (0..batch.num_rows()).for_each(|row| self.apply(&cells(&batch, row)));
             }
             Ok(())
         })
