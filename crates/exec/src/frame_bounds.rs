@@ -60,6 +60,17 @@ pub struct FrameBounds {
 }
 
 impl FrameBounds {
+    /// Returns the frame of each of a key's `rows` rows, which are all that it has and are in order.
+    pub fn of_partition(
+        frame: plan::Frame,
+        rows: usize,
+        are_peers: impl Fn(u32, u32) -> bool,
+        measure: Option<&RangeColumn>,
+    ) -> Vec<Span> {
+        let segments = Vec::from_iter((rows > 0).then_some(Segment { key: 0, before: 0, rows: 0..rows }));
+        FrameBounds::new(frame).spans(&Vec::from_iter(0..rows as u32), &segments, are_peers, measure)
+    }
+
     /// Starts with no keys.
     pub fn new(frame: plan::Frame) -> FrameBounds {
         FrameBounds { frame, measures: vec![] }

@@ -13,6 +13,7 @@ pub mod faults;
 pub mod frame_bounds;
 pub mod memory;
 pub mod panics;
+pub mod ranks;
 pub mod row_store;
 pub mod stages;
 

@@ -11,6 +11,7 @@ use tailrace_expr::aggregate::{Accumulator, Fold, OrderStatistic};
 use tailrace_kernels::Simd;
 
 use super::Monoid;
+use super::order_statistics::{Sorted, answer};
 use crate::columns::{bytes, lists, too_many, values};
 use crate::memory::vector_bytes;
 
@@ -83,17 +84,6 @@ pub struct Bag<E> {
     element: PhantomData<E>,
 }
 
-/// Values that can be read in sorted order, however they are stored.
-pub trait Sorted<E> {
-    fn len(&self) -> usize;
-
-    fn nth(&mut self, rank: usize) -> E;
-
-    fn iter<'a>(&'a self) -> impl Iterator<Item = &'a E>
-    where
-        E: 'a;
-}
-
 /// A vector that is either sorted, or so long that selecting each rank is cheaper than sorting.
 struct Values<E> {
     values: Vec<E>,
@@ -141,19 +131,11 @@ impl<E: Element> Bag<E> {
 
     /// Appends the order statistics of one bag, or the size of a set. A set's values must be distinct.
     pub fn answer(&self, values: &mut impl Sorted<E>, answers: &mut Answers<E>) {
-        let (count, before) = (values.len(), answers.values.len());
-        if self.is_set || count == 0 {
-            return answers.lengths.push(count);
+        if self.is_set {
+            return answers.lengths.push(values.len());
         }
-        if self.asks.is_empty() {
-            answers.values.extend(values.iter().cloned());
-        }
-        for ask in &self.asks {
-            answers.values.extend(match ask.rank(count) {
-                Some(rank) => Some(values.nth(rank)),
-                None => mode(values.iter()).cloned(),
-            });
-        }
+        let before = answers.values.len();
+        answer(&self.asks, values, &mut answers.values);
         answers.lengths.push(answers.values.len() - before);
     }
 
@@ -163,16 +145,6 @@ impl<E: Element> Bag<E> {
             false => lists(E::array(answers.values, &self.element_type)?, answers.lengths),
         }
     }
-}
-
-/// Returns the most frequent of some sorted values, and the first one if several tie.
-fn mode<'a, E: Element>(values: impl Iterator<Item = &'a E>) -> Option<&'a E> {
-    let (mut best, mut run) = ((None, 0), (None, 0));
-    for value in values {
-        run = (Some(value), if run.0 == Some(value) { run.1 + 1 } else { 1 });
-        best = if run.1 > best.1 { run } else { best };
-    }
-    best.0
 }
 
 impl<E: Element> Monoid for Bag<E> {

@@ -2,12 +2,14 @@
 //!
 //! Compiled code adds rows to the accumulators of a pane where it can. Everything else goes through [`Monoid`]:
 //! [`stacks`] merges panes, [`queues`] slides the frames of many keys, and [`ranges`] slides the frames of a single
-//! key.
+//! key. Views must be able to retract any row, and use the forms in [`retractable`].
 
 mod bag;
+mod order_statistics;
 mod plain;
 pub mod queues;
 pub mod ranges;
+pub mod retractable;
 mod sketch;
 pub mod stacks;
 mod user;

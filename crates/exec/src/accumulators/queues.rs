@@ -14,7 +14,8 @@ use tailrace_common::Result;
 use tailrace_expr::aggregate::Accumulator;
 use tailrace_kernels::Simd;
 
-use super::bag::{Bag, Element, Sorted};
+use super::bag::{Bag, Element};
+use super::order_statistics::Sorted;
 use super::{Arguments, Build, Monoid};
 use crate::columns::{integer_lists, lists, read_integer_lists};
 use crate::memory::vector_bytes;

@@ -1,26 +1,28 @@
-//! Ranks, picks and frames over the rows of one key. With a limit, only the first rows are looked at.
+//! Window functions over the rows of one key. With a limit on the rank, only the first rows are looked at.
 
-use std::cmp::Ordering;
 use std::ops::Range;
 
+use tailrace_exec::accumulators::retractable::Multiset;
+use tailrace_exec::frame_bounds::{FrameBounds, RangeColumn};
+use tailrace_exec::ranks::PeerGroup;
 use tailrace_expr::Expr;
-use tailrace_expr::functions::order::float_of_ordinal;
-use tailrace_plan::over::{Frame, Over, Rank, ValueFunction};
+use tailrace_plan::over::{Frame, Over, ValueFunction};
 
-use super::accumulators::Retractable;
-use super::bag::Bag;
+use super::accumulators::AccumulatorStates;
+use crate::codec;
 use crate::row::{self, NULL, Row, put_integer};
 
-/// A row as it is kept: bytes that compare in its order, the row, and the length of the former.
+/// Returns a row as a partition keeps it: a sort key that compares as bytes, the row, and the sort key's length.
 pub fn entry(over: &Over, value: &[u8], columns: &[&[u8]]) -> Row {
     let mut bytes = Vec::with_capacity(value.len() + 64);
     for key in &over.order {
-        let own = read(&key.value, columns);
-        bytes.push(u8::from(row::is_null(own) != key.nulls_first));
-        bytes.extend(own.iter().map(|byte| if key.descending { !byte } else { *byte }));
+        let term = read(&key.value, columns);
+        bytes.push(u8::from(row::is_null(term) != key.nulls_first));
+        bytes.extend(term.iter().map(|byte| if key.descending { !byte } else { *byte }));
     }
     let length = (bytes.len() as u32).to_le_bytes();
-    [value, &length].iter().for_each(|part| bytes.extend_from_slice(part));
+    bytes.extend_from_slice(value);
+    bytes.extend_from_slice(&length);
     Row::new(&bytes)
 }
 
@@ -28,124 +30,96 @@ fn read<'a>(column: &Expr, columns: &[&'a [u8]]) -> &'a [u8] {
     column.as_column().map_or(&[NULL], |column| columns[column])
 }
 
-/// An entry's order and its row.
+/// Splits an entry into its sort key and its row.
 fn parts(entry: &[u8]) -> (&[u8], &[u8]) {
     entry.split_last_chunk().map_or((&[], &[]), |(both, length)| both.split_at(u32::from_le_bytes(*length) as usize))
 }
 
-/// The rows in order, up to the limit, each with its ranks by the positions of [`Rank`].
-fn ranked<'a>(over: &Over, rows: &'a Bag) -> impl Iterator<Item = (&'a Row, [u64; 3])> {
-    let (mut ranks, mut last) = ([0; 3], None);
-    let rank = move |entry: &'a Row| {
-        ranks[Rank::Row as usize] += 1;
-        if last.replace(parts(entry).0) != Some(parts(entry).0) {
-            ranks[Rank::Sparse as usize] = ranks[Rank::Row as usize];
-            ranks[Rank::Dense as usize] += 1;
-        }
-        (entry, ranks)
-    };
-    let each = rows.iter().flat_map(|(entry, count)| std::iter::repeat_n(entry, (*count).max(0) as usize));
-    each.map(rank).take_while(move |(_, ranks)| over.limit.is_none_or(|limit| ranks[over.ranks[0] as usize] <= limit))
+/// One row of a partition, with its group of peers and its offset in that group.
+struct RankedRow<'a> {
+    entry: &'a Row,
+    peers: PeerGroup,
+    offset: usize,
 }
 
-/// Forgets the rows past the limit, once they are many.
-pub fn trim(over: &Over, rows: &mut Bag) {
-    // Ties may put any number of rows within the limit, so sizes at which to look double.
-    let count = rows.different() as u64;
+/// Iterates over a partition's rows in order, up to the limit.
+fn ranked<'a>(over: &Over, rows: &'a Multiset<Row>) -> impl Iterator<Item = RankedRow<'a>> {
+    let mut peers = PeerGroup::default();
+    let mut peer_rows = 0;
+    let mut last_key = None;
+    let rank = move |entry: &'a Row| {
+        let key = parts(entry).0;
+        if last_key.replace(key).is_some_and(|last| last != key) {
+            peers.advance(std::mem::take(&mut peer_rows));
+        }
+        peer_rows += 1;
+        RankedRow { entry, peers, offset: peer_rows - 1 }
+    };
+    let is_within =
+        move |row: &RankedRow| over.limit.is_none_or(|limit| row.peers.rank(over.ranks[0], row.offset) <= limit);
+    rows.copies().map(rank).take_while(is_within)
+}
+
+/// Discards the rows past the limit, from time to time.
+pub fn trim(over: &Over, rows: &mut Multiset<Row>) {
+    // Ties may put any number of rows within the limit, so the sizes at which it looks double.
+    let count = rows.distinct() as u64;
     if over.limit.is_some_and(|limit| count > limit && count.is_power_of_two()) {
-        let mut kept = Bag::default();
-        ranked(over, rows).for_each(|(entry, _)| _ = kept.add(entry.clone(), 1));
+        let mut kept = Multiset::default();
+        ranked(over, rows).for_each(|row| _ = kept.add(row.entry.clone(), 1));
         *rows = kept;
     }
 }
 
-/// Gives each row with what is computed for it.
-pub fn results(over: &Over, rows: &Bag, bytes: &mut Vec<u8>, mut take: impl FnMut(&[u8])) {
-    let ranked: Vec<_> = ranked(over, rows).collect();
+/// Calls `take` with each row of a partition, followed by its ranks, value functions and accumulators.
+pub fn results(over: &Over, rows: &Multiset<Row>, bytes: &mut Vec<u8>, mut take: impl FnMut(&[u8])) {
+    let ranked: Vec<RankedRow> = ranked(over, rows).collect();
     let framed = if over.all_frames().next().is_some() { &ranked[..] } else { &[] };
-    let partition = Partition::new(over, framed);
-    let present = |pick: &ValueFunction| {
-        let counts = |at: &usize| !(pick.skips_nulls && row::is_null(read(&pick.value, &partition.rows[*at])));
-        (0..framed.len()).filter(counts).collect()
+    let columns: Vec<Vec<&[u8]>> = framed.iter().map(|row| row::values(parts(row.entry).1).collect()).collect();
+    let measure = over.measure.as_ref().map(|measure| {
+        let values = columns.iter().map(|row| read(measure, row));
+        let column = codec::decode(values, &[(0, measure.ty.clone())]).expect("a measure is a number");
+        RangeColumn::new(&column[0], &over.order[0])
+    });
+    let spans = |frame: Frame| -> Vec<Range<usize>> {
+        let are_peers = |a: u32, b: u32| ranked[a as usize].peers.rows_before == ranked[b as usize].peers.rows_before;
+        let spans = FrameBounds::of_partition(frame, ranked.len(), are_peers, measure.as_ref());
+        spans.into_iter().map(|span| span.start as usize..span.end as usize).collect()
     };
-    let present: Vec<Vec<usize>> = over.value_functions.iter().map(present).collect();
-    let fresh = |(_, accumulators): &(_, Vec<_>)| (0..0, accumulators.iter().map(Retractable::new).collect());
-    let mut frames: Vec<(Range<usize>, Vec<Retractable>)> = over.frames.iter().map(fresh).collect();
-    for (at, (entry, ranks)) in ranked.iter().enumerate() {
+    // Each value function has its spans, and the positions of the rows that it may choose.
+    let candidates = |function: &ValueFunction| {
+        let counts = |at: &usize| !(function.skips_nulls && row::is_null(read(&function.value, &columns[*at])));
+        (spans(function.frame), Vec::from_iter((0..columns.len()).filter(counts)))
+    };
+    let candidates: Vec<_> = over.value_functions.iter().map(candidates).collect();
+    // Each frame has its spans, its accumulators, and the span that those hold.
+    let mut frames: Vec<_> = over
+        .frames
+        .iter()
+        .map(|(frame, accumulators)| (spans(*frame), AccumulatorStates::new(accumulators), 0..0))
+        .collect();
+    for (at, row) in ranked.iter().enumerate() {
         bytes.clear();
-        bytes.extend_from_slice(parts(entry).1);
-        over.ranks.iter().for_each(|rank| put_integer(ranks[*rank as usize].into(), bytes));
-        for (pick, present) in over.value_functions.iter().zip(&present) {
-            let span = partition.span(pick.frame, at);
-            let [start, end] = [span.start, span.end].map(|bound| present.partition_point(|row| *row < bound));
-            let mut within = present[start..end].iter();
-            let found = if pick.from_end { within.nth_back(pick.skipped) } else { within.nth(pick.skipped) };
-            bytes.extend(found.map_or(&[NULL][..], |found| read(&pick.value, &partition.rows[*found])));
+        bytes.extend_from_slice(parts(row.entry).1);
+        over.ranks.iter().for_each(|rank| put_integer(row.peers.rank(*rank, row.offset).into(), bytes));
+        for (function, (spans, candidates)) in over.value_functions.iter().zip(&candidates) {
+            let [start, end] =
+                [spans[at].start, spans[at].end].map(|bound| candidates.partition_point(|row| *row < bound));
+            let mut within = candidates[start..end].iter();
+            let found =
+                if function.from_end { within.nth_back(function.skipped) } else { within.nth(function.skipped) };
+            bytes.extend(found.map_or(&[NULL][..], |found| read(&function.value, &columns[*found])));
         }
-        for ((frame, accumulators), (held, own)) in over.frames.iter().zip(&mut frames) {
+        for ((_, accumulators), (spans, states, held)) in over.frames.iter().zip(&mut frames) {
             // Neither end of a frame ever moves back.
-            let span = partition.span(*frame, at);
-            let (entering, leaving) = (held.end.max(span.start)..span.end, held.start..span.start.min(held.end));
-            for (row, diff) in entering.map(|row| (row, 1)).chain(leaving.map(|row| (row, -1))) {
-                own.iter_mut()
-                    .zip(accumulators)
-                    .for_each(|(own, accumulator)| own.add(accumulator, &partition.rows[row], diff));
-            }
+            let span = spans[at].clone();
+            (held.end.max(span.start)..span.end)
+                .for_each(|entering| states.update(accumulators, &columns[entering], 1));
+            (held.start..span.start.min(held.end))
+                .for_each(|leaving| states.update(accumulators, &columns[leaving], -1));
             *held = span;
-            own.iter().zip(accumulators).for_each(|(own, accumulator)| own.put(accumulator, bytes));
+            states.encode(accumulators, bytes);
         }
         take(bytes);
-    }
-}
-
-struct Partition<'a> {
-    over: &'a Over,
-    rows: Vec<Vec<&'a [u8]>>,
-    /// Each row's dense rank, which its peers have too.
-    peers: Vec<u64>,
-}
-
-impl<'a> Partition<'a> {
-    fn new(over: &'a Over, ranked: &[(&'a Row, [u64; 3])]) -> Self {
-        let row =
-            |(entry, ranks): &(&'a Row, [u64; 3])| (row::values(parts(entry).1).collect(), ranks[Rank::Dense as usize]);
-        let (rows, peers) = ranked.iter().map(row).unzip();
-        Partition { over, rows, peers }
-    }
-
-    fn span(&self, frame: Frame, at: usize) -> Range<usize> {
-        let bound = |offset: i64, is_end: bool| {
-            let passes = |order: Ordering| if is_end { order.is_le() } else { order.is_lt() };
-            match self.measure(&self.rows[at]) {
-                _ if !frame.by_range => {
-                    (at as i64 + offset + i64::from(is_end)).clamp(0, self.rows.len() as i64) as usize
-                }
-                Some(own) if offset != 0 => self.rows.partition_point(|row| passes(self.beside(row, own, offset))),
-                _ => self.peers.partition_point(|rank| passes(rank.cmp(&self.peers[at]))),
-            }
-        };
-        let start = frame.start.map_or(0, |offset| bound(offset, false));
-        start..frame.end.map_or(self.rows.len(), |offset| bound(offset, true)).max(start)
-    }
-
-    fn measure(&self, row: &[&[u8]]) -> Option<i128> {
-        row::integer(read(self.over.measure.as_ref()?, row))
-    }
-
-    /// Where a row stands to the place that is `offset` from a measure.
-    fn beside(&self, row: &[&[u8]], from: i128, offset: i64) -> Ordering {
-        let key = &self.over.order[0];
-        let Some(own) = self.measure(row) else {
-            return if key.nulls_first { Ordering::Less } else { Ordering::Greater };
-        };
-        let sign: i8 = if key.descending { -1 } else { 1 };
-        let order = match self.over.measure.as_ref().is_some_and(|measure| measure.ty.is_floating()) {
-            true => {
-                let place = float_of_ordinal(from as i64) + f64::from(sign) * f64::from_bits(offset as u64);
-                own.cmp(&tailrace_expr::functions::order::float_ordinal(place).into())
-            }
-            false => own.cmp(&(from + i128::from(sign) * i128::from(offset))),
-        };
-        if key.descending { order.reverse() } else { order }
     }
 }
