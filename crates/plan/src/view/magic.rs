@@ -1,19 +1,33 @@
-//! Makes a recursion that is asked about some values explore only from those: magic sets.
+//! Magic sets: rewrites a recursion that is asked about some values so that it explores only from those.
 //!
-//! Each definition gets a set of the values that are wanted in one of its columns, and gives no row
-//! with any other. Where a definition joins a variable, what the join has bound by then is wanted of
-//! that variable. So every row that a wanted row is made from is wanted too. If some use of a
-//! variable binds none of its columns, the recursion is left as it is.
+//! Each definition gets a set of the values that are wanted in one of its columns, and outputs no row with any other
+//! value. Where a definition joins a variable, the values that the join has bound by then are wanted of that variable.
+//! So every row that a wanted row is derived from is wanted too. If some use of a variable binds none of its columns,
+//! the recursion is left as it is.
+
+use std::collections::HashMap;
 
 use tailrace_common::find_or_push;
 use tailrace_expr::{self as expr, Expr};
 
 use super::{Op, Relation};
 
-pub(super) fn apply(relation: &Relation) -> Relation {
-    let mut inputs: Vec<Relation> = relation.inputs.iter().map(apply).collect();
+/// Narrows each recursion in `root` to the values that the select above it can use.
+pub(super) fn apply(root: &Relation) -> Relation {
+    let mut rewritten: HashMap<&Relation, Relation> = HashMap::new();
+    for relation in root.post_order() {
+        if !rewritten.contains_key(relation) {
+            let inputs = relation.inputs.iter().map(|input| rewritten[input].clone()).collect();
+            rewritten.insert(relation, narrow_inputs(relation, inputs));
+        }
+    }
+    rewritten[root].clone()
+}
+
+/// Returns `relation` over new inputs, of which it narrows those that are recursions.
+fn narrow_inputs(relation: &Relation, mut inputs: Vec<Relation>) -> Relation {
     let Op::Select { conditions, .. } = &relation.op else { return relation.with_inputs(inputs) };
-    let block = Block { inputs: inputs.clone(), conditions: conditions.clone() };
+    let block = SelectBlock { inputs: inputs.clone(), conditions: conditions.clone() };
     for (index, input) in inputs.iter_mut().enumerate().filter(|(_, input)| matches!(input.op, Op::Recursive(..))) {
         let narrowed = block.seeds(index).into_iter().filter_map(|(column, seed)| narrow(input, column, seed));
         *input = narrowed.min_by_key(|narrowed| narrowed.inputs.len()).unwrap_or_else(|| input.clone());
@@ -22,12 +36,12 @@ pub(super) fn apply(relation: &Relation) -> Relation {
 }
 
 /// The inputs and conditions of a select.
-struct Block {
+struct SelectBlock {
     inputs: Vec<Relation>,
     conditions: Vec<Expr>,
 }
 
-impl Block {
+impl SelectBlock {
     fn first_column(&self, input: usize) -> usize {
         self.inputs[..input].iter().map(|input| input.types.len()).sum()
     }
@@ -40,19 +54,19 @@ impl Block {
         expr.columns().iter().all(|column| inputs.contains(&self.input_of(*column)))
     }
 
-    /// The columns of `input` that are equal to a value over the inputs `known`, and those values.
+    /// Returns the columns of `input` that are equal to a value over the inputs `known`, and those values.
     fn bound(&self, input: usize, known: &[usize]) -> Vec<(usize, Expr)> {
         let equalities = self.conditions.iter().filter_map(Expr::as_equality);
-        let bind = |(own, value): (&Expr, &Expr)| {
-            let column = own.unwidened().as_column().filter(|column| self.input_of(*column) == input)?;
+        let bind = |(side, value): (&Expr, &Expr)| {
+            let column = side.unwidened().as_column().filter(|column| self.input_of(*column) == input)?;
             let usable = self.is_within(value, known) && !value.columns().is_empty() && value.is_safe();
-            let value = value.unwidened().clone().try_cast(&own.unwidened().ty).ok().filter(|_| usable)?;
+            let value = value.unwidened().clone().try_cast(&side.unwidened().ty).ok().filter(|_| usable)?;
             Some((column - self.first_column(input), value))
         };
         equalities.flat_map(|(a, b)| [(a, b), (b, a)]).filter_map(bind).collect()
     }
 
-    /// The values of an expression over the join of some inputs, or more.
+    /// Returns a superset of the values that an expression takes over the join of some inputs.
     fn values(&self, value: &Expr, inputs: &[usize]) -> Relation {
         let moved = |column: usize| {
             let before = inputs.iter().take_while(|input| **input != self.input_of(column));
@@ -68,12 +82,14 @@ impl Block {
         )
     }
 
-    /// Columns of an input, each with values outside which its rows are of no use here.
+    /// Returns columns of `input`, each with a relation that holds all the values of that column that this select can
+    /// use.
     fn seeds(&self, input: usize) -> Vec<(usize, Relation)> {
         let constants = self.conditions.iter().filter_map(Expr::as_choice).filter_map(|(column, values)| {
-            let own = column.checked_sub(self.first_column(input)).filter(|_| self.input_of(column) == input)?;
-            let row = |value: Expr| Some(Relation::row(vec![value.try_cast(&self.inputs[input].types[own]).ok()?]));
-            Some((own, Relation::union(values.into_iter().map(row).collect::<Option<_>>()?)))
+            let position = column.checked_sub(self.first_column(input)).filter(|_| self.input_of(column) == input)?;
+            let row =
+                |value: Expr| Some(Relation::row(vec![value.try_cast(&self.inputs[input].types[position]).ok()?]));
+            Some((position, Relation::union(values.into_iter().map(row).collect::<Option<_>>()?)))
         });
         let constants: Vec<_> = constants.collect();
         if !constants.is_empty() {
@@ -88,11 +104,11 @@ impl Block {
     }
 }
 
-/// A recursion of which only the rows with a value of `seed` in `column` are wanted.
+/// Rewrites a recursion to compute only the rows that have a value of `seed` in `column`, if it can.
 fn narrow(recursion: &Relation, column: usize, seed: Relation) -> Option<Relation> {
     let (Op::Recursive(which, _), mut definitions) = (&recursion.op, recursion.inputs.clone()) else { return None };
     let mut demand = Demand { asked: vec![(*which, column)], rules: vec![], first_set: definitions.len() };
-    // If nothing more is ever wanted, the seed need not go round the loop.
+    // If the definitions demand no further values, the seed need not go round the loop.
     let fixed = demand.restrict(&definitions[*which], column, &seed.clone().distinct(), Some(0))?;
     if demand.rules.is_empty() {
         definitions[*which] = fixed;
@@ -107,7 +123,7 @@ fn narrow(recursion: &Relation, column: usize, seed: Relation) -> Option<Relatio
         done += 1;
     }
     for set in 0..done {
-        let rules = demand.rules.iter().filter(|(own, _)| *own == set).map(|(_, rule)| rule.clone());
+        let rules = demand.rules.iter().filter(|(target, _)| *target == set).map(|(_, rule)| rule.clone());
         definitions.push(Relation::union(rules.collect()).distinct());
     }
     Some(recursion.with_inputs(definitions))
@@ -116,14 +132,15 @@ fn narrow(recursion: &Relation, column: usize, seed: Relation) -> Option<Relatio
 struct Demand {
     /// For each set of wanted values, its variable and column.
     asked: Vec<(usize, usize)>,
-    /// What each set holds.
+    /// The relations whose union each set is, each with the number of its set.
     rules: Vec<(usize, Relation)>,
-    /// The variable of the first set.
+    /// The number of the variable that holds the first set.
     first_set: usize,
 }
 
 impl Demand {
-    /// The rows that have one of the different values `wanted` in `column`. Those may be all of a `set`.
+    /// Restricts `rows` to those that have one of the distinct values `wanted` in `column`. `set` is given if those are
+    /// a whole set.
     fn restrict(&mut self, rows: &Relation, column: usize, wanted: &Relation, set: Option<usize>) -> Option<Relation> {
         let passes = match &rows.op {
             Op::Fold(keys, _) => column < *keys,
@@ -137,16 +154,18 @@ impl Demand {
         if !outputs[column].is_safe() || (rows.in_loop && !matches!(rows.op, Op::Select { .. } | Op::Variable(_))) {
             return None;
         }
-        let own = inputs.len();
-        let mut block = Block { inputs: [inputs, vec![wanted.clone()]].concat(), conditions };
-        let value = Expr::column(block.first_column(own), wanted.types[0].clone());
+        let wanted_input = inputs.len();
+        let mut block = SelectBlock { inputs: [inputs, vec![wanted.clone()]].concat(), conditions };
+        let value = Expr::column(block.first_column(wanted_input), wanted.types[0].clone());
         block.conditions.insert(0, Expr::binary(expr::Op::Equal, value.clone(), outputs[column].clone()).ok()?);
-        let (mut known, mut implied) = (vec![own], false);
-        while (0..own).any(|input| block.inputs[input].in_loop && !known.contains(&input)) {
-            let reachable = (0..own).filter(|input| !known.contains(input) && !block.bound(*input, &known).is_empty());
+        let mut known = vec![wanted_input];
+        let mut implied = false;
+        while (0..wanted_input).any(|input| block.inputs[input].in_loop && !known.contains(&input)) {
+            let reachable =
+                (0..wanted_input).filter(|input| !known.contains(input) && !block.bound(*input, &known).is_empty());
             // A variable that the wanted values bind as they are comes first, and other variables last.
             let turn = |input: &usize| match block.inputs[*input].in_loop {
-                true => 2 * usize::from(block.bound(*input, &[own]).is_empty()),
+                true => 2 * usize::from(block.bound(*input, &[wanted_input]).is_empty()),
                 false => 1,
             };
             let next = reachable.min_by_key(turn)?;

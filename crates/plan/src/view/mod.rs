@@ -1,11 +1,15 @@
-//! What a view means: relational algebra over multisets, in a form in which equal things look the same.
+//! The logical form of a view: relational algebra over multisets, normalised so that equal computations compare equal.
 //!
-//! A [`Relation`] has no names, and the same join is one [`Op::Select`] however it was nested. So
-//! two views that need the same index find each other's by equality.
+//! A [`Relation`] has no names, and a join is one [`Op::Select`] however it was nested. So two views that need the same
+//! index find each other's by equality.
+//!
+//! A relation may be read by several others, as each side of a full join is. Relations therefore form a DAG, and
+//! whatever walks one must visit each node once, or a chain of such joins takes exponential time.
 
 mod convert;
 mod magic;
 
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -20,28 +24,28 @@ use crate::operators::over::Over;
 pub use crate::operators::substitute;
 use crate::window::Windows;
 
-/// The feed that gives the time, in microseconds, at each commit.
+/// The id of the feed that gives the current time, in microseconds, at each commit.
 pub const CLOCK: u64 = 0;
 
-/// A number that no other table, feed or arrangement has.
+/// Returns an id that no other table, feed or arrangement has.
 pub fn fresh_id() -> u64 {
     static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(CLOCK + 1);
     NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
 }
 
-/// Rows that change. Cloning is cheap.
+/// A multiset of rows that changes over time. Cloning is cheap.
 #[derive(Clone)]
-pub struct Relation(Arc<Parts>);
+pub struct Relation(Arc<RelationNode>);
 
 /// An operator and its inputs.
-pub struct Parts {
-    /// What it does.
+pub struct RelationNode {
+    /// The operator.
     pub op: Op,
-    /// What it reads.
+    /// The operator's inputs.
     pub inputs: Vec<Relation>,
-    /// Its columns.
+    /// The types of the output columns.
     pub types: Vec<DataType>,
-    /// Whether it reads a variable of a recursion that it is inside.
+    /// True if it reads a variable of a recursion that encloses it.
     pub in_loop: bool,
     hash: u64,
 }
@@ -55,11 +59,11 @@ pub enum Op {
     Feed(u64),
     /// One row with no columns.
     Unit,
-    /// Of every combination of a row from each input, those that meet the conditions, in order.
+    /// Filters and projects the cross product of the inputs. The conditions are applied in order.
     Select {
         /// The conditions.
         conditions: Vec<Expr>,
-        /// The columns.
+        /// The output columns.
         outputs: Vec<Expr>,
     },
     /// A left, semi or anti join on conditions.
@@ -68,27 +72,28 @@ pub enum Op {
     Expand(Expansion),
     /// The rows of all inputs.
     Union,
-    /// Computes something from the rows of each key, which is so many first columns.
+    /// Computes something from the rows of each key. The key is this number of leading columns.
     Fold(usize, Arc<Folding>),
-    /// The rows whose first column stands in this comparison to the latest value of the second input.
+    /// A temporal filter: the rows whose first column passes a comparison with the latest value of the second input.
     Bounded {
         /// The comparison.
         op: expr::Op,
-        /// Whether that value never falls.
+        /// True if the second input's value never decreases.
         rises: bool,
     },
-    /// One of the definitions of the recursion around it, as of the round before.
+    /// A definition of the enclosing recursion, as of the previous round.
     Variable(usize),
-    /// One of its inputs, once a round changes none of them; but an error after so many rounds.
+    /// The input with this index, at the fixed point of all the inputs. It is an error if that takes more than this
+    /// number of rounds.
     Recursive(usize, u32),
 }
 
 /// How a row is repeated.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Expansion {
-    /// For each element of an array, and whether once for an empty one.
+    /// Once for each element of an array. If the flag is set, an empty array gives one row too.
     Unnest(Expr, bool),
-    /// For each window of a time.
+    /// Once for each window that contains a time.
     Windows(Expr, Windows),
 }
 
@@ -97,30 +102,40 @@ pub enum Expansion {
 pub enum Folding {
     /// One row: the key and the accumulators.
     Groups(Vec<Accumulator>),
-    /// Each row with its ranks, picks and accumulators. If no row is ever taken back, those past the limit are forgotten.
+    /// Each row with its window functions. If no row is ever retracted, the rows past the limit are discarded.
     Over {
-        /// What is computed.
+        /// The window functions.
         over: Box<Over>,
-        /// Whether rows only come.
+        /// True if the input is append-only.
         appends: bool,
     },
 }
 
 impl std::ops::Deref for Relation {
-    type Target = Parts;
+    type Target = RelationNode;
 
-    fn deref(&self) -> &Parts {
+    fn deref(&self) -> &RelationNode {
         &self.0
     }
 }
 
 impl PartialEq for Relation {
     fn eq(&self, other: &Relation) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-            || (self.hash == other.hash
-                && self.op == other.op
-                && self.types == other.types
-                && self.inputs == other.inputs)
+        if Arc::ptr_eq(&self.0, &other.0) || self.hash != other.hash {
+            return self.hash == other.hash;
+        }
+        let mut compared = HashSet::new();
+        let mut pairs = vec![(self, other)];
+        while let Some((a, b)) = pairs.pop() {
+            if Arc::ptr_eq(&a.0, &b.0) || !compared.insert((Arc::as_ptr(&a.0), Arc::as_ptr(&b.0))) {
+                continue;
+            }
+            if a.hash != b.hash || a.op != b.op || a.types != b.types || a.inputs.len() != b.inputs.len() {
+                return false;
+            }
+            pairs.extend(a.inputs.iter().zip(&b.inputs));
+        }
+        true
     }
 }
 
@@ -132,19 +147,20 @@ impl Hash for Relation {
     }
 }
 
-/// The first columns of some types, as expressions.
+/// Returns an expression for each column of a row that has these types.
 pub fn columns(types: &[DataType]) -> Vec<Expr> {
     types.iter().enumerate().map(|(index, ty)| Expr::column(index, ty.clone())).collect()
 }
 
 impl Relation {
-    /// An operator as it is given.
+    /// Creates a relation without normalising it.
     pub fn new(op: Op, inputs: Vec<Relation>, types: Vec<DataType>) -> Relation {
         let mut hasher = DefaultHasher::new();
         (std::mem::discriminant(&op), &inputs, types.len()).hash(&mut hasher);
         match &op {
             Op::Stored(id) | Op::Feed(id) => id.hash(&mut hasher),
             Op::Select { conditions, outputs } => (conditions, outputs).hash(&mut hasher),
+            Op::Outer(_, conditions) => conditions.hash(&mut hasher),
             _ => {}
         }
         let in_loop = match op {
@@ -152,26 +168,30 @@ impl Relation {
             Op::Recursive(..) => false,
             _ => inputs.iter().any(|input| input.in_loop),
         };
-        Relation(Arc::new(Parts { op, inputs, types, in_loop, hash: hasher.finish() }))
+        Relation(Arc::new(RelationNode { op, inputs, types, in_loop, hash: hasher.finish() }))
     }
 
-    /// An [`Op::Select`], into which those among its inputs are merged.
+    /// Creates an [`Op::Select`], and merges into it the inputs that are selects themselves.
     pub fn select(inputs: Vec<Relation>, conditions: Vec<Expr>, outputs: Vec<Expr>) -> Relation {
         const MOST_INPUTS: usize = 32;
         const MOST_NODES: usize = 20_000;
         let uses = conditions.iter().chain(&outputs).flat_map(Expr::columns).collect::<Vec<_>>();
-        let (mut leaves, mut all, mut values, mut width) = (vec![], vec![], vec![], 0);
+        let mut leaves = vec![];
+        let mut all = vec![];
+        let mut values = vec![];
+        let mut width = 0;
         for input in inputs {
-            let (mut own, mut inner, mut given) = input.parts();
+            let (mut inner_inputs, mut inner, mut given) = input.parts();
             let used = uses.iter().filter_map(|column| given.get(column.checked_sub(values.len())?));
-            if leaves.len() + own.len() > MOST_INPUTS || used.map(|value| value.size() - 1).sum::<usize>() > MOST_NODES
+            if leaves.len() + inner_inputs.len() > MOST_INPUTS
+                || used.map(|value| value.size() - 1).sum::<usize>() > MOST_NODES
             {
-                (inner, given, own) = (vec![], columns(&input.types), vec![input]);
+                (inner, given, inner_inputs) = (vec![], columns(&input.types), vec![input]);
             }
             all.extend(inner.iter().map(|condition| condition.renumber(|column| width + column)));
             values.extend(given.iter().map(|value| value.renumber(|column| width + column)));
-            width += own.iter().map(|leaf| leaf.types.len()).sum::<usize>();
-            leaves.extend(own);
+            width += inner_inputs.iter().map(|leaf| leaf.types.len()).sum::<usize>();
+            leaves.extend(inner_inputs);
         }
         all.extend(substitute(&conditions, &values).into_iter().flat_map(Expr::conjuncts));
         all.retain(|condition| *condition != Expr::literal(true));
@@ -186,7 +206,7 @@ impl Relation {
         Relation::new(Op::Select { conditions: all, outputs }, leaves, types)
     }
 
-    /// It as an [`Op::Select`]: the inputs, the conditions and the outputs.
+    /// Returns the inputs, conditions and outputs that this relation has when it is seen as an [`Op::Select`].
     pub fn parts(&self) -> (Vec<Relation>, Vec<Expr>, Vec<Expr>) {
         match &self.op {
             Op::Select { conditions, outputs } => (self.inputs.clone(), conditions.clone(), outputs.clone()),
@@ -205,21 +225,34 @@ impl Relation {
         Relation::select(vec![self], conditions, outputs)
     }
 
-    /// Each different row once.
+    /// Removes duplicate rows.
     pub fn distinct(self) -> Relation {
         let types = self.types.clone();
         Relation::new(Op::Fold(types.len(), Folding::Groups(vec![]).into()), vec![self], types)
     }
 
-    /// One row of values that read no column.
+    /// Creates a relation of one row, whose values read no column.
     pub fn row(values: Vec<Expr>) -> Relation {
         Relation::new(Op::Unit, vec![], vec![]).project(values)
     }
 
-    /// The rows of all `inputs`, of which there is at least one.
+    /// Concatenates `inputs`, of which there must be at least one.
     pub fn union(mut inputs: Vec<Relation>) -> Relation {
         let types = inputs[0].types.clone();
         if inputs.len() == 1 { inputs.remove(0) } else { Relation::new(Op::Union, inputs, types) }
+    }
+
+    /// Returns this relation and all those below it, each once and after its inputs.
+    fn post_order(&self) -> Vec<&Relation> {
+        fn visit<'a>(relation: &'a Relation, seen: &mut HashSet<*const RelationNode>, order: &mut Vec<&'a Relation>) {
+            if seen.insert(Arc::as_ptr(&relation.0)) {
+                relation.inputs.iter().for_each(|input| visit(input, seen, order));
+                order.push(relation);
+            }
+        }
+        let mut order = vec![];
+        visit(self, &mut HashSet::new(), &mut order);
+        order
     }
 
     fn with_inputs(&self, inputs: Vec<Relation>) -> Relation {

@@ -39,18 +39,23 @@ impl Planner<'_> {
     /// Estimates a relation's rows. An empty table is assumed to be one that has yet to be filled.
     fn estimate(&self, relation: &Relation) -> f64 {
         const UNKNOWN: f64 = 1000.0;
+        if let Some(rows) = self.estimates.borrow().get(relation) {
+            return *rows;
+        }
         let known = self
             .stored(relation)
             .into_iter()
             .chain(self.existing(relation))
             .find_map(|found| self.world.rows(found.id));
         let inputs = || relation.inputs.iter().map(|input| self.estimate(input));
-        match (&relation.op, known) {
+        let rows = match (&relation.op, known) {
             (_, Some(rows @ 1..)) => rows as f64,
             (Op::Unit | Op::Fold(0, _), _) => 1.0,
             (Op::Union, _) => inputs().sum(),
             _ => inputs().reduce(f64::max).unwrap_or(UNKNOWN),
-        }
+        };
+        self.estimates.borrow_mut().insert(relation.clone(), rows);
+        rows
     }
 
     pub(super) fn join(&mut self, builder: &mut DataflowBuilder, relation: &Relation) -> Result<LazyRows> {

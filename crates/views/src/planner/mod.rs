@@ -7,6 +7,7 @@ mod join;
 mod join_graph;
 mod rows;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -23,6 +24,9 @@ use crate::dataflow::{ArrangementRef, Dataflow, Step};
 use crate::mapper::Mapper;
 use crate::snapshot::World;
 use crate::views::Views;
+
+/// The most steps that are planned again for another reader of the same relation.
+const MOST_REPEATED_STEPS: usize = 24;
 
 /// An arrangement, and what must be built for it. Nothing runs until it is installed.
 pub struct Blueprint {
@@ -46,7 +50,9 @@ impl Blueprint {
         settings: &Settings,
     ) -> Result<Blueprint> {
         let root = (relation.clone(), names);
-        let mut planner = Planner { views, world: views.world(), settings, owner, root, new: vec![], lines: vec![] };
+        let (estimates, inlined_steps, new, lines) = Default::default();
+        let mut planner =
+            Planner { views, world: views.world(), settings, owner, root, estimates, inlined_steps, new, lines };
         let result = match key {
             Some(key) => planner.arrangement(relation, key)?,
             None => planner.any_arrangement(relation)?,
@@ -101,6 +107,10 @@ struct Planner<'a> {
     owner: &'a str,
     /// The relation that was asked for, and its columns' names if it has a name of its own.
     root: (Relation, &'a [String]),
+    /// The estimated rows of each relation that has been asked about.
+    estimates: RefCell<HashMap<Relation, f64>>,
+    /// For each relation that has been computed inside some dataflow, the number of steps that it added there.
+    inlined_steps: HashMap<Relation, usize>,
     new: Vec<(Arc<Arrangement>, Arc<Dataflow>)>,
     lines: Vec<String>,
 }
@@ -120,6 +130,8 @@ struct DataflowBuilder {
 struct RecursionBuilder {
     steps: Vec<Step>,
     arranged: HashMap<(Relation, Vec<usize>), usize>,
+    /// The rows of each relation that has been planned, which all its readers share.
+    planned: HashMap<Relation, LazyRows>,
 }
 
 impl DataflowBuilder {
@@ -280,15 +292,29 @@ impl Planner<'_> {
     /// Plans a relation's rows. They are read from an arrangement if the relation has one or deserves one.
     fn rows(&mut self, builder: &mut DataflowBuilder, relation: &Relation) -> Result<LazyRows> {
         if relation.in_loop {
-            return self.compute(builder, relation);
+            if let Some(rows) = builder.recursion.as_ref().and_then(|recursion| recursion.planned.get(relation)) {
+                return Ok(rows.clone());
+            }
+            let rows = self.compute(builder, relation)?;
+            if let Some(recursion) = &mut builder.recursion {
+                recursion.planned.insert(relation.clone(), rows.clone());
+            }
+            return Ok(rows);
         }
         if let Some(recursion) = builder.recursion.take() {
             let outside = self.rows(builder, relation).and_then(|rows| self.emit(builder, rows))?;
             builder.recursion = Some(recursion);
             return Ok(LazyRows::of_step(builder.push(Step::Enter(outside)), &relation.types));
         }
-        if self.existing(relation).is_empty() && !matches!(relation.op, Op::Fold(..) | Op::Recursive(..)) {
-            return self.compute(builder, relation);
+        // A relation with several readers is computed again for each while that is cheap, since an arrangement would hold
+        // all its rows. Past the limit it is arranged, or a chain of such relations would double with each link.
+        let is_costly = self.inlined_steps.get(relation).is_some_and(|steps| *steps > MOST_REPEATED_STEPS);
+        if !is_costly && self.existing(relation).is_empty() && !matches!(relation.op, Op::Fold(..) | Op::Recursive(..))
+        {
+            let steps_before = builder.steps.len();
+            let rows = self.compute(builder, relation)?;
+            self.inlined_steps.insert(relation.clone(), builder.steps.len() - steps_before);
+            return Ok(rows);
         }
         let arrangement = self.any_arrangement(relation)?;
         Ok(LazyRows::of_arrangement(builder.source(&arrangement), &arrangement.layout))

@@ -1,14 +1,14 @@
-//! Conditions on `now()`. The time is a feed, so rows come and go as it passes.
+//! Conditions on `now()`. The time is a feed, so rows are inserted and retracted as it passes.
 
 use arrow::datatypes::DataType;
 use tailrace_common::{Error, Result};
 use tailrace_expr::{self as expr, Expr, Kind};
 
-use super::{Gathered, Needs, reads};
+use super::{ColumnSet, RowBuilder, reads};
 use crate::view::{CLOCK, Op, Relation, columns};
 
-/// The rows that meet a conjunct of `condition` that compares them with a value made from `now()`.
-pub(super) fn by_clock(rows: Relation, needs: &Needs, condition: &Expr, conjunct: Expr) -> Result<Relation> {
+/// Filters `rows` by `conjunct`, a part of `condition` that compares a value of the row with one computed from `now()`.
+pub(super) fn by_clock(rows: Relation, needs: &ColumnSet, condition: &Expr, conjunct: Expr) -> Result<Relation> {
     let refusal = || {
         Error::unsupported("in a view, this use of now()")
             .hint("compare a value of the row with one made from now() alone: ts > now() - INTERVAL '1 hour'")
@@ -36,7 +36,7 @@ pub(super) fn by_clock(rows: Relation, needs: &Needs, condition: &Expr, conjunct
         }
     }
     let clock = Relation::new(Op::Feed(CLOCK), vec![], vec![DataType::Int64]).project(vec![over_clock(bound)]);
-    let (used, mut row) = (needs | &reads([condition]), Gathered(vec![value.clone()]));
+    let (used, mut row) = (needs | &reads([condition]), RowBuilder(vec![value.clone()]));
     let carried =
         |column: Expr| if used.contains(&column.columns()[0]) { row.column(&column) } else { Expr::null(&column.ty) };
     let outputs = columns(&rows.types).into_iter().map(carried).collect();

@@ -1,4 +1,4 @@
-//! From a plan to a relation. The largest parts that a job can run are cut off as feeds.
+//! Converts a plan to a relation. The largest parts that a job can run are cut off as feeds.
 //!
 //! A relation has its plan's columns in the same positions, but those that nothing above needs may be NULL.
 
@@ -23,40 +23,42 @@ use crate::settings::Settings;
 
 /// A query as views run it.
 pub struct Definition {
-    /// Its rows.
+    /// The query's rows.
     pub relation: Relation,
-    /// What jobs must give it.
+    /// The parts of the query that jobs must run.
     pub feeds: Vec<Feed>,
 }
 
 /// A part of a query that a job runs.
 pub struct Feed {
-    /// Its number in [`Op::Feed`].
+    /// The feed's id in [`Op::Feed`].
     pub id: u64,
-    /// Its rows.
+    /// The plan that the job runs.
     pub plan: Plan,
-    /// Whether they are retired by an event time, which is then a first column that the relation lacks.
+    /// True if a retention retires the rows by their event time. That time is then an extra first column, which the
+    /// relation lacks.
     pub retired: bool,
-    /// If its reader needs only some of them.
+    /// The rows that the feed's reader needs, if that is a Top-N.
     pub top: Option<Top>,
 }
 
-/// The first rows of each key.
+/// A Top-N: the first rows of each key.
 #[derive(Clone, PartialEq)]
 pub struct Top {
     /// The columns of the key.
     pub keys: Vec<Expr>,
     /// The order, by columns.
     pub order: Vec<SortKey>,
-    /// A rank that ties share.
+    /// The kind of rank, which is one that ties share.
     pub rank: Rank,
-    /// The greatest that is wanted.
+    /// The greatest rank that is wanted.
     pub limit: usize,
 }
 
 impl Top {
-    /// For a ranking with a limit, over a feed that has just the columns `kept` of its input. All must be plain columns.
-    fn of(over: &Over, kept: &Needs) -> Option<Top> {
+    /// Describes a ranking with a limit, over a feed that has just the columns `kept` of its input. Returns `None`
+    /// unless its keys and order are plain columns.
+    fn of(over: &Over, kept: &ColumnSet) -> Option<Top> {
         let column = |value: &Expr| {
             let is_plain = tailrace_common::types::is_scalar(&value.ty) && !matches!(value.ty, DataType::Interval(_));
             Some(Expr::column(kept.range(..value.as_column().filter(|_| is_plain)?).count(), value.ty.clone()))
@@ -72,7 +74,7 @@ impl Top {
 }
 
 impl Definition {
-    /// Plans what views do of `plan`.
+    /// Splits `plan` into feeds and the relation that views maintain over them.
     pub fn new(plan: &Plan, limits: JobLimits, settings: &Settings) -> Result<Definition> {
         let mut converter = Converter { limits, settings, feeds: vec![] };
         let relation = converter.convert(plan, &(0..plan.columns.len()).collect())?;
@@ -86,7 +88,7 @@ impl Definition {
     }
 }
 
-type Needs = BTreeSet<usize>;
+type ColumnSet = BTreeSet<usize>;
 
 struct Converter<'a> {
     limits: JobLimits,
@@ -98,29 +100,29 @@ fn types(plan: &Plan) -> Vec<DataType> {
     plan.columns.iter().map(|column| column.ty.clone()).collect()
 }
 
-fn reads<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> Needs {
+fn reads<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> ColumnSet {
     exprs.into_iter().flat_map(Expr::columns).collect()
 }
 
-/// The columns of `plan`, over a row that has just those `kept`.
-fn spread(plan: &Plan, kept: &Needs) -> Vec<Expr> {
+/// Returns the columns of `plan` as expressions over a row that has just the columns `kept`. The others are NULL.
+fn spread(plan: &Plan, kept: &ColumnSet) -> Vec<Expr> {
     let mut outputs: Vec<Expr> = plan.columns.iter().map(|column| Expr::null(&column.ty)).collect();
     kept.iter().enumerate().for_each(|(at, column)| outputs[*column] = Expr::column(at, outputs[*column].ty.clone()));
     outputs
 }
 
-/// Values that become the columns of a row, each once.
+/// Collects distinct values as the columns of a row.
 #[derive(Default)]
-struct Gathered(Vec<Expr>);
+struct RowBuilder(Vec<Expr>);
 
-impl Gathered {
+impl RowBuilder {
     fn column(&mut self, value: &Expr) -> Expr {
         let index = find_or_push(&mut self.0, value.clone(), PartialEq::eq);
         Expr::column(index, value.ty.clone())
     }
 }
 
-/// The columns that say which window a row is in.
+/// Returns the columns that are bounds of a window, each with which bound it is.
 fn bounds(plan: &Plan) -> impl Iterator<Item = (usize, Expr)> {
     (0..plan.columns.len()).filter_map(|column| Some((plan.bound(column)?.1, plan.column(column))))
 }
@@ -130,7 +132,7 @@ impl Converter<'_> {
         plan.is_job(self.limits) && plan.refuse_unbounded_order().is_ok()
     }
 
-    fn convert(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
+    fn convert(&mut self, plan: &Plan, needs: &ColumnSet) -> Result<Relation> {
         if self.is_feed(plan) {
             return self.feed(plan, needs, None);
         }
@@ -178,7 +180,8 @@ impl Converter<'_> {
                 let mut keys: Vec<_> = left.iter().cloned().zip(right.iter().cloned()).collect();
                 if *time_bound == TimeBound::Window {
                     let theirs: Vec<_> = bounds(&plan.inputs[1]).collect();
-                    let pair = |(which, own)| Some((own, theirs.iter().find(|(other, _)| *other == which)?.1.clone()));
+                    let pair =
+                        |(which, bound)| Some((bound, theirs.iter().find(|(other, _)| *other == which)?.1.clone()));
                     keys.extend(bounds(&plan.inputs[0]).filter_map(pair));
                 }
                 self.join(plan, needs, *kind, keys, rest.clone())
@@ -191,7 +194,8 @@ impl Converter<'_> {
                 let over =
                     Over { ranks: vec![Rank::Row], limit: last, ..Over::new(vec![], keys.clone(), Trigger::End) };
                 let types = [types(plan), vec![DataType::Int64]].concat();
-                let (mut outputs, ranked) = (columns(&types), self.over(&plan.inputs[0], needs, over, &types)?);
+                let mut outputs = columns(&types);
+                let ranked = self.over(&plan.inputs[0], needs, over, &types)?;
                 let past = Expr::literal((*offset).min(1 << 62) as i64);
                 let conditions =
                     outputs.pop().filter(|_| *offset > 0).map(|rank| Expr::binary(expr::Op::Greater, rank, past));
@@ -214,17 +218,17 @@ impl Converter<'_> {
         }
     }
 
-    /// Just the columns that are needed.
-    fn narrow(&mut self, plan: &Plan, needs: &Needs) -> Result<Relation> {
+    /// Converts `plan` to a relation that has only the columns in `needs`.
+    fn narrow(&mut self, plan: &Plan, needs: &ColumnSet) -> Result<Relation> {
         Ok(self.convert(plan, needs)?.project(needs.iter().map(|column| plan.column(*column)).collect()))
     }
 
-    fn feed(&mut self, plan: &Plan, needs: &Needs, top: Option<Top>) -> Result<Relation> {
+    fn feed(&mut self, plan: &Plan, needs: &ColumnSet, top: Option<Top>) -> Result<Relation> {
         let (mut rows, mut outputs) = (plan.clone(), plan.named(needs.iter().copied()));
         // A changelog must have a column.
         outputs.extend(needs.is_empty().then(|| ("row".into(), Expr::literal(true))));
-        let (types, retired) =
-            (outputs.iter().map(|(_, value)| value.ty.clone()).collect(), self.limits.retires && plan.is_unbounded());
+        let types = outputs.iter().map(|(_, value)| value.ty.clone()).collect();
+        let retired = self.limits.retires && plan.is_unbounded();
         if retired {
             let (timed, time) = rows.with_event_time();
             let time = time.ok_or_else(|| {
@@ -245,9 +249,15 @@ impl Converter<'_> {
         Ok(Relation::new(Op::Feed(id), vec![], types).project(spread(plan, needs)))
     }
 
-    fn expand(&mut self, plan: &Plan, needs: &Needs, by: &Expr, how: impl Fn(Expr) -> Expansion) -> Result<Relation> {
+    fn expand(
+        &mut self,
+        plan: &Plan,
+        needs: &ColumnSet,
+        by: &Expr,
+        how: impl Fn(Expr) -> Expansion,
+    ) -> Result<Relation> {
         let (input, width) = (&plan.inputs[0], plan.inputs[0].columns.len());
-        let mut kept = &needs.range(..width).copied().collect::<Needs>() | &reads([by]);
+        let mut kept = &needs.range(..width).copied().collect::<ColumnSet>() | &reads([by]);
         let rows = self.narrow(input, &kept)?;
         let expansion = how(substitute(std::slice::from_ref(by), &spread(input, &kept)).remove(0));
         kept.extend(width..plan.columns.len());
@@ -258,7 +268,7 @@ impl Converter<'_> {
     fn join(
         &mut self,
         plan: &Plan,
-        needs: &Needs,
+        needs: &ColumnSet,
         kind: JoinKind,
         keys: Vec<(Expr, Expr)>,
         rest: Option<Expr>,
@@ -271,15 +281,15 @@ impl Converter<'_> {
             keys.into_iter().map(equal).chain(rest.into_iter().flat_map(Expr::conjuncts)).collect();
         conditions.retain(|condition| *condition != Expr::literal(true));
         let used = needs | &reads(&conditions);
-        let own: [Needs; 2] =
+        let side_needs: [ColumnSet; 2] =
             [used.range(..width).copied().collect(), used.range(width..).map(|c| c - width).collect()];
-        let sides = [self.narrow(&plan.inputs[0], &own[0])?, self.narrow(&plan.inputs[1], &own[1])?];
+        let sides = [self.narrow(&plan.inputs[0], &side_needs[0])?, self.narrow(&plan.inputs[1], &side_needs[1])?];
         let conditions: Vec<Expr> =
             conditions.iter().map(|c| c.renumber(|column| used.range(..column).count())).collect();
-        let (width, both) = (own[0].len(), [&sides[0].types[..], &sides[1].types].concat());
+        let (width, both) = (side_needs[0].len(), [&sides[0].types[..], &sides[1].types].concat());
         let [left, right] = sides;
-        // The same join with its sides swapped, which gives the columns in the first order all the same.
-        let turned = |kind: JoinKind| {
+        // This makes the join with its sides swapped, and then puts the columns back in their order.
+        let swapped = |kind: JoinKind| {
             let moved = |column: usize| if column < width { column + right.types.len() } else { column - width };
             let conditions = conditions.iter().map(|condition| condition.renumber(moved)).collect();
             let types = [&right.types[..], if kind.pairs() { &left.types } else { &[] }].concat();
@@ -296,25 +306,29 @@ impl Converter<'_> {
         };
         let joined = match kind {
             JoinKind::Inner => Relation::select(vec![left.clone(), right.clone()], conditions.clone(), columns(&both)),
-            JoinKind::Right => turned(JoinKind::Left),
-            JoinKind::Full => Relation::union(vec![outer(JoinKind::Left), turned(JoinKind::Anti)]),
+            JoinKind::Right => swapped(JoinKind::Left),
+            JoinKind::Full => Relation::union(vec![outer(JoinKind::Left), swapped(JoinKind::Anti)]),
             _ => outer(kind),
         };
-        Ok(joined.project(spread(plan, if kind.pairs() { &used } else { &own[0] })))
+        Ok(joined.project(spread(plan, if kind.pairs() { &used } else { &side_needs[0] })))
     }
 
-    fn aggregate(&mut self, plan: &Plan, needs: &Needs, aggregate: &Aggregate) -> Result<Relation> {
-        let (input, mut row) = (&plan.inputs[0], Gathered::default());
+    fn aggregate(&mut self, plan: &Plan, needs: &ColumnSet, aggregate: &Aggregate) -> Result<Relation> {
+        let input = &plan.inputs[0];
+        let mut row = RowBuilder::default();
         let keys: Vec<Expr> = aggregate.keys.iter().map(|key| row.column(key)).collect();
-        let own = keys.len()..keys.len() + aggregate.accumulators.len();
+        let results = keys.len()..keys.len() + aggregate.accumulators.len();
         let bound = |(which, column): (usize, &crate::source::Column)| {
-            bounds(input).find(|(own, _)| *own == which).map_or(Expr::null(&column.ty), |(_, bound)| row.column(&bound))
+            bounds(input)
+                .find(|(other, _)| *other == which)
+                .map_or(Expr::null(&column.ty), |(_, bound)| row.column(&bound))
         };
-        let bounds: Vec<Expr> = plan.columns[own.end..].iter().enumerate().map(bound).collect();
+        let bounds: Vec<Expr> = plan.columns[results.end..].iter().enumerate().map(bound).collect();
         let key_count = row.0.len();
-        let mut accumulators = if needs.range(own).next().is_some() { aggregate.accumulators.clone() } else { vec![] };
+        let mut accumulators =
+            if needs.range(results).next().is_some() { aggregate.accumulators.clone() } else { vec![] };
         // Arguments stand after the keys, even if they are keys too.
-        let mut args = Gathered::default();
+        let mut args = RowBuilder::default();
         for arg in accumulators
             .iter_mut()
             .filter(|accumulator| key_count == 0 || !accumulator.counts_rows())
@@ -325,7 +339,7 @@ impl Converter<'_> {
         let values = [row.0, args.0].concat();
         let mut rows = self.convert(input, &reads(&values))?.project(values);
         if key_count == 0 {
-            // A row that no accumulator counts keeps the one group there.
+            // An extra row that no accumulator counts keeps the one group in existence.
             let nothing = Relation::row(rows.types.iter().map(Expr::null).collect());
             rows = Relation::union(vec![rows, nothing]);
         }
@@ -344,21 +358,24 @@ impl Converter<'_> {
         Ok(Relation::new(Op::Fold(key_count, Folding::Groups(accumulators).into()), vec![rows], types).project(outputs))
     }
 
-    /// `types` are those of the input's columns and of the results.
-    fn over(&mut self, input: &Plan, needs: &Needs, mut over: Over, types: &[DataType]) -> Result<Relation> {
-        let (mut input, width, mut row) = (input.clone(), input.columns.len(), Gathered::default());
+    /// Converts an `OVER`. `types` are those of the input's columns and then of the results.
+    fn over(&mut self, input: &Plan, needs: &ColumnSet, mut over: Over, types: &[DataType]) -> Result<Relation> {
+        let mut input = input.clone();
+        let width = input.columns.len();
+        let mut row = RowBuilder::default();
         if over.trigger == Trigger::Window {
             over.keys.extend(bounds(&input).map(|(_, bound)| bound));
         }
         let is_feed = input.is_job(self.limits) && !input.updates();
         if is_feed && over.ranks == [Rank::Row] && over.all_frames().all(|frame| !frame.by_range) {
-            let (placed, place) = input.with_sequence_number();
-            input = placed;
-            over.order.push(SortKey::ascending(place));
+            let (numbered, sequence_number) = input.with_sequence_number();
+            input = numbered;
+            over.order.push(SortKey::ascending(sequence_number));
         }
-        let (written, appends) = (over.clone(), is_feed && !self.limits.retires);
+        let written = over.clone();
+        let appends = is_feed && !self.limits.retires;
         std::mem::take(&mut over.keys).iter().for_each(|key| _ = row.column(key));
-        let (keys, mut values) = (row.0.len(), Gathered::default());
+        let (keys, mut values) = (row.0.len(), RowBuilder::default());
         over.exprs_mut().for_each(|expr| *expr = values.column(expr));
         let mut carried = |column: usize| match row.0.iter().position(|key| key.as_column() == Some(column)) {
             _ if !needs.contains(&column) => Expr::null(&types[column]),
@@ -368,7 +385,7 @@ impl Converter<'_> {
         let mut outputs: Vec<Expr> = (0..width).map(&mut carried).collect();
         let mut values = [row.0, values.0].concat();
         let top = Top::of(&written, &reads(&values)).filter(|_| appends && self.is_feed(&input));
-        // Such as the `PROCTIME()` that says which row is a key's last: the job computes it, once.
+        // The job computes a volatile value once, such as the `PROCTIME()` that says which row is a key's last.
         if is_feed && values.iter().any(|value| volatile(value).is_some()) {
             input = input.project(values.into_iter().map(|value| (String::new(), value)).collect());
             values = columns(&self::types(&input));
