@@ -5,10 +5,11 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Fields, IntervalUnit, Schema, TimeUnit};
+use arrow::error::ArrowError;
 
-use crate::Result;
 use crate::names::{match_names, names_of};
 use crate::zone::Zone;
+use crate::{Error, Result};
 
 /// The most columns that a table or a result may have.
 pub const MAX_COLUMNS: usize = 10_000;
@@ -118,7 +119,18 @@ pub fn recast(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     if array.data_type() == ty {
         return Ok(array.clone());
     }
-    Ok(cast_with_options(array, ty, &CastOptions { safe: false, ..Default::default() })?)
+    recast_with(array, ty, false)
+}
+
+/// Is like [`recast`], but if `lenient`, a value that `ty` cannot hold becomes NULL.
+pub fn recast_with(array: &dyn Array, ty: &DataType, lenient: bool) -> Result<ArrayRef> {
+    cast_with_options(array, ty, &CastOptions { safe: lenient, ..Default::default() }).map_err(|error| match error {
+        ArrowError::OffsetOverflowError(_) => error.into(),
+        _ if *array.data_type() == DataType::Binary && *ty == DataType::Utf8 => {
+            Error::data("the bytes are not valid UTF-8")
+        }
+        _ => Error::data(format!("a value of type {} does not fit {}", name(array.data_type()), name(ty))),
+    })
 }
 
 /// Is like [`recast`], but text stays dictionary-encoded if its dictionary has values and no NULL.
@@ -175,9 +187,11 @@ pub fn name(ty: &DataType) -> String {
             let fields: Vec<_> = fields.iter().map(|f| format!("{} {}", f.name(), name(f.data_type()))).collect();
             format!("ROW<{}>", fields.join(", "))
         }
-        Dictionary(_, values) => name(values),
         Map(..) => "MAP".into(),
-        other => other.to_string(),
+        other => match canonical(other, Zone::UTC) {
+            ty if ty != *other => name(&ty),
+            _ => other.to_string(),
+        },
     }
 }
 

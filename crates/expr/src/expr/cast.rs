@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arrow::array::{
     Array, ArrayRef, AsArray, BinaryArray, Int64Array, ListArray, StringArray, StructArray, new_null_array,
 };
-use arrow::compute::{CastOptions, cast_with_options};
+use arrow::compute::binary;
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{FieldRef, Float64Type, Int64Type};
+use arrow::datatypes::{FieldRef, Float64Type, Int64Type, TimeUnit};
 use tailrace_common::error::quoted;
 use tailrace_common::text::postgres::{self, Builder, Value};
 use tailrace_common::text::time::EpochUnit;
@@ -109,6 +109,29 @@ fn parse_bytea(text: Expr, lenient: bool) -> Result<Expr> {
     Ok(Expr::call(name, purity, [text], Binary, body))
 }
 
+/// Converts text, or a timestamp of nanoseconds, to the timestamp type `to`, which counts microseconds. A plain cast
+/// drops the other digits, and this rounds them as PostgreSQL does, with a half going to the even microsecond.
+pub fn to_nearest_microsecond(value: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
+    let truncated = build(value.clone(), to, lenient)?;
+    if !matches!(value.ty, Utf8 | Timestamp(TimeUnit::Nanosecond, _)) {
+        return Ok(truncated);
+    }
+    let body = kernel!(|args, rows| {
+        let (times, given) = (array(&args[0], rows)?, array(&args[1], rows)?);
+        let nanos: Int64Array = match given.as_string_opt::<i32>() {
+            Some(texts) => {
+                let fraction = |text: &str| Some(i64::from(Spelling::default().moment(text.as_bytes())?.nanos));
+                texts.iter().map(|text| fraction(text?)).collect()
+            }
+            None => types::recast(&given, &Int64)?.as_primitive().clone(),
+        };
+        let round = |micros: i64, nanos: i64| micros + i64::from(nanos.rem_euclid(1000) + (micros & 1) > 500);
+        let rounded: Int64Array = binary(types::recast(&times, &Int64)?.as_primitive::<Int64Type>(), &nanos, round)?;
+        types::recast(&(Arc::new(rounded) as ArrayRef), times.data_type())
+    });
+    Ok(Expr::call("round_to_microsecond", Purity::Total, [truncated, value], to.clone(), body))
+}
+
 /// Reads a number as a time since 1970 in `unit`.
 pub fn from_epoch(number: Expr, unit: EpochUnit, ty: &DataType) -> Result<Expr> {
     let (unit_nanos, tick_nanos) = (10i64.pow(unit.nanos_power.into()), types::tick_nanos(ty));
@@ -148,11 +171,10 @@ pub fn can_convert(from: &DataType, to: &DataType) -> bool {
 
 /// Converts a whole array.
 pub fn convert(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayRef> {
-    let options = CastOptions { safe: lenient, ..Default::default() };
     Ok(match (values.data_type(), to) {
         (from, _) if from == to => values.clone(),
         (Null, _) => new_null_array(to, values.len()),
-        (Binary, Utf8) | (Utf8, Binary) => cast_with_options(values, to, &options)?,
+        (Binary, Utf8) | (Utf8, Binary) => types::recast_with(values, to, lenient)?,
         (Utf8, List(_)) => parse_arrays(values, to, lenient)?,
         (Utf8, _) => parse(values, to, Spelling::default(), lenient)?,
         (_, Utf8) => {
@@ -188,12 +210,12 @@ pub fn convert(values: &ArrayRef, to: &DataType, lenient: bool) -> Result<ArrayR
             let whole = types::recast(values, &Float64)?
                 .as_primitive::<Float64Type>()
                 .unary::<_, Float64Type>(f64::round_ties_even);
-            cast_with_options(&whole, to, &options)?
+            types::recast_with(&whole, to, lenient)?
         }
         (Decimal128(..), _) if to.is_integer() => {
-            cast_with_options(&types::recast(values, &types::WIDE)?, to, &options)?
+            types::recast_with(&types::recast(values, &types::WIDE)?, to, lenient)?
         }
-        _ => cast_with_options(values, to, &options)?,
+        _ => types::recast_with(values, to, lenient)?,
     })
 }
 

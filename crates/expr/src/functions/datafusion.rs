@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
+use arrow::error::ArrowError;
 use datafusion_common::DataFusionError;
 use datafusion_common::config::ConfigOptions;
 use datafusion_expr::type_coercion::functions::fields_with_udf;
@@ -78,7 +79,9 @@ pub(super) fn bind(name: &str, args: Vec<Expr>, context: &Context) -> Result<Exp
     };
     let given: Vec<FieldRef> = args.iter().map(|arg| Arc::new(Field::new("", arg.ty.clone(), true))).collect();
     let fields = fields_with_udf(&given, function.as_ref()).map_err(|_| refuse())?;
-    if args.iter().zip(&fields).any(|(arg, field)| arg.ty == DataType::Binary && field.data_type().is_string()) {
+    // DataFusion would take bytes for UTF-8, and promises conversions of ROWs that it cannot make.
+    let is_not_text = |arg: &Expr| matches!(arg.ty, DataType::Binary | DataType::Struct(_));
+    if args.iter().zip(&fields).any(|(arg, field)| is_not_text(arg) && field.data_type().is_string()) {
         return Err(refuse());
     }
     let constant = |(arg, field): (&Expr, &FieldRef)| arg.as_literal()?.cast_to(field.data_type()).ok();
@@ -117,10 +120,7 @@ impl BoundFunction {
     fn run(&self, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
         static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(Arc::default);
         let function = &FUNCTIONS[&self.name];
-        let failure = |error: DataFusionError| {
-            let cause = error.strip_backtrace();
-            Error::data(format!("{} failed: {}", function.name(), cause.rsplit("rror: ").next().unwrap_or(&cause)))
-        };
+        let failure = |error: DataFusionError| self.failure(&error, args);
         let convert = |(arg, field): (&ColumnarValue, &FieldRef)| arg.cast_to(field.data_type(), None);
         let args = ScalarFunctionArgs {
             args: args.iter().zip(&self.fields).map(convert).collect::<Result<_, _>>().map_err(failure)?,
@@ -131,5 +131,22 @@ impl BoundFunction {
         };
         let values = function.invoke_with_args(args).and_then(|values| values.into_array(rows));
         types::recast(&values.map_err(failure)?, &self.ty)
+    }
+
+    /// Converts a kernel's error. Its cause is kept if that speaks of values, and not of Arrow's types or of its code.
+    fn failure(&self, error: &DataFusionError, args: &[ColumnarValue]) -> Error {
+        let cause = match error.find_root() {
+            DataFusionError::Execution(cause) => Some(cause),
+            DataFusionError::ArrowError(error, _) if let ArrowError::ComputeError(cause) = &**error => Some(cause),
+            _ => None,
+        };
+        let names_type = |cause: &str| self.fields.iter().any(|field| cause.contains(&field.data_type().to_string()));
+        Error::data(match cause.filter(|cause| !names_type(cause)) {
+            Some(cause) => format!("{} failed: {}", self.name, cause.rsplit("rror: ").next().unwrap_or(cause)),
+            None => {
+                let given = Vec::from_iter(args.iter().map(|arg| types::name(&arg.data_type())));
+                format!("{} failed: it has no result for these values of ({})", self.name, given.join(", "))
+            }
+        })
     }
 }

@@ -32,8 +32,8 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
         let [] = exactly(args, "proctime()")?;
         Ok(clock(PROCTIME, context.zone))
     }),
-    ("current_timestamp", now),
-    ("localtimestamp", |args, context| now(args, context)?.cast(&TIMESTAMP)),
+    ("current_timestamp", now_with_digits),
+    ("localtimestamp", |args, context| now_with_digits(args, context)?.cast(&TIMESTAMP)),
     ("current_date", |args, context| now(args, context)?.cast(&Date32)),
     ("today", |args, context| now(args, context)?.cast(&Date32)),
     ("date", |args, _| exactly(args, "date(timestamp or text)").and_then(|[value]| value.cast(&Date32))),
@@ -77,6 +77,16 @@ fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let fixed =
         |micros| Expr::literal(ScalarValue::TimestampMicrosecond(Some(micros), Some(context.zone.name().into())));
     Ok(context.now.map_or_else(|| clock(crate::expr::NOW, context.zone), fixed))
+}
+
+/// Binds `current_timestamp`, which may be given the number of digits that it has after the second.
+fn now_with_digits(args: Vec<Expr>, context: &Context) -> Result<Expr> {
+    let time = now(vec![], context)?;
+    match &args[..] {
+        [] => Ok(time),
+        [digits] if let Some(digits @ 0..=9) = digits.as_integer() => Ok(with_digits(time, digits as u64, true)),
+        _ => Err(misuse("current_timestamp(digits), with a constant from 0 to 9")),
+    }
 }
 
 /// Makes a volatile call that gives the time at which each batch is computed.

@@ -154,17 +154,22 @@ impl Draft {
                 Error::query("the frame starts after its end").hint("write BETWEEN the earlier bound AND the later")
             );
         }
-        let mut offset = |bound: &Option<(i64, String)>| match bound {
+        let mut offset = |bound: &Option<(i64, String)>, is_start: bool| match bound {
             Some((0, _)) if written.by_range && !self.has_order => Ok(None),
             Some((0, _)) => Ok(Some(0)),
-            Some((sign, text)) if written.by_range => self.range_offset(*sign, text).map(Some),
+            Some((sign, text)) if written.by_range => self.range_offset(*sign, text, is_start).map(Some),
             Some((sign, text)) => Ok(Some(sign * text.parse::<u64>().unwrap_or(u64::MAX).min(1 << 60) as i64)),
             None => Ok(None),
         };
-        Ok(Frame { by_range: written.by_range, start: offset(&written.start)?, end: offset(&written.end)? })
+        Ok(Frame {
+            by_range: written.by_range,
+            start: offset(&written.start, true)?,
+            end: offset(&written.end, false)?,
+        })
     }
 
-    fn range_offset(&mut self, sign: i64, text: &str) -> Result<i64> {
+    /// Converts the offset of a `RANGE` frame's start or end to the units of the order's one term.
+    fn range_offset(&mut self, sign: i64, text: &str, is_start: bool) -> Result<i64> {
         let ([key], true) = (&self.over.order[..], self.has_order) else {
             return Err(Error::query("RANGE with an offset needs one ORDER BY term").near("range"));
         };
@@ -184,8 +189,14 @@ impl Draft {
                     .ok_or_else(|| bad_offset(text));
             }
             ty if is_number && let Some((_, scale)) = types::digits(ty) => {
-                let whole = number::scaled(text.as_bytes(), scale).filter(|(_, exact)| *exact);
-                (key.clone().retype(Int64), whole.and_then(|(digits, _)| digits.try_into().ok()))
+                // No value lies between two of the term's units, so a finer offset is rounded towards the frame's inside.
+                const MORE_PLACES: u8 = 18;
+                let unit = 10u128.pow(MORE_PLACES.into());
+                let fine =
+                    number::scaled(text.as_bytes(), scale + MORE_PLACES).and_then(|(fine, _)| fine.try_into().ok());
+                let rounds_up = is_start == (sign > 0);
+                let units = fine.map(|fine: u128| if rounds_up { fine.div_ceil(unit) } else { fine / unit });
+                (key.clone().retype(Int64), units.and_then(|units| units.try_into().ok()))
             }
             _ => (key, None),
         };
@@ -196,6 +207,6 @@ impl Draft {
 
 fn bad_offset(text: &str) -> Error {
     Error::query(format!("{text} is not an offset for this ORDER BY term"))
-        .hint("a time takes an INTERVAL, and a number takes a number with no more decimal places than it has")
+        .hint("a time takes an INTERVAL, and a number takes a number of 0 or more")
         .near("range")
 }
