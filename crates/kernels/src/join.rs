@@ -1,6 +1,7 @@
-//! Joins of two lists of keys that fit the cache. Each gives its matches some at a time, as a left and a right row.
+//! Joins of two lists of keys that fit the cache. Each returns its matches in batches, as pairs of a left and a right
+//! row.
 //!
-//! Hashing is the faster in ordinary memory. Merging reads and writes in order, which suits a fast tier.
+//! Hashing is faster in ordinary memory. Merging reads and writes sequentially, which suits high-bandwidth memory.
 
 use std::hint::select_unpredictable;
 
@@ -12,67 +13,68 @@ fn hash(key: i64) -> i64 {
     key.wrapping_mul(0x2545_f491_4f6c_dd1d)
 }
 
-/// Left rows are chained by their hash. Many right rows go down their chains in step, so that none takes a branch.
+/// A hash join. Left rows are chained by their hash, and many right rows walk their chains in step, so that none
+/// branches.
 pub struct HashJoin {
     keys: [Vec<i64>; 2],
     /// For each left row, one more than the row before it in its chain, or zero.
     earlier: Vec<u32>,
-    /// The right rows that have candidates left, each after one more than its next.
-    seekers: Vec<(u32, u32)>,
+    /// The right rows that have candidates left. Each entry is the next candidate plus one, and then the right row.
+    probes: Vec<(u32, u32)>,
 }
 
 impl HashJoin {
-    /// Chains the left keys.
+    /// Builds the chains of the left keys.
     pub fn new(left: &[i64], right: &[i64]) -> HashJoin {
         let bits = (2 * left.len() + 2).next_power_of_two().ilog2();
         let (chain, mut heads) = (|key: &i64| (hash(*key) as u64 >> (64 - bits)) as usize, vec![0; 1 << bits]);
         let earlier = left.iter().zip(1..).map(|(key, row)| std::mem::replace(&mut heads[chain(key)], row)).collect();
-        let (mut seekers, mut count) = (vec![(0, 0); right.len()], 0);
+        let (mut probes, mut count) = (vec![(0, 0); right.len()], 0);
         for (key, row) in right.iter().zip(0..) {
-            seekers[count] = (heads[chain(key)], row);
-            count += usize::from(seekers[count].0 > 0);
+            probes[count] = (heads[chain(key)], row);
+            count += usize::from(probes[count].0 > 0);
         }
-        seekers.truncate(count);
-        HashJoin { keys: [left.into(), right.into()], earlier, seekers }
+        probes.truncate(count);
+        HashJoin { keys: [left.into(), right.into()], earlier, probes }
     }
 
-    /// Whether it has given every match.
+    /// Returns true once every match has been returned.
     pub fn is_done(&self) -> bool {
-        self.seekers.is_empty()
+        self.probes.is_empty()
     }
 
-    /// The next matches: `most` at most.
-    pub fn next(&mut self, most: usize) -> Vec<(u32, u32)> {
+    /// Returns the next matches, at most `limit` of them.
+    pub fn next(&mut self, limit: usize) -> Vec<(u32, u32)> {
         let ([left, right], mut matches) = (&self.keys, vec![]);
-        while matches.len() < most && !self.seekers.is_empty() {
-            let first = self.seekers.len().saturating_sub(most - matches.len());
-            let (seekers, mut count, mut kept) = (&mut self.seekers[first..], matches.len(), 0);
-            matches.resize(count + seekers.len(), (0, 0));
-            for at in 0..seekers.len() {
-                let (candidate, row) = (seekers[at].0 - 1, seekers[at].1);
-                (matches[count], seekers[kept]) = ((candidate, row), (self.earlier[candidate as usize], row));
+        while matches.len() < limit && !self.probes.is_empty() {
+            let first = self.probes.len().saturating_sub(limit - matches.len());
+            let (probes, mut count, mut kept) = (&mut self.probes[first..], matches.len(), 0);
+            matches.resize(count + probes.len(), (0, 0));
+            for at in 0..probes.len() {
+                let (candidate, row) = (probes[at].0 - 1, probes[at].1);
+                (matches[count], probes[kept]) = ((candidate, row), (self.earlier[candidate as usize], row));
                 count += usize::from(left[candidate as usize] == right[row as usize]);
-                kept += usize::from(seekers[kept].0 > 0);
+                kept += usize::from(probes[kept].0 > 0);
             }
             matches.truncate(count);
-            self.seekers.truncate(first + kept);
+            self.probes.truncate(first + kept);
         }
         matches
     }
 }
 
-/// Both sides are sorted together, by a hash, the left before the right.
+/// A merge join. Both sides are sorted together by a hash of the key, with left rows before right ones.
 pub struct MergeJoin {
     keys: Vec<i64>,
     left_rows: usize,
     pairs: PairArray,
     pointer_bits: u32,
-    /// The next pair, where the run with its hash starts, and the left rows in that run.
+    /// The next pair, the start of the run with its hash, and the number of left rows in that run.
     cursor: (usize, usize, usize),
 }
 
 impl MergeJoin {
-    /// Sorts the keys.
+    /// Sorts the keys of both sides.
     pub fn new(simd: Simd, left: &[i64], right: &[i64]) -> MergeJoin {
         let keys = [left, right].concat();
         let pointer_bits = usize::BITS - keys.len().leading_zeros();
@@ -82,18 +84,18 @@ impl MergeJoin {
         MergeJoin { keys, left_rows: left.len(), pairs, pointer_bits, cursor: (0, 0, 0) }
     }
 
-    /// Whether it has given every match.
+    /// Returns true once every match has been returned.
     pub fn is_done(&self) -> bool {
         self.cursor.0 == self.pairs.len()
     }
 
-    /// The next matches: about `most`, or all of one right row's.
-    pub fn next(&mut self, most: usize) -> Vec<(u32, u32)> {
+    /// Returns the next matches: about `limit` of them, or all those of one right row.
+    pub fn next(&mut self, limit: usize) -> Vec<(u32, u32)> {
         let pairs = &*self.pairs;
         let (mask, (mut at, mut start, mut lefts)) = ((1 << self.pointer_bits) - 1, self.cursor);
-        let (mut matches, mut more, mut count) = (vec![(0, 0); most.min(pairs.len()) + 1], vec![], 0);
-        // Whether a row has a first match cannot be predicted, so that takes no branch.
-        while at < pairs.len() && count + more.len() < most {
+        let (mut matches, mut more, mut count) = (vec![(0, 0); limit.min(pairs.len()) + 1], vec![], 0);
+        // Whether a row has a first match cannot be predicted, so it is decided without a branch.
+        while at < pairs.len() && count + more.len() < limit {
             let (pair, goes_on) = (pairs[at], pairs[at] | mask == pairs[start] | mask);
             let (row, is_left) = ((pair & mask) as u32, ((pair & mask) as usize) < self.left_rows);
             (start, lefts) =
@@ -124,7 +126,7 @@ mod tests {
     #[test]
     fn joins_match_nested_loops() {
         let mut random = StdRng::seed_from_u64(6);
-        for (rows, most) in [(0, 1), (1, 1), (40, 3), (300, 1000)].repeat(20) {
+        for (rows, limit) in [(0, 1), (1, 1), (40, 3), (300, 1000)].repeat(20) {
             let mut keys =
                 || (0..random.random_range(0..=rows)).map(|_| random.random_range(-20..20) << 58).collect::<Vec<i64>>();
             let (left, right) = (keys(), keys());
@@ -133,8 +135,8 @@ mod tests {
                 all.filter(|(a, b)| left[*a] == right[*b]).map(|(a, b)| (a as u32, b as u32)).collect();
             let (mut merging, mut hashing) =
                 (MergeJoin::new(Simd::choose(None), &left, &right), HashJoin::new(&left, &right));
-            let merged = std::iter::from_fn(|| (!merging.is_done()).then(|| merging.next(most))).flatten();
-            let hashed = std::iter::from_fn(|| (!hashing.is_done()).then(|| hashing.next(most))).flatten();
+            let merged = std::iter::from_fn(|| (!merging.is_done()).then(|| merging.next(limit))).flatten();
+            let hashed = std::iter::from_fn(|| (!hashing.is_done()).then(|| hashing.next(limit))).flatten();
             for mut matches in [Vec::from_iter(merged), Vec::from_iter(hashed)] {
                 matches.sort();
                 assert_eq!(matches, plain);

@@ -1,6 +1,8 @@
-//! What gains from SIMD or from a fixed memory layout, compiled ahead of time.
+//! Kernels that gain from SIMD or from a fixed memory layout, and so are compiled ahead of time.
 #![allow(unsafe_code)]
 
+#[cfg(all(test, target_os = "linux"))]
+mod guest;
 mod join;
 mod machine;
 mod pairs;

@@ -1,7 +1,7 @@
-//! Key/pointer arrays, after StreamBox-HBM: rows are grouped and ordered without being moved.
+//! Key/pointer arrays, after StreamBox-HBM, which group and order rows without moving them.
 //!
-//! A pointer is a row's number. To sort, each pair is packed into one word, with the pointer below
-//! as much of the key as fits, so that a single SIMD sort of words moves both.
+//! A pointer is a row's number. To sort, each pair is packed into one word, with the pointer below as much of the key
+//! as fits, so that a single SIMD sort of words moves both.
 
 use std::cmp::Ordering;
 use std::hint::select_unpredictable;
@@ -11,7 +11,7 @@ use crate::{Simd, Urgency};
 
 /// Pointers, grouped into numbered parts.
 pub struct Parts {
-    /// The pointers of one part after another. Within a part they ascend.
+    /// The pointers of one part after another. Within a part they are in ascending order.
     pub pointers: Vec<u32>,
     /// Where each part starts, and where the last ends.
     pub starts: Vec<u32>,
@@ -36,7 +36,8 @@ impl Parts {
         Parts { pointers, starts }
     }
 
-    /// Counters in memory would make each row wait for the one before.
+    /// Splits rows into two parts with counters in registers. Counters in memory would make each row wait for the one
+    /// before.
     fn two(parts: &[u32]) -> Parts {
         let boundary = parts.len() - parts.iter().sum::<u32>() as usize;
         let (mut pointers, mut first, mut second) = (vec![0; parts.len()], 0, boundary);
@@ -47,7 +48,7 @@ impl Parts {
         Parts { pointers, starts: vec![0, boundary as u32, parts.len() as u32] }
     }
 
-    /// Where each part stands among the pointers.
+    /// Returns the range of `pointers` that each part has.
     pub fn ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
         self.starts.windows(2).map(|ends| ends[0] as usize..ends[1] as usize)
     }
@@ -55,21 +56,21 @@ impl Parts {
 
 /// Sorts pointers by the keys of their rows. It keeps its memory from one sort to the next.
 pub struct Sorter {
-    /// The instruction set that it uses.
+    /// The instruction set to sort with.
     pub simd: Simd,
-    /// The claim that its next sorts have on high-bandwidth memory.
+    /// How strong a claim the next sorts have on high-bandwidth memory.
     pub urgency: Urgency,
     pairs: PairArray,
 }
 
 impl Sorter {
-    /// Urgent, and with no memory yet.
+    /// Returns a sorter whose sorts are urgent. It has allocated no memory yet.
     pub fn new(simd: Simd) -> Sorter {
         Sorter { simd, urgency: Urgency::Urgent, pairs: PairArray::default() }
     }
 
-    /// Orders pointers by `keys`, then by `tie`, then by themselves. Only the first `wanted`, and
-    /// those with the same key as one of them, are sure to be there after; it returns how many are.
+    /// Orders pointers by `keys`, then by `tie`, then by their own value. Only the first `wanted`, and any with the
+    /// same key as one of those, are sure to be in place afterwards. Returns how many are.
     pub fn sort(
         &mut self,
         pointers: &mut [u32],

@@ -1,6 +1,6 @@
-//! The rows of a chunk that are still in play: as bits while tests narrow them, then as a list.
+//! The rows of a chunk that pass a filter: as a bit mask while comparisons narrow them, and then as a selection vector.
 
-/// The rows that kernels and compiled loops take at a time. A chunk's columns fit the first cache.
+/// The number of rows that kernels and compiled loops take at a time. A chunk's columns fit the L1 cache.
 pub const CHUNK_ROWS: usize = 2048;
 /// Vector stores may write this many entries past the end of a selection.
 const SLACK: usize = 16;
@@ -13,7 +13,7 @@ pub struct Mask {
 }
 
 impl Mask {
-    /// All of `rows` rows.
+    /// Returns a mask in which all of `rows` rows are set.
     pub fn all(rows: usize) -> Mask {
         assert!(rows <= CHUNK_ROWS);
         let mut words = [0; CHUNK_ROWS / 64];
@@ -24,7 +24,7 @@ impl Mask {
         Mask { words, rows }
     }
 
-    /// The selected ones of `rows` rows.
+    /// Returns a mask of `rows` rows, in which the selected ones are set.
     pub fn of(selection: &Selection, rows: usize) -> Mask {
         assert!(selection.bound <= rows && rows <= CHUNK_ROWS);
         let mut words = [0; CHUNK_ROWS / 64];
@@ -32,7 +32,7 @@ impl Mask {
         Mask { words, rows }
     }
 
-    /// Its bits, 64 rows to a word.
+    /// Returns the bits, 64 rows to a word.
     pub fn words(&self) -> &[u64] {
         &self.words[..self.rows.div_ceil(64)]
     }
@@ -52,7 +52,8 @@ impl Mask {
     }
 }
 
-/// Positions within a chunk. Each is less than [`Selection::bound`], which compiled code relies on.
+/// A selection vector of positions within a chunk. Each is less than [`Selection::bound`], which compiled code relies
+/// on.
 pub struct Selection {
     pub(crate) positions: Box<[u32; CHUNK_ROWS + SLACK]>,
     pub(crate) count: usize,
@@ -87,17 +88,17 @@ impl Selection {
         }
     }
 
-    /// The selected rows.
+    /// Returns the selected rows.
     pub fn rows(&self) -> &[u32] {
         &self.positions[..self.count]
     }
 
-    /// The selected rows, if there are some and none between them is left out. They must ascend.
+    /// Returns the selected rows as a range, if there are some and they have no gap. They must be in ascending order.
     pub fn as_run(&self) -> Option<std::ops::Range<usize>> {
         Some(*self.rows().first()? as usize..*self.rows().last()? as usize + 1).filter(|run| run.len() == self.count)
     }
 
-    /// A number greater than every selected row.
+    /// Returns a number that is greater than every selected row.
     pub fn bound(&self) -> usize {
         self.bound
     }

@@ -9,75 +9,76 @@ use std::hint::select_unpredictable;
 
 use crate::simd::prefetch_line;
 
-/// See the module's description.
+/// A hash table of fixed-width entries, which compiled code searches in place.
 pub struct HashTable {
     index: Vec<u64>,
     entries: Vec<u64>,
     len: usize,
-    /// How many entries get a place in the index. The others cannot be found again.
-    most_indexed: usize,
-    /// Blocks that are never reallocated, so that entries may point into them.
+    /// How many entries are added to the index. Later ones cannot be found again.
+    max_indexed: usize,
+    /// Blocks of text that are never reallocated, so that entries may point into them.
     texts: Vec<Vec<u8>>,
 }
 
 impl HashTable {
-    /// An empty table with room for `keys` entries of `width` words.
+    /// Returns an empty table with room for `keys` entries of `width` words.
     pub fn with_capacity(keys: usize, width: usize) -> HashTable {
         let index = vec![0; Self::index_words(keys)];
-        HashTable { index, entries: Vec::with_capacity(keys * width), len: 0, most_indexed: usize::MAX, texts: vec![] }
+        HashTable { index, entries: Vec::with_capacity(keys * width), len: 0, max_indexed: usize::MAX, texts: vec![] }
     }
 
-    /// The same, but it finds only its first few keys, among which any common one will be. Each
-    /// other row gets an entry of its own, and no search for it leaves the first cache.
+    /// Returns a table that finds only its first few keys, which are likely to include any frequent one. Every other
+    /// row gets an entry of its own, and no search leaves the L1 cache.
     pub fn forgetful(rows: usize, width: usize) -> HashTable {
         const KEYS: usize = 32;
         let (index, entries) = (vec![0; Self::index_words(rows.min(8 * KEYS))], Vec::with_capacity(rows * width));
-        HashTable { index, entries, len: 0, most_indexed: KEYS, texts: vec![] }
+        HashTable { index, entries, len: 0, max_indexed: KEYS, texts: vec![] }
     }
 
-    /// The memory that it holds.
+    /// Returns the memory that the table holds.
     pub fn size_bytes(&self) -> usize {
         8 * (self.index.len() + self.entries.capacity()) + self.texts.iter().map(Vec::capacity).sum::<usize>()
     }
 
-    /// A small index is kept emptier: there a mispredicted collision costs more than the room.
+    /// Returns the length of the index. A small one is kept emptier, since a mispredicted collision costs more than the
+    /// room.
     #[inline]
     fn index_words(keys: usize) -> usize {
         (keys.max(1) * if keys < 1 << 12 { 4 } else { 2 }).next_power_of_two()
     }
 
-    /// The number of entries.
+    /// Returns the number of entries.
     #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no entry.
+    /// Returns true if the table has no entries.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The index, whose length is a power of two.
+    /// Returns the index, whose length is a power of two.
     #[inline]
     pub fn index(&self) -> &[u64] {
         &self.index
     }
 
-    /// The entries, end to end.
+    /// Returns the entries, end to end.
     #[inline]
     pub fn entries(&self) -> &[u64] {
         &self.entries
     }
 
-    /// The entries, to change.
+    /// Returns the entries, for changing.
     #[inline]
     pub fn entries_mut(&mut self) -> &mut [u64] {
         &mut self.entries
     }
 
-    /// Brings into the cache what searches for some hashes will most likely read: a word of the index, an entry, and the
-    /// text whose length and address the entry has from the word `text`. A search would wait for each in turn; here all
-    /// are asked for before the first is needed. It overwrites the hashes.
+    /// Prefetches what searches for some hashes will most likely read: a word of the index, an entry, and the text
+    /// whose length and address are in the entry from word `text` on. A search would wait for each in turn, whereas
+    /// this asks for all before the first is needed. It overwrites the hashes.
     pub fn warm(&self, hashes: &mut [u64], width: usize, text: Option<usize>) {
         let word = |hash: u64, step: usize| &self.index[((hash >> 32) as usize + step) & (self.index.len() - 1)];
         hashes.iter().for_each(|hash| prefetch_line(word(*hash, 0)));
@@ -102,7 +103,7 @@ impl HashTable {
     #[inline]
     pub fn insert(&mut self, hash: u64, entry: &[u64]) -> usize {
         let number = self.append(entry);
-        if self.len <= self.most_indexed {
+        if self.len <= self.max_indexed {
             if Self::index_words(self.len) > self.index.len() {
                 self.grow();
             }
@@ -111,11 +112,11 @@ impl HashTable {
         number
     }
 
-    /// The same with no hash, so that it cannot be found.
+    /// Adds a copy of `entry` that is not in the index, and so cannot be found. Returns its number.
     #[inline]
     pub fn append(&mut self, entry: &[u64]) -> usize {
         assert!(self.len < u32::MAX as usize / 2, "a hash table has too many keys");
-        // The commonest entries are too short to be worth a call to copy them.
+        // The most common entries are too short to be worth a call to copy them.
         match *entry {
             [a, b] => self.entries.extend([a, b]),
             [a, b, c] => self.entries.extend([a, b, c]),
@@ -141,7 +142,7 @@ impl HashTable {
         self.index[position] = word;
     }
 
-    /// A copy of `text` that stays where it is for as long as the table lives.
+    /// Returns a copy of `text` that stays at its address for as long as the table lives.
     pub fn keep(&mut self, text: &[u8]) -> &[u8] {
         const LARGEST_BLOCK_BYTES: usize = 1 << 20;
         if self.texts.last().is_none_or(|block| block.capacity() - block.len() < text.len()) {

@@ -25,8 +25,8 @@ fn failure(error: impl std::error::Error) -> io::Error {
     io::Error::other(Vec::from_iter(causes.map(ToString::to_string)).join(": "))
 }
 
-/// The best way out for traffic from an address: the port that has it, or else any that is up.
-fn port_for(own: IpAddr) -> io::Result<(Arc<DeviceContext>, GidEntry, PortAttr)> {
+/// Returns the best port for traffic from a local address: the one that has the address, or else any that is up.
+fn port_for(local: IpAddr) -> io::Result<(Arc<DeviceContext>, GidEntry, PortAttr)> {
     let devices =
         DeviceList::new().map_err(|_| io::Error::other("the verbs library or its kernel driver is missing"))?;
     let mut ports = vec![];
@@ -37,8 +37,8 @@ fn port_for(own: IpAddr) -> io::Result<(Arc<DeviceContext>, GidEntry, PortAttr)>
         }
     }
     let rank = |entry: &GidEntry| {
-        let is_own = Ipv6Addr::from(entry.gid()).to_canonical() == own.to_canonical();
-        (is_own, entry.gid_type() != GidType::RoceV1, !entry.gid().is_unicast_link_local())
+        let is_local = Ipv6Addr::from(entry.gid()).to_canonical() == local.to_canonical();
+        (is_local, entry.gid_type() != GidType::RoceV1, !entry.gid().is_unicast_link_local())
     };
     ports.into_iter().max_by_key(|(_, entry, _)| rank(entry)).ok_or_else(|| io::Error::other("no device is up"))
 }
@@ -48,7 +48,7 @@ pub fn check() -> io::Result<()> {
     port_for(Ipv6Addr::UNSPECIFIED.into()).map(drop)
 }
 
-/// Memory that the device may reach.
+/// Memory that is registered with the device.
 pub struct Region {
     // Fields are dropped in order, so the device has lost its access when the bytes are freed.
     registration: Arc<MemoryRegion>,
@@ -56,17 +56,17 @@ pub struct Region {
 }
 
 impl Region {
-    /// All of it.
+    /// Returns the region's bytes.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// The same, to be written. A peer that reads meanwhile gets a mixture.
+    /// Returns the region's bytes for writing. A peer that reads meanwhile gets a mixture of old and new.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.bytes
     }
 
-    /// An [`Offer`] of its first bytes.
+    /// Returns an encoded [`Offer`] of the region's first `length` bytes.
     pub fn offer(&self, length: usize) -> [u8; 16] {
         let (address, key) = (self.bytes.as_ptr() as u128, u128::from(self.registration.rkey()));
         (address << 64 | key << 32 | length as u128).to_le_bytes()
@@ -84,7 +84,7 @@ impl From<[u8; 16]> for Offer {
 }
 
 impl Offer {
-    /// How many.
+    /// Returns the number of bytes on offer.
     pub fn length(self) -> usize {
         self.0 as u32 as usize
     }
@@ -101,9 +101,9 @@ pub struct Link {
 }
 
 impl Link {
-    /// On the device that suits an address of this machine.
-    pub fn open(own: IpAddr) -> io::Result<Link> {
-        let (context, entry, port) = port_for(own)?;
+    /// Opens a link on the device that suits an address of this machine.
+    pub fn open(local: IpAddr) -> io::Result<Link> {
+        let (context, entry, port) = port_for(local)?;
         let domain = context.alloc_pd().map_err(failure)?;
         let completions = context.create_cq_builder().setup_cqe(4).build().map_err(failure)?;
         let mut builder = domain.create_qp_builder();
@@ -114,7 +114,7 @@ impl Link {
         Ok(Link { queues, completions, domain, entry, lid: port.lid(), mtu: port.active_mtu() })
     }
 
-    /// For the other end's [`Link::connect`].
+    /// Returns the address to pass to the other end's [`Link::connect`].
     pub fn address(&self) -> Address {
         let (mut address, number) = ([self.mtu as u8; 23], self.queues.qp_number());
         address[..22]
@@ -122,7 +122,7 @@ impl Link {
         address
     }
 
-    /// Makes it ready to read, and to be read from.
+    /// Connects to the other end, after which each may read from the other.
     pub fn connect(&mut self, [gid @ .., n0, n1, n2, n3, l0, l1, mtu]: Address) -> io::Result<()> {
         let (mut route, mut state) = (AddressHandleAttribute::new(), QueuePairAttribute::new());
         route.setup_dest_lid(u16::from_le_bytes([l0, l1])).setup_port(self.entry.port_num() as u8);
@@ -131,13 +131,13 @@ impl Link {
         state.setup_path_mtu(Mtu::from(u32::from(mtu).clamp(Mtu::Mtu256 as u32, self.mtu as u32)));
         state.setup_dest_qp_num(u32::from_le_bytes([n0, n1, n2, n3])).setup_rq_psn(0);
         self.queues.modify(state.setup_max_dest_read_atomic(1).setup_min_rnr_timer(12)).map_err(failure)?;
-        // A packet is sent again after about a second, seven times.
+        // An unacknowledged packet is sent again after about a second, up to seven times.
         let mut state = QueuePairAttribute::new();
         state.setup_state(QueuePairState::ReadyToSend).setup_sq_psn(0).setup_max_read_atomic(1);
         self.queues.modify(state.setup_timeout(18).setup_retry_cnt(7).setup_rnr_retry(7)).map_err(failure)
     }
 
-    /// One that the peer may read, or else one to read into.
+    /// Registers a region: one that the peer may read if `is_offered` is set, and otherwise one to read into.
     pub fn region(&self, length: usize, is_offered: bool) -> io::Result<Region> {
         let (mut bytes, access) =
             (vec![0; length], if is_offered { AccessFlags::RemoteRead } else { AccessFlags::LocalWrite });
@@ -146,7 +146,8 @@ impl Link {
         Ok(Region { registration: registration.map_err(failure)?, bytes })
     }
 
-    /// Fetches what is offered. It gives up when `check` fails, and is of no more use then.
+    /// Reads the offered bytes into a region. If `check` fails meanwhile, the read is abandoned and the link is
+    /// unusable.
     pub fn read(&mut self, offer: Offer, mut into: Region, check: impl Fn() -> io::Result<()>) -> io::Result<Region> {
         let target = into.bytes.get_mut(..offer.length()).ok_or(io::ErrorKind::InvalidInput)?;
         let mut posting = self.queues.start_post_send();
@@ -157,7 +158,7 @@ impl Link {
         unsafe { request.setup_sge(into.registration.lkey(), target.as_mut_ptr() as u64, target.len() as u32) };
         posting.post().map_err(failure)?;
         loop {
-            match self.completions.start_poll().map(|mut poller| poller.next().map(|own| own.status())) {
+            match self.completions.start_poll().map(|mut poller| poller.next().map(|completion| completion.status())) {
                 Ok(Some(status)) if status == WorkCompletionStatus::Success as u32 => return Ok(into),
                 Ok(Some(status)) => return Err(io::Error::other(format!("a read has ended with status {status}"))),
                 Ok(None) | Err(PollCompletionQueueError::CompletionQueueEmpty) => check()?,

@@ -5,14 +5,14 @@ use std::ops::Deref;
 use super::Urgency;
 use super::tiers::{self, Lease};
 
-/// Fewer pairs than this, 256 KB, stay in the cache, where the tier makes no difference.
-const LEAST_PLACED_PAIRS: usize = 32_768;
+/// An array of fewer pairs than this, which is 256 KB, stays in the cache, where the tier makes no difference.
+const MIN_PLACED_PAIRS: usize = 32_768;
 
-/// Holds one array after another. Each is placed when it is filled, and never moves.
+/// A buffer that holds one array after another. Each array's tier is chosen when it is filled, and it never moves.
 #[derive(Default)]
 pub struct PairArray {
     plain: Vec<i64>,
-    /// Kept over small arrays, for the next large one.
+    /// Memory in the fast tier. It is kept while small arrays pass, for the next large one.
     fast: Option<Lease>,
     /// The length of the array if it is in `fast`.
     fast_pairs: Option<usize>,
@@ -24,7 +24,7 @@ impl PairArray {
     pub fn fill(&mut self, urgency: Urgency, pairs: impl ExactSizeIterator<Item = i64>) -> &mut [i64] {
         self.fast_pairs = None;
         self.plain.clear();
-        if pairs.len() >= LEAST_PLACED_PAIRS {
+        if pairs.len() >= MIN_PLACED_PAIRS {
             self.place(pairs.len(), urgency);
         }
         match (self.fast_pairs, &mut self.fast) {
@@ -66,7 +66,7 @@ mod tests {
     #[test]
     fn it_holds_only_the_last_array() {
         let mut array = PairArray::default();
-        for count in [3, 2 * LEAST_PLACED_PAIRS, 0, LEAST_PLACED_PAIRS, 5, 9 * LEAST_PLACED_PAIRS] {
+        for count in [3, 2 * MIN_PLACED_PAIRS, 0, MIN_PLACED_PAIRS, 5, 9 * MIN_PLACED_PAIRS] {
             let pairs: Vec<i64> = (0..count).map(|at| (count - at) as i64).collect();
             assert_eq!(array.fill(Urgency::Urgent, pairs.iter().copied()), pairs);
             assert_eq!(*array, pairs);

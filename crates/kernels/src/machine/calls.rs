@@ -1,21 +1,21 @@
-//! The system calls. Any may be refused, as in a container. Only Linux has those that place threads and pages.
+//! The system calls that place threads and pages, which only Linux has. Any of them may be refused, as in a container.
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
 /// Where new pages come from.
 #[derive(Debug, PartialEq)]
-pub enum Memory {
-    /// This node, and any other when it is full.
+pub enum MemoryPolicy {
+    /// Pages come from this node, and from any other when it is full.
     Prefer(usize),
-    /// The nearest of these nodes that has room.
+    /// Pages come from the nearest of these nodes that has room.
     Only(Vec<usize>),
 }
 
 pub use system::{allocate_from, current_node, pin};
 
-/// The node that holds the first page of `bytes`, which should have been written.
-/// It is `None` for no bytes, and where the system does not tell.
+/// Returns the node that holds the first page of `bytes`, which should have been written. Returns `None` if `bytes` is
+/// empty, or if the system does not tell.
 pub fn node_of(bytes: &[u8]) -> Option<usize> {
     system::node_of(bytes.first()?)
 }
@@ -26,7 +26,7 @@ pub fn physical_bytes() -> Option<u64> {
     read(libc::_SC_PHYS_PAGES)?.checked_mul(read(libc::_SC_PAGESIZE)?)
 }
 
-/// Words on pages of their own.
+/// Words in a memory mapping of their own.
 pub struct Mapping(NonNull<[i64]>);
 
 // SAFETY: it owns its words, as a `Box` would.
@@ -35,7 +35,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Zeroed words, whose pages come from `node` while that has any.
+    /// Maps zeroed words, whose pages come from `node` while that has any.
     pub fn on(node: usize, words: usize) -> Option<Mapping> {
         let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
         // SAFETY: a new anonymous mapping, at an address that the kernel picks, overlaps nothing.
@@ -44,7 +44,7 @@ impl Mapping {
             return None;
         }
         let mapping = Mapping(NonNull::slice_from_raw_parts(NonNull::new(start.cast())?, words));
-        system::bind(&mapping, &Memory::Prefer(node)).then_some(mapping)
+        system::bind(&mapping, &MemoryPolicy::Prefer(node)).then_some(mapping)
     }
 }
 
@@ -79,7 +79,7 @@ mod system {
 
     use libc::{c_int, c_long, c_uint, c_ulong, syscall};
 
-    use super::Memory;
+    use super::MemoryPolicy;
 
     const WORD_BITS: usize = c_ulong::BITS as usize;
     /// `MPOL_F_NODE | MPOL_F_ADDR`.
@@ -91,11 +91,11 @@ mod system {
         mask
     }
 
-    /// A mode, a mask of nodes and its `maxnode`, which is one more than the bits that the kernel reads.
-    fn arguments(memory: &Memory) -> (c_long, Vec<c_ulong>, usize) {
+    /// Returns a mode, a mask of nodes and its `maxnode`, which is one more than the bits that the kernel reads.
+    fn arguments(memory: &MemoryPolicy) -> (c_long, Vec<c_ulong>, usize) {
         let (mode, mask) = match memory {
-            Memory::Prefer(node) => (libc::MPOL_PREFERRED, mask(&[*node])),
-            Memory::Only(nodes) => (libc::MPOL_BIND, mask(nodes)),
+            MemoryPolicy::Prefer(node) => (libc::MPOL_PREFERRED, mask(&[*node])),
+            MemoryPolicy::Only(nodes) => (libc::MPOL_BIND, mask(nodes)),
         };
         let maxnode = mask.len() * WORD_BITS + 1;
         (mode.into(), mask, maxnode)
@@ -109,14 +109,14 @@ mod system {
     }
 
     /// Sets where the pages that the calling thread first touches come from.
-    pub fn allocate_from(memory: &Memory) {
+    pub fn allocate_from(memory: &MemoryPolicy) {
         let (mode, mask, maxnode) = arguments(memory);
         // SAFETY: the kernel reads only the mask, whose size it is given.
         unsafe { syscall(libc::SYS_set_mempolicy, mode, mask.as_ptr(), maxnode) };
     }
 
-    /// The same for some pages, whoever touches them. Returns whether the kernel agreed.
-    pub fn bind(pages: &[i64], memory: &Memory) -> bool {
+    /// Sets where some pages come from, whichever thread touches them. Returns true if the kernel agreed.
+    pub fn bind(pages: &[i64], memory: &MemoryPolicy) -> bool {
         let ((mode, mask, maxnode), bytes) = (arguments(memory), size_of_val(pages));
         // SAFETY: the kernel reads only the mask, whose size it is given, and changes no page's contents.
         unsafe { syscall(libc::SYS_mbind, pages.as_ptr(), bytes, mode, mask.as_ptr(), maxnode, 0 as c_long) == 0 }
@@ -129,7 +129,7 @@ mod system {
         (status == 0).then_some(node as usize)
     }
 
-    /// The node that the calling thread is running on.
+    /// Returns the node that the calling thread is running on.
     pub fn current_node() -> Option<usize> {
         let (mut node, unwanted): (c_uint, *mut c_uint) = (0, null_mut());
         // SAFETY: the kernel writes only `node`.
@@ -140,19 +140,19 @@ mod system {
     #[test]
     fn masks_reach_past_one_word() {
         assert_eq!(mask(&[0, 2, WORD_BITS + 1]), [5, 2]);
-        assert_eq!(arguments(&Memory::Prefer(WORD_BITS - 1)).2, WORD_BITS + 1);
+        assert_eq!(arguments(&MemoryPolicy::Prefer(WORD_BITS - 1)).2, WORD_BITS + 1);
     }
 }
 
 #[cfg(not(target_os = "linux"))]
 mod system {
-    use super::Memory;
+    use super::MemoryPolicy;
 
     pub fn pin(_: &[usize]) {}
 
-    pub fn allocate_from(_: &Memory) {}
+    pub fn allocate_from(_: &MemoryPolicy) {}
 
-    pub fn bind(_: &[i64], _: &Memory) -> bool {
+    pub fn bind(_: &[i64], _: &MemoryPolicy) -> bool {
         false
     }
 

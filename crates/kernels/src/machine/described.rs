@@ -9,13 +9,13 @@ use super::files::Root;
 /// The memory of each node.
 pub const NODE_BYTES: u64 = 1000 << 20;
 
-/// A tree that is removed when it is dropped.
+/// A machine's description in a temporary folder, which is removed when this is dropped.
 pub struct Described {
     pub root: Root,
 }
 
 impl Described {
-    /// From the CPUs and the distances of each node. The process may use everything.
+    /// Describes a machine by the CPUs and the distances of each node. The process may use all of it.
     pub fn new(nodes: &[(&str, &str)]) -> Described {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let name = format!("tailrace-machine-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
@@ -27,7 +27,8 @@ impl Described {
         machine
     }
 
-    /// Two nodes of four CPUs, each reading 1,000 MB/s. Node 2 is fast and near 0; node 3 is far and near 1.
+    /// Describes two nodes of four CPUs that each read 1,000 MB/s. Node 2 is fast and near 0, and node 3 is far and
+    /// near 1.
     pub fn tiered() -> Described {
         let machine =
             Described::new(&[("0-3", "10 21 13 24"), ("4-7", "21 10 23 14"), ("", "13 23 10 26"), ("", "24 14 26 10")]);

@@ -1,4 +1,4 @@
-//! The formats of `/sys` and `/proc`. What is missing or malformed is `None`.
+//! Reads the formats of `/sys` and `/proc`. Whatever is missing or malformed reads as `None`.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 pub struct Root(pub PathBuf);
 
 impl Root {
-    /// This machine's.
+    /// Returns the root of this machine.
     pub fn real() -> Root {
         Root("/".into())
     }
@@ -15,18 +15,18 @@ impl Root {
         Some(String::from_utf8_lossy(&std::fs::read(self.0.join(path)).ok()?).into_owned())
     }
 
-    /// A file of one number.
+    /// Reads a file that holds one number.
     pub fn number(&self, path: impl AsRef<Path>) -> Option<u64> {
         self.text(path)?.trim().parse().ok()
     }
 
-    /// A file of one [`list`].
+    /// Reads a file that holds one [`list`].
     pub fn list(&self, path: impl AsRef<Path>) -> Option<Vec<usize>> {
         list(&self.text(path)?)
     }
 }
 
-/// The numbers of CPUs or nodes in a list such as `0-3,8`.
+/// Parses a list of CPUs or nodes, such as `0-3,8`.
 pub fn list(text: &str) -> Option<Vec<usize>> {
     let mut numbers = vec![];
     for range in text.trim().split_terminator(',') {
@@ -40,7 +40,7 @@ pub fn list(text: &str) -> Option<Vec<usize>> {
     Some(numbers)
 }
 
-/// The rest of the line after `label`.
+/// Returns the rest of the first line that has `label`.
 pub fn field<'a>(text: &'a str, label: &str) -> Option<&'a str> {
     text.lines().find_map(|line| Some(line.split_once(label)?.1.trim()))
 }

@@ -1,4 +1,4 @@
-//! How much memory the process may use.
+//! Finds how much memory the process may use.
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -7,8 +7,8 @@ use super::files::Root;
 use super::nodes::Tier;
 use super::{Topology, calls};
 
-/// The least of physical memory and the limits of the process's cgroup and its ancestors, at the first call.
-/// High-bandwidth memory does not count, since rows and state never go there.
+/// Returns the least of physical memory and the limits of the process's cgroup and its ancestors, as they were at the
+/// first call. High-bandwidth memory does not count, since rows and state never go there.
 pub fn memory_bytes() -> u64 {
     static BYTES: OnceLock<u64> = OnceLock::new();
     *BYTES.get_or_init(|| least(&Root::real(), Topology::get(), calls::physical_bytes()))
@@ -25,9 +25,9 @@ fn cgroup_bytes(root: &Root) -> Option<u64> {
     mounts.lines().filter_map(|mount| limit_under(root, &groups, mount)).min()
 }
 
-/// The least limit that a line of `mountinfo` leads to. No limit is `max`, which is no number.
+/// Returns the least limit that a line of `mountinfo` leads to. A group with no limit has `max`, which is not a number.
 fn limit_under(root: &Root, groups: &str, mount: &str) -> Option<u64> {
-    let (place, kind) = mount.split_once(" - ")?;
+    let (location, kind) = mount.split_once(" - ")?;
     // Version 2 has one hierarchy, which names no controller.
     let (controller, file) = match kind.split(' ').collect::<Vec<_>>()[..] {
         ["cgroup2", ..] => ("", "memory.max"),
@@ -41,7 +41,7 @@ fn limit_under(root: &Root, groups: &str, mount: &str) -> Option<u64> {
         controllers.split(',').any(|name| name == controller).then_some(Path::new(group))
     })?;
     // A container mounts only the part of the hierarchy from its own group down.
-    let mut words = place.split(' ').skip(3);
+    let mut words = location.split(' ').skip(3);
     let (top, folder) = (words.next()?, Path::new(words.next()?.trim_start_matches('/')));
     group.strip_prefix(top).ok()?.ancestors().filter_map(|group| root.number(folder.join(group).join(file))).min()
 }

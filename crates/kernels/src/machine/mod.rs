@@ -8,11 +8,9 @@ mod array;
 mod calls;
 #[cfg(test)]
 mod described;
-mod files;
-#[cfg(all(test, target_os = "linux"))]
-mod guest;
+pub(crate) mod files;
 mod limit;
-mod nodes;
+pub(crate) mod nodes;
 mod policy;
 mod tiers;
 mod topology;

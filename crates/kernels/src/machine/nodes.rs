@@ -1,4 +1,4 @@
-//! Reads the kernel's description of the nodes, and classes their memory.
+//! Reads the kernel's description of the NUMA nodes, and classifies their memory.
 
 use super::files::{self, Root};
 
@@ -18,27 +18,27 @@ pub enum Tier {
 /// A node, as far as the process may use it.
 #[derive(Debug, Default, PartialEq)]
 pub struct Node {
-    /// The kernel's number for it.
+    /// The kernel's number for the node.
     pub id: usize,
     pub cpus: Vec<usize>,
     pub memory: Option<Tier>,
     pub size_bytes: u64,
-    /// The bytes that its nearest CPUs can read from it in a second.
+    /// The bytes that the nearest CPUs can read from the node in a second.
     pub bandwidth: Option<u64>,
-    /// How far each node is, in the order of their numbers.
+    /// The distance to each node, in the order of their numbers.
     pub distances: Vec<u32>,
 }
 
-/// The position of the nearest of the `wanted` nodes.
+/// Returns the index of the nearest of the `wanted` nodes.
 pub fn nearest(nodes: &[Node], from: &Node, wanted: impl Fn(&Node) -> bool) -> Option<usize> {
     (0..nodes.len()).filter(|at| wanted(&nodes[*at])).min_by_key(|at| from.distances[*at])
 }
 
-/// Every node that is online. Some have CPUs, and some have memory that is not fast.
+/// Returns every node that is online. At least one has CPUs, and at least one has memory that is not in the fast tier.
 pub fn read(root: &Root) -> Option<Vec<Node>> {
     let online = root.list(format!("{NODES}/online"))?;
     let mut nodes: Vec<Node> = online.iter().map(|id| read_node(root, *id, online.len())).collect::<Option<_>>()?;
-    // Classing comes first, since a node whose CPUs are not ours is still an ordinary one.
+    // Nodes are classified before the cpuset is applied, since a node whose CPUs are not ours is still an ordinary one.
     let tiers: Vec<Tier> = nodes.iter().map(|node| class(root, &nodes, node)).collect();
 
     let status = root.text("proc/self/status")?;
@@ -49,14 +49,14 @@ pub fn read(root: &Root) -> Option<Vec<Node>> {
         node.cpus.retain(|cpu| cpus.binary_search(cpu).is_ok());
         node.memory = (node.size_bytes > 0 && memories.contains(&node.id)).then_some(tier);
     }
-    // Rows need somewhere to go.
+    // Rows need somewhere to go, so if all memory is fast it counts as ordinary.
     if nodes.iter().filter_map(|node| node.memory).all(|tier| tier == Tier::Fast) {
         nodes.iter_mut().for_each(|node| node.memory = node.memory.and(Some(Tier::Ordinary)));
     }
     (nodes.iter().any(|node| !node.cpus.is_empty()) && nodes.iter().any(|node| node.memory.is_some())).then_some(nodes)
 }
 
-/// The bytes of a node that nothing uses now.
+/// Returns the bytes of a node that nothing uses now.
 pub fn free_bytes(root: &Root, id: usize) -> Option<u64> {
     meminfo_bytes(root, id, "MemFree:")
 }
@@ -79,13 +79,13 @@ fn meminfo_bytes(root: &Root, id: usize, label: &str) -> Option<u64> {
     files::field(&text, label)?.strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
 }
 
-/// A figure of the firmware's HMAT. Class 1 is access by CPUs, and class 0 by any device. Zero is unknown.
+/// Returns a figure from the firmware's HMAT. Class 1 is access by CPUs, and class 0 by any device. Zero means unknown.
 fn access(root: &Root, id: usize, figure: &str) -> Option<u64> {
     let of = |class| root.number(format!("{NODES}/node{id}/access{class}/initiators/{figure}"));
     [1, 0].into_iter().filter_map(of).find(|value| *value > 0)
 }
 
-/// The number of the kernel's own tier for a node. Less is faster.
+/// Returns the number of the kernel's own tier for a node. A lower number is faster.
 fn kernel_tier(root: &Root, id: usize) -> Option<u64> {
     std::fs::read_dir(root.0.join(TIERING)).ok()?.flatten().find_map(|folder| {
         let name = folder.file_name().into_string().ok()?;
@@ -94,7 +94,7 @@ fn kernel_tier(root: &Root, id: usize) -> Option<u64> {
     })
 }
 
-/// Memory beside CPUs is ordinary. Other memory is compared with the nearest of that.
+/// Classifies a node's memory. Memory beside CPUs is ordinary, and other memory is compared with the nearest such.
 fn class(root: &Root, nodes: &[Node], node: &Node) -> Tier {
     let beside_cpus = |node: &Node| !node.cpus.is_empty() && node.size_bytes > 0;
     let Some(base) = nearest(nodes, node, beside_cpus).filter(|_| node.cpus.is_empty()) else {

@@ -1,36 +1,36 @@
-//! Which key/pointer arrays go to the fast tier, after StreamBox-HBM.
+//! Decides which key/pointer arrays go to the fast tier, after StreamBox-HBM.
 //!
-//! The fast tier is short of room and the large tier of bandwidth. A knob of two probabilities moves
-//! new arrays away from whichever is scarcer. Nothing here reads a clock or calls the system.
+//! The fast tier is short of room, and the large tier of bandwidth. A *knob* of two probabilities steers new arrays
+//! away from whichever is scarcer. Nothing here reads a clock or calls the system.
 
 use std::time::Duration;
 
 use super::Topology;
 use super::nodes::Tier;
 
-/// The steps of a probability from 0 to 1, so that each is 0.05.
+/// The number of steps from probability 0 to 1, so that each is 0.05.
 const STEPS: u64 = 20;
 /// One part in this many of each fast node is kept for urgent arrays.
 const RESERVE_PARTS: u64 = 10;
 /// While less than this share of the fast tier is used, there is no reason to avoid it.
 const ROOMY: f64 = 0.75;
-/// The knob rests while the used shares of room and of bandwidth are this close.
+/// The knob does not move while the used shares of room and of bandwidth are this close.
 const BALANCED: f64 = 0.1;
 
-/// How soon a result waits on an array.
+/// How soon a result will wait for an array.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Urgency {
-    /// Now.
+    /// A result waits for it now.
     #[default]
     Urgent,
-    /// In a window or two.
+    /// A result will wait for it in a window or two.
     High,
-    /// Later.
+    /// A result will wait for it later than that.
     Low,
 }
 
 impl Urgency {
-    /// For rows that are this many windows ahead of the watermark.
+    /// Returns the urgency of rows that are this many windows ahead of the watermark.
     pub fn of(windows_ahead: i64) -> Urgency {
         match windows_ahead {
             ..=0 => Urgency::Urgent,
@@ -44,9 +44,9 @@ impl Urgency {
 struct Room {
     node: usize,
     size_bytes: u64,
-    /// What other processes used at the last refresh.
+    /// The bytes that other processes used at the last refresh.
     foreign_bytes: u64,
-    /// What our arrays have taken.
+    /// The bytes that our arrays have taken.
     held_bytes: u64,
 }
 
@@ -56,19 +56,20 @@ impl Room {
     }
 }
 
-/// The knob, and the accounts that move it.
+/// The knob, and the accounts of room and bandwidth that move it.
 pub struct Policy {
     rooms: Vec<Room>,
-    /// The bytes a second of the ordinary memory beside our CPUs, or 0 if that is not described.
+    /// The bandwidth of the ordinary memory beside our CPUs in bytes a second, or 0 if that is not described.
     bandwidth: f64,
-    /// The chances of the fast tier, in steps. `k_low` is never above `k_high`.
+    /// The probabilities, in steps, that an array of low or high urgency gets the fast tier. `k_low` is never above
+    /// `k_high`.
     k_low: u64,
     k_high: u64,
     random: u64,
 }
 
 impl Policy {
-    /// It starts with everything in the fast tier.
+    /// Returns a policy that starts by putting everything in the fast tier.
     pub fn new(topology: &Topology, seed: u64) -> Policy {
         let rooms = topology.of_tier(Tier::Fast);
         let rooms =
@@ -97,7 +98,7 @@ impl Policy {
         }
     }
 
-    /// Draws whether a new array should go to the fast tier.
+    /// Decides at random, with the knob's probabilities, whether a new array should go to the fast tier.
     pub fn favours(&mut self, urgency: Urgency) -> bool {
         // Knuth's linear congruential generator, whose high bits are the random ones.
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
@@ -109,7 +110,7 @@ impl Policy {
         }
     }
 
-    /// Takes room on a fast node, if it has enough. Only urgent arrays may take the reserve.
+    /// Takes room on a fast node and returns true, if the node has enough. Only urgent arrays may use the reserve.
     pub fn take(&mut self, node: usize, bytes: u64, urgency: Urgency) -> bool {
         let Some(room) = self.rooms.iter_mut().find(|room| room.node == node) else { return false };
         let reserve_bytes = if urgency == Urgency::Urgent { 0 } else { room.size_bytes / RESERVE_PARTS };
@@ -120,7 +121,7 @@ impl Policy {
         fits
     }
 
-    /// Gives back what was taken.
+    /// Gives back room that [`Policy::take`] took.
     pub fn release(&mut self, node: usize, bytes: u64) {
         self.rooms.iter_mut().filter(|room| room.node == node).for_each(|room| room.held_bytes -= bytes);
     }
@@ -138,7 +139,7 @@ mod tests {
         Policy::new(&Described::tiered().topology(), 7)
     }
 
-    /// The knob after some refreshes, at percentages of the fast tier's room and of the large tier's bandwidth.
+    /// Returns the knob after some refreshes, at percentages of the fast tier's room and of the large tier's bandwidth.
     fn after(policy: &mut Policy, refreshes: usize, full: u64, busy: u64) -> (u64, u64) {
         for _ in 0..refreshes {
             policy.refresh(|_| Some((100 - full) * PERCENT), busy * (20 << 20) / 100, Duration::from_millis(10));

@@ -13,13 +13,13 @@ use super::{Topology, Urgency};
 /// The least time between refreshes of the policy.
 const REFRESH: Duration = Duration::from_millis(10);
 
-/// `None` without a fast tier.
+/// The process's tiers, or `None` if the machine has no fast tier.
 static TIERS: LazyLock<Option<Tiers>> = LazyLock::new(|| {
     let topology = Topology::get();
     topology.of_tier(Tier::Fast).next().map(|_| Tiers::new(Root::real(), topology, Instant::now()))
 });
 
-/// Whether the machine has high-bandwidth memory.
+/// Returns true if the machine has high-bandwidth memory.
 pub fn has_fast_tier() -> bool {
     TIERS.is_some()
 }
@@ -48,8 +48,8 @@ impl Drop for Lease {
     }
 }
 
-/// Fast memory for a new array, or `None` if it belongs in the large tier.
-/// The memory of the array before it, `old`, is used again if it suits.
+/// Returns fast memory for a new array, or `None` if the array belongs in the large tier. The memory of the previous
+/// array, `old`, is used again if it suits.
 pub fn place(words: usize, urgency: Urgency, old: Option<Lease>) -> Option<Lease> {
     let lease = TIERS.as_ref()?.place(words, urgency, old);
     if lease.is_none() {
@@ -62,7 +62,7 @@ fn bytes_of(words: usize) -> u64 {
     (words * size_of::<i64>()) as u64
 }
 
-/// The fast node that is nearest to a node.
+/// Returns the fast node that is nearest to a node.
 fn fast_node(topology: &Topology, from: usize) -> Option<usize> {
     let from = topology.nodes.iter().find(|node| node.id == from)?;
     nodes::nearest(&topology.nodes, from, |node| node.memory == Some(Tier::Fast)).map(|at| topology.nodes[at].id)
@@ -70,12 +70,12 @@ fn fast_node(topology: &Topology, from: usize) -> Option<usize> {
 
 struct Tiers {
     root: Root,
-    /// Since the last refresh.
+    /// The bytes touched in the large tier since the last refresh.
     touched_bytes: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<PolicyState>,
 }
 
-struct State {
+struct PolicyState {
     policy: Policy,
     refreshed: Instant,
 }
@@ -84,14 +84,14 @@ impl Tiers {
     fn new(root: Root, topology: &Topology, now: Instant) -> Tiers {
         let mut policy = Policy::new(topology, 1);
         policy.refresh(|node| nodes::free_bytes(&root, node), 0, REFRESH);
-        Tiers { root, touched_bytes: AtomicU64::new(0), state: Mutex::new(State { policy, refreshed: now }) }
+        Tiers { root, touched_bytes: AtomicU64::new(0), state: Mutex::new(PolicyState { policy, refreshed: now }) }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, PolicyState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn refresh(&self, state: &mut State, now: Instant) {
+    fn refresh(&self, state: &mut PolicyState, now: Instant) {
         let elapsed = now.saturating_duration_since(state.refreshed);
         if elapsed >= REFRESH {
             let touched_bytes = self.touched_bytes.swap(0, Ordering::Relaxed);
@@ -100,7 +100,7 @@ impl Tiers {
         }
     }
 
-    /// Dropping a lease takes the lock, so none is dropped while that is held.
+    /// Places an array. Dropping a lease takes the lock, so none is dropped while that is held.
     fn place(&self, words: usize, urgency: Urgency, old: Option<Lease>) -> Option<Lease> {
         let node = fast_node(Topology::get(), calls::current_node()?)?;
         let favoured = {

@@ -4,31 +4,32 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::OnceLock;
 
-use super::calls::{self, Memory};
+use super::calls::{self, MemoryPolicy};
 use super::files::Root;
 use super::nodes::{self, Node, Tier, nearest};
 
-/// The nodes that the process may use. They go by the kernel's numbers, which can have gaps.
+/// The NUMA nodes that the process may use. They go by the kernel's numbers, which can have gaps.
 #[derive(Debug)]
 pub struct Topology {
-    /// At least one has CPUs, and one has memory.
-    pub(super) nodes: Vec<Node>,
+    /// At least one node has CPUs, and at least one has memory.
+    pub(crate) nodes: Vec<Node>,
 }
 
 impl Topology {
-    /// This machine's, as it was at the first call.
+    /// Returns this machine's topology, as it was at the first call.
     pub fn get() -> &'static Topology {
         static TOPOLOGY: OnceLock<Topology> = OnceLock::new();
         TOPOLOGY.get_or_init(|| Topology::read(&Root::real()))
     }
 
-    /// One plain node, if the description is missing or makes no sense.
-    pub(super) fn read(root: &Root) -> Topology {
+    /// Reads a topology. If the description is missing or makes no sense, the result is one plain node.
+    pub(crate) fn read(root: &Root) -> Topology {
         let plain = || Node { cpus: vec![0], memory: Some(Tier::Ordinary), distances: vec![10], ..Node::default() };
         Topology { nodes: nodes::read(root).unwrap_or_else(|| vec![plain()]) }
     }
 
-    /// The node of each worker. Nodes get workers in proportion to their CPUs, and a node's workers are neighbours.
+    /// Returns the node of each worker. Nodes get workers in proportion to their CPUs, and a node's workers are
+    /// consecutive.
     pub fn homes(&self, workers: usize) -> Vec<usize> {
         let of_cpus: Vec<usize> = self.nodes.iter().flat_map(|node| node.cpus.iter().map(|_| node.id)).collect();
         // Each worker has an equal share of the CPUs, and goes where the middle of that is.
@@ -44,31 +45,31 @@ impl Topology {
         }
     }
 
-    fn settlement(&self, id: usize) -> Option<(&[usize], Memory)> {
+    fn settlement(&self, id: usize) -> Option<(&[usize], MemoryPolicy)> {
         let node = self.with_cpus().find(|node| node.id == id)?;
         let has = |tier| self.of_tier(tier).next().is_some();
         let memory = if has(Tier::Fast) {
             // A mere preference would overflow into the fast tier, which is usually the next nearest.
-            Memory::Only(self.large().map(|node| node.id).collect())
+            MemoryPolicy::Only(self.large().map(|node| node.id).collect())
         } else if has(Tier::Far) || self.with_cpus().count() > 1 {
             let ordinary = nearest(&self.nodes, node, |node| node.memory == Some(Tier::Ordinary));
-            Memory::Prefer(ordinary.map_or(id, |at| self.nodes[at].id))
+            MemoryPolicy::Prefer(ordinary.map_or(id, |at| self.nodes[at].id))
         } else {
             return None;
         };
         Some((&node.cpus, memory))
     }
 
-    pub(super) fn with_cpus(&self) -> impl Iterator<Item = &Node> {
+    pub(crate) fn with_cpus(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(|node| !node.cpus.is_empty())
     }
 
-    pub(super) fn of_tier(&self, tier: Tier) -> impl Iterator<Item = &Node> {
+    pub(crate) fn of_tier(&self, tier: Tier) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(move |node| node.memory == Some(tier))
     }
 
-    /// The nodes that may hold whole rows.
-    pub(super) fn large(&self) -> impl Iterator<Item = &Node> {
+    /// Returns the nodes that may hold whole rows.
+    pub(crate) fn large(&self) -> impl Iterator<Item = &Node> {
         self.of_tier(Tier::Ordinary).chain(self.of_tier(Tier::Far))
     }
 }
@@ -111,17 +112,17 @@ mod tests {
         std::fs::rename(folder.join("node1"), folder.join("node8")).unwrap();
         let topology = machine.write("sys/devices/system/node/online", "0,8").topology();
         assert_eq!(topology.homes(2), [0, 8]);
-        assert_eq!(topology.settlement(8), Some((&[1, 3][..], Memory::Prefer(8))));
+        assert_eq!(topology.settlement(8), Some((&[1, 3][..], MemoryPolicy::Prefer(8))));
         assert_eq!(topology.settlement(1), None);
     }
 
     #[test]
     fn rows_stay_out_of_the_fast_tier() {
         let machine = Described::tiered();
-        assert_eq!(machine.topology().settlement(1), Some((&[4, 5, 6, 7][..], Memory::Only(vec![0, 1, 3]))));
-        assert_eq!(machine.allow("0-4", "0-1").topology().settlement(1), Some((&[4][..], Memory::Prefer(1))));
+        assert_eq!(machine.topology().settlement(1), Some((&[4, 5, 6, 7][..], MemoryPolicy::Only(vec![0, 1, 3]))));
+        assert_eq!(machine.allow("0-4", "0-1").topology().settlement(1), Some((&[4][..], MemoryPolicy::Prefer(1))));
         // Far memory is nearer to node 1 than the only ordinary memory is.
-        assert_eq!(machine.allow("4", "0,3").topology().settlement(1), Some((&[4][..], Memory::Prefer(0))));
+        assert_eq!(machine.allow("4", "0,3").topology().settlement(1), Some((&[4][..], MemoryPolicy::Prefer(0))));
         assert_eq!(machine.allow("4", "0-1").topology().settlement(1), None);
     }
 

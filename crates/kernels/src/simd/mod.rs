@@ -23,13 +23,13 @@ enum Level {
     Scalar,
 }
 
-/// An instruction set that this processor has. Holding one is the proof.
+/// An instruction set that this processor has. A value of this type exists only for such a set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Simd(Level);
 
 /// A type that the kernels compare.
 pub trait Lane: Copy + PartialOrd {
-    /// [`Simd::keep_range`] on whole blocks of 64 values.
+    /// Does what [`Simd::keep_range`] does, for whole blocks of 64 values.
     #[doc(hidden)]
     fn keep_blocks(simd: Simd, blocks: &[[Self; 64]], low: Self, high: Self, flip: u64, words: &mut [u64]);
 }
@@ -81,7 +81,7 @@ macro_rules! range_kernel {
 use range_kernel;
 
 impl Simd {
-    /// Every instruction set that this processor has, the best first.
+    /// Returns every instruction set that this processor has, the best first.
     pub fn available() -> Vec<Simd> {
         let levels = [
             #[cfg(target_arch = "x86_64")]
@@ -100,13 +100,13 @@ impl Simd {
         levels.into_iter().filter(|(_, present)| *present).map(|(level, _)| Simd(level)).collect()
     }
 
-    /// The set with this name if the processor has it, and otherwise the best.
+    /// Returns the instruction set with this name if the processor has it, and otherwise the best.
     pub fn choose(name: Option<&str>) -> Simd {
         let available = Simd::available();
         *available.iter().find(|simd| name == Some(&simd.name())).unwrap_or(&available[0])
     }
 
-    /// Its name, as the `simd` hint takes it.
+    /// Returns the name by which the `simd` hint selects this instruction set.
     pub fn name(self) -> String {
         format!("{:?}", self.0).to_lowercase()
     }
@@ -153,7 +153,7 @@ impl Simd {
         }
     }
 
-    /// The least and the greatest value; `(i64::MAX, i64::MIN)` if there is none.
+    /// Returns the least and the greatest value, or `(i64::MAX, i64::MIN)` if there is none.
     pub fn bounds(self, values: &[i64]) -> (i64, i64) {
         self.vectorised(
             #[inline(always)]
@@ -161,7 +161,7 @@ impl Simd {
         )
     }
 
-    /// The sum, added in an order that is the same for every instruction set.
+    /// Returns the sum, added in an order that is the same for every instruction set.
     pub fn sum(self, values: &[f64]) -> f64 {
         const LANES: usize = 32;
         let (blocks, rest) = values.as_chunks::<LANES>();
@@ -172,7 +172,7 @@ impl Simd {
         lanes.iter().chain(rest).sum()
     }
 
-    /// Whether no value is less than the one before it, and whether each is greater.
+    /// Returns whether the values never decrease, and whether they always increase.
     pub fn ascends(self, values: &[i64]) -> (bool, bool) {
         let pairs = values.iter().zip(values.get(1..).unwrap_or_default());
         let (falls, stalls) = self.vectorised(
@@ -189,7 +189,7 @@ pub fn prefetch(bytes: &[u8]) {
     bytes.chunks(64).for_each(|line| prefetch_line(line.as_ptr()));
 }
 
-/// The same for the line at any address.
+/// Prefetches the cache line at an address, which need not be valid.
 #[inline]
 pub(crate) fn prefetch_line<T>(_address: *const T) {
     // SAFETY: every x86-64 processor has SSE, and a prefetch cannot fault.
@@ -215,7 +215,7 @@ fn positions_by_bit(words: &[u64], out: &mut [u32]) -> usize {
     count
 }
 
-/// Stores eight positions for each byte of the mask, and moves on by as many as were real.
+/// Lists the set bits with a table: stores eight positions for each byte, and advances by as many as the byte has set.
 #[inline(always)]
 fn positions_by_table(words: &[u64], out: &mut [u32]) -> usize {
     static SET_BITS: [[u32; 8]; 256] = {
@@ -232,7 +232,7 @@ fn positions_by_table(words: &[u64], out: &mut [u32]) -> usize {
     };
     let mut count = 0;
     for (start, word) in (0u32..).step_by(64).zip(words) {
-        // One check for a word: its bytes write at most 64 positions, and none starts past the 56th.
+        // One bounds check serves a whole word: its bytes write at most 64 positions, and none starts past the 56th.
         let (room, mut used) = (&mut out[count..count + 72], 0);
         for (at, byte) in (0..).zip(word.to_le_bytes()) {
             room[used % 64..][..8].copy_from_slice(&SET_BITS[usize::from(byte)].map(|bit| start + 8 * at + bit));

@@ -1,18 +1,18 @@
-//! Prefix and suffix scans, from which any sliding window of rows is one more step.
+//! Prefix and suffix scans. Given both, the aggregate of any sliding window of rows takes one more step.
 
 use super::Simd;
 
 /// An associative operation on a 64-bit type.
 pub trait Combine: 'static {
-    /// What it combines.
+    /// The type of the operands.
     type Value: Copy;
-    /// The value that changes no other.
+    /// The identity of the operation.
     const EMPTY: Self::Value;
 
-    /// The operation.
+    /// Applies the operation.
     fn combine(a: Self::Value, b: Self::Value) -> Self::Value;
 
-    /// [`Simd::scan`] of whole vectors. Returns the last result.
+    /// Does what [`Simd::scan`] does, for whole vectors. Returns the last result.
     ///
     /// # Safety
     /// The processor has AVX-512.
@@ -49,24 +49,24 @@ macro_rules! operations {
                         transmute::<[$vector; 1], __m512i>([$wide])
                     };
                     let (empty, mut carry) = (load([$empty; 8]), load([seed; 8]));
-                    // A vector's own scan does not wait for the carry, so vectors overlap in time.
-                    let mut finish = |values: &mut [$type; 8], own: __m512i, last: i64| {
-                        *values = transmute::<__m512i, [$type; 8]>(combine(carry, own));
-                        carry = combine(carry, _mm512_permutexvar_epi64(_mm512_set1_epi64(last), own));
+                    // The scan within a vector does not wait for the carry, so consecutive vectors overlap in time.
+                    let mut finish = |values: &mut [$type; 8], partial: __m512i, last: i64| {
+                        *values = transmute::<__m512i, [$type; 8]>(combine(carry, partial));
+                        carry = combine(carry, _mm512_permutexvar_epi64(_mm512_set1_epi64(last), partial));
                     };
                     if backward {
                         for values in vectors.iter_mut().rev() {
-                            let own = load(*values);
-                            let own = combine(own, _mm512_alignr_epi64::<1>(empty, own));
-                            let own = combine(own, _mm512_alignr_epi64::<2>(empty, own));
-                            finish(values, combine(own, _mm512_alignr_epi64::<4>(empty, own)), 0);
+                            let partial = load(*values);
+                            let partial = combine(partial, _mm512_alignr_epi64::<1>(empty, partial));
+                            let partial = combine(partial, _mm512_alignr_epi64::<2>(empty, partial));
+                            finish(values, combine(partial, _mm512_alignr_epi64::<4>(empty, partial)), 0);
                         }
                     } else {
                         for values in vectors {
-                            let own = load(*values);
-                            let own = combine(own, _mm512_alignr_epi64::<7>(own, empty));
-                            let own = combine(own, _mm512_alignr_epi64::<6>(own, empty));
-                            finish(values, combine(own, _mm512_alignr_epi64::<4>(own, empty)), 7);
+                            let partial = load(*values);
+                            let partial = combine(partial, _mm512_alignr_epi64::<7>(partial, empty));
+                            let partial = combine(partial, _mm512_alignr_epi64::<6>(partial, empty));
+                            finish(values, combine(partial, _mm512_alignr_epi64::<4>(partial, empty)), 7);
                         }
                     }
                     transmute::<__m512i, [$type; 8]>(carry)[0]
@@ -77,29 +77,29 @@ macro_rules! operations {
 }
 
 operations! {
-    /// Adds, and wraps.
+    /// Wrapping addition.
     AddInt: i64 = 0, |a, b| a.wrapping_add(b), __m512i _mm512_add_epi64(a, b);
-    /// The lesser.
+    /// The minimum.
     MinInt: i64 = i64::MAX, |a, b| a.min(b), __m512i _mm512_min_epi64(a, b);
-    /// The greater.
+    /// The maximum.
     MaxInt: i64 = i64::MIN, |a, b| a.max(b), __m512i _mm512_max_epi64(a, b);
-    /// The bits of both.
+    /// Bitwise and.
     AndInt: i64 = -1, |a, b| a & b, __m512i _mm512_and_si512(a, b);
-    /// The bits of either.
+    /// Bitwise or.
     OrInt: i64 = 0, |a, b| a | b, __m512i _mm512_or_si512(a, b);
-    /// The bits of just one.
+    /// Bitwise exclusive or.
     XorInt: i64 = 0, |a, b| a ^ b, __m512i _mm512_xor_si512(a, b);
-    /// Adds.
+    /// Floating-point addition.
     AddFloat: f64 = 0.0, |a, b| a + b, __m512d _mm512_add_pd(a, b);
-    /// The lesser; NaN is the greatest.
+    /// The minimum, where NaN is the greatest value.
     MinFloat: f64 = f64::NAN, |a, b| a.min(b), __m512d _mm512_mask_min_pd(a, _mm512_cmpord_pd_mask(b, b), a, b);
-    /// The greater; NaN is the greatest.
+    /// The maximum, where NaN is the greatest value.
     MaxFloat: f64 = f64::NEG_INFINITY, |a, b| if b > a || b.is_nan() { b } else { a },
         __m512d _mm512_mask_max_pd(a, _mm512_cmpord_pd_mask(a, a), a, b);
 }
 
 impl Simd {
-    /// Replaces each value with `seed`, itself and those before it combined; or those after it.
+    /// Computes a running combination in place, starting from `seed`: of prefixes, or of suffixes if `backward` is set.
     #[inline]
     pub fn scan<C: Combine>(self, values: &mut [C::Value], seed: C::Value, backward: bool) {
         let (rest, mut carry) = match self.0 {
@@ -128,8 +128,8 @@ impl Simd {
     }
 }
 
-/// Scans whole blocks of four, each by itself, so that only one step in four waits for the one before.
-/// Returns the other values, and the last result.
+/// Scans whole blocks of four, each by itself, so that only one step in four waits for the one before. Returns the
+/// values that are left over, and the last result.
 #[inline(always)]
 fn scan_fours<C: Combine, const BACKWARD: bool>(
     values: &mut [C::Value],
@@ -137,12 +137,12 @@ fn scan_fours<C: Combine, const BACKWARD: bool>(
 ) -> (&mut [C::Value], C::Value) {
     let step = |block: &mut [C::Value; 4]| {
         let [first, second, third, fourth] = if BACKWARD { [3, 2, 1, 0] } else { [0, 1, 2, 3] };
-        let mut own = *block;
-        own[second] = C::combine(own[first], own[second]);
-        own[fourth] = C::combine(own[second], C::combine(own[third], own[fourth]));
-        own[third] = C::combine(own[second], own[third]);
-        *block = own.map(|own| C::combine(carry, own));
-        carry = C::combine(carry, own[fourth]);
+        let mut partial = *block;
+        partial[second] = C::combine(partial[first], partial[second]);
+        partial[fourth] = C::combine(partial[second], C::combine(partial[third], partial[fourth]));
+        partial[third] = C::combine(partial[second], partial[third]);
+        *block = partial.map(|partial| C::combine(carry, partial));
+        carry = C::combine(carry, partial[fourth]);
     };
     if BACKWARD {
         let (rest, blocks) = values.as_rchunks_mut();

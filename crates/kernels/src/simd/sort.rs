@@ -1,5 +1,5 @@
-//! Sorting words, and dropping their repeats. With AVX-512, quicksort cuts them into blocks that a bitonic network sorts
-//! in registers. Other processors compare words too slowly, and count their leading digits instead.
+//! Sorts 64-bit integers, and removes their duplicates. With AVX-512, quicksort cuts them into blocks that a bitonic
+//! network sorts in registers. Other processors compare too slowly, and radix-sort the leading digits instead.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
@@ -10,7 +10,7 @@ const DIGIT_BITS: usize = 11;
 const DIGITS: usize = 1 << DIGIT_BITS;
 
 impl Simd {
-    /// Sorts ascending.
+    /// Sorts in ascending order.
     pub fn sort(self, values: &mut [i64]) {
         #[cfg(target_arch = "x86_64")]
         if self.0 == super::Level::Avx512 && values.len() > 4 {
@@ -25,7 +25,7 @@ impl Simd {
         }
     }
 
-    /// The most words that it sorts sooner than it would find one of them by its rank.
+    /// Returns the most values for which sorting is faster than selecting one by its rank.
     pub fn most_worth_sorting(self) -> usize {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -34,10 +34,10 @@ impl Simd {
         }
     }
 
-    /// Keeps one of each value, in any order.
+    /// Removes duplicates. The remaining values may be in any order.
     pub fn drop_repeats(self, values: &mut Vec<i64>) {
-        const MOST_HASHED: usize = 1 << 14;
-        if (16..=MOST_HASHED).contains(&values.len()) && !values.is_sorted() {
+        const MAX_HASHED: usize = 1 << 14;
+        if (16..=MAX_HASHED).contains(&values.len()) && !values.is_sorted() {
             return drop_repeats_by_hash(values);
         }
         self.sort(values);
@@ -47,7 +47,7 @@ impl Simd {
 
 fn drop_repeats_by_hash(values: &mut Vec<i64>) {
     static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
-    // Each word is zero, or one more than the position of a value that is kept.
+    // Each table entry is zero, or one more than the position of a value that is kept.
     let (mut table, mut kept, seed) = (vec![0u16; (4 * values.len()).next_power_of_two()], 0, *SEED);
     let mask = table.len() - 1;
     for at in 0..values.len() {
@@ -64,12 +64,12 @@ fn drop_repeats_by_hash(values: &mut Vec<i64>) {
     values.truncate(kept);
 }
 
-/// Orders values by the first two digits of their range, and then sorts each run that this leaves out of order.
+/// Radix-sorts values by the first two digits of their range, and then sorts each run that is still out of order.
 fn by_digits(values: &mut [i64], (least, greatest): (i64, i64)) {
     let shift = (u64::BITS - greatest.abs_diff(least).leading_zeros()).saturating_sub(2 * DIGIT_BITS as u32);
     let head = |value: &i64| (value.wrapping_sub(least) as u64 >> shift) as usize;
-    let pass = |from: &[i64], to: &mut [i64], place: usize| {
-        let (digit, mut next) = (|value: &i64| (head(value) >> place) % DIGITS, [0; DIGITS]);
+    let pass = |from: &[i64], to: &mut [i64], shift_bits: usize| {
+        let (digit, mut next) = (|value: &i64| (head(value) >> shift_bits) % DIGITS, [0; DIGITS]);
         from.iter().for_each(|value| next[digit(value)] += 1);
         next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         for value in from {
@@ -145,7 +145,7 @@ mod avx512 {
         below
     }
 
-    /// Each lane with the value of the lane whose number differs from its own by `bits`.
+    /// Returns a vector in which each lane has the value of the lane whose number is its own XOR `bits`.
     #[inline]
     #[target_feature(enable = "avx512f")]
     fn partners(vector: __m512i, bits: i64) -> __m512i {

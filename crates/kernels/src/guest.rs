@@ -1,12 +1,12 @@
-//! The real calls, on the machine that `scripts/test-numa` boots. The tests run one at a time.
+//! Tests of the real system calls, on the machine that `scripts/test-numa` boots. They run one at a time.
 //!
 //! Nodes 0 and 1 have one CPU each. Node 2 has 128 MB of fast memory, nearest to 0, and node 3 has far memory.
 
 use std::collections::BTreeSet;
 use std::hint::black_box;
 
-use super::files::{self, Root};
-use super::{PairArray, Topology, Urgency, memory_bytes, node_of, nodes, touched};
+use crate::machine::files::{self, Root};
+use crate::machine::{PairArray, Topology, Urgency, memory_bytes, node_of, nodes, touched};
 use crate::{MergeJoin, Simd, Sorter};
 
 const FAST: usize = 2;
@@ -26,14 +26,14 @@ fn allowed_cpus() -> Vec<usize> {
     files::list(files::field(&status, "Cpus_allowed_list:").unwrap()).unwrap()
 }
 
-/// The nodes of all the pages, in order.
+/// Returns the distinct nodes that hold the pages of some words, in ascending order.
 fn nodes_of(words: &[i64]) -> Vec<usize> {
     // SAFETY: any bytes of an integer are valid bytes.
     let bytes = unsafe { words.align_to::<u8>().1 };
     bytes.chunks(4096).map(|page| node_of(page).unwrap()).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// Of a size that the allocator takes fresh from the kernel.
+/// Allocates so much memory that the allocator takes it fresh from the kernel.
 fn rows() -> Vec<i64> {
     black_box(vec![1; 40 * MEGABYTE_WORDS])
 }
@@ -44,7 +44,7 @@ fn array(urgency: Urgency, words: usize) -> PairArray {
     array
 }
 
-/// The megabytes of this process that are on the fast node because they were bound to it.
+/// Returns the megabytes of this process that are on the fast node because they were bound to it.
 fn bound_megabytes() -> usize {
     let maps = Root::real().text("proc/self/numa_maps").unwrap();
     let words = maps.lines().filter(|line| line.contains(" prefer:2 ")).flat_map(str::split_whitespace);
@@ -139,7 +139,7 @@ mod whole {
     }
 }
 
-/// In a cgroup with CPU 1 and nodes 1 and 3, whose parent has a limit of 200 MB.
+/// These tests run in a cgroup with CPU 1 and nodes 1 and 3, whose parent has a limit of 200 MB.
 mod confined {
     use super::*;
 
