@@ -11,6 +11,9 @@ use crate::finder::Finder;
 use crate::lookup::LookupTable;
 use crate::words::RowLayout;
 
+/// The most slots, values and accumulators of a loop that is not wide.
+const MAX_NARROW_VALUES: usize = 128;
+
 /// The slots and tables that all the loops of a job refer to.
 #[derive(Default)]
 pub struct Scope {
@@ -39,6 +42,8 @@ pub(crate) struct Program {
     pub output: LoopOutput,
     /// The slots that the loop reads from the batch, in ascending order.
     pub inputs: Vec<Slot>,
+    /// Whether the loop has so many values that it keeps them in memory, which keeps its time to compile linear.
+    pub is_wide: bool,
 }
 
 impl Program {
@@ -52,14 +57,17 @@ impl Program {
         let accumulator_args = shape.accumulators.iter().flat_map(|(accumulator, _)| &accumulator.args);
         let exprs = steps.iter().flat_map(Step::exprs).chain(&values).chain(accumulator_args);
         let mut inputs: BTreeSet<Slot> = exprs.flat_map(Expr::columns).collect();
+        let is_wide = inputs.len() + values.len() + shape.accumulators.len() > MAX_NARROW_VALUES;
         for step in &steps {
             match step {
                 Step::Compute(slot, _) => _ = inputs.remove(slot),
-                Step::Probe { lookup, .. } => inputs.retain(|slot| !scope.lookups[*lookup].slots.contains(slot)),
+                Step::Probe { lookup, .. } => {
+                    scope.lookups[*lookup].slots.iter().for_each(|slot| _ = inputs.remove(slot))
+                }
                 Step::Filter(_) => {}
             }
         }
         let inputs = inputs.into_iter().collect();
-        Program { scope, steps, values, shape, output, inputs }
+        Program { scope, steps, values, shape, output, inputs, is_wide }
     }
 }

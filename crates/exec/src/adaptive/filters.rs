@@ -19,6 +19,8 @@ use crate::batch::Batch;
 use crate::comparisons::Comparisons;
 
 const SAMPLE_CHUNKS: usize = 4;
+/// More comparisons than this stay in their written order, since ordering them takes quadratic time.
+const MAX_PROFILED_COMPARISONS: usize = 256;
 /// The share of the current cost that another order must save to replace it.
 const MIN_GAIN: f64 = 0.15;
 /// A SIMD comparison costs the bytes that it reads. Fetching one value by itself costs as much as this many bytes.
@@ -99,12 +101,15 @@ impl Filters {
     /// Finds the runs of a loop's filters that may be reordered.
     pub fn new(body: &Loop, compile_context: &CompileContext) -> Filters {
         const MAX_IN_A_RUN: usize = 32;
+        // Profiling a run compiles all the steps before it, so only the first few are profiled.
+        const MAX_RUNS: usize = 8;
         let is_free = |step: &Step| matches!(step, Step::Filter(condition) if !condition.can_fail());
         let (mut runs, mut start) = (vec![], 0);
         for run in body.steps.chunk_by(|a, b| is_free(a) && is_free(b)).flat_map(|run| run.chunks(MAX_IN_A_RUN)) {
             runs.extend((run.len() > 1).then(|| (start..start + run.len(), OnceLock::new())));
             start += run.len();
         }
+        runs.truncate(MAX_RUNS);
         Filters { body: body.clone(), compile_context: compile_context.clone(), runs }
     }
 
@@ -164,7 +169,7 @@ impl Filters {
     /// Returns the best order for rows like the sample's. That is the current one, unless another is clearly better.
     pub fn profile(&self, sample: &Batch, current: &FilterOrder, metrics: &Metrics) -> Result<FilterOrder> {
         let mut filter_order = current.clone();
-        if !self.body.tests.is_empty() {
+        if (1..=MAX_PROFILED_COMPARISONS).contains(&self.body.tests.len()) {
             self.profile_comparisons(sample, &mut filter_order, metrics)?;
         }
         let mut descriptions = vec![];

@@ -9,6 +9,7 @@ use std::time::Instant;
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array};
 use arrow::compute::take;
 use tailrace_common::{Error, Result, types};
+use tailrace_expr::Expr;
 use tailrace_expr::functions::PROCTIME;
 use tailrace_kernels::Selection;
 use tailrace_plan::job::{Call, Loop, Slot, Stage, StageKind};
@@ -48,11 +49,12 @@ impl Stages {
 
     /// Runs the stages, and returns the rows that pass. If none does, the batch may lack some slots.
     pub fn run(&self, mut batch: Batch, context: &mut StageContext) -> Result<Batch> {
-        for (Stage { work, live, metrics }, code) in &self.0 {
+        for (index, (Stage { work, live, metrics }, code)) in self.0.iter().enumerate() {
             if batch.rows == 0 {
                 break;
             }
-            let (began, rows) = (Instant::now(), batch.rows);
+            let began = Instant::now();
+            let rows = batch.rows;
             batch = match (work, code) {
                 (_, Code::Loop(tuned)) => {
                     let results = run_loop(&tuned.step.filters.body, &tuned.variant(), batch.clone(), live, context)?;
@@ -60,14 +62,15 @@ impl Stages {
                     results
                 }
                 (StageKind::Call(slot, call), Code::Call(tuned)) => {
-                    let by_value = (*tuned.variant()).then(|| tuned.step.by_value(batch.column(tuned.step.slot)?));
-                    let (has_missed, mut results) = (matches!(by_value, Some(Ok(None))), batch.clone());
+                    let texts = batch.column(tuned.step.slot)?.clone();
+                    let by_value = (*tuned.variant()).then(|| tuned.step.by_value(&texts));
+                    let has_missed = matches!(by_value, Some(Ok(None)));
                     match by_value.transpose()?.flatten() {
-                        Some((values, _)) => _ = results.columns.insert(*slot, values),
-                        None => results = run_call(*slot, call, results, context)?,
+                        Some((values, _)) => _ = batch.columns.insert(*slot, values),
+                        None => batch = run_call(*slot, call, batch, context)?,
                     }
-                    tuned.observe(&batch, began.elapsed(), has_missed);
-                    results
+                    tuned.observe(&Batch::new([(tuned.step.slot, texts)], rows), began.elapsed(), has_missed);
+                    batch
                 }
                 (StageKind::Loop(_), _) => return Err(Error::internal("a loop has no code")),
                 (StageKind::Call(slot, call), _)
@@ -92,7 +95,16 @@ impl Stages {
                 ),
                 (StageKind::Expand(timing, bounds), _) => expand(*timing, *bounds, batch, live, context)?,
             };
-            batch.keep(live);
+            match work {
+                // The stage before has dropped all other dead slots, and a wide batch may pass through a call for each column.
+                StageKind::Call(slot, call) if index > 0 => {
+                    let used = call.args.iter().filter_map(Expr::as_column).chain(call.guard).chain([*slot]);
+                    for dead in used.filter(|slot| live.binary_search(slot).is_err()) {
+                        batch.columns.remove(&dead);
+                    }
+                }
+                _ => batch.keep(live),
+            }
             metrics.count(rows, batch.rows, began.elapsed());
         }
         Ok(batch)

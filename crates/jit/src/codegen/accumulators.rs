@@ -7,10 +7,11 @@ use cranelift_codegen::ir::types::{F64, I64, I128};
 use cranelift_codegen::ir::{AtomicRmwOp, InstBuilder, Type, Value};
 use cranelift_frontend::Variable;
 use tailrace_expr::aggregate::{Accumulator, Fold};
-use tailrace_expr::{Kind, Op};
+use tailrace_expr::{Expr, Kind, Op};
 use tailrace_plan::job::Step;
 
 use super::value::{Data, Val, register};
+use super::wide::StoredVal;
 use super::{Generator, MEMORY, RowPositions};
 use crate::finder::Finder;
 use crate::program::Program;
@@ -27,6 +28,15 @@ pub(super) struct OpenGroups {
     pub deferred: Option<Variable>,
     /// The parts of each accumulator, if there are no keys and the one group lives in registers.
     registers: Option<Vec<Vec<Variable>>>,
+}
+
+/// The arguments of an accumulator for the current row. They are `None` if no row of this layout can change it.
+enum Arguments {
+    InRegisters(Option<Vec<Val>>),
+    /// In a wide loop, arguments that can fail wait on the stack.
+    Stored(Option<Vec<StoredVal>>),
+    /// In a wide loop, other arguments are evaluated only when they are added.
+    Unevaluated,
 }
 
 /// Returns the register types of an accumulator's parts, which lie end to end in memory.
@@ -82,7 +92,7 @@ impl Generator<'_> {
             (self.field(axis + offset_of!(Axis, base)), self.field(axis + offset_of!(Axis, extent)))
         };
         let axes = (0..program.values.len().min(MAX_AXES)).map(axis).collect();
-        let registers = program.values.is_empty().then(|| {
+        let registers = (program.values.is_empty() && !program.is_wide).then(|| {
             let load = |(accumulator, at): &(Accumulator, usize)| {
                 self.load_accumulator(dense, accumulator, *at).into_iter().map(|part| self.variable(part)).collect()
             };
@@ -98,13 +108,26 @@ impl Generator<'_> {
         }
     }
 
-    /// Adds the current row to its group. Every argument is evaluated first, so that a row which fails leaves no trace.
+    /// Adds the current row to its group. Every argument that can fail is evaluated first, so that a row which fails
+    /// leaves no trace.
     fn accumulate(&mut self, groups: &OpenGroups, keys: &[Val]) {
         let accumulators = &self.program.shape.accumulators;
-        let args: Vec<Option<Vec<Val>>> =
-            accumulators.iter().map(|(accumulator, _)| self.arguments(accumulator)).collect();
+        let prepare = |(accumulator, _): &(Accumulator, usize)| match self.program.is_wide {
+            false => Arguments::InRegisters(self.arguments(accumulator)),
+            true if accumulator.args.iter().any(Expr::can_fail) => {
+                let args = self.arguments(accumulator);
+                Arguments::Stored(args.map(|args| args.into_iter().map(|arg| self.store_val(arg)).collect()))
+            }
+            true => Arguments::Unevaluated,
+        };
+        let args: Vec<Arguments> = accumulators.iter().map(prepare).collect();
         let group = if keys.is_empty() { groups.dense } else { self.group(groups, keys) };
         for (index, ((accumulator, at), args)) in accumulators.iter().zip(args).enumerate() {
+            let args = match args {
+                Arguments::InRegisters(args) => args,
+                Arguments::Stored(args) => args.map(|args| args.iter().map(|arg| self.load_val(arg)).collect()),
+                Arguments::Unevaluated => self.arguments(accumulator),
+            };
             let Some(args) = args else { continue };
             let variables = groups.registers.as_ref().map(|registers| &registers[index]);
             let done = self.b.create_block();

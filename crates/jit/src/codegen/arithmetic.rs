@@ -25,7 +25,7 @@ impl Generator<'_> {
         if matches!(op, Op::Divide | Op::Remainder) && expr.args[1].as_integer().is_none_or(|divisor| divisor == 0) {
             let zero = self.b.ins().icmp_imm_s(IntCC::Equal, b, 0);
             let zero = self.and_not(zero, null);
-            let error = Error::data(format!("division by zero in {}", expr.show(&self.names))).coded("22012");
+            let error = Error::data(format!("division by zero in {}", self.describe(expr))).coded("22012");
             self.fail_if(zero, error.hint("divide by NULLIF(x, 0), or test x <> 0 first"));
         }
         let (value, lost) =
@@ -37,9 +37,31 @@ impl Generator<'_> {
         Val::new(value, null)
     }
 
+    /// Returns an expression as an error shows it. Operands that are nested very deeply are left out, since every
+    /// operation of a long chain has an error of its own.
+    fn describe(&self, expr: &Expr) -> String {
+        const MAX_DEPTH: usize = 32;
+        let mut names = vec![];
+        self.abridged(expr, MAX_DEPTH, &mut names).show(&names)
+    }
+
+    /// Copies the top `depth` levels of an expression. Its columns refer to `names`, to which they are appended.
+    fn abridged(&self, expr: &Expr, depth: usize, names: &mut Vec<String>) -> Expr {
+        let name = match expr.as_column() {
+            Some(slot) => self.program.scope.slots[slot].name.clone(),
+            None if depth == 0 && !expr.args.is_empty() => "...".into(),
+            None => {
+                let args = expr.args.iter().map(|arg| self.abridged(arg, depth - 1, names)).collect();
+                return Expr { kind: expr.kind.clone(), args, ty: expr.ty.clone() };
+            }
+        };
+        names.push(name);
+        Expr::column(names.len() - 1, expr.ty.clone())
+    }
+
     pub(super) fn overflow_if(&mut self, overflow: Value, null: Option<Value>, expr: &Expr, ty: &DataType) {
-        let error = Error::data(format!("overflow: {} does not fit {}", expr.show(&self.names), types::name(ty)))
-            .coded("22003");
+        let error =
+            Error::data(format!("overflow: {} does not fit {}", self.describe(expr), types::name(ty))).coded("22003");
         let overflow = self.and_not(overflow, null);
         self.fail_if(overflow, error.hint("CAST the operands to a wider type, such as DECIMAL(38, 0) or DOUBLE"));
     }
@@ -160,7 +182,7 @@ impl Generator<'_> {
             this.b.def_var(product, exact);
             this.b.def_var(lost, overflow.unwrap_or(not_lost));
         });
-        (self.b.use_var(product), Some(self.b.use_var(lost)))
+        (self.take_variable(product), Some(self.take_variable(lost)))
     }
 
     pub(super) fn call_decimal(&mut self, function: DecimalFunction, a: Value, b: Value, shift: i64) -> Checked {

@@ -142,6 +142,6 @@ impl Generator<'_> {
             let converted = this.float_of(bits);
             this.b.def_var(double, converted);
         });
-        self.b.use_var(double)
+        self.take_variable(double)
     }
 }

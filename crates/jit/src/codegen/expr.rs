@@ -28,6 +28,12 @@ impl Generator<'_> {
                 return match self.slots[slot].clone() {
                     SlotValue::Column(buffers, layout, row) => self.load(&buffers, &layout, row),
                     SlotValue::Computed(value) => value,
+                    SlotValue::Input(input) => self.load_input(input, true),
+                    SlotValue::Payload(addresses, layout, row) => {
+                        let buffers = self.constant_buffers(&addresses);
+                        self.load(&buffers, &layout, row)
+                    }
+                    SlotValue::Stored(stored) => self.load_val(&stored),
                 };
             }
             Kind::Literal(value) => return self.constant(expr, value),
@@ -60,6 +66,7 @@ impl Generator<'_> {
     pub(super) fn null_of(&mut self, expr: &Expr) -> Option<Value> {
         match expr.as_column().map(|slot| self.slots[&slot].clone()) {
             Some(SlotValue::Column(buffers, layout, row)) => self.load_null(&buffers, &layout, row),
+            Some(SlotValue::Input(input)) => self.load_input(input, false).null,
             _ => self.expr(expr).null,
         }
     }
@@ -94,7 +101,7 @@ impl Generator<'_> {
             }
         }
         self.continue_at(done);
-        let (decided, unknown) = (self.b.use_var(decided), self.b.use_var(unknown));
+        let (decided, unknown) = (self.take_variable(decided), self.take_variable(unknown));
         let null = nullable.then(|| self.and_not(unknown, Some(decided)));
         Val::new(if op == Op::And { self.not(decided) } else { decided }, null)
     }
@@ -130,8 +137,8 @@ impl Generator<'_> {
 
     fn choice(&mut self, ty: &DataType) -> Choice {
         let registers = if is_text(ty) { vec![I64, I64] } else { vec![register(ty)] };
-        let parts = registers.into_iter().map(|register| self.b.declare_var(register)).collect();
-        Choice { parts, null: self.b.declare_var(I8), nullable: false, done: self.b.create_block() }
+        let parts = registers.into_iter().map(|register| self.declare(register)).collect();
+        Choice { parts, null: self.declare(I8), nullable: false, done: self.b.create_block() }
     }
 
     /// Ends a branch with its value, and continues in the next branch, `otherwise`, if there is one.
@@ -150,10 +157,12 @@ impl Generator<'_> {
 
     fn chosen(&mut self, choice: Choice) -> Val {
         let data = match choice.parts[..] {
-            [address, length] => Data::Text(self.b.use_var(address), self.b.use_var(length)),
-            _ => Data::Scalar(self.b.use_var(choice.parts[0])),
+            [address, length] => Data::Text(self.take_variable(address), self.take_variable(length)),
+            _ => Data::Scalar(self.take_variable(choice.parts[0])),
         };
-        Val { data, null: choice.nullable.then(|| self.b.use_var(choice.null)) }
+        let null = choice.nullable.then(|| self.b.use_var(choice.null));
+        self.free_variables.entry(I8).or_default().push(choice.null);
+        Val { data, null }
     }
 
     /// Compares two values of one type. NaN equals itself and is greater than every other float.

@@ -12,13 +12,14 @@ mod prefetch;
 mod probe;
 mod text;
 mod value;
+mod wide;
 
 use std::collections::HashMap;
 use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I32, I64};
-use cranelift_codegen::ir::{AbiParam, Block, Function, InstBuilder, MemFlagsData, Signature, Type, Value};
+use cranelift_codegen::ir::{AbiParam, Block, Function, InstBuilder, MemFlagsData, Signature, StackSlot, Type, Value};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 use tailrace_common::Error;
@@ -26,7 +27,8 @@ use tailrace_expr::Expr;
 use tailrace_plan::job::{Slot, Step};
 
 use self::value::{Buffers, Val};
-use crate::column::ColumnLayout;
+use self::wide::StoredVal;
+use crate::column::{Addresses, ColumnLayout};
 use crate::program::{LoopOutput, Program};
 use crate::runtime::{self, LoopContext};
 
@@ -42,12 +44,18 @@ enum SlotValue {
     /// The value is in a row of a column, and is loaded where it is used.
     Column(Buffers, ColumnLayout, Value),
     Computed(Val),
+    /// In a wide loop: the value is in the program's input with this number, whose address is loaded where it is used.
+    Input(usize),
+    /// In a wide loop: the value is in a row of a lookup table's column, whose address is loaded where it is used.
+    Payload(Addresses, ColumnLayout, Value),
+    /// In a wide loop: the value has been computed, and is on the stack.
+    Stored(StoredVal),
 }
 
 struct Generator<'a> {
     b: FunctionBuilder<'a>,
     program: &'a Program,
-    names: Vec<String>,
+
     context: Value,
     /// The function's second argument, and the words that it must point to.
     constants_address: Value,
@@ -63,6 +71,10 @@ struct Generator<'a> {
     /// The current match in each lookup table.
     matches: HashMap<usize, Value>,
     errors: Vec<Error>,
+    /// The stack slot in which a wide loop stores values, once it has stored one.
+    stack: Option<StackSlot>,
+    /// The variables that may be used again. Each new one takes memory in proportion to the function's blocks.
+    free_variables: HashMap<Type, Vec<Variable>>,
 }
 
 /// The IR of a loop, and what it must be run with.
@@ -86,12 +98,11 @@ pub(crate) fn generate(program: &Program, layouts: &[ColumnLayout], target: &dyn
     b.switch_to_block(entry);
     let context = b.block_params(entry)[0];
     let constants_address = b.block_params(entry)[1];
-    let names = program.scope.slots.iter().map(|slot| slot.name.clone()).collect();
+
     let (inputs, slots, matches, errors) = Default::default();
     let mut generator = Generator {
         b,
         program,
-        names,
         context,
         constants_address,
         constants: vec![],
@@ -102,6 +113,8 @@ pub(crate) fn generate(program: &Program, layouts: &[ColumnLayout], target: &dyn
         slots,
         matches,
         errors,
+        stack: None,
+        free_variables: HashMap::new(),
     };
     generator.whole_function();
     generator.b.seal_all_blocks();
@@ -118,6 +131,9 @@ impl Generator<'_> {
         self.prefetch_first_search(rows);
         match &program.output {
             LoopOutput::Accumulate(finder) => self.accumulate_rows(rows, *finder),
+            LoopOutput::Emit(lookups) if program.is_wide => {
+                self.writing(|this, out| this.emit_wide_rows(rows, base, lookups, out))
+            }
             LoopOutput::Emit(lookups) => self.writing(|this, out| this.emit_rows(rows, base, lookups, out)),
             LoopOutput::Identify => self.writing(|this, out| {
                 this.each_result(rows, &program.steps, &program.values, &mut |this, keys| {
@@ -129,9 +145,12 @@ impl Generator<'_> {
         self.b.ins().return_(&[]);
     }
 
-    /// Loads the addresses of the chunk's columns. Returns the number of the chunk's first row.
+    /// Loads the addresses of the chunk's columns, unless the loop is wide. Returns the number of the chunk's first row.
     fn find_inputs(&mut self) -> Value {
         let (columns, base) = (self.field(offset_of!(LoopContext, columns)), self.field(offset_of!(LoopContext, base)));
+        if self.program.is_wide {
+            return base;
+        }
         let layouts = self.layouts.iter().enumerate();
         self.inputs = layouts.map(|(at, layout)| self.buffers(columns, at, layout, base)).collect();
         base
@@ -171,8 +190,12 @@ impl Generator<'_> {
         output: &mut dyn FnMut(&mut Self, &[Val]),
     ) {
         self.each_row(rows, |this| {
-            for ((slot, layout), buffers) in this.program.inputs.iter().zip(this.layouts).zip(&this.inputs) {
-                this.slots.insert(*slot, SlotValue::Column(*buffers, layout.clone(), this.position));
+            for (input, slot) in this.program.inputs.iter().enumerate() {
+                let source = match this.program.is_wide {
+                    true => SlotValue::Input(input),
+                    false => SlotValue::Column(this.inputs[input], this.layouts[input].clone(), this.position),
+                };
+                this.slots.insert(*slot, source);
             }
             this.steps(steps, &mut |this| {
                 let values: Vec<Val> = values.iter().map(|value| this.expr(value)).collect();
@@ -206,7 +229,11 @@ impl Generator<'_> {
             match step {
                 Step::Compute(slot, expr) => {
                     let value = self.expr(expr);
-                    self.slots.insert(*slot, SlotValue::Computed(value));
+                    let source = match self.program.is_wide {
+                        true => SlotValue::Stored(self.store_val(value)),
+                        false => SlotValue::Computed(value),
+                    };
+                    self.slots.insert(*slot, source);
                 }
                 Step::Filter(condition) => {
                     let passes = self.holds(condition);
@@ -222,29 +249,39 @@ impl Generator<'_> {
         self.b.ins().jump(self.next, &[]);
     }
 
-    /// Appends a row to the output buffer, unless `stays` is false. The caller has reserved one row for each selected
-    /// row, so only a loop that probes has to grow the buffer.
+    /// Appends a row to the output buffer, unless `stays` is false.
     fn write(&mut self, out: Variable, words: &[Value], stays: Option<Value>) {
-        let bytes = 8 * words.len() as i64;
+        let at = self.reserve(out, words.len());
+        self.store_words(at, 0, words);
+        let after = self.b.ins().iadd_imm_s(at, 8 * words.len() as i64);
+        let after = stays.map_or(after, |stays| self.b.ins().select(stays, after, at));
+        self.b.def_var(out, after);
+    }
+
+    /// Returns the address of the next output row, with room for `words` words. The caller has reserved one row for each
+    /// selected row, so only a loop that probes has to grow the buffer.
+    fn reserve(&mut self, out: Variable, words: usize) -> Value {
+        let bytes = 8 * words as i64;
         if self.program.steps.iter().any(|step| matches!(step, Step::Probe { .. })) {
             let (at, end) = (self.b.use_var(out), self.field(offset_of!(LoopContext, out_end)));
             let room = self.b.ins().isub(end, at);
             let full = self.b.ins().icmp_imm_s(IntCC::SignedLessThan, room, bytes);
             self.when(full, true, |this| {
                 this.set_field(offset_of!(LoopContext, out), at);
-                let count = this.int(words.len() as i64);
+                let count = this.int(words as i64);
                 this.call(runtime::grow as *const (), &[this.context, count]);
                 let at = this.field(offset_of!(LoopContext, out));
                 this.b.def_var(out, at);
             });
         }
-        let at = self.b.use_var(out);
-        for (word, offset) in words.iter().zip((0..).step_by(8)) {
-            self.b.ins().store(MEMORY, *word, at, offset);
+        self.b.use_var(out)
+    }
+
+    /// Stores words in a row, from its word number `first` on.
+    fn store_words(&mut self, row: Value, first: usize, words: &[Value]) {
+        for (index, word) in (first..).zip(words) {
+            self.b.ins().store(MEMORY, *word, row, 8 * index as i32);
         }
-        let after = self.b.ins().iadd_imm_s(at, bytes);
-        let after = stays.map_or(after, |stays| self.b.ins().select(stays, after, at));
-        self.b.def_var(out, after);
     }
 
     /// If `condition` holds, records the error against the current row and skips the rest of that row.
@@ -303,9 +340,21 @@ impl Generator<'_> {
     }
 
     fn variable(&mut self, initial: Value) -> Variable {
-        let variable = self.b.declare_var(self.type_of(initial));
+        let variable = self.declare(self.type_of(initial));
         self.b.def_var(variable, initial);
         variable
+    }
+
+    /// Returns a variable that has no value yet.
+    fn declare(&mut self, ty: Type) -> Variable {
+        self.free_variables.get_mut(&ty).and_then(Vec::pop).unwrap_or_else(|| self.b.declare_var(ty))
+    }
+
+    /// Returns a variable's value, and frees the variable for another use.
+    fn take_variable(&mut self, variable: Variable) -> Value {
+        let value = self.b.use_var(variable);
+        self.free_variables.entry(self.type_of(value)).or_default().push(variable);
+        value
     }
 
     fn type_of(&self, value: Value) -> Type {
@@ -323,9 +372,14 @@ impl Generator<'_> {
     }
 
     /// Returns an address or a size that differs from one run of a query to the next, and is kept out of the code for
-    /// that reason. Cranelift may load it before the loop, as it does the addresses of the input columns.
+    /// that reason. Cranelift may load it before the loop, as it does the addresses of the input columns, unless
+    /// the loop is wide.
     fn invariant(&mut self, word: i64) -> Value {
-        self.load_constant(I64, word, MEMORY.with_readonly().with_can_move())
+        self.load_constant(
+            I64,
+            word,
+            if self.program.is_wide { MEMORY } else { MEMORY.with_readonly().with_can_move() },
+        )
     }
 
     fn load_constant(&mut self, ty: Type, bits: i64, flags: MemFlagsData) -> Value {

@@ -129,7 +129,10 @@ impl Generator<'_> {
         for (slot, column) in table.slots.iter().zip(&table.columns) {
             let nullable = may_be_null_row || column.array.logical_null_count() > 1;
             let layout = ColumnLayout { stored: column.array.data_type().clone(), nullable };
-            let source = SlotValue::Column(self.constant_buffers(&column.addresses), layout, row);
+            let source = match self.program.is_wide {
+                true => SlotValue::Payload(column.addresses, layout, row),
+                false => SlotValue::Column(self.constant_buffers(&column.addresses), layout, row),
+            };
             self.slots.insert(*slot, source);
         }
     }

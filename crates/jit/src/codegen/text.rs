@@ -37,7 +37,7 @@ impl Generator<'_> {
             self.b.switch_to_block(shorter);
         }
         self.continue_at(done);
-        self.b.use_var(head)
+        self.take_variable(head)
     }
 
     /// Calls `body` with the offset of each word after the head. The last may overlap the one before.
@@ -86,6 +86,6 @@ impl Generator<'_> {
         let yes = self.b.ins().iconst(I8, 1);
         self.b.def_var(equal, yes);
         self.continue_at(done);
-        self.b.use_var(equal)
+        self.take_variable(equal)
     }
 }

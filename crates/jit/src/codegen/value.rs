@@ -92,6 +92,33 @@ impl Generator<'_> {
         buffers
     }
 
+    /// Loads the buffers of a column whose [`Addresses`] are `offset` bytes from `columns`. Only those that the layout
+    /// needs are loaded, and without `with_data` only those for NULLs. The others must not be read.
+    pub(super) fn used_buffers(
+        &mut self,
+        columns: Value,
+        offset: usize,
+        layout: &ColumnLayout,
+        with_data: bool,
+    ) -> Buffers {
+        let is_plain_text = is_text(&layout.stored);
+        let has_text = is_plain_text || matches!(layout.stored, DataType::Dictionary(..));
+        let mut field = |is_used: bool, field: usize| {
+            if is_used { self.b.ins().load(I64, MEMORY, columns, (offset + field) as i32) } else { columns }
+        };
+        Buffers {
+            values: field(with_data && !is_plain_text, offset_of!(Addresses, values)),
+            first_value_bit: field(
+                with_data && layout.stored == DataType::Boolean,
+                offset_of!(Addresses, first_value_bit),
+            ),
+            validity: field(layout.nullable, offset_of!(Addresses, validity)),
+            first_validity_bit: field(layout.nullable, offset_of!(Addresses, first_validity_bit)),
+            offsets: field(with_data && has_text, offset_of!(Addresses, offsets)),
+            bytes: field(with_data && has_text, offset_of!(Addresses, bytes)),
+        }
+    }
+
     fn moved(&mut self, array: Value, rows: Value, size_bytes: usize) -> Value {
         if size_bytes == 0 { array } else { self.element(array, rows, size_bytes) }
     }

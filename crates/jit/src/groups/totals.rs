@@ -24,7 +24,7 @@ pub(super) enum Total {
 
 /// Returns a total for each of the program's accumulators, if counting and summing columns is all that it does.
 pub(super) fn of(program: &Program) -> Option<Vec<Total>> {
-    let input = |value: &Expr| program.inputs.iter().position(|slot| value.as_column() == Some(*slot));
+    let input = |value: &Expr| program.inputs.binary_search(&value.as_column()?).ok();
     let total = |accumulator: &Accumulator| match (accumulator.fold, &accumulator.args[0].kind) {
         (Fold::Count, _) if accumulator.args[0] == Expr::literal(true) => Some(Total::Rows),
         (Fold::Count, Kind::Op(Op::IsNull)) => input(&accumulator.args[0].args[0]).map(|_| Total::Nothing),

@@ -22,8 +22,9 @@ pub(super) fn last_loop(actions: &mut Vec<Action>) -> Loop {
         steps.push(step);
     }
     let mut body = Loop::default();
+    let mut leading = true;
     for step in steps.into_iter().rev() {
-        let leading = body.steps.iter().all(|step| matches!(step, Step::Filter(_)));
+        leading &= matches!(step, Step::Filter(_));
         match &step {
             Step::Filter(condition) if leading && let Some(test) = as_test(condition) => body.tests.push(test),
             _ => body.steps.push(step),
@@ -52,7 +53,7 @@ pub(super) fn before_loop(body: &Loop, live: &mut BTreeSet<Slot>, payloads: &[Ve
         live.extend(step.exprs().flat_map(Expr::columns));
         match step {
             Step::Compute(slot, _) => _ = live.remove(slot),
-            Step::Probe { lookup, .. } => live.retain(|slot| !payloads[*lookup].contains(slot)),
+            Step::Probe { lookup, .. } => payloads[*lookup].iter().for_each(|slot| _ = live.remove(slot)),
             Step::Filter(_) => {}
         }
     }
