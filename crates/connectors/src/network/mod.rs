@@ -1,21 +1,21 @@
 //! The connectors that listen or connect: `socket`, `zeromq` and `rdma`. Each is a [`Protocol`] over a TCP connection.
 
-mod door;
-mod line;
+mod endpoint;
 mod rdma;
 mod sink;
 mod socket;
 mod source;
+mod stream;
 mod zeromq;
 
 use arrow::buffer::Buffer;
 use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result};
 
-use self::door::Endpoint;
-use self::line::Line;
+use self::endpoint::Endpoint;
 pub use self::rdma::Rdma;
 pub use self::socket::Socket;
+use self::stream::CancellableStream;
 pub use self::zeromq::ZeroMq;
 use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing};
 use crate::formats::FileFormat;
@@ -34,38 +34,40 @@ const OPTIONS: [&str; 11] = [
     "timestamp_unit",
 ];
 
-/// How bytes travel on a connection.
+/// A way to send rows over a TCP connection.
 pub trait Protocol: Copy + Send + Sync + 'static {
+    /// The name of the connector.
     const NAME: &str;
-    /// If it keeps messages apart, the most bytes that its sink puts in one.
+    /// The largest message that the sink sends, or `None` if the protocol is a plain stream of bytes.
     const MESSAGE_BYTES: Option<usize>;
 
-    /// The format that a table has, given the one that it asks for. Fails if the protocol cannot work.
+    /// Returns a table's format, given the one that its options ask for. Fails if the protocol cannot carry it.
     fn format(asked: Option<FileFormat>) -> Result<Option<FileFormat>> {
         Ok(asked)
     }
 
-    /// Waits for a sender to speak, and gives nothing if it leaves without a word.
-    fn inlet(line: Line, is_arrow: bool) -> Result<Option<Box<dyn Inlet>>>;
+    /// Opens the receiving end. Returns `None` if the peer disconnects before it sends a byte.
+    fn inbound(stream: CancellableStream, is_arrow: bool) -> Result<Option<Box<dyn Inbound>>>;
 
-    fn outlet(line: Line) -> Result<Box<dyn Outlet>>;
+    /// Opens the sending end.
+    fn outbound(stream: CancellableStream) -> Result<Box<dyn Outbound>>;
 }
 
-/// The receiving end.
-pub trait Inlet {
-    /// Some text, or whole Arrow messages. Nothing is the sender's end.
+/// The receiving end of a connection.
+pub trait Inbound {
+    /// Waits for some text, or for whole Arrow messages. Returns `None` once the peer has finished.
     fn receive(&mut self) -> Result<Option<Buffer>>;
 }
 
-/// The sending end.
-pub trait Outlet: Send {
-    /// Takes a message, or any bytes if the protocol has no messages.
+/// The sending end of a connection.
+pub trait Outbound: Send {
+    /// Sends a message, or any bytes if the protocol has no messages. It may buffer them.
     fn send(&mut self, message: &[u8]) -> Result<()>;
 
-    /// Sends what it has held back.
+    /// Sends the buffered messages.
     fn flush(&mut self) -> Result<()>;
 
-    /// Ends the connection, after all that has been flushed.
+    /// Closes the connection. The caller must flush it first.
     fn close(&mut self) -> Result<()>;
 }
 

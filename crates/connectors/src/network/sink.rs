@@ -1,4 +1,4 @@
-//! Writes rows to one receiver at a time. Nothing comes back to say that they have arrived.
+//! Writes rows to one receiver at a time. The receiver does not acknowledge them.
 
 use std::marker::PhantomData;
 
@@ -7,8 +7,8 @@ use arrow::ipc::writer::StreamWriter;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 
-use super::door::{Door, Endpoint};
-use super::{Outlet, Protocol};
+use super::endpoint::{Connections, Endpoint};
+use super::{Outbound, Protocol};
 use crate::api::{Moment, Prepared, Saved, Sink, Writing};
 use crate::formats::FileFormat;
 use crate::formats::write::encoder::Style;
@@ -21,18 +21,19 @@ const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 /// Appends one row of a batch.
 type Encode<'a> = Box<dyn Fn(usize, &mut Vec<u8>) -> Result<()> + 'a>;
 
-struct Receiver {
-    outlet: Box<dyn Outlet>,
+/// A connected receiver.
+struct Peer {
+    outbound: Box<dyn Outbound>,
     name: String,
-    /// If it gets one Arrow stream.
+    /// The encoder, if all the batches go to the receiver as one Arrow stream.
     stream: Option<StreamWriter<Vec<u8>>>,
-    has_had_bytes: bool,
+    has_sent_bytes: bool,
 }
 
-struct Sender<P> {
-    door: Door,
+struct NetworkSink<P> {
+    connections: Connections,
     style: Style,
-    receiver: Option<Receiver>,
+    peer: Option<Peer>,
     is_unbounded: bool,
     notify: Notify,
     protocol: PhantomData<P>,
@@ -43,24 +44,24 @@ pub fn open<P: Protocol>(writing: Writing) -> Result<Box<dyn Sink>> {
     let mut style =
         Style::of_format(options, super::format::<P>(options)?.unwrap_or(FileFormat::Json), "", schema, threads)?;
     style.has_header &= options.flag("header")?.unwrap_or(P::MESSAGE_BYTES.is_none());
-    let door = Door::open(&Endpoint::new(options)?, &Cancellation::after(&interrupt), &notify)?;
-    let mut sender = Sender::<P> { door, style, receiver: None, is_unbounded, notify, protocol: PhantomData };
-    if !sender.door.endpoint.listens {
-        sender.receiver = Some(sender.meet()?);
+    let connections = Connections::open(&Endpoint::new(options)?, &Cancellation::after(&interrupt), &notify)?;
+    let mut sink = NetworkSink::<P> { connections, style, peer: None, is_unbounded, notify, protocol: PhantomData };
+    if !sink.connections.endpoint.listens {
+        sink.peer = Some(sink.open_peer()?);
     }
-    Ok(Box::new(sender))
+    Ok(Box::new(sink))
 }
 
-impl<P: Protocol> Sender<P> {
-    /// Waits for a receiver, and sends it what comes before any row.
-    fn meet(&self) -> Result<Receiver> {
+impl<P: Protocol> NetworkSink<P> {
+    /// Waits for a receiver, and sends it the header if there is one.
+    fn open_peer(&self) -> Result<Peer> {
         loop {
-            let line = self.door.next()?;
-            let name = format!("the receiver at {}", line.peer);
-            let begun = P::outlet(line).and_then(|outlet| {
-                let mut receiver = Receiver { outlet, name: name.clone(), stream: None, has_had_bytes: false };
+            let stream = self.connections.next()?;
+            let name = format!("the receiver at {}", stream.peer);
+            let begun = P::outbound(stream).and_then(|outbound| {
+                let mut peer = Peer { outbound, name: name.clone(), stream: None, has_sent_bytes: false };
                 if self.style.has_header {
-                    receiver.send(
+                    peer.send(
                         &self
                             .style
                             .printer(vec![], true)
@@ -68,42 +69,43 @@ impl<P: Protocol> Sender<P> {
                             .map_err(|error| Error::io("write a header", error))?,
                     )?;
                 } else if self.style.format == FileFormat::Arrow && P::MESSAGE_BYTES.is_none() {
-                    receiver.stream = Some(StreamWriter::try_new(vec![], &self.style.schema)?);
+                    peer.stream = Some(StreamWriter::try_new(vec![], &self.style.schema)?);
                 }
-                Ok(receiver)
+                Ok(peer)
             });
             match begun {
-                Err(error) if self.door.endpoint.listens => (self.notify)(format!("{name} is cut off: {error}")),
+                Err(error) if self.connections.endpoint.listens => (self.notify)(format!("{name} is cut off: {error}")),
                 begun => return begun.map_err(|error| error.at(name)),
             }
         }
     }
 
-    /// Does something with the receiver. If that has gone and the rows never end, it is done again with the next.
-    fn with_receiver(&mut self, step: impl Fn(&mut Receiver, &Style) -> Result<()>) -> Result<()> {
+    /// Runs a step on the receiver. If it has disconnected and the result is unbounded, the step is repeated on the
+    /// next receiver.
+    fn with_peer(&mut self, step: impl Fn(&mut Peer, &Style) -> Result<()>) -> Result<()> {
         loop {
-            let mut receiver = self.receiver.take().map_or_else(|| self.meet(), Ok)?;
-            match step(&mut receiver, &self.style) {
+            let mut peer = self.peer.take().map_or_else(|| self.open_peer(), Ok)?;
+            match step(&mut peer, &self.style) {
                 Ok(()) => {
-                    self.receiver = Some(receiver);
+                    self.peer = Some(peer);
                     return Ok(());
                 }
                 Err(error) if !self.is_unbounded || error.kind() != tailrace_common::ErrorKind::Io => {
-                    return Err(error.at(receiver.name));
+                    return Err(error.at(peer.name));
                 }
                 Err(error) => (self.notify)(format!(
                     "{} has gone, and may have missed rows; the rest wait for another: {error}",
-                    receiver.name
+                    peer.name
                 )),
             }
         }
     }
 }
 
-impl Receiver {
+impl Peer {
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
-        self.has_had_bytes = true;
-        self.outlet.send(bytes)
+        self.has_sent_bytes = true;
+        self.outbound.send(bytes)
     }
 
     fn write(&mut self, batch: &RecordBatch, style: &Style, message_bytes: Option<usize>) -> Result<()> {
@@ -135,46 +137,46 @@ impl Receiver {
     }
 
     /// Sends a batch as a whole Arrow stream in one message, or as several if that would be too large.
-    fn write_stream(&mut self, batch: &RecordBatch, style: &Style, most_bytes: usize) -> Result<()> {
+    fn write_stream(&mut self, batch: &RecordBatch, style: &Style, max_bytes: usize) -> Result<()> {
         let (mut stream, rows) = (StreamWriter::try_new(vec![], &style.schema)?, batch.num_rows());
         stream.write(batch)?;
         let bytes = stream.into_inner()?;
-        if bytes.len() <= most_bytes {
+        if bytes.len() <= max_bytes {
             return self.send(&bytes);
         } else if rows <= 1 {
-            return Err(Error::data(format!("a row is larger than a message's limit of {} MB", most_bytes >> 20)));
+            return Err(Error::data(format!("a row is larger than a message's limit of {} MB", max_bytes >> 20)));
         }
-        let step = (rows / (bytes.len() / most_bytes + 1)).max(1);
+        let step = (rows / (bytes.len() / max_bytes + 1)).max(1);
         let mut pieces = (0..rows).step_by(step).map(|start| batch.slice(start, step.min(rows - start)));
-        pieces.try_for_each(|piece| self.write_stream(&piece, style, most_bytes))
+        pieces.try_for_each(|piece| self.write_stream(&piece, style, max_bytes))
     }
 
     fn close(&mut self, is_framed: bool) -> Result<()> {
         match self.stream.take() {
             Some(stream) => self.send(&[&stream.get_ref()[..], &END_OF_STREAM].concat())?,
-            // A connection that brings no byte does not count as one.
-            None if !(self.has_had_bytes || is_framed) => self.send(b"\n")?,
+            // A receiver does not count a connection on which no byte arrives.
+            None if !(self.has_sent_bytes || is_framed) => self.send(b"\n")?,
             None => {}
         }
-        self.outlet.flush().and_then(|()| self.outlet.close())
+        self.outbound.flush().and_then(|()| self.outbound.close())
     }
 }
 
-impl<P: Protocol> Sink for Sender<P> {
+impl<P: Protocol> Sink for NetworkSink<P> {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        self.with_receiver(|receiver, style| receiver.write(batch, style, P::MESSAGE_BYTES))
+        self.with_peer(|peer, style| peer.write(batch, style, P::MESSAGE_BYTES))
     }
 
     fn settle(&mut self) -> Result<()> {
-        if self.receiver.is_some() { self.with_receiver(|receiver, _| receiver.outlet.flush()) } else { Ok(()) }
+        if self.peer.is_some() { self.with_peer(|peer, _| peer.outbound.flush()) } else { Ok(()) }
     }
 
     fn prepare(&mut self, moment: Moment) -> Result<Prepared> {
         self.settle()?;
-        let is_owed = self.receiver.is_some() || (moment == Moment::End && !self.is_unbounded);
-        if moment != Moment::Checkpoint && is_owed {
-            let mut receiver = self.receiver.take().map_or_else(|| self.meet(), Ok)?;
-            receiver.close(P::MESSAGE_BYTES.is_some()).map_err(|error| error.at(receiver.name))?;
+        let must_close = self.peer.is_some() || (moment == Moment::End && !self.is_unbounded);
+        if moment != Moment::Checkpoint && must_close {
+            let mut peer = self.peer.take().map_or_else(|| self.open_peer(), Ok)?;
+            peer.close(P::MESSAGE_BYTES.is_some()).map_err(|error| error.at(peer.name))?;
         }
         Ok(Prepared { saved: Saved::default(), secure: Box::new(|| Ok(())), commit: Box::new(|| Ok(())) })
     }

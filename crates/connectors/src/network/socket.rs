@@ -3,7 +3,7 @@
 use arrow::buffer::Buffer;
 use tailrace_common::Result;
 
-use super::{Inlet, Line, Outlet, Protocol};
+use super::{CancellableStream, Inbound, Outbound, Protocol};
 use crate::formats::columnar::{MAX_MESSAGE_BYTES, body_bytes, too_large};
 
 const TEXT_BYTES: usize = 1 << 20;
@@ -15,40 +15,40 @@ impl Protocol for Socket {
     const NAME: &str = "socket";
     const MESSAGE_BYTES: Option<usize> = None;
 
-    fn inlet(mut line: Line, is_arrow: bool) -> Result<Option<Box<dyn Inlet>>> {
-        Ok(match line.has_more().unwrap_or(false) {
+    fn inbound(mut stream: CancellableStream, is_arrow: bool) -> Result<Option<Box<dyn Inbound>>> {
+        Ok(match stream.has_more().unwrap_or(false) {
             false => None,
-            true if is_arrow => Some(Box::new(Batches(line))),
-            true => Some(Box::new(Text(line, vec![0; TEXT_BYTES]))),
+            true if is_arrow => Some(Box::new(ArrowInbound(stream))),
+            true => Some(Box::new(TextInbound(stream, vec![0; TEXT_BYTES]))),
         })
     }
 
-    fn outlet(line: Line) -> Result<Box<dyn Outlet>> {
-        Ok(Box::new(line))
+    fn outbound(stream: CancellableStream) -> Result<Box<dyn Outbound>> {
+        Ok(Box::new(stream))
     }
 }
 
-struct Text(Line, Vec<u8>);
+struct TextInbound(CancellableStream, Vec<u8>);
 
-impl Inlet for Text {
+impl Inbound for TextInbound {
     fn receive(&mut self) -> Result<Option<Buffer>> {
         let count = self.0.read(&mut self.1)?;
         Ok((count > 0).then(|| Buffer::from(&self.1[..count])))
     }
 }
 
-struct Batches(Line);
+struct ArrowInbound(CancellableStream);
 
-impl Inlet for Batches {
+impl Inbound for ArrowInbound {
     fn receive(&mut self) -> Result<Option<Buffer>> {
         if !self.0.has_more()? {
             return Ok(None);
         }
         let prefix: [u8; 8] = self.0.array()?;
-        let (mut message, [marker, length]) =
-            (prefix.to_vec(), [0, 4].map(|at| [0, 1, 2, 3].map(|own| prefix[at + own])));
+        let mut message = prefix.to_vec();
+        let [marker, length] = [0, 4].map(|start| std::array::from_fn(|byte| prefix[start + byte]));
         match u32::from_le_bytes(length) as usize {
-            // With no marker, it is refused when it is decoded.
+            // A prefix without the continuation marker is refused when it is decoded.
             length if length == 0 || marker != [0xff; 4] => {}
             length if length > MAX_MESSAGE_BYTES => return Err(too_large(length as u64)),
             length => {
@@ -60,7 +60,7 @@ impl Inlet for Batches {
     }
 }
 
-impl Outlet for Line {
+impl Outbound for CancellableStream {
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
         self.write(bytes)
     }
@@ -70,6 +70,6 @@ impl Outlet for Line {
     }
 
     fn close(&mut self) -> Result<()> {
-        Line::close(self)
+        CancellableStream::close(self)
     }
 }

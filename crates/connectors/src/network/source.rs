@@ -1,5 +1,7 @@
-//! Reads connections, each on a thread and as a partition of its own. What goes wrong on one ends only that one,
-//! unless the table counts its connections, and so has a result that must be whole.
+//! Reads each connection on its own thread, as its own partition.
+//!
+//! An error on a connection ends only that connection. The exception is a table with the option `connections`, whose
+//! result must be complete.
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
@@ -10,8 +12,8 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::{Next, PartitionKind, Sampled, ScanRequest, Source};
 
-use super::door::{Door, Endpoint};
-use super::{Inlet, Line, Protocol};
+use super::endpoint::{Connections, Endpoint};
+use super::{CancellableStream, Inbound, Protocol};
 use crate::api::{Declaration, Readable};
 use crate::formats::columnar::Messages;
 use crate::formats::infer::Hints;
@@ -20,64 +22,67 @@ use crate::runtime::background::{self, PartitionSender};
 use crate::runtime::cancellation::Cancellation;
 use crate::runtime::discovery::{self, Partitions};
 
-const MOST_CONNECTIONS: usize = 1000;
+const MAX_CONNECTIONS: usize = 1000;
 
 #[derive(Clone)]
-struct Table {
+struct SourceSettings {
     fields: Fields,
     endpoint: Endpoint,
     format: Option<FileFormat>,
     settings: text::Settings,
     hints: Hints,
-    /// If it ends, after how many.
+    /// The number of connections after which the table ends, if it is bounded.
     connections: Option<usize>,
 }
 
-struct Connections<P>(Table, PhantomData<P>);
+struct NetworkSource<P>(SourceSettings, PhantomData<P>);
 
 pub fn connect<P: Protocol>(declaration: Declaration) -> Result<Readable> {
-    let (options, format) = (&declaration.options, super::format::<P>(&declaration.options)?);
+    let options = &declaration.options;
+    let format = super::format::<P>(options)?;
     let fields = match format {
         Some(FileFormat::Raw) => text::raw_fields(&declaration.fields.clone().unwrap_or_default())?,
         _ => declaration.declared()?,
     };
-    let count = |value: &str| value.parse().ok().filter(|count| (1..=MOST_CONNECTIONS).contains(count));
-    let table = Table {
+    let count = |value: &str| value.parse().ok().filter(|count| (1..=MAX_CONNECTIONS).contains(count));
+    let table = SourceSettings {
         fields: fields.clone(),
         endpoint: Endpoint::new(options)?,
         format,
         settings: text::Settings::new(&declaration)?,
         hints: Hints::new(options, declaration.zone)?,
-        connections: options.parsed("connections", &format!("give a number from 1 to {MOST_CONNECTIONS}"), count)?,
+        connections: options.parsed("connections", &format!("give a number from 1 to {MAX_CONNECTIONS}"), count)?,
     };
-    Ok((fields, Arc::new(Connections::<P>(table, PhantomData))))
+    Ok((fields, Arc::new(NetworkSource::<P>(table, PhantomData))))
 }
 
-/// The partitions that connections get.
-enum Seats {
-    /// Each takes the next of these.
+/// How connections are assigned to partitions.
+enum PartitionAssignment {
+    /// Each connection takes the next of a fixed number of partitions.
     Counted(Mutex<VecDeque<PartitionSender>>),
-    /// Each is given to this scout once it has a whole row.
+    /// Each connection becomes a new partition, which is announced through this sender once it has a whole row.
     Found(PartitionSender),
-    /// One after the other, they feed this.
+    /// Successive connections all feed the same partition.
     Same(PartitionSender),
 }
 
-struct Reading {
-    table: Table,
+/// The state that the connections of one query share.
+struct NetworkScan {
+    table: SourceSettings,
     request: Arc<ScanRequest>,
-    seats: Seats,
+    assignment: PartitionAssignment,
     cancellation: Cancellation,
 }
 
-impl<P: Protocol> Source for Connections<P> {
+impl<P: Protocol> Source for NetworkSource<P> {
     fn open(&self, request: &ScanRequest) -> Result<Partitions> {
-        let (table, cancellation) = (self.0.clone(), Cancellation::default());
-        let door = Door::open(&table.endpoint, &cancellation, &request.notify)?;
-        let (partitions, seats) = match table.connections {
+        let table = self.0.clone();
+        let cancellation = Cancellation::default();
+        let connections = Connections::open(&table.endpoint, &cancellation, &request.notify)?;
+        let (partitions, assignment) = match table.connections {
             Some(count) => {
                 let cancel_on_drop = Arc::new(cancellation.cancel_on_drop());
-                let seat = |number| {
+                let sender = |number| {
                     background::partition(
                         format!("connection {number}"),
                         PartitionKind::Rows,
@@ -85,22 +90,24 @@ impl<P: Protocol> Source for Connections<P> {
                         request,
                     )
                 };
-                let (partitions, feeders): (_, VecDeque<_>) = (1..=count).map(seat).unzip();
-                (partitions, Seats::Counted(feeders.into()))
+                let (partitions, senders): (_, VecDeque<_>) = (1..=count).map(sender).unzip();
+                (partitions, PartitionAssignment::Counted(senders.into()))
             }
             None if table.endpoint.listens => {
-                let (discovery, feeder) = discovery::new(&cancellation, request);
-                (vec![discovery], Seats::Found(feeder))
+                let (discovery, sender) = discovery::new(&cancellation, request);
+                (vec![discovery], PartitionAssignment::Found(sender))
             }
             None => {
-                let (name, cancel_on_drop) =
-                    (table.endpoint.address.clone(), Some(cancellation.cancel_on_drop().into()));
-                let (partition, feeder) = background::partition(name, PartitionKind::Rows, cancel_on_drop, request);
-                (vec![partition], Seats::Same(feeder))
+                let name = table.endpoint.address.clone();
+                let cancel_on_drop = Some(cancellation.cancel_on_drop().into());
+                let (partition, sender) = background::partition(name, PartitionKind::Rows, cancel_on_drop, request);
+                (vec![partition], PartitionAssignment::Same(sender))
             }
         };
-        let reading = Arc::new(Reading { table, request: request.clone().into(), seats, cancellation });
-        background::spawn("door", move || reading.admit::<P>(door).unwrap_or_else(|error| reading.fail(error)))?;
+        let scan = Arc::new(NetworkScan { table, request: request.clone().into(), assignment, cancellation });
+        background::spawn("accept", move || {
+            scan.accept_all::<P>(connections).unwrap_or_else(|error| scan.fail(error))
+        })?;
         Ok(partitions)
     }
 
@@ -129,18 +136,25 @@ impl<P: Protocol> Source for Connections<P> {
     }
 }
 
-impl Reading {
-    fn admit<P: Protocol>(self: &Arc<Self>, door: Door) -> Result<()> {
-        while door.endpoint.listens || !matches!(&self.seats, Seats::Counted(left) if left.lock().is_empty()) {
-            let (line, own) = (door.next()?, self.clone());
-            let name =
-                format!("{} {}", if door.endpoint.listens { "the sender at" } else { "the server at" }, line.peer);
-            if !door.endpoint.listens {
-                self.serve::<P>(line, &name);
+impl NetworkScan {
+    /// Accepts or dials connections and reads them, until the table has had all of its connections.
+    fn accept_all<P: Protocol>(self: &Arc<Self>, connections: Connections) -> Result<()> {
+        while connections.endpoint.listens
+            || !matches!(&self.assignment, PartitionAssignment::Counted(left) if left.lock().is_empty())
+        {
+            let stream = connections.next()?;
+            let scan = self.clone();
+            let name = format!(
+                "{} {}",
+                if connections.endpoint.listens { "the sender at" } else { "the server at" },
+                stream.peer
+            );
+            if !connections.endpoint.listens {
+                self.serve::<P>(stream, &name);
                 self.cancellation.sleep(crate::runtime::cancellation::POLL_INTERVAL);
-            } else if Arc::strong_count(self) > MOST_CONNECTIONS + 2 {
-                self.warn(&name, Error::data(format!("the limit is {MOST_CONNECTIONS} connections at once")));
-            } else if let Err(error) = background::spawn("receive", move || own.serve::<P>(line, &name)) {
+            } else if Arc::strong_count(self) > MAX_CONNECTIONS + 2 {
+                self.warn(&name, Error::data(format!("the limit is {MAX_CONNECTIONS} connections at once")));
+            } else if let Err(error) = background::spawn("receive", move || scan.serve::<P>(stream, &name)) {
                 self.warn("a sender", error);
             }
         }
@@ -148,9 +162,11 @@ impl Reading {
     }
 
     fn fail(&self, error: Error) {
-        match &self.seats {
-            Seats::Counted(left) => left.lock().drain(..).for_each(|seat| seat.end(Err(error.clone()))),
-            Seats::Found(feeder) | Seats::Same(feeder) => feeder.end(Err(error)),
+        match &self.assignment {
+            PartitionAssignment::Counted(left) => {
+                left.lock().drain(..).for_each(|sender| sender.end(Err(error.clone())))
+            }
+            PartitionAssignment::Found(sender) | PartitionAssignment::Same(sender) => sender.end(Err(error)),
         }
     }
 
@@ -160,52 +176,55 @@ impl Reading {
         }
     }
 
-    fn serve<P: Protocol>(&self, line: Line, name: &str) {
-        let inlet = match P::inlet(line, self.table.format == Some(FileFormat::Arrow)) {
-            Ok(Some(inlet)) => inlet,
+    fn serve<P: Protocol>(&self, stream: CancellableStream, name: &str) {
+        let inbound = match P::inbound(stream, self.table.format == Some(FileFormat::Arrow)) {
+            Ok(Some(inbound)) => inbound,
             Ok(None) => return,
             Err(error) if self.table.endpoint.listens => return self.warn(name, error),
             Err(error) => return self.fail(error.at(name)),
         };
-        let outcome = match &self.seats {
-            Seats::Counted(left) => {
-                // Those that had ended before a restart take nothing.
-                let mut seats = std::iter::from_fn(|| left.lock().pop_front());
-                match seats.find(|seat| seat.give(Ok(Next::Pending)).is_ok()) {
-                    Some(seat) => return seat.end(self.read(inlet, name, &mut |next| seat.give(Ok(next)))),
+        let outcome = match &self.assignment {
+            PartitionAssignment::Counted(left) => {
+                // A partition that had ended before a restart refuses input, and is skipped.
+                let mut assignment = std::iter::from_fn(|| left.lock().pop_front());
+                match assignment.find(|sender| sender.give(Ok(Next::Pending)).is_ok()) {
+                    Some(sender) => return sender.end(self.read(inbound, name, &mut |next| sender.give(Ok(next)))),
                     None => Err(Error::data("the table has had all its connections")),
                 }
             }
-            Seats::Same(seat) => self.read(inlet, name, &mut |next| seat.give(Ok(next))),
-            Seats::Found(discovery) => {
-                let mut seat: Option<PartitionSender> = None;
-                let outcome = self.read(inlet, name, &mut |next| match &seat {
-                    Some(seat) => seat.give(Ok(next)),
+            PartitionAssignment::Same(sender) => self.read(inbound, name, &mut |next| sender.give(Ok(next))),
+            PartitionAssignment::Found(discovery) => {
+                let mut sender: Option<PartitionSender> = None;
+                let outcome = self.read(inbound, name, &mut |next| match &sender {
+                    Some(sender) => sender.give(Ok(next)),
                     None => {
-                        let (partition, feeder) =
+                        let (partition, new_sender) =
                             background::partition(name.into(), PartitionKind::Transient, None, &self.request);
-                        seat.insert(feeder).give(Ok(next))?;
+                        sender.insert(new_sender).give(Ok(next))?;
                         discovery.give(Ok(Next::Found(vec![partition])))
                     }
                 });
-                seat.iter().for_each(|seat| seat.end(Ok(())));
+                if let Some(sender) = sender {
+                    sender.end(Ok(()));
+                }
                 outcome
             }
         };
         outcome.unwrap_or_else(|error| self.warn(name, error))
     }
 
-    fn read(&self, mut inlet: Box<dyn Inlet>, name: &str, give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
-        let (Table { fields, format, settings, hints, .. }, request) = (self.table.clone(), self.request.clone());
+    fn read(&self, mut inbound: Box<dyn Inbound>, name: &str, give: &mut dyn FnMut(Next) -> Result<()>) -> Result<()> {
+        let SourceSettings { fields, format, settings, hints, .. } = self.table.clone();
+        let request = self.request.clone();
         if format == Some(FileFormat::Arrow) {
             let mut messages = Messages::new(name, fields, hints, request);
-            while let Some(bytes) = inlet.receive()? {
+            while let Some(bytes) = inbound.receive()? {
                 messages.take(bytes, give)?;
             }
             return Ok(());
         }
         let mut text = text::Arriving::new(name, fields, settings, format, request);
-        while let Some(bytes) = inlet.receive()? {
+        while let Some(bytes) = inbound.receive()? {
             text.take(&bytes, give)?;
         }
         text.finish(give)

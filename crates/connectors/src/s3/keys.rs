@@ -1,4 +1,4 @@
-//! The keys of objects. S3 takes any text as one, but a path of `object_store` cannot be parsed from all of them.
+//! Converts between S3's keys, which may be any text, and the paths of `object_store`, which may not.
 //!
 //! A single key such as `logs//a.csv` would fail the listing of its whole folder. So each key of a listing is escaped
 //! before the library sees it, and is restored afterwards.
@@ -15,7 +15,7 @@ use object_store::path::{Path, PathPart};
 use percent_encoding::percent_decode_str;
 use regex::bytes::{Captures, Regex};
 
-/// The path by which a key, or the folder that it names, is asked for.
+/// Returns the path with which to request a key or a folder.
 pub fn path(key: &str) -> io::Result<Path> {
     let path = key.split('/').try_fold(Path::default(), |path, name| PathPart::parse(name).map(|name| path.join(name)));
     path.ok().filter(|path| path.as_ref() == key).ok_or_else(|| {
@@ -23,7 +23,7 @@ pub fn path(key: &str) -> io::Result<Path> {
     })
 }
 
-/// The key that a path from a listing stands for.
+/// Returns the key that a path in a listing stands for.
 pub fn listed(path: &Path) -> String {
     percent_decode_str(path.as_ref()).decode_utf8_lossy().into_owned()
 }
@@ -32,7 +32,7 @@ pub fn listed(path: &Path) -> String {
 fn escape_keys(xml: &[u8]) -> Vec<u8> {
     static KEY: LazyLock<Regex> = LazyLock::new(|| Regex::new("<Key>([^<]*)</Key>").expect("the pattern is valid"));
     // A character reference is escaped as the character, since that may be a control character.
-    static AWKWARD: LazyLock<Regex> =
+    static NEEDS_ESCAPE: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"[%/.\x00-\x1f\x7f]|&#(x?)([0-9a-fA-F]+);").expect("the pattern is valid"));
     let escape = |found: &Captures| {
         let code = found.get(2).map_or(Some(found[0][0]), |digits| {
@@ -41,23 +41,24 @@ fn escape_keys(xml: &[u8]) -> Vec<u8> {
         });
         code.filter(u8::is_ascii).map_or_else(|| found[0].to_vec(), |code| format!("%{code:02X}").into_bytes())
     };
-    KEY.replace_all(xml, |key: &Captures| [b"<Key>", &*AWKWARD.replace_all(&key[1], escape), b"</Key>"].concat()).into()
+    KEY.replace_all(xml, |key: &Captures| [b"<Key>", &*NEEDS_ESCAPE.replace_all(&key[1], escape), b"</Key>"].concat())
+        .into()
 }
 
-/// Connects as the library would, and escapes the keys of listings.
+/// The library's HTTP connector, wrapped so that it escapes the keys in listings.
 #[derive(Debug)]
-pub struct Connector;
+pub struct EscapingConnector;
 
-impl HttpConnector for Connector {
+impl HttpConnector for EscapingConnector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(Escaping(ReqwestConnector::default().connect(options)?)))
+        Ok(HttpClient::new(EscapingClient(ReqwestConnector::default().connect(options)?)))
     }
 }
 
 #[derive(Debug)]
-struct Escaping(HttpClient);
+struct EscapingClient(HttpClient);
 
-impl HttpService for Escaping {
+impl HttpService for EscapingClient {
     fn call<'a, 'b>(&'a self, request: HttpRequest) -> BoxFuture<'b, Result<HttpResponse, HttpError>>
     where
         'a: 'b,

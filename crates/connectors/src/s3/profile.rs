@@ -6,15 +6,15 @@ use std::path::PathBuf;
 
 use tailrace_common::{Error, Result};
 
-/// A variable of the environment. One that is empty counts as not set.
+/// Returns an environment variable. An empty one counts as not set.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// Settings by name. One that is indented under another, as `endpoint_url` may be under `s3`, is `s3.endpoint_url`.
+/// A section's settings by name. A setting that is indented under another is named like `s3.endpoint_url`.
 type Section = HashMap<String, String>;
 
-/// The sections of the file that a variable names, or else of the one with a name in `~/.aws`.
+/// Parses the file whose path is in an environment variable, or else the file `name` in `~/.aws`.
 fn read_sections(variable_name: &str, name: &str) -> Result<HashMap<String, Section>> {
     let written = PathBuf::from(variable(variable_name).unwrap_or(format!("~/.aws/{name}")));
     let path =
@@ -28,7 +28,10 @@ fn read_sections(variable_name: &str, name: &str) -> Result<HashMap<String, Sect
         }
         text => text.map_err(|error| Error::io(format!("read {}", path.display()), error))?,
     };
-    let (mut sections, mut section, mut above) = (HashMap::<String, Section>::new(), String::new(), None);
+    let mut sections = HashMap::<String, Section>::new();
+    let mut section = String::new();
+    // The name and the indent of the setting under which others are nested.
+    let mut above = None;
     for line in text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
         let indent = line.len() - line.trim_start().len();
         if let Some((title, _)) = line.trim().strip_prefix('[').and_then(|rest| rest.split_once(']')) {
@@ -55,12 +58,12 @@ fn read_sections(variable_name: &str, name: &str) -> Result<HashMap<String, Sect
 pub struct Profile {
     pub name: String,
     settings: Section,
-    /// Whether `AWS_PROFILE` names it, and neither file has it.
+    /// Whether `AWS_PROFILE` names this profile although neither file has it.
     pub is_missing: bool,
 }
 
 impl Profile {
-    /// The profile that `AWS_PROFILE` names, or else the default one, which need not exist.
+    /// Loads the profile that `AWS_PROFILE` names, or else the default one, which need not exist.
     pub fn load() -> Result<Profile> {
         let asked = variable("AWS_PROFILE").or_else(|| variable("AWS_DEFAULT_PROFILE"));
         let name = asked.clone().unwrap_or("default".into());

@@ -13,27 +13,27 @@ use crate::s3::{self, Bucket};
 /// How much of an object is fetched at a time.
 const RANGE_BYTES: u64 = 16 << 20;
 
-/// Where a state folder is, given its path or its URL. S3's endpoint and keys come from the environment.
+/// Returns the location of a state folder, given its path or its URL. S3's endpoint and keys come from the environment.
 pub fn locate_state(path: &Path) -> Result<Location> {
     let Some(url) = path.to_str().filter(|url| s3::is_url(url)) else { return Ok(path.into()) };
     let (bucket, key) = s3::open(&Options::default(), url)?;
     let folder = key.split_terminator('/').map(|name| format!("{name}/")).collect();
-    Ok(Location { path: path.into(), objects: Some(Box::new(Prefix { bucket, folder })) })
+    Ok(Location { path: path.into(), objects: Some(Box::new(StateFolder { bucket, folder })) })
 }
 
-struct Prefix {
+struct StateFolder {
     bucket: Bucket,
-    /// Empty, or with a slash at its end.
+    /// The prefix of the folder's keys. It is empty, or ends with a slash.
     folder: String,
 }
 
-impl Prefix {
+impl StateFolder {
     fn key(&self, name: &str) -> String {
         format!("{}{name}", self.folder)
     }
 }
 
-impl Objects for Prefix {
+impl Objects for StateFolder {
     fn list(&self) -> io::Result<Vec<String>> {
         let objects = self.bucket.list(&self.folder)?;
         Ok(objects.iter().filter_map(|object| Some(object.key.strip_prefix(&self.folder)?.into())).collect())

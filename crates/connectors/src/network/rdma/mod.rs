@@ -1,14 +1,14 @@
 //! Arrow batches by RDMA. A TCP connection introduces the two ends, and then carries only offers and receipts.
 
 #[cfg(feature = "rdma")]
-mod ends;
+mod transfer;
 
 use tailrace_common::{Error, Result};
 
-use super::{Inlet, Line, Outlet, Protocol};
+use super::{CancellableStream, Inbound, Outbound, Protocol};
 use crate::formats::FileFormat;
 
-/// The most that one read fetches.
+/// The size of a registered buffer, which is the most that one RDMA read fetches.
 const BUFFER_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
@@ -19,23 +19,23 @@ impl Protocol for Rdma {
     const MESSAGE_BYTES: Option<usize> = Some(BUFFER_BYTES);
 
     fn format(asked: Option<FileFormat>) -> Result<Option<FileFormat>> {
-        if asked.is_some_and(|own| own != FileFormat::Arrow) {
+        if asked.is_some_and(|format| format != FileFormat::Arrow) {
             return Err(Error::unsupported("a format other than arrow, over RDMA,").near("format"));
         }
-        ends::check().map(|()| Some(FileFormat::Arrow))
+        transfer::check().map(|()| Some(FileFormat::Arrow))
     }
 
-    fn inlet(line: Line, _: bool) -> Result<Option<Box<dyn Inlet>>> {
-        ends::inlet(line)
+    fn inbound(stream: CancellableStream, _: bool) -> Result<Option<Box<dyn Inbound>>> {
+        transfer::inbound(stream)
     }
 
-    fn outlet(line: Line) -> Result<Box<dyn Outlet>> {
-        ends::outlet(line)
+    fn outbound(stream: CancellableStream) -> Result<Box<dyn Outbound>> {
+        transfer::outbound(stream)
     }
 }
 
 #[cfg(not(feature = "rdma"))]
-mod ends {
+mod transfer {
     use super::*;
 
     fn absent<T>() -> Result<T> {
@@ -47,11 +47,11 @@ mod ends {
         absent()
     }
 
-    pub fn inlet(_: Line) -> Result<Option<Box<dyn Inlet>>> {
+    pub fn inbound(_: CancellableStream) -> Result<Option<Box<dyn Inbound>>> {
         absent()
     }
 
-    pub fn outlet(_: Line) -> Result<Box<dyn Outlet>> {
+    pub fn outbound(_: CancellableStream) -> Result<Box<dyn Outbound>> {
         absent()
     }
 }

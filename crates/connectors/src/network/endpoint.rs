@@ -1,4 +1,4 @@
-//! Where connections come from: a port that is listened on, or an address that is called.
+//! Makes TCP connections, by listening on a port or by dialling an address.
 
 use std::io::{self, ErrorKind};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
@@ -10,20 +10,21 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::settings::bad_value;
 use tailrace_plan::source::Notify;
 
-use super::Line;
+use super::CancellableStream;
 use crate::api::Options;
 use crate::runtime::cancellation::{Cancellation, POLL_INTERVAL, backoff};
 
-/// An earlier query on the port has let go of it by then, and a peer that is starting has started.
-const A_MOMENT: Duration = Duration::from_secs(1);
+/// The time that an earlier query has to release the port, and that a peer has to start up.
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 
+/// The value of a table's option `listen` or `connect`.
 #[derive(Clone)]
 pub struct Endpoint {
-    /// A host and a port.
+    /// The address, as `host:port`.
     pub address: String,
     pub listens: bool,
-    /// For how long it calls.
-    patience: Duration,
+    /// How long a peer that does not answer is dialled again.
+    timeout: Duration,
 }
 
 impl Endpoint {
@@ -47,25 +48,27 @@ impl Endpoint {
             "*" => "0.0.0.0",
             host => host,
         };
-        let patience = options.duration("timeout")?.unwrap_or(Duration::from_secs(60));
-        Ok(Endpoint { address: format!("{host}:{port}"), listens: name == "listen", patience })
+        let timeout = options.duration("timeout")?.unwrap_or(Duration::from_secs(60));
+        Ok(Endpoint { address: format!("{host}:{port}"), listens: name == "listen", timeout })
     }
 }
 
-pub struct Door {
+/// The successive connections of an endpoint.
+pub struct Connections {
     pub endpoint: Endpoint,
     listener: Option<TcpListener>,
     cancellation: Cancellation,
     notify: Notify,
 }
 
-impl Door {
-    pub fn open(endpoint: &Endpoint, cancellation: &Cancellation, notify: &Notify) -> Result<Door> {
-        let (mut endpoint, began) = (endpoint.clone(), Instant::now());
+impl Connections {
+    pub fn open(endpoint: &Endpoint, cancellation: &Cancellation, notify: &Notify) -> Result<Connections> {
+        let mut endpoint = endpoint.clone();
+        let began = Instant::now();
         let failure = |error| Error::io(format!("listen on {}", endpoint.address), error);
         let listener = loop {
             match endpoint.listens.then(|| TcpListener::bind(&endpoint.address)).transpose() {
-                Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < A_MOMENT => {
+                Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < GRACE_PERIOD => {
                     std::thread::sleep(POLL_INTERVAL / 4)
                 }
                 bound => break bound.map_err(failure)?,
@@ -78,50 +81,53 @@ impl Door {
             }
             endpoint.address = address.to_string();
         }
-        Ok(Door { endpoint, listener, cancellation: cancellation.clone(), notify: notify.clone() })
+        Ok(Connections { endpoint, listener, cancellation: cancellation.clone(), notify: notify.clone() })
     }
 
     /// Waits for the next connection.
-    pub fn next(&self) -> Result<Line> {
-        let (action, line) = match &self.listener {
+    pub fn next(&self) -> Result<CancellableStream> {
+        let (action, stream) = match &self.listener {
             Some(listener) => ("get a connection on", self.accept(listener)),
-            None => ("connect to", self.call()),
+            None => ("connect to", self.dial()),
         };
-        line.map_err(|error| Error::io(format!("{action} {}", self.endpoint.address), error))
+        stream.map_err(|error| Error::io(format!("{action} {}", self.endpoint.address), error))
     }
 
-    fn accept(&self, listener: &TcpListener) -> io::Result<Line> {
+    fn accept(&self, listener: &TcpListener) -> io::Result<CancellableStream> {
         loop {
             self.cancellation.check()?;
-            match listener.accept().and_then(|(stream, _)| Line::new(stream, &self.cancellation)) {
-                Ok(line) => return Ok(line),
+            match listener.accept().and_then(|(stream, _)| CancellableStream::new(stream, &self.cancellation)) {
+                Ok(stream) => return Ok(stream),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     let timeout = PollTimeout::from(POLL_INTERVAL.as_millis() as u16);
                     let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], timeout);
                 }
-                // The caller has left already, or there are no descriptors for now.
+                // The peer has disconnected already, or the process has no free file descriptors for now.
                 Err(_) => std::thread::sleep(POLL_INTERVAL / 10),
             }
         }
     }
 
-    fn call(&self) -> io::Result<Line> {
-        let (Endpoint { address, patience, .. }, began, mut has_told) = (&self.endpoint, Instant::now(), false);
-        let mut pauses = backoff(A_MOMENT / 4);
+    fn dial(&self) -> io::Result<CancellableStream> {
+        let Endpoint { address, timeout, .. } = &self.endpoint;
+        let began = Instant::now();
+        let mut has_warned = false;
+        let mut pauses = backoff(GRACE_PERIOD / 4);
         loop {
             let mut failure = io::Error::other("the name has no address");
-            for own in address.to_socket_addrs()? {
-                match TcpStream::connect_timeout(&own, 3 * A_MOMENT).and_then(|own| Line::new(own, &self.cancellation))
+            for resolved in address.to_socket_addrs()? {
+                match TcpStream::connect_timeout(&resolved, 3 * GRACE_PERIOD)
+                    .and_then(|stream| CancellableStream::new(stream, &self.cancellation))
                 {
-                    Ok(line) => return Ok(line),
+                    Ok(stream) => return Ok(stream),
                     Err(error) => failure = error,
                 }
             }
-            if began.elapsed() >= *patience || !self.cancellation.sleep(pauses.next().unwrap_or_default()) {
+            if began.elapsed() >= *timeout || !self.cancellation.sleep(pauses.next().unwrap_or_default()) {
                 return Err(failure);
             }
-            if began.elapsed() > A_MOMENT && !std::mem::replace(&mut has_told, true) {
-                (self.notify)(format!("{address} does not answer ({failure}); it is called for up to {patience:?}"));
+            if began.elapsed() > GRACE_PERIOD && !std::mem::replace(&mut has_warned, true) {
+                (self.notify)(format!("{address} does not answer ({failure}); it is called for up to {timeout:?}"));
             }
         }
     }

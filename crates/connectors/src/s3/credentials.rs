@@ -1,4 +1,5 @@
-//! Where a bucket is, and who asks for it. A table's options come first, then the environment, and then a profile.
+//! Finds a bucket's region, endpoint and credentials. A table's options come first, then the environment, and then an
+//! AWS profile.
 
 use std::sync::Arc;
 
@@ -10,7 +11,8 @@ use super::profile::{Profile, variable};
 use crate::api::Options;
 use crate::runtime::net;
 
-/// A builder that has the region, the endpoint and the credentials. A client of the server has only the options.
+/// Returns a builder with the region, the endpoint and the credentials. A table that a client of the server has
+/// declared gets them only from its options.
 pub fn builder(options: &Options) -> Result<AmazonS3Builder> {
     let (mut builder, profile) = match options.is_clients {
         true => (AmazonS3Builder::new(), Profile::default()),
@@ -32,7 +34,7 @@ pub fn builder(options: &Options) -> Result<AmazonS3Builder> {
     if let Some(credential) = credential_of_options(options)? {
         return Ok(with_credential(builder, credential));
     }
-    // With no keys, the library would ask the machine for its own.
+    // Without keys, the library would fetch the machine's own credentials, which clients must not use.
     if options.is_clients {
         return Ok(builder.with_access_key_id("").with_secret_access_key("").with_skip_signature(true));
     }
@@ -47,7 +49,8 @@ fn with_credential(builder: AmazonS3Builder, credential: AwsCredential) -> Amazo
     builder.with_credentials(Arc::new(StaticCredentialProvider::new(credential)))
 }
 
-/// The keys that the options give. A session token belongs to its keys, so the environment's never goes with these.
+/// Returns the keys in a table's options. A session token belongs to its keys, so the environment's token is never
+/// added to them.
 fn credential_of_options(options: &Options) -> Result<Option<AwsCredential>> {
     let [key_id, secret_key, token] =
         ["s3.access-key", "s3.secret-key", "s3.session-token"].map(|name| options.get(name).map(String::from));
@@ -80,12 +83,14 @@ fn with_profile(builder: AmazonS3Builder, profile: &Profile) -> Result<AmazonS3B
         return Ok(session.into_iter().fold(builder, |builder, name| builder.with_config(Key::RoleSessionName, name)));
     }
     let keys = profile.get("aws_access_key_id").zip(profile.get("aws_secret_access_key"));
-    // A role is assumed with the keys, so those alone would be another identity than the profile's.
-    let ways = ["role_arn", "sso_session", "sso_start_url", "login_session", "credential_process"];
-    let way =
-        ways.into_iter().find(|way| profile.get(way).is_some()).filter(|way| keys.is_none() || *way == "role_arn");
-    match (way, keys) {
-        (Some(way), _) => Err(Error::unsupported(format!("{way} in the AWS profile \"{name}\""))
+    // A profile with a role uses its keys only to assume the role, so signing with them would be another identity.
+    let methods = ["role_arn", "sso_session", "sso_start_url", "login_session", "credential_process"];
+    let method = methods
+        .into_iter()
+        .find(|method| profile.get(method).is_some())
+        .filter(|method| keys.is_none() || *method == "role_arn");
+    match (method, keys) {
+        (Some(method), _) => Err(Error::unsupported(format!("{method} in the AWS profile \"{name}\""))
             .hint("put its keys in the environment first: eval \"$(aws configure export-credentials --format env)\"")),
         (None, Some((key_id, secret_key))) => {
             let token = profile.get("aws_session_token").map(String::from);

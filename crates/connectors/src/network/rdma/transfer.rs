@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_kernels::verbs::{self, Link, Offer, Region};
 
-use super::{BUFFER_BYTES, Inlet, Line, Outlet};
+use super::{BUFFER_BYTES, CancellableStream, Inbound, Outbound};
 use crate::formats::columnar::too_large;
 
 const GREETING: &[u8; 16] = b"tailrace rdma 1\n";
@@ -25,19 +25,19 @@ pub fn check() -> Result<()> {
     verbs::check().map_err(|error| failure(error).hint(cure).near("rdma"))
 }
 
-/// Gives nothing if the other end leaves without a word.
-fn meet(line: &mut Line) -> Result<Option<Link>> {
-    line.greet(|line| {
-        if !line.write(GREETING).and_then(|()| line.has_more()).unwrap_or(false) {
+/// Exchanges RDMA addresses over TCP. Returns `None` if the peer disconnects before it sends a byte.
+fn open_link(stream: &mut CancellableStream) -> Result<Option<Link>> {
+    stream.with_handshake_deadline(|stream| {
+        if !stream.write(GREETING).and_then(|()| stream.has_more()).unwrap_or(false) {
             return Ok(None);
-        } else if line.array()? != *GREETING {
+        } else if stream.array()? != *GREETING {
             return Err(Error::data("the other end is no table of the connector rdma"));
         }
-        let mut link = line.stream().local_addr().and_then(|own| Link::open(own.ip())).map_err(failure)?;
-        line.write(&link.address())?;
-        link.connect(line.array()?).map_err(failure)?;
+        let mut link = stream.stream().local_addr().and_then(|local| Link::open(local.ip())).map_err(failure)?;
+        stream.write(&link.address())?;
+        link.connect(stream.array()?).map_err(failure)?;
         // No read starts before both ends are ready for it.
-        line.write(&[0]).and_then(|()| line.array::<1>()).map(|_| Some(link))
+        stream.write(&[0]).and_then(|()| stream.array::<1>()).map(|_| Some(link))
     })
 }
 
@@ -47,76 +47,76 @@ fn regions(link: &Link, count: usize, are_offered: bool) -> Result<Vec<Region>> 
     (0..count).map(|_| link.region(BUFFER_BYTES, are_offered).map_err(|error| failure(error).hint(&cure))).collect()
 }
 
-pub fn inlet(mut line: Line) -> Result<Option<Box<dyn Inlet>>> {
-    let Some(link) = meet(&mut line)? else { return Ok(None) };
+pub fn inbound(mut stream: CancellableStream) -> Result<Option<Box<dyn Inbound>>> {
+    let Some(link) = open_link(&mut stream)? else { return Ok(None) };
     let pool = Arc::new(regions(&link, RECEIVERS_BUFFERS, false)?.into());
-    Ok(Some(Box::new(Receiver { line, link, pool })))
+    Ok(Some(Box::new(RdmaInbound { stream, link, pool })))
 }
 
-pub fn outlet(mut line: Line) -> Result<Box<dyn Outlet>> {
-    let link = meet(&mut line)?.ok_or_else(|| Error::data("the other end has left"))?;
+pub fn outbound(mut stream: CancellableStream) -> Result<Box<dyn Outbound>> {
+    let link = open_link(&mut stream)?.ok_or_else(|| Error::data("the other end has left"))?;
     let regions = regions(&link, SENDERS_BUFFERS, true)?.into();
-    Ok(Box::new(Sender { line, _link: link, regions, filled: 0, offered: 0 }))
+    Ok(Box::new(RdmaOutbound { stream, _link: link, regions, filled: 0, offered: 0 }))
 }
 
 type Pool = Arc<Mutex<Vec<Region>>>;
 
-/// Bytes in a buffer of the pool, which gets it back when the last column in it is dropped.
-struct Lent {
+/// Received bytes in a buffer of the pool. The buffer returns to the pool when the last column in it is dropped.
+struct PooledBuffer {
     region: Option<Region>,
     length: usize,
     pool: Pool,
 }
 
-impl AsRef<[u8]> for Lent {
+impl AsRef<[u8]> for PooledBuffer {
     fn as_ref(&self) -> &[u8] {
         self.region.as_ref().map_or(&[], |region| &region.bytes()[..self.length])
     }
 }
 
-impl Drop for Lent {
+impl Drop for PooledBuffer {
     fn drop(&mut self) {
         self.pool.lock().extend(self.region.take());
     }
 }
 
-struct Receiver {
-    line: Line,
+struct RdmaInbound {
+    stream: CancellableStream,
     link: Link,
     pool: Pool,
 }
 
-impl Inlet for Receiver {
+impl Inbound for RdmaInbound {
     fn receive(&mut self) -> Result<Option<Buffer>> {
-        let offer = Offer::from(self.line.array()?);
+        let offer = Offer::from(self.stream.array()?);
         match offer.length() {
             0 => return Ok(None),
             length if length > BUFFER_BYTES => return Err(too_large(length as u64)),
             _ => {}
         }
         let region = self.pool.lock().pop().ok_or_else(|| Error::internal("no buffer is free"))?;
-        let region = self.link.read(offer, region, || self.line.cancellation.check()).map_err(failure)?;
-        self.line.write(&[0])?;
-        let lent = Lent { region: Some(region), length: offer.length(), pool: self.pool.clone() };
+        let region = self.link.read(offer, region, || self.stream.cancellation.check()).map_err(failure)?;
+        self.stream.write(&[0])?;
+        let buffer = PooledBuffer { region: Some(region), length: offer.length(), pool: self.pool.clone() };
         // A join may keep columns for long, so the last buffer is never lent.
         let is_last = self.pool.lock().is_empty();
-        Ok(Some(if is_last { Buffer::from(lent.as_ref()) } else { bytes::Bytes::from_owner(lent).into() }))
+        Ok(Some(if is_last { Buffer::from(buffer.as_ref()) } else { bytes::Bytes::from_owner(buffer).into() }))
     }
 }
 
-struct Sender {
-    line: Line,
+struct RdmaOutbound {
+    stream: CancellableStream,
     _link: Link,
-    /// The first is being filled, and the last so many are on offer.
+    /// The registered buffers. The first is being filled, and the last `offered` of them await receipts.
     regions: VecDeque<Region>,
     filled: usize,
     offered: usize,
 }
 
-impl Sender {
-    fn await_receipts(&mut self, most_offered: usize) -> Result<()> {
-        while self.offered > most_offered {
-            if self.line.read(&mut [0])? == 0 {
+impl RdmaOutbound {
+    fn await_receipts(&mut self, max_offered: usize) -> Result<()> {
+        while self.offered > max_offered {
+            if self.stream.read(&mut [0])? == 0 {
                 return Err(Error::io("use the connection", "it was closed"));
             }
             self.offered -= 1;
@@ -125,7 +125,7 @@ impl Sender {
     }
 }
 
-impl Outlet for Sender {
+impl Outbound for RdmaOutbound {
     fn send(&mut self, message: &[u8]) -> Result<()> {
         if self.filled + message.len() > BUFFER_BYTES {
             self.flush()?;
@@ -137,7 +137,7 @@ impl Outlet for Sender {
 
     fn flush(&mut self) -> Result<()> {
         if self.filled > 0 {
-            self.line.write(&self.regions[0].offer(std::mem::take(&mut self.filled)))?;
+            self.stream.write(&self.regions[0].offer(std::mem::take(&mut self.filled)))?;
             self.regions.rotate_left(1);
             self.offered += 1;
         }
@@ -146,6 +146,6 @@ impl Outlet for Sender {
 
     fn close(&mut self) -> Result<()> {
         self.await_receipts(0)?;
-        self.line.write(&self.regions[0].offer(0)).and_then(|()| self.line.close())
+        self.stream.write(&self.regions[0].offer(0)).and_then(|()| self.stream.close())
     }
 }
