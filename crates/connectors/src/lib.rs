@@ -19,6 +19,7 @@ mod webhook;
 pub use self::api::{
     Declaration, Destination, Metadata, Moment, Options, Prepared, Resumable, Roles, Saved, Sink, WriteMode, Writing,
 };
+pub use self::formats::text::CopyReader;
 pub use self::formats::write::print::{Format, Printer};
 pub use self::io::stdin::IS_SIGNALLED;
 pub use self::kafka::await_kafka_clients;

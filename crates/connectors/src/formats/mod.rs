@@ -1,8 +1,10 @@
 //! Turns bytes into columns and back, for every connector.
 
+pub mod checked;
 pub mod columnar;
 mod file_format;
 pub mod infer;
+pub mod infinity;
 pub mod message;
 pub mod schema;
 pub mod survey;

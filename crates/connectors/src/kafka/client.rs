@@ -1,4 +1,4 @@
-//! librdkafka's configuration from Flink's `properties.*`, and the first word with a broker.
+//! Configures librdkafka from Flink's `properties.*` options, and makes the first contact with the brokers.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,11 +17,12 @@ use tailrace_plan::source::Notify;
 use crate::api::Options;
 
 /// How long a broker is waited for at the start.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const BROKER_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// What Tailrace sets itself, since its guarantees depend on them.
-const OWN: [&str; 5] = ["enable.auto.commit", "enable.partition.eof", "enable.idempotence", "transactional.id", "acks"];
-/// librdkafka's other names for some properties. It takes them in no set order, so each is given under only one.
+/// The properties that Tailrace sets itself, since its guarantees depend on them.
+const RESERVED_PROPERTIES: [&str; 5] =
+    ["enable.auto.commit", "enable.partition.eof", "enable.idempotence", "transactional.id", "acks"];
+/// librdkafka's aliases of some properties. It applies properties in no fixed order, so each is passed under one name.
 const ALIASES: [(&str, &str); 12] = [
     ("metadata.broker.list", "bootstrap.servers"),
     ("max.in.flight", "max.in.flight.requests.per.connection"),
@@ -36,8 +37,8 @@ const ALIASES: [(&str, &str); 12] = [
     ("topic.partitioner", "partitioner"),
     ("topic.auto.offset.reset", "auto.offset.reset"),
 ];
-/// Java's names, which are read here.
-const JAVAS: [&str; 9] = [
+/// The properties of Java's client that are translated here.
+const JAVA_PROPERTIES: [&str; 9] = [
     "exclude.internal.topics",
     "sasl.jaas.config",
     "ssl.truststore.type",
@@ -48,8 +49,8 @@ const JAVAS: [&str; 9] = [
     "ssl.keystore.certificate.chain",
     "max.request.size",
 ];
-/// Those that reach nothing but the broker.
-const OF_CLIENTS: [&str; 16] = [
+/// The properties that a client of the server may set, since they reach nothing but the broker.
+const CLIENT_PROPERTIES: [&str; 16] = [
     "bootstrap.servers",
     "group.id",
     "client.id",
@@ -68,41 +69,43 @@ const OF_CLIENTS: [&str; 16] = [
     "ssl.endpoint.identification.algorithm",
 ];
 
-/// Each property's name as it is written, and its value.
+/// Returns each property's name, as the user wrote it, and its value.
 fn properties(options: &Options) -> impl Iterator<Item = (&str, &str)> {
     options.names().filter_map(|name| Some((name.strip_prefix("properties.")?, options.get(name)?)))
 }
 
-fn usual_name(name: &str) -> &str {
-    ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual)
+fn canonical_name(name: &str) -> &str {
+    ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, canonical)| canonical)
 }
 
-/// The properties under their usual names.
-fn usual_properties(options: &Options) -> Result<BTreeMap<&str, &str>> {
+/// Returns the properties by their canonical names.
+fn canonical_properties(options: &Options) -> Result<BTreeMap<&str, &str>> {
     let mut all = BTreeMap::new();
     for (name, value) in properties(options) {
-        let (usual, option) = (usual_name(name), format!("properties.{name}"));
-        if all.insert(usual, value).is_some_and(|other| !other.eq_ignore_ascii_case(value)) {
-            return Err(Error::query(format!("the Kafka property {usual} is given under two names")).near(option));
+        let (canonical, option) = (canonical_name(name), format!("properties.{name}"));
+        if all.insert(canonical, value).is_some_and(|other| !other.eq_ignore_ascii_case(value)) {
+            return Err(Error::query(format!("the Kafka property {canonical} is given under two names")).near(option));
         }
     }
     Ok(all)
 }
 
-/// Whether a consumer gets over an error by itself.
-pub fn is_passing(code: Code) -> bool {
+/// Returns true if a consumer recovers from an error by itself.
+pub fn is_transient(code: Code) -> bool {
     matches!(code, Code::BrokerTransportFailure | Code::AllBrokersDown | Code::OperationTimedOut)
 }
 
-fn is_passed(name: &str, value: &str) -> bool {
-    let is_unknown = |error| matches!(error, KafkaError::ClientConfig(_, said, ..) if said.contains("No such") || said.contains("Java"));
-    !OWN.contains(&usual_name(name))
-        && !JAVAS.contains(&name)
+/// Returns true if a property is passed to librdkafka as it is.
+fn is_forwarded(name: &str, value: &str) -> bool {
+    let is_unknown = |error| matches!(error, KafkaError::ClientConfig(_, description, ..) if description.contains("No such") || description.contains("Java"));
+    !RESERVED_PROPERTIES.contains(&canonical_name(name))
+        && !JAVA_PROPERTIES.contains(&name)
         && !name.starts_with("plugin.")
         && !ClientConfig::new().set(name, value).create_native_config().is_err_and(is_unknown)
 }
 
-/// Refuses the properties that would change messages, and that only Java can honour. Warns of others that are left out.
+/// Refuses the properties that would change messages and that only Java's client can honour. Returns a warning for each
+/// other property that has no effect.
 pub fn check(options: &Options) -> Result<Vec<String>> {
     let changes_messages = |(name, value): &(&str, &str)| match *name {
         "partitioner.class" | "interceptor.classes" => !value.is_empty(),
@@ -113,25 +116,29 @@ pub fn check(options: &Options) -> Result<Vec<String>> {
         let option = format!("properties.{name}");
         return Err(Error::unsupported(format!("the option '{option}'")).hint("leave it out").near(option));
     }
-    let unknown = properties(options).filter(|(name, value)| !JAVAS.contains(name) && !is_passed(name, value));
+    let unknown =
+        properties(options).filter(|(name, value)| !JAVA_PROPERTIES.contains(name) && !is_forwarded(name, value));
     Ok(unknown.map(|(name, _)| format!("the option 'properties.{name}' has no effect in Tailrace")).collect())
 }
 
+/// Refuses the properties that a client of the server may not set.
 pub fn refuse_properties_of_client(options: &Options) -> Result<()> {
-    let Some((name, _)) = properties(options).find(|(name, _)| !OF_CLIENTS.contains(name)) else { return Ok(()) };
+    let Some((name, _)) = properties(options).find(|(name, _)| !CLIENT_PROPERTIES.contains(name)) else {
+        return Ok(());
+    };
     let error = Error::query(format!("clients may not give the option 'properties.{name}'")).coded("42501");
     Err(error.hint("the operator may, in the server's script").near(format!("properties.{name}")))
 }
 
 pub fn brokers(options: &Options) -> Result<&str> {
-    options.get("properties.bootstrap.servers").filter(|own| !own.trim().is_empty()).ok_or_else(|| {
+    options.get("properties.bootstrap.servers").filter(|brokers| !brokers.trim().is_empty()).ok_or_else(|| {
         Error::query("the table names no broker")
             .hint("add 'properties.bootstrap.servers' = 'host:9092'")
             .near("connector")
     })
 }
 
-/// The value after `name=` in a JAAS entry, with or without quotes.
+/// Returns the value after `name=` in a JAAS entry, with or without quotes.
 fn jaas_value(entry: &str, name: &str) -> Option<String> {
     let pattern = r#"(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s;]+))"#;
     let found = regex::Regex::new(pattern).ok()?.captures_iter(entry).find(|found| &found[1] == name)?;
@@ -139,17 +146,20 @@ fn jaas_value(entry: &str, name: &str) -> Option<String> {
     escaped.or_else(|| Some(found.get(3).or(found.get(4))?.as_str().into()))
 }
 
-/// `defaults` give way to the table's properties.
+/// Returns the configuration of a client. The table's properties override `defaults`.
 pub fn config(options: &Options, defaults: &[(&str, &str)]) -> Result<ClientConfig> {
-    let (mut config, given) = (ClientConfig::new(), usual_properties(options)?);
+    let mut config = ClientConfig::new();
+    let given = canonical_properties(options)?;
     let get = |name: &str| given.get(name).copied();
     config
         .set("bootstrap.servers", brokers(options)?)
         .set("client.id", "tailrace")
         .set("reconnect.backoff.max.ms", "1000");
     config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
-    defaults.iter().for_each(|(name, value)| _ = config.set(*name, *value));
-    for (name, value) in given.iter().filter(|(name, value)| is_passed(name, value)) {
+    for (name, value) in defaults {
+        config.set(*name, *value);
+    }
+    for (name, value) in given.iter().filter(|(name, value)| is_forwarded(name, value)) {
         config.set(*name, *value);
     }
     if get("security.protocol").is_some_and(|protocol| protocol.to_lowercase().starts_with("sasl")) {
@@ -185,33 +195,34 @@ pub fn config(options: &Options, defaults: &[(&str, &str)]) -> Result<ClientConf
         ("ssl.keystore.certificate.chain", "ssl.certificate.pem"),
         ("max.request.size", "message.max.bytes"),
     ];
-    renamed
-        .into_iter()
-        .filter_map(|(java, own)| Some((own, get(java)?)))
-        .for_each(|(own, value)| _ = config.set(own, value));
+    for (java_name, name) in renamed {
+        if let Some(value) = get(java_name) {
+            config.set(name, value);
+        }
+    }
     if get("ssl.endpoint.identification.algorithm") == Some("") {
         config.set("ssl.endpoint.identification.algorithm", "none");
     }
-    config.create_native_config().map(|_| config.clone()).map_err(unusable)
+    config.create_native_config().map(|_| config.clone()).map_err(config_error)
 }
 
-/// The library's own text would have the value in it.
-pub fn unusable(error: KafkaError) -> Error {
+/// Returns the error for a refused configuration. The library's own message would show the value, which may be secret.
+pub fn config_error(error: KafkaError) -> Error {
     match error {
-        KafkaError::ClientConfig(_, said, name, _) => {
-            Error::query(format!("the Kafka property {name} is refused: {said}"))
+        KafkaError::ClientConfig(_, description, name, _) => {
+            Error::query(format!("the Kafka property {name} is refused: {description}"))
         }
         other => Error::query(format!("the Kafka properties are refused: {other}")),
     }
 }
 
-/// The clients whose threads may still run.
+/// The number of clients whose threads may still be running.
 static CLIENTS: AtomicUsize = AtomicUsize::new(0);
 
 /// Gives Kafka's clients, which close in the background, two seconds to do so.
 ///
-/// OpenSSL frees its state at exit, under any thread that still uses it, unless its first user says not to. We say so,
-/// but in a host such as Python another may have been first, and so the host calls this before it exits.
+/// OpenSSL frees its state at exit, even under threads that still use it, unless its first user opts out. We opt out,
+/// but in a host such as Python another library may have been first. So the host calls this before it exits.
 pub fn await_kafka_clients() {
     let deadline = Instant::now() + Duration::from_secs(2);
     while CLIENTS.load(Relaxed) > 0 && Instant::now() < deadline {
@@ -219,65 +230,71 @@ pub fn await_kafka_clients() {
     }
 }
 
-/// What a client hears of its brokers. It is made before the client, and dropped after it.
-pub struct Contact {
+/// Collects a client's errors about its brokers. It is created before the client, and dropped after it.
+pub struct BrokerContext {
     brokers: String,
     notify: Notify,
-    /// The latest complaint, and whether it is one that waiting does not cure.
-    complaint: Mutex<(String, bool)>,
+    /// The latest error, and whether it is permanent, as a failed login is.
+    last_error: Mutex<(String, bool)>,
     is_started: AtomicBool,
 }
 
-impl ClientContext for Contact {
+impl ClientContext for BrokerContext {
     fn error(&self, error: KafkaError, reason: &str) {
-        let (code, mut complaint) = (error.rdkafka_error_code(), self.complaint.lock());
+        let code = error.rdkafka_error_code();
+        let mut last_error = self.last_error.lock();
         match code {
             Some(Code::AllBrokersDown) if self.is_started.load(Relaxed) => {
                 (self.notify)(format!("Kafka at {} cannot be reached, and is waited for", self.brokers))
             }
             Some(Code::AllBrokersDown | Code::PartitionEOF) => {}
-            _ if complaint.1 => {}
-            _ => *complaint = (reason.into(), matches!(code, Some(Code::Authentication | Code::SSL))),
+            _ if last_error.1 => {}
+            _ => *last_error = (reason.into(), matches!(code, Some(Code::Authentication | Code::SSL))),
         }
     }
 }
 
-impl Drop for Contact {
+impl Drop for BrokerContext {
     fn drop(&mut self) {
         CLIENTS.fetch_sub(1, Relaxed);
     }
 }
 
-impl Contact {
-    pub fn new(options: &Options, notify: &Notify) -> Result<Contact> {
-        let (brokers, (complaint, is_started)) = (brokers(options)?.into(), Default::default());
-        // Unlike librdkafka's own start of OpenSSL, this one leaves nothing to be done at exit.
+impl BrokerContext {
+    pub fn new(options: &Options, notify: &Notify) -> Result<BrokerContext> {
+        let brokers = brokers(options)?.into();
+        // Unlike librdkafka, this initialises OpenSSL without a handler that frees its state at exit.
         openssl_sys::init();
         CLIENTS.fetch_add(1, Relaxed);
-        Ok(Contact { brokers, notify: notify.clone(), complaint, is_started })
+        Ok(BrokerContext { brokers, notify: notify.clone(), last_error: Mutex::default(), is_started: false.into() })
     }
 
     pub fn failure(&self, action: &str, cause: impl std::fmt::Display) -> Error {
         Error::io(format!("{action} Kafka at {}", self.brokers), cause)
     }
 
-    /// Waits for what the brokers know of a topic, or of all. `listen` lets the client hear its errors.
+    /// Waits for the metadata of a topic, or of all topics. `poll_errors` must make the client deliver its errors.
     pub fn metadata(
         &self,
         client: &Client<impl ClientContext>,
         topic: Option<&str>,
-        listen: impl Fn(),
+        poll_errors: impl Fn(),
     ) -> Result<Metadata> {
-        let (began, mut patience) = (Instant::now(), Duration::from_millis(500));
+        let began = Instant::now();
+        let mut timeout = Duration::from_millis(500);
         loop {
-            let fetched = client.fetch_metadata(topic, patience);
-            listen();
-            let (complaint, is_final) = self.complaint.lock().clone();
+            let fetched = client.fetch_metadata(topic, timeout);
+            poll_errors();
+            let (last_error, is_final) = self.last_error.lock().clone();
             match fetched {
                 Ok(metadata) => return Ok(metadata).inspect(|_| self.is_started.store(true, Relaxed)),
-                Err(_) if !is_final && began.elapsed() < PATIENCE => patience = (2 * patience).min(PATIENCE / 5),
+                Err(_) if !is_final && began.elapsed() < BROKER_TIMEOUT => {
+                    timeout = (2 * timeout).min(BROKER_TIMEOUT / 5)
+                }
                 Err(error) => {
-                    return Err(self.failure("reach", if complaint.is_empty() { error.to_string() } else { complaint }));
+                    return Err(
+                        self.failure("reach", if last_error.is_empty() { error.to_string() } else { last_error })
+                    );
                 }
             }
         }

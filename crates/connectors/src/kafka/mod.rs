@@ -1,13 +1,14 @@
 //! The `kafka` and `upsert-kafka` connectors, with Flink's options.
 
+mod batch;
 mod client;
 mod debezium;
 mod decode;
+mod layout;
 mod offsets;
-mod shape;
+mod rows;
 mod sink;
 mod source;
-mod truncation;
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result};
 
 pub use self::client::await_kafka_clients;
-use self::shape::Shape;
+use self::layout::MessageLayout;
 use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing};
 use crate::formats::message;
 
@@ -76,10 +77,10 @@ impl Connector for Kafka {
         client::check(options)
     }
 
-    /// No broker is asked anything until the table is used.
+    /// Checks the declaration. No broker is contacted until the table is read.
     fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {
-        let shape = Shape::new(&declaration.options, declaration.declared()?)?;
-        Ok((shape.fields.clone(), Arc::new(source::Topics::new(&declaration, shape)?)))
+        let layout = MessageLayout::new(&declaration.options, declaration.declared()?)?;
+        Ok((layout.fields.clone(), Arc::new(source::KafkaSource::new(&declaration, layout)?)))
     }
 
     fn is_changelog(&self, options: &Options) -> bool {

@@ -23,13 +23,13 @@ use serde_json::json;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::cast;
 
-use super::client::{self, Contact, PATIENCE};
-use super::offsets::{Mode, Reader};
-use super::shape::{Fact, Shape};
+use super::client::{self, BROKER_TIMEOUT, BrokerContext};
+use super::layout::{MessageLayout, MetadataKey};
+use super::offsets::{KafkaConsumer, OffsetMode};
 use crate::api::{Moment, Prepared, Saved, Sink, Writing};
 use crate::formats::message::Encoder;
 
-/// With this much waiting for a checkpoint, one is asked for.
+/// The sink asks for a checkpoint once this many bytes of messages are waiting for one.
 const DUE_BYTES: usize = 16 << 20;
 const DEFAULTS: [(&str, &str); 5] = [
     ("partitioner", "murmur2_random"),
@@ -40,16 +40,17 @@ const DEFAULTS: [(&str, &str); 5] = [
     ("metadata.recovery.strategy", "none"),
 ];
 
-/// Counts the messages that have had no answer, by the commit that they are part of.
+/// Tracks the messages that the brokers have not yet acknowledged.
 struct Deliveries {
-    contact: Contact,
+    context: BrokerContext,
+    /// The number of such messages for each commit, and the first delivery error.
     waiting: Mutex<(BTreeMap<usize, u64>, Option<KafkaError>)>,
     answered: Condvar,
 }
 
 impl ClientContext for Deliveries {
     fn error(&self, error: KafkaError, reason: &str) {
-        self.contact.error(error, reason);
+        self.context.error(error, reason);
     }
 }
 
@@ -70,30 +71,30 @@ impl ProducerContext for Deliveries {
     }
 }
 
-struct Outlet {
+struct TopicProducer {
     topic: String,
-    producer: ThreadedProducer<Deliveries>,
-    /// For transactions, a member of the group whose offset says which was the last.
-    marker: Option<Reader>,
+    client: ThreadedProducer<Deliveries>,
+    /// With transactions, a consumer in the group whose offset is the number of the last committed transaction.
+    marker: Option<KafkaConsumer>,
     interrupt: Arc<AtomicBool>,
 }
 
-impl Outlet {
+impl TopicProducer {
     fn failure(&self, cause: impl std::fmt::Display) -> Error {
-        self.producer.context().contact.failure(&format!("write the topic {} to", self.topic), cause)
+        self.client.context().context.failure(&format!("write the topic {} to", self.topic), cause)
     }
 
-    /// Whether a wait ends when the brokers have long been silent. That of a transaction never does: its messages are
-    /// in a checkpoint that counts already, and `STOP JOB` would forget them with it.
+    /// Returns true if a wait may end because the brokers have long been silent. A transaction never gives up: its
+    /// messages are in a checkpoint that is already committed, and `STOP JOB` would forget them with it.
     fn may_give_up(&self) -> bool {
         self.marker.is_none() && self.interrupt.load(Relaxed)
     }
 
-    /// Sends messages: keys, values, times in microseconds, and headers.
+    /// Sends a batch of messages, whose columns are keys, values, times in microseconds, and headers.
     fn send(&self, messages: &RecordBatch, commit: usize) -> KafkaResult<()> {
         let [keys, values] = [0, 1].map(|column| messages.column(column).as_binary::<i32>());
         let (times, headers) = (messages.column(2).as_primitive::<Int64Type>(), messages.column(3).as_list::<i32>());
-        let waiting = &self.producer.context().waiting;
+        let waiting = &self.client.context().waiting;
         for (((key, value), time), headers) in keys.iter().zip(values).zip(times).zip(headers.iter()) {
             let mut record = BaseRecord::<[u8], [u8], _>::with_opaque_to(&self.topic, commit);
             (record.key, record.payload, record.timestamp) = (key, value, time.map(|micros| micros.div_euclid(1000)));
@@ -107,8 +108,8 @@ impl Outlet {
             });
             *waiting.lock().0.entry(commit).or_default() += 1;
             let mut since = None;
-            while let Err((error, refused)) = self.producer.send(record) {
-                let is_stuck = since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
+            while let Err((error, refused)) = self.client.send(record) {
+                let is_stuck = since.get_or_insert_with(Instant::now).elapsed() > BROKER_TIMEOUT;
                 if error.rdkafka_error_code() != Some(Code::QueueFull) || (is_stuck && self.may_give_up()) {
                     waiting.lock().0.entry(commit).and_modify(|count| *count -= 1);
                     return Err(error);
@@ -120,12 +121,12 @@ impl Outlet {
         Ok(())
     }
 
-    /// Waits until the messages of a commit have all had their answers.
+    /// Waits until the brokers have answered for every message of a commit.
     fn wait(&self, commit: usize) -> KafkaResult<()> {
-        let Deliveries { waiting, answered, .. } = &**self.producer.context();
+        let Deliveries { waiting, answered, .. } = &**self.client.context();
         let mut waiting = waiting.lock();
         while let Some(before) = waiting.0.get(&commit).copied().filter(|count| *count > 0) {
-            let has_timed_out = answered.wait_for(&mut waiting, PATIENCE).timed_out();
+            let has_timed_out = answered.wait_for(&mut waiting, BROKER_TIMEOUT).timed_out();
             if has_timed_out && waiting.0.get(&commit) == Some(&before) && self.may_give_up() {
                 return Err(KafkaError::MessageProduction(Code::MessageTimedOut));
             }
@@ -135,34 +136,37 @@ impl Outlet {
 
     /// Sends messages in one transaction, however long the brokers are away.
     fn transact(&self, messages: &[RecordBatch], commit: usize) -> Result<()> {
-        let Some(group) = self.marker.as_ref().and_then(Reader::group_metadata).filter(|_| !messages.is_empty()) else {
+        let Some(group) = self.marker.as_ref().and_then(KafkaConsumer::group_metadata).filter(|_| !messages.is_empty())
+        else {
             return Ok(());
         };
-        let (mut offsets, producer) = (TopicPartitionList::new(), &self.producer);
+        let mut offsets = TopicPartitionList::new();
+        let producer = &self.client;
         offsets.add_partition_offset(&self.topic, 0, Offset::Offset(commit as i64)).map_err(Error::internal)?;
         loop {
-            let sent =
-                producer.begin_transaction().and_then(|()| messages.iter().try_for_each(|own| self.send(own, commit)));
+            let sent = producer
+                .begin_transaction()
+                .and_then(|()| messages.iter().try_for_each(|batch| self.send(batch, commit)));
             let outcome = self.wait(commit).and(sent).and_then(|()| {
-                patiently(|| producer.send_offsets_to_transaction(&offsets, &group, PATIENCE))?;
-                patiently(|| producer.commit_transaction(PATIENCE))
+                retry_while_retriable(|| producer.send_offsets_to_transaction(&offsets, &group, BROKER_TIMEOUT))?;
+                retry_while_retriable(|| producer.commit_transaction(BROKER_TIMEOUT))
             });
             let Err(error) = outcome else { return Ok(()) };
-            let passes = [Code::MessageTimedOut, Code::State, Code::PurgeQueue, Code::InvalidProducerEpoch];
-            let may_pass = match &error {
-                KafkaError::Transaction(own) => {
-                    own.txn_requires_abort() && !own.string().to_lowercase().contains("authoriz")
+            let transient_codes = [Code::MessageTimedOut, Code::State, Code::PurgeQueue, Code::InvalidProducerEpoch];
+            let is_transient = match &error {
+                KafkaError::Transaction(cause) => {
+                    cause.txn_requires_abort() && !cause.string().to_lowercase().contains("authoriz")
                 }
-                other => other.rdkafka_error_code().is_some_and(|code| passes.contains(&code)),
+                other => other.rdkafka_error_code().is_some_and(|code| transient_codes.contains(&code)),
             };
-            if patiently(|| producer.abort_transaction(PATIENCE)).is_err() || !may_pass {
+            if retry_while_retriable(|| producer.abort_transaction(BROKER_TIMEOUT)).is_err() || !is_transient {
                 return Err(self.failure(error));
             }
         }
     }
 }
 
-fn patiently(call: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {
+fn retry_while_retriable(call: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {
     loop {
         match call() {
             Err(KafkaError::Transaction(error)) if error.is_retriable() => {}
@@ -172,19 +176,20 @@ fn patiently(call: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {
     }
 }
 
-struct Topic {
-    outlet: Arc<Outlet>,
-    /// Each part's encoder and columns.
+struct KafkaSink {
+    producer: Arc<TopicProducer>,
+    /// The encoder and the columns of the key, and then those of the value.
     key: Option<(Encoder, Vec<usize>)>,
     value: (Encoder, Vec<usize>),
-    facts: Vec<(usize, Fact)>,
+    metadata_columns: Vec<(usize, MetadataKey)>,
     width: usize,
     is_upsert: bool,
-    /// Keys that have gone since the last instant, and have not come back.
-    gone: HashMap<Vec<u8>, usize>,
-    /// The messages of the next transaction, their bytes, and the number of the next commit.
-    held: Vec<RecordBatch>,
-    held_bytes: usize,
+    /// The keys that were removed since the last instant and not upserted again, each with the order of its removal.
+    removed_keys: HashMap<Vec<u8>, usize>,
+    /// The messages of the next transaction.
+    pending: Vec<RecordBatch>,
+    pending_bytes: usize,
+    /// The number of the next commit.
     commit: usize,
 }
 
@@ -193,9 +198,13 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     let topic = options.get("topic").filter(|topic| !topic.contains(';'));
     let topic =
         topic.ok_or_else(|| Error::query("a table that is written to needs the option topic, with one name"))?;
-    let shape = Shape::new(options, writing.schema.fields().clone())?;
-    if let Some((column, _)) = shape.facts.iter().find(|(_, fact)| !matches!(fact, Fact::Timestamp | Fact::Headers)) {
-        let name = shape.fields[*column].name();
+    let layout = MessageLayout::new(options, writing.schema.fields().clone())?;
+    if let Some((column, _)) = layout
+        .metadata_columns
+        .iter()
+        .find(|(_, metadata_key)| !matches!(metadata_key, MetadataKey::Timestamp | MetadataKey::Headers))
+    {
+        let name = layout.fields[*column].name();
         return Err(Error::query(format!("the metadata in \"{name}\" cannot be written")).hint("declare it VIRTUAL"));
     }
     let only_read = ["timestamp_format", "timestamp_unit"].into_iter().find(|name| options.get(name).is_some());
@@ -206,73 +215,78 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     }
     let guarantee = options.choice("sink.delivery-guarantee", &["exactly-once", "at-least-once", "none"])?;
     let has_pending = !writing.pending().is_empty();
-    let is_transactional = has_pending || guarantee.map_or(writing.resumable.is_some(), |own| own == "exactly-once");
+    let is_transactional =
+        has_pending || guarantee.map_or(writing.resumable.is_some(), |guarantee| guarantee == "exactly-once");
     let id = format!("{}-{}", options.get("sink.transactional-id-prefix").unwrap_or("tailrace"), writing.id());
     let mut config = client::config(options, &DEFAULTS)?;
     let marker = is_transactional.then(|| {
-        let (mut own, contact) = (config.clone(), Contact::new(options, &writing.notify)?);
-        own.set("group.id", &id)
+        let context = BrokerContext::new(options, &writing.notify)?;
+        config
+            .clone()
+            .set("group.id", &id)
             .set("isolation.level", "read_committed")
-            .create_with_context(contact)
-            .map_err(client::unusable)
+            .create_with_context(context)
+            .map_err(client::config_error)
     });
     if is_transactional {
         config.set("transactional.id", &id).remove("message.timeout.ms");
     }
     let (waiting, answered) = Default::default();
-    let deliveries = Deliveries { contact: Contact::new(options, &writing.notify)?, waiting, answered };
+    let deliveries = Deliveries { context: BrokerContext::new(options, &writing.notify)?, waiting, answered };
     let producer =
-        config.set("enable.idempotence", "true").create_with_context(deliveries).map_err(client::unusable)?;
+        config.set("enable.idempotence", "true").create_with_context(deliveries).map_err(client::config_error)?;
     let interrupt = writing.interrupt.clone();
-    let outlet = Arc::new(Outlet { topic: topic.into(), producer, marker: marker.transpose()?, interrupt });
-    await_topic(&outlet)?;
+    let producer =
+        Arc::new(TopicProducer { topic: topic.into(), client: producer, marker: marker.transpose()?, interrupt });
+    await_topic(&producer)?;
     let encoder = |(format, columns): (crate::formats::message::Format, Vec<usize>), part: &str| {
         Ok::<_, Error>((format.encoder(&format!("{topic}-{part}"))?, columns))
     };
-    let (key, value) = (shape.key.map(|key| encoder(key, "key")).transpose()?, encoder(shape.value, "value")?);
+    let (key, value) = (layout.key.map(|key| encoder(key, "key")).transpose()?, encoder(layout.value, "value")?);
     let saved = writing.saved::<usize>()?;
     let mut last = saved.unwrap_or(0);
-    if let Some(marker) = &outlet.marker {
-        outlet.producer.init_transactions(4 * PATIENCE).map_err(|error| outlet.failure(error))?;
-        let committed = if saved.is_some() { Mode::Group.find(marker, &[(topic.into(), 0)], true)?[0] } else { None };
+    if let Some(marker) = &producer.marker {
+        producer.client.init_transactions(4 * BROKER_TIMEOUT).map_err(|error| producer.failure(error))?;
+        let committed =
+            if saved.is_some() { OffsetMode::Group.find(marker, &[(topic.into(), 0)], true)?[0] } else { None };
         let committed = committed.unwrap_or(0) as usize;
         if committed < last {
-            outlet.transact(writing.pending(), last)?;
+            producer.transact(writing.pending(), last)?;
         } else if committed > last {
             writing.allow_repeats(&format!("the topic {topic}"))?;
             last = committed;
         }
     }
-    let (width, gone) = (writing.schema.fields().len(), HashMap::new());
-    Ok(Box::new(Topic {
-        outlet,
+
+    Ok(Box::new(KafkaSink {
+        producer,
         key,
         value,
-        facts: shape.facts,
-        width,
-        is_upsert: shape.is_changelog,
-        gone,
-        held: vec![],
-        held_bytes: 0,
+        metadata_columns: layout.metadata_columns,
+        width: writing.schema.fields().len(),
+        is_upsert: layout.is_changelog,
+        removed_keys: HashMap::new(),
+        pending: vec![],
+        pending_bytes: 0,
         commit: last + 1,
     }))
 }
 
-/// A broker that makes topics when asked for them takes a moment to.
-fn await_topic(outlet: &Outlet) -> Result<()> {
+/// Waits for the topic to exist, since a broker that creates topics on demand takes a moment to do so.
+fn await_topic(producer: &TopicProducer) -> Result<()> {
     let began = Instant::now();
     loop {
         let metadata =
-            outlet.producer.context().contact.metadata(outlet.producer.client(), Some(&outlet.topic), || {})?;
+            producer.client.context().context.metadata(producer.client.client(), Some(&producer.topic), || {})?;
         match metadata.topics().iter().filter(|topic| topic.partitions().is_empty()).find_map(|topic| topic.error()) {
             None => return Ok(()),
-            Some(code) if began.elapsed() > PATIENCE / 8 => return Err(outlet.failure(Code::from(code))),
+            Some(code) if began.elapsed() > BROKER_TIMEOUT / 8 => return Err(producer.failure(Code::from(code))),
             Some(_) => std::thread::sleep(Duration::from_millis(100)),
         }
     }
 }
 
-impl Topic {
+impl KafkaSink {
     fn encode(rows: &RecordBatch, part: Option<&(Encoder, Vec<usize>)>) -> Result<BinaryArray> {
         let Some((encoder, columns)) = part else { return Ok(BinaryArray::new_null(rows.num_rows())) };
         let (rows, mut all, mut bytes) = (rows.project(columns)?, BinaryBuilder::new(), vec![]);
@@ -285,35 +299,38 @@ impl Topic {
         Ok(all.finish())
     }
 
-    /// The messages of some rows, or with none the tombstones of some keys.
+    /// Returns the messages for some rows, or tombstones for the keys if there are no rows.
     fn messages(&self, keys: BinaryArray, rows: Option<&RecordBatch>) -> Result<RecordBatch> {
         let count = keys.len();
-        let fact = |fact: Fact| match rows.zip(self.facts.iter().find(|(_, own)| *own == fact)) {
-            Some((rows, (column, _))) => cast::convert(rows.column(*column), &fact.data_type(), false),
-            None => Ok(new_null_array(&fact.data_type(), count)),
+        let metadata_key = |metadata_key: MetadataKey| match rows
+            .zip(self.metadata_columns.iter().find(|(_, key)| *key == metadata_key))
+        {
+            Some((rows, (column, _))) => cast::convert(rows.column(*column), &metadata_key.data_type(), false),
+            None => Ok(new_null_array(&metadata_key.data_type(), count)),
         };
-        let values = rows.map_or(Ok(BinaryArray::new_null(count)), |rows| Topic::encode(rows, Some(&self.value)))?;
-        let times = types::recast(&fact(Fact::Timestamp)?, &arrow::datatypes::DataType::Int64)?;
-        types::batch(vec![Arc::new(keys), Arc::new(values), times, fact(Fact::Headers)?], count)
+        let values =
+            rows.map_or(Ok(BinaryArray::new_null(count)), |rows| KafkaSink::encode(rows, Some(&self.value)))?;
+        let times = types::recast(&metadata_key(MetadataKey::Timestamp)?, &arrow::datatypes::DataType::Int64)?;
+        types::batch(vec![Arc::new(keys), Arc::new(values), times, metadata_key(MetadataKey::Headers)?], count)
     }
 
     fn take(&mut self, messages: RecordBatch) -> Result<()> {
-        if self.outlet.marker.is_none() {
-            let failure = self.outlet.producer.context().waiting.lock().1.take();
+        if self.producer.marker.is_none() {
+            let failure = self.producer.client.context().waiting.lock().1.take();
             return failure
-                .map_or_else(|| self.outlet.send(&messages, self.commit), Err)
-                .map_err(|e| self.outlet.failure(e));
+                .map_or_else(|| self.producer.send(&messages, self.commit), Err)
+                .map_err(|e| self.producer.failure(e));
         }
-        self.held_bytes += messages.get_array_memory_size();
-        self.held.extend((messages.num_rows() > 0).then_some(messages));
+        self.pending_bytes += messages.get_array_memory_size();
+        self.pending.extend((messages.num_rows() > 0).then_some(messages));
         Ok(())
     }
 }
 
-impl Sink for Topic {
+impl Sink for KafkaSink {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let rows = batch.project(&Vec::from_iter(batch.num_columns() - self.width..batch.num_columns()))?;
-        let keys = Topic::encode(&rows, self.key.as_ref())?;
+        let keys = KafkaSink::encode(&rows, self.key.as_ref())?;
         if self.is_upsert && keys.null_count() > 0 {
             return Err(Error::data("a raw key is NULL, so no later message could replace its row")
                 .hint("use another key.format, or COALESCE the key"));
@@ -321,38 +338,41 @@ impl Sink for Topic {
         if batch.num_columns() == self.width {
             return self.take(self.messages(keys, Some(&rows))?);
         }
-        let comes = BooleanArray::from_unary(batch.column(0).as_string::<i32>(), |op| op == "+");
-        for (key, comes) in keys.iter().zip(comes.values()).filter_map(|(key, comes)| Some((key?, comes))) {
-            let order = self.gone.len();
-            _ = if comes { self.gone.remove(key) } else { self.gone.insert(key.into(), order) };
+        let is_upserted = BooleanArray::from_unary(batch.column(0).as_string::<i32>(), |op| op == "+");
+        for (key, is_upserted) in
+            keys.iter().zip(is_upserted.values()).filter_map(|(key, is_upserted)| Some((key?, is_upserted)))
+        {
+            let order = self.removed_keys.len();
+            _ = if is_upserted { self.removed_keys.remove(key) } else { self.removed_keys.insert(key.into(), order) };
         }
         let (keys, rows) =
-            (arrow::compute::filter(&keys, &comes)?, arrow::compute::filter_record_batch(&rows, &comes)?);
+            (arrow::compute::filter(&keys, &is_upserted)?, arrow::compute::filter_record_batch(&rows, &is_upserted)?);
         self.take(self.messages(keys.as_binary().clone(), Some(&rows))?)
     }
 
     fn settle(&mut self) -> Result<()> {
-        let mut gone = Vec::from_iter(self.gone.drain());
-        gone.sort_by_key(|(_, order)| *order);
-        if gone.is_empty() {
+        let mut removed_keys = Vec::from_iter(self.removed_keys.drain());
+        removed_keys.sort_by_key(|(_, order)| *order);
+        if removed_keys.is_empty() {
             return Ok(());
         }
-        self.take(self.messages(BinaryArray::from_iter_values(gone.iter().map(|(key, _)| key)), None)?)
+        self.take(self.messages(BinaryArray::from_iter_values(removed_keys.iter().map(|(key, _)| key)), None)?)
     }
 
     fn is_due(&self) -> bool {
-        self.held_bytes > DUE_BYTES
+        self.pending_bytes > DUE_BYTES
     }
 
     fn is_full(&self) -> bool {
-        self.held_bytes > 4 * DUE_BYTES
+        self.pending_bytes > 4 * DUE_BYTES
     }
 
     fn prepare(&mut self, _: Moment) -> Result<Prepared> {
         self.settle()?;
-        let (rows, commit, [first, second]) =
-            (std::mem::take(&mut self.held), self.commit, [(); 2].map(|()| self.outlet.clone()));
-        (self.commit, self.held_bytes) = (commit + 1, 0);
+        let rows = std::mem::take(&mut self.pending);
+        let commit = self.commit;
+        let [first, second] = [(); 2].map(|()| self.producer.clone());
+        (self.commit, self.pending_bytes) = (commit + 1, 0);
         Ok(Prepared {
             saved: Saved { value: json!(commit), rows: rows.clone() },
             secure: Box::new(move || first.wait(commit).map_err(|error| first.failure(error))),

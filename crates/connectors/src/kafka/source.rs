@@ -1,4 +1,4 @@
-//! Topics as a table. One consumer fetches for all its partitions, each into a bounded queue of its own.
+//! Reads topics as a table. One consumer fetches for all the partitions, each into a bounded queue of its own.
 //!
 //! A partition that is not read therefore stops being fetched, which is how it is paused.
 
@@ -18,19 +18,19 @@ use tailrace_plan::source::{
     Acknowledge, Bookmark, Next, Notify, Partition, PartitionKind, Sampled, ScanRequest, Source,
 };
 
-use super::client::{self, Contact};
-use super::decode::{Decoder, Messages};
-use super::offsets::{Mode, Place, Reader};
-use super::shape::Shape;
+use super::batch::MessageBatch;
+use super::client::{self, BrokerContext};
+use super::decode::MessageDecoder;
+use super::layout::MessageLayout;
+use super::offsets::{KafkaConsumer, OffsetMode, PartitionId};
 use crate::api::Declaration;
 use crate::formats::infer::Hints;
 use crate::runtime::discovery::{self, Partitions};
 
-const MORSEL_BYTES: usize = 1 << 20;
 /// How long a checkpoint waits for its offsets to be committed.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a partition is silent before its position is moved past the marks of transactions.
-const SETTLING: Duration = Duration::from_millis(500);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a partition must be silent before its position is moved past transaction markers.
+const POSITION_CHECK_DELAY: Duration = Duration::from_millis(500);
 /// The topics that brokers keep for themselves, which a pattern leaves out.
 const INTERNAL: [&str; 3] = ["__consumer_offsets", "__transaction_state", "__share_group_state"];
 const DEFAULTS: [(&str, &str); 6] = [
@@ -43,23 +43,23 @@ const DEFAULTS: [(&str, &str); 6] = [
 ];
 
 #[derive(Clone)]
-pub struct Topics {
+pub struct KafkaSource {
     names: Vec<String>,
     pattern: Option<Regex>,
     takes_internal: bool,
     config: ClientConfig,
     declaration: Declaration,
-    shape: Arc<Shape>,
+    layout: Arc<MessageLayout>,
     hints: Hints,
-    start: Mode,
-    /// Where a partition starts for which `start` has no offset. With none, that is an error.
-    reset: Option<Mode>,
-    end: Option<Mode>,
+    start: OffsetMode,
+    /// Where to start in a partition for which `start` has no offset. `None` makes that an error.
+    reset: Option<OffsetMode>,
+    end: Option<OffsetMode>,
     discovery: Option<Duration>,
 }
 
-impl Topics {
-    pub fn new(declaration: &Declaration, shape: Shape) -> Result<Topics> {
+impl KafkaSource {
+    pub fn new(declaration: &Declaration, layout: MessageLayout) -> Result<KafkaSource> {
         let options = &declaration.options;
         let names =
             options.get("topic").iter().flat_map(|names| names.split(';')).map(|name| name.trim().to_owned()).collect();
@@ -75,18 +75,18 @@ impl Topics {
         config.set("enable.partition.eof", "true").set("auto.offset.reset", "error");
         let reset = match options.choice("properties.auto.offset.reset", &["earliest", "latest", "none"])? {
             Some("none") => None,
-            Some("latest") => Some(Mode::Latest),
-            _ => Some(Mode::Earliest),
+            Some("latest") => Some(OffsetMode::Latest),
+            _ => Some(OffsetMode::Earliest),
         };
-        let start = Mode::of(options, "scan.startup")?;
+        let start = OffsetMode::of(options, "scan.startup")?;
         let discovery = options.duration("scan.topic-partition-discovery.interval")?.unwrap_or(Duration::from_secs(10));
-        Ok(Topics {
-            start: start.unwrap_or(if super::is_upsert(options) { Mode::Earliest } else { Mode::Group }),
-            end: Mode::of(options, "scan.bounded")?,
+        Ok(KafkaSource {
+            start: start.unwrap_or(if super::is_upsert(options) { OffsetMode::Earliest } else { OffsetMode::Group }),
+            end: OffsetMode::of(options, "scan.bounded")?,
             discovery: Some(discovery).filter(|interval| !interval.is_zero()),
             hints: Hints::new(options, declaration.zone)?,
             declaration: declaration.clone(),
-            shape: shape.into(),
+            layout: layout.into(),
             takes_internal: options.flag("properties.exclude.internal.topics")? == Some(false),
             names,
             pattern,
@@ -99,54 +99,58 @@ impl Topics {
         self.declaration.options.get("properties.group.id").is_some()
     }
 
-    /// Whether a topic that the brokers list is one of its own.
+    /// Returns true if the table reads a topic that the brokers list.
     fn takes(&self, topic: &str) -> bool {
         self.pattern
             .as_ref()
             .is_none_or(|pattern| pattern.is_match(topic) && (self.takes_internal || !INTERNAL.contains(&topic)))
     }
 
-    /// Its partitions, in order.
-    fn places(&self, reader: &Reader) -> Result<Vec<Place>> {
-        let (contact, mut places) = (reader.context(), vec![]);
+    /// Returns the table's partitions, in order.
+    fn partition_ids(&self, consumer: &KafkaConsumer) -> Result<Vec<PartitionId>> {
+        let context = consumer.context();
+        let mut partition_ids = vec![];
 
         let asked = self.names.iter().map(|name| Some(name.as_str())).chain(self.pattern.iter().map(|_| None));
         for name in asked {
-            let metadata = contact.metadata(reader.client(), name, || listen(reader))?;
+            let metadata = context.metadata(consumer.client(), name, || poll_errors(consumer))?;
             for topic in metadata.topics().iter().filter(|topic| self.takes(topic.name())) {
                 if let Some(code) =
                     topic.error().map(Code::from).filter(|_| topic.partitions().is_empty() && name.is_some())
                 {
-                    return Err(contact
+                    return Err(context
                         .failure(&format!("read the topic {} from", topic.name()), code)
                         .near(topic.name()));
                 }
-                places.extend(topic.partitions().iter().map(|own| (topic.name().to_owned(), own.id())));
+                partition_ids
+                    .extend(topic.partitions().iter().map(|partition| (topic.name().to_owned(), partition.id())));
             }
         }
-        places.sort();
-        places.dedup();
-        Ok(places)
+        partition_ids.sort();
+        partition_ids.dedup();
+        Ok(partition_ids)
     }
 
-    /// With `is_first`, they start where the table says. Any that appear later start at their beginning.
-    fn partitions(&self, reading: &Arc<Reading>, places: &[Place], is_first: bool) -> Result<Partitions> {
-        let find = |mode: &Mode| mode.find(&reading.reader, places, self.has_group());
-        let (firsts, lasts) = (find(&Mode::Earliest)?, self.end.as_ref().map(|_| find(&Mode::Latest)).transpose()?);
+    /// Opens partitions. With `is_first` they start where the table's options say, and otherwise at their beginning.
+    fn partitions(&self, scan: &Arc<TopicScan>, partition_ids: &[PartitionId], is_first: bool) -> Result<Partitions> {
+        let find = |mode: &OffsetMode| mode.find(&scan.consumer, partition_ids, self.has_group());
+        let firsts = find(&OffsetMode::Earliest)?;
+        let lasts = self.end.as_ref().map(|_| find(&OffsetMode::Latest)).transpose()?;
         let starts = if is_first { find(&self.start)? } else { firsts.clone() };
         let resets = self.reset.as_ref().filter(|_| starts.contains(&None)).map(find).transpose()?;
-        let ends = self.end.as_ref().map(|mode| mode.find_ends(&reading.reader, places)).transpose()?;
-        let partition = |(index, place): (usize, &Place)| -> Result<Box<dyn Partition>> {
-            let lost = |what: &str| Error::data(format!("{} has no offset to {what}", name(place)));
+        let ends = self.end.as_ref().map(|mode| mode.find_ends(&scan.consumer, partition_ids)).transpose()?;
+        let partition = |(index, partition_id): (usize, &PartitionId)| -> Result<Box<dyn Partition>> {
+            let lost = |what: &str| Error::data(format!("{} has no offset to {what}", name(partition_id)));
             let position = starts[index].or_else(|| resets.as_ref()?[index]);
             let hint = "choose another scan.startup.mode, or set 'properties.auto.offset.reset'";
             let position = position.ok_or_else(|| lost("start from").hint(hint))?;
             let last = lasts.as_ref().and_then(|lasts| lasts[index]);
-            let mut queue = reading.reader.split_partition_queue(&place.0, place.1).ok_or_else(|| lost("read"))?;
-            let wake = reading.request.wake.clone();
+            let mut queue =
+                scan.consumer.split_partition_queue(&partition_id.0, partition_id.1).ok_or_else(|| lost("read"))?;
+            let wake = scan.request.wake.clone();
             queue.set_nonempty_callback(move || wake());
-            Ok(Box::new(TopicPartition {
-                place: place.clone().into(),
+            Ok(Box::new(KafkaPartition {
+                partition_id: partition_id.clone().into(),
                 queue,
                 first: firsts[index].unwrap_or(0),
                 origin: position,
@@ -154,40 +158,44 @@ impl Topics {
                 end: ends.as_ref().map(|ends| ends[index]).zip(last),
                 is_assigned: false,
                 caught_up: None,
-                reading: reading.clone(),
+                scan: scan.clone(),
             }))
         };
-        places.iter().enumerate().map(partition).collect()
+        partition_ids.iter().enumerate().map(partition).collect()
     }
 }
 
-/// Lets a consumer hear its errors. With no time at all, it would stop at the first line for its log.
-fn listen(reader: &Reader) {
-    while reader.poll(Duration::from_millis(1)).is_some() {}
+/// Makes a consumer deliver its errors to its context. With a timeout of zero, it would stop at the first log line.
+fn poll_errors(consumer: &KafkaConsumer) {
+    while consumer.poll(Duration::from_millis(1)).is_some() {}
 }
 
-fn name((topic, partition): &Place) -> String {
+fn name((topic, partition): &PartitionId) -> String {
     format!("topic {topic}, partition {partition}")
 }
 
-impl Source for Topics {
+impl Source for KafkaSource {
     fn open(&self, request: &ScanRequest) -> Result<Partitions> {
-        let contact = Contact::new(&self.declaration.options, &request.notify)?;
-        let reader: Arc<Reader> = Arc::new(self.config.create_with_context(contact).map_err(client::unusable)?);
-        let (places, commits) = (self.places(&reader)?, attend(reader.clone(), request.notify.clone())?);
-        [Some(&self.start), self.end.as_ref()].into_iter().flatten().try_for_each(|mode| mode.check(&places))?;
+        let context = BrokerContext::new(&self.declaration.options, &request.notify)?;
+        let consumer: Arc<KafkaConsumer> =
+            Arc::new(self.config.create_with_context(context).map_err(client::config_error)?);
+        let partition_ids = self.partition_ids(&consumer)?;
+        let commits = spawn_poller(consumer.clone(), request.notify.clone())?;
+        [Some(&self.start), self.end.as_ref()].into_iter().flatten().try_for_each(|mode| mode.check(&partition_ids))?;
         let sender = commits.clone();
         let acknowledge = self.has_group().then(|| Arc::new(move |all: &[_]| commit(&sender, all)) as Acknowledge);
-        let decoder = Decoder::new(&self.shape, &self.hints, &self.declaration.options, &self.config, request)?.into();
-        let reading = Arc::new(Reading { reader, request: request.clone(), decoder, acknowledge, _commits: commits });
-        let mut partitions = self.partitions(&reading, &places, request.known.is_none())?;
+        let decoder =
+            MessageDecoder::new(&self.layout, &self.hints, &self.declaration.options, &self.config, request)?.into();
+        let scan = Arc::new(TopicScan { consumer, request: request.clone(), decoder, acknowledge, _commits: commits });
+        let mut partitions = self.partitions(&scan, &partition_ids, request.known.is_none())?;
         if let Some(interval) = self.discovery.filter(|_| self.end.is_none()) {
-            let (topics, mut known) = (self.clone(), HashSet::<Place>::from_iter(places));
+            let topics = self.clone();
+            let mut known = HashSet::<PartitionId>::from_iter(partition_ids);
             // A broker that is away is asked again the next time.
             let look = move || {
-                let mut places = topics.places(&reading.reader).unwrap_or_default();
-                places.retain(|place| !known.contains(place));
-                let found = topics.partitions(&reading, &places, false).inspect(|_| known.extend(places));
+                let mut partition_ids = topics.partition_ids(&scan.consumer).unwrap_or_default();
+                partition_ids.retain(|partition_id| !known.contains(partition_id));
+                let found = topics.partitions(&scan, &partition_ids, false).inspect(|_| known.extend(partition_ids));
                 Ok(found.unwrap_or_default())
             };
             partitions.push(discovery::start(interval, request, look)?);
@@ -220,128 +228,129 @@ impl Source for Topics {
     }
 }
 
-/// Offsets to commit, and where to say that it is done.
+/// Offsets to commit, and a channel that is closed once that is done.
 type Commit = (TopicPartitionList, SyncSender<()>);
 
-/// Starts the thread that hears a consumer's errors, commits its offsets, and in the end closes it, which may take long.
-fn attend(reader: Arc<Reader>, notify: Notify) -> Result<SyncSender<Commit>> {
+/// Starts the thread that polls a consumer for errors, commits its offsets, and finally closes it, which may take long.
+fn spawn_poller(consumer: Arc<KafkaConsumer>, notify: Notify) -> Result<SyncSender<Commit>> {
     const TICK: Duration = Duration::from_millis(200);
     let (sender, commits) = sync_channel::<Commit>(1);
-    let attend = move || {
+    let spawn_poller = move || {
         loop {
             match commits.recv_timeout(TICK) {
-                Ok((offsets, _done)) if let Err(error) = reader.commit(&offsets, CommitMode::Sync) => {
+                Ok((offsets, _done)) if let Err(error) = consumer.commit(&offsets, CommitMode::Sync) => {
                     notify(format!("the group's offsets are not committed: {error}"))
                 }
-                Err(RecvTimeoutError::Disconnected) if Arc::strong_count(&reader) == 1 => return,
+                Err(RecvTimeoutError::Disconnected) if Arc::strong_count(&consumer) == 1 => return,
                 Err(RecvTimeoutError::Disconnected) => std::thread::sleep(TICK),
-                _ => listen(&reader),
+                _ => poll_errors(&consumer),
             }
         }
     };
-    crate::runtime::background::spawn("kafka", attend).map(|()| sender)
+    crate::runtime::background::spawn("kafka", spawn_poller).map(|()| sender)
 }
 
-/// They are only for those who watch, so they are passed over while an earlier commit waits for a broker.
+/// Commits the group's offsets. They only serve lag monitors, so they are skipped while an earlier commit is waiting.
 fn commit(commits: &SyncSender<Commit>, positions: &[(Arc<str>, u64)]) {
-    let (mut offsets, (done, wait)) = (TopicPartitionList::new(), sync_channel(0));
+    let mut offsets = TopicPartitionList::new();
+    let (done, wait) = sync_channel(0);
     for (name, position) in positions {
-        let place = name.strip_prefix("topic ").and_then(|rest| rest.rsplit_once(", partition "));
-        if let Some((topic, Ok(partition))) = place.map(|(topic, partition)| (topic, partition.parse())) {
+        let partition_id = name.strip_prefix("topic ").and_then(|rest| rest.rsplit_once(", partition "));
+        if let Some((topic, Ok(partition))) = partition_id.map(|(topic, partition)| (topic, partition.parse())) {
             let _ = offsets.add_partition_offset(topic, partition, Offset::Offset(*position as i64));
         }
     }
     if commits.try_send((offsets, done)).is_ok() {
-        let _ = wait.recv_timeout(COMMIT_PATIENCE);
+        let _ = wait.recv_timeout(COMMIT_TIMEOUT);
     }
 }
 
-/// What the partitions of one read share.
-struct Reading {
-    reader: Arc<Reader>,
+/// The state that the partitions of one query share.
+struct TopicScan {
+    consumer: Arc<KafkaConsumer>,
     request: ScanRequest,
-    decoder: Arc<Decoder>,
+    decoder: Arc<MessageDecoder>,
     acknowledge: Option<Acknowledge>,
     _commits: SyncSender<Commit>,
 }
 
-struct TopicPartition {
-    place: Arc<Place>,
-    queue: PartitionQueue<Contact>,
-    reading: Arc<Reading>,
-    /// The first offset that it had when it was opened, and the next to read.
+struct KafkaPartition {
+    partition_id: Arc<PartitionId>,
+    queue: PartitionQueue<BrokerContext>,
+    scan: Arc<TopicScan>,
+    /// The partition's earliest offset when it was opened.
     first: i64,
+    /// The next offset to read.
     position: i64,
-    /// The offset from which the job has read it, in all its runs.
+    /// The offset at which the job first started to read the partition, before any restart.
     origin: i64,
-    /// If it ends: before which offset, and the end that it had when it was opened.
+    /// In a bounded table: the offset before which reading ends, and the partition's latest offset when it was opened.
     end: Option<(i64, i64)>,
     is_assigned: bool,
-    /// If it has no more messages for now: when its position is next to be looked at.
+    /// Set while the partition has no more messages. It holds the time at which to check the consumer's position.
     caught_up: Option<Option<Instant>>,
 }
 
-impl TopicPartition {
+impl KafkaPartition {
     fn expired(&self) -> Error {
-        Error::data(format!("offset {} of {} has expired, or was never there", self.position, name(&self.place)))
+        Error::data(format!("offset {} of {} has expired, or was never there", self.position, name(&self.partition_id)))
             .hint("messages may have been deleted before they were read; raise the topic's retention")
     }
 
     fn failure(&self, error: KafkaError) -> Error {
-        self.reading.reader.context().failure("read from", error)
+        self.scan.consumer.context().failure("read from", error)
     }
 
     fn assign(&mut self) -> Result<()> {
-        let (mut list, (topic, partition)) = (TopicPartitionList::new(), &*self.place);
+        let mut list = TopicPartitionList::new();
+        let (topic, partition) = &*self.partition_id;
         let assigned = list.add_partition_offset(topic, *partition, Offset::Offset(self.position));
         self.is_assigned = true;
-        assigned.and_then(|()| self.reading.reader.incremental_assign(&list)).map_err(|error| self.failure(error))
+        assigned.and_then(|()| self.scan.consumer.incremental_assign(&list)).map_err(|error| self.failure(error))
     }
 
-    /// Takes the messages that have come, and moves past them.
-    fn gather(&mut self, messages: &mut Messages) -> Result<()> {
+    /// Copies the messages that have arrived, and moves the position past them.
+    fn poll_messages(&mut self, messages: &mut MessageBatch) -> Result<()> {
         let end = self.end.map_or(i64::MAX, |(end, _)| end);
-        while self.position < end
-            && messages.len() < self.reading.request.morsel_rows
-            && messages.bytes() < MORSEL_BYTES
-        {
+        while self.position < end && messages.len() < self.scan.request.morsel_rows && !messages.is_full() {
             match self.queue.poll(Duration::ZERO) {
                 None => break,
                 Some(Ok(message)) if message.offset() >= end => self.position = end,
                 Some(Ok(message)) => {
                     (self.position, self.caught_up) = (message.offset() + 1, None);
-                    if !messages.push(&message) {
-                        break;
-                    }
+                    messages.push(&message);
                 }
                 Some(Err(KafkaError::PartitionEOF(_))) => {
-                    self.caught_up = Some(Some(Instant::now() + SETTLING));
+                    self.caught_up = Some(Some(Instant::now() + POSITION_CHECK_DELAY));
                     self.position = if self.end.is_some_and(|(end, last)| end <= last) { end } else { self.position };
                 }
                 Some(Err(error)) => match error.rdkafka_error_code() {
                     Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => return Err(self.expired()),
-                    Some(code) if client::is_passing(code) => {}
+                    Some(code) if client::is_transient(code) => {}
                     Some(Code::BadMessage) => {
-                        let problem = format!("{} is damaged at or after offset {}", name(&self.place), self.position);
-                        return Err(self.reading.reader.context().failure("read from", format!("{problem}: {error}")));
+                        let problem =
+                            format!("{} is damaged at or after offset {}", name(&self.partition_id), self.position);
+                        return Err(self.scan.consumer.context().failure("read from", format!("{problem}: {error}")));
                     }
                     _ => return Err(self.failure(error)),
                 },
             }
         }
-        // The marks of transactions take offsets too. A position before one would seem to expire with it.
+        // Transaction markers take up offsets too. A position before a marker would seem to expire together with it.
         if self.caught_up.as_mut().and_then(|due| due.take_if(|due| *due <= Instant::now())).is_some() {
-            let positions = self.reading.reader.position().map_err(|error| self.failure(error))?;
-            let own = positions.find_partition(&self.place.0, self.place.1).and_then(|own| own.offset().to_raw());
-            self.position = self.position.max(own.unwrap_or(0).min(end));
+            let positions = self.scan.consumer.position().map_err(|error| self.failure(error))?;
+            let fetched = positions
+                .find_partition(&self.partition_id.0, self.partition_id.1)
+                .and_then(|entry| entry.offset().to_raw());
+            self.position = self.position.max(fetched.unwrap_or(0).min(end));
         }
         Ok(())
     }
 }
 
-impl Partition for TopicPartition {
+impl Partition for KafkaPartition {
     fn name(&self) -> String {
-        name(&self.place)
+        name(&self.partition_id)
     }
 
     fn kind(&self) -> PartitionKind {
@@ -355,12 +364,14 @@ impl Partition for TopicPartition {
         if !self.is_assigned {
             self.assign()?;
         }
-        let (start, mut messages) = (self.position, self.reading.decoder.messages(&self.place, self.origin));
-        self.gather(&mut messages)?;
+        let start = self.position;
+        let mut messages = self.scan.decoder.new_batch(&self.partition_id, self.origin);
+        self.poll_messages(&mut messages)?;
         if self.position == start {
             return Ok(if self.caught_up.is_some() { Next::Pending } else { Next::Fetching });
         }
-        let (decoder, span) = (self.reading.decoder.clone(), start as u64..self.position as u64);
+        let decoder = self.scan.decoder.clone();
+        let span = start as u64..self.position as u64;
         Ok(Next::Morsel(Box::new(move |_| decoder.decode(&mut messages, span.clone()))))
     }
 
@@ -381,6 +392,6 @@ impl Partition for TopicPartition {
     }
 
     fn acknowledger(&self) -> Option<Acknowledge> {
-        self.reading.acknowledge.clone()
+        self.scan.acknowledge.clone()
     }
 }

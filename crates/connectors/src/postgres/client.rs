@@ -22,7 +22,7 @@ use crate::runtime::cancellation::Cancellation;
 use crate::runtime::net;
 
 const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
-/// The URL's parameters that only tune a driver. Any other that is not read here might choose a database or change rows.
+/// The URL parameters that only tune a driver. Any other unknown parameter might choose a database or change rows.
 const TUNING: [&str; 19] = [
     "binaryTransfer",
     "cancelSignalTimeout",
@@ -46,46 +46,48 @@ const TUNING: [&str; 19] = [
 ];
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 
-/// What has gone wrong, and whether it may pass, as when the database restarts.
-pub struct Failure {
+/// An error from the database or its connection. It is transient if a retry may succeed, as after a restart.
+pub struct DatabaseError {
     pub cause: String,
-    pub may_pass: bool,
+    pub is_transient: bool,
 }
 
-impl Failure {
-    pub fn lasting(cause: impl ToString) -> Failure {
-        Failure { cause: cause.to_string(), may_pass: false }
+impl DatabaseError {
+    pub fn permanent(cause: impl ToString) -> DatabaseError {
+        DatabaseError { cause: cause.to_string(), is_transient: false }
     }
 }
 
-impl From<tokio_postgres::Error> for Failure {
-    fn from(error: tokio_postgres::Error) -> Failure {
-        let Some(said) = error.as_db_error() else {
-            let is_network = std::error::Error::source(&error).is_some_and(|own| own.is::<std::io::Error>());
-            return Failure { cause: net::causes(&error), may_pass: is_network || error.is_closed() };
+impl From<tokio_postgres::Error> for DatabaseError {
+    fn from(error: tokio_postgres::Error) -> DatabaseError {
+        let Some(reported) = error.as_db_error() else {
+            let is_network = std::error::Error::source(&error).is_some_and(|cause| cause.is::<std::io::Error>());
+            return DatabaseError { cause: net::causes(&error), is_transient: is_network || error.is_closed() };
         };
-        // Of the connection, a rollback, too many connections, a shutdown, and a standby that has yet to take over.
-        let may_pass = ["08", "40", "53300", "57P0", "25006"].iter().any(|start| said.code().code().starts_with(start));
-        let parts = [Some(said.message()), said.detail(), said.where_()];
-        Failure { cause: Vec::from_iter(parts.into_iter().flatten()).join("; "), may_pass }
+        // These are connection errors, rollbacks, too many connections, a shutdown, and a standby that is still
+        // read-only.
+        let is_transient =
+            ["08", "40", "53300", "57P0", "25006"].iter().any(|start| reported.code().code().starts_with(start));
+        let parts = [Some(reported.message()), reported.detail(), reported.where_()];
+        DatabaseError { cause: Vec::from_iter(parts.into_iter().flatten()).join("; "), is_transient }
     }
 }
 
 #[derive(Clone)]
-pub struct Address {
-    /// The host and the port.
+pub struct DatabaseAddress {
+    /// The database's address in messages, as `host:port`.
     pub name: String,
     config: Config,
     ssl_mode: &'static str,
-    /// The file of `sslrootcert`.
-    pub authorities: Option<String>,
+    /// The path in the parameter `sslrootcert`.
+    pub root_certificates: Option<String>,
     schema: Option<String>,
-    /// The URL's other parameters.
+    /// The names of the URL's parameters that are not used.
     others: Vec<String>,
 }
 
-impl Address {
-    pub fn new(options: &Options) -> Result<Address> {
+impl DatabaseAddress {
+    pub fn new(options: &Options) -> Result<DatabaseAddress> {
         let written = options.required("url")?;
         let url = Url::parse(written.strip_prefix("jdbc:").unwrap_or(written)).ok();
         let url = url.filter(|url| matches!(url.scheme(), "postgresql" | "postgres")).ok_or_else(|| {
@@ -96,7 +98,7 @@ impl Address {
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let (host, port) = (url.host_str().unwrap_or("localhost"), url.port().unwrap_or(5432));
         let (mut user, mut password) = (decoded(url.username()), url.password().map(decoded));
-        let (mut ssl_mode, mut authorities, mut schema, mut others) = (None, None, None, vec![]);
+        let (mut ssl_mode, mut root_certificates, mut schema, mut others) = (None, None, None, vec![]);
         let mut config = Config::new();
         config.host(host.trim_matches(['[', ']'])).port(port).application_name("tailrace");
         for (name, value) in url.query_pairs().into_owned() {
@@ -105,7 +107,7 @@ impl Address {
                 "password" => password = Some(value),
                 "ssl" if value != "false" => ssl_mode = ssl_mode.or(Some("verify-full")),
                 "sslmode" => ssl_mode = Some(choice("sslmode", &value, &SSL_MODES)?),
-                "sslrootcert" => authorities = Some(value),
+                "sslrootcert" => root_certificates = Some(value),
                 "currentSchema" => schema = Some(value),
                 "ssl" => {}
                 "ApplicationName" | "application_name" => _ = config.application_name(value),
@@ -113,11 +115,13 @@ impl Address {
                 _ => others.push(name),
             }
         }
-        let user = options.get("username").or(Some(user.as_str()).filter(|own| !own.is_empty()));
+        let user = options.get("username").or(Some(user.as_str()).filter(|user| !user.is_empty()));
         let user = user.map_or_else(|| options.required("username"), Ok)?;
         let database = decoded(url.path().trim_start_matches('/'));
         config.user(user).dbname(if database.is_empty() { user } else { &database });
-        options.get("password").or(password.as_deref()).into_iter().for_each(|own| _ = config.password(own));
+        if let Some(password) = options.get("password").or(password.as_deref()) {
+            config.password(password);
+        }
         config.keepalives_idle(Duration::from_secs(15)).keepalives_interval(Duration::from_secs(5));
         let ssl_mode = ssl_mode.unwrap_or("prefer");
         config.ssl_mode(match ssl_mode {
@@ -125,10 +129,10 @@ impl Address {
             "allow" | "prefer" => SslMode::Prefer,
             _ => SslMode::Require,
         });
-        Ok(Address { name: format!("{host}:{port}"), config, ssl_mode, authorities, schema, others })
+        Ok(DatabaseAddress { name: format!("{host}:{port}"), config, ssl_mode, root_certificates, schema, others })
     }
 
-    /// Refuses the URL's parameters that are not read, but for those that only tune a driver. Each of them gets a warning.
+    /// Refuses the URL's unused parameters, except those that only tune a driver. Returns a warning for each of those.
     pub fn check_parameters(&self) -> Result<Vec<String>> {
         let check = |name: &String| match TUNING.iter().any(|known| known.eq_ignore_ascii_case(name)) {
             true => Ok(format!("the URL's parameter '{name}' has no effect in Tailrace")),
@@ -143,36 +147,40 @@ impl Address {
         let mut builder = TlsConnector::builder();
         let verifies = self.ssl_mode.starts_with("verify");
         builder.danger_accept_invalid_certs(!verifies).danger_accept_invalid_hostnames(self.ssl_mode != "verify-full");
-        if let Some(path) = self.authorities.as_ref().filter(|_| verifies) {
+        if let Some(path) = self.root_certificates.as_ref().filter(|_| verifies) {
             let all = Certificate::stack_from_pem(&std::fs::read(path).map_err(|error| format!("{path}: {error}"))?)?;
-            all.into_iter().for_each(|own| _ = builder.add_root_certificate(own).disable_built_in_roots(true));
+            for certificate in all {
+                builder.add_root_certificate(certificate).disable_built_in_roots(true);
+            }
         }
         Ok(MakeTlsConnector::new(builder.build()?))
     }
 
-    /// Connects, for transactions in a time zone.
-    pub fn connect(&self, zone: Zone, cancellation: &Cancellation) -> Result<Arc<Connection>, Failure> {
-        let (tls, config, schema) = (self.tls().map_err(Failure::lasting)?, self.config.clone(), self.schema.clone());
+    /// Connects to the database. Transactions on the connection will run in the time zone `zone`.
+    pub fn connect(&self, zone: Zone, cancellation: &Cancellation) -> Result<Arc<DatabaseConnection>, DatabaseError> {
+        let (tls, config, schema) =
+            (self.tls().map_err(DatabaseError::permanent)?, self.config.clone(), self.schema.clone());
         wait(cancellation, async move {
-            let silent = |_| Failure { cause: "it does not answer".into(), may_pass: true };
+            let silent = |_| DatabaseError { cause: "it does not answer".into(), is_transient: true };
             let (client, connection) =
                 tokio::time::timeout(CONNECT_TIME, config.connect(tls)).await.map_err(silent)??;
             tokio::spawn(connection);
-            Ok(Arc::new(Connection { client, zone, schema }))
+            Ok(Arc::new(DatabaseConnection { client, zone, schema }))
         })
     }
 }
 
-/// A connection to the database. One on which a transaction fails must be dropped, which rolls that back.
-pub struct Connection {
+/// A connection to the database. If a transaction fails, the connection must be dropped, which rolls it back.
+pub struct DatabaseConnection {
     client: Client,
     zone: Zone,
     schema: Option<String>,
 }
 
-impl Connection {
-    /// Begins a transaction with the settings that rows are read and written under, and gives the client that runs it.
-    pub async fn begin(&self) -> Result<&Client, Failure> {
+impl DatabaseConnection {
+    /// Begins a transaction with the settings under which rows are read and written, and returns the client that runs
+    /// it.
+    pub async fn begin(&self) -> Result<&Client, DatabaseError> {
         // A checkpoint forgets rows once they are committed, so a commit must be on the disk.
         const SETTINGS: &str = "SELECT set_config('TimeZone', $1, true), set_config('DateStyle', 'ISO', true), \
             set_config('IntervalStyle', 'postgres', true), set_config('bytea_output', 'hex', true), \
@@ -185,14 +193,15 @@ impl Connection {
         Ok(&self.client)
     }
 
-    pub async fn commit(&self) -> Result<(), Failure> {
+    pub async fn commit(&self) -> Result<(), DatabaseError> {
         Ok(self.client.batch_execute("COMMIT").await?)
     }
 }
 
+/// Blocks until a request has finished or is cancelled.
 pub fn wait<T: Send + 'static>(
     cancellation: &Cancellation,
-    request: impl Future<Output = Result<T, Failure>> + Send + 'static,
-) -> Result<T, Failure> {
-    net::wait_unless(cancellation, request).map_err(Failure::lasting)?
+    request: impl Future<Output = Result<T, DatabaseError>> + Send + 'static,
+) -> Result<T, DatabaseError> {
+    net::wait_unless(cancellation, request).map_err(DatabaseError::permanent)?
 }

@@ -1,17 +1,19 @@
 //! The `jdbc` connector, with Flink's options, for PostgreSQL.
 
+mod catalog;
 mod client;
-mod copy;
-mod relation;
+mod decode;
+mod encode;
+mod filter;
+mod select;
 mod sink;
 mod source;
-pub mod special;
 mod statements;
 
 use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result};
 
-use self::client::Address;
+use self::client::DatabaseAddress;
 use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing};
 
 pub struct Postgres;
@@ -43,7 +45,7 @@ impl Connector for Postgres {
     }
 
     fn check(&self, options: &Options) -> Result<Vec<String>> {
-        Address::new(options).map_or(Ok(vec![]), |address| address.check_parameters())
+        DatabaseAddress::new(options).map_or(Ok(vec![]), |address| address.check_parameters())
     }
 
     fn source(&self, declaration: Declaration, _: Option<Fields>) -> Result<Readable> {
@@ -51,8 +53,8 @@ impl Connector for Postgres {
     }
 
     fn hosts(&self, options: &Options) -> Result<Vec<String>> {
-        let address = Address::new(options)?;
-        match address.authorities {
+        let address = DatabaseAddress::new(options)?;
+        match address.root_certificates {
             Some(_) => Err(Error::query("clients may not name a file in sslrootcert").coded("42501")),
             None => Ok(vec![address.name]),
         }

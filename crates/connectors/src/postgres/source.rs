@@ -1,29 +1,29 @@
-//! Reads a snapshot of a table, in one query. Rows come as JSON, so that they convert by the rules of every other input.
+//! Reads a snapshot of a table with one binary `COPY`, of only the columns and rows that the query can use.
 
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 
-use arrow::datatypes::{Field, Fields};
+use arrow::datatypes::Fields;
 use futures::TryStreamExt;
 use tailrace_common::{Error, Result};
-use tailrace_plan::source::{Decoded, Next, Notify, Partition, PartitionKind, ScanRequest, Source};
-use tokio_postgres::RowStream;
-use tokio_postgres::types::Type;
+use tailrace_plan::source::{Decoded, Next, Partition, PartitionKind, ScanRequest, Source};
+use tokio_postgres::CopyOutStream;
 
-use super::client::{Address, Connection, Failure, wait};
-use super::relation::Relation;
-use super::special;
+use super::catalog::RemoteTable;
+use super::client::{DatabaseAddress, DatabaseConnection, DatabaseError, wait};
+use super::decode::CopyDecoder;
+use super::filter::FilterWriter;
+use super::select::SelectedColumn;
 use crate::api::{Declaration, Readable};
 use crate::formats::infer::Hints;
-use crate::formats::text::Lines;
 use crate::runtime::background::{self, PartitionSender};
 use crate::runtime::cancellation::Cancellation;
 
 const MORSEL_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
-struct Table {
-    address: Address,
+struct PostgresSource {
+    address: DatabaseAddress,
     name: String,
     fields: Fields,
     hints: Hints,
@@ -31,124 +31,119 @@ struct Table {
     size_bytes: OnceLock<Option<u64>>,
 }
 
+/// A query that is ready to run.
+struct Snapshot {
+    connection: Arc<DatabaseConnection>,
+    sql: String,
+    decoder: Arc<CopyDecoder>,
+    morsel_rows: usize,
+}
+
 pub fn connect(Declaration { fields, options, zone, interrupt, .. }: Declaration) -> Result<Readable> {
-    let (address, name, hints) =
-        (Address::new(&options)?, options.required("table-name")?, Hints::new(&options, zone)?);
-    let (cancellation, fields, size_bytes) =
-        (Cancellation::after(&interrupt), fields.unwrap_or_default(), OnceLock::new());
-    let mut table = Table { address, name: name.into(), fields, hints, cancellation, size_bytes };
-    if table.fields.is_empty() {
+    let mut source = PostgresSource {
+        address: DatabaseAddress::new(&options)?,
+        name: options.required("table-name")?.into(),
+        fields: fields.unwrap_or_default(),
+        hints: Hints::new(&options, zone)?,
+        cancellation: Cancellation::after(&interrupt),
+        size_bytes: OnceLock::new(),
+    };
+    if source.fields.is_empty() {
         let fields =
-            table.find().and_then(|(connection, relation)| relation.fields(&connection, zone, &table.cancellation));
-        table.fields = fields.map_err(|failure| table.unreadable(failure))?;
+            source.find().and_then(|(connection, table)| table.fields(&connection, zone, &source.cancellation));
+        source.fields = fields.map_err(|error| source.unreadable(error))?;
     }
-    Ok((table.fields.clone(), Arc::new(Table { cancellation: Cancellation::default(), ..table })))
+    Ok((source.fields.clone(), Arc::new(PostgresSource { cancellation: Cancellation::default(), ..source })))
 }
 
-impl Table {
-    fn unreadable(&self, failure: Failure) -> Error {
-        Error::io(format!("read {} from PostgreSQL at {}", self.name, self.address.name), failure.cause)
+impl PostgresSource {
+    fn unreadable(&self, error: DatabaseError) -> Error {
+        Error::io(format!("read {} from PostgreSQL at {}", self.name, self.address.name), error.cause)
     }
 
-    fn find(&self) -> Result<(Arc<Connection>, Relation), Failure> {
+    fn find(&self) -> Result<(Arc<DatabaseConnection>, RemoteTable), DatabaseError> {
         let connection = self.address.connect(self.hints.zone, &self.cancellation)?;
-        Relation::find(&connection, &self.name, &self.cancellation).map(|relation| (connection, relation))
+        RemoteTable::find(&connection, &self.name, &self.cancellation).map(|table| (connection, table))
     }
 
-    /// Also returns the columns that are asked for, under the names that they have in its rows.
-    fn query(&self, request: &ScanRequest) -> Result<(Arc<Connection>, String, Fields), Failure> {
-        let ((connection, relation), mut values, mut fields) = (self.find()?, vec![], vec![]);
-        let columns = relation.columns_for(&self.fields).into_iter().zip(&self.fields).enumerate();
-        for (_, (column, field)) in columns.filter(|(at, _)| request.columns.contains(at)) {
-            let column = column?;
-            values.push(column.read_as(field.data_type()));
-            fields.push(Field::new(column.name, field.data_type().clone(), true));
+    fn prepare(&self, request: &ScanRequest) -> Result<Snapshot, DatabaseError> {
+        let (connection, table) = self.find()?;
+        let mut columns = vec![];
+        for (position, column) in table.columns_for(&self.fields).into_iter().enumerate() {
+            if request.columns.binary_search(&position).is_ok() {
+                columns.push((position, SelectedColumn::new(column?, self.fields[position].data_type())));
+            }
         }
-        let rows = format!("SELECT {} FROM {}", values.join(", "), relation.name);
-        Ok((connection, format!("SELECT row_to_json(\"a row\".*)::text FROM ({rows}) \"a row\""), fields.into()))
+        let selected = Vec::from_iter(columns.iter().map(|(_, column)| column.sql.as_str())).join(", ");
+        let condition =
+            FilterWriter { columns: &columns, is_utf8: table.is_utf8 }.condition(&request.filter().predicate());
+        let filter = condition.map(|condition| format!(" WHERE {condition}")).unwrap_or_default();
+        Ok(Snapshot {
+            connection,
+            sql: format!("COPY (SELECT {selected} FROM {}{filter}) TO STDOUT (FORMAT binary)", table.name),
+            decoder: CopyDecoder::new(columns.iter().map(|(_, column)| column), &self.hints, request).into(),
+            morsel_rows: request.morsel_rows,
+        })
     }
 
-    fn pump(
+    /// Runs a query, and sends its rows to the workers, which decode them.
+    fn read(
         &self,
-        connection: Arc<Connection>,
-        query: String,
-        decoder: Arc<Decoder>,
-        most_rows: usize,
-        feeder: &PartitionSender,
+        Snapshot { connection, sql, decoder, morsel_rows }: Snapshot,
+        sender: &PartitionSender,
     ) -> Result<()> {
-        let (reader, mut position) = (connection.clone(), 0);
-        let start =
-            async move { Ok(Box::pin(reader.begin().await?.query_typed_raw(&query, [(0, Type::INT4); 0]).await?)) };
-        let mut stream = wait(&self.cancellation, start).map_err(|failure| self.unreadable(failure))?;
-        loop {
-            let (mut bytes, rows);
-            (stream, bytes, rows) =
-                wait(&self.cancellation, gather(stream, most_rows)).map_err(|own| self.unreadable(own))?;
-            let (span, decoder) = (position..position + rows as u64, decoder.clone());
-            let is_last = rows < most_rows && bytes.len() < MORSEL_BYTES;
+        let reader = connection.clone();
+        let start = async move { Ok(Box::pin(reader.begin().await?.copy_out(&sql).await?)) };
+        let mut stream = Some(wait(&self.cancellation, start).map_err(|error| self.unreadable(error))?);
+        let mut position = 0;
+        while let Some(open) = stream {
+            let Received { mut bytes, rows, rest } =
+                wait(&self.cancellation, receive(open, morsel_rows)).map_err(|error| self.unreadable(error))?;
+            let span = position..position + rows as u64;
+            let decoder = decoder.clone();
             position = span.end;
-            let decode = move |_| Ok(Decoded { span: span.clone(), ..decoder.decode(std::mem::take(&mut bytes))? });
-            feeder.give(Ok(Next::Morsel(Box::new(decode))))?;
-            if is_last {
-                // A pooler closes a session that is left in a transaction. All rows have come, however this ends.
-                let _ = wait(&self.cancellation, async move { connection.commit().await });
-                return Ok(());
-            }
+            stream = rest;
+            let decode = move |_| {
+                Ok(Decoded { span: span.clone(), ..decoder.decode(&std::mem::take(&mut bytes), span.start == 0)? })
+            };
+            sender.give(Ok(Next::Morsel(Box::new(decode))))?;
         }
+        // A pooler closes a session that is left in a transaction. All rows have arrived, so a failure does not matter.
+        let _ = wait(&self.cancellation, async move { connection.commit().await });
+        Ok(())
     }
 }
 
-/// Makes columns of the rows that the database sends.
-struct Decoder {
-    lines: Lines,
-    /// A row, as one field.
-    row: Field,
-    notify: Notify,
+/// The data of one morsel.
+struct Received {
+    bytes: Vec<u8>,
+    rows: usize,
+    /// The stream, unless it has ended.
+    rest: Option<Pin<Box<CopyOutStream>>>,
 }
 
-impl Decoder {
-    fn decode(&self, bytes: Vec<u8>) -> Result<Decoded> {
-        if !special::may_be_in(&bytes) {
-            return self.lines.decode(bytes);
-        }
-        let mut replaced = Vec::with_capacity(bytes.len());
-        for line in std::str::from_utf8(&bytes).map_err(Error::internal)?.lines() {
-            match special::may_be_in(line.as_bytes()) {
-                true => special::replace(line, &self.row, &self.notify, &mut replaced)?,
-                false => replaced.extend(line.as_bytes()),
-            }
-            replaced.push(b'\n');
-        }
-        self.lines.decode(replaced)
-    }
-}
-
-type Rows = Pin<Box<RowStream>>;
-
-/// The next rows as lines, and their number.
-async fn gather(mut stream: Rows, most_rows: usize) -> Result<(Rows, Vec<u8>, usize), Failure> {
-    let (mut bytes, mut rows) = (vec![], 0);
-    while rows < most_rows && bytes.len() < MORSEL_BYTES {
-        let Some(row) = stream.try_next().await? else { break };
-        // A value of the type json keeps the line breaks between its tokens.
-        bytes.extend(row.try_get::<_, &str>(0)?.bytes().map(|byte| if byte == b'\n' { b' ' } else { byte }));
-        bytes.push(b'\n');
+/// Receives the next rows. The protocol has one row in each message, and the last message only marks the end.
+async fn receive(mut stream: Pin<Box<CopyOutStream>>, max_rows: usize) -> Result<Received, DatabaseError> {
+    let mut bytes = vec![];
+    let mut rows = 0;
+    while rows < max_rows && bytes.len() < MORSEL_BYTES {
+        let Some(message) = stream.try_next().await? else {
+            return Ok(Received { bytes, rows: rows.saturating_sub(1), rest: None });
+        };
+        bytes.extend_from_slice(&message);
         rows += 1;
     }
-    Ok((stream, bytes, rows))
+    Ok(Received { bytes, rows, rest: Some(stream) })
 }
 
-impl Source for Table {
+impl Source for PostgresSource {
     fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
-        let (connection, query, fields) = self.query(request).map_err(|failure| self.unreadable(failure))?;
-        let (table, most_rows) = (Table { cancellation: Cancellation::default(), ..self.clone() }, request.morsel_rows);
-        let own = ScanRequest { columns: Vec::from_iter(0..fields.len()), ..request.clone() };
-        let (row, notify) = (Field::new_struct("", fields.clone(), true), request.notify.clone());
-        let decoder = Arc::new(Decoder { lines: Lines::new(fields, self.hints.clone(), own), row, notify });
-        let cancel_on_drop = Some(table.cancellation.cancel_on_drop().into());
-        let (partition, feeder) =
+        let snapshot = self.prepare(request).map_err(|error| self.unreadable(error))?;
+        let source = PostgresSource { cancellation: Cancellation::default(), ..self.clone() };
+        let cancel_on_drop = Some(source.cancellation.cancel_on_drop().into());
+        let (partition, sender) =
             background::partition(self.name.clone(), PartitionKind::Instant, cancel_on_drop, request);
-        background::spawn("postgres", move || feeder.end(table.pump(connection, query, decoder, most_rows, &feeder)))?;
+        background::spawn("postgres", move || sender.end(source.read(snapshot, &sender)))?;
         Ok(vec![partition])
     }
 
@@ -156,11 +151,11 @@ impl Source for Table {
         true
     }
 
-    /// It settles which side of a join is looked up.
+    /// Asks the database once. The size decides which side of a join is the build side.
     fn size_bytes(&self) -> Option<u64> {
         *self.size_bytes.get_or_init(|| {
-            let (connection, relation) = self.find().ok()?;
-            relation.size_bytes(&connection, &self.cancellation)
+            let (connection, table) = self.find().ok()?;
+            table.size_bytes(&connection, &self.cancellation)
         })
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use arrow::array::{Array, AsArray, RecordBatch};
 use bytes::Bytes;
 
-use super::relation::Relation;
+use super::catalog::RemoteTable;
 
 const PIECE_BYTES: usize = 256 << 10;
 /// The temporary table that rows pass through, if they cannot be copied straight into their own.
@@ -20,10 +20,11 @@ pub enum Step {
 }
 
 /// The table that a sink writes.
-pub struct Target {
-    pub relation: Relation,
-    /// The columns that are written, and those of them that are the key, all in quotes.
+pub struct TargetTable {
+    pub table: RemoteTable,
+    /// The quoted names of the columns that are written.
     pub columns: Vec<String>,
+    /// The quoted names of the key's columns.
     pub keys: Vec<String>,
 }
 
@@ -31,15 +32,15 @@ fn pieces(bytes: Bytes) -> impl Iterator<Item = Bytes> {
     (0..bytes.len()).step_by(PIECE_BYTES).map(move |start| bytes.slice(start..bytes.len().min(start + PIECE_BYTES)))
 }
 
-/// For each column of a key's line, whether it is NULL; or nothing if none is.
+/// Returns whether each column in a key's line is NULL, or an empty list if none is.
 fn nulls_of(key: &[u8]) -> Vec<bool> {
     let nulls = || key[..key.len() - 1].split(|byte| *byte == b'\t').map(|cell| cell == b"\\N");
     if nulls().any(|is_null| is_null) { nulls().collect() } else { vec![] }
 }
 
-impl Target {
-    /// The steps that the database must accept, with no rows, if it is to accept any.
-    pub fn rehearsal(&self) -> Vec<Step> {
+impl TargetTable {
+    /// Returns steps that write no rows, but need the same rights and indexes as real writes.
+    pub fn dry_run(&self) -> Vec<Step> {
         if self.keys.is_empty() { self.append(&[]) } else { self.upsert(&[], vec![]) }
     }
 
@@ -50,36 +51,37 @@ impl Target {
             pieces(Bytes::from(lines.values().clone()).slice(range))
         };
         let pieces = batches.iter().flat_map(bytes).collect();
-        match self.relation.takes_copy {
-            true => vec![Step::Copy(format!("{} ({})", self.relation.name, self.columns.join(", ")), pieces)],
+        match self.table.takes_copy {
+            true => vec![Step::Copy(format!("{} ({})", self.table.name, self.columns.join(", ")), pieces)],
             false => self.staged(&self.columns, pieces, self.insert()),
         }
     }
 
-    /// The steps that leave each key as its last change does.
+    /// Returns the steps that apply the last change of each key.
     pub fn changes(&self, batches: &[RecordBatch]) -> Vec<Step> {
-        // By whether they come, and by which columns of their keys are NULL, the lines of rows or of keys, last first.
+        // Lines are grouped by whether they are upserts, and by which columns of their keys are NULL. A group has the
+        // lines of its rows, or for deletes of its keys, in reverse order.
         let mut groups: BTreeMap<(bool, Vec<bool>), Vec<&[u8]>> = BTreeMap::new();
         let mut seen = HashSet::new();
         for batch in batches.iter().rev() {
             let [lines, keys] = [0, 1].map(|at| batch.column(at).as_binary::<i64>());
             for row in (0..batch.num_rows()).rev().filter(|row| seen.insert(keys.value(*row))) {
-                let comes = batch.column(2).as_boolean().value(row);
-                let group = groups.entry((comes, nulls_of(keys.value(row)))).or_default();
-                group.push(if comes { lines.value(row) } else { keys.value(row) });
+                let is_upserted = batch.column(2).as_boolean().value(row);
+                let group = groups.entry((is_upserted, nulls_of(keys.value(row)))).or_default();
+                group.push(if is_upserted { lines.value(row) } else { keys.value(row) });
             }
         }
-        let steps = |((comes, nulls), mut lines): ((bool, Vec<bool>), Vec<&[u8]>)| {
+        let steps = |((is_upserted, nulls), mut lines): ((bool, Vec<bool>), Vec<&[u8]>)| {
             lines.reverse();
             let pieces = pieces(lines.concat().into()).collect();
-            if comes { self.upsert(&nulls, pieces) } else { self.delete(&nulls, pieces) }
+            if is_upserted { self.upsert(&nulls, pieces) } else { self.delete(&nulls, pieces) }
         };
         groups.into_iter().flat_map(steps).collect()
     }
 
-    /// Runs SQL while the staging table has some lines, in columns of the same types as the table's.
+    /// Returns steps that copy lines into the staging table, whose columns have the target's types, and then run `sql`.
     fn staged(&self, columns: &[String], pieces: Vec<Bytes>, sql: String) -> Vec<Step> {
-        let like = format!("SELECT {} FROM {} WITH NO DATA", columns.join(", "), self.relation.name);
+        let like = format!("SELECT {} FROM {} WITH NO DATA", columns.join(", "), self.table.name);
         vec![
             Step::Run(format!("CREATE TEMPORARY TABLE {STAGING} AS {like}")),
             Step::Copy(STAGING.into(), pieces),
@@ -87,13 +89,13 @@ impl Target {
         ]
     }
 
-    /// Adds the staged rows, which are called `s`. Like `COPY`, it writes identity columns as it does others.
+    /// Returns an INSERT of the staged rows, under the alias `s`. Like `COPY`, it overrides identity columns.
     fn insert(&self) -> String {
-        let (table, columns) = (&self.relation.name, self.columns.join(", "));
+        let (table, columns) = (&self.table.name, self.columns.join(", "));
         format!("INSERT INTO {table} ({columns}) OVERRIDING SYSTEM VALUE SELECT * FROM {STAGING} s")
     }
 
-    /// The condition that a row `t` has the key of a staged row `s`. `IS NOT DISTINCT FROM` could use no index.
+    /// Returns the condition that a row `t` has the key of a staged row `s`. `IS NOT DISTINCT FROM` would use no index.
     fn same_key(&self, nulls: &[bool]) -> String {
         let term = |(at, key): (usize, &String)| match nulls.get(at) {
             Some(true) => format!("t.{key} IS NULL"),
@@ -108,9 +110,9 @@ impl Target {
             let all = Vec::from_iter(others.map(|column| format!("{column} = {from}.{column}")));
             (!all.is_empty()).then(|| all.join(", "))
         };
-        let (table, insert) = (&self.relation.name, self.insert());
-        // To a unique index no NULL is the same as another, so a key that has one never conflicts.
-        let sql = if nulls.is_empty() && self.relation.takes_on_conflict {
+        let (table, insert) = (&self.table.name, self.insert());
+        // A unique index treats NULLs as distinct, so a key that has one never conflicts.
+        let sql = if nulls.is_empty() && self.table.takes_on_conflict {
             let action = assignments("excluded").map_or("NOTHING".into(), |all| format!("UPDATE SET {all}"));
             format!("{insert} ON CONFLICT ({}) DO {action}", self.keys.join(", "))
         } else {
@@ -123,7 +125,7 @@ impl Target {
     }
 
     fn delete(&self, nulls: &[bool], pieces: Vec<Bytes>) -> Vec<Step> {
-        let sql = format!("DELETE FROM {} t USING {STAGING} s WHERE {}", self.relation.name, self.same_key(nulls));
+        let sql = format!("DELETE FROM {} t USING {STAGING} s WHERE {}", self.table.name, self.same_key(nulls));
         self.staged(&self.keys, pieces, sql)
     }
 }

@@ -7,15 +7,16 @@ use arrow::datatypes::FieldRef;
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::copy::{CopyDone, CopyInResponse, CopyOutResponse};
 use tailrace::Error;
+use tailrace_common::text::postgres::binary::COPY_HEADER;
 
 use super::Connection;
 use super::results::{Cursor, Layout};
-use crate::copy::{Format, HEADER, Load, Options};
+use crate::copy::{Format, Load, Options};
 use crate::error::{ClientError, Result, code};
 use crate::values::Writer;
 
 impl Connection<'_> {
-    /// Takes the client's rows, and inserts them all at once when they end.
+    /// Receives a client's rows, inserts them all at once when they end, and returns their number.
     pub fn copy_in(&mut self, table: &str, columns: &[String], options: &Options) -> Result<u64> {
         let fields = self.fields_of(table, columns)?;
         let format = i8::from(options.format == Format::Binary);
@@ -40,7 +41,7 @@ impl Connection<'_> {
         }
     }
 
-    /// The named columns of a table, or all if none is named.
+    /// Returns the named columns of a table, or all of them if none is named.
     fn fields_of(&self, table: &str, columns: &[String]) -> Result<Vec<FieldRef>> {
         let same = |known: &str, name: &str| known.to_lowercase() == name.to_lowercase();
         let missing = |code, error: Error| ClientError::from(error.coded(code));
@@ -60,9 +61,10 @@ impl Connection<'_> {
         if columns.is_empty() { Ok(relation.written.to_vec()) } else { columns.iter().map(field).collect() }
     }
 
-    /// Sends a result's rows as they come, and counts them.
+    /// Sends a result's rows as they are produced, and returns their number.
     pub fn copy_out(&mut self, mut cursor: Cursor, options: &Options) -> Result<u64> {
-        let (fields, is_binary) = (cursor.schema.fields(), options.format == Format::Binary);
+        let fields = cursor.schema.fields();
+        let is_binary = options.format == Format::Binary;
         self.wire.send(CopyOutResponse::new(
             is_binary.into(),
             fields.len() as i16,
@@ -73,7 +75,7 @@ impl Connection<'_> {
             let names: Vec<_> = names.iter().map(|name| Writer::new(name, false)).collect();
             self.wire.send_with(b'd', |out| options.write_line(&names, 0, out))?;
         }
-        let header = Cell::new(HEADER);
+        let header = Cell::new(COPY_HEADER);
         let layout = if is_binary { Layout::Tuples(&header) } else { Layout::Lines(options) };
         let count = self.send_rows(&mut cursor, None, &layout)?;
         if is_binary {

@@ -1,4 +1,4 @@
-//! The options of a `COPY`, and the lines that they make of rows.
+//! The options of a `COPY`, and how `COPY ... TO STDOUT` writes rows under them.
 
 use crate::values::Writer;
 
@@ -15,7 +15,7 @@ pub struct Options {
     pub delimiter: u8,
     pub null: String,
     pub quote: u8,
-    /// What stands before a quote inside quotes.
+    /// The character that escapes a quote inside quotes.
     pub escape: u8,
 }
 
@@ -35,8 +35,10 @@ impl Options {
         out.push(b'\n');
     }
 
+    /// Puts the CSV value at `start` in quotes, if it would not read back the same without them.
     fn quote(&self, out: &mut Vec<u8>, start: usize) {
-        let (cell, special) = (&out[start..], [self.delimiter, self.quote, b'\n', b'\r']);
+        let cell = &out[start..];
+        let special = [self.delimiter, self.quote, b'\n', b'\r'];
         if cell == self.null.as_bytes() || cell == b"\\." || cell.iter().any(|byte| special.contains(byte)) {
             let cell = out.split_off(start);
             out.push(self.quote);
@@ -49,6 +51,7 @@ impl Options {
         }
     }
 
+    /// Escapes the special characters in the value at `start`, for the text format.
     fn escape(&self, out: &mut Vec<u8>, start: usize) {
         let is_special = |byte: &u8| matches!(byte, 8..=13 | b'\\') || *byte == self.delimiter;
         if out[start..].iter().any(is_special) {

@@ -3,47 +3,17 @@
 //! An ARRAY of scalars is an array. A ROW is `json`, and so is an ARRAY of ROWs or of ARRAYs, since
 //! PostgreSQL's arrays cannot be ragged.
 
-mod numeric;
 pub mod parameter;
 mod read;
 mod write;
 
 use arrow::datatypes::{DataType, TimeUnit};
+pub use tailrace_common::text::postgres::binary::oid;
 use tailrace_common::types;
 use tailrace_common::zone::Zone;
 
 pub use self::read::{from_binary, utf8};
 pub use self::write::Writer;
-
-/// The numbers that PostgreSQL gives its types.
-pub mod oid {
-    pub const BOOL: u32 = 16;
-    pub const BYTEA: u32 = 17;
-    pub const CHAR: u32 = 18;
-    pub const NAME: u32 = 19;
-    pub const INT8: u32 = 20;
-    pub const INT2: u32 = 21;
-    pub const INT4: u32 = 23;
-    pub const TEXT: u32 = 25;
-    pub const OID: u32 = 26;
-    pub const JSON: u32 = 114;
-    pub const FLOAT4: u32 = 700;
-    pub const FLOAT8: u32 = 701;
-    pub const UNKNOWN: u32 = 705;
-    pub const BPCHAR: u32 = 1042;
-    pub const VARCHAR: u32 = 1043;
-    pub const DATE: u32 = 1082;
-    pub const TIMESTAMP: u32 = 1114;
-    pub const TIMESTAMPTZ: u32 = 1184;
-    pub const INTERVAL: u32 = 1186;
-    pub const NUMERIC: u32 = 1700;
-    pub const UUID: u32 = 2950;
-    pub const JSONB: u32 = 3802;
-}
-
-/// PostgreSQL counts from the year 2000.
-const EPOCH_DAYS: i32 = 10_957;
-const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * 86_400_000_000;
 
 /// A type of PostgreSQL's.
 pub struct Type {

@@ -1,12 +1,13 @@
-//! Values for a client.
+//! Writes values for a client, as PostgreSQL's text or in its binary format.
 
 use arrow::array::{Array, AsArray};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::*;
 use tailrace_common::text::postgres::array;
+use tailrace_common::text::postgres::binary::{EPOCH_DAYS, EPOCH_MICROS, write_numeric};
 use tailrace_common::text::{Show, show};
 
-use super::{EPOCH_DAYS, EPOCH_MICROS, numeric, oid_of};
+use super::oid_of;
 
 /// Writes the values of one column.
 pub struct Writer<'a> {
@@ -19,7 +20,7 @@ impl<'a> Writer<'a> {
         Writer { value: if is_binary { binary(array) } else { text(array) }, nulls: array.logical_nulls() }
     }
 
-    /// Appends a row's value, and says whether it has one.
+    /// Appends a row's value. Returns false, and appends nothing, if it is NULL.
     pub fn write(&self, row: usize, out: &mut Vec<u8>) -> bool {
         let is_valid = self.nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
         if is_valid {
@@ -39,7 +40,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Our own text, then changed from where it starts.
+/// Returns a writer that appends Tailrace's text for a value, and then calls `change` with the position of its start.
 fn respelt(array: &dyn Array, change: fn(&mut Vec<u8>, usize)) -> Show<'_> {
     let plain = show(array);
     Box::new(move |row, out| {
@@ -76,11 +77,13 @@ fn text(array: &dyn Array) -> Show<'_> {
     }
 }
 
+/// Removes `suffix` from the end of the output, if it is there.
 fn cut(out: &mut Vec<u8>, suffix: &[u8]) {
     out.truncate(out.strip_suffix(suffix).map_or(out.len(), <[u8]>::len));
 }
 
-/// `1.0` becomes `1`, and `1e-7` and `1e20` become `1e-07` and `1e+20`.
+/// Respells the float at `start` as PostgreSQL would: `1.0` becomes `1`, and `1e-7` and `1e20` become `1e-07` and
+/// `1e+20`.
 fn float(out: &mut Vec<u8>, start: usize) {
     let Some(exponent) = out[start..].iter().position(|byte| *byte == b'e').map(|at| start + at + 1) else {
         return cut(out, b".0");
@@ -121,14 +124,16 @@ fn binary(array: &dyn Array) -> Show<'_> {
         DataType::Interval(IntervalUnit::MonthDayNano) => {
             each!(IntervalMonthDayNanoType, |v| v.nanoseconds / 1000, v.days, v.months)
         }
-        DataType::Decimal128(..) => respelt(array, |out, start| numeric::write(&out.split_off(start), out)),
+        DataType::Decimal128(..) => respelt(array, |out, start| write_numeric(&out.split_off(start), out)),
         DataType::Binary => Box::new(move |row, out| out.extend(array.as_binary::<i32>().value(row))),
         DataType::List(item) if !item.data_type().is_nested() => {
-            let (lists, oid) = (array.as_list::<i32>(), oid_of(item.data_type()) as i32);
+            let lists = array.as_list::<i32>();
+            let oid = oid_of(item.data_type()) as i32;
             let elements = Writer::new(lists.values(), true);
             Box::new(move |row, out| {
                 let (start, end) = (lists.offsets()[row], lists.offsets()[row + 1]);
-                // The dimensions, whether there may be NULLs, the type, and each dimension's length and first index.
+                // The header has the number of dimensions, whether there may be NULLs, the elements' type, and each
+                // dimension's length and first index.
                 let header: &[i32] = if start == end { &[0, 0, oid] } else { &[1, 1, oid, end - start, 1] };
                 out.extend(header.iter().flat_map(|word| word.to_be_bytes()));
                 (start..end).for_each(|index| elements.write_with_length(index as usize, out));

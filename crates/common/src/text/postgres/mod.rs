@@ -1,6 +1,7 @@
 //! Reads and writes the values that PostgreSQL spells differently from us: arrays and bytes.
 
 pub mod array;
+pub mod binary;
 mod builder;
 
 pub use self::builder::Builder;

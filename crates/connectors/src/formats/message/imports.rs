@@ -3,7 +3,7 @@
 //! Only their names, numbers and types are here, which is all that decoding needs. Those in `google/protobuf` come with
 //! the compiler.
 
-/// Each file's name, what it imports from `google/protobuf`, and its declarations.
+/// The built-in files. Each has its name, the file that it imports from `google/protobuf`, and its declarations.
 const FILES: [(&str, &str, &str); 19] = [
     (
         "confluent/meta",
@@ -86,7 +86,7 @@ const FILES: [(&str, &str, &str); 19] = [
     ),
 ];
 
-/// The text of a built-in file, by the name that it is imported as. Its package is named after its folder.
+/// Returns the text of a built-in file, given the name under which it is imported. Its folder is its package.
 pub fn built_in(name: &str) -> Option<String> {
     let (path, import, declarations) = FILES.iter().find(|(path, ..)| name.strip_suffix(".proto") == Some(path))?;
     let package = path.rsplit_once('/')?.0.replace('/', ".");

@@ -1,4 +1,4 @@
-//! Protobuf. After its schema's number, a message says which of the schema's types it is.
+//! Reads and writes Protobuf. After its schema's id, a message has the path to its type within the schema.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -11,10 +11,12 @@ use prost_reflect::{DynamicMessage, FileDescriptor, Kind, MapKey, MessageDescrip
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 use tailrace_common::{Error, Result, types};
 
-use super::{
-    Encoder, check_name, decimal, enclosed, float, hex, imports, integer, object, put, registry, shown, time,
-    time_of_day,
+use super::json::{
+    write_decimal, write_enclosed, write_float, write_hex, write_object, write_plain, write_time_of_day,
+    write_timestamp,
 };
+use super::registry::{self, check_name};
+use super::{Encoder, imports};
 use crate::api::find_field;
 
 const MAIN: &str = "schema of the topic.proto";
@@ -24,7 +26,7 @@ fn broken(cause: impl std::fmt::Display) -> Error {
     Error::data(format!("broken Protobuf: {cause}"))
 }
 
-/// Texts by the names that they are imported as. The registry's built-in files come after them.
+/// The texts of `.proto` files, by the names under which they are imported. They override the built-in files.
 struct Texts(Vec<(String, String)>);
 
 impl FileResolver for Texts {
@@ -44,21 +46,22 @@ fn compile(text: String, mut references: Vec<(String, String)>) -> Result<FileDe
     compiler.open_file(MAIN).map_err(broken)?.descriptor_pool().get_file_by_name(MAIN).ok_or_else(|| broken("no file"))
 }
 
-pub struct Decoder(FileDescriptor);
+pub struct ProtobufSchema(FileDescriptor);
 
-impl registry::Decoder for Decoder {
+impl registry::MessageSchema for ProtobufSchema {
     const KIND: &str = "PROTOBUF";
 
-    fn new(schema: registry::Schema) -> Result<Decoder> {
-        compile(schema.text, schema.references).map(Decoder)
+    fn new(schema: registry::RegisteredSchema) -> Result<ProtobufSchema> {
+        compile(schema.text, schema.references).map(ProtobufSchema)
     }
 }
 
-impl Decoder {
-    /// `fields` are the columns that it is for.
+impl ProtobufSchema {
+    /// Appends a message as JSON. `fields` are the columns that will be read from it.
     pub fn to_json(&self, mut message: &[u8], fields: &Fields, out: &mut Vec<u8>) -> Result<()> {
         let mut number = || decode_varint(&mut message).map(|zigzag| (zigzag >> 1) as usize).map_err(broken);
-        let (depth, unknown) = (number()?, || broken("it names a type that its schema lacks"));
+        let depth = number()?;
+        let unknown = || broken("it names a type that its schema lacks");
         let mut ty = self.0.messages().nth(if depth == 0 { 0 } else { number()? }).ok_or_else(unknown)?;
         for _ in 1..depth {
             let inner = ty.child_messages().nth(number()?);
@@ -72,18 +75,20 @@ impl Decoder {
     }
 }
 
-/// Appends a message that stands for one value, such as a time or a decimal. Gives nothing for any other.
+/// Appends a message that stands for one value, such as a time or a decimal. Returns `None` for any other message.
 fn write_scalar(message: &DynamicMessage, out: &mut Vec<u8>) -> Option<Result<()>> {
     let field = |number| message.get_field_by_number(number);
     let number = |number| field(number).and_then(|value| value.as_i64().or(value.as_i32().map(i64::from))).unwrap_or(0);
     let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
     let ty = message.descriptor();
     Some(match ty.full_name() {
-        TIMESTAMP => time(nanos(number(1), number(2)), true, out),
-        "google.type.Date" => put(format!("{:04}-{:02}-{:02}", number(1), number(2), number(3)), out),
-        "google.type.TimeOfDay" => time_of_day(nanos(number(1) * 3600 + number(2) * 60 + number(3), number(4)), out),
-        "google.type.Decimal" => put(field(1)?.as_str()?, out),
-        "confluent.type.Decimal" => decimal(field(1)?.as_bytes()?, number(3), out),
+        TIMESTAMP => write_timestamp(nanos(number(1), number(2)), true, out),
+        "google.type.Date" => write_plain(format!("{:04}-{:02}-{:02}", number(1), number(2), number(3)), out),
+        "google.type.TimeOfDay" => {
+            write_time_of_day(nanos(number(1) * 3600 + number(2) * 60 + number(3), number(4)), out)
+        }
+        "google.type.Decimal" => write_plain(field(1)?.as_str()?, out),
+        "confluent.type.Decimal" => write_decimal(field(1)?.as_bytes()?, number(3), out),
         _ if ty.parent_file().name() == "google/protobuf/wrappers.proto" => {
             write(&*field(1)?, &ty.get_field(1)?.kind(), None, out)
         }
@@ -91,17 +96,17 @@ fn write_scalar(message: &DynamicMessage, out: &mut Vec<u8>) -> Option<Result<()
     })
 }
 
-/// `declared` is the type that the message is read as, if it is known. A ROW takes the fields of any message.
+/// Appends a message as JSON. `declared` is its column's type, if known; a ROW takes the fields even of a time.
 fn write_message(message: &DynamicMessage, declared: Option<&DataType>, out: &mut Vec<u8>) -> Result<()> {
     let columns = if let Some(DataType::Struct(columns)) = declared { Some(columns) } else { None };
     if let Some(written) = columns.is_none().then(|| write_scalar(message, out)).flatten() {
         return written;
     }
     let ty = message.descriptor();
-    object(ty.fields().map(|field| (field.name().to_owned(), field)), out, |field, out| {
+    write_object(ty.fields().map(|field| (field.name().to_owned(), field)), out, |field, out| {
         // An unset field is written too, or one whose name differs only in case would be read in its place.
         if field.supports_presence() && !message.has_field(&field) {
-            return put((), out);
+            return write_plain((), out);
         }
         let kind = field.kind();
         let columns = columns.filter(|_| kind.as_message().is_some());
@@ -112,29 +117,29 @@ fn write_message(message: &DynamicMessage, declared: Option<&DataType>, out: &mu
 
 fn write(value: &Value, kind: &Kind, declared: Option<&DataType>, out: &mut Vec<u8>) -> Result<()> {
     match value {
-        Value::Bool(value) => put(value, out),
-        Value::I32(value) => put(value, out),
-        Value::I64(value) => put(value, out),
-        Value::U32(value) => put(value, out),
-        Value::U64(value) => put(value, out),
-        Value::F32(value) => float(*value, out),
-        Value::F64(value) => float(*value, out),
-        Value::String(text) => put(text, out),
-        Value::Bytes(bytes) => hex(bytes, out),
-        Value::EnumNumber(number) => match kind.as_enum().and_then(|own| own.get_value(*number)) {
-            Some(known) => put(known.name(), out),
-            None => put(number, out),
+        Value::Bool(value) => write_plain(value, out),
+        Value::I32(value) => write_plain(value, out),
+        Value::I64(value) => write_plain(value, out),
+        Value::U32(value) => write_plain(value, out),
+        Value::U64(value) => write_plain(value, out),
+        Value::F32(value) => write_float(*value, out),
+        Value::F64(value) => write_float(*value, out),
+        Value::String(text) => write_plain(text, out),
+        Value::Bytes(bytes) => write_hex(bytes, out),
+        Value::EnumNumber(number) => match kind.as_enum().and_then(|descriptor| descriptor.get_value(*number)) {
+            Some(known) => write_plain(known.name(), out),
+            None => write_plain(number, out),
         },
         Value::Message(message) => write_message(message, declared, out),
         Value::List(items) => {
             let declared = if let Some(DataType::List(item)) = declared { Some(item.data_type()) } else { None };
-            enclosed(b"[]", items, out, |item, out| write(item, kind, declared, out))
+            write_enclosed(b"[]", items, out, |item, out| write(item, kind, declared, out))
         }
         Value::Map(members) => {
             let kind = kind.as_message().map_or(Kind::String, |entry| entry.map_entry_value_field().kind());
             let name = |key: &MapKey| key.as_str().map_or_else(|| key_text(key), Into::into);
             let members = BTreeMap::from_iter(members.iter().map(|(key, value)| (name(key), value)));
-            object(members, out, |value, out| write(value, &kind, None, out))
+            write_object(members, out, |value, out| write(value, &kind, None, out))
         }
     }
 }
@@ -145,7 +150,7 @@ fn key_text(key: &MapKey) -> String {
     String::from_utf8_lossy(&text).into_owned()
 }
 
-/// Appends a message type with these fields.
+/// Appends the declaration of a message type with these fields.
 fn declare(name: &str, fields: &Fields, text: &mut String) -> Result<()> {
     *text += &format!("message {name} {{\n");
     for (number, field) in (1..).zip(fields) {
@@ -205,7 +210,7 @@ fn value(array: &dyn Array, row: usize, kind: &Kind) -> Result<Value> {
     })
 }
 
-/// `register` takes a schema, and gives what its messages start with.
+/// Returns an encoder for rows with these fields. `register` registers a schema, and returns its messages' prefix.
 pub fn encoder(fields: &Fields, register: impl FnOnce(&str) -> Result<Vec<u8>>) -> Result<Encoder> {
     let mut types = String::new();
     declare("Record", fields, &mut types)?;
@@ -221,4 +226,25 @@ pub fn encoder(fields: &Fields, register: impl FnOnce(&str) -> Result<Vec<u8>>) 
             message(&rows, row, &ty)?.encode(out).map(|()| true).map_err(Error::internal)
         }))
     }))
+}
+
+/// Returns a value as text.
+fn shown(array: &dyn Array, row: usize) -> String {
+    let mut text = vec![];
+    tailrace_common::text::show(array)(row, &mut text);
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// Returns an integer of any width, or the ticks of a timestamp.
+fn integer(array: &dyn Array, row: usize) -> i64 {
+    use arrow::datatypes::*;
+    match array.data_type() {
+        DataType::Int8 => array.as_primitive::<Int8Type>().value(row).into(),
+        DataType::Int16 => array.as_primitive::<Int16Type>().value(row).into(),
+        DataType::Int32 => array.as_primitive::<Int32Type>().value(row).into(),
+
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => array.as_primitive::<TimestampNanosecondType>().value(row),
+        DataType::Timestamp(..) => array.as_primitive::<TimestampMicrosecondType>().value(row),
+        _ => array.as_primitive::<Int64Type>().value(row),
+    }
 }

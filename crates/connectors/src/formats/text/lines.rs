@@ -7,6 +7,7 @@ use arrow::array::new_empty_array;
 use arrow::datatypes::Fields;
 use parking_lot::Mutex;
 use tailrace_common::Result;
+use tailrace_common::text::time::EpochUnit;
 use tailrace_plan::source::{Decoded, RowText, ScanRequest};
 
 use super::json::Json;
@@ -47,6 +48,11 @@ impl Lines {
         let table = Table::new(settings, Some(FileFormat::Json), fields);
         let settled = Settled { readings: vec![None; table.fields.len()], columns: None }.into();
         Lines { table, request, settled }
+    }
+
+    /// Returns the unit of the numbers in a column of times, once the column's first values have settled that.
+    pub fn epoch_unit(&self, column: usize) -> Option<EpochUnit> {
+        self.settled.lock().readings[column].as_ref()?.spelling.unit
     }
 
     /// Settles the columns that have their first values in a piece.

@@ -28,7 +28,7 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::source::{ColumnSearch, Notify, Partition, Sampled, ScanRequest, Statistics};
 
 pub use self::arriving::Arriving;
-pub use self::csv::{CsvOptions, CsvWriter, cells};
+pub use self::csv::{CopyReader, CsvOptions, CsvWriter, cells};
 use self::followed::Followed;
 pub use self::lines::Lines;
 use self::partition::{Input, TextPartition};

@@ -1,6 +1,7 @@
 //! Splits records into cells.
 //!
-//! A quote opens a cell only at its start. Cells with no quotes lose the spaces around them.
+//! In files and messages, a quote opens a cell only at its start, and cells with no quotes lose the spaces around them.
+//! PostgreSQL's `COPY` is split *verbatim*: spaces count, and any part of a cell may be in quotes.
 
 use std::borrow::Cow;
 
@@ -36,7 +37,7 @@ pub struct Cell {
     end: u32,
     pub is_quoted: bool,
     /// Whether it has an escape or a doubled quote.
-    is_escaped: bool,
+    pub is_escaped: bool,
 }
 
 /// A record that has been split. A comment is a record with no cells.
@@ -58,6 +59,12 @@ impl Cell {
     pub fn written(self, bytes: &[u8]) -> &[u8] {
         let text = &bytes[self.start as usize..self.end as usize];
         if self.is_quoted { text } else { text.trim_ascii() }
+    }
+
+    /// Returns all the text of a cell that was split verbatim. `record` is the cell's record without its line end.
+    #[inline]
+    pub fn verbatim(self, record: &[u8]) -> &[u8] {
+        &record[self.start as usize..record.len().min(self.end as usize)]
     }
 
     #[inline]
@@ -104,7 +111,17 @@ impl Cell {
 impl Dialect {
     /// Splits the record at `at` into `cells`.
     #[inline]
-    pub fn split(&self, bytes: &[u8], mut at: usize, cells: &mut Vec<Cell>) -> Record {
+    pub fn split(&self, bytes: &[u8], at: usize, cells: &mut Vec<Cell>) -> Record {
+        self.split_record::<false>(bytes, at, cells)
+    }
+
+    /// Splits the first record into `cells` verbatim. Each cell includes its quotes, and counts as escaped if it has any.
+    pub fn split_verbatim(&self, bytes: &[u8], cells: &mut Vec<Cell>) -> Record {
+        self.split_record::<true>(bytes, 0, cells)
+    }
+
+    #[inline]
+    fn split_record<const IS_VERBATIM: bool>(&self, bytes: &[u8], mut at: usize, cells: &mut Vec<Cell>) -> Record {
         let mut record = Record::default();
         cells.clear();
         if self.comment.is_some()
@@ -114,11 +131,13 @@ impl Dialect {
         }
         let escape = self.escape.filter(|escape| escape.is_everywhere);
         loop {
-            while bytes.get(at) == Some(&b' ') {
+            while !IS_VERBATIM && bytes.get(at) == Some(&b' ') {
                 at += 1;
             }
             let start = at;
-            if let Some(quote) = self.quote.filter(|quote| bytes.get(at) == Some(quote)) {
+            if let Some(quote) = self.quote.filter(|_| IS_VERBATIM) {
+                at = self.partly_quoted(bytes, at, quote, cells, &mut record);
+            } else if let Some(quote) = self.quote.filter(|quote| bytes.get(at) == Some(quote)) {
                 at = self.quoted(bytes, at, quote, cells, &mut record);
             } else if let Some(escape) = escape {
                 at = self.escaped(bytes, at, escape.byte, cells, &mut record);
@@ -144,28 +163,57 @@ impl Dialect {
         (is_spaced || memchr::memchr_iter(self.delimiter, line).count() + 1 < self.least_data_cells).then_some(record)
     }
 
-    /// Takes the quoted cell at `open`, and returns where it ends.
-    fn quoted(&self, bytes: &[u8], open: usize, quote: u8, cells: &mut Vec<Cell>, record: &mut Record) -> usize {
-        let (mut at, mut is_escaped) = (open + 1, false);
+    /// Returns the position of the quote that closes the one at `open`, or else the end, and whether there is an escape or a
+    /// doubled quote between them.
+    #[inline(always)]
+    fn closing_quote(&self, bytes: &[u8], open: usize, quote: u8, record: &mut Record) -> (usize, bool) {
+        let mut at = open + 1;
+        let mut is_escaped = false;
         let escape = self.escape.map_or(quote, |escape| escape.byte);
-        let close = loop {
-            let Some(found) = memchr::memchr3(quote, escape, self.newline, &bytes[at..]).map(|found| at + found) else {
-                record.flaw = Some("a quote is never closed");
-                cells.push(Cell { start: open as u32 + 1, end: bytes.len() as u32, is_quoted: true, is_escaped });
-                return bytes.len();
-            };
+        while let Some(found) = memchr::memchr3(quote, escape, self.newline, &bytes[at..]).map(|found| at + found) {
             let (byte, next) = (bytes[found], bytes.get(found + 1).copied());
             at = found + 1;
             if byte == self.newline {
                 record.inner_lines += 1;
             } else if byte == quote && next != Some(quote) {
-                break found;
+                return (found, is_escaped);
             } else {
                 is_escaped = true;
                 at += usize::from(next == Some(quote) || next == Some(escape));
             }
-        };
+        }
+        record.flaw = Some("a quote is never closed");
+        (bytes.len(), is_escaped)
+    }
+
+    /// Takes the cell at `start`, any parts of which may be in quotes, and returns where it ends.
+    fn partly_quoted(
+        &self,
+        bytes: &[u8],
+        start: usize,
+        quote: u8,
+        cells: &mut Vec<Cell>,
+        record: &mut Record,
+    ) -> usize {
+        let mut at = start;
+        loop {
+            let end =
+                at + memchr::memchr3(quote, self.delimiter, self.newline, &bytes[at..]).unwrap_or(bytes.len() - at);
+            if bytes.get(end) != Some(&quote) {
+                cells.push(Cell { start: start as u32, end: end as u32, is_quoted: false, is_escaped: at > start });
+                return end;
+            }
+            at = bytes.len().min(self.closing_quote(bytes, end, quote, record).0 + 1);
+        }
+    }
+
+    /// Takes the quoted cell at `open`, and returns where it ends.
+    fn quoted(&self, bytes: &[u8], open: usize, quote: u8, cells: &mut Vec<Cell>, record: &mut Record) -> usize {
+        let (close, is_escaped) = self.closing_quote(bytes, open, quote, record);
         cells.push(Cell { start: open as u32 + 1, end: close as u32, is_quoted: true, is_escaped });
+        if close == bytes.len() {
+            return close;
+        }
         let end = find_either(bytes, close + 1, self.delimiter, self.newline);
         if !bytes[close + 1..end].trim_ascii().is_empty() {
             record.flaw = Some("text follows a closing quote");

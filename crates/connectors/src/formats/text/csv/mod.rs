@@ -1,5 +1,6 @@
 //! Separated values: reading the wanted cells of records into columns.
 
+mod copy;
 mod dialect;
 mod marks;
 mod options;
@@ -16,6 +17,7 @@ use tailrace_common::names::{match_names, names_of};
 use tailrace_common::text::{ColumnReader, is_null_word};
 use tailrace_common::{Error, Result};
 
+pub use self::copy::CopyReader;
 use self::dialect::{Cell, Dialect, Record};
 pub use self::options::CsvOptions;
 pub(super) use self::sniff::{is_log, sniff};

@@ -1,4 +1,4 @@
-//! Which of a table's columns are in a message's key, which in its value, and which are said of it.
+//! Maps a table's columns to the key, the value and the metadata of a message.
 
 use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_common::zone::Zone;
@@ -11,7 +11,7 @@ use crate::formats::message::{self, Format};
 
 /// What a `METADATA` column holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fact {
+pub enum MetadataKey {
     Topic,
     Partition,
     Offset,
@@ -20,56 +20,61 @@ pub enum Fact {
     Headers,
 }
 
-const FACTS: [(Fact, &str); 6] = [
-    (Fact::Topic, "topic"),
-    (Fact::Partition, "partition"),
-    (Fact::Offset, "offset"),
-    (Fact::Timestamp, "timestamp"),
-    (Fact::TimestampType, "timestamp-type"),
-    (Fact::Headers, "headers"),
+const METADATA_KEYS: [(MetadataKey, &str); 6] = [
+    (MetadataKey::Topic, "topic"),
+    (MetadataKey::Partition, "partition"),
+    (MetadataKey::Offset, "offset"),
+    (MetadataKey::Timestamp, "timestamp"),
+    (MetadataKey::TimestampType, "timestamp-type"),
+    (MetadataKey::Headers, "headers"),
 ];
 
 pub fn header_fields() -> Fields {
     vec![Field::new("key", DataType::Utf8, true), Field::new("value", DataType::Binary, true)].into()
 }
 
-impl Fact {
+impl MetadataKey {
     pub fn data_type(self) -> DataType {
         match self {
-            Fact::Topic | Fact::TimestampType => DataType::Utf8,
-            Fact::Partition => DataType::Int32,
-            Fact::Offset => DataType::Int64,
-            Fact::Timestamp => types::timestamptz(Zone::UTC),
-            Fact::Headers => types::array_of(DataType::Struct(header_fields())),
+            MetadataKey::Topic | MetadataKey::TimestampType => DataType::Utf8,
+            MetadataKey::Partition => DataType::Int32,
+            MetadataKey::Offset => DataType::Int64,
+            MetadataKey::Timestamp => types::timestamptz(Zone::UTC),
+            MetadataKey::Headers => types::array_of(DataType::Struct(header_fields())),
         }
     }
 }
 
-pub struct Shape {
+pub struct MessageLayout {
+    /// The table's columns. In a changelog, the columns that describe each change follow them.
     pub fields: Fields,
-    /// Each part's format, and the columns that it has.
+    /// The key's format, and the positions of its columns in the table.
     pub key: Option<(Format, Vec<usize>)>,
+    /// The value's format, and the positions of its columns in the table.
     pub value: (Format, Vec<usize>),
-    pub facts: Vec<(usize, Fact)>,
+    pub metadata_columns: Vec<(usize, MetadataKey)>,
     pub is_changelog: bool,
 }
 
-impl Shape {
-    /// For the columns that a table declares, or those of them that are written.
-    pub fn new(options: &Options, fields: Fields) -> Result<Shape> {
+impl MessageLayout {
+    /// Returns the layout of the columns that a table declares, or of those that a sink writes.
+    pub fn new(options: &Options, fields: Fields) -> Result<MessageLayout> {
         let position = |name: &str| find_field(&fields, name);
-        let mut facts = vec![];
-        for (column, own) in options.roles.metadata.iter().filter_map(|own| Some((position(&own.column)?, own))) {
-            let unknown = || Error::query(format!("Kafka has no metadata '{}'", own.key)).near(&own.key);
-            let found = FACTS.iter().find(|(_, name)| name.eq_ignore_ascii_case(&own.key));
-            let (fact, _) = found.ok_or_else(|| unknown().suggest(&own.key, FACTS.map(|(_, name)| name)))?;
-            if !cast::can_convert(&fact.data_type(), fields[column].data_type()) {
-                let message = format!("the metadata '{}' is {}", own.key, types::name(&fact.data_type()));
-                return Err(Error::query(message).near(&own.column));
+        let mut metadata_columns = vec![];
+        for metadata in &options.roles.metadata {
+            let Some(column) = position(&metadata.column) else { continue };
+            let unknown = || Error::query(format!("Kafka has no metadata '{}'", metadata.key)).near(&metadata.key);
+            let found = METADATA_KEYS.iter().find(|(_, name)| name.eq_ignore_ascii_case(&metadata.key));
+            let (metadata_key, _) =
+                found.ok_or_else(|| unknown().suggest(&metadata.key, METADATA_KEYS.map(|(_, name)| name)))?;
+            if !cast::can_convert(&metadata_key.data_type(), fields[column].data_type()) {
+                let message = format!("the metadata '{}' is {}", metadata.key, types::name(&metadata_key.data_type()));
+                return Err(Error::query(message).near(&metadata.column));
             }
-            facts.push((column, *fact));
+            metadata_columns.push((column, *metadata_key));
         }
-        let (is_changelog, is_upsert) = (super::Kafka.is_changelog(options), super::is_upsert(options));
+        let is_changelog = super::Kafka.is_changelog(options);
+        let is_upsert = super::is_upsert(options);
         if is_changelog && options.roles.key.is_empty() {
             return Err(Error::query("a changelog needs to know its key").hint("add PRIMARY KEY (column) NOT ENFORCED"));
         }
@@ -78,10 +83,11 @@ impl Shape {
             names => Vec::from_iter(names.iter().flat_map(|names| names.split(';'))),
         };
         let column = |name: &&str| {
-            let column = position(name).filter(|column| facts.iter().all(|(own, _)| own != column));
+            let column = position(name).filter(|column| metadata_columns.iter().all(|(other, _)| other != column));
             column.ok_or_else(|| Error::query(format!("the key's \"{name}\" is no stored column")).near(*name))
         };
-        let (keys, prefix) = (names.iter().map(column).collect::<Result<Vec<_>>>()?, options.get("key.fields-prefix"));
+        let keys = names.iter().map(column).collect::<Result<Vec<_>>>()?;
+        let prefix = options.get("key.fields-prefix");
         let format = |part: &str, name: &str, columns: Vec<usize>| {
             let bare = |name: &'_ str| {
                 prefix.filter(|_| part == "key").and_then(|prefix| name.strip_prefix(prefix)).unwrap_or(name).to_owned()
@@ -95,8 +101,9 @@ impl Shape {
             Ok::<_, Error>((format, columns))
         };
         let has_keys = options.choice("value.fields-include", &["ALL", "EXCEPT_KEY"])? != Some("EXCEPT_KEY");
-        let is_value =
-            |column: &usize| facts.iter().all(|(own, _)| own != column) && (has_keys || !keys.contains(column));
+        let is_value = |column: &usize| {
+            metadata_columns.iter().all(|(other, _)| other != column) && (has_keys || !keys.contains(column))
+        };
         let lacks = |option: &str| Error::query(format!("the table needs the option '{option}'")).near("connector");
         let value =
             message::name(options, "value")?.ok_or_else(|| lacks(if is_upsert { "value.format" } else { "format" }))?;
@@ -112,6 +119,17 @@ impl Shape {
         }
         let changes = if is_changelog { change_fields(value.0.is_debezium) } else { vec![] };
         let fields = fields.iter().cloned().chain(changes.into_iter().map(Into::into)).collect();
-        Ok(Shape { fields, key, value, facts, is_changelog })
+        Ok(MessageLayout { fields, key, value, metadata_columns, is_changelog })
+    }
+
+    /// Fails if a message lacks a part that the table needs: a changelog needs the key, and any other table the value.
+    pub fn check_parts(&self, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<()> {
+        match (self.is_changelog, key, value) {
+            (true, None, _) => Err(Error::data("the message has no key")),
+            (false, _, None) => {
+                Err(Error::data("the message has no value").hint("for tombstones, use the connector upsert-kafka"))
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! A table as the database's catalog has it. Names enter SQL only from there, and in quotes.
+//! Looks a table up in the database's catalog. Names enter SQL only from there, and in quotes.
 
 use std::sync::Arc;
 
@@ -9,16 +9,17 @@ use tailrace_common::zone::Zone;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Row, SimpleQueryMessage};
 
-use super::client::{Connection, Failure, wait};
+use super::client::{DatabaseConnection, DatabaseError, wait};
 use crate::runtime::cancellation::Cancellation;
 
 const FIND: &str = "SELECT c.oid, nspname::text, relname::text, \
     CASE WHEN relkind IN ('r', 'm') AND NOT relhassubclass THEN pg_relation_size(c.oid) END, \
     relkind IN ('r', 'p', 'f') AND NOT relrowsecurity AND NOT relhasrules, \
-    relkind <> 'f' AND NOT (relkind = 'v' AND relhastriggers) \
+    relkind <> 'f' AND NOT (relkind = 'v' AND relhastriggers), \
+    getdatabaseencoding() = 'UTF8' \
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass($1)";
 
-/// Follows each column's type through domains and arrays, to that of its plain values.
+/// Lists a table's columns, and follows each one's type through domains and arrays to the type of its elements.
 const COLUMNS: &str = "WITH RECURSIVE step (number, name, ty, modifier, dimensions, depth) AS ( \
         SELECT attnum, attname::text, atttypid, atttypmod, attndims::int, 0 FROM pg_attribute \
         WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped \
@@ -27,32 +28,37 @@ const COLUMNS: &str = "WITH RECURSIVE step (number, name, ty, modifier, dimensio
           CASE typtype WHEN 'd' THEN typtypmod ELSE modifier END, \
           greatest(dimensions, typndims, (typtype <> 'd')::int), depth + 1 \
         FROM step JOIN pg_type t ON t.oid = ty WHERE typtype = 'd' OR (typcategory = 'A' AND typelem <> 0)) \
-    SELECT DISTINCT ON (number) name, ty, modifier, dimensions FROM step ORDER BY number, depth DESC";
+    SELECT DISTINCT ON (number) name, ty, modifier, dimensions, typtype = 'e' \
+    FROM step JOIN pg_type t ON t.oid = ty ORDER BY number, depth DESC";
 
-/// The rows in which the dimensions of arrays are looked at.
+/// The number of rows that are sampled for the dimensions of arrays.
 const SAMPLE_ROWS: usize = 1000;
 
-pub struct Relation {
-    /// Both in quotes, the second with the first before it.
+pub struct RemoteTable {
+    /// The schema's name, in quotes.
     pub schema: String,
+    /// The table's name after the schema's, both in quotes.
     pub name: String,
-    pub columns: Vec<Column>,
-    /// The size of its file, if that has all its rows.
+    pub columns: Vec<RemoteColumn>,
+    /// The size of the table's file, if that holds all its rows.
     file_bytes: Option<i64>,
-    /// Whether `COPY` adds rows as `INSERT` would. It refuses views and row security, and passes over rules.
+    /// Whether `COPY` adds rows as `INSERT` would. `COPY` refuses views and row security, and ignores rules.
     pub takes_copy: bool,
-    /// Whether `ON CONFLICT` can find its unique index.
+    /// Whether `ON CONFLICT` can find the table's unique index.
     pub takes_on_conflict: bool,
+    /// Whether the database stores text as UTF-8.
+    pub is_utf8: bool,
 }
 
 #[derive(Clone)]
-pub struct Column {
+pub struct RemoteColumn {
     pub name: String,
-    /// Its type, or that of its elements, if that is built in.
-    ty: Option<Type>,
-    /// For NUMERIC, its precision and scale.
+    /// The column's type, or the type of its elements, if that is built in.
+    pub ty: Option<Type>,
+    pub is_enum: bool,
+    /// The type's modifier, which holds the precision and the scale of a `numeric`.
     modifier: i32,
-    /// For an array, the dimensions that it declares. PostgreSQL does not hold its values to them.
+    /// The dimensions that an array declares. PostgreSQL does not hold its values to them.
     dimensions: i32,
 }
 
@@ -60,12 +66,12 @@ fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// Runs a query in a transaction of its own, and gives the values of its first row as text.
+/// Runs a query in a transaction of its own, and returns the values of its first row as text.
 fn first_row(
-    connection: &Arc<Connection>,
+    connection: &Arc<DatabaseConnection>,
     query: String,
     cancellation: &Cancellation,
-) -> Result<Vec<Option<String>>, Failure> {
+) -> Result<Vec<Option<String>>, DatabaseError> {
     let connection = connection.clone();
     wait(cancellation, async move {
         let messages = connection.begin().await?.simple_query(&query).await?;
@@ -78,53 +84,61 @@ fn first_row(
     })
 }
 
-impl Relation {
-    /// The table with just that name, or else the one that it means in SQL, as with `schema.table`.
-    pub fn find(connection: &Arc<Connection>, name: &str, cancellation: &Cancellation) -> Result<Relation, Failure> {
-        let (connection, name) = (connection.clone(), name.to_owned());
+impl RemoteTable {
+    /// Finds the table with exactly this name, or else the one that the name means in SQL, as `schema.table` does.
+    pub fn find(
+        connection: &Arc<DatabaseConnection>,
+        name: &str,
+        cancellation: &Cancellation,
+    ) -> Result<RemoteTable, DatabaseError> {
+        let connection = connection.clone();
+        let name = name.to_owned();
         wait(cancellation, async move {
             let client = connection.begin().await?;
             let found = match client.query_typed_opt(FIND, &[(&quoted(&name), Type::TEXT)]).await? {
                 None => client.query_typed_opt(FIND, &[(&name, Type::TEXT)]).await?,
                 found => found,
             };
-            let found = found.ok_or_else(|| Failure::lasting("there is no such table"))?;
+            let found = found.ok_or_else(|| DatabaseError::permanent("there is no such table"))?;
             let columns = client.query_typed(COLUMNS, &[(&found.try_get::<_, u32>(0)?, Type::OID)]).await?;
             connection.commit().await?;
             let schema = quoted(found.try_get(1)?);
-            Ok(Relation {
+            Ok(RemoteTable {
                 name: format!("{schema}.{}", quoted(found.try_get(2)?)),
                 schema,
-                columns: columns.iter().map(Column::new).collect::<Result<_, _>>()?,
+                columns: columns.iter().map(RemoteColumn::new).collect::<Result<_, _>>()?,
                 file_bytes: found.try_get(3)?,
                 takes_copy: found.try_get(4)?,
                 takes_on_conflict: found.try_get(5)?,
+                is_utf8: found.try_get(6)?,
             })
         })
     }
 
-    /// The column for each of the declared ones.
-    pub fn columns_for(&self, declared: &Fields) -> Vec<Result<Column, Failure>> {
+    /// Returns the table's column for each declared one.
+    pub fn columns_for(&self, declared: &Fields) -> Vec<Result<RemoteColumn, DatabaseError>> {
         let names = Vec::from_iter(self.columns.iter().map(|column| column.name.as_str()));
         let column = |(found, field): (tailrace_common::Result<Option<usize>>, &FieldRef)| match found {
             Ok(Some(at)) => Ok(self.columns[at].clone()),
-            Ok(None) => {
-                Err(Failure::lasting(format!("it has no column \"{}\", only {}", field.name(), names.join(", "))))
-            }
-            Err(error) => Err(Failure::lasting(format!("{}; declare it with the exact name", error.message()))),
+            Ok(None) => Err(DatabaseError::permanent(format!(
+                "it has no column \"{}\", only {}",
+                field.name(),
+                names.join(", ")
+            ))),
+            Err(error) => Err(DatabaseError::permanent(format!("{}; declare it with the exact name", error.message()))),
         };
         match_names(&names_of(declared), &names).into_iter().zip(declared).map(column).collect()
     }
 
-    /// The columns of a table that declares none. Arrays have the dimensions of those in the first rows, and are TEXT
-    /// if those differ.
+    /// Returns the columns of a table that declares none. An array has the dimensions that it has in the first rows, or
+    /// is TEXT if those differ.
     pub fn fields(
         &self,
-        connection: &Arc<Connection>,
+        connection: &Arc<DatabaseConnection>,
         zone: Zone,
         cancellation: &Cancellation,
-    ) -> Result<Fields, Failure> {
-        let arrays = Vec::from_iter(self.columns.iter().filter(|column| column.is_array()).map(Column::quoted));
+    ) -> Result<Fields, DatabaseError> {
+        let arrays = Vec::from_iter(self.columns.iter().filter(|column| column.is_array()).map(RemoteColumn::quoted));
         let mut sampled = vec![];
         if !arrays.is_empty() {
             let distinct = |name| format!("string_agg(DISTINCT array_ndims({name})::text, ',')");
@@ -133,7 +147,7 @@ impl Relation {
             sampled = first_row(connection, query, cancellation)?;
         }
         let mut sampled = sampled.into_iter();
-        let field = |column: &Column| {
+        let field = |column: &RemoteColumn| {
             let seen = if column.is_array() { sampled.next().flatten() } else { None };
             let ty = match seen.map_or(Ok(column.dimensions), |seen| seen.parse()) {
                 Ok(dimensions) => (0..dimensions).fold(column.plain_type(zone), |ty, _| types::array_of(ty)),
@@ -144,8 +158,9 @@ impl Relation {
         Ok(self.columns.iter().map(field).collect())
     }
 
-    /// The size of its rows. For a view, or a table with partitions or children, that is the planner's estimate.
-    pub fn size_bytes(&self, connection: &Arc<Connection>, cancellation: &Cancellation) -> Option<u64> {
+    /// Returns the size of the rows. For a view, or a table with partitions or children, that is the planner's
+    /// estimate.
+    pub fn size_bytes(&self, connection: &Arc<DatabaseConnection>, cancellation: &Cancellation) -> Option<u64> {
         if let Some(bytes) = self.file_bytes {
             return Some(bytes as u64);
         }
@@ -159,10 +174,16 @@ impl Relation {
     }
 }
 
-impl Column {
-    fn new(row: &Row) -> Result<Column, Failure> {
+impl RemoteColumn {
+    fn new(row: &Row) -> Result<RemoteColumn, DatabaseError> {
         let ty = Type::from_oid(row.try_get(1)?);
-        Ok(Column { name: row.try_get(0)?, ty, modifier: row.try_get(2)?, dimensions: row.try_get(3)? })
+        Ok(RemoteColumn {
+            name: row.try_get(0)?,
+            ty,
+            is_enum: row.try_get(4)?,
+            modifier: row.try_get(2)?,
+            dimensions: row.try_get(3)?,
+        })
     }
 
     pub fn quoted(&self) -> String {
@@ -173,15 +194,14 @@ impl Column {
         self.dimensions > 0
     }
 
-    /// The expression that reads it as a type.
-    pub fn read_as(&self, ty: &DataType) -> String {
-        // The cast of an address adds its mask, which no client shows.
-        let is_address = self.ty == Some(Type::INET) && !self.is_array();
-        format!("{}{}", self.quoted(), if *ty == DataType::Utf8 && !is_address { "::text" } else { "" })
+    /// Returns the precision and the scale of a `numeric` that declares them. A negative scale reads as one above 1,000.
+    pub fn digits(&self) -> Option<(i32, i32)> {
+        (self.modifier >= 4).then(|| ((self.modifier - 4) >> 16, (self.modifier - 4) & 0xffff))
     }
 
+    /// Returns the type that the column, or each element of an array, is read as unless it is declared.
     fn plain_type(&self, zone: Zone) -> DataType {
-        let (precision, scale) = ((self.modifier - 4) >> 16, (self.modifier - 4) & 0xffff);
+        let (precision, scale) = self.digits().unwrap_or_default();
         match self.ty.clone().unwrap_or(Type::TEXT) {
             Type::BOOL => DataType::Boolean,
             Type::INT2 => DataType::Int16,

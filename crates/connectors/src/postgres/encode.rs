@@ -1,9 +1,9 @@
-//! Rows in the text format of `COPY`.
+//! Encodes rows in the text format of `COPY`.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use tailrace_common::text::{Show, show};
 
-/// Puts a backslash and what `escape` gives in the place of some of the bytes from `start` on.
+/// Replaces each byte from `start` on for which `escape` returns a letter with a backslash and that letter.
 fn escape(out: &mut Vec<u8>, start: usize, escape: impl Fn(u8) -> Option<u8>) {
     if out[start..].iter().any(|byte| escape(*byte).is_some()) {
         for byte in out.split_off(start) {
@@ -15,7 +15,7 @@ fn escape(out: &mut Vec<u8>, start: usize, escape: impl Fn(u8) -> Option<u8>) {
     }
 }
 
-/// A list as one of PostgreSQL's arrays.
+/// Returns a writer of lists in PostgreSQL's syntax for arrays.
 fn array(lists: &arrow::array::ListArray) -> Show<'_> {
     let (values, nulls) = (lists.values(), lists.values().logical_nulls());
     let (inner, plain) = (values.as_list_opt().map(array), show(values));
@@ -40,7 +40,7 @@ fn array(lists: &arrow::array::ListArray) -> Show<'_> {
     })
 }
 
-/// Writes a row's line. Each column comes with whether it goes into an array; other lists are written as JSON.
+/// Returns a writer of a row's line. Each column comes with whether its target is an array; other lists become JSON.
 pub fn line<'a>(columns: impl Iterator<Item = (&'a ArrayRef, bool)>) -> impl Fn(usize, &mut Vec<u8>) + 'a {
     let cell = |(column, is_array): (&'a ArrayRef, bool)| {
         let is_plain = column.data_type().is_numeric() || column.data_type().is_temporal();
@@ -51,7 +51,7 @@ pub fn line<'a>(columns: impl Iterator<Item = (&'a ArrayRef, bool)>) -> impl Fn(
         )
     };
     let cells = Vec::from_iter(columns.map(cell));
-    let letter = |byte| b"\\\t\n\r".iter().position(|own| *own == byte).map(|at| b"\\tnr"[at]);
+    let letter = |byte| b"\\\t\n\r".iter().position(|special| *special == byte).map(|at| b"\\tnr"[at]);
     move |row, out| {
         for (show, nulls, is_plain) in &cells {
             let start = out.len();
