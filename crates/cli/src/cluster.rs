@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::Args;
-use tailrace::frontend::cluster::{Member, Terms};
+use tailrace::frontend::cluster::{Member, NodeSettings};
 
 use crate::signals::stop_on_signal;
 use crate::{Failure, status};
@@ -72,7 +72,7 @@ impl Cluster {
             return Ok(Role::Alone);
         }
         let version = concat!(env!("CARGO_PKG_VERSION"), "+", env!("TAILRACE_SOURCE")).into();
-        let terms = Terms { secret, version, script, has_state, threads };
+        let terms = NodeSettings { secret, version, script, has_state, threads };
         let warn = Arc::new(|warning: String| status::warn(&warning));
         let member = Member::join(addresses, node, &terms, warn, |error| {
             status::print_line(&format!("error: {error}"));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_common::{Error, Result};
 
 use crate::link::{EncryptedStream, read_frame};
-use crate::watch::{SILENCE, Watch};
+use crate::monitor::{LinkMonitor, SILENCE};
 
 const PROTOCOL: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const PROLOGUE: &[u8] = b"tailrace cluster";
@@ -16,7 +16,7 @@ const MESSAGE_BYTES: usize = 48;
 
 /// The settings with which a process joins a cluster.
 #[derive(Clone)]
-pub struct Terms {
+pub struct NodeSettings {
     /// The cluster's shared secret.
     pub secret: Vec<u8>,
     /// The version of Tailrace, which must be the same on every node.
@@ -56,7 +56,7 @@ pub enum HandshakeError {
     /// The secrets differ.
     Secret,
     /// The peer knows the secret, but cannot be in this cluster.
-    Terms(Error),
+    Mismatch(Error),
     /// The peer is not Tailrace, or the connection was lost.
     Broken,
 }
@@ -85,11 +85,11 @@ fn digest(bytes: &[u8]) -> [u8; 32] {
 pub fn handshake(
     mut socket: TcpStream,
     purpose: Option<Purpose>,
-    terms: &Terms,
-    watch: &Watch,
+    settings: &NodeSettings,
+    monitor: &LinkMonitor,
 ) -> Result<(EncryptedStream, Hello), HandshakeError> {
     socket.set_nodelay(true).and(socket.set_read_timeout(Some(SILENCE)))?;
-    let key = digest(&terms.secret);
+    let key = digest(&settings.secret);
     let builder = snow::Builder::new(PROTOCOL.parse()?).prologue(PROLOGUE)?.psk(0, &key)?;
     let mut state = if purpose.is_some() { builder.build_initiator() } else { builder.build_responder() }?;
     while !state.is_handshake_finished() {
@@ -110,24 +110,24 @@ pub fn handshake(
     }
     // The first message may be a replay of an old one. Only the `Hello` proves that the initiator has the keys.
     let sealed = EncryptedStream::new(socket, state.into_stateless_transport_mode()?)?;
-    let ours = hello(terms, watch, purpose);
+    let ours = hello(settings, monitor, purpose);
     let theirs = sealed.exchange(&serde_json::to_vec(&ours).map_err(io::Error::other)?)?;
-    agree(&ours, &theirs, watch).map(|theirs| (sealed, theirs)).map_err(HandshakeError::Terms)
+    agree(&ours, &theirs, monitor).map(|theirs| (sealed, theirs)).map_err(HandshakeError::Mismatch)
 }
 
-fn hello(terms: &Terms, watch: &Watch, purpose: Option<Purpose>) -> Hello {
+fn hello(settings: &NodeSettings, monitor: &LinkMonitor, purpose: Option<Purpose>) -> Hello {
     Hello {
-        version: terms.version.clone(),
-        script: digest(terms.script.as_bytes()),
-        cluster: digest(watch.addresses.join(",").as_bytes()),
-        has_state: terms.has_state,
-        threads: terms.threads,
-        node: watch.node,
+        version: settings.version.clone(),
+        script: digest(settings.script.as_bytes()),
+        cluster: digest(monitor.addresses.join(",").as_bytes()),
+        has_state: settings.has_state,
+        threads: settings.threads,
+        node: monitor.node,
         purpose,
     }
 }
 
-fn agree(ours: &Hello, theirs: &[u8], watch: &Watch) -> Result<Hello> {
+fn agree(ours: &Hello, theirs: &[u8], monitor: &LinkMonitor) -> Result<Hello> {
     let said: serde_json::Value = serde_json::from_slice(theirs).unwrap_or_default();
     let refuse = |what: String, cure: &str| Error::query(format!("node {} {what}", said["node"])).hint(cure);
     let Some(theirs) = Hello::deserialize(&said).ok().filter(|theirs| theirs.version == ours.version) else {
@@ -135,7 +135,7 @@ fn agree(ours: &Hello, theirs: &[u8], watch: &Watch) -> Result<Hello> {
         return Err(refuse(what, "install the same version on every node"));
     };
     let (what, cure) = match () {
-        _ if theirs.cluster != ours.cluster || theirs.node >= watch.addresses.len() => {
+        _ if theirs.cluster != ours.cluster || theirs.node >= monitor.addresses.len() => {
             ("has a different cluster list", "give every process the same --cluster")
         }
         _ if theirs.script != ours.script => {
@@ -157,35 +157,36 @@ mod tests {
     use super::*;
 
     /// Returns the outcome of a handshake for the initiator, whose settings `change` alters, and for the responder.
-    fn meet(change: fn(&mut Terms)) -> [String; 2] {
+    fn meet(change: fn(&mut NodeSettings)) -> [String; 2] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, script) = (listener.local_addr().unwrap(), "SELECT 1".into());
-        let terms = Terms { secret: b"sesame".into(), version: "1".into(), script, has_state: false, threads: 1 };
-        let outcome = |socket, purpose, terms: &Terms, node| match handshake(
+        let settings =
+            NodeSettings { secret: b"sesame".into(), version: "1".into(), script, has_state: false, threads: 1 };
+        let outcome = |socket, purpose, settings: &NodeSettings, node| match handshake(
             socket,
             purpose,
-            terms,
-            &Watch::new(vec!["a".into(), "b".into()], node, drop),
+            settings,
+            &LinkMonitor::new(vec!["a".into(), "b".into()], node, drop),
         ) {
             Ok((_, hello)) => format!("node {}", hello.node),
-            Err(HandshakeError::Terms(error)) => error.message().into(),
+            Err(HandshakeError::Mismatch(error)) => error.message().into(),
             Err(HandshakeError::Secret) => "secret".into(),
             Err(HandshakeError::Broken) => "broken".into(),
         };
-        let mut changed = terms.clone();
+        let mut changed = settings.clone();
         change(&mut changed);
         std::thread::scope(|scope| {
-            let called = scope.spawn(|| outcome(listener.accept().unwrap().0, None, &terms, 0));
+            let called = scope.spawn(|| outcome(listener.accept().unwrap().0, None, &settings, 0));
             [outcome(TcpStream::connect(address).unwrap(), Some(Purpose::Control), &changed, 1), called.join().unwrap()]
         })
     }
 
     #[test]
     fn both_sides_say_what_differs() {
-        assert_eq!(meet(|terms| terms.threads = 4), ["node 0", "node 1"]);
-        assert_eq!(meet(|terms| terms.secret.push(0)), ["secret", "secret"]);
+        assert_eq!(meet(|settings| settings.threads = 4), ["node 0", "node 1"]);
+        assert_eq!(meet(|settings| settings.secret.push(0)), ["secret", "secret"]);
         assert_eq!(
-            meet(|terms| terms.version = "2".into()),
+            meet(|settings| settings.version = "2".into()),
             [
                 "node 0 runs version \"1\" of Tailrace, and this node \"2\"",
                 "node 1 runs version \"2\" of Tailrace, and this node \"1\""

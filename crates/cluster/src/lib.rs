@@ -7,9 +7,9 @@
 mod handshake;
 mod link;
 mod mesh;
-mod watch;
+mod monitor;
 
-pub use handshake::Terms;
+pub use handshake::NodeSettings;
 pub use link::Link;
-pub use mesh::{Line, Mesh};
-pub use watch::Watch;
+pub use mesh::{LeaderLinks, Mesh};
+pub use monitor::LinkMonitor;

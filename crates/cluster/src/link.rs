@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use snow::StatelessTransportState;
 use timely::communication::allocator::zero_copy::stream::Stream;
 
-use crate::watch::Watch;
+use crate::monitor::LinkMonitor;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
@@ -100,12 +100,12 @@ impl EncryptedStream {
 pub struct Link {
     sealed: Arc<EncryptedStream>,
     peer: usize,
-    watch: Arc<Watch>,
+    monitor: Arc<LinkMonitor>,
 }
 
 impl Link {
-    pub(crate) fn new(sealed: EncryptedStream, peer: usize, watch: &Arc<Watch>) -> io::Result<Link> {
-        let link = Link { sealed: sealed.into(), peer, watch: watch.clone() };
+    pub(crate) fn new(sealed: EncryptedStream, peer: usize, monitor: &Arc<LinkMonitor>) -> io::Result<Link> {
+        let link = Link { sealed: sealed.into(), peer, monitor: monitor.clone() };
         let beating = link.clone();
         let beat = move || {
             while Arc::strong_count(&beating.sealed) > 1 {
@@ -117,13 +117,13 @@ impl Link {
     }
 
     fn put(&self, bytes: &[u8]) {
-        let count = |bytes| _ = self.watch.sent_bytes.fetch_add(bytes as u64, Relaxed);
-        self.sealed.write(bytes, count).unwrap_or_else(|error| self.watch.lose(self.peer, error))
+        let count = |bytes| _ = self.monitor.sent_bytes.fetch_add(bytes as u64, Relaxed);
+        self.sealed.write(bytes, count).unwrap_or_else(|error| self.monitor.lose(self.peer, error))
     }
 
     fn get(&self, into: &mut [u8]) -> usize {
-        let count = |bytes| _ = self.watch.received_bytes.fetch_add(bytes as u64, Relaxed);
-        self.sealed.read(into, count).unwrap_or_else(|error| self.watch.lose(self.peer, error))
+        let count = |bytes| _ = self.monitor.received_bytes.fetch_add(bytes as u64, Relaxed);
+        self.sealed.read(into, count).unwrap_or_else(|error| self.monitor.lose(self.peer, error))
     }
 
     /// Sends several messages in one write. Blocks while the peer does not read.

@@ -11,9 +11,9 @@ use std::time::Duration;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 
-use crate::handshake::{HandshakeError, Hello, Purpose, Terms, handshake};
+use crate::handshake::{HandshakeError, Hello, NodeSettings, Purpose, handshake};
 use crate::link::{EncryptedStream, Link};
-use crate::watch::{SILENCE, Watch};
+use crate::monitor::{LinkMonitor, SILENCE};
 
 /// How often a node that does not answer is dialled again.
 const REDIAL: Duration = Duration::from_millis(50);
@@ -27,17 +27,17 @@ pub struct Mesh {
     /// The link to each other node, for timely's exchange.
     pub exchange: Vec<Option<Link>>,
     /// The links between leader and followers: on node 0 a pair for each other node, and on those one pair.
-    pub lines: Vec<Line>,
+    pub leader_links: Vec<LeaderLinks>,
     /// The number of workers on every node, which is the least that any node offers.
     pub threads: usize,
 }
 
 /// The links between node 0 and another.
-pub struct Line {
+pub struct LeaderLinks {
     /// Carries what all workers must do in the same order. A sender may block.
-    pub orders: Link,
+    pub commands: Link,
     /// Carries all other messages. It is always being read.
-    pub talk: Link,
+    pub control: Link,
 }
 
 type Connected = Result<(EncryptedStream, Hello, Purpose)>;
@@ -53,26 +53,26 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
 
 impl Mesh {
     /// Connects to every other node, and waits for them without a time limit.
-    pub fn join(terms: &Terms, watch: &Arc<Watch>, notify: &Notify) -> Result<Mesh> {
-        let this_node = watch.node;
-        let nodes = watch.addresses.len();
+    pub fn join(settings: &NodeSettings, monitor: &Arc<LinkMonitor>, notify: &Notify) -> Result<Mesh> {
+        let this_node = monitor.node;
+        let nodes = monitor.addresses.len();
         let (made, arrivals) = sync_channel::<Connected>(0);
-        let listener = TcpListener::bind(&watch.addresses[this_node]).map_err(|error| {
-            Error::io(format!("listen on {}", watch.addresses[this_node]), error)
+        let listener = TcpListener::bind(&monitor.addresses[this_node]).map_err(|error| {
+            Error::io(format!("listen on {}", monitor.addresses[this_node]), error)
                 .hint("the address in --cluster that --node picks must be one of this machine's, and free")
         })?;
-        let shared = || (terms.clone(), watch.clone(), made.clone());
-        let (listener_terms, listener_watch, sender) = shared();
+        let shared = || (settings.clone(), monitor.clone(), made.clone());
+        let (listener_settings, listener_monitor, sender) = shared();
         let warn = notify.clone();
-        spawn(move || accept(&listener, &listener_terms.into(), &listener_watch, &sender, &warn))?;
+        spawn(move || accept(&listener, &listener_settings.into(), &listener_monitor, &sender, &warn))?;
         for (node, purpose) in
             (0..this_node).flat_map(|node| purposes(node, this_node).iter().map(move |purpose| (node, *purpose)))
         {
-            let (terms, watch, made) = shared();
-            spawn(move || _ = made.send(dial(node, purpose, &terms, &watch)))?;
+            let (settings, monitor, made) = shared();
+            spawn(move || _ = made.send(dial(node, purpose, &settings, &monitor)))?;
         }
         let mut links = HashMap::new();
-        let mut threads = terms.threads;
+        let mut threads = settings.threads;
         let mut has_told = false;
         loop {
             let lacks =
@@ -82,41 +82,43 @@ impl Mesh {
                 break;
             }
             let Ok(arrival) = arrivals.recv_timeout(NOTICE_DELAY) else {
-                let names = Vec::from_iter(missing.into_iter().map(|node| watch.name(node)));
+                let names = Vec::from_iter(missing.into_iter().map(|node| monitor.name(node)));
                 if !std::mem::replace(&mut has_told, true) {
                     notify(format!("still waiting for {}", names.join(", ")));
                 }
                 continue;
             };
             let (sealed, hello, purpose) = arrival?;
-            let link = Link::new(sealed, hello.node, watch).map_err(|error| Error::io("start a thread", error))?;
+            let link = Link::new(sealed, hello.node, monitor).map_err(|error| Error::io("start a thread", error))?;
             links.insert((hello.node, purpose), link);
             threads = threads.min(hello.threads);
         }
-        watch.is_complete.store(true, Relaxed);
-        if threads < terms.threads {
+        monitor.is_complete.store(true, Relaxed);
+        if threads < settings.threads {
             notify(format!("every node runs as many threads as the one with the fewest, which has {threads}"));
         }
         let mut take = |node, purpose| links.remove(&(node, purpose));
-        let line = |node| Some(Line { orders: take(node, Purpose::Commands)?, talk: take(node, Purpose::Control)? });
-        let lines = (0..nodes).filter_map(line).collect();
-        Ok(Mesh { exchange: (0..nodes).map(|node| take(node, Purpose::Exchange)).collect(), lines, threads })
+        let line = |node| {
+            Some(LeaderLinks { commands: take(node, Purpose::Commands)?, control: take(node, Purpose::Control)? })
+        };
+        let leader_links = (0..nodes).filter_map(line).collect();
+        Ok(Mesh { exchange: (0..nodes).map(|node| take(node, Purpose::Exchange)).collect(), leader_links, threads })
     }
 }
 
-fn dial(node: usize, purpose: Purpose, terms: &Terms, watch: &Watch) -> Connected {
+fn dial(node: usize, purpose: Purpose, settings: &NodeSettings, monitor: &LinkMonitor) -> Connected {
     loop {
-        let mut addresses = watch.addresses[node].to_socket_addrs().into_iter().flatten();
+        let mut addresses = monitor.addresses[node].to_socket_addrs().into_iter().flatten();
         let socket = addresses.find_map(|address| TcpStream::connect_timeout(&address, SILENCE).ok());
-        match socket.map(|socket| handshake(socket, Some(purpose), terms, watch)) {
+        match socket.map(|socket| handshake(socket, Some(purpose), settings, monitor)) {
             Some(Ok((sealed, hello))) if hello.node == node => return Ok((sealed, hello, purpose)),
             Some(Ok((_, hello))) => {
-                let message = format!("node {} answers at the address of {}", hello.node, watch.name(node));
+                let message = format!("node {} answers at the address of {}", hello.node, monitor.name(node));
                 return Err(Error::query(message).hint("give each node an address of its own"));
             }
-            Some(Err(HandshakeError::Terms(error))) => return Err(error),
+            Some(Err(HandshakeError::Mismatch(error))) => return Err(error),
             Some(Err(HandshakeError::Secret)) => {
-                return Err(Error::query(format!("{} has a different secret", watch.name(node)))
+                return Err(Error::query(format!("{} has a different secret", monitor.name(node)))
                     .hint("set TAILRACE_CLUSTER_SECRET to the same value for every process"));
             }
             Some(Err(HandshakeError::Broken)) | None => std::thread::sleep(REDIAL),
@@ -127,8 +129,8 @@ fn dial(node: usize, purpose: Purpose, terms: &Terms, watch: &Watch) -> Connecte
 /// Accepts connections for as long as the process lasts. Once every node has joined, new ones are dropped.
 fn accept(
     listener: &TcpListener,
-    terms: &Arc<Terms>,
-    watch: &Arc<Watch>,
+    settings: &Arc<NodeSettings>,
+    monitor: &Arc<LinkMonitor>,
     made: &SyncSender<Connected>,
     notify: &Notify,
 ) {
@@ -143,18 +145,18 @@ fn accept(
         if callers.len() >= MOST_CALLERS {
             callers.pop_front().and_then(|oldest| oldest.upgrade()?.shutdown(Shutdown::Both).ok());
         }
-        if watch.is_complete.load(Relaxed) {
+        if monitor.is_complete.load(Relaxed) {
             continue;
         }
         callers.push_back(Arc::downgrade(&same));
-        let (terms, watch, made, notify, told) =
-            (terms.clone(), watch.clone(), made.clone(), notify.clone(), told.clone());
+        let (settings, monitor, made, notify, told) =
+            (settings.clone(), monitor.clone(), made.clone(), notify.clone(), told.clone());
         let _ = spawn(move || {
-            let outcome = handshake(socket, None, &terms, &watch);
+            let outcome = handshake(socket, None, &settings, &monitor);
             drop(same);
             match outcome {
                 Ok((sealed, hello)) => _ = hello.purpose.map(|purpose| made.send(Ok((sealed, hello, purpose))).is_ok()),
-                Err(HandshakeError::Terms(error)) => _ = made.send(Err(error)),
+                Err(HandshakeError::Mismatch(error)) => _ = made.send(Err(error)),
                 Err(HandshakeError::Secret) => {
                     told.call_once(|| notify("a process with a different secret has called, and was dropped".into()))
                 }

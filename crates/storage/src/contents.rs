@@ -95,7 +95,7 @@ impl Edit {
 
 /// The contents of a collection.
 #[derive(Clone, Default)]
-pub struct Rows {
+pub struct Collection {
     /// The batches, in the order in which they were committed.
     pub batches: std::collections::VecDeque<RecordBatch>,
     /// For a sequence, the number of the first batch's first row.
@@ -141,7 +141,7 @@ fn segments(edit: &Edit) -> &[u64] {
 }
 
 /// Applies `edit` if it changes a collection.
-pub fn apply(collections: &mut HashMap<String, Rows>, edit: Edit) {
+pub fn apply(collections: &mut HashMap<String, Collection>, edit: Edit) {
     match edit {
         Edit(FrameHead::Change { collection }, rows) => collections.entry(collection).or_default().batches.extend(rows),
         Edit(FrameHead::Append { collection, first }, rows) => {
@@ -150,7 +150,7 @@ pub fn apply(collections: &mut HashMap<String, Rows>, edit: Edit) {
             sequence.batches.extend(rows);
         }
         Edit(FrameHead::Trim { collection, before }, _) => {
-            let Rows { batches, first } = collections.entry(collection).or_default();
+            let Collection { batches, first } = collections.entry(collection).or_default();
             while let Some(batch) = batches.pop_front_if(|rows| first.saturating_add(rows.num_rows() as u64) <= before)
             {
                 *first += batch.num_rows() as u64;

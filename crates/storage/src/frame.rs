@@ -116,20 +116,20 @@ impl FrameReader {
         let frame = CheckedFrame::read(&mut self.file, self.length - self.position);
         let Some(frame) = frame.map_err(|error| unreadable(&self.path, error))? else { return Ok(None) };
         let bytes = HEADER_BYTES + frame.head.len() + frame.body.len();
-        let head = frame.head().map_err(|error| self.flaw(&error.to_string()))?;
+        let head = frame.head().map_err(|error| self.corrupt(&error.to_string()))?;
         let batch = (!frame.body.is_empty()).then(|| read_ipc(frame.body)).transpose();
-        let batch = batch.map_err(|error| self.flaw(error.message()))?;
+        let batch = batch.map_err(|error| self.corrupt(error.message()))?;
         self.position += bytes as u64;
         Ok(Some((head, batch)))
     }
 
     /// Returns the error for the frame at `position`.
-    pub fn flaw(&self, why: &str) -> Error {
+    pub fn corrupt(&self, why: &str) -> Error {
         damaged(&self.path, format_args!("cannot be read at byte {}: {why}", self.position))
     }
 
     /// Returns the error for a frame that was expected where [`FrameReader::next`] found none.
     pub fn broken(&self) -> Error {
-        self.flaw("it is cut short, or its checksum is wrong")
+        self.corrupt("it is cut short, or its checksum is wrong")
     }
 }

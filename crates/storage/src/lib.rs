@@ -16,7 +16,7 @@ mod tail;
 #[cfg(test)]
 mod tests;
 
-pub use contents::{Edit, Rows};
+pub use contents::{Collection, Edit};
 pub use folder::{Location, sync_folder};
 pub use objects::Objects;
 pub use segment::{SegmentReader, SegmentWriter, Segments};

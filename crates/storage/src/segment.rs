@@ -102,7 +102,7 @@ impl SegmentReader {
     }
 
     /// Returns the error for a batch whose contents are not what the caller expects.
-    pub fn flaw(&self, why: &str) -> tailrace_common::Error {
-        self.0.flaw(why)
+    pub fn corrupt(&self, why: &str) -> tailrace_common::Error {
+        self.0.corrupt(why)
     }
 }

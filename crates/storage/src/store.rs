@@ -16,7 +16,7 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 
 use crate::compact::compact;
-use crate::contents::{self, Edit, FrameHead, Rows, Values};
+use crate::contents::{self, Collection, Edit, FrameHead, Values};
 use crate::folder::{FileKind, Folder, Location, unwritable};
 use crate::frame::{self, PREAMBLE_BYTES, damaged};
 use crate::log::LogRange;
@@ -39,7 +39,7 @@ pub struct Store {
     /// The number of the last commit that is on the disk. The thread that syncs holds this lock.
     synced: Mutex<u64>,
     /// The collections as they were at the start, until they are taken.
-    recovered: Mutex<HashMap<String, Rows>>,
+    recovered: Mutex<HashMap<String, Collection>>,
     last_segment: AtomicU64,
     closing: Arc<AtomicBool>,
     notify: Notify,
@@ -140,12 +140,12 @@ impl Store {
     }
 
     /// Takes a collection as it was at the start. A second call returns no rows.
-    pub fn take(&self, collection: &str) -> Rows {
+    pub fn take(&self, collection: &str) -> Collection {
         self.recovered.lock().remove(collection).unwrap_or_default()
     }
 
     /// Returns a collection as it is now. This reads the whole log, and blocks commits meanwhile.
-    pub fn read(&self, collection: &str) -> Result<Rows> {
+    pub fn read(&self, collection: &str) -> Result<Collection> {
         self.commit(vec![])?;
         let _synced = self.synced.lock();
         let mut tail = self.tail.lock();

@@ -17,7 +17,7 @@ use crate::arrangement::Arrangement;
 use crate::protocol::CommandSender;
 use crate::registry::Registry;
 use crate::row::Row;
-use crate::snapshot::World;
+use crate::snapshot::Snapshot;
 use crate::subscription::{Queue, Subscription};
 use crate::trace::Batch;
 
@@ -35,7 +35,7 @@ pub struct Committer<'a> {
     hosts: &'a CommandSender,
     registry: &'a Mutex<Registry>,
     /// The snapshot as of the last commit, and the last one that readers may see.
-    worlds: &'a Mutex<[Arc<World>; 2]>,
+    snapshots: &'a Mutex<[Arc<Snapshot>; 2]>,
     timeline: MutexGuard<'a, Timeline>,
     /// The inputs that have changes in the next epoch.
     changed: Vec<u64>,
@@ -48,9 +48,9 @@ impl<'a> Committer<'a> {
         timeline: MutexGuard<'a, Timeline>,
         hosts: &'a CommandSender,
         registry: &'a Mutex<Registry>,
-        worlds: &'a Mutex<[Arc<World>; 2]>,
+        snapshots: &'a Mutex<[Arc<Snapshot>; 2]>,
     ) -> Self {
-        Committer { hosts, registry, worlds, timeline, changed: vec![], fresh: HashMap::new() }
+        Committer { hosts, registry, snapshots, timeline, changed: vec![], fresh: HashMap::new() }
     }
 
     pub(crate) fn next_epoch(&self) -> u64 {
@@ -58,8 +58,8 @@ impl<'a> Committer<'a> {
     }
 
     /// Returns the arrangements as of the last commit, which readers may not see yet.
-    fn world(&self) -> Arc<World> {
-        self.worlds.lock()[0].clone()
+    fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshots.lock()[0].clone()
     }
 
     /// Adds changes to the next commit. For a table, `keys` is the number of leading columns that form its key.
@@ -77,7 +77,7 @@ impl<'a> Committer<'a> {
 
     /// Records that a feed has failed. From now on, reading anything that depends on it returns `error`.
     pub fn fail(&mut self, feed: u64, error: &Error) {
-        Arc::make_mut(&mut self.worlds.lock()[0]).fail(feed, error);
+        Arc::make_mut(&mut self.snapshots.lock()[0]).fail(feed, error);
     }
 
     /// Commits the changes so far, if there are any.
@@ -92,15 +92,15 @@ impl<'a> Committer<'a> {
     /// `had` into the current ones.
     pub fn subscribe(&mut self, arrangement: &Arc<Arrangement>, had: Changes) -> Result<Subscription> {
         self.publish();
-        let subscription = Subscription::new(arrangement, self.world().snapshot(arrangement.id)?, had);
+        let subscription = Subscription::new(arrangement, self.snapshot().arrangement(arrangement.id)?, had);
         self.timeline.subscribers.push(Arc::downgrade(&subscription.queue));
         Ok(subscription)
     }
 
     /// Returns the net rows that a subscription has delivered so far. It must not be in the middle of a commit.
-    pub fn given(&mut self, subscription: &Subscription) -> Result<Changes> {
+    pub fn delivered(&mut self, subscription: &Subscription) -> Result<Changes> {
         self.publish();
-        let mut rows = self.world().snapshot(subscription.arrangement.id)?.changes();
+        let mut rows = self.snapshot().arrangement(subscription.arrangement.id)?.changes();
         rows.extend(subscription.queue.changes()?.into_iter().map(|(row, diff)| (row, -diff)));
         crate::consolidate(&mut rows);
         Ok(rows)
@@ -132,7 +132,7 @@ impl<'a> Committer<'a> {
         let mut reported: Vec<_> =
             by_id.into_iter().filter_map(|(id, reports)| Some((self.registry.lock().get(id)?, reports))).collect();
         for (arrangement, reports) in &mut reported {
-            self.world().copy(arrangement, reports);
+            self.snapshot().copy(arrangement, reports);
             if watched.contains(&arrangement.id) {
                 self.fresh
                     .entry(arrangement.id)
@@ -140,24 +140,24 @@ impl<'a> Committer<'a> {
                     .extend(reports.iter_mut().flat_map(|report| report.fresh.drain(..)));
             }
         }
-        let mut worlds = self.worlds.lock();
+        let mut snapshots = self.snapshots.lock();
         for (arrangement, reports) in &reported {
-            Arc::make_mut(&mut worlds[0]).update(arrangement, reports);
-            arrangement.measure(worlds[0].held_bytes(arrangement.id));
+            Arc::make_mut(&mut snapshots[0]).update(arrangement, reports);
+            arrangement.measure(snapshots[0].held_bytes(arrangement.id));
         }
-        drop(worlds);
+        drop(snapshots);
         Ok(())
     }
 
     fn publish(&mut self) {
-        let mut worlds = self.worlds.lock();
-        let world = worlds[0].clone();
-        let earlier = std::mem::replace(&mut worlds[1], world.clone());
-        drop((worlds, earlier));
+        let mut snapshots = self.snapshots.lock();
+        let snapshot = snapshots[0].clone();
+        let earlier = std::mem::replace(&mut snapshots[1], snapshot.clone());
+        drop((snapshots, earlier));
         let fresh = std::mem::take(&mut self.fresh);
         self.timeline.subscribers.retain(|queue| {
             let give = |queue: Arc<Queue>| {
-                queue.push(world.check(queue.id).map(|()| fresh.get(&queue.id).cloned().unwrap_or_default()))
+                queue.push(snapshot.check(queue.id).map(|()| fresh.get(&queue.id).cloned().unwrap_or_default()))
             };
             queue.upgrade().is_some_and(give)
         });

@@ -76,7 +76,7 @@ impl Host {
     }
 
     /// Carries out a command.
-    pub fn obey(&mut self, Command(action): Command, worker: &mut Worker) {
+    pub fn execute(&mut self, Command(action): Command, worker: &mut Worker) {
         match action {
             Action::Install(dataflow, began) => self.install(&dataflow, began, worker),
             Action::Change(id, epoch, shares) => {
@@ -145,7 +145,7 @@ impl Host {
     }
 
     /// Replies to the commands whose epochs are complete. Call it after each step of the worker.
-    pub fn answer(&mut self, worker: &Worker) {
+    pub fn reply_when_ready(&mut self, worker: &Worker) {
         let has = |id: &u64, epoch: u64| {
             self.hosted.get(id).and_then(|hosted| hosted.arrived.borrow().frontier).is_none_or(|next| next > epoch)
         };

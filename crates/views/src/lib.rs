@@ -32,7 +32,7 @@ pub use host::Host;
 pub use mapper::Mapper;
 pub use planner::{Blueprint, chosen_keys};
 pub use protocol::{Command, Relay};
-pub use snapshot::{Snapshot, World};
+pub use snapshot::{ArrangementSnapshot, Snapshot};
 pub use subscription::Subscription;
 pub use trace::{Bytes, Pending, Scan};
 pub use views::Views;

@@ -15,7 +15,7 @@ use crate::{Changes, Diff, row};
 
 /// Every live arrangement, as of one commit.
 #[derive(Clone, Default)]
-pub struct World(HashMap<u64, Arc<ArrangementState>>);
+pub struct Snapshot(HashMap<u64, Arc<ArrangementState>>);
 
 /// One arrangement's batches and errors as of one commit.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ struct ArrangementState {
     feed_error: Option<Error>,
 }
 
-impl World {
+impl Snapshot {
     /// Turns the changes that followers have reported into batches. Each remote worker has a shard here, as it has
     /// there.
     pub(crate) fn copy(&self, arrangement: &Arrangement, reports: &mut [Report]) {
@@ -136,29 +136,29 @@ impl World {
     }
 
     /// Returns one arrangement's rows, or the error that reading them meets.
-    pub fn snapshot(&self, id: u64) -> Result<Snapshot> {
+    pub fn arrangement(&self, id: u64) -> Result<ArrangementSnapshot> {
         self.check(id)?;
         let published = Some(self.get(id)?)
             .filter(|published| published.is_whole)
             .ok_or_else(|| Error::internal("some rows are in other processes"))?;
         let shards = published.shards.iter().map(|shard| shard.lock().clone()).collect();
-        Ok(Snapshot { layout: published.layout.clone(), shards, pending: vec![] })
+        Ok(ArrangementSnapshot { layout: published.layout.clone(), shards, pending: vec![] })
     }
 }
 
 /// One arrangement as of one commit.
 #[derive(Clone)]
-pub struct Snapshot {
+pub struct ArrangementSnapshot {
     /// The order of the columns in the stored rows.
     pub layout: Arc<Layout>,
     shards: Vec<Vec<Batch>>,
     pending: Vec<Batch>,
 }
 
-impl Snapshot {
+impl ArrangementSnapshot {
     /// Returns the snapshot with uncommitted changes applied on top.
-    pub fn with(self, pending: &Pending) -> Snapshot {
-        Snapshot { pending: pending.0.clone(), ..self }
+    pub fn with(self, pending: &Pending) -> ArrangementSnapshot {
+        ArrangementSnapshot { pending: pending.0.clone(), ..self }
     }
 
     /// Scans all the rows in order, which is the same for any number of workers.

@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use tailrace_common::{Error, Result};
 
 use crate::arrangement::Arrangement;
-use crate::snapshot::Snapshot;
+use crate::snapshot::ArrangementSnapshot;
 use crate::trace::{Batch, Bytes, Pending, Scan};
 use crate::{Changes, Diff};
 
@@ -78,7 +78,7 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub(crate) fn new(arrangement: &Arc<Arrangement>, rows: Snapshot, had: Changes) -> Subscription {
+    pub(crate) fn new(arrangement: &Arc<Arrangement>, rows: ArrangementSnapshot, had: Changes) -> Subscription {
         let queue = Arc::new(Queue { id: arrangement.id, waiting: Mutex::default(), changed: Condvar::new() });
         let signs: &[Diff] = if had.is_empty() { &[1] } else { &[1, -1] };
         let mut gone = Pending::default();

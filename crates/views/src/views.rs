@@ -1,7 +1,7 @@
 //! The entry point of the crate: installs arrangements, and hands out snapshots and the right to commit.
 //!
 //! A new arrangement catches up beside the commits, which do not wait for it. Then it goes *live*: from that commit on,
-//! every commit waits for it, and it is in the [`World`].
+//! every commit waits for it, and it is in the [`Snapshot`].
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -15,10 +15,10 @@ use tailrace_plan::view::Relation;
 use crate::Changes;
 use crate::arrangement::{Arrangement, OnDrop};
 use crate::commit::{Committer, Timeline};
-use crate::planner::Blueprint;
+use crate::dataflow::Dataflow;
 use crate::protocol::{Action, Command, CommandSender, POLL_INTERVAL};
 use crate::registry::Registry;
-use crate::snapshot::World;
+use crate::snapshot::Snapshot;
 
 /// The view layer of an engine.
 pub struct Views {
@@ -26,23 +26,23 @@ pub struct Views {
     timeline: Mutex<Timeline>,
     registry: Mutex<Registry>,
     /// The snapshot as of the last commit, and the last one that readers may see.
-    worlds: Arc<Mutex<[Arc<World>; 2]>>,
+    snapshots: Arc<Mutex<[Arc<Snapshot>; 2]>>,
 }
 
 impl Views {
     /// Creates the view layer. `send` passes a command to the host on each worker, and a host sets `stopped` if it
     /// ends.
     pub fn new(workers: usize, stopped: Arc<AtomicBool>, send: impl Fn(Command) + Send + Sync + 'static) -> Arc<Views> {
-        let (timeline, registry, worlds) = Default::default();
+        let (timeline, registry, snapshots) = Default::default();
         let hosts = CommandSender { broadcast: Box::new(send), workers, stopped };
-        Arc::new(Views { hosts, timeline, registry, worlds })
+        Arc::new(Views { hosts, timeline, registry, snapshots })
     }
 
     /// Waits for the right to commit.
     pub fn committer(&self, interrupt: &AtomicBool) -> Result<Committer<'_>> {
         loop {
             if let Some(timeline) = self.timeline.try_lock_for(POLL_INTERVAL) {
-                return Ok(Committer::new(timeline, &self.hosts, &self.registry, &self.worlds));
+                return Ok(Committer::new(timeline, &self.hosts, &self.registry, &self.snapshots));
             }
             if interrupt.load(Relaxed) {
                 return Err(Error::interrupted());
@@ -51,15 +51,15 @@ impl Views {
     }
 
     /// Returns a snapshot of everything that has been acknowledged.
-    pub fn world(&self) -> Arc<World> {
-        self.worlds.lock()[1].clone()
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshots.lock()[1].clone()
     }
 
     /// Returns a function that gives the latest commit, even if that is only the first half of a write. The function
     /// keeps no arrangement alive.
-    pub fn latest(&self) -> impl Fn() -> Arc<World> + Send + Sync + use<> {
-        let worlds = self.worlds.clone();
-        move || worlds.lock()[0].clone()
+    pub fn latest(&self) -> impl Fn() -> Arc<Snapshot> + Send + Sync + use<> {
+        let snapshots = self.snapshots.clone();
+        move || snapshots.lock()[0].clone()
     }
 
     /// Returns every arrangement.
@@ -77,11 +77,13 @@ impl Views {
         self.registry.lock().of_relation(relation)
     }
 
-    /// Starts the dataflows of a blueprint, and returns the epoch at which they begin. `loading` are the feeds that
-    /// have initial rows for that epoch: see [`Views::load`].
-    pub fn install(
+    /// Starts the dataflows of some new arrangements, and returns the epoch at which they begin. `inputs` are all that they
+    /// read, and `loading` are the feeds among those that have initial rows.
+    pub(crate) fn install(
         &self,
-        blueprint: &Blueprint,
+        new: &[(Arc<Arrangement>, Arc<Dataflow>)],
+        is_shared: bool,
+        inputs: &[u64],
         loading: &[u64],
         budget: &Budget,
         interrupt: &AtomicBool,
@@ -89,12 +91,12 @@ impl Views {
         let mut committer = self.committer(interrupt)?;
         let began = committer.next_epoch();
         self.registry.lock().loading.extend(loading);
-        for (arrangement, dataflow) in &blueprint.new {
+        for (arrangement, dataflow) in new {
             arrangement.charge(budget);
-            self.registry.lock().insert(arrangement, blueprint.shares);
+            self.registry.lock().insert(arrangement, is_shared);
             self.hosts.send(Action::Install(dataflow.clone(), began));
         }
-        committer.finish(blueprint.result.inputs.to_vec())?;
+        committer.finish(inputs.to_vec())?;
         Ok(began)
     }
 
@@ -127,8 +129,8 @@ impl Views {
                 return;
             }
             views.hosts.send(Action::Drop(arrangement.id));
-            for world in views.worlds.lock().iter_mut() {
-                Arc::make_mut(world).remove(arrangement.id);
+            for snapshot in views.snapshots.lock().iter_mut() {
+                Arc::make_mut(snapshot).remove(arrangement.id);
             }
         })
     }

@@ -59,10 +59,10 @@ pub fn restore(
         for (mut file, mut next) in files {
             while let Some((role, rows)) = next {
                 match role {
-                    StateRole::Kept(_) => return Err(file.flaw("its parts are out of order")),
+                    StateRole::Kept(_) => return Err(file.corrupt("its parts are out of order")),
                     StateRole::Waiting(side) => restorer.wait(side, rows)?,
                     StateRole::Groups(panes) if panes.iter().any(is_too_long) => {
-                        return Err(file.flaw("a pane counts in too many windows"));
+                        return Err(file.corrupt("a pane counts in too many windows"));
                     }
                     StateRole::Groups(panes) => {
                         restorer.groups(Partials { columns: rows.columns.into_values().collect(), panes }, open)?

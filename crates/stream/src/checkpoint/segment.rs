@@ -106,16 +106,16 @@ pub fn read(file: &mut SegmentReader, sides: &[Side]) -> Result<Option<(StateRol
     let Some((head, batch)) = file.read::<Head>()? else { return Ok(None) };
     let slots = |side: usize, positions: Vec<usize>| {
         if positions.iter().collect::<HashSet<_>>().len() < positions.len() {
-            return Err(file.flaw("two columns have one place"));
+            return Err(file.corrupt("two columns have one place"));
         }
         let slot =
             |position| if sides.is_empty() { Some(position) } else { sides.get(side)?.slots.get(position).copied() };
-        positions.into_iter().map(slot).collect::<Option<Vec<_>>>().ok_or_else(|| file.flaw("a column has no place"))
+        positions.into_iter().map(slot).collect::<Option<Vec<_>>>().ok_or_else(|| file.corrupt("a column has no place"))
     };
     let (role, slots) = match head {
         Head::Groups(panes) => {
             if panes.iter().try_fold(batch.num_rows(), |left, (.., rows)| left.checked_sub(*rows)) != Some(0) {
-                return Err(file.flaw("its panes do not add up to its rows"));
+                return Err(file.corrupt("its panes do not add up to its rows"));
             }
             let panes = panes.into_iter().map(|(first, last, rows)| (Pane { first, last }, rows)).collect();
             (StateRole::Groups(panes), Vec::from_iter(0..batch.num_columns()))

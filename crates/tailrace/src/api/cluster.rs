@@ -2,8 +2,8 @@
 
 use std::path::Path;
 use std::sync::Arc;
-pub use tailrace_cluster::Terms;
-use tailrace_cluster::{Mesh, Watch};
+pub use tailrace_cluster::NodeSettings;
+use tailrace_cluster::{LinkMonitor, Mesh};
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 
@@ -16,7 +16,7 @@ use crate::session::state::SessionState;
 /// A process that is connected to every other node of its cluster.
 pub struct Member {
     mesh: Mesh,
-    watch: Arc<Watch>,
+    monitor: Arc<LinkMonitor>,
 }
 
 impl Member {
@@ -24,19 +24,19 @@ impl Member {
     pub fn join(
         addresses: Vec<String>,
         node: usize,
-        terms: &Terms,
+        terms: &NodeSettings,
         notify: Notify,
         on_loss: impl Fn(Error) + Send + Sync + 'static,
     ) -> Result<Member> {
-        let watch = Arc::new(Watch::new(addresses, node, on_loss));
-        Ok(Member { mesh: Mesh::join(terms, &watch, &notify)?, watch })
+        let monitor = Arc::new(LinkMonitor::new(addresses, node, on_loss));
+        Ok(Member { mesh: Mesh::join(terms, &monitor, &notify)?, monitor })
     }
 
     /// Returns the cluster's engine, for node 0. The process must call [`part`] before it ends.
     pub fn lead(self) -> Result<Engine> {
-        let Mesh { exchange, lines, threads } = self.mesh;
-        let leader = Leader::start(lines, self.watch.clone(), threads)?;
-        Ok(Engine(SessionState::start(Workers::start(threads, Some((exchange, self.watch)), Some(leader))?).into()))
+        let Mesh { exchange, leader_links: lines, threads } = self.mesh;
+        let leader = Leader::start(lines, self.monitor.clone(), threads)?;
+        Ok(Engine(SessionState::start(Workers::start(threads, Some((exchange, self.monitor)), Some(leader))?).into()))
     }
 
     /// Runs any node but node 0 until the leader ends, and returns the leader's failure, if any. `state` is where this
@@ -46,7 +46,7 @@ impl Member {
         state: Option<&Path>,
         watch_signals: impl FnOnce(Box<dyn Fn() + Send>),
     ) -> Result<Option<String>> {
-        follower::run(self.mesh, self.watch, state, watch_signals)
+        follower::run(self.mesh, self.monitor, state, watch_signals)
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use serde::Deserialize;
-use tailrace_cluster::{Line, Mesh, Watch};
+use tailrace_cluster::{LeaderLinks, LinkMonitor, Mesh};
 use tailrace_common::wire::{self, Wire};
 use tailrace_common::{Error, Result};
 use tailrace_exec::memory::{Memory, Meter, Size};
@@ -35,7 +35,7 @@ pub struct JobPackage {
 }
 
 struct Follower {
-    watch: Arc<Watch>,
+    monitor: Arc<LinkMonitor>,
     sender: ControlSender,
     workers: Workers,
     memory: Memory,
@@ -59,21 +59,29 @@ enum Joined {
 /// Runs a follower until the leader ends, and returns the leader's failure, if any.
 pub fn run(
     mesh: Mesh,
-    watch: Arc<Watch>,
+    monitor: Arc<LinkMonitor>,
     state: Option<&Path>,
     watch_signals: impl FnOnce(Box<dyn Fn() + Send>),
 ) -> Result<Option<String>> {
-    let Mesh { exchange, mut lines, threads } = mesh;
-    let Line { orders, talk } = lines.pop().ok_or_else(|| Error::internal("a follower has no leader"))?;
+    let Mesh { exchange, leader_links: mut lines, threads } = mesh;
+    let LeaderLinks { commands: orders, control } =
+        lines.pop().ok_or_else(|| Error::internal("a follower has no leader"))?;
     let segments = state.map(tailrace_connectors::locate_state).transpose()?.map(Segments::at);
-    let workers = Workers::start(threads, Some((exchange, watch.clone())), None)?.0;
-    let sender = ControlSender::new(&talk, &watch)?;
+    let workers = Workers::start(threads, Some((exchange, monitor.clone())), None)?.0;
+    let sender = ControlSender::new(&control, &monitor)?;
     let (memory, jobs, rows_in) = Default::default();
-    let follower =
-        Arc::new(Follower { watch: watch.clone(), sender: sender.clone(), workers, memory, segments, jobs, rows_in });
+    let follower = Arc::new(Follower {
+        monitor: monitor.clone(),
+        sender: sender.clone(),
+        workers,
+        memory,
+        segments,
+        jobs,
+        rows_in,
+    });
     let worker = follower.clone();
     let stop_sender = sender.clone();
-    spawn(&watch, move || {
+    spawn(&monitor, move || {
         with_large_stack(|| {
             loop {
                 worker.execute(wire::unpack(&orders.receive())?)?
@@ -82,15 +90,15 @@ pub fn run(
     })?;
     watch_signals(Box::new(move || stop_sender.send(&ControlMessage::Stop)));
     loop {
-        match wire::unpack(&talk.receive())? {
+        match wire::unpack(&control.receive())? {
             ControlMessage::Shutdown(failure) => {
-                watch.part();
+                monitor.leave();
                 sender.send(&ControlMessage::Shutdown(None));
-                talk.wait_for_end();
+                control.wait_for_end();
                 return Ok(failure);
             }
             ControlMessage::NodeStatus(_) => sender.send(&ControlMessage::NodeStatus(Some(follower.status()))),
-            talk => follower.receive(&mut follower.jobs.lock(), talk),
+            control => follower.receive(&mut follower.jobs.lock(), control),
         }
     }
 }
@@ -103,9 +111,9 @@ impl Follower {
             }
             Instruction::Views(bytes) => {
                 let sender = self.sender.clone();
-                let watch = self.watch.clone();
+                let monitor = self.monitor.clone();
                 let reply = move |bytes: Result<Vec<u8>>| {
-                    sender.send(&ControlMessage::Reports(bytes.unwrap_or_else(|error| watch.fail(error)).into()))
+                    sender.send(&ControlMessage::Reports(bytes.unwrap_or_else(|error| monitor.fail(error)).into()))
                 };
                 self.workers.command(Command::unpack(&bytes, reply)?)
             }
@@ -120,10 +128,10 @@ impl Follower {
         start_state: &[u8],
     ) -> Result<()> {
         let sender = self.sender.clone();
-        let from = self.watch.node;
+        let from = self.monitor.node;
         let send =
             move |to, bytes: Vec<u8>| sender.send(&ControlMessage::Peer { job: number, from, to, bytes: bytes.into() });
-        let peers = Peers::new((from, self.watch.addresses.len()), tailrace_connectors::connect_again, send);
+        let peers = Peers::new((from, self.monitor.addresses.len()), tailrace_connectors::connect_again, send);
         let budget = self.memory.budget(&settings, self.workers.threads());
         let report = Arc::<Report>::default();
         let notifier = peers.clone();
@@ -144,16 +152,16 @@ impl Follower {
         let mut jobs = self.jobs.lock();
         let running = Joined::Running { execution: execution.clone(), peers, report, _lookups: meter };
         if let Some(Joined::Early(early)) = jobs.insert(number, running) {
-            early.into_iter().for_each(|talk| self.receive(&mut jobs, talk));
+            early.into_iter().for_each(|control| self.receive(&mut jobs, control));
         }
         drop(jobs);
         self.workers.install(&execution, None)
     }
 
-    fn receive(&self, jobs: &mut HashMap<u64, Joined>, talk: ControlMessage) {
-        let (ControlMessage::Peer { job, .. } | ControlMessage::Release(job)) = talk else { return };
-        match (jobs.entry(job).or_insert(Joined::Early(vec![])), talk) {
-            (Joined::Early(early), talk) => early.push(talk),
+    fn receive(&self, jobs: &mut HashMap<u64, Joined>, control: ControlMessage) {
+        let (ControlMessage::Peer { job, .. } | ControlMessage::Release(job)) = control else { return };
+        match (jobs.entry(job).or_insert(Joined::Early(vec![])), control) {
+            (Joined::Early(early), control) => early.push(control),
             (Joined::Running { execution, .. }, ControlMessage::Peer { from, bytes, .. }) => {
                 execution.receive(from, &bytes)
             }
@@ -170,6 +178,6 @@ impl Follower {
         let read =
             |job: &Joined| if let Joined::Running { report, .. } = job { report.rows_read.load(Relaxed) } else { 0 };
         let rows_in = self.rows_in.load(Relaxed) + jobs.values().map(read).sum::<u64>();
-        NodeStatus::new(Some(&self.watch), self.workers.threads(), rows_in, &self.memory)
+        NodeStatus::new(Some(&self.monitor), self.workers.threads(), rows_in, &self.memory)
     }
 }

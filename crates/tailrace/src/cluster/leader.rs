@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use tailrace_cluster::{Line, Link, Watch};
+use tailrace_cluster::{LeaderLinks, Link, LinkMonitor};
 use tailrace_common::wire::{self, Wire};
 use tailrace_common::{Error, Result};
 use tailrace_plan::job::Job;
@@ -23,7 +23,7 @@ use crate::stack::with_large_stack;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Leader {
-    pub watch: Arc<Watch>,
+    pub monitor: Arc<LinkMonitor>,
     threads: usize,
     /// The link for instructions to each follower.
     orders: Vec<Link>,
@@ -65,37 +65,37 @@ impl Drop for JobGuard {
 }
 
 impl Leader {
-    pub fn start(lines: Vec<Line>, watch: Arc<Watch>, threads: usize) -> Result<Arc<Leader>> {
-        let senders = lines.iter().map(|line| ControlSender::new(&line.talk, &watch)).collect::<Result<_>>()?;
+    pub fn start(lines: Vec<LeaderLinks>, monitor: Arc<LinkMonitor>, threads: usize) -> Result<Arc<Leader>> {
+        let senders = lines.iter().map(|line| ControlSender::new(&line.control, &monitor)).collect::<Result<_>>()?;
         let unknown =
-            |node: usize| NodeStatus { node, address: Some(watch.addresses[node].clone()), ..NodeStatus::default() };
+            |node: usize| NodeStatus { node, address: Some(monitor.addresses[node].clone()), ..NodeStatus::default() };
         let replies = Replies { status: (1..=lines.len()).map(unknown).collect(), ..Replies::default() }.into();
-        let orders = lines.iter().map(|line| line.orders.clone()).collect();
+        let orders = lines.iter().map(|line| line.commands.clone()).collect();
         let (last_job, jobs, relay, has_reply) = Default::default();
-        let leader = Arc::new(Leader { watch, threads, orders, senders, last_job, jobs, relay, replies, has_reply });
-        for Line { orders, talk } in lines {
+        let leader = Arc::new(Leader { monitor, threads, orders, senders, last_job, jobs, relay, replies, has_reply });
+        for LeaderLinks { commands: orders, control } in lines {
             let receiver = leader.clone();
-            spawn(&leader.watch, move || {
+            spawn(&leader.monitor, move || {
                 with_large_stack(|| {
                     loop {
-                        receiver.receive(wire::unpack(&talk.receive())?)?
+                        receiver.receive(wire::unpack(&control.receive())?)?
                     }
                 })
             })?;
             // Only heartbeats come this way.
-            spawn(&leader.watch, move || {
+            spawn(&leader.monitor, move || {
                 Err(Error::internal(format!("{} bytes of orders have come", orders.receive().len())))
             })?;
         }
         Ok(leader)
     }
 
-    fn broadcast(&self, talk: &ControlMessage) {
-        self.senders.iter().for_each(|sender| sender.send(talk));
+    fn broadcast(&self, control: &ControlMessage) {
+        self.senders.iter().for_each(|sender| sender.send(control));
     }
 
-    fn receive(&self, talk: ControlMessage) -> Result<()> {
-        match talk {
+    fn receive(&self, control: ControlMessage) -> Result<()> {
+        match control {
             ControlMessage::Peer { job, from, to: 0, bytes } => {
                 let execution = self.jobs.lock().get(&job).and_then(Weak::upgrade);
                 if let Some(execution) = execution {
@@ -104,9 +104,9 @@ impl Leader {
             }
             // A message is not forwarded after the job's release, since the follower would keep it for ever.
             ControlMessage::Peer { job, to, .. } => {
-                self.jobs.lock().get(&job).into_iter().for_each(|_| self.senders[to - 1].send(&talk))
+                self.jobs.lock().get(&job).into_iter().for_each(|_| self.senders[to - 1].send(&control))
             }
-            ControlMessage::Reports(bytes) => self.relay.hear(&bytes)?,
+            ControlMessage::Reports(bytes) => self.relay.receive(&bytes)?,
             other => {
                 let replies = &mut *self.replies.lock();
                 match other {
@@ -163,7 +163,7 @@ impl Leader {
     pub fn view_instructions(&self, command: &Command) -> Vec<Arc<[u8]>> {
         let order = |bytes: Vec<u8>| wire::pack(&Instruction::Views(bytes.into())).map(Arc::from);
         let packed = self.relay.pack(command, self.orders.len(), self.threads);
-        packed.and_then(|all| all.into_iter().map(order).collect()).unwrap_or_else(|error| self.watch.fail(error))
+        packed.and_then(|all| all.into_iter().map(order).collect()).unwrap_or_else(|error| self.monitor.fail(error))
     }
 
     /// Sends each follower its instruction. This blocks while a follower's workers are behind.
@@ -189,7 +189,7 @@ impl Leader {
     /// Tells the followers to shut down, and waits for their answers. No process may end before all know that the
     /// others will.
     pub fn part(&self, failure: Option<&str>) {
-        self.watch.part();
+        self.monitor.leave();
         self.broadcast(&ControlMessage::Shutdown(failure.map(String::from)));
         self.has_reply.wait_while_for(
             &mut self.replies.lock(),

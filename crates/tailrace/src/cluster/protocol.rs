@@ -1,7 +1,7 @@
 //! The messages between the processes of a cluster.
 
 use serde::{Deserialize, Serialize};
-use tailrace_cluster::Watch;
+use tailrace_cluster::LinkMonitor;
 use tailrace_common::Result;
 use tailrace_common::wire::{self, Blob};
 use tailrace_exec::memory::Memory;
@@ -69,9 +69,10 @@ pub struct NodeStatus {
 }
 
 impl NodeStatus {
-    pub(crate) fn new(watch: Option<&Watch>, threads: usize, rows_in: u64, memory: &Memory) -> NodeStatus {
-        let (node, [sent_bytes, received_bytes]) = watch.map_or((0, [0; 2]), |watch| (watch.node, watch.traffic()));
-        let address = watch.map(|watch| watch.addresses[node].clone());
+    pub(crate) fn new(monitor: Option<&LinkMonitor>, threads: usize, rows_in: u64, memory: &Memory) -> NodeStatus {
+        let (node, [sent_bytes, received_bytes]) =
+            monitor.map_or((0, [0; 2]), |monitor| (monitor.node, monitor.traffic()));
+        let address = monitor.map(|monitor| monitor.addresses[node].clone());
         let simd = Simd::choose(None).name();
         NodeStatus {
             node,

@@ -8,7 +8,7 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tailrace_cluster::{Link, Watch};
+use tailrace_cluster::{Link, LinkMonitor};
 use tailrace_common::{Error, Result};
 use tailrace_stream::{Execution, Topology};
 use tailrace_views::{Command, Host};
@@ -46,17 +46,17 @@ pub struct Workers {
 }
 
 /// The links from this process to each of the others, over which timely exchanges data.
-pub type Exchange = (Vec<Option<Link>>, Arc<Watch>);
+pub type Exchange = (Vec<Option<Link>>, Arc<LinkMonitor>);
 
 /// Returns a channel allocator for each worker, and a guard that must be kept while they are in use.
 fn allocators(
     threads: usize,
     exchange: Option<Exchange>,
 ) -> Result<(Vec<AllocatorBuilder>, Box<dyn std::any::Any + Send>), String> {
-    let Some((links, watch)) = exchange else { return CommunicationConfig::Process(threads).try_build() };
+    let Some((links, monitor)) = exchange else { return CommunicationConfig::Process(threads).try_build() };
     let hooks = Hooks::default();
     let within = ProcessBuilder::new_typed_vector(threads, hooks.refill.clone(), hooks.spill.clone());
-    let (builders, guard) = initialize_networking_from_sockets(within, links, watch.node, threads, hooks)
+    let (builders, guard) = initialize_networking_from_sockets(within, links, monitor.node, threads, hooks)
         .map_err(|error| error.to_string())?;
     Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(guard)))
 }
@@ -73,16 +73,16 @@ impl Workers {
         let mut config = WorkerConfig::default().idle_spin(IDLE_SPIN);
         Host::configure(&mut config);
         let stopped = Arc::<AtomicBool>::default();
-        let watch = exchange.as_ref().map(|(_, watch)| watch.clone());
+        let monitor = exchange.as_ref().map(|(_, monitor)| monitor.clone());
         let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(threads).into());
         let nodes = homes.clone();
-        let processes = watch.as_ref().map_or(1, |watch| watch.addresses.len());
+        let processes = monitor.as_ref().map_or(1, |monitor| monitor.addresses.len());
         let run = move |worker: &mut Worker| {
             let thread = worker.index() % threads;
             let follows = worker.index() >= threads;
             Topology::get().settle(nodes[thread]);
             let jobs = receivers[thread].lock();
-            let _guard = watch.as_deref().map(PanicGuard);
+            let _guard = monitor.as_deref().map(PanicGuard);
             stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone(), follows), &jobs));
         };
         let guards = allocators(threads, exchange)
@@ -132,7 +132,7 @@ impl Workers {
 }
 
 /// Ends the process if a worker panics, since the other processes would wait for that for ever.
-struct PanicGuard<'a>(&'a Watch);
+struct PanicGuard<'a>(&'a LinkMonitor);
 
 impl Drop for PanicGuard<'_> {
     fn drop(&mut self) {
@@ -147,12 +147,12 @@ fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>) {
         // A step follows each piece of work, so that input comes no faster than it is used.
         let patience = match jobs.try_recv() {
             Ok(Work::Job(execution)) => Some(Duration::ZERO).inspect(|_| execution.build(worker)),
-            Ok(Work::Views(command)) => Some(Duration::ZERO).inspect(|_| host.obey(command, worker)),
+            Ok(Work::Views(command)) => Some(Duration::ZERO).inspect(|_| host.execute(command, worker)),
             Err(TryRecvError::Disconnected) if !worker.has_dataflows() => return,
             Err(_) => None,
         };
         worker.step_or_park(patience);
-        host.answer(worker);
+        host.reply_when_ready(worker);
     }
 }
 

@@ -44,7 +44,7 @@ impl CatalogEditor<'_> {
         };
         let (before, _) = old.table()?;
         let (table, columns) = new.table()?;
-        let mut rows = context.runtime.views.world().snapshot(before.id)?.changes();
+        let mut rows = context.runtime.views.snapshot().arrangement(before.id)?.changes();
         if let Some(field) =
             columns.fields.last().filter(|field| !field.is_nullable() && row::is_null(&value) && !rows.is_empty())
         {

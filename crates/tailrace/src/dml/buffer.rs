@@ -10,7 +10,7 @@ use tailrace_exec::memory::{Meter, Size};
 use tailrace_expr::constraints::null_violation;
 use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Arrangement, Changes, Diff, Snapshot, codec};
+use tailrace_views::{Arrangement, ArrangementSnapshot, Changes, Diff, codec};
 
 use super::target::{OnConflict, Target, TargetKind};
 use crate::catalog::{Body, Columns};
@@ -88,10 +88,10 @@ impl WriteBuffer {
                     .as_ref()
                     .and_then(|transaction| transaction.uncommitted().remove(&table.id))
                     .unwrap_or_default();
-                let rows = context.runtime.views.world().snapshot(table.id)?.with(&pending);
-                let given = changes.len();
+                let rows = context.runtime.views.snapshot().arrangement(table.id)?.with(&pending);
+                let delivered = changes.len();
                 changes = resolve(changes, &rows, on_conflict, |row| check_row(table, declared, row))?;
-                left_out += (given - changes.iter().filter(|(_, diff)| *diff > 0).count()) as u64;
+                left_out += (delivered - changes.iter().filter(|(_, diff)| *diff > 0).count()) as u64;
             }
             writes.change(table, changes);
         }
@@ -134,7 +134,7 @@ pub fn rows_of(table: &Arrangement, declared: &Columns, columns: &[ArrayRef], di
 /// Applies `ON CONFLICT` to new rows, one after the other, and returns the changes to the table.
 fn resolve(
     rows: Changes,
-    table: &Snapshot,
+    table: &ArrangementSnapshot,
     on_conflict: &OnConflict,
     check: impl Fn(&[u8]) -> Result<()>,
 ) -> Result<Changes> {

@@ -101,7 +101,8 @@ impl Changelog {
             (self.maintain)(&self.plan)
         })?;
         let mut committer = self.context.runtime.views.committer(self.context.interrupt())?;
-        let given = diffs::batches(&committer.given(&self.subscription)?, &self.view.arrangement.layout.positions())?;
+        let given =
+            diffs::batches(&committer.delivered(&self.subscription)?, &self.view.arrangement.layout.positions())?;
         let subscription =
             committer.subscribe(&view.arrangement, diffs::changes(given, &view.arrangement.layout.order)?)?;
         drop(committer);

@@ -19,7 +19,7 @@ use parking_lot::{Mutex, ReentrantMutex};
 use serde::de::IgnoredAny;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_storage::{Edit, Rows, Store, Ticket};
+use tailrace_storage::{Collection, Edit, Store, Ticket};
 use tailrace_stream::{Durability, Manifest};
 
 pub use self::checkpoint::{CheckpointKind, CheckpointStore, results_of};
@@ -176,7 +176,7 @@ impl Owner {
 
     /// Takes the rows that a collection had when the folder was opened. They can be taken only once, even if the taker
     /// fails.
-    pub fn take(&self, collection: &str) -> Result<Rows> {
+    pub fn take(&self, collection: &str) -> Result<Collection> {
         match self.state.owners.lock().taken.insert(collection.into()) {
             true => Ok(self.state.store.take(collection)),
             false => {

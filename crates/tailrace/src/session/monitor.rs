@@ -101,13 +101,13 @@ pub fn overview(database: &Database) -> Overview {
         Some((entry.name.clone(), Vec::from_iter(entry.arrangement()?.parts().map(|part| part.id))))
     };
     let read = Vec::from_iter(entries.iter().filter_map(parts));
-    let world = views.world();
+    let snapshot = views.snapshot();
     let arrangements = views.arrangements().into_iter().map(|arrangement| Arranged {
         id: arrangement.id,
         name: arrangement.name.clone(),
         key: arrangement.key_names(),
-        rows: world.rows(arrangement.id).unwrap_or(0),
-        bytes: world.size_bytes(arrangement.id).unwrap_or(0),
+        rows: snapshot.rows(arrangement.id).unwrap_or(0),
+        bytes: snapshot.size_bytes(arrangement.id).unwrap_or(0),
         readers: read
             .iter()
             .filter(|(name, parts)| *name != arrangement.name && parts.contains(&arrangement.id))
@@ -128,6 +128,6 @@ pub fn nodes(database: &Database) -> Vec<NodeStatus> {
     let others = leader.map_or(vec![], |leader| leader.status());
     let rows_in = runtime.activity.progress().rows_in.saturating_sub(others.iter().map(|node| node.rows_in).sum());
     let local =
-        NodeStatus::new(leader.map(|leader| &*leader.watch), runtime.workers.threads(), rows_in, &runtime.memory);
+        NodeStatus::new(leader.map(|leader| &*leader.monitor), runtime.workers.threads(), rows_in, &runtime.memory);
     [vec![local], others].concat()
 }

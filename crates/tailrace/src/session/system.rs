@@ -82,13 +82,13 @@ pub fn show(what: &str, database: &Database) -> Result<RecordBatch> {
 
 fn arrangements(database: &Database) -> Result<RecordBatch> {
     let all = database.runtime.views.arrangements();
-    let world = database.runtime.views.world();
+    let snapshot = database.runtime.views.snapshot();
     batch([
         ("id", number(&all, |arrangement| Some(arrangement.id))),
         ("name", text(&all, |arrangement| Some(arrangement.name.clone()))),
         ("key", text(&all, |arrangement| Some(arrangement.key_names()))),
-        ("rows", number(&all, |arrangement| world.rows(arrangement.id))),
-        ("bytes", number(&all, |arrangement| world.size_bytes(arrangement.id))),
+        ("rows", number(&all, |arrangement| snapshot.rows(arrangement.id))),
+        ("bytes", number(&all, |arrangement| snapshot.size_bytes(arrangement.id))),
         ("readers", number(&all, |arrangement| Some(Arc::strong_count(arrangement) as u64 - 1))),
     ])
 }

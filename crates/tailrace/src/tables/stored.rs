@@ -8,7 +8,7 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, PartitionKind, ScanRequest, Source, Table};
 use tailrace_plan::view::{Op, Relation};
 use tailrace_views::row::Row;
-use tailrace_views::{Arrangement, Bytes, Scan, Snapshot, Views, codec};
+use tailrace_views::{Arrangement, ArrangementSnapshot, Bytes, Scan, Views, codec};
 
 /// A stored table counts rows and not bytes, so sizes and progress assume this many bytes for each row.
 const BYTES_PER_ROW: u64 = 32;
@@ -48,7 +48,7 @@ impl Source for StoredSource {
     }
 
     fn size_bytes(&self) -> Option<u64> {
-        Some(self.views.upgrade()?.world().rows(self.stored()?)?.saturating_mul(BYTES_PER_ROW))
+        Some(self.views.upgrade()?.snapshot().rows(self.stored()?)?.saturating_mul(BYTES_PER_ROW))
     }
 }
 
@@ -57,7 +57,7 @@ impl Source for StoredSource {
 #[derive(Clone)]
 pub struct SnapshotSource {
     pub name: String,
-    pub snapshot: Snapshot,
+    pub snapshot: ArrangementSnapshot,
     pub keys: Option<Arc<[Row]>>,
     /// An estimate of the number of rows.
     pub count: u64,

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_plan::source::{Acknowledge, Bookmark, Decoded, Next, Partition, ScanRequest, Source};
-use tailrace_storage::{Edit, Rows};
+use tailrace_storage::{Collection, Edit};
 
 use crate::recovery::Owner;
 
@@ -37,7 +37,7 @@ struct StreamState {
     /// The number of rows that have been pushed.
     position: u64,
     /// The latest rows, while a job that needs them has not been resumed, and the bytes that have been added to them.
-    past: Option<(Rows, usize)>,
+    past: Option<(Collection, usize)>,
 }
 
 struct ReaderQueue {

@@ -10,7 +10,7 @@ use arrow::array::RecordBatch;
 use parking_lot::MutexGuard;
 use tailrace_common::{Error, Result, text};
 use tailrace_storage::Edit;
-use tailrace_views::{Arrangement, Changes, Pending, Snapshot, codec, consolidate, row};
+use tailrace_views::{Arrangement, ArrangementSnapshot, Changes, Pending, codec, consolidate, row};
 
 use super::stream::Stream;
 use super::version::TableVersion;
@@ -61,12 +61,12 @@ impl Writes {
     /// Commits the writes together with `edits`. They go to the log first. Tables change next, so that the streams'
     /// rows find them changed, and readers see both at once. Other writers go on while this waits for the disk.
     pub fn commit(mut self, mut edits: Vec<Edit>, context: &StatementContext, locked: MutexGuard<()>) -> Result<()> {
-        let world = context.runtime.views.world();
+        let snapshot = context.runtime.views.snapshot();
         for (table, changes) in self.tables.values_mut() {
             let latest = table.latest();
             (*changes, *table) = (table.convert(std::mem::take(changes), &latest), latest);
             consolidate(changes);
-            check(table, &world.snapshot(table.id)?, changes)?;
+            check(table, &snapshot.arrangement(table.id)?, changes)?;
             // A write that adds no rows is always taken, so that there is a way back under the limit.
             if changes.iter().map(|(_, diff)| diff).sum::<i64>() > 0 {
                 for arrangement in
@@ -83,7 +83,7 @@ impl Writes {
             }
             edits.extend(table.edits(changes, false)?);
         }
-        drop(world);
+        drop(snapshot);
         edits.extend(self.streams.iter().flat_map(|(stream, batches)| stream.edits(batches)));
         // These are declared before the committer, so that they are dropped after it. Dropping the last handle of a
         // view's job while holding the committer would deadlock.
@@ -138,12 +138,12 @@ impl Transaction {
 
     /// Adds a statement's writes to the transaction. Fails if they conflict with the table's rows.
     pub fn add(&mut self, writes: Writes, context: &StatementContext) -> Result<()> {
-        let world = context.runtime.views.world();
+        let snapshot = context.runtime.views.snapshot();
         for (id, (latest, mut changes)) in writes.tables {
             let (table, pending) = self.tables.entry(id).or_insert((latest.clone(), Pending::default()));
             (*pending, *table) = (converted(pending, table, &latest), latest);
             consolidate(&mut changes);
-            check(table, &world.snapshot(table.id)?.with(pending), &changes)?;
+            check(table, &snapshot.arrangement(table.id)?.with(pending), &changes)?;
             pending.add(changes, table.layout.keys);
         }
         writes.streams.into_iter().for_each(|(stream, batches)| self.pushed.push(&stream, batches));
@@ -171,7 +171,7 @@ fn converted(pending: &Pending, from: &TableVersion, to: &TableVersion) -> Pendi
 }
 
 /// Fails if `changes`, which are sorted, remove a row that is not there or give a key two rows.
-fn check(table: &Arrangement, rows: &Snapshot, changes: &Changes) -> Result<()> {
+fn check(table: &Arrangement, rows: &ArrangementSnapshot, changes: &Changes) -> Result<()> {
     let (key_of, mut found) = (|(row, _): &'_ (row::Row, i64)| row::split(row, table.layout.keys).0.len(), vec![]);
     for same in changes.chunk_by(|a, b| b.0.starts_with(&a.0[..key_of(a)])) {
         if !table.is_unique && same[0].1 > 0 {

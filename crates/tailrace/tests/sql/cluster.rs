@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use tailrace::frontend::cluster::{Member, Terms, part};
+use tailrace::frontend::cluster::{Member, NodeSettings, part};
 
 use crate::{MODES, check_files, run_file};
 
@@ -14,7 +14,8 @@ const TEST: &str = "cluster::sql_files_give_their_answers_on_three_processes";
 const ROLE: &str = "SQL_TEST_FOLLOWER";
 
 fn join(node: usize, threads: usize, addresses: Vec<String>) -> Member {
-    let terms = Terms { secret: b"sesame".into(), version: "1".into(), script: "".into(), has_state: false, threads };
+    let terms =
+        NodeSettings { secret: b"sesame".into(), version: "1".into(), script: "".into(), has_state: false, threads };
     let on_loss = move |error| {
         std::io::Write::write_all(&mut std::io::stderr(), format!("node {node}: {error}\n").as_bytes()).unwrap();
         std::process::exit(1)

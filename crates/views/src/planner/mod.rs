@@ -10,9 +10,11 @@ mod rows;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use arrow::datatypes::DataType;
 use tailrace_common::Result;
+use tailrace_exec::memory::Budget;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::view::{Folding, Op, Relation, columns, fresh_id};
 
@@ -22,7 +24,7 @@ use crate::arrangement::{Arrangement, Layout};
 use crate::codec;
 use crate::dataflow::{ArrangementRef, Dataflow, Step};
 use crate::mapper::Mapper;
-use crate::snapshot::World;
+use crate::snapshot::Snapshot;
 use crate::views::Views;
 
 /// The most steps that are planned again for another reader of the same relation.
@@ -35,8 +37,8 @@ pub struct Blueprint {
     /// The lines of `EXPLAIN` that say what is built and what is reused.
     pub lines: Vec<String>,
     /// The new arrangements and their dataflows, each after those that it reads.
-    pub(crate) new: Vec<(Arc<Arrangement>, Arc<Dataflow>)>,
-    pub(crate) shares: bool,
+    new: Vec<(Arc<Arrangement>, Arc<Dataflow>)>,
+    shares: bool,
 }
 
 impl Blueprint {
@@ -52,7 +54,7 @@ impl Blueprint {
         let root = (relation.clone(), names);
         let (estimates, inlined_steps, new, lines) = Default::default();
         let mut planner =
-            Planner { views, world: views.world(), settings, owner, root, estimates, inlined_steps, new, lines };
+            Planner { views, snapshot: views.snapshot(), settings, owner, root, estimates, inlined_steps, new, lines };
         let result = match key {
             Some(key) => planner.arrangement(relation, key)?,
             None => planner.any_arrangement(relation)?,
@@ -94,6 +96,12 @@ impl Blueprint {
         Ok(Blueprint { new: vec![(result.clone(), dataflow.into())], result, lines: vec![], shares: true })
     }
 
+    /// Starts the new dataflows, and returns the epoch at which they begin. `loading` are the feeds that have initial rows
+    /// for that epoch: see [`Views::load`].
+    pub fn install(&self, views: &Views, loading: &[u64], budget: &Budget, interrupt: &AtomicBool) -> Result<u64> {
+        views.install(&self.new, self.shares, &self.result.inputs, loading, budget, interrupt)
+    }
+
     /// Returns true if the arrangement with this id is one that the blueprint builds.
     pub fn builds(&self, id: u64) -> bool {
         self.new.iter().any(|(arrangement, _)| arrangement.id == id)
@@ -102,7 +110,7 @@ impl Blueprint {
 
 struct Planner<'a> {
     views: &'a Arc<Views>,
-    world: Arc<World>,
+    snapshot: Arc<Snapshot>,
     settings: &'a Settings,
     owner: &'a str,
     /// The relation that was asked for, and its columns' names if it has a name of its own.

@@ -70,7 +70,7 @@ impl Relay {
     }
 
     /// Passes a follower's reply to the command that waits for it.
-    pub fn hear(&self, bytes: &[u8]) -> Result<()> {
+    pub fn receive(&self, bytes: &[u8]) -> Result<()> {
         let (number, worker, reports): (u64, usize, Vec<Report>) = wire::unpack(bytes)?;
         let finishes = &mut self.0.lock().finishes;
         if let Some((finish, left)) = finishes.get_mut(&number) {
@@ -83,7 +83,7 @@ impl Relay {
 }
 
 impl Command {
-    /// Deserialises what [`Relay::pack`] made. `reply` must deliver its bytes to [`Relay::hear`] on the leader.
+    /// Deserialises what [`Relay::pack`] made. `reply` must deliver its bytes to [`Relay::receive`] on the leader.
     pub fn unpack(bytes: &[u8], reply: impl Fn(Result<Vec<u8>>) + Send + Sync + 'static) -> Result<Command> {
         Ok(Command(match wire::unpack(bytes)? {
             WireAction::Install(dataflow, began) => Action::Install(dataflow, began),

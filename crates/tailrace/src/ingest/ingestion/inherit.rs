@@ -294,7 +294,7 @@ impl ViewIngestion {
         }
         self.feed_inputs[0].unfed.extend(late_rows.iter().cloned());
         let id = self.arrangement.upgrade().ok_or_else(stopped)?.id;
-        start.rows = vec![[context.runtime.views.latest()().snapshot(id)?.changes(), late_rows].concat()];
+        start.rows = vec![[context.runtime.views.latest()().arrangement(id)?.changes(), late_rows].concat()];
         let segments = scratch.store.segments.clone();
         let resume = Some(Arc::new(manifest.clone()));
         start.durability = Some(Durability { segments, resume, may_drop: false });

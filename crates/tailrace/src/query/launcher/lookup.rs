@@ -18,7 +18,7 @@ use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{Definition, Op, Relation, substitute};
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Bytes, Layout, Mapper, Snapshot, World, codec};
+use tailrace_views::{ArrangementSnapshot, Bytes, Layout, Mapper, Snapshot, codec};
 
 use super::Launcher;
 use crate::ingest::Maintenance;
@@ -81,28 +81,30 @@ impl Launcher<'_> {
         )?;
         let id = view.arrangement.id;
         let latest = self.context.runtime.views.latest();
-        *plan = self
-            .through(plan, &table, &view.arrangement.layout, &view.arrangement.name, move || latest().snapshot(id))?;
+        *plan = self.through(plan, &table, &view.arrangement.layout, &view.arrangement.name, move || {
+            latest().arrangement(id)
+        })?;
         self.held.push(view);
         Ok(())
     }
 
     /// Rewrites a join with few probing rows to seek them in an index of a stored table. Returns false if there is no
     /// such index, or seeking would not pay.
-    pub fn lookup_snapshot(&self, plan: &mut Plan, world: &World) -> Result<bool> {
+    pub fn lookup_snapshot(&self, plan: &mut Plan, snapshot: &Snapshot) -> Result<bool> {
         let (Node::HashJoin { keys, .. }, [rows, other]) = (&plan.node, &plan.inputs[..]) else { return Ok(false) };
         if !other.is_worth_seeking(&Vec::from_iter(keys.iter().map(|(_, key)| key.clone())), rows) {
             return Ok(false);
         }
         let Ok((_, table)) = self.looked_up(other, keys, JobLimits::default()) else { return Ok(false) };
         let Op::Stored(id) = table.base.op else { return Ok(false) };
-        let Some((index, layout)) = self.indexes(id, world).into_iter().find(|(_, layout)| table.fits(layout)) else {
+        let Some((index, layout)) = self.indexes(id, snapshot).into_iter().find(|(_, layout)| table.fits(layout))
+        else {
             return Ok(false);
         };
-        let snapshot = self.snapshot(index, world)?;
+        let found = self.rows_of(index, snapshot)?;
         let name =
             self.context.runtime.views.arrangement(index).map_or(String::new(), |arrangement| arrangement.name.clone());
-        *plan = self.through(plan, &table, &layout, &name, move || Ok(snapshot.clone()))?;
+        *plan = self.through(plan, &table, &layout, &name, move || Ok(found.clone()))?;
         Ok(true)
     }
 
@@ -112,7 +114,7 @@ impl Launcher<'_> {
         table: &LookupSide,
         layout: &Layout,
         name: &str,
-        snapshot: impl Fn() -> Result<Snapshot> + Send + Sync + 'static,
+        snapshot: impl Fn() -> Result<ArrangementSnapshot> + Send + Sync + 'static,
     ) -> Result<Plan> {
         let (Node::HashJoin { keys, outer }, rows) = (&plan.node, plan.inputs[0].clone()) else {
             return Ok(plan.clone());
@@ -175,7 +177,13 @@ impl Launcher<'_> {
 }
 
 /// Returns, for each row of `args`, the list of its matches. The first `keys` arguments are the key to seek.
-fn matches(snapshot: &Snapshot, keys: usize, mapper: &Mapper, args: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
+fn matches(
+    snapshot: &ArrangementSnapshot,
+    keys: usize,
+    mapper: &Mapper,
+    args: &[ColumnarValue],
+    rows: usize,
+) -> Result<ArrayRef> {
     let args = args.iter().map(|arg| array(arg, rows)).collect::<Result<Vec<_>>>()?;
     // Rows with the same arguments are looked up once.
     let mut numbers = HashMap::<Row, u32>::default();

@@ -83,8 +83,8 @@ impl Launcher<'_> {
         {
             old.lock().refuse_loss(name)?;
         }
-        let began = views.install(
-            &blueprint,
+        let began = blueprint.install(
+            &views,
             &Vec::from_iter(ending.iter().map(|feed| feed.id)),
             &context.budget,
             context.interrupt(),

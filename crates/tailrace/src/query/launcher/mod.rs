@@ -15,7 +15,7 @@ use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
 use tailrace_stream::Durability;
-use tailrace_views::{Snapshot, World, chosen_keys};
+use tailrace_views::{ArrangementSnapshot, Snapshot, chosen_keys};
 
 use super::cursor::Cursor;
 use crate::catalog::{Body, Catalog, Entry, EntryStatus};
@@ -134,8 +134,8 @@ impl<'a> Launcher<'a> {
     pub fn bind(&mut self, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
         let kept = self.held.len();
         plans.iter_mut().try_for_each(|plan| self.delegate(plan))?;
-        let world = self.context.runtime.views.world();
-        plans.iter_mut().try_for_each(|plan| self.read(plan, &world))?;
+        let snapshot = self.context.runtime.views.snapshot();
+        plans.iter_mut().try_for_each(|plan| self.read(plan, &snapshot))?;
         if !plans.iter().any(Plan::is_unbounded) {
             self.held.truncate(kept);
         }
@@ -177,37 +177,37 @@ impl<'a> Launcher<'a> {
     fn read_uncommitted(&self, plan: &mut Plan) -> Result<()> {
         self.recompute_stale(plan);
         match stored_id(plan) {
-            Some(id) if self.uncommitted.contains_key(&id) => self.read(plan, &self.context.runtime.views.world()),
+            Some(id) if self.uncommitted.contains_key(&id) => self.read(plan, &self.context.runtime.views.snapshot()),
             _ => plan.inputs.iter_mut().try_for_each(|input| self.read_uncommitted(input)),
         }
     }
 
     /// Returns the arrangements in which a stored table can be read. If the table has uncommitted writes, only its
     /// primary arrangement is returned, since its indexes lack them.
-    pub fn indexes(&self, id: u64, world: &World) -> Vec<(u64, Arc<tailrace_views::Layout>)> {
-        let mut indexes = world.indexes(id);
+    pub fn indexes(&self, id: u64, snapshot: &Snapshot) -> Vec<(u64, Arc<tailrace_views::Layout>)> {
+        let mut indexes = snapshot.indexes(id);
         indexes.truncate(if self.uncommitted.contains_key(&id) { 1 } else { usize::MAX });
         indexes
     }
 
-    pub fn snapshot(&self, id: u64, world: &World) -> Result<Snapshot> {
-        let snapshot = world.snapshot(id)?;
-        Ok(self.uncommitted.get(&id).into_iter().fold(snapshot, Snapshot::with))
+    pub fn rows_of(&self, id: u64, snapshot: &Snapshot) -> Result<ArrangementSnapshot> {
+        let found = snapshot.arrangement(id)?;
+        Ok(self.uncommitted.get(&id).into_iter().fold(found, ArrangementSnapshot::with))
     }
 
     /// Replaces each scan of a stored table with a scan of its snapshot, or with seeks if a filter fixes the key of an
     /// index.
-    fn read(&self, plan: &mut Plan, world: &World) -> Result<()> {
-        if self.lookup_snapshot(plan, world)? {
-            return self.read(plan, world);
+    fn read(&self, plan: &mut Plan, snapshot: &Snapshot) -> Result<()> {
+        if self.lookup_snapshot(plan, snapshot)? {
+            return self.read(plan, snapshot);
         }
         let mut conditions =
             if let Node::Filter(condition) = &plan.node { condition.clone().conjuncts() } else { vec![] };
         let scan = if conditions.is_empty() { &*plan } else { &plan.inputs[0] };
         let (Node::Scan(table, _), Some(id)) = (&scan.node, stored_id(scan)) else {
-            return plan.inputs.iter_mut().try_for_each(|input| self.read(input, world));
+            return plan.inputs.iter_mut().try_for_each(|input| self.read(input, snapshot));
         };
-        let indexes = self.indexes(id, world).into_iter().rev();
+        let indexes = self.indexes(id, snapshot).into_iter().rev();
         let sought = indexes
             .filter_map(|(index, layout)| Some((index, chosen_keys(&conditions, layout.key())?)))
             .max_by_key(|(_, (_, used))| used.len());
@@ -216,12 +216,12 @@ impl<'a> Launcher<'a> {
                 conditions = (0..).zip(conditions).filter(|(at, _)| !used.contains(at)).map(|(_, rest)| rest).collect();
                 (index, Some(Arc::from(&keys[..])), keys.len() as u64)
             }
-            None => (id, None, world.rows(id).unwrap_or(0)),
+            None => (id, None, snapshot.rows(id).unwrap_or(0)),
         };
         let name = if keys.is_some() { format!("{} by index", table.name) } else { table.name.clone() };
         let source = Arc::new(stored::SnapshotSource {
             name: table.name.clone(),
-            snapshot: self.snapshot(index, world)?,
+            snapshot: self.rows_of(index, snapshot)?,
             keys,
             count,
         });

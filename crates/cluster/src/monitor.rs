@@ -12,7 +12,7 @@ pub const SILENCE: Duration = Duration::from_secs(5);
 const FOLLOWER_GRACE: Duration = Duration::from_secs(1);
 
 /// Counts the traffic of a process's links, and ends the process when one is lost.
-pub struct Watch {
+pub struct LinkMonitor {
     /// The address of each node.
     pub addresses: Vec<String>,
     /// The number of this node.
@@ -25,11 +25,11 @@ pub struct Watch {
     on_loss: Box<dyn Fn(Error) + Send + Sync>,
 }
 
-impl Watch {
+impl LinkMonitor {
     /// Creates the monitor of node `node`. `on_loss` is called at most once, and must end the process.
-    pub fn new(addresses: Vec<String>, node: usize, on_loss: impl Fn(Error) + Send + Sync + 'static) -> Watch {
+    pub fn new(addresses: Vec<String>, node: usize, on_loss: impl Fn(Error) + Send + Sync + 'static) -> LinkMonitor {
         let (sent_bytes, received_bytes, is_complete, is_over) = Default::default();
-        Watch { addresses, node, sent_bytes, received_bytes, is_complete, is_over, on_loss: Box::new(on_loss) }
+        LinkMonitor { addresses, node, sent_bytes, received_bytes, is_complete, is_over, on_loss: Box::new(on_loss) }
     }
 
     /// Returns a node's name for messages.
@@ -43,7 +43,7 @@ impl Watch {
     }
 
     /// Stops reporting lost links, because the cluster is shutting down.
-    pub fn part(&self) {
+    pub fn leave(&self) {
         self.is_over.store(true, SeqCst);
     }
 
