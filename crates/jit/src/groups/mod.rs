@@ -102,6 +102,19 @@ impl Groups {
         let dense: usize = self.arrays.iter().map(|(_, array)| array.len()).sum();
         size_of::<Groups>() + self.store.size_bytes() + 8 * (dense + shared)
     }
+
+    /// Returns true if the latest dense array is large and nearly empty. That happens when keys only rise, as in a table
+    /// that is sorted by them: each array then covers the keys that have gone by, and a wider one would be wasted too.
+    fn has_idle_array(&self, slot_words: usize) -> bool {
+        const LEAST_SLOTS: usize = 1 << 16;
+        const SAMPLED_SLOTS: usize = 1 << 10;
+        let Some((_, words)) = self.arrays.last().filter(|(_, words)| words.len() >= LEAST_SLOTS * slot_words) else {
+            return false;
+        };
+        // The first accumulator counts rows. An odd step does not fall in with the gaps that keys often have.
+        let counts = words.iter().step_by(((words.len() / slot_words / SAMPLED_SLOTS) | 1) * slot_words);
+        counts.filter(|rows| **rows != 0).count() < SAMPLED_SLOTS / 128
+    }
 }
 
 impl Grouper {
@@ -283,7 +296,8 @@ impl Grouper {
             Axis { base, extent: end(a).max(end(b)) }
         };
         let both: Vec<Axis> = hashed.iter().zip(known).map(join).collect();
-        let axes = if slots(&both) / 4 <= slots(&hashed).saturating_add(slots(known)) { both } else { hashed };
+        let is_near = slots(&both) / 4 <= slots(&hashed).saturating_add(slots(known));
+        let axes = if is_near && !groups.has_idle_array(shape.accumulator_words()) { both } else { hashed };
         if slots(&axes) > 0 && groups.arrays.last().is_none_or(|(current, _)| *current != axes) {
             self.add_array(groups, axes);
         }
