@@ -36,17 +36,17 @@ pub struct Subquery {
     pub rows: Relation,
     /// How those rows give a value.
     pub test: Test,
-    /// Whether it may be a semi join where it is a term of `WHERE`. In revision 0, `= ANY` was none.
+    /// Whether the subquery may become a semi join where it is a term of `WHERE`. In revision 0, `= ANY` did not.
     pub may_join: bool,
 }
 
 /// How a subquery's rows give a value.
 pub enum Test {
-    /// The one value of its one row, or NULL.
+    /// The value of the subquery's only row, or NULL if it has none.
     Scalar,
     /// Whether it has any row.
     Exists,
-    /// Whether some values compare so with those of any row.
+    /// `values op ANY (subquery)`: whether the comparison holds for any row.
     Any(Op, Vec<Expr>),
 }
 
@@ -56,7 +56,7 @@ pub struct Relation {
     pub operator: Operator,
     /// The columns of its rows, in order.
     pub columns: Vec<ColumnId>,
-    /// The columns of the queries around it that it names.
+    /// The columns of enclosing queries that the relation names, which make it correlated.
     pub free: BTreeSet<ColumnId>,
 }
 
@@ -66,7 +66,7 @@ pub enum Operator {
     Table(Box<Plan>),
     /// The rows of a `WITH` query, under this use's own identities.
     Shared(Rc<Relation>),
-    /// The elements of an array, or with `spreads` the fields of each. As the right side of a join it names the left's columns.
+    /// Gives a row for each element of an array. As the right side of a join, it may name the left side's columns.
     Unnest {
         /// The array.
         list: Expr,
@@ -81,9 +81,9 @@ pub enum Operator {
     Join(Box<Join>),
     /// Adds the bounds of each row's windows.
     Window(Box<Relation>, Window),
-    /// Gives the keys, and then the result of each call.
+    /// Groups rows. Its columns are the keys, and then the result of each call.
     Aggregate(Box<Aggregate>),
-    /// Adds the result of each call.
+    /// Adds the result of each call with `OVER`.
     Over(Box<Relation>, Vec<OverCall>),
     /// `SELECT DISTINCT`.
     Distinct(Box<Relation>),
@@ -137,9 +137,9 @@ pub struct Window {
     pub function: String,
     /// `PARTITION BY`.
     pub keys: Vec<Expr>,
-    /// The arguments but for the input, by their parameters' names.
+    /// The arguments other than the input table, by the names of their parameters.
     pub args: Vec<(&'static str, Expr)>,
-    /// Where its time is written.
+    /// Where the time argument stands in the query's text, for messages.
     pub anchor: Option<Anchor>,
 }
 
@@ -219,7 +219,7 @@ impl Operator {
         }
     }
 
-    /// Its own expressions, without those of its inputs.
+    /// Returns the operator's expressions, without those of its inputs.
     pub fn exprs(&self) -> Vec<&Expr> {
         use Operator::*;
         match self {
@@ -250,7 +250,7 @@ impl Definitions {
         self.columns.len() - 1
     }
 
-    /// A column as an expression.
+    /// Returns a column as an expression.
     pub fn column(&self, id: ColumnId) -> Expr {
         Expr::column(id, self.columns[id].ty.clone())
     }
@@ -265,7 +265,7 @@ impl Definitions {
         Relation { operator, columns, free }
     }
 
-    /// The columns that some expressions name, with those that their subqueries name in the place of those.
+    /// Returns the columns that some expressions name. A subquery counts as the outer columns that it names.
     pub fn named_by<'a>(&self, exprs: impl IntoIterator<Item = &'a Expr>) -> BTreeSet<ColumnId> {
         let mut named = BTreeSet::new();
         for id in exprs.into_iter().flat_map(Expr::columns) {
@@ -282,7 +282,8 @@ impl Definitions {
         named
     }
 
-    /// Adds the subqueries of an expression to a list, each after those in the values that it is compared with.
+    /// Adds the subqueries of an expression to `found`. One with `ANY` comes after those in the values that it is
+    /// compared with.
     pub fn list_subqueries(&self, expr: &Expr, found: &mut Vec<ColumnId>) {
         for (id, subquery) in expr.columns().into_iter().filter_map(|id| Some((id, self.subqueries.get(&id)?))) {
             if let Test::Any(_, values) = &subquery.test {

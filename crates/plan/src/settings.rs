@@ -14,9 +14,9 @@ use tailrace_expr::user::Functions;
 pub struct Settings {
     /// The watermark delay of inputs that declare none.
     pub watermark_delay_nanos: Option<i128>,
-    /// Whether bad rows are counted and kept aside, or fail the query.
+    /// Whether a bad row is counted and set aside. Otherwise it fails the query.
     pub skip_errors: bool,
-    /// The zone of TIMESTAMPTZ text and windows.
+    /// The time zone in which TIMESTAMPTZ values are read, printed and put in windows.
     #[serde(with = "tailrace_common::wire")]
     pub zone: Zone,
     /// How long a silent key of an unbounded aggregate, join or deduplication is kept.
@@ -39,7 +39,7 @@ pub struct Settings {
     pub grouping: Option<Strategy>,
     /// The time from one checkpoint to the next.
     pub checkpoint_interval: Duration,
-    /// Those that users have registered, which `SET` does not change.
+    /// The functions that users have registered, which `SET` does not change.
     #[serde(skip)]
     pub functions: Functions,
     /// When the statement began, which is the value of `now()` wherever that stands still.
@@ -48,7 +48,8 @@ pub struct Settings {
     pub revision: u32,
 }
 
-/// How the names start of Flink's settings that change rows, or where a job starts. Its others only tune it.
+/// The prefixes of Flink's settings that change a job's rows or where it starts. Flink's other settings only tune a
+/// job.
 const RESULT_SETTINGS: [&str; 9] = [
     "table.exec.emit.",
     "table.exec.sink.not-null-enforcer",
@@ -78,10 +79,10 @@ pub enum Strategy {
 }
 
 impl Strategy {
-    /// Every one.
+    /// Every strategy.
     pub const ALL: [Strategy; 4] = [Strategy::Local, Strategy::Partitioned, Strategy::Shared, Strategy::Sort];
 
-    /// Its name, as the `grouping` hint takes it.
+    /// Returns the strategy's name, as the `grouping` setting and hint take it.
     pub fn name(self) -> &'static str {
         ["local", "partitioned", "shared", "sort"][self as usize]
     }
@@ -187,35 +188,35 @@ impl Settings {
     }
 }
 
-/// The error for a setting's or an option's value.
+/// Returns the error for a value that a setting or an option does not take.
 pub fn bad_value(name: &str, value: &str) -> Error {
     Error::query(format!("'{value}' is not a value for {name}")).near(value)
 }
 
-/// One of `choices`, in any letter case.
+/// Returns the one of `choices` that `value` is, in any letter case.
 pub fn choice(name: &str, value: &str, choices: &[&'static str]) -> Result<&'static str> {
     let found = choices.iter().find(|choice| choice.eq_ignore_ascii_case(value));
     found.copied().ok_or_else(|| bad_value(name, value).hint(format!("choose from: {}", choices.join(", "))))
 }
 
-/// `true` or `false`.
+/// Parses `true` or `false`.
 pub fn flag(name: &str, value: &str) -> Result<bool> {
     parse_bool(value.as_bytes()).ok_or_else(|| bad_value(name, value).hint("write true or false"))
 }
 
-/// The value of `on_error`.
+/// Parses the value of `on_error`, and returns true for `skip`.
 pub fn skips_errors(value: &str) -> Result<bool> {
     Ok(choice("on_error", value, &["fail", "skip"])? == "skip")
 }
 
-/// A length of time in nanoseconds, such as `5 seconds`.
+/// Parses a length of time, such as `5 seconds`, into nanoseconds.
 pub fn duration(name: &str, value: &str) -> Result<i128> {
     let has_unit = value == "0" || value.contains(|c: char| c.is_alphabetic() || c == ':');
     let nanos = interval::parse(value).and_then(interval::fixed_nanos).filter(|nanos| has_unit && *nanos >= 0);
     nanos.ok_or_else(|| bad_value(name, value).hint("write a length of time, like '5 seconds'"))
 }
 
-/// Nanoseconds, of which a century is as good as any more.
+/// Converts nanoseconds to a [`Duration`] of at most 146 years, which can be added to any instant.
 pub fn std_duration(nanos: i128) -> Duration {
     Duration::from_nanos(nanos.clamp(0, 1 << 62) as u64)
 }
@@ -224,7 +225,7 @@ fn optional_duration(name: &str, value: &str) -> Result<Option<i128>> {
     if value.eq_ignore_ascii_case("none") { Ok(None) } else { duration(name, value).map(Some) }
 }
 
-/// A length of time, of which zero means none, as in Flink.
+/// Parses a length of time, where zero means no limit, as in Flink.
 pub fn timeout(name: &str, value: &str) -> Result<Option<i128>> {
     Ok(optional_duration(name, value)?.filter(|nanos| *nanos > 0))
 }

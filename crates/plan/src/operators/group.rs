@@ -12,8 +12,8 @@ use crate::settings::Settings;
 use crate::source::Column;
 use crate::window::{BOUND_NAMES, Windows};
 
-/// How groups end.
-enum By {
+/// What closes a group, other than the end of the input.
+enum GroupEnd {
     Nothing,
     Windows(Windows, DataType),
     Sessions(Expr, i64),
@@ -28,20 +28,21 @@ enum Key {
 
 struct Grouping {
     input: Plan,
-    by: By,
+    by: GroupEnd,
     keys: Vec<Key>,
     calls: Vec<Call>,
-    /// What a row must meet to count, where the others must still be seen because they shape the windows.
+    /// A condition that a row must meet to be aggregated. It is no filter, since the other rows still shape the
+    /// windows.
     condition: Option<Expr>,
 }
 
 impl Plan {
-    /// Groups by `keys`. Gives the keys, then the result of each call.
+    /// Groups by `keys`. The result's columns are the keys, and then the result of each call.
     pub fn aggregate(self, keys: Vec<(String, Expr)>, calls: Vec<Call>, settings: &Settings) -> Result<Plan> {
         let (mut names, keys): (Vec<String>, Vec<Expr>) = keys.into_iter().unzip();
         names.extend(calls.iter().map(|call| call.name.clone()));
         let keys = keys.into_iter().map(Expr::into_key).collect::<Result<Vec<_>>>()?;
-        let grouping = by_own_windows(&self, &keys, &calls).unwrap_or_else(|| {
+        let grouping = by_keyed_windows(&self, &keys, &calls).unwrap_or_else(|| {
             let windows = keys.iter().find_map(|key| Some((self.fixed_by(key)?, key.ty.clone())));
             let windows = windows.filter(|_| !self.updates());
             let key = |key: Expr| match key.as_column().and_then(|column| self.bound(column)) {
@@ -49,19 +50,19 @@ impl Plan {
                 _ => Key::Value(key),
             };
             let keys = keys.into_iter().map(key).collect();
-            let by = windows.map_or(By::Nothing, |(windows, ty)| By::Windows(windows, ty));
+            let by = windows.map_or(GroupEnd::Nothing, |(windows, ty)| GroupEnd::Windows(windows, ty));
             Grouping { input: self, by, keys, calls, condition: None }
         });
         grouping.plan(names, settings)
     }
 }
 
-/// Sessions and count windows belong to their keys. A query that groups by just those keys and the
-/// window needs no row to be kept, since a row's window is settled before its bounds are known.
-fn by_own_windows(mut plan: &Plan, keys: &[Expr], calls: &[Call]) -> Option<Grouping> {
+/// Returns a grouping that needs no row to be kept, if a query groups sessions or count windows by just their own keys
+/// and the window. A row's window is then settled before the window's bounds are known.
+fn by_keyed_windows(mut plan: &Plan, keys: &[Expr], calls: &[Call]) -> Option<Grouping> {
     const MOST_NODES: usize = 10_000;
     let (mut keys, mut calls, mut conditions) = (keys.to_vec(), calls.to_vec(), vec![]);
-    let (by, own_keys, input) = loop {
+    let (by, window_keys, input) = loop {
         match &plan.node {
             Node::Filter(condition) => conditions.insert(0, condition.clone()),
             Node::Project(exprs) => {
@@ -71,24 +72,24 @@ fn by_own_windows(mut plan: &Plan, keys: &[Expr], calls: &[Call]) -> Option<Grou
                 }
             }
             Node::Sessions(sessions) => {
-                break (By::Sessions(sessions.time.clone(), sessions.gap), &sessions.keys, &plan.inputs[0]);
+                break (GroupEnd::Sessions(sessions.time.clone(), sessions.gap), &sessions.keys, &plan.inputs[0]);
             }
             Node::Window(_, windows) if windows.are_counts() => {
                 let numbered = &plan.inputs[0];
                 let Node::Over(over) = &numbered.node else { return None };
-                break (By::Counts(over.clone(), *windows), &over.keys, &numbered.inputs[0]);
+                break (GroupEnd::Counts(over.clone(), *windows), &over.keys, &numbered.inputs[0]);
             }
             _ => return None,
         }
         plan = &plan.inputs[0];
     };
     let first_bound = plan.columns.len() - BOUND_NAMES.len();
-    let is_own = |key: &Expr| own_keys.contains(key);
+    let is_window_key = |key: &Expr| window_keys.contains(key);
     let bound = |key: &Expr| key.as_column()?.checked_sub(first_bound);
     let reads_bound = |expr: &mut Expr| expr.columns().iter().any(|column| *column >= first_bound);
     let fits = keys.iter().any(|key| bound(key).is_some())
-        && keys.iter().all(|key| bound(key).is_some() || is_own(key))
-        && own_keys.iter().all(|key| keys.contains(key))
+        && keys.iter().all(|key| bound(key).is_some() || is_window_key(key))
+        && window_keys.iter().all(|key| keys.contains(key))
         && !calls.iter_mut().flat_map(Call::exprs_mut).chain(&mut conditions).any(reads_bound);
     let keys = keys.into_iter().map(|key| bound(&key).map_or(Key::Value(key), Key::Bound)).collect();
     let condition = (!conditions.is_empty()).then(|| Expr::connect(Op::And, conditions));
@@ -98,16 +99,19 @@ fn by_own_windows(mut plan: &Plan, keys: &[Expr], calls: &[Call]) -> Option<Grou
 impl Grouping {
     fn plan(self, names: Vec<String>, settings: &Settings) -> Result<Plan> {
         let Grouping { mut input, by, keys, mut calls, condition } = self;
-        let (mut order, mut place, mut ttl) = (vec![], None, None);
+        let (mut order, mut sequence_number, mut ttl) = (vec![], None, None);
         if calls.iter().any(Call::needs_order) {
             let time;
-            (input, time) =
-                if let By::Sessions(time, _) = &by { (input, Some(time.clone())) } else { input.with_event_time() };
+            (input, time) = if let GroupEnd::Sessions(time, _) = &by {
+                (input, Some(time.clone()))
+            } else {
+                input.with_event_time()
+            };
             order.extend(time.map(SortKey::ascending));
-            let (placed, column) = input.with_sequence_number();
-            (input, place) = (placed, Some(column));
+            let (numbered, column) = input.with_sequence_number();
+            (input, sequence_number) = (numbered, Some(column));
         }
-        if matches!(by, By::Nothing) && input.is_unbounded() && settings.state_ttl_nanos.is_some() {
+        if matches!(by, GroupEnd::Nothing) && input.is_unbounded() && settings.state_ttl_nanos.is_some() {
             let time;
             (input, time) = input.with_event_time();
             if let Some((time, timed)) =
@@ -122,7 +126,7 @@ impl Grouping {
             }
             calls.push(Call { name: "count_if".into(), args: vec![condition.clone()], ..Call::default() });
         }
-        let mut accumulators = Accumulators::new(order, place, matches!(by, By::Counts(..)));
+        let mut accumulators = Accumulators::new(order, sequence_number, matches!(by, GroupEnd::Counts(..)));
         let results = calls.iter().map(|call| accumulators.call(call)).collect::<Result<Vec<_>>>()?;
         let accumulators = accumulators.accumulators;
 
@@ -142,13 +146,15 @@ impl Grouping {
         );
         let plain = Aggregate { keys: values, accumulators, windows: None, sessions: None, ttl, open: false };
         let (node, bound_type) = match by {
-            By::Nothing => (Node::Aggregate(plain), None),
-            By::Windows(windows, ty) => (Node::Aggregate(Aggregate { windows: Some(windows), ..plain }), Some(ty)),
-            By::Sessions(time, gap) => {
+            GroupEnd::Nothing => (Node::Aggregate(plain), None),
+            GroupEnd::Windows(windows, ty) => {
+                (Node::Aggregate(Aggregate { windows: Some(windows), ..plain }), Some(ty))
+            }
+            GroupEnd::Sessions(time, gap) => {
                 let (windows, ty) = (Some(Windows::instants(&time.ty)), time.ty.clone());
                 (Node::Aggregate(Aggregate { windows, sessions: Some((time, gap)), ..plain }), Some(ty))
             }
-            By::Counts(over, windows) => {
+            GroupEnd::Counts(over, windows) => {
                 let over = Over {
                     keys: plain.keys,
                     ranks: vec![],

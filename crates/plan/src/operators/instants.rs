@@ -25,12 +25,12 @@ pub fn has_instants(ty: &DataType) -> bool {
     }
 }
 
-/// A type with every TIMESTAMPTZ in it moved to a zone.
+/// Returns a type with every TIMESTAMPTZ in it moved to a zone.
 pub fn type_in_zone(ty: &DataType, zone: Zone) -> DataType {
     if has_instants(ty) { types::canonical(ty, zone) } else { ty.clone() }
 }
 
-/// Columns with every TIMESTAMPTZ in them moved to a zone.
+/// Returns columns with every TIMESTAMPTZ in them moved to a zone.
 pub fn fields_in_zone(fields: &Fields, zone: Zone) -> Fields {
     let moved = |field: &FieldRef| field.as_ref().clone().with_data_type(type_in_zone(field.data_type(), zone));
     fields.iter().map(moved).collect()
@@ -41,14 +41,14 @@ pub fn relabel(values: ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     if has_instants(ty) { types::recast(&values, ty) } else { Ok(values) }
 }
 
-/// The same value with its instants in a zone.
+/// Returns the same value with its instants in a zone.
 pub fn value_in_zone(value: Expr, zone: Zone) -> Result<Expr> {
     let ty = type_in_zone(&value.ty, zone);
     value.cast(&ty)
 }
 
 impl Plan {
-    /// The same rows with their instants in a zone. What the plan computes from instants stays as it is.
+    /// Returns the same rows with their instants in a zone. What the plan computes from instants stays as it is.
     pub fn in_zone(self, zone: Zone) -> Result<Plan> {
         let (before, fields) = (self.fields(), fields_in_zone(&self.fields(), zone));
         match &self.node {

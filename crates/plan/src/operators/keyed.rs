@@ -13,23 +13,23 @@ use crate::operators::node::{Node, Plan};
 use crate::operators::over::{Rank, Trigger};
 use crate::settings::Settings;
 
-/// A column of a changelog, after the table's own: whether the change removes its key.
+/// The name of a changelog's column, after the table's own, that says whether the change removes its key.
 pub const REMOVES: &str = "the change removes its key";
-/// A column that may follow that one: the numbers of the columns whose values the change leaves as they were.
+/// The name of a column that may follow [`REMOVES`]. It lists the columns whose values the change leaves as they were.
 pub const UNCHANGED: &str = "the change leaves columns as they were";
 
-/// The columns that a changelog has after the table's own. `is_partial` says that a change may lack values.
+/// Returns the columns that a changelog has after the table's own. `is_partial` says that a change may lack values.
 pub fn change_fields(is_partial: bool) -> Vec<Field> {
     let unchanged = is_partial.then(|| Field::new(UNCHANGED, types::array_of(DataType::Int32), true));
     [Field::new(REMOVES, DataType::Boolean, true)].into_iter().chain(unchanged).collect()
 }
 
-/// How many of a table's columns are its own, and not among [`change_fields`].
+/// Returns how many of a table's columns come before its [`change_fields`].
 pub fn own_columns(fields: &Fields) -> usize {
     fields.find(REMOVES).map_or(fields.len(), |(position, _)| position)
 }
 
-/// A packed value, or NULL in the rows that list `column` as unchanged.
+/// Returns a packed value, or NULL in the rows whose `unchanged` lists `column`.
 fn unless_unchanged(packed: Expr, unchanged: Expr, column: usize) -> Expr {
     let body = kernel!(column as i32, |column: &i32, args, rows| {
         let (packed, lists) = (array(&args[0], rows)?, array(&args[1], rows)?);
@@ -44,7 +44,7 @@ fn unless_unchanged(packed: Expr, unchanged: Expr, column: usize) -> Expr {
     Expr::call(GUARD, Purity::Total, [packed, unchanged], DataType::Binary, body)
 }
 
-/// A key's latest packed value. It fails if every change has left the column as it was.
+/// Returns a key's latest packed value, and fails if every change has left the column as it was.
 fn known(packed: Expr, name: &str) -> Expr {
     let body = kernel!(name.to_owned(), |name: &String, args, rows| {
         let packed = array(&args[0], rows)?;
@@ -59,7 +59,8 @@ fn known(packed: Expr, name: &str) -> Expr {
 }
 
 impl Plan {
-    /// Of a changelog's rows, the key, and then the latest value that each key has had in each of the `others`.
+    /// Reduces a changelog to one row for each key. That has the `key` columns, and then the latest value of each of
+    /// the `others`.
     pub fn latest(self, key: &[usize], others: &[usize]) -> Result<Plan> {
         let call = |column: &usize| {
             let (name, args) = ("last_value".into(), vec![self.column(*column)]);
@@ -89,11 +90,11 @@ impl Plan {
         Ok(rows)
     }
 
-    /// Whether it is sure never to have two rows that agree in some columns.
+    /// Returns true if the plan is sure never to have two rows that agree in these columns.
     pub fn is_unique(&self, columns: &[usize]) -> bool {
         match &self.node {
             Node::Project(exprs) => {
-                let sources = columns.iter().filter_map(|column| told_by(exprs.get(*column)?));
+                let sources = columns.iter().filter_map(|column| injective_column(exprs.get(*column)?));
                 self.inputs[0].is_unique(&Vec::from_iter(sources))
             }
             Node::Filter(_) | Node::Sort(_) | Node::SequenceNumber => self.inputs[0].is_unique(columns),
@@ -113,8 +114,8 @@ impl Plan {
     }
 }
 
-/// The column of which a value tells every value from every other.
-fn told_by(value: &Expr) -> Option<usize> {
+/// If distinct values of one column always give distinct values of an expression, returns that column.
+fn injective_column(value: &Expr) -> Option<usize> {
     let value = value.unwidened();
     let keeps_apart = |from: &DataType| {
         let is_narrower = from.is_integer() && value.ty.is_integer();
@@ -124,7 +125,7 @@ fn told_by(value: &Expr) -> Option<usize> {
         is_narrower || is_finer || (value.ty == DataType::Utf8 && types::integer_range(from).is_some())
     };
     match value.kind {
-        Kind::Op(Op::Cast) if keeps_apart(&value.args[0].ty) => told_by(&value.args[0]),
+        Kind::Op(Op::Cast) if keeps_apart(&value.args[0].ty) => injective_column(&value.args[0]),
         _ => value.as_column(),
     }
 }

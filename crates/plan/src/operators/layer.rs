@@ -1,4 +1,4 @@
-//! Which layer runs a plan: a job over append-only input, or views, which can take rows back.
+//! Decides which engine runs a plan: a job over append-only input, or views, which can take rows back.
 
 use tailrace_common::{Error, Result};
 
@@ -6,7 +6,7 @@ use crate::operators::join::TimeBound;
 use crate::operators::node::{Node, Plan};
 use crate::operators::over::Trigger;
 
-/// What a job may be given, of a query that runs on while tables change.
+/// What a job may do for a query that runs on while tables change.
 #[derive(Clone, Copy, Default)]
 pub struct JobLimits {
     /// Whether a table may be read once, as it is when the job starts.
@@ -18,17 +18,18 @@ pub struct JobLimits {
 }
 
 impl Plan {
-    /// Whether it reads a stored table or a materialized view.
+    /// Returns true if the plan reads a stored table or a materialized view.
     pub fn changes(&self) -> bool {
         self.any(&|plan| matches!(&plan.node, Node::Scan(table, _) if table.source.stored().is_some()))
     }
 
-    /// Whether it has a `WITH RECURSIVE`.
+    /// Returns true if the plan has a `WITH RECURSIVE`.
     fn recurses(&self) -> bool {
         self.any(&|plan| matches!(plan.node, Node::Recursive(_)))
     }
 
-    /// Whether it takes back rows that it gave, as more of an unbounded input comes or a recursion goes round.
+    /// Returns true if the plan takes back rows that it has given, as more of an unbounded input comes or a recursion
+    /// goes round.
     pub fn updates(&self) -> bool {
         let revises = match &self.node {
             Node::Variable(_) => return true,
@@ -64,17 +65,17 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether it is a look-up, by rows that never end, in what only views can keep.
+    /// Returns true if the plan is a hash join of a stream with a build side that only views can keep.
     pub fn looks_up_views(&self) -> bool {
         let (Node::HashJoin { .. }, [rows, table]) = (&self.node, &self.inputs[..]) else { return false };
         (table.changes() || table.recurses()) && !table.updates() && rows.is_unbounded() && !rows.updates()
     }
 
-    /// Whether a job can run all of it.
+    /// Returns true if a job can run the whole plan.
     pub fn is_job(&self, limits: JobLimits) -> bool {
         let inputs = |limits| self.inputs.iter().all(|input| input.is_job(limits));
         let appends = || !self.inputs.iter().any(Plan::updates);
-        // What is under a window, or the like, passes once.
+        // The input of a window, or of another operator that works by time, is read once and must only append.
         let timed = || {
             appends()
                 && inputs(JobLimits { snapshots: limits.snapshots || self.is_unbounded(), ..JobLimits::default() })
@@ -98,7 +99,7 @@ impl Plan {
         }
     }
 
-    /// `EMIT ON UPDATE`: its last aggregates by window give their groups as they fill.
+    /// Applies `EMIT ON UPDATE`: the plan's last aggregates by window give their groups as they fill.
     pub fn emit_on_update(mut self) -> Result<Plan> {
         fn open(plan: &mut Plan) -> bool {
             let unbounded = plan.is_unbounded();

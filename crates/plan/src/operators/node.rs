@@ -1,4 +1,4 @@
-//! The logical plan: a tree of relational operators. Its constructors refuse what cannot run.
+//! A plan: a tree of relational operators. Its constructors refuse what cannot run.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub const MAX_NODES: usize = 10_000;
 /// The most operators from a plan's result to a table.
 pub const MAX_DEPTH: usize = 1000;
 
-/// The columns that a window function adds.
+/// Returns the three columns that a window function adds.
 pub(crate) fn bounds(ty: &DataType) -> [Column; 3] {
     BOUND_NAMES.map(|name| Column { name: name.into(), ty: ty.clone() })
 }
@@ -29,14 +29,14 @@ pub(crate) fn bounds(ty: &DataType) -> [Column; 3] {
 /// An operator, its inputs and its columns.
 #[derive(Clone, PartialEq)]
 pub struct Plan {
-    /// What it does.
+    /// What the operator does.
     pub node: Node,
-    /// What it reads.
+    /// The plans that it reads.
     pub inputs: Vec<Plan>,
-    /// What it gives.
+    /// The columns of its rows.
     pub columns: Vec<Column>,
-    /// For an operator with state whose result has a time that is used above: how far that time
-    /// may be behind the watermark of its inputs.
+    /// How far an event time in the operator's result may be behind the watermark of its inputs. This is set only for
+    /// an operator with state, and only if an operator above uses that time.
     pub lag: Option<i64>,
 }
 
@@ -56,9 +56,11 @@ pub enum Node {
         /// Whether an empty or NULL array gives one row with NULL.
         outer: bool,
     },
-    /// Joins each row of the first input with its matches in the second, which ends.
+    /// Joins each row of the first input, the probe side, with its matches in the second, the build side, which must
+    /// end.
     HashJoin {
-        /// Pairs that must be equal: one over each input alone.
+        /// The pairs of values that must be equal. The first of each is over the probe side alone, and the second over
+        /// the build side.
         keys: Vec<(Expr, Expr)>,
         /// For a left join, the rest of its condition.
         outer: Option<Expr>,
@@ -67,30 +69,31 @@ pub enum Node {
     Window(Expr, Windows),
     /// Adds the bounds of each row's session.
     Sessions(Sessions),
-    /// Adds each row's place in the input.
+    /// Adds each row's sequence number, which orders the rows of the input.
     SequenceNumber,
     /// Adds values that are computed from the rows around each row.
     Over(Box<Over>),
-    /// Aggregates count windows, whose accumulators are those of the one frame. Gives the keys, the accumulators and the bounds.
+    /// Aggregates count windows, with the accumulators of the `OVER`'s only frame. Its columns are the keys, the
+    /// accumulators and the bounds.
     Counts(Box<Over>, Windows),
-    /// Joins two inputs as their rows come.
+    /// A symmetric join, which keeps rows of both inputs and matches them as they come.
     Join(Box<Join>),
-    /// Groups rows. Gives the keys, the accumulators and, if by window, the bounds.
+    /// Groups rows. Its columns are the keys, the accumulators and, if it groups by window, the bounds.
     Aggregate(Aggregate),
-    /// The rows of each input in turn.
+    /// Gives the rows of each input in turn.
     Union,
     /// Orders rows, or keeps some of them.
     Sort(Sort),
-    /// One of its inputs, which are computed again and again until none changes.
+    /// Computes all its inputs again and again until none changes, and gives the one with this index.
     Recursive(usize),
-    /// An input of the [`Node::Recursive`] above it, as of the round before.
+    /// Gives an input of the [`Node::Recursive`] above it, as it was in the previous round.
     Variable(usize),
 }
 
 /// See [`Node::Aggregate`].
 #[derive(Clone, PartialEq)]
 pub struct Aggregate {
-    /// The keys, but for the window.
+    /// The keys, other than the window's bounds.
     pub keys: Vec<Expr>,
     /// The state of each group.
     pub accumulators: Vec<Accumulator>,
@@ -98,18 +101,18 @@ pub struct Aggregate {
     pub windows: Option<Windows>,
     /// If the windows are sessions of its keys, their time and gap.
     pub sessions: Option<(Expr, i64)>,
-    /// With no window, the ticks for which a silent key is kept.
+    /// If there is no window, the ticks for which a key that gets no rows is kept.
     pub ttl: Option<i64>,
-    /// Whether windows give their groups as they fill.
+    /// Whether windows give their groups as they fill, for `EMIT ON UPDATE`.
     pub open: bool,
 }
 
 /// See [`Node::Sessions`].
 #[derive(Clone, PartialEq)]
 pub struct Sessions {
-    /// Each key has sessions of its own.
+    /// The keys. Each has sessions of its own.
     pub keys: Vec<Expr>,
-    /// The time.
+    /// The event time.
     pub time: Expr,
     /// The most ticks between two rows of a session.
     pub gap: i64,
@@ -120,7 +123,7 @@ pub struct Sessions {
 pub struct Sort {
     /// The order. Ties stay in input order.
     pub keys: Vec<SortKey>,
-    /// Rows to pass over.
+    /// How many rows are skipped.
     pub offset: usize,
     /// The most rows to keep.
     pub limit: Option<usize>,
@@ -150,19 +153,19 @@ impl Node {
 }
 
 impl Plan {
-    /// An operator as it is given.
+    /// Makes a plan of exactly this operator, with no checks or rewrites.
     pub fn new(node: Node, inputs: Vec<Plan>, columns: Vec<Column>) -> Plan {
         Plan { node, inputs, columns, lag: None }
     }
 
-    /// All columns of a table's source.
+    /// Reads all the columns of a table's source.
     pub fn scan(table: Arc<Table>) -> Plan {
         let columns = table.fields.iter().map(|f| Column { name: f.name().clone(), ty: f.data_type().clone() });
         let columns = columns.collect();
         Plan::new(Node::Scan(table, None), vec![], columns)
     }
 
-    /// Constant rows.
+    /// Makes a plan that gives constant rows.
     pub fn constant(batch: RecordBatch) -> Plan {
         Plan::scan(Batches::new("VALUES", batch.schema().fields().clone(), vec![batch]).into_table())
     }
@@ -172,17 +175,17 @@ impl Plan {
         Plan::new(node, vec![self], columns)
     }
 
-    /// One of its columns, as an expression.
+    /// Returns one of the plan's columns as an expression.
     pub fn column(&self, index: usize) -> Expr {
         Expr::column(index, self.columns[index].ty.clone())
     }
 
-    /// Some of its columns, ready for [`Plan::project`].
+    /// Returns some of the plan's columns with their names, ready for [`Plan::project`].
     pub fn named(&self, indices: impl IntoIterator<Item = usize>) -> Vec<(String, Expr)> {
         indices.into_iter().map(|index| (self.columns[index].name.clone(), self.column(index))).collect()
     }
 
-    /// Its columns as Arrow's fields.
+    /// Returns the plan's columns as Arrow's fields.
     pub fn fields(&self) -> Fields {
         self.columns.iter().map(|column| Field::new(&column.name, column.ty.clone(), true)).collect()
     }
@@ -198,7 +201,8 @@ impl Plan {
         Plan::new(Node::Project(exprs), vec![self], columns)
     }
 
-    /// Keeps the rows that meet a condition. What it says of an inner join's two sides joins them.
+    /// Keeps the rows that meet a condition. An equality between the two sides of an inner join below becomes a key of
+    /// that join.
     pub fn filter(mut self, condition: Expr) -> Result<Plan> {
         let mut rest = vec![];
         for conjunct in condition.condition()?.conjuncts() {
@@ -242,18 +246,18 @@ impl Plan {
         Ok(self.above(Node::Sessions(Sessions { keys, time, gap }), bounds))
     }
 
-    /// Adds each row's place in the input, and gives that column.
+    /// Adds each row's sequence number, and returns that column too.
     pub(crate) fn with_sequence_number(self) -> (Plan, Expr) {
-        let place = Expr::column(self.columns.len(), DataType::Int64);
-        (self.above(Node::SequenceNumber, [Column { name: "place".into(), ty: DataType::Int64 }]), place)
+        let sequence_number = Expr::column(self.columns.len(), DataType::Int64);
+        (self.above(Node::SequenceNumber, [Column { name: "place".into(), ty: DataType::Int64 }]), sequence_number)
     }
 
-    /// The names of its columns.
+    /// Returns the names of the plan's columns.
     pub(crate) fn names(&self) -> Vec<String> {
         self.columns.iter().map(|column| column.name.clone()).collect()
     }
 
-    /// `UNION ALL`, with the names of the first input.
+    /// Makes a `UNION ALL`, whose columns have the names of the first input's.
     pub fn union(inputs: Vec<Plan>) -> Result<Plan> {
         let mut columns = inputs[0].columns.clone();
         for (index, column) in columns.iter_mut().enumerate() {
@@ -277,17 +281,17 @@ impl Plan {
         }
     }
 
-    /// `ORDER BY`.
+    /// Adds an `ORDER BY`.
     pub fn sort(self, keys: Vec<SortKey>) -> Plan {
         self.above(Node::Sort(Sort { keys, ..Sort::default() }), [])
     }
 
-    /// Whether it is an `ORDER BY` that keeps every row.
+    /// Returns true if the plan is an `ORDER BY` that keeps every row.
     pub(crate) fn only_sorts(&self) -> bool {
         matches!(self.node, Node::Sort(Sort { offset: 0, limit: None, .. }))
     }
 
-    /// `OFFSET` and `LIMIT`.
+    /// Adds an `OFFSET` and a `LIMIT`.
     pub fn limit(mut self, offset: usize, limit: Option<usize>) -> Plan {
         if matches!(self.node, Node::Project(_)) && self.inputs[0].only_sorts() {
             self.inputs = vec![self.inputs.remove(0).limit(offset, limit)];
@@ -302,7 +306,8 @@ impl Plan {
         self
     }
 
-    /// The windows, and which of their bounds, that a column is. Only the topmost windows count.
+    /// If a column is a bound of the topmost windows in the plan, returns those windows and its position in
+    /// [`BOUND_NAMES`].
     pub(crate) fn bound(&self, column: usize) -> Option<(Windows, usize)> {
         let which = || (column + BOUND_NAMES.len()).checked_sub(self.columns.len());
         let passed = || (column < self.inputs[0].columns.len()).then(|| self.inputs[0].bound(column))?;
@@ -326,19 +331,22 @@ impl Plan {
         bound.filter(|(windows, which)| !(windows.are_counts() || (windows.are_instants() && *which == START)))
     }
 
-    /// The windows of which a value tells which one a row is in.
+    /// If a value says which of some windows a row is in, as `window_end` does, returns those windows.
     pub(crate) fn fixed_by(&self, value: &Expr) -> Option<Windows> {
         let (windows, which) = self.bound(value.as_column()?)?;
         (which != START || !windows.is_cumulative()).then_some(windows)
     }
 
-    /// What the samples of the tables that a value comes from say of it, if it is a column or a field of one.
+    /// If a value is a column of some tables, or a field of one, returns what their samples showed of it.
     pub fn sampled(&self, value: &Expr) -> Vec<Sampled> {
         let Some(column) = value.as_column() else {
             let (Kind::Call(kernel), [row, name]) = (&value.kind, &value.args[..]) else { return vec![] };
             let name = name.as_text().filter(|_| &*kernel.name == "get_field").map(str::to_lowercase);
             let fields = self.sampled(row).into_iter().flat_map(|row| row.fields);
-            return fields.filter(|(own, _)| Some(own) == name.as_ref()).map(|(_, field)| field).collect();
+            return fields
+                .filter(|(field_name, _)| Some(field_name) == name.as_ref())
+                .map(|(_, field)| field)
+                .collect();
         };
         match (&self.node, &self.inputs[..]) {
             (Node::Scan(table, _), _) => vec![table.source.sampled(column)],
@@ -352,12 +360,12 @@ impl Plan {
         }
     }
 
-    /// Whether `test` holds for it or for any plan below it.
+    /// Returns true if `test` holds for the plan or for any plan below it.
     pub fn any(&self, test: &impl Fn(&Plan) -> bool) -> bool {
         test(self) || self.inputs.iter().any(|input| input.any(test))
     }
 
-    /// Whether its rows never end.
+    /// Returns true if the plan's rows never end.
     pub fn is_unbounded(&self) -> bool {
         match &self.node {
             Node::Scan(table, _) => table.source.is_unbounded(),

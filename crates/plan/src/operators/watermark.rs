@@ -11,8 +11,8 @@ use crate::settings::Settings;
 use crate::source::Watermark;
 use crate::window::{START, TIME};
 
-/// Marks each scan and operator below `plan` whose watermark is on `time`, and says if there is one.
-/// Fails if an input that never ends has none, since its results would never come.
+/// Marks each scan and operator below `plan` whose watermark is on `time`, and returns true if there is one. Fails if
+/// an unbounded input has none, since its results would never come.
 pub(crate) fn attach(plan: &mut Plan, time: &Expr, settings: &Settings) -> Result<bool> {
     let live =
         plan.any(&|plan| matches!(&plan.node, Node::Scan(t, _) if t.watermark.is_some() || t.source.is_unbounded()));
@@ -20,20 +20,20 @@ pub(crate) fn attach(plan: &mut Plan, time: &Expr, settings: &Settings) -> Resul
     Tracer { delay_nanos: settings.watermark_delay_nanos, live, name }.trace(plan, time)
 }
 
-/// `plan` with the watermark of `time` attached, if it has one.
+/// Returns a copy of `plan` with the watermark of `time` attached, if it has one.
 pub(crate) fn attached(plan: &Plan, time: &Expr, settings: &Settings) -> Option<Plan> {
     let mut plan = plan.clone();
     (matches!(time.ty, DataType::Timestamp(..)) && attach(&mut plan, time, settings).ok()?).then_some(plan)
 }
 
-/// `state_ttl` in ticks of `time`.
+/// Returns `state_ttl` in ticks of `time`.
 pub(crate) fn ttl(time: &Expr, settings: &Settings) -> Option<i64> {
     Some((settings.state_ttl_nanos? / i128::from(types::tick_nanos(&time.ty))).min(1 << 60) as i64)
 }
 
 struct Tracer {
     delay_nanos: Option<i128>,
-    /// Whether some input is live, so that files with no watermark are history.
+    /// Whether some input is a stream or declares a watermark. Files that declare none then get no default one.
     live: bool,
     name: String,
 }
@@ -99,7 +99,7 @@ impl Tracer {
     }
 }
 
-/// How far behind an operator's watermark a time in its results may be, if there is a bound.
+/// Returns how far a time in an operator's results may be behind its watermark, if there is a bound.
 fn lag(plan: &Plan, time: &Expr) -> Option<i64> {
     if let Some((windows, which)) = time.as_column().and_then(|column| plan.bound(column)) {
         return Some(if which == START { windows.longest() } else { 0 });
@@ -116,10 +116,10 @@ fn lag(plan: &Plan, time: &Expr) -> Option<i64> {
     }
 }
 
-/// The lag of a deduplication: it keeps late rows, which whatever comes next must judge.
+/// The lag of a deduplication. That passes late rows on, so the next operator must reject them.
 pub const LATE_ROWS_PASS: i64 = -1;
 
-/// A time without the casts that only change how it is stored.
+/// Returns a time without the casts that only change how it is stored.
 pub(crate) fn bare(time: &Expr) -> &Expr {
     match (&time.kind, &time.args[..]) {
         (Kind::Op(Op::Cast), [inner]) if matches!(inner.ty, DataType::Timestamp(..) | DataType::Date32) => bare(inner),
@@ -128,7 +128,7 @@ pub(crate) fn bare(time: &Expr) -> &Expr {
 }
 
 impl Plan {
-    /// Its event time, if its columns still hold that.
+    /// Returns the plan's event time, if its columns still hold that.
     pub(crate) fn event_time(&self) -> Option<Expr> {
         match &self.node {
             Node::Scan(table, _) => table.watermark.as_ref().map(|watermark| watermark.time.clone()),
@@ -148,7 +148,7 @@ impl Plan {
         .filter(|time| matches!(time.ty, DataType::Timestamp(..)))
     }
 
-    /// Its event time, and itself with a column for that at its end if a projection had left it out.
+    /// Returns the plan and its event time. If a projection has left that out, it is added as a last column.
     pub(crate) fn with_event_time(self) -> (Plan, Option<Expr>) {
         if let Some(time) = self.event_time() {
             return (self, Some(time));
@@ -172,7 +172,7 @@ impl Plan {
     }
 }
 
-/// An expression over a projection's input as one over its outputs, if they hold all that it reads.
+/// Rewrites an expression over a projection's input as one over its outputs, if they hold all that it reads.
 pub(crate) fn through(expr: &Expr, outputs: &[Expr]) -> Option<Expr> {
     if let Some(column) = outputs.iter().position(|output| output.unzoned() == expr.unzoned()) {
         return Some(Expr::column(column, outputs[column].ty.clone()));

@@ -25,23 +25,24 @@ impl Offsets {
         self.jumps().all(|jump| jump % length == 0)
     }
 
-    /// The most time that the clock skips at once.
+    /// Returns the most time that the clock skips at once.
     pub fn longest_skip(&self) -> i64 {
         self.jumps().fold(0, i64::max)
     }
 
-    /// The most time that the clock repeats at once.
+    /// Returns the most time that the clock repeats at once.
     pub fn longest_repeat(&self) -> i64 {
         -self.jumps().fold(0, i64::min)
     }
 
-    /// The offset of the zone's present standard time.
+    /// Returns the offset of the zone's present standard time.
     pub fn standard(&self) -> i64 {
         self.0.iter().rev().take(SAMPLES_PER_YEAR).copied().min().unwrap_or(0)
     }
 }
 
-/// The first instant at which a zone's clock shows a time or, if it skips that time, the instant at which it does so.
+/// Returns the first instant at which a zone's clock shows a local time. If the clock skips that time, returns the
+/// instant of the skip.
 pub fn first_reached(zone: Zone, local: i64, ticks_per_second: i64) -> i64 {
     let seconds = local.div_euclid(ticks_per_second);
     let mut after = zone.to_utc(seconds);

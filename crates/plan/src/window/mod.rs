@@ -22,7 +22,7 @@ use crate::settings::Settings;
 /// The most windows that one row may fall in.
 pub const MAX_WINDOWS_PER_ROW: i64 = 1_000_000;
 
-/// The watermark of an input that has said nothing yet.
+/// The watermark of an input that has given no row yet.
 pub const NO_WATERMARK: i64 = i64::MIN;
 /// The watermark of an input that has ended.
 pub const FINAL_WATERMARK: i64 = i64::MAX;
@@ -37,27 +37,27 @@ pub struct Pane {
 }
 
 impl Pane {
-    /// That of rows which are of no use to the windows that get them.
+    /// The pane of rows that count in no window.
     pub const NONE: Pane = Pane { first: i64::MAX, last: i64::MIN };
 
-    /// Whether its rows count in no window.
+    /// Returns true if the pane's rows count in no window.
     pub fn is_void(self) -> bool {
         self.first > self.last
     }
 }
 
-/// How windows lie.
+/// How windows are laid out along their time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Layout {
     /// Window `i` is `[offset + i * slide, offset + i * slide + size)`.
     Hop,
-    /// The same over row numbers, from window 0.
+    /// The same, but over row numbers, and with no window before number 0.
     Count,
     /// Windows start with their period, of `size`, and end at each step, of `slide`, within it. In
     /// a time zone, steps that the clock could skip are `elapsed` time from the period's start. Each period
     /// then has numbers for the steps of the longest, and leaves the last of them unused.
     Cumulate { elapsed: bool },
-    /// One for each tick: how sessions, which may end at any time, look to what comes after them.
+    /// One window for each tick. This is how sessions, which may end at any time, look to the operators after them.
     Instants,
 }
 
@@ -78,7 +78,7 @@ pub struct Windows {
     pub fill: i64,
 }
 
-/// A constant interval of fixed length, in ticks of the time type `ty`.
+/// Returns a constant interval of fixed length in ticks of the time type `ty`. `what` names it in errors.
 pub fn ticks(length: &Expr, ty: &DataType, what: &str) -> Result<i64> {
     const MOST_TICKS: i128 = 1 << 59;
     let constant = interval::constant(length).ok_or_else(|| {
@@ -105,7 +105,7 @@ fn gcd(a: i64, b: i64) -> i64 {
 }
 
 impl Windows {
-    /// `HOP`, or `TUMBLE` if the slide is the size, or else `CUMULATE`, over times of type `ty`.
+    /// Makes the windows of `HOP`, `TUMBLE` or `CUMULATE` over times of type `ty`. For `TUMBLE`, the slide is the size.
     pub fn new(
         ty: &DataType,
         slide: &Expr,
@@ -151,13 +151,13 @@ impl Windows {
         }
     }
 
-    /// `COUNT_WINDOW`.
+    /// Makes the windows of `COUNT_WINDOW`.
     pub fn counts(size: i64, slide: i64) -> Result<Windows> {
         Windows { layout: Layout::Count, size, slide, offset: 0, tick_nanos: 1, zone: None, stretch: 0, fill: 0 }
             .checked()
     }
 
-    /// `TUMBLE` of so many ticks.
+    /// Makes tumbling windows of `size` ticks.
     pub(crate) fn tumbling(ty: &DataType, size: i64) -> Windows {
         Windows {
             layout: Layout::Hop,
@@ -171,7 +171,7 @@ impl Windows {
         }
     }
 
-    /// The windows of which only the end is known, as of sessions.
+    /// Makes windows of which only the end is known, as it is of sessions.
     pub(crate) fn instants(ty: &DataType) -> Windows {
         Windows { layout: Layout::Instants, ..Windows::tumbling(ty, 1) }
     }
@@ -193,7 +193,7 @@ impl Windows {
         Ok(self)
     }
 
-    /// The same windows, with empty ones for as long after a key's last as `silence`.
+    /// Returns the same windows with `FILL`: a key gets empty windows for as long as `silence` after its last row.
     pub fn filled(self, ty: &DataType, silence: &Expr) -> Result<Windows> {
         let fill = ticks(silence, ty, "length of FILL")? / self.slide;
         if !(1..=MAX_WINDOWS_PER_ROW).contains(&fill) {
@@ -203,8 +203,8 @@ impl Windows {
         Ok(Windows { fill, ..self })
     }
 
-    /// Windows whose panes serve both these and `other`, unless they would be too fine to pay.
-    /// `slides` has the least and greatest slide among the windows that would share them.
+    /// Returns windows whose panes serve both these and `other`, unless those panes would be too short to be worth
+    /// sharing. `slides` has the least and the greatest slide among all the windows that would share them.
     pub fn shared_with(&self, other: &Windows, slides: (i64, i64)) -> Option<Windows> {
         if self == other && self.fill == 0 {
             return Some(*self);
@@ -216,7 +216,7 @@ impl Windows {
         shared.checked().ok().filter(|_| pays && plain(self) && plain(other))
     }
 
-    /// Where the rows count that `shared`, from [`Windows::shared_with`], put in `pane`.
+    /// Translates a pane of `shared`, which came from [`Windows::shared_with`], into a pane of these windows.
     pub fn pane_from(&self, shared: &Windows, pane: Pane) -> Pane {
         if self == shared {
             return pane;
@@ -225,50 +225,50 @@ impl Windows {
         Pane { first: whole.first.max(self.first_open(shared.end(pane.first) - 1)), last: whole.last }
     }
 
-    /// The ticks or rows from one window's end to the next.
+    /// Returns the ticks or rows from one window's end to the next.
     pub fn slide(&self) -> i64 {
         self.slide
     }
 
-    /// Whether they are of rows, and not of time.
+    /// Returns true if the windows count rows, and not time.
     pub(crate) fn are_counts(&self) -> bool {
         self.layout == Layout::Count
     }
 
-    /// Whether they stand for sessions, and so have no start.
+    /// Returns true if the windows stand for sessions, and so have no start.
     pub(crate) fn are_instants(&self) -> bool {
         self.layout == Layout::Instants
     }
 
-    /// Whether several have one start.
+    /// Returns true if several windows have one start, as with `CUMULATE`.
     pub(crate) fn is_cumulative(&self) -> bool {
         matches!(self.layout, Layout::Cumulate { .. })
     }
 
-    /// The most windows that hold one time.
+    /// Returns the most windows that hold one time.
     pub fn per_row(&self) -> i64 {
         (self.size + self.slide - 1) / self.slide
     }
 
-    /// The length of a window; in a time zone, of the longest.
+    /// Returns the length of a window or, in a time zone, of the longest one.
     pub(crate) fn longest(&self) -> i64 {
         self.size + self.stretch
     }
 
-    /// The times whose windows' bounds cannot overflow.
+    /// Returns the times whose windows' bounds cannot overflow.
     pub fn times(&self) -> Range<i64> {
         let margin = 2 * (self.longest() + self.slide + self.offset.abs()) + self.zone.map_or(0, |_| self.day());
         i64::MIN + margin..i64::MAX - margin
     }
 
-    /// For `CUMULATE`: its periods as windows, and how many numbers each has.
+    /// For `CUMULATE`, returns its periods as windows, and how many window numbers each period has.
     fn periods(&self) -> (Windows, i64) {
         let length =
             if self.layout == (Layout::Cumulate { elapsed: true }) { self.longest() + self.slide } else { self.size };
         (Windows { layout: Layout::Hop, slide: self.size, ..*self }, length / self.slide)
     }
 
-    /// Where a window starts.
+    /// Returns the time at which a window starts.
     pub fn start(&self, window: i64) -> i64 {
         match self.layout {
             Layout::Cumulate { .. } => self.periods().0.start(window.div_euclid(self.periods().1)),
@@ -276,7 +276,7 @@ impl Windows {
         }
     }
 
-    /// Where a window ends.
+    /// Returns the time at which a window ends.
     pub fn end(&self, window: i64) -> i64 {
         match self.layout {
             Layout::Cumulate { elapsed: true } => {
@@ -289,7 +289,7 @@ impl Windows {
         }
     }
 
-    /// The first window whose end is after a time or a watermark.
+    /// Returns the first window whose end is after a time or a watermark.
     pub fn first_open(&self, time: i64) -> i64 {
         match self.times() {
             times if time < times.start => i64::MIN,
@@ -298,7 +298,7 @@ impl Windows {
         }
     }
 
-    /// The pane that holds `time`.
+    /// Returns the pane that holds `time`.
     pub fn pane(&self, time: i64) -> Pane {
         let Layout::Cumulate { elapsed } = self.layout else {
             let first = self.last_at_or_before(time, self.size) + 1;
@@ -316,13 +316,13 @@ impl Windows {
         }
     }
 
-    /// The times that [`Windows::pane`] puts in `pane`.
+    /// Returns the times that [`Windows::pane`] puts in `pane`.
     pub fn span(&self, pane: Pane) -> Range<i64> {
         let after = if self.is_cumulative() { i64::MAX } else { self.start(pane.last + 1) };
         self.start(pane.last).max(self.end(pane.first - 1))..after.min(self.end(pane.first))
     }
 
-    /// The last window whose bound at `distance` from its start is at or before `time`.
+    /// Returns the last window for which the time `distance` after its start is at or before `time`.
     fn last_at_or_before(&self, time: i64, distance: i64) -> i64 {
         let Some(zone) = self.zone else { return (time - self.offset - distance).div_euclid(self.slide) };
         let local = time + zone.offset_at(time.div_euclid(self.second())) * self.second();

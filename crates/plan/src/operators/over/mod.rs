@@ -15,10 +15,11 @@ use crate::settings::Settings;
 use crate::source::Column;
 use crate::window::Windows;
 
-/// Values computed from the rows of each key, in an order. They are the ranks, the picks, then the accumulators.
+/// The values that `OVER` computes from the rows of each key, in an order. Its columns are the ranks, then the value
+/// functions, and then the accumulators.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Over {
-    /// `PARTITION BY`, but for a window's bounds.
+    /// `PARTITION BY`, other than a window's bounds.
     pub keys: Vec<Expr>,
     /// The order. Ties go by input order.
     pub order: Vec<SortKey>,
@@ -26,17 +27,17 @@ pub struct Over {
     pub trigger: Trigger,
     /// Whether the first term of the order has a watermark, by which rows may be late.
     pub timed: bool,
-    /// That term as a BIGINT or a DOUBLE, if a `RANGE` frame has an offset.
+    /// The first term of the order as a BIGINT or a DOUBLE, if a `RANGE` frame has an offset.
     pub measure: Option<Expr>,
-    /// Positions of the row.
+    /// The ranking functions.
     pub ranks: Vec<Rank>,
-    /// Values of other rows.
+    /// The functions that give the value of another row, such as `lag`.
     pub value_functions: Vec<ValueFunction>,
-    /// Aggregates.
+    /// The aggregates, by frame.
     pub frames: Vec<(Frame, Vec<Accumulator>)>,
     /// For Top-N, the greatest value of the first rank that is wanted.
     pub limit: Option<u64>,
-    /// The ticks for which a silent key is kept.
+    /// The ticks for which a key that gets no rows is kept.
     pub ttl: Option<i64>,
 }
 
@@ -65,7 +66,7 @@ pub enum Rank {
 }
 
 impl Rank {
-    /// The function that gives it. Outlines store this, so it must not change.
+    /// Returns the name of the function. Outlines store it, so it must not change.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Rank::Row => "row_number",
@@ -78,7 +79,8 @@ impl Rank {
 /// Rows around the current one. An offset is negative before it, and absent if there is no bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Frame<T = i64> {
-    /// Whether offsets are in the measure, as its bits if it is a double, and take in peers.
+    /// Whether this is a `RANGE` frame. Its offsets are then differences of [`Over::measure`], as their bits if that is
+    /// a double, and a bound takes in the row's peers.
     pub by_range: bool,
     /// The first row.
     pub start: Option<T>,
@@ -86,23 +88,23 @@ pub struct Frame<T = i64> {
     pub end: Option<T>,
 }
 
-/// The value of one row in a frame.
+/// A function that gives a value of one row of a frame, such as `lag` or `nth_value`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct ValueFunction {
     /// The value.
     pub value: Expr,
     /// The frame.
     pub frame: Frame,
-    /// How many rows are passed over first.
+    /// How many of the frame's rows are skipped.
     pub skipped: usize,
-    /// Whether that counts from the frame's end.
+    /// Whether rows are counted from the frame's end.
     pub from_end: bool,
     /// Whether rows where the value is NULL do not count.
     pub skips_nulls: bool,
 }
 
 impl Over {
-    /// One that computes nothing yet.
+    /// Makes an `OVER` that computes nothing yet.
     pub fn new(keys: Vec<Expr>, order: Vec<SortKey>, trigger: Trigger) -> Over {
         let (ranks, value_functions, frames) = Default::default();
         Over {
@@ -138,24 +140,26 @@ impl Over {
         let values = self
             .value_functions
             .iter_mut()
-            .map(|pick| &mut pick.value)
+            .map(|function| &mut function.value)
             .chain(accumulators.flat_map(|accumulator| &mut accumulator.args));
         self.keys.iter_mut().chain(order).chain(&mut self.measure).chain(values)
     }
 
-    /// The frames of its picks and its accumulators.
+    /// Returns the frames of the value functions and of the aggregates.
     pub fn all_frames(&self) -> impl Iterator<Item = Frame> {
-        self.value_functions.iter().map(|pick| pick.frame).chain(self.frames.iter().map(|(frame, _)| *frame))
+        self.value_functions.iter().map(|function| function.frame).chain(self.frames.iter().map(|(frame, _)| *frame))
     }
 
-    /// The ticks after which a silent key's state has no more use, or is given up.
+    /// Returns the ticks after a key's last row at which its state is dropped, because no frame reaches it or by
+    /// `state_ttl`.
     pub fn key_lifetime(&self) -> Option<i64> {
-        let reach = |frame: Frame| frame.start.filter(|_| frame.by_range).map(|start| -start.min(0));
-        let longest = self.all_frames().try_fold(0, |longest, frame| Some(reach(frame)?.max(longest)));
+        let look_back = |frame: Frame| frame.start.filter(|_| frame.by_range).map(|start| -start.min(0));
+        let longest = self.all_frames().try_fold(0, |longest, frame| Some(look_back(frame)?.max(longest)));
         longest.filter(|_| self.ranks.is_empty()).or(self.ttl).filter(|_| self.trigger == Trigger::Time)
     }
 
-    /// Whether all it computes is aggregates of the last so many rows of one key, which workers can share out.
+    /// Returns true if this only aggregates the last so many rows, with no key. Workers can then share the rows out in
+    /// ranges.
     pub(crate) fn is_sliding(&self) -> bool {
         let slides = |(frame, accumulators): &(Frame, Vec<Accumulator>)| {
             !frame.by_range
@@ -171,7 +175,7 @@ impl Over {
     }
 }
 
-/// The type of the result of a call with `OVER`.
+/// Returns the type of the result of a call with `OVER`.
 pub fn result_type(call: &Call) -> Result<DataType> {
     let (over, fresh) = (Over::new(vec![], vec![], Trigger::End), Accumulators::new(vec![], None, true));
     let mut draft = Draft { over, accumulators: vec![], fresh, has_order: true, results: vec![] };
@@ -200,16 +204,16 @@ impl Plan {
             && input.is_processing_time(&key.value)
             && !calls.iter().any(has_offset)
         {
-            let (placed, value) = input.with_sequence_number();
-            input = placed;
+            let (numbered, value) = input.with_sequence_number();
+            input = numbered;
             over.order.push(SortKey { value, ..key.clone() });
         }
-        let mut place = None;
+        let mut sequence_number = None;
         if calls.iter().any(|(call, _)| call.needs_order() && !WINDOW_FUNCTIONS.contains(&call.name.as_str())) {
-            let (placed, column) = input.with_sequence_number();
-            (input, place) = (placed, Some(column));
+            let (numbered, column) = input.with_sequence_number();
+            (input, sequence_number) = (numbered, Some(column));
         }
-        let fresh = Accumulators::new(over.order.clone(), place, true);
+        let fresh = Accumulators::new(over.order.clone(), sequence_number, true);
         let mut draft = Draft { over, accumulators: vec![], fresh, has_order, results: vec![] };
         let mut result = |(call, frame): &(Call, _)| {
             let frame = draft.frame(frame)?;
@@ -220,12 +224,12 @@ impl Plan {
         let Draft { mut over, accumulators, results: values, .. } = draft;
         over.frames =
             accumulators.into_iter().map(|(frame, accumulators)| (frame, accumulators.accumulators)).collect();
-        let first_pick = input.columns.len() + over.ranks.len();
+        let first_function = input.columns.len() + over.ranks.len();
         let position = |value: Value| match value {
-            Value::Rank(index) => first_pick - over.ranks.len() + index,
-            Value::ValueFunction(index) => first_pick + index,
+            Value::Rank(index) => first_function - over.ranks.len() + index,
+            Value::ValueFunction(index) => first_function + index,
             Value::Accumulator(frame, accumulator) => {
-                first_pick
+                first_function
                     + over.value_functions.len()
                     + over.frames[..frame].iter().map(|(_, accumulators)| accumulators.len()).sum::<usize>()
                     + accumulator
@@ -234,10 +238,10 @@ impl Plan {
         let mut outputs = input.named(0..width);
         let results = results.iter().map(|result| result.renumber(|value| position(values[value])));
         outputs.extend(calls.iter().map(|(call, _)| call.name.clone()).zip(results));
-        Ok(input.paced(over, has_order, settings)?.project(outputs))
+        Ok(input.with_over(over, has_order, settings)?.project(outputs))
     }
 
-    /// `OFFSET` and `LIMIT`, for each value of its last so many columns.
+    /// Applies `OFFSET` and `LIMIT` for each value of the plan's last `keys` columns.
     pub fn limit_each(mut self, keys: usize, offset: usize, limit: Option<usize>, settings: &Settings) -> Result<Plan> {
         let width = self.columns.len();
         let mut outputs = self.named(0..width);
@@ -268,7 +272,7 @@ impl Plan {
         self.refuse_updates("a window")?;
         let width = self.columns.len();
         let (input, over) = self.ordered(keys, vec![])?;
-        let mut numbered = input.paced(Over { ranks: vec![Rank::Row], ..over }, false, settings)?;
+        let mut numbered = input.with_over(Over { ranks: vec![Rank::Row], ..over }, false, settings)?;
         if let Node::Over(over) = &mut numbered.node {
             over.ttl = None;
         }
@@ -278,7 +282,7 @@ impl Plan {
         Ok(windowed.project(outputs))
     }
 
-    /// An [`Over`] that computes nothing yet, and its input.
+    /// Returns the input of an `OVER` with these keys and this order, and an [`Over`] that computes nothing yet.
     fn ordered(self, mut keys: Vec<Expr>, mut order: Vec<SortKey>) -> Result<(Plan, Over)> {
         let by_window = !self.updates() && keys.iter().any(|key| self.fixed_by(key).is_some());
         keys.retain(|key| !(by_window && key.as_column().and_then(|column| self.bound(column)).is_some()));
@@ -288,8 +292,8 @@ impl Plan {
         Ok((input, Over::new(keys, order, if by_window { Trigger::Window } else { Trigger::End })))
     }
 
-    /// Computes `over` as early as its order and its frames allow.
-    fn paced(mut self, mut over: Over, has_order: bool, settings: &Settings) -> Result<Plan> {
+    /// Adds `over` to the plan, with the earliest trigger that its order and its frames allow.
+    fn with_over(mut self, mut over: Over, has_order: bool, settings: &Settings) -> Result<Plan> {
         let looks_ahead = over.all_frames().any(|frame| frame.end.is_none_or(|end| end > 0));
         let time = over.order.first().filter(|key| !key.descending).map(|key| key.value.clone());
         let has_state = |plan: &Plan| {
@@ -317,7 +321,7 @@ impl Plan {
         let value_functions = over
             .value_functions
             .iter()
-            .map(|pick| (format!("another row's {}", pick.value.show(&names)), pick.value.ty.clone()));
+            .map(|function| (format!("another row's {}", function.value.show(&names)), function.value.ty.clone()));
         let accumulators = over
             .frames
             .iter()
@@ -328,7 +332,7 @@ impl Plan {
         Ok(self.above(Node::Over(over.into()), added))
     }
 
-    /// If a condition bounds a rank, and that is all its `OVER` computes, makes that a Top-N.
+    /// If a condition bounds a rank, and the rank's `OVER` computes nothing else, turns that `OVER` into a Top-N.
     pub(crate) fn limit_ranks(&mut self, condition: &Expr) {
         let (Kind::Op(op), [a, b]) = (&condition.kind, &condition.args[..]) else { return };
         let (op, rank, constant) = if a.as_column().is_some() { (*op, a, b) } else { (op.mirrored(), b, a) };
@@ -344,7 +348,7 @@ impl Plan {
                 Node::Project(exprs) if let Some(inner) = exprs[column].as_column() => column = inner,
                 Node::Over(over) if column == plan.inputs[0].columns.len() && over.all_frames().next().is_none() => {
                     over.limit = Some((limit.max(1) as u64).min(over.limit.unwrap_or(u64::MAX)));
-                    // Nothing is late for it, so where it can wait for every row it does.
+                    // No row is late for a Top-N, so over an input that ends it waits for all of them.
                     if over.trigger == Trigger::Time && over.ttl.is_none() && !plan.inputs[0].is_unbounded() {
                         (over.trigger, over.timed) = (Trigger::End, false);
                     }
