@@ -3,6 +3,7 @@
 pub mod aggregate;
 mod clock;
 pub mod constraints;
+mod describe;
 mod expr;
 pub mod functions;
 pub mod kernel;
@@ -10,6 +11,7 @@ mod register;
 mod sort_key;
 pub mod user;
 
+pub use describe::describe;
 pub use expr::{Expr, GUARD, Kind, NOW, Op, ScalarValue};
 pub use kernel::{Body, ColumnarValue, Kernel, Purity};
 pub use register::register;

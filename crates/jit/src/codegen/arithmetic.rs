@@ -37,26 +37,8 @@ impl Generator<'_> {
         Val::new(value, null)
     }
 
-    /// Returns an expression as an error shows it. Operands that are nested very deeply are left out, since every
-    /// operation of a long chain has an error of its own.
     fn describe(&self, expr: &Expr) -> String {
-        const MAX_DEPTH: usize = 32;
-        let mut names = vec![];
-        self.abridged(expr, MAX_DEPTH, &mut names).show(&names)
-    }
-
-    /// Copies the top `depth` levels of an expression. Its columns refer to `names`, to which they are appended.
-    fn abridged(&self, expr: &Expr, depth: usize, names: &mut Vec<String>) -> Expr {
-        let name = match expr.as_column() {
-            Some(slot) => self.program.scope.slots[slot].name.clone(),
-            None if depth == 0 && !expr.args.is_empty() => "...".into(),
-            None => {
-                let args = expr.args.iter().map(|arg| self.abridged(arg, depth - 1, names)).collect();
-                return Expr { kind: expr.kind.clone(), args, ty: expr.ty.clone() };
-            }
-        };
-        names.push(name);
-        Expr::column(names.len() - 1, expr.ty.clone())
+        tailrace_expr::describe(expr, &|slot| &self.program.scope.slots[slot].name)
     }
 
     pub(super) fn overflow_if(&mut self, overflow: Value, null: Option<Value>, expr: &Expr, ty: &DataType) {
