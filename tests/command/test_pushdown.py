@@ -178,3 +178,41 @@ def test_rows_keep_their_order_and_numbers_when_others_are_skipped(tailrace, tmp
     assert list(tailrace.objects(sql)[0].values()) == [150, 7001, [150, 3500, 7001]]
     table = "CREATE TABLE t (n INT, name INT) WITH (path = 'fast.parquet');"
     assert "row 4201" in tailrace.error(f"{table} SELECT name FROM t WHERE n = 4250")
+
+
+def write_nested(folder):
+    """Writes rows with ROW columns as Parquet, and as Arrow, of which whole columns are read."""
+    inner = pa.struct([pa.field("id", pa.int32(), nullable=False), ("tags", pa.list_(pa.string()))])
+    kind = pa.struct([("at", pa.timestamp("us")), ("User", inner), ("big", pa.int64()), ("text", pa.string())])
+    user = [None if i % 3 == 0 else {"id": i, "tags": ["t"] * (i % 4)} for i in range(20)]
+    rows = [{"at": START + dt.timedelta(hours=i), "User": user[i], "big": 10**i // 10, "text": "x"} for i in range(19)]
+    table = pa.table({"n": range(20), "event": pa.array([*rows, None], kind), "other": pa.array(user, inner)})
+    pq.write_table(table, folder / "t.parquet")
+    with pa.ipc.new_file(folder / "t.arrow", table.schema) as writer:
+        writer.write_table(table)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT event.user.id, other FROM {}",
+        'SELECT event."User", event."User".id, event.text FROM {} WHERE event.big > 10',
+        "SELECT event IS NULL, event.text FROM {}",
+        "SELECT event.big FROM {0} UNION ALL SELECT length(event.text) FROM {0} ORDER BY 1",
+        'SELECT n, tag FROM {}, UNNEST(event."User".tags) AS tag',
+        "SELECT first_value(event), max(event.big) FROM {}",
+        "SELECT a.event.text, b.event.big FROM {0} a JOIN {0} b ON a.other.id = b.n ORDER BY 2",
+        "SELECT max(big) FROM TUMBLE((SELECT event.at, event.big FROM {}), at, INTERVAL '1 day') GROUP BY window_end",
+    ],
+)
+def test_reading_only_some_fields_of_a_row_changes_no_result(tailrace, tmp_path, query):
+    write_nested(tmp_path)
+    fast, plain = (tailrace.objects(query.format(f"'t.{format}'")) for format in ["parquet", "arrow"])
+    assert fast == plain and plain
+
+
+def test_unused_fields_are_not_decoded(tailrace, tmp_path):
+    write_nested(tmp_path)
+    table = "CREATE TABLE t (event ROW<big INT, text TEXT, absent INT>) WITH (path = 't.parquet');"
+    assert "cannot read" in tailrace.error(f"{table} SELECT event FROM t")
+    assert tailrace.lines(f"{table} SELECT count(event.text), count(event.absent) FROM t") == ["19,0"]

@@ -107,6 +107,11 @@ pub struct Metadata {
     pub is_virtual: bool,
 }
 
+/// Returns true if a path is on S3.
+pub fn is_s3_url(path: &str) -> bool {
+    path.starts_with("s3://") || path.starts_with("s3a://")
+}
+
 fn unknown(name: &str, known: &[&str]) -> Error {
     let error = Error::query(format!("unknown option \"{name}\"")).suggest(name, known).near(name);
     match name.contains('.') {
@@ -244,7 +249,7 @@ impl Options {
 
     /// Returns true if the table's path is on S3.
     pub fn is_remote(&self) -> bool {
-        self.get("path").is_some_and(crate::s3::is_url)
+        self.get("path").is_some_and(is_s3_url)
     }
 
     /// The hosts that it connects to, each perhaps with a port. It fails on what a client may not ask for.

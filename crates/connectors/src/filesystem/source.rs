@@ -216,7 +216,7 @@ impl FileSource {
         let files = self.list()?.files;
         let folders = Folders::of(&files);
         let partition_columns = self.partition_columns(&folders)?;
-        let passing = folders.passing(&request.filter(), &self.fields, &partition_columns)?;
+        let passing = folders.passing(&request.filter, &self.fields, &partition_columns)?;
         let is_surveyed = self.surveyed.lock().as_ref().is_some_and(|latest| latest.files == files);
         if !is_surveyed && passing.contains(&false) {
             let wanted = kept(&files, &passing);
@@ -231,7 +231,7 @@ impl FileSource {
 
     /// Returns a partition for each of some files, and leaves out the rows of those that the filter does not need.
     fn pruned_partitions(&self, surveyed: &Surveyed, request: &ScanRequest, files: &[File]) -> Result<Partitions> {
-        let passing = Folders::of(files).passing(&request.filter(), &self.fields, &surveyed.partition_columns)?;
+        let passing = Folders::of(files).passing(&request.filter, &self.fields, &surveyed.partition_columns)?;
         self.partitions(surveyed, request, files, &passing)
     }
 
@@ -259,7 +259,7 @@ impl FileSource {
     fn file_request(&self, surveyed: &Surveyed, request: &ScanRequest) -> ScanRequest {
         let in_files = |column: usize| surveyed.positions.get(self.fields[column].name()).copied();
         let columns = request.columns.iter().copied().filter_map(in_files).collect();
-        ScanRequest { columns, tests: vec![request.filter().project(in_files)], ..request.clone() }
+        ScanRequest { columns, filter: request.filter.project(in_files), ..request.clone() }
     }
 
     fn add_partition_columns(
@@ -416,10 +416,13 @@ impl Source for FileSource {
         self.declaration.fields.is_none()
     }
 
+    fn is_partitioned(&self) -> bool {
+        self.latest_survey().is_some_and(|surveyed| !surveyed.partition_columns.is_empty())
+    }
+
     fn with_all_columns(&self, search: &ColumnSearch) -> Result<Option<Readable>> {
         let surveyed = self.survey()?;
-        let filter = ScanFilter::default();
-        let files = self.files_passing(&surveyed, &filter)?;
+        let files = self.files_passing(&surveyed, search.filter)?;
         let is_whole = files.len() == surveyed.files.len();
         if let Some(completed) = surveyed.completed.get().filter(|_| is_whole) {
             return Ok(completed.clone());

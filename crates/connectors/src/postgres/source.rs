@@ -76,7 +76,7 @@ impl PostgresSource {
         }
         let selected = Vec::from_iter(columns.iter().map(|(_, column)| column.sql.as_str())).join(", ");
         let condition =
-            FilterWriter { columns: &columns, is_utf8: table.is_utf8 }.condition(&request.filter().predicate());
+            FilterWriter { columns: &columns, is_utf8: table.is_utf8 }.condition(&request.filter.predicate());
         let filter = condition.map(|condition| format!(" WHERE {condition}")).unwrap_or_default();
         Ok(Snapshot {
             connection,

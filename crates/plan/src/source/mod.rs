@@ -9,6 +9,7 @@ mod partition;
 mod shared;
 mod statistics;
 mod table;
+mod used_fields;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -27,6 +28,7 @@ pub use self::partition::{
 pub use self::shared::SharedResult;
 pub use self::statistics::{ColumnStatistics, Statistics};
 pub use self::table::{InputPolicy, NotNull, RemoteSource, Table, Watermark};
+pub use self::used_fields::UsedFields;
 
 /// The rows of a table. Some sources can be read only once.
 pub trait Source: Send + Sync {
@@ -102,6 +104,11 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// Returns true if the source has partition columns, by which a filter can leave out whole files.
+    fn is_partitioned(&self) -> bool {
+        false
+    }
+
     /// Searches a bounded source for columns and fields that its sample missed. If there are any, returns a source that
     /// has them too.
     fn with_all_columns(&self, _: &ColumnSearch) -> Result<Option<Readable>> {
@@ -128,7 +135,9 @@ pub struct ScanRequest {
     /// How much of each row the query wants besides those columns. This matters only if the columns were inferred.
     pub coverage: Coverage,
     /// The rows that the query can use. A source may leave out any other row, and need not.
-    pub tests: Vec<ScanFilter>,
+    pub filter: ScanFilter,
+    /// The ROW columns of which the query reads only some fields, by name. A source may give NULL for the other fields.
+    pub used_fields: UsedFields,
     /// The number of rows that a morsel should not exceed.
     pub morsel_rows: usize,
     /// The source calls this when a partition that was [`Next::Pending`] has more rows.
@@ -144,17 +153,13 @@ pub struct ScanRequest {
 }
 
 impl ScanRequest {
-    /// Returns the filter that the source may apply.
-    pub fn filter(&self) -> ScanFilter {
-        self.tests.first().cloned().unwrap_or_default()
-    }
-
     /// Returns a request for some columns of all rows, which is neither woken nor warned.
     pub fn new(columns: Vec<usize>, morsel_rows: usize) -> ScanRequest {
         ScanRequest {
             columns,
             coverage: Coverage::default(),
-            tests: vec![],
+            filter: ScanFilter::default(),
+            used_fields: UsedFields::default(),
             morsel_rows,
             wake: Arc::new(|| {}),
             may_be_cut_off: false,
@@ -194,6 +199,8 @@ pub struct ColumnSearch<'a> {
     pub threads: usize,
     /// The number of rows that the query reads, if it reads only the first.
     pub first_rows: Option<usize>,
+    /// The rows that the query can use. The parts of the source that have none of them need not be searched.
+    pub filter: &'a ScanFilter,
     /// Setting this ends the search.
     pub interrupt: &'a AtomicBool,
 }

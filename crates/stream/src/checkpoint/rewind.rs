@@ -1,7 +1,6 @@
 //! Finds out whether an input can supply again all the rows that a job has read from it.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use tailrace_common::Result;
 use tailrace_plan::source::{Bookmark, PartitionKind, ScanRequest, Source};
@@ -24,17 +23,7 @@ pub fn rewind(source: &dyn Source, snapshots: &[PartitionSnapshot]) -> Result<Re
     if !source.is_repeatable() {
         return Ok(Rewind::Impossible);
     }
-    let request = ScanRequest {
-        columns: vec![],
-        coverage: Default::default(),
-        tests: vec![],
-        morsel_rows: 1,
-        wake: Arc::new(|| {}),
-        may_be_cut_off: false,
-        notify: Arc::new(|_| {}),
-        is_durable: true,
-        known: None,
-    };
+    let request = ScanRequest { is_durable: true, ..ScanRequest::new(vec![], 1) };
     let mut partitions = HashMap::<_, _>::from_iter(source.open(&request)?.into_iter().map(|it| (it.name(), it)));
     let (mut rewound, mut has_offsets) = (vec![], false);
     for snapshot in snapshots {

@@ -80,7 +80,8 @@ impl Execution {
             let request = ScanRequest {
                 columns: input.columns.iter().map(|(column, _)| *column).collect(),
                 coverage: table.policy.coverage,
-                tests: input.tests(),
+                filter: input.filter(),
+                used_fields: input.used_fields(),
                 morsel_rows: morsel_rows(&input, &build.compile_context.scope, &options),
                 wake: Arc::new(waker(arrived.clone(), sleepers.clone())),
                 may_be_cut_off: options.may_be_cut_off,

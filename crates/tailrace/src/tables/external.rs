@@ -27,8 +27,12 @@ pub fn open(name: &str, fields: Option<Fields>, options: Options, context: &Stat
 
 /// Returns a table whose columns were inferred with all that its files have, if it ends and can be read twice.
 pub fn completed(table: &Table, first_rows: Option<usize>, context: &StatementContext) -> Result<Table> {
-    let search =
-        ColumnSearch { threads: context.runtime.workers.threads(), first_rows, interrupt: context.interrupt() };
+    let search = ColumnSearch {
+        threads: context.runtime.workers.threads(),
+        first_rows,
+        filter: &Default::default(),
+        interrupt: context.interrupt(),
+    };
     let can_search = table.source.is_repeatable() && !table.source.is_unbounded();
     Ok(match can_search.then(|| table.source.with_all_columns(&search)).transpose()?.flatten() {
         Some((fields, source)) => Table { fields, source, ..table.clone() },

@@ -95,7 +95,7 @@ impl RequestedColumns {
             spellings: request.columns.iter().map(spelling).collect::<Result<_>>()?,
             hints: hints.clone(),
             tolerance: Tolerance::new(hints, &request.notify),
-            predicate: request.filter().predicate(),
+            predicate: request.filter.predicate(),
             request: request.clone(),
         })
     }

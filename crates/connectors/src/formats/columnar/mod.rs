@@ -14,7 +14,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Fields, Schema};
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::{
-    Bookmark, ColumnSearch, Decoded, Next, Partition, Predicate, Sampled, ScanRequest, Statistics,
+    Bookmark, ColumnSearch, Decoded, Next, Partition, Predicate, Sampled, ScanRequest, Statistics, UsedFields,
 };
 
 use self::conform::{ColumnPositions, RequestedColumns, TableColumns, first_number, position, sql_fields};
@@ -49,6 +49,9 @@ trait FileReader: Send {
 
     /// Returns estimates for a table's columns in this file. No rows may be asked for afterwards.
     fn statistics(&mut self, table: &TableColumns) -> Option<Statistics>;
+
+    /// Leaves out the fields of ROW columns that a query does not use, if the format stores them apart.
+    fn narrow(&mut self, _: &UsedFields, _: &TableColumns) {}
 
     /// Leaves out the rows that cannot pass a predicate, as far as the file's statistics tell. The predicate is over the
     /// table's columns, and `columns` are those of the file that will be decoded.
@@ -177,6 +180,10 @@ impl FilePartition {
     fn opened(&self) -> Result<OpenFile> {
         let mut reader = open(&self.file, self.is_parquet)?;
         let positions = self.wanted.find(reader.schema(), &self.file.name())?;
+        let used_fields = &self.wanted.request.used_fields;
+        if !used_fields.is_whole() {
+            reader.narrow(used_fields, &self.wanted.table_columns(reader.schema()));
+        }
         if let Some(predicate) = self.wanted.predicate() {
             reader.prune(predicate, &self.wanted.table_columns(reader.schema()), &positions.columns);
         }

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod footer;
+mod projection;
 mod pruning;
 mod ranges;
 mod statistics;
@@ -17,7 +18,7 @@ use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use parquet::schema::types::Type;
 use tailrace_common::{Error, Result, types};
-use tailrace_plan::source::{Predicate, Statistics};
+use tailrace_plan::source::{Predicate, Statistics, UsedFields};
 
 use self::ranges::Ranges;
 use super::convert::{Packed, marked};
@@ -37,6 +38,8 @@ struct ParquetReader {
     indexed: Option<ArrowReaderMetadata>,
     /// The schema of the decoded batches, with each [`Packed`] leaf marked.
     schema: Schema,
+    /// For each leaf, whether it is decoded if its column is. This is absent if whole columns are decoded.
+    needed_leaves: Option<Vec<bool>>,
     /// The row group in which the next piece starts, and the row within it.
     group: usize,
     row: usize,
@@ -78,6 +81,7 @@ pub(super) fn open(file: &File) -> Result<Box<dyn FileReader>> {
         file,
         metadata,
         indexed: None,
+        needed_leaves: None,
         schema,
         group: 0,
         row: 0,
@@ -143,6 +147,14 @@ fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
 }
 
 impl ParquetReader {
+    /// Returns the leaves that are decoded for some columns.
+    fn mask(&self, columns: &[usize]) -> ProjectionMask {
+        let schema = self.metadata.parquet_schema();
+        let whole = ProjectionMask::roots(schema, columns.iter().copied());
+        let Some(needed) = &self.needed_leaves else { return whole };
+        ProjectionMask::leaves(schema, (0..needed.len()).filter(|leaf| needed[*leaf] && whole.leaf_included(*leaf)))
+    }
+
     /// Returns how many rows of the current row group fit in one piece of the given columns.
     fn piece_rows(&self, mask: &ProjectionMask) -> usize {
         let group = self.metadata.metadata().row_group(self.group);
@@ -187,8 +199,13 @@ impl FileReader for ParquetReader {
         Some(statistics::estimate(&self.file, self.metadata.metadata(), &self.schema, table))
     }
 
+    fn narrow(&mut self, used: &UsedFields, table: &TableColumns) {
+        let needed = projection::needed_leaves(&self.schema, table, used);
+        self.needed_leaves = Some(needed).filter(|needed| needed.len() == self.metadata.parquet_schema().num_columns());
+    }
+
     fn prune(&mut self, predicate: &Predicate, table: &TableColumns, columns: &[usize]) {
-        let mask = ProjectionMask::roots(self.metadata.parquet_schema(), columns.iter().copied());
+        let mask = self.mask(columns);
         let file = self.ranges.clone().unwrap_or_else(|| Ranges::new(&self.file, std::iter::empty()));
         let pruned = pruning::prune(&file, self.metadata.metadata(), &self.schema, &mask, predicate, table);
         self.wanted_rows = pruned.ranges;
@@ -213,10 +230,11 @@ impl FileReader for ParquetReader {
         }
         let file = self.file.clone();
         let metadata = self.indexed.as_ref().filter(|_| wanted.len() < group_rows).unwrap_or(&self.metadata).clone();
-        let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
+        let mask = self.mask(columns);
         let rows = self.piece_rows(&mask).min(wanted.end - offset);
         let ranges = self.group_ranges(&mask);
         self.row += rows;
+        let stored = self.needed_leaves.as_ref().map(|_| self.schema.project(columns)).transpose()?;
         let decode = move || {
             let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(ranges, metadata);
             if rows < group_rows {
@@ -228,7 +246,12 @@ impl FileReader for ParquetReader {
                 .next()
                 .transpose()
                 .map_err(|error| failure(&file, error))?;
-            batch.filter(|batch| batch.num_rows() == rows).ok_or_else(|| failure(&file, "a row group lacks rows"))
+            let batch = batch.filter(|batch| batch.num_rows() == rows);
+            let batch = batch.ok_or_else(|| failure(&file, "a row group lacks rows"))?;
+            let Some(stored) = stored else { return Ok(batch) };
+            let columns = batch.columns().iter().zip(stored.fields());
+            let columns = columns.map(|(column, field)| projection::with_all_fields(column, field.data_type()));
+            types::batch(columns.collect::<Result<_>>()?, rows)
         };
         Ok(Some(Piece { rows, decode: Some(Box::new(decode)) }))
     }
