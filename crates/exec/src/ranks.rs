@@ -22,14 +22,17 @@ impl PeerGroup {
         }
     }
 
-    /// Returns how many of the group's `rows` rows have a rank of at most `limit`.
+    /// Returns the number of a key's rows whose rank is at most `limit`, given the size of each of its groups in order.
     #[inline]
-    pub fn rows_within(self, rank: Rank, limit: u64, rows: usize) -> usize {
-        match rank {
-            Rank::Row => limit.saturating_sub(self.rows_before).min(rows as u64) as usize,
-            _ if self.rank(rank, 0) <= limit => rows,
-            _ => 0,
+    pub fn rows_within(sizes: impl Iterator<Item = usize>, rank: Rank, limit: u64) -> usize {
+        let mut group = PeerGroup::default();
+        for size in sizes {
+            if group.rank(rank, 0) > limit {
+                break;
+            }
+            group.advance(size);
         }
+        (if rank == Rank::Row { group.rows_before.min(limit) } else { group.rows_before }) as usize
     }
 
     /// Moves on to the next group, given the number of rows in this one.

@@ -4,63 +4,118 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, DictionaryArray, Int32Array, NullBufferBuilder, StringArray, UInt32Array, make_array,
+    Array, ArrayRef, AsArray, DictionaryArray, Int32Array, NullBufferBuilder, RecordBatch, StringArray, UInt32Array,
+    make_array,
 };
 use arrow::buffer::NullBuffer;
 use arrow::compute::{max, min, take};
 use arrow::datatypes::{DataType, Int64Type};
 use tailrace_common::{Error, Result, types};
-use tailrace_plan::job::Slot;
+use tailrace_expr::{Expr, Op};
+use tailrace_kernels::{CHUNK_ROWS, Selection};
+use tailrace_plan::job::{RangeSearch, Slot};
+use tailrace_plan::source::Column;
 
-use crate::column::Pinned;
+use crate::column::{Columns, Pinned};
+use crate::emit::Emitter;
 use crate::keys::{KeyCode, KeyTable};
 use crate::lookup::{KeyIndex, LookupTable};
+use crate::program::Scope;
+use crate::range::{BoundValues, RangeIndex};
 use crate::runtime::Axis;
 
-impl LookupTable {
-    /// Builds a table of `rows` rows, whose `payload` columns fill `slots`. Rows with a NULL key match nothing.
-    pub fn new(keys: &[ArrayRef], payload: &[ArrayRef], rows: usize, slots: Vec<Slot>) -> Result<LookupTable> {
-        if rows >= u32::MAX as usize / 2 {
-            return Err(Error::unsupported("a look-up table of two billion rows"));
-        }
-        let valid = keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls()));
-        let valid_rows = || (0..rows).filter(|row| valid.as_ref().is_none_or(|valid| valid.is_valid(*row)));
-        let (index, numbers, bound) = match integer_axis(keys, rows)? {
-            Some((axis, offsets)) if is_dense(&axis, rows) => (KeyIndex::Dense(axis), offsets, axis.extent as usize),
-            Some((axis, offsets)) => sparse_index(axis, offsets, valid_rows),
-            None => {
-                let mut table = KeyTable::new(&KeyCode::new(keys.iter().map(|key| key.data_type().clone()).collect()));
-                let numbers = if keys.is_empty() { vec![0; rows] } else { table.by_hash(keys, rows)? };
-                let bound = table.bound();
-                (KeyIndex::Hashed(table.store, table.compiled.program.shape.clone()), numbers, bound)
-            }
-        };
+/// The most rows of a key that a range join tries one by one, without an index.
+const MOST_SCANNED_ROWS: usize = 32;
+/// The number of matches that a search between two bounds is assumed to stay within. Morsels are sized by it.
+const ASSUMED_RANGE_MATCHES: usize = 4096;
 
-        // This is a counting sort, so the rows of each key stay in their order.
-        let mut starts = vec![0u32; bound + 2];
-        for row in valid_rows() {
-            starts[numbers[row] as usize + 2] += 1;
-        }
-        let most_matches = starts.iter().copied().max().unwrap_or(0) as usize;
-        for number in 2..starts.len() {
-            starts[number] += starts[number - 1];
-        }
-        let null_row = starts.pop().unwrap_or(0);
-        let mut order = vec![0; null_row as usize + 1];
-        for row in valid_rows() {
-            let next = &mut starts[numbers[row] as usize + 1];
-            order[*next as usize] = row as u32;
-            *next += 1;
-        }
-        let mut is_row = NullBufferBuilder::new(order.len());
-        is_row.append_n_non_nulls(null_row as usize);
-        is_row.append_null();
-        let order = UInt32Array::new(order.into(), is_row.finish());
-        let column = |values: &ArrayRef| Ok(Pinned::new(take(&compact(values)?, &order, None)?, true));
-        let columns = payload.iter().map(column).collect::<Result<_>>()?;
-        let starts = (most_matches > 1 || null_row as usize != bound).then_some(starts);
-        Ok(LookupTable { index, starts, slots, columns, null_row, most_matches })
+/// Builds a table from the result of a build side's job: `key_count` keys, the payload that fills `slots`, and then the
+/// columns that `search` reads. Rows with a NULL key match nothing.
+pub fn build_lookup_table(
+    batch: &RecordBatch,
+    key_count: usize,
+    slots: Vec<Slot>,
+    search: &RangeSearch,
+) -> Result<LookupTable> {
+    let rows = batch.num_rows();
+    let (keys, others) = batch.columns().split_at(key_count);
+    let (payload, range_inputs) = others.split_at(slots.len());
+    if rows >= u32::MAX as usize / 2 {
+        return Err(Error::unsupported("a look-up table of two billion rows"));
     }
+    let valid = keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls()));
+    let valid_rows = || (0..rows).filter(|row| valid.as_ref().is_none_or(|valid| valid.is_valid(*row)));
+    let (index, numbers, bound) = match integer_axis(keys, rows)? {
+        Some((axis, offsets)) if is_dense(&axis, rows) => (KeyIndex::Dense(axis), offsets, axis.extent as usize),
+        Some((axis, offsets)) => sparse_index(axis, offsets, valid_rows),
+        None => {
+            let mut table = KeyTable::new(&KeyCode::new(keys.iter().map(|key| key.data_type().clone()).collect()));
+            let numbers = if keys.is_empty() { vec![0; rows] } else { table.by_hash(keys, rows)? };
+            let bound = table.bound();
+            (KeyIndex::Hashed(table.store, table.compiled.program.shape.clone()), numbers, bound)
+        }
+    };
+
+    // This is a counting sort, so the rows of each key stay in their order.
+    let mut starts = vec![0u32; bound + 2];
+    for row in valid_rows() {
+        starts[numbers[row] as usize + 2] += 1;
+    }
+    let most_matches = starts.iter().copied().max().unwrap_or(0) as usize;
+    for number in 2..starts.len() {
+        starts[number] += starts[number - 1];
+    }
+    let null_row = starts.pop().unwrap_or(0);
+    let mut order = vec![0; null_row as usize + 1];
+    for row in valid_rows() {
+        let next = &mut starts[numbers[row] as usize + 1];
+        order[*next as usize] = row as u32;
+        *next += 1;
+    }
+    let mut is_row = NullBufferBuilder::new(order.len());
+    is_row.append_n_non_nulls(null_row as usize);
+    is_row.append_null();
+    let order = UInt32Array::new(order.into(), is_row.finish());
+    let column = |values: &ArrayRef| Ok(Pinned::new(take(&compact(values)?, &order, None)?, true));
+    let columns = payload.iter().map(column).collect::<Result<_>>()?;
+    let mut range = None;
+    if !search.bounds.is_empty() && most_matches > MOST_SCANNED_ROWS {
+        let order = &order.values()[..null_row as usize];
+        let bounds = search.bounds.iter().map(|(op, value)| bound_values(*op, value, range_inputs, order));
+        range = Some(RangeIndex::new(&bounds.collect::<Result<Vec<_>>>()?, &starts)?);
+    }
+    let starts = (most_matches > 1 || null_row as usize != bound).then_some(starts);
+    let stops_at_first_match = search.stops_at_first_match;
+    let most_matches = match search.bounds.len() {
+        _ if stops_at_first_match => most_matches.min(1),
+        2 => most_matches.min(ASSUMED_RANGE_MATCHES),
+        _ => most_matches,
+    };
+    Ok(LookupTable { index, starts, slots, columns, null_row, range, stops_at_first_match, most_matches })
+}
+
+/// Computes a bound's `value` for the rows `order` of `inputs`, and notes the rows for which that fails.
+fn bound_values(op: Op, value: &Expr, inputs: &[ArrayRef], order: &[u32]) -> Result<BoundValues> {
+    let ordered = |column: &ArrayRef| types::decoded(&take(column, &UInt32Array::from(order.to_vec()), None)?);
+    if let Some(column) = value.as_column() {
+        return Ok(BoundValues { op, values: ordered(&inputs[column])?, failed: vec![] });
+    }
+    let mut slots = vec![Column { name: String::new(), ty: DataType::Null }; inputs.len()];
+    let mut columns = Columns::new();
+    for slot in value.columns() {
+        slots[slot].ty = columns.entry(slot).insert_entry(ordered(&inputs[slot])?).get().data_type().clone();
+    }
+    let emitter = Emitter::of_values(&Arc::new(Scope { slots, lookups: vec![] }), &[], std::slice::from_ref(value));
+    let mut chunks = (0..order.len()).step_by(CHUNK_ROWS);
+    let next =
+        |selection: &mut Selection| chunks.next().inspect(|base| selection.set_all(CHUNK_ROWS.min(order.len() - base)));
+    let (emitted, failures) = emitter.run(&columns, order.len(), &mut Selection::default(), next)?;
+    let mut positions = vec![None; order.len()];
+    for (row, position) in emitted.origins.values().iter().zip(0..) {
+        positions[*row as usize] = Some(position);
+    }
+    let values = take(&emitted.columns[&0], &UInt32Array::from(positions), None)?;
+    Ok(BoundValues { op, values, failed: failures.into_iter().map(|(row, _)| row).collect() })
 }
 
 /// Returns true if a table with an entry for each value of an axis is small, or has no gaps to speak of.

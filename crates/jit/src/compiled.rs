@@ -11,6 +11,7 @@ use crate::codegen::{self, Generated};
 use crate::column::{Addresses, ColumnLayout, Columns, Pinned};
 use crate::machine::{self, MachineCode};
 use crate::program::Program;
+use crate::range::RangeCursor;
 use crate::runtime::LoopContext;
 
 /// A program, and its machine code for each layout of columns that it has met.
@@ -70,6 +71,7 @@ impl CompiledLoop {
         let pinned: Vec<Pinned> =
             arrays.into_iter().zip(&code.layouts).map(|(a, l)| Pinned::new(a, l.nullable)).collect();
         let addresses = pinned.iter().map(|column| column.addresses).collect();
+        let searched = self.program.scope.lookups.iter().rposition(|table| table.range.is_some());
         Ok(BoundLoop {
             compiled: self.clone(),
             code,
@@ -78,6 +80,7 @@ impl CompiledLoop {
             rows,
             failure_codes: vec![0; rows.min(CHUNK_ROWS)],
             scratch: Vec::with_capacity(rows.min(CHUNK_ROWS)),
+            range_cursors: vec![RangeCursor::default(); searched.map_or(0, |last| last + 1)],
             failures: vec![],
         })
     }
@@ -131,6 +134,8 @@ pub struct BoundLoop {
     rows: usize,
     failure_codes: Vec<u32>,
     scratch: Vec<u64>,
+    /// A cursor for each lookup table, up to the last that has a range index.
+    range_cursors: Vec<RangeCursor>,
     /// The rows on which an expression has failed, and why.
     pub failures: Vec<(usize, Error)>,
 }
@@ -163,6 +168,7 @@ impl BoundLoop {
         assert!(base + selection.bound() <= self.rows && selection.bound() <= self.failure_codes.len());
         assert!(selection.rows().len() <= self.scratch.capacity());
         context.scratch = self.scratch.as_mut_ptr();
+        context.range_cursors = self.range_cursors.as_mut_ptr();
         (context.columns, context.failures) = (self.addresses.as_ptr(), self.failure_codes.as_mut_ptr());
         (context.selection, context.count, context.base) = (selection.rows().as_ptr(), selection.rows().len(), base);
         // SAFETY: the code was generated for these columns' layouts and these constants, and the rows are within the

@@ -17,9 +17,11 @@ mod keys;
 mod lookup;
 mod machine;
 mod program;
+mod range;
 mod runtime;
 mod words;
 
+pub use build::build_lookup_table;
 pub use column::Columns;
 pub use compiled::BoundLoop;
 pub use emit::{Emitted, Emitter};
@@ -28,4 +30,5 @@ pub use groups::{Accumulator, Grouper, Groups, Method};
 pub use keys::{KeyCode, KeyTable};
 pub use lookup::LookupTable;
 pub use program::Scope;
+pub use range::{BoundEncoder, BoundValues, NULL_LIMIT, RangeCursor, RangeIndex, UNBOUNDED};
 pub use runtime::{Axis, MAX_AXES};

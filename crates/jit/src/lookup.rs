@@ -8,6 +8,7 @@ use arrow::array::Array;
 use tailrace_plan::job::Slot;
 
 use crate::column::Pinned;
+use crate::range::RangeIndex;
 use crate::runtime::{Axis, EntryStore};
 use crate::words::RowLayout;
 
@@ -20,6 +21,10 @@ pub struct LookupTable {
     pub(crate) columns: Vec<Pinned>,
     /// The last row, which is all NULL. A left join outputs it when nothing matches.
     pub(crate) null_row: u32,
+    /// The index of a range join, unless every key has so few rows that trying them all is as fast.
+    pub(crate) range: Option<RangeIndex>,
+    /// True if a probe goes on with one match at most.
+    pub(crate) stops_at_first_match: bool,
     pub(crate) most_matches: usize,
 }
 
@@ -44,10 +49,13 @@ impl LookupTable {
             KeyIndex::Hashed(keys, _) => keys.size_bytes(),
         };
         let columns = self.columns.iter().map(|column| column.array.get_buffer_memory_size());
-        keys + 4 * self.starts.as_ref().map_or(0, Vec::len) + columns.sum::<usize>()
+        keys + self.range.as_ref().map_or(0, RangeIndex::size_bytes)
+            + 4 * self.starts.as_ref().map_or(0, Vec::len)
+            + columns.sum::<usize>()
     }
 
-    /// Returns the most rows that one probe can match.
+    /// Returns the most rows that one probe matches. For a search between two bounds this is a guess, but it is more than
+    /// one whenever a probe can match several.
     pub fn most_matches(&self) -> usize {
         self.most_matches
     }

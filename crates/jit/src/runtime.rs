@@ -7,9 +7,11 @@ use std::ptr::{null, null_mut};
 
 use arrow::datatypes::i256;
 use tailrace_common::text::number;
+use tailrace_expr::functions::order::float_ordinal;
 use tailrace_kernels::HashTable;
 
 use crate::column::Addresses;
+use crate::range::{RangeCursor, RangeIndex, decimal_bytes};
 
 /// The most key columns that a dense array of groups can have.
 pub const MAX_AXES: usize = 4;
@@ -58,6 +60,8 @@ pub struct LoopContext {
     pub failed: usize,
     /// Scratch space of one word for each selected row, in which one loop leaves data for the next.
     pub scratch: *mut u64,
+    /// The cursor with which each lookup table's range index is searched.
+    pub range_cursors: *mut RangeCursor,
     /// Where the next output row goes, and the end of the room for it in `buffer`.
     pub out: *mut u64,
     pub out_end: *mut u64,
@@ -90,6 +94,7 @@ impl LoopContext {
             failures: null_mut(),
             failed: 0,
             scratch: null_mut(),
+            range_cursors: null_mut(),
             out: null_mut(),
             out_end: null_mut(),
             buffer: null_mut(),
@@ -200,6 +205,43 @@ pub unsafe extern "C" fn extreme(
 pub unsafe extern "C" fn compare(a: u64, a_length: u64, b: u64, b_length: u64) -> i64 {
     // SAFETY: both texts are live values.
     unsafe { text(a, a_length).cmp(text(b, b_length)) as i64 }
+}
+
+/// Returns the limit for a probe's value in bound number `which` of an index.
+pub extern "C" fn range_limit_of_integer(index: &RangeIndex, which: usize, value: i64) -> i64 {
+    index.encoders[which].limit_of_integer(value)
+}
+
+pub extern "C" fn range_limit_of_float(index: &RangeIndex, which: usize, bits: u64) -> i64 {
+    index.encoders[which].limit_of_integer(float_ordinal(f64::from_bits(bits)))
+}
+
+pub extern "C" fn range_limit_of_decimal(index: &RangeIndex, which: usize, lower: u64, upper: i64) -> i64 {
+    index.encoders[which].limit_of_bytes(&decimal_bytes(i128::from(upper) << 64 | i128::from(lower)))
+}
+
+pub unsafe extern "C" fn range_limit_of_text(index: &RangeIndex, which: usize, address: u64, length: u64) -> i64 {
+    // SAFETY: the text is a live value.
+    index.encoders[which].limit_of_bytes(unsafe { text(address, length) })
+}
+
+/// Calls [`RangeCursor::start`] for the rows `start..end`.
+pub extern "C" fn range_start(
+    cursor: &mut RangeCursor,
+    index: &RangeIndex,
+    start: usize,
+    end: usize,
+    first_limit: i64,
+    second_limit: i64,
+    in_row_order: u64,
+) -> u64 {
+    cursor.start(index, start..end, [first_limit, second_limit], in_row_order != 0);
+    0
+}
+
+/// Returns the start of a search's next run of rows in the upper half and its end in the lower, or 0 if there is none.
+pub extern "C" fn range_next(cursor: &mut RangeCursor, index: &RangeIndex) -> u64 {
+    cursor.next_run(index).map_or(0, |rows| (rows.start as u64) << 32 | rows.end as u64)
 }
 
 pub extern "C" fn float_remainder(a: u64, b: u64) -> u64 {

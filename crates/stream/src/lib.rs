@@ -34,5 +34,5 @@ pub use report::Report;
 pub use results::{Checkpoint, Event, Results};
 pub use tailrace_exec::Evaluator;
 pub use tailrace_exec::memory::{Budget, Meter, Size};
-pub use tailrace_jit::LookupTable;
+pub use tailrace_jit::{LookupTable, build_lookup_table};
 pub use tailrace_kernels::{Simd, Topology};

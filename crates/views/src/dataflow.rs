@@ -8,7 +8,7 @@ use tailrace_common::wire;
 use tailrace_expr::Op;
 use tailrace_plan::view::Folding;
 
-use crate::mapper::{Mapper, Projection};
+use crate::mapper::{Mapper, Projection, RangeFilter};
 use crate::row::Row;
 
 /// The dataflow that maintains one arrangement.
@@ -45,11 +45,12 @@ pub enum Step {
     Union(Vec<usize>),
     Negate(usize),
     /// Joins two arrangements by key. The output is projected from the key and the other columns of each side. NULL
-    /// keys match only if `nulls_match`.
+    /// keys match only if `nulls_match`. Pairs that fail the `range` may be left out.
     Join {
         sides: [ArrangementRef; 2],
         projection: Projection,
         nulls_match: bool,
+        range: Option<RangeFilter>,
     },
     /// A half join: joins the updates of step `rows`, whose key is their first `keys` columns, with arrangement `other`
     /// as it is `after` their commit, or else before it.
@@ -58,6 +59,7 @@ pub enum Step {
         keys: usize,
         other: u64,
         after: bool,
+        range: Option<RangeFilter>,
         projection: Projection,
     },
     /// Folds a step's rows, grouped by a number of leading columns. Inside a recursion it makes a [`ArrangementRef::Local`].

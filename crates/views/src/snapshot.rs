@@ -9,8 +9,9 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::view::Op;
 
 use crate::arrangement::{Arrangement, Layout};
+use crate::mapper::{BoundRow, RangeLookup};
 use crate::protocol::{Report, Shard};
-use crate::trace::{Batch, BatchAccess, Pending, Scan, build_batch};
+use crate::trace::{Batch, BatchAccess, Bytes, Pending, Scan, build_batch};
 use crate::{Changes, Diff, row};
 
 /// Every live arrangement, as of one commit.
@@ -186,17 +187,65 @@ impl ArrangementSnapshot {
     /// Fills `found` with the non-key columns of the rows that have `key`, and their counts.
     pub fn find<'a>(&'a self, key: &[u8], found: &mut Vec<(&'a [u8], Diff)>) {
         found.clear();
-        for batch in self.owner(key) {
-            let at = batch.keys().seek(0, key);
-            if batch.keys().try_at(at) == Some(key) {
-                found.extend(batch.values_of(at).map(|value| (batch.values().at(value), batch.count(value))));
-            }
+        for (batch, at) in self.batches_with(key) {
+            found.extend(batch.values_of(at).map(|value| (batch.values().at(value), batch.count(value))));
         }
-        consolidate(found);
-        found.retain(|(_, count)| *count > 0);
+        keep_present(found);
     }
 
+    /// Prepares searches by a range for some rows of a join's left side.
+    pub fn search<'a, 'b>(
+        &'a self,
+        range: &'a RangeLookup,
+        rows: impl Iterator<Item = &'b [u8]>,
+    ) -> Result<SnapshotSearch<'a>> {
+        let mut left = Bytes::default();
+        rows.for_each(|row| left.push(&[row]));
+        let batches = Vec::from_iter(self.shards.iter().flatten().chain(&self.pending));
+        Ok(SnapshotSearch { snapshot: self, range, probes: range.prepare(&batches, &left)? })
+    }
+
+    /// Returns the batches that have a key, each with the key's position in it.
+    fn batches_with<'a>(&'a self, key: &[u8]) -> impl Iterator<Item = (&'a Batch, usize)> {
+        let sought = self.owner(key).map(move |batch| (batch, batch.keys().seek(0, key)));
+        sought.filter(move |(batch, at)| batch.keys().try_at(*at) == Some(key))
+    }
+
+    /// Returns the batches of the worker that owns a key, and the uncommitted ones.
     fn owner<'a>(&'a self, key: &[u8]) -> impl Iterator<Item = &'a Batch> + use<'a> {
         self.shards[row::hash(key) as usize % self.shards.len()].iter().chain(&self.pending)
+    }
+}
+
+/// Adds up the counts of equal rows from different batches, and keeps the rows that exist.
+fn keep_present(found: &mut Vec<(&[u8], Diff)>) {
+    consolidate(found);
+    found.retain(|(_, count)| *count > 0);
+}
+
+/// The searches of one arrangement by a range, for some rows of a join's left side.
+pub struct SnapshotSearch<'a> {
+    snapshot: &'a ArrangementSnapshot,
+    range: &'a RangeLookup,
+    probes: Vec<BoundRow>,
+}
+
+impl<'a> SnapshotSearch<'a> {
+    /// Does what [`ArrangementSnapshot::find`] does, but may leave out the rows that fail the range with left row number `left`.
+    pub fn find(&self, key: &[u8], left: usize, found: &mut Vec<(&'a [u8], Diff)>) -> Result<()> {
+        const MOST_SCANNED_ROWS: usize = 32;
+        found.clear();
+        let batches = Vec::from_iter(self.snapshot.batches_with(key));
+        // A row and its deletion may be in different batches, so either all are searched or none is.
+        let is_long = batches.iter().map(|(batch, at)| batch.values_of(*at).len()).sum::<usize>() > MOST_SCANNED_ROWS;
+        for (batch, at) in batches {
+            let take = |value: usize| found.push((batch.values().at(value), batch.count(value)));
+            match is_long {
+                true => self.range.search(batch, at, &self.probes[left], take)?,
+                false => batch.values_of(at).for_each(take),
+            }
+        }
+        keep_present(found);
+        Ok(())
     }
 }

@@ -10,6 +10,7 @@ mod group;
 mod hash;
 mod prefetch;
 mod probe;
+mod range;
 mod text;
 mod value;
 mod wide;
@@ -67,6 +68,8 @@ struct Generator<'a> {
     position: Value,
     /// The block to jump to when the current row, or its current match, is finished.
     next: Block,
+    /// While this is set, an expression that fails jumps to it, and no error is recorded.
+    on_failure: Option<Block>,
     slots: HashMap<Slot, SlotValue>,
     /// The current match in each lookup table.
     matches: HashMap<usize, Value>,
@@ -110,6 +113,7 @@ pub(crate) fn generate(program: &Program, layouts: &[ColumnLayout], target: &dyn
         inputs,
         position: context,
         next: entry,
+        on_failure: None,
         slots,
         matches,
         errors,
@@ -239,9 +243,10 @@ impl Generator<'_> {
                     let passes = self.holds(condition);
                     self.unless(passes, self.next);
                 }
-                Step::Probe { lookup, keys, outer } => {
-                    return self
-                        .probe(*lookup, keys, outer.as_ref(), &mut |this| this.steps(&steps[index + 1..], output));
+                Step::Probe { lookup, keys, bounds, outer } => {
+                    return self.probe(*lookup, keys, bounds, outer.as_ref(), &mut |this| {
+                        this.steps(&steps[index + 1..], output)
+                    });
                 }
             }
         }
@@ -286,6 +291,9 @@ impl Generator<'_> {
 
     /// If `condition` holds, records the error against the current row and skips the rest of that row.
     fn fail_if(&mut self, condition: Value, error: Error) {
+        if let Some(block) = self.on_failure {
+            return self.leave_if(condition, block);
+        }
         self.errors.push(error);
         let (failed, fine) = (self.b.create_block(), self.b.create_block());
         self.b.set_cold_block(failed);

@@ -14,10 +14,12 @@ use crate::runtime::Axis;
 
 impl Generator<'_> {
     /// Generates a probe that runs `rest` for each match. For a left join, `outer` is the rest of the join condition.
+    /// `bounds` are the row's values in the inequalities by which the table can be searched.
     pub(super) fn probe(
         &mut self,
         lookup: usize,
         keys: &[Expr],
+        bounds: &[Expr],
         outer: Option<&Expr>,
         rest: &mut dyn FnMut(&mut Self),
     ) {
@@ -34,7 +36,8 @@ impl Generator<'_> {
         let zero = self.int(0);
         let (cursor, end, unmatched) = (self.variable(zero), self.variable(zero), self.variable(self.context));
         let (top, exhausted, joined) = (self.b.create_block(), self.b.create_block(), self.b.create_block());
-        let number = self.number(table, &keys, top);
+        let search = table.range.as_ref().map(|index| self.range_addresses(lookup, index));
+        let number = self.number(table, &keys, if search.is_some() { exhausted } else { top });
         let range = match &table.starts {
             Some(starts) => {
                 let starts = self.invariant(starts.as_ptr() as i64);
@@ -43,13 +46,22 @@ impl Generator<'_> {
             }
             None => (number, self.b.ins().iadd_imm_s(number, 1)),
         };
+        let mut end_of_run = exhausted;
+        let range = search.map_or(range, |search| {
+            // The search gives the matches in runs, and is asked for another whenever one is used up. It is asked once more after
+            // a padded row, which finds nothing: a probe that does not stop at its first match leaves the cursor exhausted.
+            self.start_range_search(search, range, bounds, !table.stops_at_first_match);
+            end_of_run = self.b.create_block();
+            self.continue_at(end_of_run);
+            self.next_range_run(search, exhausted)
+        });
         self.b.def_var(cursor, range.0);
         self.b.def_var(end, range.1);
         self.continue_at(top);
 
         let (candidate, last) = (self.b.use_var(cursor), self.b.use_var(end));
         let more = self.b.ins().icmp(IntCC::UnsignedLessThan, candidate, last);
-        self.unless(more, exhausted);
+        self.unless(more, end_of_run);
         let following = self.b.ins().iadd_imm_s(candidate, 1);
         self.b.def_var(cursor, following);
         self.next = top;
@@ -75,6 +87,9 @@ impl Generator<'_> {
         self.b.switch_to_block(joined);
         let row = self.b.use_var(row);
         self.enter_row(lookup, row, outer.is_some());
+        if table.stops_at_first_match {
+            self.next = after;
+        }
         rest(self);
     }
 

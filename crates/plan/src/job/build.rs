@@ -14,6 +14,7 @@ use super::operators::Shipment;
 use super::slots::{Definition, Slots};
 use super::stages::{Action, before_loop, fuse};
 use super::*;
+use crate::operators::join::RangeBound;
 use crate::operators::node::{Node, Plan, Sort};
 use crate::settings::Settings;
 use crate::source::Watermark;
@@ -65,6 +66,8 @@ struct InputDraft {
 struct LookupDraft {
     plan: Plan,
     keys: Vec<Expr>,
+    /// How it is searched by a range, and the values that the search is computed from.
+    range: (RangeSearch, Vec<Expr>),
     used: BTreeMap<usize, Slot>,
 }
 
@@ -159,6 +162,11 @@ impl Builder {
     }
 
     pub fn flows(&mut self, plan: &Plan, wants: Wants) -> Result<Vec<Flow>> {
+        self.filtered_flows(plan, wants, &[])
+    }
+
+    /// Returns the flows of a plan whose rows will have to pass the terms `above`, by which a join may search.
+    fn filtered_flows(&mut self, plan: &Plan, wants: Wants, above: &[Expr]) -> Result<Vec<Flow>> {
         let mut flows = match &plan.node {
             Node::Scan(table, watermark) => return Ok(vec![self.scan(plan, table, watermark, wants)?]),
             Node::Sort(_) if plan.is_unbounded() => {
@@ -178,14 +186,18 @@ impl Builder {
             Node::Sessions(sessions) => return Ok(vec![self.sessions(plan, sessions)?]),
             Node::Over(over) => return Ok(vec![self.over(plan, over, None, wants)?]),
             Node::Counts(over, windows) => return Ok(vec![self.over(plan, over, Some(*windows), wants)?]),
+            Node::Join(join) if let Some(flows) = self.range_semi_join(plan, join, wants)? => return Ok(flows),
             Node::Join(join) => return Ok(vec![self.join(plan, join, wants)?]),
             Node::Recursive(_) | Node::Variable(_) => return Err(Error::internal("a job has a recursion")),
             Node::SequenceNumber => self.flows(&plan.inputs[0], Wants { place: true, ..wants })?,
-            _ => self.flows(&plan.inputs[0], wants)?,
+            _ => self.filtered_flows(&plan.inputs[0], wants, &plan.terms_for_input(above))?,
         };
         let added = plan.columns.get(plan.inputs[0].columns.len()..).unwrap_or_default();
-        let lookup =
-            if let Node::HashJoin { keys, .. } = &plan.node { self.lookup(&plan.inputs[1], keys, &flows) } else { 0 };
+        let bounds = plan.range_bounds(above);
+        let lookup = match &plan.node {
+            Node::HashJoin { keys, .. } => self.lookup(&plan.inputs[1], keys, range::search(&bounds, false), &flows),
+            _ => 0,
+        };
         for flow in &mut flows {
             // All the copies of a row must have the same value of a call such as `random()`.
             if matches!(plan.node, Node::Unnest { .. } | Node::HashJoin { .. } | Node::Window(..)) {
@@ -202,7 +214,7 @@ impl Builder {
                     flow.actions.push(Action::Vector(StageKind::Unnest { list, element, outer: *outer }));
                     flow.columns.push(element);
                 }
-                Node::HashJoin { keys, outer } => self.probe(flow, lookup, added, keys, outer.as_ref())?,
+                Node::HashJoin { keys, outer } => self.probe(flow, lookup, added, keys, &bounds, outer.as_ref())?,
                 Node::SequenceNumber => flow.columns.extend(flow.place.map(|(place, _)| place)),
                 Node::Window(time, windows) => {
                     flow.expand();
@@ -277,17 +289,24 @@ impl Builder {
     }
 
     /// The number of a look-up table. An equal one serves, unless these flows probe it already.
-    fn lookup(&mut self, plan: &Plan, keys: &[(Expr, Expr)], flows: &[Flow]) -> usize {
+    pub fn lookup(
+        &mut self,
+        plan: &Plan,
+        keys: &[(Expr, Expr)],
+        range: (RangeSearch, Vec<Expr>),
+        flows: &[Flow],
+    ) -> usize {
         let keys: Vec<Expr> = keys.iter().map(|(_, key)| key.clone()).collect();
         let probed = |index: usize| {
             let probes =
                 |action: &Action| matches!(action, Action::Compiled(Step::Probe { lookup, .. }) if *lookup == index);
             flows.iter().flat_map(|flow| &flow.actions).any(probes)
         };
-        let serves =
-            |(index, draft): (usize, &LookupDraft)| draft.keys == keys && draft.plan == *plan && !probed(index);
+        let serves = |(index, draft): (usize, &LookupDraft)| {
+            draft.keys == keys && draft.range == range && draft.plan == *plan && !probed(index)
+        };
         self.build_sides.iter().enumerate().position(serves).unwrap_or_else(|| {
-            self.build_sides.push(LookupDraft { plan: plan.clone(), keys, used: BTreeMap::new() });
+            self.build_sides.push(LookupDraft { plan: plan.clone(), keys, range, used: BTreeMap::new() });
             self.build_sides.len() - 1
         })
     }
@@ -319,15 +338,17 @@ impl Builder {
         flow.actions.insert(position, Action::Compiled(Step::Filter(condition)));
     }
 
-    fn probe(
+    pub fn probe(
         &mut self,
         flow: &mut Flow,
         lookup: usize,
         payload: &[Column],
         keys: &[(Expr, Expr)],
+        bounds: &[RangeBound],
         outer: Option<&Expr>,
     ) -> Result<()> {
         let keys = keys.iter().map(|(key, _)| self.compiled(flow, &flow.bind(key))).collect();
+        let bounds = bounds.iter().map(|bound| self.compiled(flow, &flow.bind(&bound.left))).collect();
         let width = flow.columns.len();
         for (column, field) in payload.iter().enumerate() {
             flow.columns.push(self.slots.add(Definition::Payload { lookup, column }, field.clone()));
@@ -337,7 +358,7 @@ impl Builder {
             return Err(Error::unsupported(what).hint("compute the function in a subquery over its table").near("on"));
         }
         let outer = outer.map(|rest| self.compiled(flow, &flow.bind(rest)));
-        flow.actions.push(Action::Compiled(Step::Probe { lookup, keys, outer }));
+        flow.actions.push(Action::Compiled(Step::Probe { lookup, keys, bounds, outer }));
         Ok(())
     }
 
@@ -433,10 +454,13 @@ impl Builder {
             let names = draft.plan.names();
             let mut columns: Vec<_> = draft.keys.iter().map(|key| (key.show(&names), key.clone())).collect();
             columns.extend(draft.plan.named(draft.used.into_keys()));
+            let (range, range_inputs) = draft.range;
+            columns.extend(range_inputs.into_iter().map(|value| (value.show(&names), value)));
             Ok(BuildSide {
                 metrics: Arc::default(),
                 job: Job::new(&[draft.plan.project(columns)], &self.settings)?,
                 keys: draft.keys.len(),
+                range,
                 payload,
             })
         };

@@ -228,9 +228,14 @@ impl Text {
             let line = match step {
                 Step::Compute(_, expr) => format!("compute {}", expr.show(&self.names)),
                 Step::Filter(condition) => format!("filter {}", condition.show(&self.names)),
-                Step::Probe { lookup, keys, outer } => {
+                Step::Probe { lookup, keys, bounds, outer } => {
+                    let range = if bounds.is_empty() {
+                        String::new()
+                    } else {
+                        format!(" and the range of ({})", self.exprs(bounds, ", "))
+                    };
                     let kind = if outer.is_some() { ", keeping rows with no match" } else { "" };
-                    format!("probe look-up table {} with ({}){kind}", lookup + 1, self.exprs(keys, ", "))
+                    format!("probe look-up table {} with ({}){range}{kind}", lookup + 1, self.exprs(keys, ", "))
                 }
             };
             self.line(2, line);

@@ -10,6 +10,7 @@ mod metrics;
 mod operators;
 mod outline;
 mod pushdown;
+mod range;
 mod share;
 mod slots;
 mod stages;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Fields};
 use serde::{Deserialize, Serialize};
 use tailrace_expr::aggregate::Accumulator;
-use tailrace_expr::{Expr, Kernel, SortKey};
+use tailrace_expr::{Expr, Kernel, Op, SortKey};
 
 pub use self::metrics::{Metrics, PlanLine};
 pub use self::outline::{Outline, Outlines};
@@ -109,9 +110,21 @@ pub struct BuildSide {
     pub keys: usize,
     /// The slots of the other columns.
     pub payload: Vec<Slot>,
+    /// How the rows of a key are searched.
+    pub range: RangeSearch,
     /// What building it took.
     #[serde(skip)]
     pub metrics: Arc<Metrics>,
+}
+
+/// How a probe searches the rows that a build side has for its key.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RangeSearch {
+    /// At most two inequalities `probe op value`, which every match passes. Each value holds no call, and reads the columns
+    /// that the build side's job gives after the payload, numbered from zero.
+    pub bounds: Vec<(Op, Expr)>,
+    /// True for a semi or an anti join, whose probe goes on with one match at most.
+    pub stops_at_first_match: bool,
 }
 
 /// State that is spread over the workers by key.
@@ -388,6 +401,8 @@ pub enum Step {
         lookup: usize,
         /// The keys.
         keys: Vec<Expr>,
+        /// The row's value in each bound of the table's [`RangeSearch`]. A failure to compute one is no error.
+        bounds: Vec<Expr>,
         /// For a left join, the rest of its condition.
         outer: Option<Expr>,
     },
@@ -396,10 +411,10 @@ pub enum Step {
 impl Step {
     /// The expressions that it evaluates.
     pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
-        let (first, rest) = match self {
-            Step::Compute(_, expr) | Step::Filter(expr) => (Some(expr), &[][..]),
-            Step::Probe { keys, outer, .. } => (outer.as_ref(), &keys[..]),
+        let (first, lists): (_, [&[Expr]; 2]) = match self {
+            Step::Compute(_, expr) | Step::Filter(expr) => (Some(expr), [&[], &[]]),
+            Step::Probe { keys, bounds, outer, .. } => (outer.as_ref(), [keys, bounds]),
         };
-        first.into_iter().chain(rest)
+        first.into_iter().chain(lists.into_iter().flatten())
     }
 }

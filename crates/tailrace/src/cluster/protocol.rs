@@ -5,8 +5,8 @@ use tailrace_cluster::LinkMonitor;
 use tailrace_common::Result;
 use tailrace_common::wire::{self, Blob};
 use tailrace_exec::memory::Memory;
-use tailrace_plan::job::Slot;
-use tailrace_stream::{LookupTable, Simd};
+use tailrace_plan::job::{RangeSearch, Slot};
+use tailrace_stream::{LookupTable, Simd, build_lookup_table};
 
 #[derive(Serialize, Deserialize)]
 pub enum Instruction {
@@ -42,15 +42,15 @@ pub enum ControlMessage {
 pub struct LookupRows {
     #[serde(with = "wire")]
     pub rows: arrow::array::RecordBatch,
-    /// The first `keys` columns are the keys. `payload` has the slots of the others.
+    /// The first `keys` columns are the keys. `payload` has the slots of the next ones, and `range` reads the rest.
     pub keys: usize,
     pub payload: Vec<Slot>,
+    pub range: RangeSearch,
 }
 
 impl LookupRows {
     pub fn table(&self) -> Result<LookupTable> {
-        let (keys, others) = self.rows.columns().split_at(self.keys);
-        LookupTable::new(keys, others, self.rows.num_rows(), self.payload.clone())
+        build_lookup_table(&self.rows, self.keys, self.payload.clone(), &self.range)
     }
 }
 

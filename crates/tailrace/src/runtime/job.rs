@@ -104,13 +104,14 @@ impl RunningJob {
             result.fill(Batches::new("a shared result", fields, batches))?;
             kept.push(meter);
         }
-        for BuildSide { job, keys, payload, metrics } in planned {
+        for BuildSide { job, keys, payload, range, metrics } in planned {
             let cure = "filter that side of the join, or join within windows";
             let (fields, batches, mut meter) =
                 collect(job, meter("the look-up table of a join", cure, metrics.clone()))?;
             let began = Instant::now();
             let rows = batches.iter().map(RecordBatch::num_rows).sum();
-            let build_rows = LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload };
+            let build_rows =
+                LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload, range };
             let table = lookups.push_mut(build_rows.table()?);
             shipped.extend(leader.map(|_| build_rows));
             metrics.count(rows, rows, began.elapsed());

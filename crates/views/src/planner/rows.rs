@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use arrow::datatypes::DataType;
 use tailrace_common::Result;
 use tailrace_expr::Expr;
+use tailrace_plan::join::RangeBound;
 use tailrace_plan::view::{columns, substitute};
 
 use super::{DataflowBuilder, Planner};
 use crate::arrangement::Layout;
 use crate::codec;
 use crate::dataflow::{ArrangementRef, ReadPlan, Step};
-use crate::mapper::{Mapper, Projection};
+use crate::mapper::{Mapper, Projection, RangeFilter};
 use crate::row::Row;
 
 #[derive(Clone)]
@@ -103,6 +104,27 @@ pub fn chosen_keys(conditions: &[Expr], key: &[usize]) -> Option<(Vec<Row>, Vec<
 }
 
 impl Planner<'_> {
+    /// Returns the inequalities among a join's `conditions` by which it can leave pairs out. The left side has `width` columns.
+    fn range_filter(
+        &self,
+        builder: &mut DataflowBuilder,
+        conditions: &[Expr],
+        types: &[DataType],
+        width: usize,
+    ) -> Result<Option<RangeFilter>> {
+        let mut bounds = RangeBound::choose(conditions, width);
+        // Errors are counted for each pair, and a pair that is left out when it comes may be tried when it goes. So no
+        // condition before a bound may fail on it.
+        let can_fail = |term: &usize| !conditions[*term].is_safe() && bounds.iter().all(|bound| bound.term != *term);
+        let first_fallible = (0..conditions.len()).find(can_fail).unwrap_or(conditions.len());
+        bounds.retain(|bound| bound.term < first_fallible);
+        if bounds.is_empty() {
+            return Ok(None);
+        }
+        let note = String::from("search by a range when many rows change at once");
+        builder.notes.extend((!builder.notes.contains(&note)).then_some(note));
+        RangeFilter::new(&bounds, [&types[..width], &types[width..]], self.settings).map(Some)
+    }
     /// Plans the steps that output `rows`, and returns the last.
     pub(super) fn emit(
         &mut self,
@@ -147,11 +169,13 @@ impl Planner<'_> {
                     &if swaps { [keys, right, left] } else { [keys, left, right] },
                     picked.iter().map(position),
                 );
+                let range = self.range_filter(builder, &conditions, &types, width)?;
                 builder.push(match how {
-                    JoinStep::Join { sides: [a, b], nulls_match } => {
-                        Step::Join { sides: if swaps { [b, a] } else { [a, b] }, projection, nulls_match }
+                    JoinStep::Join { sides: [a, b], nulls_match } if swaps => {
+                        Step::Join { sides: [b, a], projection, nulls_match, range: range.map(|range| range.swapped()) }
                     }
-                    JoinStep::Half { rows, other, after } => Step::Half { rows, keys, other, after, projection },
+                    JoinStep::Join { sides, nulls_match } => Step::Join { sides, projection, nulls_match, range },
+                    JoinStep::Half { rows, other, after } => Step::Half { rows, keys, other, after, projection, range },
                 })
             }
         };

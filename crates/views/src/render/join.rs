@@ -4,12 +4,14 @@
 //! proportional to the smaller side. Pairs are output a chunk at a time, however many one key has.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 
 use differential_dataflow::operators::arrange::Arranged;
 use differential_dataflow::operators::join::{Fresh, JoinTactic, join_with_tactic};
 use differential_dataflow::trace::TraceReader;
 use differential_dataflow::trace::implementations::spine_fueled::Spine;
+use tailrace_jit::RangeCursor;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 use timely::progress::frontier::AntichainRef;
@@ -17,9 +19,9 @@ use timely::progress::frontier::AntichainRef;
 use super::read::CHUNKS_IN_TURN;
 use super::{CHUNK_ROWS, DataflowContext, UpdateStream, Updates, arrange};
 use crate::Diff;
-use crate::mapper::Projection;
+use crate::mapper::{BoundRow, Projection, RangeFilter, SortedRows};
 use crate::row::{self, Row};
-use crate::trace::{Batch, BatchAccess, SharedTrace, Time};
+use crate::trace::{Batch, BatchAccess, Bytes, SharedTrace, Time};
 
 /// The time at which the update of a joined pair takes effect.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +36,7 @@ enum PairTime {
 struct JoinLogic<T> {
     projection: Projection,
     nulls_match: bool,
+    range: Option<RangeFilter>,
     timing: PairTime,
     /// No output has a time before this.
     floor: T,
@@ -45,6 +48,7 @@ pub fn join<'scope, T: Time, L, R>(
     right: Arranged<'scope, R>,
     projection: &Projection,
     nulls_match: bool,
+    range: &Option<RangeFilter>,
     began: T,
     context: &Rc<DataflowContext>,
 ) -> UpdateStream<'scope, T>
@@ -55,6 +59,7 @@ where
     let logic = JoinLogic {
         projection: projection.clone(),
         nulls_match,
+        range: range.clone(),
         timing: PairTime::Later,
         floor: began,
         context: context.clone(),
@@ -80,12 +85,19 @@ pub fn half<'scope>(
     other: Arranged<'scope, SharedTrace>,
     after: bool,
     projection: &Projection,
+    range: &Option<RangeFilter>,
     context: &Rc<DataflowContext>,
 ) -> UpdateStream<'scope, u64> {
     let scope = rows.scope();
     let timing = PairTime::AsOf(after);
-    let logic =
-        JoinLogic { projection: projection.clone(), nulls_match: false, timing, floor: 0, context: context.clone() };
+    let logic = JoinLogic {
+        projection: projection.clone(),
+        nulls_match: false,
+        range: range.clone(),
+        timing,
+        floor: 0,
+        context: context.clone(),
+    };
     // The trace's handle is dropped, so this arrangement only sorts each commit's rows.
     let sorted = arrange::<_, Spine<Batch>>(rows, keys).stream;
     let mut trace = other.trace;
@@ -137,15 +149,37 @@ struct Pairs<T, N, O> {
     next_key: usize,
     /// The other side's batches, each with the position of its last seek.
     others: Vec<(O, usize)>,
-    /// Each side's updates for the key before `next_key`, and the number of their pairs that have been output.
+    /// Each side's updates for the key before `next_key`.
     key_updates: [Vec<IndexedUpdate<T>>; 2],
-    done: usize,
+    /// The number of the key's new updates that have been started on.
+    started: usize,
+    /// The other side's updates that are next to be paired with the last one started.
+    run: Range<usize>,
+    search: Option<KeySearch>,
+}
+
+/// The search by a range among the other side's updates of one key.
+struct KeySearch {
+    sorted: SortedRows,
+    /// The values with which each new update searches.
+    probes: Vec<BoundRow>,
+    cursor: RangeCursor,
 }
 
 impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
     fn new(new: N, others: &[O], new_is_left: bool, logic: &JoinLogic<T>) -> Self {
         let others = others.iter().map(|batch| (batch.clone(), 0)).collect();
-        Pairs { logic: logic.clone(), new, new_is_left, next_key: 0, others, key_updates: Default::default(), done: 0 }
+        Pairs {
+            logic: logic.clone(),
+            new,
+            new_is_left,
+            next_key: 0,
+            others,
+            key_updates: Default::default(),
+            started: 0,
+            run: 0..0,
+            search: None,
+        }
     }
 
     /// Moves to the next key that both sides have.
@@ -155,6 +189,8 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
         let [new_updates, other_updates] = &mut self.key_updates;
         new_updates.clear();
         other_updates.clear();
+        self.started = 0;
+        self.search = None;
         let mut sources = 0;
         while other_updates.is_empty() {
             let key = keys.try_at(self.next_key)?;
@@ -192,7 +228,47 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
             });
             other_updates.retain(|(.., diff)| *diff != 0);
         }
-        self.done = 0;
+        self.search = self.key_search();
+        Some(())
+    }
+
+    /// Sorts the other side's updates of the current key, if the join has a range and enough new updates repay that.
+    fn key_search(&self) -> Option<KeySearch> {
+        const LEAST_PROBES: usize = 4;
+        const LEAST_PAIRS: usize = 1024;
+        let [new_updates, other_updates] = &self.key_updates;
+        let repays = new_updates.len() >= LEAST_PROBES && new_updates.len() * other_updates.len() >= LEAST_PAIRS;
+        let range = self.logic.range.as_ref().filter(|_| repays)?;
+        let range = if self.new_is_left { range.clone() } else { range.swapped() };
+        let key = self.new.keys().at(self.next_key - 1);
+        let [mut new_rows, mut other_rows] = [Bytes::default(), Bytes::default()];
+        new_updates.iter().for_each(|(_, value, ..)| new_rows.push(&[key, self.new.values().at(*value)]));
+        other_updates
+            .iter()
+            .for_each(|(batch, value, ..)| other_rows.push(&[key, self.others[*batch].0.values().at(*value)]));
+        // If the bounds cannot be computed at all, every pair is tried, and the join's condition reports why.
+        Some(KeySearch {
+            sorted: range.index(&other_rows).ok()?,
+            probes: range.probes(&new_rows).ok()?,
+            cursor: RangeCursor::default(),
+        })
+    }
+
+    /// Moves on until `run` has updates to pair with a new one. Returns `None` at the end of the new batch.
+    fn next_run(&mut self) -> Option<()> {
+        while self.run.is_empty() {
+            if let Some(run) = self.search.as_mut().and_then(|search| search.sorted.next_run(&mut search.cursor)) {
+                self.run = run;
+            } else if self.started == self.key_updates[0].len() {
+                self.advance()?;
+            } else {
+                match &mut self.search {
+                    Some(search) => search.sorted.search(&search.probes[self.started], &mut search.cursor),
+                    None => self.run = 0..self.key_updates[1].len(),
+                }
+                self.started += 1;
+            }
+        }
         Some(())
     }
 }
@@ -202,20 +278,12 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Iterator for Pairs<T, N, O> 
 
     fn next(&mut self) -> Option<Updates<T>> {
         let (mut updates, mut bytes) = (vec![], vec![]);
-        while updates.len() < CHUNK_ROWS && !self.logic.context.is_dropped() {
+        while updates.len() < CHUNK_ROWS && !self.logic.context.is_dropped() && self.next_run().is_some() {
             let [new_updates, other_updates] = &self.key_updates;
-            if self.done >= new_updates.len() * other_updates.len() {
-                if self.advance().is_none() {
-                    break;
-                }
-                continue;
-            }
             let key = self.new.keys().at(self.next_key - 1);
-            let (_, value, time, diff) = new_updates[self.done / other_updates.len()];
-            for (batch, other, other_time, other_diff) in
-                other_updates[self.done % other_updates.len()..].iter().take(CHUNK_ROWS)
-            {
-                self.done += 1;
+            let (_, value, time, diff) = new_updates[self.started - 1];
+            for (batch, other, other_time, other_diff) in other_updates[self.run.clone()].iter().take(CHUNK_ROWS) {
+                self.run.start += 1;
                 let time = match self.logic.timing {
                     PairTime::Later => time.join(other_time),
                     PairTime::AsOf(after) if *other_time < time || (after && *other_time == time) => time,

@@ -93,16 +93,18 @@ impl<'scope> Renderer<'_, 'scope> {
                     sides: [ArrangementRef::Shared(left), ArrangementRef::Shared(right)],
                     projection,
                     nulls_match,
+                    range,
                 } => join::join(
                     self.import(*left),
                     self.import(*right),
                     projection,
                     *nulls_match,
+                    range,
                     context.began,
                     &context,
                 ),
-                Step::Half { rows, keys, other, after, projection } => {
-                    join::half(done[*rows].clone(), *keys, self.import(*other), *after, projection, &context)
+                Step::Half { rows, keys, other, after, projection, range } => {
+                    join::half(done[*rows].clone(), *keys, self.import(*other), *after, projection, range, &context)
                 }
                 Step::Fold(rows, keys, folding) => fold::in_order(done[*rows].clone(), *keys, folding, &context),
                 Step::Bounded { rows, bound, op, rises } => {
@@ -161,16 +163,23 @@ impl<'scope> Renderer<'_, 'scope> {
                     Step::Read(ArrangementRef::Local(local), reading) => {
                         read::read(arranged[local].stream.clone(), reading, began, &context)
                     }
-                    Step::Join { sides: [ArrangementRef::Local(left), right], projection, nulls_match } => {
+                    Step::Join { sides: [ArrangementRef::Local(left), right], projection, nulls_match, range } => {
                         match (arranged[left].clone(), right) {
-                            (left, ArrangementRef::Local(right)) => {
-                                join::join(left, arranged[right].clone(), projection, *nulls_match, began, &context)
-                            }
+                            (left, ArrangementRef::Local(right)) => join::join(
+                                left,
+                                arranged[right].clone(),
+                                projection,
+                                *nulls_match,
+                                range,
+                                began,
+                                &context,
+                            ),
                             (left, ArrangementRef::Shared(id)) => join::join(
                                 left,
                                 self.import(*id).enter(scope),
                                 projection,
                                 *nulls_match,
+                                range,
                                 began,
                                 &context,
                             ),

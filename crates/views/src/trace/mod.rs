@@ -58,6 +58,10 @@ impl From<SortedBatch<u64>> for Batch {
 }
 
 impl Batch {
+    /// Returns true if both are handles of one batch.
+    pub fn is_same(&self, other: &Batch) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
     pub fn size_bytes(&self) -> usize {
         let OrdValStorage { keys, vals, upds } = &self.0.storage;
         let offsets = vals.offs.held_bytes() + upds.offs.held_bytes();

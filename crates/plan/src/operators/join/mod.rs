@@ -2,6 +2,7 @@
 
 pub(crate) mod hash;
 mod keys;
+mod range;
 mod terms;
 
 use arrow::datatypes::DataType;
@@ -13,6 +14,7 @@ use tailrace_expr::{Expr, Op};
 
 use self::keys::can_fail_past_widening;
 pub use self::keys::{as_equalities, into_key};
+pub use self::range::RangeBound;
 use self::terms::{Terms, across, distance};
 use crate::operators::node::{Node, Plan};
 use crate::operators::watermark::{self, bare};

@@ -14,6 +14,7 @@ use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::{integer_lists, read_integer_lists};
 use tailrace_exec::frame_bounds::{FrameBounds, RangeColumn};
 use tailrace_exec::memory::{Size, Spillable, vector_bytes};
+use tailrace_exec::ranks::PeerGroup;
 use tailrace_exec::stages::StageContext;
 use tailrace_plan::job::Slot;
 use tailrace_plan::over::{self as plan, Rank};
@@ -65,16 +66,19 @@ impl OverOperator {
     fn ranks(&mut self, partitioned: &PartitionedBatch, rank: Rank) -> ArrayRef {
         let mut ranks = Vec::with_capacity(partitioned.rows.len());
         for segment in &partitioned.segments {
-            let first = segment.before as i64 + 1;
+            let mut group = PeerGroup { rows_before: segment.before, groups_before: 0 };
             if rank == Rank::Row {
-                ranks.extend(first..first + segment.rows.len() as i64);
+                ranks.extend((0..segment.rows.len()).map(|offset| group.rank(rank, offset) as i64));
                 continue;
             }
-            let (dense, start) = (entry(&mut self.dense, segment.key, segment.before == 0), ranks.len());
+            let dense = entry(&mut self.dense, segment.key, segment.before == 0);
+            group.groups_before = *dense;
             for peers in partitioned.rows[segment.rows.clone()].chunk_by(|a, b| partitioned.order.are_peers(*a, *b)) {
-                *dense += u64::from(rank == Rank::Dense);
-                let value = if rank == Rank::Dense { *dense as i64 } else { first + (ranks.len() - start) as i64 };
-                ranks.resize(ranks.len() + peers.len(), value);
+                ranks.resize(ranks.len() + peers.len(), group.rank(rank, 0) as i64);
+                group.advance(peers.len());
+            }
+            if rank == Rank::Dense {
+                *dense = group.groups_before;
             }
         }
         Arc::new(Int64Array::from(ranks))

@@ -6,6 +6,7 @@ use tailrace_common::Result;
 use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::values;
 use tailrace_exec::frame_bounds::Segment;
+use tailrace_exec::ranks::PeerGroup;
 use tailrace_expr::{Expr, SortKey};
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::{Parts, Simd, Sorter};
@@ -77,10 +78,7 @@ impl Ranker {
             let count = match self.limit {
                 None => done,
                 Some((Rank::Row, limit)) => done.min(limit),
-                Some((Rank::Sparse, limit)) => {
-                    peers.fold(0, |count, more| count + if count < limit { more } else { 0 })
-                }
-                Some((Rank::Dense, limit)) => peers.take(limit).sum(),
+                Some((rank, limit)) => PeerGroup::rows_within(peers, rank, limit as u64),
             };
             rows.copy_within(range.start..range.start + count, kept);
             segments.push(Segment { key: 0, before: 0, rows: kept..kept + count });

@@ -14,11 +14,12 @@ use tailrace_common::wire::Wire;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::array;
 use tailrace_expr::{Body, ColumnarValue, Expr, Purity, kernel};
+use tailrace_plan::join::RangeBound;
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{Definition, Op, Relation, substitute};
 use tailrace_views::row::{self, Row};
-use tailrace_views::{ArrangementSnapshot, Bytes, Layout, Mapper, Snapshot, codec};
+use tailrace_views::{ArrangementSnapshot, Bytes, Layout, Mapper, RangeFilter, RangeLookup, Snapshot, codec};
 
 use super::Launcher;
 use crate::ingest::Maintenance;
@@ -61,7 +62,8 @@ impl Launcher<'_> {
     }
 
     /// Rewrites a join to look rows up in an arrangement that is maintained for it, as of the latest commit.
-    pub fn lookup_live(&mut self, plan: &mut Plan) -> Result<()> {
+    /// `above` are the terms of the filters above the join, by whose inequalities it searches.
+    pub fn lookup_live(&mut self, plan: &mut Plan, above: &[Expr]) -> Result<()> {
         let Node::HashJoin { keys, .. } = &plan.node else { return Ok(()) };
         let (definition, table) =
             self.looked_up(&plan.inputs[1], keys, JobLimits { watches_clock: true, ..JobLimits::default() })?;
@@ -81,7 +83,8 @@ impl Launcher<'_> {
         )?;
         let id = view.arrangement.id;
         let latest = self.context.runtime.views.latest();
-        *plan = self.through(plan, &table, &view.arrangement.layout, &view.arrangement.name, move || {
+        let bounds = plan.range_bounds(above);
+        *plan = self.through(plan, &table, bounds, &view.arrangement.layout, &view.arrangement.name, move || {
             latest().arrangement(id)
         })?;
         self.held.push(view);
@@ -104,7 +107,7 @@ impl Launcher<'_> {
         let found = self.rows_of(index, snapshot)?;
         let name =
             self.context.runtime.views.arrangement(index).map_or(String::new(), |arrangement| arrangement.name.clone());
-        *plan = self.through(plan, &table, &layout, &name, move || Ok(found.clone()))?;
+        *plan = self.through(plan, &table, vec![], &layout, &name, move || Ok(found.clone()))?;
         Ok(true)
     }
 
@@ -112,6 +115,7 @@ impl Launcher<'_> {
         &self,
         plan: &Plan,
         table: &LookupSide,
+        mut bounds: Vec<RangeBound>,
         layout: &Layout,
         name: &str,
         snapshot: impl Fn() -> Result<ArrangementSnapshot> + Send + Sync + 'static,
@@ -127,20 +131,29 @@ impl Launcher<'_> {
             (layout.key().iter().filter_map(key_of).collect(), layout.stored_types());
         // The rest of an outer join's condition is tried on each match, with the row's own columns after it.
         let mut conditions = substitute(&table.conditions, &stored);
+        let read = outer.iter().chain(bounds.iter().map(|bound| &bound.left)).flat_map(Expr::columns);
+        let probe_columns = Vec::from_iter(std::collections::BTreeSet::from_iter(read).range(..width).copied());
+        let probe_types = Vec::from_iter(probe_columns.iter().map(|column| rows.columns[*column].ty.clone()));
+        for bound in &mut bounds {
+            bound.left = bound.left.renumber(|column| probe_columns.partition_point(|other| *other < column));
+            bound.right = bound.right.substitute(&|column, _| outputs[column].clone());
+        }
+        let range =
+            (!bounds.is_empty()).then(|| RangeFilter::new(&bounds, [&probe_types, &types], &self.context.settings));
+        let range = range.transpose()?.map(RangeLookup::new);
+        args.extend(probe_columns.iter().map(|column| rows.column(*column)));
+        types.extend(probe_types);
         if let Some(rest) = outer {
-            let probe_columns: Vec<usize> =
-                std::collections::BTreeSet::from_iter(rest.columns()).range(..width).copied().collect();
             let value = |column: usize, ty: &DataType| match column.checked_sub(width) {
                 Some(theirs) => outputs[theirs].clone(),
                 None => Expr::column(stored.len() + probe_columns.partition_point(|other| *other < column), ty.clone()),
             };
             conditions.extend(Some(rest.substitute(&value)).filter(|rest| *rest != Expr::literal(true)));
-            args.extend(probe_columns.iter().map(|column| rows.column(*column)));
-            types.extend(probe_columns.iter().map(|column| rows.columns[*column].ty.clone()));
         }
         let mapper = Mapper::new(&types, None, &conditions, &outputs, &self.context.settings)?;
         let keys = layout.keys;
-        let find = move |args: &[ColumnarValue], rows: usize| matches(&snapshot()?, keys, &mapper, args, rows);
+        let find =
+            move |args: &[ColumnarValue], rows: usize| matches(&snapshot()?, keys, range.as_ref(), &mapper, args, rows);
         let found = Expr::call(
             &format!("reuse_index_of_{name}"),
             Purity::Volatile,
@@ -180,6 +193,7 @@ impl Launcher<'_> {
 fn matches(
     snapshot: &ArrangementSnapshot,
     keys: usize,
+    range: Option<&RangeLookup>,
     mapper: &Mapper,
     args: &[ColumnarValue],
     rows: usize,
@@ -200,9 +214,14 @@ fn matches(
     let mut candidates = Bytes::default();
     let mut owners = vec![];
     let mut found = vec![];
+    let search =
+        range.map(|range| snapshot.search(range, different.iter().map(|row| row::split(row, keys).1))).transpose()?;
     for (number, (key, rest)) in different.iter().map(|row| row::split(row, keys)).enumerate() {
         if !row::has_null(key) {
-            snapshot.find(key, &mut found);
+            match &search {
+                Some(search) => search.find(key, number, &mut found)?,
+                None => snapshot.find(key, &mut found),
+            }
             let values = found.iter().flat_map(|(value, count)| std::iter::repeat_n(value, *count as usize));
             values.for_each(|value| candidates.push(&[key, value, rest]));
             owners.resize(candidates.iter().len(), number);

@@ -133,7 +133,7 @@ impl<'a> Launcher<'a> {
     /// snapshots.
     pub fn bind(&mut self, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
         let kept = self.held.len();
-        plans.iter_mut().try_for_each(|plan| self.delegate(plan))?;
+        plans.iter_mut().try_for_each(|plan| self.delegate(plan, &[]))?;
         let snapshot = self.context.runtime.views.snapshot();
         plans.iter_mut().try_for_each(|plan| self.read(plan, &snapshot))?;
         if !plans.iter().any(Plan::is_unbounded) {
@@ -143,14 +143,17 @@ impl<'a> Launcher<'a> {
     }
 
     /// Hands the parts of a plan that only views can compute over to them.
-    fn delegate(&mut self, plan: &mut Plan) -> Result<()> {
+    /// `above` are the terms that the filters above the plan apply to its rows.
+    fn delegate(&mut self, plan: &mut Plan, above: &[Expr]) -> Result<()> {
         self.recompute_stale(plan);
+        let terms = plan.terms_for_input(above);
         if plan.looks_up_views() {
-            self.delegate(&mut plan.inputs[0])?;
-            return self.lookup_live(plan);
+            self.delegate(&mut plan.inputs[0], &terms)?;
+            return self.lookup_live(plan, above);
         }
         if plan.is_unbounded() || !narrows_recursion(plan) {
-            return plan.inputs.iter_mut().try_for_each(|input| self.delegate(input));
+            let mut inputs = plan.inputs.iter_mut().enumerate();
+            return inputs.try_for_each(|(side, input)| self.delegate(input, if side == 0 { &terms } else { &[] }));
         }
         self.read_uncommitted(plan)?;
         let view = self.maintain("a query", plan, JobLimits::default(), Maintenance::default())?;

@@ -1,6 +1,8 @@
 //! Filters and projects rows. Columns that only pass through are copied as bytes; those that expressions read are
 //! decoded, and go through the same compiled loops as a job's.
 
+mod range;
+
 use arrow::datatypes::{DataType, Field};
 use serde::{Deserialize, Serialize};
 use tailrace_common::wire::Wire;
@@ -12,6 +14,8 @@ use tailrace_plan::settings::Settings;
 use tailrace_plan::source::memory::Batches;
 use tailrace_plan::view::Expansion;
 
+pub(crate) use self::range::{BoundRow, SortedRows};
+pub use self::range::{RangeFilter, RangeLookup};
 use crate::codec;
 use crate::row::{self, Row};
 
