@@ -82,7 +82,8 @@ fn canonical_name(name: &str) -> &str {
 fn canonical_properties(options: &Options) -> Result<BTreeMap<&str, &str>> {
     let mut all = BTreeMap::new();
     for (name, value) in properties(options) {
-        let (canonical, option) = (canonical_name(name), format!("properties.{name}"));
+        let canonical = canonical_name(name);
+        let option = format!("properties.{name}");
         if all.insert(canonical, value).is_some_and(|other| !other.eq_ignore_ascii_case(value)) {
             return Err(Error::query(format!("the Kafka property {canonical} is given under two names")).near(option));
         }

@@ -31,7 +31,8 @@ pub enum OffsetMode {
 pub fn check(options: &Options) -> Result<()> {
     for stem in ["scan.startup", "scan.bounded"] {
         for (detail, needed) in [("timestamp-millis", "timestamp"), ("specific-offsets", "specific-offsets")] {
-            let (name, mode) = (format!("{stem}.{detail}"), options.get(&format!("{stem}.mode")));
+            let name = format!("{stem}.{detail}");
+            let mode = options.get(&format!("{stem}.mode"));
             if options.get(&name).is_some() && !mode.is_some_and(|mode| mode.eq_ignore_ascii_case(needed)) {
                 return Err(Error::query(format!("the option '{name}' needs '{stem}.mode' = '{needed}'")).near(name));
             }
@@ -67,8 +68,8 @@ impl OffsetMode {
                 OffsetMode::Timestamp(options.count(&name)?.ok_or_else(|| lacks(&name))?.min(1 << 62) as i64)
             }
             Some(_) => {
-                let (name, cure) =
-                    (format!("{stem}.specific-offsets"), "write 'partition:0,offset:42;partition:1,offset:7'");
+                let name = format!("{stem}.specific-offsets");
+                let cure = "write 'partition:0,offset:42;partition:1,offset:7'";
                 OffsetMode::Specific(options.parsed(&name, cure, specific)?.ok_or_else(|| lacks(&name))?)
             }
         }))

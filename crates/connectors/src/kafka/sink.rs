@@ -93,7 +93,8 @@ impl TopicProducer {
     /// Sends a batch of messages, whose columns are keys, values, times in microseconds, and headers.
     fn send(&self, messages: &RecordBatch, commit: usize) -> KafkaResult<()> {
         let [keys, values] = [0, 1].map(|column| messages.column(column).as_binary::<i32>());
-        let (times, headers) = (messages.column(2).as_primitive::<Int64Type>(), messages.column(3).as_list::<i32>());
+        let times = messages.column(2).as_primitive::<Int64Type>();
+        let headers = messages.column(3).as_list::<i32>();
         let waiting = &self.client.context().waiting;
         for (((key, value), time), headers) in keys.iter().zip(values).zip(times).zip(headers.iter()) {
             let mut record = BaseRecord::<[u8], [u8], _>::with_opaque_to(&self.topic, commit);
@@ -242,7 +243,8 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     let encoder = |(format, columns): (crate::formats::message::Format, Vec<usize>), part: &str| {
         Ok::<_, Error>((format.encoder(&format!("{topic}-{part}"))?, columns))
     };
-    let (key, value) = (layout.key.map(|key| encoder(key, "key")).transpose()?, encoder(layout.value, "value")?);
+    let key = layout.key.map(|key| encoder(key, "key")).transpose()?;
+    let value = encoder(layout.value, "value")?;
     let saved = writing.saved::<usize>()?;
     let mut last = saved.unwrap_or(0);
     if let Some(marker) = &producer.marker {
@@ -289,7 +291,9 @@ fn await_topic(producer: &TopicProducer) -> Result<()> {
 impl KafkaSink {
     fn encode(rows: &RecordBatch, part: Option<&(Encoder, Vec<usize>)>) -> Result<BinaryArray> {
         let Some((encoder, columns)) = part else { return Ok(BinaryArray::new_null(rows.num_rows())) };
-        let (rows, mut all, mut bytes) = (rows.project(columns)?, BinaryBuilder::new(), vec![]);
+        let rows = rows.project(columns)?;
+        let mut all = BinaryBuilder::new();
+        let mut bytes = vec![];
         let encode = encoder(&rows)?;
         for row in 0..rows.num_rows() {
             bytes.clear();
@@ -345,8 +349,8 @@ impl Sink for KafkaSink {
             let order = self.removed_keys.len();
             _ = if is_upserted { self.removed_keys.remove(key) } else { self.removed_keys.insert(key.into(), order) };
         }
-        let (keys, rows) =
-            (arrow::compute::filter(&keys, &is_upserted)?, arrow::compute::filter_record_batch(&rows, &is_upserted)?);
+        let keys = arrow::compute::filter(&keys, &is_upserted)?;
+        let rows = arrow::compute::filter_record_batch(&rows, &is_upserted)?;
         self.take(self.messages(keys.as_binary().clone(), Some(&rows))?)
     }
 

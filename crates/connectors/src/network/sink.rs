@@ -138,7 +138,8 @@ impl Peer {
 
     /// Sends a batch as a whole Arrow stream in one message, or as several if that would be too large.
     fn write_stream(&mut self, batch: &RecordBatch, style: &Style, max_bytes: usize) -> Result<()> {
-        let (mut stream, rows) = (StreamWriter::try_new(vec![], &style.schema)?, batch.num_rows());
+        let mut stream = StreamWriter::try_new(vec![], &style.schema)?;
+        let rows = batch.num_rows();
         stream.write(batch)?;
         let bytes = stream.into_inner()?;
         if bytes.len() <= max_bytes {

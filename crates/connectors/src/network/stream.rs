@@ -99,7 +99,8 @@ impl CancellableStream {
     }
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (mut bytes, mut filled) = ([0; N], 0);
+        let mut bytes = [0; N];
+        let mut filled = 0;
         while filled < N {
             match self.retry_on_timeout(|reader| reader.read(&mut bytes[filled..]))? {
                 0 => return Err(Error::data("it ended in the middle of a message")),

@@ -55,7 +55,8 @@ fn write_frame_header(flags: u8, length: usize, out: &mut Vec<u8>) {
 }
 
 fn command(stream: &mut CancellableStream, body: &[&[u8]]) -> Result<()> {
-    let (body, mut frame) = (body.concat(), vec![]);
+    let body = body.concat();
+    let mut frame = vec![];
     write_frame_header(COMMAND, body.len(), &mut frame);
     stream.write(&[frame, body].concat())
 }

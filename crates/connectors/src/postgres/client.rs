@@ -98,7 +98,10 @@ impl DatabaseAddress {
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let (host, port) = (url.host_str().unwrap_or("localhost"), url.port().unwrap_or(5432));
         let (mut user, mut password) = (decoded(url.username()), url.password().map(decoded));
-        let (mut ssl_mode, mut root_certificates, mut schema, mut others) = (None, None, None, vec![]);
+        let mut ssl_mode = None;
+        let mut root_certificates = None;
+        let mut schema = None;
+        let mut others = vec![];
         let mut config = Config::new();
         config.host(host.trim_matches(['[', ']'])).port(port).application_name("tailrace");
         for (name, value) in url.query_pairs().into_owned() {
@@ -158,8 +161,9 @@ impl DatabaseAddress {
 
     /// Connects to the database. Transactions on the connection will run in the time zone `zone`.
     pub fn connect(&self, zone: Zone, cancellation: &Cancellation) -> Result<Arc<DatabaseConnection>, DatabaseError> {
-        let (tls, config, schema) =
-            (self.tls().map_err(DatabaseError::permanent)?, self.config.clone(), self.schema.clone());
+        let tls = self.tls().map_err(DatabaseError::permanent)?;
+        let config = self.config.clone();
+        let schema = self.schema.clone();
         wait(cancellation, async move {
             let silent = |_| DatabaseError { cause: "it does not answer".into(), is_transient: true };
             let (client, connection) =

@@ -17,8 +17,10 @@ fn escape(out: &mut Vec<u8>, start: usize, escape: impl Fn(u8) -> Option<u8>) {
 
 /// Returns a writer of lists in PostgreSQL's syntax for arrays.
 fn array(lists: &arrow::array::ListArray) -> Show<'_> {
-    let (values, nulls) = (lists.values(), lists.values().logical_nulls());
-    let (inner, plain) = (values.as_list_opt().map(array), show(values));
+    let values = lists.values();
+    let nulls = lists.values().logical_nulls();
+    let inner = values.as_list_opt().map(array);
+    let plain = show(values);
     Box::new(move |row, out| {
         out.push(b'{');
         for index in lists.offsets()[row] as usize..lists.offsets()[row + 1] as usize {

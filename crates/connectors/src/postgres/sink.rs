@@ -61,7 +61,8 @@ impl Database {
                 }
                 Err(error) => error,
             };
-            let (is_first, name) = (since.is_none(), &self.address.name);
+            let is_first = since.is_none();
+            let name = &self.address.name;
             let has_time = since.get_or_insert_with(Instant::now).elapsed() < retry_timeout;
             if !(is_transient && has_time && self.cancellation.sleep(pauses.next().unwrap_or_default())) {
                 return Err(Error::io(format!("write {} in PostgreSQL at {name}", self.table), cause));
@@ -133,7 +134,8 @@ pub fn open(writing: Writing) -> Result<Box<dyn Sink>> {
     let options = writing.options;
     let cancellation = Cancellation::after(&writing.interrupt);
     let fields = writing.schema.fields();
-    let (address, name) = (DatabaseAddress::new(options)?, options.required("table-name")?);
+    let address = DatabaseAddress::new(options)?;
+    let name = options.required("table-name")?;
     let retry_timeout = options.duration("connection.max-retry-timeout")?.unwrap_or(Duration::from_secs(60));
     let mut database = Database {
         address,

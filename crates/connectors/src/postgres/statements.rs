@@ -91,7 +91,8 @@ impl TargetTable {
 
     /// Returns an INSERT of the staged rows, under the alias `s`. Like `COPY`, it overrides identity columns.
     fn insert(&self) -> String {
-        let (table, columns) = (&self.table.name, self.columns.join(", "));
+        let table = &self.table.name;
+        let columns = self.columns.join(", ");
         format!("INSERT INTO {table} ({columns}) OVERRIDING SYSTEM VALUE SELECT * FROM {STAGING} s")
     }
 
@@ -110,7 +111,8 @@ impl TargetTable {
             let all = Vec::from_iter(others.map(|column| format!("{column} = {from}.{column}")));
             (!all.is_empty()).then(|| all.join(", "))
         };
-        let (table, insert) = (&self.table.name, self.insert());
+        let table = &self.table.name;
+        let insert = self.insert();
         // A unique index treats NULLs as distinct, so a key that has one never conflicts.
         let sql = if nulls.is_empty() && self.table.takes_on_conflict {
             let action = assignments("excluded").map_or("NOTHING".into(), |all| format!("UPDATE SET {all}"));

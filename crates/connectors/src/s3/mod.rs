@@ -117,7 +117,8 @@ impl Bucket {
         let end = range.end.min(object.size);
         bytes.reserve(end.saturating_sub(range.start) as usize);
         for start in (range.start..end).step_by(PART_BYTES as usize) {
-            let (key, range) = (path(&object.key)?, start..end.min(start + PART_BYTES));
+            let key = path(&object.key)?;
+            let range = start..end.min(start + PART_BYTES);
             let options =
                 GetOptions { if_match: object.tag.clone(), range: Some(range.into()), ..GetOptions::default() };
             bytes.extend_from_slice(
@@ -159,7 +160,8 @@ impl Bucket {
         let mut waits =
             backoff(MAX_BACKOFF).enumerate().take_while(|(tries, _)| *tries == 0 || began.elapsed() < RETRY_TIME);
         loop {
-            let (path, payload) = (path(key)?, payload.clone());
+            let path = path(key)?;
+            let payload = payload.clone();
             // The library does not repeat a conditional request that got no answer, or that conflicted with another.
             let failure = match self
                 .request(|store| async move { store.put_opts(&path, payload, PutMode::Create.into()).await })

@@ -54,7 +54,8 @@ impl Objects for StateFolder {
     }
 
     fn has_bytes(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
-        let (found, mut stored) = (self.bucket.find(&self.key(name))?, vec![]);
+        let found = self.bucket.find(&self.key(name))?;
+        let mut stored = vec![];
         let Some(object) = found.filter(|object| object.size == bytes.len() as u64) else { return Ok(false) };
         self.bucket.read(&object, 0..object.size, &mut stored).map(|()| stored == bytes)
     }

@@ -23,7 +23,8 @@ use super::json::{
 };
 use crate::formats::infinity::{FINITE_DAYS, end_of_time};
 
-/// What Debezium writes for PostgreSQL's `infinity` and `-infinity`: as days, and as microseconds or milliseconds.
+/// The values that Debezium sends for PostgreSQL's `infinity` and `-infinity`: as days, and as microseconds or
+/// milliseconds.
 const INFINITE_DAYS: [i64; 2] = [-2_147_472_692, -2_147_472_691];
 const INFINITE_TICKS: [[i64; 2]; 2] =
     [[9_223_372_036_825_200_000, 9_223_372_036_825_200], [-9_223_372_036_832_400_000, -9_223_372_036_832_400]];
@@ -189,7 +190,8 @@ impl Converter {
 
     /// Returns the bytes of a string in a column of numbers, if the string is taken to be base64.
     fn unscaled(&self, json: &str) -> Option<Vec<u8>> {
-        let (bytes, text) = (bytes_of(json).filter(|bytes| !bytes.is_empty())?, json.trim_matches('"'));
+        let bytes = bytes_of(json).filter(|bytes| !bytes.is_empty())?;
+        let text = json.trim_matches('"');
         if text.parse::<f64>().is_err() && !tailrace_common::text::is_null_word(text.as_bytes()) {
             self.has_base64_decimals.store(true, Relaxed);
         }

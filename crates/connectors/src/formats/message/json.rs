@@ -112,7 +112,8 @@ pub fn write_decimal(unscaled: &[u8], scale: i64, out: &mut Vec<u8>) -> Result<(
         return Err(Error::data(format!("a decimal has more than {MAX_DIGITS} digits")));
     }
     let number = BigInt::from_signed_bytes_be(unscaled) * BigInt::from(10).pow((-scale).max(0) as u32);
-    let (text, places) = (number.to_string(), scale.max(0) as usize);
+    let text = number.to_string();
+    let places = scale.max(0) as usize;
     let (sign, digits) = text.split_at(usize::from(text.starts_with('-')));
     let digits = format!("{digits:0>0$}", places + 1);
     let (whole, fraction) = digits.split_at(digits.len() - places);
@@ -128,8 +129,9 @@ pub fn write_date(days: i64, out: &mut Vec<u8>) -> Result<()> {
 
 /// Appends a time of day, given its nanoseconds since midnight. A database's times may be negative, or past 24:00.
 pub fn write_time_of_day(nanos: i128, out: &mut Vec<u8>) -> Result<()> {
-    let (sign, seconds, fraction) =
-        (if nanos < 0 { "-" } else { "" }, nanos.abs() / 1_000_000_000, nanos.abs() % 1_000_000_000);
+    let sign = if nanos < 0 { "-" } else { "" };
+    let seconds = nanos.abs() / 1_000_000_000;
+    let fraction = nanos.abs() % 1_000_000_000;
     let fraction = format!(".{fraction:09}");
     let fraction = fraction.trim_end_matches("000").trim_end_matches('.');
     write_plain(format!("{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60), out)

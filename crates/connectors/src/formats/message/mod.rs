@@ -149,7 +149,8 @@ impl Format {
             }
             Codec::Raw => write_object(names.zip([message]), out, text)?,
             Codec::Csv { options, fills_short_records } => {
-                let (cells, wanted) = (text::cells(message, options)?, self.fields.len());
+                let cells = text::cells(message, options)?;
+                let wanted = self.fields.len();
                 if cells
                     .get(wanted..)
                     .map_or(!fills_short_records, |extra| extra.iter().flatten().any(|cell| !cell.is_empty()))

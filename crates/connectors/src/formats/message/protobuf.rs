@@ -194,7 +194,8 @@ fn value(array: &dyn Array, row: usize, kind: &Kind) -> Result<Value> {
         },
         (DataType::Struct(_), Kind::Message(ty)) => Value::Message(message(array.as_struct(), row, ty)?),
         (time, Kind::Message(ty)) => {
-            let (ticks, each) = (integer(array, row), 1_000_000_000 / types::tick_nanos(time));
+            let ticks = integer(array, row);
+            let each = 1_000_000_000 / types::tick_nanos(time);
             let mut message = DynamicMessage::new(ty.clone());
             message.set_field_by_number(1, Value::I64(ticks.div_euclid(each)));
             message.set_field_by_number(2, Value::I32((ticks.rem_euclid(each) * types::tick_nanos(time)) as i32));
@@ -220,7 +221,9 @@ pub fn encoder(fields: &Fields, register: impl FnOnce(&str) -> Result<Vec<u8>>) 
     let ty = file.messages().next().ok_or_else(|| Error::internal("a schema has no type"))?;
     let start = [register(&text)?, vec![0]].concat();
     Ok(Box::new(move |batch| {
-        let (rows, start, ty) = (StructArray::from(batch.clone()), start.clone(), ty.clone());
+        let rows = StructArray::from(batch.clone());
+        let start = start.clone();
+        let ty = ty.clone();
         Ok(Box::new(move |row, out| {
             out.extend(&start);
             message(&rows, row, &ty)?.encode(out).map(|()| true).map_err(Error::internal)

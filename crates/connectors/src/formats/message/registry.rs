@@ -96,7 +96,8 @@ impl<D: MessageSchema> Registry<D> {
                     request.header("content-type", "application/vnd.schemaregistry.v1+json").body(body.to_string());
             }
             let answer = net::wait(async move {
-                let (mut response, mut bytes) = (request.send().await?, vec![]);
+                let mut response = request.send().await?;
+                let mut bytes = vec![];
                 while let Some(more) = response.chunk().await?.filter(|_| bytes.len() < MAX_BYTES) {
                     bytes.extend(more);
                 }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::json;
+use tailrace_common::error::quoted;
 use tailrace_common::{Error, Result};
 
 /// The warning for a tombstone whose key cannot be read as the table's primary key.
@@ -55,7 +56,7 @@ impl Operation {
             Some("t") => Operation::Truncate,
             Some("m") => Operation::Message,
             _ => {
-                let op = op.map_or("missing".into(), |op| format!("\"{op}\""));
+                let op = op.map_or("missing".into(), |op| quoted(op.as_bytes()));
                 return Err(Error::data(format!("an event whose op is {op} cannot be applied")));
             }
         })

@@ -265,6 +265,8 @@ impl<'a> Unroller<'a> {
             Some(null) if branches.len() == 2 => {
                 AvroType { null_branch: Some(null as i64), ..branches.remove(1 - null) }
             }
+            // Arrow numbers the branches of a union with a signed byte. A message's own union is not decoded by Arrow.
+            _ if branches.len() > 128 && nesting > 0 => return Err(Error::data("a union has more than 128 branches")),
             _ => AvroType::new(Kind::Union(branches), &Value::Null),
         })
     }
