@@ -115,7 +115,7 @@ def test_text_stays_text_in_a_query_of_the_catalog(db):
 
 
 @pytest.mark.parametrize(
-    "expression", ["1" + "+1" * 3900, "1" + "+1" * 30_000, "quote_ident(" * 40 + "'a'" + ")" * 40], ids=len
+    "expression", ["1" + "+1" * 3900, "1" + "+1" * 30_000, "quote_ident(" * 40 + "'A'" + ")" * 40], ids=len
 )
 def test_a_query_of_the_catalog_that_is_too_large_is_an_error(db, expression):
     with pytest.raises(psycopg.Error, match="limit|too large"):

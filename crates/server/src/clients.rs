@@ -1,4 +1,4 @@
-//! What other threads know of a connection: enough to cancel its statement, or to end it.
+//! The registry of connections, through which other threads cancel a client's statement or end its connection.
 
 use std::collections::HashMap;
 use std::net::{Shutdown, TcpStream};
@@ -14,22 +14,23 @@ use tailrace::Engine;
 use crate::error::{ClientError, Result, code};
 
 const MAX_SESSIONS: usize = 256;
-/// Connections that have not logged in. Requests to cancel are among them, so they work on a full server.
-const MAX_ARRIVALS: usize = 256;
-const LOGIN_TIME: Duration = Duration::from_secs(10);
+/// The most connections that have not logged in yet. Cancel requests count here, so they work on a full server.
+const MAX_LOGINS: usize = 256;
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Why a statement is being stopped.
+/// The reason for which a statement is being stopped.
 #[derive(Clone, Copy, PartialEq)]
-enum Stop {
+enum StopReason {
     Request,
     Timeout,
     Gone,
     Shutdown,
 }
 
+/// A connection as other threads see it.
 pub struct Client {
     pub id: i32,
-    /// What a request to cancel must know.
+    /// The secret key that a cancel request must have.
     pub secret: i32,
     pub socket: Arc<TcpStream>,
     arrived: Instant,
@@ -42,54 +43,56 @@ struct Activity {
     engine: Option<Engine>,
     is_busy: bool,
     deadline: Option<Instant>,
-    stop: Option<Stop>,
+    stop: Option<StopReason>,
 }
 
 impl Client {
-    /// Names the engine that a cancellation interrupts.
+    /// Sets the session that a cancellation interrupts.
     pub fn use_engine(&self, engine: &Engine) {
         self.activity.lock().engine = Some(engine.clone());
     }
 
-    /// Starts work that can be cancelled, or starts its clock again.
+    /// Marks the client as busy, so that it can be cancelled, and starts the statement's timeout afresh.
     pub fn begin_work(&self, timeout: Option<Duration>) {
         let mut activity = self.activity.lock();
         activity.is_busy = true;
         activity.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     }
 
-    /// Ends the work, and says why it was stopped if it was.
+    /// Marks the client as idle. If its work was stopped, this returns the reason as an error.
     pub fn end_work(&self) -> Result<()> {
         let mut activity = self.activity.lock();
         activity.is_busy = false;
         let stop = activity.stop;
-        activity.stop.take_if(|stop| matches!(stop, Stop::Request | Stop::Timeout));
-        explain(stop)
+        activity.stop.take_if(|stop| matches!(stop, StopReason::Request | StopReason::Timeout));
+        stop_error(stop)
     }
 
     /// Fails if the work is being stopped.
     pub fn check(&self) -> Result<()> {
-        explain(self.activity.lock().stop)
+        stop_error(self.activity.lock().stop)
     }
 
     fn watch(&self) {
         let mut activity = self.activity.lock();
-        if activity.engine.is_none() && self.arrived.elapsed() > LOGIN_TIME {
+        if activity.engine.is_none() && self.arrived.elapsed() > LOGIN_TIMEOUT {
             let _ = self.socket.shutdown(Shutdown::Both);
         }
         if !activity.is_busy {
             return;
         }
         let is_late = activity.deadline.is_some_and(|deadline| deadline < Instant::now());
-        let stop =
-            activity.stop.or(is_late.then_some(Stop::Timeout)).or_else(|| self.has_hung_up().then_some(Stop::Gone));
+        let stop = activity
+            .stop
+            .or(is_late.then_some(StopReason::Timeout))
+            .or_else(|| self.has_hung_up().then_some(StopReason::Gone));
         // The engine forgets an interruption as a statement starts, so it is repeated until the work ends.
         if let Some(stop) = stop {
             activity.interrupt(stop);
         }
     }
 
-    /// Whether the client has closed its end, even behind messages that are not yet read.
+    /// Returns true if the client has closed its socket, even if it sent messages before that which are still unread.
     fn has_hung_up(&self) -> bool {
         #[cfg(target_os = "linux")]
         const HUNG_UP: PollFlags = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
@@ -100,19 +103,19 @@ impl Client {
 }
 
 impl Activity {
-    fn interrupt(&mut self, stop: Stop) {
+    fn interrupt(&mut self, stop: StopReason) {
         self.stop = Some(stop);
         self.engine.iter().for_each(Engine::interrupt);
     }
 }
 
-fn explain(stop: Option<Stop>) -> Result<()> {
+fn stop_error(stop: Option<StopReason>) -> Result<()> {
     Err(match stop {
         None => return Ok(()),
-        Some(Stop::Request) => ClientError::new(code::CANCELLED, "canceling statement due to user request"),
-        Some(Stop::Timeout) => ClientError::new(code::CANCELLED, "canceling statement due to statement timeout"),
-        Some(Stop::Gone) => ClientError::fatal(code::CONNECTION_FAILURE, "the client closed the connection"),
-        Some(Stop::Shutdown) => ClientError::fatal(code::SHUTDOWN, "the server is shutting down"),
+        Some(StopReason::Request) => ClientError::new(code::CANCELLED, "canceling statement due to user request"),
+        Some(StopReason::Timeout) => ClientError::new(code::CANCELLED, "canceling statement due to statement timeout"),
+        Some(StopReason::Gone) => ClientError::fatal(code::CONNECTION_FAILURE, "the client closed the connection"),
+        Some(StopReason::Shutdown) => ClientError::fatal(code::SHUTDOWN, "the server is shutting down"),
     })
 }
 
@@ -120,15 +123,15 @@ fn explain(stop: Option<Stop>) -> Result<()> {
 #[derive(Default)]
 pub struct Clients {
     by_id: Mutex<HashMap<i32, Arc<Client>>>,
-    arrivals: AtomicU32,
+    accepted: AtomicU32,
 }
 
 impl Clients {
-    /// Takes a connection, unless too many are still logging in.
+    /// Registers a new connection, unless too many others are still logging in.
     pub fn add(&self, socket: TcpStream) -> Option<Arc<Client>> {
         let mut clients = self.by_id.lock();
-        let id = (self.arrivals.fetch_add(1, Relaxed) % i32::MAX as u32) as i32 + 1;
-        if clients.len() - sessions(&clients) >= MAX_ARRIVALS || clients.contains_key(&id) {
+        let id = (self.accepted.fetch_add(1, Relaxed) % i32::MAX as u32) as i32 + 1;
+        if clients.len() - sessions(&clients) >= MAX_LOGINS || clients.contains_key(&id) {
             return None;
         }
         let client = Client {
@@ -160,12 +163,12 @@ impl Clients {
         self.by_id.lock().is_empty()
     }
 
-    /// Cancels a connection's statement. A wrong secret, or a connection that is idle, is passed over.
+    /// Cancels a connection's statement. Nothing happens if the secret is wrong or the connection is idle.
     pub fn cancel(&self, id: i32, secret: i32) {
         if let Some(client) = self.by_id.lock().get(&id).filter(|client| client.secret == secret) {
             let mut activity = client.activity.lock();
             if activity.is_busy && activity.stop.is_none() {
-                activity.interrupt(Stop::Request);
+                activity.interrupt(StopReason::Request);
             }
         }
     }
@@ -175,10 +178,10 @@ impl Clients {
         self.by_id.lock().values().for_each(|client| client.watch());
     }
 
-    /// Has every connection say farewell and end.
+    /// Interrupts every connection, so that it sends its client a last error and ends.
     pub fn shut_down(&self) {
         for client in self.by_id.lock().values() {
-            client.activity.lock().interrupt(Stop::Shutdown);
+            client.activity.lock().interrupt(StopReason::Shutdown);
             let _ = client.socket.shutdown(Shutdown::Read);
         }
     }

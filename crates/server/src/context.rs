@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use socket2::TcpKeepalive;
 use tailrace::Engine;
-use tailrace::door::{self, Access};
+use tailrace::frontend::{self, Access};
 
 use crate::clients::Clients;
 use crate::security::Security;
@@ -27,5 +27,5 @@ pub struct ServerContext {
 
 /// Returns a builder for a thread that runs statements. The extra megabyte of stack is for the server's frames.
 pub fn session_thread(name: &str) -> std::thread::Builder {
-    std::thread::Builder::new().name(name.into()).stack_size(door::STACK_BYTES + (1 << 20))
+    std::thread::Builder::new().name(name.into()).stack_size(frontend::STACK_BYTES + (1 << 20))
 }

@@ -1,4 +1,4 @@
-//! Errors and notices, as a client gets them.
+//! Errors and notices in the form in which PostgreSQL's protocol carries them.
 
 use std::io;
 
@@ -41,15 +41,16 @@ pub mod code {
     pub const INTERNAL: &str = "XX000";
 }
 
+/// An error or a warning that is sent to a client.
 #[derive(Debug)]
 pub struct ClientError {
     code: String,
     message: String,
     hint: Option<String>,
     place: Option<String>,
-    /// In characters of the client's text, from 1.
+    /// The position of the fault in the client's text, in characters counted from 1.
     position: Option<usize>,
-    /// Whether it ends the connection.
+    /// Whether the error ends the connection.
     pub is_fatal: bool,
 }
 
@@ -81,18 +82,18 @@ impl ClientError {
         ClientError { place: Some(place), ..self }
     }
 
-    /// Turns a place in `sql` into a position, given the characters that stand `before` it in the client's text.
-    pub fn within(self, sql: &str, before: Option<usize>) -> ClientError {
+    /// Turns a line and a column of `sql`, which is the client's text, into the position that the protocol has.
+    pub fn within(self, sql: &str) -> ClientError {
         let place = self.place.as_deref().and_then(|place| place.strip_prefix("SQL:")?.split_once(':'));
         let Some((Ok(line @ 1..), Ok(column))) = place.map(|(line, column)| (line.parse(), column.parse::<usize>()))
         else {
             return self;
         };
         let above: usize = sql.split_inclusive('\n').take(line - 1).map(|line| line.chars().count()).sum();
-        ClientError { place: None, position: before.map(|before| before + above + column), ..self }
+        ClientError { place: None, position: Some(above + column), ..self }
     }
 
-    /// The fields of an error or a notice.
+    /// Returns the fields of an ErrorResponse or a NoticeResponse message.
     pub fn fields(self, severity: &str) -> Vec<(u8, String)> {
         let fields = [
             (b'S', Some(severity.into())),

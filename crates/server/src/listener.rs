@@ -1,4 +1,4 @@
-//! Takes connections, and gives each a thread.
+//! Accepts connections, and gives each a thread.
 
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use socket2::SockRef;
-use tailrace::door::{Access, Session};
+use tailrace::frontend::{Access, Session};
 use tailrace::{Error, Result};
 
 use crate::clients::{Client, Clients};
@@ -18,26 +18,26 @@ use crate::http::Http;
 use crate::security::Security;
 use crate::{connection, settings};
 
-/// How often the connections are looked over.
+/// How often the connections are checked for timeouts and for clients that have gone.
 const TICK_MILLIS: u16 = 100;
-/// How long connections have to end when the server does.
+/// How long connections may take to end when the server shuts down.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// What the operator chooses.
+/// The operator's configuration of a server.
 pub struct Config {
-    /// A host and a port.
+    /// The host and the port to listen on.
     pub listen: String,
-    /// What every client must know. Only a loopback address may go without.
+    /// The password that every client must give. Only a server on a loopback address may have none.
     pub password: Option<String>,
     /// The PEM files of a certificate chain and its key. With them, every client must use TLS.
     pub tls: Option<(PathBuf, PathBuf)>,
     /// The folders under which clients may read and write files.
     pub folders: Vec<PathBuf>,
-    /// The hosts, each perhaps with a port, that they may connect to.
+    /// The hosts, each perhaps with a port, that clients' connectors may reach.
     pub hosts: Vec<String>,
 }
 
-/// A server that has its address. Clients wait until it [runs](Server::run).
+/// A server that is bound to its address. Clients wait until it [runs](Server::run).
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
@@ -47,7 +47,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Checks the configuration, and takes the address.
+    /// Checks the configuration, and binds the address.
     pub fn bind(config: &Config) -> Result<Server> {
         let folder = |path: &PathBuf| {
             let found = std::fs::read_dir(path).and_then(|_| path.canonicalize());
@@ -65,19 +65,19 @@ impl Server {
         })
     }
 
-    /// Takes an address for HTTP as well, and gives its URL.
+    /// Binds an address for HTTP as well, and returns its URL.
     pub fn bind_http(&mut self, address: &str) -> Result<String> {
         let (listener, address) = listen(address, &self.security)?;
         self.http = Some(listener);
         Ok(format!("http{}://{address}/", if self.security.tls.is_some() { "s" } else { "" }))
     }
 
-    /// What its clients may reach.
+    /// Returns the files and hosts that the server's clients may reach.
     pub fn access(&self) -> Access {
         self.access.clone()
     }
 
-    /// The address, with the port that the system chose if it was given as 0.
+    /// Returns the server's address. If port 0 was asked for, it has the port that the system chose.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -92,7 +92,7 @@ impl Server {
         while !stop.load(Relaxed) {
             if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], TICK_MILLIS) == Ok(1) {
                 match listener.accept() {
-                    Ok((socket, _)) => welcome(socket, &context),
+                    Ok((socket, _)) => spawn_connection(socket, &context),
                     // Most likely there is no file descriptor to spare until a connection ends.
                     Err(_) => std::thread::sleep(tick),
                 }
@@ -120,32 +120,32 @@ fn listen(address: &str, security: &Security) -> Result<(TcpListener, SocketAddr
             .hint("put one in the environment variable TAILRACE_PASSWORD"));
     }
     let listener = TcpListener::bind(&addresses[..]).map_err(cannot_listen)?;
-    let own = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
-    Ok((listener, own))
+    let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
+    Ok((listener, address))
 }
 
-/// A connection's place among the peers, which it gives up however its thread ends.
-struct Place(Arc<ServerContext>, i32);
+/// A connection's entry in the registry of clients, which is removed however its thread ends.
+struct Registration(Arc<ServerContext>, i32);
 
-impl Place {
+impl Registration {
     fn serve(self, client: &Client) {
         connection::serve(&self.0, client);
     }
 }
 
-impl Drop for Place {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.0.clients.remove(self.1);
     }
 }
 
 /// Starts a connection's thread. If that cannot be done, the socket is closed.
-fn welcome(socket: TcpStream, context: &Arc<ServerContext>) {
+fn spawn_connection(socket: TcpStream, context: &Arc<ServerContext>) {
     let tuned = socket
         .set_nonblocking(false)
         .and_then(|()| socket.set_nodelay(true))
         .and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE));
     let Some(client) = tuned.ok().and_then(|()| context.clients.add(socket)) else { return };
-    let place = Place(context.clone(), client.id);
-    let _ = session_thread("client").spawn(move || place.serve(&client));
+    let registration = Registration(context.clone(), client.id);
+    let _ = session_thread("client").spawn(move || registration.serve(&client));
 }

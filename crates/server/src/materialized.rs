@@ -1,4 +1,4 @@
-//! A copy of a result that updates, which its changelog is applied to.
+//! Keeps the current rows of a result that updates, by applying its changelog.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -10,29 +10,29 @@ use arrow::row::{OwnedRow, RowConverter, SortField};
 use tailrace::{Error, Result};
 use tailrace_common::types;
 
-/// The most different rows that it holds.
+/// The most distinct rows that a result may have.
 const MAX_ROWS: usize = 1_000_000;
 
-/// The rows that a changelog has come to.
+/// The rows that result from all the changes so far.
 pub struct Picture {
-    /// Its columns, without `op`.
+    /// The result's columns, without the changelog's `op`.
     schema: SchemaRef,
     converter: RowConverter,
-    /// In the order of their values, each with how often it is there.
+    /// The distinct rows in the order of their values, each with its multiplicity.
     rows: BTreeMap<OwnedRow, i64>,
-    /// How many rows it has.
+    /// The number of rows, with duplicates.
     pub count: i64,
 }
 
 impl Picture {
-    /// One with no rows.
+    /// Returns an empty result for a changelog with these columns.
     pub fn new(changelog: &Schema) -> Result<Picture> {
         let schema = Arc::new(Schema::new(&changelog.fields()[1..]));
         let order = schema.fields().iter().map(|field| SortField::new(field.data_type().clone()));
         Ok(Picture { converter: RowConverter::new(order.collect())?, schema, rows: BTreeMap::new(), count: 0 })
     }
 
-    /// Takes a batch of the changelog.
+    /// Applies a batch of the changelog.
     pub fn apply(&mut self, changes: &RecordBatch) -> Result<()> {
         let columns: Vec<ArrayRef> = changes.columns().iter().map(types::decoded).collect::<Result<_>>()?;
         for (op, row) in columns[0].as_string::<i32>().iter().zip(&self.converter.convert_columns(&columns[1..])?) {
@@ -50,9 +50,9 @@ impl Picture {
         Ok(())
     }
 
-    /// Its first rows.
-    pub fn first(&self, most_rows: usize) -> Result<RecordBatch> {
+    /// Returns the first rows, in the order of their values.
+    pub fn first(&self, max_rows: usize) -> Result<RecordBatch> {
         let all = self.rows.iter().flat_map(|(row, times)| (0..*times).map(|_| row.row()));
-        Ok(RecordBatch::try_new(self.schema.clone(), self.converter.convert_rows(all.take(most_rows))?)?)
+        Ok(RecordBatch::try_new(self.schema.clone(), self.converter.convert_rows(all.take(max_rows))?)?)
     }
 }

@@ -1,40 +1,37 @@
-//! PostgreSQL's own settings, which clients set and show. The engine's are in the session.
+//! PostgreSQL's own settings, which clients set and show. The engine's settings are kept by the session.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use tailrace::door::Session;
+use tailrace::frontend::{Parsed, Session};
 use tailrace_common::types;
 use tailrace_common::zone::Zone;
 use tailrace_plan::settings as engine_settings;
+use tailrace_sql::AccessMode;
 
 use crate::error::{ClientError, Result, code};
 
-/// The release of PostgreSQL that clients should take the server for, and what it is.
+/// The version that clients are told: the release of PostgreSQL that the server imitates, and then its own.
 pub const VERSION: &str = concat!("15.0 (Tailrace ", env!("CARGO_PKG_VERSION"), ")");
 
-/// The engine's name for `TimeZone`. Under this name, an offset's `+` is east.
-pub const ENGINE_TIME_ZONE: &str = "time_zone";
+/// Returns true for the engine's names for `TimeZone`. Under those names, an offset with `+` is east of UTC.
+fn is_engine_time_zone(name: &str) -> bool {
+    ["time_zone", "table.local-time-zone"].iter().any(|known| known.eq_ignore_ascii_case(name))
+}
 
 const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
 
-/// Whether a transaction may write.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Mode {
-    ReadOnly,
-    ReadWrite,
-}
-
+/// The values that a setting may be given.
 enum Takes {
     Nothing,
     Anything,
-    /// Only ways to spell what it already is: values that start with one of these.
+    /// The setting has a fixed value, and accepts only its spellings, which start with one of these texts.
     Only(&'static [&'static str]),
 }
 
 use Takes::{Anything, Nothing, Only};
 
-/// Each setting's name, first value, what it may be set to, and whether clients are told when it changes.
+/// Each setting's name, its default, the values that it takes, and whether clients are told when it changes.
 const SETTINGS: &[(&str, &str, Takes, bool)] = &[
     ("application_name", "", Anything, true),
     ("bytea_output", "hex", Only(&["hex"]), false),
@@ -66,7 +63,7 @@ const SETTINGS: &[(&str, &str, Takes, bool)] = &[
 ];
 
 fn position(name: &str) -> Result<usize> {
-    let name = if name == ENGINE_TIME_ZONE { "TimeZone" } else { name };
+    let name = if is_engine_time_zone(name) { "TimeZone" } else { name };
     let found = SETTINGS.iter().position(|(known, ..)| known.eq_ignore_ascii_case(name));
     found.ok_or_else(|| {
         ClientError::new(code::NO_OBJECT, format!("\"{name}\" is no setting of PostgreSQL's that Tailrace has"))
@@ -77,22 +74,22 @@ pub fn is_known(name: &str) -> bool {
     position(name).is_ok()
 }
 
-/// The name of a session's time zone.
+/// Returns PostgreSQL's name for a session's time zone.
 pub fn time_zone_of(session: &Session) -> tailrace::Result<String> {
-    let schema = session.describe("SELECT CAST(NULL AS TIMESTAMPTZ)")?.schema;
+    let schema = session.describe(&Parsed::all("SELECT CAST(NULL AS TIMESTAMPTZ)")?[0], &[], None)?.schema;
     let zone = schema.and_then(|schema| types::zone_of(schema.field(0).data_type()));
     Ok(zone.unwrap_or(Zone::UTC).postgres_name())
 }
 
-/// One connection's values, in the order of [`SETTINGS`].
+/// One connection's settings. Their values are in the order of [`SETTINGS`].
 pub struct Settings {
     pub user: String,
     pub database: String,
     pub statement_timeout: Option<Duration>,
     values: Vec<String>,
     initial: Vec<String>,
-    /// What `SET LOCAL` has covered until the transaction ends.
-    covered: HashMap<usize, String>,
+    /// The values that `SET LOCAL` has replaced, which come back when the transaction ends.
+    replaced_locally: HashMap<usize, String>,
     /// The settings whose values the client has yet to be told.
     unreported: Vec<usize>,
 }
@@ -111,17 +108,17 @@ impl Settings {
             statement_timeout: None,
             initial: values.clone(),
             values,
-            covered: HashMap::new(),
+            replaced_locally: HashMap::new(),
             unreported: (0..SETTINGS.len()).collect(),
         }
     }
 
     /// Makes the present values those that `RESET` goes back to.
-    pub fn keep(&mut self) {
+    pub fn keep_as_initial(&mut self) {
         self.initial.clone_from(&self.values);
     }
 
-    /// A setting's name as PostgreSQL spells it, and its value.
+    /// Returns a setting's name as PostgreSQL spells it, and its value.
     pub fn get(&self, name: &str) -> Result<(&'static str, &str)> {
         position(name).map(|at| (SETTINGS[at].0, self.values[at].as_str()))
     }
@@ -130,11 +127,11 @@ impl Settings {
         SETTINGS.iter().zip(&self.values).map(|((name, ..), value)| (*name, value.as_str()))
     }
 
-    /// Changes a setting. With no value, it goes back to its first.
+    /// Changes a setting. With no value, the setting goes back to what the connection began with.
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool, session: &Session) -> Result<()> {
         const MAX_VALUE_BYTES: usize = 1000;
         let at = position(name)?;
-        let zone = value.filter(|_| name == ENGINE_TIME_ZONE).map(Zone::parse).transpose()?.map(Zone::postgres_name);
+        let zone = value.filter(|_| is_engine_time_zone(name)).map(Zone::parse).transpose()?.map(Zone::postgres_name);
         let value = zone.as_deref().or(value);
         let (name, fixed, takes, _) = &SETTINGS[at];
         let value = match (takes, value) {
@@ -149,35 +146,37 @@ impl Settings {
         };
         let old = self.apply(at, value, session)?;
         if is_local {
-            self.covered.entry(at).or_insert(old);
+            self.replaced_locally.entry(at).or_insert(old);
         } else {
-            self.covered.remove(&at);
+            self.replaced_locally.remove(&at);
         }
         Ok(())
     }
 
-    /// The mode of a transaction that names none.
-    pub fn default_mode(&self) -> Mode {
-        if matches!(self.get(DEFAULT_READ_ONLY), Ok((_, "on"))) { Mode::ReadOnly } else { Mode::ReadWrite }
+    /// Returns the access mode of a transaction that names none.
+    pub fn default_mode(&self) -> AccessMode {
+        if matches!(self.get(DEFAULT_READ_ONLY), Ok((_, "on"))) { AccessMode::ReadOnly } else { AccessMode::ReadWrite }
     }
 
-    pub fn set_default_mode(&mut self, mode: Mode, session: &Session) -> Result<()> {
-        let (at, value) = (position(DEFAULT_READ_ONLY)?, if mode == Mode::ReadOnly { "on" } else { "off" });
-        self.covered.remove(&at);
+    pub fn set_default_mode(&mut self, mode: AccessMode, session: &Session) -> Result<()> {
+        let (at, value) = (position(DEFAULT_READ_ONLY)?, if mode == AccessMode::ReadOnly { "on" } else { "off" });
+        self.replaced_locally.remove(&at);
         self.apply(at, value.into(), session).map(drop)
     }
 
     pub fn reset_all(&mut self, session: &Session) -> Result<()> {
-        self.covered.clear();
+        self.replaced_locally.clear();
         (0..SETTINGS.len()).try_for_each(|at| self.apply(at, self.initial[at].clone(), session).map(drop))
     }
 
     /// Undoes every `SET LOCAL`.
-    pub fn uncover(&mut self, session: &Session) -> Result<()> {
-        std::mem::take(&mut self.covered).into_iter().try_for_each(|(at, old)| self.apply(at, old, session).map(drop))
+    pub fn undo_local(&mut self, session: &Session) -> Result<()> {
+        std::mem::take(&mut self.replaced_locally)
+            .into_iter()
+            .try_for_each(|(at, old)| self.apply(at, old, session).map(drop))
     }
 
-    /// Returns the value that there was.
+    /// Gives a setting a value that has been checked, and returns its previous value.
     fn apply(&mut self, at: usize, mut value: String, session: &Session) -> Result<String> {
         match SETTINGS[at].0 {
             "TimeZone" => {
@@ -197,7 +196,7 @@ impl Settings {
         Ok(std::mem::replace(&mut self.values[at], value))
     }
 
-    /// The names and values that the client must now be told.
+    /// Returns the names and values of the changed settings that the client must be told, and forgets them.
     pub fn take_reports(&mut self) -> Vec<(String, String)> {
         let reported = self.unreported.drain(..).filter(|at| SETTINGS[*at].3);
         reported.map(|at| (SETTINGS[at].0.into(), self.values[at].clone())).collect()

@@ -1,25 +1,25 @@
-//! The warnings that wait for a client: so many of them, and a count of the rest.
+//! A bounded queue of the warnings that wait for a client. Those that do not fit are only counted.
 
 pub struct Warnings {
-    most: usize,
+    capacity: usize,
     kept: Vec<String>,
     left_out: usize,
 }
 
 impl Warnings {
-    pub fn new(most: usize) -> Warnings {
-        Warnings { most, kept: vec![], left_out: 0 }
+    pub fn new(capacity: usize) -> Warnings {
+        Warnings { capacity, kept: vec![], left_out: 0 }
     }
 
     pub fn push(&mut self, warning: &str) {
-        if self.kept.len() < self.most {
+        if self.kept.len() < self.capacity {
             self.kept.push(warning.into());
         } else {
             self.left_out += 1;
         }
     }
 
-    /// Those that wait. If some were left out, a last one says how many.
+    /// Removes and returns the warnings that wait. If some were left out, a last one says how many.
     pub fn take(&mut self) -> Vec<String> {
         let (mut all, more) = (std::mem::take(&mut self.kept), std::mem::take(&mut self.left_out));
         if more > 0 {

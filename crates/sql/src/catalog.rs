@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use arrow::datatypes::DataType;
 use tailrace_common::Result;
+use tailrace_expr::Expr;
+use tailrace_expr::functions::Context;
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Coverage;
 
@@ -26,9 +27,45 @@ pub trait Catalog {
     ) -> Result<Option<Plan>> {
         Ok(None)
     }
+}
 
-    /// Receives the type that was inferred for a parameter that has no value yet.
-    fn expect(&mut self, _parameter: usize, _ty: DataType) {}
+/// The tables, functions and types that a front end adds for its clients' queries, such as PostgreSQL's `pg_catalog`.
+/// All names are in lower case.
+pub trait SystemCatalog {
+    /// Returns true once a table or a function has been used. The plan then holds only for the moment that it was made.
+    fn is_used(&self) -> bool;
+
+    /// Returns true if there is a table of this name, which may have its schema before it. It hides a user's table.
+    fn has_table(&self, name: &str) -> bool;
+
+    /// Returns the rows of one of its tables.
+    fn table(&self, name: &str) -> Result<Plan>;
+
+    /// Returns the type that the columns of this name are printed as, if it is not the type that they are computed with.
+    fn column_type(&self, column: &str) -> Option<&'static str>;
+
+    /// Returns true if there is a function of this name. The engine's functions and those of users hide it.
+    fn has_function(&self, name: &str) -> bool;
+
+    /// Binds a call of one of its functions.
+    fn call(&self, name: &str, args: Vec<Expr>, context: &Context) -> Result<SystemValue>;
+
+    /// Returns the type of this name, if it has one that a value can be cast to.
+    fn type_named(&self, name: &str) -> Option<&'static str>;
+
+    /// Binds a cast to one of its types.
+    fn cast(&self, value: Expr, ty: &str) -> Result<Expr>;
+
+    /// Converts a value of one of its types to text.
+    fn print(&self, value: Expr, ty: &str, context: &Context) -> Result<Expr>;
+}
+
+/// What a call of a [`SystemCatalog`]'s function gives.
+pub enum SystemValue {
+    /// The call gives one value.
+    One(Expr),
+    /// The call gives a row for each element of this array.
+    Set(Expr),
 }
 
 /// A catalog with extra tables, which hide those of the same name in the catalog below.
@@ -56,9 +93,5 @@ impl Catalog for OverlayCatalog<'_> {
             TableName::Named(name) if self.tables.contains_key(name) => Ok(None),
             _ => self.below.complete(name, plan, coverage, first_rows),
         }
-    }
-
-    fn expect(&mut self, parameter: usize, ty: DataType) {
-        self.below.expect(parameter, ty);
     }
 }

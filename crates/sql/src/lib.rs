@@ -7,14 +7,18 @@
 
 mod bind;
 mod catalog;
+mod parameters;
 mod parse;
 mod planner;
 mod recursion;
 mod statement;
 mod syntax;
 
-pub use catalog::Catalog;
-pub use parse::{Located, Parameter, Script, public_part};
-pub use planner::{Accumulator, Planner, Resolution};
-pub use statement::{Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, Upsert, hash};
+pub use catalog::{Catalog, SystemCatalog, SystemValue};
+pub use parameters::{Parameter, Parameters, decimal_type};
+pub use parse::{Located, Script, is_complete, public_part, split, unqualified_name, view_query};
+pub use planner::{Planner, Resolution, ValuesItem};
+pub use statement::{
+    AccessMode, Command, Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, Upsert, hash,
+};
 pub use syntax::TableName;

@@ -125,6 +125,11 @@ impl Function {
         if let Body::Aggregate(folding) = self.0.body { Some(folding) } else { None }
     }
 
+    /// Returns the types of the function's parameters.
+    pub fn parameters(&self) -> &[DataType] {
+        &self.0.parameters
+    }
+
     /// Returns true if this is an aggregate from which rows can be retracted.
     pub fn has_inverse(&self) -> bool {
         self.folding().is_some_and(|folding| folding.has_inverse)

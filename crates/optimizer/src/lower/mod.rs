@@ -104,7 +104,14 @@ impl<'a> Lowering<'a> {
     /// The layout of lowered rows that have these columns of their own.
     fn layout(&self, columns: &[ColumnId]) -> Layout<'a> {
         let outer = self.outer.iter().flat_map(|outer| outer.columns.iter().copied());
-        self.empty_layout().with(outer, columns.len()).with(columns.iter().copied(), 0)
+        let mut layout = self.empty_layout().with(outer, columns.len());
+        for (id, packing) in self.outer.iter().flat_map(|outer| &outer.packings) {
+            layout
+                .values
+                .entry(*id)
+                .and_modify(|value| *value = packing.unpack(Expr { ty: DataType::Binary, ..value.clone() }));
+        }
+        layout.with(columns.iter().copied(), 0)
     }
 
     /// The outer columns of lowered rows that have so many of their own.

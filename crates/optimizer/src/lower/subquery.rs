@@ -25,6 +25,8 @@ pub struct Outer {
     /// The distinct values of those columns. A guarded subquery that names none has a constant here instead, so that the
     /// domain says whether any row reaches it.
     pub domain: Plan,
+    /// What unpacks each of those columns that is a ROW or an ARRAY.
+    pub packings: Vec<(ColumnId, Packing)>,
     /// Whether only some rows reach the subquery. What can fail in it must then be computed for the domain alone.
     pub is_guarded: bool,
     /// Whether the domain is read. Only then can the outer columns be NULL in the subquery's results.
@@ -44,12 +46,17 @@ impl Correlation {
     /// Returns the conditions that join `rows` with their `results`.
     pub fn conditions(&self, rows: &Plan, results: &Plan) -> Result<Vec<Expr>> {
         let equal = |(column, position): (usize, &usize)| {
-            let left = rows.column(*position);
+            let left = carried(rows.column(*position))?;
             let right = results.column(column).renumber(|column| rows.columns.len() + column);
             if self.is_read { same(left, right) } else { Expr::binary(Op::Equal, left, right) }
         };
         (results.columns.len() - self.width..).zip(&self.positions).map(equal).collect()
     }
+}
+
+/// Returns an outer column as a subquery's plans carry it. They group and join by it, so a ROW or an ARRAY is packed.
+fn carried(column: Expr) -> Result<Expr> {
+    Ok(if column.ty.is_nested() { Packing::new(&[], column)?.packed } else { column })
 }
 
 pub fn call(name: &str, arg: Expr) -> Call {
@@ -107,16 +114,15 @@ impl<'a> Lowering<'a> {
         let Definitions { columns: all, tables, .. } = self.definitions;
         columns.sort_by_cached_key(|id| (tables.get(id), all[*id].name.to_lowercase()));
         let position = |id: &ColumnId| {
-            let value = layout.place(&self.definitions.column(*id))?;
-            value.as_column().ok_or_else(|| Error::internal("an outer column is computed"))
+            // An ARRAY of a query further out is unpacked from the one column that carries it.
+            match layout.place(&self.definitions.column(*id))?.columns()[..] {
+                [position] if !self.definitions.subqueries.contains_key(id) => Ok(position),
+                _ => Err(Error::internal("an outer column is computed")),
+            }
         };
         let positions = columns.iter().map(position).collect::<Result<Vec<_>>>()?;
-        let mut values = rows.named(positions.iter().copied());
-        if !values.iter().all(|(_, value)| types::is_scalar(&value.ty)) {
-            return Err(
-                Error::unsupported("a subquery that names an outer ROW or ARRAY").hint("put its UNNEST in FROM")
-            );
-        }
+        let values = rows.named(positions.iter().copied()).into_iter();
+        let mut values = values.map(|(name, column)| Ok((name, carried(column)?))).collect::<Result<Vec<_>>>()?;
         let is_guarded = guard.is_some();
         if is_guarded && values.is_empty() {
             values.push(("reached".into(), Expr::literal(true)));
@@ -126,7 +132,12 @@ impl<'a> Lowering<'a> {
         if width > 0 {
             let reaching = guard.into_iter().try_fold(rows.clone(), Plan::filter)?;
             let domain = reaching.aggregate(values, vec![], self.settings)?;
-            outer = Some(Outer { columns, domain, is_guarded, is_read: false });
+            let nested = columns
+                .iter()
+                .map(|id| (*id, self.definitions.column(*id)))
+                .filter(|(_, column)| column.ty.is_nested());
+            let packings = nested.map(|(id, column)| Ok((id, Packing::new(&[], column)?))).collect::<Result<_>>()?;
+            outer = Some(Outer { columns, packings, domain, is_guarded, is_read: false });
         }
         let around = std::mem::replace(&mut self.outer, outer);
         let lowered = lower(self);

@@ -7,7 +7,7 @@ import { dialect, FUNCTIONS, quoteIfNeeded, WINDOW_COLUMNS } from "./dialect.js"
 const NAME = /"(?:[^"]|"")+"|[\p{L}\p{N}_]+/gu;
 const QUALIFIER = new RegExp(`(${NAME.source})\\.$`, "u");
 const PARTIAL_NAME = /[\p{L}\p{N}_]*$/u;
-const MOST_NAME_CHARACTERS = 200;
+const MAX_NAME_CHARACTERS = 200;
 
 const BUILT_IN = [
   ...FUNCTIONS.map((label) => ({ label, detail: "function", boost: -1 })),
@@ -26,7 +26,7 @@ function columnOptions(relations) {
 function completeNames(context, relations) {
   const { state, pos } = context;
   const from = context.matchBefore(PARTIAL_NAME).from;
-  const qualifier = QUALIFIER.exec(state.sliceDoc(Math.max(0, from - MOST_NAME_CHARACTERS), from))?.[1];
+  const qualifier = QUALIFIER.exec(state.sliceDoc(Math.max(0, from - MAX_NAME_CHARACTERS), from))?.[1];
   if (from === pos && !qualifier && !context.explicit) return null;
   if (/^\d/.test(qualifier ?? state.sliceDoc(from, pos))) return null;
 

@@ -18,7 +18,7 @@ export function emptyState(title, text) {
   return element("div", { class: "empty" }, element("h3", {}, title), element("p", {}, text));
 }
 
-/** Leaves equal text alone, so that a selection survives and a live region stays quiet. */
+/** Sets an element's text, but leaves equal text alone, so that a selection survives and a live region stays quiet. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }

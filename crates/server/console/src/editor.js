@@ -25,7 +25,7 @@ const colours = HighlightStyle.define([
   { tag: [tags.lineComment, tags.blockComment], color: "var(--muted)" },
 ]);
 
-/** Where in `sql` an error is. The server counts characters, and JavaScript counts UTF-16 units. */
+/** Returns the range of an error in `sql`. The server counts characters, and JavaScript counts UTF-16 units. */
 function locate({ line, column, length }, sql) {
   const advance = (at, characters) => {
     for (; characters > 0 && at < sql.length; characters--) at += sql.codePointAt(at) > 0xffff ? 2 : 1;
@@ -39,7 +39,7 @@ function locate({ line, column, length }, sql) {
 /** `problem` is where the marked error is spelled out, and `relations` gives the catalog as it is now. */
 export function createEditor(parent, problem, relations) {
   let timer = null;
-  // A check's answer is stale once this has moved on.
+  // The answer to a check is stale once this counter has changed.
   let generation = 0;
   // The text on which a run failed. A check finds less than a run does, and must not clear that mark.
   let failedDoc = null;
@@ -112,7 +112,7 @@ export function createEditor(parent, problem, relations) {
       failedDoc = null;
     },
     focus: () => view.focus(),
-    /** The selection, or else everything. */
+    /** Returns the selected text, or else all of it. */
     script() {
       const { from, to, empty } = view.state.selection.main;
       return empty ? whole() : { doc: view.state.doc, start: from, sql: view.state.sliceDoc(from, to) };

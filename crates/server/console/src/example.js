@@ -1,4 +1,4 @@
-// What an empty server offers to run.
+// The example script that the console offers while the server has no tables.
 
 export const EXAMPLE = `-- A stream that never ends: each sensor's mean over the last five seconds, every second.
 CREATE OR REPLACE TABLE example_readings (ts TIMESTAMP, sensor TEXT, celsius DOUBLE, WATERMARK FOR ts AS ts)

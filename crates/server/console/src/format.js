@@ -1,4 +1,4 @@
-// Figures as people read them. One that is unknown is a dash.
+// Formats figures for people to read. An unknown figure is shown as a dash.
 
 export const UNKNOWN = "–";
 

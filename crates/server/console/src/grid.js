@@ -4,18 +4,18 @@ import { element, onClick, patch } from "./dom.js";
 import { count } from "./format.js";
 import { isNumber } from "./types.js";
 
-export const MOST_COLUMNS = 200;
+export const MAX_COLUMNS = 200;
 const ROW_PIXELS = 26;
 const SPARE_ROWS = 6;
-const MOST_CELL_CHARACTERS = 300;
-// A column is cut off at its share of the first, but never under the second.
+const MAX_CELL_CHARACTERS = 300;
+// A column is cut off at its share of the first width, but is never narrower than the second.
 const TABLE_CHARACTERS = 200;
 const COLUMN_CHARACTERS = 48;
 
 const nullMark = () => element("span", { class: "null" }, "NULL");
 const alignment = (column) => (isNumber(column) ? "number" : null);
 const oneLine = (text) =>
-  (text.length > MOST_CELL_CHARACTERS ? `${text.slice(0, MOST_CELL_CHARACTERS)}…` : text).replace(/\r?\n/g, "↵");
+  (text.length > MAX_CELL_CHARACTERS ? `${text.slice(0, MAX_CELL_CHARACTERS)}…` : text).replace(/\r?\n/g, "↵");
 
 /** `dialog` shows one row in full. */
 export function createGrid(scroller, dialog) {
@@ -27,7 +27,7 @@ export function createGrid(scroller, dialog) {
   let rows = [];
   let current = null;
   let grows = false;
-  // Whether the last row is kept in sight as more come.
+  // This is true while the grid scrolls to keep the last row in sight.
   let follows = false;
   table.style.setProperty("--row", `${ROW_PIXELS}px`);
 
@@ -51,8 +51,8 @@ export function createGrid(scroller, dialog) {
       const cell = rows[index][at];
       return element("td", { class: alignment(column) }, cell === null ? nullMark() : oneLine(cell));
     });
-    const place = { id: `row-${index}`, "data-key": index, "aria-rowindex": index + 2 };
-    const attributes = { ...place, "aria-selected": String(index === current) };
+    const position = { id: `row-${index}`, "data-key": index, "aria-rowindex": index + 2 };
+    const attributes = { ...position, "aria-selected": String(index === current) };
     return element("tr", attributes, cells, element("td", { "aria-hidden": "true" }));
   }
 
@@ -123,10 +123,10 @@ export function createGrid(scroller, dialog) {
     show,
     start(result) {
       columns = result.columns;
-      shown = columns.slice(0, MOST_COLUMNS);
+      shown = columns.slice(0, MAX_COLUMNS);
       widths = shown.map(({ name, type }) => Math.max(name.length, type.length));
       current = null;
-      follows = grows = result.endless && !result.updates;
+      follows = grows = result.unbounded && !result.updates;
       scroller.scrollTo(0, 0);
       show([]);
     },

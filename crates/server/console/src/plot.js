@@ -6,7 +6,7 @@ import { measure } from "./format.js";
 
 const FONT = "11px system-ui, sans-serif";
 const DIGIT_PIXELS = 7;
-const MOST_DOTS = 40;
+const MAX_DOTS = 40;
 const DAY_SECONDS = 86400;
 
 const utc = (seconds) => new Date(Math.round(seconds * 1000)).toISOString().replace("T", " ").replace(/(\.000)?Z/, "");
@@ -28,7 +28,7 @@ export function createPlot(parent, legend) {
 
   const size = () => ({ width: parent.clientWidth, height: parent.clientHeight });
 
-  /** A canvas knows nothing of CSS variables. */
+  /** Looks up a CSS variable, since a canvas cannot use one. */
   function colour(name) {
     parent.style.color = `var(--${name})`;
     return getComputedStyle(parent).color;
@@ -40,7 +40,7 @@ export function createPlot(parent, legend) {
     const grid = { stroke: colour("line"), width: 1 };
     const series = labels.map((label, index) => {
       const stroke = colour(`series-${index}`);
-      const points = { show: ({ data }) => data[0].length <= MOST_DOTS, size: 5, fill: stroke };
+      const points = { show: ({ data }) => data[0].length <= MAX_DOTS, size: 5, fill: stroke };
       const paths = stepped ? uPlot.paths.stepped({ align: 1 }) : uPlot.paths.linear();
       return { stroke, points, paths, width: 1.75, show: !hidden.has(label) };
     });
@@ -64,9 +64,9 @@ export function createPlot(parent, legend) {
   function drawLegend() {
     if (!plot) return;
     const [times, ...lines] = plot.data;
-    const place = plot.cursor.idx ?? null;
+    const position = plot.cursor.idx ?? null;
     const entries = labels.map((label, index) => {
-      const value = place === null ? lines[index].findLast((each) => each !== undefined) : lines[index][place];
+      const value = position === null ? lines[index].findLast((each) => each !== undefined) : lines[index][position];
       return element(
         "button",
         { class: "quiet", "data-index": index, "aria-pressed": String(!hidden.has(label)), title: label },
@@ -75,7 +75,7 @@ export function createPlot(parent, legend) {
         element("b", {}, measure(value)),
       );
     });
-    patch(legend, [...entries, place in times && element("time", {}, utc(times[place]))]);
+    patch(legend, [...entries, position in times && element("time", {}, utc(times[position]))]);
   }
 
   function rebuild(data) {
@@ -93,7 +93,7 @@ export function createPlot(parent, legend) {
   new ResizeObserver(() => parent.clientWidth > 0 && plot?.setSize(size())).observe(parent);
 
   return {
-    /** With `holds`, a value stands until the next. */
+    /** Draws the series. With `holds`, each value is drawn as a step that lasts until the next. */
     show(series, holds) {
       const same = plot && holds === stepped && JSON.stringify(series.labels) === JSON.stringify(labels);
       [labels, stepped] = [series.labels, holds];

@@ -4,7 +4,7 @@ import { element, emptyState, onClick, patch } from "./dom.js";
 import { bytes, count, duration, rate, UNKNOWN } from "./format.js";
 
 // An older poll, from before the tab was hidden, says nothing of the rate now.
-const MOST_GAP_SECONDS = 5;
+const MAX_GAP_SECONDS = 5;
 const KINDS = { query: "Query", job: "Job", view: "View" };
 const STEP_FIGURES = ["In", "Out", "Rows in", "Rows out", "Memory"];
 
@@ -82,7 +82,7 @@ export function createQueries(parent, onStop) {
 
   return (activity) => {
     const seconds = activity.seconds - last?.seconds;
-    const earlier = seconds > 0 && seconds < MOST_GAP_SECONDS ? last.queries : [];
+    const earlier = seconds > 0 && seconds < MAX_GAP_SECONDS ? last.queries : [];
     const before = new Map(earlier.map((query) => [query.id, query]));
     const cards = activity.queries.map((query) => card(query, before.get(query.id), seconds));
     const none = emptyState("Nothing is running", "Run a query over a stream in the editor, and its plan shows here.");

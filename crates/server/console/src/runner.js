@@ -3,17 +3,17 @@
 import { createChart } from "./chart.js";
 import { byId, element, setText } from "./dom.js";
 import { count, duration, plural } from "./format.js";
-import { createGrid, MOST_COLUMNS } from "./grid.js";
+import { createGrid, MAX_COLUMNS } from "./grid.js";
 import * as server from "./server.js";
 
-const MOST_MESSAGES = 200;
+const MAX_MESSAGES = 200;
 
-function describeRows({ columns, endless, updates }, { rows, total, changes }) {
-  const part = rows.length < total ? `${endless && !updates ? "latest" : "first"} ${count(rows.length)} of ` : "";
+function describeRows({ columns, unbounded, updates }, { rows, total, changes }) {
+  const part = rows.length < total ? `${unbounded && !updates ? "latest" : "first"} ${count(rows.length)} of ` : "";
   const facts = [
     part + plural(total, "row"),
     updates && plural(changes, "change"),
-    columns.length > MOST_COLUMNS && `first ${MOST_COLUMNS} of ${plural(columns.length, "column")}`,
+    columns.length > MAX_COLUMNS && `first ${MAX_COLUMNS} of ${plural(columns.length, "column")}`,
   ];
   return facts.filter(Boolean).join(" · ");
 }
@@ -30,7 +30,7 @@ function addMessage(text, kind) {
   const list = byId("messages");
   list.hidden = false;
   list.append(element("li", { class: kind }, text));
-  if (list.childElementCount > MOST_MESSAGES) list.firstChild.remove();
+  if (list.childElementCount > MAX_MESSAGES) list.firstChild.remove();
   list.scrollTop = list.scrollHeight;
 }
 
@@ -68,7 +68,7 @@ export function createRunner(onStatement) {
       grid.start(result);
       setText(byId("count"), "");
       setText(byId("no-rows"), "Waiting for rows…");
-      showState("running", result.endless ? "Live" : "Running");
+      showState("running", result.unbounded ? "Live" : "Running");
     },
     snapshot(snapshot) {
       byId("no-rows").hidden = snapshot.rows.length > 0;
@@ -95,7 +95,7 @@ export function createRunner(onStatement) {
   return {
     recolour: chart.recolour,
     stop: () => running?.abort(),
-    /** Stops the script before it. `source` says what runs, if that is not in the editor. Returns its error or null. */
+    /** Stops any earlier script and runs this one. `source` names it if it is not in the editor. Returns its error or null. */
     async run(sql, source = "") {
       running?.abort();
       const mine = (running = new AbortController());

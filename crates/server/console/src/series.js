@@ -2,17 +2,17 @@
 
 import { isInteger, isLabel, isNumber, isTime, toNumber, toSeconds } from "./types.js";
 
-/** As the time: when each snapshot came. */
+/** This choice of time is the moment at which each snapshot came. */
 export const ARRIVAL = -1;
-/** As the value: every numeric column. */
+/** This choice of value is every numeric column. */
 export const ALL = -1;
-/** As the key: no split. */
+/** This choice of key does not split the rows into series. */
 export const NONE = -1;
-const MOST_SERIES = 8;
+const MAX_SERIES = 8;
 
 const indexes = (columns, test) => columns.flatMap((column, index) => (test(column) ? [index] : []));
 
-/** What may be chosen for a result, with the best first. Null if it cannot be charted. */
+/** Returns the choices that a result allows, with the best first, or null if it cannot be charted. */
 export function candidates({ columns, updates }) {
   const rank = (index) => ["window_start", "window_end"].indexOf(columns[index].name.toLowerCase());
   const times = indexes(columns, isTime).sort((a, b) => rank(b) - rank(a));
@@ -35,12 +35,12 @@ export function complete(chosen, { times, values, labels, leadingInteger }, rows
   const time = chosen.time ?? times[0];
   const sharesTimes = new Set(rows.map((row) => row[time])).size < rows.length;
   const integerKey = sharesTimes && leadingInteger !== chosen.value ? leadingInteger : NONE;
-  const hasFewValues = (index) => new Set(rows.map((row) => row[index])).size <= MOST_SERIES;
+  const hasFewValues = (index) => new Set(rows.map((row) => row[index])).size <= MAX_SERIES;
   const key = chosen.key ?? labels.find((index) => sharesTimes || hasFewValues(index)) ?? integerKey;
   return { time, key, value: chosen.value ?? (key === NONE ? ALL : values.find((index) => index !== key)) };
 }
 
-/** Pairs of a time in seconds and a row. `history` is the snapshots so far, each with its `seconds`. */
+/** Returns pairs of a time in seconds and a row. `history` is the snapshots so far, each with its `seconds`. */
 export function timedRows(time, rows, history) {
   if (time === ARRIVAL) return history.flatMap(({ seconds, rows }) => rows.map((row) => [seconds, row]));
   return rows.map((row) => [toSeconds(row[time]), row]).filter(([seconds]) => seconds !== null);
@@ -53,22 +53,22 @@ export function timedRows(time, rows, history) {
 export function buildSeries(timed, columns, { value, key }, earlierKeys) {
   const every = indexes(columns, isNumber).filter((index) => index !== key);
   const wanted = value === ALL ? every : [value];
-  const values = wanted.slice(0, MOST_SERIES);
+  const values = wanted.slice(0, MAX_SERIES);
   const keyOf = (row) => (key === NONE ? "" : row[key]);
   const present = new Set(timed.map(([, row]) => keyOf(row)));
   const preferred = new Set([...earlierKeys.filter((each) => present.has(each)), ...present]);
-  const keys = [...preferred].slice(0, Math.floor(MOST_SERIES / values.length));
+  const keys = [...preferred].slice(0, Math.floor(MAX_SERIES / values.length));
 
   const times = [...new Set(timed.map(([seconds]) => seconds))].sort((a, b) => a - b);
-  const places = new Map(times.map((seconds, place) => [seconds, place]));
-  // uPlot draws across undefined, which is no row, and leaves a gap at null.
+  const positions = new Map(times.map((seconds, position) => [seconds, position]));
+  // uPlot draws a line across undefined, which stands for a missing row, and leaves a gap at null.
   const lines = new Map(keys.map((each) => [each, values.map(() => Array(times.length).fill(undefined))]));
   let overlaps = false;
   for (const [seconds, row] of timed) {
-    const place = places.get(seconds);
+    const position = positions.get(seconds);
     lines.get(keyOf(row))?.forEach((line, index) => {
-      overlaps ||= line[place] !== undefined;
-      line[place] = toNumber(row[values[index]]);
+      overlaps ||= line[position] !== undefined;
+      line[position] = toNumber(row[values[index]]);
     });
   }
 

@@ -1,4 +1,4 @@
-// What the browser keeps between visits. It may refuse to keep anything, and the console works all the same.
+// Keeps values in the browser between visits. The browser may refuse to keep anything, and the console works all the same.
 
 export function recall(name) {
   try {
@@ -8,7 +8,7 @@ export function recall(name) {
   }
 }
 
-/** A value of null forgets. */
+/** Stores a value, or removes it if it is null. */
 export function remember(name, value) {
   try {
     if (value === null) localStorage.removeItem(`tailrace.${name}`);

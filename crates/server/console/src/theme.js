@@ -1,4 +1,4 @@
-// Light or dark: the system's choice, unless the toggle has chosen the other.
+// Chooses the light or the dark theme. It follows the system, unless the user has toggled it.
 
 import { recall, remember } from "./storage.js";
 

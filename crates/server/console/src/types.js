@@ -1,11 +1,11 @@
-// What a column's SQL type says of its cells, which all arrive as text or null.
+// Reads a column's values by its SQL type. They all arrive as text or null.
 
 export const isInteger = ({ type }) => /^(TINY|SMALL|BIG)?INT$/.test(type);
 export const isNumber = (column) => isInteger(column) || /^(FLOAT|DOUBLE|DECIMAL)/.test(column.type);
 export const isTime = ({ type }) => /^(TIMESTAMP|DATE)/.test(type);
 export const isLabel = ({ type }) => type === "TEXT" || type === "BOOLEAN";
 
-/** Null for NULL, NaN and the infinities. */
+/** Returns a value as a number, or null for NULL, NaN and the infinities. */
 export function toNumber(cell) {
   const number = cell === null ? NaN : Number(cell);
   return Number.isFinite(number) ? number : null;
@@ -13,7 +13,7 @@ export function toNumber(cell) {
 
 const TIME = /^(\d{4}-\d\d-\d\d)(?: (\d\d:\d\d:\d\d)(\.\d+)?(?:([+-])(\d\d)(?::(\d\d))?(?::(\d\d))?)?)?$/;
 
-/** Seconds since 1970, or null. A time with no offset is taken as UTC. */
+/** Returns a time as seconds since 1970, or null. A time with no offset is taken as UTC. */
 export function toSeconds(cell) {
   const parts = TIME.exec(cell ?? "");
   if (!parts) return null;

@@ -1,94 +1,104 @@
-//! Finds the `SELECT`s that cannot have a row, since they read a table that is always empty.
-//!
-//! Clients ask about policies, publications and the like in PostgreSQL's rarest syntax. Such a
-//! `SELECT` is replaced whole, so nothing in it has to be understood.
+//! The tables of `pg_catalog` that list what Tailrace does not have, such as policies and triggers. They have no rows.
 
-use std::ops::ControlFlow;
+use super::table::Table;
 
-use sqlparser::ast::*;
-use tailrace_expr::aggregate;
-
-use super::pg_catalog::NULL_ARRAYS;
-use super::syntax::{base_name, table_named, verbatim};
-
-pub fn is_empty(body: &SetExpr) -> bool {
-    match body {
-        SetExpr::Select(select) => has_no_rows(select),
-        SetExpr::Query(query) => is_empty(&query.body),
-        SetExpr::SetOperation { left, right, .. } => is_empty(left) && is_empty(right),
-        _ => false,
-    }
+const fn empty(name: &'static str, columns: &'static str) -> Table {
+    Table { schema: "pg_catalog", name, columns, rows: |_| vec![] }
 }
 
-/// Makes a `SELECT` that has no rows one of NULLs from nowhere, if the names of its columns are in it.
-pub fn fold(select: &mut Select) {
-    let null = |item: &SelectItem| {
-        let alias = match item {
-            SelectItem::ExprWithAlias { alias, .. } | SelectItem::UnnamedExpr(Expr::Identifier(alias)) => alias,
-            SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) => parts.last()?,
-            _ => return None,
-        };
-        Some(SelectItem::ExprWithAlias { expr: verbatim("NULL"), alias: alias.clone() })
-    };
-    if has_no_rows(select)
-        && let Some(nulls) = select.projection.iter().map(null).collect()
-    {
-        (select.projection, select.from, select.selection) = (nulls, vec![], Some(verbatim("false")));
-        (select.distinct, select.group_by, select.having) = (None, GroupByExpr::Expressions(vec![], vec![]), None);
-    }
-}
-
-fn has_no_rows(select: &Select) -> bool {
-    let is_grouped = matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if !keys.is_empty());
-    select.from.iter().any(joins_to_nothing)
-        && (is_grouped || select.projection.visit(&mut Aggregates(0)).is_continue())
-}
-
-fn joins_to_nothing(from: &TableWithJoins) -> bool {
-    from.joins.iter().fold(is_nothing(&from.relation), |so_far, join| match join.join_operator {
-        JoinOperator::Join(_) | JoinOperator::Inner(_) | JoinOperator::CrossJoin(_) => {
-            so_far || is_nothing(&join.relation)
-        }
-        JoinOperator::Left(_) | JoinOperator::LeftOuter(_) => so_far,
-        _ => false,
-    })
-}
-
-fn is_nothing(factor: &TableFactor) -> bool {
-    let is_null = |array: String| array.rsplit('.').next().is_some_and(|column| NULL_ARRAYS.contains(&column));
-    match factor {
-        TableFactor::Table { name, args: Some(call), .. } if base_name(name) == "unnest" => {
-            call.args.iter().all(|array| is_null(array.to_string()))
-        }
-        TableFactor::Table { name, .. } => table_named(name).is_some_and(|table| table.rows.is_none()),
-        TableFactor::Derived { subquery, .. } => is_empty(&subquery.body),
-        TableFactor::NestedJoin { table_with_joins, .. } => joins_to_nothing(table_with_joins),
-        _ => false,
-    }
-}
-
-/// Stops at an aggregate that is in no subquery. It counts the subqueries that it is in.
-struct Aggregates(usize);
-
-impl Visitor for Aggregates {
-    type Break = ();
-
-    fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
-        self.0 += 1;
-        ControlFlow::Continue(())
-    }
-
-    fn post_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
-        self.0 -= 1;
-        ControlFlow::Continue(())
-    }
-
-    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        match expr {
-            Expr::Function(call) if self.0 == 0 && aggregate::names().any(|name| name == base_name(&call.name)) => {
-                ControlFlow::Break(())
-            }
-            _ => ControlFlow::Continue(()),
-        }
-    }
-}
+pub const TABLES: &[Table] = &[
+    empty("pg_attrdef", "oid oid, adrelid oid, adnum int2, adbin text"),
+    empty("pg_auth_members", "roleid oid, member oid, grantor oid, admin_option bool"),
+    empty(
+        "pg_collation",
+        "oid oid, collname text, collnamespace oid, collowner oid, collprovider text, collisdeterministic bool,
+        collencoding int4, collcollate text, collctype text, colliculocale text, collversion text",
+    ),
+    empty(
+        "pg_depend",
+        "classid oid, objid oid, objsubid int4, refclassid oid, refobjid oid, refobjsubid int4, deptype text",
+    ),
+    empty("pg_description", "objoid oid, classoid oid, objsubid int4, description text"),
+    empty("pg_enum", "oid oid, enumtypid oid, enumsortorder float4, enumlabel text"),
+    empty(
+        "pg_extension",
+        "oid oid, extname text, extowner oid, extnamespace oid, extrelocatable bool, extversion text, extconfig _oid,
+        extcondition _text",
+    ),
+    empty(
+        "pg_foreign_data_wrapper",
+        "oid oid, fdwname text, fdwowner oid, fdwhandler oid, fdwvalidator oid, fdwacl _text, fdwoptions _text",
+    ),
+    empty(
+        "pg_foreign_server",
+        "oid oid, srvname text, srvowner oid, srvfdw oid, srvtype text, srvversion text, srvacl _text,
+        srvoptions _text",
+    ),
+    empty("pg_foreign_table", "ftrelid oid, ftserver oid, ftoptions _text"),
+    empty("pg_inherits", "inhrelid oid, inhparent oid, inhseqno int4, inhdetachpending bool"),
+    empty(
+        "pg_language",
+        "oid oid, lanname text, lanowner oid, lanispl bool, lanpltrusted bool, lanplcallfoid oid, laninline oid,
+        lanvalidator oid, lanacl _text, tableoid oid",
+    ),
+    empty(
+        "pg_opclass",
+        "oid oid, opcmethod oid, opcname text, opcnamespace oid, opcowner oid, opcfamily oid, opcintype oid,
+        opcdefault bool, opckeytype oid, tableoid oid",
+    ),
+    empty("pg_opfamily", "oid oid, opfmethod oid, opfname text, opfnamespace oid, opfowner oid, tableoid oid"),
+    empty(
+        "pg_partitioned_table",
+        "partrelid oid, partstrat text, partnatts int2, partdefid oid, partattrs _int2, partclass _oid,
+        partcollation _oid, partexprs text",
+    ),
+    empty(
+        "pg_policy",
+        "oid oid, polname text, polrelid oid, polcmd text, polpermissive bool, polroles _oid, polqual text,
+        polwithcheck text",
+    ),
+    empty(
+        "pg_proc",
+        "oid oid, proname text, pronamespace oid, proowner oid, prolang oid, procost float4, prorows float4,
+        provariadic oid, prosupport oid, prokind text, prosecdef bool, proleakproof bool, proisstrict bool,
+        proretset bool, provolatile text, proparallel text, pronargs int2, pronargdefaults int2, prorettype oid,
+        proargtypes _oid, proallargtypes _oid, proargmodes _text, proargnames _text, proargdefaults text,
+        protrftypes _oid, prosrc text, probin text, prosqlbody text, proconfig _text, proacl _text",
+    ),
+    empty(
+        "pg_publication",
+        "oid oid, pubname text, pubowner oid, puballtables bool, pubinsert bool, pubupdate bool, pubdelete bool,
+        pubtruncate bool, pubviaroot bool",
+    ),
+    empty("pg_publication_namespace", "oid oid, pnpubid oid, pnnspid oid"),
+    empty("pg_publication_rel", "oid oid, prpubid oid, prrelid oid, prqual text, prattrs _int2"),
+    empty(
+        "pg_range",
+        "rngtypid oid, rngsubtype oid, rngmultitypid oid, rngcollation oid, rngsubopc oid, rngcanonical oid,
+        rngsubdiff oid",
+    ),
+    empty(
+        "pg_rewrite",
+        "oid oid, rulename text, ev_class oid, ev_type text, ev_enabled text, is_instead bool, ev_qual text,
+        ev_action text, tableoid oid",
+    ),
+    empty(
+        "pg_sequence",
+        "seqrelid oid, seqtypid oid, seqstart int8, seqincrement int8, seqmax int8, seqmin int8, seqcache int8,
+        seqcycle bool",
+    ),
+    empty("pg_shdescription", "objoid oid, classoid oid, description text"),
+    empty(
+        "pg_statistic_ext",
+        "oid oid, stxrelid oid, stxname text, stxnamespace oid, stxowner oid, stxstattarget int4, stxkeys _int2,
+        stxkind _text, stxexprs text",
+    ),
+    empty("pg_tablespace", "oid oid, spcname text, spcowner oid, spcacl _text, spcoptions _text"),
+    empty(
+        "pg_trigger",
+        "oid oid, tgrelid oid, tgparentid oid, tgname text, tgfoid oid, tgtype int2, tgenabled text,
+        tgisinternal bool, tgconstrrelid oid, tgconstrindid oid, tgconstraint oid, tgdeferrable bool,
+        tginitdeferred bool, tgnargs int2, tgattr _int2, tgargs bytea, tgqual text, tgoldtable text,
+        tgnewtable text, tableoid oid",
+    ),
+];

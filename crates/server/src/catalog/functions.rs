@@ -1,198 +1,158 @@
-//! PostgreSQL's catalog functions and `reg` types, as SQL that the engine has.
-//!
-//! One that looks something up becomes a `CASE` over the snapshot, or the answer if its argument is a constant.
+//! The functions of `pg_catalog` that clients call to inspect a database or their session.
 
-use super::pg_catalog::TABLES;
-use super::snapshot::{SCHEMAS, Snapshot, spelt};
-use crate::error::{ClientError, Result, code};
-use crate::lexer::{self, literal};
+use std::ops::RangeInclusive;
+
+use arrow::datatypes::DataType::{self, Int32, Int64, Utf8};
+use tailrace::{Error, Result};
+use tailrace_common::types;
+use tailrace_expr::functions::{Context, call};
+use tailrace_expr::{Expr, Op};
+use tailrace_sql::SystemValue;
+
+use super::kernels::{self, look_up};
+use super::object_types::ObjectType;
+use super::snapshot::{Snapshot, quote_ident};
+use crate::error::code;
 use crate::settings::VERSION;
-use crate::values::{self, TYPES, oid};
+use crate::values;
 
-/// The functions here whose names do not start with `pg_`.
-pub const UNPREFIXED: &[&str] = &[
-    "col_description",
-    "current_database",
-    "current_schemas",
-    "current_setting",
-    "format_type",
-    "has_database_privilege",
-    "has_schema_privilege",
-    "has_table_privilege",
-    "obj_description",
-    "to_regclass",
-    "to_regtype",
-    "version",
+/// Builds a call from its arguments, whose number has been checked.
+type Bind = fn(&[Expr], &Snapshot, &Context) -> Result<Expr>;
+
+/// Functions that do the same: their names between spaces, the number of their arguments, and what binds a call.
+type Functions = (&'static str, RangeInclusive<usize>, Bind);
+
+/// PostgreSQL's number for UTF-8.
+const UTF8: i32 = 6;
+
+/// The functions that give one value.
+const SCALARS: &[Functions] = &[
+    ("version", 0..=0, |_, _, _| Ok(Expr::literal(format!("PostgreSQL {VERSION}")))),
+    ("current_schema", 0..=0, |_, _, _| Ok(Expr::literal("public"))),
+    ("current_schemas", 1..=1, |args, _, _| {
+        let schemas = |names: &str| Expr::literal(names).cast(&types::array_of(Utf8));
+        Expr::case(vec![args[0].clone().condition()?], vec![schemas("{pg_catalog,public}")?, schemas("{public}")?])
+    }),
+    ("current_database current_catalog", 0..=0, |_, snapshot, _| Ok(Expr::literal(&*snapshot.settings.database))),
+    ("current_user current_role session_user user", 0..=0, user),
+    ("pg_get_userbyid", 1..=1, user),
+    ("current_setting", 1..=2, current_setting),
+    ("pg_backend_pid", 0..=0, |_, snapshot, _| Ok(Expr::literal(snapshot.process))),
+    ("pg_is_in_recovery", 0..=0, |_, _, _| Ok(Expr::literal(false))),
+    ("pg_relation_is_publishable", 1..=1, |_, _, _| Ok(Expr::literal(false))),
+    ("getdatabaseencoding", 0..=0, |_, _, _| Ok(Expr::literal("UTF8"))),
+    ("pg_encoding_to_char", 1..=1, |args, _, _| look_up("pg_encoding_to_char", args, [(UTF8, "UTF8".into())])),
+    ("pg_char_to_encoding", 1..=1, |args, _, _| {
+        look_up("pg_char_to_encoding", args, [("UTF8", UTF8.to_string())])?.cast(&Int32)
+    }),
+    ("pg_typeof", 1..=1, |args, _, _| Ok(Expr::literal(values::sql_name(values::oid_of(&args[0].ty))))),
+    ("format_type", 2..=2, |args, _, _| kernels::bind_format_type(args)),
+    ("to_regclass", 1..=1, |args, snapshot, _| ObjectType::Class.number(args[0].clone(), false, snapshot)),
+    ("to_regtype", 1..=1, |args, snapshot, _| ObjectType::Type.number(args[0].clone(), false, snapshot)),
+    ("pg_get_viewdef", 1..=2, |args, snapshot, _| {
+        let views = snapshot.classes.iter().filter_map(|class| Some((class.oid, class.query.clone()?)));
+        look_up("pg_get_viewdef", &[ObjectType::Class.cast(args[0].clone(), snapshot)?], views)
+    }),
+    ("pg_get_constraintdef", 1..=2, |args, snapshot, _| {
+        let keys = snapshot.keys().map(|(key, _)| (key.oid, format!("PRIMARY KEY {}", key.column_list())));
+        look_up("pg_get_constraintdef", &args[..1], keys)
+    }),
+    ("pg_get_indexdef", 1..=3, index_definition),
+    // Sizes are not known by relation.
+    ("pg_table_size pg_relation_size pg_total_relation_size pg_database_size pg_tablespace_size", 1..=2, |_, _, _| {
+        Ok(Expr::null(&Int64))
+    }),
+    ("pg_size_pretty", 1..=1, |args, _, context| {
+        call("||", vec![args[0].clone().cast(&Utf8)?, Expr::literal(" bytes")], context)
+    }),
+    // These describe comments, stored expressions and objects that the catalog has none of.
+    (
+        "obj_description col_description shobj_description pg_get_expr pg_get_partkeydef pg_get_serial_sequence \
+        pg_get_function_result pg_get_function_arguments pg_get_function_identity_arguments pg_get_function_sqlbody \
+        pg_get_functiondef pg_get_ruledef pg_get_triggerdef pg_get_statisticsobjdef pg_get_statisticsobjdef_columns \
+        pg_tablespace_location",
+        1..=3,
+        |_, _, _| Ok(Expr::null(&Utf8)),
+    ),
+    // All objects are in schemas of the search path, and every client may do everything.
+    (
+        "pg_table_is_visible pg_type_is_visible pg_function_is_visible pg_collation_is_visible pg_conversion_is_visible \
+        pg_opclass_is_visible pg_opfamily_is_visible pg_operator_is_visible pg_statistics_obj_is_visible \
+        has_database_privilege has_schema_privilege has_table_privilege has_column_privilege has_any_column_privilege \
+        has_function_privilege has_sequence_privilege has_tablespace_privilege has_type_privilege",
+        1..=4,
+        |_, _, _| Ok(Expr::literal(true)),
+    ),
+    ("array_upper", 2..=2, |args, _, context| call("array_length", args.to_vec(), context)?.cast(&Int32)),
+    ("quote_ident", 1..=1, |args, _, _| kernels::bind_quote_ident(args)),
+    ("format", 1..=100, |args, _, _| kernels::bind_format(args)),
+    ("json_build_object", 0..=100, |args, _, _| kernels::bind_json_build_object(args)),
 ];
 
-const NO_TEXT: &str = "CAST(NULL AS TEXT)";
-const NO_NUMBER: &str = "CAST(NULL AS BIGINT)";
+/// The functions that give a row for each element of the array that their `Bind` returns.
+const SETS: &[Functions] = &[
+    ("generate_subscripts", 2..=2, |args, _, context| subscripts(&args[0], &args[1], context)),
+    ("information_schema._pg_expandarray", 1..=1, |args, _, context| {
+        let positions = subscripts(&args[0], &Expr::literal(1), context)?;
+        let pairs = call("arrays_zip", vec![args[0].clone(), positions], context)?;
+        let DataType::List(element) = &args[0].ty else { return Err(Error::query("_pg_expandarray takes an ARRAY")) };
+        let fields = [("x", element.data_type().clone()), ("n", Int32)];
+        let fields = fields.map(|(name, ty)| arrow::datatypes::Field::new(name, ty, true));
+        pairs.cast(&types::array_of(DataType::Struct(Vec::from(fields).into())))
+    }),
+];
 
-/// An argument, already rewritten.
-pub struct Argument {
-    /// In brackets.
-    pub sql: String,
-    /// Its text, if it is a literal or a parameter.
-    pub constant: Option<String>,
+fn find(functions: &'static [Functions], name: &str) -> Option<&'static Functions> {
+    functions.iter().find(|(names, ..)| names.split(' ').any(|known| known == name))
 }
 
-/// The SQL for a call, unless the function is the engine's own.
-pub fn call(name: &str, args: &[Argument], snapshot: &Snapshot) -> Result<Option<String>> {
-    let settings = snapshot.settings;
-    Ok(Some(match (name, args) {
-        ("version", []) => literal(&format!("PostgreSQL {VERSION}")),
-        ("current_schema", []) => literal("public"),
-        ("current_schemas", [all]) => {
-            format!("CASE WHEN {} THEN ['pg_catalog', 'public'] ELSE ['public'] END", all.sql)
-        }
-        ("current_database" | "current_catalog", []) => literal(&settings.database),
-        ("current_user" | "current_role" | "session_user" | "user", []) | ("pg_get_userbyid", [_]) => {
-            literal(&settings.user)
-        }
-        ("current_setting", [Argument { constant: Some(name), .. }]) => literal(settings.get(name)?.1),
-        ("current_setting", [name, ..]) => {
-            let folded = Argument { sql: format!("lower{}", name.sql), constant: None };
-            texts(&folded, settings.all().map(|(name, value)| (literal(&name.to_lowercase()), value.into())))
-        }
-        ("pg_backend_pid", []) => snapshot.process.to_string(),
-        ("pg_is_in_recovery", []) => "false".into(),
-        ("pg_encoding_to_char", [_]) => literal("UTF8"),
-        ("pg_typeof", [value]) => format!("lower(typeof{})", value.sql),
-        ("pg_table_size" | "pg_relation_size" | "pg_total_relation_size" | "pg_database_size", _) => NO_NUMBER.into(),
-        ("pg_size_pretty", [size]) => format!("(CAST({} AS TEXT) || ' bytes')", size.sql),
-        ("obj_description" | "col_description" | "shobj_description", _) => NO_TEXT.into(),
-        ("pg_get_expr" | "pg_get_partkeydef" | "pg_get_serial_sequence", _) => NO_TEXT.into(),
-        ("format_type", [ty, modifier]) => format_type(ty, &modifier.sql),
-        ("pg_get_viewdef", [view, ..]) => {
-            let by_name = view.constant.as_deref().and_then(|name| Reg::Class.find(name, snapshot));
-            let by_name = by_name.map(|oid| Argument { sql: oid.to_string(), constant: Some(oid.to_string()) });
-            let views = snapshot.classes.iter().filter_map(|class| Some((class.oid, class.query.clone()?)));
-            texts(by_name.as_ref().unwrap_or(view), views)
-        }
-        ("pg_get_constraintdef", [key, ..]) => {
-            texts(key, snapshot.keys().map(|(own, _)| (own.oid, format!("PRIMARY KEY {}", own.column_list()))))
-        }
-        ("pg_get_indexdef", [index, rest @ ..]) => {
-            match rest.first().filter(|column| column.constant.as_deref() != Some("0")) {
-                None => texts(index, snapshot.indexes().map(|(own, index)| (own.oid, own.definition(index)))),
-                Some(column) => index_column(index, column, snapshot),
-            }
-        }
-        ("to_regclass", [name]) => Reg::Class.number(name, snapshot),
-        ("to_regtype", [name]) => Reg::Type.number(name, snapshot),
-        ("array_upper", [array, _]) => format!("nullif(cardinality{}, 0)", array.sql),
-        ("quote_ident", [Argument { sql, .. }]) => {
-            format!(
-                r#"CASE WHEN {sql} ~ '^[a-z_][a-z0-9_]*$' THEN {sql} ELSE '"' || replace({sql}, '"', '""') || '"' END"#
-            )
-        }
-        _ if name.starts_with("pg_") && name.ends_with("_is_visible") => "true".into(),
-        _ if name.starts_with("has_") && name.ends_with("_privilege") => "true".into(),
-        _ => return Ok(None),
-    }))
+/// Returns true if there is a function with this name in lower case.
+pub fn exists(name: &str) -> bool {
+    find(SCALARS, name).or(find(SETS, name)).is_some()
 }
 
-/// The SQL paired with the value that `key` has.
-fn pick(key: &Argument, pairs: impl Iterator<Item = (impl ToString, String)>, otherwise: &str) -> String {
-    let mut pairs = pairs.map(|(known, sql)| (known.to_string(), sql)).peekable();
-    match &key.constant {
-        Some(constant) => pairs.find(|(known, _)| known == constant).map_or(otherwise.into(), |(_, sql)| sql),
-        None if pairs.peek().is_none() => otherwise.into(),
-        None => {
-            let branches: String = pairs.map(|(known, sql)| format!(" WHEN {known} THEN {sql}")).collect();
-            format!("CASE {}{branches} END", key.sql)
+/// Binds a call of the function with this name in lower case.
+pub fn bind(name: &str, args: Vec<Expr>, snapshot: &Snapshot, context: &Context) -> Result<SystemValue> {
+    let takes_args = |(_, counts, _): &&Functions| counts.contains(&args.len());
+    match (find(SCALARS, name).filter(takes_args), find(SETS, name).filter(takes_args)) {
+        (Some((.., bind)), _) => bind(&args, snapshot, context).map(SystemValue::One),
+        (_, Some((.., bind))) => bind(&args, snapshot, context).map(SystemValue::Set),
+        _ => Err(Error::query(format!("wrong number of arguments for {name}")).coded("42883")),
+    }
+}
+
+fn user(_: &[Expr], snapshot: &Snapshot, _: &Context) -> Result<Expr> {
+    Ok(Expr::literal(&*snapshot.settings.user))
+}
+
+/// Binds `current_setting(name [, missing_ok])`. An unknown name gives NULL, unless it is a constant that must be known.
+fn current_setting(args: &[Expr], snapshot: &Snapshot, context: &Context) -> Result<Expr> {
+    let may_be_missing = args.get(1).is_some_and(|missing_ok| *missing_ok != Expr::literal(false));
+    match args[0].as_text().map(|name| (name, snapshot.settings.get(name))) {
+        Some((_, Ok((_, value)))) => Ok(Expr::literal(value)),
+        Some((name, Err(_))) if !may_be_missing => {
+            Err(Error::query(format!("\"{name}\" is no setting of PostgreSQL's that Tailrace has"))
+                .coded(code::NO_OBJECT))
+        }
+        _ => {
+            let settings = snapshot.settings.all().map(|(name, value)| (name.to_lowercase(), value.into()));
+            look_up("current_setting", &[call("lower", args[..1].to_vec(), context)?], settings)
         }
     }
 }
 
-fn texts(key: &Argument, pairs: impl Iterator<Item = (impl ToString, String)>) -> String {
-    pick(key, pairs.map(|(known, text)| (known, literal(&text))), NO_TEXT)
-}
-
-fn index_column(index: &Argument, column: &Argument, snapshot: &Snapshot) -> String {
-    let of_index = snapshot
-        .indexes()
-        .map(|(own, _)| (own.oid, texts(column, own.columns().map(|(number, field)| (number, spelt(field.name()))))));
-    pick(index, of_index, NO_TEXT)
-}
-
-fn format_type(ty: &Argument, modifier: &str) -> String {
-    let (precision, scale) = (format!("({modifier} - 4) / 65536"), format!("({modifier} - 4) % 65536"));
-    let digits = format!("'(' || CAST({precision} AS TEXT) || ',' || CAST({scale} AS TEXT) || ')'");
-    let names = TYPES.iter().flat_map(|known| {
-        [(known.oid, ""), (known.array_oid, "[]")].map(|(own, brackets)| match known.oid {
-            oid::NUMERIC => {
-                (own, format!("'numeric' || CASE WHEN {modifier} > 0 THEN {digits} ELSE '' END || '{brackets}'"))
-            }
-            _ => (own, literal(&values::sql_name(own))),
-        })
+/// Binds `pg_get_indexdef(index [, column, pretty])`, which gives one column's name, or for column 0 the whole statement.
+fn index_definition(args: &[Expr], snapshot: &Snapshot, _: &Context) -> Result<Expr> {
+    let definitions = snapshot.indexes().flat_map(|(class, index)| {
+        let columns = class.columns().map(|(number, field)| (number, quote_ident(field.name())));
+        columns.chain([(0, class.definition(index))]).map(|(number, text)| (format!("{} {number}", class.oid), text))
     });
-    format!("({})", pick(ty, names, NO_TEXT))
+    look_up("pg_get_indexdef", &[args[0].clone(), args.get(1).cloned().unwrap_or(Expr::literal(0))], definitions)
 }
 
-/// A type whose values are numbers that are written as names.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reg {
-    Class,
-    Type,
-    Namespace,
-}
-
-impl Reg {
-    pub fn named(name: &str) -> Option<Reg> {
-        let all = [("regclass", Reg::Class), ("regtype", Reg::Type), ("regnamespace", Reg::Namespace)];
-        all.into_iter().find(|(known, _)| *known == name).map(|(_, reg)| reg)
-    }
-
-    fn all(self, snapshot: &Snapshot) -> Vec<(u32, String)> {
-        match self {
-            Reg::Class => snapshot.classes.iter().map(|class| (class.oid, spelt(&class.name))).collect(),
-            Reg::Type => {
-                TYPES.iter().flat_map(|ty| [ty.oid, ty.array_oid]).map(|oid| (oid, values::sql_name(oid))).collect()
-            }
-            Reg::Namespace => SCHEMAS.map(|(oid, name)| (oid, name.into())).into(),
-        }
-    }
-
-    /// The number that a name stands for. The name may be qualified, or in quotes.
-    fn find(self, written: &str, snapshot: &Snapshot) -> Option<u32> {
-        if let Ok(number) = written.parse() {
-            return Some(number);
-        }
-        let last = lexer::tokens(written).last()?.value().to_lowercase();
-        match self {
-            Reg::Type => values::named(written.to_lowercase().trim_start_matches("pg_catalog.").trim_matches('"')),
-            Reg::Namespace => SCHEMAS.iter().find(|(_, name)| *name == last).map(|(oid, _)| *oid),
-            Reg::Class => {
-                let own = snapshot.classes.iter().find(|class| class.name.to_lowercase() == last);
-                let system = || (1..).zip(TABLES).find(|(_, table)| table.name == last);
-                own.map(|class| class.oid).or_else(|| system().map(|(oid, _)| oid))
-            }
-        }
-    }
-
-    /// The number of a name, or NULL.
-    fn number(self, name: &Argument, snapshot: &Snapshot) -> String {
-        let number = |oid: u32| format!("CAST({oid} AS BIGINT)");
-        match &name.constant {
-            Some(name) => self.find(name, snapshot).map_or(NO_NUMBER.into(), number),
-            None => {
-                pick(name, self.all(snapshot).into_iter().map(|(oid, name)| (literal(&name), number(oid))), NO_NUMBER)
-            }
-        }
-    }
-
-    /// A cast to this type, as a number. What is not a constant must be a number already.
-    pub fn cast(self, value: &Argument, snapshot: &Snapshot) -> Result<String> {
-        let Some(name) = &value.constant else { return Ok(format!("CAST({} AS BIGINT)", value.sql)) };
-        let code = if self == Reg::Class { code::NO_TABLE } else { code::NO_OBJECT };
-        let found =
-            self.find(name, snapshot).ok_or_else(|| ClientError::new(code, format!("\"{name}\" does not exist")))?;
-        Ok(format!("CAST({found} AS BIGINT)"))
-    }
-
-    /// The name of a number.
-    pub fn name(self, number: &Argument, snapshot: &Snapshot) -> String {
-        texts(number, self.all(snapshot).into_iter())
-    }
+/// Returns an array of the positions that an array has in one dimension.
+fn subscripts(array: &Expr, dimension: &Expr, context: &Context) -> Result<Expr> {
+    let length = call("array_length", vec![array.clone(), dimension.clone()], context)?;
+    let end = Expr::binary(Op::Add, length, Expr::literal(1))?;
+    call("range", vec![Expr::literal(1), end], context)?.cast(&types::array_of(Int32))
 }

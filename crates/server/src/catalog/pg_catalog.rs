@@ -1,24 +1,23 @@
 //! The tables of `pg_catalog`, with the columns that clients ask for.
 
+use super::empty;
 use super::snapshot::{BTREE, DATABASE, METHODS, PG_CATALOG, PUBLIC, ROLE, SCHEMAS, Snapshot};
-use super::{Row, Table, row};
+use super::table::{Row, Table, row};
 use crate::values::{self, TYPES};
 
 const fn table(name: &'static str, columns: &'static str, rows: fn(&Snapshot) -> Vec<Row>) -> Table {
-    Table { schema: "pg_catalog", name, columns, rows: Some(rows) }
+    Table { schema: "pg_catalog", name, columns, rows }
 }
 
-/// Of something that Tailrace does not have. It needs columns only for outer joins.
-const fn empty(name: &'static str, columns: &'static str) -> Table {
-    Table { schema: "pg_catalog", name, columns, rows: None }
-}
-
-/// Columns that are arrays in queries, and numbers between spaces in results.
+/// The columns that are arrays in expressions, and numbers between spaces in results.
 pub const VECTORS: [&str; 4] = ["indkey", "indoption", "indclass", "indcollation"];
-/// Arrays that are always NULL.
-pub const NULL_ARRAYS: [&str; 6] = ["reloptions", "relacl", "attoptions", "attacl", "datacl", "nspacl"];
 
-pub const TABLES: &[Table] = &[
+/// Returns all tables of `pg_catalog`.
+pub fn tables() -> impl Iterator<Item = &'static Table> {
+    TABLES.iter().chain(empty::TABLES)
+}
+
+const TABLES: &[Table] = &[
     table(
         "pg_class",
         "oid oid, relname text, relkind text, relam oid, relnatts int2, relhasindex bool, relnamespace oid,
@@ -41,7 +40,8 @@ pub const TABLES: &[Table] = &[
         "pg_type",
         "oid oid, typname text, typlen int2, typcategory text, typelem oid, typarray oid, typinput text,
         typnamespace oid, typowner oid, typtype text b, typisdefined bool t, typdelim text, typrelid oid 0,
-        typnotnull bool f, typbasetype oid 0, typtypmod int4 -1, typndims int4 0, typcollation oid 0, typdefault text",
+        typnotnull bool f, typbasetype oid 0, typtypmod int4 -1, typndims int4 0, typcollation oid 0, typdefault text,
+        typacl _text",
         types,
     ),
     table(
@@ -57,10 +57,10 @@ pub const TABLES: &[Table] = &[
         "oid oid, conname text, conrelid oid, conindid oid, conkey _int2, connamespace oid, contype text p,
         condeferrable bool f, condeferred bool f, convalidated bool t, contypid oid 0, conparentid oid 0,
         confrelid oid 0, confupdtype text, confdeltype text, confmatchtype text, conislocal bool t,
-        coninhcount int4 0, connoinherit bool t, confkey _int2, conbin text",
+        coninhcount int4 0, connoinherit bool t, confkey _int2, conbin text, tableoid oid",
         |snapshot| {
             let keys = snapshot.keys();
-            keys.map(|(own, key)| row![own.oid, own.name, key.table_oid, own.oid, array(&key.columns), PUBLIC])
+            keys.map(|(class, key)| row![class.oid, class.name, key.table_oid, class.oid, array(&key.columns), PUBLIC])
                 .collect()
         },
     ),
@@ -108,40 +108,14 @@ pub const TABLES: &[Table] = &[
         |snapshot| {
             snapshot
                 .indexes()
-                .map(|(own, index)| row!["public", index.table, own.name, own.definition(index)])
+                .map(|(class, index)| row!["public", index.table, class.name, class.definition(index)])
                 .collect()
         },
     ),
-    // A function in PostgreSQL.
+    // In PostgreSQL this is a function, so `FROM pg_get_keywords()` reads it too.
     table("pg_get_keywords", "word text", |_| {
         ["asof", "qualify", "subscribe", "watermark"].map(|word| row![word]).into()
     }),
-    empty("pg_attrdef", "oid oid, adrelid oid, adnum int2, adbin text"),
-    empty("pg_auth_members", "roleid oid, member oid, grantor oid, admin_option bool"),
-    empty("pg_collation", "oid oid, collname text, collnamespace oid"),
-    empty(
-        "pg_depend",
-        "classid oid, objid oid, objsubid int4, refclassid oid, refobjid oid, refobjsubid int4, deptype text",
-    ),
-    empty("pg_description", "objoid oid, classoid oid, objsubid int4, description text"),
-    empty("pg_enum", "oid oid, enumtypid oid, enumsortorder float4, enumlabel text"),
-    empty("pg_extension", "oid oid, extname text, extnamespace oid, extversion text"),
-    empty("pg_foreign_table", "ftrelid oid, ftserver oid, ftoptions _text"),
-    empty("pg_inherits", "inhrelid oid, inhparent oid, inhseqno int4"),
-    empty("pg_opclass", "oid oid, opcname text, opcdefault bool"),
-    empty("pg_partitioned_table", "partrelid oid"),
-    empty("pg_policy", "oid oid, polname text, polrelid oid"),
-    empty("pg_proc", "oid oid, proname text, pronamespace oid"),
-    empty("pg_publication", "oid oid, pubname text"),
-    empty("pg_publication_namespace", "oid oid, pnpubid oid, pnnspid oid"),
-    empty("pg_publication_rel", "oid oid, prpubid oid, prrelid oid"),
-    empty("pg_range", "rngtypid oid, rngsubtype oid, rngmultitypid oid"),
-    empty("pg_rewrite", "oid oid, rulename text, ev_class oid"),
-    empty("pg_sequence", "seqrelid oid"),
-    empty("pg_shdescription", "objoid oid, classoid oid, description text"),
-    empty("pg_statistic_ext", "oid oid, stxrelid oid, stxname text"),
-    empty("pg_tablespace", "oid oid, spcname text"),
-    empty("pg_trigger", "oid oid, tgrelid oid, tgname text"),
 ];
 
 fn array(numbers: &[usize]) -> String {
@@ -174,13 +148,13 @@ fn types(_: &Snapshot) -> Vec<Row> {
             row![ty.array_oid, array_name, -1, 'A', ty.oid, 0, "array_in"],
         ]
     });
-    rows.map(|own| [own, row![PG_CATALOG, ROLE, 'b', true, ',']].concat()).collect()
+    rows.map(|start| [start, row![PG_CATALOG, ROLE, 'b', true, ',']].concat()).collect()
 }
 
 fn indexes(snapshot: &Snapshot) -> Vec<Row> {
-    let rows = snapshot.indexes().map(|(own, index)| {
+    let rows = snapshot.indexes().map(|(class, index)| {
         let (count, is_key, zeros) = (index.columns.len(), index.is_primary, array(&vec![0; index.columns.len()]));
-        row![own.oid, index.table_oid, count, count, is_key, is_key, array(&index.columns), zeros, zeros, zeros]
+        row![class.oid, index.table_oid, count, count, is_key, is_key, array(&index.columns), zeros, zeros, zeros]
     });
     rows.collect()
 }

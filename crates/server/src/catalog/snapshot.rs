@@ -1,19 +1,18 @@
 //! The engine's catalog in PostgreSQL's terms, as it is when a query starts.
 
 use arrow::datatypes::{FieldRef, Fields};
-use tailrace::door::{Kind, Relation};
+use tailrace::frontend::{Kind, Relation};
 
-use crate::lexer;
 use crate::settings::Settings;
 
-/// The numbers of the one role, the one database and the schemas.
+// The object identifiers of the one role, the one database and the schemas.
 pub const ROLE: u32 = 10;
 pub const DATABASE: u32 = 5;
 pub const PG_CATALOG: u32 = 11;
 pub const PUBLIC: u32 = 2200;
 pub const SCHEMAS: [(u32, &str); 3] = [(PG_CATALOG, "pg_catalog"), (PUBLIC, "public"), (13_000, "information_schema")];
 
-/// Where a class keeps its rows, with a number and a name as an access method.
+/// The identifier and the name of an access method, which says where a class keeps its rows.
 pub type Method = (u32, &'static str);
 const MEMORY: Method = (2, "memory");
 const STREAM: Method = (3, "stream");
@@ -22,6 +21,7 @@ const CONNECTOR: Method = (4, "connector");
 pub const BTREE: Method = (403, "btree");
 pub const METHODS: [Method; 4] = [MEMORY, STREAM, CONNECTOR, BTREE];
 
+/// All that the system tables and functions tell about the engine and the connection.
 pub struct Snapshot<'a> {
     pub classes: Vec<Class>,
     pub settings: &'a Settings,
@@ -29,25 +29,25 @@ pub struct Snapshot<'a> {
     pub cursors: Vec<&'a str>,
 }
 
-/// A table, a view or an index.
+/// A row of `pg_class`: a table, a view or an index.
 pub struct Class {
     pub oid: u32,
     pub name: String,
-    /// `r`, `v`, `m` or `i`.
+    /// The `relkind`: `r` for a table, `v` for a view, `m` for a materialized view, and `i` for an index.
     pub kind: char,
     pub method: Option<Method>,
     pub fields: Fields,
     pub has_index: bool,
-    /// Of a view.
+    /// The query of a view.
     pub query: Option<String>,
     pub index: Option<Index>,
 }
 
-/// A primary key is an index too, and a constraint with the same number and name.
+/// The table and the columns of an index. A primary key is an index, and also a constraint with the same identifier.
 pub struct Index {
     pub table_oid: u32,
     pub table: String,
-    /// From 1.
+    /// The positions of its columns in the table, counted from 1.
     pub columns: Vec<usize>,
     pub is_primary: bool,
 }
@@ -57,7 +57,7 @@ impl<'a> Snapshot<'a> {
         Snapshot { classes: relations.iter().flat_map(classes_of).collect(), settings, process, cursors }
     }
 
-    /// The tables and views.
+    /// Returns the tables and views, without the indexes.
     pub fn relations(&self) -> impl Iterator<Item = &Class> {
         self.classes.iter().filter(|class| class.index.is_none())
     }
@@ -72,10 +72,10 @@ impl<'a> Snapshot<'a> {
 }
 
 fn classes_of(relation: &Relation) -> Vec<Class> {
-    // Each of the engine's numbers gives one to a relation, one to its key and one to an index.
+    // Each of the engine's ids gives three object identifiers: for a relation, for its key, and for an index.
     let oid = |id: u32, role: u32| id.wrapping_mul(3).wrapping_add(16_384 + role);
-    let index = |own_oid, name, columns: &[usize], is_primary| Class {
-        oid: own_oid,
+    let index = |index_oid, name, columns: &[usize], is_primary| Class {
+        oid: index_oid,
         name,
         kind: 'i',
         method: Some(BTREE),
@@ -108,39 +108,36 @@ fn classes_of(relation: &Relation) -> Vec<Class> {
         method,
         fields: relation.fields.clone(),
         has_index: !classes.is_empty(),
-        query: (kind != 'r').then(|| query_of(&relation.sql)),
+        query: (kind != 'r').then(|| format!("{};", tailrace_sql::view_query(&relation.sql).trim_end_matches(';'))),
         index: None,
     });
     classes
 }
 
-/// What follows `AS` in the statement that made a view.
-fn query_of(sql: &str) -> String {
-    let is_whole = lexer::tokens(sql).next().is_some_and(|first| first.is("create"));
-    let start = lexer::tokens(sql).find(|token| is_whole && token.is("as")).map_or(0, |token| token.end());
-    format!("{};", sql[start..].trim().trim_end_matches(';'))
-}
-
 impl Class {
-    /// Its columns, numbered from 1.
+    /// Returns the columns, numbered from 1.
     pub fn columns(&self) -> impl Iterator<Item = (usize, &FieldRef)> {
         (1..).zip(&self.fields)
     }
 
-    /// `(a, b)`.
+    /// Returns the names of the columns, written as `(a, b)`.
     pub fn column_list(&self) -> String {
-        format!("({})", self.fields.iter().map(|field| spelt(field.name())).collect::<Vec<_>>().join(", "))
+        format!("({})", self.fields.iter().map(|field| quote_ident(field.name())).collect::<Vec<_>>().join(", "))
     }
 
-    /// The statement that PostgreSQL would make this index with.
+    /// Returns the statement that would create this index in PostgreSQL.
     pub fn definition(&self, index: &Index) -> String {
-        let (unique, name) = (if index.is_primary { "UNIQUE " } else { "" }, spelt(&self.name));
-        format!("CREATE {unique}INDEX {name} ON {} USING {} {}", spelt(&index.table), BTREE.1, self.column_list())
+        let (unique, name) = (if index.is_primary { "UNIQUE " } else { "" }, quote_ident(&self.name));
+        format!("CREATE {unique}INDEX {name} ON {} USING {} {}", quote_ident(&index.table), BTREE.1, self.column_list())
     }
 }
 
-/// A name, in quotes if it needs them.
-pub fn spelt(name: &str) -> String {
+/// Returns a name as SQL writes it, in quotes if it needs them.
+pub fn quote_ident(name: &str) -> String {
     let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-    if is_plain && name.starts_with(|c: char| !c.is_ascii_digit()) { name.into() } else { lexer::quoted_name(name) }
+    if is_plain && name.starts_with(|c: char| !c.is_ascii_digit()) {
+        name.into()
+    } else {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    }
 }

@@ -1,51 +1,83 @@
 //! Runs a statement in two steps, for both protocols: it is started, and then its rows are sent.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use pgwire::messages::extendedquery::PortalSuspended;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
-use tailrace::door::{Description, Outcome, Parameter, Transaction};
+use tailrace::frontend::{Description, Outcome, Parsed, Transaction};
+use tailrace_sql::{Command, Statement};
 
-use super::Connection;
 use super::extended::Portal;
 use super::results::{Cursor, Formats, Layout};
-use crate::command::{Command, Query};
+use super::{Connection, copy_options};
+use crate::catalog::{PostgresCatalog, Snapshot};
 use crate::error::{ClientError, Result, code};
-use crate::{catalog, settings};
+use crate::settings;
 
-/// What is left of a statement that has started.
+/// What remains to be sent of a statement that has started.
 pub enum Execution {
+    /// The client sent no statement.
     Empty,
-    /// Only its tag.
+    /// Only the command tag remains.
     Done(String),
-    /// Its rows, and the first word of its tag.
+    /// The rows remain, and a tag that starts with this word.
     Rows(Cursor, &'static str),
-    /// So many rows of a cursor.
+    /// So many rows of the cursor with this name remain.
     Fetch(String, u64),
 }
 
+/// Returns true if a statement writes something that is part of its transaction. `CREATE` and the like never are.
+fn is_transactional_write(statement: &Statement) -> bool {
+    use Statement::*;
+    match statement {
+        Insert(_) | Update { .. } | Delete { .. } | CopyFrom { .. } | CopyTo(..) => true,
+        Explain { statement, analyze } => *analyze && is_transactional_write(statement),
+        _ => false,
+    }
+}
+
+/// Returns the setting that a statement shows, if it is `ALL` or one of PostgreSQL's. The engine shows everything else.
+pub fn shown_setting(statement: &Statement) -> Option<&str> {
+    match statement {
+        Statement::Show(name) if name == "all" || settings::is_known(name) => Some(name),
+        _ => None,
+    }
+}
+
 impl Connection<'_> {
-    /// Does all of a command but send its rows. `more_follow` says that its round may have other statements.
-    pub fn start(&mut self, command: &Command, parameters: &[Parameter], more_follow: bool) -> Result<Execution> {
-        if !matches!(command, Command::Empty | Command::End(_) | Command::RollbackTo(_)) {
+    /// Does all of a statement's work but sending its rows. `more_follow` says that its round may have more statements.
+    pub fn start(&mut self, parsed: &Parsed, more_follow: bool) -> Result<Execution> {
+        let statement = parsed.statement();
+        if !matches!(statement, Statement::Commit | Statement::Rollback | Statement::Command(Command::RollbackTo(_))) {
             self.refuse_if_failed()?;
         }
-        let tag = match command {
-            Command::Empty => return Ok(Execution::Empty),
-            Command::Engine(query) => {
-                if query.is_change {
+        match statement {
+            Statement::Command(command) => self.start_command(command, parsed, more_follow),
+            Statement::Begin(mode) => self.begin(parsed, *mode),
+            Statement::Commit | Statement::Rollback => self.end(parsed),
+            Statement::Set(name, value) if settings::is_known(name) => {
+                self.set(name, Some(value), false).map(|()| Execution::Done("SET".into()))
+            }
+            _ if let Some(name) = shown_setting(statement) => {
+                Ok(Execution::Rows(Cursor::known(self.show(name)?), "SHOW"))
+            }
+            _ => {
+                if statement.is_change() {
                     self.refuse_if_read_only()?;
                 }
-                if query.may_write {
+                if is_transactional_write(statement) {
                     self.before_write(more_follow)?;
                 }
-                return self.run_query(query, parameters);
+                self.run_in_engine(parsed)
             }
-            Command::Begin(query, mode) => return self.begin(query, *mode),
-            Command::End(query) => return self.end(query),
+        }
+    }
+
+    /// Starts a statement that acts on the connection. `command` is the syntax of `parsed`.
+    fn start_command(&mut self, command: &Command, parsed: &Parsed, more_follow: bool) -> Result<Execution> {
+        let tag = match command {
             Command::Savepoint(name) => self.savepoint(name).map(|()| "SAVEPOINT")?,
             Command::Release(name) => self.release(name).map(|()| "RELEASE")?,
             Command::RollbackTo(name) => self.rollback_to(name).map(|()| "ROLLBACK")?,
@@ -53,7 +85,7 @@ impl Connection<'_> {
                 self.set(name, value.as_deref(), *is_local)?;
                 if value.is_some() { "SET" } else { "RESET" }
             }
-            Command::SetTransaction { mode: None, .. } => "SET",
+            Command::SetTransaction { mode: None, is_default: _ } => "SET",
             Command::SetTransaction { mode: Some(mode), is_default: true } => {
                 self.settings.set_default_mode(*mode, &self.session).map(|()| "SET")?
             }
@@ -61,7 +93,6 @@ impl Connection<'_> {
                 self.set_mode(*mode, more_follow).map(|()| "SET")?
             }
             Command::ResetAll => self.settings.reset_all(&self.session).map(|()| "RESET")?,
-            Command::Show(name) => return Ok(Execution::Rows(Cursor::known(self.show(name)?), "SHOW")),
             Command::Deallocate(Some(name)) => {
                 self.statement(name)?;
                 self.statements.remove(name);
@@ -71,16 +102,16 @@ impl Connection<'_> {
                 self.statements.clear();
                 "DEALLOCATE ALL"
             }
-            Command::Discard => self.discard().map(|()| "DISCARD ALL")?,
-            Command::Declare { name, is_binary, is_held, query } => {
+            Command::DiscardAll => self.discard().map(|()| "DISCARD ALL")?,
+            Command::Declare { name, is_binary, is_held, query: _ } => {
                 if !is_held && more_follow {
                     self.begin_implicitly()?;
                 } else if !is_held {
                     self.require_transaction("a cursor without WITH HOLD")?;
                 }
                 self.check_new_portal(name)?;
-                let state = Execution::Rows(self.open_cursor(query, parameters)?, "SELECT");
-                self.portals.insert(name.clone(), Portal::cursor(state, *is_binary, *is_held));
+                let rows = Execution::Rows(self.open_cursor(parsed, more_follow)?, "SELECT");
+                self.portals.insert(name.clone(), Portal::cursor(rows, *is_binary, *is_held));
                 "DECLARE CURSOR"
             }
             Command::Fetch { name, count, only_moves: false } => return Ok(Execution::Fetch(name.clone(), *count)),
@@ -93,21 +124,23 @@ impl Connection<'_> {
                 "CLOSE CURSOR ALL"
             }
             Command::CopyIn { table, columns, options } => {
+                let options = copy_options::read(options)?;
                 self.refuse_if_read_only()?;
                 self.before_write(more_follow)?;
-                return Ok(Execution::Done(format!("COPY {}", self.copy_in(table, columns, options)?)));
+                return Ok(Execution::Done(format!("COPY {}", self.copy_in(table, columns, &options)?)));
             }
-            Command::CopyOut(query, options) => {
-                let cursor = self.open_cursor(query, parameters)?;
-                return Ok(Execution::Done(format!("COPY {}", self.copy_out(cursor, options)?)));
+            Command::CopyOut { query: _, options } => {
+                let options = copy_options::read(options)?;
+                let cursor = self.open_cursor(parsed, more_follow)?;
+                return Ok(Execution::Done(format!("COPY {}", self.copy_out(cursor, &options)?)));
             }
         };
         Ok(Execution::Done(tag.into()))
     }
 
-    /// Sends rows, up to a `limit`, and then the tag, or word that there are more.
-    pub fn proceed(&mut self, state: &mut Execution, formats: &Formats, limit: Option<u64>) -> Result<()> {
-        let tag = match state {
+    /// Sends rows up to a `limit`, and then the command tag, or PortalSuspended if rows remain.
+    pub fn send_result(&mut self, execution: &mut Execution, formats: &Formats, limit: Option<u64>) -> Result<()> {
+        let tag = match execution {
             Execution::Empty => return self.wire.send(EmptyQueryResponse::new()),
             Execution::Done(tag) => tag.clone(),
             Execution::Fetch(name, count) => format!("FETCH {}", self.fetch(name, *count, &Layout::Rows(formats))?),
@@ -127,48 +160,36 @@ impl Connection<'_> {
         self.wire.send(CommandComplete::new(tag))
     }
 
-    pub fn run_query(&mut self, query: &Query, parameters: &[Parameter]) -> Result<Execution> {
-        let (sql, before) = self.for_engine(query, parameters)?;
-        Ok(
-            match self
-                .session
-                .execute(&sql, parameters)
-                .map_err(|error| ClientError::from(error).within(&sql, before))?
-            {
-                Outcome::Rows(rows) => Execution::Rows(Cursor::running(rows), "SELECT"),
-                Outcome::Done { command: "INSERT", rows } => Execution::Done(format!("INSERT 0 {}", rows.unwrap_or(0))),
-                Outcome::Done { command, rows: Some(rows) } => Execution::Done(format!("{command} {rows}")),
-                Outcome::Done { command, rows: None } => Execution::Done(command.into()),
-            },
-        )
+    /// Returns what the system catalog tells about the engine and this connection now.
+    fn snapshot(&self) -> Snapshot<'_> {
+        let cursors = self.portals.keys().map(String::as_str).filter(|name| !name.is_empty()).collect();
+        Snapshot::new(&self.session.relations(), &self.settings, self.client.id, cursors)
     }
 
-    pub fn describe_query(&self, query: &Query) -> Result<Description> {
-        let (sql, before) = self.for_engine(query, &[])?;
-        self.session.describe(&sql).map_err(|error| ClientError::from(error).within(&sql, before))
+    pub fn run_in_engine(&self, parsed: &Parsed) -> Result<Execution> {
+        Ok(match self.session.run(parsed, Some(&PostgresCatalog::new(&|| self.snapshot())))? {
+            Outcome::Rows(rows) => Execution::Rows(Cursor::running(rows), "SELECT"),
+            Outcome::Done { command: "INSERT", rows } => Execution::Done(format!("INSERT 0 {}", rows.unwrap_or(0))),
+            Outcome::Done { command, rows: Some(rows) } => Execution::Done(format!("{command} {rows}")),
+            Outcome::Done { command, rows: None } => Execution::Done(command.into()),
+        })
     }
 
-    /// A query as the engine takes it, and the characters before it if it is still the client's own text.
-    fn for_engine<'q>(&self, query: &'q Query, parameters: &[Parameter]) -> Result<(Cow<'q, str>, Option<usize>)> {
-        let rewrite = || {
-            let cursors = self.portals.keys().map(String::as_str).filter(|name| !name.is_empty()).collect();
-            let snapshot = catalog::Snapshot::new(&self.session.relations(), &self.settings, self.client.id, cursors);
-            catalog::prepare(&query.sql, parameters, &self.session, &snapshot)
-        };
-        let rewritten = if query.names_catalog { rewrite()? } else { None };
-        Ok(rewritten.map_or((Cow::Borrowed(&query.sql), query.before), |sql| (Cow::Owned(sql), None)))
+    pub fn describe_in_engine(&self, parsed: &Parsed, declared: &[Option<DataType>]) -> Result<Description> {
+        Ok(self.session.describe(parsed, declared, Some(&PostgresCatalog::new(&|| self.snapshot())))?)
     }
 
-    fn open_cursor(&mut self, query: &Query, parameters: &[Parameter]) -> Result<Cursor> {
-        match self.run_query(query, parameters)? {
+    /// Starts the statement inside a `DECLARE` or a `COPY TO STDOUT`.
+    fn open_cursor(&mut self, parsed: &Parsed, more_follow: bool) -> Result<Cursor> {
+        match self.start(&parsed.inner(), more_follow)? {
             Execution::Rows(cursor, _) => Ok(cursor),
             _ => Err(ClientError::new(code::SYNTAX, "the statement gives no rows")),
         }
     }
 
-    /// The columns of a statement that has started, if it has any.
-    pub fn schema_of(&self, state: &Execution) -> Result<Option<SchemaRef>> {
-        match state {
+    /// Returns the columns of a statement that has started, if it has any.
+    pub fn schema_of(&self, execution: &Execution) -> Result<Option<SchemaRef>> {
+        match execution {
             Execution::Rows(cursor, _) => Ok(Some(cursor.schema.clone())),
             Execution::Fetch(name, _) => self.cursor_schema(name).map(Some),
             Execution::Empty | Execution::Done(_) => Ok(None),
@@ -176,24 +197,26 @@ impl Connection<'_> {
     }
 
     pub fn cursor_schema(&self, name: &str) -> Result<SchemaRef> {
-        match self.portals.get(name).and_then(|portal| portal.state.as_ref()) {
+        match self.portals.get(name).and_then(|portal| portal.execution.as_ref()) {
             Some(Execution::Rows(cursor, _)) => Ok(cursor.schema.clone()),
             _ => Err(no_cursor(name)),
         }
     }
 
-    /// The formats of a simple query's result: text, but from a cursor that was declared binary.
-    pub fn formats_of(&self, command: &Command) -> Formats {
-        match command {
-            Command::Fetch { name, .. } if let Some(portal) = self.portals.get(name) => portal.formats.clone(),
+    /// Returns the formats of a simple query's result. They are text, unless it fetches from a binary cursor.
+    pub fn formats_of(&self, statement: &Statement) -> Formats {
+        match statement {
+            Statement::Command(Command::Fetch { name, .. }) if let Some(portal) = self.portals.get(name) => {
+                portal.formats.clone()
+            }
             _ => Formats::default(),
         }
     }
 
-    /// A cursor that fails is closed.
+    /// Sends up to `count` rows of a cursor, and returns their number. A cursor that fails is closed.
     fn fetch(&mut self, name: &str, count: u64, layout: &Layout) -> Result<u64> {
         let mut portal = self.take_portal(name)?;
-        let Some(Execution::Rows(cursor, _)) = &mut portal.state else { return Err(no_cursor(name)) };
+        let Some(Execution::Rows(cursor, _)) = &mut portal.execution else { return Err(no_cursor(name)) };
         let sent = self.send_rows(cursor, Some(count), layout)?;
         self.portals.insert(name.into(), portal);
         Ok(sent)

@@ -1,52 +1,56 @@
 //! The extended protocol: prepared statements, and portals that bind them to values.
 //!
-//! The engine plans a statement with its values, so Parse only keeps the text. Clients nearly always
-//! send Describe right before Execute, and the two are then answered from one planning.
+//! The engine plans a statement with its values, so Parse only parses. Clients nearly always send Describe right before
+//! Execute, and the two are then answered from one planning.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::data::{NoData, ParameterDescription};
 use pgwire::messages::extendedquery::{
     Bind, BindComplete, CloseComplete, Execute, Parse, ParseComplete, TARGET_TYPE_BYTE_STATEMENT as STATEMENT,
 };
-use tailrace::door::{Description, Parameter};
+use tailrace::frontend::{Description, Parameter, Parsed};
+use tailrace_sql::{Command, Statement};
 
 use super::Connection;
-use super::execute::Execution;
-use super::placeholders;
+use super::execute::{Execution, shown_setting};
 use super::results::Formats;
-use crate::command::Command;
 use crate::error::{ClientError, Result, code};
-use crate::values::{self, parameter};
+use crate::values::{self, oid, parameter};
 
 const MAX_STATEMENTS: usize = 10_000;
 const MAX_PORTALS: usize = 1000;
 
+/// A prepared statement.
 pub struct Prepared {
-    command: Command,
-    /// The type of each parameter, where the client gave one.
+    /// The client's text, in which errors have their positions.
+    sql: String,
+    /// The statement, unless the text is empty.
+    parsed: Option<Parsed>,
+    /// The type of each parameter, if the client declared one.
     declared: Vec<Option<u32>>,
-    /// The types that the engine found for the parameters, once it has been asked.
-    inferred: OnceCell<Vec<Option<DataType>>>,
+    /// The type of each parameter as the engine inferred it, once the statement has been described.
+    inferred: OnceCell<Vec<u32>>,
     /// The types of the columns, once the client has been told them.
-    promised: OnceCell<Vec<u32>>,
+    described_columns: OnceCell<Vec<u32>>,
 }
 
+/// A statement that is bound to its values, or a cursor.
 pub struct Portal {
-    /// What it runs, until it starts.
+    /// The statement and its values, until the portal starts to run.
     bound: Option<(Rc<Prepared>, Vec<Parameter>)>,
-    pub state: Option<Execution>,
+    pub execution: Option<Execution>,
     pub formats: Formats,
-    /// Whether it outlasts its transaction.
+    /// Whether the cursor was declared `WITH HOLD`, and so outlasts its transaction.
     pub is_held: bool,
 }
 
 impl Portal {
-    pub fn cursor(state: Execution, is_binary: bool, is_held: bool) -> Portal {
-        Portal { bound: None, state: Some(state), formats: Formats::all(is_binary), is_held }
+    pub fn cursor(execution: Execution, is_binary: bool, is_held: bool) -> Portal {
+        Portal { bound: None, execution: Some(execution), formats: Formats::all(is_binary), is_held }
     }
 }
 
@@ -93,12 +97,20 @@ impl Connection<'_> {
             let message = format!("a connection has {MAX_STATEMENTS} prepared statements at most");
             return Err(ClientError::new(code::LIMIT, message));
         }
-        let Ok([command]) = <[Command; 1]>::try_from(super::read(&parse.query)?) else {
+        let mut statements = super::parse(&parse.query).map_err(|error| error.within(&parse.query))?;
+        let parsed = statements.pop();
+        if !statements.is_empty() {
             return Err(ClientError::new(code::SYNTAX, "a prepared statement cannot be several statements"));
-        };
+        }
         let mut declared: Vec<_> = parse.type_oids.into_iter().map(parameter::declared).collect();
-        declared.resize(declared.len().max(placeholders::count(&parse.query)?), None);
-        let prepared = Prepared { command, declared, inferred: OnceCell::new(), promised: OnceCell::new() };
+        declared.resize(declared.len().max(parsed.as_ref().map_or(0, Parsed::parameter_count)), None);
+        let prepared = Prepared {
+            sql: parse.query,
+            parsed,
+            declared,
+            inferred: OnceCell::new(),
+            described_columns: OnceCell::new(),
+        };
         self.statements.insert(name, prepared.into());
         self.wire.send(ParseComplete::new())
     }
@@ -117,18 +129,16 @@ impl Connection<'_> {
         formats.check(given)?;
         let mut parameters = vec![];
         for (index, (bytes, declared)) in bind.parameters.iter().zip(&prepared.declared).enumerate() {
-            let (bytes, is_binary) = (bytes.as_deref(), formats.is_binary(index));
-            let read = match (declared, bytes) {
-                (Some(oid), _) => parameter::typed(*oid, bytes, is_binary, self.settings.get("timezone")?.1),
-                (None, Some(bytes)) if is_binary || parameter::depends_on_type(bytes) => {
-                    parameter::inferred(self.inferred(&prepared, index)?.as_ref(), bytes, is_binary)
-                }
-                (None, _) => parameter::untyped(bytes),
+            let is_binary = formats.is_binary(index);
+            let read = match declared {
+                Some(oid) => parameter::typed(*oid, bytes.as_deref(), is_binary),
+                None => parameter::undeclared(bytes.as_deref(), is_binary, || self.inferred(&prepared, index)),
             };
             parameters.push(read.map_err(|error| error.at(format!("parameter ${}", index + 1)))?);
         }
         let formats = Formats::new(&bind.result_column_format_codes)?;
-        self.portals.insert(name, Portal { bound: Some((prepared, parameters)), state: None, formats, is_held: false });
+        self.portals
+            .insert(name, Portal { bound: Some((prepared, parameters)), execution: None, formats, is_held: false });
         self.wire.send(BindComplete::new())
     }
 
@@ -142,49 +152,50 @@ impl Connection<'_> {
         Ok(())
     }
 
-    fn inferred(&self, prepared: &Prepared, index: usize) -> Result<Option<DataType>> {
+    /// Returns the type that the engine infers for a parameter.
+    fn inferred(&self, prepared: &Prepared, index: usize) -> Result<u32> {
         if prepared.inferred.get().is_none() {
             self.describe(prepared)?;
         }
-        Ok(prepared.inferred.get().and_then(|types| types.get(index)?.clone()))
+        Ok(prepared.inferred.get().and_then(|types| types.get(index).copied()).unwrap_or(oid::TEXT))
     }
 
-    /// The columns that a statement will have. The types of its parameters are noted on the way.
+    /// Returns the columns that a statement will have, and notes the types of its parameters.
     fn describe(&self, prepared: &Prepared) -> Result<Option<SchemaRef>> {
-        let query = match &prepared.command {
-            Command::Engine(query) | Command::Declare { query, .. } | Command::CopyOut(query, _) => query,
-            Command::Show(name) => return Ok(Some(self.show(name)?.schema())),
-            Command::Fetch { name, only_moves: false, .. } => return self.cursor_schema(name).map(Some),
-            _ => return Ok(None),
+        let Some(parsed) = &prepared.parsed else { return Ok(None) };
+        let has_columns = match parsed.statement() {
+            statement if let Some(name) = shown_setting(statement) => return Ok(Some(self.show(name)?.schema())),
+            Statement::Command(Command::Fetch { name, only_moves: false, .. }) => {
+                return self.cursor_schema(name).map(Some);
+            }
+            Statement::Command(_) => false,
+            _ => true,
         };
-        let Description { mut parameters, schema } =
-            self.describe_query(&placeholders::with_casts(query, &prepared.declared))?;
-        parameters.resize(prepared.declared.len(), None);
-        placeholders::fill_types(&query.sql, &mut parameters);
-        prepared.inferred.get_or_init(|| parameters);
-        Ok(schema.filter(|_| matches!(prepared.command, Command::Engine(_))))
+        let declared = Vec::from_iter(prepared.declared.iter().map(|oid| oid.and_then(parameter::type_for)));
+        let Description { parameters, schema } =
+            self.describe_in_engine(&parsed.inner(), &declared).map_err(|error| error.within(&prepared.sql))?;
+        prepared.inferred.get_or_init(|| parameters.iter().map(values::oid_of).collect());
+        Ok(schema.filter(|_| has_columns))
     }
 
     fn describe_statement(&mut self, name: &str) -> Result<()> {
         let prepared = self.statement(name)?;
         let schema = self.describe(&prepared)?;
-        let oid = |(index, declared): (usize, &Option<u32>)| match declared {
-            Some(oid) => Ok(*oid),
-            None => Ok(values::oid_of(&self.inferred(&prepared, index)?.unwrap_or(DataType::Utf8))),
-        };
+        let oid =
+            |(index, declared): (usize, &Option<u32>)| declared.map_or_else(|| self.inferred(&prepared, index), Ok);
         let oids = prepared.declared.iter().enumerate().map(oid).collect::<Result<_>>()?;
         self.wire.send(ParameterDescription::new(oids))?;
-        prepared.promised.get_or_init(|| oids_of(schema.as_ref()));
+        prepared.described_columns.get_or_init(|| oids_of(schema.as_ref()));
         self.send_description(schema, &Formats::default())
     }
 
     fn describe_portal(&mut self, name: &str) -> Result<()> {
         let portal = self.take_portal(name)?;
-        let schema = match (&portal.bound, &portal.state) {
-            (Some((prepared, _)), _) => {
-                self.describe(prepared).inspect(|schema| _ = prepared.promised.set(oids_of(schema.as_ref())))?
-            }
-            (_, state) => self.schema_of(state.as_ref().unwrap_or(&Execution::Empty))?,
+        let schema = match (&portal.bound, &portal.execution) {
+            (Some((prepared, _)), _) => self
+                .describe(prepared)
+                .inspect(|schema| _ = prepared.described_columns.set(oids_of(schema.as_ref())))?,
+            (_, execution) => self.schema_of(execution.as_ref().unwrap_or(&Execution::Empty))?,
         };
         self.send_description(schema, &portal.formats)?;
         self.portals.insert(name.into(), portal);
@@ -198,34 +209,39 @@ impl Connection<'_> {
         }
     }
 
-    /// A portal that fails is closed.
+    /// Runs a portal, and first describes it if a Describe came right before. A portal that fails is closed.
     fn execute(&mut self, execute: Execute, describes: bool) -> Result<()> {
         let name = execute.name.unwrap_or_default();
         let mut portal = self.take_portal(&name)?;
         let mut must_describe = describes;
         if let Some((prepared, parameters)) = portal.bound.take() {
             // COPY sends messages of its own as it starts.
-            if describes && matches!(prepared.command, Command::CopyIn { .. } | Command::CopyOut(..)) {
+            let statement = prepared.parsed.as_ref().map(Parsed::statement);
+            if describes
+                && matches!(statement, Some(Statement::Command(Command::CopyIn { .. } | Command::CopyOut { .. })))
+            {
                 self.wire.send(NoData::new())?;
                 must_describe = false;
             }
             let more_follow = self.wire.next_type() != Some(b'S');
-            let state = portal.state.insert(self.start(&prepared.command, &parameters, more_follow)?);
-            let oids = oids_of(self.schema_of(state)?.as_ref());
+            let start = |parsed: &Parsed| self.start(&parsed.with_values(parameters.into())?, more_follow);
+            let started = prepared.parsed.as_ref().map_or(Ok(Execution::Empty), start);
+            let execution = portal.execution.insert(started.map_err(|error| error.within(&prepared.sql))?);
+            let oids = oids_of(self.schema_of(execution)?.as_ref());
             if describes {
-                prepared.promised.get_or_init(|| oids);
-            } else if prepared.promised.get().is_some_and(|promised| *promised != oids) {
+                prepared.described_columns.get_or_init(|| oids);
+            } else if prepared.described_columns.get().is_some_and(|described_columns| *described_columns != oids) {
                 let error = ClientError::new(code::UNSUPPORTED, "cached plan must not change result type");
                 return Err(error.hint("prepare the statement again"));
             }
         } else {
             self.refuse_if_failed()?;
         }
-        let state = portal.state.get_or_insert(Execution::Empty);
+        let execution = portal.execution.get_or_insert(Execution::Empty);
         if must_describe {
-            self.send_description(self.schema_of(state)?, &portal.formats)?;
+            self.send_description(self.schema_of(execution)?, &portal.formats)?;
         }
-        self.proceed(state, &portal.formats, u64::try_from(execute.max_rows).ok().filter(|rows| *rows > 0))?;
+        self.send_result(execution, &portal.formats, u64::try_from(execute.max_rows).ok().filter(|rows| *rows > 0))?;
         self.portals.insert(name, portal);
         Ok(())
     }

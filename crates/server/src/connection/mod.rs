@@ -1,9 +1,9 @@
-//! A client that has logged in: its state, the loop over its messages, and simple queries.
+//! The connection of a client that has logged in: its state, the loop over its messages, and simple queries.
 
 mod copy;
+mod copy_options;
 mod execute;
 mod extended;
-mod placeholders;
 mod results;
 mod startup;
 mod transaction;
@@ -14,23 +14,21 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pgwire::messages::PgWireFrontendMessage as Request;
-use pgwire::messages::response::{ErrorResponse, NoticeResponse, ReadyForQuery, TransactionStatus};
+use pgwire::messages::response::{EmptyQueryResponse, ErrorResponse, NoticeResponse, ReadyForQuery, TransactionStatus};
 use pgwire::messages::startup::{BackendKeyData, ParameterStatus, SecretKey};
-use tailrace::door::{Session, Transaction};
+use tailrace::frontend::{Parsed, Session, Transaction};
 
 use self::extended::{Portal, Prepared};
 pub use self::startup::serve;
-use self::transaction::Block;
+use self::transaction::TransactionBlock;
 use crate::clients::Client;
-use crate::command::Command;
 use crate::context::{MAX_SQL_BYTES, ServerContext};
 use crate::error::{ClientError, Result, code};
-use crate::lexer;
 use crate::settings::Settings;
 use crate::warnings::Warnings;
 use crate::wire::Wire;
 
-/// The most warnings that wait for the client. A job may give them while the client is idle.
+/// The most warnings that wait for the client. A job may raise them while the client is idle.
 const MAX_WARNINGS: usize = 100;
 
 pub struct Connection<'a> {
@@ -38,11 +36,11 @@ pub struct Connection<'a> {
     pub client: &'a Client,
     context: &'a ServerContext,
     pub statements: HashMap<String, Rc<Prepared>>,
-    /// Cursors too. They come before the session, so that their queries end before it does.
+    /// The portals and cursors. They are declared before the session, so that their queries end before it does.
     pub portals: HashMap<String, Portal>,
     pub session: Session,
     pub settings: Settings,
-    pub block: Block,
+    pub block: TransactionBlock,
     warnings: Arc<Mutex<Warnings>>,
 }
 
@@ -66,7 +64,7 @@ impl<'a> Connection<'a> {
             portals: HashMap::new(),
             session,
             settings: Settings::new(user, database, &context.time_zone),
-            block: Block::default(),
+            block: TransactionBlock::default(),
             warnings,
         };
         let options = parameters.remove("options").unwrap_or_default();
@@ -76,22 +74,22 @@ impl<'a> Connection<'a> {
         for (name, value) in parameters.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(options) {
             connection.set(name, Some(value), false)?;
         }
-        connection.settings.keep();
+        connection.settings.keep_as_initial();
         connection.wire.send(BackendKeyData::new(client.id, SecretKey::I32(client.secret)))?;
         Ok(connection)
     }
 
-    /// Starts again with a session like the first.
+    /// Replaces the session with a new one, and resets all settings.
     pub fn renew_session(&mut self) -> Result<()> {
         self.session = open_session(self.context, &self.warnings);
         self.client.use_engine(self.session.engine());
         self.settings.reset_all(&self.session)
     }
 
-    /// Answers messages until the client leaves. An error is the end of the connection.
+    /// Answers messages until the client leaves. An error that this returns ends the connection.
     pub fn run(mut self) -> Result<()> {
         self.ready()?;
-        // After an error in the extended protocol, all is passed over until the next Sync.
+        // After an error in the extended protocol, all messages are skipped until the next Sync.
         let mut is_skipping = false;
         loop {
             match self.wire.receive()? {
@@ -103,18 +101,18 @@ impl<'a> Connection<'a> {
                 Request::Flush(_) => self.wire.flush()?,
                 _ if is_skipping => {}
                 Request::Query(query) => {
-                    self.attempt(|this| this.simple_query(&query.query))?;
+                    self.try_work(|this| this.simple_query(&query.query).map_err(|error| error.within(&query.query)))?;
                     self.ready()?;
                 }
-                // What is left of a COPY that has failed.
+                // A client goes on sending the data of a COPY that has failed.
                 Request::CopyData(_) | Request::CopyDone(_) | Request::CopyFail(_) => {}
-                request => is_skipping = !self.attempt(|this| this.extended(request))?,
+                request => is_skipping = !self.try_work(|this| this.extended(request))?,
             }
         }
     }
 
-    /// Does work that may be cancelled. Says whether it succeeded; if not, the client has been told why.
-    fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
+    /// Does work that may be cancelled, and returns true if it succeeded. Otherwise the client has been sent the error.
+    fn try_work(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
         self.client.begin_work(self.settings.statement_timeout);
         let (outcome, stop) = (work(self), self.client.end_work());
         if stop.is_err() {
@@ -138,23 +136,26 @@ impl<'a> Connection<'a> {
     fn simple_query(&mut self, sql: &str) -> Result<()> {
         self.statements.remove("");
         self.portals.remove("");
-        let commands = read(sql)?;
-        for (index, command) in commands.iter().enumerate() {
+        let statements = parse(sql)?;
+        if statements.is_empty() {
+            return self.wire.send(EmptyQueryResponse::new());
+        }
+        for (index, statement) in statements.iter().enumerate() {
             self.client.check()?;
             self.client.begin_work(self.settings.statement_timeout);
-            let mut state = self.start(command, &[], index + 1 < commands.len())?;
-            let formats = self.formats_of(command);
-            if let Some(schema) = self.schema_of(&state)? {
+            let mut execution = self.start(&statement.with_values(Arc::default())?, index + 1 < statements.len())?;
+            let formats = self.formats_of(statement.statement());
+            if let Some(schema) = self.schema_of(&execution)? {
                 self.send_columns(&schema, &formats)?;
             }
-            self.proceed(&mut state, &formats, None)?;
+            self.send_result(&mut execution, &formats, None)?;
         }
         Ok(())
     }
 
-    /// Ends a round of messages, and with it any transaction that only the round began.
+    /// Ends a round of messages, which is a simple query or all up to a Sync, and commits its implicit transaction.
     fn ready(&mut self) -> Result<()> {
-        self.attempt(Self::settle)?;
+        self.try_work(Self::end_round)?;
         self.send_warnings()?;
         for (name, value) in self.settings.take_reports() {
             self.wire.send(ParameterStatus::new(name, value))?;
@@ -183,17 +184,11 @@ fn open_session(context: &ServerContext, warnings: &Arc<Mutex<Warnings>>) -> Ses
     session
 }
 
-/// The statements of a client's text, of which there is at least an empty one.
-pub fn read(sql: &str) -> Result<Vec<Command>> {
+/// Parses a client's text, all of it before any of it runs.
+fn parse(sql: &str) -> Result<Vec<Parsed>> {
     if sql.len() > MAX_SQL_BYTES {
         let message = format!("the SQL is longer than the limit of {} MB", MAX_SQL_BYTES >> 20);
         return Err(ClientError::new(code::LIMIT, message).hint("load many rows with COPY"));
     }
-    let (mut commands, mut counted_bytes, mut before) = (vec![], 0, 0);
-    for tokens in lexer::statements(sql).0 {
-        before += sql[counted_bytes..tokens[0].start].chars().count();
-        counted_bytes = tokens[0].start;
-        commands.push(Command::read(sql, &tokens, before)?);
-    }
-    Ok(if commands.is_empty() { vec![Command::Empty] } else { commands })
+    Ok(Parsed::all(sql)?)
 }

@@ -1,4 +1,4 @@
-//! A query's rows on their way to the client.
+//! Sends a query's rows to the client.
 
 use std::cell::Cell;
 
@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
 use pgwire::messages::data::{FieldDescription, RowDescription};
 use tailrace::Rows;
-use tailrace::door::Polled;
+use tailrace::frontend::Polled;
 use tailrace_common::types;
 use tailrace_expr::functions::cast;
 
@@ -14,10 +14,10 @@ use super::Connection;
 use crate::error::{ClientError, Result, code};
 use crate::{copy, values};
 
-/// The most rows that are sent without a look at whether the statement has been cancelled.
+/// The most rows that are sent between two checks of whether the statement has been cancelled.
 const STEP_ROWS: usize = 4096;
 
-/// Which columns or parameters are binary: none, all if there is one entry, or each by its own.
+/// Says which columns or parameters are binary. No entry means text, and a single entry applies to all of them.
 #[derive(Clone, Default)]
 pub struct Formats(Vec<bool>);
 
@@ -49,7 +49,7 @@ impl Formats {
     }
 }
 
-/// The messages that rows are sent as.
+/// The kind of message that rows are sent in.
 pub enum Layout<'a> {
     Rows(&'a Formats),
     /// `COPY` as text or CSV.
@@ -59,7 +59,7 @@ pub enum Layout<'a> {
     Nothing,
 }
 
-/// The rows of a result that are still to be sent. Dropping it cancels the query.
+/// The rows of a result that are still to be sent. Dropping the cursor cancels its query.
 pub struct Cursor {
     pub schema: SchemaRef,
     pub is_unbounded: bool,
@@ -84,17 +84,17 @@ impl Cursor {
         self.held.is_some() || self.running.as_ref().is_some_and(Rows::has_rows)
     }
 
-    /// Waits a moment at most, for no more than so many rows.
-    fn poll(&mut self, most_rows: usize) -> Result<Polled> {
+    /// Returns up to `max_rows` more rows, and waits only briefly for them.
+    fn poll(&mut self, max_rows: usize) -> Result<Polled> {
         let polled = match (self.held.take(), &mut self.running) {
             (Some(batch), _) => Polled::Rows(batch),
             (None, Some(rows)) => rows.poll()?,
             (None, None) => Polled::End,
         };
         match polled {
-            Polled::Rows(batch) if batch.num_rows() > most_rows => {
-                self.held = Some(batch.slice(most_rows, batch.num_rows() - most_rows));
-                return Ok(Polled::Rows(batch.slice(0, most_rows)));
+            Polled::Rows(batch) if batch.num_rows() > max_rows => {
+                self.held = Some(batch.slice(max_rows, batch.num_rows() - max_rows));
+                return Ok(Polled::Rows(batch.slice(0, max_rows)));
             }
             Polled::End => self.running = None,
             _ => {}
@@ -114,8 +114,8 @@ impl Connection<'_> {
         self.wire.send(RowDescription::new(columns.collect()))
     }
 
-    /// Sends rows until the result ends, or up to a `limit`, and counts them. A result that never ends
-    /// stops short of its limit once it has given a row and has no more in hand.
+    /// Sends rows until the result ends, or up to a `limit`, and returns their number. An unbounded result stops short
+    /// of its limit once it has given a row and has no more ready.
     pub fn send_rows(&mut self, cursor: &mut Cursor, limit: Option<u64>, layout: &Layout) -> Result<u64> {
         let mut sent = 0;
         while limit != Some(sent) {

@@ -1,31 +1,30 @@
-//! What PostgreSQL's transactions have that the engine's lack: implicit blocks, savepoints, and modes that change.
+//! Adds implicit transaction blocks, savepoints and changing access modes to the engine's transactions.
 //!
-//! The statements of one simple query, or those up to one Sync, are a transaction. It is begun only
-//! when a write has more behind it, since one statement is atomic by itself.
+//! The statements of one round, which is a simple query or all up to a Sync, are a transaction. That transaction is
+//! begun only if more statements follow a write, since one statement is atomic by itself.
 
-use tailrace::door::Transaction;
+use tailrace::frontend::{Parsed, Transaction};
+use tailrace_sql::AccessMode;
 
 use super::Connection;
 use super::execute::Execution;
-use crate::command::Query;
 use crate::error::{ClientError, Result, code};
-use crate::settings::Mode;
 
 const MAX_SAVEPOINTS: usize = 1000;
 
-/// The open transaction.
+/// The server's state of the open transaction block.
 #[derive(Default)]
-pub struct Block {
-    /// Whether the server began it, and so must end it.
+pub struct TransactionBlock {
+    /// Whether the server began the transaction, and so must end it.
     is_implicit: bool,
-    /// The client's statement that began it, with its modes.
-    opening: Option<String>,
-    /// Without one, it has the session's.
-    mode: Option<Mode>,
-    /// The statements in it that may have written.
+    /// The client's `BEGIN`, which is run again to roll back to a savepoint that precedes all writes.
+    begin_statement: Option<Parsed>,
+    /// The access mode. Without one, the transaction has the session's default.
+    mode: Option<AccessMode>,
+    /// The number of statements in the transaction that may have written.
     writes: u64,
-    /// Each with the count of writes, and the mode, before it.
-    savepoints: Vec<(String, u64, Option<Mode>)>,
+    /// Each savepoint's name, with the number of writes and the access mode at the time that it was set.
+    savepoints: Vec<(String, u64, Option<AccessMode>)>,
 }
 
 impl Connection<'_> {
@@ -33,7 +32,7 @@ impl Connection<'_> {
     pub fn begin_implicitly(&mut self) -> Result<()> {
         if self.session.transaction() == Transaction::None {
             self.session.execute("BEGIN", &[])?;
-            self.block = Block { is_implicit: true, mode: self.block.mode, ..Block::default() };
+            self.block = TransactionBlock { is_implicit: true, mode: self.block.mode, ..TransactionBlock::default() };
         }
         Ok(())
     }
@@ -46,12 +45,12 @@ impl Connection<'_> {
         Ok(())
     }
 
-    fn mode(&self) -> Mode {
+    fn mode(&self) -> AccessMode {
         self.block.mode.unwrap_or_else(|| self.settings.default_mode())
     }
 
-    /// Outside a transaction, the mode lasts until the round's end.
-    pub fn set_mode(&mut self, mode: Mode, more_follow: bool) -> Result<()> {
+    /// Sets the transaction's access mode. Outside a transaction, the mode lasts until the round's end.
+    pub fn set_mode(&mut self, mode: AccessMode, more_follow: bool) -> Result<()> {
         if !more_follow && self.session.transaction() == Transaction::None {
             let warning = ClientError::new(code::NO_TRANSACTION, "SET TRANSACTION has no effect outside a transaction");
             return self.warn(warning.hint("write BEGIN first"));
@@ -62,18 +61,19 @@ impl Connection<'_> {
 
     pub fn refuse_if_read_only(&self) -> Result<()> {
         match self.mode() {
-            Mode::ReadOnly => Err(ClientError::new(code::READ_ONLY, "the transaction is READ ONLY")
+            AccessMode::ReadOnly => Err(ClientError::new(code::READ_ONLY, "the transaction is READ ONLY")
                 .hint("write in one that is READ WRITE")),
-            Mode::ReadWrite => Ok(()),
+            AccessMode::ReadWrite => Ok(()),
         }
     }
 
-    pub fn begin(&mut self, query: &Query, mode: Option<Mode>) -> Result<Execution> {
+    pub fn begin(&mut self, parsed: &Parsed, mode: Option<AccessMode>) -> Result<Execution> {
         let mode = Some(mode.unwrap_or(self.mode()));
         match self.session.transaction() {
             Transaction::None => {
-                self.block = Block { opening: Some(query.sql.clone()), mode, ..Block::default() };
-                return self.run_query(query, &[]);
+                self.block =
+                    TransactionBlock { begin_statement: Some(parsed.clone()), mode, ..TransactionBlock::default() };
+                return self.run_in_engine(parsed);
             }
             _ if std::mem::take(&mut self.block.is_implicit) => {}
             _ => self.warn(ClientError::new(code::IN_TRANSACTION, "there is already a transaction in progress"))?,
@@ -82,28 +82,28 @@ impl Connection<'_> {
         Ok(Execution::Done("BEGIN".into()))
     }
 
-    pub fn end(&mut self, query: &Query) -> Result<Execution> {
-        let ended = self.run_query(query, &[]);
-        self.tidy().and(ended)
+    pub fn end(&mut self, parsed: &Parsed) -> Result<Execution> {
+        let ended = self.run_in_engine(parsed);
+        self.clear_after_transaction().and(ended)
     }
 
     /// Ends a round. An implicit transaction commits, which rolls it back if it has failed.
-    pub fn settle(&mut self) -> Result<()> {
+    pub fn end_round(&mut self) -> Result<()> {
         let ended = match std::mem::take(&mut self.block.is_implicit) {
             true => self.session.execute("COMMIT", &[]).map(drop).map_err(ClientError::from),
             false => Ok(()),
         };
-        self.tidy().and(ended)
+        self.clear_after_transaction().and(ended)
     }
 
-    /// Drops what lasts only as long as a transaction, if none is open.
-    fn tidy(&mut self) -> Result<()> {
+    /// Drops the cursors and the local settings of a transaction that has ended.
+    fn clear_after_transaction(&mut self) -> Result<()> {
         if self.session.transaction() != Transaction::None {
             return Ok(());
         }
-        self.block = Block::default();
+        self.block = TransactionBlock::default();
         self.portals.retain(|_, portal| portal.is_held);
-        self.settings.uncover(&self.session)
+        self.settings.undo_local(&self.session)
     }
 
     pub fn require_transaction(&self, what: &str) -> Result<()> {
@@ -143,13 +143,16 @@ impl Connection<'_> {
         Ok(())
     }
 
-    /// The engine undoes all of a transaction or nothing, so this works where one of those is right.
+    /// Rolls back to a savepoint. The engine undoes all of a transaction or nothing, so this fails if neither is right.
     pub fn rollback_to(&mut self, name: &str) -> Result<()> {
         let at = self.find_savepoint(name)?;
         let writes = self.block.savepoints[at].1;
         if writes == 0 {
             self.session.execute("ROLLBACK", &[])?;
-            self.session.execute(self.block.opening.as_deref().unwrap_or("BEGIN"), &[])?;
+            match &self.block.begin_statement {
+                Some(begin) => self.session.run(begin, None)?,
+                None => self.session.execute("BEGIN", &[])?,
+            };
         } else if writes != self.block.writes || self.session.transaction() == Transaction::Failed {
             return Err(ClientError::unsupported("undoing a part of a transaction's writes").hint("ROLLBACK all of it"));
         }

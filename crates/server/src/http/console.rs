@@ -1,14 +1,15 @@
-//! What the console's page asks for. These routes are no part of the public API.
+//! The routes that the console's page calls. They are no part of the public API.
 //!
-//! The page never gets a whole result: only a picture of it, a few times a second.
+//! The page never gets a whole result. It gets a snapshot of some of its rows, a few times a second.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::Fields;
 use serde_json::{Value, json};
-use tailrace::door::{Outcome, Polled};
+use tailrace::frontend::{Outcome, Parsed, Polled};
 use tailrace::{Result, Rows};
 use tailrace_common::{text, types};
 
@@ -17,9 +18,9 @@ use super::response::describe;
 use crate::Picture;
 
 const REFRESH: Duration = Duration::from_millis(250);
-const MOST_ROWS: usize = 1000;
-/// The cells of one picture are cut short so that they come to no more than this.
-const MOST_BYTES: usize = 16 << 20;
+const MAX_ROWS: usize = 1000;
+/// The values of one snapshot are truncated so that together they take no more than this.
+const MAX_BYTES: usize = 16 << 20;
 
 fn columns(fields: &Fields) -> Value {
     fields.iter().map(|field| json!({ "name": field.name(), "type": types::name(field.data_type()) })).collect()
@@ -28,7 +29,7 @@ fn columns(fields: &Fields) -> Value {
 pub fn catalog(reply: &mut Reply) -> Result<()> {
     let relations = reply.session.relations().into_iter();
     let relations =
-        relations.map(|own| json!({ "name": own.name, "kind": own.kind.words(), "columns": columns(&own.fields) }));
+        relations.map(|relation| json!({ "name": relation.name, "kind": relation.kind.words(), "columns": columns(&relation.fields) }));
     reply.send_json(json!({ "relations": Value::from_iter(relations) }))
 }
 
@@ -39,11 +40,16 @@ pub fn activity(began: Instant, reply: &mut Reply) -> Result<()> {
 }
 
 pub fn check(sql: &str, reply: &mut Reply) -> Result<()> {
-    reply.send_json(json!({ "error": reply.session.describe(sql).err().as_ref().map(describe) }))
+    let plan_first = |statements: Vec<Parsed>| match statements.first() {
+        Some(first) => reply.session.describe(&first.with_values(Arc::default())?, &[], None).map(drop),
+        None => Ok(()),
+    };
+    let error = Parsed::all(sql).and_then(plan_first).err();
+    reply.send_json(json!({ "error": error.as_ref().map(describe) }))
 }
 
 pub fn run(sql: &str, reply: &mut Reply) -> Result<()> {
-    let mut script = reply.keep_up().and_then(|()| reply.session.script(sql, &[]))?;
+    let mut script = reply.send_pending_events().and_then(|()| reply.session.script(sql, &[]))?;
     while let Some(outcome) = reply.check().map(|()| script.step())? {
         let (command, rows) = match outcome? {
             Outcome::Done { command, rows } => (command, rows),
@@ -70,12 +76,12 @@ impl Shown {
         match self {
             Shown::Picture(picture) => picture.apply(&batch)?,
             Shown::First(all) => all.extend(
-                Some(MOST_ROWS - count(&*all))
+                Some(MAX_ROWS - count(&*all))
                     .filter(|room| *room > 0)
                     .map(|room| batch.slice(0, room.min(batch.num_rows()))),
             ),
             Shown::Latest(all) => {
-                let mut surplus = (count(&*all) + batch.num_rows()).saturating_sub(MOST_ROWS);
+                let mut surplus = (count(&*all) + batch.num_rows()).saturating_sub(MAX_ROWS);
                 all.push_back(batch);
                 while let Some(first) = all.pop_front_if(|_| surplus > 0) {
                     let dropped = surplus.min(first.num_rows());
@@ -91,12 +97,12 @@ impl Shown {
 
     fn cells(&self) -> Result<Vec<Vec<Option<String>>>> {
         let batches = match self {
-            Shown::Picture(picture) => vec![picture.first(MOST_ROWS)?],
+            Shown::Picture(picture) => vec![picture.first(MAX_ROWS)?],
             Shown::First(all) => all.clone(),
             Shown::Latest(all) => all.iter().cloned().collect(),
         };
         let cells = batches.iter().map(|batch| batch.num_rows() * batch.num_columns()).sum::<usize>();
-        let (most_bytes, mut rows) = ((MOST_BYTES / cells.max(1)).max(40), vec![]);
+        let (max_bytes, mut rows) = ((MAX_BYTES / cells.max(1)).max(40), vec![]);
         for batch in &batches {
             let columns =
                 Vec::from_iter(batch.columns().iter().map(|column| (column.logical_nulls(), text::show(column))));
@@ -104,8 +110,8 @@ impl Shown {
                 let cells = columns.iter().map(|(nulls, show)| {
                     let mut bytes = nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(Vec::new)?;
                     show(row, &mut bytes);
-                    let ending = if bytes.len() > most_bytes { "…" } else { "" };
-                    Some(String::from_utf8_lossy(&bytes[..bytes.len().min(most_bytes)]).into_owned() + ending)
+                    let ending = if bytes.len() > max_bytes { "…" } else { "" };
+                    Some(String::from_utf8_lossy(&bytes[..bytes.len().min(max_bytes)]).into_owned() + ending)
                 });
                 rows.push(cells.collect());
             }
@@ -114,7 +120,7 @@ impl Shown {
     }
 }
 
-/// Sends pictures of a result until it ends, and returns its number of rows.
+/// Sends snapshots of a result until it ends, and returns its number of rows.
 fn watch(mut rows: Rows, reply: &mut Reply) -> Result<u64> {
     let (schema, unbounded, updates) = (rows.schema(), rows.is_unbounded(), rows.updates());
     let (mut shown, fields) = match (updates, unbounded) {
@@ -122,17 +128,17 @@ fn watch(mut rows: Rows, reply: &mut Reply) -> Result<u64> {
         (false, true) => (Shown::Latest(VecDeque::new()), schema.fields().clone()),
         (false, false) => (Shown::First(vec![]), schema.fields().clone()),
     };
-    reply.event("columns", json!({ "columns": columns(&fields), "endless": unbounded, "updates": updates }))?;
+    reply.event("columns", json!({ "columns": columns(&fields), "unbounded": unbounded, "updates": updates }))?;
     let (mut changes, mut sent) = (0, None::<(u64, Instant)>);
     loop {
-        let polled = reply.keep_up().and_then(|()| rows.poll())?;
+        let polled = reply.send_pending_events().and_then(|()| rows.poll())?;
         let has_ended = matches!(polled, Polled::End);
         if let Polled::Rows(batch) = polled {
             changes += batch.num_rows() as u64;
             shown.take(batch)?;
         }
         let total = if let Shown::Picture(picture) = &shown { picture.count.max(0) as u64 } else { changes };
-        // While more changes are in hand, the picture may be between two instants.
+        // While more changes are ready, the rows may reflect only a part of a commit, so no snapshot is sent.
         let is_due =
             !(updates && rows.has_rows()) && sent.is_none_or(|(then, at)| then != changes && at.elapsed() >= REFRESH);
         if has_ended || is_due {

@@ -1,4 +1,4 @@
-//! Runs SQL, and sends a result in the shape that is asked for.
+//! Runs the SQL of a request, and sends its result in the format that the client asked for.
 
 use std::cell::RefCell;
 use std::io::{self, Write};
@@ -7,38 +7,38 @@ use std::rc::Rc;
 use arrow::array::RecordBatch;
 use arrow::ipc::writer::StreamWriter;
 use serde_json::{Value, json};
-use tailrace::door::{Outcome, Polled};
+use tailrace::frontend::{Outcome, Polled};
 use tailrace::{Error, Format, Result, Rows};
 use tailrace_connectors::Printer;
 
 use super::reply::Reply;
 use super::response::Refusal;
 
-/// So much of a result that ends is held back, so that an early error gets its status, and a warning its header.
+/// So much of a bounded result is buffered, so that an early error can still set the status, and a warning a header.
 const HELD_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Shape {
+pub enum ResultFormat {
     Json,
     Csv,
     Arrow,
     Events,
 }
 
-impl Shape {
-    pub fn of(format: Option<&str>) -> Result<Shape, Refusal> {
+impl ResultFormat {
+    pub fn of(format: Option<&str>) -> Result<ResultFormat, Refusal> {
         Ok(match format {
-            None | Some("json") => Shape::Json,
-            Some("csv") => Shape::Csv,
-            Some("arrow") => Shape::Arrow,
-            Some("events") => Shape::Events,
+            None | Some("json") => ResultFormat::Json,
+            Some("csv") => ResultFormat::Csv,
+            Some("arrow") => ResultFormat::Arrow,
+            Some("events") => ResultFormat::Events,
             Some(other) => return Err(Error::unsupported(format!("a result as {other}")).into()),
         })
     }
 }
 
-/// Runs statements, and answers with what the last gives.
-pub fn run(sql: &str, shape: Shape, reply: &mut Reply) -> Result<()> {
+/// Runs statements, and responds with the result of the last one.
+pub fn run(sql: &str, shape: ResultFormat, reply: &mut Reply) -> Result<()> {
     let (mut script, mut last) = (reply.session.script(sql, &[])?, Value::Null);
     if script.is_done() {
         let hint = "curl -d @file joins lines, so that a comment takes them all; use --data-binary";
@@ -54,14 +54,14 @@ pub fn run(sql: &str, shape: Shape, reply: &mut Reply) -> Result<()> {
         }
     }
     reply.check_committed()?;
-    if shape == Shape::Events { reply.event("done", last) } else { reply.send_json(last) }
+    if shape == ResultFormat::Events { reply.event("done", last) } else { reply.send_json(last) }
 }
 
-/// What has been written and not sent.
+/// A buffer of the bytes that an encoder has written, and that have not been sent yet.
 #[derive(Clone, Default)]
-struct Written(Rc<RefCell<Vec<u8>>>);
+struct Buffer(Rc<RefCell<Vec<u8>>>);
 
-impl Write for Written {
+impl Write for Buffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.borrow_mut().write(bytes)
     }
@@ -72,41 +72,41 @@ impl Write for Written {
 }
 
 enum Encoder {
-    Text(Box<Printer<Written>>),
-    Arrow(Box<StreamWriter<Written>>),
+    Text(Box<Printer<Buffer>>),
+    Arrow(Box<StreamWriter<Buffer>>),
 }
 
 impl Encoder {
-    /// Writes a batch, or else the end.
+    /// Writes a batch, or the end of the result if there is none.
     fn write(&mut self, batch: Option<&RecordBatch>) -> Result<()> {
         let failure = |error| Error::io("write the results", error);
         match (self, batch) {
-            (Encoder::Text(own), Some(batch)) => own.write(batch).and_then(|()| own.flush()).map_err(failure),
+            (Encoder::Text(writer), Some(batch)) => writer.write(batch).and_then(|()| writer.flush()).map_err(failure),
             (Encoder::Text(_), None) => Ok(()),
-            (Encoder::Arrow(own), Some(batch)) => Ok(own.write(batch)?),
-            (Encoder::Arrow(own), None) => Ok(own.finish()?),
+            (Encoder::Arrow(writer), Some(batch)) => Ok(writer.write(batch)?),
+            (Encoder::Arrow(writer), None) => Ok(writer.finish()?),
         }
     }
 }
 
-pub fn send(mut rows: Rows, shape: Shape, reply: &mut Reply) -> Result<()> {
-    let (written, is_unbounded, mut count) = (Written::default(), rows.is_unbounded(), 0);
-    let text = |format| Encoder::Text(Printer::new(format, rows.schema(), written.clone()).into());
+pub fn send(mut rows: Rows, shape: ResultFormat, reply: &mut Reply) -> Result<()> {
+    let (buffer, is_unbounded, mut count) = (Buffer::default(), rows.is_unbounded(), 0);
+    let text = |format| Encoder::Text(Printer::new(format, rows.schema(), buffer.clone()).into());
     let (content_type, mut encoder) = match shape {
-        Shape::Json | Shape::Events => ("application/x-ndjson", text(Format::Json)),
-        Shape::Csv => ("text/csv; charset=utf-8", text(Format::Csv)),
-        Shape::Arrow => (
+        ResultFormat::Json | ResultFormat::Events => ("application/x-ndjson", text(Format::Json)),
+        ResultFormat::Csv => ("text/csv; charset=utf-8", text(Format::Csv)),
+        ResultFormat::Arrow => (
             "application/vnd.apache.arrow.stream",
-            Encoder::Arrow(StreamWriter::try_new(written.clone(), &rows.schema())?.into()),
+            Encoder::Arrow(StreamWriter::try_new(buffer.clone(), &rows.schema())?.into()),
         ),
     };
-    // A header needs no rows.
-    if shape == Shape::Csv {
+    // A CSV result has its header even if it has no rows.
+    if shape == ResultFormat::Csv {
         encoder.write(Some(&RecordBatch::new_empty(rows.schema())))?;
     }
     loop {
-        if shape == Shape::Events {
-            reply.keep_up()?;
+        if shape == ResultFormat::Events {
+            reply.send_pending_events()?;
         }
         let polled = reply.check().and_then(|()| rows.poll())?;
         if let Polled::Rows(batch) = &polled {
@@ -117,17 +117,17 @@ pub fn send(mut rows: Rows, shape: Shape, reply: &mut Reply) -> Result<()> {
         if is_last {
             encoder.write(None)?;
         }
-        if !(is_last || written.0.borrow().len() > HELD_BYTES || (is_unbounded && !rows.has_rows())) {
+        if !(is_last || buffer.0.borrow().len() > HELD_BYTES || (is_unbounded && !rows.has_rows())) {
             continue;
         }
-        match written.0.take() {
-            bytes if shape != Shape::Events => reply.send(content_type, bytes, is_last)?,
+        match buffer.0.take() {
+            bytes if shape != ResultFormat::Events => reply.send(content_type, bytes, is_last)?,
             lines if lines.is_empty() => {}
             lines => reply
                 .event("rows", format_args!("[{}]", String::from_utf8_lossy(&lines).trim_end().replace('\n', ",")))?,
         }
         if is_last {
-            return if shape == Shape::Events {
+            return if shape == ResultFormat::Events {
                 reply.event("done", json!({ "command": "SELECT", "rows": count }))
             } else {
                 Ok(())

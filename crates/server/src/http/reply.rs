@@ -1,4 +1,4 @@
-//! A response that a thread writes as it goes.
+//! Runs a request on a thread of its own, which streams the response while it works.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +12,7 @@ use hyper::body::Frame;
 use hyper::header::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tailrace::door::{Session, Transaction};
+use tailrace::frontend::{Session, Transaction};
 use tailrace::{Engine, Error, Result};
 use tokio::sync::{mpsc, oneshot};
 
@@ -23,25 +23,26 @@ use crate::warnings::Warnings;
 
 const WARNING: HeaderName = HeaderName::from_static("tailrace-warning");
 /// The most warnings that wait to be sent.
-const MOST_WARNINGS: usize = 20;
-/// How long an event stream may be silent. A proxy would close it.
+const MAX_WARNINGS: usize = 20;
+/// The longest that an event stream stays silent, since a proxy would close an idle one.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
 /// Interrupts a request's statements when its client has gone.
-struct Attendance(Engine);
+struct InterruptOnDrop(Engine);
 
-impl Drop for Attendance {
+impl Drop for InterruptOnDrop {
     fn drop(&mut self) {
         self.0.interrupt();
     }
 }
 
+/// A response's content type, the warnings so far, and its body if all of that is known.
 type Head = (&'static str, Vec<String>, Option<Vec<u8>>);
 
-/// A thread's end of its response.
+/// The end of a response that the request's thread writes to.
 pub struct Reply {
     pub session: Session,
-    /// Until it has been sent: the content's type, the warnings so far, and the body if that is whole.
+    /// Takes the response's head, until that has been sent.
     head: Option<oneshot::Sender<Result<Head>>>,
     body: mpsc::Sender<io::Result<Bytes>>,
     warnings: Arc<Mutex<Warnings>>,
@@ -53,16 +54,16 @@ fn panicked() -> Error {
     Error::internal("a request has panicked")
 }
 
-/// Has a thread answer, with a session of its own.
-pub async fn worked(
+/// Runs `work` on a new thread with a new session, and returns the response as soon as its head is known.
+pub async fn respond_on_thread(
     site: &Arc<Site>,
     work: impl FnOnce(&mut Reply) -> Result<()> + Send + 'static,
 ) -> Result<Response, Refusal> {
     let session = Session::open(&site.context.engine, site.context.access.clone());
-    let warnings = Arc::new(Mutex::new(Warnings::new(MOST_WARNINGS)));
-    let (noted, attendance) = (warnings.clone(), Attendance(session.engine().clone()));
-    session.engine().on_warning(move |warning| noted.lock().push(warning));
-    let ((head, headed), (body, mut chunks), site) = (oneshot::channel(), mpsc::channel(2), site.clone());
+    let warnings = Arc::new(Mutex::new(Warnings::new(MAX_WARNINGS)));
+    let (queue, interrupt_on_drop) = (warnings.clone(), InterruptOnDrop(session.engine().clone()));
+    session.engine().on_warning(move |warning| queue.lock().push(warning));
+    let ((head, head_receiver), (body, mut chunks), site) = (oneshot::channel(), mpsc::channel(2), site.clone());
     let mut reply = Reply { session, head: Some(head), body, warnings, is_events: false, sent_at: Instant::now() };
     let run = move || {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut reply)));
@@ -70,9 +71,9 @@ pub async fn worked(
         drop(site);
     };
     session_thread("request").spawn(run).map_err(|error| Error::io("start a thread", error))?;
-    let (content_type, warnings, body) = headed.await.map_err(|_| panicked())??;
+    let (content_type, warnings, body) = head_receiver.await.map_err(|_| panicked())??;
     let stream = futures::stream::poll_fn(move |context| -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let _held = &attendance;
+        let _held = &interrupt_on_drop;
         chunks.poll_recv(context).map(|chunk| chunk.map(|chunk| chunk.map(Frame::data)))
     });
     let mut response = body
@@ -93,7 +94,7 @@ impl Reply {
         }
     }
 
-    /// Fails if the client has gone, which an interruption alone would not say between statements.
+    /// Fails if the client has gone. An interruption alone would be missed between two statements.
     pub fn check(&self) -> Result<()> {
         if self.body.is_closed() { Err(Error::interrupted()) } else { Ok(()) }
     }
@@ -135,7 +136,7 @@ impl Reply {
     }
 
     /// Makes the response a stream of events if it is not one yet, and sends the warnings that wait.
-    pub fn keep_up(&mut self) -> Result<()> {
+    pub fn send_pending_events(&mut self) -> Result<()> {
         let warnings = self.warnings.lock().take();
         let events =
             warnings.iter().map(|message| format!("event: warning\ndata: {}\n\n", json!({ "message": message })));
@@ -148,10 +149,11 @@ impl Reply {
 
     /// Sends an event, whose data is one line.
     pub fn event(&mut self, name: &str, data: impl std::fmt::Display) -> Result<()> {
-        self.keep_up().and_then(|()| self.send_text(format!("event: {name}\ndata: {data}\n\n")))
+        self.send_pending_events().and_then(|()| self.send_text(format!("event: {name}\ndata: {data}\n\n")))
     }
 
-    /// A body that has begun and cannot tell of an error is cut short, so that it cannot pass for whole.
+    /// Ends the response. If an error comes after the body has begun and its format cannot carry errors, the body is
+    /// cut short, so that the client cannot take it for complete.
     fn end(mut self, outcome: Result<()>) {
         match (outcome, self.head.take()) {
             (Err(error), Some(head)) => _ = head.send(Err(error)),
@@ -164,7 +166,7 @@ impl Reply {
             }
             (Ok(()), _) => {}
         }
-        // The client can no longer be told of these.
+        // The client can no longer be sent these warnings.
         let warnings = self.warnings.lock().take();
         warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     }

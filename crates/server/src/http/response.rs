@@ -1,4 +1,4 @@
-//! Whole responses, and refusals.
+//! Builds responses whose body is complete, and those that report an error.
 
 use std::io;
 

@@ -1,4 +1,4 @@
-//! What each request does.
+//! Maps each request's path and method to its handler.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,18 +13,18 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 use tailrace::Error;
 
-use super::queries::{self, Shape};
-use super::reply::worked;
+use super::queries::{self, ResultFormat};
+use super::reply::respond_on_thread;
 use super::response::{Refusal, Response, whole};
 use super::{Site, access, assets, console, metrics};
 use crate::context::MAX_SQL_BYTES;
 
-const MOST_UPLOAD_BYTES: usize = 64 << 20;
+const MAX_UPLOAD_BYTES: usize = 64 << 20;
 /// How long a client has to send a body.
-const PATIENCE: Duration = Duration::from_secs(120);
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 const POLICY: &str =
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'";
-/// Each media type, and the format that it is.
+/// The media types that are understood, each with the name of its format.
 const FORMATS: [(&str, &str); 8] = [
     ("application/json", "json"),
     ("application/x-ndjson", "json"),
@@ -66,14 +66,17 @@ async fn route(request: &Parts, body: Incoming, site: &Arc<Site>) -> Result<Resp
         ["healthz"] => only(Method::GET).map(|()| whole("text/plain", "ok\n")),
         [name] if let Some(file) = assets::file(name) => only(Method::GET).and(file),
         ["sql"] => {
-            let shape = only(Method::POST).and_then(|()| Shape::of(format(request, header::ACCEPT)?.as_deref()))?;
+            let shape =
+                only(Method::POST).and_then(|()| ResultFormat::of(format(request, header::ACCEPT)?.as_deref()))?;
             let sql = text(body).await?;
-            worked(site, move |reply| queries::run(&sql, shape, reply)).await
+            respond_on_thread(site, move |reply| queries::run(&sql, shape, reply)).await
         }
         ["subscribe", name] => {
             let name = only(Method::GET).and_then(|()| decoded(name))?;
-            worked(site, move |reply| queries::send(reply.session.engine().subscribe(&name)?, Shape::Events, reply))
-                .await
+            respond_on_thread(site, move |reply| {
+                queries::send(reply.session.engine().subscribe(&name)?, ResultFormat::Events, reply)
+            })
+            .await
         }
         ["tables", name] => {
             let (name, format) =
@@ -86,29 +89,31 @@ async fn route(request: &Parts, body: Incoming, site: &Arc<Site>) -> Result<Resp
                 let message = "give the body's format as its Content-Type, or as ?format=json, csv, arrow or parquet";
                 return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "42000", message));
             };
-            let place = site.uploads.clone().acquire_owned().await;
-            let bytes = read(body, MOST_UPLOAD_BYTES).await?;
-            worked(site, move |reply| {
+            let permit = site.uploads.clone().acquire_owned().await;
+            let bytes = read(body, MAX_UPLOAD_BYTES).await?;
+            respond_on_thread(site, move |reply| {
                 let rows = reply.session.upload(&name, &format, &bytes);
-                drop((bytes, place));
+                drop((bytes, permit));
                 reply.send_json(json!({ "rows": rows? }))
             })
             .await
         }
         ["metrics"] => {
             only(Method::GET)?;
-            worked(site, |reply| reply.send("text/plain; version=0.0.4", metrics::page(&reply.session).into(), true))
-                .await
+            respond_on_thread(site, |reply| {
+                reply.send("text/plain; version=0.0.4", metrics::page(&reply.session).into(), true)
+            })
+            .await
         }
         ["console", what @ ("run" | "check")] => {
             only(Method::POST)?;
             let (sql, work) = (text(body).await?, if what == "run" { console::run } else { console::check });
-            worked(site, move |reply| work(&sql, reply)).await
+            respond_on_thread(site, move |reply| work(&sql, reply)).await
         }
-        ["console", "catalog"] => worked(only(Method::GET).map(|()| site)?, console::catalog).await,
+        ["console", "catalog"] => respond_on_thread(only(Method::GET).map(|()| site)?, console::catalog).await,
         ["console", "activity"] => {
             let began = only(Method::GET).map(|()| site.began)?;
-            worked(site, move |reply| console::activity(began, reply)).await
+            respond_on_thread(site, move |reply| console::activity(began, reply)).await
         }
         _ => Err(Refusal::new(StatusCode::NOT_FOUND, "42704", format!("there is nothing at {path}"))),
     }
@@ -118,7 +123,7 @@ fn decoded(name: &str) -> Result<String, Refusal> {
     Ok(percent_decode_str(name).decode_utf8().map_err(|_| Error::query("the name is not UTF-8"))?.into())
 }
 
-/// That of the parameter `format`, or else the first that a header names.
+/// Returns the format that the query parameter `format` names, or else the first known one in a header.
 fn format(request: &Parts, header: HeaderName) -> Result<Option<String>, Refusal> {
     let mut given = None;
     for (name, value) in form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes()) {
@@ -130,22 +135,23 @@ fn format(request: &Parts, header: HeaderName) -> Result<Option<String>, Refusal
         given = Some(value.into_owned());
     }
     let types = request.headers.get(header).and_then(|value| value.to_str().ok()).unwrap_or_default().split([',', ';']);
-    let mut named = types.filter_map(|name| FORMATS.iter().find(|(own, _)| own.eq_ignore_ascii_case(name.trim())));
+    let mut named =
+        types.filter_map(|name| FORMATS.iter().find(|(media_type, _)| media_type.eq_ignore_ascii_case(name.trim())));
     Ok(given.or_else(|| Some(named.next()?.1.into())))
 }
 
-async fn read(body: Incoming, most_bytes: usize) -> Result<Bytes, Refusal> {
+async fn read(body: Incoming, max_bytes: usize) -> Result<Bytes, Refusal> {
     let too_large = || {
         Refusal::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             "54000",
-            format!("the body is larger than the limit of {} MB", most_bytes >> 20),
+            format!("the body is larger than the limit of {} MB", max_bytes >> 20),
         )
     };
-    if body.size_hint().lower() > most_bytes as u64 {
+    if body.size_hint().lower() > max_bytes as u64 {
         return Err(too_large());
     }
-    match tokio::time::timeout(PATIENCE, Limited::new(body, most_bytes).collect()).await {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, max_bytes).collect()).await {
         Ok(Ok(all)) => Ok(all.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(error)) => Err(Error::data(format!("the body cannot be read: {error}")).into()),

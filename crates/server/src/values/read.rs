@@ -1,9 +1,7 @@
 //! Reads values from a client. Binary ones become text, so that the engine has one reader of each type.
 
-use tailrace_common::text::of_scalar;
 use tailrace_common::text::postgres::Value;
 use tailrace_common::text::postgres::binary::{BinaryArray, Scalar, take_value};
-use tailrace_expr::ScalarValue;
 
 use super::{element_of, find, sql_name};
 use crate::error::{ClientError, Result, code};
@@ -43,9 +41,4 @@ fn nested(oid: u32, lengths: &[usize], elements: &mut &[u8]) -> Option<Value> {
         }
         None => take_value(elements)?.map_or(Some(Value::Null), |bytes| scalar(oid, bytes)),
     }
-}
-
-/// Returns bytes as `\x` and hex digits.
-pub fn hex(bytes: &[u8]) -> String {
-    of_scalar(&ScalarValue::Binary(Some(bytes.into())))
 }

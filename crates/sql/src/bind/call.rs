@@ -125,6 +125,9 @@ impl<'a> CallSyntax<'a> {
 
 impl ClauseBinder<'_, '_, '_> {
     pub(super) fn function(&mut self, function: &ast::Function) -> Result<Expr> {
+        if let (FunctionArguments::Subquery(query), "array") = (&function.args, &*function_name(&function.name)) {
+            return self.array_of_rows(query);
+        }
         let parts = CallSyntax::of(function)?;
         let name = &*parts.name;
         let registered = &self.binder.context.functions;
@@ -140,6 +143,7 @@ impl ClauseBinder<'_, '_, '_> {
             {
                 self.name(std::slice::from_ref(word))?
             }
+            _ if self.binder.system.is_some_and(|system| system.has_function(name)) => self.scalar(&parts)?,
             _ => return Err(undefined(name)),
         };
         match parts.returning {
@@ -175,8 +179,14 @@ impl ClauseBinder<'_, '_, '_> {
             ("timestampdiff" | "timestampadd", [ast::Expr::Identifier(unit), others @ ..]) => {
                 [vec![Expr::literal(unit.value.to_lowercase())], self.exprs(others.iter().copied())?].concat()
             }
-            ("coalesce" | "ifnull" | "nullif" | "greatest" | "least", _) => self.alike(&args)?,
-            _ => self.exprs(args)?,
+            ("coalesce" | "ifnull" | "nullif" | "greatest" | "least", _) => self.alternatives(&args)?,
+            _ if !functions::exists(name)
+                && context.functions.scalar(name).is_none()
+                && let Some(system) = self.binder.system =>
+            {
+                return self.system_call(system, name, &args);
+            }
+            _ => self.scalar_arguments(name, &args)?,
         };
         match self.call(name, args)? {
             // A user's function gives its instants in the zone that it was registered under.
@@ -200,7 +210,7 @@ impl ClauseBinder<'_, '_, '_> {
     }
 
     /// Binds `UNNEST` in a select list, and returns the column that holds each element in turn.
-    fn unnest(&mut self, list: Expr) -> Result<Expr> {
+    pub(super) fn unnest(&mut self, list: Expr) -> Result<Expr> {
         let is_key = |select: &SelectState| {
             let same = select.unnest.iter().filter(|(_, known)| *known == list);
             same.into_iter().any(|(element, _)| select.keys.iter().any(|key| key.columns().contains(element)))
@@ -212,13 +222,14 @@ impl ClauseBinder<'_, '_, '_> {
         };
         let element = from::element_type(&list)?;
         let definitions = &mut self.binder.definitions;
-        let (id, known) = select.unnest.get_or_insert_with(|| (definitions.add("unnest", element), list.clone()));
-        if *known != list {
-            return Err(Error::unsupported("UNNEST of several arrays in one SELECT")
-                .hint("put each UNNEST in FROM")
-                .near("unnest"));
-        }
-        Ok(definitions.column(*id))
+        let id = match select.unnest.iter().find(|(_, known)| *known == list) {
+            Some((id, _)) => *id,
+            None if select.unnest.iter().any(|(id, _)| list.columns().contains(id)) => {
+                return Err(Error::unsupported("UNNEST inside another").hint("put each UNNEST in FROM").near("unnest"));
+            }
+            None => select.unnest.push_mut((definitions.add("unnest", element), list)).0,
+        };
+        Ok(definitions.column(id))
     }
 
     /// Binds the inside of a call, which allows no `OVER`, and allows aggregates only if `takes_aggregates`.
@@ -253,7 +264,16 @@ impl ClauseBinder<'_, '_, '_> {
             [FunctionArg::Unnamed(FunctionArgExpr::QualifiedWildcard(table))] if name == "count" => {
                 vec![self.row_marker(table)?]
             }
-            _ => self.exprs(parts.plain_args()?)?,
+            // The arguments of `WITHIN GROUP` come first, so the others alone make no call that could be tried.
+            _ if !parts.within_group.is_empty() && !LISTS.contains(&&*name) => parts
+                .plain_args()?
+                .into_iter()
+                .map(|arg| self.expr_like(arg, &DataType::Float64))
+                .collect::<Result<_>>()?,
+            _ => self.arguments_of(&name, &parts.plain_args()?, |args| {
+                let call = Call { name: name.clone(), args, ..Call::default() };
+                if parts.over.is_some() { over::result_type(&call) } else { call.result_type() }
+            })?,
         };
         let mut order = self.sort_keys(parts.order)?;
         let within_group = self.sort_keys(parts.within_group)?;

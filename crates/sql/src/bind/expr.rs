@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use arrow::datatypes::DataType;
 use sqlparser::ast::{self, BinaryOperator, CeilFloorKind, DateTimeField};
 use tailrace_common::error::Anchor;
-use tailrace_common::{Error, Result};
+use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::{self, time};
 use tailrace_expr::{Expr, Op};
 use tailrace_plan::logical::{Relation, Subquery, Test};
@@ -13,7 +13,7 @@ use tailrace_plan::logical::{Relation, Subquery, Test};
 use super::scope::anchor;
 use super::select::{OutputSource, SelectState};
 use super::{Binder, Scope, literal};
-use crate::syntax::parameter_position;
+use crate::syntax::as_parameter;
 
 /// The most nodes in an expression, once `BETWEEN`, `IN` and the like are written out.
 const MAX_NODES: usize = 100_000;
@@ -78,18 +78,6 @@ pub(super) fn first_column(expr: &ast::Expr) -> Option<Anchor> {
     ast::visit_expressions(expr, find).break_value()
 }
 
-/// Returns the index of the parameter that an expression is, if that has no value, as in a statement that is only
-/// described.
-pub(super) fn parameter(expr: &ast::Expr) -> Option<usize> {
-    match expr {
-        ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), span: _ }) => {
-            parameter_position(name)
-        }
-        ast::Expr::Nested(inner) => parameter(inner),
-        _ => None,
-    }
-}
-
 pub(super) fn negated_if(is_negated: bool, test: Expr) -> Expr {
     if is_negated { test.negated() } else { test }
 }
@@ -105,7 +93,7 @@ pub(super) fn row_fields(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
     }
 }
 
-fn wrong_width(wanted: usize, given: usize) -> Error {
+pub(super) fn wrong_width(wanted: usize, given: usize) -> Error {
     let wanted = if wanted == 1 { "one column".into() } else { format!("{wanted} columns") };
     Error::query(format!("this subquery must have {wanted}, not {given}"))
 }
@@ -158,25 +146,6 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
         }
     }
 
-    /// Binds an expression that should have some type. A parameter with no value takes that type.
-    pub fn expr_like(&mut self, expr: &ast::Expr, ty: &DataType) -> Result<Expr> {
-        let Some(position) = parameter(expr).filter(|_| *ty != DataType::Null) else { return self.expr(expr) };
-        self.binder.parameters.push((position, ty.clone()));
-        Ok(Expr::null(ty))
-    }
-
-    /// Binds expressions that should have one type. The parameters among them take that of the others.
-    pub fn alike(&mut self, exprs: &[&ast::Expr]) -> Result<Vec<Expr>> {
-        let mut bound = self.exprs(exprs.iter().copied())?;
-        if exprs.iter().any(|expr| parameter(expr).is_some()) {
-            let ty = Expr::common_type(&bound, "").unwrap_or(DataType::Null);
-            for (value, expr) in bound.iter_mut().zip(exprs).filter(|(_, expr)| parameter(expr).is_some()) {
-                *value = self.expr_like(expr, &ty)?;
-            }
-        }
-        Ok(bound)
-    }
-
     pub fn pair(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<(Expr, Expr)> {
         let mut both = self.alike(&[left, right])?;
         Ok((both.remove(0), both.remove(0)))
@@ -214,8 +183,14 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
     }
 
     pub fn call_of<'e>(&mut self, name: &str, args: impl IntoIterator<Item = &'e ast::Expr>) -> Result<Expr> {
-        let args = self.exprs(args)?;
+        let args = self.scalar_arguments(name, &Vec::from_iter(args))?;
         self.call(name, args)
+    }
+
+    /// Binds the arguments of the scalar function `name`.
+    pub fn scalar_arguments(&mut self, name: &str, written: &[&ast::Expr]) -> Result<Vec<Expr>> {
+        let context = self.binder.context;
+        self.arguments_of(name, written, |args| Ok(functions::call(name, args, context)?.ty))
     }
 
     /// Binds one node. Each arm only calls another function, which keeps the stack frame small where expressions nest
@@ -226,6 +201,7 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
             Identifier(name) => self.name(std::slice::from_ref(name)),
             CompoundIdentifier(parts) => self.name(parts),
             CompoundFieldAccess { root, access_chain } => self.access(root, access_chain),
+            Value(_) if as_parameter(expr).is_some() => self.expr_like(expr, &DataType::Null),
             Value(ast::ValueWithSpan { value, span: _ }) => literal::value(value, false),
             TypedString(typed) => self.typed_string(typed),
             Interval(interval) => self.interval(interval),
@@ -291,12 +267,9 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
             }
             Position { expr, r#in } => self.call_of("strpos", [&**r#in, expr]),
             Substring { expr, substring_from, substring_for, special: _, shorthand: _ } => {
-                let mut args =
-                    self.exprs([expr].into_iter().chain(substring_from).chain(substring_for).map(AsRef::as_ref))?;
-                if substring_from.is_none() && substring_for.is_some() {
-                    args.insert(1, Expr::literal(1));
-                }
-                self.call("substr", args)
+                let one = ast::Expr::value(ast::Value::Number("1".into(), false));
+                let from = substring_from.as_deref().or(substring_for.is_some().then_some(&one));
+                self.call_of("substr", [&**expr].into_iter().chain(from).chain(substring_for.as_deref()))
             }
             Trim { trim_where, trim_what, expr, trim_characters } => {
                 let name = match trim_where {
@@ -315,7 +288,7 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
                 [expr, overlay_what, overlay_from].into_iter().chain(overlay_for).map(AsRef::as_ref),
             ),
             Array(ast::Array { elem, named: _ }) => {
-                let elements = self.alike(&Vec::from_iter(elem))?;
+                let elements = self.alternatives(&Vec::from_iter(elem))?;
                 self.call("make_array", elements)
             }
             Tuple(values) => self.call_of("struct", values),
@@ -340,9 +313,21 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
             Cast { format: Some(_), .. } => unsupported("FORMAT in a cast", "format"),
             Ceil { .. } => unsupported("this form of CEIL", "ceil"),
             Floor { .. } => unsupported("FLOOR with a scale", "floor"),
-            Collate { .. } => Err(Error::unsupported("COLLATE").hint("text is compared by its bytes").near("collate")),
+            Collate { expr, collation } => self.collate(expr, collation),
             Wildcard(_) | QualifiedWildcard(..) => Err(Error::query("* cannot stand here")),
             other => Err(Error::unsupported(format!("the expression {other}"))),
+        }
+    }
+
+    /// Binds `COLLATE`, with one of PostgreSQL's names for the only order that text has here.
+    fn collate(&mut self, text: &ast::Expr, collation: &ast::ObjectName) -> Result<Expr> {
+        if !["default", "c", "posix", "ucs_basic"].contains(&&*super::call::function_name(collation)) {
+            let error = Error::unsupported(format!("COLLATE {collation}"));
+            return Err(error.hint("text is compared by its bytes, which is COLLATE \"C\"").near("collate"));
+        }
+        match self.expr_like(text, &DataType::Utf8)? {
+            text if matches!(text.ty, DataType::Utf8 | DataType::Null) => Ok(text),
+            other => Err(Error::query(format!("{} has no collation", types::name(&other.ty))).near("collate")),
         }
     }
 
@@ -366,7 +351,8 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
             None => self.condition(condition),
         };
         let conditions = branches.iter().map(test).collect::<Result<_>>()?;
-        let mut values = self.alike(&Vec::from_iter(branches.iter().map(|branch| &branch.result).chain(otherwise)))?;
+        let mut values =
+            self.alternatives(&Vec::from_iter(branches.iter().map(|branch| &branch.result).chain(otherwise)))?;
         values.extend(otherwise.is_none().then(|| Expr::null(&DataType::Null)));
         Expr::case(conditions, values)
     }
@@ -403,12 +389,12 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
         Ok(self.define(Subquery { rows, test, may_join: true }, ty))
     }
 
-    fn rows(&mut self, subquery: &ast::Query) -> Result<Relation> {
+    pub fn rows(&mut self, subquery: &ast::Query) -> Result<Relation> {
         Ok(self.binder.query(subquery, Some(self.subquery_scope))?.relation)
     }
 
     /// Defines the column that stands for a subquery's value.
-    fn define(&mut self, subquery: Subquery, ty: DataType) -> Expr {
+    pub fn define(&mut self, subquery: Subquery, ty: DataType) -> Expr {
         let definitions = &mut self.binder.definitions;
         let id = definitions.add("subquery", ty);
         definitions.subqueries.insert(id, subquery);

@@ -72,7 +72,18 @@ impl Binder<'_> {
                     None => self.named_table(name)?,
                     Some(ast::TableFunctionArgs { args, settings }) => {
                         refuse([(settings.is_some(), "SETTINGS in a call")])?;
-                        self.table_function(name, args, scopes)?
+                        let function = super::call::function_name(name);
+                        match args.iter().map(super::call::plain_argument).collect::<Option<Vec<_>>>() {
+                            Some(args)
+                                if function == "generate_series" || (function == "unnest" && args.len() == 1) =>
+                            {
+                                return self.unnest_in_from(&function, &args, alias.as_ref(), scopes);
+                            }
+                            _ if args.is_empty() && self.system.is_some_and(|system| system.has_table(&function)) => {
+                                self.named_table(name)?
+                            }
+                            _ => self.table_function(name, args, scopes)?,
+                        }
                     }
                 };
                 (rows, alias)
@@ -90,7 +101,7 @@ impl Binder<'_> {
                 let ([list], false) = (&array_exprs[..], *with_offset || *with_ordinality) else {
                     return Err(Error::unsupported("UNNEST of several arrays, or with positions").near("unnest"));
                 };
-                return self.unnest_in_from(list, alias.as_ref(), scopes);
+                return self.unnest_in_from("unnest", &[list], alias.as_ref(), scopes);
             }
             TableFactor::Function { name, .. } => {
                 return Err(Error::unsupported(format!("LATERAL {name}"))
@@ -122,14 +133,23 @@ impl Binder<'_> {
     fn named_table(&mut self, written: &ast::ObjectName) -> Result<BoundRelation> {
         let name = TableName::of(written);
         let is_named = |cte: &str| written.0.len() == 1 && matches!(&name, TableName::Named(name) if name == cte);
-        let mut rows = match self.ctes.iter().rfind(|cte| is_named(&cte.name)) {
-            Some(cte) => {
+        let cte = self.ctes.iter().rposition(|cte| is_named(&cte.name));
+        let mut rows = match cte {
+            Some(index) => {
+                let cte = &self.ctes[index];
                 let relation = cte.relation.clone();
                 let mut entries = cte.entries.clone();
                 for entry in &mut entries {
+                    let system_type = self.system_types.get(&entry.id).copied();
                     entry.id = self.definitions.add(&entry.name, self.definitions.columns[entry.id].ty.clone());
+                    self.system_types.extend(system_type.map(|ty| (entry.id, ty)));
                 }
                 self.bound(Operator::Shared(relation), entries)
+            }
+            None if let TableName::Named(name) = &name
+                && let Some(rows) = self.system_table(name)? =>
+            {
+                rows
             }
             None => {
                 let missing = || {
@@ -186,16 +206,23 @@ impl Binder<'_> {
         self.bound(Operator::Project(rows.relation.into(), outputs), [rows.entries, vec![marker]].concat())
     }
 
-    /// Binds `UNNEST` in `FROM`. If the alias lists several names, an array of ROWs gives a column for each field.
+    /// Binds `UNNEST` or `generate_series` in `FROM`. If the alias lists several names, an array of ROWs gives a column for
+    /// each field.
     fn unnest_in_from(
         &mut self,
-        list: &ast::Expr,
+        function: &str,
+        args: &[&ast::Expr],
         alias: Option<&TableAlias>,
         scopes: FromScopes,
     ) -> Result<BoundRelation> {
         let scope = self.scope(vec![], scopes.lateral);
-        let list = self.clause(&scope, "in FROM").array(list)?;
-        let (table, names) = alias.map_or(("unnest", &[][..]), |alias| (&alias.name.value, &alias.columns));
+        let mut clause = self.clause(&scope, "in FROM");
+        let list = if function == "unnest" {
+            clause.array(args[0])?
+        } else {
+            clause.call_of(function, args.iter().copied())?
+        };
+        let (table, names) = alias.map_or((function, &[][..]), |alias| (&alias.name.value, &alias.columns));
         let columns = match element_type(&list)? {
             DataType::Struct(fields) if names.len() > 1 => {
                 Vec::from_iter(fields.iter().map(|field| (field.name().clone(), field.data_type().clone())))

@@ -10,12 +10,14 @@ use tailrace_expr::functions::{bytes, time};
 use tailrace_expr::{Expr, Op, ScalarValue};
 
 use super::expr::ClauseBinder;
+use crate::parameters::no_value;
 use crate::syntax::types as sql_types;
 
-/// Binds a constant, which `is_negative` if a minus stands before it. A parameter that has no value is NULL.
+/// Binds a constant, which `is_negative` if a minus stands before it.
 pub(super) fn value(value: &Value, is_negative: bool) -> Result<Expr> {
     Ok(match value {
-        Value::Null | Value::Placeholder(_) => Expr::null(&DataType::Null),
+        Value::Null => Expr::null(&DataType::Null),
+        Value::Placeholder(name) => return Err(no_value(name)),
         Value::Boolean(truth) => Expr::literal(*truth),
         Value::Number(digits, _) if is_negative => numeral(&format!("-{digits}"))?,
         Value::Number(digits, _) => numeral(digits)?,
@@ -59,8 +61,18 @@ impl ClauseBinder<'_, '_, '_> {
     }
 
     pub(super) fn cast(&mut self, operand: &ast::Expr, kind: &CastKind, written: &ast::DataType) -> Result<Expr> {
-        let operand = self.expr_like(operand, &sql_types::convert(written, self.binder.context.zone)?)?;
-        self.convert(operand, written, matches!(kind, CastKind::TryCast | CastKind::SafeCast))
+        let is_lenient = matches!(kind, CastKind::TryCast | CastKind::SafeCast);
+        if let Some((system, ty)) = self.binder.system_type(written).filter(|_| !is_lenient) {
+            return system
+                .cast(self.expr(operand)?, ty)
+                .map_err(|error| error.near(operand.to_string().trim_matches('\'')));
+        }
+        let written = sql_types::plain_spelling(written);
+        let ty = sql_types::convert(&written, self.binder.context.zone)?;
+        // `TRY_CAST` takes any text, so it decides no parameter's type.
+        let value = if is_lenient { self.expr(operand)? } else { self.expr_like(operand, &ty)? };
+        let value = if ty == DataType::Utf8 { self.binder.printed(Some(operand), value)? } else { value };
+        self.convert(value, &written, is_lenient)
     }
 
     /// Converts a value to a written type, and applies the type's length or precision.

@@ -2,6 +2,7 @@
 //!
 //! Every node of the parser's tree is taken apart with no `..`, so the compiler proves that each clause is used or refused.
 
+mod array;
 mod call;
 mod expr;
 mod from;
@@ -10,11 +11,12 @@ mod legacy;
 mod literal;
 mod name;
 mod operator;
+mod parameter;
 mod query;
-
 mod scope;
 mod select;
 mod select_list;
+mod system;
 mod window;
 
 use std::collections::{HashMap, HashSet};
@@ -31,6 +33,8 @@ use tailrace_plan::node::Plan;
 pub use self::legacy::Revision;
 use self::scope::Scope;
 pub use self::scope::{ScopeColumn, UNDEFINED_COLUMN};
+use crate::catalog::SystemCatalog;
+use crate::parameters::Parameters;
 use crate::syntax::{TableName, has_subquery};
 
 /// Binds one statement.
@@ -44,8 +48,12 @@ pub struct Binder<'a> {
     /// The `WITH` queries that are in scope. A later one hides an earlier one of the same name.
     ctes: Vec<Cte>,
     pub definitions: Definitions,
-    /// The index and the inferred type of each use of a parameter that has no value.
-    pub parameters: Vec<(usize, DataType)>,
+    parameters: &'a Parameters,
+    /// The results that are parameters with no type yet, each with its parameter's index. A set operation may type them.
+    untyped_results: HashMap<ColumnId, usize>,
+    system: Option<&'a dyn SystemCatalog>,
+    /// The columns that have a type of the system catalog.
+    system_types: HashMap<ColumnId, &'static str>,
 }
 
 /// A bound `WITH` query.
@@ -62,7 +70,13 @@ pub struct BoundRelation {
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(context: &'a Context, tables: &'a HashMap<TableName, Plan>, counted: &'a HashSet<String>) -> Binder<'a> {
+    pub fn new(
+        context: &'a Context,
+        tables: &'a HashMap<TableName, Plan>,
+        counted: &'a HashSet<String>,
+        parameters: &'a Parameters,
+        system: Option<&'a dyn SystemCatalog>,
+    ) -> Binder<'a> {
         let revision = Revision::of(context.is_legacy);
         Binder {
             context,
@@ -71,7 +85,10 @@ impl<'a> Binder<'a> {
             counted,
             ctes: vec![],
             definitions: Definitions::default(),
-            parameters: vec![],
+            parameters,
+            untyped_results: HashMap::new(),
+            system,
+            system_types: HashMap::new(),
         }
     }
 

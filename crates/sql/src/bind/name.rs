@@ -30,6 +30,9 @@ impl ClauseBinder<'_, '_, '_> {
             return Ok(output);
         }
         let Some((mut entry, mut fields)) = self.scope.find(parts)? else {
+            if let Some(value) = self.session_value(parts) {
+                return value;
+            }
             let items = self.select.iter().filter(|_| self.aliases != Aliases::Never).flat_map(|select| &select.items);
             let aliases = Vec::from_iter(items.filter(|item| item.has_alias).map(|item| &*item.entry.name));
             return Err(self.scope.undefined(parts, &aliases));

@@ -6,8 +6,10 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::functions::{self, arrays, strings};
 use tailrace_expr::{Expr, Op};
 
-use super::expr::{ClauseBinder, negated_if, parameter, row_fields};
+use super::array::{compare_arrays, is_exact_array};
+use super::expr::{ClauseBinder, negated_if, row_fields};
 use super::literal;
+use crate::syntax::as_parameter;
 
 fn comparison(operator: &BinaryOperator) -> Option<Op> {
     Some(match operator {
@@ -19,6 +21,26 @@ fn comparison(operator: &BinaryOperator) -> Option<Op> {
         BinaryOperator::GtEq => Op::GreaterOrEqual,
         _ => return None,
     })
+}
+
+/// Returns the operator that `OPERATOR(pg_catalog.=)` or the like names.
+fn qualified_operator(parts: &[String]) -> Option<BinaryOperator> {
+    use BinaryOperator::*;
+    let symbol = match parts {
+        [symbol] => symbol,
+        [schema, symbol] if schema.eq_ignore_ascii_case("pg_catalog") => symbol,
+        _ => return None,
+    };
+    let arithmetic = [Plus, Minus, Multiply, Divide, Modulo, BitwiseAnd, BitwiseOr, StringConcat];
+    let comparisons = [Eq, NotEq, Lt, LtEq, Gt, GtEq];
+    let regular = [PGRegexMatch, PGRegexIMatch, PGRegexNotMatch, PGRegexNotIMatch];
+    let like = [PGLikeMatch, PGILikeMatch, PGNotLikeMatch, PGNotILikeMatch];
+    arithmetic
+        .into_iter()
+        .chain(comparisons)
+        .chain(regular)
+        .chain(like)
+        .find(|operator| operator.to_string() == *symbol)
 }
 
 impl ClauseBinder<'_, '_, '_> {
@@ -42,6 +64,9 @@ impl ClauseBinder<'_, '_, '_> {
         let op = match operator {
             And => return Ok(Expr::connect(Op::And, [self.condition(left)?, self.condition(right)?])),
             Or => return Ok(Expr::connect(Op::Or, [self.condition(left)?, self.condition(right)?])),
+            PGCustomBinaryOperator(parts) if let Some(named) = qualified_operator(parts) => {
+                return self.binary(left, &named, right);
+            }
             Plus => Op::Add,
             Minus => Op::Subtract,
             Multiply => Op::Multiply,
@@ -63,14 +88,15 @@ impl ClauseBinder<'_, '_, '_> {
             (DataType::Interval(_), Op::Multiply | Op::Divide) => DataType::Float64,
             (ty, _) => ty.clone(),
         };
-        if parameter(left).is_some() {
-            a = self.expr_like(left, &partner(&b, op))?;
-        } else if parameter(right).is_some() {
-            let moves = matches!((&a.ty, op), (DataType::Timestamp(..) | DataType::Date32, Op::Subtract));
-            b = self.expr_like(right, &partner(&a, if moves { Op::Add } else { op }))?;
-        }
-        // A constant in quotes is typed like a parameter, unless it is a time that is subtracted.
         let is_length = |text: &Expr| op != Op::Subtract || functions::interval::constant(text).is_some();
+        if self.binder.untyped_parameter(left).is_some() && self.binder.untyped_parameter(right).is_none() {
+            a = self.expr_like(left, &partner(&b, op))?;
+        } else if self.binder.untyped_parameter(right).is_some() && self.binder.untyped_parameter(left).is_none() {
+            // PostgreSQL subtracts a time from a time. A value that is an interval is taken for one all the same.
+            let moves = matches!(a.ty, DataType::Timestamp(..)) && op == Op::Subtract && is_length(&b);
+            b = self.expr_like(right, &if moves { types::INTERVAL } else { partner(&a, op) })?;
+        }
+        // A constant in quotes is typed like a parameter.
         if a.ty.is_temporal() && b.as_text().is_some() {
             let ty = if matches!(a.ty, DataType::Timestamp(..)) && is_length(&b) {
                 types::INTERVAL
@@ -106,7 +132,14 @@ impl ClauseBinder<'_, '_, '_> {
     /// Binds a comparison. Rows are compared field by field, and the first pair that differs decides.
     fn compare(&mut self, left: &ast::Expr, op: Op, right: &ast::Expr) -> Result<Expr> {
         let Some((left, right)) = row_fields(left).zip(row_fields(right)) else {
-            return self.pair(left, right).and_then(|(left, right)| Expr::binary(op, left, right));
+            return match self.pair(left, right)? {
+                (left, right)
+                    if matches!(op, Op::Equal | Op::NotEqual) && [&left, &right].into_iter().any(is_exact_array) =>
+                {
+                    compare_arrays(op, left, right)
+                }
+                (left, right) => Expr::binary(op, left, right),
+            };
         };
         if left.len() != right.len() || left.is_empty() {
             return Err(Error::query(format!(
@@ -194,9 +227,19 @@ impl ClauseBinder<'_, '_, '_> {
                 Ok(negated_if(is_all, self.in_list(value, &array.elem)?))
             }
             _ => {
-                let value = self.expr(value)?;
-                let list = self.expr_like(right, &types::array_of(value.ty.clone()))?;
-                arrays::quantified(value, op, list, is_all, self.binder.context)
+                let mut bound = self.expr(value)?;
+                let list = self.expr_like(right, &types::array_of(bound.ty.clone()))?;
+                if let (Some(_), DataType::List(item)) = (as_parameter(value), &list.ty) {
+                    bound = self.expr_like(value, item.data_type())?;
+                }
+                // Each element of a parameter is compared as a constant, so text takes the type of the value.
+                let parameters = self.binder.parameters;
+                let context = self.binder.context;
+                let position = as_parameter(right).filter(|_| any == Op::Equal);
+                if let Some(elements) = position.and_then(|position| parameters.elements(position, &list.ty, context)) {
+                    return Ok(negated_if(is_all, functions::in_list(bound, elements)?));
+                }
+                arrays::quantified(bound, op, list, is_all, context)
             }
         }
     }

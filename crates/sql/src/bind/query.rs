@@ -163,6 +163,15 @@ impl Binder<'_> {
         branches.into_iter().map(align).collect()
     }
 
+    /// Returns the type that each column of a set operation's result has.
+    fn common_types(&self, branches: &[BoundRelation], operation: &str) -> Result<Vec<DataType>> {
+        let common_type = |(index, entry): (usize, &ScopeColumn)| {
+            let values = Vec::from_iter(branches.iter().map(|branch| self.constant_or_column(branch, index)));
+            Expr::common_type(&values, &format!("the branches of {operation}, in column \"{}\",", entry.name))
+        };
+        branches[0].entries.iter().enumerate().map(common_type).collect()
+    }
+
     /// Converts the branches of a set operation to the same types, and defines the columns of its result.
     fn unify(
         &mut self,
@@ -177,11 +186,11 @@ impl Binder<'_> {
                 Error::query(format!("one side of {operation} has {first}, and another has {other}")).near(operation)
             );
         }
-        let common_type = |(index, entry): (usize, &ScopeColumn)| {
-            let values = Vec::from_iter(branches.iter().map(|branch| self.constant_or_column(branch, index)));
-            Expr::common_type(&values, &format!("the branches of {operation}, in column \"{}\",", entry.name))
-        };
-        let types = branches[0].entries.iter().enumerate().map(common_type).collect::<Result<Vec<_>>>()?;
+        let types = self.common_types(&branches, operation)?;
+        // A parameter may widen the type that it takes, since a DECIMAL keeps all its digits.
+        let branches =
+            branches.into_iter().map(|branch| self.type_results(branch, &types)).collect::<Result<Vec<_>>>()?;
+        let types = if self.untyped_results.is_empty() { types } else { self.common_types(&branches, operation)? };
         let entry = |(first, ty): (&ScopeColumn, &DataType)| ScopeColumn {
             implicit_name: first.implicit_name.clone(),
             ..self.entry(None, &first.name, ty.clone())
@@ -232,7 +241,7 @@ impl Binder<'_> {
         for index in 0..width {
             let mut clause = self.clause(&scope, "in VALUES");
             let written = Vec::from_iter(rows.iter().map(|row| &row[index]));
-            let items = clause.exprs(written.iter().copied())?;
+            let items = clause.alternatives(&written)?;
             let items = self.revision.type_values(items, &written)?;
             columns.push((format!("column{}", index + 1), Expr::unify(items, "the rows of VALUES")?));
         }

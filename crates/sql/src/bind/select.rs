@@ -30,8 +30,8 @@ pub(super) struct SelectState<'a> {
     pub aggregates: Vec<(ColumnId, Call)>,
     /// The calls with `OVER`, each with the column of its result.
     pub overs: Vec<(ColumnId, OverCall)>,
-    /// The column for the element of an `UNNEST` in the select list, and its array.
-    pub unnest: Option<(ColumnId, Expr)>,
+    /// The arrays of the calls of `UNNEST` in the select list, each with the column for its element.
+    pub unnest: Vec<(ColumnId, Expr)>,
     /// The syntax and the bound form of each subquery and each volatile key. The same text, when repeated, means the
     /// same value.
     pub known: Vec<(ast::Expr, Expr)>,
@@ -142,15 +142,19 @@ impl Binder<'_> {
         state.is_binding_keys = false;
         for (item, value) in state.items.iter_mut().zip(&values) {
             item.entry.id = self.definitions.add(&item.entry.name, value.ty.clone());
+            let written = if let OutputSource::Written(expr) = item.source { Some(expr) } else { None };
+            self.system_types.extend(self.system_type_of(written, value).map(|ty| (item.entry.id, ty)));
+            let parameter = written.and_then(|expr| self.untyped_parameter(expr));
+            self.untyped_results.extend(parameter.map(|position| (item.entry.id, position)));
         }
         if groups_by_all {
             self.group_by_all(&values, &mut state);
         }
         let mut outputs = self.outputs(values, &scope, &mut state, [having, qualify], distinct.as_ref(), order)?;
         // An UNNEST is applied before grouping if its element is a key, and otherwise after all other clauses.
-        let is_key = |(element, _): &mut (ColumnId, Expr)| state.keys.iter().any(|key| key.columns().contains(element));
-        if let Some(unnest) = state.unnest.take_if(is_key) {
-            relation = self.with_elements(relation, unnest);
+        let is_key = |(element, _): &(ColumnId, Expr)| state.keys.iter().any(|key| key.columns().contains(element));
+        if state.unnest.iter().any(is_key) {
+            relation = self.with_elements(relation, std::mem::take(&mut state.unnest))?;
         }
         if !state.keys.is_empty() || !state.aggregates.is_empty() || having.is_some() {
             relation = self.group(relation, &scope, &mut state, &mut outputs)?;
@@ -166,9 +170,7 @@ impl Binder<'_> {
         if let Some(condition) = qualify {
             relation = self.filter(relation, condition);
         }
-        if let Some(unnest) = state.unnest {
-            relation = self.with_elements(relation, unnest);
-        }
+        relation = self.with_elements(relation, state.unnest)?;
         let entry = |(SelectListItem { entry, .. }, value): (SelectListItem, &Expr)| {
             self.definitions.columns[entry.id].ty = value.ty.clone();
             let origin = value.as_column().and_then(|id| scope.entries.iter().find(|entry| entry.id == id));
@@ -185,12 +187,19 @@ impl Binder<'_> {
         }
     }
 
-    /// Pairs each row of `left` with each element of its array.
-    fn with_elements(&self, left: Relation, (element, list): (ColumnId, Expr)) -> Relation {
-        let right = self.definitions.relation(Operator::Unnest { list, spreads: false }, vec![element]);
-        let columns = [&left.columns[..], &[element]].concat();
+    /// Repeats each row for the elements of its arrays. As in PostgreSQL, several arrays are stepped through together, and
+    /// the shorter ones end in NULLs.
+    fn with_elements(&self, left: Relation, unnests: Vec<(ColumnId, Expr)>) -> Result<Relation> {
+        let (elements, mut lists): (Vec<_>, Vec<_>) = unnests.into_iter().unzip();
+        let list = match lists.len() {
+            0 => return Ok(left),
+            1 => lists.remove(0),
+            _ => tailrace_expr::functions::call("arrays_zip", lists, self.context)?,
+        };
+        let columns = [&left.columns[..], &elements].concat();
+        let right = self.definitions.relation(Operator::Unnest { list, spreads: elements.len() > 1 }, elements);
         let join = Join { left, right, kind: JoinKind::Inner, pairing: Pairing::All, conditions: vec![] };
-        self.definitions.relation(Operator::Join(join.into()), columns)
+        Ok(self.definitions.relation(Operator::Join(join.into()), columns))
     }
 
     /// Binds the clauses that may refer to the select list, whose bound expressions are `values`.

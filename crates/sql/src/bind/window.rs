@@ -153,7 +153,8 @@ impl ClauseBinder<'_, '_, '_> {
     ) -> Result<Expr> {
         let (parameters, ..) = signature(function).unwrap_or_default();
         // The time is always an input column, even if an output has the same name.
-        let values = self.binder.clause(self.scope, "in a window's arguments").exprs(args.iter().copied())?;
+        let mut clause = self.binder.clause(self.scope, "in a window's arguments");
+        let values = args.iter().map(|arg| clause.expr_like(arg, &types::INTERVAL)).collect::<Result<Vec<_>>>()?;
         let given = parameters.iter().filter(|name| **name != "fill").copied().zip(values);
         let window = Window {
             function: function.into(),

@@ -2,12 +2,13 @@
 
 mod hints;
 mod limits;
-mod parameters;
+mod literal_parameters;
 mod parser;
 mod script;
 mod secrets;
+mod text;
 mod tokens;
 
-pub use self::parameters::Parameter;
 pub use self::script::{Located, Script};
 pub use self::secrets::public_part;
+pub use self::text::{is_complete, split, unqualified_name, view_query};

@@ -3,22 +3,22 @@
 use std::ops::Range;
 
 use sqlparser::dialect::GenericDialect;
-use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
 
-use super::limits::{MAX_NESTING, check_nesting};
-use super::parameters::{self, Parameter};
+use super::limits::check_nesting;
 use super::parser::StatementParser;
-use super::tokens::{at, is_word, location_after, respell};
-use super::{hints, secrets};
-use crate::statement::Statement;
+use super::tokens::{Offsets, at, is_word, respell};
+use super::{hints, literal_parameters, secrets};
+use crate::parameters::{Parameters, no_value};
+use crate::statement::{Command, Statement};
 use crate::syntax::parameter_position;
 
 const MAX_SCRIPT_BYTES: usize = 4 << 20;
 
 /// A statement, and where it stands in its script.
+#[derive(Clone)]
 pub struct Located {
     /// The parsed statement.
     pub statement: Statement,
@@ -32,9 +32,20 @@ pub struct Located {
     pub refused_hint: Option<Error>,
     tokens: Range<usize>,
     bytes: Range<usize>,
+    /// The indices of its tokens that are parameters in the place of a path or an option.
+    literal_parameters: Vec<usize>,
 }
 
 impl Located {
+    /// Returns the statement inside a `DECLARE` or a `COPY TO STDOUT`, as one that can run.
+    pub fn inner(&self) -> Option<Located> {
+        let Statement::Command(Command::Declare { query, .. } | Command::CopyOut { query, .. }) = &self.statement
+        else {
+            return None;
+        };
+        Some(Located { statement: Statement::clone(query), ..self.clone() })
+    }
+
     /// Makes the next statement, an `INSERT`, run together with this one.
     pub fn join(&mut self, next: Located) {
         if let (Statement::Insert(together), Statement::Insert(more)) = (&mut self.statement, next.statement) {
@@ -58,15 +69,15 @@ pub struct Script {
 }
 
 impl Script {
-    /// Parses `text`, which messages call `name`. Without `parameters`, a script that has some can only be described.
-    pub fn parse(name: &str, text: &str, parameters: Option<&[Parameter]>) -> Result<(Script, Vec<Located>)> {
+    /// Parses `text`, which messages call `name`.
+    pub fn parse(name: &str, text: &str) -> Result<(Script, Vec<Located>)> {
         if text.len() > MAX_SCRIPT_BYTES {
             return Err(
                 Error::query(format!("the script is longer than the limit of {} MB", MAX_SCRIPT_BYTES >> 20)).at(name)
             );
         }
         let mut script = Script::new(name, text);
-        match script.statements(parameters) {
+        match script.statements() {
             Ok(statements) => Ok((script, statements)),
             Err(error) => Err(script.quote(error, 0..script.tokens.len())),
         }
@@ -87,7 +98,7 @@ impl Script {
         (text, !secrets::find(&tokens).is_empty())
     }
 
-    fn statements(&mut self, parameters: Option<&[Parameter]>) -> Result<Vec<Located>> {
+    fn statements(&mut self) -> Result<Vec<Located>> {
         let tokens = Tokenizer::new(&GenericDialect, &self.text).tokenize_with_location();
         self.tokens = tokens.map_err(|error| {
             let Location { line, column } = error.location;
@@ -109,27 +120,17 @@ impl Script {
             self.text = secrets::hide(&self.text, &secrets);
         }
         let has_parameters = self.tokens.iter().any(|token| matches!(token.token, Token::Placeholder(_)));
-        if let Some(parameters) = parameters.filter(|_| has_parameters) {
-            self.tokens = parameters::bind(self.tokens.clone(), parameters)?;
-        }
         check_nesting(&self.tokens)?;
         refuse_known(&self.tokens)?;
         self.tokens = respell(std::mem::take(&mut self.tokens));
-        let parser = Parser::new(&GenericDialect)
-            .with_recursion_limit(8 * MAX_NESTING)
-            .with_tokens_with_locations(self.tokens.clone());
-        let mut reader = StatementParser { parser };
+        let mut tokens = self.tokens.clone();
+        let mut paths = literal_parameters::paths(&tokens).into_iter().peekable();
+        for index in paths.clone() {
+            tokens[index].token = Token::SingleQuotedString(tokens[index].to_string());
+        }
+        let mut reader = StatementParser::new(tokens);
         let mut statements = Vec::<Located>::new();
-        // Locations are asked for in ascending order, so the text is walked only once.
-        let mut at = 0;
-        let mut here = Location::new(1, 1);
-        let mut offset = |place: Option<Location>| {
-            while let Some(next) = self.text[at..].chars().next().filter(|_| Some(here) < place) {
-                here = location_after(here, next);
-                at += next.len_utf8();
-            }
-            at
-        };
+        let mut offsets = Offsets::new(&self.text);
         loop {
             while reader.parser.consume_token(&Token::SemiColon) {}
             let start = reader.parser.index();
@@ -148,7 +149,10 @@ impl Script {
             }
             let is_insert = is_word(self.tokens.get(start), "insert");
             let spans = || self.tokens.iter().take(reader.parser.index()).skip(start).map(|token| token.span);
-            let bytes = [spans().map(|span| span.start).min(), spans().map(|span| span.end).max()].map(&mut offset);
+            let bytes = [spans().map(|span| span.start).min(), spans().map(|span| span.end).max()];
+            let bytes = bytes.map(|location| offsets.of(location.unwrap_or(Location::empty())));
+            let mut literal_parameters = std::mem::take(&mut reader.literal_parameters);
+            literal_parameters.extend(std::iter::from_fn(|| paths.next_if(|index| *index < reader.parser.index())));
             statements.push(Located {
                 statement,
                 is_insert,
@@ -157,16 +161,49 @@ impl Script {
                 refused_hint,
                 tokens: start..reader.parser.index(),
                 bytes: bytes[0]..bytes[1],
+                literal_parameters,
             });
         }
     }
 
+    /// Returns the script's placeholders, each with the index of its parameter. One such as `?` has none.
+    fn placeholders(&self) -> impl Iterator<Item = (&TokenWithSpan, Option<usize>)> {
+        self.tokens.iter().filter_map(|token| match &token.token {
+            Token::Placeholder(name) => Some((token, parameter_position(name))),
+            _ => None,
+        })
+    }
+
     /// Returns the number of parameters, which is the greatest `n` of any `$n`.
     pub fn parameters(&self) -> usize {
-        let number = |token: &TokenWithSpan| {
-            if let Token::Placeholder(name) = &token.token { parameter_position(name) } else { None }
+        self.placeholders().filter_map(|(_, position)| position).max().map_or(0, |last| last + 1)
+    }
+
+    /// Fails unless so many values are enough for all of the script's placeholders.
+    pub fn check_parameters(&self, given: usize) -> Result<()> {
+        match self.placeholders().find(|(_, position)| position.is_none_or(|position| position >= given)) {
+            Some((token, _)) => Err(self.quote(no_value(&token.to_string()).anchored(at(token)), 0..self.tokens.len())),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns a statement with the values of those parameters that stand for paths and options, if it has any.
+    pub fn with_literals(&self, located: &Located, parameters: &Parameters) -> Result<Option<Located>> {
+        if located.literal_parameters.is_empty() {
+            return Ok(None);
+        }
+        let parse = || {
+            let mut tokens = self.tokens[located.tokens.clone()].to_vec();
+            for index in &located.literal_parameters {
+                let token = &mut tokens[index - located.tokens.start];
+                let position = parameter_position(&token.to_string()).ok_or_else(|| no_value(&token.to_string()));
+                let text = position.and_then(|position| parameters.text(position));
+                token.token = Token::SingleQuotedString(text.map_err(|error| error.anchored(at(token)))?.into());
+            }
+            StatementParser::new(tokens).statement()
         };
-        self.tokens.iter().filter_map(number).max().map_or(0, |last| last + 1)
+        let statement = parse().map_err(|error| self.locate(error, located))?;
+        Ok(Some(Located { statement, literal_parameters: vec![], ..located.clone() }))
     }
 
     /// Hashes a statement's words, ignoring their case, spacing, comments and secrets. The hash is stored, and must not

@@ -13,6 +13,27 @@ pub fn location_after(here: Location, c: char) -> Location {
     if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) }
 }
 
+/// Finds the byte offsets of locations in a text. They must be asked for in ascending order, so the text is walked once.
+pub struct Offsets<'a> {
+    text: &'a str,
+    offset: usize,
+    location: Location,
+}
+
+impl<'a> Offsets<'a> {
+    pub fn new(text: &'a str) -> Offsets<'a> {
+        Offsets { text, offset: 0, location: Location::new(1, 1) }
+    }
+
+    pub fn of(&mut self, location: Location) -> usize {
+        while let Some(next) = self.text[self.offset..].chars().next().filter(|_| self.location < location) {
+            self.location = location_after(self.location, next);
+            self.offset += next.len_utf8();
+        }
+        self.offset
+    }
+}
+
 /// Returns the anchor for an error about a token.
 pub fn at(token: &TokenWithSpan) -> Anchor {
     Anchor::At(token.span.start.line, token.span.start.column)

@@ -13,9 +13,10 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Coverage, Notify};
 
-pub use self::write::{Accumulator, Resolution};
+pub use self::write::{Resolution, ValuesItem};
 use crate::bind::{Binder, UNDEFINED_COLUMN};
-use crate::catalog::{Catalog, OverlayCatalog};
+use crate::catalog::{Catalog, OverlayCatalog, SystemCatalog};
+use crate::parameters::Parameters;
 use crate::recursion;
 use crate::statement::Query;
 use crate::syntax::TableName;
@@ -28,6 +29,10 @@ pub struct Planner<'a> {
     pub settings: &'a Settings,
     /// Receives notices for the user, such as what was inferred about a column.
     pub notify: &'a Notify,
+    /// The statement's parameters. Planning infers the types of those that have none.
+    pub parameters: &'a Parameters,
+    /// The front end's tables, functions and types, if the statement may use them.
+    pub system: Option<&'a dyn SystemCatalog>,
 }
 
 impl Planner<'_> {
@@ -56,7 +61,11 @@ impl Planner<'_> {
         let mut mentions = Mentions::default();
         let _ = query.visit(&mut mentions);
         let mut tables = HashMap::new();
-        for (name, span) in &mentions.tables {
+        let is_system = |name: &TableName| match (name, self.system) {
+            (TableName::Named(name), Some(system)) => system.has_table(name),
+            _ => false,
+        };
+        for (name, span) in mentions.tables.iter().filter(|(name, _)| !is_system(name)) {
             match catalog.table(name) {
                 Ok(plan) => _ = tables.insert(name.clone(), plan),
                 Err(_) if matches!(name, TableName::Named(name) if mentions.defined.contains(name)) => {}
@@ -64,7 +73,7 @@ impl Planner<'_> {
             }
         }
         if !tables.values().any(|plan| plan.any(&is_sampled)) {
-            return self.plan_over(&query, &tables, &mentions, &mut catalog, runs_now);
+            return self.plan_over(&query, &tables, &mentions, runs_now);
         }
         let usage = ColumnUsage::of(&query);
         let complete = |tables: &mut HashMap<TableName, Plan>, catalog: &mut OverlayCatalog, is_name_missing: bool| {
@@ -79,10 +88,10 @@ impl Planner<'_> {
             Ok::<_, Error>(())
         };
         complete(&mut tables, &mut catalog, false)?;
-        match self.plan_over(&query, &tables, &mentions, &mut catalog, runs_now) {
+        match self.plan_over(&query, &tables, &mentions, runs_now) {
             Err(error) if error.sqlstate() == UNDEFINED_COLUMN => {
                 complete(&mut tables, &mut catalog, true)?;
-                self.plan_over(&query, &tables, &mentions, &mut catalog, runs_now)
+                self.plan_over(&query, &tables, &mentions, runs_now)
             }
             planned => planned,
         }
@@ -94,15 +103,12 @@ impl Planner<'_> {
         query: &ast::Query,
         tables: &HashMap<TableName, Plan>,
         mentions: &Mentions,
-        catalog: &mut dyn Catalog,
         runs_now: bool,
     ) -> Result<Plan> {
         let now = self.settings.now_micros.filter(|_| runs_now && !tables.values().any(Plan::is_unbounded));
         let context = self.settings.context(now);
-        let mut binder = Binder::new(&context, tables, &mentions.counted);
-        let bound = binder.query(query, None);
-        // A parameter's first use decides its type, so the catalog hears of that use last.
-        binder.parameters.drain(..).rev().for_each(|(position, ty)| catalog.expect(position, ty));
+        let mut binder = Binder::new(&context, tables, &mentions.counted, self.parameters, self.system);
+        let bound = binder.query(query, None).and_then(|rows| binder.system_results(rows));
         let mut lowering = Lowering::new(&binder.definitions, &context, self.settings, self.notify);
         let plan = bound.and_then(|bound| lowering.lower(&bound.relation)).and_then(Plan::within_limits);
         plan.map_err(|error| explain_text(error, tables, mentions))

@@ -14,6 +14,7 @@ use tailrace_plan::{keyed, window};
 
 use super::Planner;
 use crate::bind::{Binder, ScopeColumn};
+use crate::parameters::Parameters;
 use crate::statement::{ColumnDefinition, TableDefinition};
 use crate::syntax::types as sql_types;
 
@@ -67,14 +68,14 @@ impl Planner<'_> {
         let mut columns: Vec<(String, Expr)> = stored.collect();
         for (name, column) in &definition.columns {
             if let ColumnDefinition::Computed(expr) = column {
-                let value = self.over_columns(expr, &columns, None)?;
+                let value = self.over_columns(expr, &columns)?;
                 // A computed column replaces an inferred one with the same name.
                 columns.retain(|(known, _)| known.to_lowercase() != name.value.to_lowercase());
                 columns.push((name.value.clone(), value));
             }
         }
         if let Some((column, strategy)) = &definition.watermark {
-            let time = self.over_columns(&ast::Expr::Identifier(column.clone()), &columns, None)?;
+            let time = self.over_columns(&ast::Expr::Identifier(column.clone()), &columns)?;
             let stored = Plan::scan(Arc::new(table.clone()));
             let sampled = || stored.sampled(&time);
             let time = event_time(time.clone(), &column.value, sampled, self.notify)
@@ -84,7 +85,7 @@ impl Planner<'_> {
         for name in &definition.key {
             let unknown = || Error::query("a PRIMARY KEY takes stored columns").near(name);
             table.key.push(
-                self.over_columns(&ast::Expr::Identifier(name.as_str().into()), &columns, None)?
+                self.over_columns(&ast::Expr::Identifier(name.as_str().into()), &columns)?
                     .as_column()
                     .ok_or_else(unknown)?,
             );
@@ -103,7 +104,7 @@ impl Planner<'_> {
             ast::Expr::Nested(inner) => return self.delay(column, inner, time),
             _ if is_column(strategy) => Some(0),
             ast::Expr::BinaryOp { left, op: BinaryOperator::Minus, right } if is_column(left) => Some(
-                window::ticks(&self.over_columns(right, &[], None)?, &time.ty, "watermark's delay")
+                window::ticks(&self.over_columns(right, &[])?, &time.ty, "watermark's delay")
                     .map_err(|error| error.near("watermark"))?,
             ),
             _ => None,
@@ -119,14 +120,15 @@ impl Planner<'_> {
     pub fn default(&self, definition: &TableDefinition, field: &Field) -> Result<Expr> {
         let found = definition.defaults.iter().find(|(name, _)| name == field.name());
         found.map_or(Ok(Expr::null(field.data_type())), |(_, value)| {
-            self.over_columns(value, &[], None)?.cast(field.data_type())
+            self.over_columns(value, &[])?.cast(field.data_type())
         })
     }
 
     /// Binds an expression that names `columns`, and replaces each of those with its definition.
-    pub(super) fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)], now: Option<i64>) -> Result<Expr> {
+    pub(super) fn over_columns(&self, expr: &ast::Expr, columns: &[(String, Expr)]) -> Result<Expr> {
         let entries = columns.iter().enumerate().map(|(id, (name, _))| ScopeColumn::new(None, name, id));
-        self.over_entries(expr, entries.collect(), columns, now)
+        // A table's definition is planned again by later statements, whose parameters are not its own.
+        Planner { parameters: &Parameters::default(), ..*self }.over_entries(expr, entries.collect(), columns, None)
     }
 
     /// Is like [`Planner::over_columns`], but the columns go by the names in `entries`, whose ids are positions in
@@ -142,7 +144,7 @@ impl Planner<'_> {
         let context = self.settings.context(now);
         let tables = HashMap::new();
         let counted = HashSet::new();
-        let mut binder = Binder::new(&context, &tables, &counted);
+        let mut binder = Binder::new(&context, &tables, &counted, self.parameters, None);
         for (name, value) in columns {
             binder.definitions.add(name, value.ty.clone());
         }

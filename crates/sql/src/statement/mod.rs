@@ -1,10 +1,12 @@
 //! Parsed statements. Their queries and expressions are still in `sqlparser`'s form.
 
+mod command;
 mod references;
 
 use sqlparser::ast::{self, Ident};
 use tailrace_expr::constraints::Length;
 
+pub use self::command::{AccessMode, Command};
 pub use self::references::hash;
 use crate::syntax::types as sql_types;
 
@@ -191,12 +193,12 @@ pub enum Statement {
         table: String,
         query: Query,
     },
-    Begin {
-        read_only: bool,
-    },
+    /// `BEGIN`, with the access mode that it names.
+    Begin(Option<AccessMode>),
     Commit,
     Rollback,
     StopJob(u64),
+    Command(Command),
 }
 
 impl Creation {

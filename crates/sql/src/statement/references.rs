@@ -46,6 +46,17 @@ impl Statement {
         }
     }
 
+    /// Returns true if running the statement changes a table or the catalog, so that a READ ONLY transaction refuses it.
+    pub fn is_change(&self) -> bool {
+        use Statement::*;
+        match self {
+            Insert(_) | Update { .. } | Delete { .. } | CopyFrom { .. } => true,
+            Create { .. } | Drop { .. } | AddColumn { .. } => true,
+            Explain { statement, analyze } => *analyze && statement.is_change(),
+            _ => false,
+        }
+    }
+
     /// Returns true if the statement changes the rows of the table with this lower-case name.
     pub fn writes(&self, name: &str) -> bool {
         match self {

@@ -43,6 +43,7 @@ pub fn select_all_from(name: Vec<ast::Ident>) -> Box<ast::Query> {
 pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
     let find = |expr: &ast::Expr| match expr {
         ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => ControlFlow::Break(()),
+        ast::Expr::Function(ast::Function { args: ast::FunctionArguments::Subquery(_), .. }) => ControlFlow::Break(()),
         _ => ControlFlow::Continue(()),
     };
     ast::visit_expressions(syntax, find).is_break()
@@ -51,4 +52,15 @@ pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
 /// Returns the index of the parameter that a placeholder names, such as 0 for `$1`.
 pub fn parameter_position(placeholder: &str) -> Option<usize> {
     placeholder.strip_prefix('$')?.parse::<usize>().ok().filter(|number| *number <= MAX_PARAMETERS)?.checked_sub(1)
+}
+
+/// Returns the index of the parameter that an expression is, if it is one.
+pub fn as_parameter(expr: &ast::Expr) -> Option<usize> {
+    match expr {
+        ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), span: _ }) => {
+            parameter_position(name)
+        }
+        ast::Expr::Nested(inner) => as_parameter(inner),
+        _ => None,
+    }
 }

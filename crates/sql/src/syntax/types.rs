@@ -2,6 +2,8 @@
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use sqlparser::ast::{self, ArrayElemTypeDef as Element, ExactNumberInfo as Digits, TimezoneInfo};
+use sqlparser::dialect::GenericDialect;
+use sqlparser::parser::Parser;
 use tailrace_common::types::{self, MAX_DIGITS};
 use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result};
@@ -125,5 +127,31 @@ pub fn millisecond_times(ty: &ast::DataType, path: Vec<String>) -> Vec<Vec<Strin
             fields.iter().enumerate().flat_map(within).collect()
         }
         _ => vec![],
+    }
+}
+
+/// Returns a type as it is written, in lower case, without quotes and without the schema `pg_catalog`.
+pub fn base_name(ty: &ast::DataType) -> String {
+    ty.to_string().to_lowercase().replace('"', "").trim_start_matches("pg_catalog.").into()
+}
+
+/// Returns the plain spelling of a type that is written as PostgreSQL's catalog names it, such as `pg_catalog.int4` or
+/// `oid`. Any other type is returned as it is.
+pub fn plain_spelling(ty: &ast::DataType) -> ast::DataType {
+    match ty {
+        ast::DataType::Custom(..) => match base_name(ty).as_str() {
+            "oid" => ast::DataType::BigInt(None),
+            "name" | "bpchar" | "char" => ast::DataType::Text,
+            name if ty.to_string().to_lowercase().starts_with("pg_catalog.") => {
+                let parsed =
+                    Parser::new(&GenericDialect).try_with_sql(name).and_then(|mut parser| parser.parse_data_type());
+                parsed.unwrap_or_else(|_| ty.clone())
+            }
+            _ => ty.clone(),
+        },
+        ast::DataType::Array(Element::SquareBracket(element, size)) => {
+            ast::DataType::Array(Element::SquareBracket(plain_spelling(element).into(), *size))
+        }
+        _ => ty.clone(),
     }
 }

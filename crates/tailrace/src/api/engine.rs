@@ -98,7 +98,7 @@ impl Engine {
 
     /// Parses a whole script, which messages call `name`. Its statements run as it is iterated.
     pub fn script(&self, name: &str, sql: &str) -> Result<Script> {
-        Script::parse(&self.0, name, sql, Some(&[]))
+        Script::parse(&self.0, name, sql, &[])
     }
 
     /// Stops what is running, as Ctrl-C does: no more is read, and no open window closes.

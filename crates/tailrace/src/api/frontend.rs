@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Fields, SchemaRef};
+use arrow::datatypes::{DataType, Fields, SchemaRef};
 use tailrace_common::{Error, Result};
 pub use tailrace_connectors::IS_SIGNALLED;
 use tailrace_plan::node::Plan;
@@ -23,13 +23,15 @@ pub use crate::cluster::protocol::NodeStatus;
 pub use crate::query::rows::{Job, Outcome, Polled};
 use crate::recovery::StateFolder;
 pub use crate::session::monitor::{Arranged, Overview, Running};
+pub use crate::session::parsed::Parsed;
 use crate::session::script::Script;
 use crate::session::state::SessionState;
 pub use crate::session::statement::Description;
 use crate::session::{copy, monitor, resume};
 pub use crate::stack::STACK_BYTES;
 use crate::tables::{iterator, memory};
-pub use tailrace_sql::Parameter;
+use tailrace_sql::SystemCatalog;
+pub use tailrace_sql::{Parameter, is_complete, split};
 
 /// Stops an engine's jobs and drops its tables, even if clones and sessions still hold it. A process calls this before
 /// it exits.
@@ -90,12 +92,23 @@ impl Session {
         resume::resume(self.state())
     }
 
-    /// Plans one statement, and runs nothing.
-    pub fn describe(&self, sql: &str) -> Result<Description> {
-        Script::parse(self.state(), "SQL", sql, None)?.describe()
+    /// Plans a statement, and runs nothing. `declared` has an entry for each parameter, with its type if that is known.
+    /// A query may use the tables and functions of `system`.
+    pub fn describe(
+        &self,
+        statement: &Parsed,
+        declared: &[Option<DataType>],
+        system: Option<&dyn SystemCatalog>,
+    ) -> Result<Description> {
+        Script::describe(self.state(), statement, declared, system)
     }
 
-    /// Runs one statement.
+    /// Runs a statement that has been given its values. A query may use the tables and functions of `system`.
+    pub fn run(&self, statement: &Parsed, system: Option<&dyn SystemCatalog>) -> Result<Outcome> {
+        Script::run_one(self.state(), statement, system)
+    }
+
+    /// Parses and runs one statement.
     pub fn execute(&self, sql: &str, parameters: &[Parameter]) -> Result<Outcome> {
         let mut script = self.script(sql, parameters)?;
         let outcome = script.step().unwrap_or(Ok(Outcome::Done { command: "", rows: None }))?;
@@ -129,7 +142,7 @@ impl Session {
 
     /// Parses statements that have parameters.
     pub fn script(&self, sql: &str, parameters: &[Parameter]) -> Result<Script> {
-        Script::parse(self.state(), "SQL", sql, Some(parameters))
+        Script::parse(self.state(), "SQL", sql, parameters)
     }
 
     /// Returns a new flag that stops the statements which the session begins from now on, and none that it has begun.
@@ -142,12 +155,6 @@ impl Session {
     /// Returns the engine's running queries, arrangements and nodes.
     pub fn overview(&self) -> Overview {
         monitor::overview(&self.state().database)
-    }
-
-    /// Makes a batch a table that only this session sees. An entry of the catalog with the same name hides it.
-    pub fn attach(&self, name: &str, batch: RecordBatch) {
-        let plan = self.state().batches(name, &batch.schema(), vec![batch]);
-        self.state().attached.lock().extend(plan.ok().map(|plan| (name.into(), plan)));
     }
 
     /// Returns whether the session has a transaction, and whether that has failed.

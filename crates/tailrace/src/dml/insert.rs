@@ -10,11 +10,11 @@ use tailrace_expr::{Expr, Op};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Source;
 use tailrace_plan::view::{columns, substitute};
-use tailrace_sql::{Catalog, Insert, Statement, Upsert};
+use tailrace_sql::{Insert, Statement, Upsert};
 use tailrace_views::{Arrangement, Mapper};
 
 use super::target::{OnConflict, Target, TargetKind};
-use super::values::{column_count_error, converted, values};
+use super::values::{assign_parameters, column_count_error, converted, values};
 use crate::catalog::{Body, Columns, Entry};
 use crate::query::launcher::Launcher;
 use crate::query::resolver::Resolver;
@@ -44,10 +44,11 @@ fn plan_insert(insert: &Insert, tables: &mut Resolver) -> Result<(Plan, Target)>
     if insert.columns.is_empty() && !entry.is_plain() {
         given.truncate(context.width(&format!("into {}", entry.name), given.len()));
     }
-    let rows = match context.planner().accumulators(&insert.query)?.filter(|_| !entry.is_plain()) {
+    assign_parameters(&insert.query, declared, &given, context);
+    let rows = match context.planner().values_rows(&insert.query)?.filter(|_| !entry.is_plain()) {
         Some(rows) => {
             let named = std::mem::replace(&mut given, declared.positions(&[])?);
-            values(rows, &entry.name, declared, &named, tables, context)?
+            values(rows, &entry.name, declared, &named, context)?
         }
         None => context.planner().query(&insert.query, tables)?,
     };

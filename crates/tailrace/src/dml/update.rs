@@ -6,15 +6,26 @@ use arrow::datatypes::Field;
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_expr::Expr;
+use tailrace_plan::node::Plan;
 use tailrace_sql::Query;
 use tailrace_stream::Size;
 
 use super::buffer::rows_of;
-use super::values::converted;
+use super::values::{assign_parameters, converted};
 use crate::query::launcher::Launcher;
 use crate::query::resolver::Resolver;
 use crate::tables::diffs::changes_bytes;
 use crate::tables::transaction::{Transaction, Writes};
+
+/// Plans the query of an `UPDATE` of the columns `set`, or of a `DELETE` if that is `None`.
+pub fn plan_update(table: &str, set: Option<&[String]>, query: &Query, tables: &mut Resolver) -> Result<Plan> {
+    let context = tables.context;
+    if let Some(names) = set {
+        let written = tables.names.entry(table)?.written(context)?;
+        assign_parameters(query, &written, &written.positions(names)?, context);
+    }
+    context.planner().query(query, tables)
+}
 
 /// Runs an `UPDATE` of the columns `set`, or a `DELETE` if that is `None`. Returns the number of rows.
 pub fn update(
@@ -29,7 +40,7 @@ pub fn update(
     let entry = tables.names.entry(table)?;
     let (arrangement, declared) = entry.table()?;
     let written = entry.written(context)?;
-    let plan = context.planner().query(query, tables)?;
+    let plan = plan_update(table, set, query, tables)?;
     if plan.is_unbounded() {
         return Err(Error::query("UPDATE and DELETE cannot read an input that never ends"));
     }

@@ -4,11 +4,10 @@ use arrow::array::ArrayRef;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::{Expr, ScalarValue};
 use tailrace_plan::node::Plan;
-use tailrace_sql::{Accumulator, Catalog};
+use tailrace_sql::{Query, ValuesItem};
 use tailrace_stream::Evaluator;
 
 use crate::catalog::Columns;
-use crate::query::resolver::Resolver;
 use crate::runtime::context::StatementContext;
 
 /// Converts a value to the type and the length of the column that it is written to.
@@ -19,14 +18,21 @@ pub fn converted(value: Expr, declared: &Columns, column: usize) -> Result<Expr>
     Ok(declared.lengths[column].fit(value, name))
 }
 
+/// Gives the parameters that `query` stores as they are the types of their `columns`, which its last results fill.
+pub fn assign_parameters(query: &Query, declared: &Columns, columns: &[usize], context: &StatementContext) {
+    if !context.parameters.values().is_empty() {
+        let types = Vec::from_iter(columns.iter().map(|column| declared.fields[*column].data_type().clone()));
+        context.planner().assign(query, &types);
+    }
+}
+
 /// Computes the rows of `VALUES`, which have the `given` columns, and returns them as a constant table with all
 /// columns.
 pub fn values(
-    rows: Vec<Vec<Accumulator>>,
+    rows: Vec<Vec<ValuesItem>>,
     table: &str,
     declared: &Columns,
     given: &[usize],
-    tables: &mut Resolver,
     context: &StatementContext,
 ) -> Result<Plan> {
     const CELLS_AT_ONCE: usize = 256;
@@ -43,14 +49,10 @@ pub fn values(
         let mut has_value = vec![false; width];
         cells.extend_from_slice(&declared.defaults);
         for (cell, column) in row.into_iter().zip(given) {
-            has_value[*column] = !matches!(cell, Accumulator::Default);
+            has_value[*column] = !matches!(cell, ValuesItem::Default);
             match cell {
-                Accumulator::Value(value) => cells[first + column] = converted(value, declared, *column)?,
-                Accumulator::Parameter(position) => {
-                    tables.expect(position, declared.fields[*column].data_type().clone());
-                    cells[first + column] = Expr::null(declared.fields[*column].data_type());
-                }
-                Accumulator::Default => {}
+                ValuesItem::Value(value) => cells[first + column] = converted(value, declared, *column)?,
+                ValuesItem::Default => {}
             }
         }
         let computed =

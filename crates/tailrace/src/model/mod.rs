@@ -138,7 +138,7 @@ fn run(
             rows.chunks(random.random_range(1..=rows.len().max(1)).max(50)).map(|rows| batch(rows, coded)).collect();
         engine.register(&format!("p{index}"), batch(&[], coded).schema(), batches).unwrap();
     }
-    let (_, statements) = tailrace_sql::Script::parse("test", sql, None).unwrap();
+    let (_, statements) = tailrace_sql::Script::parse("test", sql).unwrap();
     let notify: tailrace_plan::source::Notify = Arc::new(|_| {});
     let tailrace_sql::Statement::Select(query) = &statements[0].statement else { panic!("the query is a SELECT") };
     let context = engine.0.context(sql, &notify);

@@ -10,7 +10,7 @@ use tailrace_connectors::Options;
 use tailrace_expr::Expr;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Coverage;
-use tailrace_sql::{Object, Query, TableName};
+use tailrace_sql::{Object, Planner, Query, SystemCatalog, TableName};
 
 use crate::catalog::Entry;
 use crate::catalog::declared::stored_table;
@@ -39,18 +39,18 @@ pub struct Resolver<'a> {
     paths: HashMap<String, Plan>,
     /// The entries that the statement has named so far.
     pub used: Vec<Arc<Entry>>,
-    /// The types that the statement's parameters should have.
-    pub parameters: HashMap<usize, DataType>,
+    /// The front end's tables and functions, which [`Resolver::plan_result`] lets a query use.
+    pub system: Option<&'a dyn SystemCatalog>,
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(names: &'a dyn Namespace, context: &'a StatementContext) -> Resolver<'a> {
-        Resolver { names, context, paths: HashMap::new(), used: vec![], parameters: HashMap::new() }
+        Resolver { names, context, paths: HashMap::new(), used: vec![], system: None }
     }
 
     /// Plans a query that runs now, and whose result a user sees.
     pub fn plan_result(&mut self, query: &Query) -> Result<Plan> {
-        typed(self.context.planner().query(query, self)?)
+        typed(Planner { system: self.system, ..self.context.planner() }.query(query, self)?)
     }
 
     fn path(&self, name: &str, path: &str) -> Result<Plan> {
@@ -120,10 +120,6 @@ impl tailrace_sql::Catalog for Resolver<'_> {
             Some(declared) => declared.plan(&table, self.context)?,
             None => Plan::scan(table.into()).in_zone(self.context.settings.zone)?,
         }))
-    }
-
-    fn expect(&mut self, parameter: usize, ty: DataType) {
-        self.parameters.insert(parameter, ty);
     }
 }
 

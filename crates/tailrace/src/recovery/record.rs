@@ -33,7 +33,7 @@ pub struct StoredStatement {
 
 /// Parses `sql`, and returns what it creates if it is a `CREATE`.
 pub fn creation_in(sql: &str) -> Option<Box<Creation>> {
-    match Script::parse("", sql, Some(&[])).ok()?.1.pop()?.statement {
+    match Script::parse("", sql).ok()?.1.pop()?.statement {
         Statement::Create { what, .. } => Some(what),
         _ => None,
     }

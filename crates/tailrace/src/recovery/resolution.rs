@@ -181,7 +181,7 @@ impl<'a> StaticResolver<'a> {
     /// Resolves a stored statement. One that can no longer be read resolves to nothing.
     pub fn stored(&mut self, definition: &StoredStatement) -> Result<Resolution> {
         let mut resolution = Resolution::default();
-        if let Ok((script, statements)) = Script::parse("", &definition.sql, Some(&[])) {
+        if let Ok((script, statements)) = Script::parse("", &definition.sql) {
             for located in &statements {
                 resolution.add(&self.resolve(&script, located)?);
             }

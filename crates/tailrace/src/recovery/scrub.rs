@@ -40,7 +40,7 @@ impl StateFolder {
             self.store.list::<EntryRecord>(EntryRecord::PREFIX)?.into_iter().map(|(_, record)| record.definition);
         let definitions = records.chain(self.jobs()?.into_iter().map(|job| job.definition));
         let is_exposed = |definition: &StoredStatement| {
-            Script::parse("", &definition.sql, Some(&[])).is_ok_and(|(script, statements)| {
+            Script::parse("", &definition.sql).is_ok_and(|(script, statements)| {
                 statements.iter().any(|located| located.has_secret && !definition.sql.contains(script.text(located)))
             })
         };

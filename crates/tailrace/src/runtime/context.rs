@@ -12,7 +12,7 @@ use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
-use tailrace_sql::Planner;
+use tailrace_sql::{Parameters, Planner};
 use tailrace_storage::{Edit, Ticket};
 use tailrace_stream::{Budget, Meter};
 
@@ -47,6 +47,7 @@ pub struct StatementContext {
     pub runtime: Arc<Runtime>,
     /// The statement as the state folder knows it, if the engine has one.
     pub durable: Option<Arc<DurableStatement>>,
+    pub parameters: Arc<Parameters>,
 }
 
 impl StatementContext {
@@ -64,6 +65,7 @@ impl StatementContext {
             notify,
             on_background_warning,
             durable: None,
+            parameters: Arc::default(),
         }
     }
 
@@ -76,7 +78,7 @@ impl StatementContext {
     }
 
     pub fn planner(&self) -> Planner<'_> {
-        Planner { settings: &self.settings, notify: &self.notify }
+        Planner { settings: &self.settings, notify: &self.notify, parameters: &self.parameters, system: None }
     }
 
     pub fn interrupt(&self) -> &Arc<AtomicBool> {

@@ -4,6 +4,7 @@ pub mod copy;
 pub mod database;
 mod explain;
 pub mod monitor;
+pub mod parsed;
 mod restore;
 pub mod resume;
 pub mod script;

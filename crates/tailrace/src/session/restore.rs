@@ -170,7 +170,7 @@ impl<'a> Restorer<'a> {
         state: &Arc<StateFolder>,
     ) -> Result<(Statement, StatementContext)> {
         let (settings, access) = self.environment(stored, state)?;
-        let (text, mut statements) = tailrace_sql::Script::parse(&record.name, &stored.sql, Some(&[]))?;
+        let (text, mut statements) = tailrace_sql::Script::parse(&record.name, &stored.sql)?;
         let located = statements.pop().ok_or_else(mismatch)?;
         let caller = Caller {
             settings,

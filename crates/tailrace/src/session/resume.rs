@@ -19,7 +19,7 @@ pub fn resume(session: &SessionState) -> Result<()> {
             let original = SessionState::new(session.database.clone(), settings, access, true);
             *original.interrupt.lock() = session.interrupt();
             let durable = DurableStatement::of(state, job.definition.clone(), Some(job.number));
-            Script::parse(&original.into(), "the job", &job.definition.sql, Some(&[]))?.restore(durable)
+            Script::parse(&original.into(), "the job", &job.definition.sql, &[])?.restore(durable)
         });
         if let Err(error) = started {
             session.notifier()(not_restored(&format!("job {id}"), error).message().into());

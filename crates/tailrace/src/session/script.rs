@@ -5,11 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arrow::datatypes::DataType;
 use tailrace_common::error::counted;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_sql::{Located, Parameter, Statement};
+use tailrace_sql::{Located, Parameter, Parameters, Statement, SystemCatalog};
 
+use super::parsed::Parsed;
 use super::state::SessionState;
 use super::statement::{self, Description};
 use crate::access::Access;
@@ -24,7 +26,9 @@ use crate::stack::with_large_stack;
 /// result, and gives that; read it before the next step. An error ends the script.
 pub struct Script {
     session: Arc<SessionState>,
-    text: tailrace_sql::Script,
+    text: Arc<tailrace_sql::Script>,
+    /// The values of the script's parameters.
+    values: Arc<[Parameter]>,
     /// The statements that have not run, each with its id in the state folder.
     statements: VecDeque<(Located, Option<String>)>,
     notify: Notify,
@@ -34,24 +38,32 @@ pub struct Script {
 }
 
 impl Script {
-    pub(crate) fn parse(
-        session: &Arc<SessionState>,
-        name: &str,
-        sql: &str,
-        parameters: Option<&[Parameter]>,
-    ) -> Result<Script> {
-        let (text, statements) =
-            with_large_stack(|| tailrace_sql::Script::parse(name, sql, parameters)).inspect_err(|_| session.fail())?;
+    /// Returns a script with no statements yet, and clears the session's interrupt.
+    fn new(session: &Arc<SessionState>, text: Arc<tailrace_sql::Script>, values: Arc<[Parameter]>) -> Script {
         session.interrupt().store(false, Relaxed);
-        let statements = statements.into_iter().map(|located| (located, None)).collect();
-        let script = Script {
+        Script {
             session: session.clone(),
             text,
-            statements,
+            values,
+            statements: VecDeque::new(),
             notify: session.notifier(),
             progress: None,
             restored: None,
+        }
+    }
+
+    pub(crate) fn parse(session: &Arc<SessionState>, name: &str, sql: &str, values: &[Parameter]) -> Result<Script> {
+        let values = Arc::<[Parameter]>::from(values);
+        let parse = || {
+            let (text, statements) = tailrace_sql::Script::parse(name, sql)?;
+            text.check_parameters(values.len())?;
+            let parameters = Parameters::new(values.clone());
+            let complete = |located| Ok((text.with_literals(&located, &parameters)?.unwrap_or(located), None));
+            let statements = statements.into_iter().map(complete).collect::<Result<_>>()?;
+            Ok::<_, Error>((text, statements))
         };
+        let (text, statements) = with_large_stack(parse).inspect_err(|_| session.fail())?;
+        let script = Script { statements, ..Script::new(session, text.into(), values) };
         if session.database.state().is_some_and(|state| state.is_embedded) {
             script.resumable(None)
         } else {
@@ -68,7 +80,7 @@ impl Script {
             with_large_stack(|| ScriptProgress::new(state, path, &self.text, &statements, &self.notify))?;
         for ((located, stored_id), id) in self.statements.iter_mut().zip(ids) {
             *stored_id = Some(id).filter(|_| match &located.statement {
-                Statement::Set(..) | Statement::Begin { .. } | Statement::Commit | Statement::Rollback => false,
+                Statement::Set(..) | Statement::Begin(_) | Statement::Commit | Statement::Rollback => false,
                 // A program that replaces a table means to lose its rows.
                 Statement::Create { replace: Some(true), what, .. } if state.is_embedded => !what.has_rows(),
                 _ => true,
@@ -159,12 +171,14 @@ impl Script {
         }
     }
 
-    fn run(&mut self, located: &Located, ids: Vec<String>) -> Result<Outcome> {
+    fn run(&mut self, located: &Located, ids: Vec<String>, system: Option<&dyn SystemCatalog>) -> Result<Outcome> {
         if self.session.interrupt().load(Relaxed) {
             return Err(Error::interrupted());
         }
         let durable = self.durable(located, ids)?.map(Arc::new);
-        let mut context = StatementContext { durable, ..self.session.context(self.text.text(located), &self.notify) };
+        let parameters = Parameters::new(self.values.clone()).into();
+        let mut context =
+            StatementContext { durable, parameters, ..self.session.context(self.text.text(located), &self.notify) };
         if let Some(durable) = &context.durable {
             context.settings.revision = durable.definition().settings.revision;
         }
@@ -172,7 +186,7 @@ impl Script {
             context.refuse(refusal.clone())?;
         }
         let was_recorded = context.durable.as_ref().is_some_and(|durable| durable.is_recorded());
-        let outcome = with_large_stack(|| statement::run(&self.session, &located.statement, &context))?;
+        let outcome = with_large_stack(|| statement::run(&self.session, &located.statement, system, &context))?;
         if let Some(durable) = &context.durable {
             durable.conclude(was_recorded);
         }
@@ -186,19 +200,42 @@ impl Script {
     #[doc(hidden)]
     pub fn step(&mut self) -> Option<Result<Outcome>> {
         let next = self.take().inspect_err(|_| self.statements.clear()).transpose()?;
-        Some(next.and_then(|(located, ids)| self.run(&located, ids).map_err(|error| self.failure(error, &located))))
+        Some(
+            next.and_then(|(located, ids)| {
+                self.run(&located, ids, None).map_err(|error| self.failure(error, &located))
+            }),
+        )
     }
 
-    /// Returns the parameters and the columns of the first statement, without running it.
-    pub(crate) fn describe(&mut self) -> Result<Description> {
-        let Some((located, _)) = self.statements.pop_front() else {
-            return Ok(Description { parameters: vec![], schema: None });
+    /// Runs a parsed statement on its own.
+    pub(crate) fn run_one(
+        session: &Arc<SessionState>,
+        parsed: &Parsed,
+        system: Option<&dyn SystemCatalog>,
+    ) -> Result<Outcome> {
+        let mut script = Script::new(session, parsed.text.clone(), parsed.values.clone());
+        script.run(&parsed.located, vec![], system).map_err(|error| script.failure(error, &parsed.located))
+    }
+
+    /// Returns the parameters and the columns of a parsed statement, given the types that are `declared` for the former.
+    pub(crate) fn describe(
+        session: &Arc<SessionState>,
+        parsed: &Parsed,
+        declared: &[Option<DataType>],
+        system: Option<&dyn SystemCatalog>,
+    ) -> Result<Description> {
+        let Parsed { text, located, values: _ } = parsed;
+        let mut script = Script::new(session, text.clone(), Arc::default());
+        let parameters = Parameters::described(declared).into();
+        let context = StatementContext { parameters, ..session.context(text.text(located), &script.notify) };
+        let describe = || {
+            // A query cannot be planned while a path in it is a parameter, which has no value here.
+            if !located.statement.tables().is_empty() {
+                text.with_literals(located, &context.parameters)?;
+            }
+            statement::describe(session, &located.statement, system, &context)
         };
-        let context = self.session.context(self.text.text(&located), &self.notify);
-        let description = with_large_stack(|| {
-            statement::describe(&self.session, &located.statement, self.text.parameters(), &context)
-        });
-        description.map_err(|error| self.failure(error, &located))
+        with_large_stack(describe).map_err(|error| script.failure(error, located))
     }
 
     fn failure(&mut self, error: Error, located: &Located) -> Error {

@@ -1,6 +1,5 @@
 //! What one user's statements leave for the statements after them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -29,8 +28,6 @@ use crate::tables::transaction::Transaction;
 pub struct SessionState {
     pub settings: Mutex<Settings>,
     pub transaction: Mutex<Option<Transaction>>,
-    /// The tables that a front end has attached to this session alone.
-    pub attached: Mutex<HashMap<String, Plan>>,
     stdin: Mutex<Option<Plan>>,
     /// The flag that stops the statements which the session begins from now on.
     pub interrupt: Mutex<Arc<AtomicBool>>,
@@ -52,7 +49,6 @@ impl SessionState {
         SessionState {
             settings: settings.into(),
             transaction: Mutex::default(),
-            attached: Mutex::default(),
             stdin: Mutex::default(),
             interrupt: Mutex::default(),
             on_warning: database.on_warning.clone().into(),
@@ -141,8 +137,7 @@ impl Namespace for SessionState {
     }
 
     fn virtual_table(&self, name: &str) -> Option<Result<Plan>> {
-        let attached = self.attached.lock().get(name).cloned();
-        attached.map(Ok).or_else(|| system::table(name, &self.database))
+        system::table(name, &self.database)
     }
 
     fn stdin(&self) -> &Mutex<Option<Plan>> {

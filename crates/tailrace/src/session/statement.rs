@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use tailrace_common::{Error, Result, types};
 use tailrace_plan::node::Plan;
-use tailrace_sql::{Query, Statement};
+use tailrace_sql::{AccessMode, Creation, Statement, SystemCatalog};
 
 use super::copy::load;
 use super::explain::{analyse, explain};
@@ -13,7 +13,7 @@ use super::state::SessionState;
 use super::system;
 use crate::ddl::CatalogEditor;
 use crate::dml::insert::plan_outputs;
-use crate::dml::update::update;
+use crate::dml::update::{plan_update, update};
 use crate::dml::write::{start_job, write};
 use crate::query::changelog::with_op;
 use crate::query::launcher::Launcher;
@@ -25,28 +25,36 @@ use crate::tables::external::open;
 
 /// The parameters and the result of a statement.
 pub struct Description {
-    /// The type of each parameter, where it can be inferred.
-    pub parameters: Vec<Option<DataType>>,
+    /// The type of each parameter, as it was declared or inferred.
+    pub parameters: Vec<DataType>,
     /// The columns of the result, if the statement has one.
     pub schema: Option<SchemaRef>,
 }
 
+/// Returns what finds a statement's tables. Only a query may use the front end's catalog, since it stores nothing.
+fn resolver<'a>(
+    session: &'a SessionState,
+    statement: &Statement,
+    system: Option<&'a dyn SystemCatalog>,
+    context: &'a StatementContext,
+) -> Resolver<'a> {
+    let explained = if let Statement::Explain { statement, .. } = statement { &**statement } else { statement };
+    let mut resolver = Resolver::new(session, context);
+    resolver.system = system.filter(|_| matches!(explained, Statement::Select(_)));
+    resolver
+}
+
 /// Runs one statement.
-pub fn run(session: &SessionState, statement: &Statement, context: &StatementContext) -> Result<Outcome> {
-    use Statement::{AddColumn, CopyFrom, Create, Delete, Drop, Insert, Update};
+pub fn run(
+    session: &SessionState,
+    statement: &Statement,
+    system: Option<&dyn SystemCatalog>,
+    context: &StatementContext,
+) -> Result<Outcome> {
     if !matches!(statement, Statement::Commit | Statement::Rollback) {
-        session.admit(matches!(
-            statement,
-            Insert(_)
-                | Update { .. }
-                | Delete { .. }
-                | CopyFrom { .. }
-                | Create { .. }
-                | Drop { .. }
-                | AddColumn { .. }
-        ))?;
+        session.admit(statement.is_change())?;
     }
-    let tables = &mut Resolver::new(session, context);
+    let tables = &mut resolver(session, statement, system, context);
     let editor = CatalogEditor {
         catalog: &session.database.catalog,
         names: session,
@@ -114,11 +122,11 @@ pub fn run(session: &SessionState, statement: &Statement, context: &StatementCon
             }
             Ok(Outcome::done("SET"))
         }
-        Statement::Begin { read_only } => {
+        Statement::Begin(mode) => {
             if session.transaction.lock().is_some() {
                 (context.notify)("a transaction is open already".into());
             }
-            session.transaction.lock().get_or_insert_default().is_read_only |= read_only;
+            session.transaction.lock().get_or_insert_default().is_read_only |= *mode == Some(AccessMode::ReadOnly);
             Ok(Outcome::done("BEGIN"))
         }
         Statement::Commit | Statement::Rollback => {
@@ -133,37 +141,56 @@ pub fn run(session: &SessionState, statement: &Statement, context: &StatementCon
             }
         }
         Statement::StopJob(id) => stop(session, *id, context).map(|()| Outcome::done("STOP JOB")),
+        Statement::Command(command) => {
+            Err(Error::unsupported(command.words()).hint("only the server's PostgreSQL clients can use it"))
+        }
     }
 }
 
+/// Plans one statement, and runs nothing.
 pub fn describe(
     session: &SessionState,
     statement: &Statement,
-    parameters: usize,
+    system: Option<&dyn SystemCatalog>,
     context: &StatementContext,
 ) -> Result<Description> {
-    let tables = &mut Resolver::new(session, context);
-    let mut plan = |query: &Query| context.planner().query(query, tables);
+    let tables = &mut resolver(session, statement, system, context);
+    // The columns of some statements do not depend on their query, which is planned only to type its parameters.
+    let has_parameters = !context.parameters.values().is_empty();
     let schema: Option<SchemaRef> = match statement {
         Statement::Select(query) | Statement::Subscribe(query) => {
-            let plan = typed(plan(query)?)?;
+            let plan = tables.plan_result(query)?;
             let is_changelog =
                 matches!(statement, Statement::Subscribe(_)) || plan.updates() || !Launcher::is_job(&plan);
             Some(if is_changelog { with_op(&plan) } else { Schema::new(plan.fields()).into() })
         }
-        Statement::Update { query, .. } | Statement::Delete { query, .. } => plan(query).map(|_| None)?,
+        Statement::Update { table, columns, query } => {
+            plan_update(table, Some(columns), query, tables).map(|_| None)?
+        }
+        Statement::Delete { table, query } => plan_update(table, None, query, tables).map(|_| None)?,
+        Statement::Create { what, .. } if has_parameters => match &**what {
+            Creation::Snapshot(_, query) | Creation::View(_, query) | Creation::MaterializedView(_, query, _) => {
+                tables.plan_result(query).map(|_| None)?
+            }
+            _ => None,
+        },
         Statement::Insert(_) | Statement::CopyTo(..) => {
             let is_job = session.detaches && plan_outputs(statement, tables)?.0.iter().any(Plan::is_unbounded);
             is_job.then(|| job_id(0).map(|batch| batch.schema())).transpose()?
         }
-        Statement::Explain { .. } => Some(system::texts(["plan"], [])?.schema()),
-        Statement::Describe(_) | Statement::Show(_) => match run(session, statement, context)? {
+        Statement::Explain { statement, .. } => {
+            if has_parameters {
+                describe(session, statement, system, context)?;
+            }
+            Some(system::texts(["plan"], [])?.schema())
+        }
+        Statement::Describe(_) | Statement::Show(_) => match run(session, statement, system, context)? {
             Outcome::Rows(rows) => Some(rows.schema()),
             Outcome::Done { .. } => None,
         },
         _ => None,
     };
-    Ok(Description { parameters: (0..parameters).map(|at| tables.parameters.remove(&at)).collect(), schema })
+    Ok(Description { parameters: context.parameters.types(), schema })
 }
 
 /// Stops a background job or another session's query. When this returns, a job has ended, has finished its files, and

@@ -1,18 +1,20 @@
 //! Parses one statement. Queries, expressions and types are left to `sqlparser`.
 
+mod command;
 mod create;
 mod write;
 
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{self, Visit, Visitor};
+use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword::{self, *};
 use sqlparser::parser::{Parser, ParserError};
-use sqlparser::tokenizer::Token;
+use sqlparser::tokenizer::{Token, TokenWithSpan};
 use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
 
-use super::limits::{MAX_CHAIN, too_deep};
+use super::limits::{MAX_CHAIN, MAX_NESTING, too_deep};
 use super::tokens::{EMIT_ON_UPDATE, at, is_word};
 use crate::statement::{Query, Statement};
 use crate::syntax::select_all_from;
@@ -37,9 +39,16 @@ impl Visitor for Depth {
 /// Parses Tailrace's statements from the tokens that `sqlparser`'s parser holds.
 pub struct StatementParser<'a> {
     pub parser: Parser<'a>,
+    /// The indices of the parameters that have been met in the place of a path or an option.
+    pub literal_parameters: Vec<usize>,
 }
 
 impl StatementParser<'_> {
+    pub fn new(tokens: Vec<TokenWithSpan>) -> Self {
+        let parser = Parser::new(&GenericDialect).with_recursion_limit(8 * MAX_NESTING);
+        StatementParser { parser: parser.with_tokens_with_locations(tokens), literal_parameters: vec![] }
+    }
+
     /// Runs one of `sqlparser`'s parsing functions, and converts its error, whose message ends in a line and a column.
     fn parse<T>(&mut self, parse: impl FnOnce(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
         parse(&mut self.parser).map_err(|error| {
@@ -176,13 +185,6 @@ impl StatementParser<'_> {
             self.drop()
         } else if self.take(&[ALTER, TABLE]) {
             self.alter()
-        } else if self.take(&[SET]) {
-            let (name, value) =
-                if self.take(&[TIME, ZONE]) { ("timezone".into(), self.value()?) } else { self.option()? };
-            Ok(Statement::Set(name, value))
-        } else if self.take(&[SHOW]) {
-            self.take(&[MATERIALIZED]);
-            Ok(Statement::Show(self.name()?.to_lowercase()))
         } else if self.take(&[DESCRIBE]) || self.take(&[DESC]) {
             self.query_or_table().map(Statement::Describe)
         } else if self.take_word("subscribe") {
@@ -190,10 +192,12 @@ impl StatementParser<'_> {
             self.query_or_table().map(Statement::Subscribe)
         } else if self.take(&[EXPLAIN]) {
             let analyze = self.take_word("analyze") || self.take_word("analyse");
-            if is_word(Some(&self.parser.peek_token()), "explain") {
-                return Err(self.unsupported("EXPLAIN EXPLAIN"));
-            }
             self.take(&[PLAN, FOR]);
+            // These hold a statement of their own, so nothing would bound how deeply they nest.
+            let next = self.parser.peek_token();
+            if let Some(word) = ["EXPLAIN", "DECLARE"].into_iter().find(|word| is_word(Some(&next), word)) {
+                return Err(self.unsupported(&format!("EXPLAIN {word}")));
+            }
             Ok(Statement::Explain { statement: self.statement()?.into(), analyze })
         } else if self.take(&[COPY]) {
             self.copy()
@@ -205,14 +209,14 @@ impl StatementParser<'_> {
             self.delete()
         } else if self.take(&[EXECUTE, STATEMENT, SET, BEGIN]) {
             self.statement_set()
-        } else if let Some(statement) = self.transaction() {
-            statement
+        } else if let Some(statement) = self.session_statement()? {
+            Ok(statement)
         } else if self.take_word("stop") && self.take_word("job") {
             let id = self.value()?;
             id.parse()
                 .map(Statement::StopJob)
                 .map_err(|_| Error::query("a job's id is a number").hint("see SHOW QUERIES").near(id))
-        } else if ["alter", "savepoint", "release", "merge", "grant"].iter().any(|word| is_word(Some(&first), word)) {
+        } else if ["alter", "merge", "grant", "prepare", "listen"].iter().any(|word| is_word(Some(&first), word)) {
             Err(self.unsupported(&first.to_string().to_uppercase()))
         } else {
             let known = [
@@ -233,37 +237,19 @@ impl StatementParser<'_> {
         }
     }
 
-    fn transaction(&mut self) -> Option<Result<Statement>> {
-        const MODES: &str = "work transaction isolation level read committed uncommitted only write not deferrable";
-        let mut statement = match self.parser.parse_one_of_keywords(&[BEGIN, START, COMMIT, END, ROLLBACK, ABORT])? {
-            BEGIN | START => Statement::Begin { read_only: false },
-            COMMIT | END => Statement::Commit,
-            _ => Statement::Rollback,
-        };
-        loop {
-            if self.parser.peek_keyword(SERIALIZABLE) || self.parser.peek_keyword(REPEATABLE) {
-                return Some(Err(self.unsupported("this isolation level").hint("transactions are READ COMMITTED")));
-            }
-            if let Statement::Begin { read_only } = &mut statement {
-                *read_only |= self.parser.peek_keyword(ONLY);
-            }
-            if !(MODES.split(' ').any(|word| self.take_word(word)) || self.parser.consume_token(&Token::Comma)) {
-                return Some(if self.parser.peek_keyword(TO) {
-                    Err(self.unsupported("a savepoint"))
-                } else {
-                    Ok(statement)
-                });
-            }
-        }
-    }
-
-    /// Parses `name = value`. Either may be in quotes, and the name may have dots and dashes.
-    fn option(&mut self) -> Result<(String, String)> {
+    /// Parses the name of an option or a setting, which may be in quotes, or have dots and dashes.
+    fn option_name(&mut self) -> Result<String> {
         let mut name = self.value()?;
         while let joint @ (Token::Period | Token::Minus) = self.parser.peek_token().token {
             self.parser.next_token();
             name = format!("{name}{joint}{}", self.value()?);
         }
+        Ok(name)
+    }
+
+    /// Parses `name = value`. An option with no value is true.
+    fn option(&mut self) -> Result<(String, String)> {
+        let name = self.option_name()?;
         if !self.parser.consume_token(&Token::Eq)
             && !self.take(&[TO])
             && matches!(self.parser.peek_token().token, Token::Comma | Token::RParen)
@@ -277,7 +263,16 @@ impl StatementParser<'_> {
     fn value(&mut self) -> Result<String> {
         let sign = if self.parser.consume_token(&Token::Minus) { "-" } else { "" };
         let value = match self.parser.peek_token().token {
-            Token::SingleQuotedString(text) | Token::UnicodeStringLiteral(text) | Token::Number(text, _) => text,
+            Token::SingleQuotedString(text)
+            | Token::EscapedStringLiteral(text)
+            | Token::UnicodeStringLiteral(text)
+            | Token::DollarQuotedString(ast::DollarQuotedString { value: text, tag: _ })
+            | Token::Number(text, _) => text,
+            // A number stands in for the value, until the statement is parsed again with it.
+            Token::Placeholder(_) => {
+                self.literal_parameters.push(self.parser.index());
+                "0".into()
+            }
             Token::Word(word) => word.value,
             _ => return Err(self.expected("a name or a value")),
         };

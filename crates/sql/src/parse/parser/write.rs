@@ -7,7 +7,7 @@ use tailrace_common::Result;
 
 use super::StatementParser;
 use crate::parse::tokens::is_word;
-use crate::statement::{Insert, Query, Statement, Upsert};
+use crate::statement::{Command, Insert, Query, Statement, Upsert};
 use crate::syntax::{INTERNAL_PREFIX, select_all_from};
 
 /// A column and its new value.
@@ -15,12 +15,22 @@ type Assignment = (String, ast::Expr);
 
 impl StatementParser<'_> {
     pub(super) fn copy(&mut self) -> Result<Statement> {
+        if self.is_query_to_stdout() {
+            self.parser.next_token();
+            let query = self.statement_with_rows()?.into();
+            self.parse(|parser| parser.expect_token(&Token::RParen))?;
+            self.take(&[TO, STDOUT]);
+            return Ok(Statement::Command(Command::CopyOut { query, options: self.copy_options()? }));
+        }
         let start = self.parser.index();
         let is_table = matches!(self.parser.peek_token().token, Token::Word(_)) && !self.starts_query(0);
         if is_table
             && let (table, columns) = (self.table_name()?, self.list(Self::name)?)
             && self.take(&[FROM])
         {
+            if self.take(&[STDIN]) {
+                return Ok(Statement::Command(Command::CopyIn { table, columns, options: self.copy_options()? }));
+            }
             return Ok(Statement::CopyFrom { table, columns, options: self.file()? });
         }
         while self.parser.index() > start {
@@ -33,12 +43,29 @@ impl StatementParser<'_> {
                 columns.into_iter().map(|name| ast::SelectItem::UnnamedExpr(ast::Expr::Identifier(name))).collect();
         }
         self.expect(TO)?;
+        if self.take(&[STDOUT]) {
+            let query = Statement::Select(query).into();
+            return Ok(Statement::Command(Command::CopyOut { query, options: self.copy_options()? }));
+        }
         Ok(Statement::CopyTo(query, self.file()?))
+    }
+
+    /// Returns true if brackets come next, and `TO STDOUT` after them. Such brackets may hold any statement that has rows.
+    fn is_query_to_stdout(&self) -> bool {
+        let token = |index: usize| self.parser.token_at(index);
+        let mut depth = 0;
+        let close = (self.parser.index()..).find(|index| {
+            depth += i32::from(token(*index).token == Token::LParen) - i32::from(token(*index).token == Token::RParen);
+            depth <= 0 || token(*index).token == Token::EOF
+        });
+        let is_after =
+            |close: usize| is_word(Some(token(close + 1)), "to") && is_word(Some(token(close + 2)), "stdout");
+        self.parser.peek_token().token == Token::LParen && close.is_some_and(is_after)
     }
 
     /// Parses the path and the options of a `COPY`. The path becomes the first option.
     fn file(&mut self) -> Result<Vec<(String, String)>> {
-        if !matches!(self.parser.peek_token().token, Token::SingleQuotedString(_)) {
+        if !matches!(self.parser.peek_token().token, Token::SingleQuotedString(_) | Token::Placeholder(_)) {
             return Err(self.expected("a path in single quotes"));
         }
         let path = ("path".into(), self.value()?);
