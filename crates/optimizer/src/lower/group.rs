@@ -1,4 +1,4 @@
-//! `GROUP BY`, and calls with `OVER`.
+//! Lowers `GROUP BY`, and calls with `OVER`.
 
 use tailrace_common::Result;
 use tailrace_expr::aggregate::Call;
@@ -22,21 +22,21 @@ impl Lowering<'_> {
     pub(super) fn aggregate(&mut self, relation: &Relation, aggregate: &Aggregate) -> Result<Plan> {
         let groups = self.groups(relation, aggregate)?;
         let Some(domain) = aggregate.keys.is_empty().then(|| self.domain()).flatten() else { return Ok(groups) };
-        // With no keys of its own, it has a row for every outer row.
-        let (outer, own) = (domain.columns.len(), aggregate.calls.len());
+        // An aggregate with no keys has a row for every outer row, also for one that has no input rows.
+        let (outer, width) = (domain.columns.len(), aggregate.calls.len());
         let correlation =
-            |at: usize| same(domain.column(at), groups.column(own + at).renumber(|column| outer + column));
+            |at: usize| same(domain.column(at), groups.column(width + at).renumber(|column| outer + column));
         let condition = Expr::connect(Op::And, (0..outer).map(correlation).collect::<Result<Vec<_>>>()?);
         let joined = domain.join(groups, JoinKind::Left, condition, &[], self.settings)?;
         let results = joined
-            .named(outer..outer + own)
+            .named(outer..outer + width)
             .into_iter()
             .map(|(name, result)| Ok((name.clone(), or_empty(&name, result)?)));
         let outputs = [results.collect::<Result<_>>()?, joined.named(0..outer)].concat();
         Ok(joined.project(outputs))
     }
 
-    /// The groups that have rows, each result under its function's name.
+    /// Lowers an aggregate to the groups that have rows. Each result is named after its function.
     pub(super) fn groups(&mut self, relation: &Relation, aggregate: &Aggregate) -> Result<Plan> {
         let (rows, layout) = self.input_of(relation, &aggregate.input)?;
         let mut keys = with_names(layout.place_all(&aggregate.keys)?, &rows);
@@ -45,14 +45,15 @@ impl Lowering<'_> {
         if keys.is_empty() && calls.is_empty() {
             calls.push(super::subquery::call("count", Expr::literal(1)));
         }
-        let (own, outer) = (keys.len(), self.outer_width());
+        let (width, outer) = (keys.len(), self.outer_width());
         keys.extend(self.outer_columns(aggregate.input.columns.len(), &rows));
         let groups = rows.aggregate(keys, calls, self.settings)?;
-        let outputs = groups.named((0..own).chain((own + outer..).take(aggregate.calls.len())).chain(own..own + outer));
+        let outputs =
+            groups.named((0..width).chain((width + outer..).take(aggregate.calls.len())).chain(width..width + outer));
         Ok(groups.project(outputs))
     }
 
-    /// The calls all have the same keys and order.
+    /// Lowers calls with `OVER`, which must all have the same keys and order.
     pub(super) fn over(&mut self, relation: &Relation, input: &Relation, calls: &[OverCall]) -> Result<Plan> {
         let (rows, layout) = self.input_of(relation, input)?;
         let (outer, first) = (self.outer_columns(input.columns.len(), &rows), rows.columns.len());

@@ -1,4 +1,4 @@
-//! Joins, and what is made of them: `WHERE` across tables, `EXISTS`, `IN`, `EXCEPT` and `INTERSECT`.
+//! Lowers joins, and what is made of them: `WHERE` across tables, `EXISTS`, `IN`, `EXCEPT` and `INTERSECT`.
 
 use tailrace_common::{Error, Result};
 use tailrace_expr::{Expr, Kind, Op, functions};
@@ -17,12 +17,13 @@ impl Layout<'_> {
 }
 
 impl<'a> Lowering<'a> {
-    /// Whether a term names no column but these.
+    /// Returns true if a term names no columns other than these.
     fn is_within(&self, term: &Expr, columns: &[ColumnId]) -> bool {
         self.definitions.named_by([term]).iter().all(|id| columns.contains(id))
     }
 
-    /// The subquery of a term that is an `EXISTS` or an `IN`, the values that are looked for, and whether it is negated.
+    /// If a term is an `EXISTS` or an `IN`, returns its subquery, the values that are looked for, and whether it is
+    /// negated.
     fn as_membership(&self, term: &Expr) -> Option<(&'a Relation, &'a [Expr], bool)> {
         if term.kind == Kind::Op(Op::Not) {
             return self.as_membership(&term.args[0]).map(|(rows, values, is_negated)| (rows, values, !is_negated));
@@ -48,9 +49,9 @@ impl<'a> Lowering<'a> {
         let mut plan = if self.is_uncorrelated(input) {
             let is_guarded = self.outer.as_ref().is_some_and(|outer| outer.is_guarded);
             let may_run_apart = |term: &Expr| !is_guarded || guards::is_safe(term, definitions);
-            let own =
+            let local =
                 terms.extract_if(.., |term| self.is_within(term, &input.columns) && may_run_apart(term)).collect();
-            let rows = self.apart(|this| this.filter(input, own))?;
+            let rows = self.apart(|this| this.filter(input, local))?;
             self.with_outer(rows, &input.columns, &mut terms)?
         } else if self.reorders(&tables) {
             terms = late.into_iter().map(|(_, term)| *term).collect();
@@ -81,14 +82,15 @@ impl<'a> Lowering<'a> {
         Ok(plan)
     }
 
-    /// The rows that meet some terms, without the columns that the terms' subqueries add.
+    /// Returns the rows that meet some terms, without the columns that the terms' subqueries add.
     fn keep(&mut self, rows: Plan, layout: Layout<'a>, terms: &[&Expr]) -> Result<Plan> {
         let outputs = rows.named(0..rows.columns.len());
         let (rows, layout) = self.with_subqueries(rows, layout, terms.iter().copied())?;
         Ok(rows.filter(layout.all(terms)?)?.project(outputs))
     }
 
-    /// Adds the outer columns to rows that lack them. If terms equate each with a value of the rows, those are taken out.
+    /// Adds the outer columns to rows that lack them, by a join with the domain. If `terms` equate each outer column
+    /// with a value of the rows, that value serves instead, and those terms are taken out.
     pub(super) fn with_outer(&mut self, rows: Plan, columns: &[ColumnId], terms: &mut Vec<&Expr>) -> Result<Plan> {
         let (width, Some(outer)) = (rows.columns.len(), &self.outer) else { return Ok(rows) };
         let (both, layout) = ([&rows.columns[..], &outer.domain.columns].concat(), self.layout(columns));
@@ -96,8 +98,8 @@ impl<'a> Lowering<'a> {
             terms.iter().enumerate().filter(|_| !outer.is_guarded).find_map(|(at, term)| {
                 let term = layout.place(term).ok()?;
                 let (a, b) = term.as_equality()?;
-                let fits = |(own, value): &(&Expr, &Expr)| {
-                    own.unwidened().as_column() == Some(column)
+                let fits = |(side, value): &(&Expr, &Expr)| {
+                    side.unwidened().as_column() == Some(column)
                         && value.columns().iter().all(|c| *c < width)
                         && (at == 0 || value.is_safe())
                 };
@@ -118,7 +120,7 @@ impl<'a> Lowering<'a> {
         Ok(rows.filter(present)?.project(outputs))
     }
 
-    /// `later` has the terms of the `WHERE` above, which may say how tables between commas join.
+    /// Lowers one join. `later` has the terms of the `WHERE` above it, which may say how tables between commas join.
     fn join(&mut self, join: &Join, later: &[&Expr]) -> Result<Plan> {
         let Join { left: first, right: second, kind, pairing, conditions: terms } = join;
         let (kind, definitions, mut terms) = (*kind, self.definitions, Vec::from_iter(terms));
@@ -128,7 +130,7 @@ impl<'a> Lowering<'a> {
             _ => self.lower(first)?,
         };
         let columns = [&first.columns[..], &second.columns].concat();
-        let (own, outer, added) = (first.columns.len(), self.outer_width(), second.columns.len());
+        let (left_width, outer, added) = (first.columns.len(), self.outer_width(), second.columns.len());
         if let Operator::Unnest { .. } = second.operator {
             if kind != JoinKind::Inner
                 && !(kind == JoinKind::Left && terms.iter().all(|term| **term == Expr::literal(true)))
@@ -138,7 +140,11 @@ impl<'a> Lowering<'a> {
                     .near("unnest"));
             }
             let joined = self.unnest(left, &first.columns, second, kind == JoinKind::Left)?;
-            let outputs = joined.named((0..own).chain(own + outer..own + outer + added).chain(own..own + outer));
+            let outputs = joined.named(
+                (0..left_width)
+                    .chain(left_width + outer..left_width + outer + added)
+                    .chain(left_width..left_width + outer),
+            );
             return self.keep(joined.project(outputs), self.layout(&columns), &terms);
         }
         // An inner join's subqueries filter its result. Any other join needs them first, beside the side that they name.
@@ -166,8 +172,9 @@ impl<'a> Lowering<'a> {
                 .filter_map(Expr::as_column)
                 .map(|id| (id, theirs.values[&id].renumber(|column| width + column)));
             layout.values.extend(values);
-            let correlation =
-                |at: usize| same(left.column(own + at), right.column(added + at).renumber(|column| width + column));
+            let correlation = |at: usize| {
+                same(left.column(left_width + at), right.column(added + at).renumber(|column| width + column))
+            };
             let conditions = (0..outer).map(correlation).collect::<Result<_>>()?;
             (right, conditions)
         } else {
@@ -196,18 +203,22 @@ impl<'a> Lowering<'a> {
             }
         }?;
         // The left side's outer columns stand between the two sides until they are joined.
-        let mut outputs =
-            joined.named((0..own).chain((width..width + added).filter(|_| kind.pairs())).chain(own..own + outer));
+        let mut outputs = joined.named(
+            (0..left_width)
+                .chain((width..width + added).filter(|_| kind.pairs()))
+                .chain(left_width..left_width + outer),
+        );
         if !kind.pairs() {
             return Ok(joined.project(outputs));
         }
-        for (at, (_, value)) in outputs[own + added..].iter_mut().enumerate().filter(|_| kind.keeps(1)) {
+        for (at, (_, value)) in outputs[left_width + added..].iter_mut().enumerate().filter(|_| kind.keeps(1)) {
             *value = Expr::coalesce(vec![value.clone(), joined.column(width + added + at)])?;
         }
         self.keep(joined.project(outputs), self.layout(&columns), &nested)
     }
 
-    /// Counts each row on both sides, and gives it as often as that calls for.
+    /// Lowers `EXCEPT` or `INTERSECT`: each row is counted on both sides, and given as often as the two counts call
+    /// for.
     pub(super) fn set_operation(&mut self, operation: &SetOperation) -> Result<Plan> {
         let mut sides = vec![];
         for (side, is_left) in [(&operation.left, true), (&operation.right, false)] {
@@ -259,14 +270,15 @@ impl<'a> Lowering<'a> {
             Operator::Filter(input, terms) => (&terms[..], &**input),
             _ => (&[][..], rows),
         };
-        let (own, outer): (Vec<&Expr>, Vec<&Expr>) = terms.iter().partition(|term| self.is_within(term, &rows.columns));
+        let (local, outer): (Vec<&Expr>, Vec<&Expr>) =
+            terms.iter().partition(|term| self.is_within(term, &rows.columns));
         if values.iter().any(|value| definitions.has_subquery(value)) {
             return Ok(None);
         }
         let width = left.columns.len();
         let (right, both, mut terms, results);
         if rows.free.is_empty() && !outer.iter().any(|term| definitions.has_subquery(term)) {
-            right = self.apart(|this| this.filter(rows, own))?;
+            right = self.apart(|this| this.filter(rows, local))?;
             both = self.layout(columns).with(rows.columns.iter().copied(), width);
             (terms, results) = (both.place_all(outer)?, outputs);
         } else if values.len() > 1 {
@@ -290,7 +302,7 @@ impl<'a> Lowering<'a> {
         }
         let equal: Vec<Expr> = pairs.iter().map(|(equal, _)| equal.clone()).collect();
         let mut plan = join(left.clone(), &[&equal[..], &terms].concat())?;
-        // NOT IN is not true either where one of the two has a NULL, and no other value tells them apart.
+        // `NOT IN` is not true either if one of two rows has a NULL, and no other value tells them apart.
         let may_be_equal = |(equal, [a, b]): &(Expr, [Expr; 2])| Expr::connect(Op::Or, [equal, a, b].map(Expr::clone));
         terms.extend(pairs.iter().filter(|_| pairs.len() > 1).map(may_be_equal));
         for side in (0..2).filter(|_| is_negated && !values.is_empty()) {

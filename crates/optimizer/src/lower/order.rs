@@ -1,8 +1,9 @@
-//! The order of inner joins.
+//! Gives inner joins their first order, which depends on no estimate of rows. It is final for joins of streams, whose
+//! state a checkpoint must find again, and for seeks in stored tables. The others may be reordered when their job is
+//! planned.
 //!
-//! Tables that only append are joined as they are written, which fixes the order of the results,
-//! unless that would pair every row with every row. Otherwise the stream, or the largest table,
-//! comes first and looks up the others, and each table is filtered before it is joined.
+//! Tables that only append are joined as they are written, unless that would pair every row with every row. Otherwise
+//! the stream, or the largest table, comes first and probes the others, and each table is filtered before it is joined.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -37,7 +38,7 @@ impl<'a> Tables<'a> {
         self.leaves.push(relation);
     }
 
-    /// Whether some table has a term in common with a later one, but none with those before it.
+    /// Returns true if some table has a term in common with a later one, but none with those before it.
     fn has_gap(&self) -> bool {
         let owners =
             self.leaves.iter().enumerate().flat_map(|(leaf, rows)| rows.columns.iter().map(move |id| (*id, leaf)));
@@ -45,7 +46,7 @@ impl<'a> Tables<'a> {
         let leaves_of = |term: &&Expr| Vec::from_iter(term.columns().iter().filter_map(|id| owners.get(id).copied()));
         let named: Vec<Vec<usize>> = self.terms.iter().map(leaves_of).collect();
         let meets = |leaf: usize, is_other: &dyn Fn(&usize) -> bool| {
-            named.iter().any(|own| own.contains(&leaf) && own.iter().any(is_other))
+            named.iter().any(|leaves| leaves.contains(&leaf) && leaves.iter().any(is_other))
         };
         let hides_key =
             |term: &&Expr| common_terms(term).iter().any(|term| BTreeSet::from_iter(term.columns()).len() > 1);
@@ -67,20 +68,20 @@ fn reads_changes(relation: &Relation) -> bool {
 }
 
 impl Lowering<'_> {
-    /// Whether to choose the order of these joins.
+    /// Returns true if these joins cannot be left in the order in which they are written.
     pub(super) fn reorders(&self, tables: &Tables) -> bool {
         self.outer.is_none()
             && tables.leaves.len() > 1
             && (tables.has_gap() || tables.leaves.iter().any(|leaf| reads_changes(leaf)))
     }
 
-    /// The joins that `relation` is, with all the terms applied.
+    /// Lowers `relation`, whose inner joins `tables` lists, with all the terms applied.
     pub(super) fn reordered(&mut self, relation: &Relation, tables: &Tables) -> Result<Plan> {
         let mut leaves = tables.leaves.iter().map(|leaf| self.lower(leaf).map(Some)).collect::<Result<Vec<_>>>()?;
         let columns: Vec<_> = leaves.iter().flatten().flat_map(|leaf| leaf.columns.clone()).collect();
         let owners: Vec<usize> =
             leaves.iter().flatten().enumerate().flat_map(|(at, leaf)| vec![at; leaf.columns.len()]).collect();
-        let own =
+        let localized =
             |expr: &Expr| expr.renumber(|column| column - owners.partition_point(|owner| *owner < owners[column]));
         let leaves_of = |expr: &Expr| BTreeSet::from_iter(expr.columns().into_iter().map(|column| owners[column]));
         let with_keys = |term: Expr| match leaves_of(&term).len() > 1 && !self.settings.is_legacy() {
@@ -97,7 +98,7 @@ impl Lowering<'_> {
         {
             match Vec::from_iter(leaves_of(&term))[..] {
                 [leaf] if term.is_safe() => {
-                    leaves[leaf] = leaves[leaf].take().map(|rows| rows.filter(own(&term))).transpose()?
+                    leaves[leaf] = leaves[leaf].take().map(|rows| rows.filter(localized(&term))).transpose()?
                 }
                 _ => terms.push(term),
             }
@@ -114,8 +115,10 @@ impl Lowering<'_> {
                 let is_known = |side: &Expr| {
                     !side.columns().is_empty() && leaves_of(side).iter().all(|other| order.contains(other))
                 };
-                let keys: Vec<Expr> =
-                    sides.filter(|(a, b)| is_known(a) && leaves_of(b) == [leaf].into()).map(|(_, b)| own(b)).collect();
+                let keys: Vec<Expr> = sides
+                    .filter(|(a, b)| is_known(a) && leaves_of(b) == [leaf].into())
+                    .map(|(_, b)| localized(b))
+                    .collect();
                 let rows = leaves[leaf].as_ref()?;
                 Some((leaf != first, keys.is_empty(), !rows.is_keyed_by(&keys), rows.size_bytes(), leaf))
             };

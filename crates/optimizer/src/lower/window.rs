@@ -1,4 +1,4 @@
-//! The functions that put rows in windows: by time, by session or by count.
+//! Lowers the table functions that put rows in windows: by time, by session or by count.
 
 use arrow::datatypes::DataType;
 use tailrace_common::text::time::EpochUnit;
@@ -12,7 +12,7 @@ use tailrace_plan::window::Windows;
 
 use super::{Lowering, with_names};
 
-/// A column or expression as an event time. `sampled` is what is known of it if it is a number.
+/// Converts a value to an event time. If it is a number, `sampled` says what is known of its unit.
 pub fn event_time(time: Expr, name: &str, sampled: impl FnOnce() -> Vec<Sampled>, notify: &Notify) -> Result<Expr> {
     match &time.ty {
         DataType::Timestamp(..) => Ok(time),
@@ -41,7 +41,9 @@ impl Lowering<'_> {
             return Err(Error::unsupported("naming an outer column under a window function").near(function));
         }
         let (input, layout) = (self.lower(input)?, self.layout(&input.columns));
-        let arg = |name: &str| args.iter().find(|(own, _)| *own == name).map(|(_, arg)| layout.place(arg)).transpose();
+        let arg = |name: &str| {
+            args.iter().find(|(parameter, _)| *parameter == name).map(|(_, arg)| layout.place(arg)).transpose()
+        };
         let missing = || Error::query(format!("wrong arguments for {}", function.to_uppercase())).near(function);
         let keys = layout.place_all(keys)?;
         let Some(time) = arg("timecol")? else {

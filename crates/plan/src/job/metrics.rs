@@ -17,7 +17,7 @@ pub struct Metrics {
     bytes: AtomicU64,
     peak_bytes: AtomicU64,
     spilled_bytes: AtomicU64,
-    /// What is chosen at run time, each with its choice and the reason.
+    /// For each thing that is chosen at run time, the choice and its reason.
     choices: Mutex<Vec<(&'static str, String)>>,
 }
 
@@ -29,7 +29,7 @@ impl Metrics {
         self.nanos.fetch_add(time.as_nanos() as u64, Relaxed);
     }
 
-    /// Notes that its state has grown, or shrunk.
+    /// Records that the step's state has grown, or shrunk.
     pub fn grow(&self, bytes: i64) {
         let before = self.bytes.fetch_add(bytes as u64, Relaxed);
         self.peak_bytes.fetch_max(before.wrapping_add_signed(bytes), Relaxed);
@@ -40,7 +40,7 @@ impl Metrics {
         self.spilled_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    /// Says what has been chosen of something, and why.
+    /// Records the latest choice for `what`, with its reason.
     pub fn choose(&self, what: &'static str, choice: String) {
         let mut choices = self.choices.lock().unwrap_or_else(PoisonError::into_inner);
         match choices.iter_mut().find(|(known, _)| *known == what) {
@@ -49,29 +49,29 @@ impl Metrics {
         }
     }
 
-    /// The bytes that it holds now, and those that it has written to disk.
+    /// Returns the bytes that the step holds now, and those that it has written to disk.
     pub fn bytes(&self) -> (u64, u64) {
         (self.bytes.load(Relaxed), self.spilled_bytes.load(Relaxed))
     }
 
-    /// The rows that have gone in, and those that have come out.
+    /// Returns the rows that have gone in, and those that have come out.
     pub fn rows(&self) -> (u64, u64) {
         (self.rows_in.load(Relaxed), self.rows_out.load(Relaxed))
     }
 
-    /// Its counts, for [`Metrics::add`].
+    /// Returns the step's counts, for [`Metrics::add`].
     pub fn counts(&self) -> [u64; 5] {
-        [&self.rows_in, &self.rows_out, &self.nanos, &self.bytes, &self.spilled_bytes].map(|own| own.load(Relaxed))
+        [&self.rows_in, &self.rows_out, &self.nanos, &self.bytes, &self.spilled_bytes].map(|count| count.load(Relaxed))
     }
 
-    /// Takes what the counts of the same step in another process have moved by, with wrapping.
+    /// Adds the change in the counts of the same step in another process. A count that has fallen wraps round.
     pub fn add(&self, [rows_in, rows_out, nanos, bytes, spilled_bytes]: [u64; 5]) {
         self.count(rows_in as usize, rows_out as usize, Duration::from_nanos(nanos));
         self.grow(bytes as i64);
         self.spill(spilled_bytes as usize);
     }
 
-    /// A line for each thing that has been chosen.
+    /// Returns a line for each thing that has been chosen.
     pub fn choices(&self) -> Vec<String> {
         let choices = self.choices.lock().unwrap_or_else(PoisonError::into_inner);
         choices.iter().map(|(what, choice)| format!("{what}: {choice}")).collect()
@@ -92,14 +92,14 @@ impl Metrics {
 /// A line of a job's description.
 #[derive(Clone)]
 pub struct PlanLine {
-    /// Its text, with its indent.
+    /// The line's text, with its indent.
     pub text: String,
-    /// The step that it stands for, if any.
+    /// The metrics of the step that the line stands for, if any.
     pub metrics: Option<Arc<Metrics>>,
 }
 
 impl PlanLine {
-    /// Its text with the step's totals, and then a line for each choice.
+    /// Returns the line's text with the step's totals, and then a line for each choice.
     pub fn analysed(&self) -> Vec<String> {
         let Some(metrics) = &self.metrics else { return vec![self.text.clone()] };
         let indent = &self.text[..self.text.len() - self.text.trim_start().len()];

@@ -1,4 +1,4 @@
-//! The operators of a job, from the nodes of a plan that keep state.
+//! Makes the operators of a job from the nodes of a plan that keep state.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,18 +21,18 @@ const VALUES: &str = "every value. Use a window, or an APPROX_ aggregate";
 
 /// The flows into one side of an operator.
 pub(super) struct Shipment {
-    /// Each flow, its progress, and its slot for each of the side's so far.
+    /// Each flow, the source of its watermark, and its slot for each of the side's slots so far.
     flows: Vec<(Flow, WatermarkSource, Vec<Slot>)>,
     side: Side,
     /// The side's slot for each column of its input.
     columns: Vec<Slot>,
-    /// Those of them that are used, by column.
+    /// The slots of the columns that a later step uses, by column. Only those are carried through the operator.
     carried: BTreeMap<usize, Slot>,
     computed: Vec<(Expr, Slot)>,
 }
 
 impl Builder {
-    /// Adds an operator, and starts the flow of its results, of which `columns` are the plan's.
+    /// Adds an operator, and starts the flow of its results. `columns` are the slots of the plan's columns.
     fn add(&mut self, plan: &Plan, operator: Operator, shipments: Vec<Shipment>, columns: Vec<Slot>) -> Flow {
         let unbounded_state = operator.unbounded_state.filter(|_| plan.is_unbounded());
         self.operators.push(Operator { unbounded_state, ..operator });
@@ -81,7 +81,7 @@ impl Builder {
                 // Rows of one key in a pane as long as the gap are all of one session.
                 (Some((time, gap)), _) => {
                     flow.expand();
-                    let (windows, slot) = (Windows::tumbling(&time.ty, *gap), self.judge(&mut flow, time, None));
+                    let (windows, slot) = (Windows::tumbling(&time.ty, *gap), self.reject_late(&mut flow, time, None));
                     let ticks = self.slots.expr(slot);
                     let ticks =
                         if is_compiled { ticks.retype(DataType::Int64) } else { Expr { ty: DataType::Int64, ..ticks } };
@@ -119,11 +119,11 @@ impl Builder {
             }
         }
 
-        let (columns, own) = (self.given(&plan.columns), aggregate.keys.len() + aggregate.accumulators.len());
+        let (columns, first_bound) = (self.given(&plan.columns), aggregate.keys.len() + aggregate.accumulators.len());
         let added: Vec<Slot> = (aggregate.accumulators.len()..accumulators.len())
             .map(|_| self.slots.given("cell", &DataType::Int64))
             .collect();
-        let mut results = [&columns[..own], &added, &columns[own..]].concat();
+        let mut results = [&columns[..first_bound], &added, &columns[first_bound..]].concat();
         let closing = match (&aggregate.sessions, aggregate.windows) {
             (Some((_, gap)), _) => EmitMode::Sessions(*gap),
             (_, Some(windows)) if aggregate.open => {
@@ -147,7 +147,7 @@ impl Builder {
             EmitMode::Updates(None) if !aggregate.keys.is_empty() => Some(KEYS),
             _ => None,
         };
-        let bounds = <[Slot; 3]>::try_from(&columns[own..]).ok().filter(|_| !aggregate.open);
+        let bounds = <[Slot; 3]>::try_from(&columns[first_bound..]).ok().filter(|_| !aggregate.open);
         let keys = aggregate.keys.len() + if aggregate.open { BOUND_NAMES.len() } else { 0 };
         let task = OperatorKind::Groups(Aggregation { keys, accumulators, closing, open: aggregate.open });
         let mut flow =
@@ -161,7 +161,7 @@ impl Builder {
         let flows = self.flows(&plan.inputs[0], Wants { place: true, order: false })?;
         let mut rows = self.shipment(&plan.inputs[0], flows, 0, true);
         rows.side.keys = sessions.keys.iter().map(|key| self.value(&mut rows, key)).collect();
-        self.pace_by_time(&mut rows, &sessions.time, false);
+        self.order_by_time(&mut rows, &sessions.time, false);
         let bounds = self.given(&plan.columns[rows.columns.len()..]);
         let (columns, place) = ([&rows.columns[..], &bounds].concat(), rows.side.place);
         let operator = operator(OperatorKind::Sessions(sessions.gap), bounds.clone(), Some(bounds[END]), None);
@@ -171,25 +171,25 @@ impl Builder {
         Ok(flow)
     }
 
-    /// `OVER`, or else the aggregates of these count windows.
+    /// Adds the operator for `OVER` or, if `counts` is given, for the aggregates of those count windows.
     pub(super) fn over(&mut self, plan: &Plan, over: &Over, counts: Option<Windows>, wants: Wants) -> Result<Flow> {
         let flows = self.flows(&plan.inputs[0], Wants { place: true, order: false })?;
-        let (mut rows, mut own) = (self.shipment(&plan.inputs[0], flows, 0, true), over.clone());
-        own.exprs_mut().for_each(|expr| *expr = Expr::column(self.value(&mut rows, expr), expr.ty.clone()));
-        rows.side.keys = own.keys.iter().filter_map(Expr::as_column).collect();
+        let (mut rows, mut by_slots) = (self.shipment(&plan.inputs[0], flows, 0, true), over.clone());
+        by_slots.exprs_mut().for_each(|expr| *expr = Expr::column(self.value(&mut rows, expr), expr.ty.clone()));
+        rows.side.keys = by_slots.keys.iter().filter_map(Expr::as_column).collect();
         rows.side.broadcast = counts.is_none() && over.is_sliding();
         let mut windows = None;
         match over.trigger {
-            Trigger::Time => self.pace_by_time(&mut rows, &over.order[0].value, over.limit.is_some()),
-            Trigger::Window => windows = self.pace_by_window(&mut rows),
+            Trigger::Time => self.order_by_time(&mut rows, &over.order[0].value, over.limit.is_some()),
+            Trigger::Window => windows = self.order_by_window(&mut rows),
             Trigger::Input => {
                 rows.side.time = rows.side.place;
                 rows.flows
                     .iter_mut()
-                    .for_each(|(flow, progress, _)| *progress = flow.place.map_or(*progress, |(_, own)| own));
+                    .for_each(|(flow, progress, _)| *progress = flow.place.map_or(*progress, |(_, source)| source));
             }
             Trigger::End if over.timed => {
-                rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.judge(flow, &over.order[0].value, None));
+                rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.reject_late(flow, &over.order[0].value, None));
             }
             Trigger::End => {}
         }
@@ -210,17 +210,17 @@ impl Builder {
         let (task, results, columns) = match counts {
             None => {
                 let results = self.given(&plan.columns[rows.columns.len()..]);
-                (OperatorKind::Over(own.into()), results.clone(), [rows.columns.clone(), results].concat())
+                (OperatorKind::Over(by_slots.into()), results.clone(), [rows.columns.clone(), results].concat())
             }
             Some(windows) => {
                 let columns = self.given(&plan.columns);
                 let mut results = columns.clone();
                 if let Some(row_place) = place.take().filter(|_| wants.place) {
-                    own.frames[0].1.push(Accumulator::new(Fold::Min, [self.slots.expr(row_place)]));
+                    by_slots.frames[0].1.push(Accumulator::new(Fold::Min, [self.slots.expr(row_place)]));
                     place = Some(*results.insert_mut(columns.len() - 3, self.slots.given("place", &DataType::Int64)));
                 }
                 at = Some(self.slots.given("the last row's time", &DataType::Int64));
-                (OperatorKind::Counts(own.into(), windows), results, columns)
+                (OperatorKind::Counts(by_slots.into(), windows), results, columns)
             }
         };
         let mut flow = self.add(plan, operator(task, results, at, unbounded_state), vec![rows], columns);
@@ -238,9 +238,9 @@ impl Builder {
             let mut rows = self.shipment(&plan.inputs[side], flows, side, wants.place);
             rows.side.keys = join.keys[side].iter().map(|key| self.value(&mut rows, key)).collect();
             match (&join.times, join.time_bound) {
-                (_, TimeBound::Window) => windows.push(self.pace_by_window(&mut rows)),
-                (Some(times), TimeBound::Unbounded(_)) => self.pace_by_time(&mut rows, &times[side], true),
-                (Some(times), _) if join.timed[side] => self.pace_by_time(&mut rows, &times[side], false),
+                (_, TimeBound::Window) => windows.push(self.order_by_window(&mut rows)),
+                (Some(times), TimeBound::Unbounded(_)) => self.order_by_time(&mut rows, &times[side], true),
+                (Some(times), _) if join.timed[side] => self.order_by_time(&mut rows, &times[side], false),
                 // With no watermark, a row with no time is kept, and matches none.
                 (Some(times), _) => {
                     let ticks = [times[side].clone().retype(DataType::Int64), Expr::literal(i64::MIN)];
@@ -287,8 +287,8 @@ impl Builder {
     fn shipment(&mut self, input: &Plan, mut flows: Vec<Flow>, side: usize, with_sequence_number: bool) -> Shipment {
         flows.iter_mut().for_each(Flow::expand);
         let operator = self.operators.len();
-        let slot = |(column, own): (usize, &Column)| {
-            self.slots.add(Definition::Carried { operator, side, column }, own.clone())
+        let slot = |(column, field): (usize, &Column)| {
+            self.slots.add(Definition::Carried { operator, side, column }, field.clone())
         };
         let columns = input.columns.iter().enumerate().map(slot).collect();
         let flows = flows.into_iter().map(|flow| (flow, WatermarkSource::None, vec![])).collect();
@@ -312,7 +312,7 @@ impl Builder {
         *rows.side.slots.push_mut(self.slots.given(name, ty))
     }
 
-    /// The side's slot for an expression over its input's columns.
+    /// Returns the side's slot for an expression over its input's columns.
     fn value(&mut self, rows: &mut Shipment, expr: &Expr) -> Slot {
         if let Some(column) = expr.as_column() {
             return *rows.carried.entry(column).or_insert(rows.columns[column]);
@@ -326,8 +326,8 @@ impl Builder {
         slot
     }
 
-    /// Judges a flow's rows by `time`, and gives its slot.
-    fn judge(&mut self, flow: &mut Flow, time: &Expr, raised: Option<Slot>) -> Slot {
+    /// Makes a flow reject the rows that are late by `time`, or that have none. Returns the slot of the time.
+    fn reject_late(&mut self, flow: &mut Flow, time: &Expr, raised: Option<Slot>) -> Slot {
         let time = self.computed(flow, time);
         flow.actions.push(Action::Vector(StageKind::RejectLate {
             time,
@@ -337,24 +337,24 @@ impl Builder {
         time
     }
 
-    /// Orders a side by `time`. If it `keeps_late` rows, those stand where their watermark does.
-    fn pace_by_time(&mut self, rows: &mut Shipment, time: &Expr, keeps_late: bool) {
+    /// Orders a side by `time`. If it `keeps_late` rows, those are ordered by their watermark instead.
+    fn order_by_time(&mut self, rows: &mut Shipment, time: &Expr, keeps_late: bool) {
         rows.flows.iter_mut().for_each(|(flow, progress, _)| *progress = flow.progress);
         rows.side.time = Some(match keeps_late {
             true => self.column(rows, "time or watermark", &time.ty, |this, flow| {
                 let raised = this.slots.given("time or watermark", &time.ty);
-                this.judge(flow, time, Some(raised));
+                this.reject_late(flow, time, Some(raised));
                 raised
             }),
             false => {
-                rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.judge(flow, time, None));
+                rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.reject_late(flow, time, None));
                 self.value(rows, time)
             }
         });
     }
 
-    /// Orders a side by the last tick of each row's window, and gives those windows.
-    fn pace_by_window(&mut self, rows: &mut Shipment) -> Option<Windows> {
+    /// Orders a side by the last tick of each row's window, and returns those windows.
+    fn order_by_window(&mut self, rows: &mut Shipment) -> Option<Windows> {
         let timing = |flow: &Flow| flow.window.expect("the plan found a window's bound in these rows").0;
         rows.flows.iter_mut().for_each(|(flow, progress, _)| *progress = timing(flow).progress);
         let first = timing(&rows.flows.first()?.0);
@@ -398,7 +398,7 @@ fn operator(
     }
 }
 
-/// A flow's window, where each row is for the one whose last tick is `time`.
+/// Returns the window of a flow in which each row is for one window alone: the one whose last tick is `time`.
 fn assigned(mut windows: Windows, time: Slot) -> (WindowAssigner, [Slot; 3]) {
     windows.fill = 0;
     (WindowAssigner { time, windows, assigned: true, progress: WatermarkSource::Behind(0) }, [time; 3])

@@ -1,4 +1,4 @@
-//! What the state of each step of a job means. State carries over to a step with the same outline.
+//! Describes what the state of each step of a job means. State carries over to a step with the same outline.
 //!
 //! Outlines are stored, so their wording is part of the format: a change needs a migration.
 
@@ -11,7 +11,7 @@ use crate::operators::over::Frame;
 /// Facts about a step, each with its name. The first says what kind of step it is.
 pub type Outline = Vec<(String, String)>;
 
-/// Those of a job's steps.
+/// The outlines of a job's steps.
 pub struct Outlines {
     /// One for each input.
     pub inputs: Vec<Outline>,
@@ -35,7 +35,7 @@ struct Words<'a> {
 }
 
 impl Job {
-    /// The outlines of its steps. Filters, and what is computed from results, are in none.
+    /// Returns the outlines of the job's steps. Filters, and what is computed from results, are in none.
     pub fn outlines(&self) -> Outlines {
         let words = Words { job: self, names: self.slots.iter().map(|slot| slot.name.clone()).collect() };
         Outlines {
@@ -46,7 +46,7 @@ impl Job {
     }
 }
 
-/// Only an output that is sorted keeps rows.
+/// Returns the outline of an output. Only one that is sorted keeps rows.
 fn sorting(output: &Output) -> Outline {
     let kept = output.fields.iter().map(|field| format!("{} {}", field.name(), types::name(field.data_type())));
     let order = output.order.iter().map(|key| format!("{}{}", types::name(&key.value.ty), direction(key)));
@@ -90,7 +90,7 @@ impl Words<'_> {
         outline([("step", format!("the input {}", name.to_lowercase())), ("watermark columns", time)])
     }
 
-    /// Something of each grouping that feeds an operator, without repeats.
+    /// Lists a fact about each grouping that feeds an operator, without repeats.
     fn of_groupings(&self, index: usize, fact: impl Fn(&Grouping) -> String) -> String {
         let readers = self.job.inputs.iter().flat_map(|input| &input.pipelines);
         let pipelines = readers.chain(self.job.operators.iter().map(|operator| &operator.pipeline));
@@ -160,7 +160,7 @@ impl Words<'_> {
         let accumulators = over
             .frames
             .iter()
-            .map(|(own, accumulators)| format!("{} of {}", self.accumulators(accumulators), frame(own)));
+            .map(|(bounds, accumulators)| format!("{} of {}", self.accumulators(accumulators), frame(bounds)));
         let ranks = over.ranks.iter().map(|rank| rank.name().into());
         outline([
             ("step", step.into()),

@@ -1,18 +1,18 @@
-//! Windows of any sizes over the same rows, keys and accumulators add those rows to one set of panes.
+//! Lets windows of any sizes share one set of panes, if they have the same rows, keys and accumulators.
 
 use super::build::{Builder, Flow};
 use super::stages::Action;
 use super::{Grouping, StageKind, Target, WindowAssigner};
 use crate::window::Windows;
 
-/// A flow's actions, but for which windows its rows are admitted to.
+/// Returns a flow's actions, with `None` for those that depend on its windows.
 fn without_windows(flow: &Flow) -> impl Iterator<Item = Option<&Action>> {
     flow.actions
         .iter()
         .map(|action| Some(action).filter(|_| !matches!(action, Action::Vector(StageKind::RejectUnwindowed(..)))))
 }
 
-/// The panes' windows, and those of the operators that share them.
+/// Returns the windows of a flow's panes, and those of the operators that share the panes.
 fn admission(flow: &mut Flow) -> Option<(&mut WindowAssigner, &mut Vec<Windows>)> {
     flow.actions.iter_mut().rev().find_map(|action| match action {
         Action::Vector(StageKind::RejectUnwindowed(timing, members)) => Some((timing, members)),
@@ -21,25 +21,27 @@ fn admission(flow: &mut Flow) -> Option<(&mut WindowAssigner, &mut Vec<Windows>)
 }
 
 impl Builder {
-    /// Has an earlier flow's panes feed this grouping's operator too, if one can. Says if it does.
+    /// Makes an earlier flow's panes feed this grouping's operator too, if they can. Returns true if they do.
     pub(super) fn share(&mut self, flow: &Flow, grouping: &Grouping) -> bool {
-        let Some(own) = grouping.timing.filter(|timing| self.settings.share_state && !timing.assigned) else {
+        let Some(assigner) = grouping.timing.filter(|timing| self.settings.share_state && !timing.assigned) else {
             return false;
         };
         self.closed.iter_mut().any(|(earlier, target)| {
             let Target::Panes(shared) = target else { return false };
             let same = earlier.head == flow.head
-                && shared.timing.is_some_and(|timing| WindowAssigner { windows: own.windows, ..timing } == own)
+                && shared
+                    .timing
+                    .is_some_and(|timing| WindowAssigner { windows: assigner.windows, ..timing } == assigner)
                 && (&shared.body, &shared.keys, &shared.accumulators)
                     == (&grouping.body, &grouping.keys, &grouping.accumulators)
                 && without_windows(earlier).eq(without_windows(flow));
             let Some((timing, members)) = admission(earlier).filter(|_| same) else { return false };
-            let slide = own.windows.slide();
+            let slide = assigner.windows.slide();
             let slides =
                 members.iter().fold((slide, slide), |(low, high), w| (low.min(w.slide()), high.max(w.slide())));
-            let Some(windows) = timing.windows.shared_with(&own.windows, slides) else { return false };
+            let Some(windows) = timing.windows.shared_with(&assigner.windows, slides) else { return false };
             timing.windows = windows;
-            members.push(own.windows);
+            members.push(assigner.windows);
             shared.timing = Some(*timing);
             shared.feeds.extend(&grouping.feeds);
             true

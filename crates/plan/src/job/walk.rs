@@ -1,9 +1,10 @@
-//! A job's parts, in an order that its copy in another process has too. The jobs that it needs first are left out.
+//! Visits a job's parts in a fixed order, which its copy in another process has too. The jobs that run before it are
+//! left out.
 
 use super::*;
 
 impl Job {
-    /// Every metrics.
+    /// Returns the metrics of every step.
     pub fn gauges(&mut self) -> Vec<Arc<Metrics>> {
         let mut gauges = Vec::from_iter(self.stages().map(|stage| stage.metrics.clone()));
         let pipelines = self.inputs.iter().flat_map(|input| &input.pipelines);
@@ -15,7 +16,7 @@ impl Job {
         gauges
     }
 
-    /// The kernels that only the process which planned it can run.
+    /// Returns the kernels that only the process which planned the job can run.
     pub fn local_kernels(&mut self) -> impl Iterator<Item = &mut Kernel> {
         self.stages().filter_map(|stage| match &mut stage.work {
             StageKind::Call(_, call) if call.kernel.body.is_local() => Some(&mut call.kernel),

@@ -1,4 +1,4 @@
-//! Joins as look-ups: which side is looked up, and which parts of a condition become keys.
+//! Hash joins: which side is the build side, and which terms of the condition become keys.
 
 use tailrace_common::Result;
 use tailrace_expr::{Expr, Kind, Op};
@@ -10,7 +10,7 @@ use crate::settings::Settings;
 use crate::source::Table;
 
 impl Plan {
-    /// Joins two plans, one of which must end. That one, or else the smaller, is looked up.
+    /// Joins two plans, one of which must end. That one, or else the smaller, is the build side.
     pub(crate) fn join_by_lookup(self, right: Plan, outer: JoinKind, condition: Expr) -> Result<Plan> {
         let weight = |plan: &Plan| {
             let timed = plan.any(&|plan| match &plan.node {
@@ -20,10 +20,11 @@ impl Plan {
             (plan.is_unbounded(), timed, plan.size_bytes())
         };
         let (width, conjuncts) = (self.columns.len(), condition.clone().conjuncts());
-        let (own, theirs): (Vec<_>, Vec<_>) = conjuncts.iter().filter_map(|conjunct| into_key(conjunct, width)).unzip();
+        let (left_keys, right_keys): (Vec<_>, Vec<_>) =
+            conjuncts.iter().filter_map(|conjunct| into_key(conjunct, width)).unzip();
         let probes = match self.is_unbounded() || right.is_unbounded() {
-            false if right.is_worth_seeking(&theirs, &self) => true,
-            false if self.is_worth_seeking(&own, &right) => false,
+            false if right.is_worth_seeking(&right_keys, &self) => true,
+            false if self.is_worth_seeking(&left_keys, &right) => false,
             _ => weight(&self) >= weight(&right),
         };
         if outer == JoinKind::Left || (outer == JoinKind::Inner && probes) {
@@ -36,19 +37,20 @@ impl Plan {
         Ok(joined.project(outputs))
     }
 
-    /// Keeps the rows that have a match by `keys` among a few, whose keys are looked up in it. There must be a key: with
-    /// none, the few would make one group even if they had no rows.
+    /// A semi join for a stored table with an index: the distinct keys of `few` are sought in it. There must be a key,
+    /// since with none `few` would make one group even if it had no rows.
     pub(crate) fn seek_matches(self, few: Plan, keys: Vec<(Expr, Expr)>, settings: &Settings) -> Result<Plan> {
         let sought =
             few.aggregate(keys.iter().map(|(_, key)| ("key".into(), key.clone())).collect(), vec![], settings)?;
-        let same = |at: usize| Expr::binary(Op::Equal, sought.column(at), keys[at].0.renumber(|own| keys.len() + own));
+        let same =
+            |at: usize| Expr::binary(Op::Equal, sought.column(at), keys[at].0.renumber(|column| keys.len() + column));
         let condition = Expr::connect(Op::And, (0..keys.len()).map(same).collect::<Result<Vec<_>>>()?);
         let joined = sought.lookup(self, false, condition)?;
         let outputs = joined.named(keys.len()..joined.columns.len());
         Ok(joined.project(outputs))
     }
 
-    /// Keeps the rows that have a match by `keys` in a table that ends, or those that have none.
+    /// A semi or anti join by `keys`, whose build side is the distinct keys of a table that ends.
     pub(crate) fn filter_by_lookup(
         self,
         table: Plan,
@@ -56,10 +58,10 @@ impl Plan {
         anti: bool,
         settings: &Settings,
     ) -> Result<Plan> {
-        let (width, (own, theirs)): (_, (Vec<_>, Vec<_>)) = (self.columns.len(), keys.into_iter().unzip());
-        let marked = theirs.into_iter().chain([Expr::literal(true)]).map(|key| ("key".into(), key));
+        let (width, (probe_keys, build_keys)): (_, (Vec<_>, Vec<_>)) = (self.columns.len(), keys.into_iter().unzip());
+        let marked = build_keys.into_iter().chain([Expr::literal(true)]).map(|key| ("key".into(), key));
         let table = table.aggregate(marked.collect(), vec![], settings)?;
-        let keys = own.into_iter().enumerate().map(|(index, key)| (key, table.column(index))).collect();
+        let keys = probe_keys.into_iter().enumerate().map(|(index, key)| (key, table.column(index))).collect();
         let columns = self.columns.iter().chain(&table.columns).cloned().collect();
         let joined = Plan::new(Node::HashJoin { keys, outer: Some(Expr::literal(true)) }, vec![self, table], columns);
         let (missing, outputs) = (joined.column(joined.columns.len() - 1).is_null(), joined.named(0..width));
@@ -91,7 +93,8 @@ impl Plan {
         if outer { Ok(joined) } else { joined.filter(rest) }
     }
 
-    /// Gives a condition that cannot fail to an inner join below: as a key, or to the table that is looked up.
+    /// Gives a term that cannot fail to an inner hash join below, as a key or as a filter of its build side. Returns
+    /// true if a join has taken it.
     pub(crate) fn absorb(&mut self, conjunct: &Expr) -> Result<bool> {
         let is_equality = conjunct.kind == Kind::Op(Op::Equal) && !conjunct.args.iter().any(can_fail_past_widening);
         if !is_equality && !conjunct.is_safe() {
@@ -119,7 +122,8 @@ impl Plan {
         }
     }
 
-    /// The table that it filters and projects, and the columns of that which some values are, if they all are.
+    /// If the plan only filters and projects a table, and `values` are all columns of that, returns the table and those
+    /// columns.
     fn origin(&self, values: &[Expr]) -> Option<(&Table, Vec<usize>)> {
         match &self.node {
             Node::Filter(_) => self.inputs[0].origin(values),
@@ -131,13 +135,14 @@ impl Plan {
         }
     }
 
-    /// Whether it is a table whose primary key is among some values.
+    /// Returns true if the plan reads a table whose primary key is among `values`.
     pub fn is_keyed_by(&self, values: &[Expr]) -> bool {
-        self.origin(values)
-            .is_some_and(|(table, own)| !table.key.is_empty() && table.key.iter().all(|column| own.contains(column)))
+        self.origin(values).is_some_and(|(table, columns)| {
+            !table.key.is_empty() && table.key.iter().all(|column| columns.contains(column))
+        })
     }
 
-    /// Whether it is the rows of a stored table that an index finds by constants.
+    /// Returns true if the plan reads rows of a stored table that an index finds by constants.
     pub fn is_sought(&self) -> bool {
         let Node::Filter(condition) = &self.node else { return false };
         let chosen = condition.clone().conjuncts().into_iter().filter_map(|conjunct| conjunct.as_choice());
@@ -145,7 +150,8 @@ impl Plan {
         indexed.any(|(table, columns)| table.source.is_indexed(&columns)) || self.inputs[0].is_sought()
     }
 
-    /// Whether it is a stored table with an index on `keys`, in which `rows` are few enough to seek one by one.
+    /// Returns true if the plan reads a stored table with an index on `keys`, and `rows` are few enough to seek one by
+    /// one.
     pub fn is_worth_seeking(&self, keys: &[Expr], rows: &Plan) -> bool {
         const SEEK_COST: u64 = 8;
         // An arrangement by no key finds every row, so it is no index.
@@ -154,7 +160,7 @@ impl Plan {
             && rows.size_bytes().saturating_mul(SEEK_COST) < self.size_bytes()
     }
 
-    /// A guess at the size of its rows.
+    /// Returns the size of the tables that the plan reads, less what an index lets it skip.
     pub fn size_bytes(&self) -> u64 {
         const SOUGHT_SHARE: u64 = 1000;
         match &self.node {
@@ -166,8 +172,9 @@ impl Plan {
     }
 }
 
-/// Whether a condition has a call that needs a looked-up column, one from `width` on: as an argument, or in its guard. A probe
-/// is compiled code, and can make no call. `is_guarded` says that the whole condition has such a guard.
+/// Returns true if a condition has a call that needs a column of the build side, as an argument or in its guard. Those
+/// columns start at `width`. A probe is compiled code, and can make no call. `is_guarded` says that the whole condition
+/// has such a guard.
 pub(crate) fn calls_after_probe(condition: &Expr, width: usize, mut is_guarded: bool) -> bool {
     let is_looked_up = |expr: &Expr| expr.columns().iter().any(|column| *column >= width);
     if let Kind::Call(_) = condition.kind {

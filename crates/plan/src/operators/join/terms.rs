@@ -29,19 +29,20 @@ impl Terms {
         terms
     }
 
-    /// Takes out the keys that say that two rows are in one window, and says if there were any.
+    /// Takes out the keys that say that two rows are in one window. Returns true if there were any.
     pub fn take_window(&mut self, inputs: &[Plan; 2]) -> bool {
         let same = |(left, right): &(Expr, Expr)| {
-            let (own, which) = inputs[0].bound(left.as_column()?)?;
+            let (windows, which) = inputs[0].bound(left.as_column()?)?;
             let (other, _) = inputs[1].bound(right.as_column()?).filter(|(_, other)| *other == which)?;
-            (which != START || own == other).then(|| inputs[0].fixed_by(left).is_some())
+            (which != START || windows == other).then(|| inputs[0].fixed_by(left).is_some())
         };
         let found = self.keys.iter().any(|key| same(key) == Some(true));
         self.keys.retain(|key| !found || same(key).is_none());
         found
     }
 
-    /// Takes out the comparisons that bound the distance between a time of each side both ways.
+    /// Takes out the comparisons that bound, in both directions, the distance between a time of each side. Returns
+    /// those times and the bound.
     pub fn take_interval(&mut self, width: usize) -> Option<([Expr; 2], TimeBound)> {
         let distances: Vec<_> = self.rest.iter().map(|conjunct| distance(conjunct, width)).collect();
         let equal = |(left, right): &(Expr, Expr)| {
@@ -63,7 +64,7 @@ impl Terms {
         Some((times, TimeBound::Within(low, high)))
     }
 
-    /// Makes keys of the conditions on one side alone, so that rows that fail them meet no others.
+    /// Turns the conditions on one side alone into keys, so that the rows that fail them meet no others.
     pub fn key_one_sided(&mut self, width: usize) {
         let one_sided = |conjunct: &mut Expr| {
             let columns = conjunct.columns();
@@ -77,7 +78,7 @@ impl Terms {
     }
 }
 
-/// A time as another one and a constant number of ticks after that.
+/// Splits a time into another time and a constant number of ticks after that.
 fn shifted(time: &Expr) -> Option<(Expr, i64)> {
     matches!(time.ty, DataType::Timestamp(..)).then_some(())?;
     let (op, inner, ticks) = match (&time.kind, &time.args[..]) {
@@ -97,7 +98,8 @@ fn shifted(time: &Expr) -> Option<(Expr, i64)> {
         .filter(|(_, ticks)| ticks.abs() < 1 << 60)
 }
 
-/// A comparison as one of a left value with a right one, each over its own side's columns.
+/// If a term compares a value of the left side with one of the right, returns the operator and the two values, each
+/// over its own side's columns.
 pub(super) fn across(conjunct: &Expr, width: usize) -> Option<(Op, Expr, Expr)> {
     match (&conjunct.kind, &conjunct.args[..]) {
         // Times of two precisions are compared as the finer, and only past its range as the coarser.
@@ -119,7 +121,8 @@ pub(super) fn across(conjunct: &Expr, width: usize) -> Option<(Op, Expr, Expr)> 
     }
 }
 
-/// The times that a comparison is about, and the least and greatest right one less the left that pass it.
+/// If a term compares a time of each side, returns the two times, and the least and the greatest value of right less
+/// left that pass it.
 pub(super) fn distance(conjunct: &Expr, width: usize) -> Option<([Expr; 2], i64, i64)> {
     let (op, left, right) = across(&interval::compared_as_times(conjunct).unwrap_or_else(|| conjunct.clone()), width)?;
     let ((left, a), (right, b)) = (shifted(&left)?, shifted(&right)?);
