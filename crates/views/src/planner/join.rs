@@ -8,7 +8,7 @@ use tailrace_expr::{self as expr, Expr};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::view::{Op, Relation, columns, substitute};
 
-use super::join_graph::{JoinGraph, JoinInput};
+use super::multi_join::{MultiJoin, MultiJoinInput};
 use super::rows::{JoinStep, LazyRows, RowSource};
 use super::{DataflowBuilder, Planner};
 use crate::arrangement::Layout;
@@ -63,7 +63,7 @@ impl Planner<'_> {
         let mut width = 0;
         let input = |relation: Relation| {
             width += relation.types.len();
-            JoinInput {
+            MultiJoinInput {
                 first_column: width - relation.types.len(),
                 local: vec![],
                 rows: self.estimate(&relation),
@@ -72,38 +72,38 @@ impl Planner<'_> {
                 relation,
             }
         };
-        let graph = JoinGraph::new(inputs.into_iter().map(input).collect(), conditions, outputs)?;
-        let all = 0..graph.inputs.len();
+        let join = MultiJoin::new(inputs.into_iter().map(input).collect(), conditions, outputs)?;
+        let all = 0..join.inputs.len();
         let by_cost = |a: &(_, f64), b: &(_, f64)| a.1.total_cmp(&b.1);
-        let paths: Option<Vec<_>> = all.clone().map(|start| graph.order(start, true)).collect();
+        let paths: Option<Vec<_>> = all.clone().map(|start| join.order(start, true)).collect();
         let is_plain = |path: &(Vec<usize>, f64)| {
-            (1..all.end).all(|at| graph.keys(&path.0[..at], path.0[at]).iter().flatten().all(Expr::is_safe))
+            (1..all.end).all(|at| join.keys(&path.0[..at], path.0[at]).iter().flatten().all(Expr::is_safe))
         };
         if let Some(mut paths) = paths.filter(|paths| all.len() > 2 && !relation.in_loop && paths.iter().all(is_plain))
         {
             paths.sort_by(by_cost);
-            return self.delta(builder, &graph, &Vec::from_iter(paths.into_iter().map(|(order, _)| order)));
+            return self.delta(builder, &join, &Vec::from_iter(paths.into_iter().map(|(order, _)| order)));
         }
         // Starting from a variable makes a recursion join only the rows that it has reached.
-        let starts = all.filter(|start| !relation.in_loop || graph.inputs[*start].relation.in_loop);
-        let (mut others, _) = starts.filter_map(|start| graph.order(start, false)).min_by(by_cost).unwrap_or_default();
+        let starts = all.filter(|start| !relation.in_loop || join.inputs[*start].relation.in_loop);
+        let (mut others, _) = starts.filter_map(|start| join.order(start, false)).min_by(by_cost).unwrap_or_default();
         let last = others.pop().unwrap_or_default();
         others.sort_unstable();
 
-        let mut pairs = graph.keys(&others, last);
+        let mut pairs = join.keys(&others, last);
         let (early, late): (Vec<Expr>, Vec<Expr>) =
-            graph.rest.iter().cloned().partition(|rest| rest.is_safe() && graph.is_within(rest, &others));
-        let needed = reads(pairs.iter().flatten().chain(&late).chain(&graph.outputs));
-        let sides = [graph.part(&others, &early, &needed)?, graph.part(&[last], &[], &needed)?];
+            join.rest.iter().cloned().partition(|rest| rest.is_safe() && join.is_within(rest, &others));
+        let needed = reads(pairs.iter().flatten().chain(&late).chain(&join.outputs));
+        let sides = [join.part(&others, &early, &needed)?, join.part(&[last], &[], &needed)?];
         let spare = equalities(self.align(&mut pairs, [&sides[0], &sides[1]]))?;
         let joined = self.pairs(builder, [&sides[0], &sides[1]], &pairs, false)?;
-        let width = graph.columns.len();
+        let width = join.columns.len();
         let from_side = |column: &Expr| {
-            column.renumber(|at| if graph.inputs[last].columns().contains(&at) { width + at } else { at })
+            column.renumber(|at| if join.inputs[last].columns().contains(&at) { width + at } else { at })
         };
         Ok(joined
-            .then(&[], &Vec::from_iter(graph.columns.iter().map(from_side)))
-            .then(&[spare, late].concat(), &graph.outputs))
+            .then(&[], &Vec::from_iter(join.columns.iter().map(from_side)))
+            .then(&[spare, late].concat(), &join.outputs))
     }
 
     /// Reorders the join keys to match an existing arrangement, preferring the larger side's. A unique arrangement may
@@ -173,29 +173,29 @@ impl Planner<'_> {
     /// Plans a delta join. Each of the `paths` starts with the changes of one input. It sees the inputs that start
     /// earlier paths as they were before a commit, and the others as they are after it. So each combination changes
     /// once, and the first path makes the initial rows.
-    fn delta(&mut self, builder: &mut DataflowBuilder, graph: &JoinGraph, paths: &[Vec<usize>]) -> Result<LazyRows> {
+    fn delta(&mut self, builder: &mut DataflowBuilder, join: &MultiJoin, paths: &[Vec<usize>]) -> Result<LazyRows> {
         builder.notes.push(format!("delta join of {} inputs, with no state of its own", paths.len()));
         let mut steps = vec![];
         for (rank, path) in paths.iter().enumerate() {
-            let start = &graph.inputs[path[0]];
+            let start = &join.inputs[path[0]];
             let mut rows = self.rows(builder, &start.relation)?;
             if let RowSource::Read { only_changes, .. } = &mut rows.origin {
                 *only_changes = rank > 0;
             }
-            let mut values: Vec<Expr> = graph.columns.iter().map(|column| Expr::null(&column.ty)).collect();
+            let mut values: Vec<Expr> = join.columns.iter().map(|column| Expr::null(&column.ty)).collect();
             values.splice(start.columns(), rows.outputs);
             rows.outputs = values;
             // A condition that can fail waits for whole combinations, which are the same on every path.
             let mut waiting: Vec<Expr> =
-                graph.inputs.iter().flat_map(|input| &input.local).chain(&graph.rest).cloned().collect();
+                join.inputs.iter().flat_map(|input| &input.local).chain(&join.rest).cloned().collect();
             for at in 1..path.len() {
-                let (known, input) = (&path[..at], &graph.inputs[path[at]]);
+                let (known, input) = (&path[..at], &join.inputs[path[at]]);
                 let ready: Vec<Expr> =
-                    waiting.extract_if(.., |rest| rest.is_safe() && graph.is_within(rest, known)).collect();
-                let index = graph
+                    waiting.extract_if(.., |rest| rest.is_safe() && join.is_within(rest, known)).collect();
+                let index = join
                     .index(known, path[at])
                     .ok_or_else(|| tailrace_common::Error::internal("a path lacks its index"))?;
-                let mut spare = graph.keys(known, path[at]);
+                let mut spare = join.keys(known, path[at]);
                 let key_value = |column: &usize| {
                     Some(
                         spare.remove(spare.iter().position(|[_, value]| input.column(value) == Some(*column))?)[0]
@@ -205,14 +205,14 @@ impl Planner<'_> {
                 let mut row: Vec<Expr> = index.layout.key().iter().filter_map(key_value).collect();
                 waiting.splice(0..0, equalities(spare)?);
                 let later: Vec<[Expr; 2]> =
-                    (at + 1..path.len()).flat_map(|next| graph.keys(&path[..next], path[next])).collect();
-                let needed = reads(later.iter().flatten().chain(&waiting).chain(&graph.outputs));
+                    (at + 1..path.len()).flat_map(|next| join.keys(&path[..next], path[next])).collect();
+                let needed = reads(later.iter().flatten().chain(&waiting).chain(&join.outputs));
                 let mut carried =
-                    |(at, column): (usize, &Expr)| match needed.contains(&at) && graph.is_within(column, known) {
+                    |(at, column): (usize, &Expr)| match needed.contains(&at) && join.is_within(column, known) {
                         true => row.push_mut(column.clone()).clone().renumber(|_| row.len() - 1),
                         false => Expr::null(&column.ty),
                     };
-                let mut outputs: Vec<Expr> = graph.columns.iter().enumerate().map(&mut carried).collect();
+                let mut outputs: Vec<Expr> = join.columns.iter().enumerate().map(&mut carried).collect();
                 let step = self.emit(builder, rows.then(&ready, &row))?;
                 let types = Vec::from_iter(row.iter().map(|value| value.ty.clone()));
                 let after = paths[rank..].iter().any(|later| later[0] == path[at]);
@@ -225,11 +225,11 @@ impl Planner<'_> {
                 outputs.splice(input.columns(), rows.outputs.split_off(types.len()));
                 rows.outputs = outputs;
             }
-            steps.push(self.emit(builder, rows.then(&waiting, &graph.outputs))?);
+            steps.push(self.emit(builder, rows.then(&waiting, &join.outputs))?);
         }
         Ok(LazyRows::of_step(
             builder.push(Step::Union(steps)),
-            &Vec::from_iter(graph.outputs.iter().map(|output| output.ty.clone())),
+            &Vec::from_iter(join.outputs.iter().map(|output| output.ty.clone())),
         ))
     }
 

@@ -4,7 +4,7 @@
 //! that one arrangement serves all of them.
 
 mod join;
-mod join_graph;
+mod multi_join;
 mod rows;
 
 use std::cell::RefCell;

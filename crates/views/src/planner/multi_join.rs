@@ -1,17 +1,18 @@
-//! The graph of a multi-way join, and the order in which to join its inputs.
+//! A multi-way join, taken apart into its inputs and its keys. The optimiser chooses the order in which to join them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tailrace_common::Result;
 use tailrace_expr::{Expr, Op};
+use tailrace_optimizer::{JoinGraph, JoinInput, KeyClass};
 use tailrace_plan::view::{Relation, columns};
 
 use crate::arrangement::Arrangement;
 
 /// A multi-way join. Its expressions read the columns of all its inputs, side by side.
-pub struct JoinGraph {
-    pub inputs: Vec<JoinInput>,
+pub struct MultiJoin {
+    pub inputs: Vec<MultiJoinInput>,
     /// Equivalence classes of values that must be equal. A class has at most one value of each input, in the order of
     /// the inputs.
     classes: Vec<Vec<(usize, Expr)>>,
@@ -22,7 +23,7 @@ pub struct JoinGraph {
     pub columns: Vec<Expr>,
 }
 
-pub struct JoinInput {
+pub struct MultiJoinInput {
     pub relation: Relation,
     pub first_column: usize,
     /// The conditions on this input alone that may be applied before any join.
@@ -33,10 +34,15 @@ pub struct JoinInput {
     pub indexes: Vec<Arc<Arrangement>>,
 }
 
-impl JoinInput {
+impl MultiJoinInput {
     /// Returns the input's own number for the column that `value` is, if it is a plain column.
     pub fn column(&self, value: &Expr) -> Option<usize> {
         Some(value.as_column()? - self.first_column)
+    }
+
+    /// Returns true if `value` is a column that is the input's whole unique key.
+    fn is_key(&self, value: &Expr) -> bool {
+        self.column(value).is_some_and(|column| self.unique_key.as_deref() == Some(&[column]))
     }
 
     pub fn columns(&self) -> std::ops::Range<usize> {
@@ -49,46 +55,46 @@ impl JoinInput {
     }
 }
 
-impl JoinGraph {
-    pub fn new(inputs: Vec<JoinInput>, conditions: Vec<Expr>, outputs: Vec<Expr>) -> Result<JoinGraph> {
+impl MultiJoin {
+    pub fn new(inputs: Vec<MultiJoinInput>, conditions: Vec<Expr>, outputs: Vec<Expr>) -> Result<MultiJoin> {
         let columns = columns(&Vec::from_iter(inputs.iter().flat_map(|input| input.relation.types.clone())));
-        let mut graph = JoinGraph { inputs, classes: vec![], rest: vec![], outputs, columns };
+        let mut join = MultiJoin { inputs, classes: vec![], rest: vec![], outputs, columns };
         // A condition that can fail may move ahead only if that leaves none of its guards behind.
         let mut guarded = BTreeSet::new();
         for condition in conditions {
-            let reads = graph.inputs_of(&condition);
+            let reads = join.inputs_of(&condition);
             let member = |side: &Expr| {
                 Some((
-                    *graph.inputs_of(side).first().filter(|_| graph.inputs_of(side).len() == 1)?,
+                    *join.inputs_of(side).first().filter(|_| join.inputs_of(side).len() == 1)?,
                     side.unwidened().clone(),
                 ))
             };
             let only = reads.first().copied().unwrap_or(0);
             match condition.as_equality().and_then(|(a, b)| Some([member(a)?, member(b)?])) {
                 _ if reads.len() < 2 && (condition.is_safe() || !guarded.contains(&only)) => {
-                    graph.inputs[only].local.push(condition);
+                    join.inputs[only].local.push(condition);
                     continue;
                 }
-                Some(members) if reads.len() == 2 && (condition.is_safe() || graph.rest.is_empty()) => {
+                Some(members) if reads.len() == 2 && (condition.is_safe() || join.rest.is_empty()) => {
                     let joined =
-                        graph.classes.extract_if(.., |class| members.iter().any(|member| class.contains(member)));
+                        join.classes.extract_if(.., |class| members.iter().any(|member| class.contains(member)));
                     let class = joined.flatten().chain(members.clone()).collect();
-                    graph.classes.push(class);
+                    join.classes.push(class);
                 }
-                _ => graph.rest.push(condition),
+                _ => join.rest.push(condition),
             }
             guarded.extend(reads);
         }
-        for class in &mut graph.classes {
+        for class in &mut join.classes {
             class.sort_by_key(|(input, value)| (*input, value.as_column().is_none()));
             for same in class.chunk_by(|a, b| a.0 == b.0) {
                 for (input, other) in same.iter().filter(|(_, other)| *other != same[0].1) {
-                    graph.inputs[*input].local.push(Expr::binary(Op::Equal, same[0].1.clone(), other.clone())?);
+                    join.inputs[*input].local.push(Expr::binary(Op::Equal, same[0].1.clone(), other.clone())?);
                 }
             }
             class.dedup_by_key(|(input, _)| *input);
         }
-        Ok(graph)
+        Ok(join)
     }
 
     fn inputs_of(&self, expr: &Expr) -> BTreeSet<usize> {
@@ -139,28 +145,31 @@ impl JoinGraph {
         self.keys(known, input).iter().filter_map(|[_, value]| self.inputs[input].column(value)).collect()
     }
 
-    /// Estimates how many rows of `input` match one row of the join of the inputs `known`.
-    fn matches(&self, known: &[usize], input: usize) -> f64 {
-        let (candidate, bound) = (&self.inputs[input], self.bound(known, input));
-        // A column that equals another input's whole key has as many distinct values as that input has rows.
-        let different = |class: &Vec<(usize, Expr)>| {
-            let is_key = |(other, value): &&(usize, Expr)| {
-                let other = &self.inputs[*other];
-                other.column(value).is_some_and(|column| other.unique_key.as_deref() == Some(&[column]))
-            };
-            class.iter().find(is_key).map_or(candidate.rows.sqrt(), |(other, _)| self.inputs[*other].rows)
-        };
-        let joins = |class: &&Vec<(usize, Expr)>| {
-            class.iter().any(|(member, _)| *member == input) && class.iter().any(|(member, _)| known.contains(member))
-        };
-        let is_unique =
-            candidate.unique_key.as_ref().is_some_and(|key| key.iter().all(|column| bound.contains(column)));
-        candidate.selectivity()
-            * if is_unique {
-                1.0
-            } else {
-                (candidate.rows / self.classes.iter().filter(joins).map(different).product::<f64>()).max(1.5)
+    /// Describes the join to the optimiser.
+    fn graph(&self) -> JoinGraph {
+        /// An input is taken to have at least this many rows for each value of a column that is not its key. It may be a
+        /// stream, or a table that has yet to be filled.
+        const LEAST_REPEATS: f64 = 1.5;
+        let class = |members: &Vec<(usize, Expr)>| {
+            let is_key = |(input, value): &&(usize, Expr)| self.inputs[*input].is_key(value);
+            let rows = |(input, _): &(usize, Expr)| self.inputs[*input].rows;
+            // Columns that equal an input's whole key have as many distinct values as that input has rows.
+            let guess = || members.iter().map(rows).fold(1.0, f64::max).sqrt();
+            KeyClass {
+                inputs: members.iter().map(|(input, _)| *input).collect(),
+                domain: members.iter().find(is_key).map_or_else(guess, rows),
             }
+        };
+        let classes = Vec::from_iter(self.classes.iter().map(class));
+        let input = |(index, input): (usize, &MultiJoinInput)| {
+            let repeated =
+                self.classes.iter().zip(&classes).filter(|(members, _)| {
+                    members.iter().any(|(member, value)| *member == index && !input.is_key(value))
+                });
+            let rows = repeated.map(|(_, class)| class.domain * LEAST_REPEATS).fold(input.rows, f64::max);
+            JoinInput { rows: rows * input.selectivity(), unfiltered_rows: rows, row_bytes: 0.0 }
+        };
+        JoinGraph { inputs: self.inputs.iter().enumerate().map(input).collect(), classes, conditions: vec![] }
     }
 
     /// Returns the best existing arrangement in which to look `input` up, given the inputs `known`.
@@ -175,25 +184,13 @@ impl JoinGraph {
     /// Returns a join order that begins with `start`, and an estimate of the rows that it makes and arranges. If
     /// `indexed`, there is an order only if each later input has an arrangement to be looked up in.
     pub fn order(&self, start: usize, indexed: bool) -> Option<(Vec<usize>, f64)> {
-        let mut order = vec![start];
+        let graph = self.graph();
+        let order = graph.path(start, |known, input| !indexed || self.index(known, input).is_some())?;
         let mut rows = self.inputs[start].rows * self.inputs[start].selectivity();
         let mut cost = 0.0;
-        while order.len() < self.inputs.len() {
-            let may_come = |input: &usize| !order.contains(input) && (!indexed || self.index(&order, *input).is_some());
-            let rate = |input: usize| {
-                (
-                    self.keys(&order, input).is_empty() && self.inputs[input].rows > 1.0,
-                    self.matches(&order, input),
-                    input,
-                )
-            };
-            let (_, matches, next) = (0..self.inputs.len())
-                .filter(may_come)
-                .map(rate)
-                .min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
-            cost += rows + if self.index(&order, next).is_some() { 0.0 } else { self.inputs[next].rows };
-            rows *= matches;
-            order.push(next);
+        for (at, next) in order.iter().copied().enumerate().skip(1) {
+            cost += rows + if self.index(&order[..at], next).is_some() { 0.0 } else { self.inputs[next].rows };
+            rows *= graph.matches(&order[..at], next);
         }
         Some((order, cost))
     }
