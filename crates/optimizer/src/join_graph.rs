@@ -77,8 +77,8 @@ impl JoinGraph {
         while order.len() < self.inputs.len() {
             let rate = |input: usize| {
                 let (share, has_key) = self.selectivity(|other| is_known[other], |other| other == input);
-                let rows = self.inputs[input].rows;
-                (!has_key && rows > 1.0, rows * share, input)
+                let JoinInput { rows, unfiltered_rows, .. } = self.inputs[input];
+                (!has_key && unfiltered_rows > 1.0, rows * share, input)
             };
             let candidates = (0..self.inputs.len()).filter(|input| !is_known[*input] && may_follow(&order, *input));
             let (.., next) = candidates.map(rate).min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))?;

@@ -5,7 +5,7 @@ use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{F32, F64, I8, I64, I128};
 use cranelift_codegen::ir::{InstBuilder, StackSlotData, StackSlotKind, Value};
 use tailrace_common::{Error, types};
-use tailrace_expr::{Expr, Op};
+use tailrace_expr::{Expr, Op, ScalarValue};
 
 use super::value::Val;
 use super::{Generator, MEMORY};
@@ -13,6 +13,20 @@ use crate::runtime::{self, DecimalFunction};
 
 /// A result, and whether it has overflowed, if it can.
 pub(super) type Checked = (Value, Option<Value>);
+
+/// Returns true if the type of a sum, a difference or a product of decimals holds it for any operands.
+fn has_room(op: Op, expr: &Expr) -> bool {
+    let digits = |operand: &Expr| match operand.as_literal() {
+        Some(ScalarValue::Decimal128(Some(value), ..)) => Some(value.unsigned_abs().max(1).ilog10() as u8 + 1),
+        _ => types::digits(&operand.unwidened().ty).map(|(precision, _)| precision),
+    };
+    let (DataType::Decimal128(precision, _), [a, b]) = (&expr.ty, &expr.args[..]) else { return false };
+    digits(a).zip(digits(b)).is_some_and(|(a, b)| match op {
+        Op::Add | Op::Subtract => a.max(b) < *precision,
+        Op::Multiply => a + b <= *precision,
+        _ => false,
+    })
+}
 
 impl Generator<'_> {
     pub(super) fn arithmetic(&mut self, op: Op, expr: &Expr) -> Val {
@@ -30,7 +44,7 @@ impl Generator<'_> {
         }
         let (value, lost) =
             if self.type_of(a) == I128 { self.decimal(op, expr, a, b) } else { self.integer(op, expr, a, b) };
-        let outside = self.outside(value, &expr.ty);
+        let outside = if has_room(op, expr) { None } else { self.outside(value, &expr.ty) };
         if let Some(overflow) = self.either(lost, outside) {
             self.overflow_if(overflow, null, expr, &expr.ty);
         }
