@@ -63,7 +63,7 @@ pub fn connect(declaration: Declaration, inferred: Option<Fields>) -> Result<Rea
         .get("path")
         .ok_or_else(|| Error::query("the table has no path").hint("add WITH ('path' = 'file.csv')"))?;
     FileFormat::asked(options)?;
-    text::Settings::new(&declaration)?;
+    text::TextOptions::new(&declaration)?;
     let listing = Listing::new(options, path)?;
     let follows = options.flag("follow")?.unwrap_or(false);
     let usual_interval = if listing.is_remote() { REMOTE_MONITOR_INTERVAL } else { LOCAL_MONITOR_INTERVAL };

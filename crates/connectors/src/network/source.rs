@@ -29,7 +29,7 @@ struct SourceSettings {
     fields: Fields,
     endpoint: Endpoint,
     format: Option<FileFormat>,
-    settings: text::Settings,
+    settings: text::TextOptions,
     hints: Hints,
     /// The number of connections after which the table ends, if it is bounded.
     connections: Option<usize>,
@@ -49,7 +49,7 @@ pub fn connect<P: Protocol>(declaration: Declaration) -> Result<Readable> {
         fields: fields.clone(),
         endpoint: Endpoint::new(options)?,
         format,
-        settings: text::Settings::new(&declaration)?,
+        settings: text::TextOptions::new(&declaration)?,
         hints: Hints::new(options, declaration.zone)?,
         connections: options.parsed("connections", &format!("give a number from 1 to {MAX_CONNECTIONS}"), count)?,
     };

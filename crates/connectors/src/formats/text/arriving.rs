@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::{Next, Partition, ScanRequest};
 
-use super::partition::{Input, TextPartition, too_long};
-use super::{MAX_RECORD_BYTES, Settings, Table};
+use super::partition::{TextInput, TextPartition, too_long};
+use super::{MAX_RECORD_BYTES, TextOptions, TextTable};
 use crate::formats::FileFormat;
 
 const PIECE_BYTES: usize = 1 << 20;
@@ -36,13 +36,13 @@ impl Arriving {
     pub fn new(
         name: &str,
         fields: Fields,
-        settings: Settings,
+        settings: TextOptions,
         format: Option<FileFormat>,
         request: Arc<ScanRequest>,
     ) -> Self {
-        let table = Table::new(settings, format, fields);
+        let table = TextTable::new(settings, format, fields);
         let inbox = Inbox::default();
-        let input = Input::new(name.into(), None, Box::new(inbox.clone()), &table);
+        let input = TextInput::new(name.into(), None, Box::new(inbox.clone()), &table);
         Arriving { inbox, partition: TextPartition::new(input, table.into(), None, request) }
     }
 

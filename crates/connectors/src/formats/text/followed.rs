@@ -7,15 +7,15 @@ use arrow::array::new_empty_array;
 use tailrace_common::Result;
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, PartitionKind, ScanRequest};
 
-use super::partition::{Input, TextPartition};
-use super::{Columns, Table};
+use super::partition::{TextInput, TextPartition};
+use super::{TextColumns, TextTable};
 use crate::io::follow::{FollowedFile, LogReader, Turn};
 
 pub struct Followed {
     name: String,
     log: Arc<LogReader>,
-    table: Arc<Table>,
-    columns: Option<Arc<Columns>>,
+    table: Arc<TextTable>,
+    columns: Option<Arc<TextColumns>>,
     request: Arc<ScanRequest>,
     /// The id of the generation that is being read, and its text.
     current: Option<(u64, Box<TextPartition>)>,
@@ -28,8 +28,8 @@ pub struct Followed {
 impl Followed {
     pub(super) fn open(
         FollowedFile { file, log }: &FollowedFile,
-        table: &Arc<Table>,
-        columns: &Option<Arc<Columns>>,
+        table: &Arc<TextTable>,
+        columns: &Option<Arc<TextColumns>>,
         request: &Arc<ScanRequest>,
     ) -> Followed {
         // A file that appears after the query has begun is read from its start.
@@ -52,7 +52,7 @@ impl Followed {
     fn text(&mut self, turn: &Turn) -> &mut TextPartition {
         self.current.take_if(|(id, _)| *id != turn.id);
         let begin = || {
-            let input = Input::new(self.name.clone(), None, self.log.stream(turn), &self.table);
+            let input = TextInput::new(self.name.clone(), None, self.log.stream(turn), &self.table);
             let mut text = TextPartition::new(input, self.table.clone(), self.columns.clone(), self.request.clone());
             text.skip(turn.position, true);
             self.is_new = true;

@@ -1,5 +1,5 @@
-//! JSON lines that come in pieces, and from no file. The first piece that has a value in a column settles how that
-//! column is spelt.
+//! Reads JSON lines that come in pieces, and not from a file. The first piece that has a value in a column settles how
+//! that column is spelt.
 
 use std::sync::Arc;
 
@@ -11,13 +11,13 @@ use tailrace_common::text::time::EpochUnit;
 use tailrace_plan::source::{Decoded, RowText, ScanRequest};
 
 use super::json::Json;
-use super::rows::Rows;
-use super::{Columns, Layout, Sample, Settings, Table};
+use super::rows::RowOutcomes;
+use super::{Layout, Sample, TextColumns, TextOptions, TextTable};
 use crate::formats::FileFormat;
 use crate::formats::infer::{Hints, Reading};
 
 pub struct Lines {
-    table: Table,
+    table: TextTable,
     request: ScanRequest,
     settled: Mutex<Settled>,
 }
@@ -26,26 +26,13 @@ struct Settled {
     /// How each column is read, once it has had a value.
     readings: Vec<Option<Reading>>,
     /// How rows are read, once there has been one.
-    columns: Option<Arc<Columns>>,
+    columns: Option<Arc<TextColumns>>,
 }
 
 impl Lines {
-    /// The request's columns are among `fields`.
+    /// Prepares to read a request's columns, which are among `fields`.
     pub fn new(fields: Fields, hints: Hints, request: ScanRequest) -> Lines {
-        let (encoding, csv, needs_csv, header, ignores_first_line, skip_lines, follows, starts_at_end) =
-            Default::default();
-        let settings = Settings {
-            hints,
-            encoding,
-            csv,
-            needs_csv,
-            header,
-            ignores_first_line,
-            skip_lines,
-            follows,
-            starts_at_end,
-        };
-        let table = Table::new(settings, Some(FileFormat::Json), fields);
+        let table = TextTable::new(TextOptions::plain(hints), Some(FileFormat::Json), fields);
         let settled = Settled { readings: vec![None; table.fields.len()], columns: None }.into();
         Lines { table, request, settled }
     }
@@ -56,11 +43,12 @@ impl Lines {
     }
 
     /// Settles the columns that have their first values in a piece.
-    fn settle(&self, bytes: &[u8]) -> Result<Arc<Columns>> {
+    fn settle(&self, bytes: &[u8]) -> Result<Arc<TextColumns>> {
         let mut sample = Sample::new(&self.table);
         sample.most_rows = usize::MAX;
         Json::LINES.sample(bytes, None, &mut sample);
-        let (mut readings, mut settled) = (sample.readings(&self.table), self.settled.lock());
+        let mut readings = sample.readings(&self.table);
+        let mut settled = self.settled.lock();
         for ((reading, known), field) in readings.iter_mut().zip(&mut settled.readings).zip(&self.table.fields) {
             let position = sample.columns.find(field.name());
             if known.is_some() || position.is_some_and(|at| !sample.columns.shape(at).scalars.is_empty()) {
@@ -74,11 +62,11 @@ impl Lines {
         Ok(columns)
     }
 
-    /// Each row's extent has the number of its line, from 0.
+    /// Decodes a piece. Each row's extent has the number of its line, counted from 0.
     pub fn decode(&self, bytes: Vec<u8>) -> Result<Decoded> {
         let is_utf8 = simdutf8::basic::from_utf8(&bytes).is_ok();
-        let decode = |columns: &Columns| {
-            let mut rows = Rows { is_utf8, ..Rows::default() };
+        let decode = |columns: &TextColumns| {
+            let mut rows = RowOutcomes { is_utf8, ..RowOutcomes::default() };
             Json::LINES.decode(columns, &bytes, 0, &mut rows).map(|arrays| (arrays, rows))
         };
         let (known, is_final) = {
@@ -93,13 +81,14 @@ impl Lines {
         let (columns, rows) = match known.map(|columns| decode(&columns)).transpose()? {
             _ if bytes.is_empty() => {
                 let empty = |column: &usize| new_empty_array(self.table.fields[*column].data_type());
-                (self.request.columns.iter().map(empty).collect(), Rows::default())
+                (self.request.columns.iter().map(empty).collect(), RowOutcomes::default())
             }
             // A row may be bad only because it has the first value of a column, such as a time that is a number.
             Some((arrays, rows)) if is_final || rows.bad.is_empty() => (arrays, rows),
             _ => decode(&*self.settle(&bytes)?)?,
         };
-        let (count, text) = (rows.good.len(), Some(RowText { bytes, rows: rows.good, lines: rows.line.into() }));
+        let count = rows.good.len();
+        let text = Some(RowText { bytes, rows: rows.good, lines: rows.line.into() });
         Ok(Decoded { columns, rows: count, text, bad: rows.bad, ..Decoded::default() })
     }
 }

@@ -4,7 +4,6 @@
 //! lines settle its layout: the separator and the header, or how its JSON values are set out.
 
 mod arriving;
-mod census;
 mod csv;
 mod followed;
 mod json;
@@ -13,59 +12,69 @@ mod partition;
 mod raw;
 mod rows;
 mod sample;
+mod search;
 mod statistics;
+mod survey;
 
 use std::collections::HashSet;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use arrow::datatypes::{Field, Fields};
 use encoding_rs::Encoding;
-use parking_lot::Mutex;
 use tailrace_common::text::number::Point;
 use tailrace_common::{Error, Result};
-use tailrace_plan::source::{ColumnSearch, Notify, Partition, Sampled, ScanRequest, Statistics};
+use tailrace_plan::source::{Notify, ScanRequest};
 
 pub use self::arriving::Arriving;
 pub use self::csv::{CopyReader, CsvOptions, CsvWriter, cells};
-use self::followed::Followed;
 pub use self::lines::Lines;
-use self::partition::{Input, TextPartition};
 pub use self::raw::fields as raw_fields;
-use self::rows::Rows;
+use self::rows::RowOutcomes;
 use self::sample::Sample;
+pub use self::survey::survey;
 use crate::api::Declaration;
-use crate::formats::infer::{Hints, Reading, SAMPLE_ROWS, Tolerance};
-use crate::formats::schema::{RefusesUnknown, without_folders};
-use crate::formats::survey::{Survey, spread};
-use crate::formats::{FileFormat, is_log_name};
+use crate::formats::FileFormat;
+use crate::formats::infer::{Hints, Reading, Tolerance};
+use crate::formats::schema::RefusesUnknown;
 use crate::io::decoding::{EncodingChoice, binary_format};
-use crate::io::follow::FollowedFile;
-use crate::io::listing::File;
 
 /// The longest line, CSV row or JSON value.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
 /// What a table's options say of its text.
 #[derive(Clone)]
-pub struct Settings {
+pub struct TextOptions {
     hints: Hints,
     encoding: Option<&'static Encoding>,
     csv: CsvOptions,
-    /// Why the text must be CSV, if it must.
+    /// If an option applies only to CSV, this is the error for text that turns out to be something else.
     needs_csv: Option<Error>,
     header: Option<bool>,
-    /// Whether the first record is left out, and names nothing.
+    /// True if the first record is left out, and is not taken as a header.
     ignores_first_line: bool,
     skip_lines: Option<u64>,
     follows: bool,
     starts_at_end: bool,
 }
 
-impl Settings {
-    pub fn new(Declaration { options, zone, .. }: &Declaration) -> Result<Settings> {
-        let settings = Settings {
+impl TextOptions {
+    /// Returns the settings of a table that says only how its values are spelt.
+    fn plain(hints: Hints) -> TextOptions {
+        TextOptions {
+            hints,
+            encoding: None,
+            csv: CsvOptions::default(),
+            needs_csv: None,
+            header: None,
+            ignores_first_line: false,
+            skip_lines: None,
+            follows: false,
+            starts_at_end: false,
+        }
+    }
+
+    pub fn new(Declaration { options, zone, .. }: &Declaration) -> Result<TextOptions> {
+        let settings = TextOptions {
             hints: Hints::new(options, *zone)?,
             encoding: options.parsed(
                 "encoding",
@@ -92,19 +101,19 @@ impl Settings {
 
 /// How one file sets out its records.
 trait Layout: Send + Sync {
-    /// Where the first record is.
+    /// Returns the position of the first record.
     fn start(&self) -> usize;
 
-    /// The byte that ends a line.
+    /// Returns the byte that ends a line.
     fn newline(&self) -> u8;
 
-    /// Whether records mostly start where lines do, so that a reader may begin anywhere on a guess.
+    /// Returns true if records mostly start where lines do, so that a reader may begin anywhere on a guess.
     fn is_splittable(&self) -> bool {
         true
     }
 
-    /// Of bytes that start with a record: the first end of a record at or after `target`, or
-    /// else the last that there is, or zero.
+    /// Takes bytes that start with a record, and returns the first end of a record at or after `target`. If there is
+    /// none, it returns the last end before that, or else zero.
     fn cut(&self, bytes: &[u8], target: usize) -> usize {
         cut_lines(bytes, target, self.newline())
     }
@@ -117,7 +126,7 @@ trait Layout: Send + Sync {
     /// Adds whole records to a sample. `line` is the number of their first line, if known.
     fn sample(&self, bytes: &[u8], line: Option<u64>, sample: &mut Sample);
 
-    /// Whether its header names a column that is not among those `known`.
+    /// Returns true if the file's header names a column that is not among those `known`.
     fn names_other_columns(&self, _known: &Fields) -> bool {
         false
     }
@@ -127,11 +136,11 @@ trait Layout: Send + Sync {
     }
 
     /// Makes ready to decode the given columns.
-    fn decoder(&self, columns: Arc<Columns>, notify: &dyn Fn(String)) -> Result<Box<Decoder>>;
+    fn decoder(&self, columns: Arc<TextColumns>, notify: &dyn Fn(String)) -> Result<Box<Decoder>>;
 }
 
 /// Decodes whole records from a position in some bytes.
-type Decoder = dyn Fn(&[u8], usize, &mut Rows) -> Result<Vec<arrow::array::ArrayRef>> + Send + Sync;
+type Decoder = dyn Fn(&[u8], usize, &mut RowOutcomes) -> Result<Vec<arrow::array::ArrayRef>> + Send + Sync;
 
 fn cut_lines(bytes: &[u8], target: usize, newline: u8) -> usize {
     let from = target.saturating_sub(1).min(bytes.len());
@@ -139,7 +148,7 @@ fn cut_lines(bytes: &[u8], target: usize, newline: u8) -> usize {
     after.or_else(|| memchr::memrchr(newline, &bytes[..from])).map_or(0, |at| at + 1)
 }
 
-/// `\n`, unless the text has only the `\r` of old Macs.
+/// Returns the byte that ends a line: `\n`, unless the text has only the `\r` of old Macs.
 fn newline_of(head: &[u8]) -> u8 {
     if memchr::memchr(b'\n', head).is_none() && memchr::memchr(b'\r', head.trim_ascii_end()).is_some() {
         b'\r'
@@ -149,44 +158,44 @@ fn newline_of(head: &[u8]) -> u8 {
 }
 
 /// The columns that a query reads.
-struct Columns {
+struct TextColumns {
     fields: Vec<(Arc<Field>, Reading)>,
-    /// All the columns that the table's text holds, and where the wanted ones stand among those.
+    /// All the columns that the table's text holds. `positions` says where the requested ones are among these.
     all: Fields,
     positions: Vec<usize>,
     /// The columns that come from the names of folders, whatever the text holds.
     folders: Fields,
-    /// Whether a JSON key may differ in case from its column, and the columns for which it may not even so.
+    /// True if a JSON key may differ in case from its column, unless that column is among the `twins`.
     folds_case: bool,
     twins: Arc<HashSet<String>>,
     refuses_unknown: RefusesUnknown,
     tolerance: Tolerance,
     notify: Notify,
-    /// Whether decimal commas were inferred from files with another separator than the comma.
+    /// True if decimal commas were inferred from files whose separator is not the comma.
     foreign_commas: bool,
     hints: Hints,
 }
 
 /// What is known of a table's text.
-struct Table {
-    settings: Settings,
+struct TextTable {
+    settings: TextOptions,
     format: OnceLock<FileFormat>,
-    /// The columns; none while they are being inferred.
+    /// The table's columns. This is empty while they are being inferred.
     fields: Fields,
     inferred: bool,
     folders: Fields,
-    /// Whether its files are named as logs are.
+    /// True if the files are named as logs are.
     is_named_log: bool,
-    /// Whether a sampled file had a separator that goes with decimal commas.
+    /// True if a sampled file had a separator that goes with decimal commas.
     comma_likely: bool,
-    /// How each is read. For a live input that has had no rows, its first rows settle it.
+    /// How each column is read. If a live input has had no rows yet, its first rows settle this.
     readings: OnceLock<Vec<Reading>>,
 }
 
-impl Table {
-    /// A table that declares its columns.
-    fn new(settings: Settings, format: Option<FileFormat>, fields: Fields) -> Table {
-        Table {
+impl TextTable {
+    /// Returns a table that declares its columns.
+    fn new(settings: TextOptions, format: Option<FileFormat>, fields: Fields) -> TextTable {
+        TextTable {
             settings,
             format: format.map(OnceLock::from).unwrap_or_default(),
             fields,
@@ -209,9 +218,9 @@ impl Table {
         }
     }
 
-    /// The format of text whose options and names do not say.
+    /// Guesses the format of text whose options and file names do not say.
     fn guess_format(&self, head: &[u8], start: usize, newline: u8, ended: bool) -> FileFormat {
-        let Settings { csv, header, ignores_first_line, .. } = &self.settings;
+        let TextOptions { csv, header, ignores_first_line, .. } = &self.settings;
         let may_be_log = match self.inferred {
             true => self.fields.is_empty() || raw::fields(&Fields::empty()).is_ok_and(|line| line == self.fields),
             false => self.is_named_log && raw::fields(&self.fields).is_ok(),
@@ -230,7 +239,7 @@ impl Table {
         }
     }
 
-    /// The layout of a file that starts with `head`, which is all of it if `ended`.
+    /// Infers the layout of a file that starts with `head`, which is the whole file if `ended` is true.
     fn layout(&self, head: &[u8], ended: bool) -> Result<Box<dyn Layout>> {
         let mut start = if head.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 };
         let newline = newline_of(head);
@@ -241,7 +250,8 @@ impl Table {
             let cure = "unpack or convert it first; Parquet and Arrow are read from files, by their extension or the option format";
             return Err(Error::data(format!("this is {kind}, not text")).hint(cure));
         }
-        // No header or JSON value starts so. A table that names its encoding is taken at its word.
+        // No header or JSON value starts with a NUL beside another byte. A table that names its encoding is taken at
+        // its word.
         if matches!(head, [1..=0xff, 0, ..] | [0, 1..=0xff, ..])
             && self.settings.encoding.is_none()
             && !self.settings.hints.is_legacy
@@ -260,8 +270,8 @@ impl Table {
         })
     }
 
-    /// The columns of a request. Fails if one of them is in doubt.
-    fn columns(&self, readings: &[Reading], request: &ScanRequest) -> Result<Arc<Columns>> {
+    /// Returns how a request's columns are read. Fails if the sample has left one of them in doubt.
+    fn columns(&self, readings: &[Reading], request: &ScanRequest) -> Result<Arc<TextColumns>> {
         let column = |index: &usize| {
             let reading = &readings[*index];
             reading.notice.iter().for_each(|notice| (request.notify)(notice.clone()));
@@ -273,7 +283,7 @@ impl Table {
         };
         let foreign_commas =
             self.comma_likely && self.settings.hints.point.is_none() && request.columns.iter().any(commas);
-        Ok(Arc::new(Columns {
+        Ok(Arc::new(TextColumns {
             fields,
             all: self.fields.clone(),
             positions: request.columns.clone(),
@@ -288,176 +298,4 @@ impl Table {
             hints: self.settings.hints.clone(),
         }))
     }
-}
-
-struct TextSurvey {
-    name: String,
-    table: Arc<Table>,
-    /// A pipe, with what has been read of it, until a query takes it.
-    pipe: Option<Mutex<Option<Input>>>,
-    warnings: Vec<String>,
-    /// Whether the columns were inferred from a sample of each of its files.
-    is_inferred_from_all: bool,
-}
-
-/// Samples the files, or the pipe at `path` if there are none. Inferred columns leave out `folders`.
-pub fn survey(
-    path: &str,
-    files: &[File],
-    format: Option<FileFormat>,
-    declaration: &Declaration,
-    folders: &Fields,
-    inferred: bool,
-) -> Result<Box<dyn Survey>> {
-    let (settings, fields) = (Settings::new(declaration)?, declaration.fields.clone().unwrap_or_default());
-    let is_named_log = is_log_name(files.first().map_or(path.as_ref(), |file| &file.path));
-    let mut table = Table { inferred, folders: folders.clone(), is_named_log, ..Table::new(settings, format, fields) };
-    if format == Some(FileFormat::Raw) {
-        table.fields = raw::fields(&table.fields)?;
-    }
-    let needs_rows = table.fields.is_empty();
-    let mut pipe = crate::io::listing::is_pipe(path).then(|| Input::pipe(path, &table)).transpose()?;
-    let name = pipe.as_ref().map_or(path.into(), |pipe| pipe.name.clone());
-    let mut sample = Sample::new(&table);
-    if let Some(pipe) = pipe.as_mut().filter(|_| needs_rows) {
-        await_rows(pipe, declaration)?;
-        sample.add_head(pipe, &table, SAMPLE_ROWS).map_err(|error| error.at(&name))?;
-    }
-    let rows = SAMPLE_ROWS / spread(files).count().max(1);
-    for file in spread(files) {
-        let mut input = Input::file(file, &table, table.settings.follows);
-        if needs_rows && table.settings.follows && files.len() == 1 {
-            await_rows(&mut input, declaration)?;
-        }
-        sample.add_file(&mut input, &table, rows).map_err(|error| error.at(file.name()))?;
-    }
-    let is_live = pipe.is_some() || table.settings.follows;
-    for folder in folders.iter().filter(|folder| sample.columns.find(folder.name()).is_some()) {
-        sample
-            .warnings
-            .push(format!("column \"{}\" is taken from the folders' names, not from the files", folder.name()));
-    }
-
-    table.comma_likely = sample.comma_likely;
-    if needs_rows && table.format.get() == Some(&FileFormat::Raw) {
-        table.fields = raw::fields(&table.fields)?;
-        let notice = "is read as raw lines, in the column \"line\"; if that is wrong, set the option format";
-        sample.warnings.push(format!("{name} {notice}"));
-    } else if needs_rows {
-        table.fields = sample.fields(folders, table.settings.follows);
-    }
-    if needs_rows || sample.rows > 0 || !is_live {
-        table.readings = sample.readings(&table).into();
-    }
-    let warnings = sample.warnings;
-    let is_inferred_from_all = needs_rows && spread(files).count() == files.len();
-    Ok(Box::new(TextSurvey {
-        is_inferred_from_all,
-        name,
-        table: Arc::new(table),
-        pipe: pipe.map(|pipe| Mutex::new(Some(pipe))),
-        warnings,
-    }))
-}
-
-/// Waits until a live input has a row, and then for a moment's silence.
-fn await_rows(input: &mut Input, declaration: &Declaration) -> Result<()> {
-    const SILENCE: Duration = Duration::from_millis(50);
-    const PATIENCE: Duration = Duration::from_millis(500);
-    let (mut first_row, mut last_byte) = (None, Instant::now());
-    while !declaration.interrupt.load(Relaxed) {
-        let had = input.unread().len();
-        input.fill(MAX_RECORD_BYTES.min(had + (1 << 20)))?;
-        let head = input.unread();
-        let lines = memchr::memchr_iter(newline_of(head), head.trim_ascii_start()).count();
-        if lines >= 2 || (lines == 1 && head.trim_ascii_end().ends_with(b"}")) {
-            first_row.get_or_insert_with(Instant::now);
-        }
-        let settled = first_row.is_some_and(|at| last_byte.elapsed() > SILENCE || at.elapsed() > PATIENCE);
-        if input.ended || lines > SAMPLE_ROWS || head.len() >= MAX_RECORD_BYTES || settled {
-            return Ok(());
-        }
-        if head.len() > had {
-            last_byte = Instant::now()
-        } else {
-            std::thread::sleep(Duration::from_millis(if first_row.is_some() { 1 } else { 10 }))
-        }
-    }
-    Err(Error::interrupted())
-}
-
-impl TextSurvey {
-    /// Gives a query the sample's warnings. Returns the request that its partitions share, and how they read its columns
-    /// if that is settled yet.
-    fn prepare(&self, request: &ScanRequest) -> Result<(Arc<ScanRequest>, Option<Arc<Columns>>)> {
-        for warning in &self.warnings {
-            (request.notify)(warning.clone());
-        }
-        let request = ScanRequest { notify: first_few(request.notify.clone()), ..request.clone() };
-        let columns = self.table.readings.get().map(|readings| self.table.columns(readings, &request));
-        Ok((Arc::new(request), columns.transpose().map_err(|error| error.at(&self.name))?))
-    }
-}
-
-impl Survey for TextSurvey {
-    fn fields(&self) -> &Fields {
-        &self.table.fields
-    }
-
-    fn all_fields(&self, files: &[File], census: &ColumnSearch) -> Result<Fields> {
-        match self.table.format.get() {
-            Some(FileFormat::Raw) => Ok(self.table.fields.clone()),
-            Some(FileFormat::Csv) if self.is_inferred_from_all => Ok(self.table.fields.clone()),
-            _ => Ok(without_folders(&census::all_columns(&self.table, files, census)?, &self.table.folders)),
-        }
-    }
-
-    fn sampled(&self, column: usize) -> Sampled {
-        self.table
-            .readings
-            .get()
-            .map_or_else(|| self.table.settings.hints.unit_of(None), |readings| readings[column].sampled.clone())
-    }
-
-    fn statistics(&self, file: &File) -> Option<Statistics> {
-        statistics::estimate(&self.table, file)
-    }
-
-    fn is_ambiguous(&self, columns: &[usize]) -> bool {
-        self.table.readings.get().is_some_and(|readings| columns.iter().any(|column| readings[*column].is_ambiguous))
-    }
-
-    fn follow(&self, request: &ScanRequest, logs: &[FollowedFile]) -> Result<Vec<Box<dyn Partition>>> {
-        let (request, columns) = self.prepare(request)?;
-        Ok(logs.iter().map(|log| Box::new(Followed::open(log, &self.table, &columns, &request)) as _).collect())
-    }
-
-    fn open(&self, request: &ScanRequest, files: &[File]) -> Result<Vec<Box<dyn Partition>>> {
-        let (request, columns) = self.prepare(request)?;
-        let partition = |input| -> Box<dyn Partition> {
-            Box::new(TextPartition::new(input, self.table.clone(), columns.clone(), request.clone()))
-        };
-        let mut partitions = Vec::from_iter(files.iter().map(|file| partition(Input::file(file, &self.table, false))));
-        if let Some(pipe) = &self.pipe {
-            let taken = || {
-                Error::query(format!("{} can be read only once", self.name))
-                    .hint("put the statements that read it next to each other, as INSERT INTO")
-            };
-            let input = pipe.lock().take().ok_or_else(taken)?;
-            *input.waker.lock() = Some(request.wake.clone());
-            partitions.push(partition(input));
-        }
-        Ok(partitions)
-    }
-}
-
-/// Passes on only the first few notices, since each of ten thousand files may have one.
-fn first_few(notify: Notify) -> Notify {
-    const MOST: usize = 12;
-    let count = std::sync::atomic::AtomicUsize::new(0);
-    Arc::new(move |notice| match count.fetch_add(1, Relaxed) {
-        ..MOST => notify(notice),
-        MOST => notify("further warnings about this table's files are left out".into()),
-        _ => {}
-    })
 }

@@ -11,8 +11,8 @@ use std::sync::{Arc, OnceLock};
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::{Bookmark, Decoded, Next, Partition, RowText, ScanRequest};
 
-use super::rows::{Flaw, Rows};
-use super::{Columns, Decoder, Layout, MAX_RECORD_BYTES, Sample, Table};
+use super::rows::{RecordError, RowOutcomes};
+use super::{Decoder, Layout, MAX_RECORD_BYTES, Sample, TextColumns, TextTable};
 use crate::formats::infer::SAMPLE_ROWS;
 use crate::io::bytes::{Pipe, Reopening, Stream, Waker};
 use crate::io::decoding::{Coding, HEAD_BYTES, Text};
@@ -28,7 +28,7 @@ pub fn too_long() -> Error {
 }
 
 /// A stream of text, and what has been read of it but not used.
-pub struct Input {
+pub struct TextInput {
     pub name: String,
     file: Option<File>,
     stream: Stream,
@@ -39,12 +39,12 @@ pub struct Input {
     pub ended: bool,
 }
 
-impl Input {
-    pub(super) fn new(name: String, file: Option<File>, stream: Stream, table: &Table) -> Input {
+impl TextInput {
+    pub(super) fn new(name: String, file: Option<File>, stream: Stream, table: &TextTable) -> TextInput {
         let size_bytes = file.as_ref().filter(|_| !table.settings.follows).map_or(u64::MAX, |file| file.size_bytes);
         let text = Text::new(stream, table.encoding_choice()).expecting(size_bytes);
         let coding = text.coding();
-        Input {
+        TextInput {
             name,
             file,
             stream: Box::new(text),
@@ -56,20 +56,20 @@ impl Input {
         }
     }
 
-    pub fn file(file: &File, table: &Table, follows: bool) -> Input {
+    pub fn file(file: &File, table: &TextTable, follows: bool) -> TextInput {
         let stream: Stream = match follows {
             true => Box::new(Unfinished::new(&file.path)),
             false => Box::new(Reopening::new(file)),
         };
-        Input::new(file.name(), Some(file.clone()), stream, table)
+        TextInput::new(file.name(), Some(file.clone()), stream, table)
     }
 
     /// Opens a named pipe, or standard input if the path is `-`.
-    pub fn pipe(path: &str, table: &Table) -> Result<Input> {
+    pub fn pipe(path: &str, table: &TextTable) -> Result<TextInput> {
         let failure = |error| Error::io(format!("read {path}"), error);
         let mut input = match path {
-            "-" => Input::new("stdin".into(), None, Box::new(crate::io::stdin::Stdin), table),
-            _ => Input::new(path.into(), None, Box::new(std::fs::File::open(path).map_err(failure)?), table),
+            "-" => TextInput::new("stdin".into(), None, Box::new(crate::io::stdin::Stdin), table),
+            _ => TextInput::new(path.into(), None, Box::new(std::fs::File::open(path).map_err(failure)?), table),
         };
         input.stream = Box::new(Pipe::spawn(input.stream, input.waker.clone()).map_err(failure)?);
         Ok(input)
@@ -142,21 +142,24 @@ struct FileDecoder {
 impl FileDecoder {
     /// Decodes `bytes[start..]`, which come after `lines` lines that no other morsel has counted.
     fn decode(&self, bytes: Vec<u8>, start: usize, lines: u32, span: Range<u64>) -> Result<Decoded> {
-        let mut rows =
-            Rows { line: lines, is_utf8: simdutf8::basic::from_utf8(&bytes[start..]).is_ok(), ..Rows::default() };
+        let mut rows = RowOutcomes {
+            line: lines,
+            is_utf8: simdutf8::basic::from_utf8(&bytes[start..]).is_ok(),
+            ..RowOutcomes::default()
+        };
         let columns = (self.decoder)(&bytes, start, &mut rows)?;
         Ok(Self::decoded(columns, rows, bytes, span))
     }
 
     /// Returns a morsel whose only row is a record past the length limit, so that the error has its line.
     fn refuse(&self, lines: u32, span: Range<u64>) -> Result<Decoded> {
-        let mut rows = Rows { line: lines, ..Rows::default() };
+        let mut rows = RowOutcomes { line: lines, ..RowOutcomes::default() };
         let columns = (self.decoder)(&[], 0, &mut rows)?;
-        rows.add(0..0, Err(Box::new(Flaw { error: too_long(), column: None, fatal: true })));
+        rows.add(0..0, Err(Box::new(RecordError { error: too_long(), column: None, fatal: true })));
         Ok(Self::decoded(columns, rows, vec![], span))
     }
 
-    fn decoded(columns: Vec<arrow::array::ArrayRef>, rows: Rows, bytes: Vec<u8>, span: Range<u64>) -> Decoded {
+    fn decoded(columns: Vec<arrow::array::ArrayRef>, rows: RowOutcomes, bytes: Vec<u8>, span: Range<u64>) -> Decoded {
         let count = rows.good.len();
         let text = Some(RowText { bytes, rows: rows.good, lines: rows.line.into() });
         Decoded {
@@ -216,9 +219,9 @@ pub struct SampledMorsels {
 }
 
 pub struct TextPartition {
-    input: Input,
-    table: Arc<Table>,
-    columns: Option<Arc<Columns>>,
+    input: TextInput,
+    table: Arc<TextTable>,
+    columns: Option<Arc<TextColumns>>,
     request: Arc<ScanRequest>,
     format: Option<Arc<FileDecoder>>,
     /// The file, if it is read by ranges.
@@ -239,9 +242,9 @@ pub struct TextPartition {
 
 impl TextPartition {
     pub(super) fn new(
-        input: Input,
-        table: Arc<Table>,
-        columns: Option<Arc<Columns>>,
+        input: TextInput,
+        table: Arc<TextTable>,
+        columns: Option<Arc<TextColumns>>,
         request: Arc<ScanRequest>,
     ) -> Self {
         TextPartition {
@@ -458,7 +461,7 @@ impl Partition for TextPartition {
         let Some(file) = &self.input.file else { return Ok(()) };
         let file = file.as_it_was(&bookmark.detail, true)?;
         let stream = Box::new(Reopening::new(&file).take(file.size_bytes));
-        self.input = Input::new(file.name(), Some(file), stream, &self.table);
+        self.input = TextInput::new(file.name(), Some(file), stream, &self.table);
         self.skip(bookmark.position, bookmark.position == 0);
         Ok(())
     }

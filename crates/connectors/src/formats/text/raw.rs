@@ -6,8 +6,8 @@ use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_common::text::{ColumnReader, Spelling};
 use tailrace_common::{Error, Result};
 
-use super::rows::{Flaw, lines};
-use super::{Columns, Decoder, Layout, Sample};
+use super::rows::{RecordError, lines};
+use super::{Decoder, Layout, Sample, TextColumns};
 
 pub struct Raw {
     pub start: usize,
@@ -37,7 +37,7 @@ impl Layout for Raw {
         sample.rows = usize::MAX / 2;
     }
 
-    fn decoder(&self, columns: Arc<Columns>, _: &dyn Fn(String)) -> Result<Box<Decoder>> {
+    fn decoder(&self, columns: Arc<TextColumns>, _: &dyn Fn(String)) -> Result<Box<Decoder>> {
         let newline = self.newline;
         let ty = columns.fields.first().map(|(field, _)| field.data_type().clone());
         Ok(Box::new(move |bytes, start, rows| {
@@ -45,7 +45,7 @@ impl Layout for Raw {
             for range in lines(bytes, start, newline) {
                 let line = &bytes[range.clone()];
                 if ty == Some(DataType::Utf8) && !rows.allows(line) {
-                    rows.add(range, Err(Flaw::not_utf8().into()));
+                    rows.add(range, Err(RecordError::not_utf8().into()));
                 } else if !line.trim_ascii().is_empty() {
                     column.as_mut().and_then(|column| column.push(line));
                     rows.add(range, Ok(()));

@@ -6,22 +6,22 @@ use tailrace_common::Error;
 use tailrace_plan::source::{BadRow, Extent};
 
 /// Why a record cannot be read.
-pub struct Flaw {
+pub struct RecordError {
     pub error: Error,
     pub column: Option<String>,
     /// True if the record may have swallowed other records, so that skipping it would lose them in silence.
     pub fatal: bool,
 }
 
-impl From<Error> for Box<Flaw> {
+impl From<Error> for Box<RecordError> {
     fn from(error: Error) -> Self {
-        Box::new(Flaw { error, column: None, fatal: false })
+        Box::new(RecordError { error, column: None, fatal: false })
     }
 }
 
-impl Flaw {
-    pub fn in_column(error: Error, column: &str) -> Box<Flaw> {
-        Box::new(Flaw { error, column: Some(column.into()), fatal: false })
+impl RecordError {
+    pub fn in_column(error: Error, column: &str) -> Box<RecordError> {
+        Box::new(RecordError { error, column: Some(column.into()), fatal: false })
     }
 
     pub fn not_utf8() -> Error {
@@ -30,7 +30,7 @@ impl Flaw {
 }
 
 #[derive(Default)]
-pub struct Rows {
+pub struct RowOutcomes {
     pub good: Vec<Extent>,
     pub bad: Vec<BadRow>,
     /// The number of line ends that have been passed.
@@ -39,10 +39,10 @@ pub struct Rows {
     pub is_utf8: bool,
 }
 
-impl Rows {
+impl RowOutcomes {
     /// Notes a record that starts on the current line.
     #[inline]
-    pub fn add(&mut self, bytes: Range<usize>, outcome: Result<(), Box<Flaw>>) {
+    pub fn add(&mut self, bytes: Range<usize>, outcome: Result<(), Box<RecordError>>) {
         let extent = Extent { bytes: bytes.start as u32..bytes.end as u32, line: self.line };
         match outcome {
             Ok(()) => self.good.push(extent),

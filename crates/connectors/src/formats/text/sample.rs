@@ -8,8 +8,8 @@ use tailrace_common::text::number::Point;
 use tailrace_common::{Error, Result, types};
 use tailrace_plan::source::Sampled;
 
-use super::partition::Input;
-use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};
+use super::partition::TextInput;
+use super::{Layout, MAX_RECORD_BYTES, TextTable, cut_lines};
 use crate::formats::FileFormat;
 use crate::formats::infer::{Evidence, Hints, Reading};
 use crate::formats::schema::{Merge, without_folders};
@@ -160,7 +160,7 @@ pub struct Sample {
 }
 
 /// Reads until the first record is whole, unless there is no more for now.
-fn fill_first_record(input: &mut Input, layout: &dyn Layout) -> Result<()> {
+fn fill_first_record(input: &mut TextInput, layout: &dyn Layout) -> Result<()> {
     while !input.ended && layout.cut(&input.unread()[layout.start()..], 1) == 0 {
         let had = input.unread().len();
         if had > MAX_RECORD_BYTES {
@@ -175,7 +175,7 @@ fn fill_first_record(input: &mut Input, layout: &dyn Layout) -> Result<()> {
 }
 
 impl Sample {
-    pub fn new(table: &Table) -> Sample {
+    pub fn new(table: &TextTable) -> Sample {
         let hints = table.settings.hints.clone();
         Sample {
             hints,
@@ -189,7 +189,7 @@ impl Sample {
     }
 
     /// Adds about `rows` rows from across a file, or from its start if it must be read in order.
-    pub fn add_file(&mut self, input: &mut Input, table: &Table, rows: usize) -> Result<()> {
+    pub fn add_file(&mut self, input: &mut TextInput, table: &TextTable, rows: usize) -> Result<()> {
         input.fill_head()?;
         if table.format.get().is_none() && input.unread().trim_ascii().is_empty() {
             // An empty file, such as a log that has just been rotated, leaves the format to the next.
@@ -225,14 +225,14 @@ impl Sample {
     }
 
     /// Adds up to `rows` of the rows that have been read of an input.
-    pub fn add_head(&mut self, input: &mut Input, table: &Table, rows: usize) -> Result<()> {
+    pub fn add_head(&mut self, input: &mut TextInput, table: &TextTable, rows: usize) -> Result<()> {
         let layout = table.layout(input.unread(), input.ended)?;
         fill_first_record(input, layout.as_ref())?;
         self.add_records(layout.as_ref(), input, rows);
         self.flaw.take().filter(|_| self.rows == 0 && table.fields.is_empty()).map_or(Ok(()), Err)
     }
 
-    fn add_records(&mut self, layout: &dyn Layout, input: &Input, rows: usize) {
+    fn add_records(&mut self, layout: &dyn Layout, input: &TextInput, rows: usize) {
         let (before, bytes) = input.unread().split_at(layout.start());
         let end = if input.ended { bytes.len() } else { layout.cut(bytes, usize::MAX) };
         self.most_rows = self.rows.saturating_add(rows);
@@ -246,7 +246,7 @@ impl Sample {
     }
 
     /// Returns how to read each of a table's columns.
-    pub fn readings(&self, table: &Table) -> Vec<Reading> {
+    pub fn readings(&self, table: &TextTable) -> Vec<Reading> {
         let mut twins = HashSet::new();
         self.columns.add_twins(&mut twins);
         let twins = std::sync::Arc::new(twins);

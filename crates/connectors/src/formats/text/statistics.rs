@@ -7,8 +7,8 @@ use arrow::compute::concat;
 use tailrace_common::types;
 use tailrace_plan::source::{ColumnStatistics, ScanRequest, Statistics};
 
-use super::Table;
-use super::partition::{Input, SampledMorsels, TextPartition};
+use super::TextTable;
+use super::partition::{SampledMorsels, TextInput, TextPartition};
 use crate::io::listing::File;
 
 /// How many morsels of a file are decoded, and about how many rows each has.
@@ -16,12 +16,13 @@ const SAMPLE_MORSELS: u64 = 8;
 const MORSEL_ROWS: usize = 128;
 
 /// Returns the statistics of a table's columns in one file. The row count comes from the bytes per row in the sample.
-pub fn estimate(table: &Arc<Table>, file: &File) -> Option<Statistics> {
+pub fn estimate(table: &Arc<TextTable>, file: &File) -> Option<Statistics> {
     let readings = table.readings.get()?;
     let readable = Vec::from_iter((0..readings.len()).filter(|column| readings[*column].doubt.is_none()));
     let request = Arc::new(ScanRequest::new(readable, MORSEL_ROWS));
     let columns = table.columns(readings, &request).ok()?;
-    let partition = TextPartition::new(Input::file(file, table, false), table.clone(), Some(columns), request.clone());
+    let partition =
+        TextPartition::new(TextInput::file(file, table, false), table.clone(), Some(columns), request.clone());
     let SampledMorsels { morsels, is_spread, is_whole } = partition.sample(SAMPLE_MORSELS).ok()?;
 
     let sampled_rows: usize = morsels.iter().map(|morsel| morsel.rows).sum();

@@ -138,15 +138,19 @@ fn entries(folder: &Path, depth: usize, listed: &mut Listed) -> Result<Vec<(Stri
 pub fn add(path: PathBuf, depth: usize, listed: &mut Listed) -> Result<()> {
     match fs::metadata(if path.as_os_str().is_empty() { Path::new(".") } else { &path }) {
         Ok(metadata) if metadata.is_file() => listed.files.push(File::local(path, Stamp::of(&metadata))),
-        Ok(_) => {
-            for (_, inner, _) in entries(&path, depth, listed)?.into_iter().filter(|(name, ..)| is_data(name)) {
-                add(inner, depth + 1, listed)?;
-            }
-        }
+        Ok(_) => add_folder(&path, depth, listed)?,
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             listed.broken_link = listed.broken_link.take().or(path.is_symlink().then_some(path));
         }
         Err(error) => return Err(Error::io(format!("read {}", path.display()), error)),
+    }
+    Ok(())
+}
+
+/// Adds all the data in a folder, and in the folders below it.
+fn add_folder(folder: &Path, depth: usize, listed: &mut Listed) -> Result<()> {
+    for (_, path, is_folder) in entries(folder, depth, listed)?.into_iter().filter(|(name, ..)| is_data(name)) {
+        if is_folder { add_folder(&path, depth + 1, listed)? } else { add(path, depth + 1, listed)? }
     }
     Ok(())
 }

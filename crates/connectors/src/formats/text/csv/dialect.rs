@@ -17,16 +17,16 @@ pub struct Dialect {
     /// A line that starts with this is a comment, unless it has at least `least_data_cells` cells.
     pub comment: Option<u8>,
     pub least_data_cells: usize,
-    /// Whether such a line is a comment even so, if a space follows the mark.
+    /// True if such a line is a comment however many cells it has, provided that a space follows the mark.
     pub has_spaced_comments: bool,
 }
 
-/// A character that takes the meaning from the next.
+/// An escape character, which makes the next character an ordinary one.
 #[derive(Clone, Copy)]
 pub struct Escape {
     pub byte: u8,
-    /// Whether it works in every cell and before any character, and makes `n`, `r`, `t` and `0` control characters.
-    /// Otherwise it works only inside quotes, before a quote or before itself.
+    /// True if the escape works in every cell and before any character, and makes `n`, `r`, `t` and `0` control
+    /// characters. Otherwise it works only inside quotes, before a quote or before itself.
     pub is_everywhere: bool,
 }
 
@@ -36,19 +36,19 @@ pub struct Cell {
     start: u32,
     end: u32,
     pub is_quoted: bool,
-    /// Whether it has an escape or a doubled quote.
+    /// True if the cell has an escape or a doubled quote.
     pub is_escaped: bool,
 }
 
 /// A record that has been split. A comment is a record with no cells.
 #[derive(Default)]
 pub struct Record {
-    /// Where its text ends, and where the next record starts.
+    /// The position at which the record's text ends. `next` is where the next record starts.
     pub end: usize,
     pub next: usize,
-    /// Whether a line end closed it.
+    /// True if a line end closed the record.
     pub closed: bool,
-    /// The line ends inside its cells.
+    /// The number of line ends inside the record's cells.
     pub inner_lines: u32,
     pub flaw: Option<&'static str>,
 }
@@ -75,7 +75,8 @@ impl Cell {
     fn unescaped(self, bytes: &[u8], dialect: &Dialect) -> Vec<u8> {
         let mut rest = &bytes[self.start as usize..self.end as usize];
         // Padding is trimmed only after the last escaped character.
-        let (mut text, mut kept) = (Vec::with_capacity(rest.len()), 0);
+        let mut text = Vec::with_capacity(rest.len());
+        let mut kept = 0;
         let quote = dialect.quote.filter(|_| self.is_quoted);
         while let [byte, after @ ..] = rest {
             let escape = dialect.escape.filter(|escape| escape.byte == *byte);
@@ -101,7 +102,7 @@ impl Cell {
         !self.is_quoted && bytes[self.start as usize..self.end as usize].trim_ascii_start().is_empty()
     }
 
-    /// Whether it is blank, or has nothing between its quotes.
+    /// Returns true if the cell is blank, or has nothing between its quotes.
     #[inline]
     pub fn is_empty(self, bytes: &[u8]) -> bool {
         self.start == self.end || self.is_blank(bytes)
@@ -146,7 +147,8 @@ impl Dialect {
                 cells.push(Cell { start: start as u32, end: at as u32, is_quoted: false, is_escaped: false });
             }
             if bytes.get(at) != Some(&self.delimiter) {
-                (record.closed, record.next) = (at < bytes.len(), bytes.len().min(at + 1));
+                record.closed = at < bytes.len();
+                record.next = bytes.len().min(at + 1);
                 record.end = at - usize::from(at > start && bytes[at - 1] == b'\r');
                 return record;
             }
@@ -171,7 +173,8 @@ impl Dialect {
         let mut is_escaped = false;
         let escape = self.escape.map_or(quote, |escape| escape.byte);
         while let Some(found) = memchr::memchr3(quote, escape, self.newline, &bytes[at..]).map(|found| at + found) {
-            let (byte, next) = (bytes[found], bytes.get(found + 1).copied());
+            let byte = bytes[found];
+            let next = bytes.get(found + 1).copied();
             at = found + 1;
             if byte == self.newline {
                 record.inner_lines += 1;
@@ -223,7 +226,8 @@ impl Dialect {
 
     /// Takes the cell at `start`, which has no quotes and may have escapes, and returns where it ends.
     fn escaped(&self, bytes: &[u8], start: usize, escape: u8, cells: &mut Vec<Cell>, record: &mut Record) -> usize {
-        let (mut at, mut is_escaped) = (start, false);
+        let mut at = start;
+        let mut is_escaped = false;
         loop {
             at += memchr::memchr3(escape, self.delimiter, self.newline, &bytes[at..]).unwrap_or(bytes.len() - at);
             if bytes.get(at) != Some(&escape) {
@@ -231,7 +235,8 @@ impl Dialect {
                 return at;
             }
             record.inner_lines += u32::from(bytes.get(at + 1) == Some(&self.newline));
-            (at, is_escaped) = (bytes.len().min(at + 2), true);
+            at = bytes.len().min(at + 2);
+            is_escaped = true;
         }
     }
 

@@ -3,9 +3,9 @@
 use tailrace_common::text::is_null_word;
 
 use super::dialect::{Dialect, Escape};
-use super::sniff::{Row, header_by_looks, kind, rows, usual_width};
+use super::sniff::{SniffedRow, header_by_looks, kind, rows, usual_width};
 use crate::formats::infer::{Hints, Kind};
-use crate::formats::text::Table;
+use crate::formats::text::TextTable;
 use crate::io::decoding::HEAD_BYTES;
 
 const BACKSLASH: Escape = Escape { byte: b'\\', is_everywhere: false };
@@ -48,7 +48,7 @@ impl Head<'_> {
 
     /// Makes a backslash the escape if the quotes are broken without it, and far less so with it. Between tabs, makes
     /// quotes ordinary characters if they are broken or join lines, and each line by itself is a whole row.
-    pub fn with_quoting(self, mut dialect: Dialect, table: &Table) -> Dialect {
+    pub fn with_quoting(self, mut dialect: Dialect, table: &TextTable) -> Dialect {
         let Some(quote) = dialect.quote.filter(|quote| self.bytes.contains(quote)) else { return dialect };
         if table.settings.csv.escape.is_none() && memchr::memmem::find(self.bytes, &[BACKSLASH.byte, quote]).is_some() {
             let escaping = Dialect { escape: Some(BACKSLASH), ..dialect };
@@ -71,7 +71,7 @@ impl Head<'_> {
     ///
     /// A line cannot be a row if it has too few cells. Nor can it if a space follows the `#`, and the other lines are a
     /// header above a first column of numbers or times.
-    pub fn with_comments(self, dialect: Dialect, table: &Table) -> Dialect {
+    pub fn with_comments(self, dialect: Dialect, table: &TextTable) -> Dialect {
         let Head { bytes, start, ended } = self;
         let starts_line = |at: usize| at == start || (at > start && bytes[at - 1] == dialect.newline);
         if table.settings.csv.comment.is_some() || !memchr::memchr_iter(b'#', bytes).any(starts_line) {
@@ -100,8 +100,8 @@ impl Head<'_> {
 }
 
 /// Returns true if rows are a header above a first column of numbers or times.
-fn starts_with_values(rows: &[Row], hints: &Hints) -> bool {
-    let is_value = |row: &Row| matches!(kind(&row.cells[0], hints), Kind::Number | Kind::Time);
+fn starts_with_values(rows: &[SniffedRow], hints: &Hints) -> bool {
+    let is_value = |row: &SniffedRow| matches!(kind(&row.cells[0], hints), Kind::Number | Kind::Time);
     rows.len() > 1
         && header_by_looks(rows, hints) == Some(0)
         && rows[1..].iter().any(is_value)

@@ -1,4 +1,4 @@
-//! Separated values: reading the wanted cells of records into columns.
+//! Reads the requested cells of CSV records into columns.
 
 mod copy;
 mod dialect;
@@ -23,15 +23,16 @@ pub use self::options::CsvOptions;
 pub(super) use self::sniff::{is_log, sniff};
 pub use self::write::CsvWriter;
 use super::json::JsonCells;
-use super::rows::{Flaw, Rows};
-use super::{Columns, Decoder, Layout, Sample, cut_lines};
+use super::rows::{RecordError, RowOutcomes};
+use super::{Decoder, Layout, Sample, TextColumns, cut_lines};
 use crate::api::same_name;
 use crate::formats::infer::{Evidence, misfit};
 use crate::formats::schema::unknown_column;
 
 /// Returns the cells of text that is one record, with `None` for NULL.
 pub fn cells<'a>(bytes: &'a [u8], options: &CsvOptions) -> Result<Vec<Option<Cow<'a, [u8]>>>> {
-    let (dialect, mut cells) = (Dialect { comment: None, ..options.dialect(b',', b'\n') }, vec![]);
+    let dialect = Dialect { comment: None, ..options.dialect(b',', b'\n') };
+    let mut cells = vec![];
     let record = dialect.split(bytes, 0, &mut cells);
     let has_more = !bytes[record.next..].trim_ascii().is_empty();
     if let Some(flaw) = record.flaw.or(has_more.then_some("it has more than one record")) {
@@ -42,7 +43,7 @@ pub fn cells<'a>(bytes: &'a [u8], options: &CsvOptions) -> Result<Vec<Option<Cow
     Ok(cells.iter().map(value).collect())
 }
 
-/// One file of separated values.
+/// The layout of one CSV file.
 #[derive(Clone)]
 pub struct Csv {
     dialect: Dialect,
@@ -52,20 +53,20 @@ pub struct Csv {
     /// The name of each cell of a record: from the header, or else by position.
     names: Vec<String>,
     has_header: bool,
-    /// Whether records with only empty cells are left out, and whether that is a guess.
+    /// True if records with only empty cells are left out. `guesses_empty_rows` says that this is a guess.
     skips_empty_rows: bool,
     guesses_empty_rows: bool,
-    /// What was guessed of the file, and could be wrong.
+    /// Warnings about what was guessed of the file, and could be wrong.
     notices: Vec<String>,
-    /// Whether a column that the header lacks is NULL, and not an error.
+    /// True if a column that the header lacks is NULL, and not an error.
     lenient: bool,
 }
 
 /// Reads one file's records into the columns of one query.
 struct CsvDecoder {
     csv: Csv,
-    columns: Arc<Columns>,
-    /// The cell of each column.
+    columns: Arc<TextColumns>,
+    /// For each requested column, the position of its cell in a record.
     sources: Vec<Option<usize>>,
     /// The cells that must be empty, since the query wants every column and the table lacks these.
     unknown: Vec<usize>,
@@ -73,7 +74,8 @@ struct CsvDecoder {
 }
 
 impl Csv {
-    /// Whether a record has some value, or some flaw. Any other is a row only as [`Csv::keeps_empty`] says.
+    /// Returns true if a record has some value, or some flaw. Any other record is a row only if [`Csv::keeps_empty`]
+    /// says so.
     #[inline]
     fn has_content(bytes: &[u8], cells: &[Cell], record: &Record) -> bool {
         record.flaw.is_some()
@@ -84,9 +86,9 @@ impl Csv {
         !self.skips_empty_rows && cells.len() == self.names.len()
     }
 
-    /// What is wrong with a record's cells, if anything. Empty cells past the last are nothing.
+    /// Checks that a record is well formed and has the right number of cells. Empty cells past the last are allowed.
     #[inline]
-    fn check(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> Result<(), Box<Flaw>> {
+    fn check(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> Result<(), Box<RecordError>> {
         let extra = cells.get(self.names.len()..);
         match record.flaw.is_none() && extra.is_some_and(|extra| extra.iter().all(|cell| cell.is_empty(bytes))) {
             true => Ok(()),
@@ -95,7 +97,7 @@ impl Csv {
     }
 
     #[cold]
-    fn flaw(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> Box<Flaw> {
+    fn flaw(&self, bytes: &[u8], cells: &[Cell], record: &Record) -> Box<RecordError> {
         let error = match record.flaw {
             Some(flaw) => Error::data(flaw)
                 .hint("inside quotes, write a quote twice; or set the option escape, or quote = '' if the file has none"),
@@ -113,7 +115,7 @@ impl Csv {
             }),
         };
         let fatal = record.flaw.is_some() && record.inner_lines > u32::from(!record.closed);
-        Box::new(Flaw { error, column: None, fatal })
+        Box::new(RecordError { error, column: None, fatal })
     }
 
     #[inline]
@@ -128,7 +130,7 @@ impl Csv {
         reader: &mut ColumnReader,
         cell: Option<&Cell>,
         bytes: &'a [u8],
-        rows: &Rows,
+        rows: &RowOutcomes,
     ) -> Result<(), Cow<'a, [u8]>> {
         let is_null = |cell: &Cell| self.is_null_literal(*cell, bytes) && !(cell.is_quoted && reader.is_text());
         let Some(cell) = cell.filter(|cell| !is_null(cell)) else {
@@ -154,10 +156,12 @@ impl Csv {
 }
 
 impl CsvDecoder {
-    fn decode(&self, bytes: &[u8], mut at: usize, rows: &mut Rows) -> Result<Vec<ArrayRef>> {
+    fn decode(&self, bytes: &[u8], mut at: usize, rows: &mut RowOutcomes) -> Result<Vec<ArrayRef>> {
         let csv = &self.csv;
         let expected = memchr::memchr_iter(csv.dialect.newline, &bytes[at..]).count() + 1;
-        let (mut readers, mut nested, mut cells) = (vec![], vec![], vec![]);
+        let mut readers = vec![];
+        let mut nested = vec![];
+        let mut cells = vec![];
         for (column, (field, reading)) in self.columns.fields.iter().enumerate() {
             let is_nested = field.data_type().is_nested();
             nested.extend(is_nested.then(|| (column, JsonCells::new(field, &reading.spelling, &self.columns))));
@@ -185,7 +189,8 @@ impl CsvDecoder {
                 }
                 rows.add(at..record.end, outcome);
             }
-            (at, rows.line) = (record.next, rows.line + record.inner_lines + 1);
+            at = record.next;
+            rows.line = rows.line + record.inner_lines + 1;
         }
         let mut columns = readers.into_iter().map(ColumnReader::finish).collect::<Result<Vec<_>>>()?;
         for (column, reader) in nested {
@@ -194,7 +199,7 @@ impl CsvDecoder {
         Ok(columns)
     }
 
-    /// The same as [`Csv::keeps_empty`], and tells the user if that is a guess.
+    /// Returns what [`Csv::keeps_empty`] does, and tells the user if that is a guess.
     #[cold]
     fn keeps_empty(&self, cells: &[Cell]) -> bool {
         let csv = &self.csv;
@@ -217,9 +222,10 @@ impl CsvDecoder {
         cells: &[Cell],
         record: &Record,
         readers: &mut [ColumnReader],
-        rows: &Rows,
-    ) -> Result<(), Box<Flaw>> {
-        let (csv, columns) = (&self.csv, &*self.columns);
+        rows: &RowOutcomes,
+    ) -> Result<(), Box<RecordError>> {
+        let csv = &self.csv;
+        let columns = &*self.columns;
         if let Err(flaw) = csv.check(bytes, cells, record) {
             let is_short = record.flaw.is_none() && cells.len() < csv.names.len();
             if !(is_short && columns.tolerance.tolerates(|| flaw.error.message().into())) {
@@ -234,9 +240,9 @@ impl CsvDecoder {
         for ((reader, source), (field, _)) in readers.iter_mut().zip(&self.sources).zip(&columns.fields) {
             if let Err(value) = csv.read_cell(reader, source.and_then(|source| cells.get(source)), bytes, rows) {
                 if reader.is_text() {
-                    return Err(Flaw::in_column(Flaw::not_utf8(), field.name()));
+                    return Err(RecordError::in_column(RecordError::not_utf8(), field.name()));
                 } else if !columns.tolerance.tolerates_value(&value, field) {
-                    return Err(Flaw::in_column(misfit(&value, field, &columns.hints), field.name()));
+                    return Err(RecordError::in_column(misfit(&value, field, &columns.hints), field.name()));
                 }
                 reader.push_null();
             }
@@ -245,7 +251,7 @@ impl CsvDecoder {
     }
 
     #[cold]
-    fn unknown_cell(&self, name: &str, value: &[u8]) -> Box<Flaw> {
+    fn unknown_cell(&self, name: &str, value: &[u8]) -> Box<RecordError> {
         let mut evidence = Evidence::default();
         evidence.observe(value, None, &self.columns.hints);
         let found = Field::new(name, evidence.data_type(self.columns.hints.zone), true);
@@ -267,7 +273,8 @@ impl Layout for Csv {
     fn cut(&self, bytes: &[u8], target: usize) -> usize {
         let end = cut_lines(bytes, target, self.dialect.newline);
         let Some(special) = self.dialect.first_special(&bytes[..end]) else { return end };
-        let (mut at, mut cells) = (cut_lines(&bytes[..special], usize::MAX, self.dialect.newline), vec![]);
+        let mut at = cut_lines(&bytes[..special], usize::MAX, self.dialect.newline);
+        let mut cells = vec![];
         while at < target.max(1) {
             match self.dialect.split(bytes, at, &mut cells) {
                 Record { closed: true, next, .. } => at = next,
@@ -279,13 +286,15 @@ impl Layout for Csv {
 
     fn sample(&self, bytes: &[u8], mut line: Option<u64>, sample: &mut Sample) {
         sample.comma_likely |= self.dialect.delimiter == b';';
-        // Another file's column of the same name but for case is the same; this file's own is not.
+        // A column of another file whose name differs only in case is the same column. Two such columns of this file
+        // are not.
         let known = match_names(&self.names, &sample.columns.names());
         let position = |(name, known): (&String, Result<Option<usize>>)| {
             known.ok().flatten().or_else(|| sample.columns.position(name))
         };
         let positions = Vec::from_iter(self.names.iter().zip(known).map(position));
-        let (mut at, mut cells) = (0, vec![]);
+        let mut at = 0;
+        let mut cells = vec![];
         while at < bytes.len() && sample.rows < sample.most_rows {
             let record = self.dialect.split(bytes, at, &mut cells);
             if (Csv::has_content(bytes, &cells, &record) || self.keeps_empty(&cells))
@@ -306,7 +315,8 @@ impl Layout for Csv {
                     );
                 }
             }
-            (at, line) = (record.next, line.map(|line| line + u64::from(record.inner_lines) + 1));
+            at = record.next;
+            line = line.map(|line| line + u64::from(record.inner_lines) + 1);
         }
     }
 
@@ -314,14 +324,15 @@ impl Layout for Csv {
         !self.unknown_cells(known).is_empty()
     }
 
-    fn decoder(&self, columns: Arc<Columns>, notify: &dyn Fn(String)) -> Result<Box<Decoder>> {
+    fn decoder(&self, columns: Arc<TextColumns>, notify: &dyn Fn(String)) -> Result<Box<Decoder>> {
         self.notices.iter().cloned().for_each(notify);
         if columns.foreign_commas && self.dialect.delimiter == b',' && self.names.len() > 1 {
             let error =
                 Error::data("other files of this table have decimal commas, and this one has commas as separators");
             return Err(error.hint("read them as two tables, or set the option decimal_separator"));
         }
-        let (matches, mut sources) = (match_names(&names_of(&columns.all), &self.names), vec![]);
+        let matches = match_names(&names_of(&columns.all), &self.names);
+        let mut sources = vec![];
         for ((field, _), position) in columns.fields.iter().zip(&columns.positions) {
             let source = matches[*position].clone()?;
             match source {

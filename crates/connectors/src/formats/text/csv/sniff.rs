@@ -11,7 +11,7 @@ use super::dialect::Dialect;
 use super::marks::Head;
 use crate::api::same_name;
 use crate::formats::infer::{Evidence, Hints, Kind};
-use crate::formats::text::Table;
+use crate::formats::text::TextTable;
 
 /// How many records are looked at, and how far down a header may be.
 const MOST_RECORDS: usize = 200;
@@ -19,7 +19,7 @@ const MOST_TITLE_RECORDS: usize = 50;
 /// The separators that are tried, besides spaces.
 pub(super) const DELIMITERS: [u8; 4] = *b",|;\t";
 
-pub(super) struct Row {
+pub(super) struct SniffedRow {
     pub start: usize,
     next: usize,
     pub cells: Vec<String>,
@@ -27,7 +27,7 @@ pub(super) struct Row {
     after_blank: bool,
 }
 
-impl Row {
+impl SniffedRow {
     fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
     }
@@ -39,7 +39,7 @@ impl Row {
 }
 
 /// Returns the first records that are neither blank nor comments.
-pub(super) fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) -> Vec<Row> {
+pub(super) fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) -> Vec<SniffedRow> {
     let mut rows = vec![];
     let mut cells = vec![];
     let mut after_blank = false;
@@ -55,7 +55,7 @@ pub(super) fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) ->
         let count = if record.flaw.is_some() { 1 } else { types::MAX_COLUMNS + 1 };
         let texts = cells.iter().take(count).map(|cell| cell.text(head, &dialect));
         let cells = texts.map(|text| String::from_utf8_lossy(&text).trim().to_owned()).collect();
-        let mut row = Row { start: at, next: record.next, cells, after_blank };
+        let mut row = SniffedRow { start: at, next: record.next, cells, after_blank };
         if dialect.delimiter == b' ' {
             row.cells.truncate(row.width());
         }
@@ -67,7 +67,7 @@ pub(super) fn rows(head: &[u8], mut at: usize, dialect: Dialect, ended: bool) ->
 }
 
 /// Returns the commonest number of cells, and how many rows have it. Of two that are as common, the greater wins.
-pub(super) fn usual_width(rows: &[Row]) -> (usize, usize) {
+pub(super) fn usual_width(rows: &[SniffedRow]) -> (usize, usize) {
     let mut counts: HashMap<usize, usize> = HashMap::new();
     rows.iter().for_each(|row| *counts.entry(row.cells.len()).or_default() += 1);
     counts.into_iter().max_by_key(|(width, count)| (*count, *width)).unwrap_or((0, 0))
@@ -79,7 +79,7 @@ pub(super) fn kind(cell: &str, hints: &Hints) -> Kind {
 
 /// Returns the separator that gives most rows the same number of cells. Of two as good, a comma is the less likely,
 /// since it may be a decimal sign.
-fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table) -> u8 {
+fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &TextTable) -> u8 {
     let split = |delimiter| {
         let dialect =
             Head { bytes: head, start, ended }.with_quoting(table.settings.csv.dialect(delimiter, newline), table);
@@ -91,14 +91,14 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
         let rows = split(delimiter);
         let all = rows.len();
         let ends_wide = rows.last().is_some_and(|row| row.cells.len() > 1);
-        let wide: Vec<Row> = rows.into_iter().filter(|row| row.cells.len() > 1).collect();
+        let wide: Vec<SniffedRow> = rows.into_iter().filter(|row| row.cells.len() > 1).collect();
         let (width, count) = usual_width(&wide);
         (count > 0 && (ends_wide || 2 * count >= all)).then_some(((count, width == table.fields.len()), delimiter))
     };
     let best = DELIMITERS.into_iter().filter_map(score).max_by_key(|(score, _)| *score);
     let spaced = split(b' ');
-    let whole = |row: &Row| kind(&row.cells.join(" "), &table.settings.hints) != Kind::Text;
-    let has_number = |row: &Row| row.cells.iter().any(|cell| kind(cell, &table.settings.hints) == Kind::Number);
+    let whole = |row: &SniffedRow| kind(&row.cells.join(" "), &table.settings.hints) != Kind::Text;
+    let has_number = |row: &SniffedRow| row.cells.iter().any(|cell| kind(cell, &table.settings.hints) == Kind::Number);
     let (width, count) = usual_width(&spaced);
     let is_spaced = width > 1
         && count == spaced.len()
@@ -110,7 +110,7 @@ fn delimiter(head: &[u8], start: usize, newline: u8, ended: bool, table: &Table)
 
 /// Returns true if a file was laid out for people to read, so that its rows of empty cells are only spacing. A program
 /// that writes a table, as we do, writes no byte-order mark, carriage return, title or blank line.
-fn is_laid_out(head: &[u8], header: Option<&Row>, first: usize, dialect: Dialect, width: usize) -> bool {
+fn is_laid_out(head: &[u8], header: Option<&SniffedRow>, first: usize, dialect: Dialect, width: usize) -> bool {
     let first_line = &head[..memchr::memchr(b'\n', head).unwrap_or(head.len())];
     let mut at = first;
     let mut cells = vec![];
@@ -127,9 +127,9 @@ fn is_laid_out(head: &[u8], header: Option<&Row>, first: usize, dialect: Dialect
 }
 
 /// Returns the row that looks like a header: the fullest one above the rows that look like data.
-pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
+pub(super) fn header_by_looks(rows: &[SniffedRow], hints: &Hints) -> Option<usize> {
     let (width, _) = usual_width(rows);
-    let body: Vec<&Row> =
+    let body: Vec<&SniffedRow> =
         rows.iter().rev().filter(|row| row.cells.len() == width).take(rows.len().div_ceil(2).max(2)).collect();
     let usual_kind = |column: usize| {
         let kinds: Vec<Kind> =
@@ -140,7 +140,7 @@ pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
     };
     let typed: Vec<(usize, Kind)> = (0..width).filter_map(|column| Some((column, usual_kind(column)?))).collect();
     // This counts how many of a row's cells in typed columns are of their column's kind, and how many are not.
-    let agreement = |row: &Row| {
+    let agreement = |row: &SniffedRow| {
         let kinds = typed
             .iter()
             .map(|(column, usual)| (row.cells.get(*column).map_or(Kind::Text, |cell| kind(cell, hints)), usual));
@@ -150,7 +150,7 @@ pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
     };
     let near_top = &rows[..rows.len().min(MOST_TITLE_RECORDS)];
     let Some(data) = near_top.iter().position(|row| matches!(agreement(row), (same, other) if same > other)) else {
-        let fullest = near_top.iter().map(Row::filled).max()?.min(width);
+        let fullest = near_top.iter().map(SniffedRow::filled).max()?.min(width);
         return near_top.iter().position(|row| 2 * row.filled() > fullest && row.cells.len() >= width).or(Some(0));
     };
     let above = rows[..data].iter().rposition(|row| row.after_blank).unwrap_or(0)..data;
@@ -163,9 +163,9 @@ pub(super) fn header_by_looks(rows: &[Row], hints: &Hints) -> Option<usize> {
 }
 
 /// Returns the row that names the table's columns: the first row if it names one, or a later one that names most.
-fn header_by_names(rows: &[Row], table: &Table) -> Option<usize> {
+fn header_by_names(rows: &[SniffedRow], table: &TextTable) -> Option<usize> {
     let names: HashSet<String> = table.fields.iter().map(|field| field.name().trim().to_lowercase()).collect();
-    let named = |row: &Row| {
+    let named = |row: &SniffedRow| {
         row.cells
             .iter()
             .map(|cell| cell.to_lowercase())
@@ -199,7 +199,7 @@ pub(in crate::formats::text) fn sniff(
     mut start: usize,
     newline: u8,
     ended: bool,
-    table: &Table,
+    table: &TextTable,
 ) -> Result<Csv> {
     let settings = &table.settings;
     let mut told = settings.csv.delimiter;
@@ -227,8 +227,9 @@ pub(in crate::formats::text) fn sniff(
         return Err(Error::data(format!("a row has more than {} cells, which is the limit", types::MAX_COLUMNS)));
     }
     let by_looks = header_by_looks(&rows, &settings.hints).filter(|index| *index == 0 || settings.skip_lines.is_none());
-    let is_data =
-        |row: &Row| row.cells.iter().any(|cell| matches!(kind(cell, &settings.hints), Kind::Number | Kind::Time));
+    let is_data = |row: &SniffedRow| {
+        row.cells.iter().any(|cell| matches!(kind(cell, &settings.hints), Kind::Number | Kind::Time))
+    };
     let by_looks =
         by_looks.or((settings.skip_lines.is_some() && rows.first().is_some_and(|row| !is_data(row))).then_some(0));
     rows.truncate(if settings.skip_lines.is_some() && !table.inferred { 1 } else { rows.len() });
@@ -244,8 +245,10 @@ pub(in crate::formats::text) fn sniff(
     let declared = || table.fields.iter().map(|field| field.name().clone()).collect();
     let names: Vec<String> = match header {
         Some(index) if table.inferred || header == by_names => {
-            let used =
-                rows[index + 1..].iter().filter(|row| row.cells.len() <= rows[index].cells.len()).map(Row::width);
+            let used = rows[index + 1..]
+                .iter()
+                .filter(|row| row.cells.len() <= rows[index].cells.len())
+                .map(SniffedRow::width);
             distinct_names(&rows[index].cells[..used.fold(rows[index].width(), usize::max)])
         }
         None if table.inferred && !rows.is_empty() => {
@@ -303,7 +306,7 @@ pub(in crate::formats::text) fn is_log(
     start: usize,
     newline: u8,
     ended: bool,
-    table: &Table,
+    table: &TextTable,
     is_named_so: bool,
 ) -> bool {
     let hints = &table.settings.hints;
@@ -320,7 +323,8 @@ pub(in crate::formats::text) fn is_log(
             .is_some_and(|header| rows[header].cells.iter().any(|cell| cell.as_bytes().windows(8).any(is_clock)));
     }
     let is_name = |cell: &String| cell.starts_with(char::is_alphabetic) && !cell.contains([':', '=', '[']);
-    let has_values = |row: &Row| row.cells.iter().any(|cell| matches!(kind(cell, hints), Kind::Number | Kind::Time));
+    let has_values =
+        |row: &SniffedRow| row.cells.iter().any(|cell| matches!(kind(cell, hints), Kind::Number | Kind::Time));
     let is_table =
         width > 1 && 10 * count >= 9 * rows.len() && dialect.delimiter != b' ' && rows[1..].iter().any(has_values);
     !(is_table && header == Some(0) && first.cells.len() == width && first.cells.iter().all(is_name))

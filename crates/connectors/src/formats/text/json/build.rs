@@ -12,7 +12,7 @@ use tailrace_common::{Error, Result};
 
 use super::scan::{Expected, Scanned, Scanner};
 use crate::api::same_name;
-use crate::formats::text::Columns;
+use crate::formats::text::TextColumns;
 
 /// Why a value was not read.
 pub enum Problem {
@@ -35,7 +35,7 @@ impl From<&'static str> for Problem {
 pub struct Builder<'a> {
     field: Arc<Field>,
     values: Values<'a>,
-    columns: &'a Columns,
+    columns: &'a TextColumns,
 }
 
 enum Values<'a> {
@@ -71,12 +71,12 @@ pub struct MemberBuilders<'a> {
     /// The latest object's keys in turn, up to their colons, and their targets. The next object mostly has the same.
     recent: Vec<(Expected, Target)>,
     refuses_unknown: bool,
-    columns: &'a Columns,
+    columns: &'a TextColumns,
     rows: usize,
 }
 
 impl<'a> MemberBuilders<'a> {
-    pub fn of_table(columns: &'a Columns) -> Self {
+    pub fn of_table(columns: &'a TextColumns) -> Self {
         let builder = |(field, reading): &'a (Arc<Field>, crate::formats::infer::Reading)| {
             Builder::new(field.clone(), field.data_type(), &reading.spelling, columns)
         };
@@ -92,7 +92,7 @@ impl<'a> MemberBuilders<'a> {
         }
     }
 
-    fn of_row(fields: &'a Fields, spelling: &Spelling, columns: &'a Columns) -> Self {
+    fn of_row(fields: &'a Fields, spelling: &Spelling, columns: &'a TextColumns) -> Self {
         MemberBuilders {
             builders: fields
                 .iter()
@@ -246,7 +246,7 @@ impl<'a> MemberBuilders<'a> {
 
 impl<'a> Builder<'a> {
     /// Returns a builder for `field`, whose type is `ty`.
-    pub fn new(field: Arc<Field>, ty: &'a DataType, spelling: &Spelling, columns: &'a Columns) -> Self {
+    pub fn new(field: Arc<Field>, ty: &'a DataType, spelling: &Spelling, columns: &'a TextColumns) -> Self {
         let values = match ty {
             DataType::List(element) => {
                 let named = Arc::new(element.as_ref().clone().with_name(field.name()));

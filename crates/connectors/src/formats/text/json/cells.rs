@@ -9,18 +9,18 @@ use tailrace_common::text::{Spelling, is_null_word};
 
 use super::build::{Builder, Problem};
 use super::scan::Scanner;
-use crate::formats::text::Columns;
-use crate::formats::text::rows::Flaw;
+use crate::formats::text::TextColumns;
+use crate::formats::text::rows::RecordError;
 
 pub struct JsonCells<'a> {
     builder: Builder<'a>,
     field: &'a Field,
-    columns: &'a Columns,
+    columns: &'a TextColumns,
     scratch: Vec<u8>,
 }
 
 impl<'a> JsonCells<'a> {
-    pub fn new(field: &'a Arc<Field>, spelling: &Spelling, columns: &'a Columns) -> Self {
+    pub fn new(field: &'a Arc<Field>, spelling: &Spelling, columns: &'a TextColumns) -> Self {
         JsonCells {
             builder: Builder::new(field.clone(), field.data_type(), spelling, columns),
             field,
@@ -30,7 +30,7 @@ impl<'a> JsonCells<'a> {
     }
 
     /// Appends a cell's value as the row with this number. After a flaw, the row must be taken back.
-    pub fn push(&mut self, row: usize, cell: &[u8]) -> Result<(), Box<Flaw>> {
+    pub fn push(&mut self, row: usize, cell: &[u8]) -> Result<(), Box<RecordError>> {
         let mut scanner = Scanner { bytes: if is_null_word(cell) { b"null" } else { cell }, at: 0 };
         let read = self.builder.read(&mut scanner, 0, &mut self.scratch);
         match read.and_then(|()| scanner.peek().map_or(Ok(()), |_| Err("nothing after the value".into()))) {
@@ -40,7 +40,7 @@ impl<'a> JsonCells<'a> {
                 self.push(row, b"")
             }
             Err(problem) => {
-                Err(Flaw::in_column(super::flaw(problem, &scanner, true, self.columns).error, self.field.name()))
+                Err(RecordError::in_column(super::flaw(problem, &scanner, true, self.columns).error, self.field.name()))
             }
         }
     }

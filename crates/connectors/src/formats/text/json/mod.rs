@@ -15,14 +15,14 @@ use self::build::{MemberBuilders, Problem};
 pub(super) use self::cells::JsonCells;
 use self::scan::{Scanned, Scanner};
 pub(super) use self::unknown::UnknownFields;
-use super::rows::{Flaw, Rows, lines};
+use super::rows::{RecordError, RowOutcomes, lines};
 use super::sample::{self, Shape};
-use super::{Columns, Decoder, Layout, Sample, cut_lines};
+use super::{Decoder, Layout, Sample, TextColumns, cut_lines};
 use crate::formats::infer::{Hints, misfit};
 use crate::formats::schema::unknown_column;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
+enum JsonForm {
     /// Each line has one object, or several with nothing but spaces between them.
     Lines,
     /// Each line is a message, and has just one object.
@@ -33,7 +33,7 @@ enum Form {
 
 /// What follows the visit of a record.
 #[derive(PartialEq)]
-enum Step {
+enum AfterRecord {
     Next,
     /// The record is not one good object. If it is a line of several, each of those is visited.
     Split,
@@ -42,7 +42,7 @@ enum Step {
 
 #[derive(Clone, Copy)]
 pub struct Json {
-    form: Form,
+    form: JsonForm,
     start: usize,
     newline: u8,
 }
@@ -64,12 +64,12 @@ pub fn is_json_log(text: &[u8]) -> bool {
 
 impl Json {
     /// The layout of messages, which have one object on each line.
-    pub const LINES: Json = Json { form: Form::Messages, start: 0, newline: b'\n' };
+    pub const LINES: Json = Json { form: JsonForm::Messages, start: 0, newline: b'\n' };
 
     pub fn sniff(head: &[u8], start: usize, newline: u8) -> Json {
         let mut scanner = Scanner { bytes: head, at: start };
         if scanner.peek() == Some(b'[') && is_json(&head[start..]) {
-            return Json { form: Form::Array, start: scanner.at + 1, newline };
+            return Json { form: JsonForm::Array, start: scanner.at + 1, newline };
         }
         let first = scanner.at;
         let outcome = scanner.skip(0);
@@ -83,7 +83,7 @@ impl Json {
             && !(is_broken && lines(head, start, newline).take(20).any(is_whole));
         // Objects with no line ends between them would make one line of any length.
         let is_unlined = !is_broken && scanner.peek() == Some(b'{') && !head[first..].contains(&newline);
-        Json { form: if spans_lines || is_unlined { Form::Documents } else { Form::Lines }, start, newline }
+        Json { form: if spans_lines || is_unlined { JsonForm::Documents } else { JsonForm::Lines }, start, newline }
     }
 
     /// Returns the range of the next value from `at`, where values span lines, and whether that value is whole. Only
@@ -93,7 +93,7 @@ impl Json {
         // One array may follow another, as when files have been joined.
         let between = |byte: &&u8| {
             let is_joint = |last: Option<u8>| b",]".contains(byte) || (**byte == b'[' && last == Some(b']'));
-            byte.is_ascii_whitespace() || (self.form == Form::Array && is_joint(last.replace(**byte)))
+            byte.is_ascii_whitespace() || (self.form == JsonForm::Array && is_joint(last.replace(**byte)))
         };
         let start = at + bytes[at..].iter().take_while(between).count();
         let mut depth = 0usize;
@@ -127,7 +127,7 @@ impl Json {
     fn several(&self, bytes: &[u8], line: Range<usize>) -> Option<Vec<Range<usize>>> {
         let mut scanner = Scanner { bytes: &bytes[..line.end], at: line.start };
         let mut objects = vec![];
-        while self.form == Form::Lines && scanner.peek() == Some(b'{') {
+        while self.form == JsonForm::Lines && scanner.peek() == Some(b'{') {
             let start = scanner.at;
             if scanner.skip(0).is_err() || scanner.peek() != Some(b'{') {
                 scanner.at = line.end;
@@ -139,16 +139,23 @@ impl Json {
 
     /// Calls `visit` with each record, the line ends before it, and whether it is whole.
     #[inline]
-    fn each_object(&self, bytes: &[u8], mut at: usize, mut visit: impl FnMut(Range<usize>, u32, bool) -> Step) -> u32 {
+    fn each_object(
+        &self,
+        bytes: &[u8],
+        mut at: usize,
+        mut visit: impl FnMut(Range<usize>, u32, bool) -> AfterRecord,
+    ) -> u32 {
         let mut line = 0;
         if self.is_splittable() {
             let mut lines = lines(bytes, at, self.newline);
             let mut rest_of_line = Vec::new().into_iter();
             while let Some(range) = rest_of_line.next().or_else(|| lines.next()) {
                 let is_blank = bytes[range.clone()].trim_ascii_start().is_empty();
-                match if is_blank { Step::Next } else { visit(range.clone(), line, true) } {
-                    Step::Split if let Some(objects) = self.several(bytes, range) => rest_of_line = objects.into_iter(),
-                    Step::Stop => break,
+                match if is_blank { AfterRecord::Next } else { visit(range.clone(), line, true) } {
+                    AfterRecord::Split if let Some(objects) = self.several(bytes, range) => {
+                        rest_of_line = objects.into_iter()
+                    }
+                    AfterRecord::Stop => break,
                     _ => {}
                 }
                 line += u32::from(rest_of_line.len() == 0);
@@ -161,7 +168,7 @@ impl Json {
             line = line + count(counted..range.start);
             counted = range.start;
             at = range.end;
-            if visit(range, line, whole) == Step::Stop {
+            if visit(range, line, whole) == AfterRecord::Stop {
                 break;
             }
         }
@@ -170,10 +177,10 @@ impl Json {
 
     pub(super) fn decode(
         &self,
-        columns: &Columns,
+        columns: &TextColumns,
         bytes: &[u8],
         start: usize,
-        rows: &mut Rows,
+        rows: &mut RowOutcomes,
     ) -> Result<Vec<arrow::array::ArrayRef>> {
         let mut members = MemberBuilders::of_table(columns);
         let mut scratch = vec![];
@@ -183,10 +190,10 @@ impl Json {
             rows.line = first_line + line;
             let outcome = match object(&mut scanner, |scanner| members.read(scanner, 0, &mut scratch)) {
                 Ok(()) if rows.allows(scanner.bytes) => Ok(()),
-                Ok(()) => Err(Flaw::not_utf8().into()),
+                Ok(()) => Err(RecordError::not_utf8().into()),
                 Err(_) if self.several(bytes, range.clone()).is_some() => {
                     members.truncate(rows.good.len());
-                    return Step::Split;
+                    return AfterRecord::Split;
                 }
                 Err(problem) => {
                     rows.line += memchr::memchr_iter(self.newline, &scanner.bytes[..scanner.at]).count() as u32;
@@ -197,7 +204,7 @@ impl Json {
                 members.truncate(rows.good.len());
             }
             rows.add(range, outcome);
-            Step::Next
+            AfterRecord::Next
         });
         rows.line = first_line + lines;
         members.finish()
@@ -205,12 +212,12 @@ impl Json {
 }
 
 #[cold]
-fn flaw(problem: Problem, scanner: &Scanner, is_whole: bool, columns: &Columns) -> Box<Flaw> {
+fn flaw(problem: Problem, scanner: &Scanner, is_whole: bool, columns: &TextColumns) -> Box<RecordError> {
     match problem {
         Problem::Syntax(expected) => {
-            Box::new(Flaw { error: broken(expected, scanner), column: None, fatal: !is_whole })
+            Box::new(RecordError { error: broken(expected, scanner), column: None, fatal: !is_whole })
         }
-        Problem::Misfit(field, value) => Flaw::in_column(misfit(&value, &field, &columns.hints), field.name()),
+        Problem::Misfit(field, value) => RecordError::in_column(misfit(&value, &field, &columns.hints), field.name()),
         Problem::Ambiguous(error) => error.into(),
         Problem::Unknown => {
             let mut whole = Scanner { bytes: scanner.bytes, at: 0 };
@@ -291,7 +298,7 @@ impl Layout for Json {
     }
 
     fn is_splittable(&self) -> bool {
-        matches!(self.form, Form::Lines | Form::Messages)
+        matches!(self.form, JsonForm::Lines | JsonForm::Messages)
     }
 
     fn as_json(&self) -> Option<Json> {
@@ -310,7 +317,7 @@ impl Layout for Json {
     }
 
     fn check_end(&self, last: Option<u8>) -> Result<()> {
-        match self.form == Form::Array && last != Some(b']') {
+        match self.form == JsonForm::Array && last != Some(b']') {
             true => Err(Error::data("the JSON array is never closed").hint("the file may have been cut short")),
             false => Ok(()),
         }
@@ -329,7 +336,7 @@ impl Layout for Json {
                         object(&mut scanner, |s| observe_members(s, &mut sample.columns, 0, line, &hints)).is_ok(),
                     );
                 }
-                Err(_) if self.several(bytes, range).is_some() => return Step::Split,
+                Err(_) if self.several(bytes, range).is_some() => return AfterRecord::Split,
                 Err(expected) => {
                     let line = line.unwrap_or(1)
                         + memchr::memchr_iter(self.newline, &scanner.bytes[..scanner.at]).count() as u64;
@@ -338,11 +345,11 @@ impl Layout for Json {
                     });
                 }
             }
-            if sample.rows < sample.most_rows { Step::Next } else { Step::Stop }
+            if sample.rows < sample.most_rows { AfterRecord::Next } else { AfterRecord::Stop }
         });
     }
 
-    fn decoder(&self, columns: Arc<Columns>, _: &dyn Fn(String)) -> Result<Box<Decoder>> {
+    fn decoder(&self, columns: Arc<TextColumns>, _: &dyn Fn(String)) -> Result<Box<Decoder>> {
         let json = *self;
         Ok(Box::new(move |bytes, start, rows| json.decode(&columns, bytes, start, rows)))
     }

@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, Fields};
 use tailrace_common::types;
 
 use super::scan::{Expected, Scanned, Scanner};
-use super::{Json, Step, observe_members};
+use super::{AfterRecord, Json, observe_members};
 use crate::formats::infer::Hints;
 use crate::formats::schema::Merge;
 use crate::formats::text::sample::{self, settled};
@@ -104,7 +104,7 @@ impl<'a> UnknownFields<'a> {
             let scanner = || Scanner { bytes: &bytes[range.clone()], at: 0 };
             let is_good = super::object(&mut scanner(), |scanner| self.check(scanner)).is_ok();
             rows += usize::from(is_good);
-            if is_good { Step::Next } else { Step::Split }
+            if is_good { AfterRecord::Next } else { AfterRecord::Split }
         });
         rows
     }

@@ -11,9 +11,9 @@ use tailrace_common::Result;
 use tailrace_plan::source::ColumnSearch;
 
 use super::json::{Json, UnknownFields};
-use super::partition::Input;
+use super::partition::TextInput;
 use super::sample::{Sample, settled};
-use super::{Layout, MAX_RECORD_BYTES, Table, cut_lines};
+use super::{Layout, MAX_RECORD_BYTES, TextTable, cut_lines};
 use crate::formats::FileFormat;
 use crate::formats::schema::{Merge, merge_parts};
 use crate::io::bytes::Reopening;
@@ -25,7 +25,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 const SAMPLE_ROWS: usize = 2000;
 
 /// Returns the table's columns, with all that its files have besides.
-pub fn all_columns(table: &Table, files: &[File], search: &ColumnSearch) -> Result<Fields> {
+pub fn all_columns(table: &TextTable, files: &[File], search: &ColumnSearch) -> Result<Fields> {
     let is_json = table.format.get() == Some(&FileFormat::Json);
     let mut parts = vec![];
     for file in files {
@@ -37,7 +37,7 @@ pub fn all_columns(table: &Table, files: &[File], search: &ColumnSearch) -> Resu
     let search =
         ColumnSearch { threads: if is_json && search.first_rows.is_some() { 1 } else { search.threads }, ..*search };
     let columns_of = |(file, range): &(&File, Range<u64>)| {
-        let mut input = Input::file(file, table, false);
+        let mut input = TextInput::file(file, table, false);
         if rows_left.load(Relaxed) == 0 {
             return Ok(Fields::empty());
         }
@@ -60,9 +60,9 @@ pub fn all_columns(table: &Table, files: &[File], search: &ColumnSearch) -> Resu
 /// Returns the fields of the records that start in a range of a file and have some field that the table lacks.
 /// A file that can only be read in order is all in its first range.
 fn unknown_in_json(
-    table: &Table,
+    table: &TextTable,
     json: Json,
-    mut input: Input,
+    mut input: TextInput,
     range: Range<u64>,
     rows_left: &AtomicUsize,
     search: &ColumnSearch,
@@ -76,7 +76,8 @@ fn unknown_in_json(
         Some(_) if range.start <= start as u64 => {}
         Some(file) => {
             position = range.start - 1;
-            input = Input::new(file.name(), None, Box::new(Reopening::at(&file, position, BLOCK_BYTES as u64)), table);
+            input =
+                TextInput::new(file.name(), None, Box::new(Reopening::at(&file, position, BLOCK_BYTES as u64)), table);
             start = whole(&mut input, |bytes| cut_lines(bytes, 1, json.newline()))?;
         }
     }
@@ -99,7 +100,7 @@ fn unknown_in_json(
 
 /// Reads until `cut` finds the end of a record, and returns that. It is zero at the end of the input, and for a record
 /// past the limit, on which the query will fail.
-fn whole(input: &mut Input, cut: impl Fn(&[u8]) -> usize) -> Result<usize> {
+fn whole(input: &mut TextInput, cut: impl Fn(&[u8]) -> usize) -> Result<usize> {
     let mut wanted = BLOCK_BYTES;
     loop {
         input.fill(wanted)?;
