@@ -28,6 +28,9 @@ const EPOCH_TIME: Duration = Duration::from_millis(20);
 /// Sealing an epoch visits every partition, so an epoch may have one morsel for every so many partitions if that is
 /// more.
 const PARTITIONS_PER_MORSEL: usize = 128;
+/// For the same reason, an epoch may last this long for each partition if that is longer. Sealing then takes a fixed share
+/// of the time, however many partitions there are.
+const EPOCH_TIME_PER_PARTITION: Duration = Duration::from_micros(2);
 
 impl Scheduler {
     /// Takes the result of a [`Task::Decode`].
@@ -118,7 +121,7 @@ impl SchedulerState {
                 (self.next_in_order + 1, self.epoch_morsels + 1, true);
             self.note_status_change(index, context);
             if self.epoch_morsels >= self.epoch_size(context.budget.is_under_pressure())
-                || self.epoch_began.elapsed() >= EPOCH_TIME
+                || self.epoch_began.elapsed() >= EPOCH_TIME.max(EPOCH_TIME_PER_PARTITION * self.partitions.len() as u32)
             {
                 self.end_epoch(context);
             }
