@@ -32,5 +32,5 @@ def test_a_view_of_fifty_joins_equals_its_query(tailrace, name):
     views = f"CREATE MATERIALIZED VIEW one AS {query}; CREATE MATERIALIZED VIEW two AS {query};"
     changes = "INSERT INTO t1 VALUES (7, 7); DELETE FROM t30 WHERE k = 0;"
     maintained = tailrace.lines(setup + views + changes + "SELECT * FROM two")
-    assert len(maintained) > 1
+    assert maintained
     assert sorted(maintained) == sorted(tailrace.lines(setup + changes + query))

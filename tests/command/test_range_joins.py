@@ -34,6 +34,10 @@ SHIFTS = [
     "(a.k > b.k) IS TRUE AND 300 / a.k < b.x AND b.x < a.x",
     "a.k = coalesce(b.k, 0) + 1 AND b.x BETWEEN 100 / a.k AND a.x",
 ]
+CALLS = {
+    "TEXT": ["upper(a.x) BETWEEN upper(b.lo) AND upper(b.hi) AND upper(b.x) <> a.lo"],
+    "TIMESTAMP": ["a.x >= b.lo AND a.x < b.lo + b.k * INTERVAL '2 minutes'"],
+}
 KINDS = [
     "SELECT a.id, b.id AS other FROM a JOIN b ON {}",
     "SELECT a.id, b.id AS other FROM b, a WHERE {}",
@@ -69,7 +73,7 @@ def tables(ty):
 
 
 def conditions(ty):
-    return RANGES + SHIFTS if ty == "INT" else RANGES[1:3]
+    return RANGES + SHIFTS if ty == "INT" else RANGES[1:3] + CALLS.get(ty, [])
 
 
 def assert_twins(tailrace, script):

@@ -186,7 +186,7 @@ impl Builder {
             Node::Sessions(sessions) => return Ok(vec![self.sessions(plan, sessions)?]),
             Node::Over(over) => return Ok(vec![self.over(plan, over, None, wants)?]),
             Node::Counts(over, windows) => return Ok(vec![self.over(plan, over, Some(*windows), wants)?]),
-            Node::Join(join) if let Some(flows) = self.range_semi_join(plan, join, wants)? => return Ok(flows),
+            Node::Join(join) if let Some(flows) = self.join_by_range(plan, join, wants)? => return Ok(flows),
             Node::Join(join) => return Ok(vec![self.join(plan, join, wants)?]),
             Node::Recursive(_) | Node::Variable(_) => return Err(Error::internal("a job has a recursion")),
             Node::SequenceNumber => self.flows(&plan.inputs[0], Wants { place: true, ..wants })?,
