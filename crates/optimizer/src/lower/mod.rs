@@ -34,7 +34,8 @@ pub struct Lowering<'a> {
     outer: Option<Outer>,
 }
 
-/// What each identity stands for in some lowered rows: one of their columns, or for a subquery an expression over those.
+/// Maps identities to expressions over some lowered rows. An identity is one of their columns or, for a subquery, is
+/// computed from them.
 #[derive(Clone)]
 struct Layout<'a> {
     definitions: &'a Definitions,
@@ -42,7 +43,7 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    /// Adds columns that stand side by side, from a position on.
+    /// Adds columns that stand side by side, starting at the position `first`.
     fn with(mut self, ids: impl IntoIterator<Item = ColumnId>, first: usize) -> Self {
         let column =
             |(id, position): (ColumnId, usize)| (id, Expr::column(position, self.definitions.columns[id].ty.clone()));
@@ -50,7 +51,7 @@ impl Layout<'_> {
         self
     }
 
-    /// An expression over identities as one over positions.
+    /// Turns an expression over identities into one over positions.
     fn place(&self, expr: &Expr) -> Result<Expr> {
         match expr.columns().into_iter().find(|id| !self.values.contains_key(id)) {
             None => Ok(expr.substitute(&|id, _| self.values[&id].clone())),
@@ -77,7 +78,7 @@ impl Layout<'_> {
     }
 }
 
-/// Values over some rows, each under its column's name or else its text.
+/// Gives each of some values over `rows` a name: that of its column, or else its text.
 fn with_names(values: Vec<Expr>, rows: &Plan) -> Vec<(String, Expr)> {
     let names = Vec::from_iter(rows.columns.iter().map(|column| column.name.clone()));
     values
@@ -86,7 +87,8 @@ fn with_names(values: Vec<Expr>, rows: &Plan) -> Vec<(String, Expr)> {
         .collect()
 }
 
-/// A value as the type that the binder gave it. They differ where an operator needs a type for a plain NULL.
+/// Converts a value to the type that the binder gave it. The two differ where an operator needs a type for a plain
+/// NULL.
 fn conform(value: Expr, ty: &DataType) -> Result<Expr> {
     if *ty == DataType::Null { Ok(Expr::null(ty)) } else { value.cast(ty) }
 }
@@ -101,7 +103,7 @@ impl<'a> Lowering<'a> {
         Layout { definitions: self.definitions, values: HashMap::new() }
     }
 
-    /// The layout of lowered rows that have these columns of their own.
+    /// Returns the layout of lowered rows that have these columns, and then the outer ones.
     fn layout(&self, columns: &[ColumnId]) -> Layout<'a> {
         let outer = self.outer.iter().flat_map(|outer| outer.columns.iter().copied());
         let mut layout = self.empty_layout().with(outer, columns.len());
@@ -114,9 +116,9 @@ impl<'a> Lowering<'a> {
         layout.with(columns.iter().copied(), 0)
     }
 
-    /// The outer columns of lowered rows that have so many of their own.
-    fn outer_columns(&self, own: usize, rows: &Plan) -> Vec<(String, Expr)> {
-        rows.named((own..).take(self.outer_width()))
+    /// Returns the outer columns of lowered rows, which stand after `width` others.
+    fn outer_columns(&self, width: usize, rows: &Plan) -> Vec<(String, Expr)> {
+        rows.named((width..).take(self.outer_width()))
     }
 
     /// Returns the plan of a relation.
@@ -196,13 +198,13 @@ impl<'a> Lowering<'a> {
 
     fn distinct_on(&mut self, relation: &Relation, distinct: &DistinctOn) -> Result<Plan> {
         let (rows, layout) = self.input_of(relation, &distinct.input)?;
-        let (own, outer) =
+        let (results, outer) =
             (layout.place_named(&distinct.outputs)?, self.outer_columns(distinct.input.columns.len(), &rows));
         let keys = with_names(layout.place_all(&distinct.keys)?, &rows);
         let (by_keys, within): (Vec<_>, Vec<_>) =
             distinct.order.iter().cloned().partition(|term| distinct.keys.contains(&term.value));
-        let (width, count) = (own.len() + outer.len(), outer.len() + keys.len());
-        let sorted = rows.sort(layout.sort_keys(&within)?).project([own, outer, keys].concat());
+        let (width, count) = (results.len() + outer.len(), outer.len() + keys.len());
+        let sorted = rows.sort(layout.sort_keys(&within)?).project([results, outer, keys].concat());
         let first = sorted.limit_each(count, 0, Some(1), self.settings)?;
         let order = by_keys.into_iter().map(|term| {
             let index = distinct.keys.iter().position(|key| *key == term.value).unwrap_or_default();
@@ -212,7 +214,7 @@ impl<'a> Lowering<'a> {
         Ok(if order.is_empty() || first.is_unbounded() { first } else { first.sort(order) }.project(outputs))
     }
 
-    /// Rows that have these columns, with those of an `UNNEST` after all that they have.
+    /// Joins `rows`, which have these columns, with an `UNNEST`. Its columns come after all that the rows have.
     fn unnest(&mut self, rows: Plan, columns: &[ColumnId], unnest: &Relation, keeps_empty: bool) -> Result<Plan> {
         let Operator::Unnest { list, spreads } = &unnest.operator else {
             return Err(Error::internal("a step is no UNNEST"));
@@ -226,7 +228,7 @@ impl<'a> Lowering<'a> {
                 let field = |name: &String| {
                     functions::call("get_field", vec![element.clone(), Expr::literal(name.as_str())], self.context)
                 };
-                fields.iter().map(|own| field(own.name())).collect::<Result<_>>()?
+                fields.iter().map(|member| field(member.name())).collect::<Result<_>>()?
             }
             _ => vec![element],
         };

@@ -1,8 +1,8 @@
-//! Subqueries in expressions, and `LATERAL`, as joins.
+//! Lowers subqueries in expressions, and `LATERAL`, to joins.
 //!
-//! A subquery that names outer columns is computed once, for all their values: each of its plans
-//! has those columns after its own. They start as the outer rows' different values, the *domain*;
-//! or, where `WHERE` equates each with a value of the subquery, as that value, which needs no domain.
+//! A correlated subquery is computed once, for all the values of the outer columns that it names: each of its plans has
+//! those columns after its own. They come from the *domain*, which is the distinct values among the outer rows. If
+//! `WHERE` equates each outer column with a value of the subquery, that value serves, and no domain is needed.
 
 use std::collections::BTreeSet;
 
@@ -63,19 +63,19 @@ pub fn call(name: &str, arg: Expr) -> Call {
     Call { name: name.into(), args: vec![arg], ..Call::default() }
 }
 
-/// An equality, as a key of a join, by which NULL matches NULL.
+/// Returns an equality that can be the key of a join, and by which NULL matches NULL.
 pub fn same(left: Expr, right: Expr) -> Result<Expr> {
     Expr::binary(Op::Equal, Packing::new(&[], left)?.packed, Packing::new(&[], right)?.packed)
 }
 
-/// The result of an aggregate of no rows, in the place of the NULL that an outer join gives.
+/// Replaces the NULL that an outer join gives for a missing group by what the aggregate `name` gives for no rows.
 pub fn or_empty(name: &str, result: Expr) -> Result<Expr> {
     let counts = ["count", "count_if", "approx_count_distinct", "approx_distinct"].contains(&name);
     if counts { Expr::coalesce(vec![result, Expr::literal(0)]) } else { Ok(result) }
 }
 
 impl<'a> Lowering<'a> {
-    /// How many outer columns each plan has after its own.
+    /// Returns how many outer columns each plan has after its own.
     pub(super) fn outer_width(&self) -> usize {
         self.outer.as_ref().map_or(0, |outer| outer.domain.columns.len())
     }
@@ -92,7 +92,7 @@ impl<'a> Lowering<'a> {
         relation.free.is_empty() && self.outer.as_ref().is_some_and(|outer| !needs_domain(outer))
     }
 
-    /// Lowers something that names no outer column.
+    /// Runs `lower` as if outside any subquery, for something that names no outer column.
     pub(super) fn apart<T>(&mut self, lower: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outer = self.outer.take();
         let lowered = lower(self);
@@ -110,7 +110,7 @@ impl<'a> Lowering<'a> {
         lower: impl FnOnce(&mut Self) -> Result<Plan>,
     ) -> Result<(Plan, Correlation)> {
         let mut columns = Vec::from_iter(free.iter().copied());
-        // They may become the keys of stored state, so their order must not change.
+        // The columns may become the keys of stored state, so their order must not change.
         let Definitions { columns: all, tables, .. } = self.definitions;
         columns.sort_by_cached_key(|id| (tables.get(id), all[*id].name.to_lowercase()));
         let position = |id: &ColumnId| {
@@ -219,24 +219,26 @@ impl<'a> Lowering<'a> {
         layout.place(&guard).ok().filter(|_| !rows.is_volatile())
     }
 
-    /// Joins `rows` with at most one result each, and gives the results' columns.
+    /// Joins each of `rows` with at most one of `results`, and returns the columns of the results.
     fn beside(&self, rows: &mut Plan, results: Plan, kind: JoinKind, conditions: Vec<Expr>) -> Result<Vec<Expr>> {
         let width = rows.columns.len();
         *rows = rows.clone().join(results, kind, Expr::connect(Op::And, conditions), &[], self.settings)?;
         Ok((width..rows.columns.len()).map(|column| rows.column(column)).collect())
     }
 
-    /// Aggregates the results for each outer row. Gives the calls' results, and then the so many outer columns.
+    /// Aggregates a subquery's results for each outer row. The columns are the keys, the calls' results, and then the
+    /// `outer` columns of the domain.
     fn summary(&self, results: Plan, outer: usize, keys: Vec<Expr>, calls: Vec<Call>) -> Result<Plan> {
-        let (own, added) = (keys.len(), calls.len());
+        let (width, added) = (keys.len(), calls.len());
         let keys = keys.into_iter().map(|key| (String::from("key"), key));
         let keys = keys.chain(results.named(results.columns.len() - outer..results.columns.len())).collect();
         let grouped = results.aggregate(keys, calls, self.settings)?;
-        let outputs = grouped.named((0..own).chain(own + outer..own + outer + added).chain(own..own + outer));
+        let outputs = grouped.named((0..width).chain(width + outer..width + outer + added).chain(width..width + outer));
         Ok(grouped.project(outputs))
     }
 
-    /// Whether a row has a result: any, or one whose first column is `value`.
+    /// A mark join: returns a condition that is true if a row has a result. With a `value`, the result's first column
+    /// must equal it.
     fn mark(&self, rows: &mut Plan, results: Plan, value: Option<Expr>, correlation: &Correlation) -> Result<Expr> {
         let mut keys = vec![Expr::literal(true)];
         if let Some(value) = &value {
@@ -252,13 +254,13 @@ impl<'a> Lowering<'a> {
             conditions.push(Expr::binary(
                 Op::Equal,
                 value,
-                results.column(1).renumber(|own| rows.columns.len() + own),
+                results.column(1).renumber(|column| rows.columns.len() + column),
             )?);
         }
         Ok(self.beside(rows, results, JoinKind::Left, conditions)?.remove(0).is_null().negated())
     }
 
-    /// `value op ANY (subquery)`.
+    /// Returns the value of `value op ANY (subquery)`.
     fn compare_any(
         &self,
         rows: &mut Plan,
@@ -267,9 +269,9 @@ impl<'a> Lowering<'a> {
         op: Op,
         value: Expr,
     ) -> Result<Expr> {
-        let (outer, own) = (correlation.width, results.column(0));
-        let mut calls = vec![call("count", Expr::literal(1)), call("count", own.clone())];
-        calls.extend(["min", "max"].into_iter().filter(|_| op != Op::Equal).map(|name| call(name, own.clone())));
+        let (outer, result) = (correlation.width, results.column(0));
+        let mut calls = vec![call("count", Expr::literal(1)), call("count", result.clone())];
+        calls.extend(["min", "max"].into_iter().filter(|_| op != Op::Equal).map(|name| call(name, result.clone())));
         let summary = self.summary(results.clone(), outer, vec![], calls)?;
         let conditions = correlation.conditions(rows, &summary)?;
         let summary = self.beside(rows, summary, JoinKind::Left, conditions)?;
@@ -287,8 +289,8 @@ impl<'a> Lowering<'a> {
         Expr::case(vec![found, Expr::connect(Op::And, [has_rows, has_null])], answers)
     }
 
-    /// The groups and the value of a subquery that computes something of an aggregate with no keys. That has one row, and
-    /// what is made of it can wait until after the join.
+    /// If a subquery computes something of an aggregate with no keys, returns that aggregate and that expression. The
+    /// aggregate has one row, so the expression can wait until after the join.
     fn as_aggregate<'r>(&self, subquery: &'r Relation) -> Option<(&'r Relation, &'r Expr)> {
         let Operator::Project(groups, outputs) = &subquery.operator else { return None };
         let (Operator::Aggregate(aggregate), [(_, value)]) = (&groups.operator, &outputs[..]) else { return None };
@@ -296,7 +298,7 @@ impl<'a> Lowering<'a> {
             .then_some((groups, value))
     }
 
-    /// The value of such a subquery, given its groups, their identities and the layout of `rows`.
+    /// Returns the value of such a subquery, given its groups, their identities and the layout of `rows`.
     fn of_aggregate(
         &self,
         rows: &mut Plan,
@@ -314,9 +316,9 @@ impl<'a> Lowering<'a> {
     }
 
     fn scalar(&self, rows: &mut Plan, results: Plan, correlation: &Correlation) -> Result<Expr> {
-        let own = results.column(0);
+        let result = results.column(0);
         let calls = vec![
-            call(if types::is_scalar(&own.ty) { "min" } else { "any_value" }, own),
+            call(if types::is_scalar(&result.ty) { "min" } else { "any_value" }, result),
             call("count", Expr::literal(1)),
         ];
         let summary = self.summary(results, correlation.width, vec![], calls)?;

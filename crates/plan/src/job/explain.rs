@@ -8,12 +8,12 @@ use crate::operators::join::TimeBound;
 use crate::operators::over::{Frame, Trigger};
 
 impl Job {
-    /// The job, one line for each step.
+    /// Describes the job, with one line for each step.
     pub fn explain(&self) -> Vec<String> {
         self.lines().into_iter().map(|line| line.text).collect()
     }
 
-    /// The same, with the gauges that its steps will move as it runs.
+    /// Returns the same lines, each with the metrics that its step updates as the job runs.
     pub fn lines(&self) -> Vec<PlanLine> {
         let mut text = Text { names: self.slots.iter().map(|slot| slot.name.clone()).collect(), lines: vec![] };
         for (index, shared) in self.shared.iter().enumerate() {
@@ -51,7 +51,7 @@ impl Job {
         text.lines
     }
 
-    /// A warning for each kind of state that grows for as long as the job runs.
+    /// Returns a warning for each kind of state that grows for as long as the job runs.
     pub fn warnings(&self) -> Vec<String> {
         let warning = |what: &String| format!("the query's state grows without end: it keeps {what}");
         self.operators.iter().filter_map(|operator| operator.unbounded_state.as_ref()).map(warning).collect()
@@ -178,12 +178,12 @@ impl Text {
             }
             Target::Unset => return,
         }
-        let own = if let Target::Output { index, .. } = pipeline.target {
+        let metrics = if let Target::Output { index, .. } = pipeline.target {
             &job.outputs[index].metrics
         } else {
             &pipeline.metrics
         };
-        self.metrics(self.lines.len() - 1, own);
+        self.metrics(self.lines.len() - 1, metrics);
     }
 
     fn stages(&mut self, stages: &[Stage]) {

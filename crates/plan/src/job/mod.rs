@@ -38,16 +38,17 @@ pub type Slot = usize;
 pub struct Job {
     /// The name and type of each slot.
     pub slots: Vec<Column>,
-    /// What is read.
+    /// The tables and subqueries that the job reads.
     pub inputs: Vec<Input>,
-    /// The results that it shares with its build sides. They are computed before anything else, in this order.
+    /// The results that the job shares with its build sides. They are computed before anything else, in this order.
     #[serde(skip)]
     pub shared: Vec<SharedJob>,
-    /// Look-up tables, which are built first. Each job's output is the keys, then the payload.
+    /// The build sides of the job's hash joins, which are built before it starts.
     pub build_sides: Vec<BuildSide>,
-    /// What keeps state. An operator feeds only later ones.
+    /// The operators that keep state. An operator feeds only later ones.
     pub operators: Vec<Operator>,
-    /// How many times its statements name an input. A row's place starts with which of those it came by.
+    /// How many times the job's statements name an input. A row's sequence number starts with the branch that it came
+    /// by.
     pub branches: usize,
     /// The results.
     pub outputs: Vec<Output>,
@@ -57,20 +58,20 @@ pub struct Job {
 pub struct SharedJob {
     /// The job that gives the rows.
     pub job: Job,
-    /// Where they go.
+    /// The source that the rows are stored in.
     pub result: Arc<SharedResult>,
-    /// What keeping them takes.
+    /// The rows and the memory of the result.
     pub metrics: Arc<Metrics>,
 }
 
-/// Rows to read, and what is done with them.
+/// An input of a job, and the pipelines that its rows go through.
 #[derive(Serialize, Deserialize)]
 pub struct Input {
-    /// Where they come from.
+    /// Where the rows come from.
     pub origin: Origin,
     /// The columns that are used, ascending, and their slots.
     pub columns: Vec<(usize, Slot)>,
-    /// The event time, if a window uses its watermark.
+    /// The input's event time and watermark, if an operator uses them.
     pub clock: Option<Clock>,
     /// The pipelines that take each morsel.
     pub pipelines: Vec<Pipeline>,
@@ -97,14 +98,14 @@ pub struct Clock {
     pub time: Slot,
     /// The watermark's delay, in ticks of the time.
     pub delay: i64,
-    /// Whether it is processing time.
+    /// Whether the time is processing time.
     pub processing: bool,
 }
 
-/// A table that is built once and probed by every worker.
+/// The build side of a hash join: a table that is built once, and probed by every worker.
 #[derive(Serialize, Deserialize)]
 pub struct BuildSide {
-    /// The job that gives its rows.
+    /// The job that gives the table's rows: the keys, and then the payload.
     pub job: Job,
     /// How many of the job's columns are keys.
     pub keys: usize,
@@ -112,7 +113,7 @@ pub struct BuildSide {
     pub payload: Vec<Slot>,
     /// How the rows of a key are searched.
     pub range: RangeSearch,
-    /// What building it took.
+    /// The rows, the time and the memory that building the table took.
     #[serde(skip)]
     pub metrics: Arc<Metrics>,
 }
@@ -127,22 +128,22 @@ pub struct RangeSearch {
     pub stops_at_first_match: bool,
 }
 
-/// State that is spread over the workers by key.
+/// An operator with state, which is spread over the workers by key.
 #[derive(Serialize, Deserialize)]
 pub struct Operator {
-    /// What it does.
+    /// What the operator does.
     pub task: OperatorKind,
-    /// The rows that it takes, unless it takes groups.
+    /// The operator's inputs, unless it takes groups.
     pub sides: Vec<Side>,
     /// The slots of the columns that it computes. Its results also have its sides' slots.
     pub results: Vec<Slot>,
-    /// A time or a place by which its results are in order.
+    /// The slot of a time or a sequence number by which the results are in order.
     pub at: Option<Slot>,
-    /// What it keeps without end, if its input never ends.
+    /// What the operator keeps without end, in words for a warning, if its input never ends.
     pub unbounded_state: Option<String>,
     /// The pipeline that takes its results.
     pub pipeline: Pipeline,
-    /// What it has done.
+    /// What the operator has done.
     #[serde(skip)]
     pub metrics: Arc<Metrics>,
 }
@@ -154,39 +155,40 @@ pub enum OperatorKind {
     Groups(Aggregation),
     /// Keeps rows until their session, with this gap, ends. Its results are the bounds.
     Sessions(i64),
-    /// Computes ranks, picks and frames.
+    /// Computes ranks, value functions and the aggregates of frames.
     Over(Box<Over>),
     /// Aggregates count windows. Its results are the keys, the accumulators and the bounds.
     Counts(Box<Over>, Windows),
-    /// Joins. The pipeline keeps the pairs that meet the rest of the condition.
+    /// Joins two sides. The pipeline keeps the pairs that meet the rest of the condition.
     Join(Box<Join>, Option<Pipeline>),
 }
 
 /// The rows of one input of an operator.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Side {
-    /// Its columns.
+    /// The slots of the side's columns.
     pub slots: Vec<Slot>,
-    /// Those that choose a row's worker.
+    /// The slots of the keys, which choose a row's worker.
     pub keys: Vec<Slot>,
-    /// The one that its watermark is on. Without it, rows wait for the end of the input.
+    /// The slot of the time that the side's watermark is on. Without one, rows wait for the end of the input.
     pub time: Option<Slot>,
-    /// The one that has each row's place in the input.
+    /// The slot of each row's sequence number.
     pub place: Option<Slot>,
     /// Whether every worker gets every row.
     pub broadcast: bool,
 }
 
-/// Groups, by window or not.
+/// An operator that merges the workers' groups, by window or not.
 #[derive(Serialize, Deserialize)]
 pub struct Aggregation {
     /// The number of keys.
     pub keys: usize,
     /// The accumulators. For sessions, the last two are the least and the greatest time.
     pub accumulators: Vec<Accumulator>,
-    /// How its groups end.
+    /// When the groups are given.
     pub closing: EmitMode,
-    /// Whether its groups that update are windows. No row comes for one of those once it may be forgotten.
+    /// Whether the groups that update are windows, as with `EMIT ON UPDATE`. No row comes for one of those once it may
+    /// be forgotten.
     pub open: bool,
 }
 
@@ -195,33 +197,34 @@ pub struct Aggregation {
 pub enum EmitMode {
     /// As the watermark passes each window.
     Windows(Windows),
-    /// As it passes each session, with this gap.
+    /// As the watermark passes each session, with this gap.
     Sessions(i64),
     /// When its input ends.
     AtEnd,
-    /// As they change. A key is forgotten after so many ticks of silence.
+    /// As the groups change. A key is forgotten when it has had no row for so many ticks.
     Updates(Option<i64>),
 }
 
-/// One result.
+/// One result of a job.
 #[derive(Serialize, Deserialize)]
 pub struct Output {
-    /// Its columns.
+    /// The result's columns.
     #[serde(with = "tailrace_common::wire")]
     pub fields: Fields,
-    /// Whether it is a changelog, whose first column is `op`.
+    /// Whether the result is a changelog, whose first column is `op`.
     pub updates: bool,
-    /// Whether it never ends.
+    /// Whether the result never ends.
     pub unbounded: bool,
     /// Whether its rows come in the order of their input. Groups come in no fixed order.
     pub in_input_order: bool,
-    /// `ORDER BY`, over the columns of its pipelines; those past `fields` are only for this.
+    /// `ORDER BY`, over the columns of the output's pipelines. The columns past `fields` are there only to be sorted
+    /// by.
     pub order: Vec<SortKey>,
     /// `OFFSET`.
     pub offset: usize,
     /// `LIMIT`.
     pub limit: Option<usize>,
-    /// What sorting and limiting it has taken.
+    /// What sorting and limiting the result has taken.
     #[serde(skip)]
     pub metrics: Arc<Metrics>,
 }
@@ -229,13 +232,13 @@ pub struct Output {
 /// Stages, and where their rows go.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Pipeline {
-    /// The slots that it reads from its head, ascending.
+    /// The slots that the pipeline reads from the input or the operator at its start, ascending.
     pub needs: Vec<Slot>,
     /// The stages, in order.
     pub stages: Vec<Stage>,
     /// Where the rows go.
     pub target: Target,
-    /// What its target has done.
+    /// What the pipeline's target has done.
     #[serde(skip)]
     pub metrics: Arc<Metrics>,
 }
@@ -243,29 +246,29 @@ pub struct Pipeline {
 /// The end of a pipeline.
 #[derive(Default, Serialize, Deserialize)]
 pub enum Target {
-    /// Nowhere yet: only while a job is being built.
+    /// No target. A pipeline has none only while its job is being built.
     #[default]
     Unset,
     /// Into an output.
     Output {
-        /// Which.
+        /// The index of the output.
         index: usize,
         /// The slots of its columns.
         columns: Vec<Slot>,
-        /// For the results of an operator, what they are in order of.
+        /// For the results of an operator, the slot that they are in order of.
         end: Option<Slot>,
     },
     /// Into this worker's panes.
     Panes(Box<Grouping>),
     /// To the worker that owns each row's key.
     Rows {
-        /// Which operator.
+        /// The index of the operator.
         index: usize,
-        /// Which of its sides.
+        /// The index of the operator's side.
         side: usize,
-        /// The slot for each of that side's.
+        /// The pipeline's slot for each of that side's slots.
         columns: Vec<Slot>,
-        /// What says that no earlier row will come.
+        /// Where the watermark of the rows comes from.
         progress: WatermarkSource,
     },
 }
@@ -273,22 +276,22 @@ pub enum Target {
 /// The last loop of a pipeline, which adds rows to their groups.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Grouping {
-    /// The operators that get its panes. There are several if windows share them.
+    /// The operators that get the panes. There are several if windows share them.
     pub feeds: Vec<usize>,
-    /// What the loop does first.
+    /// The steps that the loop runs on a row before it adds that.
     pub body: Loop,
     /// The keys.
     pub keys: Vec<Expr>,
     /// The accumulators.
     pub accumulators: Vec<Accumulator>,
-    /// How a row's pane is found. With none, there is one pane.
+    /// How a row's pane is found. Without this, there is one pane.
     pub timing: Option<WindowAssigner>,
-    /// What says that no earlier row will come.
+    /// Where the watermark of the groups comes from.
     pub progress: WatermarkSource,
 }
 
 impl Grouping {
-    /// Whether a compiled loop adds rows to its accumulators. If not, its keys and arguments are slots.
+    /// Returns true if a compiled loop adds rows to the accumulators. If not, the keys and the arguments are slots.
     pub fn is_compiled(&self) -> bool {
         self.accumulators.iter().all(|accumulator| accumulator.fold.is_compiled())
     }
@@ -297,37 +300,37 @@ impl Grouping {
 /// How rows are put in windows.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct WindowAssigner {
-    /// The time.
+    /// The slot of the event time.
     pub time: Slot,
     /// The windows.
     pub windows: Windows,
     /// Whether the row is for one window alone: the one whose last tick is its time.
     pub assigned: bool,
-    /// What says that no earlier time will come.
+    /// Where the watermark on that time comes from.
     pub progress: WatermarkSource,
 }
 
 /// Where a pipeline's watermark comes from.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WatermarkSource {
-    /// Nowhere: its windows close when it ends.
+    /// There is no watermark, so windows close when the input ends.
     None,
-    /// From its input's clock. Only then can rows be late.
+    /// The watermark is that of the pipeline's input. Only then can rows be late.
     Clock,
-    /// From the operator at its start, less so many ticks.
+    /// The watermark is that of the operator at the pipeline's start, less so many ticks.
     Behind(i64),
-    /// From how far its input has been read, as a place of this branch.
+    /// The watermark is how far the input has been read, as a sequence number of this branch.
     SequenceNumber(usize),
 }
 
 /// One step over a batch of rows.
 #[derive(Serialize, Deserialize)]
 pub struct Stage {
-    /// What it does.
+    /// What the stage does.
     pub work: StageKind,
     /// The slots that later stages use, ascending.
     pub live: Vec<Slot>,
-    /// What it has done.
+    /// What the stage has done.
     #[serde(skip)]
     pub metrics: Arc<Metrics>,
 }
@@ -348,18 +351,19 @@ pub enum StageKind {
         /// Whether a row with no elements stays, with NULL.
         outer: bool,
     },
-    /// Takes out and reports the rows that are in no window. With shared panes, it lists their windows.
+    /// Takes out and reports the rows that are in no window. The list has the windows of all operators that share the
+    /// panes.
     RejectUnwindowed(WindowAssigner, Vec<Windows>),
     /// Takes out and reports the rows that have no time, or one behind their watermark.
     RejectLate {
-        /// The time.
+        /// The slot of the event time.
         time: Slot,
         /// Whether rows have watermarks.
         can_be_late: bool,
-        /// With this, every row stays, and it gets the later of the row's time and its watermark.
+        /// If this is given, every row stays, and this slot gets the later of the row's time and its watermark.
         raised: Option<Slot>,
     },
-    /// Fills a slot with each row's place, in this branch.
+    /// Fills a slot with each row's sequence number in this branch.
     SequenceNumber(Slot, usize),
     /// Repeats each row for each of its windows, with the bounds in these slots.
     Expand(WindowAssigner, [Slot; 3]),
@@ -395,9 +399,9 @@ pub enum Step {
     Compute(Slot, Expr),
     /// Passes over the row unless a condition is true.
     Filter(Expr),
-    /// Goes on once for each match in a look-up table, whose payload is then in its slots.
+    /// Goes on once for each match in a build side, whose payload is then in its slots.
     Probe {
-        /// Which table.
+        /// The index of the build side.
         lookup: usize,
         /// The keys.
         keys: Vec<Expr>,
@@ -409,7 +413,7 @@ pub enum Step {
 }
 
 impl Step {
-    /// The expressions that it evaluates.
+    /// Returns the expressions that the step evaluates.
     pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
         let (first, lists): (_, [&[Expr]; 2]) = match self {
             Step::Compute(_, expr) | Step::Filter(expr) => (Some(expr), [&[], &[]]),

@@ -21,7 +21,7 @@ use crate::source::Column;
 pub(super) enum Definition {
     /// An input's column.
     Input { input: usize, column: usize },
-    /// A look-up table's column.
+    /// A column of a build side.
     Payload { lookup: usize, column: usize },
     /// A column of an operator's input, which its rows carry through it if it is used.
     Carried { operator: usize, side: usize, column: usize },
@@ -68,7 +68,7 @@ impl Slots {
         slot
     }
 
-    /// A slot that a stage or an operator fills.
+    /// Adds a slot that a stage or an operator fills.
     pub fn given(&mut self, name: &str, ty: &DataType) -> Slot {
         self.add(Definition::Given, Column { name: name.into(), ty: ty.clone() })
     }
@@ -77,7 +77,7 @@ impl Slots {
         Expr::column(slot, self.columns[slot].ty.clone())
     }
 
-    /// The slot that holds an expression over slots.
+    /// Returns the slot that holds an expression over slots.
     pub fn define(&mut self, expr: &Expr) -> Slot {
         let compiled = self.hoist(expr);
         self.slot_of(compiled)
@@ -118,7 +118,8 @@ impl Slots {
                 }
                 self.expr(slot)
             }
-            // Compiled code cannot hold a ROW or an ARRAY: guarding its computation is all that is asked.
+            // Compiled code cannot hold a ROW or an ARRAY. A `CASE` of such a type only guards the computation of its
+            // value.
             Kind::Op(Op::Case) if !tailrace_common::types::is_scalar(&expr.ty) => {
                 let condition = self.hoist_under(&expr.args[0], guard);
                 let guard = self.narrow(guard, condition);
@@ -149,7 +150,8 @@ impl Slots {
         }
     }
 
-    /// The kernel for a call of `now()`. All such kernels are equal, so the calls share one reading of the clock.
+    /// Returns the kernel for a call of `now()`. All such kernels are equal, so the calls share one reading of the
+    /// clock.
     fn clock(&self, running: &Kernel, ty: &DataType) -> Kernel {
         let fixed = |micros: i64| {
             kernel!((micros, Wire(ty.clone())), |(micros, Wire(ty)): &(i64, Wire<DataType>), _, rows| {
@@ -160,7 +162,7 @@ impl Slots {
         Kernel { name: NOW.into(), purity: Purity::Total, body }
     }
 
-    /// The slots of the calls such as `random()` that some slots are computed from.
+    /// Returns the slots of the calls such as `random()` that some slots are computed from.
     pub fn random_sources(&self, slots: &[Slot]) -> Vec<Slot> {
         let (mut left, mut seen, mut found) = (slots.to_vec(), HashSet::new(), vec![]);
         while let Some(slot) = left.pop() {
@@ -175,7 +177,7 @@ impl Slots {
         found
     }
 
-    /// A kernel's argument: a constant or a slot.
+    /// Returns a kernel's argument as a constant or a slot.
     fn argument(&mut self, arg: &Expr, guard: Option<Slot>) -> Expr {
         let compiled = match (self.hoist_under(arg, guard), guard) {
             (constant, _) if constant.as_literal().is_some() => return constant,
@@ -186,7 +188,7 @@ impl Slots {
         self.expr(slot)
     }
 
-    /// A slot that is true where `guard` and `condition` are, and false elsewhere.
+    /// Returns a slot that is true where `guard` and `condition` are, and false elsewhere.
     fn narrow(&mut self, guard: Option<Slot>, condition: Expr) -> Slot {
         let both = guard.map(|guard| self.expr(guard)).into_iter().chain([condition.is_true()]);
         let narrowed = self.slot_of(Expr::op(Op::And, both.collect::<Vec<_>>(), DataType::Boolean));
@@ -195,7 +197,7 @@ impl Slots {
     }
 }
 
-/// Whether a kernel with no arguments gives another value for each row.
+/// Returns true if a kernel with no arguments gives another value for each row.
 fn is_random(kernel: &Kernel) -> bool {
     kernel.purity == Purity::Volatile && kernel.name != PROCTIME
 }

@@ -33,7 +33,7 @@ pub(super) fn last_loop(actions: &mut Vec<Action>) -> Loop {
     body
 }
 
-/// A condition as a comparison of a slot with a constant, if a SIMD kernel can apply it.
+/// Returns a condition as a comparison of a slot with a constant, if a SIMD kernel can apply it.
 fn as_test(condition: &Expr) -> Option<Expr> {
     let (Kind::Op(op), [a, b]) = (&condition.kind, &condition.args[..]) else { return None };
     let (op, column, constant) = if a.as_column().is_some() { (*op, a, b) } else { (op.mirrored(), b, a) };

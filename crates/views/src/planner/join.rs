@@ -136,7 +136,9 @@ impl Planner<'_> {
         values: &[Expr],
     ) -> Result<(ArrangementRef, LazyRows)> {
         let (_, mut conditions, mut outputs) = relation.parts();
-        let (stored, key) = base(relation, values).unwrap_or_else(|| {
+        // With no key, every row of a shared arrangement would be paired before the conditions dropped it.
+        let shared = base(relation, values).filter(|_| !values.is_empty() || conditions.is_empty());
+        let (stored, key) = shared.unwrap_or_else(|| {
             let mut row: Vec<Expr> = values.iter().map(|value| value.unwidened().clone()).collect();
             for (output, column) in
                 outputs.iter_mut().zip(columns(&relation.types)).filter(|(output, _)| output.as_literal().is_none())

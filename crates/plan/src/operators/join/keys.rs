@@ -31,6 +31,7 @@ pub fn as_equalities(term: Expr) -> Vec<Expr> {
     let untimed = |side: Expr| if let DataType::Timestamp(..) = side.ty { side.retype(DataType::Int64) } else { side };
     let is_variable = |side: &Expr| !side.columns().is_empty() && !side.is_volatile();
     let (equality, both_null) = match (&term.kind, &term.args[..]) {
+        (Kind::Op(Op::Not), [Expr { kind: Kind::Op(Op::Not), args, .. }]) => return as_equalities(args[0].clone()),
         // Types with no common one are compared in one that may not hold a value. Such a value equals none of the others.
         (Kind::Op(Op::Coalesce), [near, far]) if is_lossy_equality(near, far) => {
             return vec![equal(untimed(near.args[0].clone()), untimed(near.args[1].clone()))];

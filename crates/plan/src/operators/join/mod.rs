@@ -26,25 +26,25 @@ use crate::window::Windows;
 pub enum JoinKind {
     /// The pairs that match.
     Inner,
-    /// Those, and the left rows with no match.
+    /// The pairs that match, and the left rows with no match.
     Left,
-    /// Those, and the right rows with no match.
+    /// The pairs that match, and the right rows with no match.
     Right,
-    /// Those, and all rows with no match.
+    /// The pairs that match, and the rows of both sides with no match.
     Full,
     /// The left rows that have a match.
     Semi,
-    /// The left rows that have none.
+    /// The left rows that have no match.
     Anti,
 }
 
 impl JoinKind {
-    /// Whether it gives the unmatched rows of a side: 0 for the left, and 1 for the right.
+    /// Returns true if the join gives the unmatched rows of a side: 0 for the left, and 1 for the right.
     pub fn keeps(self, side: usize) -> bool {
         matches!((self, side), (JoinKind::Full, _) | (JoinKind::Left | JoinKind::Anti, 0) | (JoinKind::Right, 1))
     }
 
-    /// Whether it gives pairs, and not left rows alone.
+    /// Returns true if the join gives pairs, and not left rows alone.
     pub fn pairs(self) -> bool {
         !matches!(self, JoinKind::Semi | JoinKind::Anti)
     }
@@ -53,31 +53,31 @@ impl JoinKind {
 /// Which right rows of its key a left row can match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TimeBound {
-    /// Those of its window.
+    /// The rows of the same window.
     Window,
-    /// Those whose time, less its own, is from the first number of ticks to the second.
+    /// The rows whose time, less the left row's, is from the first number of ticks to the second.
     Within(i64, i64),
-    /// All, or with a number of ticks those that have not been forgotten after so many.
+    /// All rows or, with a number of ticks, those that `state_ttl` has not dropped after so many.
     Unbounded(Option<i64>),
-    /// The nearest in time, on one side of it.
+    /// The row that is nearest in time, either before or after the left row.
     Nearest {
-        /// Whether that is after it.
+        /// Whether the match comes after the left row.
         forward: bool,
         /// Whether an equal time does not count.
         strict: bool,
-        /// The ticks for which a silent key is kept.
+        /// The ticks for which a key that gets no rows is kept.
         ttl: Option<i64>,
     },
 }
 
-/// A join that keeps rows of both inputs.
+/// A symmetric join, which keeps rows of both inputs.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Join {
-    /// Which rows it gives.
+    /// Which rows the join gives.
     pub kind: JoinKind,
     /// Values that must be equal: a list over each input alone.
     pub keys: [Vec<Expr>; 2],
-    /// The time of each input, over it alone.
+    /// The time of each input, over that input's columns alone.
     pub times: Option<[Expr; 2]>,
     /// Whether each time has a watermark.
     pub timed: [bool; 2],
@@ -88,7 +88,8 @@ pub struct Join {
 }
 
 impl Join {
-    /// The bound that a column of a window join is. A side that can be missing has none.
+    /// If a column of a window join is a bound of its windows, returns them and which bound. A side that can be NULL
+    /// has none.
     pub(crate) fn bound(&self, inputs: &[Plan], column: usize) -> Option<(Windows, usize)> {
         let width = inputs[0].columns.len();
         let side = usize::from(column >= width);
@@ -98,7 +99,7 @@ impl Join {
         (self.time_bound == TimeBound::Window && !self.kind.keeps(1 - side) && agrees).then_some(bound)
     }
 
-    /// How far behind the watermark a side's time may be in its results.
+    /// Returns how far behind the watermark a side's time may be in the join's results.
     pub(crate) fn lag(&self, width: usize, time: &Expr) -> Option<i64> {
         let [left, right] = self.times.as_ref().filter(|_| self.timed.contains(&true))?;
         let side =
@@ -138,12 +139,12 @@ impl Plan {
             let is_key = into_key(conjunct, width).is_some() && !conjunct.args.iter().any(can_fail_past_widening);
             kind == JoinKind::Inner && (is_key || distance(conjunct, width).is_some())
         };
-        let own_rest = Terms::new(conjuncts.clone(), width).rest;
+        let written_rest = Terms::new(conjuncts.clone(), width).rest;
         let mut terms = Terms::new(conjuncts.into_iter().chain(later.iter().filter(helps).cloned()).collect(), width);
-        let mut plain = Terms { keys: terms.keys.clone(), rest: own_rest };
+        let mut plain = Terms { keys: terms.keys.clone(), rest: written_rest };
         plain.key_one_sided(width);
-        let own_keys = Vec::from_iter(plain.keys.iter().map(|(own, _)| own.clone()));
-        let seeks = kind == JoinKind::Semi && !unbounded[0] && inputs[0].is_worth_seeking(&own_keys, &inputs[1]);
+        let left_keys = Vec::from_iter(plain.keys.iter().map(|(own, _)| own.clone()));
+        let seeks = kind == JoinKind::Semi && !unbounded[0] && inputs[0].is_worth_seeking(&left_keys, &inputs[1]);
         let looks_up = match kind {
             JoinKind::Inner => unbounded != [true; 2],
             JoinKind::Right => !unbounded[0],
@@ -157,16 +158,16 @@ impl Plan {
         let (mut times, mut timed, mut time_bound) = (None, [false; 2], TimeBound::Unbounded(None));
         if !revisable && terms.take_window(&inputs) {
             time_bound = TimeBound::Window;
-        } else if !revisable && let Some((own, within)) = terms.take_interval(width) {
-            let attached = [0, 1].map(|side| watermark::attached(&inputs[side], &own[side], settings));
+        } else if !revisable && let Some((side_times, within)) = terms.take_interval(width) {
+            let attached = [0, 1].map(|side| watermark::attached(&inputs[side], &side_times[side], settings));
             let marked = attached.each_ref().map(Option::is_some);
             let is_range = !matches!(within, TimeBound::Within(low, high) if low == high);
             if marked == [true; 2] || !looks_up || (is_range && marked == [false; 2] && unbounded == [false; 2]) {
                 timed = [
-                    watermark::attach(&mut inputs[0], &own[0], settings)?,
-                    watermark::attach(&mut inputs[1], &own[1], settings)?,
+                    watermark::attach(&mut inputs[0], &side_times[0], settings)?,
+                    watermark::attach(&mut inputs[1], &side_times[1], settings)?,
                 ];
-                (times, time_bound) = (Some(own), within);
+                (times, time_bound) = (Some(side_times), within);
             }
         }
         if time_bound == TimeBound::Unbounded(None) {
@@ -180,14 +181,14 @@ impl Plan {
                 _ if looks_up => return left.join_by_lookup(right, kind, condition),
                 _ => inputs = [left, right],
             }
-            if let Some((marked, own)) =
+            if let Some((marked, side_times)) =
                 with_times(&inputs, settings).filter(|_| unbounded.contains(&true) && !revisable)
             {
                 let [left_width, right_width] = inputs.each_ref().map(|input| input.columns.len());
                 let added = marked[0].columns.len() - left_width;
                 let moved = |column: usize| if column < left_width { column } else { column + added };
                 terms.rest = terms.rest.iter().map(|conjunct| conjunct.renumber(moved)).collect();
-                let time_bound = TimeBound::Unbounded(watermark::ttl(&own[0], settings));
+                let time_bound = TimeBound::Unbounded(watermark::ttl(&side_times[0], settings));
                 let joined = stream_join(marked, kind, terms, Some(own), [true; 2], time_bound);
                 let outputs = joined.named((0..left_width + if kind.pairs() { right_width } else { 0 }).map(moved));
                 return Ok(joined.project(outputs));
@@ -197,7 +198,7 @@ impl Plan {
         Ok(stream_join(inputs, kind, terms, times, timed, time_bound))
     }
 
-    /// A left join that keeps the rows of both sides, and so takes any condition.
+    /// Makes a left join that keeps the rows of both sides, and so takes any condition.
     pub(crate) fn left_join(self, right: Plan, keys: Vec<(Expr, Expr)>, rest: Expr) -> Plan {
         stream_join(
             [self, right],
@@ -253,13 +254,13 @@ impl Plan {
         })?;
         let mut terms = Terms::new(condition.condition()?.conjuncts(), width);
         if !key.is_empty() {
-            let names_key = |own: &Expr| own.columns().len() == 1 && key.contains(&own.columns()[0]);
-            if !key.iter().all(|column| terms.keys.iter().any(|(_, own)| own.columns() == [*column])) {
+            let names_key = |right_key: &Expr| right_key.columns().len() == 1 && key.contains(&right_key.columns()[0]);
+            if !key.iter().all(|column| terms.keys.iter().any(|(_, right_key)| right_key.columns() == [*column])) {
                 return Err(
                     Error::query("the condition of FOR SYSTEM_TIME AS OF must equate the whole primary key").near("on")
                 );
             }
-            for (left, own) in terms.keys.extract_if(.., |(_, own)| !names_key(own)) {
+            for (left, right_key) in terms.keys.extract_if(.., |(_, right_key)| !names_key(right_key)) {
                 terms.rest.push(Expr::op(Op::Equal, [left, own.renumber(|column| width + column)], DataType::Boolean));
             }
         }
@@ -280,7 +281,7 @@ impl Plan {
         }
     }
 
-    /// Every version of its rows, and the columns of its primary key if it has one. Flink's versioned
+    /// Returns every version of the plan's rows, and the columns of its primary key if it has one. Flink's versioned
     /// view keeps each key's latest row; the versions are the rows that it chooses from.
     fn versions(mut self) -> (Plan, Vec<usize>) {
         match &self.node {
@@ -310,7 +311,7 @@ impl Plan {
     }
 }
 
-/// Both inputs with their event times, if `state_ttl` is set and both have a watermark.
+/// Returns both inputs with their event times, if `state_ttl` is set and both have a watermark.
 fn with_times(inputs: &[Plan; 2], settings: &Settings) -> Option<([Plan; 2], [Expr; 2])> {
     settings.state_ttl_nanos?;
     let [(left, Some(a)), (right, Some(b))] = inputs.clone().map(Plan::with_event_time) else { return None };

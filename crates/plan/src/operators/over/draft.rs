@@ -1,4 +1,4 @@
-//! The functions that `OVER` takes, as ranks, picks and accumulators; and their frames.
+//! Turns the functions that `OVER` takes into ranks, value functions and accumulators, and converts their frames.
 
 use arrow::datatypes::DataType::{self, *};
 use tailrace_common::text::number;
@@ -40,8 +40,8 @@ impl Draft {
         self.value(Value::Rank(index), Int64)
     }
 
-    fn pick(&mut self, pick: ValueFunction) -> Expr {
-        let ty = self.over.value_functions.push_mut(pick).value.ty.clone();
+    fn value_function(&mut self, value_function: ValueFunction) -> Expr {
+        let ty = self.over.value_functions.push_mut(value_function).value.ty.clone();
         self.value(Value::ValueFunction(self.over.value_functions.len() - 1), ty)
     }
 
@@ -82,7 +82,7 @@ impl Draft {
                 .filter(|number| (least..1 << 40).contains(number));
             number.ok_or_else(|| Error::query(format!("the number in {name} must be a constant of {least} or more")))
         };
-        let pick = |value: &Expr, frame, nth: i64, from_end| ValueFunction {
+        let value_function = |value: &Expr, frame, nth: i64, from_end| ValueFunction {
             value: if value.ty == Null { Expr::null(&Int32) } else { value.clone() },
             frame,
             skipped: nth as usize - 1,
@@ -119,8 +119,10 @@ impl Draft {
                     number(1),
                 )?
             }
-            "first_value" | "nth_value" => self.pick(pick(&call.args[0], frame, constant(1, 1)?, false)),
-            "last_value" => self.pick(pick(&call.args[0], frame, 1, true)),
+            "first_value" | "nth_value" => {
+                self.value_function(value_function(&call.args[0], frame, constant(1, 1)?, false))
+            }
+            "last_value" => self.value_function(value_function(&call.args[0], frame, 1, true)),
             _ => {
                 let offset = constant(1, 0)?;
                 let (start, end) = match (offset, name) {
@@ -128,26 +130,27 @@ impl Draft {
                     (_, "lag") => (None, Some(-1)),
                     _ => (Some(1), None),
                 };
-                let other =
-                    |value: &Expr| pick(value, Frame { by_range: false, start, end }, offset.max(1), name == "lag");
-                let value = self.pick(other(&call.args[0]));
+                let other = |value: &Expr| {
+                    value_function(value, Frame { by_range: false, start, end }, offset.max(1), name == "lag")
+                };
+                let value = self.value_function(other(&call.args[0]));
                 let Some(default) = call.args.get(2) else { return Ok(value) };
                 let exists = match call.skips_nulls {
                     Some(true) => value.clone().is_null().negated(),
-                    _ => self.pick(other(&Expr::literal(true))),
+                    _ => self.value_function(other(&Expr::literal(true))),
                 };
-                let own_row = Frame { by_range: false, start: Some(0), end: Some(0) };
+                let current_row = Frame { by_range: false, start: Some(0), end: Some(0) };
                 let default = if default.as_literal().is_some() {
                     default.clone()
                 } else {
-                    self.pick(pick(default, own_row, 1, true))
+                    self.value_function(value_function(default, current_row, 1, true))
                 };
                 Expr::case(vec![exists], vec![value, default])?
             }
         })
     }
 
-    /// A frame whose offsets are as they were written, with a sign before them.
+    /// Converts a frame whose offsets are as they were written, each with its sign.
     pub(super) fn frame(&mut self, written: &Frame<(i64, String)>) -> Result<Frame> {
         if written.start.as_ref().zip(written.end.as_ref()).is_some_and(|(start, end)| start.0 > end.0) {
             return Err(
