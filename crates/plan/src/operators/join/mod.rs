@@ -189,7 +189,7 @@ impl Plan {
                 let moved = |column: usize| if column < left_width { column } else { column + added };
                 terms.rest = terms.rest.iter().map(|conjunct| conjunct.renumber(moved)).collect();
                 let time_bound = TimeBound::Unbounded(watermark::ttl(&side_times[0], settings));
-                let joined = stream_join(marked, kind, terms, Some(own), [true; 2], time_bound);
+                let joined = stream_join(marked, kind, terms, Some(side_times), [true; 2], time_bound);
                 let outputs = joined.named((0..left_width + if kind.pairs() { right_width } else { 0 }).map(moved));
                 return Ok(joined.project(outputs));
             }
@@ -261,7 +261,11 @@ impl Plan {
                 );
             }
             for (left, right_key) in terms.keys.extract_if(.., |(_, right_key)| !names_key(right_key)) {
-                terms.rest.push(Expr::op(Op::Equal, [left, own.renumber(|column| width + column)], DataType::Boolean));
+                terms.rest.push(Expr::op(
+                    Op::Equal,
+                    [left, right_key.renumber(|column| width + column)],
+                    DataType::Boolean,
+                ));
             }
         }
         let ty = Expr::common_type(&[time.clone(), version.clone()], "the times of the join")?;
