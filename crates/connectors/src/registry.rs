@@ -6,7 +6,7 @@ use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result, wire};
 use tailrace_plan::source::{InputPolicy, Source};
 
-use crate::api::{Connector, Declaration, Description, Options, Sink, Writing};
+use crate::api::{Connector, Declaration, Description, Destination, Options, Sink, Writing};
 use crate::network::{Rdma, Socket, ZeroMq};
 use crate::{filesystem, generator, kafka, postgres, webhook};
 
@@ -34,9 +34,37 @@ fn named(name: Option<&str>) -> Result<&'static dyn Connector> {
         .ok_or_else(|| unknown().near(name))
 }
 
+/// These methods depend on which connector the options name, which only the registry knows.
 impl Options {
-    pub(crate) fn connector(&self) -> Result<&'static dyn Connector> {
+    fn connector(&self) -> Result<&'static dyn Connector> {
         named(self.get("connector"))
+    }
+
+    /// Refuses each option that the table's connector would not honour. Returns a warning for each that only tunes Flink.
+    pub fn check(&self) -> Result<Vec<String>> {
+        self.check_for(self.connector()?)
+    }
+
+    /// Checks the options of a pushed stream, as [`Options::check`] does those of a table.
+    pub fn check_for_stream(&self) -> Result<Vec<String>> {
+        self.refuse_connector_options()?;
+        self.check()
+    }
+
+    /// Returns what the table writes to, or `None` if it cannot be written to.
+    pub fn target(&self) -> Option<Destination<'_>> {
+        self.connector().ok()?.target(self)
+    }
+
+    /// Returns the hosts that the table connects to, each perhaps with a port. Fails on options that a client of the server
+    /// may not give.
+    pub fn hosts_of_client(&self) -> Result<Vec<String>> {
+        self.connector()?.hosts(self)
+    }
+
+    /// Returns what becomes of the table's rows that cannot be used.
+    pub fn policy(&self) -> Result<InputPolicy> {
+        self.policy_for(self.connector()?)
     }
 }
 

@@ -9,7 +9,7 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::settings::{self, bad_value};
 use tailrace_plan::source::InputPolicy;
 
-use super::Destination;
+use super::Connector;
 
 /// The options of every connector.
 const COMMON: &[&str] = &["connector", "on_error", "rejects", "max_time_jump", "idle_timeout"];
@@ -138,8 +138,7 @@ impl Options {
     }
 
     /// Refuses each option that the connector would not honour. Returns a warning for each that only tunes Flink.
-    pub fn check(&self) -> Result<Vec<String>> {
-        let connector = self.connector()?;
+    pub(crate) fn check_for(&self, connector: &dyn Connector) -> Result<Vec<String>> {
         let (starts, mut known): (Vec<_>, Vec<_>) =
             connector.options().into_iter().partition(|name| name.ends_with('.'));
         known.extend(COMMON);
@@ -168,13 +167,13 @@ impl Options {
         Ok(warnings)
     }
 
-    /// The same for a stream that is pushed to, which has no connector and no format.
-    pub fn check_for_stream(&self) -> Result<Vec<String>> {
+    /// Refuses each option that a pushed stream cannot have, since it has no connector and no format.
+    pub(crate) fn refuse_connector_options(&self) -> Result<()> {
         match self.names().find(|name| !COMMON[1..].contains(name) && !TUNING.contains(name)) {
             Some(name) => {
                 Err(Error::query(format!("a stream has no option \"{name}\"")).suggest(name, &COMMON[1..]).near(name))
             }
-            None => self.check(),
+            None => Ok(()),
         }
     }
 
@@ -242,19 +241,9 @@ impl Options {
         self.get(name).ok_or_else(|| Error::query(format!("the table needs the option '{name}'")).near("connector"))
     }
 
-    /// Where it is written, if it can be.
-    pub fn target(&self) -> Option<Destination<'_>> {
-        self.connector().ok()?.target(self)
-    }
-
     /// Returns true if the table's path is on S3.
     pub fn is_remote(&self) -> bool {
         self.get("path").is_some_and(is_s3_url)
-    }
-
-    /// The hosts that it connects to, each perhaps with a port. It fails on what a client may not ask for.
-    pub fn hosts_of_client(&self) -> Result<Vec<String>> {
-        self.connector()?.hosts(self)
     }
 
     pub(crate) fn duration(&self, name: &str) -> Result<Option<Duration>> {
@@ -282,15 +271,13 @@ impl Options {
         self.parsed(name, "give a whole number", |value| value.parse().ok())
     }
 
-    /// Says what becomes of rows that cannot be used.
-    pub fn policy(&self) -> Result<InputPolicy> {
+    /// Returns what becomes of the rows of a connector's table that cannot be used.
+    pub(crate) fn policy_for(&self, connector: &dyn Connector) -> Result<InputPolicy> {
         let real = |name| self.get(name).and_then(|path| std::fs::canonicalize(path).ok());
         if real("rejects").zip(real("path")).is_some_and(|(rejects, path)| rejects.starts_with(path)) {
             return Err(Error::query("the rejects file would be among the table's own files").near("rejects"));
         }
-        if let Some(column) =
-            self.roles.metadata.first().filter(|_| !self.connector().is_ok_and(|connector| connector.has_metadata()))
-        {
+        if let Some(column) = self.roles.metadata.first().filter(|_| !connector.has_metadata()) {
             return Err(Error::unsupported("a METADATA column outside Kafka").near(&column.column));
         }
         Ok(InputPolicy {

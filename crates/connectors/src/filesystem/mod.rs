@@ -3,6 +3,8 @@
 mod folders;
 mod sink;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result};
