@@ -3,9 +3,10 @@
 //! A kernel that [`kernel!`](crate::kernel!) has made consists of code and of captured values that can be serialised,
 //! so another process of the same build can rebuild it. Any other kernel runs only in the process that made it.
 
+use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::ArrayRef;
 pub use datafusion_expr::ColumnarValue;
@@ -27,7 +28,8 @@ pub enum Purity {
     Volatile,
 }
 
-/// A function over arrays. Kernels with the same name compute the same thing.
+/// A function over arrays. Two kernels are equal if they have the same name, run the same code, and have captured the
+/// same values. A volatile kernel equals only its own clones.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kernel {
     /// The kernel's name in plans.
@@ -48,7 +50,9 @@ impl Kernel {
 
 impl PartialEq for Kernel {
     fn eq(&self, other: &Self) -> bool {
-        self.name == other.name && (self.purity != Purity::Volatile || Arc::ptr_eq(&self.body.run, &other.body.run))
+        let is_clone = Arc::ptr_eq(&self.body.run, &other.body.run);
+        self.name == other.name
+            && (is_clone || (self.purity != Purity::Volatile && self.body.identity == other.body.identity))
     }
 }
 
@@ -73,14 +77,36 @@ pub fn array(arg: &ColumnarValue, rows: usize) -> Result<ArrayRef> {
 
 type Run = dyn Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync;
 type Code<G> = fn(&G, &[ColumnarValue], usize) -> Result<ArrayRef>;
-type Pack = dyn Fn() -> Result<Vec<u8>> + Send + Sync;
 
 /// A kernel's code, with the values that it has captured.
 #[derive(Clone)]
 pub struct Body {
     run: Arc<Run>,
-    /// The source location that identifies the code, and a function that serialises the captured values.
-    recipe: Option<(&'static str, Arc<Pack>)>,
+    identity: Identity,
+}
+
+/// The captured values of a kernel as bytes, which are computed when they are first needed.
+type Captures = LazyLock<Result<Vec<u8>>, Box<dyn FnOnce() -> Result<Vec<u8>> + Send>>;
+
+/// What determines the results of a [`Body`].
+#[derive(Clone)]
+enum Identity {
+    /// The source location of the code, and the values that it has captured.
+    Portable(&'static str, Arc<Captures>),
+    /// The object of this process that the body was made from, if there is one.
+    Local(Option<Arc<dyn Any + Send + Sync>>),
+}
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Identity) -> bool {
+        match (self, other) {
+            (Identity::Portable(location, captures), Identity::Portable(other_location, other_captures)) => {
+                location == other_location && matches!((&***captures, &***other_captures), (Ok(a), Ok(b)) if a == b)
+            }
+            (Identity::Local(Some(origin)), Identity::Local(Some(other))) => Arc::ptr_eq(origin, other),
+            _ => false,
+        }
+    }
 }
 
 /// Makes a kernel's [`Body`]. Write `kernel!(|args, rows| ...)`, or `kernel!(given, |given: &Type, args, rows| ...)` to
@@ -112,18 +138,24 @@ impl Body {
     {
         let given = Arc::new(given);
         let same = given.clone();
-        let recipe: Arc<Pack> = Arc::new(move || wire::pack(&*same));
-        Body { run: Arc::new(move |args, rows| code(&given, args, rows)), recipe: Some((location, recipe)) }
+        let captures: Captures = LazyLock::new(Box::new(move || wire::pack(&*same)));
+        let identity = Identity::Portable(location, captures.into());
+        Body { run: Arc::new(move |args, rows| code(&given, args, rows)), identity }
     }
 
     /// Makes a body that captures something of this process, and so cannot be sent to another.
     pub fn local(run: impl Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync + 'static) -> Body {
-        Body { run: Arc::new(run), recipe: None }
+        Body { run: Arc::new(run), identity: Identity::Local(None) }
+    }
+
+    /// Declares that a local body's results depend only on `origin`, so that all bodies made from it are equal.
+    pub fn made_from(self, origin: Arc<dyn Any + Send + Sync>) -> Body {
+        Body { identity: Identity::Local(Some(origin)), ..self }
     }
 
     /// Returns true if [`Body::local`] made this body, here or in the process that sent it.
     pub fn is_local(&self) -> bool {
-        self.recipe.is_none()
+        matches!(self.identity, Identity::Local(_))
     }
 }
 
@@ -131,12 +163,43 @@ impl Portable for Body {
     type Form = Option<(String, Blob)>;
 
     fn to_form(&self) -> Result<Self::Form> {
-        self.recipe.as_ref().map(|(location, pack)| Ok((location.to_string(), pack()?.into()))).transpose()
+        let Identity::Portable(location, captures) = &self.identity else { return Ok(None) };
+        Ok(Some((location.to_string(), LazyLock::force(captures).clone()?.into())))
     }
 
     fn from_form(form: Self::Form) -> Result<Body> {
         let absent = || Error::internal("a function is not in this process");
         let Some((location, given)) = form else { return Ok(Body::local(move |_, _| Err(absent()))) };
         inventory::iter::<Maker>().find(|maker| maker.0 == location).ok_or_else(absent)?.1(&given)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::Int64Array;
+
+    use super::*;
+
+    fn kernel(purity: Purity, body: Body) -> Kernel {
+        Kernel { name: "constant".into(), purity, body }
+    }
+
+    fn constant(value: i64) -> Body {
+        kernel!(value, |value: &i64, _, rows| Ok(Arc::new(Int64Array::from_value(*value, rows))))
+    }
+
+    #[test]
+    fn kernels_of_one_name_differ_by_what_they_capture() {
+        let total = |body| kernel(Purity::Total, body);
+        assert_eq!(total(constant(1)), total(constant(1)));
+        assert_ne!(total(constant(1)), total(constant(2)));
+        assert_eq!(total(constant(1)), total(Body::from_form(constant(1).to_form().unwrap()).unwrap()));
+        assert_ne!(kernel(Purity::Volatile, constant(1)), kernel(Purity::Volatile, constant(1)));
+
+        let local = || Body::local(|_, rows| Ok(Arc::new(Int64Array::new_null(rows))));
+        let origin = Arc::new(1);
+        assert_ne!(total(local()), total(local()));
+        assert_eq!(total(local().made_from(origin.clone())), total(local().made_from(origin.clone())));
+        assert_ne!(total(local().made_from(origin)), total(local().made_from(Arc::new(1))));
     }
 }

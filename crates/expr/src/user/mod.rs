@@ -181,7 +181,8 @@ impl Function {
                     }
                     values => Err(failure(format!("it gave {} values for {rows} rows", values.len()))),
                 }
-            }),
+            })
+            .made_from(self.0.clone()),
         )
     }
 }
