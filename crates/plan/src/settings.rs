@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use tailrace_common::text::{interval, parse_bool, size};
 use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result};
-use tailrace_expr::functions::Context;
+use tailrace_expr::functions::{ClockUse, Context};
 use tailrace_expr::user::Functions;
 
 /// The settings of a session.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Settings {
     /// The watermark delay of inputs that declare none.
     pub watermark_delay_nanos: Option<i128>,
@@ -44,6 +44,9 @@ pub struct Settings {
     pub functions: Functions,
     /// When the statement began, which is the value of `now()` wherever that stands still.
     pub now_micros: Option<i64>,
+    /// Records whether planning the statement has used that time.
+    #[serde(skip)]
+    pub clock_use: ClockUse,
     /// The revision of SQL's rules under which the statement was first run. See [`Settings::is_legacy`].
     pub revision: u32,
 }
@@ -66,7 +69,7 @@ const RESULT_SETTINGS: [&str; 9] = [
 const REVISION: u32 = 1;
 
 /// A way to bring the rows of each key together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Strategy {
     /// Each worker has groups of its own, which are merged late.
     Local,
@@ -121,6 +124,7 @@ impl Default for Settings {
             checkpoint_interval: Duration::from_secs(5),
             functions: Functions::default(),
             now_micros: None,
+            clock_use: ClockUse::default(),
             revision: REVISION,
         }
     }
@@ -129,7 +133,13 @@ impl Default for Settings {
 impl Settings {
     /// Returns what the functions of a statement may depend on. `now` is the value of `now()`, if that stands still.
     pub fn context(&self, now: Option<i64>) -> Context {
-        Context { zone: self.zone, now, functions: self.functions.clone(), is_legacy: self.is_legacy() }
+        Context {
+            zone: self.zone,
+            now,
+            clock_use: self.clock_use.clone(),
+            functions: self.functions.clone(),
+            is_legacy: self.is_legacy(),
+        }
     }
 
     /// Returns true for a statement that a state folder has kept from revision 0. It is planned by the rules of that

@@ -32,8 +32,7 @@ mod tables;
 pub use api::engine::Engine;
 #[doc(hidden)]
 pub use api::frontend;
-#[doc(hidden)]
-pub use api::frontend as door;
+
 pub use api::functions::Aggregate;
 /// The version of Arrow that batches are in.
 pub use arrow;

@@ -17,6 +17,11 @@ mod scalar;
 pub mod strings;
 pub mod time;
 
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use arrow::datatypes::DataType;
 use tailrace_common::zone::Zone;
 use tailrace_common::{Error, Result, types};
@@ -34,10 +39,42 @@ pub struct Context {
     pub zone: Zone,
     /// The value of `now()` in microseconds, if it is a constant, as it is in a query whose inputs are bounded.
     pub now: Option<i64>,
+    /// Records that a function has used `now`.
+    pub clock_use: ClockUse,
     /// The functions that users have registered.
     pub functions: Functions,
     /// Whether the statement was stored by the first release, and so binds as it did then.
     pub is_legacy: bool,
+}
+
+/// Records whether binding a statement has used the time at which it began. Its plan is then good for one run only.
+///
+/// Clones share the record. It is no part of what a statement means, so all records compare as equal.
+#[derive(Clone, Debug, Default)]
+pub struct ClockUse(Arc<AtomicBool>);
+
+impl ClockUse {
+    /// Notes that the time has been used.
+    pub fn record(&self) {
+        self.0.store(true, Relaxed);
+    }
+
+    /// Returns true if the time has been used.
+    pub fn is_recorded(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+impl PartialEq for ClockUse {
+    fn eq(&self, _: &ClockUse) -> bool {
+        true
+    }
+}
+
+impl Eq for ClockUse {}
+
+impl Hash for ClockUse {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 /// The function whose value is processing time.

@@ -150,6 +150,7 @@ pub enum Statement {
     Create {
         name: String,
         replace: Option<bool>,
+        is_temporary: bool,
         what: Box<Creation>,
     },
     Drop {

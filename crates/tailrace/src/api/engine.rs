@@ -68,7 +68,7 @@ impl Engine {
 
     /// Registers batches as a table, which replaces any table of that name. The batches are not copied.
     pub fn register(&self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
-        self.0.database.register(name, self.0.batches(name, &schema, batches)?)
+        self.0.database.register(self.0.id, name, self.0.batches(name, &schema, batches)?)
     }
 
     /// Writes batches to a table or a stream, as one statement, and returns the number of rows. Columns are matched by

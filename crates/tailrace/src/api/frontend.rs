@@ -137,7 +137,11 @@ impl Session {
         let fields = memory::sql_fields(schema, self.state().settings.lock().zone);
         let batches = Some(batches).into();
         let source = Arc::new(iterator::IteratorSource { name: name.into(), fields: fields.clone(), batches });
-        self.state().database.register(name, Plan::scan(Table::new(name, fields, source).into()).within_limits()?)
+        self.state().database.register(
+            self.state().id,
+            name,
+            Plan::scan(Table::new(name, fields, source).into()).within_limits()?,
+        )
     }
 
     /// Parses statements that have parameters.
@@ -173,7 +177,7 @@ impl Session {
 
     /// Lists the tables, streams and views that the session sees.
     pub fn relations(&self) -> Vec<Relation> {
-        let entries = self.state().database.catalog.lock().entries();
+        let entries = self.state().database.catalog.lock().visible_to(Some(self.state().id));
         let zone = self.state().settings.lock().zone;
         entries.iter().filter_map(|entry| relation(entry, &entries, zone)).collect()
     }

@@ -128,7 +128,10 @@ impl Engine {
             let message = format!("SQL has no type that is stored as {ty}");
             return Err(Error::query(message).hint(format!("use {}", types::canonical(ty, zone))));
         }
-        let registered = &mut self.0.database.runtime.functions.lock();
-        tailrace_expr::register(registered, name, parameters.to_vec(), types::canonical(&result, zone), body)
+        let database = &self.0.database;
+        let result = types::canonical(&result, zone);
+        tailrace_expr::register(&mut database.runtime.functions.lock(), name, parameters.to_vec(), result, body)?;
+        database.cache.release_all();
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use parking_lot::Mutex;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
 use tailrace_expr::Expr;
@@ -23,10 +23,23 @@ use crate::runtime::context::StatementContext;
 use crate::tables::stream::Stream;
 use crate::tables::version::TableVersion;
 
+/// Identifies a session, as the owner of its temporary entries.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SessionId(u64);
+
+impl SessionId {
+    pub fn unique() -> SessionId {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        SessionId(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
 /// A table, a stream, a view or an index.
 pub struct Entry {
     pub id: u32,
     pub name: String,
+    /// The only session that sees the entry, if it is temporary.
+    pub session: Option<SessionId>,
     /// The plan that reads the entry's rows. An index has that of its table.
     pub plan: Plan,
     pub body: Body,
@@ -89,6 +102,7 @@ impl Entry {
         Entry {
             id: NEXT_ID.fetch_add(1, Relaxed),
             name: name.into(),
+            session: None,
             plan,
             body,
             declared: None,
@@ -102,7 +116,7 @@ impl Entry {
 
     /// Gives the entry the identity of `old`, so that all that depends on `old` depends on this.
     pub fn succeeding(self, old: &Entry) -> Entry {
-        Entry { id: old.id, status: old.status.clone(), ..self }
+        Entry { id: old.id, session: old.session, status: old.status.clone(), ..self }
     }
 
     pub fn is_dropped(&self) -> bool {

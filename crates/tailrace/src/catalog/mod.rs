@@ -1,4 +1,7 @@
-//! The tables, streams, views and indexes that all sessions share.
+//! The tables, streams, views and indexes of an engine.
+//!
+//! A temporary entry belongs to one session, for which it hides any permanent entry of the same name. It may depend on
+//! permanent entries, but none of those may depend on it.
 
 mod columns;
 pub mod declared;
@@ -13,7 +16,7 @@ use tailrace_common::{Error, Result};
 use tailrace_sql::Object;
 
 pub use self::columns::Columns;
-pub use self::entry::{Body, Entry, EntryStatus, Kind};
+pub use self::entry::{Body, Entry, EntryStatus, Kind, SessionId};
 
 /// The tables through which the engine describes itself.
 pub const SYSTEM_TABLES: [&str; 5] =
@@ -23,27 +26,43 @@ pub const SYSTEM_TABLES: [&str; 5] =
 /// has unlocked the catalog.
 #[derive(Default)]
 pub struct Catalog {
-    entries: BTreeMap<String, Arc<Entry>>,
+    /// The entries by their session, which is `None` for the permanent ones, and by their lower-case name.
+    entries: BTreeMap<(Option<SessionId>, String), Arc<Entry>>,
     /// Whether the catalog is stored, as SQL. An entry then cannot be dropped while any other refers to it.
     pub is_stored: bool,
 }
 
 impl Catalog {
+    /// Returns the temporary entries of a session, or the permanent entries for `None`.
+    pub fn owned_by(&self, session: Option<SessionId>) -> Vec<Arc<Entry>> {
+        let entries = self.entries.range((session, String::new())..).map(|(_, entry)| entry);
+        entries.take_while(|entry| entry.session == session).cloned().collect()
+    }
+
+    /// Returns the permanent entries.
     pub fn entries(&self) -> Vec<Arc<Entry>> {
-        self.entries.values().cloned().collect()
+        self.owned_by(None)
     }
 
-    pub fn find(&self, name: &str) -> Option<&Arc<Entry>> {
-        self.entries.get(&name.to_lowercase())
+    /// Returns the entries that a session can name, in the order of their names.
+    pub fn visible_to(&self, session: Option<SessionId>) -> Vec<Arc<Entry>> {
+        let entries = self.entries().into_iter().chain(self.owned_by(session));
+        BTreeMap::from_iter(entries.map(|entry| (entry.name.to_lowercase(), entry))).into_values().collect()
     }
 
-    pub fn get(&self, name: &str) -> Result<Arc<Entry>> {
-        self.find(name).cloned().ok_or_else(|| {
+    /// Returns a temporary entry of a session, or a permanent entry for `None`.
+    pub fn find(&self, session: Option<SessionId>, name: &str) -> Option<&Arc<Entry>> {
+        self.entries.get(&(session, name.to_lowercase()))
+    }
+
+    /// Returns the entry that a name means to a session: its temporary one, or else the permanent one.
+    pub fn get(&self, session: Option<SessionId>, name: &str) -> Result<Arc<Entry>> {
+        self.find(session, name).or_else(|| self.find(None, name)).cloned().ok_or_else(|| {
             let error = Error::query(format!("table \"{name}\" does not exist")).coded("42P01");
             match name.split_once('.') {
                 Some(("system", _)) => error.suggest(name, SYSTEM_TABLES),
                 _ if name.contains(['.', '/']) => error.hint("to read a file, put its path in single quotes"),
-                _ => error.suggest(name, self.entries.keys()),
+                _ => error.suggest(name, self.visible_to(session).iter().map(|entry| entry.name.to_lowercase())),
             }
             .near(name)
         })
@@ -51,7 +70,7 @@ impl Catalog {
 
     /// Returns true if this very entry, and not another version of it, is in the catalog.
     pub fn has(&self, entry: &Arc<Entry>) -> bool {
-        self.find(&entry.name).is_some_and(|found| Arc::ptr_eq(found, entry))
+        self.find(entry.session, &entry.name).is_some_and(|found| Arc::ptr_eq(found, entry))
     }
 
     pub fn dependents(&self, entry: &Entry) -> Vec<Arc<Entry>> {
@@ -60,8 +79,13 @@ impl Catalog {
 
     /// Returns the entries that a `CREATE` of `name` would drop, or `None` if it should do nothing. `replace` is true
     /// for `OR REPLACE`, and false for `IF NOT EXISTS`.
-    pub fn conflicts(&self, name: &str, replace: Option<bool>) -> Result<Option<Vec<Arc<Entry>>>> {
-        let Some(entry) = self.find(name) else { return Ok(Some(vec![])) };
+    pub fn conflicts(
+        &self,
+        session: Option<SessionId>,
+        name: &str,
+        replace: Option<bool>,
+    ) -> Result<Option<Vec<Arc<Entry>>>> {
+        let Some(entry) = self.find(session, name) else { return Ok(Some(vec![])) };
         let replaces = replace.ok_or_else(|| taken(name))?;
         replaces.then(|| self.with_dependents(std::slice::from_ref(entry), false)).transpose()
     }
@@ -69,7 +93,7 @@ impl Catalog {
     /// Does what [`Catalog::conflicts`] does for an entry that has been built, and checks that all it uses will still
     /// be there.
     pub fn displaced(&self, entry: &Entry, replace: Option<bool>) -> Result<Option<Vec<Arc<Entry>>>> {
-        let Some(all) = self.conflicts(&entry.name, replace)? else { return Ok(None) };
+        let Some(all) = self.conflicts(entry.session, &entry.name, replace)? else { return Ok(None) };
         for used in &entry.uses {
             let is_displaced = all.iter().any(|displaced| displaced.id == used.id);
             if used.is_dropped() || (is_displaced && (self.is_stored || !used.is_plain())) {
@@ -88,13 +112,17 @@ impl Catalog {
     pub fn amend(&mut self, dropped: &[Arc<Entry>], added: Vec<Arc<Entry>>) -> Vec<Arc<Entry>> {
         let mut out = vec![];
         for entry in dropped {
-            out.extend(self.entries.remove(&entry.name.to_lowercase()));
+            out.extend(self.entries.remove(&(entry.session, entry.name.to_lowercase())));
             entry.status.dropped.store(true, Relaxed);
             if let Body::Stream(stream, _) = &entry.body {
                 stream.close();
             }
         }
-        out.extend(added.into_iter().filter_map(|entry| self.entries.insert(entry.name.to_lowercase(), entry)));
+        out.extend(
+            added
+                .into_iter()
+                .filter_map(|entry| self.entries.insert((entry.session, entry.name.to_lowercase()), entry)),
+        );
         out
     }
 

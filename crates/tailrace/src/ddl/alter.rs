@@ -34,10 +34,12 @@ const DEFAULTS_AT_ONCE: usize = 1 << 16;
 impl CatalogEditor<'_> {
     pub fn add_column(&self, name: &str, column: &TableDefinition, if_not_exists: bool) -> Result<Outcome> {
         let context = self.context;
-        context.refuse_unstorable()?;
         self.names.restore_with_dependents(name);
         let _locked = context.lock_writes()?;
         let old = self.names.entry(name)?;
+        if old.session.is_none() {
+            context.refuse_unstorable()?;
+        }
         let (new, value) = match widened(&old, column, context) {
             Err(error) if if_not_exists && error.sqlstate() == "42701" => return Ok(Outcome::done("ALTER TABLE")),
             widened => widened?,
@@ -58,6 +60,7 @@ impl CatalogEditor<'_> {
         let (table, mut edits) = (table.clone(), table.edits(&rows, true)?);
         table.fill(rows, context).and_then(|()| table.check_memory())?;
         if let Some(durable) = &context.durable
+            && old.session.is_none()
             && let Some(mut record) = durable.state.store.get::<EntryRecord>(&EntryRecord::key(name))?
         {
             record.additions.push(durable.definition());

@@ -77,7 +77,7 @@ pub fn build(
         Creation::View(names, query) => (renamed(planner.view(query, tables)?, names)?, Body::View),
         Creation::MaterializedView(names, query, options) => {
             let plan = with_distinct_names(renamed(typed(planner.view(query, tables)?)?, names)?)?;
-            let old = catalog.lock().find(name).cloned();
+            let old = catalog.lock().find(None, name).cloned();
             let history = Some(history(name, what, &tables.used, old.as_deref(), context)?);
             materialize(name, plan, Maintenance { retention_nanos: retention(options)?, owner, history }, context)?
         }

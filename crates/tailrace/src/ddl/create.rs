@@ -22,27 +22,31 @@ use crate::query::rows::Outcome;
 use crate::recovery::{CheckpointKind, EntryRecord};
 use crate::runtime::context::StatementContext;
 
+/// Returns the outcome of a `CREATE`. `rows` is the number of the new entry's first rows, if one was created.
+pub fn outcome(what: &Creation, rows: Option<u64>) -> Outcome {
+    match (what, rows) {
+        (Creation::Snapshot(..), Some(rows)) => Outcome::written("SELECT", rows),
+        (Creation::External(_) | Creation::Table(_) | Creation::Snapshot(..), _) => Outcome::done("CREATE TABLE"),
+        (Creation::Stream(_), _) => Outcome::done("CREATE STREAM"),
+        (Creation::View(..), _) => Outcome::done("CREATE VIEW"),
+        (Creation::MaterializedView(..), _) => Outcome::done("CREATE MATERIALIZED VIEW"),
+        (Creation::Index(..), _) => Outcome::done("CREATE INDEX"),
+    }
+}
+
 impl CatalogEditor<'_> {
+    /// Creates a permanent entry.
     pub fn create(&self, name: &str, replace: Option<bool>, what: &Creation) -> Result<Outcome> {
         let context = self.context;
-        let command = match what {
-            Creation::External(_) | Creation::Table(_) | Creation::Snapshot(..) => "CREATE TABLE",
-            Creation::Stream(_) => "CREATE STREAM",
-            Creation::View(..) => "CREATE VIEW",
-            Creation::MaterializedView(..) => "CREATE MATERIALIZED VIEW",
-            Creation::Index(..) => "CREATE INDEX",
-        };
+
         let predecessor =
             context.durable.as_ref().map_or(Ok(None), |durable| durable.predecessor(name, replace, what))?;
-        let name = match (what, &predecessor) {
-            (_, Some(record)) if name.is_empty() => record.name.clone(),
-            (Creation::Index(table, columns), _) if name.is_empty() => {
-                self.free_name(&format!("{table}_{}_idx", columns.join("_")))
-            }
-            _ => name.into(),
+        let name = match &predecessor {
+            Some(record) if name.is_empty() => record.name.clone(),
+            _ => self.name_for(name, what),
         };
         if predecessor.is_none() && !self.may_create(&name, replace, what)? {
-            return Ok(Outcome::done(command));
+            return Ok(outcome(what, None));
         }
         context.refuse_unstorable()?;
         let key = name.to_lowercase();
@@ -58,13 +62,12 @@ impl CatalogEditor<'_> {
             owner.state.unrestored.lock().extend(unrestored.map(|unrestored| (key, unrestored)));
             // If only the sync has failed, the entry is in the catalog, and must keep what it owns.
             if number.is_none()
-                && self.catalog.lock().find(&name).is_none_or(|entry| entry.number != Some(owner.number))
+                && self.catalog.lock().find(None, &name).is_none_or(|entry| entry.number != Some(owner.number))
             {
                 let _ = owner.forget(vec![]);
             }
         }
-        let rows = created?.filter(|_| matches!(what, Creation::Snapshot(..)));
-        Ok(rows.map_or(Outcome::done(command), |rows| Outcome::written("SELECT", rows)))
+        Ok(outcome(what, created?))
     }
 
     /// Returns false if a `CREATE` should do nothing, and fails if its name is taken.
@@ -81,13 +84,14 @@ impl CatalogEditor<'_> {
         let catalog = self.catalog.lock();
         let is_view = |entry: &Arc<Entry>| entry.object() == Object::MaterializedView;
         let may_succeed = replace == Some(true) && matches!(what, Creation::MaterializedView(..));
-        Ok((may_succeed && catalog.find(name).is_some_and(is_view)) || catalog.conflicts(name, replace)?.is_some())
+        Ok((may_succeed && catalog.find(None, name).is_some_and(is_view))
+            || catalog.conflicts(None, name, replace)?.is_some())
     }
 
     /// Fills a new entry, and adds it to the catalog and the state folder. The same commit removes all that the
     /// `forgotten` numbers own. Returns the number of the entry's first rows, or `None` if another session has created
     /// the name meanwhile and `IF NOT EXISTS` lets that stay.
-    fn install(
+    pub(super) fn install(
         &self,
         entry: Entry,
         first_rows: Option<Plan>,
@@ -118,7 +122,7 @@ impl CatalogEditor<'_> {
                 forgotten.push(number);
             }
         }
-        let old = self.catalog.lock().find(&entry.name).cloned();
+        let old = self.catalog.lock().find(entry.session, &entry.name).cloned();
         let are_views = |old: &Entry| [old, &entry].iter().all(|entry| entry.object() == Object::MaterializedView);
         let fields = |entry: &Entry| fields_in_zone(&entry.plan.fields(), Zone::UTC);
         let is_widened = |old: &Arc<Entry>| are_views(old) && fields(&entry).starts_with(&fields(old));
@@ -137,10 +141,14 @@ impl CatalogEditor<'_> {
         self.amend(catalog, &displaced, vec![entry.clone()], forgotten, edits).map(|()| Some(rows))
     }
 
-    fn free_name(&self, wanted: &str) -> String {
-        let mut names = std::iter::once(wanted.to_owned()).chain((1..).map(|number| format!("{wanted}{number}")));
-        names
-            .find(|name| self.unrestored(name).is_none() && self.catalog.lock().find(name).is_none())
-            .unwrap_or_default()
+    /// Returns `name`, or an unused name for an index that has none.
+    pub(super) fn name_for(&self, name: &str, what: &Creation) -> String {
+        let (Creation::Index(table, columns), "") = (what, name) else { return name.into() };
+        let wanted = format!("{table}_{}_idx", columns.join("_"));
+        let mut names = std::iter::once(wanted.clone()).chain((1..).map(|number| format!("{wanted}{number}")));
+        let is_free = |name: &String| {
+            self.unrestored(name).is_none() && self.catalog.lock().get(self.names.session(), name).is_err()
+        };
+        names.find(is_free).unwrap_or_default()
     }
 }

@@ -12,13 +12,17 @@ impl CatalogEditor<'_> {
     pub fn drop_all(&self, object: Object, names: &[String], if_exists: bool, cascade: bool) -> Result<Outcome> {
         let context = self.context;
         names.iter().for_each(|name| self.names.restore_with_dependents(name));
-        let failed = Vec::from_iter(names.iter().filter_map(|name| self.unrestored(name)));
+        let session = self.names.session();
+        // A temporary entry hides a stored one of the same name, which stays.
+        let unrestored =
+            |name: &String| self.unrestored(name).filter(|_| self.catalog.lock().find(session, name).is_none());
+        let failed = Vec::from_iter(names.iter().filter_map(unrestored));
         failed.iter().try_for_each(|record| check_kind(record, object))?;
-        let names = Vec::from_iter(names.iter().filter(|name| self.unrestored(name).is_none()));
+        let names = Vec::from_iter(names.iter().filter(|name| unrestored(name).is_none()));
         let mut entries = vec![];
         let catalog = self.catalog.lock();
-        for name in names.into_iter().filter(|name| !if_exists || catalog.find(name).is_some()) {
-            let entry = entries.push_mut(catalog.get(name)?);
+        for name in names.into_iter().filter(|name| !if_exists || catalog.get(session, name).is_ok()) {
+            let entry = entries.push_mut(catalog.get(session, name)?);
             if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
                 return Err(other_kind(name, entry.noun(), entry.object(), object));
             }

@@ -4,6 +4,7 @@ pub mod alter;
 pub mod build;
 mod create;
 mod drop;
+mod temporary;
 
 use std::sync::Arc;
 
@@ -27,7 +28,7 @@ pub struct CatalogEditor<'a> {
 }
 
 impl CatalogEditor<'_> {
-    /// Returns the record of an entry that is in the state folder and has not been restored.
+    /// Returns the record of a permanent entry that is in the state folder and has not been restored.
     fn unrestored(&self, name: &str) -> Option<EntryRecord> {
         Some(self.context.state()?.unrestored.lock().get(&name.to_lowercase())?.0.clone())
     }
@@ -43,7 +44,8 @@ impl CatalogEditor<'_> {
         edits: Vec<Edit>,
     ) -> Result<()> {
         forgotten.extend(dropped.iter().filter_map(|entry| entry.number));
-        let removals = dropped.iter().map(|entry| Edit::remove(&EntryRecord::key(&entry.name)));
+        let stored = dropped.iter().filter(|entry| entry.session.is_none());
+        let removals = stored.map(|entry| Edit::remove(&EntryRecord::key(&entry.name)));
         let ticket = self.context.log(&forgotten, removals.chain(edits).collect())?;
         let replaced = catalog.amend(dropped, added);
         drop((catalog, replaced));

@@ -1,5 +1,6 @@
 //! Finds the tables of a query, starts the query, and reads its result.
 
+pub mod cache;
 pub mod changelog;
 pub mod cursor;
 pub mod launcher;

@@ -12,13 +12,16 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Coverage;
 use tailrace_sql::{Object, Planner, Query, SystemCatalog, TableName};
 
-use crate::catalog::Entry;
 use crate::catalog::declared::stored_table;
+use crate::catalog::{Entry, SessionId};
 use crate::runtime::context::StatementContext;
 use crate::tables::external::{completed, open};
 
 /// The names that a statement can use.
 pub trait Namespace {
+    /// Returns the session whose temporary entries are among the names, if any.
+    fn session(&self) -> Option<SessionId>;
+
     /// Returns the entry of a name, after restoring it from the state folder if need be.
     fn entry(&self, name: &str) -> Result<Arc<Entry>>;
 
@@ -39,13 +42,15 @@ pub struct Resolver<'a> {
     paths: HashMap<String, Plan>,
     /// The entries that the statement has named so far.
     pub used: Vec<Arc<Entry>>,
+    /// Whether the statement has named a table that is not in the catalog, or has searched a table's files for columns.
+    pub has_looked_outside: bool,
     /// The front end's tables and functions, which [`Resolver::plan_result`] lets a query use.
     pub system: Option<&'a dyn SystemCatalog>,
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(names: &'a dyn Namespace, context: &'a StatementContext) -> Resolver<'a> {
-        Resolver { names, context, paths: HashMap::new(), used: vec![], system: None }
+        Resolver { names, context, paths: HashMap::new(), used: vec![], has_looked_outside: false, system: None }
     }
 
     /// Plans a query that runs now, and whose result a user sees.
@@ -72,6 +77,7 @@ impl<'a> Resolver<'a> {
 
 impl tailrace_sql::Catalog for Resolver<'_> {
     fn table(&mut self, name: &TableName) -> Result<Plan> {
+        self.has_looked_outside |= matches!(name, TableName::Path(_));
         let name = match name {
             TableName::Named(name) => name,
             TableName::Path(path) if path == "-" => return self.stdin(),
@@ -92,8 +98,11 @@ impl tailrace_sql::Catalog for Resolver<'_> {
                 let columns = plan.named(0..self.context.width(name, plan.columns.len()));
                 Ok(plan.project(columns))
             }
-            Err(_) if name == "stdin" => self.stdin(),
-            Err(error) => self.names.virtual_table(name).unwrap_or(Err(error))?.in_zone(self.context.settings.zone),
+            Err(error) => {
+                let table = if name == "stdin" { Some(self.stdin()) } else { self.names.virtual_table(name) };
+                self.has_looked_outside |= table.is_some();
+                table.unwrap_or(Err(error))?.in_zone(self.context.settings.zone)
+            }
         }
     }
 
@@ -111,6 +120,7 @@ impl tailrace_sql::Catalog for Resolver<'_> {
         if !is_input || !stored_table(plan).source.is_sampled() || self.context.settings.is_legacy() {
             return Ok(None);
         }
+        self.has_looked_outside = true;
         let mut table = completed(stored_table(plan), first_rows, self.context)?;
         // Rows past those that have been searched may have any field, and are in no result.
         if first_rows.is_none() || table.source.is_unbounded() || !table.source.is_repeatable() {

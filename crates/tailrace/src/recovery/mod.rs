@@ -10,6 +10,7 @@ mod record;
 mod resolution;
 mod scrub;
 mod statement;
+mod temporary;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
@@ -26,6 +27,7 @@ pub use self::checkpoint::{CheckpointKind, CheckpointStore, results_of};
 pub use self::progress::ScriptProgress;
 pub use self::record::{EntryRecord, JobRecord, StoredStatement, creation_in};
 pub use self::statement::DurableStatement;
+pub use self::temporary::used_names;
 use crate::access::Access;
 
 pub struct StateFolder {

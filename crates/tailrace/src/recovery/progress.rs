@@ -17,7 +17,7 @@ use tailrace_storage::Edit;
 
 use super::identity::{Identity, Relationship, is_text};
 use super::resolution::{Resolution, StaticResolver};
-use super::{EntryRecord, JobRecord, StateFolder, StoredStatement};
+use super::{EntryRecord, JobRecord, StateFolder, StoredStatement, temporary};
 
 /// The prefix of the first release's completion records, which hold only the name of a script.
 const FORMER_PREFIX: &str = "done/";
@@ -39,6 +39,8 @@ struct StatementProgress {
     was_finished: bool,
     /// The keys of the statement's completion records from before a view under it was edited.
     outdated: Vec<String>,
+    /// If the statement creates or drops a temporary entry, the ids of the statements that need the entry.
+    dependents: Vec<String>,
 }
 
 /// What goes into the commit of the next completion record.
@@ -88,8 +90,13 @@ impl ScriptProgress {
         let known = HashSet::<&String>::from_iter(&ids);
         let is_scripts = |definition: &StoredStatement| definition.ids.iter().any(|id| known.contains(id));
         let resolutions = StaticResolver::new(state, &is_scripts).script(script, statements)?.into_iter();
-        let unstarted = |resolution| StatementProgress { resolution, ..StatementProgress::default() };
-        let statements = ids.iter().cloned().zip(resolutions.map(unstarted)).collect();
+        let mut dependents = temporary::dependents(statements);
+        let unstarted = |(position, resolution)| {
+            let positions = dependents.remove(&position).unwrap_or_default();
+            let dependents = positions.into_iter().map(|position| ids[position].clone()).collect();
+            StatementProgress { resolution, dependents, ..StatementProgress::default() }
+        };
+        let statements = ids.iter().cloned().zip(resolutions.enumerate().map(unstarted)).collect();
         let mut resolver = StaticResolver::new(state, &|_| false);
         let mut former_jobs = HashMap::new();
         for job in state.jobs()?.iter().filter(|job| job.definition.script.is_none() && !job.definition.ids.is_empty())
@@ -208,8 +215,14 @@ impl ScriptProgress {
     /// Returns true if an earlier run has done all that a statement would. `is_background` says whether its jobs run on by themselves.
     pub fn has_done(&self, id: &String, statement: &Statement, is_background: bool) -> Result<bool> {
         let ids = std::slice::from_ref(id);
-        let Statement::Create { name, replace, what } = statement else {
-            return Ok(self.is_finished(id) && self.matching_job(&self.state.jobs()?, ids, is_background).is_none());
+        let has_ended = |id: &String| {
+            let ids = std::slice::from_ref(id);
+            Ok(self.is_finished(id) && self.matching_job(&self.state.jobs()?, ids, is_background).is_none())
+        };
+        let dependents = self.statements.get(id).map_or(&[][..], |statement| &statement.dependents);
+        let is_unneeded = || dependents.iter().try_fold(true, |all, id| Ok(all && has_ended(id)?));
+        let Statement::Create { name, replace, what, .. } = statement else {
+            return if dependents.is_empty() { has_ended(id) } else { is_unneeded() };
         };
         if let Some(record) = self.state.unrestored_by_ids(ids) {
             let is_stale = *replace == Some(true) && !self.resolution(ids).is_same(&record.definition.resolution);
@@ -218,6 +231,9 @@ impl ScriptProgress {
         let record = self.state.store.get::<EntryRecord>(&EntryRecord::key(name))?;
         if record.as_ref().is_some_and(|record| record.definition.ids.contains(id)) {
             return Ok(!(self.state.is_embedded && *replace == Some(true)));
+        }
+        if !dependents.is_empty() {
+            return is_unneeded();
         }
         // Another script has given the name a meaning of its own, which is not to stand in for this one's.
         let is_displaced = |record: EntryRecord| self.lacks(&record.definition) && is_plain(what) && record.is_plain();

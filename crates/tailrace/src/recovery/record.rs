@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_common::Result;
 use tailrace_common::zone::Zone;
 use tailrace_plan::settings::Settings;
-use tailrace_sql::{Creation, Script, Statement};
+use tailrace_sql::{Creation, Located, Script, Statement};
 
 use super::progress::is_plain;
 use super::resolution::Resolution;
@@ -18,6 +18,9 @@ pub struct StoredStatement {
     pub sql: String,
     /// Whether the text has stars in the place of a secret.
     pub has_secret: bool,
+    /// Whether the statement is a job that uses a temporary entry, so that only its script can restart it.
+    #[serde(default)]
+    pub uses_temporary: bool,
     pub is_clients: bool,
     pub settings: StoredSettings,
     /// The number of columns that each table had when the statement first named it.
@@ -29,6 +32,12 @@ pub struct StoredStatement {
     pub script: Option<String>,
     #[serde(default)]
     pub resolution: Resolution,
+}
+
+/// Returns true if `sql` is a `CREATE TEMPORARY`.
+pub fn creates_temporary(sql: &str) -> bool {
+    let is_temporary = |located: &Located| matches!(located.statement, Statement::Create { is_temporary: true, .. });
+    Script::parse("", sql).is_ok_and(|(_, statements)| statements.iter().any(is_temporary))
 }
 
 /// Parses `sql`, and returns what it creates if it is a `CREATE`.

@@ -149,7 +149,7 @@ impl<'a> StaticResolver<'a> {
         for (index, located) in statements.iter().enumerate() {
             resolutions.push(self.resolve(script, located)?);
             match &located.statement {
-                Statement::Create { name, replace, what } => {
+                Statement::Create { name, replace, what, .. } => {
                     let name = name.to_lowercase();
                     let whole = created.entry(name.clone()).insert_entry((index, resolutions[index].clone()));
                     match dropped.remove(&name) {

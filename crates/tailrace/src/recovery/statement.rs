@@ -13,7 +13,7 @@ use tailrace_plan::source::Notify;
 use tailrace_sql::{Creation, Located};
 use tailrace_storage::Edit;
 
-use super::record::StoredSettings;
+use super::record::{StoredSettings, creates_temporary};
 use super::{CheckpointStore, EntryRecord, JobRecord, ScriptProgress, StateFolder, StoredStatement, checkpoint};
 
 impl StateFolder {
@@ -63,6 +63,7 @@ impl DurableStatement {
         let definition = StoredStatement {
             sql: sql.into(),
             has_secret: located.has_secret,
+            uses_temporary: false,
             is_clients,
             settings: StoredSettings::of(settings),
             widths: Default::default(),
@@ -137,6 +138,11 @@ impl DurableStatement {
                 "put it in the operator's script; or, as the operator, write '{{ NAME }}' and set that variable",
             ));
         }
+        if self.definition.lock().uses_temporary && self.progress.is_none() {
+            return Err(Error::query("the job uses a temporary table or view, so it could not go on after a restart")
+                .hint("create that without TEMPORARY")
+                .coded("0A000"));
+        }
         Ok(())
     }
 
@@ -148,6 +154,19 @@ impl DurableStatement {
     pub fn note_plans(&self, plans: &[Plan]) {
         let is_pipe = |plan: &Plan| matches!(&plan.node, Node::Scan(table, _) if table.source.is_outside() && !table.source.is_repeatable());
         self.is_repeated.store(plans.iter().any(|plan| plan.any(&is_pipe)), Relaxed);
+    }
+
+    /// Notes that the statement uses a temporary entry.
+    pub fn note_temporary(&self) {
+        self.definition.lock().uses_temporary = true;
+    }
+
+    /// Returns true if an earlier run of a script has stored a temporary entry of this name, as the first release did.
+    pub fn has_stored_temporary(&self, name: &str) -> bool {
+        let is_temporary = |(record, _): &(EntryRecord, _)| {
+            !record.has_rows && !record.definition.ids.is_empty() && creates_temporary(&record.definition.sql)
+        };
+        self.progress.is_some() && self.state.unrestored.lock().get(&name.to_lowercase()).is_some_and(is_temporary)
     }
 
     pub fn note_rejects(&self, path: &Path) -> Result<()> {

@@ -55,6 +55,7 @@ impl StatementContext {
     pub fn new(runtime: &Arc<Runtime>, sql: &str, caller: Caller, notify: Notify) -> StatementContext {
         let Caller { mut settings, access, interrupt, on_warning, on_background_warning } = caller;
         settings.functions = runtime.functions.lock().clone();
+        settings.clock_use = Default::default();
         settings.now_micros = SystemTime::now().duration_since(UNIX_EPOCH).ok().map(|since| since.as_micros() as i64);
         StatementContext {
             guard: runtime.activity.open(QueryKind::Query, None, sql, interrupt, on_warning).into(),

@@ -7,7 +7,8 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Notify;
 
-use crate::catalog::{Body, Catalog, Entry};
+use crate::catalog::{Body, Catalog, Entry, SessionId};
+use crate::query::cache::QueryCache;
 use crate::recovery::{EntryRecord, StateFolder};
 use crate::runtime::Runtime;
 use crate::runtime::background::BackgroundJobs;
@@ -15,6 +16,7 @@ use crate::runtime::background::BackgroundJobs;
 /// An engine's catalog and background jobs, and the runtime under them.
 pub struct Database {
     pub catalog: Mutex<Catalog>,
+    pub cache: QueryCache,
     pub jobs: BackgroundJobs,
     /// Receives the warnings of jobs and views, which outlast the session that began them.
     pub on_warning: Notify,
@@ -25,6 +27,7 @@ impl Database {
     pub fn new(runtime: Runtime) -> Database {
         Database {
             catalog: Mutex::default(),
+            cache: QueryCache::default(),
             jobs: BackgroundJobs::default(),
             on_warning: Arc::new(|warning| eprintln!("warning: {warning}")),
             runtime: runtime.into(),
@@ -48,8 +51,8 @@ impl Database {
         Ok(())
     }
 
-    /// Adds a plan to the catalog as an external table, in the place of any entry with that name.
-    pub fn register(&self, name: &str, plan: Plan) -> Result<()> {
+    /// Adds a plan to the catalog as an external table, in the place of any entry that has the name for `session`.
+    pub fn register(&self, session: SessionId, name: &str, plan: Plan) -> Result<()> {
         if self.state().map_or(Ok(None), |state| state.store.get::<EntryRecord>(&EntryRecord::key(name)))?.is_some() {
             return Err(Error::query(format!("\"{name}\" is in the state folder"))
                 .hint("DROP it first")
@@ -57,15 +60,29 @@ impl Database {
         }
         let entry = Entry::new(name, plan, Body::External(None), "", &[]);
         let mut catalog = self.catalog.lock();
-        let displaced = catalog.displaced(&entry, Some(true))?.unwrap_or_default();
+        let mut displaced = catalog.displaced(&entry, Some(true))?.unwrap_or_default();
+        displaced.extend(catalog.conflicts(Some(session), name, Some(true))?.unwrap_or_default());
         let replaced = catalog.amend(&displaced, vec![entry.into()]);
         drop((catalog, displaced, replaced));
+        self.cache.release_dropped();
         Ok(())
+    }
+
+    /// Drops the temporary entries of a session that has ended.
+    pub fn drop_temporaries(&self, session: SessionId) {
+        let mut catalog = self.catalog.lock();
+        let temporaries = catalog.owned_by(Some(session));
+        let dropped = catalog.amend(&temporaries, vec![]);
+        drop(catalog);
+        if !dropped.is_empty() {
+            self.cache.release_dropped();
+        }
     }
 
     /// Stops every job and drops every table and view, so that each reports the rows that it left out.
     pub fn close(&self) {
         self.jobs.stop_all();
+        self.cache.release_all();
         let catalog = std::mem::take(&mut *self.catalog.lock());
         drop(catalog);
     }

@@ -16,7 +16,7 @@ use tailrace_sql::Statement;
 use super::database::Database;
 use super::system;
 use crate::access::Access;
-use crate::catalog::{Body, Entry};
+use crate::catalog::{Body, Entry, SessionId};
 use crate::ddl::alter::widened;
 use crate::ddl::build::build;
 use crate::query::resolver::{Namespace, Resolver};
@@ -36,9 +36,13 @@ pub struct Restorer<'a> {
 }
 
 impl Namespace for Restorer<'_> {
+    fn session(&self) -> Option<SessionId> {
+        None
+    }
+
     fn entry(&self, name: &str) -> Result<Arc<Entry>> {
         self.restore(name)?;
-        self.database.catalog.lock().get(name)
+        self.database.catalog.lock().get(None, name)
     }
 
     fn restore_with_dependents(&self, name: &str) {
@@ -48,7 +52,7 @@ impl Namespace for Restorer<'_> {
         let catalog = self.database.catalog.lock();
         names.extend(
             catalog
-                .find(name)
+                .find(None, name)
                 .into_iter()
                 .flat_map(|entry| catalog.dependents(entry))
                 .map(|entry| entry.name.to_lowercase()),
@@ -87,7 +91,7 @@ impl<'a> Restorer<'a> {
     }
 
     /// Restores an entry and its indexes to the catalog, unless that has been done.
-    fn restore(&self, name: &str) -> Result<()> {
+    pub fn restore(&self, name: &str) -> Result<()> {
         let (Some(state), key) = (self.database.state(), name.to_lowercase()) else { return Ok(()) };
         if !state.unrestored.lock().contains_key(&key) {
             return Ok(());
@@ -157,6 +161,9 @@ impl<'a> Restorer<'a> {
     pub fn environment(&self, stored: &StoredStatement, state: &StateFolder) -> Result<(Settings, Access)> {
         if stored.has_secret {
             return Err(Error::query("its secret is only in the script that made it"));
+        }
+        if stored.uses_temporary {
+            return Err(Error::query("it uses a temporary table or view, which only the script that made it has"));
         }
         let access = if stored.is_clients { state.clients.clone() } else { Access::Operator };
         Ok((stored.settings.over(self.settings.lock().clone())?, access))

@@ -55,7 +55,7 @@ impl Script {
     pub(crate) fn parse(session: &Arc<SessionState>, name: &str, sql: &str, values: &[Parameter]) -> Result<Script> {
         let values = Arc::<[Parameter]>::from(values);
         let parse = || {
-            let (text, statements) = tailrace_sql::Script::parse(name, sql)?;
+            let (text, statements) = session.database.cache.parse(name, sql)?;
             text.check_parameters(values.len())?;
             let parameters = Parameters::new(values.clone());
             let complete = |located| Ok((text.with_literals(&located, &parameters)?.unwrap_or(located), None));
@@ -63,7 +63,7 @@ impl Script {
             Ok::<_, Error>((text, statements))
         };
         let (text, statements) = with_large_stack(parse).inspect_err(|_| session.fail())?;
-        let script = Script { statements, ..Script::new(session, text.into(), values) };
+        let script = Script { statements, ..Script::new(session, text, values) };
         if session.database.state().is_some_and(|state| state.is_embedded) {
             script.resumable(None)
         } else {
@@ -186,11 +186,15 @@ impl Script {
             context.refuse(refusal.clone())?;
         }
         let was_recorded = context.durable.as_ref().is_some_and(|durable| durable.is_recorded());
-        let outcome = with_large_stack(|| statement::run(&self.session, &located.statement, system, &context))?;
+        // Statements that differ only in a secret have the same text, so that cannot be their key.
+        let cache_key = (!located.has_secret).then(|| self.text.text(located));
+        let outcome =
+            with_large_stack(|| statement::run(&self.session, &located.statement, cache_key, system, &context))?;
         if let Some(durable) = &context.durable {
             durable.conclude(was_recorded);
         }
         if matches!(located.statement, Statement::Create { .. } | Statement::Drop { .. }) {
+            self.session.database.cache.release_dropped();
             self.session.database.state().map_or(Ok(()), |state| state.purge_secrets())?;
         }
         Ok(outcome)

@@ -10,15 +10,17 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
+use tailrace_sql::Statement;
 
 use super::database::Database;
 use super::restore::Restorer;
 use super::system;
 use crate::access::Access;
-use crate::catalog::Entry;
+use crate::catalog::{Entry, SessionId};
 use crate::cluster::workers::Workers;
 use crate::query::launcher::Launcher;
 use crate::query::resolver::Namespace;
+use crate::recovery::used_names;
 use crate::runtime::Runtime;
 use crate::runtime::context::{Caller, StatementContext, deduplicated};
 use crate::tables::memory;
@@ -26,6 +28,7 @@ use crate::tables::transaction::Transaction;
 
 /// A session's settings, transaction and rights.
 pub struct SessionState {
+    pub id: SessionId,
     pub settings: Mutex<Settings>,
     pub transaction: Mutex<Option<Transaction>>,
     stdin: Mutex<Option<Plan>>,
@@ -47,6 +50,7 @@ impl SessionState {
 
     pub fn new(database: Arc<Database>, settings: Settings, access: Access, detaches: bool) -> SessionState {
         SessionState {
+            id: SessionId::unique(),
             settings: settings.into(),
             transaction: Mutex::default(),
             stdin: Mutex::default(),
@@ -96,6 +100,19 @@ impl SessionState {
         memory::scan(name, schema, batches, zone)
     }
 
+    /// Returns true if the session has a temporary entry of this name.
+    pub fn has_temporary(&self, name: &str) -> bool {
+        self.database.catalog.lock().find(Some(self.id), name).is_some()
+    }
+
+    /// Returns the name of a temporary entry that a statement uses, if it uses any.
+    pub fn temporary_in(&self, statement: &Statement) -> Option<String> {
+        if self.database.catalog.lock().owned_by(Some(self.id)).is_empty() {
+            return None;
+        }
+        used_names(statement).into_iter().find(|name| self.has_temporary(name))
+    }
+
     /// Fails if the open transaction has failed, or is read-only and the statement `writes`.
     pub fn admit(&self, writes: bool) -> Result<()> {
         match &*self.transaction.lock() {
@@ -128,8 +145,15 @@ impl SessionState {
 }
 
 impl Namespace for SessionState {
+    fn session(&self) -> Option<SessionId> {
+        Some(self.id)
+    }
+
     fn entry(&self, name: &str) -> Result<Arc<Entry>> {
-        self.restorer().entry(name)
+        if !self.has_temporary(name) {
+            self.restorer().restore(name)?;
+        }
+        self.database.catalog.lock().get(Some(self.id), name)
     }
 
     fn restore_with_dependents(&self, name: &str) {
@@ -148,5 +172,6 @@ impl Namespace for SessionState {
 impl Drop for SessionState {
     fn drop(&mut self) {
         self.abandon();
+        self.database.drop_temporaries(self.id);
     }
 }

@@ -44,10 +44,11 @@ fn resolver<'a>(
     resolver
 }
 
-/// Runs one statement.
+/// Runs one statement. `cache_key` is the text that identifies it, if its plan may be cached.
 pub fn run(
     session: &SessionState,
     statement: &Statement,
+    cache_key: Option<&str>,
     system: Option<&dyn SystemCatalog>,
     context: &StatementContext,
 ) -> Result<Outcome> {
@@ -64,7 +65,10 @@ pub fn run(
     let known = |batch| Ok(Outcome::Rows(Rows::known(batch)));
     match statement {
         Statement::Select(query) => {
-            let plan = tables.plan_result(query)?;
+            let plan = match cache_key {
+                Some(sql) => session.database.cache.plan(sql, query, tables)?,
+                None => tables.plan_result(query)?,
+            };
             Rows::start(plan, false, session.launcher(context).for_client(&tables.used)).map(Outcome::Rows)
         }
         Statement::Subscribe(query) => {
@@ -72,6 +76,9 @@ pub fn run(
             Rows::start(plan, true, session.launcher(context).for_client(&tables.used)).map(Outcome::Rows)
         }
         Statement::Insert(_) | Statement::CopyTo(..) => {
+            if let Some(durable) = context.durable.as_ref().filter(|_| session.temporary_in(statement).is_some()) {
+                durable.note_temporary();
+            }
             let (plans, targets) = plan_outputs(statement, tables)?;
             if session.detaches && plans.iter().any(Plan::is_unbounded) {
                 return start_job(plans, targets, &session.database.jobs, context).map(Outcome::Rows);
@@ -98,7 +105,12 @@ pub fn run(
             let rows = update(table, None, query, tables, session.launcher(context), &session.transaction)?;
             Ok(Outcome::written("DELETE", rows))
         }
-        Statement::Create { name, replace, what } => editor.create(name, *replace, what),
+        Statement::Create { name, replace, is_temporary, what } => {
+            match editor.is_temporary(name, *is_temporary, what, session.temporary_in(statement))? {
+                true => editor.create_temporary(name, *replace, what),
+                false => editor.create(name, *replace, what),
+            }
+        }
         Statement::Drop { object, names, if_exists, cascade } => editor.drop_all(*object, names, *if_exists, *cascade),
         Statement::AddColumn { table, column, if_not_exists } => editor.add_column(table, column, *if_not_exists),
         Statement::Describe(query) => {
@@ -113,7 +125,7 @@ pub fn run(
         }
         Statement::Show(what) => {
             session.restorer().restore_all();
-            known(system::show(what, &session.database)?)
+            known(system::show(what, &session.database, session.id)?)
         }
         Statement::Set(name, value) => {
             let warning = session.settings.lock().set(name, value)?;
@@ -184,7 +196,7 @@ pub fn describe(
             }
             Some(system::texts(["plan"], [])?.schema())
         }
-        Statement::Describe(_) | Statement::Show(_) => match run(session, statement, system, context)? {
+        Statement::Describe(_) | Statement::Show(_) => match run(session, statement, None, system, context)? {
             Outcome::Rows(rows) => Some(rows.schema()),
             Outcome::Done { .. } => None,
         },

@@ -11,7 +11,7 @@ use tailrace_plan::source::{Partition, ScanRequest, Source, Table};
 
 use super::database::Database;
 use super::monitor;
-use crate::catalog::{Body, Entry, Kind, SYSTEM_TABLES};
+use crate::catalog::{Body, Entry, Kind, SYSTEM_TABLES, SessionId};
 
 fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
     Arc::new(rows.iter().map(value).collect::<StringArray>())
@@ -56,8 +56,9 @@ impl Source for SystemSource {
     }
 }
 
-pub fn show(what: &str, database: &Database) -> Result<RecordBatch> {
-    let entries = database.catalog.lock().entries();
+/// Returns the result of a `SHOW`, which lists the temporary entries of `session` too.
+pub fn show(what: &str, database: &Database, session: SessionId) -> Result<RecordBatch> {
+    let entries = database.catalog.lock().visible_to(Some(session));
     let listed = |kinds: &[Kind]| {
         let row = |entry: &Arc<Entry>| {
             Some([entry.name.clone(), entry.kind().filter(|kind| kinds.contains(kind))?.words().into()])

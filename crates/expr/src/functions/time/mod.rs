@@ -76,6 +76,7 @@ fn now(args: Vec<Expr>, context: &Context) -> Result<Expr> {
     let [] = exactly(args, "now()")?;
     let fixed =
         |micros| Expr::literal(ScalarValue::TimestampMicrosecond(Some(micros), Some(context.zone.name().into())));
+    context.clock_use.record();
     Ok(context.now.map_or_else(|| clock(crate::expr::NOW, context.zone), fixed))
 }
 

@@ -32,7 +32,7 @@ impl StatementParser<'_> {
 
     pub(super) fn create(&mut self) -> Result<Statement> {
         let or_replace = self.take(&[OR, REPLACE]);
-        let _ = self.take(&[TEMPORARY]) || self.take(&[TEMP]);
+        let is_temporary = self.take(&[TEMPORARY]) || self.take(&[TEMP]);
         let object = self.object("CREATE")?;
         let replace = if self.take(&[IF, NOT, EXISTS]) { Some(false) } else { or_replace.then_some(true) };
         let name =
@@ -77,7 +77,7 @@ impl StatementParser<'_> {
                 }
             }
         };
-        Ok(Statement::Create { name, replace, what: what.into() })
+        Ok(Statement::Create { name, replace, is_temporary, what: what.into() })
     }
 
     pub(super) fn alter(&mut self) -> Result<Statement> {
