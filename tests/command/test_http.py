@@ -7,6 +7,7 @@ import json
 import signal
 import socket
 import ssl
+from contextlib import suppress
 from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
 from urllib.parse import quote, urlsplit
 
@@ -221,7 +222,8 @@ def test_the_password_and_the_certificate_are_those_of_the_other_port(tailrace, 
         assert sql(server, "SELECT 1 AS n", tls=tls, Authorization=right, Host="db.example.test") == [{"n": 1}]
     with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as plain:
         plain.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        assert b"ok" not in plain.recv(1000)
+        with suppress(ConnectionResetError):
+            assert b"ok" not in plain.recv(1000)
 
 
 def test_an_address_that_cannot_be_had_is_an_error(tailrace, server):

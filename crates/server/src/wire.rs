@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::sync::Arc;
 
 use bytes::BytesMut;
+use openssl::ssl::{Ssl, SslContext, SslStream};
 use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage};
-use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, ServerConnection, Stream};
 
 use crate::error::{ClientError, Result, code};
 
@@ -17,9 +17,28 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// How much is read at once, and how much output may wait for more.
 const BUFFER_BYTES: usize = 64 << 10;
 
+/// A socket that other threads can shut down, as a stream that OpenSSL can own.
+struct SharedSocket(Arc<TcpStream>);
+
+impl Read for SharedSocket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        (&*self.0).read(buffer)
+    }
+}
+
+impl Write for SharedSocket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self.0).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub struct Wire {
     socket: Arc<TcpStream>,
-    tls: Option<Box<ServerConnection>>,
+    tls: Option<SslStream<SharedSocket>>,
     /// Which messages may come next.
     pub context: DecodeContext,
     most_bytes: usize,
@@ -42,14 +61,14 @@ impl Wire {
     }
 
     /// Sends what waits, and encrypts all that follows.
-    pub fn encrypt(&mut self, config: Arc<ServerConfig>) -> Result<()> {
+    pub fn encrypt(&mut self, context: &SslContext) -> Result<()> {
         // Whoever sent these bytes, they must not pass for a part of the encrypted session.
         if !self.input.is_empty() {
             return Err(ClientError::fatal(code::PROTOCOL_VIOLATION, "plain text came after the request for TLS"));
         }
         self.flush()?;
-        self.tls = Some(ServerConnection::new(config).map_err(io::Error::other)?.into());
-        Ok(())
+        let stream = Ssl::new(context).and_then(|ssl| SslStream::new(ssl, SharedSocket(self.socket.clone())));
+        Ok(self.tls.insert(stream.map_err(io::Error::other)?).accept().map_err(io::Error::other)?)
     }
 
     pub fn is_encrypted(&self) -> bool {
@@ -75,7 +94,7 @@ impl Wire {
             }
             self.flush()?;
             let read = match &mut self.tls {
-                Some(tls) => Stream::new(&mut **tls, &mut &*self.socket).read(&mut self.chunk),
+                Some(tls) => tls.read(&mut self.chunk),
                 None => (&*self.socket).read(&mut self.chunk),
             };
             match read {
@@ -129,8 +148,7 @@ impl Wire {
     pub fn close(mut self) -> Result<()> {
         self.flush()?;
         if let Some(tls) = &mut self.tls {
-            tls.send_close_notify();
-            tls.write_tls(&mut &*self.socket)?;
+            tls.shutdown().map_err(io::Error::other)?;
         }
         Ok(())
     }
@@ -143,13 +161,9 @@ impl Wire {
         if self.output.is_empty() {
             return Ok(());
         }
-        let mut socket = &*self.socket;
         let written = match &mut self.tls {
-            Some(tls) => {
-                let mut stream = Stream::new(&mut **tls, &mut socket);
-                stream.write_all(&self.output).and_then(|()| stream.flush())
-            }
-            None => socket.write_all(&self.output),
+            Some(tls) => tls.write_all(&self.output),
+            None => (&*self.socket).write_all(&self.output),
         };
         self.output.clear();
         self.output.shrink_to(2 * BUFFER_BYTES);

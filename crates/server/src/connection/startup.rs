@@ -60,7 +60,7 @@ fn negotiate(wire: &mut Wire, context: &ServerContext) -> Result<()> {
         match (wire.receive()?, &context.security.tls) {
             (Request::SslNegotiation(Negotiation::PostgresSsl(_)), Some(tls)) => {
                 wire.send(SslResponse::Accept)?;
-                return wire.encrypt(tls.clone());
+                return wire.encrypt(&tls.postgres);
             }
             (Request::SslNegotiation(Negotiation::PostgresSsl(_)), None) => wire.send(SslResponse::Refuse)?,
             (Request::SslNegotiation(Negotiation::PostgresGss(_)), _) => wire.send(GssEncResponse::Refuse)?,

@@ -13,14 +13,14 @@ mod response;
 mod routes;
 
 use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use pgwire::tokio::tokio_rustls::TlsAcceptor;
-use pgwire::tokio::tokio_rustls::rustls::ServerConfig;
+use openssl::ssl::Ssl;
 use socket2::SockRef;
 use tailrace::{Error, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -28,6 +28,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
+use tokio_openssl::SslStream;
 
 use crate::context::{KEEPALIVE, ServerContext};
 
@@ -77,12 +78,7 @@ impl Drop for Http {
 }
 
 async fn accept(listener: TcpListener, site: Arc<Site>) {
-    let for_http = |config: &Arc<ServerConfig>| {
-        let mut config = ServerConfig::clone(config);
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        TlsAcceptor::from(Arc::new(config))
-    };
-    let (tls, places) = (site.context.security.tls.as_ref().map(for_http), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             // Most likely there is no file descriptor to spare until a connection ends.
@@ -90,12 +86,14 @@ async fn accept(listener: TcpListener, site: Arc<Site>) {
             continue;
         };
         let _ = socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE));
-        let (site, tls) = (site.clone(), tls.clone());
+        let site = site.clone();
         tokio::spawn(async move {
-            match tls {
+            match site.context.security.tls.as_ref().map(|tls| Ssl::new(&tls.http)) {
                 None => converse(socket, site).await,
-                Some(tls) => {
-                    if let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(socket)).await {
+                Some(ssl) => {
+                    if let Ok(mut stream) = ssl.and_then(|ssl| SslStream::new(ssl, socket))
+                        && let Ok(Ok(())) = timeout(PATIENCE, Pin::new(&mut stream).accept()).await
+                    {
                         converse(stream, site).await
                     }
                 }
