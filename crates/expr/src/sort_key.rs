@@ -6,7 +6,7 @@ use tailrace_common::Result;
 use crate::expr::Expr;
 
 /// One term of `ORDER BY`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SortKey {
     /// The value to compare.
     pub value: Expr,

@@ -154,7 +154,7 @@ pub struct Aggregate {
 }
 
 /// A call with `OVER`.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct OverCall {
     /// The function and its arguments.
     pub call: Call,

@@ -8,7 +8,7 @@ use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Decimal128Type, Float64Type};
 use tailrace_common::types::{self, MAX_DIGITS, WIDE};
 use tailrace_common::wire::Wire;
-use tailrace_common::{Error, Result, find_or_push};
+use tailrace_common::{Error, Result};
 
 use super::numeric::double;
 use super::{Accumulator, Accumulators, Call, Fold, Function, OrderStatistic, ordered};
@@ -62,11 +62,7 @@ impl Accumulators {
     /// Returns the expression for an order statistic. All statistics of the same values share one bag.
     fn ask(&mut self, fold: Fold, element: Expr, ask: OrderStatistic) -> Expr {
         let ty = element.ty.clone();
-        let fresh = Accumulator::new(fold, [element]);
-        let fits = |accumulator: &Accumulator, fresh: &Accumulator| {
-            accumulator.fold == fold && accumulator.args == fresh.args && !accumulator.asks.is_empty()
-        };
-        let index = find_or_push(&mut self.accumulators, fresh, fits);
+        let index = self.position(Accumulator::new(fold, [element]), true);
         let accumulator = &mut self.accumulators[index];
         accumulator.asks.push(ask);
         let answers = Expr::column(index, accumulator.result_type());

@@ -9,6 +9,7 @@ mod holistic;
 mod numeric;
 mod ordered;
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use arrow::array::{AsArray, BooleanArray};
@@ -17,7 +18,7 @@ use arrow::datatypes::Int64Type;
 use serde::{Deserialize, Serialize};
 use tailrace_common::error::counted;
 use tailrace_common::types::{self, WIDE};
-use tailrace_common::{Error, Result, find_or_push};
+use tailrace_common::{Error, Result};
 
 use crate::expr::{Expr, Op, ScalarValue};
 use crate::functions::array;
@@ -169,7 +170,7 @@ impl Accumulator {
 }
 
 /// A call of an aggregate, or of a function that only `OVER` takes.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Call {
     /// The function, in lower case.
     pub name: String,
@@ -221,6 +222,8 @@ impl Call {
 pub struct Accumulators {
     /// The accumulators. For groups, the first counts all rows.
     pub accumulators: Vec<Accumulator>,
+    /// The position of each accumulator, by its form before any order statistic was asked for and by whether one is.
+    positions: HashMap<(Accumulator, bool), usize>,
     /// The order of rows, for aggregates with none of their own.
     order: Vec<SortKey>,
     /// Each row's sequence number in the input, which settles ties.
@@ -247,6 +250,7 @@ impl Accumulators {
     pub fn new(order: Vec<SortKey>, sequence_number: Option<Expr>, framed: bool) -> Accumulators {
         let mut accumulators = Accumulators {
             accumulators: vec![],
+            positions: HashMap::new(),
             order,
             sequence_number: sequence_number.unwrap_or_else(|| Expr::literal(0)),
             framed,
@@ -313,8 +317,16 @@ impl Accumulators {
 
     fn include(&mut self, accumulator: Accumulator) -> Expr {
         let ty = accumulator.result_type();
-        let index = find_or_push(&mut self.accumulators, accumulator, PartialEq::eq);
-        Expr::column(index, ty)
+        Expr::column(self.position(accumulator, false), ty)
+    }
+
+    /// Returns the position of an accumulator, which is appended if it is new. One that serves order statistics is
+    /// never shared with one that does not.
+    fn position(&mut self, accumulator: Accumulator, has_order_statistics: bool) -> usize {
+        *self.positions.entry((accumulator, has_order_statistics)).or_insert_with_key(|(accumulator, _)| {
+            self.accumulators.push(accumulator.clone());
+            self.accumulators.len() - 1
+        })
     }
 
     /// Returns the expression for the number of rows.

@@ -1,6 +1,6 @@
 //! Makes the operators of a job from the nodes of a plan that keep state.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use arrow::datatypes::DataType;
 use tailrace_common::Result;
@@ -28,7 +28,7 @@ pub(super) struct Shipment {
     columns: Vec<Slot>,
     /// The slots of the columns that a later step uses, by column. Only those are carried through the operator.
     carried: BTreeMap<usize, Slot>,
-    computed: Vec<(Expr, Slot)>,
+    computed: HashMap<Expr, Slot>,
 }
 
 impl Builder {
@@ -292,7 +292,8 @@ impl Builder {
         };
         let columns = input.columns.iter().enumerate().map(slot).collect();
         let flows = flows.into_iter().map(|flow| (flow, WatermarkSource::None, vec![])).collect();
-        let mut rows = Shipment { flows, side: Side::default(), columns, carried: BTreeMap::new(), computed: vec![] };
+        let mut rows =
+            Shipment { flows, side: Side::default(), columns, carried: BTreeMap::new(), computed: HashMap::new() };
         if with_sequence_number {
             let place = |_: &mut Self, flow: &mut Flow| flow.place.expect("the flows were asked for places").0;
             rows.side.place = Some(self.column(&mut rows, "place", &DataType::Int64, place));
@@ -317,12 +318,12 @@ impl Builder {
         if let Some(column) = expr.as_column() {
             return *rows.carried.entry(column).or_insert(rows.columns[column]);
         }
-        if let Some((_, slot)) = rows.computed.iter().find(|(known, _)| known == expr) {
+        if let Some(slot) = rows.computed.get(expr) {
             return *slot;
         }
         let name = expr.renumber(|column| rows.columns[column]).show(&self.slots.names);
         let slot = self.column(rows, &name, &expr.ty, |this, flow| this.computed(flow, expr));
-        rows.computed.push((expr.clone(), slot));
+        rows.computed.insert(expr.clone(), slot);
         slot
     }
 

@@ -77,7 +77,7 @@ impl Rank {
 }
 
 /// Rows around the current one. An offset is negative before it, and absent if there is no bound.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame<T = i64> {
     /// Whether this is a `RANGE` frame. Its offsets are then differences of [`Over::measure`], as their bits if that is
     /// a double, and a bound takes in the row's peers.
