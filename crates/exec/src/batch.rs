@@ -109,7 +109,8 @@ impl Batch {
 
     /// Drops the given rows, which must be in ascending order.
     pub fn without(self, dropped: impl IntoIterator<Item = usize>) -> Result<Batch> {
-        let (mut kept, mut next) = (vec![], 0);
+        let mut kept = vec![];
+        let mut next = 0;
         for row in dropped {
             kept.extend(next..row as u32);
             next = row as u32 + 1;

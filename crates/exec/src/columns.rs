@@ -23,7 +23,8 @@ pub fn bytes(column: &dyn Array) -> BinaryArray {
 /// The word of a NULL is arbitrary.
 pub fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
     let prefix = |text: Option<&[u8]>| {
-        let (mut word, text) = ([0; 8], text.unwrap_or_default());
+        let mut word = [0; 8];
+        let text = text.unwrap_or_default();
         word[..text.len().min(8)].copy_from_slice(&text[..text.len().min(8)]);
         i64::from_be_bytes(word) ^ i64::MIN
     };

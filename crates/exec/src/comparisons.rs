@@ -32,7 +32,8 @@ pub struct Comparisons {
 /// Keeps the rows that pass a test. All are tested before any is moved, so that their memory loads overlap.
 #[inline]
 fn keep(rows: &mut Vec<u32>, test: impl Fn(usize) -> bool) {
-    let (passes, mut kept) = (Vec::from_iter(rows.iter().map(|row| test(*row as usize))), 0);
+    let passes = Vec::from_iter(rows.iter().map(|row| test(*row as usize)));
+    let mut kept = 0;
     for (at, passes) in passes.into_iter().enumerate() {
         rows[kept] = rows[at];
         kept += usize::from(passes);
@@ -68,9 +69,11 @@ impl Comparisons {
             };
             bound.push((test, column.nulls().filter(|nulls| nulls.null_count() > 0).cloned()));
         }
-        let (unmasked, mut tests) = (bound.split_off(masked), Comparisons { tests: bound, passed: None, simd });
+        let unmasked = bound.split_off(masked);
+        let mut tests = Comparisons { tests: bound, passed: None, simd };
         if !unmasked.is_empty() {
-            let (mut passed, mut selection) = (vec![], Selection::default());
+            let mut passed = vec![];
+            let mut selection = Selection::default();
             for rows in chunks(batch.rows) {
                 tests.select(rows.clone(), &mut selection);
                 let first = passed.len();

@@ -98,7 +98,8 @@ impl<'a> Watermarks<'a> {
     /// Returns true if no row is behind its watermark, from the start of the chunk of `first` through `last`.
     pub fn none_behind(&self, first: usize, last: usize) -> bool {
         let start = first / CHUNK_ROWS * CHUNK_ROWS;
-        let (times, before) = (&self.times.values.values()[start..=last], self.before[first / CHUNK_ROWS]);
+        let times = &self.times.values.values()[start..=last];
+        let before = self.before[first / CHUNK_ROWS];
         let (ascends, _) = self.times.simd.ascends(times);
         let in_time =
             |greatest: i64, time: &i64| (*time >= watermark(greatest, self.delay)).then(|| greatest.max(*time));

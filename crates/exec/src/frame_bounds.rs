@@ -32,7 +32,8 @@ pub struct RangeColumn {
 impl RangeColumn {
     /// Wraps a column of 64-bit values that is sorted by `key`.
     pub fn new(column: &ArrayRef, key: &tailrace_expr::SortKey) -> RangeColumn {
-        let (sign, null) = (if key.descending { -1 } else { 1 }, if key.nulls_first { i128::MIN } else { i128::MAX });
+        let sign = if key.descending { -1 } else { 1 };
+        let null = if key.nulls_first { i128::MIN } else { i128::MAX };
         RangeColumn { column: column.clone(), bits: values(column), sign, null }
     }
 
@@ -109,15 +110,19 @@ impl FrameBounds {
         are_peers: impl Fn(u32, u32) -> bool,
         measure: Option<&RangeColumn>,
     ) -> Vec<Span> {
-        let (plan::Frame { by_range, start, end }, mut spans) = (self.frame, Vec::with_capacity(arranged.len()));
+        let plan::Frame { by_range, start, end } = self.frame;
+        let mut spans = Vec::with_capacity(arranged.len());
         let measure = measure.filter(|_| by_range && [start, end].iter().flatten().any(|offset| *offset != 0));
         let mut push = |span: Range<u64>| spans.push(span.start..span.end.max(span.start));
         for segment in segments {
-            let (rows, total) = (&arranged[segment.rows.clone()], segment.before + segment.rows.len() as u64);
+            let rows = &arranged[segment.rows.clone()];
+            let total = segment.before + segment.rows.len() as u64;
             if let Some(measure) = measure {
                 let known = entry(&mut self.measures, segment.key, segment.before == 0);
                 known.extend(rows.iter().map(|row| measure.at(*row, 0)));
-                let (base, mut from, mut to) = (total - known.len() as u64, 0, 0);
+                let base = total - known.len() as u64;
+                let mut from = 0;
+                let mut to = 0;
                 to += end
                     .map_or(known.len(), |offset| known.partition_point(|value| *value <= measure.at(rows[0], offset)));
                 for row in rows {

@@ -60,7 +60,8 @@ impl RowStore {
 
     /// Returns the batches that hold a range of pointers, each with the range of its rows.
     pub fn parts(&self, rows: Range<u64>) -> impl Iterator<Item = (&Batch, Range<usize>)> {
-        let (batches, Range { start, end }) = (self.batches.range(self.batch_of(rows.start)..), rows);
+        let batches = self.batches.range(self.batch_of(rows.start)..);
+        let Range { start, end } = rows;
         batches.take_while(move |(first, _)| *first < end && start < end).map(move |(first, batch)| {
             (batch, start.saturating_sub(*first) as usize..batch.rows.min((end - first) as usize))
         })
@@ -92,7 +93,9 @@ impl RowStore {
             return slots.iter().map(|slot| Ok((*slot, take(batch.column(*slot)?, &rows, None)?))).collect();
         }
         // Only the batches that are pointed to are interleaved. Number 0 stands for `NOWHERE`.
-        let (mut numbers, mut used, mut recent) = (vec![0; self.batches.len()], vec![], (0, 0..0));
+        let mut numbers = vec![0; self.batches.len()];
+        let mut used = vec![];
+        let mut recent = (0, 0..0);
         let mut locate = |pointer: &u64| {
             if *pointer == NOWHERE {
                 return (0, 0);

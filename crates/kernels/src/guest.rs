@@ -94,7 +94,8 @@ mod whole {
     #[ignore = "needs the machine of scripts/test-numa"]
     fn sorts_and_joins_work_in_the_fast_tier() {
         let keys: Vec<i64> = (0..MEGABYTE_WORDS as i64).rev().collect();
-        let (mut sorter, mut pointers) = (Sorter::new(Simd::choose(None)), Vec::from_iter(0..keys.len() as u32));
+        let mut sorter = Sorter::new(Simd::choose(None));
+        let mut pointers = Vec::from_iter(0..keys.len() as u32);
         sorter.sort(&mut pointers, &keys, usize::MAX, |a, b| a.cmp(&b));
         assert!(pointers.iter().map(|row| i64::from(*row)).eq(keys.iter().copied()));
         assert_eq!(bound_megabytes(), 1);
@@ -120,7 +121,8 @@ mod whole {
             }
         };
         on_node(1, || {
-            let (low, mut urgent) = (fill(Urgency::Low), fill(Urgency::Urgent));
+            let low = fill(Urgency::Low);
+            let mut urgent = fill(Urgency::Urgent);
             assert!(low.len() > 30 && urgent.len() > 5 && low.len() + urgent.len() < 128);
             assert!(low.iter().all(is_fast));
 

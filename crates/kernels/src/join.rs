@@ -27,9 +27,11 @@ impl HashJoin {
     /// Builds the chains of the left keys.
     pub fn new(left: &[i64], right: &[i64]) -> HashJoin {
         let bits = (2 * left.len() + 2).next_power_of_two().ilog2();
-        let (chain, mut heads) = (|key: &i64| (hash(*key) as u64 >> (64 - bits)) as usize, vec![0; 1 << bits]);
+        let chain = |key: &i64| (hash(*key) as u64 >> (64 - bits)) as usize;
+        let mut heads = vec![0; 1 << bits];
         let earlier = left.iter().zip(1..).map(|(key, row)| std::mem::replace(&mut heads[chain(key)], row)).collect();
-        let (mut probes, mut count) = (vec![(0, 0); right.len()], 0);
+        let mut probes = vec![(0, 0); right.len()];
+        let mut count = 0;
         for (key, row) in right.iter().zip(0..) {
             probes[count] = (heads[chain(key)], row);
             count += usize::from(probes[count].0 > 0);
@@ -45,13 +47,17 @@ impl HashJoin {
 
     /// Returns the next matches, at most `limit` of them.
     pub fn next(&mut self, limit: usize) -> Vec<(u32, u32)> {
-        let ([left, right], mut matches) = (&self.keys, vec![]);
+        let [left, right] = &self.keys;
+        let mut matches = vec![];
         while matches.len() < limit && !self.probes.is_empty() {
             let first = self.probes.len().saturating_sub(limit - matches.len());
-            let (probes, mut count, mut kept) = (&mut self.probes[first..], matches.len(), 0);
+            let probes = &mut self.probes[first..];
+            let mut count = matches.len();
+            let mut kept = 0;
             matches.resize(count + probes.len(), (0, 0));
             for at in 0..probes.len() {
-                let (candidate, row) = (probes[at].0 - 1, probes[at].1);
+                let candidate = probes[at].0 - 1;
+                let row = probes[at].1;
                 (matches[count], probes[kept]) = ((candidate, row), (self.earlier[candidate as usize], row));
                 count += usize::from(left[candidate as usize] == right[row as usize]);
                 kept += usize::from(probes[kept].0 > 0);
@@ -92,12 +98,17 @@ impl MergeJoin {
     /// Returns the next matches: about `limit` of them, or all those of one right row.
     pub fn next(&mut self, limit: usize) -> Vec<(u32, u32)> {
         let pairs = &*self.pairs;
-        let (mask, (mut at, mut start, mut lefts)) = ((1 << self.pointer_bits) - 1, self.cursor);
-        let (mut matches, mut more, mut count) = (vec![(0, 0); limit.min(pairs.len()) + 1], vec![], 0);
+        let mask = (1 << self.pointer_bits) - 1;
+        let (mut at, mut start, mut lefts) = self.cursor;
+        let mut matches = vec![(0, 0); limit.min(pairs.len()) + 1];
+        let mut more = vec![];
+        let mut count = 0;
         // Whether a row has a first match cannot be predicted, so it is decided without a branch.
         while at < pairs.len() && count + more.len() < limit {
-            let (pair, goes_on) = (pairs[at], pairs[at] | mask == pairs[start] | mask);
-            let (row, is_left) = ((pair & mask) as u32, ((pair & mask) as usize) < self.left_rows);
+            let pair = pairs[at];
+            let goes_on = pairs[at] | mask == pairs[start] | mask;
+            let row = (pair & mask) as u32;
+            let is_left = ((pair & mask) as usize) < self.left_rows;
             (start, lefts) =
                 (select_unpredictable(goes_on, start, at), lefts * usize::from(goes_on) + usize::from(is_left));
             let found = lefts * usize::from(!is_left);

@@ -40,7 +40,9 @@ impl Parts {
     /// before.
     fn two(parts: &[u32]) -> Parts {
         let boundary = parts.len() - parts.iter().sum::<u32>() as usize;
-        let (mut pointers, mut first, mut second) = (vec![0; parts.len()], 0, boundary);
+        let mut pointers = vec![0; parts.len()];
+        let mut first = 0;
+        let mut second = boundary;
         for (row, part) in (0..).zip(parts) {
             pointers[select_unpredictable(*part == 0, first, second)] = row;
             (first, second) = (first + 1 - *part as usize, second + *part as usize);
@@ -90,7 +92,8 @@ impl Sorter {
         }
         let mask = (1 << pointer_bits) - 1;
         if pairs.len() / 4 > wanted.max(64) {
-            let (last, mut kept) = (*pairs.select_nth_unstable(wanted).1 | mask, wanted + 1);
+            let last = *pairs.select_nth_unstable(wanted).1 | mask;
+            let mut kept = wanted + 1;
             for at in wanted + 1..pairs.len() {
                 if pairs[at] <= last {
                     pairs[kept] = pairs[at];

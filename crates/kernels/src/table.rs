@@ -31,7 +31,8 @@ impl HashTable {
     /// row gets an entry of its own, and no search leaves the L1 cache.
     pub fn forgetful(rows: usize, width: usize) -> HashTable {
         const KEYS: usize = 32;
-        let (index, entries) = (vec![0; Self::index_words(rows.min(8 * KEYS))], Vec::with_capacity(rows * width));
+        let index = vec![0; Self::index_words(rows.min(8 * KEYS))];
+        let entries = Vec::with_capacity(rows * width);
         HashTable { index, entries, len: 0, max_indexed: KEYS, texts: vec![] }
     }
 

@@ -68,7 +68,8 @@ impl Region {
 
     /// Returns an encoded [`Offer`] of the region's first `length` bytes.
     pub fn offer(&self, length: usize) -> [u8; 16] {
-        let (address, key) = (self.bytes.as_ptr() as u128, u128::from(self.registration.rkey()));
+        let address = self.bytes.as_ptr() as u128;
+        let key = u128::from(self.registration.rkey());
         (address << 64 | key << 32 | length as u128).to_le_bytes()
     }
 }
@@ -108,7 +109,8 @@ impl Link {
         let completions = context.create_cq_builder().setup_cqe(4).build().map_err(failure)?;
         let mut builder = domain.create_qp_builder();
         builder.setup_send_cq(completions.clone()).setup_recv_cq(completions.clone()).setup_max_inline_data(0);
-        let (mut queues, mut state) = (builder.build().map_err(failure)?, QueuePairAttribute::new());
+        let mut queues = builder.build().map_err(failure)?;
+        let mut state = QueuePairAttribute::new();
         state.setup_state(QueuePairState::Init).setup_pkey_index(0).setup_port(entry.port_num() as u8);
         queues.modify(state.setup_access_flags(AccessFlags::RemoteRead)).map_err(failure)?;
         Ok(Link { queues, completions, domain, entry, lid: port.lid(), mtu: port.active_mtu() })
@@ -116,7 +118,8 @@ impl Link {
 
     /// Returns the address to pass to the other end's [`Link::connect`].
     pub fn address(&self) -> Address {
-        let (mut address, number) = ([self.mtu as u8; 23], self.queues.qp_number());
+        let mut address = [self.mtu as u8; 23];
+        let number = self.queues.qp_number();
         address[..22]
             .copy_from_slice(&[&self.entry.gid().raw[..], &number.to_le_bytes(), &self.lid.to_le_bytes()].concat());
         address
@@ -124,7 +127,8 @@ impl Link {
 
     /// Connects to the other end, after which each may read from the other.
     pub fn connect(&mut self, [gid @ .., n0, n1, n2, n3, l0, l1, mtu]: Address) -> io::Result<()> {
-        let (mut route, mut state) = (AddressHandleAttribute::new(), QueuePairAttribute::new());
+        let mut route = AddressHandleAttribute::new();
+        let mut state = QueuePairAttribute::new();
         route.setup_dest_lid(u16::from_le_bytes([l0, l1])).setup_port(self.entry.port_num() as u8);
         route.setup_grh_dest_gid(&Gid { raw: gid }).setup_grh_src_gid_index(self.entry.gid_index() as u8);
         state.setup_state(QueuePairState::ReadyToReceive).setup_address_vector(route.setup_grh_hop_limit(64));
@@ -139,8 +143,8 @@ impl Link {
 
     /// Registers a region: one that the peer may read if `is_offered` is set, and otherwise one to read into.
     pub fn region(&self, length: usize, is_offered: bool) -> io::Result<Region> {
-        let (mut bytes, access) =
-            (vec![0; length], if is_offered { AccessFlags::RemoteRead } else { AccessFlags::LocalWrite });
+        let mut bytes = vec![0; length];
+        let access = if is_offered { AccessFlags::RemoteRead } else { AccessFlags::LocalWrite };
         // SAFETY: the bytes never move, and outlive their registration. No peer may write them.
         let registration = unsafe { self.domain.reg_mr(bytes.as_mut_ptr() as usize, length, access) };
         Ok(Region { registration: registration.map_err(failure)?, bytes })

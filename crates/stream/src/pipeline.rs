@@ -89,7 +89,8 @@ impl<'a> PipelineBuilder<'a> {
                 (vec![], WatermarkSource::None, Ending::Output { lane, columns, end, with_sequence_number })
             }
             Target::Panes(grouping) => {
-                let (feeds, progress) = (grouping.feeds.clone(), grouping.progress);
+                let feeds = grouping.feeds.clone();
+                let progress = grouping.progress;
                 (
                     feeds,
                     progress,
@@ -195,8 +196,8 @@ impl WorkerPipeline {
             _ if rows == 0 => {}
             (Ending::Panes(code, _), _, Some(panes), _) => {
                 if let Some((latest, timing)) = self.latest.as_mut().zip(code.grouping.timing) {
-                    let (time, windows) =
-                        (PaneFinder::new(timing, &batch, stage_context)?.times.greatest(), timing.windows);
+                    let time = PaneFinder::new(timing, &batch, stage_context)?.times.greatest();
+                    let windows = timing.windows;
                     *latest = if timing.assigned { windows.start(windows.pane(time).first) } else { time }.max(*latest);
                 }
                 panes.add(&batch, stage_context)?;

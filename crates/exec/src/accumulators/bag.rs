@@ -121,7 +121,8 @@ pub struct Answers<E> {
 
 impl<E: Element> Bag<E> {
     pub fn new(accumulator: &Accumulator, simd: Simd) -> Bag<E> {
-        let (asks, element_type) = (accumulator.asks.clone(), accumulator.args[0].ty.clone());
+        let asks = accumulator.asks.clone();
+        let element_type = accumulator.args[0].ty.clone();
         Bag { is_set: accumulator.fold == Fold::Set, asks, element_type, simd, element: PhantomData }
     }
 
@@ -201,7 +202,8 @@ impl<E: Element> Monoid for Bag<E> {
         let lists = array.as_list::<i32>();
         let value = E::reader(lists.values());
         for (target, ends) in targets.iter().zip(lists.offsets()[start..].windows(2)) {
-            let (state, rows) = (&mut states[*target as usize], ends[0] as usize..ends[1] as usize);
+            let state = &mut states[*target as usize];
+            let rows = ends[0] as usize..ends[1] as usize;
             self.reserve(state, rows.len());
             state.extend(rows.map(&value));
         }
@@ -216,8 +218,8 @@ impl<E: Element> Monoid for Bag<E> {
 
     fn results(&self, states: Vec<Vec<E>>, _: &DataType) -> Result<ArrayRef> {
         let most_sorted = self.simd.most_worth_sorting();
-        let (mut answers, by_rank) =
-            (self.answers(), (1..=4).contains(&self.asks.len()) && !self.asks.contains(&OrderStatistic::Mode));
+        let mut answers = self.answers();
+        let by_rank = (1..=4).contains(&self.asks.len()) && !self.asks.contains(&OrderStatistic::Mode);
         for mut values in states {
             let mut placed = 0..0;
             if self.is_set {

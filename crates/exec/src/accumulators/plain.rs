@@ -185,18 +185,22 @@ impl Monoid for Comoment {
     }
 
     fn merge(&self, state: &mut [f64; 4], other: &[f64; 4]) {
-        let ([n1, x1, y1, sum1], [n2, x2, y2, sum2]) = (*state, *other);
+        let [n1, x1, y1, sum1] = *state;
+        let [n2, x2, y2, sum2] = *other;
         if n1 == 0.0 {
             *state = *other;
         } else if n2 != 0.0 {
-            let (share, dx, dy) = (n2 / (n1 + n2), x2 - x1, y2 - y1);
+            let share = n2 / (n1 + n2);
+            let dx = x2 - x1;
+            let dy = y2 - y1;
             *state = [n1 + n2, x1 + dx * share, y1 + dy * share, sum1 + sum2 + dx * dy * n1 * share];
         }
     }
 
     /// A value that is not finite makes the sum NaN, as it does in compiled code.
     fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut [f64; 4], usize) {
-        let (xs, ys) = (values::<f64>(&args[0]), values::<f64>(&args[1]));
+        let xs = values::<f64>(&args[0]);
+        let ys = values::<f64>(&args[1]);
         move |state, row| self.merge(state, &[1.0, xs[row], ys[row], xs[row] * 0.0 + ys[row] * 0.0 + 0.0])
     }
 

@@ -146,7 +146,8 @@ fn export<M: Monoid>(monoid: &M, ty: &DataType, mut queues: Vec<States<M>>, keys
     queues.resize_with(keys, Queue::default);
     let positions =
         queues.iter().map(|queue| [queue.base, queue.span.start, queue.span.end, queue.flip].map(|at| at as i64));
-    let (positions, lengths) = (integer_lists(positions), queues.iter().map(|queue| queue.rows.len()).collect());
+    let positions = integer_lists(positions);
+    let lengths = queues.iter().map(|queue| queue.rows.len()).collect();
     let totals = queues.iter_mut().map(|queue| queue.total.take().unwrap_or_else(|| monoid.empty())).collect();
     let rows = monoid.portable(queues.into_iter().flat_map(|queue| queue.rows).collect(), ty)?;
     Ok([positions, lists(rows, lengths)?, monoid.portable(totals, ty)?])
@@ -176,7 +177,8 @@ struct Merged<M: Monoid> {
 #[inline]
 fn advance<M: Monoid>(monoid: &M, queue: &mut States<M>, span: &Span, evicts: bool) {
     queue.skip_to(span);
-    let (total, base) = (queue.total.get_or_insert_with(|| monoid.empty()), queue.base);
+    let total = queue.total.get_or_insert_with(|| monoid.empty());
+    let base = queue.base;
     let at = |position: u64| (position - base) as usize;
     (queue.span.end..span.end).for_each(|position| monoid.merge(total, &queue.rows[at(position)]));
     if let Some(subtract) = M::INVERSE {
@@ -202,7 +204,8 @@ impl<M: Monoid> Queues for Merged<M> {
     }
 
     fn run(&mut self, args: &Arguments, batch_work: &BatchWork) -> Result<ArrayRef> {
-        let (monoid, mut results) = (&self.monoid, Vec::with_capacity(batch_work.spans.len()));
+        let monoid = &self.monoid;
+        let mut results = Vec::with_capacity(batch_work.spans.len());
         let lift = args.lifter(monoid);
         for work in &batch_work.keys {
             let queue = entry(&mut self.keys, work.key, work.fresh);
@@ -323,7 +326,8 @@ impl<E: Element> Queues for Ordered<E> {
     }
 
     fn run(&mut self, args: &Arguments, batch_work: &BatchWork) -> Result<ArrayRef> {
-        let (value, mut answers) = (E::reader(&args.arrays[0]), self.bag.answers());
+        let value = E::reader(&args.arrays[0]);
+        let mut answers = self.bag.answers();
         for work in &batch_work.keys {
             let queue = entry(&mut self.keys, work.key, work.fresh);
             let rows = batch_work.order[work.rows.clone()].iter().map(|row| *row as usize);

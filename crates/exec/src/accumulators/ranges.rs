@@ -109,11 +109,13 @@ impl<M: Monoid> Sliding<M> {
     /// Appends the results of rows whose frames are longer than a stretch, and which lie within one.
     fn long(&mut self, store: &RowStore, rows: Range<u64>, results: &mut Vec<M::State>) -> Result<()> {
         // Prefixes start at the start of the stretch, and suffixes end at the end of one.
-        let (start, preceding) = (rows.start / STRETCH_ROWS * STRETCH_ROWS, self.frame_rows - 1);
+        let start = rows.start / STRETCH_ROWS * STRETCH_ROWS;
+        let preceding = self.frame_rows - 1;
         let (from, to) =
             (rows.start.saturating_sub(preceding), rows.end.saturating_sub(preceding).next_multiple_of(STRETCH_ROWS));
         let between = self.total(store, to / STRETCH_ROWS..start / STRETCH_ROWS)?;
-        let (mut states, first) = (std::mem::take(&mut self.scratch), results.len());
+        let mut states = std::mem::take(&mut self.scratch);
+        let first = results.len();
         self.lift(store, start..rows.end, results)?;
         self.monoid.scan(self.simd, &mut results[first..], &between, false);
         results.drain(first..first + (rows.start - start) as usize);
@@ -129,15 +131,20 @@ impl<M: Monoid> Sliding<M> {
     /// Appends the results of rows whose frames are at most a stretch and a row long.
     fn short(&mut self, store: &RowStore, rows: Range<u64>, results: &mut Vec<M::State>) -> Result<()> {
         const MOST_DOUBLED_ROWS: usize = 16;
-        let (monoid, preceding, count) = (&self.monoid, self.frame_rows as usize - 1, (rows.end - rows.start) as usize);
-        let (mut states, first, empty) = (std::mem::take(&mut self.scratch), results.len(), monoid.empty());
+        let monoid = &self.monoid;
+        let preceding = self.frame_rows as usize - 1;
+        let count = (rows.end - rows.start) as usize;
+        let mut states = std::mem::take(&mut self.scratch);
+        let first = results.len();
+        let empty = monoid.empty();
         states.clear();
         states.resize(preceding.saturating_sub(rows.start as usize), empty.clone());
         self.lift(store, rows.start.saturating_sub(preceding as u64)..rows.end, &mut states)?;
         results.extend_from_slice(&states[preceding..]);
         if preceding < MOST_DOUBLED_ROWS {
             // Scans this short would not fill a vector. Instead each pass doubles the rows that a state covers.
-            let (mut width, mut next) = (1, Vec::with_capacity(states.len()));
+            let mut width = 1;
+            let mut next = Vec::with_capacity(states.len());
             while width <= preceding {
                 if preceding & width != 0 {
                     merge_each(monoid, self.simd, &mut results[first..], &states[preceding & (width - 1)..]);
@@ -177,7 +184,8 @@ impl<M: Monoid> Ranges for Sliding<M> {
             results.resize((rows.end - rows.start) as usize, full);
             return self.monoid.results(results, &self.ty);
         }
-        let (preceding, mut start) = (self.frame_rows - 1, rows.start);
+        let preceding = self.frame_rows - 1;
+        let mut start = rows.start;
         while start < rows.end {
             let end = match preceding {
                 ..=STRETCH_ROWS => start + (2 * STRETCH_ROWS / preceding.max(1)) * preceding.max(1),

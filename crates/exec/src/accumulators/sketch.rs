@@ -83,7 +83,8 @@ fn spread(state: &mut Option<Box<Spread>>) -> &mut Spread {
 
 impl Spread {
     fn value(&self, ask: OrderStatistic) -> f64 {
-        let (finite, [below, above, _]) = (self.finite.total_weight(), self.others);
+        let finite = self.finite.total_weight();
+        let [below, above, _] = self.others;
         let rank = ask.rank((finite + self.others.iter().sum::<u64>()) as usize).unwrap_or(0) as u64;
         match rank.checked_sub(below) {
             None => f64::NEG_INFINITY,

@@ -112,7 +112,8 @@ impl<M: Monoid> Stacks for States<M> {
     }
 
     fn add_rows(&mut self, into: VectorId, args: &Arguments, targets: &[u32]) {
-        let (states, add) = (&mut self.vectors[into.0][..], self.monoid.adder(&args.arrays));
+        let states = &mut self.vectors[into.0][..];
+        let add = self.monoid.adder(&args.arrays);
         let add_row = |row: usize| add(&mut states[targets[row] as usize], row);
         match &args.valid {
             Some(valid) => valid.valid_indices().for_each(add_row),
@@ -156,7 +157,8 @@ impl<M: Monoid> Stacks for States<M> {
 
     fn emit(&mut self, vectors: &[VectorId], ids: &[u32]) {
         let mut out = std::mem::take(&mut self.vectors[OUT.0]);
-        let (start, first) = (out.len(), &self.vectors[vectors[0].0]);
+        let start = out.len();
+        let first = &self.vectors[vectors[0].0];
         out.extend(ids.iter().map(|id| first[*id as usize].clone()));
         for states in vectors[1..].iter().map(|vector| &self.vectors[vector.0]) {
             out[start..].iter_mut().zip(ids).for_each(|(result, id)| self.monoid.merge(result, &states[*id as usize]));

@@ -36,7 +36,8 @@ impl TextCall {
     ) -> Option<Arc<Tuned<TextCall>>> {
         let [slot] = call.args.iter().filter_map(Expr::as_column).collect::<Vec<_>>()[..] else { return None };
         (compile_context.scope.slots[slot].ty == DataType::Utf8 && call.kernel.purity != Purity::Volatile).then(|| {
-            let (code, faults) = (KeyCode::new(vec![DataType::Utf8]), compile_context.faults.clone());
+            let code = KeyCode::new(vec![DataType::Utf8]);
+            let faults = compile_context.faults.clone();
             Tuned::new(TextCall { call: call.clone(), slot, code, faults }, false, true, compile_context, metrics)
         })
     }

@@ -76,7 +76,8 @@ impl Outcomes {
 
     /// Orders the predicates greedily: the next is the one that drops the most remaining rows for its cost.
     fn order(&self, costs: &[f64]) -> Vec<usize> {
-        let (mut order, mut rest) = (vec![], Vec::from_iter(0..costs.len()));
+        let mut order = vec![];
+        let mut rest = Vec::from_iter(0..costs.len());
         let mut left = vec![u64::MAX; self.passed.first().map_or(0, Vec::len)];
         while !rest.is_empty() {
             let count = |at: usize| left.iter().zip(&self.passed[at]).map(|(a, b)| (a & b).count_ones()).sum::<u32>();
@@ -104,7 +105,8 @@ impl Filters {
         // Profiling a run compiles all the steps before it, so only the first few are profiled.
         const MAX_RUNS: usize = 8;
         let is_free = |step: &Step| matches!(step, Step::Filter(condition) if !condition.can_fail());
-        let (mut runs, mut start) = (vec![], 0);
+        let mut runs = vec![];
+        let mut start = 0;
         for run in body.steps.chunk_by(|a, b| is_free(a) && is_free(b)).flat_map(|run| run.chunks(MAX_IN_A_RUN)) {
             runs.extend((run.len() > 1).then(|| (start..start + run.len(), OnceLock::new())));
             start += run.len();
@@ -203,7 +205,8 @@ impl Filters {
     }
 
     fn profile_comparisons(&self, sample: &Batch, filter_order: &mut FilterOrder, metrics: &Metrics) -> Result<()> {
-        let (tests, chunks) = (&self.body.tests, spread_chunks(sample.rows, SAMPLE_CHUNKS));
+        let tests = &self.body.tests;
+        let chunks = spread_chunks(sample.rows, SAMPLE_CHUNKS);
         let bound = self.generic().bind(tests, sample, self.compile_context.simd)?;
         let bits = |at| chunks.clone().flat_map(|rows| Vec::from(Mask::words(&bound.alone(at, rows)))).collect();
         let outcomes = Outcomes {
@@ -256,7 +259,8 @@ impl Filters {
         // A filter joins the branch before it if that saves more in mispredictions than it wastes in evaluation.
         let mut best: Vec<Vec<usize>> = vec![];
         for next in outcomes.order(&weights) {
-            let (apart, mut joined) = ([&best[..], &[vec![next]]].concat(), best);
+            let apart = [&best[..], &[vec![next]]].concat();
+            let mut joined = best;
             let is_first = joined.last_mut().map(|last| last.push(next)).is_none();
             best = if is_first || cost(&apart) <= cost(&joined) { apart } else { joined };
         }
@@ -287,8 +291,10 @@ impl EmitLoop {
         compile_context: &CompileContext,
         metrics: &Arc<Metrics>,
     ) -> Arc<Tuned<EmitLoop>> {
-        let (filters, code) = (Filters::new(body, compile_context), emitter(compile_context, &body.steps, live));
-        let (generic, has_choices) = ((filters.generic(), code.clone()), filters.has_choices() || code.is_some());
+        let filters = Filters::new(body, compile_context);
+        let code = emitter(compile_context, &body.steps, live);
+        let generic = (filters.generic(), code.clone());
+        let has_choices = filters.has_choices() || code.is_some();
         let loops = EmitLoop { filters, live: live.to_vec(), code: Cache::with(body.steps.clone(), code) };
         Tuned::new(loops, generic, has_choices, compile_context, metrics)
     }

@@ -128,7 +128,8 @@ impl<S: Tunable> Tuned<S> {
             return;
         }
         if batch.rows >= MIN_SAMPLE_ROWS && sampler.lock().wants_sample(batch.rows, time, has_missed, Instant::now()) {
-            let (tuned, sample) = (Arc::downgrade(self), batch.clone());
+            let tuned = Arc::downgrade(self);
+            let sample = batch.clone();
             if TUNER
                 .try_send(Box::new(move || {
                     if let Some(tuned) = tuned.upgrade() {

@@ -128,7 +128,8 @@ fn run_loop(
     live: &[Slot],
     context: &mut StageContext,
 ) -> Result<Batch> {
-    let (tests, mut chunks) = (filter_order.bind(&body.tests, &batch, context.simd)?, chunks(batch.rows));
+    let tests = filter_order.bind(&body.tests, &batch, context.simd)?;
+    let mut chunks = chunks(batch.rows);
     let mut next = |selection: &mut Selection| {
         let rows = chunks.next()?;
         tests.select(rows.clone(), selection);

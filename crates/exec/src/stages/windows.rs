@@ -38,7 +38,8 @@ impl PaneFinder {
     #[inline]
     pub fn pane(&mut self, time: i64) -> &(Pane, Range<i64>) {
         if !self.recent.1.contains(&time) {
-            let (windows, pane) = (&self.timing.windows, self.timing.windows.pane(time));
+            let windows = &self.timing.windows;
+            let pane = self.timing.windows.pane(time);
             self.recent = match self.timing.assigned {
                 true => (Pane { first: pane.first, last: pane.first }, time..time + 1),
                 false => (pane, windows.span(pane)),
@@ -88,7 +89,8 @@ pub fn reject_unwindowed(
     context: &mut StageContext,
 ) -> Result<Batch> {
     let mut pane_finder = PaneFinder::new(timing, &batch, context)?;
-    let (times, allowed) = (pane_finder.times.clone(), timing.windows.times());
+    let times = pane_finder.times.clone();
+    let allowed = timing.windows.times();
     let mut dropped = vec![];
     for (chunk, rows) in chunks(batch.rows).enumerate() {
         let (least, greatest) = times.bounds[chunk];
@@ -102,14 +104,16 @@ pub fn reject_unwindowed(
                 context.rejected.push((batch.origin(row), times.get(row).map_or(Rejection::NoTime, |_| too_far())));
                 continue;
             };
-            let (whole, left) = (pane_finder.pane(time).0, pane_finder.row_pane(row, &batch, context));
+            let whole = pane_finder.pane(time).0;
+            let left = pane_finder.row_pane(row, &batch, context);
             if whole == left || whole.is_void() {
                 continue;
             }
             dropped.extend(left.is_void().then_some(row));
             let greatest = context.watermarks.as_mut().map_or(NO_WATERMARK, |w| w.greatest_before(batch.origin(row)));
             for windows in members {
-                let (whole, left) = (windows.pane(time), windows.pane_from(&timing.windows, left));
+                let whole = windows.pane(time);
+                let left = windows.pane_from(&timing.windows, left);
                 if whole != left && !whole.is_void() {
                     context
                         .rejected
@@ -133,7 +137,9 @@ pub fn reject_late(
     // These limits leave room to add any gap or interval.
     const ALLOWED: Range<i64> = i64::MIN / 4 * 3..i64::MAX / 4 * 3;
     let column = batch.column(time)?.clone();
-    let (times, mut dropped, mut later) = (context.times(&column), vec![], None::<Vec<i64>>);
+    let times = context.times(&column);
+    let mut dropped = vec![];
+    let mut later = None::<Vec<i64>>;
     let mut watermarks = context.watermarks.as_mut().filter(|_| can_be_late);
     for (rows, (least, greatest)) in chunks(batch.rows).zip(&times.bounds) {
         let (first, last) = (batch.origin(rows.start), batch.origin(rows.end - 1));
@@ -180,7 +186,8 @@ pub fn expand(
     let ty = batch.column(timing.time)?.data_type().clone();
     // `runs` counts consecutive results that have the same window. `sources` has the input row of each result, and is
     // built only once some row has other than one window.
-    let (mut runs, mut sources) = (Vec::<(i64, usize)>::new(), None::<Vec<u32>>);
+    let mut runs = Vec::<(i64, usize)>::new();
+    let mut sources = None::<Vec<u32>>;
     let mut add = |window: i64, count: usize| match runs.last_mut() {
         Some((last, rows)) if *last == window => *rows += count,
         _ => runs.push((window, count)),

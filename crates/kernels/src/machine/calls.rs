@@ -37,7 +37,8 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Maps zeroed words, whose pages come from `node` while that has any.
     pub fn on(node: usize, words: usize) -> Option<Mapping> {
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANON;
         // SAFETY: a new anonymous mapping, at an address that the kernel picks, overlaps nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), words.checked_mul(size_of::<i64>())?, access, kind, -1, 0) };
         if start == libc::MAP_FAILED {
@@ -117,7 +118,8 @@ mod system {
 
     /// Sets where some pages come from, whichever thread touches them. Returns true if the kernel agreed.
     pub fn bind(pages: &[i64], memory: &MemoryPolicy) -> bool {
-        let ((mode, mask, maxnode), bytes) = (arguments(memory), size_of_val(pages));
+        let (mode, mask, maxnode) = arguments(memory);
+        let bytes = size_of_val(pages);
         // SAFETY: the kernel reads only the mask, whose size it is given, and changes no page's contents.
         unsafe { syscall(libc::SYS_mbind, pages.as_ptr(), bytes, mode, mask.as_ptr(), maxnode, 0 as c_long) == 0 }
     }

@@ -21,7 +21,8 @@ fn least(root: &Root, topology: &Topology, physical_bytes: Option<u64>) -> u64 {
 }
 
 fn cgroup_bytes(root: &Root) -> Option<u64> {
-    let (groups, mounts) = (root.text("proc/self/cgroup")?, root.text("proc/self/mountinfo")?);
+    let groups = root.text("proc/self/cgroup")?;
+    let mounts = root.text("proc/self/mountinfo")?;
     mounts.lines().filter_map(|mount| limit_under(root, &groups, mount)).min()
 }
 
@@ -42,7 +43,8 @@ fn limit_under(root: &Root, groups: &str, mount: &str) -> Option<u64> {
     })?;
     // A container mounts only the part of the hierarchy from its own group down.
     let mut words = location.split(' ').skip(3);
-    let (top, folder) = (words.next()?, Path::new(words.next()?.trim_start_matches('/')));
+    let top = words.next()?;
+    let folder = Path::new(words.next()?.trim_start_matches('/'));
     group.strip_prefix(top).ok()?.ancestors().filter_map(|group| root.number(folder.join(group).join(file))).min()
 }
 

@@ -124,7 +124,8 @@ impl Simd {
 
     /// Lists the rows of a mask, in order.
     pub fn select(self, mask: &Mask, selection: &mut Selection) {
-        let (words, out) = (&mask.words[..mask.rows.div_ceil(64)], &mut selection.positions[..]);
+        let words = &mask.words[..mask.rows.div_ceil(64)];
+        let out = &mut selection.positions[..];
         selection.count = match self.0 {
             // SAFETY: a `Simd` exists only for instructions that the processor has.
             #[cfg(target_arch = "x86_64")]
@@ -222,7 +223,8 @@ fn positions_by_table(words: &[u64], out: &mut [u32]) -> usize {
         let mut table = [[0; 8]; 256];
         let mut index = 0;
         while index < 256 * 8 {
-            let (byte, bit) = (index / 8, index % 8);
+            let byte = index / 8;
+            let bit = index % 8;
             if byte >> bit & 1 == 1 {
                 table[byte][(byte & ((1usize << bit) - 1)).count_ones() as usize] = bit as u32;
             }
@@ -233,7 +235,8 @@ fn positions_by_table(words: &[u64], out: &mut [u32]) -> usize {
     let mut count = 0;
     for (start, word) in (0u32..).step_by(64).zip(words) {
         // One bounds check serves a whole word: its bytes write at most 64 positions, and none starts past the 56th.
-        let (room, mut used) = (&mut out[count..count + 72], 0);
+        let room = &mut out[count..count + 72];
+        let mut used = 0;
         for (at, byte) in (0..).zip(word.to_le_bytes()) {
             room[used % 64..][..8].copy_from_slice(&SET_BITS[usize::from(byte)].map(|bit| start + 8 * at + bit));
             used += byte.count_ones() as usize;

@@ -48,7 +48,8 @@ macro_rules! operations {
                         let [$a, $b] = transmute::<[__m512i; 2], [$vector; 2]>([a, b]);
                         transmute::<[$vector; 1], __m512i>([$wide])
                     };
-                    let (empty, mut carry) = (load([$empty; 8]), load([seed; 8]));
+let empty = load([$empty; 8]);
+let mut carry = load([seed; 8]);
                     // The scan within a vector does not wait for the carry, so consecutive vectors overlap in time.
                     let mut finish = |values: &mut [$type; 8], partial: __m512i, last: i64| {
                         *values = transmute::<__m512i, [$type; 8]>(combine(carry, partial));

@@ -48,10 +48,13 @@ impl Simd {
 fn drop_repeats_by_hash(values: &mut Vec<i64>) {
     static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
     // Each table entry is zero, or one more than the position of a value that is kept.
-    let (mut table, mut kept, seed) = (vec![0u16; (4 * values.len()).next_power_of_two()], 0, *SEED);
+    let mut table = vec![0u16; (4 * values.len()).next_power_of_two()];
+    let mut kept = 0;
+    let seed = *SEED;
     let mask = table.len() - 1;
     for at in 0..values.len() {
-        let (value, product) = (values[at], u128::from(values[at] as u64 ^ seed) * 0x9e37_79b9_7f4a_7c15);
+        let value = values[at];
+        let product = u128::from(values[at] as u64 ^ seed) * 0x9e37_79b9_7f4a_7c15;
         let mut slot = ((product ^ product >> 64) >> 32) as usize & mask;
         while table[slot] != 0 && values[usize::from(table[slot]) - 1] != value {
             slot = (slot + 1) & mask;
@@ -69,7 +72,8 @@ fn by_digits(values: &mut [i64], (least, greatest): (i64, i64)) {
     let shift = (u64::BITS - greatest.abs_diff(least).leading_zeros()).saturating_sub(2 * DIGIT_BITS as u32);
     let head = |value: &i64| (value.wrapping_sub(least) as u64 >> shift) as usize;
     let pass = |from: &[i64], to: &mut [i64], shift_bits: usize| {
-        let (digit, mut next) = (|value: &i64| (head(value) >> shift_bits) % DIGITS, [0; DIGITS]);
+        let digit = |value: &i64| (head(value) >> shift_bits) % DIGITS;
+        let mut next = [0; DIGITS];
         from.iter().for_each(|value| next[digit(value)] += 1);
         next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         for value in from {
@@ -124,7 +128,9 @@ mod avx512 {
     #[target_feature(enable = "avx512f,popcnt")]
     fn partition(values: &mut [i64], scratch: &mut Vec<i64>, pivot: i64) -> usize {
         scratch.resize(scratch.len().max(values.len()), 0);
-        let (mut below, mut above, whole) = (0, 0, values.len() / 8 * 8);
+        let mut below = 0;
+        let mut above = 0;
+        let whole = values.len() / 8 * 8;
         for at in (0..whole).step_by(8) {
             // SAFETY: `below + above` is `at`, and both slices have eight values from there. What
             // the store to `values` overwrites has been loaded.
@@ -157,14 +163,16 @@ mod avx512 {
     #[inline]
     #[target_feature(enable = "avx512f")]
     fn exchange(vector: __m512i, bits: i64) -> __m512i {
-        let (other, later) = (partners(vector, bits), [0xaa, 0xcc, 0xf0][bits.ilog2() as usize]);
+        let other = partners(vector, bits);
+        let later = [0xaa, 0xcc, 0xf0][bits.ilog2() as usize];
         _mm512_mask_max_epi64(_mm512_min_epi64(vector, other), later, vector, other)
     }
 
     /// Sorts at most `8 * N` values.
     #[target_feature(enable = "avx512f")]
     fn network<const N: usize>(values: &mut [i64]) {
-        let (len, start) = (values.len(), values.as_mut_ptr());
+        let len = values.len();
+        let start = values.as_mut_ptr();
         let lanes = |index: usize| ((1u32 << len.saturating_sub(8 * index).min(8)) - 1) as u8;
         let mut vectors = [_mm512_set1_epi64(i64::MAX); N];
         for (index, vector) in vectors.iter_mut().enumerate() {

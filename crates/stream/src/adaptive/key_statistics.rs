@@ -25,7 +25,10 @@ impl KeyStatistics {
         let mut hashes: Vec<i64> =
             hashes(keys, &Vec::from_iter(keys.columns.keys().copied()))?.into_iter().map(i64::from).collect();
         simd.sort(&mut hashes);
-        let (mut seen, mut once, mut twice, mut most) = (0.0, 0.0, 0.0, 0);
+        let mut seen = 0.0;
+        let mut once = 0.0;
+        let mut twice = 0.0;
+        let mut most = 0;
         for run in hashes.chunk_by(|a, b| a == b).map(<[i64]>::len) {
             (seen, once, twice, most) =
                 (seen + 1.0, once + f64::from(run == 1), twice + f64::from(run == 2), most.max(run));

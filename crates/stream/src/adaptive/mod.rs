@@ -197,7 +197,8 @@ impl AdaptiveGrouping {
             probe: OnceLock::new(),
             code: Cache::with((steps, mode.finder()), accumulator.clone()),
         };
-        let (filter_order, method) = (groupings.filters.generic(), method(mode, &axes, FIRST_SHARED_KEYS));
+        let filter_order = groupings.filters.generic();
+        let method = method(mode, &axes, FIRST_SHARED_KEYS);
         let may_sort = forced.is_none() && matches!(&grouping.keys[..], [key] if is_axis(&key.ty));
         let generic = Variant { filter_order, accumulator, method, mode, may_sort, axes, keys: FIRST_SHARED_KEYS };
         Tuned::new(groupings, generic, true, compile_context, metrics)
@@ -254,7 +255,8 @@ impl AdaptiveGrouping {
         let slack = |holds: bool| if holds { 1.5 } else { 1.0 };
         let allows = |strategy| self.options.forced.is_none_or(|forced| forced == strategy);
         let (key_words, accumulator_words) = current.accumulator.words();
-        let (array_bytes, workers) = (8.0 * slots * accumulator_words as f64, self.options.workers as f64);
+        let array_bytes = 8.0 * slots * accumulator_words as f64;
+        let workers = self.options.workers as f64;
         let was_dense = matches!(current.mode.finder(), Finder::Dense | Finder::SharedDense);
         // Keys that are always new would outgrow any array.
         let pays_array = |rows: f64| {
@@ -287,7 +289,8 @@ impl AdaptiveGrouping {
         };
         let max_bytes =
             slack(matches!(current.mode, GroupingMode::Find(_))) * max_bytes.min(self.options.max_dense_bytes as f64);
-        let (bytes, repeats) = (keys.among(*rows) * key_bytes as f64, rows / keys.among(*rows));
+        let bytes = keys.among(*rows) * key_bytes as f64;
+        let repeats = rows / keys.among(*rows);
         let pays =
             repeats * slack(matches!(current.mode, GroupingMode::Find(_))) >= MIN_REPEATS || bytes <= CACHED_BYTES;
         let is_small = (bytes <= max_bytes && pays) || keys.rare_share < 0.05;
@@ -376,7 +379,8 @@ impl Tunable for AdaptiveGrouping {
             Some((mode, axes, keys)) => (method(mode, &axes, keys), (mode, axes, keys)),
             None => (current.method.clone(), (current.mode, current.axes.clone(), current.keys)),
         };
-        let (scope, mut is_new) = (&self.filters.compile_context.scope, false);
+        let scope = &self.filters.compile_context.scope;
+        let mut is_new = false;
         let accumulator = self.code.get((self.filters.steps(&filter_order), mode.finder()), |(steps, finder)| {
             is_new = true;
             Accumulator::new(scope, &self.grouping, steps.clone(), *finder)

@@ -93,7 +93,8 @@ fn pair<'a, S>(
     outline_of: fn(&S) -> &Outline,
     differences: &mut Vec<String>,
 ) -> Vec<Paired<'a, S>> {
-    let (mut left, mut pairs) = (Vec::from_iter(earlier), vec![None; outlines.len()]);
+    let mut left = Vec::from_iter(earlier);
+    let mut pairs = vec![None; outlines.len()];
     for is_same in [true, false] {
         for (outline, paired) in outlines.iter().zip(&mut pairs).filter(|(_, paired)| paired.is_none()) {
             let fits = |step: &&S| {
@@ -138,7 +139,8 @@ impl Manifest {
     /// Returns a manifest with no state, from which a job reads again all that has been read. Returns `None` if some of
     /// those rows are gone.
     pub fn rewound(&self, job: &Job) -> Result<Option<Manifest>> {
-        let (mut rewound, outlines) = (Manifest::default().fitted(job).0, job.outlines().inputs);
+        let mut rewound = Manifest::default().fitted(job).0;
+        let outlines = job.outlines().inputs;
         let pairs = pair(&outlines, &self.inputs, |input| &input.outline, &mut vec![]);
         let is_paired = |input: &InputState| pairs.iter().flatten().any(|(paired, _)| std::ptr::eq(*paired, input));
         if self.inputs.iter().any(|input| input.rows() > 0 && !is_paired(input)) {

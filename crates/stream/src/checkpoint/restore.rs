@@ -44,7 +44,8 @@ pub fn restore(
     let mut restorer = Restorer { context, worker, operator: &mut *operator, meter, stage_context };
     let mut passed = None;
     for segment in &step.segments {
-        let (mut files, mut kept) = (vec![], [vec![], vec![]]);
+        let mut files = vec![];
+        let mut kept = [vec![], vec![]];
         for number in segment.numbers() {
             let mut file = segments.read(number)?;
             let mut next = segment::read(&mut file, &context.sides)?;

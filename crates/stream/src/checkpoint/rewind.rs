@@ -25,7 +25,8 @@ pub fn rewind(source: &dyn Source, snapshots: &[PartitionSnapshot]) -> Result<Re
     }
     let request = ScanRequest { is_durable: true, ..ScanRequest::new(vec![], 1) };
     let mut partitions = HashMap::<_, _>::from_iter(source.open(&request)?.into_iter().map(|it| (it.name(), it)));
-    let (mut rewound, mut has_offsets) = (vec![], false);
+    let mut rewound = vec![];
+    let mut has_offsets = false;
     for snapshot in snapshots {
         let PartitionSnapshot { carry, detail, .. } = snapshot;
         let first = if carry.rows == 0 { Some(carry.position) } else { carry.first_position };

@@ -70,13 +70,16 @@ pub fn write(
         StateRole::Groups(_) => (2, 0),
     };
     parts.sort_by_key(rank);
-    let (mut file, mut parts) = (segments.write(number)?, parts.into_iter().peekable());
+    let mut file = segments.write(number)?;
+    let mut parts = parts.into_iter().peekable();
     let position_of =
         |side: &Side| side.slots.iter().enumerate().rev().map(|(position, slot)| (*slot, position)).collect();
     let side_positions: Vec<HashMap<Slot, usize>> = sides.iter().map(position_of).collect();
     while let Some(first) = parts.next() {
-        let (first_rank, mut rows, mut role, mut runs) =
-            (rank(&first), first.rows.rows(), first.role, vec![first.rows]);
+        let first_rank = rank(&first);
+        let mut rows = first.rows.rows();
+        let mut role = first.role;
+        let mut runs = vec![first.rows];
         while let Some(next) = parts.next_if(|next| rank(next) == first_rank && rows + next.rows.rows() < FEW_ROWS) {
             if let (StateRole::Groups(panes), StateRole::Groups(more)) = (&mut role, next.role) {
                 panes.extend(more);

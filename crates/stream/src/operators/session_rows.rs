@@ -101,11 +101,13 @@ impl Operator for SessionRows {
         let mut closed = ClosedRows::default();
         if let Some(last) = next_batch(&[&self.waiting], complete_through(progress.watermark)) {
             let batch = self.waiting.take_in_order(last, &[], &mut self.sorter)?;
-            let (times, ids) = (self.waiting.times(&batch), self.keys.identify(&batch, &self.waiting.side.keys)?);
+            let times = self.waiting.times(&batch);
+            let ids = self.keys.identify(&batch, &self.waiting.side.keys)?;
 
             for ((time, key), pointer) in times.iter().zip(ids).zip(self.store.push(batch)?..) {
                 self.close(*time, &mut closed, usize::MAX);
-                let ((start, pointers), end) = (entry(&mut self.open, key, false), time + self.gap);
+                let (start, pointers) = entry(&mut self.open, key, false);
+                let end = time + self.gap;
                 *start = if pointers.is_empty() { *time } else { *start };
                 pointers.push(pointer);
                 if std::mem::replace(&mut self.keys.until[key as usize], end) != end {

@@ -170,7 +170,8 @@ impl OutputFinisher {
 
     /// After the last flush, returns the next of the rows that have spilled.
     pub fn next_merged(&mut self) -> Result<Option<RecordBatch>> {
-        let (began, mut next) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut next = None;
         while next.is_none()
             && !self.is_full()
             && let Some(batch) = self.runs.next(&self.terms)?
@@ -214,7 +215,8 @@ impl OutputFinisher {
     fn limit(&mut self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         let mut ready = vec![];
         for batch in batches {
-            let (limit, skipped) = (self.output.limit.unwrap_or(usize::MAX), self.count_rows(batch.num_rows()));
+            let limit = self.output.limit.unwrap_or(usize::MAX);
+            let skipped = self.count_rows(batch.num_rows());
             let rows = (batch.num_rows() - skipped).min(limit);
             if rows > 0 {
                 self.output.metrics.count(0, rows, Duration::ZERO);

@@ -24,14 +24,18 @@ pub fn merge(lanes: Vec<Vec<ResultBatch>>) -> Result<Vec<RecordBatch>> {
         let (index, row) = if row < results[index].batch.num_rows() { (index, row) } else { (index + 1, 0) };
         (index < end).then(|| Reverse((results[index].position(row).1, index, row, end)))
     };
-    let (mut heads, mut first) = (BinaryHeap::<Head>::new(), 0);
+    let mut heads = BinaryHeap::<Head>::new();
+    let mut first = 0;
     for lane in lanes.iter().filter(|lane| !lane.is_empty()) {
         heads.extend(head(first, 0, first + lane.len()));
         first += lane.len();
     }
-    let (all, mut batches, mut short) = (Vec::from_iter(results.iter().map(|result| &result.batch)), vec![], vec![]);
+    let all = Vec::from_iter(results.iter().map(|result| &result.batch));
+    let mut batches = vec![];
+    let mut short = vec![];
     while let Some(next_head @ Reverse((_, index, start, end))) = heads.pop() {
-        let (result, until) = (results[index], heads.peek().map_or(i64::MAX, |Reverse((number, ..))| *number));
+        let result = results[index];
+        let until = heads.peek().map_or(i64::MAX, |Reverse((number, ..))| *number);
         let rows = result.rows_within(start, (result.epoch, until));
         if rows <= INTERLEAVED_ROWS {
             heads.push(next_head);
@@ -60,7 +64,8 @@ fn interleave_lanes(results: &[&ResultBatch], mut heads: Vec<Head>, rows: &mut V
     // Rows that tie go by lane, whatever order the heap has left the heads in.
     heads.sort_unstable_by_key(|Reverse((_, index, ..))| *index);
     for Reverse((_, index, row, _)) in &mut heads {
-        let (result, start) = (results[*index], *row);
+        let result = results[*index];
+        let start = *row;
         *row += until.map_or(0, |until| result.rows_within(start, until));
         numbered.extend((start..*row).map(|row| (result.position(row).1, *index as u32, row as u32)));
     }

@@ -127,7 +127,9 @@ impl ResultQueue {
             failure: None,
             advances: 0,
         };
-        let (bytes, slowest_epoch, failed_epoch) = (0.into(), 0.into(), u64::MAX.into());
+        let bytes = 0.into();
+        let slowest_epoch = 0.into();
+        let failed_epoch = u64::MAX.into();
         ResultQueue {
             state: Mutex::new(state),
             changed: Condvar::new(),
@@ -360,7 +362,8 @@ impl QueueState {
     fn take_until(&mut self, output: usize, bound: Position) -> (Vec<Vec<ResultBatch>>, Vec<Freed>) {
         let mut freed = vec![];
         let take_until = |(index, lane): (usize, &mut Lane)| {
-            let (mut results, held) = (vec![], lane.bytes);
+            let mut results = vec![];
+            let held = lane.bytes;
             while let Some(result) = lane.results.front().filter(|result| result.position(lane.taken) <= bound) {
                 let rows = result.rows_within(lane.taken, bound);
                 let sequence_numbers = if result.sequence_numbers.len() == 1 {

@@ -73,7 +73,8 @@ impl TrackedPartition {
     /// Tracks a partition that has not been read. If `is_durable` is set, its start position is recorded.
     pub fn new(input: usize, reader: Box<dyn Partition>, is_durable: bool) -> Result<TrackedPartition> {
         let start = if is_durable { reader.start()? } else { Bookmark::default() };
-        let (carry, detail) = (Carry { position: start.position, ..Carry::default() }, start.detail);
+        let carry = Carry { position: start.position, ..Carry::default() };
+        let detail = start.detail;
         let partition = TrackedPartition::unopened(
             input,
             reader.kind(),

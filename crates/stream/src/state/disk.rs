@@ -123,13 +123,17 @@ impl Disk {
     /// Writes batches that have the same slots, with few system calls, and returns a run for each.
     pub fn write(&mut self, batches: impl IntoIterator<Item = Batch>) -> Result<Vec<Run>> {
         const CALL_BYTES: usize = 256 << 10;
-        let (mut batches, mut runs, mut bytes) = (batches.into_iter().peekable(), vec![], vec![]);
+        let mut batches = batches.into_iter().peekable();
+        let mut runs = vec![];
+        let mut bytes = vec![];
         let Some(first) = batches.peek() else { return Ok(runs) };
         let (slots, file): (Arc<[Slot]>, _) = (first.columns.keys().copied().collect(), self.file()?);
         while let Some(Batch { columns, rows, .. }) = batches.next() {
             let start = bytes.len();
             wire::write_ipc(&types::batch(columns.into_values().collect(), rows)?, &mut bytes)?;
-            let (file_of_run, offset, slots) = (file.clone(), self.length + start as u64, slots.clone());
+            let file_of_run = file.clone();
+            let offset = self.length + start as u64;
+            let slots = slots.clone();
             runs.push(Run::Spilled(Spilled { file: file_of_run, offset, bytes: bytes.len() - start, rows, slots }));
             if bytes.len() >= CALL_BYTES || batches.peek().is_none() {
                 file.write_all_at(&bytes, self.length).map_err(|error| failure(&folders()[0], error))?;

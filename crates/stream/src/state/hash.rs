@@ -38,7 +38,8 @@ fn digests(column: &ArrayRef) -> Result<ScalarBuffer<i64>> {
 /// owns every row.
 pub fn hashes(batch: &Batch, keys: &[Slot]) -> Result<Vec<u32>> {
     let Some((first, others)) = keys.split_first() else { return Ok(vec![0; batch.rows]) };
-    let (mut words, seed) = (digests(batch.column(*first)?)?, mix(0, 1));
+    let mut words = digests(batch.column(*first)?)?;
+    let seed = mix(0, 1);
     for key in others {
         let more = digests(batch.column(*key)?)?;
         words = words.iter().zip(&more[..]).map(|(word, more)| mix(seed, *word as u64) as i64 ^ more).collect();

@@ -147,7 +147,8 @@ impl Journal {
 
     /// Journals input that an operator with these sides is about to take.
     pub fn note_input(&mut self, epoch: u64, sides: &[Side], side: usize, input: &Partials) -> Result<()> {
-        let (columns, rows) = (input.columns.iter().cloned(), input.rows());
+        let columns = input.columns.iter().cloned();
+        let rows = input.rows();
         let part = match sides.get(side) {
             Some(layout) => {
                 StatePart::waiting(side, Run::InMemory(Batch::new(layout.slots.iter().copied().zip(columns), rows)))
@@ -161,7 +162,8 @@ impl Journal {
     }
 
     pub fn note(&mut self, epoch: u64, part: StatePart) -> Result<()> {
-        let (bytes, last_window) = (part.rows.bytes(), part.role.last_window());
+        let bytes = part.rows.bytes();
+        let last_window = part.role.last_window();
         if !self.journals.note(epoch, bytes + PART_BYTES) {
             return self.take().map(drop);
         }

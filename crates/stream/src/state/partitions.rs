@@ -73,7 +73,8 @@ impl SpillPartitions {
     /// Cuts the rows into buckets regardless of their keys, with at least `min_rows` in all but the last. Returns the
     /// number of buckets.
     pub fn cut(&mut self, min_rows: usize) -> usize {
-        let (mut bucket, mut rows) = (vec![], 0);
+        let mut bucket = vec![];
+        let mut rows = 0;
         for run in std::mem::take(&mut self.loose) {
             if rows >= min_rows {
                 self.buckets.push(std::mem::take(&mut bucket));
@@ -137,7 +138,8 @@ impl BucketSplitter {
             partitions.buckets[0].append(&mut partitions.loose);
         }
         // Runs are concatenated first, so that the parts are not tiny. A long run may be in bucket order already.
-        let (is_spilled, max_bytes) = (partitions.is_spilled, MIN_SPLIT_BYTES.max(2 * self.disk.unit_bytes()));
+        let is_spilled = partitions.is_spilled;
+        let max_bytes = MIN_SPLIT_BYTES.max(2 * self.disk.unit_bytes());
         let joins = |rows, run: &Run| {
             if is_spilled { rows < 2048 * count } else { rows < 512 * count && run.rows() < BUCKET_ROWS }
         };
@@ -188,7 +190,9 @@ pub fn joined(
     let mut runs = runs.into_iter().peekable();
     std::iter::from_fn(move || {
         let first = runs.next()?;
-        let (mut rows, mut bytes, mut joined_runs) = (first.rows(), first.bytes(), vec![first]);
+        let mut rows = first.rows();
+        let mut bytes = first.bytes();
+        let mut joined_runs = vec![first];
         while let Some(run) = runs.next_if(|run| bytes < max_bytes && joins(rows, run)) {
             (rows, bytes) = (rows + run.rows(), bytes + run.bytes());
             joined_runs.push(run);

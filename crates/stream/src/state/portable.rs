@@ -37,7 +37,8 @@ impl Partials {
         let hashes = hashes(&groups, &Vec::from_iter(0..key_count))?;
         let mut panes: Vec<Vec<(Pane, usize)>> = vec![vec![]; workers];
         if let [_, _, ..] = self.panes[..] {
-            let (mut rest, mut counts) = (&hashes[..], vec![0; workers]);
+            let mut rest = &hashes[..];
+            let mut counts = vec![0; workers];
             for (pane, rows) in &self.panes {
                 rest.split_off(..*rows)
                     .unwrap_or_default()
@@ -63,7 +64,8 @@ impl Partials {
 
     /// Returns each pane's groups as a batch whose columns are numbered from 0.
     pub fn by_pane(self) -> impl Iterator<Item = (Pane, Batch)> {
-        let (all, mut start) = (Batch::new(self.columns.iter().cloned().enumerate(), self.rows()), 0);
+        let all = Batch::new(self.columns.iter().cloned().enumerate(), self.rows());
+        let mut start = 0;
         self.panes.into_iter().map(move |(pane, rows)| {
             start += rows;
             (pane, all.slice(start - rows..start))

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::datatypes::Field;
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
+use tailrace_exec::memory::Size;
 use tailrace_expr::Expr;
 use tailrace_plan::node::Plan;
 use tailrace_sql::Query;
-use tailrace_stream::Size;
 
 use super::buffer::rows_of;
 use super::values::{assign_parameters, converted};

@@ -2,10 +2,10 @@
 
 use arrow::array::ArrayRef;
 use tailrace_common::{Error, Result, types};
+use tailrace_exec::Evaluator;
 use tailrace_expr::{Expr, ScalarValue};
 use tailrace_plan::node::Plan;
 use tailrace_sql::{Query, ValuesItem};
-use tailrace_stream::Evaluator;
 
 use crate::catalog::Columns;
 use crate::runtime::context::StatementContext;

@@ -12,7 +12,8 @@ struct Exact {
 impl Exact {
     /// Converts a finite double.
     pub fn new(value: f64) -> Exact {
-        let (field, fraction) = ((value.to_bits() >> 52 & 0x7ff) as i64, (value.to_bits() & ((1 << 52) - 1)) as i64);
+        let field = (value.to_bits() >> 52 & 0x7ff) as i64;
+        let fraction = (value.to_bits() & ((1 << 52) - 1)) as i64;
         let digits = if field == 0 { fraction } else { fraction | 1 << 52 };
         if digits == 0 {
             return Exact::default();
@@ -40,7 +41,8 @@ impl Exact {
     /// Returns the double nearest to this number divided by `divisor`, which is positive.
     pub fn over(&self, divisor: i64) -> f64 {
         const SPARE_BITS: i64 = 128;
-        let (scaled, divisor) = (self.digits.magnitude() << SPARE_BITS, divisor.unsigned_abs());
+        let scaled = self.digits.magnitude() << SPARE_BITS;
+        let divisor = divisor.unsigned_abs();
         let quotient = &scaled / divisor;
         let Some(zeros) = quotient.trailing_zeros() else { return 0.0 };
         // The highest 64 bits round as the whole quotient does, provided that their lowest bit records whether any is

@@ -75,9 +75,11 @@ impl Backlog {
 
     /// Adds groups, which must be sorted by pane, and then moves the whole backlog to disk.
     pub fn spill(&mut self, groups: Vec<(Pane, Batch)>) -> Result<()> {
-        let (mut bundle, mut bytes) = (vec![], 0);
+        let mut bundle = vec![];
+        let mut bytes = 0;
         for pane_groups in groups.chunk_by(|a, b| a.0 == b.0) {
-            let (pane, pane_bytes) = (pane_groups[0].0, pane_groups.iter().map(|(_, batch)| batch.size_bytes()).sum());
+            let pane = pane_groups[0].0;
+            let pane_bytes = pane_groups.iter().map(|(_, batch)| batch.size_bytes()).sum();
             if self.is_large(pane_bytes) || self.large_panes.contains_key(&pane) {
                 pane_groups.iter().try_for_each(|(_, batch)| self.push(pane, batch.clone()))?;
             } else {
@@ -192,7 +194,8 @@ impl Backlog {
                 });
             let merged = self.merger.merge(self.buckets.disk.load(runs.collect())?, false)?;
             if merged.rows > 0 {
-                let (columns, windows) = (merged.columns.into_values().collect(), vec![(window, merged.rows)]);
+                let columns = merged.columns.into_values().collect();
+                let windows = vec![(window, merged.rows)];
                 return Ok(Some(WindowResults { columns, windows }));
             }
         }
@@ -218,8 +221,8 @@ fn shrink(partitions: &mut SpillPartitions, buckets: &mut BucketSplitter, merger
     let count = buckets.count([&*partitions].into_iter());
     buckets.spread(partitions, count)?;
     for bucket in 0..count {
-        let (runs, rows) =
-            (partitions.bucket(bucket).to_vec(), partitions.bucket(bucket).iter().map(Run::rows).sum::<usize>());
+        let runs = partitions.bucket(bucket).to_vec();
+        let rows = partitions.bucket(bucket).iter().map(Run::rows).sum::<usize>();
         if rows == 0 {
             continue;
         }

@@ -23,7 +23,8 @@ pub struct CountWindowOutput {
 
 impl CountWindowOutput {
     pub fn new(context: &OperatorContext) -> CountWindowOutput {
-        let (keys, results) = (context.sides[0].keys.clone(), context.results.clone());
+        let keys = context.sides[0].keys.clone();
+        let results = context.results.clone();
         CountWindowOutput { keys, results, at: context.at.unwrap_or_default() }
     }
 

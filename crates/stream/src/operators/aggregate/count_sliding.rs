@@ -72,8 +72,10 @@ impl SlidingCountWindows {
     /// Adds to `closed` the windows that a key's new rows fill. If the key `ends`, also adds those that they only
     /// start.
     fn close(&self, closed: &mut Closed, segment: &Segment, owner: u32, ends: bool, time: impl Fn(usize) -> i64) {
-        let (before, first) = (segment.before as i64, closed.batch_work.spans.len());
-        let (total, mut window) = (before + segment.rows.len() as i64, self.windows.pane(before).first);
+        let before = segment.before as i64;
+        let first = closed.batch_work.spans.len();
+        let total = before + segment.rows.len() as i64;
+        let mut window = self.windows.pane(before).first;
         while self.windows.end(window) <= total || (ends && self.windows.start(window) < total) {
             let end = self.windows.end(window).min(total);
             closed.batch_work.spans.push(self.windows.start(window) as u64..end as u64);
@@ -83,7 +85,9 @@ impl SlidingCountWindows {
             window += 1;
         }
         let rest = (!ends).then(|| self.windows.start(window).min(total) as u64..total as u64);
-        let (key, fresh, rows) = (segment.key, segment.before == 0, segment.rows.clone());
+        let key = segment.key;
+        let fresh = segment.before == 0;
+        let rows = segment.rows.clone();
         closed.batch_work.keys.push(KeyWork { key, fresh, rows, spans: first..closed.batch_work.spans.len(), rest });
     }
 
@@ -122,7 +126,8 @@ impl Operator for SlidingCountWindows {
             owners: vec![],
         };
         if let Some(partitioned) = self.partitioner.next(progress.watermark)? {
-            let (times, mut closed) = (self.partitioner.waiting.times(&partitioned.batch), closed(&partitioned.rows));
+            let times = self.partitioner.waiting.times(&partitioned.batch);
+            let mut closed = closed(&partitioned.rows);
             for segment in &partitioned.segments {
                 self.close(&mut closed, segment, partitioned.rows[segment.rows.start], partitioned.is_whole, |at| {
                     times[partitioned.rows[at] as usize]

@@ -77,7 +77,8 @@ impl TumblingCountWindows {
     /// Adds a batch, and returns the windows that it fills.
     fn add(&mut self, NumberedBatch { batch, keys, positions }: NumberedBatch) -> Result<Batch> {
         self.open.resize_with(self.partitioner.counts.len(), || (self.state_ids.take(), self.size));
-        let (mut last_rows, mut full) = (Vec::<u32>::new(), vec![]);
+        let mut last_rows = Vec::<u32>::new();
+        let mut full = vec![];
         let state_id = |((key, position), row): ((&u32, &u64), u32)| {
             let (state_id, end) = self.open[*key as usize];
             if position + 1 == end {

@@ -55,7 +55,8 @@ impl HolisticPane {
 
     pub fn add(&mut self, grouping: &Grouping, mut batch: Batch) -> Result<()> {
         let keys = grouping.keys.iter().map(|key| batch.value(key).cloned()).collect::<Result<Vec<_>>>()?;
-        let (ids, groups) = (self.keys.identify(&keys, batch.rows)?, self.keys.bound());
+        let ids = self.keys.identify(&keys, batch.rows)?;
+        let groups = self.keys.bound();
         self.accumulators.iter_mut().for_each(|accumulator| accumulator.resize(BACK, groups));
         if groups < CACHED_GROUPS || batch.rows < SPLIT_ROWS / 8 {
             return self.add_now(grouping, &batch, &ids);

@@ -125,7 +125,8 @@ impl Panes {
                     );
                 }
                 let tests = variant.filter_order.bind(&grouping.body.tests, batch, stage_context.simd)?;
-                let (mut bound, simd) = (grouper.bind(&batch.columns, batch.rows)?, stage_context.simd);
+                let mut bound = grouper.bind(&batch.columns, batch.rows)?;
+                let simd = stage_context.simd;
                 for (chunk, rows) in chunks(batch.rows).enumerate() {
                     if !grouping.body.tests.is_empty() && variant.filter_order.prefetches {
                         // A loop over scattered rows would stall on each, so the next chunk's rows are fetched meanwhile.
@@ -193,7 +194,8 @@ impl Panes {
             let later = open.split_off(&Pane { first, last: i64::MIN });
             std::mem::replace(open, later)
         }
-        let (grouping, early) = (&self.code.grouping, &mut self.early);
+        let grouping = &self.code.grouping;
+        let early = &mut self.early;
         match &mut self.open {
             Open::Compiled(_, grouper, open) => {
                 export(grouper, before(open, first), (grouping.keys.len(), self.workers), early)
@@ -280,8 +282,8 @@ fn split(
         tests.select(rows.clone(), stage_context.selection);
         add(ranges[0].0, stage_context);
     } else {
-        let (passed, values) =
-            (tests.mask(rows.clone(), stage_context.selection), &pane_finder.times.values.values()[rows.clone()]);
+        let passed = tests.mask(rows.clone(), stage_context.selection);
+        let values = &pane_finder.times.values.values()[rows.clone()];
         for (pane, times) in &ranges[..count] {
             let mut mask = passed.clone();
             stage_context.simd.keep_range(values, times.start, times.end - 1, true, &mut mask);

@@ -121,7 +121,8 @@ impl Sessions {
     fn find_session(&mut self, key: u32, start: i64, end: i64, bridged: &mut Vec<(u32, u32)>) -> u32 {
         let until = &mut self.keys.until[key as usize];
         (*until, self.first_end) = (end.max(*until), end.min(self.first_end));
-        let (mut later, mut found) = (NONE, self.latest[key as usize]);
+        let mut later = NONE;
+        let mut found = self.latest[key as usize];
         while found != NONE && self.sessions[found as usize].start > end {
             (later, found) = (found, self.sessions[found as usize].earlier);
         }
@@ -217,7 +218,8 @@ impl Sessions {
     /// Enters pieces that start before a time, until they are enough to pay for a scan of all sessions. Returns the
     /// time before which no piece is left waiting.
     fn enter_waiting(&mut self, before: i64) -> Result<i64> {
-        let (mut rows, enough) = (0, (self.ends.len() / 2).max((self.disk.unit_bytes() / 64).min(1 << 18)));
+        let mut rows = 0;
+        let enough = (self.ends.len() / 2).max((self.disk.unit_bytes() / 64).min(1 << 18));
         while let Some(first) = self.waiting.first_entry().filter(|first| first.key().0 < before) {
             if rows >= enough {
                 return Ok(first.key().0);
@@ -242,7 +244,8 @@ impl Spillable for Sessions {
         let resident = self.waiting.extract_if(.., |_, run| !run.is_spilled()).map(|(_, run)| run).collect();
         for groups in joined(resident, self.disk.unit_bytes() / 16, |_, _| true) {
             let groups = groups?;
-            let (least, run) = (least_time(&groups), self.disk.write_one(groups)?);
+            let least = least_time(&groups);
+            let run = self.disk.write_one(groups)?;
             self.wait(least, run);
         }
         Ok(())
@@ -255,7 +258,8 @@ fn least_time(groups: &Batch) -> i64 {
 
 impl Operator for Sessions {
     fn accept(&mut self, _: usize, partials: Partials) -> Result<()> {
-        let (rows, mut start) = (partials.rows(), 0);
+        let rows = partials.rows();
+        let mut start = 0;
         let groups = Batch::new(partials.columns.into_iter().enumerate(), rows);
         // Consecutive panes that have few groups each wait as one run.
         for panes in partials.panes.chunk_by(|a, b| a.1.max(b.1) < 64 && rows < BATCH_ROWS / 8).filter(|_| rows > 0) {

@@ -119,7 +119,8 @@ impl GroupAggregate {
 
     /// Moves to the backlog the panes that wait for a window, and all that have entered the slide.
     fn unload(&mut self, window: i64) -> Result<()> {
-        let (backlog, is_under_pressure) = (&mut self.backlog, self.context.consumer.budget.is_under_pressure());
+        let backlog = &mut self.backlog;
+        let is_under_pressure = self.context.consumer.budget.is_under_pressure();
         self.slide.take_waiting(window).into_iter().try_for_each(|(pane, groups)| backlog.push(pane, groups))?;
         self.slide.unload(&mut |pane, groups| match is_under_pressure {
             true => backlog.spill_one(pane, groups),

@@ -54,10 +54,12 @@ impl AsofJoin {
     /// Adds a pair for every left row whose match is now known. The right pointer is `NOWHERE` if it has none.
     fn match_rows(&mut self, mut batch: [SideBatch; 2], pairs: &mut Pairs) {
         self.kept.resize_with(self.sides.keys.until.len(), Vec::new);
-        let (kept_side, mut tied) = (usize::from(!self.forward), 0..0);
+        let kept_side = usize::from(!self.forward);
+        let mut tied = 0..0;
         while let Some(side) = next_side(&batch, if self.strict { 1 - kept_side } else { kept_side }) {
             let arrivals = &mut batch[side];
-            let (time, mut row) = (arrivals.times[arrivals.done], arrivals.done);
+            let time = arrivals.times[arrivals.done];
+            let mut row = arrivals.done;
             arrivals.done += 1;
             if self.forward && side == 1 {
                 // Rows with the same time are taken in reverse, so that the last of them matches.
@@ -66,14 +68,16 @@ impl AsofJoin {
                 }
                 row = tied.end - 1 - (row - tied.start);
             }
-            let (key, pointer) = (arrivals.keys[row], arrivals.first + row as u64);
+            let key = arrivals.keys[row];
+            let pointer = arrivals.first + row as u64;
             if key == NO_KEY {
                 if side == 0 {
                     pairs.push(0, pointer, NOWHERE, time);
                 }
                 continue;
             }
-            let (kept, until) = (&mut self.kept[key as usize], &mut self.sides.keys.until[key as usize]);
+            let kept = &mut self.kept[key as usize];
+            let until = &mut self.sides.keys.until[key as usize];
             if *until < time {
                 kept.drain(..).filter(|_| self.forward).for_each(|left| pairs.push(0, left, NOWHERE, time));
             }
@@ -147,7 +151,8 @@ impl Operator for AsofJoin {
         }
         self.filter_pairs(&mut pairs, stage_context)?;
         let results = self.sides.results(pairs)?;
-        let (keys, kept_side) = (self.kept.len(), usize::from(!self.forward));
+        let keys = self.kept.len();
+        let kept_side = usize::from(!self.forward);
         self.sides.stores[1 - kept_side].free_before(NOWHERE);
         if self.sides.stores[kept_side].is_due() {
             self.sides.stores[kept_side].compact(self.kept.iter_mut().flatten().collect(), keys)?;

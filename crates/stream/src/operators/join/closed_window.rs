@@ -43,9 +43,11 @@ impl ClosedWindowJoin {
     /// For a join with no key, returns the next pairs, or `None` after the last.
     pub fn next_fan(&mut self) -> Option<FanOut> {
         let JoinMethod::Cross { short, produced } = &mut self.method else { return None };
-        let (short_rows, others) = (&self.pointers[*short], &self.pointers[1 - *short]);
+        let short_rows = &self.pointers[*short];
+        let others = &self.pointers[1 - *short];
         let width = others.end - others.start;
-        let (row, start) = (short_rows.start + *produced / width, others.start + *produced % width);
+        let row = short_rows.start + *produced / width;
+        let start = others.start + *produced % width;
         let others = start..others.end.min(start + STEP_PAIRS as u64);
         *produced += others.end - others.start;
         short_rows.contains(&row).then_some(FanOut { side: *short, row, others })

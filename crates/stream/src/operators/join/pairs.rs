@@ -106,14 +106,16 @@ impl JoinSides {
 
     /// Stores some runs of a side's rows, and numbers their keys.
     pub fn admit(&mut self, side: usize, runs: Vec<Batch>) -> Result<SideBatch> {
-        let (layout, mut batch) = (&self.context.sides[side], Batch::concat(runs)?);
+        let layout = &self.context.sides[side];
+        let mut batch = Batch::concat(runs)?;
         if batch.rows == 0 {
             return Ok(SideBatch::default());
         }
         if let Some(time) = layout.time {
             batch = sorted(batch, &[by(time)], layout.place, &mut self.sorter)?;
         }
-        let (times, mut keys) = (self.waiting[side].times(&batch), self.keys.identify(&batch, &layout.keys)?);
+        let times = self.waiting[side].times(&batch);
+        let mut keys = self.keys.identify(&batch, &layout.keys)?;
         if let Some(valid) =
             layout.keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), batch.columns[key].nulls()))
         {
@@ -150,7 +152,8 @@ impl JoinSides {
         time: i64,
         stage_context: &mut StageContext,
     ) -> Result<Batch> {
-        let (single, others) = (self.stores[side].rows(&[row])?, self.stores[1 - side].parts(others));
+        let single = self.stores[side].rows(&[row])?;
+        let others = self.stores[1 - side].parts(others);
         let others = Batch::concat(others.map(|(batch, rows)| batch.slice(rows)).collect())?;
         let both = |slots: &[Vec<Slot>; 2], kept: Option<UInt32Array>| {
             let only = |batch: &Batch, side: usize| {
@@ -179,7 +182,8 @@ impl JoinSides {
             && pairs.rows[0].contains(&NOWHERE)
         {
             let others = self.stores[1].gather(&pairs.rows[1], &[right], |_| arrow::datatypes::DataType::Int64)?;
-            let (lefts, others) = (values::<i64>(batch.column(left)?), values::<i64>(&others[0].1));
+            let lefts = values::<i64>(batch.column(left)?);
+            let others = values::<i64>(&others[0].1);
             let number = |(at, row): (usize, &u64)| if *row == NOWHERE { others[at] } else { lefts[at] };
             batch
                 .columns

@@ -170,7 +170,8 @@ impl SymmetricHashJoin {
     /// Starts a [`ClosedWindowJoin`] and returns true, if both sides have rows, and the key is absent or is one word
     /// that is never NULL.
     fn start_closed_window(&mut self, sides: &[Batch; 2]) -> Result<bool> {
-        let (mut keys, simd) = (vec![], self.sides.sorter.simd);
+        let mut keys = vec![];
+        let simd = self.sides.sorter.simd;
         for (rows, waiting) in sides.iter().zip(&self.sides.waiting) {
             if rows.rows == 0 {
                 return Ok(false);
@@ -222,7 +223,8 @@ impl SymmetricHashJoin {
             return None;
         }
         while let Some(side) = next_side(&self.batch, 1) {
-            let ([left, right], [left_chains, right_chains]) = (&mut self.batch, &mut self.chains);
+            let [left, right] = &mut self.batch;
+            let [left_chains, right_chains] = &mut self.chains;
             let (arrivals, others, chains, other_chains) = if side == 0 {
                 (left, &*right, left_chains, &*right_chains)
             } else {
@@ -230,7 +232,8 @@ impl SymmetricHashJoin {
             };
             // This side continues for as long as its rows come first.
             let next = others.times.get(others.done).map(|time| time.saturating_sub(1 - side as i64));
-            let (times, (low, high)) = (&arrivals.times[arrivals.done..], self.time_bounds[side]);
+            let times = &arrivals.times[arrivals.done..];
+            let (low, high) = self.time_bounds[side];
             for (index, (time, key)) in times.iter().zip(&arrivals.keys[arrivals.done..]).enumerate() {
                 if index > 0 && next.is_some_and(|next| *time > next) {
                     break;

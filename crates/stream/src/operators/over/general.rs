@@ -137,8 +137,8 @@ impl OverOperator {
 /// Returns the accumulators' work for some spans, without those that repeat the one before, and for each row the index
 /// of its span in that work.
 fn batch_work<'a>(partitioned: &'a PartitionedBatch, spans: &[Span]) -> (BatchWork<'a>, Vec<u32>) {
-    let (mut batch_work, mut wanted) =
-        (BatchWork { order: &partitioned.rows, keys: vec![], spans: vec![] }, Vec::with_capacity(spans.len()));
+    let mut batch_work = BatchWork { order: &partitioned.rows, keys: vec![], spans: vec![] };
+    let mut wanted = Vec::with_capacity(spans.len());
     for segment in &partitioned.segments {
         let first = batch_work.spans.len();
         for span in &spans[segment.rows.clone()] {
@@ -147,7 +147,9 @@ fn batch_work<'a>(partitioned: &'a PartitionedBatch, spans: &[Span]) -> (BatchWo
             }
             wanted.push(batch_work.spans.len() as u32 - 1);
         }
-        let (key, fresh, rows) = (segment.key, segment.before == 0, segment.rows.clone());
+        let key = segment.key;
+        let fresh = segment.before == 0;
+        let rows = segment.rows.clone();
         batch_work.keys.push(KeyWork { key, fresh, rows, spans: first..batch_work.spans.len(), rest: None });
     }
     (batch_work, wanted)

@@ -73,7 +73,8 @@ impl History {
     /// Adds a batch, and returns its results. `keys` is the total number of keys.
     fn run(&mut self, numbered: &NumberedBatch, keys: usize) -> Result<Vec<(Slot, ArrayRef)>> {
         const AHEAD_ROWS: usize = 16;
-        let (current, width) = (to_words(numbered.batch.value(&self.value)?)?, self.depth + 1);
+        let current = to_words(numbered.batch.value(&self.value)?)?;
+        let width = self.depth + 1;
         self.words.resize(keys * width, 0);
         let mut before = vec![0; current.len() * width];
         for (row, before) in before.chunks_exact_mut(width).enumerate() {
@@ -81,7 +82,8 @@ impl History {
             if let Some(key) = numbered.keys.get(row + AHEAD_ROWS) {
                 prefetch(self.words[range(key)].to_byte_slice());
             }
-            let (words, mut later) = (&mut self.words[range(&numbered.keys[row])], current.values()[row]);
+            let words = &mut self.words[range(&numbered.keys[row])];
+            let mut later = current.values()[row];
             before[0] = if numbered.positions[row] == 0 { 0 } else { words[0] };
             words[0] = before[0] << 1 | i64::from(current.is_valid(row));
             for (word, before) in words[1..].iter_mut().zip(&mut before[1..]) {

@@ -113,12 +113,15 @@ impl KeyPartitioner {
         let Some(last) = next_batch(&[&self.waiting], complete_through(watermark)) else { return Ok(None) };
         let Ranker { order, sorter, .. } = &mut self.ranker;
         let batch = self.waiting.take_in_order(last, order.get(1..).unwrap_or_default(), sorter)?;
-        let (times, keys) = (self.waiting.times(&batch), self.keys.identify(&batch, &self.waiting.side.keys)?);
+        let times = self.waiting.times(&batch);
+        let keys = self.keys.identify(&batch, &self.waiting.side.keys)?;
         self.counts.resize(self.keys.until.len(), 0);
-        let (counts, until, lifetime) = (&mut self.counts[..], &mut self.keys.until[..], self.lifetime);
+        let counts = &mut self.counts[..];
+        let until = &mut self.keys.until[..];
+        let lifetime = self.lifetime;
         let position = |(key, time): (&u32, &i64)| {
-            let (count, end) =
-                (&mut counts[*key as usize], lifetime.map_or(i64::MAX, |lifetime| time.saturating_add(lifetime)));
+            let count = &mut counts[*key as usize];
+            let end = lifetime.map_or(i64::MAX, |lifetime| time.saturating_add(lifetime));
             // A key starts anew after each silence that is longer than its lifetime.
             let position = if std::mem::replace(&mut until[*key as usize], end) < *time { 0 } else { *count };
             *count = position + 1;
@@ -139,7 +142,8 @@ impl KeyPartitioner {
             }
             *id = *number;
         }
-        let (parts, mut segments) = (Parts::new(&ids, keys.len()), Vec::with_capacity(keys.len()));
+        let parts = Parts::new(&ids, keys.len());
+        let mut segments = Vec::with_capacity(keys.len());
         for (key, Range { mut start, end }) in keys.into_iter().zip(parts.ranges()) {
             for rows in parts.pointers[start..end].chunk_by(|_, later| positions[*later as usize] > 0) {
                 segments.push(Segment { key, before: positions[rows[0] as usize], rows: start..start + rows.len() });

@@ -41,8 +41,8 @@ impl ValueCandidates {
             self.store = RowStore::default();
         }
         let nulls = column.logical_nulls().filter(|_| function.skips_nulls);
-        let (first, mut chosen) =
-            (self.store.push(Batch::new([(0, column.clone())], column.len()))?, Vec::with_capacity(spans.len()));
+        let first = self.store.push(Batch::new([(0, column.clone())], column.len()))?;
+        let mut chosen = Vec::with_capacity(spans.len());
         for segment in &partitioned.segments {
             let kept = entry(&mut self.keys, segment.key, segment.before == 0);
             let rows = (segment.before..).zip(&partitioned.rows[segment.rows.clone()]);

@@ -115,7 +115,8 @@ impl SortedRuns {
         for run in self.pieces.len()..self.runs.len() {
             self.load(run, terms)?;
         }
-        let (mut positions, mut used_up) = (vec![], None);
+        let mut positions = vec![];
+        let mut used_up = None;
         while let Some(run) = self.queue.pop() {
             positions.push((run, self.cursors[run].1));
             self.cursors[run].1 += 1;

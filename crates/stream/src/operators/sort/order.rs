@@ -38,14 +38,16 @@ impl Order {
     pub fn new(batch: &Batch, keys: &[SortKey], sequence_slot: Option<Slot>) -> Result<Order> {
         let sequence_numbers =
             sequence_slot.map(|sequence_slot| Result::<_>::Ok(values(batch.column(sequence_slot)?))).transpose()?;
-        let (mut first, mut rest) = (None, vec![]);
+        let mut first = None;
+        let mut rest = vec![];
         for key in keys {
             let mut column = batch.value(&key.value)?.clone();
             if first.is_none() {
                 let (mut key_words, exact) = words(&column)?;
                 if key.descending || column.null_count() > 0 {
                     let null = if key.nulls_first { i64::MIN } else { i64::MAX };
-                    let (flip, nulls) = (-i64::from(key.descending), column.nulls());
+                    let flip = -i64::from(key.descending);
+                    let nulls = column.nulls();
                     let word = |(row, word): (usize, &i64)| {
                         if nulls.is_some_and(|nulls| nulls.is_null(row)) { null } else { word ^ flip }
                     };
@@ -101,7 +103,8 @@ impl Order {
 
     /// Numbers the distinct sort keys in order. Returns the number of each row's key, and one row for each key.
     pub fn group(&self, sorter: &mut Sorter) -> (Vec<u32>, Vec<u32>) {
-        let (mut rows, mut ids) = (Vec::from_iter(0..self.words.len() as u32), vec![0; self.words.len()]);
+        let mut rows = Vec::from_iter(0..self.words.len() as u32);
+        let mut ids = vec![0; self.words.len()];
         self.sort(sorter, &mut rows, usize::MAX);
         let mut count = 0;
         for at in 0..rows.len() {
@@ -114,7 +117,8 @@ impl Order {
     }
 
     fn is_sorted(&self, simd: Simd) -> bool {
-        let (words, (never_falls, always_rises)) = (&self.words, simd.ascends(&self.words));
+        let words = &self.words;
+        let (never_falls, always_rises) = simd.ascends(&self.words);
         let ties_are_in_order = || match (&self.rest[..], &self.sequence_numbers) {
             ([], None) => true,
             ([], Some(sequence_numbers)) if simd.ascends(sequence_numbers).0 => true,

@@ -63,7 +63,9 @@ impl TopNPrefilter {
     /// Drops the rows that cannot be in the top. The batch must be sorted by window, and so is the result.
     pub fn filter(&mut self, batch: Batch, side: &Side) -> Result<Batch> {
         let times = side.time.map(|time| Result::<_>::Ok(values::<i64>(batch.column(time)?))).transpose()?;
-        let (order, mut kept, mut start) = (Order::new(&batch, &self.order, side.place)?, vec![], 0);
+        let order = Order::new(&batch, &self.order, side.place)?;
+        let mut kept = vec![];
+        let mut start = 0;
         while start < batch.rows {
             let time = times.as_ref().map_or(0, |times| times[start]);
             let end = times
@@ -100,7 +102,8 @@ impl TopNPrefilter {
             best.thresholds.resize(best.keys.bound(), i64::MAX);
 
             // The first pass has no branch, so that the memory loads of many rows overlap.
-            let (first, words) = (kept.len(), &order.words[rows.clone()]);
+            let first = kept.len();
+            let words = &order.words[rows.clone()];
             kept.resize(first + rows.len(), 0);
             let count = ids.iter().zip(words).zip(0..).fold(first, |count, ((id, word), row)| {
                 kept[count] = row;
@@ -111,7 +114,8 @@ impl TopNPrefilter {
                 if let Some(ahead) = kept[at..count].get(8) {
                     prefetch(best.words[ids[*ahead as usize] as usize * self.limit].to_byte_slice());
                 }
-                let (row, id) = (kept[at] as usize, ids[kept[at] as usize] as usize);
+                let row = kept[at] as usize;
+                let id = ids[kept[at] as usize] as usize;
                 if words[row] <= best.thresholds[id] {
                     best.take(id, words[row], self.limit);
                     (kept[next], next) = ((rows.start + row) as u32, next + 1);
@@ -126,7 +130,8 @@ impl TopNPrefilter {
 impl Best {
     /// Replaces the worst word in a key's heap.
     fn take(&mut self, id: usize, word: i64, limit: usize) {
-        let (heap, mut at) = (&mut self.words[id * limit..][..limit], 0);
+        let heap = &mut self.words[id * limit..][..limit];
+        let mut at = 0;
         while let Some(left) = heap.get(2 * at + 1) {
             let child = 2 * at + 1 + usize::from(heap.get(2 * at + 2).is_some_and(|right| right > left));
             if heap[child] <= word {

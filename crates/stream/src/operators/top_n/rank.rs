@@ -68,8 +68,11 @@ impl Ranker {
             self.keys.iter().chain(&window).map(|slot| batch.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;
         let mut table = KeyTable::new(&self.codes[usize::from(window.is_some())]);
         let parts = Parts::new(&table.identify(&keys, batch.rows)?, table.bound());
-        let (order, ranges) = (Order::new(&batch, &self.order, self.place)?, parts.ranges().collect::<Vec<_>>());
-        let (mut rows, mut segments, mut kept) = (parts.pointers, Vec::with_capacity(ranges.len()), 0);
+        let order = Order::new(&batch, &self.order, self.place)?;
+        let ranges = parts.ranges().collect::<Vec<_>>();
+        let mut rows = parts.pointers;
+        let mut segments = Vec::with_capacity(ranges.len());
+        let mut kept = 0;
         for range in ranges {
             let key_rows = &mut rows[range.clone()];
             let wanted = self.limit.filter(|(rank, _)| *rank != Rank::Dense).map_or(usize::MAX, |(_, limit)| limit);

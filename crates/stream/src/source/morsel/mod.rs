@@ -85,7 +85,8 @@ impl PreparedMorsel {
             if batch.rows == decoded.rows && batch.rows > 0 {
                 times = Some(summarise(batch.column(clock.time)?, simd));
             } else if batch.rows > 0 {
-                let (known, mut all) = (Times::new(batch.column(clock.time)?, simd), vec![None; decoded.rows]);
+                let known = Times::new(batch.column(clock.time)?, simd);
+                let mut all = vec![None; decoded.rows];
                 (0..batch.rows).for_each(|row| all[batch.origin(row)] = known.get(row));
                 times = Some(summarise(&Int64Array::from(all), simd));
             }
@@ -154,7 +155,8 @@ impl PreparedMorsel {
         let Some((clock, (times, greatest_row))) = scan.clock.as_ref().zip(self.times.clone()) else { return Ok(()) };
         let JumpScan { before, greatest, jump, stray, overrides, refused, holds_last } =
             clock.jumps.scan(&times, &self.steady, carry, following);
-        let (lines, earlier_line) = (carry.lines, carry.jump.map_or(0, |jump| jump.line));
+        let lines = carry.lines;
+        let earlier_line = carry.jump.map_or(0, |jump| jump.line);
         let line = |row: Option<usize>| row.map_or(earlier_line, |row| lines + self.line(row));
         let placed = |(time, row)| Jump { time, line: line(row) };
         if greatest > carry.greatest {

@@ -45,7 +45,8 @@ impl PreparedMorsel {
         if !scan.table.source.is_unbounded() || clock.has_warned.swap(true, Relaxed) {
             return;
         }
-        let (unit, line) = (self.unit(header), stray.line.saturating_sub(header.has_offsets.into()));
+        let unit = self.unit(header);
+        let line = stray.line.saturating_sub(header.has_offsets.into());
         let outcome = match self.holds_last {
             true => "more than max_time_jump ahead. The row waits for the next, which may confirm it",
             false => "far ahead of the next row's. The row is kept, but it does not move the watermark",

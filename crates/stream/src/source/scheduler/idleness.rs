@@ -84,16 +84,18 @@ impl SchedulerState {
     /// Records that some partitions have no rows. With processing time, or once they are idle, their watermarks still
     /// move.
     pub(super) fn wait_on(&mut self, indexes: &[usize], context: &SchedulerContext) {
-        let (instant, mut idle) = (Instant::now(), vec![]);
+        let instant = Instant::now();
+        let mut idle = vec![];
         for index in indexes.iter().copied() {
             let partition = &mut self.partitions[index];
-            let (scan, (since, asked)) =
-                (&context.scans[partition.input], partition.silent.unwrap_or((instant, instant)));
+            let scan = &context.scans[partition.input];
+            let (since, asked) = partition.silent.unwrap_or((instant, instant));
             partition.silent = Some((since, instant));
             let Some(clock) = &scan.clock else { continue };
             partition.is_idle = scan.idle_timeout.is_some_and(|timeout| instant - since >= timeout);
-            let (input, is_discovery, is_idle) =
-                (partition.input, partition.kind == PartitionKind::Discovery, partition.is_idle);
+            let input = partition.input;
+            let is_discovery = partition.kind == PartitionKind::Discovery;
+            let is_idle = partition.is_idle;
             let is_open = |partition: &TrackedPartition| {
                 partition.input == input && partition.kind != PartitionKind::Discovery && !partition.has_ended()
             };
@@ -115,8 +117,8 @@ impl SchedulerState {
     fn move_idle(&mut self, idle: &[(usize, &Clock, Duration)], context: &SchedulerContext) {
         let tick_nanos = |clock: &Clock| i128::from(types::tick_nanos(&clock.ty));
         // No row may ever come to confirm a last jump. Once all partitions are idle it counts, unless it is in the future.
-        let (tomorrow_nanos, all_are_idle) =
-            (i128::from(now()) * 1000 + DAY_NANOS, !self.partitions.iter().any(is_active));
+        let tomorrow_nanos = i128::from(now()) * 1000 + DAY_NANOS;
+        let all_are_idle = !self.partitions.iter().any(is_active);
         for (index, clock, _) in idle.iter().filter(|_| all_are_idle) {
             let jump = &mut self.partitions[*index].carry.jump;
             if let Some(jump) = jump.take_if(|jump| i128::from(jump.time) * tick_nanos(clock) <= tomorrow_nanos) {

@@ -231,7 +231,8 @@ impl Scheduler {
         if state.done {
             return None;
         }
-        let (sequence, mut task) = (state.next_in_order + state.in_flight.len() as u64, None);
+        let sequence = state.next_in_order + state.in_flight.len() as u64;
+        let mut task = None;
         (state.partitions[index].is_fetching, state.partitions[index].is_idle) =
             (matches!(next, Ok(Next::Fetching)), false);
         state.note_status_change(index, context);
@@ -349,7 +350,8 @@ impl SchedulerState {
     /// Returns true if a partition should wait for another of its input that is far behind: one whose rows are being
     /// fetched or, under memory pressure, one that another process reads.
     fn is_far_ahead(&self, index: usize, is_under_pressure: bool, context: &SchedulerContext) -> bool {
-        let (partition, peers) = (&self.partitions[index], &context.peers);
+        let partition = &self.partitions[index];
+        let peers = &context.peers;
         let Some(clock) = context.scans[partition.input].clock.as_ref().filter(|clock| !clock.processing) else {
             return false;
         };

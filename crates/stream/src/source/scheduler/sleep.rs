@@ -38,7 +38,8 @@ impl SchedulerState {
         if context.scans[self.partitions[index].input].has_timer() {
             self.sleeping.timed.insert(index);
         }
-        let (woken, sleepers) = (self.sleeping.woken.clone(), context.sleepers.clone());
+        let woken = self.sleeping.woken.clone();
+        let sleepers = context.sleepers.clone();
         Box::new(move || {
             woken.lock().push(index);
             sleepers.wake();

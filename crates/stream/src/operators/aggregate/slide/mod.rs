@@ -98,7 +98,9 @@ pub struct WindowResults {
 
 impl PaneSlider {
     pub fn new(context: &OperatorContext, aggregation: &Aggregation, fill: i64, simd: Simd) -> PaneSlider {
-        let (code, key_count, accumulators) = (&context.code, aggregation.keys, &aggregation.accumulators);
+        let code = &context.code;
+        let key_count = aggregation.keys;
+        let accumulators = &aggregation.accumulators;
         PaneSlider {
             code: code.clone(),
             disk: Disk::new(&context.consumer),
@@ -289,7 +291,8 @@ impl PaneSlider {
         };
         // Panes that leave together, as those of CUMULATE do, are kept as one.
         let joined = self.back.pop_if(|newest| newest.last == last && last > self.window);
-        let (is_joined, mut pane) = (joined.is_some(), joined.unwrap_or(fresh));
+        let is_joined = joined.is_some();
+        let mut pane = joined.unwrap_or(fresh);
         self.load_pane(&mut pane)?;
         (0..).zip(&pane.ids).for_each(|(position, id)| self.positions[*id as usize] = position);
         self.keys.expect(runs.iter().map(|run| run.rows.len()).sum());
@@ -330,7 +333,8 @@ impl PaneSlider {
     fn identify(&mut self, run: &PaneRows) -> Result<Vec<u32>> {
         let keys: Vec<ArrayRef> =
             run.columns[..self.key_count].iter().map(|key| key.slice(run.rows.start, run.rows.len())).collect();
-        let (ids, bound) = (self.keys.identify(&keys, run.rows.len())?, self.keys.bound());
+        let ids = self.keys.identify(&keys, run.rows.len())?;
+        let bound = self.keys.bound();
         if bound > self.until.len() {
             self.until.resize(bound, NEVER);
             self.positions.resize(bound, 0);
@@ -380,7 +384,8 @@ impl PaneSlider {
         if max_live == 0 || self.keys.bound() <= 3 * max_live + ALWAYS_KEPT {
             return Ok(());
         }
-        let (old, keys) = (self.live.clone(), self.keys.keys(&self.live)?);
+        let old = self.live.clone();
+        let keys = self.keys.keys(&self.live)?;
         self.keys = KeyTable::new(&self.code);
         self.live = self.keys.identify(&keys, old.len())?;
         old.iter().zip(&self.live).for_each(|(old, new)| self.positions[*old as usize] = *new);

@@ -52,7 +52,8 @@ impl PaneSlider {
     }
 
     fn spill_pane(&mut self, pane: &mut EnteredPane) -> Result<()> {
-        let (ids, mut columns) = (std::mem::take(&mut pane.ids), vec![]);
+        let ids = std::mem::take(&mut pane.ids);
+        let mut columns = vec![];
         let positions = Vec::from_iter(0..ids.len() as u32);
         for accumulator in &mut self.accumulators {
             accumulator.move_out(pane.vector, &positions);
@@ -119,7 +120,8 @@ impl PaneSlider {
             self.release(pane);
         }
         // A key that is still due empty windows gets an empty pane that has already ended.
-        let (ids, fill) = (0..if self.fill > 0 { self.until.len() as u32 } else { 0 }, self.fill);
+        let ids = 0..if self.fill > 0 { self.until.len() as u32 } else { 0 };
+        let fill = self.fill;
         let last = |id: &u32| Some(self.until[*id as usize]).filter(|until| *until >= next).map(|until| until - fill);
         for (last, groups) in by_window(ids, last) {
             self.copy_out(ONCE, &groups, Pane { first: next, last }, emit)?;
