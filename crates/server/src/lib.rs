@@ -23,5 +23,4 @@ mod warnings;
 mod wire;
 
 pub use listener::{Config, Server};
-pub use materialized::Picture;
-pub use tailrace::frontend::{is_complete, split};
+pub use materialized::MaterializedResult;

@@ -85,10 +85,12 @@ impl Server {
     /// Serves the tables that `operator` sees, starting each client with its settings, until `stop` is set.
     pub fn run(self, operator: &Session, stop: &AtomicBool) -> Result<()> {
         let Server { listener, http, security, access, .. } = self;
-        let (engine, time_zone) = (operator.engine().clone(), settings::time_zone_of(operator)?);
+        let engine = operator.engine().clone();
+        let time_zone = settings::time_zone_of(operator)?;
         let context = Arc::new(ServerContext { engine, time_zone, security, access, clients: Clients::default() });
         let http = http.map(|listener| Http::start(listener, &context)).transpose()?;
-        let (tick, mut watched) = (Duration::from_millis(TICK_MILLIS.into()), Instant::now());
+        let tick = Duration::from_millis(TICK_MILLIS.into());
+        let mut watched = Instant::now();
         while !stop.load(Relaxed) {
             if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], TICK_MILLIS) == Ok(1) {
                 match listener.accept() {

@@ -14,7 +14,7 @@ use tailrace_common::types;
 const MAX_ROWS: usize = 1_000_000;
 
 /// The rows that result from all the changes so far.
-pub struct Picture {
+pub struct MaterializedResult {
     /// The result's columns, without the changelog's `op`.
     schema: SchemaRef,
     converter: RowConverter,
@@ -24,12 +24,17 @@ pub struct Picture {
     pub count: i64,
 }
 
-impl Picture {
+impl MaterializedResult {
     /// Returns an empty result for a changelog with these columns.
-    pub fn new(changelog: &Schema) -> Result<Picture> {
+    pub fn new(changelog: &Schema) -> Result<MaterializedResult> {
         let schema = Arc::new(Schema::new(&changelog.fields()[1..]));
         let order = schema.fields().iter().map(|field| SortField::new(field.data_type().clone()));
-        Ok(Picture { converter: RowConverter::new(order.collect())?, schema, rows: BTreeMap::new(), count: 0 })
+        Ok(MaterializedResult {
+            converter: RowConverter::new(order.collect())?,
+            schema,
+            rows: BTreeMap::new(),
+            count: 0,
+        })
     }
 
     /// Applies a batch of the changelog.

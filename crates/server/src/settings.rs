@@ -159,7 +159,8 @@ impl Settings {
     }
 
     pub fn set_default_mode(&mut self, mode: AccessMode, session: &Session) -> Result<()> {
-        let (at, value) = (position(DEFAULT_READ_ONLY)?, if mode == AccessMode::ReadOnly { "on" } else { "off" });
+        let at = position(DEFAULT_READ_ONLY)?;
+        let value = if mode == AccessMode::ReadOnly { "on" } else { "off" };
         self.replaced_locally.remove(&at);
         self.apply(at, value.into(), session).map(drop)
     }

@@ -21,7 +21,8 @@ impl Warnings {
 
     /// Removes and returns the warnings that wait. If some were left out, a last one says how many.
     pub fn take(&mut self) -> Vec<String> {
-        let (mut all, more) = (std::mem::take(&mut self.kept), std::mem::take(&mut self.left_out));
+        let mut all = std::mem::take(&mut self.kept);
+        let more = std::mem::take(&mut self.left_out);
         if more > 0 {
             all.push(format!("{more} more warnings are left out; system.rejects counts all rows that were not used"));
         }

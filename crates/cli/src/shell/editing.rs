@@ -47,7 +47,7 @@ impl Hinter for SqlHelper<'_> {
 
 impl Validator for SqlHelper<'_> {
     fn validate(&self, context: &mut ValidationContext) -> rustyline::Result<ValidationResult> {
-        let is_whole = ShellCommand::of(context.input()).is_some() || tailrace_server::is_complete(context.input());
+        let is_whole = ShellCommand::of(context.input()).is_some() || tailrace::frontend::is_complete(context.input());
         Ok(if is_whole { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
     }
 }

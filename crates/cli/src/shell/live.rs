@@ -8,7 +8,7 @@ use tailrace::frontend::Polled;
 use tailrace::{Error, Format, Result, Rows};
 use tailrace_common::error::counted;
 use tailrace_connectors::Printer;
-use tailrace_server::Picture;
+use tailrace_server::MaterializedResult;
 
 const REFRESH: Duration = Duration::from_millis(100);
 
@@ -19,7 +19,7 @@ const USUAL_HEIGHT: usize = 24;
 
 /// Shows a changelog's result until it ends. `height` gives the terminal's lines, or 0.
 pub fn show(mut rows: Rows, mut height: impl FnMut() -> usize) -> Result<()> {
-    let mut table = LiveTable { rows: Picture::new(&rows.schema())?, lines_drawn: 0 };
+    let mut table = LiveTable { rows: MaterializedResult::new(&rows.schema())?, lines_drawn: 0 };
     let mut is_stale = true;
     let mut drawn_at = None::<Instant>;
     loop {
@@ -42,7 +42,7 @@ pub fn show(mut rows: Rows, mut height: impl FnMut() -> usize) -> Result<()> {
 }
 
 struct LiveTable {
-    rows: Picture,
+    rows: MaterializedResult,
     lines_drawn: usize,
 }
 

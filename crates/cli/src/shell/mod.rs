@@ -94,7 +94,7 @@ impl Shell<'_> {
     fn enter(&mut self, entry: &str) {
         self.remember(entry);
         self.cancelled.store(false, Relaxed);
-        for sql in tailrace_server::split(entry) {
+        for sql in tailrace::frontend::split(entry) {
             let began = Instant::now();
             match self.execute(sql) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => {

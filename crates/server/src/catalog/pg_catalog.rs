@@ -133,7 +133,8 @@ fn classes(snapshot: &Snapshot) -> Vec<Row> {
 fn attributes(snapshot: &Snapshot) -> Vec<Row> {
     let rows = snapshot.classes.iter().flat_map(|class| {
         class.columns().map(|(number, field)| {
-            let (oid, modifier) = (values::oid_of(field.data_type()), values::modifier_of(field.data_type()));
+            let oid = values::oid_of(field.data_type());
+            let modifier = values::modifier_of(field.data_type());
             row![class.oid, field.name(), number, oid, values::length_of(oid), modifier, !field.is_nullable()]
         })
     });
@@ -142,7 +143,8 @@ fn attributes(snapshot: &Snapshot) -> Vec<Row> {
 
 fn types(_: &Snapshot) -> Vec<Row> {
     let rows = TYPES.iter().flat_map(|ty| {
-        let (input, array_name) = (format!("{}in", ty.name), format!("_{}", ty.name));
+        let input = format!("{}in", ty.name);
+        let array_name = format!("_{}", ty.name);
         [
             row![ty.oid, ty.name, ty.length, ty.category, 0, ty.array_oid, input],
             row![ty.array_oid, array_name, -1, 'A', ty.oid, 0, "array_in"],

@@ -127,7 +127,8 @@ impl Class {
 
     /// Returns the statement that would create this index in PostgreSQL.
     pub fn definition(&self, index: &Index) -> String {
-        let (unique, name) = (if index.is_primary { "UNIQUE " } else { "" }, quote_ident(&self.name));
+        let unique = if index.is_primary { "UNIQUE " } else { "" };
+        let name = quote_ident(&self.name);
         format!("CREATE {unique}INDEX {name} ON {} USING {} {}", quote_ident(&index.table), BTREE.1, self.column_list())
     }
 }

@@ -116,11 +116,12 @@ impl Connection<'_> {
     }
 
     fn bind(&mut self, bind: Bind) -> Result<()> {
-        let (name, prepared) =
-            (bind.portal_name.unwrap_or_default(), self.statement(&bind.statement_name.unwrap_or_default())?);
+        let name = bind.portal_name.unwrap_or_default();
+        let prepared = self.statement(&bind.statement_name.unwrap_or_default())?;
         self.portals.remove("");
         self.check_new_portal(&name)?;
-        let (given, wanted) = (bind.parameters.len(), prepared.declared.len());
+        let given = bind.parameters.len();
+        let wanted = prepared.declared.len();
         if given != wanted {
             let message = format!("the statement takes {wanted} parameters, but was given {given}");
             return Err(ClientError::new(code::PROTOCOL_VIOLATION, message));

@@ -114,7 +114,8 @@ impl<'a> Connection<'a> {
     /// Does work that may be cancelled, and returns true if it succeeded. Otherwise the client has been sent the error.
     fn try_work(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
         self.client.begin_work(self.settings.statement_timeout);
-        let (outcome, stop) = (work(self), self.client.end_work());
+        let outcome = work(self);
+        let stop = self.client.end_work();
         if stop.is_err() {
             // The interruption has reached every query of the session, and none may pass for complete.
             self.portals.clear();
@@ -179,7 +180,8 @@ impl<'a> Connection<'a> {
 }
 
 fn open_session(context: &ServerContext, warnings: &Arc<Mutex<Warnings>>) -> Session {
-    let (session, warnings) = (Session::open(&context.engine, context.access.clone()), warnings.clone());
+    let session = Session::open(&context.engine, context.access.clone());
+    let warnings = warnings.clone();
     session.engine().on_warning(move |warning| warnings.lock().push(warning));
     session
 }

@@ -107,8 +107,10 @@ impl Connection<'_> {
     pub fn send_columns(&mut self, schema: &Schema, formats: &Formats) -> Result<()> {
         formats.check(schema.fields().len())?;
         let columns = schema.fields().iter().enumerate().map(|(index, field)| {
-            let (ty, name) = (field.data_type(), field.name().replace('\0', ""));
-            let (oid, format) = (values::oid_of(ty), formats.is_binary(index).into());
+            let ty = field.data_type();
+            let name = field.name().replace('\0', "");
+            let oid = values::oid_of(ty);
+            let format = formats.is_binary(index).into();
             FieldDescription::new(name, 0, 0, oid, values::length_of(oid), values::modifier_of(ty), format)
         });
         self.wire.send(RowDescription::new(columns.collect()))

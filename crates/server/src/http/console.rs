@@ -15,7 +15,7 @@ use tailrace_common::{text, types};
 
 use super::reply::Reply;
 use super::response::describe;
-use crate::Picture;
+use crate::materialized::MaterializedResult;
 
 const REFRESH: Duration = Duration::from_millis(250);
 const MAX_ROWS: usize = 1000;
@@ -64,7 +64,7 @@ pub fn run(sql: &str, reply: &mut Reply) -> Result<()> {
 enum Shown {
     First(Vec<RecordBatch>),
     Latest(VecDeque<RecordBatch>),
-    Picture(Picture),
+    Updating(MaterializedResult),
 }
 
 fn count<'a>(batches: impl IntoIterator<Item = &'a RecordBatch>) -> usize {
@@ -74,7 +74,7 @@ fn count<'a>(batches: impl IntoIterator<Item = &'a RecordBatch>) -> usize {
 impl Shown {
     fn take(&mut self, batch: RecordBatch) -> Result<()> {
         match self {
-            Shown::Picture(picture) => picture.apply(&batch)?,
+            Shown::Updating(materialized) => materialized.apply(&batch)?,
             Shown::First(all) => all.extend(
                 Some(MAX_ROWS - count(&*all))
                     .filter(|room| *room > 0)
@@ -97,12 +97,13 @@ impl Shown {
 
     fn cells(&self) -> Result<Vec<Vec<Option<String>>>> {
         let batches = match self {
-            Shown::Picture(picture) => vec![picture.first(MAX_ROWS)?],
+            Shown::Updating(materialized) => vec![materialized.first(MAX_ROWS)?],
             Shown::First(all) => all.clone(),
             Shown::Latest(all) => all.iter().cloned().collect(),
         };
         let cells = batches.iter().map(|batch| batch.num_rows() * batch.num_columns()).sum::<usize>();
-        let (max_bytes, mut rows) = ((MAX_BYTES / cells.max(1)).max(40), vec![]);
+        let max_bytes = (MAX_BYTES / cells.max(1)).max(40);
+        let mut rows = vec![];
         for batch in &batches {
             let columns =
                 Vec::from_iter(batch.columns().iter().map(|column| (column.logical_nulls(), text::show(column))));
@@ -122,14 +123,17 @@ impl Shown {
 
 /// Sends snapshots of a result until it ends, and returns its number of rows.
 fn watch(mut rows: Rows, reply: &mut Reply) -> Result<u64> {
-    let (schema, unbounded, updates) = (rows.schema(), rows.is_unbounded(), rows.updates());
+    let schema = rows.schema();
+    let unbounded = rows.is_unbounded();
+    let updates = rows.updates();
     let (mut shown, fields) = match (updates, unbounded) {
-        (true, _) => (Shown::Picture(Picture::new(&schema)?), schema.fields()[1..].into()),
+        (true, _) => (Shown::Updating(MaterializedResult::new(&schema)?), schema.fields()[1..].into()),
         (false, true) => (Shown::Latest(VecDeque::new()), schema.fields().clone()),
         (false, false) => (Shown::First(vec![]), schema.fields().clone()),
     };
     reply.event("columns", json!({ "columns": columns(&fields), "unbounded": unbounded, "updates": updates }))?;
-    let (mut changes, mut sent) = (0, None::<(u64, Instant)>);
+    let mut changes = 0;
+    let mut sent = None::<(u64, Instant)>;
     loop {
         let polled = reply.send_pending_events().and_then(|()| rows.poll())?;
         let has_ended = matches!(polled, Polled::End);
@@ -137,7 +141,7 @@ fn watch(mut rows: Rows, reply: &mut Reply) -> Result<u64> {
             changes += batch.num_rows() as u64;
             shown.take(batch)?;
         }
-        let total = if let Shown::Picture(picture) = &shown { picture.count.max(0) as u64 } else { changes };
+        let total = if let Shown::Updating(materialized) = &shown { materialized.count.max(0) as u64 } else { changes };
         // While more changes are ready, the rows may reflect only a part of a commit, so no snapshot is sent.
         let is_due =
             !(updates && rows.has_rows()) && sent.is_none_or(|(then, at)| then != changes && at.elapsed() >= REFRESH);

@@ -54,7 +54,8 @@ fn families<T>(metrics: &[Metric<T>], all: &[T], labels: impl Fn(&T) -> [(&'stat
 }
 
 pub fn page(session: &Session) -> String {
-    let (overview, progress) = (session.overview(), session.engine().progress());
+    let overview = session.overview();
+    let progress = session.engine().progress();
     let total = |name, help, value: u64| family(name, help, [(String::new(), value as f64)]);
     [
         total("rows_in_total", "Rows that all statements have read.", progress.rows_in),

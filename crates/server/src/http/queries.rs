@@ -39,7 +39,8 @@ impl ResultFormat {
 
 /// Runs statements, and responds with the result of the last one.
 pub fn run(sql: &str, shape: ResultFormat, reply: &mut Reply) -> Result<()> {
-    let (mut script, mut last) = (reply.session.script(sql, &[])?, Value::Null);
+    let mut script = reply.session.script(sql, &[])?;
+    let mut last = Value::Null;
     if script.is_done() {
         let hint = "curl -d @file joins lines, so that a comment takes them all; use --data-binary";
         return Err(Error::query("the body has no statement").hint(hint));
@@ -90,7 +91,9 @@ impl Encoder {
 }
 
 pub fn send(mut rows: Rows, shape: ResultFormat, reply: &mut Reply) -> Result<()> {
-    let (buffer, is_unbounded, mut count) = (Buffer::default(), rows.is_unbounded(), 0);
+    let buffer = Buffer::default();
+    let is_unbounded = rows.is_unbounded();
+    let mut count = 0;
     let text = |format| Encoder::Text(Printer::new(format, rows.schema(), buffer.clone()).into());
     let (content_type, mut encoder) = match shape {
         ResultFormat::Json | ResultFormat::Events => ("application/x-ndjson", text(Format::Json)),

@@ -61,9 +61,12 @@ pub async fn respond_on_thread(
 ) -> Result<Response, Refusal> {
     let session = Session::open(&site.context.engine, site.context.access.clone());
     let warnings = Arc::new(Mutex::new(Warnings::new(MAX_WARNINGS)));
-    let (queue, interrupt_on_drop) = (warnings.clone(), InterruptOnDrop(session.engine().clone()));
+    let queue = warnings.clone();
+    let interrupt_on_drop = InterruptOnDrop(session.engine().clone());
     session.engine().on_warning(move |warning| queue.lock().push(warning));
-    let ((head, head_receiver), (body, mut chunks), site) = (oneshot::channel(), mpsc::channel(2), site.clone());
+    let (head, head_receiver) = oneshot::channel();
+    let (body, mut chunks) = mpsc::channel(2);
+    let site = site.clone();
     let mut reply = Reply { session, head: Some(head), body, warnings, is_events: false, sent_at: Instant::now() };
     let run = move || {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut reply)));

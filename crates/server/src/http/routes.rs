@@ -79,8 +79,8 @@ async fn route(request: &Parts, body: Incoming, site: &Arc<Site>) -> Result<Resp
             .await
         }
         ["tables", name] => {
-            let (name, format) =
-                (only(Method::POST).and_then(|()| decoded(name))?, format(request, header::CONTENT_TYPE)?);
+            let name = only(Method::POST).and_then(|()| decoded(name))?;
+            let format = format(request, header::CONTENT_TYPE)?;
             let is_plain = request
                 .headers
                 .get(header::CONTENT_ENCODING)
@@ -107,7 +107,8 @@ async fn route(request: &Parts, body: Incoming, site: &Arc<Site>) -> Result<Resp
         }
         ["console", what @ ("run" | "check")] => {
             only(Method::POST)?;
-            let (sql, work) = (text(body).await?, if what == "run" { console::run } else { console::check });
+            let sql = text(body).await?;
+            let work = if what == "run" { console::run } else { console::check };
             respond_on_thread(site, move |reply| work(&sql, reply)).await
         }
         ["console", "catalog"] => respond_on_thread(only(Method::GET).map(|()| site)?, console::catalog).await,
