@@ -19,6 +19,8 @@ QUERIES = {
     "right using": f"SELECT k, {VALUES} FROM t0 " + chain("RIGHT JOIN t{n} USING (k)"),
     "semi": "SELECT * FROM t0 WHERE " + chain("EXISTS (SELECT 1 FROM t{n} WHERE k = t0.k AND v >= t0.v)", " AND "),
     "anti": "SELECT * FROM t0 WHERE " + chain("NOT EXISTS (SELECT 1 FROM t{n} WHERE k = t0.k + 1)", " AND "),
+    "subqueries in WHERE": "SELECT * FROM t0 WHERE "
+    + chain("v <= (SELECT count(*) FROM t{n} WHERE k > t0.k)", " AND "),
     "subqueries": "SELECT " + chain("(SELECT sum(v) FROM t{n} WHERE k > t0.k) AS s{n}", ", ") + " FROM t0",
 }
 

@@ -4,7 +4,7 @@ use tailrace_common::{Error, Result};
 use tailrace_expr::{Expr, Kind, Op, functions};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::logical::{ColumnId, Join, Operator, Pairing, Relation, SetOperation, Subquery, Test};
-use tailrace_plan::node::Plan;
+use tailrace_plan::node::{MAX_NODES, Plan};
 
 use super::order::Tables;
 use super::subquery::{call, same};
@@ -62,8 +62,11 @@ impl<'a> Lowering<'a> {
             self.lower(input)?
         };
         // A subquery's domain is a copy of the rows that have met the terms before it, which may be its guards. That doubles
-        // the plan, so past a size the later subqueries all take their domains from the same rows.
+        // the plan, so past a size the later subqueries all take their domains from the same rows. The more of them there
+        // are, the smaller that size, since each still has a copy.
         const MOST_COPIED_OPERATORS: usize = 256;
+        let subqueries = terms.iter().filter(|term| definitions.has_subquery(term)).count();
+        let most_copied = MOST_COPIED_OPERATORS.min(MAX_NODES / 4 / subqueries.max(1));
         let mut origin = None;
         for terms in terms.chunk_by(|a, b| !definitions.has_subquery(a) && !definitions.has_subquery(b)) {
             if let Some((subquery, values, is_negated)) = self.as_membership(terms[0])
@@ -72,7 +75,7 @@ impl<'a> Lowering<'a> {
                 plan = joined;
                 continue;
             }
-            if origin.is_none() && !self.settings.is_legacy() && plan.operator_count() > MOST_COPIED_OPERATORS {
+            if origin.is_none() && !self.settings.is_legacy() && plan.operator_count() > most_copied {
                 origin = Some(plan.clone());
             }
             let outputs = plan.named(0..plan.columns.len());
