@@ -30,11 +30,6 @@ const PART_BYTES: u64 = 16 << 20;
 const RETRY_TIME: Duration = Duration::from_secs(30);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-/// Returns true if a path is the URL of something on S3.
-pub fn is_url(path: &str) -> bool {
-    path.starts_with("s3://") || path.starts_with("s3a://")
-}
-
 /// A bucket, with its endpoint and credentials.
 #[derive(Clone, Debug)]
 pub struct Bucket {

@@ -7,7 +7,7 @@ use std::path::Path;
 use tailrace_common::Result;
 use tailrace_storage::{Location, Objects};
 
-use crate::api::Options;
+use crate::api::{Options, is_s3_url};
 use crate::s3::{self, Bucket};
 
 /// How much of an object is fetched at a time.
@@ -15,7 +15,7 @@ const RANGE_BYTES: u64 = 16 << 20;
 
 /// Returns the location of a state folder, given its path or its URL. S3's endpoint and keys come from the environment.
 pub fn locate_state(path: &Path) -> Result<Location> {
-    let Some(url) = path.to_str().filter(|url| s3::is_url(url)) else { return Ok(path.into()) };
+    let Some(url) = path.to_str().filter(|url| is_s3_url(url)) else { return Ok(path.into()) };
     let (bucket, key) = s3::open(&Options::default(), url)?;
     let folder = key.split_terminator('/').map(|name| format!("{name}/")).collect();
     Ok(Location { path: path.into(), objects: Some(Box::new(StateFolder { bucket, folder })) })
