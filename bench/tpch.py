@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import statistics
 import time
 from collections import deque
@@ -118,17 +119,36 @@ def race(session: Session, duckdb: DuckDBPyConnection, query: str, runs: int) ->
     return statistics.median(ours[-runs:]), statistics.median(theirs[-runs:]), rows
 
 
+def shuffle_tables(query: str, generator: random.Random) -> str:
+    """The query with each list of tables in its FROM clauses in a random order."""
+    table = rf"(?:{'|'.join(SCRIPT.tables)})\b(?: [a-z]\d)?"
+
+    def shuffled(found: re.Match[str]) -> str:
+        tables = found[0].split(", ")
+        return ", ".join(generator.sample(tables, len(tables)))
+
+    return re.sub(rf"(?<=FROM ){table}(?:, {table})+", shuffled, query)
+
+
 def files(run: Run) -> Iterator[Row]:
-    """Each query once, on Parquet files."""
-    tpch = Tpch(run.scale * SMALL)
+    """Each query on Parquet files, as it is written and with its tables in other orders. The worst order counts."""
+    tpch, generator = Tpch(run.scale), random.Random(0)
     with Session(run) as session, over_files(tpch.files) as duckdb:
         session.run(declare(tpch.files))
 
         def cells(name: str) -> dict[str, str]:
-            ours, theirs, rows = race(session, duckdb, tpch.queries[name], 1)
-            return {"rows out": rows, "Tailrace, ms": ms(ours), "DuckDB, ms": ms(theirs)}
+            query = tpch.queries[name]
+            orders = dict.fromkeys([query, *(shuffle_tables(query, generator) for _ in range(run.runs - 1))])
+            races = [race(session, duckdb, order, run.runs) for order in orders]
+            ours, theirs, rows = max(races, key=lambda result: result[0] / result[1])
+            return {
+                "rows out": rows,
+                "Tailrace, ms": ms(ours),
+                "DuckDB, ms": ms(theirs),
+                "ratio": f"{ours / theirs:.2f}",
+            }
 
-        yield from each_query(f"TPC-H at scale {tpch.factor:g}, once on Parquet files.", tpch.queries, cells)
+        yield from each_query(f"TPC-H at scale {tpch.factor:g}, on Parquet files.", tpch.queries, cells)
 
 
 def parquet(run: Run) -> Iterator[Row]:

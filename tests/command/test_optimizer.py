@@ -124,3 +124,13 @@ def test_a_null_safe_equality_is_a_key(shop, join, condition):
     query = f"SELECT count(*), count(a.s_i), count(b.s_i) FROM {sides[0]} {join} {sides[1]} ON {condition}"
     shop.check(query)
     assert "s_i IS NULL)" in shop.plan(query)
+
+
+def test_a_streams_outer_join_calls_a_function_of_both_sides(tailrace):
+    (tailrace.folder / "patterns.csv").write_text("k,pattern,label\n1,/a%,A\n1,%z,Z\n2,/b%,B\n")
+    (tailrace.folder / "visits.csv").write_text("k,url\n1,/az\n2,/x\n3,/b\n2,/bb\n")
+    lines = tailrace.lines(
+        """CREATE TABLE visits WITH (path = 'visits.csv', follow = 'true');
+        SELECT url, label FROM visits v LEFT JOIN 'patterns.csv' p ON v.k = p.k AND url LIKE pattern LIMIT 5"""
+    )
+    assert sorted(lines) == ["/az,A", "/az,Z", "/b,", "/bb,B", "/x,"]

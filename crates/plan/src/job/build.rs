@@ -354,8 +354,7 @@ impl Builder {
             flow.columns.push(self.slots.add(Definition::Payload { lookup, column }, field.clone()));
         }
         if outer.is_some_and(|rest| crate::operators::join::hash::calls_after_probe(rest, width, false)) {
-            let what = "on an input that never ends, an outer join whose condition calls a function after the look-up";
-            return Err(Error::unsupported(what).hint("compute the function in a subquery over its table").near("on"));
+            return Err(Error::internal("a compiled probe would have to call a function"));
         }
         let outer = outer.map(|rest| self.compiled(flow, &flow.bind(rest)));
         flow.actions.push(Action::Compiled(Step::Probe { lookup, keys, bounds, outer }));

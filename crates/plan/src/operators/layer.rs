@@ -3,6 +3,7 @@
 use tailrace_common::{Error, Result};
 
 use crate::operators::join::TimeBound;
+use crate::operators::join::hash::calls_after_probe;
 use crate::operators::node::{Node, Plan};
 use crate::operators::over::Trigger;
 
@@ -65,10 +66,15 @@ impl Plan {
         Ok(())
     }
 
-    /// Returns true if the plan is a hash join of a stream with a build side that only views can keep.
+    /// Returns true if the plan is a hash join of a stream with a build side that views must keep: one that changes or
+    /// recurses, or one whose matches an outer join must test with a function, which a compiled probe cannot call.
     pub fn looks_up_views(&self) -> bool {
-        let (Node::HashJoin { .. }, [rows, table]) = (&self.node, &self.inputs[..]) else { return false };
-        (table.changes() || table.recurses()) && !table.updates() && rows.is_unbounded() && !rows.updates()
+        let (Node::HashJoin { outer, .. }, [rows, table]) = (&self.node, &self.inputs[..]) else { return false };
+        let has_call = || outer.as_ref().is_some_and(|rest| calls_after_probe(rest, rows.columns.len(), false));
+        (table.changes() || table.recurses() || has_call())
+            && !table.updates()
+            && rows.is_unbounded()
+            && !rows.updates()
     }
 
     /// Returns true if a job can run the whole plan.

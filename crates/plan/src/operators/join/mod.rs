@@ -102,8 +102,9 @@ impl Join {
     /// Returns how far behind the watermark a side's time may be in the join's results.
     pub(crate) fn lag(&self, width: usize, time: &Expr) -> Option<i64> {
         let [left, right] = self.times.as_ref().filter(|_| self.timed.contains(&true))?;
-        let side =
-            [bare(left).clone(), bare(right).renumber(|column| width + column)].iter().position(|own| own == time)?;
+        let side = [bare(left).clone(), bare(right).renumber(|column| width + column)]
+            .iter()
+            .position(|known| known == time)?;
         let same_ticks = types::tick_nanos(&left.ty) == types::tick_nanos(&time.ty);
         match (self.time_bound, side) {
             (TimeBound::Within(_, high), 0) => Some(high.max(0)),
@@ -143,7 +144,7 @@ impl Plan {
         let mut terms = Terms::new(conjuncts.into_iter().chain(later.iter().filter(helps).cloned()).collect(), width);
         let mut plain = Terms { keys: terms.keys.clone(), rest: written_rest };
         plain.key_one_sided(width);
-        let left_keys = Vec::from_iter(plain.keys.iter().map(|(own, _)| own.clone()));
+        let left_keys = Vec::from_iter(plain.keys.iter().map(|(key, _)| key.clone()));
         let seeks = kind == JoinKind::Semi && !unbounded[0] && inputs[0].is_worth_seeking(&left_keys, &inputs[1]);
         let looks_up = match kind {
             JoinKind::Inner => unbounded != [true; 2],
