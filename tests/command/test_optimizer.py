@@ -10,9 +10,11 @@ TABLES = {
     "regions": "SELECT range AS r, 'region ' || range AS r_name FROM range(5)",
     "users": """SELECT range * 7 AS u, range % 5 AS u_r, 'user ' || range AS u_name, (hash(range) % 100)::INT AS age
         FROM range(9000)""",
-    "items": "SELECT range AS i, 'kind ' || range % 40 AS kind, (range % 90 / 4)::DECIMAL(9, 2) AS price FROM range(800)",
-    "sales": """SELECT range AS s, (hash(range) % 9100 * 7)::BIGINT AS s_u, nullif(hash(range + 1) % 820, 3)::INT AS s_i,
-        (hash(range + 2) % 50)::INT AS amount, DATE '2026-01-01' + (range % 365)::INT AS day FROM range(60000)""",
+    "items": """SELECT range AS i, 'kind ' || range % 40 AS kind, (range % 90 / 4)::DECIMAL(9, 2) AS price
+        FROM range(800)""",
+    "sales": """SELECT range AS s, (hash(range) % 9100 * 7)::BIGINT AS s_u,
+        nullif(hash(range + 1) % 820, 3)::INT AS s_i, (hash(range + 2) % 50)::INT AS amount,
+        DATE '2026-01-01' + (range % 365)::INT AS day FROM range(60000)""",
 }
 
 

@@ -136,7 +136,8 @@ impl<'a> Launcher<'a> {
         plans.iter_mut().try_for_each(|plan| self.delegate(plan, &[]))?;
         let snapshot = self.context.runtime.views.snapshot();
         plans.iter_mut().try_for_each(|plan| self.read(plan, &snapshot))?;
-        if !plans.iter().any(Plan::is_unbounded) {
+        // A stream looks rows up while it runs, even if a LIMIT ends the query.
+        if !plans.iter().any(|plan| plan.any(&Plan::is_unbounded)) {
             self.held.truncate(kept);
         }
         Ok(plans)
