@@ -1,4 +1,4 @@
-//! Messages over a blocking socket, with or without TLS.
+//! Sends and receives the protocol's messages over a blocking socket, with or without TLS.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -10,11 +10,11 @@ use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage};
 
 use crate::error::{ClientError, Result, code};
 
-/// The longest message from a client that has not logged in.
+/// The size limit of a message from a client that has not logged in.
 const MAX_LOGIN_BYTES: usize = 10_000;
-/// The longest from one that has.
+/// The size limit of a message from a client that has logged in.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
-/// How much is read at once, and how much output may wait for more.
+/// The most bytes that are read at once, and the most output that is buffered.
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// A socket that other threads can shut down, as a stream that OpenSSL can own.
@@ -39,9 +39,9 @@ impl Write for SharedSocket {
 pub struct Wire {
     socket: Arc<TcpStream>,
     tls: Option<SslStream<SharedSocket>>,
-    /// Which messages may come next.
+    /// Tells the decoder which messages may come next.
     pub context: DecodeContext,
-    most_bytes: usize,
+    max_bytes: usize,
     chunk: Vec<u8>,
     input: BytesMut,
     output: Vec<u8>,
@@ -53,14 +53,14 @@ impl Wire {
             socket,
             tls: None,
             context: DecodeContext::default(),
-            most_bytes: MAX_LOGIN_BYTES,
+            max_bytes: MAX_LOGIN_BYTES,
             chunk: vec![0; BUFFER_BYTES],
             input: BytesMut::new(),
             output: vec![],
         }
     }
 
-    /// Sends what waits, and encrypts all that follows.
+    /// Flushes the output, and encrypts all that follows.
     pub fn encrypt(&mut self, context: &SslContext) -> Result<()> {
         // Whoever sent these bytes, they must not pass for a part of the encrypted session.
         if !self.input.is_empty() {
@@ -75,17 +75,17 @@ impl Wire {
         self.tls.is_some()
     }
 
-    /// Takes long messages from now on.
+    /// Raises the size limit of messages, for a client that has logged in.
     pub fn trust(&mut self) {
-        self.most_bytes = MAX_MESSAGE_BYTES;
+        self.max_bytes = MAX_MESSAGE_BYTES;
     }
 
-    /// The type of the next message, if it has begun to arrive.
+    /// Returns the type of the next message, if that has begun to arrive.
     pub fn next_type(&self) -> Option<u8> {
         self.input.first().copied()
     }
 
-    /// The next message. All output is sent before it is waited for.
+    /// Returns the next message. All output is flushed before this waits for one.
     pub fn receive(&mut self) -> Result<PgWireFrontendMessage> {
         loop {
             self.check_next()?;
@@ -106,13 +106,13 @@ impl Wire {
         }
     }
 
-    /// Refuses a message that is too long before it is read, and SQL that the decoder would mend in silence.
+    /// Refuses a message that is too long before it is read, and SQL that is not UTF-8, which the decoder would alter.
     fn check_next(&self) -> Result<()> {
         let start = usize::from(!self.context.awaiting_frontend_startup);
         let Some(length) = self.input.get(start..).and_then(<[u8]>::first_chunk) else { return Ok(()) };
         let length = u32::from_be_bytes(*length) as usize;
-        if length > self.most_bytes {
-            let message = format!("a message is longer than the limit of {} bytes", self.most_bytes);
+        if length > self.max_bytes {
+            let message = format!("a message is longer than the limit of {} bytes", self.max_bytes);
             return Err(ClientError::fatal(code::PROTOCOL_VIOLATION, message));
         }
         if let ([b'Q' | b'P'], Some(body)) = (&self.input[..start], self.input.get(5..=length))
@@ -144,7 +144,7 @@ impl Wire {
         self.flush_if_full()
     }
 
-    /// Sends what waits. TLS has a last word of its own, without which a client takes the end for a failure.
+    /// Flushes the output and sends TLS's closing alert, without which a client takes the end for a failure.
     pub fn close(mut self) -> Result<()> {
         self.flush()?;
         if let Some(tls) = &mut self.tls {

@@ -1,4 +1,4 @@
-//! A connection's life around its session: TLS, the login, and the last word.
+//! What comes before and after a connection's session: the negotiation of TLS, the login, and a final error.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,7 +13,7 @@ use crate::context::ServerContext;
 use crate::error::{ClientError, Result, code};
 use crate::wire::Wire;
 
-/// Talks with a client until one side has had enough.
+/// Serves a client until it leaves, or until an error ends the connection.
 pub fn serve(context: &ServerContext, client: &Client) {
     let mut wire = Wire::new(client.socket.clone());
     let ended = catch_unwind(AssertUnwindSafe(|| match log_in(&mut wire, context)? {
@@ -21,12 +21,12 @@ pub fn serve(context: &ServerContext, client: &Client) {
         None => Ok(()),
     }));
     let bug = |_| Err(ClientError::fatal(code::INTERNAL, "internal error; please report it with the query"));
-    let farewell = ended.unwrap_or_else(bug).or_else(|error| {
+    let last_message = ended.unwrap_or_else(bug).or_else(|error| {
         let error = client.check().err().filter(|stop| stop.is_fatal).unwrap_or(error);
         wire.send(ErrorResponse::new(error.fields("FATAL")))
     });
     // The client may be gone, and then nobody is left to tell.
-    let _ = farewell.and_then(|()| wire.close());
+    let _ = last_message.and_then(|()| wire.close());
 }
 
 /// Returns the client's parameters, or nothing if it came only to cancel another's statement.
@@ -36,7 +36,9 @@ fn log_in(wire: &mut Wire, context: &ServerContext) -> Result<Option<BTreeMap<St
     let startup = match wire.receive()? {
         Request::Startup(startup) => startup,
         Request::CancelRequest(request) => {
-            request.secret_key.as_i32().into_iter().for_each(|secret| context.clients.cancel(request.pid, secret));
+            if let Some(secret) = request.secret_key.as_i32() {
+                context.clients.cancel(request.pid, secret);
+            }
             return Ok(None);
         }
         _ => return Err(ClientError::fatal(code::PROTOCOL_VIOLATION, "expected a startup message")),

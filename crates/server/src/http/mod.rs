@@ -32,18 +32,19 @@ use tokio_openssl::SslStream;
 
 use crate::context::{KEEPALIVE, ServerContext};
 
-/// Further connections wait to be accepted.
-const MOST_CONNECTIONS: usize = 256;
-/// Further requests with large bodies wait to be read.
-const MOST_UPLOADS: usize = 8;
+/// The most HTTP connections at a time. Further ones wait to be accepted.
+const MAX_CONNECTIONS: usize = 256;
+/// The most uploads at a time. Further ones wait to be read.
+const MAX_UPLOADS: usize = 8;
 /// How long a client has for a handshake, and for a request's head.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// How long requests have to end when the server does.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long requests may take to end when the server shuts down.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// It serves until it is dropped.
+/// The HTTP server. It serves until it is dropped.
 pub struct Http(Option<Runtime>, Arc<Site>);
 
+/// The state that all HTTP requests share.
 struct Site {
     context: Arc<ServerContext>,
     uploads: Arc<Semaphore>,
@@ -58,7 +59,7 @@ impl Http {
         let listener = runtime.block_on(async { TcpListener::from_std(listener) }).map_err(failure)?;
         let site = Arc::new(Site {
             context: context.clone(),
-            uploads: Semaphore::new(MOST_UPLOADS).into(),
+            uploads: Semaphore::new(MAX_UPLOADS).into(),
             began: Instant::now(),
         });
         runtime.spawn(accept(listener, site.clone()));
@@ -78,8 +79,8 @@ impl Drop for Http {
 }
 
 async fn accept(listener: TcpListener, site: Arc<Site>) {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             // Most likely there is no file descriptor to spare until a connection ends.
             sleep(Duration::from_millis(100)).await;
@@ -89,21 +90,21 @@ async fn accept(listener: TcpListener, site: Arc<Site>) {
         let site = site.clone();
         tokio::spawn(async move {
             match site.context.security.tls.as_ref().map(|tls| Ssl::new(&tls.http)) {
-                None => converse(socket, site).await,
+                None => serve_connection(socket, site).await,
                 Some(ssl) => {
                     if let Ok(mut stream) = ssl.and_then(|ssl| SslStream::new(ssl, socket))
-                        && let Ok(Ok(())) = timeout(PATIENCE, Pin::new(&mut stream).accept()).await
+                        && let Ok(Ok(())) = timeout(HEADER_TIMEOUT, Pin::new(&mut stream).accept()).await
                     {
-                        converse(stream, site).await
+                        serve_connection(stream, site).await
                     }
                 }
             }
-            drop(place);
+            drop(permit);
         });
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>) {
+async fn serve_connection(stream: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>) {
     let service = service_fn(move |request| {
         let site = site.clone();
         async move { Ok::<_, Infallible>(routes::answer(request, site).await) }
@@ -111,7 +112,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>) 
     let mut builder = http1::Builder::new();
     let _ = builder
         .timer(TokioTimer::new())
-        .header_read_timeout(PATIENCE)
+        .header_read_timeout(HEADER_TIMEOUT)
         .serve_connection(TokioIo::new(stream), service)
         .await;
 }
