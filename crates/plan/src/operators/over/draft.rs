@@ -1,5 +1,7 @@
 //! Turns the functions that `OVER` takes into ranks, value functions and accumulators, and converts their frames.
 
+use std::collections::HashMap;
+
 use arrow::datatypes::DataType::{self, *};
 use tailrace_common::text::number;
 use tailrace_common::{Error, Result, find_or_push, types};
@@ -48,12 +50,13 @@ impl Draft {
     fn aggregate(&mut self, frame: Frame, call: &Call) -> Result<Expr> {
         let index =
             find_or_push(&mut self.accumulators, (frame, self.fresh.clone()), |known, fresh| known.0 == fresh.0);
-        let (result, first) = (self.accumulators[index].1.call(call)?, self.results.len());
-        self.results.extend(
-            (0..self.accumulators[index].1.accumulators.len())
-                .map(|accumulator| Value::Accumulator(index, accumulator)),
-        );
-        Ok(result.renumber(|accumulator| first + accumulator))
+        let result = self.accumulators[index].1.call(call)?;
+        let mut positions = HashMap::new();
+        for accumulator in result.columns() {
+            positions.insert(accumulator, self.results.len());
+            self.results.push(Value::Accumulator(index, accumulator));
+        }
+        Ok(result.renumber(|accumulator| positions[&accumulator]))
     }
 
     fn count(&mut self, frame: Frame) -> Result<Expr> {
