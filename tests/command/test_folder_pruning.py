@@ -77,6 +77,16 @@ def test_a_declared_table_opens_no_other_file(tailrace, format):
         assert {key for _, key, _ in s3.requests if key} == {f"lake/dt=2026-01-06/k=1/city=Oslo/rows.{format}"}
 
 
+def test_a_star_searches_only_the_folders_that_pass(tailrace, write):
+    # The sample of 20 files has neither the second nor the third.
+    for k in range(100, 200):
+        write(f"lake/k={k}/a.csv", {101: "n,rare\n1,2\n", 102: "n,other\n3,4\n"}.get(k, "n\n0\n"))
+    assert tailrace.objects("SELECT * FROM 'lake' WHERE k = 101") == [{"n": 1, "rare": 2, "k": 101}]
+    both = tailrace.objects("SELECT * FROM 'lake' WHERE k = 101 OR n = 3")
+    assert both == [{"n": 1, "rare": 2, "other": None, "k": 101}, {"n": 3, "rare": None, "other": 4, "k": 102}]
+    assert tailrace.objects("SELECT other FROM 'lake' WHERE k = 101") == [{"other": None}]
+
+
 def test_other_folders_still_settle_an_ambiguous_spelling(tailrace, write):
     write("lake/k=1/a.csv", 'day,x\n03/04/2026,"1.234"\n')
     write("lake/k=2/a.csv", 'day,x\n25/04/2026,"1,5"\n')

@@ -8,14 +8,15 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
 use tailrace_expr::Expr;
+use tailrace_plan::job::Job;
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::source::Coverage;
+use tailrace_plan::source::{Coverage, ScanFilter, Source};
 use tailrace_sql::{Object, Planner, Query, SystemCatalog, TableName};
 
 use crate::catalog::declared::stored_table;
 use crate::catalog::{Entry, SessionId};
 use crate::runtime::context::StatementContext;
-use crate::tables::external::{completed, open};
+use crate::tables::external::{completed_within, open};
 
 /// The names that a statement can use.
 pub trait Namespace {
@@ -46,16 +47,48 @@ pub struct Resolver<'a> {
     pub has_looked_outside: bool,
     /// The front end's tables and functions, which [`Resolver::plan_result`] lets a query use.
     pub system: Option<&'a dyn SystemCatalog>,
+    /// While a query's filters are not known yet, the partitioned sources whose search for columns has been put off.
+    put_off: Option<Vec<Arc<dyn Source>>>,
+    /// The filters that the query has on those sources.
+    filters: Vec<(Arc<dyn Source>, ScanFilter)>,
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(names: &'a dyn Namespace, context: &'a StatementContext) -> Resolver<'a> {
-        Resolver { names, context, paths: HashMap::new(), used: vec![], has_looked_outside: false, system: None }
+        Resolver {
+            names,
+            context,
+            paths: HashMap::new(),
+            used: vec![],
+            has_looked_outside: false,
+            system: None,
+            put_off: None,
+            filters: vec![],
+        }
     }
 
     /// Plans a query that runs now, and whose result a user sees.
+    ///
+    /// A `*` has a table's files searched for the columns that its sample missed. So that only the partition folders which
+    /// the query reads are searched, such a query is first planned with the sampled columns, to learn its filters.
     pub fn plan_result(&mut self, query: &Query) -> Result<Plan> {
-        typed(Planner { system: self.system, ..self.context.planner() }.query(query, self)?)
+        let context = self.context;
+        let planner = Planner { system: self.system, ..context.planner() };
+        let used_before = self.used.len();
+        self.put_off = Some(vec![]);
+        let first = planner.query(query, self);
+        let put_off = self.put_off.take().unwrap_or_default();
+        if put_off.is_empty() {
+            return typed(first?);
+        }
+        // A query that cannot be planned so, as when it names a column that the sample missed, has all the files searched.
+        if let Ok(job) = first.and_then(|plan| Job::new(&[plan], &context.settings)) {
+            self.filters = put_off.into_iter().map(|source| (source.clone(), job.filter_of(&source))).collect();
+        }
+        self.used.truncate(used_before);
+        let second = planner.query(query, self);
+        self.filters.clear();
+        typed(second?)
     }
 
     fn path(&self, name: &str, path: &str) -> Result<Plan> {
@@ -121,7 +154,14 @@ impl tailrace_sql::Catalog for Resolver<'_> {
             return Ok(None);
         }
         self.has_looked_outside = true;
-        let mut table = completed(stored_table(plan), first_rows, self.context)?;
+        let source = &stored_table(plan).source;
+        if let Some(put_off) = self.put_off.as_mut().filter(|_| source.is_partitioned()) {
+            put_off.push(source.clone());
+            return Ok(None);
+        }
+        let filter =
+            self.filters.iter().find(|(known, _)| Arc::ptr_eq(known, source)).map(|(_, filter)| filter.clone());
+        let mut table = completed_within(stored_table(plan), first_rows, &filter.unwrap_or_default(), self.context)?;
         // Rows past those that have been searched may have any field, and are in no result.
         if first_rows.is_none() || table.source.is_unbounded() || !table.source.is_repeatable() {
             table.policy.coverage = coverage;

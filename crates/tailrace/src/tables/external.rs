@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::Fields;
 use tailrace_common::Result;
 use tailrace_connectors::{Declaration, Options, connect};
-use tailrace_plan::source::{ColumnSearch, Table};
+use tailrace_plan::source::{ColumnSearch, ScanFilter, Table};
 
 use crate::runtime::context::{StatementContext, deduplicated};
 
@@ -27,12 +27,18 @@ pub fn open(name: &str, fields: Option<Fields>, options: Options, context: &Stat
 
 /// Returns a table whose columns were inferred with all that its files have, if it ends and can be read twice.
 pub fn completed(table: &Table, first_rows: Option<usize>, context: &StatementContext) -> Result<Table> {
-    let search = ColumnSearch {
-        threads: context.runtime.workers.threads(),
-        first_rows,
-        filter: &Default::default(),
-        interrupt: context.interrupt(),
-    };
+    completed_within(table, first_rows, &ScanFilter::default(), context)
+}
+
+/// Completes a table as [`completed`] does, but searches only the partition folders that a filter passes.
+pub fn completed_within(
+    table: &Table,
+    first_rows: Option<usize>,
+    filter: &ScanFilter,
+    context: &StatementContext,
+) -> Result<Table> {
+    let search =
+        ColumnSearch { threads: context.runtime.workers.threads(), first_rows, filter, interrupt: context.interrupt() };
     let can_search = table.source.is_repeatable() && !table.source.is_unbounded();
     Ok(match can_search.then(|| table.source.with_all_columns(&search)).transpose()?.flatten() {
         Some((fields, source)) => Table { fields, source, ..table.clone() },
