@@ -387,3 +387,13 @@ def test_over_a_slow_link_that_is_then_cut(tailrace, cluster, growing):
         ip("-n", hosts[0], "link", "set", hosts[0], "up")
         start()[0].until(lambda: len(copied(tailrace)) == 2)
     assert copied(tailrace) == ["2026-01-01 00:00:10,1,3,3", "2026-01-01 00:00:20,1,6,6"]
+
+
+def test_range_joins_give_the_rows_of_one_process(tailrace, cluster, files, write):
+    write("ranges.csv", "lo,hi\n" + "".join(f"{n},{n + 2}\n" for n in range(60)))
+    sql = EVENTS.format("") + (
+        "CREATE TABLE r AS SELECT * FROM 'ranges.csv';"
+        "CREATE MATERIALIZED VIEW v AS SELECT a.lo, b.hi FROM r a JOIN r b ON a.lo BETWEEN b.lo - 1 AND b.hi;"
+        "SELECT count(*), sum(hi) FROM e JOIN v ON k >= lo AND k < hi - 1"
+    )
+    assert cluster.run(sql)[0] == tailrace.lines(sql)

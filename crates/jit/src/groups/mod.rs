@@ -39,16 +39,16 @@ const FIRST_REVIEW_ROWS: usize = 256;
 
 /// The compiled loop of a [`Grouping`], which all workers share.
 #[derive(Clone)]
-pub struct Accumulator(Arc<CompiledLoop>);
+pub struct GroupingLoop(Arc<CompiledLoop>);
 
-impl Accumulator {
+impl GroupingLoop {
     /// Creates the loop for a finder that suits the grouping. `steps` replace the grouping's own steps, and the caller
     /// applies the grouping's SIMD filters.
-    pub fn new(scope: &Arc<Scope>, grouping: &Grouping, steps: Vec<Step>, finder: Finder) -> Accumulator {
+    pub fn new(scope: &Arc<Scope>, grouping: &Grouping, steps: Vec<Step>, finder: Finder) -> GroupingLoop {
         assert!(finder.suits(grouping));
         let shape = RowLayout::new(grouping.keys.iter().map(|key| key.ty.clone()), &grouping.accumulators);
         let program = Program::new(scope.clone(), steps, grouping.keys.clone(), shape, LoopOutput::Accumulate(finder));
-        Accumulator(CompiledLoop::new(program))
+        GroupingLoop(CompiledLoop::new(program))
     }
 
     /// Compiles the loop for batches like this one and, if `with_nulls`, for any that differ only in their NULLs.
@@ -120,8 +120,8 @@ impl Groups {
 impl Grouper {
     /// Creates a grouper for a worker on NUMA node `node`, whose dense arrays may each take `most_dense_bytes`. The
     /// loop must have been made for the method's finder.
-    pub fn new(accumulator: &Accumulator, method: &Arc<Method>, node: usize, most_dense_bytes: usize) -> Grouper {
-        let program = &accumulator.0.program;
+    pub fn new(grouping_loop: &GroupingLoop, method: &Arc<Method>, node: usize, most_dense_bytes: usize) -> Grouper {
+        let program = &grouping_loop.0.program;
         let is_dense = method.finder == Finder::Dense;
         assert!(matches!(program.output, LoopOutput::Accumulate(finder) if finder == method.finder));
         let has_axes = method.axes.len() == program.values.len();
@@ -133,7 +133,7 @@ impl Grouper {
             capacity: method.capacity,
             totals: totals::of(program),
             method: method.clone(),
-            compiled: accumulator.0.clone(),
+            compiled: grouping_loop.0.clone(),
             node,
             most_dense_bytes,
             hashed_keys: 0,
@@ -143,16 +143,16 @@ impl Grouper {
 
     /// Switches to another loop for the same grouping. Returns false, and changes nothing, if `method` is not the one
     /// that this grouper uses.
-    pub fn adopt(&mut self, accumulator: &Accumulator, method: &Arc<Method>) -> bool {
-        let program = &accumulator.0.program;
+    pub fn adopt(&mut self, grouping_loop: &GroupingLoop, method: &Arc<Method>) -> bool {
+        let program = &grouping_loop.0.program;
         let is_same_method = Arc::ptr_eq(method, &self.method);
-        if is_same_method && !Arc::ptr_eq(&accumulator.0, &self.compiled) {
+        if is_same_method && !Arc::ptr_eq(&grouping_loop.0, &self.compiled) {
             assert!(matches!(program.output, LoopOutput::Accumulate(finder) if finder == method.finder));
             assert!(
                 program.values == self.compiled.program.values
                     && program.shape.accumulators == self.compiled.program.shape.accumulators
             );
-            self.compiled = accumulator.0.clone();
+            self.compiled = grouping_loop.0.clone();
         }
         is_same_method
     }

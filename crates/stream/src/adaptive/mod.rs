@@ -10,7 +10,7 @@ use tailrace_common::Result;
 use tailrace_exec::adaptive::{Cache, CompileContext, FilterOrder, Filters, Tunable, Tuned, percent, spread_chunks};
 use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::values;
-use tailrace_jit::{Accumulator, Axis, Emitter, Finder, MAX_AXES, Method, are_narrow, is_axis, slots};
+use tailrace_jit::{Axis, Emitter, Finder, GroupingLoop, MAX_AXES, Method, are_narrow, is_axis, slots};
 use tailrace_plan::job::{Grouping, Metrics, Step, WatermarkSource};
 use tailrace_plan::settings::Strategy;
 
@@ -93,7 +93,7 @@ impl GroupingMode {
 /// A variant of a grouping's loop.
 pub struct Variant {
     pub filter_order: FilterOrder,
-    pub accumulator: Accumulator,
+    pub accumulator: GroupingLoop,
     pub method: Arc<Method>,
     mode: GroupingMode,
     /// Whether the owners may try sorting, which is only ever faster for a single integer key.
@@ -147,7 +147,7 @@ pub struct AdaptiveGrouping {
     pub options: GroupingOptions,
     report: Arc<Report>,
     probe: OnceLock<Emitter>,
-    code: Cache<(Vec<Step>, Finder), Accumulator>,
+    code: Cache<(Vec<Step>, Finder), GroupingLoop>,
 }
 
 /// What a sample predicts of one pane on one worker.
@@ -188,7 +188,7 @@ impl AdaptiveGrouping {
         let axis = Axis { base: -((extent / 2) as i64), extent };
         let axes = vec![axis; if mode.finder().is_shared() { grouping.keys.len() } else { 0 }];
         let steps = grouping.body.steps.clone();
-        let accumulator = Accumulator::new(&compile_context.scope, grouping, steps.clone(), mode.finder());
+        let accumulator = GroupingLoop::new(&compile_context.scope, grouping, steps.clone(), mode.finder());
         let groupings = AdaptiveGrouping {
             grouping: grouping.clone(),
             filters: Filters::new(&grouping.body, compile_context),
@@ -383,7 +383,7 @@ impl Tunable for AdaptiveGrouping {
         let mut is_new = false;
         let accumulator = self.code.get((self.filters.steps(&filter_order), mode.finder()), |(steps, finder)| {
             is_new = true;
-            Accumulator::new(scope, &self.grouping, steps.clone(), *finder)
+            GroupingLoop::new(scope, &self.grouping, steps.clone(), *finder)
         });
         accumulator.prepare(&sample.columns, sample.rows, is_new)?;
         Ok(changes.then_some(Variant {
