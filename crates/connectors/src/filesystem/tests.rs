@@ -8,7 +8,9 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use tailrace_common::zone::Zone;
 use tailrace_plan::source::Statistics;
 
-use crate::{Declaration, Format, Options, Printer, connect};
+use super::source::connect;
+use crate::api::{Declaration, Options};
+use crate::formats::write::print::{Format, Printer};
 
 const FILE_ROWS: i64 = 20_000;
 
@@ -49,7 +51,8 @@ fn statistics(path: &Path) -> Arc<Statistics> {
         notify: Arc::new(drop),
         allows: Arc::new(|_| true),
     };
-    connect(declaration).unwrap().source.statistics().unwrap()
+    let (_, source) = connect(declaration, None).unwrap();
+    source.statistics().unwrap()
 }
 
 #[test]
