@@ -17,7 +17,7 @@ mod syntax;
 pub use catalog::{Catalog, SystemCatalog, SystemValue};
 pub use parameters::{Parameter, Parameters, decimal_type};
 pub use parse::{Located, Script, is_complete, public_part, split, unqualified_name, view_query};
-pub use planner::{Planner, Resolution, ValuesItem};
+pub use planner::{ConflictTable, ConflictUpdate, Planner, ValuesItem};
 pub use statement::{
     AccessMode, Command, Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, Upsert, hash,
 };

@@ -15,8 +15,8 @@ use super::expr::{Aliases, ClauseBinder};
 use super::scope::{Visibility, anchor, undefined_table};
 use super::select::SelectState;
 use super::window::group_window_part;
-use super::{from, refuse};
-use crate::syntax::{ASOF, VERSION, WINDOW_FUNCTIONS};
+use super::{from, literal, refuse};
+use crate::syntax::WINDOW_FUNCTIONS;
 
 /// The aggregates for which `WITHIN GROUP` is an order. For any other aggregate it supplies the first argument.
 const LISTS: [&str; 5] = ["array_agg", "list", "string_agg", "listagg", "group_concat"];
@@ -57,8 +57,16 @@ pub(super) fn plain_argument(arg: &FunctionArg) -> Option<&ast::Expr> {
 /// value.
 pub(super) fn sort_key(term: &ast::OrderByExpr, value: Expr) -> Result<SortKey> {
     let ast::OrderByExpr { expr: _, options: ast::OrderByOptions { sort, nulls_first }, with_fill } = term;
-    refuse([(with_fill.is_some(), "WITH FILL"), (matches!(sort, Some(OrderBySort::Using(_))), "USING in ORDER BY")])?;
-    let descending = matches!(sort, Some(OrderBySort::Desc));
+    refuse([(with_fill.is_some(), "WITH FILL")])?;
+    let descending = match sort {
+        None | Some(OrderBySort::Asc) => false,
+        Some(OrderBySort::Desc) => true,
+        Some(OrderBySort::Using(operator)) => match &*function_name(operator) {
+            "<" => false,
+            ">" => true,
+            _ => return Err(Error::query("USING in ORDER BY takes < or >").near("using")),
+        },
+    };
     Ok(SortKey { value, descending, nulls_first: nulls_first.unwrap_or(descending) })
 }
 
@@ -456,7 +464,7 @@ impl ClauseBinder<'_, '_, '_> {
 
     /// Returns the text of a frame's offset, which must be a constant.
     fn offset(&mut self, offset: &ast::Expr, by_range: bool) -> Result<String> {
-        let written = self.expr_like(offset, &DataType::Int64)?;
+        let written = literal::fold_integers(self.expr_like(offset, &DataType::Int64)?);
         let constant = written.as_literal().filter(|constant| !constant.is_null()).map(text::of_scalar);
         let is_count = |digits: &String| !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
         constant.filter(|constant| by_range || is_count(constant)).ok_or_else(|| match by_range {
@@ -473,8 +481,6 @@ fn undefined(name: &str) -> Error {
     } else if WINDOW_FUNCTIONS.contains(&name) {
         let error = Error::query(format!("{} stands in FROM", name.to_uppercase()));
         error.hint("write FROM TUMBLE(table, time, size) ... GROUP BY window_start").near(name)
-    } else if [ASOF, VERSION].contains(&name) {
-        Error::query("the condition of this join must be terms joined by AND").near("on")
     } else {
         let known = functions::names().into_iter().chain(aggregate::names().map(Into::into));
         Error::query(format!("function \"{name}\" does not exist")).coded("42883").suggest(name, known).near(name)

@@ -152,8 +152,10 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
     }
 
     pub fn condition(&mut self, expr: &ast::Expr) -> Result<Expr> {
-        let condition = self.expr_like(expr, &DataType::Boolean)?.condition();
-        condition.map_err(|error| {
+        let condition = self.expr_like(expr, &DataType::Boolean)?;
+        // A constant in quotes, such as 't', takes the type that it needs.
+        let truth = condition.as_text().and_then(|text| tailrace_common::text::parse_bool(text.as_bytes()));
+        truth.map_or(condition, Expr::literal).condition().map_err(|error| {
             first_column(expr)
                 .into_iter()
                 .fold(error.hint("compare the value with something, as in x <> 0"), Error::anchored)

@@ -1,18 +1,17 @@
 //! Binds `FROM`: tables, subqueries, `UNNEST` and joins.
 
-use std::collections::HashSet;
-
 use arrow::datatypes::DataType;
-use sqlparser::ast::{self, Ident, JoinConstraint, JoinOperator, TableAlias, TableFactor, TableWithJoins};
+use sqlparser::ast::{self, Ident, TableAlias, TableFactor, TableWithJoins};
 use tailrace_common::error::counted;
 use tailrace_common::{Error, Result, types};
-use tailrace_expr::{Expr, Op};
+use tailrace_expr::Expr;
 use tailrace_plan::join::JoinKind;
-use tailrace_plan::logical::{Join, Operator, Pairing};
+use tailrace_plan::logical::{Operator, Pairing};
 
+use super::join::version_time;
 use super::scope::{Visibility, anchor};
 use super::{Binder, BoundRelation, Scope, ScopeColumn, refuse};
-use crate::syntax::{ASOF, TableName, VERSION};
+use crate::syntax::{TableName, VERSIONED_SUBQUERY};
 
 /// The scopes that an item of `FROM` may name columns in.
 #[derive(Clone, Copy)]
@@ -46,7 +45,17 @@ impl Binder<'_> {
         joins.iter().try_fold(first, |left, join| self.join(left, join, scopes))
     }
 
+    /// Binds an item of `FROM` that is not the right side of a join.
     pub(super) fn factor(&mut self, factor: &TableFactor, scopes: FromScopes) -> Result<BoundRelation> {
+        if version_time(factor).is_some() {
+            let error = Error::query("FOR SYSTEM_TIME AS OF must follow the right side of a JOIN");
+            return Err(error.hint("write a JOIN b FOR SYSTEM_TIME AS OF a.ts ON a.k = b.k").near("system_time"));
+        }
+        self.all_versions(factor, scopes)
+    }
+
+    /// Binds an item of `FROM`, and leaves any `FOR SYSTEM_TIME AS OF` to the caller.
+    pub(super) fn all_versions(&mut self, factor: &TableFactor, scopes: FromScopes) -> Result<BoundRelation> {
         let (rows, alias) = match factor {
             TableFactor::Table {
                 name,
@@ -65,25 +74,14 @@ impl Binder<'_> {
                     (!partitions.is_empty(), "PARTITION after a table"),
                     (*with_ordinality, "WITH ORDINALITY"),
                     (!with_hints.is_empty() || !index_hints.is_empty(), "a hint after a table"),
-                    (version.is_some(), "a version of a table"),
+                    (version.is_some() && version_time(factor).is_none(), "a version of a table"),
                     (json_path.is_some(), "a path after a table"),
                 ])?;
                 let rows = match args {
                     None => self.named_table(name)?,
                     Some(ast::TableFunctionArgs { args, settings }) => {
                         refuse([(settings.is_some(), "SETTINGS in a call")])?;
-                        let function = super::call::function_name(name);
-                        match args.iter().map(super::call::plain_argument).collect::<Option<Vec<_>>>() {
-                            Some(args)
-                                if function == "generate_series" || (function == "unnest" && args.len() == 1) =>
-                            {
-                                return self.unnest_in_from(&function, &args, alias.as_ref(), scopes);
-                            }
-                            _ if args.is_empty() && self.system.is_some_and(|system| system.has_table(&function)) => {
-                                self.named_table(name)?
-                            }
-                            _ => self.table_function(name, args, scopes)?,
-                        }
+                        return self.call_in_from(name, args, alias.as_ref(), scopes);
                     }
                 };
                 (rows, alias)
@@ -98,15 +96,16 @@ impl Binder<'_> {
             }
             TableFactor::NestedJoin { table_with_joins, alias } => (self.joins(table_with_joins, scopes)?, alias),
             TableFactor::UNNEST { alias, array_exprs, with_offset, with_offset_alias: _, with_ordinality } => {
-                let ([list], false) = (&array_exprs[..], *with_offset || *with_ordinality) else {
-                    return Err(Error::unsupported("UNNEST of several arrays, or with positions").near("unnest"));
+                refuse([(*with_offset, "WITH OFFSET"), (*with_ordinality, "WITH ORDINALITY")])?;
+                let [list] = &array_exprs[..] else {
+                    return Err(Error::unsupported("UNNEST of several arrays in FROM").near("unnest"));
                 };
                 return self.unnest_in_from("unnest", &[list], alias.as_ref(), scopes);
             }
-            TableFactor::Function { name, .. } => {
-                return Err(Error::unsupported(format!("LATERAL {name}"))
-                    .hint("use UNNEST, or a LATERAL subquery")
-                    .near("lateral"));
+            // A function sees the items to its left with or without LATERAL.
+            TableFactor::Function { lateral: _, name, args, with_ordinality, alias } => {
+                refuse([(*with_ordinality, "WITH ORDINALITY")])?;
+                return self.call_in_from(name, args, alias.as_ref(), scopes);
             }
             TableFactor::Pivot { .. } => return Err(Error::unsupported("PIVOT").near("pivot")),
             TableFactor::Unpivot { .. } | TableFactor::UnpivotExpr { .. } => {
@@ -121,11 +120,40 @@ impl Binder<'_> {
             TableFactor::XmlTable { .. } => return Err(Error::unsupported("XMLTABLE").near("xmltable")),
             TableFactor::SemanticView { .. } => return Err(Error::unsupported("SEMANTIC_VIEW").near("semantic_view")),
         };
+        self.named(rows, alias.as_ref())
+    }
+
+    /// Gives an item of `FROM` its alias, if it has one, and the column that `count(t.*)` may need.
+    fn named(&mut self, rows: BoundRelation, alias: Option<&TableAlias>) -> Result<BoundRelation> {
         let rows = match alias {
             Some(alias) => self.aliased(rows, alias)?,
             None => rows,
         };
         Ok(self.with_row_marker(rows))
+    }
+
+    /// Binds a call that is an item of `FROM`.
+    fn call_in_from(
+        &mut self,
+        name: &ast::ObjectName,
+        args: &[ast::FunctionArg],
+        alias: Option<&TableAlias>,
+        scopes: FromScopes,
+    ) -> Result<BoundRelation> {
+        let function = super::call::function_name(name);
+        let plain_args = args.iter().map(super::call::plain_argument).collect::<Option<Vec<_>>>();
+        let rows = match (&*function, plain_args.as_deref()) {
+            ("generate_series", Some(args)) | ("unnest", Some(args @ [_])) => {
+                return self.unnest_in_from(&function, args, alias, scopes);
+            }
+            (VERSIONED_SUBQUERY, Some([ast::Expr::Subquery(query)])) => self.query(query, scopes.outer)?,
+            (VERSIONED_SUBQUERY, _) => {
+                return Err(Error::query("FOR SYSTEM_TIME AS OF must follow a table or a subquery").near("system_time"));
+            }
+            (_, Some([])) if self.system.is_some_and(|system| system.has_table(&function)) => self.named_table(name)?,
+            _ => self.table_function(name, args, scopes)?,
+        };
+        self.named(rows, alias)
     }
 
     /// Binds a `WITH` query, a table, a view or a path. Its columns are qualified by the last part of its name, or by
@@ -168,11 +196,7 @@ impl Binder<'_> {
 
     /// Gives a table its alias, and its first columns their new names.
     pub(super) fn aliased(&mut self, mut rows: BoundRelation, alias: &TableAlias) -> Result<BoundRelation> {
-        let TableAlias { explicit: _, name, columns, at } = alias;
-        refuse([
-            (at.is_some(), "AT after an alias"),
-            (columns.iter().any(|column| column.data_type.is_some()), "a type in an alias"),
-        ])?;
+        let (name, columns) = check_alias(alias)?;
         let count = rows.entries.len();
         rows.entries.retain(|entry| matches!(entry.visibility, Visibility::Any | Visibility::Star));
         if columns.len() > rows.entries.len() {
@@ -222,6 +246,7 @@ impl Binder<'_> {
         } else {
             clause.call_of(function, args.iter().copied())?
         };
+        alias.map(check_alias).transpose()?;
         let (table, names) = alias.map_or((function, &[][..]), |alias| (&alias.name.value, &alias.columns));
         let columns = match element_type(&list)? {
             DataType::Struct(fields) if names.len() > 1 => {
@@ -240,171 +265,14 @@ impl Binder<'_> {
         let entries = columns.into_iter().enumerate().map(entry).collect();
         Ok(self.bound(Operator::Unnest { list, spreads: names.len() > 1 }, entries))
     }
+}
 
-    fn join(&mut self, left: BoundRelation, join: &ast::Join, scopes: FromScopes) -> Result<BoundRelation> {
-        use JoinOperator::*;
-        let ast::Join { relation, global, join_operator } = join;
-        refuse([(*global, "GLOBAL JOIN")])?;
-        let (kind, is_swapped, constraint) = match join_operator {
-            Join(on) | Inner(on) | CrossJoin(on) => (JoinKind::Inner, false, on),
-            Left(on) | LeftOuter(on) => (JoinKind::Left, false, on),
-            Right(on) | RightOuter(on) => (JoinKind::Right, false, on),
-            FullOuter(on) => (JoinKind::Full, false, on),
-            Semi(on) | LeftSemi(on) => (JoinKind::Semi, false, on),
-            Anti(on) | LeftAnti(on) => (JoinKind::Anti, false, on),
-            RightSemi(on) => (JoinKind::Semi, true, on),
-            RightAnti(on) => (JoinKind::Anti, true, on),
-            CrossApply | OuterApply => return Err(Error::unsupported("APPLY").hint("use LATERAL").near("apply")),
-            ArrayJoin | LeftArrayJoin | InnerArrayJoin => {
-                return Err(Error::unsupported("ARRAY JOIN").hint("use UNNEST").near("join"));
-            }
-            StraightJoin(_) => return Err(Error::unsupported("STRAIGHT_JOIN").near("straight_join")),
-            AsOf { match_condition: _, constraint: _ } => {
-                return Err(Error::query("an ASOF join needs ON or USING").near("asof"));
-            }
-        };
-        let lateral = self.scope(left.entries.clone(), scopes.lateral);
-        let right = self.factor(relation, FromScopes { lateral: Some(&lateral), ..scopes })?;
-        let (left, right) = if is_swapped { (right, left) } else { (left, right) };
-        if (kind.keeps(1) || is_swapped)
-            && [&left, &right]
-                .iter()
-                .any(|side| lateral.entries.iter().any(|entry| side.relation.free.contains(&entry.id)))
-        {
-            return Err(
-                Error::query("a LATERAL subquery cannot be the right side of a RIGHT or FULL join").near("lateral")
-            );
-        }
-        let shared = match constraint {
-            JoinConstraint::None if kind == JoinKind::Inner => {
-                return self.pair(left, right, kind, Pairing::All, vec![]);
-            }
-            JoinConstraint::None => return Err(Error::query("this join needs ON or USING").near("join")),
-            JoinConstraint::On(condition) => {
-                let scope = self.scope([&left.entries[..], &right.entries].concat(), scopes.outer);
-                let (pairing, conditions) = self.on(condition, &scope)?;
-                return self.pair(left, right, kind, pairing, conditions);
-            }
-            JoinConstraint::Using(names) => {
-                let name = |name: &ast::ObjectName| name.0.last()?.as_ident().filter(|_| name.0.len() == 1).cloned();
-                names
-                    .iter()
-                    .map(name)
-                    .collect::<Option<_>>()
-                    .ok_or_else(|| Error::query("USING takes plain names").near("using"))?
-            }
-            JoinConstraint::Natural => {
-                let names = |side: &BoundRelation| {
-                    Vec::from_iter(
-                        side.entries
-                            .iter()
-                            .filter(|entry| entry.visibility == Visibility::Any)
-                            .map(|entry| entry.name.clone()),
-                    )
-                };
-                let mut theirs = HashSet::<String>::from_iter(names(&right).iter().map(|name| name.to_lowercase()));
-                names(&left).into_iter().filter(|name| theirs.remove(&name.to_lowercase())).map(Ident::new).collect()
-            }
-        };
-        let written = [&left.entries[..], &right.entries].concat();
-        let joined = self.using(left, right, kind, shared)?;
-        Ok(self.order_shared_columns(joined, &written, *constraint == JoinConstraint::Natural))
-    }
-
-    /// The terms of `ON`. The first may be the mark that `tokens` leaves of `ASOF` or `FOR SYSTEM_TIME AS OF`.
-    fn on(&mut self, condition: &ast::Expr, scope: &Scope) -> Result<(Pairing, Vec<Expr>)> {
-        let (mut first, mut terms) = (condition, vec![]);
-        while let ast::Expr::BinaryOp { left, op: ast::BinaryOperator::And, right } = first {
-            terms.push(&**right);
-            first = left;
-        }
-        let mut clause = self.clause(scope, "in the condition of a join");
-        let pairing = match super::call::plain_call(first).map(|(name, args)| (super::call::function_name(name), args))
-        {
-            Some((name, [])) if name == ASOF => Pairing::Nearest,
-            Some((name, [ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(time))])) if name == VERSION => {
-                Pairing::Version(clause.expr(time)?)
-            }
-            _ => {
-                terms.push(first);
-                Pairing::All
-            }
-        };
-        let conditions = terms.into_iter().rev().map(|term| clause.condition(term)).collect::<Result<Vec<_>>>()?;
-        Ok((pairing, conditions.into_iter().flat_map(Expr::conjuncts).collect()))
-    }
-
-    /// Makes the join of two bound sides, unless a table's name and a column's name occur on both.
-    pub(super) fn pair(
-        &self,
-        left: BoundRelation,
-        right: BoundRelation,
-        kind: JoinKind,
-        pairing: Pairing,
-        conditions: Vec<Expr>,
-    ) -> Result<BoundRelation> {
-        let key = |entry: &ScopeColumn| Some((entry.table.clone()?, entry.name.to_lowercase()));
-        let theirs = HashSet::<_>::from_iter(right.entries.iter().filter_map(key));
-        if let Some((table, _)) = left.entries.iter().filter_map(key).find(|key| theirs.contains(key)) {
-            let error = Error::query(format!("there are two tables \"{table}\"")).coded("42712");
-            return Err(error.hint("give one of them another name with AS").near(table));
-        }
-        let entries = if kind.pairs() { [left.entries, right.entries].concat() } else { left.entries };
-        let join = Join { left: left.relation, right: right.relation, kind, pairing, conditions };
-        Ok(self.bound(Operator::Join(join.into()), entries))
-    }
-
-    /// Binds a join on the columns that both sides have under `names`. The result has each of those once and first,
-    /// taken from the side that keeps its rows, or from either in a full join. Each side's column can still be named
-    /// with its table.
-    fn using(
-        &mut self,
-        left: BoundRelation,
-        right: BoundRelation,
-        kind: JoinKind,
-        mut names: Vec<Ident>,
-    ) -> Result<BoundRelation> {
-        let is_asof = names.first().is_some_and(|name| name.value == ASOF);
-        names.drain(..usize::from(is_asof));
-        let scopes = [&left, &right].map(|side| self.scope(side.entries.clone(), None));
-        let mut pairs = Vec::<[ScopeColumn; 2]>::new();
-        let mut conditions = vec![];
-        for (index, name) in names.iter().enumerate() {
-            let [a, b] = scopes.each_ref().map(|scope| {
-                scope.local(None, name)?.cloned().ok_or_else(|| scope.undefined(std::slice::from_ref(name), &[]))
-            });
-            let [a, b] = pairs.push_mut([a?, b?]).each_ref().map(|entry| self.definitions.column(entry.id));
-            // As in DuckDB, the last column of an ASOF join is its time.
-            let op = if is_asof && index + 1 == names.len() { Op::GreaterOrEqual } else { Op::Equal };
-            conditions.push(Expr::binary(op, a, b).map_err(|error| error.anchored(anchor(name)))?);
-            if pairs[..index].iter().any(|[earlier, _]| earlier.id == pairs[index][0].id) {
-                return Err(Error::query(format!("USING names \"{}\" twice", name.value)).anchored(anchor(name)));
-            }
-        }
-        let joined = self.pair(left, right, kind, if is_asof { Pairing::Nearest } else { Pairing::All }, conditions)?;
-        if !kind.pairs() {
-            return Ok(joined);
-        }
-        let mut columns = vec![];
-        let mut copies = vec![];
-        for [a, b] in pairs.iter().cloned() {
-            let [a, b] = if kind == JoinKind::Right { [b, a] } else { [a, b] };
-            if kind == JoinKind::Full {
-                let either = Expr::coalesce(vec![self.definitions.column(a.id), self.definitions.column(b.id)])?;
-                columns.push((self.entry(None, &a.name, either.ty.clone()), either));
-                copies.extend([b, a]);
-            } else {
-                columns.push((a.clone(), self.definitions.column(a.id)));
-                copies.push(b);
-            }
-        }
-        let others =
-            joined.entries.into_iter().filter(|entry| pairs.iter().flatten().all(|paired| paired.id != entry.id));
-        let kept = others.chain(copies.into_iter().map(ScopeColumn::qualified));
-        columns.extend(kept.map(|entry| (entry.clone(), self.definitions.column(entry.id))));
-        let (entries, outputs) = columns.into_iter().map(|(entry, value)| (entry.clone(), (entry.name, value))).unzip();
-        Ok(self.bound(Operator::Project(joined.relation.into(), outputs), entries))
-    }
+/// Returns the name and the columns of an alias, and refuses its other clauses.
+fn check_alias(alias: &TableAlias) -> Result<(&Ident, &[ast::TableAliasColumnDef])> {
+    let TableAlias { explicit: _, name, columns, at } = alias;
+    let has_type = |ast::TableAliasColumnDef { name: _, data_type }: &_| data_type.is_some();
+    refuse([(at.is_some(), "AT after an alias"), (columns.iter().any(has_type), "a type in an alias")])?;
+    Ok((name, columns))
 }
 
 /// Returns the type of the elements of `UNNEST`'s argument, which must be an array.

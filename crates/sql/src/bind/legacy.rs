@@ -86,6 +86,31 @@ impl Revision {
         self == Revision::Current
     }
 
+    /// Removes the brackets around a term of `ORDER BY` or `GROUP BY`, so that `(1)` is a position. In revision 0 it is a
+    /// constant.
+    pub(super) fn unbracketed(self, mut term: &ast::Expr) -> &ast::Expr {
+        while let (ast::Expr::Nested(inner), Revision::Current) = (term, self) {
+            term = inner;
+        }
+        term
+    }
+
+    /// In revision 0, `&` binds more tightly than `|`. Returns `left & right` grouped so, if `left` has a `|` outside brackets.
+    pub(super) fn regroup_bit_and(self, left: &ast::Expr, right: &ast::Expr) -> Option<ast::Expr> {
+        use ast::BinaryOperator::{BitwiseAnd, BitwiseOr};
+        let (ast::Expr::BinaryOp { left: first, op, right: second }, Revision::Legacy) = (left, self) else {
+            return None;
+        };
+        match op {
+            BitwiseAnd => self.regroup_bit_and(&self.regroup_bit_and(first, second)?, right),
+            BitwiseOr => {
+                let and = ast::Expr::BinaryOp { left: second.clone(), op: BitwiseAnd, right: right.clone().into() };
+                Some(ast::Expr::BinaryOp { left: first.clone(), op: BitwiseOr, right: and.into() })
+            }
+            _ => None,
+        }
+    }
+
     /// In revision 0, makes a BOOLEAN of each output that is a plain NULL and a key of `GROUP BY`.
     pub(super) fn type_null_keys(self, outputs: &mut [Expr], keys: &[Expr]) {
         for output in outputs {

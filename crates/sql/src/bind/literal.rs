@@ -6,8 +6,8 @@ use sqlparser::ast::{self, CastKind, CharacterLength, Value};
 use tailrace_common::text::interval::{self, Unit};
 use tailrace_common::text::{number, postgres};
 use tailrace_common::{Error, Result, types};
-use tailrace_expr::functions::{bytes, time};
-use tailrace_expr::{Expr, Op, ScalarValue};
+use tailrace_expr::functions::{bytes, cast, time};
+use tailrace_expr::{Expr, Kind, Op, ScalarValue};
 
 use super::expr::ClauseBinder;
 use crate::parameters::no_value;
@@ -54,6 +54,26 @@ fn numeral(text: &str) -> Result<Expr> {
     decimal.map_or_else(|| Expr::literal(text).cast(&DataType::Float64), Ok)
 }
 
+/// Computes arithmetic on integer constants, for the clauses that need a constant. Any other expression, and one that would
+/// fail, is returned as it is.
+pub(super) fn fold_integers(expr: Expr) -> Expr {
+    fn fold(expr: &Expr) -> Option<i64> {
+        let operand = |index: usize| fold(expr.args.get(index)?);
+        let (least, greatest) = types::integer_range(&expr.ty).filter(|_| expr.ty.is_integer())?;
+        let value = match expr.kind {
+            Kind::Op(Op::Add) => operand(0)?.checked_add(operand(1)?),
+            Kind::Op(Op::Subtract) => operand(0)?.checked_sub(operand(1)?),
+            Kind::Op(Op::Multiply) => operand(0)?.checked_mul(operand(1)?),
+            Kind::Op(Op::Divide) => operand(0)?.checked_div(operand(1)?),
+            Kind::Op(Op::Remainder) => operand(0)?.checked_rem(operand(1)?),
+            Kind::Op(Op::Cast) => operand(0),
+            _ => expr.as_integer(),
+        };
+        value.filter(|value| (least..=greatest).contains(value))
+    }
+    fold(&expr).map_or(expr, Expr::literal)
+}
+
 impl ClauseBinder<'_, '_, '_> {
     pub(super) fn typed_string(&mut self, typed: &ast::TypedString) -> Result<Expr> {
         let ast::TypedString { data_type, value, uses_odbc_syntax: _ } = typed;
@@ -90,6 +110,12 @@ impl ClauseBinder<'_, '_, '_> {
         };
         let value = match takes_utf8 {
             true => bytes::as_utf8(value, is_lenient)?,
+            false
+                if matches!(written, Timestamp(Some(6), _) | Datetime(Some(6)) | TimestampNtz(Some(6)))
+                    && revision.applies_type_modifiers() =>
+            {
+                cast::to_nearest_microsecond(value, &ty, is_lenient)?
+            }
             false if is_lenient => value.try_cast(&ty)?,
             false => value.cast(&ty)?,
         };
@@ -111,6 +137,11 @@ impl ClauseBinder<'_, '_, '_> {
             // TIMESTAMP_LTZ is the only custom type that we accept.
             Custom(_, digits) if let Some(Ok(digits)) = digits.first().map(|digits| digits.parse()) => {
                 Ok(time::with_digits(value, digits, false))
+            }
+            Interval { fields: _, precision: Some(..6) } => {
+                Err(Error::unsupported("a cast that rounds an INTERVAL's seconds")
+                    .hint("use date_trunc")
+                    .near("interval"))
             }
             Interval { fields: Some(fields), precision: _ }
                 if let Some(last @ ("YEAR" | "MONTH" | "DAY" | "HOUR" | "MINUTE")) =

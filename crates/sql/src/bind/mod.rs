@@ -7,6 +7,7 @@ mod call;
 mod expr;
 mod from;
 mod group;
+mod join;
 mod legacy;
 mod literal;
 mod name;

@@ -43,6 +43,19 @@ fn qualified_operator(parts: &[String]) -> Option<BinaryOperator> {
         .find(|operator| operator.to_string() == *symbol)
 }
 
+/// The fields of a row that is written out.
+type RowFields<'a> = Vec<&'a ast::Expr>;
+
+/// Returns the fields of both operands, if both are rows that are written out. They must have equally many.
+fn rows_of_one_width<'a>(left: &'a ast::Expr, right: &'a ast::Expr) -> Result<Option<(RowFields<'a>, RowFields<'a>)>> {
+    match row_fields(left).zip(row_fields(right)) {
+        Some((left, right)) if left.len() != right.len() || left.is_empty() => {
+            Err(Error::query(format!("a row of {} cannot be compared with one of {}", left.len(), right.len())))
+        }
+        rows => Ok(rows),
+    }
+}
+
 impl ClauseBinder<'_, '_, '_> {
     pub fn unary(&mut self, operator: &UnaryOperator, operand: &ast::Expr) -> Result<Expr> {
         match (operator, operand) {
@@ -72,6 +85,9 @@ impl ClauseBinder<'_, '_, '_> {
             Multiply => Op::Multiply,
             Divide => Op::Divide,
             Modulo => Op::Remainder,
+            BitwiseAnd if let Some(regrouped) = self.binder.revision.regroup_bit_and(left, right) => {
+                return self.expr(&regrouped);
+            }
             BitwiseAnd => Op::BitAnd,
             BitwiseOr => Op::BitOr,
             other => match comparison(other) {
@@ -131,7 +147,7 @@ impl ClauseBinder<'_, '_, '_> {
 
     /// Binds a comparison. Rows are compared field by field, and the first pair that differs decides.
     fn compare(&mut self, left: &ast::Expr, op: Op, right: &ast::Expr) -> Result<Expr> {
-        let Some((left, right)) = row_fields(left).zip(row_fields(right)) else {
+        let Some((left, right)) = rows_of_one_width(left, right)? else {
             return match self.pair(left, right)? {
                 (left, right)
                     if matches!(op, Op::Equal | Op::NotEqual) && [&left, &right].into_iter().any(is_exact_array) =>
@@ -141,13 +157,6 @@ impl ClauseBinder<'_, '_, '_> {
                 (left, right) => Expr::binary(op, left, right),
             };
         };
-        if left.len() != right.len() || left.is_empty() {
-            return Err(Error::query(format!(
-                "a row of {} cannot be compared with one of {}",
-                left.len(),
-                right.len()
-            )));
-        }
         let pairs =
             left.into_iter().zip(right).map(|(left, right)| self.pair(left, right)).collect::<Result<Vec<_>>>()?;
         let test = |op, (left, right): &(Expr, Expr)| Expr::binary(op, left.clone(), right.clone());
@@ -172,10 +181,18 @@ impl ClauseBinder<'_, '_, '_> {
     }
 
     pub fn not_distinct(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<Expr> {
-        self.pair(left, right).and_then(|(left, right)| Expr::not_distinct(left, right))
+        let Some((left, right)) = rows_of_one_width(left, right)? else {
+            return self.pair(left, right).and_then(|(left, right)| Expr::not_distinct(left, right));
+        };
+        let tests = left.into_iter().zip(right).map(|(left, right)| self.not_distinct(left, right));
+        Ok(Expr::connect(Op::And, tests.collect::<Result<Vec<_>>>()?))
     }
 
     pub fn between(&mut self, value: &ast::Expr, low: &ast::Expr, high: &ast::Expr) -> Result<Expr> {
+        if row_fields(value).is_some() {
+            let tests = [self.compare(value, Op::GreaterOrEqual, low)?, self.compare(value, Op::LessOrEqual, high)?];
+            return Ok(Expr::connect(Op::And, tests));
+        }
         let all = self.alike(&[value, low, high])?;
         let bound = |op, index: usize| Expr::binary(op, all[0].clone(), all[index].clone());
         Ok(Expr::connect(Op::And, [bound(Op::GreaterOrEqual, 1)?, bound(Op::LessOrEqual, 2)?]))

@@ -10,7 +10,8 @@ use tailrace_expr::{Expr, ScalarValue};
 use tailrace_plan::logical::{Operator, Relation, SetOperation};
 use tailrace_plan::node::Plan;
 
-use super::{Binder, BoundRelation, Cte, Scope, ScopeColumn, refuse};
+use super::{Binder, BoundRelation, Cte, Scope, ScopeColumn, literal, refuse};
+use crate::syntax::bare_body;
 
 impl Binder<'_> {
     /// Binds a query, which may name the columns of `outer`.
@@ -64,7 +65,7 @@ impl Binder<'_> {
     fn with(&mut self, with: &ast::With, outer: Option<&Scope>) -> Result<()> {
         let ast::With { with_token: _, recursive: _, cte_tables } = with;
         let first = self.ctes.len();
-        // `MATERIALIZED` says how PostgreSQL should plan, and changes no result.
+        // `MATERIALIZED` changes no result, and was dropped with the tokens.
         for ast::Cte { alias, query, from, materialized: _, closing_paren_token: _ } in cte_tables {
             refuse([(from.is_some(), "FROM after a WITH query")])?;
             let name = alias.name.value.to_lowercase();
@@ -297,7 +298,7 @@ impl Binder<'_> {
     /// Returns the number after `LIMIT` or `OFFSET`, or `None` if it is NULL.
     fn row_count(&mut self, count: &ast::Expr) -> Result<Option<usize>> {
         let scope = self.scope(vec![], None);
-        let count = self.clause(&scope, "in LIMIT").expr_like(count, &DataType::Int64)?;
+        let count = literal::fold_integers(self.clause(&scope, "in LIMIT").expr_like(count, &DataType::Int64)?);
         if count.as_literal().is_some_and(ScalarValue::is_null) {
             return Ok(None);
         }
@@ -310,20 +311,8 @@ impl Binder<'_> {
 
 /// Removes the brackets around a query, as long as they hold no other clause.
 fn unbracketed(body: &SetExpr) -> &SetExpr {
-    let SetExpr::Query(query) = body else { return body };
-    match &**query {
-        ast::Query {
-            with: None,
-            body,
-            order_by: None,
-            limit_clause: None,
-            fetch: None,
-            locks,
-            for_clause: None,
-            settings: None,
-            format_clause: None,
-            pipe_operators,
-        } if locks.is_empty() && pipe_operators.is_empty() => unbracketed(body),
+    match body {
+        SetExpr::Query(query) => bare_body(query).map_or(body, unbracketed),
         _ => body,
     }
 }

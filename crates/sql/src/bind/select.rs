@@ -7,11 +7,11 @@ use tailrace_expr::{Expr, SortKey};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::logical::{ColumnId, DistinctOn, Join, Operator, OverCall, Pairing, Relation};
 
-use super::expr::Aliases;
+use super::expr::{Aliases, ClauseBinder};
 use super::select_list::{items, star};
 use super::window::GroupWindow;
 use super::{Binder, BoundRelation, Scope, ScopeColumn, refuse, replace_parts};
-use crate::syntax::has_subquery;
+use crate::syntax::{ASSIGNED_VALUE, has_subquery};
 
 /// The state that the clauses of one `SELECT` share while they are bound, such as the aggregates that they have called.
 #[derive(Default)]
@@ -137,7 +137,12 @@ impl Binder<'_> {
         let groups_by_all = self.group_keys(group_by, &scope, &mut state)?;
         let sources = Vec::from_iter(state.items.iter().map(|item| item.source));
         state.is_binding_keys = groups_by_all;
-        let mut clause = self.clause(&scope, "among the results").within(&mut state).as_select_list();
+        // Each row of an UPDATE's query must stand for one row of its table.
+        let is_update = state.items.last().is_some_and(|item| item.entry.name.starts_with(ASSIGNED_VALUE));
+        let mut clause = match is_update {
+            true => ClauseBinder { takes_over: true, ..self.clause(&scope, "in UPDATE").within(&mut state) },
+            false => self.clause(&scope, "among the results").within(&mut state).as_select_list(),
+        };
         let values = sources.into_iter().map(|source| clause.source(source)).collect::<Result<Vec<_>>>()?;
         state.is_binding_keys = false;
         for (item, value) in state.items.iter_mut().zip(&values) {
@@ -171,7 +176,7 @@ impl Binder<'_> {
             relation = self.filter(relation, condition);
         }
         relation = self.with_elements(relation, state.unnest)?;
-        let entry = |(SelectListItem { entry, .. }, value): (SelectListItem, &Expr)| {
+        let entry = |(SelectListItem { entry, has_alias: _, source: _ }, value): (SelectListItem, &Expr)| {
             self.definitions.columns[entry.id].ty = value.ty.clone();
             let origin = value.as_column().and_then(|id| scope.entries.iter().find(|entry| entry.id == id));
             ScopeColumn { origin: origin.map_or(entry.id, |input| input.origin), ..entry }
@@ -241,7 +246,7 @@ impl Binder<'_> {
             self.clause(scope, "in ORDER BY").within(state).as_select_list().with_aliases(aliases, &values);
         clause.subquery_scope = with_aliases.as_ref().unwrap_or(scope);
         let mut value = |term: &ast::Expr| {
-            if let Some(index) = output_index(term, &results, "ORDER BY")? {
+            if let Some(index) = output_index(clause.binder.revision.unbracketed(term), &results, "ORDER BY")? {
                 return Ok(values[index].clone());
             }
             // A name means an alias if the column will not do, because it has the wrong type or DISTINCT has dropped
@@ -359,7 +364,7 @@ impl Binder<'_> {
         let scope = self.scope(rows.entries.clone(), outer);
         let mut keys = vec![];
         for term in order {
-            let value = match position(&term.expr, rows.entries.len(), "ORDER BY")? {
+            let value = match position(self.revision.unbracketed(&term.expr), rows.entries.len(), "ORDER BY")? {
                 Some(index) => self.definitions.column(rows.entries[index].id),
                 None if self.revision.orders_by_qualified_outputs()
                     && let ast::Expr::CompoundIdentifier(parts) = &term.expr

@@ -1,9 +1,11 @@
 //! Parses the text of a script into statements.
 
+mod dialect;
 mod hints;
 mod limits;
 mod literal_parameters;
 mod parser;
+mod respell;
 mod script;
 mod secrets;
 mod text;

@@ -9,7 +9,8 @@ use tailrace_common::{Error, Result};
 
 use super::limits::check_nesting;
 use super::parser::StatementParser;
-use super::tokens::{Offsets, at, is_word, respell};
+use super::respell::respell;
+use super::tokens::{Offsets, at, is_word};
 use super::{hints, literal_parameters, secrets};
 use crate::parameters::{Parameters, no_value};
 use crate::statement::{Command, Statement};
@@ -28,7 +29,8 @@ pub struct Located {
     pub has_secret: bool,
     /// Whether the script has parameters. [`Script::text`] does not have their values.
     pub has_parameters: bool,
-    /// The error for the statement's first hint that cannot be honoured.
+    /// The error for the statement's first hint or clause that cannot be honoured. The first release ignored those, so a
+    /// statement that it stored still runs.
     pub refused_hint: Option<Error>,
     tokens: Range<usize>,
     bytes: Range<usize>,
@@ -121,8 +123,7 @@ impl Script {
         }
         let has_parameters = self.tokens.iter().any(|token| matches!(token.token, Token::Placeholder(_)));
         check_nesting(&self.tokens)?;
-        refuse_known(&self.tokens)?;
-        self.tokens = respell(std::mem::take(&mut self.tokens));
+        respell(&mut self.tokens)?;
         let mut tokens = self.tokens.clone();
         let mut paths = literal_parameters::paths(&tokens).into_iter().peekable();
         for index in paths.clone() {
@@ -142,7 +143,7 @@ impl Script {
                 return Err(reader.expected("the end of the statement"));
             }
             let end = reader.parser.peek_token();
-            let mut refused_hint = None;
+            let mut refused_hint = reader.ignored_clause.take();
             while let Some((_, error)) = hints.next_if(|(place, _)| end.token == Token::EOF || *place < end.span.start)
             {
                 refused_hint.get_or_insert(error);
@@ -278,24 +279,4 @@ fn fingerprint(text: &str, has_secret: bool) -> u64 {
         other => Some(other.to_string()),
     };
     twox_hash::XxHash64::oneshot(0, Vec::from_iter(tokens.into_iter().filter_map(word)).join("\0").as_bytes())
-}
-
-/// Refuses, by name, syntax that the parser would misread or would only call a syntax error.
-fn refuse_known(tokens: &[TokenWithSpan]) -> Result<()> {
-    for (index, token) in tokens.iter().enumerate() {
-        if is_word(Some(token), "match_recognize")
-            && tokens.get(index + 1).is_some_and(|next| next.token == Token::LParen)
-        {
-            let hint = "most patterns can be found with LAG: see \"Patterns\" in docs/streams.md";
-            return Err(Error::unsupported("MATCH_RECOGNIZE").hint(hint).anchored(at(token)));
-        }
-        // The parser would read `1_000` as 1 with the alias `_000`.
-        if let (Token::Number(..), Some(next)) = (&token.token, tokens.get(index + 1))
-            && next.span.start == token.span.end
-            && matches!(&next.token, Token::Word(word) if word.quote_style.is_none() && word.value.starts_with('_'))
-        {
-            return Err(Error::unsupported("_ in a number").hint("write only its digits").anchored(at(token)));
-        }
-    }
-    Ok(())
 }

@@ -1,5 +1,6 @@
 //! Takes a query from its syntax to its plan: finds its tables, binds it and optimises it.
 
+mod conflict;
 mod table;
 mod write;
 
@@ -13,7 +14,8 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::{Coverage, Notify};
 
-pub use self::write::{Resolution, ValuesItem};
+pub use self::conflict::{ConflictTable, ConflictUpdate};
+pub use self::write::ValuesItem;
 use crate::bind::{Binder, UNDEFINED_COLUMN};
 use crate::catalog::{Catalog, OverlayCatalog, SystemCatalog};
 use crate::parameters::Parameters;

@@ -180,8 +180,12 @@ impl RecursionPlanner<'_, '_> {
         with: &ast::With,
         done: &HashMap<String, Plan>,
     ) -> Result<Plan> {
-        let names =
-            Vec::from_iter(self.member(cte, &query.base(), with, done)?.columns.into_iter().map(|column| column.name));
+        let base = self.member(cte, &query.base(), with, done)?;
+        let names = Vec::from_iter(base.columns.iter().map(|column| column.name.clone()));
+        // The query is first planned as it is written, so that its errors name nothing that the rewriting adds.
+        let mut tables = done.clone();
+        tables.insert(name(cte), base);
+        self.member(cte, &cte.query, with, &tables)?;
         let numbered = self.recursion(&[&query.numbered(&names)?], with, done)?.remove(0);
         let round = SortKey::ascending(numbered.column(names.len()));
         let numbered = if in_order { numbered.sort(vec![round]) } else { numbered };

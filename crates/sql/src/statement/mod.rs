@@ -99,6 +99,10 @@ pub struct Insert {
 pub struct Upsert {
     /// The columns in brackets after `ON CONFLICT`, if any.
     pub key: Vec<String>,
+    /// The name by which the clause refers to the existing row, if that is not the table's.
+    pub(crate) alias: Option<String>,
+    /// The `WITH` before the `INSERT`, which subqueries in the clause can read.
+    pub(crate) with: Option<ast::With>,
     pub(crate) values: Vec<(String, ast::Expr)>,
     pub(crate) condition: Option<ast::Expr>,
 }

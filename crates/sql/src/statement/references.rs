@@ -2,7 +2,7 @@
 
 use sqlparser::ast::Visit;
 
-use super::{ColumnDefinition, Creation, Pairs, Query, Statement};
+use super::{ColumnDefinition, Creation, Insert, Pairs, Statement};
 use crate::syntax::TableName;
 use crate::syntax::mentions::Mentions;
 
@@ -12,12 +12,22 @@ pub fn hash(texts: impl IntoIterator<Item = impl AsRef<str>>) -> u64 {
     twox_hash::XxHash64::oneshot(0, &bytes)
 }
 
-impl Query {
+/// Returns the tables that `syntax` names. The names of `WITH` queries stay in the list, since such a query may read the
+/// table that it hides.
+fn tables_in(syntax: &impl Visit) -> Vec<TableName> {
+    let mut mentions = Mentions::default();
+    let _ = syntax.visit(&mut mentions);
+    mentions.tables.into_iter().map(|(name, _)| name).collect()
+}
+
+impl Insert {
+    /// Returns the table that is written to, and those that the query and `ON CONFLICT` read.
     fn tables(&self) -> Vec<TableName> {
-        let mut mentions = Mentions::default();
-        let _ = self.body.visit(&mut mentions);
-        // The names of `WITH` queries stay in the list, since such a query may read the table that it hides.
-        mentions.tables.into_iter().map(|(name, _)| name).collect()
+        let mut tables = [vec![TableName::Named(self.table.to_lowercase())], tables_in(&self.query.body)].concat();
+        if let Some(upsert) = &self.on_conflict {
+            tables.extend(upsert.values.iter().map(|(_, value)| value).chain(&upsert.condition).flat_map(tables_in));
+        }
+        tables
     }
 }
 
@@ -30,15 +40,13 @@ impl Statement {
             | Statement::Subscribe(query)
             | Statement::CopyTo(query, _)
             | Statement::Update { query, .. }
-            | Statement::Delete { query, .. } => query.tables(),
-            Statement::Insert(inserts) => {
-                inserts.iter().flat_map(|insert| [named(&insert.table), insert.query.tables()].concat()).collect()
-            }
+            | Statement::Delete { query, .. } => tables_in(&query.body),
+            Statement::Insert(inserts) => inserts.iter().flat_map(Insert::tables).collect(),
             Statement::CopyFrom { table, .. } => named(table),
             Statement::Explain { statement, .. } => statement.tables(),
             Statement::Create { what, .. } => match &**what {
                 Creation::View(_, query) | Creation::MaterializedView(_, query, _) | Creation::Snapshot(_, query) => {
-                    query.tables()
+                    tables_in(&query.body)
                 }
                 _ => vec![],
             },

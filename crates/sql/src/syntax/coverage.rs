@@ -98,7 +98,10 @@ impl Visitor for ColumnUsage {
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
         match factor {
-            TableFactor::Table { args: Some(_), .. } | TableFactor::TableFunction { .. } => self.stars -= 1,
+            TableFactor::Table { name, args: Some(_), .. } => {
+                self.stars -= isize::from(super::WINDOW_FUNCTIONS.contains(&&*name.to_string().to_lowercase()));
+            }
+            TableFactor::TableFunction { .. } => self.stars -= 1,
             TableFactor::UNNEST { alias: Some(alias), array_exprs, .. } if alias.columns.len() <= 1 => {
                 let element = alias.columns.first().map_or(&alias.name, |column| &column.name).value.to_lowercase();
                 self.elements.extend(array_exprs.iter().filter_map(name_of).map(|array| (element.clone(), array)));

@@ -19,10 +19,12 @@ pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session",
 /// The first character of each name that the planner invents, which keeps those apart from users' names.
 pub const INTERNAL_PREFIX: char = '\u{1}';
 
-/// A call that starts the condition of an `ASOF` join, and a column that starts its `USING`.
-pub const ASOF: &str = "\u{1}asof";
-/// A call, of the time, that starts the condition of a join `FOR SYSTEM_TIME AS OF`.
-pub const VERSION: &str = "\u{1}version";
+/// The name of the table whose one argument is a subquery with `FOR SYSTEM_TIME AS OF`. In the parser's tree, only a named
+/// table can have that clause.
+pub const VERSIONED_SUBQUERY: &str = "\u{1}versioned";
+
+/// The start of the alias of each new value in the query of an `UPDATE`.
+pub const ASSIGNED_VALUE: &str = "\u{1}value";
 
 /// The most parameters of a statement, as in PostgreSQL.
 const MAX_PARAMETERS: usize = 65_535;
@@ -39,13 +41,39 @@ pub fn select_all_from(name: Vec<ast::Ident>) -> Box<ast::Query> {
     query
 }
 
+/// Returns the body of a query that has no other clause.
+pub fn bare_body(query: &ast::Query) -> Option<&ast::SetExpr> {
+    match query {
+        ast::Query {
+            with: None,
+            body,
+            order_by: None,
+            limit_clause: None,
+            fetch: None,
+            locks,
+            for_clause: None,
+            settings: None,
+            format_clause: None,
+            pipe_operators,
+        } if locks.is_empty() && pipe_operators.is_empty() => Some(body),
+        _ => None,
+    }
+}
+
+/// Returns true if an expression makes one value of a subquery's rows, as `EXISTS (...)` and `x IN (...)` do.
+pub fn is_subquery(expr: &ast::Expr) -> bool {
+    use ast::Expr::*;
+    match expr {
+        Subquery(_) | Exists { .. } | InSubquery { .. } => true,
+        Function(ast::Function { args, .. }) => matches!(args, ast::FunctionArguments::Subquery(_)),
+        AnyOp { right, .. } | AllOp { right, .. } | Nested(right) => is_subquery(right),
+        _ => false,
+    }
+}
+
 /// Returns true if any expression in `syntax` has a subquery.
 pub fn has_subquery(syntax: &impl ast::Visit) -> bool {
-    let find = |expr: &ast::Expr| match expr {
-        ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => ControlFlow::Break(()),
-        ast::Expr::Function(ast::Function { args: ast::FunctionArguments::Subquery(_), .. }) => ControlFlow::Break(()),
-        _ => ControlFlow::Continue(()),
-    };
+    let find = |expr: &ast::Expr| if is_subquery(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
     ast::visit_expressions(syntax, find).is_break()
 }
 

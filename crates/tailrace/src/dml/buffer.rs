@@ -35,11 +35,12 @@ impl WriteBuffer {
     }
 
     pub fn add(&mut self, output: usize, batch: RecordBatch) -> Result<()> {
-        let TargetKind::Stored(entry, _) = &self.targets[output].kind else {
+        let TargetKind::Stored(entry, on_conflict) = &self.targets[output].kind else {
             return Err(Error::internal("a target is not stored"));
         };
         let declared = entry.columns()?;
-        let (ops, columns) = batch.columns().split_at(batch.num_columns() - declared.fields.len());
+        let (leading, columns) = batch.columns().split_at(batch.num_columns() - declared.fields.len());
+        let (ops, subqueries) = if on_conflict.is_some() { (&[][..], leading) } else { (leading, &[][..]) };
         if let Body::Stream(stream, _) = &entry.body {
             let check = |(column, values): (usize, &ArrayRef)| {
                 refuse_null(&entry.name, declared, column, values.null_count() > 0)
@@ -49,12 +50,8 @@ impl WriteBuffer {
             self.writes.push(stream, [batch]);
         } else {
             let table = entry.table()?.0;
-            let mut rows = rows_of(
-                table,
-                declared,
-                &Vec::from_iter(table.layout.order.iter().map(|column| columns[*column].clone())),
-                1,
-            )?;
+            let ordered = table.layout.order.iter().map(|column| &columns[*column]);
+            let mut rows = rows_of(table, declared, &Vec::from_iter(ordered.chain(subqueries).cloned()), 1)?;
             let ops = ops.iter().flat_map(|ops| arrow::array::as_string_array(ops).iter());
             rows.iter_mut().zip(ops).filter(|(_, op)| *op == Some("-")).for_each(|((_, diff), _)| *diff = -1);
             self.bytes += changes_bytes(&rows);
@@ -131,7 +128,8 @@ pub fn rows_of(table: &Arrangement, declared: &Columns, columns: &[ArrayRef], di
     Ok(changes)
 }
 
-/// Applies `ON CONFLICT` to new rows, one after the other, and returns the changes to the table.
+/// Applies `ON CONFLICT` to new rows, one after the other, and returns the changes to the table. A new row ends
+/// with the values of the clause's subqueries.
 fn resolve(
     rows: Changes,
     table: &ArrangementSnapshot,
@@ -166,7 +164,10 @@ fn resolve(
         for (number, row) in round {
             let current = &mut keys[number].0;
             match (&*current, on_conflict) {
-                (None, _) => changes.push((current.insert(row).clone(), 1)),
+                (None, _) => {
+                    let stored = Row::new(row::split(&row, table.layout.order.len()).0);
+                    changes.push((current.insert(stored).clone(), 1));
+                }
                 (Some(_), OnConflict::Nothing) => {}
                 (Some(old), _) => conflicts.push((number, old.clone(), Row::joined(old, &row))),
             }

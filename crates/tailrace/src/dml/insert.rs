@@ -10,7 +10,7 @@ use tailrace_expr::{Expr, Op};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Source;
 use tailrace_plan::view::{columns, substitute};
-use tailrace_sql::{Insert, Statement, Upsert};
+use tailrace_sql::{ConflictTable, ConflictUpdate, Insert, Statement, Upsert};
 use tailrace_views::{Arrangement, Mapper};
 
 use super::target::{OnConflict, Target, TargetKind};
@@ -52,13 +52,14 @@ fn plan_insert(insert: &Insert, tables: &mut Resolver) -> Result<(Plan, Target)>
         }
         None => context.planner().query(&insert.query, tables)?,
     };
-    let on_conflict =
-        insert.on_conflict.as_ref().map(|upsert| plan_on_conflict(&entry, upsert, context)).transpose()?;
-    if on_conflict.is_some() && (rows.updates() || !Launcher::is_job(&rows)) {
+    let (rows, target) = target(entry.clone(), declared, &given, rows)?;
+    let Some(upsert) = &insert.on_conflict else { return Ok((rows, target)) };
+    let (rows, on_conflict) = plan_on_conflict(&entry, upsert, rows, tables)?;
+    if rows.updates() || !Launcher::is_job(&rows) {
         return Err(Error::query("ON CONFLICT takes rows that are final, and the result updates")
             .hint("leave it out: each update replaces its row"));
     }
-    target(entry, declared, &given, rows, on_conflict)
+    Ok((rows, Target { kind: TargetKind::Stored(entry, Some(on_conflict)), ..target }))
 }
 
 /// Plans rows for some `columns` of a table, or for all if none is named, as `COPY FROM` inserts them.
@@ -69,7 +70,7 @@ pub fn plan_copy(
     context: &StatementContext,
 ) -> Result<(Plan, Target)> {
     let written = entry.written(context)?;
-    target(entry, &written, &written.positions(columns)?, rows, None)
+    target(entry, &written, &written.positions(columns)?, rows)
 }
 
 /// Fails if the result of `plan` updates, since `what` can only be appended to.
@@ -83,13 +84,7 @@ fn appending(plan: Plan, what: &str) -> Result<Plan> {
 
 /// Extends `rows`, which have the `given` columns of an entry, to all its columns, and returns them with the entry as
 /// their target.
-fn target(
-    entry: Arc<Entry>,
-    declared: &Columns,
-    given: &[usize],
-    rows: Plan,
-    on_conflict: Option<OnConflict>,
-) -> Result<(Plan, Target)> {
+fn target(entry: Arc<Entry>, declared: &Columns, given: &[usize], rows: Plan) -> Result<(Plan, Target)> {
     if given.len() != rows.columns.len() {
         return Err(column_count_error(&entry.name, given.len(), rows.columns.len()));
     }
@@ -114,7 +109,7 @@ fn target(
     let outputs = (0..declared.fields.len()).map(value).collect::<Result<_>>()?;
     // The target describes the query's columns and not the table's, since columns may be added to a table while a job
     // writes to it.
-    let stored = Target::new(&entry.name.to_lowercase(), &rows, TargetKind::Stored(entry.clone(), on_conflict));
+    let stored = Target::new(&entry.name.to_lowercase(), &rows, TargetKind::Stored(entry.clone(), None));
     let rows = rows.project(outputs);
     match &entry.body {
         Body::External(Some((options, _))) if let Some(Destination { name, noun, updates }) = options.target() => {
@@ -140,8 +135,10 @@ fn target(
     }
 }
 
-/// Compiles the `ON CONFLICT` clause of an `INSERT` into `entry`.
-fn plan_on_conflict(entry: &Entry, upsert: &Upsert, context: &StatementContext) -> Result<OnConflict> {
+/// Compiles the `ON CONFLICT` clause of an `INSERT` of `rows` into `entry`. The rows come back with the values of the
+/// clause's subqueries before their own columns.
+fn plan_on_conflict(entry: &Entry, upsert: &Upsert, rows: Plan, tables: &mut Resolver) -> Result<(Plan, OnConflict)> {
+    let context = tables.context;
     let keyed = |arrangement: &Arrangement, declared: &Columns| {
         let named = declared.positions(&upsert.key)?;
         let is_key = named.len() == arrangement.layout.keys
@@ -162,20 +159,22 @@ fn plan_on_conflict(entry: &Entry, upsert: &Upsert, context: &StatementContext) 
     let types = Vec::from_iter(declared.fields.iter().map(|field| field.data_type().clone()));
     let all = if let Node::Project(exprs) = &plan.node { exprs.clone() } else { columns(&types) };
     let named: Vec<_> = plan.columns.iter().map(|column| column.name.clone()).zip(all).collect();
-    let resolution = context.planner().resolution(upsert, &entry.name, &named, width)?;
-    if resolution.values.is_empty() {
-        return Ok(OnConflict::Nothing);
+    let table = ConflictTable { name: &entry.name, columns: &named, key: layout.key() };
+    let ConflictUpdate { rows, values, condition } = context.planner().conflict_update(upsert, table, rows, tables)?;
+    if values.is_empty() {
+        return Ok((rows, OnConflict::Nothing));
     }
-    let ((names, values), mut row): ((Vec<_>, Vec<_>), _) = (resolution.values.into_iter().unzip(), columns(&types));
+    let ((names, values), mut row): ((Vec<_>, Vec<_>), _) = (values.into_iter().unzip(), columns(&types));
     for (column, value) in declared.positions(&names)?.into_iter().zip(values) {
         row[column] = converted(value, declared, column)?;
     }
     let old = layout.columns().into_iter().zip(&types).map(|(value, ty)| value.cast(ty)).collect::<Result<Vec<_>>>()?;
-    let both: Vec<Expr> = old.iter().cloned().chain(old.iter().map(|new| new.renumber(|at| width + at))).collect();
-    let outputs = substitute(&Vec::from_iter(layout.order.iter().map(|column| row[*column].clone())), &both);
-    let conditions = Vec::from_iter(Some(resolution.condition).filter(|condition| *condition != Expr::literal(true)));
-    let types: Vec<DataType> = [layout.stored_types(), layout.stored_types()].concat();
-    Ok(OnConflict::Update(
-        Mapper::new(&types, None, &substitute(&conditions, &both), &outputs, &context.settings)?.into(),
-    ))
+    let subqueries = rows.columns[..rows.columns.len() - width].iter().map(|column| column.ty.clone());
+    let input_types: Vec<DataType> = [layout.stored_types(), layout.stored_types(), subqueries.collect()].concat();
+    let new = old.iter().map(|new| new.renumber(|at| width + at));
+    let inputs = Vec::from_iter(old.iter().cloned().chain(new).chain(columns(&input_types).split_off(2 * width)));
+    let outputs = substitute(&Vec::from_iter(layout.order.iter().map(|column| row[*column].clone())), &inputs);
+    let conditions = Vec::from_iter(Some(condition).filter(|condition| *condition != Expr::literal(true)));
+    let mapper = Mapper::new(&input_types, None, &substitute(&conditions, &inputs), &outputs, &context.settings)?;
+    Ok((rows, OnConflict::Update(mapper.into())))
 }

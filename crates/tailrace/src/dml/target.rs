@@ -32,7 +32,7 @@ pub enum TargetKind {
 /// What to do with a new row whose key the table already has.
 pub enum OnConflict {
     Nothing,
-    /// The mapper takes the stored row followed by the new one, and gives the updated row unless its condition is
-    /// false.
+    /// The mapper takes the stored row, the new one and the values of the clause's subqueries. It gives the updated
+    /// row unless its condition is false.
     Update(Box<Mapper>),
 }

@@ -7,6 +7,7 @@ use sqlparser::tokenizer::Token;
 use tailrace_common::{Error, Result};
 
 use super::StatementParser;
+use crate::parse::dialect::MEMBERSHIP;
 use crate::parse::tokens::is_word;
 use crate::statement::{ColumnDefinition, Creation, Object, Statement, TableDefinition};
 
@@ -35,6 +36,11 @@ impl StatementParser<'_> {
         let is_temporary = self.take(&[TEMPORARY]) || self.take(&[TEMP]);
         let object = self.object("CREATE")?;
         let replace = if self.take(&[IF, NOT, EXISTS]) { Some(false) } else { or_replace.then_some(true) };
+        self.refuse_if(
+            or_replace && replace == Some(false),
+            "CREATE takes OR REPLACE or IF NOT EXISTS, not both",
+            "replace",
+        );
         let name =
             if object == Object::Index && self.parser.peek_keyword(ON) { String::new() } else { self.table_name()? };
         let lists_names = matches!(self.parser.peek_nth_token(2).token, Token::Comma | Token::RParen)
@@ -111,6 +117,12 @@ impl StatementParser<'_> {
         if self.take(&[WITH]) {
             definition.options = self.list(Self::option)?;
         }
+        let is_stored = definition.options.is_empty();
+        self.refuse_if(
+            is_stored && !definition.partitions.is_empty(),
+            "only a table of files has PARTITIONED BY",
+            "partitioned",
+        );
         if !definition.metadata.is_empty() && definition.options.is_empty() {
             return Err(Error::unsupported("a METADATA column outside Kafka").near("metadata"));
         }
@@ -142,9 +154,12 @@ impl StatementParser<'_> {
             column_name = Some(name.value.clone());
             table.columns.push((name, column));
         }
+        let is_computed = !is_constraint && matches!(table.columns.last(), Some((_, ColumnDefinition::Computed(_))));
+        let mut is_nullable = false;
         loop {
             if self.take(&[PRIMARY, KEY]) {
                 let key = column_name.clone().map_or_else(|| self.list(Self::name), |name| Ok(vec![name]))?;
+                self.refuse_if(key.is_empty(), "a PRIMARY KEY needs its columns, in brackets", "primary");
                 let is_enforced = !self.take(&[NOT, ENFORCED]);
                 let folded = |key: &[String]| key.iter().map(|name| name.to_lowercase()).collect::<BTreeSet<_>>();
                 let drops_enforced = *enforced && folded(&key) != folded(&table.key);
@@ -159,7 +174,10 @@ impl StatementParser<'_> {
                 table.required.push(name.clone());
             } else if let Some(name) = column_name.as_ref().filter(|_| self.take(&[DEFAULT])) {
                 // The value ends before any operator that binds as loosely as NOT, so that `NOT NULL` may follow it.
-                let value = self.bounded(|parser| parser.parse_subexpr(25))?;
+                let value = self.bounded(|parser| parser.parse_subexpr(MEMBERSHIP))?;
+                let is_second = table.defaults.last().is_some_and(|(last, _)| last == name);
+                self.refuse_if(is_second, "a column has one DEFAULT at most", "default");
+                self.refuse_if(is_computed, "a computed column cannot have a DEFAULT", "default");
                 table.defaults.push((name.clone(), value));
             } else if let Some(name) = column_name.as_ref().filter(|_| self.take(&[METADATA])) {
                 let key = if self.take(&[FROM]) { self.value()? } else { name.clone() };
@@ -167,7 +185,11 @@ impl StatementParser<'_> {
             } else if [UNIQUE, CHECK, FOREIGN, REFERENCES].into_iter().any(|word| self.parser.peek_keyword(word)) {
                 let what = format!("the constraint {}", self.parser.peek_token().to_string().to_uppercase());
                 return Err(self.unsupported(&what).hint("there are PRIMARY KEY and NOT NULL"));
-            } else if !self.take(&[NULL]) {
+            } else if self.take(&[NULL]) {
+                is_nullable = true;
+            } else {
+                let is_required = column_name.as_ref().is_some_and(|name| table.required.last() == Some(name));
+                self.refuse_if(is_nullable && is_required, "a column cannot be both NULL and NOT NULL", "null");
                 return self.comment();
             }
         }

@@ -7,15 +7,15 @@ mod write;
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{self, Visit, Visitor};
-use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword::{self, *};
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 use tailrace_common::error::Anchor;
 use tailrace_common::{Error, Result};
 
+use super::dialect::SqlDialect;
 use super::limits::{MAX_CHAIN, MAX_NESTING, too_deep};
-use super::tokens::{EMIT_ON_UPDATE, at, is_word};
+use super::tokens::{at, is_word};
 use crate::statement::{Query, Statement};
 use crate::syntax::select_all_from;
 
@@ -41,12 +41,18 @@ pub struct StatementParser<'a> {
     pub parser: Parser<'a>,
     /// The indices of the parameters that have been met in the place of a path or an option.
     pub literal_parameters: Vec<usize>,
+    /// The error for the current statement's first clause that cannot be honoured, and that the first release ignored.
+    pub ignored_clause: Option<Error>,
 }
 
 impl StatementParser<'_> {
     pub fn new(tokens: Vec<TokenWithSpan>) -> Self {
-        let parser = Parser::new(&GenericDialect).with_recursion_limit(8 * MAX_NESTING);
-        StatementParser { parser: parser.with_tokens_with_locations(tokens), literal_parameters: vec![] }
+        let parser = Parser::new(&SqlDialect).with_recursion_limit(8 * MAX_NESTING);
+        StatementParser {
+            parser: parser.with_tokens_with_locations(tokens),
+            literal_parameters: vec![],
+            ignored_clause: None,
+        }
     }
 
     /// Runs one of `sqlparser`'s parsing functions, and converts its error, whose message ends in a line and a column.
@@ -59,6 +65,11 @@ impl StatementParser<'_> {
             let place = place
                 .split_once(", Column: ")
                 .and_then(|(line, column)| Some(Anchor::At(line.parse().ok()?, column.parse().ok()?)));
+            // This message would show the token as the parser's own code does.
+            if message.starts_with("No infix parser") {
+                let operator = self.parser.get_current_token();
+                return Error::unsupported(format!("the operator {operator}")).anchored(at(operator));
+            }
             let message = message
                 .replace("Expected: ", "expected ")
                 .replace("found: EOF", "found the end")
@@ -89,6 +100,13 @@ impl StatementParser<'_> {
 
     fn unsupported(&self, what: &str) -> Error {
         Error::unsupported(what).anchored(self.next_anchor())
+    }
+
+    /// Refuses the statement when it runs, unless the first release stored it.
+    fn refuse_if(&mut self, is_wrong: bool, message: &str, near: &str) {
+        if is_wrong {
+            self.ignored_clause.get_or_insert_with(|| Error::query(message).coded("42601").near(near));
+        }
     }
 
     /// Consumes these keywords if they all come next, and returns true if they did.
@@ -159,7 +177,11 @@ impl StatementParser<'_> {
 
     fn query(&mut self) -> Result<Query> {
         let body = self.bounded(|parser| parser.parse_query())?;
-        Ok(Query { body, emits_on_update: self.parser.consume_token(&EMIT_ON_UPDATE) })
+        let emits_on_update = self.take_word("emit");
+        if emits_on_update && !self.take(&[ON, UPDATE]) {
+            return Err(self.expected("ON UPDATE"));
+        }
+        Ok(Query { body, emits_on_update })
     }
 
     /// Parses a query, or a table's name, which stands for all its rows.
@@ -177,7 +199,9 @@ impl StatementParser<'_> {
 
     pub fn statement(&mut self) -> Result<Statement> {
         let first = self.parser.peek_token();
-        if first.token == Token::LParen || self.starts_query(0) || self.parser.peek_keyword(FROM) {
+        if self.is_write_after_with() {
+            self.write_after_with()
+        } else if first.token == Token::LParen || self.starts_query(0) || self.parser.peek_keyword(FROM) {
             self.query().map(Statement::Select)
         } else if self.take(&[CREATE]) {
             self.create()
@@ -202,11 +226,13 @@ impl StatementParser<'_> {
         } else if self.take(&[COPY]) {
             self.copy()
         } else if self.take(&[INSERT]) {
-            Ok(Statement::Insert(vec![self.insert()?]))
+            Ok(Statement::Insert(vec![self.insert(None)?]))
         } else if self.take(&[UPDATE]) {
-            self.update()
-        } else if self.take(&[DELETE, FROM]) || self.take(&[TRUNCATE, TABLE]) || self.take(&[TRUNCATE]) {
-            self.delete()
+            self.update(None)
+        } else if self.take(&[DELETE, FROM]) {
+            self.delete(None)
+        } else if self.take(&[TRUNCATE, TABLE]) || self.take(&[TRUNCATE]) {
+            self.truncate()
         } else if self.take(&[EXECUTE, STATEMENT, SET, BEGIN]) {
             self.statement_set()
         } else if let Some(statement) = self.session_statement()? {
