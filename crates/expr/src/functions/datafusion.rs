@@ -146,6 +146,9 @@ impl BoundFunction {
         let names_type = |cause: &str| self.fields.iter().any(|field| cause.contains(&field.data_type().to_string()));
         Error::data(match cause.filter(|cause| !names_type(cause)) {
             Some(cause) => format!("{} failed: {}", self.name, cause.rsplit("rror: ").next().unwrap_or(cause)),
+            None if error.to_string().to_lowercase().contains("overflow") => {
+                format!("overflow: the result of {} does not fit its type", self.name)
+            }
             None => {
                 let given = Vec::from_iter(args.iter().map(|arg| types::name(&arg.data_type())));
                 format!("{} failed: it has no result for these values of ({})", self.name, given.join(", "))
