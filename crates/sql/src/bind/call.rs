@@ -330,10 +330,7 @@ impl ClauseBinder<'_, '_, '_> {
         let Some(select) = self.select.as_deref_mut() else {
             return Err(Error::internal("an aggregate has no SELECT"));
         };
-        let is_result = |id: &ColumnId| {
-            select.aggregates.iter().any(|(result, _)| result == id)
-                || select.overs.iter().any(|(result, _)| result == id)
-        };
+        let is_result = |id: &ColumnId| select.aggregates.has_result(*id) || select.overs.has_result(*id);
         if self.aliases != Aliases::Never && named.iter().any(is_result) {
             return Err(Error::query("an aggregate cannot stand inside another")
                 .hint("compute the inner one in a subquery")
@@ -347,10 +344,7 @@ impl ClauseBinder<'_, '_, '_> {
             return Err(error.hint("write it outside the subquery").near(&call.name));
         }
         let definitions = &mut self.binder.definitions;
-        let id = match select.aggregates.iter().find(|(_, known)| *known == call) {
-            Some((id, _)) => *id,
-            None => select.aggregates.push_mut((definitions.add(&call.name, call.result_type()?), call)).0,
-        };
+        let id = select.aggregates.include(call, |call| Ok(definitions.add(&call.name, call.result_type()?)))?;
         Ok(definitions.column(id))
     }
 
@@ -380,15 +374,12 @@ impl ClauseBinder<'_, '_, '_> {
         }
         let Some(select) = self.select.as_deref_mut() else { return Err(Error::internal("OVER has no SELECT")) };
         let definitions = &mut self.binder.definitions;
-        if definitions.named_by(over.exprs()).iter().any(|id| select.overs.iter().any(|(result, _)| result == id)) {
+        if definitions.named_by(over.exprs()).iter().any(|id| select.overs.has_result(*id)) {
             return Err(Error::query("OVER cannot stand inside a call with OVER")
                 .hint("compute it in a subquery")
                 .near("over"));
         }
-        let id = match select.overs.iter().find(|(_, known)| *known == over) {
-            Some((id, _)) => *id,
-            None => select.overs.push_mut((definitions.add(&parts.name, over::result_type(&over.call)?), over)).0,
-        };
+        let id = select.overs.include(over, |over| Ok(definitions.add(&parts.name, over::result_type(&over.call)?)))?;
         Ok(definitions.column(id))
     }
 

@@ -54,14 +54,15 @@ impl Binder<'_> {
                 args: vec![Expr::literal(1)],
                 ..Default::default()
             };
-            select.aggregates.push((self.definitions.add("count", DataType::Int64), count));
+            select.aggregates.include(count, |_| Ok(self.definitions.add("count", DataType::Int64)))?;
         }
         Ok(keys.is_none())
     }
 
     /// Makes a key of each output that has no aggregate and no call with `OVER`.
     pub(super) fn group_by_all(&self, values: &[Expr], select: &mut SelectState) {
-        let calls = select.aggregates.iter().map(|(id, _)| *id).chain(select.overs.iter().map(|(id, _)| *id));
+        let calls =
+            select.aggregates.calls.iter().map(|(id, _)| *id).chain(select.overs.calls.iter().map(|(id, _)| *id));
         let mut calls = HashSet::<ColumnId>::from_iter(calls);
         let of_calls = select.unnest.iter().filter(|(_, list)| list.columns().iter().any(|id| calls.contains(id)));
         calls.extend(Vec::from_iter(of_calls.map(|(element, _)| *element)));
@@ -98,7 +99,7 @@ impl Binder<'_> {
         let computed = keys.iter().zip(&columns).filter(|(key, id)| key.as_column() != Some(**id));
         let computed = HashMap::<&Expr, Expr>::from_iter(computed.map(|(key, id)| (key, self.definitions.column(*id))));
 
-        let overs = select.overs.iter_mut().flat_map(|(_, over)| {
+        let overs = select.overs.calls.iter_mut().flat_map(|(_, over)| {
             let order = over.order.iter_mut().map(|key| &mut key.value);
             over.call.exprs_mut().chain(&mut over.keys).chain(order)
         });
@@ -128,7 +129,7 @@ impl Binder<'_> {
             columns.push(id);
             keys.push(self.definitions.column(id));
         }
-        let (results, calls): (Vec<_>, _) = std::mem::take(&mut select.aggregates).into_iter().unzip();
+        let (results, calls): (Vec<_>, _) = std::mem::take(&mut select.aggregates.calls).into_iter().unzip();
         Ok(self
             .definitions
             .relation(Operator::Aggregate(Aggregate { input, keys, calls }.into()), [columns, results].concat()))

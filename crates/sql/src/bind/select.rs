@@ -1,5 +1,8 @@
 //! Binds one `SELECT`: its clauses in the order in which they apply, and its `ORDER BY`.
 
+use std::collections::HashMap;
+use std::hash::Hash;
+
 use sqlparser::ast;
 use tailrace_common::{Error, Result};
 use tailrace_expr::aggregate::Call;
@@ -27,14 +30,49 @@ pub(super) struct SelectState<'a> {
     pub is_binding_keys: bool,
     pub group_window: Option<GroupWindow>,
     /// The aggregates that the clauses call, each with the column of its result.
-    pub aggregates: Vec<(ColumnId, Call)>,
+    pub aggregates: CallList<Call>,
     /// The calls with `OVER`, each with the column of its result.
-    pub overs: Vec<(ColumnId, OverCall)>,
+    pub overs: CallList<OverCall>,
     /// The arrays of the calls of `UNNEST` in the select list, each with the column for its element.
     pub unnest: Vec<(ColumnId, Expr)>,
     /// The syntax and the bound form of each subquery and each volatile key. The same text, when repeated, means the
     /// same value.
     pub known: Vec<(ast::Expr, Expr)>,
+}
+
+/// The distinct calls of one kind in a `SELECT`. Finding one takes no scan, since there may be thousands.
+pub(super) struct CallList<T> {
+    /// The calls, each with the column of its result. Columns are numbered as they are made, so these ascend.
+    pub calls: Vec<(ColumnId, T)>,
+    results: HashMap<T, ColumnId>,
+}
+
+impl<T> Default for CallList<T> {
+    fn default() -> Self {
+        CallList { calls: vec![], results: HashMap::new() }
+    }
+}
+
+impl<T: Clone + Eq + Hash> CallList<T> {
+    pub fn is_empty(&self) -> bool {
+        self.calls.is_empty()
+    }
+
+    /// Returns true if a column is the result of one of the calls.
+    pub fn has_result(&self, id: ColumnId) -> bool {
+        self.calls.binary_search_by_key(&id, |(result, _)| *result).is_ok()
+    }
+
+    /// Returns the column of a call's result. If the call is new, it is added, and `define` makes its column.
+    pub fn include(&mut self, call: T, define: impl FnOnce(&T) -> Result<ColumnId>) -> Result<ColumnId> {
+        if let Some(id) = self.results.get(&call) {
+            return Ok(*id);
+        }
+        let id = define(&call)?;
+        self.results.insert(call.clone(), id);
+        self.calls.push((id, call));
+        Ok(id)
+    }
 }
 
 /// One item of the select list.
@@ -171,15 +209,16 @@ impl Binder<'_> {
         if qualify.is_some() && state.overs.is_empty() {
             return Err(Error::query("QUALIFY needs a call with OVER").hint("use WHERE or HAVING").near("qualify"));
         }
-        relation = self.over(relation, state.overs);
+        relation = self.over(relation, state.overs.calls);
         if let Some(condition) = qualify {
             relation = self.filter(relation, condition);
         }
         relation = self.with_elements(relation, state.unnest)?;
+        let origins = HashMap::<_, _>::from_iter(scope.entries.iter().rev().map(|entry| (entry.id, entry.origin)));
         let entry = |(SelectListItem { entry, has_alias: _, source: _ }, value): (SelectListItem, &Expr)| {
             self.definitions.columns[entry.id].ty = value.ty.clone();
-            let origin = value.as_column().and_then(|id| scope.entries.iter().find(|entry| entry.id == id));
-            ScopeColumn { origin: origin.map_or(entry.id, |input| input.origin), ..entry }
+            let origin = value.as_column().and_then(|id| origins.get(&id).copied());
+            ScopeColumn { origin: origin.unwrap_or(entry.id), ..entry }
         };
         let entries = Vec::from_iter(state.items.into_iter().zip(&values).map(entry));
         let outputs = entries.iter().map(|entry| entry.name.clone()).zip(values).collect();
@@ -226,9 +265,10 @@ impl Binder<'_> {
         let having = condition(having, "in HAVING", false)?;
         let qualify = condition(qualify, "in QUALIFY", true)?;
         let aliases = if self.revision.prefers_aliases_in_order() { Aliases::First } else { Aliases::Fallback };
+        let mut first_positions = HashMap::new();
         let entries = state.items.iter().zip(0..).map(|(item, index)| ScopeColumn {
             id: index,
-            origin: values[..index].iter().position(|earlier| *earlier == values[index]).unwrap_or(index),
+            origin: *first_positions.entry(&values[index]).or_insert(index),
             ..item.entry.clone()
         });
         let results = if order.is_empty() && distinct.is_none() { vec![] } else { entries.collect() };
