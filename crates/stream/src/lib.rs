@@ -32,6 +32,5 @@ pub use execution::{Execution, Options, PreparedJob};
 pub use operators::top_n::rank::Ranker;
 pub use report::Report;
 pub use results::{Checkpoint, Event, Results};
-pub use tailrace_exec::memory::{Budget, Meter};
 pub use tailrace_jit::{LookupTable, build_lookup_table};
 pub use tailrace_kernels::{Simd, Topology};

@@ -10,11 +10,11 @@ use parking_lot::{Mutex, MutexGuard};
 use tailrace_common::error::Printable;
 use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
+use tailrace_exec::memory::{Budget, Meter};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
 use tailrace_sql::{Parameters, Planner};
 use tailrace_storage::{Edit, Ticket};
-use tailrace_stream::{Budget, Meter};
 
 use super::activity::{QueryGuard, QueryKind};
 use super::shared::{Runtime, TICK};
