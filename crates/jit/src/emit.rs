@@ -48,9 +48,10 @@ impl Emitter {
                     Some(_) => constants.push((*slot, expr.clone())),
                     None => computed.push(*slot),
                 },
-                Step::Probe { lookup, .. } => {
-                    let slots = &scope.lookups[*lookup].slots;
-                    looked_up.push((*lookup, (0..slots.len()).filter(|at| is_wanted(&slots[*at])).collect::<Vec<_>>()));
+                Step::Probe { build_side, .. } => {
+                    let slots = &scope.lookups[*build_side].slots;
+                    looked_up
+                        .push((*build_side, (0..slots.len()).filter(|at| is_wanted(&slots[*at])).collect::<Vec<_>>()));
                 }
                 _ => {}
             }
@@ -59,7 +60,7 @@ impl Emitter {
         let values: Vec<Expr> =
             computed.iter().map(|slot| Expr::column(*slot, scope.slots[*slot].ty.clone())).collect();
         let shape = RowLayout::new(values.iter().map(|value| value.ty.clone()), &[]);
-        let output = LoopOutput::Emit(looked_up.iter().map(|(lookup, _)| *lookup).collect());
+        let output = LoopOutput::Emit(looked_up.iter().map(|(build_side, _)| *build_side).collect());
         Emitter {
             compiled: CompiledLoop::new(Program::new(scope.clone(), steps.to_vec(), values, shape, output)),
             computed,
@@ -127,8 +128,8 @@ impl Emitter {
         let computed = self.computed.iter().enumerate().map(|(at, slot)| Ok((*slot, whole(at)?)));
         let mut columns = computed.collect::<Result<Columns>>()?;
         let origins = whole(shape.values.len())?.as_primitive::<UInt32Type>().clone();
-        for (at, (lookup, wanted)) in (shape.values.len() + 1..).zip(&self.looked_up) {
-            let (table, matches) = (&scope.lookups[*lookup], whole(at)?);
+        for (at, (build_side, wanted)) in (shape.values.len() + 1..).zip(&self.looked_up) {
+            let (table, matches) = (&scope.lookups[*build_side], whole(at)?);
             for column in wanted {
                 let (slot, values) = (table.slots[*column], take(&table.columns[*column].array, &matches, None)?);
                 columns.insert(slot, types::recast_coded(&values, &scope.slots[slot].ty)?);

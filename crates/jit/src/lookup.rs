@@ -29,7 +29,6 @@ pub struct LookupTable {
 }
 
 /// How a key is turned into its number.
-#[expect(clippy::large_enum_variant, reason = "there is one for a table")]
 pub(crate) enum KeyIndex {
     /// The key's number is its distance from the start of the axis.
     Dense(Axis),

@@ -61,8 +61,8 @@ impl Program {
         for step in &steps {
             match step {
                 Step::Compute(slot, _) => _ = inputs.remove(slot),
-                Step::Probe { lookup, .. } => {
-                    scope.lookups[*lookup].slots.iter().for_each(|slot| _ = inputs.remove(slot))
+                Step::Probe { build_side, .. } => {
+                    scope.lookups[*build_side].slots.iter().for_each(|slot| _ = inputs.remove(slot))
                 }
                 Step::Filter(_) => {}
             }

@@ -90,14 +90,16 @@ impl<'a> PipelineBuilder<'a> {
             }
             Target::Panes(grouping) => {
                 let feeds = grouping.feeds.clone();
-                let progress = grouping.progress;
+                let watermark_source = grouping.watermark_source;
                 (
                     feeds,
-                    progress,
+                    watermark_source,
                     Ending::Panes(PaneCode::new(grouping, self.context, metrics).into(), NodeMerge::default()),
                 )
             }
-            Target::Rows { index, side, columns, progress } => (vec![index], progress, Ending::Rows { side, columns }),
+            Target::Rows { index, side, columns, watermark_source } => {
+                (vec![index], watermark_source, Ending::Rows { side, columns })
+            }
             Target::Unset => return Err(Error::internal("a pipeline has no end")),
         };
         let consumer = self.context.budget.unpinned_consumer(metrics);
@@ -138,7 +140,7 @@ impl WorkerPipeline {
         match &pipeline.ending {
             Ending::Panes(code, _) => {
                 panes = Some(Panes::new(code, context.workers.home(worker), context.workers.count()));
-                latest = code.grouping.timing.filter(|timing| timing.windows.fill > 0).map(|_| NO_WATERMARK);
+                latest = code.grouping.assigner.filter(|assigner| assigner.windows.fill > 0).map(|_| NO_WATERMARK);
             }
             Ending::Rows { side, .. } => {
                 let operator = &context.operators[pipeline.feeds[0]];
@@ -195,10 +197,11 @@ impl WorkerPipeline {
         match (&self.pipeline.ending, self.lane(), &mut self.panes, &mut self.router) {
             _ if rows == 0 => {}
             (Ending::Panes(code, _), _, Some(panes), _) => {
-                if let Some((latest, timing)) = self.latest.as_mut().zip(code.grouping.timing) {
-                    let time = PaneFinder::new(timing, &batch, stage_context)?.times.greatest();
-                    let windows = timing.windows;
-                    *latest = if timing.assigned { windows.start(windows.pane(time).first) } else { time }.max(*latest);
+                if let Some((latest, assigner)) = self.latest.as_mut().zip(code.grouping.assigner) {
+                    let time = PaneFinder::new(assigner, &batch, stage_context)?.times.greatest();
+                    let windows = assigner.windows;
+                    *latest =
+                        if assigner.assigned { windows.start(windows.pane(time).first) } else { time }.max(*latest);
                 }
                 panes.add(&batch, stage_context)?;
                 self.meter.enforce(panes, true)?;
@@ -312,13 +315,13 @@ impl WorkerPipeline {
             return Ok(vec![]);
         };
         let grouping = &code.grouping;
-        let closing = |operator: &usize| self.context.operators[*operator].emit_mode();
-        let first = watermark.map_or(i64::MIN, |watermark| match (grouping.timing, closing(&grouping.feeds[0])) {
+        let emit_mode = |operator: &usize| self.context.operators[*operator].emit_mode();
+        let first = watermark.map_or(i64::MIN, |watermark| match (grouping.assigner, emit_mode(&grouping.feeds[0])) {
             // A session may close on any row before the watermark.
-            (Some(timing), Some(EmitMode::Sessions(_))) if watermark != NO_WATERMARK => {
-                timing.windows.first_open(watermark).saturating_add(1)
+            (Some(assigner), Some(EmitMode::Sessions(_))) if watermark != NO_WATERMARK => {
+                assigner.windows.first_open(watermark).saturating_add(1)
             }
-            (Some(timing), _) => timing.windows.first_open(watermark),
+            (Some(assigner), _) => assigner.windows.first_open(watermark),
             (None, Some(EmitMode::AtEnd)) if watermark != FINAL_WATERMARK => i64::MIN,
             (None, _) => i64::MAX,
         });
@@ -327,7 +330,7 @@ impl WorkerPipeline {
         let node = workers.home(self.worker);
         let node_workers = workers.homes.iter().filter(|home| **home == node).count();
         let operator = &self.context.operators[grouping.feeds[0]];
-        if let (Some(epoch), OperatorKind::Groups(aggregation)) = (epoch, &operator.task)
+        if let (Some(epoch), OperatorKind::Groups(aggregation)) = (epoch, &operator.kind)
             && (2..workers.count()).contains(&node_workers)
         {
             let mut merger = Merger::new(operator, aggregation, operator.simd);
@@ -335,11 +338,11 @@ impl WorkerPipeline {
         }
         let for_operator = |operator: &usize| {
             let mut renumbered = closed.clone();
-            if let (Some(timing), Some(EmitMode::Windows(windows)), 2..) =
-                (grouping.timing, closing(operator), grouping.feeds.len())
+            if let (Some(assigner), Some(EmitMode::Windows(windows)), 2..) =
+                (grouping.assigner, emit_mode(operator), grouping.feeds.len())
             {
                 for (pane, _) in renumbered.iter_mut().flat_map(|(_, partials)| &mut partials.panes) {
-                    *pane = Some(windows.pane_from(&timing.windows, *pane))
+                    *pane = Some(windows.pane_from(&assigner.windows, *pane))
                         .filter(|pane| !pane.is_void())
                         .unwrap_or(Pane::NONE);
                 }

@@ -33,7 +33,7 @@ impl Stages {
     /// Prepares stages for running. A loop is compiled when it meets its first batch.
     pub fn new(stages: Vec<Stage>, compile_context: &CompileContext) -> Stages {
         let with_code = |stage: Stage| {
-            let code = match &stage.work {
+            let code = match &stage.kind {
                 StageKind::Loop(body) => {
                     Code::Loop(EmitLoop::tuned(body, &stage.live, compile_context, &stage.metrics))
                 }
@@ -49,13 +49,13 @@ impl Stages {
 
     /// Runs the stages, and returns the rows that pass. If none does, the batch may lack some slots.
     pub fn run(&self, mut batch: Batch, context: &mut StageContext) -> Result<Batch> {
-        for (index, (Stage { work, live, metrics }, code)) in self.0.iter().enumerate() {
+        for (index, (Stage { kind, live, metrics }, code)) in self.0.iter().enumerate() {
             if batch.rows == 0 {
                 break;
             }
             let began = Instant::now();
             let rows = batch.rows;
-            batch = match (work, code) {
+            batch = match (kind, code) {
                 (_, Code::Loop(tuned)) => {
                     let results = run_loop(&tuned.step.filters.body, &tuned.variant(), batch.clone(), live, context)?;
                     tuned.observe(&batch, began.elapsed(), false);
@@ -82,8 +82,8 @@ impl Stages {
                 }
                 (StageKind::Call(slot, call), _) => run_call(*slot, call, batch, context)?,
                 (StageKind::Unnest { list, element, outer }, _) => unnest(*list, *element, *outer, batch, live)?,
-                (StageKind::RejectUnwindowed(timing, members), _) => {
-                    reject_unwindowed(*timing, members, batch, context)?
+                (StageKind::RejectUnwindowed(assigner, members), _) => {
+                    reject_unwindowed(*assigner, members, batch, context)?
                 }
                 (StageKind::RejectLate { time, can_be_late, raised }, _) => {
                     reject_late(*time, *can_be_late, *raised, batch, context)?
@@ -93,9 +93,9 @@ impl Stages {
                     context.first_sequence_number.0.of(*branch) + context.first_sequence_number.1,
                     batch,
                 ),
-                (StageKind::Expand(timing, bounds), _) => expand(*timing, *bounds, batch, live, context)?,
+                (StageKind::Expand(assigner, bounds), _) => expand(*assigner, *bounds, batch, live, context)?,
             };
-            match work {
+            match kind {
                 // The stage before has dropped all other dead slots, and a wide batch may pass through a call for each column.
                 StageKind::Call(slot, call) if index > 0 => {
                     let used = call.args.iter().filter_map(Expr::as_column).chain(call.guard).chain([*slot]);

@@ -20,7 +20,7 @@ use crate::stages::{Rejection, StageContext};
 
 /// Finds the panes of a batch's rows.
 pub struct PaneFinder {
-    timing: WindowAssigner,
+    assigner: WindowAssigner,
     /// The rows' event times.
     pub times: Arc<Times>,
     /// The pane that was last found, and the range of times in it.
@@ -28,19 +28,19 @@ pub struct PaneFinder {
 }
 
 impl PaneFinder {
-    /// Prepares to find the panes of a batch, by the time column that `timing` names.
-    pub fn new(timing: WindowAssigner, batch: &Batch, context: &mut StageContext) -> Result<PaneFinder> {
-        let times = context.times(batch.column(timing.time)?);
-        Ok(PaneFinder { timing, times, recent: (Pane::default(), 0..0) })
+    /// Prepares to find the panes of a batch, by the time column that `assigner` names.
+    pub fn new(assigner: WindowAssigner, batch: &Batch, context: &mut StageContext) -> Result<PaneFinder> {
+        let times = context.times(batch.column(assigner.time)?);
+        Ok(PaneFinder { assigner, times, recent: (Pane::default(), 0..0) })
     }
 
     /// Returns the pane of a time, ignoring the watermark, and the range of times in that pane.
     #[inline]
     pub fn pane(&mut self, time: i64) -> &(Pane, Range<i64>) {
         if !self.recent.1.contains(&time) {
-            let windows = &self.timing.windows;
-            let pane = self.timing.windows.pane(time);
-            self.recent = match self.timing.assigned {
+            let windows = &self.assigner.windows;
+            let pane = self.assigner.windows.pane(time);
+            self.recent = match self.assigner.assigned {
                 true => (Pane { first: pane.first, last: pane.first }, time..time + 1),
                 false => (pane, windows.span(pane)),
             };
@@ -50,7 +50,7 @@ impl PaneFinder {
 
     #[inline]
     fn can_be_late(&self) -> bool {
-        self.timing.progress == WatermarkSource::Clock && !self.timing.assigned
+        self.assigner.watermark_source == WatermarkSource::Clock && !self.assigner.assigned
     }
 
     /// Returns true if no row of a chunk can have missed a window.
@@ -58,7 +58,7 @@ impl PaneFinder {
         let Some(watermarks) = context.watermarks.as_ref().filter(|_| self.can_be_late()) else { return true };
         let (first, last) = (batch.origin(rows.start), batch.origin(rows.end - 1));
         let earliest = self.pane(self.times.bounds[chunk].0).0.first;
-        self.timing.windows.end(earliest) > watermarks.at_most(last) || watermarks.none_behind(first, last)
+        self.assigner.windows.end(earliest) > watermarks.at_most(last) || watermarks.none_behind(first, last)
     }
 
     /// Returns the windows that a row counts in. The row's time must not be NULL.
@@ -69,7 +69,7 @@ impl PaneFinder {
         if let Some(watermarks) = context.watermarks.as_mut().filter(|_| self.can_be_late()) {
             let watermark = watermark(watermarks.greatest_before(batch.origin(row)), watermarks.delay);
             if time < watermark {
-                pane.first = pane.first.max(self.timing.windows.first_open(watermark));
+                pane.first = pane.first.max(self.assigner.windows.first_open(watermark));
             }
         }
         pane
@@ -83,14 +83,14 @@ fn too_far() -> Rejection {
 /// Drops the rows that have no time or have missed all their windows, and records those and the partly late ones.
 /// `members` are the windows that share these panes.
 pub fn reject_unwindowed(
-    timing: WindowAssigner,
+    assigner: WindowAssigner,
     members: &[Windows],
     batch: Batch,
     context: &mut StageContext,
 ) -> Result<Batch> {
-    let mut pane_finder = PaneFinder::new(timing, &batch, context)?;
+    let mut pane_finder = PaneFinder::new(assigner, &batch, context)?;
     let times = pane_finder.times.clone();
-    let allowed = timing.windows.times();
+    let allowed = assigner.windows.times();
     let mut dropped = vec![];
     for (chunk, rows) in chunks(batch.rows).enumerate() {
         let (least, greatest) = times.bounds[chunk];
@@ -113,7 +113,7 @@ pub fn reject_unwindowed(
             let greatest = context.watermarks.as_mut().map_or(NO_WATERMARK, |w| w.greatest_before(batch.origin(row)));
             for windows in members {
                 let whole = windows.pane(time);
-                let left = windows.pane_from(&timing.windows, left);
+                let left = windows.pane_from(&assigner.windows, left);
                 if whole != left && !whole.is_void() {
                     context
                         .rejected
@@ -176,14 +176,14 @@ pub fn reject_late(
 
 /// Repeats each admitted row for each of its windows, with the window's bounds.
 pub fn expand(
-    timing: WindowAssigner,
+    assigner: WindowAssigner,
     bounds: [Slot; 3],
     mut batch: Batch,
     live: &[Slot],
     context: &mut StageContext,
 ) -> Result<Batch> {
-    let mut pane_finder = PaneFinder::new(timing, &batch, context)?;
-    let ty = batch.column(timing.time)?.data_type().clone();
+    let mut pane_finder = PaneFinder::new(assigner, &batch, context)?;
+    let ty = batch.column(assigner.time)?.data_type().clone();
     // `runs` counts consecutive results that have the same window. `sources` has the input row of each result, and is
     // built only once some row has other than one window.
     let mut runs = Vec::<(i64, usize)>::new();
@@ -217,7 +217,7 @@ pub fn expand(
     if let Some(sources) = sources {
         batch = batch.take(sources.into())?;
     }
-    batch.columns.extend(bound_columns(&timing.windows, &runs, &ty, bounds, live)?);
+    batch.columns.extend(bound_columns(&assigner.windows, &runs, &ty, bounds, live)?);
     Ok(batch)
 }
 

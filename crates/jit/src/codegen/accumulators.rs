@@ -61,8 +61,7 @@ impl Generator<'_> {
                 this.each_result(rows, steps, keys, &mut |this, keys| this.touch(&groups, keys))
             });
         }
-        let repeats =
-            |step: &Step| matches!(step, Step::Probe { lookup, .. } if scope.lookups[*lookup].most_matches() > 1);
+        let repeats = |step: &Step| matches!(step, Step::Probe { build_side, .. } if scope.lookups[*build_side].most_matches() > 1);
         let first = self.field(offset_of!(LoopContext, scratch));
         let mut has_guard = false;
         groups.deferred = (!steps.iter().any(repeats)).then(|| self.variable(first));

@@ -180,7 +180,7 @@ impl Generator<'_> {
         self.each_result(rows, steps, &program.values, &mut |this, values| {
             let (stays, mut words) = (last.map(|condition| this.holds(condition)), this.row_words(values));
             words.push(this.b.ins().iadd(base, this.position));
-            words.extend(lookups.iter().map(|lookup| this.matches[lookup]));
+            words.extend(lookups.iter().map(|build_side| this.matches[build_side]));
             this.write(out, &words, stays);
         });
     }
@@ -243,8 +243,8 @@ impl Generator<'_> {
                     let passes = self.holds(condition);
                     self.unless(passes, self.next);
                 }
-                Step::Probe { lookup, keys, bounds, outer } => {
-                    return self.probe(*lookup, keys, bounds, outer.as_ref(), &mut |this| {
+                Step::Probe { build_side, keys, bounds, outer } => {
+                    return self.probe(*build_side, keys, bounds, outer.as_ref(), &mut |this| {
                         this.steps(&steps[index + 1..], output)
                     });
                 }

@@ -31,8 +31,8 @@ impl Generator<'_> {
         let computing = program.steps.iter().take_while(|step| matches!(step, Step::Compute(..))).count();
         let steps = &program.steps[..computing];
         match (program.steps.get(computing), &program.output) {
-            (Some(Step::Probe { lookup, keys, .. }), _) => {
-                if let KeyIndex::Hashed(store, shape) = &program.scope.lookups[*lookup].index
+            (Some(Step::Probe { build_side, keys, .. }), _) => {
+                if let KeyIndex::Hashed(store, shape) = &program.scope.lookups[*build_side].index
                     && store.size_bytes() > least_bytes(shape)
                 {
                     let store = self.int(std::ptr::from_ref(store) as i64);

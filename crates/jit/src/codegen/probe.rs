@@ -17,18 +17,18 @@ impl Generator<'_> {
     /// `bounds` are the row's values in the inequalities by which the table can be searched.
     pub(super) fn probe(
         &mut self,
-        lookup: usize,
+        build_side: usize,
         keys: &[Expr],
         bounds: &[Expr],
         outer: Option<&Expr>,
         rest: &mut dyn FnMut(&mut Self),
     ) {
-        let table = &self.program.scope.lookups[lookup];
+        let table = &self.program.scope.lookups[build_side];
         let keys: Vec<Val> = keys.iter().map(|key| self.expr(key)).collect();
         let after = self.next;
         if table.starts.is_none() && outer.is_none() {
             let row = self.number(table, &keys, after);
-            self.enter_row(lookup, row, false);
+            self.enter_row(build_side, row, false);
             return rest(self);
         }
 
@@ -36,7 +36,7 @@ impl Generator<'_> {
         let zero = self.int(0);
         let (cursor, end, unmatched) = (self.variable(zero), self.variable(zero), self.variable(self.context));
         let (top, exhausted, joined) = (self.b.create_block(), self.b.create_block(), self.b.create_block());
-        let search = table.range.as_ref().map(|index| self.range_addresses(lookup, index));
+        let search = table.range.as_ref().map(|index| self.range_addresses(build_side, index));
         let number = self.number(table, &keys, if search.is_some() { exhausted } else { top });
         let range = match &table.starts {
             Some(starts) => {
@@ -66,7 +66,7 @@ impl Generator<'_> {
         self.b.def_var(cursor, following);
         self.next = top;
         if let Some(condition) = outer {
-            self.enter_row(lookup, candidate, false);
+            self.enter_row(build_side, candidate, false);
             let holds = self.holds(condition);
             self.unless(holds, top);
             self.b.def_var(unmatched, zero);
@@ -86,7 +86,7 @@ impl Generator<'_> {
 
         self.b.switch_to_block(joined);
         let row = self.b.use_var(row);
-        self.enter_row(lookup, row, outer.is_some());
+        self.enter_row(build_side, row, outer.is_some());
         if table.stops_at_first_match {
             self.next = after;
         }
@@ -138,9 +138,9 @@ impl Generator<'_> {
     }
 
     /// Makes the table's slots refer to its row `row`.
-    fn enter_row(&mut self, lookup: usize, row: Value, may_be_null_row: bool) {
-        let table = &self.program.scope.lookups[lookup];
-        self.matches.insert(lookup, row);
+    fn enter_row(&mut self, build_side: usize, row: Value, may_be_null_row: bool) {
+        let table = &self.program.scope.lookups[build_side];
+        self.matches.insert(build_side, row);
         for (slot, column) in table.slots.iter().zip(&table.columns) {
             let nullable = may_be_null_row || column.array.logical_null_count() > 1;
             let layout = ColumnLayout { stored: column.array.data_type().clone(), nullable };

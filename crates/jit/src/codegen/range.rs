@@ -19,10 +19,10 @@ pub(super) struct RangeAddresses {
 }
 
 impl Generator<'_> {
-    /// Returns the addresses with which lookup table number `lookup` is searched.
-    pub(super) fn range_addresses(&mut self, lookup: usize, index: &RangeIndex) -> RangeAddresses {
+    /// Returns the addresses with which lookup table number `build_side` is searched.
+    pub(super) fn range_addresses(&mut self, build_side: usize, index: &RangeIndex) -> RangeAddresses {
         let cursors = self.field(offset_of!(LoopContext, range_cursors));
-        let cursor = self.b.ins().iadd_imm_s(cursors, (lookup * size_of::<RangeCursor>()) as i64);
+        let cursor = self.b.ins().iadd_imm_s(cursors, (build_side * size_of::<RangeCursor>()) as i64);
         RangeAddresses { cursor, index: self.invariant(std::ptr::from_ref(index) as i64) }
     }
 

@@ -96,7 +96,7 @@ impl Generator<'_> {
                 this.store_words(row, program.shape.values[64 * part].1, data);
             }
             let mut numbers = vec![this.b.ins().iadd(base, this.position)];
-            numbers.extend(lookups.iter().map(|lookup| this.matches[lookup]));
+            numbers.extend(lookups.iter().map(|build_side| this.matches[build_side]));
             this.store_words(row, program.shape.width(), &numbers);
             let after = this.b.ins().iadd_imm_s(row, 8 * width as i64);
             this.b.def_var(out, after);

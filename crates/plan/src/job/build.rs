@@ -1,4 +1,4 @@
-//! From logical plans to a job.
+//! Builds a job from plans.
 //!
 //! A plan becomes *flows*: pipelines that are still open at their end, one for each branch of a
 //! `UNION ALL`. Each operator adds to the flows of its input, and one with state closes them.
@@ -10,7 +10,7 @@ use arrow::datatypes::{DataType, Field};
 use tailrace_common::{Error, Result};
 use tailrace_expr::functions::PROCTIME;
 
-use super::operators::Shipment;
+use super::operators::SideDraft;
 use super::slots::{Definition, Slots};
 use super::stages::{Action, before_loop, fuse};
 use super::*;
@@ -37,22 +37,22 @@ pub(super) struct Builder {
     pub settings: Settings,
     pub slots: Slots,
     inputs: Vec<InputDraft>,
-    build_sides: Vec<LookupDraft>,
+    build_sides: Vec<BuildSideDraft>,
     pub operators: Vec<Operator>,
     /// For each operator, the flows into its sides, which stay open until it is known what they carry.
-    pub shipments: Vec<Vec<Shipment>>,
+    pub side_drafts: Vec<Vec<SideDraft>>,
     pub closed: Vec<(Flow, Target)>,
     branches: usize,
     /// The inputs that the current statement reads already.
     taken: HashSet<usize>,
 }
 
-/// What is asked of a plan's rows by what takes them.
+/// What the reader of a plan's rows asks of them.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Wants {
-    /// That each has its place.
-    pub place: bool,
-    /// That they come in input order.
+pub(super) struct RowDemand {
+    /// Each row must have its sequence number.
+    pub sequence_number: bool,
+    /// The rows must come in input order.
     pub order: bool,
 }
 
@@ -63,7 +63,7 @@ struct InputDraft {
     clock: Option<(Flow, Slot)>,
 }
 
-struct LookupDraft {
+struct BuildSideDraft {
     plan: Plan,
     keys: Vec<Expr>,
     /// How it is searched by a range, and the values that the search is computed from.
@@ -85,10 +85,10 @@ pub(super) struct Flow {
     ready: HashSet<Slot>,
     /// The slot of each column of the plan so far.
     pub columns: Vec<Slot>,
-    pub progress: WatermarkSource,
+    pub watermark_source: WatermarkSource,
     pub window: Option<(WindowAssigner, [Slot; 3])>,
-    /// The slot of each row's place, and what says that no earlier place will come.
-    pub place: Option<(Slot, WatermarkSource)>,
+    /// The slot of each row's sequence number, and the source of the watermark on those.
+    pub sequence_number: Option<(Slot, WatermarkSource)>,
 }
 
 impl Flow {
@@ -98,22 +98,22 @@ impl Flow {
             actions: vec![],
             ready: HashSet::new(),
             columns,
-            progress: WatermarkSource::None,
+            watermark_source: WatermarkSource::None,
             window: None,
-            place: None,
+            sequence_number: None,
         }
     }
 
-    /// An expression over the plan's columns, as one over slots.
+    /// Turns an expression over the plan's columns into one over slots.
     pub fn bind(&self, expr: &Expr) -> Expr {
         expr.renumber(|column| self.columns[column])
     }
 
     /// Repeats each row for each of its windows, unless that is done.
     pub fn expand(&mut self) {
-        if let Some((timing, bounds)) = self.window.as_mut().filter(|(timing, _)| !timing.assigned) {
-            self.actions.push(Action::Vector(StageKind::Expand(*timing, *bounds)));
-            (timing.time, timing.assigned) = (bounds[TIME], true);
+        if let Some((assigner, bounds)) = self.window.as_mut().filter(|(assigner, _)| !assigner.assigned) {
+            self.actions.push(Action::Vector(StageKind::Expand(*assigner, *bounds)));
+            (assigner.time, assigner.assigned) = (bounds[TIME], true);
         }
     }
 }
@@ -128,7 +128,7 @@ impl Builder {
         };
         let updates = rows.updates();
         let mut in_input_order = true;
-        for mut flow in self.flows(rows, Wants { place: false, order: true })? {
+        for mut flow in self.flows(rows, RowDemand { sequence_number: false, order: true })? {
             flow.expand();
             let mut columns = flow.columns.clone();
             columns.extend(sort.keys.iter().map(|key| self.slots.define(&flow.bind(&key.value))));
@@ -137,7 +137,7 @@ impl Builder {
             in_input_order &= operator.is_none();
             match operator {
                 Some(Operator {
-                    task: OperatorKind::Groups(Aggregation { closing: EmitMode::Updates(_), .. }),
+                    kind: OperatorKind::Groups(Aggregation { emit_mode: EmitMode::Updates(_), .. }),
                     results,
                     ..
                 }) => columns.insert(0, results[results.len() - 1]),
@@ -161,14 +161,14 @@ impl Builder {
         })
     }
 
-    pub fn flows(&mut self, plan: &Plan, wants: Wants) -> Result<Vec<Flow>> {
-        self.filtered_flows(plan, wants, &[])
+    pub fn flows(&mut self, plan: &Plan, demand: RowDemand) -> Result<Vec<Flow>> {
+        self.filtered_flows(plan, demand, &[])
     }
 
     /// Returns the flows of a plan whose rows will have to pass the terms `above`, by which a join may search.
-    fn filtered_flows(&mut self, plan: &Plan, wants: Wants, above: &[Expr]) -> Result<Vec<Flow>> {
+    fn filtered_flows(&mut self, plan: &Plan, demand: RowDemand, above: &[Expr]) -> Result<Vec<Flow>> {
         let mut flows = match &plan.node {
-            Node::Scan(table, watermark) => return Ok(vec![self.scan(plan, table, watermark, wants)?]),
+            Node::Scan(table, watermark) => return Ok(vec![self.scan(plan, table, watermark, demand)?]),
             Node::Sort(_) if plan.is_unbounded() => {
                 return Err(Error::unsupported("OFFSET in a subquery that never ends"));
             }
@@ -176,26 +176,28 @@ impl Builder {
                 let origin = Origin::Job(Box::new(Job::new(std::slice::from_ref(plan), &self.settings)?));
                 self.inputs.push(InputDraft { origin, watermark: None, clock: None });
                 let flow = self.read(plan, self.inputs.len() - 1)?;
-                return Ok(vec![self.branch(flow, wants)]);
+                return Ok(vec![self.branch(flow, demand)]);
             }
             Node::Union => {
-                let branches = plan.inputs.iter().map(|input| self.flows(input, wants));
+                let branches = plan.inputs.iter().map(|input| self.flows(input, demand));
                 return Ok(branches.collect::<Result<Vec<_>>>()?.concat());
             }
-            Node::Aggregate(aggregate) => return Ok(vec![self.aggregate(plan, aggregate, wants)?]),
+            Node::Aggregate(aggregate) => return Ok(vec![self.aggregate(plan, aggregate, demand)?]),
             Node::Sessions(sessions) => return Ok(vec![self.sessions(plan, sessions)?]),
-            Node::Over(over) => return Ok(vec![self.over(plan, over, None, wants)?]),
-            Node::Counts(over, windows) => return Ok(vec![self.over(plan, over, Some(*windows), wants)?]),
-            Node::Join(join) if let Some(flows) = self.join_by_range(plan, join, wants)? => return Ok(flows),
-            Node::Join(join) => return Ok(vec![self.join(plan, join, wants)?]),
+            Node::Over(over) => return Ok(vec![self.over(plan, over, None, demand)?]),
+            Node::Counts(over, windows) => return Ok(vec![self.over(plan, over, Some(*windows), demand)?]),
+            Node::Join(join) if let Some(flows) = self.join_by_range(plan, join, demand)? => return Ok(flows),
+            Node::Join(join) => return Ok(vec![self.join(plan, join, demand)?]),
             Node::Recursive(_) | Node::Variable(_) => return Err(Error::internal("a job has a recursion")),
-            Node::SequenceNumber => self.flows(&plan.inputs[0], Wants { place: true, ..wants })?,
-            _ => self.filtered_flows(&plan.inputs[0], wants, &plan.terms_for_input(above))?,
+            Node::SequenceNumber => self.flows(&plan.inputs[0], RowDemand { sequence_number: true, ..demand })?,
+            _ => self.filtered_flows(&plan.inputs[0], demand, &plan.terms_for_input(above))?,
         };
         let added = plan.columns.get(plan.inputs[0].columns.len()..).unwrap_or_default();
         let bounds = plan.range_bounds(above);
-        let lookup = match &plan.node {
-            Node::HashJoin { keys, .. } => self.lookup(&plan.inputs[1], keys, range::search(&bounds, false), &flows),
+        let build_side = match &plan.node {
+            Node::HashJoin { keys, .. } => {
+                self.build_side(&plan.inputs[1], keys, range::search(&bounds, false), &flows)
+            }
             _ => 0,
         };
         for flow in &mut flows {
@@ -214,18 +216,20 @@ impl Builder {
                     flow.actions.push(Action::Vector(StageKind::Unnest { list, element, outer: *outer }));
                     flow.columns.push(element);
                 }
-                Node::HashJoin { keys, outer } => self.probe(flow, lookup, added, keys, &bounds, outer.as_ref())?,
-                Node::SequenceNumber => flow.columns.extend(flow.place.map(|(place, _)| place)),
+                Node::HashJoin { keys, outer } => self.probe(flow, build_side, added, keys, &bounds, outer.as_ref())?,
+                Node::SequenceNumber => {
+                    flow.columns.extend(flow.sequence_number.map(|(sequence_number, _)| sequence_number))
+                }
                 Node::Window(time, windows) => {
                     flow.expand();
                     let time = self.computed(flow, time);
-                    let progress = std::mem::replace(&mut flow.progress, WatermarkSource::None);
-                    let timing = WindowAssigner { time, windows: *windows, assigned: false, progress };
+                    let watermark_source = std::mem::replace(&mut flow.watermark_source, WatermarkSource::None);
+                    let assigner = WindowAssigner { time, windows: *windows, assigned: false, watermark_source };
                     let bounds = [0, 1, 2].map(|which| self.slots.add(Definition::Bound, added[which].clone()));
-                    if let Some((_, earlier)) = flow.window.replace((timing, bounds)) {
+                    if let Some((_, earlier)) = flow.window.replace((assigner, bounds)) {
                         flow.ready.extend(earlier);
                     }
-                    flow.actions.push(Action::Vector(StageKind::RejectUnwindowed(timing, vec![*windows])));
+                    flow.actions.push(Action::Vector(StageKind::RejectUnwindowed(assigner, vec![*windows])));
                     flow.columns.extend(bounds);
                 }
                 _ => unreachable!("returned above"),
@@ -234,9 +238,15 @@ impl Builder {
         Ok(flows)
     }
 
-    /// A table is read once for all that name it, but for the branches of a `UNION ALL` whose rows
-    /// must come one after the other.
-    fn scan(&mut self, plan: &Plan, table: &Arc<Table>, watermark: &Option<Watermark>, wants: Wants) -> Result<Flow> {
+    /// Starts a flow at a table. A table is read once for all that name it, except for the branches of a `UNION ALL`
+    /// whose rows must come one after the other.
+    fn scan(
+        &mut self,
+        plan: &Plan,
+        table: &Arc<Table>,
+        watermark: &Option<Watermark>,
+        demand: RowDemand,
+    ) -> Result<Flow> {
         let repeatable = table.source.is_repeatable();
         let same =
             |input: &InputDraft| matches!(&input.origin, Origin::Table(t) if Arc::ptr_eq(&t.source, &table.source));
@@ -246,7 +256,7 @@ impl Builder {
                 let is_same_column = new.time.as_column().is_some() && new.time.as_column() == known.time.as_column();
                 new.delay == known.delay && (is_same_column || new.time == known.time)
             });
-            same(input) && agrees && !(repeatable && wants.order && self.taken.contains(&index))
+            same(input) && agrees && !(repeatable && demand.order && self.taken.contains(&index))
         });
         if shared.is_none() && !repeatable && self.inputs.iter().any(same) {
             return Err(Error::unsupported(format!("reading {} with two watermarks", table.name)));
@@ -272,24 +282,24 @@ impl Builder {
         if let Some(watermark) = watermark {
             let mut clock = flow.clone();
             let time = self.computed(&mut clock, &watermark.time);
-            (flow.ready, flow.progress) = (clock.ready.clone(), WatermarkSource::Clock);
+            (flow.ready, flow.watermark_source) = (clock.ready.clone(), WatermarkSource::Clock);
             (self.inputs[index].watermark, self.inputs[index].clock) = (Some(watermark.clone()), Some((clock, time)));
         }
-        Ok(self.branch(flow, wants))
+        Ok(self.branch(flow, demand))
     }
 
-    fn branch(&mut self, mut flow: Flow, wants: Wants) -> Flow {
-        if wants.place {
-            let place = self.slots.given("place", &DataType::Int64);
-            flow.actions.push(Action::Vector(StageKind::SequenceNumber(place, self.branches)));
-            flow.place = Some((place, WatermarkSource::SequenceNumber(self.branches)));
+    fn branch(&mut self, mut flow: Flow, demand: RowDemand) -> Flow {
+        if demand.sequence_number {
+            let sequence_number = self.slots.given("place", &DataType::Int64);
+            flow.actions.push(Action::Vector(StageKind::SequenceNumber(sequence_number, self.branches)));
+            flow.sequence_number = Some((sequence_number, WatermarkSource::SequenceNumber(self.branches)));
             self.branches += 1;
         }
         flow
     }
 
-    /// The number of a look-up table. An equal one serves, unless these flows probe it already.
-    pub fn lookup(
+    /// Returns the index of a build side. An equal one serves, unless these flows probe it already.
+    pub fn build_side(
         &mut self,
         plan: &Plan,
         keys: &[(Expr, Expr)],
@@ -298,15 +308,14 @@ impl Builder {
     ) -> usize {
         let keys: Vec<Expr> = keys.iter().map(|(_, key)| key.clone()).collect();
         let probed = |index: usize| {
-            let probes =
-                |action: &Action| matches!(action, Action::Compiled(Step::Probe { lookup, .. }) if *lookup == index);
+            let probes = |action: &Action| matches!(action, Action::Compiled(Step::Probe { build_side, .. }) if *build_side == index);
             flows.iter().flat_map(|flow| &flow.actions).any(probes)
         };
-        let serves = |(index, draft): (usize, &LookupDraft)| {
+        let serves = |(index, draft): (usize, &BuildSideDraft)| {
             draft.keys == keys && draft.range == range && draft.plan == *plan && !probed(index)
         };
         self.build_sides.iter().enumerate().position(serves).unwrap_or_else(|| {
-            self.build_sides.push(LookupDraft { plan: plan.clone(), keys, range, used: BTreeMap::new() });
+            self.build_sides.push(BuildSideDraft { plan: plan.clone(), keys, range, used: BTreeMap::new() });
             self.build_sides.len() - 1
         })
     }
@@ -320,15 +329,16 @@ impl Builder {
         Ok(Flow::new(Head::Input(input), plan.columns.iter().enumerate().map(slot).collect::<Result<_>>()?))
     }
 
-    /// A condition that cannot fail goes as early as its slots allow, but never before lateness is judged.
+    /// Adds a filter to a flow. A condition that cannot fail goes as early as its slots allow, but never before
+    /// lateness is judged.
     pub fn filter(&mut self, flow: &mut Flow, condition: &Expr) {
         let condition = self.compiled(flow, condition);
         let reads = condition.columns();
         let holds_back = |action: &Action| match action {
             Action::Compiled(Step::Filter(_)) => false,
             Action::Compiled(Step::Compute(slot, _)) | Action::Vector(StageKind::Call(slot, _)) => reads.contains(slot),
-            Action::Compiled(Step::Probe { lookup, .. }) => {
-                self.build_sides[*lookup].used.values().any(|s| reads.contains(s))
+            Action::Compiled(Step::Probe { build_side, .. }) => {
+                self.build_sides[*build_side].used.values().any(|s| reads.contains(s))
             }
             Action::Vector(_) => true,
         };
@@ -341,7 +351,7 @@ impl Builder {
     pub fn probe(
         &mut self,
         flow: &mut Flow,
-        lookup: usize,
+        build_side: usize,
         payload: &[Column],
         keys: &[(Expr, Expr)],
         bounds: &[RangeBound],
@@ -351,24 +361,24 @@ impl Builder {
         let bounds = bounds.iter().map(|bound| self.compiled(flow, &flow.bind(&bound.left))).collect();
         let width = flow.columns.len();
         for (column, field) in payload.iter().enumerate() {
-            flow.columns.push(self.slots.add(Definition::Payload { lookup, column }, field.clone()));
+            flow.columns.push(self.slots.add(Definition::Payload { build_side, column }, field.clone()));
         }
         if outer.is_some_and(|rest| crate::operators::join::hash::calls_after_probe(rest, width, false)) {
             return Err(Error::internal("a compiled probe would have to call a function"));
         }
         let outer = outer.map(|rest| self.compiled(flow, &flow.bind(rest)));
-        flow.actions.push(Action::Compiled(Step::Probe { lookup, keys, bounds, outer }));
+        flow.actions.push(Action::Compiled(Step::Probe { build_side, keys, bounds, outer }));
         Ok(())
     }
 
-    /// Puts an expression over the plan's columns in a slot, now.
+    /// Computes an expression over the plan's columns at this point of a flow, and returns its slot.
     pub fn computed(&mut self, flow: &mut Flow, expr: &Expr) -> Slot {
         let slot = self.slots.define(&flow.bind(expr));
         self.fill(flow, slot);
         slot
     }
 
-    /// An expression over slots with its calls taken out, and all that it reads filled.
+    /// Returns an expression over slots with its calls taken out, and fills all the slots that it reads.
     pub fn compiled(&mut self, flow: &mut Flow, expr: &Expr) -> Expr {
         let compiled = self.slots.hoist(expr);
         compiled.columns().into_iter().for_each(|slot| self.fill(flow, slot));
@@ -381,7 +391,7 @@ impl Builder {
         }
         match self.slots.definitions[slot].clone() {
             Definition::Input { .. } | Definition::Given => {}
-            Definition::Payload { lookup, column } => _ = self.build_sides[lookup].used.insert(column, slot),
+            Definition::Payload { build_side, column } => _ = self.build_sides[build_side].used.insert(column, slot),
             Definition::Carried { operator, side, column } => self.carry(operator, side, column, slot),
             Definition::Bound => flow.expand(),
             Definition::Compute(expr) => {
@@ -397,9 +407,9 @@ impl Builder {
 
     fn finish(mut self, outputs: Vec<Output>) -> Result<Job> {
         // What an operator must carry is known once those after it are done.
-        (0..self.operators.len()).rev().for_each(|operator| self.ship(operator));
+        (0..self.operators.len()).rev().for_each(|operator| self.close_sides(operator));
         let payloads: Vec<Vec<Slot>> =
-            self.build_sides.iter().map(|lookup| lookup.used.values().copied().collect()).collect();
+            self.build_sides.iter().map(|build_side| build_side.used.values().copied().collect()).collect();
         let mut readers: Vec<(Vec<Pipeline>, BTreeSet<Slot>)> =
             self.inputs.iter().map(|_| Default::default()).collect();
         for (flow, target) in self.closed {
@@ -410,7 +420,7 @@ impl Builder {
                     let args = grouping.accumulators.iter().flat_map(|accumulator| &accumulator.args);
                     live.extend(grouping.keys.iter().chain(args).flat_map(Expr::columns));
                     before_loop(&grouping.body, &mut live, &payloads);
-                    live.extend(grouping.timing.map(|timing| timing.time));
+                    live.extend(grouping.assigner.map(|assigner| assigner.time));
                 }
                 Target::Rows { columns, .. } => live.extend(columns),
                 Target::Unset => {}
@@ -449,7 +459,7 @@ impl Builder {
             }
         };
         let inputs = self.inputs.into_iter().zip(readers).map(input).collect();
-        let lookup = |(draft, payload): (LookupDraft, Vec<Slot>)| {
+        let build_side = |(draft, payload): (BuildSideDraft, Vec<Slot>)| {
             let names = draft.plan.names();
             let mut columns: Vec<_> = draft.keys.iter().map(|key| (key.show(&names), key.clone())).collect();
             columns.extend(draft.plan.named(draft.used.into_keys()));
@@ -463,7 +473,7 @@ impl Builder {
                 payload,
             })
         };
-        let build_sides = self.build_sides.into_iter().zip(payloads.clone()).map(lookup).collect::<Result<_>>()?;
+        let build_sides = self.build_sides.into_iter().zip(payloads.clone()).map(build_side).collect::<Result<_>>()?;
         Ok(Job {
             slots: self.slots.columns,
             inputs,

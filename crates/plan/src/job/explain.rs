@@ -21,10 +21,10 @@ impl Job {
             text.metrics(text.lines.len() - 1, &shared.metrics);
             text.nested(&shared.job);
         }
-        for (index, lookup) in self.build_sides.iter().enumerate() {
+        for (index, build_side) in self.build_sides.iter().enumerate() {
             text.line(0, format!("build look-up table {}, once, from:", index + 1));
-            text.metrics(text.lines.len() - 1, &lookup.metrics);
-            text.nested(&lookup.job);
+            text.metrics(text.lines.len() - 1, &build_side.metrics);
+            text.nested(&build_side.job);
         }
         for input in &self.inputs {
             let columns = text.slots(input.columns.iter().map(|(_, slot)| slot));
@@ -94,9 +94,9 @@ impl Text {
             true => "as one key".into(),
             false => format!("by ({})", self.slots(&side.keys)),
         };
-        let line = match &operator.task {
+        let line = match &operator.kind {
             OperatorKind::Groups(aggregation) => {
-                let when = match aggregation.closing {
+                let when = match aggregation.emit_mode {
                     EmitMode::Windows(windows) => format!("into {windows}"),
                     EmitMode::Sessions(_) => "into sessions".into(),
                     EmitMode::AtEnd => "when the input ends".into(),
@@ -113,7 +113,7 @@ impl Text {
                     Trigger::Window => "as each window closes",
                     Trigger::End => "when the input ends",
                 };
-                let what = match (&operator.task, over.limit) {
+                let what = match (&operator.kind, over.limit) {
                     (OperatorKind::Counts(_, windows), _) => format!("aggregate {windows}"),
                     (_, Some(limit)) => format!("keep the top {limit}"),
                     _ => format!("compute ({})", self.slots(&operator.results)),
@@ -133,7 +133,7 @@ impl Text {
         };
         self.line(0, format!("operator {number}: {line}"));
         self.metrics(self.lines.len() - 1, &operator.metrics);
-        match &operator.task {
+        match &operator.kind {
             OperatorKind::Join(_, Some(rest)) => self.stages(&rest.stages),
             OperatorKind::Over(over) => {
                 over.frames.iter().for_each(|(frame, accumulators)| self.frame(frame, accumulators))
@@ -157,7 +157,7 @@ impl Text {
                 self.body(&grouping.body, grouping.is_compiled());
                 let accumulators: Vec<String> =
                     grouping.accumulators.iter().map(|accumulator| accumulator.show(&self.names)).collect();
-                let by = if grouping.timing.is_some() { "pane and " } else { "" };
+                let by = if grouping.assigner.is_some() { "pane and " } else { "" };
                 let feeds: Vec<String> = grouping.feeds.iter().map(|index| (index + 1).to_string()).collect();
                 let whose = if feeds.len() > 1 { "shared by operators" } else { "for operator" };
                 let (keys, depth) = (self.exprs(&grouping.keys, ", "), 1 + usize::from(grouping.is_compiled()));
@@ -188,7 +188,7 @@ impl Text {
 
     fn stages(&mut self, stages: &[Stage]) {
         for stage in stages {
-            let line = match &stage.work {
+            let line = match &stage.kind {
                 StageKind::Loop(body) => {
                     let first = self.lines.len();
                     self.body(body, false);
@@ -197,14 +197,14 @@ impl Text {
                 }
                 StageKind::Call(slot, _) => format!("vector kernel: {}", self.names[*slot]),
                 StageKind::Unnest { list, .. } => format!("unnest {}", self.names[*list]),
-                StageKind::RejectUnwindowed(WindowAssigner { time, progress, .. }, windows) => {
-                    let closing = if *progress == WatermarkSource::None {
+                StageKind::RejectUnwindowed(WindowAssigner { time, watermark_source, .. }, windows) => {
+                    let emit_mode = if *watermark_source == WatermarkSource::None {
                         "; no watermark, so they close at the end"
                     } else {
                         ""
                     };
                     let windows: Vec<String> = windows.iter().map(Windows::to_string).collect();
-                    format!("windows on {}: {}{closing}", self.names[*time], windows.join(", "))
+                    format!("windows on {}: {}{emit_mode}", self.names[*time], windows.join(", "))
                 }
                 StageKind::RejectLate { time, can_be_late: true, raised: None } => {
                     format!("set aside rows late by {}", self.names[*time])
@@ -228,14 +228,14 @@ impl Text {
             let line = match step {
                 Step::Compute(_, expr) => format!("compute {}", expr.show(&self.names)),
                 Step::Filter(condition) => format!("filter {}", condition.show(&self.names)),
-                Step::Probe { lookup, keys, bounds, outer } => {
+                Step::Probe { build_side, keys, bounds, outer } => {
                     let range = if bounds.is_empty() {
                         String::new()
                     } else {
                         format!(" and the range of ({})", self.exprs(bounds, ", "))
                     };
                     let kind = if outer.is_some() { ", keeping rows with no match" } else { "" };
-                    format!("probe look-up table {} with ({}){range}{kind}", lookup + 1, self.exprs(keys, ", "))
+                    format!("probe look-up table {} with ({}){range}{kind}", build_side + 1, self.exprs(keys, ", "))
                 }
             };
             self.line(2, line);

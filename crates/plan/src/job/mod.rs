@@ -132,7 +132,7 @@ pub struct RangeSearch {
 #[derive(Serialize, Deserialize)]
 pub struct Operator {
     /// What the operator does.
-    pub task: OperatorKind,
+    pub kind: OperatorKind,
     /// The operator's inputs, unless it takes groups.
     pub sides: Vec<Side>,
     /// The slots of the columns that it computes. Its results also have its sides' slots.
@@ -173,7 +173,7 @@ pub struct Side {
     /// The slot of the time that the side's watermark is on. Without one, rows wait for the end of the input.
     pub time: Option<Slot>,
     /// The slot of each row's sequence number.
-    pub place: Option<Slot>,
+    pub sequence_number: Option<Slot>,
     /// Whether every worker gets every row.
     pub broadcast: bool,
 }
@@ -186,7 +186,7 @@ pub struct Aggregation {
     /// The accumulators. For sessions, the last two are the least and the greatest time.
     pub accumulators: Vec<Accumulator>,
     /// When the groups are given.
-    pub closing: EmitMode,
+    pub emit_mode: EmitMode,
     /// Whether the groups that update are windows, as with `EMIT ON UPDATE`. No row comes for one of those once it may
     /// be forgotten.
     pub open: bool,
@@ -269,7 +269,7 @@ pub enum Target {
         /// The pipeline's slot for each of that side's slots.
         columns: Vec<Slot>,
         /// Where the watermark of the rows comes from.
-        progress: WatermarkSource,
+        watermark_source: WatermarkSource,
     },
 }
 
@@ -285,9 +285,9 @@ pub struct Grouping {
     /// The accumulators.
     pub accumulators: Vec<Accumulator>,
     /// How a row's pane is found. Without this, there is one pane.
-    pub timing: Option<WindowAssigner>,
+    pub assigner: Option<WindowAssigner>,
     /// Where the watermark of the groups comes from.
-    pub progress: WatermarkSource,
+    pub watermark_source: WatermarkSource,
 }
 
 impl Grouping {
@@ -307,7 +307,7 @@ pub struct WindowAssigner {
     /// Whether the row is for one window alone: the one whose last tick is its time.
     pub assigned: bool,
     /// Where the watermark on that time comes from.
-    pub progress: WatermarkSource,
+    pub watermark_source: WatermarkSource,
 }
 
 /// Where a pipeline's watermark comes from.
@@ -327,7 +327,7 @@ pub enum WatermarkSource {
 #[derive(Serialize, Deserialize)]
 pub struct Stage {
     /// What the stage does.
-    pub work: StageKind,
+    pub kind: StageKind,
     /// The slots that later stages use, ascending.
     pub live: Vec<Slot>,
     /// What the stage has done.
@@ -402,7 +402,7 @@ pub enum Step {
     /// Goes on once for each match in a build side, whose payload is then in its slots.
     Probe {
         /// The index of the build side.
-        lookup: usize,
+        build_side: usize,
         /// The keys.
         keys: Vec<Expr>,
         /// The row's value in each bound of the table's [`RangeSearch`]. A failure to compute one is no error.

@@ -6,7 +6,7 @@ use arrow::datatypes::DataType;
 use tailrace_common::Result;
 use tailrace_expr::aggregate::Fold;
 
-use super::build::{Builder, Flow, Head, Wants};
+use super::build::{Builder, Flow, Head, RowDemand};
 use super::slots::Definition;
 use super::stages::{Action, fuse, last_loop};
 use super::*;
@@ -20,7 +20,7 @@ const KEYS: &str = "every key. SET state_ttl, on an input with a watermark, to f
 const VALUES: &str = "every value. Use a window, or an APPROX_ aggregate";
 
 /// The flows into one side of an operator.
-pub(super) struct Shipment {
+pub(super) struct SideDraft {
     /// Each flow, the source of its watermark, and its slot for each of the side's slots so far.
     flows: Vec<(Flow, WatermarkSource, Vec<Slot>)>,
     side: Side,
@@ -33,12 +33,12 @@ pub(super) struct Shipment {
 
 impl Builder {
     /// Adds an operator, and starts the flow of its results. `columns` are the slots of the plan's columns.
-    fn add(&mut self, plan: &Plan, operator: Operator, shipments: Vec<Shipment>, columns: Vec<Slot>) -> Flow {
+    fn add(&mut self, plan: &Plan, operator: Operator, side_drafts: Vec<SideDraft>, columns: Vec<Slot>) -> Flow {
         let unbounded_state = operator.unbounded_state.filter(|_| plan.is_unbounded());
         self.operators.push(Operator { unbounded_state, ..operator });
-        self.shipments.push(shipments);
+        self.side_drafts.push(side_drafts);
         let mut flow = Flow::new(Head::Operator(self.operators.len() - 1), columns);
-        flow.progress = match plan.lag {
+        flow.watermark_source = match plan.lag {
             Some(LATE_ROWS_PASS) => WatermarkSource::Clock,
             lag => lag.map_or(WatermarkSource::None, WatermarkSource::Behind),
         };
@@ -49,8 +49,8 @@ impl Builder {
         columns.iter().map(|column| self.slots.add(Definition::Given, column.clone())).collect()
     }
 
-    pub(super) fn aggregate(&mut self, plan: &Plan, aggregate: &Aggregate, wants: Wants) -> Result<Flow> {
-        let flows = self.flows(&plan.inputs[0], Wants { order: false, ..wants })?;
+    pub(super) fn aggregate(&mut self, plan: &Plan, aggregate: &Aggregate, demand: RowDemand) -> Result<Flow> {
+        let flows = self.flows(&plan.inputs[0], RowDemand { order: false, ..demand })?;
         let mut accumulators = vec![];
         for mut flow in flows {
             // Accumulators that compiled code does not add to take their keys and arguments from slots.
@@ -73,11 +73,11 @@ impl Builder {
                 *arg = prepare(self, arg);
             }
             accumulators.extend(
-                flow.place
-                    .filter(|_| wants.place)
-                    .map(|(place, _)| Accumulator::new(Fold::Min, [self.slots.expr(place)])),
+                flow.sequence_number
+                    .filter(|_| demand.sequence_number)
+                    .map(|(sequence_number, _)| Accumulator::new(Fold::Min, [self.slots.expr(sequence_number)])),
             );
-            let timing = match (&aggregate.sessions, aggregate.windows.and(flow.window)) {
+            let assigner = match (&aggregate.sessions, aggregate.windows.and(flow.window)) {
                 // Rows of one key in a pane as long as the gap are all of one session.
                 (Some((time, gap)), _) => {
                     flow.expand();
@@ -86,24 +86,29 @@ impl Builder {
                     let ticks =
                         if is_compiled { ticks.retype(DataType::Int64) } else { Expr { ty: DataType::Int64, ..ticks } };
                     accumulators.extend([Fold::Min, Fold::Max].map(|fold| Accumulator::new(fold, [ticks.clone()])));
-                    Some(WindowAssigner { time: slot, windows, assigned: false, progress: WatermarkSource::None })
+                    Some(WindowAssigner {
+                        time: slot,
+                        windows,
+                        assigned: false,
+                        watermark_source: WatermarkSource::None,
+                    })
                 }
                 // Open windows are groups that never close, with their bounds among the keys.
-                (_, Some((timing, bounds))) if aggregate.open => {
+                (_, Some((assigner, bounds))) if aggregate.open => {
                     flow.expand();
                     keys.extend(bounds.map(|bound| self.slots.expr(bound)));
-                    flow.progress = timing.progress;
+                    flow.watermark_source = assigner.watermark_source;
                     None
                 }
-                (_, Some((timing, _))) => Some(timing),
+                (_, Some((assigner, _))) => Some(assigner),
                 _ => {
                     flow.expand();
                     None
                 }
             };
-            let progress = match timing {
-                _ if aggregate.sessions.is_some() || aggregate.ttl.is_some() || aggregate.open => flow.progress,
-                timing => timing.map_or(WatermarkSource::None, |timing| timing.progress),
+            let watermark_source = match assigner {
+                _ if aggregate.sessions.is_some() || aggregate.ttl.is_some() || aggregate.open => flow.watermark_source,
+                assigner => assigner.map_or(WatermarkSource::None, |assigner| assigner.watermark_source),
             };
             let body = if is_compiled { last_loop(&mut flow.actions) } else { Loop::default() };
             let grouping = Grouping {
@@ -111,8 +116,8 @@ impl Builder {
                 body,
                 keys,
                 accumulators: accumulators.clone(),
-                timing,
-                progress,
+                assigner,
+                watermark_source,
             };
             if !self.share(&flow, &grouping) {
                 self.closed.push((flow, Target::Panes(grouping.into())));
@@ -124,7 +129,7 @@ impl Builder {
             .map(|_| self.slots.given("cell", &DataType::Int64))
             .collect();
         let mut results = [&columns[..first_bound], &added, &columns[first_bound..]].concat();
-        let closing = match (&aggregate.sessions, aggregate.windows) {
+        let emit_mode = match (&aggregate.sessions, aggregate.windows) {
             (Some((_, gap)), _) => EmitMode::Sessions(*gap),
             (_, Some(windows)) if aggregate.open => {
                 results[aggregate.keys.len()..].rotate_right(BOUND_NAMES.len());
@@ -138,7 +143,7 @@ impl Builder {
             }
             _ => EmitMode::AtEnd,
         };
-        let unbounded_state = match closing {
+        let unbounded_state = match emit_mode {
             EmitMode::Updates(_)
                 if !aggregate.open && accumulators.iter().any(|accumulator| accumulator.fold.is_holistic()) =>
             {
@@ -149,32 +154,41 @@ impl Builder {
         };
         let bounds = <[Slot; 3]>::try_from(&columns[first_bound..]).ok().filter(|_| !aggregate.open);
         let keys = aggregate.keys.len() + if aggregate.open { BOUND_NAMES.len() } else { 0 };
-        let task = OperatorKind::Groups(Aggregation { keys, accumulators, closing, open: aggregate.open });
+        let kind = OperatorKind::Groups(Aggregation { keys, accumulators, emit_mode, open: aggregate.open });
         let mut flow =
-            self.add(plan, operator(task, results, bounds.map(|bounds| bounds[END]), unbounded_state), vec![], columns);
+            self.add(plan, operator(kind, results, bounds.map(|bounds| bounds[END]), unbounded_state), vec![], columns);
         flow.window = aggregate.windows.zip(bounds).map(|(windows, bounds)| assigned(windows, bounds[TIME]));
-        flow.place = added.first().filter(|_| wants.place).map(|place| (*place, WatermarkSource::None));
+        flow.sequence_number = added
+            .first()
+            .filter(|_| demand.sequence_number)
+            .map(|sequence_number| (*sequence_number, WatermarkSource::None));
         Ok(flow)
     }
 
     pub(super) fn sessions(&mut self, plan: &Plan, sessions: &Sessions) -> Result<Flow> {
-        let flows = self.flows(&plan.inputs[0], Wants { place: true, order: false })?;
-        let mut rows = self.shipment(&plan.inputs[0], flows, 0, true);
+        let flows = self.flows(&plan.inputs[0], RowDemand { sequence_number: true, order: false })?;
+        let mut rows = self.side_draft(&plan.inputs[0], flows, 0, true);
         rows.side.keys = sessions.keys.iter().map(|key| self.value(&mut rows, key)).collect();
         self.order_by_time(&mut rows, &sessions.time, false);
         let bounds = self.given(&plan.columns[rows.columns.len()..]);
-        let (columns, place) = ([&rows.columns[..], &bounds].concat(), rows.side.place);
+        let (columns, sequence_number) = ([&rows.columns[..], &bounds].concat(), rows.side.sequence_number);
         let operator = operator(OperatorKind::Sessions(sessions.gap), bounds.clone(), Some(bounds[END]), None);
         let mut flow = self.add(plan, operator, vec![rows], columns);
         flow.window = Some(assigned(Windows::instants(&sessions.time.ty), bounds[TIME]));
-        flow.place = place.map(|place| (place, WatermarkSource::None));
+        flow.sequence_number = sequence_number.map(|sequence_number| (sequence_number, WatermarkSource::None));
         Ok(flow)
     }
 
     /// Adds the operator for `OVER` or, if `counts` is given, for the aggregates of those count windows.
-    pub(super) fn over(&mut self, plan: &Plan, over: &Over, counts: Option<Windows>, wants: Wants) -> Result<Flow> {
-        let flows = self.flows(&plan.inputs[0], Wants { place: true, order: false })?;
-        let (mut rows, mut by_slots) = (self.shipment(&plan.inputs[0], flows, 0, true), over.clone());
+    pub(super) fn over(
+        &mut self,
+        plan: &Plan,
+        over: &Over,
+        counts: Option<Windows>,
+        demand: RowDemand,
+    ) -> Result<Flow> {
+        let flows = self.flows(&plan.inputs[0], RowDemand { sequence_number: true, order: false })?;
+        let (mut rows, mut by_slots) = (self.side_draft(&plan.inputs[0], flows, 0, true), over.clone());
         by_slots.exprs_mut().for_each(|expr| *expr = Expr::column(self.value(&mut rows, expr), expr.ty.clone()));
         rows.side.keys = by_slots.keys.iter().filter_map(Expr::as_column).collect();
         rows.side.broadcast = counts.is_none() && over.is_sliding();
@@ -183,10 +197,10 @@ impl Builder {
             Trigger::Time => self.order_by_time(&mut rows, &over.order[0].value, over.limit.is_some()),
             Trigger::Window => windows = self.order_by_window(&mut rows),
             Trigger::Input => {
-                rows.side.time = rows.side.place;
-                rows.flows
-                    .iter_mut()
-                    .for_each(|(flow, progress, _)| *progress = flow.place.map_or(*progress, |(_, source)| source));
+                rows.side.time = rows.side.sequence_number;
+                rows.flows.iter_mut().for_each(|(flow, watermark_source, _)| {
+                    *watermark_source = flow.sequence_number.map_or(*watermark_source, |(_, source)| source)
+                });
             }
             Trigger::End if over.timed => {
                 rows.flows.iter_mut().for_each(|(flow, ..)| _ = self.reject_late(flow, &over.order[0].value, None));
@@ -206,8 +220,8 @@ impl Builder {
             _ if counts.is_some() => Some("every key, since a count window may go on at any time"),
             _ => over.key_lifetime().is_none().then_some(KEYS),
         };
-        let (mut at, mut place) = (rows.side.time, rows.side.place);
-        let (task, results, columns) = match counts {
+        let (mut at, mut sequence_number) = (rows.side.time, rows.side.sequence_number);
+        let (kind, results, columns) = match counts {
             None => {
                 let results = self.given(&plan.columns[rows.columns.len()..]);
                 (OperatorKind::Over(by_slots.into()), results.clone(), [rows.columns.clone(), results].concat())
@@ -215,27 +229,31 @@ impl Builder {
             Some(windows) => {
                 let columns = self.given(&plan.columns);
                 let mut results = columns.clone();
-                if let Some(row_place) = place.take().filter(|_| wants.place) {
-                    by_slots.frames[0].1.push(Accumulator::new(Fold::Min, [self.slots.expr(row_place)]));
-                    place = Some(*results.insert_mut(columns.len() - 3, self.slots.given("place", &DataType::Int64)));
+                if let Some(row_number) = sequence_number.take().filter(|_| demand.sequence_number) {
+                    by_slots.frames[0].1.push(Accumulator::new(Fold::Min, [self.slots.expr(row_number)]));
+                    sequence_number =
+                        Some(*results.insert_mut(columns.len() - 3, self.slots.given("place", &DataType::Int64)));
                 }
                 at = Some(self.slots.given("the last row's time", &DataType::Int64));
                 (OperatorKind::Counts(by_slots.into(), windows), results, columns)
             }
         };
-        let mut flow = self.add(plan, operator(task, results, at, unbounded_state), vec![rows], columns);
+        let mut flow = self.add(plan, operator(kind, results, at, unbounded_state), vec![rows], columns);
         flow.window = windows.zip(at).map(|(windows, time)| assigned(windows, time));
-        flow.place = place.map(|place| (place, WatermarkSource::None));
+        flow.sequence_number = sequence_number.map(|sequence_number| (sequence_number, WatermarkSource::None));
         Ok(flow)
     }
 
-    pub(super) fn join(&mut self, plan: &Plan, join: &Join, wants: Wants) -> Result<Flow> {
+    pub(super) fn join(&mut self, plan: &Plan, join: &Join, demand: RowDemand) -> Result<Flow> {
         // Only which of several rows is the nearest depends on their order.
-        let wants = Wants { place: wants.place || matches!(join.time_bound, TimeBound::Nearest { .. }), order: false };
-        let flows = [self.flows(&plan.inputs[0], wants)?, self.flows(&plan.inputs[1], wants)?];
+        let demand = RowDemand {
+            sequence_number: demand.sequence_number || matches!(join.time_bound, TimeBound::Nearest { .. }),
+            order: false,
+        };
+        let flows = [self.flows(&plan.inputs[0], demand)?, self.flows(&plan.inputs[1], demand)?];
         let (mut sides, mut windows) = (vec![], vec![]);
         for (side, flows) in flows.into_iter().enumerate() {
-            let mut rows = self.shipment(&plan.inputs[side], flows, side, wants.place);
+            let mut rows = self.side_draft(&plan.inputs[side], flows, side, demand.sequence_number);
             rows.side.keys = join.keys[side].iter().map(|key| self.value(&mut rows, key)).collect();
             match (&join.times, join.time_bound) {
                 (_, TimeBound::Window) => windows.push(self.order_by_window(&mut rows)),
@@ -250,7 +268,8 @@ impl Builder {
             }
             sides.push(rows);
         }
-        let (mut both, place) = ([&sides[0].columns[..], &sides[1].columns].concat(), sides[0].side.place);
+        let (mut both, sequence_number) =
+            ([&sides[0].columns[..], &sides[1].columns].concat(), sides[0].side.sequence_number);
         let time_type = sides[0].side.time.map(|time| self.slots.columns[time].ty.clone());
         let at = time_type.map(|ty| self.slots.given("time", &ty));
         let unbounded_state = match join.time_bound {
@@ -274,17 +293,17 @@ impl Builder {
             let stages = fuse(pairs.actions, &mut needs, &[]);
             let rest = Pipeline { needs: needs.into_iter().collect(), stages, ..Pipeline::default() };
             let index = self.operators.len() - 1;
-            self.operators[index].task = OperatorKind::Join(join.clone().into(), Some(rest));
+            self.operators[index].kind = OperatorKind::Join(join.clone().into(), Some(rest));
         }
         both.truncate(plan.columns.len());
         let windows = windows.get(usize::from(join.kind == crate::operators::join::JoinKind::Right)).copied().flatten();
         (flow.columns, flow.window) = (both, windows.zip(at).map(|(windows, time)| assigned(windows, time)));
-        flow.place = place.map(|place| (place, WatermarkSource::None));
+        flow.sequence_number = sequence_number.map(|sequence_number| (sequence_number, WatermarkSource::None));
         Ok(flow)
     }
 
     /// Starts a side of the next operator, with the flows of `input`.
-    fn shipment(&mut self, input: &Plan, mut flows: Vec<Flow>, side: usize, with_sequence_number: bool) -> Shipment {
+    fn side_draft(&mut self, input: &Plan, mut flows: Vec<Flow>, side: usize, with_sequence_number: bool) -> SideDraft {
         flows.iter_mut().for_each(Flow::expand);
         let operator = self.operators.len();
         let slot = |(column, field): (usize, &Column)| {
@@ -293,10 +312,11 @@ impl Builder {
         let columns = input.columns.iter().enumerate().map(slot).collect();
         let flows = flows.into_iter().map(|flow| (flow, WatermarkSource::None, vec![])).collect();
         let mut rows =
-            Shipment { flows, side: Side::default(), columns, carried: BTreeMap::new(), computed: HashMap::new() };
+            SideDraft { flows, side: Side::default(), columns, carried: BTreeMap::new(), computed: HashMap::new() };
         if with_sequence_number {
-            let place = |_: &mut Self, flow: &mut Flow| flow.place.expect("the flows were asked for places").0;
-            rows.side.place = Some(self.column(&mut rows, "place", &DataType::Int64, place));
+            let sequence_number =
+                |_: &mut Self, flow: &mut Flow| flow.sequence_number.expect("the flows were asked for places").0;
+            rows.side.sequence_number = Some(self.column(&mut rows, "place", &DataType::Int64, sequence_number));
         }
         rows
     }
@@ -304,7 +324,7 @@ impl Builder {
     /// Adds a column to a side, given its slot in each flow.
     fn column(
         &mut self,
-        rows: &mut Shipment,
+        rows: &mut SideDraft,
         name: &str,
         ty: &DataType,
         slot: impl Fn(&mut Self, &mut Flow) -> Slot,
@@ -314,7 +334,7 @@ impl Builder {
     }
 
     /// Returns the side's slot for an expression over its input's columns.
-    fn value(&mut self, rows: &mut Shipment, expr: &Expr) -> Slot {
+    fn value(&mut self, rows: &mut SideDraft, expr: &Expr) -> Slot {
         if let Some(column) = expr.as_column() {
             return *rows.carried.entry(column).or_insert(rows.columns[column]);
         }
@@ -332,15 +352,15 @@ impl Builder {
         let time = self.computed(flow, time);
         flow.actions.push(Action::Vector(StageKind::RejectLate {
             time,
-            can_be_late: flow.progress == WatermarkSource::Clock,
+            can_be_late: flow.watermark_source == WatermarkSource::Clock,
             raised,
         }));
         time
     }
 
     /// Orders a side by `time`. If it `keeps_late` rows, those are ordered by their watermark instead.
-    fn order_by_time(&mut self, rows: &mut Shipment, time: &Expr, keeps_late: bool) {
-        rows.flows.iter_mut().for_each(|(flow, progress, _)| *progress = flow.progress);
+    fn order_by_time(&mut self, rows: &mut SideDraft, time: &Expr, keeps_late: bool) {
+        rows.flows.iter_mut().for_each(|(flow, watermark_source, _)| *watermark_source = flow.watermark_source);
         rows.side.time = Some(match keeps_late {
             true => self.column(rows, "time or watermark", &time.ty, |this, flow| {
                 let raised = this.slots.given("time or watermark", &time.ty);
@@ -355,27 +375,29 @@ impl Builder {
     }
 
     /// Orders a side by the last tick of each row's window, and returns those windows.
-    fn order_by_window(&mut self, rows: &mut Shipment) -> Option<Windows> {
-        let timing = |flow: &Flow| flow.window.expect("the plan found a window's bound in these rows").0;
-        rows.flows.iter_mut().for_each(|(flow, progress, _)| *progress = timing(flow).progress);
-        let first = timing(&rows.flows.first()?.0);
+    fn order_by_window(&mut self, rows: &mut SideDraft) -> Option<Windows> {
+        let assigner = |flow: &Flow| flow.window.expect("the plan found a window's bound in these rows").0;
+        rows.flows
+            .iter_mut()
+            .for_each(|(flow, watermark_source, _)| *watermark_source = assigner(flow).watermark_source);
+        let first = assigner(&rows.flows.first()?.0);
         let ty = self.slots.columns[first.time].ty.clone();
-        rows.side.time = Some(self.column(rows, "window_time", &ty, |_, flow| timing(flow).time));
+        rows.side.time = Some(self.column(rows, "window_time", &ty, |_, flow| assigner(flow).time));
         Some(first.windows)
     }
 
     pub(super) fn carry(&mut self, operator: usize, side: usize, column: usize, slot: Slot) {
-        self.shipments[operator][side].carried.insert(column, slot);
+        self.side_drafts[operator][side].carried.insert(column, slot);
     }
 
     /// Closes the flows into an operator.
-    pub(super) fn ship(&mut self, index: usize) {
-        for (number, mut rows) in std::mem::take(&mut self.shipments[index]).into_iter().enumerate() {
+    pub(super) fn close_sides(&mut self, index: usize) {
+        for (number, mut rows) in std::mem::take(&mut self.side_drafts[index]).into_iter().enumerate() {
             rows.side.slots.extend(rows.carried.values());
-            for (mut flow, progress, mut columns) in rows.flows {
+            for (mut flow, watermark_source, mut columns) in rows.flows {
                 columns.extend(rows.carried.keys().map(|column| flow.columns[*column]));
                 columns.iter().for_each(|slot| self.fill(&mut flow, *slot));
-                self.closed.push((flow, Target::Rows { index, side: number, columns, progress }));
+                self.closed.push((flow, Target::Rows { index, side: number, columns, watermark_source }));
             }
             self.operators[index].sides.push(rows.side);
         }
@@ -383,13 +405,13 @@ impl Builder {
 }
 
 fn operator(
-    task: OperatorKind,
+    kind: OperatorKind,
     results: Vec<Slot>,
     at: Option<Slot>,
     unbounded_state: Option<&'static str>,
 ) -> Operator {
     Operator {
-        task,
+        kind,
         sides: vec![],
         results,
         at,
@@ -402,5 +424,5 @@ fn operator(
 /// Returns the window of a flow in which each row is for one window alone: the one whose last tick is `time`.
 fn assigned(mut windows: Windows, time: Slot) -> (WindowAssigner, [Slot; 3]) {
     windows.fill = 0;
-    (WindowAssigner { time, windows, assigned: true, progress: WatermarkSource::Behind(0) }, [time; 3])
+    (WindowAssigner { time, windows, assigned: true, watermark_source: WatermarkSource::Behind(0) }, [time; 3])
 }

@@ -104,9 +104,9 @@ impl Words<'_> {
 
     fn operator(&self, index: usize) -> Outline {
         let operator = &self.job.operators[index];
-        let mut facts = match &operator.task {
+        let mut facts = match &operator.kind {
             OperatorKind::Groups(aggregation) => {
-                let windows = match aggregation.closing {
+                let windows = match aggregation.emit_mode {
                     EmitMode::Windows(windows) => windows.to_string(),
                     EmitMode::Sessions(gap) => format!("sessions with a gap of {gap} ticks"),
                     EmitMode::Updates(longest) if aggregation.open => format!("open ones of {}", ticks(longest)),
@@ -114,7 +114,7 @@ impl Words<'_> {
                     EmitMode::AtEnd => "none".into(),
                 };
                 let keys = |grouping: &Grouping| list(grouping.keys.iter().map(|key| self.value(key)));
-                let time = |grouping: &Grouping| self.slots(grouping.timing.iter().map(|timing| &timing.time));
+                let time = |grouping: &Grouping| self.slots(grouping.assigner.iter().map(|assigner| &assigner.time));
                 outline([
                     ("step", "an aggregate".into()),
                     ("keys", self.of_groupings(index, keys)),

@@ -80,7 +80,7 @@ impl Input {
             conditions: vec![],
         };
         for stage in &pipeline.stages {
-            match &stage.work {
+            match &stage.kind {
                 StageKind::Loop(body) => lineage.add_loop(body),
                 StageKind::Call(slot, call) if is_deterministic(call) => {
                     lineage.derivations.insert(*slot, Derivation::Call(call));
@@ -108,7 +108,7 @@ impl SlotUses {
     /// Adds what some stages read. It goes from the last to the first, so that it knows how each result is used.
     fn add_stages(&mut self, stages: &[Stage]) {
         for stage in stages.iter().rev() {
-            match &stage.work {
+            match &stage.kind {
                 StageKind::Call(result, call) if let Some((row, names)) = as_field_access(call) => {
                     let parts = self.0.get(result).cloned().unwrap_or_default();
                     let used = UsedFields::only(names.map(|name| (name.clone(), parts.clone())));

@@ -5,7 +5,7 @@ use tailrace_common::{Result, find_or_push};
 use tailrace_expr::{Expr, Kind};
 
 use super::RangeSearch;
-use super::build::{Builder, Flow, Wants};
+use super::build::{Builder, Flow, RowDemand};
 use crate::operators::join::hash::calls_after_probe;
 use crate::operators::join::{Join, JoinKind, RangeBound, TimeBound};
 use crate::operators::node::Plan;
@@ -43,7 +43,7 @@ fn hoist_calls(condition: &Expr, width: usize, range_inputs: &[Expr], columns: &
 impl Builder {
     /// Plans a left, semi or anti join as a probe, if its right side ends and its condition has a range. Without this it is
     /// an operator that keeps both sides and tries every pair of a key.
-    pub(super) fn join_by_range(&mut self, plan: &Plan, join: &Join, wants: Wants) -> Result<Option<Vec<Flow>>> {
+    pub(super) fn join_by_range(&mut self, plan: &Plan, join: &Join, demand: RowDemand) -> Result<Option<Vec<Flow>>> {
         let [left, right] = [&plan.inputs[0], &plan.inputs[1]];
         let width = left.columns.len();
         // The state that the first release stored for such a join is the operator's.
@@ -67,12 +67,12 @@ impl Builder {
         let table = right.clone().project(named.chain([("matched".into(), Expr::literal(true))]).collect());
         let keys = Vec::from_iter(join.keys[0].iter().cloned().zip(join.keys[1].iter().cloned()));
 
-        let mut flows = self.flows(left, wants)?;
-        let lookup = self.lookup(&table, &keys, range, &flows);
+        let mut flows = self.flows(left, demand)?;
+        let build_side = self.build_side(&table, &keys, range, &flows);
         for flow in &mut flows {
             // All the copies of a row must have the same value of a call such as `random()`.
             self.slots.random_sources(&flow.columns).into_iter().for_each(|slot| self.fill(flow, slot));
-            self.probe(flow, lookup, &table.columns, &keys, &bounds, Some(&condition))?;
+            self.probe(flow, build_side, &table.columns, &keys, &bounds, Some(&condition))?;
             let is_unmatched = flow.bind(&is_unmatched);
             match join.kind {
                 JoinKind::Semi => self.filter(flow, &is_unmatched.negated()),

@@ -15,7 +15,7 @@ fn without_windows(flow: &Flow) -> impl Iterator<Item = Option<&Action>> {
 /// Returns the windows of a flow's panes, and those of the operators that share the panes.
 fn admission(flow: &mut Flow) -> Option<(&mut WindowAssigner, &mut Vec<Windows>)> {
     flow.actions.iter_mut().rev().find_map(|action| match action {
-        Action::Vector(StageKind::RejectUnwindowed(timing, members)) => Some((timing, members)),
+        Action::Vector(StageKind::RejectUnwindowed(assigner, members)) => Some((assigner, members)),
         _ => None,
     })
 }
@@ -23,26 +23,26 @@ fn admission(flow: &mut Flow) -> Option<(&mut WindowAssigner, &mut Vec<Windows>)
 impl Builder {
     /// Makes an earlier flow's panes feed this grouping's operator too, if they can. Returns true if they do.
     pub(super) fn share(&mut self, flow: &Flow, grouping: &Grouping) -> bool {
-        let Some(assigner) = grouping.timing.filter(|timing| self.settings.share_state && !timing.assigned) else {
+        let Some(wanted) = grouping.assigner.filter(|assigner| self.settings.share_state && !assigner.assigned) else {
             return false;
         };
         self.closed.iter_mut().any(|(earlier, target)| {
             let Target::Panes(shared) = target else { return false };
             let same = earlier.head == flow.head
                 && shared
-                    .timing
-                    .is_some_and(|timing| WindowAssigner { windows: assigner.windows, ..timing } == assigner)
+                    .assigner
+                    .is_some_and(|assigner| WindowAssigner { windows: wanted.windows, ..assigner } == wanted)
                 && (&shared.body, &shared.keys, &shared.accumulators)
                     == (&grouping.body, &grouping.keys, &grouping.accumulators)
                 && without_windows(earlier).eq(without_windows(flow));
-            let Some((timing, members)) = admission(earlier).filter(|_| same) else { return false };
-            let slide = assigner.windows.slide();
+            let Some((assigner, members)) = admission(earlier).filter(|_| same) else { return false };
+            let slide = wanted.windows.slide();
             let slides =
                 members.iter().fold((slide, slide), |(low, high), w| (low.min(w.slide()), high.max(w.slide())));
-            let Some(windows) = timing.windows.shared_with(&assigner.windows, slides) else { return false };
-            timing.windows = windows;
-            members.push(assigner.windows);
-            shared.timing = Some(*timing);
+            let Some(windows) = assigner.windows.shared_with(&wanted.windows, slides) else { return false };
+            assigner.windows = windows;
+            members.push(wanted.windows);
+            shared.assigner = Some(*assigner);
             shared.feeds.extend(&grouping.feeds);
             true
         })

@@ -22,7 +22,7 @@ pub(super) enum Definition {
     /// An input's column.
     Input { input: usize, column: usize },
     /// A column of a build side.
-    Payload { lookup: usize, column: usize },
+    Payload { build_side: usize, column: usize },
     /// A column of an operator's input, which its rows carry through it if it is used.
     Carried { operator: usize, side: usize, column: usize },
     /// An expression over slots, with no call in it.

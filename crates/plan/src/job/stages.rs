@@ -53,7 +53,7 @@ pub(super) fn before_loop(body: &Loop, live: &mut BTreeSet<Slot>, payloads: &[Ve
         live.extend(step.exprs().flat_map(Expr::columns));
         match step {
             Step::Compute(slot, _) => _ = live.remove(slot),
-            Step::Probe { lookup, .. } => payloads[*lookup].iter().for_each(|slot| _ = live.remove(slot)),
+            Step::Probe { build_side, .. } => payloads[*build_side].iter().for_each(|slot| _ = live.remove(slot)),
             Step::Filter(_) => {}
         }
     }
@@ -64,12 +64,12 @@ pub(super) fn before_loop(body: &Loop, live: &mut BTreeSet<Slot>, payloads: &[Ve
 pub(super) fn fuse(mut actions: Vec<Action>, live: &mut BTreeSet<Slot>, payloads: &[Vec<Slot>]) -> Vec<Stage> {
     let mut stages = vec![];
     while !actions.is_empty() {
-        let work = match actions.pop_if(|action| matches!(action, Action::Vector(_))) {
-            Some(Action::Vector(work)) => work,
+        let kind = match actions.pop_if(|action| matches!(action, Action::Vector(_))) {
+            Some(Action::Vector(kind)) => kind,
             _ => StageKind::Loop(last_loop(&mut actions)),
         };
         let after = live.iter().copied().collect();
-        match &work {
+        match &kind {
             StageKind::Loop(body) => before_loop(body, live, payloads),
             StageKind::Call(slot, call) => {
                 live.remove(slot);
@@ -79,18 +79,18 @@ pub(super) fn fuse(mut actions: Vec<Action>, live: &mut BTreeSet<Slot>, payloads
                 live.remove(element);
                 live.insert(*list);
             }
-            StageKind::RejectUnwindowed(timing, _) => _ = live.insert(timing.time),
+            StageKind::RejectUnwindowed(assigner, _) => _ = live.insert(assigner.time),
             StageKind::RejectLate { time, raised, .. } => {
                 live.retain(|slot| Some(*slot) != *raised);
                 live.insert(*time);
             }
             StageKind::SequenceNumber(slot, _) => _ = live.remove(slot),
-            StageKind::Expand(timing, bounds) => {
+            StageKind::Expand(assigner, bounds) => {
                 live.retain(|slot| !bounds.contains(slot));
-                live.insert(timing.time);
+                live.insert(assigner.time);
             }
         }
-        stages.push(Stage { work, live: after, metrics: Default::default() });
+        stages.push(Stage { kind, live: after, metrics: Default::default() });
     }
     stages.reverse();
     stages

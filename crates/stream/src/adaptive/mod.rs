@@ -205,23 +205,23 @@ impl AdaptiveGrouping {
     }
 
     fn measure(&self, sample: &Batch) -> Result<Option<Profile>> {
-        let Grouping { keys, body, timing, progress, .. } = &self.grouping;
+        let Grouping { keys, body, assigner, watermark_source, .. } = &self.grouping;
         let compile_context = &self.filters.compile_context;
         let probe = self.probe.get_or_init(|| Emitter::of_values(&compile_context.scope, &body.steps, keys));
         let (columns, rows, seen) = self.filters.probe(probe, sample, (spread_chunks(sample.rows, 32), SAMPLE_KEYS))?;
         if rows < compile_context.faults.min_sample_rows(MIN_KEYS) {
             return Ok(None);
         }
-        let rows_read = match timing {
-            Some(timing) => {
+        let rows_read = match assigner {
+            Some(assigner) => {
                 let (least, greatest) =
-                    compile_context.simd.bounds(&values::<i64>(sample.column(timing.time)?)[..seen]);
-                let span = timing.windows.span(timing.windows.pane(least));
+                    compile_context.simd.bounds(&values::<i64>(sample.column(assigner.time)?)[..seen]);
+                let span = assigner.windows.span(assigner.windows.pane(least));
                 let length = (span.end as f64 - span.start as f64).max(1.0);
                 seen as f64 * length / (greatest as f64 - least as f64 + 1.0) / self.options.workers as f64
             }
             // Updating groups leave the worker at the end of each epoch.
-            None if !self.options.has_panes || *progress != WatermarkSource::None => 4.0 * sample.rows as f64,
+            None if !self.options.has_panes || *watermark_source != WatermarkSource::None => 4.0 * sample.rows as f64,
             None => f64::INFINITY,
         };
         // The input may end long before a pane would.

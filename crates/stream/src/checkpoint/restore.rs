@@ -122,7 +122,7 @@ impl Restorer<'_, '_> {
                 *pane = if pane.last < least { Pane::NONE } else { Pane { first: pane.first.max(first), ..*pane } };
             }
         }
-        let OperatorKind::Groups(aggregation) = &self.context.task else { return Ok(()) };
+        let OperatorKind::Groups(aggregation) = &self.context.kind else { return Ok(()) };
         if groups.panes.iter().all(|(pane, _)| *pane == Pane::NONE) {
             return Ok(());
         }

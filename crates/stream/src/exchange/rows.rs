@@ -25,7 +25,7 @@ use crate::state::portable::Partials;
 pub fn route(context: &OperatorContext, side: usize, rows: Batch) -> Result<Vec<Batch>> {
     let workers = context.workers;
     let side = &context.sides[side];
-    let (by_window, waits) = match &context.task {
+    let (by_window, waits) = match &context.kind {
         OperatorKind::Over(over) => (over.trigger == Trigger::Window, over.trigger == Trigger::End),
         OperatorKind::Join(join, _) => {
             (join.time_bound == TimeBound::Window, join.time_bound == TimeBound::Unbounded(None))
@@ -71,7 +71,7 @@ pub struct RowRouter {
 
 impl RowRouter {
     pub fn new(context: &Arc<OperatorContext>, side: usize, simd: Simd) -> RowRouter {
-        let prefilter = match &context.task {
+        let prefilter = match &context.kind {
             OperatorKind::Over(over)
                 if matches!(over.trigger, Trigger::Window | Trigger::End)
                     && over.ranks.first() != Some(&Rank::Dense) =>

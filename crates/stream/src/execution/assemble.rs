@@ -50,7 +50,7 @@ impl Execution {
         peers: Arc<Peers>,
     ) -> Result<(Arc<Execution>, Vec<job::Output>)> {
         let workers = WorkerLayout { homes: options.homes.clone(), process: peers.process, processes: peers.processes };
-        let shared_metrics = if peers.is_alone() { vec![] } else { job.gauges() };
+        let shared_metrics = if peers.is_alone() { vec![] } else { job.all_metrics() };
         peers.share_kernels(&mut job);
         let is_unbounded = |input: &Input| matches!(&input.origin, Origin::Table(table) if table.source.is_unbounded());
         let is_unbounded = job.inputs.iter().any(is_unbounded);
@@ -192,8 +192,8 @@ impl Execution {
 
 /// Returns true if an operator merges each pane's groups just once, when the pane closes.
 fn merges_panes(operator: &job::Operator) -> bool {
-    let OperatorKind::Groups(aggregation) = &operator.task else { return false };
-    matches!(aggregation.closing, EmitMode::Windows(_) | EmitMode::AtEnd)
+    let OperatorKind::Groups(aggregation) = &operator.kind else { return false };
+    matches!(aggregation.emit_mode, EmitMode::Windows(_) | EmitMode::AtEnd)
 }
 
 /// Returns the function that a source calls when a partition that had no rows has more.
@@ -235,17 +235,17 @@ fn sequence_layout(branches: usize, partitions: &[TrackedPartition], scans: &[Sc
 /// Returns the rows in a morsel of an input. They are fewer if its pipelines multiply them, and under a low memory limit.
 fn morsel_rows(input: &Input, scope: &Scope, options: &Options) -> usize {
     let matches = |step: &Step| {
-        if let Step::Probe { lookup, .. } = step { scope.lookups[*lookup].most_matches().max(1) } else { 1 }
+        if let Step::Probe { build_side, .. } = step { scope.lookups[*build_side].most_matches().max(1) } else { 1 }
     };
     let growth = |work: &StageKind| match work {
-        StageKind::Expand(timing, _) => timing.windows.per_row() as usize,
+        StageKind::Expand(assigner, _) => assigner.windows.per_row() as usize,
         StageKind::Loop(body) => body.steps.iter().map(matches).fold(1, usize::saturating_mul),
         _ => 1,
     };
     let growths = input
         .pipelines
         .iter()
-        .map(|pipeline| pipeline.stages.iter().map(|stage| growth(&stage.work)).fold(1, usize::saturating_mul));
+        .map(|pipeline| pipeline.stages.iter().map(|stage| growth(&stage.kind)).fold(1, usize::saturating_mul));
     let max_rows =
         (options.budget.limit_bytes() / options.homes.len() / LIMIT_BYTES_PER_ROW).clamp(1024, MAX_EXPANDED_ROWS);
     (max_rows / growths.max().unwrap_or(1)).clamp(1, options.settings.batch_rows.unwrap_or(MORSEL_ROWS))

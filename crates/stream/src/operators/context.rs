@@ -41,7 +41,7 @@ pub struct ResidualCondition {
 
 /// An operator's plan, with its compiled code and the state that its workers share.
 pub struct OperatorContext {
-    pub task: OperatorKind,
+    pub kind: OperatorKind,
     pub sides: Vec<Side>,
     /// The slots that the operator fills.
     pub results: Vec<Slot>,
@@ -70,28 +70,28 @@ pub struct OperatorContext {
 impl OperatorContext {
     /// Prepares an operator. Also returns the pipeline that its results go through.
     pub fn new(operator: job::Operator, build: &BuildContext) -> (Arc<OperatorContext>, job::Pipeline) {
-        let job::Operator { mut task, sides, results, at, unbounded_state, pipeline, metrics } = operator;
+        let job::Operator { mut kind, sides, results, at, unbounded_state, pipeline, metrics } = operator;
         let scope = &build.compile_context.scope;
-        let (keys, time) = match &task {
+        let (keys, time) = match &kind {
             OperatorKind::Groups(aggregation) => (&results[..aggregation.keys], None),
             _ => (&sides[0].keys[..], sides[0].time),
         };
         let key_names = Vec::from_iter(keys.iter().map(|key| scope.slots[*key].name.as_str()));
-        let (what, cure) = describe_state(&task, &key_names, unbounded_state.is_some());
+        let (what, cure) = describe_state(&kind, &key_names, unbounded_state.is_some());
         let key_code = |time: Option<Slot>| {
             KeyCode::new(keys.iter().chain(&time).map(|slot| scope.slots[*slot].ty.clone()).collect())
         };
         let code = key_code(None);
         let code_with_time = key_code(time);
-        let rest = if let OperatorKind::Join(_, rest) = &mut task { rest.take() } else { None };
+        let rest = if let OperatorKind::Join(_, rest) = &mut kind { rest.take() } else { None };
         let rest = rest.map(|rest| ResidualCondition {
             needs: rest.needs,
             stages: Stages::new(rest.stages, &build.compile_context),
         });
         // When these operators forget a key depends on how the input was cut up, so replaying it would not restore them.
-        let is_always_full = match &task {
+        let is_always_full = match &kind {
             OperatorKind::Groups(aggregation) => {
-                matches!(aggregation.closing, EmitMode::Updates(Some(_))) && !aggregation.open
+                matches!(aggregation.emit_mode, EmitMode::Updates(Some(_))) && !aggregation.open
             }
             OperatorKind::Join(join, _) => {
                 matches!(join.time_bound, TimeBound::Nearest { forward: true, ttl: Some(_), .. })
@@ -100,7 +100,7 @@ impl OperatorContext {
         };
         let is_broadcast = sides.iter().any(|side| side.broadcast);
         let context = OperatorContext {
-            task,
+            kind,
             sides,
             results,
             at,
@@ -127,7 +127,7 @@ impl OperatorContext {
 
     /// Returns when the operator emits its groups, if it is an aggregation.
     pub fn emit_mode(&self) -> Option<EmitMode> {
-        if let OperatorKind::Groups(aggregation) = &self.task { Some(aggregation.closing) } else { None }
+        if let OperatorKind::Groups(aggregation) = &self.kind { Some(aggregation.emit_mode) } else { None }
     }
 
     /// Returns those of some slots that belong to a side.
@@ -150,9 +150,9 @@ impl OperatorContext {
 }
 
 /// Returns what an out-of-memory error calls the state of an operator with these keys, and the cure that it suggests.
-fn describe_state(task: &OperatorKind, keys: &[&str], is_unbounded: bool) -> (String, &'static str) {
-    let (what, cure) = match task {
-        OperatorKind::Groups(aggregation) => match aggregation.closing {
+fn describe_state(kind: &OperatorKind, keys: &[&str], is_unbounded: bool) -> (String, &'static str) {
+    let (what, cure) = match kind {
+        OperatorKind::Groups(aggregation) => match aggregation.emit_mode {
             EmitMode::Updates(_) => {
                 ("the groups without a window", "forget silent keys with SET state_ttl, or group by a window")
             }

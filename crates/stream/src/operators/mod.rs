@@ -34,10 +34,10 @@ use self::session_rows::SessionRows;
 pub fn create_operator(context: &Arc<OperatorContext>, worker: usize, has_ended: bool) -> Result<Box<dyn Operator>> {
     let scope = &context.scope;
     let simd = context.simd;
-    Ok(match &context.task {
+    Ok(match &context.kind {
         OperatorKind::Groups(aggregation) => {
             let time_type = context.at.map_or(DataType::Null, |at| scope.slots[at].ty.clone());
-            match aggregation.closing {
+            match aggregation.emit_mode {
                 EmitMode::Sessions(gap) => Box::new(Sessions::new(context, aggregation, gap, time_type, simd)),
                 _ => Box::new(GroupAggregate::new(context, aggregation, time_type, worker == 0 && !has_ended, simd)?),
             }

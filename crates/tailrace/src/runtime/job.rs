@@ -212,9 +212,9 @@ impl RunningJob {
 fn would_end(job: &Job) -> bool {
     let is_pipe = |origin: &Origin| matches!(origin, Origin::Table(table) if table.source.is_pipe());
     let is_at_end =
-        |task: &OperatorKind| matches!(task, OperatorKind::Groups(groups) if groups.closing == EmitMode::AtEnd);
+        |task: &OperatorKind| matches!(task, OperatorKind::Groups(groups) if groups.emit_mode == EmitMode::AtEnd);
     let streams_from_pipe = job.inputs.iter().any(|input| is_pipe(&input.origin) && input.clock.is_some())
-        && !job.operators.iter().any(|operator| is_at_end(&operator.task))
+        && !job.operators.iter().any(|operator| is_at_end(&operator.kind))
         && job.outputs.iter().all(|output| output.order.is_empty() && output.limit.is_none());
     !(streams_from_pipe || job.outputs.iter().any(|output| output.unbounded))
 }

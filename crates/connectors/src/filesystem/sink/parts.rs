@@ -223,7 +223,7 @@ impl PartsSink {
             let room = self.most_bytes.saturating_sub(open.bytes).saturating_mul(open.rows) / open.bytes.max(1);
             let rows = rest.num_rows().min(room.min(4 * open.rows).max(FIRST_ROWS) as usize);
             encoder.write(&rest.slice(0, rows))?;
-            open.rows = open.rows + rows as u64;
+            open.rows += rows as u64;
             open.bytes = file.metadata()?.len() + encoder.held_bytes();
             if open.bytes >= self.most_bytes {
                 self.finish(folder)?;

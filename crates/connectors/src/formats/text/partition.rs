@@ -366,8 +366,8 @@ impl TextPartition {
     fn take(&mut self, bytes: usize) -> &[u8] {
         let taken = &self.input.buffer[self.input.used..][..bytes];
         self.last_byte = taken.trim_ascii_end().last().copied().or(self.last_byte);
-        self.input.used = self.input.used + bytes;
-        self.position = self.position + bytes as u64;
+        self.input.used += bytes;
+        self.position += bytes as u64;
         taken
     }
 

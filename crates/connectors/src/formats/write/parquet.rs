@@ -96,7 +96,7 @@ fn words(interval: IntervalMonthDayNano) -> Option<[u32; 3]> {
     let mut days = i64::from(interval.days);
     let mut millis = interval.nanoseconds / 1_000_000;
     if days < 0 || i32::try_from(millis).is_err() || millis < 0 {
-        days = days + millis.div_euclid(DAY_MILLIS);
+        days += millis.div_euclid(DAY_MILLIS);
         millis = millis.rem_euclid(DAY_MILLIS);
     }
     let words = [interval.months.try_into().ok()?, days.try_into().ok()?, millis.try_into().ok()?];

@@ -73,7 +73,7 @@ pub struct StoredLog {
 impl LogState {
     /// Adds a generation at an index.
     pub fn insert(&mut self, index: usize, generation: Generation) -> &mut Generation {
-        self.last_id = self.last_id + 1;
+        self.last_id += 1;
         self.is_unsaved = true;
         self.generations.insert(index, Generation { id: self.last_id, ..generation });
         &mut self.generations[index]

@@ -24,7 +24,7 @@ pub(super) struct Draft {
 #[derive(Clone, Copy)]
 pub(super) enum Value {
     Rank(usize),
-    ValueFunction(usize),
+    Function(usize),
     Accumulator(usize, usize),
 }
 
@@ -44,7 +44,7 @@ impl Draft {
 
     fn value_function(&mut self, value_function: ValueFunction) -> Expr {
         let ty = self.over.value_functions.push_mut(value_function).value.ty.clone();
-        self.value(Value::ValueFunction(self.over.value_functions.len() - 1), ty)
+        self.value(Value::Function(self.over.value_functions.len() - 1), ty)
     }
 
     fn aggregate(&mut self, frame: Frame, call: &Call) -> Result<Expr> {

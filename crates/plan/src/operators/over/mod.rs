@@ -227,7 +227,7 @@ impl Plan {
         let first_function = input.columns.len() + over.ranks.len();
         let position = |value: Value| match value {
             Value::Rank(index) => first_function - over.ranks.len() + index,
-            Value::ValueFunction(index) => first_function + index,
+            Value::Function(index) => first_function + index,
             Value::Accumulator(frame, accumulator) => {
                 first_function
                     + over.value_functions.len()

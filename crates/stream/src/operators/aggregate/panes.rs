@@ -111,7 +111,7 @@ impl Panes {
         let grouping = &*self.code.grouping;
         let began = Instant::now();
         let mut pane_finder =
-            grouping.timing.map(|timing| PaneFinder::new(timing, batch, stage_context)).transpose()?;
+            grouping.assigner.map(|assigner| PaneFinder::new(assigner, batch, stage_context)).transpose()?;
         match &mut self.open {
             Open::Compiled(tuned, grouper, open) => {
                 let variant = tuned.variant();

@@ -35,7 +35,7 @@ pub struct GroupAggregate {
     context: Arc<OperatorContext>,
     slide: PaneSlider,
     backlog: Backlog,
-    closing: EmitMode,
+    emit_mode: EmitMode,
     /// Whether an updating group starts again when a row comes after its time to live.
     expires: bool,
     /// Whether each window's groups are just those of its panes. Only then can keys move from the slide to the backlog.
@@ -53,9 +53,9 @@ impl GroupAggregate {
         is_first: bool,
         simd: Simd,
     ) -> Result<GroupAggregate> {
-        let fill = if let EmitMode::Windows(windows) = aggregation.closing { windows.fill } else { 0 };
+        let fill = if let EmitMode::Windows(windows) = aggregation.emit_mode { windows.fill } else { 0 };
         let mut slide = PaneSlider::new(context, aggregation, fill, simd);
-        if is_first && aggregation.keys == 0 && !matches!(aggregation.closing, EmitMode::Windows(_)) {
+        if is_first && aggregation.keys == 0 && !matches!(aggregation.emit_mode, EmitMode::Windows(_)) {
             slide.accept_empty_group()?;
         }
         let buckets = context.buckets((0..aggregation.keys).collect());
@@ -63,9 +63,9 @@ impl GroupAggregate {
             context: context.clone(),
             slide,
             backlog: Backlog::new(buckets, Merger::new(context, aggregation, simd)),
-            closing: aggregation.closing,
+            emit_mode: aggregation.emit_mode,
             expires: !aggregation.open,
-            is_plain: fill == 0 && !self::updates(aggregation.closing),
+            is_plain: fill == 0 && !self::updates(aggregation.emit_mode),
             bound_type,
             watermark: NO_WATERMARK,
         })
@@ -129,8 +129,8 @@ impl GroupAggregate {
     }
 }
 
-fn updates(closing: EmitMode) -> bool {
-    matches!(closing, EmitMode::Updates(_))
+fn updates(emit_mode: EmitMode) -> bool {
+    matches!(emit_mode, EmitMode::Updates(_))
 }
 
 impl Spillable for GroupAggregate {
@@ -141,7 +141,7 @@ impl Spillable for GroupAggregate {
     }
 
     fn spill(&mut self) -> Result<()> {
-        if updates(self.closing) {
+        if updates(self.emit_mode) {
             return Ok(());
         }
         self.backlog.spill(self.slide.take_waiting(i64::MAX))?;
@@ -155,7 +155,7 @@ impl Spillable for GroupAggregate {
 
 impl Operator for GroupAggregate {
     fn accept(&mut self, _: usize, partials: Partials) -> Result<()> {
-        if updates(self.closing) || !self.backlog.is_large(partials.size_bytes() / partials.panes.len().max(1)) {
+        if updates(self.emit_mode) || !self.backlog.is_large(partials.size_bytes() / partials.panes.len().max(1)) {
             self.slide.accept(partials);
             return Ok(());
         }
@@ -168,7 +168,7 @@ impl Operator for GroupAggregate {
     fn next(&mut self, Progress { watermark, latest, jump }: Progress, _: &mut StageContext) -> Result<Option<Batch>> {
         self.watermark = watermark;
         let ended = watermark == FINAL_WATERMARK;
-        let groups = match self.closing {
+        let groups = match self.emit_mode {
             // Empty windows stop at the last window that had begun.
             EmitMode::Windows(windows) if ended && windows.fill > 0 && windows.times().contains(&latest) => {
                 self.windows(windows.pane(latest).last + 1)?
@@ -185,7 +185,7 @@ impl Operator for GroupAggregate {
         let (slots, others) = self.context.results.split_at(groups.columns.len());
         let mut batch =
             Batch::new(slots.iter().copied().zip(groups.columns), groups.windows.iter().map(|(_, rows)| rows).sum());
-        match (self.closing, others) {
+        match (self.emit_mode, others) {
             (EmitMode::Windows(windows), &[start, end, time]) => {
                 let needs = &self.context.needs;
                 batch.columns.extend(bound_columns(
@@ -208,7 +208,7 @@ impl Operator for GroupAggregate {
 
     /// Exports the groups. Unless they update, they are merged by pane on the way, and stay in the backlog afterwards.
     fn export(&mut self) -> Result<Vec<StatePart>> {
-        if !updates(self.closing) {
+        if !updates(self.emit_mode) {
             self.unload(i64::MAX)?;
             return self.backlog.shrink(i64::MAX).map(|()| self.backlog.export());
         }

@@ -112,7 +112,7 @@ impl JoinSides {
             return Ok(SideBatch::default());
         }
         if let Some(time) = layout.time {
-            batch = sorted(batch, &[by(time)], layout.place, &mut self.sorter)?;
+            batch = sorted(batch, &[by(time)], layout.sequence_number, &mut self.sorter)?;
         }
         let times = self.waiting[side].times(&batch);
         let mut keys = self.keys.identify(&batch, &layout.keys)?;
@@ -177,7 +177,7 @@ impl JoinSides {
     /// of its right row if it has no left one.
     pub fn results(&mut self, pairs: Pairs) -> Result<Batch> {
         let mut batch = self.gather(&pairs, &self.needed)?;
-        if let [Some(left), Some(right)] = [0, 1].map(|side| self.context.sides[side].place)
+        if let [Some(left), Some(right)] = [0, 1].map(|side| self.context.sides[side].sequence_number)
             && batch.columns.contains_key(&left)
             && pairs.rows[0].contains(&NOWHERE)
         {

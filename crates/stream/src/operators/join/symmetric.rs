@@ -122,7 +122,7 @@ impl SymmetricHashJoin {
             let waiting = &mut self.sides.waiting;
             // A batch of several windows is small and is not split, since the windows must come out in order.
             let is_one_window = self.has_closed_batches && !waiting.iter().any(|side| side.has_before(last));
-            self.is_unordered = is_one_window && waiting.iter().all(|buffer| buffer.side.place.is_none());
+            self.is_unordered = is_one_window && waiting.iter().all(|buffer| buffer.side.sequence_number.is_none());
             (self.buckets, self.through) =
                 ([waiting[0].take_partitions(last)?, waiting[1].take_partitions(last)?], last);
             self.make_buckets(is_one_window)?;
@@ -365,7 +365,8 @@ impl Operator for SymmetricHashJoin {
 
     fn restore(&mut self, side: usize, kept: Batch) -> Result<()> {
         let layout = &self.sides.waiting[side].side;
-        let mut kept = sorted(kept, &Vec::from_iter(layout.time.map(by)), layout.place, &mut self.sides.sorter)?;
+        let mut kept =
+            sorted(kept, &Vec::from_iter(layout.time.map(by)), layout.sequence_number, &mut self.sides.sorter)?;
         let matched = kept.column(KEPT)?.as_boolean().values().clone();
         kept.columns.remove(&KEPT);
         let rows = self.admit(side, vec![kept])?;

@@ -150,7 +150,7 @@ impl KeyPartitioner {
                 start += rows.len();
             }
         }
-        let order = Order::new(&batch, &self.ranker.order, self.waiting.side.place)?;
+        let order = Order::new(&batch, &self.ranker.order, self.waiting.side.sequence_number)?;
         Ok(PartitionedBatch { batch, rows: parts.pointers, segments, order, is_whole: false })
     }
 

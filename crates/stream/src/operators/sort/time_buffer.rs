@@ -155,7 +155,7 @@ impl TimeBuffer {
             }
             self.rows -= run.rows();
             // Sorting the runs by their first row usually leaves their concatenation in order already.
-            let number = match (&run, self.side.place) {
+            let number = match (&run, self.side.sequence_number) {
                 (Run::InMemory(batch), Some(number)) => Some(values::<i64>(batch.column(number)?)[0]),
                 _ => None,
             };
@@ -190,6 +190,6 @@ impl TimeBuffer {
     pub fn take_in_order(&mut self, last: i64, more: &[SortKey], sorter: &mut Sorter) -> Result<Batch> {
         let batch = Batch::concat(self.take(last)?)?;
         let keys: Vec<SortKey> = self.side.time.map(by).into_iter().chain(more.iter().cloned()).collect();
-        if batch.rows == 0 { Ok(batch) } else { sorted(batch, &keys, self.side.place, sorter) }
+        if batch.rows == 0 { Ok(batch) } else { sorted(batch, &keys, self.side.sequence_number, sorter) }
     }
 }

@@ -63,7 +63,7 @@ impl TopNPrefilter {
     /// Drops the rows that cannot be in the top. The batch must be sorted by window, and so is the result.
     pub fn filter(&mut self, batch: Batch, side: &Side) -> Result<Batch> {
         let times = side.time.map(|time| Result::<_>::Ok(values::<i64>(batch.column(time)?))).transpose()?;
-        let order = Order::new(&batch, &self.order, side.place)?;
+        let order = Order::new(&batch, &self.order, side.sequence_number)?;
         let mut kept = vec![];
         let mut start = 0;
         while start < batch.rows {

@@ -22,7 +22,7 @@ pub struct Ranker {
     keys: Vec<Slot>,
     /// The slots of each row's window and sequence number, if rows have them.
     time: Option<Slot>,
-    place: Option<Slot>,
+    sequence_number: Option<Slot>,
     pub(crate) order: Vec<SortKey>,
     pub(crate) limit: Option<(Rank, usize)>,
     /// The code for the keys alone, and for the keys with a window.
@@ -34,8 +34,8 @@ impl Ranker {
     pub(crate) fn new(context: &OperatorContext, over: &Over, simd: Simd) -> Ranker {
         let limit = over.limit.map(|limit| (over.ranks[0], limit as usize));
         let codes = [context.code.clone(), context.code_with_time.clone()];
-        let Side { keys, time, place, .. } = context.sides[0].clone();
-        Ranker { keys, time, place, order: over.order.clone(), limit, codes, sorter: Sorter::new(simd) }
+        let Side { keys, time, sequence_number, .. } = context.sides[0].clone();
+        Ranker { keys, time, sequence_number, order: over.order.clone(), limit, codes, sorter: Sorter::new(simd) }
     }
 
     /// Returns a ranker for [`Ranker::thin`].
@@ -44,7 +44,7 @@ impl Ranker {
         Ranker {
             keys: top.keys.iter().filter_map(Expr::as_column).collect(),
             time: None,
-            place: None,
+            sequence_number: None,
             order: top.order.clone(),
             limit: Some((top.rank, top.limit)),
             codes: [code.clone(), code],
@@ -68,7 +68,7 @@ impl Ranker {
             self.keys.iter().chain(&window).map(|slot| batch.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;
         let mut table = KeyTable::new(&self.codes[usize::from(window.is_some())]);
         let parts = Parts::new(&table.identify(&keys, batch.rows)?, table.bound());
-        let order = Order::new(&batch, &self.order, self.place)?;
+        let order = Order::new(&batch, &self.order, self.sequence_number)?;
         let ranges = parts.ranges().collect::<Vec<_>>();
         let mut rows = parts.pointers;
         let mut segments = Vec::with_capacity(ranges.len());

@@ -190,7 +190,7 @@ impl CsvDecoder {
                 rows.add(at..record.end, outcome);
             }
             at = record.next;
-            rows.line = rows.line + record.inner_lines + 1;
+            rows.line += record.inner_lines + 1;
         }
         let mut columns = readers.into_iter().map(ColumnReader::finish).collect::<Result<Vec<_>>>()?;
         for (column, reader) in nested {

@@ -206,7 +206,7 @@ pub(in crate::formats::text) fn sniff(
     // A first line such as `sep=;` is how Excel names the separator.
     if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = head[start..] {
         told = told.or(Some(delimiter));
-        start = start + 6;
+        start += 6;
     }
     let dialect = settings.csv.dialect(told.unwrap_or_else(|| delimiter(head, start, newline, ended, table)), newline);
     let marked = Head { bytes: head, start, ended };

@@ -165,7 +165,7 @@ impl Json {
         let count = |range: Range<usize>| memchr::memchr_iter(self.newline, &bytes[range]).count() as u32;
         let mut counted = at;
         while let Some((range, whole)) = self.next_value(bytes, at) {
-            line = line + count(counted..range.start);
+            line += count(counted..range.start);
             counted = range.start;
             at = range.end;
             if visit(range, line, whole) == AfterRecord::Stop {
