@@ -79,4 +79,4 @@ def test_an_overflow_in_a_long_chain_shows_its_end(tailrace):
     chain = " + ".join(f"abs(i{n % GROUPS // 2 * 2})" for n in range(300))
     error = tailrace.error(f"{DECLARE} SELECT {chain} + 9223372036854775807 FROM t")
     assert "overflow: " in error
-    assert "(... + " in error
+    assert "(… + " in error
