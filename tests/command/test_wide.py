@@ -6,7 +6,8 @@ import pytest
 
 GROUPS = 40
 COLUMNS = ", ".join(f"i{n} BIGINT, f{n} DOUBLE, b{n} BOOLEAN, s{n} TEXT, d{n} DECIMAL(20, 2)" for n in range(GROUPS))
-DECLARE = f"CREATE TABLE t (id BIGINT, k BIGINT, {COLUMNS}) WITH (connector = 'filesystem', path = 't.csv', header = true);"
+OPTIONS = "connector = 'filesystem', path = 't.csv', header = true"
+DECLARE = f"CREATE TABLE t (id BIGINT, k BIGINT, {COLUMNS}) WITH ({OPTIONS});"
 
 ROW_VALUES = ["i# * 2 + k", "f# / 4", "NOT b#", "coalesce(s#, 'none')", "d# + 1", "s# IS NULL", "nullif(s#, 'pear')"]
 AGGREGATES = ["sum(i#)", "sum(i# * 3)", "avg(f#)", "max(s#)", "min(d# + 1)", "count(s#)", "count_if(b#)"]
