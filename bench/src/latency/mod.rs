@@ -1,6 +1,6 @@
 //! Feeds a query at a steady rate, and times its windows.
 //!
-//! A window's latency runs from when the first row of the next was due, so a feeder that is held up counts too.
+//! A window's latency runs from when the next window's first row was due, so a delay in sending that row counts too.
 
 pub mod memory;
 pub mod pipe;

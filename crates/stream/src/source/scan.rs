@@ -15,7 +15,7 @@ use tailrace_plan::source::{ScanRequest, Table};
 
 use super::jumps::JumpRule;
 
-/// How far a partition is read ahead of one whose rows are being fetched, unless its table sets `max_drift`.
+/// How far a partition is read ahead of one whose rows are being fetched, unless its table sets `max_drift_nanos`.
 const DRIFT_NANOS: i128 = 60_000_000_000;
 
 /// The scan of one input, ready to run.

@@ -1,8 +1,8 @@
 //! Seeded property tests against models that take one row and one window at a time.
 //!
-//! Each case is random partitions of disordered rows and a random query. It runs at a random thread
-//! count, batch size, instruction set and strategy: once straight through, and once cut off after some
-//! checkpoints and carried on from the last by another engine, perhaps more than once. `SEED=n` replays one case.
+//! Each case has random partitions of disordered rows, and a random query. It runs twice, at random thread counts,
+//! batch sizes, instruction sets and strategies. The first run goes straight through. The second is cut off after some
+//! checkpoints, once or twice, and another engine resumes it from the last one. `SEED=n` replays one case.
 
 mod operators;
 mod windows;
@@ -37,10 +37,12 @@ struct Row {
     float: Option<f64>,
 }
 
+/// Returns the seeds to run: the one that `SEED` names, or else the first `cases`.
 fn seeds(cases: u64) -> std::ops::Range<u64> {
     std::env::var("SEED").map_or(0..cases, |seed| seed.parse().map(|seed| seed..seed + 1).unwrap())
 }
 
+/// Returns the random rows of one partition, which may have disorder, NULLs, stray times and gaps in time.
 fn partition(random: &mut StdRng, rows: usize) -> Vec<Row> {
     let (step, disorder) = (*[1, 4, 30].choose(random).unwrap(), *[0, 0, 5, 60].choose(random).unwrap());
     let (pace, keys, drift) =
@@ -77,7 +79,7 @@ fn partition(random: &mut StdRng, rows: usize) -> Vec<Row> {
     (0..rows).map(row).collect()
 }
 
-/// The watermark that each row of a partition is judged by, as "Time and late rows" in `docs/sql.md` defines it.
+/// Returns the watermark that each row of a partition is judged by. See "Time and late rows" in `docs/sql.md`.
 fn watermarks(rows: &[Row], delay: Option<i64>) -> Vec<i64> {
     let Some(delay) = delay else { return vec![i64::MIN; rows.len()] };
     let (mut greatest, mut jump) = (None::<i64>, None::<i64>);
@@ -101,7 +103,7 @@ fn watermarks(rows: &[Row], delay: Option<i64>) -> Vec<i64> {
     rows.iter().map(watermark).collect()
 }
 
-/// Some rows, with their text coded or not.
+/// Converts rows to a batch. If `coded` is true, the text column is dictionary-encoded.
 fn batch(rows: &[Row], coded: bool) -> RecordBatch {
     let words: ArrayRef = Arc::new(rows.iter().map(|row| row.word).collect::<StringArray>());
     let columns: [(&str, ArrayRef, bool); 5] = [
@@ -114,8 +116,11 @@ fn batch(rows: &[Row], coded: bool) -> RecordBatch {
     RecordBatch::try_from_iter_with_nullable(columns).unwrap()
 }
 
-/// Runs a case on a new engine, with random choices of all that must not matter. Gives its rows and how many it has
-/// rejected. If it `crashes` with some folder, it has only the rows before a checkpoint, and gives that.
+/// Runs a query on a new engine, with random values for every setting that must not change its result. Returns the
+/// result, the number of rejected rows, and the manifest of the last checkpoint.
+///
+/// With a store in `crashes`, the run writes a few checkpoints to it and then stops, as a crash would stop it. Only the
+/// rows that came before the last of those checkpoints are returned.
 fn run(
     partitions: &[Vec<Row>],
     sql: &str,
@@ -143,7 +148,7 @@ fn run(
     let tailrace_sql::Statement::Select(query) = &statements[0].statement else { panic!("the query is a SELECT") };
     let context = engine.0.context(sql, &notify);
     let plan = context.planner().query(query, &mut Resolver::new(&*engine.0, &context)).unwrap();
-    // Half the runs switch their code and spill at random morsels, and some have several nodes.
+    // Half the runs switch compiled variants and spill at random morsels. Some act as if on several NUMA nodes.
     let faults = if random.random() { FaultInjector::seeded(random.random()) } else { FaultInjector::default() };
     let (workers, nodes) = (context.runtime.workers.count(), *[1, 2, 3].choose(random).unwrap());
     let options = Options {
@@ -168,7 +173,7 @@ fn run(
         }
     }
     batches.truncate(if crashes.is_some() { committed } else { usize::MAX });
-    // As it is stored.
+    // The manifest goes through JSON, as it does in a state folder.
     let manifest = serde_json::from_str(&serde_json::to_string(&manifest).unwrap()).unwrap();
     (batches, context.guard.query.report.rejected_rows(), manifest)
 }

@@ -1,4 +1,6 @@
-//! Every other window, `OVER`, Top-N and joins. Results are compared as rows of integers, in any order.
+//! Checks every kind of window, `OVER`, Top-N and joins against models.
+//!
+//! Results are compared as rows of integers, in any order.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,9 +13,10 @@ use super::{Row, both_ways, partition, seeds, watermarks};
 
 const CASES: u64 = 400;
 
+/// The values of one row, or of one column, of a result.
 type Accumulators = Vec<Option<i64>>;
 
-/// A row with its watermark. A table's rows are in input order.
+/// An input row that has a time, with the watermark that it is judged by and its position in input order.
 #[derive(Clone, Copy)]
 struct Event {
     time: i64,
@@ -23,16 +26,18 @@ struct Event {
     place: usize,
 }
 
-/// A query, its rows, and how many rows it sets aside besides those with no time.
+/// A query, its expected result, and the number of input rows that are late for it.
 type Case = (String, Vec<Accumulators>, usize);
 
+/// Generates a random [`Case`] over the given input rows.
 struct Maker<'a> {
     random: &'a mut StdRng,
     /// The tables `t` and `u`, without the rows that have no time.
     tables: [Vec<Event>; 2],
     has_watermark: bool,
-    /// Whether the query has a key, and whether it has aggregates that keep their values.
+    /// Whether the query has a key.
     keyed: bool,
+    /// Whether the query has aggregates that keep their values, such as `median`.
     holistic: bool,
 }
 
@@ -60,11 +65,12 @@ impl Maker<'_> {
         event.key.filter(|_| self.keyed)
     }
 
-    /// The key as a result, as a term of `GROUP BY`, and as a `PARTITION BY`.
+    /// Returns the key's SQL in three forms: for the select list, for `GROUP BY`, and as a `PARTITION BY` clause.
     fn key_sql(&self) -> [&'static str; 3] {
         if self.keyed { ["number", ", number", "PARTITION BY number"] } else { ["NULL::BIGINT", "", ""] }
     }
 
+    /// Returns the SQL of the aggregate calls, each followed by the clause `over`.
     fn aggregates(&self, over: &str) -> String {
         let plain = [
             "count(*)#",
@@ -91,7 +97,7 @@ impl Maker<'_> {
             .join(", ")
     }
 
-    /// `rows` are in the order in which they are taken.
+    /// Returns the expected values of [`Self::aggregates`] for `rows`, which must be in order of time.
     fn answer(&self, rows: &[Event]) -> Accumulators {
         let values = || rows.iter().filter_map(|row| row.value);
         let count = |count: usize| Some(count as i64);
@@ -124,7 +130,7 @@ impl Maker<'_> {
         accumulators
     }
 
-    /// The rows of `t` that are in time, by key and in order of time, and the number of late ones.
+    /// Returns the rows of `t` that are not late, by key and in order of time, and the number of late rows.
     fn series(&self) -> (BTreeMap<Option<i64>, Vec<Event>>, usize) {
         let (mut rows, late): (Vec<Event>, Vec<Event>) =
             self.tables[0].iter().partition(|row| row.time >= row.watermark);
@@ -134,7 +140,7 @@ impl Maker<'_> {
         (series, late.len())
     }
 
-    /// One window function or several, which then share their panes, or one with `FILL`.
+    /// Generates a `HOP` or a `CUMULATE`, several of them that can share panes, or a `HOP` with `FILL`.
     fn panes(&mut self) -> Case {
         let ([key, group, _], step) = (self.key_sql(), self.pick(&[1, 3, 10]));
         let (mut queries, mut results, mut late) = (vec![], vec![], BTreeSet::new());
@@ -188,7 +194,7 @@ impl Maker<'_> {
         (queries.join(" UNION ALL "), results, late.len())
     }
 
-    /// Sessions or count windows, grouped by their own keys or by one more, with a `WHERE` after them.
+    /// Generates sessions or count windows, perhaps with a `WHERE` after them, and with an extra key in `GROUP BY`.
     fn own_windows(&mut self) -> Case {
         let ([key, group, by], (series, late)) = (self.key_sql(), self.series());
         let (gap, size, slide) = (self.pick(&[1, 3, 20]), self.pick(&[1, 2, 5, 30]), self.pick(&[1, 2, 5, 30]));
@@ -221,7 +227,8 @@ impl Maker<'_> {
                 );
             }
         }
-        // A table that is registered declares no watermark, so the count window reads one that does: a ranking by time.
+        // A count window goes by event time only if its input has a watermark, and a registered table declares none.
+        // An `OVER` in order of time gives it one.
         let function = match sessions {
             true => format!("SESSION(t {by}, time, {})", ticks(gap)),
             false => {
@@ -237,6 +244,7 @@ impl Maker<'_> {
         (sql, results, late)
     }
 
+    /// Generates aggregates over a `ROWS` or `RANGE` frame, perhaps with ranks, `lag` and `nth_value`.
     fn frames(&mut self) -> Case {
         let ([_, _, by], (series, late), by_range) = (self.key_sql(), self.series(), self.random.random());
         let (start, end) = (
@@ -286,7 +294,7 @@ impl Maker<'_> {
         (format!("SELECT time, value, {}{more} FROM t WHERE time IS NOT NULL", self.aggregates(&frame)), results, late)
     }
 
-    /// Top-N by value in a window, or by time in none.
+    /// Generates a Top-N: by value within a tumbling window, or by time with no window.
     fn top(&mut self) -> Case {
         let (size, limit, rank) =
             (self.pick(&[None, Some(4), Some(100)]), self.pick(&[1, 1, 3]), self.random.random_range(0..3));
@@ -328,6 +336,7 @@ impl Maker<'_> {
         )
     }
 
+    /// Generates a window, interval or `ASOF` join of `t` and `u`.
     fn join(&mut self) -> Case {
         let (size, (low, high)) =
             (self.pick(&[None, None, Some(5), Some(40)]), self.pick(&[(-3, 4), (0, 9), (2, 5), (-30, -20), (0, 1)]));

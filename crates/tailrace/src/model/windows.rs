@@ -1,4 +1,4 @@
-//! `HOP` and the aggregates that compiled code adds to, over every type of key.
+//! Checks `HOP` against a model, with the aggregates that run in compiled loops, and with keys of numbers and of text.
 
 use std::collections::BTreeMap;
 
@@ -18,19 +18,20 @@ struct Query {
     delay: Option<i64>,
     by_number: bool,
     by_word: bool,
-    /// Keeps the rows whose value is at least this: before windows are assigned, or after.
+    /// A filter on the least `value` to keep, and whether it applies before windows are assigned, or else after.
     least: Option<(i64, bool)>,
     /// Whether an aggregate reads `window_start`, so that rows are repeated for each window.
     reads_bound: bool,
-    /// Further conditions, after windows are assigned.
+    /// Further filters, which apply after windows are assigned.
     conditions: Vec<Condition>,
-    /// Whether it has the aggregates that no table with atomics can.
+    /// Whether the query also has `var_samp` and `min` of text, which rule out the `shared` grouping strategy.
     has_all: bool,
 }
 
+/// A condition in SQL, and the same condition in Rust.
 type Condition = (&'static str, fn(&Row) -> Option<bool>);
 
-/// SIMD tests, compiled filters, a function of text, and a division with its guard.
+/// Conditions for each way of filtering: SIMD comparisons, compiled filters, a text function, and a guarded division.
 const CONDITIONS: [Condition; 9] = [
     ("float > -20::DOUBLE", |row| Some(row.float? > -20.0)),
     ("number <> 1", |row| Some(row.number? != 1)),
@@ -43,18 +44,19 @@ const CONDITIONS: [Condition; 9] = [
     ("value <> 0 AND 100 / value <> 3", |row| Some(row.value? != 0 && 100 / row.value? != 3)),
 ];
 
+/// Identifies a group: its window's end, its number and its word.
 type Key = (i64, Option<i64>, Option<String>);
 
 #[derive(Debug, PartialEq)]
 struct Answer {
-    /// count(*), count(value), sum, min, max, and the sum and count of odd values.
+    /// The count of rows; the count, sum, minimum and maximum of `value`; and the sum and count of its odd values.
     integers: Vec<Option<i64>>,
-    /// sum, min and max of the floats, which are quarters and so add exactly.
+    /// The sum, minimum and maximum of the floats. They are multiples of a quarter, so their sum is exact.
     floats: Vec<Option<f64>>,
     least_word: Option<String>,
 }
 
-/// The rows of each window and key, and the number of rows that were late or had no time.
+/// Returns the rows of each window and key, and the number of rows that were late or had no time.
 fn model(partitions: &[Vec<Row>], query: &Query) -> (BTreeMap<Key, Vec<Row>>, u64) {
     let (mut groups, mut rejected) = (BTreeMap::<Key, Vec<Row>>::new(), 0);
     for rows in partitions {
@@ -81,6 +83,7 @@ fn model(partitions: &[Vec<Row>], query: &Query) -> (BTreeMap<Key, Vec<Row>>, u6
     (groups, rejected)
 }
 
+/// Returns the expected aggregates of a group. The variance is apart, since it is compared only to within rounding.
 fn answer(rows: &[Row], has_all: bool) -> (Answer, Option<f64>) {
     let values = || rows.iter().filter_map(|row| row.value);
     let floats = || rows.iter().filter_map(|row| row.float);

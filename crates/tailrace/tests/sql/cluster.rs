@@ -1,4 +1,4 @@
-//! The SQL files on a cluster. The followers are this program, started again.
+//! Runs the SQL tests on a cluster. Each follower is another process of this test binary.
 
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
@@ -10,7 +10,7 @@ use tailrace::frontend::cluster::{Member, NodeSettings, part};
 use crate::{MODES, check_files, run_file};
 
 const TEST: &str = "cluster::sql_files_give_their_answers_on_three_processes";
-/// For a follower: its node, its threads, and the addresses.
+/// The environment variable that makes a process a follower. It has the node, its threads, and every node's address.
 const ROLE: &str = "SQL_TEST_FOLLOWER";
 
 fn join(node: usize, threads: usize, addresses: Vec<String>) -> Member {
@@ -23,7 +23,8 @@ fn join(node: usize, threads: usize, addresses: Vec<String>) -> Member {
     Member::join(addresses, node, &terms, Arc::new(drop), on_loss).unwrap()
 }
 
-/// One below those that the system gives to outgoing connections, which could take it before its node listens.
+/// Returns a free address on loopback. Its port is below the ephemeral range, so that no outgoing connection can take
+/// it before its node listens.
 fn free_address() -> String {
     static TRIED: AtomicU32 = AtomicU32::new(0);
     let next = || format!("127.0.0.1:{}", 10_000 + (std::process::id() * 500 + TRIED.fetch_add(1, Relaxed)) % 10_000);

@@ -1,4 +1,4 @@
-//! Seeded expressions against a plain evaluator: values, NULLs, errors, and guards that prevent them.
+//! Checks seeded expressions against a plain evaluator: their values, NULLs and errors, and guards against errors.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use tailrace::arrow::datatypes::Int64Type;
 const VALUES: [Option<i64>; 9] =
     [None, Some(0), Some(1), Some(-1), Some(7), Some(-300), Some(1 << 33), Some(i64::MAX), Some(i64::MIN)];
 
-/// The row's two columns give a value, NULL, or a failure.
+/// Evaluates an expression on a row of two columns. It returns a value, NULL, or a failure.
 type Eval<T> = Box<dyn Fn([Option<i64>; 2]) -> Result<Option<T>, ()>>;
 
 type Arithmetic = fn(i64, i64) -> Option<i64>;
@@ -41,7 +41,7 @@ fn number(random: &mut StdRng, depth: u32) -> (String, Eval<i64>) {
             format!("coalesce({x}, {y})"),
             Box::new(move |row| first(row)?.map_or_else(|| second(row), |value| Ok(Some(value)))),
         ),
-        // A vector kernel between two loops, which fails on large numbers.
+        // This cast runs as a kernel between two compiled loops, and fails on large numbers.
         5 => {
             let narrow =
                 move |row| first(row)?.map(|value| i16::try_from(value).map(i64::from).map_err(drop)).transpose();

@@ -1,4 +1,4 @@
-//! Users' functions and aggregates against the built-in ones that do the same, and the rest of the Rust API.
+//! Checks users' functions and aggregates against equivalent built-in ones, and tests the rest of the Rust API.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use tailrace::{Aggregate, Engine};
 use crate::session::{quiet_engine, run, try_run};
 use crate::{MODES, cells};
 
-/// The sum of products, and the number of rows. It panics at 13 times 13.
+/// A dot product as an aggregate. Its state is the sum of products and the number of rows. It panics on (13, 13).
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Dot<const HAS_INVERSE: bool>(i64, i64);
 
@@ -51,7 +51,7 @@ const ROWS: &str = "SET watermark_delay = '0 seconds';
         'rows-per-second' = 10, 'fields.k.max' = 5, 'fields.v.max' = 99);
     CREATE VIEW t AS SELECT ts, k, nullif(v % 12, 0) AS v FROM g";
 
-/// A query with each of the two aggregates, and with its plain twin.
+/// Returns `query` with its `@` replaced by each of the two user aggregates, and by the equivalent built-in one.
 fn spellings(query: &str) -> [String; 3] {
     ["dot(v, k)", "undot(v, k)", "sum(v * k)"].map(|call| query.replace("@", call))
 }

@@ -1,4 +1,4 @@
-//! Views under what a SQL file cannot do: other threads, the clock, subscribers and cancelling.
+//! The tests of views that a SQL file cannot express: those with threads, the clock, subscribers or cancellation.
 
 use std::time::Duration;
 
@@ -57,7 +57,7 @@ fn each_upsert_of_one_key_sees_the_one_before() {
     assert_eq!(run(&engine, "SELECT * FROM t"), ["1 5000"]);
 }
 
-/// One worker may find a stream empty just as another heeds the arrival of its rows.
+/// Guards against a lost wake-up: one worker may find a stream empty just as another is told that rows have arrived.
 #[test]
 fn no_pushed_row_waits_for_the_next() {
     let engine = quiet_engine(4);

@@ -1,7 +1,7 @@
 //! Runs the SQL tests in `tests/sql`, each at several thread counts, batch sizes, instruction sets and strategies.
 //!
-//! Paths in them start at `tests/`. A row is its cells as CSV prints them, with a space between,
-//! `NULL` for NULL and `(empty)` for the empty string. `SQL_TEST=name` runs only matching files.
+//! Paths in those files are relative to `tests/`. A row is written as its values, as CSV prints them, between spaces.
+//! NULL is written `NULL`, and the empty string `(empty)`. `SQL_TEST=name` runs only the files that match.
 
 mod cluster;
 mod expressions;
@@ -50,7 +50,7 @@ impl DB for Database {
     }
 }
 
-/// Fails unless `run` finds no fault in any file.
+/// Calls `run` on each SQL file, and panics if it reports a failure for any.
 fn check_files(run: impl Fn(&PathBuf) -> Option<String>) {
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests")).unwrap();
     let filter = std::env::var("SQL_TEST").unwrap_or_default();
@@ -61,7 +61,7 @@ fn check_files(run: impl Fn(&PathBuf) -> Option<String>) {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-/// The first fault in a file, if it has one.
+/// Runs a SQL file, and returns its first failure, if it has one.
 fn run_file(file: &Path, engine: &Engine, (threads, settings): (usize, &[(&str, &str)])) -> Option<String> {
     engine.on_warning(|_| {});
     settings.iter().for_each(|(name, value)| engine.set(name, value).unwrap());

@@ -1,4 +1,4 @@
-//! What the tests of views share: running SQL for its rows, and waiting with a deadline.
+//! Functions that the tests of views share, which run SQL for its rows and wait with a deadline.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use tailrace::{Engine, Result, Rows};
 
 use crate::cells;
 
-/// Only a test that is failing waits this long.
+/// The longest wait for a result. Only a test that is failing waits this long.
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn quiet_engine(threads: usize) -> Engine {
@@ -16,7 +16,7 @@ pub fn quiet_engine(threads: usize) -> Engine {
     engine
 }
 
-/// The rows of the last statement, sorted, each with a space between its cells.
+/// Runs `sql`, and returns the sorted rows of its last statement, each with spaces between its values.
 pub fn try_run(engine: &Engine, sql: &str) -> Result<Vec<String>> {
     let mut rows = vec![];
     for batch in engine.sql(sql)? {

@@ -1,4 +1,4 @@
-//! Seeded writes to small tables, under views that come and go.
+//! Makes seeded writes to small tables, while views over them are created and dropped.
 //!
 //! After each transaction the tables equal a plain model, and each view equals its query run from
 //! scratch over the model's rows, in an engine that has no views. Recursive views have models of
@@ -18,7 +18,7 @@ const STEPS: usize = 24;
 
 type Row = [Option<i32>; 3];
 
-/// The views that are checked by recomputing them. Every order in them is total, or its ties do not show.
+/// The views that are checked by recomputing them. No result depends on how ties in an order are broken.
 const QUERIES: &[&str] = &[
     "SELECT id, k + v, CASE WHEN v > 1 THEN 'big ' || CAST(v AS TEXT) END FROM r WHERE k <> 2 OR v IS NULL",
     "SELECT w, 12 / x FROM s WHERE x <> 0 AND 12 / x > 3",
@@ -85,7 +85,7 @@ const QUERIES: &[&str] = &[
        INTERVAL '1 second', INTERVAL '3 seconds') GROUP BY window_end",
 ];
 
-/// Gives a view's rows from those of `e`: edges from `a` to `b` that cost `c`.
+/// Computes a recursive view's rows from the table `e`, whose rows are edges from `a` to `b` with the cost `c`.
 type GraphModel = fn(&[Row]) -> Vec<String>;
 
 const RECURSIVE: &[(&str, GraphModel)] = &[
@@ -103,7 +103,7 @@ const RECURSIVE: &[(&str, GraphModel)] = &[
     (
         "d(n, cost) AS (SELECT n, min(cost) FROM (SELECT 0 AS n, 0 AS cost UNION ALL
            SELECT b, cost + c FROM d JOIN g ON a = n) GROUP BY n) SELECT * FROM d",
-        // No shortest path in so small a graph costs 50.
+        // The walk stops at a cost of 50, which no shortest path in so small a graph reaches.
         |e| {
             let costs = walk(e, (0, 0), |cost, c| (cost < 50).then_some(cost + c));
             show_pairs(costs.iter().copied().filter(|&(n, cost)| costs.range((n, 0)..(n, cost)).next().is_none()))
@@ -124,12 +124,13 @@ const RECURSIVE: &[(&str, GraphModel)] = &[
 /// The edges that the recursive views follow.
 const GRAPH: &str = "g AS (SELECT * FROM e WHERE a + b + c IS NOT NULL)";
 
-/// The ends and costs of the edges from a node.
+/// Returns the destination and the cost of each edge that leaves `from`.
 fn edges(e: &[Row], from: i32) -> impl Iterator<Item = (i32, i32)> {
     e.iter().filter(move |row| row[0] == Some(from)).filter_map(|row| row[1].zip(row[2]))
 }
 
-/// The pairs of a node and a label that can be reached from `start`, if an edge's cost changes the label so.
+/// Returns the pairs of a node and a label that can be reached from `start`. `next` takes a label and an edge's cost,
+/// and returns the label after that edge, or `None` if the edge is not to be followed.
 fn walk(e: &[Row], start: (i32, i32), next: impl Fn(i32, i32) -> Option<i32>) -> BTreeSet<(i32, i32)> {
     let (mut seen, mut pending) = (BTreeSet::new(), vec![start]);
     while let Some((node, label)) = pending.pop() {
@@ -174,7 +175,7 @@ struct Table {
 }
 
 impl Table {
-    /// Makes a random change, which may break the key, and returns its SQL.
+    /// Makes a random change to the model, which may violate the primary key, and returns its SQL.
     fn write(&mut self, random: &mut StdRng) -> String {
         let Table { name, columns, .. } = *self;
         let (tested, bound) = (random.random_range(0..3), value(random));
@@ -239,7 +240,7 @@ struct View {
     name: String,
     query: String,
     model: Option<GraphModel>,
-    /// It is created before the first of these steps, and dropped after the last.
+    /// The steps in which the view exists. It is created before the first, and dropped after the last.
     steps: std::ops::RangeInclusive<usize>,
     subscription: Option<Changelog>,
 }
@@ -254,7 +255,7 @@ struct Case {
 }
 
 impl Case {
-    /// The seed's lowest bits choose the threads, whether state is shared, and whether there are indexes.
+    /// Creates a case. The seed's lowest bits choose the number of threads, `share_state`, and whether to make indexes.
     fn new(seed: u64) -> Case {
         let mut random = StdRng::seed_from_u64(seed);
         let plain = QUERIES.iter().map(|query| (query.to_string(), None));
@@ -299,7 +300,7 @@ impl Case {
         self.try_execute(sql).unwrap_or_else(|error| panic!("SEED={}: {sql}\n{error}", self.seed));
     }
 
-    /// One random statement. It fails, and changes nothing, just if it breaks a key.
+    /// Runs one random write, and returns true if it succeeded. It must fail exactly if it violates a primary key.
     fn write(&mut self) -> bool {
         let index = self.random.random_range(0..self.tables.len());
         let mut table = self.tables[index].clone();
